@@ -1,0 +1,1 @@
+"""The IR. Imported as `fusec.dialects`; it imports nothing else of fusec."""

@@ -1,0 +1,85 @@
+"""Element types, with their spelling in the IR and in NumPy."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Union
+
+import ml_dtypes
+import numpy as np
+from xdsl.dialects import builtin
+from xdsl.ir import Attribute
+
+Array = np.ndarray[Any, np.dtype[Any]]
+Number = Union[bool, int, float]  # noqa: UP007
+Kind = Literal["b", "i", "u", "f"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    name: str
+    kind: Kind
+    bits: int
+    numpy: np.dtype[Any]
+    element_type: Attribute
+    """The type in a tensor."""
+    scalar_type: Attribute
+    """The type in a loop, where integers are signless as `arith` demands."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in "iu"
+
+    @property
+    def working(self) -> "DType":
+        """The type that arithmetic happens in before rounding back to this one."""
+        return F32 if self.is_float and self.bits < 32 else self
+
+    @property
+    def limits(self) -> tuple[Number, Number]:
+        if self.is_integer:
+            info = np.iinfo(self.numpy)
+            return int(info.min), int(info.max)
+        return (-np.inf, np.inf) if self.is_float else (False, True)
+
+    def round(self, value: Number) -> Number:
+        """The value as this type holds it: floats round and integers wrap."""
+        if self.is_float:
+            with np.errstate(over="ignore"):
+                return float(self.numpy.type(float(value)))
+        if self.kind == "b":
+            return bool(value)
+        low = int(self.limits[0])
+        return (int(value) - low) % (1 << self.bits) + low
+
+
+def _float(name: str, bits: int, numpy: type, element_type: Attribute) -> DType:
+    return DType(name, "f", bits, np.dtype(numpy), element_type, element_type)
+
+
+def _integer(kind: Kind, bits: int) -> DType:
+    signless = builtin.IntegerType(bits)
+    numpy = np.dtype(f"{kind}{bits // 8}")
+    if kind == "i":
+        return DType(f"i{bits}", kind, bits, numpy, signless, signless)
+    unsigned = builtin.IntegerType(bits, builtin.Signedness.UNSIGNED)
+    return DType(f"ui{bits}", kind, bits, numpy, unsigned, signless)
+
+
+BOOL = DType("i1", "b", 1, np.dtype(np.bool_), builtin.i1, builtin.i1)
+I8, I16, I32, I64 = (_integer("i", bits) for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (_integer("u", bits) for bits in (8, 16, 32, 64))
+F16 = _float("f16", 16, np.float16, builtin.f16)
+BF16 = _float("bf16", 16, ml_dtypes.bfloat16, builtin.bf16)
+F32 = _float("f32", 32, np.float32, builtin.f32)
+F64 = _float("f64", 64, np.float64, builtin.f64)
+
+ALL = (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)
+BY_NAME = {dtype.name: dtype for dtype in ALL}
+BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+BY_TYPE = {dtype.element_type: dtype for dtype in ALL}

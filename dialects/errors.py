@@ -1,0 +1,39 @@
+"""The error that users see, and the source locations that it quotes."""
+
+from xdsl.dialects.builtin import ArrayAttr, FileLineColLoc, FusedLoc, NameLoc
+from xdsl.ir import Attribute
+
+
+class FusecError(Exception):
+    """Base of every error that a user can cause. The message starts with the place."""
+
+    def __init__(self, cause: str, place: Attribute | str | None = None) -> None:
+        if isinstance(place, Attribute):
+            place = next(iter(places(place)), None)
+        super().__init__(f"{place}: {cause}" if place else cause)
+        self.cause = cause
+        self.place = place
+
+
+def _parts(location: Attribute) -> list[Attribute]:
+    """The location and every location nested in it, outermost first."""
+    nested: list[Attribute] = []
+    if isinstance(location, NameLoc):
+        nested = [location.location]
+    elif isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr):
+        nested = list(location.locations)
+    return [location, *(part for inner in nested for part in _parts(inner))]
+
+
+def places(location: Attribute) -> list[str]:
+    """Each `file:line:column` that a location covers."""
+    return [
+        f"{part.filename.data}:{part.line.data}:{part.column.data}"
+        for part in _parts(location)
+        if isinstance(part, FileLineColLoc)
+    ]
+
+
+def origins(location: Attribute) -> list[str]:
+    """The names of the composites that an op was decomposed from, nearest first."""
+    return [part.desc.data for part in _parts(location) if isinstance(part, NameLoc)]

@@ -1,0 +1,146 @@
+"""Facts about a `func.func` that are not ops: argument layouts, and what is known of its sizes."""
+
+from collections.abc import Mapping, Sequence
+
+from xdsl.dialects.builtin import ModuleOp, TensorType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from fusec.dialects.errors import FusecError, origins
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.index import Index, Indices, evaluate, names, substitute
+from fusec.dialects.literals import Literal, LiteralAttr
+from fusec.dialects.loop import PAIRS, by_name, pairs
+from fusec.dialects.op import INDICES, Kind, Op, T, list_of
+from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
+
+NOMINAL_SIZE = 256
+_STRIDES = list_of("a list of strides for each argument", INDICES)
+
+
+def functions(module: ModuleOp) -> list[FuncOp]:
+    return [op for op in module.ops if isinstance(op, FuncOp)]
+
+
+def entry_function(module: ModuleOp) -> FuncOp:
+    """The only function, or else the one called `main`."""
+    found = functions(module)
+    if len(found) > 1:
+        found = [function for function in found if function.sym_name.data == "main"]
+    if not found:
+        raise FusecError("the module needs exactly one func.func, or one named @main")
+    return found[0]
+
+
+def argument_names(function: FuncOp) -> list[str]:
+    return [
+        (*origins(argument.location), argument.name_hint or f"arg{argument.index}")[0]
+        for argument in function.args
+    ]
+
+
+def return_op(function: FuncOp) -> Operation:
+    last = function.body.block.last_op
+    assert last is not None
+    return last
+
+
+def _read(function: FuncOp, key: str, kind: Kind[T]) -> T | None:
+    stored = function.attributes.get(key)
+    if stored is None:
+        return None
+    if not isinstance(stored, LiteralAttr) or not kind.accepts(stored.data):
+        raise FusecError(f"{key} must be {kind.description}", function.location)
+    return stored.data  # type: ignore[return-value]
+
+
+def _write(function: FuncOp, key: str, value: Literal) -> None:
+    function.attributes[key] = LiteralAttr(value)
+
+
+def argument_strides(function: FuncOp) -> dict[SSAValue, Indices]:
+    """Each argument's strides in elements. They are row-major unless `graph.strides` says not."""
+    stated = _read(function, "graph.strides", _STRIDES)
+    if stated is None:
+        return {arg: dense_strides(spec_of(arg).shape) for arg in function.args}
+    if [len(strides) for strides in stated] != [spec_of(arg).rank for arg in function.args]:
+        raise FusecError("graph.strides needs a stride for each axis", function.location)
+    return dict(zip(function.args, stated, strict=True))
+
+
+def set_argument_strides(function: FuncOp, strides: Sequence[Indices]) -> None:
+    _write(function, "graph.strides", tuple(strides))
+
+
+def estimate(size: Index) -> int:
+    """A size to rank choices by. Every symbol counts as moderately large."""
+    return evaluate(size, dict.fromkeys(names(size), NOMINAL_SIZE))
+
+
+class Sizes:
+    """Answers questions about symbolic sizes where only speed depends on the answer.
+
+    A function may carry example sizes in `graph.hints`. An answer that relies on them is recorded
+    in `graph.assumes`, so that the compiled code is reused just where it would be chosen again.
+    """
+
+    def __init__(self, function: FuncOp) -> None:
+        self.function = function
+        self.hints = by_name(_read(function, "graph.hints", PAIRS) or ())
+
+    def set_hints(self, hints: Mapping[str, int]) -> None:
+        self.hints = dict(hints)
+        _write(self.function, "graph.hints", pairs(self.hints))
+
+    @property
+    def assumptions(self) -> Indices:
+        """Expressions that were taken to be at least 0."""
+        return _read(self.function, "graph.assumes", INDICES) or ()
+
+    def at_most(self, size: Index, limit: int) -> bool:
+        """Without a hint, a symbolic size is not taken to be small."""
+        is_known = names(size) <= self.hints.keys()
+        return is_known and not self.at_least(size, limit + 1)
+
+    def at_least(self, size: Index, limit: int) -> bool:
+        holds = estimate(substitute(size, self.hints)) >= limit
+        slack = size - limit if holds else limit - 1 - size
+        if names(size) and names(size) <= self.hints.keys() and slack not in self.assumptions:
+            _write(self.function, "graph.assumes", (*self.assumptions, slack))
+        return holds
+
+
+def size_constraints(function: FuncOp) -> set[Index]:
+    """Expressions that are at least 0 whenever the function is valid and has no empty tensor."""
+    values: list[SSAValue] = list(function.args)
+    slacks: set[Index] = set()
+    for op in function.body.walk():
+        values += op.results
+        if isinstance(op, GraphOp):
+            slacks.update(slack for slack, _ in op.requirements())
+    sizes = {size for value in values for size in spec_of(value).shape}
+    return {slack for slack in slacks | {size - 1 for size in sizes} if names(slack)}
+
+
+def specialize(function: FuncOp, sizes: Mapping[str, int]) -> None:
+    """Replaces symbolic sizes with numbers throughout. The result needs verifying again."""
+
+    def retype(value: SSAValue) -> None:
+        if isinstance(value.type, TensorType):
+            spec = spec_of(value)
+            shape = tuple(substitute(size, sizes) for size in spec.shape)
+            if shape != spec.shape:
+                Rewriter.replace_value_with_new_type(value, tensor_type(Spec(shape, spec.dtype)))
+
+    for argument in function.args:
+        retype(argument)
+    for op in function.body.walk():
+        if isinstance(op, Op):
+            op.map_expressions(lambda expression: substitute(expression, sizes))
+        try:
+            for result in op.results:
+                retype(result)
+        except FusecError as error:
+            raise FusecError(f"{op.name}: {error.cause}", op.location) from None
+    function.update_function_type()

@@ -1,0 +1,115 @@
+"""What every op on tensors provides: a type rule, and a meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import Attribute, OpResult, SSAValue, SSAValues
+from xdsl.irdl import traits_def
+from xdsl.traits import Pure
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.index import Index
+from fusec.dialects.op import Op
+from fusec.dialects.ranges import is_nonnegative
+from fusec.dialects.tensors import Spec, spec_of, tensor_type
+
+_KIND_NAMES = {"b": "i1", "i": "signed integer", "u": "unsigned integer", "f": "float"}
+
+
+class GraphOp(Op):
+    traits = traits_def(Pure())
+    arity: ClassVar[int | range] = 1
+    declares_type: ClassVar[bool] = False
+    """Whether the result type is given, as a reshape's is, rather than inferred."""
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        """The result types. Raises a FusecError if the operands do not suit the op."""
+        raise NotImplementedError
+
+    def evaluate(self, *operands: Array) -> Array:
+        """A primitive's result in NumPy. Every size is concrete by now."""
+        raise NotImplementedError
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        """Expressions that must not be negative, each with the complaint if it is.
+
+        Those that depend on a symbolic size are checked when it becomes known.
+        """
+        return []
+
+    @property
+    def spec(self) -> Spec:
+        return spec_of(self.results[0])
+
+    @property
+    def operand_specs(self) -> list[Spec]:
+        return [spec_of(operand) for operand in self.operands]
+
+    @classmethod
+    def build(
+        cls,
+        operands: Sequence[SSAValue] = (),
+        spec: Spec | None = None,
+        location: LocationAttr | None = None,
+        **params: Any,
+    ) -> Self:
+        """A checked op. `spec` is for ops that declare their type."""
+        op = cls.make(operands, () if spec is None else [tensor_type(spec)], location, **params)
+        op.check_form()
+        inferred = op._inferred()
+        op.results = SSAValues(OpResult(tensor_type(s), op, i) for i, s in enumerate(inferred))
+        return op
+
+    @classmethod
+    def from_syntax(
+        cls, operands: Sequence[SSAValue], types: Sequence[Attribute], params: dict[str, Any]
+    ) -> Self:
+        if not types:
+            return cls.build(operands, **params)
+        op = cls.make(operands, types, **params)
+        op.check_form()
+        op.check()
+        return op
+
+    def _inferred(self) -> list[Spec]:
+        if self.declares_type and len(self.results) != 1:
+            raise FusecError("needs one result type, after a ':'")
+        inferred = list(self.infer(*self.operand_specs))
+        for slack, complaint in self.requirements():
+            if is_nonnegative(-1 - slack, {}):
+                raise FusecError(complaint)
+        return inferred
+
+    def check(self) -> None:
+        inferred, declared = self._inferred(), [spec_of(result) for result in self.results]
+        if inferred != declared:
+            raise FusecError(
+                f"gives {', '.join(map(str, inferred))}, "
+                f"but is declared to give {', '.join(map(str, declared))}"
+            )
+
+
+def require_kind(kinds: str, *operands: Spec) -> None:
+    """All operands have one element type, of one of these kinds."""
+    if len({operand.dtype for operand in operands}) > 1:
+        listed = " and ".join(map(str, operands))
+        raise FusecError(f"the element types of {listed} differ; add a graph.cast")
+    if operands[0].dtype.kind not in kinds:
+        wanted = " or ".join(_KIND_NAMES[kind] for kind in kinds)
+        raise FusecError(f"takes {wanted} elements, got {operands[0]}")
+
+
+def require_same(first: Spec, *others: Spec) -> None:
+    for other in others:
+        if other != first:
+            raise FusecError(f"the types {first} and {other} must be the same")
+
+
+def concrete(sizes: Sequence[Index]) -> tuple[int, ...]:
+    known = tuple(size for size in sizes if isinstance(size, int))
+    assert len(known) == len(sizes), f"{sizes} is symbolic"
+    return known

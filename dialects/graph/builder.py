@@ -1,0 +1,146 @@
+"""Builds graph ops from Python expressions, for decompositions and front ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects.dtypes import DType
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import movement, reductions, sources
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.index import Expr, Index, Indices
+from fusec.dialects.tensors import Spec, spec_of
+
+
+@dataclass
+class GraphBuilder:
+    insert: Callable[[Operation], object]
+    location: LocationAttr | None = None
+
+    def results(
+        self, op_class: type[GraphOp], *operands: Tensor, spec: Spec | None = None, **params: Any
+    ) -> list[Tensor]:
+        op = op_class.build([x.value for x in operands], spec, self.location, **params)
+        self.insert(op)
+        return [Tensor(self, result) for result in op.results]
+
+    def op(self, op_class: type[GraphOp], *operands: Tensor, **params: Any) -> Tensor:
+        (result,) = self.results(op_class, *operands, **params)
+        return result
+
+    def fill(self, value: Index | float, dtype: DType, shape: Indices = ()) -> Tensor:
+        number = value if isinstance(value, Expr) else dtype.round(value)
+        return self.op(sources.Fill, spec=Spec(shape, dtype), value=number)
+
+
+def _binary(op_class: type[GraphOp], swap: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    def method(self: Tensor, other: Operand) -> Tensor:
+        return self.like(other).apply(op_class, self) if swap else self.apply(op_class, other)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value under construction. Numbers and sizes beside it take its element type."""
+
+    builder: GraphBuilder
+    value: SSAValue
+
+    @property
+    def spec(self) -> Spec:
+        return spec_of(self.value)
+
+    @property
+    def shape(self) -> Indices:
+        return self.spec.shape
+
+    @property
+    def rank(self) -> int:
+        return self.spec.rank
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    def like(self, other: Operand) -> Tensor:
+        return other if isinstance(other, Tensor) else self.builder.fill(other, self.dtype)
+
+    def apply(self, op_class: type[GraphOp], *others: Operand, **params: Any) -> Tensor:
+        return self.builder.op(op_class, self, *map(self.like, others), **params)
+
+    __add__ = __radd__ = _binary(ew.Add)
+    __mul__ = __rmul__ = _binary(ew.Mul)
+    __sub__, __rsub__ = _binary(ew.Sub), _binary(ew.Sub, swap=True)
+    __truediv__, __rtruediv__ = _binary(ew.Div), _binary(ew.Div, swap=True)
+    __and__, __or__ = _binary(ew.And), _binary(ew.Or)
+    __lt__, __gt__ = _binary(ew.Less), _binary(ew.Greater)
+    equals = _binary(ew.Equal)
+
+    def __neg__(self) -> Tensor:
+        return self.apply(ew.Neg)
+
+    def __abs__(self) -> Tensor:
+        return self.apply(ew.Abs)
+
+    def __invert__(self) -> Tensor:
+        return self.apply(ew.Not)
+
+    def cast(self, dtype: DType) -> Tensor:
+        return self if dtype is self.dtype else self.apply(ew.Cast, spec=Spec(self.shape, dtype))
+
+    def widen(self) -> Tensor:
+        return self.cast(self.dtype.working)
+
+    def _to_shape(self, op_class: type[GraphOp], shape: Sequence[Index]) -> Tensor:
+        spec = Spec(tuple(shape), self.dtype)
+        return self if spec == self.spec else self.apply(op_class, spec=spec)
+
+    def reshape(self, shape: Sequence[Index]) -> Tensor:
+        return self._to_shape(movement.Reshape, shape)
+
+    def broadcast_to(self, shape: Sequence[Index]) -> Tensor:
+        return self._to_shape(movement.Broadcast, shape)
+
+    def transpose(self, permutation: Sequence[int]) -> Tensor:
+        if list(permutation) == list(range(self.rank)):
+            return self
+        return self.apply(movement.Transpose, permutation=tuple(permutation))
+
+    def slice(
+        self, start: Sequence[Index], size: Sequence[Index], step: Sequence[int] = ()
+    ) -> Tensor:
+        steps = tuple(step) if any(each != 1 for each in step) else None
+        return self.apply(movement.Slice, start=tuple(start), size=tuple(size), step=steps)
+
+    def along(self, axis: int, rank: int) -> Tensor:
+        """This vector, shaped to broadcast along one axis of a tensor of the given rank."""
+        return self.reshape((*self.shape, *(1,) * (rank - 1 - axis % rank)))
+
+    def reduce(self, op_class: type[GraphOp], axes: Sequence[int], keepdims: bool) -> Tensor:
+        return self.apply(op_class, axes=tuple(axes), keepdims=keepdims)
+
+    def sum(self, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+        return self.reduce(reductions.Sum, axes, keepdims)
+
+    def max(self, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+        return self.reduce(reductions.Max, axes, keepdims)
+
+    def positions(self, axis: int, dtype: DType) -> Tensor:
+        """Each element's position along an axis, shaped to broadcast against this tensor."""
+        line = self.builder.op(sources.Iota, spec=Spec((self.shape[axis],), dtype))
+        return line.along(axis, self.rank)
+
+
+Operand: TypeAlias = Tensor | Index | float
+
+
+def select(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
+    typed = if_true if isinstance(if_true, Tensor) else if_false
+    assert isinstance(typed, Tensor), "one branch must have a type"
+    return condition.apply(ew.Select, typed.like(if_true), typed.like(if_false))

@@ -1,0 +1,180 @@
+"""Array functions that are defined by a decomposition into other ops."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from xdsl.dialects.builtin import NameLoc, StringAttr
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects.dtypes import F64, I32, I64
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import reductions
+from fusec.dialects.graph.base import GraphOp, require_kind
+from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
+from fusec.dialects.graph.reductions import OverAxes
+from fusec.dialects.index import Expr, maximum, product
+from fusec.dialects.op import INTEGER, INTEGERS, any_number, param
+from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
+
+LONGEST_CACHED_ROW = 1 << 18
+
+
+class Composite(GraphOp):
+    """An op whose only meaning is its decomposition, which may use other composites."""
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def expand(self, insert: Callable[[Operation], object]) -> list[SSAValue]:
+        """Builds the decomposition. Its ops name this one in their locations."""
+        builder = GraphBuilder(insert, NameLoc(StringAttr(self.name), self.location))
+        results = self.decompose(*(Tensor(builder, operand) for operand in self.operands))
+        return [result.value for result in results]
+
+
+class Flip(Composite):
+    """Reverses `axes`."""
+
+    name = "graph.flip"
+    axes = param(INTEGERS)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        normalize_axes(self.axes, operands[0].rank)
+        return operands
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        (x,) = operands
+        flipped = normalize_axes(self.axes, x.rank)
+        steps = [-1 if axis in flipped else 1 for axis in range(x.rank)]
+        start = [size - 1 if step < 0 else 0 for size, step in zip(x.shape, steps, strict=True)]
+        return [x.slice(start, x.shape, steps)]
+
+
+class AddN(Composite):
+    """The sum of the operands, added from left to right."""
+
+    name = "graph.add_n"
+    arity = any_number(1)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_kind(ew.NUMBERS, *operands)
+        return [Spec(broadcast_shapes(*(x.shape for x in operands)), operands[0].dtype)]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        total = functools.reduce(operator.add, (x.widen() for x in operands))
+        return [total.cast(self.spec.dtype)]
+
+
+class Mean(OverAxes, Composite):
+    """The mean."""
+
+    name = "graph.mean"
+    kinds = ew.FLOATS
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        total = operands[0].widen().sum(self.reduced_axes, self.keepdims)
+        return [(total / self.count).cast(self.spec.dtype)]
+
+
+class Var(OverAxes, Composite):
+    """The variance: squared deviations from the mean, summed, over `count - ddof`."""
+
+    name = "graph.var"
+    kinds = ew.FLOATS
+    ddof = param(INTEGER, 0)
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        x = operands[0].widen()
+        squares = self._in_one_pass(x) if self._prefers_one_pass(x) else self._in_two_passes(x)
+        divisor = maximum(self.count - self.ddof, 0) if self.ddof else self.count
+        return [(squares / divisor).cast(self.spec.dtype)]
+
+    def _prefers_one_pass(self, x: Tensor) -> bool:
+        """A second pass costs little over a row that is in cache, and much over anything else."""
+        if x.dtype is F64 or self.count in (0, 1):
+            return False
+        axes = self.reduced_axes
+        is_long = isinstance(self.count, Expr) or self.count > LONGEST_CACHED_ROW
+        has_one_row = product(self.drop_reduced(x.shape, 1)) == 1
+        return is_long if has_one_row else x.rank - 1 not in axes
+
+    def _in_two_passes(self, x: Tensor) -> Tensor:
+        deviation = x - x.reduce(Mean, self.reduced_axes, keepdims=True)
+        return (deviation * deviation).sum(self.reduced_axes, self.keepdims)
+
+    def _in_one_pass(self, x: Tensor) -> Tensor:
+        """Measures from the first element, in f64.
+
+        No element is more than sqrt(count) standard deviations from the mean, so the subtraction
+        cancels at most log2(count) of f64's 29 spare bits, and then only for a lone outlier.
+        """
+        axes = self.reduced_axes
+        first = x.slice([0] * x.rank, [1 if a in axes else n for a, n in enumerate(x.shape)])
+        offset = x.cast(F64) - first.cast(F64)
+        total = offset.sum(axes, self.keepdims)
+        squares = (offset * offset).sum(axes, self.keepdims)
+        return (squares - total * total / self.count).apply(ew.Maximum, 0)
+
+
+class ArgExtreme(OverAxes, Composite):
+    """Positions count through the reduced axes in row-major order."""
+
+    kinds = ew.ANY
+    needs_elements = True
+    extreme: ClassVar[type[GraphOp]]
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        return [Spec(super().infer(*operands)[0].shape, I64)]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        (x,), axes = operands, self.reduced_axes
+        is_best = x.equals(x.reduce(self.extreme, axes, keepdims=True))
+        if x.dtype.is_float:
+            is_best = is_best | x.apply(ew.IsNan)
+        dtype = I32 if isinstance(self.count, int) and self.count < 1 << 31 else I64
+        position = x.builder.fill(0, dtype)
+        for axis in axes:
+            position = position * x.shape[axis] + x.positions(axis, dtype)
+        first = select(is_best, position, self.count).reduce(reductions.Min, axes, self.keepdims)
+        return [first.cast(I64)]
+
+
+class ArgMax(ArgExtreme):
+    """The position of the first greatest element, or of the first NaN."""
+
+    name = "graph.argmax"
+    extreme = reductions.Max
+
+
+class ArgMin(ArgExtreme):
+    """The position of the first least element, or of the first NaN."""
+
+    name = "graph.argmin"
+    extreme = reductions.Min
+
+
+class MatMul(Composite):
+    """The matrix product over the last two axes. The other axes broadcast."""
+
+    name = "graph.matmul"
+    arity = 2
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        a, b = operands
+        require_kind(ew.NUMBERS, a, b)
+        if min(a.rank, b.rank) < 2 or a.shape[-1] != b.shape[-2]:
+            raise FusecError(f"cannot multiply {a} by {b}")
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return [Spec((*batch, a.shape[-2], b.shape[-1]), a.dtype)]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        a, b = operands
+        rows = a.reshape((*a.shape, 1)).widen()
+        columns = b.reshape((*b.shape[:-2], 1, *b.shape[-2:])).widen()
+        return [(rows * columns).sum([-2]).cast(a.dtype)]
+
+
+OPS = (Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul)

@@ -1,0 +1,270 @@
+"""Ops that compute each element from the same element of their broadcast operands."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fusec.dialects import dtypes
+from fusec.dialects.dtypes import BOOL, Array
+from fusec.dialects.graph.base import GraphOp, require_kind
+from fusec.dialects.scalar import Scalar, where
+from fusec.dialects.tensors import Spec, broadcast_shapes
+
+FLOATS, NUMBERS, INTEGERS, BITS, ANY = "f", "iuf", "iu", "biu", "biuf"
+DIVISION_COST, TRANSCENDENTAL_COST = 6, 20
+
+
+class Elementwise(GraphOp):
+    cost: ClassVar[int] = 1
+    """Roughly the instructions per vector. It decides what is worth computing twice."""
+
+    def scalar(self, *operands: Scalar) -> Scalar:
+        """The op's meaning for one element."""
+        raise NotImplementedError
+
+
+class Ufunc(Elementwise):
+    """An op whose operands share one type. 16-bit floats are computed in f32, then rounded."""
+
+    function: ClassVar[Callable[..., Any]]
+    formula: ClassVar[Callable[..., Scalar]]
+    kinds: ClassVar[str]
+    is_predicate: ClassVar[bool]
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_kind(self.kinds, *operands)
+        shape = broadcast_shapes(*(operand.shape for operand in operands))
+        return [Spec(shape, BOOL if self.is_predicate else operands[0].dtype)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        working = self.operand_specs[0].dtype.working.numpy
+        result = type(self).function(*(operand.astype(working, copy=False) for operand in operands))
+        return np.asarray(result, self.spec.dtype.numpy)
+
+    def scalar(self, *operands: Scalar) -> Scalar:
+        widened = (operand.cast(operand.dtype.working) for operand in operands)
+        return type(self).formula(*widened).cast(self.spec.dtype)
+
+
+class Select(Elementwise):
+    """The second operand where the first is true, else the third."""
+
+    name = "graph.select"
+    arity = 3
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_kind("b", operands[0])
+        require_kind(ANY, *operands[1:])
+        shape = broadcast_shapes(*(operand.shape for operand in operands))
+        return [Spec(shape, operands[1].dtype)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.where(operands[0], operands[1], operands[2])
+
+    def scalar(self, *operands: Scalar) -> Scalar:
+        return where(*operands)
+
+
+class Cast(Elementwise):
+    """Converts to the declared element type, as NumPy's `astype` does."""
+
+    name = "graph.cast"
+    declares_type = True
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        return [Spec(operands[0].shape, self.spec.dtype)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        (source,), target = operands, self.spec.dtype
+        if dtypes.BF16 in (dtypes.BY_NUMPY[source.dtype], target):
+            source = source.astype(np.float32)
+        return source.astype(target.numpy)
+
+    def scalar(self, *operands: Scalar) -> Scalar:
+        return operands[0].cast(self.spec.dtype)
+
+
+UFUNCS: list[type[Ufunc]] = []
+
+
+def _ufunc(
+    name: str,
+    function: Any,
+    kinds: str,
+    formula: Callable[..., Scalar],
+    cost: int = 1,
+    predicate: bool = False,
+) -> type[Ufunc]:
+    members = {
+        "name": f"graph.{name}",
+        "__doc__": f"NumPy's `{function.__name__.removesuffix(' (vectorized)')}`.",
+        "arity": function.nin,
+        "function": function,
+        "formula": formula,
+        "kinds": kinds,
+        "cost": cost,
+        "is_predicate": predicate,
+    }
+    UFUNCS.append(type(name.title().replace("_", ""), (Ufunc,), members))
+    return UFUNCS[-1]
+
+
+def _math(name: str, function: Any, cost: int = TRANSCENDENTAL_COST, op: str = "") -> type[Ufunc]:
+    """A float function that the `math` dialect has."""
+    return _ufunc(name, function, FLOATS, lambda x, *y: x.apply(f"math.{op or name}", *y), cost)
+
+
+def _divisor(a: Scalar, b: Scalar) -> Scalar:
+    """`b`, or 1 where the machine's division would trap."""
+    traps = b.equals(0)
+    if a.dtype.kind == "i":
+        traps = traps | (b.equals(-1) & a.equals(a.dtype.limits[0]))
+    return where(traps, 1, b)
+
+
+def _fmod(a: Scalar, b: Scalar) -> Scalar:
+    if a.dtype.is_float:
+        return a.apply("loop.remf", b)
+    return a.apply("arith.remsi" if a.dtype.kind == "i" else "arith.remui", _divisor(a, b))
+
+
+def _signs_differ(rest: Scalar, b: Scalar) -> Scalar:
+    return rest.differs(0) & ((rest < 0) ^ (b < 0)) & ~rest.is_nan()
+
+
+def _remainder(a: Scalar, b: Scalar) -> Scalar:
+    rest = _fmod(a, b)
+    if a.dtype.is_float:
+        rest = where(rest.equals(0), rest.apply("math.copysign", b), rest)
+    return where(_signs_differ(rest, b), rest + b, rest)
+
+
+def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
+    rest = _fmod(a, b)
+    borrow = _signs_differ(rest, b).cast(a.dtype)
+    if not a.dtype.is_float:
+        quotient = a.apply("arith.divsi" if a.dtype.kind == "i" else "arith.divui", _divisor(a, b))
+        return where(b.equals(0), 0, quotient - borrow)
+    # The division is exact but for rounding, so it is snapped to the nearest whole number.
+    nearly = (a - rest) / b - borrow
+    whole = nearly.apply("math.floor")
+    whole = where(nearly - whole > 0.5, whole + 1, whole)
+    signed = where(nearly.equals(0), nearly.apply("math.copysign", a / b), whole)
+    return where(b.equals(0), a / b, signed)
+
+
+def _power(base: Scalar, exponent: Scalar) -> Scalar:
+    return base.apply("math.powf" if base.dtype.is_float else "math.ipowi", exponent)
+
+
+def _reference_power(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind == "f":
+        # NumPy takes a square root for a lone exponent of 0.5, which differs at -0.0 and -inf.
+        base, exponent = (np.array(each, ndmin=1) for each in np.broadcast_arrays(base, exponent))
+    elif (exponent < 0).any():
+        truncated = np.where(np.abs(base) == 1, base ** (exponent & 1), 0)
+        return np.where(exponent < 0, truncated, base ** np.maximum(exponent, 0))
+    return np.power(base, exponent)
+
+
+def _sign(x: Scalar) -> Scalar:
+    return where(x > 0, 1, where(x < 0, -1, where(x.equals(0), 0, x)))
+
+
+def _shift_left(x: Scalar, count: Scalar) -> Scalar:
+    inside = (count >= 0) & (count < x.dtype.bits)
+    return where(inside, x << (count & (x.dtype.bits - 1)), 0)
+
+
+def _shift_right(x: Scalar, count: Scalar) -> Scalar:
+    inside = (count >= 0) & (count < x.dtype.bits)
+    return where(inside, x >> (count & (x.dtype.bits - 1)), -(x < 0).cast(x.dtype))
+
+
+def _sign_bit(x: Scalar) -> Scalar:
+    return x.bitcast(dtypes.BY_NAME[f"i{x.dtype.bits}"]) < 0
+
+
+Add = _ufunc("add", np.add, NUMBERS, operator.add)
+Sub = _ufunc("sub", np.subtract, NUMBERS, operator.sub)
+Mul = _ufunc("mul", np.multiply, NUMBERS, operator.mul)
+Div = _ufunc("div", np.divide, FLOATS, operator.truediv, DIVISION_COST)
+Neg = _ufunc("neg", np.negative, NUMBERS, operator.neg)
+Abs = _ufunc("abs", np.absolute, NUMBERS, operator.abs)
+Sign = _ufunc("sign", np.sign, NUMBERS, _sign, 3)
+Maximum = _ufunc("maximum", np.maximum, ANY, Scalar.maximum)
+Minimum = _ufunc("minimum", np.minimum, ANY, Scalar.minimum)
+FloorDiv = _ufunc("floor_div", np.floor_divide, NUMBERS, _floor_divide, TRANSCENDENTAL_COST)
+Remainder = _ufunc("remainder", np.remainder, NUMBERS, _remainder, TRANSCENDENTAL_COST)
+Fmod = _ufunc("fmod", np.fmod, NUMBERS, _fmod, TRANSCENDENTAL_COST)
+
+And = _ufunc("and", np.bitwise_and, BITS, operator.and_)
+Or = _ufunc("or", np.bitwise_or, BITS, operator.or_)
+Xor = _ufunc("xor", np.bitwise_xor, BITS, operator.xor)
+Not = _ufunc("not", np.invert, BITS, operator.invert)
+_ufunc("shift_left", np.left_shift, INTEGERS, _shift_left, 3)
+_ufunc("shift_right", np.right_shift, INTEGERS, _shift_right, 3)
+
+Equal = _ufunc("eq", np.equal, ANY, Scalar.equals, predicate=True)
+NotEqual = _ufunc("ne", np.not_equal, ANY, Scalar.differs, predicate=True)
+Less = _ufunc("lt", np.less, ANY, operator.lt, predicate=True)
+LessEqual = _ufunc("le", np.less_equal, ANY, operator.le, predicate=True)
+Greater = _ufunc("gt", np.greater, ANY, operator.gt, predicate=True)
+GreaterEqual = _ufunc("ge", np.greater_equal, ANY, operator.ge, predicate=True)
+COMPARISONS = (Equal, NotEqual, Less, LessEqual, Greater, GreaterEqual)
+IsNan = _ufunc("is_nan", np.isnan, FLOATS, Scalar.is_nan, predicate=True)
+IsFinite = _ufunc("is_finite", np.isfinite, FLOATS, Scalar.is_finite, predicate=True)
+IsInf = _ufunc("is_inf", np.isinf, FLOATS, lambda x: abs(x).equals(math.inf), predicate=True)
+_ufunc("sign_bit", np.signbit, FLOATS, _sign_bit, predicate=True)
+
+Sqrt = _math("sqrt", np.sqrt, DIVISION_COST)
+Round = _math("round", np.rint, 1, op="roundeven")
+_math("floor", np.floor, 1)
+_math("ceil", np.ceil, 1)
+_math("trunc", np.trunc, 1)
+_math("copysign", np.copysign, 1)
+Exp = _math("exp", np.exp)
+Log = _math("log", np.log)
+Log1p = _math("log1p", np.log1p)
+Tanh = _math("tanh", np.tanh)
+Erf = _math("erf", np.frompyfunc(math.erf, 1, 1))
+_math("exp2", np.exp2)
+_math("expm1", np.expm1)
+_math("log2", np.log2)
+_math("log10", np.log10)
+_math("cbrt", np.cbrt)
+_math("sin", np.sin)
+_math("cos", np.cos)
+_math("tan", np.tan)
+_math("asin", np.arcsin)
+_math("acos", np.arccos)
+_math("atan", np.arctan)
+_math("atan2", np.arctan2)
+_math("sinh", np.sinh)
+_math("cosh", np.cosh)
+_math("asinh", np.arcsinh)
+_math("acosh", np.arccosh)
+_math("atanh", np.arctanh)
+
+
+class Pow(Ufunc):
+    """C's `pow` for floats. Integers wrap, and a negative exponent truncates towards zero."""
+
+    name = "graph.pow"
+    arity = 2
+    kinds = NUMBERS
+    is_predicate = False
+    cost = 2 * TRANSCENDENTAL_COST
+    function = _reference_power
+    formula = _power
+
+    def evaluate(self, *operands: Array) -> Array:
+        return (
+            super().evaluate(*operands).reshape(np.broadcast_shapes(*(x.shape for x in operands)))
+        )
+
+
+OPS: tuple[type[GraphOp], ...] = (Select, Cast, Pow, *UFUNCS)

@@ -1,0 +1,326 @@
+"""Ops that rearrange elements. Each is a function from an output index to an input index."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.base import GraphOp, concrete, require_kind
+from fusec.dialects.graph.elementwise import ANY
+from fusec.dialects.index import Index, Indices, dot, floordiv, product
+from fusec.dialects.op import INDICES, INTEGER, INTEGERS, any_number, optional, param
+from fusec.dialects.ranges import Conditions
+from fusec.dialects.tensors import (
+    Spec,
+    broadcast_index,
+    broadcast_shapes,
+    dense_strides,
+    normalize_axes,
+)
+
+
+class Piece(NamedTuple):
+    """Where the conditions hold, the output element is this element of this operand."""
+
+    operand: int
+    at: Indices
+    conditions: Conditions = ()
+
+
+class Movement(GraphOp):
+    def pieces(self, index: Indices) -> list[Piece]:
+        """The first piece whose conditions hold applies; the last applies if none does."""
+        raise NotImplementedError
+
+
+class View(Movement):
+    """A movement op that reads one operand, unconditionally."""
+
+    def source(self, index: Indices) -> Indices:
+        raise NotImplementedError
+
+    def pieces(self, index: Indices) -> list[Piece]:
+        return [Piece(0, self.source(index))]
+
+
+def _require_rank(operand: Spec, **lists: Sequence[object]) -> None:
+    for name, values in lists.items():
+        if len(values) != operand.rank:
+            raise FusecError(f"'{name}' has {len(values)} entries for {operand}")
+
+
+class Reshape(View):
+    """The same elements in row-major order, in the declared shape."""
+
+    name = "graph.reshape"
+    declares_type = True
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        if operands[0].size != self.spec.size:
+            raise FusecError(f"cannot reshape {operands[0]} to {self.spec}")
+        return [Spec(self.spec.shape, operands[0].dtype)]
+
+    def source(self, index: Indices) -> Indices:
+        source: list[Index] = []
+        for old, new in _matching_runs(self.operand_specs[0].shape, self.spec.shape):
+            flat = dot(index[: len(new)], dense_strides(new))
+            index = index[len(new) :]
+            outer: Index = 0
+            for size, stride in zip(old, dense_strides(old), strict=True):
+                position = floordiv(flat, stride)
+                source.append(0 if size == 1 else position - outer * size)
+                outer = position
+        return tuple(source)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0].reshape(concrete(self.spec.shape))
+
+
+def _matching_runs(old: Indices, new: Indices) -> list[tuple[Indices, Indices]]:
+    """Cuts two shapes of one size into the shortest runs of axes with equal products."""
+    for old_count in range(1, len(old)):
+        for new_count in range(len(new) + 1):
+            if product(old[:old_count]) == product(new[:new_count]):
+                rest = _matching_runs(old[old_count:], new[new_count:])
+                return [(old[:old_count], new[:new_count]), *rest]
+    return [(old, new)]
+
+
+class Transpose(View):
+    """Axis `i` of the result is axis `permutation[i]` of the operand."""
+
+    name = "graph.transpose"
+    permutation = param(INTEGERS)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        (x,) = operands
+        if sorted(self.permutation) != list(range(x.rank)):
+            raise FusecError(f"{list(self.permutation)} is not a permutation of the axes of {x}")
+        return [Spec(tuple(x.shape[axis] for axis in self.permutation), x.dtype)]
+
+    def source(self, index: Indices) -> Indices:
+        return tuple(index[self.permutation.index(axis)] for axis in range(len(index)))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0].transpose(self.permutation)
+
+
+class Broadcast(View):
+    """Stretches to the declared shape, by NumPy's rule."""
+
+    name = "graph.broadcast"
+    declares_type = True
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        return [Spec(broadcast_shapes(operands[0].shape, self.spec.shape), operands[0].dtype)]
+
+    def source(self, index: Indices) -> Indices:
+        return broadcast_index(index, self.operand_specs[0].shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.broadcast_to(operands[0], concrete(self.spec.shape))
+
+
+class Window(GraphOp):
+    """An op on the elements `start + i*step` of its first operand. A step may be negative."""
+
+    start = param(INDICES)
+    step = optional(INTEGERS)
+
+    @property
+    def window_shape(self) -> Indices:
+        raise NotImplementedError
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return (1,) * len(self.start) if self.step is None else self.step
+
+    @property
+    def axes(self) -> list[tuple[Index, Index, int]]:
+        return list(zip(self.start, self.window_shape, self.steps, strict=True))
+
+    def check_window(self, whole: Spec) -> None:
+        _require_rank(whole, start=self.start, size=self.window_shape, step=self.steps)
+        if 0 in self.steps:
+            raise FusecError("a step cannot be 0")
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        whole = self.operand_specs[0]
+        complaint = f"{list(self.window_shape)} elements from {list(self.start)} leave {whole}"
+        return [
+            (slack, complaint)
+            for (start, size, step), extent in zip(self.axes, whole.shape, strict=True)
+            if size != 0
+            for end in (start, start + (size - 1) * step)
+            for slack in (end, extent - 1 - end)
+        ]
+
+    def slices(self) -> tuple[slice, ...]:
+        starts, sizes = concrete(self.start), concrete(self.window_shape)
+        stops = (a + n * step for a, n, step in zip(starts, sizes, self.steps, strict=True))
+        return tuple(
+            slice(start, stop if stop >= 0 else None, step) if size else slice(0)
+            for start, stop, size, step in zip(starts, stops, sizes, self.steps, strict=True)
+        )
+
+
+class Slice(Window, View):
+    """`size` elements along each axis, from `start`, `step` apart."""
+
+    name = "graph.slice"
+    size = param(INDICES)
+
+    @property
+    def window_shape(self) -> Indices:
+        return self.size
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        self.check_window(operands[0])
+        return [Spec(self.size, operands[0].dtype)]
+
+    def source(self, index: Indices) -> Indices:
+        return tuple(start + i * step for i, (start, _, step) in zip(index, self.axes, strict=True))
+
+    def evaluate(self, *operands: Array) -> Array:
+        window: Any = (*self.slices(), ...)  # The ellipsis keeps a rank-0 result a view.
+        return np.asarray(operands[0][window])
+
+
+class UpdateSlice(Window, Movement):
+    """The first operand with the second in place of a slice of it."""
+
+    name = "graph.update_slice"
+    arity = 2
+
+    @property
+    def window_shape(self) -> Indices:
+        return self.operand_specs[1].shape
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_kind(ANY, *operands)
+        self.check_window(operands[0])
+        return [operands[0]]
+
+    def pieces(self, index: Indices) -> list[Piece]:
+        inside: list[Index] = []
+        conditions: list[Index] = []
+        for i, (start, size, step) in zip(index, self.axes, strict=True):
+            distance = i - start if step > 0 else start - i
+            inside.append(floordiv(distance, abs(step)))
+            conditions += [distance, (size - 1) * abs(step) - distance, -(distance % abs(step))]
+        return [Piece(1, tuple(inside), tuple(conditions)), Piece(0, index)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        updated = operands[0].copy()
+        updated[self.slices()] = operands[1]
+        return updated
+
+
+class Pad(Movement):
+    """Surrounds the first operand with the second, which has rank 0."""
+
+    name = "graph.pad"
+    arity = 2
+    before = param(INDICES)
+    after = param(INDICES)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        x, filler = operands
+        require_kind(ANY, x, filler)
+        _require_rank(x, before=self.before, after=self.after)
+        if filler.rank:
+            raise FusecError(f"the padding value must have rank 0, got {filler}")
+        sizes = zip(self.before, x.shape, self.after, strict=True)
+        return [Spec(tuple(low + size + high for low, size, high in sizes), x.dtype)]
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        return [(width, "a width cannot be negative") for width in self.before + self.after]
+
+    def pieces(self, index: Indices) -> list[Piece]:
+        inside = tuple(i - low for i, low in zip(index, self.before, strict=True))
+        sizes = zip(inside, self.operand_specs[0].shape, strict=True)
+        conditions = tuple(slack for i, size in sizes for slack in (i, size - 1 - i))
+        return [Piece(0, inside, conditions), Piece(1, ())]
+
+    def evaluate(self, *operands: Array) -> Array:
+        x, filler = operands
+        padded = np.full(concrete(self.spec.shape), filler, x.dtype)
+        starts = zip(concrete(self.before), x.shape, strict=True)
+        padded[tuple(slice(low, low + size) for low, size in starts)] = x
+        return padded
+
+
+class Concat(Movement):
+    """Joins the operands along `axis`."""
+
+    name = "graph.concat"
+    arity = any_number(1)
+    axis = param(INTEGER, 0)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_kind(ANY, *operands)
+        first = operands[0]
+        (axis,) = normalize_axes([self.axis], first.rank)
+        before, after = first.shape[:axis], first.shape[axis + 1 :]
+        for x in operands:
+            if x.rank != first.rank or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
+                raise FusecError(f"{first} and {x} differ off axis {axis}")
+        total = sum(x.shape[axis] for x in operands)
+        return [Spec((*before, total, *after), first.dtype)]
+
+    def origins(self) -> list[Indices]:
+        """Where each operand's first element lands in the result."""
+        origins: list[Indices] = []
+        origin: list[Index] = [0] * self.spec.rank
+        for operand in self.operand_specs:
+            origins.append(tuple(origin))
+            origin[self.axis] += operand.shape[self.axis]
+        return origins
+
+    def pieces(self, index: Indices) -> list[Piece]:
+        pieces: list[Piece] = []
+        for number, (x, origin) in enumerate(zip(self.operand_specs, self.origins(), strict=True)):
+            inside = tuple(i - start for i, start in zip(index, origin, strict=True))
+            along = inside[self.axis]
+            pieces.append(Piece(number, inside, (along, x.shape[self.axis] - 1 - along)))
+        return pieces
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.concatenate(operands, self.axis)
+
+
+class Gather(GraphOp):
+    """`table[i, j, ...]` for integer tensors that index the leading axes and broadcast together.
+
+    Negative indices count from the end. One outside the table is an error when the program runs.
+    """
+
+    name = "graph.gather"
+    arity = any_number(2)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        table, *indices = operands
+        for index in indices:
+            require_kind("iu", index)
+        if len(indices) > table.rank:
+            raise FusecError(f"{len(indices)} indices are too many for {table}")
+        picked = broadcast_shapes(*(index.shape for index in indices))
+        return [Spec(picked + table.shape[len(indices) :], table.dtype)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        table, *indices = operands
+        if self.spec.size == 0:
+            return np.empty(concrete(self.spec.shape), table.dtype)
+        for index, size in zip(indices, table.shape, strict=False):
+            if int(index.min()) < -size or int(index.max()) >= size:
+                raise FusecError(self.complaint)
+        return np.asarray(table[tuple(index.astype(np.int64) for index in indices)])
+
+    @property
+    def complaint(self) -> str:
+        return "an index is out of bounds for the array that it indexes"
+
+
+OPS = (Reshape, Transpose, Broadcast, Slice, UpdateSlice, Pad, Concat, Gather)

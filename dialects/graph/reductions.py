@@ -1,0 +1,166 @@
+"""Ops that combine elements along axes. Floats are accumulated in f32 or wider."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fusec.dialects import reducers
+from fusec.dialects.dtypes import BOOL, F64, Array, DType
+from fusec.dialects.graph.base import GraphOp, require_kind
+from fusec.dialects.graph.elementwise import ANY, NUMBERS
+from fusec.dialects.index import Index, product
+from fusec.dialects.op import FLAG, INTEGER, INTEGERS, any_number, optional, param
+from fusec.dialects.reducers import Reducer
+from fusec.dialects.tensors import Spec, normalize_axes
+
+
+class OverAxes(GraphOp):
+    """An op that removes `axes` (all of them by default), or leaves them with size 1."""
+
+    kinds: ClassVar[str] = NUMBERS
+    needs_elements: ClassVar[bool] = False
+    axes = optional(INTEGERS)
+    keepdims = param(FLAG, False)
+
+    @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        rank = self.operand_specs[0].rank
+        return tuple(sorted(normalize_axes(range(rank) if self.axes is None else self.axes, rank)))
+
+    @property
+    def count(self) -> Index:
+        shape = self.operand_specs[0].shape
+        return product(shape[axis] for axis in self.reduced_axes)
+
+    def drop_reduced(self, per_axis: Sequence[Index], placeholder: Index) -> tuple[Index, ...]:
+        """Turns the operand's shape, or an index into it, into the result's."""
+        reduced = self.reduced_axes
+        return tuple(
+            placeholder if axis in reduced else item
+            for axis, item in enumerate(per_axis)
+            if self.keepdims or axis not in reduced
+        )
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_kind(self.kinds, *operands)
+        return [Spec(self.drop_reduced(operands[0].shape, 1), operands[0].dtype)]
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        return [(self.count - 1, "has no answer for an empty axis")] if self.needs_elements else []
+
+
+def _exact_type(dtype: DType) -> np.dtype[Any]:
+    """What the reference accumulates in, to stand above the rounding of any order of summing."""
+    if dtype is F64:
+        return np.dtype(np.longdouble)
+    return F64.numpy if dtype.is_float else dtype.numpy
+
+
+class Reduction(OverAxes):
+    reducer: ClassVar[Reducer]
+
+    def evaluate(self, *operands: Array) -> Array:
+        dtype = self.spec.dtype
+        total = self.reducer.ufunc.reduce(
+            operands[0].astype(dtype.working.numpy, copy=False),
+            self.reduced_axes,
+            _exact_type(dtype),
+            keepdims=self.keepdims,
+        )
+        return np.asarray(total, dtype.working.numpy).astype(dtype.numpy)
+
+
+class Sum(Reduction):
+    """The sum. Its order is unspecified but fixed, and as accurate as a pairwise sum."""
+
+    name = "graph.sum"
+    reducer = reducers.ADD
+
+
+class Prod(Reduction):
+    """The product."""
+
+    name = "graph.prod"
+    reducer = reducers.MUL
+
+
+class Max(Reduction):
+    """The greatest element, or NaN if there is one."""
+
+    name = "graph.max"
+    reducer = reducers.MAX
+    kinds = ANY
+    needs_elements = True
+
+
+class Min(Reduction):
+    """The least element, or NaN if there is one."""
+
+    name = "graph.min"
+    reducer = reducers.MIN
+    kinds = ANY
+    needs_elements = True
+
+
+class AnyTrue(Reduction):
+    """Whether any element is true."""
+
+    name = "graph.any"
+    reducer = reducers.OR
+    kinds = "b"
+
+
+class AllTrue(Reduction):
+    """Whether every element is true."""
+
+    name = "graph.all"
+    reducer = reducers.AND
+    kinds = "b"
+
+
+class AnyOf(GraphOp):
+    """Whether any element of any operand is true. The operands share one flag, and stop at it."""
+
+    name = "graph.any_of"
+    arity = any_number(1)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_kind("b", *operands)
+        return [Spec((), BOOL)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.asarray(any(operand.any() for operand in operands))
+
+
+class Scan(GraphOp):
+    reducer: ClassVar[Reducer]
+    axis = param(INTEGER, 0)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_kind(NUMBERS, *operands)
+        normalize_axes([self.axis], operands[0].rank)
+        return operands
+
+    def evaluate(self, *operands: Array) -> Array:
+        dtype = self.spec.dtype
+        widened = operands[0].astype(dtype.working.numpy, copy=False)
+        running = self.reducer.ufunc.accumulate(widened, self.axis, _exact_type(dtype))
+        return running.astype(dtype.working.numpy).astype(dtype.numpy)
+
+
+class CumSum(Scan):
+    """The running sum along `axis`."""
+
+    name = "graph.cumsum"
+    reducer = reducers.ADD
+
+
+class CumProd(Scan):
+    """The running product along `axis`."""
+
+    name = "graph.cumprod"
+    reducer = reducers.MUL
+
+
+OPS = (Sum, Prod, Max, Min, AnyTrue, AllTrue, AnyOf, CumSum, CumProd)

@@ -1,0 +1,283 @@
+"""The `loop` dialect: kernels as loops around `arith` and `math` ops.
+
+Loop variables and sizes are names inside index expressions rather than SSA values, so that tiling
+and vectorising are substitutions. Buffers are flat, and addressed in elements. In an op on vectors
+the variable `lane` counts through the lanes.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType
+from xdsl.ir import Attribute, Block, Dialect, SSAValue
+from xdsl.irdl import traits_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import IsolatedFromAbove, NoTerminator
+
+from fusec.dialects import dtypes, reducers
+from fusec.dialects.dtypes import DType
+from fusec.dialects.errors import FusecError
+from fusec.dialects.index import Expr, Index, variable
+from fusec.dialects.op import (
+    FLAG,
+    INDEX,
+    INDICES,
+    INTEGER,
+    TEXT,
+    Kind,
+    Op,
+    list_of,
+    one_of,
+    optional,
+    param,
+    parse_params,
+)
+from fusec.dialects.reducers import Reducer
+from fusec.dialects.scalar import RemF
+
+LANE = variable("lane")
+
+NAME = Kind[Expr]("a name", lambda v: isinstance(v, Expr) and {v.text} == v.names)
+NAMES = list_of("a list of names", NAME)
+_PAIR = Kind[tuple[Expr, Index]](
+    "",
+    lambda v: isinstance(v, tuple) and len(v) == 2 and NAME.accepts(v[0]) and INDEX.accepts(v[1]),
+)
+PAIRS = list_of("a list of [name, expression] pairs", _PAIR)
+
+
+def pairs(extents: dict[str, Index]) -> tuple[tuple[Expr, Index], ...]:
+    return tuple((variable(name), extent) for name, extent in extents.items())
+
+
+def by_name(named: Sequence[tuple[Expr, Index]]) -> dict[str, Index]:
+    return {name.text: value for name, value in named}
+
+
+def buffer_type(dtype: DType) -> Attribute:
+    return MemRefType(dtype.scalar_type, [DYNAMIC_INDEX])
+
+
+def element_of(buffer: SSAValue) -> DType:
+    if not isinstance(buffer.type, MemRefType) or buffer.type.element_type not in dtypes.BY_TYPE:
+        raise FusecError(f"expected a buffer, got {buffer.type}")
+    return dtypes.BY_TYPE[buffer.type.element_type]
+
+
+class Scope(Op):
+    """An op around a block of other loop ops."""
+
+    traits = traits_def(NoTerminator())
+    has_region = True
+
+    def binds(self) -> list[str]:
+        """The names that are defined inside."""
+        return []
+
+
+class Kernel(Scope):
+    """Its body runs once for every point of `grid`, in any order and on any thread.
+
+    The caller gives the buffers and the `sizes`. Before tiling, the grid is the kernel's outer
+    domain, and each nest lists the grid's variables among its own to show the order of memory.
+    Tiling sets `work`, an estimate of the instructions that the whole grid runs.
+    """
+
+    name = "loop.kernel"
+    traits = traits_def(NoTerminator(), IsolatedFromAbove())
+    symbol = param(TEXT)
+    sizes = param(NAMES, ())
+    grid = param(PAIRS, ())
+    work = optional(INDEX)
+
+    def binds(self) -> list[str]:
+        return [name.text for name in self.sizes] + list(by_name(self.grid))
+
+    def nests(self) -> list["Nest"]:
+        return [op for op in self.walk() if isinstance(op, Nest)]
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_symbol_name(self.symbol)
+        with printer.in_parens():
+            printer.print_list(self.body.args, printer.print_block_argument)
+        self.print_params(printer, omit="symbol")
+        printer.print_string(" do ")
+        printer.print_region(self.regions[0], print_entry_block_args=False, print_empty_block=False)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        symbol = parser.parse_symbol_name().data
+        buffers = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_argument)
+        params: dict[str, Any] = parse_params(parser)
+        parser.parse_keyword("do")
+        region = parser.parse_region(buffers)
+        kernel = cls.create(regions=[region])
+        kernel.set_params(params | {"symbol": symbol})
+        return kernel
+
+
+class Nest(Scope):
+    """Perfectly nested `loops`, outermost first.
+
+    The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
+    """
+
+    name = "loop.nest"
+    loops = param(PAIRS, ())
+    vector = optional(NAME)
+    unroll = param(NAMES, ())
+
+    @property
+    def extents(self) -> dict[str, Index]:
+        return by_name(self.loops)
+
+    def binds(self) -> list[str]:
+        return list(self.extents)
+
+
+class For(Scope):
+    """Runs its body for `var` from `start` up to, but not at, `stop`."""
+
+    name = "loop.for"
+    var = param(NAME)
+    start = param(INDEX, 0)
+    stop = param(INDEX)
+    step = param(INTEGER, 1)
+
+    def binds(self) -> list[str]:
+        return [self.var.text]
+
+
+class If(Scope):
+    """Runs its body if the conditions in `when` hold and its operand, if it has one, is true."""
+
+    name = "loop.if"
+    arity = range(2)
+    when = param(INDICES, ())
+
+
+class Local(Op):
+    """A buffer of `size` elements that belongs to one point of the grid."""
+
+    name = "loop.local"
+    size = param(INDEX)
+
+
+class Access(Op):
+    """An op on the element `at` of a buffer, done only where every `when` is at least 0."""
+
+    subscript = "at"
+    at = param(INDEX)
+    when = param(INDICES, ())
+
+    @property
+    def buffer(self) -> SSAValue:
+        return self.operands[-1]
+
+    def check(self) -> None:
+        element_of(self.buffer)
+
+
+class Load(Access):
+    """Reads an element, or gives 0 where it is not read."""
+
+    name = "loop.load"
+    arity = 1
+
+
+class Store(Access):
+    """Writes its first operand.
+
+    Where the size `stream` is not 0 and the address suits, the write bypasses the caches.
+    """
+
+    name = "loop.store"
+    arity = 2
+    stream = param(INDEX, 0)
+
+
+class Flag(Access):
+    """Writes true if its first operand is true in any lane. It never writes false."""
+
+    name = "loop.flag"
+    arity = 2
+
+
+class Prefetch(Access):
+    """Asks for an element's cache line. The address need not be valid."""
+
+    name = "loop.prefetch"
+    arity = 1
+
+
+class Combining(Access):
+    kind = param(one_of(*reducers.BY_NAME))
+    unsigned = param(FLAG, False)
+
+    @property
+    def reducer(self) -> Reducer:
+        return reducers.BY_NAME[self.kind]
+
+
+class Reduce(Combining):
+    """The element becomes the reduction of the first operand over the iterations that name it.
+
+    With `resume`, the buffers hold a running total in its wide form, which is added to.
+    """
+
+    name = "loop.reduce"
+    arity = range(2, 4)
+    resume = param(FLAG, False)
+
+
+class Scan(Combining):
+    """Combines the first operand into the element, and gives the element's new value."""
+
+    name = "loop.scan"
+    arity = 2
+
+
+class Position(Op):
+    """An index expression as an integer."""
+
+    name = "loop.position"
+    subscript = "at"
+    at = param(INDEX)
+
+
+class Holds(Op):
+    """Whether every `when` is at least 0."""
+
+    name = "loop.holds"
+    when = param(INDICES)
+
+
+class Let(Op):
+    """Names an i64 value, so that later index expressions can use it."""
+
+    name = "loop.let"
+    arity = 1
+    var = param(NAME)
+
+
+def new_kernel(symbol: str, buffers: Sequence[DType] = ()) -> Kernel:
+    kernel = Kernel.make(symbol=symbol)
+    for dtype in buffers:
+        add_buffer(kernel.body, dtype)
+    return kernel
+
+
+def add_buffer(body: Block, dtype: DType) -> SSAValue:
+    return body.insert_arg(buffer_type(dtype), len(body.args))
+
+
+LOOP = Dialect(
+    "loop",
+    [
+        *(Kernel, Nest, For, If, Local),
+        *(Load, Store, Flag, Prefetch, Reduce, Scan),
+        *(Position, Holds, Let, RemF),
+    ],
+)

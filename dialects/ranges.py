@@ -1,0 +1,125 @@
+"""What follows about an index from the ranges of its variables.
+
+A loop variable lies in `[0, extent)`. Every other variable is a size, and is at least 1: programs
+are specialised before they run on empty tensors.
+"""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from fusec.dialects.index import (
+    FUNCTIONS,
+    Call,
+    Expr,
+    Index,
+    calls,
+    coefficient,
+    exact_quotient,
+    floordiv,
+    from_terms,
+    map_factors,
+    names,
+    substitute,
+    terms,
+    variable,
+)
+
+Extents: TypeAlias = Mapping[str, Index]
+Conditions: TypeAlias = tuple[Index, ...]
+"""Holds where every expression is at least 0."""
+
+
+def is_nonnegative(index: Index, extents: Extents) -> bool:
+    """True only if the expression is provably at least 0."""
+    if isinstance(index, int):
+        return index >= 0
+    if nested := calls(index):
+        return _is_nonnegative_around(nested[-1], index, extents)
+    for name in sorted(index.names & extents.keys()):
+        slope = coefficient(index, name)
+        if slope is not None and is_nonnegative(slope, extents):
+            return is_nonnegative(substitute(index, {name: 0}), extents)
+        if slope is not None and is_nonnegative(-slope, extents):
+            return is_nonnegative(substitute(index, {name: extents[name] - 1}), extents)
+        return False
+    shifted = substitute(index, {name: variable(name) + 1 for name in index.names})
+    return all(scale >= 0 for scale in terms(shifted).values())
+
+
+def _is_nonnegative_around(call: Call, index: Expr, extents: Extents) -> bool:
+    """Reasons about `slope*call + rest` through bounds on the call."""
+    if any(monomial.count(call) > 1 for monomial in index.terms):
+        return False
+    rest = from_terms({m: scale for m, scale in index.terms.items() if call not in m})
+    slope = exact_quotient(index - rest, Expr({(call,): 1}))
+    assert slope is not None
+    rising = is_nonnegative(slope, extents)
+    if not rising and not is_nonnegative(-slope, extents):
+        return False
+    if call.function != "floordiv":
+        cases = (is_nonnegative(slope * side + rest, extents) for side in (call.left, call.right))
+        return any(cases) if rising == (call.function == "max") else all(cases)
+    if rising and is_nonnegative(call.left, extents) and is_nonnegative(rest, extents):
+        return True
+    # divisor*call lies in [dividend - divisor + 1, dividend], and the expression is whole.
+    scaled = call.left - call.right + 1 if rising else call.left
+    return is_nonnegative(slope * scaled + (rest + 1) * call.right - 1, extents)
+
+
+def simplify(index: Index, extents: Extents) -> Index:
+    """Removes the divisions, minima and maxima that the ranges decide."""
+    if isinstance(index, int) or not calls(index):
+        return index
+
+    def replace(factor: str) -> Index:
+        if not isinstance(factor, Call):
+            return variable(factor)
+        left, right = simplify(factor.left, extents), simplify(factor.right, extents)
+        if factor.function == "floordiv":
+            return _divide(left, right, extents)
+        for low, high in ((left, right), (right, left)):
+            if is_nonnegative(high - low, extents):
+                return low if factor.function == "min" else high
+        return FUNCTIONS[factor.function](left, right)
+
+    return map_factors(index, replace)
+
+
+def _is_below(index: Index, limit: Index, extents: Extents) -> bool:
+    return is_nonnegative(index, extents) and is_nonnegative(limit - 1 - index, extents)
+
+
+def _divide(dividend: Index, divisor: Index, extents: Extents) -> Index:
+    whole, rest = _split_multiples(dividend, divisor)
+    if _is_below(rest, divisor, extents):
+        return whole
+    # (unit*high + low) // (unit*count) is high // count where low < unit.
+    for name in sorted(names(rest) & extents.keys()):
+        unit = coefficient(rest, name)
+        if unit is None or unit == 1 or not is_nonnegative(unit - 1, extents):
+            continue
+        count = exact_quotient(divisor, unit)
+        high, low = _split_multiples(rest, unit)
+        if count is not None and _is_below(low, unit, extents):
+            return whole + _divide(high, count, extents)
+    return floordiv(dividend, divisor)
+
+
+def _split_multiples(dividend: Index, divisor: Index) -> tuple[Index, Index]:
+    """The part of the quotient that needs no rounding, and what remains of the dividend."""
+    quotient = floordiv(dividend, divisor)
+    rounded = [m for m in terms(quotient) if len(m) == 1 and m[0] not in calls(dividend)]
+    whole = quotient - from_terms({m: 1 for m in rounded if isinstance(m[0], Call)})
+    return whole, dividend - whole * divisor
+
+
+def undecided(conditions: Conditions, extents: Extents) -> Conditions | None:
+    """The conditions that may go either way, or None if one of them never holds."""
+    kept: list[Index] = []
+    for condition in conditions:
+        condition = simplify(condition, extents)
+        if is_nonnegative(-1 - condition, extents):
+            return None
+        if condition not in kept and not is_nonnegative(condition, extents):
+            kept.append(condition)
+    return tuple(kept)

@@ -1,0 +1,30 @@
+"""The ways of combining many elements into one, shared by reductions and scans."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusec.dialects.dtypes import DType, Number
+from fusec.dialects.scalar import Scalar
+
+
+@dataclass(frozen=True)
+class Reducer:
+    name: str
+    ufunc: np.ufunc
+    identity: Callable[[DType], Number]
+    combine: Callable[[Scalar, Scalar], Scalar]
+    """Takes the running total first."""
+
+
+# The new element is the one tested for NaN, which keeps the test off the total's critical path.
+MAX = Reducer("max", np.maximum, lambda dtype: dtype.limits[0], lambda total, x: x.maximum(total))
+MIN = Reducer("min", np.minimum, lambda dtype: dtype.limits[1], lambda total, x: x.minimum(total))
+ADD = Reducer("add", np.add, lambda _: 0, operator.add)
+MUL = Reducer("mul", np.multiply, lambda _: 1, operator.mul)
+OR = Reducer("or", np.logical_or, lambda _: False, operator.or_)
+AND = Reducer("and", np.logical_and, lambda _: True, operator.and_)
+
+BY_NAME = {reducer.name: reducer for reducer in (MAX, MIN, ADD, MUL, OR, AND)}

@@ -1,0 +1,283 @@
+"""Builds `arith` and `math` ops from Python expressions.
+
+This is the language in which ops state their meaning for one element. It serves vectors too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import TypeAlias, TypeVar
+
+from xdsl.dialects import arith, math, vector
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, LocationAttr, VectorType
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.irdl import IRDLOperation, traits_def
+from xdsl.traits import Pure
+
+from fusec.dialects.dtypes import BF16, BOOL, BY_TYPE, F16, F32, I32, I64, U32, U64, DType, Number
+from fusec.dialects.op import Op
+
+OpT = TypeVar("OpT", bound=Operation)
+
+
+class RemF(Op):
+    """C's `fmod`, which xDSL's `arith` lacks."""
+
+    name = "loop.remf"
+    traits = traits_def(Pure())
+    arity = 2
+
+
+_OPS = {op.name: op for dialect in (arith.Arith, math.Math) for op in dialect.operations}
+_OPS[RemF.name] = RemF
+PREDICATES: dict[str, Sequence[str]] = {
+    "arith.cmpi": arith.CMPI_COMPARISON_OPERATIONS,
+    "arith.cmpf": arith.CMPF_COMPARISON_OPERATIONS,
+}
+
+
+@cache
+def value_type(dtype: DType, lanes: int) -> Attribute:
+    return dtype.scalar_type if lanes == 1 else VectorType(dtype.scalar_type, [lanes])
+
+
+def describe(type_: Attribute) -> tuple[DType, int]:
+    """The element type and lane count of a scalar or vector type. Integers count as signed."""
+    known: dict[str, tuple[DType, int]] = vars(type_)
+    if "fusec_lanes" not in known:
+        if isinstance(type_, VectorType):
+            known["fusec_lanes"] = BY_TYPE[type_.element_type], type_.element_count()
+        else:
+            known["fusec_lanes"] = BY_TYPE[type_], 1
+    return known["fusec_lanes"]
+
+
+@cache
+def _properties(name: str, predicate: str | None) -> dict[str, Attribute]:
+    op_class = _OPS[name]
+    if not issubclass(op_class, IRDLOperation):
+        return {}
+    declared = op_class.get_irdl_definition().properties
+    found = {key: p.default_value for key, p in declared.items() if p.default_value is not None}
+    if "fastmath" in declared:
+        found["fastmath"] = arith.FastMathFlagsAttr("none")
+    if predicate is not None:
+        found["predicate"] = IntegerAttr(PREDICATES[name].index(predicate), 64)
+    return found
+
+
+class ScalarBuilder:
+    """Appends ops to a block, or inserts them before one of its ops."""
+
+    def __init__(self, block: Block, before: Operation | None = None) -> None:
+        self.block = block
+        self.before = before
+        self.location: LocationAttr | None = None if before is None else before.location
+
+    def insert(self, op: OpT) -> OpT:
+        if self.location is not None:
+            op.location = self.location
+        if self.before is None:
+            self.block.add_op(op)
+        else:
+            self.block.insert_op_before(op, self.before)
+        return op
+
+    def wrap(self, value: SSAValue, dtype: DType | None = None) -> Scalar:
+        signless, lanes = describe(value.type)
+        return Scalar(self, value, dtype or signless, lanes)
+
+    def constant(self, number: Number, dtype: DType, lanes: int = 1) -> Scalar:
+        number = dtype.round(number)
+        attribute: Attribute
+        if dtype.is_float:
+            attribute = FloatAttr(number, dtype.scalar_type)  # type: ignore[call-overload]
+        else:
+            attribute = IntegerAttr(int(number), dtype.scalar_type, truncate_bits=True)  # type: ignore[call-overload]
+        op = arith.ConstantOp.create(
+            result_types=[dtype.scalar_type], properties={"value": attribute}
+        )
+        return Scalar(self, self.insert(op).results[0], dtype, 1).spread(lanes)
+
+
+class Scalar:
+    """One element, or one per lane. Python numbers beside it take its type."""
+
+    def __init__(self, builder: ScalarBuilder, value: SSAValue, dtype: DType, lanes: int) -> None:
+        self.builder = builder
+        self.value = value
+        self.dtype = dtype
+        self.lanes = lanes
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Scalar has no value yet; use where()")
+
+    def like(self, other: Operand) -> Scalar:
+        """`other`, or a constant of this type if it is a number."""
+        if isinstance(other, Scalar):
+            return other
+        return self.builder.constant(other, self.dtype, self.lanes)
+
+    def spread(self, lanes: int) -> Scalar:
+        if lanes == self.lanes:
+            return self
+        op = vector.BroadcastOp.create(
+            operands=[self.value], result_types=[value_type(self.dtype, lanes)]
+        )
+        return Scalar(self.builder, self.builder.insert(op).results[0], self.dtype, lanes)
+
+    def apply(
+        self, name: str, *others: Operand, dtype: DType | None = None, predicate: str | None = None
+    ) -> Scalar:
+        """The `arith` or `math` op of this name, with this value as its first operand."""
+        dtype = dtype or self.dtype
+        op = _OPS[name].create(
+            operands=[self.value, *(self.like(other).value for other in others)],
+            result_types=[value_type(dtype, self.lanes)],
+            properties=_properties(name, predicate),
+        )
+        return Scalar(self.builder, self.builder.insert(op).results[0], dtype, self.lanes)
+
+    def _arithmetic(self, stem: str, other: Operand) -> Scalar:
+        return self.apply(f"arith.{stem}{'f' if self.dtype.is_float else 'i'}", other)
+
+    def __add__(self, other: Operand) -> Scalar:
+        return self._arithmetic("add", other)
+
+    def __sub__(self, other: Operand) -> Scalar:
+        return self._arithmetic("sub", other)
+
+    def __mul__(self, other: Operand) -> Scalar:
+        return self._arithmetic("mul", other)
+
+    def __truediv__(self, other: Operand) -> Scalar:
+        return self.apply("arith.divf", other)
+
+    def __rsub__(self, other: Number) -> Scalar:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: Number) -> Scalar:
+        return self.like(other) / self
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Scalar:
+        return self.apply("arith.negf") if self.dtype.is_float else 0 - self
+
+    def __abs__(self) -> Scalar:
+        if self.dtype.is_float:
+            return self.apply("math.absf")
+        return where(self < 0, -self, self) if self.dtype.kind == "i" else self
+
+    def __and__(self, other: Operand) -> Scalar:
+        return self.apply("arith.andi", other)
+
+    def __or__(self, other: Operand) -> Scalar:
+        return self.apply("arith.ori", other)
+
+    def __xor__(self, other: Operand) -> Scalar:
+        return self.apply("arith.xori", other)
+
+    def __invert__(self) -> Scalar:
+        return self ^ -1
+
+    def __lshift__(self, other: Operand) -> Scalar:
+        return self.apply("arith.shli", other)
+
+    def __rshift__(self, other: Operand) -> Scalar:
+        return self.apply("arith.shrsi" if self.dtype.kind == "i" else "arith.shrui", other)
+
+    def _compare(self, relation: str, other: Operand) -> Scalar:
+        if self.dtype.is_float:
+            predicate = "une" if relation == "ne" else f"o{relation}"
+            return self.apply("arith.cmpf", other, dtype=BOOL, predicate=predicate)
+        if relation not in ("eq", "ne"):
+            relation = ("s" if self.dtype.kind == "i" else "u") + relation
+        return self.apply("arith.cmpi", other, dtype=BOOL, predicate=relation)
+
+    def __lt__(self, other: Operand) -> Scalar:
+        return self._compare("lt", other)
+
+    def __le__(self, other: Operand) -> Scalar:
+        return self._compare("le", other)
+
+    def __gt__(self, other: Operand) -> Scalar:
+        return self._compare("gt", other)
+
+    def __ge__(self, other: Operand) -> Scalar:
+        return self._compare("ge", other)
+
+    def equals(self, other: Operand) -> Scalar:
+        return self._compare("eq", other)
+
+    def differs(self, other: Operand) -> Scalar:
+        return self._compare("ne", other)
+
+    def is_nan(self) -> Scalar:
+        return self.differs(self)
+
+    def is_finite(self) -> Scalar:
+        return abs(self) < float("inf")
+
+    def fma(self, factor: Operand, addend: Operand) -> Scalar:
+        """`self*factor + addend`, rounded once."""
+        return self.apply("math.fma", factor, addend)
+
+    def maximum(self, other: Operand) -> Scalar:
+        other = self.like(other)
+        return self._keeping_nan(where(self > other, self, other))
+
+    def minimum(self, other: Operand) -> Scalar:
+        other = self.like(other)
+        return self._keeping_nan(where(self < other, self, other))
+
+    def _keeping_nan(self, otherwise: Scalar) -> Scalar:
+        return where(self.is_nan(), self, otherwise) if self.dtype.is_float else otherwise
+
+    def bitcast(self, dtype: DType) -> Scalar:
+        if dtype.scalar_type == self.dtype.scalar_type:
+            return Scalar(self.builder, self.value, dtype, self.lanes)
+        return self.apply("arith.bitcast", dtype=dtype)
+
+    def cast(self, dtype: DType) -> Scalar:
+        """Converts as NumPy does. A float outside an integer type's range gives some integer."""
+        source = self.dtype
+        if source is dtype:
+            return self
+        # NumPy rounds float64 to float16 in one step; all other narrow conversions take two.
+        direct = F32 in (source, dtype) or (source.is_float and source.bits > 32 and dtype is F16)
+        if not direct and not {source, dtype}.isdisjoint((F16, BF16)):
+            return self.cast(F32).cast(dtype)
+        if dtype is BOOL:
+            return self.differs(0)
+        wider = dtype.bits > source.bits
+        sign = "s" if source.kind == "i" else "u"
+        if source.is_float and dtype.is_float:
+            return self.apply("arith.extf" if wider else "arith.truncf", dtype=dtype)
+        if source.is_float:
+            return self._truncate(dtype)
+        if dtype.is_float:
+            return self.apply(f"arith.{sign}itofp", dtype=dtype)
+        if dtype.bits == source.bits:
+            return self.bitcast(dtype)
+        return self.apply(f"arith.ext{sign}i" if wider else "arith.trunci", dtype=dtype)
+
+    def _truncate(self, dtype: DType) -> Scalar:
+        """Goes through a signed type, so that small negative numbers wrap as they do in NumPy."""
+        if dtype is U64:
+            wrapped = self.apply("arith.fptosi", dtype=I64).bitcast(dtype)
+            return where(self < 0, wrapped, self.apply("arith.fptoui", dtype=dtype))
+        through = I64 if dtype.bits == 64 or dtype is U32 else I32
+        return self.apply("arith.fptosi", dtype=through).cast(dtype)
+
+
+Operand: TypeAlias = Scalar | Number
+
+
+def where(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
+    typed = if_true if isinstance(if_true, Scalar) else if_false
+    assert isinstance(typed, Scalar), "one branch must have a type"
+    branches = typed.like(if_true), typed.like(if_false)
+    return condition.apply("arith.select", *branches, dtype=typed.dtype)

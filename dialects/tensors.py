@@ -1,0 +1,140 @@
+"""Tensor types. They are MLIR's, with an encoding that names each `?`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from xdsl.dialects.builtin import DYNAMIC_INDEX, NoneAttr, TensorType
+from xdsl.ir import Attribute, Data, SSAValue
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from fusec.dialects import dtypes
+from fusec.dialects.dtypes import DType
+from fusec.dialects.errors import FusecError
+from fusec.dialects.index import Expr, Index, Indices, names, product
+from fusec.dialects.literals import parse_index
+
+MAX_RANK = 64
+
+
+@irdl_attr_definition
+class DimsAttr(Data[Indices]):
+    """The sizes of a tensor's dynamic dimensions: `tensor<?x3x?xf32, #graph.dims<N, 2*M>>`."""
+
+    name = "graph.dims"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Indices:
+        start = parser.pos
+        sizes = parser.parse_comma_separated_list(
+            parser.Delimiter.ANGLE, lambda: parse_index(parser)
+        )
+        if any("." in name for size in sizes for name in names(size)):
+            parser.raise_error("a size's name cannot hold a '.'; those are fusec's own", start)
+        return tuple(sizes)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{', '.join(map(str, self.data))}>")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A tensor type in the form that is convenient to compute with."""
+
+    shape: Indices
+    dtype: DType
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def size(self) -> Index:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Index:
+        return self.size * self.dtype.numpy.itemsize
+
+
+@lru_cache(maxsize=4096)
+def tensor_type(spec: Spec) -> Attribute:
+    if spec.rank > MAX_RANK:
+        raise FusecError(f"rank {spec.rank} is past the limit of {MAX_RANK}")
+    if any(isinstance(size, int) and size < 0 for size in spec.shape):
+        raise FusecError(f"the shape {list(spec.shape)} has a negative size")
+    dynamic = tuple(size for size in spec.shape if isinstance(size, Expr))
+    shape = [size if isinstance(size, int) else DYNAMIC_INDEX for size in spec.shape]
+    return TensorType(spec.dtype.element_type, shape, DimsAttr(dynamic) if dynamic else NoneAttr())
+
+
+def spec_of(holder: SSAValue | Attribute) -> Spec:
+    type_ = holder.type if isinstance(holder, SSAValue) else holder
+    # Kept on the attribute: hashing one for a cache costs more than decoding it.
+    known: dict[str, Spec] = vars(type_)
+    if "fusec_spec" not in known:
+        known["fusec_spec"] = _decode(type_)
+    return known["fusec_spec"]
+
+
+def _decode(type_: Attribute) -> Spec:
+    if not isinstance(type_, TensorType):
+        raise FusecError(f"expected a tensor, got {type_}")
+    if type_.element_type not in dtypes.BY_TYPE:
+        known = ", ".join(dtypes.BY_NAME)
+        raise FusecError(f"the element type {type_.element_type} is not one of {known}")
+    shape = type_.get_shape()
+    if len(shape) > MAX_RANK:
+        raise FusecError(f"rank {len(shape)} is past the limit of {MAX_RANK}")
+    sizes = list(type_.encoding.data) if isinstance(type_.encoding, DimsAttr) else []
+    if len(sizes) != shape.count(DYNAMIC_INDEX):
+        raise FusecError(
+            f"{type_} needs one name for each '?', as in tensor<?x8xf32, #graph.dims<N>>"
+        )
+    named = tuple(sizes.pop(0) if size == DYNAMIC_INDEX else size for size in shape)
+    return Spec(named, dtypes.BY_TYPE[type_.element_type])
+
+
+def broadcast_shapes(*shapes: Indices) -> Indices:
+    """NumPy's rule. A symbolic size matches itself and 1, and never stretches."""
+    rank = max(map(len, shapes))
+    result: list[Index] = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        distinct = {size for size in sizes if size != 1}
+        if len(distinct) > 1:
+            listed = " and ".join(str(list(shape)) for shape in shapes)
+            raise FusecError(f"the shapes {listed} do not broadcast")
+        result.append(distinct.pop() if distinct else 1)
+    return tuple(result)
+
+
+def broadcast_index(index: Indices, shape: Indices) -> Indices:
+    """Where an operand of this shape is read for one element of a broadcast result."""
+    trailing = index[len(index) - len(shape) :]
+    return tuple(0 if size == 1 else at for at, size in zip(trailing, shape, strict=True))
+
+
+def dense_strides(shape: Indices, order: Sequence[int] | None = None) -> Indices:
+    """Strides in elements, for axes laid out in `order`, slowest first. Row-major by default."""
+    strides: list[Index] = [0] * len(shape)
+    step: Index = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step = step * shape[axis]
+    return tuple(strides)
+
+
+def normalize_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Axes counted from the front, in the given order."""
+    for axis in axes:
+        if not -rank <= axis < rank:
+            raise FusecError(f"axis {axis} is out of range for rank {rank}")
+    normalized = tuple(axis % rank for axis in axes)
+    if len(set(normalized)) != len(normalized):
+        raise FusecError(f"the axes {list(axes)} repeat")
+    return normalized

@@ -1,0 +1,92 @@
+"""Verifies a module, and reports the first fault with its place.
+
+xDSL's own `verify` ignores the order of definitions, and reports no line.
+"""
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
+from xdsl.utils.exceptions import VerifyException
+
+from fusec.dialects import loop
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import argument_strides
+from fusec.dialects.graph.storage import Assign
+from fusec.dialects.index import names
+from fusec.dialects.op import Op
+from fusec.dialects.tensors import spec_of
+
+
+def verify(module: ModuleOp) -> None:
+    _verify_op(module, set())
+
+
+def _fail(op: Operation, cause: str) -> FusecError:
+    return FusecError(f"{op.name}: {cause}", op.location)
+
+
+def _verify_op(op: Operation, defined: set[SSAValue]) -> None:
+    for operand in op.operands:
+        if operand not in defined:
+            raise _fail(op, f"%{operand.name_hint or 'value'} is used before its definition")
+    inside = set() if op.has_trait(IsolatedFromAbove) else defined
+    for region in op.regions:
+        for block in region.blocks:
+            _verify_block(op, block, inside)
+    try:
+        op.verify_()
+        for trait in op.traits:
+            trait.verify(op)
+        if isinstance(op, FuncOp):
+            _verify_function(op)
+        if isinstance(op, loop.Kernel):
+            _verify_names(op, {loop.LANE.text})
+    except VerifyException as error:
+        raise _fail(op, str(error)) from None
+    except FusecError as error:
+        raise (error if error.place else _fail(op, error.cause)) from None
+
+
+def _verify_block(parent: Operation, block: Block, defined: set[SSAValue]) -> None:
+    local: list[SSAValue] = list(block.args)
+    defined.update(local)
+    for op in block.ops:
+        _verify_op(op, defined)
+        defined.update(op.results)
+        local += op.results
+    defined.difference_update(local)
+    terminated = block.last_op is not None and block.last_op.has_trait(IsTerminator)
+    if not terminated and not parent.has_trait(NoTerminator):
+        raise _fail(parent, "its body must end in a return or a yield")
+
+
+def _verify_function(function: FuncOp) -> None:
+    """A function's sizes all come from its arguments, and no argument is assigned twice."""
+    if len(function.body.blocks) != 1:
+        raise FusecError("needs a body of exactly one block")
+    known = {name for arg in function.args for size in spec_of(arg).shape for name in names(size)}
+    known.update(n for s in argument_strides(function).values() for step in s for n in names(step))
+    assigned: set[SSAValue] = set()
+    for op in function.body.walk():
+        if not isinstance(op, Op):
+            continue
+        sizes = [*op.expressions(), *(n for result in op.results for n in spec_of(result).shape)]
+        for name in sorted({name for size in sizes for name in names(size)} - known):
+            raise _fail(op, f"the size {name} is not a dimension of any argument")
+        if isinstance(op, Assign):
+            if op.argument in assigned:
+                raise _fail(op, "this argument is already assigned")
+            assigned.add(op.argument)
+
+
+def _verify_names(op: Operation, bound: set[str]) -> None:
+    if isinstance(op, loop.Let):
+        bound.add(op.var.text)
+    if isinstance(op, loop.Scope):
+        bound = bound | set(op.binds())
+        for inner in op.body.ops:
+            _verify_names(inner, bound)
+    if isinstance(op, Op):
+        for name in sorted({name for e in op.expressions() for name in e.names} - bound):
+            raise _fail(op, f"'{name}' is neither a loop variable nor a size")

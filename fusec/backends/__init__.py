@@ -1,0 +1,1 @@
+"""Translates lowered kernels to machine code. Nothing here makes a scheduling decision."""

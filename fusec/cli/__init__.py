@@ -1,0 +1,1 @@
+"""The `fusec` and `fusec-opt` commands."""

@@ -1,0 +1,65 @@
+"""`fusec bench`: the time of each kernel beside its floor."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Region, SSAValue
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.function import specialize
+from fusec.dialects.fusion import FusionRegion
+from fusec.explain.analysis import explain
+from fusec.explain.report import format_bytes
+from fusec.frontends.ir import CompiledFunction, as_tuple
+from fusec.runtime.reference import Evaluator
+from fusec.runtime.threads import thread_count
+from fusec.timing import floor_seconds, format_seconds, seconds_per_call
+
+
+def _alone(region: FusionRegion) -> tuple[FuncOp, list[SSAValue]]:
+    """A function with just this region, and the values that are its arguments."""
+    used = (operand for op in region.body.ops for operand in op.operands)
+    captured = list(dict.fromkeys(x for x in used if x.owner not in region.body.ops))
+    block = Block(arg_types=[value.type for value in captured])
+    copy = region.clone(dict(zip(captured, block.args, strict=True)))
+    block.add_ops([copy, ReturnOp(*copy.results)])
+    return FuncOp("main", (block.arg_types, region.result_types), Region(block)), captured
+
+
+def _row(name: str, moved: int, seconds: float, floor: float) -> str:
+    cells = (
+        format_bytes(moved),
+        format_seconds(seconds),
+        format_seconds(floor),
+        f"{floor / seconds:.0%}",
+    )
+    return "".join(f"{cell:>12}" for cell in cells) + f"  {name}"
+
+
+def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
+    started = time.perf_counter()
+    compiled(*arrays)
+    print(f"first call {format_seconds(time.perf_counter() - started)}, {thread_count()} threads")
+    whole = seconds_per_call(partial(compiled, *arrays))
+
+    policy = compiled.executable.policy
+    function, sizes = compiled.executable.source_for(arrays)
+    report = explain(function, sizes, policy)
+    specialize(function, sizes)
+    evaluator = Evaluator(dict(zip(function.args, arrays, strict=True)))
+    kernels = iter(report.kernels)
+    floors: list[float] = []
+    print("".join(f"{title:>12}" for title in ("moves", "time", "floor", "floor/time")))
+    for op in list(function.body.ops)[:-1]:
+        if not isinstance(op, FusionRegion):
+            evaluator.run([op])
+            continue
+        kernel, (alone, captured) = next(kernels), _alone(op)
+        call = partial(CompiledFunction(alone, policy), *(evaluator.values[x] for x in captured))
+        evaluator.values.update(zip(op.results, as_tuple(call()), strict=True))
+        seconds = whole if len(report.kernels) == 1 else seconds_per_call(call)
+        floors.append(floor_seconds(kernel.bytes_read, kernel.bytes_written, kernel.instructions))
+        print(_row(kernel.title, kernel.bytes_after, seconds, floors[-1]))
+    print(_row("whole call", sum(k.bytes_after for k in report.kernels), whole, sum(floors)))

@@ -1,0 +1,83 @@
+"""The arrays that a command runs a graph on: read from files, or drawn at random."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+
+from fusec.dialects.dtypes import BF16, Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import argument_names
+from fusec.dialects.index import evaluate, names
+from fusec.dialects.tensors import Spec, spec_of
+
+DEFAULT_ELEMENTS = 1 << 20
+"""Symbolic sizes that are not given are chosen so that no argument has many more than this."""
+
+
+def _load(path: Path) -> Array | dict[str, Array]:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise FusecError(f"cannot be read as a .npy or .npz file: {error}", str(path)) from None
+
+
+def read_inputs(function: FuncOp, paths: Sequence[Path]) -> list[Array]:
+    """Arrays in order, except that an .npz entry goes to the argument that has its name."""
+    positions = {name: i for i, name in enumerate(argument_names(function))}
+    named: dict[int, Array] = {}
+    unnamed: list[Array] = []
+    for path in paths:
+        loaded = _load(path)
+        for name, array in loaded.items() if isinstance(loaded, dict) else [("arr_0", loaded)]:
+            if name in positions:
+                named[positions[name]] = array
+            elif name.startswith("arr_"):
+                unnamed.append(array)
+            else:
+                raise FusecError(
+                    f"'{name}' is not one of the arguments: {', '.join(positions)}", str(path)
+                )
+    if len(named) + len(unnamed) != len(function.args):
+        given = len(named) + len(unnamed)
+        raise FusecError(f"takes {len(function.args)} arguments, got {given}", function.location)
+    arrays = [named[i] if i in named else unnamed.pop(0) for i in range(len(function.args))]
+    # NumPy's files have no name for bfloat16, and keep it as two raw bytes.
+    return [x.view(BF16.numpy) if x.dtype == "V2" else x for x in arrays]
+
+
+def choose_sizes(function: FuncOp, given: Mapping[str, int]) -> dict[str, int]:
+    specs = [spec_of(argument) for argument in function.args]
+    symbols = sorted({name for spec in specs for size in spec.shape for name in names(size)})
+    for name in sorted(given.keys() - set(symbols)):
+        raise FusecError(
+            f"there is no size '{name}' (there are: {', '.join(symbols) or 'none'})", "--size"
+        )
+    # Odd sizes exercise the tails of vector loops.
+    for default in (1_000_003, 100_003, 10_007, 1009, 101, 33, 5):
+        sizes = dict.fromkeys(symbols, default) | dict(given)
+        open_specs = [spec for spec in specs if names(spec.size) - given.keys()]
+        if sum(evaluate(spec.size, sizes) for spec in open_specs) <= DEFAULT_ELEMENTS * 4:
+            break
+    return sizes
+
+
+def _random(spec: Spec, sizes: Mapping[str, int], generator: np.random.Generator) -> Array:
+    shape = tuple(evaluate(size, sizes) for size in spec.shape)
+    if min(shape, default=0) < 0:
+        raise FusecError(f"{spec} would have the shape {list(shape)}", "--size")
+    if spec.dtype.is_float:
+        return np.asarray(generator.standard_normal(shape), spec.dtype.numpy)
+    # 0 and 1 are valid as indices into nearly any table.
+    return np.asarray(generator.integers(2, size=shape), spec.dtype.numpy)
+
+
+def random_inputs(function: FuncOp, sizes: Mapping[str, int], seed: int) -> list[Array]:
+    generator = np.random.default_rng(seed)
+    return [_random(spec_of(argument), sizes, generator) for argument in function.args]

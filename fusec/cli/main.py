@@ -1,0 +1,114 @@
+"""`fusec run`, `fusec explain` and `fusec bench`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fusec.cli.bench import bench
+from fusec.cli.errors import exit_with
+from fusec.cli.inputs import choose_sizes, random_inputs, read_inputs
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import argument_names
+from fusec.frontends.ir import CompiledFunction, as_tuple, compile
+from fusec.fusion.policy import POLICIES, Policy
+from fusec.runtime.compare import mismatch
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    if not value.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected NAME=NUMBER, got '{text}'")
+    return name, int(value)
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    add = common.add_argument
+    add("file", type=Path, help="a graph as .mlir text")
+    add("inputs", type=Path, nargs="*", help=".npy or .npz files; random data if there are none")
+    add("--size", type=_size, action="append", default=[], metavar="N=32", help="for random data")
+    add("--seed", type=int, default=0, help="for random data")
+    add("--target", default="cpu", help="where to run: cpu")
+    add("--policy", default=Policy.name, choices=POLICIES, help="how much to fuse")
+
+    parser = argparse.ArgumentParser("fusec", description="Compiles and runs tensor graphs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", parents=[common], help="run a graph")
+    run.add_argument("--check", action="store_true", help="compare with the NumPy reference")
+    run.add_argument("-o", "--output", type=Path, help="save the results in this .npz or .npy file")
+    explain = commands.add_parser("explain", parents=[common], help="say what fused, and why not")
+    explain.add_argument("--dot", action="store_true", help="print the graph for Graphviz")
+    commands.add_parser("bench", parents=[common], help="time each kernel beside its floor")
+    return parser
+
+
+def _summary(array: Array) -> str:
+    shown = ", ".join(map(str, array.flat[:4])) + (", ..." if array.size > 4 else "")
+    return f"{array.dtype}{list(array.shape)} = [{shown}]"
+
+
+def _save(path: Path, outputs: dict[str, Array]) -> None:
+    if path.suffix == ".npy" and len(outputs) != 1:
+        raise FusecError(f"a .npy file holds one array, not {len(outputs)}; use .npz", str(path))
+    with path.open("wb") as file:
+        if path.suffix == ".npy":
+            np.save(file, next(iter(outputs.values())))
+        else:
+            np.savez(file, allow_pickle=False, **outputs)
+
+
+def _run(compiled: CompiledFunction, arrays: list[Array], options: argparse.Namespace) -> int:
+    names = argument_names(compiled.executable.function)
+
+    def outputs(result: object, arguments: list[Array]) -> dict[str, Array]:
+        results = {f"result{number}": array for number, array in enumerate(as_tuple(result))}
+        return results | {names[i]: arguments[i] for i in compiled.executable.assigned}
+
+    originals = [x.copy() if i in compiled.executable.assigned else x for i, x in enumerate(arrays)]
+    actual = outputs(compiled(*arrays), arrays)
+    for name, array in actual.items():
+        print(f"{name}: {_summary(array)}")
+    if options.output is not None:
+        _save(options.output, actual)
+    if not options.check:
+        return 0
+    expected = outputs(compiled.reference(*originals), originals)
+    faults = [f"{name} {f}" for name in actual if (f := mismatch(actual[name], expected[name]))]
+    for fault in faults:
+        print(f"check failed: {fault}", file=sys.stderr)
+    if not faults:
+        print("check passed: the results match the reference")
+    return 1 if faults else 0
+
+
+def _command(options: argparse.Namespace) -> int:
+    compiled = compile(options.file, options.target, policy=options.policy)
+    function = compiled.executable.function
+    if options.inputs:
+        arrays = read_inputs(function, options.inputs)
+    else:
+        arrays = random_inputs(
+            function, choose_sizes(function, dict(options.size)), abs(options.seed)
+        )
+    if options.command == "run":
+        return _run(compiled, arrays, options)
+    if options.command == "bench":
+        bench(compiled, arrays)
+    else:
+        report = compiled.explain(*arrays)
+        print(report.dot() if options.dot else report)
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    # argparse stops collecting the input files at the first option.
+    options, rest = parser.parse_known_args(arguments)
+    if unknown := [word for word in rest if word.startswith("-")]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    options.inputs += map(Path, rest)
+    exit_with(lambda: _command(options))

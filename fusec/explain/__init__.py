@@ -1,0 +1,1 @@
+"""Says what fused, and why the rest did not."""

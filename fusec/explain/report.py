@@ -1,0 +1,116 @@
+"""The report, as data, as text and as a picture."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"
+
+
+def _counted(names: Iterable[str]) -> str:
+    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
+
+
+def _quoted(text: str) -> str:
+    """A DOT string that shows the text as it is."""
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+    return '"' + "\\n".join(escaped.splitlines()) + '"'
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    number: int
+    fusions: list[str]
+    """The named fusions in it."""
+    ops: list[str]
+    """The ops as the user wrote them, with composites whole."""
+    lines: list[str]
+    """Where those ops came from, as `file:line`."""
+    bytes_before: int
+    """What the ops would read and write if each were a kernel."""
+    bytes_read: int
+    bytes_written: int
+    instructions: int
+    """A rough count of the arithmetic, per lane."""
+
+    @property
+    def bytes_after(self) -> int:
+        return self.bytes_read + self.bytes_written
+
+    @property
+    def title(self) -> str:
+        return f"kernel {self.number}" + (f" ({', '.join(self.fusions)})" if self.fusions else "")
+
+    def __str__(self) -> str:
+        by_file: dict[str, list[str]] = {}
+        for file, _, line in (place.rpartition(":") for place in self.lines):
+            by_file.setdefault(file, []).append(line)
+        source = "; ".join(f"{file}:{','.join(lines)}" for file, lines in by_file.items())
+        moved = f"{format_bytes(self.bytes_before)} unfused, {format_bytes(self.bytes_after)} fused"
+        rows = {"ops": _counted(self.ops), "source": source, "moves": moved}
+        return "\n".join([self.title, *(f"  {k + ':':8}{v}" for k, v in rows.items() if v)])
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """A tensor that one kernel stores for others."""
+
+    producer: int
+    consumers: list[int]
+    value: str
+    reason: str
+
+    def __str__(self) -> str:
+        readers = ", ".join(map(str, self.consumers))
+        return f"kernel {self.producer} -> {readers}: {self.value}\n  {self.reason}"
+
+
+@dataclass(frozen=True)
+class Node:
+    """An argument, op or result in the picture."""
+
+    label: str
+    kernel: int | None
+    sources: list[int]
+
+
+@dataclass(frozen=True)
+class Report:
+    kernels: list[KernelReport]
+    boundaries: list[Boundary]
+    refusals: list[str]
+    """Named fusions that nearly matched, each with its reason."""
+    nodes: list[Node]
+
+    def __str__(self) -> str:
+        before = format_bytes(sum(kernel.bytes_before for kernel in self.kernels))
+        after = format_bytes(sum(kernel.bytes_after for kernel in self.kernels))
+        count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
+        sections = [f"{count}, moving {after} where the unfused ops move {before}"]
+        sections += map(str, self.kernels)
+        if self.boundaries:
+            sections.append("\n".join(["Not fused:", *map(str, self.boundaries)]))
+        if self.refusals:
+            sections.append("\n".join(["Near misses:", *self.refusals]))
+        return "\n\n".join(sections)
+
+    def dot(self) -> str:
+        """The graph in Graphviz's language, with a box around each kernel."""
+        inside: dict[int | None, list[str]] = {}
+        for number, node in enumerate(self.nodes):
+            shape = "plaintext" if node.kernel is None else "ellipse"
+            line = f"n{number} [label={_quoted(node.label)}, shape={shape}];"
+            inside.setdefault(node.kernel, []).append(line)
+        lines = inside.get(None, [])
+        for kernel in self.kernels:
+            lines.append(f"subgraph cluster_{kernel.number} {{")
+            body = [f"label={_quoted(kernel.title)};", *inside.get(kernel.number, [])]
+            lines += [*(f"  {line}" for line in body), "}"]
+        lines += [f"n{s} -> n{n};" for n, node in enumerate(self.nodes) for s in node.sources]
+        return "\n".join(["digraph fusec {", *(f"  {line}" for line in lines), "}"])

@@ -1,0 +1,1 @@
+"""The ways into fusec from Python."""

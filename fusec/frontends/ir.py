@@ -1,0 +1,121 @@
+"""`fusec.compile`: graphs given as IR."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import entry_function
+from fusec.dialects.parsing import parse, read_text
+from fusec.dialects.tensors import Spec
+from fusec.dialects.verify import verify
+from fusec.explain.analysis import explain
+from fusec.explain.report import Report
+from fusec.fusion.policy import Policy
+from fusec.runtime.executable import Dispatcher, Executable, concrete_copy
+from fusec.runtime.reference import evaluate_concrete
+
+Source = ModuleOp | str | os.PathLike[str]
+TARGETS = ("cpu",)
+
+
+def check_target(target: str) -> None:
+    if target not in TARGETS:
+        raise FusecError(f"unknown target '{target}' (there is: {', '.join(TARGETS)})")
+
+
+def load_function(source: Source) -> FuncOp:
+    """A verified copy of the source's entry function."""
+    if isinstance(source, ModuleOp):
+        module = source
+    elif isinstance(source, str):
+        if source.endswith(".mlir") and "\n" not in source:
+            raise FusecError(f"a str is IR text; to read a file, pass Path({source!r})")
+        module = parse(source)
+    elif isinstance(source, os.PathLike):
+        module = parse(read_text(Path(source)), os.fspath(source))
+    else:
+        raise FusecError(f"expected IR text, a Path or an xDSL module, got {type(source).__name__}")
+    verify(module)
+    return entry_function(module).clone()
+
+
+def _as_array(value: Any, spec: Spec, label: str) -> Array:
+    """Python numbers and lists take the declared type if it can hold them; arrays keep theirs."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise FusecError(f"{label} is a masked array, whose mask would be ignored")
+    try:
+        array = np.asarray(value)
+        is_plain = type(value) in (bool, int, float, list, tuple)
+        kinds = {"f": "biuf", "b": "b"}.get(spec.dtype.kind, "biu")
+        if is_plain and (array.dtype.kind in kinds or array.size == 0):
+            return np.asarray(value, spec.dtype.numpy)
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+        raise FusecError(f"{label} must be {spec}: {error}") from None
+    return array
+
+
+def _as_arrays(executable: Executable, arguments: Sequence[Any]) -> list[Array]:
+    place = executable.function.location
+    if len(arguments) != len(executable.specs):
+        raise FusecError(f"takes {len(executable.specs)} arguments, got {len(arguments)}", place)
+    for position in executable.assigned:
+        if not isinstance(arguments[position], np.ndarray):
+            raise FusecError(
+                f"{executable.labels[position]} is assigned to, so must be an array", place
+            )
+    try:
+        return list(map(_as_array, arguments, executable.specs, executable.labels))
+    except FusecError as error:
+        raise FusecError(error.cause, place) from None
+
+
+def as_tuple(result: Any) -> tuple[Array, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+class CompiledFunction:
+    """Call it with arrays. One result comes bare, and several as a tuple."""
+
+    def __init__(self, function: FuncOp, policy: str) -> None:
+        self.executable = Executable(function, policy)
+        self._dispatcher = Dispatcher()
+        self._run = self._dispatcher.run
+
+    def __call__(self, *arguments: Any) -> Any:
+        result = self._run(*arguments)
+        return self._prepare_and_run(arguments) if result is None else result
+
+    def explain(self, *arguments: Any) -> Report:
+        """What is fused for arguments like these, and why the rest is not."""
+        arrays = _as_arrays(self.executable, arguments)
+        return explain(*self.executable.source_for(arrays), self.executable.policy)
+
+    def reference(self, *arguments: Any) -> Any:
+        """Runs the unfused graph op by op in NumPy, and returns what a call should."""
+        arrays = _as_arrays(self.executable, arguments)
+        function = concrete_copy(self.executable.function, self.executable.bind(arrays))
+        results = evaluate_concrete(function, arrays)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _prepare_and_run(self, arguments: Sequence[Any]) -> Any:
+        arrays = _as_arrays(self.executable, arguments)
+        result = self._run(*arrays)
+        if result is None:
+            result = self._dispatcher.plan_and_run(self.executable, arrays)
+        return self._dispatcher.run_on_copies(self.executable, arrays) if result is None else result
+
+
+def compile(source: Source, target: str = "cpu", *, policy: str = Policy.name) -> CompiledFunction:
+    """Makes a callable of an xDSL module, IR text, or the file at a `Path`.
+
+    Kernels are compiled on the first call, when the layout of the arguments is known.
+    """
+    check_target(target)
+    return CompiledFunction(load_function(source), policy)

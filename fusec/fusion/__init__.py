@@ -1,0 +1,1 @@
+"""Named fusions, and the general engine that groups any graph into kernels."""

@@ -1,0 +1,104 @@
+"""Follows one element of a value back through the inlined ops to the tensors that it reads.
+
+Fusion walks to learn the reads, and lowering to emit them, so the two cannot disagree.
+"""
+
+from collections.abc import Container, Sequence
+from typing import Generic, TypeVar
+
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects.dtypes import DType
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import Gather, Movement
+from fusec.dialects.graph.sources import Fill, Iota
+from fusec.dialects.graph.storage import Copy
+from fusec.dialects.index import Index, Indices, variable
+from fusec.dialects.ranges import Conditions, Extents, simplify, undecided
+from fusec.dialects.tensors import broadcast_index, spec_of
+
+T = TypeVar("T")
+
+
+class ElementWalker(Generic[T]):
+    """`when` lists the conditions under which an element is wanted, and its index is in range."""
+
+    def __init__(self, inlined: Container[Operation], extents: Extents, prefix: str) -> None:
+        self.inlined = inlined
+        self.extents = dict(extents)
+        self.prefix = prefix
+        self.known: dict[tuple[SSAValue, Indices, Conditions], T] = {}
+
+    def load(self, tensor: SSAValue, index: Indices, when: Conditions) -> T:
+        raise NotImplementedError
+
+    def number(self, value: Index | float, dtype: DType) -> T:
+        raise NotImplementedError
+
+    def apply(self, op: Elementwise, operands: Sequence[T]) -> T:
+        raise NotImplementedError
+
+    def choose(self, conditions: Conditions, if_true: T, if_false: T) -> T:
+        raise NotImplementedError
+
+    def bind(self, op: Gather, name: str, position: T, when: Conditions) -> None:
+        """Checks a gathered position against `extents[name]`, and gives it that name."""
+        raise NotImplementedError
+
+    def element(self, value: SSAValue, index: Indices, when: Conditions = ()) -> T:
+        key = value, index, when
+        if key not in self.known:
+            op = value.owner
+            if spec_of(value).size == 0:
+                self.known[key] = self.number(0, spec_of(value).dtype)
+            elif isinstance(op, GraphOp) and op in self.inlined:
+                self.known[key] = self.compute(op, index, when)
+            else:
+                self.known[key] = self.load(value, index, when)
+        return self.known[key]
+
+    def compute(self, op: GraphOp, index: Indices, when: Conditions = ()) -> T:
+        if isinstance(op, Elementwise):
+            return self.apply(op, [self._stretched(x, index, when) for x in op.operands])
+        if isinstance(op, Movement):
+            return self._moved(op, index, when)
+        if isinstance(op, Gather):
+            return self._gathered(op, index, when)
+        if isinstance(op, Copy):
+            return self.element(op.operands[0], index, when)
+        assert isinstance(op, Fill | Iota)
+        return self.number(op.value if isinstance(op, Fill) else index[op.axis], op.spec.dtype)
+
+    def _stretched(self, value: SSAValue, index: Indices, when: Conditions) -> T:
+        return self.element(value, broadcast_index(index, spec_of(value).shape), when)
+
+    def _moved(self, op: Movement, index: Indices, when: Conditions) -> T:
+        branches: list[tuple[Conditions, T]] = []
+        for piece in op.pieces(index):
+            operand = op.operands[piece.operand]
+            conditions = undecided(piece.conditions, self.extents)
+            if conditions is None or spec_of(operand).size == 0:
+                continue
+            at = tuple(simplify(each, self.extents) for each in piece.at)
+            narrowed = tuple(dict.fromkeys(when + conditions))
+            branches.append((conditions, self.element(operand, at, narrowed)))
+            if not conditions:
+                break
+        result = branches.pop()[1] if branches else self.number(0, op.spec.dtype)
+        for conditions, branch in reversed(branches):
+            result = self.choose(conditions, branch, result)
+        return result
+
+    def _gathered(self, op: Gather, index: Indices, when: Conditions) -> T:
+        table, *pickers = op.operands
+        shape = spec_of(table).shape
+        split = len(index) - (len(shape) - len(pickers))
+        picked: list[Index] = []
+        for picker, size in zip(pickers, shape, strict=False):
+            position = self._stretched(picker, index[:split], when)
+            name = f"{self.prefix}.{len(self.extents)}"
+            self.extents[name] = size
+            self.bind(op, name, position, when)
+            picked.append(variable(name))
+        return self.element(table, (*picked, *index[split:]), when)

@@ -1,0 +1,110 @@
+"""Should we? Decisions that affect only speed. Any answers give a correct program."""
+
+from dataclasses import dataclass
+
+from fusec.dialects.function import Sizes, estimate
+from fusec.dialects.index import Index, exact_quotient, product
+from fusec.fusion.nests import Axis, Nest
+
+MAX_NEST_OPS = 400
+MAX_NEST_STAGES = 64
+MAX_SERIAL_STAGES = 12
+"""Without a shared axis each stage is a loop of its own to compile."""
+CHEAP = 9
+"""The cost up to which computing a value again beats storing and loading it."""
+CACHED_ELEMENTS = 1 << 15
+MIN_TASKS = 4
+MAX_COLUMN_HEIGHT = 256
+"""Taller columns, at a width that memory streams well, no longer stay in cache."""
+NEGLIGIBLE = 8
+
+
+@dataclass(frozen=True)
+class Demand:
+    """How a value is read."""
+
+    readers: int = 0
+    """The places that read it, counted through any views."""
+    shifted: bool = False
+    """Whether some read it through a view, and so at indices of their own."""
+    stretched: bool = False
+    """Whether each element is read many times."""
+
+
+class Policy:
+    """Fuses where that is estimated to save time."""
+
+    name = "profit"
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+
+    def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
+        """Whether a value of this cost should be computed wherever it is read."""
+        if demand.stretched and size != 1:
+            return cost <= 3
+        if demand.readers <= 1:
+            return True
+        return cost * demand.readers <= 2 * CHEAP if demand.shifted else cost <= CHEAP
+
+    def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
+        """Why two nests that may share the `outer` axes should stay apart, if they should."""
+        stages = len(first.stages) + len(second.stages)
+        if first.op_count + second.op_count > MAX_NEST_OPS or stages > MAX_NEST_STAGES:
+            return "the kernel would be too large to compile quickly"
+        small, large = sorted((first, second), key=lambda nest: estimate(nest.main.size))
+        if len(outer) == len(large.outer) and (outer or large.main.size == 1):
+            return None
+        main = large.main
+        kept = [axis[main] for axis in outer]
+        is_negligible = estimate(small.main.size) * NEGLIGIBLE <= estimate(main.size)
+        if is_negligible and not large.unreduced_loops() <= set(kept):
+            return "it is read by every row, so is computed once beforehand"
+        rows = product(main.extents[name] for name in kept)
+        row = exact_quotient(main.size, rows)
+        assert row is not None
+        if not outer:
+            if stages <= MAX_SERIAL_STAGES and self.sizes.at_most(row, CACHED_ELEMENTS // 4):
+                return None
+            return "its reader needs elements from all over it, so it must be finished first"
+        if list(main.extents)[-1] in kept:
+            if self.sizes.at_most(row, MAX_COLUMN_HEIGHT):
+                return None
+            return "it spans columns too tall to stay in cache, so it must be finished first"
+        if self.sizes.at_most(row, CACHED_ELEMENTS) or self.sizes.at_least(rows, MIN_TASKS):
+            return None
+        return "there are too few rows to share among threads"
+
+    def shares_launch(self) -> bool:
+        """Whether small or independent nests should join another's kernel."""
+        return True
+
+
+class FuseEverything(Policy):
+    """Fuses whatever is legal. It is for testing that legality alone keeps results right."""
+
+    name = "all"
+
+    def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
+        return True
+
+    def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
+        return None
+
+
+class FuseNothing(Policy):
+    """One kernel for each op that computes anything."""
+
+    name = "none"
+
+    def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
+        return False
+
+    def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
+        return "fusion is switched off"
+
+    def shares_launch(self) -> bool:
+        return False
+
+
+POLICIES = {policy.name: policy for policy in (Policy, FuseEverything, FuseNothing)}

@@ -1,0 +1,105 @@
+"""Chooses the roots: the values that are computed once and kept.
+
+Every other value is computed where it is read, at the reader's index.
+"""
+
+from collections.abc import Collection, Sequence
+
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects.function import estimate
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import Broadcast, Concat, Gather, Movement, View
+from fusec.dialects.graph.reductions import AnyOf, Reduction, Scan
+from fusec.dialects.graph.sources import Fill, Iota
+from fusec.dialects.graph.storage import Assign, Copy
+from fusec.dialects.tensors import spec_of
+from fusec.fusion.policy import Demand, Policy
+
+INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
+FUSABLE = (*INLINABLE, Reduction, Scan, AnyOf, Copy, Assign)
+MAX_INLINED_OPS = 100
+MAX_INLINED_PIECES = 4
+LOAD_COST = 2
+
+
+def reads_of(op: Operation) -> list[SSAValue]:
+    """The values whose elements the op, or any op inside it, reads."""
+    inside = {result for inner in op.walk() for result in inner.results} if op.regions else ()
+    return [
+        operand
+        for inner in op.walk()
+        for operand in (inner.operands[1:] if isinstance(inner, Assign) else inner.operands)
+        if operand not in inside
+    ]
+
+
+def _stretches(op: Operation, operand: SSAValue) -> bool:
+    if isinstance(op, Gather) and operand is op.operands[0]:
+        return estimate(op.spec.size) > estimate(spec_of(operand).size)
+    return (
+        isinstance(op, Elementwise | Broadcast | Gather) and op.spec.size != spec_of(operand).size
+    )
+
+
+def _demands(ops: Sequence[Operation], required: Collection[SSAValue]) -> dict[SSAValue, Demand]:
+    demands = dict.fromkeys(required, Demand())
+    for op in reversed(ops):
+        if isinstance(op, INLINABLE) and op.result not in demands:
+            continue
+        through = Demand(1)
+        if isinstance(op, Movement) and op.result not in required:
+            passed = demands[op.result]
+            through = Demand(passed.readers, True, passed.stretched)
+        reads = reads_of(op)
+        for operand in reads if isinstance(op, Movement) else dict.fromkeys(reads):
+            known = demands.get(operand, Demand())
+            demands[operand] = Demand(
+                known.readers + through.readers,
+                known.shifted or through.shifted,
+                known.stretched or through.stretched or _stretches(op, operand),
+            )
+    return demands
+
+
+def choose_inlined(
+    ops: Sequence[Operation], outputs: Collection[SSAValue], policy: Policy
+) -> set[Operation]:
+    """The ops that are not roots."""
+    required = set(outputs)
+    for op in ops:
+        if isinstance(op, Assign) or not isinstance(op, FUSABLE):
+            required.update(reads_of(op))
+        if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:
+            required.add(op.result)
+    demands = _demands(ops, required)
+    inlined: set[Operation] = set()
+    costs: dict[SSAValue, int] = {}
+    op_counts: dict[SSAValue, int] = {}
+    for op in ops:
+        if not isinstance(op, INLINABLE) or op.result in required:
+            continue
+        operands = dict.fromkeys(op.operands)
+        cost = _own_cost(op) + sum(_operand_cost(op, operand, costs) for operand in operands)
+        op_count = 1 + sum(op_counts.get(operand, 0) for operand in operands)
+        demand = demands.get(op.result)
+        is_free = isinstance(op, View | Fill | Iota)
+        if demand is None or (
+            op_count <= MAX_INLINED_OPS
+            and (is_free or policy.recomputes(cost, op.spec.size, demand))
+        ):
+            inlined.add(op)
+            costs[op.result], op_counts[op.result] = cost, op_count
+    return inlined
+
+
+def _own_cost(op: GraphOp) -> int:
+    if isinstance(op, Elementwise):
+        return op.cost
+    return 0 if isinstance(op, View | Fill) else 1
+
+
+def _operand_cost(op: GraphOp, operand: SSAValue, costs: dict[SSAValue, int]) -> int:
+    cost = costs.get(operand, LOAD_COST)
+    return min(cost, 1) if _stretches(op, operand) and isinstance(op, Elementwise) else cost

@@ -1,0 +1,105 @@
+"""A stage is one root with the ops inlined into it: a loop nest that fills one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects.index import (
+    Index,
+    Indices,
+    coefficient,
+    exact_quotient,
+    names,
+    product,
+    variable,
+)
+from fusec.dialects.ranges import Extents, simplify
+from fusec.dialects.tensors import spec_of
+
+
+class Digit(NamedTuple):
+    """`index[axis] // unit % base`: a coordinate that an element has whoever accesses it."""
+
+    axis: int
+    unit: Index
+    base: Index
+
+
+@dataclass(eq=False)
+class Access:
+    """A read or write of one element per iteration. Without an index, it may be of any element."""
+
+    tensor: SSAValue
+    index: Indices | None = None
+    extents: Extents = field(default_factory=dict)
+
+    @cached_property
+    def digits(self) -> dict[str, Digit]:
+        """The loop variables that equal a digit of the element accessed."""
+        found: dict[str, Digit] = {}
+        for axis, at in enumerate(self.index or ()):
+            size = spec_of(self.tensor).shape[axis]
+            for name in sorted(names(at) & self.extents.keys()):
+                unit, count = coefficient(at, name), self.extents[name]
+                if unit is None or (isinstance(unit, int) and unit < 0):
+                    continue
+                if exact_quotient(size, unit * count) is not None and (
+                    at == variable(name)
+                    or simplify(at // unit % count, self.extents) == variable(name)
+                ):
+                    found.setdefault(name, Digit(axis, unit, count))
+        return found
+
+
+@dataclass(eq=False)
+class Stage:
+    """For each point of `extents`, computes `source[index]` and puts it where `write` says.
+
+    An opaque stage, which has no source, stands for an op that is fused with nothing.
+    """
+
+    number: int
+    op: Operation
+    cone: Sequence[Operation]
+    """The inlined ops that it needs."""
+    reads: list[Access]
+    write: Access | None = None
+    source: SSAValue | None = None
+    index: Indices = ()
+    extents: dict[str, Index] = field(default_factory=dict)
+    """The loops, in the order of memory."""
+    reduced: frozenset[str] = frozenset()
+    scanned: str | None = None
+    checks_bounds: bool = False
+    dependencies: list[Dependency] = field(default_factory=list)
+
+    @cached_property
+    def size(self) -> Index:
+        return product(self.extents.values())
+
+    @property
+    def is_opaque(self) -> bool:
+        return self.source is None
+
+
+@dataclass(eq=False)
+class Link:
+    """Two stages touch the same tensor."""
+
+    before: Stage
+    after: Stage
+    earlier: Access
+    later: Access
+
+
+@dataclass(eq=False)
+class Dependency(Link):
+    """A link in which one access is a write, so their order must be kept."""
+
+    is_strict: bool = False
+    """Whether the first stage must end, everywhere, before the second begins."""

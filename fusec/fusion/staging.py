@@ -1,0 +1,227 @@
+"""Turns a block of primitives into stages, and finds the dependencies between them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects.dtypes import DType
+from fusec.dialects.function import estimate
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import Concat, Gather
+from fusec.dialects.graph.reductions import AnyOf, Reduction, Scan
+from fusec.dialects.graph.storage import Assign, Barrier, Copy
+from fusec.dialects.index import (
+    Index,
+    Indices,
+    calls,
+    coefficient,
+    exact_quotient,
+    names,
+    substitute,
+    variable,
+)
+from fusec.dialects.ranges import Conditions, Extents
+from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.fusion.elements import ElementWalker
+from fusec.fusion.layouts import Layouts, layout_following, memory_order
+from fusec.fusion.policy import Policy
+from fusec.fusion.roots import FUSABLE, choose_inlined, reads_of
+from fusec.fusion.stages import Access, Dependency, Stage
+
+MAX_FUSED_PIECES = 16
+
+
+class _ReadFinder(ElementWalker[None]):
+    def __init__(self, inlined: Collection[Operation], extents: Extents, prefix: str) -> None:
+        super().__init__(inlined, extents, prefix)
+        self.reads: dict[tuple[SSAValue, Indices], None] = {}
+        self.checks_bounds = False
+
+    def load(self, tensor: SSAValue, index: Indices, when: Conditions) -> None:
+        self.reads[tensor, index] = None
+
+    def number(self, value: Index | float, dtype: DType) -> None:
+        pass
+
+    def apply(self, op: Elementwise, operands: Sequence[None]) -> None:
+        pass
+
+    def choose(self, conditions: Conditions, if_true: None, if_false: None) -> None:
+        pass
+
+    def bind(self, op: Gather, name: str, position: None, when: Conditions) -> None:
+        self.checks_bounds = True
+
+
+class Staging:
+    """The stages of some ops, in an order in which they can run.
+
+    With `split_pieces`, a concat or an any_of is a stage for each operand. That is how they run,
+    but an op cannot be shared between regions, so fusion sees them whole.
+    """
+
+    def __init__(
+        self,
+        ops: Sequence[Operation],
+        outputs: Collection[SSAValue],
+        layouts: Layouts,
+        policy: Policy,
+        split_pieces: bool,
+    ) -> None:
+        self.layouts = layouts
+        self.split_pieces = split_pieces
+        self.inlined = choose_inlined(ops, outputs, policy)
+        self.stages: list[Stage] = []
+        for op in sorted(ops, key=lambda op: isinstance(op, Assign)):
+            if op not in self.inlined:
+                self._add_op(op)
+        self._link()
+
+    def _add_op(self, op: Operation) -> None:
+        if not isinstance(op, FUSABLE):
+            self._add_opaque(op)
+        elif isinstance(op, Assign):
+            self._add(op, op.operands[1], op.argument, op.destination)
+        elif isinstance(op, Reduction) and op.count != 0:
+            self._add(op, op.operands[0], op.result, lambda index: op.drop_reduced(index, 0))
+        elif isinstance(op, Scan):
+            self._add(op, op.operands[0], op.result, lambda index: index)
+        elif isinstance(op, Concat | AnyOf) and (self.split_pieces or len(op.operands) == 1):
+            self._add_pieces(op)
+        elif isinstance(op, AnyOf) or len(op.operands) > MAX_FUSED_PIECES:
+            self._add_opaque(op)
+        else:
+            if isinstance(op, Copy) and op.order is not None:
+                self.layouts[op.result] = dense_strides(op.spec.shape, op.order)
+            self._add(op, op.result, op.result, lambda index: index)
+
+    def _add_pieces(self, op: Concat | AnyOf) -> None:
+        if isinstance(op, AnyOf):
+            for operand in op.operands:
+                self._add(op, operand, op.result, lambda _: ())
+            return
+        for operand, origin in zip(op.operands, op.origins(), strict=True):
+            self._add(op, operand, op.result, _shifted_by(origin))
+
+    def _add_opaque(self, op: Operation) -> None:
+        cone, leaves = self._cone(reads_of(op))
+        checks_bounds = any(isinstance(inner, Gather) for inner in (*cone, *op.walk()))
+        reads = [Access(leaf) for leaf in leaves]
+        self.stages.append(Stage(len(self.stages), op, cone, reads, checks_bounds=checks_bounds))
+        for result in op.results:
+            self.layouts[result] = dense_strides(spec_of(result).shape)
+        if isinstance(op, Barrier):
+            self.layouts[op.result] = self.layouts[op.operands[0]]
+
+    def _cone(self, values: Sequence[SSAValue]) -> tuple[list[Operation], list[SSAValue]]:
+        """The inlined ops that compute these values, and the tensors in memory that they read."""
+        cone: dict[Operation, None] = {}
+        leaves: dict[SSAValue, None] = {}
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if not isinstance(op := value.owner, Operation) or op not in self.inlined:
+                leaves[value] = None
+            elif op not in cone:
+                cone[op] = None
+                pending += op.operands
+        return list(cone), list(leaves)
+
+    def _add(
+        self, op: GraphOp, source: SSAValue, target: SSAValue, place: Callable[[Indices], Indices]
+    ) -> None:
+        """Adds the stage that puts `source[index]` at `target[place(index)]`."""
+        shape = spec_of(source).shape
+        extents = {f"i.{axis}": size for axis, size in enumerate(shape) if size != 1}
+        index: Indices = tuple(0 if n == 1 else variable(f"i.{a}") for a, n in enumerate(shape))
+        scanned = str(index[op.axis]) if isinstance(op, Scan) and shape[op.axis] != 1 else None
+        while True:
+            finder = _ReadFinder(self.inlined, extents, f"g{len(self.stages)}")
+            if 0 in shape:
+                break
+            if source.owner is not op:
+                finder.element(source, index)
+            elif not isinstance(op, Reduction):
+                finder.compute(op, index)
+            split = next((s for s in _splits(finder, extents) if s[0] != scanned), None)
+            if split is None:
+                break
+            extents, index = _split_loop(extents, index, *split)
+
+        cone, leaves = self._cone(op.operands if source.owner is op else [source])
+        reads = [Access(tensor, at, finder.extents) for tensor, at in finder.reads]
+        write = Access(target, place(index), extents)
+        order = memory_order(extents, [*reads, write], self.layouts)
+        if target not in self.layouts:
+            self.layouts[target] = layout_following(write, order)
+        # A tensor that no element needs still has to exist before the ops that name it.
+        unread = set(leaves).difference(read.tensor for read in reads)
+        written = {name for at in write.index or () for name in names(at)}
+        stage = Stage(
+            len(self.stages),
+            op,
+            [*cone, *op.views()] if isinstance(op, Assign) else cone,
+            reads + [Access(leaf) for leaf in leaves if leaf in unread],
+            write,
+            source,
+            index,
+            {name: extents[name] for name in order},
+            frozenset(extents.keys() - written),
+            scanned,
+            finder.checks_bounds,
+        )
+        self.stages.append(stage)
+
+    def _link(self) -> None:
+        writers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)
+        readers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)
+        checkers = [stage for stage in self.stages if stage.checks_bounds]
+        for stage in self.stages:
+            for read in stage.reads:
+                stage.dependencies += [
+                    Dependency(s, stage, w, read) for s, w in writers[read.tensor]
+                ]
+                readers[read.tensor].append((stage, read))
+            if isinstance(stage.op, Assign):
+                write = stage.write
+                assert write is not None
+                stage.dependencies += [
+                    Dependency(s, stage, r, write) for s, r in readers[write.tensor]
+                ]
+                # A failed bounds check must leave the caller's arrays as they were.
+                stage.dependencies += [Dependency(s, stage, write, write, True) for s in checkers]
+            else:
+                for write in [stage.write] if stage.write else map(Access, stage.op.results):
+                    writers[write.tensor].append((stage, write))
+
+
+def _shifted_by(origin: Indices) -> Callable[[Indices], Indices]:
+    return lambda index: tuple(i + start for i, start in zip(index, origin, strict=True))
+
+
+def _splits(finder: _ReadFinder, extents: Extents) -> Iterator[tuple[str, Index]]:
+    """Loops to split in two, with the inner extent, so that a reshape's division disappears."""
+    for _, index in finder.reads:
+        for call in (call for at in index for call in calls(at) if call.function == "floordiv"):
+            for name in sorted(names(call.left) & extents.keys()):
+                slope = coefficient(call.left, name)
+                if slope is None:
+                    continue
+                inner = exact_quotient(call.right, abs(slope) if isinstance(slope, int) else slope)
+                if inner is None or inner == 1 or estimate(inner) < 1:
+                    continue
+                if exact_quotient(extents[name], inner) not in (None, 1):
+                    yield name, inner
+
+
+def _split_loop(
+    extents: Extents, index: Indices, name: str, inner: Index
+) -> tuple[dict[str, Index], Indices]:
+    high, low = f"{name}.0", f"{name}.1"
+    split: dict[str, Index] = {}
+    for each, extent in extents.items():
+        split |= {high: extent // inner, low: inner} if each == name else {each: extent}
+    joined = {name: variable(high) * inner + variable(low)}
+    return split, tuple(substitute(at, joined) for at in index)

@@ -1,0 +1,279 @@
+"""Cuts each kernel's outer domain into tiles, and the tiles into tasks for the threads.
+
+Inside a tile the nests run one after the other. A reduction across tasks leaves a partial result
+for each, and a second kernel combines them in a fixed order.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects import host, loop
+from fusec.dialects.dtypes import BOOL, DType
+from fusec.dialects.function import Sizes
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    dot,
+    exact_quotient,
+    minimum,
+    names,
+    product,
+    variable,
+)
+from fusec.dialects.scalar import ScalarBuilder
+from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
+from fusec.lowering.calls import call_to, kernels, launches, substitute_all
+from fusec.lowering.cpu.loop_order import LoopOrder
+from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape, is_local
+from fusec.lowering.cpu.work import estimate_work
+from fusec.lowering.totals import Total
+
+
+@dataclass
+class _Partials:
+    """`count` partial results for each element of `result`, in the wide form's buffers."""
+
+    total: Total
+    count: Index
+    result: SSAValue
+    buffers: list[SSAValue]
+
+
+class _Tiler:
+    def __init__(self, kernel: loop.Kernel, shape: TileShape, operands: Sequence[SSAValue]) -> None:
+        self.kernel = kernel
+        self.shape = shape
+        self.operands = list(operands)
+        self.partials: list[_Partials] = []
+        self.task = {
+            axis: 0 if shape.tasks(axis) == 1 else variable(f"t{axis}") for axis in shape.extents
+        }
+        self.task_origin = {axis: t * shape.task_extent(axis) for axis, t in self.task.items()}
+        self.origin = dict(self.task_origin)
+        self.steps: loop.For | None = None
+        if (axis := shape.chunked) is not None and shape.chunk != shape.tile[axis]:
+            stop = self._extent(axis, self.task_origin[axis], shape.chunk)
+            var = variable(f"s{axis}")
+            self.steps = loop.For.make(var=var, stop=ceildiv(stop, shape.tile[axis]))
+            self.origin[axis] += var * shape.tile[axis]
+        self.prologue: list[Operation] = []
+
+    def _extent(self, axis: str, origin: Index, size: Index) -> Index:
+        extent = self.shape.extents[axis]
+        return size if exact_quotient(extent, size) is not None else minimum(size, extent - origin)
+
+    def run(self) -> None:
+        kernel, nests = self.kernel, self.kernel.nests()
+        kernel.work = estimate_work(nests)
+        orders = {nest: self._order(nest) for nest in nests}
+        locals_ = [op for op in kernel.body.ops if isinstance(op, loop.Local)]
+        for nest in nests:
+            self._restrict_to_tile(nest)
+        for local in locals_:
+            self._widen_local(local, orders)
+            local.detach()
+        body: list[Operation] = []
+        for nest in nests:
+            nest.detach()
+            body += self._with_totals(nest, orders[nest])
+            orders[nest].apply(nest)
+        if self.steps is not None:
+            self.steps.body.add_ops(body)
+            body = [self.steps]
+        kernel.body.add_ops([*locals_, *self.prologue, *_unless_flagged(body)])
+        counts = {
+            str(task): self.shape.tasks(axis) for axis, task in self.task.items() if task != 0
+        }
+        kernel.grid = loop.pairs(counts)
+
+    def _order(self, nest: loop.Nest) -> LoopOrder:
+        bounds = {name: self.shape.tile.get(name, extent) for name, extent in nest.extents.items()}
+        reduced: set[str] = set()
+        for op in nest.body.ops:
+            if isinstance(op, loop.Reduce):
+                private = self.shape.extents.keys() if is_local(op) else set()
+                reduced = bounds.keys() - names(op.at) - private
+        uneven = {name for name in self.shape.tile if not self._is_even(name)}
+        return LoopOrder({n: b for n, b in bounds.items() if b != 1}, frozenset(reduced), uneven)
+
+    def _is_even(self, axis: str) -> bool:
+        return exact_quotient(self.shape.extents[axis], self.shape.tile[axis]) is not None
+
+    def _restrict_to_tile(self, nest: loop.Nest) -> None:
+        tile = self.shape.tile
+        inside = {a: at + (0 if tile[a] == 1 else variable(a)) for a, at in self.origin.items()}
+        for op in nest.body.ops:
+            substitute_all(op, inside)
+        extents = nest.extents | {a: self._extent(a, at, tile[a]) for a, at in self.origin.items()}
+        nest.loops = loop.pairs({name: n for name, n in extents.items() if tile.get(name) != 1})
+
+    def _widen_local(self, local: loop.Local, orders: Mapping[loop.Nest, LoopOrder]) -> None:
+        """Gives each point of the tile its own part, with neighbouring lanes side by side."""
+        accesses = [use.operation for use in local.result.uses]
+        box = {axis: size for axis in self.shape.extents if (size := self.shape.tile[axis]) != 1}
+        bounds = tuple(minimum(size, self.shape.extents[axis]) for axis, size in box.items())
+        point = dot(map(variable, box), dense_strides(bounds))
+        nests = [nest for op in accesses if isinstance(nest := op.parent_op(), loop.Nest)]
+        lanes_cross_points = all(orders[nest].vector in box for nest in nests)
+        for op in accesses:
+            assert isinstance(op, loop.Access)
+            op.at = (
+                op.at * product(bounds) + point
+                if lanes_cross_points
+                else point * local.size + op.at
+            )
+        local.size *= product(bounds)
+
+    def _with_totals(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
+        """The nest, among those that start and finish any totals that it keeps in memory."""
+        before: list[Operation] = []
+        after: list[Operation] = []
+        kept = {name: n for name, n in nest.extents.items() if name not in order.reduced}
+        for op in [op for op in nest.body.ops if isinstance(op, loop.Reduce)]:
+            total = Total.of(op)
+            across = [
+                a for a in self.shape.extents if a in order.reduced and not self.shape.is_whole(a)
+            ]
+            if across:
+                buffers, at = self._partials(op, across)
+                start = _starting(total, buffers, at, kept)
+                if self.steps is not None and self.shape.chunked in across:
+                    self.prologue.append(start)
+                else:
+                    before.append(start)
+            elif order.is_tall:
+                bounds = tuple(order.bounds[name] for name in kept)
+                buffers = [self._local(product(bounds), part) for part in total.parts]
+                at = dot(map(variable, kept), dense_strides(bounds))
+                before.append(_starting(total, buffers, at, kept))
+                after.append(_finishing(total, buffers, at, kept, op))
+            else:
+                continue
+            op.operands = [op.operands[0], *buffers]
+            op.at, op.resume = at, True
+        for helper in (*before, *after, *self.prologue):
+            if isinstance(helper, loop.Nest) and helper.vector is None:
+                bounds_of = {name: order.bounds[name] for name in helper.extents}
+                LoopOrder(bounds_of, frozenset(), order.uneven).apply(helper)
+        return [*before, nest, *after]
+
+    def _local(self, size: Index, dtype: DType) -> SSAValue:
+        local = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
+        self.prologue.insert(0, local)
+        return local.result
+
+    def _partials(self, op: loop.Reduce, across: Sequence[str]) -> tuple[list[SSAValue], Index]:
+        assert isinstance(op.buffer, BlockArgument)
+        total, result = Total.of(op), self.operands[op.buffer.index]
+        counts = tuple(self.shape.tasks(axis) for axis in across)
+        slot = dot((self.task[axis] for axis in across), dense_strides(counts))
+        size = spec_of(result).size
+        storage = [
+            host.Alloc.make(
+                (),
+                [tensor_type(Spec((product(counts), size), part))],
+                op.location,
+                strides=(size, 1),
+            ).result
+            for part in total.parts
+        ]
+        self.operands += storage
+        self.partials.append(_Partials(total, product(counts), result, storage))
+        buffers = [loop.add_buffer(self.kernel.body, part) for part in total.parts]
+        return buffers, slot * size + op.at
+
+
+def _starting(
+    total: Total, buffers: Sequence[SSAValue], at: Index, loops: dict[str, Index]
+) -> loop.Nest:
+    nest = loop.Nest.make(loops=loop.pairs(loops))
+    scalars = ScalarBuilder(nest.body)
+    for part, buffer in zip(total.start(scalars), buffers, strict=True):
+        scalars.insert(loop.Store.make([part.value, buffer], at=at))
+    return nest
+
+
+def _finishing(
+    total: Total, buffers: Sequence[SSAValue], at: Index, loops: dict[str, Index], op: loop.Reduce
+) -> loop.Nest:
+    nest = loop.Nest.make(loops=loop.pairs(loops))
+    scalars = ScalarBuilder(nest.body)
+    result = total.rounded(total.finish(total.load(scalars, buffers, at)), op.buffer)
+    scalars.insert(loop.Store.make([result.value, op.buffer], at=op.at))
+    return nest
+
+
+def _unless_flagged(body: list[Operation]) -> list[Operation]:
+    """Skips a tile whose only effect would be to set a flag that is set already."""
+    effects = [
+        op
+        for top in body
+        for op in top.walk()
+        if isinstance(op, loop.Store | loop.Combining | loop.Flag)
+    ]
+    if len(effects) != 1 or not isinstance(flag := effects[0], loop.Flag):
+        return body
+    block = Block()
+    scalars = ScalarBuilder(block)
+    is_set = scalars.insert(loop.Load.make([flag.buffer], [BOOL.scalar_type], at=flag.at))
+    guard = scalars.insert(loop.If.make([(~scalars.wrap(is_set.result)).value]))
+    guard.body.add_ops(body)
+    return [block.detach_op(op) for op in list(block.ops)]
+
+
+def _combining_kernel(symbol: str, partials: _Partials) -> loop.Kernel:
+    total, spec = partials.total, spec_of(partials.result)
+    kernel = loop.new_kernel(symbol, [*total.parts, spec.dtype])
+    extents = {name: n for name, n in (("o.0", partials.count), ("o.1", spec.size)) if n != 1}
+    slot, element = (variable(name) if name in extents else 0 for name in ("o.0", "o.1"))
+    kernel.grid = loop.pairs(extents)
+    nest = loop.Nest.make(loops=kernel.grid)
+    kernel.body.add_op(nest)
+    *buffers, result = kernel.body.args
+    scalars = ScalarBuilder(nest.body)
+    term = total.finish(total.load(scalars, buffers, slot * spec.size + element))
+    scalars.insert(loop.Reduce.make([term.value, result], at=element, **total.params))
+    return kernel
+
+
+def _tile(kernel: loop.Kernel, call: host.Call, sizes: Sizes, splits: bool) -> list[_Partials]:
+    """Tiles the kernel and replaces its call."""
+    tiler = _Tiler(kernel, choose_tile_shape(kernel, sizes, splits), call.operands)
+    tiler.run()
+    Rewriter.replace_op(call, call_to(kernel, tiler.operands))
+    return tiler.partials
+
+
+@dataclass(frozen=True)
+class CpuTile(ModulePass):
+    """Tiles each kernel for the caches, and makes its grid the tasks that threads share."""
+
+    name = "cpu-tile"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        by_symbol = kernels(op)
+        for function, launch in launches(op):
+            sizes = Sizes(function)
+            combining = host.Launch.make(location=launch.location)
+            for call in launch.calls:
+                kernel = by_symbol[call.kernel]
+                if kernel.work is not None:
+                    continue
+                for number, partials in enumerate(_tile(kernel, call, sizes, splits=True)):
+                    for buffer in partials.buffers:
+                        assert isinstance(buffer.owner, Operation)
+                        Rewriter.insert_op(buffer.owner, InsertPoint.before(launch))
+                    second = _combining_kernel(f"{kernel.symbol}_combine{number}", partials)
+                    second.location = kernel.location
+                    Rewriter.insert_op(second, InsertPoint.after(kernel))
+                    second_call = call_to(second, [*partials.buffers, partials.result])
+                    combining.body.add_op(second_call)
+                    _tile(second, second_call, sizes, splits=False)
+            if combining.calls:
+                Rewriter.insert_op(combining, InsertPoint.after(launch))

@@ -1,0 +1,141 @@
+"""Copies a scalar loop body so that it runs several iterations at once, one in each lane."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects import loop, reducers
+from fusec.dialects.dtypes import BOOL
+from fusec.dialects.index import Index, coefficient, names, substitute, terms, variable
+from fusec.dialects.op import Op
+from fusec.dialects.ranges import Conditions
+from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
+from fusec.lowering.cpu.lanes import interleave, lane, scan_lanes
+from fusec.lowering.totals import Total
+
+LANE = loop.LANE.text
+Accumulate = Callable[[loop.Reduce, Index, Scalar], None]
+
+
+class VectorBody:
+    """Values that are the same in every lane stay scalars.
+
+    `remaining`, in a loop's last vector, is the number of lanes in use.
+    """
+
+    def __init__(
+        self, scalars: ScalarBuilder, lanes: int, remaining: Index | None, accumulate: Accumulate
+    ) -> None:
+        self.scalars = scalars
+        self.lanes = lanes
+        self.remaining = remaining
+        self.in_use: Conditions = () if remaining is None else (remaining - 1 - loop.LANE,)
+        self.accumulate = accumulate
+        self.varying_names = {LANE} if lanes > 1 else set()
+        self.values: dict[SSAValue, SSAValue] = {}
+        self.position: dict[str, Index] = {}
+        self.copies = 0
+        self.strided: dict[tuple[SSAValue, Index], dict[int, loop.Store]] = defaultdict(dict)
+
+    def copy(self, nest: loop.Nest, position: Mapping[str, Index]) -> None:
+        """Adds one copy of the body, with loop variables replaced as given."""
+        self.position = dict(position)
+        self.copies += 1
+        for op in nest.body.ops:
+            self.scalars.location = op.location
+            self._copy_op(op)
+
+    def _varies(self, *expressions: Index) -> bool:
+        return any(not self.varying_names.isdisjoint(names(each)) for each in expressions)
+
+    def _get(self, value: SSAValue, lanes: int = 0) -> Scalar:
+        scalar = self.scalars.wrap(self.values.get(value, value))
+        return scalar.spread(lanes) if lanes else scalar
+
+    def _emit(self, op: Operation, operands: list[SSAValue], lanes: int) -> Operation:
+        types = [value_type(describe(result.type)[0], lanes) for result in op.results]
+        new = type(op).create(operands=operands, result_types=types, properties=op.properties)
+        self.values.update(zip(op.results, new.results, strict=True))
+        if isinstance(new, Op):
+            new.map_expressions(lambda expression: substitute(expression, self.position))
+        return self.scalars.insert(new)
+
+    def _copy_op(self, op: Operation) -> None:
+        if isinstance(op, loop.Let):
+            name = variable(f"{op.var}.{self.copies}")
+            self.position[op.var.text] = name
+            value = self._get(op.operands[0])
+            self._emit(op, [value.value], value.lanes)
+            if value.lanes > 1:
+                self.varying_names.add(name.text)
+        elif isinstance(op, loop.Reduce):
+            self._reduce(op)
+        elif isinstance(op, loop.Scan):
+            self._scan(op)
+        elif isinstance(op, loop.Access):
+            self._access(op)
+        else:
+            own = op.expressions() if isinstance(op, Op) else []
+            lanes = self._lanes(list(op.operands), own)
+            self._emit(op, [self._get(operand, lanes).value for operand in op.operands], lanes)
+
+    def _lanes(self, operands: list[SSAValue], expressions: Iterable[Index]) -> int:
+        varies = self._varies(*(substitute(each, self.position) for each in expressions))
+        return self.lanes if varies or any(self._get(x).lanes > 1 for x in operands) else 1
+
+    def _access(self, op: loop.Access) -> None:
+        stored = list(op.operands[:-1])
+        lanes = self._lanes(stored, op.expressions())
+        new = self._emit(op, [*(self._get(x, lanes).value for x in stored), op.buffer], lanes)
+        assert isinstance(new, loop.Access)
+        if isinstance(new, loop.Store) and not new.when:
+            offset = terms(new.at).get((), 0)
+            self.strided[op.buffer, new.at - offset][offset] = new
+        if lanes > 1:
+            new.when += self.in_use
+
+    def _masked(self, value: Scalar, otherwise: Scalar) -> Scalar:
+        if not self.in_use:
+            return value
+        holds = loop.Holds.make((), [value_type(BOOL, self.lanes)], when=self.in_use)
+        return where(self.scalars.wrap(self.scalars.insert(holds).result), value, otherwise)
+
+    def _reduce(self, op: loop.Reduce) -> None:
+        total = Total.of(op)
+        term = self._get(op.operands[0], self.lanes).bitcast(total.dtype)
+        at = substitute(op.at, self.position)
+        if not self._varies(at):
+            term = self._masked(term, total.identity(self.scalars, self.lanes))
+        self.accumulate(op, at, term)
+
+    def _scan(self, op: loop.Scan) -> None:
+        total, reducer = Total.of(op), op.reducer
+        term = self._get(op.operands[0], self.lanes).bitcast(total.dtype)
+        at = substitute(op.at, self.position)
+        lanes, when = (self.lanes, self.in_use) if self._varies(at) else (1, ())
+        load = loop.Load.make([op.buffer], [value_type(total.dtype, lanes)], at=at, when=when)
+        so_far = self.scalars.wrap(self.scalars.insert(load).result, total.dtype)
+        if lanes == self.lanes:
+            running = carried = reducer.combine(so_far, term)
+        else:
+            neutral = term.like(-0.0 if reducer is reducers.ADD else reducer.identity(term.dtype))
+            partial = scan_lanes(self._masked(term, neutral), reducer, neutral)
+            running = reducer.combine(so_far.spread(self.lanes), partial)
+            carried = reducer.combine(so_far, lane(partial, self.lanes - 1))
+        self.scalars.insert(loop.Store.make([carried.value, op.buffer], at=at, when=when))
+        self.values[op.result] = running.value
+
+    def merge_strided_stores(self) -> None:
+        """Stores that together fill a run of memory, as those of x, y and z do, become one."""
+        for (buffer, base), stores in self.strided.items():
+            count, first = len(stores), min(stores)
+            if count == 1 or coefficient(base, LANE) != count or max(stores) != first + count - 1:
+                continue
+            ordered = [stores[offset] for offset in sorted(stores)]
+            merged = interleave([self.scalars.wrap(store.operands[0]) for store in ordered])
+            at = substitute(base, {LANE: 0}) + first + loop.LANE
+            when = () if self.remaining is None else (self.remaining * count - 1 - loop.LANE,)
+            self.scalars.insert(loop.Store.make([merged.value, buffer], at=at, when=when))
+            for store in ordered:
+                self.scalars.block.erase_op(store)

@@ -1,0 +1,224 @@
+"""Turns each nest into explicit loops over vectors, with a masked last one."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import memref
+from xdsl.dialects.builtin import DenseArrayBase, MemRefType, ModuleOp, i32
+from xdsl.ir import Block, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects import loop
+from fusec.dialects.dtypes import DType
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.base import concrete
+from fusec.dialects.index import Index, minimum, names, substitute, variable
+from fusec.dialects.ranges import Conditions
+from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
+from fusec.lowering.calls import kernels
+from fusec.lowering.cpu.lanes import reduce_lanes
+from fusec.lowering.cpu.machine import host_vector_bits
+from fusec.lowering.cpu.tile_shape import WIDEST_VECTOR
+from fusec.lowering.cpu.vector_body import VectorBody
+from fusec.lowering.cpu.work import body_cost
+from fusec.lowering.totals import BLOCK, Total
+
+Key = tuple[loop.Reduce, Index]
+
+
+class _Register:
+    """A mutable value. It saves threading totals through the loops, and LLVM undoes it."""
+
+    def __init__(self, initial: Scalar) -> None:
+        self.dtype: DType = initial.dtype
+        self.type = initial.value.type
+        cell = memref.AllocaOp.create(
+            result_types=[MemRefType(self.type, [])],
+            properties={"operandSegmentSizes": DenseArrayBase.from_list(i32, [0, 0])},
+        )
+        self.cell: SSAValue = initial.builder.insert(cell).results[0]
+        self.set(initial)
+
+    def get(self, scalars: ScalarBuilder) -> Scalar:
+        load = memref.LoadOp.create(operands=[self.cell], result_types=[self.type])
+        return scalars.wrap(scalars.insert(load).results[0], self.dtype)
+
+    def set(self, value: Scalar) -> None:
+        value.builder.insert(memref.StoreOp.create(operands=[value.value, self.cell]))
+
+
+def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
+    """A register's worth of the widest data, or several for a body too short to hide latency."""
+    if nest.vector is None:
+        return 1
+    accesses = [op for op in nest.body.ops if isinstance(op, loop.Access)]
+    varying = [op for op in accesses if nest.vector.text in names(op.at)] or accesses
+    data = [op.results[0] if op.results else op.operands[0] for op in varying]
+    bits = max(describe(value.type)[0].working.bits for value in data)
+    lanes = min(vector_bits // max(bits, 8), WIDEST_VECTOR)
+    cost = body_cost(nest) * len(_unrolled_positions(nest))
+    extent = nest.extents[nest.vector.text]
+    for most_cost in (40, 16):
+        wider = 2 * lanes
+        wastes = isinstance(extent, int) and 8 * (-extent % wider) > extent + 9 * (-extent % lanes)
+        if cost <= most_cost and wider <= WIDEST_VECTOR and not wastes:
+            lanes = wider
+    while isinstance(extent, int) and lanes > 2 and lanes >= 2 * extent:
+        lanes //= 2
+    return lanes
+
+
+def _unrolled_positions(nest: loop.Nest) -> list[dict[str, Index]]:
+    extents = {name.text: nest.extents[name.text] for name in nest.unroll}
+    points = itertools.product(*map(range, concrete(list(extents.values()))))
+    return [dict(zip(extents, point, strict=True)) for point in points]
+
+
+class _NestVectorizer:
+    def __init__(self, nest: loop.Nest, lanes: int) -> None:
+        self.nest = nest
+        self.lanes = lanes
+        self.extents = nest.extents
+        self.positions = _unrolled_positions(nest)
+        self.reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
+        self.narrow: dict[Key, _Register] = {}
+
+        rolled = [name for name in self.extents if variable(name) not in nest.unroll]
+        self.vector = "" if nest.vector is None else nest.vector.text
+        split = rolled.index(self.vector) if self.vector else 0
+        self.outer, self.inner = rolled[:split], rolled[split + 1 :]
+        self.extent = self.extents.get(self.vector, 1)
+
+    def emit(self, scalars: ScalarBuilder) -> None:
+        kept = {name for op in self.reductions for name in names(op.at)}
+        if self.reductions and self.vector and self.vector not in kept:
+            reduced = list(itertools.takewhile(lambda name: name not in kept, self.outer[::-1]))
+            scalars = self._loops(scalars, self.outer[: len(self.outer) - len(reduced)])
+            self._across_lanes(scalars, reduced[::-1])
+        else:
+            self._vectors(self._loops(scalars, self.outer), 0, self.extent, self._within_lanes)
+
+    def _loops(self, scalars: ScalarBuilder, loop_names: Sequence[str]) -> ScalarBuilder:
+        for name in loop_names:
+            op = loop.For.make(var=variable(name), stop=self.extents[name])
+            scalars = ScalarBuilder(scalars.insert(op).body)
+        return scalars
+
+    def _vectors(
+        self,
+        scalars: ScalarBuilder,
+        start: Index,
+        stop: Index,
+        step: Callable[[ScalarBuilder, Index, Index | None], None],
+    ) -> None:
+        """Calls `step` with the first index of a whole vector, and of the partial last one."""
+        whole = self.extent // self.lanes * self.lanes
+        if (start, stop, whole) == (0, self.extent, self.lanes):
+            step(scalars, 0, None)
+        elif whole != 0:
+            var, end = variable(self.vector), whole if stop == self.extent else minimum(stop, whole)
+            op = loop.For.make(var=var, start=start, stop=end, step=self.lanes)
+            step(ScalarBuilder(scalars.insert(op).body), var, None)
+        if (remaining := self.extent - whole) != 0:
+            when = tuple(c for c in (remaining - 1, stop - self.extent) if names(c))
+            if when:
+                scalars = ScalarBuilder(scalars.insert(loop.If.make(when=when)).body)
+            step(scalars, whole, remaining)
+
+    def _at(self, first: Index) -> list[dict[str, Index]]:
+        along = {self.vector: first + loop.LANE} if self.vector else {}
+        return [position | along for position in self.positions]
+
+    def _keys(self, first: Index) -> list[Key]:
+        found = ((op, substitute(op.at, at)) for op in self.reductions for at in self._at(first))
+        return list(dict.fromkeys(found))
+
+    def _open_block(self, scalars: ScalarBuilder, first: Index) -> None:
+        self.narrow = {
+            key: _Register(Total.of(key[0]).identity(scalars, self.lanes))
+            for key in self._keys(first)
+        }
+
+    def _body(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
+        def accumulate(op: loop.Reduce, at: Index, term: Scalar) -> None:
+            register = self.narrow[op, at]
+            register.set(op.reducer.combine(register.get(scalars), term))
+
+        body = VectorBody(scalars, self.lanes, remaining, accumulate)
+        for position in self._at(first):
+            body.copy(self.nest, position)
+        body.merge_strided_stores()
+
+    def _within_lanes(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
+        """One vector of a nest in which each lane has results of its own."""
+        self._open_block(scalars, first)
+        self._body(self._loops(scalars, self.inner), first, remaining)
+        when = () if remaining is None else (remaining - 1 - loop.LANE,)
+        for (op, at), register in self.narrow.items():
+            _deliver(op, at, register.get(scalars), when)
+
+    def _across_lanes(self, scalars: ScalarBuilder, reduced: Sequence[str]) -> None:
+        """The reduced loops of a nest whose vector loop is one of them."""
+        span = BLOCK * self.lanes
+        is_short = isinstance(self.extent, int) and self.extent <= span
+        if (is_short and not reduced) or not any(Total.of(op).widens for op in self.reductions):
+            self._open_block(scalars, 0)
+            self._vectors(self._loops(scalars, reduced), 0, self.extent, self._body)
+            results = {key: register.get(scalars) for key, register in self.narrow.items()}
+        else:
+            totals = {key: Total.of(key[0]) for key in self._keys(0)}
+            wide = {k: [*map(_Register, t.start(scalars, self.lanes))] for k, t in totals.items()}
+            inside = self._loops(scalars, reduced)
+            start: Index = 0
+            if not is_short:
+                start = variable(f"{self.vector}.block")
+                blocks = loop.For.make(var=start, stop=self.extent, step=span)
+                inside = ScalarBuilder(inside.insert(blocks).body)
+            self._open_block(inside, 0)
+            self._vectors(inside, start, self.extent if is_short else start + span, self._body)
+            for key, registers in wide.items():
+                so_far = [register.get(inside) for register in registers]
+                updated = totals[key].absorb(so_far, self.narrow[key].get(inside))
+                for register, part in zip(registers, updated, strict=True):
+                    register.set(part)
+            results = {k: totals[k].finish([r.get(scalars) for r in rs]) for k, rs in wide.items()}
+        for (op, at), value in results.items():
+            _deliver(op, at, reduce_lanes(value, op.reducer), ())
+
+
+def _deliver(op: loop.Reduce, at: Index, value: Scalar, when: Conditions) -> None:
+    """Stores a reduction's value, or adds it to the total in memory."""
+    total, scalars, buffers = Total.of(op), value.builder, op.operands[1:]
+    if op.resume:
+        parts = total.absorb(total.load(scalars, buffers, at, value.lanes, when), value)
+    else:
+        parts = [total.rounded(value, op.buffer)]
+    for part, buffer in zip(parts, buffers, strict=True):
+        scalars.insert(loop.Store.make([part.value, buffer], at=at, when=when))
+
+
+def vectorize(kernel: loop.Kernel, vector_bits: int) -> None:
+    for nest in kernel.nests():
+        block = Block()
+        _NestVectorizer(nest, _lane_count(nest, vector_bits)).emit(ScalarBuilder(block))
+        Rewriter.inline_block(block, InsertPoint.before(nest))
+        Rewriter.erase_op(nest)
+
+
+@dataclass(frozen=True)
+class CpuVectorize(ModulePass):
+    """Vectorises tiled kernels for registers of `vector-bits`, by default the host's."""
+
+    name = "cpu-vectorize"
+    vector_bits: int | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if self.vector_bits not in (None, 128, 256, 512):
+            raise FusecError(f"vector-bits must be 128, 256 or 512, not {self.vector_bits}")
+        for kernel in kernels(op).values():
+            if kernel.work is None:
+                raise FusecError(f"{self.name} needs cpu-tile to run first", kernel.location)
+            vectorize(kernel, self.vector_bits or host_vector_bits())

@@ -1,0 +1,225 @@
+"""Builds the kernel for one nest: a loop nest with a scalar body for each bundle."""
+
+from collections.abc import Collection, Container, Sequence
+from typing import Any
+
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects import loop, reducers
+from fusec.dialects.dtypes import BOOL, F64, I64, DType
+from fusec.dialects.function import estimate
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import Gather
+from fusec.dialects.graph.reductions import AnyOf, Reduction, Scan
+from fusec.dialects.index import Expr, Index, Indices, dot, product, substitute, variable
+from fusec.dialects.ranges import Conditions, simplify
+from fusec.dialects.scalar import Scalar, ScalarBuilder, where
+from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.fusion.elements import ElementWalker
+from fusec.fusion.layouts import Layouts
+from fusec.fusion.nests import Nest
+from fusec.fusion.stages import Digit, Stage
+from fusec.lowering.bundles import Bundle, Bundling, is_forwardable
+from fusec.lowering.totals import Total
+
+
+class _Local:
+    """The part of a tensor that one point of the grid touches."""
+
+    def __init__(self, tensor: SSAValue, digits: Sequence[Digit], strides: Indices) -> None:
+        # Taking out the highest digit first leaves the lower ones where they were.
+        self.digits = sorted(digits, key=lambda digit: -estimate(digit.unit))
+        shape = list(spec_of(tensor).shape)
+        for digit in self.digits:
+            shape[digit.axis] = shape[digit.axis] // digit.base
+        order = sorted(range(len(shape)), key=lambda axis: -estimate(strides[axis]))
+        self.strides = dense_strides(tuple(shape), order)
+        self.size = product(shape)
+
+    def address(self, index: Indices) -> Index:
+        inside = list(index)
+        for axis, unit, base in self.digits:
+            inside[axis] = inside[axis] // (unit * base) * unit + inside[axis] % unit
+        return dot(inside, self.strides)
+
+
+class KernelBuilder:
+    def __init__(
+        self,
+        symbol: str,
+        nest: Nest,
+        inlined: Container[Operation],
+        layouts: Layouts,
+        in_memory: Collection[SSAValue],
+    ) -> None:
+        self.kernel = loop.new_kernel(symbol)
+        self.kernel.location = nest.main.op.location
+        self.buffers: dict[SSAValue | Gather, SSAValue] = {}
+        """The tensor for each argument, or the gather whose failure it reports."""
+        self.inlined = inlined
+        self.layouts = layouts
+        self.bundling = Bundling(nest)
+        self.kernel.grid = loop.pairs(self.bundling.grid)
+        self.locals: dict[SSAValue, tuple[SSAValue, _Local]] = {}
+        self.unstored: set[SSAValue] = set()
+        self._place_roots(nest, in_memory)
+        for number, bundle in enumerate(self.bundling.bundles):
+            _BundleBuilder(self, bundle, f"g{number}").build()
+
+    def _place_roots(self, nest: Nest, in_memory: Collection[SSAValue]) -> None:
+        """A root that the nest keeps to itself is a local, or just a value within its bundle."""
+        bundle_of = self.bundling.bundle_of
+        read_later = {
+            dependency.earlier.tensor
+            for stage in nest.stages
+            for dependency in stage.dependencies
+            if bundle_of.get(dependency.before) is not bundle_of[stage]
+        }
+        for stage in nest.stages:
+            for root in stage.op.results:
+                if root in in_memory or root in self.locals:
+                    continue
+                if root not in read_later and is_forwardable(stage):
+                    self.unstored.add(root)
+                    continue
+                assert stage.write is not None
+                digits = [stage.write.digits[axis[stage]] for axis in nest.outer]
+                part = _Local(root, digits, self.layouts[root])
+                self.locals[root] = self.local(part.size, spec_of(root).dtype), part
+
+    def local(self, size: Index, dtype: DType) -> SSAValue:
+        op = loop.Local.make((), [loop.buffer_type(dtype)], self.kernel.location, size=size)
+        self.kernel.body.add_op(op)
+        return op.result
+
+    def argument(self, wanted: SSAValue | Gather) -> SSAValue:
+        if wanted not in self.buffers:
+            dtype = BOOL if isinstance(wanted, Gather) else spec_of(wanted).dtype
+            self.buffers[wanted] = loop.add_buffer(self.kernel.body, dtype)
+        return self.buffers[wanted]
+
+    def locate(self, tensor: SSAValue, index: Indices) -> tuple[SSAValue, Index]:
+        if tensor not in self.locals:
+            return self.argument(tensor), dot(index, self.layouts[tensor])
+        buffer, part = self.locals[tensor]
+        origin = dict.fromkeys(self.bundling.grid, 0)
+        return buffer, part.address(tuple(substitute(at, origin) for at in index))
+
+
+class _BundleBuilder(ElementWalker[Scalar]):
+    def __init__(self, owner: KernelBuilder, bundle: Bundle, prefix: str) -> None:
+        super().__init__(owner.inlined, dict(bundle.loops), prefix)
+        self.owner = owner
+        self.bundle = bundle
+        self.nest = loop.Nest.make(
+            location=bundle.stages[0].op.location, loops=loop.pairs(dict(bundle.loops))
+        )
+        self.scalars = ScalarBuilder(self.nest.body)
+        self.forwarded: dict[tuple[SSAValue, Indices], Scalar] = {}
+
+    def build(self) -> None:
+        for stage in self.bundle.stages:
+            self.scalars.location = stage.op.location
+            self._emit_stage(stage)
+        self.owner.kernel.body.add_op(self.nest)
+
+    def _emit_stage(self, stage: Stage) -> None:
+        op, source, write = stage.op, stage.source, stage.write
+        assert isinstance(op, GraphOp) and source and write and write.index is not None
+        index = self.owner.bundling.rename(stage, stage.index)
+        written = self.owner.bundling.rename(stage, write.index)
+        if source.owner is not op:
+            value = self.element(source, index)
+        elif isinstance(op, Reduction):
+            value = self.number(op.reducer.identity(op.spec.dtype), op.spec.dtype)
+        else:
+            value = self.compute(op, index)
+
+        if isinstance(op, AnyOf):
+            self._access(loop.Flag, value, write.tensor, written)
+            return
+        if isinstance(op, Reduction) and stage.reduced:
+            kind = Total(op.reducer, value.dtype).params
+            self._access(
+                loop.Reduce, value.cast(value.dtype.working), write.tensor, written, **kind
+            )
+            return
+        if isinstance(op, Reduction) and op.reducer is reducers.ADD:
+            value = value + 0  # A sum starts from +0.0, even of one element.
+        if isinstance(op, Scan) and stage.scanned is not None:
+            value = self._scan(op, value, self.owner.bundling.names[stage][stage.scanned])
+        if op.results and is_forwardable(stage):
+            self.forwarded[write.tensor, written] = value
+        if write.tensor not in self.owner.unstored:
+            self._access(loop.Store, value, write.tensor, written)
+
+    def _access(
+        self,
+        op_class: type[loop.Access],
+        value: Scalar,
+        tensor: SSAValue,
+        index: Indices,
+        **params: Any,
+    ) -> None:
+        buffer, at = self.owner.locate(tensor, index)
+        at = simplify(at, self.extents)
+        self.scalars.insert(op_class.make([value.value, buffer], at=at, **params))
+
+    def _scan(self, op: Scan, value: Scalar, along: str) -> Scalar:
+        """The running totals live in a local, which a nest of its own first fills."""
+        grid = self.owner.bundling.grid
+        others = {name: extent for name, extent in self.bundle.loops if name != along}
+        inner = {name: extent for name, extent in others.items() if name not in grid}
+        at = dot(map(variable, inner), dense_strides(tuple(inner.values())))
+        is_float_sum = value.dtype.is_float and op.reducer is reducers.ADD
+        dtype = F64 if is_float_sum else value.dtype.working
+        totals = self.owner.local(product(inner.values()), dtype)
+
+        setup = loop.Nest.make(location=op.location, loops=loop.pairs(others))
+        scalars = ScalarBuilder(setup.body)
+        start = scalars.constant(-0.0 if is_float_sum else op.reducer.identity(dtype), dtype)
+        scalars.insert(loop.Store.make([start.value, totals], at=at))
+        self.owner.kernel.body.add_op(setup)
+
+        operands = [value.cast(dtype).value, totals]
+        scan = loop.Scan.make(
+            operands, [dtype.scalar_type], at=at, **Total(op.reducer, dtype).params
+        )
+        running = self.scalars.wrap(self.scalars.insert(scan).result, dtype)
+        return running.cast(value.dtype.working).cast(value.dtype)
+
+    def load(self, tensor: SSAValue, index: Indices, when: Conditions) -> Scalar:
+        if (tensor, index) in self.forwarded:
+            return self.forwarded[tensor, index]
+        dtype = spec_of(tensor).dtype
+        buffer, at = self.owner.locate(tensor, index)
+        load = loop.Load.make(
+            [buffer], [dtype.scalar_type], at=simplify(at, self.extents), when=when
+        )
+        return self.scalars.wrap(self.scalars.insert(load).result, dtype)
+
+    def number(self, value: Index | float, dtype: DType) -> Scalar:
+        if not isinstance(value, Expr):
+            return self.scalars.constant(value, dtype)
+        position = self.scalars.insert(loop.Position.make((), [I64.scalar_type], at=value))
+        return self.scalars.wrap(position.result).cast(dtype)
+
+    def apply(self, op: Elementwise, operands: Sequence[Scalar]) -> Scalar:
+        self.scalars.location = op.location
+        return op.scalar(*operands)
+
+    def choose(self, conditions: Conditions, if_true: Scalar, if_false: Scalar) -> Scalar:
+        holds = self.scalars.insert(loop.Holds.make((), [BOOL.scalar_type], when=conditions))
+        return where(self.scalars.wrap(holds.result), if_true, if_false)
+
+    def bind(self, op: Gather, name: str, position: Scalar, when: Conditions) -> None:
+        size = self.number(self.extents[name], I64)
+        signed = position.cast(I64)
+        if position.dtype.kind == "i":
+            signed = where(signed < 0, signed + size, signed)
+        is_outside = (signed < 0) | (signed >= size)
+        flag = self.owner.argument(op)
+        self.scalars.insert(loop.Flag.make([is_outside.value, flag], at=0, when=when))
+        safe = where(is_outside, 0, signed)
+        self.scalars.insert(loop.Let.make([safe.value], var=variable(name)))

@@ -1,0 +1,1 @@
+"""Math functions as arithmetic, so that they vectorise and give the same bits on every target."""

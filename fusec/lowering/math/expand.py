@@ -1,0 +1,45 @@
+"""Replaces `math` ops that processors lack with arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+
+from fusec.dialects.dtypes import BF16
+from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
+from fusec.lowering.math import narrow_floats
+
+Expansion = Callable[..., Scalar]
+
+EXPANSIONS: dict[str, Expansion] = {}
+
+
+def _expansion(op: Operation) -> Expansion | None:
+    if op.name == "arith.extf" and describe(op.operands[0].type)[0] is BF16:
+        return narrow_floats.from_bfloat16
+    if op.name == "arith.truncf" and describe(op.results[0].type)[0] is BF16:
+        return narrow_floats.to_bfloat16
+    return EXPANSIONS.get(op.name)
+
+
+def expand_math(root: Operation) -> None:
+    for op in list(root.walk()):
+        if (expansion := _expansion(op)) is not None:
+            assert op.parent is not None
+            scalars = ScalarBuilder(op.parent, before=op)
+            result = expansion(*map(scalars.wrap, op.operands))
+            Rewriter.replace_op(op, [], [result.value])
+
+
+@dataclass(frozen=True)
+class ExpandMath(ModulePass):
+    """Expands exp, log and the other math functions into arithmetic."""
+
+    name = "expand-math"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        expand_math(op)

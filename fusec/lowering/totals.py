@@ -1,0 +1,93 @@
+"""The running total of a long reduction.
+
+A float sum adds up to BLOCK terms in its own type, which is what NumPy's pairwise sum does at its
+leaves. Blocks are then added to a wide total whose error does not grow with the length: an f64 for
+f32, and for f64 a pair, the sum and its accumulated rounding error.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from fusec.dialects import loop, reducers
+from fusec.dialects.dtypes import BY_NAME, F32, F64, DType
+from fusec.dialects.index import Index
+from fusec.dialects.ranges import Conditions
+from fusec.dialects.reducers import Reducer
+from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
+
+BLOCK = 16
+
+
+@dataclass(frozen=True)
+class Total:
+    reducer: Reducer
+    dtype: DType
+    """The type of the terms."""
+
+    @classmethod
+    def of(cls, op: loop.Combining) -> "Total":
+        dtype, _ = describe(op.operands[0].type)
+        return cls(op.reducer, BY_NAME[f"u{dtype.name}"] if op.unsigned else dtype)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """How a loop op says that it combines this way."""
+        return {"kind": self.reducer.name, "unsigned": self.dtype.kind == "u"}
+
+    @property
+    def widens(self) -> bool:
+        return self.reducer is reducers.ADD and self.dtype.is_float
+
+    @property
+    def parts(self) -> tuple[DType, ...]:
+        """The types that make up the wide form."""
+        if not self.widens:
+            return (self.dtype,)
+        return (F64,) if self.dtype is F32 else (F64, F64)
+
+    def identity(self, scalars: ScalarBuilder, lanes: int = 1) -> Scalar:
+        return scalars.constant(self.reducer.identity(self.dtype), self.dtype, lanes)
+
+    def start(self, scalars: ScalarBuilder, lanes: int = 1) -> list[Scalar]:
+        return [scalars.constant(self.reducer.identity(part), part, lanes) for part in self.parts]
+
+    def absorb(self, total: Sequence[Scalar], term: Scalar) -> list[Scalar]:
+        if len(total) == 1:
+            return [self.reducer.combine(total[0], term.cast(total[0].dtype))]
+        high, error = total
+        rounded = high + term
+        # Knuth's two-sum: exactly what the rounding lost.
+        seen = rounded - high
+        return [rounded, error + ((high - (rounded - seen)) + (term - seen))]
+
+    def finish(self, total: Sequence[Scalar]) -> Scalar:
+        """The total as one value, in the first of the wide types."""
+        if len(total) == 1:
+            return total[0]
+        high, error = total
+        return where(error.is_finite(), high + error, high)
+
+    def load(
+        self,
+        scalars: ScalarBuilder,
+        buffers: Sequence[SSAValue],
+        at: Index,
+        lanes: int = 1,
+        when: Conditions = (),
+    ) -> list[Scalar]:
+        loads = (
+            loop.Load.make([buffer], [value_type(part, lanes)], at=at, when=when)
+            for part, buffer in zip(self.parts, buffers, strict=True)
+        )
+        return [
+            scalars.wrap(scalars.insert(load).result, part)
+            for load, part in zip(loads, self.parts, strict=True)
+        ]
+
+    def rounded(self, value: Scalar, buffer: SSAValue) -> Scalar:
+        """The finished value in the type of the buffer that it goes to."""
+        stored = loop.element_of(buffer)
+        return value.cast(stored.working).cast(stored)

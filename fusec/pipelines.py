@@ -1,0 +1,73 @@
+"""Every pass by name, and the named pipelines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from fusec.fusion.batch_norm import FuseBatchNorm
+from fusec.fusion.fill_mul import FuseFillMultiply
+from fusec.fusion.float_status import FuseFloatStatus
+from fusec.fusion.policy import Policy
+from fusec.fusion.regions import FuseRegions
+from fusec.lowering.cpu.tile import CpuTile
+from fusec.lowering.cpu.vectorize import CpuVectorize
+from fusec.lowering.math.expand import ExpandMath
+from fusec.lowering.share_kernels import ShareKernels
+from fusec.lowering.to_loops import LowerToLoops
+from fusec.transforms.decompose import Decompose
+from fusec.transforms.simplify import Simplify
+
+
+@dataclass(frozen=True)
+class Pipeline(ModulePass):
+    def passes(self) -> Sequence[ModulePass]:
+        raise NotImplementedError
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for each in self.passes():
+            each.apply(ctx, op)
+
+
+@dataclass(frozen=True)
+class Fuse(Pipeline):
+    """Simplifies, applies the named fusions, decomposes, and forms regions."""
+
+    name = "fuse"
+    policy: str = Policy.name
+
+    def passes(self) -> Sequence[ModulePass]:
+        named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
+        return [Simplify(), *named, Decompose(), Simplify(), FuseRegions(self.policy)]
+
+
+@dataclass(frozen=True)
+class ScheduleForCpu(Pipeline):
+    """The part of lower-to-cpu that ends with tiled scalar kernels, each distinct."""
+
+    name = "schedule-for-cpu"
+    policy: str = Policy.name
+
+    def passes(self) -> Sequence[ModulePass]:
+        return [LowerToLoops(self.policy), CpuTile(), ShareKernels()]
+
+
+@dataclass(frozen=True)
+class LowerToCpu(Pipeline):
+    """Lowers fused and unfused ops to tiled, vectorised loops."""
+
+    name = "lower-to-cpu"
+    policy: str = Policy.name
+    vector_bits: int | None = None
+
+    def passes(self) -> Sequence[ModulePass]:
+        return [*ScheduleForCpu(self.policy).passes(), CpuVectorize(self.vector_bits), ExpandMath()]
+
+
+PASSES: tuple[type[ModulePass], ...] = (
+    *(Fuse, ScheduleForCpu, LowerToCpu),
+    *(Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, Decompose, FuseRegions),
+    *(LowerToLoops, CpuTile, ShareKernels, CpuVectorize, ExpandMath),
+)

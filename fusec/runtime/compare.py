@@ -1,0 +1,41 @@
+"""Whether a compiled result agrees with the reference's."""
+
+import ml_dtypes
+import numpy as np
+
+from fusec.dialects.dtypes import BY_NUMPY, Array
+
+ULPS = 32
+"""The room for sums in another order and for math functions, after some ops have passed it on."""
+NARROW_ULPS = 2
+"""16-bit floats are computed in f32, so differ only where that lands near a tie."""
+
+
+def mismatch(actual: Array, expected: Array) -> str | None:
+    """None if they agree. Integers, NaNs and infinities must be exactly the same.
+
+    Error is measured against the larger of the element and the tensor's 90th percentile, since a
+    sum that cancels has the error of its terms.
+    """
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
+    dtype = BY_NUMPY[expected.dtype]
+    if dtype.is_float:
+        got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+        info = ml_dtypes.finfo(dtype.numpy)
+        tolerance = float(info.eps) * (ULPS if dtype.bits >= 32 else NARROW_ULPS)
+        sizes = np.abs(wanted[np.isfinite(wanted)])
+        typical = max(
+            float(np.percentile(sizes, 90)) if sizes.size else 0, float(info.smallest_normal)
+        )
+        with np.errstate(all="ignore"):
+            wrong = ~np.isclose(got, wanted, tolerance, tolerance * typical, equal_nan=True)
+    else:
+        wrong = actual != expected
+    if not wrong.any():
+        return None
+    first = tuple(np.argwhere(wrong)[0].tolist()) if wrong.ndim else ()
+    return (
+        f"differs in {wrong.sum()} of {wrong.size} elements, "
+        f"first at {list(first)}: {actual[first]} against {expected[first]}"
+    )

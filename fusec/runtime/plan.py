@@ -1,0 +1,154 @@
+"""Works a program out for concrete sizes: where each buffer lies and who runs which tasks."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import numpy as np
+from xdsl.ir import Attribute, SSAValue
+
+from fusec.backends.llvm_memory import CACHE_LINE
+from fusec.dialects import host
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import return_op
+from fusec.dialects.graph.sources import Constant
+from fusec.dialects.index import evaluate
+from fusec.dialects.tensors import spec_of
+from fusec.runtime.arena import Lifetime, pack
+from fusec.runtime.arguments import byte_span
+from fusec.runtime.entry import Step, Table
+from fusec.runtime.program import Program
+from fusec.runtime.recycling import allocator
+from fusec.runtime.threads import thread_count
+
+WORK_PER_THREAD = 150_000
+"""About two microseconds: less is not worth handing over."""
+WORK_PER_ITEM = 2_000_000
+ITEMS_PER_THREAD = 16
+WORK_TO_RELEASE_GIL = 300_000
+
+
+def _fail(message: str, location: Attribute) -> NoReturn:
+    raise FusecError(message, location)
+
+
+class Planner:
+    def __init__(
+        self, program: Program, sizes: Mapping[str, int], arguments: Sequence[Any]
+    ) -> None:
+        self.program = program
+        self.size = cache(partial(evaluate, values=sizes))
+        self.arguments = arguments
+        self.ops = list(program.function.body.ops)
+        self.results = list(return_op(program.function).operands)
+        self.kept: list[object] = [getattr(argument, "dtype", None) for argument in arguments]
+        """Whatever the table or its key points to."""
+        self.places: dict[SSAValue, tuple[int, int]] = {}
+        self.work = 0
+        self.is_parallel = False
+
+    def plan(self) -> tuple[Array, list[object]]:
+        calls = [call for op in self.ops if isinstance(op, host.Launch) for call in op.calls]
+        per_thread = max((self._evaluate(call, "scratch_bytes") for call in calls), default=0)
+        allocators = self._place_buffers(per_thread * thread_count())
+        steps = [step for op in self.ops if (step := self._step(op)) is not None]
+        written = self.program.written_arguments
+        table = {
+            Table.ALLOCATORS: self._words(map(self._address_of, allocators)),
+            Table.ALLOCATOR_COUNT: len(allocators),
+            Table.RESULT_COUNT: len(self.results),
+            Table.STEPS: self._words(step.get(field, 0) for step in steps for field in Step),
+            Table.STEP_COUNT: len(steps),
+            Table.SPANS: self._words(at for x in self.arguments if written for at in byte_span(x)),
+            Table.WRITTEN: self._words(written),
+            Table.WRITTEN_COUNT: len(written),
+            Table.SCRATCH_PER_THREAD: per_thread,
+            Table.RELEASES_GIL: self.work >= WORK_TO_RELEASE_GIL,
+            Table.NEEDS_WORKERS: self.is_parallel,
+        }
+        return np.array([table[field] for field in Table], np.int64), self.kept
+
+    def _words(self, values: Iterable[int]) -> int:
+        self.kept.append(array := np.fromiter(values, np.int64))
+        return array.ctypes.data
+
+    def _address_of(self, function: Callable[[], object]) -> int:
+        self.kept.append(function)
+        return id(function)
+
+    def _evaluate(self, call: host.Call, quantity: str) -> int:
+        kernel = self.program.kernels[call.kernel]
+        given = dict(zip(kernel.sizes, map(self.size, call.sizes), strict=True))
+        return evaluate(getattr(kernel, quantity), given)
+
+    def _place_buffers(self, reserved: int) -> list[Callable[[], Array]]:
+        """Fills `places`, and returns the allocators."""
+        bases = [*self.program.function.args, *self.results]
+        self.places.update({value: (base, 0) for base, value in enumerate(bases)})
+        allocators = [self._allocator(result) for result in self.results]
+
+        spans: dict[SSAValue, Lifetime] = {}
+        for time, op in enumerate(self.ops):
+            if isinstance(op, host.Alloc) and op.result not in self.places:
+                spans[op.result] = Lifetime(time, time, self.size(spec_of(op.result).nbytes))
+            for used in (x for inner in op.walk() for x in inner.operands if x in spans):
+                spans[used] = spans[used]._replace(last=time)
+        offsets, end = pack(list(spans.values()), reserved)
+        self.places.update(
+            {value: (len(bases), at) for value, at in zip(spans, offsets, strict=True)}
+        )
+        if spans or reserved:
+            allocators.append(allocator((end + CACHE_LINE,), np.dtype(np.uint8), (1,)))
+
+        absolute = len(self.arguments) + len(allocators)
+        for op in self.ops:
+            if isinstance(op, Constant):
+                self.kept.append(values := op.evaluate())
+                self.places[op.result] = absolute, values.ctypes.data
+        return allocators
+
+    def _allocator(self, result: SSAValue) -> Callable[[], Array]:
+        spec, alloc = spec_of(result), result.owner
+        assert isinstance(alloc, host.Alloc)
+        strides = tuple(self.size(stride) * spec.dtype.numpy.itemsize for stride in alloc.strides)
+        return allocator(tuple(map(self.size, spec.shape)), spec.dtype.numpy, strides)
+
+    def _step(self, op: object) -> dict[Step, int] | None:
+        if isinstance(op, host.Launch):
+            return self._launch(op)
+        if isinstance(op, host.Alloc) and op.zeroed:
+            action = {Step.CLEAR_BYTES: self.size(spec_of(op.result).nbytes)}
+            base, offset = self.places[op.result]
+        elif isinstance(op, host.Check):
+            action = {Step.FAILURE: self._address_of(partial(_fail, op.message, op.location))}
+            base, offset = self.places[op.operands[0]]
+        else:
+            return None
+        return action | {Step.BASE: base, Step.OFFSET: offset}
+
+    def _launch(self, launch: host.Launch) -> dict[Step, int]:
+        """Cuts the calls into items of about equal work, a few for each thread."""
+        works = [self._evaluate(call, "work") for call in launch.calls]
+        total = sum(works)
+        threads = min(thread_count(), max(total // WORK_PER_THREAD, 1))
+        wanted = threads * min(max(total // (threads * WORK_PER_ITEM), 1), ITEMS_PER_THREAD)
+        items: list[tuple[int, int, int, int]] = []
+        for call, work in zip(launch.calls, works, strict=True):
+            tasks = self._evaluate(call, "tasks")
+            pieces = min(max(round(wanted * work / max(total, 1)), 1), tasks)
+            places = (word for operand in call.operands for word in self.places[operand])
+            parameters = self._words([*places, *map(self.size, call.sizes)])
+            address = self.program.kernels[call.kernel].address
+            items += [
+                (address, parameters, tasks * piece // pieces, tasks * (piece + 1) // pieces)
+                for piece in range(pieces)
+            ]
+        is_parallel = threads > 1 and len(items) > 1
+        self.work += total
+        self.is_parallel |= is_parallel
+        return {
+            Step.ITEMS: self._words(word for item in items for word in item),
+            Step.ITEM_COUNT: len(items),
+            Step.IS_PARALLEL: is_parallel,
+        }

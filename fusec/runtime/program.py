@@ -1,0 +1,67 @@
+"""A function compiled for one layout of its arguments, and for any sizes that suit it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from llvmlite import ir
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from fusec.backends.engine import function_address
+from fusec.backends.llvm_emitter import emit_kernel, scratch_bytes
+from fusec.dialects import host, loop
+from fusec.dialects.function import Sizes
+from fusec.dialects.index import Index, evaluate, product
+from fusec.lowering.calls import kernels
+from fusec.lowering.cpu.machine import host_vector_bits
+from fusec.lowering.cpu.vectorize import vectorize
+from fusec.lowering.math.expand import expand_math
+from fusec.lowering.share_kernels import fingerprint
+from fusec.pipelines import Fuse, ScheduleForCpu
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    address: int
+    sizes: tuple[str, ...]
+    tasks: Index
+    work: Index
+    scratch_bytes: Index
+
+
+def _finish_and_emit(kernel: loop.Kernel, module: ir.Module, symbol: str) -> None:
+    """The rest of lower-to-cpu, which a kernel that is found in the cache does not need."""
+    vectorize(kernel, host_vector_bits())
+    expand_math(kernel)
+    emit_kernel(kernel, module, symbol)
+
+
+def _compile(kernel: loop.Kernel) -> CompiledKernel:
+    assert kernel.work is not None
+    identity = f"{host_vector_bits()}\n{fingerprint(kernel)}"
+    return CompiledKernel(
+        function_address(identity, partial(_finish_and_emit, kernel)),
+        tuple(map(str, kernel.sizes)),
+        product(extent for _, extent in kernel.grid),
+        kernel.work,
+        scratch_bytes(kernel),
+    )
+
+
+class Program:
+    def __init__(self, function: FuncOp, policy: str) -> None:
+        """Takes the function over."""
+        module = ModuleOp([function])
+        for pipeline in (Fuse(policy), ScheduleForCpu(policy)):
+            pipeline.apply(Context(), module)
+        self.function = function
+        self.assumptions = Sizes(function).assumptions
+        self.kernels = {symbol: _compile(kernel) for symbol, kernel in kernels(module).items()}
+        written = {x for op in function.walk() if isinstance(op, host.Call) for x in op.written}
+        self.written_arguments = [arg.index for arg in function.args if arg in written]
+        function.detach()
+
+    def suits(self, sizes: Mapping[str, int]) -> bool:
+        return all(evaluate(slack, sizes) >= 0 for slack in self.assumptions)

@@ -1,0 +1,41 @@
+"""Gives each result, and each assigned value, memory of its own."""
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects.function import return_op
+from fusec.dialects.graph.sources import Constant
+from fusec.dialects.graph.storage import Assign, Barrier, Copy
+
+
+def _storage(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, Barrier):
+        value = value.owner.operands[0]
+    return value
+
+
+def _is_borrowed(value: SSAValue) -> bool:
+    return not isinstance(value.owner, Operation) or isinstance(value.owner, Constant)
+
+
+def _copy_operand(op: Operation, position: int) -> None:
+    copy = Copy.build([op.operands[position]], location=op.location)
+    Rewriter.insert_op(copy, InsertPoint.before(op))
+    op.operands[position] = copy.result
+
+
+def copy_borrowed_values(function: FuncOp) -> None:
+    """Copies arguments, constants and repeats that are returned, and arguments that are assigned.
+
+    The second lets two arguments be swapped: both are read before either is written.
+    """
+    for op in list(function.body.walk()):
+        if isinstance(op, Assign) and _is_borrowed(_storage(op.operands[1])):
+            _copy_operand(op, 1)
+    returned: set[SSAValue] = set()
+    terminator = return_op(function)
+    for position, value in enumerate(map(_storage, terminator.operands)):
+        if _is_borrowed(value) or value in returned:
+            _copy_operand(terminator, position)
+        returned.add(value)

@@ -1,0 +1,100 @@
+"""The base of fusec's rewrite patterns, and the pass that applies some."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.transforms.dead_code_elimination import is_trivially_dead
+
+from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.transforms import remarks
+
+OpT = TypeVar("OpT", bound=Operation)
+
+
+class Refusal(Exception):
+    """Raised, before anything has changed, by a pattern that matched but whose guard failed."""
+
+
+class Pattern(RewritePattern, Generic[OpT]):
+    """A rewrite that starts from ops of the `root` types. Firings and refusals are recorded."""
+
+    root: ClassVar[type[Operation] | tuple[type[Operation], ...]]
+
+    def rewrite(self, op: OpT, rewriter: PatternRewriter) -> None:
+        raise NotImplementedError
+
+    def match_and_rewrite(self, op: Any, rewriter: PatternRewriter, /) -> None:
+        if not isinstance(op, self.root):
+            return
+        try:
+            self.rewrite(op, rewriter)  # type: ignore[arg-type]
+        except Refusal as refusal:
+            remarks.record_refusal(type(self).__name__, op, str(refusal))
+        if rewriter.has_done_action:
+            remarks.record_fired(type(self).__name__)
+
+
+class Identity(Pattern[OpT]):
+    """A rewrite of one op to an equal expression."""
+
+    def equivalent(self, op: OpT, *operands: Tensor) -> Tensor | None:
+        """The replacement. It builds nothing unless it returns one."""
+        raise NotImplementedError
+
+    def rewrite(self, op: OpT, rewriter: PatternRewriter) -> None:
+        builder = GraphBuilder(rewriter.insert, op.location)
+        result = self.equivalent(op, *(Tensor(builder, operand) for operand in op.operands))
+        if result is not None:
+            rewriter.replace(op, [], [result.value])
+
+
+def producer(value: SSAValue | Tensor, op_class: type[OpT]) -> OpT | None:
+    owner = (value.value if isinstance(value, Tensor) else value).owner
+    return owner if isinstance(owner, op_class) else None
+
+
+def users(value: SSAValue) -> list[Operation]:
+    return list(dict.fromkeys(use.operation for use in value.uses))
+
+
+class _Dispatcher(RewritePattern):
+    """Erases dead ops, and offers each other op to the patterns for its type, in order."""
+
+    def __init__(self, patterns: Sequence[Pattern[Any]]) -> None:
+        self.patterns = patterns
+        self.by_type: dict[type[Operation], list[Pattern[Any]]] = {}
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if op.results and is_trivially_dead(op):
+            rewriter.erase(op)
+            return
+        if type(op) not in self.by_type:
+            self.by_type[type(op)] = [p for p in self.patterns if isinstance(op, p.root)]
+        for pattern in self.by_type[type(op)]:
+            pattern.match_and_rewrite(op, rewriter)
+            if rewriter.has_done_action:
+                return
+
+
+def apply_patterns(op: Operation, patterns: Sequence[Pattern[Any]], repeat: bool = True) -> bool:
+    """Rewrites the ops inside `op`, until nothing changes if `repeat`. Says whether any did."""
+    walker = PatternRewriteWalker(_Dispatcher(patterns), apply_recursively=repeat)
+    return walker.rewrite_region(op.regions[0])
+
+
+@dataclass(frozen=True)
+class PatternPass(ModulePass):
+    def patterns(self) -> Sequence[Pattern[Any]]:
+        raise NotImplementedError
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        patterns = self.patterns()
+        for pattern in patterns:
+            remarks.record_fired(type(pattern).__name__, 0)
+        apply_patterns(op, patterns)

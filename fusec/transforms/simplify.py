@@ -1,0 +1,272 @@
+"""Constant folding, CSE, and identities that hold for every IEEE value.
+
+Rules that are true only of real numbers, such as `x*0 = 0` and `x + 0.0 = x`, do not belong here.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter
+from xdsl.transforms.common_subexpression_elimination import cse
+
+from fusec.dialects.dtypes import BF16, BOOL, F16, F32, F64, Array, DType, Number
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
+from fusec.dialects.graph.movement import (
+    Broadcast,
+    Movement,
+    Reshape,
+    Slice,
+    Transpose,
+    UpdateSlice,
+    View,
+)
+from fusec.dialects.graph.reductions import Reduction, Scan
+from fusec.dialects.graph.sources import Constant, Fill
+from fusec.dialects.graph.storage import Assign
+from fusec.dialects.tensors import Spec, spec_of
+from fusec.transforms.patterns import Identity, Pattern, apply_patterns, producer
+
+LARGEST_FOLDED = 256
+_SIGNIFICANT_BITS = {BF16: 8, F16: 11, F32: 24, F64: 53}
+
+
+def uniform_value(value: SSAValue | Tensor) -> Number | None:
+    """The number in every element, if the value is a fill."""
+    fill = producer(value, Fill)
+    return None if fill is None else fill.number
+
+
+def _is_small(spec: Spec) -> bool:
+    return all(
+        isinstance(size, int) and size <= LARGEST_FOLDED for size in (*spec.shape, spec.size)
+    )
+
+
+def _literal(builder: GraphBuilder, array: Array, spec: Spec) -> Tensor:
+    values = tuple(map(spec.dtype.round, array.ravel().tolist()))
+    return builder.op(Constant, spec=spec, values=values)
+
+
+class FoldFills(Identity[GraphOp]):
+    """An elementwise op on fills, or a view of one, is a fill."""
+
+    root = (ew.Elementwise, View)
+
+    def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
+        numbers = [uniform_value(x) for x in operands]
+        if None in numbers:
+            return None
+        arrays = [np.array(n, x.dtype.numpy) for n, x in zip(numbers, operands, strict=True)]
+        with np.errstate(all="ignore"):
+            folded = arrays[0] if isinstance(op, View) else op.evaluate(*arrays)
+        return operands[0].builder.fill(folded.item(), op.spec.dtype, op.spec.shape)
+
+
+class FoldConstants(Identity[GraphOp]):
+    """A small op on small constants is a constant."""
+
+    root = (ew.Elementwise, Movement, Reduction, Scan)
+
+    def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
+        sources = [s for x in op.operands if isinstance(s := x.owner, Constant | Fill)]
+        if len(sources) < len(operands) or any(each.expressions() for each in (op, *sources)):
+            return None
+        if not all(_is_small(each.spec) for each in (op, *sources)):
+            return None
+        with np.errstate(all="ignore"):
+            folded = op.evaluate(*(source.evaluate() for source in sources))
+        return _literal(operands[0].builder, folded, op.spec)
+
+
+class UniformConstant(Pattern[Constant]):
+    """A constant whose values are all the same is a fill."""
+
+    root = Constant
+
+    def rewrite(self, op: Constant, rewriter: PatternRewriter) -> None:
+        if len(set(map(repr, op.values))) == 1:
+            rewriter.replace(op, Fill.build((), op.spec, op.location, value=op.values[0]))
+
+
+class DropNoOp(Identity[GraphOp]):
+    """A cast, reshape, broadcast, transpose or slice that changes nothing is its operand."""
+
+    root = (ew.Cast, Reshape, Broadcast, Transpose, Slice)
+
+    def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
+        if isinstance(op, Transpose) and list(op.permutation) != sorted(op.permutation):
+            return None
+        if isinstance(op, Slice) and (set(op.start) - {0} or set(op.steps) - {1}):
+            return None
+        return operands[0] if op.spec == operands[0].spec else None
+
+
+class MergeReshapes(Identity[Reshape]):
+    """reshape(reshape(x)) = reshape(x)"""
+
+    root = Reshape
+
+    def equivalent(self, op: Reshape, *operands: Tensor) -> Tensor | None:
+        inner = _operand_of(operands[0], Reshape)
+        return inner and inner.reshape(op.spec.shape)
+
+
+class MergeTransposes(Identity[Transpose]):
+    """transpose(transpose(x, p), q) = transpose(x, p[q])"""
+
+    root = Transpose
+
+    def equivalent(self, op: Transpose, *operands: Tensor) -> Tensor | None:
+        if (inner := producer(operands[0], Transpose)) is None:
+            return None
+        x = Tensor(operands[0].builder, inner.operands[0])
+        return x.transpose([inner.permutation[axis] for axis in op.permutation])
+
+
+class MergeLosslessCasts(Identity[ew.Cast]):
+    """cast(cast(x, wide), back) = x, where `wide` holds every value of x's type."""
+
+    root = ew.Cast
+
+    def equivalent(self, op: ew.Cast, *operands: Tensor) -> Tensor | None:
+        x = _operand_of(operands[0], ew.Cast)
+        if x is None or x.dtype is not op.spec.dtype:
+            return None
+        return x if _holds_all(operands[0].dtype, x.dtype) else None
+
+
+def _holds_all(wide: DType, narrow: DType) -> bool:
+    if narrow.is_float:
+        return wide.is_float and wide.bits > narrow.bits
+    if wide.is_float:
+        return narrow.bits <= _SIGNIFICANT_BITS[wide]
+    return narrow is BOOL or (wide.limits[0] <= narrow.limits[0] and wide.bits > narrow.bits)
+
+
+class DropNeutralOperand(Identity[ew.Ufunc]):
+    """x*1 = x/1 = x - 0.0 = x + -0.0 = x, stretched to the result's shape."""
+
+    root = (ew.Add, ew.Sub, ew.Mul, ew.Div)
+
+    def equivalent(self, op: ew.Ufunc, *operands: Tensor) -> Tensor | None:
+        neutral = {ew.Add: -0.0, ew.Sub: 0.0, ew.Mul: 1.0, ew.Div: 1.0}[type(op)]
+        orders = [operands, operands[::-1]] if isinstance(op, ew.Add | ew.Mul) else [operands]
+        for x, other in orders:
+            if repr(uniform_value(other)) == repr(x.dtype.round(neutral)):
+                return x.broadcast_to(op.spec.shape)
+        return None
+
+
+class DivideByPowerOfTwo(Identity[ew.Ufunc]):
+    """x / 2^k = x * 2^-k, where both are normal numbers."""
+
+    root = ew.Div
+
+    def equivalent(self, op: ew.Ufunc, *operands: Tensor) -> Tensor | None:
+        x, divisor = operands
+        number = uniform_value(divisor)
+        if (
+            number is None
+            or abs(math.frexp(number)[0]) != 0.5
+            or not 2**-14 <= abs(number) <= 2**14
+        ):
+            return None
+        return x * x.builder.fill(1 / number, x.dtype, divisor.shape)
+
+
+class ExpandSmallPower(Identity[ew.Ufunc]):
+    """pow(x, k) in multiplications, for a small whole k. It stays within pow's 4 ulp."""
+
+    root = ew.Pow
+
+    def equivalent(self, op: ew.Ufunc, *operands: Tensor) -> Tensor | None:
+        exponent = uniform_value(operands[1])
+        if exponent not in (-1, 0.5, 1, 2, 3, 4) or (exponent < 1 and not op.spec.dtype.is_float):
+            return None
+        x = operands[0].widen()
+        if exponent == 0.5:
+            power = select(x.equals(-math.inf), math.inf, abs(x.apply(ew.Sqrt)))
+        elif exponent in (-1, 1):
+            power = x if exponent == 1 else 1 / x
+        else:
+            square = x * x
+            power = square if exponent == 2 else square * (x if exponent == 3 else square)
+        return power.cast(op.spec.dtype).broadcast_to(op.spec.shape)
+
+
+class CancelInvolution(Identity[ew.Ufunc]):
+    """-(-x) = ~(~x) = x"""
+
+    root = (ew.Neg, ew.Not)
+
+    def equivalent(self, op: ew.Ufunc, *operands: Tensor) -> Tensor | None:
+        return _operand_of(operands[0], type(op))
+
+
+class SelectKnownBranch(Identity[ew.Select]):
+    """select(true, a, b) = a, and select(false, a, b) = b."""
+
+    root = ew.Select
+
+    def equivalent(self, op: ew.Select, *operands: Tensor) -> Tensor | None:
+        condition = uniform_value(operands[0])
+        if condition is None:
+            return None
+        return operands[1 if condition else 2].broadcast_to(op.spec.shape)
+
+
+def _operand_of(x: Tensor, op_class: type[GraphOp]) -> Tensor | None:
+    op = producer(x, op_class)
+    return None if op is None else Tensor(x.builder, op.operands[0])
+
+
+class AssignWindowOnly(Pattern[Assign]):
+    """assign(x, update_slice(x, v)) = assign(slice(x), v), which leaves the rest of x unwritten."""
+
+    root = Assign
+
+    def rewrite(self, op: Assign, rewriter: PatternRewriter) -> None:
+        destination, value = op.operands
+        update = producer(value, UpdateSlice)
+        if value is destination:
+            rewriter.erase(op)
+        elif update is not None and update.operands[0] is destination:
+            part = update.operands[1]
+            whole = Tensor(GraphBuilder(rewriter.insert, op.location), destination)
+            window = whole.slice(update.start, spec_of(part).shape, update.steps)
+            rewriter.replace(op, Assign.build([window.value, part], location=op.location))
+
+
+@dataclass(frozen=True)
+class Simplify(ModulePass):
+    """Folds constants, applies IEEE-safe identities and removes repeated and dead ops."""
+
+    name = "simplify"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        patterns: list[Pattern[Any]] = [
+            FoldFills(),
+            FoldConstants(),
+            UniformConstant(),
+            DropNoOp(),
+            MergeReshapes(),
+            MergeTransposes(),
+            MergeLosslessCasts(),
+            DropNeutralOperand(),
+            DivideByPowerOfTwo(),
+            ExpandSmallPower(),
+            CancelInvolution(),
+            SelectKnownBranch(),
+            AssignWindowOnly(),
+        ]
+        cse(op)
+        if apply_patterns(op, patterns):
+            cse(op)
