@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects import memref
-from xdsl.dialects.builtin import DenseArrayBase, MemRefType, ModuleOp, i32
-from xdsl.ir import Block, SSAValue
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import loop
-from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import concrete
 from fusec.dialects.index import Index, minimum, names, substitute, variable
@@ -24,30 +22,10 @@ from fusec.lowering.cpu.machine import host_vector_bits
 from fusec.lowering.cpu.tile_shape import WIDEST_VECTOR
 from fusec.lowering.cpu.vector_body import VectorBody
 from fusec.lowering.cpu.work import body_cost
+from fusec.lowering.register import Register
 from fusec.lowering.totals import BLOCK, Total
 
 Key = tuple[loop.Reduce, Index]
-
-
-class _Register:
-    """A mutable value. It saves threading totals through the loops, and LLVM undoes it."""
-
-    def __init__(self, initial: Scalar) -> None:
-        self.dtype: DType = initial.dtype
-        self.type = initial.value.type
-        cell = memref.AllocaOp.create(
-            result_types=[MemRefType(self.type, [])],
-            properties={"operandSegmentSizes": DenseArrayBase.from_list(i32, [0, 0])},
-        )
-        self.cell: SSAValue = initial.builder.insert(cell).results[0]
-        self.set(initial)
-
-    def get(self, scalars: ScalarBuilder) -> Scalar:
-        load = memref.LoadOp.create(operands=[self.cell], result_types=[self.type])
-        return scalars.wrap(scalars.insert(load).results[0], self.dtype)
-
-    def set(self, value: Scalar) -> None:
-        value.builder.insert(memref.StoreOp.create(operands=[value.value, self.cell]))
 
 
 def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
@@ -84,7 +62,7 @@ class _NestVectorizer:
         self.extents = nest.extents
         self.positions = _unrolled_positions(nest)
         self.reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
-        self.narrow: dict[Key, _Register] = {}
+        self.narrow: dict[Key, Register] = {}
 
         rolled = [name for name in self.extents if variable(name) not in nest.unroll]
         self.vector = "" if nest.vector is None else nest.vector.text
@@ -138,7 +116,7 @@ class _NestVectorizer:
 
     def _open_block(self, scalars: ScalarBuilder, first: Index) -> None:
         self.narrow = {
-            key: _Register(Total.of(key[0]).identity(scalars, self.lanes))
+            key: Register(Total.of(key[0]).identity(scalars, self.lanes))
             for key in self._keys(first)
         }
 
@@ -170,7 +148,7 @@ class _NestVectorizer:
             results = {key: register.get(scalars) for key, register in self.narrow.items()}
         else:
             totals = {key: Total.of(key[0]) for key in self._keys(0)}
-            wide = {k: [*map(_Register, t.start(scalars, self.lanes))] for k, t in totals.items()}
+            wide = {k: [*map(Register, t.start(scalars, self.lanes))] for k, t in totals.items()}
             inside = self._loops(scalars, reduced)
             start: Index = 0
             if not is_short:
