@@ -11,11 +11,26 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects.dtypes import BF16
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
-from fusec.lowering.math import narrow_floats
+from fusec.lowering.math import exponentials, logarithms, narrow_floats
 
 Expansion = Callable[..., Scalar]
 
-EXPANSIONS: dict[str, Expansion] = {}
+EXPANSIONS: dict[str, Expansion] = {
+    "math.exp": exponentials.exp,
+    "math.exp2": exponentials.exp2,
+    "math.expm1": exponentials.expm1,
+    "math.sinh": exponentials.sinh,
+    "math.cosh": exponentials.cosh,
+    "math.tanh": exponentials.tanh,
+    "math.erf": exponentials.erf,
+    "math.log": logarithms.log,
+    "math.log2": logarithms.log2,
+    "math.log10": logarithms.log10,
+    "math.log1p": logarithms.log1p,
+    "math.asinh": logarithms.asinh,
+    "math.acosh": logarithms.acosh,
+    "math.atanh": logarithms.atanh,
+}
 
 
 def _expansion(op: Operation) -> Expansion | None:

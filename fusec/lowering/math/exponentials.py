@@ -1,0 +1,117 @@
+"""Exponentials: x = n log(2) + r, so exp(x) = 2^n exp(r) with a small r."""
+
+from fusec.dialects.scalar import Scalar, where
+from fusec.lowering.math.coefficients import ERF, EXP, EXP2, EXPM1, LN2, LOG2_E, TANH
+from fusec.lowering.math.floats import (
+    as_exponent,
+    at_least,
+    at_most,
+    bias,
+    by_width,
+    fraction_bits,
+    odd_polynomial,
+    polynomial,
+    rounder,
+    unsigned_bits,
+    with_sign,
+)
+
+
+def saturation(x: Scalar) -> float:
+    """A power of two well past overflow, whose inverse is well past the last subnormal.
+
+    Very negative inputs, as in a masked softmax, then go from normal numbers straight to zero.
+    """
+    return bias(x) + 64.0
+
+
+def _reduce(x: Scalar, offset: int) -> tuple[Scalar, Scalar]:
+    """r, and an integer with n + offset in its lowest bits."""
+    high, low = LN2[x.dtype]
+    shift = x.like(rounder(x) + offset)
+    shifted = x.fma(LOG2_E[x.dtype][0], shift)
+    n = shifted - shift
+    return n.fma(-low, n.fma(-high, x)), unsigned_bits(shifted)
+
+
+def _scale(x: Scalar, exponents: Scalar) -> Scalar:
+    """x 2^n, given n plus twice the bias. 2^n may not be a float, but its two halves are."""
+    half = exponents >> 1
+    return x * as_exponent(half, x) * as_exponent(exponents - half, x)
+
+
+def exp(x: Scalar) -> Scalar:
+    limit = saturation(x) * LN2[x.dtype][0]
+    r, exponents = _reduce(at_most(at_least(x, -limit), limit), 2 * bias(x))
+    return _scale(polynomial(r, (1.0, *EXP[x.dtype])), exponents)
+
+
+def exp2(x: Scalar, correction: Scalar | None = None) -> Scalar:
+    """2^(x + correction), where the correction is tiny."""
+    x = at_most(at_least(x, -saturation(x)), saturation(x))
+    shift = x.like(rounder(x) + 2 * bias(x))
+    shifted = x + shift
+    r = x - (shifted - shift)
+    if correction is not None:
+        r = r + correction
+    return _scale(polynomial(r, (1.0, *EXP2[x.dtype])), unsigned_bits(shifted))
+
+
+def _scaled_expm1(x: Scalar, halvings: int) -> Scalar:
+    """expm1(x) / 2^halvings, for an x at which 2^(n - halvings) is a normal float."""
+    r, exponent = _reduce(x, bias(x) - halvings)
+    scale = as_exponent(exponent, x)
+    linear = scale.fma(r, scale - 0.5**halvings)
+    return scale.fma(r * r * polynomial(r, EXPM1[x.dtype]), linear)
+
+
+def _is_tiny(x: Scalar) -> Scalar:
+    return abs(x) < 0.5 ** (fraction_bits(x) + 2)
+
+
+def expm1(x: Scalar) -> Scalar:
+    half = _scaled_expm1(at_most(at_least(x, -40.0), by_width(x, 89.0, 710.0)), 1)
+    return where(_is_tiny(x), x, half + half)
+
+
+def _quarter_expm1(x: Scalar) -> Scalar:
+    """The quarter keeps it finite wherever sinh and cosh are."""
+    return _scaled_expm1(at_most(abs(x), by_width(x, 89.5, 710.6)), 2)
+
+
+def sinh(x: Scalar) -> Scalar:
+    """(e + e/(e + 1))/2 with e = expm1(|x|), in which nothing cancels."""
+    quarter = _quarter_expm1(x)
+    magnitude = (quarter / (quarter + 0.25)).fma(0.5, quarter + quarter)
+    return where(_is_tiny(x), x, with_sign(magnitude, x))
+
+
+def cosh(x: Scalar) -> Scalar:
+    """1 + e^2/(2e + 2) with e = expm1(|x|), which is never below 1."""
+    quarter = _quarter_expm1(x)
+    return quarter.fma(quarter / quarter.fma(0.5, 0.125), 1.0)
+
+
+def tanh(x: Scalar) -> Scalar:
+    """The addition formula on |x| = n log(2)/2 + r, as tanh(n log(2)/2) = (2^n - 1)/(2^n + 1)."""
+    size = at_most(abs(x), by_width(x, 10.0, 20.0))
+    shift = x.like(rounder(x) + bias(x))
+    shifted = size.fma(2 * LOG2_E[x.dtype][0], shift)
+    # One part of log(2) will do: tanh flattens faster than the error grows.
+    r = (shifted - shift).fma(-LN2[x.dtype][0] / 2, size)
+    small = odd_polynomial(r, r * r, TANH[x.dtype])
+    power = as_exponent(unsigned_bits(shifted), x)
+    below, above = power - 1.0, power + 1.0
+    return with_sign(above.fma(small, below) / below.fma(small, above), x)
+
+
+def erf(x: Scalar) -> Scalar:
+    """1 - (1 - u/4)^4, as the fourth root of erfc is close to a polynomial on the whole range.
+
+    Each squaring is multiplied out, so nothing cancels near 0 and the result never passes 1.
+    """
+    size = at_most(abs(x), by_width(x, 4.0, 6.0))
+    u = size.fma(polynomial(size, ERF[x.dtype]), size)
+    for factor in (-1 / 8, -1 / 4):
+        u = u.fma(u * factor, u)
+    return with_sign(u, x)

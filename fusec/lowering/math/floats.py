@@ -1,0 +1,74 @@
+"""What the math functions share: the layout of a float, and arithmetic that exploits it."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from fusec.dialects.dtypes import F32, I32, I64, U32, U64
+from fusec.dialects.scalar import Scalar, where
+
+T = TypeVar("T")
+
+
+def by_width(x: Scalar, single: T, double: T) -> T:
+    return single if x.dtype is F32 else double
+
+
+def fraction_bits(x: Scalar) -> int:
+    return by_width(x, 23, 52)
+
+
+def bias(x: Scalar) -> int:
+    return by_width(x, 127, 1023)
+
+
+def signed_bits(x: Scalar) -> Scalar:
+    return x.bitcast(by_width(x, I32, I64))
+
+
+def unsigned_bits(x: Scalar) -> Scalar:
+    return x.bitcast(by_width(x, U32, U64))
+
+
+def bits_of(number: float, like: Scalar) -> int:
+    return int(np.array(number, like.dtype.numpy).view(f"i{like.dtype.bits // 8}"))
+
+
+def rounder(x: Scalar) -> float:
+    """Adding this rounds to a whole number, and leaves that number in the sum's lowest bits."""
+    return 1.5 * (1 << fraction_bits(x))
+
+
+def as_exponent(bits: Scalar, like: Scalar) -> Scalar:
+    """The power of two whose biased exponent is in the lowest bits."""
+    return (bits << fraction_bits(like)).bitcast(like.dtype)
+
+
+def at_least(x: Scalar, low: float) -> Scalar:
+    """One instruction, which keeps NaN."""
+    bound = x.like(low)
+    return where(x < bound, bound, x)
+
+
+def at_most(x: Scalar, high: float) -> Scalar:
+    """One instruction, which keeps NaN."""
+    bound = x.like(high)
+    return where(x > bound, bound, x)
+
+
+def with_sign(magnitude: Scalar, sign: Scalar) -> Scalar:
+    return magnitude.apply("math.copysign", sign)
+
+
+def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """Horner's rule. Coefficients come lowest first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def odd_polynomial(x: Scalar, square: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """x + x^3 P(x^2). Adding 0 on the way keeps the sign of a zero."""
+    return x.fma(polynomial(square, (0.0, *coefficients)), x)
