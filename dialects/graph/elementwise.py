@@ -157,6 +157,11 @@ def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _power(base: Scalar, exponent: Scalar) -> Scalar:
+    if base.dtype.kind == "u":
+        # `ipowi` reads the top bit as a sign. Wrapped powers repeat with a period that divides
+        # half of that bit, so a smaller exponent, still large, gives the same result.
+        top = 1 << (base.dtype.bits - 1)
+        exponent = where(exponent < top, exponent, (exponent - top) | (top // 2))
     return base.apply("math.powf" if base.dtype.is_float else "math.ipowi", exponent)
 
 

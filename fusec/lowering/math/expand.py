@@ -11,7 +11,14 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects.dtypes import BF16
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
-from fusec.lowering.math import exponentials, logarithms, narrow_floats
+from fusec.lowering.math import (
+    exponentials,
+    inverse_trigonometry,
+    logarithms,
+    narrow_floats,
+    powers,
+    trigonometry,
+)
 
 Expansion = Callable[..., Scalar]
 
@@ -30,6 +37,16 @@ EXPANSIONS: dict[str, Expansion] = {
     "math.asinh": logarithms.asinh,
     "math.acosh": logarithms.acosh,
     "math.atanh": logarithms.atanh,
+    "math.powf": powers.powf,
+    "math.ipowi": powers.ipowi,
+    "math.cbrt": powers.cbrt,
+    "math.sin": trigonometry.sin,
+    "math.cos": trigonometry.cos,
+    "math.tan": trigonometry.tan,
+    "math.asin": inverse_trigonometry.asin,
+    "math.acos": inverse_trigonometry.acos,
+    "math.atan": inverse_trigonometry.atan,
+    "math.atan2": inverse_trigonometry.atan2,
 }
 
 

@@ -1,0 +1,76 @@
+"""Sine, cosine and tangent, after removing a multiple of pi/2 from the angle."""
+
+from math import inf, pi
+
+from fusec.dialects import loop, reducers
+from fusec.dialects.dtypes import F32
+from fusec.dialects.scalar import Scalar, ScalarBuilder, where
+from fusec.lowering.cpu.lanes import reduce_lanes
+from fusec.lowering.math import huge_angles
+from fusec.lowering.math.coefficients import COS, HALF_PI, SIN, WIDE_SIN
+from fusec.lowering.math.floats import by_width, odd_polynomial, polynomial, rounder, unsigned_bits
+from fusec.lowering.register import Register
+
+HALF_TURNS, QUARTER_TURNS = 1, 2
+
+
+def _reduce(x: Scalar, sector_bits: int, quarters: int = 0) -> tuple[Scalar, Scalar]:
+    """As `huge_angles.reduce`, which runs only if a lane needs it. n is in the lowest bits."""
+    width = 4 >> sector_bits
+    shift = x.like(rounder(x))
+    phase = quarters / width
+    scale = 2 / (pi * width)
+    shifted = x.fma(scale, phase) + shift if phase else x.fma(scale, shift)
+    n = shifted - shift - phase if phase else shifted - shift
+    r = x
+    for part in HALF_PI[x.dtype]:
+        r = n.fma(-part * width, r)
+    sector = unsigned_bits(shifted)
+
+    cells = Register(r), Register(sector)
+    is_huge = abs(x) > by_width(x, 2.0**16, 2.0**30)
+    branch = x.builder.insert(loop.If.make([reduce_lanes(is_huge, reducers.OR).value]))
+    rare = ScalarBuilder(branch.body)
+    rare.location = x.builder.location
+    angle = rare.wrap(x.value)
+    # Infinity has become NaN above, and stays so.
+    replace = rare.wrap(is_huge.value) & (abs(angle) < inf)
+    exact = huge_angles.reduce(angle, sector_bits, quarters)
+    for cell, new, old in zip(cells, exact, (r, sector), strict=True):
+        cell.set(where(replace, new, old))
+    return cells[0].get(x.builder), cells[1].get(x.builder)
+
+
+def _negate_if_odd(x: Scalar, count: Scalar) -> Scalar:
+    return (unsigned_bits(x) ^ (count << x.dtype.bits - 1)).bitcast(x.dtype)
+
+
+def _sin_and_cos(r: Scalar) -> tuple[Scalar, Scalar]:
+    square = r * r
+    return odd_polynomial(r, square, SIN[r.dtype]), polynomial(square, (1.0, *COS[r.dtype]))
+
+
+def _shifted_sin(x: Scalar, quarters: int) -> Scalar:
+    """sin(x + `quarters` pi/2)."""
+    if x.dtype is F32:
+        # One polynomial covers half a turn. In float64 its rounding errors would pass 2 ulp.
+        r, halves = _reduce(x, HALF_TURNS, quarters)
+        return _negate_if_odd(odd_polynomial(r, r * r, WIDE_SIN[F32]), halves)
+    r, quadrant = _reduce(x, QUARTER_TURNS)
+    quadrant = quadrant + quarters
+    return _negate_if_odd(where((quadrant & 1).equals(0), *_sin_and_cos(r)), quadrant >> 1)
+
+
+def sin(x: Scalar) -> Scalar:
+    return _shifted_sin(x, 0)
+
+
+def cos(x: Scalar) -> Scalar:
+    return _shifted_sin(x, 1)
+
+
+def tan(x: Scalar) -> Scalar:
+    r, quadrant = _reduce(x, QUARTER_TURNS)
+    sine, cosine = _sin_and_cos(r)
+    even = (quadrant & 1).equals(0)
+    return where(even, sine, cosine) / where(even, cosine, -sine)
