@@ -98,6 +98,11 @@ def _odd(formula: str, terms: int, high: Real, function: Function) -> Fit:
     )
 
 
+def _lowered_sin(x: Real) -> Real:
+    """A fifth of an ulp less at the peak, so that rounding errors never carry it past 1."""
+    return mp.sin(x) - 0.21 * 2**-24 * (2 * x / mp.pi) ** 9
+
+
 def _erf(terms: int, high: float, power: int, precision: int) -> Fit:
     def root(tail: Real) -> Real:
         return power * (1 - mp.root(tail, power))
@@ -207,7 +212,7 @@ def fits(precision: int) -> Iterator[tuple[str, Fit]]:
     # Rounding in the reduction can leave an angle slightly outside its range.
     eighth = mp.pi / 4 + pick(0.006, 1e-6)
     if precision == 24:
-        yield "WIDE_SIN", _odd("sin", 4, mp.pi / 2 + 0.006, mp.sin)
+        yield "WIDE_SIN", _odd("sin", 4, mp.pi / 2 + 0.006, _lowered_sin)
     yield "SIN", _odd("sin", pick(3, 6), eighth, mp.sin)
     yield (
         "COS",

@@ -18,11 +18,11 @@ from fusec.lowering.math.floats import (
 
 
 def saturation(x: Scalar) -> float:
-    """A power of two well past overflow, whose inverse is well past the last subnormal.
+    """The bound on |n|. At its negative end `_scale` multiplies by exact zeros.
 
-    Very negative inputs, as in a masked softmax, then go from normal numbers straight to zero.
+    Very negative inputs, as in a masked softmax, so avoid the slow path that underflow takes.
     """
-    return bias(x) + 64.0
+    return 2.0 * bias(x)
 
 
 def _reduce(x: Scalar, offset: int) -> tuple[Scalar, Scalar]:

@@ -70,5 +70,5 @@ def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 
 def odd_polynomial(x: Scalar, square: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """x + x^3 P(x^2). Adding 0 on the way keeps the sign of a zero."""
-    return x.fma(polynomial(square, (0.0, *coefficients)), x)
+    """x + x^3 P(x^2). Adding 0 to the cube keeps the sign of a zero x where P(0) < 0."""
+    return x.fma(square, 0.0).fma(polynomial(square, coefficients), x)

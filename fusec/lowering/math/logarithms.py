@@ -2,7 +2,7 @@
 
 from math import inf, nan, sqrt
 
-from fusec.dialects.dtypes import F32, I32, DType
+from fusec.dialects.dtypes import F32, I32
 from fusec.dialects.scalar import Scalar, where
 from fusec.lowering.math.coefficients import LN2, LOG, LOG2_E, LOG10_2, LOG10_E
 from fusec.lowering.math.floats import (
@@ -21,9 +21,9 @@ def _exponent_field(bits: Scalar, like: Scalar) -> Scalar:
     return (bits - bits_of(sqrt(0.5), like)) & (-1 << fraction_bits(like))
 
 
-def _count(field: Scalar, dtype: DType) -> Scalar:
+def _count(field: Scalar, like: Scalar) -> Scalar:
     """n as a float. It goes through 32 bits, as AVX2 cannot convert wider integers."""
-    return (field >> (23 if dtype is F32 else 52)).cast(I32).cast(dtype)
+    return (field >> fraction_bits(like)).cast(I32).cast(like.dtype)
 
 
 def _split(x: Scalar) -> tuple[Scalar, Scalar]:
@@ -37,7 +37,7 @@ def _split(x: Scalar) -> tuple[Scalar, Scalar]:
 def split(x: Scalar) -> tuple[Scalar, Scalar]:
     """n and f, both exact, for a positive and finite x."""
     field, f = _split(x)
-    return _count(field, x.dtype), f
+    return _count(field, x), f
 
 
 def _curvature(f: Scalar) -> tuple[Scalar, Scalar]:
@@ -55,7 +55,7 @@ def _natural(field: Scalar, f: Scalar) -> Scalar:
     first, second = _curvature(f)
     if f.dtype is F32:
         return first.fma(second, field.cast(F32).fma(high * 2.0**-23, f))
-    n = _count(field, f.dtype)
+    n = _count(field, f)
     return n.fma(high, f) + first.fma(second, n * low)
 
 

@@ -57,7 +57,8 @@ def _shifted_sin(x: Scalar, quarters: int) -> Scalar:
         r, halves = _reduce(x, HALF_TURNS, quarters)
         return _negate_if_odd(odd_polynomial(r, r * r, WIDE_SIN[F32]), halves)
     r, quadrant = _reduce(x, QUARTER_TURNS)
-    quadrant = quadrant + quarters
+    if quarters:
+        quadrant = quadrant + quarters
     return _negate_if_odd(where((quadrant & 1).equals(0), *_sin_and_cos(r)), quadrant >> 1)
 
 
