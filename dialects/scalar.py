@@ -15,7 +15,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.irdl import IRDLOperation, traits_def
 from xdsl.traits import Pure
 
-from fusec.dialects.dtypes import BF16, BOOL, BY_TYPE, F16, F32, I32, I64, U32, U64, DType, Number
+from fusec.dialects.dtypes import BF16, BOOL, BY_TYPE, F16, F32, F64, I32, I64, U32, U64, DType, Number
 from fusec.dialects.op import Op
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -246,9 +246,10 @@ class Scalar:
         source = self.dtype
         if source is dtype:
             return self
-        # NumPy rounds float64 to float16 in one step; all other narrow conversions take two.
-        direct = F32 in (source, dtype) or (source.is_float and source.bits > 32 and dtype is F16)
-        if not direct and not {source, dtype}.isdisjoint((F16, BF16)):
+        # NumPy rounds float64 to float16 just once; its other narrow conversions round twice.
+        if (source, dtype) == (F64, F16):
+            return self._rounded_to_odd().cast(dtype)
+        if F32 not in (source, dtype) and not {source, dtype}.isdisjoint((F16, BF16)):
             return self.cast(F32).cast(dtype)
         if dtype is BOOL:
             return self.differs(0)
@@ -263,6 +264,11 @@ class Scalar:
         if dtype.bits == source.bits:
             return self.bitcast(dtype)
         return self.apply(f"arith.ext{sign}i" if wider else "arith.trunci", dtype=dtype)
+
+    def _rounded_to_odd(self) -> Scalar:
+        """An f32 whose last bit is set if any were cut off, so a second rounding is right."""
+        bits, cut = self.bitcast(U64), (1 << 29) - 1
+        return ((bits | ((bits & cut) + cut)) & ~cut).bitcast(F64).cast(F32)
 
     def _truncate(self, dtype: DType) -> Scalar:
         """Goes through a signed type, so that small negative numbers wrap as they do in NumPy."""

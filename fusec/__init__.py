@@ -4,19 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fusec import nn
     from fusec.dialects.errors import FusecError
     from fusec.frontends.ir import compile
+    from fusec.frontends.jit import jit
+    from fusec.nn import barrier
 
-__all__ = ["FusecError", "compile"]
+__all__ = ["FusecError", "barrier", "compile", "jit", "nn"]
 
 # Loaded on first use, so that the tools that only rewrite IR never import numba.
 _HOMES = {
     "FusecError": "fusec.dialects.errors",
+    "barrier": "fusec.nn",
+    "jit": "fusec.frontends.jit",
     "compile": "fusec.frontends.ir",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("fusec.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'fusec' has no attribute '{name}'")
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)

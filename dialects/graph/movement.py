@@ -157,13 +157,19 @@ class Window(GraphOp):
             for slack in (end, extent - 1 - end)
         ]
 
-    def slices(self) -> tuple[slice, ...]:
-        starts, sizes = concrete(self.start), concrete(self.window_shape)
-        stops = (a + n * step for a, n, step in zip(starts, sizes, self.steps, strict=True))
-        return tuple(
-            slice(start, stop if stop >= 0 else None, step) if size else slice(0)
-            for start, stop, size, step in zip(starts, stops, sizes, self.steps, strict=True)
-        )
+    def window(self, array: Array) -> Array:
+        return window_of(array, concrete(self.start), concrete(self.window_shape), self.steps)
+
+
+def window_of(
+    array: Array, start: Sequence[int], size: Sequence[int], step: Sequence[int]
+) -> Array:
+    """A view, even at rank 0."""
+    slices: list[Any] = [
+        slice(first, stop if (stop := first + count * by) >= 0 else None, by) if count else slice(0)
+        for first, count, by in zip(start, size, step, strict=True)
+    ]
+    return np.asarray(array[(*slices, ...)])
 
 
 class Slice(Window, View):
@@ -184,8 +190,7 @@ class Slice(Window, View):
         return tuple(start + i * step for i, (start, _, step) in zip(index, self.axes, strict=True))
 
     def evaluate(self, *operands: Array) -> Array:
-        window: Any = (*self.slices(), ...)  # The ellipsis keeps a rank-0 result a view.
-        return np.asarray(operands[0][window])
+        return self.window(operands[0])
 
 
 class UpdateSlice(Window, Movement):
@@ -214,7 +219,7 @@ class UpdateSlice(Window, Movement):
 
     def evaluate(self, *operands: Array) -> Array:
         updated = operands[0].copy()
-        updated[self.slices()] = operands[1]
+        self.window(updated)[...] = operands[1]
         return updated
 
 

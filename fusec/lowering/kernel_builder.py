@@ -146,7 +146,8 @@ class _BundleBuilder(ElementWalker[Scalar]):
             )
             return
         if isinstance(op, Reduction) and op.reducer is reducers.ADD:
-            value = value + 0  # A sum starts from +0.0, even of one element.
+            # A sum starts from +0.0, even that of one element.
+            value = (value.cast(value.dtype.working) + 0).cast(value.dtype)
         if isinstance(op, Scan) and stage.scanned is not None:
             value = self._scan(op, value, self.owner.bundling.names[stage][stage.scanned])
         if op.results and is_forwardable(stage):

@@ -1,0 +1,232 @@
+"""The stand-in for an array."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from xdsl.ir import Operation
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.op import Op
+from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.frontends.tracing.numbers import from_size
+from fusec.frontends.tracing.storage import Step, Storage
+from fusec.frontends.tracing.trace import current_trace
+from fusec.runtime.reference import Evaluator
+
+_METHODS = (
+    *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),
+    *("cumsum", "cumprod", "round", "dot", "take", "repeat", "squeeze", "swapaxes", "ravel"),
+    *("trace", "diagonal", "conj", "conjugate"),
+)
+
+
+class TracedArray(NDArrayOperatorsMixin):
+    """`steps` are those that NumPy's array would have, in elements, for the example sizes.
+
+    `is_scalar` marks what NumPy would have as a scalar, which is immutable, not as rank 0.
+    """
+
+    def __init__(
+        self, storage: Storage, view: Sequence[Step], steps: Sequence[int], is_scalar: bool = False
+    ) -> None:
+        self.storage = storage
+        self.view = tuple(view)
+        self.steps = tuple(steps)
+        self.is_scalar = is_scalar
+        self._read: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def new(
+        cls, value: Tensor, like: Sequence[TracedArray] = (), scalar: bool = True
+    ) -> TracedArray:
+        """A fresh array, laid out as the first of `like` that has its shape, else row-major."""
+        trace = current_trace()
+        model = next((x.steps for x in like if x.tensor.shape == value.shape), ())
+        order = sorted(range(value.rank), key=lambda axis: -abs(model[axis]) if model else 0)
+        steps = map(trace.shapes.example, dense_strides(value.shape, order))
+        return cls(Storage(trace, value), (), list(steps), scalar and value.rank == 0)
+
+    def viewed(self, step: Step, steps: Sequence[int]) -> TracedArray:
+        storage = Storage(self.storage.trace, self.tensor) if self.is_scalar else self.storage
+        return TracedArray(storage, (*self.view, step), steps, self.is_scalar and not steps)
+
+    def _along_view(self) -> list[Tensor]:
+        values = [self.storage.value]
+        for step in self.view:
+            values.append(step.read(values[-1]))
+        return values
+
+    @property
+    def tensor(self) -> Tensor:
+        """What the array holds now."""
+        if self.storage.trace is not current_trace():
+            raise FusecError("this array belongs to an earlier call of a jitted function")
+        if self._read is None or self._read[0] is not self.storage.value:
+            self._read = self.storage.value, self._along_view()[-1]
+        return self._read[1]
+
+    def overwrite(self, value: Tensor) -> None:
+        if self.is_scalar:
+            raise FusecError("a NumPy scalar cannot be assigned to")
+        if self._read == (self.storage.value, value):
+            return  # As in the last step of `x[i] += y`.
+        part = value
+        for step, whole in zip(reversed(self.view), self._along_view()[-2::-1], strict=True):
+            value = step.write(whole, value)
+        self.storage.replaced = value
+        self.storage.trace.mutates = True
+        self._read = value, part
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes `isinstance` answer as it would for the real thing."""
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(from_size, self.tensor.shape))
+
+    @property
+    def ndim(self) -> int:
+        return self.tensor.rank
+
+    @property
+    def size(self) -> Any:
+        return from_size(self.tensor.spec.size)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.tensor.dtype.numpy
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return np.swapaxes(self, -1, -2)
+
+    @property
+    def real(self) -> TracedArray:
+        return self
+
+    def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(function, np.ufunc):
+            return function(self, *args, **kwargs)
+        return current_trace().numpy.function(function, (self, *args), kwargs)
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return self._call(np.reshape, shape[0] if len(shape) == 1 else shape, **kwargs)
+
+    def transpose(self, *axes: Any) -> Any:
+        return self._call(np.transpose, axes[0] if len(axes) == 1 else axes or None)
+
+    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True, subok: bool = True) -> Any:
+        converted = self._call(np.array, dtype, copy=copy or None, order=order)
+        return converted[()] if self.is_scalar else converted
+
+    def copy(self, order: str = "C") -> Any:
+        return self if self.is_scalar else self._call(np.array, order=order)
+
+    def __copy__(self, *memo: object) -> Any:
+        return self.copy("K")
+
+    __deepcopy__ = __copy__
+
+    def flatten(self) -> Any:
+        return self.copy().reshape(-1)
+
+    def clip(self, min: Any = None, max: Any = None, **kwargs: Any) -> Any:
+        return self._call(np.clip, min, max, **kwargs)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return current_trace().numpy.ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return current_trace().numpy.function(function, args, kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return current_trace().numpy.get_item(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        current_trace().numpy.set_item(self, key, value)
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError("len() of unsized object")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return lambda *args, **kwargs: self._call(getattr(np, name), *args, **kwargs)
+        if hasattr(np.ndarray, name) and not name.startswith("_"):
+            raise FusecError(f"ndarray.{name} is not supported")
+        raise AttributeError(f"'numpy.ndarray' object has no attribute '{name}'")
+
+    def __repr__(self) -> str:
+        return "<traced array>" if self._read is None else f"<traced {self._read[1].spec}>"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def known_value(self) -> Array | None:
+        """The contents, if they depend on no input, as those of `np.zeros(3)` do not."""
+        needed: set[Operation] = set()
+        pending = [self.tensor.value]
+        while pending:
+            if not isinstance(op := pending.pop().owner, Op):
+                return None
+            if op not in needed:
+                needed.add(op)
+                pending += op.operands
+        ops = [op for op in self.storage.trace.block.ops if op in needed and isinstance(op, Op)]
+        for op in ops:
+            for size in (*op.expressions(), *(n for x in op.results for n in spec_of(x).shape)):
+                self.storage.trace.shapes.fix(size)
+        evaluator = Evaluator({})
+        evaluator.run(ops)
+        return evaluator.values[self.tensor.value]
+
+    def _concrete(self, use: str) -> Array:
+        if (value := self.known_value()) is None:
+            raise FusecError(f"{use} needs the values of a traced array, which are not known yet")
+        value = value.copy()
+        value.flags.writeable = False
+        return value
+
+    def __bool__(self) -> bool:
+        return bool(self._concrete("a branch (use np.where instead)"))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._concrete("this conversion to a real array"), dtype, copy=copy)
+
+    def __float__(self) -> float:
+        return float(self._concrete("float()"))
+
+    def __int__(self) -> int:
+        return int(self._concrete("int()"))
+
+    def __index__(self) -> int:
+        return self._concrete("a Python index or size").__index__()
+
+    def item(self) -> Any:
+        return self._concrete("item()").item()
+
+    def tolist(self) -> Any:
+        return self._concrete("tolist()").tolist()

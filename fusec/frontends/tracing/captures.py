@@ -1,0 +1,208 @@
+"""Gives a function stand-ins for all that it reaches: arguments, globals, closures, attributes.
+
+Each stand-in knows where its value came from, so the script fetches it afresh on every call.
+Nothing that the function read can therefore go stale.
+"""
+
+from __future__ import annotations
+
+import builtins
+import operator
+import sys
+from abc import ABC
+from argparse import Namespace
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, Generic
+
+import numpy as np
+
+from fusec.frontends.tracing.containers import Store, WatchedDict, WatchedList
+from fusec.frontends.tracing.dispatch import Dispatch
+from fusec.frontends.tracing.frames import is_library_file
+from fusec.frontends.tracing.numbers import Number
+from fusec.frontends.tracing.objects import proxy_for
+from fusec.frontends.tracing.script import Source, call, expression, source_of
+from fusec.frontends.tracing.snapshots import check_unchanged
+from fusec.frontends.tracing.substitution import Globals, library_stand_in, with_globals
+from fusec.frontends.tracing.trace import Trace
+
+_PLAIN_BASES = (object, ABC, Generic, SimpleNamespace, Namespace)
+
+
+class Captures:
+    def __init__(self, trace: Trace, dispatch: Dispatch, home: str) -> None:
+        self.trace = trace
+        self.dispatch = dispatch
+        self.home = home
+        """The traced function's top-level package, which is the user's wherever it is installed."""
+        self.seen: dict[int, tuple[Any, Any, Source]] = {}
+        self.origins: dict[int, Source] = {}
+        """Where each stand-in that is not an array or a number came from."""
+        self.kept: list[Any] = []
+        self.collectors: list[Callable[[], list[Store]]] = []
+        self.globals: dict[int, Globals] = {}
+        self.cells: dict[int, CellType] = {}
+
+    def is_users(self, thing: Any) -> bool:
+        """Whether a module, class or function is the user's own code."""
+        name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or "__main__"
+        if name.partition(".")[0] == self.home:
+            return True
+        if isinstance(thing, FunctionType):
+            return not is_library_file(thing.__code__.co_filename)
+        module = thing if isinstance(thing, ModuleType) else sys.modules.get(name)
+        file = getattr(module, "__file__", None)
+        return (
+            not is_library_file(file)
+            if file
+            else name.partition(".")[0] not in sys.stdlib_module_names
+        )
+
+    def stand_in(
+        self, value: Any, source: Source, name: str, reader: FrameType | None = None
+    ) -> Any:
+        kind = type(value)
+        if kind in (int, float) or isinstance(value, np.number):
+            return Number(value, source.check("type({}) is {}", kind))
+        if kind in (np.ndarray, np.memmap):
+            source.check("type({}) is {}", kind)
+            plain = source if kind is np.ndarray else call(np.asarray, source)
+            return self.dispatch.input_array(value, plain, name)
+        if id(value) in self.seen:
+            _, known, first = self.seen[id(value)]
+            self.trace.script.require(expression("{} is {}", source, first))
+            return known
+        made = (
+            self._container(value, source, name) if isinstance(value, tuple | list | dict) else None
+        )
+        if made is None:
+            self.trace.script.needed.append(source)
+            made = self._other(value, source, name, reader)
+        if made is not value:
+            self.origins[id(made)] = source
+            self.kept.append(made)
+        return made
+
+    def _remember(self, value: Any, made: Any, source: Source) -> Any:
+        self.seen[id(value)] = value, made, source
+        return made
+
+    def _container(self, value: Any, source: Source, name: str) -> Any:
+        kind = type(value)
+        is_named_tuple = isinstance(value, tuple) and hasattr(value, "_make")
+        if kind is tuple or is_named_tuple:
+            self.trace.script.needed.append(
+                source.check("type({0}) is {1} and len({0}) == {2}", kind, len(value))
+            )
+            items = [self.stand_in(x, source.item(n), f"{name}[{n}]") for n, x in enumerate(value)]
+            return kind._make(items) if is_named_tuple else tuple(items)
+        if kind not in (list, dict, OrderedDict, defaultdict):
+            return None
+        watched = (WatchedList if kind is list else WatchedDict)(value, source, self.trace.script)
+        self._remember(value, watched, source)
+        watched.fill(lambda key: self.stand_in(value[key], source.item(key), f"{name}[{key!r}]"))
+        self.collectors.append(watched.stores)
+        return watched
+
+    def _other(self, value: Any, source: Source, name: str, reader: FrameType | None) -> Any:
+        kind = type(value)
+        if hasattr(kind, "traced_function"):
+            return self.stand_in(value.traced_function, source.attribute("traced_function"), name)
+        if kind is FunctionType and self.is_users(value):
+            return self._function(value, source)
+        if kind is MethodType and self.has_proxy(value.__self__):
+            parts = (
+                self.stand_in(getattr(value, a), source.attribute(a), name)
+                for a in ("__func__", "__self__")
+            )
+            return MethodType(*parts)
+        if kind is partial:
+            function, args, keywords = (
+                self.stand_in(getattr(value, a), source.attribute(a), name)
+                for a in ("func", "args", "keywords")
+            )
+            return partial(function, *args, **keywords)
+        if self.has_proxy(value):
+            source.check("type({}) is {}", kind)
+            return self._remember(value, self._proxy(value, source, name), source)
+        check_unchanged(source, value, name, self.is_users)
+        return library_stand_in(value, reader)
+
+    def _proxy(self, value: Any, source: Source, name: str) -> Any:
+        proxy, stores = proxy_for(value, source, name, self.stand_in, self.is_users)
+        self.collectors.append(stores)
+        return proxy
+
+    def has_proxy(self, value: Any) -> bool:
+        if isinstance(value, ModuleType):
+            return self.is_users(value)
+        if isinstance(value, type | Enum | np.ndarray) or any(
+            not self.is_users(base) and base not in _PLAIN_BASES for base in type(value).__mro__
+        ):
+            return False
+        return type(value) is not object
+
+    def _function(self, function: FunctionType, source: Source) -> FunctionType:
+        """A copy that reads stand-ins. A new closure over the same code will do as well."""
+        real = function.__globals__
+        source.check("{0}.__code__ is {1} and {0}.__globals__ is {2}", function.__code__, real)
+        if id(real) not in self.globals:
+            self.globals[id(real)] = self._globals(real)
+        cells = function.__closure__ or ()
+        fresh = [id(cell) not in self.cells for cell in cells]
+        closure = tuple(self.cells.setdefault(id(cell), CellType()) for cell in cells)
+        copy = self._remember(
+            function, with_globals(function, self.globals[id(real)], closure), source
+        )
+        for n, name in enumerate(function.__code__.co_freevars):
+            if fresh[n]:
+                self._fill_cell(closure[n], cells[n], source.attribute("__closure__").item(n), name)
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if given := getattr(function, defaults):
+                made = self.stand_in(given, source.attribute(defaults), "default")
+                setattr(copy, defaults, made if type(made) is tuple else dict(made.items()))
+        return copy  # type: ignore[no-any-return]
+
+    def _fill_cell(self, copy: CellType, cell: CellType, source: Source, name: str) -> None:
+        if cell == CellType():
+            return
+        contents = cell.cell_contents
+        former = contents
+        if name != "__class__":
+            former = self.stand_in(contents, source.attribute("cell_contents"), name)
+        copy.cell_contents = former
+
+        def stores() -> list[Store]:
+            now = copy.cell_contents
+            return [] if now is former else [Store(setattr, source, "cell_contents", now, former)]
+
+        self.collectors.append(stores)
+
+    def _globals(self, real: dict[str, Any]) -> Globals:
+        known: dict[str, Any] = {}
+        source = source_of(real)
+
+        def read(name: str, reader: FrameType) -> Any:
+            if name not in known:
+                known[name] = self.stand_in(real[name], source.item(name), name)
+            return (
+                library_stand_in(known[name], reader) if known[name] is real[name] else known[name]
+            )
+
+        def import_(name: str, *arguments: Any) -> Any:
+            module = builtins.__import__(name, *arguments)
+            return self.stand_in(module, source_of(module), name)
+
+        globals_ = Globals(real, read)
+        globals_["__builtins__"] = vars(builtins) | {"__import__": import_}
+        self.collectors.append(
+            lambda: [
+                Store(operator.setitem, source, name, value, known.get(name))
+                for name, value in globals_.stores().items()
+            ]
+        )
+        return globals_

@@ -1,0 +1,109 @@
+"""Stand-ins for lists and dicts. They note whether they were read, and how they were changed."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fusec.frontends.tracing.script import Script, Source, call, expression
+
+
+@dataclass
+class Store:
+    """The function did `setter(source, key, value)`, where it had read `former`."""
+
+    setter: Callable[[Any, Any, Any], object]
+    source: Source
+    key: Any
+    value: Any
+    former: Any = None
+
+
+def _append(target: list[Any], _: None, value: Any) -> None:
+    target.append(value)
+
+
+def _replace_contents(target: Any, _: None, contents: Any) -> None:
+    target.clear()
+    (target.extend if isinstance(target, list) else target.update)(contents)
+
+
+class _Watched:
+    """The trace depends on a container's length or keys only if it was read."""
+
+    def __init__(self, real: Any, source: Source, script: Script) -> None:
+        self._real = real
+        self._source = source
+        self._script = script
+        self._keys = list(range(len(real)) if isinstance(real, list) else real)
+        self._former: dict[Any, Any] = {}
+        self._was_read = False
+        script.needed.append(source.check("type({}) is {}", type(real)))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
+
+    def _note_read(self) -> None:
+        if not self._was_read:
+            self._was_read = True
+            measure = len if isinstance(self._real, list) else list
+            self._script.require(
+                expression("{} == {}", call(measure, self._source), measure(self._keys))
+            )
+
+    def _changes(self, now: dict[Any, Any], whole: Any) -> list[Store]:
+        if list(now)[: len(self._keys)] != self._keys:
+            return [Store(_replace_contents, self._source, None, whole)]
+        is_list = isinstance(self._real, list)
+        return [
+            Store(_append, self._source, None, value)
+            if is_list and key not in self._former
+            else Store(operator.setitem, self._source, key, value, self._former.get(key))
+            for key, value in now.items()
+            if key not in self._former or value is not self._former[key]
+        ]
+
+
+class WatchedList(_Watched, list[Any]):  # type: ignore[misc]
+    def fill(self, stand_in: Callable[[Any], Any]) -> None:
+        self._former = {key: stand_in(key) for key in self._keys}
+        list.extend(self, self._former.values())
+
+    def stores(self) -> list[Store]:
+        now = list.copy(self)
+        return self._changes(dict(enumerate(now)), now)
+
+
+class WatchedDict(_Watched, dict[Any, Any]):  # type: ignore[misc]
+    def fill(self, stand_in: Callable[[Any], Any]) -> None:
+        self._former = {key: stand_in(key) for key in self._keys}
+        dict.update(self, self._former)
+
+    def __missing__(self, key: Any) -> Any:
+        if (factory := getattr(self._real, "default_factory", None)) is None:
+            raise KeyError(key)
+        return self.setdefault(key, factory())
+
+    def stores(self) -> list[Store]:
+        now = dict(dict.items(self))
+        return self._changes(now, now)
+
+
+def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
+    def noted(self: _Watched, *args: Any, **kwargs: Any) -> Any:
+        for each in (self, *args):
+            if issubclass(type(each), _Watched):
+                each._note_read()
+        return method(self, *args, **kwargs)
+
+    return noted
+
+
+_BLIND = {"append", "__init__", "__new__", "__getattribute__", "__class_getitem__", "fromkeys"}
+for _class, _base in ((WatchedList, list), (WatchedDict, dict)):
+    for _name, _method in vars(_base).items():
+        if callable(_method) and _name not in _BLIND:
+            setattr(_class, _name, _noting(_method))
+# Having this makes `[] + watched` ask first, where list's own addition would read it unseen.
+WatchedList.__radd__ = lambda self, other: other + self[:]  # type: ignore[attr-defined]

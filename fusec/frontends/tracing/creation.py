@@ -1,0 +1,158 @@
+"""NumPy's functions that make an array.
+
+NumPy does not dispatch most of them on their arguments, so traced code is given these in place of
+the originals.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import F64, I64
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.sources import Iota
+from fusec.dialects.graph.storage import Copy
+from fusec.dialects.tensors import Spec
+from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.numbers import as_size, is_scalar, on_host
+from fusec.frontends.tracing.operands import (
+    as_array,
+    as_shape,
+    as_tensor,
+    is_traced,
+    stretched,
+    weak_type,
+)
+from fusec.frontends.tracing.registry import IMPLEMENTATIONS, implements
+from fusec.frontends.tracing.trace import current_trace, dtype_of
+from fusec.frontends.tracing.views import is_row_major
+
+
+@implements(np.full)
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
+    value = as_tensor(fill_value, None if dtype is None else dtype_of(dtype))
+    if order == "F":
+        return TracedArray.new(
+            stretched(value, as_shape(shape)).transpose(range(len(as_shape(shape)))[::-1])
+        ).T
+    return TracedArray.new(stretched(value, as_shape(shape)), scalar=False)
+
+
+@implements(np.full_like)
+def full_like(
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
+) -> Any:
+    model = as_array(a)
+    value = as_tensor(fill_value, dtype_of(model.dtype if dtype is None else dtype))
+    value = stretched(value, model.tensor.shape if shape is None else as_shape(shape))
+    return TracedArray.new(value, [model] if order == "K" else [], scalar=False)
+
+
+def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Any:
+    return full(shape, value, F64.numpy if dtype is None else dtype, order)
+
+
+def _filled_like(value: int, a: Any, *args: Any, **kwargs: Any) -> Any:
+    return full_like(a, value, *args, **kwargs)
+
+
+for _value, _functions in ((0, (np.zeros, np.empty)), (1, (np.ones,))):
+    IMPLEMENTATIONS.update(dict.fromkeys(_functions, partial(_filled, _value)))
+for _value, _like in ((0, (np.zeros_like, np.empty_like)), (1, (np.ones_like,))):
+    IMPLEMENTATIONS.update(dict.fromkeys(_like, partial(_filled_like, _value)))
+
+
+@implements(np.array)
+def array(
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: str | None = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+) -> Any:
+    if not is_traced(object):
+        return np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)  # type: ignore[call-overload]
+    if order not in (None, "K", "C"):
+        raise FusecError(f"an array in order '{order}' is not supported")
+    wanted = None if dtype is None else dtype_of(dtype)
+    x = (
+        object
+        if type(object) is TracedArray
+        else TracedArray.new(as_tensor(object, wanted), scalar=False)
+    )
+    if (
+        copy
+        or x.is_scalar
+        or wanted not in (None, x.tensor.dtype)
+        or (order == "C" and not is_row_major(x))
+    ):
+        value = as_tensor(x, wanted)
+        if order == "C" and not is_row_major(x):
+            value = value.apply(Copy, order=tuple(range(value.rank)))
+        x = TracedArray.new(value, [] if order == "C" else [x], scalar=False)
+    return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
+
+
+@implements(np.asarray, np.asanyarray)
+def asarray(
+    a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None
+) -> Any:
+    return array(a, dtype, copy=copy, order=order)
+
+
+@implements(np.ascontiguousarray)
+def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
+    return as_array(x).astype(dtype, copy=copy)
+
+
+@implements(np.arange)
+def arange(*bounds: Any, **options: Any) -> Any:
+    """Counting from 0 is an op. Any other range is made by NumPy."""
+    dtype = dtype_of(options.get("dtype") or I64.numpy)
+    if (
+        len(bounds) == 1
+        and weak_type(bounds[0]) is int
+        and options.keys() <= {"dtype"}
+        and bounds[0] > 0
+    ):
+        return TracedArray.new(
+            current_trace().builder.op(Iota, spec=Spec((as_size(bounds[0]),), dtype))
+        )
+    return on_host(np.arange, *bounds, **options)
+
+
+def _made_by_numpy(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    made = on_host(function, *args, **kwargs)
+    return as_array(made) if type(made) is np.ndarray else made
+
+
+for _function in (np.eye, np.identity, np.tri, np.linspace):
+    IMPLEMENTATIONS[_function] = partial(_made_by_numpy, _function)
+
+UNDISPATCHED = {
+    *(np.zeros, np.ones, np.empty, np.full, np.arange, np.eye, np.identity, np.tri, np.linspace),
+    *(np.array, np.asarray, np.asanyarray, np.ascontiguousarray),
+}
+
+
+def convert_scalar(scalar_type: type, *values: Any) -> Any:
+    """`np.float32(x)`, `float(x)` and the like, without tying the trace to the value of x."""
+    if len(values) == 1 and type(values[0]) is TracedArray and issubclass(scalar_type, np.generic):
+        return TracedArray.new(as_tensor(values[0], dtype_of(scalar_type)), values)
+    if scalar_type is int and len(values) == 1 and weak_type(values[0]) is int:
+        return values[0]
+    return on_host(scalar_type, *values) if all(map(is_scalar, values)) else scalar_type(*values)

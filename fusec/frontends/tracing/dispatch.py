@@ -1,0 +1,82 @@
+"""Routes each call that NumPy hands to a stand-in."""
+
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.frontends.tracing import einsum, functions, indexing, reductions  # noqa: F401
+from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.numbers import Number
+from fusec.frontends.tracing.operands import as_array
+from fusec.frontends.tracing.registry import IMPLEMENTATIONS
+from fusec.frontends.tracing.script import Source
+from fusec.frontends.tracing.storage import InputStorage
+from fusec.frontends.tracing.substitution import as_numpy_wrote_it
+from fusec.frontends.tracing.trace import current_trace
+from fusec.frontends.tracing.ufuncs import call_ufunc
+
+
+def _known(value: Any) -> Any:
+    """The value with real arrays and numbers for its stand-ins. LookupError if one is unknown."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_known, value))
+    if type(value) is TracedArray:
+        if value.known_value() is None:
+            raise LookupError
+        return np.asarray(value)
+    return value.fixed() if type(value) is Number else value
+
+
+class Dispatch:
+    get_item = staticmethod(indexing.get_item)
+    set_item = staticmethod(indexing.set_item)
+
+    def __init__(self) -> None:
+        self.in_numpy: list[Any] = []
+
+    def input_array(self, example: Array, source: Source, name: str = "") -> TracedArray:
+        steps = [stride // max(example.itemsize, 1) for stride in example.strides]
+        return TracedArray(InputStorage(current_trace(), example, source, name), (), steps)
+
+    def ufunc(
+        self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        if method == "__call__":
+            return call_ufunc(ufunc, *inputs, **kwargs)
+        if method == "outer":
+            left, right = map(as_array, inputs)
+            return call_ufunc(ufunc, left[(..., *[None] * right.ndim)], right, **kwargs)
+        if method not in ("reduce", "accumulate"):
+            raise FusecError(f"{ufunc.__name__}.{method} is not supported")
+        options = {"axis": 0} | kwargs | {"out": kwargs.get("out", [None])[0]}
+        return getattr(reductions, method)(ufunc, *inputs, **options)
+
+    def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A function with no implementation here is traced through NumPy's own, if in Python."""
+        name = f"{function.__module__}.{function.__name__}"
+        if function in IMPLEMENTATIONS:
+            given = {key: value for key, value in kwargs.items() if value is not np._NoValue}  # type: ignore[attr-defined]
+            try:
+                return IMPLEMENTATIONS[function](*args, **given)
+            except TypeError as error:
+                raise FusecError(
+                    f"{name} is not supported with these arguments: {error}"
+                ) from error
+        try:
+            return function(*_known(tuple(args)), **{key: _known(x) for key, x in kwargs.items()})
+        except LookupError:
+            source = getattr(function, "__wrapped__", None)
+        if type(source) is not FunctionType or function in self.in_numpy:
+            raise FusecError(f"{name} is not supported")
+        self.in_numpy.append(function)
+        try:
+            return as_numpy_wrote_it(source)(*args, **kwargs)
+        except (FusecError, TypeError, AttributeError) as error:
+            cause = error.cause if isinstance(error, FusecError) else error
+            raise FusecError(f"{name} is not supported here: {cause}") from error
+        finally:
+            self.in_numpy.pop()

@@ -1,0 +1,194 @@
+"""`x[key]` and `x[key] = value`."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import BOOL, I64
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.movement import Gather
+from fusec.dialects.graph.sources import Iota
+from fusec.dialects.index import Index, ceildiv
+from fusec.dialects.ranges import simplify
+from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.numbers import as_size
+from fusec.frontends.tracing.operands import aligned, as_array, as_tensor, is_traced, stretched
+from fusec.frontends.tracing.storage import Sliced
+from fusec.frontends.tracing.trace import current_trace
+from fusec.frontends.tracing.views import reshaped
+
+_MASK_SHAPE = "a boolean mask selects a number of elements that is not known yet; use np.where"
+
+
+def _is_array(entry: Any) -> bool:
+    return type(entry) in (TracedArray, np.ndarray) or isinstance(entry, list | tuple)
+
+
+def _is_mask(entry: Any) -> bool:
+    return _is_array(entry) and as_tensor(entry).dtype is BOOL
+
+
+def _bound(value: Any, extent: Index, default: Index, low: Index, high: Index) -> Index:
+    """One end of a slice, counted from the front and clamped."""
+    if value is None:
+        return default
+    holds, position = current_trace().shapes.holds, as_size(value)
+    if not holds(position):
+        position += extent
+    return low if not holds(position - low) else position if holds(high - position) else high
+
+
+def _window(key: slice, extent: Index) -> tuple[Index, Index, int]:
+    """The start, size and step that a slice picks."""
+    step = 1 if key.step is None else operator.index(key.step)
+    if step == 0:
+        raise FusecError("a slice step cannot be zero")
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+    first, last = (low, high) if step > 0 else (high, low)
+    start, stop = (
+        _bound(key.start, extent, first, low, high),
+        _bound(key.stop, extent, last, low, high),
+    )
+    distance = stop - start if step > 0 else start - stop
+    if not current_trace().shapes.holds(distance - 1):
+        return 0, 0, 1
+    return start, simplify(ceildiv(distance, abs(step)), {}), step
+
+
+def _position(key: Any, extent: Index) -> Index:
+    shapes, position = current_trace().shapes, as_size(key)
+    counted = position if shapes.holds(position) else position + extent
+    if not (shapes.holds(counted) and shapes.holds(extent - 1 - counted)):
+        actual, size = shapes.example(position), shapes.example(extent)
+        raise FusecError(f"index {actual} is out of bounds for an axis of size {size}")
+    return counted
+
+
+def _entries(key: Any, rank: int) -> list[Any]:
+    """One entry for each axis, among any new axes. An ellipsis stays, as it parts index arrays."""
+    entries: list[Any] = []
+    for entry in key if type(key) is tuple else (key,):
+        if isinstance(entry, bool | np.bool_) and type(entry) is not TracedArray:
+            raise FusecError("a boolean scalar is not supported as an index")
+        if _is_mask(entry):
+            if (mask := as_array(entry).known_value() if is_traced(entry) else entry) is None:
+                raise FusecError(_MASK_SHAPE)
+            entries += np.nonzero(mask)
+        else:
+            entries.append(entry)
+    dots = [position for position, entry in enumerate(entries) if entry is Ellipsis]
+    missing = rank - sum(entry is not None and entry is not Ellipsis for entry in entries)
+    if missing < 0 or len(dots) > 1:
+        raise FusecError(f"too many indices for an array of rank {rank}")
+    at = dots[0] if dots else len(entries)
+    return entries[:at] + [slice(None)] * missing + entries[at:]
+
+
+@dataclass
+class _Selection:
+    """A view for the basic part of a key, and index arrays for some axes of that view."""
+
+    view: TracedArray
+    pickers: dict[int, Tensor] = field(default_factory=dict)
+    picked_at: int = 0
+    """Where the axes of the index arrays go in the result."""
+
+    @property
+    def order(self) -> list[int]:
+        return [*self.pickers, *(a for a in range(self.view.ndim) if a not in self.pickers)]
+
+    def result_order(self, rank: int) -> list[int]:
+        """The result's axes, among those of a gather, which has the index arrays' first."""
+        count = rank - (self.view.ndim - len(self.pickers))
+        others = list(range(count, rank))
+        return [*others[: self.picked_at], *range(count), *others[self.picked_at :]]
+
+
+def _select(x: TracedArray, key: Any) -> _Selection:
+    entries = _entries(key, x.ndim)
+    extents = iter(x.tensor.shape)
+    windows: list[tuple[Index, Index, int]] = []
+    shape: list[Index] = []
+    pickers: dict[int, Tensor] = {}
+    advanced: dict[int, int] = {}
+    for position, entry in enumerate(entries):
+        if entry is None:
+            shape.append(1)
+        elif type(entry) is slice:
+            windows.append(_window(entry, next(extents)))
+            shape.append(windows[-1][1])
+        elif entry is not Ellipsis:
+            advanced[position] = len(shape)
+            if _is_array(entry):
+                picker = as_tensor(entry)
+                pickers[len(shape)] = picker.cast(I64) if picker.spec.size == 0 else picker
+                shape.append(next(extents))
+                windows.append((0, shape[-1], 1))
+            else:
+                windows.append((_position(entry, next(extents)), 1, 1))
+    start, size, step = zip(*windows, strict=True) if windows else ((), (), ())
+    if any(
+        window != (0, extent, 1) for window, extent in zip(windows, x.tensor.shape, strict=True)
+    ):
+        x = x.viewed(Sliced(start, size, step), [a * b for a, b in zip(x.steps, step, strict=True)])
+    are_adjacent = bool(advanced) and max(advanced) - min(advanced) < len(advanced)
+    view = x if tuple(shape) == x.tensor.shape and not x.is_scalar else reshaped(x, shape)
+    return _Selection(view, pickers, min(advanced.values()) if are_adjacent else 0)
+
+
+def get_item(x: TracedArray, key: Any) -> TracedArray:
+    selection = _select(x, key)
+    if selection.pickers:
+        table = selection.view.tensor.transpose(selection.order)
+        picked = table.apply(Gather, *aligned(*selection.pickers.values()))
+        return TracedArray.new(picked.transpose(selection.result_order(picked.rank)))
+    has_ellipsis = any(entry is Ellipsis for entry in (key if type(key) is tuple else (key,)))
+    is_element = selection.view.ndim == 0 and not has_ellipsis
+    return TracedArray.new(selection.view.tensor) if is_element else selection.view
+
+
+def _assigned(value: Any, like: Tensor) -> Tensor:
+    tensor = as_tensor(value, like.dtype)
+    while tensor.rank > like.rank and tensor.shape[0] == 1:
+        tensor = tensor.reshape(tensor.shape[1:])
+    return stretched(tensor, like.shape)
+
+
+def set_item(x: TracedArray, key: Any, value: Any) -> None:
+    if type(key) is not tuple and _is_mask(key) and np.ndim(value) == 0:
+        mask, old = as_tensor(key), x.tensor
+        for sizes in zip(mask.shape, old.shape, strict=True):
+            current_trace().shapes.unify(*sizes)
+        if mask.shape != old.shape[: mask.rank]:
+            raise FusecError(f"the mask {mask.spec} does not match {old.spec}")
+        mask = mask.reshape((*mask.shape, *[1] * (old.rank - mask.rank)))
+        x.overwrite(select(mask, as_tensor(value, old.dtype), old))
+        return
+    selection = _select(x, key)
+    view = selection.view
+    if selection.pickers:
+        view.overwrite(_set_one_in_each_row(selection, value))
+    elif not (
+        type(value) is TracedArray and (value.storage, value.view) == (view.storage, view.view)
+    ):
+        view.overwrite(_assigned(value, view.tensor))
+
+
+def _set_one_in_each_row(selection: _Selection, value: Any) -> Tensor:
+    """`x[np.arange(n), columns] = value`, the one scatter that is also an elementwise op."""
+    old = selection.view.tensor
+    rows, columns = (*aligned(*selection.pickers.values()), None)[:2]
+    if (
+        columns is None
+        or old.rank != 2
+        or not isinstance(rows.value.owner, Iota)
+        or rows.shape != old.shape[:1]
+    ):
+        raise FusecError("assigning through index arrays is supported only as x[np.arange(n), j]")
+    column = old.positions(1, I64)
+    chosen = column.apply(Gather, stretched(columns, rows.shape)).along(0, 2)
+    values = stretched(as_tensor(value, old.dtype), rows.shape).along(0, 2)
+    return select(column.equals(chosen), values, old)

@@ -1,0 +1,140 @@
+"""Turns whatever NumPy accepts as an array into a value of the graph."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import DType
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.movement import Concat
+from fusec.dialects.index import Indices
+from fusec.dialects.tensors import broadcast_shapes, normalize_axes
+from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.numbers import Number, as_size
+from fusec.frontends.tracing.trace import current_trace, dtype_of
+
+
+def is_traced(value: Any) -> bool:
+    """Whether it is a stand-in, or a nested list that holds one."""
+    if isinstance(value, list | tuple):
+        return any(map(is_traced, value))
+    return type(value) in (TracedArray, Number)
+
+
+def weak_type(value: Any) -> type | None:
+    """int or float for a Python number, which takes its type from the arrays beside it."""
+    type_ = type(value.example) if type(value) is Number else type(value)
+    return type_ if type_ in (int, float) else None
+
+
+def as_array(value: Any) -> TracedArray:
+    if type(value) is TracedArray:
+        return value
+    return TracedArray.new(as_tensor(value), scalar=False)
+
+
+def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
+    trace = current_trace()
+    weak = weak_type(value)
+    if weak is int and dtype is not None and dtype.is_integer:
+        low, high = dtype.limits
+        if not low <= value <= high:
+            raise FusecError(f"the Python integer {value} is out of bounds for {dtype.numpy}")
+    if weak is int and type(value) is Number and not -(1 << 63) <= value < 1 << 63:  # type: ignore[operator]
+        value = value.fixed()
+    if type(value) is TracedArray:
+        tensor = value.tensor
+    elif type(value) is Number:
+        tensor = value.tensor()
+    elif weak is not None and dtype is not None:
+        tensor = trace.builder.fill(value, dtype)
+    elif is_traced(value):
+        tensor = stack(
+            [as_tensor(item, dtype or common_type(*_leaves(value), weak=False)) for item in value],
+            0,
+        )
+    else:
+        if isinstance(value, np.ma.MaskedArray | np.matrix):
+            raise FusecError(f"a {type(value).__name__} is not supported")
+        tensor = trace.constant(np.asarray(value))
+    return tensor if dtype is None else tensor.cast(dtype)
+
+
+def _leaves(value: Any) -> list[Any]:
+    is_list = isinstance(value, list | tuple)
+    return [leaf for item in value for leaf in _leaves(item)] if is_list else [value]
+
+
+def type_witness(value: Any) -> Any:
+    """What NumPy's promotion needs to know of a value: its dtype, or a Python number like it."""
+    if (weak := weak_type(value)) is not None:
+        return weak(0)
+    if type(value) is Number:
+        return value.example.dtype
+    return as_array(value).dtype if is_traced(value) else np.asarray(value).dtype
+
+
+def common_type(*values: Any, weak: bool = True) -> DType:
+    witnesses = [type_witness(value) for value in values]
+    return dtype_of(np.result_type(*(w if weak else np.result_type(w) for w in witnesses)))
+
+
+def aligned(*tensors: Tensor) -> Sequence[Tensor]:
+    """The tensors, once it is certain that they broadcast together."""
+    current_trace().shapes.align(*(tensor.shape for tensor in tensors))
+    return tensors
+
+
+def stretched(tensor: Tensor, shape: Indices) -> Tensor:
+    shapes = current_trace().shapes
+    shapes.align(tensor.shape, shape)
+    if broadcast_shapes(tensor.shape, shape) != shape:
+        have, want = (list(map(shapes.example, each)) for each in (tensor.shape, shape))
+        raise FusecError(f"the shape {have} does not broadcast to {want}")
+    return tensor.broadcast_to(shape)
+
+
+def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    first, *others = tensors
+    (axis,) = normalize_axes([axis], first.rank)
+    for other in others:
+        for position, sizes in enumerate(zip(first.shape, other.shape, strict=False)):
+            if position != axis:
+                current_trace().shapes.unify(*sizes)
+    return first.apply(Concat, *others, axis=axis)
+
+
+def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    (axis,) = normalize_axes([axis], tensors[0].rank + 1)
+    return concatenate([x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors], axis)
+
+
+def as_shape(shape: Any) -> Indices:
+    return tuple(map(as_size, shape if np.iterable(shape) else [shape]))
+
+
+def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(rank))
+    return normalize_axes(
+        [operator.index(a) for a in (axis if np.iterable(axis) else [axis])], rank
+    )
+
+
+def deliver(
+    value: Tensor, out: Any, like: Sequence[Any] = (), casting: Any = "same_kind"
+) -> TracedArray:
+    """A function's result: a new array laid out like its operands, or `out` once written."""
+    if out is None or (type(out) is TracedArray and out.is_scalar):
+        return TracedArray.new(value, [x for x in like if type(x) is TracedArray])
+    if type(out) is not TracedArray:
+        raise FusecError(
+            "a traced value cannot be written to this array; make it with np.zeros or np.zeros_like"
+        )
+    if not np.can_cast(value.dtype.numpy, out.dtype, casting):
+        raise FusecError(f"cannot cast the result from {value.dtype.numpy} to {out.dtype}")
+    out.overwrite(stretched(value.cast(out.tensor.dtype), out.tensor.shape))
+    return out

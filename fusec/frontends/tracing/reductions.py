@@ -1,0 +1,217 @@
+"""NumPy's reductions and running totals."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import BOOL, F64, I64, U64, DType
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import composites, reductions
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.frontends.tracing.operands import as_array, as_axes, as_tensor, deliver, stretched
+from fusec.frontends.tracing.registry import IMPLEMENTATIONS, implements
+from fusec.frontends.tracing.trace import dtype_of
+
+_REDUCTIONS: dict[np.ufunc, type[reductions.Reduction]] = {
+    np.add: reductions.Sum,
+    np.multiply: reductions.Prod,
+    np.maximum: reductions.Max,
+    np.minimum: reductions.Min,
+    np.logical_or: reductions.AnyTrue,
+    np.logical_and: reductions.AllTrue,
+}
+_SCANS: dict[np.ufunc, type[reductions.Scan]] = {
+    np.add: reductions.CumSum,
+    np.multiply: reductions.CumProd,
+}
+
+
+def _total_type(x: Tensor, dtype: Any) -> DType:
+    if dtype is not None:
+        return dtype_of(dtype)
+    return x.dtype if x.dtype.is_float else U64 if x.dtype.kind == "u" else I64
+
+
+def reduce(
+    ufunc: np.ufunc,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    if ufunc not in _REDUCTIONS:
+        raise FusecError(f"{ufunc.__name__}.reduce is not supported")
+    op_class, x = _REDUCTIONS[ufunc], as_tensor(a)
+    if ufunc in _SCANS:
+        x = x.cast(_total_type(x, dtype or getattr(out, "dtype", None)))
+    elif op_class.kinds == "b":
+        x = x.cast(BOOL)
+    identity = op_class.reducer.identity(x.dtype)
+    if where is not True:
+        x = select(stretched(as_tensor(where, BOOL), x.shape), x, identity)
+    axes = as_axes(axis, x.rank)
+    if initial is not None and any(x.shape[each] == 0 for each in axes):
+        x = x.builder.fill(
+            identity, x.dtype, tuple(1 if a in axes else n for a, n in enumerate(x.shape))
+        )
+    total = x.reduce(op_class, axes, bool(keepdims))
+    if initial is not None:
+        total = as_tensor(ufunc(deliver(as_tensor(initial, x.dtype), None), deliver(total, None)))
+    return deliver(total, out, casting="unsafe")
+
+
+def accumulate(
+    ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, out: Any = None
+) -> Any:
+    if ufunc not in _SCANS:
+        raise FusecError(f"{ufunc.__name__}.accumulate is not supported")
+    x = as_tensor(a)
+    if axis is None:
+        x, axis = x.reshape([x.spec.size]), 0
+    running = x.cast(_total_type(x, dtype)).apply(_SCANS[ufunc], axis=operator.index(axis))
+    return deliver(running, out, [a], "unsafe")
+
+
+def _without_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
+    def implementation(a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return reduce(ufunc, a, axis, None, *args, **kwargs)
+
+    return implementation
+
+
+IMPLEMENTATIONS.update(
+    {
+        np.sum: partial(reduce, np.add),
+        np.prod: partial(reduce, np.multiply),
+        np.cumsum: partial(accumulate, np.add),
+        np.cumprod: partial(accumulate, np.multiply),
+        **dict.fromkeys((np.max, np.amax), _without_dtype(np.maximum)),
+        **dict.fromkeys((np.min, np.amin), _without_dtype(np.minimum)),
+        np.any: _without_dtype(np.logical_or),
+        np.all: _without_dtype(np.logical_and),
+    }
+)
+
+
+def _as_floats(a: Any, dtype: Any) -> Tensor:
+    x = as_tensor(a)
+    return x.cast(dtype_of(dtype) if dtype is not None else x.dtype if x.dtype.is_float else F64)
+
+
+@implements(np.mean)
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+) -> Any:
+    x = _as_floats(a, dtype)
+    return deliver(x.reduce(composites.Mean, as_axes(axis, x.rank), bool(keepdims)), out)
+
+
+@implements(np.var)
+def var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: int = 0,
+    keepdims: bool = False,
+) -> Any:
+    x = _as_floats(a, dtype)
+    axes = as_axes(axis, x.rank)
+    variance = x.apply(
+        composites.Var, axes=axes, keepdims=bool(keepdims), ddof=operator.index(ddof)
+    )
+    return deliver(variance, out)
+
+
+@implements(np.std)
+def std(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    x = _as_floats(a, dtype)
+    variance = var(deliver(x.widen(), None), axis, None, None, *args, **kwargs)
+    return deliver(as_tensor(variance).apply(ew.Sqrt).cast(x.dtype), out)
+
+
+def _arg_extreme(
+    op_class: type[composites.ArgExtreme],
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    x = as_tensor(a)
+    axes = as_axes(axis if axis is None else operator.index(axis), x.rank)
+    return deliver(x.reduce(op_class, axes, bool(keepdims)), out)
+
+
+IMPLEMENTATIONS[np.argmax] = partial(_arg_extreme, composites.ArgMax)
+IMPLEMENTATIONS[np.argmin] = partial(_arg_extreme, composites.ArgMin)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return np.sum(a != 0, axis, keepdims=keepdims)
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
+
+
+@implements(np.average)
+def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    x, w = as_array(a), as_array(weights)
+    if w.ndim != x.ndim:
+        w = deliver(w.tensor.along(operator.index(axis), x.ndim), None)
+    dtype = np.result_type(x.dtype, w.dtype, *([] if x.tensor.dtype.is_float else [np.float64]))
+    total_weight = np.broadcast_to(w, x.shape).sum(axis, dtype, keepdims=keepdims)
+    return np.multiply(x, w, dtype=dtype).sum(axis, keepdims=keepdims) / total_weight
+
+
+@implements(np.nanmean)
+def nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    total = np.nansum(a, axis, keepdims=keepdims)
+    return (total / np.sum(a == a, axis, keepdims=keepdims)).astype(mean(a).dtype)
+
+
+def _skipping_nan(ufunc: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    result = reduce(ufunc, a, axis, keepdims=keepdims, where=a == a)
+    if ufunc in _SCANS or not as_tensor(a).dtype.is_float:
+        return result
+    return deliver(
+        select(as_tensor(np.any(a == a, axis, keepdims=keepdims)), as_tensor(result), np.nan), None
+    )
+
+
+for _function, _ufunc in {
+    np.nansum: np.add,
+    np.nanprod: np.multiply,
+    np.nanmax: np.maximum,
+    np.nanmin: np.minimum,
+}.items():
+    IMPLEMENTATIONS[_function] = partial(_skipping_nan, _ufunc)
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    values = deliver(_as_floats(x, None), None)
+    is_vector = len(as_axes(axis, values.ndim)) == 1
+    if ord is None or ord == (2 if is_vector else "fro"):
+        return np.sqrt(np.sum(values * values, axis, keepdims=keepdims))
+    if not is_vector:
+        raise FusecError("only the Frobenius norm of a matrix is supported")
+    if ord in (np.inf, -np.inf):
+        return (np.max if ord > 0 else np.min)(np.abs(values), axis, keepdims=keepdims)
+    if ord == 0:
+        return count_nonzero(values, axis, keepdims=keepdims).astype(values.dtype)
+    return np.sum(np.abs(values) ** ord, axis, keepdims=keepdims) ** (1 / ord)

@@ -1,0 +1,145 @@
+"""Works out how the script rebuilds what the function returned, and repeats what it stored."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.builder import Tensor
+from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.captures import Captures
+from fusec.frontends.tracing.containers import Store
+from fusec.frontends.tracing.numbers import Number
+from fusec.frontends.tracing.script import Source, ancestors, call, expression, source_of, tuple_of
+from fusec.frontends.tracing.storage import InputStorage, Sliced, Storage
+from fusec.frontends.tracing.substitution import Globals
+
+
+def _rebuilt(model: Any, *values: Any) -> Any:
+    made = copy.copy(model)
+    for name, value in zip(_attributes(model), values, strict=True):
+        object.__setattr__(made, name, value)
+    return made
+
+
+def _attributes(value: Any) -> list[str]:
+    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
+    named = (name for name in slots if not name.startswith("__") and hasattr(value, name))
+    return [*getattr(value, "__dict__", ()), *named]
+
+
+class Results:
+    def __init__(self, captures: Captures, returned: Any) -> None:
+        self.captures = captures
+        self.trace = captures.trace
+        self.outputs: list[Tensor] = []
+        self.slots: list[Source] = []
+        self.sources: dict[int, Source] = {}
+        self.bases: dict[Storage, Source] = {}
+
+        stores = [store for collect in captures.collectors for store in collect()]
+        arrays = {id(x): x for x in self._arrays([returned, *(store.value for store in stores)])}
+        self.sharing = Counter(array.storage for array in arrays.values())
+        self.returned = self._source(returned)
+        self.effects = [
+            call(store.setter, store.source, store.key, self._source(store.value), late=True)
+            for store in stores
+        ]
+        self.repeated_effects = self._repeated(stores)
+        if len(self.slots) == 1:
+            self.slots[0].template = "{}"
+
+    def _parts(self, value: Any) -> Sequence[Any] | None:
+        """What a container or object that the function made holds."""
+        if id(value) in self.captures.origins or type(value) in (TracedArray, Number):
+            return None
+        if isinstance(value, tuple | list):
+            return value
+        if isinstance(value, dict):
+            return list(value.values())
+        if self.captures.has_proxy(value) and not isinstance(value, ModuleType):
+            return [getattr(value, name) for name in _attributes(value)]
+        return None
+
+    def _arrays(self, value: Any) -> Iterator[TracedArray]:
+        if type(value) is TracedArray:
+            yield value
+        for part in self._parts(value) or ():
+            yield from self._arrays(part)
+
+    def _source(self, value: Any) -> Source:
+        if id(value) not in self.sources:
+            self.captures.kept.append(value)
+            self.sources[id(value)] = self.captures.origins.get(id(value)) or self._build(value)
+        return self.sources[id(value)]
+
+    def _build(self, value: Any) -> Source:
+        if type(value) is TracedArray:
+            return self._array(value)
+        if type(value) is Number:
+            return value.source
+        if (parts := self._parts(value)) is None:
+            if isinstance(value, Iterator) or isinstance(getattr(value, "__globals__", 0), Globals):
+                raise FusecError(
+                    f"a jitted function cannot return or store a {type(value).__name__}"
+                )
+            is_mutable = isinstance(value, np.ndarray | set)
+            return call(copy.copy, copy.copy(value), late=True) if is_mutable else source_of(value)
+        items = tuple_of([self._source(part) for part in parts])
+        if isinstance(value, dict):
+            return expression(
+                "{}(zip({}, {}))",
+                dict if type(value) is defaultdict else type(value),
+                tuple(value),
+                items,
+            )
+        if isinstance(value, tuple | list):
+            return (
+                items if type(value) is tuple else call(getattr(value, "_make", type(value)), items)
+            )
+        return call(_rebuilt, value, *items.operands, late=True)
+
+    def _output(self, value: Tensor) -> Source:
+        self.slots.append(self.trace.script.results.item(len(self.outputs)))
+        self.outputs.append(value)
+        return self.slots[-1]
+
+    def _array(self, array: TracedArray) -> Source:
+        """NumPy takes a view, so it costs no kernel and shares memory as it would unjitted."""
+        storage = array.storage
+        is_part = any(isinstance(step, Sliced) for step in array.view)
+        if isinstance(storage, InputStorage):
+            source = storage.source
+        elif is_part and self.sharing[storage] == 1:
+            return self._output(array.tensor)
+        else:
+            if storage not in self.bases:
+                self.bases[storage] = self._output(storage.value)
+            source = self.bases[storage]
+        for step in array.view:
+            source = step.replay(self.trace, source)
+        return expression("{}[()]", source) if array.is_scalar else source
+
+    def _repeated(self, stores: Sequence[Store]) -> list[Source]:
+        """The effects, less any bookkeeping, such as a global count of calls.
+
+        Like a `print`, that happens only while tracing: it is outside the arguments, involves no
+        array, and nothing that is computed depends on it.
+        """
+        script = self.trace.script
+        used = ancestors([*script.needed, *self.trace.inputs, self.returned])
+
+        def is_bookkeeping(store: Store) -> bool:
+            former = store.former
+            return (
+                (former is None or (type(former) is Number and former.source not in used))
+                and {script.args, script.kwargs}.isdisjoint(ancestors([store.source]))
+                and not list(self._arrays(store.value))
+            )
+
+        pairs = zip(stores, self.effects, strict=True)
+        return [effect for store, effect in pairs if not is_bookkeeping(store)]

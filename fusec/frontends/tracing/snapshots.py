@@ -1,0 +1,94 @@
+"""Guards for what the function read without a stand-in: it is compared with how it was."""
+
+import gc
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from enum import Enum
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.errors import FusecError
+from fusec.frontends.tracing.frames import is_library_file
+from fusec.frontends.tracing.script import Script, Source, source_of
+from fusec.frontends.tracing.substitution import RANDOMNESS
+
+_VALUES = (str, bytes, bool, complex, range, slice, frozenset, np.generic, np.dtype)
+
+
+def _contents(value: Any) -> Any:
+    """Something that compares equal later just if the value has not changed, at any depth."""
+    if isinstance(value, type | ModuleType):
+        members = vars(value).items()
+        return [(name, _data_in(x)) for name, x in members if not name.startswith("__")]
+    return _data_in(value)
+
+
+def _data_in(value: Any) -> Any:
+    if isinstance(value, ModuleType | FunctionType | type):
+        return value
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return id(value)
+
+
+def check_unchanged(source: Source, value: Any, name: str, is_users: Callable[[Any], bool]) -> None:
+    if isinstance(value, np.ndarray):
+        raise FusecError(
+            f"{name} is a {type(value).__name__}; only plain NumPy arrays are supported"
+        )
+    if isinstance(value, _VALUES):
+        source.check("type({0}) is {1} and {0} == {2}", type(value), value)
+    elif (
+        isinstance(value, type | ModuleType)
+        and is_users(value)
+        and not issubclass(type(value), type(Enum))
+    ):
+        source.check("{0} is {1} and {2}({0}) == {3}", value, _contents, _contents(value))
+    elif not isinstance(value, type) and (
+        isinstance(value, Sized) or hasattr(value, "__array__") or is_users(type(value))
+    ):
+        source.check("{1}({0}) == {2}", _data_in, _data_in(value))
+    else:
+        source.check("{} == {}" if hasattr(value, "__self__") else "{} is {}", value)
+
+
+@contextmanager
+def guarding_unseen_code(script: Script, is_users: Callable[[Any], bool]) -> Iterator[None]:
+    """Guards the globals and closures of any user code that runs without stand-ins.
+
+    That is code reached through a class, `super()` or a library's wrapper.
+    """
+    seen: set[CodeType] = set()
+    previous = sys.gettrace()
+
+    def guard(source: Source, value: Any, name: str) -> None:
+        if type(value).__module__.startswith("numpy.random"):
+            raise FusecError(RANDOMNESS)
+        if isinstance(value, type | ModuleType):
+            check_unchanged(source, value, name, is_users)
+        else:
+            source.check("{1}({0}) == {2}", _data_in, _data_in(value))
+        script.needed.append(source)
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        code, globals_ = frame.f_code, frame.f_globals
+        if type(globals_) is dict and not is_library_file(code.co_filename) and code not in seen:
+            seen.add(code)
+            for name in globals_.keys() & set(code.co_names):
+                guard(source_of(globals_).item(name), globals_[name], name)
+            owners = gc.get_referrers(code) if set(code.co_freevars) - {"__class__"} else []
+            for function in (owner for owner in owners if type(owner) is FunctionType):
+                for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                    guard(source_of(cell).attribute("cell_contents"), cell.cell_contents, name)
+        return previous and previous(frame, event, argument)
+
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

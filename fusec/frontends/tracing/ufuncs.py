@@ -1,0 +1,190 @@
+"""NumPy's universal functions. NumPy itself says which types each one works in."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import BOOL, F64, I64, U64
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.composites import MatMul
+from fusec.dialects.nn.activations import Sigmoid
+from fusec.frontends.tracing.numbers import Number
+from fusec.frontends.tracing.operands import aligned, as_tensor, deliver, type_witness, weak_type
+from fusec.frontends.tracing.trace import current_trace, dtype_of
+
+Formula = Callable[..., Tensor]
+
+
+def _op(op_class: type[GraphOp]) -> Formula:
+    return lambda x, *others: x.apply(op_class, *others)
+
+
+def _logical(op_class: type[GraphOp]) -> Formula:
+    return lambda x, *others: x.cast(BOOL).apply(op_class, *(y.cast(BOOL) for y in others))
+
+
+def _rounded_once(formula: Formula) -> Formula:
+    return lambda *xs: formula(*(x.widen() for x in xs)).cast(xs[0].dtype)
+
+
+def _ignoring_nan(op_class: type[GraphOp]) -> Formula:
+    def formula(a: Tensor, b: Tensor) -> Tensor:
+        extreme = a.apply(op_class, b)
+        if not a.dtype.is_float:
+            return extreme
+        return select(a.apply(ew.IsNan), b, select(b.apply(ew.IsNan), a, extreme))
+
+    return formula
+
+
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    x, y = abs(a.cast(F64)), abs(b.cast(F64))
+    larger = x.apply(ew.Maximum, y)
+    # Scaling by a power of two is exact, and keeps the squares in range.
+    scale = select(
+        larger > 2.0**500, x.like(2.0**-600), select(larger < 2.0**-500, x.like(2.0**600), 1)
+    )
+    if a.dtype is F64:
+        x, y = x * scale, y * scale
+    length = (x * x + y * y).apply(ew.Sqrt)
+    length = (length / scale if a.dtype is F64 else length).cast(a.dtype)
+    return select(a.apply(ew.IsInf) | b.apply(ew.IsInf), math.inf, length)
+
+
+def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    distance = select(a.equals(b), 0, -abs(a - b))
+    return a.apply(ew.Maximum, b) + distance.apply(ew.Exp).apply(ew.Log1p)
+
+
+def _reciprocal(x: Tensor) -> Tensor:
+    return 1 / x if x.dtype.is_float else (1 / x.cast(F64)).cast(x.dtype)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if 0 in (a.rank, b.rank):
+        raise FusecError("matmul needs operands with at least one axis")
+    if a.dtype is BOOL:
+        return matmul(a.cast(I64), b.cast(I64)).cast(BOOL)
+    left = a.reshape((1, *a.shape)) if a.rank == 1 else a
+    right = b.reshape((*b.shape, 1)) if b.rank == 1 else b
+    current_trace().shapes.unify(left.shape[-1], right.shape[-2])
+    current_trace().shapes.align(left.shape[:-2], right.shape[:-2])
+    product = left.apply(MatMul, right)
+    *batch, rows, columns = product.shape
+    return product.reshape((*batch, *[rows][: a.rank - 1], *[columns][: b.rank - 1]))
+
+
+_FORMULAS: dict[str, Formula] = {
+    **{op.function.__name__: _op(op) for op in ew.UFUNCS if op is not ew.Erf},
+    "power": _op(ew.Pow),
+    "float_power": _op(ew.Pow),
+    "fabs": abs,
+    "positive": lambda x: x,
+    "conjugate": lambda x: x,
+    "square": lambda x: x * x,
+    "reciprocal": _reciprocal,
+    "logical_and": _logical(ew.And),
+    "logical_or": _logical(ew.Or),
+    "logical_xor": _logical(ew.Xor),
+    "logical_not": _logical(ew.Not),
+    "fmax": _ignoring_nan(ew.Maximum),
+    "fmin": _ignoring_nan(ew.Minimum),
+    "hypot": _hypot,
+    "logaddexp": _rounded_once(_logaddexp),
+    "heaviside": lambda x, at_zero: select(
+        x.equals(0), at_zero, x.apply(ew.Sign).apply(ew.Maximum, 0)
+    ),
+    **dict.fromkeys(("deg2rad", "radians"), _rounded_once(lambda x: x * (math.pi / 180))),
+    **dict.fromkeys(("rad2deg", "degrees"), _rounded_once(lambda x: x * (180 / math.pi))),
+    # These three are SciPy's.
+    "erf": _op(ew.Erf),
+    "expit": _op(Sigmoid),
+    "xlogy": lambda x, y: select(x.equals(0) & ~y.apply(ew.IsNan), 0, x * y.apply(ew.Log)),
+}
+_FOR_NON_FLOATS: dict[str, Formula] = {
+    **dict.fromkeys(("floor", "ceil", "trunc"), lambda x: x),
+    **dict.fromkeys(("isnan", "isinf"), lambda x: x.builder.fill(False, BOOL, x.shape)),
+    "isfinite": lambda x: x.builder.fill(True, BOOL, x.shape),
+}
+_FOR_BOOLEANS: dict[str, Formula] = {
+    **_FOR_NON_FLOATS,
+    "add": _op(ew.Or), "multiply": _op(ew.And), "absolute": lambda x: x,
+}
+_COMPARISONS = {op.function.__name__ for op in ew.COMPARISONS}
+
+
+def _loop_types(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any) -> Sequence[Any]:
+    given = tuple(weak_type(x) or type_witness(x) for x in inputs)
+    signature = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
+    return ufunc.resolve_dtypes((*given, None), signature=signature, casting=casting)[:-1]
+
+
+def _compare_integers(name: str, inputs: Sequence[Any]) -> Tensor:
+    """Exactly, where no one type holds both operands."""
+    a, b = (as_tensor(x) for x in inputs)
+    a, b = aligned(*(x if x.dtype is U64 else x.cast(I64) for x in (a, b)))
+    if a.dtype is b.dtype:
+        return _FORMULAS[name](a, b)
+    by_sign = _FORMULAS[name](a.cast(F64), b.cast(F64))
+    return select(
+        (b if a.dtype is U64 else a) < 0, by_sign, _FORMULAS[name](a.cast(U64), b.cast(U64))
+    )
+
+
+def _power(base: Tensor, exponent: Tensor, written: Any) -> Tensor:
+    """An exponent that is a Python number is often one of a few, for which there are short cuts."""
+    if weak_type(written) is not None:
+        if not base.dtype.is_float and written < 0:
+            raise FusecError("integers to negative integer powers are not allowed")
+        if any(written == special for special in (2, 0.5, -1, 3, 4)):
+            exponent = base.like(written.fixed() if type(written) is Number else written)
+            if written == 0.5:
+                return base.apply(ew.Sqrt)
+    return base.apply(ew.Pow, exponent)
+
+
+def _result(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any) -> Tensor:
+    name = ufunc.__name__
+    if name not in _FORMULAS and ufunc is not np.matmul:
+        raise FusecError(f"the ufunc {name} is not supported")
+    types = [dtype_of(each) for each in _loop_types(ufunc, inputs, dtype, casting)]
+    if name in _COMPARISONS and types[0].is_integer:
+        low, high = types[0].limits
+        if types[0] is not types[1] or any(weak_type(x) and not low <= x <= high for x in inputs):
+            return _compare_integers(name, inputs)
+    operands = [as_tensor(x, each) for x, each in zip(inputs, types, strict=True)]
+    if ufunc is np.matmul:
+        return matmul(*operands)
+    aligned(*operands)
+    if ufunc is np.power:
+        return _power(operands[0], operands[1], inputs[1])
+    special = _FOR_BOOLEANS if types[0] is BOOL else {} if types[0].is_float else _FOR_NON_FLOATS
+    return special.get(name, _FORMULAS[name])(*operands)
+
+
+def call_ufunc(
+    ufunc: np.ufunc,
+    *inputs: Any,
+    out: Sequence[Any] = (None,),
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+    order: str = "K",
+    subok: bool = True,
+) -> Any:
+    if ufunc is np.divmod and out[0] is None:
+        return call_ufunc(np.floor_divide, *inputs), call_ufunc(np.remainder, *inputs)
+    result = _result(ufunc, inputs, dtype, casting)
+    if where is not True and out[0] is not None:
+        old = as_tensor(out[0])
+        if not np.can_cast(result.dtype.numpy, old.dtype.numpy, casting):  # type: ignore[arg-type]
+            return deliver(result, out[0])
+        result = select(*aligned(as_tensor(where, BOOL), result.cast(old.dtype), old))
+    return deliver(
+        result, out[0], inputs if order == "K" and ufunc is not np.matmul else (), casting
+    )

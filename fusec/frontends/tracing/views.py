@@ -1,0 +1,129 @@
+"""NumPy's functions that give a view of an array."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.index import Index, product
+from fusec.dialects.tensors import broadcast_shapes, dense_strides
+from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.numbers import from_size
+from fusec.frontends.tracing.operands import aligned, as_array, as_axes, as_shape, stretched
+from fusec.frontends.tracing.registry import implements
+from fusec.frontends.tracing.storage import Reshaped, Stretched, Transposed
+from fusec.frontends.tracing.trace import current_trace
+
+
+def _steps_after_reshape(x: TracedArray, shape: Sequence[Index]) -> Sequence[int] | None:
+    """Asks NumPy, about an array that has the layout but no memory. None means a copy."""
+    example = current_trace().shapes.example
+    hollow = as_strided(np.empty(1, np.uint8), [*map(example, x.tensor.shape)], x.steps)
+    try:
+        return hollow.reshape([*map(example, shape)], copy=False).strides
+    except ValueError:
+        return None
+    finally:
+        del hollow  # Its elements must never be read, say by a debugger that shows locals.
+
+
+def reshaped(x: TracedArray, shape: Sequence[Index]) -> TracedArray:
+    if [n for n in shape if n != 1] != [n for n in x.tensor.shape if n != 1]:
+        current_trace().relies_on_layout = True
+    value = x.tensor.reshape(shape)
+    if (steps := _steps_after_reshape(x, shape)) is None:
+        return TracedArray.new(value, scalar=False)
+    return x.viewed(Reshaped(tuple(shape)), steps)
+
+
+@implements(np.reshape)
+def reshape(a: Any, shape: Any, order: str = "C") -> Any:
+    x, sizes, shapes = as_array(a), list(as_shape(shape)), current_trace().shapes
+    if order == "F":
+        return reshape(x.T, [*map(from_size, sizes[::-1])]).T
+    if order != "C":
+        raise FusecError(f"reshaping in order '{order}' is not supported")
+    if sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = shapes.divide(x.tensor.spec.size, -product(sizes))
+    shapes.unify(x.tensor.spec.size, product(sizes))
+    return reshaped(x, sizes)
+
+
+@implements(np.ravel)
+def ravel(a: Any, order: str = "C") -> Any:
+    return reshape(contiguous(as_array(a)), -1, order)
+
+
+def is_row_major(x: TracedArray) -> bool:
+    trace = current_trace()
+    trace.relies_on_layout = True
+    shape = [*map(trace.shapes.example, x.tensor.shape)]
+    steps = zip(x.steps, dense_strides(tuple(shape)), shape, strict=True)
+    return 0 in shape or all(step == dense for step, dense, size in steps if size != 1)
+
+
+def contiguous(x: TracedArray) -> TracedArray:
+    return x if is_row_major(x) else TracedArray.new(x.tensor, scalar=False)
+
+
+@implements(np.transpose)
+def transpose(a: Any, axes: Any = None) -> Any:
+    x = as_array(a)
+    permutation = as_axes(axes, x.ndim)[:: -1 if axes is None else 1]
+    if len(permutation) != x.ndim:
+        raise FusecError(f"{len(permutation)} axes do not permute an array of rank {x.ndim}")
+    return x.viewed(Transposed(permutation), [x.steps[axis] for axis in permutation])
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+    order = list(range(np.ndim(a)))
+    (i,), (j,) = as_axes(axis1, len(order)), as_axes(axis2, len(order))
+    order[i], order[j] = j, i
+    return transpose(a, order)
+
+
+@implements(np.squeeze)
+def squeeze(a: Any, axis: Any = None) -> Any:
+    x, shapes = as_array(a), current_trace().shapes
+    shape = x.tensor.shape
+    axes = [each for each in as_axes(axis, x.ndim) if shapes.equal(shape[each], 1)]
+    if axis is not None and len(axes) < len(as_axes(axis, x.ndim)):
+        raise FusecError("cannot squeeze an axis whose size is not 1")
+    for each in axes:
+        shapes.unify(shape[each], 1)
+    return reshaped(x, [size for each, size in enumerate(shape) if each not in axes])
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
+    x, sizes = as_array(array), as_shape(shape)
+    stretched(x.tensor, sizes)
+    steps = [0 if size == 1 else step for size, step in zip(x.tensor.shape, x.steps, strict=True)]
+    return x.viewed(Stretched(sizes), [0] * (len(sizes) - x.ndim) + steps)
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any, subok: bool = False) -> Any:
+    arrays = [as_array(each) for each in args]
+    shape = broadcast_shapes(*(x.shape for x in aligned(*(x.tensor for x in arrays))))
+    return tuple(
+        x if x.tensor.shape == shape else broadcast_to(x, [*map(from_size, shape)]) for x in arrays
+    )
+
+
+@implements(np.shape)
+def shape_of(a: Any) -> Any:
+    return as_array(a).shape
+
+
+@implements(np.ndim)
+def ndim(a: Any) -> Any:
+    return as_array(a).ndim
+
+
+@implements(np.size)
+def size(a: Any, axis: Any = None) -> Any:
+    return as_array(a).size if axis is None else as_array(a).shape[axis]
