@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mpmath import mp
+from mpmath import mp  # type: ignore[import-untyped]
 
 Real = Any
 Function = Callable[[Real], Real]
@@ -70,7 +70,7 @@ def remez(xs: Any, ys: Any, weights: Any, terms: int) -> list[Real]:
         peaks = _alternating_peaks(errors, level, terms + 1)
         if max(map(abs, errors)) <= 1.01 * abs(level) or len(peaks) <= terms:
             break
-    return found
+    return list(found)
 
 
 def solve(fit: Fit, precision: int) -> tuple[list[float], float]:

@@ -13,8 +13,8 @@ from typing import Any
 
 import numba
 import numpy as np
-from mpmath import mp
-from scipy import special
+from mpmath import mp  # type: ignore[import-untyped]
+from scipy import special  # type: ignore[import-untyped]
 
 import fusec
 from fusec.dialects.dtypes import F32, F64, Array, DType
@@ -59,7 +59,7 @@ def ulp_errors(found: Array, exact: Array) -> Array:
     return np.where(np.isnan(found) & np.isnan(exact), 0, errors)
 
 
-@numba.njit
+@numba.njit  # type: ignore[untyped-decorator]
 def _ulp_errors_32(found: Array, exact: Array) -> Array:
     """`ulp_errors` in one pass, which the four billion cases need."""
     errors = np.empty(len(found))
@@ -96,6 +96,8 @@ def sample(name: str, dtype: DType, count: int, seed: int = 0) -> list[Array]:
     if name == "pow":
         # Random pairs mostly overflow, so half of the exponents are aimed at finite results.
         x, y = operands
+        # The logarithm's relative error peaks just inside sqrt(1/2) and sqrt(2).
+        x[::4] = 2 ** (rng.choice([-0.5, 0.5], len(x)) + rng.normal(0, 0.02, len(x)))[::4]
         aimed = rng.uniform(-1.2, 1.05, len(x)) * np.finfo(x.dtype).maxexp / np.log2(abs(x))
         y[::2] = np.where(x < 0, np.rint(aimed), aimed)[::2]
     return operands
