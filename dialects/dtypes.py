@@ -1,15 +1,16 @@
 """Element types, with their spelling in the IR and in NumPy."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Union
+from functools import cached_property
+from importlib import import_module
+from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute
 
 Array = np.ndarray[Any, np.dtype[Any]]
-Number = Union[bool, int, float]  # noqa: UP007
+Number = bool | int | float
 Kind = Literal["b", "i", "u", "f"]
 
 
@@ -18,7 +19,7 @@ class DType:
     name: str
     kind: Kind
     bits: int
-    numpy: np.dtype[Any]
+    numpy_name: str
     element_type: Attribute
     """The type in a tensor."""
     scalar_type: Attribute
@@ -27,6 +28,12 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is BF16:
+            import_module("ml_dtypes")  # It takes half a second, so only bfloat16's users wait.
+        return np.dtype(self.numpy_name)
+
     @property
     def is_float(self) -> bool:
         return self.kind == "f"
@@ -34,6 +41,11 @@ class DType:
     @property
     def is_integer(self) -> bool:
         return self.kind in "iu"
+
+    @property
+    def precision(self) -> int:
+        """The significant bits of a float."""
+        return {"bf16": 8, "f16": 11, "f32": 24, "f64": 53}[self.name]
 
     @property
     def working(self) -> "DType":
@@ -58,28 +70,28 @@ class DType:
         return (int(value) - low) % (1 << self.bits) + low
 
 
-def _float(name: str, bits: int, numpy: type, element_type: Attribute) -> DType:
-    return DType(name, "f", bits, np.dtype(numpy), element_type, element_type)
+def _float(name: str, bits: int, numpy_name: str, element_type: Attribute) -> DType:
+    return DType(name, "f", bits, numpy_name, element_type, element_type)
 
 
 def _integer(kind: Kind, bits: int) -> DType:
     signless = builtin.IntegerType(bits)
-    numpy = np.dtype(f"{kind}{bits // 8}")
+    numpy = np.dtype(f"{kind}{bits // 8}").name
     if kind == "i":
         return DType(f"i{bits}", kind, bits, numpy, signless, signless)
     unsigned = builtin.IntegerType(bits, builtin.Signedness.UNSIGNED)
     return DType(f"ui{bits}", kind, bits, numpy, unsigned, signless)
 
 
-BOOL = DType("i1", "b", 1, np.dtype(np.bool_), builtin.i1, builtin.i1)
+BOOL = DType("i1", "b", 1, "bool", builtin.i1, builtin.i1)
 I8, I16, I32, I64 = (_integer("i", bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (_integer("u", bits) for bits in (8, 16, 32, 64))
-F16 = _float("f16", 16, np.float16, builtin.f16)
-BF16 = _float("bf16", 16, ml_dtypes.bfloat16, builtin.bf16)
-F32 = _float("f32", 32, np.float32, builtin.f32)
-F64 = _float("f64", 64, np.float64, builtin.f64)
+F16 = _float("f16", 16, "float16", builtin.f16)
+BF16 = _float("bf16", 16, "bfloat16", builtin.bf16)
+F32 = _float("f32", 32, "float32", builtin.f32)
+F64 = _float("f64", 64, "float64", builtin.f64)
 
 ALL = (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)
 BY_NAME = {dtype.name: dtype for dtype in ALL}
-BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in ALL}
 BY_TYPE = {dtype.element_type: dtype for dtype in ALL}

@@ -15,7 +15,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
-from fusec.dialects import dtypes, reducers
+from fusec.dialects import dtypes, lanewise, reducers
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, variable
@@ -34,7 +34,6 @@ from fusec.dialects.op import (
     parse_params,
 )
 from fusec.dialects.reducers import Reducer
-from fusec.dialects.scalar import RemF
 
 LANE = variable("lane")
 
@@ -278,6 +277,7 @@ LOOP = Dialect(
     [
         *(Kernel, Nest, For, If, Local),
         *(Load, Store, Flag, Prefetch, Reduce, Scan),
-        *(Position, Holds, Let, RemF),
+        *(Position, Holds, Let),
+        *lanewise.OPS,
     ],
 )

@@ -5,36 +5,36 @@ This is the language in which ops state their meaning for one element. It serves
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 from typing import TypeAlias, TypeVar
 
 from xdsl.dialects import arith, math, vector
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, LocationAttr, VectorType
 from xdsl.ir import Attribute, Block, Operation, SSAValue
-from xdsl.irdl import IRDLOperation, traits_def
-from xdsl.traits import Pure
+from xdsl.irdl import IRDLOperation
 
-from fusec.dialects.dtypes import BF16, BOOL, BY_TYPE, F16, F32, F64, I32, I64, U32, U64, DType, Number
-from fusec.dialects.op import Op
+from fusec.dialects import lanewise
+from fusec.dialects.dtypes import (
+    BF16,
+    BOOL,
+    BY_TYPE,
+    F16,
+    F32,
+    F64,
+    I32,
+    I64,
+    U32,
+    U64,
+    DType,
+    Number,
+)
+from fusec.dialects.literals import LiteralAttr
 
 OpT = TypeVar("OpT", bound=Operation)
 
 
-class RemF(Op):
-    """C's `fmod`, which xDSL's `arith` lacks."""
-
-    name = "loop.remf"
-    traits = traits_def(Pure())
-    arity = 2
-
-
 _OPS = {op.name: op for dialect in (arith.Arith, math.Math) for op in dialect.operations}
-_OPS[RemF.name] = RemF
-PREDICATES: dict[str, Sequence[str]] = {
-    "arith.cmpi": arith.CMPI_COMPARISON_OPERATIONS,
-    "arith.cmpf": arith.CMPF_COMPARISON_OPERATIONS,
-}
+_OPS.update({op.name: op for op in lanewise.OPS})
 
 
 @cache
@@ -54,16 +54,14 @@ def describe(type_: Attribute) -> tuple[DType, int]:
 
 
 @cache
-def _properties(name: str, predicate: str | None) -> dict[str, Attribute]:
+def _properties(name: str, *params: tuple[str, str]) -> dict[str, Attribute]:
     op_class = _OPS[name]
     if not issubclass(op_class, IRDLOperation):
-        return {}
+        return {key: LiteralAttr(value) for key, value in params}
     declared = op_class.get_irdl_definition().properties
     found = {key: p.default_value for key, p in declared.items() if p.default_value is not None}
     if "fastmath" in declared:
         found["fastmath"] = arith.FastMathFlagsAttr("none")
-    if predicate is not None:
-        found["predicate"] = IntegerAttr(PREDICATES[name].index(predicate), 64)
     return found
 
 
@@ -128,14 +126,14 @@ class Scalar:
         return Scalar(self.builder, self.builder.insert(op).results[0], self.dtype, lanes)
 
     def apply(
-        self, name: str, *others: Operand, dtype: DType | None = None, predicate: str | None = None
+        self, name: str, *others: Operand, dtype: DType | None = None, **params: str
     ) -> Scalar:
-        """The `arith` or `math` op of this name, with this value as its first operand."""
+        """The op of this name, with this value as its first operand."""
         dtype = dtype or self.dtype
         op = _OPS[name].create(
             operands=[self.value, *(self.like(other).value for other in others)],
             result_types=[value_type(dtype, self.lanes)],
-            properties=_properties(name, predicate),
+            properties=_properties(name, *params.items()),
         )
         return Scalar(self.builder, self.builder.insert(op).results[0], dtype, self.lanes)
 
@@ -192,10 +190,10 @@ class Scalar:
     def _compare(self, relation: str, other: Operand) -> Scalar:
         if self.dtype.is_float:
             predicate = "une" if relation == "ne" else f"o{relation}"
-            return self.apply("arith.cmpf", other, dtype=BOOL, predicate=predicate)
+            return self.apply("loop.compare", other, dtype=BOOL, predicate=predicate)
         if relation not in ("eq", "ne"):
             relation = ("s" if self.dtype.kind == "i" else "u") + relation
-        return self.apply("arith.cmpi", other, dtype=BOOL, predicate=relation)
+        return self.apply("loop.compare", other, dtype=BOOL, predicate=relation)
 
     def __lt__(self, other: Operand) -> Scalar:
         return self._compare("lt", other)
@@ -254,16 +252,19 @@ class Scalar:
         if dtype is BOOL:
             return self.differs(0)
         wider = dtype.bits > source.bits
-        sign = "s" if source.kind == "i" else "u"
+        is_signed = source.kind == "i"
         if source.is_float and dtype.is_float:
             return self.apply("arith.extf" if wider else "arith.truncf", dtype=dtype)
         if source.is_float:
             return self._truncate(dtype)
         if dtype.is_float:
-            return self.apply(f"arith.{sign}itofp", dtype=dtype)
+            return self._convert("sitofp" if is_signed else "uitofp", dtype)
         if dtype.bits == source.bits:
             return self.bitcast(dtype)
-        return self.apply(f"arith.ext{sign}i" if wider else "arith.trunci", dtype=dtype)
+        return self._convert(("sext" if is_signed else "zext") if wider else "trunc", dtype)
+
+    def _convert(self, kind: str, dtype: DType) -> Scalar:
+        return self.apply("loop.convert", dtype=dtype, kind=kind)
 
     def _rounded_to_odd(self) -> Scalar:
         """An f32 whose last bit is set if any were cut off, so a second rounding is right."""
@@ -273,10 +274,10 @@ class Scalar:
     def _truncate(self, dtype: DType) -> Scalar:
         """Goes through a signed type, so that small negative numbers wrap as they do in NumPy."""
         if dtype is U64:
-            wrapped = self.apply("arith.fptosi", dtype=I64).bitcast(dtype)
-            return where(self < 0, wrapped, self.apply("arith.fptoui", dtype=dtype))
+            wrapped = self._convert("fptosi", I64).bitcast(dtype)
+            return where(self < 0, wrapped, self._convert("fptoui", dtype))
         through = I64 if dtype.bits == 64 or dtype is U32 else I32
-        return self.apply("arith.fptosi", dtype=through).cast(dtype)
+        return self._convert("fptosi", through).cast(dtype)
 
 
 Operand: TypeAlias = Scalar | Number
@@ -286,4 +287,4 @@ def where(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
     typed = if_true if isinstance(if_true, Scalar) else if_false
     assert isinstance(typed, Scalar), "one branch must have a type"
     branches = typed.like(if_true), typed.like(if_false)
-    return condition.apply("arith.select", *branches, dtype=typed.dtype)
+    return condition.apply("loop.select", *branches, dtype=typed.dtype)

@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 
 import fusec
+from fusec.frontends.jit import UnstableTraceWarning
 
 SIZES = [0, 1, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 13, 16, 17, 31, 64, 67, 131, 257, 1031, 4099, 40009]
 MOST_ELEMENTS = 150_000
@@ -72,7 +73,9 @@ class Program:
         self.lines = []
         for _ in range(self.random.randrange(2, 16)):
             self.grow()
-        self.results = self.random.sample(self.names, min(len(self.names), self.random.randrange(3)))
+        self.results = self.random.sample(
+            self.names, min(len(self.names), self.random.randrange(3))
+        )
         self.results.append(self.names[-1])
         self.inexact = self.draw_inexact()
 
@@ -87,7 +90,9 @@ class Program:
         while True:
             rank = self.random.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4])
             shape = tuple(self.random.choice(SIZES) for _ in range(rank))
-            if math.prod(max(n, 1) for n in shape) <= MOST_ELEMENTS and (0 not in shape or self.chance(0.4)):
+            if math.prod(max(n, 1) for n in shape) <= MOST_ELEMENTS and (
+                0 not in shape or self.chance(0.4)
+            ):
                 return shape
 
     def pick(self):
@@ -141,19 +146,39 @@ class Program:
         return None if self.chance(0.15) else tuple(a for a in range(x.ndim) if self.chance(0.5))
 
     def reduce(self, name, x):
-        kind = self.random.choice(["sum", "sum", "sum", "max", "min", "any", "all", "argmax", "cumsum"])
+        kind = self.random.choice(
+            ["sum", "sum", "sum", "max", "min", "any", "all", "argmax", "cumsum"]
+        )
         if "sum" in kind and not self.sums_exactly(x):
             return None
         if x.dtype == ml_dtypes.bfloat16 and kind in ("max", "min", "argmax") and np.isnan(x).any():
             return None  # ml_dtypes' own reductions lose NaN.
-        axis = self.axes(x) if kind not in ("argmax", "cumsum") else self.random.choice([None, *range(x.ndim)])
+        axis = (
+            self.axes(x)
+            if kind not in ("argmax", "cumsum")
+            else self.random.choice([None, *range(x.ndim)])
+        )
         if kind == "cumsum":
             return f"np.cumsum({name}, {axis})"
         unsigned_zero = " + 0" if kind in ("max", "min") else ""
         return f"np.{kind}({name}, {axis}, keepdims={self.chance(0.7)}){unsigned_zero}"
 
     def key(self, x):
-        choices = [":", ":", ":", "1:", ":-1", "::-1", "::2", "1::3", "0", "-1", "2:5", "None, :", "-2::-2"]
+        choices = [
+            ":",
+            ":",
+            ":",
+            "1:",
+            ":-1",
+            "::-1",
+            "::2",
+            "1::3",
+            "0",
+            "-1",
+            "2:5",
+            "None, :",
+            "-2::-2",
+        ]
         return ", ".join(self.random.choice(choices) for _ in range(x.ndim)) or "..."
 
     def view(self, name, x):
@@ -173,7 +198,9 @@ class Program:
 
     def move(self, name, x):
         axis, (other, _) = self.random.randrange(max(x.ndim, 1)), self.pick()
-        parts = ", ".join(self.random.choice([name, other]) for _ in range(self.random.choice([2, 3, 6, 18])))
+        parts = ", ".join(
+            self.random.choice([name, other]) for _ in range(self.random.choice([2, 3, 6, 18]))
+        )
         widths = [(self.random.randrange(3), self.random.randrange(3)) for _ in range(x.ndim)]
         mode = self.random.choice(["constant", "constant", "edge", "wrap", "reflect", "symmetric"])
         return self.random.choice(
@@ -206,7 +233,12 @@ class Program:
             return f"np.where({name} > 0, {second}, {third})"
         if kind == 1 and x.size * y.size <= MOST_ELEMENTS * x.shape[axis] > 0:
             return f"np.take({name}, ({second} > 0).astype('int32') - 1, {axis})"
-        if kind == 2 and x.ndim and self.sums_exactly(x * x) and x.size * x.shape[0] < 10 * MOST_ELEMENTS:
+        if (
+            kind == 2
+            and x.ndim
+            and self.sums_exactly(x * x)
+            and x.size * x.shape[0] < 10 * MOST_ELEMENTS
+        ):
             return f"{name} @ {name}.T" if x.ndim < 3 and x.dtype != ml_dtypes.bfloat16 else None
         return f"np.take({name}, [0, -1, 0], {axis})" if x.ndim else None
 
@@ -228,12 +260,15 @@ def assert_identical(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if is_float(expected):
         actual, expected = (np.asarray(x, np.float64) for x in (actual, expected))
-        np.testing.assert_array_equal(np.signbit(actual)[expected == 0], np.signbit(expected)[expected == 0])
+        np.testing.assert_array_equal(
+            np.signbit(actual)[expected == 0], np.signbit(expected)[expected == 0]
+        )
     np.testing.assert_array_equal(actual, expected)
 
 
 def check(seed, policy):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        warnings.simplefilter("error", UnstableTraceWarning)
         program = Program(seed)
         scope = {"np": np}
         exec(compile(program.source, f"<program {seed}>", "exec"), scope)
@@ -242,11 +277,19 @@ def check(seed, policy):
             expected = scope["f"](*theirs, 0.5, 3)
             actual = fusec.jit(scope["f"], policy=policy)(*ours, 0.5, 3)
             exact = len(program.results)
-            for got, wanted in zip([*actual[:exact], *ours], [*expected[:exact], *theirs], strict=True):
+            for got, wanted in zip(
+                [*actual[:exact], *ours], [*expected[:exact], *theirs], strict=True
+            ):
                 assert_identical(got, wanted)
             for got, wanted in zip(actual[exact:], expected[exact:], strict=True):
                 # NumPy sums down columns one by one, so its own variance is this far off.
-                np.testing.assert_allclose(got, wanted, rtol=1e-3 if ".var" in program.inexact[0] else 1e-6, atol=1e-37, strict=True)
+                np.testing.assert_allclose(
+                    got,
+                    wanted,
+                    rtol=1e-3 if ".var" in program.inexact[0] else 1e-6,
+                    atol=1e-37,
+                    strict=True,
+                )
         except Exception as error:
             layouts = [(x.dtype.name, x.shape, x.strides) for x in ours]
             error.add_note(f"seed {seed}, policy {policy}, arguments {layouts}\n{program.source}")

@@ -79,7 +79,7 @@ class Cast(Elementwise):
 
     def evaluate(self, *operands: Array) -> Array:
         (source,), target = operands, self.spec.dtype
-        if dtypes.BF16 in (dtypes.BY_NUMPY[source.dtype], target):
+        if dtypes.BF16 in (self.operand_specs[0].dtype, target):
             source = source.astype(np.float32)
         return source.astype(target.numpy)
 

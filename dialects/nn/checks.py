@@ -10,6 +10,8 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.reductions import AnyOf
 from fusec.dialects.tensors import Spec
 
+STATUS = Spec((1,), F32)
+
 
 class StatusOp(Composite):
     """An op from float tensors of any shapes to one f32 of shape [1]."""
@@ -17,7 +19,7 @@ class StatusOp(Composite):
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         for operand in operands:
             require_kind(ew.FLOATS, operand)
-        return [Spec((1,), F32)]
+        return [STATUS]
 
 
 def any_nonfinite(*tensors: Tensor) -> Tensor:

@@ -15,11 +15,11 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.backends.llvm_memory import CACHE_LINE, MemoryAccess
 from fusec.backends.llvm_values import I1, I8, I32, I64, POINTER, VOID, Builder, lanes_of, llvm_type
-from fusec.dialects import loop
+from fusec.dialects import lanewise, loop
 from fusec.dialects.dtypes import BF16, U16
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, round_up
-from fusec.dialects.scalar import PREDICATES, describe
+from fusec.dialects.scalar import describe
 
 KERNEL_TYPE = ir.FunctionType(VOID, [POINTER, POINTER, I64, I64, POINTER])
 LARGEST_STACK_SCRATCH = 1 << 16
@@ -33,17 +33,10 @@ _BINARY = {
     "arith.shrsi": "ashr",
     "arith.shrui": "lshr",
     "arith.negf": "fneg",
-    "arith.select": "select",
+    "loop.select": "select",
     "loop.remf": "frem",
 }
-_CASTS = {
-    **{f"arith.{op}": op for op in ("sitofp", "uitofp", "bitcast")},
-    "arith.extf": "fpext",
-    "arith.truncf": "fptrunc",
-    "arith.trunci": "trunc",
-    "arith.extsi": "sext",
-    "arith.extui": "zext",
-}
+_CASTS = {"arith.bitcast": "bitcast", "arith.extf": "fpext", "arith.truncf": "fptrunc"}
 _INTRINSICS = {
     **{
         f"math.{op}": op
@@ -112,7 +105,7 @@ class _BodyEmitter:
     def _block(self, block: Block) -> None:
         for op in block.ops:
             operands = [self.values[operand] for operand in op.operands]
-            emit = self._loop_op if op.name.startswith("loop.") else self._stock_op
+            emit = self._loop_op if op.name.startswith("loop.") else self._value_op
             if (result := emit(op, operands)) is not None:
                 self.values[op.results[0]] = result
 
@@ -149,10 +142,10 @@ class _BodyEmitter:
             case loop.Local():
                 pass
             case _:
-                return self._stock_op(op, operands)
+                return self._value_op(op, operands)
         return None
 
-    def _stock_op(self, op: Operation, operands: list[ir.Value]) -> ir.Value | None:
+    def _value_op(self, op: Operation, operands: list[ir.Value]) -> ir.Value | None:
         builder, name = self.builder, op.name
         if name in _BINARY:
             return getattr(builder, _BINARY[name])(*operands)
@@ -163,13 +156,12 @@ class _BodyEmitter:
         match op:
             case arith.ConstantOp():
                 return _constant(op)
-            case arith.CmpiOp() | arith.CmpfOp():
-                predicate = PREDICATES[name][op.predicate.value.data]
-                kind = ir.ICMPInstr if isinstance(op, arith.CmpiOp) else ir.FCMPInstr
-                return builder.add_instruction(kind(builder.block, predicate, *operands))
-            case arith.FPToSIOp() | arith.FPToUIOp():
-                whole = getattr(builder, name[6:])(operands[0], llvm_type(op.results[0].type))
-                return builder.freeze(whole)
+            case lanewise.Compare():
+                kind = ir.FCMPInstr if describe(op.operands[0].type)[0].is_float else ir.ICMPInstr
+                return builder.add_instruction(kind(builder.block, op.predicate, *operands))
+            case lanewise.Convert():
+                converted = getattr(builder, op.kind)(operands[0], llvm_type(op.result.type))
+                return builder.freeze(converted) if op.kind.startswith("fpto") else converted
             case vector.BroadcastOp():
                 return builder.spread(operands[0], describe(op.results[0].type)[1])
             case vector.ShuffleOp():

@@ -12,10 +12,11 @@ from fusec.dialects.function import specialize
 from fusec.dialects.fusion import FusionRegion
 from fusec.explain.analysis import explain
 from fusec.explain.report import format_bytes
+from fusec.floor import floor_seconds
 from fusec.frontends.ir import CompiledFunction, as_tuple
 from fusec.runtime.reference import Evaluator
 from fusec.runtime.threads import thread_count
-from fusec.timing import floor_seconds, format_seconds, seconds_per_call
+from fusec.stopwatch import format_seconds, seconds_per_call
 
 
 def _alone(region: FusionRegion) -> tuple[FuncOp, list[SSAValue]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, overload
@@ -24,6 +25,10 @@ from fusec.runtime import entry
 from fusec.runtime.executable import MAX_PLANS, Dispatcher, Executable
 
 MAX_TRACES = 64
+
+
+class UnstableTraceWarning(RuntimeWarning):
+    """A trace did not apply even to the call that it was made from."""
 
 
 class _Overlap(Exception):
@@ -93,8 +98,11 @@ class JitFunction:
         self._latest = variant.script
         first_call = traced.script(variant.dispatcher.run, variant.run_slowly, is_first_call=True)
         result = first_call(args, kwargs)
-        # A trace that does not apply even to its own call changed something that it reads.
-        return self.traced_function(*args, **kwargs) if result is MISS else result
+        if result is not MISS:
+            return result
+        message = f"{self.traced_function} runs uncompiled: something that it reads keeps changing"
+        warnings.warn(message, UnstableTraceWarning, stacklevel=3)
+        return self.traced_function(*args, **kwargs)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
         code = getattr(self.traced_function, "__code__", None)

@@ -13,26 +13,46 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import AddN
 from fusec.dialects.graph.elementwise import COMPARISONS, Add, Cast
 from fusec.dialects.graph.movement import Reshape
-from fusec.dialects.nn.checks import FloatStatus
+from fusec.dialects.nn.checks import STATUS, FloatStatus
 from fusec.fusion.guards import FusionPattern
 from fusec.transforms.patterns import Pattern, PatternPass, Refusal, users
 from fusec.transforms.simplify import uniform_value
+
+_SUMS = (AddN, Add)
+_STATUSES = (FloatStatus, FloatStatusCount)
 
 
 class FuseFloatStatusAddN(FusionPattern[GraphOp]):
     """float_status(a) + float_status(b) + ... is a count. A repeated term counts each time."""
 
-    root = (AddN, Add)
+    root = _SUMS
 
     def rewrite(self, op: GraphOp, rewriter: PatternRewriter) -> None:
-        owners = [operand.owner for operand in op.operands]
-        terms = [owner for owner in owners if isinstance(owner, FloatStatus | FloatStatusCount)]
-        if not terms:
+        if op.spec != STATUS:
             return
-        if len(terms) < len(owners):
-            raise Refusal("not every term is a float status")
-        tensors = [tensor for term in terms for tensor in term.operands]
-        self.fuse(rewriter, [*dict.fromkeys(terms), op], FloatStatusCount, tensors, op.results)
+        if all(_adds_only_statuses(user) for user in users(op.result)) and op.result.has_one_use():
+            return  # The sum that it is a term of takes it in.
+        matched: dict[GraphOp, None] = {}
+        tensors: list[SSAValue] = []
+        pending: list[object] = [op]
+        while pending:
+            term = pending.pop()
+            if isinstance(term, _STATUSES):
+                tensors += term.operands
+            elif isinstance(term, _SUMS) and term not in matched:
+                pending += [operand.owner for operand in reversed(term.operands)]
+            elif any(isinstance(operand.owner, _STATUSES) for operand in op.operands):
+                raise Refusal("not every term is a float status")
+            else:
+                return
+            matched[term] = None
+        ordered = sorted(list(matched)[::-1], key=lambda each: isinstance(each, _SUMS))
+        self.fuse(rewriter, ordered, FloatStatusCount, tensors, op.results)
+
+
+def _adds_only_statuses(op: Operation) -> bool:
+    is_sum = isinstance(op, _SUMS)
+    return is_sum and all(isinstance(x.owner, (*_STATUSES, *_SUMS)) for x in op.operands)
 
 
 class FloatStatusCountToFlag(FusionPattern[FloatStatusCount]):

@@ -59,7 +59,7 @@ class Policy:
         kept = [axis[main] for axis in outer]
         is_negligible = estimate(small.main.size) * NEGLIGIBLE <= estimate(main.size)
         if is_negligible and not large.unreduced_loops() <= set(kept):
-            return "it is read by every row, so is computed once beforehand"
+            return "each element is read all over the next kernel, so it must be finished first"
         rows = product(main.extents[name] for name in kept)
         row = exact_quotient(main.size, rows)
         assert row is not None

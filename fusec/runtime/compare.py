@@ -1,9 +1,8 @@
 """Whether a compiled result agrees with the reference's."""
 
-import ml_dtypes
 import numpy as np
 
-from fusec.dialects.dtypes import BY_NUMPY, Array
+from fusec.dialects.dtypes import BY_NUMPY_NAME, F16, Array
 
 ULPS = 32
 """The room for sums in another order and for math functions, after some ops have passed it on."""
@@ -19,15 +18,13 @@ def mismatch(actual: Array, expected: Array) -> str | None:
     """
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
-    dtype = BY_NUMPY[expected.dtype]
+    dtype = BY_NUMPY_NAME[expected.dtype.name]
     if dtype.is_float:
         got, wanted = actual.astype(np.float64), expected.astype(np.float64)
-        info = ml_dtypes.finfo(dtype.numpy)
-        tolerance = float(info.eps) * (ULPS if dtype.bits >= 32 else NARROW_ULPS)
+        tolerance = 2.0 ** (1 - dtype.precision) * (ULPS if dtype.bits >= 32 else NARROW_ULPS)
         sizes = np.abs(wanted[np.isfinite(wanted)])
-        typical = max(
-            float(np.percentile(sizes, 90)) if sizes.size else 0, float(info.smallest_normal)
-        )
+        smallest = float(np.finfo(np.float16 if dtype is F16 else dtype.working.numpy).tiny)
+        typical = max(float(np.percentile(sizes, 90)) if sizes.size else 0, smallest)
         with np.errstate(all="ignore"):
             wrong = ~np.isclose(got, wanted, tolerance, tolerance * typical, equal_nan=True)
     else:

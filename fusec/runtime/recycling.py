@@ -38,6 +38,11 @@ def _release(capacity: int) -> None:
     _idle[capacity].clear()
 
 
+def release_idle_memory() -> None:
+    for capacity in list(_idle):
+        _release(capacity)
+
+
 def _sweep() -> None:
     while True:
         time.sleep(IDLE_SECONDS)

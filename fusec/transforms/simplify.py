@@ -15,7 +15,7 @@ from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.transforms.common_subexpression_elimination import cse
 
-from fusec.dialects.dtypes import BF16, BOOL, F16, F32, F64, Array, DType, Number
+from fusec.dialects.dtypes import BOOL, Array, DType, Number
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
@@ -35,7 +35,6 @@ from fusec.dialects.tensors import Spec, spec_of
 from fusec.transforms.patterns import Identity, Pattern, apply_patterns, producer
 
 LARGEST_FOLDED = 256
-_SIGNIFICANT_BITS = {BF16: 8, F16: 11, F32: 24, F64: 53}
 
 
 def uniform_value(value: SSAValue | Tensor) -> Number | None:
@@ -147,7 +146,7 @@ def _holds_all(wide: DType, narrow: DType) -> bool:
     if narrow.is_float:
         return wide.is_float and wide.bits > narrow.bits
     if wide.is_float:
-        return narrow.bits <= _SIGNIFICANT_BITS[wide]
+        return narrow.bits <= wide.precision
     return narrow is BOOL or (wide.limits[0] <= narrow.limits[0] and wide.bits > narrow.bits)
 
 

@@ -33,10 +33,10 @@ class TracedArray(NDArrayOperatorsMixin):
     """
 
     def __init__(
-        self, storage: Storage, view: Sequence[Step], steps: Sequence[int], is_scalar: bool = False
+        self, storage: Storage, path: Sequence[Step], steps: Sequence[int], is_scalar: bool = False
     ) -> None:
         self.storage = storage
-        self.view = tuple(view)
+        self.path = tuple(path)
         self.steps = tuple(steps)
         self.is_scalar = is_scalar
         self._read: tuple[Tensor, Tensor] | None = None
@@ -54,11 +54,11 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def viewed(self, step: Step, steps: Sequence[int]) -> TracedArray:
         storage = Storage(self.storage.trace, self.tensor) if self.is_scalar else self.storage
-        return TracedArray(storage, (*self.view, step), steps, self.is_scalar and not steps)
+        return TracedArray(storage, (*self.path, step), steps, self.is_scalar and not steps)
 
     def _along_view(self) -> list[Tensor]:
         values = [self.storage.value]
-        for step in self.view:
+        for step in self.path:
             values.append(step.read(values[-1]))
         return values
 
@@ -77,7 +77,7 @@ class TracedArray(NDArrayOperatorsMixin):
         if self._read == (self.storage.value, value):
             return  # As in the last step of `x[i] += y`.
         part = value
-        for step, whole in zip(reversed(self.view), self._along_view()[-2::-1], strict=True):
+        for step, whole in zip(reversed(self.path), self._along_view()[-2::-1], strict=True):
             value = step.write(whole, value)
         self.storage.replaced = value
         self.storage.trace.mutates = True
@@ -91,6 +91,12 @@ class TracedArray(NDArrayOperatorsMixin):
     @property
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(from_size, self.tensor.shape))
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        if (reshaped := self.reshape(shape)).storage is not self.storage:
+            raise FusecError("this array cannot be given that shape without a copy")
+        self.path, self.steps, self._read = reshaped.path, reshaped.steps, None
 
     @property
     def ndim(self) -> int:

@@ -312,6 +312,17 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     return x[..., line, line]
 
 
+@implements(np.trace)
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    return diagonal(a, offset, axis1, axis2).sum(-1)
+
+
+@implements(np.cross)
+def cross(a: Any, b: Any) -> Any:
+    (ax, ay, az), (bx, by, bz) = (np.moveaxis(as_array(x), -1, 0) for x in (a, b))
+    return stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -1)
+
+
 @implements(np.dot)
 def dot(a: Any, b: Any, out: Any = None) -> Any:
     x, y = as_array(a), as_array(b)

@@ -172,7 +172,7 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
     if selection.pickers:
         view.overwrite(_set_one_in_each_row(selection, value))
     elif not (
-        type(value) is TracedArray and (value.storage, value.view) == (view.storage, view.view)
+        type(value) is TracedArray and (value.storage, value.path) == (view.storage, view.path)
     ):
         view.overwrite(_assigned(value, view.tensor))
 

@@ -111,7 +111,7 @@ class Results:
     def _array(self, array: TracedArray) -> Source:
         """NumPy takes a view, so it costs no kernel and shares memory as it would unjitted."""
         storage = array.storage
-        is_part = any(isinstance(step, Sliced) for step in array.view)
+        is_part = any(isinstance(step, Sliced) for step in array.path)
         if isinstance(storage, InputStorage):
             source = storage.source
         elif is_part and self.sharing[storage] == 1:
@@ -120,7 +120,7 @@ class Results:
             if storage not in self.bases:
                 self.bases[storage] = self._output(storage.value)
             source = self.bases[storage]
-        for step in array.view:
+        for step in array.path:
             source = step.replay(self.trace, source)
         return expression("{}[()]", source) if array.is_scalar else source
 

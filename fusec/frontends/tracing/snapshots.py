@@ -14,7 +14,7 @@ import numpy as np
 from fusec.dialects.errors import FusecError
 from fusec.frontends.tracing.frames import is_library_file
 from fusec.frontends.tracing.script import Script, Source, source_of
-from fusec.frontends.tracing.substitution import RANDOMNESS
+from fusec.frontends.tracing.substitution import RANDOMNESS, Globals
 
 _VALUES = (str, bytes, bool, complex, range, slice, frozenset, np.generic, np.dtype)
 
@@ -57,6 +57,14 @@ def check_unchanged(source: Source, value: Any, name: str, is_users: Callable[[A
         source.check("{} == {}" if hasattr(value, "__self__") else "{} is {}", value)
 
 
+def _is_unseen(frame: FrameType) -> bool:
+    """Not code with stand-ins, nor a method that dataclasses or namedtuple wrote."""
+    if isinstance(frame.f_globals, Globals):
+        return False
+    is_generated = "__create_fn__" in frame.f_code.co_qualname or "_tuple_new" in frame.f_globals
+    return not is_generated
+
+
 @contextmanager
 def guarding_unseen_code(script: Script, is_users: Callable[[Any], bool]) -> Iterator[None]:
     """Guards the globals and closures of any user code that runs without stand-ins.
@@ -77,7 +85,7 @@ def guarding_unseen_code(script: Script, is_users: Callable[[Any], bool]) -> Ite
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
         code, globals_ = frame.f_code, frame.f_globals
-        if type(globals_) is dict and not is_library_file(code.co_filename) and code not in seen:
+        if not is_library_file(code.co_filename) and _is_unseen(frame) and code not in seen:
             seen.add(code)
             for name in globals_.keys() & set(code.co_names):
                 guard(source_of(globals_).item(name), globals_[name], name)

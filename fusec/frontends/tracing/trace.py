@@ -27,10 +27,10 @@ _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 def dtype_of(spelling: Any) -> DType:
-    native = np.dtype(spelling).newbyteorder("=")
-    if native not in dtypes.BY_NUMPY:
-        raise FusecError(f"arrays of {native} are not supported")
-    return dtypes.BY_NUMPY[native]
+    name = np.dtype(spelling).name
+    if name not in dtypes.BY_NUMPY_NAME:
+        raise FusecError(f"arrays of {name} are not supported")
+    return dtypes.BY_NUMPY_NAME[name]
 
 
 class NumPy(Protocol):

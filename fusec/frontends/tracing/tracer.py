@@ -82,7 +82,7 @@ def _trace_once(
     trace = Trace(shapes, dispatch)
     script = trace.script
     home = (getattr(function, "__module__", None) or "__main__").partition(".")[0]
-    captures = Captures(trace, dispatch, home)
+    captures = Captures(trace, dispatch, "__main__" if home in ("numpy", "fusec") else home)
     with trace.activated():
         script.args.check("len({}) == {}", len(args))
         script.kwargs.check("[*{}] == {}" if kwargs else "not {}", list(kwargs))

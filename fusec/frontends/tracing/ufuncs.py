@@ -113,7 +113,9 @@ _FOR_NON_FLOATS: dict[str, Formula] = {
 }
 _FOR_BOOLEANS: dict[str, Formula] = {
     **_FOR_NON_FLOATS,
-    "add": _op(ew.Or), "multiply": _op(ew.And), "absolute": lambda x: x,
+    "add": _op(ew.Or),
+    "multiply": _op(ew.And),
+    "absolute": lambda x: x,
 }
 _COMPARISONS = {op.function.__name__ for op in ew.COMPARISONS}
 

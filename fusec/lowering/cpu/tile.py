@@ -24,11 +24,12 @@ from fusec.dialects.index import (
     minimum,
     names,
     product,
+    substitute,
     variable,
 )
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
-from fusec.lowering.calls import call_to, kernels, launches, substitute_all
+from fusec.lowering.calls import call_to, kernels, launches, size_arguments, substitute_all
 from fusec.lowering.cpu.loop_order import LoopOrder
 from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape, is_local
 from fusec.lowering.cpu.work import estimate_work
@@ -46,7 +47,14 @@ class _Partials:
 
 
 class _Tiler:
-    def __init__(self, kernel: loop.Kernel, shape: TileShape, operands: Sequence[SSAValue]) -> None:
+    def __init__(
+        self,
+        kernel: loop.Kernel,
+        shape: TileShape,
+        operands: Sequence[SSAValue],
+        given: Mapping[str, Index],
+    ) -> None:
+        self.given = given
         self.kernel = kernel
         self.shape = shape
         self.operands = list(operands)
@@ -173,18 +181,18 @@ class _Tiler:
         total, result = Total.of(op), self.operands[op.buffer.index]
         counts = tuple(self.shape.tasks(axis) for axis in across)
         slot = dot((self.task[axis] for axis in across), dense_strides(counts))
-        size = spec_of(result).size
+        size, count = spec_of(result).size, substitute(product(counts), self.given)
         storage = [
             host.Alloc.make(
                 (),
-                [tensor_type(Spec((product(counts), size), part))],
+                [tensor_type(Spec((count, size), part))],
                 op.location,
                 strides=(size, 1),
             ).result
             for part in total.parts
         ]
         self.operands += storage
-        self.partials.append(_Partials(total, product(counts), result, storage))
+        self.partials.append(_Partials(total, count, result, storage))
         buffers = [loop.add_buffer(self.kernel.body, part) for part in total.parts]
         return buffers, slot * size + op.at
 
@@ -244,9 +252,10 @@ def _combining_kernel(symbol: str, partials: _Partials) -> loop.Kernel:
 
 def _tile(kernel: loop.Kernel, call: host.Call, sizes: Sizes, splits: bool) -> list[_Partials]:
     """Tiles the kernel and replaces its call."""
-    tiler = _Tiler(kernel, choose_tile_shape(kernel, sizes, splits), call.operands)
+    given = size_arguments(kernel, call)
+    tiler = _Tiler(kernel, choose_tile_shape(kernel, sizes, splits), call.operands, given)
     tiler.run()
-    Rewriter.replace_op(call, call_to(kernel, tiler.operands))
+    Rewriter.replace_op(call, call_to(kernel, tiler.operands, given))
     return tiler.partials
 
 

@@ -29,7 +29,7 @@ MIN_RUN = 256
 WIDEST_VECTOR = 64
 MIN_TASKS = 8
 MAX_CHUNKS = 64
-MIN_CHUNK_ROWS = 4 * BLOCK
+MIN_CHUNK_ROWS = 8 * BLOCK
 """A chunk's partial results cost as much as a few rows, so it needs many more than that."""
 
 

@@ -1,35 +1,14 @@
-"""Times calls, and measures the floor: the least time that some work could take on this machine."""
+"""Measures the floor: the least time that some work could take on this machine."""
 
-import statistics
-import time
-from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
 
 from fusec.frontends.ir import CompiledFunction, compile
+from fusec.stopwatch import seconds_per_call
 
 _VECTOR = "tensor<?xf32, #graph.dims<N>>"
-_SAMPLE_SECONDS = 2e-3
 _PEAK_CHAINS, _PEAK_DEPTH = 8, 16
-
-
-def seconds_per_call(call: Callable[[], object], budget: float = 0.2) -> float:
-    """The median over batches of calls, after a warm-up."""
-    call()
-    count = 1
-    samples: list[float] = []
-    deadline = time.perf_counter() + budget
-    while len(samples) < 5 or time.perf_counter() < deadline:
-        started = time.perf_counter()
-        for _ in range(count):
-            call()
-        elapsed = time.perf_counter() - started
-        if elapsed < _SAMPLE_SECONDS and not samples:
-            count *= 4
-        else:
-            samples.append(elapsed / count)
-    return statistics.median(samples)
 
 
 @cache
@@ -76,10 +55,3 @@ def floor_seconds(bytes_read: int, bytes_written: int, instructions: int = 0) ->
     paired = min(bytes_read, bytes_written)
     moving = 2 * paired * copy + (bytes_read - paired) * read + (bytes_written - paired) * write
     return max(moving, instructions * _seconds_per_instruction())
-
-
-def format_seconds(seconds: float) -> str:
-    for unit, scale in (("us", 1e6), ("ms", 1e3)):
-        if seconds * scale < 999.5:
-            return f"{seconds * scale:.3g} {unit}"
-    return f"{seconds:.3g} s"

@@ -1,0 +1,170 @@
+"""Runs workloads for one contender. Each contender has a process to itself."""
+
+import ctypes
+import gc
+import importlib
+import os
+import re
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from workload import WORKLOADS, Random
+
+from fusec.stopwatch import seconds_per_call
+
+for module in ("founding", "networks", "science"):
+    importlib.import_module(module)
+
+PEERS = ("eager", "inductor", "jax", "numexpr", "loop")
+SAMPLED = 4099
+
+
+def applies(contender, workload):
+    if contender == "jit":
+        return "fusec" in workload.spellings
+    return contender not in ("numexpr", "loop") or contender in workload.spellings
+
+
+def _function(workload, xp, arrays, *spellings):
+    for spelling in spellings:
+        if spelling in workload.spellings:
+            return workload.spellings[spelling](*arrays)
+    return workload.formula(xp)
+
+
+def _fusec(workload, arrays, from_ir=True):
+    import fusec
+
+    if from_ir and "fusec" in workload.spellings:
+        return partial(workload.spellings["fusec"](*arrays), *arrays)
+    return partial(fusec.jit(workload.formula(np)), *arrays)
+
+
+def _eager(workload, arrays):
+    import torch
+
+    return partial(
+        _function(workload, torch, arrays, "eager", "torch"), *map(torch.from_numpy, arrays)
+    )
+
+
+def _inductor(workload, arrays):
+    import torch
+
+    torch.compiler.reset()
+    compiled = torch.compile(_function(workload, torch, arrays, "torch"), dynamic=False)
+    return partial(compiled, *map(torch.from_numpy, arrays))
+
+
+def _jax(workload, arrays):
+    import jax
+
+    jax.config.update("jax_enable_x64", any(x.dtype == np.float64 for x in arrays))
+    compiled = jax.jit(
+        _function(workload, jax.numpy, arrays, "jax"), donate_argnums=workload.updates
+    )
+    state = jax.block_until_ready([jax.numpy.array(x) for x in arrays])
+
+    def call():
+        results = compiled(*state)
+        if not isinstance(results, tuple):
+            return results.block_until_ready()
+        results[0].block_until_ready()
+        state[: len(workload.updates)] = results[: len(workload.updates)]
+        return results
+
+    return call
+
+
+def _loop(workload, arrays):
+    """Free to reorder sums and assume no NaN, and threaded where there is enough to do."""
+    import numba
+
+    is_large = arrays[0].size > 1000
+    loop = _function(workload, np, arrays, "loop")
+    return partial(numba.njit(loop, parallel=is_large, fastmath=True, error_model="numpy"), *arrays)
+
+
+def _reference(workload, arrays):
+    widened = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays]
+    return partial(workload.formula(np), *widened)
+
+
+BUILDERS = {
+    "fusec": _fusec,
+    "jit": partial(_fusec, from_ir=False),
+    "eager": _eager,
+    "inductor": _inductor,
+    "jax": _jax,
+    "numexpr": lambda workload, arrays: partial(
+        _function(workload, np, arrays, "numexpr"), *arrays
+    ),
+    "loop": _loop,
+    "reference": _reference,
+}
+
+
+def _memory(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _sample(result):
+    """Evenly spread elements of each result, which are enough to tell a wrong program."""
+    arrays = map(np.asarray, result if isinstance(result, tuple | list) else [result])
+    return [
+        x.flat[np.linspace(0, x.size - 1, SAMPLED, dtype=int)].astype(np.float64) for x in arrays
+    ]
+
+
+class Contender:
+    def __init__(self, name):
+        self.name = name
+        self.call = None
+
+    def prepare(self, workload_name, size):
+        """Makes the first call. Gives its time, the most memory that it added, and its results."""
+        self.release()
+        workload = WORKLOADS[workload_name]
+        self.arrays = workload.inputs(Random(), *workload.sizes[size])
+        started = time.perf_counter()
+        self.call = BUILDERS[self.name](workload, self.arrays)
+        if self.name == "jax":
+            started = time.perf_counter()  # Copying the inputs is no part of compiling.
+        Path("/proc/self/clear_refs").write_text("5")
+        baseline = _memory("VmRSS")
+        result = self.call()
+        return time.perf_counter() - started, _memory("VmHWM") - baseline, _sample(result)
+
+    def release(self):
+        self.call = self.arrays = None
+        if self.name in ("fusec", "jit"):
+            from fusec.runtime.recycling import release_idle_memory
+
+            release_idle_memory()
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+
+    def time(self, budget):
+        return seconds_per_call(self.call, budget)
+
+    def floor(self):
+        """From the arrays that go in and come out, and the arithmetic that fusec counts."""
+        from fusec.floor import floor_seconds
+
+        result = self.call()
+        written = sum(x.nbytes for x in (result if isinstance(result, tuple) else [result]))
+        instructions = sum(k.instructions for k in self.call.func.explain(*self.arrays).kernels)
+        return floor_seconds(sum(x.nbytes for x in self.arrays), written, instructions)
+
+
+def serve(name, connection, environment):
+    os.environ.update(environment)
+    contender = Contender(name)
+    while request := connection.recv():
+        method, *arguments = request
+        try:
+            connection.send(getattr(contender, method)(*arguments))
+        except Exception as error:
+            connection.send(RuntimeError(f"{name}: {type(error).__name__}: {error}"))

@@ -1,0 +1,166 @@
+"""Times fusec beside its peers, on the same data and the same number of threads.
+
+    python benchmarks/run.py [--suite NAME] [--only PATTERN] [--json FILE]
+
+It needs Linux and the `bench` extra. docs/performance.md explains the method and the columns.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import signal
+import statistics
+import sys
+import tempfile
+
+import numpy as np
+from contenders import PEERS, WORKLOADS, applies, serve
+
+from fusec.stopwatch import format_seconds
+
+OURS = ("fusec", "jit")
+TOLERANCE = 1e-3
+NEAR_FLOOR = 0.85
+
+
+class Process:
+    """A contender that is stopped between requests, so that its idle threads cannot spin."""
+
+    def __init__(self, name, environment):
+        self.connection, theirs = multiprocessing.Pipe()
+        context = multiprocessing.get_context("spawn")
+        self.process = context.Process(target=serve, args=(name, theirs, environment))
+        self.process.start()
+
+    def ask(self, *request):
+        os.kill(self.process.pid, signal.SIGCONT)
+        self.connection.send(request)
+        answer = self.connection.recv()
+        os.kill(self.process.pid, signal.SIGSTOP)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+def check(name, actual, expected):
+    for got, wanted in zip(actual, expected, strict=True):
+        if not np.allclose(got, wanted, TOLERANCE, TOLERANCE * np.abs(wanted).mean()):
+            raise SystemExit(f"{name} is wrong by {np.abs(got - wanted).max()}")
+
+
+def measure(processes, workload, size, options):
+    *_, expected = processes["reference"].ask("prepare", workload.name, size)
+    processes["reference"].ask("release")
+    names = [name for name in processes if name != "reference" and applies(name, workload)]
+    row = {"workload": workload.name, "suite": workload.suite, "size": size}
+    row |= {"first_call": {}, "memory": {}}
+    for name in names:
+        first, memory, results = processes[name].ask("prepare", workload.name, size)
+        check(f"{name} on {workload.name} {size}", results, expected)
+        row["first_call"][name], row["memory"][name] = first, memory
+    rounds = [
+        {n: processes[n].ask("time", options.budget) for n in names} for _ in range(options.rounds)
+    ]
+    row["seconds"] = {name: statistics.median(each[name] for each in rounds) for name in names}
+    row["floor"] = processes["fusec"].ask("floor")
+    for name in names:
+        processes[name].ask("release")
+    return row
+
+
+def speedup(row):
+    peers = [row["seconds"][name] for name in PEERS if name in row["seconds"]]
+    return min(peers, default=np.nan) / row["seconds"]["fusec"]
+
+
+def of_floor(row):
+    return row["floor"] / row["seconds"]["fusec"]
+
+
+def print_row(cells):
+    name, size, *rest = cells
+    print(f"{name:25}{size:>15}" + "".join(f"{cell:>10}" for cell in rest), flush=True)
+
+
+def show(row, names):
+    times = [format_seconds(row["seconds"][n]) if n in row["seconds"] else "-" for n in names]
+    ratios = f"{speedup(row):.2f}x", format_seconds(row["floor"]), f"{of_floor(row):.0%}"
+    costs = format_seconds(row["first_call"]["fusec"]), f"{row['memory']['fusec'] / 1e6:.1f} MB"
+    print_row([row["workload"], row["size"], *times, *ratios, *costs])
+
+
+def summarize(suite, rows):
+    ratios = [speedup(row) for row in rows]
+    met = sum(speedup(row) >= 2 or of_floor(row) >= NEAR_FLOOR for row in rows)
+    print(
+        f"\n{suite}: {statistics.geometric_mean(ratios):.2f}x the fastest peer (geometric mean of "
+        f"{len(rows)}), worst {min(ratios):.2f}x; {met} are at 2x or within 15% of the floor"
+    )
+    for name in (*OURS, *PEERS):
+        if timed := [row for row in rows if name in row["seconds"]]:
+            slower = statistics.geometric_mean(
+                r["seconds"][name] / r["seconds"]["fusec"] for r in timed
+            )
+            first = statistics.median(row["first_call"][name] for row in timed)
+            memory = sum(r["memory"][name] for r in timed) / max(
+                sum(r["memory"]["fusec"] for r in timed), 1
+            )
+            print(
+                f"  {name:9} {slower:5.2f}x fusec's time, {memory:.2f}x its peak memory, "
+                f"median first call {format_seconds(first)}"
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--suite", choices=sorted({w.suite for w in WORKLOADS.values()}))
+    parser.add_argument("--only", default="", help="a regular expression for 'workload size'")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--budget", type=float, default=0.08, help="seconds of timing in a round")
+    parser.add_argument("--json", help="also write every figure to this file")
+    options = parser.parse_args()
+
+    names, rows = [*OURS, *options.peers], []
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
+    with tempfile.TemporaryDirectory() as empty:
+        processes = {
+            name: Process(
+                name,
+                {
+                    f"{prefix}_NUM_THREADS": str(options.threads)
+                    for prefix in ("FUSEC", "OMP", "NUMBA", "NUMEXPR")
+                }
+                | {
+                    "FUSEC_CACHE_DIR": f"{empty}/{name}",
+                    "TORCHINDUCTOR_CACHE_DIR": f"{empty}/{name}",
+                }
+                | {"TORCHINDUCTOR_COMPILE_THREADS": "1"},
+            )
+            for name in (*names, "reference")
+        }
+        try:
+            print_row(
+                ["workload", "size", *names, "speed-up", "floor", "of floor", "1st call", "memory"]
+            )
+            for workload in WORKLOADS.values():
+                for size in workload.sizes:
+                    chosen = re.search(options.only, f"{workload.name} {size}")
+                    if chosen and options.suite in (None, workload.suite):
+                        rows.append(measure(processes, workload, size, options))
+                        show(rows[-1], names)
+        finally:
+            for process in processes.values():
+                process.process.kill()
+    for suite in dict.fromkeys(row["suite"] for row in rows if options.peers):
+        summarize(suite, [row for row in rows if row["suite"] == suite])
+    if options.json:
+        with open(options.json, "w") as file:
+            json.dump(rows, file, indent=1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

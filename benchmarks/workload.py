@@ -1,0 +1,76 @@
+"""What a benchmark is: some inputs, and a way for each contender to compute on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+WORKLOADS = {}
+
+
+@dataclass
+class Workload:
+    name: str
+    suite: str
+    sizes: dict[str, tuple]
+    inputs: Callable
+    """From a source of random arrays and one of the sizes, to the arguments."""
+    formula: Callable
+    """From an array module (NumPy, torch or jax.numpy) to the function."""
+    spellings: dict[str, Callable] = field(default_factory=dict)
+    """Builders of the function as a contender's users would write it, where that differs."""
+    updates: tuple[int, ...] = ()
+    """The arguments that are updated in place. JAX returns new values for them instead."""
+
+    def spelt(self, contender):
+        """Decorates a builder, which takes the arguments and imports what it needs."""
+
+        def register(builder):
+            self.spellings[contender] = builder
+            return builder
+
+        return register
+
+
+def workload(suite, inputs, updates=(), name=None, **sizes):
+    def register(formula):
+        made = Workload(name or formula.__name__, suite, sizes, inputs, formula, updates=updates)
+        WORKLOADS[made.name] = made
+        return made
+
+    return register
+
+
+class Random:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def normal(self, *shape, dtype=np.float32):
+        return self.generator.standard_normal(shape, dtype)
+
+    def uniform(self, low, high, *shape, dtype=np.float32):
+        return self.generator.random(shape, dtype) * (high - low) + low
+
+    def integers(self, high, *shape, dtype=np.int64):
+        return self.generator.integers(high, size=shape, dtype=dtype)
+
+
+def normals(count, dtype=np.float32):
+    return lambda random, *shape: [random.normal(*shape, dtype=dtype) for _ in range(count)]
+
+
+def rows_and_vectors(full, vectors):
+    return lambda random, *shape: [
+        *normals(full)(random, *shape),
+        *normals(vectors)(random, shape[-1]),
+    ]
+
+
+def erf(xp):
+    if xp is np:
+        from scipy.special import erf
+    elif xp.__name__ == "torch":
+        erf = xp.erf
+    else:
+        from jax.scipy.special import erf
+    return erf

@@ -1,0 +1,32 @@
+"""Times calls."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+_SAMPLE_SECONDS = 2e-3
+
+
+def seconds_per_call(call: Callable[[], object], budget: float = 0.2) -> float:
+    """The median over batches of calls, after a warm-up."""
+    call()
+    count = 1
+    samples: list[float] = []
+    deadline = time.perf_counter() + budget
+    while len(samples) < 5 or time.perf_counter() < deadline:
+        started = time.perf_counter()
+        for _ in range(count):
+            call()
+        elapsed = time.perf_counter() - started
+        if elapsed < _SAMPLE_SECONDS and not samples:
+            count *= 4
+        else:
+            samples.append(elapsed / count)
+    return statistics.median(samples)
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, scale in (("us", 1e6), ("ms", 1e3)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.3g} s"

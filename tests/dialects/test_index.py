@@ -1,0 +1,82 @@
+"""The index algebra against plain integer arithmetic."""
+
+import itertools
+import operator
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from xdsl.context import Context
+from xdsl.parser import Parser
+
+from fusec.dialects.index import coefficient, evaluate, maximum, minimum, variable
+from fusec.dialects.literals import parse_index
+from fusec.dialects.ranges import is_nonnegative, simplify
+
+i, j, N, M = map(variable, "ijNM")
+EXTENTS = {"i": 2 * N, "j": 3}
+POINTS = [
+    {"N": n, "M": m, "i": at, "j": other}
+    for n, m, other in itertools.product((1, 2, 5), (1, 4), range(3))
+    for at in range(2 * n)
+]
+OPERATORS = {
+    operator.add: operator.add,
+    operator.sub: operator.sub,
+    operator.mul: operator.mul,
+    minimum: min,
+    maximum: max,
+}
+DIVISORS = st.sampled_from([1, 2, 3, 6, N, 2 * N, N + 1, N * M])
+
+
+def leaf(value):
+    return value, lambda point: evaluate(value, point)
+
+
+def combined(function, plain, left, right):
+    return function(left[0], right[0]), lambda point: plain(left[1](point), right[1](point))
+
+
+def extend(children):
+    ordinary = st.tuples(st.sampled_from(list(OPERATORS.items())), children, children)
+    division = st.tuples(st.sampled_from([operator.floordiv, operator.mod]), children, DIVISORS)
+    return ordinary.map(lambda t: combined(*t[0], t[1], t[2])) | division.map(
+        lambda t: combined(t[0], t[0], t[1], leaf(t[2]))
+    )
+
+
+EXPRESSIONS = st.recursive(
+    (st.integers(-7, 7) | st.sampled_from([i, j, N, M])).map(leaf), extend, max_leaves=6
+)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(EXPRESSIONS)
+def test_building_simplifying_and_printing_keep_the_value(drawn):
+    expression, plain = drawn
+    simplified = simplify(expression, EXTENTS)
+    values = [plain(point) for point in POINTS]
+    assert [evaluate(expression, point) for point in POINTS] == values
+    assert [evaluate(simplified, point) for point in POINTS] == values
+    assert min(values) >= 0 or not is_nonnegative(expression, EXTENTS)
+    assert parse_index(Parser(Context(), str(expression))) == expression
+
+
+def test_digits_add_up_again():
+    assert (
+        i // (N * M) * N * M + i // M % N * M + i % M == i + (i // M // N - i // (N * M)) * -N * M
+    )
+    assert i // N * N + i % N == i
+
+
+def test_ranges_cancel_a_reshape():
+    assert simplify((3 * i + j) // 3, EXTENTS) == i
+    assert simplify((3 * i + j) % 3, EXTENTS) == j
+    assert simplify((2 * N * j + i) // (2 * N), EXTENTS) == j
+    assert simplify((3 * i + j) // 6, EXTENTS) == i // 2
+
+
+def test_coefficient_is_only_for_linear_variables():
+    assert coefficient(N * i + j, "i") == N
+    assert coefficient(i // 2, "i") is None
+    assert coefficient(i * i, "i") is None

@@ -1,0 +1,116 @@
+"""Each NumPy function that can be traced, against NumPy."""
+
+import math
+
+import numpy as np
+import pytest
+from support import assert_close, check_close, check_exact
+
+import fusec
+from fusec import nn
+
+EXACT = """
+np.where(a > 0, a, 0.5), np.select([a > 1, a < 0], [a, b], 7), np.clip(a, b, 1), a.clip(max=0.5)
+np.round(a, 2), np.round(a), np.nan_to_num(a / np.floor(b)), np.copysign(a, b), np.signbit(a)
+np.fmax(a, np.sqrt(b)), np.fmin(np.sqrt(a), b), np.heaviside(a, b), np.reciprocal(a), *divmod(a, b)
+np.logical_xor(a > 0, b > 0), (a > 0) + (b > 0), np.isclose(a, b, atol=0.5), np.isposinf(a / 0)
+np.stack([a, b], 1), np.hstack([a, b]), np.vstack([a, b[0]]), np.dstack([a, b]), np.column_stack([a[0], b[0]])
+np.concatenate([a, b], None), np.append(a, b, 0), np.array([a[0], b[1]]), np.array([a[0, 0], 1.0])
+*np.split(a, 3, 1), *np.array_split(a, 4, 1), *np.hsplit(a, [1, 4]), *np.unstack(a[:2])
+np.moveaxis(a[None], 0, -1), np.expand_dims(a, (0, 2)), np.squeeze(a[:1]), a.swapaxes(0, 1), a.mT
+np.flip(a), np.fliplr(a), np.flipud(a), np.rot90(a), a.T.ravel(), a.flatten(), a.reshape(6, 5, order="F")
+np.roll(a, 8), np.roll(a, (1, -2), (0, 1)), np.repeat(a, 3), np.tile(a, (2, 1, 2)), np.atleast_3d(a)
+np.pad(a, (1, 2), constant_values=3), np.pad(a, 1, constant_values=(1, 2)), np.pad(a, 9, "reflect")
+np.tril(a), np.triu(a, 1), a.diagonal(1), np.diff(a), np.diff(a, 2, 0), np.outer(a[0], b[1])
+a[i], a[:, i], a[i, i], a[i[:, None], i], a[None, 1, i], a[[0, -1]], a[..., [True, False] * 3]
+a[None][0, :, i], a[None][:, i, None, i], a[i[0]], np.take(a, i), np.take_along_axis(a, (a > 0) * 2, 1)
+a[4:1:-1, -100:100], a[3:1], a[-1, -1], a[..., None, 0], np.eye(5, dtype="f4")[i], np.arange(len(a)) + i[0]
+np.zeros_like(a), np.ones(a.shape), np.full((2, 6), b[0]), np.linspace(0, 1, a.shape[1]) + a
+*np.meshgrid(a[0], b[:, 0]), *np.broadcast_arrays(a[0], b), np.subtract.outer(a[0], b[0])
+a.max(0), np.amin(a, (0, 1), keepdims=True), a.argmax(0), np.argmin(a), np.ptp(a, 1), a.max(initial=9)
+(a > 0).any(0), np.all(a, 1), np.count_nonzero(a > 0, 0), (a > 0).sum(), np.cumsum(i), np.maximum.reduce(a)
+np.nanmax(np.sqrt(a), 0), np.nanmin(np.sqrt(a)), i @ i, i**2, 2**i, -i // 2, np.polyval([2, 0, 1], a)
+"""
+CLOSE = """
+a.sum(), a.prod(0), a.mean((0, 1)), a.var(1, ddof=1), np.std(a, 0), i.mean(), np.sum(a, where=b > 0)
+np.cumsum(a), a.cumsum(0), np.cumprod(a, 1), np.average(a, 1, abs(b[0])), np.trace(a)
+np.nansum(np.sqrt(a), 0), np.nanmean(np.sqrt(a)), np.linalg.norm(a), np.linalg.norm(a, 1, 0), np.linalg.norm(a, 3, 1)
+a @ b.T, a[0] @ b.T, a[None] @ b[0], np.dot(a, b[0]), np.vdot(a, b), np.inner(a, b), np.tensordot(a, b, 2)
+np.einsum("ij,kj->ik", a, b), np.einsum("...j,j", a, b[0]), np.einsum("ij,kj,k", a, b, a[:, 0])
+np.cross(a[:, :3], b[:, 3:]), *np.gradient(a), np.trapezoid(a), np.sinc(a), np.kron(a[:2], b[:2])
+np.hypot(a, b), np.logaddexp(a, b), np.deg2rad(a), np.degrees(a), abs(a) ** b, a**3, 2**a, abs(a) ** 0.5
+np.exp(a), np.expm1(a), np.log(a), np.log1p(a), np.tanh(a), np.sin(a), np.cos(a), np.arctan2(a, b)
+"""
+
+
+def function_of(line):
+    return eval(f"lambda a, b, i: ({line},)", {"np": np})
+
+
+@pytest.mark.parametrize("line", EXACT.strip().splitlines())
+def test_exact(normal, line):
+    check_exact(function_of(line), normal(5, 6), normal(5, 6), np.array([3, 0, 4, 3]))
+
+
+@pytest.mark.parametrize("line", CLOSE.strip().splitlines())
+def test_close(normal, line):
+    check_close(function_of(line), normal(5, 6), normal(5, 6), np.array([3, 0, 4, 3]))
+
+
+def test_one_update_in_each_row(normal):
+    def gradient(p, labels):
+        p = p.copy()
+        p[np.arange(len(p)), labels] -= 1
+        return p
+
+    check_exact(gradient, normal(7, 5), np.array([0, 4, -1, 2, 2, 1, 3]))
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def normal_cdf(x):
+    return 0.5 + 0.5 * np.vectorize(math.erf)(x / math.sqrt(2))
+
+
+NN = {
+    "relu": (lambda x, v: nn.relu(x), lambda x, v: x * (x > 0)),
+    "sigmoid": (lambda x, v: nn.sigmoid(x), lambda x, v: 0.5 + 0.5 * np.tanh(x / 2)),
+    "silu": (lambda x, v: nn.silu(x), lambda x, v: x / (1 + np.exp(-x))),
+    "softplus": (lambda x, v: nn.softplus(x), lambda x, v: np.log(1 + np.exp(x))),
+    "gelu": (lambda x, v: nn.gelu(x), lambda x, v: x * normal_cdf(x)),
+    "gelu by tanh": (
+        lambda x, v: nn.gelu(x, "tanh"),
+        lambda x, v: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    ),
+    "softmax": (lambda x, v: nn.softmax(x, 0), lambda x, v: softmax(x.T).T),
+    "log_softmax": (lambda x, v: nn.log_softmax(x), lambda x, v: np.log(softmax(x))),
+    "logsumexp": (lambda x, v: nn.logsumexp(x), lambda x, v: np.log(np.exp(x).sum())),
+    "cross_entropy": (
+        lambda x, v: nn.cross_entropy(x, np.arange(9) * 2),
+        lambda x, v: -np.log(softmax(x))[np.arange(9), np.arange(9) * 2],
+    ),
+    "layer_norm": (
+        lambda x, v: nn.layer_norm(x, v, -v),
+        lambda x, v: (x - x.mean(1)[:, None]) / np.sqrt(x.var(1)[:, None] + 1e-5) * v - v,
+    ),
+    "rms_norm": (
+        lambda x, v: nn.rms_norm(x, v, eps=0.5),
+        lambda x, v: x / np.sqrt((x**2).mean(1)[:, None] + 0.5) * v,
+    ),
+    "batch_norm in inference": (
+        lambda x, v: nn.batch_norm(x, v, -v, v, v * v, training=False, eps=0.5)[0],
+        lambda x, v: (x - v) / np.sqrt(v * v + 0.5) * v - v,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NN)
+def test_nn_functions_run_jitted_and_not(normal, name):
+    function, formula = NN[name]
+    x, v = normal(9, 200), normal(200)
+    expected = formula(x.astype(np.float64), v.astype(np.float64))
+    for result in (function(x, v), fusec.jit(function)(x, v)):
+        assert result.dtype == np.float32
+        assert_close(result, expected)

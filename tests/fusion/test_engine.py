@@ -1,0 +1,123 @@
+"""Kernel counts of real blocks beside their values, so that a lost fusion fails without timing."""
+
+import numpy as np
+import pytest
+import random_programs
+from support import assert_same, check_close, check_exact
+
+import fusec
+from fusec.backends import engine
+
+
+def softmax(x, axis=-1):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def layer_norm(x, gamma):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * (1 + gamma)
+
+
+def layer_norm_grad(dy, x, gamma):
+    inv_std = 1 / x.std(-1, keepdims=True)
+    normalized, h = (x - x.mean(-1, keepdims=True)) * inv_std, dy * gamma
+    inner = h - h.mean(-1, keepdims=True) - normalized * (h * normalized).mean(-1, keepdims=True)
+    return inner * inv_std, (dy * normalized).sum(0), dy.sum(0)
+
+
+def group_norm(x):
+    groups = x.reshape(x.shape[0], 4, -1)
+    return ((groups - groups.mean(-1, keepdims=True)) / groups.std(-1, keepdims=True)).reshape(
+        x.shape
+    ) * 2
+
+
+def channel_norm(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / x.std(axes, keepdims=True)
+
+
+def rotate(q, cos):
+    first, second = np.split(q, 2, -1)
+    return q * cos + np.concatenate([-second, first], -1)
+
+
+def laplacian(u):
+    padded = np.pad(u, 1, "edge")
+    return padded[2:, 1:-1] + padded[:-2, 1:-1] + np.roll(u, 1, 1) + np.roll(u, -1, 1) - 4 * u
+
+
+def swish_and_gate(x):
+    gate = 1 / (1 + np.exp(-x))
+    return x * gate, gate
+
+
+BLOCKS = {
+    "softmax": (softmax, [(300, 1000)], 1),
+    "softmax of short rows": (softmax, [(5003, 5)], 1),
+    "softmax of rows longer than the cache": (softmax, [(5, 300_007)], 1),
+    "softmax of a middle axis": (lambda x: softmax(x, 1), [(3, 21, 1001)], 1),
+    "softmax of one long vector": (softmax, [(300_007,)], 3),
+    "layer norm": (layer_norm, [(7, 43, 771), (771,)], 1),
+    "layer norm gradient": (layer_norm_grad, [(1003, 300), (1003, 300), (300,)], 1),
+    "group norm": (group_norm, [(3, 20, 19, 21)], 1),
+    "batch norm, channels first": (lambda x: channel_norm(x, (0, 2)), [(9, 20, 500)], 1),
+    "batch norm, channels last": (lambda x: channel_norm(x, (0, 1)), [(9, 500, 20)], 2),
+    "rotary embedding": (rotate, [(3, 50, 64), (50, 64)], 1),
+    "stencil": (laplacian, [(131, 257)], 1),
+    "shared intermediate": (swish_and_gate, [(1000,)], 1),
+    "siblings": (lambda x: (x.sum(), x.min(), x.max(), (x * x).mean()), [(100_003,)], 1),
+    "row and column": (lambda x: (x.sum(0), x.sum(1)), [(1003, 2051)], 1),
+    "transposed operand": (lambda a, b: a.T * 2 + b, [(211, 307), (307, 211)], 1),
+    "independent": (lambda a, b: (a + 1, np.exp(b)), [(1000,), (30, 50)], 1),
+    "views alone": (lambda a: (a.T, a[1:].reshape(-1)), [(30, 50)], 0),
+    "barrier": (lambda a: fusec.barrier(a + 1) * 2, [(1000,)], 2),
+    "matmul with an epilogue": (lambda a, b: np.maximum(a @ b, 0), [(37, 129), (129, 67)], 1),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_block(normal, name):
+    function, shapes, kernels = BLOCKS[name]
+    check_close(function, *(normal(*shape) for shape in shapes), kernels=kernels)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_program(seed):
+    random_programs.check(seed, ("profit", "all", "profit", "all", "none")[seed % 5])
+
+
+def test_equal_bodies_are_compiled_once(normal):
+    @fusec.jit
+    def step(weights, gradients, rate):
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight -= rate * np.abs(gradient)
+
+    shapes = [(n, 3 + n % 5) for n in range(10, 50)]
+    weights, gradients = ([normal(*shape) for shape in shapes] for _ in range(2))
+    expected = [w - 0.5 * np.abs(g) for w, g in zip(weights, gradients, strict=True)]
+    fusec.jit(np.negative)(normal(1_000_000))
+    before = engine.compiled_count
+    step(weights, gradients, 0.5)
+    assert engine.compiled_count == before + 1
+    assert len(step.explain(weights, gradients, 0.5).kernels) == 1
+    assert_same(tuple(weights), tuple(expected))
+
+
+def test_long_chain(normal):
+    def chain(x):
+        for step in range(400):
+            x = np.abs(x) * 0.75 - x / (2 + step % 3)
+        return x
+
+    check_exact(chain, normal(67))
+
+
+@pytest.mark.parametrize("policy", ["profit", "all", "none"])
+def test_swapping_two_arguments(normal, policy):
+    def swap(a, b):
+        a[...], b[...] = b.copy(), a.copy()
+
+    a, b = normal(50_000), normal(50_000)
+    expected = b.copy(), a.copy()
+    fusec.jit(swap, policy=policy)(a, b)
+    assert_same((a, b), expected)
