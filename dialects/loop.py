@@ -121,12 +121,14 @@ class Nest(Scope):
     """Perfectly nested `loops`, outermost first.
 
     The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
+    A nest that only transposes names the loop that runs across the lanes that it stores, `turned`.
     """
 
     name = "loop.nest"
     loops = param(PAIRS, ())
     vector = optional(NAME)
     unroll = param(NAMES, ())
+    turned = optional(NAME)
 
     @property
     def extents(self) -> dict[str, Index]:

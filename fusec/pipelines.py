@@ -12,6 +12,7 @@ from fusec.fusion.fill_mul import FuseFillMultiply
 from fusec.fusion.float_status import FuseFloatStatus
 from fusec.fusion.policy import Policy
 from fusec.fusion.regions import FuseRegions
+from fusec.lowering.cpu.streaming import CpuStream
 from fusec.lowering.cpu.tile import CpuTile
 from fusec.lowering.cpu.vectorize import CpuVectorize
 from fusec.lowering.math.expand import ExpandMath
@@ -51,7 +52,7 @@ class ScheduleForCpu(Pipeline):
     policy: str = Policy.name
 
     def passes(self) -> Sequence[ModulePass]:
-        return [LowerToLoops(self.policy), CpuTile(), ShareKernels()]
+        return [LowerToLoops(self.policy), CpuTile(), CpuStream(), ShareKernels()]
 
 
 @dataclass(frozen=True)
@@ -69,5 +70,5 @@ class LowerToCpu(Pipeline):
 PASSES: tuple[type[ModulePass], ...] = (
     *(Fuse, ScheduleForCpu, LowerToCpu),
     *(Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, Decompose, FuseRegions),
-    *(LowerToLoops, CpuTile, ShareKernels, CpuVectorize, ExpandMath),
+    *(LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
 )

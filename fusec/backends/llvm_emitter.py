@@ -9,17 +9,18 @@ and a byte offset from it, and then the sizes. `scratch` is private to the calli
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from xdsl.dialects import arith, memref, vector
 from xdsl.ir import Block, Operation, SSAValue
 
-from fusec.backends.llvm_memory import CACHE_LINE, MemoryAccess
+from fusec.backends.llvm_memory import MemoryAccess
 from fusec.backends.llvm_values import I1, I8, I32, I64, POINTER, VOID, Builder, lanes_of, llvm_type
 from fusec.dialects import lanewise, loop
 from fusec.dialects.dtypes import BF16, U16
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, round_up
 from fusec.dialects.scalar import describe
+from fusec.lowering.cpu.machine import CACHE_LINE
 
 KERNEL_TYPE = ir.FunctionType(VOID, [POINTER, POINTER, I64, I64, POINTER])
 LARGEST_STACK_SCRATCH = 1 << 16
@@ -62,6 +63,12 @@ def scratch_bytes(kernel: loop.Kernel) -> Index:
     return 0 if isinstance(size, int) and size <= LARGEST_STACK_SCRATCH else size
 
 
+def _order_streamed_stores(builder: Builder) -> None:
+    """On x86 they are weakly ordered, and could otherwise land after the task is reported done."""
+    if binding.get_process_triple().startswith("x86_64"):
+        builder.external("llvm.x86.sse.sfence", VOID)
+
+
 class _BodyEmitter:
     def __init__(self, kernel: loop.Kernel, function: ir.Function) -> None:
         self.cells = ir.IRBuilder(function.append_basic_block("cells"))
@@ -81,7 +88,7 @@ class _BodyEmitter:
             builder.names.update({name: task for name, _ in grid[:1]})
             self._block(kernel.body)
         if any(isinstance(op, loop.Store) and op.stream != 0 for op in kernel.walk()):
-            builder.fence("seq_cst")
+            _order_streamed_stores(builder)
         builder.ret_void()
 
     @contextmanager

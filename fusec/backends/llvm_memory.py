@@ -17,9 +17,10 @@ from fusec.backends.llvm_values import (
 from fusec.dialects import loop
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.index import Index
+from fusec.lowering.cpu.machine import CACHE_LINE
 
 LONGEST_SHUFFLED_STEP = 4
-CACHE_LINE = 64
+_ZERO_BYTES = 4096
 
 
 class MemoryAccess:
@@ -31,12 +32,21 @@ class MemoryAccess:
         self.dtype = loop.element_of(op.buffer)
         self.element = I8 if self.dtype is BOOL else element_type(self.dtype)
         self.type = with_lanes(self.element, lanes)
-        self.mask = builder.holds(op.when, lanes)
         self.step = 0 if lanes == 1 else builder.lane_step(op.at)
+        # A load that no lane wants reads zeros from elsewhere. That needs no branch, and a masked
+        # load is very slow where its memory is not mapped.
+        is_run = isinstance(op, loop.Load) and (self.step == 0 or self._has_short_step())
+        uniform = [c for c in op.when if is_run and (lanes == 1 or builder.lane_step(c) == 0)]
+        self.is_wanted = builder.holds(tuple(uniform), 1)
+        self.mask = builder.holds(tuple(c for c in op.when if c not in uniform), lanes)
+
+    def _has_short_step(self) -> bool:
+        return isinstance(self.step, int) and 0 < abs(self.step) <= LONGEST_SHUFFLED_STEP
 
     def address(self, shift: Index = 0) -> ir.Value:
         offset = self.builder.index(self.op.at + shift)
-        return self.builder.gep(self.buffer, [offset], source_etype=self.element)
+        address = self.builder.gep(self.buffer, [offset], source_etype=self.element)
+        return address if self.is_wanted is None else self._or_zeros(self.is_wanted, address)
 
     def _addresses(self) -> ir.Value:
         builder = self.builder
@@ -51,7 +61,7 @@ class MemoryAccess:
     def _run(self) -> tuple[ir.Value, list[int], ir.Value | None] | None:
         """For a short step: the run of memory that it spans, each lane's place, and a mask."""
         step = self.step
-        if not isinstance(step, int) or not 0 < abs(step) <= LONGEST_SHUFFLED_STEP:
+        if not isinstance(step, int) or not self._has_short_step():
             return None
         lowest = min(0, step * (self.lanes - 1))
         places = [step * lane - lowest for lane in range(self.lanes)]
@@ -100,16 +110,15 @@ class MemoryAccess:
     def _load_one(self) -> ir.Value:
         address = self.address()
         if self.mask is not None:
-            # Reading a harmless place instead needs no branch.
-            address = self.builder.select(self.builder.any_lane(self.mask), address, self._zero())
+            address = self._or_zeros(self.builder.any_lane(self.mask), address)
         return self.builder.load(address, typ=self.element, align=1)
 
-    def _zero(self) -> ir.Value:
+    def _or_zeros(self, is_wanted: ir.Value, address: ir.Value) -> ir.Value:
         module = self.builder.module
-        if "zero" not in module.globals:
-            zero = ir.GlobalVariable(module, I64, "zero")
-            zero.initializer, zero.global_constant, zero.linkage = I64(0), True, "internal"
-        return module.globals["zero"]
+        if "zeros" not in module.globals:
+            block = ir.GlobalVariable(module, ir.ArrayType(I8, _ZERO_BYTES), "zeros")
+            block.initializer, block.linkage = ir.Constant(block.value_type, None), "internal"
+        return self.builder.select(is_wanted, address, module.globals["zeros"])
 
     def store(self, value: ir.Value) -> None:
         builder = self.builder
@@ -154,5 +163,8 @@ class MemoryAccess:
             builder.store(I8(1), self.address(), align=1)
 
     def prefetch(self) -> None:
-        read, every_level, data = I32(0), I32(3), I32(1)
-        self.builder.intrinsic("prefetch", [POINTER], VOID, self.address(), read, every_level, data)
+        read, locality, data = I32(0), I32(3), I32(1)
+        with self.builder.if_then(self._active):
+            self.builder.intrinsic(
+                "prefetch", [POINTER], VOID, self.address(), read, locality, data
+            )

@@ -19,7 +19,7 @@ Layouts = dict[SSAValue, Indices]
 def memory_order(
     extents: Extents, accesses: Sequence[Access], layouts: Mapping[SSAValue, Indices]
 ) -> list[str]:
-    """The loops, slowest first. Each access votes with its size; ties keep the logical order."""
+    """The loops, slowest first. Each access votes with its size, and the last is the write."""
     order = list(extents)
     if len(order) < 2:
         return order
@@ -30,6 +30,8 @@ def memory_order(
         address = dot(access.index, layouts[access.tensor])
         steps = {name: abs(estimate(s)) for name in order if (s := coefficient(address, name))}
         weight = estimate(product(extents[name] for name in steps))
+        # A strided store costs more than a strided load.
+        weight += access is accesses[-1]
         for slow, fast in permutations(steps, 2):
             if steps[slow] > steps[fast]:
                 votes[slow, fast] += weight

@@ -62,13 +62,16 @@ class KernelBuilder:
         self.bundling = Bundling(nest)
         self.kernel.grid = loop.pairs(self.bundling.grid)
         self.locals: dict[SSAValue, tuple[SSAValue, _Local]] = {}
-        self.unstored: set[SSAValue] = set()
+        self.in_memory = in_memory
         self._place_roots(nest, in_memory)
         for number, bundle in enumerate(self.bundling.bundles):
             _BundleBuilder(self, bundle, f"g{number}").build()
 
     def _place_roots(self, nest: Nest, in_memory: Collection[SSAValue]) -> None:
-        """A root that the nest keeps to itself is a local, or just a value within its bundle."""
+        """A root that a later bundle reads is kept in a local, even if it goes to memory too.
+
+        Its store to memory can then bypass the caches.
+        """
         bundle_of = self.bundling.bundle_of
         read_later = {
             dependency.earlier.tensor
@@ -78,10 +81,11 @@ class KernelBuilder:
         }
         for stage in nest.stages:
             for root in stage.op.results:
-                if root in in_memory or root in self.locals:
+                if root in self.locals:
                     continue
-                if root not in read_later and is_forwardable(stage):
-                    self.unstored.add(root)
+                if root not in read_later and (root in in_memory or is_forwardable(stage)):
+                    continue
+                if root in in_memory and (not is_forwardable(stage) or not nest.outer):
                     continue
                 assert stage.write is not None
                 digits = [stage.write.digits[axis[stage]] for axis in nest.outer]
@@ -152,8 +156,13 @@ class _BundleBuilder(ElementWalker[Scalar]):
             value = self._scan(op, value, self.owner.bundling.names[stage][stage.scanned])
         if op.results and is_forwardable(stage):
             self.forwarded[write.tensor, written] = value
-        if write.tensor not in self.owner.unstored:
+        if write.tensor in self.owner.locals:
             self._access(loop.Store, value, write.tensor, written)
+        if write.tensor in self.owner.in_memory or not op.results:
+            at = simplify(dot(written, self.owner.layouts[write.tensor]), self.extents)
+            self.scalars.insert(
+                loop.Store.make([value.value, self.owner.argument(write.tensor)], at=at)
+            )
 
     def _access(
         self,

@@ -1,7 +1,7 @@
 """The running total of a long reduction.
 
-A float sum adds up to BLOCK terms in its own type, half of what NumPy's pairwise sum does at its
-leaves. Blocks are then added to a wide total whose error does not grow with the length: an f64 for
+A float sum adds up to BLOCK terms in its own type, which is exact if they are equal.
+Blocks are then added to a wide total whose error does not grow with the length: an f64 for
 f32, and for f64 a pair, the sum and its accumulated rounding error.
 """
 
@@ -18,7 +18,7 @@ from fusec.dialects.ranges import Conditions
 from fusec.dialects.reducers import Reducer
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
 
-BLOCK = 8
+BLOCK = 4
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusec.backends.llvm_memory import CACHE_LINE
+from fusec.lowering.cpu.machine import CACHE_LINE
 
 
 class Lifetime(NamedTuple):

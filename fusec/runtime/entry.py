@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 
 from fusec.backends.engine import Emit, function_address
-from fusec.backends.llvm_memory import CACHE_LINE
+from fusec.lowering.cpu.machine import CACHE_LINE
 from fusec.runtime.threads import POOL_ADDRESS, Fields, Job, Pool, emit_launch
 from fusec.runtime.words import WORD_BYTES, Code, Variable, Word
 

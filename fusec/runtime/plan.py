@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 import numpy as np
 from xdsl.ir import Attribute, SSAValue
 
-from fusec.backends.llvm_memory import CACHE_LINE
 from fusec.dialects import host
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
@@ -15,6 +14,7 @@ from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.index import evaluate
 from fusec.dialects.tensors import spec_of
+from fusec.lowering.cpu.machine import CACHE_LINE
 from fusec.runtime.arena import Lifetime, pack
 from fusec.runtime.arguments import byte_span
 from fusec.runtime.entry import Step, Table

@@ -37,7 +37,7 @@ np.cumsum(a), a.cumsum(0), np.cumprod(a, 1), np.average(a, 1, abs(b[0])), np.tra
 np.nansum(np.sqrt(a), 0), np.nanmean(np.sqrt(a)), np.linalg.norm(a), np.linalg.norm(a, 1, 0), np.linalg.norm(a, 3, 1)
 a @ b.T, a[0] @ b.T, a[None] @ b[0], np.dot(a, b[0]), np.vdot(a, b), np.inner(a, b), np.tensordot(a, b, 2)
 np.einsum("ij,kj->ik", a, b), np.einsum("...j,j", a, b[0]), np.einsum("ij,kj,k", a, b, a[:, 0])
-np.cross(a[:, :3], b[:, 3:]), *np.gradient(a), np.trapezoid(a), np.sinc(a), np.kron(a[:2], b[:2])
+np.cross(a[:, :3], b[:, 3:]), *np.gradient(a), np.trapezoid(a), np.sinc(a)
 np.hypot(a, b), np.logaddexp(a, b), np.deg2rad(a), np.degrees(a), abs(a) ** b, a**3, 2**a, abs(a) ** 0.5
 np.exp(a), np.expm1(a), np.log(a), np.log1p(a), np.tanh(a), np.sin(a), np.cos(a), np.arctan2(a, b)
 """

@@ -4,6 +4,8 @@ from functools import cache
 
 from llvmlite import binding
 
+CACHE_LINE = 64
+
 
 @cache
 def host_vector_bits() -> int:

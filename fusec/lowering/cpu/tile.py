@@ -32,6 +32,7 @@ from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
 from fusec.lowering.calls import call_to, kernels, launches, size_arguments, substitute_all
 from fusec.lowering.cpu.loop_order import LoopOrder
 from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape, is_local
+from fusec.lowering.cpu.transposing import crosswise_loads, packing_nest
 from fusec.lowering.cpu.work import estimate_work
 from fusec.lowering.totals import Total
 
@@ -89,6 +90,7 @@ class _Tiler:
         body: list[Operation] = []
         for nest in nests:
             nest.detach()
+            body += self._packed_operands(nest, orders[nest])
             body += self._with_totals(nest, orders[nest])
             orders[nest].apply(nest)
         if self.steps is not None:
@@ -137,6 +139,16 @@ class _Tiler:
                 else point * local.size + op.at
             )
         local.size *= product(bounds)
+
+    def _packed_operands(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
+        tiled = {name: size for name, size in order.bounds.items() if name in self.shape.tile}
+        packing: list[Operation] = []
+        for load, across in crosswise_loads(nest, tiled).items() if self.shape.turns else ():
+            if not is_local(load):
+                local, filling = packing_nest(load, across, nest, order.bounds)
+                self.prologue.insert(0, local)
+                packing.append(filling)
+        return packing
 
     def _with_totals(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
         """The nest, among those that start and finish any totals that it keeps in memory."""

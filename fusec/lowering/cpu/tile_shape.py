@@ -18,7 +18,7 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.ranges import simplify
 from fusec.fusion.policy import CACHED_ELEMENTS, MAX_COLUMN_HEIGHT
-from fusec.lowering.totals import BLOCK
+from fusec.lowering.cpu.transposing import crosswise_loads
 
 TILE_ELEMENTS = 2048
 """Small enough that what one nest leaves for the next is still in the first-level cache."""
@@ -27,9 +27,12 @@ STREAM_ELEMENTS = 8192
 MIN_RUN = 256
 """The contiguous elements that it takes to keep the prefetcher ahead."""
 WIDEST_VECTOR = 64
+MIN_TILE_ROWS = 8
+TURNED_SIDE = 128
+"""The side of a tile in which an operand is transposed."""
 MIN_TASKS = 8
 MAX_CHUNKS = 64
-MIN_CHUNK_ROWS = 8 * BLOCK
+MIN_CHUNK_ROWS = 64
 """A chunk's partial results cost as much as a few rows, so it needs many more than that."""
 
 
@@ -47,6 +50,8 @@ class TileShape:
     extents: dict[str, Index]
     """The grid."""
     tile: dict[str, Index]
+    turns: bool
+    """Whether it is small enough in every direction for an operand to be transposed in it."""
     chunked: str | None = None
     """The reduced axis along which a task covers `chunk` elements, and so several tiles."""
     chunk: Index = 0
@@ -68,6 +73,9 @@ def choose_tile_shape(kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool
     reduced = {axis for op in reductions for axis in reduced_axes(op, grid)}
     order = list(main)
     whole = _whole_axes(kernel, reduced, order, sizes) if splits_reductions else reduced
+    turned = {axis for nest in nests for axis in crosswise_loads(nest, grid).values()}
+    turned = turned if splits_reductions else set()
+    whole = set() if turned else whole
     is_vertical = bool(reduced) and order[-1] not in reduced
 
     target = STREAM_ELEMENTS if len(nests) == 1 and not is_vertical else TILE_ELEMENTS
@@ -79,7 +87,11 @@ def choose_tile_shape(kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool
             run = product(main[name] for name in order[order.index(axis) + 1 :])
             wanted = maximum(wanted, ceildiv(MIN_RUN, run))
         if axis in reduced and axis != order[-1] and (is_vertical or len(nests) > 1):
-            wanted = maximum(wanted, BLOCK)
+            wanted = maximum(wanted, MIN_TILE_ROWS)
+        if turned and axis in (*turned, order[-1]):
+            wanted = TURNED_SIDE
+        elif turned and axis in order[order.index(min(turned, key=order.index)) :]:
+            wanted = 1
         wanted = simplify(wanted, {})
         if isinstance(wanted, int) and wanted > WIDEST_VECTOR:
             wanted = round_up(wanted, WIDEST_VECTOR)
@@ -87,14 +99,14 @@ def choose_tile_shape(kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool
         tile[axis] = extent if axis in whole or is_near else wanted
         covered = covered * simplify(minimum(tile[axis], extent), {})
 
-    shape = TileShape(grid, tile)
+    shape = TileShape(grid, tile, turns=bool(turned))
     if split := [axis for axis in grid if axis in reduced and not shape.is_whole(axis)]:
         axis = shape.chunked = max(split, key=lambda each: estimate(shape.tasks(each)))
         rows = maximum(ceildiv(grid[axis], MAX_CHUNKS), MIN_CHUNK_ROWS if is_vertical else 1)
         if len(nests) > 1:
             rows = maximum(rows, MIN_CHUNK_ROWS)
         shape.chunk = round_up(rows, tile[axis])
-        if len(nests) == 1:
+        if len(nests) == 1 and not turned:
             tile[axis] = shape.chunk
     return shape
 

@@ -12,6 +12,7 @@ from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
 from fusec.lowering.cpu.lanes import interleave, lane, scan_lanes
+from fusec.lowering.cpu.machine import CACHE_LINE
 from fusec.lowering.totals import Total
 
 LANE = loop.LANE.text
@@ -21,13 +22,20 @@ Accumulate = Callable[[loop.Reduce, Index, Scalar], None]
 class VectorBody:
     """Values that are the same in every lane stay scalars.
 
-    `remaining`, in a loop's last vector, is the number of lanes in use.
+    `remaining`, in a loop's last vector, is the number of lanes in use. `decided` gives the
+    values of any conditions that are known here.
     """
 
     def __init__(
-        self, scalars: ScalarBuilder, lanes: int, remaining: Index | None, accumulate: Accumulate
+        self,
+        scalars: ScalarBuilder,
+        lanes: int,
+        remaining: Index | None,
+        accumulate: Accumulate,
+        decided: Mapping[Index, int],
     ) -> None:
         self.scalars = scalars
+        self.decided = decided
         self.lanes = lanes
         self.remaining = remaining
         self.in_use: Conditions = () if remaining is None else (remaining - 1 - loop.LANE,)
@@ -38,13 +46,30 @@ class VectorBody:
         self.copies = 0
         self.strided: dict[tuple[SSAValue, Index], dict[int, loop.Store]] = defaultdict(dict)
 
+    def prefetch(self, nest: loop.Nest, position: Mapping[str, Index]) -> None:
+        """Asks for each cache line that the vector spans."""
+        guards: dict[Conditions, loop.If] = {}
+        for op in (op for op in nest.body.ops if isinstance(op, loop.Prefetch)):
+            if op.when not in guards:
+                guards[op.when] = self.scalars.insert(loop.If.make(when=op.when))
+            at = substitute(op.at, position)
+            step, per_line = (
+                coefficient(at, LANE),
+                CACHE_LINE // loop.element_of(op.buffer).numpy.itemsize,
+            )
+            assert isinstance(step, int)
+            for offset in range(0, step * self.lanes, per_line if step > 0 else -per_line):
+                line = substitute(at, {LANE: 0}) + offset
+                guards[op.when].body.add_op(loop.Prefetch.make(op.operands, at=line))
+
     def copy(self, nest: loop.Nest, position: Mapping[str, Index]) -> None:
         """Adds one copy of the body, with loop variables replaced as given."""
         self.position = dict(position)
         self.copies += 1
         for op in nest.body.ops:
             self.scalars.location = op.location
-            self._copy_op(op)
+            if not isinstance(op, loop.Prefetch):
+                self._copy_op(op)
 
     def _varies(self, *expressions: Index) -> bool:
         return any(not self.varying_names.isdisjoint(names(each)) for each in expressions)
@@ -57,6 +82,8 @@ class VectorBody:
         types = [value_type(describe(result.type)[0], lanes) for result in op.results]
         new = type(op).create(operands=operands, result_types=types, properties=op.properties)
         self.values.update(zip(op.results, new.results, strict=True))
+        if isinstance(new, loop.Access | loop.Holds) and self.decided:
+            new.when = tuple(self.decided.get(condition, condition) for condition in new.when)
         if isinstance(new, Op):
             new.map_expressions(lambda expression: substitute(expression, self.position))
         return self.scalars.insert(new)
@@ -136,6 +163,9 @@ class VectorBody:
             merged = interleave([self.scalars.wrap(store.operands[0]) for store in ordered])
             at = substitute(base, {LANE: 0}) + first + loop.LANE
             when = () if self.remaining is None else (self.remaining * count - 1 - loop.LANE,)
-            self.scalars.insert(loop.Store.make([merged.value, buffer], at=at, when=when))
+            stream = ordered[0].stream
+            self.scalars.insert(
+                loop.Store.make([merged.value, buffer], at=at, when=when, stream=stream)
+            )
             for store in ordered:
                 self.scalars.block.erase_op(store)

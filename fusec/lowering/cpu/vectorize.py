@@ -17,9 +17,11 @@ from fusec.dialects.index import Index, minimum, names, substitute, variable
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.lowering.calls import kernels
+from fusec.lowering.cpu.interior import Interior, find_interior
 from fusec.lowering.cpu.lanes import reduce_lanes
-from fusec.lowering.cpu.machine import host_vector_bits
+from fusec.lowering.cpu.machine import CACHE_LINE, host_vector_bits
 from fusec.lowering.cpu.tile_shape import WIDEST_VECTOR
+from fusec.lowering.cpu.transposing import emit_packing
 from fusec.lowering.cpu.vector_body import VectorBody
 from fusec.lowering.cpu.work import body_cost
 from fusec.lowering.register import Register
@@ -32,13 +34,22 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     """A register's worth of the widest data, or several for a body too short to hide latency."""
     if nest.vector is None:
         return 1
-    accesses = [op for op in nest.body.ops if isinstance(op, loop.Access)]
+    accesses = [
+        op
+        for op in nest.body.ops
+        if isinstance(op, loop.Access) and not isinstance(op, loop.Prefetch)
+    ]
     varying = [op for op in accesses if nest.vector.text in names(op.at)] or accesses
     data = [op.results[0] if op.results else op.operands[0] for op in varying]
     bits = max(describe(value.type)[0].working.bits for value in data)
     lanes = min(vector_bits // max(bits, 8), WIDEST_VECTOR)
     cost = body_cost(nest) * len(_unrolled_positions(nest))
     extent = nest.extents[nest.vector.text]
+    streamed = [op for op in accesses if isinstance(op, loop.Store) and op.stream != 0]
+    if streamed and not any(isinstance(op, loop.Combining) for op in accesses):
+        # A wider masked store at the edge would touch lines that are being streamed.
+        per_line = CACHE_LINE // loop.element_of(streamed[0].buffer).numpy.itemsize
+        return per_line if per_line <= 4 * lanes else lanes
     for most_cost in (40, 16):
         wider = 2 * lanes
         wastes = isinstance(extent, int) and 8 * (-extent % wider) > extent + 9 * (-extent % lanes)
@@ -56,7 +67,8 @@ def _unrolled_positions(nest: loop.Nest) -> list[dict[str, Index]]:
 
 
 class _NestVectorizer:
-    def __init__(self, nest: loop.Nest, lanes: int) -> None:
+    def __init__(self, nest: loop.Nest, lanes: int, sizes: set[str]) -> None:
+        self.interior = find_interior(nest, lanes, sizes)
         self.nest = nest
         self.lanes = lanes
         self.extents = nest.extents
@@ -76,8 +88,20 @@ class _NestVectorizer:
             reduced = list(itertools.takewhile(lambda name: name not in kept, self.outer[::-1]))
             scalars = self._loops(scalars, self.outer[: len(self.outer) - len(reduced)])
             self._across_lanes(scalars, reduced[::-1])
+        elif self.interior is not None:
+            self._interior_and_edges(self._loops(scalars, self.outer), self.interior)
         else:
             self._vectors(self._loops(scalars, self.outer), 0, self.extent, self._within_lanes)
+
+    def _interior_and_edges(self, scalars: ScalarBuilder, interior: Interior) -> None:
+        """Both edges share one masked copy of the body."""
+        var, side = variable(self.vector), variable(f"{self.vector}.side")
+        middle = loop.For.make(var=var, start=interior.start, stop=interior.stop, step=self.lanes)
+        self._body(ScalarBuilder(scalars.insert(middle).body), var, None)
+        end = interior.start + side * (self.extent - interior.start)
+        edge = loop.For.make(var=var, start=side * interior.stop, stop=end, step=self.lanes)
+        scalars.insert(loop.For.make(var=side, stop=2)).body.add_op(edge)
+        self._body(ScalarBuilder(edge.body), var, end - var)
 
     def _loops(self, scalars: ScalarBuilder, loop_names: Sequence[str]) -> ScalarBuilder:
         for name in loop_names:
@@ -125,7 +149,9 @@ class _NestVectorizer:
             register = self.narrow[op, at]
             register.set(op.reducer.combine(register.get(scalars), term))
 
-        body = VectorBody(scalars, self.lanes, remaining, accumulate)
+        decided = self.interior.decided if self.interior and remaining is None else {}
+        body = VectorBody(scalars, self.lanes, remaining, accumulate, decided)
+        body.prefetch(self.nest, self._at(first)[0])
         for position in self._at(first):
             body.copy(self.nest, position)
         body.merge_strided_stores()
@@ -181,7 +207,11 @@ def _deliver(op: loop.Reduce, at: Index, value: Scalar, when: Conditions) -> Non
 def vectorize(kernel: loop.Kernel, vector_bits: int) -> None:
     for nest in kernel.nests():
         block = Block()
-        _NestVectorizer(nest, _lane_count(nest, vector_bits)).emit(ScalarBuilder(block))
+        if nest.turned is not None:
+            emit_packing(nest, ScalarBuilder(block), vector_bits)
+        else:
+            lanes, sizes = _lane_count(nest, vector_bits), set(map(str, kernel.sizes))
+            _NestVectorizer(nest, lanes, sizes).emit(ScalarBuilder(block))
         Rewriter.inline_block(block, InsertPoint.before(nest))
         Rewriter.erase_op(nest)
 

@@ -17,7 +17,7 @@ def op_cost(op: Operation) -> int:
         return DIVISION_COST
     if (dialect == "math" and name not in _CHEAP_MATH) or name.startswith(("div", "rem")):
         return TRANSCENDENTAL_COST
-    return 0 if name == "constant" else 3 if isinstance(op, loop.Access) else 1
+    return 0 if name in ("constant", "prefetch") else 3 if isinstance(op, loop.Access) else 1
 
 
 def body_cost(nest: loop.Nest) -> int:

@@ -1,0 +1,106 @@
+"""Operands that lie across the vector loop, as one side of `a + b.T` must.
+
+Read where it is, such an operand costs a load for every lane. Instead each tile of it is first
+copied into a local, a square of vectors at a time, and turned in registers on the way.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from fusec.dialects import loop
+from fusec.dialects.function import estimate
+from fusec.dialects.index import (
+    Index,
+    coefficient,
+    dot,
+    names,
+    product,
+    round_up,
+    substitute,
+    variable,
+)
+from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type
+from fusec.dialects.tensors import dense_strides
+from fusec.lowering.cpu.lanes import shuffle
+
+SQUARE = 16
+"""The side of the largest square, and so the shortest extent worth turning."""
+
+
+def crosswise_loads(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.Load, str]:
+    """The loads that are contiguous along one of `extents`, but not the last loop, with that loop."""
+    if not nest.loops or (last := list(nest.extents)[-1]) not in extents:
+        return {}
+    gathered = {op.var.text for op in nest.body.ops if isinstance(op, loop.Let)}
+    long = [name for name, extent in extents.items() if estimate(extent) >= SQUARE // 2]
+    found: dict[loop.Load, str] = {}
+    for op in nest.body.ops:
+        if (
+            isinstance(op, loop.Load)
+            and not op.when
+            and not names(op.at) & gathered
+            and last in long
+        ):
+            step = coefficient(op.at, last)
+            if step is not None and abs(estimate(step)) > 1:
+                found.update((op, name) for name in long if coefficient(op.at, name) == 1)
+    return found
+
+
+def packing_nest(
+    load: loop.Load, across: str, nest: loop.Nest, bounds: Mapping[str, Index]
+) -> tuple[loop.Local, loop.Nest]:
+    """Redirects the load to a new local, and gives the nest that fills it."""
+    last = list(nest.extents)[-1]
+    others = [name for name in nest.extents if name in names(load.at) - {across, last}]
+    order = [*others, across, last]
+    # The padding takes the whole squares that are stored at the edges.
+    sides = tuple(
+        bounds[name] if name in others else round_up(bounds[name], SQUARE) for name in order
+    )
+    local = loop.Local.make((), [load.buffer.type], load.location, size=product(sides))
+    at = dot(map(variable, order), dense_strides(sides))
+
+    loops = loop.pairs({name: nest.extents[name] for name in (*others, last, across)})
+    packing = loop.Nest.make(
+        location=load.location, loops=loops, vector=variable(across), turned=variable(last)
+    )
+    packing.body.add_op(copy := load.clone())
+    packing.body.add_op(loop.Store.make([copy.result, local.result], (), load.location, at=at))
+    load.operands, load.at = [local.result], at
+    return local, packing
+
+
+def _turned(rows: Sequence[Scalar]) -> Sequence[Scalar]:
+    """The columns of a square: log2(side) rounds of zipping each row with the one half-way down."""
+    side = len(rows)
+    half = side // 2
+    zips = [[start + i // 2 + i % 2 * side for i in range(side)] for start in (0, half)]
+    for _ in range(side.bit_length() - 1):
+        rows = [shuffle(rows[i], rows[i + half], picks) for i in range(half) for picks in zips]
+    return rows
+
+
+def emit_packing(nest: loop.Nest, scalars: ScalarBuilder, vector_bits: int) -> None:
+    load, store, *prefetches = nest.body.ops
+    assert isinstance(load, loop.Load) and isinstance(store, loop.Store)
+    assert nest.vector is not None and nest.turned is not None
+    across, down, extents = nest.vector, nest.turned, nest.extents
+    dtype = loop.element_of(load.buffer)
+    side = min(SQUARE, vector_bits // max(dtype.bits, 8))
+    for name, extent in extents.items():
+        step = side if variable(name) in (across, down) else 1
+        op = scalars.insert(loop.For.make(var=variable(name), stop=extent, step=step))
+        scalars = ScalarBuilder(op.body)
+    rows: list[Scalar] = []
+    for row in range(side):
+        at = substitute(load.at, {down.text: down + row, across.text: across + loop.LANE})
+        when = extents[down.text] - 1 - down - row, extents[across.text] - 1 - across - loop.LANE
+        read = loop.Load.make([load.buffer], [value_type(dtype, side)], at=at, when=when)
+        rows.append(scalars.wrap(scalars.insert(read).result))
+        for prefetch in prefetches:
+            assert isinstance(prefetch, loop.Prefetch)
+            copy = scalars.insert(prefetch.clone())
+            copy.at = substitute(copy.at, {down.text: down + row})
+    for column, value in enumerate(_turned(rows)):
+        at = substitute(store.at, {down.text: down + loop.LANE, across.text: across + column})
+        scalars.insert(loop.Store.make([value.value, store.buffer], at=at))
