@@ -14,7 +14,7 @@ from workload import WORKLOADS, Random
 
 from fusec.stopwatch import seconds_per_call
 
-for module in ("founding", "networks", "science"):
+for module in ("founding", "networks", "science", "held_out"):
     importlib.import_module(module)
 
 PEERS = ("eager", "inductor", "jax", "numexpr", "loop")
@@ -155,8 +155,9 @@ class Contender:
 
         result = self.call()
         written = sum(x.nbytes for x in (result if isinstance(result, tuple) else [result]))
-        instructions = sum(k.instructions for k in self.call.func.explain(*self.arrays).kernels)
-        return floor_seconds(sum(x.nbytes for x in self.arrays), written, instructions)
+        kernels = self.call.func.explain(*self.arrays).kernels
+        read = min(sum(x.nbytes for x in self.arrays), sum(kernel.bytes_read for kernel in kernels))
+        return floor_seconds(read, written, sum(kernel.instructions for kernel in kernels))
 
 
 def serve(name, connection, environment):

@@ -216,6 +216,7 @@ class Prefetch(Access):
 class Combining(Access):
     kind = param(one_of(*reducers.BY_NAME))
     unsigned = param(FLAG, False)
+    plain = param(FLAG, False)
 
     @property
     def reducer(self) -> Reducer:

@@ -1,5 +1,6 @@
 """Measures the floor: the least time that some work could take on this machine."""
 
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
@@ -9,6 +10,10 @@ from fusec.stopwatch import seconds_per_call
 
 _VECTOR = "tensor<?xf32, #graph.dims<N>>"
 _PEAK_CHAINS, _PEAK_DEPTH = 8, 16
+
+
+def _best_seconds(call: Callable[[], object]) -> float:
+    return min(seconds_per_call(call, 0.04) for _ in range(4))
 
 
 @cache
@@ -23,13 +28,13 @@ def _seconds_per_byte(working_set: int) -> tuple[float, float, float]:
     """For reading, for writing, and for copying with both directions counted."""
     whole, half = (np.ones(max(working_set // share, 1), np.float32) for share in (4, 8))
     spare = np.empty_like(half)
-    read = seconds_per_call(partial(_probe("%y = graph.sum %x", "tensor<f32>"), whole))
-    write = seconds_per_call(partial(_probe(f"%y = graph.fill {{value = 1}} : {_VECTOR}"), whole))
+    read = _best_seconds(partial(_probe("%y = graph.sum %x", "tensor<f32>"), whole))
+    write = _best_seconds(partial(_probe(f"%y = graph.fill {{value = 1}} : {_VECTOR}"), whole))
     copies = partial(_probe("%y = graph.copy %x"), half), partial(np.copyto, spare, half)
     return (
         read / whole.nbytes,
         write / whole.nbytes,
-        min(map(seconds_per_call, copies)) / whole.nbytes,
+        min(map(_best_seconds, copies)) / whole.nbytes,
     )
 
 
@@ -45,7 +50,7 @@ def _seconds_per_instruction() -> float:
             lines += [f"%c{chain}_{step + 1} = {op} %c{chain}_{step}, %x"]
     ends = ", ".join(f"%c{chain}_{_PEAK_DEPTH}" for chain in range(_PEAK_CHAINS))
     x = np.ones(1 << 17, np.float32)
-    seconds = seconds_per_call(partial(_probe("\n".join([*lines, f"%y = graph.add_n {ends}"])), x))
+    seconds = _best_seconds(partial(_probe("\n".join([*lines, f"%y = graph.add_n {ends}"])), x))
     return seconds / (x.size * (_PEAK_CHAINS * (_PEAK_DEPTH + 2) - 1))
 
 

@@ -26,6 +26,7 @@ __all__ = [
 
 
 def _apply(op_class: type[GraphOp], *operands: Any, **params: Any) -> Any:
+    results: list[Any]
     if (trace := active_trace()) is not None:
         tensors = [as_tensor(operand) for operand in operands]
         sizes = {size for tensor in tensors for size in tensor.shape}

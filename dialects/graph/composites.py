@@ -114,8 +114,10 @@ class Var(OverAxes, Composite):
         axes = self.reduced_axes
         first = x.slice([0] * x.rank, [1 if a in axes else n for a, n in enumerate(x.shape)])
         offset = x.cast(F64) - first.cast(F64)
-        total = offset.sum(axes, self.keepdims)
-        squares = (offset * offset).sum(axes, self.keepdims)
+        total, squares = (
+            terms.apply(reductions.Sum, axes=axes, keepdims=self.keepdims, plain=True)
+            for terms in (offset, offset * offset)
+        )
         return (squares - total * total / self.count).apply(ew.Maximum, 0)
 
 

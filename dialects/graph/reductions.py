@@ -72,10 +72,14 @@ class Reduction(OverAxes):
 
 
 class Sum(Reduction):
-    """The sum. Its order is unspecified but fixed, and as accurate as a pairwise sum."""
+    """The sum. Its order is unspecified but fixed.
+
+    It is as accurate as a pairwise sum, unless it is `plain`: added up in its own type throughout.
+    """
 
     name = "graph.sum"
     reducer = reducers.ADD
+    plain = param(FLAG, False)
 
 
 class Prod(Reduction):

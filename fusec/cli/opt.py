@@ -47,10 +47,9 @@ class FusecOpt(xDSLOptMain):
                 self.register_pass(name, factory)
 
     def register_all_targets(self) -> None:
-        super().register_all_targets()
         hidden = get_all_targets().keys() - {"mlir"}
         self.available_targets = {
-            n: t for n, t in self.available_targets.items() if n not in hidden
+            n: t for n, t in Universe.get_multiverse().all_targets.items() if n not in hidden
         }
 
     def register_all_arguments(self, arg_parser: argparse.ArgumentParser) -> None:

@@ -126,7 +126,7 @@ class JitFunction:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Pickles by name where the decorator has taken the function's."""
-        module = sys.modules.get(self.__module__)
+        module: Any = sys.modules.get(self.__module__)
         name: str = getattr(self, "__qualname__", "")
         if (
             functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
@@ -136,20 +136,25 @@ class JitFunction:
         return JitFunction, (self.traced_function, self._policy)
 
 
-class _BoundJitFunction(functools.partial[Any]):
+class _BoundJitFunction:
     """A jitted method, whose `explain` and `ir` know the instance too."""
 
-    func: JitFunction
+    def __init__(self, function: JitFunction, instance: Any) -> None:
+        self._function = function
+        self._instance = instance
 
     @property
     def traced_function(self) -> Callable[..., Any]:
-        return MethodType(self.func.traced_function, self.args[0])
+        return MethodType(self._function.traced_function, self._instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._instance, *args, **kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        return self.func.explain(*self.args, *args, **kwargs)
+        return self._function.explain(self._instance, *args, **kwargs)
 
     def ir(self, /, *args: Any, **kwargs: Any) -> str:
-        return self.func.ir(*self.args, *args, **kwargs)
+        return self._function.ir(self._instance, *args, **kwargs)
 
 
 @overload

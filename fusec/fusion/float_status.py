@@ -46,7 +46,8 @@ class FuseFloatStatusAddN(FusionPattern[GraphOp]):
             else:
                 return
             matched[term] = None
-        ordered = sorted(list(matched)[::-1], key=lambda each: isinstance(each, _SUMS))
+        sums = [each for each in reversed(matched) if isinstance(each, _SUMS)]
+        ordered = [*(each for each in matched if isinstance(each, _STATUSES)), *sums]
         self.fuse(rewriter, ordered, FloatStatusCount, tensors, op.results)
 
 

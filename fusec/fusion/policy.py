@@ -1,6 +1,7 @@
 """Should we? Decisions that affect only speed. Any answers give a correct program."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import Index, exact_quotient, product
@@ -12,6 +13,11 @@ MAX_SERIAL_STAGES = 12
 """Without a shared axis each stage is a loop of its own to compile."""
 CHEAP = 9
 """The cost up to which computing a value again beats storing and loading it."""
+CHEAP_IN_ALL = 48
+"""The same for all the copies of a value read at several offsets, which would go to memory."""
+LOAD_COST = 2
+LOAD_COST_WITHIN_A_NEST = 5
+"""Such that a value made from two tensors is kept, rather than reading both again."""
 CACHED_ELEMENTS = 1 << 15
 MIN_TASKS = 4
 MAX_COLUMN_HEIGHT = 256
@@ -36,16 +42,21 @@ class Policy:
 
     name = "profit"
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, load_cost: int = LOAD_COST) -> None:
         self.sizes = sizes
+        self.load_cost = load_cost
+
+    def within_a_nest(self) -> Self:
+        """The policy for values that would be kept in a local, which is cheaper than memory."""
+        return type(self)(self.sizes, LOAD_COST_WITHIN_A_NEST)
 
     def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
         """Whether a value of this cost should be computed wherever it is read."""
         if demand.stretched and size != 1:
-            return cost <= 3
+            return cost <= self.load_cost + 1
         if demand.readers <= 1:
             return True
-        return cost * demand.readers <= 2 * CHEAP if demand.shifted else cost <= CHEAP
+        return cost * demand.readers <= CHEAP_IN_ALL if demand.shifted else cost <= CHEAP
 
     def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
         """Why two nests that may share the `outer` axes should stay apart, if they should."""

@@ -16,7 +16,7 @@ from fusec.dialects.function import Sizes, argument_strides, functions
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.fusion.partition import Partition
 from fusec.fusion.policy import POLICIES, Policy
-from fusec.fusion.roots import FUSABLE
+from fusec.fusion.roots import FUSABLE, choose_inlined
 from fusec.fusion.stages import Stage
 from fusec.fusion.staging import Staging
 from fusec.transforms import remarks
@@ -44,7 +44,8 @@ class GrowRegions(Pattern[FuncOp]):
         copy_borrowed_values(op)
         *ops, terminator = op.body.block.ops
         outputs = set(terminator.operands)
-        staging = Staging(ops, outputs, argument_strides(op), self.policy, split_pieces=False)
+        inlined = choose_inlined(ops, outputs, self.policy)
+        staging = Staging(ops, inlined, argument_strides(op), split_pieces=False)
         partition = Partition(staging.stages, self.policy)
         kernels = partition.kernels(outputs)
         stored = dict.fromkeys(outputs, RETURNED) | _stored_values(kernels, partition)

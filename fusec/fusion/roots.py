@@ -21,7 +21,6 @@ INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
 FUSABLE = (*INLINABLE, Reduction, Scan, AnyOf, Copy, Assign)
 MAX_INLINED_OPS = 100
 MAX_INLINED_PIECES = 4
-LOAD_COST = 2
 
 
 def reads_of(op: Operation) -> list[SSAValue]:
@@ -81,7 +80,9 @@ def choose_inlined(
         if not isinstance(op, INLINABLE) or op.result in required:
             continue
         operands = dict.fromkeys(op.operands)
-        cost = _own_cost(op) + sum(_operand_cost(op, operand, costs) for operand in operands)
+        cost = _own_cost(op) + sum(
+            _read_cost(op, x, costs.get(x, policy.load_cost)) for x in operands
+        )
         op_count = 1 + sum(op_counts.get(operand, 0) for operand in operands)
         demand = demands.get(op.result)
         is_free = isinstance(op, View | Fill | Iota)
@@ -100,6 +101,5 @@ def _own_cost(op: GraphOp) -> int:
     return 0 if isinstance(op, View | Fill) else 1
 
 
-def _operand_cost(op: GraphOp, operand: SSAValue, costs: dict[SSAValue, int]) -> int:
-    cost = costs.get(operand, LOAD_COST)
+def _read_cost(op: GraphOp, operand: SSAValue, cost: int) -> int:
     return min(cost, 1) if _stretches(op, operand) and isinstance(op, Elementwise) else cost

@@ -26,8 +26,7 @@ from fusec.dialects.ranges import Conditions, Extents
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.fusion.elements import ElementWalker
 from fusec.fusion.layouts import Layouts, layout_following, memory_order
-from fusec.fusion.policy import Policy
-from fusec.fusion.roots import FUSABLE, choose_inlined, reads_of
+from fusec.fusion.roots import FUSABLE, reads_of
 from fusec.fusion.stages import Access, Dependency, Stage
 
 MAX_FUSED_PIECES = 16
@@ -65,14 +64,13 @@ class Staging:
     def __init__(
         self,
         ops: Sequence[Operation],
-        outputs: Collection[SSAValue],
+        inlined: Collection[Operation],
         layouts: Layouts,
-        policy: Policy,
         split_pieces: bool,
     ) -> None:
         self.layouts = layouts
         self.split_pieces = split_pieces
-        self.inlined = choose_inlined(ops, outputs, policy)
+        self.inlined = inlined
         self.stages: list[Stage] = []
         for op in sorted(ops, key=lambda op: isinstance(op, Assign)):
             if op not in self.inlined:

@@ -11,7 +11,7 @@ from fusec.dialects.function import estimate
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Gather
-from fusec.dialects.graph.reductions import AnyOf, Reduction, Scan
+from fusec.dialects.graph.reductions import AnyOf, Reduction, Scan, Sum
 from fusec.dialects.index import Expr, Index, Indices, dot, product, substitute, variable
 from fusec.dialects.ranges import Conditions, simplify
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
@@ -144,7 +144,7 @@ class _BundleBuilder(ElementWalker[Scalar]):
             self._access(loop.Flag, value, write.tensor, written)
             return
         if isinstance(op, Reduction) and stage.reduced:
-            kind = Total(op.reducer, value.dtype).params
+            kind = Total(op.reducer, value.dtype, isinstance(op, Sum) and op.plain).params
             self._access(
                 loop.Reduce, value.cast(value.dtype.working), write.tensor, written, **kind
             )

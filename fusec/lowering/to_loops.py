@@ -27,7 +27,7 @@ from fusec.fusion.nests import Nest
 from fusec.fusion.partition import Partition
 from fusec.fusion.policy import Policy
 from fusec.fusion.regions import policy_named
-from fusec.fusion.roots import reads_of
+from fusec.fusion.roots import choose_inlined, reads_of
 from fusec.fusion.staging import Staging
 from fusec.lowering.calls import call_to
 from fusec.lowering.coalesce import coalesce_loops
@@ -53,9 +53,20 @@ class _FunctionLowering:
             elif isinstance(op, FusionRegion):
                 self._lower_region(op)
 
+    def _plan(self, region: FusionRegion) -> tuple[Staging, Partition]:
+        """Keeps more values than fusion reckoned with, if they all stay within their nests."""
+        ops, plans = region.graph_ops, []
+        policies = self.policy, self.policy.within_a_nest()
+        choices = [choose_inlined(ops, region.yielded, policy) for policy in policies]
+        for inlined in choices[: 1 if choices[0] == choices[1] else 2]:
+            layouts = {x: self.layouts[x] for op in ops for x in op.operands if x in self.layouts}
+            staging = Staging(ops, inlined, layouts, split_pieces=True)
+            plans.append((staging, Partition(staging.stages, self.policy)))
+        return min(reversed(plans), key=lambda plan: len(plan[1].dag.groups()))
+
     def _lower_region(self, region: FusionRegion) -> None:
-        staging = Staging(region.graph_ops, region.yielded, self.layouts, self.policy, True)
-        partition = Partition(staging.stages, self.policy)
+        staging, partition = self._plan(region)
+        self.layouts.update(staging.layouts)
         in_memory = set(region.yielded) | {
             dependency.earlier.tensor
             for stage in staging.stages

@@ -26,20 +26,21 @@ class Total:
     reducer: Reducer
     dtype: DType
     """The type of the terms."""
+    plain: bool = False
 
     @classmethod
     def of(cls, op: loop.Combining) -> "Total":
         dtype, _ = describe(op.operands[0].type)
-        return cls(op.reducer, BY_NAME[f"u{dtype.name}"] if op.unsigned else dtype)
+        return cls(op.reducer, BY_NAME[f"u{dtype.name}"] if op.unsigned else dtype, op.plain)
 
     @property
     def params(self) -> dict[str, Any]:
         """How a loop op says that it combines this way."""
-        return {"kind": self.reducer.name, "unsigned": self.dtype.kind == "u"}
+        return {"kind": self.reducer.name, "unsigned": self.dtype.kind == "u", "plain": self.plain}
 
     @property
     def widens(self) -> bool:
-        return self.reducer is reducers.ADD and self.dtype.is_float
+        return self.reducer is reducers.ADD and self.dtype.is_float and not self.plain
 
     @property
     def parts(self) -> tuple[DType, ...]:

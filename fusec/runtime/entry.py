@@ -32,6 +32,7 @@ class Table(Fields):
     STEP_COUNT = auto()
     SPANS = auto()
     """For each argument, the offsets at which its memory starts and ends."""
+    DISJOINT_BASES = auto()
     WRITTEN = auto()
     WRITTEN_COUNT = auto()
     SCRATCH_PER_THREAD = auto()
@@ -162,28 +163,37 @@ class _Call:
     def _find_arguments(self, bases: Word) -> None:
         """A Python float or int is passed as an f64 or i64 tensor of rank 0."""
         code = self.code
-        integers = code.stack_words(self.count)
+        numbers = code.stack_words(self.count)
         overflowed = code.stack_words(1)
         with code.count(self.count) as i:
             argument = self.arguments[i]
-            bases[i] = argument.at(_PAYLOAD)
+            numbers[i] = argument[_PAYLOAD]
+            bases[i] = numbers.at(i)
             with code.when(self.has_type(argument, _Context.ARRAY_TYPE)):
                 bases[i] = argument[_PAYLOAD + _Array.DATA]
             with code.when(self.has_type(argument, _Context.INT_TYPE)):
-                integers[i] = code.call("PyLong_AsLongLongAndOverflow", argument, overflowed)
-                bases[i] = integers.at(i)
+                numbers[i] = code.call("PyLong_AsLongLongAndOverflow", argument, overflowed)
                 with code.when(overflowed.read_narrow(32)):
                     self.give_up()
 
     def _give_up_on_overlap(self, table: Word, bases: Word) -> None:
-        code, spans = self.code, table[Table.SPANS]
-        with code.count(table[Table.WRITTEN_COUNT]) as position:
-            i = table[Table.WRITTEN][position]
-            start, end = bases[i] + spans[i * 2], bases[i] + spans[i * 2 + 1]
-            with code.count(self.count) as j:
-                overlaps = (start < bases[j] + spans[j * 2 + 1]) & (bases[j] + spans[j * 2] < end)
-                with code.when(overlaps & i.differs(j)):
-                    self.give_up()
+        """The test is quadratic, so it is skipped for the addresses that passed it last."""
+        code, spans, passed = self.code, table[Table.SPANS], table[Table.DISJOINT_BASES]
+        size = self.count * WORD_BYTES
+        with (
+            code.when(table[Table.WRITTEN_COUNT]),
+            code.when(code.call("memcmp", bases, passed, size) & 0xFFFFFFFF),
+        ):
+            with code.count(table[Table.WRITTEN_COUNT]) as position:
+                i = table[Table.WRITTEN][position]
+                start, end = bases[i] + spans[i * 2], bases[i] + spans[i * 2 + 1]
+                with code.count(self.count) as j:
+                    overlaps = (start < bases[j] + spans[j * 2 + 1]) & (
+                        bases[j] + spans[j * 2] < end
+                    )
+                    with code.when(overlaps & i.differs(j)):
+                        self.give_up()
+            code.call("memcpy", passed, bases, size)
 
     def _allocate(self, table: Word, bases: Word, arrays: Word) -> Word:
         """Calls the allocators until one fails. Gives the number that did not."""

@@ -61,6 +61,7 @@ class Planner:
             Table.STEPS: self._words(step.get(field, 0) for step in steps for field in Step),
             Table.STEP_COUNT: len(steps),
             Table.SPANS: self._words(at for x in self.arguments if written for at in byte_span(x)),
+            Table.DISJOINT_BASES: self._words([0] * len(self.arguments)),
             Table.WRITTEN: self._words(written),
             Table.WRITTEN_COUNT: len(written),
             Table.SCRATCH_PER_THREAD: per_thread,

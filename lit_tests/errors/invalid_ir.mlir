@@ -73,7 +73,7 @@ func.func @unbound() {
 
 // -----
 
-// CHECK: graph.sum: has no parameter 'axis' (it has: axes, keepdims)
+// CHECK: graph.sum: has no parameter 'axis' (it has: axes, keepdims, plain)
 func.func @parameter(%a: tensor<3xf32>) {
   %b = graph.sum %a {axis = 0}
   func.return

@@ -102,7 +102,7 @@ def test_a_read_only_array_is_not_assigned_to(normal):
 
 
 def test_a_requirement_on_symbolic_sizes_is_checked_when_they_are_known(normal):
-    compiled = fusec.compile("""func.func @main(%x: tensor<?xf32, #graph.dims<N>>) -> tensor<4xf32> {
+    compiled = fusec.compile("""func.func @f(%x: tensor<?xf32, #graph.dims<N>>) -> tensor<4xf32> {
       %y = graph.slice %x {start = [N - 4], size = [4]}
       func.return %y : tensor<4xf32>
     }""")

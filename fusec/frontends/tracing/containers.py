@@ -65,7 +65,7 @@ class _Watched:
         ]
 
 
-class WatchedList(_Watched, list[Any]):  # type: ignore[misc]
+class WatchedList(_Watched, list[Any]):
     def fill(self, stand_in: Callable[[Any], Any]) -> None:
         self._former = {key: stand_in(key) for key in self._keys}
         list.extend(self, self._former.values())
@@ -75,7 +75,7 @@ class WatchedList(_Watched, list[Any]):  # type: ignore[misc]
         return self._changes(dict(enumerate(now)), now)
 
 
-class WatchedDict(_Watched, dict[Any, Any]):  # type: ignore[misc]
+class WatchedDict(_Watched, dict[Any, Any]):
     def fill(self, stand_in: Callable[[Any], Any]) -> None:
         self._former = {key: stand_in(key) for key in self._keys}
         dict.update(self, self._former)

@@ -33,11 +33,10 @@ from fusec.frontends.tracing.views import is_row_major
 @implements(np.full)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
     value = as_tensor(fill_value, None if dtype is None else dtype_of(dtype))
+    value = stretched(value, as_shape(shape))
     if order == "F":
-        return TracedArray.new(
-            stretched(value, as_shape(shape)).transpose(range(len(as_shape(shape)))[::-1])
-        ).T
-    return TracedArray.new(stretched(value, as_shape(shape)), scalar=False)
+        return TracedArray.new(value.transpose(range(value.rank)[::-1]), scalar=False).T
+    return TracedArray.new(value, scalar=False)
 
 
 @implements(np.full_like)
@@ -63,10 +62,10 @@ def _filled_like(value: int, a: Any, *args: Any, **kwargs: Any) -> Any:
     return full_like(a, value, *args, **kwargs)
 
 
-for _value, _functions in ((0, (np.zeros, np.empty)), (1, (np.ones,))):
-    IMPLEMENTATIONS.update(dict.fromkeys(_functions, partial(_filled, _value)))
-for _value, _like in ((0, (np.zeros_like, np.empty_like)), (1, (np.ones_like,))):
-    IMPLEMENTATIONS.update(dict.fromkeys(_like, partial(_filled_like, _value)))
+implements(np.zeros, np.empty)(partial(_filled, 0))
+implements(np.ones)(partial(_filled, 1))
+implements(np.zeros_like, np.empty_like)(partial(_filled_like, 0))
+implements(np.ones_like)(partial(_filled_like, 1))
 
 
 @implements(np.array)
@@ -75,12 +74,12 @@ def array(
     dtype: Any = None,
     *,
     copy: bool | None = True,
-    order: str | None = "K",
+    order: Any = "K",
     subok: bool = False,
     ndmin: int = 0,
 ) -> Any:
     if not is_traced(object):
-        return np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)  # type: ignore[call-overload]
+        return np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
     if order not in (None, "K", "C"):
         raise FusecError(f"an array in order '{order}' is not supported")
     wanted = None if dtype is None else dtype_of(dtype)
@@ -143,7 +142,7 @@ def _made_by_numpy(function: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 for _function in (np.eye, np.identity, np.tri, np.linspace):
     IMPLEMENTATIONS[_function] = partial(_made_by_numpy, _function)
 
-UNDISPATCHED = {
+UNDISPATCHED: set[object] = {
     *(np.zeros, np.ones, np.empty, np.full, np.arange, np.eye, np.identity, np.tri, np.linspace),
     *(np.array, np.asarray, np.asanyarray, np.ascontiguousarray),
 }

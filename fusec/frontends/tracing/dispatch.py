@@ -59,7 +59,7 @@ class Dispatch:
         """A function with no implementation here is traced through NumPy's own, if in Python."""
         name = f"{function.__module__}.{function.__name__}"
         if function in IMPLEMENTATIONS:
-            given = {key: value for key, value in kwargs.items() if value is not np._NoValue}  # type: ignore[attr-defined]
+            given = {key: value for key, value in kwargs.items() if value is not np._NoValue}
             try:
                 return IMPLEMENTATIONS[function](*args, **given)
             except TypeError as error:

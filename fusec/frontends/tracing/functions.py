@@ -193,7 +193,7 @@ def _pairs(value: Any, rank: int) -> list[Sequence[Any]]:
     """NumPy's ways to give a (before, after) pair for each axis."""
     rows = (
         [_listed(row) for row in value]
-        if np.iterable(value) and np.iterable(value[0])
+        if np.iterable(value) and np.iterable(_listed(value)[0])
         else [_listed(value)]
     )
     pairs = [row * 2 if len(row) == 1 else row for row in (rows * rank if len(rows) == 1 else rows)]
@@ -215,7 +215,7 @@ def _margins(x: TracedArray, axis: int, before: Any, after: Any, mode: str) -> l
     if mode == "wrap":
         return [x[_along(axis, slice(size - before, None))], x[_along(axis, slice(after))]]
     parts = slice(skip, before + skip), slice(size - after - skip, size - skip)
-    return [np.flip(x[_along(axis, part)], axis) for part in parts]  # type: ignore[misc]
+    return [np.flip(x[_along(axis, part)], axis) for part in parts]
 
 
 @implements(np.pad)
@@ -319,7 +319,7 @@ def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
 
 @implements(np.cross)
 def cross(a: Any, b: Any) -> Any:
-    (ax, ay, az), (bx, by, bz) = (np.moveaxis(as_array(x), -1, 0) for x in (a, b))
+    (ax, ay, az), (bx, by, bz) = (np.moveaxis(x, -1, 0) for x in (a, b))
     return stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -1)
 
 

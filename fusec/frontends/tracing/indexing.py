@@ -71,7 +71,7 @@ def _entries(key: Any, rank: int) -> list[Any]:
     """One entry for each axis, among any new axes. An ellipsis stays, as it parts index arrays."""
     entries: list[Any] = []
     for entry in key if type(key) is tuple else (key,):
-        if isinstance(entry, bool | np.bool_) and type(entry) is not TracedArray:
+        if type(entry) in (bool, np.bool_):
             raise FusecError("a boolean scalar is not supported as an index")
         if _is_mask(entry):
             if (mask := as_array(entry).known_value() if is_traced(entry) else entry) is None:
@@ -180,13 +180,10 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
 def _set_one_in_each_row(selection: _Selection, value: Any) -> Tensor:
     """`x[np.arange(n), columns] = value`, the one scatter that is also an elementwise op."""
     old = selection.view.tensor
-    rows, columns = (*aligned(*selection.pickers.values()), None)[:2]
-    if (
-        columns is None
-        or old.rank != 2
-        or not isinstance(rows.value.owner, Iota)
-        or rows.shape != old.shape[:1]
-    ):
+    pickers = aligned(*selection.pickers.values())
+    rows, columns = pickers[0], pickers[-1]
+    is_pair = len(pickers) == old.rank == 2
+    if not is_pair or not isinstance(rows.value.owner, Iota) or rows.shape != old.shape[:1]:
         raise FusecError("assigning through index arrays is supported only as x[np.arange(n), j]")
     column = old.positions(1, I64)
     chosen = column.apply(Gather, stretched(columns, rows.shape)).along(0, 2)

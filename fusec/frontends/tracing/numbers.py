@@ -90,7 +90,7 @@ class Number:
         return on_host(getattr, self, name)
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(operator.ne(self, 0))
 
     def __neg__(self) -> Any:
         return on_host(operator.neg, self) if self.size_expression is None else 0 - self  # type: ignore[operator]

@@ -13,7 +13,7 @@ from fusec.dialects.graph import composites, reductions
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.frontends.tracing.operands import as_array, as_axes, as_tensor, deliver, stretched
-from fusec.frontends.tracing.registry import IMPLEMENTATIONS, implements
+from fusec.frontends.tracing.registry import implements
 from fusec.frontends.tracing.trace import dtype_of
 
 _REDUCTIONS: dict[np.ufunc, type[reductions.Reduction]] = {
@@ -86,18 +86,14 @@ def _without_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
     return implementation
 
 
-IMPLEMENTATIONS.update(
-    {
-        np.sum: partial(reduce, np.add),
-        np.prod: partial(reduce, np.multiply),
-        np.cumsum: partial(accumulate, np.add),
-        np.cumprod: partial(accumulate, np.multiply),
-        **dict.fromkeys((np.max, np.amax), _without_dtype(np.maximum)),
-        **dict.fromkeys((np.min, np.amin), _without_dtype(np.minimum)),
-        np.any: _without_dtype(np.logical_or),
-        np.all: _without_dtype(np.logical_and),
-    }
-)
+implements(np.sum)(partial(reduce, np.add))
+implements(np.prod)(partial(reduce, np.multiply))
+implements(np.cumsum)(partial(accumulate, np.add))
+implements(np.cumprod)(partial(accumulate, np.multiply))
+implements(np.max, np.amax)(_without_dtype(np.maximum))
+implements(np.min, np.amin)(_without_dtype(np.minimum))
+implements(np.any)(_without_dtype(np.logical_or))
+implements(np.all)(_without_dtype(np.logical_and))
 
 
 def _as_floats(a: Any, dtype: Any) -> Tensor:
@@ -152,8 +148,8 @@ def _arg_extreme(
     return deliver(x.reduce(op_class, axes, bool(keepdims)), out)
 
 
-IMPLEMENTATIONS[np.argmax] = partial(_arg_extreme, composites.ArgMax)
-IMPLEMENTATIONS[np.argmin] = partial(_arg_extreme, composites.ArgMin)
+implements(np.argmax)(partial(_arg_extreme, composites.ArgMax))
+implements(np.argmin)(partial(_arg_extreme, composites.ArgMin))
 
 
 @implements(np.count_nonzero)
@@ -193,13 +189,10 @@ def _skipping_nan(ufunc: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool =
     )
 
 
-for _function, _ufunc in {
-    np.nansum: np.add,
-    np.nanprod: np.multiply,
-    np.nanmax: np.maximum,
-    np.nanmin: np.minimum,
-}.items():
-    IMPLEMENTATIONS[_function] = partial(_skipping_nan, _ufunc)
+implements(np.nansum)(partial(_skipping_nan, np.add))
+implements(np.nanprod)(partial(_skipping_nan, np.multiply))
+implements(np.nanmax)(partial(_skipping_nan, np.maximum))
+implements(np.nanmin)(partial(_skipping_nan, np.minimum))
 
 
 @implements(np.linalg.norm)

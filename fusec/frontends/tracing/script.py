@@ -2,11 +2,12 @@
 
 It fetches the inputs from the arguments and from wherever else the function found them, checks
 that whatever the trace relied on still holds, does the arithmetic on plain numbers, calls the
-kernels and packs the results. The user's own names and values are only ever passed as constants.
+kernels and packs the results. Nothing of the user's is written into its text but identifiers.
 """
 
 from __future__ import annotations
 
+import keyword
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,7 +32,8 @@ class Source:
         return expression("{}[{}]", self, key)
 
     def attribute(self, name: str) -> Source:
-        return expression("getattr({}, {})", self, name)
+        is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        return expression(f"({{}}).{name}", self) if is_plain else call(getattr, self, name)
 
     def check(self, template: str, *others: object) -> Source:
         self.checks.append(expression(template, self, *others))
@@ -119,6 +121,12 @@ class _Writer:
         self.names: dict[Source, str] = {}
 
     def name(self, source: Source) -> str:
+        if (
+            source.template is None
+            and type(source.constant) is int
+            and 0 <= source.constant < 1 << 63
+        ):
+            return str(source.constant)
         if source not in self.names:
             is_plain = source.template is not None and source.template.isidentifier()
             self.names[source] = str(source.template) if is_plain else f"v{len(self.names)}"

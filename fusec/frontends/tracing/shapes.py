@@ -20,6 +20,7 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.tensors import broadcast_shapes
+from fusec.lowering.cpu.loop_order import LONGEST_UNROLLED
 
 LONGEST_STATIC_ROW = 128
 """Up to this, knowing the last axis pays: its loop is unrolled, or has a fixed tail."""
@@ -55,6 +56,11 @@ class Shapes:
                 self.size_of[size] = self._new_symbol(size)
             self.holds(self.size_of[size] - _longest_static(axis, len(shape)) - 1)
         return tuple(self.size_of[size] for size in shape)
+
+    def fix_if_unrolled(self, size: Index) -> None:
+        """An innermost loop this short is only fast when its length is known."""
+        if not self.holds(size - LONGEST_UNROLLED - 1):
+            self.fix(size)
 
     def _new_symbol(self, example: int) -> Expr:
         name = f"N{len(self.examples)}"

@@ -83,7 +83,7 @@ def guarding_unseen_code(script: Script, is_users: Callable[[Any], bool]) -> Ite
             source.check("{1}({0}) == {2}", _data_in, _data_in(value))
         script.needed.append(source)
 
-    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
         code, globals_ = frame.f_code, frame.f_globals
         if not is_library_file(code.co_filename) and _is_unseen(frame) and code not in seen:
             seen.add(code)

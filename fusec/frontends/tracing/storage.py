@@ -46,6 +46,8 @@ class InputStorage(Storage):
     @cached_property
     def original(self) -> Tensor:
         shape = self.trace.shapes.symbolic(self.example.shape)
+        if self.example.ndim > 1 and not self.example.flags.c_contiguous:
+            self.trace.shapes.fix_if_unrolled(shape[np.abs(self.example.strides).argmin()])
         self.trace.declare_sizes(self.source, shape)
         return self.trace.input(self.source, Spec(shape, dtype_of(self.example.dtype)), self.name)
 

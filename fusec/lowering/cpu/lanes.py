@@ -29,12 +29,12 @@ def lane(value: Scalar, position: int) -> Scalar:
     return value.builder.wrap(value.builder.insert(op).results[0], value.dtype)
 
 
-def reduce_lanes(value: Scalar, reducer: Reducer) -> Scalar:
-    """Combines the lanes pairwise."""
-    while (half := value.lanes // 2) > 1:
+def reduce_lanes(value: Scalar, reducer: Reducer, lanes: int = 1) -> Scalar:
+    """Combines the lanes pairwise, until as many as `lanes` are left. Both are powers of two."""
+    while (half := value.lanes // 2) >= max(lanes, 2):
         low, high = (shuffle(value, value, range(at, at + half)) for at in (0, half))
         value = reducer.combine(low, high)
-    return value if value.lanes == 1 else reducer.combine(lane(value, 0), lane(value, 1))
+    return value if value.lanes == lanes else reducer.combine(lane(value, 0), lane(value, 1))
 
 
 def scan_lanes(value: Scalar, reducer: Reducer, identity: Scalar) -> Scalar:

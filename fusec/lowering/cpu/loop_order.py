@@ -46,9 +46,9 @@ class LoopOrder:
 
     @property
     def is_tall(self) -> bool:
-        """Whether lanes have more terms each than one block, so that totals go through memory."""
+        """Whether lanes have more terms each than a short sum, so that totals go through memory."""
         rows = product(self.bounds[name] for name in self.rolled if name in self.reduced)
-        return self.vector not in self.reduced and not _at_most(rows, BLOCK)
+        return self.vector not in self.reduced and not _at_most(rows, 2 * BLOCK)
 
     def apply(self, nest: loop.Nest) -> None:
         extents = nest.extents

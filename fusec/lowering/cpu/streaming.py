@@ -16,7 +16,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from fusec.dialects import loop
-from fusec.dialects.function import estimate
+from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
     Index,
     ceildiv,
@@ -36,7 +36,7 @@ from fusec.lowering.cpu.tile_shape import is_local
 from fusec.lowering.cpu.work import body_cost
 
 LARGEST_CACHED_BYTES = 16 << 20
-PREFETCH_BYTES = 8192
+PREFETCH_BYTES = 16384
 LARGEST_PREFETCHED_TILE = 1 << 18
 """In bytes. The next tile must fit in the second-level cache beside this one."""
 LONGEST_PREFETCHED_STEP = 8
@@ -109,7 +109,7 @@ class _Streamer:
         return product(substitute(nest.extents[name], self.origin) for name in loop_names)
 
     def _prefetch(self, load: loop.Load, nest: loop.Nest) -> None:
-        """Fetches the next tile while this one is computed, or if that is too large, what is near."""
+        """Fetches the next tile during this one or, if tiles are large, what is near."""
         itemsize = loop.element_of(load.buffer).numpy.itemsize
         distance = PREFETCH_BYTES // itemsize
         tile = self._elements(nest, [name for name in nest.extents if name in names(load.at)])
@@ -154,10 +154,13 @@ class CpuStream(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         by_symbol = kernels(op)
         uses = Counter(call.kernel for _, launch in launches(op) for call in launch.calls)
-        for _, launch in launches(op):
+        for function, launch in launches(op):
             touched = {operand for call in launch.calls for operand in call.operands}
-            is_large = minimum(sum(spec_of(x).nbytes for x in touched) // LARGEST_CACHED_BYTES, 1)
-            for call in launch.calls if is_large != 0 else ():
+            size = sum(spec_of(tensor).nbytes for tensor in touched)
+            if Sizes(function).at_most(size, LARGEST_CACHED_BYTES - 1):
+                continue
+            is_large = minimum(size // LARGEST_CACHED_BYTES, 1)
+            for call in launch.calls:
                 kernel = by_symbol[call.kernel]
                 if kernel.work is not None and uses[call.kernel] == 1:
                     given = size_arguments(kernel, call) | {IS_LARGE.text: is_large}

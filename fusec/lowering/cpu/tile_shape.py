@@ -20,15 +20,17 @@ from fusec.dialects.ranges import simplify
 from fusec.fusion.policy import CACHED_ELEMENTS, MAX_COLUMN_HEIGHT
 from fusec.lowering.cpu.transposing import crosswise_loads
 
-TILE_ELEMENTS = 2048
+TILE_ELEMENTS = 4096
 """Small enough that what one nest leaves for the next is still in the first-level cache."""
 STREAM_ELEMENTS = 8192
 """The tile of a kernel with one nest, for which it is only the unit of work."""
 MIN_RUN = 256
 """The contiguous elements that it takes to keep the prefetcher ahead."""
+COLUMN_BAND = 512
+"""The columns that a task reduces: enough to stream well, few enough to leave many tasks."""
 WIDEST_VECTOR = 64
 MIN_TILE_ROWS = 8
-TURNED_SIDE = 128
+TURNED_SIDE = 64
 """The side of a tile in which an operand is transposed."""
 MIN_TASKS = 8
 MAX_CHUNKS = 64
@@ -83,6 +85,8 @@ def choose_tile_shape(kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool
     tile: dict[str, Index] = {}
     for axis, extent in reversed(grid.items()):
         wanted = ceildiv(target, covered)
+        if not tile and is_vertical and axis not in reduced:
+            wanted = minimum(wanted, COLUMN_BAND)
         if not tile and not set(order[: order.index(axis)]) <= grid.keys():
             run = product(main[name] for name in order[order.index(axis) + 1 :])
             wanted = maximum(wanted, ceildiv(MIN_RUN, run))
@@ -102,7 +106,9 @@ def choose_tile_shape(kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool
     shape = TileShape(grid, tile, turns=bool(turned))
     if split := [axis for axis in grid if axis in reduced and not shape.is_whole(axis)]:
         axis = shape.chunked = max(split, key=lambda each: estimate(shape.tasks(each)))
-        rows = maximum(ceildiv(grid[axis], MAX_CHUNKS), MIN_CHUNK_ROWS if is_vertical else 1)
+        others = product(shape.tasks(each) for each in grid if each != axis)
+        chunks = maximum(MAX_CHUNKS // others, 1)
+        rows = maximum(ceildiv(grid[axis], chunks), MIN_CHUNK_ROWS if is_vertical else 1)
         if len(nests) > 1:
             rows = maximum(rows, MIN_CHUNK_ROWS)
         shape.chunk = round_up(rows, tile[axis])
@@ -126,7 +132,7 @@ def _whole_axes(kernel: loop.Kernel, reduced: set[str], order: list[str], sizes:
             whole.add(axis)
     kept = product(extent for axis, extent in grid.items() if axis not in reduced)
     if whole != reduced and len(kernel.nests()) == 1:
-        per_task = 1 if order[-1] in reduced else TILE_ELEMENTS
+        per_task = 1 if order[-1] in reduced else COLUMN_BAND
         if sizes.at_least(kept, MIN_TASKS * per_task):
             return reduced
     return whole

@@ -27,7 +27,7 @@ SQUARE = 16
 
 
 def crosswise_loads(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.Load, str]:
-    """The loads that are contiguous along one of `extents`, but not the last loop, with that loop."""
+    """Each load that is contiguous along one of `extents` but not the last loop, and which."""
     if not nest.loops or (last := list(nest.extents)[-1]) not in extents:
         return {}
     gathered = {op.var.text for op in nest.body.ops if isinstance(op, loop.Let)}

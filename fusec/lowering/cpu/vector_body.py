@@ -1,9 +1,9 @@
 """Copies a scalar loop body so that it runs several iterations at once, one in each lane."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
 
 from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import BOOL
@@ -11,7 +11,7 @@ from fusec.dialects.index import Index, coefficient, names, substitute, terms, v
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
-from fusec.lowering.cpu.lanes import interleave, lane, scan_lanes
+from fusec.lowering.cpu.lanes import interleave, lane, scan_lanes, shuffle
 from fusec.lowering.cpu.machine import CACHE_LINE
 from fusec.lowering.totals import Total
 
@@ -44,7 +44,8 @@ class VectorBody:
         self.values: dict[SSAValue, SSAValue] = {}
         self.position: dict[str, Index] = {}
         self.copies = 0
-        self.strided: dict[tuple[SSAValue, Index], dict[int, loop.Store]] = defaultdict(dict)
+        self.groups: dict[tuple[type, SSAValue, Index], dict[int, list[loop.Access]]] = {}
+        """Unconditional loads and stores whose addresses differ by constants."""
 
     def prefetch(self, nest: loop.Nest, position: Mapping[str, Index]) -> None:
         """Asks for each cache line that the vector spans."""
@@ -116,9 +117,10 @@ class VectorBody:
         lanes = self._lanes(stored, op.expressions())
         new = self._emit(op, [*(self._get(x, lanes).value for x in stored), op.buffer], lanes)
         assert isinstance(new, loop.Access)
-        if isinstance(new, loop.Store) and not new.when:
+        if isinstance(new, loop.Load | loop.Store) and not new.when:
             offset = terms(new.at).get((), 0)
-            self.strided[op.buffer, new.at - offset][offset] = new
+            group = self.groups.setdefault((type(new), op.buffer, new.at - offset), {})
+            group.setdefault(offset, []).append(new)
         if lanes > 1:
             new.when += self.in_use
 
@@ -153,19 +155,40 @@ class VectorBody:
         self.scalars.insert(loop.Store.make([carried.value, op.buffer], at=at, when=when))
         self.values[op.result] = running.value
 
-    def merge_strided_stores(self) -> None:
-        """Stores that together fill a run of memory, as those of x, y and z do, become one."""
-        for (buffer, base), stores in self.strided.items():
-            count, first = len(stores), min(stores)
-            if count == 1 or coefficient(base, LANE) != count or max(stores) != first + count - 1:
+    def merge_strided_accesses(self) -> None:
+        """Accesses that together cover a run of memory, as those of x, y and z do, become one."""
+        for (kind, _, base), group in self.groups.items():
+            count, first = len(group), min(group)
+            if count == 1 or coefficient(base, LANE) != count or max(group) != first + count - 1:
                 continue
-            ordered = [stores[offset] for offset in sorted(stores)]
-            merged = interleave([self.scalars.wrap(store.operands[0]) for store in ordered])
+            if names(base) & self.varying_names != {LANE}:
+                continue
             at = substitute(base, {LANE: 0}) + first + loop.LANE
             when = () if self.remaining is None else (self.remaining * count - 1 - loop.LANE,)
-            stream = ordered[0].stream
-            self.scalars.insert(
-                loop.Store.make([merged.value, buffer], at=at, when=when, stream=stream)
-            )
-            for store in ordered:
-                self.scalars.block.erase_op(store)
+            (self._merge_loads if kind is loop.Load else self._merge_stores)(group, at, when)
+
+    def _merge_loads(
+        self, group: dict[int, list[loop.Access]], at: Index, when: Conditions
+    ) -> None:
+        earliest = next(iter(group.values()))[0]
+        scalars = ScalarBuilder(self.scalars.block, before=earliest)
+        type_ = value_type(loop.element_of(earliest.buffer), self.lanes * len(group))
+        run = scalars.wrap(
+            scalars.insert(loop.Load.make([earliest.buffer], [type_], at=at, when=when)).result
+        )
+        picks = (range(start, run.lanes, len(group)) for start in range(len(group)))
+        values = [shuffle(run, run, each).value for each in picks]
+        for offset, value in zip(sorted(group), values, strict=True):
+            for load in group[offset]:
+                Rewriter.replace_op(load, [], [value])
+
+    def _merge_stores(
+        self, group: dict[int, list[loop.Access]], at: Index, when: Conditions
+    ) -> None:
+        stores = [group[offset][-1] for offset in sorted(group)]
+        merged = interleave([self.scalars.wrap(store.operands[0]) for store in stores])
+        store = self.scalars.insert(stores[0].clone())
+        store.operands, store.at, store.when = [merged.value, store.buffer], at, when
+        for each in group.values():
+            for old in each:
+                Rewriter.erase_op(old)

@@ -27,11 +27,13 @@ from fusec.lowering.cpu.work import body_cost
 from fusec.lowering.register import Register
 from fusec.lowering.totals import BLOCK, Total
 
+WIDENING_COSTS = (400, 30)
+"""The lanes double for each of these that a body's cost does not exceed."""
 Key = tuple[loop.Reduce, Index]
 
 
 def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
-    """A register's worth of the widest data, or several for a body too short to hide latency."""
+    """A register's worth of the widest data, or several, whose work can overlap."""
     if nest.vector is None:
         return 1
     accesses = [
@@ -43,14 +45,14 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     data = [op.results[0] if op.results else op.operands[0] for op in varying]
     bits = max(describe(value.type)[0].working.bits for value in data)
     lanes = min(vector_bits // max(bits, 8), WIDEST_VECTOR)
-    cost = body_cost(nest) * len(_unrolled_positions(nest))
+    cost = body_cost(nest)
     extent = nest.extents[nest.vector.text]
     streamed = [op for op in accesses if isinstance(op, loop.Store) and op.stream != 0]
     if streamed and not any(isinstance(op, loop.Combining) for op in accesses):
         # A wider masked store at the edge would touch lines that are being streamed.
         per_line = CACHE_LINE // loop.element_of(streamed[0].buffer).numpy.itemsize
         return per_line if per_line <= 4 * lanes else lanes
-    for most_cost in (40, 16):
+    for most_cost in () if nest.unroll else WIDENING_COSTS:
         wider = 2 * lanes
         wastes = isinstance(extent, int) and 8 * (-extent % wider) > extent + 9 * (-extent % lanes)
         if cost <= most_cost and wider <= WIDEST_VECTOR and not wastes:
@@ -67,7 +69,9 @@ def _unrolled_positions(nest: loop.Nest) -> list[dict[str, Index]]:
 
 
 class _NestVectorizer:
-    def __init__(self, nest: loop.Nest, lanes: int, sizes: set[str]) -> None:
+    def __init__(self, nest: loop.Nest, vector_bits: int, sizes: set[str]) -> None:
+        self.vector_bits = vector_bits
+        lanes = _lane_count(nest, vector_bits)
         self.interior = find_interior(nest, lanes, sizes)
         self.nest = nest
         self.lanes = lanes
@@ -154,7 +158,7 @@ class _NestVectorizer:
         body.prefetch(self.nest, self._at(first)[0])
         for position in self._at(first):
             body.copy(self.nest, position)
-        body.merge_strided_stores()
+        body.merge_strided_accesses()
 
     def _within_lanes(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
         """One vector of a nest in which each lane has results of its own."""
@@ -174,7 +178,12 @@ class _NestVectorizer:
             results = {key: register.get(scalars) for key, register in self.narrow.items()}
         else:
             totals = {key: Total.of(key[0]) for key in self._keys(0)}
-            wide = {k: [*map(Register, t.start(scalars, self.lanes))] for k, t in totals.items()}
+            # The lanes of a block are folded to one register before they are widened.
+            folded = {
+                k: min(self.lanes, self.vector_bits // max(t.dtype.bits, 8))
+                for k, t in totals.items()
+            }
+            wide = {k: [*map(Register, t.start(scalars, folded[k]))] for k, t in totals.items()}
             inside = self._loops(scalars, reduced)
             start: Index = 0
             if not is_short:
@@ -185,7 +194,8 @@ class _NestVectorizer:
             self._vectors(inside, start, self.extent if is_short else start + span, self._body)
             for key, registers in wide.items():
                 so_far = [register.get(inside) for register in registers]
-                updated = totals[key].absorb(so_far, self.narrow[key].get(inside))
+                block = reduce_lanes(self.narrow[key].get(inside), key[0].reducer, folded[key])
+                updated = totals[key].absorb(so_far, block)
                 for register, part in zip(registers, updated, strict=True):
                     register.set(part)
             results = {k: totals[k].finish([r.get(scalars) for r in rs]) for k, rs in wide.items()}
@@ -210,8 +220,9 @@ def vectorize(kernel: loop.Kernel, vector_bits: int) -> None:
         if nest.turned is not None:
             emit_packing(nest, ScalarBuilder(block), vector_bits)
         else:
-            lanes, sizes = _lane_count(nest, vector_bits), set(map(str, kernel.sizes))
-            _NestVectorizer(nest, lanes, sizes).emit(ScalarBuilder(block))
+            _NestVectorizer(nest, vector_bits, set(map(str, kernel.sizes))).emit(
+                ScalarBuilder(block)
+            )
         Rewriter.inline_block(block, InsertPoint.before(nest))
         Rewriter.erase_op(nest)
 

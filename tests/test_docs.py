@@ -1,0 +1,33 @@
+"""The manual's examples run, and its op reference is complete."""
+
+import re
+
+import pytest
+from support import ROOT
+
+import fusec
+from fusec.dialects.graph import GRAPH
+from fusec.dialects.nn import NN
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(language, code, id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, (language, code) in enumerate(
+        re.findall(r"```(python|mlir)\n(.*?)```", page.read_text(), re.S)
+    )
+]
+
+
+@pytest.mark.parametrize(("language", "code"), EXAMPLES)
+def test_example(language, code, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    if language == "mlir":
+        assert callable(fusec.compile(code))
+    else:
+        exec(code, {"__name__": "__main__"})
+
+
+def test_every_op_is_in_the_reference():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "ir.md").read_text()))
+    assert {op.name.split(".")[1] for dialect in (GRAPH, NN) for op in dialect.operations} <= listed
