@@ -75,6 +75,8 @@ def set_argument_strides(function: FuncOp, strides: Sequence[Indices]) -> None:
 
 def estimate(size: Index) -> int:
     """A size to rank choices by. Every symbol counts as moderately large."""
+    if isinstance(size, int):
+        return size
     return evaluate(size, dict.fromkeys(names(size), NOMINAL_SIZE))
 
 

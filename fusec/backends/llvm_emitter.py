@@ -9,7 +9,7 @@ and a byte offset from it, and then the sizes. `scratch` is private to the calli
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from xdsl.dialects import arith, memref, vector
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -20,7 +20,7 @@ from fusec.dialects.dtypes import BF16, U16
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, round_up
 from fusec.dialects.scalar import describe
-from fusec.lowering.cpu.machine import CACHE_LINE
+from fusec.lowering.cpu.machine import CACHE_LINE, is_x86
 
 KERNEL_TYPE = ir.FunctionType(VOID, [POINTER, POINTER, I64, I64, POINTER])
 LARGEST_STACK_SCRATCH = 1 << 16
@@ -65,7 +65,7 @@ def scratch_bytes(kernel: loop.Kernel) -> Index:
 
 def _order_streamed_stores(builder: Builder) -> None:
     """On x86 they are weakly ordered, and could otherwise land after the task is reported done."""
-    if binding.get_process_triple().startswith("x86_64"):
+    if is_x86():
         builder.external("llvm.x86.sse.sfence", VOID)
 
 

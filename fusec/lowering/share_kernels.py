@@ -15,6 +15,29 @@ from fusec.dialects.op import Op
 from fusec.lowering.calls import bound_names, kernels, launches, size_arguments
 
 
+def generalize(kernel: loop.Kernel) -> dict[str, Index]:
+    """Makes arguments of the numbers in which the kernels for a list of tensors differ.
+
+    Those are the length of a flat loop, and the place of a slice. Gives the values for the call.
+    """
+    given: dict[str, Index] = {}
+    if len(kernel.grid) == 1 and all(nest.loops == kernel.grid for nest in kernel.nests()):
+        ((name, given["flat.length"]),) = kernel.grid
+        kernel.grid = ((name, variable("flat.length")),)
+        for nest in kernel.nests():
+            nest.loops = kernel.grid
+    origin = dict.fromkeys(bound_names(kernel), 0)
+    for buffer in kernel.body.args:
+        only = buffer.get_user_of_unique_use()
+        if (
+            isinstance(only, loop.Load | loop.Store)
+            and (offset := substitute(only.at, origin)) != 0
+        ):
+            given[symbol := f"offset.{buffer.index}"] = offset
+            only.at += variable(symbol) - offset
+    return given
+
+
 def fingerprint(kernel: loop.Kernel) -> str:
     """Text that is the same just for kernels that differ in nothing but symbol and locations."""
     numbers: dict[SSAValue, int] = {argument: argument.index for argument in kernel.body.args}

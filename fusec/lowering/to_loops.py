@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.dialects import host, loop
+from fusec.dialects import host
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_strides, functions
@@ -21,7 +21,6 @@ from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.reductions import AnyOf
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
-from fusec.dialects.index import Index, variable
 from fusec.dialects.tensors import Spec, dense_strides, tensor_type
 from fusec.fusion.nests import Nest
 from fusec.fusion.partition import Partition
@@ -32,11 +31,10 @@ from fusec.fusion.staging import Staging
 from fusec.lowering.calls import call_to
 from fusec.lowering.coalesce import coalesce_loops
 from fusec.lowering.kernel_builder import KernelBuilder
+from fusec.lowering.share_kernels import generalize
 from fusec.transforms.decompose import DecomposeComposite
 from fusec.transforms.ownership import copy_borrowed_values
 from fusec.transforms.patterns import apply_patterns
-
-LENGTH = "flat.length"
 
 
 class _FunctionLowering:
@@ -126,22 +124,11 @@ class _FunctionLowering:
                 else:
                     operands.append(storage.get(wanted, wanted))
             coalesce_loops(built.kernel)
-            sizes = _make_length_an_argument(built.kernel) if len(wave) > 1 else {}
+            sizes = generalize(built.kernel) if len(wave) > 1 else {}
             launch.body.add_op(call_to(built.kernel, operands, sizes))
             Rewriter.insert_op(built.kernel, InsertPoint.before(self.function))
         launches = [launch] if launch.calls else []
         Rewriter.insert_op([*allocations, *launches, *checks], InsertPoint.before(region))
-
-
-def _make_length_an_argument(kernel: loop.Kernel) -> dict[str, Index]:
-    """Lets kernels that are one flat loop share a body, whatever the shapes of their tensors."""
-    if len(kernel.grid) != 1 or any(nest.loops != kernel.grid for nest in kernel.nests()):
-        return {}
-    ((name, length),) = kernel.grid
-    kernel.grid = ((name, variable(LENGTH)),)
-    for nest in kernel.nests():
-        nest.loops = kernel.grid
-    return {LENGTH: length}
 
 
 def _put_every_op_in_a_region(function: FuncOp) -> None:

@@ -1,7 +1,7 @@
 // Each stage prints, parses back unchanged, and can be taken further from its text.
 // RUN: fusec-opt %s -p fuse > %t.1 && fusec-opt %t.1 > %t.same && diff %t.1 %t.same
 // RUN: fusec-opt %t.1 -p lower-to-loops > %t.2 && fusec-opt %t.2 > %t.same && diff %t.2 %t.same
-// RUN: fusec-opt %t.2 -p cpu-tile,share-kernels > %t.3 && fusec-opt %t.3 > %t.same && diff %t.3 %t.same
+// RUN: fusec-opt %t.2 -p cpu-tile,cpu-stream,share-kernels > %t.3 && fusec-opt %t.3 > %t.same && diff %t.3 %t.same
 // RUN: fusec-opt %t.3 -p cpu-vectorize,expand-math > %t.4 && fusec-opt %t.4 > %t.same && diff %t.4 %t.same
 // RUN: fusec-opt %t.4 --print-op-generic | fusec-opt > %t.same && diff %t.4 %t.same
 // RUN: fusec-opt %t.4 -t llvm-ir > %t.pieces && fusec-opt %s -p fuse,lower-to-cpu -t llvm-ir > %t.whole

@@ -2,12 +2,12 @@
 // RUN: fusec-opt %s --split-input-file -p fuse,schedule-for-cpu | filecheck %s --check-prefix=TILED
 // RUN: fusec-opt %s --split-input-file -p 'fuse,lower-to-cpu{vector-bits=256}' | filecheck %s --check-prefix=VECTOR
 
-// Contiguous axes become one loop, whose last vector is masked.
+// Contiguous axes become one loop, whose edges are masked.
 // LOOPS:      grid = {{\[\[}}[[I:o\.[0-9]]], 35*N]]
 // LOOPS:      loop.load %{{.*}}[[[I]]] : f32
 // VECTOR:     loop.for
-// VECTOR:       arith.negf %{{.*}} : vector<32xf32>
-// VECTOR:     loop.if
+// VECTOR:       arith.negf %{{.*}} : vector<16xf32>
+// VECTOR:     loop.for
 // VECTOR:       loop.store {{.*}}when = [{{.*}}lane
 !t = tensor<?x5x7xf32, #graph.dims<N>>
 func.func @flat(%x: !t) -> !t {

@@ -1,5 +1,6 @@
-"""What the schedule needs to know of the processor."""
+"""What the schedule needs to know of the processor that numba compiles for."""
 
+import os
 from functools import cache
 
 from llvmlite import binding
@@ -8,6 +9,18 @@ CACHE_LINE = 64
 
 
 @cache
+def _features() -> set[str]:
+    listed = os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().flatten())
+    return {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+
+
 def host_vector_bits() -> int:
-    features = binding.get_host_cpu_features()
-    return 512 if features.get("avx512f") else 256 if features.get("avx") else 128
+    return 512 if "avx512f" in _features() else 256 if "avx" in _features() else 128
+
+
+def is_x86() -> bool:
+    return bool(binding.get_process_triple().startswith("x86_64"))
+
+
+def converts_float16() -> bool:
+    return "f16c" in _features() or not is_x86()

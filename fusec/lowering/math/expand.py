@@ -9,8 +9,9 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from fusec.dialects.dtypes import BF16
+from fusec.dialects.dtypes import BF16, F16
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
+from fusec.lowering.cpu.machine import converts_float16
 from fusec.lowering.math import (
     exponentials,
     inverse_trigonometry,
@@ -55,6 +56,10 @@ def _expansion(op: Operation) -> Expansion | None:
         return narrow_floats.from_bfloat16
     if op.name == "arith.truncf" and describe(op.results[0].type)[0] is BF16:
         return narrow_floats.to_bfloat16
+    if op.name == "arith.extf" and describe(op.operands[0].type)[0] is F16:
+        return None if converts_float16() else narrow_floats.from_float16
+    if op.name == "arith.truncf" and describe(op.results[0].type)[0] is F16:
+        return None if converts_float16() else narrow_floats.to_float16
     return EXPANSIONS.get(op.name)
 
 
