@@ -35,6 +35,18 @@ def test_ieee_values_stay(name):
     check_exact(EXACT[name], np.tile(EDGES, 7))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_are_exact(dtype):
+    generator = np.random.default_rng(0)
+    a, b = (
+        generator.standard_normal((2, 50_000)) * 10.0 ** generator.integers(-9, 9, (2, 50_000))
+    ).astype(dtype)
+    near_multiples = np.nextafter(b * generator.integers(1, 1000, len(b)).astype(dtype), 0)
+    edges = EDGES.astype(dtype)
+    for x, y in ((a, b), (near_multiples, b), (edges[:, None], edges)):
+        check_exact(lambda x, y: (np.fmod(x, y), x % y, x // y), x, y)
+
+
 def test_log_of_exp_overflows():
     assert fusec.jit(lambda x: np.log(np.exp(x)))(np.float32([89]))[0] == np.inf
 

@@ -7,7 +7,8 @@
 // LOOPS:      loop.load %{{.*}}[[[I]]] : f32
 // VECTOR:     loop.for
 // VECTOR:       arith.negf %{{.*}} : vector<16xf32>
-// VECTOR:     loop.for
+// VECTOR:       loop.store {{.*}}stream =
+// VECTOR:     loop.if
 // VECTOR:       loop.store {{.*}}when = [{{.*}}lane
 !t = tensor<?x5x7xf32, #graph.dims<N>>
 func.func @flat(%x: !t) -> !t {

@@ -66,6 +66,19 @@ def test_one_update_in_each_row(normal):
     check_exact(gradient, normal(7, 5), np.array([0, 4, -1, 2, 2, 1, 3]))
 
 
+def test_masked_selections(normal):
+    def f(x, y, scale=0.5):
+        out, low = np.zeros_like(x), x < 0
+        out[low] = np.exp(x[low]) * y[low] + x.mean()
+        out[~low] = scale * np.clip(x[~low], None, 1)
+        out[y > 1] *= 2
+        return out, x[low].sum(), y[low].mean(), x[y > 0].std(), (y[low] > 9).any()
+
+    check_close(f, normal(30, 41), normal(30, 41))
+    with pytest.raises(fusec.FusecError, match="boolean mask"):
+        fusec.jit(lambda x: (x[x > 0] + x[x < 0]).sum())(normal(4))
+
+
 def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 

@@ -14,6 +14,7 @@ from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.operands import as_array
 from fusec.frontends.tracing.registry import IMPLEMENTATIONS
 from fusec.frontends.tracing.script import Source
+from fusec.frontends.tracing.selections import Selection
 from fusec.frontends.tracing.storage import InputStorage
 from fusec.frontends.tracing.substitution import as_numpy_wrote_it
 from fusec.frontends.tracing.trace import current_trace
@@ -45,6 +46,8 @@ class Dispatch:
     def ufunc(
         self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
+        if Selection in map(type, inputs):
+            return NotImplemented
         if method == "__call__":
             return call_ufunc(ufunc, *inputs, **kwargs)
         if method == "outer":
@@ -57,6 +60,8 @@ class Dispatch:
 
     def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A function with no implementation here is traced through NumPy's own, if in Python."""
+        if Selection in map(type, args):
+            return NotImplemented
         name = f"{function.__module__}.{function.__name__}"
         if function in IMPLEMENTATIONS:
             given = {key: value for key, value in kwargs.items() if value is not np._NoValue}

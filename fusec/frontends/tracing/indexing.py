@@ -16,11 +16,10 @@ from fusec.dialects.ranges import simplify
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.numbers import as_size
 from fusec.frontends.tracing.operands import aligned, as_array, as_tensor, is_traced, stretched
+from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection, under_mask
 from fusec.frontends.tracing.storage import Sliced
 from fusec.frontends.tracing.trace import current_trace
 from fusec.frontends.tracing.views import reshaped
-
-_MASK_SHAPE = "a boolean mask selects a number of elements that is not known yet; use np.where"
 
 
 def _is_array(entry: Any) -> bool:
@@ -75,7 +74,7 @@ def _entries(key: Any, rank: int) -> list[Any]:
             raise FusecError("a boolean scalar is not supported as an index")
         if _is_mask(entry):
             if (mask := as_array(entry).known_value() if is_traced(entry) else entry) is None:
-                raise FusecError(_MASK_SHAPE)
+                raise FusecError(UNKNOWN_LENGTH)
             entries += np.nonzero(mask)
         else:
             entries.append(entry)
@@ -88,7 +87,7 @@ def _entries(key: Any, rank: int) -> list[Any]:
 
 
 @dataclass
-class _Selection:
+class _Indexed:
     """A view for the basic part of a key, and index arrays for some axes of that view."""
 
     view: TracedArray
@@ -107,7 +106,7 @@ class _Selection:
         return [*others[: self.picked_at], *range(count), *others[self.picked_at :]]
 
 
-def _select(x: TracedArray, key: Any) -> _Selection:
+def _select(x: TracedArray, key: Any) -> _Indexed:
     entries = _entries(key, x.ndim)
     extents = iter(x.tensor.shape)
     windows: list[tuple[Index, Index, int]] = []
@@ -136,18 +135,35 @@ def _select(x: TracedArray, key: Any) -> _Selection:
         x = x.viewed(Sliced(start, size, step), [a * b for a, b in zip(x.steps, step, strict=True)])
     are_adjacent = bool(advanced) and max(advanced) - min(advanced) < len(advanced)
     view = x if tuple(shape) == x.tensor.shape and not x.is_scalar else reshaped(x, shape)
-    return _Selection(view, pickers, min(advanced.values()) if are_adjacent else 0)
+    return _Indexed(view, pickers, min(advanced.values()) if are_adjacent else 0)
 
 
-def get_item(x: TracedArray, key: Any) -> TracedArray:
-    selection = _select(x, key)
-    if selection.pickers:
-        table = selection.view.tensor.transpose(selection.order)
-        picked = table.apply(Gather, *aligned(*selection.pickers.values()))
-        return TracedArray.new(picked.transpose(selection.result_order(picked.rank)))
+def _lined_up(key: Any, x: TracedArray) -> Tensor:
+    """A mask over the leading axes, shaped to broadcast against the array."""
+    mask, whole = as_tensor(key), x.tensor
+    for sizes in zip(mask.shape, whole.shape, strict=False):
+        current_trace().shapes.unify(*sizes)
+    if mask.shape != whole.shape[: mask.rank]:
+        raise FusecError(f"the mask {mask.spec} does not match {whole.spec}")
+    return mask.reshape((*mask.shape, *[1] * (whole.rank - mask.rank)))
+
+
+def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
+    if (
+        type(key) is TracedArray
+        and _is_mask(key)
+        and key.ndim == x.ndim
+        and key.known_value() is None
+    ):
+        return Selection(TracedArray.new(x.tensor, [x], scalar=False), _lined_up(key, x))
+    indexed = _select(x, key)
+    if indexed.pickers:
+        table = indexed.view.tensor.transpose(indexed.order)
+        picked = table.apply(Gather, *aligned(*indexed.pickers.values()))
+        return TracedArray.new(picked.transpose(indexed.result_order(picked.rank)))
     has_ellipsis = any(entry is Ellipsis for entry in (key if type(key) is tuple else (key,)))
-    is_element = selection.view.ndim == 0 and not has_ellipsis
-    return TracedArray.new(selection.view.tensor) if is_element else selection.view
+    is_element = indexed.view.ndim == 0 and not has_ellipsis
+    return TracedArray.new(indexed.view.tensor) if is_element else indexed.view
 
 
 def _assigned(value: Any, like: Tensor) -> Tensor:
@@ -158,29 +174,28 @@ def _assigned(value: Any, like: Tensor) -> Tensor:
 
 
 def set_item(x: TracedArray, key: Any, value: Any) -> None:
-    if type(key) is not tuple and _is_mask(key) and np.ndim(value) == 0:
-        mask, old = as_tensor(key), x.tensor
-        for sizes in zip(mask.shape, old.shape, strict=True):
-            current_trace().shapes.unify(*sizes)
-        if mask.shape != old.shape[: mask.rank]:
-            raise FusecError(f"the mask {mask.spec} does not match {old.spec}")
-        mask = mask.reshape((*mask.shape, *[1] * (old.rank - mask.rank)))
-        x.overwrite(select(mask, as_tensor(value, old.dtype), old))
+    if (
+        type(key) is not tuple
+        and _is_mask(key)
+        and (type(value) is Selection or np.ndim(value) == 0)
+    ):
+        mask, old = _lined_up(key, x), x.tensor
+        x.overwrite(select(mask, as_tensor(under_mask(value, mask), old.dtype), old))
         return
-    selection = _select(x, key)
-    view = selection.view
-    if selection.pickers:
-        view.overwrite(_set_one_in_each_row(selection, value))
+    indexed = _select(x, key)
+    view = indexed.view
+    if indexed.pickers:
+        view.overwrite(_set_one_in_each_row(indexed, value))
     elif not (
         type(value) is TracedArray and (value.storage, value.path) == (view.storage, view.path)
     ):
         view.overwrite(_assigned(value, view.tensor))
 
 
-def _set_one_in_each_row(selection: _Selection, value: Any) -> Tensor:
+def _set_one_in_each_row(indexed: _Indexed, value: Any) -> Tensor:
     """`x[np.arange(n), columns] = value`, the one scatter that is also an elementwise op."""
-    old = selection.view.tensor
-    pickers = aligned(*selection.pickers.values())
+    old = indexed.view.tensor
+    pickers = aligned(*indexed.pickers.values())
     rows, columns = pickers[0], pickers[-1]
     is_pair = len(pickers) == old.rank == 2
     if not is_pair or not isinstance(rows.value.owner, Iota) or rows.shape != old.shape[:1]:

@@ -198,7 +198,7 @@ def from_size(size: Index) -> Any:
 
 
 def _with_array(method: str, number: Number, other: Any) -> Any:
-    is_array = isinstance(other, np.ndarray)
+    is_array = type(other) is np.ndarray
     return getattr(NDArrayOperatorsMixin, method)(number, other) if is_array else NotImplemented
 
 

@@ -15,6 +15,7 @@ from fusec.frontends.tracing.captures import Captures
 from fusec.frontends.tracing.containers import Store
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.script import Source, ancestors, call, expression, source_of, tuple_of
+from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection
 from fusec.frontends.tracing.storage import InputStorage, Sliced, Storage
 from fusec.frontends.tracing.substitution import Globals
 
@@ -82,6 +83,8 @@ class Results:
             return self._array(value)
         if type(value) is Number:
             return value.source
+        if type(value) is Selection:
+            raise FusecError(UNKNOWN_LENGTH, value.location)
         if (parts := self._parts(value)) is None:
             if isinstance(value, Iterator) or isinstance(getattr(value, "__globals__", 0), Globals):
                 raise FusecError(

@@ -17,6 +17,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.sources import Constant
+from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import FUNCTIONS, Index, Indices, coefficient, names, substitute, variable
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.frontends.tracing.frames import caller_location
@@ -63,7 +64,11 @@ class Trace:
 
     def _append(self, op: Operation) -> None:
         op.location = caller_location()
-        if isinstance(op, Elementwise) and op.spec.rank > 1 and op.spec.shape[-1] != op.spec.size:
+        if (
+            isinstance(op, Elementwise | Copy)
+            and op.spec.rank > 1
+            and op.spec.shape[-1] != op.spec.size
+        ):
             self.shapes.fix_if_unrolled(op.spec.shape[-1])
         self.block.add_op(op)
 

@@ -18,12 +18,14 @@ from fusec.lowering.math import (
     logarithms,
     narrow_floats,
     powers,
+    remainders,
     trigonometry,
 )
 
 Expansion = Callable[..., Scalar]
 
 EXPANSIONS: dict[str, Expansion] = {
+    "loop.remf": remainders.fmod,
     "math.exp": exponentials.exp,
     "math.exp2": exponentials.exp2,
     "math.expm1": exponentials.expm1,

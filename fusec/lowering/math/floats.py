@@ -1,12 +1,15 @@
 """What the math functions share: the layout of a float, and arithmetic that exploits it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import F32, I32, I64, U32, U64
-from fusec.dialects.scalar import Scalar, where
+from fusec.dialects.scalar import Scalar, ScalarBuilder, where
+from fusec.lowering.cpu.lanes import reduce_lanes
+from fusec.lowering.register import Register
 
 T = TypeVar("T")
 
@@ -72,3 +75,20 @@ def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 def odd_polynomial(x: Scalar, square: Scalar, coefficients: Sequence[float]) -> Scalar:
     """x + x^3 P(x^2). Adding 0 to the cube keeps the sign of a zero x where P(0) < 0."""
     return x.fma(square, 0.0).fma(polynomial(square, coefficients), x)
+
+
+def rarely(
+    condition: Scalar,
+    usual: Sequence[Scalar],
+    exact: Callable[..., Sequence[Scalar]],
+    *operands: Scalar,
+) -> list[Scalar]:
+    """`exact(*operands)` where the condition holds, else `usual`. Most vectors skip the branch."""
+    builder, cells = condition.builder, [Register(value) for value in usual]
+    branch = builder.insert(loop.If.make([reduce_lanes(condition, reducers.OR).value]))
+    rare = ScalarBuilder(branch.body)
+    rare.location = builder.location
+    replacements = exact(*(rare.wrap(x.value, x.dtype) for x in operands))
+    for cell, new, old in zip(cells, replacements, usual, strict=True):
+        cell.set(where(rare.wrap(condition.value), new, old))
+    return [cell.get(builder) for cell in cells]

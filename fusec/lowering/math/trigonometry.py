@@ -1,15 +1,20 @@
 """Sine, cosine and tangent, after removing a multiple of pi/2 from the angle."""
 
+from functools import partial
 from math import inf, pi
 
-from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import F32
-from fusec.dialects.scalar import Scalar, ScalarBuilder, where
-from fusec.lowering.cpu.lanes import reduce_lanes
+from fusec.dialects.scalar import Scalar, where
 from fusec.lowering.math import huge_angles
 from fusec.lowering.math.coefficients import COS, HALF_PI, SIN, WIDE_SIN
-from fusec.lowering.math.floats import by_width, odd_polynomial, polynomial, rounder, unsigned_bits
-from fusec.lowering.register import Register
+from fusec.lowering.math.floats import (
+    by_width,
+    odd_polynomial,
+    polynomial,
+    rarely,
+    rounder,
+    unsigned_bits,
+)
 
 HALF_TURNS, QUARTER_TURNS = 1, 2
 
@@ -27,18 +32,11 @@ def _reduce(x: Scalar, sector_bits: int, quarters: int = 0) -> tuple[Scalar, Sca
         r = n.fma(-part * width, r)
     sector = unsigned_bits(shifted)
 
-    cells = Register(r), Register(sector)
-    is_huge = abs(x) > by_width(x, 2.0**16, 2.0**30)
-    branch = x.builder.insert(loop.If.make([reduce_lanes(is_huge, reducers.OR).value]))
-    rare = ScalarBuilder(branch.body)
-    rare.location = x.builder.location
-    angle = rare.wrap(x.value)
     # Infinity has become NaN above, and stays so.
-    replace = rare.wrap(is_huge.value) & (abs(angle) < inf)
-    exact = huge_angles.reduce(angle, sector_bits, quarters)
-    for cell, new, old in zip(cells, exact, (r, sector), strict=True):
-        cell.set(where(replace, new, old))
-    return cells[0].get(x.builder), cells[1].get(x.builder)
+    is_huge = (abs(x) > by_width(x, 2.0**16, 2.0**30)) & (abs(x) < inf)
+    exact = partial(huge_angles.reduce, sector_bits=sector_bits, quarters=quarters)
+    r, sector = rarely(is_huge, (r, sector), exact, x)
+    return r, sector
 
 
 def _negate_if_odd(x: Scalar, count: Scalar) -> Scalar:
