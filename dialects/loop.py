@@ -177,6 +177,10 @@ class Access(Op):
     def buffer(self) -> SSAValue:
         return self.operands[-1]
 
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.buffer.owner, Local)
+
     def check(self) -> None:
         element_of(self.buffer)
 

@@ -1,9 +1,9 @@
 """Builds the kernel for one nest: a loop nest with a scalar body for each bundle."""
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import BOOL, F64, I64, DType
@@ -17,9 +17,9 @@ from fusec.dialects.ranges import Conditions, simplify
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.fusion.elements import ElementWalker
-from fusec.fusion.layouts import Layouts
 from fusec.fusion.nests import Nest
 from fusec.fusion.stages import Digit, Stage
+from fusec.fusion.staging import Staging
 from fusec.lowering.bundles import Bundle, Bundling, is_forwardable
 from fusec.lowering.totals import Total
 
@@ -49,16 +49,15 @@ class KernelBuilder:
         self,
         symbol: str,
         nest: Nest,
-        inlined: Container[Operation],
-        layouts: Layouts,
+        staging: Staging,
         in_memory: Collection[SSAValue],
     ) -> None:
         self.kernel = loop.new_kernel(symbol)
         self.kernel.location = nest.main.op.location
         self.buffers: dict[SSAValue | Gather, SSAValue] = {}
         """The tensor for each argument, or the gather whose failure it reports."""
-        self.inlined = inlined
-        self.layouts = layouts
+        self.inlined = staging.inlined
+        self.layouts = staging.layouts
         self.bundling = Bundling(nest)
         self.kernel.grid = loop.pairs(self.bundling.grid)
         self.locals: dict[SSAValue, tuple[SSAValue, _Local]] = {}

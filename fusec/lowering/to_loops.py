@@ -22,6 +22,7 @@ from fusec.dialects.graph.reductions import AnyOf
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
 from fusec.dialects.tensors import Spec, dense_strides, tensor_type
+from fusec.fusion.layouts import Layouts
 from fusec.fusion.nests import Nest
 from fusec.fusion.partition import Partition
 from fusec.fusion.policy import Policy
@@ -34,101 +35,90 @@ from fusec.lowering.kernel_builder import KernelBuilder
 from fusec.lowering.share_kernels import generalize
 from fusec.transforms.decompose import DecomposeComposite
 from fusec.transforms.ownership import copy_borrowed_values
-from fusec.transforms.patterns import apply_patterns
+from fusec.transforms.patterns import OpT, apply_patterns
 
 
-class _FunctionLowering:
-    def __init__(self, function: FuncOp, policy: Policy, symbols: Iterator[str]) -> None:
-        self.function = function
-        self.policy = policy
+def _plan(region: FusionRegion, policy: Policy, layouts: Layouts) -> tuple[Staging, Partition]:
+    """Keeps more values than fusion reckoned with, if they all stay within their nests."""
+    ops, plans = region.graph_ops, []
+    choices = [choose_inlined(ops, region.yielded, p) for p in (policy.within_a_nest(), policy)]
+    for inlined in choices[: 1 if choices[0] == choices[1] else 2]:
+        known = {x: layouts[x] for op in ops for x in op.operands if x in layouts}
+        staging = Staging(ops, inlined, known, split_pieces=True)
+        plans.append((staging, Partition(staging.stages, policy)))
+    return min(plans, key=lambda plan: len(plan[1].dag.groups()))
+
+
+class _RegionLowering:
+    """Replaces a region with a launch for each wave of its nests. `layouts` learns the results'."""
+
+    def __init__(
+        self, region: FusionRegion, policy: Policy, layouts: Layouts, symbols: Iterator[str]
+    ) -> None:
+        self.region = region
+        self.layouts = layouts
         self.symbols = symbols
-        self.layouts = argument_strides(function)
+        self.staging, self.partition = _plan(region, policy, layouts)
+        self.storage: dict[SSAValue, SSAValue] = {}
+        stages, nest_of = self.staging.stages, self.partition.nest_of
+        self.in_memory = {
+            *region.yielded,
+            *(stage.op.result for stage in stages if isinstance(stage.op, AnyOf)),
+            *(
+                dependency.earlier.tensor
+                for stage in stages
+                for dependency in stage.dependencies
+                if nest_of[dependency.before] is not nest_of[stage]
+            ),
+        }
+
+    def _emit(self, op: OpT) -> OpT:
+        Rewriter.insert_op(op, InsertPoint.before(self.region))
+        return op
 
     def run(self) -> None:
-        for op in list(self.function.body.ops):
-            if isinstance(op, Constant):
-                self.layouts[op.result] = dense_strides(op.spec.shape)
-            elif isinstance(op, FusionRegion):
-                self._lower_region(op)
-
-    def _plan(self, region: FusionRegion) -> tuple[Staging, Partition]:
-        """Keeps more values than fusion reckoned with, if they all stay within their nests."""
-        ops, plans = region.graph_ops, []
-        policies = self.policy, self.policy.within_a_nest()
-        choices = [choose_inlined(ops, region.yielded, policy) for policy in policies]
-        for inlined in choices[: 1 if choices[0] == choices[1] else 2]:
-            layouts = {x: self.layouts[x] for op in ops for x in op.operands if x in self.layouts}
-            staging = Staging(ops, inlined, layouts, split_pieces=True)
-            plans.append((staging, Partition(staging.stages, self.policy)))
-        return min(reversed(plans), key=lambda plan: len(plan[1].dag.groups()))
-
-    def _lower_region(self, region: FusionRegion) -> None:
-        staging, partition = self._plan(region)
-        self.layouts.update(staging.layouts)
-        in_memory = set(region.yielded) | {
-            dependency.earlier.tensor
-            for stage in staging.stages
-            for dependency in stage.dependencies
-            if partition.nest_of[dependency.before] is not partition.nest_of[stage]
-        }
-        in_memory.update(stage.op.result for stage in staging.stages if isinstance(stage.op, AnyOf))
-        storage: dict[SSAValue, SSAValue] = {}
-        for wave in partition.waves():
-            self._lower_wave(region, wave, staging, in_memory, storage)
-        results = [storage.get(value, value) for value in region.yielded]
-        for old, new in zip(region.results, results, strict=True):
+        for wave in self.partition.waves():
+            for stage in (stage for nest in wave for stage in nest.stages):
+                self._allocate(stage.op)
+            self._launch([nest for nest in wave if nest.main.size != 0])
+        results = [self.storage.get(value, value) for value in self.region.yielded]
+        for old, new in zip(self.region.results, results, strict=True):
             new.name_hint = old.name_hint
-        Rewriter.replace_op(region, [], results)
+        Rewriter.replace_op(self.region, [], results)
 
-    def _lower_wave(
-        self,
-        region: FusionRegion,
-        wave: Sequence[Nest],
-        staging: Staging,
-        in_memory: set[SSAValue],
-        storage: dict[SSAValue, SSAValue],
-    ) -> None:
-        launch = host.Launch.make(location=region.location)
-        allocations: list[Operation] = []
+    def _allocate(self, op: Operation) -> None:
+        for root in op.results:
+            if root in self.in_memory and root not in self.storage:
+                strides, zeroed = self.staging.layouts[root], isinstance(op, AnyOf)
+                alloc = host.Alloc.make(
+                    (), [root.type], op.location, strides=strides, zeroed=zeroed
+                )
+                self.storage[root] = self._emit(alloc).result
+                self.layouts[alloc.result] = strides
+
+    def _launch(self, nests: Sequence[Nest]) -> None:
+        function = self.region.parent_op()
+        assert function is not None
+        launch = host.Launch.make(location=self.region.location)
         checks: list[Operation] = []
-        for nest in wave:
-            for stage in nest.stages:
-                for root in stage.op.results:
-                    if root in in_memory and root not in storage:
-                        zeroed = isinstance(stage.op, AnyOf)
-                        alloc = host.Alloc.make(
-                            (),
-                            [root.type],
-                            stage.op.location,
-                            strides=self.layouts[root],
-                            zeroed=zeroed,
-                        )
-                        allocations.append(alloc)
-                        storage[root], self.layouts[alloc.result] = alloc.result, self.layouts[root]
-            if nest.main.size == 0:
-                continue
-            built = KernelBuilder(
-                next(self.symbols), nest, staging.inlined, self.layouts, in_memory
-            )
-            operands: list[SSAValue] = []
-            for wanted in built.buffers:
-                if isinstance(wanted, Gather):
-                    flag = host.Alloc.make((), [tensor_type(Spec((), BOOL))], zeroed=True)
-                    allocations.append(flag)
-                    checks.append(
-                        host.Check.make(
-                            [flag.result], (), wanted.location, message=wanted.complaint
-                        )
-                    )
-                    operands.append(flag.result)
-                else:
-                    operands.append(storage.get(wanted, wanted))
+
+        def operand(wanted: SSAValue | Gather) -> SSAValue:
+            if not isinstance(wanted, Gather):
+                return self.storage.get(wanted, wanted)
+            flag = self._emit(
+                host.Alloc.make((), [tensor_type(Spec((), BOOL))], zeroed=True)
+            ).result
+            checks.append(host.Check.make([flag], (), wanted.location, message=wanted.complaint))
+            return flag
+
+        for nest in nests:
+            built = KernelBuilder(next(self.symbols), nest, self.staging, self.in_memory)
             coalesce_loops(built.kernel)
-            sizes = generalize(built.kernel) if len(wave) > 1 else {}
-            launch.body.add_op(call_to(built.kernel, operands, sizes))
-            Rewriter.insert_op(built.kernel, InsertPoint.before(self.function))
-        launches = [launch] if launch.calls else []
-        Rewriter.insert_op([*allocations, *launches, *checks], InsertPoint.before(region))
+            sizes = generalize(built.kernel) if len(nests) > 1 else {}
+            launch.body.add_op(call_to(built.kernel, [*map(operand, built.buffers)], sizes))
+            Rewriter.insert_op(built.kernel, InsertPoint.before(function))
+        for op in (launch, *checks) if nests else ():
+            self._emit(op)
 
 
 def _put_every_op_in_a_region(function: FuncOp) -> None:
@@ -186,4 +176,9 @@ class LowerToLoops(ModulePass):
         symbols = (f"kernel{number}" for number in count())
         for function in functions(op):
             _put_every_op_in_a_region(function)
-            _FunctionLowering(function, policy_named(self.policy, function), symbols).run()
+            policy, layouts = policy_named(self.policy, function), argument_strides(function)
+            for each in list(function.body.ops):
+                if isinstance(each, Constant):
+                    layouts[each.result] = dense_strides(each.spec.shape)
+                elif isinstance(each, FusionRegion):
+                    _RegionLowering(each, policy, layouts, symbols).run()

@@ -32,7 +32,6 @@ from fusec.dialects.ranges import undecided
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import bound_names, call_to, kernels, launches, size_arguments
 from fusec.lowering.cpu.machine import CACHE_LINE
-from fusec.lowering.cpu.tile_shape import is_local
 from fusec.lowering.cpu.work import body_cost
 
 LARGEST_CACHED_BYTES = 16 << 20
@@ -69,7 +68,7 @@ class _Streamer:
             for op in nest.body.ops:
                 if isinstance(op, loop.Store) and _unit_step(op, nest) and op.buffer not in loaded:
                     op.stream = (
-                        0 if is_local(op) or self._is_total(op.buffer) else self._streams(op, nest)
+                        0 if op.is_local or self._is_total(op.buffer) else self._streams(op, nest)
                     )
 
     def _streams(self, store: loop.Store, nest: loop.Nest) -> Index:
@@ -99,7 +98,7 @@ class _Streamer:
             loads, key=lambda op: (-len(op.when), estimate(substitute(op.at, self.origin)))
         ):
             used = names(op.at)
-            if is_local(op) or not _unit_step(op, nest) or used & self.gathered:
+            if op.is_local or not _unit_step(op, nest) or used & self.gathered:
                 continue
             if self.tile_loops and (self.tile_loops[-1] in used or self.tile_loops[0] in used):
                 leading[op.buffer, op.at - substitute(op.at, self.origin)] = op

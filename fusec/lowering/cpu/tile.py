@@ -31,7 +31,7 @@ from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
 from fusec.lowering.calls import call_to, kernels, launches, size_arguments, substitute_all
 from fusec.lowering.cpu.loop_order import LoopOrder
-from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape, is_local
+from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape
 from fusec.lowering.cpu.transposing import crosswise_loads, packing_nest
 from fusec.lowering.cpu.work import estimate_work
 from fusec.lowering.totals import Total
@@ -107,7 +107,7 @@ class _Tiler:
         reduced: set[str] = set()
         for op in nest.body.ops:
             if isinstance(op, loop.Reduce):
-                private = self.shape.extents.keys() if is_local(op) else set()
+                private = self.shape.extents.keys() if op.is_local else set()
                 reduced = bounds.keys() - names(op.at) - private
         uneven = {name for name in self.shape.tile if not self._is_even(name)}
         return LoopOrder({n: b for n, b in bounds.items() if b != 1}, frozenset(reduced), uneven)
@@ -144,7 +144,7 @@ class _Tiler:
         tiled = {name: size for name, size in order.bounds.items() if name in self.shape.tile}
         packing: list[Operation] = []
         for load, across in crosswise_loads(nest, tiled).items() if self.shape.turns else ():
-            if not is_local(load):
+            if not load.is_local:
                 local, filling = packing_nest(load, across, nest, order.bounds)
                 self.prologue.insert(0, local)
                 packing.append(filling)

@@ -38,15 +38,6 @@ MIN_CHUNK_ROWS = 64
 """A chunk's partial results cost as much as a few rows, so it needs many more than that."""
 
 
-def is_local(op: loop.Access) -> bool:
-    return isinstance(op.buffer.owner, loop.Local)
-
-
-def reduced_axes(op: loop.Reduce, grid: dict[str, Index]) -> list[str]:
-    """The axes of the grid that the reduction runs across."""
-    return [] if is_local(op) else [name for name in grid if name not in names(op.at)]
-
-
 @dataclass
 class TileShape:
     extents: dict[str, Index]
@@ -68,71 +59,88 @@ class TileShape:
         return ceildiv(self.extents[axis], self.task_extent(axis))
 
 
-def choose_tile_shape(kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool) -> TileShape:
-    grid, nests = loop.by_name(kernel.grid), kernel.nests()
-    main = max(nests, key=lambda nest: estimate(product(nest.extents.values()))).extents
-    reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce)]
-    reduced = {axis for op in reductions for axis in reduced_axes(op, grid)}
-    order = list(main)
-    whole = _whole_axes(kernel, reduced, order, sizes) if splits_reductions else reduced
-    turned = {axis for nest in nests for axis in crosswise_loads(nest, grid).values()}
-    turned = turned if splits_reductions else set()
-    whole = set() if turned else whole
-    is_vertical = bool(reduced) and order[-1] not in reduced
+class _Chooser:
+    def __init__(self, kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool) -> None:
+        self.sizes = sizes
+        self.grid = grid = loop.by_name(kernel.grid)
+        nests = kernel.nests()
+        self.has_one_nest = len(nests) == 1
+        self.main = max(nests, key=lambda nest: estimate(product(nest.extents.values()))).extents
+        self.order = list(self.main)
+        reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce) and not op.is_local]
+        self.reduced = {axis for op in reductions for axis in grid if axis not in names(op.at)}
+        self.reduces_columns = bool(self.reduced) and self.order[-1] not in self.reduced
+        crosswise = {axis for nest in nests for axis in crosswise_loads(nest, grid).values()}
+        self.turned = crosswise if splits_reductions else set()
+        self.whole = self.reduced
+        if splits_reductions:
+            self.whole = set() if self.turned else self._whole_axes()
 
-    target = STREAM_ELEMENTS if len(nests) == 1 and not is_vertical else TILE_ELEMENTS
-    covered = product(extent for name, extent in main.items() if name not in grid)
-    tile: dict[str, Index] = {}
-    for axis, extent in reversed(grid.items()):
-        wanted = ceildiv(target, covered)
-        if not tile and is_vertical and axis not in reduced:
-            wanted = minimum(wanted, COLUMN_BAND)
-        if not tile and not set(order[: order.index(axis)]) <= grid.keys():
-            run = product(main[name] for name in order[order.index(axis) + 1 :])
-            wanted = maximum(wanted, ceildiv(MIN_RUN, run))
-        if axis in reduced and axis != order[-1] and (is_vertical or len(nests) > 1):
+    def _whole_axes(self) -> set[str]:
+        """The reduced axes that one task covers, so that they need no partial results."""
+        short = {axis for axis in sorted(self.reduced) if self._is_short(axis)}
+        if short == self.reduced or not self.has_one_nest:
+            return short
+        kept = product(extent for axis, extent in self.grid.items() if axis not in self.reduced)
+        per_task = COLUMN_BAND if self.reduces_columns else 1
+        return self.reduced if self.sizes.at_least(kept, MIN_TASKS * per_task) else short
+
+    def _is_short(self, axis: str) -> bool:
+        """Only a row's length is asked of the hints: the other sizes vary with the batch."""
+        extent, is_last = self.grid[axis], axis == self.order[-1]
+        if is_last and len(self.grid) > 1:
+            return self.sizes.at_most(extent, CACHED_ELEMENTS)
+        limit = CACHED_ELEMENTS if is_last else MAX_COLUMN_HEIGHT
+        return self.has_one_nest and isinstance(extent, int) and extent <= limit
+
+    def shape(self) -> TileShape:
+        """Grows the box from the fastest axis outwards, until it holds enough elements."""
+        covered = product(extent for name, extent in self.main.items() if name not in self.grid)
+        tile: dict[str, Index] = {}
+        for axis, extent in reversed(self.grid.items()):
+            wanted = simplify(self._wanted(axis, covered), {})
+            if isinstance(wanted, int) and wanted > WIDEST_VECTOR:
+                wanted = round_up(wanted, WIDEST_VECTOR)
+            is_near = isinstance(extent, int) and isinstance(wanted, int) and extent < 2 * wanted
+            tile[axis] = extent if axis in self.whole or is_near else wanted
+            covered = covered * simplify(minimum(tile[axis], extent), {})
+        shape = TileShape(self.grid, tile, turns=bool(self.turned))
+        self._chunk(shape)
+        return shape
+
+    def _wanted(self, axis: str, covered: Index) -> Index:
+        position = self.order.index(axis)
+        before, after = self.order[:position], self.order[position + 1 :]
+        if self.turned and (axis in self.turned or not after):
+            return TURNED_SIDE
+        if not self.turned.isdisjoint(before):
+            return 1
+        only_streams = self.has_one_nest and not self.reduces_columns
+        wanted = ceildiv(STREAM_ELEMENTS if only_streams else TILE_ELEMENTS, covered)
+        if axis == list(self.grid)[-1]:
+            if self.reduces_columns and axis not in self.reduced:
+                wanted = minimum(wanted, COLUMN_BAND)
+            if not set(before) <= self.grid.keys():
+                run = product(self.main[name] for name in after)
+                wanted = maximum(wanted, ceildiv(MIN_RUN, run))
+        if axis in self.reduced and after and not only_streams:
             wanted = maximum(wanted, MIN_TILE_ROWS)
-        if turned and axis in (*turned, order[-1]):
-            wanted = TURNED_SIDE
-        elif turned and axis in order[order.index(min(turned, key=order.index)) :]:
-            wanted = 1
-        wanted = simplify(wanted, {})
-        if isinstance(wanted, int) and wanted > WIDEST_VECTOR:
-            wanted = round_up(wanted, WIDEST_VECTOR)
-        is_near = isinstance(extent, int) and isinstance(wanted, int) and extent < 2 * wanted
-        tile[axis] = extent if axis in whole or is_near else wanted
-        covered = covered * simplify(minimum(tile[axis], extent), {})
+        return wanted
 
-    shape = TileShape(grid, tile, turns=bool(turned))
-    if split := [axis for axis in grid if axis in reduced and not shape.is_whole(axis)]:
-        axis = shape.chunked = max(split, key=lambda each: estimate(shape.tasks(each)))
-        others = product(shape.tasks(each) for each in grid if each != axis)
-        chunks = maximum(MAX_CHUNKS // others, 1)
-        rows = maximum(ceildiv(grid[axis], chunks), MIN_CHUNK_ROWS if is_vertical else 1)
-        if len(nests) > 1:
-            rows = maximum(rows, MIN_CHUNK_ROWS)
-        shape.chunk = round_up(rows, tile[axis])
-        if len(nests) == 1 and not turned:
-            tile[axis] = shape.chunk
-    return shape
+    def _chunk(self, shape: TileShape) -> None:
+        """Bounds the number of partial results, by making tasks longer along one reduced axis."""
+        split = [axis for axis in self.grid if axis in self.reduced and not shape.is_whole(axis)]
+        if not split:
+            return
+        axis = max(split, key=lambda each: estimate(shape.tasks(each)))
+        others = product(shape.tasks(each) for each in self.grid if each != axis)
+        length = ceildiv(self.grid[axis], maximum(MAX_CHUNKS // others, 1))
+        if self.reduces_columns or not self.has_one_nest:
+            length = maximum(length, MIN_CHUNK_ROWS)
+        shape.chunked, shape.chunk = axis, round_up(length, shape.tile[axis])
+        if self.has_one_nest and not self.turned:
+            shape.tile[axis] = shape.chunk
 
 
-def _whole_axes(kernel: loop.Kernel, reduced: set[str], order: list[str], sizes: Sizes) -> set[str]:
-    """The reduced axes that one task covers, so that they need no partial results."""
-    grid = loop.by_name(kernel.grid)
-    whole: set[str] = set()
-    for axis in sorted(reduced):
-        extent = grid[axis]
-        if axis == order[-1] and len(grid) > 1:
-            is_short = sizes.at_most(extent, CACHED_ELEMENTS)
-        else:
-            limit = CACHED_ELEMENTS if axis == order[-1] else MAX_COLUMN_HEIGHT
-            is_short = isinstance(extent, int) and extent <= limit and len(kernel.nests()) == 1
-        if is_short:
-            whole.add(axis)
-    kept = product(extent for axis, extent in grid.items() if axis not in reduced)
-    if whole != reduced and len(kernel.nests()) == 1:
-        per_task = 1 if order[-1] in reduced else COLUMN_BAND
-        if sizes.at_least(kept, MIN_TASKS * per_task):
-            return reduced
-    return whole
+def choose_tile_shape(kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool) -> TileShape:
+    return _Chooser(kernel, sizes, splits_reductions).shape()
