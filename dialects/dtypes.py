@@ -1,5 +1,7 @@
 """Element types, with their spelling in the IR and in NumPy."""
 
+import math
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -62,6 +64,8 @@ class DType:
     def round(self, value: Number) -> Number:
         """The value as this type holds it: floats round and integers wrap."""
         if self.is_float:
+            if abs(value) > sys.float_info.max:
+                return math.inf if value > 0 else -math.inf
             with np.errstate(over="ignore"):
                 return float(self.numpy.type(float(value)))
         if self.kind == "b":

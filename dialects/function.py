@@ -9,7 +9,7 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects.errors import FusecError, origins
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.index import Index, Indices, evaluate, names, substitute
+from fusec.dialects.index import Index, Indices, evaluate, names, substitute, variable
 from fusec.dialects.literals import Literal, LiteralAttr
 from fusec.dialects.loop import PAIRS, by_name, pairs
 from fusec.dialects.op import INDICES, Kind, Op, T, list_of
@@ -114,7 +114,7 @@ class Sizes:
 
 
 def size_constraints(function: FuncOp) -> set[Index]:
-    """Expressions that are at least 0 whenever the function is valid and has no empty tensor."""
+    """Expressions that are at least 0 whenever the function is valid and no size is 0."""
     values: list[SSAValue] = list(function.args)
     slacks: set[Index] = set()
     for op in function.body.walk():
@@ -122,6 +122,7 @@ def size_constraints(function: FuncOp) -> set[Index]:
         if isinstance(op, GraphOp):
             slacks.update(slack for slack, _ in op.requirements())
     sizes = {size for value in values for size in spec_of(value).shape}
+    sizes.update(variable(name) for size in list(sizes) for name in names(size))
     return {slack for slack in slacks | {size - 1 for size in sizes} if names(slack)}
 
 

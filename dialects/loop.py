@@ -108,7 +108,13 @@ class Kernel(Scope):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         symbol = parser.parse_symbol_name().data
-        buffers = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_argument)
+
+        def parse_buffer() -> Parser.Argument:
+            argument = parser.parse_argument()
+            argument.location = parser.parse_optional_location()
+            return argument
+
+        buffers = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_buffer)
         params: dict[str, Any] = parse_params(parser)
         parser.parse_keyword("do")
         region = parser.parse_region(buffers)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusec.dialects.dtypes import Array, DType, Number
+from fusec.dialects.dtypes import I64, Array, DType, Number
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.index import Expr, Index
@@ -39,6 +39,14 @@ class Fill(Source):
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         _require_fit(self.value, self.spec.dtype)
         return [self.spec]
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        dtype = self.spec.dtype
+        if not isinstance(self.value, Expr) or dtype.is_float or dtype is I64:
+            return []
+        low, high = map(int, dtype.limits)
+        complaint = f"{self.value} is not a value of type {dtype}"
+        return [(self.value - low, complaint), (high - self.value, complaint)]
 
     def evaluate(self, *operands: Array) -> Array:
         return np.full(concrete(self.spec.shape), self.number, self.spec.dtype.numpy)

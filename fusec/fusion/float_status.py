@@ -37,6 +37,8 @@ class FuseFloatStatusAddN(FusionPattern[GraphOp]):
         pending: list[object] = [op]
         while pending:
             term = pending.pop()
+            if isinstance(term, FloatStatusCount) and term in matched:
+                raise Refusal("a whole count is added to itself")
             if isinstance(term, _STATUSES):
                 tensors += term.operands
             elif isinstance(term, _SUMS) and term not in matched:

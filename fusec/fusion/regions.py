@@ -20,7 +20,7 @@ from fusec.fusion.roots import FUSABLE, choose_inlined
 from fusec.fusion.stages import Stage
 from fusec.fusion.staging import Staging
 from fusec.transforms import remarks
-from fusec.transforms.ownership import copy_borrowed_values
+from fusec.transforms.ownership import copy_borrowed_values, localize_destinations
 from fusec.transforms.patterns import Pattern
 
 RETURNED = "it is a result"
@@ -41,6 +41,7 @@ class GrowRegions(Pattern[FuncOp]):
         self.policy = policy
 
     def rewrite(self, op: FuncOp, rewriter: PatternRewriter) -> None:
+        localize_destinations(op)
         copy_borrowed_values(op)
         *ops, terminator = op.body.block.ops
         outputs = set(terminator.operands)

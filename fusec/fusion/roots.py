@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Broadcast, Concat, Gather, Movement, View
+from fusec.dialects.graph.movement import Broadcast, Concat, Gather, Movement, Reshape, View
 from fusec.dialects.graph.reductions import AnyOf, Reduction, Scan
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign, Copy
@@ -20,6 +20,8 @@ from fusec.fusion.policy import Demand, Policy
 INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
 FUSABLE = (*INLINABLE, Reduction, Scan, AnyOf, Copy, Assign)
 MAX_INLINED_OPS = 100
+MAX_NESTED_RESHAPES = 4
+"""Each one can double the length of an index expression."""
 MAX_INLINED_PIECES = 4
 
 
@@ -32,6 +34,11 @@ def reads_of(op: Operation) -> list[SSAValue]:
         for operand in (inner.operands[1:] if isinstance(inner, Assign) else inner.operands)
         if operand not in inside
     ]
+
+
+def _readings(op: Operation) -> list[SSAValue]:
+    """A repeated operand is read once, unless at different indices, as by a concat."""
+    return reads_of(op) if isinstance(op, Movement) else list(dict.fromkeys(reads_of(op)))
 
 
 def _stretches(op: Operation, operand: SSAValue) -> bool:
@@ -51,8 +58,7 @@ def _demands(ops: Sequence[Operation], required: Collection[SSAValue]) -> dict[S
         if isinstance(op, Movement) and op.result not in required:
             passed = demands[op.result]
             through = Demand(passed.readers, True, passed.stretched)
-        reads = reads_of(op)
-        for operand in reads if isinstance(op, Movement) else dict.fromkeys(reads):
+        for operand in _readings(op):
             known = demands.get(operand, Demand())
             demands[operand] = Demand(
                 known.readers + through.readers,
@@ -76,23 +82,30 @@ def choose_inlined(
     inlined: set[Operation] = set()
     costs: dict[SSAValue, int] = {}
     op_counts: dict[SSAValue, int] = {}
+    reshapes: dict[SSAValue, int] = {}
     for op in ops:
         if not isinstance(op, INLINABLE) or op.result in required:
             continue
-        operands = dict.fromkeys(op.operands)
+        operands = _readings(op)
         cost = _own_cost(op) + sum(
             _read_cost(op, x, costs.get(x, policy.load_cost)) for x in operands
         )
-        op_count = 1 + sum(op_counts.get(operand, 0) for operand in operands)
+        op_count = 1 + sum(op_counts.get(x, 0) for x in operands)
+        depth = max((reshapes.get(x, 0) for x in operands), default=0) + _divides_indices(op)
         demand = demands.get(op.result)
         is_free = isinstance(op, View | Fill | Iota)
-        if demand is None or (
-            op_count <= MAX_INLINED_OPS
-            and (is_free or policy.recomputes(cost, op.spec.size, demand))
-        ):
+        fits = op_count <= MAX_INLINED_OPS and depth <= MAX_NESTED_RESHAPES
+        if demand is None or (fits and (is_free or policy.recomputes(cost, op.spec.size, demand))):
             inlined.add(op)
-            costs[op.result], op_counts[op.result] = cost, op_count
+            costs[op.result], op_counts[op.result], reshapes[op.result] = cost, op_count, depth
     return inlined
+
+
+def _divides_indices(op: GraphOp) -> bool:
+    if not isinstance(op, Reshape):
+        return False
+    old, new = ([n for n in spec.shape if n != 1] for spec in (op.operand_specs[0], op.spec))
+    return old != new
 
 
 def _own_cost(op: GraphOp) -> int:

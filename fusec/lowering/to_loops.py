@@ -6,36 +6,31 @@ from itertools import count
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host
 from fusec.dialects.dtypes import BOOL
-from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_strides, functions
-from fusec.dialects.fusion import FusionRegion, Yield
-from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.reductions import AnyOf
 from fusec.dialects.graph.sources import Constant
-from fusec.dialects.graph.storage import Assign, Barrier, Copy
 from fusec.dialects.tensors import Spec, dense_strides, tensor_type
 from fusec.fusion.layouts import Layouts
 from fusec.fusion.nests import Nest
 from fusec.fusion.partition import Partition
 from fusec.fusion.policy import Policy
 from fusec.fusion.regions import policy_named
-from fusec.fusion.roots import choose_inlined, reads_of
+from fusec.fusion.roots import choose_inlined
 from fusec.fusion.staging import Staging
 from fusec.lowering.calls import call_to
 from fusec.lowering.coalesce import coalesce_loops
 from fusec.lowering.kernel_builder import KernelBuilder
+from fusec.lowering.prepare import prepare
 from fusec.lowering.share_kernels import generalize
-from fusec.transforms.decompose import DecomposeComposite
-from fusec.transforms.ownership import copy_borrowed_values
-from fusec.transforms.patterns import OpT, apply_patterns
+from fusec.transforms.patterns import OpT
 
 
 def _plan(region: FusionRegion, policy: Policy, layouts: Layouts) -> tuple[Staging, Partition]:
@@ -121,50 +116,6 @@ class _RegionLowering:
             self._emit(op)
 
 
-def _put_every_op_in_a_region(function: FuncOp) -> None:
-    """Ops that were not fused become a region each, composites whole. Barriers are dropped."""
-    for op in list(function.body.walk()):
-        if isinstance(op, Barrier):
-            Rewriter.replace_op(op, [], op.operands)
-    copy_borrowed_values(function)
-    _preserve_assigned_arguments(function)
-    for op in list(function.body.ops)[:-1]:
-        if not isinstance(op, GraphOp | FusionRegion):
-            raise FusecError(f"{op.name} cannot be compiled", op.location)
-        if isinstance(op, GraphOp) and not isinstance(op, Constant):
-            _wrap(op)
-    apply_patterns(function, [DecomposeComposite()])
-    for op in list(function.body.walk()):
-        if isinstance(op, Constant):
-            op.detach()
-            Rewriter.insert_op(op, InsertPoint.at_start(function.body.block))
-
-
-def _wrap(op: GraphOp) -> None:
-    region = FusionRegion.make(types=op.result_types, location=op.location)
-    renamed: dict[SSAValue, SSAValue] = {}
-    for member in (*reversed(op.views() if isinstance(op, Assign) else []), op):
-        region.body.add_op(member.clone(renamed))
-    region.body.add_op(Yield.make([renamed[result] for result in op.results]))
-    Rewriter.replace_op(op, region)
-
-
-def _preserve_assigned_arguments(function: FuncOp) -> None:
-    """An op that reads an argument after it was assigned gets a copy made on entry."""
-    assigned: set[SSAValue] = set()
-    copies: dict[SSAValue, SSAValue] = {}
-    block = function.body.block
-    for op in list(block.ops):
-        for stale in assigned.intersection(reads_of(op)) if assigned else ():
-            if stale not in copies:
-                copy = Copy.build([stale], location=op.location)
-                Rewriter.insert_op(copy, InsertPoint.at_start(block))
-                copies[stale] = copy.result
-            for inner in op.walk():
-                inner.operands = [copies[stale] if x is stale else x for x in inner.operands]
-        assigned.update(inner.argument for inner in op.walk() if isinstance(inner, Assign))
-
-
 @dataclass(frozen=True)
 class LowerToLoops(ModulePass):
     """Turns regions, and any ops outside them, into launches of loop nests."""
@@ -175,7 +126,7 @@ class LowerToLoops(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         symbols = (f"kernel{number}" for number in count())
         for function in functions(op):
-            _put_every_op_in_a_region(function)
+            prepare(function)
             policy, layouts = policy_named(self.policy, function), argument_strides(function)
             for each in list(function.body.ops):
                 if isinstance(each, Constant):

@@ -27,6 +27,7 @@ WORK_PER_THREAD = 150_000
 WORK_PER_ITEM = 2_000_000
 ITEMS_PER_THREAD = 16
 WORK_TO_RELEASE_GIL = 300_000
+MAX_TENSOR_BYTES = 1 << 47
 
 
 def _fail(message: str, location: Attribute) -> NoReturn:
@@ -85,6 +86,12 @@ class Planner:
 
     def _place_buffers(self, reserved: int) -> list[Callable[[], Array]]:
         """Fills `places`, and returns the allocators."""
+        for op in self.ops:
+            if (
+                isinstance(op, host.Alloc)
+                and self.size(spec_of(op.result).nbytes) > MAX_TENSOR_BYTES
+            ):
+                raise FusecError(f"{spec_of(op.result)} is too large for any memory", op.location)
         bases = [*self.program.function.args, *self.results]
         self.places.update({value: (base, 0) for base, value in enumerate(bases)})
         allocators = [self._allocator(result) for result in self.results]

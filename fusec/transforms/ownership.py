@@ -39,3 +39,16 @@ def copy_borrowed_values(function: FuncOp) -> None:
         if _is_borrowed(value) or value in returned:
             _copy_operand(terminator, position)
         returned.add(value)
+
+
+def localize_destinations(function: FuncOp) -> None:
+    """Copies the views that an assignment writes through into its region.
+
+    Outside it they would be computed as tensors of their own, and take the store themselves.
+    """
+    for op in list(function.body.walk()):
+        if isinstance(op, Assign) and any(view.parent is not op.parent for view in op.views()):
+            renamed: dict[SSAValue, SSAValue] = {}
+            copies = [view.clone(renamed) for view in reversed(op.views())]
+            Rewriter.insert_op(copies, InsertPoint.before(op))
+            op.operands[0] = renamed[op.operands[0]]

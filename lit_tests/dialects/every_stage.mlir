@@ -6,6 +6,7 @@
 // RUN: fusec-opt %t.4 --print-op-generic | fusec-opt > %t.same && diff %t.4 %t.same
 // RUN: fusec-opt %t.4 -t llvm-ir > %t.pieces && fusec-opt %s -p fuse,lower-to-cpu -t llvm-ir > %t.whole
 // RUN: diff %t.pieces %t.whole
+// RUN: fusec-opt %t.4 --print-debuginfo | fusec-opt > %t.same && diff %t.4 %t.same
 // RUN: filecheck %s < %t.4
 // RUN: fusec run %t.1 --check --size N=37
 

@@ -103,6 +103,15 @@ def test_equal_bodies_are_compiled_once(normal):
     assert_same(tuple(weights), tuple(expected))
 
 
+def test_a_chain_of_shuffles_keeps_its_indices_short(normal):
+    def shuffled(x):
+        for _ in range(20):
+            x = x.T.reshape(6, 35)
+        return x + 1
+
+    check_exact(shuffled, normal(6, 35))
+
+
 def test_long_chain(normal):
     def chain(x):
         for step in range(400):

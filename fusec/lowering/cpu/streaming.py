@@ -118,7 +118,7 @@ class _Streamer:
         alike = (
             each
             for each in self.nests
-            if (each.extents, each.unroll) == (nest.extents, nest.unroll)
+            if (each.extents, each.vector, each.unroll) == (nest.extents, nest.vector, nest.unroll)
         )
         busiest = max(alike, key=body_cost)
         if busiest is nest or nest.turned is not None:
@@ -144,6 +144,14 @@ class _Streamer:
             )
 
 
+def _is_freshly_tiled(kernel: loop.Kernel) -> bool:
+    is_streamed = any(
+        isinstance(op, loop.Prefetch) or (isinstance(op, loop.Store) and op.stream != 0)
+        for op in kernel.walk()
+    )
+    return kernel.work is not None and bool(kernel.nests()) and not is_streamed
+
+
 @dataclass(frozen=True)
 class CpuStream(ModulePass):
     """Adds prefetches and cache-bypassing stores to tiled kernels, for when their data is large."""
@@ -161,7 +169,7 @@ class CpuStream(ModulePass):
             is_large = minimum(size // LARGEST_CACHED_BYTES, 1)
             for call in launch.calls:
                 kernel = by_symbol[call.kernel]
-                if kernel.work is not None and uses[call.kernel] == 1:
+                if uses[call.kernel] == 1 and _is_freshly_tiled(kernel):
                     given = size_arguments(kernel, call) | {IS_LARGE.text: is_large}
                     _Streamer(kernel).run()
                     Rewriter.replace_op(call, call_to(kernel, call.operands, given))

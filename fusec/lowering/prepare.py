@@ -1,0 +1,81 @@
+"""Brings a function to the form that is lowered: constants, then regions of primitives.
+
+Each region result is then a tensor that its region computes, and each argument still holds its
+value on entry wherever it is read.
+"""
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.fusion import FusionRegion, Yield
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.sources import Constant
+from fusec.dialects.graph.storage import Assign, Barrier, Copy
+from fusec.fusion.roots import reads_of
+from fusec.transforms.decompose import DecomposeComposite
+from fusec.transforms.ownership import copy_borrowed_values, localize_destinations
+from fusec.transforms.patterns import apply_patterns
+
+
+def prepare(function: FuncOp) -> None:
+    """An op that was not fused becomes a region of its own, even if it is a composite."""
+    for op in list(function.body.walk()):
+        if isinstance(op, Barrier):
+            Rewriter.replace_op(op, [], op.operands)
+        elif isinstance(op, Assign) and op.parent_op() is function:
+            _wrap(op)
+    localize_destinations(function)
+    _wrap_loose_ops(function)
+    apply_patterns(function, [DecomposeComposite()])
+    for op in list(function.body.walk()):
+        if isinstance(op, Constant):
+            op.detach()
+            Rewriter.insert_op(op, InsertPoint.at_start(function.body.block))
+    for op in function.body.ops:
+        if isinstance(op, FusionRegion):
+            _forward_borrowed_results(op)
+    copy_borrowed_values(function)
+    _preserve_assigned_arguments(function)
+    _wrap_loose_ops(function)
+
+
+def _wrap(op: GraphOp) -> None:
+    region = FusionRegion.make(types=op.result_types, location=op.location)
+    region.body.add_op(copy := op.clone())
+    region.body.add_op(Yield.make(copy.results))
+    Rewriter.replace_op(op, region)
+
+
+def _wrap_loose_ops(function: FuncOp) -> None:
+    for op in list(function.body.ops)[:-1]:
+        if not isinstance(op, GraphOp | FusionRegion):
+            raise FusecError(f"{op.name} cannot be compiled", op.location)
+        if isinstance(op, GraphOp) and not isinstance(op, Constant):
+            _wrap(op)
+
+
+def _forward_borrowed_results(region: FusionRegion) -> None:
+    """A value from outside, or one that is yielded again, is used directly by its readers."""
+    first: dict[SSAValue, SSAValue] = {}
+    for result, value in zip(region.results, region.yielded, strict=True):
+        is_inside = isinstance(value.owner, Operation) and value.owner.parent is region.body
+        if (source := first.setdefault(value, result) if is_inside else value) is not result:
+            result.replace_all_uses_with(source)
+
+
+def _preserve_assigned_arguments(function: FuncOp) -> None:
+    """An op that reads an argument after it was assigned gets a copy made on entry."""
+    assigned: set[SSAValue] = set()
+    copies: dict[SSAValue, SSAValue] = {}
+    block = function.body.block
+    for op in list(block.ops):
+        for stale in assigned.intersection(reads_of(op)) if assigned else ():
+            if stale not in copies:
+                copy = Copy.build([stale], location=op.location)
+                Rewriter.insert_op(copy, InsertPoint.at_start(block))
+                copies[stale] = copy.result
+            for inner in op.walk():
+                inner.operands = [copies[stale] if x is stale else x for x in inner.operands]
+        assigned.update(inner.argument for inner in op.walk() if isinstance(inner, Assign))
