@@ -16,7 +16,6 @@ import ml_dtypes
 import numpy as np
 
 import fusec
-from fusec.frontends.jit import UnstableTraceWarning
 
 SIZES = [0, 1, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 13, 16, 17, 31, 64, 67, 131, 257, 1031, 4099, 40009]
 MOST_ELEMENTS = 150_000
@@ -268,7 +267,6 @@ def assert_identical(actual, expected):
 
 def check(seed, policy):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        warnings.simplefilter("error", UnstableTraceWarning)
         program = Program(seed)
         scope = {"np": np}
         exec(compile(program.source, f"<program {seed}>", "exec"), scope)

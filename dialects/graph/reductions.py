@@ -167,4 +167,18 @@ class CumProd(Scan):
     reducer = reducers.MUL
 
 
-OPS = (Sum, Prod, Max, Min, AnyTrue, AllTrue, AnyOf, CumSum, CumProd)
+class CumMax(Scan):
+    """The running maximum along `axis`."""
+
+    name = "graph.cummax"
+    reducer = reducers.MAX
+
+
+class CumMin(Scan):
+    """The running minimum along `axis`."""
+
+    name = "graph.cummin"
+    reducer = reducers.MIN
+
+
+OPS = (Sum, Prod, Max, Min, AnyTrue, AllTrue, AnyOf, CumSum, CumProd, CumMax, CumMin)

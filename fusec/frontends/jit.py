@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import warnings
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, overload
@@ -25,10 +24,6 @@ from fusec.runtime import entry
 from fusec.runtime.executable import MAX_PLANS, Dispatcher, Executable
 
 MAX_TRACES = 64
-
-
-class UnstableTraceWarning(RuntimeWarning):
-    """A trace did not apply even to the call that it was made from."""
 
 
 class _Overlap(Exception):
@@ -98,11 +93,7 @@ class JitFunction:
         self._latest = variant.script
         first_call = traced.script(variant.dispatcher.run, variant.run_slowly, is_first_call=True)
         result = first_call(args, kwargs)
-        if result is not MISS:
-            return result
-        message = f"{self.traced_function} runs uncompiled: something that it reads keeps changing"
-        warnings.warn(message, UnstableTraceWarning, stacklevel=3)
-        return self.traced_function(*args, **kwargs)
+        return traced.unless_missed(result)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
         code = getattr(self.traced_function, "__code__", None)

@@ -29,11 +29,14 @@ np.zeros_like(a), np.ones(a.shape), np.full((2, 6), b[0]), np.linspace(0, 1, a.s
 *np.meshgrid(a[0], b[:, 0]), *np.broadcast_arrays(a[0], b), np.subtract.outer(a[0], b[0])
 a.max(0), np.amin(a, (0, 1), keepdims=True), a.argmax(0), np.argmin(a), np.ptp(a, 1), a.max(initial=9)
 (a > 0).any(0), np.all(a, 1), np.count_nonzero(a > 0, 0), (a > 0).sum(), np.cumsum(i), np.maximum.reduce(a)
+np.maximum.accumulate(a), np.minimum.accumulate(a, 1), np.diag(a[0]), np.diag(a), np.max([a, b], 0)
+np.lib.stride_tricks.sliding_window_view(a, (2, 3)), a[range(4), i], np.array([1, 2, 3, 4, 5])[i], (a > 0) ** 2
 np.nanmax(np.sqrt(a), 0), np.nanmin(np.sqrt(a)), i @ i, i**2, 2**i, -i // 2, np.polyval([2, 0, 1], a)
 """
 CLOSE = """
 a.sum(), a.prod(0), a.mean((0, 1)), a.var(1, ddof=1), np.std(a, 0), i.mean(), np.sum(a, where=b > 0)
 np.cumsum(a), a.cumsum(0), np.cumprod(a, 1), np.average(a, 1, abs(b[0])), np.trace(a)
+np.nanstd(np.sqrt(a)), a.mean(1, where=b > -1), np.sum([a.max(), b.max()]), np.hanning(6) * a
 np.nansum(np.sqrt(a), 0), np.nanmean(np.sqrt(a)), np.linalg.norm(a), np.linalg.norm(a, 1, 0), np.linalg.norm(a, 3, 1)
 a @ b.T, a[0] @ b.T, a[None] @ b[0], np.dot(a, b[0]), np.vdot(a, b), np.inner(a, b), np.tensordot(a, b, 2)
 np.einsum("ij,kj->ik", a, b), np.einsum("...j,j", a, b[0]), np.einsum("ij,kj,k", a, b, a[:, 0])
@@ -64,6 +67,16 @@ def test_one_update_in_each_row(normal):
         return p
 
     check_exact(gradient, normal(7, 5), np.array([0, 4, -1, 2, 2, 1, 3]))
+
+
+def test_assigning_a_list_of_positions(normal):
+    def with_edges(u):
+        u = u.copy()
+        u[[0, -1]] = 0
+        u[:, [2, 0]] = u[:, :2] + 1
+        return u
+
+    check_exact(with_edges, normal(7, 5))
 
 
 def test_masked_selections(normal):

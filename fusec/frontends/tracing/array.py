@@ -115,6 +115,10 @@ class TracedArray(NDArrayOperatorsMixin):
         return self.dtype.itemsize
 
     @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    @property
     def T(self) -> Any:
         return self.transpose()
 
@@ -137,7 +141,18 @@ class TracedArray(NDArrayOperatorsMixin):
     def transpose(self, *axes: Any) -> Any:
         return self._call(np.transpose, axes[0] if len(axes) == 1 else axes or None)
 
-    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True, subok: bool = True) -> Any:
+    def astype(
+        self,
+        dtype: Any,
+        order: str = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Any:
+        if not np.can_cast(self.dtype, dtype, casting):
+            raise FusecError(
+                f"cannot cast {self.dtype} to {np.dtype(dtype)} by the rule '{casting}'"
+            )
         converted = self._call(np.array, dtype, copy=copy or None, order=order)
         return converted[()] if self.is_scalar else converted
 
@@ -149,8 +164,16 @@ class TracedArray(NDArrayOperatorsMixin):
 
     __deepcopy__ = __copy__
 
-    def flatten(self) -> Any:
-        return self.copy().reshape(-1)
+    def flatten(self, order: str = "C") -> Any:
+        return self.reshape(-1, order=order).copy()
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item()) if digits is None else self.round(digits)
+
+    def __pow__(self, exponent: Any) -> Any:
+        """NumPy's operator squares where its function would promote."""
+        squares_booleans = self.dtype == bool and not self.is_scalar and exponent.__class__ is int
+        return np.square(self) if squares_booleans and exponent == 2 else np.power(self, exponent)
 
     def clip(self, min: Any = None, max: Any = None, **kwargs: Any) -> Any:
         return self._call(np.clip, min, max, **kwargs)
@@ -196,7 +219,9 @@ class TracedArray(NDArrayOperatorsMixin):
         needed: set[Operation] = set()
         pending = [self.tensor.value]
         while pending:
-            if not isinstance(op := pending.pop().owner, Op):
+            if (value := pending.pop()) in self.storage.trace.constants:
+                continue
+            if not isinstance(op := value.owner, Op):
                 return None
             if op not in needed:
                 needed.add(op)
@@ -205,7 +230,7 @@ class TracedArray(NDArrayOperatorsMixin):
         for op in ops:
             for size in (*op.expressions(), *(n for x in op.results for n in spec_of(x).shape)):
                 self.storage.trace.shapes.fix(size)
-        evaluator = Evaluator({})
+        evaluator = Evaluator(dict(self.storage.trace.constants))
         evaluator.run(ops)
         return evaluator.values[self.tensor.value]
 

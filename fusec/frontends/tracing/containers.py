@@ -1,10 +1,14 @@
 """Stand-ins for lists and dicts. They note whether they were read, and how they were changed."""
 
+import copy
 import operator
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from fusec.dialects.errors import FusecError
 from fusec.frontends.tracing.script import Script, Source, call, expression
 
 
@@ -19,13 +23,21 @@ class Store:
     former: Any = None
 
 
-def _append(target: list[Any], _: None, value: Any) -> None:
+def append_to(target: list[Any], _: None, value: Any) -> None:
     target.append(value)
 
 
 def _replace_contents(target: Any, _: None, contents: Any) -> None:
     target.clear()
     (target.extend if isinstance(target, list) else target.update)(contents)
+
+
+def refilled(model: Any, keys: Iterable[Any] = (), values: Iterable[Any] = ()) -> Any:
+    """A mapping of the model's kind, with these items."""
+    made = copy.copy(model)
+    made.clear()
+    made.update(zip(keys, values, strict=True))
+    return made
 
 
 class _Watched:
@@ -44,6 +56,13 @@ class _Watched:
     def __class__(self) -> type:
         return type(self._real)
 
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """Makes `copy` give a container of the real kind."""
+        self._note_read()
+        if isinstance(self, list):
+            return list, (), None, list.__iter__(self)
+        return partial(refilled, self._real), (), None, None, iter(dict.items(self))  # type: ignore[arg-type]
+
     def _note_read(self) -> None:
         if not self._was_read:
             self._was_read = True
@@ -57,7 +76,7 @@ class _Watched:
             return [Store(_replace_contents, self._source, None, whole)]
         is_list = isinstance(self._real, list)
         return [
-            Store(_append, self._source, None, value)
+            Store(append_to, self._source, None, value)
             if is_list and key not in self._former
             else Store(operator.setitem, self._source, key, value, self._former.get(key))
             for key, value in now.items()
@@ -76,14 +95,33 @@ class WatchedList(_Watched, list[Any]):
 
 
 class WatchedDict(_Watched, dict[Any, Any]):
-    def fill(self, stand_in: Callable[[Any], Any]) -> None:
-        self._former = {key: stand_in(key) for key in self._keys}
+    def fill(self, stand_in: Callable[[Any], Any], key_stand_in: Callable[[Any], Any]) -> None:
+        self._former = {key_stand_in(key): stand_in(key) for key in self._keys}
         dict.update(self, self._former)
 
+    def _is_item(self, name: str) -> bool:
+        """Whether the real one is a dict whose items are its attributes too."""
+        return name in self._real and getattr(self._real, name, None) is self._real[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if self._is_item(name):
+            return self[name]
+        if name.startswith("_") or not hasattr(self._real, name):
+            raise AttributeError(name)
+        raise FusecError(f"{type(self._real).__name__}.{name} is not supported")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        elif self._is_item(name):
+            self[name] = value
+        else:
+            raise FusecError(f"setting {type(self._real).__name__}.{name} is not supported")
+
     def __missing__(self, key: Any) -> Any:
-        if (factory := getattr(self._real, "default_factory", None)) is None:
+        if not isinstance(self._real, defaultdict) or self._real.default_factory is None:
             raise KeyError(key)
-        return self.setdefault(key, factory())
+        return self.setdefault(key, self._real.default_factory())
 
     def stores(self) -> list[Store]:
         now = dict(dict.items(self))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import F64, I64
+from fusec.dialects.dtypes import BY_NUMPY_NAME, F64, I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.sources import Iota
 from fusec.dialects.graph.storage import Copy
@@ -68,6 +68,12 @@ implements(np.zeros_like, np.empty_like)(partial(_filled_like, 0))
 implements(np.ones_like)(partial(_filled_like, 1))
 
 
+def _adopted(made: Any) -> Any:
+    """A new array becomes a stand-in, so that it can be indexed by one and written to."""
+    is_supported = type(made) is np.ndarray and made.dtype.name in BY_NUMPY_NAME
+    return as_array(made) if is_supported and made.flags.c_contiguous else made
+
+
 @implements(np.array)
 def array(
     object: Any,
@@ -79,7 +85,8 @@ def array(
     ndmin: int = 0,
 ) -> Any:
     if not is_traced(object):
-        return np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
+        made = np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
+        return made if isinstance(object, np.ndarray) and not copy else _adopted(made)
     if order not in (None, "K", "C"):
         raise FusecError(f"an array in order '{order}' is not supported")
     wanted = None if dtype is None else dtype_of(dtype)
@@ -131,19 +138,28 @@ def arange(*bounds: Any, **options: Any) -> Any:
         return TracedArray.new(
             current_trace().builder.op(Iota, spec=Spec((as_size(bounds[0]),), dtype))
         )
-    return on_host(np.arange, *bounds, **options)
+    return _made_by_numpy(np.arange, *bounds, **options)
 
 
 def _made_by_numpy(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    made = on_host(function, *args, **kwargs)
-    return as_array(made) if type(made) is np.ndarray else made
+    return _adopted(on_host(function, *args, **kwargs))
 
 
-for _function in (np.eye, np.identity, np.tri, np.linspace):
+_MADE_BY_NUMPY: list[Any] = [
+    np.eye,
+    np.identity,
+    np.tri,
+    np.linspace,
+    np.hanning,
+    np.hamming,
+    np.blackman,
+]
+for _function in _MADE_BY_NUMPY:
     IMPLEMENTATIONS[_function] = partial(_made_by_numpy, _function)
 
 UNDISPATCHED: set[object] = {
-    *(np.zeros, np.ones, np.empty, np.full, np.arange, np.eye, np.identity, np.tri, np.linspace),
+    *(np.zeros, np.ones, np.empty, np.full, np.arange),
+    *_MADE_BY_NUMPY,
     *(np.array, np.asarray, np.asanyarray, np.ascontiguousarray),
 }
 

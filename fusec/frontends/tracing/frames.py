@@ -71,6 +71,26 @@ def is_loading_callee(frame: FrameType) -> bool:
     return frame.f_lasti in _callee_offsets(frame.f_code)
 
 
+def compares_identities(code: CodeType) -> bool:
+    """Whether the code has an `is` whose right side is not a constant such as None."""
+    return any(
+        comparison.opname == "IS_OP" and operand.opname != "LOAD_CONST"
+        for operand, comparison in pairwise(dis.get_instructions(code))
+    ) or any(compares_identities(inner) for inner in code.co_consts if type(inner) is CodeType)
+
+
+def is_loading_owner(frame: FrameType) -> bool:
+    """Whether the name that the frame is reading is followed by a dot."""
+    return frame.f_lasti in _owner_offsets(frame.f_code)
+
+
+@lru_cache(maxsize=256)
+def _owner_offsets(code: CodeType) -> set[int]:
+    instructions = (each for each in dis.get_instructions(code) if each.opname != "COPY")
+    dots = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
+    return {load.offset for load, following in pairwise(instructions) if following.opname in dots}
+
+
 @lru_cache(maxsize=256)
 def _callee_offsets(code: CodeType) -> set[int]:
     def start(instruction: dis.Instruction) -> object:

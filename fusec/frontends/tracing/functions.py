@@ -312,6 +312,24 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     return x[..., line, line]
 
 
+@implements(np.diag)
+def diag(v: Any) -> Any:
+    x = as_array(v)
+    return diagonal(x) if x.ndim == 2 else tril(triu(np.broadcast_to(x, (*x.shape, *x.shape))))
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    windows = as_array(x)
+    axes = as_axes(axis, windows.ndim)
+    for along, length in zip(axes, map(operator.index, _listed(window_shape)), strict=True):
+        count = windows.shape[along] - length + 1
+        if count < 1:
+            raise FusecError(f"a window of {length} is longer than axis {along}")
+        windows = stack([windows[_along(along, slice(n, n + count))] for n in range(length)], -1)
+    return windows
+
+
 @implements(np.trace)
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     return diagonal(a, offset, axis1, axis2).sum(-1)

@@ -14,16 +14,20 @@ from fusec.dialects.graph.sources import Iota
 from fusec.dialects.index import Index, ceildiv
 from fusec.dialects.ranges import simplify
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.creation import arange
 from fusec.frontends.tracing.numbers import as_size
 from fusec.frontends.tracing.operands import aligned, as_array, as_tensor, is_traced, stretched
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection, under_mask
 from fusec.frontends.tracing.storage import Sliced
 from fusec.frontends.tracing.trace import current_trace
-from fusec.frontends.tracing.views import reshaped
+from fusec.frontends.tracing.views import reshaped, transpose
+
+_NO_SCATTER = "assigning through index arrays works only for a short list, or x[np.arange(n), j]"
+LONGEST_ASSIGNED_LIST = 32
 
 
 def _is_array(entry: Any) -> bool:
-    return type(entry) in (TracedArray, np.ndarray) or isinstance(entry, list | tuple)
+    return type(entry) in (TracedArray, np.ndarray) or isinstance(entry, list | tuple | range)
 
 
 def _is_mask(entry: Any) -> bool:
@@ -122,7 +126,8 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
         elif entry is not Ellipsis:
             advanced[position] = len(shape)
             if _is_array(entry):
-                picker = as_tensor(entry)
+                counts_up = type(entry) is range and entry == range(len(entry))
+                picker = as_tensor(arange(len(entry)) if counts_up else entry)
                 pickers[len(shape)] = picker.cast(I64) if picker.spec.size == 0 else picker
                 shape.append(next(extents))
                 windows.append((0, shape[-1], 1))
@@ -162,8 +167,9 @@ def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
         picked = table.apply(Gather, *aligned(*indexed.pickers.values()))
         return TracedArray.new(picked.transpose(indexed.result_order(picked.rank)))
     has_ellipsis = any(entry is Ellipsis for entry in (key if type(key) is tuple else (key,)))
-    is_element = indexed.view.ndim == 0 and not has_ellipsis
-    return TracedArray.new(indexed.view.tensor) if is_element else indexed.view
+    if indexed.view.ndim == 0 and (x.is_scalar or not has_ellipsis):
+        return TracedArray.new(indexed.view.tensor, scalar=not has_ellipsis)
+    return indexed.view
 
 
 def _assigned(value: Any, like: Tensor) -> Tensor:
@@ -184,12 +190,30 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
         return
     indexed = _select(x, key)
     view = indexed.view
-    if indexed.pickers:
+    if len(indexed.pickers) == 1:
+        _set_listed(indexed, value)
+    elif indexed.pickers:
         view.overwrite(_set_one_in_each_row(indexed, value))
     elif not (
         type(value) is TracedArray and (value.storage, value.path) == (view.storage, view.path)
     ):
         view.overwrite(_assigned(value, view.tensor))
+
+
+def _set_listed(indexed: _Indexed, value: Any) -> None:
+    """`x[[0, -1]] = value`, one position at a time."""
+    (picker,) = indexed.pickers.values()
+    positions = TracedArray.new(picker).known_value()
+    if positions is None or positions.ndim != 1 or len(positions) > LONGEST_ASSIGNED_LIST:
+        raise FusecError(_NO_SCATTER)
+    table = transpose(indexed.view, indexed.order)
+    picked = table.tensor.apply(Gather, picker)
+    order = indexed.result_order(picked.rank)
+    rows = TracedArray.new(
+        _assigned(value, picked.transpose(order)).transpose(np.argsort(order).tolist())
+    )
+    for number, position in enumerate(positions.tolist()):
+        table[position] = rows[number]
 
 
 def _set_one_in_each_row(indexed: _Indexed, value: Any) -> Tensor:
@@ -198,8 +222,10 @@ def _set_one_in_each_row(indexed: _Indexed, value: Any) -> Tensor:
     pickers = aligned(*indexed.pickers.values())
     rows, columns = pickers[0], pickers[-1]
     is_pair = len(pickers) == old.rank == 2
+    if is_pair:
+        current_trace().shapes.unify(rows.spec.size, old.shape[0])
     if not is_pair or not isinstance(rows.value.owner, Iota) or rows.shape != old.shape[:1]:
-        raise FusecError("assigning through index arrays is supported only as x[np.arange(n), j]")
+        raise FusecError(_NO_SCATTER)
     column = old.positions(1, I64)
     chosen = column.apply(Gather, stretched(columns, rows.shape)).along(0, 2)
     values = stretched(as_tensor(value, old.dtype), rows.shape).along(0, 2)

@@ -147,6 +147,16 @@ def _example(value: Any) -> Any:
     return value.example if type(value) is Number else value
 
 
+def _computed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The user's code may catch a failure, so the trace is tied to the values that cause one."""
+    try:
+        return function(*map(_example, arguments))
+    except Exception:
+        for number in (x for x in arguments if type(x) is Number):
+            number.fixed()
+        raise
+
+
 def host_source(value: Any) -> Source:
     return value.source if type(value) is Number else source_of(value)
 
@@ -169,7 +179,7 @@ def on_host(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> A
         return on_host(
             partial(_with_keywords, function, tuple(keywords)), *arguments, *keywords.values()
         )
-    example = function(*map(_example, arguments))
+    example = _computed(function, *arguments)
     if Number not in map(type, arguments):
         return example
     return _outcome(example, call(function, *map(host_source, arguments)))
@@ -209,7 +219,7 @@ def _arithmetic(name: str, symbol: str, swap: bool) -> Callable[[Number, Any], A
         if not is_scalar(other):
             return _with_array(f"__{'r' * swap}{name}__", self, other)
         left, right = (other, self) if swap else (self, other)
-        example = function(_example(left), _example(right))
+        example = _computed(function, left, right)
         source = expression(f"{{}} {symbol} {{}}", host_source(left), host_source(right))
         a, b = _size_in(left), _size_in(right)
         if a is None or b is None or name not in ("add", "sub", "mul", "floordiv", "mod"):

@@ -132,7 +132,7 @@ def deliver(
         return TracedArray.new(value, [x for x in like if type(x) is TracedArray])
     if type(out) is not TracedArray:
         raise FusecError(
-            "a traced value cannot be written to this array; make it with np.zeros or np.zeros_like"
+            "a traced value cannot be written to this array; make it with np.zeros_like"
         )
     if not np.can_cast(value.dtype.numpy, out.dtype, casting):
         raise FusecError(f"cannot cast the result from {value.dtype.numpy} to {out.dtype}")

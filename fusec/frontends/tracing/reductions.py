@@ -27,7 +27,10 @@ _REDUCTIONS: dict[np.ufunc, type[reductions.Reduction]] = {
 _SCANS: dict[np.ufunc, type[reductions.Scan]] = {
     np.add: reductions.CumSum,
     np.multiply: reductions.CumProd,
+    np.maximum: reductions.CumMax,
+    np.minimum: reductions.CumMin,
 }
+_ARITHMETIC = (np.add, np.multiply)
 
 
 def _total_type(x: Tensor, dtype: Any) -> DType:
@@ -49,7 +52,7 @@ def reduce(
     if ufunc not in _REDUCTIONS:
         raise FusecError(f"{ufunc.__name__}.reduce is not supported")
     op_class, x = _REDUCTIONS[ufunc], as_tensor(a)
-    if ufunc in _SCANS:
+    if ufunc in _ARITHMETIC:
         x = x.cast(_total_type(x, dtype or getattr(out, "dtype", None)))
     elif op_class.kinds == "b":
         x = x.cast(BOOL)
@@ -75,7 +78,8 @@ def accumulate(
     x = as_tensor(a)
     if axis is None:
         x, axis = x.reshape([x.spec.size]), 0
-    running = x.cast(_total_type(x, dtype)).apply(_SCANS[ufunc], axis=operator.index(axis))
+    x = x.cast(_total_type(x, dtype)) if ufunc in _ARITHMETIC or dtype else x
+    running = x.apply(_SCANS[ufunc], axis=operator.index(axis))
     return deliver(running, out, [a], "unsafe")
 
 
@@ -103,10 +107,22 @@ def _as_floats(a: Any, dtype: Any) -> Tensor:
 
 @implements(np.mean)
 def mean(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
 ) -> Any:
     x = _as_floats(a, dtype)
-    return deliver(x.reduce(composites.Mean, as_axes(axis, x.rank), bool(keepdims)), out)
+    axes = as_axes(axis, x.rank)
+    if where is True:
+        return deliver(x.reduce(composites.Mean, axes, bool(keepdims)), out)
+    mask = stretched(as_tensor(where, BOOL), x.shape)
+    total = select(mask, x.widen(), 0).sum(axes, bool(keepdims))
+    count = mask.cast(I64).sum(axes, bool(keepdims))
+    return deliver((total / count.cast(total.dtype)).cast(x.dtype), out)
 
 
 @implements(np.var)
@@ -176,13 +192,24 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
 
 @implements(np.nanmean)
 def nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    total = np.nansum(a, axis, keepdims=keepdims)
-    return (total / np.sum(a == a, axis, keepdims=keepdims)).astype(mean(a).dtype)
+    return mean(x := as_array(a), axis, keepdims=keepdims, where=x == x)
+
+
+@implements(np.nanvar)
+def nanvar(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    x = as_array(a)
+    squares = np.square(x - nanmean(x, axis, keepdims=True))
+    return mean(squares, axis, keepdims=keepdims, where=x == x)
+
+
+@implements(np.nanstd)
+def nanstd(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return np.sqrt(nanvar(a, axis, keepdims=keepdims))
 
 
 def _skipping_nan(ufunc: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     result = reduce(ufunc, a, axis, keepdims=keepdims, where=a == a)
-    if ufunc in _SCANS or not as_tensor(a).dtype.is_float:
+    if ufunc in _ARITHMETIC or not as_tensor(a).dtype.is_float:
         return result
     return deliver(
         select(as_tensor(np.any(a == a, axis, keepdims=keepdims)), as_tensor(result), np.nan), None

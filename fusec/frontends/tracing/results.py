@@ -1,8 +1,9 @@
 """Works out how the script rebuilds what the function returned, and repeats what it stored."""
 
 import copy
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
 from types import ModuleType
 from typing import Any
 
@@ -12,25 +13,22 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.captures import Captures
-from fusec.frontends.tracing.containers import Store
+from fusec.frontends.tracing.containers import Store, append_to, refilled
 from fusec.frontends.tracing.numbers import Number
+from fusec.frontends.tracing.objects import attribute_names
 from fusec.frontends.tracing.script import Source, ancestors, call, expression, source_of, tuple_of
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection
 from fusec.frontends.tracing.storage import InputStorage, Sliced, Storage
 from fusec.frontends.tracing.substitution import Globals
 
+_SELF_CONTAINED = (str, bytes, range, set, frozenset, np.ndarray, Enum)
+
 
 def _rebuilt(model: Any, *values: Any) -> Any:
     made = copy.copy(model)
-    for name, value in zip(_attributes(model), values, strict=True):
+    for name, value in zip(attribute_names(model), values, strict=True):
         object.__setattr__(made, name, value)
     return made
-
-
-def _attributes(value: Any) -> list[str]:
-    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
-    named = (name for name in slots if not name.startswith("__") and hasattr(value, name))
-    return [*getattr(value, "__dict__", ()), *named]
 
 
 class Results:
@@ -47,9 +45,16 @@ class Results:
         self.sharing = Counter(array.storage for array in arrays.values())
         self.returned = self._source(returned)
         self.effects = [
-            call(store.setter, store.source, store.key, self._source(store.value), late=True)
+            call(
+                store.setter,
+                store.source,
+                self._source(store.key),
+                self._source(store.value),
+                late=True,
+            )
             for store in stores
         ]
+        captures.require_distinct(any(store.setter is not append_to for store in stores))
         self.repeated_effects = self._repeated(stores)
         if len(self.slots) == 1:
             self.slots[0].template = "{}"
@@ -63,7 +68,7 @@ class Results:
         if isinstance(value, dict):
             return list(value.values())
         if self.captures.has_proxy(value) and not isinstance(value, ModuleType):
-            return [getattr(value, name) for name in _attributes(value)]
+            return [getattr(value, name) for name in attribute_names(value)]
         return None
 
     def _arrays(self, value: Any) -> Iterator[TracedArray]:
@@ -86,7 +91,10 @@ class Results:
         if type(value) is Selection:
             raise FusecError(UNKNOWN_LENGTH, value.location)
         if (parts := self._parts(value)) is None:
-            if isinstance(value, Iterator) or isinstance(getattr(value, "__globals__", 0), Globals):
+            is_opaque = isinstance(value, Iterable | slice) and not isinstance(
+                value, _SELF_CONTAINED
+            )
+            if is_opaque or isinstance(getattr(value, "__globals__", None), Globals):
                 raise FusecError(
                     f"a jitted function cannot return or store a {type(value).__name__}"
                 )
@@ -94,12 +102,10 @@ class Results:
             return call(copy.copy, copy.copy(value), late=True) if is_mutable else source_of(value)
         items = tuple_of([self._source(part) for part in parts])
         if isinstance(value, dict):
-            return expression(
-                "{}(zip({}, {}))",
-                dict if type(value) is defaultdict else type(value),
-                tuple(value),
-                items,
-            )
+            keys = tuple_of([self._source(key) for key in value])
+            if type(value) is dict:
+                return expression("dict(zip({}, {}))", keys, items)
+            return call(refilled, refilled(value), keys, items, late=True)
         if isinstance(value, tuple | list):
             return (
                 items if type(value) is tuple else call(getattr(value, "_make", type(value)), items)
@@ -128,21 +134,25 @@ class Results:
         return expression("{}[()]", source) if array.is_scalar else source
 
     def _repeated(self, stores: Sequence[Store]) -> list[Source]:
-        """The effects, less any bookkeeping, such as a global count of calls.
+        """The effects, less the counting of calls, which like a `print` happens only in tracing.
 
-        Like a `print`, that happens only while tracing: it is outside the arguments, involves no
-        array, and nothing that is computed depends on it.
+        That is a global or closed-over counter or list that only constants are added to, and that
+        nothing else in the function depends on.
         """
         script = self.trace.script
         used = ancestors([*script.needed, *self.trace.inputs, self.returned])
+        stored = Counter(s for store in stores for s in ancestors([self._source(store.value)]))
 
         def is_bookkeeping(store: Store) -> bool:
-            former = store.former
-            return (
-                (former is None or (type(former) is Number and former.source not in used))
-                and {script.args, script.kwargs}.isdisjoint(ancestors([store.source]))
-                and not list(self._arrays(store.value))
-            )
+            if not {script.args, script.kwargs}.isdisjoint(ancestors([store.source])):
+                return False
+            value = self._source(store.value)
+            if store.setter is append_to:
+                return value.template is None
+            former = store.former.source if type(store.former) is Number else None
+            steps = [operand for operand in value.operands if operand is not former]
+            counts = value.template == "{} + {}" and [step.template for step in steps] == [None]
+            return counts and former is not None and former not in used and stored[former] == 1
 
         pairs = zip(stores, self.effects, strict=True)
         return [effect for store, effect in pairs if not is_bookkeeping(store)]

@@ -88,14 +88,10 @@ class Selection(NDArrayOperatorsMixin):
 
     def _summary(self, function: Any) -> Any:
         mask: Any = TracedArray.new(self.mask)
-        if function not in (np.mean, np.var, np.std):
+        if function not in (np.var, np.std):
             return function(self.whole, where=mask)
-        rounded = self.whole.mean().dtype
-        x, count = self.whole.astype(np.result_type(rounded, np.float32)), mask.sum()
-        summary = (x.sum(where=mask) / count).astype(x.dtype)
-        if function is not np.mean:
-            summary = (np.square(x - summary).sum(where=mask) / count).astype(x.dtype)
-        return (np.sqrt(summary) if function is np.std else summary).astype(rounded)
+        variance = np.square(self.whole - self.whole.mean(where=mask)).mean(where=mask)
+        return variance if function is np.var else np.sqrt(variance)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -1,6 +1,7 @@
 """Guards for what the function read without a stand-in: it is compared with how it was."""
 
 import gc
+import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sized
@@ -16,24 +17,62 @@ from fusec.frontends.tracing.frames import is_library_file
 from fusec.frontends.tracing.script import Script, Source, source_of
 from fusec.frontends.tracing.substitution import RANDOMNESS, Globals
 
+_HEAP_TYPE = 1 << 9
 _VALUES = (str, bytes, bool, complex, range, slice, frozenset, np.generic, np.dtype)
 
 
-def _contents(value: Any) -> Any:
-    """Something that compares equal later just if the value has not changed, at any depth."""
-    if isinstance(value, type | ModuleType):
-        members = vars(value).items()
-        return [(name, _data_in(x)) for name, x in members if not name.startswith("__")]
-    return _data_in(value)
+def _contents(owner: Any, within: tuple[Any, ...] = ()) -> Any:
+    """The data in a module, or in a class with its bases and the classes nested in it."""
+    members = [
+        (name, member)
+        for scope in getattr(owner, "__mro__", [owner])
+        if scope.__class__ is ModuleType or scope.__flags__ & _HEAP_TYPE
+        for name, member in vars(scope).items()
+        if not name.startswith(("__", "_abc"))
+    ]
+    within += (owner,)
+    return [
+        (
+            name,
+            _contents(x, within) if _is_nested_class(x, owner) and x not in within else _data_in(x),
+        )
+        for name, x in members
+    ]
+
+
+def _is_nested_class(member: Any, owner: Any) -> bool:
+    return isinstance(member, type) and member.__module__ == getattr(
+        owner, "__module__", owner.__name__
+    )
 
 
 def _data_in(value: Any) -> Any:
+    """Something that compares equal later just if the value has not changed, at any depth."""
     if isinstance(value, ModuleType | FunctionType | type):
         return value
+    stream = io.BytesIO()
+    pickler = _Snapshot(stream)
     try:
-        return pickle.dumps(value)
+        pickler.dump(value)
     except Exception:
-        return id(value)
+        if isinstance(value, Sized) or hasattr(value, "__array__"):
+            raise FusecError(f"changes to a {type(value).__name__} cannot be noticed") from None
+        return value
+    return stream.getvalue(), pickler.code
+
+
+class _Snapshot(pickle.Pickler):
+    """Takes functions and classes by identity, as pickle cannot name local ones."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.code: list[Any] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, ModuleType | FunctionType | type):
+            return None
+        self.code.append(value)
+        return len(self.code)
 
 
 def check_unchanged(source: Source, value: Any, name: str, is_users: Callable[[Any], bool]) -> None:
@@ -69,7 +108,7 @@ def _is_unseen(frame: FrameType) -> bool:
 def guarding_unseen_code(script: Script, is_users: Callable[[Any], bool]) -> Iterator[None]:
     """Guards the globals and closures of any user code that runs without stand-ins.
 
-    That is code reached through a class, `super()` or a library's wrapper.
+    That is code of an object that the function makes, or behind a library's wrapper.
     """
     seen: set[CodeType] = set()
     previous = sys.gettrace()
@@ -100,3 +139,8 @@ def guarding_unseen_code(script: Script, is_users: Callable[[Any], bool]) -> Ite
         yield
     finally:
         sys.settrace(previous)
+
+
+def random_state() -> object:
+    """That of NumPy's shared generator, which libraries such as SciPy draw from."""
+    return pickle.dumps(np.random.get_state())

@@ -15,7 +15,10 @@ from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.creation import UNDISPATCHED, convert_scalar
 from fusec.frontends.tracing.frames import is_loading_callee
 from fusec.frontends.tracing.numbers import is_scalar, on_host
+from fusec.frontends.tracing.operands import is_traced
 from fusec.frontends.tracing.registry import IMPLEMENTATIONS
+from fusec.frontends.tracing.selections import Selection
+from fusec.frontends.tracing.trace import current_trace
 
 RANDOMNESS = "random numbers would be drawn only once, while tracing; pass them as an argument"
 _BY_IDENTITY = {id(function): IMPLEMENTATIONS[function] for function in UNDISPATCHED}
@@ -24,6 +27,21 @@ _SEEDED = ("default_rng", "RandomState", "Random", "PCG64", "MT19937", "Philox")
 
 def _len(value: Any) -> Any:
     return value.shape[0] if type(value) is TracedArray and value.ndim else len(value)
+
+
+def _type(*arguments: Any) -> Any:
+    return arguments[0].__class__ if len(arguments) == 1 else type(*arguments)
+
+
+def _dispatched(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """NumPy does not look inside a list for arrays of another kind."""
+    if (
+        not any(type(x) is Selection for x in args)
+        and is_traced(args[:1])
+        and isinstance(args[0], list | tuple)
+    ):
+        return current_trace().numpy.function(function, args, kwargs)
+    return function(*args, **kwargs)
 
 
 def _math(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -57,8 +75,10 @@ def library_stand_in(value: Any, reader: FrameType | None) -> Any:
     ):
         raise FusecError(RANDOMNESS)
     if reader is not None and callable(value) and is_loading_callee(reader):
-        if value is len:
-            return _len
+        if value is len or value is type:
+            return _len if value is len else _type
+        if type(value) is type(np.sum) and value in IMPLEMENTATIONS:
+            return partial(_dispatched, value)
         if isinstance(value, type) and issubclass(value, float | int | np.number):
             return partial(convert_scalar, value)
         if getattr(value, "__name__", "") in _SEEDED and "random" in value.__module__:
@@ -77,16 +97,21 @@ class _LibraryModule:
 class Globals(dict[str, Any]):
     """Python asks this for each global that the function reads, and stores into it directly."""
 
-    def __init__(self, real: Mapping[str, Any], read: Callable[[str, FrameType], Any]) -> None:
+    def __init__(
+        self,
+        real: Mapping[str, Any],
+        read: Callable[[str, FrameType], Any],
+        own_builtins: Mapping[str, Any] = {},
+    ) -> None:
         self.real = real
         self.read = read
-        self.preset = {name: real[name] for name in ("__name__", "__package__") if name in real}
-        super().__init__(self.preset)
+        self.builtins = vars(builtins) | dict(own_builtins)
+        super().__init__({name: real[name] for name in ("__name__", "__package__") if name in real})
 
     def __missing__(self, name: str) -> Any:
         if name in self.real:
             return self.read(name, sys._getframe(1))
-        return library_stand_in(vars(builtins)[name], sys._getframe(1))
+        return library_stand_in(self.builtins[name], sys._getframe(1))
 
     def stores(self) -> dict[str, Any]:
         return {name: value for name, value in self.items() if not name.startswith("__")}

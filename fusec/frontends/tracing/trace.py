@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import Array, DType
@@ -55,6 +55,8 @@ class Trace:
         self.block = Block()
         self.builder = GraphBuilder(self._append)
         self.inputs: dict[Source, Tensor] = {}
+        self.constants: dict[SSAValue, Array] = {}
+        """The inputs that are the same on every call."""
         self.sizes: dict[Index, Source] = {}
         """Where the script finds each size of an input."""
         self.relies_on_layout = False
@@ -109,7 +111,10 @@ class Trace:
             if array.ndim == 0:
                 return self.builder.fill(values[0], dtype)
             return self.builder.op(Constant, spec=spec, values=values)
-        return self.input(source_of(np.array(array, dtype.numpy)), spec, "constant")
+        kept = np.array(array, dtype.numpy)
+        tensor = self.input(source_of(kept), spec, "constant")
+        self.constants[tensor.value] = kept
+        return tensor
 
     @contextmanager
     def activated(self) -> Iterator[None]:

@@ -14,9 +14,10 @@ from fusec.frontends.tracing.captures import Captures
 from fusec.frontends.tracing.dispatch import Dispatch
 from fusec.frontends.tracing.frames import blame
 from fusec.frontends.tracing.results import Results
-from fusec.frontends.tracing.script import call, source_of
+from fusec.frontends.tracing.script import MISS, call, source_of
 from fusec.frontends.tracing.shapes import Retrace, Shapes
-from fusec.frontends.tracing.snapshots import guarding_unseen_code
+from fusec.frontends.tracing.snapshots import guarding_unseen_code, random_state
+from fusec.frontends.tracing.substitution import RANDOMNESS
 from fusec.frontends.tracing.trace import Trace
 
 
@@ -37,7 +38,15 @@ class Traced:
         """What the graph would be called with."""
         trace = self.results.trace
         script = trace.script.build(list(trace.inputs), [], trace.script.results, _gather, _gather)
-        return script(args, kwargs)  # type: ignore[no-any-return]
+        return tuple(self.unless_missed(script(args, kwargs)))
+
+    def unless_missed(self, outcome: Any) -> Any:
+        """The outcome of a script on the very call that was traced."""
+        if outcome is MISS:
+            cause = "the function changes something that it reads, in a way that cannot be repeated"
+            hint = "keep such state in an argument, or in a list, dict or attribute of an object"
+            raise FusecError(f"{cause}; {hint}", self.graph.location)
+        return outcome
 
 
 def _gather(*values: Any) -> tuple[Any, ...]:
@@ -92,8 +101,11 @@ def _trace_once(
         ]
         named = {k: captures.stand_in(x, script.kwargs.item(k), k) for k, x in kwargs.items()}
         stand_in = captures.stand_in(function, source_of(function), "the function")
+        drawn = random_state()
         with guarding_unseen_code(script, captures.is_users):
             returned = stand_in(*positional, **named)
+        if random_state() != drawn:
+            raise FusecError(RANDOMNESS)
         results = Results(captures, returned)
         _assign_changed_inputs(trace)
     terminator = ReturnOp(*(output.value for output in results.outputs))
