@@ -45,6 +45,9 @@ class Number:
         self.example = example
         self.source = source
         self.size_expression = size
+        self.is_fixed = False
+        self.offset_from: Number | None = None
+        """The integer that this is a constant away from, so that one check can fix both."""
         self.passed = source if type(example) in (int, float) else call(np.asarray, source)
 
     @property  # type: ignore[misc]
@@ -57,9 +60,15 @@ class Number:
         trace = current_trace()
         if self.size_expression is not None:
             return trace.shapes.fix(self.size_expression)
-        # By bytes, since 0.0 equals -0.0 and NaN does not equal itself.
-        spell = repr if isinstance(self.example, int) else _float_bytes
-        trace.script.require(expression("{} == {}", call(spell, self.source), spell(self.example)))
+        if self.offset_from is not None:
+            self.offset_from.fixed()
+        elif not self.is_fixed:
+            # Floats go by their bytes, since 0.0 equals -0.0 and NaN does not equal itself.
+            now, then = self.source, self.example
+            if type(then) is not int:
+                now, then = call(_float_bytes, now), _float_bytes(then)
+            trace.script.require(expression("{} == {}", now, then))
+        self.is_fixed = True
         return self.example
 
     def tensor(self) -> Tensor:
@@ -218,10 +227,16 @@ def _arithmetic(name: str, symbol: str, swap: bool) -> Callable[[Number, Any], A
     def method(self: Number, other: Any) -> Any:
         if not is_scalar(other):
             return _with_array(f"__{'r' * swap}{name}__", self, other)
+        if self.is_fixed:
+            return function(other, self.example) if swap else function(self.example, other)
         left, right = (other, self) if swap else (self, other)
         example = _computed(function, left, right)
         source = expression(f"{{}} {symbol} {{}}", host_source(left), host_source(right))
         a, b = _size_in(left), _size_in(right)
+        if name in ("add", "sub") and type(other) is type(self.example) is int and None in (a, b):
+            shifted = Number(example, source)
+            shifted.offset_from = self if self.offset_from is None else self.offset_from
+            return shifted
         if a is None or b is None or name not in ("add", "sub", "mul", "floordiv", "mod"):
             return _outcome(example, source)
         if name in ("floordiv", "mod") and not current_trace().shapes.holds(b - 1):

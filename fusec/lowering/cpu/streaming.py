@@ -98,7 +98,8 @@ class _Streamer:
             loads, key=lambda op: (-len(op.when), estimate(substitute(op.at, self.origin)))
         ):
             used = names(op.at)
-            if op.is_local or not _unit_step(op, nest) or used & self.gathered:
+            is_reread = not nest.extents.keys() <= used | set(map(str, nest.unroll))
+            if op.is_local or is_reread or not _unit_step(op, nest) or used & self.gathered:
                 continue
             if self.tile_loops and (self.tile_loops[-1] in used or self.tile_loops[0] in used):
                 leading[op.buffer, op.at - substitute(op.at, self.origin)] = op

@@ -24,8 +24,8 @@ TILE_ELEMENTS = 4096
 """Small enough that what one nest leaves for the next is still in the first-level cache."""
 STREAM_ELEMENTS = 8192
 """The tile of a kernel with one nest, for which it is only the unit of work."""
-MIN_RUN = 256
-"""The contiguous elements that it takes to keep the prefetcher ahead."""
+MIN_RUN, BEST_RUN = 256, 1024
+"""The contiguous elements that it takes to stream well, and at full speed."""
 COLUMN_BAND = 512
 """The columns that a task reduces: enough to stream well, few enough to leave many tasks."""
 WIDEST_VECTOR = 64
@@ -122,7 +122,8 @@ class _Chooser:
                 wanted = minimum(wanted, COLUMN_BAND)
             if not set(before) <= self.grid.keys():
                 run = product(self.main[name] for name in after)
-                wanted = maximum(wanted, ceildiv(MIN_RUN, run))
+                affordable = minimum(ceildiv(BEST_RUN, run), CACHED_ELEMENTS // covered)
+                wanted = maximum(wanted, maximum(ceildiv(MIN_RUN, run), affordable))
         if axis in self.reduced and after and not only_streams:
             wanted = maximum(wanted, MIN_TILE_ROWS)
         return wanted
