@@ -103,7 +103,9 @@ def summarize(suite, rows):
             slower = statistics.geometric_mean(
                 r["seconds"][name] / r["seconds"]["fusec"] for r in timed
             )
-            first = statistics.median(row["first_call"][name] for row in timed)
+            # Later sizes of a workload reuse its kernels, so only the first is a cold start.
+            cold = {row["workload"]: row["first_call"][name] for row in reversed(timed)}
+            first = statistics.median(cold.values())
             memory = sum(r["memory"][name] for r in timed) / max(
                 sum(r["memory"]["fusec"] for r in timed), 1
             )

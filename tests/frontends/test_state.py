@@ -6,6 +6,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import scipy.stats
 
 import fusec
 
@@ -159,5 +160,7 @@ def test_state_that_cannot_be_followed_is_refused():
         fusec.jit(lambda x: x * next(steps))(X)
     with pytest.raises(fusec.FusecError, match="changes something that it reads"):
         fusec.jit(lambda x: x * queue.popleft())(X)
+    with pytest.raises(fusec.FusecError, match="random numbers"):
+        fusec.jit(lambda x: x + scipy.stats.norm.rvs(size=4))(X)
     with pytest.raises(fusec.FusecError, match="cannot return or store a deque"):
         fusec.jit(lambda x: collections.deque([x * 2]))(X)

@@ -13,15 +13,16 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, LocationAttr, StringA
 
 _NUMPY = f"{Path(np.__file__).parent}/"
 _FUSEC = f"{Path(__file__).parents[2]}/"
-_INSTALLED = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "purelib", "platlib"))
+_PACKAGES = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("purelib", "platlib"))
+_LIBRARIES = (_NUMPY, _FUSEC, *_PACKAGES, f"{sysconfig.get_path('stdlib')}/", "<frozen", "<fusec")
 
 
-def is_numpy_file(file: str) -> bool:
-    return file.startswith(_NUMPY)
+def is_package_file(file: str) -> bool:
+    return file.startswith(_PACKAGES)
 
 
 def is_library_file(file: str) -> bool:
-    return file.startswith((_NUMPY, _FUSEC, *_INSTALLED, "<frozen", "<fusec"))
+    return file.startswith(_LIBRARIES)
 
 
 def is_own_file(file: str) -> bool:

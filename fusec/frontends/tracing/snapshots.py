@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.errors import FusecError
-from fusec.frontends.tracing.frames import is_library_file
+from fusec.frontends.tracing.frames import is_library_file, is_own_file, is_package_file
 from fusec.frontends.tracing.script import Script, Source, source_of
 from fusec.frontends.tracing.substitution import RANDOMNESS, Globals
 
@@ -105,10 +105,13 @@ def _is_unseen(frame: FrameType) -> bool:
 
 
 @contextmanager
-def guarding_unseen_code(script: Script, is_users: Callable[[Any], bool]) -> Iterator[None]:
+def guarding_unseen_code(
+    script: Script, is_users: Callable[[Any], bool]
+) -> Iterator[set[CodeType]]:
     """Guards the globals and closures of any user code that runs without stand-ins.
 
     That is code of an object that the function makes, or behind a library's wrapper.
+    Gives the set of such code, and of other packages' code, that has run.
     """
     seen: set[CodeType] = set()
     previous = sys.gettrace()
@@ -132,11 +135,13 @@ def guarding_unseen_code(script: Script, is_users: Callable[[Any], bool]) -> Ite
             for function in (owner for owner in owners if type(owner) is FunctionType):
                 for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                     guard(source_of(cell).attribute("cell_contents"), cell.cell_contents, name)
+        elif is_package_file(code.co_filename) and not is_own_file(code.co_filename):
+            seen.add(code)
         return previous and previous(frame, event, argument)
 
     sys.settrace(on_call)
     try:
-        yield
+        yield seen
     finally:
         sys.settrace(previous)
 

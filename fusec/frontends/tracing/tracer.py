@@ -102,9 +102,10 @@ def _trace_once(
         named = {k: captures.stand_in(x, script.kwargs.item(k), k) for k, x in kwargs.items()}
         stand_in = captures.stand_in(function, source_of(function), "the function")
         drawn = random_state()
-        with guarding_unseen_code(script, captures.is_users):
+        with guarding_unseen_code(script, captures.is_users) as unseen:
             returned = stand_in(*positional, **named)
-        if random_state() != drawn:
+        # With no such code to blame, it was another thread that drew.
+        if unseen and random_state() != drawn:
             raise FusecError(RANDOMNESS)
         results = Results(captures, returned)
         _assign_changed_inputs(trace)
