@@ -12,7 +12,7 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.index import Index, Indices, evaluate, names, substitute, variable
 from fusec.dialects.literals import Literal, LiteralAttr
 from fusec.dialects.loop import PAIRS, by_name, pairs
-from fusec.dialects.op import INDICES, Kind, Op, T, list_of
+from fusec.dialects.op import INDICES, INTEGERS, Kind, Op, T, list_of
 from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
 
 NOMINAL_SIZE = 256
@@ -73,6 +73,19 @@ def set_argument_strides(function: FuncOp, strides: Sequence[Indices]) -> None:
     _write(function, "graph.strides", tuple(strides))
 
 
+def immediate_arguments(function: FuncOp) -> list[SSAValue]:
+    """The scalars that `graph.immediates` says are passed by value, rather than in memory."""
+    positions = _read(function, "graph.immediates", INTEGERS) or ()
+    found: list[SSAValue] = [arg for arg in function.args if arg.index in positions]
+    if len(found) != len(positions) or any(spec_of(arg).rank for arg in found):
+        raise FusecError("graph.immediates must list arguments of rank 0", function.location)
+    return found
+
+
+def set_immediate_arguments(function: FuncOp, positions: Sequence[int]) -> None:
+    _write(function, "graph.immediates", tuple(positions))
+
+
 def estimate(size: Index) -> int:
     """A size to rank choices by. Every symbol counts as moderately large."""
     if isinstance(size, int):
@@ -81,10 +94,10 @@ def estimate(size: Index) -> int:
 
 
 class Sizes:
-    """Answers questions about symbolic sizes where only speed depends on the answer.
+    """Answers questions about symbolic sizes.
 
     A function may carry example sizes in `graph.hints`. An answer that relies on them is recorded
-    in `graph.assumes`, so that the compiled code is reused just where it would be chosen again.
+    in `graph.assumes`, and the compiled code is used only for sizes that give the same answers.
     """
 
     def __init__(self, function: FuncOp) -> None:
@@ -101,11 +114,15 @@ class Sizes:
         return _read(self.function, "graph.assumes", INDICES) or ()
 
     def at_most(self, size: Index, limit: int) -> bool:
-        """Without a hint, a symbolic size is not taken to be small."""
-        is_known = names(size) <= self.hints.keys()
-        return is_known and not self.at_least(size, limit + 1)
+        """True only if that is certain, so never of a symbolic size without a hint."""
+        return self.example(size) is not None and not self.at_least(size, limit + 1)
+
+    def example(self, size: Index) -> int | None:
+        """The hinted value. Nothing is assumed of it."""
+        return evaluate(size, self.hints) if names(size) <= self.hints.keys() else None
 
     def at_least(self, size: Index, limit: int) -> bool:
+        """Without a hint this is a guess, on which only speed may depend."""
         holds = estimate(substitute(size, self.hints)) >= limit
         slack = size - limit if holds else limit - 1 - size
         if names(size) and names(size) <= self.hints.keys() and slack not in self.assumptions:

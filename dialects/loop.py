@@ -36,6 +36,8 @@ from fusec.dialects.op import (
 from fusec.dialects.reducers import Reducer
 
 LANE = variable("lane")
+THREAD = variable("thread")
+PART = variable("part")
 
 NAME = Kind[Expr]("a name", lambda v: isinstance(v, Expr) and {v.text} == v.names)
 NAMES = list_of("a list of names", NAME)
@@ -81,6 +83,10 @@ class Kernel(Scope):
     The caller gives the buffers and the `sizes`. Before tiling, the grid is the kernel's outer
     domain, and each nest lists the grid's variables among its own to show the order of memory.
     Tiling sets `work`, an estimate of the instructions that the whole grid runs.
+
+    For a GPU, the points may be dealt among `parts` workers, each with its own value of `part`.
+    Once `threads` is set, a point is a block of that many, each with its own value of `thread`,
+    and all indices fit `index_bits`. A `tabled` kernel runs all its calls in a launch at once.
     """
 
     name = "loop.kernel"
@@ -89,9 +95,18 @@ class Kernel(Scope):
     sizes = param(NAMES, ())
     grid = param(PAIRS, ())
     work = optional(INDEX)
+    parts = optional(INDEX)
+    threads = optional(INTEGER)
+    index_bits = param(INTEGER, 64)
+    tabled = param(FLAG, False)
+
+    @property
+    def built_in_names(self) -> list[str]:
+        stated = (PART, self.parts), (THREAD, self.threads)
+        return [name.text for name, count in stated if count is not None]
 
     def binds(self) -> list[str]:
-        return [name.text for name in self.sizes] + list(by_name(self.grid))
+        return [*map(str, self.sizes), *by_name(self.grid), *self.built_in_names]
 
     def nests(self) -> list["Nest"]:
         return [op for op in self.walk() if isinstance(op, Nest)]
@@ -128,6 +143,9 @@ class Nest(Scope):
 
     The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
     A nest that only transposes names the loop that runs across the lanes that it stores, `turned`.
+
+    For a GPU, a loop also ends at its entry in `stops`, and a nest with `parts` runs only the
+    share of its iterations that is numbered `part`.
     """
 
     name = "loop.nest"
@@ -135,6 +153,9 @@ class Nest(Scope):
     vector = optional(NAME)
     unroll = param(NAMES, ())
     turned = optional(NAME)
+    stops = param(PAIRS, ())
+    part = param(INDEX, 0)
+    parts = param(INDEX, 1)
 
     @property
     def extents(self) -> dict[str, Index]:
@@ -151,7 +172,7 @@ class For(Scope):
     var = param(NAME)
     start = param(INDEX, 0)
     stop = param(INDEX)
-    step = param(INTEGER, 1)
+    step = param(INDEX, 1)
 
     def binds(self) -> list[str]:
         return [self.var.text]
@@ -267,10 +288,20 @@ class Holds(Op):
 
 
 class Let(Op):
-    """Names an i64 value, so that later index expressions can use it."""
+    """Names an i64 value from 0 up to `extent`, so that later index expressions can use it."""
 
     name = "loop.let"
     arity = 1
+    var = param(NAME)
+    extent = optional(INDEX)
+
+
+class Define(Op):
+    """Names the value of an index expression, which is never negative."""
+
+    name = "loop.define"
+    subscript = "at"
+    at = param(INDEX)
     var = param(NAME)
 
 
@@ -290,7 +321,7 @@ LOOP = Dialect(
     [
         *(Kernel, Nest, For, If, Local),
         *(Load, Store, Flag, Prefetch, Reduce, Scan),
-        *(Position, Holds, Let),
+        *(Position, Holds, Let, Define),
         *lanewise.OPS,
     ],
 )

@@ -20,7 +20,9 @@ def _loader(name: str) -> Callable[[], Dialect]:
     return lambda: getattr(import_module(f"fusec.dialects.{name}"), name.upper())
 
 
-DIALECTS = {name: _loader(name) for name in ("graph", "nn", "fused", "fusion", "loop", "host")}
+DIALECTS = {
+    name: _loader(name) for name in ("graph", "nn", "fused", "fusion", "loop", "simt", "host")
+}
 
 
 def new_context() -> Context:

@@ -18,6 +18,10 @@ class Reducer:
     combine: Callable[[Scalar, Scalar], Scalar]
     """Takes the running total first."""
 
+    def neutral(self, dtype: DType) -> Number:
+        """What changes no total. The 0.0 that a sum starts from would change -0.0."""
+        return -0.0 if self.ufunc is np.add else self.identity(dtype)
+
 
 # The new element is the one tested for NaN, which keeps the test off the total's critical path.
 MAX = Reducer("max", np.maximum, lambda dtype: dtype.limits[0], lambda total, x: x.maximum(total))

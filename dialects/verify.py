@@ -81,7 +81,7 @@ def _verify_function(function: FuncOp) -> None:
 
 
 def _verify_names(op: Operation, bound: set[str]) -> None:
-    if isinstance(op, loop.Let):
+    if isinstance(op, loop.Let | loop.Define):
         bound.add(op.var.text)
     if isinstance(op, loop.Scope):
         bound = bound | set(op.binds())

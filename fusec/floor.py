@@ -1,46 +1,69 @@
 """Measures the floor: the least time that some work could take on this machine."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
+from fusec.dialects.dtypes import Array
 from fusec.frontends.ir import CompiledFunction, compile
-from fusec.stopwatch import seconds_per_call
+from fusec.runtime.cuda.devices import device_seconds
+from fusec.runtime.cuda.host import to_device
+from fusec.stopwatch import Work, seconds_per_call, wall_seconds
 
 _VECTOR = "tensor<?xf32, #graph.dims<N>>"
 _PEAK_CHAINS, _PEAK_DEPTH = 8, 16
 
 
-def _best_seconds(call: Callable[[], object]) -> float:
-    return min(seconds_per_call(call, 0.04) for _ in range(4))
+@dataclass(frozen=True)
+class Bench:
+    """How work is timed on a target."""
+
+    place: Callable[[Array], Any]
+    """Puts an array in the target's memory."""
+    clock: Callable[[Work], float]
+    peak_elements: int
+    """Enough to keep every core busy, and few enough to stay in cache."""
+
+
+BENCHES = {
+    "cpu": Bench(np.asarray, wall_seconds, 1 << 17),
+    "cuda": Bench(to_device, device_seconds, 1 << 24),
+}
+
+
+def _best_seconds(call: Work, target: str) -> float:
+    return min(seconds_per_call(call, 0.04, BENCHES[target].clock) for _ in range(4))
 
 
 @cache
-def _probe(body: str, result: str = _VECTOR) -> CompiledFunction:
-    return compile(
-        f"func.func @main(%x: {_VECTOR}) -> {result} {{ {body} func.return %y : {result} }}"
-    )
+def _compiled(body: str, result: str, target: str) -> CompiledFunction:
+    text = f"func.func @main(%x: {_VECTOR}) -> {result} {{ {body} func.return %y : {result} }}"
+    return compile(text, target)
+
+
+def _probe(target: str, body: str, size: int, result: str = _VECTOR) -> float:
+    x = BENCHES[target].place(np.ones(size, np.float32))
+    return _best_seconds(partial(_compiled(body, result, target), x), target)
 
 
 @cache
-def _seconds_per_byte(working_set: int) -> tuple[float, float, float]:
+def _seconds_per_byte(working_set: int, target: str) -> tuple[float, float, float]:
     """For reading, for writing, and for copying with both directions counted."""
-    whole, half = (np.ones(max(working_set // share, 1), np.float32) for share in (4, 8))
-    spare = np.empty_like(half)
-    read = _best_seconds(partial(_probe("%y = graph.sum %x", "tensor<f32>"), whole))
-    write = _best_seconds(partial(_probe(f"%y = graph.fill {{value = 1}} : {_VECTOR}"), whole))
-    copies = partial(_probe("%y = graph.copy %x"), half), partial(np.copyto, spare, half)
-    return (
-        read / whole.nbytes,
-        write / whole.nbytes,
-        min(map(_best_seconds, copies)) / whole.nbytes,
-    )
+    whole, half = (max(working_set // share, 1) for share in (4, 8))
+    read = _probe(target, "%y = graph.sum %x", whole, "tensor<f32>")
+    write = _probe(target, f"%y = graph.fill {{value = 1}} : {_VECTOR}", whole)
+    copy = _probe(target, "%y = graph.copy %x", half)
+    if target == "cpu":
+        copy = min(copy, _best_seconds(partial(np.copyto, *np.ones((2, half), np.float32)), target))
+    return read / (4 * whole), write / (4 * whole), copy / (4 * whole)
 
 
 @cache
-def _seconds_per_instruction() -> float:
-    """Independent chains of multiplications and additions, on data that stays in cache."""
+def _seconds_per_instruction(target: str) -> float:
+    """Independent chains of multiplications and additions."""
     lines = []
     for chain in range(_PEAK_CHAINS):
         lines += [f"%k{chain} = graph.fill {{value = {chain + 2}}} : tensor<f32>"]
@@ -49,14 +72,14 @@ def _seconds_per_instruction() -> float:
             op = "graph.add" if step % 2 else "graph.mul"
             lines += [f"%c{chain}_{step + 1} = {op} %c{chain}_{step}, %x"]
     ends = ", ".join(f"%c{chain}_{_PEAK_DEPTH}" for chain in range(_PEAK_CHAINS))
-    x = np.ones(1 << 17, np.float32)
-    seconds = _best_seconds(partial(_probe("\n".join([*lines, f"%y = graph.add_n {ends}"])), x))
-    return seconds / (x.size * (_PEAK_CHAINS * (_PEAK_DEPTH + 2) - 1))
+    size = BENCHES[target].peak_elements
+    seconds = _probe(target, "\n".join([*lines, f"%y = graph.add_n {ends}"]), size)
+    return seconds / (size * (_PEAK_CHAINS * (_PEAK_DEPTH + 2) - 1))
 
 
-def floor_seconds(bytes_read: int, bytes_written: int, instructions: int = 0) -> float:
+def floor_seconds(bytes_read: int, bytes_written: int, instructions: int, target: str) -> float:
     """The longer of the time to move the bytes and the time to do the arithmetic."""
-    read, write, copy = _seconds_per_byte(bytes_read + bytes_written)
+    read, write, copy = _seconds_per_byte(bytes_read + bytes_written, target)
     paired = min(bytes_read, bytes_written)
     moving = 2 * paired * copy + (bytes_read - paired) * read + (bytes_written - paired) * write
-    return max(moving, instructions * _seconds_per_instruction())
+    return max(moving, instructions * _seconds_per_instruction(target))

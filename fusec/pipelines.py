@@ -10,11 +10,13 @@ from xdsl.passes import ModulePass
 from fusec.fusion.batch_norm import FuseBatchNorm
 from fusec.fusion.fill_mul import FuseFillMultiply
 from fusec.fusion.float_status import FuseFloatStatus
-from fusec.fusion.policy import Policy
+from fusec.fusion.policy import GpuPolicy, Policy
 from fusec.fusion.regions import FuseRegions
 from fusec.lowering.cpu.streaming import CpuStream
 from fusec.lowering.cpu.tile import CpuTile
 from fusec.lowering.cpu.vectorize import CpuVectorize
+from fusec.lowering.cuda.split import CudaSplit
+from fusec.lowering.cuda.threads import CudaMapThreads
 from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.share_kernels import ShareKernels
 from fusec.lowering.to_loops import LowerToLoops
@@ -67,8 +69,22 @@ class LowerToCpu(Pipeline):
         return [*ScheduleForCpu(self.policy).passes(), CpuVectorize(self.vector_bits), ExpandMath()]
 
 
+@dataclass(frozen=True)
+class LowerToCuda(Pipeline):
+    """Lowers fused and unfused ops to the code of a GPU's threads."""
+
+    name = "lower-to-cuda"
+    policy: str = Policy.name
+    alignment: int = CudaMapThreads.alignment
+
+    def passes(self) -> Sequence[ModulePass]:
+        to_loops = LowerToLoops(GpuPolicy.name if self.policy == Policy.name else self.policy)
+        return [to_loops, CudaSplit(), ShareKernels(), CudaMapThreads(self.alignment)]
+
+
 PASSES: tuple[type[ModulePass], ...] = (
-    *(Fuse, ScheduleForCpu, LowerToCpu),
+    *(Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
     *(Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, Decompose, FuseRegions),
     *(LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
+    *(CudaSplit, CudaMapThreads),
 )

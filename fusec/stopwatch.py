@@ -3,21 +3,35 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 _SAMPLE_SECONDS = 2e-3
 
 
-def seconds_per_call(call: Callable[[], object], budget: float = 0.2) -> float:
+Work = Callable[[], object]
+
+
+def wall_seconds(work: Work) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _repeat(call: Work, count: int) -> None:
+    for _ in range(count):
+        call()
+
+
+def seconds_per_call(
+    call: Work, budget: float = 0.2, clock: Callable[[Work], float] = wall_seconds
+) -> float:
     """The median over batches of calls, after a warm-up."""
     call()
     count = 1
     samples: list[float] = []
     deadline = time.perf_counter() + budget
     while len(samples) < 5 or time.perf_counter() < deadline:
-        started = time.perf_counter()
-        for _ in range(count):
-            call()
-        elapsed = time.perf_counter() - started
+        elapsed = clock(partial(_repeat, call, count))
         if elapsed < _SAMPLE_SECONDS and not samples:
             count *= 4
         else:

@@ -21,5 +21,10 @@ def _constant(value: Any) -> Callable[[], Any]:
 UNIVERSE = Universe(
     all_dialects=DIALECTS,
     all_passes={each.name: _constant(each) for each in PASSES},
-    all_targets={"llvm-ir": _target("LlvmTarget"), "asm": _target("AssemblyTarget")},
+    all_targets={
+        "llvm-ir": _target("LlvmTarget"),
+        "asm": _target("AssemblyTarget"),
+        "numba-cuda": _target("NumbaCudaTarget"),
+        "ptx": _target("PtxTarget"),
+    },
 )

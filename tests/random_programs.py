@@ -56,7 +56,8 @@ def random_array(shape, dtype, rng, layout_seed):
 
 
 class Program:
-    def __init__(self, seed):
+    def __init__(self, seed, most_elements=MOST_ELEMENTS):
+        self.most_elements = most_elements
         self.seed = seed
         self.random = random.Random(seed)
         shape = self.shape()
@@ -89,7 +90,7 @@ class Program:
         while True:
             rank = self.random.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4])
             shape = tuple(self.random.choice(SIZES) for _ in range(rank))
-            if math.prod(max(n, 1) for n in shape) <= MOST_ELEMENTS and (
+            if math.prod(max(n, 1) for n in shape) <= self.most_elements and (
                 0 not in shape or self.chance(0.4)
             ):
                 return shape
@@ -110,7 +111,7 @@ class Program:
                     exec(line, self.scope)
                 else:
                     value = eval(line, self.scope)
-                    if np.size(value) > MOST_ELEMENTS:
+                    if np.size(value) > self.most_elements:
                         continue
                     self.names.append(new := f"v{len(self.names)}")
                     self.scope[new], line = value, f"{new} = {line}"
@@ -120,7 +121,7 @@ class Program:
             return
 
     def fits(self, *arrays):
-        return math.prod(np.broadcast_shapes(*(x.shape for x in arrays))) <= MOST_ELEMENTS
+        return math.prod(np.broadcast_shapes(*(x.shape for x in arrays))) <= self.most_elements
 
     def unary(self, name, x):
         if self.chance(0.8):
@@ -230,13 +231,13 @@ class Program:
         kind = self.random.randrange(4)
         if kind == 0 and self.fits(x, y, z):
             return f"np.where({name} > 0, {second}, {third})"
-        if kind == 1 and x.size * y.size <= MOST_ELEMENTS * x.shape[axis] > 0:
+        if kind == 1 and x.size * y.size <= self.most_elements * x.shape[axis] > 0:
             return f"np.take({name}, ({second} > 0).astype('int32') - 1, {axis})"
         if (
             kind == 2
             and x.ndim
             and self.sums_exactly(x * x)
-            and x.size * x.shape[0] < 10 * MOST_ELEMENTS
+            and x.size * x.shape[0] < 10 * self.most_elements
         ):
             return f"{name} @ {name}.T" if x.ndim < 3 and x.dtype != ml_dtypes.bfloat16 else None
         return f"np.take({name}, [0, -1, 0], {axis})" if x.ndim else None
@@ -265,15 +266,15 @@ def assert_identical(actual, expected):
     np.testing.assert_array_equal(actual, expected)
 
 
-def check(seed, policy):
+def check(seed, policy, target="cpu", most_elements=MOST_ELEMENTS):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        program = Program(seed)
+        program = Program(seed, most_elements)
         scope = {"np": np}
         exec(compile(program.source, f"<program {seed}>", "exec"), scope)
         ours, theirs = program.arguments(), program.arguments()
         try:
             expected = scope["f"](*theirs, 0.5, 3)
-            actual = fusec.jit(scope["f"], policy=policy)(*ours, 0.5, 3)
+            actual = fusec.jit(scope["f"], policy=policy, target=target)(*ours, 0.5, 3)
             exact = len(program.results)
             for got, wanted in zip(
                 [*actual[:exact], *ours], [*expected[:exact], *theirs], strict=True

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
+from functools import cache
 from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -13,6 +14,20 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("FUSEC_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fusec"
+
+
+@cache
+def source_digest() -> bytes:
+    """Of fusec itself, on which all that it compiles depends."""
+    package, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for path in sorted({*package.rglob("*.py"), *(package / "dialects").rglob("*.py")}):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def key_of(*parts: object) -> str:
+    """The name of an entry that depends on these things."""
+    return "fusec_" + hashlib.sha256(source_digest() + repr(parts).encode()).hexdigest()[:40]
 
 
 def _digest(key: str, payload: bytes) -> bytes:

@@ -4,12 +4,10 @@ Kernels arrive vectorised and typed, so they enter numba below its Python front 
 light optimisation pipeline instead of its three full ones.
 """
 
-import hashlib
 import marshal
 import os
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
 import llvmlite
 import numba
@@ -45,14 +43,9 @@ def _codegen() -> _Codegen:
 
 
 @cache
-def _environment() -> bytes:
+def _environment() -> object:
     """Everything but its own text that a function's machine code depends on."""
-    digest = hashlib.sha256(repr((numba.__version__, llvmlite.__version__)).encode())
-    digest.update(repr(_codegen().magic_tuple()).encode())
-    package = Path(__file__).parent.parent
-    for path in sorted({*package.rglob("*.py"), *(package / "dialects").rglob("*.py")}):
-        digest.update(path.read_bytes())
-    return digest.digest()
+    return numba.__version__, llvmlite.__version__, _codegen().magic_tuple()
 
 
 _addresses: dict[str, int] = {}
@@ -82,7 +75,7 @@ def function_address(identity: str, emit: Emit) -> int:
     global compiled_count
     with compile_lock:
         if identity not in _addresses:
-            symbol = "fusec_" + hashlib.sha256(_environment() + identity.encode()).hexdigest()[:40]
+            symbol = disk.key_of(_environment(), identity)
             if (stored := disk.read(symbol)) is not None:
                 library = _codegen().unserialize_library(marshal.loads(stored))
             else:

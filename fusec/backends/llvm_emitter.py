@@ -92,7 +92,7 @@ class _BodyEmitter:
         builder.ret_void()
 
     @contextmanager
-    def _loop(self, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
+    def _loop(self, start: ir.Value, stop: ir.Value, step: Index) -> Iterator[ir.Value]:
         builder = self.builder
         entry, body, done = (
             builder.block,
@@ -103,7 +103,7 @@ class _BodyEmitter:
         builder.position_at_end(body)
         counter = builder.phi(I64)
         yield counter
-        following = builder.add(counter, I64(step), flags=["nsw"])
+        following = builder.add(counter, builder.index(step), flags=["nsw"])
         counter.add_incoming(start, entry)
         counter.add_incoming(following, builder.block)
         builder.cbranch(builder.icmp_signed("<", following, stop), body, done)

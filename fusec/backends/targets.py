@@ -9,16 +9,18 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.target import Target
 
+from fusec.backends.cuda import compiler, emitter
 from fusec.backends.llvm_emitter import emit_kernel
 from fusec.dialects import loop
 from fusec.dialects.errors import FusecError
 from fusec.lowering.calls import kernels
 
 
-def _lowered_kernels(module: ModuleOp) -> list[loop.Kernel]:
+def _lowered_kernels(module: ModuleOp, target: str) -> list[loop.Kernel]:
     found = list(kernels(module).values())
-    if not found:
-        raise FusecError("there are no kernels; run --pass-pipeline=fuse,lower-to-cpu first")
+    if not found or any((kernel.threads is None) != (target == "cpu") for kernel in found):
+        advice = f"run --pass-pipeline=fuse,lower-to-{target} first"
+        raise FusecError(f"there are no kernels for this target; {advice}")
     return found
 
 
@@ -30,7 +32,7 @@ class LlvmTarget(Target):
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
         translated = ir.Module("fusec")
-        for kernel in _lowered_kernels(module):
+        for kernel in _lowered_kernels(module, "cpu"):
             emit_kernel(kernel, translated, kernel.symbol)
         print(translated, file=output)
 
@@ -44,5 +46,30 @@ class AssemblyTarget(Target):
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
         from fusec.backends.engine import assembly  # Only this target needs numba.
 
-        for kernel in _lowered_kernels(module):
+        for kernel in _lowered_kernels(module, "cpu"):
             output.write(assembly(kernel.symbol, partial(emit_kernel, kernel)))
+
+
+@dataclass(frozen=True)
+class NumbaCudaTarget(Target):
+    """The Python source that numba's CUDA compiler is given."""
+
+    name = "numba-cuda"
+
+    def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
+        for kernel in _lowered_kernels(module, "cuda"):
+            print(f"# {kernel.symbol!r}\n{emitter.emit_kernel(kernel)}", file=output)
+
+
+@dataclass(frozen=True)
+class PtxTarget(Target):
+    """What numba makes of that for the compute capability `sm`. It needs no GPU and no driver."""
+
+    name = "ptx"
+    sm: int = 90
+
+    def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
+        for kernel in _lowered_kernels(module, "cuda"):
+            assert kernel.threads is not None
+            ptx = compiler.to_ptx(emitter.emit_kernel(kernel), kernel.threads, divmod(self.sm, 10))
+            print(f"// {kernel.symbol!r}\n{ptx}\n", file=output)

@@ -1,6 +1,5 @@
 """`fusec bench`: the time of each kernel beside its floor."""
 
-import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,11 +11,11 @@ from fusec.dialects.function import specialize
 from fusec.dialects.fusion import FusionRegion
 from fusec.explain.analysis import explain
 from fusec.explain.report import format_bytes
-from fusec.floor import floor_seconds
+from fusec.floor import BENCHES, floor_seconds
 from fusec.frontends.ir import CompiledFunction, as_tuple
 from fusec.runtime.reference import Evaluator
 from fusec.runtime.threads import thread_count
-from fusec.stopwatch import format_seconds, seconds_per_call
+from fusec.stopwatch import format_seconds, seconds_per_call, wall_seconds
 
 
 def _alone(region: FusionRegion) -> tuple[FuncOp, list[SSAValue]]:
@@ -40,10 +39,12 @@ def _row(name: str, moved: int, seconds: float, floor: float) -> str:
 
 
 def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
-    started = time.perf_counter()
-    compiled(*arrays)
-    print(f"first call {format_seconds(time.perf_counter() - started)}, {thread_count()} threads")
-    whole = seconds_per_call(partial(compiled, *arrays))
+    target = compiled.target
+    place, timed = BENCHES[target].place, partial(seconds_per_call, clock=BENCHES[target].clock)
+    whole_call = partial(compiled, *map(place, arrays))
+    where = f"{thread_count()} threads" if target == "cpu" else "on the GPU"
+    print(f"first call {format_seconds(wall_seconds(whole_call))}, {where}")
+    whole = timed(whole_call)
 
     policy = compiled.executable.policy
     function, sizes = compiled.executable.source_for(arrays)
@@ -58,9 +59,13 @@ def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
             evaluator.run([op])
             continue
         kernel, (alone, captured) = next(kernels), _alone(op)
-        call = partial(CompiledFunction(alone, policy), *(evaluator.values[x] for x in captured))
-        evaluator.values.update(zip(op.results, as_tuple(call()), strict=True))
-        seconds = whole if len(report.kernels) == 1 else seconds_per_call(call)
-        floors.append(floor_seconds(kernel.bytes_read, kernel.bytes_written, kernel.instructions))
+        part, inputs = (
+            CompiledFunction(alone, policy, target),
+            [evaluator.values[x] for x in captured],
+        )
+        evaluator.values.update(zip(op.results, as_tuple(part(*inputs)), strict=True))
+        seconds = whole if len(report.kernels) == 1 else timed(partial(part, *map(place, inputs)))
+        work = kernel.bytes_read, kernel.bytes_written, kernel.instructions
+        floors.append(floor_seconds(*work, target))
         print(_row(kernel.title, kernel.bytes_after, seconds, floors[-1]))
     print(_row("whole call", sum(k.bytes_after for k in report.kernels), whole, sum(floors)))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,28 @@ from fusec.dialects.verify import verify
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
 from fusec.fusion.policy import Policy
-from fusec.runtime.executable import Dispatcher, Executable, concrete_copy
+from fusec.runtime.arguments import Strided
+from fusec.runtime.cuda.arrays import DeviceArray, describe, is_on_device
+from fusec.runtime.cuda.dispatch import CudaDispatcher
+from fusec.runtime.dispatch import CpuDispatcher, Dispatcher
+from fusec.runtime.executable import Executable, concrete_copy
 from fusec.runtime.reference import evaluate_concrete
 
 Source = ModuleOp | str | os.PathLike[str]
-TARGETS = ("cpu",)
+TARGETS = ("cpu", "cuda")
 
 
 def check_target(target: str) -> None:
     if target not in TARGETS:
-        raise FusecError(f"unknown target '{target}' (there is: {', '.join(TARGETS)})")
+        raise FusecError(f"unknown target '{target}' (there are: {', '.join(TARGETS)})")
+
+
+def new_dispatcher(target: str) -> Dispatcher:
+    return CpuDispatcher() if target == "cpu" else CudaDispatcher()
+
+
+def example_of(argument: Any) -> Strided:
+    return argument.layout if type(argument) is DeviceArray else np.asarray(argument)
 
 
 def load_function(source: Source) -> FuncOp:
@@ -46,8 +59,12 @@ def load_function(source: Source) -> FuncOp:
     return entry_function(module).clone()
 
 
-def _as_array(value: Any, spec: Spec, label: str) -> Array:
+def _as_array(value: Any, spec: Spec, label: str, target: str) -> Array | DeviceArray:
     """Python numbers and lists take the declared type if it can hold them; arrays keep theirs."""
+    if is_on_device(value):
+        if target != "cuda":
+            raise FusecError(f"{label} is on a GPU, but this runs on the CPU")
+        return describe(value)
     if isinstance(value, np.ma.MaskedArray):
         raise FusecError(f"{label} is a masked array, whose mask would be ignored")
     try:
@@ -61,17 +78,19 @@ def _as_array(value: Any, spec: Spec, label: str) -> Array:
     return array
 
 
-def _as_arrays(executable: Executable, arguments: Sequence[Any]) -> list[Array]:
+def _as_arrays(executable: Executable, arguments: Sequence[Any], target: str) -> list[Any]:
     place = executable.function.location
     if len(arguments) != len(executable.specs):
         raise FusecError(f"takes {len(executable.specs)} arguments, got {len(arguments)}", place)
     for position in executable.assigned:
-        if not isinstance(arguments[position], np.ndarray):
+        if not isinstance(arguments[position], np.ndarray) and not is_on_device(
+            arguments[position]
+        ):
             raise FusecError(
                 f"{executable.labels[position]} is assigned to, so must be an array", place
             )
     try:
-        return list(map(_as_array, arguments, executable.specs, executable.labels))
+        return list(map(_as_array, arguments, executable.specs, executable.labels, repeat(target)))
     except FusecError as error:
         raise FusecError(error.cause, place) from None
 
@@ -83,9 +102,11 @@ def as_tuple(result: Any) -> tuple[Array, ...]:
 class CompiledFunction:
     """Call it with arrays. One result comes bare, and several as a tuple."""
 
-    def __init__(self, function: FuncOp, policy: str) -> None:
-        self.executable = Executable(function, policy)
-        self._dispatcher = Dispatcher()
+    def __init__(self, function: FuncOp, policy: str, target: str) -> None:
+        self.target = target
+        # On a GPU, how many threads share a row depends on its length.
+        self.executable = Executable(function, policy, uses_hints=target == "cuda")
+        self._dispatcher = new_dispatcher(target)
         self._run = self._dispatcher.run
 
     def __call__(self, *arguments: Any) -> Any:
@@ -94,18 +115,18 @@ class CompiledFunction:
 
     def explain(self, *arguments: Any) -> Report:
         """What is fused for arguments like these, and why the rest is not."""
-        arrays = _as_arrays(self.executable, arguments)
+        arrays = [*map(example_of, _as_arrays(self.executable, arguments, self.target))]
         return explain(*self.executable.source_for(arrays), self.executable.policy)
 
     def reference(self, *arguments: Any) -> Any:
         """Runs the unfused graph op by op in NumPy, and returns what a call should."""
-        arrays = _as_arrays(self.executable, arguments)
+        arrays = _as_arrays(self.executable, arguments, "cpu")
         function = concrete_copy(self.executable.function, self.executable.bind(arrays))
         results = evaluate_concrete(function, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _prepare_and_run(self, arguments: Sequence[Any]) -> Any:
-        arrays = _as_arrays(self.executable, arguments)
+        arrays = _as_arrays(self.executable, arguments, self.target)
         result = self._run(*arrays)
         if result is None:
             result = self._dispatcher.plan_and_run(self.executable, arrays)
@@ -118,4 +139,4 @@ def compile(source: Source, target: str = "cpu", *, policy: str = Policy.name) -
     Kernels are compiled on the first call, when the layout of the arguments is known.
     """
     check_target(target)
-    return CompiledFunction(load_function(source), policy)
+    return CompiledFunction(load_function(source), policy, target)

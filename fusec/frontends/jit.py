@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any, overload
 
@@ -14,14 +14,15 @@ from xdsl.dialects.builtin import UnknownLoc
 from fusec.dialects.errors import FusecError
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
-from fusec.frontends.ir import check_target
+from fusec.frontends.ir import check_target, example_of, new_dispatcher
 from fusec.frontends.tracing.frames import function_location
 from fusec.frontends.tracing.script import MISS
 from fusec.frontends.tracing.trace import active_trace
 from fusec.frontends.tracing.tracer import Traced, trace_call
 from fusec.fusion.policy import Policy
-from fusec.runtime import entry
-from fusec.runtime.executable import MAX_PLANS, Dispatcher, Executable
+from fusec.runtime.arguments import Strided
+from fusec.runtime.dispatch import MAX_PLANS
+from fusec.runtime.executable import Executable
 
 MAX_TRACES = 64
 
@@ -30,14 +31,23 @@ class _Overlap(Exception):
     """An array that the function writes to shares memory with another that it uses."""
 
 
+def _native_example(value: Any) -> Strided:
+    example = example_of(value)
+    is_swapped = isinstance(example, np.ndarray) and not example.dtype.isnative
+    return np.asarray(value).view(example.dtype.newbyteorder("=")) if is_swapped else example
+
+
 class _Variant:
     """One trace, ready to run. `script` gives MISS for a call that it does not apply to."""
 
-    def __init__(self, traced: Traced, policy: str) -> None:
+    def __init__(self, traced: Traced, policy: str, target: str | None) -> None:
+        if traced.is_on_device and target == "cpu":
+            cause = "an array is on a GPU, but the function was jitted with target='cpu'"
+            raise FusecError(cause, traced.graph.location)
         self.shapes = traced.shapes
         self.executable = Executable(traced.graph, policy, uses_hints=True)
-        self.dispatcher = Dispatcher()
-        self.unsuited: set[bytes] = set()
+        self.dispatcher = new_dispatcher(target or ("cuda" if traced.is_on_device else "cpu"))
+        self.unsuited: set[Hashable] = set()
         self.script = traced.script(self.dispatcher.run, self.run_slowly)
 
     def _suits(self, arrays: list[Any]) -> bool:
@@ -47,12 +57,13 @@ class _Variant:
             return False
 
     def run_slowly(self, *inputs: Any) -> Any:
-        key = entry.key_of(*inputs)
+        key = self.dispatcher.key_of(inputs)
         if key in self.unsuited:
             return MISS
-        arrays = [np.asarray(x) for x in inputs]
-        if not self._suits([x.view(x.dtype.newbyteorder("=")) for x in arrays]):
-            if len(self.unsuited) < MAX_PLANS and all(x.dtype.isbuiltin for x in arrays):
+        if not self._suits([*map(_native_example, inputs)]):
+            if len(self.unsuited) < MAX_PLANS and all(
+                example_of(x).dtype.isbuiltin for x in inputs
+            ):
                 self.unsuited.add(key)
             return MISS
         results = self.dispatcher.plan_and_run(self.executable, inputs)
@@ -66,10 +77,11 @@ class _Variant:
 class JitFunction:
     """Called as the function is. It traces again whenever no earlier trace applies."""
 
-    def __init__(self, function: Callable[..., Any], policy: str) -> None:
+    def __init__(self, function: Callable[..., Any], policy: str, target: str | None) -> None:
         functools.update_wrapper(self, function, updated=())
         self.traced_function = function
         self._policy = policy
+        self._target = target
         self._variants: list[_Variant] = []
         self._latest: Callable[..., Any] = lambda args, kwargs: MISS
 
@@ -88,7 +100,7 @@ class JitFunction:
                 self._latest = variant.script
                 return result
         traced = self._trace(args, kwargs)
-        variant = _Variant(traced, self._policy)
+        variant = _Variant(traced, self._policy, self._target)
         self._variants = [variant, *self._variants][:MAX_TRACES]
         self._latest = variant.script
         first_call = traced.script(variant.dispatcher.run, variant.run_slowly, is_first_call=True)
@@ -104,8 +116,7 @@ class JitFunction:
         """What is fused for arguments like these, and why the rest is not. Nothing is run."""
         traced = self._trace(args, kwargs)
         executable = Executable(traced.graph, self._policy, uses_hints=True)
-        arrays = [np.asarray(x) for x in traced.inputs(args, kwargs)]
-        native = [x.view(x.dtype.newbyteorder("=")) for x in arrays]
+        native = [*map(_native_example, traced.inputs(args, kwargs))]
         return explain(*executable.source_for(native), self._policy)
 
     def ir(self, /, *args: Any, **kwargs: Any) -> str:
@@ -124,7 +135,7 @@ class JitFunction:
             is self
         ):
             return name
-        return JitFunction, (self.traced_function, self._policy)
+        return JitFunction, (self.traced_function, self._policy, self._target)
 
 
 class _BoundJitFunction:
@@ -149,16 +160,27 @@ class _BoundJitFunction:
 
 
 @overload
-def jit(function: Callable[..., Any], *, target: str = ..., policy: str = ...) -> JitFunction: ...
-@overload
-def jit(*, target: str = ..., policy: str = ...) -> Callable[[Callable[..., Any]], JitFunction]: ...
 def jit(
-    function: Callable[..., Any] | None = None, *, target: str = "cpu", policy: str = Policy.name
+    function: Callable[..., Any], *, target: str | None = ..., policy: str = ...
+) -> JitFunction: ...
+@overload
+def jit(
+    *, target: str | None = ..., policy: str = ...
+) -> Callable[[Callable[..., Any]], JitFunction]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    *,
+    target: str | None = None,
+    policy: str = Policy.name,
 ) -> Any:
-    """Makes a NumPy function run as fused kernels. Use it as `@jit` or `@jit(...)`."""
-    check_target(target)
+    """Makes a NumPy function run as fused kernels. Use it as `@jit` or `@jit(...)`.
+
+    Without a `target`, it runs on a GPU if any array that it uses is on one.
+    """
+    if target is not None:
+        check_target(target)
     if function is None:
-        return functools.partial(JitFunction, policy=policy)
+        return functools.partial(JitFunction, policy=policy, target=target)
     if not callable(function):
         raise FusecError(f"jit needs a function, got {type(function).__name__}")
-    return JitFunction(function, policy)
+    return JitFunction(function, policy, target)

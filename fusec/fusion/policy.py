@@ -41,6 +41,8 @@ class Policy:
     """Fuses where that is estimated to save time."""
 
     name = "profit"
+    keeps_rows = True
+    """Whether a nest keeps in a local what it could read or compute again."""
 
     def __init__(self, sizes: Sizes, load_cost: int = LOAD_COST) -> None:
         self.sizes = sizes
@@ -48,7 +50,7 @@ class Policy:
 
     def within_a_nest(self) -> Self:
         """The policy for values that would be kept in a local, which is cheaper than memory."""
-        return type(self)(self.sizes, LOAD_COST_WITHIN_A_NEST)
+        return type(self)(self.sizes, LOAD_COST_WITHIN_A_NEST) if self.keeps_rows else self
 
     def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
         """Whether a value of this cost should be computed wherever it is read."""
@@ -71,6 +73,8 @@ class Policy:
         is_negligible = estimate(small.main.size) * NEGLIGIBLE <= estimate(main.size)
         if is_negligible and not large.unreduced_loops() <= set(kept):
             return "each element is read all over the next kernel, so it must be finished first"
+        if is_negligible and self.takes_epilogue(large, small):
+            return None
         rows = product(main.extents[name] for name in kept)
         row = exact_quotient(main.size, rows)
         assert row is not None
@@ -86,9 +90,29 @@ class Policy:
             return None
         return "there are too few rows to share among threads"
 
+    def takes_epilogue(self, nest: Nest, epilogue: Nest) -> bool:
+        """Whether a little work on its totals should join it, however few rows that leaves."""
+        return False
+
     def shares_launch(self) -> bool:
         """Whether small or independent nests should join another's kernel."""
         return True
+
+
+class GpuPolicy(Policy):
+    """For the nests within a region, on a GPU."""
+
+    name = "profit-on-gpu"
+    keeps_rows = False  # A row that is in registers is there for every loop as it is.
+
+    def takes_epilogue(self, nest: Nest, epilogue: Nest) -> bool:
+        """It saves a launch, and the schedule can split a single loop nest's reduction again.
+
+        One that needs other nests' totals too would make this nest wait for those.
+        """
+        needed = {d.before for stage in epilogue.stages for d in stage.dependencies}
+        others = needed.difference(nest.stages, epilogue.stages)
+        return len(nest.outer) == len(nest.main.extents) and not any(s.reduced for s in others)
 
 
 class FuseEverything(Policy):
@@ -118,4 +142,4 @@ class FuseNothing(Policy):
         return False
 
 
-POLICIES = {policy.name: policy for policy in (Policy, FuseEverything, FuseNothing)}
+POLICIES = {policy.name: policy for policy in (Policy, GpuPolicy, FuseEverything, FuseNothing)}

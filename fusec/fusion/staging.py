@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
 
 from xdsl.ir import Operation, SSAValue
 
@@ -72,6 +73,7 @@ class Staging:
         self.split_pieces = split_pieces
         self.inlined = inlined
         self.stages: list[Stage] = []
+        self._writes: dict[SSAValue, Access] = {}
         for op in sorted(ops, key=lambda op: isinstance(op, Assign)):
             if op not in self.inlined:
                 self._add_op(op)
@@ -143,7 +145,8 @@ class Staging:
                 finder.element(source, index)
             elif not isinstance(op, Reduction):
                 finder.compute(op, index)
-            split = next((s for s in _splits(finder, extents) if s[0] != scanned), None)
+            splits = chain(_splits(finder, extents), self._inherited_splits(finder, extents))
+            split = next((s for s in splits if s[0] != scanned), None)
             if split is None:
                 break
             extents, index = _split_loop(extents, index, *split)
@@ -151,6 +154,7 @@ class Staging:
         cone, leaves = self._cone(op.operands if source.owner is op else [source])
         reads = [Access(tensor, at, finder.extents) for tensor, at in finder.reads]
         write = Access(target, place(index), extents)
+        self._writes[target] = write
         order = memory_order(extents, [*reads, write], self.layouts)
         if target not in self.layouts:
             self.layouts[target] = layout_following(write, order)
@@ -171,6 +175,16 @@ class Staging:
             finder.checks_bounds,
         )
         self.stages.append(stage)
+
+    def _inherited_splits(
+        self, finder: _ReadFinder, extents: Extents
+    ) -> Iterator[tuple[str, Index]]:
+        """A loop along an axis that was written by two loops is split alike, to share them."""
+        for tensor, index in finder.reads:
+            digits = self._writes[tensor].digits.values() if tensor in self._writes else ()
+            for axis, unit, base in digits:
+                if unit != 1 and extents.get(name := str(index[axis])) == unit * base:
+                    yield name, unit
 
     def _link(self) -> None:
         writers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)

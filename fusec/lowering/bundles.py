@@ -14,7 +14,8 @@ class Bundle:
     """Stages with the same loops, each of which needs only this iteration's values."""
 
     loops: list[tuple[str, Index]]
-    reduced: frozenset[str] = frozenset()
+    combined: frozenset[str] = frozenset()
+    """The loops that its reductions and scans all run along."""
     stages: list[Stage] = field(default_factory=list)
 
 
@@ -41,11 +42,11 @@ class Bundling:
     def _place(self, stage: Stage) -> None:
         names = self.names[stage]
         loops = [(names[name], extent) for name, extent in stage.extents.items()]
-        reduced = frozenset(names[name] for name in stage.reduced)
+        combined = frozenset(names[name] for name in (*stage.reduced, stage.scanned) if name)
         chosen = None
         for bundle in reversed(self.bundles):
             needed = [d for d in stage.dependencies if self.bundle_of.get(d.before) is bundle]
-            fits = bundle.loops == loops and len({reduced, bundle.reduced} - {frozenset()}) < 2
+            fits = bundle.loops == loops and len({combined, bundle.combined} - {frozenset()}) < 2
             if fits and all(map(self._stays_in_iteration, needed)):
                 chosen = bundle
             if chosen or needed:
@@ -54,7 +55,7 @@ class Bundling:
             chosen = Bundle(loops)
             self.bundles.append(chosen)
         chosen.stages.append(stage)
-        chosen.reduced |= reduced
+        chosen.combined |= combined
         self.bundle_of[stage] = chosen
 
     def _stays_in_iteration(self, dependency: Dependency) -> bool:

@@ -7,9 +7,11 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects import host, loop
+from fusec.dialects.dtypes import DType
 from fusec.dialects.function import functions
 from fusec.dialects.index import Index, substitute, variable
 from fusec.dialects.op import Op
+from fusec.dialects.tensors import Spec, tensor_type
 
 
 def substitute_all(root: Operation, values: Mapping[str, Index]) -> None:
@@ -24,13 +26,13 @@ def bound_names(kernel: loop.Kernel) -> list[str]:
     for op in kernel.body.walk():
         if isinstance(op, loop.Scope):
             found += op.binds()
-        elif isinstance(op, loop.Let):
+        elif isinstance(op, loop.Let | loop.Define):
             found.append(op.var.text)
     return list(dict.fromkeys(found))
 
 
 def free_names(kernel: loop.Kernel) -> list[str]:
-    bound = set(bound_names(kernel))
+    bound = {*bound_names(kernel), *kernel.built_in_names, loop.LANE.text}
     used = (
         name
         for op in kernel.walk()
@@ -64,6 +66,10 @@ def call_to(
         sizes=tuple(sizes.get(name.text, name) for name in kernel.sizes),
         writes=tuple(arg.index for arg in kernel.body.args if arg in written),
     )
+
+
+def temporary(size: Index, dtype: DType) -> host.Alloc:
+    return host.Alloc.make((), [tensor_type(Spec((size,), dtype))], strides=(1,))
 
 
 def size_arguments(kernel: loop.Kernel, call: host.Call) -> dict[str, Index]:

@@ -51,6 +51,7 @@ class KernelBuilder:
         nest: Nest,
         staging: Staging,
         in_memory: Collection[SSAValue],
+        keeps_rows: bool,
     ) -> None:
         self.kernel = loop.new_kernel(symbol)
         self.kernel.location = nest.main.op.location
@@ -62,14 +63,14 @@ class KernelBuilder:
         self.kernel.grid = loop.pairs(self.bundling.grid)
         self.locals: dict[SSAValue, tuple[SSAValue, _Local]] = {}
         self.in_memory = in_memory
-        self._place_roots(nest, in_memory)
+        self._place_roots(nest, in_memory, keeps_rows)
         for number, bundle in enumerate(self.bundling.bundles):
             _BundleBuilder(self, bundle, f"g{number}").build()
 
-    def _place_roots(self, nest: Nest, in_memory: Collection[SSAValue]) -> None:
-        """A root that a later bundle reads is kept in a local, even if it goes to memory too.
+    def _place_roots(self, nest: Nest, in_memory: Collection[SSAValue], keeps_rows: bool) -> None:
+        """A root that a later bundle reads is kept in a local.
 
-        Its store to memory can then bypass the caches.
+        With `keeps_rows` that is so even if it goes to memory too, where it can then be streamed.
         """
         bundle_of = self.bundling.bundle_of
         read_later = {
@@ -84,7 +85,7 @@ class KernelBuilder:
                     continue
                 if root not in read_later and (root in in_memory or is_forwardable(stage)):
                     continue
-                if root in in_memory and (not is_forwardable(stage) or not nest.outer):
+                if root in in_memory and not (keeps_rows and is_forwardable(stage) and nest.outer):
                     continue
                 assert stage.write is not None
                 digits = [stage.write.digits[axis[stage]] for axis in nest.outer]
@@ -187,7 +188,7 @@ class _BundleBuilder(ElementWalker[Scalar]):
 
         setup = loop.Nest.make(location=op.location, loops=loop.pairs(others))
         scalars = ScalarBuilder(setup.body)
-        start = scalars.constant(-0.0 if is_float_sum else op.reducer.identity(dtype), dtype)
+        start = scalars.constant(op.reducer.neutral(dtype), dtype)
         scalars.insert(loop.Store.make([start.value, totals], at=at))
         self.owner.kernel.body.add_op(setup)
 
@@ -231,4 +232,6 @@ class _BundleBuilder(ElementWalker[Scalar]):
         flag = self.owner.argument(op)
         self.scalars.insert(loop.Flag.make([is_outside.value, flag], at=0, when=when))
         safe = where(is_outside, 0, signed)
-        self.scalars.insert(loop.Let.make([safe.value], var=variable(name)))
+        self.scalars.insert(
+            loop.Let.make([safe.value], var=variable(name), extent=self.extents[name])
+        )

@@ -21,18 +21,20 @@ def generalize(kernel: loop.Kernel) -> dict[str, Index]:
     Those are the length of a flat loop, and the place of a slice. Gives the values for the call.
     """
     given: dict[str, Index] = {}
-    if len(kernel.grid) == 1 and all(nest.loops == kernel.grid for nest in kernel.nests()):
-        ((name, given["flat.length"]),) = kernel.grid
-        kernel.grid = ((name, variable("flat.length")),)
-        for nest in kernel.nests():
-            nest.loops = kernel.grid
+    looping = [nest for nest in kernel.nests() if nest.loops]
+    is_flat = len(kernel.grid) == 1 and all(nest.loops == kernel.grid for nest in looping)
+    if is_flat or [len(nest.loops) for nest in looping] == [1]:
+        ((name, given["flat.length"]),) = looping[0].loops
+        for nest in looping:
+            nest.loops = ((name, variable("flat.length")),)
+        kernel.grid = looping[0].loops if is_flat else ()
     origin = dict.fromkeys(bound_names(kernel), 0)
     for buffer in kernel.body.args:
         only = buffer.get_user_of_unique_use()
-        if (
-            isinstance(only, loop.Load | loop.Store)
-            and (offset := substitute(only.at, origin)) != 0
-        ):
+        if not isinstance(only, loop.Load | loop.Store):
+            continue
+        offset = substitute(only.at, origin)
+        if offset != 0 or (isinstance(only, loop.Store) and only.at == 0):
             given[symbol := f"offset.{buffer.index}"] = offset
             only.at += variable(symbol) - offset
     return given
@@ -55,7 +57,7 @@ def _canonicalize(kernel: loop.Kernel, call: host.Call) -> None:
     """Numbers the loops and sizes. What depends on sizes alone is worked out by the caller."""
     given = size_arguments(kernel, call)
     loops = {name: variable(f"i{number}") for number, name in enumerate(bound_names(kernel))}
-    loops[loop.LANE.text] = loop.LANE
+    loops |= {name: variable(name) for name in (loop.LANE.text, *kernel.built_in_names)}
     sizes: dict[Index, Expr] = {}
 
     def rename(factor: str) -> Index:

@@ -51,6 +51,7 @@ class _RegionLowering:
         self, region: FusionRegion, policy: Policy, layouts: Layouts, symbols: Iterator[str]
     ) -> None:
         self.region = region
+        self.policy = policy
         self.layouts = layouts
         self.symbols = symbols
         self.staging, self.partition = _plan(region, policy, layouts)
@@ -107,7 +108,8 @@ class _RegionLowering:
             return flag
 
         for nest in nests:
-            built = KernelBuilder(next(self.symbols), nest, self.staging, self.in_memory)
+            symbol, keeps_rows = next(self.symbols), self.policy.keeps_rows
+            built = KernelBuilder(symbol, nest, self.staging, self.in_memory, keeps_rows)
             coalesce_loops(built.kernel)
             sizes = generalize(built.kernel) if len(nests) > 1 else {}
             launch.body.add_op(call_to(built.kernel, [*map(operand, built.buffers)], sizes))

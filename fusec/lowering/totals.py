@@ -7,7 +7,7 @@ f32, and for f64 a pair, the sum and its accumulated rounding error.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from xdsl.ir import SSAValue
 
@@ -29,7 +29,7 @@ class Total:
     plain: bool = False
 
     @classmethod
-    def of(cls, op: loop.Combining) -> "Total":
+    def of(cls, op: loop.Combining) -> Self:
         dtype, _ = describe(op.operands[0].type)
         return cls(op.reducer, BY_NAME[f"u{dtype.name}"] if op.unsigned else dtype, op.plain)
 
@@ -92,3 +92,11 @@ class Total:
         """The finished value in the type of the buffer that it goes to."""
         stored = loop.element_of(buffer)
         return value.cast(stored.working).cast(stored)
+
+
+class PairedTotal(Total):
+    """Its wide form is a pair for f32 too, since most GPUs are slow at f64."""
+
+    @property
+    def parts(self) -> tuple[DType, ...]:
+        return (self.dtype, self.dtype) if self.widens else (self.dtype,)

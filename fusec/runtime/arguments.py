@@ -1,16 +1,29 @@
 """Matches arrays against a function's argument types, and describes their layout."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, Indices, coefficient, names, substitute, variable
 from fusec.dialects.tensors import Spec, dense_strides
 
 LONGEST_FIXED_STEP = 4
+NO_SPAN = 1 << 62, -(1 << 62)
+
+
+class Strided(Protocol):
+    """What an array in any memory says of itself, in NumPy's words."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def flags(self) -> Any: ...
 
 
 def solve_sizes(declared: Sequence[tuple[Index, int]]) -> dict[str, int]:
@@ -30,16 +43,16 @@ def solve_sizes(declared: Sequence[tuple[Index, int]]) -> dict[str, int]:
 
 
 def bind_sizes(
-    specs: Sequence[Spec], arrays: Sequence[Array], labels: Sequence[str]
+    specs: Sequence[Spec], arrays: Sequence[Strided], labels: Sequence[str]
 ) -> dict[str, int]:
     """The symbolic sizes, or an error that names the argument that does not fit."""
 
-    def mismatch(label: str, spec: Spec, array: Array, detail: str = "") -> FusecError:
+    def mismatch(label: str, spec: Spec, array: Strided, detail: str = "") -> FusecError:
         return FusecError(f"{label} must be {spec}{detail}, got {array.dtype}{list(array.shape)}")
 
     arguments = list(zip(labels, specs, arrays, strict=True))
     for label, spec, array in arguments:
-        if array.dtype != spec.dtype.numpy or array.ndim != spec.rank:
+        if array.dtype != spec.dtype.numpy or len(array.shape) != spec.rank:
             raise mismatch(label, spec, array)
     sizes = solve_sizes(
         [pair for _, spec, array in arguments for pair in zip(spec.shape, array.shape, strict=True)]
@@ -52,18 +65,20 @@ def bind_sizes(
     return sizes
 
 
-def describe_strides(array: Array, shape: Indices, sizes: dict[str, int]) -> Indices:
+def describe_strides(array: Strided, shape: Indices, sizes: dict[str, int]) -> Indices:
     """Strides in terms of the shape, so that one kernel serves all arrays laid out alike.
 
     Where an axis does not follow on from the next faster one, the gap is added to `sizes`.
     """
     if array.flags.c_contiguous:
         return dense_strides(shape)
-    steps = [stride // array.itemsize for stride in array.strides]
-    strides: list[Index] = [0] * array.ndim
+    steps = [stride // array.dtype.itemsize for stride in array.strides]
+    strides: list[Index] = [0] * len(array.shape)
     following: Index = 1
     following_now = 1
-    for axis in sorted(range(array.ndim), key=lambda a: (array.shape[a] == 1, abs(steps[a]), -a)):
+    for axis in sorted(
+        range(len(array.shape)), key=lambda a: (array.shape[a] == 1, abs(steps[a]), -a)
+    ):
         step = following_now if array.shape[axis] == 1 else steps[axis]
         if step == 0:
             continue
@@ -78,26 +93,26 @@ def describe_strides(array: Array, shape: Indices, sizes: dict[str, int]) -> Ind
     return tuple(strides)
 
 
-def is_addressable(array: Array) -> bool:
+def is_addressable(array: Strided) -> bool:
     """Whether kernels can use the array as it is: whole elements apart, in native byte order."""
-    return array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides)
+    return array.dtype.isnative and not any(
+        stride % array.dtype.itemsize for stride in array.strides
+    )
 
 
-def overlaps_itself(array: Array) -> bool:
+def overlaps_itself(array: Strided) -> bool:
     """False only if no two elements share memory."""
-    covered = array.itemsize
+    covered = array.dtype.itemsize
     for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if size > 1 and stride < covered:
-            return array.size > 0
+            return 0 not in array.shape
         covered += stride * (size - 1)
     return False
 
 
-def byte_span(argument: Any) -> tuple[int, int]:
-    """Where the argument's memory starts and ends, from its first element."""
-    if not isinstance(argument, np.ndarray) or argument.size == 0:
-        return 1 << 62, -(1 << 62)
-    reaches = [
-        stride * (size - 1) for stride, size in zip(argument.strides, argument.shape, strict=True)
-    ]
-    return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + argument.itemsize
+def byte_span(array: Strided) -> tuple[int, int]:
+    """Where the array's memory starts and ends, from its first element."""
+    if 0 in array.shape:
+        return NO_SPAN
+    reaches = [stride * (size - 1) for stride, size in zip(array.strides, array.shape, strict=True)]
+    return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + array.dtype.itemsize

@@ -15,10 +15,10 @@ from fusec.dialects.graph.sources import Constant
 from fusec.dialects.index import evaluate
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.cpu.machine import CACHE_LINE
-from fusec.runtime.arena import Lifetime, pack
-from fusec.runtime.arguments import byte_span
+from fusec.runtime.arena import pack, storage_of, temporaries
+from fusec.runtime.arguments import NO_SPAN, byte_span
 from fusec.runtime.entry import Step, Table
-from fusec.runtime.program import Program
+from fusec.runtime.program import CpuProgram
 from fusec.runtime.recycling import allocator
 from fusec.runtime.threads import thread_count
 
@@ -27,16 +27,19 @@ WORK_PER_THREAD = 150_000
 WORK_PER_ITEM = 2_000_000
 ITEMS_PER_THREAD = 16
 WORK_TO_RELEASE_GIL = 300_000
-MAX_TENSOR_BYTES = 1 << 47
 
 
 def _fail(message: str, location: Attribute) -> NoReturn:
     raise FusecError(message, location)
 
 
+def _span(argument: Any) -> tuple[int, int]:
+    return byte_span(argument) if isinstance(argument, np.ndarray) else NO_SPAN
+
+
 class Planner:
     def __init__(
-        self, program: Program, sizes: Mapping[str, int], arguments: Sequence[Any]
+        self, program: CpuProgram, sizes: Mapping[str, int], arguments: Sequence[Any]
     ) -> None:
         self.program = program
         self.size = cache(partial(evaluate, values=sizes))
@@ -61,7 +64,7 @@ class Planner:
             Table.RESULT_COUNT: len(self.results),
             Table.STEPS: self._words(step.get(field, 0) for step in steps for field in Step),
             Table.STEP_COUNT: len(steps),
-            Table.SPANS: self._words(at for x in self.arguments if written for at in byte_span(x)),
+            Table.SPANS: self._words(at for x in self.arguments if written for at in _span(x)),
             Table.DISJOINT_BASES: self._words([0] * len(self.arguments)),
             Table.WRITTEN: self._words(written),
             Table.WRITTEN_COUNT: len(written),
@@ -86,23 +89,12 @@ class Planner:
 
     def _place_buffers(self, reserved: int) -> list[Callable[[], Array]]:
         """Fills `places`, and returns the allocators."""
-        for op in self.ops:
-            if (
-                isinstance(op, host.Alloc)
-                and self.size(spec_of(op.result).nbytes) > MAX_TENSOR_BYTES
-            ):
-                raise FusecError(f"{spec_of(op.result)} is too large for any memory", op.location)
+        spans = temporaries(self.program.function, self.size)
         bases = [*self.program.function.args, *self.results]
         self.places.update({value: (base, 0) for base, value in enumerate(bases)})
-        allocators = [self._allocator(result) for result in self.results]
+        allocators = [allocator(*storage_of(result, self.size)) for result in self.results]
 
-        spans: dict[SSAValue, Lifetime] = {}
-        for time, op in enumerate(self.ops):
-            if isinstance(op, host.Alloc) and op.result not in self.places:
-                spans[op.result] = Lifetime(time, time, self.size(spec_of(op.result).nbytes))
-            for used in (x for inner in op.walk() for x in inner.operands if x in spans):
-                spans[used] = spans[used]._replace(last=time)
-        offsets, end = pack(list(spans.values()), reserved)
+        offsets, end = pack(list(spans.values()), reserved, CACHE_LINE)
         self.places.update(
             {value: (len(bases), at) for value, at in zip(spans, offsets, strict=True)}
         )
@@ -115,12 +107,6 @@ class Planner:
                 self.kept.append(values := op.evaluate())
                 self.places[op.result] = absolute, values.ctypes.data
         return allocators
-
-    def _allocator(self, result: SSAValue) -> Callable[[], Array]:
-        spec, alloc = spec_of(result), result.owner
-        assert isinstance(alloc, host.Alloc)
-        strides = tuple(self.size(stride) * spec.dtype.numpy.itemsize for stride in alloc.strides)
-        return allocator(tuple(map(self.size, spec.shape)), spec.dtype.numpy, strides)
 
     def _step(self, op: object) -> dict[Step, int] | None:
         if isinstance(op, host.Launch):

@@ -8,6 +8,7 @@ from llvmlite import ir
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.passes import ModulePass
 
 from fusec.backends.engine import function_address
 from fusec.backends.llvm_emitter import emit_kernel, scratch_bytes
@@ -51,17 +52,23 @@ def _compile(kernel: loop.Kernel) -> CompiledKernel:
 
 
 class Program:
-    def __init__(self, function: FuncOp, policy: str) -> None:
+    def __init__(self, function: FuncOp, policy: str, lowering: ModulePass) -> None:
         """Takes the function over."""
         module = ModuleOp([function])
-        for pipeline in (Fuse(policy), ScheduleForCpu(policy)):
+        for pipeline in (Fuse(policy), lowering):
             pipeline.apply(Context(), module)
         self.function = function
         self.assumptions = Sizes(function).assumptions
-        self.kernels = {symbol: _compile(kernel) for symbol, kernel in kernels(module).items()}
+        self.lowered = kernels(module)
         written = {x for op in function.walk() if isinstance(op, host.Call) for x in op.written}
         self.written_arguments = [arg.index for arg in function.args if arg in written]
         function.detach()
 
     def suits(self, sizes: Mapping[str, int]) -> bool:
         return all(evaluate(slack, sizes) >= 0 for slack in self.assumptions)
+
+
+class CpuProgram(Program):
+    def __init__(self, function: FuncOp, policy: str) -> None:
+        super().__init__(function, policy, ScheduleForCpu(policy))
+        self.kernels = {name: _compile(self.lowered.pop(name)) for name in list(self.lowered)}

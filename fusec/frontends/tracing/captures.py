@@ -21,6 +21,7 @@ from typing import Any, Generic
 import numpy as np
 
 from fusec.dialects.errors import FusecError
+from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.containers import Store, WatchedDict, WatchedList
 from fusec.frontends.tracing.dispatch import Dispatch
 from fusec.frontends.tracing.frames import compares_identities, is_library_file, is_loading_owner
@@ -30,6 +31,7 @@ from fusec.frontends.tracing.script import Source, call, expression, source_of, 
 from fusec.frontends.tracing.snapshots import check_unchanged
 from fusec.frontends.tracing.substitution import Globals, library_stand_in, with_globals
 from fusec.frontends.tracing.trace import Trace
+from fusec.runtime.cuda.arrays import describe, is_on_device
 
 _PLAIN_BASES = (object, ABC, Generic, SimpleNamespace, Namespace)
 
@@ -79,6 +81,11 @@ class Captures:
             source.check("type({}) is {}", kind)
             plain = source if kind is np.ndarray else call(np.asarray, source)
             return self._remember(value, self.dispatch.input_array(value, plain, name), source)
+        if is_on_device(value):
+            self.trace.is_on_device = True
+            described = call(describe, source.check("type({}) is {}", kind))
+            array = self.dispatch.input_array(describe(value).layout, described, name)
+            return self._remember(value, array, source)
         made = (
             self._container(value, source, name) if isinstance(value, tuple | list | dict) else None
         )
@@ -195,8 +202,8 @@ class Captures:
             return
         sources = [
             source
-            for real, _, source in self.seen.values()
-            if self.compares_identities or not isinstance(real, np.ndarray)
+            for _, made, source in self.seen.values()
+            if self.compares_identities or type(made) is not TracedArray
         ]
         count = expression("len(set(map(id, {})))", tuple_of(sources))
         self.trace.script.require(expression("{} == {}", count, len(sources)))

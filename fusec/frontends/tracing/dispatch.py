@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.frontends.tracing import einsum, functions, indexing, reductions  # noqa: F401
 from fusec.frontends.tracing.array import TracedArray
@@ -19,6 +18,7 @@ from fusec.frontends.tracing.storage import InputStorage
 from fusec.frontends.tracing.substitution import as_numpy_wrote_it
 from fusec.frontends.tracing.trace import current_trace
 from fusec.frontends.tracing.ufuncs import call_ufunc
+from fusec.runtime.arguments import Strided
 
 
 def _known(value: Any) -> Any:
@@ -39,8 +39,8 @@ class Dispatch:
     def __init__(self) -> None:
         self.in_numpy: list[Any] = []
 
-    def input_array(self, example: Array, source: Source, name: str = "") -> TracedArray:
-        steps = [stride // max(example.itemsize, 1) for stride in example.strides]
+    def input_array(self, example: Strided, source: Source, name: str = "") -> TracedArray:
+        steps = [stride // max(example.dtype.itemsize, 1) for stride in example.strides]
         return TracedArray(InputStorage(current_trace(), example, source, name), (), steps)
 
     def ufunc(

@@ -20,6 +20,7 @@ from fusec.frontends.tracing.script import Source, ancestors, call, expression, 
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection
 from fusec.frontends.tracing.storage import InputStorage, Sliced, Storage
 from fusec.frontends.tracing.substitution import Globals
+from fusec.runtime.cuda.arrays import Layout
 
 _SELF_CONTAINED = (str, bytes, range, set, frozenset, np.ndarray, Enum)
 
@@ -118,8 +119,16 @@ class Results:
         return self.slots[-1]
 
     def _array(self, array: TracedArray) -> Source:
-        """NumPy takes a view, so it costs no kernel and shares memory as it would unjitted."""
+        """NumPy takes a view, so it costs no kernel and shares memory as it would unjitted.
+
+        The libraries of arrays on a GPU have no common way to do that, so there it is a copy.
+        """
         storage = array.storage
+        if self.trace.is_on_device:
+            if not isinstance(storage, InputStorage) or array.path:
+                return self._output(array.tensor)
+            is_described = isinstance(storage.example, Layout)
+            return storage.source.attribute("owner") if is_described else storage.source
         is_part = any(isinstance(step, Sliced) for step in array.path)
         if isinstance(storage, InputStorage):
             source = storage.source

@@ -11,7 +11,6 @@ from functools import cached_property
 
 import numpy as np
 
-from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import UpdateSlice, window_of
@@ -19,6 +18,7 @@ from fusec.dialects.index import Indices
 from fusec.dialects.tensors import Spec
 from fusec.frontends.tracing.script import Source, call, expression, tuple_of
 from fusec.frontends.tracing.trace import Trace, dtype_of
+from fusec.runtime.arguments import Strided
 
 
 class Storage:
@@ -35,7 +35,7 @@ class Storage:
 class InputStorage(Storage):
     """An array that is the caller's. It becomes an argument of the graph when first used."""
 
-    def __init__(self, trace: Trace, example: Array, source: Source, name: str) -> None:
+    def __init__(self, trace: Trace, example: Strided, source: Source, name: str) -> None:
         super().__init__(trace, None)
         self.example = example
         self.source = source
@@ -46,7 +46,7 @@ class InputStorage(Storage):
     @cached_property
     def original(self) -> Tensor:
         shape = self.trace.shapes.symbolic(self.example.shape)
-        if self.example.ndim > 1 and not self.example.flags.c_contiguous:
+        if len(shape) > 1 and not self.example.flags.c_contiguous:
             self.trace.shapes.fix_if_unrolled(shape[np.abs(self.example.strides).argmin()])
         self.trace.declare_sizes(self.source, shape)
         return self.trace.input(self.source, Spec(shape, dtype_of(self.example.dtype)), self.name)

@@ -23,6 +23,7 @@ from fusec.dialects.tensors import Spec, tensor_type
 from fusec.frontends.tracing.frames import caller_location
 from fusec.frontends.tracing.script import Script, Source, call, expression, source_of
 from fusec.frontends.tracing.shapes import Shapes
+from fusec.runtime.arguments import Strided
 from fusec.transforms.simplify import LARGEST_FOLDED
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -44,7 +45,7 @@ class NumPy(Protocol):
     def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
     def get_item(self, array: Any, key: Any) -> Any: ...
     def set_item(self, array: Any, key: Any, value: Any) -> None: ...
-    def input_array(self, example: Array, source: Source) -> Any: ...
+    def input_array(self, example: Strided, source: Source) -> Any: ...
 
 
 class Trace:
@@ -63,6 +64,8 @@ class Trace:
         """Whether a reshape was a view, or was not, because of how the inputs lie in memory."""
         self.mutates = False
         self.input_storages: list[Any] = []
+        self.is_on_device = False
+        """Whether the function has been given an array that is on a GPU."""
 
     def _append(self, op: Operation) -> None:
         op.location = caller_location()

@@ -19,6 +19,7 @@ from fusec.frontends.tracing.shapes import Retrace, Shapes
 from fusec.frontends.tracing.snapshots import guarding_unseen_code, random_state
 from fusec.frontends.tracing.substitution import RANDOMNESS
 from fusec.frontends.tracing.trace import Trace
+from fusec.runtime.cuda.arrays import DeviceArray
 
 
 @dataclass
@@ -26,6 +27,10 @@ class Traced:
     graph: FuncOp
     shapes: Shapes
     results: Results
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.results.trace.is_on_device
 
     def script(
         self, run: Callable[..., Any], run_slowly: Callable[..., Any], is_first_call: bool = False
@@ -54,6 +59,7 @@ def _gather(*values: Any) -> tuple[Any, ...]:
 
 
 def _layout(array: Any) -> object:
+    array = array.layout if type(array) is DeviceArray else array
     return array.flags.c_contiguous or (array.shape, array.strides)
 
 

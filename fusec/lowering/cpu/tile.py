@@ -32,8 +32,9 @@ from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
 from fusec.lowering.calls import call_to, kernels, launches, size_arguments, substitute_all
 from fusec.lowering.cpu.loop_order import LoopOrder
 from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape
-from fusec.lowering.cpu.transposing import crosswise_loads, packing_nest
+from fusec.lowering.cpu.transposing import packing_nest
 from fusec.lowering.cpu.work import estimate_work
+from fusec.lowering.crosswise import crosswise_loads
 from fusec.lowering.totals import Total
 
 

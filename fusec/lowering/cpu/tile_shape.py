@@ -18,7 +18,7 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.ranges import simplify
 from fusec.fusion.policy import CACHED_ELEMENTS, MAX_COLUMN_HEIGHT
-from fusec.lowering.cpu.transposing import crosswise_loads
+from fusec.lowering.crosswise import crosswise_loads
 
 TILE_ELEMENTS = 4096
 """Small enough that what one nest leaves for the next is still in the first-level cache."""

@@ -1,4 +1,4 @@
-"""Operands that lie across the vector loop, as one side of `a + b.T` must.
+"""Operands that lie across the vector loop.
 
 Read where it is, such an operand costs a load for every lane. Instead each tile of it is first
 copied into a local, a square of vectors at a time, and turned in registers on the way.
@@ -7,10 +7,8 @@ copied into a local, a square of vectors at a time, and turned in registers on t
 from collections.abc import Mapping, Sequence
 
 from fusec.dialects import loop
-from fusec.dialects.function import estimate
 from fusec.dialects.index import (
     Index,
-    coefficient,
     dot,
     names,
     product,
@@ -20,30 +18,10 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type
 from fusec.dialects.tensors import dense_strides
-from fusec.lowering.cpu.lanes import shuffle
+from fusec.lowering.lanes import shuffle
 
 SQUARE = 16
-"""The side of the largest square, and so the shortest extent worth turning."""
-
-
-def crosswise_loads(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.Load, str]:
-    """Each load that is contiguous along one of `extents` but not the last loop, and which."""
-    if not nest.loops or (last := list(nest.extents)[-1]) not in extents:
-        return {}
-    gathered = {op.var.text for op in nest.body.ops if isinstance(op, loop.Let)}
-    long = [name for name, extent in extents.items() if estimate(extent) >= SQUARE // 2]
-    found: dict[loop.Load, str] = {}
-    for op in nest.body.ops:
-        if (
-            isinstance(op, loop.Load)
-            and not op.when
-            and not names(op.at) & gathered
-            and last in long
-        ):
-            step = coefficient(op.at, last)
-            if step is not None and abs(estimate(step)) > 1:
-                found.update((op, name) for name in long if coefficient(op.at, name) == 1)
-    return found
+"""The side of the largest square."""
 
 
 def packing_nest(

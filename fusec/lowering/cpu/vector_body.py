@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from fusec.dialects import loop, reducers
+from fusec.dialects import loop
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.index import Index, coefficient, names, substitute, terms, variable
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
-from fusec.lowering.cpu.lanes import interleave, lane, scan_lanes, shuffle
 from fusec.lowering.cpu.machine import CACHE_LINE
+from fusec.lowering.lanes import interleave, lane, scan_lanes, shuffle
 from fusec.lowering.totals import Total
 
 LANE = loop.LANE.text
@@ -148,7 +148,7 @@ class VectorBody:
         if lanes == self.lanes:
             running = carried = reducer.combine(so_far, term)
         else:
-            neutral = term.like(-0.0 if reducer is reducers.ADD else reducer.identity(term.dtype))
+            neutral = term.like(reducer.neutral(term.dtype))
             partial = scan_lanes(self._masked(term, neutral), reducer, neutral)
             running = reducer.combine(so_far.spread(self.lanes), partial)
             carried = reducer.combine(so_far, lane(partial, self.lanes - 1))

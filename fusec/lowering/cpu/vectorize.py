@@ -18,12 +18,12 @@ from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.lowering.calls import kernels
 from fusec.lowering.cpu.interior import Interior, find_interior
-from fusec.lowering.cpu.lanes import reduce_lanes
 from fusec.lowering.cpu.machine import CACHE_LINE, host_vector_bits
 from fusec.lowering.cpu.tile_shape import WIDEST_VECTOR
 from fusec.lowering.cpu.transposing import emit_packing
 from fusec.lowering.cpu.vector_body import VectorBody
 from fusec.lowering.cpu.work import body_cost
+from fusec.lowering.lanes import reduce_lanes
 from fusec.lowering.register import Register
 from fusec.lowering.totals import BLOCK, Total
 

@@ -53,21 +53,21 @@ EXPANSIONS: dict[str, Expansion] = {
 }
 
 
-def _expansion(op: Operation) -> Expansion | None:
+def expansion_of(op: Operation, has_float16: bool) -> Expansion | None:
     if op.name == "arith.extf" and describe(op.operands[0].type)[0] is BF16:
         return narrow_floats.from_bfloat16
     if op.name == "arith.truncf" and describe(op.results[0].type)[0] is BF16:
         return narrow_floats.to_bfloat16
     if op.name == "arith.extf" and describe(op.operands[0].type)[0] is F16:
-        return None if converts_float16() else narrow_floats.from_float16
+        return None if has_float16 else narrow_floats.from_float16
     if op.name == "arith.truncf" and describe(op.results[0].type)[0] is F16:
-        return None if converts_float16() else narrow_floats.to_float16
+        return None if has_float16 else narrow_floats.to_float16
     return EXPANSIONS.get(op.name)
 
 
 def expand_math(root: Operation) -> None:
     for op in list(root.walk()):
-        if (expansion := _expansion(op)) is not None:
+        if (expansion := expansion_of(op, converts_float16())) is not None:
             assert op.parent is not None
             scalars = ScalarBuilder(op.parent, before=op)
             result = expansion(*map(scalars.wrap, op.operands))

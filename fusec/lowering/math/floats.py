@@ -8,7 +8,7 @@ import numpy as np
 from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import F32, I32, I64, U32, U64
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
-from fusec.lowering.cpu.lanes import reduce_lanes
+from fusec.lowering.lanes import reduce_lanes
 from fusec.lowering.register import Register
 
 T = TypeVar("T")

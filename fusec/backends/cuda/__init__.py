@@ -1,0 +1,1 @@
+"""From the code of one thread to a numba CUDA kernel, and on to machine code."""

@@ -1,0 +1,55 @@
+"""The few things that a kernel needs and numba's Python cannot say, each under a generated name."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fusec.dialects.dtypes import BF16, F16, U16, DType
+
+Kind = Literal[
+    "load",
+    "read",
+    "store",
+    "quotient",
+    "remainder",
+    "select",
+    "truncate",
+    "bitcast",
+    "widen",
+    "narrow",
+    "sqrt",
+    "fma",
+    "floor",
+    "ceil",
+    "trunc",
+    "rint",
+    "copysign",
+    "fabs",
+    "fmod",
+]
+
+
+def held_as(dtype: DType) -> DType:
+    """16-bit floats are only moved and converted, so a kernel holds their bits."""
+    return U16 if dtype in (F16, BF16) else dtype
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """`dtype` is that of the result, or of what is stored.
+
+    - `load(address, index[, condition])` gives an element or a tuple of `lanes`, in one aligned
+      access, and zeros where the condition is false. `read` is for memory that does not change.
+    - `store(address, index, *lanes[, condition])`.
+    - `select(condition, if_true, if_false)`.
+    - `quotient` and `remainder` round towards zero. `truncate` saturates a float to an integer.
+    - `widen` and `narrow` convert from and to the bits of a float16. `bitcast` changes no bit.
+    - The others are C's functions of those names.
+    """
+
+    kind: Kind
+    dtype: DType
+    lanes: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_{self.dtype}" + (f"x{self.lanes}" if self.lanes > 1 else "")

@@ -1,0 +1,43 @@
+"""The one place where the CUDA packages are imported."""
+
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.errors import FusecError
+
+_MISSING = "the CUDA target needs numba-cuda; install it with: pip install 'fusec[cuda]'"
+
+
+def load(name: str) -> Any:
+    """A module of numba-cuda, or of NVIDIA's bindings, on which that depends."""
+    if name in sys.modules:
+        return sys.modules[name]
+    if find_spec("numba_cuda") is None:
+        raise FusecError(_MISSING)
+    # numba-cuda still refers to this name, which NumPy 2.5 has removed.
+    vars(np).setdefault("row_stack", np.vstack)
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise FusecError(f"{_MISSING} ({error})") from None
+
+
+def numba_cuda() -> Any:
+    return load("numba.cuda")
+
+
+def is_simulated() -> bool:
+    """Whether NUMBA_ENABLE_CUDASIM has put numba's simulator in place of the GPU."""
+    return bool(import_module("numba").config.ENABLE_CUDASIM)
+
+
+@cache
+def versions() -> tuple[object, ...]:
+    compilers = (load(f"cuda.bindings.{name}").version() for name in ("nvvm", "nvjitlink"))
+    return version("numba-cuda"), *compilers

@@ -1,0 +1,1 @@
+"""The GPU schedule: from loop nests to the code of one thread."""

@@ -1,0 +1,33 @@
+"""Places the barriers that let a block's threads exchange values through memory."""
+
+from collections.abc import Mapping
+
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects import loop, simt
+
+
+def place_barriers(block: Block, phases: Mapping[Operation, int]) -> None:
+    """`block` is the body of the loop over points. Each op in it has a phase.
+
+    Within a phase no thread touches what another writes. A store and a load of one buffer in
+    different phases need a barrier between them, and so does a local that the next points reuse.
+    """
+    touched: dict[tuple[SSAValue, bool], int] = {}
+    for op in list(block.ops):
+        if isinstance(op, simt.Barrier):
+            touched.clear()
+        accesses = [
+            (inner.buffer, isinstance(inner, loop.Store))
+            for inner in op.walk()
+            if isinstance(inner, loop.Load | loop.Store)
+        ]
+        opposites = ((buffer, not is_write) for buffer, is_write in accesses)
+        if any(touched.get(opposite, phases[op]) != phases[op] for opposite in opposites):
+            Rewriter.insert_op(simt.Barrier.make(), InsertPoint.before(op))
+            touched.clear()
+        for access in accesses:
+            touched.setdefault(access, phases[op])
+    if any(isinstance(buffer.owner, loop.Local) for buffer, _ in touched):
+        block.add_op(simt.Barrier.make())

@@ -1,0 +1,97 @@
+"""What is certain of a kernel's sizes in all of its calls."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from fusec.dialects import loop
+from fusec.dialects.function import Sizes
+from fusec.dialects.index import (
+    Call,
+    Expr,
+    Index,
+    Monomial,
+    calls,
+    from_terms,
+    maximum,
+    names,
+    product,
+    substitute,
+    terms,
+    variable,
+)
+from fusec.dialects.op import Op
+
+LARGEST_NARROW_INDEX = 1 << 30
+"""Half of what an i32 holds, which leaves room for the threads that are past the end."""
+
+
+class KernelSizes:
+    def __init__(
+        self, symbols: Collection[str], uses: Sequence[tuple[Sizes, Mapping[str, Index]]]
+    ) -> None:
+        """`uses` has each call's function, and what it gives for the kernel's `symbols`."""
+        self.symbols = frozenset(symbols)
+        self.uses = uses
+
+    def _each(self, size: Index) -> Iterator[tuple[Sizes, Index]]:
+        uses = self.uses if names(size) else self.uses[:1]
+        return ((sizes, substitute(size, given)) for sizes, given in uses)
+
+    def at_most(self, size: Index, limit: int) -> bool:
+        return all(sizes.at_most(value, limit) for sizes, value in self._each(size))
+
+    def seems_at_least(self, size: Index, limit: int) -> bool:
+        return all(sizes.at_least(value, limit) for sizes, value in self._each(size))
+
+    def units(self, size: Index, unit: int) -> range | None:
+        """How many whole units the size is sure to fill, up to how many it may touch."""
+        examples = [sizes.example(value) for sizes, value in self._each(size)]
+        known = [example for example in examples if example is not None]
+        if len(known) < len(examples):
+            return None
+        least, most = (min(known) - isinstance(size, Expr)) // unit, -(-max(known) // unit)
+        is_certain = self.at_most(size, most * unit) and self.at_most(-size, -least * unit)
+        assert is_certain
+        return range(least, most)
+
+    def divides(self, divisor: int, index: Index) -> bool:
+        """Whether the index is a multiple, whatever the values of its loop variables."""
+        slopes: dict[Monomial, Index] = defaultdict(int)
+        for monomial, scale in terms(index).items():
+            fixed = tuple(f for f in monomial if Expr({(f,): 1}).names <= self.symbols)
+            slopes[tuple(f for f in monomial if f not in fixed)] += from_terms({fixed: scale})
+        return all(self.at_most(slope % divisor, 0) for slope in slopes.values())
+
+    def fits_32_bits(self, kernel: loop.Kernel) -> bool:
+        points = product(extent for _, extent in kernel.grid)
+        bounds = [op.size * (points + 1024) for op in kernel.body.ops if isinstance(op, loop.Local)]
+        for nest in kernel.nests():
+            extents = nest.extents | {loop.PART.text: kernel.parts or 1}
+            for let in (op for op in nest.body.ops if isinstance(op, loop.Let)):
+                if let.extent is None:
+                    return False
+                extents[let.var.text] = let.extent
+            used = {e for op in nest.walk() if isinstance(op, Op) for e in op.expressions()}
+            divided = {side for e in used for call in calls(e) for side in (call.left, call.right)}
+            bounds += [product(extent for name, extent in nest.loops if name != nest.part)]
+            bounds += [_magnitude(each, extents) for each in sorted(used | divided, key=str)]
+        return all(
+            self.at_most(bound, LARGEST_NARROW_INDEX) and self.at_most(-bound, LARGEST_NARROW_INDEX)
+            for bound in dict.fromkeys(bounds)
+        )
+
+
+def _magnitude(index: Index, extents: Mapping[str, Index]) -> Index:
+    """A bound on the absolute value, in terms of sizes."""
+
+    def of_factor(factor: str) -> Index:
+        if not isinstance(factor, Call):
+            return extents.get(factor, variable(factor))
+        if (whole := Expr({(factor,): 1})).names.isdisjoint(extents):
+            return maximum(whole, -whole)
+        left = _magnitude(factor.left, extents)
+        if factor.function == "floordiv" and names(factor.right).isdisjoint(extents):
+            return left // factor.right + 1
+        return left + _magnitude(factor.right, extents)
+
+    return sum(abs(k) * product(map(of_factor, monomial)) for monomial, k in terms(index).items())

@@ -1,0 +1,256 @@
+"""Splits kernels until blocks of threads can run them with no word to each other.
+
+Afterwards every nest reduces or scans either all of its inner loops or none, and no reduction
+crosses the grid except through `parts`. Nests stay together wherever that leaves enough blocks.
+A reduction that too few blocks would share leaves partial results, which another kernel combines
+in a fixed order.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects import host, loop, simt
+from fusec.dialects.dtypes import DType
+from fusec.dialects.function import Sizes, immediate_arguments
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    dot,
+    maximum,
+    minimum,
+    product,
+    substitute,
+    variable,
+)
+from fusec.dialects.scalar import ScalarBuilder
+from fusec.dialects.tensors import dense_strides
+from fusec.lowering.calls import call_to, kernels, launches, size_arguments, temporary
+from fusec.lowering.cuda.nests import (
+    combined_loops,
+    combining_ops,
+    inner_loops,
+    is_columnar,
+    largest,
+)
+from fusec.lowering.cuda.transposing import tile_transposes
+from fusec.lowering.totals import Total
+
+FEWEST_BLOCKS, WANTED_BLOCKS = 128, 1024
+"""About one block for each multiprocessor of a large GPU, and enough to fill them all."""
+QUICK_BLOCK = 1 << 15
+"""The elements that one block gets through in about the time of another launch."""
+LEAST_PER_PART = 1 << 13
+BAND = 32
+"""The columns that a block takes, roughly."""
+LONGEST_CARRIED_ROW = 8192
+"""A row's column totals stay in registers while its threads go on to further rows."""
+MOST_CARRIED_ROWS = 32
+"""They are added one by one, so more would be less accurate than a pairwise sum."""
+
+Extents = dict[str, Index]
+
+
+@dataclass
+class _Piece:
+    """What will be one kernel."""
+
+    grid: Extents
+    nests: list[loop.Nest]
+    parts: Index | None = None
+
+
+def _flat(extents: Extents) -> Index:
+    return dot(map(variable, extents), dense_strides(tuple(extents.values())))
+
+
+def _with_setups(nests: Sequence[loop.Nest]) -> Iterator[list[loop.Nest]]:
+    """Each nest, after those that only start the totals of its scans."""
+    totals = {op.buffer for nest in nests for op in nest.body.ops if isinstance(op, loop.Scan)}
+    unit: list[loop.Nest] = []
+    for nest in nests:
+        unit.append(nest)
+        if not any(isinstance(op, loop.Store) and op.buffer in totals for op in nest.body.ops):
+            yield unit
+            unit = []
+
+
+class _Splitter:
+    def __init__(self, kernel: loop.Kernel, call: host.Call, sizes: Sizes) -> None:
+        self.kernel = kernel
+        self.sizes = sizes
+        self.given = size_arguments(kernel, call)
+        self.operands = list(call.operands)
+        self.allocations: list[Operation] = []
+        self.pieces: list[_Piece] = []
+        self.grid = loop.by_name(kernel.grid)
+        self.locals = [op for op in kernel.body.ops if isinstance(op, loop.Local)]
+
+    def split(self) -> list[_Piece]:
+        units = list(_with_setups(self.kernel.nests()))
+        main = largest(unit[-1] for unit in units)
+        if len(units) > 1 and len(self.grid) > 1 and not self.locals and self._crosses(main):
+            # Row and column totals of one matrix: the rows become the points.
+            self.grid = {n: e for n, e in self.grid.items() if n != list(main.extents)[-1]}
+        stays_whole = len(units) > 1 and self._fills_device(main, self.grid)
+        combines: list[loop.Nest] = []
+        for *setups, nest in units:
+            is_minor = not inner_loops(nest, self.grid)
+            if not (stays_whole or is_minor) or not self._fits(nest, main):
+                self._add_alone(nest, setups, combined_loops(nest, self.grid))
+                continue
+            if not self.pieces or self.pieces[-1].grid != self.grid:
+                self.pieces.append(_Piece(self.grid, []))
+            self.pieces[-1].nests += [*setups, nest]
+            if self._crosses(nest):
+                combines.append(self._leave_partials_by_point(nest, self.pieces[-1]))
+        for combine in combines:
+            self._add_alone(combine, [], combined_loops(combine, ()))
+        for local in self.locals:
+            self._place(local)
+        return self.pieces
+
+    def _crosses(self, nest: loop.Nest) -> bool:
+        return not combined_loops(nest, self.grid).isdisjoint(self.grid)
+
+    def _load(self, nest: loop.Nest, grid: Extents) -> tuple[Index, Index]:
+        """About how many blocks the nest would have, and how many elements each."""
+        band = minimum(list(grid.values())[-1], BAND) if grid and is_columnar(nest, grid) else 1
+        inner = product(inner_loops(nest, grid).values())
+        return ceildiv(product(grid.values()), band), inner * band
+
+    def _fills_device(self, nest: loop.Nest, grid: Extents) -> bool:
+        blocks, each = self._load(nest, grid)
+        return self.sizes.at_most(each, QUICK_BLOCK) or self.sizes.at_least(blocks, FEWEST_BLOCKS)
+
+    def _fits(self, nest: loop.Nest, main: loop.Nest) -> bool:
+        """Whether the nest can be run by the threads that share a point of the kernel's grid."""
+        inner, combined = inner_loops(nest, self.grid), combined_loops(nest, self.grid)
+        if not combined or (inner and inner.keys() <= combined):
+            return True
+        return (
+            bool(inner)
+            and combined == self.grid.keys()
+            and not is_columnar(main, self.grid)
+            and self.sizes.at_most(product(inner.values()), LONGEST_CARRIED_ROW)
+        )
+
+    def _leave_partials_by_point(self, nest: loop.Nest, piece: _Piece) -> loop.Nest:
+        inner = inner_loops(nest, self.grid)
+        if inner.keys() <= combined_loops(nest, self.grid):
+            return self._leave_partials(nest, self.grid, _flat(self.grid))
+        points = product(self.grid.values())
+        piece.parts = maximum(ceildiv(points, MOST_CARRIED_ROWS), minimum(points, WANTED_BLOCKS))
+        at = loop.PART * product(inner.values()) + _flat(inner)
+        return self._leave_partials(nest, {"p.0": piece.parts} | inner, at)
+
+    def _leave_partials(self, nest: loop.Nest, extents: Extents, at: Index) -> loop.Nest:
+        """Sends the nest's reductions to a new array, and gives the nest that combines that."""
+        combine = loop.Nest.make(location=nest.location, loops=loop.pairs(extents))
+        scalars = ScalarBuilder(combine.body)
+        for op in combining_ops(nest):
+            total = Total.of(op)
+            partials = self._temporary(product(extents.values()), total.dtype)
+            types = [total.dtype.scalar_type]
+            term = scalars.insert(loop.Load.make([partials], types, at=_flat(extents))).result
+            scalars.insert(loop.Reduce.make([term, op.buffer], at=op.at, **total.params))
+            op.operands, op.at = [op.operands[0], partials], at
+        return combine
+
+    def _add_alone(self, nest: loop.Nest, setups: list[loop.Nest], combined: set[str]) -> None:
+        """Every loop that it does not combine along is in its grid."""
+        grid = {name: extent for name, extent in nest.extents.items() if name not in combined}
+        if setups or not combined or self._fills_device(nest, grid):
+            self.pieces.append(_Piece(grid, [*setups, nest]))
+            return
+        blocks, each = self._load(nest, grid)
+        nest.parts = minimum(ceildiv(each, LEAST_PER_PART), ceildiv(WANTED_BLOCKS, blocks))
+        nest.part = variable("p.1")
+        nest.loops = ((nest.part, nest.parts), *nest.loops)
+        shares = {nest.part.text: nest.parts} | grid
+        self.pieces.append(_Piece(shares, [nest]))
+        self.pieces.append(_Piece(grid, [self._leave_partials(nest, shares, _flat(shares))]))
+
+    def _temporary(self, size: Index, dtype: DType) -> SSAValue:
+        self.allocations.append(alloc := temporary(substitute(size, self.given), dtype))
+        self.operands.append(alloc.result)
+        return loop.add_buffer(self.kernel.body, dtype)
+
+    def _place(self, local: loop.Local) -> None:
+        """A local that is not confined to the points of one piece goes to memory."""
+        accesses = [op for use in local.result.uses if isinstance(op := use.operation, loop.Access)]
+        nests = {op.parent_op() for op in accesses}
+        if any(isinstance(op, loop.Scan) for op in accesses):
+            local.size = 1
+            for op in accesses:
+                op.at = 0
+            return
+        if any(piece.grid == self.grid and nests <= set(piece.nests) for piece in self.pieces):
+            return
+        points, point = product(self.grid.values()), _flat(self.grid)
+        buffer = self._temporary(points * local.size, loop.element_of(local.result))
+        across = is_columnar(largest(n for n in nests if isinstance(n, loop.Nest)), self.grid)
+        for op in accesses:
+            op.at = op.at * points + point if across else point * local.size + op.at
+        local.result.replace_all_uses_with(buffer)
+
+    def build(self, piece: _Piece, symbol: str) -> tuple[loop.Kernel, host.Call]:
+        kernel = loop.new_kernel(symbol)
+        kernel.location = self.kernel.location
+        kernel.grid, kernel.parts = loop.pairs(piece.grid), piece.parts
+        buffers: dict[SSAValue, SSAValue] = {}
+        operands: list[SSAValue] = []
+        for op in (op for nest in piece.nests for op in nest.body.ops):
+            if isinstance(op, loop.Access | simt.Immediate):
+                if (old := op.operands[-1]) not in buffers and isinstance(old, BlockArgument):
+                    buffers[old] = loop.add_buffer(kernel.body, loop.element_of(old))
+                    operands.append(self.operands[old.index])
+                elif old not in buffers and isinstance(old.owner, loop.Local):
+                    kernel.body.add_op(copy := old.owner.clone())
+                    buffers[old] = copy.result
+                op.operands = [*op.operands[:-1], buffers[old]]
+        for nest in piece.nests:
+            if nest.parent is not None:
+                nest.detach()
+            kernel.body.add_op(nest)
+        tile_transposes(kernel)
+        return kernel, call_to(kernel, operands, self.given)
+
+
+def _use_immediates(kernel: loop.Kernel, call: host.Call, immediates: set[SSAValue]) -> None:
+    for buffer, operand in zip(kernel.body.args, call.operands, strict=True):
+        for load in [use.operation for use in buffer.uses] if operand in immediates else ():
+            Rewriter.replace_op(load, simt.Immediate.make([buffer], load.result_types))
+
+
+@dataclass(frozen=True)
+class CudaSplit(ModulePass):
+    """Splits kernels where blocks would have to wait for each other, or would be too few."""
+
+    name = "cuda-split"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        by_symbol = kernels(op)
+        for function, launch in launches(op):
+            sizes, immediates = Sizes(function), set(immediate_arguments(function))
+            waves: dict[int, host.Launch] = defaultdict(
+                lambda at=launch.location: host.Launch.make(location=at)
+            )
+            for call in launch.calls:
+                kernel = by_symbol.pop(call.kernel)
+                _use_immediates(kernel, call, immediates)
+                splitter = _Splitter(kernel, call, sizes)
+                for number, piece in enumerate(splitter.split()):
+                    symbol = f"{kernel.symbol}_{number}" if number else kernel.symbol
+                    built, built_call = splitter.build(piece, symbol)
+                    Rewriter.insert_op(built, InsertPoint.before(kernel))
+                    waves[number].body.add_op(built_call)
+                Rewriter.insert_op(splitter.allocations, InsertPoint.before(launch))
+                Rewriter.erase_op(kernel)
+            Rewriter.replace_op(launch, list(waves.values()))

@@ -1,0 +1,216 @@
+"""Arrays on a GPU: where their elements lie, their library's stream, and how it makes new ones."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusec.dialects import dtypes
+from fusec.dialects.errors import FusecError
+from fusec.dialects.tensors import dense_strides
+from fusec.runtime.cuda import devices
+from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation
+
+_INTERFACE = "__cuda_array_interface__"
+KNOWN_LAYOUTS = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All that a plan needs to know of an array. Equal ones are one object, for quick look-up."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...]
+    library: Library | None
+    """None for an array on the host."""
+    device: int
+    is_writeable: bool = True
+
+    @cached_property
+    def steps(self) -> tuple[int, ...]:
+        return tuple(stride // self.dtype.itemsize for stride in self.strides)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def flags(self) -> SimpleNamespace:
+        axes = zip(self.shape, self.steps, dense_strides(self.shape), strict=True)
+        is_dense = all(size == 1 or step == dense for size, step, dense in axes)
+        return SimpleNamespace(
+            c_contiguous=is_dense or not self.nbytes, writeable=self.is_writeable
+        )
+
+    @cached_property
+    def alignment_mask(self) -> int:
+        """The bits of its address that must be 0 for kernels to use their widest accesses."""
+        return 15 if self.library is not None and self.nbytes > self.dtype.itemsize else 0
+
+
+layout_of = lru_cache(KNOWN_LAYOUTS)(Layout)
+
+
+class DeviceArray(NamedTuple):
+    layout: Layout
+    address: int
+    owner: Any
+    stream: int | None = None
+    """The stream that it says it is being written on, if its library has no current one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+
+class Library:
+    """Any library whose arrays have the CUDA array interface. Results are numba's arrays."""
+
+    def describe(self, array: Any) -> DeviceArray:
+        interface = getattr(array, _INTERFACE)
+        shape, (address, is_read_only) = tuple(interface["shape"]), interface["data"]
+        # The interface has no name for bfloat16.
+        dtype = np.dtype(array.dtype if "V" in str(interface["typestr"]) else interface["typestr"])
+        dense = (step * dtype.itemsize for step in dense_strides(shape))
+        strides = tuple(interface.get("strides") or dense)
+        if interface.get("mask") is not None:
+            raise FusecError("a masked array is not supported")
+        if not dtype.isnative or any(each % dtype.itemsize for each in (address, *strides)):
+            raise FusecError("an array on a GPU must be aligned, and in native byte order")
+        layout = layout_of(
+            shape, dtype, strides, self, self._ordinal(array, address), not is_read_only
+        )
+        return DeviceArray(layout, address, array, interface.get("stream") or DEFAULT_STREAM)
+
+    def _ordinal(self, array: Any, address: int) -> int:
+        return devices.ordinal_of(address)
+
+    def stream(self, array: DeviceArray) -> int:
+        return array.stream or DEFAULT_STREAM
+
+    def scratch(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
+        """Whatever keeps new memory alive, and its address."""
+        device, kept = devices.device(layout.device), getattr(like.owner, "stream", None)
+        memory = Allocation(device, layout.nbytes, stream, kept)
+        return memory, memory.address
+
+    def empty(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
+        """A new array, and its address."""
+        memory, address = self.scratch(like, layout, stream)
+        interface = {"version": 3, "shape": layout.shape, "strides": layout.strides}
+        interface |= {"typestr": layout.dtype, "data": (address, False), "stream": stream or None}
+        array = devices.device(layout.device).array(interface, memory)
+        if type(like.owner) is type(array) and hasattr(array, "stream"):
+            array.stream = like.owner.stream
+        return array, address
+
+    def note_written(self, arrays: list[Any]) -> None:
+        """Tells the library that these have been changed."""
+
+
+class _CuPy(Library):
+    def __init__(self) -> None:
+        self.cupy = import_module("cupy")
+
+    def describe(self, array: Any) -> DeviceArray:
+        layout = layout_of(array.shape, array.dtype, array.strides, self, array.device.id)
+        return DeviceArray(layout, array.data.ptr, array)
+
+    def stream(self, array: DeviceArray) -> int:
+        return int(self.cupy.cuda.get_current_stream(array.layout.device).ptr)
+
+    def scratch(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
+        memory = self.cupy.cuda.alloc(layout.nbytes)
+        return memory, memory.ptr
+
+    def empty(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
+        memory, address = self.scratch(like, layout, stream)
+        return self.cupy.ndarray(layout.shape, layout.dtype, memory, layout.strides), address
+
+
+class _Torch(Library):
+    def __init__(self) -> None:
+        self.torch = import_module("torch")
+        self._layout = lru_cache(KNOWN_LAYOUTS)(self._new_layout)
+        self._dtype = lru_cache(lambda dtype: getattr(self.torch, dtype.name))
+
+    def _new_layout(self, shape: Any, steps: tuple[int, ...], dtype: Any, device: int) -> Layout:
+        if device < 0:
+            raise FusecError("a tensor is on the CPU; move it to the GPU, or pass a NumPy array")
+        if (name := str(dtype).removeprefix("torch.")) not in dtypes.BY_NUMPY_NAME:
+            raise FusecError(f"tensors of {name} are not supported")
+        element = dtypes.BY_NUMPY_NAME[name].numpy
+        strides = tuple(step * element.itemsize for step in steps)
+        return layout_of(tuple(shape), element, strides, self, device)
+
+    def describe(self, array: Any) -> DeviceArray:
+        if array.requires_grad and self.torch.is_grad_enabled():
+            raise FusecError("a tensor requires a gradient; detach it, or use torch.no_grad()")
+        if array.is_neg() or array.layout is not self.torch.strided:
+            raise FusecError("a sparse or lazily negated tensor is not supported")
+        layout = self._layout(array.shape, array.stride(), array.dtype, array.get_device())
+        return DeviceArray(layout, array.data_ptr(), array)
+
+    def stream(self, array: DeviceArray) -> int:
+        # The public current_stream() takes longer than a launch.
+        return self.torch._C._cuda_getCurrentRawStream(array.layout.device)  # type: ignore[no-any-return]
+
+    def empty(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
+        dtype = self._dtype(layout.dtype)
+        tensor = like.owner.new_empty_strided(layout.shape, layout.steps, dtype=dtype)
+        return tensor, tensor.data_ptr()
+
+    scratch = empty
+
+    def note_written(self, arrays: list[Any]) -> None:
+        """So that autograd notices, as it does after any in-place op."""
+        self.torch.autograd.graph.increment_version(arrays)
+
+
+ANY_LIBRARY = Library()
+libraries: dict[type, Library] = {}
+"""For each type of array met so far."""
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
+
+
+def is_on_device(value: Any) -> bool:
+    if type(value) is DeviceArray:
+        return True
+    if isinstance(value, np.ndarray | type):
+        return False
+    if _is_instance(value, "torch", "Tensor"):
+        return bool(value.is_cuda)
+    # An object's own __getattr__ is not asked, as it might answer to anything.
+    return inspect.getattr_static(value, _INTERFACE, None) is not None and hasattr(
+        value, _INTERFACE
+    )
+
+
+@lru_cache
+def _library(kind: type[Library]) -> Library:
+    return kind()
+
+
+def describe(array: Any) -> DeviceArray:
+    if type(array) is DeviceArray:
+        return array
+    if (library := libraries.get(type(array))) is None:
+        library = ANY_LIBRARY
+        if _is_instance(array, "torch", "Tensor"):
+            library = _library(_Torch)
+        elif _is_instance(array, "cupy", "ndarray"):
+            library = _library(_CuPy)
+        libraries[type(array)] = library
+    return library.describe(array)

@@ -1,0 +1,82 @@
+"""What the runtime asks of a GPU. All work is queued on a stream, which is given as its handle."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from fusec.backends.cuda.source import Source
+
+DEFAULT_STREAM = 0
+
+
+class Device(ABC):
+    @abstractmethod
+    def __enter__(self) -> None:
+        """Makes this the calling thread's device, as the methods below need it to be."""
+
+    @abstractmethod
+    def __exit__(self, *exception: object) -> None: ...
+
+    @abstractmethod
+    def load(self, source: Source, threads: int) -> Any:
+        """The kernel, compiled and ready to launch."""
+
+    @abstractmethod
+    def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
+        """`parameters` is the address of an array of their addresses. They are copied at once."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, stream: int) -> int:
+        """Memory from a pool."""
+
+    @abstractmethod
+    def free(self, address: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def clear(self, address: int, nbytes: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
+        """The host's memory may be used again on return."""
+
+    @abstractmethod
+    def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
+        """Waits for the stream."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for every stream."""
+
+    @abstractmethod
+    def order(self, earlier: int, later: int) -> None:
+        """Makes one stream wait for what another has queued so far. The host does not wait."""
+
+    @abstractmethod
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The time between events on the default stream, before and after the work."""
+
+    @abstractmethod
+    def array(self, interface: dict[str, Any], owner: object) -> Any:
+        """A numba array over memory that `owner` keeps."""
+
+
+class Allocation:
+    """Pooled memory, which goes back in the order of `stream`.
+
+    With no stream it may be used on any, so taking and releasing it both wait for the device.
+    """
+
+    def __init__(
+        self, device: Device, nbytes: int, stream: int | None, kept: object = None
+    ) -> None:
+        self.address = device.allocate(max(nbytes, 1), stream or DEFAULT_STREAM)
+        weakref.finalize(self, _release, device, self.address, stream, kept).atexit = False
+
+
+def _release(device: Device, address: int, stream: int | None, kept: object) -> None:
+    """`kept` is whatever the stream needs to stay alive."""
+    with device:
+        if stream is None:
+            device.synchronize()
+        device.free(address, stream or DEFAULT_STREAM)

@@ -1,0 +1,27 @@
+"""The devices of this process: its GPUs, or else numba's simulator."""
+
+from collections.abc import Callable
+from functools import cache
+
+from fusec.backends.cuda.toolkit import is_simulated
+from fusec.runtime.cuda import driver
+from fusec.runtime.cuda.device import Device
+from fusec.runtime.cuda.simulator import Simulator
+
+
+@cache
+def device(ordinal: int) -> Device:
+    return Simulator() if is_simulated() else driver.Gpu(ordinal)
+
+
+def ordinal_of(address: int = 0) -> int:
+    """The device that has this memory. With no address, the calling thread's."""
+    if is_simulated():
+        return 0
+    return driver.ordinal_of(address) if address else driver.current_ordinal()
+
+
+def device_seconds(work: Callable[[], object]) -> float:
+    """How long the current device takes over what the work queues on the default stream."""
+    with (current := device(ordinal_of())):
+        return current.seconds(work)

@@ -1,0 +1,118 @@
+"""Finds the plan for a call on a GPU, or makes one."""
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Region
+
+from fusec.dialects import dtypes
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.storage import Assign, Copy
+from fusec.dialects.tensors import Spec, tensor_type
+from fusec.fusion.policy import Policy
+from fusec.lowering.cuda.block_shape import WIDEST_ACCESS
+from fusec.runtime.cuda import devices, host
+from fusec.runtime.cuda.arrays import DeviceArray, Layout, describe, libraries
+from fusec.runtime.cuda.plan import Plan
+from fusec.runtime.cuda.program import ProgramBuilder
+from fusec.runtime.dispatch import MAX_PLANS
+from fusec.runtime.executable import Executable
+
+_ON_HOST = (np.ndarray, float, int)
+
+
+def _staged(arguments: Sequence[Any]) -> tuple[list[DeviceArray], tuple[Any, ...]] | None:
+    """The arguments and their plan's key. None if one is of a type that must be converted."""
+    staged, layouts, low_bits = [], [], 0
+    for value in arguments:
+        if (kind := type(value)) is not DeviceArray:
+            if kind in libraries:
+                value = libraries[kind].describe(value)
+            elif kind in _ON_HOST or isinstance(value, np.generic):
+                value = host.stage(value)
+            else:
+                return None
+        staged.append(value)
+        layouts.append(layout := value.layout)
+        low_bits |= value.address & layout.alignment_mask
+    return staged, (*layouts, low_bits == 0)
+
+
+class CudaDispatcher:
+    def __init__(self) -> None:
+        self.plans: dict[Hashable, Plan] = {}
+
+    def run(self, *arguments: Any) -> Any:
+        if (found := _staged(arguments)) is None or (plan := self.plans.get(found[1])) is None:
+            return None
+        if plan.written and plan.overlaps(found[0]):
+            return None
+        results = plan.run(found[0])
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def key_of(self, arguments: Sequence[Any]) -> Hashable:
+        found = _staged(arguments)
+        return found and found[1]
+
+    def plan_and_run(self, executable: Executable, arguments: Sequence[Any]) -> Any:
+        found = _staged(arguments)
+        assert found is not None
+        if (key := found[1]) not in self.plans:
+            *layouts, is_aligned = key
+            if executable.needs_copies(layouts):
+                return None
+            if len(self.plans) >= MAX_PLANS:
+                self.plans.clear()
+            self.plans[key] = _plan(executable, layouts, is_aligned)
+        return self.run(*arguments)
+
+    def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:
+        copies = list(arguments)
+        for position in executable.assigned:
+            given = arguments[position]
+            copies[position] = (
+                describe(_move(given)) if type(given) is DeviceArray else given.copy()
+            )
+        result = self.plan_and_run(executable, copies)
+        for position in executable.assigned:
+            if type(given := arguments[position]) is DeviceArray:
+                _move(copies[position], given)
+            else:
+                given[...] = copies[position]
+        return result
+
+
+def _plan(executable: Executable, layouts: Sequence[Layout], is_aligned: bool) -> Plan:
+    ordinals = sorted({layout.device for layout in layouts} - {host.HOST})
+    if len(ordinals) > 1:
+        cause = f"the arrays must be on one GPU, but are on {ordinals[0]} and {ordinals[1]}"
+        raise FusecError(cause, executable.function.location)
+    ordinal = ordinals[0] if ordinals else devices.ordinal_of()
+    immediates = tuple(
+        position
+        for position, layout in enumerate(layouts)
+        if layout.library is None and not layout.shape and position not in executable.assigned
+    )
+    builder = ProgramBuilder(WIDEST_ACCESS if is_aligned else 1, immediates)
+    return Plan(*executable.program_for(layouts, builder), layouts, ordinal)
+
+
+@lru_cache(MAX_PLANS)
+def _mover(spec: Spec, assigns: bool) -> tuple[Executable, CudaDispatcher]:
+    block = Block(arg_types=[tensor_type(spec)] * (1 + assigns))
+    op = Assign.build(block.args[::-1]) if assigns else Copy.build(block.args)
+    block.add_ops([op, ReturnOp(*op.results)])
+    function = FuncOp("main", (block.arg_types, op.result_types), Region(block))
+    return Executable(function, Policy.name), CudaDispatcher()
+
+
+def _move(source: DeviceArray, *destination: DeviceArray) -> Any:
+    """Copies an array into the destination, or else into a new one."""
+    spec = Spec(source.shape, dtypes.BY_NUMPY_NAME[source.layout.dtype.name])
+    executable, dispatcher = _mover(spec, bool(destination))
+    if (result := dispatcher.plan_and_run(executable, [source, *destination])) is None:
+        raise FusecError("an array on a GPU that is assigned to may not overlap itself")
+    return result

@@ -1,0 +1,155 @@
+"""A real GPU, through the CUDA driver. It uses the primary context, as torch, CuPy and numba do."""
+
+import threading
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
+
+from fusec.backends.cuda import toolkit
+from fusec.backends.cuda.compiler import machine_code
+from fusec.backends.cuda.source import Source
+from fusec.dialects.errors import FusecError
+from fusec.runtime.cuda.device import DEFAULT_STREAM, Device
+
+OLDEST_CAPABILITY = (7, 5)
+POOLED_BYTES = 1 << 30
+"""What the pool keeps for later calls, when it is idle."""
+
+
+def _checked(outcome: tuple[Any, ...]) -> Any:
+    """The bindings return a status, and then any result."""
+    if (status := outcome[0]) == 0:
+        return outcome[-1]
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise FusecError("the GPU is out of memory")
+    raise FusecError(f"the CUDA driver reported {status.name}")
+
+
+@cache
+def _api() -> Any:
+    api = toolkit.load("cuda.bindings.driver")
+    try:
+        (status,) = api.cuInit(0)
+    except (RuntimeError, OSError):
+        raise FusecError("the CUDA target needs an NVIDIA driver, and none was found") from None
+    if status.name == "CUDA_ERROR_NO_DEVICE":
+        raise FusecError("the CUDA target needs a GPU, and the NVIDIA driver has found none")
+    _checked((status,))
+    return api
+
+
+def current_ordinal() -> int:
+    """The calling thread's device, or the first if it has none."""
+    status, device = _api().cuCtxGetDevice()
+    return int(device) if status == 0 else 0
+
+
+def ordinal_of(address: int) -> int:
+    api = _api()
+    attribute = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(_checked(api.cuPointerGetAttribute(attribute, address)))
+
+
+class _Entries(threading.local):
+    def __init__(self) -> None:
+        self.pushed: list[bool] = []
+
+
+class Gpu(Device):
+    def __init__(self, ordinal: int) -> None:
+        self.api = api = _api()
+        self.ordinal = ordinal
+        device, attributes = _checked(api.cuDeviceGet(ordinal)), api.CUdevice_attribute
+        major, minor = (
+            int(_checked(api.cuDeviceGetAttribute(attribute, device)))
+            for attribute in (
+                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        if (major, minor) < OLDEST_CAPABILITY:
+            needed = ".".join(map(str, OLDEST_CAPABILITY))
+            raise FusecError(f"GPU {ordinal} has compute capability {major}.{minor}, not {needed}")
+        self.capability = major, minor
+        self._context = _checked(api.cuDevicePrimaryCtxRetain(device))
+        self._context_handle = int(self._context)
+        self._entries = _Entries()
+        self._kernels: dict[tuple[str, int], Any] = {}
+
+    def __enter__(self) -> None:
+        is_other = int(self.api.cuCtxGetCurrent()[1] or 0) != self._context_handle
+        if is_other:
+            _checked(self.api.cuCtxPushCurrent(self._context))
+        self._entries.pushed.append(is_other)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._entries.pushed.pop():
+            _checked(self.api.cuCtxPopCurrent())
+
+    def load(self, source: Source, threads: int) -> Any:
+        if (key := (str(source), threads)) not in self._kernels:
+            image, entry = machine_code(source, threads, self.capability)
+            module = _checked(self.api.cuModuleLoadData(image))
+            self._kernels[key] = _checked(self.api.cuModuleGetFunction(module, entry.encode()))
+        return self._kernels[key]
+
+    def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
+        shape = blocks, 1, 1, threads, 1, 1
+        _checked(self.api.cuLaunchKernel(kernel, *shape, 0, stream, parameters, 0))
+
+    @cached_property
+    def _pool(self) -> Any:
+        """The device's default pool gives all its memory back at every synchronisation."""
+        api, properties = self.api, self.api.CUmemPoolProps()
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.ordinal
+        pool = _checked(api.cuMemPoolCreate(properties))
+        threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        _checked(api.cuMemPoolSetAttribute(pool, threshold, api.cuuint64_t(POOLED_BYTES)))
+        return pool
+
+    def allocate(self, nbytes: int, stream: int) -> int:
+        return int(_checked(self.api.cuMemAllocFromPoolAsync(nbytes, self._pool, stream)))
+
+    def free(self, address: int, stream: int) -> None:
+        _checked(self.api.cuMemFreeAsync(address, stream))
+
+    def clear(self, address: int, nbytes: int, stream: int) -> None:
+        _checked(self.api.cuMemsetD8Async(address, 0, nbytes, stream))
+
+    def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
+        _checked(self.api.cuMemcpyHtoDAsync(address, host, nbytes, stream))
+
+    def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
+        _checked(self.api.cuMemcpyDtoHAsync(host, address, nbytes, stream))
+        _checked(self.api.cuStreamSynchronize(stream))
+
+    def synchronize(self) -> None:
+        _checked(self.api.cuCtxSynchronize())
+
+    def _event(self, stream: int, is_timed: bool) -> Any:
+        flags = self.api.CUevent_flags
+        chosen = flags.CU_EVENT_DEFAULT if is_timed else flags.CU_EVENT_DISABLE_TIMING
+        event = _checked(self.api.cuEventCreate(int(chosen)))
+        _checked(self.api.cuEventRecord(event, stream))
+        return event
+
+    def order(self, earlier: int, later: int) -> None:
+        event = self._event(earlier, is_timed=False)
+        _checked(self.api.cuStreamWaitEvent(later, event, 0))
+        _checked(self.api.cuEventDestroy(event))
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        self.synchronize()
+        start = self._event(DEFAULT_STREAM, is_timed=True)
+        work()
+        end = self._event(DEFAULT_STREAM, is_timed=True)
+        _checked(self.api.cuEventSynchronize(end))
+        milliseconds = _checked(self.api.cuEventElapsedTime(start, end))
+        for event in (start, end):
+            _checked(self.api.cuEventDestroy(event))
+        return float(milliseconds) / 1000
+
+    def array(self, interface: dict[str, Any], owner: object) -> Any:
+        return toolkit.numba_cuda().from_cuda_array_interface(interface, owner, sync=False)

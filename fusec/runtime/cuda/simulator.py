@@ -1,0 +1,202 @@
+"""numba's simulator as a device, for NUMBA_ENABLE_CUDASIM=1. It runs the source that a GPU gets.
+
+The simulator has a Python thread for each of a block's threads. It lacks shuffles and the
+primitives, which are supplied here. Device memory is host memory that starts as garbage, and an
+access that is misaligned, or outside the array that it started from, is an error.
+"""
+
+import bisect
+import ctypes
+import math
+import sys
+import threading
+from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fusec.backends.cuda import toolkit
+from fusec.backends.cuda.compiler import python_function
+from fusec.backends.cuda.primitives import Primitive
+from fusec.backends.cuda.source import Source
+from fusec.dialects.dtypes import Array
+from fusec.dialects.simt import WARP
+from fusec.runtime.cuda.device import Device
+from fusec.stopwatch import wall_seconds
+
+_GARBAGE = 0xA5
+_ALIGNMENT = 256
+_SECONDS_TO_CONVERGE = 60
+_SWITCH_INTERVAL = 2e-4
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    """A float64 holds the product of two float32s, and a sum rounded to odd rounds again safely."""
+    kind, x, y, z = type(a), float(a), float(b), float(c)
+    if not all(map(math.isfinite, (x, y, z))):
+        return kind(z if math.isfinite(x) and math.isfinite(y) else x * y + z)
+    if kind is np.float32:
+        total = x * y + z
+        lost = math.fsum((x * y, z, -total))
+        is_even = not np.float64(total).view(np.int64) & 1
+        return kind(math.nextafter(total, lost * math.inf) if lost and is_even else total)
+    exact = Fraction(x) * Fraction(y) + Fraction(z)
+    try:
+        return kind(exact or (x * y + z if x * y == 0 else 0.0))
+    except OverflowError:
+        return kind(math.inf if exact > 0 else -math.inf)
+
+
+def _arithmetic(primitive: Primitive) -> Callable[..., Any]:
+    kind = primitive.dtype.numpy.type
+    low, high = primitive.dtype.limits
+    own: dict[str, Callable[..., Any]] = {
+        "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
+        "remainder": np.fmod,
+        "truncate": lambda x: kind(0 if x != x else min(max(float(x), low), high)),
+        "bitcast": lambda x: x.view(kind),
+        "select": lambda condition, a, b: a if condition else b,
+        "widen": lambda bits: np.float32(bits.view(np.float16)),
+        "narrow": lambda x: np.float16(x).view(np.uint16),
+        "fma": _fma,
+    }
+    return own.get(primitive.kind) or getattr(np, primitive.kind)
+
+
+class _Warp:
+    """Exchanges alternate between two rows, so that one barrier is enough for each."""
+
+    def __init__(self) -> None:
+        self.rows: list[list[Any]] = [[None] * WARP, [None] * WARP]
+        self.turns = [0] * WARP
+        self.barrier = threading.Barrier(WARP)
+
+    def shuffle(self, lane: int, value: Any, source: int) -> Any:
+        self.turns[lane] ^= 1
+        row = self.rows[self.turns[lane]]
+        row[lane] = value
+        self.barrier.wait(_SECONDS_TO_CONVERGE)
+        return row[source % WARP]
+
+
+class SimulatedArray:
+    """What stands for a numba array."""
+
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__cuda_array_interface__ = interface
+        self.shape, self.dtype = interface["shape"], np.dtype(interface["typestr"])
+        self.owner = owner
+
+
+class Simulator(Device):
+    def __init__(self) -> None:
+        self._memory: dict[int, Array] = {}
+        self._starts: list[int] = []
+        self._warps: list[_Warp] = []
+        self._lock = threading.Lock()
+        self._simulated = toolkit.load("numba.cuda.simulator.kernel").FakeCUDAKernel
+        toolkit.load("numba.cuda.simulator.kernelapi").FakeCUDAModule.shfl_sync = self._shuffle
+
+    def __enter__(self) -> None:
+        """Every thread has this device."""
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def _shuffle(self, mask: int, value: Any, source: Any) -> Any:
+        warp, lane = divmod(threading.current_thread().thread_id, WARP)  # type: ignore[attr-defined]
+        return self._warps[warp].shuffle(lane, value, int(source))
+
+    def _bytes(self, base: int, offset: int, nbytes: int) -> Array:
+        starts = self._starts
+        start = starts[bisect.bisect_right(starts, base) - 1]
+        memory, at = self._memory[start], base - start + offset
+        if not 0 <= at <= memory.size - nbytes:
+            raise IndexError(f"{nbytes} bytes at {at} are outside an array of {memory.size}")
+        return memory[at : at + nbytes]
+
+    def _elements(self, primitive: Primitive, address: Any, index: Any) -> Array:
+        dtype = primitive.dtype.numpy
+        base, offset, nbytes = (
+            int(address),
+            int(index) * dtype.itemsize,
+            primitive.lanes * dtype.itemsize,
+        )
+        if (base + offset) % nbytes:
+            raise IndexError(f"{primitive.name} is misaligned")
+        return self._bytes(base, offset, nbytes).view(dtype)
+
+    def _load(self, primitive: Primitive, address: Any, index: Any, condition: Any = True) -> Any:
+        if condition:
+            values = self._elements(primitive, address, index)
+        else:
+            values = np.zeros(primitive.lanes, primitive.dtype.numpy)
+        return values[0] if primitive.lanes == 1 else tuple(values)
+
+    def _store(self, primitive: Primitive, address: Any, index: Any, *values: Any) -> None:
+        if all(values[primitive.lanes :]):
+            self._elements(primitive, address, index)[:] = values[: primitive.lanes]
+
+    def _primitive(self, primitive: Primitive) -> Callable[..., Any]:
+        if primitive.kind in ("load", "read", "store"):
+            return partial(self._store if primitive.kind == "store" else self._load, primitive)
+        return _arithmetic(primitive)
+
+    def _function(self, source: Source) -> Any:
+        function = python_function(source, self._primitive, self._function, toolkit.numba_cuda())
+        return self._simulated(function, device=True) if "cuda." in source.text else function
+
+    def load(self, source: Source, threads: int) -> Any:
+        kernel = self._function(source)
+
+        def quietly(*words: np.int64) -> None:
+            with np.errstate(all="ignore"):
+                kernel(*words)
+
+        return self._simulated(quietly, device=False), len(source.parameters)
+
+    def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
+        function, count = kernel
+        pointers = (ctypes.POINTER(ctypes.c_int64) * count).from_address(parameters)
+        with self._lock:
+            self._warps = [_Warp() for _ in range(threads // WARP)]
+            # The simulator's own thread spins, and keeps the interpreter this long at each turn.
+            interval = sys.getswitchinterval()
+            sys.setswitchinterval(_SWITCH_INTERVAL)
+            try:
+                function[blocks, threads](*(np.int64(pointer[0]) for pointer in pointers))
+            finally:
+                sys.setswitchinterval(interval)
+
+    def allocate(self, nbytes: int, stream: int) -> int:
+        raw = np.full(nbytes + _ALIGNMENT, _GARBAGE, np.uint8)
+        memory = raw[-raw.ctypes.data % _ALIGNMENT :][:nbytes]
+        self._memory[address := memory.ctypes.data] = memory
+        self._starts = sorted(self._memory.copy())
+        return address
+
+    def free(self, address: int, stream: int) -> None:
+        del self._memory[address]
+
+    def clear(self, address: int, nbytes: int, stream: int) -> None:
+        self._bytes(address, 0, nbytes)[:] = 0
+
+    def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
+        ctypes.memmove(self._bytes(address, 0, nbytes).ctypes.data, host, nbytes)
+
+    def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
+        ctypes.memmove(host, self._bytes(address, 0, nbytes).ctypes.data, nbytes)
+
+    def synchronize(self) -> None:
+        """All work is done as it is queued."""
+
+    def order(self, earlier: int, later: int) -> None:
+        """All work is done as it is queued."""
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        return wall_seconds(work)
+
+    def array(self, interface: dict[str, Any], owner: object) -> Any:
+        return SimulatedArray(interface, owner)

@@ -1,0 +1,190 @@
+"""A device that runs what numba's CUDA compiler makes of a kernel, on the CPU.
+
+numba's simulator runs the Python source, so it cannot see how numba types it, and it is slow. This
+takes the LLVM IR that NVVM would be given, and runs each thread as a coroutine. A warp runs alone
+until its next barrier, so a missing barrier gives a wrong result.
+"""
+
+import ctypes
+import re
+from functools import cache
+
+import numba
+import numpy as np
+from llvmlite import binding
+
+from fusec.backends.cuda.compiler import to_llvm
+from fusec.runtime.cuda.simulator import Simulator
+
+MOST_THREADS, WARP = 512, 32
+THREAD, BLOCK, REASON, PARAMETERS = range(4)
+FINISHED, AT_BARRIER, AT_SHUFFLE = range(3)
+STATE = np.zeros(4, np.int64)
+CONTEXTS = np.zeros((MOST_THREADS + 1, 1024), np.int64)
+"""A ucontext_t for each thread, and last the scheduler's."""
+STACKS = np.empty((MOST_THREADS, 1 << 18), np.uint8)
+LINK, STACK, STACK_SIZE = 1, 2, 4
+STORES = [("b8", 8, 1), ("b16", 16, 1), ("b32", 32, 1), ("v2.b32", 32, 2), ("v4.b32", 32, 4)]
+
+libc = ctypes.CDLL(None)
+
+
+def _c_function(name, arity):
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * arity)((name, libc))
+
+
+getcontext, makecontext = _c_function("getcontext", 1), _c_function("makecontext", 3)
+swapcontext = _c_function("swapcontext", 2)
+
+
+@numba.njit
+def _run_block(entry, threads, state, contexts, stacks):
+    """Gives whether all threads met at every barrier, and all of a warp's at every shuffle."""
+    own = contexts[-1].ctypes.data
+    for thread in range(threads):
+        context = contexts[thread]
+        getcontext(context.ctypes.data)
+        context[LINK], context[STACK] = own, stacks[thread].ctypes.data
+        context[STACK_SIZE] = stacks.shape[1]
+        makecontext(context.ctypes.data, entry, 0)
+    order = np.arange(threads)[:: 1 if state[BLOCK] % 2 else -1].copy()
+    reasons = np.full(threads, AT_BARRIER)
+    while (reasons == AT_BARRIER).all():
+        for start in range(0, threads, WARP):
+            warp = order[start : start + WARP]
+            reasons[warp] = AT_SHUFFLE
+            while (reasons[warp] == AT_SHUFFLE).all():
+                for thread in warp:
+                    state[THREAD], state[REASON] = thread, FINISHED
+                    swapcontext(own, contexts[thread].ctypes.data)
+                    reasons[thread] = state[REASON]
+    return (reasons == FINISHED).all()
+
+
+def _word(field):
+    return f"ptr inttoptr (i64 {STATE[field:].ctypes.data} to ptr)"
+
+
+def _unary(name, argument, result, body):
+    return f"define {result} @{name}({argument} %x) {{ {body} \n ret {result} %y }}"
+
+
+def _instructions():
+    """The inline PTX, as the header and body of a function for each instruction."""
+    found = {
+        "float @cvt.f32.f16(i16 %x)": "%h = bitcast i16 %x to half \n"
+        "%y = fpext half %h to float \n ret float %y",
+        "i16 @cvt.rn.f16.f32(float %x)": "%h = fptrunc float %x to half \n"
+        "%y = bitcast half %h to i16 \n ret i16 %y",
+    }
+    for form, bits, count in STORES:
+        words = [f"i{max(bits, 16)} %w{n}" for n in range(count)]
+        lines = ["%is = icmp ne i32 %if, 0 \n br i1 %is, label %yes, label %no \n yes:"]
+        lines += ["%p = inttoptr i64 %at to ptr"]
+        for n, word in enumerate(words):
+            lines += [f"%p{n} = getelementptr i{bits}, ptr %p, i64 {n}"]
+            lines += [f"%v{n} = {'trunc' if bits == 8 else 'bitcast'} {word} to i{bits}"]
+            lines += [f"store i{bits} %v{n}, ptr %p{n}"]
+        header = f"void @st.global.{form}(i32 %if, i64 %at, {', '.join(words)})"
+        found[header] = "\n".join([*lines, "ret void \n no: ret void"])
+    return found
+
+
+def _library():
+    """What NVVM and libdevice would supply."""
+    parts = [
+        f"""
+        declare i32 @swapcontext(i64, i64)
+        @words = global [{MOST_THREADS} x i32] zeroinitializer
+        define void @pause(i64 %reason) {{
+          store i64 %reason, {_word(REASON)}
+          %thread = load i64, {_word(THREAD)}
+          %offset = mul i64 %thread, {CONTEXTS.strides[0]}
+          %context = add i64 %offset, {CONTEXTS.ctypes.data}
+          call i32 @swapcontext(i64 %context, i64 {CONTEXTS[-1].ctypes.data})
+          ret void
+        }}
+        define void @gpu.barrier0() {{ call void @pause(i64 {AT_BARRIER}) \n ret void }}
+        define {{i32, i1}} @gpu.shfl.sync.i32(i32 %mask, i32 %mode, i32 %x, i32 %at, i32 %c) {{
+          %thread = load i32, {_word(THREAD)}
+          %mine = getelementptr i32, ptr @words, i32 %thread
+          store i32 %x, ptr %mine
+          call void @pause(i64 {AT_SHUFFLE})
+          %warp = and i32 %thread, -32
+          %lane = and i32 %at, 31
+          %source = or i32 %warp, %lane
+          %theirs = getelementptr i32, ptr @words, i32 %source
+          %y = load i32, ptr %theirs
+          call void @pause(i64 {AT_SHUFFLE})
+          %pair = insertvalue {{i32, i1}} zeroinitializer, i32 %y, 0
+          ret {{i32, i1}} %pair
+        }}""",
+        *(f"define {header} {{ {body} }}" for header, body in _instructions().items()),
+    ]
+    for name, field in (("tid", THREAD), ("ctaid", BLOCK)):
+        for axis, value in (
+            ("x", f"load i32, {_word(field)}"),
+            *((a, "add i32 0, 0") for a in "yz"),
+        ):
+            parts += [
+                f"define i32 @gpu.read.ptx.sreg.{name}.{axis}() {{ %y = {value} \n ret i32 %y }}"
+            ]
+    for source, bits in (("float", 32), ("double", 64)):
+        for target, sign, width in (("int", "s", 32), ("ll", "s", 64), ("ull", "u", 64)):
+            cast = f"llvm.fpto{sign}i.sat.i{width}.f{bits}"
+            parts += [f"declare i{width} @{cast}({source})"]
+            body = f"%y = call i{width} @{cast}({source} %x)"
+            parts += [_unary(f"{source}2{target}_rz", source, f"i{width}", body)]
+    return "\n".join(parts)
+
+
+def _for_cpu(text):
+    """With libdevice's prefix gone, its functions are the C library's."""
+    text = re.sub(r"^target .*$| ?addrspace\(\d\)|__nv_", "", text, flags=re.M)
+    text = re.sub(r'asm +"(\S+) \$0, \$1;", "[^"]*" *', r"@\1", text)
+    text = text.replace("addrspacecast", "bitcast").replace("llvm.nvvm.", "gpu.")
+    text = re.sub(r'asm sideeffect ".* (st\.global\S+) .*\}" *(?=\()', r"@\1", text)
+    return "\n".join([text, *(f"declare {header}" for header in _instructions())])
+
+
+def _entry(name, count):
+    fetches = [
+        f"%at{n} = getelementptr ptr, ptr %all, i64 {n} \n %p{n} = load ptr, ptr %at{n} \n"
+        f"%w{n} = load i64, ptr %p{n}"
+        for n in range(count)
+    ]
+    words = ", ".join(f"i64 %w{n}" for n in range(count))
+    head = [f"declare void @{name}({words})", "define void @enter() {"]
+    tail = [f"call void @{name}({words})", "ret void }"]
+    return "\n".join([*head, f"%all = load ptr, {_word(PARAMETERS)}", *fetches, *tail])
+
+
+@cache
+def _machine():
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = binding.get_host_cpu_features().flatten()
+    target = binding.Target.from_default_triple()
+    return lambda: target.create_target_machine(binding.get_host_cpu_name(), features, opt=1)
+
+
+class CompiledOnCpu(Simulator):
+    def __init__(self):
+        super().__init__()
+        self.engines = {}
+
+    def load(self, source, threads):
+        if (key := str(source)) not in self.engines:
+            library = to_llvm(source, threads, (9, 0))
+            module = binding.parse_assembly(_entry(library._entry_name, len(source.parameters)))
+            for text in (*map(_for_cpu, library.llvm_strs), _library()):
+                module.link_in(binding.parse_assembly(text))
+            self.engines[key] = binding.create_mcjit_compiler(module, _machine()())
+            self.engines[key].finalize_object()
+        return self.engines[key].get_function_address("enter")
+
+    def launch(self, kernel, blocks, threads, parameters, stream):
+        STATE[PARAMETERS] = parameters
+        for block in range(blocks):
+            STATE[BLOCK] = block
+            assert _run_block(kernel, threads, STATE, CONTEXTS, STACKS), "threads diverged"
