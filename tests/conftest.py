@@ -1,15 +1,76 @@
 import os
 import shutil
 import tempfile
+from functools import cache, partial
 
 import numpy as np
 import pytest
+from cuda_on_cpu import CompiledOnCpu, stand_in
+
+import fusec
+from fusec.runtime.cuda import devices
+from fusec.runtime.cuda.simulator import Simulator
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the CUDA target's tests on a GPU")
 
 
 def pytest_configure(config):
     """Tests start from an empty kernel cache, and leave the user's alone."""
     folder = os.environ["FUSEC_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusec-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    config.addinivalue_line("markers", "huge: too slow for the stand-ins for a GPU")
+    if config.option.gpu:
+        try:
+            devices.device(devices.ordinal_of())
+        except fusec.FusecError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def _is_on_cuda(item):
+    target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+    return target == "cuda" or not {"gpu", "simulator"}.isdisjoint(item.fixturenames)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.gpu:
+        items[:] = filter(_is_on_cuda, items)
+    for item in filter(_is_on_cuda, items):
+        if item.get_closest_marker("huge") and not config.option.gpu:
+            item.add_marker(pytest.mark.skip("it needs a GPU"))
+
+
+def _device(request, monkeypatch, make):
+    """Makes CUDA the default target. With --gpu it is the real thing."""
+    for name in ("jit", "compile"):
+        monkeypatch.setattr(fusec, name, partial(getattr(fusec, name), target="cuda"))
+    if not request.config.option.gpu:
+        stand_in(make(), monkeypatch.setattr)
+    return devices.device(devices.ordinal_of())
+
+
+_compiled_on_cpu = cache(CompiledOnCpu)
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """Without a GPU, what numba compiles for one is run on the CPU."""
+    return _device(request, monkeypatch, _compiled_on_cpu)
+
+
+@pytest.fixture
+def simulator(request, monkeypatch):
+    """Without a GPU, numba's simulator runs the kernels' Python source."""
+    return _device(request, monkeypatch, Simulator)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def target(request):
+    """Runs a test with each default target."""
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import binding
 
 from fusec.backends.cuda.compiler import to_llvm
+from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.simulator import Simulator
 
 MOST_THREADS, WARP = 512, 32
@@ -188,3 +189,9 @@ class CompiledOnCpu(Simulator):
         for block in range(blocks):
             STATE[BLOCK] = block
             assert _run_block(kernel, threads, STATE, CONTEXTS, STACKS), "threads diverged"
+
+
+def stand_in(device, assign=setattr):
+    """Makes it the only device."""
+    assign(devices, "is_simulated", lambda: True)
+    assign(devices, "device", lambda ordinal: device)

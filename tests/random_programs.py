@@ -4,7 +4,7 @@ A program is drawn a line at a time and run as it grows. Sums are drawn only ove
 is exact in any order, so results are compared bit for bit. Inexact functions come last, and only
 they are given a tolerance.
 
-For a long run: python tests/random_programs.py FIRST_SEED COUNT
+For a long run: python tests/random_programs.py FIRST_SEED COUNT [cpu|cuda|cuda-on-cpu]
 """
 
 import math
@@ -298,11 +298,16 @@ def check(seed, policy, target="cpu", most_elements=MOST_ELEMENTS):
 if __name__ == "__main__":
     import traceback
 
-    first, count = map(int, sys.argv[1:])
+    first, count = map(int, sys.argv[1:3])
+    target, _, host = (sys.argv[3:] or ["cpu"])[0].partition("-on-")
+    if host:
+        import cuda_on_cpu
+
+        cuda_on_cpu.stand_in(cuda_on_cpu.CompiledOnCpu())
     failed = []
     for seed in range(first, first + count):
         try:
-            check(seed, ("profit", "profit", "all", "none")[seed % 4])
+            check(seed, ("profit", "profit", "all", "none")[seed % 4], target)
         except Exception:
             failed.append(seed)
             traceback.print_exc(limit=-3)

@@ -6,10 +6,12 @@ import mmap
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_close, assert_same, check_exact, run_python
+from support import assert_close, assert_same, check_exact
 
 import fusec
 from fusec import nn
+
+pytestmark = pytest.mark.usefixtures("target")
 
 EDGES = np.float32([0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-45, -1e-40, 3e38, 89, 1 / 7, 300])
 EXACT = {
@@ -93,6 +95,7 @@ def test_variance_survives_an_outlier_in_the_first_row(normal):
     assert_close(fusec.jit(lambda x: x.var(0))(x), x.astype(np.float64).var(0), 2e-7)
 
 
+@pytest.mark.huge
 def test_long_means():
     mean = fusec.jit(lambda x, axis: x.mean(axis))
     assert mean(np.ones(10**8, np.float32), None) == 1
@@ -162,6 +165,7 @@ def test_integers_wrap_and_never_trap(dtype):
     check_exact(operations, values[:, None], values)
 
 
+@pytest.mark.huge
 def test_more_than_two_billion_elements():
     length = (1 << 31) + 1000
     x = np.frombuffer(mmap.mmap(-1, length, mmap.MAP_PRIVATE), np.uint8)
@@ -196,13 +200,3 @@ def test_an_index_outside_the_table_is_an_error_and_writes_nothing(normal):
 def test_a_value_is_the_same_in_every_lane_and_tail():
     result = fusec.jit(lambda x: np.exp(x) * np.tanh(x) + x)(np.full(100_003, 0.7321, np.float32))
     assert len(set(result.tolist())) == 1
-
-
-def test_bits_do_not_depend_on_the_thread_count():
-    script = """
-        import hashlib
-        x = np.random.default_rng(0).standard_normal((3001, 701), np.float32)
-        f = fusec.jit(lambda x: (x.sum(), x.var(0), x.sum(1), np.exp(x).mean()))
-        print(hashlib.sha256(b"".join(r.tobytes() for _ in range(5) for r in f(x))).hexdigest())
-    """
-    assert len({run_python(script, FUSEC_NUM_THREADS=str(n)) for n in (1, 2, 7)}) == 1

@@ -76,7 +76,7 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_block(normal, name):
+def test_block(normal, name, target):
     function, shapes, kernels = BLOCKS[name]
     check_close(function, *(normal(*shape) for shape in shapes), kernels=kernels)
 

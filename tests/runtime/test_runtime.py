@@ -144,3 +144,13 @@ def test_kernels_stay_inside_their_buffers_at_every_tail_length(dtype, width):
         expected = np.empty_like(x)
         ours = [against_guard_pages(each, at_end=length % 2) for each in (x, expected)]
         assert_same((*jitted(*ours), ours[1]), (*f(x, expected), expected))
+
+
+def test_bits_do_not_depend_on_the_thread_count():
+    script = """
+        import hashlib
+        x = np.random.default_rng(0).standard_normal((3001, 701), np.float32)
+        f = fusec.jit(lambda x: (x.sum(), x.var(0), x.sum(1), np.exp(x).mean()))
+        print(hashlib.sha256(b"".join(r.tobytes() for _ in range(5) for r in f(x))).hexdigest())
+    """
+    assert len({run_python(script, FUSEC_NUM_THREADS=str(n)) for n in (1, 2, 7)}) == 1

@@ -108,7 +108,8 @@ def to_llvm(source: Source, threads: int, capability: Capability) -> Any:
         library, _ = compiler._compile_pyfunc_with_fixup(
             function, signature, device=False, abi="numba", cc=capability, launch_bounds=threads
         )
-    library._nvvm_options["fma"] = False
+    # A new dict, since the old one is part of the keys of numba's typing caches.
+    library._nvvm_options = library._nvvm_options | {"fma": False}
     for each in (each for module in library.modules for each in module.functions if each.blocks):
         if each.name == library._entry_name:
             _keep_loops_rolled(each)

@@ -30,6 +30,7 @@ _GARBAGE = 0xA5
 _ALIGNMENT = 256
 _SECONDS_TO_CONVERGE = 60
 _SWITCH_INTERVAL = 2e-4
+_ONE_LAUNCH = threading.Lock()
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
@@ -95,9 +96,8 @@ class Simulator(Device):
         self._memory: dict[int, Array] = {}
         self._starts: list[int] = []
         self._warps: list[_Warp] = []
-        self._lock = threading.Lock()
         self._simulated = toolkit.load("numba.cuda.simulator.kernel").FakeCUDAKernel
-        toolkit.load("numba.cuda.simulator.kernelapi").FakeCUDAModule.shfl_sync = self._shuffle
+        self._module = toolkit.load("numba.cuda.simulator.kernelapi").FakeCUDAModule
 
     def __enter__(self) -> None:
         """Every thread has this device."""
@@ -160,8 +160,9 @@ class Simulator(Device):
     def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
         function, count = kernel
         pointers = (ctypes.POINTER(ctypes.c_int64) * count).from_address(parameters)
-        with self._lock:
+        with _ONE_LAUNCH:
             self._warps = [_Warp() for _ in range(threads // WARP)]
+            self._module.shfl_sync = self._shuffle
             # The simulator's own thread spins, and keeps the interpreter this long at each turn.
             interval = sys.getswitchinterval()
             sys.setswitchinterval(_SWITCH_INTERVAL)
