@@ -17,6 +17,7 @@ from fusec.stopwatch import seconds_per_call
 for module in ("founding", "networks", "science", "held_out"):
     importlib.import_module(module)
 
+OURS = ("fusec", "jit")
 PEERS = ("eager", "inductor", "jax", "numexpr", "loop")
 SAMPLED = 4099
 
@@ -27,6 +28,12 @@ def applies(contender, workload):
     return contender not in ("numexpr", "loop") or contender in workload.spellings
 
 
+def _tensors(arrays, target):
+    import torch
+
+    return [torch.from_numpy(x).to(target) for x in arrays]
+
+
 def _function(workload, xp, arrays, *spellings):
     for spelling in spellings:
         if spelling in workload.spellings:
@@ -34,31 +41,30 @@ def _function(workload, xp, arrays, *spellings):
     return workload.formula(xp)
 
 
-def _fusec(workload, arrays, from_ir=True):
+def _fusec(workload, arrays, target, from_ir=True):
     import fusec
 
     if from_ir and "fusec" in workload.spellings:
-        return partial(workload.spellings["fusec"](*arrays), *arrays)
+        return partial(fusec.compile(workload.spellings["fusec"](*arrays), target), *arrays)
     return partial(fusec.jit(workload.formula(np)), *arrays)
 
 
-def _eager(workload, arrays):
+def _eager(workload, arrays, target):
     import torch
 
-    return partial(
-        _function(workload, torch, arrays, "eager", "torch"), *map(torch.from_numpy, arrays)
-    )
+    return partial(_function(workload, torch, arrays, "eager", "torch"), *arrays)
 
 
-def _inductor(workload, arrays):
+def _inductor(workload, arrays, target):
     import torch
 
     torch.compiler.reset()
-    compiled = torch.compile(_function(workload, torch, arrays, "torch"), dynamic=False)
-    return partial(compiled, *map(torch.from_numpy, arrays))
+    return partial(
+        torch.compile(_function(workload, torch, arrays, "torch"), dynamic=False), *arrays
+    )
 
 
-def _jax(workload, arrays):
+def _jax(workload, arrays, target):
     import jax
 
     jax.config.update("jax_enable_x64", any(x.dtype == np.float64 for x in arrays))
@@ -69,16 +75,18 @@ def _jax(workload, arrays):
 
     def call():
         results = compiled(*state)
-        if not isinstance(results, tuple):
-            return results.block_until_ready()
-        results[0].block_until_ready()
-        state[: len(workload.updates)] = results[: len(workload.updates)]
+        if isinstance(results, tuple):
+            state[: len(workload.updates)] = results[: len(workload.updates)]
+        call.latest = results[0] if isinstance(results, tuple) else results
+        if target == "cpu":
+            call.wait()
         return results
 
+    call.wait = lambda: vars(call).pop("latest").block_until_ready()
     return call
 
 
-def _loop(workload, arrays):
+def _loop(workload, arrays, target):
     """Free to reorder sums and assume no NaN, and threaded where there is enough to do."""
     import numba
 
@@ -87,7 +95,7 @@ def _loop(workload, arrays):
     return partial(numba.njit(loop, parallel=is_large, fastmath=True, error_model="numpy"), *arrays)
 
 
-def _reference(workload, arrays):
+def _reference(workload, arrays, target):
     widened = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays]
     return partial(workload.formula(np), *widened)
 
@@ -98,7 +106,7 @@ BUILDERS = {
     "eager": _eager,
     "inductor": _inductor,
     "jax": _jax,
-    "numexpr": lambda workload, arrays: partial(
+    "numexpr": lambda workload, arrays, target: partial(
         _function(workload, np, arrays, "numexpr"), *arrays
     ),
     "loop": _loop,
@@ -112,15 +120,17 @@ def _memory(field):
 
 def _sample(result):
     """Evenly spread elements of each result, which are enough to tell a wrong program."""
-    arrays = map(np.asarray, result if isinstance(result, tuple | list) else [result])
+    results = result if isinstance(result, tuple | list) else [result]
+    arrays = (np.asarray(x.cpu() if hasattr(x, "cpu") else x) for x in results)
     return [
         x.flat[np.linspace(0, x.size - 1, SAMPLED, dtype=int)].astype(np.float64) for x in arrays
     ]
 
 
 class Contender:
-    def __init__(self, name):
+    def __init__(self, name, target):
         self.name = name
+        self.target = target
         self.call = None
 
     def prepare(self, workload_name, size):
@@ -128,10 +138,15 @@ class Contender:
         self.release()
         workload = WORKLOADS[workload_name]
         self.arrays = workload.inputs(Random(), *workload.sizes[size])
+        if self.name in ("eager", "inductor") or (self.name in OURS and self.target == "cuda"):
+            self.arrays = _tensors(self.arrays, self.target)
         started = time.perf_counter()
-        self.call = BUILDERS[self.name](workload, self.arrays)
+        self.call = BUILDERS[self.name](workload, self.arrays, self.target)
         if self.name == "jax":
             started = time.perf_counter()  # Copying the inputs is no part of compiling.
+        if self.target == "cuda":
+            result = self.call()
+            return time.perf_counter() - started, None, _sample(result)
         Path("/proc/self/clear_refs").write_text("5")
         baseline = _memory("VmRSS")
         result = self.call()
@@ -139,7 +154,7 @@ class Contender:
 
     def release(self):
         self.call = self.arrays = None
-        if self.name in ("fusec", "jit"):
+        if self.name in OURS:
             from fusec.runtime.recycling import release_idle_memory
 
             release_idle_memory()
@@ -147,7 +162,15 @@ class Contender:
         ctypes.CDLL(None).malloc_trim(0)
 
     def time(self, budget):
-        return seconds_per_call(self.call, budget)
+        if self.target == "cpu":
+            return seconds_per_call(self.call, budget)
+        from fusec.runtime.cuda.devices import device_seconds
+
+        def clock(work):
+            """JAX has a stream of its own, so the second event has to wait for its last result."""
+            return device_seconds(lambda: (work(), getattr(self.call, "wait", tuple)()))
+
+        return seconds_per_call(self.call, budget, clock)
 
     def floor(self):
         """From the arrays that go in and come out, and the arithmetic that fusec counts."""
@@ -157,12 +180,12 @@ class Contender:
         written = sum(x.nbytes for x in (result if isinstance(result, tuple) else [result]))
         kernels = self.call.func.explain(*self.arrays).kernels
         read = min(sum(x.nbytes for x in self.arrays), sum(kernel.bytes_read for kernel in kernels))
-        return floor_seconds(read, written, sum(kernel.instructions for kernel in kernels))
+        return floor_seconds(read, written, sum(k.instructions for k in kernels), self.target)
 
 
-def serve(name, connection, environment):
+def serve(name, target, connection, environment):
     os.environ.update(environment)
-    contender = Contender(name)
+    contender = Contender(name, target)
     while request := connection.recv():
         method, *arguments = request
         try:

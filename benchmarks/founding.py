@@ -102,13 +102,9 @@ def _torch_backward(axis, *_):
     return backward
 
 
-def _compile(axis, text, x):
-    import fusec
-
+def _text(axis, text, x):
     image = f"tensor<?x{'x'.join(map(str, x.shape[1:]))}xf32, #graph.dims<N>>"
-    return fusec.compile(
-        f"!t = {image}\n!c = tensor<{x.shape[axis]}xf32>\n{text.replace('AXIS', str(axis))}"
-    )
+    return f"!t = {image}\n!c = tensor<{x.shape[axis]}xf32>\n{text.replace('AXIS', str(axis))}"
 
 
 FORWARD = """
@@ -135,16 +131,7 @@ for layout, axis in CHANNEL_AXIS.items():
         )
         made = register(partial(formula, axis))
         made.spellings["torch"] = partial(in_torch, axis)
-        made.spellings["fusec"] = lambda x, *_, axis=axis, text=text: _compile(axis, text, x)
-
-
-def _example(name):
-    def build(*_):
-        import fusec
-
-        return fusec.compile(EXAMPLES / f"{name}.mlir")
-
-    return build
+        made.spellings["fusec"] = lambda x, *_, axis=axis, text=text: _text(axis, text, x)
 
 
 @workload(
@@ -165,5 +152,5 @@ def fill_mul(xp):
     return lambda x: x * xp.full_like(x, 3)
 
 
-overflow_check.spellings["fusec"] = _example("float_status_addn")
-fill_mul.spellings["fusec"] = _example("fill_mul_scale")
+overflow_check.spellings["fusec"] = lambda *_: EXAMPLES / "float_status_addn.mlir"
+fill_mul.spellings["fusec"] = lambda *_: EXAMPLES / "fill_mul_scale.mlir"

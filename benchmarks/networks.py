@@ -319,10 +319,10 @@ def adamw_step(xp):
 
 
 @adamw_step.spelt("eager")
-def _(*_):
+def _(weight, *_):
     import torch
 
-    step = [torch.ones(())]
+    step = [torch.ones((), device=weight.device)]
     options = {"lr": RATE, "beta1": BETA1, "beta2": BETA2, "weight_decay": DECAY, "eps": 1e-8}
 
     def f(weight, m, v, grad):

@@ -1,6 +1,6 @@
 """Times fusec beside its peers, on the same data and the same number of threads.
 
-    python benchmarks/run.py [--suite NAME] [--only PATTERN] [--json FILE]
+    python benchmarks/run.py [--target cuda] [--suite NAME] [--only PATTERN] [--json FILE]
 
 It needs Linux and the `bench` extra. docs/performance.md explains the method and the columns.
 """
@@ -14,24 +14,26 @@ import signal
 import statistics
 import sys
 import tempfile
+import time
 
 import numpy as np
-from contenders import PEERS, WORKLOADS, applies, serve
+from contenders import OURS, PEERS, WORKLOADS, applies, serve
 
 from fusec.stopwatch import format_seconds
 
-OURS = ("fusec", "jit")
 TOLERANCE = 1e-3
 NEAR_FLOOR = 0.85
+ON_A_GPU = {"only": "memory|32x256x56|32x56x56|fill_mul small", "peers": PEERS[:3], "minutes": 9}
+"""Defaults. Only the largest cases keep a GPU busy."""
 
 
 class Process:
     """A contender that is stopped between requests, so that its idle threads cannot spin."""
 
-    def __init__(self, name, environment):
+    def __init__(self, name, target, environment):
         self.connection, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context("spawn")
-        self.process = context.Process(target=serve, args=(name, theirs, environment))
+        self.process = context.Process(target=serve, args=(name, target, theirs, environment))
         self.process.start()
 
     def ask(self, *request):
@@ -87,7 +89,8 @@ def print_row(cells):
 def show(row, names):
     times = [format_seconds(row["seconds"][n]) if n in row["seconds"] else "-" for n in names]
     ratios = f"{speedup(row):.2f}x", format_seconds(row["floor"]), f"{of_floor(row):.0%}"
-    costs = format_seconds(row["first_call"]["fusec"]), f"{row['memory']['fusec'] / 1e6:.1f} MB"
+    memory = "-" if (added := row["memory"]["fusec"]) is None else f"{added / 1e6:.1f} MB"
+    costs = format_seconds(row["first_call"]["fusec"]), memory
     print_row([row["workload"], row["size"], *times, *ratios, *costs])
 
 
@@ -106,13 +109,24 @@ def summarize(suite, rows):
             # Later sizes of a workload reuse its kernels, so only the first is a cold start.
             cold = {row["workload"]: row["first_call"][name] for row in reversed(timed)}
             first = statistics.median(cold.values())
-            memory = sum(r["memory"][name] for r in timed) / max(
-                sum(r["memory"]["fusec"] for r in timed), 1
-            )
+            theirs, ours = (sum(r["memory"][n] or 0 for r in timed) for n in (name, "fusec"))
+            memory = f"{theirs / ours:.2f}x its peak memory, " if ours else ""
             print(
-                f"  {name:9} {slower:5.2f}x fusec's time, {memory:.2f}x its peak memory, "
+                f"  {name:9} {slower:5.2f}x fusec's time, {memory}"
                 f"median first call {format_seconds(first)}"
             )
+
+
+def environment(name, options, folder):
+    threads = ("FUSEC", "OMP", "NUMBA", "NUMEXPR")
+    caches = ("FUSEC", "TORCHINDUCTOR", "TRITON")
+    return {
+        **{f"{prefix}_NUM_THREADS": str(options.threads) for prefix in threads},
+        **{f"{prefix}_CACHE_DIR": f"{folder}/{name}" for prefix in caches},
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "JAX_PLATFORMS": options.target,
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
 
 
 def main():
@@ -124,24 +138,18 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--budget", type=float, default=0.08, help="seconds of timing in a round")
     parser.add_argument("--json", help="also write every figure to this file")
+    parser.add_argument("--target", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--minutes", type=float, default=np.inf, help="start no case after this")
+    if parser.parse_args().target == "cuda":
+        parser.set_defaults(**ON_A_GPU)
     options = parser.parse_args()
+    deadline = time.monotonic() + 60 * options.minutes
 
     names, rows = [*OURS, *options.peers], []
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     with tempfile.TemporaryDirectory() as empty:
         processes = {
-            name: Process(
-                name,
-                {
-                    f"{prefix}_NUM_THREADS": str(options.threads)
-                    for prefix in ("FUSEC", "OMP", "NUMBA", "NUMEXPR")
-                }
-                | {
-                    "FUSEC_CACHE_DIR": f"{empty}/{name}",
-                    "TORCHINDUCTOR_CACHE_DIR": f"{empty}/{name}",
-                }
-                | {"TORCHINDUCTOR_COMPILE_THREADS": "1"},
-            )
+            name: Process(name, options.target, environment(name, options, empty))
             for name in (*names, "reference")
         }
         try:
@@ -151,7 +159,11 @@ def main():
             for workload in WORKLOADS.values():
                 for size in workload.sizes:
                     chosen = re.search(options.only, f"{workload.name} {size}")
-                    if chosen and options.suite in (None, workload.suite):
+                    if not chosen or options.suite not in (None, workload.suite):
+                        continue
+                    if time.monotonic() > deadline:
+                        print_row([workload.name, size, "out of time"])
+                    else:
                         rows.append(measure(processes, workload, size, options))
                         show(rows[-1], names)
         finally:

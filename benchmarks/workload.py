@@ -18,7 +18,10 @@ class Workload:
     formula: Callable
     """From an array module (NumPy, torch or jax.numpy) to the function."""
     spellings: dict[str, Callable] = field(default_factory=dict)
-    """Builders of the function as a contender's users would write it, where that differs."""
+    """Builders of the function as a contender's users would write it, where that differs.
+
+    fusec's gives IR.
+    """
     updates: tuple[int, ...] = ()
     """The arguments that are updated in place. JAX returns new values for them instead."""
 

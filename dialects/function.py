@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from fusec.dialects.errors import FusecError, origins
@@ -73,10 +73,10 @@ def set_argument_strides(function: FuncOp, strides: Sequence[Indices]) -> None:
     _write(function, "graph.strides", tuple(strides))
 
 
-def immediate_arguments(function: FuncOp) -> list[SSAValue]:
+def immediate_arguments(function: FuncOp) -> list[BlockArgument]:
     """The scalars that `graph.immediates` says are passed by value, rather than in memory."""
     positions = _read(function, "graph.immediates", INTEGERS) or ()
-    found: list[SSAValue] = [arg for arg in function.args if arg.index in positions]
+    found = [arg for arg in function.args if arg.index in positions]
     if len(found) != len(positions) or any(spec_of(arg).rank for arg in found):
         raise FusecError("graph.immediates must list arguments of rank 0", function.location)
     return found
@@ -115,11 +115,12 @@ class Sizes:
 
     def at_most(self, size: Index, limit: int) -> bool:
         """True only if that is certain, so never of a symbolic size without a hint."""
-        return self.example(size) is not None and not self.at_least(size, limit + 1)
+        return names(size) <= self.hints.keys() and not self.at_least(size, limit + 1)
 
     def example(self, size: Index) -> int | None:
         """The hinted value. Nothing is assumed of it."""
-        return evaluate(size, self.hints) if names(size) <= self.hints.keys() else None
+        value = substitute(size, self.hints)
+        return value if isinstance(value, int) and names(size) <= self.hints.keys() else None
 
     def at_least(self, size: Index, limit: int) -> bool:
         """Without a hint this is a guess, on which only speed may depend."""

@@ -1,6 +1,7 @@
 // The backward pass of relu(batch_norm(x) + z), as in every residual block of a ResNet.
 // RUN: fusec-opt %s --pass-pipeline=fuse-bn-add-relu-grad | filecheck %s
 // RUN: fusec-opt %s --pass-pipeline=fuse | filecheck %s --check-prefix=KERNEL
+// RUN: fusec-opt %s --pass-pipeline=fuse,lower-to-cuda -t ptx | grep .entry
 // RUN: fusec run %s --check --size N=2
 
 !image = tensor<?x64x56x56xf32, #graph.dims<N>>

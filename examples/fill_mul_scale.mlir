@@ -1,5 +1,6 @@
 // A vector times a tensor filled with 3. The fill never reaches memory.
 // RUN: fusec-opt %s --pass-pipeline=fuse-fill-mul | filecheck %s
+// RUN: fusec-opt %s --pass-pipeline=fuse,lower-to-cuda -t ptx | grep .entry
 // RUN: fusec run %s --check
 
 !vector = tensor<?xf32, #graph.dims<N>>

@@ -1,6 +1,7 @@
 // The overflow check of mixed-precision training: how many of 32 gradients hold a NaN or infinity.
 // RUN: fusec-opt %s --pass-pipeline=fuse-float-status-addn | filecheck %s
 // RUN: fusec-opt %s --pass-pipeline=fuse,lower-to-cpu | filecheck %s --check-prefix=LOWERED
+// RUN: fusec-opt %s --pass-pipeline=fuse,lower-to-cuda -t ptx | grep .entry
 // RUN: fusec run %s --check
 
 func.func @main(

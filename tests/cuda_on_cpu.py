@@ -15,6 +15,7 @@ from llvmlite import binding
 
 from fusec.backends.cuda.compiler import to_llvm
 from fusec.runtime.cuda import devices
+from fusec.runtime.cuda.device import Device
 from fusec.runtime.cuda.simulator import Simulator
 
 MOST_THREADS, WARP = 512, 32
@@ -25,7 +26,8 @@ CONTEXTS = np.zeros((MOST_THREADS + 1, 1024), np.int64)
 """A ucontext_t for each thread, and last the scheduler's."""
 STACKS = np.empty((MOST_THREADS, 1 << 18), np.uint8)
 LINK, STACK, STACK_SIZE = 1, 2, 4
-STORES = [("b8", 8, 1), ("b16", 16, 1), ("b32", 32, 1), ("v2.b32", 32, 2), ("v4.b32", 32, 4)]
+STORES = [(8, 1), (16, 1), (32, 1), (32, 2), (32, 4), (64, 1), (64, 2)]
+"""The bits of a word, and the words."""
 
 libc = ctypes.CDLL(None)
 
@@ -78,7 +80,8 @@ def _instructions():
         "i16 @cvt.rn.f16.f32(float %x)": "%h = fptrunc float %x to half \n"
         "%y = bitcast half %h to i16 \n ret i16 %y",
     }
-    for form, bits, count in STORES:
+    for bits, count in STORES:
+        form = f"v{count}.b{bits}" if count > 1 else f"b{bits}"
         words = [f"i{max(bits, 16)} %w{n}" for n in range(count)]
         lines = ["%is = icmp ne i32 %if, 0 \n br i1 %is, label %yes, label %no \n yes:"]
         lines += ["%p = inttoptr i64 %at to ptr"]
@@ -189,6 +192,11 @@ class CompiledOnCpu(Simulator):
         for block in range(blocks):
             STATE[BLOCK] = block
             assert _run_block(kernel, threads, STATE, CONTEXTS, STACKS), "threads diverged"
+
+
+def idle_device():
+    """One that does nothing at all."""
+    return type("Idle", (Device,), dict.fromkeys(Device.__abstractmethods__, lambda *_: 0))()
 
 
 def stand_in(device, assign=setattr):

@@ -65,3 +65,10 @@ def run_python(source, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def record(monkeypatch, owner, name):
+    """A list that grows by the arguments of each call of the method."""
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or method(*given))
+    return calls

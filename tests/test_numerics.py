@@ -74,6 +74,11 @@ def test_float64_rounds_to_float16_once():
     )
 
 
+def test_clipping_bfloat16_gives_numpy_s_type():
+    x = np.arange(-3, 4).astype(ml_dtypes.bfloat16)
+    assert fusec.jit(lambda x: np.clip(x, -2, 2))(x).dtype == np.clip(x, -2, 2).dtype
+
+
 def test_narrow_sums_accumulate_wide():
     assert fusec.jit(np.sum)(np.ones(10_000, np.float16)) == 10_000
 

@@ -7,6 +7,10 @@
 // RUN: fusec-opt %t.4 -t llvm-ir > %t.pieces && fusec-opt %s -p fuse,lower-to-cpu -t llvm-ir > %t.whole
 // RUN: diff %t.pieces %t.whole
 // RUN: fusec-opt %t.4 --print-debuginfo | fusec-opt > %t.same && diff %t.4 %t.same
+// RUN: fusec-opt %t.2 -p cuda-split,share-kernels > %t.5 && fusec-opt %t.5 > %t.same && diff %t.5 %t.same
+// RUN: fusec-opt %t.5 -p cuda-map-threads > %t.6 && fusec-opt %t.6 > %t.same && diff %t.6 %t.same
+// RUN: fusec-opt %t.6 -t numba-cuda > %t.pieces
+// RUN: fusec-opt %t.2 -p cuda-split,share-kernels,cuda-map-threads -t numba-cuda | diff - %t.pieces
 // RUN: filecheck %s < %t.4
 // RUN: fusec run %t.1 --check --size N=37
 

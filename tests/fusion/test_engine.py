@@ -32,6 +32,13 @@ def group_norm(x):
     ) * 2
 
 
+def group_norm_silu(x, gamma):
+    groups = x.reshape(x.shape[0], 32, -1)
+    scaled = (groups - groups.mean(-1, keepdims=True)) / groups.std(-1, keepdims=True)
+    y = scaled.reshape(x.shape) * gamma + 1
+    return y / (1 + np.exp(-y))
+
+
 def channel_norm(x, axes):
     return (x - x.mean(axes, keepdims=True)) / x.std(axes, keepdims=True)
 
@@ -60,6 +67,7 @@ BLOCKS = {
     "layer norm": (layer_norm, [(7, 43, 771), (771,)], 1),
     "layer norm gradient": (layer_norm_grad, [(1003, 300), (1003, 300), (300,)], 1),
     "group norm": (group_norm, [(3, 20, 19, 21)], 1),
+    "group norm with a value read twice": (group_norm_silu, [(3, 128, 31, 31), (128, 1, 1)], 1),
     "batch norm, channels first": (lambda x: channel_norm(x, (0, 2)), [(9, 20, 500)], 1),
     "batch norm, channels last": (lambda x: channel_norm(x, (0, 1)), [(9, 500, 20)], 2),
     "rotary embedding": (rotate, [(3, 50, 64), (50, 64)], 1),

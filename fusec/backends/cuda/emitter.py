@@ -260,7 +260,7 @@ def emit_kernel(kernel: loop.Kernel) -> Source:
     writer = _Writer(ENTRY, [I64] * (2 if kernel.tabled else count), kernel.index_bits)
     words, first = _look_up_call(writer, count) if kernel.tabled else (writer.parameters, None)
     writer.values.update(zip(buffers, words, strict=False))
-    writer.unchanging = set(buffers) - written_buffers(kernel)
+    writer.unchanging.update(set(buffers) - written_buffers(kernel))
     for size, word in zip(kernel.sizes, words[len(buffers) :], strict=True):
         writer.bind(size.text, word, is_counter=False)
     writer.bind(kernel.grid[0][0].text, "cuda.blockIdx.x" + (f" - {first}" if first else ""))

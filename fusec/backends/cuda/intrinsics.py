@@ -22,18 +22,29 @@ def _lanes(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
     return [builder.extract_element(value, I32(n)) for n in range(count)] if count > 1 else [value]
 
 
+def _joined(builder: ir.IRBuilder, values: list[ir.Value]) -> ir.Value:
+    if len(values) == 1:
+        return values[0]
+    whole = ir.Constant(ir.VectorType(values[0].type, len(values)), None)
+    for position, value in enumerate(values):
+        whole = builder.insert_element(whole, value, I32(position))
+    return whole
+
+
 class _Access:
+    """Small elements move as whole words, since NVVM splits a vector of more than four."""
+
     def __init__(
         self, builder: ir.IRBuilder, primitive: Primitive, address: ir.Value, index: ir.Value
     ) -> None:
         self.builder = builder
         self.primitive = primitive
         self.element = I8 if primitive.dtype is BOOL else element_type(primitive.dtype)
-        self.type = with_lanes(self.element, primitive.lanes)
-        self.bytes = primitive.dtype.numpy.itemsize * primitive.lanes
-        # NVVM splits a vector of 8 small elements, but keeps one of 4 words whole.
-        is_packed = primitive.dtype.bits < 32 and self.bytes >= 8
-        self.moved = ir.VectorType(I32, self.bytes // 4) if is_packed else self.type
+        item = primitive.dtype.numpy.itemsize
+        self.bytes = item * primitive.lanes
+        self.per_word = min(max(4 // item, 1), primitive.lanes)
+        self.word = ir.IntType(8 * item * self.per_word)
+        self.moved = with_lanes(self.word, primitive.lanes // self.per_word)
         start = builder.inttoptr(address, self.element.as_pointer(_GLOBAL_MEMORY))
         first = builder.gep(start, [builder.sext(index, I64)], inbounds=True)
         self.pointer = builder.bitcast(first, self.moved.as_pointer(_GLOBAL_MEMORY))
@@ -44,44 +55,51 @@ class _Access:
             loaded.set_metadata("invariant.load", self.builder.module.add_metadata([]))
         return loaded
 
+    def _load_if(self, condition: ir.Value) -> ir.Value:
+        builder, skipped = self.builder, self.builder.block
+        with builder.if_then(condition):
+            loaded, taken = self._load(), builder.block
+        whole = builder.phi(self.moved)
+        whole.add_incoming(loaded, taken)
+        whole.add_incoming(ir.Constant(self.moved, None), skipped)
+        return whole
+
     def load(self, condition: ir.Value | None = None) -> list[ir.Value]:
-        builder = self.builder
-        if condition is None:
-            whole = self._load()
-        else:
-            skipped = builder.block
-            with builder.if_then(condition):
-                loaded, taken = self._load(), builder.block
-            whole = builder.phi(self.moved)
-            whole.add_incoming(loaded, taken)
-            whole.add_incoming(ir.Constant(self.moved, None), skipped)
-        values = _lanes(builder, builder.bitcast(whole, self.type))
-        is_bool = self.primitive.dtype is BOOL
-        return [builder.icmp_unsigned("!=", x, I8(0)) for x in values] if is_bool else values
+        builder, bits = self.builder, self.word.width // self.per_word
+        words = _lanes(builder, self._load() if condition is None else self._load_if(condition))
+        fields = (
+            builder.trunc(builder.lshr(word, self.word(start)), ir.IntType(bits))
+            for word in words
+            for start in range(0, self.word.width, bits)
+        )
+        if self.primitive.dtype is BOOL:
+            return [builder.icmp_unsigned("!=", field, I8(0)) for field in fields]
+        return [builder.bitcast(field, self.element) for field in fields]
 
     def store(self, operands: list[ir.Value]) -> None:
         builder, lanes = self.builder, self.primitive.lanes
         values, conditions = operands[:lanes], operands[lanes:]
         if self.primitive.dtype is BOOL:
             values = [builder.zext(value, I8) for value in values]
-        whole = values[0] if lanes == 1 else ir.Constant(self.type, None)
-        for position, value in enumerate(values if lanes > 1 else ()):
-            whole = builder.insert_element(whole, value, I64(position))
+        words = [
+            builder.bitcast(_joined(builder, values[start : start + self.per_word]), self.word)
+            for start in range(0, lanes, self.per_word)
+        ]
         if conditions:
-            self._store_if(whole, *conditions)
+            self._store_if(words, *conditions)
         else:
-            builder.store(builder.bitcast(whole, self.moved), self.pointer, align=self.bytes)
+            builder.store(_joined(builder, words), self.pointer, align=self.bytes)
 
-    def _store_if(self, whole: ir.Value, condition: ir.Value) -> None:
-        """One predicated instruction. LLVM would move loads into a branch, and so make them late."""
-        builder, bits, count = self.builder, min(8 * self.bytes, 32), max(self.bytes // 4, 1)
-        packed = builder.bitcast(whole, with_lanes(ir.IntType(bits), count))
-        words = [builder.zext(x, ir.IntType(max(bits, 16))) for x in _lanes(builder, packed)]
+    def _store_if(self, words: list[ir.Value], condition: ir.Value) -> None:
+        """One predicated instruction. LLVM would sink loads into a branch, making them late."""
+        builder, bits, count = self.builder, self.word.width, len(words)
+        words = [builder.zext(word, ir.IntType(max(bits, 16))) for word in words]
         operands = [builder.zext(condition, I32), builder.ptrtoint(self.pointer, I64), *words]
         form = f"v{count}.b{bits}" if count > 1 else f"b{bits}"
         data = ", ".join(f"${2 + n}" for n in range(count))
         text = f"{{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.global.{form} [$1], {{{data}}}; }}"
-        constraints = ",".join(["r", "l", *("r" if bits == 32 else "h") * count, "~{memory}"])
+        registers = {64: "l", 32: "r"}.get(bits, "h") * count
+        constraints = ",".join(["r", "l", *registers, "~{memory}"])
         signature = ir.FunctionType(VOID, [operand.type for operand in operands])
         builder.asm(signature, text, constraints, operands, side_effect=True)
 

@@ -99,7 +99,7 @@ class FunctionWriter:
         if offset := index.terms.get((), 0):
             return f"{self.index(index - offset)} {'+' if offset > 0 else '-'} {abs(offset)}"
         text = ""
-        for monomial, scale in sorted(index.terms.items(), key=lambda term: term[1] < 0):
+        for monomial, scale in sorted(index.terms.items(), key=lambda t: (t[1] < 0, t[0])):
             factors = [str(abs(scale))] * (abs(scale) != 1) + [*map(self._factor, monomial)]
             text += (" - " if scale < 0 else " + ") + " * ".join(factors)
         return text.removeprefix(" + ").strip()

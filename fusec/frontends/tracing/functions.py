@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import BOOL, I64
+from fusec.dialects.dtypes import BF16, BOOL, F32, I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
@@ -66,6 +66,8 @@ def clip(
         ew.Minimum: max if a_max is None else a_max,
     }
     dtype = common_type(as_array(a), *(limit for limit in limits.values() if limit is not None))
+    if dtype is BF16 and all(limit is not None for limit in limits.values()):
+        dtype = F32  # ml_dtypes has a maximum and a minimum, but no clip.
     x = as_tensor(a, dtype)
     for op_class, limit in limits.items():
         if weak_type(limit) is int and dtype.is_integer:

@@ -5,7 +5,7 @@ takes vectors along the row. In a *columnar* kernel neighbours take neighbouring
 The choice depends on shapes alone, never on the device, so results repeat bit for bit.
 """
 
-from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
@@ -84,6 +84,24 @@ def splits_evenly(nest: loop.Nest, width: int, sizes: KernelSizes) -> bool:
     return sizes.divides(width, extent) and sizes.divides(width, stop)
 
 
+def resident_elements(nests: Sequence[loop.Nest], grid: Collection[str]) -> int:
+    """How much of a row a thread has registers for, given how many rows are alive at once."""
+
+    def rows(nest: loop.Nest, kind: type[loop.Access]) -> set[SSAValue]:
+        inner, ops = inner_loops(nest, grid), nest.body.ops
+        return {op.buffer for op in ops if isinstance(op, kind) and names(op.at) & inner.keys()}
+
+    loads, stores, totals = (
+        [rows(nest, kind) for nest in nests] for kind in (loop.Load, loop.Store, loop.Reduce)
+    )
+    words = 1
+    for now in range(len(nests)):
+        kept = set().union(*loads[: now + 1], *stores[:now]) & set().union(*loads[now + 1 :])
+        for live in (kept.union(each, *totals) for each in (loads[now], stores[now])):
+            words = max(words, sum(-(-item_bytes(row) // 4) for row in live))
+    return max(min(RESIDENT_ELEMENTS, RESIDENT_WORDS // words), 1)
+
+
 class _Chooser:
     def __init__(self, kernel: loop.Kernel, sizes: KernelSizes, widest: int) -> None:
         self.kernel = kernel
@@ -130,23 +148,6 @@ class _Chooser:
             count *= 2
         return count
 
-    def _resident(self) -> int:
-        """The vectors of a row that registers hold, beside the other rows that must be kept."""
-        touched = [self._rows_of(nest) for nest in self.long_nests]
-        uses = Counter(buffer for each in touched for buffer in each)
-        kept = {b: size for each in touched for b, size in each.items() if uses[b] > 1}
-        words = max(sum((kept | each).values()) for each in touched)
-        return max(min(RESIDENT_ELEMENTS, RESIDENT_WORDS // max(words, 1)) // self.width, 1)
-
-    def _rows_of(self, nest: loop.Nest) -> dict[SSAValue, int]:
-        """The buffers of which it touches whole rows, and the words that an element takes."""
-        inner = inner_loops(nest, self.grid)
-        return {
-            op.buffer: -(-item_bytes(op.buffer) // 4)
-            for op in nest.body.ops
-            if isinstance(op, loop.Access) and not names(op.at).isdisjoint(inner)
-        }
-
     def _column_group(self, length: Index, resident: int) -> int:
         points = product(self.grid.values())
         is_plenty = self.sizes.seems_at_least(points, PLENTY_OF_THREADS * self.width)
@@ -162,7 +163,7 @@ class _Chooser:
         return self._power_of_two(length, each, most)
 
     def _row_group(self, length: Index, resident: int) -> int:
-        """A symbolic length that need not fit registers is asked little, and so seldom recompiles."""
+        """Little is asked of a symbolic length that need not fit registers, to recompile less."""
         if names(length) and not self.keeps_rows:
             return WARP if self.sizes.at_most(length, WARP * RESIDENT_ELEMENTS * 2) else THREADS
         if self.sizes.at_most(length, LONGEST_PRIVATE_ROW):
@@ -178,7 +179,9 @@ class _Chooser:
         if not self.long_nests:
             copies = copies_in_flight(self.main, self.width) if self.grid else 1
             return BlockShape(THREADS, 1, True, self.width, copies, True, 0)
-        resident = self._resident() if self.keeps_rows else MOST_COPIES
+        resident = MOST_COPIES
+        if self.keeps_rows:
+            resident = max(resident_elements(self.long_nests, self.grid) // self.width, 1)
         choose = self._column_group if self.is_columnar else self._row_group
         group = choose(product(self.inner.values()), resident)
         along = 1 if self.is_columnar else self.width

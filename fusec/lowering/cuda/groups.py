@@ -1,12 +1,15 @@
-"""Reductions and scans among the threads that share a point: by shuffles within a warp, and
-through shared memory between warps. The order is fixed, and all members get the same bits.
+"""Reductions and scans among the threads that share a point.
+
+Values pass by shuffles within a warp, and through shared memory between warps. The order is fixed,
+and all members get the same bits.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, SSAValue
 
 from fusec.dialects import loop, simt
 from fusec.dialects.dtypes import I32, DType
@@ -16,6 +19,9 @@ from fusec.dialects.scalar import Scalar
 from fusec.lowering.cuda.block_shape import BlockShape
 from fusec.lowering.cuda.thread_code import ThreadCode, open_conditions
 
+EXCHANGE_BYTES = 4096
+"""The shared memory for each of the four types of word."""
+
 
 def pairwise(values: Sequence[Scalar], reducer: Reducer) -> Scalar:
     if len(values) == 1:
@@ -24,8 +30,12 @@ def pairwise(values: Sequence[Scalar], reducer: Reducer) -> Scalar:
     return reducer.combine(pairwise(values[:half], reducer), pairwise(values[half:], reducer))
 
 
+def _as_word(value: Scalar) -> Scalar:
+    return value.cast(I32) if value.dtype.bits < 32 else value
+
+
 def _shuffled(value: Scalar, source: Index) -> Scalar:
-    word = value.cast(I32) if value.dtype.bits < 32 else value
+    word = _as_word(value)
     op = value.builder.insert(simt.Shuffle.make([word.value], [word.value.type], at=source))
     return value.builder.wrap(op.result, word.dtype).cast(value.dtype)
 
@@ -41,6 +51,8 @@ class Group:
         """From one member to the next, in threads."""
         self.in_warp = min(max(simt.WARP // self.stride, 1), size)
         self.warps = size // self.in_warp
+        self._buffers: dict[Attribute, list[SSAValue]] = defaultdict(list)
+        self._taken: Counter[Attribute] = Counter()
         slow, fast = (size, groups) if self.shape.is_columnar else (groups, size)
         high = 0 if slow == 1 else thread // fast
         low = thread - high * fast
@@ -60,16 +72,37 @@ class Group:
     ) -> list[list[Scalar]]:
         """For each value, what the member at `place` in each warp has."""
         groups, scalars = self.shape.groups, code.scalars
-        buffers = [self.new_shared(self.warps * groups, value.dtype) for value in values]
         when = open_conditions(self.place - place if place else -self.place)
-        for value, buffer in zip(values, buffers, strict=True):
-            code.store([value.value], [(buffer, self.warp * groups + self.number, when)])
+        posted: list[tuple[SSAValue, DType]] = []
+        for value in values:
+            word = _as_word(value)
+            if (buffer := self._free_buffer(word.dtype)) is None:
+                break
+            code.store([word.value], [(buffer, self.warp * groups + self.number, when)])
+            posted.append((buffer, value.dtype))
         scalars.insert(simt.Barrier.make())
         places = [warp * groups + self.number for warp in range(self.warps)]
-        return [
-            [scalars.wrap(code.load([(buffer, at, ())])[0], value.dtype) for at in places]
-            for value, buffer in zip(values, buffers, strict=True)
+        found = [
+            [scalars.wrap(code.load([(buffer, at, ())])[0]).cast(dtype) for at in places]
+            for buffer, dtype in posted
         ]
+        code.forget({buffer for buffer, _ in posted}, but={})
+        if len(posted) == len(values):
+            return found
+        scalars.insert(simt.Barrier.make())
+        self._taken.clear()
+        return found + self._by_warp(code, values[len(posted) :], place)
+
+    def _free_buffer(self, dtype: DType) -> SSAValue | None:
+        """None if the type's room is used up, until all threads have read what is in it."""
+        size, kind = self.warps * self.shape.groups, dtype.scalar_type
+        buffers, taken = self._buffers[kind], self._taken[kind]
+        if (taken + 1) * size * dtype.bits // 8 > EXCHANGE_BYTES:
+            return None
+        if taken == len(buffers):
+            buffers.append(self.new_shared(size, dtype))
+        self._taken[kind] += 1
+        return buffers[taken]
 
     def reduce(self, code: ThreadCode, terms: Sequence[tuple[Scalar, Reducer]]) -> list[Scalar]:
         totals = []

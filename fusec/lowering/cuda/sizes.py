@@ -17,7 +17,6 @@ from fusec.dialects.index import (
     product,
     substitute,
     terms,
-    variable,
 )
 from fusec.dialects.op import Op
 
@@ -75,20 +74,17 @@ class KernelSizes:
             divided = {side for e in used for call in calls(e) for side in (call.left, call.right)}
             bounds += [product(extent for name, extent in nest.loops if name != nest.part)]
             bounds += [_magnitude(each, extents) for each in sorted(used | divided, key=str)]
-        return all(
-            self.at_most(bound, LARGEST_NARROW_INDEX) and self.at_most(-bound, LARGEST_NARROW_INDEX)
-            for bound in dict.fromkeys(bounds)
-        )
+        return all(self.at_most(bound, LARGEST_NARROW_INDEX) for bound in dict.fromkeys(bounds))
 
 
 def _magnitude(index: Index, extents: Mapping[str, Index]) -> Index:
     """A bound on the absolute value, in terms of sizes."""
 
     def of_factor(factor: str) -> Index:
-        if not isinstance(factor, Call):
-            return extents.get(factor, variable(factor))
         if (whole := Expr({(factor,): 1})).names.isdisjoint(extents):
             return maximum(whole, -whole)
+        if not isinstance(factor, Call):
+            return extents[factor]
         left = _magnitude(factor.left, extents)
         if factor.function == "floordiv" and names(factor.right).isdisjoint(extents):
             return left // factor.right + 1

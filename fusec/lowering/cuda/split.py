@@ -6,8 +6,7 @@ A reduction that too few blocks would share leaves partial results, which anothe
 in a fixed order.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -18,6 +17,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host, loop, simt
 from fusec.dialects.dtypes import DType
+from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, immediate_arguments
 from fusec.dialects.index import (
     Index,
@@ -32,6 +32,7 @@ from fusec.dialects.index import (
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.calls import call_to, kernels, launches, size_arguments, temporary
+from fusec.lowering.cuda.block_shape import MOST_THREADS, resident_elements
 from fusec.lowering.cuda.nests import (
     combined_loops,
     combining_ops,
@@ -49,10 +50,9 @@ QUICK_BLOCK = 1 << 15
 LEAST_PER_PART = 1 << 13
 BAND = 32
 """The columns that a block takes, roughly."""
-LONGEST_CARRIED_ROW = 8192
-"""A row's column totals stay in registers while its threads go on to further rows."""
 MOST_CARRIED_ROWS = 32
-"""They are added one by one, so more would be less accurate than a pairwise sum."""
+"""Column totals stay in registers for this many rows, which are added one by one. With more they
+would be less accurate than a pairwise sum."""
 
 Extents = dict[str, Index]
 
@@ -119,14 +119,14 @@ class _Splitter:
     def _crosses(self, nest: loop.Nest) -> bool:
         return not combined_loops(nest, self.grid).isdisjoint(self.grid)
 
-    def _load(self, nest: loop.Nest, grid: Extents) -> tuple[Index, Index]:
+    def _blocks_and_share(self, nest: loop.Nest, grid: Extents) -> tuple[Index, Index]:
         """About how many blocks the nest would have, and how many elements each."""
         band = minimum(list(grid.values())[-1], BAND) if grid and is_columnar(nest, grid) else 1
         inner = product(inner_loops(nest, grid).values())
         return ceildiv(product(grid.values()), band), inner * band
 
     def _fills_device(self, nest: loop.Nest, grid: Extents) -> bool:
-        blocks, each = self._load(nest, grid)
+        blocks, each = self._blocks_and_share(nest, grid)
         return self.sizes.at_most(each, QUICK_BLOCK) or self.sizes.at_least(blocks, FEWEST_BLOCKS)
 
     def _fits(self, nest: loop.Nest, main: loop.Nest) -> bool:
@@ -134,11 +134,12 @@ class _Splitter:
         inner, combined = inner_loops(nest, self.grid), combined_loops(nest, self.grid)
         if not combined or (inner and inner.keys() <= combined):
             return True
+        longest = MOST_THREADS * resident_elements(self.kernel.nests(), self.grid)
         return (
             bool(inner)
             and combined == self.grid.keys()
             and not is_columnar(main, self.grid)
-            and self.sizes.at_most(product(inner.values()), LONGEST_CARRIED_ROW)
+            and self.sizes.at_most(product(inner.values()), longest)
         )
 
     def _leave_partials_by_point(self, nest: loop.Nest, piece: _Piece) -> loop.Nest:
@@ -169,7 +170,7 @@ class _Splitter:
         if setups or not combined or self._fills_device(nest, grid):
             self.pieces.append(_Piece(grid, [*setups, nest]))
             return
-        blocks, each = self._load(nest, grid)
+        blocks, each = self._blocks_and_share(nest, grid)
         nest.parts = minimum(ceildiv(each, LEAST_PER_PART), ceildiv(WANTED_BLOCKS, blocks))
         nest.part = variable("p.1")
         nest.loops = ((nest.part, nest.parts), *nest.loops)
@@ -223,7 +224,12 @@ class _Splitter:
         return kernel, call_to(kernel, operands, self.given)
 
 
-def _use_immediates(kernel: loop.Kernel, call: host.Call, immediates: set[SSAValue]) -> None:
+def _is_plain(kernel: loop.Kernel) -> bool:
+    is_scheduled = (kernel.work, kernel.parts, kernel.threads) != (None, None, None)
+    return not is_scheduled and not any(nest.stops or nest.parts != 1 for nest in kernel.nests())
+
+
+def _use_immediates(kernel: loop.Kernel, call: host.Call, immediates: Collection[SSAValue]) -> None:
     for buffer, operand in zip(kernel.body.args, call.operands, strict=True):
         for load in [use.operation for use in buffer.uses] if operand in immediates else ():
             Rewriter.replace_op(load, simt.Immediate.make([buffer], load.result_types))
@@ -239,18 +245,21 @@ class CudaSplit(ModulePass):
         by_symbol = kernels(op)
         for function, launch in launches(op):
             sizes, immediates = Sizes(function), set(immediate_arguments(function))
-            waves: dict[int, host.Launch] = defaultdict(
-                lambda at=launch.location: host.Launch.make(location=at)
-            )
+            waves: list[host.Launch] = []
             for call in launch.calls:
-                kernel = by_symbol.pop(call.kernel)
+                kernel = by_symbol.pop(call.kernel, None)
+                if kernel is None or not _is_plain(kernel):
+                    cause = f"{self.name} needs kernels as lower-to-loops makes them"
+                    raise FusecError(cause, call.location)
                 _use_immediates(kernel, call, immediates)
                 splitter = _Splitter(kernel, call, sizes)
                 for number, piece in enumerate(splitter.split()):
                     symbol = f"{kernel.symbol}_{number}" if number else kernel.symbol
                     built, built_call = splitter.build(piece, symbol)
                     Rewriter.insert_op(built, InsertPoint.before(kernel))
+                    if number == len(waves):
+                        waves.append(host.Launch.make(location=launch.location))
                     waves[number].body.add_op(built_call)
                 Rewriter.insert_op(splitter.allocations, InsertPoint.before(launch))
                 Rewriter.erase_op(kernel)
-            Rewriter.replace_op(launch, list(waves.values()))
+            Rewriter.replace_op(launch, waves)

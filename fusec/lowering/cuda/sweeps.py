@@ -43,6 +43,11 @@ class Sweep:
     def count(self) -> Index:
         return product(self._counts.values())
 
+    @property
+    def has_tail(self) -> bool:
+        """A symbolic length has one in any case, so that one kernel serves every length."""
+        return self.width > 1 and len(self.extents) == 1 and self.tail().count != 0
+
     def tail(self) -> "Sweep":
         """What whole vectors leave of a single loop."""
         ((name, extent),) = self.extents.items()

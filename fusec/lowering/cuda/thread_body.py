@@ -15,7 +15,7 @@ from fusec.lowering.cuda.thread_code import Element, ThreadCode, open_conditions
 from fusec.lowering.register import Register
 from fusec.lowering.totals import Total
 
-Target = tuple[loop.Access, Index]
+Target = tuple[loop.Combining, Index]
 """An op that combines values, and the address that it combines them at."""
 
 
@@ -32,7 +32,7 @@ class ThreadBody:
         self.terms: dict[Target, list[Scalar]] = defaultdict(list)
         """What is to be reduced."""
         self.stored: dict[Element, SSAValue] = {}
-        self._flags: dict[Target, list[Scalar]] = defaultdict(list)
+        self._flags: dict[tuple[loop.Flag, Index], list[Scalar]] = defaultdict(list)
         self._stores: list[tuple[list[SSAValue], list[Element]]] = []
 
     def emit(self, sites: Sequence[Site], writer: Conditions = ()) -> None:

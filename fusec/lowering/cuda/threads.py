@@ -15,10 +15,17 @@ from fusec.dialects.index import substitute
 from fusec.lowering.calls import kernels, launches, size_arguments, temporary
 from fusec.lowering.cuda.block_shape import WIDEST_ACCESS
 from fusec.lowering.cuda.mapping import ThreadMapper
+from fusec.lowering.cuda.nests import combined_loops, inner_loops
 from fusec.lowering.cuda.sizes import KernelSizes
 
 MOST_PARAMETERS = 480
 """A kernel's parameters may take 4 KiB. More go in a table."""
+
+
+def _is_split(nest: loop.Nest, kernel: loop.Kernel) -> bool:
+    grid = loop.by_name(kernel.grid)
+    allowed = [set(), set(inner_loops(nest, grid)), set(grid if kernel.parts is not None else ())]
+    return combined_loops(nest, grid) in allowed
 
 
 def _move_to_memory(local: loop.Local, kernel: loop.Kernel, calls: list[host.Call]) -> None:
@@ -54,11 +61,13 @@ class CudaMapThreads(ModulePass):
         for symbol, kernel in kernels(op).items():
             if kernel.threads is not None or symbol not in uses:
                 continue
+            if kernel.work is not None or not all(_is_split(n, kernel) for n in kernel.nests()):
+                raise FusecError(f"{self.name} needs cuda-split to run first", kernel.location)
             parameters = len(kernel.body.args) + len(kernel.sizes)
             kernel.tabled = symbol in repeated or parameters > MOST_PARAMETERS
             given = [(sizes, size_arguments(kernel, call)) for sizes, call in uses[symbol]]
             known = KernelSizes([*map(str, kernel.sizes)], given)
             mapper = ThreadMapper(kernel, known, self.alignment)
             mapper.run()
-            for local in mapper.scratch:
+            for local in mapper.locals.scratch:
                 _move_to_memory(local, kernel, [call for _, call in uses[symbol]])

@@ -158,7 +158,7 @@ class _Torch(Library):
         if array.is_neg() or array.layout is not self.torch.strided:
             raise FusecError("a sparse or lazily negated tensor is not supported")
         layout = self._layout(array.shape, array.stride(), array.dtype, array.get_device())
-        return DeviceArray(layout, array.data_ptr(), array)
+        return tuple.__new__(DeviceArray, (layout, array.data_ptr(), array, None))  # It is quicker.
 
     def stream(self, array: DeviceArray) -> int:
         # The public current_stream() takes longer than a launch.
@@ -204,9 +204,9 @@ def _library(kind: type[Library]) -> Library:
 
 
 def describe(array: Any) -> DeviceArray:
-    if type(array) is DeviceArray:
-        return array
     if (library := libraries.get(type(array))) is None:
+        if type(array) is DeviceArray:
+            return array
         library = ANY_LIBRARY
         if _is_instance(array, "torch", "Tensor"):
             library = _library(_Torch)

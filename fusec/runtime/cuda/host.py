@@ -1,6 +1,7 @@
 """Arrays and numbers on the host, as arguments and results of a program on a GPU."""
 
-from typing import Any
+import struct
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +18,27 @@ def _dense(array: Array) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=not is_dense)
 
 
+class Staged(NamedTuple):
+    given: Any
+    dense: Any
+    """What the device gets a copy of."""
+
+
+_FLOAT, _AS_INTEGER = struct.Struct("d"), struct.Struct("q")
+_FLOAT_LAYOUT = layout_of((), np.dtype(float), (), None, HOST, False)
+
+
 def stage(value: Any) -> DeviceArray:
-    """The layout is that of the copy that the device will get. A scalar's address is its bits."""
+    """The layout is that of the dense copy. A scalar's address is its bits."""
+    if type(value) is float:
+        (bits,) = _AS_INTEGER.unpack(_FLOAT.pack(value))
+        return DeviceArray(_FLOAT_LAYOUT, bits, None)
     array = np.asarray(value)
     dense = _dense(array)
-    layout = layout_of(dense.shape, dense.dtype, dense.strides, None, HOST, array.flags.writeable)
+    is_writeable = array is value and array.flags.writeable
+    layout = layout_of(dense.shape, dense.dtype, dense.strides, None, HOST, is_writeable)
     bits = 0 if array.ndim else int.from_bytes(dense.tobytes()[:8], "little", signed=True)
-    return DeviceArray(layout, bits, (array, dense))
+    return DeviceArray(layout, bits, Staged(array, dense))
 
 
 def upload(device: Device, address: int, array: Array, stream: int) -> None:
@@ -46,7 +61,7 @@ def to_device(array: Array) -> Any:
     layout = layout_of(given.shape, given.dtype, given.strides, ANY_LIBRARY, ordinal)
     with (device := devices.device(ordinal)):
         copy, address = ANY_LIBRARY.empty(staged, layout, DEFAULT_STREAM)
-        upload(device, address, staged.owner[1], DEFAULT_STREAM)
+        upload(device, address, staged.owner.dense, DEFAULT_STREAM)
     return copy
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from fusec.dialects.dtypes import Array
-from fusec.runtime.arguments import byte_span
+from fusec.runtime.arguments import byte_span, overlaps_itself
 from fusec.runtime.cuda.arrays import DeviceArray
 
 _MOST_WORK = 100_000
@@ -16,7 +16,7 @@ def _geometry(argument: DeviceArray) -> Array:
     """An array at the same addresses, for NumPy to compare. One on a device must never be read."""
     layout = argument.layout
     if layout.library is None:
-        return np.asarray(argument.owner[0])
+        return np.asarray(argument.owner.given)
     interface = {"version": 3, "shape": layout.shape, "strides": layout.strides}
     interface |= {"typestr": f"|V{layout.dtype.itemsize}", "data": (argument.address, True)}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
@@ -24,7 +24,7 @@ def _geometry(argument: DeviceArray) -> Array:
 
 def _share_memory(first: DeviceArray, second: DeviceArray) -> bool:
     try:
-        return np.shares_memory(_geometry(first), _geometry(second), _MOST_WORK)
+        return np.shares_memory(_geometry(first), _geometry(second), _MOST_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
@@ -32,9 +32,11 @@ def _share_memory(first: DeviceArray, second: DeviceArray) -> bool:
 def has_overlap(arguments: Sequence[DeviceArray], written: Collection[int]) -> bool:
     spans = []
     for position, (layout, address, owner, _) in enumerate(arguments):
-        if layout.nbytes:
-            low, high = byte_span(layout if layout.library else owner[0])
-            first = address if layout.library else owner[0].ctypes.data
+        if layout.nbytes and owner is not None:
+            if not layout.library and position in written and overlaps_itself(owner.given):
+                return True
+            low, high = byte_span(layout if layout.library else owner.given)
+            first = address if layout.library else owner.given.ctypes.data
             spans.append((first + low, first + high, position))
     reaching: list[tuple[int, int]] = []
     for low, high, position in sorted(spans):

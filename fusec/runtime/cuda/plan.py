@@ -12,7 +12,6 @@ from fusec.dialects.index import evaluate
 from fusec.runtime.arena import Storage, storage_of
 from fusec.runtime.cuda import devices, host
 from fusec.runtime.cuda.arrays import ANY_LIBRARY, DeviceArray, Layout, Library, layout_of
-from fusec.runtime.cuda.device import DEFAULT_STREAM
 from fusec.runtime.cuda.overlap import has_overlap
 from fusec.runtime.cuda.program import CudaProgram
 from fusec.runtime.cuda.steps import Steps
@@ -40,8 +39,6 @@ class Plan:
         is_uniform = self.library is not ANY_LIBRARY and len(set(on_device.values())) == 1
         self.followers = {} if is_uniform else on_device
         """The arguments that may be in use on other streams."""
-        by_value = {argument.index for argument in immediate_arguments(function)}
-        self.uploads = [n for n in range(len(layouts)) if n not in on_device and n not in by_value]
         self.written = frozenset(program.written_arguments)
         self.written_by_library: dict[Library, list[int]] = defaultdict(list)
         for position in sorted(self.written & on_device.keys()):
@@ -52,7 +49,14 @@ class Plan:
         def on_this_device(storage: Storage) -> Layout:
             return layout_of(*storage, self.library, ordinal)
 
-        self.copies = [on_this_device(((layouts[n].nbytes,), _BYTE, (1,))) for n in self.uploads]
+        by_value = {argument.index for argument in immediate_arguments(function)}
+        self.uploads = {
+            position: on_this_device(((layout.nbytes,), _BYTE, (1,)))
+            for position, layout in enumerate(layouts)
+            if position not in on_device and position not in by_value
+        }
+        self.is_plain = is_uniform and not self.uploads
+        self.new_result = self.library.empty if on_device else self.library.scratch
         results = return_op(function).operands
         self.results = [on_this_device(storage_of(result, size)) for result in results]
         with self.device:
@@ -68,39 +72,51 @@ class Plan:
         return False
 
     def run(self, arguments: Sequence[DeviceArray]) -> list[Any]:
-        device, library = self.device, self.library
-        if self.leader is None:
-            like, stream, make = _NO_ARRAY, DEFAULT_STREAM, library.scratch
-        else:
-            like, make = arguments[self.leader], library.empty
-            stream = library.stream(like)
-        others = {each.stream(arguments[n]) for n, each in self.followers.items()} - {stream}
+        like = _NO_ARRAY if self.leader is None else arguments[self.leader]
+        stream = self.library.stream(like)
         words = [argument.address for argument in arguments]
-        with device:
-            for other in others:
-                device.order(other, stream)
-            kept, results = [], []
-            for position, layout in zip(self.uploads, self.copies, strict=True):
-                memory, words[position] = library.scratch(like, layout, stream)
-                host.upload(device, words[position], arguments[position].owner[1], stream)
-                kept.append(memory)
-            for layout in self.results:
-                result, address = make(like, layout, stream)
-                results.append(result)
-                words.append(address)
-            if self.steps.offsets:
-                memory, address = library.scratch(like, self.scratch, stream)
-                kept.append(memory)
-                words += [address + offset for offset in self.steps.offsets]
-            self.steps.queue(words, stream)
-            for other in others:
-                device.order(stream, other)
-            for owner, positions in self.written_by_library.items():
-                owner.note_written([arguments[position].owner for position in positions])
-            for position in self.written.intersection(self.uploads):
-                layout, _, (array, _), _ = arguments[position]
-                array[...] = host.download(device, words[position], layout, stream)
-            if self.leader is None:
-                places = zip(words[len(arguments) :], self.results, strict=False)
-                return [host.download(device, at, layout, stream) for at, layout in places]
+        with self.device:
+            if self.is_plain:
+                return self._queue(arguments, words, like, stream)
+            streams = {each.stream(arguments[n]) for n, each in self.followers.items()}
+            for other in streams - {stream}:
+                self.device.order(other, stream)
+            results = self._queue_with_copies(arguments, words, like, stream)
+            for other in streams - {stream}:
+                self.device.order(stream, other)
+            return results
+
+    def _queue(
+        self, arguments: Sequence[DeviceArray], words: list[int], like: DeviceArray, stream: int
+    ) -> list[Any]:
+        """Adds the addresses of the results, and of the temporaries, to `words`."""
+        results = []
+        for layout in self.results:
+            result, address = self.new_result(like, layout, stream)
+            results.append(result)
+            words.append(address)
+        if offsets := self.steps.offsets:
+            # It is released in the stream's order, so it need only live until the work is queued.
+            _scratch, address = self.library.scratch(like, self.scratch, stream)
+            words += [address + offset for offset in offsets]
+        self.steps.queue(words, stream)
+        for library, positions in self.written_by_library.items():
+            library.note_written([arguments[position].owner for position in positions])
         return results
+
+    def _queue_with_copies(
+        self, arguments: Sequence[DeviceArray], words: list[int], like: DeviceArray, stream: int
+    ) -> list[Any]:
+        copies = []
+        for position, layout in self.uploads.items():
+            memory, words[position] = self.library.scratch(like, layout, stream)
+            host.upload(self.device, words[position], arguments[position].owner.dense, stream)
+            copies.append(memory)
+        results = self._queue(arguments, words, like, stream)
+        for position in self.written.intersection(self.uploads):
+            layout, _, owner, _ = arguments[position]
+            owner.given[...] = host.download(self.device, words[position], layout, stream)
+        if self.leader is not None:
+            return results
+        places = zip(words[len(arguments) :], self.results, strict=False)
+        return [host.download(self.device, at, layout, stream) for at, layout in places]

@@ -182,13 +182,13 @@ class Simulator(Device):
         del self._memory[address]
 
     def clear(self, address: int, nbytes: int, stream: int) -> None:
-        self._bytes(address, 0, nbytes)[:] = 0
+        ctypes.memset(address, 0, nbytes)
 
     def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
-        ctypes.memmove(self._bytes(address, 0, nbytes).ctypes.data, host, nbytes)
+        ctypes.memmove(address, host, nbytes)
 
     def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
-        ctypes.memmove(host, self._bytes(address, 0, nbytes).ctypes.data, nbytes)
+        ctypes.memmove(host, address, nbytes)
 
     def synchronize(self) -> None:
         """All work is done as it is queued."""

@@ -35,7 +35,7 @@ Step = Callable[[int], None]
 
 
 class Steps:
-    """A call gives the addresses of arguments and results, then those of `offsets` in its scratch."""
+    """A call gives the addresses of its arguments, its results, and `offsets` in its scratch."""
 
     def __init__(self, program: CudaProgram, size: Callable[[Index], int], device: Device) -> None:
         self.program = program
@@ -68,7 +68,7 @@ class Steps:
         self._words = np.zeros(
             changing + len(groups) + sum(2 + len(c.sizes) for c in calls), np.int64
         )
-        self._fill = partial(struct.Struct(f"{changing}q").pack_into, self._words, 0)
+        self._fill = partial(struct.Struct(f"{changing}q").pack_into, self._words.data, 0)
         self._lock = threading.Lock()
         for op, by_kernel in groups:
             self._add(op, by_kernel)

@@ -1,0 +1,176 @@
+"""The calls to the CUDA driver, and what a user is told when something is missing."""
+
+import ctypes
+import ctypes.util
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from cuda_on_cpu import CompiledOnCpu, stand_in
+from support import EXAMPLES, assert_same, run_python
+
+import fusec
+from fusec.backends.cuda import toolkit
+from fusec.floor import BENCHES
+from fusec.runtime.cuda import driver
+
+SCALE = EXAMPLES / "fill_mul_scale.mlir"
+without_a_driver = pytest.mark.skipif(
+    ctypes.util.find_library("cuda") is not None, reason="this machine has a driver"
+)
+
+
+class MockDriver:
+    """Has NVIDIA's bindings check each call's arguments, then does its work on the CPU."""
+
+    def __init__(self, sources):
+        self.real, self.cpu, self.sources = (
+            toolkit.load("cuda.bindings.driver"),
+            CompiledOnCpu(),
+            sources,
+        )
+        self.contexts, self.calls = [], []
+
+    def __getattr__(self, name):
+        real = getattr(self.real, name)
+        if not name.startswith("cu") or isinstance(real, type):
+            return real
+
+        def call(*arguments):
+            # The arguments are converted before the missing driver is noticed.
+            with pytest.raises(RuntimeError, match=r"driver|libcuda|not found"):
+                real(*arguments)
+            self.calls.append(name)
+            assert self.contexts or name.startswith(("cuDevice", "cuCtx")), "no context"
+            work = getattr(type(self), f"_{name}", lambda *_: None)
+            return self.real.CUresult.CUDA_SUCCESS, work(self, *arguments)
+
+        return call
+
+    def _cuDeviceGet(self, ordinal):
+        return self.real.CUdevice(ordinal)
+
+    def _cuDeviceGetAttribute(self, attribute, device):
+        return 9 if attribute.name.endswith("MAJOR") else 0
+
+    def _cuDevicePrimaryCtxRetain(self, device):
+        return self.real.CUcontext(64)
+
+    def _cuCtxGetCurrent(self):
+        return self.contexts[-1] if self.contexts else self.real.CUcontext(0)
+
+    def _cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+
+    def _cuCtxPopCurrent(self):
+        return self.contexts.pop()
+
+    def _cuModuleLoadData(self, image):
+        return self.real.CUmodule(self.cpu.load(*self.sources[image]))
+
+    def _cuModuleGetFunction(self, module, name):
+        return self.real.CUfunction(int(module))
+
+    def _cuLaunchKernel(self, function, blocks, y, z, threads, j, k, shared, stream, words, extra):
+        assert (y, z, j, k, shared, extra) == (1, 1, 1, 1, 0, 0)
+        self.cpu.launch(int(function), blocks, threads, words, stream)
+
+    def _cuMemPoolCreate(self, properties):
+        return self.real.CUmemoryPool(128)
+
+    def _cuMemAllocFromPoolAsync(self, nbytes, pool, stream):
+        return self.real.CUdeviceptr(self.cpu.allocate(nbytes, stream))
+
+    def _cuMemFreeAsync(self, address, stream):
+        self.cpu.free(address, stream)
+
+    def _cuMemsetD8Async(self, address, value, nbytes, stream):
+        ctypes.memset(address, value, nbytes)
+
+    def _cuMemcpyHtoDAsync(self, *arguments):
+        self.cpu.upload(*arguments)
+
+    def _cuMemcpyDtoHAsync(self, *arguments):
+        self.cpu.download(*arguments)
+
+    def _cuEventCreate(self, flags):
+        return self.real.CUevent(256)
+
+    def _cuEventElapsedTime(self, start, end):
+        return 2.0
+
+
+@without_a_driver
+def test_every_driver_call_is_well_formed(normal, monkeypatch):
+    sources, compile_ = {}, driver.machine_code
+
+    def machine_code(source, threads, capability):
+        image, entry = compile_(source, threads, capability)
+        sources[image] = source, threads
+        return image, entry
+
+    mock = MockDriver(sources)
+    monkeypatch.setattr(driver, "machine_code", machine_code)
+    monkeypatch.setattr(driver, "_api", lambda: mock)
+    stand_in(gpu := driver.Gpu(0), monkeypatch.setattr)
+
+    def lookup(table, rows):
+        return table[rows] + np.float32([1, 2, 4])
+
+    table, rows = normal(5, 3), np.array([4, 0])
+    assert_same(fusec.jit(lookup, target="cuda")(table, rows), lookup(table, rows))
+    assert BENCHES["cuda"].clock(lambda: gpu.order(1, 2)) == 0.002
+    assert mock.contexts == []
+    assert {"cuMemsetD8Async", "cuMemFreeAsync", "cuStreamWaitEvent"} <= set(mock.calls)
+
+
+def command(*words, **environment):
+    words = [sys.executable, "-c", "from fusec.cli.main import main; main()", *map(str, words)]
+    return subprocess.run(words, env=os.environ | environment, capture_output=True, text=True)
+
+
+@without_a_driver
+def test_no_driver():
+    done = command("run", SCALE, "--target", "cuda")
+    assert done.returncode == 1
+    assert done.stderr.strip().endswith(
+        "the CUDA target needs an NVIDIA driver, and none was found"
+    )
+    assert "Traceback" not in done.stderr
+
+
+def test_no_device(monkeypatch):
+    api = toolkit.load("cuda.bindings.driver")
+    monkeypatch.setattr(api, "cuInit", lambda flags: (api.CUresult.CUDA_ERROR_NO_DEVICE,))
+    with pytest.raises(fusec.FusecError, match="needs a GPU"):
+        driver._api.__wrapped__()
+
+
+def test_no_package():
+    script = """
+        import sys
+        sys.modules["numba_cuda"] = None
+        try:
+            fusec.jit(np.negative, target="cuda")(np.ones(3))
+        except fusec.FusecError as error:
+            print(error)
+    """
+    assert "pip install 'fusec[cuda]'" in run_python(script)
+
+
+def test_the_cpu_target_never_imports_cuda():
+    script = """
+        import sys
+        fusec.jit(np.negative)(np.ones(3))
+        print([name for name in sys.modules if name.startswith(("cuda.", "numba.cuda"))])
+    """
+    assert run_python(script).strip() == "[]"
+
+
+def test_the_command_runs_in_numba_s_simulator():
+    done = command(
+        "run", SCALE, "--target", "cuda", "--check", "--size=N=2051", NUMBA_ENABLE_CUDASIM="1"
+    )
+    assert "check passed" in done.stdout, done.stderr
