@@ -12,8 +12,8 @@ from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import AddN, Composite
 from fusec.dialects.nn.activations import Relu, ReluGrad
+from fusec.dialects.nn.channels import BatchNorm, BatchNormGrad, BatchNormParams, PerChannel
 from fusec.dialects.nn.checks import FloatStatus, StatusOp, any_nonfinite
-from fusec.dialects.nn.norms import BatchNorm, BatchNormGrad, BatchNormParams, PerChannel
 from fusec.dialects.op import NUMBER, any_number, param
 from fusec.dialects.tensors import Spec, broadcast_shapes
 

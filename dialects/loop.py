@@ -141,6 +141,7 @@ class Kernel(Scope):
 class Nest(Scope):
     """Perfectly nested `loops`, outermost first.
 
+    Iterations of the `serial` one may touch the same elements, so they run one at a time.
     The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
     A nest that only transposes names the loop that runs across the lanes that it stores, `turned`.
 
@@ -153,6 +154,7 @@ class Nest(Scope):
     vector = optional(NAME)
     unroll = param(NAMES, ())
     turned = optional(NAME)
+    serial = optional(NAME)
     stops = param(PAIRS, ())
     part = param(INDEX, 0)
     parts = param(INDEX, 1)
@@ -258,11 +260,13 @@ class Reduce(Combining):
     """The element becomes the reduction of the first operand over the iterations that name it.
 
     With `resume`, the buffers hold a running total in its wide form, which is added to.
+    The total may be `spread` over that many elements from `at` on, which start as zeros.
     """
 
     name = "loop.reduce"
     arity = range(2, 4)
     resume = param(FLAG, False)
+    spread = param(INTEGER, 1)
 
 
 class Scan(Combining):

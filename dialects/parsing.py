@@ -25,11 +25,21 @@ DIALECTS = {
 }
 
 
+USER_OPS: dict[str, type[Operation]] = {}
+"""The ops that `fusec.extend.register` has added."""
+
+
 def new_context() -> Context:
     context = Context()
     for name, load in (get_all_dialects() | DIALECTS).items():
         context.register_dialect(name, load)
+    load_user_ops(context)
     return context
+
+
+def load_user_ops(context: Context) -> None:
+    for op_class in USER_OPS.values():
+        context.load_op(op_class)
 
 
 class _LocatingParser(Parser):

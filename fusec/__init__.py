@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fusec import nn
+    from fusec import extend, nn
     from fusec.dialects.errors import FusecError
     from fusec.frontends.ir import compile
     from fusec.frontends.jit import jit
     from fusec.nn import barrier
 
-__all__ = ["FusecError", "barrier", "compile", "jit", "nn"]
+__all__ = ["FusecError", "barrier", "compile", "extend", "jit", "nn"]
 
 # Loaded on first use, so that the tools that only rewrite IR never import numba.
 _HOMES = {
@@ -22,8 +22,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return import_module("fusec.nn")
+    if name in ("extend", "nn"):
+        return import_module(f"fusec.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fusec' has no attribute '{name}'")
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)

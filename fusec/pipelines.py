@@ -7,10 +7,12 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from fusec.fusion.batch_norm import FuseBatchNorm
+from fusec.fusion import plugins
+from fusec.fusion.batch_norm import FuseBatchNorm, SplitBatchNorm
 from fusec.fusion.fill_mul import FuseFillMultiply
 from fusec.fusion.float_status import FuseFloatStatus
 from fusec.fusion.policy import GpuPolicy, Policy
+from fusec.fusion.pooling import PoolTotals
 from fusec.fusion.regions import FuseRegions
 from fusec.lowering.cpu.streaming import CpuStream
 from fusec.lowering.cpu.tile import CpuTile
@@ -43,7 +45,8 @@ class Fuse(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
-        return [Simplify(), *named, Decompose(), Simplify(), FuseRegions(self.policy)]
+        general = Decompose(), Simplify(), PoolTotals(), FuseRegions(self.policy)
+        return [Simplify(), *(each() for each in plugins.PASSES), *named, *general]
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,8 @@ class LowerToCuda(Pipeline):
 
 PASSES: tuple[type[ModulePass], ...] = (
     *(Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
-    *(Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, Decompose, FuseRegions),
+    *(Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
+    *(Decompose, PoolTotals, FuseRegions),
     *(LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(CudaSplit, CudaMapThreads),
 )

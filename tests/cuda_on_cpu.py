@@ -80,6 +80,10 @@ def _instructions():
         "i16 @cvt.rn.f16.f32(float %x)": "%h = fptrunc float %x to half \n"
         "%y = bitcast half %h to i16 \n ret i16 %y",
     }
+    for name, kind in (("f32", "float"), ("f64", "double")):
+        found[f"{kind} @selp.{name}(i32 %if, {kind} %a, {kind} %b)"] = (
+            f"%is = icmp ne i32 %if, 0 \n %y = select i1 %is, {kind} %a, {kind} %b \n ret {kind} %y"
+        )
     for bits, count in STORES:
         form = f"v{count}.b{bits}" if count > 1 else f"b{bits}"
         words = [f"i{max(bits, 16)} %w{n}" for n in range(count)]
@@ -147,7 +151,7 @@ def _for_cpu(text):
     text = re.sub(r"^target .*$| ?addrspace\(\d\)|__nv_", "", text, flags=re.M)
     text = re.sub(r'asm +"(\S+) \$0, \$1;", "[^"]*" *', r"@\1", text)
     text = text.replace("addrspacecast", "bitcast").replace("llvm.nvvm.", "gpu.")
-    text = re.sub(r'asm sideeffect ".* (st\.global\S+) .*\}" *(?=\()', r"@\1", text)
+    text = re.sub(r'asm +(?:sideeffect)? *".* (st\.global\S+|selp\S+) .*\}" *(?=\()', r"@\1", text)
     return "\n".join([text, *(f"declare {header}" for header in _instructions())])
 
 
@@ -183,6 +187,10 @@ class CompiledOnCpu(Simulator):
             module = binding.parse_assembly(_entry(library._entry_name, len(source.parameters)))
             for text in (*map(_for_cpu, library.llvm_strs), _library()):
                 module.link_in(binding.parse_assembly(text))
+            # Optimised, so that any promise that numba makes to LLVM and cannot keep has effects.
+            options = binding.create_pipeline_tuning_options(speed_level=1)
+            passes = binding.create_pass_builder(_machine()(), options)
+            passes.getModulePassManager().run(module, passes)
             self.engines[key] = binding.create_mcjit_compiler(module, _machine()())
             self.engines[key].finalize_object()
         return self.engines[key].get_function_address("enter")

@@ -9,6 +9,11 @@ from pathlib import Path
 import numpy as np
 
 import fusec
+from fusec.dialects import host
+from fusec.dialects.index import evaluate
+from fusec.pipelines import LowerToCuda, ScheduleForCpu
+from fusec.runtime.arena import temporaries
+from fusec.runtime.program import Program
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -72,3 +77,42 @@ def record(monkeypatch, owner, name):
     calls, method = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or method(*given))
     return calls
+
+
+def tensors(*arrays):
+    """Copies for torch, with floats in float64."""
+    import torch
+
+    return [torch.from_numpy(np.array(widened(array))) for array in arrays]
+
+
+def gradients(forward, dy, *arrays):
+    """By torch's autograd, in float64."""
+    inputs = [each.requires_grad_() for each in tensors(*arrays)]
+    forward(*inputs).backward(*tensors(dy))
+    return tuple(each.grad.numpy() for each in inputs)
+
+
+LARGEST_SMALL_TEMPORARY = 8192
+
+
+def lowered(jitted, *arguments):
+    """The launches that a call takes on the default target, and its temporaries that are large."""
+    executable = fusec.compile(jitted.ir(*arguments)).executable
+    executable.uses_hints = True
+    inputs = [np.asarray(x) for x in jitted._trace(arguments, {}).inputs(arguments, {})]
+    function, sizes = executable.source_for(inputs)
+    lowering = LowerToCuda() if jitted._target == "cuda" else ScheduleForCpu()
+    Program(function, "profit", lowering)
+    spans = temporaries(function, lambda size: evaluate(size, sizes)).values()
+    launches = sum(isinstance(op, host.Launch) for op in function.body.ops)
+    return launches, sum(span.size > 8 * LARGEST_SMALL_TEMPORARY for span in spans)
+
+
+def check_family(function, arguments, expected, kernels, launches=None):
+    """Jitted and not, against tensors or arrays in float64."""
+    jitted, expected = fusec.jit(function), tuple(map(np.asarray, as_tuple(expected)))
+    assert_close(jitted(*arguments), expected, 4e-6)
+    assert_close(function(*arguments), expected, 4e-6)
+    assert kernels in (None, len(jitted.explain(*arguments).kernels))
+    assert launches is None or lowered(jitted, *arguments)[0] == launches

@@ -22,6 +22,7 @@ EXACT = {
     "relu keeps NaN": lambda x: np.isnan(np.maximum(x, 0)) & np.isnan(np.minimum(0, x)),
     "times a fill": lambda x: x * np.full_like(x, 3),
     "hidden overflow": lambda x: np.isinf(x.astype(np.float16) * x.astype(np.float16)),
+    "select beside a zero": lambda x: (np.where(x < 0, x, 0), np.where(x > -0.0, x, -0.0)),
     "lossy casts": lambda x: x.astype(np.float16).astype(np.float32),
     "dropped broadcast": lambda x: x * np.ones((2, len(x)), np.float32),
     "no contraction": lambda x: x * x - np.float32(1 / 49),
@@ -168,6 +169,7 @@ def test_integers_wrap_and_never_trap(dtype):
         return a // b, a % b, np.fmod(a, b), a * b, a - b, abs(a), a << b, a >> b, a**3, a.sum(0)
 
     check_exact(operations, values[:, None], values)
+    check_exact(lambda a: (a + 1 > a, a * a >= 0, (a * 4) >> 2), values)
 
 
 @pytest.mark.huge

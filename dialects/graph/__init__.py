@@ -2,7 +2,16 @@
 
 from xdsl.ir import Dialect
 
-from fusec.dialects.graph import composites, elementwise, movement, reductions, sources, storage
+from fusec.dialects.graph import (
+    accumulations,
+    composites,
+    elementwise,
+    movement,
+    reductions,
+    selection,
+    sources,
+    storage,
+)
 from fusec.dialects.literals import LiteralAttr
 from fusec.dialects.tensors import DimsAttr
 
@@ -13,8 +22,10 @@ GRAPH = Dialect(
         *elementwise.OPS,
         *movement.OPS,
         *reductions.OPS,
+        *accumulations.OPS,
         *storage.OPS,
         *composites.OPS,
+        *selection.OPS,
     ],
     [DimsAttr, LiteralAttr],
 )

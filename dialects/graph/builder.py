@@ -79,6 +79,8 @@ class Tensor:
     __sub__, __rsub__ = _binary(ew.Sub), _binary(ew.Sub, swap=True)
     __truediv__, __rtruediv__ = _binary(ew.Div), _binary(ew.Div, swap=True)
     __and__, __or__ = _binary(ew.And), _binary(ew.Or)
+    __xor__ = _binary(ew.Xor)
+    __lshift__, __rshift__ = _binary(ew.ShiftLeft), _binary(ew.ShiftRight)
     __lt__, __gt__ = _binary(ew.Less), _binary(ew.Greater)
     equals = _binary(ew.Equal)
 
@@ -93,6 +95,12 @@ class Tensor:
 
     def cast(self, dtype: DType) -> Tensor:
         return self if dtype is self.dtype else self.apply(ew.Cast, spec=Spec(self.shape, dtype))
+
+    def bitcast(self, dtype: DType) -> Tensor:
+        return self.apply(ew.Bitcast, spec=Spec(self.shape, dtype))
+
+    def sqrt(self) -> Tensor:
+        return self.apply(ew.Sqrt)
 
     def widen(self) -> Tensor:
         return self.cast(self.dtype.working)
@@ -117,6 +125,13 @@ class Tensor:
     ) -> Tensor:
         steps = tuple(step) if any(each != 1 for each in step) else None
         return self.apply(movement.Slice, start=tuple(start), size=tuple(size), step=steps)
+
+    def pad_last(self, count: Index, value: Operand) -> Tensor:
+        """With `count` more elements at the end of the last axis."""
+        if count == 0:
+            return self
+        zeros = (0,) * self.rank
+        return self.apply(movement.Pad, value, before=zeros, after=(*zeros[1:], count))
 
     def along(self, axis: int, rank: int) -> Tensor:
         """This vector, shaped to broadcast along one axis of a tensor of the given rank."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from xdsl.dialects.builtin import NameLoc, StringAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects.dtypes import F64, I32, I64
 from fusec.dialects.errors import FusecError
@@ -17,7 +17,7 @@ from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
 from fusec.dialects.graph.reductions import OverAxes
 from fusec.dialects.index import Expr, maximum, product
 from fusec.dialects.op import INTEGER, INTEGERS, any_number, param
-from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
+from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes, tensor_type
 
 LONGEST_CACHED_ROW = 1 << 18
 
@@ -27,6 +27,12 @@ class Composite(GraphOp):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         raise NotImplementedError
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        """Unless a subclass has a rule of its own, the types that the decomposition gives."""
+        block = Block(arg_types=map(tensor_type, operands))
+        builder = GraphBuilder(block.add_op)
+        return [each.spec for each in self.decompose(*(Tensor(builder, x) for x in block.args))]
 
     def expand(self, insert: Callable[[Operation], object]) -> list[SSAValue]:
         """Builds the decomposition. Its ops name this one in their locations."""

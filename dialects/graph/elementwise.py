@@ -9,6 +9,7 @@ import numpy as np
 
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, Array
+from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.scalar import Scalar, where
 from fusec.dialects.tensors import Spec, broadcast_shapes
@@ -85,6 +86,24 @@ class Cast(Elementwise):
 
     def scalar(self, *operands: Scalar) -> Scalar:
         return operands[0].cast(self.spec.dtype)
+
+
+class Bitcast(Elementwise):
+    """The same bits as the declared element type, which must be as wide."""
+
+    name = "graph.bitcast"
+    declares_type = True
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        if operands[0].dtype.bits != self.spec.dtype.bits:
+            raise FusecError(f"{operands[0]} and {self.spec} differ in width")
+        return [Spec(operands[0].shape, self.spec.dtype)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0].view(self.spec.dtype.numpy)
+
+    def scalar(self, *operands: Scalar) -> Scalar:
+        return operands[0].bitcast(self.spec.dtype)
 
 
 UFUNCS: list[type[Ufunc]] = []
@@ -210,8 +229,8 @@ And = _ufunc("and", np.bitwise_and, BITS, operator.and_)
 Or = _ufunc("or", np.bitwise_or, BITS, operator.or_)
 Xor = _ufunc("xor", np.bitwise_xor, BITS, operator.xor)
 Not = _ufunc("not", np.invert, BITS, operator.invert)
-_ufunc("shift_left", np.left_shift, INTEGERS, _shift_left, 3)
-_ufunc("shift_right", np.right_shift, INTEGERS, _shift_right, 3)
+ShiftLeft = _ufunc("shift_left", np.left_shift, INTEGERS, _shift_left, 3)
+ShiftRight = _ufunc("shift_right", np.right_shift, INTEGERS, _shift_right, 3)
 
 Equal = _ufunc("eq", np.equal, ANY, Scalar.equals, predicate=True)
 NotEqual = _ufunc("ne", np.not_equal, ANY, Scalar.differs, predicate=True)
@@ -272,4 +291,4 @@ class Pow(Ufunc):
         )
 
 
-OPS: tuple[type[GraphOp], ...] = (Select, Cast, Pow, *UFUNCS)
+OPS: tuple[type[GraphOp], ...] = (Select, Cast, Bitcast, Pow, *UFUNCS)

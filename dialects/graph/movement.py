@@ -10,7 +10,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind
 from fusec.dialects.graph.elementwise import ANY
 from fusec.dialects.index import Index, Indices, dot, floordiv, product
-from fusec.dialects.op import INDICES, INTEGER, INTEGERS, any_number, optional, param
+from fusec.dialects.op import FLAG, INDICES, INTEGER, INTEGERS, any_number, optional, param
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.tensors import (
     Spec,
@@ -296,14 +296,41 @@ class Concat(Movement):
         return np.concatenate(operands, self.axis)
 
 
-class Gather(GraphOp):
+class Indexing(GraphOp):
+    """An op that takes positions from a tensor. Negative ones count from the end."""
+
+    complaint = "an index is out of bounds for the array that it indexes"
+
+    @property
+    def is_checked(self) -> bool:
+        return True
+
+    def checked(self, positions: Array, size: int) -> Array:
+        if not self.is_checked:
+            return np.clip(positions.astype(np.int64), 0, size - 1)
+        if int(positions.min()) < -size or int(positions.max()) >= size:
+            raise FusecError(self.complaint)
+        return positions.astype(np.int64)
+
+
+class Gather(Indexing):
     """`table[i, j, ...]` for integer tensors that index the leading axes and broadcast together.
 
-    Negative indices count from the end. One outside the table is an error when the program runs.
+    An index outside the table is an error when the program runs. With `clamp` it is moved to the
+    nearer end instead, negative or not.
     """
 
     name = "graph.gather"
     arity = any_number(2)
+    clamp = param(FLAG, False)
+
+    @property
+    def is_checked(self) -> bool:
+        return not self.clamp
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        picked = self.operand_specs[0].shape[: len(self.operands) - 1]
+        return [(size - 1, "cannot clamp to an empty axis") for size in picked if self.clamp]
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         table, *indices = operands
@@ -318,14 +345,26 @@ class Gather(GraphOp):
         table, *indices = operands
         if self.spec.size == 0:
             return np.empty(concrete(self.spec.shape), table.dtype)
-        for index, size in zip(indices, table.shape, strict=False):
-            if int(index.min()) < -size or int(index.max()) >= size:
-                raise FusecError(self.complaint)
-        return np.asarray(table[tuple(index.astype(np.int64) for index in indices)])
-
-    @property
-    def complaint(self) -> str:
-        return "an index is out of bounds for the array that it indexes"
+        return np.asarray(table[tuple(map(self.checked, indices, table.shape))])
 
 
-OPS = (Reshape, Transpose, Broadcast, Slice, UpdateSlice, Pad, Concat, Gather)
+class After(View):
+    """The first operand, which is not read until all the others have been computed.
+
+    Those are kept even if nothing else needs them, so their indices are checked too.
+    """
+
+    name = "graph.after"
+    arity = any_number(2)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        return operands[:1]
+
+    def source(self, index: Indices) -> Indices:
+        return index
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0]
+
+
+OPS = (Reshape, Transpose, Broadcast, Slice, UpdateSlice, Pad, Concat, Gather, After)

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fusec.dialects import reducers
-from fusec.dialects.dtypes import BOOL, F64, Array, DType
+from fusec.dialects.dtypes import F64, Array, DType
 from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.elementwise import ANY, NUMBERS
 from fusec.dialects.index import Index, product
-from fusec.dialects.op import FLAG, INTEGER, INTEGERS, any_number, optional, param
+from fusec.dialects.op import FLAG, INTEGER, INTEGERS, optional, param
 from fusec.dialects.reducers import Reducer
 from fusec.dialects.tensors import Spec, normalize_axes
 
@@ -50,7 +50,7 @@ class OverAxes(GraphOp):
         return [(self.count - 1, "has no answer for an empty axis")] if self.needs_elements else []
 
 
-def _exact_type(dtype: DType) -> np.dtype[Any]:
+def exact_type(dtype: DType) -> np.dtype[Any]:
     """What the reference accumulates in, to stand above the rounding of any order of summing."""
     if dtype is F64:
         return np.dtype(np.longdouble)
@@ -65,7 +65,7 @@ class Reduction(OverAxes):
         total = self.reducer.ufunc.reduce(
             operands[0].astype(dtype.working.numpy, copy=False),
             self.reduced_axes,
-            _exact_type(dtype),
+            exact_type(dtype),
             keepdims=self.keepdims,
         )
         return np.asarray(total, dtype.working.numpy).astype(dtype.numpy)
@@ -123,20 +123,6 @@ class AllTrue(Reduction):
     kinds = "b"
 
 
-class AnyOf(GraphOp):
-    """Whether any element of any operand is true. The operands share one flag, and stop at it."""
-
-    name = "graph.any_of"
-    arity = any_number(1)
-
-    def infer(self, *operands: Spec) -> Sequence[Spec]:
-        require_kind("b", *operands)
-        return [Spec((), BOOL)]
-
-    def evaluate(self, *operands: Array) -> Array:
-        return np.asarray(any(operand.any() for operand in operands))
-
-
 class Scan(GraphOp):
     reducer: ClassVar[Reducer]
     axis = param(INTEGER, 0)
@@ -149,7 +135,7 @@ class Scan(GraphOp):
     def evaluate(self, *operands: Array) -> Array:
         dtype = self.spec.dtype
         widened = operands[0].astype(dtype.working.numpy, copy=False)
-        running = self.reducer.ufunc.accumulate(widened, self.axis, _exact_type(dtype))
+        running = self.reducer.ufunc.accumulate(widened, self.axis, exact_type(dtype))
         return running.astype(dtype.working.numpy).astype(dtype.numpy)
 
 
@@ -181,4 +167,4 @@ class CumMin(Scan):
     reducer = reducers.MIN
 
 
-OPS = (Sum, Prod, Max, Min, AnyTrue, AllTrue, AnyOf, CumSum, CumProd, CumMax, CumMin)
+OPS = (Sum, Prod, Max, Min, AnyTrue, AllTrue, CumSum, CumProd, CumMax, CumMin)

@@ -2,6 +2,16 @@
 
 from xdsl.ir import Dialect
 
-from fusec.dialects.nn import activations, checks, norms, softmax
+from fusec.dialects.nn import (
+    activations,
+    channels,
+    checks,
+    labels,
+    masks,
+    norms,
+    optimizers,
+    softmax,
+)
 
-NN = Dialect("nn", [*activations.OPS, *softmax.OPS, *norms.OPS, *checks.OPS])
+_MODULES = activations, softmax, labels, norms, channels, masks, optimizers, checks
+NN = Dialect("nn", [op for module in _MODULES for op in module.OPS])

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from fusec.dialects.dtypes import F32
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.accumulations import AnyOf
 from fusec.dialects.graph.base import require_kind
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Composite
-from fusec.dialects.graph.reductions import AnyOf
 from fusec.dialects.tensors import Spec
 
 STATUS = Spec((1,), F32)

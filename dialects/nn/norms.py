@@ -1,159 +1,183 @@
-"""Normalisation layers."""
+"""Norms over each row of a tensor, and their gradients, which work the statistics out again."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.composites import Composite, Mean, Var
-from fusec.dialects.index import Index, product
-from fusec.dialects.op import FLAG, INTEGER, REAL, param
+from fusec.dialects.graph.composites import Composite, Mean
+from fusec.dialects.index import Indices, exact_quotient
+from fusec.dialects.op import INTEGER, REAL, param
 from fusec.dialects.tensors import Spec, normalize_axes
 
 
-def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
-    return 1 / (x + epsilon).apply(ew.Sqrt)
+def inverse_root(x: Tensor, epsilon: float) -> Tensor:
+    return 1 / (x + epsilon).sqrt()
 
 
-class PerChannel(Composite):
-    """An op with statistics for each position along `axis`: 1 for NCHW, -1 for NHWC."""
+class Normalizing(Composite):
+    """By default a row is the axes from `axis` on, which is also the shape of any weights."""
 
-    axis = param(INTEGER, 1)
-
-    def check_channels(self, x: Spec, *vectors: Spec) -> None:
-        """The vectors share a type, which is x's or, beside a 16-bit x, may be f32."""
-        require_kind(ew.FLOATS, x)
-        (axis,) = normalize_axes([self.axis], x.rank)
-        require_same(*vectors)
-        if vectors[0].shape != (x.shape[axis],) or vectors[0].dtype.working is not x.dtype.working:
-            raise FusecError(f"{x} needs one value per channel on axis {axis}, got {vectors[0]}")
-
-    @property
-    def other_axes(self) -> list[int]:
-        rank = self.operand_specs[0].rank
-        return [axis for axis in range(rank) if axis != self.axis % rank]
-
-    @property
-    def count(self) -> Index:
-        return product(self.operand_specs[0].shape[axis] for axis in self.other_axes)
-
-    def spread(self, vector: Tensor) -> Tensor:
-        return vector.along(self.axis, self.operand_specs[0].rank)
-
-
-class BatchNormParams(PerChannel):
-    epsilon = param(REAL, 1e-5)
-    momentum = param(REAL, 0.1)
-
-
-class BatchNorm(BatchNormParams):
-    """`(x, gamma, beta, running_mean, running_var)` gives
-    `(y, mean, inv_std, new_running_mean, new_running_var)`.
-
-    In training, the running statistics move by `momentum` towards the batch's mean and unbiased
-    variance. Otherwise they are the statistics used, and stay as they are.
-    """
-
-    name = "nn.batch_norm"
-    arity = 5
-    training = param(FLAG, True)
-
-    def infer(self, *operands: Spec) -> Sequence[Spec]:
-        self.check_channels(*operands)
-        return operands
-
-    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        x, gamma, beta, running_mean, running_var = (operand.widen() for operand in operands)
-        mean, variance = running_mean, running_var
-        if self.training:
-            mean = x.reduce(Mean, self.other_axes, keepdims=False)
-            variance = x.reduce(Var, self.other_axes, keepdims=False)
-            count = x.like(self.count)
-            unbiased = variance * (count / (count - 1))
-            running_mean = (1 - self.momentum) * running_mean + self.momentum * mean
-            running_var = (1 - self.momentum) * running_var + self.momentum * unbiased
-        inv_std = _inverse_root(variance, self.epsilon)
-        y = (x - self.spread(mean)) * self.spread(gamma * inv_std) + self.spread(beta)
-        results = y, mean, inv_std, running_mean, running_var
-        return [result.cast(like.dtype) for result, like in zip(results, operands, strict=True)]
-
-
-class BatchNormGrad(PerChannel):
-    """`(dy, x, gamma, mean, inv_std)` gives `(dx, dgamma, dbeta)`.
-
-    Outside training the statistics are constants, so no gradient flows through them.
-    """
-
-    name = "nn.batch_norm_grad"
-    arity = 5
-    training = param(FLAG, True)
-
-    def infer(self, *operands: Spec) -> Sequence[Spec]:
-        dy, x, *vectors = operands
-        require_same(dy, x)
-        self.check_channels(x, *vectors)
-        return [x, vectors[0], vectors[0]]
-
-    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        dy, x, gamma, mean, inv_std = (operand.widen() for operand in operands)
-        centered = x - self.spread(mean)
-        dbeta = dy.sum(self.other_axes)
-        dgamma = (dy * centered).sum(self.other_axes) * inv_std
-        if self.training:
-            slope = dgamma * inv_std / self.count
-            dy = dy - self.spread(dbeta / self.count) - centered * self.spread(slope)
-        dx = dy * self.spread(gamma * inv_std)
-        return [dx.cast(operands[1].dtype), *(v.cast(operands[2].dtype) for v in (dgamma, dbeta))]
-
-
-class RowNorm(Composite):
-    """Normalises over the axes from `axis` on, which is also the shape of any weights."""
-
+    centers: ClassVar[bool] = True
     axis = param(INTEGER, -1)
     epsilon = param(REAL, 1e-5)
 
     @property
-    def row_axes(self) -> range:
-        rank = self.operand_specs[0].rank
-        return range(normalize_axes([self.axis], rank)[0], rank)
+    def x_spec(self) -> Spec:
+        return self.operand_specs[0]
 
-    def infer(self, *operands: Spec) -> Sequence[Spec]:
-        x, *weights = operands
+    @property
+    def first_axis(self) -> int:
+        return normalize_axes([self.axis], self.x_spec.rank)[0]
+
+    @property
+    def view(self) -> Indices:
+        """The shape in which rows and weights are whole axes."""
+        return self.x_spec.shape
+
+    @property
+    def row_axes(self) -> Sequence[int]:
+        return range(self.first_axis, len(self.view))
+
+    @property
+    def weight_axes(self) -> Sequence[int]:
+        return self.row_axes
+
+    @property
+    def weight_shape(self) -> Indices:
+        return self.view[self.first_axis :]
+
+    def check_weights(self, *weights: Spec) -> None:
+        x = self.x_spec
         require_kind(ew.FLOATS, x)
-        row = x.shape[self.row_axes.start :]
+        wanted = Spec(self.weight_shape, x.dtype)
         for weight in weights:
-            if weight.shape != row or weight.dtype.working is not x.dtype.working:
-                raise FusecError(f"{x} needs weights of type {Spec(row, x.dtype)}, got {weight}")
-        return [x]
+            if weight.shape != wanted.shape or weight.dtype.working is not x.dtype.working:
+                raise FusecError(f"{x} needs weights of type {wanted}, got {weight}")
 
-    def center(self, x: Tensor) -> Tensor:
-        return x
+    def spread(self, weight: Tensor) -> Tensor:
+        axes, view = self.weight_axes, self.view
+        return weight.widen().reshape(
+            [view[a] if a in axes else 1 for a in range(axes[0], len(view))]
+        )
+
+    def row_mean(self, x: Tensor) -> Tensor:
+        return x.reduce(Mean, self.row_axes, keepdims=True)
+
+    def normalized(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """In the view's shape, with the inverse standard deviation."""
+        x = x.widen().reshape(self.view)
+        if self.centers:
+            x = x - self.row_mean(x)
+        inv_std = inverse_root(self.row_mean(x * x), self.epsilon)
+        return x * inv_std, inv_std
+
+
+class Norm(Normalizing):
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        self.check_weights(*operands[1:])
+        return operands[:1]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        x, *weights = (operand.widen() for operand in operands)
-        x = self.center(x)
-        y = x * _inverse_root((x * x).reduce(Mean, self.row_axes, keepdims=True), self.epsilon)
+        x, *weights = operands
+        y, _ = self.normalized(x)
         for weight, combine in zip(weights, (ew.Mul, ew.Add), strict=False):
-            y = y.apply(combine, weight)
-        return [y.cast(self.spec.dtype)]
+            y = y.apply(combine, self.spread(weight))
+        return [y.reshape(x.shape).cast(x.dtype)]
 
 
-class LayerNorm(RowNorm):
+class NormGrad(Normalizing):
+    arity = 3
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        dy, x, gamma = operands
+        require_same(dy, x)
+        self.check_weights(gamma)
+        return [x, *[gamma] * (1 + self.centers)]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        dy, x, gamma = operands
+        dy, (normalized, inv_std) = dy.widen().reshape(self.view), self.normalized(x)
+        scaled = dy * self.spread(gamma)
+        slope = self.row_mean(scaled * normalized)
+        inner = scaled - self.row_mean(scaled) if self.centers else scaled
+        dx = (inner - normalized * slope) * inv_std
+        others = [axis for axis in range(len(self.view)) if axis not in self.weight_axes]
+        totals = [each.sum(others) for each in (dy * normalized, dy)[: 1 + self.centers]]
+        return [
+            dx.reshape(x.shape).cast(x.dtype),
+            *(t.reshape(gamma.shape).cast(gamma.dtype) for t in totals),
+        ]
+
+
+class InGroups(Normalizing):
+    """The channels lie along `axis`. A row is one group of them, in one sample along axis 0."""
+
+    axis = param(INTEGER, 1)
+    groups = param(INTEGER)
+
+    @property
+    def view(self) -> Indices:
+        shape, axis = self.x_spec.shape, self.first_axis
+        each = exact_quotient(shape[axis], self.groups) if self.groups > 0 else None
+        if axis == 0 or each is None:
+            raise FusecError(f"axis {axis} of {self.x_spec} cannot form {self.groups} groups")
+        return (*shape[:axis], self.groups, each, *shape[axis + 1 :])
+
+    @property
+    def row_axes(self) -> Sequence[int]:
+        return [axis for axis in range(1, len(self.view)) if axis != self.first_axis]
+
+    @property
+    def weight_axes(self) -> Sequence[int]:
+        return self.first_axis, self.first_axis + 1
+
+    @property
+    def weight_shape(self) -> Indices:
+        return (self.groups * self.view[self.first_axis + 1],)
+
+
+class LayerNorm(Norm):
     """`(x[, gamma[, beta]])`: rows of mean 0 and variance 1, scaled and shifted."""
 
     name = "nn.layer_norm"
     arity = range(1, 4)
 
-    def center(self, x: Tensor) -> Tensor:
-        return x - x.reduce(Mean, self.row_axes, keepdims=True)
 
-
-class RmsNorm(RowNorm):
+class RmsNorm(Norm):
     """`(x[, gamma])`: rows divided by their root mean square, and scaled."""
 
     name = "nn.rms_norm"
     arity = range(1, 3)
+    centers = False
 
 
-OPS = (BatchNorm, BatchNormGrad, LayerNorm, RmsNorm)
+class GroupNorm(InGroups, Norm):
+    """`(x[, gamma[, beta]])`: groups of mean 0 and variance 1, scaled and shifted by channel."""
+
+    name = "nn.group_norm"
+    arity = range(1, 4)
+
+
+class LayerNormGrad(NormGrad):
+    """`(dy, x, gamma)` gives `(dx, dgamma, dbeta)`."""
+
+    name = "nn.layer_norm_grad"
+
+
+class RmsNormGrad(NormGrad):
+    """`(dy, x, gamma)` gives `(dx, dgamma)`."""
+
+    name = "nn.rms_norm_grad"
+    centers = False
+
+
+class GroupNormGrad(InGroups, NormGrad):
+    """`(dy, x, gamma)` gives `(dx, dgamma, dbeta)`."""
+
+    name = "nn.group_norm_grad"
+
+
+OPS = (LayerNorm, RmsNorm, GroupNorm, LayerNormGrad, RmsNormGrad, GroupNormGrad)

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from fusec.dialects.dtypes import I64
+from fusec.dialects.dtypes import I32, I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph.base import require_kind
+from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.reductions import OverAxes
+from fusec.dialects.nn.labels import never_from_the_end
 from fusec.dialects.op import INTEGER, param
-from fusec.dialects.tensors import Spec, normalize_axes
+from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
 
 
 class AlongAxis(Composite):
@@ -65,32 +66,82 @@ class LogSumExp(OverAxes, Composite):
         return [(total.apply(ew.Log) + shift).reshape(self.spec.shape).cast(self.spec.dtype)]
 
 
+def _check_targets(logits: Spec, targets: Spec) -> None:
+    require_kind(ew.FLOATS, logits)
+    if targets.dtype.is_float and logits.rank:
+        require_same(logits, targets)
+        return
+    require_kind(ew.NUMBERS, targets)
+    if logits.rank == 0 or logits.shape[:-1] != targets.shape:
+        raise FusecError(f"{logits} needs one label for each row, got {targets}")
+
+
+class _Rows:
+    """What the loss and its gradient both work out, so that together they do so once."""
+
+    def __init__(self, logits: Tensor) -> None:
+        wide = logits.widen()
+        self.largest = wide.max([-1], keepdims=True)
+        self.shifted = wide - self.largest
+        self.weights = self.shifted.apply(ew.Exp)
+        self.total = self.weights.sum([-1], keepdims=True)
+
+
 class CrossEntropy(Composite):
-    """`(logits, labels)`: minus each row's log-softmax at its label. Classes are the last axis."""
+    """`(logits, targets)`: minus each row's log-softmax, at its target. Classes are the last axis.
+
+    A target is an integer label, or else a weight for each class.
+    """
 
     name = "nn.cross_entropy"
     arity = 2
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        logits, labels = operands
-        require_kind(ew.FLOATS, logits)
-        require_kind(ew.INTEGERS, labels)
-        if logits.rank == 0 or logits.shape[:-1] != labels.shape:
-            raise FusecError(f"{logits} needs one label for each row, got {labels}")
-        return [Spec(labels.shape, logits.dtype)]
+        _check_targets(*operands)
+        return [Spec(operands[0].shape[:-1], operands[0].dtype)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        logits, labels = operands
-        rows = [labels.positions(axis, I64) for axis in range(labels.rank)]
-        # A gather would count a negative label from the end; it is made out of bounds instead.
-        labels = labels.cast(I64)
-        labels = select(labels < 0, logits.shape[-1], labels)
-        picked = logits.apply(Gather, *rows, labels).widen()
-        wide = logits.widen()
-        largest = wide.max([-1], keepdims=True)
-        total = (wide - largest).apply(ew.Exp).sum([-1])
-        loss = total.apply(ew.Log) - (picked - largest.reshape(labels.shape))
+        logits, targets = operands
+        rows, shape = _Rows(logits), self.spec.shape
+        log_total = rows.total.apply(ew.Log)
+        if targets.dtype.is_float:
+            return [(targets.widen() * (log_total - rows.shifted)).sum([-1]).cast(logits.dtype)]
+        places = [targets.positions(axis, I64) for axis in range(targets.rank)]
+        labels = never_from_the_end(targets, logits.shape[-1])
+        picked = logits.apply(Gather, *places, labels).widen()
+        loss = log_total.reshape(shape) - (picked - rows.largest.reshape(shape))
         return [loss.cast(logits.dtype)]
 
 
-OPS = (Softmax, LogSoftmax, LogSumExp, CrossEntropy)
+class CrossEntropyGrad(Composite):
+    """`(dloss, logits, targets)` gives the logits' gradient. dloss broadcasts to the rows."""
+
+    name = "nn.cross_entropy_grad"
+    arity = 3
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        dloss, logits, targets = operands
+        _check_targets(logits, targets)
+        require_kind(ew.FLOATS, dloss)
+        if broadcast_shapes(dloss.shape, logits.shape[:-1]) != logits.shape[:-1]:
+            raise FusecError(f"{dloss} does not broadcast to the rows of {logits}")
+        return [logits]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        dloss, logits, targets = operands
+        rows = _Rows(logits)
+        if targets.dtype.is_float:
+            wanted = targets.widen()
+            errors = rows.weights * (wanted.sum([-1], keepdims=True) / rows.total) - wanted
+        else:
+            classes, shares = logits.positions(-1, I64), rows.weights * (1 / rows.total)
+            # Looking each label up among the classes checks that it is one.
+            labels = classes.apply(Gather, never_from_the_end(targets, logits.shape[-1]))
+            if isinstance(count := logits.shape[-1], int) and count < 1 << 31:
+                classes, labels = classes.cast(I32), labels.cast(I32)
+            errors = select(classes.equals(labels.reshape((*labels.shape, 1))), shares - 1, shares)
+        scale = dloss.cast(errors.dtype).reshape((*dloss.shape, 1))
+        return [(errors * scale).cast(logits.dtype)]
+
+
+OPS = (Softmax, LogSoftmax, LogSumExp, CrossEntropy, CrossEntropyGrad)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fusec import extend
 from fusec.cli.bench import bench
 from fusec.cli.errors import exit_with
 from fusec.cli.inputs import choose_sizes, random_inputs, read_inputs
@@ -33,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", type=_size, action="append", default=[], metavar="N=32", help="for random data")
     add("--seed", type=int, default=0, help="for random data")
     add("--target", default="cpu", help="where to run: cpu or cuda")
+    add("--load", type=Path, action="append", default=[], help="a Python file of ops and fusions")
     add("--policy", default=Policy.name, choices=POLICIES, help="how much to fuse")
 
     parser = argparse.ArgumentParser("fusec", description="Compiles and runs tensor graphs.")
@@ -86,6 +88,8 @@ def _run(compiled: CompiledFunction, arrays: list[Array], options: argparse.Name
 
 
 def _command(options: argparse.Namespace) -> int:
+    for path in options.load:
+        extend.load(path)
     compiled = compile(options.file, options.target, policy=options.policy)
     function = compiled.executable.function
     if options.inputs:

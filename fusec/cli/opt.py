@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
@@ -17,10 +18,12 @@ from xdsl.utils.arg_spec import parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException
 from xdsl.xdsl_opt_main import xDSLOptMain
 
+from fusec import extend
 from fusec.cli.errors import exit_with
 from fusec.dialects.errors import FusecError
-from fusec.dialects.parsing import decode, parse, read_text
+from fusec.dialects.parsing import decode, load_user_ops, parse, read_text
 from fusec.dialects.verify import verify
+from fusec.fusion import plugins
 from fusec.transforms import remarks
 
 STOCK_PASSES = ("canonicalize", "cse", "dce")
@@ -60,12 +63,24 @@ class FusecOpt(xDSLOptMain):
             help="The passes to run, as 'a,b{key=value}' or 'builtin.module(a, b)'. Same as -p",
         )
         arg_parser.add_argument(
+            "--load",
+            type=Path,
+            action="append",
+            default=[],
+            help="A Python file of ops and fusions",
+        )
+        arg_parser.add_argument(
             "--pass-statistics",
             action="store_true",
             help="Print to stderr how often each pattern fired, and why any that matched did not",
         )
 
     def setup_pipeline(self) -> None:
+        for path in self.args.load:
+            extend.load(path)
+        load_user_ops(self.ctx)
+        for each in plugins.PASSES:
+            self.available_passes[each.name] = partial(lambda x: x, each)
         self.passes: list[ModulePass] = []
         try:
             for spec in parse_pipeline(flatten_pipeline(self.args.passes or "")):

@@ -10,10 +10,11 @@ from xdsl.ir import Operation, SSAValue
 from fusec.dialects.errors import origins, places
 from fusec.dialects.function import argument_names, return_op
 from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.graph.accumulations import Accumulation
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Gather, Slice, View
-from fusec.dialects.graph.reductions import AnyOf, Reduction, Scan
+from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.index import Index, evaluate
@@ -104,7 +105,7 @@ class _Analysis:
     def _instructions(self, op: GraphOp) -> int:
         if isinstance(op, Elementwise):
             return op.cost * self._value(op.spec.size)
-        is_counted = isinstance(op, Reduction | Scan | AnyOf)
+        is_counted = isinstance(op, Reduction | Scan | Accumulation)
         return sum(self._value(spec.size) for spec in op.operand_specs) if is_counted else 0
 
     def _readers(self, value: SSAValue) -> set[int]:

@@ -45,6 +45,7 @@ class _Variant:
             cause = "an array is on a GPU, but the function was jitted with target='cpu'"
             raise FusecError(cause, traced.graph.location)
         self.shapes = traced.shapes
+        self.is_on_device = traced.is_on_device
         self.executable = Executable(traced.graph, policy, uses_hints=True)
         self.dispatcher = new_dispatcher(target or ("cuda" if traced.is_on_device else "cpu"))
         self.unsuited: set[Hashable] = set()
@@ -68,6 +69,9 @@ class _Variant:
             return MISS
         results = self.dispatcher.plan_and_run(self.executable, inputs)
         if results is None and self.executable.assigned:
+            if self.is_on_device:
+                cause = "an array that is written to overlaps another, which on a GPU it may not"
+                raise FusecError(f"{cause}; pass a copy", self.executable.function.location)
             raise _Overlap
         return (
             self.dispatcher.run_on_copies(self.executable, inputs) if results is None else results

@@ -8,19 +8,20 @@ from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.dialects.fused import BnAddRelu, BnAddReluGrad, BnRelu, BnReluGrad
+from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.elementwise import Add
 from fusec.dialects.nn.activations import Relu, ReluGrad
-from fusec.dialects.nn.norms import BatchNorm, BatchNormGrad
-from fusec.fusion.guards import FusionPattern, Understood
-from fusec.transforms.patterns import Pattern, PatternPass, Refusal, producer
+from fusec.dialects.nn.channels import BatchNorm, BatchNormGrad
+from fusec.fusion.guards import FusionPattern, Understood, readers, source_op
+from fusec.transforms.patterns import Pattern, PatternPass, Refusal, unordered
 
 _FORWARD: Understood = {BatchNorm: ("axis", "epsilon", "momentum")}
 _BACKWARD: Understood = {BatchNormGrad: ("axis",)}
 
 
 def _normalized_by(value: SSAValue) -> BatchNorm | None:
-    norm = producer(value, BatchNorm)
-    return norm if norm is not None and value is norm.results[0] else None
+    norm = source_op(value, BatchNorm)
+    return norm if norm is not None and unordered(value)[0] is norm.results[0] else None
 
 
 class FuseBnRelu(FusionPattern[Relu]):
@@ -42,14 +43,14 @@ class FuseBnAddRelu(FusionPattern[Relu]):
     understands = _FORWARD
 
     def rewrite(self, op: Relu, rewriter: PatternRewriter) -> None:
-        if (add := producer(op.operands[0], Add)) is None:
+        if (add := source_op(op.operands[0], Add)) is None:
             return
         refusal = None
         for y, z in (tuple(add.operands), tuple(add.operands)[::-1]):
             if (norm := _normalized_by(y)) is None:
                 continue
             try:
-                if y is z:
+                if unordered(z)[0] is norm.results[0]:
                     raise Refusal("the residual is the batch norm's own result")
                 if y.type != add.result.type:
                     raise Refusal("the residual stretches the batch norm's result")
@@ -69,11 +70,11 @@ class _FuseGradient(FusionPattern[BatchNormGrad]):
 
     def rewrite(self, op: BatchNormGrad, rewriter: PatternRewriter) -> None:
         dz, *saved = op.operands
-        relu_grad = producer(dz, ReluGrad)
-        if relu_grad is None or dz.has_one_use() == self.has_residual:
+        relu_grad = source_op(dz, ReluGrad)
+        if relu_grad is None or (len(readers(relu_grad.result)) > 1) != self.has_residual:
             return
         fused_class = BnAddReluGrad if self.has_residual else BnReluGrad
-        replaced = [*op.results, dz] if self.has_residual else op.results
+        replaced = [*op.results, relu_grad.result] if self.has_residual else op.results
         operands = [*relu_grad.operands, *saved]
         self.fuse(rewriter, [relu_grad, op], fused_class, operands, replaced, **op.stated)
 
@@ -98,3 +99,24 @@ class FuseBatchNorm(PatternPass):
 
     def patterns(self) -> Sequence[Pattern[Any]]:
         return [FuseBnAddRelu(), FuseBnRelu(), FuseBnAddReluGrad(), FuseBnReluGrad()]
+
+
+class SplitTrainingBatchNorm(Pattern[Composite]):
+    """batch_norm(x) = update(x, reduce(x)), and so for its gradient and its fused forms."""
+
+    root = (BatchNorm, BatchNormGrad, BnRelu, BnAddReluGrad)
+
+    def rewrite(self, op: Composite, rewriter: PatternRewriter) -> None:
+        if not op.stated.get("training", True):
+            raise Refusal("outside training there are no statistics to work out")
+        rewriter.replace(op, [], op.expand(rewriter.insert))
+
+
+@dataclass(frozen=True)
+class SplitBatchNorm(PatternPass):
+    """Splits batch norm and its gradient into their reduce and update stages."""
+
+    name = "split-batch-norm"
+
+    def patterns(self) -> Sequence[Pattern[Any]]:
+        return [SplitTrainingBatchNorm()]

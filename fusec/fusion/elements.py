@@ -8,14 +8,14 @@ from typing import Generic, TypeVar
 
 from xdsl.ir import Operation, SSAValue
 
-from fusec.dialects.dtypes import DType
+from fusec.dialects.dtypes import I64, DType
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Gather, Movement
+from fusec.dialects.graph.movement import Gather, Indexing, Movement, View
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, Indices, variable
-from fusec.dialects.ranges import Conditions, Extents, simplify, undecided
+from fusec.dialects.ranges import Conditions, Extents, is_nonnegative, simplify, undecided
 from fusec.dialects.tensors import broadcast_index, spec_of
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class ElementWalker(Generic[T]):
     def choose(self, conditions: Conditions, if_true: T, if_false: T) -> T:
         raise NotImplementedError
 
-    def bind(self, op: Gather, name: str, position: T, when: Conditions) -> None:
+    def bind(self, op: Indexing, name: str, position: T, when: Conditions) -> None:
         """Checks a gathered position against `extents[name]`, and gives it that name."""
         raise NotImplementedError
 
@@ -96,9 +96,28 @@ class ElementWalker(Generic[T]):
         split = len(index) - (len(shape) - len(pickers))
         picked: list[Index] = []
         for picker, size in zip(pickers, shape, strict=False):
-            position = self._stretched(picker, index[:split], when)
-            name = f"{self.prefix}.{len(self.extents)}"
-            self.extents[name] = size
-            self.bind(op, name, position, when)
-            picked.append(variable(name))
+            counted = self._counted(picker, index[:split], size)
+            picked.append(
+                self.picked(op, picker, index[:split], size, when) if counted is None else counted
+            )
         return self.element(table, (*picked, *index[split:]), when)
+
+    def picked(
+        self, op: Indexing, positions: SSAValue, index: Indices, size: Index, when: Conditions = ()
+    ) -> Index:
+        """A name for the element of `positions` at this index, once it is known to be in range."""
+        position = self._stretched(positions, index, when)
+        name = f"{self.prefix}.{len(self.extents)}"
+        self.extents[name] = size
+        self.bind(op, name, position, when)
+        return variable(name)
+
+    def _counted(self, positions: SSAValue, index: Indices, size: Index) -> Index | None:
+        """The position itself, if it only counts along an axis that is not too long."""
+        index = broadcast_index(index, spec_of(positions).shape)
+        while isinstance(op := positions.owner, View) and op in self.inlined:
+            positions, index = op.operands[0], op.source(index)
+        if not isinstance(op, Iota) or op not in self.inlined or op.spec.dtype is not I64:
+            return None
+        fits = is_nonnegative(size - op.spec.shape[op.axis], {})
+        return simplify(index[op.axis], self.extents) if fits else None

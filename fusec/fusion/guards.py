@@ -1,5 +1,6 @@
 """The guards that named fusions share, and the one way in which they replace a match."""
 
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -8,9 +9,11 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.rewriter import InsertPoint
 
+from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.movement import After
 from fusec.dialects.literals import format_literal
-from fusec.transforms.patterns import OpT, Pattern, Refusal, users
+from fusec.transforms.patterns import OpT, Pattern, Refusal, producer, unordered, users
 
 Understood = Mapping[type[GraphOp], Collection[str]]
 
@@ -21,9 +24,12 @@ class FusionPattern(Pattern[OpT]):
     understands: ClassVar[Understood] = {}
     """The parameters that may hold any value. All others must hold their defaults."""
 
+    def understood(self, op: GraphOp) -> Collection[str]:
+        return self.understands.get(type(op), ())
+
     def check_understood(self, op: GraphOp) -> None:
         for name, value in op.stated.items():
-            if name not in self.understands.get(type(op), ()):
+            if name not in self.understood(op):
                 raise Refusal(f"{op.name} has {name} = {format_literal(value)}")
         for name in op.attributes:
             raise Refusal(f"{op.name} has the unknown attribute '{name}'")
@@ -37,48 +43,118 @@ class FusionPattern(Pattern[OpT]):
         replaced: Sequence[SSAValue],
         **params: Any,
     ) -> None:
-        """Replaces the matched ops, listed producers first, or refuses and changes nothing.
+        """Replaces the matched ops with one, or refuses and changes nothing.
 
-        The fused op's results take the place of `replaced`. The last matched op must be the last
-        in its block too.
+        The fused op's results take the place of `replaced`. It waits for all that the matched ops
+        waited for, and whatever waited for one of them now waits for it.
         """
         for op in matched:
             self.check_understood(op)
-        _check_private(matched, replaced)
-        displaced = _displaced_ops(matched, operands, replaced)
-        fused = fused_class.build(operands, location=_joined(matched), **params)
-        rewriter.insert(fused, InsertPoint.after(matched[-1]))
+        inside = _in_block_order([*matched, *_orderings_between(matched)])
+        results = {result for op in inside for result in op.results}
+        waits = (x for op in inside if isinstance(op, After) for x in op.operands[1:])
+        awaited = [value for value in dict.fromkeys(waits) if value not in results]
+        _check_private(inside, replaced)
+        displaced = _displaced_ops(inside, [*operands, *awaited])
+
+        location, made = joined_location(matched), list[Operation]()
+        if awaited:
+            made.append(After.build([operands[0], *awaited], location=location))
+            operands = [*made[0].results, *operands[1:]]
+        made.append(fused := _built(fused_class, operands, replaced, location, params))
+        rewriter.insert(made, InsertPoint.after(inside[-1]))
         for dependent in displaced:
             dependent.detach()
         rewriter.insert(displaced, InsertPoint.after(fused))
         for old, new in zip(replaced, fused.results, strict=True):
             new.name_hint = old.name_hint
             rewriter.replace_all_uses_with(old, new)
-        for op in reversed(matched):
+        for op in reversed(inside):
+            for result in op.results:
+                for use in [use for use in result.uses if use.operation not in inside]:
+                    use.operation.operands[use.index] = fused.results[0]
             rewriter.erase(op)
+
+
+def _built(
+    fused_class: type[GraphOp],
+    operands: Sequence[SSAValue],
+    replaced: Sequence[SSAValue],
+    location: LocationAttr,
+    params: dict[str, Any],
+) -> GraphOp:
+    try:
+        fused = fused_class.build(operands, location=location, **params)
+    except FusecError as error:
+        raise Refusal(f"{fused_class.name} {error.cause}") from None
+    if list(fused.result_types) != [value.type for value in replaced]:
+        fused.drop_all_references()
+        raise Refusal(f"{fused_class.name} would give other types")
+    return fused
+
+
+def source_op(value: SSAValue, op_class: type[OpT]) -> OpT | None:
+    """The op that makes a value, even if a `graph.after` stands between. `fuse` takes that in."""
+    return producer(unordered(value)[0], op_class)
+
+
+def readers(value: SSAValue) -> list[Operation]:
+    """The ops that read its elements: not those that only wait for it."""
+    found: list[Operation] = []
+    for use in value.uses:
+        if not isinstance(op := use.operation, After):
+            found.append(op)
+        elif use.index == 0:
+            found += readers(op.result)
+    return found
+
+
+def _orderings_between(matched: Sequence[GraphOp]) -> list[GraphOp]:
+    inside = set(matched)
+    found: list[GraphOp] = []
+    for value in (operand for op in matched for operand in op.operands):
+        if unordered(value)[0].owner in inside:
+            while isinstance(op := value.owner, After):
+                found.append(op)
+                value = op.operands[0]
+    return found
+
+
+def _in_block_order(ops: Sequence[GraphOp]) -> list[GraphOp]:
+    """It looks only as far from the last one as it must."""
+    anchor, wanted = ops[-1], set(ops) - {ops[-1]}
+    for op in wanted:
+        if op.parent is not anchor.parent:
+            raise Refusal(f"{op.name} is in another region")
+    found = deque([anchor])
+    before, after = anchor.prev_op, anchor.next_op
+    while len(found) <= len(wanted):
+        if isinstance(before, GraphOp) and before in wanted:
+            found.appendleft(before)
+        if isinstance(after, GraphOp) and after in wanted:
+            found.append(after)
+        before, after = before and before.prev_op, after and after.next_op
+    return list(found)
 
 
 def _check_private(matched: Sequence[GraphOp], replaced: Sequence[SSAValue]) -> None:
     inside = set(matched)
     for op in matched:
-        if op.parent is not matched[-1].parent:
-            raise Refusal(f"{op.name} is in another region")
-        for result in op.results:
-            outside = [user for user in users(result) if user not in inside]
-            if outside and result not in replaced:
-                raise Refusal(f"the result of {op.name} is also read by {outside[0].name}")
+        for use in (use for result in op.results if result not in replaced for use in result.uses):
+            only_waits = isinstance(use.operation, After) and use.index > 0
+            if use.operation not in inside and not only_waits:
+                raise Refusal(f"the result of {op.name} is also read by {use.operation.name}")
 
 
-def _displaced_ops(
-    matched: Sequence[GraphOp], operands: Sequence[SSAValue], replaced: Sequence[SSAValue]
-) -> list[Operation]:
+def _displaced_ops(matched: Sequence[GraphOp], operands: Sequence[SSAValue]) -> list[Operation]:
     """The ops that stand before the match ends but need its results, so must follow the fused op.
 
     If the fused op needs one of them in turn, fusing would make a cycle.
     """
     inside = set(matched)
-    tainted = {value for value in replaced if value.owner is not matched[-1]}
-    cursor = next((op.next_op for op in matched if tainted.intersection(op.results)), None)
+    tainted = {result for op in matched for result in op.results}
+    escaping = (op for op in matched[:-1] if any(not inside >= set(users(x)) for x in op.results))
+    cursor = next((op.next_op for op in escaping), None)
     displaced: list[Operation] = []
     while cursor is not None and cursor is not matched[-1]:
         reads = (operand for op in cursor.walk() for operand in op.operands)
@@ -91,7 +167,7 @@ def _displaced_ops(
     return displaced
 
 
-def _joined(ops: Sequence[Operation]) -> LocationAttr:
+def joined_location(ops: Sequence[Operation]) -> LocationAttr:
     known = list(
         dict.fromkeys(op.location for op in ops if not isinstance(op.location, UnknownLoc))
     )

@@ -14,6 +14,7 @@ from collections.abc import Collection, Sequence
 from xdsl.ir import SSAValue
 
 from fusec.dialects.function import estimate
+from fusec.dialects.graph.accumulations import Pooling
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.tensors import spec_of
 from fusec.fusion import nests
@@ -128,6 +129,7 @@ def _side_by_side(dag: Dag, outputs: Collection[SSAValue]) -> Dag:
         for dependency in stage.dependencies
         if dag.group_of[dependency.before] is not group
         and not isinstance(stage.op, Assign)
+        and not isinstance(dependency.before.op, Pooling)
         and (tensor := dependency.earlier.tensor) not in outputs
         and estimate(spec_of(tensor).size) > SMALL_ELEMENTS
     }

@@ -19,6 +19,8 @@ LOAD_COST = 2
 LOAD_COST_WITHIN_A_NEST = 5
 """Such that a value made from two tensors is kept, rather than reading both again."""
 CACHED_ELEMENTS = 1 << 15
+SERIAL_ELEMENTS = CACHED_ELEMENTS // 4
+"""So few take one thread less time than another launch would."""
 MIN_TASKS = 4
 MAX_COLUMN_HEIGHT = 256
 """Taller columns, at a width that memory streams well, no longer stay in cache."""
@@ -79,7 +81,8 @@ class Policy:
         row = exact_quotient(main.size, rows)
         assert row is not None
         if not outer:
-            if stages <= MAX_SERIAL_STAGES and self.sizes.at_most(row, CACHED_ELEMENTS // 4):
+            looping = sum(bool(stage.extents) for stage in (*first.stages, *second.stages))
+            if looping <= MAX_SERIAL_STAGES and self.sizes.at_most(row, SERIAL_ELEMENTS):
                 return None
             return "its reader needs elements from all over it, so it must be finished first"
         if list(main.extents)[-1] in kept:

@@ -14,6 +14,7 @@ from xdsl.rewriter import InsertPoint
 from fusec.dialects.errors import FusecError, origins
 from fusec.dialects.function import Sizes, argument_strides, functions
 from fusec.dialects.fusion import FusionRegion, Yield
+from fusec.fusion.early_reads import separate_early_reads
 from fusec.fusion.partition import Partition
 from fusec.fusion.policy import POLICIES, Policy
 from fusec.fusion.roots import FUSABLE, choose_inlined
@@ -43,6 +44,7 @@ class GrowRegions(Pattern[FuncOp]):
     def rewrite(self, op: FuncOp, rewriter: PatternRewriter) -> None:
         localize_destinations(op)
         copy_borrowed_values(op)
+        separate_early_reads(op)
         *ops, terminator = op.body.block.ops
         outputs = set(terminator.operands)
         inlined = choose_inlined(ops, outputs, self.policy)

@@ -8,17 +8,18 @@ from collections.abc import Collection, Sequence
 from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.function import estimate
+from fusec.dialects.graph.accumulations import Accumulation, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Broadcast, Concat, Gather, Movement, Reshape, View
-from fusec.dialects.graph.reductions import AnyOf, Reduction, Scan
+from fusec.dialects.graph.movement import After, Broadcast, Concat, Gather, Movement, Reshape, View
+from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import spec_of
 from fusec.fusion.policy import Demand, Policy
 
 INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
-FUSABLE = (*INLINABLE, Reduction, Scan, AnyOf, Copy, Assign)
+FUSABLE = (*INLINABLE, Reduction, Scan, Accumulation, Copy, Assign)
 MAX_INLINED_OPS = 100
 MAX_NESTED_RESHAPES = 4
 """Each one can double the length of an index expression."""
@@ -44,6 +45,8 @@ def _readings(op: Operation) -> list[SSAValue]:
 def _stretches(op: Operation, operand: SSAValue) -> bool:
     if isinstance(op, Gather) and operand is op.operands[0]:
         return estimate(op.spec.size) > estimate(spec_of(operand).size)
+    if isinstance(op, ScatterAdd):
+        return spec_of(operand).size != op.operand_specs[0].size
     return (
         isinstance(op, Elementwise | Broadcast | Gather) and op.spec.size != spec_of(operand).size
     )
@@ -76,6 +79,8 @@ def choose_inlined(
     for op in ops:
         if isinstance(op, Assign) or not isinstance(op, FUSABLE):
             required.update(reads_of(op))
+        if isinstance(op, After):
+            required.update(op.operands[1:])
         if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:
             required.add(op.result)
     demands = _demands(ops, required)

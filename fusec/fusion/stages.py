@@ -75,6 +75,7 @@ class Stage:
     """The loops, in the order of memory."""
     reduced: frozenset[str] = frozenset()
     scanned: str | None = None
+    """The loop that must run in order."""
     checks_bounds: bool = False
     dependencies: list[Dependency] = field(default_factory=list)
 

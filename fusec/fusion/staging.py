@@ -8,10 +8,11 @@ from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.dtypes import DType
 from fusec.dialects.function import estimate
+from fusec.dialects.graph.accumulations import Pooling, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Concat, Gather
-from fusec.dialects.graph.reductions import AnyOf, Reduction, Scan
+from fusec.dialects.graph.movement import Concat, Indexing
+from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
 from fusec.dialects.index import (
     Index,
@@ -51,14 +52,14 @@ class _ReadFinder(ElementWalker[None]):
     def choose(self, conditions: Conditions, if_true: None, if_false: None) -> None:
         pass
 
-    def bind(self, op: Gather, name: str, position: None, when: Conditions) -> None:
-        self.checks_bounds = True
+    def bind(self, op: Indexing, name: str, position: None, when: Conditions) -> None:
+        self.checks_bounds |= op.is_checked
 
 
 class Staging:
     """The stages of some ops, in an order in which they can run.
 
-    With `split_pieces`, a concat or an any_of is a stage for each operand. That is how they run,
+    With `split_pieces`, a concat or a pooling op is a stage for each operand. That is how they run,
     but an op cannot be shared between regions, so fusion sees them whole.
     """
 
@@ -86,28 +87,29 @@ class Staging:
             self._add(op, op.operands[1], op.argument, op.destination)
         elif isinstance(op, Reduction) and op.count != 0:
             self._add(op, op.operands[0], op.result, lambda index: op.drop_reduced(index, 0))
-        elif isinstance(op, Scan):
+        elif isinstance(op, Scan | ScatterAdd):
             self._add(op, op.operands[0], op.result, lambda index: index)
-        elif isinstance(op, Concat | AnyOf) and (self.split_pieces or len(op.operands) == 1):
+        elif isinstance(op, Concat | Pooling) and (self.split_pieces or len(op.operands) == 1):
             self._add_pieces(op)
-        elif isinstance(op, AnyOf) or len(op.operands) > MAX_FUSED_PIECES:
+        elif isinstance(op, Pooling) or len(op.operands) > MAX_FUSED_PIECES:
             self._add_opaque(op)
         else:
             if isinstance(op, Copy) and op.order is not None:
                 self.layouts[op.result] = dense_strides(op.spec.shape, op.order)
             self._add(op, op.result, op.result, lambda index: index)
 
-    def _add_pieces(self, op: Concat | AnyOf) -> None:
-        if isinstance(op, AnyOf):
-            for operand in op.operands:
-                self._add(op, operand, op.result, lambda _: ())
+    def _add_pieces(self, op: Concat | Pooling) -> None:
+        if isinstance(op, Pooling):
+            self.layouts[op.result] = dense_strides(op.spec.shape)
+            for number, operand in enumerate(op.operands):
+                self._add(op, operand, op.result, _always(op.place(number)))
             return
         for operand, origin in zip(op.operands, op.origins(), strict=True):
             self._add(op, operand, op.result, _shifted_by(origin))
 
     def _add_opaque(self, op: Operation) -> None:
         cone, leaves = self._cone(reads_of(op))
-        checks_bounds = any(isinstance(inner, Gather) for inner in (*cone, *op.walk()))
+        checks_bounds = any(isinstance(x, Indexing) and x.is_checked for x in (*cone, *op.walk()))
         reads = [Access(leaf) for leaf in leaves]
         self.stages.append(Stage(len(self.stages), op, cone, reads, checks_bounds=checks_bounds))
         for result in op.results:
@@ -136,11 +138,15 @@ class Staging:
         shape = spec_of(source).shape
         extents = {f"i.{axis}": size for axis, size in enumerate(shape) if size != 1}
         index: Indices = tuple(0 if n == 1 else variable(f"i.{a}") for a, n in enumerate(shape))
-        scanned = str(index[op.axis]) if isinstance(op, Scan) and shape[op.axis] != 1 else None
+        in_order = op.axis if isinstance(op, Scan) else 0 if isinstance(op, ScatterAdd) else None
+        scanned = None if in_order is None or shape[in_order] == 1 else str(index[in_order])
         while True:
             finder = _ReadFinder(self.inlined, extents, f"g{len(self.stages)}")
+            written = place(index)
             if 0 in shape:
                 break
+            if isinstance(op, ScatterAdd):
+                written = finder.picked(op, op.operands[1], index[:1], op.length), *index[1:]
             if source.owner is not op:
                 finder.element(source, index)
             elif not isinstance(op, Reduction):
@@ -151,16 +157,20 @@ class Staging:
                 break
             extents, index = _split_loop(extents, index, *split)
 
-        cone, leaves = self._cone(op.operands if source.owner is op else [source])
+        cone, leaves = self._cone(
+            op.operands if isinstance(op, ScatterAdd) or source.owner is op else [source]
+        )
         reads = [Access(tensor, at, finder.extents) for tensor, at in finder.reads]
-        write = Access(target, place(index), extents)
+        write = Access(target, written, extents)
         self._writes[target] = write
         order = memory_order(extents, [*reads, write], self.layouts)
+        if isinstance(op, ScatterAdd):
+            self.layouts[target] = dense_strides(op.spec.shape)
         if target not in self.layouts:
             self.layouts[target] = layout_following(write, order)
         # A tensor that no element needs still has to exist before the ops that name it.
         unread = set(leaves).difference(read.tensor for read in reads)
-        written = {name for at in write.index or () for name in names(at)}
+        kept = {name for at in written for name in names(at)} | {scanned}
         stage = Stage(
             len(self.stages),
             op,
@@ -170,7 +180,7 @@ class Staging:
             source,
             index,
             {name: extents[name] for name in order},
-            frozenset(extents.keys() - written),
+            frozenset(extents.keys() - kept),
             scanned,
             finder.checks_bounds,
         )
@@ -207,6 +217,10 @@ class Staging:
             else:
                 for write in [stage.write] if stage.write else map(Access, stage.op.results):
                     writers[write.tensor].append((stage, write))
+
+
+def _always(place: Indices) -> Callable[[Indices], Indices]:
+    return lambda _: place
 
 
 def _shifted_by(origin: Indices) -> Callable[[Indices], Indices]:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from fusec.dialects.graph.accumulations import Accumulation
 from fusec.dialects.graph.movement import Concat
-from fusec.dialects.graph.reductions import AnyOf
 from fusec.dialects.index import Index, Indices, substitute, variable
 from fusec.fusion.nests import Nest
 from fusec.fusion.stages import Dependency, Stage
@@ -69,4 +69,4 @@ class Bundling:
 
 def is_forwardable(stage: Stage) -> bool:
     """Whether the element that an iteration writes is final, and known in that iteration."""
-    return not stage.reduced and not isinstance(stage.op, Concat | AnyOf)
+    return not stage.reduced and not isinstance(stage.op, Concat | Accumulation)

@@ -26,6 +26,8 @@ def _merge(nests: Sequence[loop.Nest], slow: str, fast: str) -> bool:
     ops = [op for nest in nests for op in nest.body.ops if isinstance(op, Op)]
     if not all((slow, fast) in pairwise(nest.extents) for nest in nests):
         return False
+    if any(str(nest.serial) in (slow, fast) for nest in nests):
+        return False
     extent = nests[0].extents[fast]
     for expression in (expression for op in ops for expression in op.expressions()):
         step = coefficient(expression, fast)

@@ -8,10 +8,11 @@ from xdsl.ir import SSAValue
 from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import BOOL, F64, I64, DType
 from fusec.dialects.function import estimate
+from fusec.dialects.graph.accumulations import AnyOf, PartialSums, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Gather
-from fusec.dialects.graph.reductions import AnyOf, Reduction, Scan, Sum
+from fusec.dialects.graph.movement import Indexing
+from fusec.dialects.graph.reductions import Reduction, Scan, Sum
 from fusec.dialects.index import Expr, Index, Indices, dot, product, substitute, variable
 from fusec.dialects.ranges import Conditions, simplify
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
@@ -55,7 +56,7 @@ class KernelBuilder:
     ) -> None:
         self.kernel = loop.new_kernel(symbol)
         self.kernel.location = nest.main.op.location
-        self.buffers: dict[SSAValue | Gather, SSAValue] = {}
+        self.buffers: dict[SSAValue | Indexing, SSAValue] = {}
         """The tensor for each argument, or the gather whose failure it reports."""
         self.inlined = staging.inlined
         self.layouts = staging.layouts
@@ -97,9 +98,9 @@ class KernelBuilder:
         self.kernel.body.add_op(op)
         return op.result
 
-    def argument(self, wanted: SSAValue | Gather) -> SSAValue:
+    def argument(self, wanted: SSAValue | Indexing) -> SSAValue:
         if wanted not in self.buffers:
-            dtype = BOOL if isinstance(wanted, Gather) else spec_of(wanted).dtype
+            dtype = BOOL if isinstance(wanted, Indexing) else spec_of(wanted).dtype
             self.buffers[wanted] = loop.add_buffer(self.kernel.body, dtype)
         return self.buffers[wanted]
 
@@ -143,6 +144,16 @@ class _BundleBuilder(ElementWalker[Scalar]):
         if isinstance(op, AnyOf):
             self._access(loop.Flag, value, write.tensor, written)
             return
+        if isinstance(op, PartialSums):
+            kind = Total(reducers.ADD, value.dtype).params | {"spread": op.slots}
+            if stage.reduced:
+                self._access(loop.Reduce, value, write.tensor, written, **kind)
+            else:
+                self._access(loop.Store, value, write.tensor, written)
+            return
+        if isinstance(op, ScatterAdd):
+            self._scatter(op, stage, value, index)
+            return
         if isinstance(op, Reduction) and stage.reduced:
             kind = Total(op.reducer, value.dtype, isinstance(op, Sum) and op.plain).params
             self._access(
@@ -175,6 +186,14 @@ class _BundleBuilder(ElementWalker[Scalar]):
         buffer, at = self.owner.locate(tensor, index)
         at = simplify(at, self.extents)
         self.scalars.insert(op_class.make([value.value, buffer], at=at, **params))
+
+    def _scatter(self, op: ScatterAdd, stage: Stage, value: Scalar, index: Indices) -> None:
+        place = self.picked(op, op.operands[1], index[:1], op.length), *index[1:]
+        total = self.load(op.result, place, ()).cast(value.dtype.working)
+        total = (total + value.cast(total.dtype)).cast(value.dtype)
+        self._access(loop.Store, total, op.result, place)
+        if stage.scanned is not None:
+            self.nest.serial = variable(self.owner.bundling.names[stage][stage.scanned])
 
     def _scan(self, op: Scan, value: Scalar, along: str) -> Scalar:
         """The running totals live in a local, which a nest of its own first fills."""
@@ -223,15 +242,18 @@ class _BundleBuilder(ElementWalker[Scalar]):
         holds = self.scalars.insert(loop.Holds.make((), [BOOL.scalar_type], when=conditions))
         return where(self.scalars.wrap(holds.result), if_true, if_false)
 
-    def bind(self, op: Gather, name: str, position: Scalar, when: Conditions) -> None:
+    def bind(self, op: Indexing, name: str, position: Scalar, when: Conditions) -> None:
         size = self.number(self.extents[name], I64)
         signed = position.cast(I64)
-        if position.dtype.kind == "i":
-            signed = where(signed < 0, signed + size, signed)
-        is_outside = (signed < 0) | (signed >= size)
-        flag = self.owner.argument(op)
-        self.scalars.insert(loop.Flag.make([is_outside.value, flag], at=0, when=when))
-        safe = where(is_outside, 0, signed)
+        if op.is_checked:
+            if position.dtype.kind == "i":
+                signed = where(signed < 0, signed + size, signed)
+            is_outside = (signed < 0) | (signed >= size)
+            flag = self.owner.argument(op)
+            self.scalars.insert(loop.Flag.make([is_outside.value, flag], at=0, when=when))
+            safe = where(is_outside, 0, signed)
+        else:
+            safe = signed.maximum(0).minimum(size - 1)
         self.scalars.insert(
             loop.Let.make([safe.value], var=variable(name), extent=self.extents[name])
         )

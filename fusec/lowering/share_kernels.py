@@ -1,24 +1,27 @@
 """Compiles equal kernels once. Their names are made canonical, and their sizes arguments."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from fusec.dialects import host, loop
 from fusec.dialects.index import FUNCTIONS, Call, Expr, Index, map_factors, substitute, variable
 from fusec.dialects.op import Op
+from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import bound_names, kernels, launches, size_arguments
 
 
-def generalize(kernel: loop.Kernel) -> dict[str, Index]:
+def generalize(kernel: loop.Kernel, operands: Sequence[SSAValue]) -> dict[str, Index]:
     """Makes arguments of the numbers in which the kernels for a list of tensors differ.
 
-    Those are the length of a flat loop, and the place of a slice. Gives the values for the call.
+    Those are the length of a flat loop, and the place of a slice or of a single element.
+    Gives the values for the call.
     """
     given: dict[str, Index] = {}
     looping = [nest for nest in kernel.nests() if nest.loops]
@@ -29,14 +32,14 @@ def generalize(kernel: loop.Kernel) -> dict[str, Index]:
             nest.loops = ((name, variable("flat.length")),)
         kernel.grid = looping[0].loops if is_flat else ()
     origin = dict.fromkeys(bound_names(kernel), 0)
-    for buffer in kernel.body.args:
-        only = buffer.get_user_of_unique_use()
-        if not isinstance(only, loop.Load | loop.Store):
+    for op in (op for nest in kernel.nests() for op in nest.body.ops):
+        if not isinstance(op, loop.Access) or not isinstance(op.buffer, BlockArgument):
             continue
-        offset = substitute(only.at, origin)
-        if offset != 0 or (isinstance(only, loop.Store) and only.at == 0):
-            given[symbol := f"offset.{buffer.index}"] = offset
-            only.at += variable(symbol) - offset
+        offset = substitute(op.at, origin)
+        is_element = offset == op.at and spec_of(operands[op.buffer.index]).size != 1
+        if is_element or (offset != 0 and op.buffer.has_one_use()):
+            given[symbol := f"offset.{len(given)}"] = offset
+            op.at += variable(symbol) - offset
     return given
 
 

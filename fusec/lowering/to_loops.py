@@ -14,8 +14,8 @@ from fusec.dialects import host
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.function import argument_strides, functions
 from fusec.dialects.fusion import FusionRegion
-from fusec.dialects.graph.movement import Gather
-from fusec.dialects.graph.reductions import AnyOf
+from fusec.dialects.graph.accumulations import Accumulation
+from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.tensors import Spec, dense_strides, tensor_type
 from fusec.fusion.layouts import Layouts
@@ -59,7 +59,7 @@ class _RegionLowering:
         stages, nest_of = self.staging.stages, self.partition.nest_of
         self.in_memory = {
             *region.yielded,
-            *(stage.op.result for stage in stages if isinstance(stage.op, AnyOf)),
+            *(stage.op.result for stage in stages if isinstance(stage.op, Accumulation)),
             *(
                 dependency.earlier.tensor
                 for stage in stages
@@ -85,7 +85,7 @@ class _RegionLowering:
     def _allocate(self, op: Operation) -> None:
         for root in op.results:
             if root in self.in_memory and root not in self.storage:
-                strides, zeroed = self.staging.layouts[root], isinstance(op, AnyOf)
+                strides, zeroed = self.staging.layouts[root], isinstance(op, Accumulation)
                 alloc = host.Alloc.make(
                     (), [root.type], op.location, strides=strides, zeroed=zeroed
                 )
@@ -98,8 +98,8 @@ class _RegionLowering:
         launch = host.Launch.make(location=self.region.location)
         checks: list[Operation] = []
 
-        def operand(wanted: SSAValue | Gather) -> SSAValue:
-            if not isinstance(wanted, Gather):
+        def operand(wanted: SSAValue | Indexing) -> SSAValue:
+            if not isinstance(wanted, Indexing):
                 return self.storage.get(wanted, wanted)
             flag = self._emit(
                 host.Alloc.make((), [tensor_type(Spec((), BOOL))], zeroed=True)
@@ -111,8 +111,9 @@ class _RegionLowering:
             symbol, keeps_rows = next(self.symbols), self.policy.keeps_rows
             built = KernelBuilder(symbol, nest, self.staging, self.in_memory, keeps_rows)
             coalesce_loops(built.kernel)
-            sizes = generalize(built.kernel) if len(nests) > 1 else {}
-            launch.body.add_op(call_to(built.kernel, [*map(operand, built.buffers)], sizes))
+            operands = [*map(operand, built.buffers)]
+            sizes = generalize(built.kernel, operands) if len(nests) > 1 else {}
+            launch.body.add_op(call_to(built.kernel, operands, sizes))
             Rewriter.insert_op(built.kernel, InsertPoint.before(function))
         for op in (launch, *checks) if nests else ():
             self._emit(op)

@@ -12,6 +12,7 @@ from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, Rewrite
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.movement import After
 from fusec.transforms import remarks
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -41,7 +42,7 @@ class Pattern(RewritePattern, Generic[OpT]):
 
 
 class Identity(Pattern[OpT]):
-    """A rewrite of one op to an equal expression."""
+    """A rewrite of one op to an equal expression. Whatever its operands wait for, that does."""
 
     def equivalent(self, op: OpT, *operands: Tensor) -> Tensor | None:
         """The replacement. It builds nothing unless it returns one."""
@@ -49,9 +50,19 @@ class Identity(Pattern[OpT]):
 
     def rewrite(self, op: OpT, rewriter: PatternRewriter) -> None:
         builder = GraphBuilder(rewriter.insert, op.location)
-        result = self.equivalent(op, *(Tensor(builder, operand) for operand in op.operands))
+        sources, awaited = zip(*map(unordered, op.operands), strict=True)
+        result = self.equivalent(op, *(Tensor(builder, source) for source in sources))
         if result is not None:
-            rewriter.replace(op, [], [result.value])
+            waits = [Tensor(builder, value) for values in awaited for value in values]
+            rewriter.replace(op, [], [(result.apply(After, *waits) if waits else result).value])
+
+
+def unordered(value: SSAValue) -> tuple[SSAValue, list[SSAValue]]:
+    """What the value is beneath any `graph.after`, and all that those make it wait for."""
+    awaited: list[SSAValue] = []
+    while isinstance(op := value.owner, After):
+        value, awaited = op.operands[0], [*op.operands[1:], *awaited]
+    return value, awaited
 
 
 def producer(value: SSAValue | Tensor, op_class: type[OpT]) -> OpT | None:

@@ -20,8 +20,11 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
 from fusec.dialects.graph.movement import (
+    After,
     Broadcast,
+    Concat,
     Movement,
+    Pad,
     Reshape,
     Slice,
     Transpose,
@@ -30,7 +33,7 @@ from fusec.dialects.graph.movement import (
 )
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Constant, Fill
-from fusec.dialects.graph.storage import Assign
+from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.transforms.patterns import Identity, Pattern, apply_patterns, producer
 
@@ -61,7 +64,7 @@ class FoldFills(Identity[GraphOp]):
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         numbers = [uniform_value(x) for x in operands]
-        if None in numbers:
+        if None in numbers or isinstance(op, After):
             return None
         arrays = [np.array(n, x.dtype.numpy) for n, x in zip(numbers, operands, strict=True)]
         with np.errstate(all="ignore"):
@@ -76,7 +79,9 @@ class FoldConstants(Identity[GraphOp]):
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         sources = [s for x in op.operands if isinstance(s := x.owner, Constant | Fill)]
-        if len(sources) < len(operands) or any(each.expressions() for each in (op, *sources)):
+        if len(sources) < len(operands) or isinstance(op, After):
+            return None
+        if any(each.expressions() for each in (op, *sources)):
             return None
         if not all(_is_small(each.spec) for each in (op, *sources)):
             return None
@@ -96,9 +101,9 @@ class UniformConstant(Pattern[Constant]):
 
 
 class DropNoOp(Identity[GraphOp]):
-    """A cast, reshape, broadcast, transpose or slice that changes nothing is its operand."""
+    """A cast or a movement that changes nothing is its operand."""
 
-    root = (ew.Cast, Reshape, Broadcast, Transpose, Slice)
+    root = (ew.Cast, ew.Bitcast, Reshape, Broadcast, Transpose, Slice, Pad, Concat)
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         if isinstance(op, Transpose) and list(op.permutation) != sorted(op.permutation):
@@ -128,6 +133,18 @@ class MergeTransposes(Identity[Transpose]):
             return None
         x = Tensor(operands[0].builder, inner.operands[0])
         return x.transpose([inner.permutation[axis] for axis in op.permutation])
+
+
+class MergeCopies(Identity[Copy]):
+    """copy(copy(x, inner), outer) = copy(x, outer), or copy(x, inner) if outer is not given."""
+
+    root = Copy
+
+    def equivalent(self, op: Copy, *operands: Tensor) -> Tensor | None:
+        if (inner := producer(operands[0], Copy)) is None:
+            return None
+        order = inner.order if op.order is None else op.order
+        return Tensor(operands[0].builder, inner.operands[0]).apply(Copy, order=order)
 
 
 class MergeLosslessCasts(Identity[ew.Cast]):
@@ -258,6 +275,7 @@ class Simplify(ModulePass):
             DropNoOp(),
             MergeReshapes(),
             MergeTransposes(),
+            MergeCopies(),
             MergeLosslessCasts(),
             DropNeutralOperand(),
             DivideByPowerOfTwo(),

@@ -135,6 +135,15 @@ def test_memory_goes_back_to_the_pool(gpu, normal, monkeypatch):
     assert len(freed) == 2
 
 
+def test_a_constant_is_uploaded_once(gpu, normal, monkeypatch):
+    shift = jit(lambda x: x + np.float32([1, 2, 4]))
+    arguments = [to_device(normal(rows, 3)) for rows in (20, 30, 40)]
+    uploads = record(monkeypatch, gpu, "upload")
+    for x in arguments:
+        assert_same(to_host(shift(x)), to_host(x) + np.float32([1, 2, 4]))
+    assert len(uploads) == 1
+
+
 def test_errors(gpu):
     x = to_device(np.ones(8, np.float32))
     with pytest.raises(fusec.FusecError, match=r"argument 1 \(x\) is on a GPU"):
@@ -143,6 +152,8 @@ def test_errors(gpu):
         jit(np.negative, target="cpu")(x)
     with pytest.raises(fusec.FusecError, match=r"must be f32\[N\], got float64\[8\]"):
         fusec.compile(SCALE)(to_device(np.ones(8)))
+    with pytest.raises(fusec.FusecError, match="overlaps another"):
+        jit(lambda a, b: np.add(a, b, out=a))(view(x, 0, (5,), (1,)), view(x, 2, (5,), (1,)))
     read_only = view(x, 0, (50,), (0,), data=(x.__cuda_array_interface__["data"][0], True))
     with pytest.raises(fusec.FusecError, match="is read-only"):
         fusec.compile(ADD_INTO)(read_only, np.ones(50, np.float32))

@@ -148,6 +148,14 @@ def test_no_device(monkeypatch):
         driver._api.__wrapped__()
 
 
+def test_an_old_driver(monkeypatch):
+    api = toolkit.load("cuda.bindings.driver")
+    monkeypatch.setattr(api, "cuInit", lambda flags: (api.CUresult.CUDA_SUCCESS,))
+    monkeypatch.setattr(api, "cuDriverGetVersion", lambda: (api.CUresult.CUDA_SUCCESS, 12040))
+    with pytest.raises(fusec.FusecError, match="needs a driver for CUDA 13, not 12"):
+        driver._api.__wrapped__()
+
+
 def test_no_package():
     script = """
         import sys

@@ -113,6 +113,24 @@ def test_the_longest_rows_in_registers_do_not_spill(for_arguments, length, dtype
         assert ".entry" in checked_ptx(kernel)
 
 
+@pytest.mark.parametrize("function", [lambda x: x + 1 > x, lambda x: x * x >= 0])
+def test_nvvm_does_not_assume_that_integers_never_wrap(for_arguments, function):
+    (kernel,) = for_arguments(function, np.zeros(100, np.int64))
+    assert "ld.global" in checked_ptx(kernel)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_nvvm_does_not_lose_the_sign_of_a_zero_in_a_minimum(for_arguments, dtype):
+    (kernel,) = for_arguments(lambda x: np.where(x < 0, x, 0), np.zeros(100, dtype))
+    assert not re.search(r"\b(min|max)\.(NaN\.)?f", checked_ptx(kernel))
+
+
+def test_an_unknown_generation_is_refused(for_arguments):
+    (kernel,) = for_arguments(np.negative, np.zeros(100))
+    with pytest.raises(fusec.FusecError, match=r"compute capability 6\.1 is not one of"):
+        checked_ptx(kernel, (6, 1))
+
+
 def test_many_totals_fit_shared_memory(for_arguments):
     x = np.zeros((64, 8192), np.float32)
     (kernel,) = for_arguments(lambda x: tuple((x + n).sum(0) for n in range(60)), x)

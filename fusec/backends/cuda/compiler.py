@@ -100,6 +100,12 @@ def to_llvm(source: Source, threads: int, capability: Capability) -> Any:
     """numba's library of the kernel and its math functions."""
     if toolkit.is_simulated():
         raise FusecError("numba's simulator makes no PTX; unset NUMBA_ENABLE_CUDASIM")
+    known = toolkit.load("numba.cuda.cudadrv.nvrtc").get_supported_ccs()
+    if capability not in known:
+        listed = ", ".join(f"{major}.{minor}" for major, minor in known)
+        raise FusecError(
+            f"compute capability {capability[0]}.{capability[1]} is not one of {listed}"
+        )
     compiler = toolkit.load("numba.cuda.compiler")
     function = python_function(source, _primitive, _math_function, toolkit.numba_cuda())
     signature = tuple(map(_numba_type, source.parameters))

@@ -13,7 +13,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from fusec.backends.cuda.primitives import Kind, Primitive, held_as
 from fusec.backends.cuda.source import FunctionWriter, Source, type_name
 from fusec.dialects import dtypes, lanewise, loop, simt
-from fusec.dialects.dtypes import BOOL, F16, F32, I64, DType, Number
+from fusec.dialects.dtypes import BOOL, F16, F32, F64, I64, DType, Number
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import names, substitute
 from fusec.dialects.scalar import ScalarBuilder, describe
@@ -57,6 +57,10 @@ def _unsigned(dtype: DType) -> DType:
 
 def _dtype(value: SSAValue) -> DType:
     return describe(value.type)[0]
+
+
+def _is_zero(value: SSAValue) -> bool:
+    return isinstance(op := value.owner, arith.ConstantOp) and op.value.value.data == 0  # type: ignore[union-attr]
 
 
 def _literal(number: Number, dtype: DType) -> str:
@@ -186,10 +190,14 @@ class _Writer(FunctionWriter):
             self.source.functions[function.name] = function
             return f"{function.name}({', '.join(operands)})"
         if name in _OPERATORS:
-            text = f" {_OPERATORS[name]} ".join(operands)
+            # numba promises LLVM that signed 64-bit arithmetic does not overflow, but it may.
+            wraps = dtype is I64 and _OPERATORS[name] in "+-*"
+            text = f" {_OPERATORS[name]} ".join(unsigned if wraps else operands)
             return text if dtype.is_float or dtype is BOOL else f"{result}({text})"
         if name in _UNSIGNED_OPERATORS:
             return f"{result}({f' {_UNSIGNED_OPERATORS[name]} '.join(unsigned)})"
+        if name == "loop.select" and dtype in (F32, F64) and any(map(_is_zero, op.operands[1:])):
+            return self.call(Primitive("opaque_select", dtype), *operands)
         if name in _PRIMITIVES:
             return self.call(Primitive(_PRIMITIVES[name], held_as(dtype)), *operands)
         match op:

@@ -122,6 +122,12 @@ def emit_primitive(
             return [builder.bitcast(operands[0], result)]
         case "select":
             return [builder.select(*operands)]
+        case "opaque_select":
+            text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; selp.{dtype} $0, $2, $3, p; }}"
+            operands = [builder.zext(operands[0], I32), *operands[1:]]
+            signature = ir.FunctionType(result, [operand.type for operand in operands])
+            constraints = "=f,r,f,f" if dtype is F32 else "=d,r,d,d"
+            return [builder.asm(signature, text, constraints, operands, side_effect=False)]
         case "widen" | "narrow":
             form = ("f32.f16", "=f,h") if kind == "widen" else ("rn.f16.f32", "=h,f")
             signature = ir.FunctionType(result, [operands[0].type])

@@ -12,6 +12,7 @@ Kind = Literal[
     "quotient",
     "remainder",
     "select",
+    "opaque_select",
     "truncate",
     "bitcast",
     "widen",
@@ -40,7 +41,8 @@ class Primitive:
     - `load(address, index[, condition])` gives an element or a tuple of `lanes`, in one aligned
       access, and zeros where the condition is false. `read` is for memory that does not change.
     - `store(address, index, *lanes[, condition])`.
-    - `select(condition, if_true, if_false)`.
+    - `select(condition, if_true, if_false)`. NVVM turns one beside a zero into a minimum, which
+      has the other zero's sign, so there it is an `opaque_select`.
     - `quotient` and `remainder` round towards zero. `truncate` saturates a float to an integer.
     - `widen` and `narrow` convert from and to the bits of a float16. `bitcast` changes no bit.
     - The others are C's functions of those names.

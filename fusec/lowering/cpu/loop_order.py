@@ -31,6 +31,7 @@ class LoopOrder:
     bounds: Mapping[str, Index]
     reduced: frozenset[str]
     uneven: Collection[str]
+    serial: str = ""
 
     def __post_init__(self) -> None:
         self.rolled = list(self.bounds)
@@ -38,6 +39,8 @@ class LoopOrder:
         while len(self.rolled) > 1 and self._is_short(self.rolled[-1]):
             self.unrolled.insert(0, self.rolled.pop())
         self.vector = self.rolled[-1] if self.rolled else None
+        if self.vector == self.serial:
+            self.vector, self.rolled, self.unrolled = None, list(self.bounds), []
 
     def _is_short(self, name: str) -> bool:
         copies = product(self.bounds[each] for each in (name, *self.unrolled))

@@ -111,7 +111,8 @@ class _Tiler:
                 private = self.shape.extents.keys() if op.is_local else set()
                 reduced = bounds.keys() - names(op.at) - private
         uneven = {name for name in self.shape.tile if not self._is_even(name)}
-        return LoopOrder({n: b for n, b in bounds.items() if b != 1}, frozenset(reduced), uneven)
+        loops = {name: bound for name, bound in bounds.items() if bound != 1}
+        return LoopOrder(loops, frozenset(reduced), uneven, str(nest.serial))
 
     def _is_even(self, axis: str) -> bool:
         return exact_quotient(self.shape.extents[axis], self.shape.tile[axis]) is not None
@@ -161,6 +162,9 @@ class _Tiler:
             across = [
                 a for a in self.shape.extents if a in order.reduced and not self.shape.is_whole(a)
             ]
+            if across and op.spread > 1 and self.shape.is_spread:
+                op.at += self.task[across[0]]
+                continue
             if across:
                 buffers, at = self._partials(op, across)
                 start = _starting(total, buffers, at, kept)

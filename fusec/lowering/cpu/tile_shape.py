@@ -48,6 +48,8 @@ class TileShape:
     chunked: str | None = None
     """The reduced axis along which a task covers `chunk` elements, and so several tiles."""
     chunk: Index = 0
+    is_spread: bool = False
+    """Whether each task can leave its totals in the slots that the reductions have for that."""
 
     def is_whole(self, axis: str) -> bool:
         return self.tile[axis] == self.extents[axis]
@@ -69,6 +71,7 @@ class _Chooser:
         self.order = list(self.main)
         reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce) and not op.is_local]
         self.reduced = {axis for op in reductions for axis in grid if axis not in names(op.at)}
+        self.slots = min((op.spread for op in reductions), default=1)
         self.reduces_columns = bool(self.reduced) and self.order[-1] not in self.reduced
         crosswise = {axis for nest in nests for axis in crosswise_loads(nest, grid).values()}
         self.turned = crosswise if splits_reductions else set()
@@ -135,7 +138,9 @@ class _Chooser:
             return
         axis = max(split, key=lambda each: estimate(shape.tasks(each)))
         others = product(shape.tasks(each) for each in self.grid if each != axis)
-        length = ceildiv(self.grid[axis], maximum(MAX_CHUNKS // others, 1))
+        shape.is_spread = self.slots > 1 and self.has_one_nest and len(self.grid) == 1
+        most = min(self.slots, MAX_CHUNKS) if shape.is_spread else MAX_CHUNKS
+        length = ceildiv(self.grid[axis], maximum(most // others, 1))
         if self.reduces_columns or not self.has_one_nest:
             length = maximum(length, MIN_CHUNK_ROWS)
         shape.chunked, shape.chunk = axis, round_up(length, shape.tile[axis])

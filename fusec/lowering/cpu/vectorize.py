@@ -82,7 +82,7 @@ class _NestVectorizer:
 
         rolled = [name for name in self.extents if variable(name) not in nest.unroll]
         self.vector = "" if nest.vector is None else nest.vector.text
-        split = rolled.index(self.vector) if self.vector else 0
+        split = rolled.index(self.vector) if self.vector else len(rolled)
         self.outer, self.inner = rolled[:split], rolled[split + 1 :]
         self.extent = self.extents.get(self.vector, 1)
 

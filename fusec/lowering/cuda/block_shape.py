@@ -179,6 +179,9 @@ class _Chooser:
         if not self.long_nests:
             copies = copies_in_flight(self.main, self.width) if self.grid else 1
             return BlockShape(THREADS, 1, True, self.width, copies, True, 0)
+        if any(nest.serial for nest in self.nests):
+            width = self.width if self.is_columnar else 1
+            return BlockShape(WARP, 1, self.is_columnar, width, 1, False, 0)
         resident = MOST_COPIES
         if self.keeps_rows:
             resident = max(resident_elements(self.long_nests, self.grid) // self.width, 1)

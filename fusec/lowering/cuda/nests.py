@@ -27,10 +27,10 @@ def combining_ops(nest: loop.Nest) -> Sequence[loop.Combining]:
 
 
 def combined_loops(nest: loop.Nest, grid: Collection[str]) -> set[str]:
-    """The loops that the nest's reductions and scans run along."""
+    """The loops that the nest's reductions, scans and scatters run along."""
     for op in combining_ops(nest):
         return nest.extents.keys() - names(op.at) - set(grid if op.is_local else ())
-    return set()
+    return set() if nest.serial is None else {nest.serial.text}
 
 
 def item_bytes(buffer: SSAValue) -> int:

@@ -55,7 +55,11 @@ class Rows:
         else:
             is_whole = sweep.count * sweep.width == product(sweep.extents.values())
             fits = is_whole and isinstance(sweep.count, int) and sweep.count <= MOST_COPIES * group
-        return self.sizes.units(sweep.count, group) if fits and nest.parts == 1 else None
+        return (
+            self.sizes.units(sweep.count, group)
+            if fits and nest.parts == 1 and not nest.serial
+            else None
+        )
 
     def is_resident(self, nest: loop.Nest) -> bool:
         return not inner_loops(nest, self.grid) or self._steps(nest) is not None
@@ -137,7 +141,7 @@ class Rows:
         totals = {target: PairedTotal.of(target[0]) for target in targets}
         wide = {key: [*map(Register, t.start(code.scalars))] for key, t in totals.items()}
         sweep, group, position = self._inner_sweep(nest), self.shape.group, points[0].lanes[0]
-        passes = [(sweep, copies_in_flight(nest, self.shape.width))]
+        passes = [(sweep, 1 if nest.serial else copies_in_flight(nest, self.shape.width))]
         if self.shape.has_tails and sweep.has_tail:
             passes.append((sweep.tail(), 1))
         for sweep, copies in passes:

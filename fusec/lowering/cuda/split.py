@@ -132,6 +132,8 @@ class _Splitter:
     def _fits(self, nest: loop.Nest, main: loop.Nest) -> bool:
         """Whether the nest can be run by the threads that share a point of the kernel's grid."""
         inner, combined = inner_loops(nest, self.grid), combined_loops(nest, self.grid)
+        if nest.serial is not None:
+            return False
         if not combined or (inner and inner.keys() <= combined):
             return True
         longest = MOST_THREADS * resident_elements(self.kernel.nests(), self.grid)
@@ -167,16 +169,23 @@ class _Splitter:
     def _add_alone(self, nest: loop.Nest, setups: list[loop.Nest], combined: set[str]) -> None:
         """Every loop that it does not combine along is in its grid."""
         grid = {name: extent for name, extent in nest.extents.items() if name not in combined}
-        if setups or not combined or self._fills_device(nest, grid):
+        if setups or nest.serial or not combined or self._fills_device(nest, grid):
             self.pieces.append(_Piece(grid, [*setups, nest]))
             return
         blocks, each = self._blocks_and_share(nest, grid)
         nest.parts = minimum(ceildiv(each, LEAST_PER_PART), ceildiv(WANTED_BLOCKS, blocks))
+        reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
+        if (slots := min(op.spread for op in reductions)) > 1:
+            nest.parts = minimum(nest.parts, slots)
         nest.part = variable("p.1")
         nest.loops = ((nest.part, nest.parts), *nest.loops)
         shares = {nest.part.text: nest.parts} | grid
         self.pieces.append(_Piece(shares, [nest]))
-        self.pieces.append(_Piece(grid, [self._leave_partials(nest, shares, _flat(shares))]))
+        if slots > 1:
+            for op in reductions:
+                op.at += nest.part
+        else:
+            self.pieces.append(_Piece(grid, [self._leave_partials(nest, shares, _flat(shares))]))
 
     def _temporary(self, size: Index, dtype: DType) -> SSAValue:
         self.allocations.append(alloc := temporary(substitute(size, self.given), dtype))

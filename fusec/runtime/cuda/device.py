@@ -38,15 +38,15 @@ class Device(ABC):
 
     @abstractmethod
     def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
-        """The host's memory may be used again on return."""
+        """The host's memory may be used again on return, unless it is pinned."""
 
     @abstractmethod
     def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
         """Waits for the stream."""
 
     @abstractmethod
-    def synchronize(self) -> None:
-        """Waits for every stream."""
+    def synchronize(self, stream: int | None = None) -> None:
+        """Waits for a stream, or for all."""
 
     @abstractmethod
     def order(self, earlier: int, later: int) -> None:
@@ -64,7 +64,7 @@ class Device(ABC):
 class Allocation:
     """Pooled memory, which goes back in the order of `stream`.
 
-    With no stream it may be used on any, so taking and releasing it both wait for the device.
+    With no stream it may be used on any, so releasing it waits for the device.
     """
 
     def __init__(

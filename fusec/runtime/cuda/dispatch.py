@@ -25,12 +25,15 @@ _ON_HOST = (np.ndarray, float, int)
 
 
 def _staged(arguments: Sequence[Any]) -> tuple[list[DeviceArray], tuple[Any, ...]] | None:
-    """The arguments and their plan's key. None if one is of a type that must be converted."""
+    """The arguments and their plan's key. None if one must first be converted or refused."""
     staged, layouts, low_bits = [], [], 0
     for value in arguments:
         if (kind := type(value)) is not DeviceArray:
             if kind in libraries:
-                value = libraries[kind].describe(value)
+                try:
+                    value = libraries[kind].describe(value)
+                except FusecError:
+                    return None
             elif kind in _ON_HOST or isinstance(value, np.generic):
                 value = host.stage(value)
             else:

@@ -11,7 +11,7 @@ from fusec.backends.cuda.source import Source
 from fusec.dialects.errors import FusecError
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Device
 
-OLDEST_CAPABILITY = (7, 5)
+OLDEST_CUDA = 13
 POOLED_BYTES = 1 << 30
 """What the pool keeps for later calls, when it is idle."""
 
@@ -35,6 +35,8 @@ def _api() -> Any:
     if status.name == "CUDA_ERROR_NO_DEVICE":
         raise FusecError("the CUDA target needs a GPU, and the NVIDIA driver has found none")
     _checked((status,))
+    if (major := _checked(api.cuDriverGetVersion()) // 1000) < OLDEST_CUDA:
+        raise FusecError(f"the CUDA target needs a driver for CUDA {OLDEST_CUDA}, not {major}")
     return api
 
 
@@ -67,9 +69,6 @@ class Gpu(Device):
                 attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             )
         )
-        if (major, minor) < OLDEST_CAPABILITY:
-            needed = ".".join(map(str, OLDEST_CAPABILITY))
-            raise FusecError(f"GPU {ordinal} has compute capability {major}.{minor}, not {needed}")
         self.capability = major, minor
         self._context = _checked(api.cuDevicePrimaryCtxRetain(device))
         self._context_handle = int(self._context)
@@ -123,10 +122,11 @@ class Gpu(Device):
 
     def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
         _checked(self.api.cuMemcpyDtoHAsync(host, address, nbytes, stream))
-        _checked(self.api.cuStreamSynchronize(stream))
+        self.synchronize(stream)
 
-    def synchronize(self) -> None:
-        _checked(self.api.cuCtxSynchronize())
+    def synchronize(self, stream: int | None = None) -> None:
+        api = self.api
+        _checked(api.cuCtxSynchronize() if stream is None else api.cuStreamSynchronize(stream))
 
     def _event(self, stream: int, is_timed: bool) -> Any:
         flags = self.api.CUevent_flags

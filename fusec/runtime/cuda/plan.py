@@ -112,6 +112,8 @@ class Plan:
             memory, words[position] = self.library.scratch(like, layout, stream)
             host.upload(self.device, words[position], arguments[position].owner.dense, stream)
             copies.append(memory)
+        if copies:
+            self.device.synchronize(stream)  # A pinned array is read only when its turn comes.
         results = self._queue(arguments, words, like, stream)
         for position in self.written.intersection(self.uploads):
             layout, _, owner, _ = arguments[position]

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from fusec.backends.cuda.emitter import emit_kernel
 from fusec.dialects.function import set_immediate_arguments
+from fusec.dialects.graph.sources import Constant
 from fusec.pipelines import LowerToCuda
+from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation, Device
+from fusec.runtime.cuda.host import upload
 from fusec.runtime.program import Program
 
 
@@ -14,6 +18,17 @@ class CudaProgram(Program):
     def __init__(self, function: FuncOp, policy: str, alignment: int) -> None:
         super().__init__(function, policy, LowerToCuda(policy, alignment))
         self.sources = {symbol: emit_kernel(kernel) for symbol, kernel in self.lowered.items()}
+        self._constants: dict[tuple[Constant, Device], Allocation] = {}
+
+    def address_of(self, constant: Constant, device: Device) -> int:
+        """Each is uploaded once, and then serves every plan on any stream."""
+        if (key := (constant, device)) not in self._constants:
+            values = np.ascontiguousarray(constant.evaluate())
+            memory = Allocation(device, values.nbytes, None)
+            upload(device, memory.address, values, DEFAULT_STREAM)
+            device.synchronize(DEFAULT_STREAM)
+            self._constants.setdefault(key, memory)
+        return self._constants[key].address
 
 
 @dataclass(frozen=True)

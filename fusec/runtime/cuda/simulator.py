@@ -63,7 +63,7 @@ def _arithmetic(primitive: Primitive) -> Callable[..., Any]:
         "narrow": lambda x: np.float16(x).view(np.uint16),
         "fma": _fma,
     }
-    return own.get(primitive.kind) or getattr(np, primitive.kind)
+    return own.get(primitive.kind.removeprefix("opaque_")) or getattr(np, primitive.kind)
 
 
 class _Warp:
@@ -190,7 +190,7 @@ class Simulator(Device):
     def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
         ctypes.memmove(host, address, nbytes)
 
-    def synchronize(self) -> None:
+    def synchronize(self, stream: int | None = None) -> None:
         """All work is done as it is queued."""
 
     def order(self, earlier: int, later: int) -> None:

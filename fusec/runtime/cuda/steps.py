@@ -21,7 +21,7 @@ from fusec.dialects.index import Index, substitute
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import size_arguments
 from fusec.runtime.arena import pack, temporaries
-from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation, Device
+from fusec.runtime.cuda.device import Device
 from fusec.runtime.cuda.host import upload
 from fusec.runtime.cuda.program import CudaProgram
 
@@ -117,11 +117,7 @@ class Steps:
         for calls in by_kernel.values():
             self._add_launch(calls)
         if isinstance(op, Constant):
-            values = np.ascontiguousarray(op.evaluate())
-            self._kept.append(memory := Allocation(self.device, values.nbytes, None))
-            upload(self.device, memory.address, values, DEFAULT_STREAM)
-            self.device.synchronize()
-            self._word_of[op.result] = self._constant(memory.address)
+            self._word_of[op.result] = self._constant(self.program.address_of(op, self.device))
         elif isinstance(op, host.Alloc) and op.zeroed and self._word_of[op.result] < self._given:
             nbytes = self.size(spec_of(op.result).nbytes)
             self._steps.append(partial(self._clear, self._word_of[op.result], nbytes))

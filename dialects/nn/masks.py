@@ -1,0 +1,155 @@
+"""Dropout, and ReLU with a mask of bits."""
+
+from collections.abc import Sequence
+
+from fusec.dialects.dtypes import BOOL, I64, U32, U64
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.base import require_kind, require_same
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.composites import Composite
+from fusec.dialects.graph.sources import Iota
+from fusec.dialects.index import ceildiv, product
+from fusec.dialects.nn.activations import Relu
+from fusec.dialects.op import REAL, param
+from fusec.dialects.tensors import Spec
+
+WORD = 32
+_GOLDEN_64, _GOLDEN_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
+
+
+def _mix_64(x: Tensor) -> Tensor:
+    """The finaliser of Steele, Lea and Flood's SplitMix."""
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
+def _mix_32(x: Tensor) -> Tensor:
+    """A bijection with the constants of Wellons's lowbias32."""
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x846CA68B
+    return x ^ (x >> 16)
+
+
+class RandomBits(Composite):
+    """Random ui32s of the declared shape, from an integer seed of rank 0. They are not for secrets.
+
+    Each is a hash of the seed and of its row-major position, so it is the same on any target, in
+    any layout and at any thread count.
+    """
+
+    name = "nn.random_bits"
+    declares_type = True
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_kind(ew.INTEGERS, operands[0])
+        if operands[0].rank:
+            raise FusecError(f"the seed must have rank 0, got {operands[0]}")
+        return [Spec(self.spec.shape, U32)]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        key = _mix_64(operands[0].cast(U64) + _GOLDEN_64)
+        flat = key.builder.op(Iota, spec=Spec((self.spec.size,), I64))
+        position = flat.reshape(self.spec.shape)
+        second = (key >> 32).cast(U32)
+        if not isinstance(self.spec.size, int) or self.spec.size > 1 << 32:
+            second = second + (position >> 32).cast(U32) * _GOLDEN_32
+        return [_mix_32(_mix_32(position.cast(U32) ^ key.cast(U32)) + second)]
+
+
+class Dropping(Composite):
+    arity = 2
+    rate = param(REAL)
+
+    def check_rate(self, x: Spec) -> None:
+        require_kind(ew.FLOATS, x)
+        if not 0 <= self.rate <= 1:
+            raise FusecError(f"the rate must be from 0 to 1, not {self.rate}")
+
+    def drawn(self, x: Tensor, seed: Tensor) -> Tensor:
+        bits = seed.apply(RandomBits, spec=Spec(x.shape, U32))
+        if (threshold := round(self.rate * (1 << 32))) == 1 << 32:
+            return x.builder.fill(False, BOOL, x.shape)
+        return bits.apply(ew.GreaterEqual, threshold)
+
+    def dropped(self, x: Tensor, mask: Tensor) -> Tensor:
+        scale = 1 / (1 - self.rate) if self.rate < 1 else 0
+        return select(mask, x.widen() * scale, 0).cast(x.dtype)
+
+
+class Dropout(Dropping):
+    """`(x, seed)` gives `(y, mask)`. y is `x / (1 - rate)` where the mask is true, and else 0."""
+
+    name = "nn.dropout"
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        x, seed = operands
+        self.check_rate(x)
+        if seed.rank or not seed.dtype.is_integer:
+            raise FusecError(f"the seed must be an integer of rank 0, got {seed}")
+        return [x, Spec(x.shape, BOOL)]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        mask = self.drawn(*operands)
+        return [self.dropped(operands[0], mask), mask]
+
+
+class DropoutGrad(Dropping):
+    """`(dy, mask)` gives dx. Given the seed in place of the mask, it draws the mask again."""
+
+    name = "nn.dropout_grad"
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        dy, given = operands
+        self.check_rate(dy)
+        if given.rank or not given.dtype.is_integer:
+            require_same(Spec(dy.shape, BOOL), given)
+        return [dy]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        dy, given = operands
+        return [self.dropped(dy, given if given.dtype is BOOL else self.drawn(dy, given))]
+
+
+def _words_for(x: Spec) -> Spec:
+    require_kind(ew.FLOATS, x)
+    return Spec((ceildiv(x.size, WORD),), U32)
+
+
+class ReluWithMask(Composite):
+    """Gives `(relu(x), words)`. Bit `i % 32` of word `i // 32` is set if element `i` is above 0."""
+
+    name = "nn.relu_with_mask"
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        return [operands[0], _words_for(operands[0])]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        (x,) = operands
+        (count,) = _words_for(x.spec).shape
+        flat = (x > 0).reshape((x.spec.size,))
+        bits = flat.pad_last(count * WORD - x.spec.size, False).reshape((count, WORD))
+        values = x.builder.fill(1, U32) << bits.positions(1, U32)
+        return [x.apply(Relu), select(bits, values, 0).sum([1])]
+
+
+class ReluMaskGrad(Composite):
+    """`(dy, words)`: dy where the bit is set, else 0."""
+
+    name = "nn.relu_mask_grad"
+    arity = 2
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_same(_words_for(operands[0]), operands[1])
+        return operands[:1]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        dy, words = operands
+        rows = words.along(0, 2).broadcast_to((*words.shape, WORD))
+        bits = ((rows >> rows.positions(1, U32)) & 1).reshape((product(rows.shape),))
+        kept = bits.slice([0], [dy.spec.size]).reshape(dy.shape)
+        return [select(kept.cast(BOOL), dy, 0)]
+
+
+OPS = (RandomBits, Dropout, DropoutGrad, ReluWithMask, ReluMaskGrad)

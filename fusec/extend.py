@@ -1,0 +1,56 @@
+"""For adding ops and fusions from outside the package. docs/extending.md is a walk-through."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import GRAPH
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.composites import Composite
+from fusec.dialects.nn import NN
+from fusec.dialects.parsing import DIALECTS, USER_OPS
+from fusec.fusion.plugins import Fusion, add_pass
+from fusec.pipelines import PASSES
+
+__all__ = [
+    *("Composite", "Tensor", "select", "param", "FLAG", "INTEGER", "INTEGERS", "REAL"),
+    *("any_number", "Fusion", "Match", "Run", "Var", "spec_of"),
+    *("graph", "nn", "register", "apply", "load"),
+]
+
+graph, nn = (
+    SimpleNamespace(**{op.name.partition(".")[2]: op for op in dialect.operations})
+    for dialect in (GRAPH, NN)
+)
+"""fusec's op classes under their names in the IR, such as `graph.mul` and `nn.sigmoid`."""
+
+Registered = TypeVar("Registered", bound=type[Composite] | type[Fusion])
+
+
+def register(extension: Registered) -> Registered:
+    """Makes an op known to the parser, or makes a fusion a pass, which `fuse` runs first."""
+    name = getattr(extension, "name", "")
+    if issubclass(extension, Fusion):
+        if not name or name in (each.name for each in PASSES):
+            raise FusecError(f"{extension.__name__} needs a name that no pass of fusec's has")
+        add_pass(extension)
+    else:
+        dialect, _, rest = name.partition(".")
+        if not rest or dialect in (*DIALECTS, "builtin", "func"):
+            raise FusecError(f"{extension.__name__} needs a name in a dialect of its own: 'my.op'")
+        USER_OPS[name] = extension
+    return extension
+
+
+def apply(op_class: type[GraphOp], *operands: Any, **params: Any) -> Any:
+    """Runs an op on arrays. Inside `@fusec.jit` it becomes part of the graph."""
+    from fusec.frontends.ops import apply  # The tools that only rewrite IR do not need it.
+
+    return apply(op_class, *operands, **params)
+
+
+def load(path: Path) -> None:
+    """Runs a Python file for what it registers."""
+    runpy.run_path(str(path))

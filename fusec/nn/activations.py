@@ -1,0 +1,66 @@
+"""Activations, and the masks that their gradients use."""
+
+from typing import Any
+
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.nn import activations, masks
+from fusec.frontends.ops import apply
+
+
+def relu(x: Any) -> Any:
+    """`max(x, 0)`."""
+    return apply(activations.Relu, x)
+
+
+def relu_grad(dy: Any, y: Any) -> Any:
+    """`dy` where `y > 0`, else 0."""
+    return apply(activations.ReluGrad, dy, y)
+
+
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`."""
+    return apply(activations.Sigmoid, x)
+
+
+def silu(x: Any) -> Any:
+    """`x * sigmoid(x)`."""
+    return apply(activations.Silu, x)
+
+
+def softplus(x: Any) -> Any:
+    """`log(1 + exp(x))`, without overflow."""
+    return apply(activations.Softplus, x)
+
+
+def gelu(x: Any, approximate: str = "none") -> Any:
+    """GELU, exactly or with `approximate="tanh"`."""
+    return apply(activations.Gelu, x, approximate=approximate)
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return apply(ew.Erf, x)
+
+
+def relu_with_mask(x: Any) -> Any:
+    """Gives `(relu(x), words)`. The uint32s have a bit for each element, set if it is above 0."""
+    return apply(masks.ReluWithMask, x)
+
+
+def relu_mask_grad(dy: Any, words: Any) -> Any:
+    """`dy` where the bit is set, else 0."""
+    return apply(masks.ReluMaskGrad, dy, words)
+
+
+def dropout(x: Any, rate: float, seed: Any) -> Any:
+    """Gives `(y, mask)`: `x / (1 - rate)` where the mask is true, else 0.
+
+    The mask depends only on the integer `seed` and each element's position, so give each layer and
+    each step a seed of its own. A mask that is not used is never stored.
+    """
+    return apply(masks.Dropout, x, seed, rate=float(rate))
+
+
+def dropout_grad(dy: Any, rate: float, mask_or_seed: Any) -> Any:
+    """The gradient, from the mask that `dropout` gave, or from its seed."""
+    return apply(masks.DropoutGrad, dy, mask_or_seed, rate=float(rate))
