@@ -6,6 +6,7 @@ the variable `lane` counts through the lanes.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Self
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType
@@ -56,6 +57,7 @@ def by_name(named: Sequence[tuple[Expr, Index]]) -> dict[str, Index]:
     return {name.text: value for name, value in named}
 
 
+@cache
 def buffer_type(dtype: DType) -> Attribute:
     return MemRefType(dtype.scalar_type, [DYNAMIC_INDEX])
 

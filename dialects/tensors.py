@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX, NoneAttr, TensorType
 from xdsl.ir import Attribute, Data, SSAValue
@@ -74,12 +75,12 @@ def tensor_type(spec: Spec) -> Attribute:
 
 
 def spec_of(holder: SSAValue | Attribute) -> Spec:
-    type_ = holder.type if isinstance(holder, SSAValue) else holder
+    type_: Any = getattr(holder, "type", holder)
     # Kept on the attribute: hashing one for a cache costs more than decoding it.
-    known: dict[str, Spec] = vars(type_)
-    if "fusec_spec" not in known:
-        known["fusec_spec"] = _decode(type_)
-    return known["fusec_spec"]
+    known: dict[str, Spec] = type_.__dict__
+    if (spec := known.get("fusec_spec")) is None:
+        spec = known["fusec_spec"] = _decode(type_)
+    return spec
 
 
 def _decode(type_: Attribute) -> Spec:

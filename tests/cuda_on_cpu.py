@@ -148,7 +148,7 @@ def _library():
 
 def _for_cpu(text):
     """With libdevice's prefix gone, its functions are the C library's."""
-    text = re.sub(r"^target .*$| ?addrspace\(\d\)|__nv_", "", text, flags=re.M)
+    text = re.sub(r"^(target |!nvvm\.annotations).*$| ?addrspace\(\d\)|__nv_", "", text, flags=re.M)
     text = re.sub(r'asm +"(\S+) \$0, \$1;", "[^"]*" *', r"@\1", text)
     text = text.replace("addrspacecast", "bitcast").replace("llvm.nvvm.", "gpu.")
     text = re.sub(r'asm +(?:sideeffect)? *".* (st\.global\S+|selp\S+) .*\}" *(?=\()', r"@\1", text)
@@ -185,12 +185,13 @@ class CompiledOnCpu(Simulator):
         if (key := str(source)) not in self.engines:
             library = to_llvm(source, threads, (9, 0))
             module = binding.parse_assembly(_entry(library._entry_name, len(source.parameters)))
-            for text in (*map(_for_cpu, library.llvm_strs), _library()):
+            for text in map(_for_cpu, library.llvm_strs):
                 module.link_in(binding.parse_assembly(text))
             # Optimised, so that any promise that numba makes to LLVM and cannot keep has effects.
             options = binding.create_pipeline_tuning_options(speed_level=1)
             passes = binding.create_pass_builder(_machine()(), options)
             passes.getModulePassManager().run(module, passes)
+            module.link_in(binding.parse_assembly(_library()))
             self.engines[key] = binding.create_mcjit_compiler(module, _machine()())
             self.engines[key].finalize_object()
         return self.engines[key].get_function_address("enter")

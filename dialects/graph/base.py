@@ -23,6 +23,7 @@ _KIND_NAMES = {"b": "i1", "i": "signed integer", "u": "unsigned integer", "f": "
 class GraphOp(Op):
     traits = traits_def(Pure())
     arity: ClassVar[int | range] = 1
+    is_primitive: ClassVar[bool] = True
     declares_type: ClassVar[bool] = False
     """Whether the result type is given, as a reshape's is, rather than inferred."""
 

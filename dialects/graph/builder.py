@@ -21,12 +21,19 @@ from fusec.dialects.tensors import Spec, spec_of
 class GraphBuilder:
     insert: Callable[[Operation], object]
     location: LocationAttr | None = None
+    known: dict[object, GraphOp] | None = None
+    """If given, the primitives built so far, which are used again in place of equal ones."""
 
     def results(
         self, op_class: type[GraphOp], *operands: Tensor, spec: Spec | None = None, **params: Any
     ) -> list[Tensor]:
-        op = op_class.build([x.value for x in operands], spec, self.location, **params)
-        self.insert(op)
+        values = [x.value for x in operands]
+        # By their text, so that 0.0 and -0.0 differ.
+        key = op_class, *values, spec, repr(params)
+        if (op := self.known.get(key) if self.known else None) is None:
+            self.insert(op := op_class.build(values, spec, self.location, **params))
+            if self.known is not None and op.is_primitive and op.results:
+                self.known[key] = op
         return [Tensor(self, result) for result in op.results]
 
     def op(self, op_class: type[GraphOp], *operands: Tensor, **params: Any) -> Tensor:

@@ -25,6 +25,8 @@ LONGEST_CACHED_ROW = 1 << 18
 class Composite(GraphOp):
     """An op whose only meaning is its decomposition, which may use other composites."""
 
+    is_primitive = False
+
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         raise NotImplementedError
 
@@ -34,9 +36,11 @@ class Composite(GraphOp):
         builder = GraphBuilder(block.add_op)
         return [each.spec for each in self.decompose(*(Tensor(builder, x) for x in block.args))]
 
-    def expand(self, insert: Callable[[Operation], object]) -> list[SSAValue]:
+    def expand(
+        self, insert: Callable[[Operation], object], known: dict[object, GraphOp] | None = None
+    ) -> list[SSAValue]:
         """Builds the decomposition. Its ops name this one in their locations."""
-        builder = GraphBuilder(insert, NameLoc(StringAttr(self.name), self.location))
+        builder = GraphBuilder(insert, NameLoc(StringAttr(self.name), self.location), known)
         results = self.decompose(*(Tensor(builder, operand) for operand in self.operands))
         return [result.value for result in results]
 

@@ -8,8 +8,8 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
-from fusec.dialects.graph.sources import Iota
-from fusec.dialects.index import ceildiv, product
+from fusec.dialects.graph.sources import Constant, Iota
+from fusec.dialects.index import ceildiv
 from fusec.dialects.nn.activations import Relu
 from fusec.dialects.op import REAL, param
 from fusec.dialects.tensors import Spec
@@ -117,6 +117,11 @@ def _words_for(x: Spec) -> Spec:
     return Spec((ceildiv(x.size, WORD),), U32)
 
 
+def _place_values(beside: Tensor) -> Tensor:
+    values = tuple(1 << place for place in range(WORD))
+    return beside.builder.op(Constant, spec=Spec((WORD,), U32), values=values)
+
+
 class ReluWithMask(Composite):
     """Gives `(relu(x), words)`. Bit `i % 32` of word `i // 32` is set if element `i` is above 0."""
 
@@ -130,8 +135,7 @@ class ReluWithMask(Composite):
         (count,) = _words_for(x.spec).shape
         flat = (x > 0).reshape((x.spec.size,))
         bits = flat.pad_last(count * WORD - x.spec.size, False).reshape((count, WORD))
-        values = x.builder.fill(1, U32) << bits.positions(1, U32)
-        return [x.apply(Relu), select(bits, values, 0).sum([1])]
+        return [x.apply(Relu), select(bits, _place_values(x), 0).sum([1])]
 
 
 class ReluMaskGrad(Composite):
@@ -146,8 +150,7 @@ class ReluMaskGrad(Composite):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         dy, words = operands
-        rows = words.along(0, 2).broadcast_to((*words.shape, WORD))
-        bits = ((rows >> rows.positions(1, U32)) & 1).reshape((product(rows.shape),))
+        bits = (words.along(0, 2) & _place_values(dy)).reshape((words.shape[0] * WORD,))
         kept = bits.slice([0], [dy.spec.size]).reshape(dy.shape)
         return [select(kept.cast(BOOL), dy, 0)]
 

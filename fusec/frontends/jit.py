@@ -11,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 from xdsl.dialects.builtin import UnknownLoc
 
+from fusec.collector import paused_collector
 from fusec.dialects.errors import FusecError
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
@@ -114,7 +115,8 @@ class JitFunction:
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
         code = getattr(self.traced_function, "__code__", None)
         location = UnknownLoc() if code is None else function_location(code)
-        return trace_call(self.traced_function, args, kwargs, location)
+        with paused_collector():
+            return trace_call(self.traced_function, args, kwargs, location)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What is fused for arguments like these, and why the rest is not. Nothing is run."""

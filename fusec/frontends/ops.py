@@ -11,7 +11,7 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.movement import After
 from fusec.dialects.nn import checks, optimizers
 from fusec.dialects.tensors import Spec, normalize_axes, tensor_type
-from fusec.frontends.tracing.operands import as_tensor, deliver
+from fusec.frontends.tracing.operands import as_array, as_tensor, deliver
 from fusec.frontends.tracing.trace import active_trace, dtype_of
 from fusec.runtime.reference import Evaluator
 
@@ -48,3 +48,8 @@ def fix_length(x: Any, axis: int) -> None:
     if (trace := active_trace()) is not None:
         shape = as_tensor(x).shape
         trace.shapes.fix(shape[normalize_axes([operator.index(axis)], len(shape))[0]])
+
+
+def as_operand(value: Any) -> Any:
+    """A number as an array, so that many ops can share it."""
+    return np.asarray(value) if active_trace() is None else as_array(value)

@@ -9,6 +9,8 @@ Storing the update would take as much memory as the model. Instead the pooling o
 of the ops that make its operands, and the rest is computed again once the totals are known.
 """
 
+from collections.abc import Sequence
+
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -41,9 +43,9 @@ def _cone(value: SSAValue) -> dict[Elementwise, None]:
     return found if cost <= CHEAP_IN_ALL else {}
 
 
-def _downstream(pooling: Pooling) -> set[Operation]:
+def _downstream(poolings: Sequence[Pooling]) -> set[Operation]:
     found: set[Operation] = set()
-    pending: list[Operation] = [pooling]
+    pending: list[Operation] = list(poolings)
     while pending:
         for user in (user for result in pending.pop().results for user in users(result)):
             if user not in found:
@@ -54,8 +56,10 @@ def _downstream(pooling: Pooling) -> set[Operation]:
 
 def separate_early_reads(function: FuncOp) -> None:
     early: set[Operation] = set()
-    for pooling in [op for op in function.body.ops if isinstance(op, Pooling)]:
-        waiting, operands = _downstream(pooling), []
+    poolings = [op for op in function.body.ops if isinstance(op, Pooling)]
+    waiting = _downstream(poolings)
+    for pooling in poolings:
+        operands = []
         for operand in pooling.operands:
             cone, renamed = list(_cone(operand)), dict[SSAValue, SSAValue]()
             if any(user in waiting for op in cone for user in users(op.result)):

@@ -13,6 +13,7 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import AddN
 from fusec.dialects.graph.elementwise import COMPARISONS, Add, Cast
 from fusec.dialects.graph.movement import Reshape
+from fusec.dialects.graph.sources import Fill
 from fusec.dialects.nn.checks import STATUS, FloatStatus
 from fusec.fusion.guards import FusionPattern
 from fusec.transforms.patterns import Pattern, PatternPass, Refusal, users
@@ -39,6 +40,8 @@ class FuseFloatStatusAddN(FusionPattern[GraphOp]):
             term = pending.pop()
             if isinstance(term, FloatStatusCount) and term in matched:
                 raise Refusal("a whole count is added to itself")
+            if isinstance(term, Fill) and term.number == 0:
+                continue  # Python's sum() starts with one.
             if isinstance(term, _STATUSES):
                 tensors += term.operands
             elif isinstance(term, _SUMS) and term not in matched:
@@ -48,6 +51,8 @@ class FuseFloatStatusAddN(FusionPattern[GraphOp]):
             else:
                 return
             matched[term] = None
+        if not tensors:
+            return
         sums = [each for each in reversed(matched) if isinstance(each, _SUMS)]
         ordered = [*(each for each in matched if isinstance(each, _STATUSES)), *sums]
         self.fuse(rewriter, ordered, FloatStatusCount, tensors, op.results)
@@ -55,7 +60,9 @@ class FuseFloatStatusAddN(FusionPattern[GraphOp]):
 
 def _adds_only_statuses(op: Operation) -> bool:
     is_sum = isinstance(op, _SUMS)
-    return is_sum and all(isinstance(x.owner, (*_STATUSES, *_SUMS)) for x in op.operands)
+    return is_sum and all(
+        isinstance(x.owner, (*_STATUSES, *_SUMS)) or uniform_value(x) == 0 for x in op.operands
+    )
 
 
 class FloatStatusCountToFlag(FusionPattern[FloatStatusCount]):

@@ -8,7 +8,7 @@ the mean that lies between them has joined the first.
      \\____________________^__________________________^
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from xdsl.ir import SSAValue
@@ -59,6 +59,14 @@ class Partition:
         self.reasons: dict[Link, str] = {}
         """Why each link that is still between two nests was refused."""
 
+        self.readers = Counter(
+            tensor
+            for stage in stages
+            if stage.extents
+            for tensor in {r.tensor for r in stage.reads}
+        )
+        """How many stages with loops read each tensor."""
+
         links: list[Link] = [dependency for stage in stages for dependency in stage.dependencies]
         links = sorted(links + _sibling_links(stages), key=lambda link: -_saved_bytes(link))
         tried: dict[tuple[Nest, Nest, bool], str] = {}
@@ -85,7 +93,11 @@ class Partition:
         if not outer and not dependencies:
             return "they read it in different orders"
         groups = self.dag.group_of[link.before], self.dag.group_of[link.after]
-        if reason := self.policy.objection(first, second, outer) or self.dag.merge(*groups):
+        if reason := (
+            self.policy.crowding(link, self.readers[link.earlier.tensor], outer)
+            or self.policy.objection(first, second, outer)
+            or self.dag.merge(*groups)
+        ):
             return reason
         nest = nests.joined(first, second, outer)
         self.nest_of.update(dict.fromkeys(nest.stages, nest))

@@ -4,13 +4,18 @@ from dataclasses import dataclass
 from typing import Self
 
 from fusec.dialects.function import Sizes, estimate
+from fusec.dialects.graph.accumulations import Pooling
+from fusec.dialects.graph.movement import Concat
 from fusec.dialects.index import Index, exact_quotient, product
 from fusec.fusion.nests import Axis, Nest
+from fusec.fusion.stages import Dependency, Link
 
 MAX_NEST_OPS = 400
 MAX_NEST_STAGES = 64
 MAX_SERIAL_STAGES = 12
 """Without a shared axis each stage is a loop of its own to compile."""
+MAX_SERIAL_READERS = 3
+MAX_FUSED_PIECES = 16
 CHEAP = 9
 """The cost up to which computing a value again beats storing and loading it."""
 CHEAP_IN_ALL = 48
@@ -61,6 +66,21 @@ class Policy:
         if demand.readers <= 1:
             return True
         return cost * demand.readers <= CHEAP_IN_ALL if demand.shifted else cost <= CHEAP
+
+    def crowding(self, link: Link, readers: int, outer: list[Axis]) -> str | None:
+        """Why a link's ends are better left among their many likes, which share one kernel.
+
+        `readers` is the number of loops that read the linked tensor.
+        """
+        op = link.before.op
+        writes_pieces = link.earlier is link.before.write and len(op.operands) > 1
+        if writes_pieces and isinstance(op, Pooling) and isinstance(link, Dependency):
+            return "it totals many tensors, so it must be finished first"
+        if writes_pieces and isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES:
+            return "it has too many pieces"
+        if not outer and link.after.extents and readers > MAX_SERIAL_READERS:
+            return "many loops read it, so it must be finished first"
+        return None
 
     def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
         """Why two nests that may share the `outer` axes should stay apart, if they should."""
@@ -125,6 +145,9 @@ class FuseEverything(Policy):
 
     def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
         return True
+
+    def crowding(self, link: Link, readers: int, outer: list[Axis]) -> str | None:
+        return None
 
     def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
         return None

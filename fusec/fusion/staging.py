@@ -28,10 +28,9 @@ from fusec.dialects.ranges import Conditions, Extents
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.fusion.elements import ElementWalker
 from fusec.fusion.layouts import Layouts, layout_following, memory_order
+from fusec.fusion.policy import MAX_FUSED_PIECES
 from fusec.fusion.roots import FUSABLE, reads_of
 from fusec.fusion.stages import Access, Dependency, Stage
-
-MAX_FUSED_PIECES = 16
 
 
 class _ReadFinder(ElementWalker[None]):

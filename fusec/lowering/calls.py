@@ -1,13 +1,17 @@
 """The interface between a kernel and the host call that runs it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host, loop
 from fusec.dialects.dtypes import DType
+from fusec.dialects.errors import FusecError
 from fusec.dialects.function import functions
 from fusec.dialects.index import Index, substitute, variable
 from fusec.dialects.op import Op
@@ -52,20 +56,53 @@ def written_buffers(kernel: loop.Kernel) -> set[SSAValue]:
     }
 
 
-def call_to(
-    kernel: loop.Kernel, operands: Sequence[SSAValue], sizes: Mapping[str, Index] = {}
-) -> host.Call:
-    """Declares the kernel's sizes, and builds its call. Sizes not listed are the caller's own."""
+def calls_to(
+    kernel: loop.Kernel, arguments: Iterable[tuple[Sequence[SSAValue], Mapping[str, Index]]]
+) -> list[host.Call]:
+    """Declares the kernel's sizes, and builds a call for each set of operands and sizes.
+
+    Sizes that are not listed are the caller's own.
+    """
     kernel.sizes = ()
     kernel.sizes = tuple(map(variable, free_names(kernel)))
     written = written_buffers(kernel)
-    return host.Call.make(
-        operands,
-        location=kernel.location,
-        kernel=kernel.symbol,
-        sizes=tuple(sizes.get(name.text, name) for name in kernel.sizes),
-        writes=tuple(arg.index for arg in kernel.body.args if arg in written),
-    )
+    writes = tuple(arg.index for arg in kernel.body.args if arg in written)
+    return [
+        host.Call.make(
+            operands,
+            location=kernel.location,
+            kernel=kernel.symbol,
+            sizes=tuple(sizes.get(name.text, name) for name in kernel.sizes),
+            writes=writes,
+        )
+        for operands, sizes in arguments
+    ]
+
+
+def call_to(
+    kernel: loop.Kernel, operands: Sequence[SSAValue], sizes: Mapping[str, Index] = {}
+) -> host.Call:
+    return calls_to(kernel, [(operands, sizes)])[0]
+
+
+@contextmanager
+def changing(
+    kernel: loop.Kernel, calls: Sequence[host.Call], more: Mapping[str, Index] = {}
+) -> Iterator[None]:
+    """Brings the calls up to date after the kernel has been changed, and given `more` sizes."""
+    arguments = [(call.operands, {**size_arguments(kernel, call), **more}) for call in calls]
+    yield
+    for old, new in zip(calls, calls_to(kernel, arguments), strict=True):
+        Rewriter.replace_op(old, new)
+
+
+def unshare(kernel: loop.Kernel, calls: Sequence[host.Call]) -> list[loop.Kernel]:
+    """Gives each call a kernel of its own."""
+    copies = [kernel, *(kernel.clone() for _ in calls[1:])]
+    for number, (copy, call) in enumerate(zip(copies[1:], calls[1:], strict=True), 1):
+        copy.symbol = call.kernel = f"{kernel.symbol}_copy{number}"
+    Rewriter.insert_op(copies[1:], InsertPoint.after(kernel))
+    return copies
 
 
 def temporary(size: Index, dtype: DType) -> host.Alloc:
@@ -83,3 +120,31 @@ def kernels(module: ModuleOp) -> dict[str, loop.Kernel]:
 def launches(module: ModuleOp) -> Iterator[tuple[FuncOp, host.Launch]]:
     for function in functions(module):
         yield from [(function, op) for op in function.body.ops if isinstance(op, host.Launch)]
+
+
+def calls_by_kernel(module: ModuleOp) -> dict[loop.Kernel, list[host.Call]]:
+    by_symbol, found = kernels(module), defaultdict(list)
+    for call in (call for _, launch in launches(module) for call in launch.calls):
+        if call.kernel not in by_symbol:
+            raise FusecError(f"there is no kernel '{call.kernel}'", call.location)
+        found[by_symbol[call.kernel]].append(call)
+    return found
+
+
+def launch_of(call: host.Call) -> Operation:
+    launch = call.parent_op()
+    assert launch is not None
+    return launch
+
+
+def function_of(call: host.Call) -> FuncOp:
+    function = launch_of(call).parent_op()
+    assert isinstance(function, FuncOp)
+    return function
+
+
+def may_leave_partials(kernel: loop.Kernel) -> bool:
+    """If so, each of its calls may come to need temporaries and a second kernel."""
+    reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce)]
+    is_flat = len(kernel.grid) == 1 and len(kernel.nests()) == 1
+    return not all(is_flat and op.spread > 1 for op in reductions)

@@ -1,28 +1,33 @@
 """Merges neighbouring loops that every access walks as if they were one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from fusec.dialects import loop
-from fusec.dialects.index import coefficient, substitute
+from fusec.dialects.index import coefficient, substitute, variable
 from fusec.dialects.op import Op
 
 
 def coalesce_loops(kernel: loop.Kernel) -> None:
     nests = kernel.nests()
     grid = loop.by_name(kernel.grid)
-    for slow, fast in list(pairwise(grid)):
+    for slow, fast in _candidates(grid):
         if _merge(nests, slow, fast):
-            grid[fast] *= grid.pop(slow)
+            grid[slow] *= grid.pop(fast)
     kernel.grid = loop.pairs(grid)
     for nest in nests:
-        for slow, fast in list(pairwise(nest.extents)):
+        for slow, fast in _candidates(nest.extents):
             if slow not in grid and fast not in grid:
                 _merge([nest], slow, fast)
 
 
+def _candidates(loops: Iterable[str]) -> list[tuple[str, str]]:
+    """Neighbours, innermost first, so that a merged loop has the name of its outermost part."""
+    return list(pairwise(loops))[::-1]
+
+
 def _merge(nests: Sequence[loop.Nest], slow: str, fast: str) -> bool:
-    """Makes `fast` count through both loops, if every nest allows it."""
+    """Makes `slow` count through both loops, if every nest allows it."""
     ops = [op for nest in nests for op in nest.body.ops if isinstance(op, Op)]
     if not all((slow, fast) in pairwise(nest.extents) for nest in nests):
         return False
@@ -34,9 +39,11 @@ def _merge(nests: Sequence[loop.Nest], slow: str, fast: str) -> bool:
         if step is None or coefficient(expression, slow) != step * extent:
             return False
     for op in ops:
-        op.map_expressions(lambda expression: substitute(expression, {slow: 0}))
+        op.map_expressions(
+            lambda expression: substitute(expression, {slow: 0, fast: variable(slow)})
+        )
     for nest in nests:
         extents = nest.extents
-        extents[fast] *= extents.pop(slow)
+        extents[slow] *= extents.pop(fast)
         nest.loops = loop.pairs(extents)
     return True

@@ -14,9 +14,8 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
 from fusec.fusion.roots import reads_of
-from fusec.transforms.decompose import DecomposeComposite
+from fusec.transforms.decompose import decompose
 from fusec.transforms.ownership import copy_borrowed_values, localize_destinations
-from fusec.transforms.patterns import apply_patterns
 
 
 def prepare(function: FuncOp) -> None:
@@ -28,7 +27,7 @@ def prepare(function: FuncOp) -> None:
             _wrap(op)
     localize_destinations(function)
     _wrap_loose_ops(function)
-    apply_patterns(function, [DecomposeComposite()])
+    decompose(function)
     for op in list(function.body.walk()):
         if isinstance(op, Constant):
             op.detach()

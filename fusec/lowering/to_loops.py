@@ -1,5 +1,6 @@
 """Lowers each function to a host program and the kernels that it launches. It suits any target."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -10,12 +11,13 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.dialects import host
+from fusec.dialects import host, loop
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.function import argument_strides, functions
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation
 from fusec.dialects.graph.movement import Indexing
+from fusec.dialects.graph.reductions import Reduction
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.tensors import Spec, dense_strides, tensor_type
 from fusec.fusion.layouts import Layouts
@@ -25,19 +27,22 @@ from fusec.fusion.policy import Policy
 from fusec.fusion.regions import policy_named
 from fusec.fusion.roots import choose_inlined
 from fusec.fusion.staging import Staging
-from fusec.lowering.calls import call_to
+from fusec.lowering.calls import calls_to
 from fusec.lowering.coalesce import coalesce_loops
+from fusec.lowering.families import Arguments, share_families
 from fusec.lowering.kernel_builder import KernelBuilder
 from fusec.lowering.prepare import prepare
-from fusec.lowering.share_kernels import generalize
 from fusec.transforms.patterns import OpT
 
 
 def _plan(region: FusionRegion, policy: Policy, layouts: Layouts) -> tuple[Staging, Partition]:
     """Keeps more values than fusion reckoned with, if they all stay within their nests."""
     ops, plans = region.graph_ops, []
-    choices = [choose_inlined(ops, region.yielded, p) for p in (policy.within_a_nest(), policy)]
-    for inlined in choices[: 1 if choices[0] == choices[1] else 2]:
+    # Only a reduction makes a nest read its rows twice.
+    has_rows = any(isinstance(op, Reduction) for op in ops)
+    policies = dict.fromkeys([policy.within_a_nest() if has_rows else policy, policy])
+    choices = [choose_inlined(ops, region.yielded, each) for each in policies]
+    for inlined in choices[: 1 if choices[0] == choices[-1] else 2]:
         known = {x: layouts[x] for op in ops for x in op.operands if x in layouts}
         staging = Staging(ops, inlined, known, split_pieces=True)
         plans.append((staging, Partition(staging.stages, policy)))
@@ -107,14 +112,21 @@ class _RegionLowering:
             checks.append(host.Check.make([flag], (), wanted.location, message=wanted.complaint))
             return flag
 
-        for nest in nests:
-            symbol, keeps_rows = next(self.symbols), self.policy.keeps_rows
-            built = KernelBuilder(symbol, nest, self.staging, self.in_memory, keeps_rows)
-            coalesce_loops(built.kernel)
-            operands = [*map(operand, built.buffers)]
-            sizes = generalize(built.kernel, operands) if len(nests) > 1 else {}
-            launch.body.add_op(call_to(built.kernel, operands, sizes))
-            Rewriter.insert_op(built.kernel, InsertPoint.before(function))
+        keeps_rows = self.policy.keeps_rows
+        built = [
+            KernelBuilder("", nest, self.staging, self.in_memory, keeps_rows) for nest in nests
+        ]
+        families: dict[loop.Kernel, list[tuple[list[SSAValue], Arguments]]] = defaultdict(list)
+        for each in built:
+            coalesce_loops(each.kernel)
+        for each, (kernel, sizes) in zip(
+            built, share_families([b.kernel for b in built]), strict=True
+        ):
+            families[kernel].append(([*map(operand, each.buffers)], sizes))
+        for kernel, arguments in families.items():
+            kernel.symbol = next(self.symbols)
+            launch.body.add_ops(calls_to(kernel, arguments))
+            Rewriter.insert_op(kernel, InsertPoint.before(function))
         for op in (launch, *checks) if nests else ():
             self._emit(op)
 

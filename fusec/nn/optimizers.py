@@ -13,7 +13,7 @@ import numpy as np
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.nn import optimizers
-from fusec.frontends.ops import apply
+from fusec.frontends.ops import apply, as_operand
 from fusec.frontends.tracing.trace import dtype_of
 
 Arrays = Sequence[Any]
@@ -101,11 +101,10 @@ def _adaptive_step(
         skip: Any = None,
     ) -> None:
         states = first_moments, second_moments
+        decay = [weight_decay] * (is_decoupled and weight_decay is not None)
+        coefficients = [*map(as_operand, (step, rate, *betas, eps, *decay))]
         for weight, gradient, m, v in _parameters(weights, gradients, gradient_scale, *states):
-            coefficients = [step, rate, *betas, eps]
-            if weight_decay is not None and is_decoupled:
-                coefficients.append(weight_decay)
-            elif weight_decay is not None:
+            if weight_decay is not None and not is_decoupled:
                 gradient = gradient + _times(weight_decay, weight)
             _store([weight, m, v], apply(op_class, weight, gradient, m, v, *coefficients), skip)
 

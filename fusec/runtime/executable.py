@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from fusec.backends.engine import compile_lock
+from fusec.collector import paused_collector
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import (
     Sizes,
@@ -99,7 +100,7 @@ class Executable:
     ) -> tuple[ProgramT, dict[str, int]]:
         """Programs are shared between equal values of `build`."""
         key, sizes, source = self._variant(arrays)
-        with compile_lock:
+        with compile_lock, paused_collector():
             known = self.programs.setdefault((key, build), [])
             if (program := next((each for each in known if each.suits(sizes)), None)) is None:
                 known.append(program := build(source(), self.policy))

@@ -1,27 +1,47 @@
 """Replaces composites with primitives."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from xdsl.pattern_rewriter import PatternRewriter
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
 
+from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
-from fusec.transforms.patterns import Pattern, PatternPass
+from fusec.transforms import remarks
 
 
-class DecomposeComposite(Pattern[Composite]):
-    root = Composite
+def _decompose_block(block: Block) -> None:
+    """What several decompositions work out alike, as an optimiser's do, is built once."""
+    known: dict[object, GraphOp] = {}
+    for op in list(block.ops):
+        if isinstance(op, Composite):
+            _replace(op, block, known)
 
-    def rewrite(self, op: Composite, rewriter: PatternRewriter) -> None:
-        rewriter.replace(op, [], op.expand(rewriter.insert))
+
+def _replace(op: Composite, block: Block, known: dict[object, GraphOp]) -> None:
+    made: list[Operation] = []
+    results = op.expand(made.append, known)
+    block.insert_ops_before(made, op)
+    Rewriter.replace_op(op, [], results)
+    remarks.record_fired("DecomposeComposite")
+    for inner in made:
+        if isinstance(inner, Composite):
+            _replace(inner, block, known)
+
+
+def decompose(root: Operation) -> None:
+    for block in list(root.walk_blocks()):
+        _decompose_block(block)
 
 
 @dataclass(frozen=True)
-class Decompose(PatternPass):
+class Decompose(ModulePass):
     """Replaces every composite with its decomposition."""
 
     name = "decompose"
 
-    def patterns(self) -> Sequence[Pattern[Any]]:
-        return [DecomposeComposite()]
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        decompose(op)

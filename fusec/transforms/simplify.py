@@ -13,7 +13,6 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter
-from xdsl.transforms.common_subexpression_elimination import cse
 
 from fusec.dialects.dtypes import BOOL, Array, DType, Number
 from fusec.dialects.graph import elementwise as ew
@@ -35,6 +34,7 @@ from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Constant, Fill
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import Spec, spec_of
+from fusec.transforms.merging import merge_equal_ops
 from fusec.transforms.patterns import Identity, Pattern, apply_patterns, producer
 
 LARGEST_FOLDED = 256
@@ -284,6 +284,6 @@ class Simplify(ModulePass):
             SelectKnownBranch(),
             AssignWindowOnly(),
         ]
-        cse(op)
+        merge_equal_ops(op)
         if apply_patterns(op, patterns):
-            cse(op)
+            merge_equal_ops(op)

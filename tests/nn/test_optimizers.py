@@ -97,7 +97,8 @@ def test_steps_that_need_each_tensor_s_norm(draw, step, formula):
         jitted(ours[0], gradients, *ours[1:], number)
         formula(theirs[0], [x.astype(np.float64) for x in gradients], *theirs[1:], number)
     assert_close(*(tuple(itertools.chain(*each)) for each in (ours, theirs)))
-    assert lowered(jitted, ours[0], gradients, *ours[1:], 3) == (3, 0)
+    launches = 3 + (step is not lamb and formula is lamb)  # One more for the bias corrections.
+    assert lowered(jitted, ours[0], gradients, *ours[1:], 3) == (launches, 0)
 
 
 @pytest.mark.parametrize("limit", [1.0, 1e6])

@@ -6,14 +6,12 @@ results that the kernel does not read again bypass the caches. Both would slow a
 they hang on a size argument, and one kernel serves either case.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
 
 from fusec.dialects import loop
 from fusec.dialects.function import Sizes, estimate
@@ -30,7 +28,7 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.ranges import undecided
 from fusec.dialects.tensors import spec_of
-from fusec.lowering.calls import bound_names, call_to, kernels, launches, size_arguments
+from fusec.lowering.calls import bound_names, calls_by_kernel, changing, kernels, launches
 from fusec.lowering.cpu.machine import CACHE_LINE
 from fusec.lowering.cpu.work import body_cost
 
@@ -160,17 +158,16 @@ class CpuStream(ModulePass):
     name = "cpu-stream"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        uses = calls_by_kernel(op)
         by_symbol = kernels(op)
-        uses = Counter(call.kernel for _, launch in launches(op) for call in launch.calls)
         for function, launch in launches(op):
             touched = {operand for call in launch.calls for operand in call.operands}
             size = sum(spec_of(tensor).nbytes for tensor in touched)
             if Sizes(function).at_most(size, LARGEST_CACHED_BYTES - 1):
                 continue
             is_large = minimum(size // LARGEST_CACHED_BYTES, 1)
-            for call in launch.calls:
-                kernel = by_symbol[call.kernel]
-                if uses[call.kernel] == 1 and _is_freshly_tiled(kernel):
-                    given = size_arguments(kernel, call) | {IS_LARGE.text: is_large}
-                    _Streamer(kernel).run()
-                    Rewriter.replace_op(call, call_to(kernel, call.operands, given))
+            for kernel in dict.fromkeys(by_symbol[call.kernel] for call in launch.calls):
+                is_here_only = all(call.parent is launch.body for call in uses[kernel])
+                if is_here_only and _is_freshly_tiled(kernel):
+                    with changing(kernel, uses[kernel], {IS_LARGE.text: is_large}):
+                        _Streamer(kernel).run()

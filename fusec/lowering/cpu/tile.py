@@ -29,7 +29,18 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
-from fusec.lowering.calls import call_to, kernels, launches, size_arguments, substitute_all
+from fusec.lowering.calls import (
+    call_to,
+    calls_by_kernel,
+    changing,
+    function_of,
+    kernels,
+    launches,
+    may_leave_partials,
+    size_arguments,
+    substitute_all,
+    unshare,
+)
 from fusec.lowering.cpu.loop_order import LoopOrder
 from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape
 from fusec.lowering.cpu.transposing import packing_nest
@@ -283,6 +294,17 @@ class CpuTile(ModulePass):
     name = "cpu-tile"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel, calls in calls_by_kernel(op).items():
+            if kernel.work is not None or len(calls) == 1:
+                continue
+            if may_leave_partials(kernel):
+                unshare(kernel, calls)
+                continue
+            with changing(kernel, calls):
+                shape = choose_tile_shape(
+                    kernel, Sizes(function_of(calls[0])), splits_reductions=True
+                )
+                _Tiler(kernel, shape, (), {}).run()
         by_symbol = kernels(op)
         for function, launch in launches(op):
             sizes = Sizes(function)

@@ -6,7 +6,8 @@ A reduction that too few blocks would share leaves partial results, which anothe
 in a fixed order.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -31,7 +32,16 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.tensors import dense_strides
-from fusec.lowering.calls import call_to, kernels, launches, size_arguments, temporary
+from fusec.lowering.calls import (
+    calls_by_kernel,
+    calls_to,
+    function_of,
+    launch_of,
+    may_leave_partials,
+    size_arguments,
+    temporary,
+    unshare,
+)
 from fusec.lowering.cuda.block_shape import MOST_THREADS, resident_elements
 from fusec.lowering.cuda.nests import (
     combined_loops,
@@ -82,12 +92,11 @@ def _with_setups(nests: Sequence[loop.Nest]) -> Iterator[list[loop.Nest]]:
 
 
 class _Splitter:
-    def __init__(self, kernel: loop.Kernel, call: host.Call, sizes: Sizes) -> None:
+    def __init__(self, kernel: loop.Kernel, given: Mapping[str, Index], sizes: Sizes) -> None:
         self.kernel = kernel
         self.sizes = sizes
-        self.given = size_arguments(kernel, call)
-        self.operands = list(call.operands)
-        self.allocations: list[Operation] = []
+        self.given = given
+        self.allocations: list[host.Alloc] = []
         self.pieces: list[_Piece] = []
         self.grid = loop.by_name(kernel.grid)
         self.locals = [op for op in kernel.body.ops if isinstance(op, loop.Local)]
@@ -188,8 +197,7 @@ class _Splitter:
             self.pieces.append(_Piece(grid, [self._leave_partials(nest, shares, _flat(shares))]))
 
     def _temporary(self, size: Index, dtype: DType) -> SSAValue:
-        self.allocations.append(alloc := temporary(substitute(size, self.given), dtype))
-        self.operands.append(alloc.result)
+        self.allocations.append(temporary(substitute(size, self.given), dtype))
         return loop.add_buffer(self.kernel.body, dtype)
 
     def _place(self, local: loop.Local) -> None:
@@ -210,17 +218,18 @@ class _Splitter:
             op.at = op.at * points + point if across else point * local.size + op.at
         local.result.replace_all_uses_with(buffer)
 
-    def build(self, piece: _Piece, symbol: str) -> tuple[loop.Kernel, host.Call]:
+    def build(self, piece: _Piece, symbol: str) -> tuple[loop.Kernel, list[int]]:
+        """Its kernel, and which of the old kernel's buffers that takes."""
         kernel = loop.new_kernel(symbol)
         kernel.location = self.kernel.location
         kernel.grid, kernel.parts = loop.pairs(piece.grid), piece.parts
         buffers: dict[SSAValue, SSAValue] = {}
-        operands: list[SSAValue] = []
+        used: list[int] = []
         for op in (op for nest in piece.nests for op in nest.body.ops):
             if isinstance(op, loop.Access | simt.Immediate):
                 if (old := op.operands[-1]) not in buffers and isinstance(old, BlockArgument):
                     buffers[old] = loop.add_buffer(kernel.body, loop.element_of(old))
-                    operands.append(self.operands[old.index])
+                    used.append(old.index)
                 elif old not in buffers and isinstance(old.owner, loop.Local):
                     kernel.body.add_op(copy := old.owner.clone())
                     buffers[old] = copy.result
@@ -230,7 +239,7 @@ class _Splitter:
                 nest.detach()
             kernel.body.add_op(nest)
         tile_transposes(kernel)
-        return kernel, call_to(kernel, operands, self.given)
+        return kernel, used
 
 
 def _is_plain(kernel: loop.Kernel) -> bool:
@@ -244,6 +253,32 @@ def _use_immediates(kernel: loop.Kernel, call: host.Call, immediates: Collection
             Rewriter.replace_op(load, simt.Immediate.make([buffer], load.result_types))
 
 
+def _split(
+    kernel: loop.Kernel, calls: Sequence[host.Call], waves: dict[Operation, list[host.Launch]]
+) -> None:
+    """Adds to the launches that will replace each old one. Only a lone call needs temporaries."""
+    function, givens = function_of(calls[0]), [size_arguments(kernel, call) for call in calls]
+    _use_immediates(kernel, calls[0], immediate_arguments(function))
+    splitter = _Splitter(kernel, givens[0], Sizes(function))
+    pieces = splitter.split()
+    temporaries = [op.result for op in splitter.allocations]
+    for number, piece in enumerate(pieces):
+        built, used = splitter.build(
+            piece, f"{kernel.symbol}_{number}" if number else kernel.symbol
+        )
+        Rewriter.insert_op(built, InsertPoint.before(kernel))
+        operands = ([[*call.operands, *temporaries][n] for n in used] for call in calls)
+        for old, new in zip(
+            calls, calls_to(built, zip(operands, givens, strict=True)), strict=True
+        ):
+            launch = launch_of(old)
+            if number == len(waves[launch]):
+                waves[launch].append(host.Launch.make(location=launch.location))
+            waves[launch][number].body.add_op(new)
+    Rewriter.insert_op(splitter.allocations, InsertPoint.before(launch_of(calls[0])))
+    Rewriter.erase_op(kernel)
+
+
 @dataclass(frozen=True)
 class CudaSplit(ModulePass):
     """Splits kernels where blocks would have to wait for each other, or would be too few."""
@@ -251,24 +286,16 @@ class CudaSplit(ModulePass):
     name = "cuda-split"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        by_symbol = kernels(op)
-        for function, launch in launches(op):
-            sizes, immediates = Sizes(function), set(immediate_arguments(function))
-            waves: list[host.Launch] = []
-            for call in launch.calls:
-                kernel = by_symbol.pop(call.kernel, None)
-                if kernel is None or not _is_plain(kernel):
-                    cause = f"{self.name} needs kernels as lower-to-loops makes them"
-                    raise FusecError(cause, call.location)
-                _use_immediates(kernel, call, immediates)
-                splitter = _Splitter(kernel, call, sizes)
-                for number, piece in enumerate(splitter.split()):
-                    symbol = f"{kernel.symbol}_{number}" if number else kernel.symbol
-                    built, built_call = splitter.build(piece, symbol)
-                    Rewriter.insert_op(built, InsertPoint.before(kernel))
-                    if number == len(waves):
-                        waves.append(host.Launch.make(location=launch.location))
-                    waves[number].body.add_op(built_call)
-                Rewriter.insert_op(splitter.allocations, InsertPoint.before(launch))
-                Rewriter.erase_op(kernel)
-            Rewriter.replace_op(launch, waves)
+        for kernel, calls in calls_by_kernel(op).items():
+            if not _is_plain(kernel):
+                cause = f"{self.name} needs kernels as lower-to-loops makes them"
+                raise FusecError(cause, kernel.location)
+            immediates = set(immediate_arguments(function_of(calls[0])))
+            kinds = {tuple(x in immediates for x in call.operands) for call in calls}
+            if len(kinds) > 1 or may_leave_partials(kernel) or len(kernel.nests()) > 1:
+                unshare(kernel, calls)
+        waves: dict[Operation, list[host.Launch]] = defaultdict(list)
+        for kernel, calls in calls_by_kernel(op).items():
+            _split(kernel, calls, waves)
+        for launch, replacements in waves.items():
+            Rewriter.replace_op(launch, replacements)

@@ -12,7 +12,7 @@ from fusec.dialects import host, loop
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes
 from fusec.dialects.index import substitute
-from fusec.lowering.calls import kernels, launches, size_arguments, temporary
+from fusec.lowering.calls import kernels, launch_of, launches, size_arguments, temporary
 from fusec.lowering.cuda.block_shape import WIDEST_ACCESS
 from fusec.lowering.cuda.mapping import ThreadMapper
 from fusec.lowering.cuda.nests import combined_loops, inner_loops
@@ -32,9 +32,7 @@ def _move_to_memory(local: loop.Local, kernel: loop.Kernel, calls: list[host.Cal
     dtype = loop.element_of(local.result)
     for call in calls:
         alloc = temporary(substitute(local.size, size_arguments(kernel, call)), dtype)
-        launch = call.parent_op()
-        assert launch is not None
-        Rewriter.insert_op(alloc, InsertPoint.before(launch))
+        Rewriter.insert_op(alloc, InsertPoint.before(launch_of(call)))
         call.writes += (len(call.operands),)
         call.operands = [*call.operands, alloc.result]
     Rewriter.replace_op(local, [], [loop.add_buffer(kernel.body, dtype)])
