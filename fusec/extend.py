@@ -8,16 +8,36 @@ from typing import Any, TypeVar
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import GRAPH
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.nn import NN
+from fusec.dialects.op import FLAG, INTEGER, INTEGERS, REAL, any_number, param
 from fusec.dialects.parsing import DIALECTS, USER_OPS
+from fusec.dialects.tensors import spec_of
+from fusec.fusion.matching import Match, Run, Var
 from fusec.fusion.plugins import Fusion, add_pass
 from fusec.pipelines import PASSES
 
 __all__ = [
-    *("Composite", "Tensor", "select", "param", "FLAG", "INTEGER", "INTEGERS", "REAL"),
-    *("any_number", "Fusion", "Match", "Run", "Var", "spec_of"),
-    *("graph", "nn", "register", "apply", "load"),
+    "FLAG",
+    "INTEGER",
+    "INTEGERS",
+    "REAL",
+    "Composite",
+    "Fusion",
+    "Match",
+    "Run",
+    "Tensor",
+    "Var",
+    "any_number",
+    "apply",
+    "graph",
+    "load",
+    "nn",
+    "param",
+    "register",
+    "select",
+    "spec_of",
 ]
 
 graph, nn = (

@@ -8,6 +8,8 @@ import pytest
 from cuda_on_cpu import CompiledOnCpu, stand_in
 
 import fusec
+from fusec.dialects import parsing
+from fusec.fusion import plugins
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.simulator import Simulator
 
@@ -78,6 +80,13 @@ def normal():
     """Draws seeded standard normal arrays."""
     generator = np.random.default_rng(0)
     return lambda *shape, dtype=np.float32: generator.standard_normal(shape).astype(dtype)
+
+
+@pytest.fixture(autouse=True)
+def _forget_extensions():
+    yield
+    plugins.PASSES.clear()
+    parsing.USER_OPS.clear()
 
 
 @pytest.fixture(autouse=True)

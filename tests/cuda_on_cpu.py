@@ -151,7 +151,7 @@ def _for_cpu(text):
     text = re.sub(r"^(target |!nvvm\.annotations).*$| ?addrspace\(\d\)|__nv_", "", text, flags=re.M)
     text = re.sub(r'asm +"(\S+) \$0, \$1;", "[^"]*" *', r"@\1", text)
     text = text.replace("addrspacecast", "bitcast").replace("llvm.nvvm.", "gpu.")
-    text = re.sub(r'asm +(?:sideeffect)? *".* (st\.global\S+|selp\S+) .*\}" *(?=\()', r"@\1", text)
+    text = re.sub(r'asm +(?:sideeffect)? *".* (st\.global\S+|selp\S+) .*" *(?=\()', r"@\1", text)
     return "\n".join([text, *(f"declare {header}" for header in _instructions())])
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import LocationAttr
-from xdsl.ir import Attribute, OpResult, SSAValue, SSAValues
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue, SSAValues
 from xdsl.irdl import traits_def
 from xdsl.traits import Pure
 
@@ -33,6 +33,12 @@ class GraphOp(Op):
 
     def evaluate(self, *operands: Array) -> Array:
         """A primitive's result in NumPy. Every size is concrete by now."""
+        raise NotImplementedError
+
+    def expand(
+        self, insert: Callable[[Operation], object], known: dict[object, GraphOp] | None = None
+    ) -> list[SSAValue]:
+        """Builds a composite's decomposition."""
         raise NotImplementedError
 
     def requirements(self) -> list[tuple[Index, str]]:

@@ -22,7 +22,7 @@ class GraphBuilder:
     insert: Callable[[Operation], object]
     location: LocationAttr | None = None
     known: dict[object, GraphOp] | None = None
-    """If given, the primitives built so far, which are used again in place of equal ones."""
+    """If given, only primitives are inserted, and these are used again in place of equal ones."""
 
     def results(
         self, op_class: type[GraphOp], *operands: Tensor, spec: Spec | None = None, **params: Any
@@ -31,8 +31,13 @@ class GraphBuilder:
         # By their text, so that 0.0 and -0.0 differ.
         key = op_class, *values, spec, repr(params)
         if (op := self.known.get(key) if self.known else None) is None:
-            self.insert(op := op_class.build(values, spec, self.location, **params))
-            if self.known is not None and op.is_primitive and op.results:
+            op = op_class.build(values, spec, self.location, **params)
+            if self.known is not None and not op.is_primitive:
+                expanded = op.expand(self.insert, self.known)
+                op.drop_all_references()
+                return [Tensor(self, result) for result in expanded]
+            self.insert(op)
+            if self.known is not None and op.results:
                 self.known[key] = op
         return [Tensor(self, result) for result in op.results]
 

@@ -39,7 +39,7 @@ class Composite(GraphOp):
     def expand(
         self, insert: Callable[[Operation], object], known: dict[object, GraphOp] | None = None
     ) -> list[SSAValue]:
-        """Builds the decomposition. Its ops name this one in their locations."""
+        """The new ops name this one in their locations."""
         builder = GraphBuilder(insert, NameLoc(StringAttr(self.name), self.location), known)
         results = self.decompose(*(Tensor(builder, operand) for operand in self.operands))
         return [result.value for result in results]

@@ -1,6 +1,7 @@
 """Replaces composites with primitives."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -18,18 +19,9 @@ def _decompose_block(block: Block) -> None:
     known: dict[object, GraphOp] = {}
     for op in list(block.ops):
         if isinstance(op, Composite):
-            _replace(op, block, known)
-
-
-def _replace(op: Composite, block: Block, known: dict[object, GraphOp]) -> None:
-    made: list[Operation] = []
-    results = op.expand(made.append, known)
-    block.insert_ops_before(made, op)
-    Rewriter.replace_op(op, [], results)
-    remarks.record_fired("DecomposeComposite")
-    for inner in made:
-        if isinstance(inner, Composite):
-            _replace(inner, block, known)
+            results = op.expand(partial(block.insert_op_before, existing_op=op), known)
+            Rewriter.replace_op(op, [], results)
+            remarks.record_fired("DecomposeComposite")
 
 
 def decompose(root: Operation) -> None:

@@ -170,3 +170,10 @@ def test_a_step_runs_unjitted_too(draw):
 def test_lists_of_unequal_lengths_are_refused(draw):
     with pytest.raises(fusec.FusecError, match=r"have the lengths \[6, 5, 6\]"):
         fusec.jit(nn.momentum_step)(draw(), draw()[1:], zeros(), 0.1)
+
+
+def test_pooled_totals_that_share_a_kernel_with_their_producers(target, normal):
+    def norm(a, b):
+        return nn.global_norm([a.T @ b, a, b, a[1:], a.T * a[:, 0]])
+
+    check_close(norm, normal(128, 64), normal(128, 10))

@@ -51,11 +51,13 @@ from fusec.lowering.totals import Total
 
 @dataclass
 class _Partials:
-    """`count` partial results for each element of `result`, in the wide form's buffers."""
+    """`count` partial results for each of `size` elements of `result`, from `start` on."""
 
     total: Total
     count: Index
     result: SSAValue
+    start: Index
+    size: Index
     buffers: list[SSAValue]
 
 
@@ -209,7 +211,9 @@ class _Tiler:
         total, result = Total.of(op), self.operands[op.buffer.index]
         counts = tuple(self.shape.tasks(axis) for axis in across)
         slot = dot((self.task[axis] for axis in across), dense_strides(counts))
-        size, count = spec_of(result).size, substitute(product(counts), self.given)
+        count = substitute(product(counts), self.given)
+        # The other elements of a tensor of spread totals belong to other calls.
+        start, size = (op.at, 1) if op.spread > 1 else (0, spec_of(result).size)
         storage = [
             host.Alloc.make(
                 (),
@@ -220,9 +224,11 @@ class _Tiler:
             for part in total.parts
         ]
         self.operands += storage
-        self.partials.append(_Partials(total, count, result, storage))
+        self.partials.append(
+            _Partials(total, count, result, substitute(start, self.given), size, storage)
+        )
         buffers = [loop.add_buffer(self.kernel.body, part) for part in total.parts]
-        return buffers, slot * size + op.at
+        return buffers, slot * size + op.at - start
 
 
 def _starting(
@@ -266,15 +272,16 @@ def _unless_flagged(body: list[Operation]) -> list[Operation]:
 def _combining_kernel(symbol: str, partials: _Partials) -> loop.Kernel:
     total, spec = partials.total, spec_of(partials.result)
     kernel = loop.new_kernel(symbol, [*total.parts, spec.dtype])
-    extents = {name: n for name, n in (("o.0", partials.count), ("o.1", spec.size)) if n != 1}
+    extents = {name: n for name, n in (("o.0", partials.count), ("o.1", partials.size)) if n != 1}
     slot, element = (variable(name) if name in extents else 0 for name in ("o.0", "o.1"))
     kernel.grid = loop.pairs(extents)
     nest = loop.Nest.make(loops=kernel.grid)
     kernel.body.add_op(nest)
     *buffers, result = kernel.body.args
     scalars = ScalarBuilder(nest.body)
-    term = total.finish(total.load(scalars, buffers, slot * spec.size + element))
-    scalars.insert(loop.Reduce.make([term.value, result], at=element, **total.params))
+    term = total.finish(total.load(scalars, buffers, slot * partials.size + element))
+    at = partials.start + element
+    scalars.insert(loop.Reduce.make([term.value, result], at=at, **total.params))
     return kernel
 
 
