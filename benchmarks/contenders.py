@@ -14,7 +14,7 @@ from workload import WORKLOADS, Random
 
 from fusec.stopwatch import seconds_per_call
 
-for module in ("founding", "networks", "science", "held_out"):
+for module in ("founding", "networks", "science", "held_out", "optimizers", "training"):
     importlib.import_module(module)
 
 OURS = ("fusec", "jit")
@@ -46,7 +46,7 @@ def _fusec(workload, arrays, target, from_ir=True):
 
     if from_ir and "fusec" in workload.spellings:
         return partial(fusec.compile(workload.spellings["fusec"](*arrays), target), *arrays)
-    return partial(fusec.jit(workload.formula(np)), *arrays)
+    return partial(fusec.jit(_function(workload, np, arrays, "nn")), *arrays)
 
 
 def _eager(workload, arrays, target):

@@ -46,8 +46,9 @@ class Process:
         return answer
 
 
-def check(name, actual, expected):
-    for got, wanted in zip(actual, expected, strict=True):
+def check(name, actual, expected, summary):
+    for pair in zip(actual, expected, strict=True):
+        got, wanted = map(summary, pair) if summary else pair
         if not np.allclose(got, wanted, TOLERANCE, TOLERANCE * np.abs(wanted).mean()):
             raise SystemExit(f"{name} is wrong by {np.abs(got - wanted).max()}")
 
@@ -60,7 +61,7 @@ def measure(processes, workload, size, options):
     row |= {"first_call": {}, "memory": {}}
     for name in names:
         first, memory, results = processes[name].ask("prepare", workload.name, size)
-        check(f"{name} on {workload.name} {size}", results, expected)
+        check(f"{name} on {workload.name} {size}", results, expected, workload.summary)
         row["first_call"][name], row["memory"][name] = first, memory
     rounds = [
         {n: processes[n].ask("time", options.budget) for n in names} for _ in range(options.rounds)

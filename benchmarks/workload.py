@@ -20,10 +20,12 @@ class Workload:
     spellings: dict[str, Callable] = field(default_factory=dict)
     """Builders of the function as a contender's users would write it, where that differs.
 
-    fusec's gives IR.
+    "fusec" gives IR, and "nn" a function to jit.
     """
     updates: tuple[int, ...] = ()
     """The arguments that are updated in place. JAX returns new values for them instead."""
+    summary: Callable | None = None
+    """What is compared of each result, where contenders draw different random numbers."""
 
     def spelt(self, contender):
         """Decorates a builder, which takes the arguments and imports what it needs."""
@@ -35,9 +37,11 @@ class Workload:
         return register
 
 
-def workload(suite, inputs, updates=(), name=None, **sizes):
+def workload(suite, inputs, updates=(), name=None, summary=None, **sizes):
     def register(formula):
-        made = Workload(name or formula.__name__, suite, sizes, inputs, formula, updates=updates)
+        made = Workload(
+            name or formula.__name__, suite, sizes, inputs, formula, {}, updates, summary
+        )
         WORKLOADS[made.name] = made
         return made
 

@@ -50,6 +50,8 @@ class Policy:
     name = "profit"
     keeps_rows = True
     """Whether a nest keeps in a local what it could read or compute again."""
+    most_streams = 12
+    """The tensors that one loop reads side by side. More would evict each other from the cache."""
 
     def __init__(self, sizes: Sizes, load_cost: int = LOAD_COST) -> None:
         self.sizes = sizes
@@ -127,6 +129,7 @@ class GpuPolicy(Policy):
 
     name = "profit-on-gpu"
     keeps_rows = False  # A row that is in registers is there for every loop as it is.
+    most_streams = MAX_NEST_OPS
 
     def takes_epilogue(self, nest: Nest, epilogue: Nest) -> bool:
         """It saves a launch, and the schedule can split a single loop nest's reduction again.

@@ -88,6 +88,7 @@ def choose_inlined(
     costs: dict[SSAValue, int] = {}
     op_counts: dict[SSAValue, int] = {}
     reshapes: dict[SSAValue, int] = {}
+    streams: dict[SSAValue, set[SSAValue]] = {}
     for op in ops:
         if not isinstance(op, INLINABLE) or op.result in required:
             continue
@@ -100,8 +101,11 @@ def choose_inlined(
         demand = demands.get(op.result)
         is_free = isinstance(op, View | Fill | Iota)
         fits = op_count <= MAX_INLINED_OPS and depth <= MAX_NESTED_RESHAPES
+        read = {y for x in operands if not _stretches(op, x) for y in streams.get(x, [x])}
+        fits &= is_free or len(read) < policy.most_streams - 1
         if demand is None or (fits and (is_free or policy.recomputes(cost, op.spec.size, demand))):
             inlined.add(op)
+            streams[op.result] = read
             costs[op.result], op_counts[op.result], reshapes[op.result] = cost, op_count, depth
     return inlined
 

@@ -22,7 +22,8 @@ class Bundle:
 class Bundling:
     """Gives loops common names: `o.k` for the nest's outer axes, and `i.k` by position inside."""
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, most_streams: int) -> None:
+        self.most_streams = most_streams
         order = list(nest.main.extents)
         outer = sorted(nest.outer, key=lambda axis: order.index(axis[nest.main]))
         self.grid = {f"o.{k}": nest.main.extents[axis[nest.main]] for k, axis in enumerate(outer)}
@@ -47,6 +48,7 @@ class Bundling:
         for bundle in reversed(self.bundles):
             needed = [d for d in stage.dependencies if self.bundle_of.get(d.before) is bundle]
             fits = bundle.loops == loops and len({combined, bundle.combined} - {frozenset()}) < 2
+            fits = fits and _streams([*bundle.stages, stage]) <= self.most_streams
             if fits and all(map(self._stays_in_iteration, needed)):
                 chosen = bundle
             if chosen or needed:
@@ -65,6 +67,12 @@ class Bundling:
         if earlier is before.write and not is_forwardable(before):
             return False
         return self.rename(before, earlier.index) == self.rename(dependency.after, later.index)
+
+
+def _streams(stages: list[Stage]) -> int:
+    """The tensors that the stages read through, and that none of them computes."""
+    read = {r.tensor for s in stages for r in s.reads if s.extents.keys() <= r.digits.keys()}
+    return len(read.difference(*(stage.op.results for stage in stages)))
 
 
 def is_forwardable(stage: Stage) -> bool:

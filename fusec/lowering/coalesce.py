@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from fusec.dialects import loop
-from fusec.dialects.index import coefficient, substitute, variable
+from fusec.dialects.index import substitute, variable
 from fusec.dialects.op import Op
 
 
@@ -34,14 +34,15 @@ def _merge(nests: Sequence[loop.Nest], slow: str, fast: str) -> bool:
     if any(str(nest.serial) in (slow, fast) for nest in nests):
         return False
     extent = nests[0].extents[fast]
+    merged, apart = (
+        {slow: 0, fast: variable(slow)},
+        {slow: variable(slow) * extent + variable(fast)},
+    )
     for expression in (expression for op in ops for expression in op.expressions()):
-        step = coefficient(expression, fast)
-        if step is None or coefficient(expression, slow) != step * extent:
+        if substitute(substitute(expression, merged), apart) != expression:
             return False
     for op in ops:
-        op.map_expressions(
-            lambda expression: substitute(expression, {slow: 0, fast: variable(slow)})
-        )
+        op.map_expressions(lambda expression: substitute(expression, merged))
     for nest in nests:
         extents = nest.extents
         extents[slow] *= extents.pop(fast)

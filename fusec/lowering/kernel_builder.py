@@ -19,6 +19,7 @@ from fusec.dialects.scalar import Scalar, ScalarBuilder, where
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.fusion.elements import ElementWalker
 from fusec.fusion.nests import Nest
+from fusec.fusion.policy import Policy
 from fusec.fusion.stages import Digit, Stage
 from fusec.fusion.staging import Staging
 from fusec.lowering.bundles import Bundle, Bundling, is_forwardable
@@ -52,7 +53,7 @@ class KernelBuilder:
         nest: Nest,
         staging: Staging,
         in_memory: Collection[SSAValue],
-        keeps_rows: bool,
+        policy: Policy,
     ) -> None:
         self.kernel = loop.new_kernel(symbol)
         self.kernel.location = nest.main.op.location
@@ -60,11 +61,11 @@ class KernelBuilder:
         """The tensor for each argument, or the gather whose failure it reports."""
         self.inlined = staging.inlined
         self.layouts = staging.layouts
-        self.bundling = Bundling(nest)
+        self.bundling = Bundling(nest, policy.most_streams)
         self.kernel.grid = loop.pairs(self.bundling.grid)
         self.locals: dict[SSAValue, tuple[SSAValue, _Local]] = {}
         self.in_memory = in_memory
-        self._place_roots(nest, in_memory, keeps_rows)
+        self._place_roots(nest, in_memory, policy.keeps_rows)
         for number, bundle in enumerate(self.bundling.bundles):
             _BundleBuilder(self, bundle, f"g{number}").build()
 

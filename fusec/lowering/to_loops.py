@@ -112,9 +112,8 @@ class _RegionLowering:
             checks.append(host.Check.make([flag], (), wanted.location, message=wanted.complaint))
             return flag
 
-        keeps_rows = self.policy.keeps_rows
         built = [
-            KernelBuilder("", nest, self.staging, self.in_memory, keeps_rows) for nest in nests
+            KernelBuilder("", nest, self.staging, self.in_memory, self.policy) for nest in nests
         ]
         families: dict[loop.Kernel, list[tuple[list[SSAValue], Arguments]]] = defaultdict(list)
         for each in built:

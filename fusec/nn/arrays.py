@@ -46,6 +46,8 @@ def one_hot(
 
 def segment_sum(x: Any, labels: Any, segments: int) -> Any:
     """For each segment, the sum of the parts of `x` that have its label. Labels have any order."""
+    for axis in range(np.ndim(labels), np.ndim(x)):
+        fix_length(x, axis)
     return apply(labelled.SegmentSum, x, labels, segments=operator.index(segments))
 
 

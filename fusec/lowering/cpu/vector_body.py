@@ -7,7 +7,19 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects import loop
 from fusec.dialects.dtypes import BOOL
-from fusec.dialects.index import Index, coefficient, names, substitute, terms, variable
+from fusec.dialects.index import (
+    Call,
+    Expr,
+    Index,
+    calls,
+    coefficient,
+    exact_quotient,
+    map_factors,
+    names,
+    substitute,
+    terms,
+    variable,
+)
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
@@ -17,6 +29,20 @@ from fusec.lowering.totals import Total
 
 LANE = loop.LANE.text
 Accumulate = Callable[[loop.Reduce, Index, Scalar], None]
+
+
+def without_lane_divisions(index: Index, lanes: int) -> Index:
+    """(lanes*a + lane) // (lanes*b) is a // b."""
+
+    def replace(factor: str) -> Index:
+        if isinstance(factor, Call) and factor.function == "floordiv":
+            sides = factor.left - loop.LANE, factor.right
+            above, below = (exact_quotient(side, lanes) for side in sides)
+            if above is not None and below is not None and LANE not in names(above):
+                return above // below
+        return Expr({(factor,): 1})
+
+    return map_factors(index, replace) if LANE in names(index) and calls(index) else index
 
 
 class VectorBody:
@@ -86,8 +112,11 @@ class VectorBody:
         if isinstance(new, loop.Access | loop.Holds) and self.decided:
             new.when = tuple(self.decided.get(condition, condition) for condition in new.when)
         if isinstance(new, Op):
-            new.map_expressions(lambda expression: substitute(expression, self.position))
+            new.map_expressions(self._placed)
         return self.scalars.insert(new)
+
+    def _placed(self, index: Index) -> Index:
+        return without_lane_divisions(substitute(index, self.position), self.lanes)
 
     def _copy_op(self, op: Operation) -> None:
         if isinstance(op, loop.Let):
@@ -109,7 +138,7 @@ class VectorBody:
             self._emit(op, [self._get(operand, lanes).value for operand in op.operands], lanes)
 
     def _lanes(self, operands: list[SSAValue], expressions: Iterable[Index]) -> int:
-        varies = self._varies(*(substitute(each, self.position) for each in expressions))
+        varies = self._varies(*map(self._placed, expressions))
         return self.lanes if varies or any(self._get(x).lanes > 1 for x in operands) else 1
 
     def _access(self, op: loop.Access) -> None:

@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects import loop
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import concrete
-from fusec.dialects.index import Index, minimum, names, substitute, variable
+from fusec.dialects.index import Index, calls, coefficient, minimum, names, substitute, variable
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.lowering.calls import kernels
@@ -30,6 +30,19 @@ from fusec.lowering.totals import BLOCK, Total
 WIDENING_COSTS = (400, 30)
 """The lanes double for each of these that a body's cost does not exceed."""
 Key = tuple[loop.Reduce, Index]
+
+
+def _period(nest: loop.Nest) -> int | None:
+    """The least power of two by which the vector loop is divided, if vectors that short pay."""
+    divisors = {
+        call.right
+        for op in nest.body.ops
+        if isinstance(op, loop.Access)
+        for call in calls(op.at)
+        if call.function == "floordiv" and coefficient(call.left, str(nest.vector)) == 1
+    }
+    suitable = (d for d in divisors if isinstance(d, int) and d >= 8 and d.bit_count() == 1)
+    return min(suitable, default=None)
 
 
 def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
@@ -72,7 +85,9 @@ class _NestVectorizer:
     def __init__(self, nest: loop.Nest, vector_bits: int, sizes: set[str]) -> None:
         self.vector_bits = vector_bits
         lanes = _lane_count(nest, vector_bits)
-        self.interior = find_interior(nest, lanes, sizes)
+        self.period = _period(nest)
+        lanes = min(lanes, self.period or lanes)
+        self.interior = None if self.period else find_interior(nest, lanes, sizes)
         self.nest = nest
         self.lanes = lanes
         self.extents = nest.extents
@@ -135,6 +150,9 @@ class _NestVectorizer:
             step(scalars, whole, remaining)
 
     def _at(self, first: Index) -> list[dict[str, Index]]:
+        if self.period:
+            # Shown to be a multiple of the lanes, it has the same quotient in all of them.
+            first = first // self.lanes * self.lanes
         along = {self.vector: first + loop.LANE} if self.vector else {}
         return [position | along for position in self.positions]
 
