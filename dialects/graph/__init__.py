@@ -5,12 +5,15 @@ from xdsl.ir import Dialect
 from fusec.dialects.graph import (
     accumulations,
     composites,
+    contraction,
     elementwise,
     movement,
+    parameters,
     reductions,
     selection,
     sources,
     storage,
+    windows,
 )
 from fusec.dialects.literals import LiteralAttr
 from fusec.dialects.tensors import DimsAttr
@@ -19,9 +22,12 @@ GRAPH = Dialect(
     "graph",
     [
         *sources.OPS,
+        *parameters.OPS,
         *elementwise.OPS,
         *movement.OPS,
+        *windows.OPS,
         *reductions.OPS,
+        *contraction.OPS,
         *accumulations.OPS,
         *storage.OPS,
         *composites.OPS,

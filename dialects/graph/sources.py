@@ -68,7 +68,11 @@ class Iota(Source):
         return np.broadcast_to(positions, shape).astype(self.spec.dtype.numpy)
 
 
-class Constant(Source):
+class Data(Source):
+    """A tensor that is in memory before the program runs, row-major."""
+
+
+class Constant(Data):
     """The listed `values`, in row-major order."""
 
     name = "graph.constant"

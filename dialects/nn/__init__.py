@@ -6,12 +6,25 @@ from fusec.dialects.nn import (
     activations,
     channels,
     checks,
+    convolution,
     labels,
     masks,
     norms,
     optimizers,
+    pools,
     softmax,
 )
 
-_MODULES = activations, softmax, labels, norms, channels, masks, optimizers, checks
+_MODULES = (
+    activations,
+    softmax,
+    labels,
+    norms,
+    channels,
+    convolution,
+    pools,
+    masks,
+    optimizers,
+    checks,
+)
 NN = Dialect("nn", [op for module in _MODULES for op in module.OPS])

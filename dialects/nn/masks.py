@@ -112,7 +112,7 @@ class DropoutGrad(Dropping):
         return [self.dropped(dy, given if given.dtype is BOOL else self.drawn(dy, given))]
 
 
-def _words_for(x: Spec) -> Spec:
+def words_for(x: Spec) -> Spec:
     require_kind(ew.FLOATS, x)
     return Spec((ceildiv(x.size, WORD),), U32)
 
@@ -128,11 +128,11 @@ class ReluWithMask(Composite):
     name = "nn.relu_with_mask"
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        return [operands[0], _words_for(operands[0])]
+        return [operands[0], words_for(operands[0])]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         (x,) = operands
-        (count,) = _words_for(x.spec).shape
+        (count,) = words_for(x.spec).shape
         flat = (x > 0).reshape((x.spec.size,))
         bits = flat.pad_last(count * WORD - x.spec.size, False).reshape((count, WORD))
         return [x.apply(Relu), select(bits, _place_values(x), 0).sum([1])]
@@ -145,7 +145,7 @@ class ReluMaskGrad(Composite):
     arity = 2
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        require_same(_words_for(operands[0]), operands[1])
+        require_same(words_for(operands[0]), operands[1])
         return operands[:1]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:

@@ -13,9 +13,9 @@ from fusec.explain.analysis import explain
 from fusec.explain.report import format_bytes
 from fusec.floor import BENCHES, floor_seconds
 from fusec.frontends.ir import CompiledFunction, as_tuple
-from fusec.runtime.reference import Evaluator
 from fusec.runtime.threads import thread_count
 from fusec.stopwatch import format_seconds, seconds_per_call, wall_seconds
+from fusec.transforms.reference import Evaluator
 
 
 def _alone(region: FusionRegion) -> tuple[FuncOp, list[SSAValue]]:

@@ -1,7 +1,7 @@
 """`fusec.compile`: graphs given as IR."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from xdsl.dialects.func import FuncOp
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import entry_function
+from fusec.dialects.graph.parameters import bind
 from fusec.dialects.parsing import parse, read_text
 from fusec.dialects.tensors import Spec
 from fusec.dialects.verify import verify
@@ -24,7 +25,7 @@ from fusec.runtime.cuda.arrays import DeviceArray, describe, is_on_device
 from fusec.runtime.cuda.dispatch import CudaDispatcher
 from fusec.runtime.dispatch import CpuDispatcher, Dispatcher
 from fusec.runtime.executable import Executable, concrete_copy
-from fusec.runtime.reference import evaluate_concrete
+from fusec.transforms.reference import evaluate_concrete
 
 Source = ModuleOp | str | os.PathLike[str]
 TARGETS = ("cpu", "cuda")
@@ -43,8 +44,8 @@ def example_of(argument: Any) -> Strided:
     return argument.layout if type(argument) is DeviceArray else np.asarray(argument)
 
 
-def load_function(source: Source) -> FuncOp:
-    """A verified copy of the source's entry function."""
+def load_function(source: Source, parameters: Mapping[str, Array] = {}) -> FuncOp:
+    """A verified copy of the source's entry function, with its parameters."""
     if isinstance(source, ModuleOp):
         module = source
     elif isinstance(source, str):
@@ -56,7 +57,8 @@ def load_function(source: Source) -> FuncOp:
     else:
         raise FusecError(f"expected IR text, a Path or an xDSL module, got {type(source).__name__}")
     verify(module)
-    return entry_function(module).clone()
+    bind(function := entry_function(module).clone(), parameters)
+    return function
 
 
 def _as_array(value: Any, spec: Spec, label: str, target: str) -> Array | DeviceArray:
@@ -133,10 +135,17 @@ class CompiledFunction:
         return self._dispatcher.run_on_copies(self.executable, arrays) if result is None else result
 
 
-def compile(source: Source, target: str = "cpu", *, policy: str = Policy.name) -> CompiledFunction:
+def compile(
+    source: Source,
+    target: str = "cpu",
+    *,
+    policy: str = Policy.name,
+    parameters: Mapping[str, Array] = {},
+) -> CompiledFunction:
     """Makes a callable of an xDSL module, IR text, or the file at a `Path`.
 
+    `parameters` has the value of each `graph.parameter`, which must not be changed afterwards.
     Kernels are compiled on the first call, when the layout of the arguments is known.
     """
     check_target(target)
-    return CompiledFunction(load_function(source), policy, target)
+    return CompiledFunction(load_function(source, parameters), policy, target)

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ from xdsl.ir import Block
 
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.movement import After
+from fusec.dialects.index import Index
 from fusec.dialects.nn import checks, optimizers
 from fusec.dialects.tensors import Spec, normalize_axes, tensor_type
 from fusec.frontends.tracing.operands import as_array, as_tensor, deliver
 from fusec.frontends.tracing.trace import active_trace, dtype_of
-from fusec.runtime.reference import Evaluator
+from fusec.transforms.reference import Evaluator
 
 _OF_ANY_SHAPES = (checks.StatusOp, optimizers.SquareSum, After)
 
@@ -48,6 +50,12 @@ def fix_length(x: Any, axis: int) -> None:
     if (trace := active_trace()) is not None:
         shape = as_tensor(x).shape
         trace.shapes.fix(shape[normalize_axes([operator.index(axis)], len(shape))[0]])
+
+
+def relate_sizes(pair: Callable[..., tuple[Index, Index]], *arrays: Any) -> None:
+    """Tells the trace that two sizes, which `pair` works out from the arrays' types, are equal."""
+    if (trace := active_trace()) is not None:
+        trace.shapes.unify(*pair(*(as_tensor(x).spec for x in arrays)))
 
 
 def as_operand(value: Any) -> Any:

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import permutations
 
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from fusec.dialects.function import estimate
+from fusec.dialects.function import argument_strides, estimate
+from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Indices, coefficient, dot, names, product
 from fusec.dialects.ranges import Extents
 from fusec.dialects.tensors import dense_strides, spec_of
@@ -14,6 +16,12 @@ from fusec.fusion.stages import Access
 
 Layouts = dict[SSAValue, Indices]
 """The strides, in elements, of each tensor that is in memory."""
+
+
+def given_layouts(function: FuncOp) -> Layouts:
+    """Those of the tensors that are in memory on entry."""
+    data = (op for op in function.body.ops if isinstance(op, Data))
+    return argument_strides(function) | {op.result: dense_strides(op.spec.shape) for op in data}
 
 
 def memory_order(

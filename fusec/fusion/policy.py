@@ -8,10 +8,12 @@ from fusec.dialects.graph.accumulations import Pooling
 from fusec.dialects.graph.movement import Concat
 from fusec.dialects.index import Index, exact_quotient, product
 from fusec.fusion.nests import Axis, Nest
-from fusec.fusion.stages import Dependency, Link
+from fusec.fusion.stages import Dependency, Link, Stage
 
 MAX_NEST_OPS = 400
 MAX_NEST_STAGES = 64
+MAX_NEST_TOTALS = 8
+"""Of reductions that nothing in the nest waits for, which all take registers at once."""
 MAX_SERIAL_STAGES = 12
 """Without a shared axis each stage is a loop of its own to compile."""
 MAX_SERIAL_READERS = 3
@@ -42,6 +44,11 @@ class Demand:
     """Whether some read it through a view, and so at indices of their own."""
     stretched: bool = False
     """Whether each element is read many times."""
+
+
+def _open_totals(stages: list[Stage]) -> int:
+    awaited = {dependency.before for stage in stages for dependency in stage.dependencies}
+    return sum(bool(stage.reduced) and stage not in awaited for stage in stages)
 
 
 class Policy:
@@ -75,8 +82,8 @@ class Policy:
         `readers` is the number of loops that read the linked tensor.
         """
         op = link.before.op
-        writes_pieces = link.earlier is link.before.write and len(op.operands) > 1
-        if writes_pieces and isinstance(op, Pooling) and isinstance(link, Dependency):
+        writes_pieces = link.earlier is link.before.write
+        if isinstance(op, Pooling) and len(op.operands) > 1 and isinstance(link, Dependency):
             return "it totals many tensors, so it must be finished first"
         if writes_pieces and isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES:
             return "it has too many pieces"
@@ -89,6 +96,8 @@ class Policy:
         stages = len(first.stages) + len(second.stages)
         if first.op_count + second.op_count > MAX_NEST_OPS or stages > MAX_NEST_STAGES:
             return "the kernel would be too large to compile quickly"
+        if _open_totals([*first.stages, *second.stages]) > MAX_NEST_TOTALS:
+            return "there would be more totals than registers"
         small, large = sorted((first, second), key=lambda nest: estimate(nest.main.size))
         if len(outer) == len(large.outer) and (outer or large.main.size == 1):
             return None

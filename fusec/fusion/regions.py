@@ -12,9 +12,11 @@ from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.rewriter import InsertPoint
 
 from fusec.dialects.errors import FusecError, origins
-from fusec.dialects.function import Sizes, argument_strides, functions
+from fusec.dialects.function import Sizes, functions
 from fusec.dialects.fusion import FusionRegion, Yield
+from fusec.dialects.graph.sources import Data
 from fusec.fusion.early_reads import separate_early_reads
+from fusec.fusion.layouts import given_layouts
 from fusec.fusion.partition import Partition
 from fusec.fusion.policy import POLICIES, Policy
 from fusec.fusion.roots import FUSABLE, choose_inlined
@@ -45,10 +47,10 @@ class GrowRegions(Pattern[FuncOp]):
         localize_destinations(op)
         copy_borrowed_values(op)
         separate_early_reads(op)
-        *ops, terminator = op.body.block.ops
+        *ops, terminator = (each for each in op.body.block.ops if not isinstance(each, Data))
         outputs = set(terminator.operands)
         inlined = choose_inlined(ops, outputs, self.policy)
-        staging = Staging(ops, inlined, argument_strides(op), split_pieces=False)
+        staging = Staging(ops, inlined, given_layouts(op), split_pieces=False)
         partition = Partition(staging.stages, self.policy)
         kernels = partition.kernels(outputs)
         stored = dict.fromkeys(outputs, RETURNED) | _stored_values(kernels, partition)

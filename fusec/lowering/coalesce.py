@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from fusec.dialects import loop
-from fusec.dialects.index import substitute, variable
+from fusec.dialects.index import Index, substitute, variable
 from fusec.dialects.op import Op
 
 
@@ -34,10 +34,8 @@ def _merge(nests: Sequence[loop.Nest], slow: str, fast: str) -> bool:
     if any(str(nest.serial) in (slow, fast) for nest in nests):
         return False
     extent = nests[0].extents[fast]
-    merged, apart = (
-        {slow: 0, fast: variable(slow)},
-        {slow: variable(slow) * extent + variable(fast)},
-    )
+    merged: dict[str, Index] = {slow: 0, fast: variable(slow)}
+    apart = {slow: variable(slow) * extent + variable(fast)}
     for expression in (expression for op in ops for expression in op.expressions()):
         if substitute(substitute(expression, merged), apart) != expression:
             return False

@@ -11,7 +11,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects.errors import FusecError
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.graph.sources import Constant
+from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
 from fusec.fusion.roots import reads_of
 from fusec.transforms.decompose import decompose
@@ -29,7 +29,7 @@ def prepare(function: FuncOp) -> None:
     _wrap_loose_ops(function)
     decompose(function)
     for op in list(function.body.walk()):
-        if isinstance(op, Constant):
+        if isinstance(op, Data):
             op.detach()
             Rewriter.insert_op(op, InsertPoint.at_start(function.body.block))
     for op in function.body.ops:
@@ -51,7 +51,7 @@ def _wrap_loose_ops(function: FuncOp) -> None:
     for op in list(function.body.ops)[:-1]:
         if not isinstance(op, GraphOp | FusionRegion):
             raise FusecError(f"{op.name} cannot be compiled", op.location)
-        if isinstance(op, GraphOp) and not isinstance(op, Constant):
+        if isinstance(op, GraphOp) and not isinstance(op, Data):
             _wrap(op)
 
 

@@ -13,14 +13,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host, loop
 from fusec.dialects.dtypes import BOOL
-from fusec.dialects.function import argument_strides, functions
+from fusec.dialects.function import functions
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.reductions import Reduction
-from fusec.dialects.graph.sources import Constant
-from fusec.dialects.tensors import Spec, dense_strides, tensor_type
-from fusec.fusion.layouts import Layouts
+from fusec.dialects.tensors import Spec, tensor_type
+from fusec.fusion.layouts import Layouts, given_layouts
 from fusec.fusion.nests import Nest
 from fusec.fusion.partition import Partition
 from fusec.fusion.policy import Policy
@@ -141,9 +140,7 @@ class LowerToLoops(ModulePass):
         symbols = (f"kernel{number}" for number in count())
         for function in functions(op):
             prepare(function)
-            policy, layouts = policy_named(self.policy, function), argument_strides(function)
+            policy, layouts = policy_named(self.policy, function), given_layouts(function)
             for each in list(function.body.ops):
-                if isinstance(each, Constant):
-                    layouts[each.result] = dense_strides(each.spec.shape)
-                elif isinstance(each, FusionRegion):
+                if isinstance(each, FusionRegion):
                     _RegionLowering(each, policy, layouts, symbols).run()

@@ -4,7 +4,7 @@ from typing import Any
 
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.nn import activations, masks
-from fusec.frontends.ops import apply
+from fusec.frontends.ops import apply, relate_sizes
 
 
 def relu(x: Any) -> Any:
@@ -49,6 +49,7 @@ def relu_with_mask(x: Any) -> Any:
 
 def relu_mask_grad(dy: Any, words: Any) -> Any:
     """`dy` where the bit is set, else 0."""
+    relate_sizes(lambda dy, words: (masks.words_for(dy).size, words.size), dy, words)
     return apply(masks.ReluMaskGrad, dy, words)
 
 

@@ -11,7 +11,7 @@ from fusec.dialects import host
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import return_op
-from fusec.dialects.graph.sources import Constant
+from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import evaluate
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.cpu.machine import CACHE_LINE
@@ -103,8 +103,8 @@ class Planner:
 
         absolute = len(self.arguments) + len(allocators)
         for op in self.ops:
-            if isinstance(op, Constant):
-                self.kept.append(values := op.evaluate())
+            if isinstance(op, Data):
+                self.kept.append(values := np.require(op.evaluate(), requirements=("C", "A")))
                 self.places[op.result] = absolute, values.ctypes.data
         return allocators
 

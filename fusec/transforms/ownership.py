@@ -5,7 +5,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects.function import return_op
-from fusec.dialects.graph.sources import Constant
+from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
 
 
@@ -16,7 +16,7 @@ def _storage(value: SSAValue) -> SSAValue:
 
 
 def _is_borrowed(value: SSAValue) -> bool:
-    return not isinstance(value.owner, Operation) or isinstance(value.owner, Constant)
+    return not isinstance(value.owner, Operation) or isinstance(value.owner, Data)
 
 
 def _copy_operand(op: Operation, position: int) -> None:

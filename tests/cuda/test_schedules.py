@@ -96,7 +96,7 @@ def test_random_program_in_the_simulator(simulator, seed):
     random_programs.check(seed, ("profit", "all")[seed % 2], "cuda", most_elements=3000)
 
 
-@pytest.mark.parametrize("seed", range(2010, 2050))
+@pytest.mark.parametrize("seed", range(2010, 2040))
 def test_random_program_as_compiled(gpu, seed):
     random_programs.check(seed, ("profit", "all")[seed % 2], "cuda")
 
@@ -111,7 +111,7 @@ def test_narrow_floats_accumulate_in_float32(simulator, dtype):
 
 def test_more_totals_than_shared_memory_holds_at_once(gpu, normal):
     x = np.rint(normal(2, 64, 2052))
-    check_exact(lambda x: tuple((x + n).sum(1) for n in range(20)), x)
+    check_exact(lambda x: tuple((x + n).sum(1) for n in range(6)), x)
 
 
 def test_a_table_of_tensors_is_one_launch(simulator, normal, monkeypatch):

@@ -122,8 +122,12 @@ def test_an_op_is_called_from_numpy_code(normal):
         slope=extend.param(REAL),
     )
     x = normal(50)
-    for call in (extend.apply, fusec.jit(extend.apply)):
-        assert_same(call(leaky, x, slope=0.25), np.where(x > 0, x, x / 4))
+
+    def layer(x):
+        return extend.apply(leaky, x, slope=0.25)
+
+    for call in (layer, fusec.jit(layer)):
+        assert_same(call(x), np.where(x > 0, x, x / 4))
 
 
 def test_fusec_s_own_names_are_refused():

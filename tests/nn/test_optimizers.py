@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import assert_close, assert_same, lowered, tensors
+from support import assert_close, assert_same, check_close, lowered, tensors
 
 import fusec
 from fusec import nn

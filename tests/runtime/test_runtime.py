@@ -104,7 +104,7 @@ def test_calls_leak_nothing(normal):
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4), st.integers(1, 500)), max_size=12))
 def test_buffers_alive_together_never_overlap(drawn):
     lifetimes = [Lifetime(first, first + length, size) for first, length, size in drawn]
-    offsets, end = pack(lifetimes)
+    offsets, end = pack(lifetimes, 0, 64)
     for time in range(14):
         spans = sorted(
             (at, at + x.size)
@@ -116,7 +116,7 @@ def test_buffers_alive_together_never_overlap(drawn):
 
 
 def test_dead_buffers_are_reused():
-    assert pack([Lifetime(n, n + 1, 6400) for n in range(10)])[1] == 12800
+    assert pack([Lifetime(n, n + 1, 6400) for n in range(10)], 0, 64)[1] == 12800
 
 
 def against_guard_pages(values, at_end):

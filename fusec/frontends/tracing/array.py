@@ -17,7 +17,7 @@ from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.frontends.tracing.numbers import from_size
 from fusec.frontends.tracing.storage import Step, Storage
 from fusec.frontends.tracing.trace import current_trace
-from fusec.runtime.reference import Evaluator
+from fusec.transforms.reference import Evaluator
 
 _METHODS = (
     *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),

@@ -7,7 +7,7 @@ from xdsl.dialects.func import FuncOp
 
 from fusec.backends.cuda.emitter import emit_kernel
 from fusec.dialects.function import set_immediate_arguments
-from fusec.dialects.graph.sources import Constant
+from fusec.dialects.graph.sources import Data
 from fusec.pipelines import LowerToCuda
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation, Device
 from fusec.runtime.cuda.host import upload
@@ -18,9 +18,9 @@ class CudaProgram(Program):
     def __init__(self, function: FuncOp, policy: str, alignment: int) -> None:
         super().__init__(function, policy, LowerToCuda(policy, alignment))
         self.sources = {symbol: emit_kernel(kernel) for symbol, kernel in self.lowered.items()}
-        self._constants: dict[tuple[Constant, Device], Allocation] = {}
+        self._constants: dict[tuple[Data, Device], Allocation] = {}
 
-    def address_of(self, constant: Constant, device: Device) -> int:
+    def address_of(self, constant: Data, device: Device) -> int:
         """Each is uploaded once, and then serves every plan on any stream."""
         if (key := (constant, device)) not in self._constants:
             values = np.ascontiguousarray(constant.evaluate())

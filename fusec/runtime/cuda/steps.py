@@ -16,7 +16,7 @@ from xdsl.ir import SSAValue
 from fusec.dialects import host
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import return_op
-from fusec.dialects.graph.sources import Constant
+from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, substitute
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import size_arguments
@@ -116,7 +116,7 @@ class Steps:
     def _add(self, op: object, by_kernel: dict[str, list[host.Call]]) -> None:
         for calls in by_kernel.values():
             self._add_launch(calls)
-        if isinstance(op, Constant):
+        if isinstance(op, Data):
             self._word_of[op.result] = self._constant(self.program.address_of(op, self.device))
         elif isinstance(op, host.Alloc) and op.zeroed and self._word_of[op.result] < self._given:
             nbytes = self.size(spec_of(op.result).nbytes)

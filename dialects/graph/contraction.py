@@ -1,0 +1,78 @@
+"""Sums of products: what matrix products and convolutions are made of."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from fusec.dialects.dtypes import F32, F64, Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.base import GraphOp, concrete, require_kind
+from fusec.dialects.graph.elementwise import NUMBERS
+from fusec.dialects.index import Index, Indices, product
+from fusec.dialects.op import INTEGER, INTEGERS, optional, param
+from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
+
+
+class Contract(GraphOp):
+    """The sum over `axes` of the product of two operands of one rank, which broadcast.
+
+    Products are not rounded on their own, and the order of the sum is unspecified but fixed.
+    The result is laid out row-major. Its last axis runs across the lanes of vectors, `lanes` of
+    them at a time once the second operand has been packed for that.
+    """
+
+    name = "graph.contract"
+    arity = 2
+    axes = param(INTEGERS)
+    lanes = optional(INTEGER)
+
+    @property
+    def domain(self) -> Indices:
+        return broadcast_shapes(*(x.shape for x in self.operand_specs))
+
+    @cached_property
+    def reduced_axes(self) -> tuple[int, ...]:
+        return tuple(sorted(normalize_axes(self.axes, len(self.domain))))
+
+    def kept(self, per_axis: Indices) -> Indices:
+        """Turns the domain, or an index into it, into the result's."""
+        return tuple(item for axis, item in enumerate(per_axis) if axis not in self.reduced_axes)
+
+    @property
+    def long_axes(self) -> list[int]:
+        """The kept axes that are longer than 1."""
+        return [a for a, size in enumerate(self.domain) if size != 1 and a not in self.reduced_axes]
+
+    @property
+    def row_axes(self) -> list[int]:
+        """The kept axes along which the second operand is used again."""
+        return [axis for axis in self.long_axes[:-1] if self.operand_specs[1].shape[axis] == 1]
+
+    def size_along(self, axes: Sequence[int]) -> Index:
+        domain = self.domain
+        return product(domain[axis] for axis in axes)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        a, b = operands
+        require_kind(NUMBERS, a, b)
+        if a.rank != b.rank or a.dtype.working is not a.dtype:
+            raise FusecError(f"needs one rank, and floats of 32 bits or more, got {a} and {b}")
+        if self.lanes is not None and not 1 < self.lanes <= 64:
+            raise FusecError(f"'lanes' must be from 2 to 64, not {self.lanes}")
+        return [Spec(self.kept(self.domain), a.dtype)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        dtype, domain = self.spec.dtype, concrete(self.domain)
+        long = [axis for axis, size in enumerate(domain) if size != 1]
+        arguments: list[Array | list[int]] = []
+        for x in operands:
+            own = [number for number, axis in enumerate(long) if x.shape[axis] != 1]
+            arguments += [x.squeeze().astype((F64 if dtype is F32 else dtype).numpy), own]
+        kept = [long.index(axis) for axis in self.long_axes]
+        total = np.einsum(*arguments, kept, optimize=True)
+        # A sum starts from +0.0.
+        return np.asarray(total + 0).astype(dtype.numpy).reshape(concrete(self.spec.shape))
+
+
+OPS = (Contract,)

@@ -1,0 +1,85 @@
+"""Weights. The IR holds their names, and a store holds their values."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+from xdsl.ir import Operation
+
+from fusec.dialects import dtypes
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.sources import Data
+from fusec.dialects.op import TEXT, param
+from fusec.dialects.tensors import Spec
+
+
+class _BoundName(str):
+    """A name that holds on to its array, which thus lives as long as some op has that name."""
+
+    array: Array
+
+    def __new__(cls, name: str, array: Array) -> Self:
+        bound = super().__new__(cls, name)
+        bound.array = array.view()
+        bound.array.flags.writeable = False
+        return bound
+
+
+def _spec_of(array: Array) -> Spec:
+    if array.dtype.name not in dtypes.BY_NUMPY_NAME:
+        raise FusecError(f"a parameter cannot have elements of type {array.dtype}")
+    return Spec(array.shape, dtypes.BY_NUMPY_NAME[array.dtype.name])
+
+
+class Parameter(Data):
+    """The array that the store has under `key`. Nothing ever changes it."""
+
+    name = "graph.parameter"
+    key = param(TEXT)
+
+    @property
+    def is_bound(self) -> bool:
+        return isinstance(self.key, _BoundName)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        if not all(isinstance(size, int) for size in self.spec.shape):
+            raise FusecError(f"the sizes of {self.spec} must be numbers")
+        return [self.spec]
+
+    def evaluate(self, *operands: Array) -> Array:
+        if not isinstance(self.key, _BoundName):
+            raise FusecError(f"no value was given for the parameter {self.key!r}", self.location)
+        return self.key.array
+
+
+def parameter(builder: GraphBuilder, key: str, array: Array) -> Tensor:
+    """Adds an array to the store, without copying it. A key must always stand for the same one."""
+    return builder.op(Parameter, spec=_spec_of(array), key=_BoundName(key, array))
+
+
+def derived_key(sources: Iterable[str], recipe: object) -> str:
+    """A key for what the recipe makes of these parameters. It starts as the first one's does."""
+    keys = list(sources)
+    digest = hashlib.sha256(repr((keys, recipe)).encode()).hexdigest()
+    return f"{''.join(keys[:1]).partition('#')[0]}#{digest[:16]}"
+
+
+def bind(root: Operation, store: Mapping[str, Array]) -> None:
+    """Gives the parameters that the store has their values."""
+    for op in root.walk():
+        if isinstance(op, Parameter) and op.key in store:
+            array = np.asarray(store[op.key])
+            if (given := _spec_of(array)) != op.spec:
+                raise FusecError(f"the parameter {op.key!r} is {given}, not {op.spec}", op.location)
+            op.key = _BoundName(op.key, array.astype(given.dtype.numpy, copy=False))
+
+
+def store_of(root: Operation) -> dict[str, Array]:
+    """The parameters in use."""
+    return {str(op.key): op.evaluate() for op in root.walk() if isinstance(op, Parameter)}
+
+
+OPS = (Parameter,)

@@ -1,0 +1,92 @@
+"""What convolutions and poolings share. Their tensors are `[batch, channels, *space]`.
+
+That is the order of the axes, not of memory: transposes around these ops cost nothing.
+"""
+
+from typing import NamedTuple
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.builder import Operand, Tensor
+from fusec.dialects.graph.composites import Composite
+from fusec.dialects.graph.movement import Pad
+from fusec.dialects.graph.windows import Windows
+from fusec.dialects.index import Index, Indices
+from fusec.dialects.op import INDICES, INTEGERS, optional
+
+
+class Axis(NamedTuple):
+    """How a window moves along one axis of space."""
+
+    length: Index
+    size: Index
+    stride: int
+    dilation: int
+    before: Index
+    after: Index
+
+    @property
+    def span(self) -> Index:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> Index:
+        return self.before + self.length + self.after
+
+    @property
+    def windows(self) -> Index:
+        return (self.padded - self.span) // self.stride + 1
+
+
+class Windowed(Composite):
+    stride = optional(INTEGERS)
+    dilation = optional(INTEGERS)
+    before = optional(INDICES)
+    after = optional(INDICES)
+
+    @property
+    def window(self) -> Indices:
+        raise NotImplementedError
+
+    @property
+    def axes(self) -> list[Axis]:
+        x, count = self.operand_specs[0], len(self.window)
+        if x.rank != count + 2 or not count:
+            raise FusecError(f"a window of {list(self.window)} does not suit {x}")
+        ones, zeros = (1,) * count, (0,) * count
+        steps = self.stride or ones, self.dilation or ones
+        widths = self.before or zeros, self.after or zeros
+        if any(len(each) != count for each in (*steps, *widths)):
+            raise FusecError(f"needs {count} strides, dilations and widths of padding")
+        if min(*steps[0], *steps[1]) < 1:
+            raise FusecError("strides and dilations must be at least 1")
+        return list(map(Axis, x.shape[2:], self.window, *steps, *widths))
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        misfit = f"a window of {list(self.window)} does not fit {self.operand_specs[0]}"
+        return [
+            requirement
+            for axis in self.axes
+            for requirement in (
+                (axis.size - 1, misfit),
+                (axis.padded - axis.span, misfit),
+                *((width, "padding cannot be negative") for width in (axis.before, axis.after)),
+            )
+        ]
+
+
+def padded(x: Tensor, axes: list[Axis], value: Operand) -> Tensor:
+    """Pads the last axes."""
+    zeros = (0,) * (x.rank - len(axes))
+    before, after = (*zeros, *(a.before for a in axes)), (*zeros, *(a.after for a in axes))
+    return x.apply(Pad, value, before=before, after=after) if any((*before, *after)) else x
+
+
+def windows(x: Tensor, axes: list[Axis]) -> Tensor:
+    """Of the last axes."""
+    return x.apply(
+        Windows,
+        axes=tuple(range(x.rank - len(axes), x.rank)),
+        size=tuple(axis.size for axis in axes),
+        step=tuple(axis.stride for axis in axes),
+        dilation=tuple(axis.dilation for axis in axes),
+    )
