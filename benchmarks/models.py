@@ -1,0 +1,120 @@
+"""Published models as ONNX files, and inputs for them.
+
+    python benchmarks/models.py [NAME ...]
+
+downloads or exports them, once, into `FUSEC_MODELS_DIR` (by default ~/.cache/fusec-models).
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+
+def _sentences(batch, length):
+    """Each row has a little more padding than the one before."""
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+    mask = np.arange(length) < np.maximum(length - np.arange(batch)[:, None], 1)
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+
+
+def _sentence_pairs(batch, length):
+    return _sentences(batch, length) | {"token_type_ids": np.zeros((batch, length), np.int64)}
+
+
+def _images(batch, length):
+    generator = np.random.default_rng(0)
+    return {"pixel_values": generator.standard_normal((batch, 3, 224, 224), np.float32)}
+
+
+def _download(repository, name, path):
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(repository, name), path)
+
+
+def export(model, feeds, output, path, dynamo=False, **options):
+    """Writes one output of a transformers model. Batches, and lengths of text, stay symbolic."""
+    import torch
+
+    class OneOutput(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs):
+            return self.model(**dict(zip(feeds, inputs, strict=True)), **options)[output]
+
+    axes = {
+        name: {0: "batch", 1: "length"} if x.ndim == 2 else {0: "batch"}
+        for name, x in feeds.items()
+    }
+    torch.onnx.export(
+        OneOutput().eval(),
+        tuple(map(torch.from_numpy, feeds.values())),
+        path,
+        input_names=list(feeds),
+        output_names=[output],
+        dynamo=dynamo,
+        verbose=False,
+        **({"dynamic_shapes": (tuple(axes.values()),)} if dynamo else {"dynamic_axes": axes}),
+    )
+
+
+def _resnet(path, dynamo=False):
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    export(model, _images(2, 0), "logits", path, dynamo)
+
+
+def _gpt2(path, dynamo=False):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    export(model, _sentences(2, 9), "logits", path, dynamo, use_cache=False)
+
+
+@dataclass(frozen=True)
+class Model:
+    write: Callable[[Path], None]
+    feeds: Callable[[int, int], dict[str, np.ndarray]]
+    """For a batch size and a sequence length, which images ignore."""
+
+
+_minilm = partial(_download, "Xenova/all-MiniLM-L6-v2")
+MODELS = {
+    "minilm": Model(partial(_minilm, "onnx/model.onnx"), _sentence_pairs),
+    "minilm-quantized": Model(partial(_minilm, "onnx/model_quantized.onnx"), _sentence_pairs),
+    "resnet-50": Model(_resnet, _images),
+    "distilgpt2": Model(_gpt2, _sentences),
+    "resnet-50-dynamo": Model(partial(_resnet, dynamo=True), _images),
+    "distilgpt2-dynamo": Model(partial(_gpt2, dynamo=True), _sentences),
+}
+
+
+def model_path(name):
+    """A model has a folder of its own, for any external data, which appears whole or not at all."""
+    cache = Path(os.environ.get("FUSEC_MODELS_DIR", "~/.cache/fusec-models")).expanduser()
+    if not (cache / name).exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            (folder := Path(scratch, name)).mkdir()
+            MODELS[name].write(folder / "model.onnx")
+            folder.rename(cache / name)
+    return cache / name / "model.onnx"
+
+
+def feeds(name, batch, length):
+    return MODELS[name].feeds(batch, length)
+
+
+if __name__ == "__main__":
+    for each in sys.argv[1:] or MODELS:
+        print(model_path(each))
