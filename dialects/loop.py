@@ -146,6 +146,7 @@ class Nest(Scope):
     Iterations of the `serial` one may touch the same elements, so they run one at a time.
     The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
     A nest that only transposes names the loop that runs across the lanes that it stores, `turned`.
+    A contraction may be told its `spare_rows`: how many there are in all, less a multiple of 24.
 
     For a GPU, a loop also ends at its entry in `stops`, and a nest with `parts` runs only the
     share of its iterations that is numbered `part`.
@@ -156,6 +157,7 @@ class Nest(Scope):
     vector = optional(NAME)
     unroll = param(NAMES, ())
     turned = optional(NAME)
+    spare_rows = optional(INTEGER)
     serial = optional(NAME)
     stops = param(PAIRS, ())
     part = param(INDEX, 0)
@@ -242,10 +244,11 @@ class Flag(Access):
 
 
 class Prefetch(Access):
-    """Asks for an element's cache line. The address need not be valid."""
+    """Asks for an element's line to come to a `level` of cache. The address need not be valid."""
 
     name = "loop.prefetch"
     arity = 1
+    level = param(INTEGER, 1)
 
 
 class Combining(Access):
@@ -263,12 +266,14 @@ class Reduce(Combining):
 
     With `resume`, the buffers hold a running total in its wide form, which is added to.
     The total may be `spread` over that many elements from `at` on, which start as zeros.
+    With `lanes` it is a contraction's: its operand is a product, which need not be rounded.
     """
 
     name = "loop.reduce"
     arity = range(2, 4)
     resume = param(FLAG, False)
     spread = param(INTEGER, 1)
+    lanes = optional(INTEGER)
 
 
 class Scan(Combining):

@@ -14,6 +14,7 @@ from fusec.fusion.float_status import FuseFloatStatus
 from fusec.fusion.policy import GpuPolicy, Policy
 from fusec.fusion.pooling import PoolTotals
 from fusec.fusion.regions import FuseRegions
+from fusec.lowering.cpu.packing import CpuPack
 from fusec.lowering.cpu.streaming import CpuStream
 from fusec.lowering.cpu.tile import CpuTile
 from fusec.lowering.cpu.vectorize import CpuVectorize
@@ -22,6 +23,7 @@ from fusec.lowering.cuda.threads import CudaMapThreads
 from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.share_kernels import ShareKernels
 from fusec.lowering.to_loops import LowerToLoops
+from fusec.transforms.contractions import ChooseContractions
 from fusec.transforms.decompose import Decompose
 from fusec.transforms.simplify import Simplify
 
@@ -45,7 +47,13 @@ class Fuse(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
-        general = Decompose(), Simplify(), PoolTotals(), FuseRegions(self.policy)
+        general = (
+            Decompose(),
+            ChooseContractions(),
+            Simplify(),
+            PoolTotals(),
+            FuseRegions(self.policy),
+        )
         return [Simplify(), *(each() for each in plugins.PASSES), *named, *general]
 
 
@@ -55,9 +63,11 @@ class ScheduleForCpu(Pipeline):
 
     name = "schedule-for-cpu"
     policy: str = Policy.name
+    vector_bits: int | None = None
 
     def passes(self) -> Sequence[ModulePass]:
-        return [LowerToLoops(self.policy), CpuTile(), CpuStream(), ShareKernels()]
+        to_loops = CpuPack(self.vector_bits), LowerToLoops(self.policy)
+        return [*to_loops, CpuTile(), CpuStream(), ShareKernels()]
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,8 @@ class LowerToCpu(Pipeline):
     vector_bits: int | None = None
 
     def passes(self) -> Sequence[ModulePass]:
-        return [*ScheduleForCpu(self.policy).passes(), CpuVectorize(self.vector_bits), ExpandMath()]
+        schedule = ScheduleForCpu(self.policy, self.vector_bits)
+        return [*schedule.passes(), CpuVectorize(self.vector_bits), ExpandMath()]
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,7 @@ class LowerToCuda(Pipeline):
 PASSES: tuple[type[ModulePass], ...] = (
     *(Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
     *(Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
-    *(Decompose, PoolTotals, FuseRegions),
-    *(LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
+    *(Decompose, ChooseContractions, PoolTotals, FuseRegions),
+    *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(CudaSplit, CudaMapThreads),
 )

@@ -14,6 +14,7 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.reductions import OverAxes
 from fusec.dialects.index import Expr, maximum, product
 from fusec.dialects.op import INTEGER, INTEGERS, any_number, param
@@ -184,9 +185,11 @@ class MatMul(Composite):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         a, b = operands
-        rows = a.reshape((*a.shape, 1)).widen()
-        columns = b.reshape((*b.shape[:-2], 1, *b.shape[-2:])).widen()
-        return [(rows * columns).sum([-2]).cast(a.dtype)]
+        ones = (1,) * self.spec.rank
+        rows = a.widen().reshape((*ones[a.rank :], *a.shape[:-1], 1, a.shape[-1]))
+        columns = b.widen().transpose([*range(b.rank - 2), b.rank - 1, b.rank - 2])
+        columns = columns.reshape((*ones[b.rank :], *b.shape[:-2], 1, *columns.shape[-2:]))
+        return [rows.apply(Contract, columns, axes=(-1,)).cast(a.dtype)]
 
 
 OPS = (Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul)

@@ -11,6 +11,7 @@ from fusec.dialects.graph.base import GraphOp, concrete, require_kind
 from fusec.dialects.graph.elementwise import NUMBERS
 from fusec.dialects.index import Index, Indices, product
 from fusec.dialects.op import INTEGER, INTEGERS, optional, param
+from fusec.dialects.scalar import Scalar
 from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
 
 
@@ -61,6 +62,10 @@ class Contract(GraphOp):
         if self.lanes is not None and not 1 < self.lanes <= 64:
             raise FusecError(f"'lanes' must be from 2 to 64, not {self.lanes}")
         return [Spec(self.kept(self.domain), a.dtype)]
+
+    def scalar(self, *operands: Scalar) -> Scalar:
+        """One term."""
+        return operands[0] * operands[1]
 
     def evaluate(self, *operands: Array) -> Array:
         dtype, domain = self.spec.dtype, concrete(self.domain)

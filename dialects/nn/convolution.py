@@ -138,7 +138,7 @@ class ConvTranspose(Convolving):
         return self.finished(y, bias)
 
     def _woven(self, x: Tensor, weight: Tensor, chosen: list[_Phases]) -> Tensor:
-        """`[batch, outputs, strides, phases, strides, phases, ...]`, given the first axes' phases."""
+        """`[batch, outputs, strides, phases, strides, phases, ...]`, given the first phases."""
         axes = self.axes
         if len(chosen) < len(axes):
             first, *rest = (

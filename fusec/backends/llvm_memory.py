@@ -163,7 +163,8 @@ class MemoryAccess:
             builder.store(I8(1), self.address(), align=1)
 
     def prefetch(self) -> None:
-        read, locality, data = I32(0), I32(3), I32(1)
+        assert isinstance(self.op, loop.Prefetch)
+        read, locality, data = I32(0), I32(4 - min(max(self.op.level, 1), 3)), I32(1)
         with self.builder.if_then(self._active):
             self.builder.intrinsic(
                 "prefetch", [POINTER], VOID, self.address(), read, locality, data

@@ -12,15 +12,16 @@ from fusec.dialects.function import argument_names, return_op
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Gather, Slice, View
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Assign, Barrier
-from fusec.dialects.index import Index, evaluate
+from fusec.dialects.index import Index, evaluate, product
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.explain.report import Boundary, KernelReport, Node, Report
-from fusec.fusion.roots import reads_of
+from fusec.fusion.roots import beneath_views, reads_of
 from fusec.pipelines import Fuse
 from fusec.transforms import remarks
 from fusec.transforms.patterns import users
@@ -31,12 +32,6 @@ def _written_as(op: Operation) -> tuple[str, Hashable]:
     composites = origins(op.location)
     names = [name for name in composites if not name.startswith("fused.")] or composites
     return (names[-1], (names[-1], *places(op.location))) if names else (op.name, op)
-
-
-def _beneath_views(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, View):
-        value = value.owner.operands[0]
-    return value
 
 
 class _Analysis:
@@ -88,11 +83,11 @@ class _Analysis:
         """Each value that passes from one of the user's ops to another is written, and read."""
         author = {op: _written_as(op)[1] for op in ops}
         reads: set[tuple[Hashable, SSAValue]] = set()
-        writes = set(map(_beneath_views, region.yielded))
+        writes = set(map(beneath_views, region.yielded))
         total = 0
         for op in ops:
             for operand in reads_of(op):
-                source = _beneath_views(operand)
+                source = beneath_views(operand)
                 if isinstance(source.owner, Fill) or author.get(source.owner) == author[op]:  # type: ignore[call-overload]
                     continue
                 if (author[op], operand) not in reads:
@@ -105,6 +100,8 @@ class _Analysis:
     def _instructions(self, op: GraphOp) -> int:
         if isinstance(op, Elementwise):
             return op.cost * self._value(op.spec.size)
+        if isinstance(op, Contract):
+            return self._value(product(op.domain))
         is_counted = isinstance(op, Reduction | Scan | Accumulation)
         return sum(self._value(spec.size) for spec in op.operand_specs) if is_counted else 0
 

@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.dtypes import I64, DType
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Gather, Indexing, Movement, View
 from fusec.dialects.graph.sources import Fill, Iota
@@ -36,7 +37,7 @@ class ElementWalker(Generic[T]):
     def number(self, value: Index | float, dtype: DType) -> T:
         raise NotImplementedError
 
-    def apply(self, op: Elementwise, operands: Sequence[T]) -> T:
+    def apply(self, op: Elementwise | Contract, operands: Sequence[T]) -> T:
         raise NotImplementedError
 
     def choose(self, conditions: Conditions, if_true: T, if_false: T) -> T:
@@ -59,7 +60,7 @@ class ElementWalker(Generic[T]):
         return self.known[key]
 
     def compute(self, op: GraphOp, index: Indices, when: Conditions = ()) -> T:
-        if isinstance(op, Elementwise):
+        if isinstance(op, Elementwise | Contract):
             return self.apply(op, [self._stretched(x, index, when) for x in op.operands])
         if isinstance(op, Movement):
             return self._moved(op, index, when)

@@ -31,7 +31,8 @@ class Nest:
 
     @classmethod
     def of(cls, stage: Stage) -> Nest:
-        return cls([stage], [{stage: name} for name in stage.extents if name != stage.scanned])
+        whole = stage.reduced if stage.columns else {stage.scanned}
+        return cls([stage], [{stage: name} for name in stage.extents if name not in whole])
 
     @cached_property
     def main(self) -> Stage:

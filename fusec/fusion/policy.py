@@ -5,6 +5,7 @@ from typing import Self
 
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.graph.accumulations import Pooling
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Concat
 from fusec.dialects.index import Index, exact_quotient, product
 from fusec.fusion.nests import Axis, Nest
@@ -32,6 +33,8 @@ MIN_TASKS = 4
 MAX_COLUMN_HEIGHT = 256
 """Taller columns, at a width that memory streams well, no longer stay in cache."""
 NEGLIGIBLE = 8
+MAX_SHARED_SIDE, MIN_SHARED_ROWS = 128, 256
+"""A matrix this narrow stays in cache, and this many rows keep the threads busy."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,9 @@ class Policy:
             return "the kernel would be too large to compile quickly"
         if _open_totals([*first.stages, *second.stages]) > MAX_NEST_TOTALS:
             return "there would be more totals than registers"
+        if contractions := [stage for stage in (*first.stages, *second.stages) if stage.columns]:
+            reasons = (self._objection_of_contraction(stage, outer) for stage in contractions)
+            return next(filter(None, reasons), None)
         small, large = sorted((first, second), key=lambda nest: estimate(nest.main.size))
         if len(outer) == len(large.outer) and (outer or large.main.size == 1):
             return None
@@ -123,6 +129,23 @@ class Policy:
         if self.sizes.at_most(row, CACHED_ELEMENTS) or self.sizes.at_least(rows, MIN_TASKS):
             return None
         return "there are too few rows to share among threads"
+
+    def _objection_of_contraction(self, stage: Stage, outer: list[Axis]) -> str | None:
+        """It takes any epilogue, and shares whole rows if each task can afford all its columns."""
+        op, unshared = stage.op, stage.extents.keys() - stage.reduced - {a[stage] for a in outer}
+        assert isinstance(op, Contract)
+        if not unshared:
+            return None
+        if unshared != {stage.columns}:
+            return "a contraction is tiled by rows, which its neighbour does not share"
+        is_batched = len(op.row_axes) + 1 < len(op.long_axes)
+        sides = op.size_along(op.reduced_axes), op.size_along(op.long_axes[-1:])
+        if is_batched or (
+            any(self.sizes.at_most(side, MAX_SHARED_SIDE) for side in sides)
+            and self.sizes.at_least(op.size_along(op.row_axes), MIN_SHARED_ROWS)
+        ):
+            return None
+        return "every few rows would read the whole of a contraction's other operand"
 
     def takes_epilogue(self, nest: Nest, epilogue: Nest) -> bool:
         """Whether a little work on its totals should join it, however few rows that leaves."""

@@ -10,16 +10,18 @@ from xdsl.ir import Operation, SSAValue
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import Accumulation, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import After, Broadcast, Concat, Gather, Movement, Reshape, View
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign, Copy
+from fusec.dialects.graph.windows import Windows
 from fusec.dialects.tensors import spec_of
 from fusec.fusion.policy import Demand, Policy
 
 INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
-FUSABLE = (*INLINABLE, Reduction, Scan, Accumulation, Copy, Assign)
+FUSABLE = (*INLINABLE, Reduction, Contract, Scan, Accumulation, Copy, Assign)
 MAX_INLINED_OPS = 100
 MAX_NESTED_RESHAPES = 4
 """Each one can double the length of an index expression."""
@@ -37,6 +39,12 @@ def reads_of(op: Operation) -> list[SSAValue]:
     ]
 
 
+def beneath_views(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, View):
+        value = value.owner.operands[0]
+    return value
+
+
 def _readings(op: Operation) -> list[SSAValue]:
     """A repeated operand is read once, unless at different indices, as by a concat."""
     return reads_of(op) if isinstance(op, Movement) else list(dict.fromkeys(reads_of(op)))
@@ -48,7 +56,8 @@ def _stretches(op: Operation, operand: SSAValue) -> bool:
     if isinstance(op, ScatterAdd):
         return spec_of(operand).size != op.operand_specs[0].size
     return (
-        isinstance(op, Elementwise | Broadcast | Gather) and op.spec.size != spec_of(operand).size
+        isinstance(op, Elementwise | Broadcast | Gather | Windows)
+        and op.spec.size != spec_of(operand).size
     )
 
 
@@ -79,6 +88,9 @@ def choose_inlined(
     for op in ops:
         if isinstance(op, Assign) or not isinstance(op, FUSABLE):
             required.update(reads_of(op))
+        if isinstance(op, Contract):
+            # Its operands are read many times over, and one of them an element at a time.
+            required.update(map(beneath_views, op.operands))
         if isinstance(op, After):
             required.update(op.operands[1:])
         if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:

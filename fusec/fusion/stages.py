@@ -77,6 +77,8 @@ class Stage:
     scanned: str | None = None
     """The loop that must run in order."""
     checks_bounds: bool = False
+    columns: str | None = None
+    """Of a contraction, the loop that runs across lanes."""
     dependencies: list[Dependency] = field(default_factory=list)
 
     @cached_property

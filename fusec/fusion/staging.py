@@ -10,6 +10,7 @@ from fusec.dialects.dtypes import DType
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import Pooling, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Concat, Indexing
 from fusec.dialects.graph.reductions import Reduction, Scan
@@ -45,7 +46,7 @@ class _ReadFinder(ElementWalker[None]):
     def number(self, value: Index | float, dtype: DType) -> None:
         pass
 
-    def apply(self, op: Elementwise, operands: Sequence[None]) -> None:
+    def apply(self, op: Elementwise | Contract, operands: Sequence[None]) -> None:
         pass
 
     def choose(self, conditions: Conditions, if_true: None, if_false: None) -> None:
@@ -86,6 +87,9 @@ class Staging:
             self._add(op, op.operands[1], op.argument, op.destination)
         elif isinstance(op, Reduction) and op.count != 0:
             self._add(op, op.operands[0], op.result, lambda index: op.drop_reduced(index, 0))
+        elif isinstance(op, Contract):
+            self.layouts[op.result] = dense_strides(op.spec.shape)
+            self._add(op, op.result, op.result, op.kept)
         elif isinstance(op, Scan | ScatterAdd):
             self._add(op, op.operands[0], op.result, lambda index: index)
         elif isinstance(op, Concat | Pooling) and (self.split_pieces or len(op.operands) == 1):
@@ -134,11 +138,14 @@ class Staging:
         self, op: GraphOp, source: SSAValue, target: SSAValue, place: Callable[[Indices], Indices]
     ) -> None:
         """Adds the stage that puts `source[index]` at `target[place(index)]`."""
-        shape = spec_of(source).shape
+        shape = op.domain if isinstance(op, Contract) else spec_of(source).shape
         extents = {f"i.{axis}": size for axis, size in enumerate(shape) if size != 1}
         index: Indices = tuple(0 if n == 1 else variable(f"i.{a}") for a, n in enumerate(shape))
         in_order = op.axis if isinstance(op, Scan) else 0 if isinstance(op, ScatterAdd) else None
         scanned = None if in_order is None or shape[in_order] == 1 else str(index[in_order])
+        columns = (
+            str(index[op.long_axes[-1]]) if isinstance(op, Contract) and op.long_axes else None
+        )
         while True:
             finder = _ReadFinder(self.inlined, extents, f"g{len(self.stages)}")
             written = place(index)
@@ -151,7 +158,7 @@ class Staging:
             elif not isinstance(op, Reduction):
                 finder.compute(op, index)
             splits = chain(_splits(finder, extents), self._inherited_splits(finder, extents))
-            split = next((s for s in splits if s[0] != scanned), None)
+            split = next((s for s in splits if s[0] not in (scanned, columns)), None)
             if split is None:
                 break
             extents, index = _split_loop(extents, index, *split)
@@ -163,13 +170,15 @@ class Staging:
         write = Access(target, written, extents)
         self._writes[target] = write
         order = memory_order(extents, [*reads, write], self.layouts)
+        kept = {name for at in written for name in names(at)} | {scanned}
+        if columns:
+            order = sorted(extents, key=lambda name: (name == columns, name not in kept))
         if isinstance(op, ScatterAdd):
             self.layouts[target] = dense_strides(op.spec.shape)
         if target not in self.layouts:
             self.layouts[target] = layout_following(write, order)
         # A tensor that no element needs still has to exist before the ops that name it.
         unread = set(leaves).difference(read.tensor for read in reads)
-        kept = {name for at in written for name in names(at)} | {scanned}
         stage = Stage(
             len(self.stages),
             op,
@@ -182,6 +191,7 @@ class Staging:
             frozenset(extents.keys() - kept),
             scanned,
             finder.checks_bounds,
+            columns,
         )
         self.stages.append(stage)
 

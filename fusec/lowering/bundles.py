@@ -48,6 +48,7 @@ class Bundling:
         for bundle in reversed(self.bundles):
             needed = [d for d in stage.dependencies if self.bundle_of.get(d.before) is bundle]
             fits = bundle.loops == loops and len({combined, bundle.combined} - {frozenset()}) < 2
+            fits = fits and not (stage.columns or bundle.stages[0].columns)
             fits = fits and _streams([*bundle.stages, stage]) <= self.most_streams
             if fits and all(map(self._stays_in_iteration, needed)):
                 chosen = bundle

@@ -10,6 +10,7 @@ from fusec.dialects.dtypes import BOOL, F64, I64, DType
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import AnyOf, PartialSums, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.reductions import Reduction, Scan, Sum
@@ -152,6 +153,10 @@ class _BundleBuilder(ElementWalker[Scalar]):
             else:
                 self._access(loop.Store, value, write.tensor, written)
             return
+        if isinstance(op, Contract):
+            kind = Total(reducers.ADD, value.dtype).params | {"lanes": op.lanes}
+            self._access(loop.Reduce, value, write.tensor, written, **kind)
+            return
         if isinstance(op, ScatterAdd):
             self._scatter(op, stage, value, index)
             return
@@ -235,7 +240,7 @@ class _BundleBuilder(ElementWalker[Scalar]):
         position = self.scalars.insert(loop.Position.make((), [I64.scalar_type], at=value))
         return self.scalars.wrap(position.result).cast(dtype)
 
-    def apply(self, op: Elementwise, operands: Sequence[Scalar]) -> Scalar:
+    def apply(self, op: Elementwise | Contract, operands: Sequence[Scalar]) -> Scalar:
         self.scalars.location = op.location
         return op.scalar(*operands)
 

@@ -11,15 +11,26 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects.errors import FusecError
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.composites import Composite
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
 from fusec.fusion.roots import reads_of
+from fusec.transforms.contractions import ExpandContraction
 from fusec.transforms.decompose import decompose
 from fusec.transforms.ownership import copy_borrowed_values, localize_destinations
+from fusec.transforms.patterns import apply_patterns
+
+
+def decompose_in_regions(function: FuncOp) -> None:
+    """An op that was not fused becomes a region of its own, even if it is a composite."""
+    for op in list(function.body.ops):
+        if isinstance(op, Composite):
+            _wrap(op)
+    decompose(function)
 
 
 def prepare(function: FuncOp) -> None:
-    """An op that was not fused becomes a region of its own, even if it is a composite."""
     for op in list(function.body.walk()):
         if isinstance(op, Barrier):
             Rewriter.replace_op(op, [], op.operands)
@@ -27,7 +38,9 @@ def prepare(function: FuncOp) -> None:
             _wrap(op)
     localize_destinations(function)
     _wrap_loose_ops(function)
-    decompose(function)
+    decompose_in_regions(function)
+    if any(isinstance(op, Contract) for op in function.walk()):
+        apply_patterns(function, [ExpandContraction()])
     for op in list(function.body.walk()):
         if isinstance(op, Data):
             op.detach()

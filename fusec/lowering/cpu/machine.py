@@ -18,6 +18,10 @@ def host_vector_bits() -> int:
     return 512 if "avx512f" in _features() else 256 if "avx" in _features() else 128
 
 
+def register_count(vector_bits: int) -> int:
+    return 16 if is_x86() and vector_bits < 512 else 32
+
+
 def is_x86() -> bool:
     return bool(binding.get_process_triple().startswith("x86_64"))
 

@@ -30,6 +30,7 @@ from fusec.dialects.ranges import undecided
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import bound_names, calls_by_kernel, changing, kernels, launches
 from fusec.lowering.cpu.machine import CACHE_LINE
+from fusec.lowering.cpu.register_tiles import contractions_in
 from fusec.lowering.cpu.work import body_cost
 
 LARGEST_CACHED_BYTES = 16 << 20
@@ -168,6 +169,6 @@ class CpuStream(ModulePass):
             is_large = minimum(size // LARGEST_CACHED_BYTES, 1)
             for kernel in dict.fromkeys(by_symbol[call.kernel] for call in launch.calls):
                 is_here_only = all(call.parent is launch.body for call in uses[kernel])
-                if is_here_only and _is_freshly_tiled(kernel):
+                if is_here_only and _is_freshly_tiled(kernel) and not contractions_in(kernel):
                     with changing(kernel, uses[kernel], {IS_LARGE.text: is_large}):
                         _Streamer(kernel).run()

@@ -42,6 +42,8 @@ from fusec.lowering.calls import (
     unshare,
 )
 from fusec.lowering.cpu.loop_order import LoopOrder
+from fusec.lowering.cpu.register_tiles import contractions_in
+from fusec.lowering.cpu.rows import contraction_tile_shape
 from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape
 from fusec.lowering.cpu.transposing import packing_nest
 from fusec.lowering.cpu.work import estimate_work
@@ -94,16 +96,21 @@ class _Tiler:
     def run(self) -> None:
         kernel, nests = self.kernel, self.kernel.nests()
         kernel.work = estimate_work(nests)
-        orders = {nest: self._order(nest) for nest in nests}
+        columns = {each.nest: each.columns for each in contractions_in(kernel)}
+        orders = {nest: self._order(nest) for nest in nests if nest not in columns}
+        vectors = columns | {nest: order.vector for nest, order in orders.items()}
         locals_ = [op for op in kernel.body.ops if isinstance(op, loop.Local)]
         for nest in nests:
             self._restrict_to_tile(nest)
         for local in locals_:
-            self._widen_local(local, orders)
+            self._widen_local(local, vectors)
             local.detach()
         body: list[Operation] = []
         for nest in nests:
             nest.detach()
+            if nest in columns:
+                body.append(nest)
+                continue
             body += self._packed_operands(nest, orders[nest])
             body += self._with_totals(nest, orders[nest])
             orders[nest].apply(nest)
@@ -138,14 +145,14 @@ class _Tiler:
         extents = nest.extents | {a: self._extent(a, at, tile[a]) for a, at in self.origin.items()}
         nest.loops = loop.pairs({name: n for name, n in extents.items() if tile.get(name) != 1})
 
-    def _widen_local(self, local: loop.Local, orders: Mapping[loop.Nest, LoopOrder]) -> None:
+    def _widen_local(self, local: loop.Local, vectors: Mapping[loop.Nest, str | None]) -> None:
         """Gives each point of the tile its own part, with neighbouring lanes side by side."""
         accesses = [use.operation for use in local.result.uses]
         box = {axis: size for axis in self.shape.extents if (size := self.shape.tile[axis]) != 1}
         bounds = tuple(minimum(size, self.shape.extents[axis]) for axis, size in box.items())
         point = dot(map(variable, box), dense_strides(bounds))
         nests = [nest for op in accesses if isinstance(nest := op.parent_op(), loop.Nest)]
-        lanes_cross_points = all(orders[nest].vector in box for nest in nests)
+        lanes_cross_points = all(vectors[nest] in box for nest in nests)
         for op in accesses:
             assert isinstance(op, loop.Access)
             op.at = (
@@ -285,10 +292,16 @@ def _combining_kernel(symbol: str, partials: _Partials) -> loop.Kernel:
     return kernel
 
 
+def _shape_of(kernel: loop.Kernel, sizes: Sizes, splits: bool) -> TileShape:
+    if contractions_in(kernel):
+        return contraction_tile_shape(kernel)
+    return choose_tile_shape(kernel, sizes, splits)
+
+
 def _tile(kernel: loop.Kernel, call: host.Call, sizes: Sizes, splits: bool) -> list[_Partials]:
     """Tiles the kernel and replaces its call."""
     given = size_arguments(kernel, call)
-    tiler = _Tiler(kernel, choose_tile_shape(kernel, sizes, splits), call.operands, given)
+    tiler = _Tiler(kernel, _shape_of(kernel, sizes, splits), call.operands, given)
     tiler.run()
     Rewriter.replace_op(call, call_to(kernel, tiler.operands, given))
     return tiler.partials
@@ -308,9 +321,7 @@ class CpuTile(ModulePass):
                 unshare(kernel, calls)
                 continue
             with changing(kernel, calls):
-                shape = choose_tile_shape(
-                    kernel, Sizes(function_of(calls[0])), splits_reductions=True
-                )
+                shape = _shape_of(kernel, Sizes(function_of(calls[0])), splits=True)
                 _Tiler(kernel, shape, (), {}).run()
         by_symbol = kernels(op)
         for function, launch in launches(op):

@@ -19,6 +19,7 @@ from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.lowering.calls import kernels
 from fusec.lowering.cpu.interior import Interior, find_interior
 from fusec.lowering.cpu.machine import CACHE_LINE, host_vector_bits
+from fusec.lowering.cpu.register_tiles import Contraction, emit_contraction
 from fusec.lowering.cpu.tile_shape import WIDEST_VECTOR
 from fusec.lowering.cpu.transposing import emit_packing
 from fusec.lowering.cpu.vector_body import VectorBody
@@ -235,7 +236,9 @@ def _deliver(op: loop.Reduce, at: Index, value: Scalar, when: Conditions) -> Non
 def vectorize(kernel: loop.Kernel, vector_bits: int) -> None:
     for nest in kernel.nests():
         block = Block()
-        if nest.turned is not None:
+        if contraction := Contraction.of(nest):
+            emit_contraction(contraction, ScalarBuilder(block), vector_bits)
+        elif nest.turned is not None:
             emit_packing(nest, ScalarBuilder(block), vector_bits)
         else:
             _NestVectorizer(nest, vector_bits, set(map(str, kernel.sizes))).emit(

@@ -21,6 +21,8 @@ def op_cost(op: Operation) -> int:
 
 
 def body_cost(nest: loop.Nest) -> int:
+    if isinstance(last := nest.body.last_op, loop.Reduce) and last.lanes:
+        return 1  # A contraction's loads are shared by a tile of registers.
     return sum(map(op_cost, nest.body.ops))
 
 

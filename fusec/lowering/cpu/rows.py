@@ -1,0 +1,91 @@
+"""Tiles the kernels that have contractions: a block of rows by a few panels of columns."""
+
+import math
+from collections.abc import Sequence
+
+from fusec.dialects import loop
+from fusec.dialects.function import estimate
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    maximum,
+    minimum,
+    names,
+    product,
+    round_up,
+    variable,
+)
+from fusec.dialects.tensors import dense_strides
+from fusec.lowering.calls import substitute_all
+from fusec.lowering.cpu.register_tiles import ROW_MULTIPLE, Contraction, contractions_in
+from fusec.lowering.cpu.tile_shape import TileShape
+
+MOST_ROWS = 144
+TILE_COLUMNS = 64
+WHOLE_ROW_ELEMENTS = 8192
+"""Of a tile in which rows are whole, as attention's scores are."""
+
+
+def _merged(loops: dict[str, Index], rows: Sequence[str]) -> dict[str, Index]:
+    """With one loop for all the rows, where the last of them stood."""
+    last, count = [name for name in loops if name in rows][-1], product(loops[n] for n in rows)
+    return {
+        rows[-1] if name == last else name: count if name == last else extent
+        for name, extent in loops.items()
+        if name == last or name not in rows
+    }
+
+
+def _row_axes(kernel: loop.Kernel, contractions: Sequence[Contraction]) -> list[str]:
+    grid = loop.by_name(kernel.grid)
+    return [name for name in grid if all(each.reuses_panel_along(name) for each in contractions)]
+
+
+def _merge_rows(kernel: loop.Kernel, rows: Sequence[str]) -> None:
+    """One long loop of rows keeps the tiles of registers full.
+
+    A convolution's pixels are such rows, although its padded input does not walk them as one.
+    """
+    grid = loop.by_name(kernel.grid)
+    totals = [names(op.at) for op in kernel.walk() if isinstance(op, loop.Reduce)]
+    rows = [name for name in rows if all((name in at) == (rows[-1] in at) for at in totals)]
+    if len(rows) < 2:
+        return
+    digits: dict[str, Index] = {}
+    above: Index = 0
+    for name, stride in zip(rows, dense_strides(tuple(grid[n] for n in rows)), strict=True):
+        position = variable(rows[-1]) // stride
+        digits[name], above = position - above * grid[name], position
+    kernel.grid = loop.pairs(_merged(grid, rows))
+    for nest in kernel.nests():
+        for op in nest.body.ops:
+            substitute_all(op, digits)
+        nest.loops = loop.pairs(_merged(nest.extents, rows))
+
+
+def _balanced(extent: Index, most: Index, multiple: int) -> Index:
+    """The side of the fewest tiles, all about equal, that are not much longer than `most`."""
+    side = round_up(ceildiv(extent, ceildiv(extent, most)), multiple)
+    return extent if isinstance(extent - side, int) and estimate(side - extent) >= 0 else side
+
+
+def contraction_tile_shape(kernel: loop.Kernel) -> TileShape:
+    contractions = contractions_in(kernel)
+    _merge_rows(kernel, _row_axes(kernel, contractions))
+    grid = loop.by_name(kernel.grid)
+    tile: dict[str, Index] = dict.fromkeys(grid, 1)
+    for row in _row_axes(kernel, contractions)[-1:]:
+        most: Index = MOST_ROWS
+        for each in (each for each in contractions if each.columns not in grid):
+            fitting = WHOLE_ROW_ELEMENTS // each.nest.extents[each.columns]
+            most = minimum(most, maximum(fitting, ROW_MULTIPLE))
+        tile[row] = _balanced(grid[row], most, ROW_MULTIPLE)
+    for axis in {each.columns for each in contractions} & grid.keys():
+        lanes = math.lcm(*(each.lanes for each in contractions))
+        tile[axis] = _balanced(grid[axis], TILE_COLUMNS, lanes)
+    for each in contractions:
+        if (name := each.row(tile)) and isinstance(rows := each.nest.extents[name], int):
+            side = tile.get(name, rows)
+            if side == rows or side % ROW_MULTIPLE == 0:
+                each.nest.spare_rows = rows % ROW_MULTIPLE
+    return TileShape(grid, tile, turns=False)

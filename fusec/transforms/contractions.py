@@ -1,0 +1,72 @@
+"""Keeps as contractions only those that gain from tiles of registers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
+
+from fusec.dialects.function import Sizes
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.contraction import Contract
+from fusec.transforms.constants import is_constant
+from fusec.transforms.patterns import Identity, Pattern, PatternPass
+
+FEWEST_COLUMNS, FEWEST_ROWS = 8, 4
+
+
+def sizes_around(op: Operation) -> Sizes:
+    while not isinstance(op, FuncOp):
+        parent = op.parent_op()
+        assert parent is not None
+        op = parent
+    return Sizes(op)
+
+
+class PutColumnsSecond(Identity[Contract]):
+    """contract(a, b) = contract(b, a). The second is to vary by column, and as little by row."""
+
+    root = Contract
+
+    def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
+        if not op.long_axes or op.lanes is not None:
+            return None
+        *others, last = op.long_axes
+        a, b = ((x.shape[last] != 1, sum(x.shape[i] == 1 for i in others)) for x in operands)
+        return operands[1].apply(Contract, operands[0], axes=op.axes) if a > b else None
+
+
+class ExpandContraction(Identity[Contract]):
+    """contract(a, b) = sum(a * b), unless it has been packed."""
+
+    root = Contract
+
+    def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
+        is_empty = 0 in op.domain or op.size_along(op.reduced_axes) == 1 or not op.long_axes
+        if not is_empty and (op.lanes is not None or self.is_kept(op)):
+            return None
+        return (operands[0] * operands[1]).sum(op.reduced_axes)
+
+    def is_kept(self, op: Contract) -> bool:
+        return False
+
+
+class ExpandThinContraction(ExpandContraction):
+    """The same, where too little is used again to pay for packing it."""
+
+    def is_kept(self, op: Contract) -> bool:
+        sizes = sizes_around(op)
+        return sizes.at_least(op.size_along(op.long_axes[-1:]), FEWEST_COLUMNS) and (
+            is_constant(op.operands[1]) or sizes.at_least(op.size_along(op.row_axes), FEWEST_ROWS)
+        )
+
+
+@dataclass(frozen=True)
+class ChooseContractions(PatternPass):
+    """Orders each contraction's operands, and makes a plain sum of one that is too thin."""
+
+    name = "choose-contractions"
+
+    def patterns(self) -> Sequence[Pattern[Any]]:
+        return [PutColumnsSecond(), ExpandThinContraction()]
