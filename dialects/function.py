@@ -9,7 +9,7 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects.errors import FusecError, origins
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.index import Index, Indices, evaluate, names, substitute, variable
+from fusec.dialects.index import Index, Indices, evaluate, names, remembered, substitute, variable
 from fusec.dialects.literals import Literal, LiteralAttr
 from fusec.dialects.loop import PAIRS, by_name, pairs
 from fusec.dialects.op import INDICES, INTEGERS, Kind, Op, T, list_of
@@ -86,6 +86,7 @@ def set_immediate_arguments(function: FuncOp, positions: Sequence[int]) -> None:
     _write(function, "graph.immediates", tuple(positions))
 
 
+@remembered
 def estimate(size: Index) -> int:
     """A size to rank choices by. Every symbol counts as moderately large."""
     if isinstance(size, int):

@@ -7,12 +7,23 @@ spelt `a - b*floordiv(a, b)`, so the digits of a reshaped index add up to it aga
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, cached_property
-from typing import TypeAlias
+from functools import cache, cached_property, lru_cache
+from typing import Any, TypeAlias, TypeVar, cast
+from weakref import WeakValueDictionary
 
 Monomial: TypeAlias = tuple[str, ...]
 Terms: TypeAlias = dict[Monomial, int]
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+_EXPRESSIONS: WeakValueDictionary[object, Expr] = WeakValueDictionary()
+_EXPRESSIONS_LOCK = threading.RLock()
+
+
+def remembered(function: FunctionT) -> FunctionT:
+    """The layers of a model, and the tensors of a list, all ask the same few questions."""
+    return cast(FunctionT, lru_cache(maxsize=1 << 13, typed=True)(function))
 
 
 class Call(str):
@@ -29,10 +40,23 @@ class Call(str):
 
 
 class Expr:
-    """A sum of products of variables and calls, with at least one of either."""
+    """A sum of products of variables and calls, with at least one of either.
 
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
+    Equal expressions are one object, so comparing and hashing them costs nothing.
+    """
+
+    terms: Terms
+
+    def __new__(cls, terms: Terms) -> Expr:
+        key = tuple(sorted(terms.items()))
+        with _EXPRESSIONS_LOCK:
+            if (expression := _EXPRESSIONS.get(key)) is None:
+                expression = _EXPRESSIONS[key] = super().__new__(cls)
+                expression.terms = dict(key)
+        return expression
+
+    def __reduce__(self) -> tuple[type[Expr], tuple[Terms]]:
+        return Expr, (self.terms,)
 
     @cached_property
     def text(self) -> str:
@@ -57,12 +81,7 @@ class Expr:
     def __repr__(self) -> str:
         return self.text
 
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
-
+    @remembered
     def __add__(self, other: Index) -> Index:
         if other == 0:
             return self
@@ -71,6 +90,7 @@ class Expr:
             summed[monomial] = summed.get(monomial, 0) + scale
         return from_terms(summed)
 
+    @remembered
     def __mul__(self, other: Index) -> Index:
         if other == 1:
             return self
@@ -130,12 +150,13 @@ def names(index: Index) -> frozenset[str]:
     return index.names if isinstance(index, Expr) else frozenset()
 
 
-def calls(index: Index) -> list[Call]:
+@remembered
+def calls(index: Index) -> tuple[Call, ...]:
     """Every call in the expression, innermost first."""
     direct = [
         factor for monomial in terms(index) for factor in monomial if isinstance(factor, Call)
     ]
-    return [found for call in direct for found in (*calls(call.left), *calls(call.right), call)]
+    return tuple(each for call in direct for each in (*calls(call.left), *calls(call.right), call))
 
 
 def product(factors: Iterable[Index]) -> Index:
@@ -184,6 +205,7 @@ def _long_divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
         quotient, dividend = quotient + step, dividend - step * divisor
 
 
+@remembered
 def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
     """`dividend / divisor` where it is a whole number for all values of the variables."""
     if divisor == 0:
@@ -192,6 +214,7 @@ def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
     return quotient if rest == 0 else None
 
 
+@remembered
 def floordiv(dividend: Index, divisor: Index) -> Index:
     """Rounds down. The divisor is a size; an empty one gives 0."""
     if divisor == 0:
@@ -241,6 +264,13 @@ def substitute(index: Index, values: Mapping[str, Index]) -> Index:
     """Replaces variables, all at once."""
     if isinstance(index, int) or values.keys().isdisjoint(index.names):
         return index
+    return _substituted(index, *[values.get(name) for name in index.names])
+
+
+@remembered
+def _substituted(index: Expr, *given: Index | None) -> Index:
+    pairs = zip(index.names, given, strict=True)
+    values = {name: value for name, value in pairs if value is not None}
 
     def replace(factor: str) -> Index:
         if isinstance(factor, Call):
@@ -257,6 +287,7 @@ def evaluate(index: Index, values: Mapping[str, int]) -> int:
     return result
 
 
+@remembered
 def coefficient(index: Index, name: str) -> Index | None:
     """How much the expression grows when the variable grows by 1; None unless it is linear."""
     if name not in names(index):

@@ -17,6 +17,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, Indices
+from fusec.dialects.lean import LeanOperation
 from fusec.dialects.literals import (
     Literal,
     LiteralAttr,
@@ -89,7 +90,7 @@ def optional(kind: Kind[T]) -> Param[T | None]:
     return Param(kind, None)
 
 
-class Op(Operation):
+class Op(LeanOperation):
     traits = OpTraits(tuple)
     arity: ClassVar[int | range] = 0
     has_region: ClassVar[bool] = False
@@ -160,8 +161,8 @@ class Op(Operation):
 
     @classmethod
     def _check_names(cls, given: Mapping[str, object]) -> None:
-        for name in sorted(given.keys() - cls.params.keys()):
-            known = ", ".join(cls.params) or "none"
+        if given and (unknown := given.keys() - cls.params.keys()):
+            name, known = min(unknown), ", ".join(cls.params) or "none"
             raise FusecError(f"has no parameter '{name}' (it has: {known})")
 
     def check(self) -> None:

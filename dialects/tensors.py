@@ -75,11 +75,12 @@ def tensor_type(spec: Spec) -> Attribute:
 
 
 def spec_of(holder: SSAValue | Attribute) -> Spec:
-    type_: Any = getattr(holder, "type", holder)
+    type_: Any = getattr(holder, "_type", holder)
     # Kept on the attribute: hashing one for a cache costs more than decoding it.
-    known: dict[str, Spec] = type_.__dict__
-    if (spec := known.get("fusec_spec")) is None:
-        spec = known["fusec_spec"] = _decode(type_)
+    try:
+        spec: Spec = type_.fusec_spec
+    except AttributeError:
+        spec = vars(type_)["fusec_spec"] = _decode(type_)
     return spec
 
 
@@ -101,6 +102,7 @@ def _decode(type_: Attribute) -> Spec:
     return Spec(named, dtypes.BY_TYPE[type_.element_type])
 
 
+@lru_cache(maxsize=4096)
 def broadcast_shapes(*shapes: Indices) -> Indices:
     """NumPy's rule. A symbolic size matches itself and 1, and never stretches."""
     rank = max(map(len, shapes))
@@ -114,6 +116,7 @@ def broadcast_shapes(*shapes: Indices) -> Indices:
     return tuple(result)
 
 
+@lru_cache(maxsize=4096)
 def broadcast_index(index: Indices, shape: Indices) -> Indices:
     """Where an operand of this shape is read for one element of a broadcast result."""
     trailing = index[len(index) - len(shape) :]

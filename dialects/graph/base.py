@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import LocationAttr
-from xdsl.ir import Attribute, Operation, OpResult, SSAValue, SSAValues
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import traits_def
 from xdsl.traits import Pure
 
@@ -67,8 +67,7 @@ class GraphOp(Op):
         """A checked op. `spec` is for ops that declare their type."""
         op = cls.make(operands, () if spec is None else [tensor_type(spec)], location, **params)
         op.check_form()
-        inferred = op._inferred()
-        op.results = SSAValues(OpResult(tensor_type(s), op, i) for i, s in enumerate(inferred))
+        op.set_result_types(map(tensor_type, op._inferred()))
         return op
 
     @classmethod

@@ -60,7 +60,7 @@ class ElementWalker(Generic[T]):
         return self.known[key]
 
     def compute(self, op: GraphOp, index: Indices, when: Conditions = ()) -> T:
-        if isinstance(op, Elementwise | Contract):
+        if isinstance(op, (Elementwise, Contract)):
             return self.apply(op, [self._stretched(x, index, when) for x in op.operands])
         if isinstance(op, Movement):
             return self._moved(op, index, when)

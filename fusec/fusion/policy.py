@@ -1,7 +1,6 @@
 """Should we? Decisions that affect only speed. Any answers give a correct program."""
 
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.graph.accumulations import Pooling
@@ -37,8 +36,7 @@ MAX_SHARED_SIDE, MIN_SHARED_ROWS = 128, 256
 """A matrix this narrow stays in cache, and this many rows keep the threads busy."""
 
 
-@dataclass(frozen=True)
-class Demand:
+class Demand(NamedTuple):
     """How a value is read."""
 
     readers: int = 0

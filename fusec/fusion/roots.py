@@ -4,6 +4,7 @@ Every other value is computed where it is read, at the reader's index.
 """
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
@@ -27,10 +28,23 @@ MAX_NESTED_RESHAPES = 4
 """Each one can double the length of an index expression."""
 MAX_INLINED_PIECES = 4
 
+Readings = dict[Operation, list[tuple[SSAValue, bool]]]
+
+
+class _Formula(NamedTuple):
+    """What it takes to get an element of a value, through all that is inlined into it."""
+
+    cost: int
+    op_count: int
+    reshapes: int
+    streams: set[SSAValue]
+
 
 def reads_of(op: Operation) -> list[SSAValue]:
     """The values whose elements the op, or any op inside it, reads."""
-    inside = {result for inner in op.walk() for result in inner.results} if op.regions else ()
+    if not op.regions:
+        return list(op.operands[1:] if isinstance(op, Assign) else op.operands)
+    inside = {result for inner in op.walk() for result in inner.results}
     return [
         operand
         for inner in op.walk()
@@ -45,9 +59,13 @@ def beneath_views(value: SSAValue) -> SSAValue:
     return value
 
 
-def _readings(op: Operation) -> list[SSAValue]:
-    """A repeated operand is read once, unless at different indices, as by a concat."""
-    return reads_of(op) if isinstance(op, Movement) else list(dict.fromkeys(reads_of(op)))
+def _readings(op: Operation) -> list[tuple[SSAValue, bool]]:
+    """What the op reads, and whether it reads each element many times.
+
+    A repeated operand is read once, unless at different indices, as by a concat.
+    """
+    reads = reads_of(op) if isinstance(op, Movement) else dict.fromkeys(reads_of(op))
+    return [(operand, _stretches(op, operand)) for operand in reads]
 
 
 def _stretches(op: Operation, operand: SSAValue) -> bool:
@@ -56,26 +74,27 @@ def _stretches(op: Operation, operand: SSAValue) -> bool:
     if isinstance(op, ScatterAdd):
         return spec_of(operand).size != op.operand_specs[0].size
     return (
-        isinstance(op, Elementwise | Broadcast | Gather | Windows)
+        isinstance(op, (Elementwise, Broadcast, Gather, Windows))
         and op.spec.size != spec_of(operand).size
     )
 
 
-def _demands(ops: Sequence[Operation], required: Collection[SSAValue]) -> dict[SSAValue, Demand]:
-    demands = dict.fromkeys(required, Demand())
-    for op in reversed(ops):
+def _demands(readings: Readings, required: Collection[SSAValue]) -> dict[SSAValue, Demand]:
+    unread, once = Demand(), Demand(1)
+    demands = dict.fromkeys(required, unread)
+    for op, operands in reversed(readings.items()):
         if isinstance(op, INLINABLE) and op.result not in demands:
             continue
-        through = Demand(1)
+        through = once
         if isinstance(op, Movement) and op.result not in required:
             passed = demands[op.result]
             through = Demand(passed.readers, True, passed.stretched)
-        for operand in _readings(op):
-            known = demands.get(operand, Demand())
+        for operand, stretches in operands:
+            known = demands.get(operand, unread)
             demands[operand] = Demand(
                 known.readers + through.readers,
                 known.shifted or through.shifted,
-                known.stretched or through.stretched or _stretches(op, operand),
+                known.stretched or through.stretched or stretches,
             )
     return demands
 
@@ -95,30 +114,28 @@ def choose_inlined(
             required.update(op.operands[1:])
         if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:
             required.add(op.result)
-    demands = _demands(ops, required)
+    readings = {op: _readings(op) for op in ops}
+    demands = _demands(readings, required)
     inlined: set[Operation] = set()
-    costs: dict[SSAValue, int] = {}
-    op_counts: dict[SSAValue, int] = {}
-    reshapes: dict[SSAValue, int] = {}
-    streams: dict[SSAValue, set[SSAValue]] = {}
-    for op in ops:
+    formulas: dict[SSAValue, _Formula] = {}
+    for op, operands in readings.items():
         if not isinstance(op, INLINABLE) or op.result in required:
             continue
-        operands = _readings(op)
-        cost = _own_cost(op) + sum(
-            _read_cost(op, x, costs.get(x, policy.load_cost)) for x in operands
-        )
-        op_count = 1 + sum(op_counts.get(x, 0) for x in operands)
-        depth = max((reshapes.get(x, 0) for x in operands), default=0) + _divides_indices(op)
+        cost, op_count, depth, streams = _own_cost(op), 1, 0, set[SSAValue]()
+        for x, stretches in operands:
+            read = formulas.get(x) or _Formula(policy.load_cost, 0, 0, {x})
+            cost += min(read.cost, 1) if stretches and isinstance(op, Elementwise) else read.cost
+            op_count, depth = op_count + read.op_count, max(depth, read.reshapes)
+            if not stretches:
+                streams |= read.streams
+        depth += _divides_indices(op)
         demand = demands.get(op.result)
-        is_free = isinstance(op, View | Fill | Iota)
+        is_free = isinstance(op, (View, Fill, Iota))
         fits = op_count <= MAX_INLINED_OPS and depth <= MAX_NESTED_RESHAPES
-        read = {y for x in operands if not _stretches(op, x) for y in streams.get(x, [x])}
-        fits &= is_free or len(read) < policy.most_streams - 1
+        fits &= is_free or len(streams) < policy.most_streams - 1
         if demand is None or (fits and (is_free or policy.recomputes(cost, op.spec.size, demand))):
             inlined.add(op)
-            streams[op.result] = read
-            costs[op.result], op_counts[op.result], reshapes[op.result] = cost, op_count, depth
+            formulas[op.result] = _Formula(cost, op_count, depth, streams)
     return inlined
 
 
@@ -133,7 +150,3 @@ def _own_cost(op: GraphOp) -> int:
     if isinstance(op, Elementwise):
         return op.cost
     return 0 if isinstance(op, View | Fill) else 1
-
-
-def _read_cost(op: GraphOp, operand: SSAValue, cost: int) -> int:
-    return min(cost, 1) if _stretches(op, operand) and isinstance(op, Elementwise) else cost

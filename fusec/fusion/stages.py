@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from fusec.dialects.index import (
     exact_quotient,
     names,
     product,
+    remembered,
     variable,
 )
 from fusec.dialects.ranges import Extents, simplify
@@ -30,6 +31,21 @@ class Digit(NamedTuple):
     base: Index
 
 
+@remembered
+def _digits(index: Indices, shape: Indices, *loops: tuple[str, Index]) -> Mapping[str, Digit]:
+    extents, found = dict(loops), dict[str, Digit]()
+    for axis, at in enumerate(index):
+        for name in sorted(names(at) & extents.keys()):
+            unit, count = coefficient(at, name), extents[name]
+            if unit is None or (isinstance(unit, int) and unit < 0):
+                continue
+            if exact_quotient(shape[axis], unit * count) is not None and (
+                at == variable(name) or simplify(at // unit % count, extents) == variable(name)
+            ):
+                found.setdefault(name, Digit(axis, unit, count))
+    return found
+
+
 @dataclass(eq=False)
 class Access:
     """A read or write of one element per iteration. Without an index, it may be of any element."""
@@ -39,21 +55,9 @@ class Access:
     extents: Extents = field(default_factory=dict)
 
     @cached_property
-    def digits(self) -> dict[str, Digit]:
+    def digits(self) -> Mapping[str, Digit]:
         """The loop variables that equal a digit of the element accessed."""
-        found: dict[str, Digit] = {}
-        for axis, at in enumerate(self.index or ()):
-            size = spec_of(self.tensor).shape[axis]
-            for name in sorted(names(at) & self.extents.keys()):
-                unit, count = coefficient(at, name), self.extents[name]
-                if unit is None or (isinstance(unit, int) and unit < 0):
-                    continue
-                if exact_quotient(size, unit * count) is not None and (
-                    at == variable(name)
-                    or simplify(at // unit % count, self.extents) == variable(name)
-                ):
-                    found.setdefault(name, Digit(axis, unit, count))
-        return found
+        return _digits(self.index or (), spec_of(self.tensor).shape, *self.extents.items())
 
 
 @dataclass(eq=False)

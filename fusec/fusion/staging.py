@@ -127,7 +127,7 @@ class Staging:
         pending = list(values)
         while pending:
             value = pending.pop()
-            if not isinstance(op := value.owner, Operation) or op not in self.inlined:
+            if not isinstance(op := value.owner, GraphOp) or op not in self.inlined:
                 leaves[value] = None
             elif op not in cone:
                 cone[op] = None

@@ -5,13 +5,13 @@ arguments. That costs some speed, so it is done only where it saves much compili
 loop is flat and so loses nothing.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from fusec.dialects import loop
-from fusec.dialects.index import Expr, Index, Monomial, from_terms, terms, variable
+from fusec.dialects.index import Expr, Index, Monomial, from_terms, substitute, terms, variable
 from fusec.dialects.op import Op
-from fusec.lowering.calls import bound_names
+from fusec.lowering.calls import bound_names, substitute_all
 from fusec.lowering.share_kernels import fingerprint
 
 FEWEST_RESHAPED = 5
@@ -81,18 +81,37 @@ def _unify(kernel: loop.Kernel, rows: Sequence[list[Index]]) -> list[Arguments]:
     return [{name: column[row] for column, name in named.items()} for row in range(len(rows))]
 
 
-def share_families(kernels: Sequence[loop.Kernel]) -> list[tuple[loop.Kernel, Arguments]]:
-    """For each kernel, the one to call in its place, and the values of that one's new sizes."""
-    if len(kernels) == 1:
-        return [(kernels[0], {})]
+def _bound(kernel: loop.Kernel, sizes: Arguments) -> tuple[loop.Kernel, Arguments]:
+    """A kernel for one call alone."""
+    substitute_all(copy := kernel.clone(), sizes)
+    return copy, {}
+
+
+def share_families(
+    calls: Sequence[tuple[loop.Kernel, Arguments]],
+) -> list[tuple[loop.Kernel, Arguments]]:
+    """For each kernel and its sizes, the one to call in its place, and that one's sizes."""
+    if len(calls) == 1 and not calls[0][1]:
+        return list(calls)
+    counts = Counter(kernel for kernel, _ in calls)
     families: dict[object, dict[loop.Kernel, list[Index]]] = defaultdict(dict)
-    for kernel in kernels:
+    for kernel in counts:
         numbers, steps = _take_numbers(kernel)
         families[fingerprint(kernel), steps][kernel] = numbers
     shared: dict[loop.Kernel, tuple[loop.Kernel, Arguments]] = {}
     for family in families.values():
-        is_one = len(family) >= FEWEST_RESHAPED or _is_flat(next(iter(family)))
-        for members in [list(family)] if is_one else ([kernel] for kernel in family):
-            given = _unify(members[0], [family[kernel] for kernel in members])
-            shared |= {k: (members[0], each) for k, each in zip(members, given, strict=True)}
-    return [shared[kernel] for kernel in kernels]
+        first, count = next(iter(family)), sum(map(counts.__getitem__, family))
+        if count >= (2 if _is_flat(first) else FEWEST_RESHAPED):
+            given = _unify(first, list(family.values()))
+            shared |= {kernel: (first, each) for kernel, each in zip(family, given, strict=True)}
+        else:
+            for kernel, numbers in family.items():
+                _unify(kernel, [numbers])
+
+    def call(kernel: loop.Kernel, sizes: Arguments) -> tuple[loop.Kernel, Arguments]:
+        if kernel not in shared:
+            return _bound(kernel, sizes) if sizes or counts[kernel] > 1 else (kernel, {})
+        first, given = shared[kernel]
+        return first, sizes | {name: substitute(size, sizes) for name, size in given.items()}
+
+    return [call(*each) for each in calls]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import BOOL, F64, I64, DType
@@ -25,6 +25,9 @@ from fusec.fusion.stages import Digit, Stage
 from fusec.fusion.staging import Staging
 from fusec.lowering.bundles import Bundle, Bundling, is_forwardable
 from fusec.lowering.totals import Total
+
+Places = dict[Stage | Operation, Indices]
+"""Where a stage writes, or a slice of one element reads, in place of where it says."""
 
 
 class _Local:
@@ -55,7 +58,9 @@ class KernelBuilder:
         staging: Staging,
         in_memory: Collection[SSAValue],
         policy: Policy,
+        places: Places,
     ) -> None:
+        self.places = places
         self.kernel = loop.new_kernel(symbol)
         self.kernel.location = nest.main.op.location
         self.buffers: dict[SSAValue | Indexing, SSAValue] = {}
@@ -135,7 +140,7 @@ class _BundleBuilder(ElementWalker[Scalar]):
         op, source, write = stage.op, stage.source, stage.write
         assert isinstance(op, GraphOp) and source and write and write.index is not None
         index = self.owner.bundling.rename(stage, stage.index)
-        written = self.owner.bundling.rename(stage, write.index)
+        written = self.owner.places.get(stage) or self.owner.bundling.rename(stage, write.index)
         if source.owner is not op:
             value = self.element(source, index)
         elif isinstance(op, Reduction):
@@ -223,6 +228,11 @@ class _BundleBuilder(ElementWalker[Scalar]):
         )
         running = self.scalars.wrap(self.scalars.insert(scan).result, dtype)
         return running.cast(value.dtype.working).cast(value.dtype)
+
+    def compute(self, op: GraphOp, index: Indices, when: Conditions = ()) -> Scalar:
+        if op in self.owner.places:
+            return self.load(op.operands[0], self.owner.places[op], when)
+        return super().compute(op, index, when)
 
     def load(self, tensor: SSAValue, index: Indices, when: Conditions) -> Scalar:
         if (tensor, index) in self.forwarded:

@@ -27,10 +27,9 @@ from fusec.fusion.regions import policy_named
 from fusec.fusion.roots import choose_inlined
 from fusec.fusion.staging import Staging
 from fusec.lowering.calls import calls_to
-from fusec.lowering.coalesce import coalesce_loops
 from fusec.lowering.families import Arguments, share_families
-from fusec.lowering.kernel_builder import KernelBuilder
 from fusec.lowering.prepare import prepare
+from fusec.lowering.twins import build_kernels
 from fusec.transforms.patterns import OpT
 
 
@@ -111,15 +110,10 @@ class _RegionLowering:
             checks.append(host.Check.make([flag], (), wanted.location, message=wanted.complaint))
             return flag
 
-        built = [
-            KernelBuilder("", nest, self.staging, self.in_memory, self.policy) for nest in nests
-        ]
+        built = build_kernels(nests, self.staging, self.in_memory, self.policy)
         families: dict[loop.Kernel, list[tuple[list[SSAValue], Arguments]]] = defaultdict(list)
-        for each in built:
-            coalesce_loops(each.kernel)
-        for each, (kernel, sizes) in zip(
-            built, share_families([b.kernel for b in built]), strict=True
-        ):
+        shared = share_families([(each.kernel, each.sizes) for each in built])
+        for each, (kernel, sizes) in zip(built, shared, strict=True):
             families[kernel].append(([*map(operand, each.buffers)], sizes))
         for kernel, arguments in families.items():
             kernel.symbol = next(self.symbols)

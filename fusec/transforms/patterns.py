@@ -44,11 +44,20 @@ class Pattern(RewritePattern, Generic[OpT]):
 class Identity(Pattern[OpT]):
     """A rewrite of one op to an equal expression. Whatever its operands wait for, that does."""
 
+    beside: ClassVar[tuple[type[Operation], ...]] = ()
+    """If given, it can only apply where an operand comes from such an op. That is quick to see."""
+
     def equivalent(self, op: OpT, *operands: Tensor) -> Tensor | None:
         """The replacement. It builds nothing unless it returns one."""
         raise NotImplementedError
 
     def rewrite(self, op: OpT, rewriter: PatternRewriter) -> None:
+        if self.beside:
+            for operand in op.operands:
+                if isinstance(operand.owner, (self.beside, After)):
+                    break
+            else:
+                return
         builder = GraphBuilder(rewriter.insert, op.location)
         sources, awaited = zip(*map(unordered, op.operands), strict=True)
         result = self.equivalent(op, *(Tensor(builder, source) for source in sources))
@@ -82,7 +91,7 @@ class _Dispatcher(RewritePattern):
         self.by_type: dict[type[Operation], list[Pattern[Any]]] = {}
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
-        if op.results and is_trivially_dead(op):
+        if op.results and op.results[0].first_use is None and is_trivially_dead(op):
             rewriter.erase(op)
             return
         if type(op) not in self.by_type:

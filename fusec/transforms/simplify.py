@@ -60,7 +60,7 @@ def _literal(builder: GraphBuilder, array: Array, spec: Spec) -> Tensor:
 class FoldFills(Identity[GraphOp]):
     """An elementwise op on fills, or a view of one, is a fill."""
 
-    root = (ew.Elementwise, View)
+    root, beside = (ew.Elementwise, View), (Fill,)
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         numbers = [uniform_value(x) for x in operands]
@@ -75,7 +75,7 @@ class FoldFills(Identity[GraphOp]):
 class FoldConstants(Identity[GraphOp]):
     """A small op on small constants is a constant."""
 
-    root = (ew.Elementwise, Movement, Reduction, Scan)
+    root, beside = (ew.Elementwise, Movement, Reduction, Scan), (Constant, Fill)
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         sources = [s for x in op.operands if isinstance(s := x.owner, Constant | Fill)]
@@ -170,7 +170,7 @@ def _holds_all(wide: DType, narrow: DType) -> bool:
 class DropNeutralOperand(Identity[ew.Ufunc]):
     """x*1 = x/1 = x - 0.0 = x + -0.0 = x, stretched to the result's shape."""
 
-    root = (ew.Add, ew.Sub, ew.Mul, ew.Div)
+    root, beside = (ew.Add, ew.Sub, ew.Mul, ew.Div), (Fill,)
 
     def equivalent(self, op: ew.Ufunc, *operands: Tensor) -> Tensor | None:
         neutral = {ew.Add: -0.0, ew.Sub: 0.0, ew.Mul: 1.0, ew.Div: 1.0}[type(op)]
@@ -184,7 +184,7 @@ class DropNeutralOperand(Identity[ew.Ufunc]):
 class DivideByPowerOfTwo(Identity[ew.Ufunc]):
     """x / 2^k = x * 2^-k, where both are normal numbers."""
 
-    root = ew.Div
+    root, beside = ew.Div, (Fill,)
 
     def equivalent(self, op: ew.Ufunc, *operands: Tensor) -> Tensor | None:
         x, divisor = operands
@@ -230,7 +230,7 @@ class CancelInvolution(Identity[ew.Ufunc]):
 class SelectKnownBranch(Identity[ew.Select]):
     """select(true, a, b) = a, and select(false, a, b) = b."""
 
-    root = ew.Select
+    root, beside = ew.Select, (Fill,)
 
     def equivalent(self, op: ew.Select, *operands: Tensor) -> Tensor | None:
         condition = uniform_value(operands[0])
