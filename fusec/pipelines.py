@@ -7,6 +7,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from fusec.dialects.graph.parameters import parameters_in
 from fusec.fusion import plugins
 from fusec.fusion.batch_norm import FuseBatchNorm, SplitBatchNorm
 from fusec.fusion.fill_mul import FuseFillMultiply
@@ -23,6 +24,11 @@ from fusec.lowering.cuda.threads import CudaMapThreads
 from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.share_kernels import ShareKernels
 from fusec.lowering.to_loops import LowerToLoops
+from fusec.parameters.dropout import RemoveDropout
+from fusec.parameters.folding import FoldConstants, FoldDequantize
+from fusec.parameters.scaling import FoldIntoConv, FoldIntoMatMul
+from fusec.parameters.sharing import ShareParameters
+from fusec.parameters.siblings import MergeLayers
 from fusec.transforms.contractions import ChooseContractions
 from fusec.transforms.decompose import Decompose
 from fusec.transforms.simplify import Simplify
@@ -39,8 +45,25 @@ class Pipeline(ModulePass):
 
 
 @dataclass(frozen=True)
+class FoldParameters(Pipeline):
+    """The parameter passes. A graph without parameters keeps the rounding of each of its ops."""
+
+    name = "fold-parameters"
+
+    def passes(self) -> Sequence[ModulePass]:
+        constants = RemoveDropout(), FoldDequantize(), FoldConstants()
+        scales = FoldIntoConv(), FoldIntoMatMul()
+        # A scale that several layers read has one reader once they are merged.
+        return [*constants, *scales, MergeLayers(), *scales, ShareParameters()]
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if any(each.is_bound for each in parameters_in(op)):
+            super().apply(ctx, op)
+
+
+@dataclass(frozen=True)
 class Fuse(Pipeline):
-    """Simplifies, applies the named fusions, decomposes, and forms regions."""
+    """Simplifies, folds parameters, applies the named fusions, decomposes, and forms regions."""
 
     name = "fuse"
     policy: str = Policy.name
@@ -54,7 +77,13 @@ class Fuse(Pipeline):
             PoolTotals(),
             FuseRegions(self.policy),
         )
-        return [Simplify(), *(each() for each in plugins.PASSES), *named, *general]
+        return [
+            Simplify(),
+            *(each() for each in plugins.PASSES),
+            FoldParameters(),
+            *named,
+            *general,
+        ]
 
 
 @dataclass(frozen=True)
@@ -98,6 +127,8 @@ class LowerToCuda(Pipeline):
 
 PASSES: tuple[type[ModulePass], ...] = (
     *(Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
+    *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
+    *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters),
     *(Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(Decompose, ChooseContractions, PoolTotals, FuseRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),

@@ -64,7 +64,7 @@ class Reshape(View):
 
     def source(self, index: Indices) -> Indices:
         source: list[Index] = []
-        for old, new in _matching_runs(self.operand_specs[0].shape, self.spec.shape):
+        for old, new in matching_runs(self.operand_specs[0].shape, self.spec.shape):
             flat = dot(index[: len(new)], dense_strides(new))
             index = index[len(new) :]
             outer: Index = 0
@@ -78,12 +78,12 @@ class Reshape(View):
         return operands[0].reshape(concrete(self.spec.shape))
 
 
-def _matching_runs(old: Indices, new: Indices) -> list[tuple[Indices, Indices]]:
+def matching_runs(old: Indices, new: Indices) -> list[tuple[Indices, Indices]]:
     """Cuts two shapes of one size into the shortest runs of axes with equal products."""
     for old_count in range(1, len(old)):
         for new_count in range(len(new) + 1):
             if product(old[:old_count]) == product(new[:new_count]):
-                rest = _matching_runs(old[old_count:], new[new_count:])
+                rest = matching_runs(old[old_count:], new[new_count:])
                 return [(old[:old_count], new[:new_count]), *rest]
     return [(old, new)]
 

@@ -11,7 +11,7 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.sources import Constant, Iota
 from fusec.dialects.index import ceildiv
 from fusec.dialects.nn.activations import Relu
-from fusec.dialects.op import REAL, param
+from fusec.dialects.op import FLAG, REAL, param
 from fusec.dialects.tensors import Spec
 
 WORD = 32
@@ -79,9 +79,17 @@ class Dropping(Composite):
 
 
 class Dropout(Dropping):
-    """`(x, seed)` gives `(y, mask)`. y is `x / (1 - rate)` where the mask is true, and else 0."""
+    """`(x, seed)` gives `(y, mask)`. y is `x / (1 - rate)` where the mask is true, and else 0.
+
+    Outside training y is x, and the mask is true throughout.
+    """
 
     name = "nn.dropout"
+    training = param(FLAG, True)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.training or self.rate == 0
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         x, seed = operands
@@ -91,8 +99,11 @@ class Dropout(Dropping):
         return [x, Spec(x.shape, BOOL)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        mask = self.drawn(*operands)
-        return [self.dropped(operands[0], mask), mask]
+        x, seed = operands
+        if self.is_idle:
+            return [x, x.builder.fill(True, BOOL, x.shape)]
+        mask = self.drawn(x, seed)
+        return [self.dropped(x, mask), mask]
 
 
 class DropoutGrad(Dropping):

@@ -19,6 +19,7 @@ from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException
 from xdsl.xdsl_opt_main import xDSLOptMain
 
 from fusec import extend
+from fusec.cli import parameters
 from fusec.cli.errors import exit_with
 from fusec.dialects.errors import FusecError
 from fusec.dialects.parsing import decode, load_user_ops, parse, read_text
@@ -69,6 +70,7 @@ class FusecOpt(xDSLOptMain):
             default=[],
             help="A Python file of ops and fusions",
         )
+        parameters.add_option(arg_parser)
         arg_parser.add_argument(
             "--pass-statistics",
             action="store_true",
@@ -101,6 +103,7 @@ class FusecOpt(xDSLOptMain):
 
     def apply_passes(self, prog: ModuleOp) -> None:
         self._verify(prog)
+        parameters.bind_option(prog, self.args.parameters)
         for each in self.passes:
             started = time.perf_counter()
             try:

@@ -1,7 +1,12 @@
 """Values that are known before the program runs, and their replacement by parameters."""
 
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from weakref import WeakValueDictionary
+
 import numpy as np
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.base import GraphOp
@@ -15,6 +20,9 @@ from fusec.transforms.reference import Evaluator
 ALIGNMENT = 64
 LONGEST_RECIPE = 64
 
+_derived: WeakValueDictionary[object, Array] = WeakValueDictionary()
+"""So that a weight which many layers share is folded and packed once."""
+
 
 def recipe_of(value: SSAValue) -> list[GraphOp] | None:
     """The ops that make the value, producers first, if they need no argument and no size."""
@@ -25,13 +33,16 @@ def recipe_of(value: SSAValue) -> list[GraphOp] | None:
             return True
         if not isinstance(op, GraphOp) or isinstance(op, After | Barrier) or depth > LONGEST_RECIPE:
             return False
+        for operand in op.operands:
+            if not visit(operand.owner, depth + 1):
+                return False
         if isinstance(op, Parameter) and not op.is_bound:
             return False
-        if op.expressions() or not all(isinstance(spec_of(x).size, int) for x in op.results):
+        sizes = (size for result in op.results for size in spec_of(result).shape)
+        if op.expressions() or not all(isinstance(size, int) for size in sizes):
             return False
-        if is_known := all(visit(operand.owner, depth + 1) for operand in op.operands):
-            found[op] = None
-        return is_known
+        found[op] = None
+        return True
 
     return list(found) if visit(value.owner, 0) else None
 
@@ -40,26 +51,61 @@ def is_constant(value: SSAValue) -> bool:
     return recipe_of(value) is not None
 
 
-def _aligned_copy(array: Array) -> Array:
+def _recipe(value: SSAValue) -> list[GraphOp]:
+    recipe = recipe_of(value)
+    assert recipe is not None, "the value is not a constant"
+    return recipe
+
+
+def value_of(value: SSAValue) -> Array:
+    """A constant's elements, which may be a view of a parameter's."""
+    recipe, evaluator = _recipe(value), Evaluator({})
+    last_reader = {operand: op for op in recipe for operand in op.operands}
+    for op in recipe:
+        evaluator.run([op])
+        for operand in op.operands:
+            if last_reader[operand] is op:
+                evaluator.values.pop(operand, None)
+    return evaluator.values[value]
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic]) -> Array:
     """Row-major, and such that no vector of it straddles two cache lines."""
-    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    count = math.prod(shape) * dtype.itemsize
+    memory = np.empty(count + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+    return memory[start : start + count].view(dtype).reshape(shape)
+
+
+def digest_of(array: Array) -> str:
+    """Equal for arrays with the same type, shape and bits."""
+    digest = hashlib.sha256(repr((array.dtype.name, array.shape)).encode())
+    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def derived(sources: Sequence[Tensor], method: object, compute: Callable[[], Array]) -> Tensor:
+    """A new parameter, made from constants that stay as they are.
+
+    The text of `method` must tell this way of making one from any other.
+    """
+    recipe = list(dict.fromkeys(op for x in sources for op in _recipe(x.value)))
+    values: list[SSAValue] = [x for op in recipe for x in op.results]
+    numbers = {x: number for number, x in enumerate(values)}
+    text = [(op.name, [numbers[x] for x in op.operands], op.stated, op.spec) for op in recipe]
+    parameters = [op for op in recipe if isinstance(op, Parameter)]
+    key = derived_key(
+        (op.key for op in parameters), (text, [numbers[x.value] for x in sources], method)
+    )
+    identity = key, *(op.binding for op in parameters)
+    if (array := _derived.get(identity)) is None:
+        computed = compute()
+        array = aligned_empty(computed.shape, computed.dtype)
+        array[...] = computed
+        _derived[identity] = array
+    return parameter(sources[0].builder, key, array)
 
 
 def folded(x: Tensor) -> Tensor:
-    """A new parameter with the value of a constant. Those that it is made from stay as they are."""
-    recipe = recipe_of(x.value)
-    assert recipe is not None
-    evaluator = Evaluator({})
-    evaluator.run(recipe)
-    number: dict[Operation, int] = {op: position for position, op in enumerate(recipe)}
-    numbers: dict[SSAValue, tuple[int, int]] = {
-        x: (number[op], x.index) for op in recipe for x in op.results
-    }
-    text = [(op.name, [*map(numbers.get, op.operands)], op.stated, op.spec) for op in recipe]
-    sources = (op.key for op in recipe if isinstance(op, Parameter))
-    key = derived_key(sources, (text, numbers[x.value]))
-    return parameter(x.builder, key, _aligned_copy(evaluator.values[x.value]))
+    """A new parameter with the value of a constant."""
+    return derived([x], "value", lambda: value_of(x.value))

@@ -102,14 +102,21 @@ class _Dispatcher(RewritePattern):
                 return
 
 
-def apply_patterns(op: Operation, patterns: Sequence[Pattern[Any]], repeat: bool = True) -> bool:
+def apply_patterns(
+    op: Operation, patterns: Sequence[Pattern[Any]], repeat: bool = True, backwards: bool = False
+) -> bool:
     """Rewrites the ops inside `op`, until nothing changes if `repeat`. Says whether any did."""
-    walker = PatternRewriteWalker(_Dispatcher(patterns), apply_recursively=repeat)
+    walker = PatternRewriteWalker(
+        _Dispatcher(patterns), apply_recursively=repeat, walk_reverse=backwards
+    )
     return walker.rewrite_region(op.regions[0])
 
 
 @dataclass(frozen=True)
 class PatternPass(ModulePass):
+    backwards: ClassVar[bool] = False
+    """Whether an op is offered to the patterns before those that it reads."""
+
     def patterns(self) -> Sequence[Pattern[Any]]:
         raise NotImplementedError
 
@@ -117,4 +124,4 @@ class PatternPass(ModulePass):
         patterns = self.patterns()
         for pattern in patterns:
             remarks.record_fired(type(pattern).__name__, 0)
-        apply_patterns(op, patterns)
+        apply_patterns(op, patterns, backwards=self.backwards)

@@ -1,0 +1,39 @@
+"""The `--parameters` option, which the commands share."""
+
+import argparse
+import zlib
+from pathlib import Path
+
+import numpy as np
+from xdsl.ir import Operation
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.graph.base import concrete
+from fusec.dialects.graph.parameters import Parameter, bind, parameters_in
+from fusec.frontends import safetensors
+
+RANDOM = "random"
+
+
+def add_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--parameters",
+        metavar="FILE",
+        help=f"a .safetensors file with the value of each graph.parameter, or '{RANDOM}'",
+    )
+
+
+def _random(op: Parameter) -> Array:
+    """It depends on the key. Floats are positive, so that any may be a variance or a scale."""
+    generator = np.random.default_rng(zlib.crc32(op.key.encode(errors="replace")))
+    shape, dtype = concrete(op.spec.shape), op.spec.dtype
+    if dtype.is_float:
+        return np.asarray(generator.uniform(0.25, 1, shape), dtype.numpy)
+    return np.asarray(generator.integers(2, size=shape), dtype.numpy)
+
+
+def bind_option(root: Operation, option: str | None) -> None:
+    if option == RANDOM:
+        bind(root, {op.key: _random(op) for op in parameters_in(root) if not op.is_bound})
+    elif option is not None:
+        bind(root, safetensors.read(Path(option), {op.key for op in parameters_in(root)}))

@@ -1,0 +1,153 @@
+"""Layers: matrix products, convolutions and contractions with constant weights.
+
+A factor here is an array that broadcasts against some tensor, and has its rank.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.graph.base import GraphOp, concrete
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.composites import MatMul
+from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.sources import Data
+from fusec.dialects.nn.convolution import Conv, ConvTranspose
+from fusec.dialects.tensors import spec_of
+from fusec.transforms.constants import is_constant, recipe_of
+
+LAYERS = (MatMul, Contract, Conv, ConvTranspose)
+
+
+def trimmed(factor: Array) -> Array:
+    """Without its first axes of length 1."""
+    while factor.shape[:1] == (1,):
+        factor = factor.reshape(factor.shape[1:])
+    return factor
+
+
+@dataclass(frozen=True)
+class Layer:
+    op: GraphOp
+    weight_position: int
+
+    @property
+    def x(self) -> SSAValue:
+        return self.op.operands[1 - self.weight_position]
+
+    @property
+    def weight(self) -> SSAValue:
+        return self.op.operands[self.weight_position]
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return concrete(spec_of(self.weight).shape)
+
+    @property
+    def bias(self) -> SSAValue | None:
+        """If it is an operand."""
+        return self.op.operands[2] if len(self.op.operands) > 2 else None
+
+    @property
+    def stacking(self) -> tuple[int, int] | None:
+        """The axes of the weight and of the result along which it can be joined to others."""
+        return None
+
+    def for_output(self, factor: Array) -> Array | None:
+        """The factor of the weights that does what this factor of the result does."""
+        raise NotImplementedError
+
+    def for_input(self, factor: Array) -> Array | None:
+        """The same for a factor of x."""
+        raise NotImplementedError
+
+    def rebuilt(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """A like layer with other operands. The bias has the shape that `as_bias` gives."""
+        operands = (x, weight) if self.weight_position else (weight, x)
+        y = x.builder.op(type(self.op), *operands, **self.op.stated)
+        return y if bias is None else y + bias
+
+    def as_bias(self, factor: Array) -> Array:
+        return trimmed(factor)
+
+    def _fitted(self, factor: Array) -> Array | None:
+        """None if it would stretch the weights."""
+        factor, shape = trimmed(factor), self.weight_shape
+        pairs = zip(factor.shape[::-1], shape[::-1], strict=False)
+        if factor.ndim > len(shape) or any(size not in (1, whole) for size, whole in pairs):
+            return None
+        return factor.reshape((1,) * (len(shape) - factor.ndim) + factor.shape)
+
+
+class _MatMul(Layer):
+    @property
+    def stacking(self) -> tuple[int, int]:
+        return (-1, -1) if self.weight_position else (-2, -2)
+
+    def for_output(self, factor: Array) -> Array | None:
+        return self._fitted(factor) if factor.shape[-1 - self.weight_position] == 1 else None
+
+    def for_input(self, factor: Array) -> Array | None:
+        is_shared = factor.shape[-1 - self.weight_position] == 1
+        return self._fitted(factor.swapaxes(-1, -2)) if is_shared else None
+
+
+class _Contraction(Layer):
+    op: Contract
+
+    def for_output(self, factor: Array) -> Array | None:
+        return self._fitted(np.expand_dims(factor, self.op.reduced_axes))
+
+    def for_input(self, factor: Array) -> Array | None:
+        return self._fitted(factor)
+
+
+class _Convolution(Layer):
+    op: Conv | ConvTranspose
+
+    @property
+    def stacking(self) -> tuple[int, int] | None:
+        return (int(isinstance(self.op, ConvTranspose)), 1) if self.op.groups == 1 else None
+
+    def for_output(self, factor: Array) -> Array | None:
+        return self._on_axis(factor, int(isinstance(self.op, ConvTranspose)))
+
+    def for_input(self, factor: Array) -> Array | None:
+        return self._on_axis(factor, int(isinstance(self.op, Conv)))
+
+    def _on_axis(self, factor: Array, axis: int) -> Array | None:
+        """Axis 0 of the weights counts channels through all groups, and axis 1 within its own."""
+        if factor.size != factor.shape[1]:
+            return None
+        (rows, _, *window), groups = self.weight_shape, self.op.groups
+        if axis == 0 or factor.size == 1:
+            return factor.reshape(-1, 1, *(1 for _ in window))
+        by_row = np.repeat(factor.reshape(groups, -1), rows // groups if groups > 1 else 1, axis=0)
+        return by_row.reshape(*by_row.shape, *(1 for _ in window))
+
+    def rebuilt(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return x.apply(type(self.op), weight, *([] if bias is None else [bias]), **self.op.stated)
+
+    def as_bias(self, factor: Array) -> Array:
+        return np.broadcast_to(factor.reshape(-1), concrete(self.op.spec.shape[1:2]))
+
+
+def _is_weight(value: SSAValue) -> bool:
+    """A constant that is stored, and not stretched from something much smaller."""
+    if (recipe := recipe_of(value)) is None:
+        return False
+    stored = sum(concrete([op.spec.size for op in recipe if isinstance(op, Data)]))
+    return 0 < math.prod(concrete(spec_of(value).shape)) <= 2 * stored
+
+
+def layer_of(op: object) -> Layer | None:
+    if not isinstance(op, LAYERS) or (isinstance(op, Contract) and op.lanes is not None):
+        return None
+    if isinstance(op, Conv | ConvTranspose):
+        is_layer = _is_weight(op.operands[1]) and all(map(is_constant, op.operands[2:]))
+        return _Convolution(op, 1) if is_layer else None
+    kind = _MatMul if isinstance(op, MatMul) else _Contraction
+    return next((kind(op, n) for n in (1, 0) if _is_weight(op.operands[n])), None)
