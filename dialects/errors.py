@@ -1,6 +1,6 @@
 """The error that users see, and the source locations that it quotes."""
 
-from xdsl.dialects.builtin import ArrayAttr, FileLineColLoc, FusedLoc, NameLoc
+from xdsl.dialects.builtin import ArrayAttr, FileLineColLoc, FusedLoc, IntAttr, NameLoc, StringAttr
 from xdsl.ir import Attribute
 
 
@@ -25,13 +25,20 @@ def _parts(location: Attribute) -> list[Attribute]:
     return [location, *(part for inner in nested for part in _parts(inner))]
 
 
+def named_place(text: str) -> FileLineColLoc:
+    """A place in a source that has no lines, such as a node of an ONNX model."""
+    return FileLineColLoc(StringAttr(text), IntAttr(0), IntAttr(0))
+
+
+def lines(location: Attribute) -> list[tuple[str, int, int]]:
+    """Each file, line and column that a location covers. A named place has the line 0."""
+    found = (part for part in _parts(location) if isinstance(part, FileLineColLoc))
+    return [(part.filename.data, part.line.data, part.column.data) for part in found]
+
+
 def places(location: Attribute) -> list[str]:
-    """Each `file:line:column` that a location covers."""
-    return [
-        f"{part.filename.data}:{part.line.data}:{part.column.data}"
-        for part in _parts(location)
-        if isinstance(part, FileLineColLoc)
-    ]
+    """Each `file:line:column`, or named place, that a location covers."""
+    return [f"{file}:{line}:{column}" if line else file for file, line, column in lines(location)]
 
 
 def origins(location: Attribute) -> list[str]:

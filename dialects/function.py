@@ -12,7 +12,7 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.index import Index, Indices, evaluate, names, remembered, substitute, variable
 from fusec.dialects.literals import Literal, LiteralAttr
 from fusec.dialects.loop import PAIRS, by_name, pairs
-from fusec.dialects.op import INDICES, INTEGERS, Kind, Op, T, list_of
+from fusec.dialects.op import INDICES, INTEGERS, TEXTS, Kind, Op, T, list_of
 from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
 
 NOMINAL_SIZE = 256
@@ -33,11 +33,30 @@ def entry_function(module: ModuleOp) -> FuncOp:
     return found[0]
 
 
+def _port_names(function: FuncOp, key: str, defaults: list[str]) -> list[str]:
+    stated = _read(function, key, TEXTS)
+    if stated is not None and len(stated) > len(defaults):
+        raise FusecError(f"{key} has more than {len(defaults)} names", function.location)
+    return [*(stated or ()), *defaults[len(stated or ()) :]]
+
+
 def argument_names(function: FuncOp) -> list[str]:
-    return [
+    written = [
         (*origins(argument.location), argument.name_hint or f"arg{argument.index}")[0]
         for argument in function.args
     ]
+    return _port_names(function, "graph.inputs", written)
+
+
+def result_names(function: FuncOp) -> list[str]:
+    count = len(function.function_type.outputs)
+    return _port_names(function, "graph.outputs", [f"result{n}" for n in range(count)])
+
+
+def set_port_names(function: FuncOp, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """As text, since a model's names may be any at all."""
+    _write(function, "graph.inputs", tuple(inputs))
+    _write(function, "graph.outputs", tuple(outputs))
 
 
 def return_op(function: FuncOp) -> Operation:

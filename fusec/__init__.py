@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fusec import extend, nn
+    from fusec import extend, nn, onnx
     from fusec.dialects.errors import FusecError
     from fusec.frontends.ir import compile
     from fusec.frontends.jit import jit
     from fusec.nn import barrier
 
-__all__ = ["FusecError", "barrier", "compile", "extend", "jit", "nn"]
+__all__ = ["FusecError", "barrier", "compile", "extend", "jit", "nn", "onnx"]
 
 # Loaded on first use, so that the tools that only rewrite IR never import numba.
 _HOMES = {
@@ -22,7 +22,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("extend", "nn"):
+    if name in ("extend", "nn", "onnx"):
         return import_module(f"fusec.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fusec' has no attribute '{name}'")

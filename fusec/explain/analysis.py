@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from fusec.dialects.errors import origins, places
+from fusec.dialects.errors import lines, origins, places
 from fusec.dialects.function import argument_names, return_op
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation
@@ -53,7 +53,7 @@ class _Analysis:
 
     def kernel(self, region: FusionRegion) -> KernelReport:
         ops = [op for op in region.graph_ops if not isinstance(op, View | Fill)] or region.graph_ops
-        lines = {place.rpartition(":")[0] for op in ops for place in places(op.location)}
+        sources = dict.fromkeys(at[:2] for op in ops for at in lines(op.location))
         assigned = [op.operands[1] for op in ops if isinstance(op, Assign)]
         written = sum(map(self._bytes, [*region.results, *assigned]))
         read = sum(self._bytes_read(value, region) for value in set(reads_of(region)))
@@ -61,7 +61,8 @@ class _Analysis:
             self.numbers[region],
             list(region.fuses),
             list({key: name for name, key in map(_written_as, ops)}.values()),
-            sorted(lines, key=lambda line: (line.rpartition(":")[0], int(line.rpartition(":")[2]))),
+            [f"{file}:{line}" for file, line in sorted(sources) if line],
+            [name for name, line in sources if not line],
             max(self._bytes_unfused(ops, region), read + written),
             read,
             written,

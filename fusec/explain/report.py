@@ -32,6 +32,8 @@ class KernelReport:
     """The ops as the user wrote them, with composites whole."""
     lines: list[str]
     """Where those ops came from, as `file:line`."""
+    nodes: list[str]
+    """Or from a source without lines, its nodes."""
     bytes_before: int
     """What the ops would read and write if each were a kernel."""
     bytes_read: int
@@ -53,7 +55,8 @@ class KernelReport:
             by_file.setdefault(file, []).append(line)
         source = "; ".join(f"{file}:{','.join(lines)}" for file, lines in by_file.items())
         moved = f"{format_bytes(self.bytes_before)} unfused, {format_bytes(self.bytes_after)} fused"
-        rows = {"ops": _counted(self.ops), "source": source, "moves": moved}
+        nodes = f"\n{'':10}".join(self.nodes)
+        rows = {"ops": _counted(self.ops), "source": source, "nodes": nodes, "moves": moved}
         return "\n".join([self.title, *(f"  {k + ':':8}{v}" for k, v in rows.items() if v)])
 
 

@@ -61,7 +61,7 @@ def load_function(source: Source, parameters: Mapping[str, Array] = {}) -> FuncO
     return function
 
 
-def _as_array(value: Any, spec: Spec, label: str, target: str) -> Array | DeviceArray:
+def as_array(value: Any, spec: Spec, label: str, target: str) -> Array | DeviceArray:
     """Python numbers and lists take the declared type if it can hold them; arrays keep theirs."""
     if is_on_device(value):
         if target != "cuda":
@@ -92,7 +92,7 @@ def _as_arrays(executable: Executable, arguments: Sequence[Any], target: str) ->
                 f"{executable.labels[position]} is assigned to, so must be an array", place
             )
     try:
-        return list(map(_as_array, arguments, executable.specs, executable.labels, repeat(target)))
+        return list(map(as_array, arguments, executable.specs, executable.labels, repeat(target)))
     except FusecError as error:
         raise FusecError(error.cause, place) from None
 
@@ -109,10 +109,11 @@ class CompiledFunction:
         # On a GPU, how many threads share a row depends on its length.
         self.executable = Executable(function, policy, uses_hints=target == "cuda")
         self._dispatcher = new_dispatcher(target)
-        self._run = self._dispatcher.run
+        self.run_planned = self._dispatcher.run
+        """Gives None unless arguments of these types and layouts have been run before."""
 
     def __call__(self, *arguments: Any) -> Any:
-        result = self._run(*arguments)
+        result = self.run_planned(*arguments)
         return self._prepare_and_run(arguments) if result is None else result
 
     def explain(self, *arguments: Any) -> Report:
@@ -129,7 +130,7 @@ class CompiledFunction:
 
     def _prepare_and_run(self, arguments: Sequence[Any]) -> Any:
         arrays = _as_arrays(self.executable, arguments, self.target)
-        result = self._run(*arrays)
+        result = self.run_planned(*arrays)
         if result is None:
             result = self._dispatcher.plan_and_run(self.executable, arrays)
         return self._dispatcher.run_on_copies(self.executable, arrays) if result is None else result

@@ -1,0 +1,67 @@
+"""Einstein summation, as products and sums."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from fusec.dialects.dtypes import I64
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.movement import Gather
+
+Align = Callable[[Tensor, Tensor], Sequence[Tensor]]
+"""The front end's way to prepare symbolic sizes for broadcasting."""
+
+
+def _labels(term: str, ellipsis_rank: int) -> list[str]:
+    """The axes of an ellipsis are labelled -1, -2 and so on, from the right."""
+    before, dots, after = term.partition("...")
+    return [*before, *(str(n) for n in range(-ellipsis_rank, 0) if dots), *after]
+
+
+def _spread(x: Tensor, labels: list[str], order: list[str]) -> Tensor:
+    """The operand with an axis for every label in `order`."""
+    x = x.transpose([labels.index(label) for label in order if label in labels])
+    sizes = iter(x.shape)
+    return x.reshape([next(sizes) if label in labels else 1 for label in order])
+
+
+def _diagonal(x: Tensor, labels: list[str], align: Align) -> tuple[Tensor, list[str]]:
+    """With one axis for each label."""
+    distinct = list(dict.fromkeys(labels))
+    if distinct == labels:
+        return x, labels
+    lines = [x.positions(axis, I64).reshape([size]) for axis, size in enumerate(x.shape)]
+    for line, label in zip(lines, labels, strict=True):
+        first, again = align(lines[labels.index(label)], line)
+        if first.shape != again.shape:
+            raise FusecError(f"the axes of {x.spec} that are labelled '{label}' differ in length")
+    positions = (_spread(line, [a], distinct) for line, a in zip(lines, labels, strict=True))
+    return x.apply(Gather, *positions, clamp=x.spec.size != 0), distinct
+
+
+def einsum(subscripts: str, operands: Sequence[Tensor], align: Align) -> Tensor:
+    written, arrow, output = subscripts.replace(" ", "").partition("->")
+    terms: list[tuple[Tensor, list[str]]] = []
+    for term, x in zip(written.split(","), operands, strict=True):
+        labels = _labels(term, x.rank - len(term.replace("...", "")))
+        if len(labels) != x.rank:
+            raise FusecError(f"the subscripts '{term}' must name each of {x.rank} axes")
+        terms.append(_diagonal(x.widen(), labels, align))
+    if not arrow:
+        counts = Counter(filter(str.isalpha, written))
+        output = "..." + "".join(sorted(label for label in counts if counts[label] == 1))
+    ellipsis_rank = max(sum(not label.isalpha() for label in labels) for _, labels in terms)
+    kept = _labels(output, ellipsis_rank)
+
+    total, have = terms[0]
+    for number in range(len(terms)):
+        if number:
+            x, labels = terms[number]
+            order = list(dict.fromkeys(have + labels))
+            left, right = align(_spread(total, have, order), _spread(x, labels, order))
+            total, have = left * right, order
+        # Summing a label as soon as no later term has it keeps the products small.
+        needed = {*kept, *(label for _, labels in terms[number + 1 :] for label in labels)}
+        if summed := [axis for axis, label in enumerate(have) if label not in needed]:
+            total, have = total.sum(summed), [label for label in have if label in needed]
+    return total.transpose([have.index(label) for label in kept]).cast(operands[0].dtype)

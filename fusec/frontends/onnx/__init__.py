@@ -1,0 +1,1 @@
+"""The ONNX front end. Only `reader` and `backend` need the onnx package."""

@@ -1,0 +1,191 @@
+"""What converters build with."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
+
+from fusec.dialects import dtypes
+from fusec.dialects.dtypes import I64, Array, DType
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import specialize
+from fusec.dialects.graph.base import GraphOp, concrete
+from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.movement import Concat
+from fusec.dialects.graph.parameters import parameter
+from fusec.dialects.graph.sources import Constant, Iota, Source
+from fusec.dialects.index import Expr, Index
+from fusec.dialects.tensors import Spec, tensor_type
+from fusec.frontends.onnx.model import Port, Weight
+from fusec.frontends.onnx.sizes import NeedsFeeds, Sizes
+from fusec.frontends.onnx.statics import Statics, ancestors
+from fusec.transforms.reference import evaluate_concrete
+
+LARGEST_LITERAL = 64
+
+Value: TypeAlias = Tensor | tuple[Tensor, ...] | None
+"""A tensor, a sequence of them, or an optional that is empty."""
+Subgraph: TypeAlias = Callable[..., list[Any]]
+"""A node's graph attribute. Each call builds its ops again, on the given values."""
+
+
+class Context:
+    def __init__(
+        self, ports: Sequence[Port], sizes: Sizes, feeds: Mapping[str, Array] | None
+    ) -> None:
+        self.sizes = sizes
+        self.opset = 0
+        self.output_count = 0
+        """These two are those of the node in hand."""
+        self.builder = GraphBuilder(self._note)
+        self.pinned: dict[int, Array] = {}
+        """The values that arguments were taken to have."""
+        self.observed: dict[SSAValue, Array] = {}
+        """The values that other tensors, which depend on arguments, were taken to have."""
+        specs = [Spec(sizes.shapes[port.name], port.dtype) for port in ports]
+        self.block = Block(arg_types=map(tensor_type, specs))
+        self._feeds = None if feeds is None else [feeds[port.name] for port in ports]
+        self._statics = Statics(sizes, {})
+        self._unassuming = Statics(Sizes([], None), self._statics.values)
+        self._varying: set[SSAValue] = set(self.block.args)
+        self._built: list[Operation] = []
+        self._constants: dict[object, Tensor] = {}
+        self._keys: set[str] = set()
+
+    def _note(self, op: Operation) -> None:
+        self._built.append(op)
+        if not self._varying.isdisjoint(op.operands):
+            self._varying.update(op.results)
+
+    def apply(self, op_class: type[GraphOp], *operands: Tensor) -> Tensor:
+        """An op whose operands broadcast."""
+        return self.builder.op(op_class, *self.aligned(*operands))
+
+    def aligned(self, *operands: Tensor) -> Sequence[Tensor]:
+        self.sizes.align(*(x.shape for x in operands))
+        return operands
+
+    def iota(self, length: Index, dtype: DType = I64) -> Tensor:
+        return self.builder.op(Iota, spec=Spec((length,), dtype))
+
+    def literal(self, items: Sequence[Any], spec: Spec) -> Tensor:
+        """Numbers and sizes, written out in the IR."""
+        key = repr(items), spec
+        if key not in self._constants:
+            if len(set(map(repr, items))) <= 1:
+                built = self.builder.fill(items[0] if items else 0, spec.dtype, spec.shape)
+            elif all(isinstance(item, int | float) for item in items):
+                built = self.builder.op(Constant, spec=spec, values=tuple(items))
+            else:
+                parts = [self.literal([item], Spec((1,), spec.dtype)) for item in items]
+                built = self.builder.op(Concat, *parts).reshape(spec.shape)
+            self._constants[key] = built
+            is_symbolic = any(isinstance(item, Expr) for item in items)
+            array = np.array(items, object if is_symbolic else spec.dtype.numpy)
+            self._statics.values[built.value] = array.reshape(concrete(spec.shape))
+        return self._constants[key]
+
+    def constant(self, array: Array, name: str | None = None) -> Tensor:
+        """A parameter, unless it is a single number or looks like a shape."""
+        spec = Spec(array.shape, dtypes.BY_NUMPY_NAME[array.dtype.name])
+        if array.size <= 1 or (spec.dtype is I64 and array.size <= LARGEST_LITERAL):
+            return self.literal(array.ravel().tolist(), spec)
+        key = name or f"table.{hashlib.sha256(array.tobytes()).hexdigest()[:16]}"
+        while key in self._keys:  # Subgraphs and functions have names of their own.
+            key = f"{key}.{len(self._keys)}"
+        self._keys.add(key)
+        return parameter(self.builder, key, array)
+
+    def weight(self, weight: Weight) -> Tensor:
+        if weight not in self._constants:
+            self._constants[weight] = self.constant(weight.read(), weight.name)
+        return self._constants[weight]
+
+    def known(self, x: Tensor) -> Array | None:
+        """The value, if it can be had without assuming anything or fixing a size."""
+        if x.value in self._varying:
+            return None
+        try:
+            return self._unassuming.evaluate(x.value)
+        except FusecError:
+            return None
+
+    def _value(self, x: Tensor) -> Array:
+        if x.value not in self._varying:
+            return self._statics.evaluate(x.value)
+        if self._feeds is None:
+            raise NeedsFeeds("what it does depends on the values of an input")
+        if isinstance(x.value, BlockArgument):
+            return self.pinned.setdefault(x.value.index, self._feeds[x.value.index].copy())
+        if x.value not in self.observed:
+            self.observed[x.value] = self._run_on_feeds(x.value, self._feeds)
+        return self.observed[x.value]
+
+    def _run_on_feeds(self, value: SSAValue, feeds: Sequence[Array]) -> Array:
+        block = Block(arg_types=self.block.arg_types)
+        copies: dict[SSAValue, SSAValue] = dict(zip(self.block.args, block.args, strict=True))
+        block.add_ops([op.clone(copies) for op in ancestors([value])])
+        block.add_op(ReturnOp(copies[value]))
+        function = FuncOp("part", (block.arg_types, [value.type]), Region(block))
+        specialize(function, self.sizes.examples)
+        return evaluate_concrete(function, feeds)[0]
+
+    def indices(self, x: Tensor | Sequence[int]) -> list[Index]:
+        """The elements of an integer tensor, or of the attribute that older opsets have instead."""
+        if not isinstance(x, Tensor):
+            return list(x)
+        if not x.dtype.is_integer:
+            raise FusecError(f"needs integers, got {x.spec}")
+        return list(self._value(x).ravel().tolist())
+
+    def integers(self, x: Tensor | Sequence[int]) -> list[int]:
+        return [self.sizes.fix(size) for size in self.indices(x)]
+
+    def array(self, x: Tensor) -> Array:
+        """The value as numbers."""
+        if (value := self._value(x)).dtype == object:
+            for item in value.flat:
+                self.sizes.fix(item)
+        return value
+
+    def scalar(self, x: Tensor) -> Any:
+        """The one element: a number, or a size."""
+        if (value := self._value(x)).size != 1:
+            raise FusecError(f"needs a single value, got {x.spec}")
+        return value.item()
+
+    def number(self, x: Tensor) -> Any:
+        item = self.scalar(x)
+        return self.sizes.fix(item) if isinstance(item, Expr) else item
+
+    def _folded(self, op: GraphOp) -> Tensor | None:
+        """What is left of shape arithmetic would otherwise become tiny kernels."""
+        spec = op.spec
+        is_small = isinstance(spec.size, int) and spec.size <= LARGEST_LITERAL
+        if isinstance(op, Source) or len(op.results) > 1 or spec.dtype.is_float or not is_small:
+            return None
+        if (value := self.known(Tensor(self.builder, op.result))) is None:
+            return None
+        self.builder.location = op.location
+        return self.literal(value.ravel().tolist(), spec)
+
+    def finish(self, results: Sequence[SSAValue]) -> Block:
+        """A block of the ops that the results need, in the order that they were built in."""
+        terminator = ReturnOp(*results)
+        built, self._built = self._built, []
+        self._constants.clear()
+        live: list[Operation] = []
+        for op in reversed(built):
+            assert isinstance(op, GraphOp)
+            is_used = any(result.first_use is not None for result in op.results)
+            if is_used and (folded := self._folded(op)) is not None:
+                op.result.replace_all_uses_with(folded.value)
+            elif is_used:
+                live.append(op)
+                continue
+            op.drop_all_references()
+        self.block.add_ops([*self._built, *reversed(live), terminator])
+        return self.block

@@ -1,0 +1,139 @@
+"""Gets weights from a model's files with one copy, where protobuf would make three."""
+
+import mmap
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+
+Buffer = bytes | mmap.mmap
+SMALLEST_DETACHED = 1024
+"""In bytes. Smaller tensors are left to protobuf."""
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_VARINT, _DELIMITED, _FIXED_WIDTHS = 0, 2, {1: 8, 5: 4}
+
+
+class OpenFile:
+    """It stays open, so that it can still be read after it has been renamed or deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise FusecError("is not a regular file", self.name)
+            self._file = path.open("rb")
+        except OSError as error:
+            raise FusecError(error.strerror or str(error), self.name) from None
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        self._version = self._current_version()
+        self.size = self._version[0]
+
+    def _current_version(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def contents(self) -> Buffer:
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b""
+
+    def read_into(self, array: Array, offset: int) -> None:
+        with self._lock:
+            self._file.seek(offset)
+            self._file.readinto(array.reshape(-1).view(np.uint8).data)
+        if self._current_version() != self._version:
+            raise FusecError("has changed since the model was opened; open it again", self.name)
+
+
+class Stored:
+    """Reads an array from a file, and again if it has been released since, as once it is packed."""
+
+    def __init__(
+        self, file: OpenFile, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        self.file, self.offset, self.shape, self.dtype = file, offset, shape, dtype
+        self._last: weakref.ref[Array] | None = None
+
+    def __call__(self) -> Array:
+        if self._last is None or (array := self._last()) is None:
+            self.file.read_into(array := np.empty(self.shape, self.dtype), self.offset)
+            self._last = weakref.ref(array)
+        return array
+
+
+def external_path(folder: Path, location: str) -> Path:
+    """Where external data is. A model may not reach outside its folder, even through a link."""
+    try:
+        path = (folder / location).resolve()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise FusecError(f"the external data {location!r} cannot be found: {error}") from None
+    if PurePosixPath(location).is_absolute() or not path.is_relative_to(folder.resolve()):
+        raise FusecError(f"the external data {location!r} lies outside the model's folder")
+    return path
+
+
+def _varint(data: Buffer, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        if at >= len(data):
+            break
+        value |= (data[at] & 127) << shift
+        at += 1
+        if data[at - 1] < 128:
+            return value, at
+    raise ValueError("a number is cut short")
+
+
+def _fields(data: Buffer, span: range) -> Iterator[tuple[int, range, range | None]]:
+    """Each field of a protobuf message: its number, its bytes, and those of any payload."""
+    at = span.start
+    while at < span.stop:
+        start, payload = at, None
+        tag, at = _varint(data, at)
+        if tag & 7 == _DELIMITED:
+            length, at = _varint(data, at)
+            payload = range(at, at := at + length)
+        elif tag & 7 == _VARINT:
+            _, at = _varint(data, at)
+        elif tag & 7 in _FIXED_WIDTHS:
+            at += _FIXED_WIDTHS[tag & 7]
+        else:
+            raise ValueError(f"byte {start} starts no field")
+        if at > span.stop:
+            raise ValueError(f"the field at byte {start} lacks its last {at - span.stop} bytes")
+        yield tag >> 3, range(start, at), payload
+
+
+def _without(data: Buffer, span: range, number: int) -> tuple[bytes, list[range]]:
+    """A message with one field taken out, and where that field's payloads are."""
+    kept: list[bytes] = []
+    taken: list[range] = []
+    for found, whole, payload in _fields(data, span):
+        if found == number and payload is not None:
+            taken.append(payload)
+        else:
+            kept.append(data[whole.start : whole.stop])
+    return b"".join(kept), taken
+
+
+def take_apart(data: Buffer) -> tuple[bytes, bytes, list[tuple[bytes, range | None]]]:
+    """A model without its graph, the graph without its initializers, and those.
+
+    A large one comes without its raw data, but with the place of that. Raises a ValueError.
+    """
+    model, graphs = _without(data, range(len(data)), _GRAPH)
+    if len(graphs) != 1:
+        raise ValueError(f"it has {len(graphs)} graphs")
+    graph, spans = _without(data, graphs[0], _INITIALIZER)
+    tensors: list[tuple[bytes, range | None]] = []
+    for span in spans:
+        head, raw = _without(data, span, _RAW_DATA) if len(span) > SMALLEST_DETACHED else (b"", [])
+        tensors.append((head, raw[-1]) if raw else (data[span.start : span.stop], None))
+    return model, graph, tensors

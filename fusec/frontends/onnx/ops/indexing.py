@@ -1,0 +1,198 @@
+"""Ops that take positions from a tensor."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusec.dialects.dtypes import I64
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import reductions
+from fusec.dialects.graph.accumulations import ScatterAdd
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.movement import Gather
+from fusec.dialects.index import product
+from fusec.frontends.onnx.context import Context
+from fusec.frontends.onnx.ops.moves import picked, taken
+from fusec.frontends.onnx.ops.registry import axis_of, converts, replaced
+
+
+@converts("Gather")
+def gather(c: Context, x: Tensor, positions: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_of(x, axis)
+    if positions.spec.size != 1 or (known := c.known(positions)) is None:
+        return taken(x, axis, positions)
+    at = known.item()
+    if not isinstance(at, int) or not positions.dtype.is_integer:
+        return taken(x, axis, positions)
+    row = picked(x, axis, at + x.shape[axis] if at < 0 else at)
+    return row.reshape(replaced(x.shape, axis, *positions.shape))
+
+
+def _coordinates(positions: Tensor, axis: int) -> list[Tensor]:
+    """Each element's own, but `positions` along the axis."""
+    return [positions if a == axis else positions.positions(a, I64) for a in range(positions.rank)]
+
+
+@converts("GatherElements")
+def gather_elements(c: Context, x: Tensor, positions: Tensor, *, axis: int = 0) -> Tensor:
+    if x.rank != positions.rank:
+        raise FusecError(f"{x.spec} and its positions, {positions.spec}, differ in rank")
+    return x.apply(Gather, *_coordinates(positions, axis_of(x, axis)))
+
+
+def _columns(c: Context, tuples: Tensor) -> list[Tensor]:
+    return [picked(tuples, tuples.rank - 1, at) for at in range(c.sizes.fix(tuples.shape[-1]))]
+
+
+@converts("GatherND")
+def gather_nd(c: Context, x: Tensor, tuples: Tensor, *, batch_dims: int = 0) -> Tensor:
+    c.sizes.match(x.shape[:batch_dims], tuples.shape[:batch_dims])
+    batches = [c.iota(tuples.shape[a]).along(a, tuples.rank - 1) for a in range(batch_dims)]
+    columns = _columns(c, tuples)
+    if not columns:
+        shape = (
+            *x.shape[:batch_dims],
+            *[1] * (tuples.rank - 1 - batch_dims),
+            *x.shape[batch_dims:],
+        )
+        return x.reshape(shape).broadcast_to((*tuples.shape[:-1], *x.shape[batch_dims:]))
+    return x.apply(Gather, *batches, *columns)
+
+
+_COMBINED = {
+    "mul": (reductions.Prod, ew.Mul),
+    "max": (reductions.Max, ew.Maximum),
+    "min": (reductions.Min, ew.Minimum),
+}
+
+
+def _last_writers(c: Context, rows: Tensor, targets: Tensor) -> Tensor:
+    """For each row, the number of the last update that goes to it, or -1."""
+    count, known = rows.shape[0], c.known(targets)
+    if isinstance(count, int) and known is not None and known.dtype != object:
+        writers = np.full(count, -1)
+        np.maximum.at(writers, known, np.arange(known.size))
+        return c.constant(writers)
+    hits = targets.equals(c.iota(count).along(0, 2))
+    return select(hits, c.iota(targets.shape[0]), -1).max([1])
+
+
+def _scatter(c: Context, x: Tensor, at: Sequence[Tensor], updates: Tensor, how: str) -> Tensor:
+    """`x[*at] = updates`, where the positions broadcast."""
+    lead, rest = x.shape[: len(at)], x.shape[len(at) :]
+    outer = updates.shape[: updates.rank - len(rest)]
+    c.sizes.match(rest, updates.shape[len(outer) :])
+    c.sizes.align(outer, *(each.shape for each in at))
+    if updates.spec.size == 0:
+        return x
+    # Gathering the rows' numbers checks the positions, and counts negative ones from the end.
+    numbers = c.iota(product(lead)).reshape(lead)
+    targets = (numbers.apply(Gather, *at) if at else numbers).broadcast_to(outer)
+    targets = targets.reshape([product(outer)])
+    rows = x.reshape((product(lead), product(rest)))
+    updates = updates.reshape((product(outer), product(rest)))
+    if how == "add":
+        totals = updates.widen().apply(ScatterAdd, targets, length=rows.shape[0])
+        result = (rows.widen() + totals).cast(x.dtype)
+    elif how == "none":
+        writers = _last_writers(c, rows, targets)
+        result = select(writers.along(0, 2) < 0, rows, taken(updates, 0, writers, clamp=True))
+    else:
+        reduction, combine = _COMBINED[how]
+        neutral = {"mul": 1, "max": x.dtype.limits[0], "min": x.dtype.limits[1]}[how]
+        hits = targets.along(1, 3).equals(c.iota(rows.shape[0]).along(0, 3))
+        result = rows.apply(combine, select(hits, updates, neutral).reduce(reduction, [1], False))
+    return result.reshape(x.shape)
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(
+    c: Context,
+    x: Tensor,
+    positions: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
+) -> Tensor:
+    return _scatter(c, x, _coordinates(positions, axis_of(x, axis)), updates, reduction)
+
+
+@converts("ScatterND")
+def scatter_nd(
+    c: Context, x: Tensor, tuples: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Tensor:
+    return _scatter(c, x, _columns(c, tuples), updates, reduction)
+
+
+@converts("TensorScatter")
+def tensor_scatter(
+    c: Context,
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    axis = axis_of(cache, axis)
+    c.sizes.match(replaced(cache.shape, axis), replaced(update.shape, axis))
+    offsets = cache.positions(axis, I64)
+    if starts is not None:
+        offsets = c.apply(ew.Sub, offsets, starts.along(0, cache.rank))
+    if {"linear": False, "circular": True}[mode]:
+        offsets = offsets.apply(ew.Remainder, cache.shape[axis])
+    new = update.apply(Gather, *_coordinates(offsets.broadcast_to(cache.shape), axis), clamp=True)
+    return select((offsets > -1) & (offsets < update.shape[axis]), new, cache)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(
+    c: Context, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    time, lengths = x.positions(time_axis, I64), lengths.cast(I64).along(batch_axis, x.rank)
+    c.sizes.align(x.shape, lengths.shape)
+    sources = select(time < lengths, lengths - 1 - time, time).broadcast_to(x.shape)
+    return gather_elements(c, x, sources, axis=time_axis)
+
+
+@converts("MaxUnpool")
+def max_unpool(
+    c: Context,
+    x: Tensor,
+    positions: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    count = len(kernel_shape)
+    widths, steps = pads or (0,) * 2 * count, strides or (1,) * count
+    space = [
+        (x.shape[2 + a] - 1) * steps[a] + kernel_shape[a] - widths[a] - widths[count + a]
+        for a in range(count)
+    ]
+    shape = (*x.shape[:2], *space) if output_shape is None else c.indices(output_shape)
+    zeros = c.builder.fill(0, x.dtype, (product(shape),))
+    return _scatter(c, zeros, [positions], x, "none").reshape(shape)
+
+
+@converts("NonZero")
+def nonzero(c: Context, x: Tensor) -> Tensor:
+    """The values decide the shape, so they are needed at compile time."""
+    return c.constant(np.argwhere(c.array(x.apply(ew.NotEqual, 0))).T.astype(np.int64, order="C"))
+
+
+@converts("Compress")
+def compress(c: Context, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    x = x.reshape([x.spec.size]) if axis is None else x
+    positions = c.constant(np.flatnonzero(c.array(condition)).astype(np.int64))
+    return taken(x, axis_of(x, axis or 0), positions)
+
+
+@converts("ai.onnx.ml.ArrayFeatureExtractor")
+def extract_features(c: Context, x: Tensor, positions: Tensor) -> Tensor:
+    x = x.reshape((1, *x.shape)) if x.rank == 1 else x
+    return taken(x, x.rank - 1, positions.reshape([positions.spec.size]))

@@ -1,0 +1,188 @@
+"""Convolutions and pools."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import reductions
+from fusec.dialects.graph.accumulations import ScatterAdd
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.composites import Mean
+from fusec.dialects.index import Index, Indices, ceildiv, product
+from fusec.dialects.nn.convolution import Conv, ConvTranspose
+from fusec.dialects.nn.pools import AvgPool, MaxPool
+from fusec.dialects.nn.windowed import Axis, padded, windows
+from fusec.frontends.onnx.context import Context
+from fusec.frontends.onnx.ops.moves import moved, narrowed, taken
+from fusec.frontends.onnx.ops.registry import converts
+
+
+def _halves(total: Index, auto_pad: str) -> tuple[Index, Index]:
+    half = total // 2
+    return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
+
+
+def _axes(
+    c: Context,
+    space: Indices,
+    window: Sequence[Index],
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> list[Axis]:
+    count = len(window)
+    ones, widths = (1,) * count, pads if pads and auto_pad == "NOTSET" else (0,) * 2 * count
+    columns = space, window, strides or ones, dilations or ones, widths[:count], widths[count:]
+    if any(len(column) != count for column in columns) or min(strides or ones) < 1:
+        raise FusecError(f"the window, strides, dilations and pads do not suit {list(space)}")
+    axes = list(map(Axis, *columns))
+    if auto_pad in ("NOTSET", "VALID"):
+        return axes
+    if auto_pad not in ("SAME_UPPER", "SAME_LOWER"):
+        raise FusecError(f"there is no auto_pad {auto_pad!r}")
+    for number, axis in enumerate(axes):
+        total = (ceildiv(axis.length, axis.stride) - 1) * axis.stride + axis.span - axis.length
+        if not c.sizes.holds(axis.span - axis.stride):
+            total = c.sizes.maximum(total, 0)
+        before, after = _halves(total, auto_pad)
+        axes[number] = axis._replace(before=before, after=after)
+    return axes
+
+
+def _params(axes: Sequence[Axis]) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    defaults = {"stride": 1, "dilation": 1, "before": 0, "after": 0}
+    stated = {name: tuple(getattr(axis, name) for axis in axes) for name in defaults}
+    return {name: values for name, values in stated.items() if set(values) != {defaults[name]}}
+
+
+@converts("Conv")
+def conv(
+    c: Context,
+    x: Tensor,
+    weight: Tensor,
+    *bias: Tensor,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    **geometry: Any,
+) -> Tensor:
+    window = [c.sizes.fix(size) for size in weight.shape[2:]]
+    c.sizes.unify(x.shape[1], weight.shape[1] * group)
+    for each in bias:
+        c.sizes.match(each.shape, weight.shape)
+    axes = _axes(c, x.shape[2:], window, **geometry)
+    return x.apply(Conv, weight, *bias, groups=group, **_params(axes))
+
+
+@converts("ConvTranspose")
+def conv_transpose(
+    c: Context,
+    x: Tensor,
+    weight: Tensor,
+    *bias: Tensor,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    **geometry: Any,
+) -> Tensor:
+    window = [c.sizes.fix(size) for size in weight.shape[2:]]
+    c.sizes.unify(x.shape[1], weight.shape[0])
+    axes = _axes(c, x.shape[2:], window, **geometry)
+    for number, axis in enumerate(axes):
+        extra = output_padding[number] if output_padding else 0
+        before, after = (0, 0) if auto_pad == "VALID" else (axis.before, axis.after)
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[number - len(axes)] if output_shape else axis.length * axis.stride
+            total = (axis.length - 1) * axis.stride + axis.span + extra - wanted
+            before, after = _halves(total, auto_pad) if c.sizes.holds(total) else (0, total)
+        axes[number] = axis._replace(before=before, after=after - extra)
+    return x.apply(ConvTranspose, weight, *bias, groups=group, **_params(axes))
+
+
+def _pool_params(
+    c: Context, x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **geometry: Any
+) -> dict[str, Any]:
+    axes = _axes(c, x.shape[2:], kernel_shape, **geometry)
+    # With automatic padding, the standard's formulas give the same shape in both modes.
+    ceil = bool(ceil_mode) and geometry.get("auto_pad", "NOTSET") == "NOTSET"
+    return {"size": tuple(kernel_shape), "ceil": ceil, **_params(axes)}
+
+
+@converts("AveragePool")
+def average_pool(c: Context, x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
+    params = _pool_params(c, x, **geometry)
+    return x.apply(AvgPool, counts_padding=bool(count_include_pad), **params)
+
+
+def _where_greatest(c: Context, x: Tensor, y: Tensor, is_column_major: bool) -> Tensor:
+    """The flat position in x of each window's first maximum."""
+    pool = y.value.owner
+    assert isinstance(pool, MaxPool)
+    taps = range(x.rank, x.rank + len(pool.axes))
+    numbers = c.iota(x.spec.size).reshape(x.shape)
+    candidates = windows(padded(numbers, pool.axes, x.spec.size), pool.axes)
+    values = windows(padded(x, pool.axes, 0), pool.axes)
+    is_best = values.equals(y.reshape((*y.shape, *[1] * len(taps)))) | ~values.equals(values)
+    first = select(is_best, candidates, x.spec.size).reduce(reductions.Min, taps, False)
+    if not is_column_major:
+        return first
+    order = [0, 1, *reversed(range(2, x.rank))]
+    renumbered = numbers.reshape([x.shape[axis] for axis in order]).transpose(order)
+    return taken(renumbered.reshape([x.spec.size]), 0, first, clamp=True)
+
+
+@converts("MaxPool")
+def max_pool(c: Context, x: Tensor, *, storage_order: int = 0, **geometry: Any) -> list[Tensor]:
+    y = x.apply(MaxPool, **_pool_params(c, x, **geometry))
+    return [y, _where_greatest(c, x, y, bool(storage_order))] if c.output_count > 1 else [y]
+
+
+def _powers(x: Tensor, p: int) -> Tensor:
+    return abs(x.widen()).apply(ew.Pow, p)
+
+
+@converts("LpPool")
+def lp_pool(c: Context, x: Tensor, *, p: int = 2, **geometry: Any) -> Tensor:
+    pool = x.apply(AvgPool, **_pool_params(c, x, **geometry)).value.owner
+    assert isinstance(pool, AvgPool)
+    return pool.pooled(_powers(x, p), pool.axes, 0).apply(ew.Pow, 1 / p).cast(x.dtype)
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(c: Context, x: Tensor) -> Tensor:
+    return x.reduce(Mean, range(2, x.rank), keepdims=True)
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(c: Context, x: Tensor) -> Tensor:
+    return x.max(range(2, x.rank), keepdims=True)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(c: Context, x: Tensor, *, p: int = 2) -> Tensor:
+    return _powers(x, p).sum(range(2, x.rank), keepdims=True).apply(ew.Pow, 1 / p).cast(x.dtype)
+
+
+@converts("Col2Im")
+def columns_to_image(
+    c: Context, x: Tensor, image_shape: Tensor, block_shape: Tensor, **geometry: Any
+) -> Tensor:
+    window = c.integers(block_shape)
+    axes = _axes(c, tuple(c.indices(image_shape)), window, **geometry)
+    frame, count = [axis.padded for axis in axes], len(axes)
+    unpadded = [axis._replace(length=axis.padded, before=0, after=0) for axis in axes]
+    targets = windows(c.iota(product(frame)).reshape(frame), unpadded)
+    targets = targets.transpose([*range(count, 2 * count), *range(count)])
+    c.sizes.unify(x.shape[2], product(axis.windows for axis in axes))
+    planes = x.shape[0], c.sizes.divide(x.shape[1], product(window))
+    rows = moved(x.widen().reshape((*planes, targets.spec.size)), 2, 0)
+    totals = rows.apply(ScatterAdd, targets.reshape([targets.spec.size]), length=product(frame))
+    image = moved(totals, 0, 2).reshape((*planes, *frame))
+    for number, axis in enumerate(axes):
+        image = narrowed(image, 2 + number, axis.before, axis.length)
+    return image.cast(x.dtype)

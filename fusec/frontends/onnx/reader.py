@@ -1,0 +1,319 @@
+"""Turns the onnx package's protobufs into plain data, and refuses what fusec cannot run."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.tensors import Spec
+from fusec.frontends.onnx import files
+from fusec.frontends.onnx.model import (
+    ELEMENT_TYPES,
+    Graph,
+    Model,
+    Node,
+    Port,
+    Reference,
+    Unsupported,
+    Weight,
+)
+from fusec.frontends.onnx.ops import CONVERTERS
+
+try:
+    import onnx
+    from google.protobuf.message import DecodeError
+except ImportError as missing:
+    raise FusecError(f"ONNX models need an extra: pip install 'fusec[onnx]' ({missing})") from None
+
+OLDEST_OPSET, NEWEST_OPSET = 11, 29
+_CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+
+Opsets = Mapping[str, int]
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> Opsets:
+    return {("" if each.domain == "ai.onnx" else each.domain): each.version for each in imports}
+
+
+def _qualified(domain: str, name: str, overload: str) -> str:
+    prefix = "" if domain in ("", "ai.onnx") else f"{domain}."
+    return f"{prefix}{name}:{overload}" if overload else f"{prefix}{name}"
+
+
+@cache
+def _schema(op: str, opset: int) -> Any:
+    domain, _, name = op.rpartition(".")
+    try:
+        return onnx.defs.get_schema(name, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def _is_standard_function(op: str, opset: int) -> bool:
+    schema = _schema(op, opset)
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+
+
+class _Reader:
+    def __init__(self, folder: Path | None = None, local_functions: Iterable[str] = ()) -> None:
+        self.folder = folder
+        self.local_functions = set(local_functions)
+        self.external: dict[Path, files.OpenFile] = {}
+        self.unsupported: dict[str, set[str]] = {"ops": set(), "types": set()}
+
+    def refuse_unsupported(self) -> None:
+        lists = [f"{kind}: {', '.join(sorted(s))}" for kind, s in self.unsupported.items() if s]
+        if lists:
+            raise Unsupported("; ".join(f"unsupported {each}" for each in lists))
+
+    def _is_supported(self, code: int) -> bool:
+        if code not in ELEMENT_TYPES:
+            is_named = code in onnx.TensorProto.DataType.values()
+            name = onnx.TensorProto.DataType.Name(code).lower() if is_named else str(code)
+            self.unsupported["types"].add(name)
+        return code in ELEMENT_TYPES
+
+    def port(self, proto: onnx.ValueInfoProto) -> Port:
+        tensor, kind = proto.type.tensor_type, proto.type.WhichOneof("value") or "undefined"
+        if kind != "tensor_type":
+            self.unsupported["types"].add(kind.removesuffix("_type"))
+        is_known = kind == "tensor_type" and self._is_supported(tensor.elem_type)
+        dims = tuple(
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
+            for dim in tensor.shape.dim
+        )
+        return Port(
+            proto.name,
+            ELEMENT_TYPES[tensor.elem_type if is_known else onnx.TensorProto.FLOAT],
+            tuple(None if dim == "" else dim for dim in dims) if tensor.HasField("shape") else None,
+        )
+
+    def weight(self, proto: onnx.TensorProto, name: str) -> Weight:
+        if not self._is_supported(proto.data_type):
+            return _in_memory(name, np.zeros(()))
+        try:
+            if proto.data_location == onnx.TensorProto.EXTERNAL:
+                return self.detached(proto, *self._external(proto))
+            return _in_memory(name, onnx.numpy_helper.to_array(proto))
+        except (ValueError, TypeError) as error:
+            raise FusecError(f"the tensor {name!r} is malformed: {error}") from None
+
+    def _external(self, proto: onnx.TensorProto) -> tuple[files.OpenFile, range]:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        if self.folder is None:
+            raise FusecError(f"the tensor {proto.name!r} has external data, so pass a path")
+        path = files.external_path(self.folder, entries.get("location", ""))
+        if path not in self.external:
+            self.external[path] = files.OpenFile(path)
+        file, start = self.external[path], int(entries.get("offset", 0))
+        stop = start + int(entries.get("length", _byte_count(proto)))
+        if not 0 <= start <= stop <= file.size:
+            cause = f"has {file.size} bytes, but {proto.name!r} needs those from {start} to {stop}"
+            raise FusecError(f"{cause}; is it truncated?", file.name)
+        return file, range(start, stop)
+
+    def detached(self, proto: onnx.TensorProto, home: files.OpenFile | bytes, at: range) -> Weight:
+        """A tensor whose raw data is not in its protobuf."""
+        if not self._is_supported(proto.data_type):
+            return _in_memory(proto.name, np.zeros(()))
+        shape, dtype = tuple(proto.dims), ELEMENT_TYPES[proto.data_type].numpy
+        if len(at) != _byte_count(proto) or min(shape, default=0) < 0:
+            raise FusecError(f"the tensor {proto.name!r}, {list(shape)}, has {len(at)} bytes")
+        if isinstance(home, files.OpenFile):
+            return Weight(proto.name, files.Stored(home, at.start, shape, dtype))
+        flat = np.frombuffer(home, dtype, math.prod(shape), at.start)
+        return _in_memory(proto.name, flat.reshape(shape).copy())
+
+    def _sparse(self, proto: onnx.SparseTensorProto, name: str) -> Weight:
+        values, at = (self.weight(each, name).read() for each in (proto.values, proto.indices))
+        try:
+            dense = np.zeros(tuple(proto.dims), values.dtype)
+            dense[tuple(at.T) if at.ndim > 1 else np.unravel_index(at, dense.shape)] = values
+        except (ValueError, TypeError, IndexError, MemoryError) as error:
+            raise FusecError(f"the tensor {name!r} is malformed: {error}") from None
+        return _in_memory(name, dense)
+
+    def attribute(self, proto: onnx.AttributeProto, owner: str, opsets: Opsets) -> Any:
+        if proto.ref_attr_name:
+            return Reference(proto.ref_attr_name)
+        if proto.type == proto.TENSOR:
+            return self.weight(proto.t, owner)
+        if proto.type == proto.SPARSE_TENSOR:
+            return self._sparse(proto.sparse_tensor, owner)
+        if proto.type == proto.GRAPH:
+            return self.graph(proto.g, opsets)
+        if proto.type == proto.STRING:
+            return proto.s.decode(errors="replace")
+        if proto.type == proto.STRINGS:
+            return tuple(each.decode(errors="replace") for each in proto.strings)
+        if proto.type == proto.INT and proto.name in _TYPE_ATTRIBUTES and proto.i:
+            self._is_supported(proto.i)
+        value = onnx.helper.get_attribute_value(proto)
+        return tuple(value) if isinstance(value, list) else value
+
+    def _node(self, proto: onnx.NodeProto, opsets: Opsets) -> Node:
+        op = _qualified(proto.domain, proto.op_type, proto.overload)
+        opset = opsets.get("" if proto.domain == "ai.onnx" else proto.domain, 1)
+        serialized = None
+        if op in self.local_functions:
+            pass
+        elif op not in CONVERTERS and _is_standard_function(op, opset):
+            serialized = proto.SerializeToString()
+        elif op not in CONVERTERS:
+            self.unsupported["ops"].add(op)
+        elif opset > NEWEST_OPSET and not _is_unchanged(op, opset):
+            self.unsupported["ops"].add(f"{op} of opset {opset}")
+        outputs = tuple(proto.output)
+        label = proto.name or next(filter(None, outputs), "")
+        attributes = {a.name: self.attribute(a, label, opsets) for a in proto.attribute}
+        return Node(op, label, tuple(proto.input), outputs, attributes, opset, serialized)
+
+    def graph(self, proto: onnx.GraphProto, opsets: Opsets, more: Iterable[Weight] = ()) -> Graph:
+        weights = [
+            *more,
+            *(self.weight(each, each.name) for each in proto.initializer),
+            *(self._sparse(each, each.values.name) for each in proto.sparse_initializer),
+        ]
+        return Graph(
+            tuple(each.name for each in proto.input),
+            tuple(each.name for each in proto.output),
+            tuple(self._node(node, opsets) for node in proto.node),
+            {weight.name: weight for weight in weights},
+        )
+
+    def function(
+        self, proto: onnx.FunctionProto, opsets: Opsets, defaults: Iterable[onnx.AttributeProto]
+    ) -> Graph:
+        opsets = {**opsets, **_opsets(proto.opset_import)}
+        return Graph(
+            tuple(proto.input),
+            tuple(proto.output),
+            tuple(self._node(node, opsets) for node in proto.node),
+            defaults={each.name: self.attribute(each, each.name, opsets) for each in defaults},
+        )
+
+
+def _in_memory(name: str, array: Array) -> Weight:
+    return Weight(name, lambda: array)
+
+
+def _byte_count(proto: onnx.TensorProto) -> int:
+    return math.prod(proto.dims) * ELEMENT_TYPES[proto.data_type].numpy.itemsize
+
+
+def _is_unchanged(op: str, opset: int) -> bool:
+    """Whether the op is known to mean in this opset what the converters take it to."""
+    schema = _schema(op, opset) if opset <= onnx.defs.onnx_opset_version() else None
+    return schema is not None and schema.since_version <= NEWEST_OPSET
+
+
+def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.version_converter.convert_version(model, OLDEST_OPSET)
+    except Exception as error:  # It raises several kinds, from C++.
+        opset = _opsets(model.opset_import)[""]
+        raise Unsupported(
+            f"unsupported opset {opset}, which onnx cannot upgrade: {error}"
+        ) from None
+
+
+def _read(name: str, home: files.OpenFile | bytes, folder: Path | None) -> Model:
+    data = home if isinstance(home, bytes) else home.contents()
+    try:
+        head, body, tensors = files.take_apart(data)
+        proto = onnx.load_model_from_string(head)
+        proto.graph.ParseFromString(body)
+        if not proto.opset_import:
+            raise ValueError("it names no opset")
+        if _opsets(proto.opset_import).get("", OLDEST_OPSET) < OLDEST_OPSET:
+            proto, tensors = _upgraded(onnx.load_model_from_string(data[:])), []
+        initializers = [(onnx.load_tensor_from_string(each), at) for each, at in tensors]
+    except (ValueError, DecodeError) as error:
+        raise FusecError(f"is truncated, or is not an ONNX model: {error}") from None
+
+    opsets = _opsets(proto.opset_import)
+    local = {_qualified(each.domain, each.name, each.overload): each for each in proto.functions}
+    reader = _Reader(folder, local)
+    weights = [
+        reader.weight(tensor, tensor.name) if at is None else reader.detached(tensor, home, at)
+        for tensor, at in initializers
+    ]
+    graph = reader.graph(proto.graph, opsets, weights)
+    inputs = [reader.port(each) for each in proto.graph.input]
+    model = Model(
+        name,
+        graph,
+        [port for port in inputs if port.name not in graph.weights],
+        [port for port in inputs if port.name in graph.weights],
+        [reader.port(each) for each in proto.graph.output],
+        {op: reader.function(each, opsets, each.attribute_proto) for op, each in local.items()},
+    )
+    reader.refuse_unsupported()
+    return model
+
+
+def read_model(source: object) -> Model:
+    """From a path, bytes or a ModelProto."""
+    if isinstance(source, onnx.ModelProto):
+        source = source.SerializeToString()
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise FusecError(f"expected a model's path or its bytes, got {type(source).__name__}")
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "<model>"
+    try:
+        if isinstance(source, str | os.PathLike):
+            return _read(name, files.OpenFile(Path(source)), Path(source).parent)
+        return _read(name, bytes(source), None)
+    except FusecError as error:
+        raise type(error)(error.cause, error.place or name) from None
+
+
+def _type_proto(spec: Spec | None) -> bytes:
+    if spec is None:
+        return b""
+    shape = [size if isinstance(size, int) else str(size) for size in spec.shape]
+    return bytes(onnx.helper.make_tensor_type_proto(_CODES[spec.dtype], shape).SerializeToString())
+
+
+@lru_cache(maxsize=256)
+def _standard_function(op: str, opset: int, node: bytes, types: tuple[bytes, ...]) -> Graph:
+    schema = _schema(op, opset)
+    is_fixed = schema.has_function
+    known = getattr(schema, f"{'' if is_fixed else 'context_dependent_'}function_opset_versions")
+    version = max((each for each in known if each <= opset), default=min(known))
+    if is_fixed:
+        body = schema.get_function_with_opset_version(version)
+    else:
+        body = schema.get_context_dependent_function_with_opset_version(version, node, types)
+    proto = onnx.FunctionProto.FromString(body)
+    if not proto.node:
+        raise Unsupported(f"unsupported ops: {op} with these inputs and attributes")
+    defaults = [
+        each.default_value for each in schema.attributes.values() if each.default_value.name
+    ]
+    reader = _Reader()
+    function = reader.function(proto, {"": version}, defaults)
+    reader.refuse_unsupported()
+    return function
+
+
+def standard_function(
+    node: Node, attributes: Mapping[str, Any], specs: Sequence[Spec | None]
+) -> Graph:
+    """The body that the standard gives for this node."""
+    assert node.serialized is not None
+    proto = onnx.NodeProto.FromString(node.serialized)
+    if any(each.ref_attr_name for each in proto.attribute):
+        stated = [each for each in proto.attribute if not each.ref_attr_name]
+        passed = attributes.keys() - {each.name for each in stated}
+        proto.ClearField("attribute")
+        proto.attribute.extend(stated)
+        proto.attribute.extend(onnx.helper.make_attribute(n, attributes[n]) for n in passed)
+    types = tuple(map(_type_proto, specs))
+    return _standard_function(node.op, node.opset, proto.SerializeToString(), types)

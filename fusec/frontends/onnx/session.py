@@ -1,0 +1,169 @@
+"""`fusec.onnx.InferenceSession`."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import argument_names, result_names, return_op
+from fusec.dialects.tensors import spec_of
+from fusec.explain.report import Report
+from fusec.frontends.ir import CompiledFunction, as_tuple, check_target, example_of, load_function
+from fusec.frontends.onnx.feeds import checked_feeds
+from fusec.frontends.onnx.model import Port
+from fusec.frontends.onnx.sizes import NeedsFeeds
+from fusec.frontends.onnx.variant import Import, Variant
+from fusec.fusion.policy import Policy
+from fusec.progress import progress
+
+MOST_VARIANTS = 32
+PROVIDERS = {"CPUExecutionProvider": "cpu", "CUDAExecutionProvider": "cuda"}
+
+
+def _target_of(providers: Sequence[Any] | None) -> str:
+    """That of the first provider that fusec has a target for."""
+    listed = [providers] if isinstance(providers, str) else providers or ["CPUExecutionProvider"]
+    names = [each if isinstance(each, str) else each[0] for each in listed]
+    for name in names:
+        if name in PROVIDERS:
+            return PROVIDERS[name]
+    raise FusecError(f"none of the providers {names} is one of {', '.join(PROVIDERS)}")
+
+
+def _ports(names: Sequence[str], values: Sequence[SSAValue]) -> list[Port]:
+    return [
+        Port(name, spec.dtype, tuple(n if isinstance(n, int) else str(n) for n in spec.shape))
+        for name, spec in zip(names, map(spec_of, values), strict=True)
+    ]
+
+
+class InferenceSession:
+    """Runs an ONNX model, and is called as onnxruntime's class of this name is.
+
+    The model is a path, bytes, a ModelProto, or an xDSL module that one was imported to.
+    Kernels are compiled on the first run. onnxruntime's options are accepted and have no effect.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Any = None,
+        *,
+        target: str | None = None,
+        policy: str = Policy.name,
+    ) -> None:
+        self.target = target or _target_of(providers)
+        check_target(self.target)
+        self._policy = policy
+        self._lock = threading.Lock()
+        self._import: Callable[[Mapping[str, Array] | None], Import] | None = None
+        self.general: Variant | None = None
+        """The model with symbolic sizes, unless it cannot be imported without feeds."""
+        if isinstance(path_or_bytes, ModuleOp):
+            self._open_function(load_function(path_or_bytes))
+        else:
+            self._open_model(path_or_bytes)
+        self._variants: list[Variant] = [self.general] if self.general else []
+        """The general one, then the newest. Other threads read the list, so it is only replaced."""
+        self._positions = {port.name: at for at, port in enumerate(self._outputs)}
+
+    def _open_function(self, function: FuncOp) -> None:
+        self._name = "the model"
+        self._inputs = _ports(argument_names(function), function.args)
+        self._overridable: list[Port] = []
+        self._outputs = _ports(result_names(function), return_op(function).operands)
+        self.general = Variant(Import(function), self._policy, self.target)
+
+    def _open_model(self, source: object) -> None:
+        from fusec.frontends.onnx.importer import import_for
+        from fusec.frontends.onnx.reader import read_model
+
+        model = read_model(source)
+        self._name, self._inputs, self._outputs = model.name, model.inputs, model.outputs
+        self._overridable = model.overridable
+        self._import = partial(import_for, model)
+        with suppress(NeedsFeeds), progress(f"reading {model.name}"):
+            self.general = Variant(self._import(None), self._policy, self.target)
+
+    def get_inputs(self) -> list[Port]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[Port]:
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[Port]:
+        return list(self._overridable)
+
+    def get_providers(self) -> list[str]:
+        return [name for name, target in PROVIDERS.items() if target == self.target]
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them."""
+        for variant in self._variants:
+            if (results := variant.run_if_planned(input_feed)) is not None:
+                break
+        else:
+            self._select(output_names, self._outputs)
+            with progress(f"compiling {self._name}"):
+                results = self._compile_and_run(self._checked(input_feed))
+        return self._select(output_names, results) if output_names else results
+
+    def _select(self, names: Sequence[str] | None, results: list[Any]) -> list[Any]:
+        try:
+            return [results[self._positions[name]] for name in names or ()]
+        except (KeyError, TypeError):
+            known = ", ".join(map(repr, self._positions))
+            raise FusecError(f"{names!r} is not a list of outputs (there are: {known})") from None
+
+    def _checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return checked_feeds(feeds, self._inputs, self._overridable, self.target)
+
+    def _suitable(self, feeds: Mapping[str, Any]) -> Iterator[Variant]:
+        if self._import is None:
+            return iter(self._variants)
+        examples: dict[str, Any] = {name: example_of(x) for name, x in feeds.items()}
+        return (variant for variant in self._variants if variant.suits(examples))
+
+    def _new_variant(self, feeds: Mapping[str, Any]) -> Variant:
+        assert self._import is not None
+        with self._lock:
+            variant = Variant(self._import(feeds), self._policy, self.target)
+            others = [each for each in self._variants if each is not self.general]
+            kept = [*filter(None, [self.general]), variant, *others]
+            self._variants = kept[:MOST_VARIANTS]
+        return variant
+
+    def _compile_and_run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        for variant in self._suitable(feeds):
+            arguments = [feeds[name] for name in variant.names]
+            if (results := variant.run_if_confirmed(variant.compiled, arguments)) is not None:
+                return results
+        variant = self._new_variant(feeds)
+        results = list(as_tuple(variant.compiled(*(feeds[name] for name in variant.names))))
+        return results[: len(self._outputs)]
+
+    def compiled_for(self, feeds: Mapping[str, Any]) -> tuple[CompiledFunction, list[Any]]:
+        """The function that runs these feeds, and its arguments."""
+        arrays = self._checked(feeds)
+        certain = (variant for variant in self._suitable(arrays) if not variant.observed)
+        variant = next(certain, None) or self._new_variant(arrays)
+        return variant.compiled, [arrays[name] for name in variant.names]
+
+    def explain(self, feeds: Mapping[str, Any]) -> Report:
+        """What is fused for feeds like these, and why the rest is not."""
+        compiled, arguments = self.compiled_for(feeds)
+        return compiled.explain(*arguments)

@@ -1,0 +1,18 @@
+"""Runs ONNX models. `InferenceSession` imports the onnx package only to read one."""
+
+from typing import TYPE_CHECKING, Any
+
+from fusec.frontends.onnx.session import InferenceSession
+
+if TYPE_CHECKING:
+    from fusec.frontends.onnx.backend import Backend
+
+__all__ = ["Backend", "InferenceSession"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Backend":
+        raise AttributeError(f"module 'fusec.onnx' has no attribute '{name}'")
+    from fusec.frontends.onnx.backend import Backend
+
+    return Backend
