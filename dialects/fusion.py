@@ -6,13 +6,17 @@ from xdsl.traits import HasParent, IsTerminator, Pure, RecursiveMemoryEffect
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.movement import After, Reshape, View
+from fusec.dialects.graph.sources import Fill
 from fusec.dialects.op import TEXTS, Op, any_number, param
+from fusec.dialects.placement import placement_of
 
 
 class FusionRegion(Op):
     """One kernel. Its ops use outside values directly; its results are those that it yields.
 
     `fuses` lists the named fusions in it, and `stored` says why each result goes to memory.
+    A region with a `placement` holds one op that was placed so, and views of its tensors.
     """
 
     name = "fusion.region"
@@ -38,6 +42,19 @@ class FusionRegion(Op):
             raise FusecError("must hold graph ops and end in a fusion.yield")
         if [value.type for value in self.yielded] != list(self.result_types):
             raise FusecError("its result types are not those that it yields")
+        if placement_of(self) == "library" and not self._is_library_call():
+            raise FusecError("must hold one op that is placed on the library, and views")
+
+    def _is_library_call(self) -> bool:
+        working = [
+            op for op in self.graph_ops if not isinstance(op, View | Fill) or isinstance(op, After)
+        ]
+        if len(working) != 1 or len(self.results) != 1 or placement_of(working[0]) != "library":
+            return False
+        source = self.yielded[0].owner
+        while isinstance(source, Reshape):
+            source = source.operands[0].owner
+        return source is working[0]
 
 
 class Yield(Op):

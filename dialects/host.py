@@ -8,7 +8,7 @@ from xdsl.irdl import traits_def
 from xdsl.traits import NoTerminator
 
 from fusec.dialects.errors import FusecError
-from fusec.dialects.op import FLAG, INDICES, INTEGERS, TEXT, Op, any_number, param
+from fusec.dialects.op import FLAG, INDICES, INTEGERS, TEXT, Op, any_number, list_of, param
 from fusec.dialects.tensors import spec_of
 
 
@@ -54,6 +54,25 @@ class Launch(Op):
             raise FusecError("may hold only host.call ops")
 
 
+class Gemm(Op):
+    """`(a, b, c)`: has the target's BLAS store `a @ b` in `c`, row-major.
+
+    `sizes` are the batch's, then the rows, the columns and the depth. For each of `a` and `b` there
+    is an offset, and `strides` along the batch and then its own two axes, all in elements.
+    """
+
+    name = "host.gemm"
+    arity = 3
+    sizes = param(INDICES)
+    offsets = param(INDICES)
+    strides = param(list_of("a list of strides for each operand", INDICES))
+
+    def check(self) -> None:
+        lengths = [len(self.offsets), *map(len, self.strides)]
+        if len(self.sizes) < 3 or lengths != [2, *[len(self.sizes) - 1] * 2]:
+            raise FusecError("needs three sizes or more, and each operand's offset and strides")
+
+
 class Check(Op):
     """Stops the program with an error if its operand, a flag, is set."""
 
@@ -62,4 +81,4 @@ class Check(Op):
     message = param(TEXT)
 
 
-HOST = Dialect("host", [Alloc, Call, Launch, Check])
+HOST = Dialect("host", [Alloc, Call, Launch, Gemm, Check])

@@ -12,9 +12,12 @@ from xdsl.utils.exceptions import VerifyException
 from fusec.dialects import loop
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_strides
+from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import names
 from fusec.dialects.op import Op
+from fusec.dialects.placement import is_apart, placement_of
 from fusec.dialects.tensors import spec_of
 
 
@@ -38,6 +41,8 @@ def _verify_op(op: Operation, defined: set[SSAValue]) -> None:
         op.verify_()
         for trait in op.traits:
             trait.verify(op)
+        if op.attributes and is_apart(op):
+            _verify_placement(op)
         if isinstance(op, FuncOp):
             _verify_function(op)
         if isinstance(op, loop.Kernel):
@@ -59,6 +64,16 @@ def _verify_block(parent: Operation, block: Block, defined: set[SSAValue]) -> No
     terminated = block.last_op is not None and block.last_op.has_trait(IsTerminator)
     if not terminated and not parent.has_trait(NoTerminator):
         raise _fail(parent, "its body must end in a return or a yield")
+
+
+def _verify_placement(op: Operation) -> None:
+    if not isinstance(op, GraphOp | FusionRegion):
+        raise FusecError("only an op on tensors can be placed")
+    if placement_of(op) == "library" and isinstance(op, GraphOp) and not op.has_library_routine:
+        raise FusecError("cannot be placed on a library: none has a routine for it")
+    region = op.parent_op()
+    if isinstance(region, FusionRegion) and placement_of(region) != placement_of(op):
+        raise FusecError(f"it is placed {placement_of(op)}, but its region is not")
 
 
 def _verify_function(function: FuncOp) -> None:

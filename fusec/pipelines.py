@@ -31,6 +31,7 @@ from fusec.parameters.sharing import ShareParameters
 from fusec.parameters.siblings import MergeLayers
 from fusec.transforms.contractions import ChooseContractions
 from fusec.transforms.decompose import Decompose
+from fusec.transforms.place import Place
 from fusec.transforms.simplify import Simplify
 
 
@@ -129,7 +130,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
     *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters),
-    *(Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
+    *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(Decompose, ChooseContractions, PoolTotals, FuseRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(CudaSplit, CudaMapThreads),

@@ -11,10 +11,11 @@ from functools import cache
 
 import numba
 import numpy as np
+from cublas_on_cpu import FakeCublas
 from llvmlite import binding
 
 from fusec.backends.cuda.compiler import to_llvm
-from fusec.runtime.cuda import devices
+from fusec.runtime.cuda import cublas, devices
 from fusec.runtime.cuda.device import Device
 from fusec.runtime.cuda.simulator import Simulator
 
@@ -180,6 +181,8 @@ class CompiledOnCpu(Simulator):
     def __init__(self):
         super().__init__()
         self.engines = {}
+        self.library = cublas.declare(FakeCublas(self._bytes))
+        self.multiply = cublas.Cublas(self.library).multiply
 
     def load(self, source, threads):
         if (key := str(source)) not in self.engines:

@@ -26,6 +26,7 @@ class GraphOp(Op):
     is_primitive: ClassVar[bool] = True
     declares_type: ClassVar[bool] = False
     """Whether the result type is given, as a reshape's is, rather than inferred."""
+    has_library_routine: ClassVar[bool] = False
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         """The result types. Raises a FusecError if the operands do not suit the op."""

@@ -174,6 +174,7 @@ class MatMul(Composite):
 
     name = "graph.matmul"
     arity = 2
+    has_library_routine = True
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         a, b = operands

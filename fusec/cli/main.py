@@ -26,6 +26,13 @@ def _size(text: str) -> tuple[str, int]:
     return name, int(value)
 
 
+def _placement(text: str) -> tuple[str, str]:
+    name, _, placement = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"expected OP=PLACEMENT, got '{text}'")
+    return name, placement
+
+
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
     add = common.add_argument
@@ -36,6 +43,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", default="cpu", help="where to run: cpu or cuda")
     add("--load", type=Path, action="append", default=[], help="a Python file of ops and fusions")
     add("--policy", default=Policy.name, choices=POLICIES, help="how much to fuse")
+    add(
+        "--place",
+        type=_placement,
+        action="append",
+        default=[],
+        metavar="matmul=library",
+        help="where an op runs: native, library or unfused",
+    )
 
     parser = argparse.ArgumentParser("fusec", description="Compiles and runs tensor graphs.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -90,7 +105,9 @@ def _run(compiled: CompiledFunction, arrays: list[Array], options: argparse.Name
 def _command(options: argparse.Namespace) -> int:
     for path in options.load:
         extend.load(path)
-    compiled = compile(options.file, options.target, policy=options.policy)
+    compiled = compile(
+        options.file, options.target, policy=options.policy, placement=dict(options.place)
+    )
     function = compiled.executable.function
     if options.inputs:
         arrays = read_inputs(function, options.inputs)

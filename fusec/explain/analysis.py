@@ -12,6 +12,7 @@ from fusec.dialects.function import argument_names, return_op
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Gather, Slice, View
@@ -19,6 +20,7 @@ from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.index import Index, evaluate, product
+from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.explain.report import Boundary, KernelReport, Node, Report
 from fusec.fusion.roots import beneath_views, reads_of
@@ -67,6 +69,7 @@ class _Analysis:
             read,
             written,
             sum(map(self._instructions, ops)),
+            placement_of(region) or "native",
         )
 
     def _bytes_read(self, value: SSAValue, region: FusionRegion) -> int:
@@ -99,6 +102,8 @@ class _Analysis:
         return total + sum(map(self._bytes, writes))
 
     def _instructions(self, op: GraphOp) -> int:
+        if isinstance(op, MatMul):
+            return self._value(op.spec.size * op.operand_specs[0].shape[-1])
         if isinstance(op, Elementwise):
             return op.cost * self._value(op.spec.size)
         if isinstance(op, Contract):
@@ -154,14 +159,19 @@ class _Analysis:
         return nodes
 
 
-def explain(function: FuncOp, sizes: Mapping[str, int], policy: str) -> Report:
-    """Fuses the function in place. `sizes` gives the symbolic sizes to count bytes at."""
+def explain(
+    function: FuncOp, sizes: Mapping[str, int], policy: str, refusals: Sequence[str] = ()
+) -> Report:
+    """Fuses the function in place. `sizes` gives the symbolic sizes to count bytes at.
+
+    `refusals` are those of passes that have run already.
+    """
     with remarks.collect() as collected:
         Fuse(policy).apply(Context(), ModuleOp([function]))
     analysis = _Analysis(function, sizes)
     return Report(
         [analysis.kernel(region) for region in analysis.numbers],
         [boundary for region in analysis.numbers for boundary in analysis.boundaries(region)],
-        list(collected.refusals.values()),
+        [*refusals, *collected.refusals.values()],
         analysis.nodes(),
     )

@@ -40,6 +40,7 @@ class KernelReport:
     bytes_written: int
     instructions: int
     """A rough count of the arithmetic, per lane."""
+    placement: str
 
     @property
     def bytes_after(self) -> int:
@@ -47,7 +48,8 @@ class KernelReport:
 
     @property
     def title(self) -> str:
-        return f"kernel {self.number}" + (f" ({', '.join(self.fusions)})" if self.fusions else "")
+        notes = self.fusions if self.placement == "native" else [self.placement]
+        return f"kernel {self.number}" + (f" ({', '.join(notes)})" if notes else "")
 
     def __str__(self) -> str:
         by_file: dict[str, list[str]] = {}

@@ -25,6 +25,7 @@ from fusec.runtime.cuda.arrays import DeviceArray, describe, is_on_device
 from fusec.runtime.cuda.dispatch import CudaDispatcher
 from fusec.runtime.dispatch import CpuDispatcher, Dispatcher
 from fusec.runtime.executable import Executable, concrete_copy
+from fusec.runtime.libraries import place_for
 from fusec.transforms.reference import evaluate_concrete
 
 Source = ModuleOp | str | os.PathLike[str]
@@ -104,8 +105,11 @@ def as_tuple(result: Any) -> tuple[Array, ...]:
 class CompiledFunction:
     """Call it with arrays. One result comes bare, and several as a tuple."""
 
-    def __init__(self, function: FuncOp, policy: str, target: str) -> None:
+    def __init__(
+        self, function: FuncOp, policy: str, target: str, placement: Mapping[str, str] = {}
+    ) -> None:
         self.target = target
+        self._refusals = place_for(function, placement, target)
         # On a GPU, how many threads share a row depends on its length.
         self.executable = Executable(function, policy, uses_hints=target == "cuda")
         self._dispatcher = new_dispatcher(target)
@@ -119,7 +123,7 @@ class CompiledFunction:
     def explain(self, *arguments: Any) -> Report:
         """What is fused for arguments like these, and why the rest is not."""
         arrays = [*map(example_of, _as_arrays(self.executable, arguments, self.target))]
-        return explain(*self.executable.source_for(arrays), self.executable.policy)
+        return explain(*self.executable.source_for(arrays), self.executable.policy, self._refusals)
 
     def reference(self, *arguments: Any) -> Any:
         """Runs the unfused graph op by op in NumPy, and returns what a call should."""
@@ -142,11 +146,13 @@ def compile(
     *,
     policy: str = Policy.name,
     parameters: Mapping[str, Array] = {},
+    placement: Mapping[str, str] = {},
 ) -> CompiledFunction:
     """Makes a callable of an xDSL module, IR text, or the file at a `Path`.
 
     `parameters` has the value of each `graph.parameter`, which must not be changed afterwards.
+    `placement` maps ops' names to "native", "library" or "unfused".
     Kernels are compiled on the first call, when the layout of the arguments is known.
     """
     check_target(target)
-    return CompiledFunction(load_function(source, parameters), policy, target)
+    return CompiledFunction(load_function(source, parameters), policy, target, placement)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from types import MethodType
 from typing import Any, overload
 
@@ -24,6 +24,8 @@ from fusec.fusion.policy import Policy
 from fusec.runtime.arguments import Strided
 from fusec.runtime.dispatch import MAX_PLANS
 from fusec.runtime.executable import Executable
+from fusec.runtime.libraries import place_for
+from fusec.transforms.place import Choices, apply_choices, check_choices
 
 MAX_TRACES = 64
 
@@ -38,17 +40,22 @@ def _native_example(value: Any) -> Strided:
     return np.asarray(value).view(example.dtype.newbyteorder("=")) if is_swapped else example
 
 
+def _target_of(traced: Traced, target: str | None) -> str:
+    return target or ("cuda" if traced.is_on_device else "cpu")
+
+
 class _Variant:
     """One trace, ready to run. `script` gives MISS for a call that it does not apply to."""
 
-    def __init__(self, traced: Traced, policy: str, target: str | None) -> None:
+    def __init__(self, traced: Traced, policy: str, target: str | None, placement: Choices) -> None:
         if traced.is_on_device and target == "cpu":
             cause = "an array is on a GPU, but the function was jitted with target='cpu'"
             raise FusecError(cause, traced.graph.location)
         self.shapes = traced.shapes
         self.is_on_device = traced.is_on_device
+        place_for(traced.graph, placement, _target_of(traced, target))
         self.executable = Executable(traced.graph, policy, uses_hints=True)
-        self.dispatcher = new_dispatcher(target or ("cuda" if traced.is_on_device else "cpu"))
+        self.dispatcher = new_dispatcher(_target_of(traced, target))
         self.unsuited: set[Hashable] = set()
         self.script = traced.script(self.dispatcher.run, self.run_slowly)
 
@@ -82,11 +89,14 @@ class _Variant:
 class JitFunction:
     """Called as the function is. It traces again whenever no earlier trace applies."""
 
-    def __init__(self, function: Callable[..., Any], policy: str, target: str | None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], policy: str, target: str | None, placement: Choices
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.traced_function = function
         self._policy = policy
         self._target = target
+        self._placement = dict(placement)
         self._variants: list[_Variant] = []
         self._latest: Callable[..., Any] = lambda args, kwargs: MISS
 
@@ -105,7 +115,7 @@ class JitFunction:
                 self._latest = variant.script
                 return result
         traced = self._trace(args, kwargs)
-        variant = _Variant(traced, self._policy, self._target)
+        variant = _Variant(traced, self._policy, self._target, self._placement)
         self._variants = [variant, *self._variants][:MAX_TRACES]
         self._latest = variant.script
         first_call = traced.script(variant.dispatcher.run, variant.run_slowly, is_first_call=True)
@@ -121,13 +131,15 @@ class JitFunction:
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What is fused for arguments like these, and why the rest is not. Nothing is run."""
         traced = self._trace(args, kwargs)
+        refusals = place_for(traced.graph, self._placement, _target_of(traced, self._target))
         executable = Executable(traced.graph, self._policy, uses_hints=True)
         native = [*map(_native_example, traced.inputs(args, kwargs))]
-        return explain(*executable.source_for(native), self._policy)
+        return explain(*executable.source_for(native), self._policy, refusals)
 
     def ir(self, /, *args: Any, **kwargs: Any) -> str:
         """The traced graph as text, which `fusec-opt` and `fusec.compile` read."""
-        return str(self._trace(args, kwargs).graph)
+        apply_choices(graph := self._trace(args, kwargs).graph, self._placement)
+        return str(graph)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundJitFunction(self, instance)
@@ -141,7 +153,7 @@ class JitFunction:
             is self
         ):
             return name
-        return JitFunction, (self.traced_function, self._policy, self._target)
+        return JitFunction, (self.traced_function, self._policy, self._target, self._placement)
 
 
 class _BoundJitFunction:
@@ -167,26 +179,33 @@ class _BoundJitFunction:
 
 @overload
 def jit(
-    function: Callable[..., Any], *, target: str | None = ..., policy: str = ...
+    function: Callable[..., Any],
+    *,
+    target: str | None = ...,
+    policy: str = ...,
+    placement: Choices = ...,
 ) -> JitFunction: ...
 @overload
 def jit(
-    *, target: str | None = ..., policy: str = ...
+    *, target: str | None = ..., policy: str = ..., placement: Choices = ...
 ) -> Callable[[Callable[..., Any]], JitFunction]: ...
 def jit(
     function: Callable[..., Any] | None = None,
     *,
     target: str | None = None,
     policy: str = Policy.name,
+    placement: Mapping[str, str] = {},
 ) -> Any:
     """Makes a NumPy function run as fused kernels. Use it as `@jit` or `@jit(...)`.
 
     Without a `target`, it runs on a GPU if any array that it uses is on one.
+    `placement` maps ops' names to "native", "library" or "unfused".
     """
+    check_choices(placement)
     if target is not None:
         check_target(target)
     if function is None:
-        return functools.partial(JitFunction, policy=policy, target=target)
+        return functools.partial(JitFunction, policy=policy, target=target, placement=placement)
     if not callable(function):
         raise FusecError(f"jit needs a function, got {type(function).__name__}")
-    return JitFunction(function, policy, target)
+    return JitFunction(function, policy, target, placement)

@@ -9,11 +9,12 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.rewriter import InsertPoint
 
+from fusec.dialects import placement
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.movement import After
 from fusec.dialects.literals import format_literal
-from fusec.transforms.patterns import OpT, Pattern, Refusal, producer, unordered, users
+from fusec.transforms.patterns import OpT, Pattern, Refusal, unordered, users
 
 Understood = Mapping[type[GraphOp], Collection[str]]
 
@@ -23,15 +24,18 @@ class FusionPattern(Pattern[OpT]):
 
     understands: ClassVar[Understood] = {}
     """The parameters that may hold any value. All others must hold their defaults."""
+    guards_placement = True
 
     def understood(self, op: GraphOp) -> Collection[str]:
         return self.understands.get(type(op), ())
 
     def check_understood(self, op: GraphOp) -> None:
+        if placement.is_apart(op):
+            raise Refusal(placement.reason_apart(op))
         for name, value in op.stated.items():
             if name not in self.understood(op):
                 raise Refusal(f"{op.name} has {name} = {format_literal(value)}")
-        for name in op.attributes:
+        for name in sorted(op.attributes.keys() - {placement.ATTRIBUTE}):
             raise Refusal(f"{op.name} has the unknown attribute '{name}'")
 
     def fuse(
@@ -62,6 +66,8 @@ class FusionPattern(Pattern[OpT]):
             made.append(After.build([operands[0], *awaited], location=location))
             operands = [*made[0].results, *operands[1:]]
         made.append(fused := _built(fused_class, operands, replaced, location, params))
+        if any(map(placement.placement_of, matched)):
+            placement.set_placement(fused, "native")
         rewriter.insert(made, InsertPoint.after(inside[-1]))
         for dependent in displaced:
             dependent.detach()
@@ -94,8 +100,12 @@ def _built(
 
 
 def source_op(value: SSAValue, op_class: type[OpT]) -> OpT | None:
-    """The op that makes a value, even if a `graph.after` stands between. `fuse` takes that in."""
-    return producer(unordered(value)[0], op_class)
+    """The op that makes a value, even if a `graph.after` stands between. `fuse` takes that in.
+
+    It may be placed apart, so it must be given to `fuse` or `check_understood`, which say so.
+    """
+    owner = unordered(value)[0].owner
+    return owner if isinstance(owner, op_class) else None
 
 
 def readers(value: SSAValue) -> list[Operation]:

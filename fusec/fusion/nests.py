@@ -18,6 +18,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusec.dialects.function import estimate
+from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.placement import is_apart
 from fusec.fusion.stages import Dependency, Link, Stage
 
 Axis = dict[Stage, str]
@@ -77,6 +79,9 @@ def shared_axes(first: Nest, second: Nest, links: Iterable[Link]) -> list[Axis]:
 
 def prohibition(first: Nest, second: Nest, dependencies: Iterable[Dependency]) -> str | None:
     """Why the two may not run as one nest on any axes. Cycles are for the caller to rule out."""
+    for op in (first.stages[0].op, second.stages[0].op):
+        if isinstance(op, FusionRegion) and is_apart(op) and op.stored:
+            return op.stored[0]
     for nest in (first, second):
         if nest.stages[0].is_opaque:
             return f"nothing is fused across {nest.stages[0].op.name}"

@@ -22,6 +22,7 @@ from fusec.dialects.graph.accumulations import AnyOf, PartialSums, Pooling
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.reductions import AllTrue, AnyTrue, Reduction, Sum
+from fusec.dialects.placement import ATTRIBUTE, is_apart
 from fusec.dialects.tensors import spec_of
 from fusec.fusion.guards import joined_location
 from fusec.fusion.policy import SERIAL_ELEMENTS
@@ -32,9 +33,13 @@ FEWEST_POOLED = 4
 MOST_SLOTS = 256
 
 
+def _is_marked(op: Operation) -> bool:
+    return is_apart(op) or bool(op.attributes.keys() - {ATTRIBUTE})
+
+
 def _is_whole(op: object) -> bool:
     """Whether it reduces a tensor to rank 0, in a type that is not rounded on the way."""
-    if not isinstance(op, Reduction) or op.attributes or (isinstance(op, Sum) and op.plain):
+    if not isinstance(op, Reduction) or _is_marked(op) or (isinstance(op, Sum) and op.plain):
         return False
     dtype = op.spec.dtype
     return op.spec.rank == 0 and op.count not in (0, 1) and dtype.working is dtype
@@ -78,8 +83,10 @@ class PoolCombinedTotals(Identity[ew.Ufunc]):
         pending = list(reversed(op.operands))
         while pending:
             value = pending.pop()
-            if type(value.owner) is kind and value.has_one_use():
-                pending += reversed(value.owner.operands)
+            if not isinstance(source := value.owner, GraphOp) or source.parent is not op.parent:
+                others.append(value)
+            elif type(source) is kind and value.has_one_use() and not is_apart(source):
+                pending += reversed(source.operands)
             elif (found := self._term(kind, value)) is not None:
                 pooled.append(found[0])
                 tensors.append((found[0].operands[0], found[1]))

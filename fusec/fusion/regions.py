@@ -23,6 +23,7 @@ from fusec.fusion.roots import FUSABLE, choose_inlined
 from fusec.fusion.stages import Stage
 from fusec.fusion.staging import Staging
 from fusec.transforms import remarks
+from fusec.transforms.isolate import isolate_placed
 from fusec.transforms.ownership import copy_borrowed_values, localize_destinations
 from fusec.transforms.patterns import Pattern
 
@@ -44,6 +45,7 @@ class GrowRegions(Pattern[FuncOp]):
         self.policy = policy
 
     def rewrite(self, op: FuncOp, rewriter: PatternRewriter) -> None:
+        isolate_placed(op)
         localize_destinations(op)
         copy_borrowed_values(op)
         separate_early_reads(op)

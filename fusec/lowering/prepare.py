@@ -18,12 +18,14 @@ from fusec.dialects.graph.storage import Assign, Barrier, Copy
 from fusec.fusion.roots import reads_of
 from fusec.transforms.contractions import ExpandContraction
 from fusec.transforms.decompose import decompose
+from fusec.transforms.isolate import isolate_placed
 from fusec.transforms.ownership import copy_borrowed_values, localize_destinations
 from fusec.transforms.patterns import apply_patterns
 
 
 def decompose_in_regions(function: FuncOp) -> None:
     """An op that was not fused becomes a region of its own, even if it is a composite."""
+    isolate_placed(function)
     for op in list(function.body.ops):
         if isinstance(op, Composite):
             _wrap(op)
@@ -31,6 +33,7 @@ def decompose_in_regions(function: FuncOp) -> None:
 
 
 def prepare(function: FuncOp) -> None:
+    isolate_placed(function)
     for op in list(function.body.walk()):
         if isinstance(op, Barrier):
             Rewriter.replace_op(op, [], op.operands)

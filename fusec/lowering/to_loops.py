@@ -18,6 +18,7 @@ from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.reductions import Reduction
+from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.fusion.layouts import Layouts, given_layouts
 from fusec.fusion.nests import Nest
@@ -28,6 +29,7 @@ from fusec.fusion.roots import choose_inlined
 from fusec.fusion.staging import Staging
 from fusec.lowering.calls import calls_to
 from fusec.lowering.families import Arguments, share_families
+from fusec.lowering.library_calls import lower_library_call
 from fusec.lowering.prepare import prepare
 from fusec.lowering.twins import build_kernels
 from fusec.transforms.patterns import OpT
@@ -123,6 +125,13 @@ class _RegionLowering:
             self._emit(op)
 
 
+def _lower(region: FusionRegion, policy: Policy, layouts: Layouts, symbols: Iterator[str]) -> None:
+    if placement_of(region) == "library":
+        lower_library_call(region, layouts, lambda copy: _lower(copy, policy, layouts, symbols))
+    else:
+        _RegionLowering(region, policy, layouts, symbols).run()
+
+
 @dataclass(frozen=True)
 class LowerToLoops(ModulePass):
     """Turns regions, and any ops outside them, into launches of loop nests."""
@@ -137,4 +146,4 @@ class LowerToLoops(ModulePass):
             policy, layouts = policy_named(self.policy, function), given_layouts(function)
             for each in list(function.body.ops):
                 if isinstance(each, FusionRegion):
-                    _RegionLowering(each, policy, layouts, symbols).run()
+                    _lower(each, policy, layouts, symbols)

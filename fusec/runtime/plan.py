@@ -15,12 +15,14 @@ from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import evaluate
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.cpu.machine import CACHE_LINE
+from fusec.runtime import blas
 from fusec.runtime.arena import pack, storage_of, temporaries
 from fusec.runtime.arguments import NO_SPAN, byte_span
 from fusec.runtime.entry import Step, Table
+from fusec.runtime.gemm import gemm_of, operands_of
 from fusec.runtime.program import CpuProgram
 from fusec.runtime.recycling import allocator
-from fusec.runtime.threads import thread_count
+from fusec.runtime.threads import Tasks, thread_count
 
 WORK_PER_THREAD = 150_000
 """About two microseconds: less is not worth handing over."""
@@ -110,7 +112,9 @@ class Planner:
 
     def _step(self, op: object) -> dict[Step, int] | None:
         if isinstance(op, host.Launch):
-            return self._launch(op)
+            return self._launch([*map(self._tasks, op.calls)])
+        if isinstance(op, host.Gemm):
+            return self._launch([self._library_tasks(op)])
         if isinstance(op, host.Alloc) and op.zeroed:
             action = {Step.CLEAR_BYTES: self.size(spec_of(op.result).nbytes)}
             base, offset = self.places[op.result]
@@ -121,19 +125,34 @@ class Planner:
             return None
         return action | {Step.BASE: base, Step.OFFSET: offset}
 
-    def _launch(self, launch: host.Launch) -> dict[Step, int]:
+    def _tasks(self, call: host.Call) -> Tasks:
+        places = (word for operand in call.operands for word in self.places[operand])
+        return Tasks(
+            self.program.kernels[call.kernel].address,
+            [*places, *map(self.size, call.sizes)],
+            count := self._evaluate(call, "tasks"),
+            self._evaluate(call, "work"),
+            most_items=count,
+        )
+
+    def _library_tasks(self, op: host.Gemm) -> Tasks:
+        places = [
+            (self.places[x][0], self.places[x][1] + at) for x, at in operands_of(op, self.size)
+        ]
+        try:
+            return blas.tasks_of(gemm_of(op, self.size), places)
+        except FusecError as error:
+            raise FusecError(error.cause, op.location) from None
+
+    def _launch(self, calls: Sequence[Tasks]) -> dict[Step, int]:
         """Cuts the calls into items of about equal work, a few for each thread."""
-        works = [self._evaluate(call, "work") for call in launch.calls]
-        total = sum(works)
+        total = sum(call.work for call in calls)
         threads = min(thread_count(), max(total // WORK_PER_THREAD, 1))
         wanted = threads * min(max(total // (threads * WORK_PER_ITEM), 1), ITEMS_PER_THREAD)
         items: list[tuple[int, int, int, int]] = []
-        for call, work in zip(launch.calls, works, strict=True):
-            tasks = self._evaluate(call, "tasks")
-            pieces = min(max(round(wanted * work / max(total, 1)), 1), tasks)
-            places = (word for operand in call.operands for word in self.places[operand])
-            parameters = self._words([*places, *map(self.size, call.sizes)])
-            address = self.program.kernels[call.kernel].address
+        for address, words, tasks, work, most_items in calls:
+            pieces = min(max(round(wanted * work / max(total, 1)), 1), most_items)
+            parameters = self._words(words)
             items += [
                 (address, parameters, tasks * piece // pieces, tasks * (piece + 1) // pieces)
                 for piece in range(pieces)

@@ -13,6 +13,7 @@ import os
 import threading
 from enum import IntEnum, auto
 from functools import cache
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -33,6 +34,16 @@ class Fields(IntEnum):
     @staticmethod
     def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
         return count
+
+
+class Tasks(NamedTuple):
+    """One call of a kernel, before it is cut into items."""
+
+    kernel: int
+    parameters: list[int]
+    number: int
+    work: int
+    most_items: int
 
 
 class Item(Fields):

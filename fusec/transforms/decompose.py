@@ -11,27 +11,30 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
+from fusec.dialects.placement import placement_of
 from fusec.transforms import remarks
+from fusec.transforms.isolate import isolate_placed
 
 
 def _decompose_block(block: Block) -> None:
     """What several decompositions work out alike, as an optimiser's do, is built once."""
     known: dict[object, GraphOp] = {}
     for op in list(block.ops):
-        if isinstance(op, Composite):
+        if isinstance(op, Composite) and placement_of(op) != "library":
             results = op.expand(partial(block.insert_op_before, existing_op=op), known)
             Rewriter.replace_op(op, [], results)
             remarks.record_fired("DecomposeComposite")
 
 
 def decompose(root: Operation) -> None:
+    isolate_placed(root)
     for block in list(root.walk_blocks()):
         _decompose_block(block)
 
 
 @dataclass(frozen=True)
 class Decompose(ModulePass):
-    """Replaces every composite with its decomposition."""
+    """Replaces every composite with its decomposition, unless it is placed on a library."""
 
     name = "decompose"
 

@@ -4,16 +4,18 @@ from xdsl.ir import Block, Operation
 from xdsl.rewriter import Rewriter
 
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.placement import ATTRIBUTE, placement_of
 from fusec.dialects.tensors import spec_of
 
 
 def _merge_in(block: Block) -> None:
     known: dict[object, GraphOp] = {}
     for op in list(block.ops):
-        if isinstance(op, GraphOp) and op.results and not op.attributes:
+        if isinstance(op, GraphOp) and op.results and op.attributes.keys() <= {ATTRIBUTE}:
             # Parameters go by their text, so that 0.0 and -0.0 differ.
             params = repr(sorted(op.stated.items())) if op.properties else ""
-            first = known.setdefault((type(op), *op.operands, params, spec_of(op.results[0])), op)
+            key = type(op), *op.operands, params, spec_of(op.results[0]), placement_of(op)
+            first = known.setdefault(key, op)
             if first is not op:
                 Rewriter.replace_op(op, [], first.results)
 

@@ -13,6 +13,7 @@ from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.movement import After
+from fusec.dialects.placement import is_apart
 from fusec.transforms import remarks
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -26,12 +27,14 @@ class Pattern(RewritePattern, Generic[OpT]):
     """A rewrite that starts from ops of the `root` types. Firings and refusals are recorded."""
 
     root: ClassVar[type[Operation] | tuple[type[Operation], ...]]
+    guards_placement: ClassVar[bool] = False
+    """Whether it refuses ops that are placed apart itself. If not, it is never offered one."""
 
     def rewrite(self, op: OpT, rewriter: PatternRewriter) -> None:
         raise NotImplementedError
 
     def match_and_rewrite(self, op: Any, rewriter: PatternRewriter, /) -> None:
-        if not isinstance(op, self.root):
+        if not isinstance(op, self.root) or (is_apart(op) and not self.guards_placement):
             return
         try:
             self.rewrite(op, rewriter)  # type: ignore[arg-type]
@@ -75,8 +78,9 @@ def unordered(value: SSAValue) -> tuple[SSAValue, list[SSAValue]]:
 
 
 def producer(value: SSAValue | Tensor, op_class: type[OpT]) -> OpT | None:
+    """No rewrite looks through an op that is placed apart."""
     owner = (value.value if isinstance(value, Tensor) else value).owner
-    return owner if isinstance(owner, op_class) else None
+    return owner if isinstance(owner, op_class) and not is_apart(owner) else None
 
 
 def users(value: SSAValue) -> list[Operation]:

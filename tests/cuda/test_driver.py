@@ -8,13 +8,16 @@ import sys
 
 import numpy as np
 import pytest
+from cublas_on_cpu import NOT_SUPPORTED
 from cuda_on_cpu import CompiledOnCpu, stand_in
-from support import EXAMPLES, assert_same, run_python
+from support import EXAMPLES, assert_close, assert_same, record, run_python
 
 import fusec
 from fusec.backends.cuda import toolkit
 from fusec.floor import BENCHES
-from fusec.runtime.cuda import driver
+from fusec.runtime.cuda import cublas, driver
+from fusec.runtime.cuda.host import to_device
+from fusec.runtime.cuda.simulator import SimulatedArray
 
 SCALE = EXAMPLES / "fill_mul_scale.mlir"
 without_a_driver = pytest.mark.skipif(
@@ -114,6 +117,7 @@ def test_every_driver_call_is_well_formed(normal, monkeypatch):
     mock = MockDriver(sources)
     monkeypatch.setattr(driver, "machine_code", machine_code)
     monkeypatch.setattr(driver, "_api", lambda: mock)
+    monkeypatch.setattr(cublas, "_library", lambda: mock.cpu.library)
     stand_in(gpu := driver.Gpu(0), monkeypatch.setattr)
 
     def lookup(table, rows):
@@ -121,6 +125,8 @@ def test_every_driver_call_is_well_formed(normal, monkeypatch):
 
     table, rows = normal(5, 3), np.array([4, 0])
     assert_same(fusec.jit(lookup, target="cuda")(table, rows), lookup(table, rows))
+    assert_close(fusec.jit(np.matmul, target="cuda")(table, table.T), table @ table.T)
+    assert len(mock.cpu.library.calls) == 1
     assert BENCHES["cuda"].clock(lambda: gpu.order(1, 2)) == 0.002
     assert mock.contexts == []
     assert {"cuMemsetD8Async", "cuMemFreeAsync", "cuStreamWaitEvent"} <= set(mock.calls)
@@ -182,3 +188,21 @@ def test_the_command_runs_in_numba_s_simulator():
         "run", SCALE, "--target", "cuda", "--check", "--size=N=2051", NUMBA_ENABLE_CUDASIM="1"
     )
     assert "check passed" in done.stdout, done.stderr
+
+
+def test_cublas_runs_on_the_caller_s_stream_and_never_waits(normal, monkeypatch):
+    stand_in(device := CompiledOnCpu(), monkeypatch.setattr)
+    x, product = to_device(normal(3, 5, 5)), fusec.jit(lambda x: x @ x[0])
+    waits = [record(monkeypatch, device, name) for name in ("download", "synchronize")]
+    results = []
+    for stream in (70, 80, 70):
+        interface = x.__cuda_array_interface__ | {"stream": stream}
+        results.append(product(SimulatedArray(interface, x)))
+    assert waits == [[], []]
+    assert len(device.library.handles) == 2
+    assert device.library.calls == [
+        {"stream": stream, "math": 16, "shape": (1, 5, 15, 5)} for stream in (70, 80, 70)
+    ]
+    device.library.status = NOT_SUPPORTED
+    with pytest.raises(fusec.FusecError, match="cuBLAS reported CUBLAS_STATUS_NOT_SUPPORTED"):
+        product(x)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusec.backends.cuda.source import Source
+from fusec.runtime.gemm import Gemm
 
 DEFAULT_STREAM = 0
 
@@ -25,6 +26,10 @@ class Device(ABC):
     @abstractmethod
     def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
         """`parameters` is the address of an array of their addresses. They are copied at once."""
+
+    @abstractmethod
+    def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:
+        """Has the library multiply the matrices at these addresses. The batch has one axis."""
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: int) -> int:

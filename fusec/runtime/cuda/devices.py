@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 from fusec.backends.cuda.toolkit import is_simulated
-from fusec.runtime.cuda import driver
+from fusec.runtime.cuda import cublas, driver
 from fusec.runtime.cuda.device import Device
 from fusec.runtime.cuda.simulator import Simulator
 
@@ -19,6 +19,11 @@ def ordinal_of(address: int = 0) -> int:
     if is_simulated():
         return 0
     return driver.ordinal_of(address) if address else driver.current_ordinal()
+
+
+def blas_absence() -> str | None:
+    """Why no device can `multiply`, if none can."""
+    return None if is_simulated() else cublas.absence()
 
 
 def device_seconds(work: Callable[[], object]) -> float:

@@ -9,7 +9,9 @@ from fusec.backends.cuda import toolkit
 from fusec.backends.cuda.compiler import machine_code
 from fusec.backends.cuda.source import Source
 from fusec.dialects.errors import FusecError
+from fusec.runtime.cuda.cublas import Cublas
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Device
+from fusec.runtime.gemm import Gemm
 
 OLDEST_CUDA = 13
 POOLED_BYTES = 1 << 30
@@ -95,6 +97,13 @@ class Gpu(Device):
     def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
         shape = blocks, 1, 1, threads, 1, 1
         _checked(self.api.cuLaunchKernel(kernel, *shape, 0, stream, parameters, 0))
+
+    @cached_property
+    def _cublas(self) -> Cublas:
+        return Cublas()
+
+    def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:
+        self._cublas.multiply(gemm, first, second, result, stream)
 
     @cached_property
     def _pool(self) -> Any:

@@ -1,8 +1,8 @@
 """numba's simulator as a device, for NUMBA_ENABLE_CUDASIM=1. It runs the source that a GPU gets.
 
 The simulator has a Python thread for each of a block's threads. It lacks shuffles and the
-primitives, which are supplied here. Device memory is host memory that starts as garbage, and an
-access that is misaligned, or outside the array that it started from, is an error.
+primitives, which are supplied here, as is cuBLAS. Device memory is host memory that starts as
+garbage, and an access that is misaligned, or outside the array that it started from, is an error.
 """
 
 import bisect
@@ -21,9 +21,10 @@ from fusec.backends.cuda import toolkit
 from fusec.backends.cuda.compiler import python_function
 from fusec.backends.cuda.primitives import Primitive
 from fusec.backends.cuda.source import Source
-from fusec.dialects.dtypes import Array
+from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.simt import WARP
 from fusec.runtime.cuda.device import Device
+from fusec.runtime.gemm import Gemm, Matrix
 from fusec.stopwatch import wall_seconds
 
 _GARBAGE = 0xA5
@@ -170,6 +171,28 @@ class Simulator(Device):
                 function[blocks, threads](*(np.int64(pointer[0]) for pointer in pointers))
             finally:
                 sys.setswitchinterval(interval)
+
+    def _matrices(self, dtype: DType, address: int, *axes: tuple[int, int]) -> Array:
+        """`axes` has the extent of each, and its step in elements."""
+        itemsize = dtype.numpy.itemsize
+        shape, strides = [n for n, _ in axes], [step * itemsize for _, step in axes]
+        nbytes = sum((n - 1) * step * itemsize for n, step in axes) + itemsize
+        return np.ndarray(shape, dtype.numpy, self._bytes(address, 0, nbytes), strides=strides)
+
+    def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:
+        (batch,), rows, columns = gemm.batch, gemm.rows.extent, gemm.columns.extent
+        forms = gemm.first, gemm.second, Matrix(False, gemm.result_leading)
+        shapes = (rows, gemm.depth), (gemm.depth, columns), (rows, columns)
+        a, b, c = (
+            self._matrices(
+                gemm.dtype, at, (batch.extent, step), *zip(shape, form.steps, strict=True)
+            )
+            for at, step, shape, form in zip(
+                (first, second, result), batch.steps, shapes, forms, strict=True
+            )
+        )
+        with np.errstate(all="ignore"):
+            c[...] = a.astype(gemm.dtype.working.numpy) @ b.astype(gemm.dtype.working.numpy)
 
     def allocate(self, nbytes: int, stream: int) -> int:
         raw = np.full(nbytes + _ALIGNMENT, _GARBAGE, np.uint8)

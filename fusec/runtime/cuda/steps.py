@@ -24,6 +24,7 @@ from fusec.runtime.arena import pack, temporaries
 from fusec.runtime.cuda.device import Device
 from fusec.runtime.cuda.host import upload
 from fusec.runtime.cuda.program import CudaProgram
+from fusec.runtime.gemm import gemm_of, operands_of, split_batch
 
 ALIGNMENT = 256
 FLAG_ALIGNMENT = 16
@@ -123,6 +124,19 @@ class Steps:
             self._steps.append(partial(self._clear, self._word_of[op.result], nbytes))
         elif isinstance(op, host.Check):
             self._steps.append(partial(self._check, op))
+        elif isinstance(op, host.Gemm):
+            self._add_gemm(op)
+
+    def _add_gemm(self, op: host.Gemm) -> None:
+        gemm, starts = split_batch(gemm_of(op, self.size))
+        places = [(self._word_of[x], at) for x, at in operands_of(op, self.size)]
+
+        def multiply(stream: int) -> None:
+            first, second, result = (int(self._words[word]) + at for word, at in places)
+            for i, j, k in starts:
+                self.device.multiply(gemm, first + i, second + j, result + k, stream)
+
+        self._steps.append(multiply)
 
     def _add_launch(self, calls: Sequence[host.Call]) -> None:
         kernel = self.program.lowered[calls[0].kernel]

@@ -1,0 +1,97 @@
+"""cuBLAS, through its C interface. It is loaded when a product first needs it."""
+
+import ctypes
+import threading
+from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int64, c_void_p
+from functools import cache
+from typing import Any
+
+from fusec.backends.cuda import toolkit
+from fusec.dialects.dtypes import BF16, F16, F32, F64
+from fusec.dialects.errors import FusecError
+from fusec.runtime.gemm import Gemm
+
+_DATA_TYPES = {F32: 0, F64: 1, F16: 2, BF16: 14}
+_COMPUTE_32F, _COMPUTE_64F = 68, 70
+_GEMM_DEFAULT = -1
+_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
+"""With the default math, which has no TF32, it keeps every sum in the type of computation."""
+
+_MATRIX = c_void_p, c_int, c_int64, c_int64
+"""Its address, type, leading dimension and stride from one product to the next."""
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "cublasCreate_v2": (POINTER(c_void_p),),
+    "cublasSetMathMode": (c_void_p, c_int),
+    "cublasSetStream_v2": (c_void_p, c_void_p),
+    "cublasGetStatusName": (c_int,),
+    "cublasGemmStridedBatchedEx_64": (
+        *(c_void_p, c_int, c_int, c_int64, c_int64, c_int64),
+        *(c_void_p, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX),
+        *(c_int64, c_int, c_int),
+    ),
+}
+_MISSING = "cuBLAS was not found; install it with: pip install 'fusec[cublas]'"
+
+
+def declare(library: Any) -> Any:
+    for name, parameters in _SIGNATURES.items():
+        getattr(library, name).argtypes = parameters
+    library.cublasGetStatusName.restype = c_char_p
+    return library
+
+
+@cache
+def _library() -> Any:
+    """None if it is missing. One that torch or CuPy has loaded is shared."""
+    try:
+        found = toolkit.load("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
+        return declare(ctypes.CDLL(found.abs_path))
+    except (FusecError, RuntimeError, OSError, AttributeError):
+        return None
+
+
+def absence() -> str | None:
+    return _MISSING if _library() is None else None
+
+
+class Cublas:
+    """For one device, which must be the calling thread's."""
+
+    def __init__(self, library: Any = None) -> None:
+        self._library = library or _library()
+        self._handles: dict[int, c_void_p] = {}
+        self._lock = threading.Lock()
+
+    def _check(self, status: int) -> None:
+        if status:
+            name = self._library.cublasGetStatusName(status).decode()
+            raise FusecError(f"cuBLAS reported {name}")
+
+    def _handle(self, stream: int) -> c_void_p:
+        """Streams that shared a handle would share its workspace, and results would not repeat."""
+        if stream not in self._handles:
+            library, handle = self._library, c_void_p()
+            self._check(library.cublasCreate_v2(byref(handle)))
+            self._check(library.cublasSetStream_v2(handle, stream))
+            self._check(
+                library.cublasSetMathMode(handle, _MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
+            )
+            self._handles[stream] = handle
+        return self._handles[stream]
+
+    def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:
+        (batch,), kind = gemm.batch, _DATA_TYPES[gemm.dtype]
+        scalar, compute = (c_double, _COMPUTE_64F) if gemm.dtype is F64 else (c_float, _COMPUTE_32F)
+        with self._lock:
+            status = self._library.cublasGemmStridedBatchedEx_64(
+                self._handle(stream),
+                *(gemm.first.is_transposed, gemm.second.is_transposed),
+                *(gemm.rows.extent, gemm.columns.extent, gemm.depth),
+                byref(scalar(1)),
+                *(first, kind, gemm.first.leading, batch.steps[0]),
+                *(second, kind, gemm.second.leading, batch.steps[1]),
+                byref(scalar(0)),
+                *(result, kind, gemm.result_leading, batch.steps[2]),
+                *(batch.extent, compute, _GEMM_DEFAULT),
+            )
+        self._check(status)

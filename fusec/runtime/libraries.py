@@ -1,0 +1,16 @@
+"""Places a function's ops, knowing which libraries this process can load."""
+
+from xdsl.dialects.func import FuncOp
+
+from fusec.runtime import blas
+from fusec.runtime.cuda import devices
+from fusec.transforms import remarks
+from fusec.transforms.place import Choices, place
+
+
+def place_for(function: FuncOp, choices: Choices, target: str) -> list[str]:
+    """Gives the reasons for which ops did not go to the library that is their default."""
+    absence = blas.absence if target == "cpu" else devices.blas_absence
+    with remarks.collect() as collected:
+        place(function, choices, target, absence)
+    return list(collected.refusals.values())
