@@ -67,7 +67,8 @@ def check_choices(choices: Choices) -> None:
 
 def _check_names(choices: Choices, ops: list[GraphOp]) -> None:
     """An op that this graph lacks may be named, so that one set of choices serves many graphs."""
-    op_names = {op.name for op in (*GRAPH.operations, *NN.operations, *ops)} | USER_OPS.keys()
+    op_names = {op.name for op in (*GRAPH.operations, *NN.operations)}
+    op_names.update(USER_OPS, (op.name for op in ops))
     known = {name for op_name in op_names for name in _spellings(op_name)}
     known.update(name for op in ops for name in origins(op.location))
     for name in sorted(choices.keys() - known):

@@ -44,7 +44,8 @@ def test_the_gpu_s_default_falls_back_and_says_why(gpu, normal, monkeypatch):
     def refusal(*arguments):
         jitted = fusec.jit(np.matmul)
         assert_close(jitted(*arguments), np.matmul(*map(widened, arguments)))
-        assert placements(report := jitted.explain(*arguments)) == ["native"]
+        report = jitted.explain(*arguments)
+        assert placements(report) == ["native"]
         return report.refusals[0]
 
     counts, x = np.arange(9).reshape(3, 3), normal(3, 3)
@@ -70,7 +71,7 @@ def test_an_unfused_op_has_a_kernel_of_its_own(target, normal, name):
     assert any(f"{name} is placed unfused" in each.reason for each in report.boundaries)
 
 
-def test_unfused_views_fills_and_assignments(target, normal):
+def test_unfused_views_fills_and_assignments(normal):
     def update(x, y):
         y[1:] = x.T[:-1] * 2
         return y.reshape(-1) + x.max()
