@@ -18,15 +18,16 @@ import numpy as np
 from llvmlite import ir
 
 from fusec.backends.engine import function_address
-from fusec.dialects.dtypes import F32, F64, DType
+from fusec.dialects.dtypes import F64
 from fusec.dialects.errors import FusecError
-from fusec.runtime.gemm import LARGEST_INT, Axis, Gemm
+from fusec.runtime.gemm import LARGEST_INT, Axis, Gemm, Matrix
 from fusec.runtime.threads import Fields, Tasks, python_api
 from fusec.runtime.words import WORD_BYTES, Code, Variable, Word
 
 MOST_CALLERS = 64
 """OpenBLAS has working memory for a fixed number of threads."""
 LONGEST_SIDE = 512
+READ_COST = 4
 SMALLEST_BLOCK = 1 << 21
 """In multiplications. Each block packs its operands again, so blocks are few and large."""
 
@@ -41,6 +42,8 @@ class _Call(Fields):
     RESULT_BASE = auto()
     RESULT_OFFSET = auto()
     FUNCTION = auto()
+    IS_GEMV = auto()
+    """If so there is one column, and the last two leading dimensions step along the vectors."""
     HOLD = auto()
     FIRST_FORM = auto()
     SECOND_FORM = auto()
@@ -85,8 +88,22 @@ def _emit_hold(code: Code, hold: Word, is_entering: bool) -> None:
         hold.at(_Hold.LOCK).update_atomic("xchg", 0)
 
 
-def _emit_block(code: Code, bases: Word, call: Word, task: Word, lengths: Word) -> None:
+def _emit_call(code: Code, call: Word, lengths: Word, a: Word, b: Word, c: Word) -> None:
     """Fortran takes addresses, and that of a little-endian word serves for any narrower type."""
+    function, form = call[_Call.FUNCTION], call.at(_Call.FIRST_FORM)
+    rows, depth = lengths.at(0), call.at(_Call.DEPTH)
+    rest = (
+        *(call.at(_Call.ONE), a, call.at(_Call.FIRST_LEADING), b, call.at(_Call.SECOND_LEADING)),
+        *(call.at(_Call.ZERO), c, call.at(_Call.RESULT_LEADING)),
+    )
+    with code.when(call[_Call.IS_GEMV].equals(0)):
+        code.call(function, form, call.at(_Call.SECOND_FORM), rows, lengths.at(1), depth, *rest)
+    for letter, stored_shape in (("N", (rows, depth)), ("T", (depth, rows))):
+        with code.when(call[_Call.IS_GEMV] & form[0].equals(ord(letter))):
+            code.call(function, form, *stored_shape, *rest)
+
+
+def _emit_block(code: Code, bases: Word, call: Word, task: Word, lengths: Word) -> None:
     places = _Call.FIRST_BASE, _Call.SECOND_BASE, _Call.RESULT_BASE
     starts = [Variable(code, bases[call[place]] + call[place + 1]) for place in places]
     rest = Variable(code, task)
@@ -101,14 +118,7 @@ def _emit_block(code: Code, bases: Word, call: Word, task: Word, lengths: Word) 
             lengths[number] = extent - position
         for step, start in enumerate(starts, _Loop.FIRST_STEP):
             start.set(start.get() + position * loop[step])
-    first, second, result = (start.get() for start in starts)
-    code.call(
-        call[_Call.FUNCTION],
-        *(call.at(_Call.FIRST_FORM), call.at(_Call.SECOND_FORM)),
-        *(lengths.at(0), lengths.at(1), call.at(_Call.DEPTH), call.at(_Call.ONE)),
-        *(first, call.at(_Call.FIRST_LEADING), second, call.at(_Call.SECOND_LEADING)),
-        *(call.at(_Call.ZERO), result, call.at(_Call.RESULT_LEADING)),
-    )
+    _emit_call(code, call, lengths, *(start.get() for start in starts))
 
 
 def _emit_kernel(module: ir.Module, symbol: str) -> None:
@@ -146,7 +156,7 @@ def _hold_on(library: ctypes.CDLL) -> int:
 
 
 class _Blas(NamedTuple):
-    functions: dict[DType, int]
+    functions: dict[str, int]
     hold: int
 
 
@@ -158,7 +168,7 @@ def _load() -> _Blas:
         capsule = id(module.__pyx_capi__[name])
         return python_api("PyCapsule_GetPointer", capsule, python_api("PyCapsule_GetName", capsule))
 
-    functions = {F32: address_of("sgemm"), F64: address_of("dgemm")}
+    functions = {name: address_of(name) for name in ("sgemm", "dgemm", "sgemv", "dgemv")}
     return _Blas(functions, _hold_on(ctypes.CDLL(module.__file__)))
 
 
@@ -170,11 +180,28 @@ def absence() -> str | None:
     return None
 
 
+def _work(sides: Sequence[int], depth: int) -> int:
+    """A thin product takes as long as reading its operands does."""
+    return (math.prod(sides) + READ_COST * sum(sides)) * depth
+
+
+def _transposed(gemm: Gemm) -> Gemm:
+    """A product of one row as one of one column, with its operands swapped."""
+
+    def swapped(axis: Axis) -> Axis:
+        first, second, result = axis.steps
+        return Axis(axis.extent, (second, first, result))
+
+    first, second = (Matrix(not x.is_transposed, x.leading) for x in (gemm.second, gemm.first))
+    rows, columns, *batch = map(swapped, (gemm.columns, gemm.rows, *gemm.batch))
+    return gemm._replace(rows=rows, columns=columns, batch=tuple(batch), first=first, second=second)
+
+
 def _block_shape(gemm: Gemm) -> list[int]:
     """Halves the longer side until there are a few blocks, and more while they stay large."""
     sides = [gemm.rows.extent, gemm.columns.extent]
     blocks = math.prod(axis.extent for axis in gemm.batch)
-    while blocks < MOST_CALLERS and math.prod(sides) * gemm.depth >= 2 * SMALLEST_BLOCK:
+    while blocks < MOST_CALLERS and _work(sides, gemm.depth) >= 2 * SMALLEST_BLOCK:
         longer = int(sides[1] >= sides[0])
         if sides[longer] <= (LONGEST_SIDE if blocks >= 4 else LONGEST_SIDE // 4):
             break
@@ -186,8 +213,14 @@ def _block_shape(gemm: Gemm) -> list[int]:
 def tasks_of(gemm: Gemm, places: Sequence[tuple[int, int]]) -> Tasks:
     """`places` has the base and the offset of each operand and of the result."""
     blas, itemsize = _load(), gemm.dtype.numpy.itemsize
-    axes: list[Axis] = [gemm.rows, gemm.columns, *reversed(gemm.batch)]
-    sizes = gemm.depth, gemm.first.leading, gemm.second.leading, gemm.result_leading
+    if gemm.rows.extent == 1:
+        gemm, places = _transposed(gemm), [places[1], places[0], places[2]]
+    is_gemv = gemm.columns.extent == 1
+    function = blas.functions[("d" if gemm.dtype is F64 else "s") + ("gemv" if is_gemv else "gemm")]
+    axes = [gemm.rows, gemm.columns, *reversed(gemm.batch)]
+    increments = gemm.second.steps[0], gemm.rows.steps[2]
+    leading = increments if is_gemv else (gemm.second.leading, gemm.result_leading)
+    sizes = gemm.depth, gemm.first.leading, *leading
     if (largest := max(*sizes, gemm.rows.extent, gemm.columns.extent)) > LARGEST_INT:
         raise FusecError(f"BLAS takes no size or stride as large as {largest}; place it natively")
     sides = _block_shape(gemm) if blas.hold else [gemm.rows.extent, gemm.columns.extent]
@@ -195,7 +228,7 @@ def tasks_of(gemm: Gemm, places: Sequence[tuple[int, int]]) -> Tasks:
     forms = (ord("T" if matrix.is_transposed else "N") for matrix in (gemm.first, gemm.second))
     one = int.from_bytes(np.ones((), gemm.dtype.numpy).tobytes(), "little")
     parameters = [word for place in places for word in place]
-    parameters += [blas.functions[gemm.dtype], blas.hold, *forms, *sizes, one, 0, len(loops)]
+    parameters += [function, is_gemv, blas.hold, *forms, *sizes, one, 0, len(loops)]
     for axis, block in loops:
         parameters += [axis.extent, block, *(step * itemsize for step in axis.steps)]
     tasks = math.prod(-(-axis.extent // block) for axis, block in loops)
@@ -203,6 +236,6 @@ def tasks_of(gemm: Gemm, places: Sequence[tuple[int, int]]) -> Tasks:
         function_address("gemm", _emit_kernel),
         parameters,
         tasks,
-        work=math.prod(axis.extent for axis in axes) * gemm.depth,
+        work=tasks * _work(sides, gemm.depth),
         most_items=min(tasks, MOST_CALLERS) if blas.hold else 1,
     )

@@ -134,6 +134,9 @@ def test_the_simulator_multiplies(simulator, normal):
 def test_blocks_cover_odd_sizes(normal):
     check(lambda a, b: a.T @ b, normal(70, 1101), normal(70, 777))
     check(lambda a, b: a @ b.swapaxes(1, 2), normal(2, 301, 90), normal(2, 259, 90))
+    for matrix in (normal(1101, 1003), normal(1003, 1101).T):
+        check(lambda a, b: a[::2] @ b, normal(2202), matrix)
+        check(np.matmul, matrix, normal(1003))
 
 
 def test_the_bits_do_not_depend_on_any_thread_count():
