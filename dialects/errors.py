@@ -41,6 +41,16 @@ def places(location: Attribute) -> list[str]:
     return [f"{file}:{line}:{column}" if line else file for file, line, column in lines(location)]
 
 
+def node_place(kind: str, name: str) -> str:
+    return f"{kind} node {name!r}"
+
+
+def node_names(location: Attribute) -> list[str]:
+    """Those of the nodes of a model that a location covers, as messages show them."""
+    named = (text.partition(" node ")[2] for text, line, _ in lines(location) if not line)
+    return [quoted[1:-1] for quoted in named if quoted]
+
+
 def origins(location: Attribute) -> list[str]:
     """The names of the composites that an op was decomposed from, nearest first."""
     return [part.desc.data for part in _parts(location) if isinstance(part, NameLoc)]

@@ -42,3 +42,8 @@ def reason_apart(op: Operation) -> str:
     if placement_of(op) == "library":
         return f"{op.name} is placed on a library, and ops of different placement do not fuse"
     return f"{op.name} is placed unfused, so it has kernels of its own"
+
+
+def is_plain(op: Operation) -> bool:
+    """Whether it has no attribute that a rewrite would have to understand."""
+    return not op.attributes or (op.attributes.keys() == {ATTRIBUTE} and not is_apart(op))

@@ -22,7 +22,7 @@ from fusec.dialects.graph.accumulations import AnyOf, PartialSums, Pooling
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.reductions import AllTrue, AnyTrue, Reduction, Sum
-from fusec.dialects.placement import ATTRIBUTE, is_apart
+from fusec.dialects.placement import is_apart, is_plain
 from fusec.dialects.tensors import spec_of
 from fusec.fusion.guards import joined_location
 from fusec.fusion.policy import SERIAL_ELEMENTS
@@ -33,13 +33,9 @@ FEWEST_POOLED = 4
 MOST_SLOTS = 256
 
 
-def _is_marked(op: Operation) -> bool:
-    return is_apart(op) or bool(op.attributes.keys() - {ATTRIBUTE})
-
-
 def _is_whole(op: object) -> bool:
     """Whether it reduces a tensor to rank 0, in a type that is not rounded on the way."""
-    if not isinstance(op, Reduction) or _is_marked(op) or (isinstance(op, Sum) and op.plain):
+    if not isinstance(op, Reduction) or not is_plain(op) or (isinstance(op, Sum) and op.plain):
         return False
     dtype = op.spec.dtype
     return op.spec.rank == 0 and op.count not in (0, 1) and dtype.working is dtype

@@ -14,6 +14,7 @@ from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.movement import Gather, View
 from fusec.dialects.graph.sources import Data, Source
 from fusec.dialects.graph.storage import Copy
+from fusec.dialects.placement import is_plain
 from fusec.dialects.tensors import spec_of
 from fusec.parameters.layers import LAYERS
 from fusec.transforms.constants import folded, is_constant, recipe_of
@@ -87,7 +88,7 @@ class _Fold(Pattern[GraphOp]):
     def rewrite(self, op: GraphOp, rewriter: PatternRewriter) -> None:
         if isinstance(op, Source | View | Copy) or not op.results:
             return
-        if (recipe := recipe_of(op.result)) is None or any(each.attributes for each in recipe):
+        if (recipe := recipe_of(op.result)) is None or not all(map(is_plain, recipe)):
             return
         stored = sum(_elements(each) for each in recipe if isinstance(each, Data))
         if not stored or max(map(_elements, recipe)) > max(SMALL_WORK, 2 * stored):

@@ -16,6 +16,7 @@ from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
+from fusec.dialects.placement import placement_of, set_placement
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.constants import is_constant, recipe_of
 
@@ -68,6 +69,8 @@ class Layer:
         """A like layer with other operands. The bias has the shape that `as_bias` gives."""
         operands = (x, weight) if self.weight_position else (weight, x)
         y = x.builder.op(type(self.op), *operands, **self.op.stated)
+        assert isinstance(y.value.owner, GraphOp)
+        set_placement(y.value.owner, placement_of(self.op))
         return y if bias is None else y + bias
 
     def as_bias(self, factor: Array) -> Array:

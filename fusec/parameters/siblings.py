@@ -18,6 +18,7 @@ from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
+from fusec.dialects.placement import ATTRIBUTE, is_plain, placement_of
 from fusec.dialects.tensors import spec_of
 from fusec.fusion.guards import joined_location
 from fusec.parameters.affine import step_of
@@ -50,7 +51,10 @@ def _stored(layer: Layer, axis: int) -> _Stored:
 
 def _kind(layer: Layer | None) -> object:
     """Equal for layers that can be merged, or None."""
-    if layer is None or layer.stacking is None or layer.op.attributes:
+    if layer is None or layer.stacking is None:
+        return None
+    placement = placement_of(layer.op) or "native"
+    if placement == "unfused" or layer.op.attributes.keys() - {ATTRIBUTE}:
         return None
     op, axis, rest = layer.op, layer.stacking[0], list(layer.weight_shape)
     del rest[axis]
@@ -58,7 +62,8 @@ def _kind(layer: Layer | None) -> object:
     windows = op.axes if isinstance(op, Conv | ConvTranspose) else ()
     others = {name: value for name, value in op.stated.items() if name not in _WINDOW}
     dtype = spec_of(_stored(layer, axis).values).dtype
-    return type(op), op.parent, layer.x, layer.weight_position, rest, windows, others, dtype
+    form = layer.weight_position, rest, windows, others, dtype
+    return type(op), op.parent, placement, layer.x, *form
 
 
 def _bias(layer: Layer) -> tuple[GraphOp, Array | None]:
@@ -67,7 +72,7 @@ def _bias(layer: Layer) -> tuple[GraphOp, Array | None]:
     if layer.bias is not None:
         return op, value_of(layer.bias)
     if isinstance(op, MatMul) and op.spec.dtype.is_float and reader is not None:
-        step = None if reader.attributes else step_of(reader, op.result)
+        step = step_of(reader, op.result) if is_plain(reader) else None
         if step is not None and len(step.terms) == 1 and layer.stacking is not None:
             ((is_scale, factor),) = step.terms
             # Beside a 16-bit sum, nn.bias_add may add an f32.

@@ -10,7 +10,7 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from fusec.dialects.dtypes import BF16, F16, F32, F64, DType
-from fusec.dialects.errors import FusecError, origins
+from fusec.dialects.errors import FusecError, node_names
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph import GRAPH
 from fusec.dialects.graph.base import GraphOp
@@ -28,7 +28,7 @@ from fusec.dialects.placement import (
 from fusec.transforms import remarks
 
 Choices = Mapping[str, str]
-"""A placement for each name: an op's, with or without its dialect, or one in ops' locations."""
+"""A placement for each name: an op's, with or without its dialect, or a model's node's."""
 Absence = Callable[[], str | None]
 """Says why a library cannot be loaded, if it cannot."""
 
@@ -70,10 +70,10 @@ def _check_names(choices: Choices, ops: list[GraphOp]) -> None:
     op_names = {op.name for op in (*GRAPH.operations, *NN.operations)}
     op_names.update(USER_OPS, (op.name for op in ops))
     known = {name for op_name in op_names for name in _spellings(op_name)}
-    known.update(name for op in ops for name in origins(op.location))
+    known.update(name for op in ops for name in node_names(op.location))
     for name in sorted(choices.keys() - known):
         hint = "".join(f" (did you mean '{n}'?)" for n in difflib.get_close_matches(name, known, 1))
-        raise FusecError(f"cannot place '{name}': no op has that name{hint}")
+        raise FusecError(f"cannot place '{name}': no op or node has that name{hint}")
 
 
 def _place_parts(placement: Placement, parts: list[GraphOp]) -> None:
@@ -100,7 +100,7 @@ def apply_choices(root: Operation, choices: Choices) -> None:
     _check_names(choices, ops := _loose_ops(root))
     parts: dict[str, list[GraphOp]] = {name: [] for name in choices}
     for op in ops:
-        for name in parts.keys() & origins(op.location):
+        for name in parts.keys() & node_names(op.location):
             parts[name].append(op)
     for name, placement in choices.items():
         _place_parts(placement_named(placement), parts[name])

@@ -4,11 +4,13 @@ import pickle
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 from support import assert_close, assert_same, lowered, widened
 
 import fusec
 from fusec import nn
 from fusec.cli.main import main
+from fusec.onnx import InferenceSession
 from fusec.runtime.cuda import cublas, devices
 
 
@@ -109,7 +111,7 @@ def test_placement_travels_with_the_ir_and_with_a_pickle(normal):
     [
         ({"tanh": "library"}, "f4", r"test_placement.py:\d+.* BLAS has no routine for graph.tanh"),
         ({"matmul": "library"}, "f2", "BLAS has graph.matmul for f32, f64, but not for f16"),
-        ({"matmull": "native"}, "f4", r"no op has that name \(did you mean 'matmul'\?\)"),
+        ({"matmull": "native"}, "f4", r"no op or node has that name \(did you mean 'matmul'\?\)"),
         ({"matmul": "blas"}, "f4", "unknown placement 'blas'"),
         ("library", "f4", "placement must be like"),
     ],
@@ -127,3 +129,39 @@ def test_the_commands(tmp_path, capsys, normal):
             main([*command.split(), *options])
         assert stopped.value.code == 0
         assert shown in capsys.readouterr().out
+
+
+def two_layers(normal):
+    """Scaled layers of one input, and what they give."""
+    w, v, b, x = normal(12, 16), normal(12, 8), normal(16), normal(5, 12)
+    nodes = [
+        helper.make_node("Gemm", ["x", "w", "b"], ["p"], name="/first/Gemm", alpha=0.75),
+        helper.make_node("MatMul", ["x", "v"], ["q"], name="second"),
+    ]
+    x_info, *outputs = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", width])
+        for name, width in (("x", 12), ("p", 16), ("q", 8))
+    )
+    weights = [numpy_helper.from_array(a, name) for a, name in zip((w, v, b), "wvb", strict=True)]
+    model = helper.make_model(helper.make_graph(nodes, "layers", [x_info], outputs, weights))
+    return model, {"x": x}, (0.75 * widened(x) @ w + b, widened(x) @ v)
+
+
+@pytest.mark.parametrize(
+    ("placement", "calls"),
+    [
+        ({"matmul": "native"}, 0),
+        ({"matmul": "library"}, 1),
+        ({"matmul": "native", "/first/Gemm": "library"}, 1),
+        ({"matmul": "library", "second": "unfused"}, 1),
+    ],
+)
+def test_a_model_s_ops_and_nodes(target, normal, placement, calls):
+    model, feeds, expected = two_layers(normal)
+    session = InferenceSession(model, target=target, placement=placement)
+    assert_close(tuple(session.run(None, feeds)), expected)
+    report = session.explain(feeds)
+    assert placements(report).count("library") == calls
+    assert ("unfused" in placements(report)) == ("second" in placement)
+    is_refused = any("is placed on a library" in refusal for refusal in report.refusals)
+    assert is_refused == bool(calls and placement != {"matmul": "library"})

@@ -12,7 +12,7 @@ from xdsl.ir import Region
 
 from fusec.collector import paused_collector
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError, named_place
+from fusec.dialects.errors import FusecError, named_place, node_place
 from fusec.dialects.function import set_port_names
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.storage import Copy
@@ -59,7 +59,7 @@ class _Importer:
             if node.op == "Constant" and isinstance(value, Weight) and node.outputs:
                 scope.values[node.outputs[0]] = value
                 continue
-            place = f"{node.op} node {node.label!r}"
+            place = node_place(node.op, node.label)
             if not scope.is_standard:
                 self.context.builder.location = named_place(place)
             try:

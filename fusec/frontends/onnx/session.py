@@ -22,6 +22,7 @@ from fusec.frontends.onnx.sizes import NeedsFeeds
 from fusec.frontends.onnx.variant import Import, Variant
 from fusec.fusion.policy import Policy
 from fusec.progress import progress
+from fusec.transforms.place import check_choices
 
 MOST_VARIANTS = 32
 PROVIDERS = {"CPUExecutionProvider": "cpu", "CUDAExecutionProvider": "cuda"}
@@ -60,10 +61,12 @@ class InferenceSession:
         *,
         target: str | None = None,
         policy: str = Policy.name,
+        placement: Mapping[str, str] = {},
     ) -> None:
         self.target = target or _target_of(providers)
         check_target(self.target)
-        self._policy = policy
+        check_choices(placement)
+        self._variant = partial(Variant, policy=policy, target=self.target, placement={**placement})
         self._lock = threading.Lock()
         self._import: Callable[[Mapping[str, Array] | None], Import] | None = None
         self.general: Variant | None = None
@@ -81,7 +84,7 @@ class InferenceSession:
         self._inputs = _ports(argument_names(function), function.args)
         self._overridable: list[Port] = []
         self._outputs = _ports(result_names(function), return_op(function).operands)
-        self.general = Variant(Import(function), self._policy, self.target)
+        self.general = self._variant(Import(function))
 
     def _open_model(self, source: object) -> None:
         from fusec.frontends.onnx.importer import import_for
@@ -92,7 +95,7 @@ class InferenceSession:
         self._overridable = model.overridable
         self._import = partial(import_for, model)
         with suppress(NeedsFeeds), progress(f"reading {model.name}"):
-            self.general = Variant(self._import(None), self._policy, self.target)
+            self.general = self._variant(self._import(None))
 
     def get_inputs(self) -> list[Port]:
         return list(self._inputs)
@@ -141,7 +144,7 @@ class InferenceSession:
     def _new_variant(self, feeds: Mapping[str, Any]) -> Variant:
         assert self._import is not None
         with self._lock:
-            variant = Variant(self._import(feeds), self._policy, self.target)
+            variant = self._variant(self._import(feeds))
             others = [each for each in self._variants if each is not self.general]
             kept = [*filter(None, [self.general]), variant, *others]
             self._variants = kept[:MOST_VARIANTS]

@@ -12,6 +12,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names
 from fusec.dialects.index import Indices, evaluate
 from fusec.frontends.ir import CompiledFunction, as_tuple
+from fusec.transforms.place import Choices
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ def _same(value: Any, expected: Array) -> bool:
 
 
 class Variant:
-    def __init__(self, imported: Import, policy: str, target: str) -> None:
-        self.compiled = CompiledFunction(imported.function, policy, target)
+    def __init__(self, imported: Import, policy: str, target: str, placement: Choices) -> None:
+        self.compiled = CompiledFunction(imported.function, policy, target, placement)
         self.names = argument_names(imported.function)
         self.assumptions = imported.assumptions
         self.pinned = imported.pinned
