@@ -164,4 +164,4 @@ def test_a_model_s_ops_and_nodes(target, normal, placement, calls):
     assert placements(report).count("library") == calls
     assert ("unfused" in placements(report)) == ("second" in placement)
     is_refused = any("is placed on a library" in refusal for refusal in report.refusals)
-    assert is_refused == bool(calls and placement != {"matmul": "library"})
+    assert is_refused == bool(calls)
