@@ -113,6 +113,11 @@ class Context:
         except FusecError:
             return None
 
+    def table(self, x: Tensor) -> Tensor:
+        """The tensor itself, worked out once and for all if it can be."""
+        value = self.known(x)
+        return x if value is None or value.dtype == object else self.constant(value.copy())
+
     def _value(self, x: Tensor) -> Array:
         if x.value not in self._varying:
             return self._statics.evaluate(x.value)

@@ -215,10 +215,12 @@ def _is_unchanged(op: str, opset: int) -> bool:
 
 
 def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    opset = _opsets(model.opset_import)[""]
+    if opset < 9 and any(node.op_type == "Scan" for node in model.graph.node):
+        raise Unsupported(f"unsupported ops: Scan of opset {opset}")  # onnx would drop its batch.
     try:
         return onnx.version_converter.convert_version(model, OLDEST_OPSET)
     except Exception as error:  # It raises several kinds, from C++.
-        opset = _opsets(model.opset_import)[""]
         raise Unsupported(
             f"unsupported opset {opset}, which onnx cannot upgrade: {error}"
         ) from None

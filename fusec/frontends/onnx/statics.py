@@ -55,9 +55,9 @@ class Statics:
             ew.Mul: operator.mul,
             ew.Neg: operator.neg,
             ew.Div: self._exact_quotient,
-            ew.FloorDiv: lambda a, b: floordiv(a, self._at_least(b, 1)),
-            ew.Remainder: lambda a, b: a - b * floordiv(a, self._at_least(b, 1)),
-            ew.Fmod: lambda a, b: a - b * floordiv(self._at_least(a, 0), self._at_least(b, 1)),
+            ew.FloorDiv: lambda a, b: floordiv(a, self._natural(b)),
+            ew.Remainder: lambda a, b: a - b * floordiv(a, self._natural(b)),
+            ew.Fmod: lambda a, b: a - b * floordiv(self._natural(a), self._natural(b)),
             ew.Abs: lambda a: sizes.maximum(a, -a),
             ew.Minimum: sizes.minimum,
             ew.Maximum: sizes.maximum,
@@ -70,8 +70,8 @@ class Statics:
             **dict.fromkeys((ew.Floor, ew.Ceil, ew.Round), lambda a: a),
         }
 
-    def _at_least(self, size: Index, least: int) -> Index:
-        if self.sizes.holds(size - least):
+    def _natural(self, size: Index) -> Index:
+        if self.sizes.holds(size):
             return size
         raise ArithmeticError
 

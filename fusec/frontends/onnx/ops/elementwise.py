@@ -16,7 +16,7 @@ from fusec.frontends.onnx.ops.registry import converts
 
 UFUNCS = {op.name.removeprefix("graph."): op for op in ew.UFUNCS}
 _SAME_NAMES = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log
-    Log1p Mul Neg Not Or Round Sign Sin Sinh Sqrt Sub Tan Tanh Xor"""
+    Log1p Mul Neg Not Or Round Sign Sin Sinh Sqrt Tan Tanh Xor"""
 _DIRECT: dict[str, type[GraphOp]] = {
     **{name: UFUNCS[name.lower()] for name in _SAME_NAMES.split()},
     **{f"Bitwise{name}": UFUNCS[name.lower()] for name in ("And", "Or", "Xor", "Not")},

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusec.dialects.dtypes import I64
+from fusec.dialects.dtypes import F64, I64, U64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
@@ -78,6 +78,17 @@ def _last_writers(c: Context, rows: Tensor, targets: Tensor) -> Tensor:
     return select(hits, c.iota(targets.shape[0]), -1).max([1])
 
 
+def _added(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
+    return rows + updates.cast(rows.dtype).apply(ScatterAdd, targets, length=rows.shape[0])
+
+
+def _averaged(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
+    wide = {"f": F64, "u": U64}.get(rows.dtype.kind, I64)
+    own, new = (rows.builder.fill(1, wide, (x.shape[0], 1)) for x in (rows, updates))
+    totals, counts = _added(rows.cast(wide), targets, updates), _added(own, targets, new)
+    return totals.apply(ew.Div if wide.is_float else ew.FloorDiv, counts).cast(rows.dtype)
+
+
 def _scatter(c: Context, x: Tensor, at: Sequence[Tensor], updates: Tensor, how: str) -> Tensor:
     """`x[*at] = updates`, where the positions broadcast."""
     lead, rest = x.shape[: len(at)], x.shape[len(at) :]
@@ -93,8 +104,9 @@ def _scatter(c: Context, x: Tensor, at: Sequence[Tensor], updates: Tensor, how: 
     rows = x.reshape((product(lead), product(rest)))
     updates = updates.reshape((product(outer), product(rest)))
     if how == "add":
-        totals = updates.widen().apply(ScatterAdd, targets, length=rows.shape[0])
-        result = (rows.widen() + totals).cast(x.dtype)
+        result = _added(rows.widen(), targets, updates).cast(x.dtype)
+    elif how == "mean":
+        result = _averaged(rows, targets, updates)
     elif how == "none":
         writers = _last_writers(c, rows, targets)
         result = select(writers.along(0, 2) < 0, rows, taken(updates, 0, writers, clamp=True))

@@ -1,41 +1,18 @@
-"""Norms and softmaxes."""
+"""Norms."""
 
 from collections.abc import Sequence
-from functools import partial
 
-from fusec.dialects.dtypes import I64
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.composites import ArgMax, Mean
-from fusec.dialects.index import product
+from fusec.dialects.graph.composites import Mean
 from fusec.dialects.nn import norms
 from fusec.dialects.nn.channels import BatchNorm, BatchNormReduce
-from fusec.dialects.nn.softmax import LogSoftmax, Softmax
 from fusec.dialects.nn.windowed import Axis, padded, windows
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import Unsupported, element_type
 from fusec.frontends.onnx.ops.moves import moved
 from fusec.frontends.onnx.ops.registry import axis_of, converts
-
-
-def _along_axis(
-    op_class: type[GraphOp], c: Context, x: Tensor, *, axis: int | None = None
-) -> Tensor:
-    """Before opset 13, a row is all the axes from `axis` on."""
-    is_old = c.opset < 13
-    axis = axis_of(x, (1 if is_old else -1) if axis is None else axis)
-    rows = x.reshape((*x.shape[:axis], product(x.shape[axis:]))) if is_old else x
-    if op_class is ArgMax:
-        y = rows.positions(axis, I64).equals(rows.reduce(ArgMax, [axis], True)).cast(x.dtype)
-    else:
-        y = rows.apply(op_class, axis=axis)
-    return y.reshape(x.shape)
-
-
-converts("Softmax")(partial(_along_axis, Softmax))
-converts("LogSoftmax")(partial(_along_axis, LogSoftmax))
-converts("Hardmax")(partial(_along_axis, ArgMax))
 
 
 def _per_channel(c: Context, x: Tensor, vectors: Sequence[Tensor]) -> list[Tensor]:

@@ -175,14 +175,17 @@ def pad(
     widths = c.indices(pads)
     before: list[Index] = [0] * x.rank
     after: list[Index] = [0] * x.rank
+    cuts: list[tuple[int, Index, Index]] = []
     for axis, *pair in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
         low, high = (0 if c.sizes.holds(width, checked=True) else -width for width in pair)
-        x = narrowed(x, axis, low, x.shape[axis] - low - high)
         before[axis], after[axis] = pair[0] + low, pair[1] + high
+        cuts.append((axis, low, low + high))
     if mode == "constant":
         filler = 0 if value is None or value.spec.size == 0 else value.reshape(())
-        return x.apply(Pad, filler, before=tuple(before), after=tuple(after))
-    for axis in (axis for axis in chosen if before[axis] or after[axis]):
+        x = x.apply(Pad, filler, before=tuple(before), after=tuple(after))
+    for axis, start, lost in cuts:
+        x = narrowed(x, axis, start, x.shape[axis] - lost)
+    for axis in (a for a in chosen if mode != "constant" and (before[a] or after[a])):
         head = _margin(c, x, axis, -before[axis], before[axis], mode)
         tail = _margin(c, x, axis, x.shape[axis], after[axis], mode)
         x = concat(c, head, x, tail, axis=axis)
