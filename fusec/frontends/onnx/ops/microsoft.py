@@ -90,14 +90,25 @@ def dynamic_matmul(c: Context, a: Tensor, b: Tensor, b_scale: Tensor, *rest: Ten
 
 @converts("com.microsoft.QGemm")
 def quantized_gemm(
-    c: Context, *operands: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0
+    c: Context,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    bias: Tensor | None = None,
+    *quantized: Tensor,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = (*operands, None, None, None)[:9]
     a, b = swapped(a) if transA else a, swapped(b) if transB else b
     y = _biased(c, q.integer_matmul(c, a, b, a_zero, b_zero), bias)
     factor = alpha * a_scale.reshape(()) * q.spread(c, b_scale, y, -1)
-    if scale is None:
+    if not quantized:
         return y.cast(factor.dtype) * factor
+    scale, zero = quantized
     return q.saturated(y.cast(factor.dtype) * (factor / scale.reshape(())), zero, zero.dtype)
 
 

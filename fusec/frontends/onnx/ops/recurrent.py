@@ -18,6 +18,15 @@ from fusec.frontends.onnx.ops.registry import converts
 
 Function = Callable[[Tensor], Tensor]
 
+
+def _affine(c: Context, x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return alpha * x + beta
+
+
+def _scaled_tanh(c: Context, x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return alpha * (beta * x).apply(ew.Tanh)
+
+
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "relu": (lambda c, x: x.apply(Relu), 0),
     "tanh": (lambda c, x: x.apply(ew.Tanh), 0),
@@ -28,8 +37,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "leakyrelu": (elementwise.leaky_relu, 1),
     "thresholdedrelu": (elementwise.thresholded_relu, 1),
     "hardsigmoid": (elementwise.hard_sigmoid, 2),
-    "affine": (lambda c, x, alpha=1.0, beta=0.0: alpha * x + beta, 2),
-    "scaledtanh": (lambda c, x, alpha=1.0, beta=1.0: alpha * (beta * x).apply(ew.Tanh), 2),
+    "affine": (_affine, 2),
+    "scaledtanh": (_scaled_tanh, 2),
 }
 """With how many of alpha and beta each takes."""
 
@@ -70,7 +79,7 @@ class _Direction:
 
 
 Cell = Callable[[_Direction, Tensor, Sequence[Tensor]], list[Tensor]]
-"""From the input's share of the gates and the states, gives the new states, the hidden one first."""
+"""From the input's share of the gates and the states, gives new states, the hidden one first."""
 
 
 def _layer(

@@ -53,18 +53,18 @@ class _Stretch:
     def coordinates(self, c: Context, mode: str) -> Tensor:
         """Where each new element lies among the old."""
         at = c.iota(self.new, F64)
-        last, exact = at.like(self.old - 1), at.like(self.old) * self.above / self.below
+        last, count = at.like(self.old - 1), at.like(self.new)
         if mode in ("align_corners", "tf_crop_and_resize"):
             start, end = self.roi if mode == "tf_crop_and_resize" else (0, 1)
             lone = last * (0 if mode == "align_corners" else (start + end) / 2)
-            return select(exact > 1, at * last * (end - start) / (exact - 1) + last * start, lone)
+            return select(count > 1, at * last * (end - start) / (count - 1) + last * start, lone)
         if mode in ("asymmetric", "tf_half_pixel_for_nn"):
             return (at if mode == "asymmetric" else at + 0.5) * self.below / self.above
         centers = (at + 0.5) * self.below / self.above - 0.5
         if mode == "half_pixel_symmetric":
-            return centers + (1 - self.new / exact) * self.old / 2
+            return centers + (self.old - count * self.below / self.above) / 2
         if mode == "pytorch_half_pixel":
-            return select(at.like(self.new) > 1, centers, 0)
+            return select(count > 1, centers, 0)
         return {"half_pixel": centers}[mode]
 
 

@@ -14,6 +14,7 @@ from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.nn.pools import AvgPool, MaxPool
 from fusec.dialects.nn.windowed import Axis, padded, windows
 from fusec.frontends.onnx.context import Context
+from fusec.frontends.onnx.model import Unsupported
 from fusec.frontends.onnx.ops.moves import moved, narrowed, taken
 from fusec.frontends.onnx.ops.registry import converts
 
@@ -116,6 +117,11 @@ def _pool_params(
 @converts("AveragePool")
 def average_pool(c: Context, x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
     params = _pool_params(c, x, **geometry)
+    if count_include_pad and params["ceil"] and "dilation" in params:
+        # The standard's tests count what hangs over the end here, and onnxruntime does not.
+        raise Unsupported(
+            "unsupported ops: dilated AveragePool with ceil_mode and count_include_pad"
+        )
     return x.apply(AvgPool, counts_padding=bool(count_include_pad), **params)
 
 
