@@ -86,6 +86,8 @@ class TopK(Composite):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         (x,) = operands
+        if x.spec.size == 0:
+            return [x.builder.fill(0, each.dtype, each.shape) for each in self.infer(x.spec)]
         order = [axis for axis in range(x.rank) if axis != self.axis % x.rank]
         order.append(self.axis % x.rank)
         x = x.transpose(order)

@@ -1,5 +1,6 @@
 """Ops that take integer labels."""
 
+import math
 from collections.abc import Sequence
 
 from fusec.dialects.dtypes import F64, I64
@@ -9,12 +10,16 @@ from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
+from fusec.dialects.graph.movement import Concat, Gather
+from fusec.dialects.graph.reductions import CumSum
 from fusec.dialects.graph.sources import Iota
 from fusec.dialects.index import Index, product
 from fusec.dialects.op import INDEX, INTEGER, param
 from fusec.dialects.tensors import Spec, normalize_axes
 
 MOST_WIDE_TOTALS = 1 << 20
+LONGEST_PLAIN = 16
+"""NumPy's pairwise sum adds as many terms one after the other."""
 
 
 def never_from_the_end(labels: Tensor, count: Index) -> Tensor:
@@ -53,11 +58,44 @@ class OneHot(Composite):
         return [select(column.equals(classes), on, off)]
 
 
+def _wide_totals(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
+    """In f64. An f64 is cut in two, so that each part leaves its total half the bits to spare."""
+    if rows.dtype is not F64:
+        return rows.cast(F64).apply(ScatterAdd, positions, length=length)
+    is_finite = abs(rows) < math.inf
+    high = select(is_finite, (rows.bitcast(I64) & -(1 << 27)).bitcast(F64), 0)
+    first, second = (x.apply(ScatterAdd, positions, length=length) for x in (high, rows - high))
+    return first + second
+
+
+def _totals_of_many(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
+    """Wide totals for all would outweigh the result, so only the few long segments get them.
+
+    Those have slots from 1 on. Their totals are then added as further rows.
+    """
+    count, rank = rows.shape[0], rows.rank
+    ones = rows.builder.fill(1, I64, (count,))
+    is_long = ones.apply(ScatterAdd, positions, length=length) > LONGEST_PLAIN
+    slots = select(is_long, is_long.cast(I64).apply(CumSum, axis=0), 0)
+    slot_count = count // (LONGEST_PLAIN + 1) + 1
+    segments = select(is_long, slots.positions(0, I64), 0)
+    owners = segments.apply(ScatterAdd, slots, length=slot_count)
+    own_slots = slots.apply(Gather, positions, clamp=True)
+    # Short segments fill slot 0, which is not used, from a row that stays in cache.
+    sources = select(own_slots > 0, own_slots.positions(0, I64), 0)
+    wide = _wide_totals(rows.apply(Gather, sources, clamp=True), own_slots, slot_count)
+    short = select(own_slots.along(0, rank) > 0, 0, rows)
+    long = select(wide.positions(0, I64) > 0, wide.cast(rows.dtype), 0)
+    return short.apply(Concat, long).apply(
+        ScatterAdd, positions.apply(Concat, owners), length=length
+    )
+
+
 class SegmentSum(Composite):
     """`(x, labels)`: for each of the `segments`, the sum of the parts of x that have its label.
 
     The labels cover x's first axes, in any order. One that is no segment is an error. Floats are
-    added in order, in f64 unless there are known to be more than 2^20 totals.
+    added in order, and in a long segment with more than their own precision.
     """
 
     name = "nn.segment_sum"
@@ -79,10 +117,15 @@ class SegmentSum(Composite):
         x, labels = operands
         count, size = product(labels.shape), self.spec.size
         is_small = not isinstance(size, int) or size <= MOST_WIDE_TOTALS
-        rows = x.cast(F64) if x.dtype.is_float and is_small else x.widen()
-        rows = rows.reshape((count, *self.spec.shape[1:]))
+        rows = x.widen().reshape((count, *self.spec.shape[1:]))
         positions = never_from_the_end(labels, self.segments).reshape((count,))
-        return [rows.apply(ScatterAdd, positions, length=self.segments).cast(x.dtype)]
+        if not x.dtype.is_float or (isinstance(count, int) and count <= LONGEST_PLAIN):
+            totals = rows.apply(ScatterAdd, positions, length=self.segments)
+        elif is_small:
+            totals = _wide_totals(rows, positions, self.segments)
+        else:
+            totals = _totals_of_many(rows, positions, self.segments)
+        return [totals.cast(x.dtype)]
 
 
 OPS = (OneHot, SegmentSum)

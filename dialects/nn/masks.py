@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusec.dialects.dtypes import BOOL, I64, U32, U64
+from fusec.dialects.dtypes import BOOL, F64, I64, U32, U64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
@@ -11,7 +11,7 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.sources import Constant, Iota
 from fusec.dialects.index import ceildiv
 from fusec.dialects.nn.activations import Relu
-from fusec.dialects.op import FLAG, REAL, param
+from fusec.dialects.op import FLAG, REAL, optional, param
 from fusec.dialects.tensors import Spec
 
 WORD = 32
@@ -58,23 +58,39 @@ class RandomBits(Composite):
         return [_mix_32(_mix_32(position.cast(U32) ^ key.cast(U32)) + second)]
 
 
+def check_dropout_rate(rate: float) -> None:
+    if not 0 <= rate <= 1:
+        raise FusecError(f"the rate must be from 0 to 1, not {rate}")
+
+
 class Dropping(Composite):
-    arity = 2
-    rate = param(REAL)
+    """The rate is a parameter, or else a last operand of rank 0, which is not checked."""
 
-    def check_rate(self, x: Spec) -> None:
+    arity = range(2, 4)
+    rate = optional(REAL)
+
+    def check_rate(self, x: Spec, *given: Spec) -> None:
         require_kind(ew.FLOATS, x)
-        if not 0 <= self.rate <= 1:
-            raise FusecError(f"the rate must be from 0 to 1, not {self.rate}")
+        if len(given) != (self.rate is None) or any(rate.rank for rate in given):
+            raise FusecError("takes one rate: a parameter, or a last operand of rank 0")
+        if self.rate is not None:
+            check_dropout_rate(self.rate)
 
-    def drawn(self, x: Tensor, seed: Tensor) -> Tensor:
+    def rate_from(self, operands: Sequence[Tensor]) -> Tensor:
+        if self.rate is None:
+            return operands[2].cast(F64)
+        return operands[0].builder.fill(self.rate, F64)
+
+    def drawn(self, x: Tensor, seed: Tensor, rate: Tensor) -> Tensor:
         bits = seed.apply(RandomBits, spec=Spec(x.shape, U32))
-        if (threshold := round(self.rate * (1 << 32))) == 1 << 32:
-            return x.builder.fill(False, BOOL, x.shape)
-        return bits.apply(ew.GreaterEqual, threshold)
+        threshold = (rate * (1 << 32)).apply(ew.Round)
+        # No ui32 is a threshold that drops everything, so for that the bits are cleared.
+        keeps_any = threshold < 1 << 32
+        bits = bits & select(keeps_any, bits.like((1 << 32) - 1), 0)
+        return bits.apply(ew.GreaterEqual, select(keeps_any, threshold, 1).cast(U32))
 
-    def dropped(self, x: Tensor, mask: Tensor) -> Tensor:
-        scale = 1 / (1 - self.rate) if self.rate < 1 else 0
+    def dropped(self, x: Tensor, mask: Tensor, rate: Tensor) -> Tensor:
+        scale = select(rate < 1, 1 / (1 - rate), 0).cast(x.dtype.working)
         return select(mask, x.widen() * scale, 0).cast(x.dtype)
 
 
@@ -92,18 +108,18 @@ class Dropout(Dropping):
         return not self.training or self.rate == 0
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        x, seed = operands
-        self.check_rate(x)
+        x, seed, *rate = operands
+        self.check_rate(x, *rate)
         if seed.rank or not seed.dtype.is_integer:
             raise FusecError(f"the seed must be an integer of rank 0, got {seed}")
         return [x, Spec(x.shape, BOOL)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        x, seed = operands
+        x, seed, *_ = operands
         if self.is_idle:
             return [x, x.builder.fill(True, BOOL, x.shape)]
-        mask = self.drawn(x, seed)
-        return [self.dropped(x, mask), mask]
+        mask = self.drawn(x, seed, rate := self.rate_from(operands))
+        return [self.dropped(x, mask, rate), mask]
 
 
 class DropoutGrad(Dropping):
@@ -112,15 +128,16 @@ class DropoutGrad(Dropping):
     name = "nn.dropout_grad"
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        dy, given = operands
-        self.check_rate(dy)
+        dy, given, *rate = operands
+        self.check_rate(dy, *rate)
         if given.rank or not given.dtype.is_integer:
             require_same(Spec(dy.shape, BOOL), given)
         return [dy]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        dy, given = operands
-        return [self.dropped(dy, given if given.dtype is BOOL else self.drawn(dy, given))]
+        (dy, given, *_), rate = operands, self.rate_from(operands)
+        mask = given if given.dtype is BOOL else self.drawn(dy, given, rate)
+        return [self.dropped(dy, mask, rate)]
 
 
 def words_for(x: Spec) -> Spec:

@@ -1,4 +1,4 @@
-// One launch reads all the gradients, and one scales them.
+// Three launches: one reads all the gradients, one finishes the norm, and one scales them.
 // RUN: fusec explain %s | filecheck %s
 // RUN: fusec run %s --check
 // CHECK: {{^}}2 kernels

@@ -6,21 +6,24 @@ In LAMB, the norm of an update is needed before the update can be applied:
                                     \\__________________________________^
 
 Storing the update would take as much memory as the model. Instead the pooling op gets its own copy
-of the ops that make its operands, and the rest is computed again once the totals are known.
+of the ops that make its operands, and the rest is computed again once the totals are known. So does
+the plain sum of a tensor that is too alone to be pooled.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec.dialects.function import Sizes
 from fusec.dialects.graph.accumulations import Pooling
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import View
+from fusec.dialects.graph.reductions import Sum
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import spec_of
-from fusec.fusion.policy import CHEAP_IN_ALL
+from fusec.fusion.policy import CHEAP_IN_ALL, SERIAL_ELEMENTS
 from fusec.transforms.patterns import users
 
 
@@ -43,7 +46,15 @@ def _cone(value: SSAValue) -> dict[Elementwise, None]:
     return found if cost <= CHEAP_IN_ALL else {}
 
 
-def _downstream(poolings: Sequence[Pooling]) -> set[Operation]:
+def _totals_an_update(op: Operation, assigned: Collection[SSAValue], sizes: Sizes) -> bool:
+    """Whether it sums all of a large value that is made from what the function updates in place."""
+    if not isinstance(op, Sum) or op.spec.rank:
+        return False
+    is_update = any(x in assigned for each in _cone(op.operands[0]) for x in each.operands)
+    return is_update and not sizes.at_most(op.count, SERIAL_ELEMENTS)
+
+
+def _downstream(poolings: Sequence[Operation]) -> set[Operation]:
     found: set[Operation] = set()
     pending: list[Operation] = list(poolings)
     while pending:
@@ -56,7 +67,13 @@ def _downstream(poolings: Sequence[Pooling]) -> set[Operation]:
 
 def separate_early_reads(function: FuncOp) -> None:
     early: set[Operation] = set()
-    poolings = [op for op in function.body.ops if isinstance(op, Pooling)]
+    assigned = {op.argument for op in function.body.ops if isinstance(op, Assign)}
+    sizes = Sizes(function)
+    poolings = [
+        op
+        for op in function.body.ops
+        if isinstance(op, Pooling) or (assigned and _totals_an_update(op, assigned, sizes))
+    ]
     waiting = _downstream(poolings)
     for pooling in poolings:
         operands = []

@@ -1,10 +1,12 @@
 """Activations, and the masks that their gradients use."""
 
-from typing import Any
+from typing import Any, cast
 
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.nn import activations, masks
 from fusec.frontends.ops import apply, relate_sizes
+from fusec.frontends.tracing.numbers import Number
+from fusec.frontends.tracing.operands import is_traced
 
 
 def relu(x: Any) -> Any:
@@ -53,15 +55,24 @@ def relu_mask_grad(dy: Any, words: Any) -> Any:
     return apply(masks.ReluMaskGrad, dy, words)
 
 
-def dropout(x: Any, rate: float, seed: Any) -> Any:
+def _at_rate(op_class: type[masks.Dropping], rate: Any, *operands: Any) -> Any:
+    """A rate that may change from call to call is an operand, so that it compiles nothing."""
+    if not is_traced(rate):
+        return apply(op_class, *operands, rate=float(rate))
+    if type(rate) is Number:
+        masks.check_dropout_rate(cast(float, rate))
+    return apply(op_class, *operands, rate)
+
+
+def dropout(x: Any, rate: Any, seed: Any) -> Any:
     """Gives `(y, mask)`: `x / (1 - rate)` where the mask is true, else 0.
 
     The mask depends only on the integer `seed` and each element's position, so give each layer and
     each step a seed of its own. A mask that is not used is never stored.
     """
-    return apply(masks.Dropout, x, seed, rate=float(rate))
+    return _at_rate(masks.Dropout, rate, x, seed)
 
 
-def dropout_grad(dy: Any, rate: float, mask_or_seed: Any) -> Any:
+def dropout_grad(dy: Any, rate: Any, mask_or_seed: Any) -> Any:
     """The gradient, from the mask that `dropout` gave, or from its seed."""
-    return apply(masks.DropoutGrad, dy, mask_or_seed, rate=float(rate))
+    return _at_rate(masks.DropoutGrad, rate, dy, mask_or_seed)

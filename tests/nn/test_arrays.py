@@ -1,12 +1,15 @@
 """Top-k, gathers and segment sums, ops with hundreds of operands, and ordering."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_close, assert_same, check_family, gradients, lowered
+from support import assert_same, check_family, gradients, lowered
 
 import fusec
 from fusec import nn
+from fusec.dialects.nn import labels as labelled
 
 pytestmark = pytest.mark.usefixtures("target")
 
@@ -39,6 +42,13 @@ def test_the_least_k_of_any_type(normal, dtype):
     assert_same(fusec.jit(lambda x: nn.top_k(x, 4, largest=False)[1])(x), indices)
 
 
+def test_top_k_of_no_rows(normal):
+    expected = np.empty((0, 3), np.float32), np.empty((0, 3), np.int64)
+    for top_k in (nn.top_k, jitted := fusec.jit(nn.top_k)):
+        jitted(normal(4, 20), 3)
+        assert_same(top_k(normal(0, 20), 3), expected)
+
+
 @pytest.mark.parametrize(
     ("shape", "row"), [((7, 43), (300,)), ((1001,), ()), ((500,), (3,)), ((1,), (5, 4))]
 )
@@ -60,9 +70,18 @@ def test_segment_sums_of_integers_columns_and_nothing(normal):
             total(x, np.where(labels, label, 0))
 
 
-def test_a_long_segment_stays_accurate():
-    x, labels = np.full(300_000, 0.1, np.float32), np.zeros(300_000, np.int32)
-    assert_close(fusec.jit(nn.segment_sum)(x, labels, 1), [x.sum(dtype=np.float64)], 1e-7)
+@pytest.mark.parametrize(
+    ("dtype", "segments"), [("f4", 40), ("f8", 40), ("f4", 100), ("f8", 100)], ids=str
+)
+def test_long_segments_stay_accurate(monkeypatch, dtype, segments):
+    monkeypatch.setattr(labelled, "MOST_WIDE_TOTALS", 100)
+    lengths = [0, 20_000, 1, 16, 17, 0, 9000, 18, 3]
+    labels = np.random.default_rng(0).permutation(np.repeat(np.arange(9) * 4, lengths))
+    x = np.tile(np.array([0.1, -0.7], dtype), (len(labels), 1))
+    x[labels == 28, 1], x[labels == 32, 1] = np.inf, np.nan
+    expected = [[math.fsum(column) for column in x[labels == n].T] for n in range(segments)]
+    found = fusec.jit(nn.segment_sum)(x, labels, segments)
+    np.testing.assert_allclose(found, expected, 2 * np.finfo(dtype).eps)
 
 
 def test_add_n_of_hundreds(normal):

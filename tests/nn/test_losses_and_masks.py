@@ -73,10 +73,15 @@ def test_dropout_masks_look_independent():
     assert np.abs(np.triu(deviations, 1)).max() < 4
 
 
-def test_dropout_of_everything_and_of_nothing(normal):
-    x = normal(1000)
-    assert_same(fusec.jit(nn.dropout)(x, 0.0, 1)[0], x)
-    assert_same(fusec.jit(nn.dropout)(x, 1.0, 1)[0], np.zeros_like(x))
+def test_one_trace_serves_every_dropout_rate(normal):
+    x, jitted = normal(1000), fusec.jit(nn.dropout)
+    for rate in (0.0, 0.3, 1 - 1e-12, 1.0):
+        assert_same(jitted(x, rate, 1), nn.dropout(x, rate, 1))
+    assert_same(jitted(x, 0.0, 1)[0], x)
+    assert_same(jitted(x, 1.0, 1), (np.zeros_like(x), np.zeros(1000, bool)))
+    assert len(jitted._variants) == 1
+    with pytest.raises(fusec.FusecError, match=r"from 0 to 1, not 1\.5"):
+        jitted(x, 1.5, 1)
 
 
 @pytest.mark.parametrize("shape", [(5, 64, 9, 9), (1003,), (3, 1)])

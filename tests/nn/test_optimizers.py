@@ -101,6 +101,28 @@ def test_steps_that_need_each_tensor_s_norm(draw, step, formula):
     assert lowered(jitted, ours[0], gradients, *ours[1:], 3) == (launches, 0)
 
 
+@pytest.mark.parametrize("shape", [(300, 400), (100_000,)])
+def test_lamb_on_one_tensor_stores_no_update(normal, shape):
+    ours, jitted = [[np.abs(normal(*shape))] for _ in range(4)], fusec.jit(nn.lamb_step)
+    theirs = [[x.astype(np.float64)] for (x,) in ours]
+    jitted(*ours, 2, 0.05)
+    lamb(*theirs, 2)
+    assert_close(*(tuple(itertools.chain(*each)) for each in (ours, theirs)))
+    assert lowered(jitted, *ours, 2, 0.05)[1] == 0
+
+
+def test_tensors_that_differ_only_in_type_layout_or_constant_keep_their_own_kernels(normal):
+    def scaled(arrays):
+        factors = [2, 2, 2, 2, 3, 2, -0.0, 0.0]
+        return tuple(x * k / np.abs(x).sum() for x, k in zip(arrays, factors, strict=True))
+
+    arrays = [normal(130, 130) for _ in range(8)]
+    arrays[1], arrays[2], arrays[5] = arrays[1].T, arrays[2].astype(np.float64), arrays[0]
+    found, expected = fusec.jit(scaled)(arrays), scaled(arrays)
+    assert_close(found, expected)
+    assert_same(found[6:], expected[6:])
+
+
 @pytest.mark.parametrize("limit", [1.0, 1e6])
 def test_clipping(draw, limit):
     gradients, jitted = draw(), fusec.jit(nn.clip_by_global_norm)
