@@ -73,6 +73,12 @@ class _LocatingParser(Parser):
                     argument.location = NameLoc(name, self.locate(written.name.start))
         return region
 
+    def parse_optional_str_literal(self) -> str | None:
+        """xDSL prints text beyond ASCII with escapes, and would read that back only as bytes."""
+        if (data := self.parse_optional_bytes_literal()) is not None:
+            return data.decode()
+        return super().parse_optional_str_literal()
+
     def resolve_operand(
         self, operand: UnresolvedOperand, type: AttributeInvT
     ) -> SSAValue[AttributeInvT]:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.passes import ModulePass
 
+from fusec.dialects.function import functions
 from fusec.dialects.graph.parameters import parameters_in
 from fusec.fusion import plugins
 from fusec.fusion.batch_norm import FuseBatchNorm, SplitBatchNorm
@@ -19,6 +20,7 @@ from fusec.lowering.cpu.packing import CpuPack
 from fusec.lowering.cpu.streaming import CpuStream
 from fusec.lowering.cpu.tile import CpuTile
 from fusec.lowering.cpu.vectorize import CpuVectorize
+from fusec.lowering.cpu.weights import CpuPackWeights
 from fusec.lowering.cuda.split import CudaSplit
 from fusec.lowering.cuda.threads import CudaMapThreads
 from fusec.lowering.math.expand import ExpandMath
@@ -33,6 +35,8 @@ from fusec.transforms.contractions import ChooseContractions
 from fusec.transforms.decompose import Decompose
 from fusec.transforms.place import Place
 from fusec.transforms.simplify import Simplify
+
+PREPARED = "graph.prepared"
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,26 @@ class FoldParameters(Pipeline):
         return [*constants, *scales, MergeLayers(), *scales, ShareParameters()]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if any(each.is_bound for each in parameters_in(op)):
+        is_done = all(PREPARED in function.attributes for function in functions(op))
+        if not is_done and any(each.is_bound for each in parameters_in(op)):
             super().apply(ctx, op)
+
+
+@dataclass(frozen=True)
+class PrepareWeights(Pipeline):
+    """All the work on weights, none of which depends on the layout of the arguments."""
+
+    name = "prepare-weights"
+    target: str = "cpu"
+
+    def passes(self) -> Sequence[ModulePass]:
+        packing = [CpuPackWeights()] if self.target == "cpu" else []
+        return [Simplify(), *(each() for each in plugins.PASSES), FoldParameters(), *packing]
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        super().apply(ctx, op)
+        for function in functions(op):
+            function.attributes[PREPARED] = UnitAttr()
 
 
 @dataclass(frozen=True)
@@ -130,6 +152,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
     *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters),
+    *(PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(Decompose, ChooseContractions, PoolTotals, FuseRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),

@@ -1,8 +1,8 @@
 """Weights. The IR holds their names, and a store holds their values."""
 
 import hashlib
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -16,18 +16,25 @@ from fusec.dialects.graph.sources import Data
 from fusec.dialects.op import TEXT, param
 from fusec.dialects.tensors import Spec
 
-_bindings = itertools.count()
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a parameter's value came from. Equal origins have equal values, in any model."""
+
+    identity: Hashable = field(default_factory=object)
+    reread: Callable[[], Array] | None = field(default=None, compare=False)
+    """Gives the value again once it has been released, or raises a FusecError."""
 
 
 class _BoundName(str):
     """A name that holds on to its array, which thus lives as long as some op has that name."""
 
     array: Array
-    binding: int
+    origin: Origin
 
-    def __new__(cls, name: str, array: Array) -> Self:
+    def __new__(cls, name: str, array: Array, origin: Origin | None) -> Self:
         bound = super().__new__(cls, name)
-        bound.array, bound.binding = array, next(_bindings)
+        bound.array, bound.origin = array, origin or Origin()
         return bound
 
 
@@ -59,9 +66,8 @@ class Parameter(Data):
         return self._bound.array
 
     @property
-    def binding(self) -> int:
-        """Tells its value from one that has the same key in another model."""
-        return self._bound.binding
+    def origin(self) -> Origin:
+        return self._bound.origin
 
     def unbind(self) -> None:
         self.key = str(self.key)
@@ -82,9 +88,11 @@ class Parameter(Data):
         return view
 
 
-def parameter(builder: GraphBuilder, key: str, array: Array) -> Tensor:
+def parameter(
+    builder: GraphBuilder, key: str, array: Array, origin: Origin | None = None
+) -> Tensor:
     """Adds an array to the store, without copying it. A key must always stand for the same one."""
-    return builder.op(Parameter, spec=_spec_of(array), key=_BoundName(key, array))
+    return builder.op(Parameter, spec=_spec_of(array), key=_BoundName(key, array, origin))
 
 
 def derived_key(sources: Iterable[str], recipe: object) -> str:
@@ -98,14 +106,22 @@ def parameters_in(root: Operation) -> list[Parameter]:
     return [op for op in root.walk() if isinstance(op, Parameter)]
 
 
-def bind(root: Operation, store: Mapping[str, Array]) -> None:
+def bind(root: Operation, store: Mapping[str, Array], origins: Mapping[str, Origin] = {}) -> None:
     """Gives the parameters that the store has their values."""
-    for op in parameters_in(root):
-        if op.key in store:
-            array = np.asarray(store[op.key])
-            if (given := _spec_of(array)) != op.spec:
-                raise FusecError(f"the parameter {op.key!r} is {given}, not {op.spec}", op.location)
-            op.key = _BoundName(op.key, array.astype(given.dtype.numpy, copy=False))
+    names: dict[str, _BoundName] = {}
+    for op in (op for op in parameters_in(root) if op.key in store):
+        key = str(op.key)
+        try:
+            array = names[key].array if key in names else np.asarray(store[key])
+            given = _spec_of(array)
+        except (FusecError, ValueError, TypeError, RuntimeError) as error:
+            raise FusecError(
+                f"the parameter {key!r} cannot be used: {error}", op.location
+            ) from None
+        if given != op.spec:
+            raise FusecError(f"the parameter {key!r} is {given}, not {op.spec}", op.location)
+        native = array.astype(given.dtype.numpy, copy=False)
+        op.key = names.setdefault(key, _BoundName(key, native, origins.get(key)))
 
 
 def store_of(root: Operation) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""`fusec run`, `fusec explain` and `fusec bench`."""
+"""`fusec run`, `fusec explain`, `fusec bench` and `fusec optimize`."""
 
 import argparse
 import sys
@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from xdsl.dialects.func import FuncOp
 
 from fusec import extend
+from fusec.cli import parameters
 from fusec.cli.bench import bench
 from fusec.cli.errors import exit_with
 from fusec.cli.inputs import choose_sizes, random_inputs, read_inputs
+from fusec.cli.optimize import optimize
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names
-from fusec.frontends.ir import CompiledFunction, as_tuple, compile
+from fusec.frontends import saved
+from fusec.frontends.ir import CompiledFunction, as_tuple, check_target, load_function
 from fusec.fusion.policy import POLICIES, Policy
 from fusec.runtime.compare import mismatch
 
@@ -34,14 +38,18 @@ def _placement(text: str) -> tuple[str, str]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    common = argparse.ArgumentParser(add_help=False)
+    model = argparse.ArgumentParser(add_help=False)
+    add = model.add_argument
+    add("file", type=Path, help="a .mlir or .onnx file, or a folder that optimize saved")
+    add("--load", type=Path, action="append", default=[], help="a Python file of ops and fusions")
+    parameters.add_option(model)
+
+    common = argparse.ArgumentParser(add_help=False, parents=[model])
     add = common.add_argument
-    add("file", type=Path, help="a graph as .mlir text")
     add("inputs", type=Path, nargs="*", help=".npy or .npz files; random data if there are none")
     add("--size", type=_size, action="append", default=[], metavar="N=32", help="for random data")
     add("--seed", type=int, default=0, help="for random data")
     add("--target", default="cpu", help="where to run: cpu or cuda")
-    add("--load", type=Path, action="append", default=[], help="a Python file of ops and fusions")
     add("--policy", default=Policy.name, choices=POLICIES, help="how much to fuse")
     add(
         "--place",
@@ -60,6 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser("explain", parents=[common], help="say what fused, and why not")
     explain.add_argument("--dot", action="store_true", help="print the graph for Graphviz")
     commands.add_parser("bench", parents=[common], help="time each kernel beside its floor")
+    saving = commands.add_parser("optimize", parents=[model], help="fold the weights, and save")
+    saving.add_argument("-o", "--output", type=Path, required=True, help="the folder to save in")
     return parser
 
 
@@ -102,12 +112,22 @@ def _run(compiled: CompiledFunction, arrays: list[Array], options: argparse.Name
     return 1 if faults else 0
 
 
+def _function(options: argparse.Namespace) -> FuncOp:
+    function = load_function(options.file)
+    parameters.bind_option(function, options.parameters)
+    return function
+
+
 def _command(options: argparse.Namespace) -> int:
     for path in options.load:
         extend.load(path)
-    compiled = compile(
-        options.file, options.target, policy=options.policy, placement=dict(options.place)
-    )
+    if options.command == "optimize":
+        saved.check_destination(options.output)
+        optimize(_function(options), options.output)
+        return 0
+    check_target(options.target)
+    placement = dict(options.place)
+    compiled = CompiledFunction(_function(options), options.policy, options.target, placement)
     function = compiled.executable.function
     if options.inputs:
         arrays = read_inputs(function, options.inputs)
@@ -129,7 +149,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     # argparse stops collecting the input files at the first option.
     options, rest = parser.parse_known_args(arguments)
-    if unknown := [word for word in rest if word.startswith("-")]:
+    takes_inputs = options.command != "optimize"
+    if unknown := [word for word in rest if word.startswith("-") or not takes_inputs]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    options.inputs += map(Path, rest)
+    if takes_inputs:
+        options.inputs += map(Path, rest)
     exit_with(lambda: _command(options))

@@ -36,4 +36,4 @@ def bind_option(root: Operation, option: str | None) -> None:
     if option == RANDOM:
         bind(root, {op.key: _random(op) for op in parameters_in(root) if not op.is_bound})
     elif option is not None:
-        bind(root, safetensors.read(Path(option), {op.key for op in parameters_in(root)}))
+        safetensors.bind_file(root, Path(option))

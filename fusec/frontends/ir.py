@@ -19,6 +19,7 @@ from fusec.dialects.tensors import Spec
 from fusec.dialects.verify import verify
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
+from fusec.frontends import saved
 from fusec.fusion.policy import Policy
 from fusec.runtime.arguments import Strided
 from fusec.runtime.cuda.arrays import DeviceArray, describe, is_on_device
@@ -45,6 +46,16 @@ def example_of(argument: Any) -> Strided:
     return argument.layout if type(argument) is DeviceArray else np.asarray(argument)
 
 
+def _read_module(path: Path) -> ModuleOp:
+    if saved.is_saved(path):
+        return saved.load(path)
+    if path.suffix.lower() == ".onnx":
+        from fusec.frontends.onnx.importer import import_model  # Only this needs onnx.
+
+        return import_model(path)
+    return parse(read_text(path), str(path))
+
+
 def load_function(source: Source, parameters: Mapping[str, Array] = {}) -> FuncOp:
     """A verified copy of the source's entry function, with its parameters."""
     if isinstance(source, ModuleOp):
@@ -54,11 +65,16 @@ def load_function(source: Source, parameters: Mapping[str, Array] = {}) -> FuncO
             raise FusecError(f"a str is IR text; to read a file, pass Path({source!r})")
         module = parse(source)
     elif isinstance(source, os.PathLike):
-        module = parse(read_text(Path(source)), os.fspath(source))
+        module = _read_module(Path(source))
     else:
         raise FusecError(f"expected IR text, a Path or an xDSL module, got {type(source).__name__}")
     verify(module)
-    bind(function := entry_function(module).clone(), parameters)
+    function = entry_function(module)
+    if module is source:
+        function = function.clone()
+    else:
+        function.detach()  # A copy would leave a second owner of the weights.
+    bind(function, parameters)
     return function
 
 
@@ -111,7 +127,7 @@ class CompiledFunction:
         self.target = target
         self._refusals = place_for(function, placement, target)
         # On a GPU, how many threads share a row depends on its length.
-        self.executable = Executable(function, policy, uses_hints=target == "cuda")
+        self.executable = Executable(function, policy, uses_hints=target == "cuda", target=target)
         self._dispatcher = new_dispatcher(target)
         self.run_planned = self._dispatcher.run
         """Gives None unless arguments of these types and layouts have been run before."""
@@ -123,12 +139,16 @@ class CompiledFunction:
     def explain(self, *arguments: Any) -> Report:
         """What is fused for arguments like these, and why the rest is not."""
         arrays = [*map(example_of, _as_arrays(self.executable, arguments, self.target))]
-        return explain(*self.executable.source_for(arrays), self.executable.policy, self._refusals)
+        refusals = [*self._refusals, *self.executable.weights.refusals]
+        return explain(*self.executable.source_for(arrays), self.executable.policy, refusals)
 
     def reference(self, *arguments: Any) -> Any:
-        """Runs the unfused graph op by op in NumPy, and returns what a call should."""
+        """Runs the unfused graph op by op in NumPy, and returns what a call should.
+
+        If the original weights are gone and cannot be read again, it uses the folded ones.
+        """
         arrays = _as_arrays(self.executable, arguments, "cpu")
-        function = concrete_copy(self.executable.function, self.executable.bind(arrays))
+        function = concrete_copy(self.executable.weights.original(), self.executable.bind(arrays))
         results = evaluate_concrete(function, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -148,7 +168,7 @@ def compile(
     parameters: Mapping[str, Array] = {},
     placement: Mapping[str, str] = {},
 ) -> CompiledFunction:
-    """Makes a callable of an xDSL module, IR text, or the file at a `Path`.
+    """Makes a callable of an xDSL module, IR text, or the file or saved model at a `Path`.
 
     `parameters` has the value of each `graph.parameter`, which must not be changed afterwards.
     `placement` maps ops' names to "native", "library" or "unfused".

@@ -8,14 +8,17 @@ import math
 import os
 import sys
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+from xdsl.ir import Operation
 
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, Array, DType
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.parameters import Origin, bind, parameters_in
 from fusec.dialects.tensors import MAX_RANK
 from fusec.transforms.constants import aligned_empty
 
@@ -118,18 +121,45 @@ def _read_tensor(file: BinaryIO, entry: _Entry) -> Array:
     return np.asarray(array.view(np.uint8) != 0) if entry.dtype is BOOL else _little_endian(array)
 
 
-def read(path: Path, wanted: Collection[str] | None = None) -> dict[str, Array]:
-    """The tensors that have one of these names, or all of them."""
+def read(path: Path, wanted: Collection[str]) -> dict[str, Array]:
+    """The tensors that have one of these names."""
     try:
         with path.open("rb") as file:
             entries, start = _read_header(file), file.tell()
             arrays: dict[str, Array] = {}
             for entry in entries:
-                if wanted is None or entry.name in wanted:
+                if entry.name in wanted:
                     file.seek(start + entry.begin)
                     arrays[entry.name] = _read_tensor(file, entry)
             return arrays
     except OSError as error:
         raise FusecError(error.strerror or str(error), str(path)) from None
+    except FusecError as error:
+        raise FusecError(error.cause, str(path)) from None
+
+
+def _version(path: Path) -> tuple[int, int, int]:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise FusecError(error.strerror or str(error), str(path)) from None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _reread(path: Path, version: object, key: str) -> Array:
+    if _version(path) != version or key not in (found := read(path, [key])):
+        raise FusecError("it has changed since it was read", str(path))
+    return found[key]
+
+
+def bind_file(root: Operation, path: Path) -> None:
+    """Gives the parameters the values that the file has for them. Each must have one."""
+    version, store = _version(path), read(path, {op.key for op in parameters_in(root)})
+    for op in parameters_in(root):
+        if op.key not in store and not op.is_bound:
+            raise FusecError(f"it lacks the parameter {op.key!r}", str(path))
+    origins = {key: Origin(reread=partial(_reread, path.absolute(), version, key)) for key in store}
+    try:
+        bind(root, store, origins)
     except FusecError as error:
         raise FusecError(error.cause, str(path)) from None

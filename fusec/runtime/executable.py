@@ -29,6 +29,7 @@ from fusec.runtime.arguments import (
     overlaps_itself,
 )
 from fusec.runtime.program import Program
+from fusec.runtime.weights import Weights
 
 ProgramT = TypeVar("ProgramT", bound=Program)
 
@@ -43,9 +44,14 @@ def concrete_copy(function: FuncOp, sizes: dict[str, int]) -> FuncOp:
 
 
 class Executable:
-    """With `uses_hints`, the schedule may depend on the actual sizes, and so be compiled again."""
+    """With `uses_hints`, the schedule may depend on the actual sizes, and so be compiled again.
 
-    def __init__(self, function: FuncOp, policy: str, uses_hints: bool = False) -> None:
+    It takes over the values of the function's parameters, and prepares them for `target`.
+    """
+
+    def __init__(
+        self, function: FuncOp, policy: str, uses_hints: bool = False, target: str = "cpu"
+    ) -> None:
         if max(len(function.args), len(function.function_type.outputs)) > entry.MAX_ARGUMENTS:
             cause = f"a function may have at most {entry.MAX_ARGUMENTS} arguments and results"
             raise FusecError(cause, function.location)
@@ -59,6 +65,7 @@ class Executable:
         assigned = {op.argument for op in function.walk() if isinstance(op, Assign)}
         self.assigned = [argument.index for argument in function.args if argument in assigned]
         self.constraints = size_constraints(function)
+        self.weights = Weights(function, target)
         self.programs: dict[object, list[Any]] = {}
 
     def bind(self, arrays: Sequence[Strided]) -> dict[str, int]:
@@ -82,7 +89,10 @@ class Executable:
         hints = dict(sizes) if self.uses_hints and is_generic else {}
 
         def source() -> FuncOp:
-            function = concrete_copy(self.function, fixed) if fixed else self.function.clone()
+            prepared = self.weights.prepared
+            if fixed and prepared is not self.function:
+                concrete_copy(self.function, fixed)  # So that an error names the op as written.
+            function = concrete_copy(prepared, fixed) if fixed else prepared.clone()
             set_argument_strides(function, strides)
             if hints:
                 Sizes(function).set_hints(hints)

@@ -12,7 +12,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import After
-from fusec.dialects.graph.parameters import Parameter, derived_key, parameter
+from fusec.dialects.graph.parameters import Origin, Parameter, derived_key, parameter
 from fusec.dialects.graph.storage import Barrier
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.reference import Evaluator
@@ -21,7 +21,7 @@ ALIGNMENT = 64
 LONGEST_RECIPE = 64
 
 _derived: WeakValueDictionary[object, Array] = WeakValueDictionary()
-"""So that a weight which many layers share is folded and packed once."""
+"""So that a weight which many layers or programs share is folded and packed once."""
 
 
 def recipe_of(value: SSAValue) -> list[GraphOp] | None:
@@ -97,13 +97,13 @@ def derived(sources: Sequence[Tensor], method: object, compute: Callable[[], Arr
     key = derived_key(
         (op.key for op in parameters), (text, [numbers[x.value] for x in sources], method)
     )
-    identity = key, *(op.binding for op in parameters)
+    identity = key, *(op.origin.identity for op in parameters)
     if (array := _derived.get(identity)) is None:
         computed = compute()
         array = aligned_empty(computed.shape, computed.dtype)
         array[...] = computed
         _derived[identity] = array
-    return parameter(sources[0].builder, key, array)
+    return parameter(sources[0].builder, key, array, Origin(identity))
 
 
 def folded(x: Tensor) -> Tensor:

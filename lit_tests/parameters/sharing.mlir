@@ -5,12 +5,11 @@
 
 !f = tensor<1000xf32>
 
-// CHECK: func.return %a, %a, %signed, %whole, %unbound
-func.func @main() -> (!f, !f, !f, tensor<1000xi32>, !f) {
+// CHECK: func.return %a, %a, %signed, %whole
+func.func @main() -> (!f, !f, !f, tensor<1000xi32>) {
   %a = graph.parameter {key = "a"} : !f
   %b = graph.parameter {key = "b"} : !f
   %signed = graph.parameter {key = "signed"} : !f
   %whole = graph.parameter {key = "whole"} : tensor<1000xi32>
-  %unbound = graph.parameter {key = "unbound"} : !f
-  func.return %a, %b, %signed, %whole, %unbound : !f, !f, !f, tensor<1000xi32>, !f
+  func.return %a, %b, %signed, %whole : !f, !f, !f, tensor<1000xi32>
 }

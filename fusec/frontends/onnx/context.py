@@ -15,7 +15,7 @@ from fusec.dialects.function import specialize
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.movement import Concat
-from fusec.dialects.graph.parameters import parameter
+from fusec.dialects.graph.parameters import Origin, parameter
 from fusec.dialects.graph.sources import Constant, Iota, Source
 from fusec.dialects.index import Expr, Index
 from fusec.dialects.tensors import Spec, tensor_type
@@ -88,7 +88,9 @@ class Context:
             self._statics.values[built.value] = array.reshape(concrete(spec.shape))
         return self._constants[key]
 
-    def constant(self, array: Array, name: str | None = None) -> Tensor:
+    def constant(
+        self, array: Array, name: str | None = None, origin: Origin | None = None
+    ) -> Tensor:
         """A parameter, unless it is a single number or looks like a shape."""
         spec = Spec(array.shape, dtypes.BY_NUMPY_NAME[array.dtype.name])
         if array.size <= 1 or (spec.dtype is I64 and array.size <= LARGEST_LITERAL):
@@ -97,11 +99,11 @@ class Context:
         while key in self._keys:  # Subgraphs and functions have names of their own.
             key = f"{key}.{len(self._keys)}"
         self._keys.add(key)
-        return parameter(self.builder, key, array)
+        return parameter(self.builder, key, array, origin)
 
     def weight(self, weight: Weight) -> Tensor:
         if weight not in self._constants:
-            self._constants[weight] = self.constant(weight.read(), weight.name)
+            self._constants[weight] = self.constant(weight.read(), weight.name, weight.origin)
         return self._constants[weight]
 
     def known(self, x: Tensor) -> Array | None:

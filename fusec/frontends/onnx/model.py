@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.parameters import Origin
 
 ELEMENT_TYPES = {
     1: dtypes.F32,
@@ -47,6 +48,7 @@ class Weight:
 
     name: str
     read: Callable[[], Array]
+    origin: Origin = field(default_factory=Origin)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.parameters import Origin
 from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx import files
 from fusec.frontends.onnx.model import (
@@ -127,7 +128,8 @@ class _Reader:
         if len(at) != _byte_count(proto) or min(shape, default=0) < 0:
             raise FusecError(f"the tensor {proto.name!r}, {list(shape)}, has {len(at)} bytes")
         if isinstance(home, files.OpenFile):
-            return Weight(proto.name, files.Stored(home, at.start, shape, dtype))
+            stored = files.Stored(home, at.start, shape, dtype)
+            return Weight(proto.name, stored, Origin(reread=stored))
         flat = np.frombuffer(home, dtype, math.prod(shape), at.start)
         return _in_memory(proto.name, flat.reshape(shape).copy())
 

@@ -1,9 +1,11 @@
 """`fusec.onnx.InferenceSession`."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -20,6 +22,7 @@ from fusec.frontends.onnx.feeds import checked_feeds
 from fusec.frontends.onnx.model import Port
 from fusec.frontends.onnx.sizes import NeedsFeeds
 from fusec.frontends.onnx.variant import Import, Variant
+from fusec.frontends.saved import is_saved
 from fusec.fusion.policy import Policy
 from fusec.progress import progress
 from fusec.transforms.place import check_choices
@@ -48,7 +51,7 @@ def _ports(names: Sequence[str], values: Sequence[SSAValue]) -> list[Port]:
 class InferenceSession:
     """Runs an ONNX model, and is called as onnxruntime's class of this name is.
 
-    The model is a path, bytes, a ModelProto, or an xDSL module that one was imported to.
+    The model is a path, bytes, a ModelProto, an xDSL module, or a folder from `fusec optimize`.
     Kernels are compiled on the first run. onnxruntime's options are accepted and have no effect.
     """
 
@@ -71,7 +74,9 @@ class InferenceSession:
         self._import: Callable[[Mapping[str, Array] | None], Import] | None = None
         self.general: Variant | None = None
         """The model with symbolic sizes, unless it cannot be imported without feeds."""
-        if isinstance(path_or_bytes, ModuleOp):
+        if isinstance(path_or_bytes, str | os.PathLike) and is_saved(Path(path_or_bytes)):
+            self._open_function(load_function(Path(path_or_bytes)))
+        elif isinstance(path_or_bytes, ModuleOp):
             self._open_function(load_function(path_or_bytes))
         else:
             self._open_model(path_or_bytes)

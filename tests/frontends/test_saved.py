@@ -1,0 +1,226 @@
+"""`fusec optimize`, and the folders that it writes."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from support import assert_close, assert_same, run_python
+from weighted import model
+
+import fusec
+from fusec.cli.main import main
+from fusec.dialects import dtypes
+from fusec.dialects.function import entry_function
+from fusec.dialects.graph.parameters import store_of
+from fusec.frontends import saved
+from fusec.frontends.safetensors import read
+
+VERSION_1 = Path(__file__).parent / "saved_version_1"
+"""It was written by the first release with this format. Never write it again."""
+
+SCALED = """
+func.func @main(%x_1: tensor<2x3xf32>) -> tensor<2x3xf32> {
+  %w = graph.parameter {key = "w"} : tensor<3x3xf32>
+  %s = graph.parameter {key = "s"} : tensor<3xf32>
+  %product = graph.matmul %x_1, %w
+  %y = graph.mul %product, %s
+  func.return %y : tensor<2x3xf32>
+}"""
+
+
+def command(*words):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, words)))
+    return stop.value.code
+
+
+def returning(**weights):
+    return entry_function(model(lambda **given: tuple(given.values()), **weights))
+
+
+def weights_file(folder):
+    (path,) = folder.glob("*.safetensors")
+    return path
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    saved.save(returning(w=np.arange(100.0)), tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_version_1_still_opens():
+    x = np.random.default_rng(0).standard_normal((3, 2, 2, 2), np.float32)
+    session = fusec.onnx.InferenceSession(VERSION_1)
+    channels = np.einsum("nchw,oc->nohw", x, [[1, 2], [-3, 4]]) + np.reshape([0.5, -1], (2, 1, 1))
+    expected = np.maximum(channels, 0).reshape(3, 8) @ np.arange(16.0).reshape(8, 2)
+    assert_close(session.run(["logits:0"], {"image/1": x})[0], expected)
+
+
+def test_a_quantized_onnx_model_is_saved_without_its_scales(tmp_path, normal):
+    q, zero = np.arange(-6, 6, dtype=np.int8).reshape(3, 4), np.int8([1, -2, 3, 0])
+    weights = {"q": q, "scale": normal(4), "zero": zero, "unused": normal(9)}
+    nodes = [
+        helper.make_node("DequantizeLinear", ["q", "scale", "zero"], ["w"], axis=1),
+        helper.make_node("MatMul", ["in/put:0", "w"], ['"ø"'], name="/dense"),
+    ]
+    ports = [
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", width])]
+        for name, width in (("in/put:0", 3), ('"ø"', 4))
+    ]
+    initializers = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = helper.make_graph(nodes, "dense", *ports, initializers)
+    (source := tmp_path / "model.onnx").write_bytes(helper.make_model(graph).SerializeToString())
+    folder = tmp_path / "new" / "saved"
+    assert command("optimize", source, "-o", folder) == 0
+    source.unlink()
+
+    (stored,) = safetensors.torch.load_file(weights_file(folder)).values()
+    assert_same(stored.numpy(), (q - zero) * weights["scale"])
+    printed = run_python(f"""
+        import sys
+        sys.modules["onnx"] = None
+        session = fusec.onnx.InferenceSession({str(folder)!r})
+        feeds = {{"in/put:0": np.eye(3, dtype=np.float32)}}
+        print(session.run(['"ø"'], feeds)[0].tolist())
+        print(session.explain(feeds))
+    """)
+    assert json.loads(printed.splitlines()[0]) == stored.tolist()
+    assert "MatMul node '/dense'" in printed
+
+
+def test_commands_take_ir_with_safetensors_and_a_saved_folder(tmp_path, normal, capsys):
+    x, w, s = normal(2, 3), normal(3, 3), abs(normal(3))
+    (source := tmp_path / "graph.mlir").write_text(SCALED)
+    given, folder = tmp_path / "given.safetensors", tmp_path / "saved"
+    safetensors.torch.save_file({"w": torch.tensor(w), "s": torch.tensor(s)}, given, {"a": "b"})
+    np.savez(tmp_path / "x.npz", x_1=x)
+
+    assert command("optimize", source, "-o", folder) == 1
+    assert "no value was given for the parameter 'w'" in capsys.readouterr().err
+    assert not folder.exists()
+    assert command("run", source, "--parameters", given, "--check") == 0
+    assert command("optimize", source, "--parameters", given, "-o", folder) == 0
+    assert "1 FoldIntoMatMulOutput" in capsys.readouterr().out
+    assert command("optimize", folder, "-o", folder) == 0
+    assert command("run", folder, tmp_path / "x.npz", "--check", "-o", tmp_path / "y.npy") == 0
+    assert_close(np.load(tmp_path / "y.npy"), x.astype(float) @ w * s)
+    assert command("explain", folder / "model.mlir") == 0
+    assert "graph.mlir:5,6" in capsys.readouterr().out
+
+
+def test_every_type_and_shape_and_any_name(tmp_path):
+    weights = {dtype.name: np.arange(6).astype(dtype.numpy).reshape(2, 3).T for dtype in dtypes.ALL}
+    weights |= {"rank 0": np.float16(-0.0), "empty": np.zeros((2, 0), np.int8)}
+    names = ["__metadata__", "../../x", '"\\\n\0// -----', "", "ü😀", "\ud800", "a#b"]
+    weights |= {name: np.full(3, number) for number, name in enumerate(names)}
+    saved.save(returning(**weights), tmp_path)
+    loaded = store_of(saved.load(tmp_path)).values()
+    for got, wanted in zip(loaded, weights.values(), strict=True):
+        assert (got.dtype, got.shape, got.tobytes()) == (
+            wanted.dtype,
+            wanted.shape,
+            wanted.tobytes(),
+        )
+    theirs = safetensors.torch.load_file(weights_file(tmp_path))
+    assert theirs["bf16"].tolist() == [[0, 3], [1, 4], [2, 5]] and theirs["i1"].dtype == torch.bool
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_saving_again_replaces_the_model_and_nothing_else(folder):
+    (folder / "tokenizer.json").write_text("{}")
+    saved.save(returning(w=np.ones(3)), folder)
+    assert_same(fusec.compile(folder)(), np.ones(3))
+    assert {path.suffix for path in folder.iterdir()} == {".json", ".mlir", ".safetensors"}
+    assert len(list(folder.iterdir())) == 3
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "model.mlir", "model.safetensors"])
+def test_what_is_not_a_saved_model_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    for destination, complaint in (
+        (tmp_path, "nor a saved model"),
+        (tmp_path / name, "not a folder"),
+    ):
+        with pytest.raises(fusec.FusecError, match=complaint):
+            saved.save(returning(w=np.ones(3)), destination)
+    assert contents(tmp_path) == {tmp_path / name: b"mine"}
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+@pytest.mark.parametrize("name", ["model", "new"])
+def test_an_interrupted_write_changes_nothing(folder, monkeypatch, renames, name):
+    before, allowed, replace = contents(folder.parent), iter(range(renames)), os.replace
+
+    def interrupted(*paths):
+        # A process that is killed here has no chance to tidy up.
+        assert_same(
+            store_of(saved.load(shutil.copytree(folder, killed, dirs_exist_ok=True)))["w"], old
+        )
+        shutil.rmtree(killed)
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        replace(*paths)
+
+    killed, old = folder.with_name("killed"), np.arange(100.0)
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        saved.save(returning(w=np.ones(3)), folder.with_name(name))
+    assert contents(folder.parent) == before
+
+
+def edit(path, old, new):
+    assert old in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
+def test_a_newer_version_is_neither_read_nor_overwritten(folder):
+    (folder / "model.mlir").write_text('// fusec saved model {"version": 2}\nnew syntax')
+    with pytest.raises(fusec.FusecError, match=r"model\.mlir: .* version 2.* upgrade fusec"):
+        fusec.compile(folder)
+    with pytest.raises(fusec.FusecError, match="version 2"):
+        saved.save(returning(w=np.ones(3)), folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda ir, weights: ir.unlink(), "has no model.mlir"),
+        (lambda ir, weights: os.truncate(ir, 0), "not a saved model"),
+        (lambda ir, weights: os.truncate(ir, 30), "first line is damaged"),
+        (lambda ir, weights: os.truncate(ir, 200), r"model.mlir:\d+"),
+        (lambda ir, weights: edit(ir, b'"weights-', b'"../weights-'), "not the name of"),
+        (lambda ir, weights: edit(ir, b'"w"', b'"v"'), "lacks the parameter 'v'"),
+        (lambda ir, weights: weights.unlink(), "safetensors: No such file"),
+        (lambda ir, weights: os.truncate(weights, 3), "truncated"),
+        (lambda ir, weights: os.truncate(weights, 20), "truncated"),
+        (lambda ir, weights: os.truncate(weights, 500), "truncated"),
+        (lambda ir, weights: os.truncate(weights, 5000), "too long"),
+        (lambda ir, weights: edit(weights, b'{"w"', b'["w"'), "not a JSON object"),
+        (lambda ir, weights: edit(weights, b"F64", b"C64"), "has the type C64"),
+        (lambda ir, weights: edit(weights, b"F64", b"I64"), r"is i64\[100\], not f64"),
+        (lambda ir, weights: edit(weights, b"[100]", b"[999]"), "do not suit 'w'"),
+        (lambda ir, weights: edit(weights, b"[100]", b"[-10]"), "no valid shape"),
+        (lambda ir, weights: edit(weights, b"[0,800]", b"[8,808]"), "leave gaps"),
+    ],
+)
+def test_damage_is_reported(folder, damage, complaint):
+    damage(folder / "model.mlir", weights_file(folder))
+    with pytest.raises(fusec.FusecError, match=complaint):
+        fusec.compile(folder)
+
+
+def test_any_byte_but_zero_is_true(tmp_path):
+    safetensors.torch.save_file({"b": torch.tensor([True, False])}, path := tmp_path / "b")
+    edit(path, b"\1\0", b"\7\0")
+    assert read(path, ["b"])["b"].tobytes() == b"\1\0"
