@@ -1,5 +1,6 @@
 """Folds and packs a function's weights once, for all its programs, and lets the originals go."""
 
+import ctypes
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -17,6 +18,12 @@ KEPT_BYTES = 1 << 20
 """Originals that are this small in all are kept, for the reference evaluator."""
 
 
+def _return_free_memory() -> None:
+    """glibc would keep the holes that the originals leave, which are up to half the weights."""
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Weights:
     """Takes the values out of a function's parameters. Only `prepared` has any from then on."""
 
@@ -30,6 +37,7 @@ class Weights:
                 PrepareWeights(target).apply(Context(), ModuleOp([self.prepared]))
             self.prepared.detach()
             self.refusals = list(said.refusals.values())
+            _return_free_memory()
 
     def _release_originals(self) -> None:
         bound = [op for op in parameters_in(self._source) if op.is_bound]

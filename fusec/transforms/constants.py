@@ -14,6 +14,7 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import After
 from fusec.dialects.graph.parameters import Origin, Parameter, derived_key, parameter
 from fusec.dialects.graph.storage import Barrier
+from fusec.dialects.index import Expr
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.reference import Evaluator
 
@@ -33,13 +34,13 @@ def recipe_of(value: SSAValue) -> list[GraphOp] | None:
             return True
         if not isinstance(op, GraphOp) or isinstance(op, After | Barrier) or depth > LONGEST_RECIPE:
             return False
+        for result in op.results:
+            if Expr in map(type, spec_of(result).shape):
+                return False
         for operand in op.operands:
             if not visit(operand.owner, depth + 1):
                 return False
-        if isinstance(op, Parameter) and not op.is_bound:
-            return False
-        sizes = (size for result in op.results for size in spec_of(result).shape)
-        if op.expressions() or not all(isinstance(size, int) for size in sizes):
+        if (isinstance(op, Parameter) and not op.is_bound) or op.expressions():
             return False
         found[op] = None
         return True
