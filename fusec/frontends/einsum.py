@@ -1,12 +1,14 @@
-"""Einstein summation, as products and sums."""
+"""Einstein summation, as matrix products where it has any, and else as products and sums."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from fusec.dialects.dtypes import I64
+from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.movement import Gather
+from fusec.dialects.index import product
 
 Align = Callable[[Tensor, Tensor], Sequence[Tensor]]
 """The front end's way to prepare symbolic sizes for broadcasting."""
@@ -39,6 +41,38 @@ def _diagonal(x: Tensor, labels: list[str], align: Align) -> tuple[Tensor, list[
     return x.apply(Gather, *positions, clamp=x.spec.size != 0), distinct
 
 
+def _multiplied(
+    left: Tensor, right: Tensor, order: list[str], needed: Collection[str], kept: list[str]
+) -> tuple[Tensor, list[str]]:
+    """The product of two tensors with an axis for each label in `order`, and its own labels.
+
+    If it is a matrix product, the labels that both have and nothing else needs are summed.
+    """
+    sizes = {a: (m, n) for a, m, n in zip(order, left.shape, right.shape, strict=True)}
+    depth = [a for a in order if a not in needed and 1 not in sizes[a]]
+    # In the result's order, so that it seldom has to be transposed.
+    rest = [a for a in dict.fromkeys([*kept, *order]) if a in sizes and a not in depth]
+    rows = [a for a in rest if sizes[a][0] != 1 and sizes[a][1] == 1]
+    columns = [a for a in rest if sizes[a][0] == 1 and sizes[a][1] != 1]
+    if not depth or not (rows or columns) or left.dtype is BOOL:
+        return left * right, order
+    if rows and columns and rest.index(rows[-1]) > rest.index(columns[-1]):
+        left, right, rows, columns = right, left, columns, rows
+    # Further rows join the batch, along which the right side broadcasts: they need no reshape.
+    batch = [a for a in rest if a not in rows and a not in columns] + rows[:-1]
+
+    def matrices(x: Tensor, down: list[str], across: list[str]) -> Tensor:
+        wanted = [*batch, *down, *across]
+        own = dict(zip(order, x.shape, strict=True))
+        x = x.transpose([order.index(a) for a in dict.fromkeys([*wanted, *order])])
+        sides = (product(own[a] for a in labels) for labels in (down, across))
+        return x.reshape((*(own[a] for a in batch), *sides))
+
+    y = matrices(left, rows[-1:], depth).apply(MatMul, matrices(right, depth, columns))
+    free = [*rows[-1:], *columns]
+    return y.reshape((*y.shape[:-2], *(product(sizes[a]) for a in free))), [*batch, *free]
+
+
 def einsum(subscripts: str, operands: Sequence[Tensor], align: Align) -> Tensor:
     written, arrow, output = subscripts.replace(" ", "").partition("->")
     terms: list[tuple[Tensor, list[str]]] = []
@@ -55,13 +89,13 @@ def einsum(subscripts: str, operands: Sequence[Tensor], align: Align) -> Tensor:
 
     total, have = terms[0]
     for number in range(len(terms)):
+        # Summing a label as soon as no later term has it keeps the products small.
+        needed = {*kept, *(label for _, labels in terms[number + 1 :] for label in labels)}
         if number:
             x, labels = terms[number]
             order = list(dict.fromkeys(have + labels))
             left, right = align(_spread(total, have, order), _spread(x, labels, order))
-            total, have = left * right, order
-        # Summing a label as soon as no later term has it keeps the products small.
-        needed = {*kept, *(label for _, labels in terms[number + 1 :] for label in labels)}
+            total, have = _multiplied(left, right, order, needed, kept)
         if summed := [axis for axis, label in enumerate(have) if label not in needed]:
             total, have = total.sum(summed), [label for label in have if label in needed]
     return total.transpose([have.index(label) for label in kept]).cast(operands[0].dtype)

@@ -44,12 +44,14 @@ from fusec.nn.optimizers import (
     square_sum,
     update_loss_scale,
 )
+from fusec.nn.windows import avg_pool, conv, conv_transpose, max_pool
 
 __all__ = [
     "adam_step",
     "adamw_step",
     "add_n",
     "after",
+    "avg_pool",
     "barrier",
     "batch_norm",
     "batch_norm_grad",
@@ -62,6 +64,8 @@ __all__ = [
     "clip_by_global_norm",
     "clip_factor",
     "combine_moments",
+    "conv",
+    "conv_transpose",
     "cross_entropy",
     "cross_entropy_grad",
     "dropout",
@@ -78,6 +82,7 @@ __all__ = [
     "layer_norm_grad",
     "log_softmax",
     "logsumexp",
+    "max_pool",
     "momentum_step",
     "one_hot",
     "relu",

@@ -1,0 +1,148 @@
+"""Convolutions and pools, on arrays of `[batch, channels, *space]` in any layout."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.nn import convolution, pools
+from fusec.frontends.ops import apply, fix_length
+
+PerAxis = int | Sequence[int]
+"""A number for each axis of space, or one for all."""
+Padding = int | Sequence[int | Sequence[int]]
+"""As PerAxis, but an axis may have a pair: before, and after."""
+
+
+def _per_axis(name: str, value: Any, count: int) -> tuple[int, ...]:
+    items = list(value) if isinstance(value, Sequence) else [value]
+    try:
+        numbers = tuple(map(operator.index, items * count if len(items) == 1 else items))
+    except TypeError:
+        numbers = ()
+    if len(numbers) != count:
+        raise FusecError(f"{name} must be an integer, or {count} of them, not {value!r}")
+    return numbers
+
+
+def _space_axes(x: Any) -> int:
+    if np.ndim(x) < 3:
+        raise FusecError(f"x must be [batch, channels, *space], but has {np.ndim(x)} axes")
+    return np.ndim(x) - 2
+
+
+def _sides(padding: Any, count: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if isinstance(padding, str) or not isinstance(padding, Sequence):
+        padding = _per_axis("padding", padding, count)
+    pairs = [_per_axis("an axis's padding", each, 2) for each in padding]
+    before, after = (_per_axis("padding", [pair[side] for pair in pairs], count) for side in (0, 1))
+    if any(width < 0 for width in (*before, *after)):
+        raise FusecError(f"padding cannot be negative, but is {padding!r}")
+    return before, after
+
+
+def _layer_operands(x: Any, weight: Any, bias: Any) -> list[Any]:
+    """A trace applies to one shape of weight, since the schedule is made for it."""
+    if np.ndim(weight) != np.ndim(x):
+        raise FusecError(f"the weight has {np.ndim(weight)} axes, but x has {np.ndim(x)}")
+    operands = [x, weight] if bias is None else [x, weight, bias]
+    fix_length(x, 1)
+    for each in operands[1:]:
+        for axis in range(np.ndim(each)):
+            fix_length(each, axis)
+    return operands
+
+
+def _same_padding(weight: Any, stride: tuple[int, ...], dilation: tuple[int, ...]) -> Padding:
+    if set(stride) != {1}:
+        raise FusecError(f"padding='same' needs a stride of 1, not {list(stride)}")
+    window = map(operator.index, np.shape(weight)[2:])
+    totals = (max(size - 1, 0) * step for size, step in zip(window, dilation, strict=True))
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+def conv(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: Padding | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Any:
+    """The weight is `[outputs, channels / groups, *window]`. `padding` may be "same" or "valid"."""
+    count, operands = _space_axes(x), _layer_operands(x, weight, bias)
+    stride, dilation = _per_axis("stride", stride, count), _per_axis("dilation", dilation, count)
+    if isinstance(padding, str) and padding in ("same", "valid"):
+        padding = _same_padding(weight, stride, dilation) if padding == "same" else 0
+    before, after = _sides(padding, count)
+    params = {"stride": stride, "dilation": dilation, "before": before, "after": after}
+    return apply(convolution.Conv, *operands, groups=_per_axis("groups", groups, 1)[0], **params)
+
+
+def conv_transpose(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Any:
+    """The gradient of `conv` with respect to x. The weight is `[channels, outputs / groups, ...]`.
+
+    `padding` is cut off both ends of the result, and `output_padding` is added to its far end.
+    """
+    count, operands = _space_axes(x), _layer_operands(x, weight, bias)
+    before, after = _sides(padding, count)
+    added = _per_axis("output_padding", output_padding, count)
+    if min(added) < 0:
+        raise FusecError(f"output_padding cannot be negative, but is {output_padding!r}")
+    return apply(
+        convolution.ConvTranspose,
+        *operands,
+        stride=_per_axis("stride", stride, count),
+        dilation=_per_axis("dilation", dilation, count),
+        before=before,
+        after=tuple(map(operator.sub, after, added)),
+        groups=_per_axis("groups", groups, 1)[0],
+    )
+
+
+def _pool_params(x: Any, size: PerAxis, stride: PerAxis | None, padding: Padding) -> dict[str, Any]:
+    count = _space_axes(x)
+    before, after = _sides(padding, count)
+    size = _per_axis("kernel_size", size, count)
+    stride = size if stride is None else _per_axis("stride", stride, count)
+    return {"size": size, "stride": stride, "before": before, "after": after}
+
+
+def max_pool(
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    """The greatest element of each window, or NaN if there is one."""
+    params = _pool_params(x, kernel_size, stride, padding)
+    dilation = _per_axis("dilation", dilation, _space_axes(x))
+    return apply(pools.MaxPool, x, dilation=dilation, ceil=bool(ceil_mode), **params)
+
+
+def avg_pool(
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Any:
+    """The mean of each window. Without a `stride`, windows lie side by side."""
+    params = _pool_params(x, kernel_size, stride, padding)
+    flags = {"ceil": bool(ceil_mode), "counts_padding": bool(count_include_pad)}
+    return apply(pools.AvgPool, x, **flags, **params)
