@@ -111,6 +111,14 @@ class Scalar:
     def __bool__(self) -> bool:
         raise TypeError("a Scalar has no value yet; use where()")
 
+    @property
+    def integer(self) -> int | None:
+        """The value, if it is an integer constant."""
+        op = self.value.owner
+        if isinstance(op, arith.ConstantOp) and isinstance(op.value, IntegerAttr):
+            return int(self.dtype.round(op.value.value.data))
+        return None
+
     def like(self, other: Operand) -> Scalar:
         """`other`, or a constant of this type if it is a number."""
         if isinstance(other, Scalar):

@@ -207,3 +207,10 @@ def test_an_index_outside_the_table_is_an_error_and_writes_nothing(normal):
 def test_a_value_is_the_same_in_every_lane_and_tail():
     result = fusec.jit(lambda x: np.exp(x) * np.tanh(x) + x)(np.full(100_003, 0.7321, np.float32))
     assert len(set(result.tolist())) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint32])
+def test_shifts_by_constants_within_and_past_the_width(dtype):
+    x, bits = np.array([-128, -3, 0, 77]).astype(dtype), np.iinfo(dtype).bits
+    counts = np.array([0, 3, bits - 1, bits, -1]).astype(dtype).tolist()
+    check_exact(lambda x: tuple(y for n in counts for y in (x << int(n), x >> int(n))), x)

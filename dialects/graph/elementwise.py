@@ -199,11 +199,15 @@ def _sign(x: Scalar) -> Scalar:
 
 
 def _shift_left(x: Scalar, count: Scalar) -> Scalar:
+    if count.integer in range(x.dtype.bits):
+        return x << count
     inside = (count >= 0) & (count < x.dtype.bits)
     return where(inside, x << (count & (x.dtype.bits - 1)), 0)
 
 
 def _shift_right(x: Scalar, count: Scalar) -> Scalar:
+    if count.integer in range(x.dtype.bits):
+        return x >> count
     inside = (count >= 0) & (count < x.dtype.bits)
     return where(inside, x >> (count & (x.dtype.bits - 1)), -(x < 0).cast(x.dtype))
 

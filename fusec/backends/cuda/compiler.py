@@ -3,7 +3,9 @@
 import marshal
 import math
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -96,6 +98,30 @@ def _keep_loops_rolled(function: ir.Function) -> None:
             block.terminator.set_metadata("llvm.loop", node)
 
 
+def _find_block_locals(lower: Any) -> None:
+    """The variables that are assigned once, and read only in that block."""
+    numba, blocks = toolkit.load("numba.cuda.lowering"), lower.func_ir.blocks
+    assignments = (each for b in blocks.values() for each in b.find_insts(numba.ir.assign_types))
+    counts = Counter(each.target.name for each in assignments)
+    shared = set(numba.must_use_alloca(blocks)).union(
+        *numba.compute_use_defs(blocks).usemap.values()
+    )
+    lower._singly_assigned_vars = {name for name, count in counts.items() if count == 1} - shared
+    lower._blk_local_varmap = {}
+
+
+@contextmanager
+def _lowering_in_linear_time() -> Iterator[None]:
+    """numba's own search reads a block once for each variable, and kernels have long blocks."""
+    lower = toolkit.load("numba.cuda.lowering").Lower
+    own = lower._find_singly_assigned_variable
+    lower._find_singly_assigned_variable = _find_block_locals
+    try:
+        yield
+    finally:
+        lower._find_singly_assigned_variable = own
+
+
 def to_llvm(source: Source, threads: int, capability: Capability) -> Any:
     """numba's library of the kernel and its math functions."""
     if toolkit.is_simulated():
@@ -109,7 +135,7 @@ def to_llvm(source: Source, threads: int, capability: Capability) -> Any:
     compiler = toolkit.load("numba.cuda.compiler")
     function = python_function(source, _primitive, _math_function, toolkit.numba_cuda())
     signature = tuple(map(_numba_type, source.parameters))
-    with compiler.global_compiler_lock:
+    with compiler.global_compiler_lock, _lowering_in_linear_time():
         # The public compile_ptx cannot stop NVVM from contracting a*b + c, which changes results.
         library, _ = compiler._compile_pyfunc_with_fixup(
             function, signature, device=False, abi="numba", cc=capability, launch_bounds=threads
