@@ -193,10 +193,14 @@ class If(Scope):
 
 
 class Local(Op):
-    """A buffer of `size` elements that belongs to one point of the grid."""
+    """A buffer of `size` elements that belongs to one point of the grid.
+
+    If it is `padded`, a loop's last vector may be stored whole.
+    """
 
     name = "loop.local"
     size = param(INDEX)
+    padded = param(FLAG, False)
 
 
 class Access(Op):

@@ -17,6 +17,7 @@ from fusec.fusion.policy import GpuPolicy, Policy
 from fusec.fusion.pooling import PoolTotals
 from fusec.fusion.regions import FuseRegions
 from fusec.lowering.cpu.packing import CpuPack
+from fusec.lowering.cpu.winograd import CpuWinograd
 from fusec.lowering.cpu.streaming import CpuStream
 from fusec.lowering.cpu.tile import CpuTile
 from fusec.lowering.cpu.vectorize import CpuVectorize
@@ -93,8 +94,7 @@ class Fuse(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
-        general = (
-            Decompose(),
+        general = (CpuWinograd(), Decompose(),
             ChooseContractions(),
             Simplify(),
             PoolTotals(),

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from fusec.dialects.dtypes import F32, F64, Array
+from fusec.dialects.dtypes import BOOL, F32, F64, Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.graph.base import GraphOp, concrete, require_kind
+from fusec.dialects.graph.base import GraphOp, concrete, require_kind, require_same
 from fusec.dialects.graph.elementwise import NUMBERS
 from fusec.dialects.index import Index, Indices, product
 from fusec.dialects.op import INTEGER, INTEGERS, optional, param
@@ -21,10 +21,12 @@ class Contract(GraphOp):
     Products are not rounded on their own, and the order of the sum is unspecified but fixed.
     The result is laid out row-major. Its last axis runs across the lanes of vectors, `lanes` of
     them at a time once the second operand has been packed for that.
+
+    A third operand, a bool of rank 0, says whether the result is wanted. If not, it may be anything.
     """
 
     name = "graph.contract"
-    arity = 2
+    arity = range(2, 4)
     axes = param(INTEGERS)
     lanes = optional(INTEGER)
 
@@ -55,7 +57,8 @@ class Contract(GraphOp):
         return product(domain[axis] for axis in axes)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        a, b = operands
+        a, b, *is_wanted = operands
+        require_same(Spec((), BOOL), *is_wanted)
         require_kind(NUMBERS, a, b)
         if a.rank != b.rank or a.dtype.working is not a.dtype:
             raise FusecError(f"needs one rank, and floats of 32 bits or more, got {a} and {b}")
@@ -71,7 +74,7 @@ class Contract(GraphOp):
         dtype, domain = self.spec.dtype, concrete(self.domain)
         long = [axis for axis, size in enumerate(domain) if size != 1]
         arguments: list[Array | list[int]] = []
-        for x in operands:
+        for x in operands[:2]:
             own = [number for number, axis in enumerate(long) if x.shape[axis] != 1]
             arguments += [x.squeeze().astype((F64 if dtype is F32 else dtype).numpy), own]
         kept = [long.index(axis) for axis in self.long_axes]

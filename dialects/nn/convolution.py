@@ -41,7 +41,7 @@ class Convolving(Windowed):
         return [y.cast(self.spec.dtype)]
 
 
-def _convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
+def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int, *is_wanted: Tensor) -> Tensor:
     """The channels of the result lie side by side in memory, as those of the next one's x will."""
     count = len(axes)
     batch, (outputs, each, *window) = x.shape[0], weight.shape
@@ -51,7 +51,7 @@ def _convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tens
     patches = patches.transpose([0, *range(4, 4 + count), 1, 2, *inside, 3])
     filters = weight.transpose([0, *range(2, 2 + count), 1])
     filters = filters.reshape((*(1,) * (1 + count), groups, outputs // groups, *window, each))
-    y = patches.apply(Contract, filters, axes=tuple(range(3 + count, patches.rank)))
+    y = patches.apply(Contract, filters, *is_wanted, axes=tuple(range(3 + count, patches.rank)))
     return y.reshape((batch, *space, outputs)).transpose([0, count + 1, *range(1, count + 1)])
 
 
@@ -67,7 +67,7 @@ class Conv(Convolving):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         x, weight, *bias = operands
-        return self.finished(_convolved(x.widen(), weight.widen(), self.axes, self.groups), bias)
+        return self.finished(convolved(x.widen(), weight.widen(), self.axes, self.groups), bias)
 
 
 class _Phases(NamedTuple):
@@ -161,7 +161,7 @@ class ConvTranspose(Convolving):
         weight = weight.reshape((groups, channels // groups, *weight.shape[1:]))
         weight = weight.transpose([0, *range(4, weight.rank, 2), 2, 1, *range(3, weight.rank, 2)])
         weight = weight.reshape((product(weight.shape[: count + 2]), *weight.shape[count + 2 :]))
-        y = _convolved(x, weight, [p.axis for p in chosen], groups)
+        y = convolved(x, weight, [p.axis for p in chosen], groups)
         y = y.reshape((x.shape[0], groups, *phases, each, *strides))
         spatial = _alternating(range(count + 3, y.rank), range(2, count + 2))
         return y.transpose([0, 1, count + 2, *spatial]).reshape(shape)

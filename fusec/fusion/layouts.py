@@ -56,12 +56,12 @@ def memory_order(
 
 
 def layout_following(write: Access, order: Sequence[str]) -> Indices:
-    """Dense strides under which the loops write the tensor from its start to its end."""
+    """Dense strides that follow the loops. An axis with several goes by the fastest of them."""
     assert write.index is not None
     ranks: list[int] = []
     for at in write.index:
         positions = [position for position, name in enumerate(order) if name in names(at)]
-        ranks.append(min(positions, default=ranks[-1] if ranks else -1))
+        ranks.append(max(positions, default=ranks[-1] if ranks else -1))
     return dense_strides(
         spec_of(write.tensor).shape, sorted(range(len(ranks)), key=ranks.__getitem__)
     )

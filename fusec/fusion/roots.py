@@ -19,7 +19,7 @@ from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.tensors import spec_of
-from fusec.fusion.policy import Demand, Policy
+from fusec.fusion.policy import CHEAP, Demand, Policy
 
 INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
 FUSABLE = (*INLINABLE, Reduction, Contract, Scan, Accumulation, Copy, Assign)
@@ -73,6 +73,8 @@ def _stretches(op: Operation, operand: SSAValue) -> bool:
         return estimate(op.spec.size) > estimate(spec_of(operand).size)
     if isinstance(op, ScatterAdd):
         return spec_of(operand).size != op.operand_specs[0].size
+    if isinstance(op, Contract):
+        return True
     return (
         isinstance(op, (Elementwise, Broadcast, Gather, Windows))
         and op.spec.size != spec_of(operand).size
@@ -109,7 +111,8 @@ def choose_inlined(
             required.update(reads_of(op))
         if isinstance(op, Contract):
             # Its operands are read many times over, and one of them an element at a time.
-            required.update(map(beneath_views, op.operands))
+            # One that is seldom wanted is not worth the copy.
+            required.update(map(beneath_views, op.operands[2:] or op.operands))
         if isinstance(op, After):
             required.update(op.operands[1:])
         if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:
@@ -132,11 +135,19 @@ def choose_inlined(
         demand = demands.get(op.result)
         is_free = isinstance(op, (View, Fill, Iota))
         fits = op_count <= MAX_INLINED_OPS and depth <= MAX_NESTED_RESHAPES
+        fits &= cost <= CHEAP or not _stacks_rows(op)
         fits &= is_free or len(streams) < policy.most_streams - 1
         if demand is None or (fits and (is_free or policy.recomputes(cost, op.spec.size, demand))):
             inlined.add(op)
             formulas[op.result] = _Formula(cost, op_count, depth, streams)
     return inlined
+
+
+def _stacks_rows(op: GraphOp) -> bool:
+    """Inlined, it would compute every piece for each of its elements."""
+    if not isinstance(op, Concat) or (axis := op.axis % op.spec.rank) == op.spec.rank - 1:
+        return False
+    return op.spec.shape[axis] == len(op.operands) and op.spec.shape[-1] != 1
 
 
 def _divides_indices(op: GraphOp) -> bool:

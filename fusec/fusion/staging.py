@@ -158,7 +158,8 @@ class Staging:
             elif not isinstance(op, Reduction):
                 finder.compute(op, index)
             splits = chain(_splits(finder, extents), self._inherited_splits(finder, extents))
-            split = next((s for s in splits if s[0] not in (scanned, columns)), None)
+            whole = {scanned, columns, *_loops_of_contractions(finder)}
+            split = next((s for s in splits if s[0] not in whole), None)
             if split is None:
                 break
             extents, index = _split_loop(extents, index, *split)
@@ -226,6 +227,13 @@ class Staging:
             else:
                 for write in [stage.write] if stage.write else map(Access, stage.op.results):
                     writers[write.tensor].append((stage, write))
+
+
+def _loops_of_contractions(finder: _ReadFinder) -> Iterator[str]:
+    """Those that walk an axis of a contraction's result. Unsplit, they can share its loops."""
+    for tensor, index in finder.reads:
+        if isinstance(tensor.owner, Contract):
+            yield from map(str, index)
 
 
 def _always(place: Indices) -> Callable[[Indices], Indices]:

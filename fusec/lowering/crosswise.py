@@ -19,8 +19,7 @@ def crosswise_loads(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.
     for op in nest.body.ops:
         if (
             isinstance(op, loop.Load)
-            and not op.when
-            and not names(op.at) & gathered
+            and not any(each.names & gathered for each in op.expressions())
             and last in long
         ):
             step = coefficient(op.at, last)

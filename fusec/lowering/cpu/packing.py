@@ -48,7 +48,7 @@ class PackColumns(Identity[Contract]):
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
         if op.lanes is not None:
             return None
-        (a, b), lanes, axis = operands, self._lanes(op), op.long_axes[-1]
+        (a, b, *is_wanted), lanes, axis = operands, self._lanes(op), op.long_axes[-1]
         columns, panels = b.shape[axis], ceildiv(b.shape[axis], lanes)
         order = [each for each in range(b.rank) if each != axis and each not in op.reduced_axes]
         outer = len(order)
@@ -62,7 +62,7 @@ class PackColumns(Identity[Contract]):
             packed = packed.apply(Copy, order=tuple(range(packed.rank)))
         rows = packed.transpose(_inverse(turn)).reshape(rows.shape)
         b = rows.slice([0] * b.rank, (*rows.shape[:-1], columns)).transpose(_inverse(order))
-        return a.apply(Contract, b, axes=op.axes, lanes=lanes)
+        return a.apply(Contract, b, *is_wanted, axes=op.axes, lanes=lanes)
 
 
 def _inverse(permutation: list[int]) -> list[int]:

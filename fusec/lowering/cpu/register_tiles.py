@@ -201,7 +201,7 @@ class _Emitter:
         for position, (row, total) in enumerate(zip(rows, totals, strict=True)):
             is_real = () if end is None or not position else (end - 1 - row,)
             at = substitute(self.reduce.at, columns | {self.row: row})
-            self._deliver(total.get(scalars), at, is_real, body.in_use)
+            self._deliver(total.get(scalars), at, is_real, body.stored_in(self.reduce.buffer))
 
     def _deliver(self, total: Scalar, at: Index, is_real: Conditions, in_use: Conditions) -> None:
         scalars, buffer = total.builder, self.reduce.buffer

@@ -24,6 +24,7 @@ from fusec.dialects.index import (
     minimum,
     names,
     product,
+    round_up,
     substitute,
     variable,
 )
@@ -44,7 +45,7 @@ from fusec.lowering.calls import (
 from fusec.lowering.cpu.loop_order import LoopOrder
 from fusec.lowering.cpu.register_tiles import contractions_in
 from fusec.lowering.cpu.rows import contraction_tile_shape
-from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape
+from fusec.lowering.cpu.tile_shape import WIDEST_VECTOR, TileShape, choose_tile_shape
 from fusec.lowering.cpu.transposing import packing_nest
 from fusec.lowering.cpu.work import estimate_work
 from fusec.lowering.crosswise import crosswise_loads
@@ -107,9 +108,11 @@ class _Tiler:
             local.detach()
         body: list[Operation] = []
         for nest in nests:
-            nest.detach()
+            top = kernel.body.find_ancestor_op_in_block(nest)
+            assert top is not None
+            top.detach()
             if nest in columns:
-                body.append(nest)
+                body.append(top)
                 continue
             body += self._packed_operands(nest, orders[nest])
             body += self._with_totals(nest, orders[nest])
@@ -153,6 +156,8 @@ class _Tiler:
         point = dot(map(variable, box), dense_strides(bounds))
         nests = [nest for op in accesses if isinstance(nest := op.parent_op(), loop.Nest)]
         lanes_cross_points = all(vectors[nest] in box for nest in nests)
+        if not lanes_cross_points and _has_ragged_rows(local, vectors):
+            local.size, local.padded = round_up(local.size, WIDEST_VECTOR), True
         for op in accesses:
             assert isinstance(op, loop.Access)
             op.at = (
@@ -236,6 +241,19 @@ class _Tiler:
         )
         buffers = [loop.add_buffer(self.kernel.body, part) for part in total.parts]
         return buffers, slot * size + op.at - start
+
+
+def _has_ragged_rows(local: loop.Local, vectors: Mapping[loop.Nest, str | None]) -> bool:
+    """Whether it is a row that vector loops fill, with a masked store at its end. Those are slow."""
+    for op in (use.operation for use in local.result.uses):
+        assert isinstance(op, loop.Access)
+        if not isinstance(op, loop.Load):
+            nest = op.parent_op()
+            if not isinstance(nest, loop.Nest) or (vector := vectors[nest]) is None:
+                return False
+            if (op.at, nest.extents[vector]) != (variable(vector), local.size):
+                return False
+    return exact_quotient(local.size, WIDEST_VECTOR) is None
 
 
 def _starting(

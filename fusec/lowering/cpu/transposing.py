@@ -29,7 +29,8 @@ def packing_nest(
 ) -> tuple[loop.Local, loop.Nest]:
     """Redirects the load to a new local, and gives the nest that fills it."""
     last = list(nest.extents)[-1]
-    others = [name for name in nest.extents if name in names(load.at) - {across, last}]
+    used = {name for each in load.expressions() for name in each.names}
+    others = [name for name in nest.extents if name in used - {across, last}]
     order = [*others, across, last]
     # The padding takes the whole squares that are stored at the edges.
     sides = tuple(
@@ -71,8 +72,10 @@ def emit_packing(nest: loop.Nest, scalars: ScalarBuilder, vector_bits: int) -> N
         scalars = ScalarBuilder(op.body)
     rows: list[Scalar] = []
     for row in range(side):
-        at = substitute(load.at, {down.text: down + row, across.text: across + loop.LANE})
-        when = extents[down.text] - 1 - down - row, extents[across.text] - 1 - across - loop.LANE
+        position = {down.text: down + row, across.text: across + loop.LANE}
+        inside = extents[down.text] - 1 - down, extents[across.text] - 1 - across
+        at = substitute(load.at, position)
+        when = tuple(substitute(each, position) for each in (*inside, *load.when))
         read = loop.Load.make([load.buffer], [value_type(dtype, side)], at=at, when=when)
         rows.append(scalars.wrap(scalars.insert(read).result))
         for prefetch in prefetches:

@@ -49,7 +49,7 @@ class VectorBody:
     """Values that are the same in every lane stay scalars.
 
     `remaining`, in a loop's last vector, is the number of lanes in use. `decided` gives the
-    values of any conditions that are known here.
+    values of any conditions that are known here. At an `edge`, more of the loop may follow.
     """
 
     def __init__(
@@ -59,7 +59,9 @@ class VectorBody:
         remaining: Index | None,
         accumulate: Accumulate,
         decided: Mapping[Index, int],
+        edge: bool = False,
     ) -> None:
+        self.edge = edge
         self.scalars = scalars
         self.decided = decided
         self.lanes = lanes
@@ -151,7 +153,12 @@ class VectorBody:
             group = self.groups.setdefault((type(new), op.buffer, new.at - offset), {})
             group.setdefault(offset, []).append(new)
         if lanes > 1:
-            new.when += self.in_use
+            new.when += self.stored_in(op.buffer) if isinstance(op, loop.Store) else self.in_use
+
+    def stored_in(self, buffer: SSAValue) -> Conditions:
+        """The lanes that a store to this buffer must keep to."""
+        is_padded = isinstance(buffer.owner, loop.Local) and buffer.owner.padded
+        return () if is_padded and not self.edge else self.in_use
 
     def _masked(self, value: Scalar, otherwise: Scalar) -> Scalar:
         if not self.in_use:

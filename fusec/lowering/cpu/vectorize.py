@@ -173,7 +173,7 @@ class _NestVectorizer:
             register.set(op.reducer.combine(register.get(scalars), term))
 
         decided = self.interior.decided if self.interior and remaining is None else {}
-        body = VectorBody(scalars, self.lanes, remaining, accumulate, decided)
+        body = VectorBody(scalars, self.lanes, remaining, accumulate, decided, bool(self.interior))
         body.prefetch(self.nest, self._at(first)[0])
         for position in self._at(first):
             body.copy(self.nest, position)
