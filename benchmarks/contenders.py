@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from processes import resident_bytes
 from workload import WORKLOADS, Random
 
 from fusec.stopwatch import seconds_per_call
@@ -114,10 +115,6 @@ BUILDERS = {
 }
 
 
-def _memory(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def _sample(result):
     """Evenly spread elements of each result, which are enough to tell a wrong program."""
     results = result if isinstance(result, tuple | list) else [result]
@@ -148,9 +145,9 @@ class Contender:
             result = self.call()
             return time.perf_counter() - started, None, _sample(result)
         Path("/proc/self/clear_refs").write_text("5")
-        baseline = _memory("VmRSS")
+        baseline = resident_bytes()
         result = self.call()
-        return time.perf_counter() - started, _memory("VmHWM") - baseline, _sample(result)
+        return time.perf_counter() - started, resident_bytes("VmHWM") - baseline, _sample(result)
 
     def release(self):
         self.call = self.arrays = None
@@ -181,14 +178,3 @@ class Contender:
         kernels = self.call.func.explain(*self.arrays).kernels
         read = min(sum(x.nbytes for x in self.arrays), sum(kernel.bytes_read for kernel in kernels))
         return floor_seconds(read, written, sum(k.instructions for k in kernels), self.target)
-
-
-def serve(name, target, connection, environment):
-    os.environ.update(environment)
-    contender = Contender(name, target)
-    while request := connection.recv():
-        method, *arguments = request
-        try:
-            connection.send(getattr(contender, method)(*arguments))
-        except Exception as error:
-            connection.send(RuntimeError(f"{name}: {type(error).__name__}: {error}"))

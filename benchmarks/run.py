@@ -15,9 +15,11 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
-from contenders import OURS, PEERS, WORKLOADS, applies, serve
+from contenders import OURS, PEERS, WORKLOADS, Contender, applies
+from processes import Process
 
 from fusec.stopwatch import format_seconds
 
@@ -25,25 +27,6 @@ TOLERANCE = 1e-3
 NEAR_FLOOR = 0.85
 ON_A_GPU = {"only": "memory|32x256x56|32x56x56|fill_mul small", "peers": PEERS[:3], "minutes": 9}
 """Defaults. Only the largest cases keep a GPU busy."""
-
-
-class Process:
-    """A contender that is stopped between requests, so that its idle threads cannot spin."""
-
-    def __init__(self, name, target, environment):
-        self.connection, theirs = multiprocessing.Pipe()
-        context = multiprocessing.get_context("spawn")
-        self.process = context.Process(target=serve, args=(name, target, theirs, environment))
-        self.process.start()
-
-    def ask(self, *request):
-        os.kill(self.process.pid, signal.SIGCONT)
-        self.connection.send(request)
-        answer = self.connection.recv()
-        os.kill(self.process.pid, signal.SIGSTOP)
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
 
 
 def check(name, actual, expected, summary):
@@ -150,7 +133,7 @@ def main():
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     with tempfile.TemporaryDirectory() as empty:
         processes = {
-            name: Process(name, options.target, environment(name, options, empty))
+            name: Process(partial(Contender, name, options.target), environment(name, options, empty))
             for name in (*names, "reference")
         }
         try:

@@ -23,7 +23,7 @@ from fusec.lowering.cpu.vector_body import VectorBody
 from fusec.lowering.register import Register
 from fusec.lowering.totals import Total
 
-BLOCK_BYTES = 16 << 10
+BLOCK_BYTES = 32 << 10
 PREFETCH_LEVEL = 2
 PF = 1
 MOST_ROWS = 8

@@ -1,0 +1,146 @@
+"""Times whole ONNX models in fusec, onnxruntime and OpenVINO, all in float32.
+
+    python benchmarks/inference.py [--only PATTERN] [--peers NAME ...]
+
+It needs Linux and the `bench` extra. docs/performance.md explains the method and the columns.
+"""
+
+import argparse
+import ctypes
+import gc
+import os
+import re
+import statistics
+import tempfile
+import time
+from functools import partial
+
+import models
+import numpy as np
+from processes import Process, resident_bytes
+
+from fusec.stopwatch import format_seconds, seconds_per_call
+
+TEXTS = [(1, 16), (1, 77), (1, 128), (1, 512), (8, 16), (8, 77), (8, 128)]
+CASES = {"minilm": TEXTS, "distilgpt2": TEXTS, "resnet-50": [(1, 224), (8, 224)]}
+TOLERANCE = 1e-4
+"""Of the largest result."""
+
+
+def _fusec(threads):
+    import fusec.onnx
+    import onnx  # noqa: F401
+
+    return lambda path: partial(fusec.onnx.InferenceSession(path).run, None)
+
+
+def _onnxruntime(threads):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return lambda path: partial(onnxruntime.InferenceSession(path, options).run, None)
+
+
+def _openvino(threads):
+    import openvino
+
+    options = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "ENABLE_HYPER_THREADING": True,
+    }
+
+    def load(path):
+        request = openvino.Core().compile_model(path, "CPU", options).create_infer_request()
+        return partial(request.infer, share_inputs=True, share_outputs=True)
+
+    return load
+
+
+LOADERS = {"fusec": _fusec, "onnxruntime": _onnxruntime, "openvino": _openvino}
+PEERS = list(LOADERS)[1:]
+
+
+class Runtime:
+    def __init__(self, name, threads):
+        self.name = name
+        self.loader = LOADERS[name](threads)
+
+    def load(self, path, feeds):
+        """The time until there is a first result, and the memory that then stays in use."""
+        baseline, started = resident_bytes(), time.perf_counter()
+        self.run = self.loader(str(path))
+        self.run(feeds)
+        seconds = time.perf_counter() - started
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        return seconds, resident_bytes() - baseline
+
+    def prepare(self, feeds):
+        self.feeds = feeds
+        result = self.run(feeds)[0]
+        return result.ravel()[:: max(result.size // 100_000, 1) | 1].copy()
+
+    def time(self, budget):
+        return seconds_per_call(partial(self.run, self.feeds), budget)
+
+
+def start(name, options, cache):
+    environment = {"FUSEC_NUM_THREADS": str(options.threads), "FUSEC_CACHE_DIR": cache}
+    return Process(partial(Runtime, name, options.threads), environment)
+
+
+def measure(model, cases, options, cache):
+    """Prints a row for each case, and gives its speed-up."""
+    path, first = models.model_path(model), models.feeds(model, *cases[0])
+    weights = sum(file.stat().st_size for file in path.parent.iterdir())
+    processes = {}
+    try:
+        for title in ("fusec, cold", "fusec", *options.peers):
+            processes[title] = start(title.partition(",")[0], options, cache)
+            seconds, memory = processes[title].ask("load", path, first)
+            print(f"{model} in {title}: first result in {format_seconds(seconds)},", end=" ")
+            print(f"memory {memory / weights:.2f}x the file's {weights / 1e6:.0f} MB")
+        processes.pop("fusec, cold").process.kill()
+        for case in cases:
+            feeds = models.feeds(model, *case)
+            ours, *theirs = (each.ask("prepare", feeds) for each in processes.values())
+            for result in theirs:
+                np.testing.assert_allclose(ours, result, 0, TOLERANCE * np.abs(result).max())
+            rounds = [
+                [each.ask("time", options.budget) for each in processes.values()]
+                for _ in range(options.rounds)
+            ]
+            times = [*map(statistics.median, zip(*rounds, strict=True))]
+            speedup = min(times[1:], default=np.nan) / times[0]
+            cells = (f"{n} {format_seconds(t):>8}" for n, t in zip(processes, times, strict=True))
+            print(f"  {case[0]}x{case[1]:<5}", *cells, f"{speedup:.2f}x", sep="   ", flush=True)
+            yield speedup
+    finally:
+        for each in processes.values():
+            each.process.kill()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", default="", help="a regular expression for 'model 8x128'")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--budget", type=float, default=0.3, help="seconds of timing in a round")
+    options = parser.parse_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
+    speedups = []
+    for model, cases in CASES.items():
+        if chosen := [(b, n) for b, n in cases if re.search(options.only, f"{model} {b}x{n}")]:
+            with tempfile.TemporaryDirectory() as cache:
+                speedups += measure(model, chosen, options, cache)
+    if options.peers and speedups:
+        mean, worst = statistics.geometric_mean(speedups), min(speedups)
+        print(f"\n{mean:.2f}x the faster peer (geometric mean), worst {worst:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Runs each contender in a process of its own."""
+
+import multiprocessing
+import os
+import re
+import signal
+from pathlib import Path
+
+
+def resident_bytes(field="VmRSS"):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _serve(make, connection, environment):
+    os.environ.update(environment)
+    contender = make()
+    while request := connection.recv():
+        method, *arguments = request
+        try:
+            connection.send(getattr(contender, method)(*arguments))
+        except Exception as error:
+            connection.send(RuntimeError(f"{contender.name}: {type(error).__name__}: {error}"))
+
+
+class Process:
+    """A contender that is stopped between requests, so that its idle threads cannot spin."""
+
+    def __init__(self, make, environment):
+        self.connection, theirs = multiprocessing.Pipe()
+        context = multiprocessing.get_context("spawn")
+        self.process = context.Process(target=_serve, args=(make, theirs, environment))
+        self.process.start()
+
+    def ask(self, *request):
+        os.kill(self.process.pid, signal.SIGCONT)
+        self.connection.send(request)
+        answer = self.connection.recv()
+        os.kill(self.process.pid, signal.SIGSTOP)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
