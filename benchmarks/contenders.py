@@ -3,8 +3,6 @@
 import ctypes
 import gc
 import importlib
-import os
-import re
 import time
 from functools import partial
 from pathlib import Path

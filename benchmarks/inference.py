@@ -28,8 +28,9 @@ TOLERANCE = 1e-4
 
 
 def _fusec(threads):
-    import fusec.onnx
     import onnx  # noqa: F401
+
+    import fusec.onnx
 
     return lambda path: partial(fusec.onnx.InferenceSession(path).run, None)
 

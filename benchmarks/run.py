@@ -7,10 +7,8 @@ It needs Linux and the `bench` extra. docs/performance.md explains the method an
 
 import argparse
 import json
-import multiprocessing
 import os
 import re
-import signal
 import statistics
 import sys
 import tempfile
@@ -133,7 +131,9 @@ def main():
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     with tempfile.TemporaryDirectory() as empty:
         processes = {
-            name: Process(partial(Contender, name, options.target), environment(name, options, empty))
+            name: Process(
+                partial(Contender, name, options.target), environment(name, options, empty)
+            )
             for name in (*names, "reference")
         }
         try:

@@ -41,7 +41,9 @@ class Convolving(Windowed):
         return [y.cast(self.spec.dtype)]
 
 
-def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int, *is_wanted: Tensor) -> Tensor:
+def convolved(
+    x: Tensor, weight: Tensor, axes: list[Axis], groups: int, *is_wanted: Tensor
+) -> Tensor:
     """The channels of the result lie side by side in memory, as those of the next one's x will."""
     count = len(axes)
     batch, (outputs, each, *window) = x.shape[0], weight.shape

@@ -21,7 +21,7 @@ from fusec.fusion import nests
 from fusec.fusion.dag import Dag, Group
 from fusec.fusion.nests import Nest
 from fusec.fusion.policy import NEGLIGIBLE, Policy
-from fusec.fusion.roots import FUSABLE
+from fusec.fusion.roots import FUSABLE, beneath_views
 from fusec.fusion.stages import Access, Dependency, Link, Stage
 
 SIBLINGS_TRIED = 3
@@ -38,7 +38,11 @@ def _sibling_links(stages: Sequence[Stage]) -> list[Link]:
     """Pairs of stages that stream through the same tensor, neither waiting for the other."""
     recent: dict[tuple[SSAValue, bool], list[tuple[Stage, Access]]] = defaultdict(list)
     links: list[Link] = []
+    packed = {beneath_views(stage.op.operands[1]) for stage in stages if stage.columns}
     for stage in stages:
+        # A contraction reads a whole packed operand for every few rows, so it shares none with it.
+        if stage.columns or not packed.isdisjoint(stage.op.results):
+            continue
         for access in (*stage.reads, *filter(None, [stage.write])):
             if not access.digits:
                 continue
@@ -154,7 +158,11 @@ def _side_by_side(dag: Dag, outputs: Collection[SSAValue]) -> Dag:
 
 def _attach_minor_groups(dag: Dag) -> None:
     """Makes a group with little to do the epilogue, or else the prologue, of a larger one."""
-    largest = {group: _largest(group) for group in dag.groups() if _is_fusable(group)}
+    largest = {
+        group: _largest(group)
+        for group in dag.groups()
+        if _is_fusable(group) and not any(stage.columns for stage in group.stages)
+    }
     for group, size in list(largest.items()):
         if dag.group_of[group.stages[0]] is not group:
             continue

@@ -52,6 +52,14 @@ def _open_totals(stages: list[Stage]) -> int:
     return sum(bool(stage.reduced) and stage not in awaited for stage in stages)
 
 
+def _reduces_columns(axis: Axis) -> bool:
+    """Whether one stage reduces along what are the columns of another's contraction."""
+    loops = axis.items()
+    return any(name == s.columns for s, name in loops) and any(
+        name in s.reduced for s, name in loops
+    )
+
+
 class Policy:
     """Fuses where that is estimated to save time."""
 
@@ -88,6 +96,8 @@ class Policy:
             return "it totals many tensors, so it must be finished first"
         if writes_pieces and isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES:
             return "it has too many pieces"
+        if readers > 1 and any(_reduces_columns(axis) for axis in outer):
+            return "it is stored in any case, and its rows are best reduced when they are whole"
         if not outer and link.after.extents and readers > MAX_SERIAL_READERS:
             return "many loops read it, so it must be finished first"
         return None

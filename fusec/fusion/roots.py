@@ -68,13 +68,21 @@ def _readings(op: Operation) -> list[tuple[SSAValue, bool]]:
     return [(operand, _stretches(op, operand)) for operand in reads]
 
 
+def _read_in_place(op: Contract) -> Sequence[SSAValue]:
+    """The operands that must be in memory, as each element is read many times over.
+
+    The second can be computed as it is packed. A seldom wanted contraction is not worth any copy.
+    """
+    return op.operands[2:] or op.operands[: 1 if op.lanes is None else 2]
+
+
 def _stretches(op: Operation, operand: SSAValue) -> bool:
     if isinstance(op, Gather) and operand is op.operands[0]:
         return estimate(op.spec.size) > estimate(spec_of(operand).size)
     if isinstance(op, ScatterAdd):
         return spec_of(operand).size != op.operand_specs[0].size
     if isinstance(op, Contract):
-        return True
+        return operand in _read_in_place(op) or len(op.operands) > 2
     return (
         isinstance(op, (Elementwise, Broadcast, Gather, Windows))
         and op.spec.size != spec_of(operand).size
@@ -110,9 +118,7 @@ def choose_inlined(
         if isinstance(op, Assign) or not isinstance(op, FUSABLE):
             required.update(reads_of(op))
         if isinstance(op, Contract):
-            # Its operands are read many times over, and one of them an element at a time.
-            # One that is seldom wanted is not worth the copy.
-            required.update(map(beneath_views, op.operands[2:] or op.operands))
+            required.update(map(beneath_views, _read_in_place(op)))
         if isinstance(op, After):
             required.update(op.operands[1:])
         if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:
@@ -135,6 +141,9 @@ def choose_inlined(
         demand = demands.get(op.result)
         is_free = isinstance(op, (View, Fill, Iota))
         fits = op_count <= MAX_INLINED_OPS and depth <= MAX_NESTED_RESHAPES
+        if demand and demand.readers > 1 and isinstance(op, Elementwise):
+            # An epilogue costs next to nothing, and the readers then have one tensor to read.
+            fits &= not any(isinstance(x.owner, Contract) for x in streams)
         fits &= cost <= CHEAP or not _stacks_rows(op)
         fits &= is_free or len(streams) < policy.most_streams - 1
         if demand is None or (fits and (is_free or policy.recomputes(cost, op.spec.size, demand))):

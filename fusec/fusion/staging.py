@@ -158,7 +158,7 @@ class Staging:
             elif not isinstance(op, Reduction):
                 finder.compute(op, index)
             splits = chain(_splits(finder, extents), self._inherited_splits(finder, extents))
-            whole = {scanned, columns, *_loops_of_contractions(finder)}
+            whole = {scanned, columns, *self._loops_of_contractions(finder)}
             split = next((s for s in splits if s[0] not in whole), None)
             if split is None:
                 break
@@ -206,6 +206,14 @@ class Staging:
                 if unit != 1 and extents.get(name := str(index[axis])) == unit * base:
                     yield name, unit
 
+    def _loops_of_contractions(self, finder: _ReadFinder) -> Iterator[str]:
+        """Those that can share a contraction's loops, as long as they are not split."""
+        for tensor, index in finder.reads:
+            if isinstance(tensor.owner, Contract) and tensor in self._writes:
+                for axis, _, base in self._writes[tensor].digits.values():
+                    if base == spec_of(tensor).shape[axis]:
+                        yield str(index[axis])
+
     def _link(self) -> None:
         writers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)
         readers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)
@@ -227,13 +235,6 @@ class Staging:
             else:
                 for write in [stage.write] if stage.write else map(Access, stage.op.results):
                     writers[write.tensor].append((stage, write))
-
-
-def _loops_of_contractions(finder: _ReadFinder) -> Iterator[str]:
-    """Those that walk an axis of a contraction's result. Unsplit, they can share its loops."""
-    for tensor, index in finder.reads:
-        if isinstance(tensor.owner, Contract):
-            yield from map(str, index)
 
 
 def _always(place: Indices) -> Callable[[Indices], Indices]:

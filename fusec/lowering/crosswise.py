@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from fusec.dialects import loop
 from fusec.dialects.function import estimate
-from fusec.dialects.index import Index, coefficient, names
+from fusec.dialects.index import Index, coefficient
 
 SHORTEST_TURNED = 8
 

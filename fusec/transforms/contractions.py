@@ -34,7 +34,9 @@ class PutColumnsSecond(Identity[Contract]):
             return None
         *others, last = op.long_axes
         a, b = ((x.shape[last] != 1, sum(x.shape[i] == 1 for i in others)) for x in operands[:2])
-        return operands[1].apply(Contract, operands[0], *operands[2:], axes=op.axes) if a > b else None
+        return (
+            operands[1].apply(Contract, operands[0], *operands[2:], axes=op.axes) if a > b else None
+        )
 
 
 class ExpandContraction(Identity[Contract]):

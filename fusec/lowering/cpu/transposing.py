@@ -10,7 +10,6 @@ from fusec.dialects import loop
 from fusec.dialects.index import (
     Index,
     dot,
-    names,
     product,
     round_up,
     substitute,

@@ -19,7 +19,6 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.dialects.dtypes import F32, F64, Array
 from fusec.dialects.function import estimate, functions
@@ -34,7 +33,7 @@ from fusec.dialects.index import Index, ceildiv
 from fusec.dialects.nn.convolution import Conv, convolved
 from fusec.dialects.nn.windowed import padded
 from fusec.dialects.tensors import Spec
-from fusec.transforms.constants import is_constant
+from fusec.transforms.constants import folded, is_constant
 from fusec.transforms.patterns import Identity, apply_patterns
 
 TAPS = 3
@@ -112,14 +111,14 @@ def _unstacked(x: Tensor) -> list[Tensor]:
 
 
 def _transformed_weights(weight: Tensor, matrix: Array) -> Tensor:
-    """`[across, down, channels, outputs]`, rounded once."""
+    """`[across, down, 1, 1, channels, outputs]`, rounded once."""
     both = np.einsum("ah,bw->bahw", matrix, matrix).reshape(-1, TAPS * TAPS)
     values = tuple(both.ravel().tolist())
     factors = weight.builder.op(Constant, spec=Spec(both.shape, F64), values=values)
     outputs, channels, *_ = weight.shape
     taps = weight.transpose([2, 3, 1, 0]).reshape((TAPS * TAPS, channels * outputs)).cast(F64)
     mixed = factors.apply(MatMul, taps).cast(F32)
-    return mixed.reshape((len(matrix), len(matrix), channels, outputs))
+    return folded(mixed.reshape((len(matrix), len(matrix), 1, 1, channels, outputs)))
 
 
 def _savings(op: Conv, side: int) -> int:
@@ -148,7 +147,12 @@ def _choose_sides(function: FuncOp) -> dict[Conv, int]:
     stored = sum(estimate(op.spec.nbytes) for op in function.walk() if isinstance(op, Parameter))
     budget = max(stored * MOST_GROWTH, FREE_BYTES)
     options = [
-        (op, side, _savings(op, side), estimate(op.operand_specs[1].nbytes) * (side + 2) ** 2 / TAPS**2)
+        (
+            op,
+            side,
+            _savings(op, side),
+            estimate(op.operand_specs[1].nbytes) * (side + 2) ** 2 / TAPS**2,
+        )
         for op in function.body.ops
         if isinstance(op, Conv) and _suits(op)
         for side in POINTS
@@ -181,8 +185,7 @@ class UseWinograd(Identity[Conv]):
         tiles = _stacked(_in_pairs(matrices.inputs, _taps(tiles, 1, side, down)), 0)
         tiles = _stacked(_in_pairs(matrices.inputs, _taps(tiles, 3, side, across)), 0)
 
-        weights = _transformed_weights(weight, matrices.weights)
-        sums = tiles.apply(MatMul, weights.reshape((*weights.shape[:2], 1, 1, *weights.shape[2:])))
+        sums = tiles.apply(MatMul, _transformed_weights(weight, matrices.weights))
 
         y = _stacked(_from_pairs(matrices.outputs, _unstacked(sums)), 4)
         rows = _from_pairs(matrices.outputs, _unstacked(y))

@@ -21,7 +21,9 @@ def tile_transposes(kernel: loop.Kernel) -> None:
     grid = loop.by_name(kernel.grid)
     if others or combining_ops(nest) or list(grid) != list(nest.extents):
         return
-    found = {op: axis for op, axis in crosswise_loads(nest, grid).items() if not (op.is_local or op.when)}
+    found = {
+        op: axis for op, axis in crosswise_loads(nest, grid).items() if not (op.is_local or op.when)
+    }
     if not found:
         return
     across, last = next(iter(found.values())), list(grid)[-1]
