@@ -146,7 +146,7 @@ class Nest(Scope):
     Iterations of the `serial` one may touch the same elements, so they run one at a time.
     The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
     A nest that only transposes names the loop that runs across the lanes that it stores, `turned`.
-    A contraction may be told its `spare_rows`: how many there are in all, less a multiple of 24.
+    A contraction's tiles of registers have `height` rows.
 
     For a GPU, a loop also ends at its entry in `stops`, and a nest with `parts` runs only the
     share of its iterations that is numbered `part`.
@@ -157,7 +157,7 @@ class Nest(Scope):
     vector = optional(NAME)
     unroll = param(NAMES, ())
     turned = optional(NAME)
-    spare_rows = optional(INTEGER)
+    height = param(INTEGER, 1)
     serial = optional(NAME)
     stops = param(PAIRS, ())
     part = param(INDEX, 0)
@@ -253,6 +253,7 @@ class Prefetch(Access):
     name = "loop.prefetch"
     arity = 1
     level = param(INTEGER, 1)
+    write = param(FLAG, False)
 
 
 class Combining(Access):

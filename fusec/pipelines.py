@@ -119,7 +119,7 @@ class ScheduleForCpu(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         to_loops = CpuPack(self.vector_bits), LowerToLoops(self.policy)
-        return [*to_loops, CpuTile(), CpuStream(), ShareKernels()]
+        return [*to_loops, CpuTile(self.vector_bits), CpuStream(), ShareKernels()]
 
 
 @dataclass(frozen=True)

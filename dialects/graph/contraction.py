@@ -22,7 +22,7 @@ class Contract(GraphOp):
     The result is laid out row-major. Its last axis runs across the lanes of vectors, `lanes` of
     them at a time once the second operand has been packed for that.
 
-    A third operand, a bool of rank 0, says whether the result is wanted. If not, it may be anything.
+    A third operand, a bool of rank 0, says whether the result is wanted. If not, it is anything.
     """
 
     name = "graph.contract"

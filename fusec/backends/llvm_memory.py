@@ -164,8 +164,12 @@ class MemoryAccess:
 
     def prefetch(self) -> None:
         assert isinstance(self.op, loop.Prefetch)
-        read, locality, data = I32(0), I32(4 - min(max(self.op.level, 1), 3)), I32(1)
+        write, locality, data = (
+            I32(int(self.op.write)),
+            I32(4 - min(max(self.op.level, 1), 3)),
+            I32(1),
+        )
         with self.builder.if_then(self._active):
             self.builder.intrinsic(
-                "prefetch", [POINTER], VOID, self.address(), read, locality, data
+                "prefetch", [POINTER], VOID, self.address(), write, locality, data
             )

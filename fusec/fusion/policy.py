@@ -144,7 +144,8 @@ class Policy:
         assert isinstance(op, Contract)
         if not unshared:
             return None
-        if unshared != {stage.columns}:
+        has_pieces = any(isinstance(each.op, Concat) for axis in outer for each in axis)
+        if unshared != {stage.columns} or has_pieces:
             return "a contraction is tiled by rows, which its neighbour does not share"
         is_batched = len(op.row_axes) + 1 < len(op.long_axes)
         sides = op.size_along(op.reduced_axes), op.size_along(op.long_axes[-1:])

@@ -27,7 +27,7 @@ from fusec.runtime.threads import Tasks, thread_count
 WORK_PER_THREAD = 150_000
 """About two microseconds: less is not worth handing over."""
 WORK_PER_ITEM = 2_000_000
-ITEMS_PER_THREAD = 16
+ITEMS_PER_THREAD = 64
 WORK_TO_RELEASE_GIL = 300_000
 
 

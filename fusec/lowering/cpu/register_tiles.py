@@ -1,14 +1,15 @@
 """Contractions: a few rows of totals, each a few vectors wide, stay in registers.
 
     for each panel of columns:
-        for each block of terms:        this part of the panel stays in the first-level cache
+        for each block of terms:        this part of the panel stays in cache
             for each few rows:
                 for each term:          totals[row, :] += a[row, term] * b[term, :]
 
 An element's terms are added in the same order wherever it lies in a tile.
 """
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
@@ -24,13 +25,10 @@ from fusec.lowering.register import Register
 from fusec.lowering.totals import Total
 
 BLOCK_BYTES = 32 << 10
-PREFETCH_LEVEL = 2
-PF = 1
+"""Of a panel, in a block of terms. Shorter blocks spend more on their totals."""
 MOST_ROWS = 8
-ROW_MULTIPLE = 24
-"""Of every height of tile."""
-SHORT_HEIGHTS = (4, 2)
-"""Those of the last rows, where it is not known how many there are."""
+SHORT_TILE = 4
+"""The fewest rows whose additions keep the processor busy."""
 
 
 def _cone(value: SSAValue) -> list[Operation]:
@@ -67,15 +65,14 @@ class Contraction:
         assert isinstance(op, Operation)
         return op
 
+    def tallest_tile(self, vector_bits: int) -> int:
+        """As many rows as leave registers for the panel's vectors and a spare one or two."""
+        vectors = -(-self.lanes * max(Total.of(self.reduce).dtype.bits, 32) // vector_bits)
+        return max(min((register_count(vector_bits) - 2) // vectors - 1, MOST_ROWS), 1)
+
     def reuses_panel_along(self, name: str) -> bool:
         ops = (op for op in _cone(self.product.operands[1]) if isinstance(op, Op))
         return not any(name in each.names for op in ops for each in op.expressions())
-
-    def row(self, tile: Mapping[str, Index]) -> str | None:
-        """The loop along which totals share a vector of the second operand."""
-        kept = names(self.reduce.at) | tile.keys()
-        loops = (name for name in self.nest.extents if name in kept and tile.get(name) != 1)
-        return next(filter(self.reuses_panel_along, reversed([*loops])), None)
 
 
 def contractions_in(kernel: loop.Kernel) -> list[Contraction]:
@@ -95,6 +92,10 @@ class _Body(VectorBody):
         self.total.set(a.fma(b, so_far) if a.dtype.is_float else a * b + so_far)
 
 
+def _per_line(buffer: SSAValue) -> int:
+    return CACHE_LINE // loop.element_of(buffer).numpy.itemsize
+
+
 def _loop(scalars: ScalarBuilder, name: str, stop: Index, start: Index = 0) -> ScalarBuilder:
     return ScalarBuilder(
         scalars.insert(loop.For.make(var=variable(name), start=start, stop=stop)).body
@@ -102,7 +103,7 @@ def _loop(scalars: ScalarBuilder, name: str, stop: Index, start: Index = 0) -> S
 
 
 class _Emitter:
-    def __init__(self, contraction: Contraction, vector_bits: int) -> None:
+    def __init__(self, contraction: Contraction) -> None:
         self.contraction = contraction
         self.nest, self.reduce, self.lanes = contraction.nest, contraction.reduce, contraction.lanes
         self.extents = self.nest.extents
@@ -110,10 +111,8 @@ class _Emitter:
         self.columns = contraction.columns
         self.outer = [n for n in self.extents if n in names(self.reduce.at) - {self.columns}]
         self.terms = [n for n in self.extents if n not in (*self.outer, self.columns)]
-        self.row = contraction.row({}) or ""
-        vectors = ceildiv(self.lanes * max(self.dtype.bits, 32), vector_bits)
-        assert isinstance(vectors, int)
-        self.height = max(min((register_count(vector_bits) - 2) // vectors - 1, MOST_ROWS), 1)
+        self.row = next(filter(contraction.reuses_panel_along, reversed(self.outer)), "")
+        self.height = self.nest.height
         self._choose_block()
 
     def _choose_block(self) -> None:
@@ -152,40 +151,38 @@ class _Emitter:
         self.block = 0 if count == 1 else variable(f"{split}.block")
         scalars = scalars if count == 1 else _loop(scalars, f"{split}.block", count)
         self.blocks_before = sum(map(variable, around), self.block)
-        if not self.row:
-            self._tile(scalars, [0], 0, 0)
-        elif self.nest.spare_rows is not None:
-            self._known_rows(scalars, self.nest.spare_rows % self.height)
+        if self.row:
+            self._rows(scalars)
         else:
-            self._unknown_rows(scalars)
+            self._tile(scalars, [0], 0)
 
-    def _known_rows(self, scalars: ScalarBuilder, spare: int) -> None:
-        extent, tile = self.extents[self.row], variable(self.row)
-        if (count := extent // self.height) != 0:
-            rows = [tile * self.height + row for row in range(self.height)]
-            self._tile(_loop(scalars, self.row, count), rows, tile)
-        if spare:
-            last = scalars.insert(loop.If.make(when=(extent - count * self.height - 1,)))
-            rows = [count * self.height + row for row in range(spare)]
-            self._tile(ScalarBuilder(last.body), rows, count)
-
-    def _unknown_rows(self, scalars: ScalarBuilder) -> None:
-        """A row past the end repeats the last, and is not stored."""
-        extent, tile = self.extents[self.row], variable(self.row)
-        shorter = [h for h in SHORT_HEIGHTS if h < self.height and self.remaining is None]
-        count = ceildiv(extent - max(shorter, default=0), self.height)
-        rows = [tile * self.height + row for row in range(self.height)]
-        self._tile(_loop(scalars, self.row, count), rows, tile, extent)
-        rest = extent - count * self.height
-        for height, next_height in zip(shorter, [*shorter[1:], 0], strict=False):
-            last = scalars.insert(loop.If.make(when=(height - rest, rest - next_height - 1)))
-            rows = [count * self.height + row for row in range(height)]
-            self._tile(ScalarBuilder(last.body), rows, count, extent)
+    def _rows(self, scalars: ScalarBuilder) -> None:
+        """Full tiles, and then short ones, so that few rows are left over."""
+        extent, height = self.extents[self.row], self.height
+        count = ceildiv(extent, height)
+        short = SHORT_TILE
+        shortened: Index = 0
+        if isinstance(extent, int) and extent < height:
+            short, shortened = extent, 1
+        elif short < height and (self.remaining is None or isinstance(extent, int)):
+            shortened = minimum((count * height - extent) // (height - short), count)
+        tile, full = variable(self.row), count - shortened
+        for start, stop, side in ((0, full, height), (full, count, short)):
+            if start != stop:
+                first = start * height + (tile - start) * side
+                rows = [first + row for row in range(side)]
+                is_exact = full * height + shortened * short == extent or stop != count
+                inside = _loop(scalars, self.row, stop, start)
+                self._tile(
+                    inside, rows, tile, None if is_exact and isinstance(extent, int) else extent
+                )
 
     def _tile(
         self, scalars: ScalarBuilder, rows: Sequence[Index], number: Index, end: Index | None = None
     ) -> None:
+        """A row past the `end` repeats the last, and is not stored."""
         totals = [Register(scalars.constant(0, self.dtype, self.lanes)) for _ in rows]
+        self._prefetch_for_epilogue(scalars, rows)
         split, *innermost = self.terms[self.split :]
         start = self.block * self.length
         stop = minimum(start + self.length, self.extents[split])
@@ -214,22 +211,27 @@ class _Emitter:
             total += scalars.wrap(load.result)
         scalars.insert(loop.Store.make([total.value, buffer], at=at, when=in_use))
 
+    def _prefetch_for_epilogue(self, scalars: ScalarBuilder, rows: Sequence[Index]) -> None:
+        wanted = [op for op in self.nest.body.ops if isinstance(op, loop.Prefetch)]
+        if not wanted:
+            return
+        if self.blocks_before != 0:
+            scalars = ScalarBuilder(scalars.insert(loop.If.make(when=(-self.blocks_before,))).body)
+        for op, row in itertools.product(wanted, rows):
+            for column in range(0, self.lanes, _per_line(op.buffer)):
+                position = {self.row: row, self.columns: self.first + column}
+                scalars.insert(op.clone()).at = substitute(op.at, position)
+
     def _prefetch(self, scalars: ScalarBuilder, tile: Index) -> None:
         """The first tiles of rows share the work of fetching the panel's next block."""
         panel = _cone(self.contraction.product.operands[1])
         load = next((op for op in panel if isinstance(op, loop.Load) and not op.is_local), None)
-        if load is None or not PF:
-            return
-        per_line = CACHE_LINE // loop.element_of(load.buffer).numpy.itemsize
-        lines = max(self.lanes // per_line, 1)
-        each = min(PF, lines)
-        at = substitute(load.at, {self.columns: self.first}) + self.block_size
-        at += minimum(tile * each, lines - each) * per_line
-        for line in range(each):
-            scalars.insert(
-                loop.Prefetch.make([load.buffer], at=at + line * per_line, level=PREFETCH_LEVEL)
-            )
+        if load is not None:
+            per_line = _per_line(load.buffer)
+            line = minimum(tile, max(self.lanes // per_line, 1) - 1)
+            at = substitute(load.at, {self.columns: self.first}) + self.block_size + line * per_line
+            scalars.insert(loop.Prefetch.make([load.buffer], at=at, level=2))
 
 
-def emit_contraction(contraction: Contraction, scalars: ScalarBuilder, vector_bits: int) -> None:
-    _Emitter(contraction, vector_bits).emit(scalars)
+def emit_contraction(contraction: Contraction, scalars: ScalarBuilder) -> None:
+    _Emitter(contraction).emit(scalars)

@@ -17,11 +17,13 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.calls import substitute_all
-from fusec.lowering.cpu.register_tiles import ROW_MULTIPLE, Contraction, contractions_in
+from fusec.lowering.cpu.register_tiles import Contraction, contractions_in
 from fusec.lowering.cpu.tile_shape import TileShape
 
 MOST_ROWS = 144
-TILE_COLUMNS = 64
+MOST_COLUMNS, PANELS_ELEMENTS = 64, 1 << 14
+"""A tile with long sums has fewer columns, so that no thread waits long for another's last one."""
+FEWEST_WHOLE_ROWS = 24
 WHOLE_ROW_ELEMENTS = 8192
 """Of a tile in which rows are whole, as attention's scores are."""
 
@@ -69,8 +71,10 @@ def _balanced(extent: Index, most: Index, multiple: int) -> Index:
     return extent if isinstance(extent - side, int) and estimate(side - extent) >= 0 else side
 
 
-def contraction_tile_shape(kernel: loop.Kernel) -> TileShape:
+def contraction_tile_shape(kernel: loop.Kernel, vector_bits: int) -> TileShape:
     contractions = contractions_in(kernel)
+    for each in contractions:
+        each.nest.height = each.tallest_tile(vector_bits)
     _merge_rows(kernel, _row_axes(kernel, contractions))
     grid = loop.by_name(kernel.grid)
     tile: dict[str, Index] = dict.fromkeys(grid, 1)
@@ -78,14 +82,14 @@ def contraction_tile_shape(kernel: loop.Kernel) -> TileShape:
         most: Index = MOST_ROWS
         for each in (each for each in contractions if each.columns not in grid):
             fitting = WHOLE_ROW_ELEMENTS // each.nest.extents[each.columns]
-            most = minimum(most, maximum(fitting, ROW_MULTIPLE))
-        tile[row] = _balanced(grid[row], most, ROW_MULTIPLE)
+            most = minimum(most, maximum(fitting, FEWEST_WHOLE_ROWS))
+        tile[row] = _balanced(grid[row], most, math.lcm(*(c.nest.height for c in contractions)))
     for axis in {each.columns for each in contractions} & grid.keys():
         lanes = math.lcm(*(each.lanes for each in contractions))
-        tile[axis] = _balanced(grid[axis], TILE_COLUMNS, lanes)
-    for each in contractions:
-        if (name := each.row(tile)) and isinstance(rows := each.nest.extents[name], int):
-            side = tile.get(name, rows)
-            if side == rows or side % ROW_MULTIPLE == 0:
-                each.nest.spare_rows = rows % ROW_MULTIPLE
+        terms = sum(
+            estimate(product(n for name, n in each.nest.extents.items() if name not in grid))
+            for each in contractions
+        )
+        most = min(max(PANELS_ELEMENTS // terms // lanes, 1) * lanes, MOST_COLUMNS)
+        tile[axis] = _balanced(grid[axis], most, lanes)
     return TileShape(grid, tile, turns=False)

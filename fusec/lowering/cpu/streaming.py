@@ -6,6 +6,7 @@ results that the kernel does not read again bypass the caches. Both would slow a
 they hang on a size argument, and one kernel serves either case.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -30,7 +31,7 @@ from fusec.dialects.ranges import undecided
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import bound_names, calls_by_kernel, changing, kernels, launches
 from fusec.lowering.cpu.machine import CACHE_LINE
-from fusec.lowering.cpu.register_tiles import contractions_in
+from fusec.lowering.cpu.register_tiles import Contraction, contractions_in
 from fusec.lowering.cpu.work import body_cost
 
 LARGEST_CACHED_BYTES = 16 << 20
@@ -144,6 +145,22 @@ class _Streamer:
             )
 
 
+def _prefetch_epilogue(contraction: Contraction, later: Sequence[loop.Nest]) -> None:
+    """What its epilogue will read and write is fetched while it multiplies, at any size."""
+    nest, kept = contraction.nest, names(contraction.reduce.at)
+    loops = {name: extent for name, extent in nest.extents.items() if name in kept}
+    for epilogue in (each for each in later if each.extents == loops):
+        gathered = {op.var.text for op in epilogue.body.ops if isinstance(op, loop.Let)}
+        for op in epilogue.body.ops:
+            if not isinstance(op, (loop.Load, loop.Store)) or op.is_local:
+                continue
+            is_run = coefficient(op.at, contraction.columns) == 1
+            if is_run and loops.keys() <= names(op.at) and gathered.isdisjoint(names(op.at)):
+                write = isinstance(op, loop.Store)
+                ahead = loop.Prefetch.make([op.buffer], at=op.at, write=write, level=2)
+                nest.body.insert_op_before(ahead, contraction.reduce)
+
+
 def _is_freshly_tiled(kernel: loop.Kernel) -> bool:
     is_streamed = any(
         isinstance(op, loop.Prefetch) or (isinstance(op, loop.Store) and op.stream != 0)
@@ -161,6 +178,10 @@ class CpuStream(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         uses = calls_by_kernel(op)
         by_symbol = kernels(op)
+        for kernel in filter(_is_freshly_tiled, by_symbol.values()):
+            for last in contractions_in(kernel)[-1:]:
+                nests = kernel.nests()
+                _prefetch_epilogue(last, nests[nests.index(last.nest) + 1 :])
         for function, launch in launches(op):
             touched = {operand for call in launch.calls for operand in call.operands}
             size = sum(spec_of(tensor).nbytes for tensor in touched)

@@ -43,6 +43,7 @@ from fusec.lowering.calls import (
     unshare,
 )
 from fusec.lowering.cpu.loop_order import LoopOrder
+from fusec.lowering.cpu.machine import host_vector_bits
 from fusec.lowering.cpu.register_tiles import contractions_in
 from fusec.lowering.cpu.rows import contraction_tile_shape
 from fusec.lowering.cpu.tile_shape import WIDEST_VECTOR, TileShape, choose_tile_shape
@@ -244,7 +245,7 @@ class _Tiler:
 
 
 def _has_ragged_rows(local: loop.Local, vectors: Mapping[loop.Nest, str | None]) -> bool:
-    """Whether it is a row that vector loops fill, with a masked store at its end. Those are slow."""
+    """Whether it is a row that vector loops fill, with a slow masked store at its end."""
     for op in (use.operation for use in local.result.uses):
         assert isinstance(op, loop.Access)
         if not isinstance(op, loop.Load):
@@ -310,26 +311,27 @@ def _combining_kernel(symbol: str, partials: _Partials) -> loop.Kernel:
     return kernel
 
 
-def _shape_of(kernel: loop.Kernel, sizes: Sizes, splits: bool) -> TileShape:
-    if contractions_in(kernel):
-        return contraction_tile_shape(kernel)
-    return choose_tile_shape(kernel, sizes, splits)
-
-
-def _tile(kernel: loop.Kernel, call: host.Call, sizes: Sizes, splits: bool) -> list[_Partials]:
-    """Tiles the kernel and replaces its call."""
-    given = size_arguments(kernel, call)
-    tiler = _Tiler(kernel, _shape_of(kernel, sizes, splits), call.operands, given)
-    tiler.run()
-    Rewriter.replace_op(call, call_to(kernel, tiler.operands, given))
-    return tiler.partials
-
-
 @dataclass(frozen=True)
 class CpuTile(ModulePass):
     """Tiles each kernel for the caches, and makes its grid the tasks that threads share."""
 
     name = "cpu-tile"
+    vector_bits: int | None = None
+
+    def _shape(self, kernel: loop.Kernel, sizes: Sizes, splits: bool) -> TileShape:
+        if contractions_in(kernel):
+            return contraction_tile_shape(kernel, self.vector_bits or host_vector_bits())
+        return choose_tile_shape(kernel, sizes, splits)
+
+    def _tile(
+        self, kernel: loop.Kernel, call: host.Call, sizes: Sizes, splits: bool
+    ) -> list[_Partials]:
+        """Tiles the kernel and replaces its call."""
+        given = size_arguments(kernel, call)
+        tiler = _Tiler(kernel, self._shape(kernel, sizes, splits), call.operands, given)
+        tiler.run()
+        Rewriter.replace_op(call, call_to(kernel, tiler.operands, given))
+        return tiler.partials
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel, calls in calls_by_kernel(op).items():
@@ -339,7 +341,7 @@ class CpuTile(ModulePass):
                 unshare(kernel, calls)
                 continue
             with changing(kernel, calls):
-                shape = _shape_of(kernel, Sizes(function_of(calls[0])), splits=True)
+                shape = self._shape(kernel, Sizes(function_of(calls[0])), splits=True)
                 _Tiler(kernel, shape, (), {}).run()
         by_symbol = kernels(op)
         for function, launch in launches(op):
@@ -349,7 +351,7 @@ class CpuTile(ModulePass):
                 kernel = by_symbol[call.kernel]
                 if kernel.work is not None:
                     continue
-                for number, partials in enumerate(_tile(kernel, call, sizes, splits=True)):
+                for number, partials in enumerate(self._tile(kernel, call, sizes, splits=True)):
                     for buffer in partials.buffers:
                         assert isinstance(buffer.owner, Operation)
                         Rewriter.insert_op(buffer.owner, InsertPoint.before(launch))
@@ -358,6 +360,6 @@ class CpuTile(ModulePass):
                     Rewriter.insert_op(second, InsertPoint.after(kernel))
                     second_call = call_to(second, [*partials.buffers, partials.result])
                     combining.body.add_op(second_call)
-                    _tile(second, second_call, sizes, splits=False)
+                    self._tile(second, second_call, sizes, splits=False)
             if combining.calls:
                 Rewriter.insert_op(combining, InsertPoint.after(launch))

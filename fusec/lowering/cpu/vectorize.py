@@ -237,7 +237,7 @@ def vectorize(kernel: loop.Kernel, vector_bits: int) -> None:
     for nest in kernel.nests():
         block = Block()
         if contraction := Contraction.of(nest):
-            emit_contraction(contraction, ScalarBuilder(block), vector_bits)
+            emit_contraction(contraction, ScalarBuilder(block))
         elif nest.turned is not None:
             emit_packing(nest, ScalarBuilder(block), vector_bits)
         else:

@@ -44,7 +44,7 @@ TRANSFORM_COST = 40
 """Of an element on its way in or out, in products."""
 FEWEST_TILES = 16
 """With fewer, the time goes to reading the weights."""
-MOST_GROWTH, FREE_BYTES = 0.25, 8 << 20
+MOST_GROWTH, FREE_BYTES = 0.3, 8 << 20
 """The transformed weights may add this share to all the parameters, or else this much."""
 
 
