@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
@@ -49,6 +50,12 @@ def _require_rank(operand: Spec, **lists: Sequence[object]) -> None:
     for name, values in lists.items():
         if len(values) != operand.rank:
             raise FusecError(f"'{name}' has {len(values)} entries for {operand}")
+
+
+def beneath_views(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, View):
+        value = value.owner.operands[0]
+    return value
 
 
 class Reshape(View):

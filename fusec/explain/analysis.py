@@ -15,7 +15,7 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Gather, Slice, View
+from fusec.dialects.graph.movement import Gather, Slice, View, beneath_views
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Assign, Barrier
@@ -23,7 +23,7 @@ from fusec.dialects.index import Index, evaluate, product
 from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.explain.report import Boundary, KernelReport, Node, Report
-from fusec.fusion.roots import beneath_views, reads_of
+from fusec.fusion.roots import reads_of
 from fusec.pipelines import Fuse
 from fusec.transforms import remarks
 from fusec.transforms.patterns import users

@@ -15,13 +15,14 @@ from xdsl.ir import SSAValue
 
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import Pooling
+from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.tensors import spec_of
 from fusec.fusion import nests
 from fusec.fusion.dag import Dag, Group
 from fusec.fusion.nests import Nest
 from fusec.fusion.policy import NEGLIGIBLE, Policy
-from fusec.fusion.roots import FUSABLE, beneath_views
+from fusec.fusion.roots import FUSABLE
 from fusec.fusion.stages import Access, Dependency, Link, Stage
 
 SIBLINGS_TRIED = 3

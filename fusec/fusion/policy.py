@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.graph.accumulations import Pooling
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.movement import Concat
+from fusec.dialects.graph.movement import Concat, beneath_views
+from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, exact_quotient, product
 from fusec.fusion.nests import Axis, Nest
 from fusec.fusion.stages import Dependency, Link, Stage
@@ -147,12 +148,13 @@ class Policy:
         has_pieces = any(isinstance(each.op, Concat) for axis in outer for each in axis)
         if unshared != {stage.columns} or has_pieces:
             return "a contraction is tiled by rows, which its neighbour does not share"
-        is_batched = len(op.row_axes) + 1 < len(op.long_axes)
+        if len(op.row_axes) + 1 < len(op.long_axes):
+            return None  # Each of a batch has its own, as in attention.
         sides = op.size_along(op.reduced_axes), op.size_along(op.long_axes[-1:])
-        if is_batched or (
-            any(self.sizes.at_most(side, MAX_SHARED_SIDE) for side in sides)
-            and self.sizes.at_least(op.size_along(op.row_axes), MIN_SHARED_ROWS)
-        ):
+        narrow = [self.sizes.at_most(side, MAX_SHARED_SIDE) for side in sides]
+        is_weight = isinstance(beneath_views(op.operands[1]).owner, Data)
+        is_small = all(narrow) if is_weight else any(narrow)
+        if is_small and self.sizes.at_least(op.size_along(op.row_axes), MIN_SHARED_ROWS):
             return None
         return "every few rows would read the whole of a contraction's other operand"
 

@@ -13,7 +13,16 @@ from fusec.dialects.graph.accumulations import Accumulation, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import After, Broadcast, Concat, Gather, Movement, Reshape, View
+from fusec.dialects.graph.movement import (
+    After,
+    Broadcast,
+    Concat,
+    Gather,
+    Movement,
+    Reshape,
+    View,
+    beneath_views,
+)
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign, Copy
@@ -51,12 +60,6 @@ def reads_of(op: Operation) -> list[SSAValue]:
         for operand in (inner.operands[1:] if isinstance(inner, Assign) else inner.operands)
         if operand not in inside
     ]
-
-
-def beneath_views(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, View):
-        value = value.owner.operands[0]
-    return value
 
 
 def _readings(op: Operation) -> list[tuple[SSAValue, bool]]:
