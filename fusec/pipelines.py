@@ -76,7 +76,7 @@ class PrepareWeights(Pipeline):
     target: str = "cpu"
 
     def passes(self) -> Sequence[ModulePass]:
-        packing = [CpuPackWeights()] if self.target == "cpu" else []
+        packing = [CpuWinograd(), CpuPackWeights()] if self.target == "cpu" else []
         return [Simplify(), *(each() for each in plugins.PASSES), FoldParameters(), *packing]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
@@ -94,7 +94,7 @@ class Fuse(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
-        general = (CpuWinograd(), Decompose(),
+        general = (Decompose(),
             ChooseContractions(),
             Simplify(),
             PoolTotals(),
@@ -152,7 +152,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
     *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters),
-    *(PrepareWeights, CpuPackWeights),
+    *(PrepareWeights, CpuWinograd, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(Decompose, ChooseContractions, PoolTotals, FuseRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
