@@ -13,6 +13,7 @@ from fusec.explain.analysis import explain
 from fusec.explain.report import format_bytes
 from fusec.floor import BENCHES, floor_seconds
 from fusec.frontends.ir import CompiledFunction, as_tuple
+from fusec.progress import progress
 from fusec.runtime.threads import thread_count
 from fusec.stopwatch import format_seconds, seconds_per_call, wall_seconds
 from fusec.transforms.reference import Evaluator
@@ -43,7 +44,9 @@ def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
     place, timed = BENCHES[target].place, partial(seconds_per_call, clock=BENCHES[target].clock)
     whole_call = partial(compiled, *map(place, arrays))
     where = f"{thread_count()} threads" if target == "cpu" else "on the GPU"
-    print(f"first call {format_seconds(wall_seconds(whole_call))}, {where}")
+    with progress("compiling"):
+        first = wall_seconds(whole_call)
+    print(f"first call {format_seconds(first)}, {where}")
     whole = timed(whole_call)
 
     policy = compiled.executable.policy

@@ -9,17 +9,19 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from fusec import extend
-from fusec.cli import parameters
+from fusec.cli import models, parameters
 from fusec.cli.bench import bench
 from fusec.cli.errors import exit_with
 from fusec.cli.inputs import choose_sizes, random_inputs, read_inputs
 from fusec.cli.optimize import optimize
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.function import argument_names
+from fusec.dialects.function import argument_names, result_names
 from fusec.frontends import saved
 from fusec.frontends.ir import CompiledFunction, as_tuple, check_target, load_function
+from fusec.frontends.onnx.session import InferenceSession
 from fusec.fusion.policy import POLICIES, Policy
+from fusec.progress import progress
 from fusec.runtime.compare import mismatch
 
 
@@ -89,14 +91,16 @@ def _save(path: Path, outputs: dict[str, Array]) -> None:
 
 
 def _run(compiled: CompiledFunction, arrays: list[Array], options: argparse.Namespace) -> int:
-    names = argument_names(compiled.executable.function)
+    function = compiled.executable.function
+    names = argument_names(function)
 
     def outputs(result: object, arguments: list[Array]) -> dict[str, Array]:
-        results = {f"result{number}": array for number, array in enumerate(as_tuple(result))}
+        results = dict(zip(result_names(function), as_tuple(result), strict=True))
         return results | {names[i]: arguments[i] for i in compiled.executable.assigned}
 
     originals = [x.copy() if i in compiled.executable.assigned else x for i, x in enumerate(arrays)]
-    actual = outputs(compiled(*arrays), arrays)
+    with progress(f"compiling {options.file}"):
+        actual = outputs(compiled(*arrays), arrays)
     for name, array in actual.items():
         print(f"{name}: {_summary(array)}")
     if options.output is not None:
@@ -118,6 +122,30 @@ def _function(options: argparse.Namespace) -> FuncOp:
     return function
 
 
+def _arrays(function: FuncOp, options: argparse.Namespace, is_model: bool) -> list[Array]:
+    if options.inputs:
+        return read_inputs(function, options.inputs)
+    if is_model:
+        return models.random_feeds(function, dict(options.size), abs(options.seed))
+    return random_inputs(function, choose_sizes(function, dict(options.size)), abs(options.seed))
+
+
+def _call(options: argparse.Namespace) -> tuple[CompiledFunction, list[Array]]:
+    placement = dict(options.place)
+    compiled = CompiledFunction(_function(options), options.policy, options.target, placement)
+    return compiled, _arrays(compiled.executable.function, options, options.file.is_dir())
+
+
+def _onnx_call(options: argparse.Namespace) -> tuple[CompiledFunction, list[Array]]:
+    """Through a session, as the model may have to be imported for its inputs."""
+    session = InferenceSession(
+        options.file, target=options.target, policy=options.policy, placement=dict(options.place)
+    )
+    function = models.signature(session)
+    arrays = _arrays(function, options, is_model=True)
+    return session.compiled_for(dict(zip(argument_names(function), arrays, strict=True)))
+
+
 def _command(options: argparse.Namespace) -> int:
     for path in options.load:
         extend.load(path)
@@ -126,21 +154,14 @@ def _command(options: argparse.Namespace) -> int:
         optimize(_function(options), options.output)
         return 0
     check_target(options.target)
-    placement = dict(options.place)
-    compiled = CompiledFunction(_function(options), options.policy, options.target, placement)
-    function = compiled.executable.function
-    if options.inputs:
-        arrays = read_inputs(function, options.inputs)
-    else:
-        arrays = random_inputs(
-            function, choose_sizes(function, dict(options.size)), abs(options.seed)
-        )
+    compiled, arrays = (_onnx_call if options.file.suffix.lower() == ".onnx" else _call)(options)
     if options.command == "run":
         return _run(compiled, arrays, options)
     if options.command == "bench":
         bench(compiled, arrays)
     else:
-        report = compiled.explain(*arrays)
+        with progress(f"fusing {options.file}"):
+            report = compiled.explain(*arrays)
         print(report.dot() if options.dot else report)
     return 0
 
