@@ -8,7 +8,7 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Composite, Mean
-from fusec.dialects.index import Indices, exact_quotient
+from fusec.dialects.index import Indices, exact_quotient, product
 from fusec.dialects.op import INTEGER, REAL, param
 from fusec.dialects.tensors import Spec, normalize_axes
 
@@ -100,12 +100,18 @@ class NormGrad(Normalizing):
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         dy, x, gamma = operands
         dy, (normalized, inv_std) = dy.widen().reshape(self.view), self.normalized(x)
-        scaled = dy * self.spread(gamma)
-        slope = self.row_mean(scaled * normalized)
-        inner = scaled - self.row_mean(scaled) if self.centers else scaled
-        dx = (inner - normalized * slope) * inv_std
+        weights = self.spread(gamma)
+        scaled, terms = dy * weights, [dy * normalized, dy][: 1 + self.centers]
+        if alike := [axis for axis in self.row_axes if axis not in self.weight_axes]:
+            # Sums over all that shares a weight serve both the row's means and the totals.
+            terms = [each.sum(alike, keepdims=True) for each in terms]
+            count = product(self.view[axis] for axis in self.row_axes)
+            slope, *mean = ((t * weights).sum(self.row_axes, True) / count for t in terms)
+        else:
+            slope, *mean = map(self.row_mean, [scaled * normalized, scaled][: len(terms)])
+        dx = ((scaled - mean[0] if mean else scaled) - normalized * slope) * inv_std
         others = [axis for axis in range(len(self.view)) if axis not in self.weight_axes]
-        totals = [each.sum(others) for each in (dy * normalized, dy)[: 1 + self.centers]]
+        totals = [each.sum(others) for each in terms]
         return [
             dx.reshape(x.shape).cast(x.dtype),
             *(t.reshape(gamma.shape).cast(gamma.dtype) for t in totals),
