@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from xdsl.ir import OpResult, SSAValue
 
+from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.tensors import spec_of
@@ -43,7 +44,8 @@ class Var:
 class Run:
     """Any number of operands in a row, at least `fewest`, that each match `each`.
 
-    Variables that are not bound before it are bound afresh for each operand.
+    Variables that are not bound before it are bound afresh for each operand. Where the run itself
+    occurs twice, it is the same operands.
     """
 
     def __init__(self, each: Var | Match | None = None, fewest: int = 0) -> None:
@@ -52,8 +54,13 @@ class Run:
 
     def bind(self, values: Sequence[SSAValue], bound: Bindings) -> Iterator[Bindings]:
         items = [next(self.each.bind(value, bound), None) for value in values]
-        if len(items) >= self.fewest and None not in items:
-            yield bound | {self: items}
+        found = [item for item in items if item is not None]
+        if len(found) < max(self.fewest, len(items)):
+            return
+        if self not in bound:
+            yield bound | {self: found}
+        elif [item[self.each] for item in found] == [item[self.each] for item in bound[self]]:
+            yield bound
 
 
 class Match:
@@ -75,7 +82,9 @@ class Match:
         self.operands = operands
         self.result = result
         self.where = where
-        self.params = params
+        for name in sorted(params.keys() - op_class.params.keys()):
+            raise FusecError(f"{op_class.name} has no parameter '{name}' to match")
+        self.params = {name: tuple(x) if isinstance(x, list) else x for name, x in params.items()}
 
     def bind(self, value: SSAValue, bound: Bindings) -> Iterator[Bindings]:
         source = unordered(value)[0]
@@ -145,8 +154,9 @@ def _bind_operands(
 
 
 def _is_fill_of(value: SSAValue, number: float) -> bool:
-    """By their text, so that the two zeros differ."""
-    return repr(uniform_value(value)) == repr(spec_of(value).dtype.round(number))
+    """By their text, so that the two zeros differ. Only to a float type is the number rounded."""
+    found, dtype = uniform_value(value), spec_of(value).dtype
+    return repr(found) == repr(dtype.round(number)) if dtype.is_float else found == number
 
 
 def matched_ops(bound: Bindings) -> dict[GraphOp, Match]:

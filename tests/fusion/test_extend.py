@@ -62,6 +62,34 @@ def test_commuted_operands_repeated_variables_and_numbers(normal):
     assert not fires(lambda a, b: ((square := a * a) + b * 3, square), a, b)
 
 
+@pytest.mark.parametrize("number", [2.5, 258, np.inf])
+def test_a_number_is_not_rounded_to_match_an_integer(number):
+    x = Var()
+    fusion(op_of(lambda _, x: [x * 0], 1), [Match(graph.mul, x, number)], [x])
+    assert not fires(lambda a: a * 2, np.arange(9, dtype=np.int8))
+
+
+def test_a_run_that_occurs_twice_is_the_same_operands(normal):
+    terms = Run()
+    pattern = Match(graph.mul, Match(graph.add_n, terms), Match(graph.concat, terms))
+
+    def decompose(_, first, *others):
+        return [sum(others, first) * first.apply(graph.concat, *others)]
+
+    fusion(op_of(decompose, extend.any_number(1)), [pattern], [terms])
+    a, b, c = normal(3, 1, 5)
+    assert fires(lambda a, b: fusec.nn.add_n([a, b]) * np.concatenate([a, b]), a, b)
+    assert not fires(lambda a, b, c: fusec.nn.add_n([a, c]) * np.concatenate([a, b]), a, b, c)
+
+
+def test_a_parameter_may_be_a_list_but_must_exist(normal):
+    x = Var()
+    fusion(op_of(lambda _, x: [x.sum([1])], 1), [Match(graph.sum, x, axes=[1])], [x])
+    assert fires(lambda a: a.sum(1), normal(3, 5))
+    with pytest.raises(fusec.FusecError, match="has no parameter 'axis'"):
+        Match(graph.sum, x, axis=1)
+
+
 def test_runs_and_predicates(normal):
     x, scale = Var(), Var(where=lambda value: spec_of(value).rank == 0)
     pattern = Match(graph.add_n, Match(graph.neg, scale), Run(Match(graph.abs, x), fewest=2))
