@@ -17,11 +17,11 @@ from fusec.fusion.policy import GpuPolicy, Policy
 from fusec.fusion.pooling import PoolTotals
 from fusec.fusion.regions import FuseRegions
 from fusec.lowering.cpu.packing import CpuPack
-from fusec.lowering.cpu.winograd import CpuWinograd
 from fusec.lowering.cpu.streaming import CpuStream
 from fusec.lowering.cpu.tile import CpuTile
 from fusec.lowering.cpu.vectorize import CpuVectorize
 from fusec.lowering.cpu.weights import CpuPackWeights
+from fusec.lowering.cpu.winograd import CpuWinograd
 from fusec.lowering.cuda.split import CudaSplit
 from fusec.lowering.cuda.threads import CudaMapThreads
 from fusec.lowering.math.expand import ExpandMath
