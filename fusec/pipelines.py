@@ -94,7 +94,8 @@ class Fuse(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
-        general = (Decompose(),
+        general = (
+            Decompose(),
             ChooseContractions(),
             Simplify(),
             PoolTotals(),

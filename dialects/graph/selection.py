@@ -53,7 +53,11 @@ def _best(keys: Tensor, k: int) -> Tensor:
         return _best_by_rank(keys, keys.positions(-1, I32), k)
     # A larger group leaves fewer maxima, but more candidates, whose pairs are all compared.
     size = 2
-    while size < LONGEST_GROUP and 4 * size * k <= length and (2 * size * k) ** 2 <= PAIRS_PER_ELEMENT * length:
+    while (
+        size < LONGEST_GROUP
+        and 4 * size * k <= length
+        and (2 * size * k) ** 2 <= PAIRS_PER_ELEMENT * length
+    ):
         size *= 2
     padded = keys.pad_last(-length % size, keys.dtype.limits[0])
     groups = padded.reshape((*rows, padded.shape[-1] // size, size))
