@@ -203,6 +203,9 @@ def test_cublas_runs_on_the_caller_s_stream_and_never_waits(normal, monkeypatch)
     assert device.library.calls == [
         {"stream": stream, "math": 16, "shape": (1, 5, 15, 5)} for stream in (70, 80, 70)
     ]
+    monkeypatch.setattr(cublas, "MOST_HANDLES", 2)
+    product(SimulatedArray(x.__cuda_array_interface__ | {"stream": 90}, x))
+    assert [handle["stream"] for handle in device.library.handles.values()] == [90, 80]
     device.library.status = NOT_SUPPORTED
     with pytest.raises(fusec.FusecError, match="cuBLAS reported CUBLAS_STATUS_NOT_SUPPORTED"):
         product(x)

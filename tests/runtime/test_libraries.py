@@ -161,6 +161,18 @@ def test_concurrent_calls_leave_scipy_its_threads(normal):
     assert threads() == before
 
 
+def test_after_a_fork():
+    script = """
+        import os
+        a, product = np.ones((400, 400)), fusec.jit(np.matmul, placement={"matmul": "library"})
+        product(a, a)
+        if os.fork() == 0:
+            os._exit(int((product(a, a) != 400).any()))
+        print(os.wait()[1], product(a, a).min())
+    """
+    assert run_python(script).split() == ["0", "400.0"]
+
+
 def test_a_blas_that_keeps_its_threads(normal, monkeypatch):
     other = blas._load()._replace(hold=0)
     monkeypatch.setattr(blas, "_load", lambda: other)

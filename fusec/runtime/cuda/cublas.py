@@ -11,6 +11,9 @@ from fusec.dialects.dtypes import BF16, F16, F32, F64
 from fusec.dialects.errors import FusecError
 from fusec.runtime.gemm import Gemm
 
+MOST_HANDLES = 32
+"""Each has a workspace, and a program may make streams without end."""
+
 _DATA_TYPES = {F32: 0, F64: 1, F16: 2, BF16: 14}
 _COMPUTE_32F, _COMPUTE_64F = 68, 70
 _GEMM_DEFAULT = -1
@@ -67,17 +70,21 @@ class Cublas:
             name = self._library.cublasGetStatusName(status).decode()
             raise FusecError(f"cuBLAS reported {name}")
 
+    def _new_handle(self) -> c_void_p:
+        handle, math = c_void_p(), _MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
+        self._check(self._library.cublasCreate_v2(byref(handle)))
+        self._check(self._library.cublasSetMathMode(handle, math))
+        return handle
+
     def _handle(self, stream: int) -> c_void_p:
-        """Streams that shared a handle would share its workspace, and results would not repeat."""
-        if stream not in self._handles:
-            library, handle = self._library, c_void_p()
-            self._check(library.cublasCreate_v2(byref(handle)))
-            self._check(library.cublasSetStream_v2(handle, stream))
-            self._check(
-                library.cublasSetMathMode(handle, _MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
-            )
-            self._handles[stream] = handle
-        return self._handles[stream]
+        """Results may not repeat on streams that share a handle, so each has one if it can."""
+        handles = self._handles
+        if stream not in handles:
+            is_full = len(handles) == MOST_HANDLES
+            handle = handles.pop(next(iter(handles))) if is_full else self._new_handle()
+            self._check(self._library.cublasSetStream_v2(handle, stream))
+            handles[stream] = handle
+        return handles[stream]
 
     def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:
         (batch,), kind = gemm.batch, _DATA_TYPES[gemm.dtype]
