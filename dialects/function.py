@@ -40,6 +40,14 @@ def _port_names(function: FuncOp, key: str, defaults: list[str]) -> list[str]:
     return [*(stated or ()), *defaults[len(stated or ()) :]]
 
 
+def function_around(op: Operation) -> FuncOp:
+    while not isinstance(op, FuncOp):
+        parent = op.parent_op()
+        assert parent is not None
+        op = parent
+    return op
+
+
 def argument_names(function: FuncOp) -> list[str]:
     written = [
         (*origins(argument.location), argument.name_hint or f"arg{argument.index}")[0]

@@ -15,6 +15,7 @@ from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
 from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import Sample
 from fusec.dialects.graph.reductions import OverAxes
 from fusec.dialects.index import Expr, maximum, product
 from fusec.dialects.op import INTEGER, INTEGERS, any_number, param
@@ -123,7 +124,7 @@ class Var(OverAxes, Composite):
         cancels at most log2(count) of f64's 29 spare bits, and then only for a lone outlier.
         """
         axes = self.reduced_axes
-        first = x.slice([0] * x.rank, [1 if a in axes else n for a, n in enumerate(x.shape)])
+        first = x.apply(Sample, axes=tuple(axes))
         offset = x.cast(F64) - first.cast(F64)
         total, squares = (
             terms.apply(reductions.Sum, axes=axes, keepdims=self.keepdims, plain=True)

@@ -200,6 +200,32 @@ class Slice(Window, View):
         return self.window(operands[0])
 
 
+class Sample(View):
+    """The first element along each of `axes`, or something close to it.
+
+    So it may be computed by itself, and its readers need not wait for the whole operand.
+    """
+
+    name = "graph.sample"
+    axes = param(INTEGERS)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        (x,) = operands
+        axes = normalize_axes(self.axes, x.rank)
+        return [Spec(tuple(1 if a in axes else n for a, n in enumerate(x.shape)), x.dtype)]
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        x = self.operand_specs[0]
+        axes = normalize_axes(self.axes, x.rank)
+        return [(x.shape[axis] - 1, f"{x} has no first element") for axis in axes]
+
+    def source(self, index: Indices) -> Indices:
+        return index
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0][(*map(slice, concrete(self.spec.shape)), ...)]
+
+
 class UpdateSlice(Window, Movement):
     """The first operand with the second in place of a slice of it."""
 
@@ -374,4 +400,4 @@ class After(View):
         return operands[0]
 
 
-OPS = (Reshape, Transpose, Broadcast, Slice, UpdateSlice, Pad, Concat, Gather, After)
+OPS = (Reshape, Transpose, Broadcast, Slice, Sample, UpdateSlice, Pad, Concat, Gather, After)

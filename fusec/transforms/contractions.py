@@ -4,24 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation
-
-from fusec.dialects.function import Sizes
+from fusec.dialects.function import Sizes, function_around
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.transforms.constants import is_constant
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
+from fusec.transforms.samples import SampleContraction
 
 FEWEST_COLUMNS, FEWEST_ROWS = 8, 4
-
-
-def sizes_around(op: Operation) -> Sizes:
-    while not isinstance(op, FuncOp):
-        parent = op.parent_op()
-        assert parent is not None
-        op = parent
-    return Sizes(op)
 
 
 class PutColumnsSecond(Identity[Contract]):
@@ -58,7 +48,7 @@ class ExpandThinContraction(ExpandContraction):
     """The same, where too little is used again to pay for packing it."""
 
     def is_kept(self, op: Contract) -> bool:
-        sizes = sizes_around(op)
+        sizes = Sizes(function_around(op))
         return sizes.at_least(op.size_along(op.long_axes[-1:]), FEWEST_COLUMNS) and (
             is_constant(op.operands[1]) or sizes.at_least(op.size_along(op.row_axes), FEWEST_ROWS)
         )
@@ -71,4 +61,4 @@ class ChooseContractions(PatternPass):
     name = "choose-contractions"
 
     def patterns(self) -> Sequence[Pattern[Any]]:
-        return [PutColumnsSecond(), ExpandThinContraction()]
+        return [SampleContraction(), PutColumnsSecond(), ExpandThinContraction()]

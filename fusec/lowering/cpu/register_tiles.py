@@ -5,17 +5,18 @@
             for each few rows:
                 for each term:          totals[row, :] += a[row, term] * b[term, :]
 
+Where the second operand is not packed, the blocks are shorter and go around the panels.
 An element's terms are added in the same order wherever it lies in a tile.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects import loop
-from fusec.dialects.index import Index, ceildiv, minimum, names, substitute, variable
+from fusec.dialects.index import Index, ceildiv, coefficient, minimum, names, substitute, variable
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder
@@ -26,6 +27,7 @@ from fusec.lowering.totals import Total
 
 BLOCK_BYTES = 32 << 10
 """Of a panel, in a block of terms. Shorter blocks spend more on their totals."""
+SHORTEST_BLOCK = 32
 MOST_ROWS = 8
 SHORT_TILE = 4
 """The fewest rows whose additions keep the processor busy."""
@@ -65,6 +67,18 @@ class Contraction:
         assert isinstance(op, Operation)
         return op
 
+    @property
+    def panel_load(self) -> loop.Load | None:
+        return next(
+            (op for op in _cone(self.product.operands[1]) if isinstance(op, loop.Load)), None
+        )
+
+    @property
+    def term_step(self) -> Index:
+        """From one term of a panel to the next. Once the operand is packed, it is the lanes."""
+        load, last_term = self.panel_load, list(self.nest.extents)[-2]
+        return (load and coefficient(load.at, last_term)) or self.lanes
+
     def tallest_tile(self, vector_bits: int) -> int:
         """As many rows as leave registers for the panel's vectors and a spare one or two."""
         vectors = -(-self.lanes * max(Total.of(self.reduce).dtype.bits, 32) // vector_bits)
@@ -103,6 +117,9 @@ def _loop(scalars: ScalarBuilder, name: str, stop: Index, start: Index = 0) -> S
 
 
 class _Emitter:
+    first: Index
+    remaining: Index | None
+
     def __init__(self, contraction: Contraction) -> None:
         self.contraction = contraction
         self.nest, self.reduce, self.lanes = contraction.nest, contraction.reduce, contraction.lanes
@@ -117,7 +134,9 @@ class _Emitter:
 
     def _choose_block(self) -> None:
         """The innermost loops of terms that fit, and a `length` of the one around them."""
-        most = max(BLOCK_BYTES // (self.lanes * self.dtype.numpy.itemsize), 1)
+        step, most = self.contraction.term_step, SHORTEST_BLOCK
+        if isinstance(step, int):
+            most = max(BLOCK_BYTES // (abs(step) * self.dtype.numpy.itemsize), most)
         self.split, inside = len(self.terms) - 1, 1
         while self.split > 0:
             extent = self.extents[self.terms[self.split]]
@@ -128,36 +147,42 @@ class _Emitter:
         self.length: Index = most // inside
         if isinstance(extent, int):
             self.length = ceildiv(extent, max(round(extent * inside / most), 1))
-        self.block_size = self.length * inside * self.lanes
+        self.block_size = self.length * inside * step
 
     def emit(self, scalars: ScalarBuilder) -> None:
         for name in self.outer:
             scalars = scalars if name == self.row else _loop(scalars, name, self.extents[name])
-        extent = self.extents[self.columns]
-        whole = extent // self.lanes
-        if whole != 0:
-            inside = _loop(scalars, self.columns, whole)
-            self._panel(inside, variable(self.columns) * self.lanes, None)
-        if (rest := extent - whole * self.lanes) != 0:
-            last = scalars.insert(loop.If.make(when=(rest - 1,)))
-            self._panel(ScalarBuilder(last.body), whole * self.lanes, rest)
+        if self.contraction.term_step == self.lanes:
+            for panel in self._panels(scalars):
+                self._rows(self._blocks(panel))
+        else:
+            for panel in self._panels(self._blocks(scalars)):
+                self._rows(panel)
 
-    def _panel(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
-        self.first, self.remaining = first, remaining
+    def _panels(self, scalars: ScalarBuilder) -> Iterator[ScalarBuilder]:
+        """The loop over whole panels, and then the last one, which has `remaining` columns."""
+        extent = self.extents[self.columns]
+        if (whole := extent // self.lanes) != 0:
+            self.first, self.remaining = variable(self.columns) * self.lanes, None
+            yield _loop(scalars, self.columns, whole)
+        if (rest := extent - whole * self.lanes) != 0:
+            self.first, self.remaining = whole * self.lanes, rest
+            yield ScalarBuilder(scalars.insert(loop.If.make(when=(rest - 1,))).body)
+
+    def _blocks(self, scalars: ScalarBuilder) -> ScalarBuilder:
         *around, split = self.terms[: self.split + 1]
         for name in around:
             scalars = _loop(scalars, name, self.extents[name])
         count = ceildiv(self.extents[split], self.length)
         self.block = 0 if count == 1 else variable(f"{split}.block")
-        scalars = scalars if count == 1 else _loop(scalars, f"{split}.block", count)
         self.blocks_before = sum(map(variable, around), self.block)
-        if self.row:
-            self._rows(scalars)
-        else:
-            self._tile(scalars, [0], 0)
+        return scalars if count == 1 else _loop(scalars, f"{split}.block", count)
 
     def _rows(self, scalars: ScalarBuilder) -> None:
         """Full tiles, and then short ones, so that few rows are left over."""
+        if not self.row:
+            self._tile(scalars, [0], 0)
+            return
         extent, height = self.extents[self.row], self.height
         count = ceildiv(extent, height)
         short = SHORT_TILE
@@ -224,9 +249,7 @@ class _Emitter:
 
     def _prefetch(self, scalars: ScalarBuilder, tile: Index) -> None:
         """The first tiles of rows share the work of fetching the panel's next block."""
-        panel = _cone(self.contraction.product.operands[1])
-        load = next((op for op in panel if isinstance(op, loop.Load) and not op.is_local), None)
-        if load is not None:
+        if (load := self.contraction.panel_load) is not None:
             per_line = _per_line(load.buffer)
             line = minimum(tile, max(self.lanes // per_line, 1) - 1)
             at = substitute(load.at, {self.columns: self.first}) + self.block_size + line * per_line

@@ -23,6 +23,8 @@ from fusec.lowering.cpu.tile_shape import TileShape
 MOST_ROWS = 144
 MOST_COLUMNS, PANELS_ELEMENTS = 64, 1 << 14
 """A tile with long sums has fewer columns, so that no thread waits long for another's last one."""
+FEWEST_BANDS = 8
+"""An operand that is not packed streams best in few wide bands of columns."""
 FEWEST_WHOLE_ROWS = 24
 WHOLE_ROW_ELEMENTS = 8192
 """Of a tile in which rows are whole, as attention's scores are."""
@@ -91,5 +93,7 @@ def contraction_tile_shape(kernel: loop.Kernel, vector_bits: int) -> TileShape:
             for each in contractions
         )
         most = min(max(PANELS_ELEMENTS // terms // lanes, 1) * lanes, MOST_COLUMNS)
+        if any(each.term_step != each.lanes for each in contractions):
+            most = max(most, estimate(grid[axis]) // FEWEST_BANDS)
         tile[axis] = _balanced(grid[axis], most, lanes)
     return TileShape(grid, tile, turns=False)

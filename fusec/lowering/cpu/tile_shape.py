@@ -10,6 +10,7 @@ from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
     Index,
     ceildiv,
+    coefficient,
     maximum,
     minimum,
     names,
@@ -32,6 +33,8 @@ WIDEST_VECTOR = 64
 MIN_TILE_ROWS = 8
 TURNED_SIDE = 64
 """The side of a tile in which an operand is transposed."""
+SIDE_BY_SIDE = 16
+"""The rows that a tile reads at once, where it takes a short piece of each in turn."""
 MIN_TASKS = 8
 MAX_CHUNKS = 64
 MIN_CHUNK_ROWS = 64
@@ -61,6 +64,23 @@ class TileShape:
         return ceildiv(self.extents[axis], self.task_extent(axis))
 
 
+def _continuing_axes(nest: loop.Nest) -> set[str]:
+    """The outer loops along which a load goes on from where a short last loop left off."""
+    extents = nest.extents
+    if (
+        len(extents) < 3
+        or not isinstance(run := [*extents.values()][-1], int)
+        or run > WIDEST_VECTOR
+    ):
+        return set()
+    *outer, _, last = extents
+    loads = (op for op in nest.body.ops if isinstance(op, loop.Load))
+    runs = [
+        op.at for op in loads if coefficient(op.at, last) == 1 and extents.keys() <= names(op.at)
+    ]
+    return {name for name in outer for at in runs if coefficient(at, name) == run}
+
+
 class _Chooser:
     def __init__(self, kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool) -> None:
         self.sizes = sizes
@@ -75,6 +95,9 @@ class _Chooser:
         self.reduces_columns = bool(self.reduced) and self.order[-1] not in self.reduced
         crosswise = {axis for nest in nests for axis in crosswise_loads(nest, grid).values()}
         self.turned = crosswise if splits_reductions else set()
+        self.continued = (
+            _continuing_axes(nests[0]) if self.has_one_nest and not reductions else set()
+        )
         self.whole = self.reduced
         if splits_reductions:
             self.whole = set() if self.turned else self._whole_axes()
@@ -118,6 +141,10 @@ class _Chooser:
             return TURNED_SIDE
         if not self.turned.isdisjoint(before):
             return 1
+        if axis in self.continued:
+            return ceildiv(BEST_RUN, self.main[self.order[-1]])
+        if after and not self.continued.isdisjoint(before):
+            return SIDE_BY_SIDE if len(after) == 1 else 1
         only_streams = self.has_one_nest and not self.reduces_columns
         wanted = ceildiv(STREAM_ELEMENTS if only_streams else TILE_ELEMENTS, covered)
         if axis == list(self.grid)[-1]:
