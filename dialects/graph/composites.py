@@ -15,11 +15,11 @@ from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.movement import Sample
+from fusec.dialects.graph.movement import Sample, Transpose
 from fusec.dialects.graph.reductions import OverAxes
 from fusec.dialects.index import Expr, maximum, product
 from fusec.dialects.op import INTEGER, INTEGERS, any_number, param
-from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes, tensor_type
+from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes, spec_of, tensor_type
 
 LONGEST_CACHED_ROW = 1 << 18
 
@@ -91,6 +91,17 @@ class Mean(OverAxes, Composite):
         return [(total / self.count).cast(self.spec.dtype)]
 
 
+def _fastest_axis(value: SSAValue, depth: int = 8) -> int:
+    """A guess at the last axis in memory. A convolution's channels, say, are under a transpose."""
+    op, shape = value.owner, spec_of(value).shape
+    if depth and isinstance(op, Transpose):
+        return op.permutation.index(_fastest_axis(op.operands[0], depth - 1))
+    if depth and isinstance(op, ew.Elementwise):
+        for operand in (x for x in op.operands if spec_of(x).shape == shape):
+            return _fastest_axis(operand, depth - 1)
+    return len(shape) - 1
+
+
 class Var(OverAxes, Composite):
     """The variance: squared deviations from the mean, summed, over `count - ddof`."""
 
@@ -111,7 +122,7 @@ class Var(OverAxes, Composite):
         axes = self.reduced_axes
         is_long = isinstance(self.count, Expr) or self.count > LONGEST_CACHED_ROW
         has_one_row = product(self.drop_reduced(x.shape, 1)) == 1
-        return is_long if has_one_row else x.rank - 1 not in axes
+        return is_long if has_one_row else _fastest_axis(x.value) not in axes
 
     def _in_two_passes(self, x: Tensor) -> Tensor:
         deviation = x - x.reduce(Mean, self.reduced_axes, keepdims=True)

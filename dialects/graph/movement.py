@@ -223,7 +223,7 @@ class Sample(View):
         return index
 
     def evaluate(self, *operands: Array) -> Array:
-        return operands[0][(*map(slice, concrete(self.spec.shape)), ...)]
+        return np.asarray(operands[0][tuple(slice(size) for size in concrete(self.spec.shape))])
 
 
 class UpdateSlice(Window, Movement):
