@@ -168,10 +168,10 @@ def explain(
     """
     with remarks.collect() as collected:
         Fuse(policy).apply(Context(), ModuleOp([function]))
-    analysis = _Analysis(function, sizes)
+    analysis, latest = _Analysis(function, sizes), collected.refusals.values()
     return Report(
         [analysis.kernel(region) for region in analysis.numbers],
         [boundary for region in analysis.numbers for boundary in analysis.boundaries(region)],
-        [*refusals, *collected.refusals.values()],
+        [*(r for r in refusals if r not in latest), *latest],
         analysis.nodes(),
     )

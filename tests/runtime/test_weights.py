@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 from support import assert_close, assert_same
 from weighted import model
 
@@ -117,3 +118,29 @@ def test_a_size_that_does_not_fit_is_blamed_on_the_op_as_written(normal):
     compiled = fusec.compile(model(lambda x, w: x.apply(Conv, w), image, w=normal(8, 2, 3)))
     with pytest.raises(fusec.FusecError, match=r"nn\.conv: a window of \[3\] does not fit"):
         compiled(normal(1, 2, 2))
+
+
+def test_a_session_s_variants_share_weights_and_check_against_the_file(weights, normal, tmp_path):
+    nodes = [
+        helper.make_node("MatMul", ["x", "w0"], ["product"]),
+        helper.make_node("Mul", ["product", "scale"], ["scaled"]),
+        helper.make_node("Reshape", ["scaled", "shape"], ["y"]),
+    ]
+    stored = {"w0": weights["w0"], "scale": abs(normal(WIDTH))}
+    x_port, shape_port, y_port = (
+        helper.make_tensor_value_info("x", TensorProto.FLOAT, [1, WIDTH]),
+        helper.make_tensor_value_info("shape", TensorProto.INT64, [2]),
+        helper.make_tensor_value_info("y", TensorProto.FLOAT, None),
+    )
+    initializers = [numpy_helper.from_array(array, name) for name, array in stored.items()]
+    graph = helper.make_graph(nodes, "reshaped", [x_port, shape_port], [y_port], initializers)
+    (path := tmp_path / "model.onnx").write_bytes(helper.make_model(graph).SerializeToString())
+    session, x = fusec.onnx.InferenceSession(path), normal(1, WIDTH)
+    unfolded = (x.astype(float) @ stored["w0"]).astype(np.float32) * stored["scale"]
+    addresses = set()
+    for shape in (2, -1), (4, -1):
+        compiled, arguments = session.compiled_for({"x": x, "shape": np.array(shape)})
+        (packed,) = store_of(compiled.executable.weights.prepared).values()
+        addresses.add(packed.ctypes.data)
+        assert_same(compiled.reference(*arguments), unfolded.reshape(shape))
+    assert len(addresses) == 1
