@@ -231,6 +231,16 @@ class Scalar:
         """`self*factor + addend`, rounded once."""
         return self.apply("math.fma", factor, addend)
 
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is the constant with no bit set."""
+        op = self.value.owner
+        if not isinstance(op, arith.ConstantOp) or not isinstance(
+            op.value, FloatAttr | IntegerAttr
+        ):
+            return False
+        return repr(op.value.value.data) in ("0", "0.0")
+
     def maximum(self, other: Operand) -> Scalar:
         other = self.like(other)
         return self._keeping_nan(where(self > other, self, other))

@@ -1,17 +1,20 @@
 """Convolutions over any number of axes. As everywhere in deep learning, they are correlations."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from fusec.dialects.errors import FusecError
+from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Concat, Pad
+from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, Indices, ceildiv, exact_quotient, maximum, product
-from fusec.dialects.nn.windowed import Axis, Windowed, padded, windows
+from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS, Axis, Windowed, padded, windows
 from fusec.dialects.op import INTEGER, param
 from fusec.dialects.tensors import Spec
 
@@ -57,6 +60,22 @@ def convolved(
     return y.reshape((batch, *space, outputs)).transpose([0, count + 1, *range(1, count + 1)])
 
 
+def _depthwise(x: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
+    """A few taps on one channel are a stencil, which needs no padded copy of x."""
+    count, channels = len(axes), x.shape[1]
+    filters = weight.transpose([1, 0, *range(2, 2 + count)])
+    filters = filters.apply(Copy, order=(0, *range(2, 2 + count), 1))
+    x = padded(x, axes, 0)
+    shape, steps = (*x.shape[:2], *(a.windows for a in axes)), (1, 1, *(a.stride for a in axes))
+    terms = (
+        x.slice((0, 0, *(at * a.dilation for at, a in zip(tap, axes, strict=True))), shape, steps)
+        * filters.slice((0, 0, *tap), (1, channels, *(1,) * count))
+        for tap in itertools.product(*(range(estimate(axis.size)) for axis in axes))
+    )
+    # A sum starts from +0.0.
+    return sum(terms, x.like(0))
+
+
 class Conv(Convolving):
     """`(x, weight[, bias])`, where the weight is `[outputs, channels / groups, *window]`."""
 
@@ -69,6 +88,13 @@ class Conv(Convolving):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         x, weight, *bias = operands
+        is_depthwise = weight.shape[:2] == (self.groups, 1) and self.groups > 1
+        if (
+            is_depthwise
+            and estimate(product(self.window)) <= MOST_UNROLLED_TAPS
+            and self.spec.size != 0
+        ):
+            return self.finished(_depthwise(x.widen(), weight.widen(), self.axes), bias)
         return self.finished(convolved(x.widen(), weight.widen(), self.axes, self.groups), bias)
 
 

@@ -11,11 +11,9 @@ from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.index import Indices, ceildiv, maximum, minimum, product
-from fusec.dialects.nn.windowed import Axis, Windowed, padded, windows
+from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS, Axis, Windowed, padded, windows
 from fusec.dialects.op import FLAG, INTEGERS, param
 from fusec.dialects.tensors import Spec
-
-MOST_UNROLLED_TAPS = 16
 
 
 class Pool(Windowed):

@@ -13,6 +13,8 @@ from fusec.dialects.graph.windows import Windows
 from fusec.dialects.index import Index, Indices
 from fusec.dialects.op import INDICES, INTEGERS, optional
 
+MOST_UNROLLED_TAPS = 16
+
 
 class Axis(NamedTuple):
     """How a window moves along one axis of space."""

@@ -266,6 +266,9 @@ class _BundleBuilder(ElementWalker[Scalar]):
         return op.scalar(*operands)
 
     def choose(self, conditions: Conditions, if_true: Scalar, if_false: Scalar) -> Scalar:
+        load = if_true.value.owner
+        if isinstance(load, loop.Load) and {*conditions} <= {*load.when} and if_false.is_zero:
+            return if_true  # It gives 0 there already.
         holds = self.scalars.insert(loop.Holds.make((), [BOOL.scalar_type], when=conditions))
         return where(self.scalars.wrap(holds.result), if_true, if_false)
 
