@@ -45,4 +45,11 @@ class RemF(Lanewise):
     arity = 2
 
 
-OPS = (Compare, Select, Convert, RemF)
+class PairProducts(Lanewise):
+    """Each i32 holds two i16. Gives the product of the low ones plus that of the high ones."""
+
+    name = "loop.pair_products"
+    arity = 2
+
+
+OPS = (Compare, Select, Convert, RemF, PairProducts)

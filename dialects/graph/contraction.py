@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from fusec.dialects.dtypes import BOOL, F32, F64, Array
+from fusec.dialects.dtypes import BOOL, F32, F64, I32, Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind, require_same
 from fusec.dialects.graph.elementwise import NUMBERS
 from fusec.dialects.index import Index, Indices, product
-from fusec.dialects.op import INTEGER, INTEGERS, optional, param
+from fusec.dialects.op import FLAG, INTEGER, INTEGERS, optional, param
 from fusec.dialects.scalar import Scalar
 from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
 
@@ -22,6 +22,7 @@ class Contract(GraphOp):
     The result is laid out row-major. Its last axis runs across the lanes of vectors, `lanes` of
     them at a time once the second operand has been packed for that.
 
+    If they are `paired`, each i32 of theirs holds two terms of 16 bits.
     A third operand, a bool of rank 0, says whether the result is wanted. If not, it is anything.
     """
 
@@ -29,6 +30,7 @@ class Contract(GraphOp):
     arity = range(2, 4)
     axes = param(INTEGERS)
     lanes = optional(INTEGER)
+    paired = param(FLAG, False)
 
     @property
     def domain(self) -> Indices:
@@ -64,17 +66,28 @@ class Contract(GraphOp):
             raise FusecError(f"needs one rank, and floats of 32 bits or more, got {a} and {b}")
         if self.lanes is not None and not 1 < self.lanes <= 64:
             raise FusecError(f"'lanes' must be from 2 to 64, not {self.lanes}")
+        if self.paired and (a.dtype is not I32 or self.lanes is None):
+            raise FusecError("only packed operands of type i32 can be paired")
         return [Spec(self.kept(self.domain), a.dtype)]
 
     def scalar(self, *operands: Scalar) -> Scalar:
         """One term."""
-        return operands[0] * operands[1]
+        a, b = operands[:2]
+        return a.apply("loop.pair_products", b) if self.paired else a * b
 
     def evaluate(self, *operands: Array) -> Array:
+        a, b = operands[:2]
+        if self.paired:
+            return np.asarray(
+                self._total(a >> 16, b >> 16) + self._total(a << 16 >> 16, b << 16 >> 16)
+            )
+        return self._total(a, b)
+
+    def _total(self, *operands: Array) -> Array:
         dtype, domain = self.spec.dtype, concrete(self.domain)
         long = [axis for axis, size in enumerate(domain) if size != 1]
         arguments: list[Array | list[int]] = []
-        for x in operands[:2]:
+        for x in operands:
             own = [number for number, axis in enumerate(long) if x.shape[axis] != 1]
             arguments += [x.squeeze().astype((F64 if dtype is F32 else dtype).numpy), own]
         kept = [long.index(axis) for axis in self.long_axes]

@@ -169,6 +169,8 @@ class _BodyEmitter:
             case lanewise.Convert():
                 converted = getattr(builder, op.kind)(operands[0], llvm_type(op.result.type))
                 return builder.freeze(converted) if op.kind.startswith("fpto") else converted
+            case lanewise.PairProducts():
+                return self._pair_products(*operands)
             case vector.BroadcastOp():
                 return builder.spread(operands[0], describe(op.results[0].type)[1])
             case vector.ShuffleOp():
@@ -183,6 +185,14 @@ class _BodyEmitter:
                 builder.store(*operands)
                 return None
         raise FusecError(f"{name} must be lowered before code can be generated", op.location)
+
+    def _pair_products(self, *words: ir.Value) -> ir.Value:
+        """In the form that LLVM makes one instruction of."""
+        builder, count = self.builder, 2 * lanes_of(words[0])
+        halves = (builder.bitcast(x, ir.VectorType(ir.IntType(16), count)) for x in words)
+        products = builder.mul(*(builder.sext(x, ir.VectorType(I32, count)) for x in halves))
+        low, high = (builder.shuffle(products, products, range(at, count, 2)) for at in (0, 1))
+        return builder.bitcast(builder.add(low, high), words[0].type)
 
     def _shuffle(self, first: ir.Value, second: ir.Value, picks: list[int]) -> ir.Value:
         """LLVM wants two vectors of one length."""

@@ -38,7 +38,9 @@ class ExpandContraction(Identity[Contract]):
         is_empty = 0 in op.domain or op.size_along(op.reduced_axes) == 1 or not op.long_axes
         if not is_empty and (op.lanes is not None or self.is_kept(op)):
             return None
-        return (operands[0] * operands[1]).sum(op.reduced_axes)
+        a, b = operands[:2]
+        terms = (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16) if op.paired else a * b
+        return terms.sum(op.reduced_axes)
 
     def is_kept(self, op: Contract) -> bool:
         return False

@@ -21,6 +21,7 @@ from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, Indices, ceildiv, coefficient, dot, round_up, variable
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.lowering.cpu.machine import host_vector_bits, register_count
+from fusec.lowering.cpu.pairs import can_pair, paired
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.transforms.constants import folded, is_constant
 from fusec.transforms.contractions import FEWEST_COLUMNS, ChooseContractions
@@ -89,6 +90,10 @@ class PackColumns(Identity[Contract]):
         if op.lanes is not None:
             return None
         (a, b, *is_wanted), lanes = operands, self._lanes(op)
+        if can_pair(op):
+            a, b = (paired(x, op.reduced_axes[-1]) for x in (a, b))
+            b = _packed(op, b, lanes)
+            return a.apply(Contract, b, *is_wanted, axes=op.axes, lanes=lanes, paired=True)
         if self._is_worth_turning(op):
             a = a.apply(Copy, order=_terms_last(op, range(a.rank)))
         if not self._reads_in_place(op):

@@ -99,11 +99,13 @@ class _Body(VectorBody):
     total: Register
 
     def _reduce(self, op: loop.Reduce) -> None:
-        multiply = op.operands[0].owner
-        assert isinstance(multiply, Operation)
-        a, b = (self._get(operand, self.lanes) for operand in multiply.operands)
-        so_far = self.total.get(self.scalars)
-        self.total.set(a.fma(b, so_far) if a.dtype.is_float else a * b + so_far)
+        term, so_far = op.operands[0], self.total.get(self.scalars)
+        if so_far.dtype.is_float:
+            assert isinstance(term.owner, Operation)
+            a, b = (self._get(operand, self.lanes) for operand in term.owner.operands)
+            self.total.set(a.fma(b, so_far))
+        else:
+            self.total.set(so_far + self._get(term, self.lanes))
 
 
 def _per_line(buffer: SSAValue) -> int:
