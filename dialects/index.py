@@ -225,6 +225,17 @@ def floordiv(dividend: Index, divisor: Index) -> Index:
     return quotient + _call("floordiv", rest, divisor)
 
 
+def floordiv_once(dividend: Index, divisor: int) -> Index:
+    """As `floordiv`, but merges with a division of the dividend, so that sizes do not nest."""
+    offset = terms(dividend).get((), 0)
+    inner = next(reversed(calls(dividend)), None)
+    if inner is None or inner.function != "floordiv" or not isinstance(inner.right, int):
+        return floordiv(dividend, divisor)
+    if terms(dividend - offset) != {(inner,): 1}:
+        return floordiv(dividend, divisor)
+    return floordiv(inner.left + offset * inner.right, inner.right * divisor)
+
+
 def ceildiv(dividend: Index, divisor: Index) -> Index:
     exact = exact_quotient(dividend, divisor)
     return floordiv(dividend + divisor - 1, divisor) if exact is None else exact

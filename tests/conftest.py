@@ -16,6 +16,7 @@ from fusec.runtime.cuda.simulator import Simulator
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the CUDA target's tests on a GPU")
+    parser.addoption("--models", action="store_true", help="download real models, and test them")
 
 
 def pytest_configure(config):

@@ -8,7 +8,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import concrete
 from fusec.dialects.graph.movement import View
-from fusec.dialects.index import Index, Indices
+from fusec.dialects.index import Index, Indices, floordiv_once
 from fusec.dialects.op import INDICES, INTEGERS, param
 from fusec.dialects.tensors import Spec, normalize_axes
 
@@ -36,7 +36,7 @@ class Windows(View):
             raise FusecError("steps and dilations must be at least 1")
         shape = list(operands[0].shape)
         for axis, size, step, dilation in self.geometry:
-            shape[axis] = (shape[axis] - (size - 1) * dilation - 1) // step + 1
+            shape[axis] = floordiv_once(shape[axis] - (size - 1) * dilation - 1, step) + 1
         return [Spec((*shape, *self.size), operands[0].dtype)]
 
     def requirements(self) -> list[tuple[Index, str]]:

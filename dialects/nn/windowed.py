@@ -10,7 +10,7 @@ from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import Pad
 from fusec.dialects.graph.windows import Windows
-from fusec.dialects.index import Index, Indices
+from fusec.dialects.index import Index, Indices, floordiv_once
 from fusec.dialects.op import INDICES, INTEGERS, optional
 
 MOST_UNROLLED_TAPS = 16
@@ -36,7 +36,7 @@ class Axis(NamedTuple):
 
     @property
     def windows(self) -> Index:
-        return (self.padded - self.span) // self.stride + 1
+        return floordiv_once(self.padded - self.span, self.stride) + 1
 
 
 class Windowed(Composite):

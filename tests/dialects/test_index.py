@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from xdsl.context import Context
 from xdsl.parser import Parser
 
-from fusec.dialects.index import coefficient, evaluate, maximum, minimum, variable
+from fusec.dialects.index import coefficient, evaluate, floordiv_once, maximum, minimum, variable
 from fusec.dialects.literals import parse_index
 from fusec.dialects.ranges import is_nonnegative, simplify
 
@@ -67,6 +67,15 @@ def test_digits_add_up_again():
         i // (N * M) * N * M + i // M % N * M + i % M == i + (i // M // N - i // (N * M)) * -N * M
     )
     assert i // N * N + i % N == i
+
+
+def test_a_chain_of_strides_makes_one_division():
+    size, plain = N, list(range(300))
+    for span, stride in [(10, 5), (3, 2), (1, 1), (2, 3)]:
+        size = floordiv_once(size - span, stride) + 1
+        plain = [(each - span) // stride + 1 for each in plain]
+    assert [evaluate(size, {"N": n}) for n in range(300)] == plain
+    assert str(size).count("floordiv") == 1
 
 
 def test_ranges_cancel_a_reshape():

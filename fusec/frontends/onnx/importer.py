@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from fusec.dialects.errors import FusecError, named_place, node_place
 from fusec.dialects.function import set_port_names
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.storage import Copy
+from fusec.dialects.index import variable
 from fusec.frontends.onnx.context import Context, Value
 from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupported, Weight
 from fusec.frontends.onnx.ops import CONVERTERS
@@ -148,24 +150,31 @@ def _attempt(model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> I
     return Import(function, tuple(sizes.assumptions), context.pinned, [*context.observed.values()])
 
 
+def _settled(model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> Import:
+    for _ in range(MOST_RETRIES):
+        with suppress(Retry):
+            try:
+                return _attempt(model, sizes, feeds)
+            except (Unsupported, NeedsFeeds):
+                raise
+            except FusecError as error:
+                # Only with numbers for its sizes is the model known to be at fault.
+                if feeds is None and sizes.symbols:
+                    raise NeedsFeeds(error.cause, error.place) from error.__cause__
+                sizes.fix(sum(map(variable, sizes.symbols)))
+                raise
+    raise NeedsFeeds("its sizes cannot be related to each other")
+
+
 def import_for(model: Model, feeds: Mapping[str, Array] | None) -> Import:
     """As general as it can be made. Without feeds, it may raise NeedsFeeds."""
     overridden = [port for port in model.overridable if port.name in (feeds or {})]
     try:
-        sizes = Sizes([*model.inputs, *overridden], feeds)
         with paused_collector():
-            for _ in range(MOST_RETRIES):
-                try:
-                    return _attempt(model, sizes, feeds)
-                except Retry:
-                    continue
-        raise NeedsFeeds("its sizes cannot be related to each other")
+            return _settled(model, Sizes([*model.inputs, *overridden], feeds), feeds)
     except FusecError as error:
         place = ", ".join(filter(None, (model.name, error.place)))
-        kind = type(error)
-        if feeds is None and kind not in (Unsupported, NeedsFeeds) and sizes.examples:
-            kind = NeedsFeeds  # It may be valid for sizes other than those that were guessed.
-        raise kind(error.cause, place) from error.__cause__
+        raise type(error)(error.cause, place) from error.__cause__
 
 
 def import_model(source: object) -> ModuleOp:

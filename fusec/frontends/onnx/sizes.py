@@ -81,6 +81,10 @@ class Sizes:
         self.examples[name := _identifier(text, self.examples)] = example
         return variable(name)
 
+    @property
+    def symbols(self) -> set[str]:
+        return {name for shape in self.shapes.values() for size in shape for name in names(size)}
+
     def example(self, size: Index) -> int:
         if isinstance(size, Expr) and not self.has_examples:
             raise NeedsFeeds(

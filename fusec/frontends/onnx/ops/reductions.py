@@ -85,7 +85,8 @@ def _arg_extreme(
 ) -> Tensor:
     if not select_last_index:
         return x.reduce(op_class, [axis], bool(keepdims))
-    return x.shape[axis] - 1 - x.apply(Flip, axes=(axis,)).reduce(op_class, [axis], bool(keepdims))
+    from_end = x.apply(Flip, axes=(axis,)).reduce(op_class, [axis], bool(keepdims))
+    return from_end.like(x.shape[axis] - 1) - from_end
 
 
 def _scan(

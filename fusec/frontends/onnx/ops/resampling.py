@@ -62,7 +62,7 @@ class _Stretch:
             return (at if mode == "asymmetric" else at + 0.5) * self.below / self.above
         centers = (at + 0.5) * self.below / self.above - 0.5
         if mode == "half_pixel_symmetric":
-            return centers + (self.old - count * self.below / self.above) / 2
+            return centers + (last + 1 - count * self.below / self.above) / 2
         if mode == "pytorch_half_pixel":
             return select(count > 1, centers, 0)
         return {"half_pixel": centers}[mode]

@@ -155,7 +155,7 @@ def _margin(c: Context, x: Tensor, axis: int, first: Index, width: Index, mode: 
         at = at.apply(ew.Remainder, length)
     elif mode == "reflect":
         period = at.like(2 * length - 2).apply(ew.Maximum, 1)
-        at = (length - 1) - abs(at.apply(ew.Remainder, period) - (length - 1))
+        at = at.like(length - 1) - abs(at.apply(ew.Remainder, period) - (length - 1))
     elif mode != "edge":
         raise FusecError(f"there is no mode {mode!r}")
     return taken(x, axis, at, clamp=True)

@@ -1,0 +1,252 @@
+"""The session's interface, the files that it reads, and the commands."""
+
+import io
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import check, model, peer
+from support import assert_close, run_python
+
+import fusec
+from fusec import progress
+from fusec.cli.main import main
+from fusec.dialects.graph.parameters import bind, store_of
+from fusec.dialects.parsing import parse
+from fusec.frontends.onnx.importer import import_model
+from fusec.onnx import Backend, InferenceSession
+
+LOOKUP = """g (int64[batch, length] ids, float[?, 8] extra) => (float[batch, length, 8] y, float[1, 8] z) {
+    [embed] rows = Gather(table, ids)
+    [squash] y = Tanh(rows)
+    z = ReduceMax(extra, zeros)
+}"""
+
+
+@pytest.fixture
+def lookup(normal):
+    return model(LOOKUP, table=normal(100, 8), zeros=[0])
+
+
+@pytest.fixture
+def feeds(normal):
+    return {"ids": np.array([[3, 99, -1]]), "extra": normal(2, 8)}
+
+
+def test_inputs_and_outputs_are_described_and_chosen_as_in_onnxruntime(lookup, feeds):
+    ours, theirs = check(lookup, feeds), peer(lookup)
+    for method in ("get_inputs", "get_outputs"):
+        described = (
+            [(x.name, x.type, x.shape) for x in getattr(s, method)()] for s in (ours, theirs)
+        )
+        assert next(described) == next(described)
+    assert_close(tuple(ours.run(["z", "y"], feeds)), tuple(theirs.run(["z", "y"], feeds)))
+    assert_close(ours.run(["y"], feeds | {"ids": [[3, 99, -1]]})[0], theirs.run(["y"], feeds)[0])
+
+
+def test_the_cuda_target(lookup, feeds, gpu):
+    session = check(lookup, feeds, providers=["Other", ("CUDAExecutionProvider", {})])
+    assert (session.target, session.get_providers()) == ("cuda", ["CUDAExecutionProvider"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda f: {"ids": f["ids"]}, "the feeds lack 'extra'"),
+        (lambda f: f | {"idz": 1}, r"there is no input 'idz' \(there are: 'ids', 'extra'\)"),
+        (lambda f: f | {"ids": np.int32([[1]])}, "'ids' must be int64, got int32"),
+        (
+            lambda f: f | {"ids": np.array([1])},
+            r"'ids' must have the shape \[batch, length\], got \[1\]",
+        ),
+        (lambda f: f | {"extra": f["extra"][:, :7]}, r"shape \[\?, 8\], got \[2, 7\]"),
+        (lambda f: f | {"ids": np.array([[1, 2, 100]])}, "Gather node 'embed': an index is out of"),
+        (lambda f: list(f.values()), "must be a dict"),
+    ],
+)
+def test_bad_feeds_are_refused_even_after_good_ones(lookup, feeds, change, message):
+    session = check(lookup, feeds)
+    with pytest.raises(fusec.FusecError, match=message):
+        session.run(None, change(feeds))
+
+
+def test_an_unknown_output_is_refused(lookup, feeds):
+    with pytest.raises(fusec.FusecError, match=r"\['w'\] is not a list of outputs.*'y', 'z'"):
+        InferenceSession(lookup).run(["w"], feeds)
+
+
+def test_an_initializer_that_is_an_input_may_be_overridden(normal):
+    source = model("g (float[n] x, float[3] w) => (float[3] y) { y = Mul(x, w) }", w=normal(3))
+    x = {"x": normal(3)}
+    session = check(source, x, x | {"w": normal(3)}, x, x | {"w": normal(3)})
+    assert [port.name for port in session.get_inputs()] == ["x"]
+    assert [port.name for port in session.get_overridable_initializers()] == ["w"]
+
+
+def test_outputs_belong_to_the_caller(normal):
+    text = (
+        "g (float[3] x) => (float[3] a, float[3] b, float[3] w) { a = Identity(x) b = Identity(x) }"
+    )
+    source, feeds = model(text, w=normal(3)), {"x": normal(3)}
+    session, expected = InferenceSession(source), peer(source).run(None, feeds)
+    for _ in range(2):
+        for got, wanted in zip(session.run(None, feeds), expected, strict=True):
+            np.testing.assert_array_equal(got, wanted)
+            got[:] = 0
+
+
+def test_threads_share_a_session(normal):
+    source = model("g (float[12] x, int64[2] shape) => (float[] y) { y = Reshape(x, shape) }")
+    session, x = InferenceSession(source), normal(12)
+    shapes = [(3, 4), (2, 6), (12, 1)] * 8
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda s: session.run(None, {"x": x, "shape": np.array(s)})[0], shapes)
+    for result, shape in zip(results, shapes, strict=True):
+        np.testing.assert_array_equal(result, x.reshape(shape), strict=True)
+
+
+def test_the_report_names_nodes(lookup, feeds):
+    report = InferenceSession(lookup).explain(feeds)
+    nodes = [node for kernel in report.kernels for node in kernel.nodes]
+    assert {"Gather node 'embed'", "Tanh node 'squash'"} <= set(nodes)
+    assert "Tanh node 'squash'" in str(report)
+
+
+def test_names_stay_text_through_printing_and_parsing(normal):
+    helper, names = onnx.helper, ['a"b\n%0', "/x/y:0 é", "__import__('os')"]
+    ports = [helper.make_tensor_value_info(n, 1, ["min", "1 + n.m", 70]) for n in names[:2]]
+    node = helper.make_node("Mul", names[::2], [names[1]], name='"} )')
+    weights = [onnx.numpy_helper.from_array(normal(70), names[2])]
+    graph = helper.make_graph([node], "g", ports[:1], ports[1:], weights)
+    module, x = import_model(helper.make_model(graph)), normal(2, 3, 70)
+    bind(parsed := parse(str(module)), store_of(module))
+    (y,) = InferenceSession(parsed).run([names[1]], {names[0]: x})
+    np.testing.assert_array_equal(y, x * onnx.numpy_helper.to_array(weights[0]))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            "a = Det(x) b = own.Odd(a) y = Cast<to = 17>(b)",
+            "ops: Det, own.Odd; .* types: float8e4m3fn",
+        ),
+        ("y = Add(x, nothing)", "Add node 'y': 'nothing' is used before"),
+        ("y = Transpose<perm = [0, 0]>(x)", r"Transpose node 'y': \[0, 0\] is not a permutation"),
+        ("y = Softmax<axes = 1>(x)", "Softmax node 'y': its inputs or attributes are malformed"),
+        ("y = MatMul(x)", "MatMul node 'y': its inputs or attributes are malformed"),
+        ("y = Cast<to = 6>(x)", r"the output 'y' is i32\[2, 2\], but is declared f32"),
+    ],
+)
+def test_bad_models_are_refused_when_opened(body, message):
+    with pytest.raises(fusec.FusecError, match=message):
+        InferenceSession(model(f"g (float[2, 2] x) => (float[2, 2] y) {{ {body} }}"))
+
+
+def test_a_truncated_file_is_refused_wherever_it_ends(lookup, tmp_path):
+    whole = onnx.load_from_string(lookup)
+    del whole.opset_import[1:]
+    data, path = whole.SerializeToString(), tmp_path / "cut.onnx"
+    for length in (*range(0, len(data), 37), *range(len(data) - 10, len(data))):
+        path.write_bytes(data[:length])
+        with pytest.raises(fusec.FusecError, match=r"cut\.onnx: is truncated, or is not an ONNX"):
+            InferenceSession(path)
+    with pytest.raises(fusec.FusecError, match=r"absent\.onnx: No such file"):
+        InferenceSession(tmp_path / "absent.onnx")
+
+
+@pytest.fixture
+def external(lookup, tmp_path):
+    (path := tmp_path / "model" / "m.onnx").parent.mkdir()
+    onnx.save(onnx.load_from_string(lookup), path, save_as_external_data=True, location="data")
+    return path
+
+
+def test_external_data(external, feeds):
+    check(external, feeds)
+    with pytest.raises(fusec.FusecError, match="'table' has external data, so pass a path"):
+        InferenceSession(external.read_bytes())
+    (data := external.with_name("data")).write_bytes(data.read_bytes()[:-1])
+    with pytest.raises(fusec.FusecError, match=r"data: has 3199 bytes, but 'table' needs"):
+        InferenceSession(external)
+
+
+@pytest.mark.parametrize("location", ["../outside", "{folder}/outside", "link", "up/outside"])
+def test_external_data_must_be_in_the_folder(external, tmp_path, location):
+    outside = external.with_name("data").rename(tmp_path / "outside")
+    external.with_name("link").symlink_to(outside)
+    external.with_name("up").symlink_to(tmp_path)
+    proto = onnx.load(external, load_external_data=False)
+    (entry,) = (e for e in proto.graph.initializer[0].external_data if e.key == "location")
+    entry.value = location.format(folder=tmp_path)
+    external.write_bytes(proto.SerializeToString())
+    with pytest.raises(fusec.FusecError, match="lies outside the model's folder"):
+        InferenceSession(external)
+
+
+def test_a_session_outlives_its_file(lookup, feeds, tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(lookup)
+    session, empty = InferenceSession(path), feeds | {"ids": np.zeros((2, 0), np.int64)}
+    path.unlink()
+    for each in (feeds, empty):
+        assert_close(tuple(session.run(None, each)), tuple(peer(lookup).run(None, each)))
+
+
+def test_the_backend_runs_a_lone_node(normal):
+    x = normal(2, 3)
+    outputs = Backend.run_node(onnx.helper.make_node("Relu", ["x"], ["y"]), [x])
+    np.testing.assert_array_equal(outputs["y"], np.maximum(x, 0))
+    assert Backend.supports_device("CPU")
+
+
+def test_onnx_is_needed_only_to_read_a_model():
+    printed = run_python("""
+        import sys
+        session = fusec.onnx.InferenceSession
+        print("onnx" in sys.modules)
+        sys.modules["onnx"] = None
+        for attempt in (lambda: session(b""), lambda: fusec.onnx.Backend):
+            try:
+                attempt()
+            except fusec.FusecError as error:
+                print("pip install 'fusec[onnx]'" in str(error))
+    """)
+    assert printed.split() == ["False", "True", "True"]
+
+
+def status_of(*words):
+    with pytest.raises(SystemExit) as caught:
+        main([*map(str, words)])
+    return caught.value.code
+
+
+def test_the_commands(lookup, feeds, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.onnx").write_bytes(lookup)
+    assert status_of("run", "m.onnx", "--check", "--size", "batch=2", "-o", "out.npz") == 0
+    assert "y: float32[2, 32, 8]" in capsys.readouterr().out
+    assert len(np.unique(np.load("out.npz")["y"][..., 0])) > 30
+    np.savez("in.npz", **feeds)
+    assert status_of("run", "m.onnx", "in.npz", "-o", "out.npz") == 0
+    assert_close(np.load("out.npz")["y"], peer(lookup).run(None, feeds)[0])
+    assert status_of("explain", "m.onnx") == status_of("bench", "m.onnx") == 0
+    printed = capsys.readouterr().out
+    assert "Gather node 'embed'" in printed
+    assert "whole call" in printed
+
+
+@pytest.mark.parametrize(("is_terminal", "quiet"), [(True, 0), (False, 0), (True, 60)])
+def test_progress_is_shown_only_for_long_jobs_on_a_terminal(is_terminal, quiet, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
+    monkeypatch.setattr(stream, "isatty", lambda: is_terminal)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", quiet)
+    with progress.progress("compiling m.onnx"):
+        time.sleep(0.2)
+    if is_terminal and not quiet:
+        assert "fusec: compiling m.onnx (0 s)" in stream.getvalue()
+        assert stream.getvalue().endswith("\r\x1b[K")
+    else:
+        assert stream.getvalue() == ""

@@ -1,0 +1,35 @@
+"""Small ONNX models, written in onnx's own text format, and their results in onnxruntime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from support import assert_close
+
+import fusec
+
+
+def model(text, opset=20, **weights):
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1, "own" : 1]>'
+    parsed = onnx.parser.parse_model(f"{header} {text}")
+    for name, array in weights.items():
+        parsed.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    return parsed.SerializeToString()
+
+
+def peer(source):
+    """Unoptimised, so that each node means what the standard says."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(source, options)
+
+
+def check(source, *calls, tolerance=1e-5, **options):
+    """Runs each call's feeds in one session, which it returns."""
+    session, expected = fusec.onnx.InferenceSession(source, **options), peer(source)
+    for feeds in calls:
+        for got, wanted in zip(session.run(None, feeds), expected.run(None, feeds), strict=True):
+            assert got.dtype == wanted.dtype
+            assert got.flags.c_contiguous
+            assert_close(got, wanted, tolerance if wanted.dtype.kind == "f" else 0)
+    return session
