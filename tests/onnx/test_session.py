@@ -187,6 +187,14 @@ def test_external_data_must_be_in_the_folder(external, tmp_path, location):
         InferenceSession(external)
 
 
+def test_a_model_and_its_data_may_be_links_to_one_folder(external, feeds, tmp_path):
+    for name in ("m.onnx", "data"):
+        (tmp_path / "links").mkdir(exist_ok=True)
+        (tmp_path / "links" / name).symlink_to(external.with_name(name))
+    results = InferenceSession(tmp_path / "links" / "m.onnx").run(None, feeds)
+    assert_close(tuple(results), tuple(peer(external).run(None, feeds)))
+
+
 def test_a_session_outlives_its_file(lookup, feeds, tmp_path):
     (path := tmp_path / "m.onnx").write_bytes(lookup)
     session, empty = InferenceSession(path), feeds | {"ids": np.zeros((2, 0), np.int64)}

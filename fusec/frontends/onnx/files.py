@@ -68,13 +68,16 @@ class Stored:
         return array
 
 
-def external_path(folder: Path, location: str) -> Path:
+def external_path(model: Path, location: str) -> Path:
     """Where external data is. A model may not reach outside its folder, even through a link."""
     try:
-        path = (folder / location).resolve()
+        path = (model.parent / location).resolve()
     except (OSError, RuntimeError, ValueError) as error:
         raise FusecError(f"the external data {location!r} cannot be found: {error}") from None
-    if PurePosixPath(location).is_absolute() or not path.is_relative_to(folder.resolve()):
+    # Download caches link both the model and its data to one other folder.
+    is_inside = any(map(path.is_relative_to, (model.parent.resolve(), model.resolve().parent)))
+    written = PurePosixPath(location)
+    if written.is_absolute() or ".." in written.parts or not is_inside:
         raise FusecError(f"the external data {location!r} lies outside the model's folder")
     return path
 

@@ -63,8 +63,8 @@ def _is_standard_function(op: str, opset: int) -> bool:
 
 
 class _Reader:
-    def __init__(self, folder: Path | None = None, local_functions: Iterable[str] = ()) -> None:
-        self.folder = folder
+    def __init__(self, source: Path | None = None, local_functions: Iterable[str] = ()) -> None:
+        self.source = source
         self.local_functions = set(local_functions)
         self.external: dict[Path, files.OpenFile] = {}
         self.unsupported: dict[str, set[str]] = {"ops": set(), "types": set()}
@@ -108,9 +108,9 @@ class _Reader:
 
     def _external(self, proto: onnx.TensorProto) -> tuple[files.OpenFile, range]:
         entries = {entry.key: entry.value for entry in proto.external_data}
-        if self.folder is None:
+        if self.source is None:
             raise FusecError(f"the tensor {proto.name!r} has external data, so pass a path")
-        path = files.external_path(self.folder, entries.get("location", ""))
+        path = files.external_path(self.source, entries.get("location", ""))
         if path not in self.external:
             self.external[path] = files.OpenFile(path)
         file, start = self.external[path], int(entries.get("offset", 0))
@@ -228,7 +228,7 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
         ) from None
 
 
-def _read(name: str, home: files.OpenFile | bytes, folder: Path | None) -> Model:
+def _read(name: str, home: files.OpenFile | bytes, source: Path | None) -> Model:
     data = home if isinstance(home, bytes) else home.contents()
     try:
         head, body, tensors = files.take_apart(data)
@@ -244,7 +244,7 @@ def _read(name: str, home: files.OpenFile | bytes, folder: Path | None) -> Model
 
     opsets = _opsets(proto.opset_import)
     local = {_qualified(each.domain, each.name, each.overload): each for each in proto.functions}
-    reader = _Reader(folder, local)
+    reader = _Reader(source, local)
     weights = [
         reader.weight(tensor, tensor.name) if at is None else reader.detached(tensor, home, at)
         for tensor, at in initializers
@@ -272,7 +272,7 @@ def read_model(source: object) -> Model:
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "<model>"
     try:
         if isinstance(source, str | os.PathLike):
-            return _read(name, files.OpenFile(Path(source)), Path(source).parent)
+            return _read(name, files.OpenFile(Path(source)), Path(source))
         return _read(name, bytes(source), None)
     except FusecError as error:
         raise type(error)(error.cause, error.place or name) from None
