@@ -28,13 +28,16 @@ Extents: TypeAlias = Mapping[str, Index]
 Conditions: TypeAlias = tuple[Index, ...]
 """Holds where every expression is at least 0."""
 
+MOST_CALLS = 8
+"""A proof takes time exponential in the number of divisions, minima and maxima."""
+
 
 def is_nonnegative(index: Index, extents: Extents) -> bool:
     """True only if the expression is provably at least 0."""
     if isinstance(index, int):
         return index >= 0
     if nested := calls(index):
-        return _is_nonnegative_around(nested[-1], index, extents)
+        return len(set(nested)) <= MOST_CALLS and _is_nonnegative_around(nested[-1], index, extents)
     for name in sorted(index.names & extents.keys()):
         slope = coefficient(index, name)
         if slope is not None and is_nonnegative(slope, extents):

@@ -78,6 +78,13 @@ def test_a_chain_of_strides_makes_one_division():
     assert str(size).count("floordiv") == 1
 
 
+def test_a_proof_that_would_take_too_long_is_given_up():
+    covered = N // 5
+    for extent in (M // 3, N // 2, M + N, N // 7, M // 9):
+        covered = covered * simplify(minimum((covered + 4095) // covered, extent), {})
+    assert not is_nonnegative(4096 - covered, {})
+
+
 def test_ranges_cancel_a_reshape():
     assert simplify((3 * i + j) // 3, EXTENTS) == i
     assert simplify((3 * i + j) % 3, EXTENTS) == j
