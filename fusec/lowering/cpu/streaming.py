@@ -38,6 +38,8 @@ LARGEST_CACHED_BYTES = 16 << 20
 PREFETCH_BYTES = 16384
 LARGEST_PREFETCHED_TILE = 1 << 18
 """In bytes. The next tile must fit in the second-level cache beside this one."""
+MOST_PREFETCHED_STREAMS = 32
+"""What is fetched ahead for more would leave the second-level cache before it is used."""
 LONGEST_PREFETCHED_STEP = 8
 SHORTEST_STREAMED_BYTES = 1024
 IS_LARGE = variable("is.large")
@@ -59,11 +61,15 @@ class _Streamer:
 
     def run(self) -> None:
         loaded: set[SSAValue] = set()
+        leading: list[tuple[loop.Load, loop.Nest]] = []
         for nest in self.nests:
             loads = [op for op in nest.body.ops if isinstance(op, loop.Load)]
-            for load in self._leading([op for op in loads if op.buffer not in loaded], nest):
-                self._prefetch(load, nest)
+            fresh = [op for op in loads if op.buffer not in loaded]
+            leading += [(load, nest) for load in self._leading(fresh, nest)]
             loaded.update(op.buffer for op in loads)
+        if len(leading) <= MOST_PREFETCHED_STREAMS:
+            for load, nest in leading:
+                self._prefetch(load, nest)
         for nest in self.nests:
             for op in nest.body.ops:
                 if isinstance(op, loop.Store) and _unit_step(op, nest) and op.buffer not in loaded:
