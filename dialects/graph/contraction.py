@@ -75,25 +75,23 @@ class Contract(GraphOp):
         a, b = operands[:2]
         return a.apply("loop.pair_products", b) if self.paired else a * b
 
-    def evaluate(self, *operands: Array) -> Array:
+    def evaluate(self, *operands: Array, widens: bool = True) -> Array:
         a, b = operands[:2]
-        if self.paired:
-            return np.asarray(
-                self._total(a >> 16, b >> 16) + self._total(a << 16 >> 16, b << 16 >> 16)
-            )
-        return self._total(a, b)
+        wide = (F64 if self.spec.dtype is F32 and widens else self.spec.dtype).numpy
+        parts = [(a >> 16, b >> 16), (a << 16 >> 16, b << 16 >> 16)] if self.paired else [(a, b)]
+        # A sum starts from +0.0.
+        total = sum(self._total(x.astype(wide), y.astype(wide)) for x, y in parts)
+        return np.asarray(total).astype(self.spec.dtype.numpy).reshape(concrete(self.spec.shape))
 
     def _total(self, *operands: Array) -> Array:
-        dtype, domain = self.spec.dtype, concrete(self.domain)
+        domain = concrete(self.domain)
         long = [axis for axis, size in enumerate(domain) if size != 1]
         arguments: list[Array | list[int]] = []
         for x in operands:
             own = [number for number, axis in enumerate(long) if x.shape[axis] != 1]
-            arguments += [x.squeeze().astype((F64 if dtype is F32 else dtype).numpy), own]
+            arguments += [x.squeeze(), own]
         kept = [long.index(axis) for axis in self.long_axes]
-        total = np.einsum(*arguments, kept, optimize=True)
-        # A sum starts from +0.0.
-        return np.asarray(total + 0).astype(dtype.numpy).reshape(concrete(self.spec.shape))
+        return np.asarray(np.einsum(*arguments, kept, optimize=True))
 
 
 OPS = (Contract,)

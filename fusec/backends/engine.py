@@ -4,15 +4,15 @@ Kernels arrive vectorised and typed, so they enter numba below its Python front 
 light optimisation pipeline instead of its three full ones.
 """
 
-import marshal
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import llvmlite
 import numba
 from llvmlite import binding, ir
-from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
+from numba.core.codegen import JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
 
 from fusec.backends import cache as disk
@@ -21,25 +21,9 @@ Emit = Callable[[ir.Module, str], None]
 compile_lock = global_compiler_lock
 
 
-class _Library(JITCodeLibrary):  # type: ignore[misc]
-    def _optimize_functions(self, module: binding.ModuleRef) -> None:
-        module.data_layout = self._codegen._data_layout
-
-    def _optimize_final_module(self) -> None:
-        options = binding.create_pipeline_tuning_options(speed_level=1)
-        options.loop_vectorization = options.slp_vectorization = False
-        options.loop_unrolling = options.loop_interleaving = False
-        passes = binding.create_pass_builder(self._codegen._tm, options)
-        passes.getModulePassManager().run(self._final_module, passes)
-
-
-class _Codegen(JITCPUCodegen):  # type: ignore[misc]
-    _library_class = _Library
-
-
 @cache
-def _codegen() -> _Codegen:
-    return _Codegen("fusec")
+def _codegen() -> JITCPUCodegen:
+    return JITCPUCodegen("fusec")
 
 
 @cache
@@ -49,7 +33,6 @@ def _environment() -> object:
 
 
 _addresses: dict[str, int] = {}
-_libraries: list[_Library] = []
 compiled_count = 0
 """How many functions this process has compiled, rather than found in a cache."""
 
@@ -60,14 +43,22 @@ os.register_at_fork(
 )
 
 
-def _compile(symbol: str, emit: Emit) -> _Library:
-    library: _Library = _codegen().create_library(symbol)
-    module = library.create_ir_module(symbol)
-    emit(module, symbol)
-    library.enable_object_caching()
-    library.add_ir_module(module)
-    library.finalize()
-    return library
+@contextmanager
+def _optimized(symbol: str, emit: Emit) -> Iterator[binding.ModuleRef]:
+    """In an LLVM context of its own, so that nothing but machine code outlives a compile."""
+    source = _codegen()._create_empty_module(symbol)
+    emit(source, symbol)
+    options = binding.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    with (
+        binding.create_context() as context,
+        binding.parse_assembly(str(source), context) as module,
+    ):
+        module.verify()
+        passes = binding.create_pass_builder(_codegen()._tm, options)
+        passes.getModulePassManager().run(module, passes)
+        yield module
 
 
 def function_address(identity: str, emit: Emit) -> int:
@@ -76,17 +67,18 @@ def function_address(identity: str, emit: Emit) -> int:
     with compile_lock:
         if identity not in _addresses:
             symbol = disk.key_of(_environment(), identity)
-            if (stored := disk.read(symbol)) is not None:
-                library = _codegen().unserialize_library(marshal.loads(stored))
-            else:
-                library = _compile(symbol, emit)
+            if (code := disk.read(symbol)) is None:
+                with _optimized(symbol, emit) as module:
+                    code = _codegen()._tm.emit_object(module)
                 compiled_count += 1
-                disk.write(symbol, marshal.dumps(library.serialize_using_object_code()))
-            _libraries.append(library)
-            _addresses[identity] = library.get_pointer_to_function(symbol)
+                disk.write(symbol, code)
+            engine = _codegen()._engine._ee
+            engine.add_object_file(binding.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _addresses[identity] = engine.get_function_address(symbol)
         return _addresses[identity]
 
 
 def assembly(symbol: str, emit: Emit) -> str:
-    with compile_lock:
-        return str(_compile(symbol, emit).get_asm_str())
+    with compile_lock, _optimized(symbol, emit) as module:
+        return str(_codegen()._tm.emit_assembly(module))

@@ -135,12 +135,12 @@ class _BodyEmitter:
             case loop.Holds():
                 return builder.holds(op.when, lanes) or builder.spread(I1(1), lanes)
             case loop.Let():
-                builder.names[op.var.text] = operands[0]
+                builder.let(op.var.text, operands[0])
             case loop.For():
                 with self._loop(
                     builder.index(op.start), builder.index(op.stop), op.step
                 ) as counter:
-                    builder.names[op.var.text] = counter
+                    builder.let(op.var.text, counter)
                     self._block(op.body)
             case loop.If():
                 condition = builder.holds(op.when, 1) or I1(1)

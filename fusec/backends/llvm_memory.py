@@ -1,5 +1,7 @@
 """Loads and stores, as the instructions that suit how their addresses step from lane to lane."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from llvmlite import ir
 
 from fusec.backends.llvm_values import (
@@ -57,6 +59,9 @@ class MemoryAccess:
     @property
     def _active(self) -> ir.Value:
         return self.builder.spread(I1(1), self.lanes) if self.mask is None else self.mask
+
+    def _if_active(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.mask is None else self.builder.if_then(self.mask)
 
     def _run(self) -> tuple[ir.Value, list[int], ir.Value | None] | None:
         """For a short step: the run of memory that it spans, each lane's place, and a mask."""
@@ -125,7 +130,7 @@ class MemoryAccess:
         if self.dtype is BOOL:
             value = builder.zext(value, self.type)
         if self.lanes == 1:
-            with builder.if_then(self._active):
+            with self._if_active():
                 builder.store(value, self.address(), align=1)
         elif run := self._run():
             start, places, mask = run
@@ -169,7 +174,7 @@ class MemoryAccess:
             I32(4 - min(max(self.op.level, 1), 3)),
             I32(1),
         )
-        with self.builder.if_then(self._active):
+        with self._if_active():
             self.builder.intrinsic(
                 "prefetch", [POINTER], VOID, self.address(), write, locality, data
             )

@@ -1,12 +1,13 @@
 """LLVM types, constants and intrinsics, and index expressions as LLVM values."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from llvmlite import ir
 from xdsl.ir import Attribute
 
 from fusec.dialects.dtypes import BF16, F16, F32, F64, DType
-from fusec.dialects.index import Call, Index, coefficient, names, substitute, terms
+from fusec.dialects.index import Call, Index, coefficient, from_terms, names, substitute, terms
 from fusec.dialects.loop import LANE
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import describe
@@ -79,6 +80,13 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def __init__(self, block: ir.Block) -> None:
         super().__init__(block)
         self.names: dict[str, ir.Value] = {}
+        self._known: dict[tuple[ir.Block, Index, int], ir.Value] = {}
+        """So that no expression is emitted twice in one block."""
+
+    def let(self, name: str, value: ir.Value) -> None:
+        if name in self.names:
+            self._known.clear()
+        self.names[name] = value
 
     def external(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
@@ -129,14 +137,25 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
 
     def index(self, index: Index, lanes: int = 1) -> ir.Value:
         """The index as i64s. With one lane it is that of lane 0."""
+        if (key := (self.block, index, lanes)) not in self._known:
+            self._known[key] = self._sum(index, lanes)
+        return self._known[key]
+
+    def _sum(self, index: Index, lanes: int) -> ir.Value:
         if lanes > 1 and self.lane_step(index) == 0:
             return self.spread(self.index(index), lanes)
+        if names(index) and (offset := terms(index).get(())):
+            return self.add(self.index(index - offset, lanes), self.spread(I64(offset), lanes))
         total = None
         for monomial, scale in sorted(terms(index).items()):
-            factors = [self._factor(factor, lanes) for factor in monomial]
-            term = factors.pop() if scale == 1 and factors else self.spread(I64(scale), lanes)
-            for factor in factors:
-                term = self.mul(term, factor)
+            if len(terms(index)) > 1:
+                term = self.index(from_terms({monomial: scale}), lanes)
+            elif scale == 1 and len(monomial) == 1:
+                term = self._factor(monomial[0], lanes)
+            else:
+                factors = [self.index(from_terms({(each,): 1}), lanes) for each in monomial]
+                term = factors.pop() if scale == 1 and factors else self.spread(I64(scale), lanes)
+                term = reduce(self.mul, factors, term)
             total = term if total is None else self.add(total, term)
         return I64(0) if total is None else total
 

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -98,7 +99,11 @@ def _run(compiled: CompiledFunction, arrays: list[Array], options: argparse.Name
         results = dict(zip(result_names(function), as_tuple(result), strict=True))
         return results | {names[i]: arguments[i] for i in compiled.executable.assigned}
 
-    originals = [x.copy() if i in compiled.executable.assigned else x for i, x in enumerate(arrays)]
+    def before_assignment(arguments: list[Array]) -> list[Array]:
+        assigned = compiled.executable.assigned
+        return [x.copy() if i in assigned else x for i, x in enumerate(arguments)]
+
+    originals = before_assignment(arrays)
     with progress(f"compiling {options.file}"):
         actual = outputs(compiled(*arrays), arrays)
     for name, array in actual.items():
@@ -107,8 +112,18 @@ def _run(compiled: CompiledFunction, arrays: list[Array], options: argparse.Name
         _save(options.output, actual)
     if not options.check:
         return 0
-    expected = outputs(compiled.reference(*originals), originals)
-    faults = [f"{name} {f}" for name in actual if (f := mismatch(actual[name], expected[name]))]
+
+    @cache
+    def reference(widens: bool) -> dict[str, Array]:
+        arguments = before_assignment(originals)
+        return outputs(compiled.reference(*arguments, widens=widens), arguments)
+
+    faults = [
+        f"{name} {fault}"
+        for name, array in actual.items()
+        if mismatch(array, reference(True)[name])
+        and (fault := mismatch(array, reference(True)[name], reference(False)[name]))
+    ]
     for fault in faults:
         print(f"check failed: {fault}", file=sys.stderr)
     if not faults:

@@ -142,14 +142,15 @@ class CompiledFunction:
         refusals = [*self._refusals, *self.executable.weights.refusals]
         return explain(*self.executable.source_for(arrays), self.executable.policy, refusals)
 
-    def reference(self, *arguments: Any) -> Any:
+    def reference(self, *arguments: Any, widens: bool = True) -> Any:
         """Runs the unfused graph op by op in NumPy, and returns what a call should.
 
+        Matrix products and convolutions of f32 are worked out in f64, if it `widens` them.
         If the original weights are gone and cannot be read again, it uses the folded ones.
         """
         arrays = _as_arrays(self.executable, arguments, "cpu")
         function = concrete_copy(self.executable.weights.original(), self.executable.bind(arrays))
-        results = evaluate_concrete(function, arrays)
+        results = evaluate_concrete(function, arrays, widens)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _prepare_and_run(self, arguments: Sequence[Any]) -> Any:

@@ -6,15 +6,17 @@ from fusec.dialects.dtypes import BY_NUMPY_NAME, F16, Array
 
 ULPS = 32
 """The room for sums in another order and for math functions, after some ops have passed it on."""
+ROUGH_ERRORS = 4
 NARROW_ULPS = 2
 """16-bit floats are computed in f32, so differ only where that lands near a tie."""
 
 
-def mismatch(actual: Array, expected: Array) -> str | None:
+def mismatch(actual: Array, expected: Array, rough: Array | None = None) -> str | None:
     """None if they agree. Integers, NaNs and infinities must be exactly the same.
 
     Error is measured against the larger of the element and the tensor's 90th percentile, since a
-    sum that cancels has the error of its terms.
+    sum that cancels has the error of its terms. `rough` is NumPy's result with matrix products in
+    their own precision, whose error shows how far the graph magnifies their rounding.
     """
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
@@ -26,7 +28,11 @@ def mismatch(actual: Array, expected: Array) -> str | None:
         smallest = float(np.finfo(np.float16 if dtype is F16 else dtype.working.numpy).tiny)
         typical = max(float(np.percentile(sizes, 90)) if sizes.size else 0, smallest)
         with np.errstate(all="ignore"):
-            wrong = ~np.isclose(got, wanted, tolerance, tolerance * typical, equal_nan=True)
+            errors = np.abs(wanted - (expected if rough is None else rough).astype(np.float64))
+            least = max(
+                tolerance * typical, ROUGH_ERRORS * errors[np.isfinite(errors)].max(initial=0)
+            )
+            wrong = ~np.isclose(got, wanted, tolerance, least, equal_nan=True)
     else:
         wrong = actual != expected
     if not wrong.any():

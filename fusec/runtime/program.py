@@ -1,5 +1,6 @@
 """A function compiled for one layout of its arguments, and for any sizes that suit it."""
 
+import gc
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +35,9 @@ class CompiledKernel:
 
 def _finish_and_emit(kernel: loop.Kernel, module: ir.Module, symbol: str) -> None:
     """The rest of lower-to-cpu, which a kernel that is found in the cache does not need."""
+    # The collector is paused, and the last kernel's remains would stay scattered over the heap.
+    gc.collect(0)
+    kernel = kernel.clone()
     vectorize(kernel, host_vector_bits())
     expand_math(kernel)
     emit_kernel(kernel, module, symbol)

@@ -11,11 +11,15 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.storage import Assign
 
 
 class Evaluator:
-    def __init__(self, values: dict[SSAValue, Array]) -> None:
+    """Unless it `widens` them, contractions are added up in their own type, as BLAS does."""
+
+    def __init__(self, values: dict[SSAValue, Array], widens: bool = True) -> None:
+        self.widens = widens
         self.values = values
         self.assignments: list[tuple[Array, Array]] = []
 
@@ -35,7 +39,7 @@ class Evaluator:
         if isinstance(op, Composite):
             block = Block()
             results = op.expand(block.add_op)
-            inner = Evaluator(dict(zip(op.operands, operands, strict=True)))
+            inner = Evaluator(dict(zip(op.operands, operands, strict=True)), self.widens)
             inner.run(block.ops)
             block.drop_all_references()
             return [inner.values[value] for value in results]
@@ -45,14 +49,18 @@ class Evaluator:
                 window = view.evaluate(window)
             self.assignments.append((window, operands[1].copy()))
             return []
+        if isinstance(op, Contract):
+            return [op.evaluate(*operands, widens=self.widens)]
         if not isinstance(op, GraphOp):
             raise FusecError(f"{op.name} cannot be evaluated")
         return [np.asarray(op.evaluate(*operands))]
 
 
-def evaluate_concrete(function: FuncOp, arrays: Sequence[Array]) -> list[Array]:
+def evaluate_concrete(
+    function: FuncOp, arrays: Sequence[Array], widens: bool = True
+) -> list[Array]:
     """The results of a function whose sizes are all numbers. Assignments take effect at its end."""
-    evaluator = Evaluator(dict(zip(function.args, arrays, strict=True)))
+    evaluator = Evaluator(dict(zip(function.args, arrays, strict=True)), widens)
     *ops, terminator = function.body.ops
     evaluator.run(ops)
     results = [evaluator.values[value].copy("K") for value in terminator.operands]

@@ -1,0 +1,198 @@
+"""Tiles of registers, at every kind of edge, against NumPy and torch in float64."""
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, assert_same, check_close, lowered, run_python
+
+import fusec
+from fusec import nn
+from fusec.dialects.graph.accumulations import AnyOf
+from fusec.dialects.graph.contraction import Contract
+
+random = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return random.standard_normal(shape, np.float32)
+
+
+def prepared_ops(compiled, kind):
+    return [op for op in compiled.executable.weights.prepared.walk() if isinstance(op, kind)]
+
+
+def layer(rows, terms, columns, dtype="f32"):
+    size, dims = (rows, "") if rows else ("?", ", #graph.dims<M>")
+    x, y = (f"tensor<{size}x{n}x{dtype}{dims}>" for n in (terms, columns))
+    return f"""
+    func.func @main(%x: {x}) -> {y} {{
+      %w = graph.parameter {{key = "w"}} : tensor<{terms}x{columns}x{dtype}>
+      %y = graph.matmul %x, %w
+      %z = nn.relu %y
+      func.return %z : {y}
+    }}"""
+
+
+@pytest.mark.parametrize(("terms", "columns"), [(2, 8), (100, 77), (1300, 200)])
+def test_one_kernel_serves_any_number_of_rows(terms, columns):
+    w = normal(terms, columns)
+    compiled = fusec.compile(layer(None, terms, columns), parameters={"w": w})
+    x = normal(300, terms)
+    whole = compiled(x)
+    assert_close(whole, np.maximum(x.astype(np.float64) @ w, 0), 4e-6)
+    for rows in (*range(15), 49, 143, 145):
+        assert_same(compiled(x[:rows]), whole[:rows])
+    assert len(compiled.explain(x).kernels) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 3, 7, 8, 13, 150])
+def test_known_numbers_of_rows(rows):
+    x, w = normal(rows, 40).astype(np.float64), normal(40, 21).astype(np.float64)
+    compiled = fusec.compile(layer(rows, 40, 21, "f64"), parameters={"w": w})
+    assert_close(compiled(x), np.maximum(x @ w, 0), 1e-14)
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        lambda: (normal(70, 90), normal(90, 130)),
+        lambda: (normal(90, 70).T, normal(130, 90).T),
+        lambda: (normal(9, 300), normal(300, 100)),
+        lambda: (normal(9, 70), normal(300, 70).T),
+        lambda: (normal(5, 30, 20), normal(5, 20, 19)),
+        lambda: (normal(3, 1, 30, 20)[:, :, ::-1, ::2], normal(4, 10, 50)[..., ::-2]),
+    ],
+    ids=["packed", "turned", "wide in place", "swapped", "narrow in place", "strided"],
+)
+def test_operands_in_any_layout(operands):
+    check_close(lambda a, b: np.tanh(a @ b / 8), *operands(), tolerance=4e-6)
+
+
+def test_padding_of_a_panel_does_not_reach_the_result():
+    a, b = normal(20, 30), normal(30, 17)
+    a[3, 4], b[5, 16] = np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        check_close(lambda a, b: a @ b, a, b, tolerance=4e-6)
+
+
+def softmax(scores):
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def scaled_late(q, k, v):
+    scores = q @ k.swapaxes(-1, -2) / 4
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights @ v / weights.sum(-1, keepdims=True)
+
+
+ATTENTIONS = {
+    "plain": lambda q, k, v: softmax(q @ k.swapaxes(-1, -2) / 4) @ v,
+    "scaled first": lambda q, k, v: nn.softmax((q / 2) @ (k / 2).swapaxes(-1, -2)) @ v,
+    "scaled late": scaled_late,
+    "causal": lambda q, k, v: (
+        softmax(np.where(np.tri(301, dtype=bool), q @ k.swapaxes(-1, -2) / 4, -np.inf)) @ v
+    ),
+    "einsum": lambda q, k, v: np.einsum(
+        "bhst,bhtd->bshd", softmax(np.einsum("bhsd,bhtd->bhst", q, k) / 4), v
+    ),
+    "shared keys": lambda q, k, v: softmax(q @ k[:, :1].swapaxes(-1, -2) / 4) @ v[:, :1],
+    "one head": lambda q, k, v: softmax(q[0, 0] @ k[0, 0].T / 4) @ v[0, 0],
+}
+
+
+@pytest.mark.parametrize("spelling", ATTENTIONS)
+def test_attention_never_stores_its_scores(spelling):
+    q, k, v = normal(3, 2, 2, 301, 12)
+    check_close(ATTENTIONS[spelling], q, k, v, tolerance=8e-6)
+    jitted = fusec.jit(ATTENTIONS[spelling])
+    assert sum("graph.matmul" in str(kernel.ops) for kernel in jitted.explain(q, k, v).kernels) == 1
+    assert lowered(jitted, q, k, v)[1] <= 2  # The packed keys and values.
+    assert lowered(jitted, *normal(3, 2, 2, 301, 8))[1] == 0
+
+
+def test_batch_statistics_are_taken_in_the_epilogue():
+    def statistics(x, w):
+        y = nn.conv(x, w, padding=1) + 40000
+        return y.mean((0, 2, 3)), y.var((0, 2, 3))
+
+    x, w = normal(4, 8, 30, 30), normal(32, 8, 3, 3)
+    y = torch.conv2d(torch.tensor(x).double(), torch.tensor(w).double(), padding=1).numpy()
+    jitted = fusec.jit(statistics)
+    assert_close(jitted(x, w), (y.mean((0, 2, 3)) + 40000, y.var((0, 2, 3))), 2e-5)
+    assert lowered(jitted, x, w)[1] == 1  # The padded x, and no y.
+
+
+def convolution(size, channels, padding):
+    x, y = (
+        f"tensor<?x{channels}x{n}x{n + 1}xf32, #graph.dims<N>>"
+        for n in (size, size + 2 * padding - 2)
+    )
+    return f"""
+    func.func @main(%x: {x}) -> {y} {{
+      %w = graph.parameter {{key = "w"}} : tensor<{channels}x{channels}x3x3xf32>
+      %b = graph.parameter {{key = "b"}} : tensor<{channels}xf32>
+      %y = nn.conv %x, %w, %b {{before = [{padding}, {padding}], after = [{padding}, {padding}]}}
+      func.return %y : {y}
+    }}"""
+
+
+@pytest.mark.parametrize(("size", "channels", "padding"), [(24, 40, 1), (9, 96, 0)])
+def test_winograd_is_accurate_and_keeps_infinities_in_place(size, channels, padding):
+    w, b = normal(channels, channels, 3, 3), normal(channels)
+    x = normal(2, size, size + 1, channels).transpose(0, 3, 1, 2)
+    compiled = fusec.compile(convolution(size, channels, padding), parameters={"w": w, "b": b})
+    assert prepared_ops(compiled, AnyOf)
+
+    def expected():
+        wide = (torch.tensor(each).double() for each in (x, w, b))
+        return torch.conv2d(*wide, padding=padding).numpy()
+
+    before = compiled(x)
+    assert_close(before, expected(), 1e-5)
+    x[1, 3, 4, 5], x[1, 0, 8, 0] = np.inf, np.nan
+    assert_close(compiled(x), expected(), 1e-5)
+    assert_same(compiled(x)[0], before[0])
+
+
+def quantized(weights, zero_point):
+    return f"""
+    func.func @main(%x: tensor<?x70xui8, #graph.dims<M>>, %zero: tensor<{zero_point}>)
+        -> tensor<?x40xi32, #graph.dims<M>> {{
+      %w = graph.parameter {{key = "w"}} : tensor<70x40x{weights}>
+      %wide = graph.cast %w : tensor<70x40xi32>
+      %a = graph.cast %x : tensor<?x70xi32, #graph.dims<M>>
+      %z = graph.cast %zero : tensor<i32>
+      %centred = graph.sub %a, %z
+      %y = graph.matmul %centred, %wide
+      func.return %y : tensor<?x40xi32, #graph.dims<M>>
+    }}"""
+
+
+@pytest.mark.parametrize(
+    ("weights", "zero_point", "pairs"),
+    [
+        (np.int8, np.uint8(255), True),
+        (np.uint16, np.uint8(3), False),
+        (np.int8, np.int16(-32768), False),
+    ],
+)
+def test_only_integers_that_fit_16_bits_are_paired(weights, zero_point, pairs):
+    names = {"int8": "i8", "uint8": "ui8", "int16": "i16", "uint16": "ui16"}
+    limits = np.iinfo(weights)
+    w = random.integers(limits.min, limits.max, (70, 40), weights, endpoint=True)
+    text = quantized(names[w.dtype.name], names[zero_point.dtype.name])
+    compiled = fusec.compile(text, parameters={"w": w})
+    assert [op.paired for op in prepared_ops(compiled, Contract)] == [pairs]
+    for rows in (0, 1, 23):
+        x = random.integers(0, 256, (rows, 70), np.uint8)
+        assert_same(compiled(x, zero_point), (x.astype(np.int32) - zero_point) @ w.astype(np.int32))
+
+
+def test_bits_do_not_depend_on_the_threads():
+    script = """
+    import hashlib
+    a, b = np.random.default_rng(0).standard_normal((2, 700, 700), np.float32)
+    print(hashlib.sha256(fusec.jit(lambda a, b: (a @ b).var(0))(a, b)).hexdigest())
+    """
+    assert run_python(script, FUSEC_NUM_THREADS="1") == run_python(script, FUSEC_NUM_THREADS="3")
