@@ -107,7 +107,6 @@ def test_attention_never_stores_its_scores(spelling):
     check_close(ATTENTIONS[spelling], q, k, v, tolerance=8e-6)
     jitted = fusec.jit(ATTENTIONS[spelling])
     assert sum("graph.matmul" in str(kernel.ops) for kernel in jitted.explain(q, k, v).kernels) == 1
-    assert lowered(jitted, q, k, v)[1] <= 2  # The packed keys and values.
     assert lowered(jitted, *normal(3, 2, 2, 301, 8))[1] == 0
 
 

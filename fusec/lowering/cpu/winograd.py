@@ -32,6 +32,7 @@ from fusec.dialects.graph.sources import Constant
 from fusec.dialects.index import Index, ceildiv
 from fusec.dialects.nn.convolution import Conv, convolved
 from fusec.dialects.nn.windowed import padded
+from fusec.dialects.placement import is_plain
 from fusec.dialects.tensors import Spec
 from fusec.transforms.constants import folded, is_constant
 from fusec.transforms.patterns import Identity, apply_patterns
@@ -134,7 +135,8 @@ def _suits(op: Conv) -> bool:
     weight = op.operand_specs[1]
     return (
         op.window == (TAPS, TAPS)
-        and (op.groups, op.spec.dtype, op.attributes) == (1, F32, {})
+        and (op.groups, op.spec.dtype) == (1, F32)
+        and is_plain(op)
         and all(axis.stride == axis.dilation == 1 for axis in op.axes)
         and op.spec.size != 0
         and is_constant(op.operands[1])

@@ -1,0 +1,95 @@
+// RUN: fusec-opt %s --split-input-file -p fuse | filecheck %s --check-prefix=FUSED
+// RUN: fusec-opt %s --split-input-file -p 'fuse,lower-to-cpu{vector-bits=256}' > %t
+// RUN: filecheck %s --check-prefix=VECTOR < %t
+// RUN: fusec-opt %t --split-input-file > %t.again
+
+// A bias, a residual and an activation are the epilogue. Six rows of totals stay in registers.
+// FUSED-LABEL:    func.func @epilogue
+// FUSED:          fusion.region
+// FUSED:            graph.contract
+// FUSED-NOT:      fusion.region
+// FUSED:            graph.maximum
+// VECTOR-COUNT-6: math.fma {{.*}} : vector<16xf32>
+// VECTOR-LABEL:   func.func @epilogue
+!y = tensor<600x512xf32>
+func.func @epilogue(%x: tensor<600x300xf32>, %w: tensor<300x512xf32>, %b: tensor<512xf32>, %r: !y) -> !y {
+  %p = graph.matmul %x, %w
+  %q = graph.add %p, %b
+  %s = graph.add %q, %r
+  %y = nn.relu %s
+  func.return %y : !y
+}
+
+// -----
+
+// Attention is one kernel. Only its packed keys and values, and its result, are allocated.
+// FUSED-LABEL:  func.func @attention
+// FUSED:        fusion.region
+// FUSED:          graph.contract
+// FUSED-NOT:    fusion.region
+// FUSED:          graph.contract
+// VECTOR-LABEL: func.func @attention
+// VECTOR-NOT:   host.alloc {{.*}}500x500
+!t = tensor<4x500x32xf32>
+func.func @attention(%q: !t, %k: !t, %v: !t, %mask: tensor<500x500xf32>) -> !t {
+  %turned = graph.transpose %k {permutation = [0, 2, 1]}
+  %scores = graph.matmul %q, %turned
+  %masked = graph.add %scores, %mask
+  %weights = nn.softmax %masked
+  %y = graph.matmul %weights, %v
+  func.return %y : !t
+}
+
+// -----
+
+// Near miss: a softmax down the columns needs every row of scores.
+// FUSED-LABEL:  func.func @across_rows
+// FUSED:        stored = ["a contraction is tiled by rows
+// VECTOR-LABEL: func.func @across_rows
+// VECTOR:       host.alloc {{.*}}500x500
+!t = tensor<4x500x32xf32>
+func.func @across_rows(%q: !t, %k: tensor<4x32x500xf32>, %v: !t) -> !t {
+  %scores = graph.matmul %q, %k
+  %weights = nn.softmax %scores {axis = 1}
+  %y = graph.matmul %weights, %v
+  func.return %y : !t
+}
+
+// -----
+
+// Near miss: two large products stay apart.
+// FUSED-LABEL:  func.func @chain
+// FUSED:        stored = ["every few rows would read the whole of a contraction's other operand"]
+// VECTOR-LABEL: func.func @chain
+!t = tensor<512x512xf32>
+func.func @chain(%x: !t, %a: !t, %b: !t) -> !t {
+  %h = graph.matmul %x, %a
+  %y = graph.matmul %h, %b
+  func.return %y : !t
+}
+
+// -----
+
+// Near miss: with one column, nothing is used again, so it is a plain sum.
+// FUSED-LABEL:  func.func @thin
+// FUSED-NOT:    graph.contract
+// FUSED:        graph.sum
+// VECTOR-LABEL: func.func @thin
+func.func @thin(%x: tensor<512x512xf32>, %v: tensor<512x1xf32>) -> tensor<512x1xf32> {
+  %y = graph.matmul %x, %v
+  func.return %y : tensor<512x1xf32>
+}
+
+// -----
+
+// Channels stay last from one convolution to the next, whatever the order of the axes.
+// FUSED-LABEL:  func.func @channels_last
+// VECTOR-LABEL: func.func @channels_last
+// VECTOR:       host.alloc {strides = [{{.*}}, 1, 1024, 32]} : tensor<2x32x32x32xf32>
+!x = tensor<2x32x30x30xf32>
+func.func @channels_last(%x: !x, %a: tensor<32x32x1x1xf32>, %b: tensor<32x32x3x3xf32>) -> !x {
+  %h = nn.conv %x, %a
+  %r = nn.relu %h
+  %y = nn.conv %r, %b {before = [1, 1], after = [1, 1]}
+  func.return %y : !x
+}
