@@ -26,7 +26,7 @@ def signature(session: InferenceSession) -> FuncOp:
     ports = session.get_inputs()
     shapes = Sizes(ports, None).shapes
     function = FuncOp("main", ([tensor_type(Spec(shapes[p.name], p.dtype)) for p in ports], []))
-    set_port_names(function, list(shapes), [])
+    set_port_names(function, [port.name for port in ports], [])
     return function
 
 

@@ -6,6 +6,8 @@ import pytest
 from onnx_models import check, model
 from onnxruntime import quantization
 
+import fusec
+
 
 @pytest.mark.parametrize(
     "node",
@@ -47,6 +49,18 @@ def test_the_last_of_several_writes_to_one_place_stays(normal):
     text = "g (float[n, 2] x, int64[m, 1] at, float[m, 2] u) => (float[] y) { y = ScatterND(x, at, u) }"
     feeds = {"x": normal(5, 2), "at": np.array([[1], [-1], [1], [0]]), "u": normal(4, 2)}
     check(model(text), feeds)
+
+
+def test_noise_is_normal_and_new_for_each_node_and_call():
+    text = """g (float[n] x) => (float[n] a, float[n] b) {
+        a = RandomNormalLike<mean = 3.0, scale = 2.0>(x)
+        b = RandomNormalLike<mean = 3.0, scale = 2.0>(x)
+    }"""
+    session, feeds = fusec.onnx.InferenceSession(model(text)), {"x": np.zeros(100_000, np.float32)}
+    draws = (np.array([*session.run(None, feeds), *session.run(None, feeds)]) - 3) / 2
+    # Each bound is more than six standard errors.
+    np.testing.assert_allclose(np.cov(draws), np.eye(4), atol=0.03)
+    np.testing.assert_allclose((draws < 1).mean(1), 0.8413, atol=0.008)
 
 
 def test_integers_divide_towards_zero():

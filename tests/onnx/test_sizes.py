@@ -165,7 +165,20 @@ def test_a_branch_on_computed_values_is_checked_on_every_call(normal, compiles):
     }}"""
     calls = ({"x": abs(normal(4)) * sign} for sign in (1, -1, -1, 1, 1, -1))
     check(model(text, zero=np.float32(0)), *calls)
+    assert len(compiles) == 4  # Each side, and its test.
+
+
+def test_a_size_that_is_computed_from_values_is_symbolic_too(normal, compiles):
+    text = """g (float[n, m] x) => (int64[] where, float[] picked) {
+        positive = Relu(x)
+        where = NonZero(positive)
+        pairs = Transpose(where)
+        picked = GatherND(x, pairs)
+    }"""
+    calls = [{"x": normal(*shape)} for shape in [(3, 4), (3, 4), (5, 9), (2, 7)]]
+    session = check(model(text), *calls)
     assert len(compiles) == 2
+    assert [x.shape for x in session.run(None, {"x": -abs(normal(3, 4))})] == [(2, 0), (0,)]
 
 
 def test_a_shape_given_as_an_input_may_be_changed_in_place(normal):

@@ -1,28 +1,28 @@
 """What converters build with."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
+from xdsl.dialects.func import ReturnOp
+from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import I64, Array, DType
 from fusec.dialects.errors import FusecError
-from fusec.dialects.function import specialize
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
-from fusec.dialects.graph.movement import Concat
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import Concat, View
 from fusec.dialects.graph.parameters import Origin, parameter
 from fusec.dialects.graph.sources import Constant, Iota, Source
 from fusec.dialects.index import Expr, Index
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.frontends.onnx.model import Port, Weight
-from fusec.frontends.onnx.sizes import NeedsFeeds, Sizes
-from fusec.frontends.onnx.statics import Statics, ancestors
-from fusec.transforms.reference import evaluate_concrete
+from fusec.frontends.onnx.observations import Call, Observations, is_like_shape
+from fusec.frontends.onnx.sizes import Sizes
+from fusec.frontends.onnx.statics import Statics
 
 LARGEST_LITERAL = 64
 
@@ -33,21 +33,15 @@ Subgraph: TypeAlias = Callable[..., list[Any]]
 
 
 class Context:
-    def __init__(
-        self, ports: Sequence[Port], sizes: Sizes, feeds: Mapping[str, Array] | None
-    ) -> None:
+    def __init__(self, ports: Sequence[Port], sizes: Sizes, call: Call | None) -> None:
         self.sizes = sizes
         self.opset = 0
         self.output_count = 0
         """These two are those of the node in hand."""
         self.builder = GraphBuilder(self._note)
-        self.pinned: dict[int, Array] = {}
-        """The values that arguments were taken to have."""
-        self.observed: dict[SSAValue, Array] = {}
-        """The values that other tensors, which depend on arguments, were taken to have."""
         specs = [Spec(sizes.shapes[port.name], port.dtype) for port in ports]
         self.block = Block(arg_types=map(tensor_type, specs))
-        self._feeds = None if feeds is None else [feeds[port.name] for port in ports]
+        self.observations = Observations(self.block, [port.name for port in ports], sizes, call)
         self._statics = Statics(sizes, {})
         self._unassuming = Statics(Sizes([], None), self._statics.values)
         self._varying: set[SSAValue] = set(self.block.args)
@@ -120,25 +114,24 @@ class Context:
         value = self.known(x)
         return x if value is None or value.dtype == object else self.constant(value.copy())
 
-    def _value(self, x: Tensor) -> Array:
-        if x.value not in self._varying:
-            return self._statics.evaluate(x.value)
-        if self._feeds is None:
-            raise NeedsFeeds("what it does depends on the values of an input")
-        if isinstance(x.value, BlockArgument):
-            return self.pinned.setdefault(x.value.index, self._feeds[x.value.index].copy())
-        if x.value not in self.observed:
-            self.observed[x.value] = self._run_on_feeds(x.value, self._feeds)
-        return self.observed[x.value]
+    def seed(self) -> Tensor:
+        """A number that differs from call to call, and from every other that this gives."""
+        self._varying.add(seed := self.observations.seed())
+        return Tensor(self.builder, seed) + len(self._built)
 
-    def _run_on_feeds(self, value: SSAValue, feeds: Sequence[Array]) -> Array:
-        block = Block(arg_types=self.block.arg_types)
-        copies: dict[SSAValue, SSAValue] = dict(zip(self.block.args, block.args, strict=True))
-        block.add_ops([op.clone(copies) for op in ancestors([value])])
-        block.add_op(ReturnOp(copies[value]))
-        function = FuncOp("part", (block.arg_types, [value.type]), Region(block))
-        specialize(function, self.sizes.examples)
-        return evaluate_concrete(function, feeds)[0]
+    def _value(self, x: Tensor) -> Array:
+        """Shape arithmetic is followed back, so that as little as possible is observed."""
+        known, pending = self._statics.values, [x.value]
+        while pending:
+            if (value := pending.pop()) not in self._varying or value in known:
+                continue
+            op = value.owner
+            is_arithmetic = isinstance(op, Elementwise | View | Concat)
+            if isinstance(op, Operation) and is_arithmetic and all(map(is_like_shape, op.operands)):
+                pending += op.operands
+            else:
+                known[value] = self.observations.observe(value)
+        return self._statics.evaluate(x.value)
 
     def indices(self, x: Tensor | Sequence[int]) -> list[Index]:
         """The elements of an integer tensor, or of the attribute that older opsets have instead."""

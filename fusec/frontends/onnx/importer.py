@@ -12,7 +12,6 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Region
 
 from fusec.collector import paused_collector
-from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, named_place, node_place
 from fusec.dialects.function import set_port_names
 from fusec.dialects.graph.builder import Tensor
@@ -20,6 +19,7 @@ from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import variable
 from fusec.frontends.onnx.context import Context, Value
 from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupported, Weight
+from fusec.frontends.onnx.observations import Call
 from fusec.frontends.onnx.ops import CONVERTERS
 from fusec.frontends.onnx.reader import read_model, standard_function
 from fusec.frontends.onnx.sizes import NeedsFeeds, Retry, Sizes
@@ -126,9 +126,9 @@ class _Importer:
         return self.run(function, _Scope(values, passed, scope.depth + 1, is_standard))
 
 
-def _attempt(model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> Import:
+def _attempt(model: Model, sizes: Sizes, call: Call | None) -> Import:
     ports = [port for port in (*model.inputs, *model.overridable) if port.name in sizes.shapes]
-    context = Context(ports, sizes, feeds)
+    context = Context(ports, sizes, call)
     values: dict[str, Value | Weight] = dict(model.graph.weights)
     for port, argument in zip(ports, context.block.args, strict=True):
         values[port.name] = Tensor(context.builder, argument)
@@ -142,36 +142,38 @@ def _attempt(model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> I
         context.builder.location = getattr(x.value.owner, "location", None)
         # Row-major, as every other runtime's are.
         results.append((x.apply(Copy, order=tuple(range(x.rank))) if x.rank > 1 else x).value)
-    results += context.observed
     types = context.block.arg_types, [result.type for result in results]
     function = FuncOp("main", types, Region(context.finish(results)))
     function.location = named_place(model.name)
     set_port_names(function, [port.name for port in ports], model.graph.outputs)
-    return Import(function, tuple(sizes.assumptions), context.pinned, [*context.observed.values()])
+    seen = context.observations
+    examples = seen.arguments[len(ports) :]
+    return Import(function, tuple(sizes.assumptions), seen.pinned, seen.hidden, examples)
 
 
-def _settled(model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> Import:
+def _settled(model: Model, sizes: Sizes, call: Call | None) -> Import:
     for _ in range(MOST_RETRIES):
         with suppress(Retry):
             try:
-                return _attempt(model, sizes, feeds)
+                return _attempt(model, sizes, call)
             except (Unsupported, NeedsFeeds):
                 raise
             except FusecError as error:
                 # Only with numbers for its sizes is the model known to be at fault.
-                if feeds is None and sizes.symbols:
+                if call is None and sizes.symbols:
                     raise NeedsFeeds(error.cause, error.place) from error.__cause__
                 sizes.fix(sum(map(variable, sizes.symbols)))
                 raise
     raise NeedsFeeds("its sizes cannot be related to each other")
 
 
-def import_for(model: Model, feeds: Mapping[str, Array] | None) -> Import:
-    """As general as it can be made. Without feeds, it may raise NeedsFeeds."""
+def import_for(model: Model, call: Call | None) -> Import:
+    """As general as it can be made. Without a call, it may raise NeedsFeeds."""
+    feeds = None if call is None else call.feeds
     overridden = [port for port in model.overridable if port.name in (feeds or {})]
     try:
         with paused_collector():
-            return _settled(model, Sizes([*model.inputs, *overridden], feeds), feeds)
+            return _settled(model, Sizes([*model.inputs, *overridden], feeds), call)
     except FusecError as error:
         place = ", ".join(filter(None, (model.name, error.place)))
         raise type(error)(error.cause, place) from error.__cause__

@@ -2,24 +2,25 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, return_op
 from fusec.dialects.tensors import spec_of
 from fusec.explain.report import Report
-from fusec.frontends.ir import CompiledFunction, as_tuple, check_target, example_of, load_function
+from fusec.frontends.ir import CompiledFunction, as_tuple, check_target, load_function
 from fusec.frontends.onnx.feeds import checked_feeds
 from fusec.frontends.onnx.model import Port
+from fusec.frontends.onnx.observations import Call
 from fusec.frontends.onnx.sizes import NeedsFeeds
 from fusec.frontends.onnx.variant import Import, Variant
 from fusec.frontends.saved import is_saved
@@ -71,7 +72,7 @@ class InferenceSession:
         check_choices(placement)
         self._variant = partial(Variant, policy=policy, target=self.target, placement={**placement})
         self._lock = threading.Lock()
-        self._import: Callable[[Mapping[str, Array] | None], Import] | None = None
+        self._import: Callable[[Call | None], Import] | None = None
         self.general: Variant | None = None
         """The model with symbolic sizes, unless it cannot be imported without feeds."""
         if isinstance(path_or_bytes, str | os.PathLike) and is_saved(Path(path_or_bytes)):
@@ -127,7 +128,8 @@ class InferenceSession:
         else:
             self._select(output_names, self._outputs)
             with progress(f"compiling {self._name}"):
-                results = self._compile_and_run(self._checked(input_feed))
+                compiled, arguments = self.compiled_for(input_feed)
+                results = list(as_tuple(compiled(*arguments)))
         return self._select(output_names, results) if output_names else results
 
     def _select(self, names: Sequence[str] | None, results: list[Any]) -> list[Any]:
@@ -137,39 +139,25 @@ class InferenceSession:
             known = ", ".join(map(repr, self._positions))
             raise FusecError(f"{names!r} is not a list of outputs (there are: {known})") from None
 
-    def _checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        return checked_feeds(feeds, self._inputs, self._overridable, self.target)
-
-    def _suitable(self, feeds: Mapping[str, Any]) -> Iterator[Variant]:
-        if self._import is None:
-            return iter(self._variants)
-        examples: dict[str, Any] = {name: example_of(x) for name, x in feeds.items()}
-        return (variant for variant in self._variants if variant.suits(examples))
-
-    def _new_variant(self, feeds: Mapping[str, Any]) -> Variant:
-        assert self._import is not None
-        with self._lock:
-            variant = self._variant(self._import(feeds))
-            others = [each for each in self._variants if each is not self.general]
-            kept = [*filter(None, [self.general]), variant, *others]
-            self._variants = kept[:MOST_VARIANTS]
+    def _new_variant(self, imported: Import) -> Variant:
+        variant = self._variant(imported)
+        others = [each for each in self._variants if each is not self.general]
+        self._variants = [*filter(None, [self.general]), variant, *others][:MOST_VARIANTS]
         return variant
-
-    def _compile_and_run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        for variant in self._suitable(feeds):
-            arguments = [feeds[name] for name in variant.names]
-            if (results := variant.run_if_confirmed(variant.compiled, arguments)) is not None:
-                return results
-        variant = self._new_variant(feeds)
-        results = list(as_tuple(variant.compiled(*(feeds[name] for name in variant.names))))
-        return results[: len(self._outputs)]
 
     def compiled_for(self, feeds: Mapping[str, Any]) -> tuple[CompiledFunction, list[Any]]:
         """The function that runs these feeds, and its arguments."""
-        arrays = self._checked(feeds)
-        certain = (variant for variant in self._suitable(arrays) if not variant.observed)
-        variant = next(certain, None) or self._new_variant(arrays)
-        return variant.compiled, [arrays[name] for name in variant.names]
+        arrays = checked_feeds(feeds, self._inputs, self._overridable, self.target)
+        if self._import is None:
+            (only,) = self._variants
+            return only.compiled, [arrays[name] for name in only.names]
+        seed = np.array(int.from_bytes(os.urandom(7)))
+        for variant in self._variants:
+            if (arguments := variant.arguments_for(arrays, seed)) is not None:
+                return variant.compiled, arguments
+        with self._lock:
+            variant = self._new_variant(self._import(Call(arrays, seed)))
+        return variant.compiled, [*(arrays[name] for name in variant.names), *variant.examples]
 
     def explain(self, feeds: Mapping[str, Any]) -> Report:
         """What is fused for feeds like these, and why the rest is not."""

@@ -56,7 +56,7 @@ class Sizes:
         self.assumptions: set[Index] = set()
         """Expressions that must be at least 0 for the import to apply."""
         self._symbols: dict[object, Index] = {}
-        self.shapes = {
+        self.shapes: dict[str | int, Indices] = {
             port.name: self._shape(port, None if feeds is None else feeds[port.name].shape)
             for port in ports
         }
@@ -80,6 +80,12 @@ class Sizes:
     def _new_symbol(self, text: str, example: int) -> Expr:
         self.examples[name := _identifier(text, self.examples)] = example
         return variable(name)
+
+    def computed(self, number: int, examples: Sequence[int]) -> Indices:
+        """Sizes that the model works out from its inputs' values."""
+        if number not in self.shapes:
+            self.shapes[number] = tuple(self._new_symbol("computed", each) for each in examples)
+        return self.shapes[number]
 
     @property
     def symbols(self) -> set[str]:

@@ -12,8 +12,9 @@ from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.index import product
+from fusec.dialects.tensors import dense_strides
 from fusec.frontends.onnx.context import Context
-from fusec.frontends.onnx.ops.moves import picked, taken
+from fusec.frontends.onnx.ops.moves import picked, stacked, taken
 from fusec.frontends.onnx.ops.registry import axis_of, converts, replaced
 
 
@@ -191,17 +192,29 @@ def max_unpool(
     return _scatter(c, zeros, [positions], x, "none").reshape(shape)
 
 
+def _true_positions(c: Context, flags: Tensor) -> Tensor:
+    """Flat ones. Their count is a size, so each goes to the place that a running count gives it."""
+    flags = flags.reshape([flags.spec.size])
+    if flags.shape != (0,) and (count := c.scalar(flags.cast(I64).sum([0]))) != 0:
+        places = (flags.cast(I64).apply(reductions.CumSum) - 1).apply(ew.Maximum, 0)
+        return select(flags, c.iota(flags.shape[0]), 0).apply(ScatterAdd, places, length=count)
+    return c.iota(0)
+
+
 @converts("NonZero")
 def nonzero(c: Context, x: Tensor) -> Tensor:
-    """The values decide the shape, so they are needed at compile time."""
-    return c.constant(np.argwhere(c.array(x.apply(ew.NotEqual, 0))).T.astype(np.int64, order="C"))
+    flat = _true_positions(c, x.apply(ew.NotEqual, 0))
+    rows = [
+        flat.apply(ew.FloorDiv, stride).apply(ew.Remainder, size)
+        for size, stride in zip(x.shape, dense_strides(x.shape), strict=True)
+    ]
+    return stacked(rows, 0) if rows else c.builder.fill(0, I64, (0, *flat.shape))
 
 
 @converts("Compress")
 def compress(c: Context, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     x = x.reshape([x.spec.size]) if axis is None else x
-    positions = c.constant(np.flatnonzero(c.array(condition)).astype(np.int64))
-    return taken(x, axis_of(x, axis or 0), positions)
+    return taken(x, axis_of(x, axis or 0), _true_positions(c, condition))
 
 
 @converts("ai.onnx.ml.ArrayFeatureExtractor")

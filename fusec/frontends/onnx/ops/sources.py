@@ -1,17 +1,21 @@
 """Tensors made from attributes and sizes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import BY_NUMPY_NAME, I64
+from fusec.dialects.dtypes import BY_NUMPY_NAME, I64, U32
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.index import Expr, Index, ceildiv
+from fusec.dialects.nn.masks import RandomBits
 from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx.context import Context
-from fusec.frontends.onnx.model import Unsupported, Weight, element_type
+from fusec.frontends.onnx.model import ELEMENT_TYPES, Unsupported, Weight, element_type
+from fusec.frontends.onnx.ops.elementwise import UFUNCS
 from fusec.frontends.onnx.ops.registry import converts
 
 
@@ -41,6 +45,32 @@ def shape_of(c: Context, x: Tensor, *, start: int = 0, end: int | None = None) -
 @converts("Size")
 def size_of(c: Context, x: Tensor) -> Tensor:
     return c.literal([x.spec.size], Spec((), I64))
+
+
+@converts("RandomNormal")
+def random_normal(
+    c: Context,
+    *,
+    shape: Sequence[Index],
+    dtype: int = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float = 0.0,
+) -> Tensor:
+    """By Box and Muller's method."""
+    wanted, bits = element_type(dtype), Spec(tuple(shape), U32)
+    first, second = (
+        (c.seed().apply(RandomBits, spec=bits).cast(wanted.working) + 0.5) * 2.0**-32
+        for _ in range(2)
+    )
+    normal = (-2 * first.apply(ew.Log)).sqrt() * (math.tau * second).apply(UFUNCS["cos"])
+    return (normal * scale + mean).cast(wanted)
+
+
+@converts("RandomNormalLike")
+def random_normal_like(c: Context, x: Tensor, *, dtype: int = 0, **moments: float) -> Tensor:
+    code = dtype or next(code for code, each in ELEMENT_TYPES.items() if each is x.dtype)
+    return random_normal(c, shape=x.shape, dtype=code, **moments)
 
 
 def _whole(number: Index | float) -> Index | None:
