@@ -1,6 +1,6 @@
 """Builds the kernel for one nest: a loop nest with a scalar body for each bundle."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -14,7 +14,7 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.reductions import Reduction, Scan, Sum
-from fusec.dialects.index import Expr, Index, Indices, dot, product, substitute, variable
+from fusec.dialects.index import Expr, Index, Indices, dot, product, variable
 from fusec.dialects.ranges import Conditions, simplify
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
 from fusec.dialects.tensors import dense_strides, spec_of
@@ -33,7 +33,8 @@ Places = dict[Stage | Operation, Indices]
 class _Local:
     """The part of a tensor that one point of the grid touches."""
 
-    def __init__(self, tensor: SSAValue, digits: Sequence[Digit], strides: Indices) -> None:
+    def __init__(self, tensor: SSAValue, digits: Mapping[Digit, Index], strides: Indices) -> None:
+        self.loops = digits
         # Taking out the highest digit first leaves the lower ones where they were.
         self.digits = sorted(digits, key=lambda digit: -estimate(digit.unit))
         shape = list(spec_of(tensor).shape)
@@ -45,6 +46,9 @@ class _Local:
 
     def address(self, index: Indices) -> Index:
         inside = list(index)
+        # Only as its own digit does a loop of the grid drop out: a skewed read has it twice.
+        for digit, position in self.loops.items():
+            inside[digit.axis] -= digit.unit * position
         for axis, unit, base in self.digits:
             inside[axis] = inside[axis] // (unit * base) * unit + inside[axis] % unit
         return dot(inside, self.strides)
@@ -96,7 +100,11 @@ class KernelBuilder:
                 if root in in_memory and not (keeps_rows and is_forwardable(stage) and nest.outer):
                     continue
                 assert stage.write is not None
-                digits = [stage.write.digits[axis[stage]] for axis in nest.outer]
+                names = self.bundling.names[stage]
+                digits = {
+                    stage.write.digits[axis[stage]]: variable(names[axis[stage]])
+                    for axis in nest.outer
+                }
                 part = _Local(root, digits, self.layouts[root])
                 self.locals[root] = self.local(part.size, spec_of(root).dtype), part
 
@@ -115,8 +123,7 @@ class KernelBuilder:
         if tensor not in self.locals:
             return self.argument(tensor), dot(index, self.layouts[tensor])
         buffer, part = self.locals[tensor]
-        origin = dict.fromkeys(self.bundling.grid, 0)
-        return buffer, part.address(tuple(substitute(at, origin) for at in index))
+        return buffer, part.address(index)
 
 
 class _BundleBuilder(ElementWalker[Scalar]):

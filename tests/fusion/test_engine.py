@@ -138,3 +138,16 @@ def test_swapping_two_arguments(normal, policy):
     expected = b.copy(), a.copy()
     fusec.jit(swap, policy=policy)(a, b)
     assert_same((a, b), expected)
+
+
+@pytest.mark.parametrize("length", [3, 21, 150])
+def test_a_skewed_read_of_a_row_that_is_kept_in_a_local(length, normal):
+    """Relative positions: row i of the result starts i elements earlier in row i of the scores."""
+
+    def skewed(scores):
+        n = len(scores)
+        return scores.reshape(-1)[n - 1 : -1].reshape(n, 2 * n - 2)[:, :n]
+
+    a, b = normal(length, 4), normal(4, 2 * length - 1)
+    check_close(lambda a, b: skewed(a @ b), a, b)
+    check_close(lambda x: skewed(np.cumsum(x, 1)), normal(length, 2 * length - 1))
