@@ -149,7 +149,7 @@ class _Emitter:
         self.length: Index = most // inside
         if isinstance(extent, int):
             self.length = ceildiv(extent, max(round(extent * inside / most), 1))
-        self.block_size = self.length * inside * step
+        self.block_terms = self.length * inside
 
     def emit(self, scalars: ScalarBuilder) -> None:
         for name in self.outer:
@@ -250,12 +250,22 @@ class _Emitter:
                 scalars.insert(op.clone()).at = substitute(op.at, position)
 
     def _prefetch(self, scalars: ScalarBuilder, tile: Index) -> None:
-        """The first tiles of rows share the work of fetching the panel's next block."""
-        if (load := self.contraction.panel_load) is not None:
-            per_line = _per_line(load.buffer)
-            line = minimum(tile, max(self.lanes // per_line, 1) - 1)
-            at = substitute(load.at, {self.columns: self.first}) + self.block_size + line * per_line
-            scalars.insert(loop.Prefetch.make([load.buffer], at=at, level=2))
+        """The tiles of rows share the fetching of the next block, which would hold up any one."""
+        if (load := self.contraction.panel_load) is None:
+            return
+        per_line, step = _per_line(load.buffer), self.contraction.term_step
+        at = substitute(load.at, {self.columns: self.first}) + self.block_terms * step
+        if step == self.lanes:
+            split, *innermost = self.terms[self.split :]
+            position = variable(split) - self.block * self.length
+            for name in innermost:
+                position = position * self.extents[name] + variable(name)
+            tiles = ceildiv(self.extents.get(self.row, 1), self.height)
+            pace = minimum(ceildiv(step, tiles), per_line)
+            at += (tile * self.block_terms + position) * pace - position * step
+        else:
+            at += minimum(tile, max(self.lanes // per_line, 1) - 1) * per_line
+        scalars.insert(loop.Prefetch.make([load.buffer], at=at, level=2))
 
 
 def emit_contraction(contraction: Contraction, scalars: ScalarBuilder) -> None:
