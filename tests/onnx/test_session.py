@@ -146,6 +146,11 @@ def test_bad_models_are_refused_when_opened(body, message):
         InferenceSession(model(f"g (float[2, 2] x) => (float[2, 2] y) {{ {body} }}"))
 
 
+def test_a_size_whose_name_is_not_utf8(lookup, feeds):
+    results = InferenceSession(lookup.replace(b"length", b"l\xffngth")).run(None, feeds)
+    assert_close(tuple(results), tuple(peer(lookup).run(None, feeds)))
+
+
 def test_a_truncated_file_is_refused_wherever_it_ends(lookup, tmp_path):
     whole = onnx.load_from_string(lookup)
     del whole.opset_import[1:]

@@ -87,7 +87,10 @@ class _Reader:
             self.unsupported["types"].add(kind.removesuffix("_type"))
         is_known = kind == "tensor_type" and self._is_supported(tensor.elem_type)
         dims = tuple(
-            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
+            # Protobuf gives bytes for a name that is not UTF-8.
+            dim.dim_value
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else str(dim.dim_param)
             for dim in tensor.shape.dim
         )
         return Port(
