@@ -84,6 +84,13 @@ class Runtime:
         result = self.run(feeds)[0]
         return result.ravel()[:: max(result.size // 100_000, 1) | 1].copy()
 
+    def floor(self):
+        """For the arithmetic that fusec counts."""
+        from fusec.floor import floor_seconds
+
+        kernels = self.run.func.__self__.explain(self.feeds).kernels
+        return floor_seconds(0, 0, sum(kernel.instructions for kernel in kernels), "cpu")
+
     def time(self, budget):
         return seconds_per_call(partial(self.run, self.feeds), budget)
 
@@ -117,7 +124,11 @@ def measure(model, cases, options, cache):
             times = [*map(statistics.median, zip(*rounds, strict=True))]
             speedup = min(times[1:], default=np.nan) / times[0]
             cells = (f"{n} {format_seconds(t):>8}" for n, t in zip(processes, times, strict=True))
-            print(f"  {case[0]}x{case[1]:<5}", *cells, f"{speedup:.2f}x", sep="   ", flush=True)
+            ratios = (
+                f"{speedup:.2f}x",
+                f"{processes['fusec'].ask('floor') / times[0]:.0%} of the floor",
+            )
+            print(f"  {case[0]}x{case[1]:<5}", *cells, *ratios, sep="   ", flush=True)
             yield speedup
     finally:
         for each in processes.values():

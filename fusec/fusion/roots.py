@@ -20,6 +20,7 @@ from fusec.dialects.graph.movement import (
     Gather,
     Movement,
     Reshape,
+    Transpose,
     View,
     beneath_views,
 )
@@ -79,6 +80,20 @@ def _read_in_place(op: Contract) -> Sequence[SSAValue]:
     return op.operands[2:] or op.operands[: 1 if op.lanes is None else 2]
 
 
+def _stored_beneath(value: SSAValue) -> SSAValue:
+    """What is beneath its views, unless they regroup a transposed result, as attention's heads are.
+
+    Its producer can then store it in the order in which it is read.
+    """
+    while isinstance(op := value.owner, View):
+        if _divides_indices(op) and isinstance(op.operands[0].owner, Transpose):
+            is_merged = op.spec.rank < op.operand_specs[0].rank
+            if is_merged and isinstance(beneath_views(value).owner, (Contract, Elementwise)):
+                break
+        value = op.operands[0]
+    return value
+
+
 def _stretches(op: Operation, operand: SSAValue) -> bool:
     if isinstance(op, Gather) and operand is op.operands[0]:
         return estimate(op.spec.size) > estimate(spec_of(operand).size)
@@ -121,7 +136,7 @@ def choose_inlined(
         if isinstance(op, Assign) or not isinstance(op, FUSABLE):
             required.update(reads_of(op))
         if isinstance(op, Contract):
-            required.update(map(beneath_views, _read_in_place(op)))
+            required.update(map(_stored_beneath, _read_in_place(op)))
         if isinstance(op, After):
             required.update(op.operands[1:])
         if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:

@@ -10,11 +10,9 @@ from fusec import nn
 from fusec.dialects.graph.accumulations import AnyOf
 from fusec.dialects.graph.contraction import Contract
 
-random = np.random.default_rng(0)
-
 
 def normal(*shape):
-    return random.standard_normal(shape, np.float32)
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def prepared_ops(compiled, kind):
@@ -178,7 +176,7 @@ def quantized(weights, zero_point):
 )
 def test_only_integers_that_fit_16_bits_are_paired(weights, zero_point, pairs):
     names = {"int8": "i8", "uint8": "ui8", "int16": "i16", "uint16": "ui16"}
-    limits = np.iinfo(weights)
+    limits, random = np.iinfo(weights), np.random.default_rng(0)
     w = random.integers(limits.min, limits.max, (70, 40), weights, endpoint=True)
     text = quantized(names[w.dtype.name], names[zero_point.dtype.name])
     compiled = fusec.compile(text, parameters={"w": w})
