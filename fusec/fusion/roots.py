@@ -87,8 +87,8 @@ def _stored_beneath(value: SSAValue) -> SSAValue:
     """
     while isinstance(op := value.owner, View):
         if _divides_indices(op) and isinstance(op.operands[0].owner, Transpose):
-            is_merged = op.spec.rank < op.operand_specs[0].rank
-            if is_merged and isinstance(beneath_views(value).owner, (Contract, Elementwise)):
+            new, old = (x.rank - x.shape.count(1) for x in (op.spec, *op.operand_specs))
+            if new < old and isinstance(beneath_views(value).owner, (Contract, Elementwise)):
                 break
         value = op.operands[0]
     return value

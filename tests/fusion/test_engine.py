@@ -86,6 +86,7 @@ BLOCKS = {
 @pytest.mark.parametrize("name", BLOCKS)
 def test_block(normal, name, target):
     function, shapes, kernels = BLOCKS[name]
+    kernels += target == "cuda" and "matmul" in name  # cuBLAS has a kernel of its own.
     check_close(function, *(normal(*shape) for shape in shapes), kernels=kernels)
 
 

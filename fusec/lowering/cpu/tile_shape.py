@@ -65,20 +65,15 @@ class TileShape:
 
 
 def _continuing_axes(nest: loop.Nest) -> set[str]:
-    """The outer loops along which a load goes on from where a short last loop left off."""
-    extents = nest.extents
-    if (
-        len(extents) < 3
-        or not isinstance(run := [*extents.values()][-1], int)
-        or run > WIDEST_VECTOR
-    ):
-        return set()
-    *outer, _, last = extents
-    loads = (op for op in nest.body.ops if isinstance(op, loop.Load))
-    runs = [
-        op.at for op in loads if coefficient(op.at, last) == 1 and extents.keys() <= names(op.at)
-    ]
-    return {name for name in outer for at in runs if coefficient(at, name) == run}
+    """The outer loops along which a load goes on from where a short inner loop left off."""
+    extents, found = nest.extents, set[str]()
+    outer, inner = list(extents)[:-2], list(extents)[-2:]
+    for op in nest.body.ops:
+        if isinstance(op, loop.Load) and extents.keys() <= names(op.at):
+            for run in (extents[name] for name in inner if coefficient(op.at, name) == 1):
+                if isinstance(run, int) and run <= WIDEST_VECTOR:
+                    found.update(name for name in outer if coefficient(op.at, name) == run)
+    return found
 
 
 class _Chooser:
