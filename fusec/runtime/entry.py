@@ -7,7 +7,7 @@ argument types, shapes and strides, so a later call runs no Python but the alloc
 import ctypes
 from collections.abc import Callable
 from enum import auto
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,46 @@ _WRITEABLE = 0x400
 _METH_FASTCALL = 0x80
 
 
+def emit_overlap_test(
+    code: Code, table: Word, bases: Word, count: Word, give_up: Callable[[], None]
+) -> None:
+    """The test is quadratic, so it is skipped for the addresses that passed it last."""
+    spans, passed, size = table[Table.SPANS], table[Table.DISJOINT_BASES], count * WORD_BYTES
+    with (
+        code.when(table[Table.WRITTEN_COUNT]),
+        code.when(code.call("memcmp", bases, passed, size) & 0xFFFFFFFF),
+    ):
+        with code.count(table[Table.WRITTEN_COUNT]) as position:
+            i = table[Table.WRITTEN][position]
+            start, end = bases[i] + spans[i * 2], bases[i] + spans[i * 2 + 1]
+            with code.count(count) as j:
+                overlaps = (start < bases[j] + spans[j * 2 + 1]) & (bases[j] + spans[j * 2] < end)
+                with code.when(overlaps & i.differs(j)):
+                    give_up()
+        code.call("memcpy", passed, bases, size)
+
+
+def emit_steps(
+    code: Code, table: Word, bases: Word, count: Word, launch: Callable[[Word, Word], None]
+) -> Word:
+    """Gives the FAILURE of the first check that fails, or 0."""
+    job = code.stack_words(len(Job))
+    job[Job.BASES] = bases
+    job[Job.SCRATCH] = bases[count + table[Table.RESULT_COUNT]]
+    job[Job.SCRATCH_PER_THREAD] = table[Table.SCRATCH_PER_THREAD]
+    failure = Variable(code, 0)
+    with code.count(table[Table.STEP_COUNT]) as number, code.when(failure.get().equals(0)):
+        step = table[Table.STEPS].at(number * len(Step))
+        place = bases[step[Step.BASE]] + step[Step.OFFSET]
+        with code.when(step[Step.CLEAR_BYTES]):
+            code.call("memset", place, 0, step[Step.CLEAR_BYTES])
+        job[Job.ITEMS], job[Job.COUNT] = step[Step.ITEMS], step[Step.ITEM_COUNT]
+        launch(job, step[Step.IS_PARALLEL])
+        with code.when(step[Step.FAILURE]), code.when(place.read_narrow(8)):
+            failure.set(step[Step.FAILURE])
+    return failure.get()
+
+
 class _Call:
     """A METH_FASTCALL function whose `self` is the pair (plans, context)."""
 
@@ -142,7 +182,7 @@ class _Call:
             self.give_up()
         bases = code.stack_words(self.count + table[Table.ALLOCATOR_COUNT] + 1)
         self._find_arguments(bases)
-        self._give_up_on_overlap(table, bases)
+        emit_overlap_test(code, table, bases, self.count, self.give_up)
 
         # Another thread may drop the plan from the dictionary while this one uses it.
         code.call("Py_IncRef", plan)
@@ -176,25 +216,6 @@ class _Call:
                 with code.when(overflowed.read_narrow(32)):
                     self.give_up()
 
-    def _give_up_on_overlap(self, table: Word, bases: Word) -> None:
-        """The test is quadratic, so it is skipped for the addresses that passed it last."""
-        code, spans, passed = self.code, table[Table.SPANS], table[Table.DISJOINT_BASES]
-        size = self.count * WORD_BYTES
-        with (
-            code.when(table[Table.WRITTEN_COUNT]),
-            code.when(code.call("memcmp", bases, passed, size) & 0xFFFFFFFF),
-        ):
-            with code.count(table[Table.WRITTEN_COUNT]) as position:
-                i = table[Table.WRITTEN][position]
-                start, end = bases[i] + spans[i * 2], bases[i] + spans[i * 2 + 1]
-                with code.count(self.count) as j:
-                    overlaps = (start < bases[j] + spans[j * 2 + 1]) & (
-                        bases[j] + spans[j * 2] < end
-                    )
-                    with code.when(overlaps & i.differs(j)):
-                        self.give_up()
-            code.call("memcpy", passed, bases, size)
-
     def _allocate(self, table: Word, bases: Word, arrays: Word) -> Word:
         """Calls the allocators until one fails. Gives the number that did not."""
         code, wanted = self.code, table[Table.ALLOCATOR_COUNT]
@@ -213,27 +234,15 @@ class _Call:
         return done.get()
 
     def _run_steps(self, table: Word, bases: Word) -> Word:
-        """Gives the FAILURE of the first check that fails, or 0."""
         code = self.code
-        job = code.stack_words(len(Job))
-        job[Job.BASES] = bases
-        job[Job.SCRATCH] = bases[self.count + table[Table.RESULT_COUNT]]
-        job[Job.SCRATCH_PER_THREAD] = table[Table.SCRATCH_PER_THREAD]
-        thread_state, failure = Variable(code, 0), Variable(code, 0)
+        thread_state = Variable(code, 0)
         with code.when(table[Table.RELEASES_GIL]):
             thread_state.set(code.call("PyEval_SaveThread"))
-        with code.count(table[Table.STEP_COUNT]) as number, code.when(failure.get().equals(0)):
-            step = table[Table.STEPS].at(number * len(Step))
-            place = bases[step[Step.BASE]] + step[Step.OFFSET]
-            with code.when(step[Step.CLEAR_BYTES]):
-                code.call("memset", place, 0, step[Step.CLEAR_BYTES])
-            job[Job.ITEMS], job[Job.COUNT] = step[Step.ITEMS], step[Step.ITEM_COUNT]
-            emit_launch(code, self.context[_Context.POOL], job, step[Step.IS_PARALLEL])
-            with code.when(step[Step.FAILURE]), code.when(place.read_narrow(8)):
-                failure.set(step[Step.FAILURE])
+        launch = partial(emit_launch, code, self.context[_Context.POOL])
+        failure = emit_steps(code, table, bases, self.count, launch)
         with code.when(thread_state.get()):
             code.call("PyEval_RestoreThread", thread_state.get())
-        return failure.get()
+        return failure
 
     def _pack(self, arrays: Word, count: Word) -> Word:
         """A new reference to the one result, or to a tuple of them."""

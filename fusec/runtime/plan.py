@@ -41,8 +41,13 @@ def _span(argument: Any) -> tuple[int, int]:
 
 class Planner:
     def __init__(
-        self, program: CpuProgram, sizes: Mapping[str, int], arguments: Sequence[Any]
+        self,
+        program: CpuProgram,
+        sizes: Mapping[str, int],
+        arguments: Sequence[Any],
+        threads: int | None = None,
     ) -> None:
+        self.threads = threads or thread_count()
         self.program = program
         self.size = cache(partial(evaluate, values=sizes))
         self.arguments = arguments
@@ -57,7 +62,7 @@ class Planner:
     def plan(self) -> tuple[Array, list[object]]:
         calls = [call for op in self.ops if isinstance(op, host.Launch) for call in op.calls]
         per_thread = max((self._evaluate(call, "scratch_bytes") for call in calls), default=0)
-        allocators = self._place_buffers(per_thread * thread_count())
+        self.allocators = allocators = self._place_buffers(per_thread * self.threads)
         steps = [step for op in self.ops if (step := self._step(op)) is not None]
         written = self.program.written_arguments
         table = {
@@ -147,7 +152,7 @@ class Planner:
     def _launch(self, calls: Sequence[Tasks]) -> dict[Step, int]:
         """Cuts the calls into items of about equal work, a few for each thread."""
         total = sum(call.work for call in calls)
-        threads = min(thread_count(), max(total // WORK_PER_THREAD, 1))
+        threads = min(self.threads, max(total // WORK_PER_THREAD, 1))
         wanted = threads * min(max(total // (threads * WORK_PER_ITEM), 1), ITEMS_PER_THREAD)
         items: list[tuple[int, int, int, int]] = []
         for address, words, tasks, work, most_items in calls:

@@ -90,7 +90,7 @@ def _run_item(code: Code, job: Word, number: Word, thread: Word) -> None:
     code.call(item[Item.KERNEL], *arguments)
 
 
-def _drain(code: Code, pool: Word, thread: Word) -> None:
+def emit_drain(code: Code, pool: Word, thread: Word) -> None:
     job, threads = pool[Pool.JOB], pool[Pool.THREADS]
     number = Variable(code, 0)
     with code.count(threads) as distance:
@@ -111,6 +111,15 @@ def _spin(code: Code, spins: Variable) -> None:
         code.call("sched_yield")
 
 
+def emit_seating(code: Code, pool: Word, job: Word) -> None:
+    """Gives each thread its stretch of the job's items."""
+    count, threads = job[Job.COUNT], pool[Pool.THREADS]
+    pool[Pool.JOB] = job
+    with code.count(threads) as thread:
+        _seat(pool, thread)[Seat.NEXT_ITEM] = (count * thread + threads - 1) // threads
+        _seat(pool, thread)[Seat.END_ITEM] = (count * (thread + 1) + threads - 1) // threads
+
+
 def emit_launch(code: Code, pool: Word, job: Word, is_parallel: Word) -> None:
     """Runs every item of the job."""
     count = job[Job.COUNT]
@@ -121,10 +130,7 @@ def emit_launch(code: Code, pool: Word, job: Word, is_parallel: Word) -> None:
         _run_item(code, job, number, code.word(0))
     with code.when(is_shared.get()):
         threads = pool[Pool.THREADS]
-        pool[Pool.JOB] = job
-        with code.count(threads) as thread:
-            _seat(pool, thread)[Seat.NEXT_ITEM] = (count * thread + threads - 1) // threads
-            _seat(pool, thread)[Seat.END_ITEM] = (count * (thread + 1) + threads - 1) // threads
+        emit_seating(code, pool, job)
         pool.at(Pool.MEMBERS).update_atomic("add", 1)
         pool.at(Pool.GENERATION).update_atomic("add", 1)
         with code.count(threads, start=1) as thread:
@@ -132,7 +138,7 @@ def emit_launch(code: Code, pool: Word, job: Word, is_parallel: Word) -> None:
             asleep = seat.at(Seat.ASLEEP)
             with code.when(asleep.read_atomic()), code.when(asleep.update_atomic("xchg", 0)):
                 code.call("PyThread_release_lock", seat[Seat.LOCK])
-        _drain(code, pool, code.word(0))
+        emit_drain(code, pool, code.word(0))
         pool.at(Pool.MEMBERS).update_atomic("sub", 1)
         spins = Variable(code, 0)
         with code.while_(pool.at(Pool.MEMBERS).read_atomic):
@@ -163,7 +169,7 @@ def _emit_worker(module: ir.Module, symbol: str) -> None:
                     code.call("PyThread_acquire_lock", seat[Seat.LOCK], 1)
         seen.set(generation.read_atomic())
         with code.when(pool.at(Pool.MEMBERS).update_atomic("add", 2) & 1):
-            _drain(code, pool, thread)
+            emit_drain(code, pool, thread)
         pool.at(Pool.MEMBERS).update_atomic("sub", 2)
     code.return_()
 

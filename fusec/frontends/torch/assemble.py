@@ -1,0 +1,97 @@
+"""Rewrites a graph as calls of fused parts, between the ops that stay in torch."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import _BoxedCodeGen
+from torch.fx.node import map_arg
+
+from fusec.frontends.torch.calls import CpuCall, CudaCall
+from fusec.frontends.torch.nodes import aten, is_item
+from fusec.frontends.torch.parts import Part
+from fusec.frontends.torch.schedule import Schedule, owner
+from fusec.frontends.torch.support import symbol_sources
+
+_calls: WeakValueDictionary[object, CpuCall | CudaCall] = WeakValueDictionary()
+
+
+def call_for(part: Part) -> CpuCall | CudaCall:
+    if (call := _calls.get(key := part.key())) is None:
+        kind = CpuCall if part.device.type == "cpu" else CudaCall
+        call = _calls[key] = kind(part.function(), part.strides)
+    return call
+
+
+def steps_of(graph: Graph, schedule: Schedule) -> list[Node | Part]:
+    stored = set(schedule.reads[graph.output_node()])
+    for step in schedule.steps:
+        ops = set(step) if isinstance(step, list) else {step}
+        stored.update(x for op in ops for x in schedule.reads[op] if owner(x) not in ops)
+    return [
+        Part(step, schedule.free, stored) if isinstance(step, list) else step
+        for step in schedule.steps
+    ]
+
+
+def as_long_as(length: int, device: torch.device) -> torch.Tensor:
+    """A function learns its sizes from its arguments' shapes."""
+    return torch.empty_strided((length,), (0,), dtype=torch.bool, device=device)
+
+
+class _Assembly:
+    def __init__(self, source: Graph) -> None:
+        self.graph = Graph()
+        self.symbols = symbol_sources(source)
+        self.values: dict[Node, Node] = {}
+        for node in source.find_nodes(op="placeholder"):
+            self.value(node)
+
+    def value(self, node: Node) -> Node:
+        """What no step has made is free, and is made by torch at its first use."""
+        if node not in self.values:
+            map_arg((node.args, node.kwargs), self.value)
+            self.values[node] = self.graph.node_copy(node, self.values.__getitem__)
+        return self.values[node]
+
+    def _carrier(self, symbol: str, device: torch.device) -> Node:
+        node, axis = self.symbols[symbol]
+        length = self.value(node)
+        if axis is not None:
+            length = self.graph.call_function(aten.sym_size.int, (length, axis))
+        return self.graph.call_function(as_long_as, (length, device))
+
+    def add_part(self, part: Part) -> None:
+        call = call_for(part).__call__
+
+        def fused(*tensors: torch.Tensor) -> Any:
+            return call(*tensors)
+
+        carriers = [self._carrier(symbol, part.device) for symbol in part.symbols]
+        results = self.graph.call_function(fused, (*map(self.value, part.inputs), *carriers))
+        for number, node in enumerate(part.outputs):
+            self.values[node] = self.graph.call_function(operator.getitem, (results, number))
+
+
+def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[Any]], Any]:
+    """The function empties its list of arguments, so each is freed after its last use."""
+    assembly = _Assembly(module.graph)
+    for step in steps:
+        if isinstance(step, Part):
+            assembly.add_part(step)
+        else:
+            assembly.value(step)
+            for item in filter(is_item, step.users):
+                assembly.value(item)
+    assembly.value(module.graph.output_node())
+    assembly.graph.set_codegen(_BoxedCodeGen())
+    forward = GraphModule(module, assembly.graph).forward
+
+    def run(arguments: list[Any]) -> Any:
+        return forward(arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

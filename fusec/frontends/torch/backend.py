@@ -1,0 +1,101 @@
+"""`torch.compile(model, backend="fusec")`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import Graph, GraphModule
+
+from fusec.collector import paused_collector
+from fusec.frontends.torch import report
+from fusec.frontends.torch.assemble import assemble, steps_of
+from fusec.frontends.torch.decompositions import decompositions
+from fusec.frontends.torch.layouts import keep_channels_last
+from fusec.frontends.torch.losses import join_cross_entropies
+from fusec.frontends.torch.nodes import arguments_of, aten
+from fusec.frontends.torch.options import Options, read_options
+from fusec.frontends.torch.schedule import Schedule, hoist_assignments
+from fusec.frontends.torch.seeds import seed_dropouts
+from fusec.frontends.torch.support import refusals, symbol_sources
+from fusec.frontends.torch.values import example, value_of
+
+_graph_numbers = count()
+
+
+def _drop_unread_operands(graph: Graph) -> None:
+    """What the backward pass does not mention is not saved for it."""
+    for node in graph.find_nodes(
+        op="call_function", target=aten.native_batch_norm_backward.default
+    ):
+        arguments = arguments_of(node)
+        unread = slice(3, 5) if arguments[7] else slice(5, 7)
+        arguments[unread] = None, None
+        node.args, node.kwargs = tuple(arguments), {}
+    for target in (aten.alias.default, aten.detach.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
+
+
+def _prepare(module: GraphModule) -> None:
+    """The rewrites that need both passes in one graph."""
+    _drop_unread_operands(module.graph)
+    join_cross_entropies(module.graph)
+    module.graph.eliminate_dead_code()
+    keep_channels_last(module.graph)
+    module.recompile()
+
+
+def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
+    _prepare(joint)
+    return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def _example_sizes(graph: Graph) -> dict[str, int]:
+    return {
+        name: example(value_of(node) if axis is None else value_of(node).shape[axis])
+        for name, (node, axis) in symbol_sources(graph).items()
+    }
+
+
+def _compile(name: str, options: Options, module: GraphModule, inputs: Any) -> Callable[..., Any]:
+    # torch keeps the backward graph, and may compile it again.
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    module = GraphModule(module, graph)
+    with paused_collector():
+        seed_dropouts(graph)
+        hoist_assignments(graph)
+        refused = refusals(graph, options.products)
+        steps = steps_of(graph, Schedule(graph, refused))
+        if options.explain:
+            print(report.describe(name, steps, refused, _example_sizes(graph)))
+        if options.mlir_dir is not None:
+            report.write_parts(name, steps, options.mlir_dir, _example_sizes(graph))
+        return assemble(module, steps)
+
+
+def _compile_inference(name: str, options: Options, module: GraphModule, inputs: Any) -> Any:
+    _prepare(module)
+    return _compile(name, options, module, inputs)
+
+
+def compile_graph(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """The entry point. Each `mode` is a choice among Inductor's settings, and changes nothing."""
+    chosen, name = read_options(options or {}), f"graph{next(_graph_numbers)}"
+    return aot_autograd(
+        fw_compiler=partial(_compile, f"{name}_forward", chosen),
+        bw_compiler=partial(_compile, f"{name}_backward", chosen),
+        inference_compiler=partial(_compile_inference, f"{name}_inference", chosen),
+        partition_fn=_partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, inputs)

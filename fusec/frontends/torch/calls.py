@@ -1,0 +1,98 @@
+"""Calls a part's function on torch's tensors, where they lie."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from xdsl.dialects.func import FuncOp
+
+from fusec.dialects.dtypes import BF16, Array
+from fusec.dialects.function import return_op
+from fusec.dialects.index import Indices, evaluate
+from fusec.dialects.tensors import Spec, spec_of
+from fusec.frontends.ir import CompiledFunction, as_tuple
+from fusec.frontends.torch.values import DTYPES, example
+from fusec.fusion.policy import Policy
+from fusec.runtime import recycling
+from fusec.runtime.dispatch import MAX_PLANS
+from fusec.runtime.executable import Executable
+from fusec.runtime.guest import GuestPlan, find_openmp
+from fusec.runtime.program import CpuProgram
+
+_TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+_openmp = cache(lambda: find_openmp(torch._C.__file__))
+_address = torch.Tensor.data_ptr
+
+
+def layout_of(tensor: torch.Tensor) -> Array:
+    """An array with the tensor's type, shape and strides, which must never be read."""
+    dtype = DTYPES[tensor.dtype].numpy
+    strides = [example(stride) * dtype.itemsize for stride in tensor.stride()]
+    words = np.empty(1, f"u{dtype.itemsize}")
+    return np.lib.stride_tricks.as_strided(words, [*map(example, tensor.shape)], strides).view(
+        dtype
+    )
+
+
+def _allocator(spec: Spec, strides: Indices, sizes: dict[str, int]) -> Callable[[], torch.Tensor]:
+    shape, steps = (tuple(evaluate(x, sizes) for x in each) for each in (spec.shape, strides))
+    dtype = _TORCH_DTYPES[spec.dtype]
+    if evaluate(spec.nbytes, sizes) < recycling.SMALLEST_RECYCLED:
+        return partial(torch.empty_strided, shape, steps, dtype=dtype, device="cpu")
+    stored = np.dtype(np.int16) if spec.dtype is BF16 else spec.dtype.numpy
+    new = recycling.allocator(shape, stored, tuple(step * stored.itemsize for step in steps))
+    if spec.dtype is BF16:
+        return lambda: torch.from_numpy(new()).view(dtype).detach()
+    return lambda: torch.from_numpy(new())
+
+
+class CpuCall:
+    def __init__(self, function: FuncOp, strides: Sequence[Indices]) -> None:
+        self.executable = Executable(function, Policy.name)
+        self.results = [*zip(map(spec_of, return_op(function).operands), strides, strict=True)]
+        self.plans: dict[object, tuple[GuestPlan, list[Callable[[], torch.Tensor]]]] = {}
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        key = torch.get_num_threads(), *[(x.shape, x.stride(), x.dtype) for x in tensors]
+        if (known := self.plans.get(key) or self._plan(key, tensors)) is not None:
+            plan, allocators = known
+            results = [new() for new in allocators]
+            if plan.run(*map(_address, tensors), *map(_address, results)):
+                return results
+        return self._run_on_copies(tensors)
+
+    def _plan(self, key: object, tensors: Sequence[torch.Tensor]) -> Any:
+        specs, layouts = self.executable.specs, [*map(layout_of, tensors)]
+        is_as_traced = all(x.dtype == s.dtype.numpy for x, s in zip(layouts, specs, strict=True))
+        if not is_as_traced or self.executable.needs_copies(layouts):
+            return None
+        program, sizes = self.executable.program_for(layouts, CpuProgram)
+        if len(self.plans) >= MAX_PLANS:
+            self.plans.clear()
+        plan = GuestPlan(program, sizes, layouts, torch.get_num_threads(), _openmp())
+        self.plans[key] = known = plan, [_allocator(*each, sizes) for each in self.results]
+        return known
+
+    def _run_on_copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """For a destination that shares memory, or an op that gave another type than it traced."""
+        assigned, specs = self.executable.assigned, self.executable.specs
+        copies = [
+            x.to(_TORCH_DTYPES[spec.dtype], copy=position in assigned)
+            for position, (x, spec) in enumerate(zip(tensors, specs, strict=True))
+        ]
+        results = self(*copies)
+        for position in assigned:
+            tensors[position].data.copy_(copies[position])
+        return results
+
+
+class CudaCall:
+    def __init__(self, function: FuncOp, strides: Sequence[Indices]) -> None:
+        self.compiled = CompiledFunction(function, Policy.name, "cuda")
+        self.executable = self.compiled.executable
+
+    def __call__(self, *tensors: torch.Tensor) -> Sequence[Any]:
+        with torch.no_grad():
+            return as_tuple(self.compiled(*tensors))

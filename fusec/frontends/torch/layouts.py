@@ -1,0 +1,92 @@
+"""Keeps the tensors between convolutions channels-last, where torch and fusec are both faster.
+
+Any op that could tell, and the caller, gets a copy with the strides that torch traced. Inside a
+fused part such a copy costs nothing.
+"""
+
+import torch
+from torch.fx import Graph, Node
+
+from fusec.frontends.torch.nodes import add_before, aten, is_item, is_mutation, work_out
+from fusec.frontends.torch.values import (
+    Unsupported,
+    is_tensor,
+    memory_order,
+    strides_of,
+    tensors_of,
+    value_of,
+)
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+_IMAGES = {aten.convolution.default: 1, aten.convolution_backward.default: 2}
+"""How many of their first operands are images."""
+_INDIFFERENT = {
+    *(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training),
+    *(aten.native_batch_norm_backward, aten.convolution, aten.convolution_backward),
+    *(aten.max_pool2d_with_indices, aten.max_pool2d_with_indices_backward),
+    *(aten.avg_pool2d, aten.avg_pool2d_backward, aten._adaptive_avg_pool2d),
+    *(aten.cat, aten.constant_pad_nd, aten.mean, aten.sum, aten._to_copy, aten.where),
+    *(aten.hardtanh, aten.threshold_backward, aten.native_dropout, aten.native_dropout_backward),
+}
+
+
+def _takes_any_strides(node: Node) -> bool:
+    if is_item(node) or getattr(node.target, "overloadpacket", None) in _INDIFFERENT:
+        return True
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and not is_mutation(node)
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether a copy can restore its results' strides."""
+    try:
+        return all(strides_of(each) is not None for each in tensors_of(node))
+    except Unsupported:
+        return False
+
+
+def _in_order(reader: Node, x: Node, order: tuple[int, ...]) -> Node:
+    if order == tuple(range(len(order))):
+        return add_before(reader, aten.clone.default, x, memory_format=torch.contiguous_format)
+    turned = _in_order(reader, add_before(reader, aten.permute.default, x, order), (0, 1, 2, 3))
+    return add_before(reader, aten.permute.default, turned, [*map(order.index, range(4))])
+
+
+def _wants_channels_last(node: Node) -> bool:
+    return node.target in _IMAGES and all(
+        x.ndim == 4 and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
+        for x in tensors_of(node.all_input_nodes[0])
+    )
+
+
+def keep_channels_last(graph: Graph) -> None:
+    traced: dict[Node, tuple[int, ...]] = {}
+    """The order that each image had, if it may have another now."""
+    changed: set[Node] = set()
+    copies: dict[tuple[Node, tuple[int, ...], str, object], Node] = {}
+
+    def give(reader: Node, x: Node, order: tuple[int, ...]) -> None:
+        # The passes do not share copies, since one from the backward pass comes too late.
+        key = x, order, reader.op, reader.meta.get("partitioner_tag")
+        if key not in copies:
+            copies[key] = _in_order(reader, x, order)
+        reader.replace_input_with(x, copies[key])
+
+    for node in list(graph.nodes):
+        is_changed = not changed.isdisjoint(node.all_input_nodes)
+        if not (is_changed or node.target in _IMAGES):
+            continue
+        if not is_item(node) and not (_takes_any_strides(node) and _is_plain(node)):
+            for x in [x for x in node.all_input_nodes if x in traced]:
+                give(node, x, traced[x])
+            continue
+        if _wants_channels_last(node):
+            for x in dict.fromkeys(node.args[: _IMAGES[node.target]]):
+                assert isinstance(x, Node)
+                if memory_order(value_of(x)) != _CHANNELS_LAST:
+                    give(node, x, _CHANNELS_LAST)
+                    is_changed = True
+        if is_changed and any(x.ndim == 4 for x in tensors_of(node)):
+            if is_tensor(node):
+                traced[node] = memory_order(value_of(node))
+            work_out(node)
+            changed.add(node)

@@ -1,0 +1,86 @@
+"""Questions about the nodes of an FX graph, and a way to add one."""
+
+import operator
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from fusec.frontends.torch.values import tensors_of, value_of
+
+aten = torch.ops.aten
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+
+
+def schema_of(node: Node) -> Any:
+    return getattr(node.target, "_schema", None)
+
+
+def name_of(node: Node) -> str:
+    if schema_of(node) is None:
+        return str(getattr(node.target, "__name__", node.target))
+    return str(node.target).removesuffix(".default")
+
+
+def arguments_of(node: Node) -> list[Any]:
+    """In the schema's order, with its defaults."""
+    if (schema := schema_of(node)) is None:
+        return list(node.args)
+    rest = schema.arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+def source_line(node: Node) -> tuple[str, int] | None:
+    """The innermost line of the user's code."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return (frames[-1][0], int(frames[-1][1])) if frames else None
+
+
+def is_item(node: Node) -> bool:
+    """Whether it picks one of an op's results."""
+    return node.target is operator.getitem
+
+
+def is_view(node: Node) -> bool:
+    if is_item(node):
+        return is_view(node.all_input_nodes[0])
+    is_unmarked = node.target in (aten._unsafe_view.default, aten.unsafe_split.Tensor)
+    return is_unmarked or bool(getattr(node.target, "is_view", False))
+
+
+def is_mutation(node: Node) -> bool:
+    return bool(getattr(schema_of(node), "is_mutable", False))
+
+
+def readers(node: Node) -> Iterator[Node]:
+    """The nodes that use its memory, through any views."""
+    for user in node.users:
+        yield from readers(user) if is_view(user) else [user]
+
+
+def map_nodes(arguments: Any, change: Callable[[Node], Any]) -> Any:
+    return map_arg(arguments, change)
+
+
+def work_out(node: Node) -> None:
+    """Sets its value from those of its operands."""
+    operands = [x for each in node.all_input_nodes for x in tensors_of(each)]
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    with detect_fake_mode(operands), enable_python_dispatcher():  # type: ignore[union-attr]
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+    node.meta.pop("tensor_meta", None)
+
+
+def add_before(node: Node, target: Any, x: Node, *args: Any, **kwargs: Any) -> Node:
+    """A new op on x, from the same source and pass as the node. For the output, they are x's."""
+    is_output = node.op == "output"
+    with node.graph.inserting_before(x.next if is_output else node):
+        added = node.graph.call_function(target, (x, *args), kwargs)
+    added.meta.update(x.meta if is_output else node.meta)
+    work_out(added)
+    return added

@@ -1,0 +1,15 @@
+"""Converters from aten's ops to graph ops."""
+
+from fusec.frontends.torch.ops import (  # noqa: F401
+    attention,
+    convolutions,
+    elementwise,
+    indexing,
+    losses,
+    movement,
+    norms,
+    pools,
+    products,
+    reductions,
+    sources,
+)

@@ -1,0 +1,89 @@
+"""Convolutions and their gradients."""
+
+from typing import Any
+
+from fusec.dialects.function import estimate
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.composites import Flip
+from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import Concat
+from fusec.dialects.graph.storage import Copy
+from fusec.dialects.index import Index, product
+from fusec.dialects.nn.convolution import Conv, ConvTranspose
+from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS, Axis, padded, windows
+from fusec.frontends.torch.ops.registry import Site, converts, require
+from fusec.frontends.torch.ops.taps import each_axis, geometry, spread, taps_of
+
+
+def _axes(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> list[Axis]:
+    stride, padding, dilation = (each_axis(v, x.rank - 2) for v in (stride, padding, dilation))
+    return list(map(Axis, x.shape[2:], weight.shape[2:], stride, dilation, padding, padding))
+
+
+@converts("convolution")
+def convolution(site: Site, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
+    stride, padding, dilation, is_transposed, _, groups = rest
+    require(not is_transposed, "it is transposed")
+    params = geometry(_axes(x, weight, stride, padding, dilation))
+    return x.apply(Conv, weight, *([] if bias is None else [bias]), groups=groups, **params)
+
+
+def _is_stencil(dy: Tensor, axes: list[Axis], groups: int, channels: Index) -> bool:
+    """Whether it is depthwise, with a few taps."""
+    is_small = estimate(product(axis.size for axis in axes)) <= MOST_UNROLLED_TAPS
+    return is_small and dy.shape[1] == channels == groups > 1
+
+
+def _input_gradient(dy: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
+    if all(a.stride == 1 and isinstance(a.span, int) and a.span > a.before for a in axes):  # type: ignore[operator]
+        outputs, each, *window = weight.shape
+        turned = weight.reshape((groups, outputs // groups, each, *window))
+        turned = turned.transpose([0, 2, 1, *range(3, turned.rank)])
+        turned = turned.reshape((groups * each, outputs // groups, *window))
+        turned = turned.apply(Flip, axes=tuple(range(2, turned.rank)))
+        axes = [a._replace(before=a.span - 1 - a.before, after=a.span - 1 - a.after) for a in axes]
+        return dy.apply(Conv, turned, groups=groups, **geometry(axes))
+    if _is_stencil(dy, axes, groups, groups * weight.shape[1]):
+        count = len(axes)
+        filters = weight.widen().transpose([1, 0, *range(2, 2 + count)])
+        filters = filters.apply(Copy, order=(0, *range(2, 2 + count), 1))
+        one = (1, groups, *(1,) * count)
+        return spread(axes, lambda tap: dy.widen() * filters.slice((0, 0, *tap), one))
+    axes = [
+        axis._replace(after=(count - 1) * axis.stride + axis.span - axis.before - axis.length)
+        for axis, count in zip(axes, dy.shape[2:], strict=True)
+    ]
+    return dy.apply(ConvTranspose, weight, groups=groups, **geometry(axes))
+
+
+def _weight_gradient(dy: Tensor, x: Tensor, axes: list[Axis], groups: int) -> Tensor:
+    """Sums over the batch and space, for `[groups, *window, channels, outputs]`."""
+    count, (batch, outputs, *space), each = len(axes), dy.shape, x.shape[1] // groups
+    window = [axis.size for axis in axes]
+    if _is_stencil(dy, axes, groups, x.shape[1]):
+        others = [0, *range(2, dy.rank)]
+        first, *rest = ((dy * tap).sum(others).along(0, 2) for tap in taps_of(x, axes, 0, space))
+        return first.apply(Concat, *rest, axis=1).reshape((outputs, 1, *window))
+    patches = windows(padded(x, axes, 0), axes).reshape((batch, groups, each, 1, *space, *window))
+    pixels = range(4, 4 + count)
+    patches = patches.transpose([1, *range(4 + count, patches.rank), 2, 3, 0, *pixels])
+    slopes = dy.reshape((batch, groups, outputs // groups, *space))
+    slopes = slopes.transpose([1, 2, 0, *range(3, slopes.rank)])
+    slopes = slopes.reshape((groups, *(1,) * (count + 1), *slopes.shape[1:]))
+    totals = patches.apply(Contract, slopes, axes=tuple(range(3 + count, patches.rank)))
+    totals = totals.transpose([0, count + 2, count + 1, *range(1, count + 1)])
+    return totals.reshape((outputs, each, *window))
+
+
+@converts("convolution_backward")
+def convolution_backward(
+    site: Site, dy: Tensor, x: Tensor, weight: Tensor, *rest: Any
+) -> list[Tensor | None]:
+    _, stride, padding, dilation, is_transposed, _, groups, wanted = rest
+    require(not is_transposed, "it is transposed")
+    axes = _axes(x, weight, stride, padding, dilation)
+    return [
+        _input_gradient(dy, weight, axes, groups) if wanted[0] else None,
+        _weight_gradient(dy.widen(), x.widen(), axes, groups) if wanted[1] else None,
+        None,
+    ]

@@ -1,0 +1,221 @@
+"""Pointwise ops. As in torch, each works in f32 or wider and rounds once."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._inductor import inductor_prims
+
+from fusec.dialects.dtypes import BOOL, F32, F64
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.builder import Operand, Tensor, select
+from fusec.dialects.nn import activations
+from fusec.dialects.nn.masks import Dropout
+from fusec.frontends.torch.nodes import map_nodes
+from fusec.frontends.torch.ops.registry import Site, converts, require
+from fusec.frontends.torch.seeds import seeded_dropout
+from fusec.frontends.torch.values import DTYPES, example, value_of
+
+_UFUNCS = {op.name.removeprefix("graph."): op for op in ew.UFUNCS}
+_SAME_NAME = """abs neg sqrt exp exp2 expm1 log log2 log10 log1p erf sin cos tan asin acos atan
+atan2 sinh cosh tanh asinh acosh atanh maximum minimum""".split()  # noqa: SIM905
+_DIRECT: dict[str, type[GraphOp]] = {
+    **{name: _UFUNCS[name] for name in _SAME_NAME},
+    **{f"bitwise_{name}.Tensor|Scalar": _UFUNCS[name] for name in ("and", "or", "xor")},
+    "bitwise_not": ew.Not,
+    "copysign.Tensor|Scalar": _UFUNCS["copysign"],
+    "div.Tensor|Scalar": ew.Div,
+    "prims::div": ew.Div,
+    "pow.Tensor_Tensor|Scalar": ew.Pow,
+    "clamp_min.|Tensor": ew.Maximum,
+    "clamp_max.|Tensor": ew.Minimum,
+}
+
+
+def _direct(op: type[GraphOp], site: Site, *operands: Operand) -> Tensor:
+    return site.builder.op(op, *map(site.operand, operands))
+
+
+def _rounding(op: type[GraphOp], site: Site, x: Tensor) -> Tensor:
+    return x.apply(op) if x.dtype.is_float else x
+
+
+def _remainder(op: type[GraphOp], site: Site, a: Operand, b: Operand) -> Tensor:
+    is_safe = site.spec.dtype.is_float or (isinstance(b, int) and site.spec.dtype.round(b) != 0)
+    require(is_safe, "dividing an integer by zero must raise an error")
+    return _direct(op, site, *(site.operand(x, site.spec.dtype) for x in (a, b)))
+
+
+def _comparison(op: type[GraphOp], site: Site, a: Operand, b: Operand) -> Tensor:
+    given = map_nodes(site.node.args, value_of)
+    examples: Any = [example(x) if isinstance(x, torch.SymInt) else x for x in given]
+    common = DTYPES.get(torch.result_type(*examples))
+    require(common, "fusec has no complex numbers")
+    return site.operand(a, common).apply(op, site.operand(b, common))
+
+
+def _logical(op: type[GraphOp], site: Site, *operands: Tensor) -> Tensor:
+    return site.builder.op(op, *(x.cast(BOOL) for x in operands))
+
+
+def _classification(op: type[GraphOp], site: Site, x: Tensor) -> Tensor:
+    return x.apply(op) if x.dtype.is_float else site.builder.fill(False, BOOL, x.shape)
+
+
+def _activation(op: type[GraphOp], site: Site, x: Tensor) -> Tensor:
+    return x.cast(site.spec.dtype).apply(op)
+
+
+_FAMILIES: dict[Callable[..., Tensor], dict[str, type[GraphOp]]] = {
+    _direct: _DIRECT,
+    _rounding: {name: _UFUNCS[name] for name in ("floor", "ceil", "round", "trunc")},
+    _remainder: {"remainder.Tensor|Scalar": ew.Remainder, "fmod.Tensor|Scalar": ew.Fmod},
+    _comparison: {f"{op.name.removeprefix('graph.')}.Tensor|Scalar": op for op in ew.COMPARISONS},
+    _logical: {f"logical_{name}": _UFUNCS[name] for name in ("and", "or", "xor", "not")},
+    _classification: {"isnan": ew.IsNan, "isinf": ew.IsInf},
+    _activation: {"sigmoid": activations.Sigmoid, "silu": activations.Silu},
+}
+for _family, _members in _FAMILIES.items():
+    for _name, _op in _members.items():
+        converts(_name)(partial(_family, _op))
+
+
+def _scaled(site: Site, x: Operand, alpha: Operand) -> Tensor:
+    return site.operand(x) if alpha == 1 else mul(site, x, alpha)
+
+
+@converts("add.Tensor|Scalar")
+def add(site: Site, a: Operand, b: Operand, alpha: Operand) -> Tensor:
+    dtype = site.spec.dtype
+    if alpha == 1 and all(isinstance(x, Tensor) and x.dtype is dtype for x in (a, b)):
+        # Without casts around it, the named fusions see a 16-bit addition too.
+        return site.operand(a, dtype).apply(ew.Or if dtype is BOOL else ew.Add, b)
+    return site.operand(a).apply(ew.Or if dtype is BOOL else ew.Add, _scaled(site, b, alpha))
+
+
+@converts("sub.Tensor|Scalar")
+def sub(site: Site, a: Operand, b: Operand, alpha: Operand) -> Tensor:
+    return site.operand(a) - _scaled(site, b, alpha)
+
+
+@converts("mul.Tensor|Scalar")
+def mul(site: Site, a: Operand, b: Operand) -> Tensor:
+    return _direct(ew.And if site.spec.dtype is BOOL else ew.Mul, site, a, b)
+
+
+@converts(inductor_prims.fma)
+def fma(site: Site, a: Operand, b: Operand, c: Operand) -> Tensor:
+    """Dynamo spells `add_` with a tensor for `alpha` so. Eager rounds the product."""
+    return add(site, mul(site, a, b), c, 1)
+
+
+@converts("div.Tensor_mode|Scalar_mode")
+def div(site: Site, a: Operand, b: Operand, mode: str | None) -> Tensor:
+    if mode is None:
+        return _direct(ew.Div, site, a, b)
+    require(site.spec.dtype.working is site.spec.dtype, "torch rounds its steps to 16 bits")
+    if mode == "floor":
+        return _remainder(ew.FloorDiv, site, a, b)
+    if site.spec.dtype.is_float:
+        return _direct(ew.Div, site, a, b).apply(_UFUNCS["trunc"])
+    return _remainder(ew.FloorDiv, site, site.operand(a) - _remainder(ew.Fmod, site, a, b), b)
+
+
+@converts("reciprocal")
+def reciprocal(site: Site, x: Tensor) -> Tensor:
+    return 1 / site.operand(x)
+
+
+@converts("rsqrt")
+def rsqrt(site: Site, x: Tensor) -> Tensor:
+    return 1 / site.operand(x).sqrt()
+
+
+@converts("sign")
+def sign(site: Site, x: Tensor) -> Tensor:
+    """It is 0 at NaN."""
+    return x if x.dtype is BOOL else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+_POWERS: dict[Operand, Callable[[Tensor], Tensor]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: x.sqrt(),
+    -0.5: lambda x: 1 / x.sqrt(),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+"""The exponents that torch treats apart."""
+
+
+@converts("pow.Tensor_Scalar")
+def power(site: Site, x: Tensor, exponent: Operand) -> Tensor:
+    if exponent in _POWERS:
+        return _POWERS[exponent](site.operand(x))
+    return _direct(ew.Pow, site, x, exponent)
+
+
+@converts("where.self")
+def where(site: Site, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return select(condition.cast(BOOL), a.cast(site.spec.dtype), b.cast(site.spec.dtype))
+
+
+@converts("clamp.|Tensor", "hardtanh")
+def clamp(site: Site, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+    x = x if low is None else _direct(ew.Maximum, site, x, low)
+    return x if high is None else _direct(ew.Minimum, site, x, high)
+
+
+@converts("relu")
+def relu(site: Site, x: Tensor) -> Tensor:
+    return x.apply(activations.Relu) if x.dtype.is_float else x.apply(ew.Maximum, 0)
+
+
+@converts("threshold_backward")
+def threshold_backward(site: Site, dy: Tensor, x: Tensor, threshold: Operand) -> Tensor:
+    if threshold == 0 and dy.spec == x.spec and x.dtype.is_float:
+        return dy.apply(activations.ReluGrad, x)
+    return select(x.apply(ew.LessEqual, threshold), 0, dy)
+
+
+@converts("gelu")
+def gelu(site: Site, x: Tensor, approximate: str) -> Tensor:
+    return x.apply(activations.Gelu, approximate=approximate)
+
+
+@converts("gelu_backward")
+def gelu_backward(site: Site, dy: Tensor, x: Tensor, approximate: str) -> Tensor:
+    dy, x = site.operand(dy), site.operand(x)
+    if approximate == "none":
+        density = (-0.5 * x * x).apply(ew.Exp) * (1 / math.sqrt(2 * math.pi))
+        return dy * (0.5 * (1 + (x * math.sqrt(0.5)).apply(ew.Erf)) + x * density)
+    scale = 2 * math.sqrt(2 / math.pi)
+    share = (x * (scale + 0.044715 * scale * (x * x))).apply(activations.Sigmoid)
+    return dy * (share + x * share * (1 - share) * (scale + 3 * 0.044715 * scale * (x * x)))
+
+
+@converts("_to_copy", "prims::convert_element_type", "clone", "lift_fresh_copy")
+def copy(site: Site, x: Tensor, *_: Any) -> Tensor:
+    """A part lays its results out as torch expects, so within it a copy is nothing."""
+    require(not site.node.kwargs.get("pin_memory"), "fusec does not pin memory")
+    is_rounded_twice = x.dtype is F64 and site.spec.dtype.working is F32
+    return x.cast(F32) if is_rounded_twice else x
+
+
+@converts("copy")
+def overwritten(site: Site, destination: Tensor, source: Operand, *_: Any) -> Tensor:
+    return site.operand(source, destination.dtype).broadcast_to(destination.shape)
+
+
+@converts(seeded_dropout)
+def dropout(site: Site, x: Tensor, seed: Tensor, rate: float) -> list[Tensor]:
+    return site.builder.results(Dropout, x, seed, rate=rate)
+
+
+@converts("native_dropout_backward")
+def dropout_backward(site: Site, dy: Tensor, mask: Tensor, scale: Operand) -> Tensor:
+    return site.operand(dy) * select(mask.cast(BOOL), site.operand(scale), 0)

@@ -1,0 +1,150 @@
+"""Views, and ops that only rearrange elements. Result shapes are taken from torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusec.dialects.dtypes import I64
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.builder import Operand, Tensor, select
+from fusec.dialects.graph.composites import Flip
+from fusec.dialects.graph.movement import Concat, Pad, UpdateSlice
+from fusec.dialects.index import Index, Indices, maximum, minimum
+from fusec.frontends.torch.ops.registry import Site, converts, require
+
+
+def replaced(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
+    changed = list(values)
+    changed[axis] = value
+    return tuple(changed)
+
+
+def _along(x: Tensor, axis: int, start: Index, count: Index, step: Index = 1) -> Tensor:
+    starts, steps = replaced([0] * x.rank, axis, start), replaced([1] * x.rank, axis, step)
+    return x.slice(starts, replaced(x.shape, axis, count), steps)
+
+
+def _position(at: Index, length: Index) -> Index:
+    """Negative positions count from the end."""
+    if isinstance(at, int):
+        return at + length if at < 0 else at
+    signs = {scale > 0 for scale in at.terms.values()}
+    require(len(signs) == 1, f"the sign of {at} is not known")
+    return at if True in signs else at + length
+
+
+def _start(start: Index | None, length: Index) -> Index:
+    """A slice that starts past the end is empty, and torch has that."""
+    at = _position(start or 0, length)
+    return at if at is start else maximum(at, 0)
+
+
+@converts("view", "_unsafe_view", "unsqueeze", "squeeze.|dim|dims", "alias", "detach")
+def reshape(site: Site, x: Tensor, *_: Any) -> Tensor:
+    return x.reshape(site.spec.shape)
+
+
+@converts("expand")
+def expand(site: Site, x: Tensor, *_: Any) -> Tensor:
+    return x.broadcast_to(site.spec.shape)
+
+
+@converts("permute")
+def permute(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.transpose([axis % x.rank for axis in axes])
+
+
+@converts("transpose.int")
+def transpose(site: Site, x: Tensor, a: int, b: int) -> Tensor:
+    if x.rank < 2:
+        return x
+    return permute(site, x, replaced(replaced(range(x.rank), a, b), b, a))
+
+
+@converts("t")
+def t(site: Site, x: Tensor) -> Tensor:
+    return transpose(site, x, 0, 1)
+
+
+@converts("slice.Tensor")
+def slice_(site: Site, x: Tensor, axis: int, start: Index | None, end: Any, step: Index) -> Tensor:
+    return _along(x, axis, _start(start, x.shape[axis]), site.spec.shape[axis], step)
+
+
+@converts("select.int")
+def select_(site: Site, x: Tensor, axis: int, at: Index) -> Tensor:
+    return _along(x, axis, _position(at, x.shape[axis]), 1).reshape(site.spec.shape)
+
+
+@converts("split.Tensor", "split_with_sizes", "unsafe_split.Tensor")
+def split(site: Site, x: Tensor, sizes: Any, axis: int) -> list[Tensor]:
+    pieces: list[Tensor] = []
+    start: Index = 0
+    for spec in filter(None, site.specs):
+        pieces.append(_along(x, axis, start, spec.shape[axis]))
+        start += spec.shape[axis]
+    return pieces
+
+
+@converts("unbind.int")
+def unbind(site: Site, x: Tensor, axis: int) -> list[Tensor]:
+    return [select_(site, x, axis, at) for at in range(len(site.specs))]
+
+
+@converts("slice_scatter")
+def slice_scatter(
+    site: Site, x: Tensor, part: Tensor, axis: int, start: Index | None, end: Any, step: Index
+) -> Tensor:
+    starts = replaced([0] * x.rank, axis, _start(start, x.shape[axis]))
+    steps = None if step == 1 else replaced([1] * x.rank, axis, step)
+    return x.apply(UpdateSlice, part.cast(x.dtype), start=starts, step=steps)
+
+
+@converts("select_scatter")
+def select_scatter(site: Site, x: Tensor, part: Tensor, axis: int, at: Index) -> Tensor:
+    part = part.reshape(replaced(x.shape, axis, 1))
+    return slice_scatter(site, x, part, axis, _position(at, x.shape[axis]), None, 1)
+
+
+@converts("cat")
+def cat(site: Site, parts: Sequence[Tensor], axis: int) -> Tensor:
+    first, *rest = (x.cast(site.spec.dtype) for x in parts)
+    return first.apply(Concat, *rest, axis=axis % first.rank) if rest else first
+
+
+@converts("flip")
+def flip(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.apply(Flip, axes=tuple(axes)) if x.rank and axes else x
+
+
+@converts("repeat")
+def repeat(site: Site, x: Tensor, counts: Indices) -> Tensor:
+    sizes = (*(1,) * (len(counts) - x.rank), *x.shape)
+    spread = x.reshape([each for size in sizes for each in (1, size)])
+    pairs = zip(counts, sizes, strict=True)
+    return spread.broadcast_to([each for pair in pairs for each in pair]).reshape(site.spec.shape)
+
+
+@converts("constant_pad_nd")
+def pad(site: Site, x: Tensor, widths: Indices, value: Operand) -> Tensor:
+    """The widths start at the last axis, and negative ones cut."""
+    widths = (*widths, *(0,) * (2 * x.rank - len(widths)))
+    before, after = widths[-2::-2], widths[::-2]
+    low, high = (tuple(maximum(width, 0) for width in side) for side in (before, after))
+    padded = x.apply(Pad, site.operand(value, x.dtype), before=low, after=high)
+    if (low, high) == (before, after):
+        return padded
+    return padded.slice([-minimum(width, 0) for width in before], site.spec.shape)
+
+
+def above_diagonal(x: Tensor) -> Tensor:
+    return x.positions(-1, I64) - x.positions(-2, I64)
+
+
+@converts("tril")
+def tril(site: Site, x: Tensor, diagonal: Index) -> Tensor:
+    return select(above_diagonal(x).apply(ew.LessEqual, diagonal), x, 0)
+
+
+@converts("triu")
+def triu(site: Site, x: Tensor, diagonal: Index) -> Tensor:
+    return select(above_diagonal(x).apply(ew.GreaterEqual, diagonal), x, 0)

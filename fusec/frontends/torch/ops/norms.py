@@ -1,0 +1,99 @@
+"""Norms and their gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.composites import Mean
+from fusec.dialects.index import Indices
+from fusec.dialects.nn.channels import BatchNorm, BatchNormGrad
+from fusec.dialects.nn.norms import GroupNorm, LayerNorm, inverse_root
+from fusec.frontends.torch.ops.registry import Site, converts
+
+
+def _or_filled(x: Tensor, shape: Indices, given: Tensor | None, value: float) -> Tensor:
+    dtype = x.dtype.working
+    return x.builder.fill(value, dtype, shape) if given is None else given.cast(dtype)
+
+
+def _channels(x: Tensor, given: Sequence[Tensor | None], values: Sequence[float]) -> list[Tensor]:
+    return [_or_filled(x, x.shape[1:2], *pair) for pair in zip(given, values, strict=True)]
+
+
+def _batch_norm(
+    x: Tensor, vectors: Sequence[Tensor | None], training: bool, momentum: float, epsilon: float
+) -> list[Tensor]:
+    operands = _channels(x, vectors, (1, 0, 0, 1))
+    params: dict[str, Any] = {"training": bool(training), "momentum": momentum, "epsilon": epsilon}
+    return x.builder.results(BatchNorm, x, *operands, **params)
+
+
+@converts("_native_batch_norm_legit_functional")
+def batch_norm(site: Site, x: Tensor, *rest: Any) -> Sequence[Tensor | None]:
+    y, mean, inv_std, *running = _batch_norm(x, rest[:4], *rest[4:])
+    return [y, *((mean, inv_std) if rest[4] else (None, None)), *running]
+
+
+@converts("_native_batch_norm_legit.no_stats")
+def batch_norm_untracked(site: Site, x: Tensor, gamma: Any, beta: Any, *rest: Any) -> list[Tensor]:
+    return _batch_norm(x, (gamma, beta, None, None), *rest)[:3]
+
+
+@converts("_native_batch_norm_legit_no_training")
+def batch_norm_frozen(site: Site, x: Tensor, *rest: Any) -> list[Tensor | None]:
+    return [_batch_norm(x, rest[:4], False, *rest[4:])[0], None, None]
+
+
+@converts("native_batch_norm_backward")
+def batch_norm_backward(site: Site, dy: Tensor, x: Tensor, gamma: Any, *rest: Any) -> list[Tensor]:
+    running_mean, running_var, mean, inv_std, training, epsilon, _ = rest
+    if not training:
+        mean, inv_std = running_mean, inverse_root(running_var.widen(), epsilon)
+    vectors = _channels(x, (gamma, mean, inv_std), (1, 0, 1))
+    return site.builder.results(BatchNormGrad, dy, x, *vectors, training=bool(training))
+
+
+def _weights(x: Tensor, shape: Indices, gamma: Tensor | None, beta: Tensor | None) -> list[Tensor]:
+    if beta is None:
+        return [] if gamma is None else [gamma]
+    return [_or_filled(x, shape, gamma, 1), beta]
+
+
+def _statistics(x: Tensor, axes: Sequence[int], epsilon: float) -> list[Tensor]:
+    """Spelt as the norms spell them, so that they are worked out once."""
+    mean = x.reduce(Mean, axes, keepdims=True)
+    centered = x - mean
+    return [mean, inverse_root((centered * centered).reduce(Mean, axes, keepdims=True), epsilon)]
+
+
+@converts("native_layer_norm")
+def layer_norm(
+    site: Site, x: Tensor, shape: Indices, gamma: Any, beta: Any, epsilon: float
+) -> list[Tensor]:
+    axis = x.rank - len(shape)
+    y = x.apply(LayerNorm, *_weights(x, x.shape[axis:], gamma, beta), axis=axis, epsilon=epsilon)
+    return [y, *_statistics(x.widen(), range(axis, x.rank), epsilon)]
+
+
+@converts("native_layer_norm_backward")
+def layer_norm_backward(
+    site: Site, dy: Tensor, x: Tensor, shape: Indices, mean: Tensor, inv_std: Tensor, *rest: Any
+) -> list[Tensor]:
+    """`nn.layer_norm_grad` needs epsilon, and torch gives the statistics instead."""
+    gamma, axis = rest[0], x.rank - len(shape)
+    dy, inv_std, row = dy.widen(), inv_std.widen(), range(axis, x.rank)
+    normalized = (x.widen() - mean.widen()) * inv_std
+    scaled = dy if gamma is None else dy * gamma.widen()
+    offset, slope = (each.reduce(Mean, row, True) for each in (scaled, scaled * normalized))
+    totals = (each.sum(range(axis)) if axis else each for each in (dy * normalized, dy))
+    return [(scaled - offset - normalized * slope) * inv_std, *totals]
+
+
+@converts("native_group_norm")
+def group_norm(site: Site, x: Tensor, gamma: Any, beta: Any, *rest: Any) -> list[Tensor]:
+    groups, epsilon = rest[-2:]
+    y = x.apply(GroupNorm, *_weights(x, x.shape[1:2], gamma, beta), groups=groups, epsilon=epsilon)
+    batch, channels, *space = x.shape
+    grouped = x.widen().reshape((batch, groups, channels // groups, *space))
+    statistics = _statistics(grouped, range(2, grouped.rank), epsilon)
+    return [y, *(each.reshape((batch, groups)) for each in statistics)]

@@ -1,0 +1,19 @@
+"""Matrix products."""
+
+from fusec.dialects.graph.builder import Operand, Tensor
+from fusec.dialects.graph.composites import MatMul
+from fusec.frontends.torch.ops.registry import Site, converts
+
+
+@converts("mm", "bmm")
+def matmul(site: Site, a: Tensor, b: Tensor) -> Tensor:
+    return a.apply(MatMul, b)
+
+
+@converts("addmm", "baddbmm")
+def addmm(site: Site, c: Tensor, a: Tensor, b: Tensor, beta: Operand, alpha: Operand) -> Tensor:
+    y = a.widen().apply(MatMul, b.widen())
+    y = y if alpha == 1 else y * site.operand(alpha)
+    if beta == 0:
+        return y
+    return y + (site.operand(c) if beta == 1 else site.operand(c) * site.operand(beta))

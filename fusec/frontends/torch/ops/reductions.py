@@ -1,0 +1,138 @@
+"""Reductions, scans and softmax."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from fusec.dialects.dtypes import BOOL
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import reductions
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.composites import ArgMax, ArgMin, Mean, Var
+from fusec.dialects.nn.softmax import LogSoftmax, LogSumExp, Softmax
+from fusec.frontends.torch.ops.registry import Site, converts, require
+
+Axes = Sequence[int] | int | None
+
+
+def _axes(x: Tensor, axes: Axes) -> tuple[int, ...]:
+    """No axes means all of them."""
+    listed = [axes] if isinstance(axes, int) else axes or range(x.rank)
+    return tuple(sorted(axis % x.rank for axis in listed)) if x.rank else ()
+
+
+def _reduced(op: type[GraphOp], site: Site, x: Tensor, axes: Axes = None, **params: Any) -> Tensor:
+    if not x.rank:
+        x, axes = x.reshape((1,)), None
+    return x.apply(op, axes=_axes(x, axes), **params).reshape(site.spec.shape)
+
+
+def _over_axes(op: type[GraphOp], site: Site, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    return _reduced(op, site, x.cast(site.spec.dtype), axes)
+
+
+def _over_all(op: type[GraphOp], site: Site, x: Tensor, *_: Any) -> Tensor:
+    return _over_axes(op, site, x)
+
+
+def _truth(op: type[GraphOp], site: Site, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    return x.cast(BOOL) if axes == [] else _reduced(op, site, x.cast(BOOL), axes)
+
+
+def _position(op: type[GraphOp], site: Site, x: Tensor, axis: Axes, *_: Any) -> Tensor:
+    return _reduced(op, site, x, axis)
+
+
+def _extreme(
+    ops: Sequence[type[GraphOp]], site: Site, x: Tensor, axis: int, *_: Any
+) -> list[Tensor]:
+    return [_reduced(op, site, x, axis) for op in ops]
+
+
+for _name, _converter in {
+    "sum.dim_IntList": partial(_over_axes, reductions.Sum),
+    "sum": partial(_over_all, reductions.Sum),
+    "prod.dim_int": partial(_over_axes, reductions.Prod),
+    "prod": partial(_over_all, reductions.Prod),
+    "mean.dim": partial(_over_axes, Mean),
+    "mean": partial(_over_all, Mean),
+    "amax": partial(_over_axes, reductions.Max),
+    "amin": partial(_over_axes, reductions.Min),
+    "max": partial(_over_all, reductions.Max),
+    "min": partial(_over_all, reductions.Min),
+    "logsumexp": partial(_over_axes, LogSumExp),
+    "any.|dim|dims": partial(_truth, reductions.AnyTrue),
+    "all.|dim|dims": partial(_truth, reductions.AllTrue),
+    "argmax": partial(_position, ArgMax),
+    "argmin": partial(_position, ArgMin),
+}.items():
+    converts(_name)(_converter)
+converts("max.dim")(partial(_extreme, (reductions.Max, ArgMax)))
+converts("min.dim")(partial(_extreme, (reductions.Min, ArgMin)))
+
+
+@converts("var.correction")
+def var(site: Site, x: Tensor, axes: Axes, correction: Any, *_: Any) -> Tensor:
+    correction = 1 if correction is None else correction
+    is_whole = isinstance(correction, int | float) and correction % 1 == 0
+    require(is_whole, "its correction is not a whole number")
+    return _reduced(Var, site, x.widen(), axes, ddof=int(correction))
+
+
+@converts("var_mean.correction")
+def var_mean(site: Site, x: Tensor, axes: Axes, correction: Any, *_: Any) -> list[Tensor]:
+    return [var(site, x, axes, correction), _reduced(Mean, site, x, axes)]
+
+
+@converts("linalg_vector_norm")
+def norm(site: Site, x: Tensor, order: float, axes: Axes, *_: Any) -> Tensor:
+    require(order in (1, 2, math.inf), f"its order is {order}")
+    x = site.operand(x)
+    if order == 2:
+        return _reduced(reductions.Sum, site, x * x, axes).sqrt()
+    return _reduced(reductions.Sum if order == 1 else reductions.Max, site, abs(x), axes)
+
+
+@converts("cumsum")
+def cumsum(site: Site, x: Tensor, axis: int, *_: Any) -> Tensor:
+    x = x.cast(site.spec.dtype)
+    return x.widen().apply(reductions.CumSum, axis=axis % x.rank) if x.rank else x
+
+
+@converts("_softmax")
+def softmax(site: Site, x: Tensor, axis: int, *_: Any) -> Tensor:
+    return x.cast(site.spec.dtype).apply(Softmax, axis=axis)
+
+
+@converts("_log_softmax")
+def log_softmax(site: Site, x: Tensor, axis: int, *_: Any) -> Tensor:
+    return x.cast(site.spec.dtype).apply(LogSoftmax, axis=axis)
+
+
+def safe_exponentials(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`exp(x - shift)`, its totals and the shift. A row of -inf has zeros, and a total of 1."""
+    largest = x.max([axis], keepdims=True)
+    is_masked = largest.equals(-math.inf)
+    shift = select(is_masked, 0, largest)
+    weights = (x - shift).apply(ew.Exp)
+    return weights, select(is_masked, 1, weights.sum([axis], keepdims=True)), shift
+
+
+@converts("_safe_softmax")
+def safe_softmax(site: Site, x: Tensor, axis: int, *_: Any) -> Tensor:
+    weights, total, _shift = safe_exponentials(x.cast(site.spec.dtype).widen(), axis)
+    return weights * (1 / total)
+
+
+@converts("_softmax_backward_data")
+def softmax_backward(site: Site, dy: Tensor, y: Tensor, axis: int, *_: Any) -> Tensor:
+    dy, y = site.operand(dy), site.operand(y)
+    return y * (dy - (dy * y).sum([axis], keepdims=True))
+
+
+@converts("_log_softmax_backward_data")
+def log_softmax_backward(site: Site, dy: Tensor, y: Tensor, axis: int, *_: Any) -> Tensor:
+    dy, y = site.operand(dy), site.operand(y)
+    return dy - y.apply(ew.Exp) * dy.sum([axis], keepdims=True)

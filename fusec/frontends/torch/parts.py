@@ -1,0 +1,76 @@
+"""Makes a graph function of some nodes."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Region
+
+from fusec.dialects.dtypes import BOOL
+from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.storage import Copy
+from fusec.dialects.index import variable
+from fusec.dialects.tensors import Spec, tensor_type
+from fusec.frontends.torch.convert import convert, signature
+from fusec.frontends.torch.nodes import is_item, source_line
+from fusec.frontends.torch.support import symbols_of
+from fusec.frontends.torch.values import memory_order, spec_of, strides_of, tensors_of, value_of
+
+
+class Part:
+    """Its arguments are the `inputs`, and then a tensor as long as each of the `symbols`."""
+
+    def __init__(self, ops: Sequence[Node], free: Container[Node], stored: Container[Node]) -> None:
+        self.ops = ops
+        self.device: torch.device = tensors_of(ops[0])[0].device
+        self.inputs: list[Node] = []
+        self.nodes: list[Node] = []
+        self.outputs: list[Node] = []
+        self._numbers: dict[Node, int] = {}
+        for op in ops:
+            for node in (op, *(item for item in op.users if is_item(item) and item.users)):
+                self._add(node, free)
+                if node in stored:
+                    self.outputs.append(node)
+        self.specs = [spec_of(value_of(x)) for x in self.inputs]
+        self.strides = [strides_of(value_of(x)) for x in self.outputs]
+        given = {size for spec in self.specs for size in spec.shape}
+        needed = sorted({name for node in self.nodes for name in symbols_of(node)})
+        self.symbols = [name for name in needed if variable(name) not in given]
+        self.specs += [Spec((variable(name),), BOOL) for name in self.symbols]
+
+    def _add(self, node: Node, free: Container[Node]) -> None:
+        for x in filter(tensors_of, node.all_input_nodes):
+            if x in free and x not in self._numbers:
+                self._add(x, free)
+            elif x not in self._numbers:
+                self.inputs.append(x)
+                self._numbers[x] = len(self._numbers)
+        self.nodes.append(node)
+        self._numbers[node] = len(self._numbers)
+
+    def key(self) -> tuple[object, ...]:
+        """Equal for parts with the same function."""
+        number = self._numbers.__getitem__
+        return (
+            self.device.type,
+            *((signature(node, number), source_line(node)) for node in self.nodes),
+            tuple(map(number, self.inputs)),
+            tuple(self.specs),
+            *zip(map(number, self.outputs), self.strides, strict=True),
+        )
+
+    def function(self) -> FuncOp:
+        block = Block(arg_types=map(tensor_type, self.specs))
+        builder = GraphBuilder(block.add_op)
+        values: dict[Node, Any] = {}
+        for node, argument in zip(self.inputs, block.args, strict=False):
+            values[node], argument.name_hint = Tensor(builder, argument), node.name
+        for node in self.nodes:
+            values[node] = convert(node, block, values.__getitem__)
+        results = [values[x].apply(Copy, order=memory_order(value_of(x))) for x in self.outputs]
+        block.add_op(ReturnOp(*(result.value for result in results)))
+        types = [result.value.type for result in results]
+        return FuncOp("main", (block.arg_types, types), Region(block))

@@ -1,0 +1,66 @@
+"""Shows what became of a graph: as text, and as IR."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from torch.fx import Node
+from xdsl.dialects.func import FuncOp
+from xdsl.printer import Printer
+
+from fusec.dialects.errors import FusecError
+from fusec.explain.analysis import explain
+from fusec.frontends.torch.calls import layout_of
+from fusec.frontends.torch.nodes import name_of
+from fusec.frontends.torch.parts import Part
+from fusec.frontends.torch.values import value_of
+from fusec.fusion.policy import Policy
+from fusec.runtime.executable import Executable
+
+
+def _as_compiled(part: Part, sizes: Mapping[str, int]) -> tuple[FuncOp, dict[str, int]]:
+    """The part's function, for the strides that torch traced."""
+    layouts = [layout_of(value_of(x)) for x in part.inputs]
+    layouts += [np.broadcast_to(False, sizes[symbol]) for symbol in part.symbols]
+    return Executable(part.function(), Policy.name).source_for(layouts)
+
+
+def _modules(part: Part) -> str:
+    """The innermost modules that its ops came from."""
+    stacks = (
+        op.meta.get("nn_module_stack") or op.meta.get("fwd_nn_module_stack") for op in part.ops
+    )
+    paths = (list(stack.values())[-1][0] for stack in stacks if stack)
+    return ", ".join(dict.fromkeys(path.removeprefix("L['self'].") for path in paths))
+
+
+def describe(
+    name: str, steps: Sequence[Node | Part], refused: Mapping[Node, str], sizes: Mapping[str, int]
+) -> str:
+    parts = [step for step in steps if isinstance(step, Part)]
+    in_torch = Counter((name_of(x), refused[x]) for x in steps if isinstance(x, Node))
+    sections = [f"=== {name}: fused parts: {len(parts)}, ops in torch: {in_torch.total()}"]
+    if in_torch:
+        lines = (f"  {op} x{count}: {reason}" for (op, reason), count in in_torch.items())
+        sections.append("\n".join(["In torch:", *lines]))
+    for number, part in enumerate(parts):
+        title = f"--- {name}, part {number}" + (f": {_modules(part)}" if _modules(part) else "")
+        sections.append(f"{title}\n{explain(*_as_compiled(part, sizes), Policy.name, [])}")
+    return "\n\n".join(sections) + "\n"
+
+
+def write_parts(
+    name: str,
+    steps: Sequence[Node | Part],
+    folder: str | os.PathLike[str],
+    sizes: Mapping[str, int],
+) -> None:
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for number, part in enumerate(step for step in steps if isinstance(step, Part)):
+            with Path(folder, f"{name}_{number}.mlir").open("w") as stream:
+                Printer(stream, print_debuginfo=True).print_op(_as_compiled(part, sizes)[0])
+    except OSError as error:
+        raise FusecError(f"cannot write the graphs: {error.strerror}", str(folder)) from None

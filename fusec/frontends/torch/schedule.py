@@ -1,0 +1,151 @@
+"""Orders a graph as ops that run in torch, and parts that fusec compiles, in linear time.
+
+      x --> exp --> sort --> mul        exp and cos are one part, then torch sorts, and then
+       \\--> cos ------------^           mul is another. If nothing needed exp, cos would join mul.
+
+Views, constants and arithmetic on sizes are free: they are repeated wherever they are needed.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator
+
+from torch.fx import Graph, Node
+
+from fusec.frontends.torch.convert import ASSIGN
+from fusec.frontends.torch.nodes import aten, is_item, is_mutation, is_view, readers, schema_of
+from fusec.frontends.torch.placement import multiplications
+from fusec.frontends.torch.values import SYMBOLIC, is_tensor, tensors_of, value_of
+
+LARGE_PRODUCT = 1 << 23
+"""Multiplications that take about ten times as long as calling a part does."""
+_SIZES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
+Step = Node | list[Node]
+
+
+def hoist_assignments(graph: Graph) -> None:
+    """Moves each from the graph's end to where its value is made and the old one has been read."""
+    position = {node: number for number, node in enumerate(graph.nodes)}
+    assignments = graph.find_nodes(op="call_function", target=ASSIGN)
+    for node in assignments:
+        waits = [*node.all_input_nodes, *readers(node.all_input_nodes[0])]
+        waits = [x for x in waits if x is not node and x.op != "output"]
+        last = max(waits, key=position.__getitem__)
+        if last.op == "call_function" and not any(map(is_mutation, waits)):
+            last.append(node)
+
+
+def owner(node: Node) -> Node:
+    """The op that makes this value."""
+    return owner(node.all_input_nodes[0]) if is_item(node) else node
+
+
+class Schedule:
+    def __init__(self, graph: Graph, refused: Container[Node]) -> None:
+        self.refused = refused
+        self.free: set[Node] = set()
+        self.reads: dict[Node, list[Node]] = {}
+        """The values in memory that each op reads, through any free ops."""
+        ops = []
+        for node in graph.nodes:
+            if node.op == "call_function" and self._is_free(node):
+                self.free.add(node)
+            elif node.op == "call_function" and not is_item(node):
+                ops.append(node)
+            self.reads[node] = self._beneath_free(node)
+        self.steps = [step for run in self._runs(ops) for step in self._ordered(run)]
+
+    def _is_free(self, node: Node) -> bool:
+        if is_item(node):
+            return node.all_input_nodes[0] in self.free
+        if isinstance(value_of(node), SYMBOLIC):
+            return node.target in _SIZES or not any(map(tensors_of, node.all_input_nodes))
+        has_operands = any(map(is_tensor, node.all_input_nodes))
+        return node not in self.refused and (is_view(node) or not has_operands)
+
+    def _beneath_free(self, node: Node) -> list[Node]:
+        found = (self.reads[x] if x in self.free else [x] for x in node.all_input_nodes)
+        return list(dict.fromkeys(x for each in found for x in each))
+
+    def _waits_for(self, node: Node) -> list[Node]:
+        waits = [*map(owner, self.reads[node])]
+        if node.target is ASSIGN:
+            waits += [x for x in readers(node.all_input_nodes[0]) if x is not node]
+        return waits
+
+    def _runs(self, ops: list[Node]) -> Iterator[list[Node]]:
+        """Cuts before a large product that needs another, and around torch's own mutations.
+
+        Such a product's operand is stored in any case. The cut lets memory be freed layer by
+        layer, and makes equal parts of equal layers, which are compiled once.
+        """
+        run: list[Node] = []
+        after_product: set[Node] = set()
+        for node in ops:
+            is_large = multiplications(node) >= LARGE_PRODUCT
+            follows = any(owner(x) in after_product for x in self.reads[node])
+            mutates = node in self.refused and is_mutation(node)
+            if mutates or (is_large and follows):
+                yield run
+                run, after_product = [], set()
+            run.append(node)
+            if is_large or follows:
+                after_product.add(node)
+            if mutates:
+                yield run
+                run = []
+        yield run
+
+    def _ordered(self, run: list[Node]) -> Iterator[Step]:
+        """Parts have the even levels, and torch's ops the odd ones."""
+        inside = set(run)
+        waits = {node: [x for x in self._waits_for(node) if x in inside] for node in run}
+        level: dict[Node, int] = {}
+        last_effect = 0
+        for node in run:
+            earliest = max((level.get(x, 0) for x in waits[node]), default=0)
+            if node not in self.refused:
+                level[node] = earliest + earliest % 2
+            elif _has_effect(node):
+                level[node] = last_effect = max(earliest | 1, last_effect)
+            else:
+                level[node] = earliest | 1
+        self._postpone(run, waits, level)
+        levels: defaultdict[int, list[Node]] = defaultdict(list)
+        for node in run:
+            levels[level[node]].append(node)
+        for number, nodes in sorted(levels.items()):
+            yield from nodes if number % 2 else _by_device(nodes)
+
+    def _postpone(
+        self, run: list[Node], waits: dict[Node, list[Node]], level: dict[Node, int]
+    ) -> None:
+        """An op joins its first reader, unless it reads something that has to be made earlier."""
+
+        def sink(kept: Container[Node]) -> dict[Node, int]:
+            latest: dict[Node, int] = {}
+            for node in reversed(run):
+                if node in self.refused or node in kept or node not in latest:
+                    latest[node] = level[node]
+                for x in waits[node]:
+                    latest[x] = min(latest.get(x, latest[node]), latest[node] & ~1)
+            return latest
+
+        latest, kept = sink(()), set()
+        for node in (node for node in run if node not in self.refused):
+            beside = (x in kept and level[x] == level[node] for x in waits[node])
+            if latest[node] == level[node] or any(beside):
+                kept.add(node)
+        level.update(sink(kept))
+
+
+def _has_effect(node: Node) -> bool:
+    """Such ops keep their order: random ones, collectives, and any that torch does not know."""
+    is_known = schema_of(node) is not None and node.target.namespace == "aten"  # type: ignore[union-attr]
+    return not is_known or not node.users or node.is_impure()
+
+
+def _by_device(nodes: list[Node]) -> list[list[Node]]:
+    groups: defaultdict[object, list[Node]] = defaultdict(list)
+    for node in nodes:
+        groups[tensors_of(node)[0].device].append(node)
+    return list(groups.values())

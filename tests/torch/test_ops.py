@@ -1,0 +1,45 @@
+"""Converters with index arithmetic of their own, which a sample of all ops seldom reaches."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch_support import assert_same, compiled
+
+
+def check_gradients(function, *operands):
+    operands = [x.requires_grad_() for x in operands]
+    ours, theirs = compiled(function, products="fusec")(*operands), function(*operands)
+    assert_same(ours, theirs)
+    slopes = torch.randn(theirs.shape, dtype=theirs.dtype)
+    torch.testing.assert_close(*(torch.autograd.grad(y, operands, slopes) for y in (ours, theirs)))
+
+
+@pytest.mark.parametrize(
+    ("weight", "options"),
+    [
+        ((6, 2, 3, 2), {"groups": 2, "padding": (2, 0), "dilation": (2, 1)}),
+        ((4, 1, 3, 3), {"groups": 4, "padding": 1, "stride": (2, 3)}),
+        ((9, 4, 1, 1), {"stride": 2}),
+    ],
+)
+def test_convolution(weight, options):
+    operands = (torch.randn(shape).double() for shape in ((2, 4, 8, 9), weight, weight[:1]))
+    check_gradients(lambda *operands: F.conv2d(*operands, **options), *operands)
+
+
+def test_max_pool_breaks_ties_as_eager_does():
+    x = torch.randn(2, 3, 8, 7).round()
+    x[0, 0], x[1, 1, 2:4, 3] = -torch.inf, torch.nan
+    check_gradients(lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), x)
+
+
+def test_attention_with_shared_heads_and_a_row_that_sees_nothing():
+    mask = torch.rand(5, 7) > 0.3
+    mask[2] = False
+    operands = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 7, 8), torch.randn(2, 2, 7, 8)
+    check_gradients(lambda *x: F.scaled_dot_product_attention(*x, mask, enable_gqa=True), *operands)
+
+
+def test_cross_entropy_with_weights_and_ignored_rows():
+    labels, weights = torch.tensor([2, -100, 0, 4]), torch.rand(5)
+    check_gradients(lambda x: F.cross_entropy(x, labels, weights), torch.randn(4, 5))
