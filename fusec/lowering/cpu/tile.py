@@ -24,7 +24,6 @@ from fusec.dialects.index import (
     minimum,
     names,
     product,
-    round_up,
     substitute,
     variable,
 )
@@ -42,27 +41,17 @@ from fusec.lowering.calls import (
     substitute_all,
     unshare,
 )
+from fusec.lowering.cpu.locals import widen_local
 from fusec.lowering.cpu.loop_order import LoopOrder
 from fusec.lowering.cpu.machine import host_vector_bits
+from fusec.lowering.cpu.partials import Partials, combining_kernel, finishing_nest, starting_nest
 from fusec.lowering.cpu.register_tiles import contractions_in
 from fusec.lowering.cpu.rows import contraction_tile_shape
-from fusec.lowering.cpu.tile_shape import WIDEST_VECTOR, TileShape, choose_tile_shape
+from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape
 from fusec.lowering.cpu.transposing import packing_nest
 from fusec.lowering.cpu.work import estimate_work
 from fusec.lowering.crosswise import crosswise_loads
 from fusec.lowering.totals import Total
-
-
-@dataclass
-class _Partials:
-    """`count` partial results for each of `size` elements of `result`, from `start` on."""
-
-    total: Total
-    count: Index
-    result: SSAValue
-    start: Index
-    size: Index
-    buffers: list[SSAValue]
 
 
 class _Tiler:
@@ -77,7 +66,7 @@ class _Tiler:
         self.kernel = kernel
         self.shape = shape
         self.operands = list(operands)
-        self.partials: list[_Partials] = []
+        self.partials: list[Partials] = []
         self.task = {
             axis: 0 if shape.tasks(axis) == 1 else variable(f"t{axis}") for axis in shape.extents
         }
@@ -105,7 +94,7 @@ class _Tiler:
         for nest in nests:
             self._restrict_to_tile(nest)
         for local in locals_:
-            self._widen_local(local, vectors)
+            widen_local(local, self.shape, vectors)
             local.detach()
         body: list[Operation] = []
         for nest in nests:
@@ -149,25 +138,6 @@ class _Tiler:
         extents = nest.extents | {a: self._extent(a, at, tile[a]) for a, at in self.origin.items()}
         nest.loops = loop.pairs({name: n for name, n in extents.items() if tile.get(name) != 1})
 
-    def _widen_local(self, local: loop.Local, vectors: Mapping[loop.Nest, str | None]) -> None:
-        """Gives each point of the tile its own part, with neighbouring lanes side by side."""
-        accesses = [use.operation for use in local.result.uses]
-        box = {axis: size for axis in self.shape.extents if (size := self.shape.tile[axis]) != 1}
-        bounds = tuple(minimum(size, self.shape.extents[axis]) for axis, size in box.items())
-        point = dot(map(variable, box), dense_strides(bounds))
-        nests = [nest for op in accesses if isinstance(nest := op.parent_op(), loop.Nest)]
-        lanes_cross_points = all(vectors[nest] in box for nest in nests)
-        if not lanes_cross_points and _has_ragged_rows(local, vectors):
-            local.size, local.padded = round_up(local.size, WIDEST_VECTOR), True
-        for op in accesses:
-            assert isinstance(op, loop.Access)
-            op.at = (
-                op.at * product(bounds) + point
-                if lanes_cross_points
-                else point * local.size + op.at
-            )
-        local.size *= product(bounds)
-
     def _packed_operands(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
         tiled = {name: size for name, size in order.bounds.items() if name in self.shape.tile}
         packing: list[Operation] = []
@@ -193,7 +163,7 @@ class _Tiler:
                 continue
             if across:
                 buffers, at = self._partials(op, across)
-                start = _starting(total, buffers, at, kept)
+                start = starting_nest(total, buffers, at, kept)
                 if self.steps is not None and self.shape.chunked in across:
                     self.prologue.append(start)
                 else:
@@ -202,8 +172,8 @@ class _Tiler:
                 bounds = tuple(order.bounds[name] for name in kept)
                 buffers = [self._local(product(bounds), part) for part in total.parts]
                 at = dot(map(variable, kept), dense_strides(bounds))
-                before.append(_starting(total, buffers, at, kept))
-                after.append(_finishing(total, buffers, at, kept, op))
+                before.append(starting_nest(total, buffers, at, kept))
+                after.append(finishing_nest(total, buffers, at, kept, op))
             else:
                 continue
             op.operands = [op.operands[0], *buffers]
@@ -238,43 +208,10 @@ class _Tiler:
         ]
         self.operands += storage
         self.partials.append(
-            _Partials(total, count, result, substitute(start, self.given), size, storage)
+            Partials(total, count, result, substitute(start, self.given), size, storage)
         )
         buffers = [loop.add_buffer(self.kernel.body, part) for part in total.parts]
         return buffers, slot * size + op.at - start
-
-
-def _has_ragged_rows(local: loop.Local, vectors: Mapping[loop.Nest, str | None]) -> bool:
-    """Whether it is a row that vector loops fill, with a slow masked store at its end."""
-    for op in (use.operation for use in local.result.uses):
-        assert isinstance(op, loop.Access)
-        if not isinstance(op, loop.Load):
-            nest = op.parent_op()
-            if not isinstance(nest, loop.Nest) or (vector := vectors[nest]) is None:
-                return False
-            if (op.at, nest.extents[vector]) != (variable(vector), local.size):
-                return False
-    return exact_quotient(local.size, WIDEST_VECTOR) is None
-
-
-def _starting(
-    total: Total, buffers: Sequence[SSAValue], at: Index, loops: dict[str, Index]
-) -> loop.Nest:
-    nest = loop.Nest.make(loops=loop.pairs(loops))
-    scalars = ScalarBuilder(nest.body)
-    for part, buffer in zip(total.start(scalars), buffers, strict=True):
-        scalars.insert(loop.Store.make([part.value, buffer], at=at))
-    return nest
-
-
-def _finishing(
-    total: Total, buffers: Sequence[SSAValue], at: Index, loops: dict[str, Index], op: loop.Reduce
-) -> loop.Nest:
-    nest = loop.Nest.make(loops=loop.pairs(loops))
-    scalars = ScalarBuilder(nest.body)
-    result = total.rounded(total.finish(total.load(scalars, buffers, at)), op.buffer)
-    scalars.insert(loop.Store.make([result.value, op.buffer], at=op.at))
-    return nest
 
 
 def _unless_flagged(body: list[Operation]) -> list[Operation]:
@@ -295,22 +232,6 @@ def _unless_flagged(body: list[Operation]) -> list[Operation]:
     return [block.detach_op(op) for op in list(block.ops)]
 
 
-def _combining_kernel(symbol: str, partials: _Partials) -> loop.Kernel:
-    total, spec = partials.total, spec_of(partials.result)
-    kernel = loop.new_kernel(symbol, [*total.parts, spec.dtype])
-    extents = {name: n for name, n in (("o.0", partials.count), ("o.1", partials.size)) if n != 1}
-    slot, element = (variable(name) if name in extents else 0 for name in ("o.0", "o.1"))
-    kernel.grid = loop.pairs(extents)
-    nest = loop.Nest.make(loops=kernel.grid)
-    kernel.body.add_op(nest)
-    *buffers, result = kernel.body.args
-    scalars = ScalarBuilder(nest.body)
-    term = total.finish(total.load(scalars, buffers, slot * partials.size + element))
-    at = partials.start + element
-    scalars.insert(loop.Reduce.make([term.value, result], at=at, **total.params))
-    return kernel
-
-
 @dataclass(frozen=True)
 class CpuTile(ModulePass):
     """Tiles each kernel for the caches, and makes its grid the tasks that threads share."""
@@ -325,7 +246,7 @@ class CpuTile(ModulePass):
 
     def _tile(
         self, kernel: loop.Kernel, call: host.Call, sizes: Sizes, splits: bool
-    ) -> list[_Partials]:
+    ) -> list[Partials]:
         """Tiles the kernel and replaces its call."""
         given = size_arguments(kernel, call)
         tiler = _Tiler(kernel, self._shape(kernel, sizes, splits), call.operands, given)
@@ -355,7 +276,7 @@ class CpuTile(ModulePass):
                     for buffer in partials.buffers:
                         assert isinstance(buffer.owner, Operation)
                         Rewriter.insert_op(buffer.owner, InsertPoint.before(launch))
-                    second = _combining_kernel(f"{kernel.symbol}_combine{number}", partials)
+                    second = combining_kernel(f"{kernel.symbol}_combine{number}", partials)
                     second.location = kernel.location
                     Rewriter.insert_op(second, InsertPoint.after(kernel))
                     second_call = call_to(second, [*partials.buffers, partials.result])
