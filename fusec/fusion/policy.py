@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.graph.accumulations import Pooling
 from fusec.dialects.graph.contraction import Contract
@@ -215,3 +216,8 @@ class FuseNothing(Policy):
 
 
 POLICIES = {policy.name: policy for policy in (Policy, GpuPolicy, FuseEverything, FuseNothing)}
+
+
+def check_policy(name: str) -> None:
+    if name not in POLICIES:
+        raise FusecError(f"unknown fusion policy '{name}' (there are: {', '.join(POLICIES)})")

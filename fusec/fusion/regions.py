@@ -11,14 +11,14 @@ from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.rewriter import InsertPoint
 
-from fusec.dialects.errors import FusecError, origins
+from fusec.dialects.errors import origins
 from fusec.dialects.function import Sizes, functions
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.sources import Data
 from fusec.fusion.early_reads import separate_early_reads
 from fusec.fusion.layouts import given_layouts
 from fusec.fusion.partition import Partition
-from fusec.fusion.policy import POLICIES, Policy
+from fusec.fusion.policy import POLICIES, Policy, check_policy
 from fusec.fusion.roots import FUSABLE, choose_inlined
 from fusec.fusion.stages import Stage
 from fusec.fusion.staging import Staging
@@ -31,8 +31,7 @@ RETURNED = "it is a result"
 
 
 def policy_named(name: str, function: FuncOp) -> Policy:
-    if name not in POLICIES:
-        raise FusecError(f"unknown fusion policy '{name}' (there are: {', '.join(POLICIES)})")
+    check_policy(name)
     return POLICIES[name](Sizes(function))
 
 

@@ -20,6 +20,7 @@ from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import evaluate
 from fusec.dialects.tensors import spec_of
 from fusec.dialects.verify import verify
+from fusec.fusion.policy import check_policy
 from fusec.runtime import entry
 from fusec.runtime.arguments import (
     Strided,
@@ -55,6 +56,7 @@ class Executable:
         if max(len(function.args), len(function.function_type.outputs)) > entry.MAX_ARGUMENTS:
             cause = f"a function may have at most {entry.MAX_ARGUMENTS} arguments and results"
             raise FusecError(cause, function.location)
+        check_policy(policy)
         self.function = function
         self.policy = policy
         self.uses_hints = uses_hints

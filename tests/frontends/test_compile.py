@@ -109,3 +109,8 @@ def test_a_requirement_on_symbolic_sizes_is_checked_when_they_are_known(normal):
     assert_same(compiled(x := normal(9)), x[-4:])
     with pytest.raises(fusec.FusecError, match=r"<string>:2:7: graph.slice: .* leave f32\[3\]"):
         compiled(normal(3))
+
+
+def test_an_unknown_policy_is_refused_before_the_first_call():
+    with pytest.raises(fusec.FusecError, match="unknown fusion policy 'some'"):
+        fusec.compile(ADD, policy="some")
