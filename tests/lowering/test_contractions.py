@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import random_models
 import torch
 from support import assert_close, assert_same, check_close, lowered, run_python
 
@@ -140,6 +141,9 @@ def test_winograd_is_accurate_and_keeps_infinities_in_place(size, channels, padd
     x = normal(2, size, size + 1, channels).transpose(0, 3, 1, 2)
     compiled = fusec.compile(convolution(size, channels, padding), parameters={"w": w, "b": b})
     assert prepared_ops(compiled, AnyOf)
+    # The plain convolution does not run, so the floor that `bench` shows leaves it out.
+    products = 9 * channels * compiled(x).size
+    assert sum(kernel.instructions for kernel in compiled.explain(x).kernels) < products
 
     def expected():
         wide = (torch.tensor(each).double() for each in (x, w, b))
@@ -193,3 +197,8 @@ def test_bits_do_not_depend_on_the_threads():
     print(hashlib.sha256(fusec.jit(lambda a, b: (a @ b).var(0))(a, b)).hexdigest())
     """
     assert run_python(script, FUSEC_NUM_THREADS="1") == run_python(script, FUSEC_NUM_THREADS="3")
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_random_model(seed):
+    random_models.check(seed)
