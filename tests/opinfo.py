@@ -93,7 +93,7 @@ if __name__ == "__main__":
             outcomes.append(check(seed))
         except Exception as error:
             outcomes.append(None)
-            print(*error.__notes__, repr(error)[:600], sep="\n  ", flush=True)
+            print(*error.__notes__, repr(error)[:400], sep="\n  ", flush=True)
     print(
         *(
             f"{outcomes.count(x)} {word}"

@@ -43,3 +43,23 @@ def test_attention_with_shared_heads_and_a_row_that_sees_nothing():
 def test_cross_entropy_with_weights_and_ignored_rows():
     labels, weights = torch.tensor([2, -100, 0, 4]), torch.rand(5)
     check_gradients(lambda x: F.cross_entropy(x, labels, weights), torch.randn(4, 5))
+
+
+def test_winograd_and_its_way_out_for_an_infinity(capsys):
+    def layer(x, weight, total):
+        y = F.conv2d(x, weight, padding=(1, 0))
+        total.add_(y.detach().nan_to_num(0, 0, 0).mean())
+        return y
+
+    run, total = compiled(layer, explain=True), torch.zeros(2)
+    x, weight = torch.randn(8, 48, 11, 22), torch.randn(64, 48, 3, 3, requires_grad=True)
+    for corner in (1, torch.inf):
+        x.data[0, 0, 0, 0] = corner
+        ours, theirs = run(x.requires_grad_(), weight, total[0]), layer(x, weight, total[1])
+        slopes = torch.randn(ours.shape)
+        pairs = ((y, *torch.autograd.grad(y, (x, weight), slopes)) for y in (ours, theirs))
+        for a, b in zip(*pairs, strict=True):
+            # Winograd's error is relative to the largest values of a tile.
+            assert_same(a, b, rtol=0, atol=1e-5 * b.detach().nan_to_num(0, 0, 0).abs().max())
+        assert_same(*total)
+    assert "nn.conv" not in capsys.readouterr().out

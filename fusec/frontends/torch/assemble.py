@@ -10,19 +10,29 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
 
-from fusec.frontends.torch.calls import CpuCall, CudaCall
+from fusec.frontends.torch.calls import CpuCall, CudaCall, HopefulCall
 from fusec.frontends.torch.nodes import aten, is_item
 from fusec.frontends.torch.parts import Part
 from fusec.frontends.torch.schedule import Schedule, owner
 from fusec.frontends.torch.support import symbol_sources
 
-_calls: WeakValueDictionary[object, CpuCall | CudaCall] = WeakValueDictionary()
+Call = CpuCall | HopefulCall | CudaCall
+_calls: WeakValueDictionary[object, Call] = WeakValueDictionary()
 
 
-def call_for(part: Part) -> CpuCall | CudaCall:
+def _new_call(part: Part) -> Call:
+    function = part.function()
+    if part.device.type == "cuda":
+        return CudaCall(function)
+    if len(function.function_type.outputs) == len(part.outputs):
+        return CpuCall(function, part.strides)
+    plain = CpuCall(part.function(is_plain=True), part.strides)
+    return HopefulCall(CpuCall(function, [*part.strides, ()]), plain)
+
+
+def call_for(part: Part) -> Call:
     if (call := _calls.get(key := part.key())) is None:
-        kind = CpuCall if part.device.type == "cpu" else CudaCall
-        call = _calls[key] = kind(part.function(), part.strides)
+        call = _calls[key] = _new_call(part)
     return call
 
 

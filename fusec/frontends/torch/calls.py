@@ -88,10 +88,20 @@ class CpuCall:
         return results
 
 
+class HopefulCall:
+    """The first call's last result says whether it failed. The second is compiled only then."""
+
+    def __init__(self, fast: CpuCall, plain: CpuCall) -> None:
+        self.fast, self.plain = fast, plain
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        results = self.fast(*tensors)
+        return self.plain(*tensors) if results.pop() else results
+
+
 class CudaCall:
-    def __init__(self, function: FuncOp, strides: Sequence[Indices]) -> None:
+    def __init__(self, function: FuncOp) -> None:
         self.compiled = CompiledFunction(function, Policy.name, "cuda")
-        self.executable = self.compiled.executable
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[Any]:
         with torch.no_grad():

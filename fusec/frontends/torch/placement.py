@@ -62,6 +62,8 @@ def _slow_convolution(node: Node) -> str | None:
     is_stencil = is_depthwise and math.prod(window) <= MOST_UNROLLED_TAPS
     if not (is_forward or is_stencil) and operands[-1][0] and max(stride) > 1 and max(window) > 1:
         return "torch is faster at the input's gradient across a stride"
+    if not is_forward and is_stencil and operands[-1][1]:
+        return "torch is faster at the gradient of small depthwise filters"
     return None
 
 

@@ -1,5 +1,6 @@
 """Gives each dropout a seed from torch's generator, so that `torch.manual_seed` governs it."""
 
+import operator
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ def seeded_dropout(x: torch.Tensor, seed: torch.Tensor, rate: float) -> Any:
     return aten.native_dropout(x, rate, True)
 
 
+def draw_seeds(count: int, device: torch.device) -> Any:
+    """Each is a tensor of its own, so that equal layers make equal parts."""
+    return torch.randint((1 << 63) - 1, (count,), device=device).unbind()
+
+
 def seed_dropouts(graph: Graph) -> None:
     """One draw for each device serves all the dropouts of a call."""
     by_device: dict[torch.device, list[Node]] = {}
@@ -23,11 +29,10 @@ def seed_dropouts(graph: Graph) -> None:
             by_device.setdefault(value_of(x).device, []).append(node)
     for device, nodes in by_device.items():
         with graph.inserting_before(nodes[0]):
-            limit, shape = (1 << 63) - 1, [len(nodes)]
-            seeds = graph.call_function(aten.randint.default, (limit, shape), {"device": device})
-        with value_of(nodes[0])[0].fake_mode:
-            seeds.meta["val"] = torch.empty(shape, dtype=torch.int64, device=device)
+            seeds = graph.call_function(draw_seeds, (len(nodes), device))
+            with value_of(nodes[0])[0].fake_mode:
+                seeds.meta["val"] = draw_seeds(len(nodes), device)
         for number, node in enumerate(nodes):
             x, rate, _ = arguments_of(node)
-            seed = add_before(node, aten.select.int, seeds, 0, number)
+            seed = add_before(node, operator.getitem, seeds, number)
             node.target, node.args, node.kwargs = seeded_dropout, (x, seed, rate), {}

@@ -14,6 +14,7 @@ from fusec.frontends.torch.convert import ASSIGN, convert, signature, size_of, u
 from fusec.frontends.torch.nodes import is_item, is_mutation, is_view
 from fusec.frontends.torch.ops.registry import CONVERTERS, require
 from fusec.frontends.torch.placement import why_torch_is_faster
+from fusec.frontends.torch.seeds import draw_seeds
 from fusec.frontends.torch.values import (
     Unsupported,
     is_tensor,
@@ -91,6 +92,7 @@ def refusals(graph: Graph, products: str) -> dict[Node, str]:
         if node.op != "call_function" or is_item(node):
             continue
         try:
+            require(node.target is not draw_seeds, "dropout follows torch's generator")
             require(node.target in CONVERTERS or node.target is ASSIGN, "fusec has no such op")
             _check_tensors(node, known)
             _check_order(node)

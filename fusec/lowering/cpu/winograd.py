@@ -31,7 +31,7 @@ from fusec.dialects.graph.parameters import Parameter
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.index import Index, ceildiv
 from fusec.dialects.nn.convolution import Conv, convolved
-from fusec.dialects.nn.windowed import padded
+from fusec.dialects.nn.windowed import Axis, padded
 from fusec.dialects.placement import is_plain
 from fusec.dialects.tensors import Spec
 from fusec.transforms.constants import folded, is_constant
@@ -56,7 +56,7 @@ class _Matrices(NamedTuple):
 
 
 @cache
-def _matrices(side: int) -> _Matrices:
+def matrices_for(side: int) -> _Matrices:
     """The last point is infinity."""
     points = np.array(POINTS[side], np.float64)
     others = [np.delete(points, number) for number in range(len(points))]
@@ -69,7 +69,7 @@ def _matrices(side: int) -> _Matrices:
     )
 
 
-def _combination(terms: Iterable[tuple[Tensor, float]]) -> Tensor:
+def combination(terms: Iterable[tuple[Tensor, float]]) -> Tensor:
     total: Tensor = reduce(operator.add, (x if f == 1 else x * f for x, f in terms if f))
     return total
 
@@ -77,9 +77,9 @@ def _combination(terms: Iterable[tuple[Tensor, float]]) -> Tensor:
 def _in_pairs(matrix: Array, parts: Sequence[Tensor]) -> list[Tensor]:
     """The matrix times the parts. The rows for opposite points share their even and odd terms."""
     first, *middle, last = (list(zip(parts, row, strict=True)) for row in matrix.tolist())
-    halves = ((_combination(row[2::2]), _combination(row[1::2])) for row in middle[::2])
+    halves = ((combination(row[2::2]), combination(row[1::2])) for row in middle[::2])
     pairs = (each for even, odd in halves for each in (even + odd, even - odd))
-    return [_combination(first), *pairs, _combination(last)]
+    return [combination(first), *pairs, combination(last)]
 
 
 def _from_pairs(matrix: Array, parts: Sequence[Tensor]) -> list[Tensor]:
@@ -88,12 +88,12 @@ def _from_pairs(matrix: Array, parts: Sequence[Tensor]) -> list[Tensor]:
     pairs = list(zip(middle[::2], middle[1::2], strict=True))
     folded = [a + b for a, b in pairs], [a - b for a, b in pairs]
     return [
-        _combination(zip([first, *folded[power % 2], last], [row[0], *row[1::2]], strict=True))
+        combination(zip([first, *folded[power % 2], last], [row[0], *row[1::2]], strict=True))
         for power, row in enumerate(matrix.tolist())
     ]
 
 
-def _stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
+def stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
     first, *rest = (x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts)
     return first.apply(Concat, *rest, axis=axis)
 
@@ -105,10 +105,35 @@ def _taps(x: Tensor, axis: int, side: int, count: Index) -> list[Tensor]:
     return [x.slice([*start[:axis], at, *start[axis + 1 :]], size, step) for at in range(side + 2)]
 
 
-def _unstacked(x: Tensor) -> list[Tensor]:
+def unstacked(x: Tensor) -> list[Tensor]:
     count, *shape = x.shape
     zeros = [0] * len(shape)
     return [x.slice([at, *zeros], [1, *shape]).reshape(shape) for at in range(estimate(count))]
+
+
+def input_tiles(x: Tensor, axes: Sequence[Axis], side: int) -> Tensor:
+    """`[across, down, batch, rows of tiles, columns of tiles, channels]`."""
+    down, across = counts = [ceildiv(axis.windows, side) for axis in axes]
+    whole = [
+        axis._replace(after=axis.after + count * side - axis.windows)
+        for axis, count in zip(axes, counts, strict=True)
+    ]
+    tiles, matrix = padded(x, whole, 0).transpose([0, 2, 3, 1]), matrices_for(side).inputs
+    tiles = stacked(_in_pairs(matrix, _taps(tiles, 1, side, down)), 0)
+    return stacked(_in_pairs(matrix, _taps(tiles, 3, side, across)), 0)
+
+
+def outputs_of(sums: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, Tensor]:
+    """The convolution, and whether any of it is not finite."""
+    points, _, batch, down, across, outputs = sums.shape
+    side = estimate(points) - 2
+    matrix = matrices_for(side).outputs
+    y = stacked(_from_pairs(matrix, unstacked(sums)), 4)
+    rows = _from_pairs(matrix, unstacked(y))
+    is_in_doubt = y.builder.op(AnyOf, ~reduce(operator.add, rows).apply(ew.IsFinite))
+    y = stacked(rows, 2).reshape((batch, down * side, across * side, outputs))
+    shape = (batch, outputs, *(axis.windows for axis in axes))
+    return y.transpose([0, 3, 1, 2]).slice([0] * y.rank, shape), is_in_doubt
 
 
 def _transformed_weights(weight: Tensor, matrix: Array) -> Tensor:
@@ -176,25 +201,9 @@ class UseWinograd(Identity[Conv]):
     def equivalent(self, op: Conv, *operands: Tensor) -> Tensor | None:
         if (side := self.sides.get(op)) is None:
             return None
-        (x, weight, *bias), matrices = operands, _matrices(side)
-        batch, outputs, height, width = op.spec.shape
-        down, across = ceildiv(height, side), ceildiv(width, side)
-        axes = [
-            axis._replace(after=axis.after + count * side - axis.windows)
-            for axis, count in zip(op.axes, (down, across), strict=True)
-        ]
-        tiles = padded(x, axes, 0).transpose([0, 2, 3, 1])
-        tiles = _stacked(_in_pairs(matrices.inputs, _taps(tiles, 1, side, down)), 0)
-        tiles = _stacked(_in_pairs(matrices.inputs, _taps(tiles, 3, side, across)), 0)
-
-        sums = tiles.apply(MatMul, _transformed_weights(weight, matrices.weights))
-
-        y = _stacked(_from_pairs(matrices.outputs, _unstacked(sums)), 4)
-        rows = _from_pairs(matrices.outputs, _unstacked(y))
-        is_wanted = y.builder.op(AnyOf, ~reduce(operator.add, rows).apply(ew.IsFinite))
-        y = _stacked(rows, 2)
-        y = y.reshape((batch, down * side, across * side, outputs)).transpose([0, 3, 1, 2])
-        y = y.slice([0] * y.rank, op.spec.shape)
+        x, weight, *bias = operands
+        weights = _transformed_weights(weight, matrices_for(side).weights)
+        y, is_wanted = outputs_of(input_tiles(x, op.axes, side).apply(MatMul, weights), op.axes)
         plain = convolved(x, weight, op.axes, 1, is_wanted)
         return op.finished(select(y.apply(ew.IsFinite), y, plain), bias)[0]
 

@@ -6,13 +6,13 @@ from fusec.dialects.function import estimate
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.movement import Concat
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, product
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS, Axis, padded, windows
+from fusec.frontends.torch.ops import winograd
 from fusec.frontends.torch.ops.registry import Site, converts, require
-from fusec.frontends.torch.ops.taps import each_axis, geometry, spread, taps_of
+from fusec.frontends.torch.ops.taps import each_axis, geometry, spread
 
 
 def _axes(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> list[Axis]:
@@ -20,12 +20,18 @@ def _axes(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -
     return list(map(Axis, x.shape[2:], weight.shape[2:], stride, dilation, padding, padding))
 
 
+def _convolved(site: Site, x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
+    if side := winograd.side_for(site, x, weight.shape[0], axes, groups):
+        return winograd.convolution(site, x, weight, axes, side)
+    return x.widen().apply(Conv, weight.widen(), groups=groups, **geometry(axes))
+
+
 @converts("convolution")
 def convolution(site: Site, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
     stride, padding, dilation, is_transposed, _, groups = rest
     require(not is_transposed, "it is transposed")
-    params = geometry(_axes(x, weight, stride, padding, dilation))
-    return x.apply(Conv, weight, *([] if bias is None else [bias]), groups=groups, **params)
+    y = _convolved(site, x, weight, _axes(x, weight, stride, padding, dilation), groups)
+    return y if bias is None else y + bias.cast(y.dtype).along(1, y.rank)
 
 
 def _is_stencil(dy: Tensor, axes: list[Axis], groups: int, channels: Index) -> bool:
@@ -34,15 +40,20 @@ def _is_stencil(dy: Tensor, axes: list[Axis], groups: int, channels: Index) -> b
     return is_small and dy.shape[1] == channels == groups > 1
 
 
-def _input_gradient(dy: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
+def _input_gradient(
+    site: Site, dy: Tensor, weight: Tensor, axes: list[Axis], groups: int
+) -> Tensor:
     if all(a.stride == 1 and isinstance(a.span, int) and a.span > a.before for a in axes):  # type: ignore[operator]
         outputs, each, *window = weight.shape
         turned = weight.reshape((groups, outputs // groups, each, *window))
         turned = turned.transpose([0, 2, 1, *range(3, turned.rank)])
         turned = turned.reshape((groups * each, outputs // groups, *window))
         turned = turned.apply(Flip, axes=tuple(range(2, turned.rank)))
-        axes = [a._replace(before=a.span - 1 - a.before, after=a.span - 1 - a.after) for a in axes]
-        return dy.apply(Conv, turned, groups=groups, **geometry(axes))
+        axes = [
+            a._replace(length=length, before=a.span - 1 - a.before, after=a.span - 1 - a.after)
+            for a, length in zip(axes, dy.shape[2:], strict=True)
+        ]
+        return _convolved(site, dy, turned, axes, groups)
     if _is_stencil(dy, axes, groups, groups * weight.shape[1]):
         count = len(axes)
         filters = weight.widen().transpose([1, 0, *range(2, 2 + count)])
@@ -56,14 +67,12 @@ def _input_gradient(dy: Tensor, weight: Tensor, axes: list[Axis], groups: int) -
     return dy.apply(ConvTranspose, weight, groups=groups, **geometry(axes))
 
 
-def _weight_gradient(dy: Tensor, x: Tensor, axes: list[Axis], groups: int) -> Tensor:
+def _weight_gradient(site: Site, dy: Tensor, x: Tensor, axes: list[Axis], groups: int) -> Tensor:
     """Sums over the batch and space, for `[groups, *window, channels, outputs]`."""
     count, (batch, outputs, *space), each = len(axes), dy.shape, x.shape[1] // groups
     window = [axis.size for axis in axes]
-    if _is_stencil(dy, axes, groups, x.shape[1]):
-        others = [0, *range(2, dy.rank)]
-        first, *rest = ((dy * tap).sum(others).along(0, 2) for tap in taps_of(x, axes, 0, space))
-        return first.apply(Concat, *rest, axis=1).reshape((outputs, 1, *window))
+    if side := winograd.side_for(site, x, outputs, axes, groups):
+        return winograd.weight_gradient(site, dy, x, axes, side)
     patches = windows(padded(x, axes, 0), axes).reshape((batch, groups, each, 1, *space, *window))
     pixels = range(4, 4 + count)
     patches = patches.transpose([1, *range(4 + count, patches.rank), 2, 3, 0, *pixels])
@@ -83,7 +92,7 @@ def convolution_backward(
     require(not is_transposed, "it is transposed")
     axes = _axes(x, weight, stride, padding, dilation)
     return [
-        _input_gradient(dy, weight, axes, groups) if wanted[0] else None,
-        _weight_gradient(dy.widen(), x.widen(), axes, groups) if wanted[1] else None,
+        _input_gradient(site, dy, weight, axes, groups) if wanted[0] else None,
+        _weight_gradient(site, dy.widen(), x.widen(), axes, groups) if wanted[1] else None,
         None,
     ]

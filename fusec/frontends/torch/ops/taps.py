@@ -8,6 +8,7 @@ from fusec.dialects.dtypes import I32
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.graph.movement import UpdateSlice
+from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index
 from fusec.dialects.nn.windowed import Axis, padded
 from fusec.frontends.torch.ops.registry import require
@@ -53,7 +54,9 @@ def spread(axes: list[Axis], share: Callable[[Tap], Tensor]) -> Tensor:
         terms.append(zeros.apply(UpdateSlice, part, start=_start(axes, tap), step=_steps(axes)))
     total = sum(terms[1:], terms[0])
     start = (0, 0, *(axis.before for axis in axes))
-    return total.slice(start, (*total.shape[:2], *(axis.length for axis in axes)))
+    total = total.slice(start, (*total.shape[:2], *(axis.length for axis in axes)))
+    # It is stored, since each of its readers would otherwise test every tap again.
+    return total.apply(Copy)
 
 
 def positions_in_image(y: Tensor, axes: list[Axis], tap: Tap) -> tuple[Tensor, Tensor]:
