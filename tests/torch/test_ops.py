@@ -52,7 +52,7 @@ def test_winograd_and_its_way_out_for_an_infinity(capsys):
         return y
 
     run, total = compiled(layer, explain=True), torch.zeros(2)
-    x, weight = torch.randn(8, 48, 11, 22), torch.randn(64, 48, 3, 3, requires_grad=True)
+    x, weight = torch.randn(8, 80, 11, 22), torch.randn(96, 80, 3, 3, requires_grad=True)
     for corner in (1, torch.inf):
         x.data[0, 0, 0, 0] = corner
         ours, theirs = run(x.requires_grad_(), weight, total[0]), layer(x, weight, total[1])
