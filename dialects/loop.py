@@ -271,7 +271,8 @@ class Reduce(Combining):
 
     With `resume`, the buffers hold a running total in its wide form, which is added to.
     The total may be `spread` over that many elements from `at` on, which start as zeros.
-    With `lanes` it is a contraction's: its operand is a product, which need not be rounded.
+    With `lanes` it is a contraction's: its operand is a product, which need not be rounded,
+    and a first buffer of two is room for rounding errors.
     """
 
     name = "loop.reduce"

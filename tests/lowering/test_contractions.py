@@ -67,6 +67,13 @@ def test_operands_in_any_layout(operands):
     check_close(lambda a, b: np.tanh(a @ b / 8), *operands(), tolerance=4e-6)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(8, 8), (9, 70), (77, 21)])
+def test_the_error_does_not_grow_with_the_length(rows, columns):
+    a, b = np.full((rows, 200_000), 0.1, np.float32), np.ones((200_000, columns), np.float32)
+    a[0, 5] = np.inf
+    check_close(lambda a, b: a @ b, a, b, tolerance=2e-6)
+
+
 def test_padding_of_a_panel_does_not_reach_the_result():
     a, b = normal(20, 30), normal(30, 17)
     a[3, 4], b[5, 16] = np.inf, np.nan

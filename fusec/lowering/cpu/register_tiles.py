@@ -6,6 +6,7 @@
                 for each term:          totals[row, :] += a[row, term] * b[term, :]
 
 Where the second operand is not packed, the blocks are shorter and go around the panels.
+In a long sum, what is lost in adding one block is carried into the next.
 An element's terms are added in the same order wherever it lies in a tile.
 """
 
@@ -16,18 +17,30 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects import loop
-from fusec.dialects.index import Index, ceildiv, coefficient, minimum, names, substitute, variable
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    coefficient,
+    dot,
+    minimum,
+    names,
+    round_up,
+    substitute,
+    variable,
+)
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
-from fusec.dialects.scalar import Scalar, ScalarBuilder
+from fusec.dialects.scalar import Scalar, ScalarBuilder, where
+from fusec.dialects.tensors import dense_strides
 from fusec.lowering.cpu.machine import CACHE_LINE, register_count
 from fusec.lowering.cpu.vector_body import VectorBody
 from fusec.lowering.register import Register
 from fusec.lowering.totals import Total
 
 BLOCK_BYTES = 32 << 10
-"""Of a panel, in a block of terms. Shorter blocks spend more on their totals."""
-SHORTEST_BLOCK = 32
+"""Of a panel, in a block of terms."""
+SHORTEST_BLOCK, LONGEST_BLOCK = 32, 384
+"""Shorter blocks spend more on their totals, and longer ones lose more to rounding."""
 MOST_ROWS = 8
 SHORT_TILE = 4
 """The fewest rows whose additions keep the processor busy."""
@@ -132,13 +145,15 @@ class _Emitter:
         self.terms = [n for n in self.extents if n not in (*self.outer, self.columns)]
         self.row = next(filter(contraction.reuses_panel_along, reversed(self.outer)), "")
         self.height = self.nest.height
+        self.errors = list(self.reduce.operands[1:-1])
         self._choose_block()
 
     def _choose_block(self) -> None:
         """The innermost loops of terms that fit, and a `length` of the one around them."""
         step, most = self.contraction.term_step, SHORTEST_BLOCK
         if isinstance(step, int):
-            most = max(BLOCK_BYTES // (abs(step) * self.dtype.numpy.itemsize), most)
+            fitting = BLOCK_BYTES // (abs(step) * self.dtype.numpy.itemsize)
+            most = min(max(fitting, most), LONGEST_BLOCK)
         self.split, inside = len(self.terms) - 1, 1
         while self.split > 0:
             extent = self.extents[self.terms[self.split]]
@@ -177,7 +192,8 @@ class _Emitter:
             scalars = _loop(scalars, name, self.extents[name])
         count = ceildiv(self.extents[split], self.length)
         self.block = 0 if count == 1 else variable(f"{split}.block")
-        self.blocks_before = sum(map(variable, around), self.block)
+        strides = dense_strides((*(self.extents[name] for name in around), count))
+        self.blocks_before = dot((*map(variable, around), self.block), strides)
         return scalars if count == 1 else _loop(scalars, f"{split}.block", count)
 
     def _rows(self, scalars: ScalarBuilder) -> None:
@@ -208,7 +224,7 @@ class _Emitter:
         self, scalars: ScalarBuilder, rows: Sequence[Index], number: Index, end: Index | None = None
     ) -> None:
         """A row past the `end` repeats the last, and is not stored."""
-        totals = [Register(scalars.constant(0, self.dtype, self.lanes)) for _ in rows]
+        totals = [Register(self._carried_error(scalars, row)) for row in rows]
         self._prefetch_for_epilogue(scalars, rows)
         split, *innermost = self.terms[self.split :]
         start = self.block * self.length
@@ -225,17 +241,39 @@ class _Emitter:
         for position, (row, total) in enumerate(zip(rows, totals, strict=True)):
             is_real = () if end is None or not position else (end - 1 - row,)
             at = substitute(self.reduce.at, columns | {self.row: row})
-            self._deliver(total.get(scalars), at, is_real, body.stored_in(self.reduce.buffer))
+            self._deliver(total.get(scalars), row, at, is_real, body.stored_in(self.reduce.buffer))
 
-    def _deliver(self, total: Scalar, at: Index, is_real: Conditions, in_use: Conditions) -> None:
+    def _error_at(self, row: Index) -> Index:
+        """Only the panels that are under way at once need a place each."""
+        if self.contraction.term_step == self.lanes:
+            return row * self.lanes + loop.LANE
+        return row * round_up(self.extents[self.columns], self.lanes) + self.first + loop.LANE
+
+    def _carried_error(self, scalars: ScalarBuilder, row: Index) -> Scalar:
+        """A block starts from what was lost when the one before it was added."""
+        zero = scalars.constant(0, self.dtype, self.lanes)
+        if not self.errors:
+            return zero
+        at, when = self._error_at(row), (self.blocks_before - 2,)
+        load = loop.Load.make(self.errors, [zero.value.type], at=at, when=when)
+        return scalars.wrap(scalars.insert(load).result)
+
+    def _deliver(
+        self, total: Scalar, row: Index, at: Index, is_real: Conditions, in_use: Conditions
+    ) -> None:
         scalars, buffer = total.builder, self.reduce.buffer
         if is_real:
             scalars = ScalarBuilder(scalars.insert(loop.If.make(when=is_real)).body)
-            total = scalars.wrap(total.value)
+        total = block = scalars.wrap(total.value)
         if self.blocks_before != 0:
             when = (self.blocks_before - 1, *in_use)
             load = scalars.insert(loop.Load.make([buffer], [total.value.type], at=at, when=when))
             total += scalars.wrap(load.result)
+            if self.errors:
+                later = ScalarBuilder(scalars.insert(loop.If.make(when=when[:1])).body)
+                lost = later.wrap(block.value) - (later.wrap(total.value) - later.wrap(load.result))
+                kept = where(lost.is_finite(), lost, 0)
+                later.insert(loop.Store.make([kept.value, *self.errors], at=self._error_at(row)))
         scalars.insert(loop.Store.make([total.value, buffer], at=at, when=in_use))
 
     def _prefetch_for_epilogue(self, scalars: ScalarBuilder, rows: Sequence[Index]) -> None:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from xdsl.rewriter import InsertPoint, Rewriter
+
 from fusec.dialects import loop
 from fusec.dialects.function import estimate
 from fusec.dialects.index import (
@@ -19,12 +21,14 @@ from fusec.dialects.tensors import dense_strides
 from fusec.lowering.calls import substitute_all
 from fusec.lowering.cpu.register_tiles import Contraction, contractions_in
 from fusec.lowering.cpu.tile_shape import TileShape
+from fusec.lowering.totals import Total
 
 MOST_ROWS = 144
 MOST_COLUMNS, PANELS_ELEMENTS = 64, 1 << 14
 """A tile with long sums has fewer columns, so that no thread waits long for another's last one."""
 FEWEST_BANDS = 8
 """An operand that is not packed streams best in few wide bands of columns."""
+LONGEST_PLAIN_SUM = 5000
 FEWEST_WHOLE_ROWS = 24
 WHOLE_ROW_ELEMENTS = 8192
 """Of a tile in which rows are whole, as attention's scores are."""
@@ -71,6 +75,23 @@ def _balanced(extent: Index, most: Index, multiple: int) -> Index:
     """The side of the fewest tiles, all about equal, that are not much longer than `most`."""
     side = round_up(ceildiv(extent, ceildiv(extent, most)), multiple)
     return extent if isinstance(extent - side, int) and estimate(side - extent) >= 0 else side
+
+
+def carry_errors(kernel: loop.Kernel, shape: TileShape) -> None:
+    """Gives each long float sum of a tiled kernel a local for the rounding errors of its totals."""
+    for each in contractions_in(kernel):
+        extents, kept, dtype = each.nest.extents, names(each.reduce.at), Total.of(each.reduce).dtype
+        terms = product(n for name, n in extents.items() if name not in kept)
+        if not dtype.is_float or (isinstance(terms, int) and terms <= LONGEST_PLAIN_SUM):
+            continue
+        bounds = {name: shape.tile.get(name, n) for name, n in extents.items() if name in kept}
+        columns = round_up(bounds.pop(each.columns), each.lanes)
+        rows = [n for name, n in bounds.items() if each.reuses_panel_along(name)][-1:]
+        width = each.lanes if each.term_step == each.lanes else columns
+        size = (product(rows) + each.nest.height) * width
+        errors = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
+        Rewriter.insert_op(errors, InsertPoint.at_start(kernel.body))
+        each.reduce.operands = [each.reduce.operands[0], errors.result, each.reduce.buffer]
 
 
 def contraction_tile_shape(kernel: loop.Kernel, vector_bits: int) -> TileShape:

@@ -46,7 +46,7 @@ from fusec.lowering.cpu.loop_order import LoopOrder
 from fusec.lowering.cpu.machine import host_vector_bits
 from fusec.lowering.cpu.partials import Partials, combining_kernel, finishing_nest, starting_nest
 from fusec.lowering.cpu.register_tiles import contractions_in
-from fusec.lowering.cpu.rows import contraction_tile_shape
+from fusec.lowering.cpu.rows import carry_errors, contraction_tile_shape
 from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape
 from fusec.lowering.cpu.transposing import packing_nest
 from fusec.lowering.cpu.work import estimate_work
@@ -111,6 +111,7 @@ class _Tiler:
             self.steps.body.add_ops(body)
             body = [self.steps]
         kernel.body.add_ops([*locals_, *self.prologue, *_unless_flagged(body)])
+        carry_errors(kernel, self.shape)
         counts = {
             str(task): self.shape.tasks(axis) for axis, task in self.task.items() if task != 0
         }
