@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import auto
 from functools import cache
 
+import numpy as np
 from llvmlite import ir
 
 from fusec.backends.engine import function_address
@@ -18,6 +19,7 @@ from fusec.runtime import threads
 from fusec.runtime.entry import Table, emit_overlap_test, emit_steps
 from fusec.runtime.plan import Planner
 from fusec.runtime.program import CpuProgram
+from fusec.runtime.recycling import SMALLEST_RECYCLED, borrow
 from fusec.runtime.threads import LINE_WORDS, Fields, Pool
 from fusec.runtime.words import Code, Word
 
@@ -111,8 +113,8 @@ class GuestPlan:
         self._native, member = _native()
         team = (0, 0, threads.POOL_ADDRESS) if openmp is None else (*openmp, member)
         self._header = table.ctypes.data, len(layouts), thread_count, *team
-        self._scratch = planner.allocators[len(planner.results) :]
-        words = len(_Header) + len(layouts) + len(planner.allocators) + 1
+        self._scratch_bytes = planner.scratch_bytes
+        words = len(_Header) + len(layouts) + table[Table.ALLOCATOR_COUNT] + 1
         self._pack = struct.Struct(f"{words}q").pack
 
     def run(self, *addresses: int) -> bool:
@@ -122,8 +124,8 @@ class GuestPlan:
         """
         if self._needs_workers:
             threads.start_workers()
-        if self._scratch:
-            scratch = self._scratch[0]()
+        if size := self._scratch_bytes:
+            scratch = borrow(size) if size >= SMALLEST_RECYCLED else np.empty(size, np.uint8)
             addresses = *addresses, -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
         outcome = self._native(self._pack(*self._header, *addresses, 0))
         if outcome > _OVERLAP:

@@ -56,13 +56,13 @@ class Planner:
         self.kept: list[object] = [getattr(argument, "dtype", None) for argument in arguments]
         """Whatever the table or its key points to."""
         self.places: dict[SSAValue, tuple[int, int]] = {}
-        self.work = 0
+        self.work = self.scratch_bytes = 0
         self.is_parallel = False
 
     def plan(self) -> tuple[Array, list[object]]:
         calls = [call for op in self.ops if isinstance(op, host.Launch) for call in op.calls]
         per_thread = max((self._evaluate(call, "scratch_bytes") for call in calls), default=0)
-        self.allocators = allocators = self._place_buffers(per_thread * self.threads)
+        allocators = self._place_buffers(per_thread * self.threads)
         steps = [step for op in self.ops if (step := self._step(op)) is not None]
         written = self.program.written_arguments
         table = {
@@ -106,7 +106,8 @@ class Planner:
             {value: (len(bases), at) for value, at in zip(spans, offsets, strict=True)}
         )
         if spans or reserved:
-            allocators.append(allocator((end + CACHE_LINE,), np.dtype(np.uint8), (1,)))
+            self.scratch_bytes = end + CACHE_LINE
+            allocators.append(allocator((self.scratch_bytes,), np.dtype(np.uint8), (1,)))
 
         absolute = len(self.arguments) + len(allocators)
         for op in self.ops:

@@ -94,14 +94,24 @@ def _recycled(
     return np.ndarray(shape, dtype, lease, 0, strides)
 
 
+def borrow(size: int) -> Array:
+    """Bytes for a short while, so the smallest idle block that is large enough will do."""
+    fitting = (capacity for capacity in list(_idle) if capacity >= size and _idle[capacity])
+    return _recycled(min(fitting, default=_capacity(size)), (size,), np.dtype(np.uint8), (1,))
+
+
+def _capacity(size: int) -> int:
+    granule = 1 << (size.bit_length() - 4)
+    return -(-size // granule) * granule
+
+
 def allocator(
     shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
 ) -> Callable[[], Array]:
     """A function that returns a new dense array. Strides are in bytes."""
     size = dtype.itemsize * math.prod(shape)
     if size >= SMALLEST_RECYCLED:
-        granule = 1 << (size.bit_length() - 4)
-        return partial(_recycled, -(-size // granule) * granule, shape, dtype, strides)
+        return partial(_recycled, _capacity(size), shape, dtype, strides)
     if size == 0 or np.empty(shape, dtype).strides == strides:
         return partial(np.empty, shape, dtype)
     return lambda: np.ndarray(shape, dtype, None, 0, strides)

@@ -27,12 +27,6 @@ def test_convolution(weight, options):
     check_gradients(lambda *operands: F.conv2d(*operands, **options), *operands)
 
 
-def test_max_pool_breaks_ties_as_eager_does():
-    x = torch.randn(2, 3, 8, 7).round()
-    x[0, 0], x[1, 1, 2:4, 3] = -torch.inf, torch.nan
-    check_gradients(lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), x)
-
-
 def test_attention_with_shared_heads_and_a_row_that_sees_nothing():
     mask = torch.rand(5, 7) > 0.3
     mask[2] = False

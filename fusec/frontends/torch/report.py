@@ -1,6 +1,7 @@
 """Shows what became of a graph: as text, and as IR."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -33,7 +34,7 @@ def _modules(part: Part) -> str:
         op.meta.get("nn_module_stack") or op.meta.get("fwd_nn_module_stack") for op in part.ops
     )
     paths = (list(stack.values())[-1][0] for stack in stacks if stack)
-    return ", ".join(dict.fromkeys(path.removeprefix("L['self'].") for path in paths))
+    return ", ".join(dict.fromkeys(re.sub(r"^L\[.*?\]\.?", "", path) for path in paths))
 
 
 def describe(

@@ -1,18 +1,30 @@
 """Convolutions and their gradients."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import UpdateSlice
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import Index, product
+from fusec.dialects.index import product
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS, Axis, padded, windows
 from fusec.frontends.torch.ops import winograd
 from fusec.frontends.torch.ops.registry import Site, converts, require
-from fusec.frontends.torch.ops.taps import each_axis, geometry, spread
+
+
+def each_axis(values: Sequence[Any], count: int) -> tuple[Any, ...]:
+    """torch lets one value stand for all."""
+    return tuple(values) * count if len(values) == 1 else tuple(values)
+
+
+def _geometry(axes: Sequence[Axis]) -> dict[str, Any]:
+    fields = "stride", "dilation", "before", "after"
+    return {field: tuple(getattr(axis, field) for axis in axes) for field in fields}
 
 
 def _axes(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> list[Axis]:
@@ -23,7 +35,7 @@ def _axes(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -
 def _convolved(site: Site, x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     if side := winograd.side_for(site, x, weight.shape[0], axes, groups):
         return winograd.convolution(site, x, weight, axes, side)
-    return x.widen().apply(Conv, weight.widen(), groups=groups, **geometry(axes))
+    return x.widen().apply(Conv, weight.widen(), groups=groups, **_geometry(axes))
 
 
 @converts("convolution")
@@ -34,10 +46,19 @@ def convolution(site: Site, x: Tensor, weight: Tensor, bias: Any, *rest: Any) ->
     return y if bias is None else y + bias.cast(y.dtype).along(1, y.rank)
 
 
-def _is_stencil(dy: Tensor, axes: list[Axis], groups: int, channels: Index) -> bool:
-    """Whether it is depthwise, with a few taps."""
-    is_small = estimate(product(axis.size for axis in axes)) <= MOST_UNROLLED_TAPS
-    return is_small and dy.shape[1] == channels == groups > 1
+def _spread(dy: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
+    """For a few depthwise taps: each one's share of dy is added where that tap reads."""
+    channels_last = (0, *range(2, dy.rank), 1)
+    filters = weight.transpose([1, 0, *range(2, dy.rank)]).apply(Copy, order=channels_last)
+    zeros = dy.builder.fill(0, dy.dtype, (*dy.shape[:2], *(axis.padded for axis in axes)))
+    total, steps = zeros, (1, 1, *(axis.stride for axis in axes))
+    for tap in itertools.product(*(range(estimate(axis.size)) for axis in axes)):
+        share = dy * filters.slice((0, 0, *tap), (1, dy.shape[1], *(1,) * len(axes)))
+        start = (0, 0, *(at * axis.dilation for at, axis in zip(tap, axes, strict=True)))
+        total = total + zeros.apply(UpdateSlice, share, start=start, step=steps)
+    start, space = zip(*((axis.before, axis.length) for axis in axes), strict=True)
+    # It is stored, since each of its readers would otherwise test every tap again.
+    return total.slice((0, 0, *start), (*dy.shape[:2], *space)).apply(Copy, order=channels_last)
 
 
 def _input_gradient(
@@ -54,17 +75,14 @@ def _input_gradient(
             for a, length in zip(axes, dy.shape[2:], strict=True)
         ]
         return _convolved(site, dy, turned, axes, groups)
-    if _is_stencil(dy, axes, groups, groups * weight.shape[1]):
-        count = len(axes)
-        filters = weight.widen().transpose([1, 0, *range(2, 2 + count)])
-        filters = filters.apply(Copy, order=(0, *range(2, 2 + count), 1))
-        one = (1, groups, *(1,) * count)
-        return spread(axes, lambda tap: dy.widen() * filters.slice((0, 0, *tap), one))
+    is_small = estimate(product(weight.shape[2:])) <= MOST_UNROLLED_TAPS
+    if is_small and groups > 1 and weight.shape[:2] == (groups, 1):
+        return _spread(dy.widen(), weight.widen(), axes)
     axes = [
         axis._replace(after=(count - 1) * axis.stride + axis.span - axis.before - axis.length)
         for axis, count in zip(axes, dy.shape[2:], strict=True)
     ]
-    return dy.apply(ConvTranspose, weight, groups=groups, **geometry(axes))
+    return dy.apply(ConvTranspose, weight, groups=groups, **_geometry(axes))
 
 
 def _weight_gradient(site: Site, dy: Tensor, x: Tensor, axes: list[Axis], groups: int) -> Tensor:
