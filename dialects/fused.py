@@ -14,7 +14,7 @@ from fusec.dialects.graph.composites import AddN, Composite
 from fusec.dialects.nn.activations import Relu, ReluGrad
 from fusec.dialects.nn.channels import BatchNorm, BatchNormGrad, BatchNormParams, PerChannel
 from fusec.dialects.nn.checks import FloatStatus, StatusOp, any_nonfinite
-from fusec.dialects.op import NUMBER, any_number, param
+from fusec.dialects.op import FLAG, NUMBER, any_number, param
 from fusec.dialects.tensors import Spec, broadcast_shapes
 
 
@@ -53,6 +53,7 @@ class BnAddReluGrad(PerChannel):
 
     name = "fused.bn_add_relu_grad"
     arity = 6
+    passes_nan = param(FLAG, False)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         require_same(*operands[:3])
@@ -62,8 +63,8 @@ class BnAddReluGrad(PerChannel):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         dy, y, *saved = operands
-        dz = dy.apply(ReluGrad, y)
-        return [*dz.builder.results(BatchNormGrad, dz, *saved, **self.stated), dz]
+        dz = dy.apply(ReluGrad, y, passes_nan=self.passes_nan)
+        return [*dz.builder.results(BatchNormGrad, dz, *saved, axis=self.axis), dz]
 
 
 class BnReluGrad(BnAddReluGrad):

@@ -7,7 +7,7 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
-from fusec.dialects.op import one_of, param
+from fusec.dialects.op import FLAG, one_of, param
 from fusec.dialects.tensors import Spec
 
 
@@ -34,14 +34,15 @@ class Relu(Activation):
 
 
 class ReluGrad(Activation):
-    """`(dy, y)`: `dy` where `y > 0`, else 0."""
+    """`(dy, y)`: `dy` where `y > 0`, else 0. With `passes_nan`, `dy` where `y` is NaN too."""
 
     name = "nn.relu_grad"
+    passes_nan = param(FLAG, False)
     arity = 2
 
     def formula(self, *operands: Tensor) -> Tensor:
         dy, y = operands
-        return select(y > 0, dy, 0)
+        return select(~y.apply(ew.LessEqual, 0) if self.passes_nan else y > 0, dy, 0)
 
 
 class Sigmoid(Activation):

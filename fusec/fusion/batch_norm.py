@@ -16,7 +16,7 @@ from fusec.fusion.guards import FusionPattern, Understood, readers, source_op
 from fusec.transforms.patterns import Pattern, PatternPass, Refusal, unordered
 
 _FORWARD: Understood = {BatchNorm: ("axis", "epsilon", "momentum")}
-_BACKWARD: Understood = {BatchNormGrad: ("axis",)}
+_BACKWARD: Understood = {BatchNormGrad: ("axis",), ReluGrad: ("passes_nan",)}
 
 
 def _normalized_by(value: SSAValue) -> BatchNorm | None:
@@ -76,7 +76,8 @@ class _FuseGradient(FusionPattern[BatchNormGrad]):
         fused_class = BnAddReluGrad if self.has_residual else BnReluGrad
         replaced = [*op.results, relu_grad.result] if self.has_residual else op.results
         operands = [*relu_grad.operands, *saved]
-        self.fuse(rewriter, [relu_grad, op], fused_class, operands, replaced, **op.stated)
+        params = op.stated | relu_grad.stated
+        self.fuse(rewriter, [relu_grad, op], fused_class, operands, replaced, **params)
 
 
 class FuseBnReluGrad(_FuseGradient):

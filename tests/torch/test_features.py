@@ -132,6 +132,12 @@ def test_a_destination_may_overlap_another_argument():
     assert_same(run(compiled(add)), run(add))
 
 
+def test_relu_passes_its_gradient_where_it_gave_nan():
+    x = torch.tensor([torch.nan, -1, 0, 2], requires_grad=True)
+    compiled(torch.relu)(x).backward(torch.ones(4))
+    assert x.grad.tolist() == [1, 0, 0, 1]
+
+
 def test_dropout_follows_the_seed():
     run = compiled(lambda x: (F.dropout(x, 0.25), F.dropout(x, 0.25)))
     x = torch.ones(200, 200, requires_grad=True)

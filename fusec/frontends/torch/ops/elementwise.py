@@ -178,7 +178,7 @@ def relu(site: Site, x: Tensor) -> Tensor:
 @converts("threshold_backward")
 def threshold_backward(site: Site, dy: Tensor, x: Tensor, threshold: Operand) -> Tensor:
     if threshold == 0 and dy.spec == x.spec and x.dtype.is_float:
-        return dy.apply(activations.ReluGrad, x)
+        return dy.apply(activations.ReluGrad, x, passes_nan=True)
     return select(x.apply(ew.LessEqual, threshold), 0, dy)
 
 
