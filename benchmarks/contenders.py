@@ -54,13 +54,12 @@ def _eager(workload, arrays, target):
     return partial(_function(workload, torch, arrays, "eager", "torch"), *arrays)
 
 
-def _inductor(workload, arrays, target):
+def _compiled(backend, workload, arrays, target):
     import torch
 
     torch.compiler.reset()
-    return partial(
-        torch.compile(_function(workload, torch, arrays, "torch"), dynamic=False), *arrays
-    )
+    function = _function(workload, torch, arrays, "torch")
+    return partial(torch.compile(function, backend=backend, dynamic=False), *arrays)
 
 
 def _jax(workload, arrays, target):
@@ -103,7 +102,8 @@ BUILDERS = {
     "fusec": _fusec,
     "jit": partial(_fusec, from_ir=False),
     "eager": _eager,
-    "inductor": _inductor,
+    "inductor": partial(_compiled, "inductor"),
+    "backend": partial(_compiled, "fusec"),
     "jax": _jax,
     "numexpr": lambda workload, arrays, target: partial(
         _function(workload, np, arrays, "numexpr"), *arrays
@@ -133,7 +133,8 @@ class Contender:
         self.release()
         workload = WORKLOADS[workload_name]
         self.arrays = workload.inputs(Random(), *workload.sizes[size])
-        if self.name in ("eager", "inductor") or (self.name in OURS and self.target == "cuda"):
+        on_gpu = self.name in OURS and self.target == "cuda"
+        if self.name in ("eager", "inductor", "backend") or on_gpu:
             self.arrays = _tensors(self.arrays, self.target)
         started = time.perf_counter()
         self.call = BUILDERS[self.name](workload, self.arrays, self.target)

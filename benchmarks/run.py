@@ -83,7 +83,7 @@ def summarize(suite, rows):
         f"\n{suite}: {statistics.geometric_mean(ratios):.2f}x the fastest peer (geometric mean of "
         f"{len(rows)}), worst {min(ratios):.2f}x; {met} are at 2x or within 15% of the floor"
     )
-    for name in (*OURS, *PEERS):
+    for name in (*OURS, "backend", *PEERS):
         if timed := [row for row in rows if name in row["seconds"]]:
             slower = statistics.geometric_mean(
                 r["seconds"][name] / r["seconds"]["fusec"] for r in timed
@@ -116,6 +116,7 @@ def main():
     parser.add_argument("--suite", choices=sorted({w.suite for w in WORKLOADS.values()}))
     parser.add_argument("--only", default="", help="a regular expression for 'workload size'")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--backend", action="store_true", help="also fusec through torch.compile")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--budget", type=float, default=0.08, help="seconds of timing in a round")
@@ -127,7 +128,7 @@ def main():
     options = parser.parse_args()
     deadline = time.monotonic() + 60 * options.minutes
 
-    names, rows = [*OURS, *options.peers], []
+    names, rows = [*OURS, *["backend"] * options.backend, *options.peers], []
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     with tempfile.TemporaryDirectory() as empty:
         processes = {

@@ -6,10 +6,15 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch_support import assert_same, check, compiled, small_convnet
 
 import fusec
 from fusec.frontends.torch import calls
+from fusec.frontends.torch.assemble import call_for, steps_of
+from fusec.frontends.torch.schedule import Schedule
+from fusec.frontends.torch.support import refusals
 
 
 @pytest.fixture
@@ -221,3 +226,29 @@ def test_graphs_are_written_as_ir(tmp_path):
 def test_bad_options(options, message):
     with pytest.raises(Exception, match=f"FusecError: torch.compile: .*{message}"):
         compiled(torch.sin, **options)(torch.ones(2))
+
+
+def test_torchs_random_ops_keep_their_order():
+    def noisy(x):
+        return torch.rand_like(x.sin()) + torch.randn(3) * x.exp()
+
+    assert_same(*(torch.manual_seed(1) and f(torch.ones(3)) for f in (compiled(noisy), noisy)))
+
+
+def test_a_convolutions_layout_does_not_show():
+    def layer(x, weight, copy):
+        y = F.conv2d(x, weight)
+        copy.copy_(y)
+        x.mul_(2)
+        return y, y.view(2, -1), y[0]
+
+    check(layer, torch.randn(2, 3, 4, 4), torch.randn(5, 3, 1, 1), torch.zeros(2, 5, 4, 4))
+
+
+def test_parts_on_a_gpu_go_to_the_cuda_target():
+    """The tensors are fake, so nothing runs."""
+    with FakeTensorMode():
+        graph = make_fx(lambda x: (x @ x).relu() + 1)(torch.empty(4, 4, device="cuda")).graph
+    product, part = steps_of(graph, Schedule(graph, refusals(graph, "auto")))
+    assert product.target is torch.ops.aten.mm.default
+    assert call_for(part).compiled.target == "cuda"
