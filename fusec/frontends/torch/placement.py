@@ -79,5 +79,7 @@ def why_torch_is_faster(node: Node, products: str) -> str | None:
         return f"torch uses this processor's instructions for {first.dtype}"
     if node.target in ATTENTION:
         keys = arguments_of(node)[1 if node.target is _ATTENTION_FORWARD else 2]
-        return "torch is faster on long sequences" if shape_of(keys)[-2] > MOST_KEYS else None
+        return (
+            "on long sequences torch needs less memory" if shape_of(keys)[-2] > MOST_KEYS else None
+        )
     return _slow_convolution(node) if node.target in CONVOLUTIONS else None
