@@ -167,6 +167,11 @@ class Nest(Scope):
     def extents(self) -> dict[str, Index]:
         return by_name(self.loops)
 
+    @property
+    def gathered(self) -> set[str]:
+        """The names of positions that come from data."""
+        return {op.var.text for op in self.body.ops if isinstance(op, Let)}
+
     def binds(self) -> list[str]:
         return list(self.extents)
 

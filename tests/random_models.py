@@ -10,7 +10,6 @@ import ctypes
 import math
 import mmap
 import random
-import sys
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -381,20 +380,6 @@ def check(seed, target="cpu"):
 
 
 if __name__ == "__main__":
-    import traceback
+    from fuzzing import run_seeds
 
-    first, count = map(int, sys.argv[1:3])
-    target, _, host = (sys.argv[3:] or ["cpu"])[0].partition("-on-")
-    if host:
-        import cuda_on_cpu
-
-        cuda_on_cpu.stand_in(cuda_on_cpu.CompiledOnCpu())
-    failed = []
-    for seed in range(first, first + count):
-        try:
-            check(seed, target)
-        except Exception:
-            failed.append(seed)
-            traceback.print_exc(limit=-3)
-    print(f"{len(failed)} of {count} models failed: {failed}")
-    sys.exit(bool(failed))
+    run_seeds(check, "models")

@@ -9,7 +9,6 @@ For a long run: python tests/random_programs.py FIRST_SEED COUNT [cpu|cuda|cuda-
 
 import math
 import random
-import sys
 import warnings
 
 import ml_dtypes
@@ -296,20 +295,7 @@ def check(seed, policy, target="cpu", most_elements=MOST_ELEMENTS):
 
 
 if __name__ == "__main__":
-    import traceback
+    from fuzzing import run_seeds
 
-    first, count = map(int, sys.argv[1:3])
-    target, _, host = (sys.argv[3:] or ["cpu"])[0].partition("-on-")
-    if host:
-        import cuda_on_cpu
-
-        cuda_on_cpu.stand_in(cuda_on_cpu.CompiledOnCpu())
-    failed = []
-    for seed in range(first, first + count):
-        try:
-            check(seed, ("profit", "profit", "all", "none")[seed % 4], target)
-        except Exception:
-            failed.append(seed)
-            traceback.print_exc(limit=-3)
-    print(f"{len(failed)} of {count} programs failed: {failed}")
-    sys.exit(bool(failed))
+    policies = "profit", "profit", "all", "none"
+    run_seeds(lambda seed, target: check(seed, policies[seed % 4], target), "programs")

@@ -60,6 +60,12 @@ def convolved(
     return y.reshape((batch, *space, outputs)).transpose([0, count + 1, *range(1, count + 1)])
 
 
+def is_stencil(weight: Tensor, groups: int) -> bool:
+    """Whether the convolution is depthwise, with few enough taps to spell out."""
+    is_small = estimate(product(weight.shape[2:])) <= MOST_UNROLLED_TAPS
+    return is_small and groups > 1 and weight.shape[:2] == (groups, 1)
+
+
 def _depthwise(x: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
     """A few taps on one channel are a stencil, which needs no padded copy of x."""
     count, channels = len(axes), x.shape[1]
@@ -88,12 +94,7 @@ class Conv(Convolving):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         x, weight, *bias = operands
-        is_depthwise = weight.shape[:2] == (self.groups, 1) and self.groups > 1
-        if (
-            is_depthwise
-            and estimate(product(self.window)) <= MOST_UNROLLED_TAPS
-            and self.spec.size != 0
-        ):
+        if is_stencil(weight, self.groups) and self.spec.size != 0:
             return self.finished(_depthwise(x.widen(), weight.widen(), self.axes), bias)
         return self.finished(convolved(x.widen(), weight.widen(), self.axes, self.groups), bias)
 

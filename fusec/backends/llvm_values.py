@@ -7,7 +7,16 @@ from llvmlite import ir
 from xdsl.ir import Attribute
 
 from fusec.dialects.dtypes import BF16, F16, F32, F64, DType
-from fusec.dialects.index import Call, Index, coefficient, from_terms, names, substitute, terms
+from fusec.dialects.index import (
+    Call,
+    Index,
+    Monomial,
+    coefficient,
+    from_terms,
+    names,
+    substitute,
+    terms,
+)
 from fusec.dialects.loop import LANE
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import describe
@@ -146,18 +155,16 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             return self.spread(self.index(index), lanes)
         if names(index) and (offset := terms(index).get(())):
             return self.add(self.index(index - offset, lanes), self.spread(I64(offset), lanes))
-        total = None
-        for monomial, scale in sorted(terms(index).items()):
-            if len(terms(index)) > 1:
-                term = self.index(from_terms({monomial: scale}), lanes)
-            elif scale == 1 and len(monomial) == 1:
-                term = self._factor(monomial[0], lanes)
-            else:
-                factors = [self.index(from_terms({(each,): 1}), lanes) for each in monomial]
-                term = factors.pop() if scale == 1 and factors else self.spread(I64(scale), lanes)
-                term = reduce(self.mul, factors, term)
-            total = term if total is None else self.add(total, term)
-        return I64(0) if total is None else total
+        if len(summands := sorted(terms(index).items())) > 1:
+            return reduce(self.add, [self.index(from_terms(dict([x])), lanes) for x in summands])
+        return self._term(*summands[0], lanes) if summands else I64(0)
+
+    def _term(self, monomial: Monomial, scale: int, lanes: int) -> ir.Value:
+        if scale == 1 and len(monomial) == 1:
+            return self._factor(monomial[0], lanes)
+        factors = [self.index(from_terms({(each,): 1}), lanes) for each in monomial]
+        first = factors.pop() if scale == 1 and factors else self.spread(I64(scale), lanes)
+        return reduce(self.mul, factors, first)
 
     def _factor(self, factor: str, lanes: int) -> ir.Value:
         if factor == LANE.text:

@@ -13,7 +13,7 @@ def crosswise_loads(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.
     """Each load that is contiguous along one of `extents` but not the last loop, and which."""
     if not nest.loops or (last := list(nest.extents)[-1]) not in extents:
         return {}
-    gathered = {op.var.text for op in nest.body.ops if isinstance(op, loop.Let)}
+    gathered = nest.gathered
     long = [name for name, extent in extents.items() if estimate(extent) >= SHORTEST_TURNED]
     found: dict[loop.Load, str] = {}
     for op in nest.body.ops:

@@ -41,7 +41,7 @@ def prepare(function: FuncOp) -> None:
             _wrap(op)
     localize_destinations(function)
     _wrap_loose_ops(function)
-    decompose_in_regions(function)
+    decompose(function)
     if any(isinstance(op, Contract) for op in function.walk()):
         apply_patterns(function, [ExpandContraction()])
     for op in list(function.body.walk()):

@@ -12,7 +12,7 @@ from fusec.dialects.index import (
     names,
     substitute,
 )
-from fusec.lowering.cpu.machine import CACHE_LINE
+from fusec.lowering.cpu.machine import elements_per_line
 
 _HUGE = 1 << 20
 
@@ -64,7 +64,7 @@ def find_interior(nest: loop.Nest, lanes: int, sizes: set[str]) -> Interior | No
         and coefficient(store.at, vector) == 1
         and not nest.unroll
     ):
-        per_line = CACHE_LINE // loop.element_of(store.buffer).numpy.itemsize
+        per_line = elements_per_line(store.buffer)
         interior.start += store.stream * (
             -substitute(store.at, {vector: interior.start}) % per_line
         )

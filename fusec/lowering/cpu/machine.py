@@ -4,6 +4,9 @@ import os
 from functools import cache
 
 from llvmlite import binding
+from xdsl.ir import SSAValue
+
+from fusec.dialects.loop import element_of
 
 CACHE_LINE = 64
 
@@ -16,6 +19,10 @@ def _features() -> set[str]:
 
 def host_vector_bits() -> int:
     return 512 if "avx512f" in _features() else 256 if "avx" in _features() else 128
+
+
+def elements_per_line(buffer: SSAValue) -> int:
+    return CACHE_LINE // element_of(buffer).numpy.itemsize
 
 
 def register_count(vector_bits: int) -> int:

@@ -8,6 +8,7 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
+from fusec.dialects.graph.moves import narrowed
 from fusec.dialects.graph.sources import Data, Fill
 from fusec.dialects.tensors import spec_of
 
@@ -43,7 +44,6 @@ def can_pair(op: Contract) -> bool:
 
 def paired(x: Tensor, axis: int) -> Tensor:
     """Half as long: each term of the first half, with one of the second above it."""
-    start, size = [0] * x.rank, list(x.shape)
-    size[axis] //= 2
-    low, high = (x.slice([*start[:axis], at, *start[axis + 1 :]], size) for at in (0, size[axis]))
+    half = x.shape[axis] // 2
+    low, high = (narrowed(x, axis, at, half) for at in (0, half))
     return low & 0xFFFF | high << 16

@@ -32,7 +32,7 @@ from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
 from fusec.dialects.tensors import dense_strides
-from fusec.lowering.cpu.machine import CACHE_LINE, register_count
+from fusec.lowering.cpu.machine import elements_per_line, register_count
 from fusec.lowering.cpu.vector_body import VectorBody
 from fusec.lowering.register import Register
 from fusec.lowering.totals import Total
@@ -92,6 +92,10 @@ class Contraction:
         load, last_term = self.panel_load, list(self.nest.extents)[-2]
         return (load and coefficient(load.at, last_term)) or self.lanes
 
+    @property
+    def is_packed(self) -> bool:
+        return self.term_step == self.lanes
+
     def tallest_tile(self, vector_bits: int) -> int:
         """As many rows as leave registers for the panel's vectors and a spare one or two."""
         vectors = -(-self.lanes * max(Total.of(self.reduce).dtype.bits, 32) // vector_bits)
@@ -119,10 +123,6 @@ class _Body(VectorBody):
             self.total.set(a.fma(b, so_far))
         else:
             self.total.set(so_far + self._get(term, self.lanes))
-
-
-def _per_line(buffer: SSAValue) -> int:
-    return CACHE_LINE // loop.element_of(buffer).numpy.itemsize
 
 
 def _loop(scalars: ScalarBuilder, name: str, stop: Index, start: Index = 0) -> ScalarBuilder:
@@ -169,7 +169,7 @@ class _Emitter:
     def emit(self, scalars: ScalarBuilder) -> None:
         for name in self.outer:
             scalars = scalars if name == self.row else _loop(scalars, name, self.extents[name])
-        if self.contraction.term_step == self.lanes:
+        if self.contraction.is_packed:
             for panel in self._panels(scalars):
                 self._rows(self._blocks(panel))
         else:
@@ -245,7 +245,7 @@ class _Emitter:
 
     def _error_at(self, row: Index) -> Index:
         """Only the panels that are under way at once need a place each."""
-        if self.contraction.term_step == self.lanes:
+        if self.contraction.is_packed:
             return row * self.lanes + loop.LANE
         return row * round_up(self.extents[self.columns], self.lanes) + self.first + loop.LANE
 
@@ -283,7 +283,7 @@ class _Emitter:
         if self.blocks_before != 0:
             scalars = ScalarBuilder(scalars.insert(loop.If.make(when=(-self.blocks_before,))).body)
         for op, row in itertools.product(wanted, rows):
-            for column in range(0, self.lanes, _per_line(op.buffer)):
+            for column in range(0, self.lanes, elements_per_line(op.buffer)):
                 position = {self.row: row, self.columns: self.first + column}
                 scalars.insert(op.clone()).at = substitute(op.at, position)
 
@@ -291,9 +291,9 @@ class _Emitter:
         """The tiles of rows share the fetching of the next block, which would hold up any one."""
         if (load := self.contraction.panel_load) is None:
             return
-        per_line, step = _per_line(load.buffer), self.contraction.term_step
+        per_line, step = elements_per_line(load.buffer), self.contraction.term_step
         at = substitute(load.at, {self.columns: self.first}) + self.block_terms * step
-        if step == self.lanes:
+        if self.contraction.is_packed:
             split, *innermost = self.terms[self.split :]
             position = variable(split) - self.block * self.length
             for name in innermost:

@@ -74,7 +74,7 @@ def _merge_rows(kernel: loop.Kernel, rows: Sequence[str]) -> None:
 def _balanced(extent: Index, most: Index, multiple: int) -> Index:
     """The side of the fewest tiles, all about equal, that are not much longer than `most`."""
     side = round_up(ceildiv(extent, ceildiv(extent, most)), multiple)
-    return extent if isinstance(extent - side, int) and estimate(side - extent) >= 0 else side
+    return extent if isinstance(spare := side - extent, int) and spare >= 0 else side
 
 
 def carry_errors(kernel: loop.Kernel, shape: TileShape) -> None:
@@ -87,7 +87,7 @@ def carry_errors(kernel: loop.Kernel, shape: TileShape) -> None:
         bounds = {name: shape.tile.get(name, n) for name, n in extents.items() if name in kept}
         columns = round_up(bounds.pop(each.columns), each.lanes)
         rows = [n for name, n in bounds.items() if each.reuses_panel_along(name)][-1:]
-        width = each.lanes if each.term_step == each.lanes else columns
+        width = each.lanes if each.is_packed else columns
         size = (product(rows) + each.nest.height) * width
         errors = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
         Rewriter.insert_op(errors, InsertPoint.at_start(kernel.body))
@@ -114,7 +114,7 @@ def contraction_tile_shape(kernel: loop.Kernel, vector_bits: int) -> TileShape:
             for each in contractions
         )
         most = min(max(PANELS_ELEMENTS // terms // lanes, 1) * lanes, MOST_COLUMNS)
-        if any(each.term_step != each.lanes for each in contractions):
+        if not all(each.is_packed for each in contractions):
             most = max(most, estimate(grid[axis]) // FEWEST_BANDS)
         tile[axis] = _balanced(grid[axis], most, lanes)
     return TileShape(grid, tile, turns=False)

@@ -57,7 +57,7 @@ class _Streamer:
         self.origin = dict.fromkeys(bound_names(kernel), 0)
         steps = [op.var.text for op in kernel.walk() if isinstance(op, loop.For)]
         self.tile_loops = [*loop.by_name(kernel.grid), *steps]
-        self.gathered = {op.var.text for op in kernel.walk() if isinstance(op, loop.Let)}
+        self.gathered = {name for nest in self.nests for name in nest.gathered}
 
     def run(self) -> None:
         loaded: set[SSAValue] = set()
@@ -156,7 +156,7 @@ def _prefetch_epilogue(contraction: Contraction, later: Sequence[loop.Nest]) -> 
     nest, kept = contraction.nest, names(contraction.reduce.at)
     loops = {name: extent for name, extent in nest.extents.items() if name in kept}
     for epilogue in (each for each in later if each.extents == loops):
-        gathered = {op.var.text for op in epilogue.body.ops if isinstance(op, loop.Let)}
+        gathered = epilogue.gathered
         for op in epilogue.body.ops:
             if not isinstance(op, (loop.Load, loop.Store)) or op.is_local:
                 continue

@@ -23,7 +23,7 @@ from fusec.dialects.index import (
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
-from fusec.lowering.cpu.machine import CACHE_LINE
+from fusec.lowering.cpu.machine import elements_per_line
 from fusec.lowering.lanes import interleave, lane, scan_lanes, shuffle
 from fusec.lowering.totals import Total
 
@@ -84,7 +84,7 @@ class VectorBody:
             at = substitute(op.at, position)
             step, per_line = (
                 coefficient(at, LANE),
-                CACHE_LINE // loop.element_of(op.buffer).numpy.itemsize,
+                elements_per_line(op.buffer),
             )
             assert isinstance(step, int)
             for offset in range(0, step * self.lanes, per_line if step > 0 else -per_line):

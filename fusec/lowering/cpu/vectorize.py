@@ -18,7 +18,7 @@ from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.lowering.calls import kernels
 from fusec.lowering.cpu.interior import Interior, find_interior
-from fusec.lowering.cpu.machine import CACHE_LINE, host_vector_bits
+from fusec.lowering.cpu.machine import elements_per_line, host_vector_bits
 from fusec.lowering.cpu.register_tiles import Contraction, emit_contraction
 from fusec.lowering.cpu.tile_shape import WIDEST_VECTOR
 from fusec.lowering.cpu.transposing import emit_packing
@@ -64,7 +64,7 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     streamed = [op for op in accesses if isinstance(op, loop.Store) and op.stream != 0]
     if streamed and not any(isinstance(op, loop.Combining) for op in accesses):
         # A wider masked store at the edge would touch lines that are being streamed.
-        per_line = CACHE_LINE // loop.element_of(streamed[0].buffer).numpy.itemsize
+        per_line = elements_per_line(streamed[0].buffer)
         return per_line if per_line <= 4 * lanes else lanes
     for most_cost in () if nest.unroll else WIDENING_COSTS:
         wider = 2 * lanes

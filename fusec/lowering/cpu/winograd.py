@@ -26,8 +26,8 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.accumulations import AnyOf
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import MatMul
-from fusec.dialects.graph.movement import Concat
-from fusec.dialects.graph.parameters import Parameter
+from fusec.dialects.graph.moves import narrowed, picked, stacked
+from fusec.dialects.graph.parameters import parameters_in
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.index import Index, ceildiv
 from fusec.dialects.nn.convolution import Conv, convolved
@@ -93,22 +93,13 @@ def _from_pairs(matrix: Array, parts: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
-    first, *rest = (x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts)
-    return first.apply(Concat, *rest, axis=axis)
-
-
 def _taps(x: Tensor, axis: int, side: int, count: Index) -> list[Tensor]:
     """For each place in a tile, that element of every tile."""
-    start, size, step = [0] * x.rank, list(x.shape), [1] * x.rank
-    size[axis], step[axis] = count, side
-    return [x.slice([*start[:axis], at, *start[axis + 1 :]], size, step) for at in range(side + 2)]
+    return [narrowed(x, axis, at, count, side) for at in range(side + 2)]
 
 
 def unstacked(x: Tensor) -> list[Tensor]:
-    count, *shape = x.shape
-    zeros = [0] * len(shape)
-    return [x.slice([at, *zeros], [1, *shape]).reshape(shape) for at in range(estimate(count))]
+    return [picked(x, 0, at) for at in range(estimate(x.shape[0]))]
 
 
 def input_tiles(x: Tensor, axes: Sequence[Axis], side: int) -> Tensor:
@@ -171,7 +162,7 @@ def _suits(op: Conv) -> bool:
 
 def _choose_sides(function: FuncOp) -> dict[Conv, int]:
     """Spends the memory that may be added where each byte saves the most."""
-    stored = sum(estimate(op.spec.nbytes) for op in function.walk() if isinstance(op, Parameter))
+    stored = sum(estimate(op.spec.nbytes) for op in parameters_in(function))
     budget = max(stored * MOST_GROWTH, FREE_BYTES)
     options = [
         (

@@ -7,6 +7,7 @@ from xdsl.ir import Operation
 from fusec.dialects import loop
 from fusec.dialects.graph.elementwise import DIVISION_COST, TRANSCENDENTAL_COST
 from fusec.dialects.index import Index, product
+from fusec.lowering.cpu.register_tiles import Contraction
 
 _CHEAP_MATH = {"absf", "ceil", "copysign", "floor", "fma", "roundeven", "trunc"}
 
@@ -21,7 +22,7 @@ def op_cost(op: Operation) -> int:
 
 
 def body_cost(nest: loop.Nest) -> int:
-    if isinstance(last := nest.body.last_op, loop.Reduce) and last.lanes:
+    if Contraction.of(nest):
         return 1  # A contraction's loads are shared by a tile of registers.
     return sum(map(op_cost, nest.body.ops))
 

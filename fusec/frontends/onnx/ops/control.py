@@ -7,11 +7,11 @@ from typing import Any
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.moves import picked, replaced, stacked
 from fusec.dialects.tensors import Spec, normalize_axes
 from fusec.frontends.onnx.context import Context, Subgraph, Value
 from fusec.frontends.onnx.model import Unsupported
-from fusec.frontends.onnx.ops.moves import picked, stacked
-from fusec.frontends.onnx.ops.registry import axis_of, converts, replaced
+from fusec.frontends.onnx.ops.registry import axis_of, converts
 from fusec.frontends.onnx.ops.shapes import concat, cut
 
 MOST_STEPS = 1024

@@ -11,11 +11,11 @@ from fusec.dialects.graph import reductions
 from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
+from fusec.dialects.graph.moves import picked, replaced, stacked, taken
 from fusec.dialects.index import product
 from fusec.dialects.tensors import dense_strides
 from fusec.frontends.onnx.context import Context
-from fusec.frontends.onnx.ops.moves import picked, stacked, taken
-from fusec.frontends.onnx.ops.registry import axis_of, converts, replaced
+from fusec.frontends.onnx.ops.registry import axis_of, converts
 
 
 @converts("Gather")

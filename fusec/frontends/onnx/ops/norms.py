@@ -6,12 +6,12 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Mean
+from fusec.dialects.graph.moves import moved
 from fusec.dialects.nn import norms
 from fusec.dialects.nn.channels import BatchNorm, BatchNormReduce
 from fusec.dialects.nn.windowed import Axis, padded, windows
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import Unsupported, element_type
-from fusec.frontends.onnx.ops.moves import moved
 from fusec.frontends.onnx.ops.registry import axis_of, converts
 
 

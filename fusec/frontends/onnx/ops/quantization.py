@@ -7,13 +7,13 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.moves import narrowed, replaced
 from fusec.dialects.index import ceildiv
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import element_type
 from fusec.frontends.onnx.ops.elementwise import clipped
 from fusec.frontends.onnx.ops.linear import matmul
-from fusec.frontends.onnx.ops.moves import narrowed
-from fusec.frontends.onnx.ops.registry import axis_of, converts, replaced
+from fusec.frontends.onnx.ops.registry import axis_of, converts
 from fusec.frontends.onnx.ops.windowed import conv
 
 

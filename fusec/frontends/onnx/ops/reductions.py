@@ -11,13 +11,13 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import ArgMax, ArgMin, Flip, Mean
 from fusec.dialects.graph.movement import Pad
+from fusec.dialects.graph.moves import narrowed, replaced
 from fusec.dialects.graph.selection import TopK
 from fusec.dialects.nn.softmax import LogSumExp
 from fusec.dialects.tensors import normalize_axes
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.elementwise import divide
-from fusec.frontends.onnx.ops.moves import narrowed
-from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts, replaced
+from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts
 
 Over = Callable[[Tensor, type[GraphOp]], Tensor]
 """Applies a reduction over the node's axes."""

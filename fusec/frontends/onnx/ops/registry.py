@@ -12,7 +12,6 @@ from fusec.dialects.tensors import normalize_axes
 from fusec.frontends.onnx.context import Context, Value
 
 F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T")
 Integers = Tensor | Sequence[int]
 """An input, or the attribute that it was in older opsets."""
 
@@ -34,7 +33,3 @@ def converts(*ops: str) -> Callable[[F], F]:
 
 def axis_of(x: Tensor, axis: int) -> int:
     return normalize_axes([axis], x.rank)[0]
-
-
-def replaced(items: Sequence[T], axis: int, *new: T) -> tuple[T, ...]:
-    return (*items[:axis], *new, *items[axis + 1 :])

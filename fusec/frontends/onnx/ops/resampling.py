@@ -14,12 +14,12 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
+from fusec.dialects.graph.moves import picked, replaced, taken
 from fusec.dialects.index import Expr, Index
 from fusec.dialects.tensors import normalize_axes
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.elementwise import clipped
-from fusec.frontends.onnx.ops.moves import picked, taken
-from fusec.frontends.onnx.ops.registry import converts, replaced
+from fusec.frontends.onnx.ops.registry import converts
 
 _NEAREST: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda at: (at - 0.5).apply(ew.Ceil),

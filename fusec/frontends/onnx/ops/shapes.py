@@ -7,11 +7,11 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat, Pad
+from fusec.dialects.graph.moves import narrowed, replaced, taken
 from fusec.dialects.index import Expr, Index, ceildiv, exact_quotient, product
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.onnx.context import Context
-from fusec.frontends.onnx.ops.moves import narrowed, taken
-from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts, replaced
+from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts
 
 ENDLESS = (1 << 31) - 1
 """Exporters write "to the end" as a bound at least this far away."""

@@ -4,11 +4,11 @@ import numpy as np
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.moves import moved, narrowed
 from fusec.dialects.graph.windows import Windows
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import Unsupported
 from fusec.frontends.onnx.ops.linear import matmul
-from fusec.frontends.onnx.ops.moves import moved, narrowed
 from fusec.frontends.onnx.ops.registry import axis_of, converts
 
 LONGEST_TRANSFORM = 4096

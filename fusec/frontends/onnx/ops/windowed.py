@@ -9,13 +9,13 @@ from fusec.dialects.graph import reductions
 from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Mean
+from fusec.dialects.graph.moves import moved, narrowed, taken
 from fusec.dialects.index import Index, Indices, ceildiv, product
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.nn.pools import AvgPool, MaxPool
 from fusec.dialects.nn.windowed import Axis, padded, windows
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import Unsupported
-from fusec.frontends.onnx.ops.moves import moved, narrowed, taken
 from fusec.frontends.onnx.ops.registry import converts
 
 

@@ -10,9 +10,8 @@ from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import UpdateSlice
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import product
-from fusec.dialects.nn.convolution import Conv, ConvTranspose
-from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS, Axis, padded, windows
+from fusec.dialects.nn.convolution import Conv, ConvTranspose, is_stencil
+from fusec.dialects.nn.windowed import Axis, padded, windows
 from fusec.frontends.torch.ops import winograd
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
@@ -75,8 +74,7 @@ def _input_gradient(
             for a, length in zip(axes, dy.shape[2:], strict=True)
         ]
         return _convolved(site, dy, turned, axes, groups)
-    is_small = estimate(product(weight.shape[2:])) <= MOST_UNROLLED_TAPS
-    if is_small and groups > 1 and weight.shape[:2] == (groups, 1):
+    if is_stencil(weight, groups):
         return _spread(dy.widen(), weight.widen(), axes)
     axes = [
         axis._replace(after=(count - 1) * axis.stride + axis.span - axis.before - axis.length)

@@ -8,19 +8,9 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.movement import Concat, Pad, UpdateSlice
+from fusec.dialects.graph.moves import narrowed, replaced
 from fusec.dialects.index import Index, Indices, maximum, minimum
 from fusec.frontends.torch.ops.registry import Site, converts, require
-
-
-def replaced(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
-    changed = list(values)
-    changed[axis] = value
-    return tuple(changed)
-
-
-def _along(x: Tensor, axis: int, start: Index, count: Index, step: Index = 1) -> Tensor:
-    starts, steps = replaced([0] * x.rank, axis, start), replaced([1] * x.rank, axis, step)
-    return x.slice(starts, replaced(x.shape, axis, count), steps)
 
 
 def _position(at: Index, length: Index) -> Index:
@@ -66,13 +56,13 @@ def t(site: Site, x: Tensor) -> Tensor:
 
 
 @converts("slice.Tensor")
-def slice_(site: Site, x: Tensor, axis: int, start: Index | None, end: Any, step: Index) -> Tensor:
-    return _along(x, axis, _start(start, x.shape[axis]), site.spec.shape[axis], step)
+def slice_(site: Site, x: Tensor, axis: int, start: Index | None, end: Any, step: int) -> Tensor:
+    return narrowed(x, axis, _start(start, x.shape[axis]), site.spec.shape[axis], step)
 
 
 @converts("select.int")
 def select_(site: Site, x: Tensor, axis: int, at: Index) -> Tensor:
-    return _along(x, axis, _position(at, x.shape[axis]), 1).reshape(site.spec.shape)
+    return narrowed(x, axis, _position(at, x.shape[axis]), 1).reshape(site.spec.shape)
 
 
 @converts("split.Tensor", "split_with_sizes", "unsafe_split.Tensor")
@@ -80,7 +70,7 @@ def split(site: Site, x: Tensor, sizes: Any, axis: int) -> list[Tensor]:
     pieces: list[Tensor] = []
     start: Index = 0
     for spec in filter(None, site.specs):
-        pieces.append(_along(x, axis, start, spec.shape[axis]))
+        pieces.append(narrowed(x, axis, start, spec.shape[axis]))
         start += spec.shape[axis]
     return pieces
 

@@ -11,13 +11,14 @@ from fusec.dialects.graph.accumulations import AnyOf
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.movement import Pad
+from fusec.dialects.graph.moves import stacked
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, ceildiv
 from fusec.dialects.nn.windowed import Axis
 from fusec.frontends.torch.ops.registry import Site
 from fusec.frontends.torch.values import tensors_of
 from fusec.lowering.cpu import winograd
-from fusec.lowering.cpu.winograd import combination, matrices_for, stacked, unstacked
+from fusec.lowering.cpu.winograd import combination, matrices_for, unstacked
 
 WEIGHT_COST = 40
 """Of transforming and packing a weight, in products."""

@@ -1,17 +1,25 @@
-"""Movements along one axis, for converters to share."""
+"""Movements along one axis, built from the primitives."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat, Gather
 from fusec.dialects.index import Index
-from fusec.frontends.onnx.ops.registry import replaced
+
+T = TypeVar("T")
 
 
-def narrowed(x: Tensor, axis: int, start: Index, length: Index) -> Tensor:
-    if start == 0 and length == x.shape[axis]:
+def replaced(items: Sequence[T], axis: int, *new: T) -> tuple[T, ...]:
+    axis += len(items) if axis < 0 else 0
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def narrowed(x: Tensor, axis: int, start: Index, length: Index, step: int = 1) -> Tensor:
+    if (start, length, step) == (0, x.shape[axis], 1):
         return x
-    return x.slice(replaced([0] * x.rank, axis, start), replaced(x.shape, axis, length))
+    starts, steps = replaced([0] * x.rank, axis, start), replaced([1] * x.rank, axis, step)
+    return x.slice(starts, replaced(x.shape, axis, length), steps)
 
 
 def picked(x: Tensor, axis: int, at: Index) -> Tensor:
