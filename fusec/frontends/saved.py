@@ -1,4 +1,4 @@
-"""Saved models: a folder with IR text and safetensors. docs/parameters.md gives the format.
+"""Saved models: a folder with IR text and safetensors. docs/commands.md gives the format.
 
 The IR's first line names the file of weights, and that name depends on its contents. So new
 weights can lie beside the old, and one rename of the IR changes the whole model.
