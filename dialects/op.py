@@ -70,6 +70,10 @@ class Param(Generic[T]):
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
+    @property
+    def is_required(self) -> bool:
+        return self.default is _REQUIRED
+
     def __get__(self, op: Operation, owner: type) -> T:
         stored = op.properties.get(self.name)
         value: Any = stored.data if isinstance(stored, LiteralAttr) else self.default
@@ -155,7 +159,7 @@ class Op(LeanOperation):
         self._check_names(self.properties)
         stated = self.stated
         for name, declared in self.params.items():
-            needed = name in self.properties or declared.default is _REQUIRED
+            needed = name in self.properties or declared.is_required
             if needed and not (name in stated and declared.kind.accepts(stated[name])):
                 raise FusecError(f"'{name}' must be {declared.kind.description}")
 

@@ -1,36 +1,101 @@
-"""The manual's examples run, and its op reference is complete."""
+"""The manual's examples run, its links lead somewhere, and its op reference is current."""
 
 import re
+import runpy
+import shlex
+import tomllib
 
+import numpy as np
+import onnx
 import pytest
-from support import ROOT
+import safetensors.numpy
+from support import EXAMPLES, ROOT
 
-import fusec
-from fusec.dialects.graph import GRAPH
-from fusec.dialects.nn import NN
+from fusec.cli import main, opt
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = [
-    pytest.param(language, code, id=f"{page.name}-{number}")
-    for page in PAGES
-    for number, (language, code) in enumerate(
-        re.findall(r"```(python|mlir)\n(.*?)```", page.read_text(), re.S)
-    )
-]
+COMMANDS = {"fusec": main.main, "fusec-opt": opt.main}
+USERS_GRAPH = """
+func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %w = graph.parameter {key = "w"} : tensor<4xf32>
+  %y = graph.mul %x, %w
+  func.return %y : tensor<4xf32>
+}"""
+USERS_MODEL = """
+<ir_version: 10, opset_import: ["" : 20]>
+model (float[batch_size, sequence_length] x) => (float[batch_size, sequence_length] y) {
+    y = Relu(x)
+}"""
 
 
-@pytest.mark.parametrize(("language", "code"), EXAMPLES)
-def test_example(language, code, monkeypatch):
+def blocks(language, but=None):
+    found = {
+        page: re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S) for page in PAGES
+    }
+    return [
+        pytest.param(code, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, code in enumerate(found[page])
+        if page.name != but
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python(code, monkeypatch):
     monkeypatch.chdir(ROOT)
-    if language == "mlir":
-        assert callable(fusec.compile(code))
-    else:
-        exec(code, {"__name__": "__main__"})
+    exec(code, {"__name__": "__main__"})
 
 
-def test_every_op_is_in_the_reference():
-    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "ir.md").read_text()))
-    assert {op.name.split(".")[1] for dialect in (GRAPH, NN) for op in dialect.operations} <= listed
+@pytest.mark.parametrize("text", blocks("mlir"))
+def test_ir(text, tmp_path):
+    (tmp_path / "example.mlir").write_text(text)
+    succeed("fusec", "run", str(tmp_path / "example.mlir"), "--check")
+
+
+def succeed(command, *arguments):
+    with pytest.raises(SystemExit) as ending:
+        COMMANDS[command](arguments)
+    assert not ending.value.code, [command, *arguments]
+
+
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch):
+    """The examples, and the files that the manual takes a reader to have."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+    (tmp_path / "graph.mlir").write_text(USERS_GRAPH)
+    onnx.save(onnx.parser.parse_model(USERS_MODEL), "model.onnx")
+    safetensors.numpy.save_file({"w": np.ones(4, np.float32)}, "weights.safetensors")
+    np.save("x.npy", np.ones(4, np.float32))
+    np.savez("inputs.npz", x=np.ones((2, 4), np.float32))
+
+
+# tests/fusion/test_extend.py follows that page's walk-through.
+@pytest.mark.parametrize("script", blocks("sh", but="extending.md"))
+def test_shell(script, users_folder, request):
+    """fusec's commands are run. Installs, benchmarks and test runs must name what exists."""
+    if "--target cuda" in script:
+        request.getfixturevalue("gpu")
+    for line in re.split(r"\n|&&", script):
+        words = shlex.split(line.partition(" | ")[0], comments=True)
+        if words and words[0] in COMMANDS:
+            succeed(*words)
+        for path in (word for word in words if re.match(r"(benchmarks|tests|tools)/", word)):
+            assert (ROOT / path).exists()
+
+
+def test_extras_exist():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    text = "".join(page.read_text() for page in PAGES)
+    assert set(re.findall(r"pip install '\.\[(\w+)\]'", text)) <= extras.keys()
+    assert "pip install 'fusec[" not in text, "fusec is on no package index"
+
+
+def test_the_op_reference_is_current():
+    tool = runpy.run_path(str(ROOT / "tools" / "op_reference.py"))
+    assert tool["PAGE"].read_text() == tool["reference"](), "run tools/op_reference.py"
 
 
 def anchors(page):

@@ -49,7 +49,7 @@ class PartialSums(Pooling):
     """For each operand, a row of `slots` numbers that add up to its sum.
 
     How the sum is divided among them is unspecified but fixed. Each thread or block fills a slot of
-    its own, so whatever adds the rows up is the only other launch.
+    its own, so whatever adds the rows up is the only other launch. Not for 16-bit floats.
     """
 
     name = "graph.partial_sums"

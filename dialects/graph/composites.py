@@ -145,8 +145,6 @@ class Var(OverAxes, Composite):
 
 
 class ArgExtreme(OverAxes, Composite):
-    """Positions count through the reduced axes in row-major order."""
-
     kinds = ew.ANY
     needs_elements = True
     extreme: ClassVar[type[GraphOp]]
@@ -168,14 +166,14 @@ class ArgExtreme(OverAxes, Composite):
 
 
 class ArgMax(ArgExtreme):
-    """The position of the first greatest element, or of the first NaN."""
+    """The position of the first greatest element, or of the first NaN, in row-major order."""
 
     name = "graph.argmax"
     extreme = reductions.Max
 
 
 class ArgMin(ArgExtreme):
-    """The position of the first least element, or of the first NaN."""
+    """The position of the first least element, or of the first NaN, in row-major order."""
 
     name = "graph.argmin"
     extreme = reductions.Min

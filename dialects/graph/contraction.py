@@ -20,9 +20,9 @@ class Contract(GraphOp):
 
     Products are not rounded on their own, and the order of the sum is unspecified but fixed.
     The result is laid out row-major. Its last axis runs across the lanes of vectors, `lanes` of
-    them at a time once the second operand has been packed for that.
+    them at a time once the second operand has been packed for that. Not for 16-bit floats.
 
-    If they are `paired`, each i32 of theirs holds two terms of 16 bits.
+    If the operands are `paired`, each i32 of theirs holds two terms of 16 bits.
     A third operand, a bool of rank 0, says whether the result is wanted. If not, it is anything.
     """
 

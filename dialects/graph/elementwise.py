@@ -1,4 +1,8 @@
-"""Ops that compute each element from the same element of their broadcast operands."""
+"""Ops that compute each element from the same element of their broadcast operands.
+
+Comparisons and tests give `i1`, on which the bitwise ops are logical. `div` and the math functions
+take only floats. An integer divided by 0 gives 0, and `round` ties to even.
+"""
 
 import math
 import operator
@@ -117,9 +121,11 @@ def _ufunc(
     cost: int = 1,
     predicate: bool = False,
 ) -> type[Ufunc]:
+    library = "NumPy's" if hasattr(np, function.__name__) else "C's"
     members = {
         "name": f"graph.{name}",
-        "__doc__": f"NumPy's `{function.__name__.removesuffix(' (vectorized)')}`.",
+        "__module__": __name__,
+        "__doc__": f"{library} `{function.__name__.removesuffix(' (vectorized)')}`.",
         "arity": function.nin,
         "function": function,
         "formula": formula,

@@ -131,7 +131,7 @@ class Broadcast(View):
 
 
 class Window(GraphOp):
-    """An op on the elements `start + i*step` of its first operand. A step may be negative."""
+    """The slice is the elements `start + i*step`. Steps default to 1, and may be negative."""
 
     start = param(INDICES)
     step = optional(INTEGERS)
@@ -257,7 +257,7 @@ class UpdateSlice(Window, Movement):
 
 
 class Pad(Movement):
-    """Surrounds the first operand with the second, which has rank 0."""
+    """Puts the second operand, of rank 0, `before` and `after` the first along each axis."""
 
     name = "graph.pad"
     arity = 2
@@ -349,8 +349,8 @@ class Indexing(GraphOp):
 class Gather(Indexing):
     """`table[i, j, ...]` for integer tensors that index the leading axes and broadcast together.
 
-    An index outside the table is an error when the program runs. With `clamp` it is moved to the
-    nearer end instead, negative or not.
+    Negative indices count from the end. Reading an element by one outside the table is an error.
+    With `clamp`, an index below 0 or past the end is moved to that end instead.
     """
 
     name = "graph.gather"
@@ -385,6 +385,7 @@ class After(View):
     """The first operand, which is not read until all the others have been computed.
 
     Those are kept even if nothing else needs them, so their indices are checked too.
+    Rewrites look through this op, and what they make waits for the same values.
     """
 
     name = "graph.after"

@@ -16,7 +16,7 @@ from fusec.dialects.tensors import Spec, normalize_axes
 
 
 class OverAxes(GraphOp):
-    """An op that removes `axes` (all of them by default), or leaves them with size 1."""
+    """Removes `axes`, by default all of them, or with `keepdims` leaves them with size 1."""
 
     kinds: ClassVar[str] = NUMBERS
     needs_elements: ClassVar[bool] = False

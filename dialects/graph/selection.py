@@ -68,10 +68,11 @@ def _best(keys: Tensor, k: int) -> Tensor:
 
 
 class TopK(Composite):
-    """The `k` greatest elements along `axis`, greatest first, and their positions.
+    """The `k` greatest elements along `axis`, greatest first, and their `i64` positions.
 
     Equal elements come in the order of their positions, and NaN is the greatest. With `largest`
-    false it is the least ones, least first. The work grows with the square of `k`.
+    false it is the least ones, least first. The axis has a fixed length, below 2^30. The work
+    grows with the square of `k`.
     """
 
     name = "graph.top_k"

@@ -17,7 +17,7 @@ from fusec.dialects.tensors import Spec, normalize_axes
 
 
 class PerChannel(Composite):
-    """An op with a value for each position along `axis`: 1 for NCHW, -1 for NHWC."""
+    """The channels lie along `axis`: 1 for NCHW, -1 for NHWC."""
 
     axis = param(INTEGER, 1)
 
@@ -61,7 +61,7 @@ class BatchNormParams(PerChannel):
 
 
 class BatchNormReduce(PerChannel):
-    """Gives each channel's `(mean, variance)`, and the `count` of elements behind them."""
+    """Gives each channel's `(mean, biased variance, count)`, in `f32` or wider."""
 
     name = "nn.batch_norm_reduce"
 

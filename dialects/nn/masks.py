@@ -33,7 +33,7 @@ def _mix_32(x: Tensor) -> Tensor:
 
 
 class RandomBits(Composite):
-    """Random ui32s of the declared shape, from an integer seed of rank 0. They are not for secrets.
+    """Random `ui32`s of the declared shape, from an integer seed of rank 0. Not for secrets.
 
     Each is a hash of the seed and of its row-major position, so it is the same on any target, in
     any layout and at any thread count.
@@ -97,7 +97,7 @@ class Dropping(Composite):
 class Dropout(Dropping):
     """`(x, seed)` gives `(y, mask)`. y is `x / (1 - rate)` where the mask is true, and else 0.
 
-    Outside training y is x, and the mask is true throughout.
+    The seed is an integer of rank 0. Outside training y is x, and the mask is true throughout.
     """
 
     name = "nn.dropout"
@@ -151,7 +151,10 @@ def _place_values(beside: Tensor) -> Tensor:
 
 
 class ReluWithMask(Composite):
-    """Gives `(relu(x), words)`. Bit `i % 32` of word `i // 32` is set if element `i` is above 0."""
+    """Gives `(relu(x), words)`. Bit `i % 32` of word `i // 32` is set if element `i` is above 0.
+
+    Words are `ui32`, and elements count in row-major order.
+    """
 
     name = "nn.relu_with_mask"
 

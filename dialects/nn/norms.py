@@ -18,7 +18,7 @@ def inverse_root(x: Tensor, epsilon: float) -> Tensor:
 
 
 class Normalizing(Composite):
-    """By default a row is the axes from `axis` on, which is also the shape of any weights."""
+    """Except in a group norm, a row is the axes from `axis` on, and weights have its shape."""
 
     centers: ClassVar[bool] = True
     axis = param(INTEGER, -1)

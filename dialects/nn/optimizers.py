@@ -108,7 +108,7 @@ def _trust(weight_norm: Tensor, divisor: Tensor, ratio: Tensor) -> Tensor:
 
 
 class Lamb(Adam):
-    """AdamW, whose step is scaled by the norm of the weight over its own. If either is 0, by 1."""
+    """`nn.adam`, with the step scaled by the weight's norm over its own, or by 1 if either is 0."""
 
     name = "nn.lamb"
 
@@ -120,8 +120,8 @@ class Lamb(Adam):
 class LarsGradient(Update):
     """`(weight, gradient, decay, trust, epsilon)` gives the gradient for `nn.momentum` to use.
 
-    That is `gradient + decay*weight`, times `trust*|weight| / (|gradient| + decay*|weight| +
-    epsilon)`, or times 1 if either norm is 0.
+    That is `gradient + decay*weight`, times `trust*norm(weight) / (norm(gradient) +
+    decay*norm(weight) + epsilon)`, or times 1 if either norm is 0.
     """
 
     name = "nn.lars_gradient"
@@ -156,7 +156,7 @@ class SquareSum(Composite):
 
 
 class ClipFactor(Composite):
-    """`(norm, limit)`: what tensors of this norm are multiplied by to have at most that one."""
+    """`(norm, limit)`: 1 if `norm <= limit`, else `limit / norm`."""
 
     name = "nn.clip_factor"
     arity = 2

@@ -90,7 +90,8 @@ class _Rows:
 class CrossEntropy(Composite):
     """`(logits, targets)`: minus each row's log-softmax, at its target. Classes are the last axis.
 
-    A target is an integer label, or else a weight for each class.
+    A target is an integer label, which must be a class, or else a weight for each class, of the
+    logits' type and shape.
     """
 
     name = "nn.cross_entropy"

@@ -1,7 +1,4 @@
-"""What convolutions and poolings share. Their tensors are `[batch, channels, *space]`.
-
-That is the order of the axes, not of memory: transposes around these ops cost nothing.
-"""
+"""What convolutions and poolings share."""
 
 from typing import NamedTuple
 
@@ -40,6 +37,10 @@ class Axis(NamedTuple):
 
 
 class Windowed(Composite):
+    """Tensors are `[batch, channels, *space]`, in any layout. `stride`, `dilation` and the padding
+    `before` and `after` have an entry for each axis of space.
+    """
+
     stride = optional(INTEGERS)
     dilation = optional(INTEGERS)
     before = optional(INDICES)
