@@ -20,6 +20,7 @@ from llvmlite import ir
 from fusec.backends.engine import function_address
 from fusec.dialects.dtypes import F64
 from fusec.dialects.errors import FusecError
+from fusec.extras import install_command
 from fusec.runtime.gemm import LARGEST_INT, Axis, Gemm, Matrix
 from fusec.runtime.threads import Fields, Tasks, python_api
 from fusec.runtime.words import WORD_BYTES, Code, Variable, Word
@@ -176,7 +177,7 @@ def absence() -> str | None:
     try:
         _load()
     except ImportError:
-        return "fusec calls SciPy's BLAS; install it with: pip install 'fusec[blas]'"
+        return f"fusec calls SciPy's BLAS, which is not installed; run: {install_command('blas')}"
     return None
 
 

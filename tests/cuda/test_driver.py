@@ -171,7 +171,7 @@ def test_no_package():
         except fusec.FusecError as error:
             print(error)
     """
-    assert "pip install 'fusec[cuda]'" in run_python(script)
+    assert "run: pip install 'numba-cuda[cu13]" in run_python(script)
 
 
 def test_the_cpu_target_never_imports_cuda():

@@ -225,7 +225,7 @@ def test_onnx_is_needed_only_to_read_a_model():
             try:
                 attempt()
             except fusec.FusecError as error:
-                print("pip install 'fusec[onnx]'" in str(error))
+                print("run: pip install 'onnx>=" in str(error))
     """)
     assert printed.split() == ["False", "True", "True"]
 

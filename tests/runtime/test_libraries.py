@@ -194,4 +194,4 @@ def test_without_scipy():
         except fusec.FusecError as error:
             print(error)
     """
-    assert "pip install 'fusec[blas]'" in run_python(script)
+    assert "run: pip install scipy" in run_python(script)

@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.errors import FusecError
+from fusec.extras import install_command
 
-_MISSING = "the CUDA target needs numba-cuda; install it with: pip install 'fusec[cuda]'"
+
+def _missing(cause: str) -> FusecError:
+    return FusecError(f"the CUDA target needs numba-cuda ({cause}); run: {install_command('cuda')}")
 
 
 def load(name: str) -> Any:
@@ -19,13 +22,13 @@ def load(name: str) -> Any:
     if name in sys.modules:
         return sys.modules[name]
     if find_spec("numba_cuda") is None:
-        raise FusecError(_MISSING)
+        raise _missing("it is not installed")
     # numba-cuda still refers to this name, which NumPy 2.5 has removed.
     vars(np).setdefault("row_stack", np.vstack)
     try:
         return import_module(name)
     except ImportError as error:
-        raise FusecError(f"{_MISSING} ({error})") from None
+        raise _missing(str(error)) from None
 
 
 def numba_cuda() -> Any:

@@ -13,6 +13,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.parameters import Origin
 from fusec.dialects.tensors import Spec
+from fusec.extras import install_command
 from fusec.frontends.onnx import files
 from fusec.frontends.onnx.model import (
     ELEMENT_TYPES,
@@ -30,7 +31,7 @@ try:
     import onnx
     from google.protobuf.message import DecodeError
 except ImportError as missing:
-    raise FusecError(f"ONNX models need an extra: pip install 'fusec[onnx]' ({missing})") from None
+    raise FusecError(f"ONNX models need onnx ({missing}); run: {install_command('onnx')}") from None
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
 _CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}

@@ -9,6 +9,7 @@ from typing import Any
 from fusec.backends.cuda import toolkit
 from fusec.dialects.dtypes import BF16, F16, F32, F64
 from fusec.dialects.errors import FusecError
+from fusec.extras import install_command
 from fusec.runtime.gemm import Gemm
 
 MOST_HANDLES = 32
@@ -33,7 +34,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
         *(c_int64, c_int, c_int),
     ),
 }
-_MISSING = "cuBLAS was not found; install it with: pip install 'fusec[cublas]'"
 
 
 def declare(library: Any) -> Any:
@@ -54,7 +54,7 @@ def _library() -> Any:
 
 
 def absence() -> str | None:
-    return _MISSING if _library() is None else None
+    return f"cuBLAS was not found; run: {install_command('cublas')}" if _library() is None else None
 
 
 class Cublas:
