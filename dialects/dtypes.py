@@ -11,7 +11,7 @@ import numpy as np
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute
 
-Array = np.ndarray[Any, np.dtype[Any]]
+Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 Number = bool | int | float
 Kind = Literal["b", "i", "u", "f"]
 

@@ -21,10 +21,14 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name in ("extend", "nn", "onnx"):
         return import_module(f"fusec.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fusec' has no attribute '{name}'")
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)
     return value
+
+
+if not TYPE_CHECKING:  # A type checker would take it to allow any name.
+    __getattr__ = _load

@@ -10,9 +10,13 @@ if TYPE_CHECKING:
 __all__ = ["Backend", "InferenceSession"]
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name != "Backend":
         raise AttributeError(f"module 'fusec.onnx' has no attribute '{name}'")
     from fusec.frontends.onnx.backend import Backend
 
     return Backend
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _load

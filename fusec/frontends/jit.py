@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from types import MethodType
-from typing import Any, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 from xdsl.dialects.builtin import UnknownLoc
@@ -28,6 +28,10 @@ from fusec.runtime.libraries import place_for
 from fusec.transforms.place import Choices, apply_choices, check_choices
 
 MAX_TRACES = 64
+
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+R = TypeVar("R")
 
 
 class _Overlap(Exception):
@@ -86,23 +90,23 @@ class _Variant:
         )
 
 
-class JitFunction:
+class JitFunction(Generic[P, R]):
     """Called as the function is. It traces again whenever no earlier trace applies."""
 
     def __init__(
-        self, function: Callable[..., Any], policy: str, target: str | None, placement: Choices
+        self, function: Callable[P, R], policy: str, target: str | None, placement: Choices
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.traced_function = function
+        self.traced_function: Callable[..., R] = function
         self._policy = policy
         self._target = target
         self._placement = dict(placement)
         self._variants: list[_Variant] = []
         self._latest: Callable[..., Any] = lambda args, kwargs: MISS
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            result = self._latest(args, kwargs)
+            result: R = self._latest(args, kwargs)
             return self._search(args, kwargs) if result is MISS else result
         except _Overlap:
             return self.traced_function(*args, **kwargs)
@@ -141,6 +145,12 @@ class JitFunction:
         apply_choices(graph := self._trace(args, kwargs).graph, self._placement)
         return str(graph)
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: JitFunction[Concatenate[Any, Rest], R], instance: object, owner: type | None = None
+    ) -> _BoundJitFunction[Rest, R]: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundJitFunction(self, instance)
 
@@ -156,10 +166,10 @@ class JitFunction:
         return JitFunction, (self.traced_function, self._policy, self._target, self._placement)
 
 
-class _BoundJitFunction:
+class _BoundJitFunction(Generic[P, R]):
     """A jitted method, whose `explain` and `ir` know the instance too."""
 
-    def __init__(self, function: JitFunction, instance: Any) -> None:
+    def __init__(self, function: JitFunction[..., R], instance: Any) -> None:
         self._function = function
         self._instance = instance
 
@@ -167,7 +177,7 @@ class _BoundJitFunction:
     def traced_function(self) -> Callable[..., Any]:
         return MethodType(self._function.traced_function, self._instance)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(self._instance, *args, **kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
@@ -179,16 +189,16 @@ class _BoundJitFunction:
 
 @overload
 def jit(
-    function: Callable[..., Any],
+    function: Callable[P, R],
     *,
     target: str | None = ...,
     policy: str = ...,
     placement: Choices = ...,
-) -> JitFunction: ...
+) -> JitFunction[P, R]: ...
 @overload
 def jit(
     *, target: str | None = ..., policy: str = ..., placement: Choices = ...
-) -> Callable[[Callable[..., Any]], JitFunction]: ...
+) -> Callable[[Callable[P, R]], JitFunction[P, R]]: ...
 def jit(
     function: Callable[..., Any] | None = None,
     *,

@@ -2,6 +2,7 @@
 
 from typing import Any, cast
 
+from fusec.dialects.dtypes import Array
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.nn import activations, masks
 from fusec.frontends.ops import apply, relate_sizes
@@ -9,47 +10,47 @@ from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.operands import is_traced
 
 
-def relu(x: Any) -> Any:
+def relu(x: Any) -> Array:
     """`max(x, 0)`."""
     return apply(activations.Relu, x)
 
 
-def relu_grad(dy: Any, y: Any) -> Any:
+def relu_grad(dy: Any, y: Any) -> Array:
     """`dy` where `y > 0`, else 0."""
     return apply(activations.ReluGrad, dy, y)
 
 
-def sigmoid(x: Any) -> Any:
+def sigmoid(x: Any) -> Array:
     """`1 / (1 + exp(-x))`."""
     return apply(activations.Sigmoid, x)
 
 
-def silu(x: Any) -> Any:
+def silu(x: Any) -> Array:
     """`x * sigmoid(x)`."""
     return apply(activations.Silu, x)
 
 
-def softplus(x: Any) -> Any:
+def softplus(x: Any) -> Array:
     """`log(1 + exp(x))`, without overflow."""
     return apply(activations.Softplus, x)
 
 
-def gelu(x: Any, approximate: str = "none") -> Any:
+def gelu(x: Any, approximate: str = "none") -> Array:
     """GELU, exactly or with `approximate="tanh"`."""
     return apply(activations.Gelu, x, approximate=approximate)
 
 
-def erf(x: Any) -> Any:
+def erf(x: Any) -> Array:
     """The error function."""
     return apply(ew.Erf, x)
 
 
-def relu_with_mask(x: Any) -> Any:
+def relu_with_mask(x: Any) -> tuple[Array, Array]:
     """Gives `(relu(x), words)`. The uint32s have a bit for each element, set if it is above 0."""
     return apply(masks.ReluWithMask, x)
 
 
-def relu_mask_grad(dy: Any, words: Any) -> Any:
+def relu_mask_grad(dy: Any, words: Any) -> Array:
     """`dy` where the bit is set, else 0."""
     relate_sizes(lambda dy, words: (masks.words_for(dy).size, words.size), dy, words)
     return apply(masks.ReluMaskGrad, dy, words)
@@ -64,7 +65,7 @@ def _at_rate(op_class: type[masks.Dropping], rate: Any, *operands: Any) -> Any:
     return apply(op_class, *operands, rate)
 
 
-def dropout(x: Any, rate: Any, seed: Any) -> Any:
+def dropout(x: Any, rate: Any, seed: Any) -> tuple[Array, Array]:
     """Gives `(y, mask)`: `x / (1 - rate)` where the mask is true, else 0.
 
     The mask depends only on the integer `seed` and each element's position, so give each layer and
@@ -73,6 +74,6 @@ def dropout(x: Any, rate: Any, seed: Any) -> Any:
     return _at_rate(masks.Dropout, rate, x, seed)
 
 
-def dropout_grad(dy: Any, rate: Any, mask_or_seed: Any) -> Any:
+def dropout_grad(dy: Any, rate: Any, mask_or_seed: Any) -> Array:
     """The gradient, from the mask that `dropout` gave, or from its seed."""
     return _at_rate(masks.DropoutGrad, rate, dy, mask_or_seed)

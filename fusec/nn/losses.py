@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from fusec.dialects.dtypes import Array
 from fusec.dialects.nn import softmax as softmaxes
 from fusec.frontends.ops import apply
 from fusec.frontends.tracing.operands import as_axes
 
 
-def softmax(x: Any, axis: int = -1) -> Any:
+def softmax(x: Any, axis: int = -1) -> Array:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
     return apply(softmaxes.Softmax, x, axis=operator.index(axis))
 
 
-def log_softmax(x: Any, axis: int = -1) -> Any:
+def log_softmax(x: Any, axis: int = -1) -> Array:
     """The logarithm of the softmax."""
     return apply(softmaxes.LogSoftmax, x, axis=operator.index(axis))
 
@@ -26,11 +27,11 @@ def logsumexp(x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = 
     return apply(softmaxes.LogSumExp, x, axes=as_axes(axis, np.ndim(x)), keepdims=bool(keepdims))
 
 
-def cross_entropy(logits: Any, labels: Any) -> Any:
+def cross_entropy(logits: Any, labels: Any) -> Array:
     """The loss of each row. Classes are the last axis, and labels are integers or their weights."""
     return apply(softmaxes.CrossEntropy, logits, labels)
 
 
-def cross_entropy_grad(dloss: Any, logits: Any, labels: Any) -> Any:
+def cross_entropy_grad(dloss: Any, logits: Any, labels: Any) -> Array:
     """The logits' gradient. `dloss` broadcasts to the rows: for a mean it is 1 / their count."""
     return apply(softmaxes.CrossEntropyGrad, dloss, logits, labels)

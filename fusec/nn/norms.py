@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusec.dialects.dtypes import Array
 from fusec.dialects.nn import channels, norms
 from fusec.frontends.ops import apply, fix_length
 
@@ -18,13 +19,13 @@ def _weights(gamma: Any, beta: Any) -> list[Any]:
 
 def layer_norm(
     x: Any, gamma: Any = None, beta: Any = None, eps: float = 1e-5, axis: int = -1
-) -> Any:
+) -> Array:
     """Normalises over the axes from `axis` on, then scales by `gamma` and shifts by `beta`."""
     weights = _weights(gamma, beta)
     return apply(norms.LayerNorm, x, *weights, epsilon=float(eps), axis=operator.index(axis))
 
 
-def rms_norm(x: Any, gamma: Any = None, eps: float = 1e-5, axis: int = -1) -> Any:
+def rms_norm(x: Any, gamma: Any = None, eps: float = 1e-5, axis: int = -1) -> Array:
     """Divides by the root mean square over the axes from `axis` on, then scales by `gamma`."""
     weights = _weights(gamma, None)
     return apply(norms.RmsNorm, x, *weights, epsilon=float(eps), axis=operator.index(axis))
@@ -41,7 +42,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     axis: int = 1,
-) -> Any:
+) -> tuple[Array, Array, Array, Array, Array]:
     """Gives `(y, mean, inv_std, new_running_mean, new_running_var)`. Channels lie along `axis`."""
     return apply(
         channels.BatchNorm,
@@ -55,7 +56,7 @@ def batch_norm(
 
 def batch_norm_grad(
     dy: Any, x: Any, gamma: Any, mean: Any, inv_std: Any, *, training: bool = True, axis: int = 1
-) -> Any:
+) -> tuple[Array, Array, Array]:
     """Gives `(dx, dgamma, dbeta)`, from the `mean` and `inv_std` that `batch_norm` gave."""
     operands = dy, x, gamma, mean, inv_std
     return apply(
@@ -63,19 +64,23 @@ def batch_norm_grad(
     )
 
 
-def layer_norm_grad(dy: Any, x: Any, gamma: Any, eps: float = 1e-5, axis: int = -1) -> Any:
+def layer_norm_grad(
+    dy: Any, x: Any, gamma: Any, eps: float = 1e-5, axis: int = -1
+) -> tuple[Array, Array, Array]:
     """Gives `(dx, dgamma, dbeta)`."""
     return apply(norms.LayerNormGrad, dy, x, gamma, epsilon=float(eps), axis=operator.index(axis))
 
 
-def rms_norm_grad(dy: Any, x: Any, gamma: Any, eps: float = 1e-5, axis: int = -1) -> Any:
+def rms_norm_grad(
+    dy: Any, x: Any, gamma: Any, eps: float = 1e-5, axis: int = -1
+) -> tuple[Array, Array]:
     """Gives `(dx, dgamma)`."""
     return apply(norms.RmsNormGrad, dy, x, gamma, epsilon=float(eps), axis=operator.index(axis))
 
 
 def group_norm(
     x: Any, groups: int, gamma: Any = None, beta: Any = None, eps: float = 1e-5, axis: int = 1
-) -> Any:
+) -> Array:
     """Normalises each sample's groups of channels, which lie along `axis`."""
     params = {"groups": operator.index(groups), "epsilon": float(eps), "axis": operator.index(axis)}
     fix_length(x, axis)
@@ -84,19 +89,19 @@ def group_norm(
 
 def group_norm_grad(
     dy: Any, x: Any, groups: int, gamma: Any, eps: float = 1e-5, axis: int = 1
-) -> Any:
+) -> tuple[Array, Array, Array]:
     """Gives `(dx, dgamma, dbeta)`."""
     params = {"groups": operator.index(groups), "epsilon": float(eps), "axis": operator.index(axis)}
     fix_length(x, axis)
     return apply(norms.GroupNormGrad, dy, x, gamma, **params)
 
 
-def batch_norm_reduce(x: Any, axis: int = 1) -> Any:
+def batch_norm_reduce(x: Any, axis: int = 1) -> tuple[Array, Array, Array]:
     """The first stage of `batch_norm` in training. It gives `(mean, variance, count)`."""
     return apply(channels.BatchNormReduce, x, axis=operator.index(axis))
 
 
-def combine_moments(means: Any, variances: Any, counts: Any) -> Any:
+def combine_moments(means: Any, variances: Any, counts: Any) -> tuple[Array, Array, Array]:
     """The `(mean, variance, count)` of all workers' data, from theirs stacked along axis 0."""
     return apply(channels.CombineMoments, means, variances, counts)
 
@@ -112,31 +117,33 @@ def batch_norm_update(
     momentum: float = 0.1,
     eps: float = 1e-5,
     axis: int = 1,
-) -> Any:
+) -> tuple[Array, Array, Array, Array, Array]:
     """The second stage, given the first's results as `moments`. It gives what `batch_norm` does."""
     params = {"momentum": float(momentum), "epsilon": float(eps), "axis": operator.index(axis)}
     operands = x, gamma, beta, running_mean, running_var, *moments
     return apply(channels.BatchNormUpdate, *operands, **params)
 
 
-def batch_norm_grad_reduce(dy: Any, x: Any, mean: Any, inv_std: Any, axis: int = 1) -> Any:
+def batch_norm_grad_reduce(
+    dy: Any, x: Any, mean: Any, inv_std: Any, axis: int = 1
+) -> tuple[Array, Array, Array]:
     """The first stage of the gradient. It gives `(dgamma, dbeta, count)`, which workers add up."""
     return apply(channels.BatchNormGradReduce, dy, x, mean, inv_std, axis=operator.index(axis))
 
 
 def batch_norm_grad_update(
     dy: Any, x: Any, gamma: Any, mean: Any, inv_std: Any, totals: Sequence[Any], axis: int = 1
-) -> Any:
+) -> Array:
     """The second stage, given the first's results as `totals`. It gives dx."""
     operands = dy, x, gamma, mean, inv_std, *totals
     return apply(channels.BatchNormGradUpdate, *operands, axis=operator.index(axis))
 
 
-def bias_add(x: Any, bias: Any, axis: int = -1) -> Any:
+def bias_add(x: Any, bias: Any, axis: int = -1) -> Array:
     """`x` with a bias for each position along `axis`."""
     return apply(channels.BiasAdd, x, bias, axis=operator.index(axis))
 
 
-def bias_add_grad(dy: Any, axis: int = -1) -> Any:
+def bias_add_grad(dy: Any, axis: int = -1) -> Array:
     """The bias's gradient."""
     return apply(channels.BiasAddGrad, dy, axis=operator.index(axis))

@@ -5,7 +5,7 @@ and `skip`, a boolean that leaves everything as it is. Coefficients may be numbe
 0. Inside `@fusec.jit` neither kind causes a new compile when it changes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,7 @@ def lars_step(
 
 def _adaptive_step(
     op_class: type[GraphOp], is_decoupled: bool, default_decay: Any, summary: str
-) -> Any:
+) -> Callable[..., None]:
     def step(
         weights: Arrays,
         gradients: Arrays,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.nn import convolution, pools
 from fusec.frontends.ops import apply, fix_length
@@ -71,7 +72,7 @@ def conv(
     padding: Padding | str = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
-) -> Any:
+) -> Array:
     """The weight is `[outputs, channels / groups, *window]`. `padding` may be "same" or "valid"."""
     count, operands = _space_axes(x), _layer_operands(x, weight, bias)
     stride, dilation = _per_axis("stride", stride, count), _per_axis("dilation", dilation, count)
@@ -91,7 +92,7 @@ def conv_transpose(
     output_padding: PerAxis = 0,
     groups: int = 1,
     dilation: PerAxis = 1,
-) -> Any:
+) -> Array:
     """The gradient of `conv` with respect to x. The weight is `[channels, outputs / groups, ...]`.
 
     `padding` is cut off both ends of the result, and `output_padding` is added to its far end.
@@ -127,7 +128,7 @@ def max_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
-) -> Any:
+) -> Array:
     """The greatest element of each window, or NaN if there is one."""
     params = _pool_params(x, kernel_size, stride, padding)
     dilation = _per_axis("dilation", dilation, _space_axes(x))
@@ -141,7 +142,7 @@ def avg_pool(
     padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-) -> Any:
+) -> Array:
     """The mean of each window. Without a `stride`, windows lie side by side."""
     params = _pool_params(x, kernel_size, stride, padding)
     flags = {"ceil": bool(ceil_mode), "counts_padding": bool(count_include_pad)}

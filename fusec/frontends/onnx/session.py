@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, return_op
 from fusec.dialects.tensors import spec_of
@@ -120,7 +121,7 @@ class InferenceSession:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: Any = None,
-    ) -> list[Any]:
+    ) -> list[Array]:
         """The named outputs, or all of them."""
         for variant in self._variants:
             if (results := variant.run_if_planned(input_feed)) is not None:
