@@ -30,6 +30,7 @@ np.zeros_like(a), np.ones(a.shape), np.full((2, 6), b[0]), np.linspace(0, 1, a.s
 a.max(0), np.amin(a, (0, 1), keepdims=True), a.argmax(0), np.argmin(a), np.ptp(a, 1), a.max(initial=9)
 (a > 0).any(0), np.all(a, 1), np.count_nonzero(a > 0, 0), (a > 0).sum(), np.cumsum(i), np.maximum.reduce(a)
 np.maximum.accumulate(a), np.minimum.accumulate(a, 1), np.diag(a[0]), np.diag(a), np.max([a, b], 0)
+np.maximum.accumulate(a > 0), np.minimum.accumulate(a > -1, 1), np.cumsum(a > 1, 1, bool), np.cumprod(a > -1, 0, bool)
 np.lib.stride_tricks.sliding_window_view(a, (2, 3)), a[range(4), i], np.array([1, 2, 3, 4, 5])[i], (a > 0) ** 2
 np.nanmax(np.sqrt(a), 0), np.nanmin(np.sqrt(a)), i @ i, i**2, 2**i, -i // 2, np.polyval([2, 0, 1], a)
 """
@@ -77,6 +78,19 @@ def test_assigning_a_list_of_positions(normal):
         return u
 
     check_exact(with_edges, normal(7, 5))
+
+
+def test_views_of_and_writes_to_arrays_whose_values_are_known(normal):
+    def f(x):
+        made, diagonal, running = np.ones((3, 3)), np.zeros((3, 3)), np.zeros(3)
+        views = np.flip(made, 0), np.atleast_3d(made), np.array_split(made, 2)[1]
+        made[1:] += x[1:]
+        views[0][0] = 5
+        np.fill_diagonal(diagonal, 2)
+        np.median(diagonal + 1, 0, out=running)[0] += x[0, 0]
+        return made, *views, diagonal * x, running
+
+    check_exact(f, normal(3, 3))
 
 
 def test_masked_selections(normal):

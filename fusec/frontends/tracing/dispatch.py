@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.frontends.tracing import einsum, functions, indexing, reductions  # noqa: F401
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.numbers import Number
-from fusec.frontends.tracing.operands import as_array
+from fusec.frontends.tracing.operands import as_array, as_tensor
 from fusec.frontends.tracing.registry import IMPLEMENTATIONS
 from fusec.frontends.tracing.script import Source
 from fusec.frontends.tracing.selections import Selection
@@ -21,15 +22,34 @@ from fusec.frontends.tracing.ufuncs import call_ufunc
 from fusec.runtime.arguments import Strided
 
 
-def _known(value: Any) -> Any:
+def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:
     """The value with real arrays and numbers for its stand-ins. LookupError if one is unknown."""
     if type(value) in (list, tuple):
-        return type(value)(map(_known, value))
+        return type(value)(_known(each, copies) for each in value)
     if type(value) is TracedArray:
-        if value.known_value() is None:
+        if (known := value.known_value()) is None:
             raise LookupError
-        return np.asarray(value)
+        copies.append((value, np.array(known)))
+        return copies[-1][1]
     return value.fixed() if type(value) is Number else value
+
+
+def _call_on_known(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """NumPy's own result. LookupError if that is a view, which would not follow later writes."""
+    copies: list[tuple[TracedArray, Array]] = []
+    args, kwargs = _known(tuple(args), copies), {k: _known(x, copies) for k, x in kwargs.items()}
+    before = [copy.tobytes() for _, copy in copies]
+    result = function(*args, **kwargs)
+    for (array, copy), contents in zip(copies, before, strict=True):
+        if copy.tobytes() != contents:
+            array.overwrite(as_tensor(copy))
+    for array, copy in copies:
+        if result is copy:
+            return array
+        for part in result if type(result) in (list, tuple) else [result]:
+            if type(part) is np.ndarray and np.may_share_memory(part, copy):
+                raise LookupError
+    return result
 
 
 class Dispatch:
@@ -72,7 +92,7 @@ class Dispatch:
                     f"{name} is not supported with these arguments: {error}"
                 ) from error
         try:
-            return function(*_known(tuple(args)), **{key: _known(x) for key, x in kwargs.items()})
+            return _call_on_known(function, args, kwargs)
         except LookupError:
             source = getattr(function, "__wrapped__", None)
         if type(source) is not FunctionType or function in self.in_numpy:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import BOOL, F64, I64, U64, DType
+from fusec.dialects.dtypes import BOOL, F64, I64, U8, U64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import composites, reductions
 from fusec.dialects.graph import elementwise as ew
@@ -79,7 +79,11 @@ def accumulate(
     if axis is None:
         x, axis = x.reshape([x.spec.size]), 0
     x = x.cast(_total_type(x, dtype)) if ufunc in _ARITHMETIC or dtype else x
-    running = x.apply(_SCANS[ufunc], axis=operator.index(axis))
+    if x.dtype is BOOL:
+        scan = _SCANS[np.maximum if ufunc in (np.add, np.maximum) else np.minimum]
+        running = x.cast(U8).apply(scan, axis=operator.index(axis)).cast(BOOL)
+    else:
+        running = x.apply(_SCANS[ufunc], axis=operator.index(axis))
     return deliver(running, out, [a], "unsafe")
 
 
