@@ -1,23 +1,172 @@
-"""The command line that the random tests share: `FIRST_SEED COUNT [TARGET]`."""
+"""The long run of the random-graph tests: python tests/fuzzing.py [FIRST_SEED [COUNT]]
 
-import sys
+A seed decides the kind of graph, and the graph. Graphs run in a child process, so a crash or a hang
+is reported like any other failure. A failure is shrunk, and printed with the call that repeats it.
+"""
+
+import argparse
+import faulthandler
+import multiprocessing
+import os
+import random
+import tempfile
 import traceback
+from collections import Counter
+from contextlib import ExitStack
+from functools import cache, partial
+from importlib import import_module
+from unittest import mock
+
+import drawing
+from drawing import MOST_STEPS, UNCUT
+
+KINDS = {
+    "programs": (180, "random_programs", {}),
+    "models": (14, "random_models", {}),
+    "simulator": (3, "random_programs", {"target": "cuda", "most_elements": 3000}),
+    "cuda-on-cpu": (1, "random_programs", {"target": "cuda"}),
+    "models-cuda-on-cpu": (0, "random_models", {"target": "cuda"}),
+    "gpu": (0, "random_programs", {"target": "cuda"}),
+    "models-gpu": (0, "random_models", {"target": "cuda"}),
+}
+"""Each one's share of the seeds, its module, and the options of that module's `check`."""
+HANG_SECONDS = 900
+GRAPHS_PER_PROCESS = 1000
 
 
-def run_seeds(check, what):
-    """Calls `check(seed, target)` for each seed, and exits with 1 if any failed."""
-    first, count = map(int, sys.argv[1:3])
-    target, _, host = (sys.argv[3:] or ["cpu"])[0].partition("-on-")
-    if host:
-        import cuda_on_cpu
+def kind_of(seed):
+    shares = [share for share, *_ in KINDS.values()]
+    return random.Random(f"{seed} kind").choices([*KINDS], shares)[0]
 
-        cuda_on_cpu.stand_in(cuda_on_cpu.CompiledOnCpu())
-    failed = []
-    for seed in range(first, first + count):
+
+@cache
+def _stand_in(kind):
+    if kind == "simulator":
+        return import_module("fusec.runtime.cuda.simulator").Simulator()
+    return import_module("cuda_on_cpu").CompiledOnCpu()
+
+
+def run(kind, seed, cuts=UNCUT):
+    """Checks one graph. Some get the schedules of other processors, or those of larger data."""
+    from fusec.lowering.cpu import machine, streaming
+    from fusec.runtime import plan
+
+    _, module, options = KINDS[kind]
+    drawn, features = random.Random(f"{seed} machine"), machine._features()
+    with ExitStack() as stack:
+
+        def assign(*arguments):
+            stack.enter_context(mock.patch.object(*arguments))
+
+        # LLVM makes vectors of any width from those that this processor has.
+        features = drawn.choice(
+            [features] * 4 + [features - {"avx", "avx512f"}, features | {"avx512f"}]
+        )
+        assign(machine, "_features", lambda: features)
+        if drawn.random() < 0.2:
+            assign(streaming, "LARGEST_CACHED_BYTES", 1024)
+        if drawn.random() < 0.3:
+            assign(plan, "WORK_PER_THREAD", 10)
+            assign(plan, "WORK_PER_ITEM", 100)
+        if kind == "simulator" or kind.endswith("on-cpu"):
+            import_module("cuda_on_cpu").stand_in(_stand_in(kind.removeprefix("models-")), assign)
+        import_module(module).check(seed, cuts=cuts, **options)
+
+
+def _serve(connection):
+    faulthandler.enable()
+    drawing.listeners.append(lambda description: connection.send(("running", description)))
+    while True:
+        case = connection.recv()
         try:
-            check(seed, target)
-        except Exception:
-            failed.append(seed)
-            traceback.print_exc(limit=-3)
-    print(f"{len(failed)} of {count} {what} failed: {failed}")
-    sys.exit(bool(failed))
+            run(*case)
+            connection.send(("done", None))
+        except Exception as error:
+            connection.send(("done", (type(error).__name__, traceback.format_exc(-4))))
+
+
+class Child:
+    """A process that runs graphs, and is replaced when it dies."""
+
+    def __init__(self):
+        self.process, self.count = None, 0
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+            self.process.join()
+        self.process = None
+
+    def failure_of(self, *case):
+        """None, or the kind of failure and its report."""
+        if self.count % GRAPHS_PER_PROCESS == 0 or not self.process:
+            self.stop()
+            self.connection, theirs = multiprocessing.Pipe()
+            context = multiprocessing.get_context("spawn")
+            self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+            self.process.start()
+            theirs.close()
+        self.count += 1
+        self.connection.send(case)
+        description, ending = "", "hang"
+        try:
+            while self.connection.poll(HANG_SECONDS):
+                state, description = self.connection.recv()
+                if state == "done":
+                    return description
+        except (EOFError, ConnectionError):
+            self.process.join()
+            ending = f"crash with exit code {self.process.exitcode}"
+        self.stop()
+        return ending, f"{ending}\n{description}"
+
+
+def shrink(failure_of, failure):
+    """Cuts for as long as the graph fails in the same way. Gives the cuts, and the last report."""
+    cuts = UNCUT
+
+    def is_kept(**changes):
+        nonlocal cuts, failure
+        if (found := failure_of(cuts._replace(**changes))) and found[0] == failure[0]:
+            cuts, failure = cuts._replace(**changes), found
+            return True
+        return False
+
+    before = None
+    while before != cuts and failure[0] != "hang":
+        before = cuts
+        for step in reversed(range(MOST_STEPS)):
+            if step not in cuts.skipped:
+                is_kept(skipped=tuple(sorted((*cuts.skipped, step))))
+        any(is_kept(longest=n) for n in (2, 3, 5, 9, 17, 33, 130, 1030) if n < cuts.longest)
+        if not cuts.is_dense:
+            is_kept(is_dense=True)
+    return cuts, failure[1]
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first_seed", type=int, nargs="?", default=0)
+    parser.add_argument("count", type=int, nargs="?", default=20_000)
+    parser.add_argument("--kind", choices=KINDS, help="draw only this kind of graph")
+    parser.add_argument("--no-shrink", action="store_true", help="report failures as drawn")
+    options = parser.parse_args(arguments)
+    child, ran, failed = Child(), Counter(), []
+    with tempfile.TemporaryDirectory() as os.environ["FUSEC_CACHE_DIR"]:
+        for seed in range(options.first_seed, options.first_seed + options.count):
+            ran[kind := options.kind or kind_of(seed)] += 1
+            if failure := child.failure_of(kind, seed):
+                failed.append(seed)
+                cuts, report = UNCUT, failure[1]
+                if not options.no_shrink:
+                    cuts, report = shrink(partial(child.failure_of, kind, seed), failure)
+                print(f"FAILED fuzzing.run({kind!r}, {seed}, {cuts})\n{report}\n", flush=True)
+            if ran.total() % 1000 == 0:
+                print(f"{ran.total()} graphs so far", flush=True)
+        child.stop()
+    print(f"{len(failed)} of {ran.total()} graphs failed: {failed}. Ran {dict(ran)}")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,17 +1,15 @@
 """Draws random graphs of matrix products and convolutions, and checks them against NumPy.
 
-The oracle evaluates the graph as it was drawn, op by op, with its products in float64. Arguments
-lie against unreadable pages, so a read outside one ends the process.
-
-For a long run: python tests/random_models.py FIRST_SEED COUNT [cpu|cuda|cuda-on-cpu]
+The oracle evaluates the graph as it was drawn, op by op, with its products in float64.
 """
 
-import ctypes
 import math
-import mmap
-import random
+from contextlib import nullcontext, suppress
 
 import numpy as np
+import pytest
+from drawing import UNCUT, Drawing, described
+from guard_pages import guarded, guarded_buffers
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region
@@ -44,29 +42,14 @@ TOLERANCES = {F64: 1e-10, F32: 2e-4, F16: 3e-2, BF16: 2e-1}
 """Of the largest element. Folds change the rounding, and later layers magnify that."""
 
 
-def guarded(x, order, steps, at_end):
-    """A copy with its axes in that order in memory, and an unreadable page at one end."""
-    shape = [x.shape[axis] * abs(steps[axis]) for axis in order]
-    page, nbytes = mmap.PAGESIZE, math.prod(shape) * x.itemsize
-    size = -(-nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for offset in (0, page + size):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, 0)
-    start = page + (size - nbytes if at_end else 0)
-    copy = memory[start : start + nbytes].view(x.dtype).reshape(shape).transpose(np.argsort(order))
-    copy = copy[(*(slice(None, None, step) for step in steps), ...)]
-    copy[...] = x
-    return copy
-
-
 def largest(size):
     return evaluate(size, LARGEST)
 
 
-class Model:
-    def __init__(self, seed):
-        self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
-        self.pick = self.random.choice
+class Model(Drawing):
+    def __init__(self, seed, cuts=UNCUT):
+        super().__init__(seed, cuts)
+        self.rng = np.random.default_rng(seed)
         self.dtype = self.pick([F32] * 10 + [F64, F64, F16, BF16, I32, I32, I64])
         self.block = Block()
         self.builder = GraphBuilder(self.block.add_op)
@@ -83,8 +66,9 @@ class Model:
         ]
         others = [self.affine, self.activation, self.combine, self.combine, self.reduce]
         others += [self.view, self.move, self.pool if self.is_image else self.normalize]
-        for step in range(self.random.randrange(2, 10)):
-            self.grow(layers if not step or self.chance(0.35) else others)
+        for step, is_taken in enumerate(self.steps(self.random.randrange(2, 10))):
+            if is_taken:
+                self.grow(layers if not step or self.chance(0.35) else others)
         if self.chance(0.15):
             self.assign(self.pick(self.values))
         results = [self.values[-1], *self.random.sample(self.values, self.pick([0, 0, 1]))]
@@ -94,20 +78,17 @@ class Model:
         self.function = FuncOp("main", types, Region(self.block))
         self.module = ModuleOp([self.function])
 
-    def chance(self, probability):
-        return self.random.random() < probability
-
     def size(self, name, *numbers):
-        return variable(name) if self.chance(0.5) else self.pick(numbers)
+        return variable(name) if self.chance(0.5) else self.length(numbers)
 
     def first_shape(self):
         batch = self.size("N", 1, 1, 2)
         if not self.is_image:
             leading = self.pick([(), (), (batch,), (batch,), (batch, 2)])
-            return (*leading, self.size("S", 1, 3, 5, 13, 49, 150, 290), self.pick(WIDTHS))
+            return (*leading, self.size("S", 1, 3, 5, 13, 49, 150, 290), self.length(WIDTHS))
         space = self.size("H", 1, 4, 7, 14, 23), self.size("W", 2, 5, 16, 21)
         space = self.pick([space] * 6 + [space[:1], (3, *space)])
-        return (batch, self.pick([1, 3, 4, 8, 16, 17, 32, 33, 40, 64, 64]), *space)
+        return (batch, self.length([1, 3, 4, 8, 16, 17, 32, 33, 40, 64, 64]), *space)
 
     def data(self, shape, scale, dtype):
         if not dtype.is_float:
@@ -119,11 +100,7 @@ class Model:
 
     def argument(self, shape, scale, dtype=None):
         spec = Spec(tuple(shape), dtype or self.stored_type())
-        order = list(range(spec.rank))
-        if self.chance(0.3):
-            order = self.random.sample(order, spec.rank)
-        steps = [self.pick([1] * 15 + [-1, 2]) for _ in order]
-        self.arguments.append((spec, scale, order, steps))
+        self.arguments.append((spec, scale))
         value = self.block.insert_arg(tensor_type(spec), len(self.block.args))
         return Tensor(self.builder, value).cast(self.dtype)
 
@@ -323,15 +300,15 @@ class Model:
         """Each call's sizes and arguments."""
         for number in range(4):
             sizes = {
-                name: self.pick([0, 1, 1, 2, 3] if number == 3 else range(1, most + 1))
+                name: self.length([0, 1, 1, 2, 3] if number == 3 else range(1, most + 1))
                 for name, most in LARGEST.items()
             }
             shapes = [[evaluate(n, sizes) for n in spec.shape] for spec, *_ in self.arguments]
             if any(n < 0 for shape in shapes for n in shape):
                 continue
             arrays = [
-                guarded(self.data(shape, scale, spec.dtype), *layout, at_end=number % 2 == 0)
-                for shape, (spec, scale, *layout) in zip(shapes, self.arguments, strict=True)
+                guarded(self.laid_out(self.data(shape, scale, spec.dtype), n), number % 2)
+                for n, (shape, (spec, scale)) in enumerate(zip(shapes, self.arguments, strict=True))
             ]
             if number == 2 and self.dtype.is_float and arrays[0].size:
                 arrays[0].flat[self.rng.integers(arrays[0].size)] = self.pick([np.inf, np.nan])
@@ -352,34 +329,28 @@ def compare(actual, expected, dtype):
     np.testing.assert_allclose(actual, expected, 0, TOLERANCES[dtype] * scale)
 
 
-def check(seed, target="cpu"):
-    model = Model(seed)
-    policy = ("profit", "all", "profit", "profit", "all", "profit", "none")[seed % 7]
+def check(seed, target="cpu", cuts=UNCUT):
+    model = Model(seed, cuts)
     placement = model.pick([{}] * 8 + [{"matmul": "unfused", "conv": "unfused"}])
     if model.dtype in (F32, F64) and model.chance(0.08):
         placement = {"matmul": "library"}
-    sizes = None
-    try:
-        compiled = fusec.compile(model.module, target, policy=policy, placement=placement)
-        for sizes, arrays in model.calls():
-            copies = [x.copy() for x in arrays]
+    text = f"seed {seed}, policy {model.policy}, placement {placement}\n{model.function}"
+    with described(text):
+        compiled = fusec.compile(model.module, target, policy=model.policy, placement=placement)
+    for number, (sizes, arrays) in enumerate(model.calls()):
+        copies = [x.copy() for x in arrays]
+        with described(f"{text}\nsizes {sizes}, strides {[x.strides for x in arrays]}"):
             try:
                 with np.errstate(all="ignore"):
                     function = concrete_copy(model.function, sizes)
                     expected = evaluate_concrete(function, copies, True)
-            except fusec.FusecError:
-                np.testing.assert_raises(fusec.FusecError, compiled, *arrays)
+            except fusec.FusecError as error:
+                # An index is checked only if the element that it picks is used.
+                with (suppress if "index" in error.cause else pytest.raises)(fusec.FusecError):
+                    compiled(*arrays)
                 continue
-            actual = compiled(*arrays)
+            with guarded_buffers(compiled, number % 2) if number else nullcontext():
+                actual = compiled(*arrays)
             actual = actual if isinstance(actual, tuple) else (actual,)
             for got, wanted in zip([*actual, *arrays], [*expected, *copies], strict=True):
                 compare(np.asarray(got), np.asarray(wanted), model.dtype)
-    except Exception as error:
-        error.add_note(f"seed {seed}, policy {policy}, placement {placement}, sizes {sizes}")
-        raise
-
-
-if __name__ == "__main__":
-    from fuzzing import run_seeds
-
-    run_seeds(check, "models")

@@ -3,120 +3,195 @@
 A program is drawn a line at a time and run as it grows. Sums are drawn only over values whose sum
 is exact in any order, so results are compared bit for bit. Inexact functions come last, and only
 they are given a tolerance.
-
-For a long run: python tests/random_programs.py FIRST_SEED COUNT [cpu|cuda|cuda-on-cpu]
 """
 
 import math
-import random
 import warnings
+from contextlib import nullcontext
+from functools import partial
 
 import ml_dtypes
 import numpy as np
+from drawing import (
+    MOST_STEPS,
+    UNCUT,
+    Drawing,
+    assert_identical,
+    casts_exactly,
+    described,
+    is_float,
+    sums_exactly,
+)
+from guard_pages import guarded, guarded_buffers
 
 import fusec
+from fusec import nn
 
 SIZES = [0, 1, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 13, 16, 17, 31, 64, 67, 131, 257, 1031, 4099, 40009]
+RANKS = [0, 1, 1, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 5]
 MOST_ELEMENTS = 150_000
-FLOATS = ["float32"] * 6 + ["float64"] * 2 + ["float16", "bfloat16"]
-DTYPES = [*FLOATS, "bool", "int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
-SPECIALS = [np.nan, np.inf, -np.inf, -0.0, 0.0]
+DTYPES = ["float32"] * 6 + ["float64", "float16", "bfloat16"] * 2 + ["bool"]
+DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 UNARY = [
     *("-{}", "abs({})", "~{}", "np.sign({}) + 0", "np.square({})", "np.floor({})", "np.rint({})"),
     *("np.isnan({})", "np.isfinite({})", "np.logical_not({})", "np.sqrt({})", "{}.copy()"),
     *("{} * 1", "{} + 0", "{} * 0", "{} / 4", "{} - 1.5", "2 * {}", "{} ** 2", "{} // 3", "{} % 3"),
     *("np.clip({}, -2, 3) + 0", "{} > 0", "{} * scale", "{} + count", "{} >> 1", "{} << 2"),
+    *("np.ceil({})", "np.trunc({})", "np.isinf({})", "np.signbit({0}) & ({0} == {0})", "1 / {}"),
+    *("np.nan_to_num({})", "np.zeros_like({})", "np.full_like({}, 3)", "np.ascontiguousarray({})"),
+    *("{0} + np.arange({0}.shape[-1], dtype='int16')", "np.tril({})", "np.diff({})"),
+    *("nn.relu({}) + 0", "nn.barrier({})", "nn.float_status({})", "nn.dropout({}, 0.5, count)[0]"),
+    *("nn.one_hot(({} > 0).astype('int32'), 3)", "nn.relu_with_mask({})[1]"),
+    *("nn.relu_mask_grad({0}, nn.relu_with_mask({0} - 1)[1])", "nn.dropout_grad({}, 0.75, count)"),
 ]
 BINARY = [
-    *("{} + {}", "{} - {}", "{} * {}", "{} + {}", "{} * {}", "{} / {}", "{} // {}", "{} % {}"),
-    *("np.maximum({}, {}) + 0", "np.minimum({}, {}) + 0", "{} < {}", "{} >= {}", "{} == {}"),
-    *("{} != {}", "{} & {}", "{} | {}", "{} ^ {}", "np.logical_or({}, {})"),
+    *("{} + {}", "{} - {}", "{} * {}") * 3,
+    *("{} / {}", "{} // {}", "{} % {}", "np.fmod({}, {})", "{} << ({} & 3)", "{} >> {}"),
+    *("np.maximum({}, {}) + 0", "np.minimum({}, {}) + 0", "np.fmax({}, {}) + 0"),
+    *("{} < {}", "{} >= {}", "{} == {}", "{} != {}", "{} <= {}", "{} > {}", "{} ** ({} & 3)"),
+    *("{} & {}", "{} | {}", "{} ^ {}", "np.logical_or({}, {})", "np.logical_xor({}, {})"),
+    *("np.copysign({0}, np.where({1} == {1}, {1}, {1} != {1}))", "np.heaviside({}, {})"),
+    *("nn.relu_grad({}, {})", "nn.add_n([{0}, {1}, {0}])", "nn.after({}, {})"),
 ]
-INEXACT = ["np.exp({})", "np.tanh({})", "np.log({})", "np.sin({})", "np.log1p({})"]
+REDUCTIONS = ["sum"] * 6 + ["max", "min", "cumsum"] * 2 + ["any", "all", "argmax", "argmin"]
+REDUCTIONS += ["prod", "cumprod", "maximum.accumulate", "minimum.accumulate", "nansum"]
+MATH = "exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan sinh cosh tanh"
+MATH += " arcsin arccos arctan arcsinh arccosh arctanh"
+ROUNDED = [f"np.{name}({{}})" for name in MATH.split()]
+ROUNDED += ["nn.erf({})", "np.arctan2({0}, {0} - 1)", "abs({}) ** 1.5", "np.hypot({0}, {0} - 1)"]
+"""These may differ from NumPy's by their own 4 ulp and NumPy's."""
+COMPOSITES = [
+    *(f"nn.{name}({{}})" for name in ("sigmoid", "silu", "softplus", "gelu", "logsumexp")),
+    *(f"nn.{name}({{}})" for name in ("softmax", "log_softmax", "layer_norm", "rms_norm")),
+    *("nn.softmax({}, 0)", "nn.bias_add_grad({})", "nn.batch_norm_reduce({})[1]"),
+    "nn.cross_entropy({0}, ({0}[..., 0] > 0).astype('int64') * ({0}.shape[-1] - 1))",
+]
+"""These may cancel, so their errors are measured against 1 and their largest result."""
+SCALARS = {"scale": 0.5, "count": 3}
+UNFIT = TypeError, ValueError, IndexError, OverflowError, MemoryError, fusec.FusecError
 
 
-def is_float(x):
-    return x.dtype.kind == "f" or x.dtype == ml_dtypes.bfloat16
+def multiplies_exactly(x):
+    """Whether every product of its elements is the same in any order."""
+    return not is_float(x) or np.isin(np.abs(np.asarray(x, np.float64)), [0, 1]).all()
 
 
-def random_array(shape, dtype, rng, layout_seed):
-    """Small whole numbers, some special values, and any layout."""
-    layout = random.Random(layout_seed)
-    steps = [layout.choice([1, 1, 1, 1, 1, 1, 2, -1, 7]) if len(shape) < 4 else 1 for _ in shape]
-    slack = [layout.choice([0, 0, 0, 0, 3]) for _ in shape]
-    order = layout.sample(range(len(shape)), len(shape)) if layout.random() < 0.3 else None
-    full = [n * abs(step) + extra for n, step, extra in zip(shape, steps, slack, strict=True)]
-    x = np.asarray(rng.integers(-4, 5, full)).astype(dtype)
-    if is_float(x) and x.size and rng.random() < 0.3:
-        x.flat[rng.integers(x.size, size=3)] = rng.choice(SPECIALS, 3)
-    if order:
-        x = x.transpose(order).copy().transpose(np.argsort(order))
-    return x[(*(slice(None, None, step) for step in steps), ...)][(*map(slice, shape), ...)]
+def orders_exactly(x):
+    """ml_dtypes' own reductions lose NaN."""
+    return x.dtype != ml_dtypes.bfloat16 or not np.isnan(x).any()
 
 
-class Program:
-    def __init__(self, seed, most_elements=MOST_ELEMENTS):
+CONDITIONS = {
+    each.__name__: each
+    for each in (sums_exactly, casts_exactly, multiplies_exactly, orders_exactly)
+}
+
+
+def _unaligned(x):
+    copy = np.ndarray(x.shape, x.dtype, np.empty(x.nbytes + 1, np.uint8), 1)
+    copy[...] = x
+    return copy
+
+
+def _field(x):
+    """Its strides are not a multiple of its elements' size."""
+    records = np.zeros(x.shape, [("before", np.uint8), ("x", x.dtype)])
+    records["x"] = x
+    return records["x"]
+
+
+ODDITIES = {
+    "read-only": lambda x: np.broadcast_to(x, x.shape),
+    "repeated": lambda x: np.broadcast_to(x[:1] if x.ndim else x, x.shape),
+    "byte-swapped": lambda x: x if x.dtype.kind == "V" else x.astype(x.dtype.newbyteorder()),
+    "unaligned": _unaligned,
+    "field": _field,
+    "overlapping": lambda x: x,
+}
+
+
+class Program(Drawing):
+    def __init__(self, seed, most_elements=MOST_ELEMENTS, cuts=UNCUT):
+        super().__init__(seed, cuts)
         self.most_elements = most_elements
-        self.seed = seed
-        self.random = random.Random(seed)
-        shape = self.shape()
-        dtype = self.random.choice(DTYPES)
+        shape, dtype = self.shape(SIZES, RANKS, most_elements), self.pick(DTYPES)
         self.specs = [(shape, dtype)]
         for _ in range(self.random.randrange(3)):
-            other = tuple(1 if self.chance(0.2) else n for n in shape[self.random.randrange(2) :])
-            self.specs.append((other, dtype if self.chance(0.8) else self.random.choice(DTYPES)))
+            self.specs.append(
+                (self.broadcastable(shape), dtype if self.chance(0.8) else self.pick(DTYPES))
+            )
+        oddities = [self.pick([None] * 24 + [*ODDITIES]) for _ in self.specs]
+        self.oddities = [None if cuts.is_dense else each for each in oddities]
         self.inputs = [f"x{n}" for n in range(len(self.specs))]
         self.names = list(self.inputs)
-        self.scope = {"np": np, "scale": 0.5, "count": 3}
-        self.scope.update(zip(self.inputs, self.arguments(), strict=True))
-        self.lines = []
-        for _ in range(self.random.randrange(2, 16)):
-            self.grow()
-        self.results = self.random.sample(
-            self.names, min(len(self.names), self.random.randrange(3))
-        )
-        self.results.append(self.names[-1])
+        self.scope = self.scope_of(self.arguments())
+        self.lines, self.checked_lines = [], []
+        for is_taken in self.steps(self.random.randrange(2, MOST_STEPS)):
+            count = len(self.names)
+            if is_taken:
+                self.grow()
+            if len(self.names) == count:
+                self.names.append(self.recent(self.names))
+        self.results = [
+            *(self.pick(self.names) for _ in range(self.pick([0, 1, 2]))),
+            self.names[-1],
+        ]
         self.inexact = self.draw_inexact()
+        self.resized = {}
+        if long := [n for n in shape if n > 128 or n == shape[0] > 1]:
+            size = self.pick(long)
+            self.resized[size] = self.random.randrange(2, size + 40)
 
-    def arguments(self):
-        rng = np.random.default_rng(self.seed)
-        return [random_array(*spec, rng, self.seed + n) for n, spec in enumerate(self.specs)]
+    def arguments(self, resized={}, place=lambda x: x):  # noqa: B006
+        arrays = []
+        for n, ((shape, dtype), oddity) in enumerate(zip(self.specs, self.oddities, strict=True)):
+            x = self.laid_out(self.array([resized.get(size, size) for size in shape], dtype, n), n)
+            x = ODDITIES[oddity](x) if oddity else x
+            if oddity == "overlapping" and n and self.specs[n] == self.specs[0] and x.ndim:
+                arrays.append(arrays[0][:: (-1) ** self.seed])
+            else:
+                arrays.append(x if oddity == "unaligned" else place(x))
+        return arrays
 
-    def chance(self, probability):
-        return self.random.random() < probability
+    def scope_of(self, arguments):
+        named = dict(zip(self.inputs, arguments, strict=True))
+        return {"np": np, "nn": nn, **SCALARS, **CONDITIONS, **named}
 
-    def shape(self):
-        while True:
-            rank = self.random.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4])
-            shape = tuple(self.random.choice(SIZES) for _ in range(rank))
-            if math.prod(max(n, 1) for n in shape) <= self.most_elements and (
-                0 not in shape or self.chance(0.4)
-            ):
-                return shape
+    def is_exact_for(self, arguments):
+        """Whether the conditions under which it was drawn hold for other arguments."""
+        try:
+            exec("\n".join([*self.checked_lines, *self.inexact]), self.scope_of(arguments))
+        except (AssertionError, *UNFIT):
+            return False
+        return True
 
-    def pick(self):
-        name = self.random.choice(self.names[-3:] if self.chance(0.7) else self.names)
-        return name, self.scope[name]
+    def holds(self, condition):
+        if holds := eval(condition, self.scope):
+            self.checked_lines.append(f"assert {condition}")
+        return holds
+
+    def operand(self):
+        return (name := self.recent(self.names)), self.scope[name]
 
     def grow(self):
-        kinds = [self.unary, self.binary, self.binary, self.reduce, self.reduce, self.view]
-        kinds += [self.move, self.mutate, self.other]
+        kinds = [self.unary, self.unary, self.binary, self.binary, self.reduce, self.reduce]
+        kinds += [self.view, self.move, self.mutate, self.other]
         for _ in range(20):
-            kind = self.random.choice(kinds)
+            kind, checked = self.pick(kinds), len(self.checked_lines)
             try:
-                if (line := kind(*self.pick())) is None:
-                    continue
-                if kind == self.mutate:
+                line = kind(*self.operand())
+                if line and kind == self.mutate:
                     exec(line, self.scope)
-                else:
-                    value = eval(line, self.scope)
-                    if np.size(value) > self.most_elements:
-                        continue
+                elif line and np.size(value := eval(line, self.scope)) <= self.most_elements:
                     self.names.append(new := f"v{len(self.names)}")
                     self.scope[new], line = value, f"{new} = {line}"
-            except (TypeError, ValueError, IndexError, OverflowError, MemoryError):
+                else:
+                    raise ValueError
+            except UNFIT:
+                del self.checked_lines[checked:]
                 continue
             self.lines.append(line)
+            self.checked_lines.append(line)
             return
 
     def fits(self, *arrays):
@@ -124,65 +199,41 @@ class Program:
 
     def unary(self, name, x):
         if self.chance(0.8):
-            return self.random.choice(UNARY).format(name)
-        dtype = self.random.choice(DTYPES)
-        if is_float(x) and "int" in dtype and not np.all((x >= 0) & (x < 100)):
-            return None
-        return f"{name}.astype('{dtype}')"
+            formula = self.pick(UNARY)
+            return ("tril" not in formula or x.ndim > 1) and formula.format(name)
+        dtype = self.pick(DTYPES)
+        return self.holds(f"casts_exactly({name}, '{dtype}')") and f"{name}.astype('{dtype}')"
 
     def binary(self, name, x):
-        other, y = self.pick()
-        return self.random.choice(BINARY).format(name, other) if self.fits(x, y) else None
-
-    def sums_exactly(self, x, headroom=1):
-        if not is_float(x):
-            return True
-        finite = x[np.isfinite(x)].astype(np.float64) if x.ndim else np.nan_to_num([float(x)])
-        limit = 2.0 ** ml_dtypes.finfo(x.dtype).nmant / headroom
-        return np.all(finite % 0.25 == 0) and 4 * np.abs(finite).sum() < limit
+        (other, y), formula = self.operand(), self.pick(BINARY)
+        if "**" in formula and np.result_type(x, y).kind not in "iu":
+            return None
+        return self.fits(x, y) and formula.format(name, other)
 
     def axes(self, x):
         return None if self.chance(0.15) else tuple(a for a in range(x.ndim) if self.chance(0.5))
 
     def reduce(self, name, x):
-        kind = self.random.choice(
-            ["sum", "sum", "sum", "max", "min", "any", "all", "argmax", "cumsum"]
-        )
-        if "sum" in kind and not self.sums_exactly(x):
+        kind = self.pick(REDUCTIONS)
+        if "prod" in kind and is_float(x):
+            name = f"np.sign({name})"
+        condition = "sums" if "sum" in kind else "multiplies" if "prod" in kind else "orders"
+        if not self.holds(f"{condition}_exactly({name})"):
             return None
-        if x.dtype == ml_dtypes.bfloat16 and kind in ("max", "min", "argmax") and np.isnan(x).any():
-            return None  # ml_dtypes' own reductions lose NaN.
-        axis = (
-            self.axes(x)
-            if kind not in ("argmax", "cumsum")
-            else self.random.choice([None, *range(x.ndim)])
-        )
-        if kind == "cumsum":
-            return f"np.cumsum({name}, {axis})"
-        unsigned_zero = " + 0" if kind in ("max", "min") else ""
+        unsigned_zero = " + 0" if kind.startswith(("max", "min")) else ""
+        if "cum" in kind:
+            axes = [None] * kind.startswith("cum") + [*range(x.ndim)]
+            return f"np.{kind}({name}, {self.pick(axes)}){unsigned_zero}"
+        axis = self.pick([None, *range(x.ndim)]) if "arg" in kind else self.axes(x)
         return f"np.{kind}({name}, {axis}, keepdims={self.chance(0.7)}){unsigned_zero}"
 
     def key(self, x):
-        choices = [
-            ":",
-            ":",
-            ":",
-            "1:",
-            ":-1",
-            "::-1",
-            "::2",
-            "1::3",
-            "0",
-            "-1",
-            "2:5",
-            "None, :",
-            "-2::-2",
-        ]
-        return ", ".join(self.random.choice(choices) for _ in range(x.ndim)) or "..."
+        choices = [":"] * 3 + ["1:", ":-1", "::-1", "::2", "1::3", "0", "-1", "2:5", "-2::-2"]
+        return ", ".join(self.pick([*choices, "None, :"]) for _ in range(x.ndim)) or "..."
 
     def view(self, name, x):
-        factor = self.random.choice([2, 3, 4, 8])
-        return self.random.choice(
+        factor = self.pick([2, 3, 4, 8])
+        return self.pick(
             [
                 f"{name}[{self.key(x)}]",
                 f"{name}[{self.key(x)}]",
@@ -192,20 +243,24 @@ class Program:
                 f"{name}.reshape({name}.shape[::-1])",
                 f"{name}.reshape({name}.shape[0], {factor}, -1)",
                 f"np.broadcast_to({name}, ({factor}, *{name}.shape))",
+                f"np.flip({name}, {self.axes(x)})",
+                f"np.diagonal({name}, {self.pick([0, 1, -2])})",
+                f"np.lib.stride_tricks.sliding_window_view({name}, {factor}, {self.axis(x)})",
             ]
         )
 
+    def axis(self, x):
+        return self.random.randrange(max(x.ndim, 1))
+
     def move(self, name, x):
-        axis, (other, _) = self.random.randrange(max(x.ndim, 1)), self.pick()
-        parts = ", ".join(
-            self.random.choice([name, other]) for _ in range(self.random.choice([2, 3, 6, 18]))
-        )
+        axis, (other, _) = self.axis(x), self.operand()
+        parts = ", ".join(self.pick([name, other]) for _ in range(self.pick([2, 3, 6, 18])))
         widths = [(self.random.randrange(3), self.random.randrange(3)) for _ in range(x.ndim)]
-        mode = self.random.choice(["constant", "constant", "edge", "wrap", "reflect", "symmetric"])
-        return self.random.choice(
+        mode = self.pick(["constant", "constant", "edge", "wrap", "reflect", "symmetric"])
+        return self.pick(
             [
                 f"np.concatenate([{parts}], {axis})",
-                f"np.stack([{parts}], {self.random.choice([0, -1])})",
+                f"np.stack([{parts}], {self.pick([0, -1])})",
                 f"np.pad({name}, {widths}, '{mode}')",
                 f"np.roll({name}, {self.random.randrange(-3, 4)}, {axis})",
                 f"np.repeat({name}, 2, {axis})",
@@ -214,88 +269,102 @@ class Program:
         )
 
     def mutate(self, name, x):
-        other, _ = self.pick()
+        other, _ = self.operand()
         if not isinstance(x, np.ndarray):
             return None
         key = self.key(x)
-        value = self.random.choice([other, f"{other}[{key}]", "2", f"{name}[{self.key(x)}]"])
+        value = self.pick([other, f"{other}[{key}]", "2", f"{name}[{self.key(x)}]"])
         if np.result_type(x, eval(value, self.scope)) != x.dtype:
             return None
-        sign = self.random.choice(["", "+", "*", "-"])
-        return self.random.choice([f"{name}[{key}] {sign}= {value}", f"{name}[{name} > 1] = 0"])
+        sign = self.pick(["", "+", "*", "-"])
+        return self.pick(
+            [
+                *[f"{name}[{key}] {sign}= {value}"] * 3,
+                f"{name}[{name} > 1] = 0",
+                f"{name}[[0, -1]] = 1",
+                f"np.add({name}, {value}, out={name}, where={name} > 0)",
+            ]
+        )
 
     def other(self, name, x):
-        (second, y), (third, z) = self.pick(), self.pick()
-        axis = self.random.randrange(max(x.ndim, 1))
-        kind = self.random.randrange(4)
-        if kind == 0 and self.fits(x, y, z):
-            return f"np.where({name} > 0, {second}, {third})"
+        (second, y), (third, z) = self.operand(), self.operand()
+        axis, kind = self.axis(x), self.random.randrange(8)
+        labels = f"({second} > 0).astype('int32')"
+        if kind == 0:
+            return self.fits(x, y, z) and f"np.where({name} > 0, {second}, {third})"
         if kind == 1 and x.size * y.size <= self.most_elements * x.shape[axis] > 0:
-            return f"np.take({name}, ({second} > 0).astype('int32') - 1, {axis})"
-        if (
-            kind == 2
-            and x.ndim
-            and self.sums_exactly(x * x)
-            and x.size * x.shape[0] < 10 * self.most_elements
-        ):
-            return f"{name} @ {name}.T" if x.ndim < 3 and x.dtype != ml_dtypes.bfloat16 else None
-        return f"np.take({name}, [0, -1, 0], {axis})" if x.ndim else None
+            return f"np.take({name}, {labels} - 1, {axis})"
+        if kind == 2 and 0 < x.ndim < 3 and x.size * x.shape[0] < 10 * self.most_elements:
+            is_exact = x.dtype != ml_dtypes.bfloat16 and self.holds(
+                f"sums_exactly({name} * {name})"
+            )
+            return is_exact and self.holds(f"sums_exactly({name} * 0.5)") and f"{name} @ {name}.T"
+        if kind == 3:
+            return self.fits(x, y) and f"np.take_along_axis({name}, {labels} - 1, {axis})"
+        if kind == 4 and x.ndim:
+            labels = f"({name}.reshape(len({name}), -1)[:, 0] > 0).astype('int32')"
+            return self.holds(f"sums_exactly({name})") and f"nn.segment_sum({name}, {labels}, 3)"
+        if kind == 5 and self.holds(f"orders_exactly({name})"):
+            return f"nn.top_k({name}, {self.pick([1, 2, 5])}, {axis})[{self.pick([0, 1])}] + 0"
+        if kind == 6 and self.holds(f"orders_exactly({name})"):
+            return f"nn.max_pool({name}, 2, {self.pick([1, 2])}) + 0"
+        return x.ndim and f"np.take({name}, [0, -1, 0], {axis})"
 
     def draw_inexact(self):
-        name, x = self.pick()
-        if x.dtype not in ("float32", "float64"):
+        name, x = self.operand()
+        moments = [f"{{}}.{kind}({self.axes(x)})" for kind in ("mean", "var")]
+        formula = self.pick(self.pick([ROUNDED, ROUNDED, COMPOSITES, moments]))
+        is_moment, line = formula in moments, formula.format(name)
+        if not is_float(x) or (is_moment and x.dtype.itemsize < 4):
             return []
-        means = [f"{{}}.{kind}({self.axes(x)})" for kind in ("mean", "var")]
-        return [self.random.choice(INEXACT + means * 2 * bool(self.sums_exactly(x))).format(name)]
+        try:
+            eval(line, self.scope)
+        except UNFIT:
+            return []
+        return [line] if formula in ROUNDED or self.holds(f"sums_exactly({name})") else []
 
     @property
     def source(self):
         body = [*self.lines, f"return {', '.join(self.results + self.inexact)},"]
         return f"def f({', '.join(self.inputs)}, scale, count):\n    " + "\n    ".join(body)
 
+    def function(self):
+        scope = {"np": np, "nn": nn}
+        exec(compile(self.source, f"<program {self.seed}>", "exec"), scope)
+        return scope["f"]
 
-def assert_identical(actual, expected):
-    assert type(actual) is type(expected)
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if is_float(expected):
+    def compare_inexact(self, actual, expected):
+        (line,), info = self.inexact, ml_dtypes.finfo(expected.dtype.type)
+        assert (actual.dtype.name, actual.shape) == (expected.dtype.name, expected.shape)
         actual, expected = (np.asarray(x, np.float64) for x in (actual, expected))
-        np.testing.assert_array_equal(
-            np.signbit(actual)[expected == 0], np.signbit(expected)[expected == 0]
-        )
-    np.testing.assert_array_equal(actual, expected)
+        rtol = float(info.eps) * (8 if info.bits > 16 else 2)
+        atol = 8 * float(info.smallest_subnormal)
+        if line.startswith("nn.") and "erf" not in line:
+            atol = rtol * np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        if ".var" in line:  # NumPy sums down columns one by one, so its own is this far off.
+            rtol *= 1000
+        np.testing.assert_allclose(actual, expected, rtol, atol)
 
 
-def check(seed, policy, target="cpu", most_elements=MOST_ELEMENTS):
+def check(seed, policy=None, target="cpu", most_elements=MOST_ELEMENTS, cuts=UNCUT):
+    """Calls it as a user would, then against guard pages at each end, then at another size."""
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        program = Program(seed, most_elements)
-        scope = {"np": np}
-        exec(compile(program.source, f"<program {seed}>", "exec"), scope)
-        ours, theirs = program.arguments(), program.arguments()
-        try:
-            expected = scope["f"](*theirs, 0.5, 3)
-            actual = fusec.jit(scope["f"], policy=policy, target=target)(*ours, 0.5, 3)
-            exact = len(program.results)
-            for got, wanted in zip(
-                [*actual[:exact], *ours], [*expected[:exact], *theirs], strict=True
-            ):
-                assert_identical(got, wanted)
-            for got, wanted in zip(actual[exact:], expected[exact:], strict=True):
-                # NumPy sums down columns one by one, so its own variance is this far off.
-                np.testing.assert_allclose(
-                    got,
-                    wanted,
-                    rtol=1e-3 if ".var" in program.inexact[0] else 1e-6,
-                    atol=1e-37,
-                    strict=True,
-                )
-        except Exception as error:
-            layouts = [(x.dtype.name, x.shape, x.strides) for x in ours]
-            error.add_note(f"seed {seed}, policy {policy}, arguments {layouts}\n{program.source}")
-            raise
-
-
-if __name__ == "__main__":
-    from fuzzing import run_seeds
-
-    policies = "profit", "profit", "all", "none"
-    run_seeds(lambda seed, target: check(seed, policies[seed % 4], target), "programs")
+        program = Program(seed, most_elements, cuts)
+        function, exact = program.function(), len(program.results)
+        jitted = fusec.jit(function, policy=(policy := policy or program.policy), target=target)
+        calls = [({}, None)] + [({}, True), ({}, False)] * (target == "cpu")
+        if program.resized and program.is_exact_for(program.arguments(program.resized)):
+            calls += [(program.resized, seed % 2)] * (target == "cpu")
+        for resized, at_end in calls:
+            place = (lambda x: x) if at_end is None else partial(guarded, at_end=at_end)
+            ours, theirs = program.arguments(resized, place), program.arguments(resized)
+            layouts = [(x.dtype.str, x.dtype.name, x.shape, x.strides) for x in ours]
+            with described(f"seed {seed}, policy {policy}, arguments {layouts}\n{program.source}"):
+                expected = function(*theirs, *SCALARS.values())
+                with nullcontext() if at_end is None else guarded_buffers(jitted, at_end):
+                    actual = jitted(*ours, *SCALARS.values())
+                pairs = zip([*actual[:exact], *ours], [*expected[:exact], *theirs], strict=True)
+                for got, wanted in pairs:
+                    assert_identical(got, wanted)
+                for got, wanted in zip(actual[exact:], expected[exact:], strict=True):
+                    program.compare_inexact(got, wanted)

@@ -63,9 +63,8 @@ def test_example(path):
 
 @pytest.mark.parametrize("seed", range(3000, 3060))
 def test_random_program(for_arguments, seed):
-    drawn, scope = random_programs.Program(seed), {"np": np}
-    exec(drawn.source, scope)
-    for kernel in for_arguments(scope["f"], *drawn.arguments(), 0.5, 3):
+    drawn = random_programs.Program(seed)
+    for kernel in for_arguments(drawn.function(), *drawn.arguments(), 0.5, 3):
         assert ".entry" in checked_ptx(kernel)
 
 

@@ -34,7 +34,7 @@ def test_contractions_compile_for_avx512():
         import random_models
         from fusec.backends import engine
         from fusec.runtime.program import CpuProgram
-        for seed in range(4):
+        for seed in range(4, 8):
             model = random_models.Model(seed)
             _, arrays = next(model.calls())
             fusec.compile(model.module).executable.program_for(arrays, CpuProgram)
