@@ -19,7 +19,7 @@ from fusec.runtime import threads
 from fusec.runtime.entry import Table, emit_overlap_test, emit_steps
 from fusec.runtime.plan import Planner
 from fusec.runtime.program import CpuProgram
-from fusec.runtime.recycling import SMALLEST_RECYCLED, borrow
+from fusec.runtime.recycling import allocator
 from fusec.runtime.threads import LINE_WORDS, Fields, Pool
 from fusec.runtime.words import Code, Word
 
@@ -113,7 +113,8 @@ class GuestPlan:
         self._native, member = _native()
         team = (0, 0, threads.POOL_ADDRESS) if openmp is None else (*openmp, member)
         self._header = table.ctypes.data, len(layouts), thread_count, *team
-        self._scratch_bytes = planner.scratch_bytes
+        size = planner.scratch_bytes
+        self._scratch = allocator((size,), np.dtype(np.uint8), (1,)) if size else None
         words = len(_Header) + len(layouts) + table[Table.ALLOCATOR_COUNT] + 1
         self._pack = struct.Struct(f"{words}q").pack
 
@@ -124,8 +125,8 @@ class GuestPlan:
         """
         if self._needs_workers:
             threads.start_workers()
-        if size := self._scratch_bytes:
-            scratch = borrow(size) if size >= SMALLEST_RECYCLED else np.empty(size, np.uint8)
+        if self._scratch is not None:
+            scratch = self._scratch()
             addresses = *addresses, -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
         outcome = self._native(self._pack(*self._header, *addresses, 0))
         if outcome > _OVERLAP:

@@ -14,7 +14,7 @@ from support import assert_close, assert_same, run_python
 
 import fusec
 from fusec.runtime.arena import Lifetime, pack
-from fusec.runtime.recycling import release_idle_memory
+from fusec.runtime.heap import Heap
 
 COUNT_COMPILES = """
     from fusec.backends import engine
@@ -74,7 +74,7 @@ def test_memory_is_reused_only_after_its_last_view_is_gone(normal):
     assert_same(view, x[5:] + 1)
 
 
-def test_peak_memory_is_the_result_and_small_scratch(normal):
+def test_peak_memory_is_the_result_and_small_scratch(normal, monkeypatch):
     @fusec.jit
     def f(x):
         weights = np.exp(x - x.max(-1, keepdims=True))
@@ -82,10 +82,11 @@ def test_peak_memory_is_the_result_and_small_scratch(normal):
 
     x = normal(8000, 500)
     f(x)
-    release_idle_memory()
+    sizes, take = [], Heap.take
+    monkeypatch.setattr(Heap, "take", lambda heap, size: sizes.append(size) or take(heap, size))
     tracemalloc.start()
     f(x)
-    peak = tracemalloc.get_traced_memory()[1]
+    peak = tracemalloc.get_traced_memory()[1] + sum(sizes)
     tracemalloc.stop()
     assert x.nbytes <= peak < 1.2 * x.nbytes
 

@@ -15,6 +15,7 @@ from fusec.frontends.torch import calls
 from fusec.frontends.torch.assemble import call_for, steps_of
 from fusec.frontends.torch.schedule import Schedule
 from fusec.frontends.torch.support import refusals
+from fusec.runtime.recycling import release_idle_memory
 
 
 @pytest.fixture
@@ -110,6 +111,36 @@ def test_large_bfloat16_results_can_be_changed_in_place():
     x = torch.randn(300, 200, dtype=torch.bfloat16, requires_grad=True)
     ours, theirs = (f(x).add_(1) for f in (compiled(torch.neg), torch.neg))
     assert_same(*([y, torch.autograd.grad(y.sum(), x)[0].contiguous()] for y in (ours, theirs)))
+
+
+@pytest.mark.parametrize("rows", [100, 1100])
+@pytest.mark.parametrize("trains", [False, True])
+def test_results_can_be_resized(rows, trains):
+    x = torch.randn(rows, 1000, requires_grad=trains)
+    y = compiled(torch.exp)(x).detach().data
+    assert_same(y.resize_(2 * rows, 1000)[:rows], x.exp())
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda y: y[5:],
+        lambda y: y.numpy(),
+        lambda y: y.untyped_storage(),
+        lambda y: y.share_memory_() is None,
+    ],
+)
+def test_a_results_memory_is_reused_only_when_nothing_holds_it(hold):
+    run, x = compiled(torch.neg), torch.ones(1100, 1000)
+    release_idle_memory()
+    first = run(x).untyped_storage()._cdata
+    y = run(x)
+    assert y.untyped_storage()._cdata == first
+    held, copy_of_it, address = hold(y), y.clone(), y.data_ptr()
+    del y
+    later = run(x * 2)
+    assert not later.is_shared() and torch.equal(later, copy_of_it * 2)
+    assert held is False or later.data_ptr() != address
 
 
 def test_graph_breaks_and_mutated_inputs():

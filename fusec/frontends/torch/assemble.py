@@ -9,8 +9,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
-from fusec.frontends.torch.calls import CpuCall, CudaCall, HopefulCall
+from fusec.frontends.torch.calls import CpuCall, CudaCall, HopefulCall, Result
 from fusec.frontends.torch.nodes import aten, is_item
 from fusec.frontends.torch.parts import Part
 from fusec.frontends.torch.schedule import Schedule, owner
@@ -25,9 +26,9 @@ def _new_call(part: Part) -> Call:
     if part.device.type == "cuda":
         return CudaCall(function)
     if len(function.function_type.outputs) == len(part.outputs):
-        return CpuCall(function, part.strides)
-    plain = CpuCall(part.function(is_plain=True), part.strides)
-    return HopefulCall(CpuCall(function, [*part.strides, ()]), plain)
+        return CpuCall(function, part.results)
+    plain = CpuCall(part.function(is_plain=True), part.results)
+    return HopefulCall(CpuCall(function, [*part.results, Result((), False)]), plain)
 
 
 def call_for(part: Part) -> Call:
@@ -36,13 +37,18 @@ def call_for(part: Part) -> Call:
     return call
 
 
-def steps_of(graph: Graph, schedule: Schedule) -> list[Node | Part]:
+def steps_of(
+    graph: Graph, schedule: Schedule, returned_count: int | None = None
+) -> list[Node | Part]:
+    """The caller gets that many of the first outputs, or else all. Autograd gets the rest."""
+    outputs = tree_leaves(graph.output_node().args)[:returned_count]
+    returned = {x for each in outputs if isinstance(each, Node) for x in schedule.memory_of(each)}
     stored = set(schedule.reads[graph.output_node()])
     for step in schedule.steps:
         ops = set(step) if isinstance(step, list) else {step}
         stored.update(x for op in ops for x in schedule.reads[op] if owner(x) not in ops)
     return [
-        Part(step, schedule.free, stored) if isinstance(step, list) else step
+        Part(step, schedule.free, stored, returned) if isinstance(step, list) else step
         for step in schedule.steps
     ]
 

@@ -23,6 +23,7 @@ from fusec.frontends.torch.support import refusals, symbol_sources
 from fusec.frontends.torch.values import example, value_of
 
 _graph_numbers = count()
+_RETURNED = "fusec_returned_count"
 
 
 def _drop_unread_operands(graph: Graph) -> None:
@@ -50,7 +51,9 @@ def _prepare(module: GraphModule) -> None:
 
 def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
     _prepare(joint)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    forward.meta[_RETURNED], backward.meta[_RETURNED] = options["num_fwd_outputs"], 0
+    return forward, backward
 
 
 def _example_sizes(graph: Graph) -> dict[str, int]:
@@ -64,12 +67,12 @@ def _compile(name: str, options: Options, module: GraphModule, inputs: Any) -> C
     # torch keeps the backward graph, and may compile it again.
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    module = GraphModule(module, graph)
+    returned_count, module = module.meta.get(_RETURNED), GraphModule(module, graph)
     with paused_collector():
         seed_dropouts(graph)
         hoist_assignments(graph)
         refused = refusals(graph, options.products)
-        steps = steps_of(graph, Schedule(graph, refused))
+        steps = steps_of(graph, Schedule(graph, refused), returned_count)
         if options.explain:
             print(report.describe(name, steps, refused, _example_sizes(graph)))
         if options.mlir_dir is not None:

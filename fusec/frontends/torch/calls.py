@@ -1,27 +1,26 @@
 """Calls a part's function on torch's tensors, where they lie."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from xdsl.dialects.func import FuncOp
 
-from fusec.dialects.dtypes import BF16, Array
+from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
 from fusec.dialects.index import Indices, evaluate
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.frontends.ir import CompiledFunction, as_tuple
-from fusec.frontends.torch.values import DTYPES, example
+from fusec.frontends.torch.memory import allocator
+from fusec.frontends.torch.values import DTYPES, TORCH_DTYPES, example
 from fusec.fusion.policy import Policy
-from fusec.runtime import recycling
 from fusec.runtime.dispatch import MAX_PLANS
 from fusec.runtime.executable import Executable
 from fusec.runtime.guest import GuestPlan, find_openmp
 from fusec.runtime.program import CpuProgram
 
-_TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 _openmp = cache(lambda: find_openmp(torch._C.__file__))
 _address = torch.Tensor.data_ptr
 
@@ -36,22 +35,20 @@ def layout_of(tensor: torch.Tensor) -> Array:
     )
 
 
-def _allocator(spec: Spec, strides: Indices, sizes: dict[str, int]) -> Callable[[], torch.Tensor]:
-    shape, steps = (tuple(evaluate(x, sizes) for x in each) for each in (spec.shape, strides))
-    dtype = _TORCH_DTYPES[spec.dtype]
-    if evaluate(spec.nbytes, sizes) < recycling.SMALLEST_RECYCLED:
-        return partial(torch.empty_strided, shape, steps, dtype=dtype, device="cpu")
-    stored = np.dtype(np.int16) if spec.dtype is BF16 else spec.dtype.numpy
-    new = recycling.allocator(shape, stored, tuple(step * stored.itemsize for step in steps))
-    if spec.dtype is BF16:
-        return lambda: torch.from_numpy(new()).view(dtype).detach()
-    return lambda: torch.from_numpy(new())
+class Result(NamedTuple):
+    strides: Indices
+    is_the_callers: bool
+
+
+def _allocator(spec: Spec, result: Result, sizes: dict[str, int]) -> Callable[[], torch.Tensor]:
+    shape, steps = (tuple(evaluate(x, sizes) for x in xs) for xs in (spec.shape, result.strides))
+    return allocator(shape, spec.dtype, steps, result.is_the_callers)
 
 
 class CpuCall:
-    def __init__(self, function: FuncOp, strides: Sequence[Indices]) -> None:
+    def __init__(self, function: FuncOp, results: Sequence[Result]) -> None:
         self.executable = Executable(function, Policy.name)
-        self.results = [*zip(map(spec_of, return_op(function).operands), strides, strict=True)]
+        self.results = [*zip(map(spec_of, return_op(function).operands), results, strict=True)]
         self.plans: dict[object, tuple[GuestPlan, list[Callable[[], torch.Tensor]]]] = {}
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -79,7 +76,7 @@ class CpuCall:
         """For a destination that shares memory, or an op that gave another type than it traced."""
         assigned, specs = self.executable.assigned, self.executable.specs
         copies = [
-            x.to(_TORCH_DTYPES[spec.dtype], copy=position in assigned)
+            x.to(TORCH_DTYPES[spec.dtype], copy=position in assigned)
             for position, (x, spec) in enumerate(zip(tensors, specs, strict=True))
         ]
         results = self(*copies)

@@ -14,6 +14,7 @@ from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import variable
 from fusec.dialects.tensors import Spec, tensor_type
+from fusec.frontends.torch.calls import Result
 from fusec.frontends.torch.convert import ASSIGN, convert, signature
 from fusec.frontends.torch.nodes import is_item, source_line
 from fusec.frontends.torch.support import symbols_of
@@ -23,7 +24,13 @@ from fusec.frontends.torch.values import memory_order, spec_of, strides_of, tens
 class Part:
     """Its arguments are the `inputs`, and then a tensor as long as each of the `symbols`."""
 
-    def __init__(self, ops: Sequence[Node], free: Container[Node], stored: Container[Node]) -> None:
+    def __init__(
+        self,
+        ops: Sequence[Node],
+        free: Container[Node],
+        stored: Container[Node],
+        returned: Container[Node],
+    ) -> None:
         self.ops = ops
         self.device: torch.device = tensors_of(ops[0])[0].device
         self.inputs: list[Node] = []
@@ -36,7 +43,7 @@ class Part:
                 if node in stored:
                     self.outputs.append(node)
         self.specs = [spec_of(value_of(x)) for x in self.inputs]
-        self.strides = [strides_of(value_of(x)) for x in self.outputs]
+        self.results = [Result(strides_of(value_of(x)), x in returned) for x in self.outputs]
         given = {size for spec in self.specs for size in spec.shape}
         needed = sorted({name for node in self.nodes for name in symbols_of(node)})
         self.symbols = [name for name in needed if variable(name) not in given]
@@ -60,7 +67,7 @@ class Part:
             *((signature(node, number), source_line(node)) for node in self.nodes),
             tuple(map(number, self.inputs)),
             tuple(self.specs),
-            *zip(map(number, self.outputs), self.strides, strict=True),
+            *zip(map(number, self.outputs), self.results, strict=True),
         )
 
     def function(self, is_plain: bool = False) -> FuncOp:

@@ -62,9 +62,12 @@ class Schedule:
         has_operands = any(map(is_tensor, node.all_input_nodes))
         return node not in self.refused and (is_view(node) or not has_operands)
 
+    def memory_of(self, node: Node) -> list[Node]:
+        """The values in memory that it is, or is a view of."""
+        return self.reads[node] if node in self.free else [node]
+
     def _beneath_free(self, node: Node) -> list[Node]:
-        found = (self.reads[x] if x in self.free else [x] for x in node.all_input_nodes)
-        return list(dict.fromkeys(x for each in found for x in each))
+        return list(dict.fromkeys(x for each in node.all_input_nodes for x in self.memory_of(each)))
 
     def _waits_for(self, node: Node) -> list[Node]:
         waits = [*map(owner, self.reads[node])]

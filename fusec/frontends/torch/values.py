@@ -19,6 +19,7 @@ from fusec.dialects.index import (
 from fusec.dialects.tensors import Spec, dense_strides
 
 DTYPES = {getattr(torch, dtype.numpy_name): dtype for dtype in dtypes.ALL}
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

@@ -1,0 +1,54 @@
+"""The memory of large results."""
+
+import ctypes
+import itertools
+import mmap
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fusec.runtime import heap, recycling
+
+PAGE = mmap.PAGESIZE
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.lists(st.integers(0, 9), max_size=2)), max_size=30)
+)
+def test_live_ranges_keep_their_contents(steps):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(heap, "SMALLEST_SEGMENT", 32 * PAGE)
+        pages, live = heap.Heap(), []
+        for mark, (count, dropped) in enumerate(steps, 1):
+            taken, address = pages.take(count * PAGE)
+            ctypes.memset(address, mark, count * PAGE)
+            live.append((taken, address, bytes([mark]) * (count * PAGE)))
+            pages.returned.extend(live.pop(at)[0] for at in dropped if at < len(live))
+            if mark % 4 == 0:
+                pages.release_above(0)
+            assert all(ctypes.string_at(at, len(data)) == data for _, at, data in live)
+
+
+def test_small_ranges_are_joined_for_a_large_one():
+    for order in itertools.permutations(range(3)):
+        pages = heap.Heap()
+        ranges, addresses = zip(*(pages.take(PAGE) for _ in range(4)), strict=True)
+        pages.returned.extend(ranges[at] for at in order)
+        assert pages.take(3 * PAGE)[1] == addresses[0]
+
+
+def test_idle_pages_go_back_to_the_system():
+    new = recycling.allocator((1 << 20,), np.dtype(np.uint8), (1,))
+    kept, dropped = new(), new()
+    kept[:] = dropped[:] = 1
+    del dropped
+    recycling.release_idle_memory()
+    assert kept.all() and not new().any()
+
+
+def test_too_large_a_result_is_a_memory_error():
+    with pytest.raises(MemoryError):
+        heap.Heap().take(1 << 47)
