@@ -60,11 +60,15 @@ class Drawing:
     def broadcastable(self, shape):
         return tuple(1 if self.chance(0.2) else n for n in shape[self.random.randrange(2) :])
 
-    def array(self, shape, dtype, number):
-        """Argument `number`: small whole numbers, and some special values."""
+    def plain_array(self, shape, dtype, number):
+        """Argument `number`, of small whole numbers."""
         rng = np.random.default_rng([self.seed, number])
+        return np.asarray(rng.integers(-4, 5, shape)).astype(dtype)
+
+    def array(self, shape, dtype, number):
+        """Some have a few special values, and some their type's extremes."""
+        x, rng = self.plain_array(shape, dtype, number), np.random.default_rng([number, self.seed])
         has_specials, has_extremes = rng.random() < 0.3, rng.random() < 0.2
-        x = np.asarray(rng.integers(-4, 5, shape)).astype(dtype)
         if x.size and is_float(x) and has_specials:
             x.flat[rng.integers(x.size, size=3)] = rng.choice(SPECIALS, 3)
         if x.size and x.dtype != bool and has_extremes:

@@ -21,22 +21,25 @@ import drawing
 from drawing import MOST_STEPS, UNCUT
 
 KINDS = {
-    "programs": (180, "random_programs", {}),
-    "models": (14, "random_models", {}),
-    "simulator": (3, "random_programs", {"target": "cuda", "most_elements": 3000}),
+    "programs": (87, "random_programs", {}),
+    "models": (7, "random_models", {}),
+    "onnx": (2, "random_onnx", {}),
+    "torch": (1, "random_torch", {}),
+    "simulator": (2, "random_programs", {"target": "cuda", "most_elements": 3000}),
     "cuda-on-cpu": (1, "random_programs", {"target": "cuda"}),
     "models-cuda-on-cpu": (0, "random_models", {"target": "cuda"}),
     "gpu": (0, "random_programs", {"target": "cuda"}),
     "models-gpu": (0, "random_models", {"target": "cuda"}),
 }
-"""Each one's share of the seeds, its module, and the options of that module's `check`."""
+"""Each one's percentage of the seeds, its module, and the options of that module's `check`."""
 HANG_SECONDS = 900
 GRAPHS_PER_PROCESS = 1000
 
 
 def kind_of(seed):
-    shares = [share for share, *_ in KINDS.values()]
-    return random.Random(f"{seed} kind").choices([*KINDS], shares)[0]
+    """Kinds come in runs of 50 seeds, so that few processes have to import torch."""
+    kinds = [kind for kind, (share, *_) in KINDS.items() for _ in range(share)]
+    return kinds[seed // 50 * 37 % len(kinds)]
 
 
 @cache

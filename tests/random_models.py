@@ -113,7 +113,7 @@ class Model(Drawing):
         if len(shape) > 1 and self.chance(0.08):
             stored = [self.pick([1, n]) for n in shape]
             if self.chance(0.3):
-                return self.builder.fill(scale if self.dtype.is_float else 3, self.dtype, shape)
+                return self.builder.fill(scale if self.dtype.is_float else 3, self.dtype, (*shape,))
             return self.weight(stored, terms).broadcast_to(shape)
         if all(isinstance(n, int) for n in shape) and self.chance(self.constant_share):
             return self.constant(self.data(shape, scale, self.stored_type())).cast(self.dtype)

@@ -81,6 +81,11 @@ def orders_exactly(x):
     return x.dtype != ml_dtypes.bfloat16 or not np.isnan(x).any()
 
 
+def skips_bfloat16(function, x):
+    """NumPy's functions for NaN do not know that bfloat16 has one."""
+    return function.removeprefix("np.").startswith("nan") and x.dtype == ml_dtypes.bfloat16
+
+
 CONDITIONS = {
     each.__name__: each
     for each in (sums_exactly, casts_exactly, multiplies_exactly, orders_exactly)
@@ -200,7 +205,8 @@ class Program(Drawing):
     def unary(self, name, x):
         if self.chance(0.8):
             formula = self.pick(UNARY)
-            return ("tril" not in formula or x.ndim > 1) and formula.format(name)
+            is_unfit = ("tril" in formula and x.ndim < 2) or skips_bfloat16(formula, x)
+            return not is_unfit and formula.format(name)
         dtype = self.pick(DTYPES)
         return self.holds(f"casts_exactly({name}, '{dtype}')") and f"{name}.astype('{dtype}')"
 
@@ -216,9 +222,9 @@ class Program(Drawing):
     def reduce(self, name, x):
         kind = self.pick(REDUCTIONS)
         if "prod" in kind and is_float(x):
-            name = f"np.sign({name})"
+            name = f"np.sign({name}) + 0"
         condition = "sums" if "sum" in kind else "multiplies" if "prod" in kind else "orders"
-        if not self.holds(f"{condition}_exactly({name})"):
+        if not self.holds(f"{condition}_exactly({name})") or skips_bfloat16(kind, x):
             return None
         unsigned_zero = " + 0" if kind.startswith(("max", "min")) else ""
         if "cum" in kind:
