@@ -1,84 +1,118 @@
-"""Compiles LLVM functions with numba's JIT, and keeps them in memory and on disk.
-
-Kernels arrive vectorised and typed, so they enter numba below its Python front end, and take one
-light optimisation pipeline instead of its three full ones.
-"""
+"""Keeps machine code in memory and on disk, and has what is in neither compiled."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable
+from concurrent.futures import wait
 from functools import cache
 
 import llvmlite
-import numba
 from llvmlite import binding, ir
-from numba.core.codegen import JITCPUCodegen
-from numba.core.compiler_lock import global_compiler_lock
 
 from fusec.backends import cache as disk
+from fusec.backends.codegen import THREADS, Job
 
 Emit = Callable[[ir.Module, str], None]
-compile_lock = global_compiler_lock
+compile_lock = threading.RLock()
 
-
-@cache
-def _codegen() -> JITCPUCodegen:
-    return JITCPUCodegen("fusec")
-
-
-@cache
-def _environment() -> object:
-    """Everything but its own text that a function's machine code depends on."""
-    return numba.__version__, llvmlite.__version__, _codegen().magic_tuple()
-
+MOST_JOBS = 4 * THREADS
+_NUMBA_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_OPT")
 
 _addresses: dict[str, int] = {}
+_jobs: dict[str, Job] = {}
 compiled_count = 0
 """How many functions this process has compiled, rather than found in a cache."""
 
-os.register_at_fork(
-    before=compile_lock.acquire,
-    after_in_parent=compile_lock.release,
-    after_in_child=compile_lock.release,
-)
+
+def _before_fork() -> None:
+    """No other thread may be inside LLVM."""
+    compile_lock.acquire()
+    wait([job.buffer for job in _jobs.values()])
+    binding.ffi.lib._lock._lock.acquire()
 
 
-@contextmanager
-def _optimized(symbol: str, emit: Emit) -> Iterator[binding.ModuleRef]:
-    """In an LLVM context of its own, so that nothing but machine code outlives a compile."""
-    source = _codegen()._create_empty_module(symbol)
-    emit(source, symbol)
-    options = binding.create_pipeline_tuning_options(speed_level=1)
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
-    with (
-        binding.create_context() as context,
-        binding.parse_assembly(str(source), context) as module,
-    ):
-        module.verify()
-        passes = binding.create_pass_builder(_codegen()._tm, options)
-        passes.getModulePassManager().run(module, passes)
-        yield module
+def _after_fork() -> None:
+    binding.ffi.lib._lock._lock.release()
+    compile_lock.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+
+
+@cache
+def environment() -> object:
+    """Everything but its own text, and fusec's, that a function's machine code depends on."""
+    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    settings = [os.environ.get(name) for name in _NUMBA_SETTINGS]
+    return llvmlite.__version__, binding.get_process_triple(), processor, settings
+
+
+@cache
+def _linker() -> binding.ExecutionEngine:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        jit=True
+    )
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+
+
+def _link(symbol: str, code: bytes) -> None:
+    _linker().add_object_file(binding.ObjectFileRef.from_data(code))
+    _linker().finalize_object()
+    _addresses[symbol] = _linker().get_function_address(symbol)
+
+
+def _finish(symbol: str) -> None:
+    """If it is interrupted, it can be done again."""
+    disk.write(symbol, code := _jobs[symbol].code())
+    _link(symbol, code)
+    _jobs.pop(symbol).close()
+
+
+def is_available(symbol: str) -> bool:
+    """Whether a cache has the function, or it is being compiled."""
+    with compile_lock:
+        if symbol not in _addresses and symbol not in _jobs:
+            if (code := disk.read(symbol)) is None:
+                return False
+            _link(symbol, code)
+        return True
+
+
+def request(identity: str, source: Callable[[str], str]) -> str:
+    """The symbol of a function, which may still be compiling when this returns.
+
+    `source` gives the LLVM IR that defines a symbol. It is called only if no cache has the code.
+    """
+    global compiled_count
+    symbol = disk.key_of(environment(), identity)
+    with compile_lock:
+        if not is_available(symbol):
+            text = source(symbol)
+            for each, job in list(_jobs.items()):
+                if job.buffer.done() or len(_jobs) >= MOST_JOBS:
+                    _finish(each)
+            _jobs[symbol] = Job(text)
+            compiled_count += 1
+    return symbol
+
+
+def address_of(symbol: str) -> int:
+    if symbol not in _addresses:
+        with compile_lock:
+            if symbol in _jobs:
+                _finish(symbol)
+    return _addresses[symbol]
 
 
 def function_address(identity: str, emit: Emit) -> int:
     """The address of the function that `emit` defines. It is called only if no cache has one."""
-    global compiled_count
-    with compile_lock:
-        if identity not in _addresses:
-            symbol = disk.key_of(_environment(), identity)
-            if (code := disk.read(symbol)) is None:
-                with _optimized(symbol, emit) as module:
-                    code = _codegen()._tm.emit_object(module)
-                compiled_count += 1
-                disk.write(symbol, code)
-            engine = _codegen()._engine._ee
-            engine.add_object_file(binding.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _addresses[identity] = engine.get_function_address(symbol)
-        return _addresses[identity]
 
+    def source(symbol: str) -> str:
+        module = ir.Module(symbol)
+        module.triple = binding.get_process_triple()
+        emit(module, symbol)
+        return "\n".join(map(str, module.global_values))
 
-def assembly(symbol: str, emit: Emit) -> str:
-    with compile_lock, _optimized(symbol, emit) as module:
-        return str(_codegen()._tm.emit_assembly(module))
+    return address_of(request(identity, source))

@@ -1,16 +1,16 @@
 """What `fusec-opt -t` can print in place of the IR."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import IO
 
-from llvmlite import ir
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.target import Target
 
+from fusec.backends.codegen import assembly
 from fusec.backends.cuda import compiler, emitter
-from fusec.backends.llvm_emitter import emit_kernel
+from fusec.backends.llvm_emitter import emit_kernel, llvm_ir_of
+from fusec.backends.llvm_text import Module
 from fusec.dialects import loop
 from fusec.dialects.errors import FusecError
 from fusec.lowering.calls import kernels
@@ -31,7 +31,7 @@ class LlvmTarget(Target):
     name = "llvm-ir"
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
-        translated = ir.Module("fusec")
+        translated = Module()
         for kernel in _lowered_kernels(module, "cpu"):
             emit_kernel(kernel, translated, kernel.symbol)
         print(translated, file=output)
@@ -44,10 +44,8 @@ class AssemblyTarget(Target):
     name = "asm"
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
-        from fusec.backends.engine import assembly  # Only this target needs numba.
-
         for kernel in _lowered_kernels(module, "cpu"):
-            output.write(assembly(kernel.symbol, partial(emit_kernel, kernel)))
+            output.write(assembly(llvm_ir_of(kernel, kernel.symbol)))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from fusec.backends.engine import Emit, function_address
 from fusec.lowering.cpu.machine import CACHE_LINE
-from fusec.runtime.threads import POOL_ADDRESS, Fields, Job, Pool, emit_launch
+from fusec.runtime.threads import POOL_ADDRESS, Fields, Job, Pool, emit_launch, python_api
 from fusec.runtime.words import WORD_BYTES, Code, Variable, Word
 
 MAX_ARGUMENTS = 1 << 15
@@ -274,9 +274,11 @@ _NAME = ctypes.create_string_buffer(b"fusec")
 
 @cache
 def _method(emit: Emit) -> ctypes.Array[ctypes.c_int64]:
-    """A PyMethodDef."""
+    """A PyMethodDef. It is never freed: threads that get here at once each use their own."""
     address = function_address(f"{emit.__name__} {_HEADER_WORDS}", emit)
-    return (ctypes.c_int64 * 4)(ctypes.addressof(_NAME), address, _METH_FASTCALL, 0)
+    method = (ctypes.c_int64 * 4).from_address(python_api("PyMem_RawCalloc", 4, WORD_BYTES))
+    method[:3] = [ctypes.addressof(_NAME), address, _METH_FASTCALL]
+    return method
 
 
 def _bind(emit: Emit, plans: dict[bytes, Any]) -> Callable[..., Any]:

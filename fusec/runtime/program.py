@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from llvmlite import ir
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
-from fusec.backends.engine import function_address
-from fusec.backends.llvm_emitter import emit_kernel, scratch_bytes
+from fusec.backends.engine import address_of, request
+from fusec.backends.llvm_emitter import llvm_ir_of, scratch_bytes
 from fusec.dialects import host, loop
 from fusec.dialects.function import Sizes
 from fusec.dialects.index import Index, evaluate, product
@@ -26,33 +25,33 @@ from fusec.pipelines import Fuse, ScheduleForCpu
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    address: int
+    symbol: str
     sizes: tuple[str, ...]
     tasks: Index
     work: Index
     scratch_bytes: Index
 
+    @property
+    def address(self) -> int:
+        """Waits for the machine code."""
+        return address_of(self.symbol)
 
-def _finish_and_emit(kernel: loop.Kernel, module: ir.Module, symbol: str) -> None:
+
+def _finish_and_emit(kernel: loop.Kernel, symbol: str) -> str:
     """The rest of lower-to-cpu, which a kernel that is found in the cache does not need."""
     # The collector is paused, and the last kernel's remains would stay scattered over the heap.
     gc.collect(0)
-    kernel = kernel.clone()
     vectorize(kernel, host_vector_bits())
     expand_math(kernel)
-    emit_kernel(kernel, module, symbol)
+    return llvm_ir_of(kernel, symbol)
 
 
 def _compile(kernel: loop.Kernel) -> CompiledKernel:
     assert kernel.work is not None
     identity = f"{host_vector_bits()}\n{fingerprint(kernel)}"
-    return CompiledKernel(
-        function_address(identity, partial(_finish_and_emit, kernel)),
-        tuple(map(str, kernel.sizes)),
-        product(extent for _, extent in kernel.grid),
-        kernel.work,
-        scratch_bytes(kernel),
-    )
+    tasks = product(extent for _, extent in kernel.grid)
+    facts = tuple(map(str, kernel.sizes)), tasks, kernel.work, scratch_bytes(kernel)
+    return CompiledKernel(request(identity, partial(_finish_and_emit, kernel)), *facts)
 
 
 class Program:

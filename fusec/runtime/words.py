@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from llvmlite import ir
 
-from fusec.backends.llvm_values import I32, I64, POINTER, Builder
+from fusec.backends.llvm_types import I32, I64, POINTER
 
 WORD_BYTES = 8
 
@@ -92,7 +92,7 @@ class Code:
 
     def __init__(self, module: ir.Module, symbol: str, arity: int) -> None:
         self.function = ir.Function(module, ir.FunctionType(I64, [I64] * arity), symbol)
-        self.builder = Builder(self.function.append_basic_block())
+        self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.arguments = [Word(self, argument) for argument in self.function.args]
 
     def value(self, word: Word | int) -> ir.Value:
@@ -105,9 +105,17 @@ class Code:
         """Calls a C function by name or address. Any function on integers and pointers will do."""
         values = [self.value(argument) for argument in arguments]
         if isinstance(callee, str):
-            return Word(self, self.builder.external(callee, I64, *values))
+            return Word(self, self._external(callee, I64, *values))
         signature = ir.FunctionType(I64, [I64] * len(values)).as_pointer()
         return Word(self, self.builder.call(self.builder.inttoptr(callee.value, signature), values))
+
+    def _external(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+        module, signature = (
+            self.function.module,
+            ir.FunctionType(result, [x.type for x in operands]),
+        )
+        callee = module.globals.get(name) or ir.Function(module, signature, name)
+        return self.builder.call(callee, operands)
 
     def stack_words(self, count: Word | int) -> Word:
         return Word(self, self.builder.ptrtoint(self.builder.alloca(I64, self.value(count)), I64))
@@ -143,6 +151,6 @@ class Code:
     def pause(self) -> None:
         """Tells the processor that this is a spin loop."""
         if (triple := self.builder.module.triple).startswith("x86_64"):
-            self.builder.external("llvm.x86.sse2.pause", ir.VoidType())
+            self._external("llvm.x86.sse2.pause", ir.VoidType())
         elif triple.startswith(("aarch64", "arm64")):
-            self.builder.external("llvm.aarch64.hint", ir.VoidType(), I32(1))
+            self._external("llvm.aarch64.hint", ir.VoidType(), I32(1))

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from fusec.backends.cuda.primitives import Primitive
-from fusec.backends.llvm_values import I8, I32, I64, VOID, element_type, lanes_of, with_lanes
+from fusec.backends.llvm_types import I8, I32, I64, VOID, element_type, lanes_of, with_lanes
 from fusec.dialects.dtypes import BOOL, F32
 
 _GLOBAL_MEMORY = 1

@@ -29,6 +29,7 @@ def register_count(vector_bits: int) -> int:
     return 16 if is_x86() and vector_bits < 512 else 32
 
 
+@cache
 def is_x86() -> bool:
     return bool(binding.get_process_triple().startswith("x86_64"))
 
