@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -42,6 +43,12 @@ def pytest_collection_modifyitems(config, items):
     for item in filter(_is_on_cuda, items):
         if item.get_closest_marker("huge") and not config.option.gpu:
             item.add_marker(pytest.mark.skip("it needs a GPU"))
+
+
+def pytest_collection_finish():
+    """Spares the cycle collector from walking torch and every test, time after time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _device(request, monkeypatch, make):
