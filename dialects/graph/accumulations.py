@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fusec.dialects import reducers
 from fusec.dialects.dtypes import BOOL, Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind
@@ -11,7 +12,7 @@ from fusec.dialects.graph.elementwise import INTEGERS, NUMBERS
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.reductions import exact_type
 from fusec.dialects.index import Index, Indices
-from fusec.dialects.op import INDEX, INTEGER, any_number, param
+from fusec.dialects.op import FLAG, INDEX, INTEGER, any_number, param
 from fusec.dialects.tensors import Spec
 
 
@@ -75,16 +76,22 @@ class PartialSums(Pooling):
 class ScatterAdd(Accumulation, Indexing):
     """`(rows, positions)`: `length` rows of zeros, to which each row is added at its position.
 
-    Rows are added in order, in their own type. Positions are checked as a gather's are.
+    Rows are added in order, in their own type. Positions are checked as a gather's are. With
+    `greatest`, integers are not added: each element keeps the greatest that it meets.
     """
 
     name = "graph.scatter_add"
     arity = 2
     length = param(INDEX)
+    greatest = param(FLAG, False)
+
+    @property
+    def reducer(self) -> reducers.Reducer:
+        return reducers.MAX if self.greatest else reducers.ADD
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         rows, positions = operands
-        require_kind(NUMBERS, rows)
+        require_kind(INTEGERS if self.greatest else NUMBERS, rows)
         require_kind(INTEGERS, positions)
         if positions.rank != 1 or rows.shape[:1] != positions.shape:
             raise FusecError(f"{rows} needs one position for each row, got {positions}")
@@ -97,7 +104,7 @@ class ScatterAdd(Accumulation, Indexing):
         rows, positions = operands
         totals = np.zeros(concrete(self.spec.shape), rows.dtype)
         if rows.size:
-            np.add.at(totals, self.checked(positions, len(totals)), rows)
+            self.reducer.ufunc.at(totals, self.checked(positions, len(totals)), rows)
         return totals
 
 

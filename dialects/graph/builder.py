@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation, SSAValue
 
-from fusec.dialects.dtypes import DType
+from fusec.dialects.dtypes import I64, DType
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import movement, reductions, sources
 from fusec.dialects.graph.base import GraphOp
@@ -48,6 +48,9 @@ class GraphBuilder:
     def fill(self, value: Index | float, dtype: DType, shape: Indices = ()) -> Tensor:
         number = value if isinstance(value, Expr) else dtype.round(value)
         return self.op(sources.Fill, spec=Spec(shape, dtype), value=number)
+
+    def iota(self, length: Index, dtype: DType = I64) -> Tensor:
+        return self.op(sources.Iota, spec=Spec((length,), dtype))
 
 
 def _binary(op_class: type[GraphOp], swap: bool = False) -> Callable[[Tensor, Operand], Tensor]:
@@ -160,8 +163,7 @@ class Tensor:
 
     def positions(self, axis: int, dtype: DType) -> Tensor:
         """Each element's position along an axis, shaped to broadcast against this tensor."""
-        line = self.builder.op(sources.Iota, spec=Spec((self.shape[axis],), dtype))
-        return line.along(axis, self.rank)
+        return self.builder.iota(self.shape[axis], dtype).along(axis, self.rank)
 
 
 Operand: TypeAlias = Tensor | Index | float

@@ -16,6 +16,7 @@ from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Sample, Transpose
+from fusec.dialects.graph.moves import swapped
 from fusec.dialects.graph.reductions import OverAxes
 from fusec.dialects.index import Expr, maximum, product
 from fusec.dialects.op import INTEGER, INTEGERS, any_number, param
@@ -198,7 +199,7 @@ class MatMul(Composite):
         a, b = operands
         ones = (1,) * self.spec.rank
         rows = a.widen().reshape((*ones[a.rank :], *a.shape[:-1], 1, a.shape[-1]))
-        columns = b.widen().transpose([*range(b.rank - 2), b.rank - 1, b.rank - 2])
+        columns = swapped(b.widen())
         columns = columns.reshape((*ones[b.rank :], *b.shape[:-2], 1, *columns.shape[-2:]))
         return [rows.apply(Contract, columns, axes=(-1,)).cast(a.dtype)]
 

@@ -301,4 +301,5 @@ class Pow(Ufunc):
         )
 
 
+BY_NAME = {op.name.removeprefix("graph."): op for op in UFUNCS}
 OPS: tuple[type[GraphOp], ...] = (Select, Cast, Bitcast, Pow, *UFUNCS)

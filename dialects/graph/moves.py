@@ -1,11 +1,13 @@
-"""Movements along one axis, built from the primitives."""
+"""Common movements, built from the primitives."""
 
 from collections.abc import Sequence
 from typing import TypeVar
 
+from fusec.dialects.dtypes import I64
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat, Gather
-from fusec.dialects.index import Index
+from fusec.dialects.graph.windows import Windows
+from fusec.dialects.index import Index, product
 
 T = TypeVar("T")
 
@@ -43,3 +45,32 @@ def taken(x: Tensor, axis: int, positions: Tensor, clamp: bool = False) -> Tenso
     rows, count = moved(x, axis, 0).apply(Gather, positions, clamp=clamp), positions.rank
     before = range(count, count + axis)
     return rows.transpose([*before, *range(count), *range(count + axis, rows.rank)])
+
+
+def swapped(x: Tensor) -> Tensor:
+    """With its last two axes exchanged, if it has two."""
+    return x if x.rank < 2 else moved(x, x.rank - 1, x.rank - 2)
+
+
+def tiled(x: Tensor, counts: Sequence[Index]) -> Tensor:
+    """As NumPy's `tile`."""
+    sizes = (*(1,) * (len(counts) - x.rank), *x.shape)
+    pairs = list(zip((*(1,) * (x.rank - len(counts)), *counts), sizes, strict=True))
+    copies = x.reshape([n for size in sizes for n in (1, size)])
+    return copies.broadcast_to([n for pair in pairs for n in pair]).reshape([*map(product, pairs)])
+
+
+def sliding(x: Tensor, axes: Sequence[int], sizes: Sequence[Index]) -> Tensor:
+    """Every window of these sizes, as new last axes."""
+    ones = (1,) * len(axes)
+    return x.apply(Windows, axes=tuple(axes), size=tuple(sizes), step=ones, dilation=ones)
+
+
+def above_diagonal(x: Tensor) -> Tensor:
+    """How far above the main diagonal each element of the last two axes is."""
+    return x.positions(-1, I64) - x.positions(-2, I64)
+
+
+def coordinates(positions: Tensor, axis: int) -> list[Tensor]:
+    """Each element's own, but `positions` along the axis."""
+    return [positions if a == axis else positions.positions(a, I64) for a in range(positions.rank)]

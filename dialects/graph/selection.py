@@ -20,7 +20,7 @@ PAIRS_PER_ELEMENT = 2
 """Bounds the comparisons among candidates, in proportion to the length of the row."""
 
 
-def _ordered_keys(x: Tensor) -> Tensor:
+def ordered_keys(x: Tensor) -> Tensor:
     """Integers that compare as the elements do. Zeros are equal, and NaN is the greatest."""
     if not x.dtype.is_float:
         return x
@@ -98,7 +98,7 @@ class TopK(Composite):
         order = [axis for axis in range(x.rank) if axis != self.axis % x.rank]
         order.append(self.axis % x.rank)
         x = x.transpose(order)
-        keys = _ordered_keys(x)
+        keys = ordered_keys(x)
         positions = _best(keys if self.largest else ~keys, self.k)
         back = [order.index(axis) for axis in range(x.rank)]
         return [each.transpose(back) for each in (_along_rows(x, positions), positions.cast(I64))]

@@ -12,7 +12,6 @@ from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import Concat, Gather
 from fusec.dialects.graph.reductions import CumSum
-from fusec.dialects.graph.sources import Iota
 from fusec.dialects.index import Index, product
 from fusec.dialects.op import INDEX, INTEGER, param
 from fusec.dialects.tensors import Spec, normalize_axes
@@ -53,7 +52,7 @@ class OneHot(Composite):
         labels, on, off = operands
         rank = labels.rank + 1
         axis = self.axis % rank
-        classes = labels.builder.op(Iota, spec=Spec((self.depth,), I64)).along(axis, rank)
+        classes = labels.builder.iota(self.depth).along(axis, rank)
         column = labels.cast(I64).reshape((*labels.shape[:axis], 1, *labels.shape[axis:]))
         return [select(column.equals(classes), on, off)]
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from fusec.dialects.dtypes import BOOL, F64, I64, U32, U64
+from fusec.dialects.dtypes import BOOL, F64, U32, U64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
-from fusec.dialects.graph.sources import Constant, Iota
+from fusec.dialects.graph.sources import Constant
 from fusec.dialects.index import ceildiv
 from fusec.dialects.nn.activations import Relu
 from fusec.dialects.op import FLAG, REAL, optional, param
@@ -50,8 +50,7 @@ class RandomBits(Composite):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         key = _mix_64(operands[0].cast(U64) + _GOLDEN_64)
-        flat = key.builder.op(Iota, spec=Spec((self.spec.size,), I64))
-        position = flat.reshape(self.spec.shape)
+        position = key.builder.iota(self.spec.size).reshape(self.spec.shape)
         second = (key >> 32).cast(U32)
         if not isinstance(self.spec.size, int) or self.spec.size > 1 << 32:
             second = second + (position >> 32).cast(U32) * _GOLDEN_32

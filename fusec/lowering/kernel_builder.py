@@ -219,7 +219,7 @@ class _BundleBuilder(ElementWalker[Scalar]):
     def _scatter(self, op: ScatterAdd, stage: Stage, value: Scalar, index: Indices) -> None:
         place = self.picked(op, op.operands[1], index[:1], op.length), *index[1:]
         total = self.load(op.result, place, ()).cast(value.dtype.working)
-        total = (total + value.cast(total.dtype)).cast(value.dtype)
+        total = op.reducer.combine(total, value.cast(total.dtype)).cast(value.dtype)
         self._access(loop.Store, total, op.result, place)
         if stage.scanned is not None:
             self.nest.serial = variable(self.owner.bundling.names[stage][stage.scanned])

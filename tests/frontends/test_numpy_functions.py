@@ -33,6 +33,11 @@ np.maximum.accumulate(a), np.minimum.accumulate(a, 1), np.diag(a[0]), np.diag(a)
 np.maximum.accumulate(a > 0), np.minimum.accumulate(a > -1, 1), np.cumsum(a > 1, 1, bool), np.cumprod(a > -1, 0, bool)
 np.lib.stride_tricks.sliding_window_view(a, (2, 3)), a[range(4), i], np.array([1, 2, 3, 4, 5])[i], (a > 0) ** 2
 np.nanmax(np.sqrt(a), 0), np.nanmin(np.sqrt(a)), i @ i, i**2, 2**i, -i // 2, np.polyval([2, 0, 1], a)
+np.kron(a[:2, :3], b), np.kron(i, a[:2]), np.block([[a, b], [b[0], a[1]]]), np.c_[a, b[:, 0]], np.r_[i, 0, len(a)]
+np.insert(a, 1, b[:, 0], 1), np.insert(i, -1, [7, 8]), np.delete(a, 2, 1), np.delete(a, [0, 7]), np.repeat(i, [1, 0, 2, 1])
+np.diag(i, -2), np.diag(a, 1), np.triu(i), np.take(a, i - 40, mode="wrap"), np.take(i, i - 1, mode="clip"), a.imag
+np.asfortranarray(a), np.isin(i, [0, 4]), np.allclose(a, b), np.array_equal(a, a + 0), *np.unravel_index(a.argmax(), a.shape)
+np.linspace(a.min(), a.max(), 7), np.piecewise(a, [a < 0, a > 1], [np.abs, 5, lambda t: t + 1]), a.clip(0, 1, dtype="f8")
 """
 CLOSE = """
 a.sum(), a.prod(0), a.mean((0, 1)), a.var(1, ddof=1), np.std(a, 0), i.mean(), np.sum(a, where=b > 0)
@@ -44,6 +49,8 @@ np.einsum("ij,kj->ik", a, b), np.einsum("...j,j", a, b[0]), np.einsum("ij,kj,k",
 np.cross(a[:, :3], b[:, 3:]), *np.gradient(a), np.trapezoid(a), np.sinc(a)
 np.hypot(a, b), np.logaddexp(a, b), np.deg2rad(a), np.degrees(a), abs(a) ** b, a**3, 2**a, abs(a) ** 0.5
 np.exp(a), np.expm1(a), np.log(a), np.log1p(a), np.tanh(a), np.sin(a), np.cos(a), np.arctan2(a, b)
+np.vecdot(a, b), np.vecdot(a, b, axis=0), np.cross(a[:3], b[:3], axis=0), np.linalg.norm(a, 1), np.linalg.norm(a, np.inf)
+a.var(0, where=b > -1), np.nanstd(np.sqrt(a), 1, ddof=2), np.nanmean(np.sqrt(a), where=b > 0), *np.average(a, 0, abs(b), True)
 """
 
 
@@ -78,6 +85,110 @@ def test_assigning_a_list_of_positions(normal):
         return u
 
     check_exact(with_edges, normal(7, 5))
+
+
+def updating(statements):
+    """A function that runs the statements on `z`, a copy of `a`, and gives it."""
+    scope = {"np": np}
+    exec(f"def f(a, b, i): z = a.copy(); m = b[:, 0] > 0; {statements}; return z", scope)
+    return scope["f"]
+
+
+SCATTERS = """
+z[i] = b[: len(i)]; z[i[:2], 1:] += 1; z[0] = [a[0, 0]] * 6
+z[:, i] = b[:, : len(i)]; z[i, i[::-1]] = b[0, 0]; z[np.triu_indices(5, 1)] = 0
+np.put_along_axis(z, b.argmax(1)[:, None], -1, 1); np.fill_diagonal(z, 9); np.putmask(z, b > 1, b)
+np.maximum.at(z, i, b[: len(i)]); np.minimum.at(z, (slice(None), i), b[:, :1])
+z = np.signbit(b).astype(np.int8); np.add.at(z, i, 100); np.minimum.at(z, (i, i), -3)
+np.subtract.at(z, (i[:1], i[:1]), 1); np.add.at(z, m, 1)
+"""
+
+
+@pytest.mark.parametrize("statements", SCATTERS.strip().splitlines())
+def test_scatters(normal, statements):
+    """With repeated and negative positions, and with values that sums and keys could lose."""
+    a, b = normal(2, 7, 6)
+    a[1, :3], a[3, 0], b[2, 1:3] = [-0.0, np.nan, -np.inf], np.nan, [np.nan, np.inf]
+    check_exact(updating(statements), a, b, np.array([3, 0, -2, 3, 5]))
+
+
+def test_scatters_of_many_rows(normal, target):
+    def f(x, rows, at):
+        total, last = x.copy(), x.copy()
+        np.add.at(total, at, rows)
+        last[at] = rows
+        return total, last
+
+    check_close(f, normal(90, 5), normal(300, 5), (normal(300) * 20).astype(int))
+    with pytest.raises(fusec.FusecError, match="out of bounds"):
+        fusec.jit(f)(normal(90, 5), normal(300, 5), np.arange(300))
+
+
+MASKED_ROWS = """
+z[m] = b[m] * 2; z[~m] += b[0]; z[b[:, 1] > 1] = b[1]; z[m, 1] *= -1; z[m, 2:4] = [3, a[0, 0]]
+z[:, b[0] > 0] = b[:, :1]; z[..., b[1] > 0] -= b[..., b[1] > 0]; z[None][0, :, b[2] > 1] = a[:, 0]
+z[m] /= np.linalg.norm(z[m], axis=1, keepdims=True); z[m] -= b[m][:, 1, None]; z[m] = z[m] @ b[:6]
+z = np.stack([a[m].mean(0), a[m].std(axis=0, ddof=1), b[m].max(0), a[m, 1].sum() + b[m].min(1).mean() + a[0]])
+z = np.stack([a, b], -1); z[a > 0] = z[a > 0][:, ::-1] + z[a > 0].sum(0) - a[b > 0].max()
+"""
+
+
+@pytest.mark.parametrize("statements", MASKED_ROWS.strip().splitlines())
+def test_masks_of_rows(normal, statements):
+    check_close(updating(statements), normal(40, 6), normal(40, 6), None)
+
+
+@pytest.mark.parametrize(
+    "statements",
+    ["z[m] = b[:3]", "z[m] = b[~m]", "z = a[m][0]", "z = a[m].argmax(0)", "z = a[b > 9].max()"],
+)
+def test_what_a_mask_cannot_do(normal, statements):
+    with pytest.raises(fusec.FusecError, match=r"boolean mask|out of bounds"):
+        fusec.jit(updating(statements))(normal(40, 6), normal(40, 6), None)
+
+
+@pytest.mark.parametrize("lengths", [(300, 4), (20, 50), (1, 1)])
+def test_convolving(normal, lengths):
+    def f(x, v):
+        return (
+            np.convolve(x, v),
+            np.convolve(x, v, "same"),
+            *(np.correlate(x, v, m) for m in ("valid", "same")),
+        )
+
+    x, v = map(normal, lengths)
+    check_close(f, x, v)
+    v[0] = np.inf
+    check_close(f, x, v)
+
+
+def test_searching(normal):
+    def f(x, knots, y):
+        found = (
+            np.searchsorted(knots, x),
+            knots.searchsorted(x, "right"),
+            np.digitize(x, [-1, 0, 1]),
+        )
+        return *found, np.interp(x, knots, y), np.interp(x, knots, y, left=-9, right=9)
+
+    jitted = fusec.jit(f)
+    for count in (7, 5, 9, 1):
+        knots, y = np.sort(np.round(normal(count), 1)), normal(count)
+        x = np.r_[normal(200), knots, np.nan, np.inf, -np.inf].astype(np.float32)
+        y[count // 2] = np.inf
+        assert_close(jitted(x, knots, y), f(x, knots, y), 1e-14)
+
+
+def test_statistics(normal):
+    def counts(x, labels):
+        totals = np.bincount(labels, minlength=9), np.bincount(labels, x, 9)
+        return *totals, *np.histogram(x, 7), np.histogram(x, 4, (-1, 1), density=True)[0]
+
+    x, labels = np.round(normal(500), 1), np.arange(500) ** 2 % 7
+    assert_close(fusec.jit(counts)(x, labels), counts(x, labels), 1e-14)
+    with pytest.raises(fusec.FusecError, match="minlength"):
+        fusec.jit(lambda labels: np.bincount(labels))(labels)
+    check_close(lambda x: (np.cov(x), np.cov(x[0], x[1], ddof=0), np.corrcoef(x.T)), normal(5, 40))
 
 
 def test_views_of_and_writes_to_arrays_whose_values_are_known(normal):

@@ -16,7 +16,7 @@ from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Concat, View
 from fusec.dialects.graph.parameters import Origin, parameter
-from fusec.dialects.graph.sources import Constant, Iota, Source
+from fusec.dialects.graph.sources import Constant, Source
 from fusec.dialects.index import Expr, Index
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.frontends.onnx.model import Port, Weight
@@ -63,7 +63,7 @@ class Context:
         return operands
 
     def iota(self, length: Index, dtype: DType = I64) -> Tensor:
-        return self.builder.op(Iota, spec=Spec((length,), dtype))
+        return self.builder.iota(length, dtype)
 
     def literal(self, items: Sequence[Any], spec: Spec) -> Tensor:
         """Numbers and sizes, written out in the IR."""

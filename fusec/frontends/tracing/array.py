@@ -22,7 +22,7 @@ from fusec.transforms.reference import Evaluator
 _METHODS = (
     *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),
     *("cumsum", "cumprod", "round", "dot", "take", "repeat", "squeeze", "swapaxes", "ravel"),
-    *("trace", "diagonal", "conj", "conjugate"),
+    *("trace", "diagonal", "conj", "conjugate", "searchsorted"),
 )
 
 
@@ -129,6 +129,10 @@ class TracedArray(NDArrayOperatorsMixin):
     @property
     def real(self) -> TracedArray:
         return self
+
+    @property
+    def imag(self) -> Any:
+        return np.zeros_like(self)
 
     def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(function, np.ufunc):

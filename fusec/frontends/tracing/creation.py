@@ -4,6 +4,7 @@ NumPy does not dispatch most of them on their arguments, so traced code is given
 the originals.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,9 +13,7 @@ import numpy as np
 
 from fusec.dialects.dtypes import BY_NUMPY_NAME, F64, I64
 from fusec.dialects.errors import FusecError
-from fusec.dialects.graph.sources import Iota
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.tensors import Spec
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.numbers import as_size, is_scalar, on_host
 from fusec.frontends.tracing.operands import (
@@ -87,6 +86,9 @@ def array(
     if not is_traced(object):
         made = np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
         return made if isinstance(object, np.ndarray) and not copy else _adopted(made)
+    if order == "F":
+        flipped = array(object, dtype, copy=None, ndmin=ndmin).T
+        return array(flipped, copy=copy, order="C").T
     if order not in (None, "K", "C"):
         raise FusecError(f"an array in order '{order}' is not supported")
     wanted = None if dtype is None else dtype_of(dtype)
@@ -120,6 +122,11 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
     return array(a, dtype, copy=None, order="C", ndmin=1)
 
 
+@implements(np.asfortranarray)
+def asfortranarray(a: Any, dtype: Any = None) -> Any:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
 @implements(np.astype)
 def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     return as_array(x).astype(dtype, copy=copy)
@@ -135,21 +142,42 @@ def arange(*bounds: Any, **options: Any) -> Any:
         and options.keys() <= {"dtype"}
         and bounds[0] > 0
     ):
-        return TracedArray.new(
-            current_trace().builder.op(Iota, spec=Spec((as_size(bounds[0]),), dtype))
-        )
+        return TracedArray.new(current_trace().builder.iota(as_size(bounds[0]), dtype))
     return _made_by_numpy(np.arange, *bounds, **options)
 
 
 def _made_by_numpy(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return _adopted(on_host(function, *args, **kwargs))
+    def real(value: Any) -> Any:
+        return np.asarray(value) if type(value) is TracedArray else value
+
+    return _adopted(on_host(function, *map(real, args), **{k: real(x) for k, x in kwargs.items()}))
+
+
+@implements(np.linspace)
+def linspace(start: Any, stop: Any, num: Any = 50, *args: Any, **kwargs: Any) -> Any:
+    if TracedArray not in (type(start), type(stop)):
+        return _made_by_numpy(np.linspace, start, stop, num, *args, **kwargs)
+    return _between_arrays(start, stop, operator.index(num), *args, **kwargs)
+
+
+def _between_arrays(
+    start: Any, stop: Any, num: int, endpoint: bool = True, *, dtype: Any = None
+) -> Any:
+    working = np.result_type(start, stop, 1.0)
+    delta = np.subtract(stop, start, dtype=working)
+    counts = as_array(arange(num, dtype=working))[(..., *[None] * delta.ndim)]
+    y = np.add(counts * (delta / max(num - bool(endpoint), 1)), start, dtype=working)
+    if endpoint and num > 1:
+        y[-1] = stop
+    return (
+        y if dtype is None else (np.floor(y) if np.dtype(dtype).kind in "iu" else y).astype(dtype)
+    )
 
 
 _MADE_BY_NUMPY: list[Any] = [
     np.eye,
     np.identity,
     np.tri,
-    np.linspace,
     np.hanning,
     np.hamming,
     np.blackman,
@@ -158,9 +186,9 @@ for _function in _MADE_BY_NUMPY:
     IMPLEMENTATIONS[_function] = partial(_made_by_numpy, _function)
 
 UNDISPATCHED: set[object] = {
-    *(np.zeros, np.ones, np.empty, np.full, np.arange),
+    *(np.zeros, np.ones, np.empty, np.full, np.arange, np.linspace),
     *_MADE_BY_NUMPY,
-    *(np.array, np.asarray, np.asanyarray, np.ascontiguousarray),
+    *(np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray),
 }
 
 

@@ -1,6 +1,7 @@
 """Routes each call that NumPy hands to a stand-in."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.frontends.tracing import einsum, functions, indexing, reductions  # noqa: F401
+from fusec.frontends.tracing import indexing, products, reductions, searching  # noqa: F401
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.operands import as_array, as_tensor
@@ -70,6 +71,8 @@ class Dispatch:
             return NotImplemented
         if method == "__call__":
             return call_ufunc(ufunc, *inputs, **kwargs)
+        if method == "at":
+            return indexing.update_at(ufunc, *inputs)
         if method == "outer":
             left, right = map(as_array, inputs)
             return call_ufunc(ufunc, left[(..., *[None] * right.ndim)], right, **kwargs)
@@ -88,6 +91,8 @@ class Dispatch:
             try:
                 return IMPLEMENTATIONS[function](*args, **given)
             except TypeError as error:
+                with suppress(LookupError):
+                    return _call_on_known(function, args, kwargs)
                 raise FusecError(
                     f"{name} is not supported with these arguments: {error}"
                 ) from error

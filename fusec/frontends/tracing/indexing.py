@@ -8,22 +8,37 @@ import numpy as np
 
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import scatters
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.sources import Iota
 from fusec.dialects.index import Index, ceildiv
 from fusec.dialects.ranges import simplify
+from fusec.dialects.tensors import broadcast_shapes
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.creation import arange
 from fusec.frontends.tracing.numbers import as_size
-from fusec.frontends.tracing.operands import aligned, as_array, as_tensor, is_traced, stretched
-from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection, under_mask
+from fusec.frontends.tracing.operands import (
+    UNTRACED_DESTINATION,
+    aligned,
+    as_array,
+    as_tensor,
+    is_traced,
+    rank_of,
+    stretched,
+)
+from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection, adds_axis
 from fusec.frontends.tracing.storage import Sliced
 from fusec.frontends.tracing.trace import current_trace
 from fusec.frontends.tracing.views import reshaped, transpose
 
-_NO_SCATTER = "assigning through index arrays works only for a short list, or x[np.arange(n), j]"
 LONGEST_ASSIGNED_LIST = 32
+_AT: dict[np.ufunc, scatters.Combine] = {
+    np.add: scatters.added,
+    np.subtract: lambda rows, targets, updates: scatters.added(rows, targets, -updates),
+    np.maximum: scatters.raised,
+    np.minimum: scatters.lowered,
+}
 
 
 def _is_array(entry: Any) -> bool:
@@ -143,24 +158,35 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
     return _Indexed(view, pickers, min(advanced.values()) if are_adjacent else 0)
 
 
-def _lined_up(key: Any, x: TracedArray) -> Tensor:
-    """A mask over the leading axes, shaped to broadcast against the array."""
-    mask, whole = as_tensor(key), x.tensor
-    for sizes in zip(mask.shape, whole.shape, strict=False):
-        current_trace().shapes.unify(*sizes)
-    if mask.shape != whole.shape[: mask.rank]:
-        raise FusecError(f"the mask {mask.spec} does not match {whole.spec}")
-    return mask.reshape((*mask.shape, *[1] * (whole.rank - mask.rank)))
+def _masked(x: TracedArray, key: Any, known_too: bool) -> Selection | None:
+    """The selection from a view of x, if the key has one mask among slices and integers."""
+    entries = key if type(key) is tuple else (key,)
+    arrays = [at for at, entry in enumerate(entries) if _is_array(entry)]
+    if len(arrays) != 1 or not _is_mask(given := entries[arrays[0]]):
+        return None
+    if not known_too and (not is_traced(given) or as_array(given).known_value() is not None):
+        return None
+    mask, before, after = as_tensor(given), entries[: arrays[0]], entries[arrays[0] + 1 :]
+    view = _select(x, (*before, *[slice(None)] * mask.rank, *after)).view
+    first = sum(map(adds_axis, before))
+    if any(entry is Ellipsis for entry in before):
+        first = view.ndim - mask.rank - sum(map(adds_axis, after))
+    axes = range(first, first + mask.rank)
+    for axis, size in zip(axes, mask.shape, strict=True):
+        current_trace().shapes.unify(size, view.tensor.shape[axis])
+    if mask.shape != view.tensor.shape[axes.start : axes.stop]:
+        raise FusecError(f"the mask {mask.spec} does not match {x.tensor.spec}")
+    # Integers count as index arrays, and any that stand apart put the selected axis first.
+    advanced = [at for at, e in enumerate(entries) if e is not Ellipsis and not adds_axis(e)]
+    if advanced[-1] - advanced[0] >= len(advanced):
+        view, first = transpose(view, [*axes, *(a for a in range(view.ndim) if a not in axes)]), 0
+    return Selection(view, mask, view.ndim - first - mask.rank)
 
 
 def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
-    if (
-        type(key) is TracedArray
-        and _is_mask(key)
-        and key.ndim == x.ndim
-        and key.known_value() is None
-    ):
-        return Selection(TracedArray.new(x.tensor, [x], scalar=False), _lined_up(key, x))
+    if (selection := _masked(x, key, known_too=False)) is not None:
+        selection.whole = TracedArray.new(selection.whole.tensor, [selection.whole], scalar=False)
+        return selection
     indexed = _select(x, key)
     if indexed.pickers:
         table = indexed.view.tensor.transpose(indexed.order)
@@ -180,53 +206,76 @@ def _assigned(value: Any, like: Tensor) -> Tensor:
 
 
 def set_item(x: TracedArray, key: Any, value: Any) -> None:
-    if (
-        type(key) is not tuple
-        and _is_mask(key)
-        and (type(value) is Selection or np.ndim(value) == 0)
-    ):
-        mask, old = _lined_up(key, x), x.tensor
-        x.overwrite(select(mask, as_tensor(under_mask(value, mask), old.dtype), old))
+    is_uniform = type(value) is Selection or rank_of(value) == 0
+    if (selection := _masked(x, key, known_too=is_uniform)) is not None:
+        old = selection.whole.tensor
+        new = as_tensor(selection.spread(value), old.dtype)
+        new = new if new.rank == 0 else _assigned(selection.spread(value), old)
+        selection.whole.overwrite(select(selection.condition, new, old))
         return
     indexed = _select(x, key)
     view = indexed.view
-    if len(indexed.pickers) == 1:
-        _set_listed(indexed, value)
-    elif indexed.pickers:
-        view.overwrite(_set_one_in_each_row(indexed, value))
+    if indexed.pickers:
+        if not (_set_listed(indexed, value) or _set_one_in_each_row(indexed, value)):
+            _scatter(indexed, value, scatters.overwritten)
     elif not (
         type(value) is TracedArray and (value.storage, value.path) == (view.storage, view.path)
     ):
         view.overwrite(_assigned(value, view.tensor))
 
 
-def _set_listed(indexed: _Indexed, value: Any) -> None:
-    """`x[[0, -1]] = value`, one position at a time."""
-    (picker,) = indexed.pickers.values()
-    positions = TracedArray.new(picker).known_value()
-    if positions is None or positions.ndim != 1 or len(positions) > LONGEST_ASSIGNED_LIST:
-        raise FusecError(_NO_SCATTER)
-    table = transpose(indexed.view, indexed.order)
-    picked = table.tensor.apply(Gather, picker)
+def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
+    """`ufunc.at`."""
+    if type(x) is not TracedArray:
+        raise FusecError(UNTRACED_DESTINATION)
+    if _masked(x, key, known_too=False) is not None or not (indexed := _select(x, key)).pickers:
+        x[key] = ufunc(x[key], *values)
+        return
+    if ufunc not in _AT or not np.can_cast(np.result_type(x, *values), x.dtype, "same_kind"):
+        raise FusecError(f"{ufunc.__name__}.at is not supported for an array of {x.dtype}")
+    _scatter(indexed, values[0], _AT[ufunc])
+
+
+def _updates(indexed: _Indexed, value: Any) -> Tensor:
+    """The value as a gather would give it, with the index arrays' axes first."""
+    table = indexed.view.tensor.transpose(indexed.order)
+    picked = table.apply(Gather, *aligned(*indexed.pickers.values()))
     order = indexed.result_order(picked.rank)
-    rows = TracedArray.new(
-        _assigned(value, picked.transpose(order)).transpose(np.argsort(order).tolist())
-    )
+    return _assigned(value, picked.transpose(order)).transpose(np.argsort(order).tolist())
+
+
+def _scatter(indexed: _Indexed, value: Any, combine: scatters.Combine) -> None:
+    table, at = transpose(indexed.view, indexed.order), list(indexed.pickers.values())
+    table.overwrite(scatters.scattered(table.tensor, at, _updates(indexed, value), combine))
+
+
+def _set_listed(indexed: _Indexed, value: Any) -> bool:
+    """`x[[0, -1]] = value`, one position at a time, which leaves the rest of x alone."""
+    picker, *others = indexed.pickers.values()
+    if others or picker.rank != 1:
+        return False
+    if current_trace().shapes.example(picker.spec.size) > LONGEST_ASSIGNED_LIST:
+        return False
+    if (positions := TracedArray.new(picker).known_value()) is None:
+        return False
+    table, rows = transpose(indexed.view, indexed.order), TracedArray.new(_updates(indexed, value))
     for number, position in enumerate(positions.tolist()):
         table[position] = rows[number]
+    return True
 
 
-def _set_one_in_each_row(indexed: _Indexed, value: Any) -> Tensor:
+def _set_one_in_each_row(indexed: _Indexed, value: Any) -> bool:
     """`x[np.arange(n), columns] = value`, the one scatter that is also an elementwise op."""
     old = indexed.view.tensor
     pickers = aligned(*indexed.pickers.values())
     rows, columns = pickers[0], pickers[-1]
-    is_pair = len(pickers) == old.rank == 2
-    if is_pair:
-        current_trace().shapes.unify(rows.spec.size, old.shape[0])
-    if not is_pair or not isinstance(rows.value.owner, Iota) or rows.shape != old.shape[:1]:
-        raise FusecError(_NO_SCATTER)
+    if not len(pickers) == old.rank == 2 or not isinstance(rows.value.owner, Iota):
+        return False
+    current_trace().shapes.unify(rows.spec.size, old.shape[0])
+    if rows.shape != old.shape[:1] or broadcast_shapes(rows.shape, columns.shape) != rows.shape:
+        return False
     column = old.positions(1, I64)
     chosen = column.apply(Gather, stretched(columns, rows.shape)).along(0, 2)
     values = stretched(as_tensor(value, old.dtype), rows.shape).along(0, 2)
-    return select(column.equals(chosen), values, old)
+    indexed.view.overwrite(select(column.equals(chosen), values, old))
+    return True

@@ -10,11 +10,14 @@ from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat
+from fusec.dialects.graph.moves import stacked
 from fusec.dialects.index import Indices
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.numbers import Number, as_size
 from fusec.frontends.tracing.trace import current_trace, dtype_of
+
+UNTRACED_DESTINATION = "a traced value cannot be written to this array; make it with np.zeros_like"
 
 
 def is_traced(value: Any) -> bool:
@@ -63,6 +66,11 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     return tensor if dtype is None else tensor.cast(dtype)
 
 
+def rank_of(value: Any) -> int:
+    """`np.ndim`, which would not look inside a list for stand-ins."""
+    return 1 + rank_of(value[0]) if isinstance(value, list | tuple) and value else np.ndim(value)
+
+
 def _leaves(value: Any) -> list[Any]:
     is_list = isinstance(value, list | tuple)
     return [leaf for item in value for leaf in _leaves(item)] if is_list else [value]
@@ -108,8 +116,10 @@ def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
-    (axis,) = normalize_axes([axis], tensors[0].rank + 1)
-    return concatenate([x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors], axis)
+    for other in tensors[1:]:
+        for sizes in zip(tensors[0].shape, other.shape, strict=False):
+            current_trace().shapes.unify(*sizes)
+    return stacked(tensors, normalize_axes([axis], tensors[0].rank + 1)[0])
 
 
 def as_shape(shape: Any) -> Indices:
@@ -131,9 +141,7 @@ def deliver(
     if out is None or (type(out) is TracedArray and out.is_scalar):
         return TracedArray.new(value, [x for x in like if type(x) is TracedArray])
     if type(out) is not TracedArray:
-        raise FusecError(
-            "a traced value cannot be written to this array; make it with np.zeros_like"
-        )
+        raise FusecError(UNTRACED_DESTINATION)
     if not np.can_cast(value.dtype.numpy, out.dtype, casting):
         raise FusecError(f"cannot cast the result from {value.dtype.numpy} to {out.dtype}")
     out.overwrite(stretched(value.cast(out.tensor.dtype), out.tensor.shape))

@@ -137,13 +137,19 @@ def var(
     out: Any = None,
     ddof: int = 0,
     keepdims: bool = False,
+    *,
+    where: Any = True,
+    correction: int | None = None,
 ) -> Any:
-    x = _as_floats(a, dtype)
+    x, lost = _as_floats(a, dtype), operator.index(ddof if correction is None else correction)
     axes = as_axes(axis, x.rank)
-    variance = x.apply(
-        composites.Var, axes=axes, keepdims=bool(keepdims), ddof=operator.index(ddof)
-    )
-    return deliver(variance, out)
+    if where is True:
+        return deliver(x.apply(composites.Var, axes=axes, keepdims=bool(keepdims), ddof=lost), out)
+    wide, mask = deliver(x.widen(), None), stretched(as_tensor(where, BOOL), x.shape)
+    deviation = as_tensor(wide - mean(wide, axes, keepdims=True, where=where))
+    squares = select(mask, deviation * deviation, 0).sum(axes, bool(keepdims))
+    count = (mask.cast(I64).sum(axes, bool(keepdims)) - lost).apply(ew.Maximum, 0)
+    return deliver((squares / count.cast(squares.dtype)).cast(x.dtype), out)
 
 
 @implements(np.std)
@@ -183,47 +189,60 @@ def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 @implements(np.average)
-def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
-    if weights is None:
-        return mean(a, axis, keepdims=keepdims)
-    x, w = as_array(a), as_array(weights)
-    if w.ndim != x.ndim:
-        w = deliver(w.tensor.along(operator.index(axis), x.ndim), None)
-    dtype = np.result_type(x.dtype, w.dtype, *([] if x.tensor.dtype.is_float else [np.float64]))
-    total_weight = np.broadcast_to(w, x.shape).sum(axis, dtype, keepdims=keepdims)
-    return np.multiply(x, w, dtype=dtype).sum(axis, keepdims=keepdims) / total_weight
-
-
-@implements(np.nanmean)
-def nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return mean(x := as_array(a), axis, keepdims=keepdims, where=x == x)
-
-
-@implements(np.nanvar)
-def nanvar(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def average(
+    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+) -> Any:
     x = as_array(a)
-    squares = np.square(x - nanmean(x, axis, keepdims=True))
-    return mean(squares, axis, keepdims=keepdims, where=x == x)
+    if weights is None:
+        result = mean(x, axis, keepdims=keepdims)
+        total_weight = np.ones_like(x, result.dtype).sum(axis, keepdims=keepdims)
+    else:
+        w = as_array(weights)
+        if w.ndim != x.ndim:
+            w = deliver(w.tensor.along(operator.index(axis), x.ndim), None)
+        dtype = np.result_type(x.dtype, w.dtype, *([] if x.tensor.dtype.is_float else [np.float64]))
+        total_weight = np.broadcast_to(w, x.shape).sum(axis, dtype, keepdims=keepdims)
+        result = np.multiply(x, w, dtype=dtype).sum(axis, keepdims=keepdims) / total_weight
+    return (result, total_weight) if returned else result
 
 
-@implements(np.nanstd)
-def nanstd(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return np.sqrt(nanvar(a, axis, keepdims=keepdims))
+def _skipping_nan(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> Any:
+    x = as_array(a)
+    return function(x, *args, where=(x == x) & kwargs.pop("where", True), **kwargs)
 
 
-def _skipping_nan(ufunc: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    result = reduce(ufunc, a, axis, keepdims=keepdims, where=a == a)
-    if ufunc in _ARITHMETIC or not as_tensor(a).dtype.is_float:
+def _nan_spread(
+    function: Callable[..., Any],
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
+) -> Any:
+    """With too few numbers it is NaN, where that of all the elements is infinite."""
+    spread = _skipping_nan(function, a, axis, dtype, ddof=ddof, keepdims=keepdims)
+    if ddof == 0 or not as_tensor(a).dtype.is_float:
+        return spread
+    has_enough = count_nonzero(np.equal(a, a), axis, keepdims=keepdims) > ddof
+    return deliver(select(as_tensor(has_enough), as_tensor(spread), np.nan), None)
+
+
+def _nan_extreme(ufunc: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    result = _skipping_nan(partial(reduce, ufunc), a, axis, keepdims=keepdims)
+    if not as_tensor(a).dtype.is_float:
         return result
-    return deliver(
-        select(as_tensor(np.any(a == a, axis, keepdims=keepdims)), as_tensor(result), np.nan), None
-    )
+    has_any = np.any(np.equal(a, a), axis, keepdims=keepdims)
+    return deliver(select(as_tensor(has_any), as_tensor(result), np.nan), None)
 
 
-implements(np.nansum)(partial(_skipping_nan, np.add))
-implements(np.nanprod)(partial(_skipping_nan, np.multiply))
-implements(np.nanmax)(partial(_skipping_nan, np.maximum))
-implements(np.nanmin)(partial(_skipping_nan, np.minimum))
+implements(np.nanmean)(partial(_skipping_nan, mean))
+implements(np.nanvar)(partial(_nan_spread, var))
+implements(np.nanstd)(partial(_nan_spread, std))
+implements(np.nansum)(partial(_skipping_nan, partial(reduce, np.add)))
+implements(np.nanprod)(partial(_skipping_nan, partial(reduce, np.multiply)))
+implements(np.nanmax)(partial(_nan_extreme, np.maximum))
+implements(np.nanmin)(partial(_nan_extreme, np.minimum))
 
 
 @implements(np.linalg.norm)
@@ -233,7 +252,11 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if ord is None or ord == (2 if is_vector else "fro"):
         return np.sqrt(np.sum(values * values, axis, keepdims=keepdims))
     if not is_vector:
-        raise FusecError("only the Frobenius norm of a matrix is supported")
+        if ord not in (1, -1, np.inf, -np.inf):
+            raise FusecError(f"a matrix's norm of order {ord} needs its singular values")
+        summed, other = as_axes(axis, values.ndim)[:: 1 if ord in (1, -1) else -1]
+        totals = np.abs(values).sum(summed, keepdims=True)
+        return (np.max if ord > 0 else np.min)(totals, (summed, other), keepdims=keepdims)
     if ord in (np.inf, -np.inf):
         return (np.max if ord > 0 else np.min)(np.abs(values), axis, keepdims=keepdims)
     if ord == 0:

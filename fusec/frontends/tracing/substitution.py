@@ -14,7 +14,7 @@ from fusec.dialects.errors import FusecError
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.creation import UNDISPATCHED, convert_scalar
 from fusec.frontends.tracing.frames import is_loading_callee
-from fusec.frontends.tracing.numbers import is_scalar, on_host
+from fusec.frontends.tracing.numbers import Number, is_scalar, on_host
 from fusec.frontends.tracing.operands import is_traced
 from fusec.frontends.tracing.registry import IMPLEMENTATIONS
 from fusec.frontends.tracing.selections import Selection
@@ -66,6 +66,8 @@ def library_stand_in(value: Any, reader: FrameType | None) -> Any:
         return _LibraryModule(value)
     if id(value) in _BY_IDENTITY:
         return _BY_IDENTITY[id(value)]
+    if value is np.r_ or value is np.c_:
+        return _Concatenator(value)
     owner = getattr(value, "__self__", None) if callable(value) else None
     if owner is math:
         return partial(_math, value)
@@ -92,6 +94,18 @@ class _LibraryModule:
 
     def __getattr__(self, name: str) -> Any:
         return library_stand_in(getattr(self.__module, name), sys._getframe(1))
+
+
+class _Concatenator:
+    """`np.r_` or `np.c_`."""
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if type(key) is tuple else (key,)
+        parts = tuple(x.fixed() if type(x) is Number else x for x in parts)
+        return as_numpy_wrote_it(type(self.real).__getitem__)(self.real, parts)
 
 
 class Globals(dict[str, Any]):

@@ -11,8 +11,8 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.composites import MatMul
-from fusec.dialects.nn.activations import Sigmoid
+from fusec.dialects.nn.activations import Sigmoid, Softplus
+from fusec.frontends import products
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.operands import aligned, as_tensor, deliver, type_witness, weak_type
 from fusec.frontends.tracing.trace import current_trace, dtype_of
@@ -65,20 +65,34 @@ def _reciprocal(x: Tensor) -> Tensor:
     return 1 / x if x.dtype.is_float else (1 / x.cast(F64)).cast(x.dtype)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    if 0 in (a.rank, b.rank):
-        raise FusecError("matmul needs operands with at least one axis")
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype is BOOL:
-        return matmul(a.cast(I64), b.cast(I64)).cast(BOOL)
-    left = a.reshape((1, *a.shape)) if a.rank == 1 else a
-    right = b.reshape((*b.shape, 1)) if b.rank == 1 else b
-    current_trace().shapes.unify(left.shape[-1], right.shape[-2])
-    current_trace().shapes.align(left.shape[:-2], right.shape[:-2])
-    product = left.apply(MatMul, right)
-    *batch, rows, columns = product.shape
-    return product.reshape((*batch, *[rows][: a.rank - 1], *[columns][: b.rank - 1]))
+        return _matmul(a.cast(I64), b.cast(I64)).cast(BOOL)
+    return products.matmul(a, b, current_trace().shapes)
 
 
+def _on_vectors(is_left: bool, is_right: bool) -> Formula:
+    """A matrix product in which those sides are stacks of vectors."""
+
+    def formula(a: Tensor, b: Tensor) -> Tensor:
+        rows = a.reshape((*a.shape[:-1], 1, *a.shape[-1:])) if is_left else a
+        y = _matmul(rows, b.reshape((*b.shape, 1)) if is_right else b)
+        *batch, height, width = y.shape
+        return y.reshape((*batch, *[height] * (not is_left), *[width] * (not is_right)))
+
+    return formula
+
+
+def _x_log(logarithm: type[GraphOp]) -> Formula:
+    return lambda x, y: select(x.equals(0) & ~y.apply(ew.IsNan), 0, x * y.apply(logarithm))
+
+
+_PRODUCTS: dict[str, Formula] = {
+    "matmul": _matmul,
+    "vecdot": _on_vectors(True, True),
+    "matvec": _on_vectors(False, True),
+    "vecmat": _on_vectors(True, False),
+}
 _FORMULAS: dict[str, Formula] = {
     **{op.function.__name__: _op(op) for op in ew.UFUNCS if op is not ew.Erf},
     "power": _op(ew.Pow),
@@ -101,10 +115,13 @@ _FORMULAS: dict[str, Formula] = {
     ),
     **dict.fromkeys(("deg2rad", "radians"), _rounded_once(lambda x: x * (math.pi / 180))),
     **dict.fromkeys(("rad2deg", "degrees"), _rounded_once(lambda x: x * (180 / math.pi))),
-    # These three are SciPy's.
+    # These are SciPy's.
     "erf": _op(ew.Erf),
     "expit": _op(Sigmoid),
-    "xlogy": lambda x, y: select(x.equals(0) & ~y.apply(ew.IsNan), 0, x * y.apply(ew.Log)),
+    "log_expit": lambda x: -(-x).apply(Softplus),
+    "xlogy": _x_log(ew.Log),
+    "xlog1py": _x_log(ew.Log1p),
+    "entr": lambda x: select(x < 0, -math.inf, select(x.equals(0), 0, -x * x.apply(ew.Log))),
 }
 _FOR_NON_FLOATS: dict[str, Formula] = {
     **dict.fromkeys(("floor", "ceil", "trunc"), lambda x: x),
@@ -152,7 +169,7 @@ def _power(base: Tensor, exponent: Tensor, written: Any) -> Tensor:
 
 def _result(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any) -> Tensor:
     name = ufunc.__name__
-    if name not in _FORMULAS and ufunc is not np.matmul:
+    if name not in _FORMULAS and name not in _PRODUCTS:
         raise FusecError(f"the ufunc {name} is not supported")
     types = [dtype_of(each) for each in _loop_types(ufunc, inputs, dtype, casting)]
     if name in _COMPARISONS and types[0].is_integer:
@@ -160,8 +177,8 @@ def _result(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any) ->
         if types[0] is not types[1] or any(weak_type(x) and not low <= x <= high for x in inputs):
             return _compare_integers(name, inputs)
     operands = [as_tensor(x, each) for x, each in zip(inputs, types, strict=True)]
-    if ufunc is np.matmul:
-        return matmul(*operands)
+    if name in _PRODUCTS:
+        return _PRODUCTS[name](*operands)
     aligned(*operands)
     if ufunc is np.power:
         return _power(operands[0], operands[1], inputs[1])
@@ -178,7 +195,10 @@ def call_ufunc(
     casting: str = "same_kind",
     order: str = "K",
     subok: bool = True,
+    axis: int = -1,
 ) -> Any:
+    if axis != -1:  # Only vecdot takes one.
+        inputs = tuple(np.moveaxis(x, axis, -1) for x in inputs)
     if ufunc is np.divmod and out[0] is None:
         return call_ufunc(np.floor_divide, *inputs), call_ufunc(np.remainder, *inputs)
     result = _result(ufunc, inputs, dtype, casting)
@@ -187,6 +207,4 @@ def call_ufunc(
         if not np.can_cast(result.dtype.numpy, old.dtype.numpy, casting):  # type: ignore[arg-type]
             return deliver(result, out[0])
         result = select(*aligned(as_tensor(where, BOOL), result.cast(old.dtype), old))
-    return deliver(
-        result, out[0], inputs if order == "K" and ufunc is not np.matmul else (), casting
-    )
+    return deliver(result, out[0], inputs if order == "K" and not ufunc.signature else (), casting)

@@ -14,12 +14,11 @@ from fusec.frontends.onnx.context import Context, Value
 from fusec.frontends.onnx.model import Unsupported, element_type
 from fusec.frontends.onnx.ops.registry import converts
 
-UFUNCS = {op.name.removeprefix("graph."): op for op in ew.UFUNCS}
 _SAME_NAMES = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log
     Log1p Mul Neg Not Or Round Sign Sin Sinh Sqrt Tan Tanh Xor"""
 _DIRECT: dict[str, type[GraphOp]] = {
-    **{name: UFUNCS[name.lower()] for name in _SAME_NAMES.split()},
-    **{f"Bitwise{name}": UFUNCS[name.lower()] for name in ("And", "Or", "Xor", "Not")},
+    **{name: ew.BY_NAME[name.lower()] for name in _SAME_NAMES.split()},
+    **{f"Bitwise{name}": ew.BY_NAME[name.lower()] for name in ("And", "Or", "Xor", "Not")},
     "Equal": ew.Equal,
     "Less": ew.Less,
     "LessOrEqual": ew.LessEqual,
@@ -159,7 +158,7 @@ def parametric_relu(c: Context, x: Tensor, slope: Tensor) -> Tensor:
 
 @converts("Elu")
 def elu(c: Context, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return select(x < 0, alpha * x.widen().apply(UFUNCS["expm1"]), x.widen()).cast(x.dtype)
+    return select(x < 0, alpha * x.widen().apply(ew.BY_NAME["expm1"]), x.widen()).cast(x.dtype)
 
 
 @converts("Selu")

@@ -1,17 +1,18 @@
 """Ops that take positions from a tensor."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from fusec.dialects.dtypes import F64, I64, U64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph import reductions
+from fusec.dialects.graph import reductions, scatters
 from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
-from fusec.dialects.graph.moves import picked, replaced, stacked, taken
+from fusec.dialects.graph.moves import coordinates, picked, replaced, stacked, taken
 from fusec.dialects.index import product
 from fusec.dialects.tensors import dense_strides
 from fusec.frontends.onnx.context import Context
@@ -30,16 +31,11 @@ def gather(c: Context, x: Tensor, positions: Tensor, *, axis: int = 0) -> Tensor
     return row.reshape(replaced(x.shape, axis, *positions.shape))
 
 
-def _coordinates(positions: Tensor, axis: int) -> list[Tensor]:
-    """Each element's own, but `positions` along the axis."""
-    return [positions if a == axis else positions.positions(a, I64) for a in range(positions.rank)]
-
-
 @converts("GatherElements")
 def gather_elements(c: Context, x: Tensor, positions: Tensor, *, axis: int = 0) -> Tensor:
     if x.rank != positions.rank:
         raise FusecError(f"{x.spec} and its positions, {positions.spec}, differ in rank")
-    return x.apply(Gather, *_coordinates(positions, axis_of(x, axis)))
+    return x.apply(Gather, *coordinates(positions, axis_of(x, axis)))
 
 
 def _columns(c: Context, tuples: Tensor) -> list[Tensor]:
@@ -61,62 +57,44 @@ def gather_nd(c: Context, x: Tensor, tuples: Tensor, *, batch_dims: int = 0) -> 
     return x.apply(Gather, *batches, *columns)
 
 
-_COMBINED = {
-    "mul": (reductions.Prod, ew.Mul),
-    "max": (reductions.Max, ew.Maximum),
-    "min": (reductions.Min, ew.Minimum),
-}
-
-
-def _last_writers(c: Context, rows: Tensor, targets: Tensor) -> Tensor:
-    """For each row, the number of the last update that goes to it, or -1."""
+def _overwritten(c: Context, rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
+    """Where the positions are constant, so is the update that each row ends with."""
     count, known = rows.shape[0], c.known(targets)
-    if isinstance(count, int) and known is not None and known.dtype != object:
-        writers = np.full(count, -1)
-        np.maximum.at(writers, known, np.arange(known.size))
-        return c.constant(writers)
-    hits = targets.equals(c.iota(count).along(0, 2))
-    return select(hits, c.iota(targets.shape[0]), -1).max([1])
+    if not isinstance(count, int) or known is None or known.dtype == object:
+        return scatters.overwritten(rows, targets, updates)
+    writers = np.full(count, -1)
+    np.maximum.at(writers, known, np.arange(known.size))
+    return scatters.written(rows, c.constant(writers), updates)
 
 
-def _added(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
-    return rows + updates.cast(rows.dtype).apply(ScatterAdd, targets, length=rows.shape[0])
+def _multiplied(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
+    hits = targets.along(1, 3).equals(rows.positions(0, I64).reshape((rows.shape[0], 1, 1)))
+    return rows * select(hits, updates, 1).reduce(reductions.Prod, [1], False)
 
 
 def _averaged(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
     wide = {"f": F64, "u": U64}.get(rows.dtype.kind, I64)
     own, new = (rows.builder.fill(1, wide, (x.shape[0], 1)) for x in (rows, updates))
-    totals, counts = _added(rows.cast(wide), targets, updates), _added(own, targets, new)
+    totals = scatters.added(rows.cast(wide), targets, updates)
+    counts = scatters.added(own, targets, new)
     return totals.apply(ew.Div if wide.is_float else ew.FloorDiv, counts).cast(rows.dtype)
 
 
 def _scatter(c: Context, x: Tensor, at: Sequence[Tensor], updates: Tensor, how: str) -> Tensor:
     """`x[*at] = updates`, where the positions broadcast."""
-    lead, rest = x.shape[: len(at)], x.shape[len(at) :]
+    rest = x.shape[len(at) :]
     outer = updates.shape[: updates.rank - len(rest)]
     c.sizes.match(rest, updates.shape[len(outer) :])
     c.sizes.align(outer, *(each.shape for each in at))
-    if updates.spec.size == 0:
-        return x
-    # Gathering the rows' numbers checks the positions, and counts negative ones from the end.
-    numbers = c.iota(product(lead)).reshape(lead)
-    targets = (numbers.apply(Gather, *at) if at else numbers).broadcast_to(outer)
-    targets = targets.reshape([product(outer)])
-    rows = x.reshape((product(lead), product(rest)))
-    updates = updates.reshape((product(outer), product(rest)))
-    if how == "add":
-        result = _added(rows.widen(), targets, updates).cast(x.dtype)
-    elif how == "mean":
-        result = _averaged(rows, targets, updates)
-    elif how == "none":
-        writers = _last_writers(c, rows, targets)
-        result = select(writers.along(0, 2) < 0, rows, taken(updates, 0, writers, clamp=True))
-    else:
-        reduction, combine = _COMBINED[how]
-        neutral = {"mul": 1, "max": x.dtype.limits[0], "min": x.dtype.limits[1]}[how]
-        hits = targets.along(1, 3).equals(c.iota(rows.shape[0]).along(0, 3))
-        result = rows.apply(combine, select(hits, updates, neutral).reduce(reduction, [1], False))
-    return result.reshape(x.shape)
+    ways: dict[str, scatters.Combine] = {
+        "none": partial(_overwritten, c),
+        "add": scatters.added,
+        "max": scatters.raised,
+        "min": scatters.lowered,
+        "mul": _multiplied,
+        "mean": _averaged,
+    }
+    return scatters.scattered(x, at, updates, ways[how])
 
 
 @converts("ScatterElements", "Scatter")
@@ -129,7 +107,7 @@ def scatter_elements(
     axis: int = 0,
     reduction: str = "none",
 ) -> Tensor:
-    return _scatter(c, x, _coordinates(positions, axis_of(x, axis)), updates, reduction)
+    return _scatter(c, x, coordinates(positions, axis_of(x, axis)), updates, reduction)
 
 
 @converts("ScatterND")
@@ -156,7 +134,7 @@ def tensor_scatter(
         offsets = c.apply(ew.Sub, offsets, starts.along(0, cache.rank))
     if {"linear": False, "circular": True}[mode]:
         offsets = offsets.apply(ew.Remainder, cache.shape[axis])
-    new = update.apply(Gather, *_coordinates(offsets.broadcast_to(cache.shape), axis), clamp=True)
+    new = update.apply(Gather, *coordinates(offsets.broadcast_to(cache.shape), axis), clamp=True)
     return select((offsets > -1) & (offsets < update.shape[axis]), new, cache)
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.moves import moved
+from fusec.dialects.graph.moves import moved, swapped
 from fusec.dialects.nn.activations import Gelu, Sigmoid
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops import elementwise, norms, shapes, windowed
 from fusec.frontends.onnx.ops import quantization as q
-from fusec.frontends.onnx.ops.linear import matmul, swapped
+from fusec.frontends.onnx.ops.linear import matmul
 from fusec.frontends.onnx.ops.registry import converts
 from fusec.frontends.onnx.ops.softmax import along_axis
 

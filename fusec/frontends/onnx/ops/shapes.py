@@ -7,7 +7,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat, Pad
-from fusec.dialects.graph.moves import narrowed, replaced, taken
+from fusec.dialects.graph.moves import narrowed, replaced, taken, tiled
 from fusec.dialects.index import Expr, Index, ceildiv, exact_quotient, product
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.onnx.context import Context
@@ -65,9 +65,9 @@ def expand(c: Context, x: Tensor, shape: Tensor) -> Tensor:
 
 @converts("Tile")
 def tile(c: Context, x: Tensor, repeats: Tensor) -> Tensor:
-    pairs = list(zip(c.indices(repeats), x.shape, strict=True))
-    copies = x.reshape([n for size in x.shape for n in (1, size)])
-    return copies.broadcast_to([n for pair in pairs for n in pair]).reshape([*map(product, pairs)])
+    if len(counts := c.indices(repeats)) != x.rank:
+        raise FusecError(f"{x.spec} needs {x.rank} repeats, got {len(counts)}")
+    return tiled(x, counts)
 
 
 @converts("Concat")

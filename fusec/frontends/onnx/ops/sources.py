@@ -10,12 +10,12 @@ from fusec.dialects.dtypes import BY_NUMPY_NAME, I64, U32
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.moves import above_diagonal
 from fusec.dialects.index import Expr, Index, ceildiv
 from fusec.dialects.nn.masks import RandomBits
 from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import ELEMENT_TYPES, Unsupported, Weight, element_type
-from fusec.frontends.onnx.ops.elementwise import UFUNCS
 from fusec.frontends.onnx.ops.registry import converts
 
 
@@ -63,7 +63,7 @@ def random_normal(
         (c.seed().apply(RandomBits, spec=bits).cast(wanted.working) + 0.5) * 2.0**-32
         for _ in range(2)
     )
-    normal = (-2 * first.apply(ew.Log)).sqrt() * (math.tau * second).apply(UFUNCS["cos"])
+    normal = (-2 * first.apply(ew.Log)).sqrt() * (math.tau * second).apply(ew.BY_NAME["cos"])
     return (normal * scale + mean).cast(wanted)
 
 
@@ -98,19 +98,14 @@ def arange(
     return (values if first == 0 else values + start.widen().reshape(())).cast(start.dtype)
 
 
-def _diagonals(x: Tensor) -> Tensor:
-    """How far above the main diagonal each element of the last two axes is."""
-    return x.positions(-1, I64) - x.positions(-2, I64)
-
-
 @converts("EyeLike")
 def eye_like(c: Context, x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
-    return _diagonals(x).equals(k).cast(element_type(dtype) if dtype else x.dtype)
+    return above_diagonal(x).equals(k).cast(element_type(dtype) if dtype else x.dtype)
 
 
 @converts("Trilu")
 def triangle(c: Context, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    diagonals, edge = _diagonals(x), 0 if k is None else k.reshape(())
+    diagonals, edge = above_diagonal(x), 0 if k is None else k.reshape(())
     return select(diagonals < edge if upper else diagonals > edge, 0, x)
 
 

@@ -1,17 +1,37 @@
-"""Einstein summation, as matrix products where it has any, and else as products and sums."""
+"""NumPy's `matmul` and `einsum`, which are ONNX's too.
+
+Einstein summation becomes matrix products where it has any, and else products and sums.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from typing import Protocol
 
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.movement import Gather
-from fusec.dialects.index import product
+from fusec.dialects.index import Index, Indices, product
 
-Align = Callable[[Tensor, Tensor], Sequence[Tensor]]
-"""The front end's way to prepare symbolic sizes for broadcasting."""
+
+class Sizes(Protocol):
+    """A front end's way to learn that symbolic sizes are equal, or that shapes broadcast."""
+
+    def unify(self, left: Index, right: Index) -> None: ...
+    def align(self, *shapes: Indices) -> None: ...
+
+
+def matmul(a: Tensor, b: Tensor, sizes: Sizes) -> Tensor:
+    """A vector is a row on the left and a column on the right."""
+    if min(a.rank, b.rank) == 0:
+        raise FusecError(f"cannot multiply {a.spec} by {b.spec}: each needs an axis")
+    left = a.reshape((1, *a.shape)) if a.rank == 1 else a
+    right = b.reshape((*b.shape, 1)) if b.rank == 1 else b
+    sizes.unify(left.shape[-1], right.shape[-2])
+    sizes.align(left.shape[:-2], right.shape[:-2])
+    y = left.apply(MatMul, right)
+    return y.reshape((*y.shape[:-2], *a.shape[-2:-1], *right.shape[-1:][: b.rank - 1]))
 
 
 def _labels(term: str, ellipsis_rank: int) -> list[str]:
@@ -27,15 +47,16 @@ def _spread(x: Tensor, labels: list[str], order: list[str]) -> Tensor:
     return x.reshape([next(sizes) if label in labels else 1 for label in order])
 
 
-def _diagonal(x: Tensor, labels: list[str], align: Align) -> tuple[Tensor, list[str]]:
+def _diagonal(x: Tensor, labels: list[str], sizes: Sizes) -> tuple[Tensor, list[str]]:
     """With one axis for each label."""
     distinct = list(dict.fromkeys(labels))
     if distinct == labels:
         return x, labels
     lines = [x.positions(axis, I64).reshape([size]) for axis, size in enumerate(x.shape)]
     for line, label in zip(lines, labels, strict=True):
-        first, again = align(lines[labels.index(label)], line)
-        if first.shape != again.shape:
+        first = lines[labels.index(label)]
+        sizes.align(first.shape, line.shape)
+        if first.shape != line.shape:
             raise FusecError(f"the axes of {x.spec} that are labelled '{label}' differ in length")
     positions = (_spread(line, [a], distinct) for line, a in zip(lines, labels, strict=True))
     return x.apply(Gather, *positions, clamp=x.spec.size != 0), distinct
@@ -73,14 +94,14 @@ def _multiplied(
     return y.reshape((*y.shape[:-2], *(product(sizes[a]) for a in free))), [*batch, *free]
 
 
-def einsum(subscripts: str, operands: Sequence[Tensor], align: Align) -> Tensor:
+def einsum(subscripts: str, operands: Sequence[Tensor], sizes: Sizes) -> Tensor:
     written, arrow, output = subscripts.replace(" ", "").partition("->")
     terms: list[tuple[Tensor, list[str]]] = []
     for term, x in zip(written.split(","), operands, strict=True):
         labels = _labels(term, x.rank - len(term.replace("...", "")))
         if len(labels) != x.rank:
             raise FusecError(f"the subscripts '{term}' must name each of {x.rank} axes")
-        terms.append(_diagonal(x.widen(), labels, align))
+        terms.append(_diagonal(x.widen(), labels, sizes))
     if not arrow:
         counts = Counter(filter(str.isalpha, written))
         output = "..." + "".join(sorted(label for label in counts if counts[label] == 1))
@@ -94,7 +115,8 @@ def einsum(subscripts: str, operands: Sequence[Tensor], align: Align) -> Tensor:
         if number:
             x, labels = terms[number]
             order = list(dict.fromkeys(have + labels))
-            left, right = align(_spread(total, have, order), _spread(x, labels, order))
+            left, right = _spread(total, have, order), _spread(x, labels, order)
+            sizes.align(left.shape, right.shape)
             total, have = _multiplied(left, right, order, needed, kept)
         if summed := [axis for axis, label in enumerate(have) if label not in needed]:
             total, have = total.sum(summed), [label for label in have if label in needed]

@@ -1,0 +1,285 @@
+"""NumPy's functions that join, split, pad, repeat and pick elements."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import I64
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.movement import Pad
+from fusec.dialects.graph.moves import above_diagonal, replaced, sliding, tiled
+from fusec.frontends.tracing import operands
+from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.functions import where
+from fusec.frontends.tracing.numbers import as_size
+from fusec.frontends.tracing.operands import (
+    as_array,
+    as_axes,
+    as_tensor,
+    common_type,
+    deliver,
+)
+from fusec.frontends.tracing.registry import implements
+from fusec.frontends.tracing.trace import current_trace, dtype_of
+
+
+def _along(axis: int, key: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, key)
+
+
+def _joined(arrays: Any, dtype: Any) -> list[Tensor]:
+    arrays = list(arrays)
+    common = common_type(*arrays, weak=False) if dtype is None else dtype_of(dtype)
+    return [as_tensor(x, common) for x in arrays]
+
+
+@implements(np.concatenate)
+def concatenate(
+    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
+) -> Any:
+    tensors = _joined(arrays, dtype)
+    if axis is None:
+        tensors, axis = [x.reshape([x.spec.size]) for x in tensors], 0
+    return deliver(operands.concatenate(tensors, operator.index(axis)), out, casting=casting)
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) -> Any:
+    return deliver(operands.stack(_joined(arrays, dtype), operator.index(axis)), out)
+
+
+@implements(np.array_split)
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+    x = as_array(ary)
+    (axis,) = as_axes(axis, x.ndim)
+    if np.iterable(indices_or_sections):
+        cuts = list(indices_or_sections)
+    else:
+        count = operator.index(indices_or_sections)
+        each, longer = divmod(x.shape[axis], count)
+        longer = 0 if longer == 0 else longer
+        cuts = [each * n + min(n, longer) for n in range(1, count)]
+    return [
+        x[_along(axis, slice(*ends))] for ends in zip([None, *cuts], [*cuts, None], strict=True)
+    ]
+
+
+@implements(np.split)
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+    if not np.iterable(indices_or_sections):
+        current_trace().shapes.divide(
+            as_tensor(ary).shape[axis], operator.index(indices_or_sections)
+        )
+    return array_split(ary, indices_or_sections, axis)
+
+
+@implements(np.delete)
+def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    x = _flat_unless(arr, axis)
+    (axis,) = as_axes(axis or 0, x.ndim)
+    gone = obj if type(obj) is slice else np.asarray(obj).tolist()
+    return take(x, np.delete(np.arange(int(x.shape[axis])), gone), axis)
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: int, values: Any, axis: Any = None) -> Any:
+    x, at = _flat_unless(arr, axis), operator.index(obj)
+    (axis,) = as_axes(axis or 0, x.ndim)
+    if not -x.shape[axis] <= at <= x.shape[axis]:
+        raise FusecError(f"index {at} is out of bounds for axis {axis}")
+    new: Any = deliver(as_tensor(values, x.tensor.dtype), None)
+    new = np.moveaxis(new[(None,) * (x.ndim - new.ndim)], 0, axis)
+    new = np.broadcast_to(new, replaced(x.shape, axis, new.shape[axis]))
+    return concatenate([x[_along(axis, slice(at))], new, x[_along(axis, slice(at, None))]], axis)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if np.iterable(value) else [value]
+
+
+@implements(np.roll)
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    x = as_array(a)
+    if axis is None:
+        return roll(x.ravel(), shift, 0).reshape(x.shape)
+    shifts, axes = _listed(shift), _listed(axis)
+    count = max(len(shifts), len(axes))
+    rolled = x
+    for by, along in zip(shifts * (count // len(shifts)), axes * (count // len(axes)), strict=True):
+        (along,) = as_axes(along, x.ndim)
+        size = x.shape[along]
+        if size > 0 and (by := by if -size < by < size else by % size) != 0:
+            pieces = rolled[_along(along, slice(-by, None))], rolled[_along(along, slice(-by))]
+            rolled = concatenate(pieces, along)
+    return deliver(rolled.tensor, None, [x])
+
+
+def _pairs(value: Any, rank: int) -> list[Sequence[Any]]:
+    """NumPy's ways to give a (before, after) pair for each axis."""
+    rows = (
+        [_listed(row) for row in value]
+        if np.iterable(value) and np.iterable(_listed(value)[0])
+        else [_listed(value)]
+    )
+    pairs = [row * 2 if len(row) == 1 else row for row in (rows * rank if len(rows) == 1 else rows)]
+    if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
+        raise FusecError(f"expected a (before, after) pair for each of {rank} axes")
+    return list(pairs)
+
+
+def _margins(x: TracedArray, axis: int, before: Any, after: Any, mode: str) -> list[TracedArray]:
+    size = x.shape[axis]
+    if mode == "edge":
+        ends = (x[_along(axis, slice(1))], before), (x[_along(axis, slice(-1, None))], after)
+        shape = x.shape
+        return [np.broadcast_to(end, (*shape[:axis], n, *shape[axis + 1 :])) for end, n in ends]  # type: ignore[misc]
+    skip = int(mode == "reflect")
+    if before + skip > size or after + skip > size:
+        positions = np.pad(np.arange(int(size)), (int(before), int(after)), mode)  # type: ignore[call-overload]
+        return [x[_along(axis, part)] for part in (positions[:before], positions[before + size :])]
+    if mode == "wrap":
+        return [x[_along(axis, slice(size - before, None))], x[_along(axis, slice(after))]]
+    parts = slice(skip, before + skip), slice(size - after - skip, size - skip)
+    return [np.flip(x[_along(axis, part)], axis) for part in parts]
+
+
+@implements(np.pad)
+def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    x = as_array(array)
+    widths = _pairs(pad_width, x.ndim)
+    if any(width < 0 for pair in widths for width in pair):
+        raise FusecError("a width of padding cannot be negative")
+    if mode == "constant" and not np.iterable(constant_values):
+        before, after = (tuple(as_size(pair[side]) for pair in widths) for side in (0, 1))
+        filler = as_tensor(constant_values, x.tensor.dtype)
+        return deliver(x.tensor.apply(Pad, filler, before=before, after=after), None)
+    if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):
+        raise FusecError(f"np.pad's mode '{mode}' is not supported")
+    for axis, (before, after) in enumerate(widths):
+        if before == 0 and after == 0:
+            continue
+        if mode == "constant":
+            values = _pairs(constant_values, x.ndim)[axis]
+            for width, value in zip(((before, 0), (0, after)), values, strict=True):
+                x = pad(
+                    x,
+                    [width if a == axis else (0, 0) for a in range(x.ndim)],
+                    constant_values=value,
+                )
+        else:
+            low, high = _margins(x, axis, before, after, mode)
+            x = concatenate([low, x, high], axis)
+    return deliver(x.tensor, None)
+
+
+def _flat_unless(a: Any, axis: Any) -> TracedArray:
+    x = as_array(a)
+    return x.reshape(-1) if axis is None or x.ndim == 0 else x
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
+    x, at = _flat_unless(a, axis), as_array(indices)
+    (axis,) = as_axes(axis or 0, x.ndim)
+    if mode != "raise":
+        wide, size = at.astype(np.int64), x.shape[axis]
+        at = as_array({"wrap": wide % size, "clip": wide.clip(0, size - 1)}[mode])
+    return deliver(x[_along(axis, at)].tensor, out)
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    x = _flat_unless(arr, axis)
+    (axis,) = as_axes(axis or 0, x.ndim)
+    key = (
+        indices if a == axis else deliver(x.tensor.positions(a, I64), None) for a in range(x.ndim)
+    )
+    return x[tuple(key)]
+
+
+@implements(np.repeat)
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    x = _flat_unless(a, axis).tensor
+    (axis,) = as_axes(axis or 0, x.rank)
+    if np.ndim(repeats):
+        positions = np.arange(current_trace().shapes.fix(x.shape[axis])).repeat(np.asarray(repeats))
+        return take(deliver(x, None), positions, axis)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    count = as_size(repeats)
+    copies = x.reshape((*before, size, 1, *after)).broadcast_to((*before, size, count, *after))
+    return deliver(copies.reshape((*before, size * count, *after)), None)
+
+
+@implements(np.tile)
+def tile(A: Any, reps: Any) -> Any:
+    return deliver(tiled(as_tensor(A), operands.as_shape(reps)), None)
+
+
+def _triangle(m: Any, k: Any, keeps: np.ufunc) -> Any:
+    x = as_array(m)
+    matrix = as_array(np.broadcast_to(x, (*x.shape, *x.shape))) if x.ndim == 1 else x
+    return where(keeps(deliver(above_diagonal(matrix.tensor), None), k), matrix, x.dtype.type(0))
+
+
+@implements(np.tril)
+def tril(m: Any, k: Any = 0) -> Any:
+    return _triangle(m, k, np.less_equal)
+
+
+@implements(np.triu)
+def triu(m: Any, k: Any = 0) -> Any:
+    return _triangle(m, k, np.greater_equal)
+
+
+@implements(np.diagonal)
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    x = np.moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    line = deliver(as_tensor(x[..., : min(x.shape[-2:])]).positions(-1, I64), None)
+    return x[..., line, line]
+
+
+@implements(np.diag)
+def diag(v: Any, k: int = 0) -> Any:
+    x = as_array(v)
+    if x.ndim != 1:
+        return diagonal(x.reshape(x.shape[0], x.shape[1]), k)
+    square = tril(triu(x))
+    return square if k == 0 else pad(square, [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])
+
+
+@implements(np.fill_diagonal)
+def fill_diagonal(a: Any, val: Any) -> None:
+    line = deliver(current_trace().builder.iota(as_size(min(a.shape))), None)
+    if a.ndim == 2 and np.size(val) == 1:
+        a[deliver(above_diagonal(a.tensor).equals(0), None)] = np.reshape(val, ())
+    else:
+        a[(line,) * max(a.ndim, 2)] = np.ravel(val)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Any:
+    def depth(part: Any) -> int:
+        return 1 + depth(part[0]) if isinstance(part, list) else 0
+
+    def rank(part: Any) -> int:
+        return max(map(rank, part)) if isinstance(part, list) else np.ndim(part)
+
+    def joined(part: Any) -> Any:
+        if isinstance(part, list):
+            return concatenate([*map(joined, part)], -depth(part))
+        return as_array(part)[(None,) * (max(depth(arrays), rank(arrays)) - np.ndim(part))]
+
+    return joined(arrays).copy()
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    whole = as_array(x)
+    axes, sizes = as_axes(axis, whole.ndim), tuple(map(operator.index, _listed(window_shape)))
+    for along, length in zip(axes, sizes, strict=True):
+        if whole.shape[along] < length:
+            raise FusecError(f"a window of {length} is longer than axis {along}")
+    return deliver(sliding(whole.tensor, axes, sizes), None)
