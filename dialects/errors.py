@@ -4,13 +4,21 @@ from xdsl.dialects.builtin import ArrayAttr, FileLineColLoc, FusedLoc, IntAttr, 
 from xdsl.ir import Attribute
 
 
+def printable(text: str) -> str:
+    """A user's name, such that it stays on its line and sends no commands to a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 class FusecError(Exception):
     """Base of every error that a user can cause. The message starts with the place."""
 
     def __init__(self, cause: str, place: Attribute | str | None = None) -> None:
         if isinstance(place, Attribute):
             place = next(iter(places(place)), None)
-        super().__init__(f"{place}: {cause}" if place else cause)
+        message = f"{place}: {cause}" if place else cause
+        super().__init__("\n".join(map(printable, message.split("\n"))))
         self.cause = cause
         self.place = place
 
@@ -33,7 +41,7 @@ def named_place(text: str) -> FileLineColLoc:
 def lines(location: Attribute) -> list[tuple[str, int, int]]:
     """Each file, line and column that a location covers. A named place has the line 0."""
     found = (part for part in _parts(location) if isinstance(part, FileLineColLoc))
-    return [(part.filename.data, part.line.data, part.column.data) for part in found]
+    return [(printable(part.filename.data), part.line.data, part.column.data) for part in found]
 
 
 def places(location: Attribute) -> list[str]:
@@ -42,7 +50,7 @@ def places(location: Attribute) -> list[str]:
 
 
 def node_place(kind: str, name: str) -> str:
-    return f"{kind} node {name!r}"
+    return f"{printable(kind)} node {name!r}"
 
 
 def node_names(location: Attribute) -> list[str]:
@@ -53,4 +61,4 @@ def node_names(location: Attribute) -> list[str]:
 
 def origins(location: Attribute) -> list[str]:
     """The names of the composites that an op was decomposed from, nearest first."""
-    return [part.desc.data for part in _parts(location) if isinstance(part, NameLoc)]
+    return [printable(x.desc.data) for x in _parts(location) if isinstance(x, NameLoc)]

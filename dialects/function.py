@@ -10,6 +10,7 @@ from xdsl.rewriter import Rewriter
 from fusec.dialects.errors import FusecError, origins
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.index import Index, Indices, evaluate, names, remembered, substitute, variable
+from fusec.dialects.limits import MAX_ELEMENTS, MAX_INTEGER
 from fusec.dialects.literals import Literal, LiteralAttr
 from fusec.dialects.loop import PAIRS, by_name, pairs
 from fusec.dialects.op import INDICES, INTEGERS, TEXTS, Kind, Op, T, list_of
@@ -29,7 +30,9 @@ def entry_function(module: ModuleOp) -> FuncOp:
     if len(found) > 1:
         found = [function for function in found if function.sym_name.data == "main"]
     if not found:
-        raise FusecError("the module needs exactly one func.func, or one named @main")
+        raise FusecError(
+            "the module needs exactly one func.func, or one named @main", module.location
+        )
     return found[0]
 
 
@@ -160,14 +163,17 @@ class Sizes:
 
 
 def size_constraints(function: FuncOp) -> set[Index]:
-    """Expressions that are at least 0 whenever the function is valid and no size is 0."""
+    """Expressions that are at least 0 if the function is valid, and no size is 0 or overflows."""
     values: list[SSAValue] = list(function.args)
     slacks: set[Index] = set()
     for op in function.body.walk():
         values += op.results
         if isinstance(op, GraphOp):
             slacks.update(slack for slack, _ in op.requirements())
-    sizes = {size for value in values for size in spec_of(value).shape}
+            slacks.update(MAX_INTEGER + x for each in op.expressions() for x in (each, -each))
+    specs = set(map(spec_of, values))
+    slacks.update(MAX_ELEMENTS - spec.size for spec in specs)
+    sizes = {size for spec in specs for size in spec.shape}
     sizes.update(variable(name) for size in list(sizes) for name in names(size))
     return {slack for slack in slacks | {size - 1 for size in sizes} if names(slack)}
 

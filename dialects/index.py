@@ -13,6 +13,9 @@ from functools import cache, cached_property, lru_cache
 from typing import Any, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
+from fusec.dialects.errors import FusecError
+from fusec.dialects.limits import MAX_FACTORS, MAX_FORMULA, MAX_TERMS, require_within
+
 Monomial: TypeAlias = tuple[str, ...]
 Terms: TypeAlias = dict[Monomial, int]
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -35,6 +38,7 @@ class Call(str):
 
     def __new__(cls, function: str, left: Index, right: Index) -> Call:
         call = super().__new__(cls, f"{function}({left}, {right})")
+        require_within(len(call), MAX_FORMULA, "the length of a size's formula")
         call.function, call.left, call.right = function, left, right
         return call
 
@@ -94,11 +98,15 @@ class Expr:
     def __mul__(self, other: Index) -> Index:
         if other == 1:
             return self
+        count = len(self.terms) * len(terms(other))
+        require_within(count, MAX_TERMS, "the number of terms in a size's formula")
         expanded: Terms = {}
         for left, left_scale in self.terms.items():
             for right, right_scale in terms(other).items():
                 monomial = tuple(sorted(left + right)) if right else left
-                expanded[monomial] = expanded.get(monomial, 0) + left_scale * right_scale
+                expanded[monomial] = scale = expanded.get(monomial, 0) + left_scale * right_scale
+                if len(monomial) + scale.bit_length() > MAX_FACTORS:
+                    raise FusecError(f"a size's formula is past the limit of {MAX_FACTORS} factors")
         return from_terms(expanded)
 
     __radd__ = __add__

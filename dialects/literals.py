@@ -15,6 +15,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from fusec.dialects.index import FUNCTIONS, Expr, Index, variable
+from fusec.dialects.limits import WIDEST_INTEGER, require_within
 
 Literal: TypeAlias = "bool | int | float | str | Expr | tuple[Literal, ...]"
 
@@ -66,8 +67,14 @@ def _parse_sum(parser: AttrParser) -> Index | float:
 def _parse_product(parser: AttrParser) -> Index | float:
     result = _parse_factor(parser)
     while parser.parse_optional_punctuation("*"):
-        result = _whole(parser, result) * _whole(parser, _parse_factor(parser))
+        result = _bounded(_whole(parser, result) * _whole(parser, _parse_factor(parser)))
     return result
+
+
+def _bounded(value: Index | float) -> Index | float:
+    if isinstance(value, int):
+        require_within(value.bit_length(), WIDEST_INTEGER, "the number of bits in this integer")
+    return value
 
 
 def _parse_factor(parser: AttrParser) -> Index | float:
@@ -79,7 +86,7 @@ def _parse_factor(parser: AttrParser) -> Index | float:
         return inner
     name = parser.parse_optional_identifier()
     if name is None:
-        return parser.expect(parser.parse_optional_number, "expected a number or a size")
+        return _bounded(parser.expect(parser.parse_optional_number, "expected a number or a size"))
     if name in FUNCTIONS and parser.parse_optional_punctuation("("):
         left = parse_index(parser)
         parser.parse_punctuation(",")

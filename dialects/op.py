@@ -18,6 +18,7 @@ from xdsl.utils.exceptions import VerifyException
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, Indices
 from fusec.dialects.lean import LeanOperation
+from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.literals import (
     Literal,
     LiteralAttr,
@@ -47,11 +48,17 @@ def one_of(*choices: str) -> Kind[str]:
     return Kind(" or ".join(f'"{choice}"' for choice in choices), lambda v: v in choices)
 
 
+def _is_word(value: object) -> bool:
+    if type(value) is int and not -MAX_INTEGER - 1 <= value <= MAX_INTEGER:
+        raise FusecError(f"{value} is past the limit of 64 bits")
+    return type(value) is int
+
+
 FLAG = Kind[bool]("true or false", lambda v: isinstance(v, bool))
-INTEGER = Kind[int]("an integer", lambda v: type(v) is int)
+INTEGER = Kind[int]("an integer", _is_word)
 REAL = Kind[float]("a number", lambda v: type(v) in (int, float))
 TEXT = Kind[str]("a string", lambda v: isinstance(v, str))
-INDEX = Kind[Index]("an integer or a size", lambda v: type(v) in (int, Expr))
+INDEX = Kind[Index]("an integer or a size", lambda v: type(v) is Expr or _is_word(v))
 NUMBER = Kind[Index | float]("a number or a size", lambda v: isinstance(v, int | float | Expr))
 INTEGERS = list_of("a list of integers", INTEGER)
 INDICES: Kind[Indices] = list_of("a list of integers or sizes", INDEX)

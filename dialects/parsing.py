@@ -1,19 +1,36 @@
 """Reads IR text, stamping each op with its place."""
 
+import io
+import math
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import get_all_dialects
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, NameLoc, StringAttr, UnknownLoc
+from xdsl.dialects.builtin import (
+    FileLineColLoc,
+    IntAttr,
+    IntegerType,
+    ModuleOp,
+    NameLoc,
+    StringAttr,
+    UnknownLoc,
+)
 from xdsl.ir import AttributeInvT, Dialect, Operation, Region, SSAValue
 from xdsl.parser import Parser, UnresolvedOperand
-from xdsl.utils.exceptions import DiagnosticException, ParseError
+from xdsl.utils.exceptions import ParseError
+from xdsl.utils.lexer import Input
 
 from fusec.dialects.errors import FusecError
+from fusec.dialects.limits import MAX_LISTED, MAX_NESTING, WIDEST_INTEGER, require_within
+from fusec.dialects.screening import screen
+
+_ALIAS = re.compile(r"[#!][\w$.-]+")
 
 
 def _loader(name: str) -> Callable[[], Dialect]:
@@ -48,6 +65,8 @@ class _LocatingParser(Parser):
         self.file = StringAttr(name)
         self.first_line = first_line
         self.line_starts = list(accumulate((len(line) + 1 for line in text.split("\n")), initial=0))
+        self.expansions: dict[str, tuple[int, int]] = {}
+        """The length and the depth of each alias, with those that it uses written out."""
 
     def locate(self, position: int) -> FileLineColLoc:
         line = bisect_right(self.line_starts, position) - 1
@@ -79,6 +98,30 @@ class _LocatingParser(Parser):
             return data.decode()
         return super().parse_optional_str_literal()
 
+    def _parse_alias_def(self) -> None:
+        """Aliases that each use the last one twice grow exponentially."""
+        start = self.pos
+        super()._parse_alias_def()  # type: ignore[no-untyped-call]
+        name, *named = _ALIAS.findall(self.lexer.input.content, start, self.pos)
+        used = [self.expansions.get(each, (0, 0)) for each in named]
+        length = sum(length for length, _ in used)
+        depth = screen(self.lexer.input, start, self.pos) + max((n for _, n in used), default=0)
+        require_within(length, MAX_LISTED, f"the length of the aliases in {name}")
+        require_within(depth, MAX_NESTING, f"the nesting of {name}")
+        self.expansions[name] = length + self.pos - start, depth
+
+    def _parse_dense_literal_type(self) -> Any:
+        """xDSL writes a splat out in full."""
+        type_ = super()._parse_dense_literal_type()
+        require_within(math.prod(type_.get_shape()), MAX_LISTED, "the size of this constant")
+        return type_
+
+    def _parse_optional_integer_or_float_type(self) -> Any:
+        type_ = super()._parse_optional_integer_or_float_type()
+        if isinstance(type_, IntegerType):
+            require_within(type_.bitwidth, WIDEST_INTEGER, "the width of this type")
+        return type_
+
     def resolve_operand(
         self, operand: UnresolvedOperand, type: AttributeInvT
     ) -> SSAValue[AttributeInvT]:
@@ -91,23 +134,29 @@ def parse(
     text: str, name: str = "<string>", context: Context | None = None, first_line: int = 1
 ) -> ModuleOp:
     """The module that the text holds, not yet verified."""
-    parser = None
+    parser, text = None, text.removeprefix("\N{BYTE ORDER MARK}")
     try:
+        screen(Input(text, name))
         parser = _LocatingParser(context or new_context(), text, name, first_line)
-        return parser.parse_module()
+        module = parser.parse_module()
+        if isinstance(module.location, UnknownLoc):
+            module.location = parser.locate(0)
+        return module
     except ParseError as error:
         _, line, column = error.span.get_location()
         raise FusecError(error.msg, f"{name}:{line + first_line - 1}:{column}") from None
-    except (FusecError, DiagnosticException, ValueError, OverflowError, RecursionError) as error:
+    except Exception as error:  # The parsers of xDSL's own dialects raise every kind.
         cause = "the text nests too deeply" if isinstance(error, RecursionError) else str(error)
+        cause = cause or f"this cannot be parsed ({type(error).__name__})"
         raise FusecError(cause, parser.locate(parser.pos) if parser else name) from None
 
 
 def decode(data: bytes, name: str) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
-        raise FusecError(f"not UTF-8 text ({error.reason} at byte {error.start})", name) from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise FusecError("this is not UTF-8 text; save it as that", f"{name}:{line}") from None
 
 
 def read_text(path: Path) -> str:

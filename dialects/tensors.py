@@ -1,5 +1,6 @@
 """Tensor types. They are MLIR's, with an encoding that names each `?`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -15,9 +16,8 @@ from fusec.dialects import dtypes
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, Indices, names, product
+from fusec.dialects.limits import MAX_ELEMENTS, MAX_RANK
 from fusec.dialects.literals import parse_index
-
-MAX_RANK = 64
 
 
 @irdl_attr_definition
@@ -63,12 +63,19 @@ class Spec:
         return self.size * self.dtype.numpy.itemsize
 
 
+def check_shape(shape: Indices) -> None:
+    if len(shape) > MAX_RANK:
+        raise FusecError(f"rank {len(shape)} is past the limit of {MAX_RANK}")
+    known = [size for size in shape if isinstance(size, int) and size]
+    if min(known, default=0) < 0:
+        raise FusecError(f"the shape {list(shape)} has a negative size")
+    if math.prod(known) > MAX_ELEMENTS:
+        raise FusecError(f"the shape {list(shape)} is past the limit of 2^47 elements")
+
+
 @lru_cache(maxsize=4096)
 def tensor_type(spec: Spec) -> Attribute:
-    if spec.rank > MAX_RANK:
-        raise FusecError(f"rank {spec.rank} is past the limit of {MAX_RANK}")
-    if any(isinstance(size, int) and size < 0 for size in spec.shape):
-        raise FusecError(f"the shape {list(spec.shape)} has a negative size")
+    check_shape(spec.shape)
     dynamic = tuple(size for size in spec.shape if isinstance(size, Expr))
     shape = [size if isinstance(size, int) else DYNAMIC_INDEX for size in spec.shape]
     return TensorType(spec.dtype.element_type, shape, DimsAttr(dynamic) if dynamic else NoneAttr())
@@ -91,14 +98,13 @@ def _decode(type_: Attribute) -> Spec:
         known = ", ".join(dtypes.BY_NAME)
         raise FusecError(f"the element type {type_.element_type} is not one of {known}")
     shape = type_.get_shape()
-    if len(shape) > MAX_RANK:
-        raise FusecError(f"rank {len(shape)} is past the limit of {MAX_RANK}")
     sizes = list(type_.encoding.data) if isinstance(type_.encoding, DimsAttr) else []
     if len(sizes) != shape.count(DYNAMIC_INDEX):
         raise FusecError(
             f"{type_} needs one name for each '?', as in tensor<?x8xf32, #graph.dims<N>>"
         )
     named = tuple(sizes.pop(0) if size == DYNAMIC_INDEX else size for size in shape)
+    check_shape(named)
     return Spec(named, dtypes.BY_TYPE[type_.element_type])
 
 

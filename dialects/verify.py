@@ -51,6 +51,10 @@ def _verify_op(op: Operation, defined: set[SSAValue]) -> None:
         raise _fail(op, str(error)) from None
     except FusecError as error:
         raise (error if error.place else _fail(op, error.cause)) from None
+    except Exception as error:
+        if isinstance(op, Op):
+            raise
+        raise _fail(op, f"it is malformed ({error!r})") from None  # As xDSL's own ops say so.
 
 
 def _verify_block(parent: Operation, block: Block, defined: set[SSAValue]) -> None:

@@ -30,6 +30,7 @@ KINDS = {
     "models-cuda-on-cpu": (0, "random_models", {"target": "cuda"}),
     "gpu": (0, "random_programs", {"target": "cuda"}),
     "models-gpu": (0, "random_models", {"target": "cuda"}),
+    "mutated-files": (0, "mutated_inputs", {}),
 }
 """Each one's percentage of the seeds, its module, and the options of that module's `check`."""
 HANG_SECONDS = 900

@@ -11,7 +11,7 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.reductions import OverAxes
 from fusec.dialects.nn.labels import never_from_the_end
-from fusec.dialects.op import INTEGER, param
+from fusec.dialects.op import FLAG, INTEGER, param
 from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
 
 
@@ -40,14 +40,24 @@ class Softmax(AlongAxis):
 
 
 class LogSoftmax(AlongAxis):
-    """The logarithm of the softmax along `axis`."""
+    """The logarithm of the softmax along `axis`.
+
+    With `precise`, which takes a second sum, a result near 0 keeps its relative accuracy.
+    """
 
     name = "nn.log_softmax"
+    precise = param(FLAG, False)
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         shifted = self.shifted(operands[0])
-        total = shifted.apply(ew.Exp).sum([self.axis], keepdims=True)
-        return [(shifted - total.apply(ew.Log)).cast(self.spec.dtype)]
+        weights, axes = shifted.apply(ew.Exp), [self.axis]
+        if self.precise:  # The maximum's own 1 is kept out of the sum.
+            is_top = shifted.equals(0)
+            ties = is_top.cast(weights.dtype).sum(axes, keepdims=True) - 1
+            log = (select(is_top, 0, weights).sum(axes, keepdims=True) + ties).apply(ew.Log1p)
+        else:
+            log = weights.sum(axes, keepdims=True).apply(ew.Log)
+        return [(shifted - log).cast(self.spec.dtype)]
 
 
 class LogSumExp(OverAxes, Composite):

@@ -1,6 +1,6 @@
 """The arrays that a command runs a graph on: read from files, or drawn at random."""
 
-import zipfile
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -8,9 +8,10 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from fusec.dialects.dtypes import BF16, Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.function import argument_names
 from fusec.dialects.index import evaluate, names
+from fusec.dialects.limits import MAX_ELEMENTS
 from fusec.dialects.tensors import Spec, spec_of
 
 DEFAULT_ELEMENTS = 1 << 20
@@ -22,21 +23,21 @@ def _load(path: Path) -> Array | dict[str, Array]:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
-        with loaded:
-            return dict(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        with loaded:  # An entry that is no array comes as bytes.
+            return {name: x for name, x in loaded.items() if isinstance(x, np.ndarray)}
+    except Exception as error:  # Damage raises a dozen kinds, from zipfile, zlib and ast.
         raise FusecError(f"cannot be read as a .npy or .npz file: {error}", str(path)) from None
 
 
 def read_inputs(function: FuncOp, paths: Sequence[Path]) -> list[Array]:
     """Arrays in order, except that an .npz entry goes to the argument that has its name."""
-    positions = {name: i for i, name in enumerate(argument_names(function))}
+    positions = {printable(name): i for i, name in enumerate(argument_names(function))}
     named: dict[int, Array] = {}
     unnamed: list[Array] = []
     for path in paths:
         loaded = _load(path)
         for name, array in loaded.items() if isinstance(loaded, dict) else [("arr_0", loaded)]:
-            if name in positions:
+            if (name := printable(name)) in positions:
                 named[positions[name]] = array
             elif name.startswith("arr_"):
                 unnamed.append(array)
@@ -72,6 +73,8 @@ def _random(spec: Spec, sizes: Mapping[str, int], generator: np.random.Generator
     shape = tuple(evaluate(size, sizes) for size in spec.shape)
     if min(shape, default=0) < 0:
         raise FusecError(f"{spec} would have the shape {list(shape)}", "--size")
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise FusecError(f"{spec} would be past the limit of 2^47 elements", "--size")
     if spec.dtype.is_float:
         return np.asarray(generator.standard_normal(shape), spec.dtype.numpy)
     # 0 and 1 are valid as indices into nearly any table.

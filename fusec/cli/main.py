@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import zipfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -16,10 +17,11 @@ from fusec.cli.errors import exit_with
 from fusec.cli.inputs import choose_sizes, random_inputs, read_inputs
 from fusec.cli.optimize import optimize
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.function import argument_names, result_names
 from fusec.frontends import saved
 from fusec.frontends.ir import CompiledFunction, as_tuple, check_target, load_function
+from fusec.frontends.onnx.looping import parts_of
 from fusec.frontends.onnx.session import InferenceSession
 from fusec.fusion.policy import POLICIES, Policy
 from fusec.progress import progress
@@ -81,6 +83,16 @@ def _summary(array: Array) -> str:
     return f"{array.dtype}{list(array.shape)} = [{shown}]"
 
 
+def _distinct(names: Sequence[str]) -> list[str]:
+    """As they are shown and saved. One that repeats gets a prime."""
+    labels: dict[str, None] = {}
+    for name in map(printable, names):
+        while name in labels:
+            name += "'"
+        labels[name] = None
+    return list(labels)
+
+
 def _save(path: Path, outputs: dict[str, Array]) -> None:
     if path.suffix == ".npy" and len(outputs) != 1:
         raise FusecError(f"a .npy file holds one array, not {len(outputs)}; use .npz", str(path))
@@ -88,7 +100,11 @@ def _save(path: Path, outputs: dict[str, Array]) -> None:
         if path.suffix == ".npy":
             np.save(file, next(iter(outputs.values())))
         else:
-            np.savez(file, allow_pickle=False, **outputs)
+            # np.savez takes names as keywords, among its own.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                        np.save(entry, array)
 
 
 def _run(compiled: CompiledFunction, arrays: list[Array], options: argparse.Namespace) -> int:
@@ -96,8 +112,10 @@ def _run(compiled: CompiledFunction, arrays: list[Array], options: argparse.Name
     names = argument_names(function)
 
     def outputs(result: object, arguments: list[Array]) -> dict[str, Array]:
-        results = dict(zip(result_names(function), as_tuple(result), strict=True))
-        return results | {names[i]: arguments[i] for i in compiled.executable.assigned}
+        assigned = compiled.executable.assigned
+        labels = _distinct([*result_names(function), *(names[i] for i in assigned)])
+        values = [*as_tuple(result), *(arguments[i] for i in assigned)]
+        return dict(zip(labels, values, strict=True))
 
     def before_assignment(arguments: list[Array]) -> list[Array]:
         assigned = compiled.executable.assigned
@@ -173,7 +191,8 @@ def _command(options: argparse.Namespace) -> int:
     if options.command == "run":
         return _run(compiled, arrays, options)
     if options.command == "bench":
-        bench(compiled, arrays)
+        for part in parts_of(compiled, arrays):
+            bench(*part)
     else:
         with progress(f"fusing {options.file}"):
             report = compiled.explain(*arrays)
@@ -190,4 +209,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if takes_inputs:
         options.inputs += map(Path, rest)
-    exit_with(lambda: _command(options))
+    exit_with(lambda: _command(options), str(options.file))

@@ -5,11 +5,15 @@ import difflib
 import re
 import sys
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.targets import get_all_targets
 from xdsl.transforms import get_all_passes
@@ -21,7 +25,9 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 from fusec import extend
 from fusec.cli import parameters
 from fusec.cli.errors import exit_with
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, places
+from fusec.dialects.fusion import FusionRegion, Yield
+from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.parsing import decode, load_user_ops, parse, read_text
 from fusec.dialects.verify import verify
 from fusec.fusion import plugins
@@ -38,6 +44,39 @@ def flatten_pipeline(text: str) -> str:
     ) != text:
         text = unwrapped
     return re.sub(r"\s*,\s*", ",", text).strip()
+
+
+def _is_graph(module: ModuleOp) -> bool:
+    known = GraphOp, FusionRegion, Yield, FuncOp, ReturnOp, ModuleOp
+    return all(isinstance(op, known) for op in module.walk())
+
+
+def _op_in_hand(error: Exception) -> Operation | None:
+    """The last one that the failing code was looking at."""
+    frames = reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+    held = (x for frame in frames for x in frame.f_locals.values() if isinstance(x, Operation))
+    return next((op for op in held if places(op.location)), None)
+
+
+@contextmanager
+def _reporting(module: ModuleOp, step: str, is_trusted: bool) -> Iterator[None]:
+    """A pass can take any graph that verifies, but a kernel only as the pass before it leaves one.
+
+    So on kernels that were read from text, whatever goes wrong is blamed on that text.
+    """
+    try:
+        yield
+    except DiagnosticException as error:
+        raise FusecError(f"{step} failed: {error}", module.location) from None
+    except MemoryError:
+        raise
+    except FusecError as error:
+        raise FusecError(error.cause, error.place or module.location) from None
+    except Exception as error:
+        if is_trusted:
+            raise
+        op = _op_in_hand(error) or module
+        raise FusecError(f"{op.name}: {step} cannot take this ({error!r})", op.location) from None
 
 
 class FusecOpt(xDSLOptMain):
@@ -102,14 +141,13 @@ class FusecOpt(xDSLOptMain):
         return f"unknown pass '{name}' ({hint})"
 
     def apply_passes(self, prog: ModuleOp) -> None:
+        is_trusted = _is_graph(prog)
         self._verify(prog)
         parameters.bind_option(prog, self.args.parameters)
         for each in self.passes:
             started = time.perf_counter()
-            try:
+            with _reporting(prog, each.name, is_trusted):
                 each.apply(self.ctx, prog)
-            except DiagnosticException as error:
-                raise FusecError(f"{each.name} failed: {error}") from None
             if self.args.time_passes:
                 print(f"{each.name}: {time.perf_counter() - started:.4f} s", file=sys.stderr)
             self._verify(prog)
@@ -123,8 +161,10 @@ class FusecOpt(xDSLOptMain):
     def _process(self, text: str, name: str, first_line: int) -> str:
         try:
             module = parse(text, name, self.ctx, first_line)
+            is_trusted = _is_graph(module)
             self.apply_passes(module)
-            return self.output_resulting_program(module)
+            with _reporting(module, f"-t {self.args.target}", is_trusted):
+                return self.output_resulting_program(module)
         except FusecError as error:
             if self.args.verify_diagnostics or self.args.parsing_diagnostics:
                 return f"error: {error}\n"

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from fusec.dialects.errors import lines, origins, places
+from fusec.dialects.errors import lines, origins, places, printable
 from fusec.dialects.function import argument_names, return_op
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation
@@ -61,7 +61,7 @@ class _Analysis:
         read = sum(self._bytes_read(value, region) for value in set(reads_of(region)))
         return KernelReport(
             self.numbers[region],
-            list(region.fuses),
+            list(map(printable, region.fuses)),
             list({key: name for name, key in map(_written_as, ops)}.values()),
             [f"{file}:{line}" for file, line in sorted(sources) if line],
             [name for name, line in sources if not line],
@@ -128,7 +128,9 @@ class _Analysis:
             if (readers := self._readers(result)) and isinstance(inner.owner, Operation):
                 where = "".join(f" at {place}" for place in places(inner.owner.location)[:1])
                 value = f"{self._describe(result)} from {_written_as(inner.owner)[0]}{where}"
-                found.append(Boundary(self.numbers[region], sorted(readers), value, reason))
+                found.append(
+                    Boundary(self.numbers[region], sorted(readers), value, printable(reason))
+                )
         return found
 
     def nodes(self) -> list[Node]:
@@ -143,7 +145,7 @@ class _Analysis:
             nodes.append(Node("\n".join([label, *shapes]), kernel, [node_of[x] for x in reads]))
 
         for name, argument in zip(argument_names(self.function), self.function.args, strict=True):
-            add(name, None, (), [argument])
+            add(printable(name), None, (), [argument])
         for op in self.function.body.ops:
             if isinstance(op, FusionRegion):
                 for inner in op.graph_ops:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 def format_bytes(count: float) -> str:
@@ -119,3 +119,20 @@ class Report:
             lines += [*(f"  {line}" for line in body), "}"]
         lines += [f"n{s} -> n{n};" for n, node in enumerate(self.nodes) for s in node.sources]
         return "\n".join(["digraph fusec {", *(f"  {line}" for line in lines), "}"])
+
+
+def joined(reports: Iterable[Report]) -> Report:
+    """One report on functions that run one after another."""
+    whole = Report([], [], [], [])
+    for report in reports:
+        first, first_node = len(whole.kernels), len(whole.nodes)
+        whole.kernels.extend(replace(k, number=first + k.number) for k in report.kernels)
+        whole.boundaries.extend(
+            replace(b, producer=first + b.producer, consumers=[first + n for n in b.consumers])
+            for b in report.boundaries
+        )
+        whole.refusals.extend(report.refusals)
+        for node in report.nodes:
+            kernel = None if node.kernel is None else first + node.kernel
+            whole.nodes.append(Node(node.label, kernel, [first_node + n for n in node.sources]))
+    return whole

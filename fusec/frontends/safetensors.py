@@ -1,6 +1,8 @@
 """Reads and writes the safetensors format: a header's length, a JSON header, and raw elements.
 
-Each tensor is read into memory of its own, so that it can be released once it has been packed.
+The safetensors package is not used, since a saved model must open with fusec's core dependencies
+alone. Here each tensor is also read straight into memory of its own, aligned to a cache line, which
+can be released once it has been packed.
 """
 
 import json
@@ -19,7 +21,7 @@ from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, Array, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.parameters import Origin, bind, parameters_in
-from fusec.dialects.tensors import MAX_RANK
+from fusec.dialects.limits import MAX_RANK
 from fusec.transforms.constants import aligned_empty
 
 METADATA = "__metadata__"

@@ -4,6 +4,7 @@ The IR's first line names the file of weights, and that name depends on its cont
 weights can lie beside the old, and one rename of the IR changes the whole model.
 """
 
+import codecs
 import hashlib
 import io
 import json
@@ -76,7 +77,7 @@ def is_saved(path: Path) -> bool:
     if not path.is_file():
         return path.is_dir()
     with suppress(OSError), path.open("rb") as file:
-        return file.read(len(_MARK)) == _MARK.encode()
+        return file.read(64).removeprefix(codecs.BOM_UTF8).startswith(_MARK.encode())
     return False
 
 

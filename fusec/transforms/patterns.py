@@ -73,8 +73,9 @@ def unordered(value: SSAValue) -> tuple[SSAValue, list[SSAValue]]:
     """What the value is beneath any `graph.after`, and all that those make it wait for."""
     awaited: list[SSAValue] = []
     while isinstance(op := value.owner, After):
-        value, awaited = op.operands[0], [*op.operands[1:], *awaited]
-    return value, awaited
+        value = op.operands[0]
+        awaited += op.operands[:0:-1]
+    return value, awaited[::-1]
 
 
 def producer(value: SSAValue | Tensor, op_class: type[OpT]) -> OpT | None:

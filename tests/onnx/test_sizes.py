@@ -195,19 +195,3 @@ def test_a_shape_given_as_an_input_may_be_changed_in_place(normal):
 def test_an_input_of_undeclared_rank(normal):
     source = model("g (float[] x) => (float[] y) { y = Softmax(x) }")
     check(source, {"x": normal(3)}, {"x": normal(2, 3, 4)})
-
-
-def test_loops_are_unrolled_for_each_length(normal):
-    text = """g (float[n, 3] x) => (float[] last, float[] every) {
-        shape = Shape<end = 1>(x)
-        count = Squeeze(shape)
-        last, every = Loop(count, yes, start) <
-            body = step (int64 i, bool go, float[3] total) => (bool more, float[3] sum, float[3] seen) {
-                more = Identity(go)
-                row = Gather(x, i)
-                sum = Add(total, row)
-                seen = Tanh(sum)
-            }
-        >
-    }"""
-    check(model(text, yes=True, start=normal(3)), {"x": normal(4, 3)}, {"x": normal(2, 3)})

@@ -1,7 +1,8 @@
 """What converters build with."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import I64, Array, DType
 from fusec.dialects.errors import FusecError
+from fusec.dialects.function import estimate
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.elementwise import Elementwise
@@ -18,6 +20,7 @@ from fusec.dialects.graph.movement import Concat, View
 from fusec.dialects.graph.parameters import Origin, parameter
 from fusec.dialects.graph.sources import Constant, Source
 from fusec.dialects.index import Expr, Index
+from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.frontends.onnx.model import Port, Weight
 from fusec.frontends.onnx.observations import Call, Observations, is_like_shape
@@ -25,6 +28,8 @@ from fusec.frontends.onnx.sizes import Sizes
 from fusec.frontends.onnx.statics import Statics
 
 LARGEST_LITERAL = 64
+LONGEST_LIST = 1 << 16
+"""Of the sizes, axes or bounds that a node takes from a tensor."""
 
 Value: TypeAlias = Tensor | tuple[Tensor, ...] | None
 """A tensor, a sequence of them, or an optional that is empty."""
@@ -32,9 +37,17 @@ Subgraph: TypeAlias = Callable[..., list[Any]]
 """A node's graph attribute. Each call builds its ops again, on the given values."""
 
 
+class DependsOnStep(Exception):
+    """What a loop's body does differs from step to step, so it has to be unrolled."""
+
+
 class Context:
-    def __init__(self, ports: Sequence[Port], sizes: Sizes, call: Call | None) -> None:
+    def __init__(
+        self, ports: Sequence[Port], sizes: Sizes, call: Call | None, keeps_loops: bool
+    ) -> None:
         self.sizes = sizes
+        self.keeps_loops = keeps_loops
+        """Whether a long loop's body may be compiled once. If not, every loop is unrolled."""
         self.opset = 0
         self.output_count = 0
         """These two are those of the node in hand."""
@@ -44,15 +57,30 @@ class Context:
         self.observations = Observations(self.block, [port.name for port in ports], sizes, call)
         self._statics = Statics(sizes, {})
         self._unassuming = Statics(Sizes([], None), self._statics.values)
-        self._varying: set[SSAValue] = set(self.block.args)
+        self.varying: set[SSAValue] = set(self.block.args)
+        self._step_values: set[SSAValue] = set()
         self._built: list[Operation] = []
         self._constants: dict[object, Tensor] = {}
         self._keys: set[str] = set()
 
     def _note(self, op: Operation) -> None:
         self._built.append(op)
-        if not self._varying.isdisjoint(op.operands):
-            self._varying.update(op.results)
+        require_within(len(self._built), MAX_OPS, "the number of ops, with loops unrolled,")
+        if self._step_values and not self._step_values.isdisjoint(op.operands):
+            self._step_values.update(op.results)
+        if not self.varying.isdisjoint(op.operands):
+            self.varying.update(op.results)
+
+    @contextmanager
+    def stepping(self, specs: Sequence[Spec]) -> Iterator[list[Tensor]]:
+        """Within it a loop's body is built once, on values that stand for those of any step."""
+        outer, given = self._step_values, Block(arg_types=map(tensor_type, specs)).args
+        self._step_values = outer | set(given)
+        self.varying.update(given)
+        try:
+            yield [Tensor(self.builder, value) for value in given]
+        finally:
+            self._step_values = outer
 
     def apply(self, op_class: type[GraphOp], *operands: Tensor) -> Tensor:
         """An op whose operands broadcast."""
@@ -102,7 +130,7 @@ class Context:
 
     def known(self, x: Tensor) -> Array | None:
         """The value, if it can be had without assuming anything or fixing a size."""
-        if x.value in self._varying:
+        if x.value in self.varying:
             return None
         try:
             return self._unassuming.evaluate(x.value)
@@ -116,14 +144,18 @@ class Context:
 
     def seed(self) -> Tensor:
         """A number that differs from call to call, and from every other that this gives."""
-        self._varying.add(seed := self.observations.seed())
+        if self._step_values:
+            raise DependsOnStep
+        self.varying.add(seed := self.observations.seed())
         return Tensor(self.builder, seed) + len(self._built)
 
     def _value(self, x: Tensor) -> Array:
         """Shape arithmetic is followed back, so that as little as possible is observed."""
+        if x.value in self._step_values:
+            raise DependsOnStep
         known, pending = self._statics.values, [x.value]
         while pending:
-            if (value := pending.pop()) not in self._varying or value in known:
+            if (value := pending.pop()) not in self.varying or value in known:
                 continue
             op = value.owner
             is_arithmetic = isinstance(op, Elementwise | View | Concat)
@@ -139,6 +171,7 @@ class Context:
             return list(x)
         if not x.dtype.is_integer:
             raise FusecError(f"needs integers, got {x.spec}")
+        require_within(estimate(x.spec.size), LONGEST_LIST, f"the size of {x.spec}")
         return list(self._value(x).ravel().tolist())
 
     def integers(self, x: Tensor | Sequence[int]) -> list[int]:

@@ -17,6 +17,7 @@ from fusec.dialects.function import set_port_names
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import variable
+from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.frontends.onnx.context import Context, Value
 from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupported, Weight
 from fusec.frontends.onnx.observations import Call
@@ -46,6 +47,7 @@ class _Importer:
     def __init__(self, model: Model, context: Context) -> None:
         self.model = model
         self.context = context
+        self.node_count = 0
 
     def _look_up(self, name: str, scope: _Scope) -> Value:
         if name and name not in scope.values:
@@ -55,7 +57,9 @@ class _Importer:
 
     def run(self, graph: Graph, scope: _Scope) -> list[Value]:
         if scope.depth > DEEPEST_NESTING:
-            raise FusecError("functions and subgraphs nest too deeply")
+            raise FusecError(f"functions and subgraphs nest past the limit of {DEEPEST_NESTING}")
+        self.node_count += len(graph.nodes) + 1
+        require_within(self.node_count, MAX_OPS, "the number of nodes, with loops unrolled,")
         for node in graph.nodes:
             value = node.attributes.get("value")
             if node.op == "Constant" and isinstance(value, Weight) and node.outputs:
@@ -126,9 +130,9 @@ class _Importer:
         return self.run(function, _Scope(values, passed, scope.depth + 1, is_standard))
 
 
-def _attempt(model: Model, sizes: Sizes, call: Call | None) -> Import:
+def _attempt(model: Model, sizes: Sizes, call: Call | None, keeps_loops: bool) -> Import:
     ports = [port for port in (*model.inputs, *model.overridable) if port.name in sizes.shapes]
-    context = Context(ports, sizes, call)
+    context = Context(ports, sizes, call, keeps_loops)
     values: dict[str, Value | Weight] = dict(model.graph.weights)
     for port, argument in zip(ports, context.block.args, strict=True):
         values[port.name] = Tensor(context.builder, argument)
@@ -151,11 +155,11 @@ def _attempt(model: Model, sizes: Sizes, call: Call | None) -> Import:
     return Import(function, tuple(sizes.assumptions), seen.pinned, seen.hidden, examples)
 
 
-def _settled(model: Model, sizes: Sizes, call: Call | None) -> Import:
+def _settled(model: Model, sizes: Sizes, call: Call | None, keeps_loops: bool) -> Import:
     for _ in range(MOST_RETRIES):
         with suppress(Retry):
             try:
-                return _attempt(model, sizes, call)
+                return _attempt(model, sizes, call, keeps_loops)
             except (Unsupported, NeedsFeeds):
                 raise
             except FusecError as error:
@@ -167,13 +171,13 @@ def _settled(model: Model, sizes: Sizes, call: Call | None) -> Import:
     raise NeedsFeeds("its sizes cannot be related to each other")
 
 
-def import_for(model: Model, call: Call | None) -> Import:
+def import_for(model: Model, call: Call | None, keeps_loops: bool = False) -> Import:
     """As general as it can be made. Without a call, it may raise NeedsFeeds."""
     feeds = None if call is None else call.feeds
     overridden = [port for port in model.overridable if port.name in (feeds or {})]
     try:
         with paused_collector():
-            return _settled(model, Sizes([*model.inputs, *overridden], feeds), call)
+            return _settled(model, Sizes([*model.inputs, *overridden], feeds), call, keeps_loops)
     except FusecError as error:
         place = ", ".join(filter(None, (model.name, error.place)))
         raise type(error)(error.cause, place) from error.__cause__

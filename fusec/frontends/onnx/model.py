@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.parameters import Origin
+from fusec.dialects.limits import MAX_OPS, require_within
 
 ELEMENT_TYPES = {
     1: dtypes.F32,
@@ -102,6 +104,19 @@ class Graph:
 
 
 @dataclass(frozen=True)
+class Metadata:
+    """With onnxruntime's names and defaults."""
+
+    producer_name: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = (1 << 63) - 1
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     graph: Graph
@@ -110,3 +125,25 @@ class Model:
     overridable: list[Port]
     outputs: list[Port]
     functions: Mapping[str, Graph]
+    metadata: Metadata
+
+
+def _nodes_within(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for value in node.attributes.values():
+            if isinstance(value, Graph):
+                yield from _nodes_within(value)
+
+
+def check_inlining(model: Model) -> None:
+    """Functions that each call the last one twice make a small file into any number of nodes."""
+    calls = {op: [x.op for x in _nodes_within(body)] for op, body in model.functions.items()}
+    counts: dict[str, int] = {}
+    try:
+        for op in TopologicalSorter(calls).static_order():
+            counts[op] = 1 + sum(counts[callee] for callee in calls.get(op, ()))
+    except CycleError as error:
+        raise FusecError(f"the function {error.args[1][0]!r} calls itself") from None
+    total = sum(counts.get(node.op, 1) for node in _nodes_within(model.graph))
+    require_within(total, MAX_OPS, "the number of nodes, with functions inlined,")

@@ -9,12 +9,11 @@ from xdsl.ir import Block, BlockArgument, Region, SSAValue
 
 from fusec.dialects.dtypes import BOOL, I64, Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.function import specialize
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
+from fusec.frontends.onnx.looping import evaluate_with_loops
 from fusec.frontends.onnx.sizes import NeedsFeeds, Sizes
 from fusec.frontends.onnx.statics import ancestors
 from fusec.frontends.onnx.variant import Probe
-from fusec.transforms.reference import evaluate_concrete
 
 LONGEST_SHAPE = 8
 
@@ -72,8 +71,9 @@ class Observations:
             return self.pinned.setdefault(value.index, self.arguments[value.index].copy())
         function = self._function_for(value)
         if number not in computed:
-            specialize(concrete := function.clone(), self.sizes.examples)
-            (computed[number],) = evaluate_concrete(concrete, self.arguments)
+            (computed[number],) = evaluate_with_loops(
+                function, self.sizes.examples, *self.arguments
+            )
         result = computed[number]
         symbolic = np.asarray((result > 0) & (is_like_shape(value) and result.dtype.kind in "iu"))
         probe = Probe(function, result, symbolic)

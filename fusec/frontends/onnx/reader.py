@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -10,20 +11,23 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.graph.parameters import Origin
-from fusec.dialects.tensors import Spec
+from fusec.dialects.limits import require_within
+from fusec.dialects.tensors import Spec, check_shape
 from fusec.extras import install_command
 from fusec.frontends.onnx import files
 from fusec.frontends.onnx.model import (
     ELEMENT_TYPES,
     Graph,
+    Metadata,
     Model,
     Node,
     Port,
     Reference,
     Unsupported,
     Weight,
+    check_inlining,
 )
 from fusec.frontends.onnx.ops import CONVERTERS
 
@@ -34,10 +38,21 @@ except ImportError as missing:
     raise FusecError(f"ONNX models need onnx ({missing}); run: {install_command('onnx')}") from None
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
+LARGEST_SPARSE_BYTES = 1 << 31
+"""As large as protobuf lets a dense tensor be."""
 _CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 Opsets = Mapping[str, int]
+
+
+def _text(name: str | bytes) -> str:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+def _texts(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(map(_text, names))
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> Opsets:
@@ -45,6 +60,7 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> Opsets:
 
 
 def _qualified(domain: str, name: str, overload: str) -> str:
+    domain, name, overload = _texts([domain, name, overload])
     prefix = "" if domain in ("", "ai.onnx") else f"{domain}."
     return f"{prefix}{name}:{overload}" if overload else f"{prefix}{name}"
 
@@ -71,7 +87,11 @@ class _Reader:
         self.unsupported: dict[str, set[str]] = {"ops": set(), "types": set()}
 
     def refuse_unsupported(self) -> None:
-        lists = [f"{kind}: {', '.join(sorted(s))}" for kind, s in self.unsupported.items() if s]
+        lists = [
+            f"{kind}: {printable(', '.join(sorted(s)))}"
+            for kind, s in self.unsupported.items()
+            if s
+        ]
         if lists:
             raise Unsupported("; ".join(f"unsupported {each}" for each in lists))
 
@@ -88,19 +108,19 @@ class _Reader:
             self.unsupported["types"].add(kind.removesuffix("_type"))
         is_known = kind == "tensor_type" and self._is_supported(tensor.elem_type)
         dims = tuple(
-            # Protobuf gives bytes for a name that is not UTF-8.
             dim.dim_value
             if dim.HasField("dim_value") and dim.dim_value >= 0
-            else str(dim.dim_param)
+            else _text(dim.dim_param)
             for dim in tensor.shape.dim
         )
         return Port(
-            proto.name,
+            _text(proto.name),
             ELEMENT_TYPES[tensor.elem_type if is_known else onnx.TensorProto.FLOAT],
             tuple(None if dim == "" else dim for dim in dims) if tensor.HasField("shape") else None,
         )
 
     def weight(self, proto: onnx.TensorProto, name: str) -> Weight:
+        name = _text(name)
         if not self._is_supported(proto.data_type):
             return _in_memory(name, np.zeros(()))
         try:
@@ -114,7 +134,7 @@ class _Reader:
         entries = {entry.key: entry.value for entry in proto.external_data}
         if self.source is None:
             raise FusecError(f"the tensor {proto.name!r} has external data, so pass a path")
-        path = files.external_path(self.source, entries.get("location", ""))
+        path = files.external_path(self.source, _text(entries.get("location", "")))
         if path not in self.external:
             self.external[path] = files.OpenFile(path)
         file, start = self.external[path], int(entries.get("offset", 0))
@@ -126,19 +146,25 @@ class _Reader:
 
     def detached(self, proto: onnx.TensorProto, home: files.OpenFile | bytes, at: range) -> Weight:
         """A tensor whose raw data is not in its protobuf."""
+        name = _text(proto.name)
         if not self._is_supported(proto.data_type):
-            return _in_memory(proto.name, np.zeros(()))
+            return _in_memory(name, np.zeros(()))
         shape, dtype = tuple(proto.dims), ELEMENT_TYPES[proto.data_type].numpy
-        if len(at) != _byte_count(proto) or min(shape, default=0) < 0:
-            raise FusecError(f"the tensor {proto.name!r}, {list(shape)}, has {len(at)} bytes")
+        _check_dims(name, shape)
+        if len(at) != _byte_count(proto):
+            raise FusecError(f"the tensor {name!r}, {list(shape)}, has {len(at)} bytes")
         if isinstance(home, files.OpenFile):
             stored = files.Stored(home, at.start, shape, dtype)
-            return Weight(proto.name, stored, Origin(reread=stored))
+            return Weight(name, stored, Origin(reread=stored))
         flat = np.frombuffer(home, dtype, math.prod(shape), at.start)
-        return _in_memory(proto.name, flat.reshape(shape).copy())
+        return _in_memory(name, flat.reshape(shape).copy())
 
     def _sparse(self, proto: onnx.SparseTensorProto, name: str) -> Weight:
+        name = _text(name)
         values, at = (self.weight(each, name).read() for each in (proto.values, proto.indices))
+        _check_dims(name, proto.dims)
+        size = math.prod(proto.dims) * values.itemsize
+        require_within(size, LARGEST_SPARSE_BYTES, f"the number of bytes in {name!r}, made dense,")
         try:
             dense = np.zeros(tuple(proto.dims), values.dtype)
             dense[tuple(at.T) if at.ndim > 1 else np.unravel_index(at, dense.shape)] = values
@@ -176,10 +202,10 @@ class _Reader:
             self.unsupported["ops"].add(op)
         elif opset > NEWEST_OPSET and not _is_unchanged(op, opset):
             self.unsupported["ops"].add(f"{op} of opset {opset}")
-        outputs = tuple(proto.output)
-        label = proto.name or next(filter(None, outputs), "")
-        attributes = {a.name: self.attribute(a, label, opsets) for a in proto.attribute}
-        return Node(op, label, tuple(proto.input), outputs, attributes, opset, serialized)
+        outputs = _texts(proto.output)
+        label = _text(proto.name) or next(filter(None, outputs), "")
+        attributes = {_text(a.name): self.attribute(a, label, opsets) for a in proto.attribute}
+        return Node(op, label, _texts(proto.input), outputs, attributes, opset, serialized)
 
     def graph(self, proto: onnx.GraphProto, opsets: Opsets, more: Iterable[Weight] = ()) -> Graph:
         weights = [
@@ -188,8 +214,8 @@ class _Reader:
             *(self._sparse(each, each.values.name) for each in proto.sparse_initializer),
         ]
         return Graph(
-            tuple(each.name for each in proto.input),
-            tuple(each.name for each in proto.output),
+            _texts(each.name for each in proto.input),
+            _texts(each.name for each in proto.output),
             tuple(self._node(node, opsets) for node in proto.node),
             {weight.name: weight for weight in weights},
         )
@@ -199,8 +225,8 @@ class _Reader:
     ) -> Graph:
         opsets = {**opsets, **_opsets(proto.opset_import)}
         return Graph(
-            tuple(proto.input),
-            tuple(proto.output),
+            _texts(proto.input),
+            _texts(proto.output),
             tuple(self._node(node, opsets) for node in proto.node),
             defaults={each.name: self.attribute(each, each.name, opsets) for each in defaults},
         )
@@ -208,6 +234,13 @@ class _Reader:
 
 def _in_memory(name: str, array: Array) -> Weight:
     return Weight(name, lambda: array)
+
+
+def _check_dims(name: str, dims: Sequence[int]) -> None:
+    try:
+        check_shape(tuple(dims))
+    except FusecError as error:
+        raise FusecError(f"the tensor {name!r} is malformed: {error}") from None
 
 
 def _byte_count(proto: onnx.TensorProto) -> int:
@@ -230,6 +263,18 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
         raise Unsupported(
             f"unsupported opset {opset}, which onnx cannot upgrade: {error}"
         ) from None
+
+
+def _metadata(proto: onnx.ModelProto) -> Metadata:
+    return Metadata(
+        producer_name=_text(proto.producer_name),
+        graph_name=_text(proto.graph.name),
+        graph_description=_text(proto.graph.doc_string),
+        domain=_text(proto.domain),
+        description=_text(proto.doc_string),
+        version=proto.model_version if proto.HasField("model_version") else Metadata.version,
+        custom_metadata_map={_text(each.key): _text(each.value) for each in proto.metadata_props},
+    )
 
 
 def _read(name: str, home: files.OpenFile | bytes, source: Path | None) -> Model:
@@ -262,8 +307,12 @@ def _read(name: str, home: files.OpenFile | bytes, source: Path | None) -> Model
         [port for port in inputs if port.name in graph.weights],
         [reader.port(each) for each in proto.graph.output],
         {op: reader.function(each, opsets, each.attribute_proto) for op, each in local.items()},
+        _metadata(proto),
     )
+    if repeated := [n for n, count in Counter(graph.inputs).items() if count > 1]:
+        raise FusecError(f"two inputs have the name {repeated[0]!r}")
     reader.refuse_unsupported()
+    check_inlining(model)
     return model
 
 

@@ -100,7 +100,7 @@ class InferenceSession:
         model = read_model(source)
         self._name, self._inputs, self._outputs = model.name, model.inputs, model.outputs
         self._overridable = model.overridable
-        self._import = partial(import_for, model)
+        self._import = partial(import_for, model, keeps_loops=self.target == "cpu")
         with suppress(NeedsFeeds), progress(f"reading {model.name}"):
             self.general = self._variant(self._import(None))
 

@@ -12,15 +12,21 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.dtypes import BOOL, Array
+from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.movement import Concat, Gather, Pad, View
-from fusec.dialects.graph.sources import Fill
+from fusec.dialects.graph.sources import Data, Fill
 from fusec.dialects.index import Expr, Index, exact_quotient, floordiv, names, variable
+from fusec.dialects.limits import require_within
 from fusec.dialects.tensors import spec_of
 from fusec.frontends.onnx.sizes import Sizes
 from fusec.transforms.reference import Evaluator
+
+MOST_EVALUATED = 1 << 26
+MOST_SYMBOLIC = 1 << 16
+"""Each element that may hold a size takes a call in Python."""
 
 
 def ancestors(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> list[GraphOp]:
@@ -82,7 +88,11 @@ class Statics:
 
     def evaluate(self, value: SSAValue) -> Array:
         """Symbols that the algebra of sizes cannot carry through are fixed."""
-        for op in ancestors([value], self.values):
+        ops = ancestors([value], self.values)
+        counts = (spec_of(x).size for op in ops if not isinstance(op, Data) for x in op.results)
+        work = sum(count for count in counts if isinstance(count, int))
+        require_within(work, MOST_EVALUATED, "the number of elements to work out while importing")
+        for op in ops:
             self._run(op)
         return self.values[value]
 
@@ -92,6 +102,9 @@ class Statics:
             for size in spec_of(result).shape:
                 self.sizes.fix(size)
         symbolic = [item for x in operands if x.dtype == object for item in x.flat]
+        if (symbolic or op.expressions()) and estimate(op.spec.size) > MOST_SYMBOLIC:
+            sizes = [*symbolic, *op.expressions()]
+            self.sizes.fix(sum(map(variable, {name for size in sizes for name in names(size)})))
         if isinstance(op, Fill) and isinstance(op.value, Expr):
             self.values[op.result] = np.full(concrete(op.spec.shape), op.value, object)
             return

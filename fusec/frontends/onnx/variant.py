@@ -11,7 +11,8 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names
 from fusec.dialects.index import Indices, evaluate
-from fusec.frontends.ir import CompiledFunction, example_of
+from fusec.frontends.ir import example_of
+from fusec.frontends.onnx.looping import compile_function
 
 
 def _same(value: Any, expected: Array) -> bool:
@@ -56,13 +57,13 @@ class Variant:
     def __init__(
         self, imported: Import, policy: str, target: str, placement: Mapping[str, str]
     ) -> None:
-        self.compiled = CompiledFunction(imported.function, policy, target, placement)
+        self.compiled = compile_function(imported.function, policy, target, placement)
         names = argument_names(imported.function)
         self.names = names[: len(names) - len(imported.hidden)]
         self.assumptions, self.pinned = imported.assumptions, imported.pinned
         self.examples = imported.examples
         self.hidden = [
-            None if probe is None else (probe, CompiledFunction(probe.function, policy, target))
+            None if probe is None else (probe, compile_function(probe.function, policy, target))
             for probe in imported.hidden
         ]
 

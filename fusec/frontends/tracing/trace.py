@@ -19,6 +19,7 @@ from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import FUNCTIONS, Index, Indices, coefficient, names, substitute, variable
+from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.frontends.tracing.frames import caller_location
 from fusec.frontends.tracing.script import Script, Source, call, expression, source_of
@@ -54,6 +55,7 @@ class Trace:
         self.numpy = numpy
         self.script = Script()
         self.block = Block()
+        self._op_count = 0
         self.builder = GraphBuilder(self._append)
         self.inputs: dict[Source, Tensor] = {}
         self.constants: dict[SSAValue, Array] = {}
@@ -75,6 +77,8 @@ class Trace:
             and op.spec.shape[-1] != op.spec.size
         ):
             self.shapes.fix_if_unrolled(op.spec.shape[-1])
+        self._op_count += 1
+        require_within(self._op_count, MAX_OPS, "the number of ops, with loops unrolled,")
         self.block.add_op(op)
 
     def input(self, source: Source, spec: Spec, name: str = "") -> Tensor:

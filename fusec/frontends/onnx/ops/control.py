@@ -1,27 +1,22 @@
-"""Branches, loops, sequences and optionals. None of them is left once a model is imported."""
+"""Branches, loops, sequences and optionals."""
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.moves import picked, replaced, stacked
+from fusec.dialects.graph.moves import moved, picked, replaced, stacked
+from fusec.dialects.limits import MAX_INTEGER, MAX_OPS, require_within
 from fusec.dialects.tensors import Spec, normalize_axes
-from fusec.frontends.onnx.context import Context, Subgraph, Value
-from fusec.frontends.onnx.model import Unsupported
+from fusec.frontends.onnx.context import Context, DependsOnStep, Subgraph, Value
+from fusec.frontends.onnx.ops import steps
 from fusec.frontends.onnx.ops.registry import axis_of, converts
 from fusec.frontends.onnx.ops.shapes import concat, cut
 
-MOST_STEPS = 1024
 Tensors = tuple[Tensor, ...]
-
-
-def unrolled(count: int) -> range:
-    if count > MOST_STEPS:
-        raise Unsupported(f"unsupported ops: loops of more than {MOST_STEPS} steps")
-    return range(count)
 
 
 @converts("If")
@@ -33,11 +28,45 @@ def _stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
     return stacked(parts, normalize_axes([axis], parts[0].rank + 1)[0])
 
 
-def _no_steps(x: Tensor, axis: int) -> Tensor:
-    """What is stacked up by a loop that never runs, given what one step would give."""
-    shape = list(x.shape)
-    shape.insert(normalize_axes([axis], x.rank + 1)[0], 0)
-    return x.builder.fill(0, x.dtype, tuple(shape))
+def _as_loop(
+    c: Context,
+    body: Subgraph,
+    limit: Tensor | None,
+    condition: Tensor | None,
+    initial: Sequence[Value],
+) -> list[Tensor] | None:
+    """None if it is better unrolled, or has to be, as when it stacks an unknown number of rows."""
+    yes, stacks = c.literal([True], Spec((), BOOL)), c.output_count > len(initial)
+    if limit is not None and (stacks or c.known(limit) is not None):
+        if not steps.is_long(c, length := c.scalar(limit)):
+            return None
+    elif stacks or not c.keeps_loops or (limit is None and condition is None):
+        return None
+    else:
+        length = 0
+    if stacks and condition is not None and not c.number(condition):
+        return None
+
+    def step(_: Tensor, number: Tensor, *carried: Tensor) -> list[Any]:
+        goes_on, *results = body(number, yes, *carried)
+        goes_on = yes if condition is None else goes_on.reshape(())
+        if stacks and not c.number(goes_on):
+            raise DependsOnStep
+        return [goes_on, number + 1, *(results if stacks else results[: len(initial)])]
+
+    count = c.literal([MAX_INTEGER], Spec((), I64)) if limit is None else limit.reshape(())
+    states = [(condition or yes).reshape(()), c.literal([0], Spec((), I64)), *initial]
+    is_conditional = condition is not None and not stacks
+    results = steps.repeated(c, step, count, states, (), length, is_conditional)
+    return results and results[2:]
+
+
+def _any_step(c: Context, body: Subgraph, states: Sequence[Value]) -> list[Any]:
+    """For the types of its results. A step that never runs need not have its indices in range."""
+    first, yes = c.literal([0], Spec((), I64)), c.literal([True], Spec((), BOOL))
+    with suppress(DependsOnStep), c.stepping([first.spec]) as (number,):
+        return body(number, yes, *states)
+    return body(first, yes, *states)
 
 
 @converts("Loop")
@@ -51,18 +80,20 @@ def loop(
     def step(number: int, carried: Sequence[Value]) -> list[Any]:
         return body(c.literal([number], Spec((), I64)), c.literal([True], Spec((), BOOL)), *carried)
 
-    state, count = list(initial), len(initial)
-    steps: list[list[Tensor]] = []
+    state, count, output_count = list(initial), len(initial), c.output_count
+    if (looped := _as_loop(c, body, limit, condition, initial)) is not None:
+        return looped
+    rows: list[list[Tensor]] = []
     for number in itertools.count() if limit is None else range(c.number(limit)):
         if condition is not None and not c.number(condition):
             break
-        unrolled(number + 1)
+        steps.unrolled(number + 1)
         goes_on, *results = step(number, state)
         condition, state = condition and goes_on, results[:count]
-        steps.append(results[count:])
-    if not steps and c.output_count > count:
-        return [*state, *(_no_steps(x, 0) for x in step(0, state)[1 + count :])]
-    return [*state, *(stacked(parts, 0) for parts in zip(*steps, strict=True))]
+        rows.append(results[count:])
+    if not rows and output_count > count:
+        return [*state, *map(steps.no_steps, _any_step(c, body, state)[1 + count :])]
+    return [*state, *(stacked(parts, 0) for parts in zip(*rows, strict=True))]
 
 
 @converts("Scan")
@@ -76,33 +107,19 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> list[Tensor]:
+    if not 0 < num_scan_inputs <= len(operands):
+        raise FusecError(f"cannot scan {num_scan_inputs} of {len(operands)} inputs")
     count, zeros = len(operands) - num_scan_inputs, itertools.repeat(0)
-    state = list(operands[:count])
     given = zip(
         operands[count:], scan_input_axes or zeros, scan_input_directions or zeros, strict=False
     )
-    scanned = [(x, axis_of(x, axis), is_reversed) for x, axis, is_reversed in given]
-    lengths = {c.sizes.fix(x.shape[axis]) for x, axis, _ in scanned}
-    if len(lengths) != 1:
-        raise FusecError(f"the scanned inputs have the lengths {sorted(lengths)}")
-    length = lengths.pop()
-    steps: list[list[Tensor]] = []
-    for at in unrolled(length):
-        rows = (picked(x, axis, length - 1 - at if back else at) for x, axis, back in scanned)
-        results = body(*state, *rows)
-        state = results[:count]
-        steps.append(results[count:])
-    if not steps:
-        blanks = (c.builder.fill(0, x.dtype, replaced(x.shape, axis)) for x, axis, _ in scanned)
-        blank = zip(body(*state, *blanks)[count:], scan_output_axes or zeros, strict=False)
-        return [*state, *itertools.starmap(_no_steps, blank)]
+    scanned = [steps.ordered(moved(x, axis_of(x, axis), 0), back) for x, axis, back in given]
+    results = steps.scan(c, body, operands[:count], scanned)
     made = zip(
-        zip(*steps, strict=True),
-        scan_output_axes or zeros,
-        scan_output_directions or zeros,
-        strict=False,
+        results[count:], scan_output_axes or zeros, scan_output_directions or zeros, strict=False
     )
-    return [*state, *(_stacked(parts[::-1] if back else parts, axis) for parts, axis, back in made)]
+    stacks = (moved(steps.ordered(x, back), 0, axis_of(x, axis)) for x, axis, back in made)
+    return [*results[:count], *stacks]
 
 
 @converts("SequenceConstruct")
@@ -146,6 +163,7 @@ def split_to_sequence(
     if split is not None and split.rank:
         return tuple(cut(c, x, axis, c.indices(split)))
     total, each = c.sizes.fix(x.shape[axis]), 1 if split is None else c.number(split)
+    require_within(total // each, MAX_OPS // 2, "the length of the sequence")
     if split is None and not keepdims:
         return tuple(picked(x, axis, at) for at in range(total))
     return tuple(cut(c, x, axis, [min(each, total - at) for at in range(0, total, each)]))

@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled over a sequence whose length is fixed."""
+"""Recurrent layers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,8 +11,7 @@ from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.moves import moved, narrowed, picked, stacked
 from fusec.dialects.nn.activations import Relu, Sigmoid, Softplus
 from fusec.frontends.onnx.context import Context
-from fusec.frontends.onnx.ops import elementwise
-from fusec.frontends.onnx.ops.control import unrolled
+from fusec.frontends.onnx.ops import elementwise, steps
 from fusec.frontends.onnx.ops.linear import matmul, swapped
 from fusec.frontends.onnx.ops.registry import converts
 
@@ -101,14 +100,22 @@ def _layer(
     if x is None or weights is None or recurrences is None:
         raise FusecError("needs X, W and R")
     x, width = moved(x, 1, 0) if layout else x, weights.shape[1]
-    steps, size = unrolled(c.sizes.fix(x.shape[0])), recurrences.shape[2]
-    orders = {"forward": [steps], "reverse": [steps[::-1]], "bidirectional": [steps, steps[::-1]]}
+    size = recurrences.shape[2]
+    orders = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     numbers = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
     functions = [_activation(c, name, numbers) for name in activations or [*usual] * 2]
     zeros = c.builder.fill(0, x.dtype.working, (x.shape[1], size))
 
+    def step(own: _Direction, *given: Tensor) -> list[Tensor]:
+        states, (gates, *is_live) = given[:state_count], given[state_count:]
+        new = cell(own, gates, states)
+        if not is_live:
+            return [*new, new[0]]
+        kept = (select(is_live[0], *pair) for pair in zip(new, states, strict=True))
+        return [*kept, select(is_live[0], new[0], 0)]
+
     passes: list[list[Tensor]] = []
-    for number, order in enumerate(orders[direction]):
+    for number, is_reversed in enumerate(orders[direction]):
         bias = (
             picked(biases.widen(), 0, number) if biases else zeros.like(0).broadcast_to([2 * width])
         )
@@ -124,16 +131,14 @@ def _layer(
         gates = gates + narrowed(bias, 0, 0, width)
         states = [picked(s.widen(), layout, number) if s else zeros for s in initial]
         c.aligned(zeros, *states)
-        outputs: dict[int, Tensor] = {}
-        for step in order:
-            new = cell(own, picked(gates, 0, step), states)
-            outputs[step] = new[0]
-            if lengths is not None:
-                _, is_live = c.aligned(zeros, lengths.along(0, 2) > step)
-                outputs[step] = select(is_live, new[0], 0)
-                new = [select(is_live, *pair) for pair in zip(new, states, strict=True)]
-            states = new
-        passes.append([stacked([outputs[step] for step in steps], layout), *states])
+        states = [each.broadcast_to(zeros.shape) for each in states]
+        scanned = [gates]
+        if lengths is not None:
+            c.aligned(zeros, lengths.along(0, 2))
+            scanned.append(c.iota(x.shape[0], lengths.dtype).along(0, 3) < lengths.along(1, 3))
+        scanned = [steps.ordered(each, is_reversed) for each in scanned]
+        *states, outputs = steps.scan(c, partial(step, own), states, scanned)
+        passes.append([moved(steps.ordered(outputs, is_reversed), 0, layout), *states])
     every, *last = zip(*passes, strict=True)
     results = stacked(every, 1 + layout), *(stacked(parts, layout) for parts in last)
     return [result.cast(x.dtype) for result in results]

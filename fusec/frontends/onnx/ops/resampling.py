@@ -16,6 +16,7 @@ from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.moves import picked, replaced, taken
 from fusec.dialects.index import Expr, Index
+from fusec.dialects.limits import require_within
 from fusec.dialects.tensors import normalize_axes
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.elementwise import clipped
@@ -28,6 +29,8 @@ _NEAREST: dict[str, Callable[[Tensor], Tensor]] = {
     "ceil": lambda at: at.apply(ew.Ceil),
 }
 _REACH = {"linear": 1, "cubic": 2}
+MOST_TAPS = 4096
+"""Each is a few ops."""
 
 
 def _weight(distance: Tensor, mode: str, a: float = -0.75) -> Tensor:
@@ -89,6 +92,7 @@ def _interpolated(
 ) -> Tensor:
     """With `shrink` below 1 the filter is widened, and with `inside` it ends at the edges."""
     reach = math.ceil(_REACH[mode] / shrink)
+    require_within(2 * reach, MOST_TAPS, "the width of the filter")
     taps = [at.apply(ew.Floor) + offset for offset in range(1 - reach, reach + 1)]
     weights = [_weight((tap - at) * shrink, mode, a) for tap in taps]
     if inside:
@@ -202,6 +206,7 @@ def grid_sample(
     mode, count = mode.removeprefix("bi"), x.rank - 2
     if padding_mode not in ("zeros", "border", "reflection") or grid.rank != x.rank:
         raise FusecError(f"cannot sample {x.spec} at {grid.spec} with padding {padding_mode!r}")
+    require_within((2 * _REACH.get(mode, 0)) ** count, MOST_TAPS, "the number of neighbours")
     c.sizes.match((x.shape[0], count), (grid.shape[0], grid.shape[-1]))
 
     def taps(axis: int) -> list[tuple[Tensor, Tensor]]:

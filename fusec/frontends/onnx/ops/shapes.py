@@ -94,6 +94,8 @@ def split(
     axis, count = axis_of(x, axis), num_outputs or c.output_count
     if split is not None:
         return cut(c, x, axis, c.indices(split))
+    if count != c.output_count:
+        raise FusecError(f"num_outputs is {count}, but it has {c.output_count} outputs")
     total = x.shape[axis]
     each = ceildiv(total, count) if num_outputs else c.sizes.divide(total, count)
     if exact_quotient(total, count) is not None:

@@ -1,34 +1,28 @@
 """Softmax and its kin."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from fusec.dialects.dtypes import I64
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
-from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import ArgMax
 from fusec.dialects.index import product
-from fusec.dialects.nn.softmax import Softmax
+from fusec.dialects.nn.softmax import LogSoftmax, Softmax
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.registry import axis_of, converts
 from fusec.transforms.patterns import producer
 
 
-def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The maximum's own 1 is kept out of the sum, as ONNX wants results near 0 to be accurate."""
-    if x.spec.size == 0:
-        return x
-    shifted = x.widen() - x.widen().max(axes, keepdims=True)
-    is_top = shifted.equals(0)
-    others = select(is_top, 0, shifted.apply(ew.Exp)).sum(axes, keepdims=True)
-    ties = is_top.cast(others.dtype).sum(axes, keepdims=True) - 1
-    return (shifted - (others + ties).apply(ew.Log1p)).cast(x.dtype)
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """ONNX wants results near 0 to be accurate."""
+    return x.apply(LogSoftmax, axis=axis, precise=True)
 
 
 _ROW_FUNCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "Softmax": lambda x, axis: x.apply(Softmax, axis=axis),
-    "LogSoftmax": lambda x, axis: _log_softmax(x, [axis]),
+    "LogSoftmax": _log_softmax,
     "Hardmax": lambda x, axis: x.positions(axis, I64).equals(x.reduce(ArgMax, [axis], True)),
 }
 
@@ -46,7 +40,10 @@ for _name in _ROW_FUNCTIONS:
 
 
 def _inlined_log_softmax(shifted: Tensor, subtrahend: Tensor) -> Tensor | None:
-    """`(x - max(x)) - log(sum(exp(x - max(x))))` is the standard's body for LogSoftmax."""
+    """`(x - max(x)) - log(sum(exp(x - max(x))))` is the standard's body for LogSoftmax.
+
+    The standard holds it to the op's accuracy. Op by op it has less, so this is no identity.
+    """
     log, shift = producer(subtrahend, ew.Log), producer(shifted, ew.Sub)
     total = log and producer(log.operands[0], reductions.Sum)
     exp = total and producer(total.operands[0], ew.Exp)
@@ -55,8 +52,9 @@ def _inlined_log_softmax(shifted: Tensor, subtrahend: Tensor) -> Tensor | None:
         return None
     if exp.operands[0] is not shifted.value or top.operands[0] is not shift.operands[0]:
         return None
-    x = Tensor(shifted.builder, shift.operands[0])
-    return _log_softmax(x, top.reduced_axes) if top.reduced_axes == total.reduced_axes else None
+    if top.reduced_axes != total.reduced_axes or len(top.reduced_axes) != 1:
+        return None
+    return _log_softmax(Tensor(shifted.builder, shift.operands[0]), *top.reduced_axes)
 
 
 @converts("Sub")
