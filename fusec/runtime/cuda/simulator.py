@@ -8,7 +8,6 @@ garbage, and an access that is misaligned, or outside the array that it started 
 import bisect
 import ctypes
 import math
-import sys
 import threading
 from collections.abc import Callable
 from fractions import Fraction
@@ -30,7 +29,7 @@ from fusec.stopwatch import wall_seconds
 _GARBAGE = 0xA5
 _ALIGNMENT = 256
 _SECONDS_TO_CONVERGE = 60
-_SWITCH_INTERVAL = 2e-4
+_POLL_SECONDS = 2e-3
 _ONE_LAUNCH = threading.Lock()
 
 
@@ -67,6 +66,13 @@ def _arithmetic(primitive: Primitive) -> Callable[..., Any]:
     return own.get(primitive.kind.removeprefix("opaque_")) or getattr(np, primitive.kind)
 
 
+def _is_alive(thread: Any) -> bool:
+    """The simulator polls its threads without a pause, which would keep them from the GIL."""
+    if not thread.syncthreads_blocked:
+        thread.join(_POLL_SECONDS)
+    return threading.Thread.is_alive(thread)
+
+
 class _Warp:
     """Exchanges alternate between two rows, so that one barrier is enough for each."""
 
@@ -98,6 +104,7 @@ class Simulator(Device):
         self._starts: list[int] = []
         self._warps: list[_Warp] = []
         self._simulated = toolkit.load("numba.cuda.simulator.kernel").FakeCUDAKernel
+        self._thread = toolkit.load("numba.cuda.simulator.kernel").BlockThread
         self._module = toolkit.load("numba.cuda.simulator.kernelapi").FakeCUDAModule
 
     def __enter__(self) -> None:
@@ -164,13 +171,8 @@ class Simulator(Device):
         with _ONE_LAUNCH:
             self._warps = [_Warp() for _ in range(threads // WARP)]
             self._module.shfl_sync = self._shuffle
-            # The simulator's own thread spins, and keeps the interpreter this long at each turn.
-            interval = sys.getswitchinterval()
-            sys.setswitchinterval(_SWITCH_INTERVAL)
-            try:
-                function[blocks, threads](*(np.int64(pointer[0]) for pointer in pointers))
-            finally:
-                sys.setswitchinterval(interval)
+            self._thread.is_alive = _is_alive
+            function[blocks, threads](*(np.int64(pointer[0]) for pointer in pointers))
 
     def _matrices(self, dtype: DType, address: int, *axes: tuple[int, int]) -> Array:
         """`axes` has the extent of each, and its step in elements."""
