@@ -29,7 +29,7 @@ np.zeros_like(a), np.ones(a.shape), np.full((2, 6), b[0]), np.linspace(0, 1, a.s
 *np.meshgrid(a[0], b[:, 0]), *np.broadcast_arrays(a[0], b), np.subtract.outer(a[0], b[0])
 a.max(0), np.amin(a, (0, 1), keepdims=True), a.argmax(0), np.argmin(a), np.ptp(a, 1), a.max(initial=9)
 (a > 0).any(0), np.all(a, 1), np.count_nonzero(a > 0, 0), (a > 0).sum(), np.cumsum(i), np.maximum.reduce(a)
-np.maximum.accumulate(a), np.minimum.accumulate(a, 1), np.diag(a[0]), np.diag(a), np.max([a, b], 0)
+np.maximum.accumulate(a), np.minimum.accumulate(a, 1), np.diag(a[0]), np.diag(a), np.max([a, b], axis=0), np.min(*[[a, b]])
 np.maximum.accumulate(a > 0), np.minimum.accumulate(a > -1, 1), np.cumsum(a > 1, 1, bool), np.cumprod(a > -1, 0, bool)
 np.lib.stride_tricks.sliding_window_view(a, (2, 3)), a[range(4), i], np.array([1, 2, 3, 4, 5])[i], (a > 0) ** 2
 np.nanmax(np.sqrt(a), 0), np.nanmin(np.sqrt(a)), i @ i, i**2, 2**i, -i // 2, np.polyval([2, 0, 1], a)

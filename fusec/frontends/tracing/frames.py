@@ -15,6 +15,7 @@ _NUMPY = f"{Path(np.__file__).parent}/"
 _FUSEC = f"{Path(__file__).parents[2]}/"
 _PACKAGES = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("purelib", "platlib"))
 _LIBRARIES = (_NUMPY, _FUSEC, *_PACKAGES, f"{sysconfig.get_path('stdlib')}/", "<frozen", "<fusec")
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
 def is_package_file(file: str) -> bool:
@@ -101,7 +102,7 @@ def _callee_offsets(code: CodeType) -> set[int]:
         )
 
     instructions = list(dis.get_instructions(code))
-    call_starts = {start(each) for each in instructions if each.opname == "CALL"}
+    call_starts = {start(each) for each in instructions if each.opname in _CALLS}
     return {
         load.offset
         for load, following in pairwise(instructions)
