@@ -240,7 +240,7 @@ REFUSED = {
     "numpy.sort is not supported": lambda x: np.sort(x),
     "numpy.fft.fft is not supported": lambda x: np.fft.fft(x),
     "boolean mask": lambda x: x[x > 0],
-    "float\\(\\) needs the values": lambda x: float(x[0]),
+    "float\\(\\) needs the values": lambda x: math.sqrt(x[0]),
     "do not broadcast": lambda x: x + x[1:],
     "index 9 is out of bounds": lambda x: x[9],
     "random numbers": lambda x: x + np.random.rand(4),

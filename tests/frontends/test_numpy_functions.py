@@ -217,6 +217,26 @@ def test_masked_selections(normal):
         fusec.jit(lambda x: (x[x > 0] + x[x < 0]).sum())(normal(4))
 
 
+def test_python_numbers_from_arrays(normal):
+    def f(x, scale):
+        top, log = float(x.max()), {"count": int((x > 0).sum()), "at": x.argmax().item()}
+        shifted = np.clip(x / top, -top, None) - (1 - top) * scale / len(x)
+        return shifted, -top + x[0], abs(top - 3) // 2, top > 1, bool(x.any()), int(x.min()), log
+
+    jitted = fusec.jit(f)
+    for x, scale in ((normal(50), 0.5), (normal(60), 2.0)):
+        (array, *numbers), (expected, *wanted) = jitted(x, scale), f(x, scale)
+        np.testing.assert_array_equal(array, expected, strict=True)
+        assert repr(numbers) == repr(wanted)
+    for g in (
+        lambda x: 1 / float(x[0]),
+        lambda x: x + int(x[0]),
+        lambda x: x if float(x[0]) else 0,
+    ):
+        with pytest.raises(fusec.FusecError, match="not known yet"):
+            fusec.jit(g)(x)
+
+
 def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 

@@ -14,6 +14,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.numbers import from_size
 from fusec.frontends.tracing.storage import Step, Storage
 from fusec.frontends.tracing.trace import current_trace
@@ -172,7 +173,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return self.reshape(-1, order=order).copy()
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.item()) if digits is None else self.round(digits)
+        return round(self._concrete("round()").item()) if digits is None else self.round(digits)
 
     def __pow__(self, exponent: Any) -> Any:
         """NumPy's operator squares where its function would promote."""
@@ -260,8 +261,14 @@ class TracedArray(NDArrayOperatorsMixin):
     def __index__(self) -> int:
         return self._concrete("a Python index or size").__index__()
 
+    def converted(self, kind: type) -> Any:
+        """As a Python number of that kind."""
+        if self.ndim or self.known_value() is not None:
+            return kind(self)
+        return Converted(TracedArray.new(self.tensor), kind)
+
     def item(self) -> Any:
-        return self._concrete("item()").item()
+        return self.reshape(()).converted(type(self.dtype.type(0).item()))
 
     def tolist(self) -> Any:
         return self._concrete("tolist()").tolist()

@@ -15,6 +15,7 @@ from fusec.dialects.dtypes import BY_NUMPY_NAME, F64, I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.storage import Copy
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.numbers import as_size, is_scalar, on_host
 from fusec.frontends.tracing.operands import (
     as_array,
@@ -155,7 +156,7 @@ def _made_by_numpy(function: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 @implements(np.linspace)
 def linspace(start: Any, stop: Any, num: Any = 50, *args: Any, **kwargs: Any) -> Any:
-    if TracedArray not in (type(start), type(stop)):
+    if {TracedArray, Converted}.isdisjoint((type(start), type(stop))):
         return _made_by_numpy(np.linspace, start, stop, num, *args, **kwargs)
     return _between_arrays(start, stop, operator.index(num), *args, **kwargs)
 
@@ -196,6 +197,10 @@ def convert_scalar(scalar_type: type, *values: Any) -> Any:
     """`np.float32(x)`, `float(x)` and the like, without tying the trace to the value of x."""
     if len(values) == 1 and type(values[0]) is TracedArray and issubclass(scalar_type, np.generic):
         return TracedArray.new(as_tensor(values[0], dtype_of(scalar_type)), values)
+    if len(values) == 1 and type(values[0]) is TracedArray and scalar_type in (bool, int, float):
+        return values[0].converted(scalar_type)
+    if len(values) == 1 and type(values[0]) is Converted and values[0].kind is scalar_type:
+        return values[0]
     if scalar_type is int and len(values) == 1 and weak_type(values[0]) is int:
         return values[0]
     return on_host(scalar_type, *values) if all(map(is_scalar, values)) else scalar_type(*values)

@@ -11,6 +11,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.frontends.tracing import indexing, products, reductions, searching  # noqa: F401
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.operands import as_array, as_tensor
 from fusec.frontends.tracing.registry import IMPLEMENTATIONS
@@ -27,6 +28,8 @@ def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:
     """The value with real arrays and numbers for its stand-ins. LookupError if one is unknown."""
     if type(value) in (list, tuple):
         return type(value)(_known(each, copies) for each in value)
+    if type(value) is Converted:
+        raise LookupError
     if type(value) is TracedArray:
         if (known := value.known_value()) is None:
             raise LookupError

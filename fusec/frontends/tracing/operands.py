@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import DType
+from fusec.dialects.dtypes import F64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat
@@ -14,6 +14,7 @@ from fusec.dialects.graph.moves import stacked
 from fusec.dialects.index import Indices
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.numbers import Number, as_size
 from fusec.frontends.tracing.trace import current_trace, dtype_of
 
@@ -24,11 +25,13 @@ def is_traced(value: Any) -> bool:
     """Whether it is a stand-in, or a nested list that holds one."""
     if isinstance(value, list | tuple):
         return any(map(is_traced, value))
-    return type(value) in (TracedArray, Number)
+    return type(value) in (TracedArray, Number, Converted)
 
 
 def weak_type(value: Any) -> type | None:
     """int or float for a Python number, which takes its type from the arrays beside it."""
+    if type(value) is Converted:
+        return float if value.kind is float else value.refuse()
     type_ = type(value.example) if type(value) is Number else type(value)
     return type_ if type_ in (int, float) else None
 
@@ -50,6 +53,8 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
         value = value.fixed()
     if type(value) is TracedArray:
         tensor = value.tensor
+    elif type(value) is Converted:
+        tensor = value.array.tensor.cast(F64)
     elif type(value) is Number:
         tensor = value.tensor()
     elif weak is not None and dtype is not None:

@@ -14,6 +14,7 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.captures import Captures
 from fusec.frontends.tracing.containers import Store, append_to, refilled
+from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.objects import attribute_names
 from fusec.frontends.tracing.script import Source, ancestors, call, expression, source_of, tuple_of
@@ -62,7 +63,7 @@ class Results:
 
     def _parts(self, value: Any) -> Sequence[Any] | None:
         """What a container or object that the function made holds."""
-        if id(value) in self.captures.origins or type(value) in (TracedArray, Number):
+        if id(value) in self.captures.origins or type(value) in (TracedArray, Number, Converted):
             return None
         if isinstance(value, tuple | list):
             return value
@@ -89,6 +90,8 @@ class Results:
             return self._array(value)
         if type(value) is Number:
             return value.source
+        if type(value) is Converted:
+            return call(value.kind, self._array(value.array), late=True)
         if type(value) is Selection:
             raise FusecError(UNKNOWN_LENGTH, value.location)
         if (parts := self._parts(value)) is None:
