@@ -1,6 +1,7 @@
 """What convolutions and poolings share."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Operand, Tensor
@@ -75,6 +76,13 @@ class Windowed(Composite):
                 *((width, "padding cannot be negative") for width in (axis.before, axis.after)),
             )
         ]
+
+
+def params_of(axes: Sequence[Axis]) -> dict[str, Any]:
+    """Those of a `Windowed` op with these axes that differ from their defaults."""
+    defaults = {"stride": 1, "dilation": 1, "before": 0, "after": 0}
+    stated = {name: tuple(getattr(axis, name) for axis in axes) for name in defaults}
+    return {name: values for name, values in stated.items() if set(values) != {defaults[name]}}
 
 
 def padded(x: Tensor, axes: list[Axis], value: Operand) -> Tensor:

@@ -8,11 +8,11 @@ from typing import Any
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.moves import moved, narrowed, picked, stacked
+from fusec.dialects.graph.moves import moved, narrowed, picked, stacked, swapped
 from fusec.dialects.nn.activations import Relu, Sigmoid, Softplus
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops import elementwise, steps
-from fusec.frontends.onnx.ops.linear import matmul, swapped
+from fusec.frontends.onnx.ops.linear import matmul
 from fusec.frontends.onnx.ops.registry import converts
 
 Function = Callable[[Tensor], Tensor]

@@ -10,8 +10,9 @@ from fusec.dialects.dtypes import BY_NUMPY_NAME, I64, U32
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.moves import above_diagonal
+from fusec.dialects.graph.moves import above_diagonal, picked
 from fusec.dialects.index import Expr, Index, ceildiv
+from fusec.dialects.nn.labels import OneHot
 from fusec.dialects.nn.masks import RandomBits
 from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx.context import Context
@@ -114,9 +115,5 @@ def one_hot(c: Context, labels: Tensor, depth: Tensor, values: Tensor, *, axis: 
     count = c.scalar(depth) if depth.dtype.is_integer else int(c.number(depth))
     labels = labels.cast(I64)
     labels = select(labels < 0, labels + count, labels)
-    if not -labels.rank - 1 <= axis <= labels.rank:
-        raise FusecError(f"axis {axis} is out of range for rank {labels.rank + 1}")
-    axis %= labels.rank + 1
-    labels = labels.reshape((*labels.shape[:axis], 1, *labels.shape[axis:]))
-    off, on = (values.slice([at], [1]).reshape(()) for at in (0, 1))
-    return select(labels.equals(c.iota(count).along(axis, labels.rank)), on, off)
+    off, on = (picked(values, 0, at) for at in (0, 1))
+    return c.builder.op(OneHot, labels, on, off, depth=count, axis=axis)

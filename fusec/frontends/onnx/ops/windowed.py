@@ -13,7 +13,7 @@ from fusec.dialects.graph.moves import moved, narrowed, taken
 from fusec.dialects.index import Index, Indices, ceildiv, product
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.nn.pools import AvgPool, MaxPool
-from fusec.dialects.nn.windowed import Axis, padded, windows
+from fusec.dialects.nn.windowed import Axis, padded, params_of, windows
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import Unsupported
 from fusec.frontends.onnx.ops.registry import converts
@@ -53,13 +53,6 @@ def _axes(
     return axes
 
 
-def _params(axes: Sequence[Axis]) -> dict[str, Any]:
-    """Those that differ from their defaults."""
-    defaults = {"stride": 1, "dilation": 1, "before": 0, "after": 0}
-    stated = {name: tuple(getattr(axis, name) for axis in axes) for name in defaults}
-    return {name: values for name, values in stated.items() if set(values) != {defaults[name]}}
-
-
 @converts("Conv")
 def conv(
     c: Context,
@@ -75,7 +68,7 @@ def conv(
     for each in bias:
         c.sizes.match(each.shape, weight.shape)
     axes = _axes(c, x.shape[2:], window, **geometry)
-    return x.apply(Conv, weight, *bias, groups=group, **_params(axes))
+    return x.apply(Conv, weight, *bias, groups=group, **params_of(axes))
 
 
 @converts("ConvTranspose")
@@ -102,7 +95,7 @@ def conv_transpose(
             total = (axis.length - 1) * axis.stride + axis.span + extra - wanted
             before, after = _halves(total, auto_pad) if c.sizes.holds(total) else (0, total)
         axes[number] = axis._replace(before=before, after=after - extra)
-    return x.apply(ConvTranspose, weight, *bias, groups=group, **_params(axes))
+    return x.apply(ConvTranspose, weight, *bias, groups=group, **params_of(axes))
 
 
 def _pool_params(
@@ -111,7 +104,7 @@ def _pool_params(
     axes = _axes(c, x.shape[2:], kernel_shape, **geometry)
     # With automatic padding, the standard's formulas give the same shape in both modes.
     ceil = bool(ceil_mode) and geometry.get("auto_pad", "NOTSET") == "NOTSET"
-    return {"size": tuple(kernel_shape), "ceil": ceil, **_params(axes)}
+    return {"size": tuple(kernel_shape), "ceil": ceil, **params_of(axes)}
 
 
 @converts("AveragePool")
