@@ -8,6 +8,7 @@ from fusec.dialects.graph.accumulations import Pooling
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Concat, beneath_views
 from fusec.dialects.graph.sources import Data
+from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, exact_quotient, product
 from fusec.fusion.nests import Axis, Nest
 from fusec.fusion.stages import Dependency, Link, Stage
@@ -149,6 +150,9 @@ class Policy:
         has_pieces = any(isinstance(each.op, Concat) for axis in outer for each in axis)
         if unshared != {stage.columns} or has_pieces:
             return "a contraction is tiled by rows, which its neighbour does not share"
+        turned = beneath_views(op.operands[0]).owner
+        if isinstance(turned, Copy) and any(each.op is turned for axis in outer for each in axis):
+            return "the copy of a contraction's operand has tiles of its own"
         if len(op.row_axes) + 1 < len(op.long_axes):
             return None  # Each of a batch has its own, as in attention.
         sides = op.size_along(op.reduced_axes), op.size_along(op.long_axes[-1:])

@@ -199,12 +199,13 @@ class Staging:
     def _inherited_splits(
         self, finder: _ReadFinder, extents: Extents
     ) -> Iterator[tuple[str, Index]]:
-        """A loop along an axis that was written by two loops is split alike, to share them."""
+        """A loop along an axis that was written by several loops is split alike, to share them."""
         for tensor, index in finder.reads:
             digits = self._writes[tensor].digits.values() if tensor in self._writes else ()
             for axis, unit, base in digits:
-                if unit != 1 and extents.get(name := str(index[axis])) == unit * base:
-                    yield name, unit
+                for name in sorted(names(index[axis]) & extents.keys()) if unit != 1 else ():
+                    if coefficient(index[axis], name) == 1 and extents[name] == unit * base:
+                        yield name, unit
 
     def _loops_of_contractions(self, finder: _ReadFinder) -> Iterator[str]:
         """Those that can share a contraction's loops, as long as they are not split."""

@@ -93,3 +93,59 @@ func.func @channels_last(%x: !x, %a: tensor<32x32x1x1xf32>, %b: tensor<32x32x3x3
   %y = nn.conv %r, %b {before = [1, 1], after = [1, 1]}
   func.return %y : !x
 }
+
+// -----
+
+// An epilogue shares rows that a reshape has made of three axes.
+// FUSED-LABEL:  func.func @rows_of_three_axes
+// FUSED:          graph.contract
+// FUSED-NOT:    fusion.region
+// FUSED:          graph.maximum
+// VECTOR-LABEL: func.func @rows_of_three_axes
+!rows = tensor<600x64xf32>
+!y = tensor<2x10x30x64xf32>
+func.func @rows_of_three_axes(%x: tensor<2x10x30x48xf32>, %w: tensor<48x64xf32>, %b: tensor<64xf32>) -> (!rows, !y) {
+  %flat = graph.reshape %x : tensor<600x48xf32>
+  %p = graph.matmul %flat, %w
+  %q = graph.add %p, %b
+  %image = graph.reshape %q : !y
+  %y = nn.relu %image
+  func.return %q, %y : !rows, !y
+}
+
+// -----
+
+// A computed first operand whose terms lie far apart is turned.
+// FUSED-LABEL:  func.func @turned
+// VECTOR-LABEL: func.func @turned
+// VECTOR:       host.alloc {strides = [300, 300, 1]} : tensor<1024x1x300xf32>
+func.func @turned(%x: tensor<300x1024xf32>, %w: tensor<300x256xf32>) -> tensor<1024x256xf32> {
+  %e = graph.exp %x
+  %t = graph.transpose %e {permutation = [1, 0]}
+  %y = graph.matmul %t, %w
+  func.return %y : tensor<1024x256xf32>
+}
+
+// -----
+
+// Near miss: too few columns would read the copy.
+// FUSED-LABEL:  func.func @not_turned
+// VECTOR-LABEL: func.func @not_turned
+// VECTOR-NOT:   tensor<1024x1x300xf32>
+func.func @not_turned(%x: tensor<300x1024xf32>, %w: tensor<300x32xf32>) -> tensor<1024x32xf32> {
+  %e = graph.exp %x
+  %t = graph.transpose %e {permutation = [1, 0]}
+  %y = graph.matmul %t, %w
+  func.return %y : tensor<1024x32xf32>
+}
+
+// -----
+
+// An image with its channels first is turned beneath its windows, which are never spelt out.
+// FUSED-LABEL:  func.func @turned_image
+// VECTOR-LABEL: func.func @turned_image
+// VECTOR:       host.alloc {strides = [{{.*}}, 1, 512, 32]} : tensor<2x32x16x16xf32>
+func.func @turned_image(%x: tensor<2x32x16x16xf32>, %w: tensor<64x32x3x3xf32>) -> tensor<2x64x14x14xf32> {
+  %y = nn.conv %x, %w
+  func.return %y : tensor<2x64x14x14xf32>
+}

@@ -27,6 +27,17 @@ def test_convolution(weight, options):
     check_gradients(lambda *operands: F.conv2d(*operands, **options), *operands)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_wide_enough_for_its_input_to_be_turned(stride):
+    operands = torch.randn(2, 80, 5, 6).double(), torch.randn(70, 80, 3, 2).double()
+    check_gradients(lambda *operands: F.conv2d(*operands, None, stride, 1), *operands)
+
+
+def test_a_wide_layers_computed_gradient_is_turned():
+    operands = torch.randn(2, 3, 5, 130).double(), torch.randn(520, 130).double()
+    check_gradients(lambda *operands: F.linear(*operands).tanh(), *operands)
+
+
 def test_attention_with_shared_heads_and_a_row_that_sees_nothing():
     mask = torch.rand(5, 7) > 0.3
     mask[2] = False

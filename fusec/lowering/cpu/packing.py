@@ -5,7 +5,7 @@ here. Anything else is packed on each call, by a copy that is scheduled like any
 too few rows would use the copy.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,14 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from fusec.dialects.function import Sizes, argument_strides, estimate, function_around, functions
+from fusec.dialects.function import Sizes, estimate, function_around, functions
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.movement import View, beneath_views
+from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import Index, Indices, ceildiv, coefficient, dot, round_up, variable
-from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.dialects.index import ceildiv, round_up
 from fusec.lowering.cpu.machine import host_vector_bits, register_count
+from fusec.lowering.cpu.operand_layouts import NARROW, is_worth_turning, step_along, turned
 from fusec.lowering.cpu.pairs import can_pair, paired
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.transforms.constants import folded, is_constant
@@ -29,20 +29,8 @@ from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
 WIDEST_PANEL = 64
 FEW_ROWS, TWO_TILES = 64, 12
-NARROW = 64
-"""Terms that lie this many elements apart still share pages, and spread over the cache."""
 SLOWNESS = {1: 1.5, 2: 1.1}
 """Of tiles this few vectors wide, which load more for each product."""
-
-
-def _step_along(op: Contract, operand: int, axis: int) -> Index | None:
-    """In elements. Only an argument has a layout yet, so the rest are taken to be row-major."""
-    value, function = op.operands[operand], function_around(op)
-    index: Indices = tuple(variable("i") if a == axis else 0 for a in range(len(op.domain)))
-    while isinstance(view := value.owner, View):
-        value, index = view.operands[0], view.source(index)
-    strides = argument_strides(function).get(value) or dense_strides(spec_of(value).shape)
-    return coefficient(dot(index, strides), "i")
 
 
 class PackTheSmaller(Identity[Contract]):
@@ -54,7 +42,7 @@ class PackTheSmaller(Identity[Contract]):
         if op.lanes is not None or len(op.long_axes) != 2 or len(op.row_axes) != 1:
             return None
         rows, columns = op.long_axes
-        if _step_along(op, 1, op.reduced_axes[-1]) != 1 or is_constant(op.operands[1]):
+        if step_along(op, 1, op.reduced_axes[-1]) != 1 or is_constant(op.operands[1]):
             return None
         sizes, count = Sizes(function_around(op)), op.domain[rows]
         if not sizes.at_most(count, FEW_ROWS) or not sizes.at_least(count, FEWEST_COLUMNS):
@@ -64,8 +52,8 @@ class PackTheSmaller(Identity[Contract]):
         order = [{rows: columns, columns: rows}.get(a, a) for a in range(len(op.domain))]
         a, b = (x.transpose(order) for x in operands[:2])
         kept = op.kept(tuple(range(len(order))))
-        turned = b.apply(Contract, a, *operands[2:], axes=op.axes)
-        return turned.transpose([kept.index(axis) for axis in op.kept(tuple(order))])
+        swapped = b.apply(Contract, a, *operands[2:], axes=op.axes)
+        return swapped.transpose([kept.index(axis) for axis in op.kept(tuple(order))])
 
 
 class PackColumns(Identity[Contract]):
@@ -94,40 +82,26 @@ class PackColumns(Identity[Contract]):
             a, b = (paired(x, op.reduced_axes[-1]) for x in (a, b))
             b = _packed(op, b, lanes)
             return a.apply(Contract, b, *is_wanted, axes=op.axes, lanes=lanes, paired=True)
-        if self._is_worth_turning(op):
-            a = a.apply(Copy, order=_terms_last(op, range(a.rank)))
+        if is_worth_turning(op):
+            a = turned(op, a)
         if not self._reads_in_place(op):
             b = _packed(op, b, lanes)
         return a.apply(Contract, b, *is_wanted, axes=op.axes, lanes=lanes)
 
-    def _is_worth_turning(self, op: Contract) -> bool:
-        """Whether the first operand's terms lie far apart, and many panels read them."""
-        step, sizes = _step_along(op, 0, op.reduced_axes[-1]), Sizes(function_around(op))
-        return (
-            len(op.reduced_axes) == 1
-            and not isinstance(beneath_views(op.operands[0]).owner, Operation)
-            and sizes.at_least(step or 0, NARROW + 1)
-            and sizes.at_least(op.domain[op.long_axes[-1]], NARROW)
-        )
-
     def _reads_in_place(self, op: Contract) -> bool:
         source = beneath_views(op.operands[1]).owner
-        if isinstance(source, Operation) or _step_along(op, 1, op.long_axes[-1]) != 1:
+        if isinstance(source, Operation) or step_along(op, 1, op.long_axes[-1]) != 1:
             return False
-        step, sizes = _step_along(op, 1, op.reduced_axes[-1]), Sizes(function_around(op))
+        step, sizes = step_along(op, 1, op.reduced_axes[-1]), Sizes(function_around(op))
         is_narrow = step is not None and sizes.at_most(step, NARROW)
         return sizes.at_most(op.size_along(op.row_axes), FEW_ROWS if is_narrow else TWO_TILES)
-
-
-def _terms_last(op: Contract, axes: Iterable[int]) -> tuple[int, ...]:
-    return tuple(sorted(axes, key=op.reduced_axes.__contains__))
 
 
 def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:
     """A view of the packed copy that has the operand's shape and values."""
     axis = op.long_axes[-1]
     columns, panels = b.shape[axis], ceildiv(b.shape[axis], lanes)
-    order = [*_terms_last(op, (each for each in range(b.rank) if each != axis)), axis]
+    order = sorted(range(b.rank), key=lambda each: (each == axis, each in op.reduced_axes))
     outer = b.rank - 1 - len(op.reduced_axes)
     rows = b.transpose(order).pad_last(panels * lanes - columns, 0)
     turn = [*range(outer), b.rank - 1, *range(outer, b.rank - 1), b.rank]
