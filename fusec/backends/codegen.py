@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 from llvmlite import binding
@@ -74,6 +75,8 @@ class Job:
         module.verify()
         builder = hold(binding.create_pass_builder(machine, options))
         passes = hold(builder.getModulePassManager())
+        # llvmlite's class inherits a `_dispose` that does nothing, and would leak every pipeline.
+        passes._dispose = partial(binding.newpassmanagers.NewPassManager._dispose, passes)
 
         def generate() -> Any:
             ffi.lib.LLVMPY_RunNewModulePassManager._cfn(passes, module, builder)
