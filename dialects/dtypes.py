@@ -3,13 +3,14 @@
 import math
 import sys
 from dataclasses import dataclass
-from functools import cached_property
 from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute
+
+from fusec.dialects.lazy import cached_property
 
 Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 Number = bool | int | float
@@ -29,6 +30,9 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -72,6 +76,10 @@ class DType:
             return bool(value)
         low = int(self.limits[0])
         return (int(value) - low) % (1 << self.bits) + low
+
+
+def _named(name: str) -> DType:
+    return BY_NAME[name]
 
 
 def _float(name: str, bits: int, numpy_name: str, element_type: Attribute) -> DType:

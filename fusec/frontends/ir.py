@@ -1,7 +1,9 @@
 """`fusec.compile`: graphs given as IR."""
 
+import io
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,12 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.printer import Printer
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.function import entry_function
-from fusec.dialects.graph.parameters import bind
+from fusec.dialects.function import argument_names, entry_function, result_names, set_port_names
+from fusec.dialects.graph.parameters import bind, store_of
 from fusec.dialects.parsing import parse, read_text
 from fusec.dialects.tensors import Spec
 from fusec.dialects.verify import verify
@@ -136,6 +139,9 @@ class CompiledFunction:
         result = self.run_planned(*arguments)
         return self._prepare_and_run(arguments) if result is None else result
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(compile, policy=self.executable.policy), (PickledGraph(self), self.target)
+
     def explain(self, *arguments: Any) -> Report:
         """What is fused for arguments like these, and why the rest is not."""
         arrays = [*map(example_of, _as_arrays(self.executable, arguments, self.target))]
@@ -159,6 +165,24 @@ class CompiledFunction:
         if result is None:
             result = self._dispatcher.plan_and_run(self.executable, arrays)
         return self._dispatcher.run_on_copies(self.executable, arrays) if result is None else result
+
+
+class PickledGraph:
+    """Unpickles as a module with its weights, so it needs no file and suits any processor."""
+
+    def __init__(self, compiled: CompiledFunction) -> None:
+        self._weights = compiled.executable.weights
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        function, text = self._weights.original().clone(), io.StringIO()
+        set_port_names(function, argument_names(function), result_names(function))
+        Printer(text, print_debuginfo=True).print_op(function)
+        return _bound_module, (text.getvalue(), store_of(function))
+
+
+def _bound_module(text: str, parameters: Mapping[str, Array]) -> ModuleOp:
+    bind(module := parse(text), parameters)
+    return module
 
 
 def compile(

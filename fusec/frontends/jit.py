@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
@@ -28,10 +28,12 @@ from fusec.runtime.libraries import place_for
 from fusec.transforms.place import Choices, apply_choices, check_choices
 
 MAX_TRACES = 64
+_UNDECORATED = "._undecorated"
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
 R = TypeVar("R")
+_Pairs = tuple[tuple[str, str], ...]
 
 
 class _Overlap(Exception):
@@ -154,16 +156,54 @@ class JitFunction(Generic[P, R]):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundJitFunction(self, instance)
 
+    @property
+    def _undecorated(self) -> FunctionType:
+        """A copy of the function that pickle can find, since the decorator has taken its name."""
+        function = self.traced_function
+        assert isinstance(function, FunctionType)
+        copy = FunctionType(
+            function.__code__,
+            function.__globals__,
+            None,
+            function.__defaults__,
+            function.__closure__,
+        )
+        copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
+        copy.__qualname__ = function.__qualname__ + _UNDECORATED
+        return vars(self).setdefault("_copy", copy)  # type: ignore[no-any-return]
+
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """Pickles by name where the decorator has taken the function's."""
-        module: Any = sys.modules.get(self.__module__)
-        name: str = getattr(self, "__qualname__", "")
-        if (
-            functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
-            is self
-        ):
-            return name
-        return JitFunction, (self.traced_function, self._policy, self._target, self._placement)
+        """Pickles as the function would: by name or, with cloudpickle in a script, by value."""
+        function = self.traced_function
+        if _holder_of_name(self) is self:
+            if not isinstance(function, FunctionType):
+                return self.__qualname__  # type: ignore[no-any-return]
+            function = self._undecorated
+        return _unpickled, (function, self._policy, self._target, tuple(self._placement.items()))
+
+
+def _holder_of_name(function: object) -> Any:
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    path = getattr(function, "__qualname__", "").removesuffix(_UNDECORATED).split(".")
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path, module)
+
+
+@functools.lru_cache(MAX_TRACES)
+def _shared(
+    function: Callable[..., Any], policy: str, target: str | None, placement: _Pairs
+) -> JitFunction[..., Any]:
+    return JitFunction(function, policy, target, dict(placement))
+
+
+def _unpickled(
+    function: Callable[..., Any], policy: str, target: str | None, placement: _Pairs
+) -> JitFunction[..., Any]:
+    """A pool unpickles its function for each task. One that came by name keeps its traces."""
+    holder = _holder_of_name(function)
+    if isinstance(holder, JitFunction) and vars(holder).get("_copy") is function:
+        return holder
+    make = _shared if holder is function else _shared.__wrapped__
+    return make(function, policy, target, placement)
 
 
 class _BoundJitFunction(Generic[P, R]):

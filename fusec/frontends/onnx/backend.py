@@ -19,6 +19,9 @@ class Prepared(base.BackendRep):
         self.session = session
         self._outputs = base.namedtupledict("Outputs", [x.name for x in session.get_outputs()])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Prepared, (self.session,)
+
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a dict, the inputs in order, or the only one."""
         if not isinstance(inputs, Mapping):

@@ -52,6 +52,14 @@ class Weight:
     read: Callable[[], Array]
     origin: Origin = field(default_factory=Origin)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With its value, since the file may not be where it is unpickled."""
+        return in_memory, (self.name, self.read())
+
+
+def in_memory(name: str, array: Array) -> Weight:
+    return Weight(name, lambda: array)
+
 
 @dataclass(frozen=True)
 class Port:

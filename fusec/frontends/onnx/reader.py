@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.graph.parameters import Origin
 from fusec.dialects.limits import require_within
@@ -28,6 +27,7 @@ from fusec.frontends.onnx.model import (
     Unsupported,
     Weight,
     check_inlining,
+    in_memory,
 )
 from fusec.frontends.onnx.ops import CONVERTERS
 
@@ -122,11 +122,11 @@ class _Reader:
     def weight(self, proto: onnx.TensorProto, name: str) -> Weight:
         name = _text(name)
         if not self._is_supported(proto.data_type):
-            return _in_memory(name, np.zeros(()))
+            return in_memory(name, np.zeros(()))
         try:
             if proto.data_location == onnx.TensorProto.EXTERNAL:
                 return self.detached(proto, *self._external(proto))
-            return _in_memory(name, onnx.numpy_helper.to_array(proto))
+            return in_memory(name, onnx.numpy_helper.to_array(proto))
         except (ValueError, TypeError) as error:
             raise FusecError(f"the tensor {name!r} is malformed: {error}") from None
 
@@ -148,7 +148,7 @@ class _Reader:
         """A tensor whose raw data is not in its protobuf."""
         name = _text(proto.name)
         if not self._is_supported(proto.data_type):
-            return _in_memory(name, np.zeros(()))
+            return in_memory(name, np.zeros(()))
         shape, dtype = tuple(proto.dims), ELEMENT_TYPES[proto.data_type].numpy
         _check_dims(name, shape)
         if len(at) != _byte_count(proto):
@@ -157,7 +157,7 @@ class _Reader:
             stored = files.Stored(home, at.start, shape, dtype)
             return Weight(name, stored, Origin(reread=stored))
         flat = np.frombuffer(home, dtype, math.prod(shape), at.start)
-        return _in_memory(name, flat.reshape(shape).copy())
+        return in_memory(name, flat.reshape(shape).copy())
 
     def _sparse(self, proto: onnx.SparseTensorProto, name: str) -> Weight:
         name = _text(name)
@@ -170,7 +170,7 @@ class _Reader:
             dense[tuple(at.T) if at.ndim > 1 else np.unravel_index(at, dense.shape)] = values
         except (ValueError, TypeError, IndexError, MemoryError) as error:
             raise FusecError(f"the tensor {name!r} is malformed: {error}") from None
-        return _in_memory(name, dense)
+        return in_memory(name, dense)
 
     def attribute(self, proto: onnx.AttributeProto, owner: str, opsets: Opsets) -> Any:
         if proto.ref_attr_name:
@@ -230,10 +230,6 @@ class _Reader:
             tuple(self._node(node, opsets) for node in proto.node),
             defaults={each.name: self.attribute(each, each.name, opsets) for each in defaults},
         )
-
-
-def _in_memory(name: str, array: Array) -> Weight:
-    return Weight(name, lambda: array)
 
 
 def _check_dims(name: str, dims: Sequence[int]) -> None:

@@ -1,7 +1,6 @@
 """`fusec.onnx.InferenceSession`."""
 
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,14 +12,15 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from fusec.backends.engine import compile_lock
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, return_op
 from fusec.dialects.tensors import spec_of
 from fusec.explain.report import Report
-from fusec.frontends.ir import CompiledFunction, as_tuple, check_target, load_function
+from fusec.frontends.ir import CompiledFunction, PickledGraph, as_tuple, check_target, load_function
 from fusec.frontends.onnx.feeds import checked_feeds
-from fusec.frontends.onnx.model import Port
+from fusec.frontends.onnx.model import Model, Port
 from fusec.frontends.onnx.observations import Call
 from fusec.frontends.onnx.sizes import NeedsFeeds
 from fusec.frontends.onnx.variant import Import, Variant
@@ -72,7 +72,7 @@ class InferenceSession:
         check_target(self.target)
         check_choices(placement)
         self._variant = partial(Variant, policy=policy, target=self.target, placement={**placement})
-        self._lock = threading.Lock()
+        self._model: Model | None = None
         self._import: Callable[[Call | None], Import] | None = None
         self.general: Variant | None = None
         """The model with symbolic sizes, unless it cannot be imported without feeds."""
@@ -97,12 +97,19 @@ class InferenceSession:
         from fusec.frontends.onnx.importer import import_for
         from fusec.frontends.onnx.reader import read_model
 
-        model = read_model(source)
+        model = self._model = source if isinstance(source, Model) else read_model(source)
         self._name, self._inputs, self._outputs = model.name, model.inputs, model.outputs
         self._overridable = model.overridable
         self._import = partial(import_for, model, keeps_loops=self.target == "cpu")
         with suppress(NeedsFeeds), progress(f"reading {model.name}"):
             self.general = self._variant(self._import(None))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        reopen = partial(InferenceSession, **self._variant.keywords)
+        if self._model is not None:
+            return reopen, (self._model,)
+        # Its ops are placed already.
+        return partial(reopen, placement={}), (PickledGraph(self._variants[0].compiled),)
 
     def get_inputs(self) -> list[Port]:
         return list(self._inputs)
@@ -156,7 +163,7 @@ class InferenceSession:
         for variant in self._variants:
             if (arguments := variant.arguments_for(arrays, seed)) is not None:
                 return variant.compiled, arguments
-        with self._lock:
+        with compile_lock:
             variant = self._new_variant(self._import(Call(arrays, seed)))
         return variant.compiled, [*(arrays[name] for name in variant.names), *variant.examples]
 
