@@ -7,13 +7,15 @@ spelt `a - b*floordiv(a, b)`, so the digits of a reshaped index add up to it aga
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from fusec.dialects.errors import FusecError
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.limits import MAX_FACTORS, MAX_FORMULA, MAX_TERMS, require_within
 
 Monomial: TypeAlias = tuple[str, ...]
@@ -22,6 +24,11 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _EXPRESSIONS: WeakValueDictionary[object, Expr] = WeakValueDictionary()
 _EXPRESSIONS_LOCK = threading.RLock()
+os.register_at_fork(
+    before=_EXPRESSIONS_LOCK.acquire,
+    after_in_parent=_EXPRESSIONS_LOCK.release,
+    after_in_child=_EXPRESSIONS_LOCK.release,
+)
 
 
 def remembered(function: FunctionT) -> FunctionT:

@@ -5,7 +5,6 @@ xDSL's dense attributes lose infinities, NaN and signed zeros when printed, and 
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import TypeAlias
 
 from xdsl.dialects.builtin import StringAttr
@@ -15,6 +14,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from fusec.dialects.index import FUNCTIONS, Expr, Index, variable
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.limits import WIDEST_INTEGER, require_within
 
 Literal: TypeAlias = "bool | int | float | str | Expr | tuple[Literal, ...]"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX, NoneAttr, TensorType
@@ -16,6 +16,7 @@ from fusec.dialects import dtypes
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, Indices, names, product
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_RANK
 from fusec.dialects.literals import parse_index
 

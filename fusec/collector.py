@@ -1,17 +1,34 @@
 """Keeps Python's cycle collector out of the way of a compile."""
 
 import gc
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_pausing_threads: set[int] = set()
+"""Only a thread that finds the collector running pauses it, and that thread starts it again."""
+
+
+def _resume_in_child() -> None:
+    if _pausing_threads - {threading.get_ident()}:
+        _pausing_threads.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume_in_child)
 
 
 @contextmanager
 def paused_collector() -> Iterator[None]:
     """IR is a web of small objects, and scanning it again and again takes a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():
+        yield
+        return
     try:
+        _pausing_threads.add(threading.get_ident())
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        _pausing_threads.discard(threading.get_ident())

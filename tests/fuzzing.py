@@ -111,9 +111,9 @@ class Child:
             self.process.start()
             theirs.close()
         self.count += 1
-        self.connection.send(case)
         description, ending = "", "hang"
         try:
+            self.connection.send(case)
             while self.connection.poll(HANG_SECONDS):
                 state, description = self.connection.recv()
                 if state == "done":

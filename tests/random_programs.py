@@ -65,8 +65,16 @@ COMPOSITES = [
     *(f"nn.{name}({{}})" for name in ("softmax", "log_softmax", "layer_norm", "rms_norm")),
     *("nn.softmax({}, 0)", "nn.bias_add_grad({})", "nn.batch_norm_reduce({})[1]"),
     "nn.cross_entropy({0}, ({0}[..., 0] > 0).astype('int64') * ({0}.shape[-1] - 1))",
+    "nn.cross_entropy_grad({0}[..., 0], {0}, ({0}[..., 0] > 0).astype('int64') * 0)",
+    *("nn.layer_norm_grad({0}[::-1], {0}, {1}, 1.0)[{2}]", "nn.group_norm({}, 1, eps=1.0)"),
+    *("nn.rms_norm_grad({0}[::-1], {0}, {1}, 1.0)[{2}]", "nn.bias_add({0}, {1})"),
+    "nn.group_norm_grad({0}[::-1], {0}, 1, {1}, 1.0, -1)[{2}]",
+    "nn.batch_norm({0}, {1}, {1}, {1}, abs({1}), eps=1.0, axis=-1)[{2} * 4]",
+    "nn.batch_norm_grad({0}[::-1], {0}, {1}, {1}, abs({1}) / 4, axis=-1)[{2}]",
+    "nn.clip_by_global_norm([{0}, {1}], 2.0)[0][{2}]",
 ]
-"""These may cancel, so their errors are measured against 1 and their largest result."""
+"""Of an array, its first row and a choice of result. They may cancel, so their errors are measured
+against 1 and their largest result."""
 SCALARS = {"scale": 0.5, "count": 3}
 UNFIT = TypeError, ValueError, IndexError, OverflowError, MemoryError, fusec.FusecError
 
@@ -294,7 +302,7 @@ class Program(Drawing):
 
     def other(self, name, x):
         (second, y), (third, z) = self.operand(), self.operand()
-        axis, kind = self.axis(x), self.random.randrange(8)
+        axis, kind = self.axis(x), self.random.randrange(9)
         labels = f"({second} > 0).astype('int32')"
         if kind == 0:
             return self.fits(x, y, z) and f"np.where({name} > 0, {second}, {third})"
@@ -314,13 +322,16 @@ class Program(Drawing):
             return f"nn.top_k({name}, {self.pick([1, 2, 5])}, {axis})[{self.pick([0, 1])}] + 0"
         if kind == 6 and self.holds(f"orders_exactly({name})"):
             return f"nn.max_pool({name}, 2, {self.pick([1, 2])}) + 0"
+        if kind == 7 and all(self.holds(f"sums_exactly({n} * 4)") for n in (name, second, third)):
+            return " + ".join(f"{n}.sum()" for n in (name, second, third, f"abs({name})"))
         return x.ndim and f"np.take({name}, [0, -1, 0], {axis})"
 
     def draw_inexact(self):
         name, x = self.operand()
         moments = [f"{{}}.{kind}({self.axes(x)})" for kind in ("mean", "var")]
         formula = self.pick(self.pick([ROUNDED, ROUNDED, COMPOSITES, moments]))
-        is_moment, line = formula in moments, formula.format(name)
+        row = f"{name}[{'0, ' * (x.ndim - 1)}:]"
+        is_moment, line = formula in moments, formula.format(name, row, self.pick([0, 1]))
         if not is_float(x) or (is_moment and x.dtype.itemsize < 4):
             return []
         try:

@@ -1,7 +1,6 @@
 """Sums of products: what matrix products and convolutions are made of."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind, require_same
 from fusec.dialects.graph.elementwise import NUMBERS
 from fusec.dialects.index import Index, Indices, product
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.op import FLAG, INTEGER, INTEGERS, optional, param
 from fusec.dialects.scalar import Scalar
 from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes

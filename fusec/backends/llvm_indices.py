@@ -1,6 +1,6 @@
 """Index expressions and conditions as LLVM values."""
 
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 
 from fusec.backends.llvm_text import I32, I64, Function, Value, integers
 from fusec.dialects.index import (
@@ -13,6 +13,7 @@ from fusec.dialects.index import (
     substitute,
     terms,
 )
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.loop import LANE
 from fusec.dialects.ranges import Conditions
 

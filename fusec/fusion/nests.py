@@ -15,10 +15,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 from fusec.dialects.function import estimate
 from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.placement import is_apart
 from fusec.fusion.stages import Dependency, Link, Stage
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
@@ -19,6 +18,7 @@ from fusec.dialects.index import (
     remembered,
     variable,
 )
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.ranges import Extents, simplify
 from fusec.dialects.tensors import spec_of
 

@@ -33,6 +33,8 @@ from fusec.runtime.program import Program
 from fusec.runtime.weights import Weights
 
 ProgramT = TypeVar("ProgramT", bound=Program)
+MAX_LAYOUTS = 256
+"""There is no end to them, since each shape of empty tensor is one."""
 
 
 def concrete_copy(function: FuncOp, sizes: dict[str, int]) -> FuncOp:
@@ -113,6 +115,8 @@ class Executable:
         """Programs are shared between equal values of `build`."""
         key, sizes, source = self._variant(arrays)
         with compile_lock, paused_collector():
+            if len(self.programs) >= MAX_LAYOUTS:
+                self.programs.clear()
             known = self.programs.setdefault((key, build), [])
             if (program := next((each for each in known if each.suits(sizes)), None)) is None:
                 known.append(program := build(source(), self.policy))

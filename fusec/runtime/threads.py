@@ -11,6 +11,7 @@ numba's own thread pools abort when called from two threads, or after a fork, or
 import ctypes
 import os
 import threading
+from contextlib import suppress
 from enum import IntEnum, auto
 from functools import cache
 from typing import NamedTuple
@@ -77,6 +78,7 @@ class Seat(Fields):
     END_ITEM = auto()
     ASLEEP = auto()
     LOCK = auto()
+    IS_TAKEN = auto()
 
 
 def _seat(pool: Word, thread: Word) -> Word:
@@ -152,6 +154,12 @@ def _emit_worker(module: ir.Module, symbol: str) -> None:
     seat, generation = _seat(pool, thread), pool.at(Pool.GENERATION)
     seen, spins = Variable(code, 0), Variable(code, 0)
 
+    # A start of the workers that was interrupted is made again, and some seats are taken by then.
+    with code.when(seat.at(Seat.IS_TAKEN).update_atomic("xchg", 1)):
+        code.return_()
+    seat[Seat.LOCK] = code.call("PyThread_allocate_lock")
+    code.call("PyThread_acquire_lock", seat[Seat.LOCK], 1)
+
     def is_idle() -> Word:
         return generation.read_atomic().equals(seen.get())
 
@@ -203,9 +211,7 @@ def start_workers() -> None:
             return
         address = function_address("worker", _emit_worker)
         work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(address)
-        for thread in range(1, thread_count()):
-            lock = python_api("PyThread_allocate_lock")
-            python_api("PyThread_acquire_lock", lock, 1)
-            _pool[Pool.FIRST_SEAT + thread * LINE_WORDS + Seat.LOCK] = lock
-            threading.Thread(None, work, "fusec", (POOL_ADDRESS, thread), daemon=True).start()
+        with suppress(RuntimeError):  # Those that do start take the work of those that cannot.
+            for thread in range(1, thread_count()):
+                threading.Thread(None, work, "fusec", (POOL_ADDRESS, thread), daemon=True).start()
         _pool[Pool.THREADS] = thread_count()

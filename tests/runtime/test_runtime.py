@@ -1,46 +1,19 @@
-"""Threads, memory and the kernel cache."""
+"""Threads and memory."""
 
-import ctypes
-import mmap
+import gc
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, assert_same, run_python
+from support import ROOT, assert_close, assert_same, run_python
 
 import fusec
+from fusec.runtime import dispatch
 from fusec.runtime.arena import Lifetime, pack
 from fusec.runtime.heap import Heap
-
-COUNT_COMPILES = """
-    from fusec.backends import engine
-    x = np.arange(1e6, dtype="f4")
-    assert fusec.jit(lambda x: (x * 2).max())(x) == 1999998
-    print(engine.compiled_count)
-"""
-
-
-def test_a_second_process_compiles_nothing_and_a_damaged_entry_does_no_harm(tmp_path):
-    def compiles():
-        return int(run_python(COUNT_COMPILES, FUSEC_CACHE_DIR=str(tmp_path)))
-
-    with ThreadPoolExecutor() as pool:
-        assert max(pool.map(lambda _: compiles(), range(3))) > 0
-    assert compiles() == 0
-    first, second, third, *_ = sorted(tmp_path.iterdir())
-    first.write_bytes(first.read_bytes()[:-9])
-    second.write_bytes(third.read_bytes())
-    assert compiles() == 2
-    assert compiles() == 0
-
-
-def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
-    (tmp_path / "file").touch()
-    assert int(run_python(COUNT_COMPILES, FUSEC_CACHE_DIR=str(tmp_path / "file" / "cache"))) > 0
 
 
 def test_many_threads_call_and_compile_at_once(normal):
@@ -64,6 +37,54 @@ def test_a_forked_child_runs_parallel_kernels():
             print(pool.map(work, [1, 2]), work(3))
     """
     assert run_python(script, FUSEC_NUM_THREADS="3") == "[6000000.0, 9000000.0] 12000000.0\n"
+
+
+def test_a_fork_while_other_threads_trace_compile_and_call():
+    script = """
+        import faulthandler, gc, itertools, multiprocessing, threading
+        x, parked, done = np.ones((2000, 300), "f4"), threading.Event(), threading.Event()
+        total = fusec.jit(lambda x: (x + 1).sum())
+
+        def work(n):
+            assert total(x) == 2 * x.size
+            assert (fusec.jit(lambda x: x[:, :n].sum(1))(x) == n).all()
+
+        def in_child(n):
+            faulthandler.dump_traceback_later(100, exit=True)
+            work(n)
+            assert gc.isenabled()
+
+        def repeat(step):
+            for n in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+                step(n)
+
+        def stop_while_tracing(x):
+            parked.set()
+            done.wait()
+            return x + 1
+
+        work(1)
+        threads = [threading.Thread(target=fusec.jit(stop_while_tracing), args=[x])]
+        threads[0].start()
+        parked.wait()
+        for step in (lambda n: work(n % 50), lambda n: total(x)):
+            threads.append(threading.Thread(target=repeat, args=[step]))
+            threads[-1].start()
+        fork = multiprocessing.get_context("fork")
+        children = [fork.Process(target=in_child, args=[60 + n]) for n in range(4)]
+        for child in children:
+            child.start()
+        done.set()
+        for each in (*threads, *children):
+            each.join()
+        print({child.exitcode for child in children}, gc.isenabled())
+    """
+    assert run_python(script, FUSEC_NUM_THREADS="3") == "{0} True\n"
+
+
+def test_a_call_works_after_ctrl_c():
+    script = "import interruptions; print(interruptions.failing_places(6))"
+    assert run_python(script, PYTHONPATH=str(ROOT / "tests")).endswith("[]\n")
 
 
 def test_memory_is_reused_only_after_its_last_view_is_gone(normal):
@@ -101,6 +122,26 @@ def test_calls_leak_nothing(normal):
     assert sys.getallocatedblocks() - blocks < 1000
 
 
+def test_plans_are_bounded_when_every_size_is_new(monkeypatch):
+    monkeypatch.setattr(dispatch, "MAX_PLANS", 16)
+    jitted, x = fusec.jit(lambda x: x - x.max()), np.ones(300)
+    for n in range(200, 300):
+        assert not jitted(x[:n]).any()
+    (variant,) = jitted._variants
+    assert len(variant.dispatcher.plans) <= 16
+
+
+def test_a_function_that_is_dropped_leaves_nothing():
+    def blocks_after_more():
+        for _ in range(30):
+            fusec.jit(lambda x: x - x.max())(np.ones(300))
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after_more()
+    assert blocks_after_more() - before < 300
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4), st.integers(1, 500)), max_size=12))
 def test_buffers_alive_together_never_overlap(drawn):
@@ -118,33 +159,6 @@ def test_buffers_alive_together_never_overlap(drawn):
 
 def test_dead_buffers_are_reused():
     assert pack([Lifetime(n, n + 1, 6400) for n in range(10)], 0, 64)[1] == 12800
-
-
-def against_guard_pages(values, at_end):
-    """A copy that starts just after, or ends just before, memory that faults."""
-    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-    for page in (0, size + mmap.PAGESIZE):
-        ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page), mmap.PAGESIZE, 0)
-    start = mmap.PAGESIZE + (size - values.nbytes) * at_end
-    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
-    copy[...] = values
-    return copy
-
-
-@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
-@pytest.mark.parametrize("width", [1, 3])
-def test_kernels_stay_inside_their_buffers_at_every_tail_length(dtype, width):
-    def f(x, out):
-        out[...] = x[::-1] + np.pad(x, ((2, 0), (0, 0)))[:-2]
-        return x.max(), x.max(1), x[::2] + 1
-
-    jitted = fusec.jit(f)
-    for length in range(4, 135):
-        x = (np.arange(length * width) % 100).astype(dtype).reshape(length, width)
-        expected = np.empty_like(x)
-        ours = [against_guard_pages(each, at_end=length % 2) for each in (x, expected)]
-        assert_same((*jitted(*ours), ours[1]), (*f(x, expected), expected))
 
 
 def test_bits_do_not_depend_on_the_thread_count():

@@ -3,7 +3,6 @@
 import mmap
 import os
 import stat
-import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -33,7 +32,6 @@ class OpenFile:
         except OSError as error:
             raise FusecError(error.strerror or str(error), self.name) from None
         weakref.finalize(self, self._file.close)
-        self._lock = threading.Lock()
         self._version = self._current_version()
         self.size = self._version[0]
 
@@ -45,9 +43,10 @@ class OpenFile:
         return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b""
 
     def read_into(self, array: Array, offset: int) -> None:
-        with self._lock:
-            self._file.seek(offset)
-            self._file.readinto(array.reshape(-1).view(np.uint8).data)
+        """Threads and forked processes share the file's position, so it is not used."""
+        rest = array.reshape(-1).view(np.uint8).data
+        while rest and (count := os.preadv(self._file.fileno(), [rest], offset)):
+            rest, offset = rest[count:], offset + count
         if self._current_version() != self._version:
             raise FusecError("has changed since the model was opened; open it again", self.name)
 

@@ -7,7 +7,6 @@ applied to read, and undone to write.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import UpdateSlice, window_of
 from fusec.dialects.index import Indices
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.tensors import Spec
 from fusec.frontends.tracing.script import Source, call, expression, tuple_of
 from fusec.frontends.tracing.trace import Trace, dtype_of

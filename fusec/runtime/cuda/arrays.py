@@ -6,7 +6,7 @@ import inspect
 import math
 import sys
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ import numpy as np
 
 from fusec.dialects import dtypes
 from fusec.dialects.errors import FusecError
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.tensors import dense_strides
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from fusec.backends.cuda import toolkit
 from fusec.backends.cuda.compiler import machine_code
 from fusec.backends.cuda.source import Source
 from fusec.dialects.errors import FusecError
+from fusec.dialects.lazy import cached_property
 from fusec.runtime.cuda.cublas import Cublas
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Device
 from fusec.runtime.gemm import Gemm

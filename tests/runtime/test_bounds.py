@@ -1,0 +1,65 @@
+"""Kernels stay inside their arguments, results, temporaries and scratch, at every tail length."""
+
+import mmap
+
+import numpy as np
+import pytest
+from guard_pages import guarded, guarded_buffers
+from support import as_tuple, assert_same
+
+import fusec
+from fusec import nn
+from fusec.lowering.cpu import machine, streaming
+
+
+def moves(x, out):
+    out[...] = x[::-1] + np.pad(x, ((2, 0), (0, 0)))[:-2]
+    return x[::2] + 1, np.ascontiguousarray(x.T), np.concatenate([x, x[1:]]) > 3
+
+
+def reductions(x, out):
+    out[...] = nn.barrier(x - x.max(1, keepdims=True))
+    return x.max(), x.sum(0), x.argmax(1), np.cumsum(x, 0)
+
+
+def products(x, out):
+    return x @ x[:3].T, x.T @ x
+
+
+PROGRAMS = {each.__name__: each for each in (moves, reductions, products)}
+FEATURES = {128: set(), 256: {"avx"}, 512: {"avx512f"}}
+TAILS = [(n, 1) for n in range(4, 135)] + [(n, 3) for n in range(4, 135)]
+TAILS += [(4 + n % 17, n) for n in range(129, 129 + 131)]
+"""Rows of over 128 elements have a symbolic length, so they share their kernels."""
+
+
+CASES = [("moves", "float32", 256), ("reductions", "uint8", 512), ("products", "float32", 128)]
+
+
+@pytest.mark.parametrize(("name", "dtype", "bits"), CASES)
+def test_every_tail_length(monkeypatch, name, dtype, bits):
+    """LLVM makes vectors of any width from those that this processor has."""
+    features = machine._features() - {"avx", "avx512f"} | FEATURES[bits]
+    monkeypatch.setattr(machine, "_features", lambda: features)
+    monkeypatch.setattr(streaming, "LARGEST_CACHED_BYTES", 1 << 10)
+    jitted = fusec.jit(function := PROGRAMS[name])
+    for shape in TAILS:
+        x = (np.arange(np.prod(shape)) % 7).astype(dtype).reshape(shape)
+        expected = *as_tuple(function(x, out := np.zeros_like(x))), out
+        for at_end in (False, True):
+            arguments = guarded(x, at_end), guarded(np.zeros_like(x), at_end)
+            with guarded_buffers(jitted, at_end):
+                assert_same((*as_tuple(jitted(*arguments)), arguments[1]), expected)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_every_buffer_of_a_call_is_guarded(at_end):
+    """Or else the test above would prove nothing about those that fusec allocates."""
+    jitted = fusec.jit(lambda x: nn.barrier(x + 1) * 2)
+    with guarded_buffers(jitted, at_end):
+        result = jitted(np.ones(1001, "f4"))
+        ((_, kept),) = jitted._variants[0].dispatcher.plans.values()
+    (temporary,) = next(each for each in kept if isinstance(each, dict)).values()
+    assert (temporary.view("f4") == 2).all()
+    for buffer in (result, temporary):
+        assert (buffer.ctypes.data + buffer.nbytes * at_end) % mmap.PAGESIZE == 0
