@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import importlib
+import math
+import os
 import time
 from functools import partial
 from pathlib import Path
@@ -13,24 +15,32 @@ from workload import WORKLOADS, Random
 
 from fusec.stopwatch import seconds_per_call
 
-for module in ("founding", "networks", "science", "held_out", "optimizers", "training"):
+SUITES = "founding", "networks", "science", "held_out", "optimizers", "training"
+for module in (*SUITES, "sweep", "sweep_layers"):
     importlib.import_module(module)
 
 OURS = ("fusec", "jit")
-PEERS = ("eager", "inductor", "jax", "numexpr", "loop")
+PEERS = ("eager", "inductor", "jax", "numexpr", "loop", "numpy", "ort")
 SAMPLED = 4099
 
 
 def applies(contender, workload):
     if contender == "jit":
         return "fusec" in workload.spellings
-    return contender not in ("numexpr", "loop") or contender in workload.spellings
+    if contender == "backend":
+        return "eager" in workload.peers
+    return contender in ("fusec", *workload.peers, *workload.spellings)
 
 
 def _tensors(arrays, target):
     import torch
 
-    return [torch.from_numpy(x).to(target) for x in arrays]
+    def tensor(x):
+        if x.dtype.name == "bfloat16":
+            return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(x)
+
+    return [tensor(x).to(target) for x in arrays]
 
 
 def _function(workload, xp, arrays, *spellings):
@@ -46,6 +56,22 @@ def _fusec(workload, arrays, target, from_ir=True):
     if from_ir and "fusec" in workload.spellings:
         return partial(fusec.compile(workload.spellings["fusec"](*arrays), target), *arrays)
     return partial(fusec.jit(_function(workload, np, arrays, "nn")), *arrays)
+
+
+def _onnx(workload, arrays, target):
+    from fusec.onnx import InferenceSession
+
+    session = InferenceSession(workload.spellings["onnx"](*arrays))
+    return partial(session.run, None, {"x": arrays[0]})
+
+
+def _onnxruntime(workload, arrays, target):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    session = onnxruntime.InferenceSession(workload.spellings["onnx"](*arrays), options)
+    return partial(session.run, None, {"x": arrays[0]})
 
 
 def _eager(workload, arrays, target):
@@ -65,7 +91,8 @@ def _compiled(backend, workload, arrays, target):
 def _jax(workload, arrays, target):
     import jax
 
-    jax.config.update("jax_enable_x64", any(x.dtype == np.float64 for x in arrays))
+    is_wide = workload.suite == "sweep" or any(x.dtype == np.float64 for x in arrays)
+    jax.config.update("jax_enable_x64", is_wide)
     compiled = jax.jit(
         _function(workload, jax.numpy, arrays, "jax"), donate_argnums=workload.updates
     )
@@ -94,7 +121,7 @@ def _loop(workload, arrays, target):
 
 
 def _reference(workload, arrays, target):
-    widened = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays]
+    widened = [x.astype(np.float64) if "float" in x.dtype.name else x for x in arrays]
     return partial(workload.formula(np), *widened)
 
 
@@ -109,6 +136,9 @@ BUILDERS = {
         _function(workload, np, arrays, "numexpr"), *arrays
     ),
     "loop": _loop,
+    "numpy": lambda workload, arrays, target: partial(workload.formula(np), *arrays),
+    "onnx": _onnx,
+    "ort": _onnxruntime,
     "reference": _reference,
 }
 
@@ -116,10 +146,14 @@ BUILDERS = {
 def _sample(result):
     """Evenly spread elements of each result, which are enough to tell a wrong program."""
     results = result if isinstance(result, tuple | list) else [result]
-    arrays = (np.asarray(x.cpu() if hasattr(x, "cpu") else x) for x in results)
-    return [
-        x.flat[np.linspace(0, x.size - 1, SAMPLED, dtype=int)].astype(np.float64) for x in arrays
-    ]
+    arrays = (x if hasattr(x, "cpu") else np.asarray(x) for x in results)
+    return [_spread_elements(x) for x in arrays]
+
+
+def _spread_elements(x):
+    picks = np.linspace(0, math.prod(x.shape) - 1, SAMPLED, dtype=int)
+    picked = x.reshape(-1)[picks].cpu().double() if hasattr(x, "cpu") else x.flat[picks]
+    return np.asarray(picked, np.float64)
 
 
 class Contender:
@@ -128,16 +162,21 @@ class Contender:
         self.target = target
         self.call = None
 
+    def _builder(self, workload):
+        if self.name == "fusec":
+            return {"torch": "backend", "onnx": "onnx"}.get(workload.through, "fusec")
+        return workload.peers[0] if self.name == "reference" and not workload.formula else self.name
+
     def prepare(self, workload_name, size):
         """Makes the first call. Gives its time, the most memory that it added, and its results."""
         self.release()
         workload = WORKLOADS[workload_name]
         self.arrays = workload.inputs(Random(), *workload.sizes[size])
         on_gpu = self.name in OURS and self.target == "cuda"
-        if self.name in ("eager", "inductor", "backend") or on_gpu:
+        if (builder := self._builder(workload)) in ("eager", "inductor", "backend") or on_gpu:
             self.arrays = _tensors(self.arrays, self.target)
         started = time.perf_counter()
-        self.call = BUILDERS[self.name](workload, self.arrays, self.target)
+        self.call = BUILDERS[builder](workload, self.arrays, self.target)
         if self.name == "jax":
             started = time.perf_counter()  # Copying the inputs is no part of compiling.
         if self.target == "cuda":
@@ -173,7 +212,9 @@ class Contender:
         from fusec.floor import floor_seconds
 
         result = self.call()
-        written = sum(x.nbytes for x in (result if isinstance(result, tuple) else [result]))
-        kernels = self.call.func.explain(*self.arrays).kernels
-        read = min(sum(x.nbytes for x in self.arrays), sum(kernel.bytes_read for kernel in kernels))
+        written = sum(x.nbytes for x in (result if isinstance(result, tuple | list) else [result]))
+        read, kernels = sum(x.nbytes for x in self.arrays), []
+        if hasattr(self.call.func, "explain"):
+            kernels = self.call.func.explain(*self.arrays).kernels
+            read = min(read, sum(kernel.bytes_read for kernel in kernels))
         return floor_seconds(read, written, sum(k.instructions for k in kernels), self.target)

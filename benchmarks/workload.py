@@ -1,6 +1,6 @@
 """What a benchmark is: some inputs, and a way for each contender to compute on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,17 +15,24 @@ class Workload:
     sizes: dict[str, tuple]
     inputs: Callable
     """From a source of random arrays and one of the sizes, to the arguments."""
-    formula: Callable
-    """From an array module (NumPy, torch or jax.numpy) to the function."""
+    formula: Callable | None
+    """From an array module (NumPy, torch or jax.numpy) to the function.
+
+    Without one, results are checked against the first peer's.
+    """
     spellings: dict[str, Callable] = field(default_factory=dict)
     """Builders of the function as a contender's users would write it, where that differs.
 
-    "fusec" gives IR, and "nn" a function to jit.
+    "fusec" gives IR, "nn" a function to jit, and "onnx" a model.
     """
     updates: tuple[int, ...] = ()
     """The arguments that are updated in place. JAX returns new values for them instead."""
     summary: Callable | None = None
     """What is compared of each result, where contenders draw different random numbers."""
+    peers: Sequence[str] = ("eager", "inductor", "jax")
+    """Those that run it, besides any with a spelling of their own."""
+    through: str = "jit"
+    """How fusec is given it, if not as IR: "jit", "torch" or "onnx"."""
 
     def spelt(self, contender):
         """Decorates a builder, which takes the arguments and imports what it needs."""
