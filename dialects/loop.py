@@ -146,7 +146,8 @@ class Nest(Scope):
     Iterations of the `serial` one may touch the same elements, so they run one at a time.
     The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
     A nest that only transposes names the loop that runs across the lanes that it stores, `turned`.
-    A contraction's tiles of registers have `height` rows.
+    A contraction's tiles of registers have `height` rows, and it may copy its second operand into
+    a local, `staged` terms at a time.
 
     For a GPU, a loop also ends at its entry in `stops`, and a nest with `parts` runs only the
     share of its iterations that is numbered `part`.
@@ -158,6 +159,7 @@ class Nest(Scope):
     unroll = param(NAMES, ())
     turned = optional(NAME)
     height = param(INTEGER, 1)
+    staged = param(INTEGER, 0)
     serial = optional(NAME)
     stops = param(PAIRS, ())
     part = param(INDEX, 0)
@@ -277,11 +279,11 @@ class Reduce(Combining):
     With `resume`, the buffers hold a running total in its wide form, which is added to.
     The total may be `spread` over that many elements from `at` on, which start as zeros.
     With `lanes` it is a contraction's: its operand is a product, which need not be rounded,
-    and a first buffer of two is room for rounding errors.
+    and earlier buffers are room for the terms that it stages, and then for rounding errors.
     """
 
     name = "loop.reduce"
-    arity = range(2, 4)
+    arity = range(2, 5)
     resume = param(FLAG, False)
     spread = param(INTEGER, 1)
     lanes = optional(INTEGER)

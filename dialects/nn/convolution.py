@@ -19,6 +19,8 @@ from fusec.dialects.op import INTEGER, param
 from fusec.dialects.tensors import Spec
 
 T = TypeVar("T")
+FEWEST_LANE_GROUPS = 8
+"""This many channels of a depthwise convolution run across lanes, so they must lie side by side."""
 
 
 class Convolving(Windowed):
@@ -51,7 +53,10 @@ def convolved(
     count = len(axes)
     batch, (outputs, each, *window) = x.shape[0], weight.shape
     space = [axis.windows for axis in axes]
-    patches = windows(padded(x, axes, 0), axes).reshape((batch, groups, 1, each, *space, *window))
+    x = padded(x, axes, 0)
+    if each == 1 and outputs == groups >= FEWEST_LANE_GROUPS:
+        x = x.apply(Copy, order=(0, *range(2, 2 + count), 1))
+    patches = windows(x, axes).reshape((batch, groups, 1, each, *space, *window))
     inside = range(4 + count, 4 + 2 * count)
     patches = patches.transpose([0, *range(4, 4 + count), 1, 2, *inside, 3])
     filters = weight.transpose([0, *range(2, 2 + count), 1])

@@ -197,9 +197,7 @@ class _BodyEmitter:
 
     def _shuffle(self, first: Value, second: Value, picks: list[int]) -> Value:
         """LLVM wants two vectors of one length."""
-        if (have := second.type.lanes) < (want := first.type.lanes):
-            second = self.builder.shuffle(second, second, [min(i, have - 1) for i in range(want)])
-        return self.builder.shuffle(first, second, picks)
+        return self.builder.shuffle(first, self.builder.resized(second, first.type.lanes), picks)
 
 
 def _constant(op: arith.ConstantOp) -> Value:

@@ -152,6 +152,15 @@ class Function:
         type_ = with_lanes(first.type.element, len(picks))
         return self.apply("shufflevector", type_, first, second, integers(I32, picks))
 
+    def resized(self, value: Value, lanes: int) -> Value:
+        """The first lanes, followed by zeros if there are too few."""
+        if lanes == value.type.lanes:
+            return value
+        if lanes == 1:
+            return self.apply("extractelement", value.type.element, value, I32(0))
+        picks = [min(lane, value.type.lanes) for lane in range(lanes)]
+        return self.shuffle(value, zeros(value.type), picks)
+
     def spread(self, value: Value, lanes: int) -> Value:
         if value.type.lanes == lanes:
             return value

@@ -6,7 +6,7 @@ from typing import Any
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects import loop, reducers
-from fusec.dialects.dtypes import BOOL, F64, I64, DType
+from fusec.dialects.dtypes import BOOL, F64, I64, U64, DType
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import AnyOf, PartialSums, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
@@ -285,7 +285,7 @@ class _BundleBuilder(ElementWalker[Scalar]):
         if op.is_checked:
             if position.dtype.kind == "i":
                 signed = where(signed < 0, signed + size, signed)
-            is_outside = (signed < 0) | (signed >= size)
+            is_outside = signed.bitcast(U64) >= size.bitcast(U64)
             flag = self.owner.argument(op)
             self.scalars.insert(loop.Flag.make([is_outside.value, flag], at=0, when=when))
             safe = where(is_outside, 0, signed)

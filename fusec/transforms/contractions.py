@@ -4,14 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from xdsl.ir import Operation
+
 from fusec.dialects.function import Sizes, function_around
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import beneath_views
+from fusec.dialects.graph.reductions import Sum
 from fusec.transforms.constants import is_constant
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 from fusec.transforms.samples import SampleContraction
 
 FEWEST_COLUMNS, FEWEST_ROWS = 8, 4
+FEWEST_THIN_TERMS = 12
+"""With this many, rows fill a part of each vector sooner than a plain sum does its shuffles."""
+LONGEST_PLAIN_SUM = 2048
+"""A plain sum adds at least four of these side by side, and so a few hundred in a row."""
 
 
 class PutColumnsSecond(Identity[Contract]):
@@ -40,7 +48,11 @@ class ExpandContraction(Identity[Contract]):
             return None
         a, b = operands[:2]
         terms = (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16) if op.paired else a * b
-        return terms.sum(op.reduced_axes)
+        sizes, count = Sizes(function_around(op)), op.size_along(op.reduced_axes)
+        is_plain = (
+            not is_empty and op.spec.dtype.is_float and sizes.at_most(count, LONGEST_PLAIN_SUM)
+        )
+        return terms.apply(Sum, axes=op.reduced_axes, plain=is_plain)
 
     def is_kept(self, op: Contract) -> bool:
         return False
@@ -51,9 +63,15 @@ class ExpandThinContraction(ExpandContraction):
 
     def is_kept(self, op: Contract) -> bool:
         sizes = Sizes(function_around(op))
-        return sizes.at_least(op.size_along(op.long_axes[-1:]), FEWEST_COLUMNS) and (
-            is_constant(op.operands[1]) or sizes.at_least(op.size_along(op.row_axes), FEWEST_ROWS)
-        )
+        columns, rows = op.long_axes[-1], op.size_along(op.row_axes)
+        if not sizes.at_least(op.domain[columns], FEWEST_COLUMNS):
+            return (
+                op.operand_specs[0].shape[columns] == 1
+                and sizes.at_least(op.size_along(op.reduced_axes), FEWEST_THIN_TERMS)
+                and sizes.at_least(rows, FEWEST_COLUMNS)
+            )
+        is_given = not isinstance(beneath_views(op.operands[1]).owner, Operation)
+        return is_constant(op.operands[1]) or sizes.at_least(rows, 2 if is_given else FEWEST_ROWS)
 
 
 @dataclass(frozen=True)

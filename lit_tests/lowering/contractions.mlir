@@ -2,6 +2,7 @@
 // RUN: fusec-opt %s --split-input-file -p 'fuse,lower-to-cpu{vector-bits=256}' > %t
 // RUN: filecheck %s --check-prefix=VECTOR < %t
 // RUN: fusec-opt %t --split-input-file > %t.again
+// RUN: fusec-opt %s --split-input-file -p 'fuse,schedule-for-cpu{vector-bits=256}' | filecheck %s --check-prefix=TILED
 
 // A bias, a residual and an activation are the epilogue. Six rows of totals stay in registers.
 // FUSED-LABEL:    func.func @epilogue
@@ -148,4 +149,27 @@ func.func @not_turned(%x: tensor<300x1024xf32>, %w: tensor<300x32xf32>) -> tenso
 func.func @turned_image(%x: tensor<2x32x16x16xf32>, %w: tensor<64x32x3x3xf32>) -> tensor<2x64x14x14xf32> {
   %y = nn.conv %x, %w
   func.return %y : tensor<2x64x14x14xf32>
+}
+
+// -----
+
+// A few rows do not pay for a packed copy, so each task stages its own part of the matrix.
+// FUSED-LABEL: func.func @few_rows
+// TILED:       staged = 24
+// TILED-NOT:   loop.kernel
+// TILED:       func.func @few_rows
+func.func @few_rows(%x: tensor<8x2048xf32>, %w: tensor<2048x2048xf32>) -> tensor<8x2048xf32> {
+  %y = graph.matmul %x, %w
+  func.return %y : tensor<8x2048xf32>
+}
+
+// -----
+
+// Four rows of a matrix share each load of a vector.
+// FUSED-LABEL: func.func @by_a_vector
+// TILED:       [i2, 900], [i3, 4]], vector = i2, unroll = [i3]}
+// TILED:       func.func @by_a_vector
+func.func @by_a_vector(%w: tensor<801x900xf32>, %x: tensor<900x1xf32>) -> tensor<801x1xf32> {
+  %y = graph.matmul %w, %x
+  func.return %y : tensor<801x1xf32>
 }

@@ -60,8 +60,17 @@ def test_known_numbers_of_rows(rows):
         lambda: (normal(9, 70), normal(300, 70).T),
         lambda: (normal(5, 30, 20), normal(5, 20, 19)),
         lambda: (normal(3, 1, 30, 20)[:, :, ::-1, ::2], normal(4, 10, 50)[..., ::-2]),
+        lambda: (normal(2, 50), normal(50, 1100)),
+        lambda: (normal(31, 200), normal(200, 333)),
+        lambda: (normal(70, 90), normal(90, 3)),
+        lambda: (normal(3, 70), normal(300, 70).T),
+        lambda: (normal(133, 301), normal(301)),
+        lambda: (normal(30, 3), normal(3, 3)),
     ],
-    ids=["packed", "turned", "wide in place", "swapped", "narrow in place", "strided"],
+    ids=[
+        *("packed", "turned", "staged", "swapped", "narrow in place", "strided"),
+        *("two rows", "long stage", "thin", "thin and swapped", "rows together", "interleaved"),
+    ],
 )
 def test_operands_in_any_layout(operands):
     check_close(lambda a, b: np.tanh(a @ b / 8), *operands(), tolerance=4e-6)

@@ -9,16 +9,31 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from fusec.dialects import loop
-from fusec.dialects.index import Index, ceildiv, minimum, product, variable
+from fusec.dialects.index import Index, ceildiv, minimum, names, product, variable
 from fusec.lowering.calls import substitute_all
 from fusec.lowering.totals import BLOCK
 
 LONGEST_UNROLLED = 8
 MOST_COPIES = 16
+ROWS_TOGETHER = 4
 
 
 def _at_most(extent: Index, limit: int) -> bool:
     return isinstance(extent, int) and extent <= limit
+
+
+def rows_sharing_a_load(nest: loop.Nest) -> str | None:
+    """The loop over rows, if the nest only reduces each, and all read one vector as they do."""
+    if len(nest.loops) < 2:
+        return None
+    *_, row, last = nest.extents
+    accesses = [op for op in nest.body.ops if isinstance(op, loop.Access)]
+    along = [names(op.at) for op in accesses if last in names(op.at) and not op.is_local]
+    effects = [op for op in accesses if not isinstance(op, loop.Load)]
+    if len(effects) != 1 or not isinstance(total := effects[0], loop.Reduce):
+        return None
+    is_shared = {row in used for used in along} == {True, False}
+    return row if is_shared and last not in names(total.at) and not total.resume else None
 
 
 @dataclass
@@ -53,6 +68,11 @@ class LoopOrder:
         rows = product(self.bounds[name] for name in self.rolled if name in self.reduced)
         return self.vector not in self.reduced and not _at_most(rows, 2 * BLOCK)
 
+    @property
+    def _long_kept(self) -> list[str]:
+        kept = (name for name in self.rolled if name not in self.reduced)
+        return [name for name in kept if not _at_most(self.bounds[name], 2 * ROWS_TOGETHER - 1)]
+
     def apply(self, nest: loop.Nest) -> None:
         extents = nest.extents
         rows = [name for name in self.rolled if name in self.reduced]
@@ -65,6 +85,14 @@ class LoopOrder:
                 substitute_all(op, {row: start + variable(row)})
             extents[block] = ceildiv(extents[row], BLOCK)
             extents[row] = minimum(extents[row] - start, BLOCK)
+        elif not self.unrolled and (row := rows_sharing_a_load(nest) or "") in self._long_kept:
+            # A row past the end repeats the last one.
+            block, self.unrolled = f"{row}.block", [row]
+            order[order.index(row)] = block
+            clamped = minimum(variable(block) * ROWS_TOGETHER + variable(row), extents[row] - 1)
+            for op in nest.body.ops:
+                substitute_all(op, {row: clamped})
+            extents[block], extents[row] = ceildiv(extents[row], ROWS_TOGETHER), ROWS_TOGETHER
         nest.loops = loop.pairs({name: extents[name] for name in order + self.unrolled})
         nest.vector = None if self.vector is None else variable(self.vector)
         nest.unroll = tuple(map(variable, self.unrolled))

@@ -21,6 +21,16 @@ def host_vector_bits() -> int:
     return 512 if "avx512f" in _features() else 256 if "avx" in _features() else 128
 
 
+def has_masked_moves(bits: int) -> bool:
+    """Whether one instruction loads or stores some lanes of a vector of such elements."""
+    return ("avx" if bits >= 32 else "avx512bw") in _features()
+
+
+def has_mask_registers() -> bool:
+    """Without them, masked stores and gathers are slow even where there are instructions."""
+    return "avx512f" in _features()
+
+
 def elements_per_line(buffer: SSAValue) -> int:
     return CACHE_LINE // element_of(buffer).numpy.itemsize
 

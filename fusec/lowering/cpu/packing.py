@@ -24,11 +24,11 @@ from fusec.lowering.cpu.operand_layouts import NARROW, is_worth_turning, step_al
 from fusec.lowering.cpu.pairs import can_pair, paired
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.transforms.constants import folded, is_constant
-from fusec.transforms.contractions import FEWEST_COLUMNS, ChooseContractions
+from fusec.transforms.contractions import ChooseContractions
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
 WIDEST_PANEL = 64
-FEW_ROWS, TWO_TILES = 64, 12
+FEW_ROWS = 64
 SLOWNESS = {1: 1.5, 2: 1.1}
 """Of tiles this few vectors wide, which load more for each product."""
 
@@ -45,7 +45,7 @@ class PackTheSmaller(Identity[Contract]):
         if step_along(op, 1, op.reduced_axes[-1]) != 1 or is_constant(op.operands[1]):
             return None
         sizes, count = Sizes(function_around(op)), op.domain[rows]
-        if not sizes.at_most(count, FEW_ROWS) or not sizes.at_least(count, FEWEST_COLUMNS):
+        if not sizes.at_most(count, FEW_ROWS) or not sizes.at_least(count, 2):
             return None
         if operands[0].shape[columns] != 1 or not sizes.at_least(op.domain[columns], 4 * FEW_ROWS):
             return None
@@ -85,8 +85,9 @@ class PackColumns(Identity[Contract]):
         if is_worth_turning(op):
             a = turned(op, a)
         if not self._reads_in_place(op):
-            b = _packed(op, b, lanes)
-        return a.apply(Contract, b, *is_wanted, axes=op.axes, lanes=lanes)
+            return a.apply(Contract, _packed(op, b, lanes), *is_wanted, axes=op.axes, lanes=lanes)
+        # Short blocks visit the totals often, and the copy keeps those in a local.
+        return a.apply(Contract, b, *is_wanted, axes=op.axes, lanes=lanes).apply(Copy)
 
     def _reads_in_place(self, op: Contract) -> bool:
         source = beneath_views(op.operands[1]).owner
@@ -94,7 +95,8 @@ class PackColumns(Identity[Contract]):
             return False
         step, sizes = step_along(op, 1, op.reduced_axes[-1]), Sizes(function_around(op))
         is_narrow = step is not None and sizes.at_most(step, NARROW)
-        return sizes.at_most(op.size_along(op.row_axes), FEW_ROWS if is_narrow else TWO_TILES)
+        can_stage = len([a for a in op.reduced_axes if op.domain[a] != 1]) == 1
+        return (is_narrow or can_stage) and sizes.at_most(op.size_along(op.row_axes), FEW_ROWS)
 
 
 def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:

@@ -5,13 +5,14 @@
             for each few rows:
                 for each term:          totals[row, :] += a[row, term] * b[term, :]
 
-Where the second operand is not packed, the blocks are shorter and go around the panels.
+Where the second operand is not packed, the blocks are shorter and go around the panels. Terms that
+lie far apart would evict each other, so each block of those is first staged: packed into a local.
 In a long sum, what is lost in adding one block is carried into the next.
 An element's terms are added in the same order wherever it lies in a tile.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
@@ -30,9 +31,10 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
-from fusec.dialects.scalar import Scalar, ScalarBuilder, where
+from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.cpu.machine import elements_per_line, register_count
+from fusec.lowering.cpu.operand_layouts import NARROW
 from fusec.lowering.cpu.vector_body import VectorBody
 from fusec.lowering.register import Register
 from fusec.lowering.totals import Total
@@ -41,6 +43,8 @@ BLOCK_BYTES = 32 << 10
 """Of a panel, in a block of terms."""
 SHORTEST_BLOCK, LONGEST_BLOCK = 32, 384
 """Shorter blocks spend more on their totals, and longer ones lose more to rounding."""
+STAGED_AHEAD = 6
+"""The terms by which prefetches lead the copying."""
 MOST_ROWS = 8
 SHORT_TILE = 4
 """The fewest rows whose additions keep the processor busy."""
@@ -96,6 +100,12 @@ class Contraction:
     def is_packed(self) -> bool:
         return self.term_step == self.lanes
 
+    def needs_staging(self, grid: Collection[str]) -> bool:
+        step, load = self.term_step, self.product.operands[1].owner
+        terms = self.nest.extents.keys() - names(self.reduce.at) - {*grid}
+        is_near = isinstance(step, int) and abs(step) <= NARROW
+        return len(terms) == 1 and isinstance(load, loop.Load) and not is_near
+
     def tallest_tile(self, vector_bits: int) -> int:
         """As many rows as leave registers for the panel's vectors and a spare one or two."""
         vectors = -(-self.lanes * max(Total.of(self.reduce).dtype.bits, 32) // vector_bits)
@@ -114,6 +124,14 @@ class _Body(VectorBody):
     """Fuses the multiplication into the addition."""
 
     total: Register
+    staged: tuple[Operation, Scalar] | None = None
+    """The load of the second operand, and what stands in for it."""
+
+    def _copy_op(self, op: Operation) -> None:
+        if self.staged and op is self.staged[0]:
+            self.values[op.results[0]] = self.staged[1].value
+        else:
+            super()._copy_op(op)
 
     def _reduce(self, op: loop.Reduce) -> None:
         term, so_far = op.operands[0], self.total.get(self.scalars)
@@ -146,6 +164,7 @@ class _Emitter:
         self.row = next(filter(contraction.reuses_panel_along, reversed(self.outer)), "")
         self.height = self.nest.height
         self.errors = list(self.reduce.operands[1:-1])
+        self.stage = self.errors.pop(0) if self.nest.staged else None
         self._choose_block()
 
     def _choose_block(self) -> None:
@@ -164,6 +183,7 @@ class _Emitter:
         self.length: Index = most // inside
         if isinstance(extent, int):
             self.length = ceildiv(extent, max(round(extent * inside / most), 1))
+        self.length = self.nest.staged or self.length
         self.block_terms = self.length * inside
 
     def emit(self, scalars: ScalarBuilder) -> None:
@@ -173,8 +193,30 @@ class _Emitter:
             for panel in self._panels(scalars):
                 self._rows(self._blocks(panel))
         else:
-            for panel in self._panels(self._blocks(scalars)):
+            block = self._blocks(scalars)
+            for panel in self._panels(self._terms(block)) if self.stage else ():
+                self._stage(panel)
+            for panel in self._panels(block):
                 self._rows(panel)
+
+    def _staged_at(self) -> Index:
+        term = variable(self.terms[0]) - self.block * self.length
+        return self.first * self.length + term * self.lanes + loop.LANE
+
+    def _stage(self, scalars: ScalarBuilder) -> None:
+        load = self.contraction.panel_load
+        assert load is not None and self.stage is not None
+        position = {self.columns: self.first + loop.LANE}
+        at = substitute(load.at, position)
+        when = tuple(substitute(each, position) for each in load.when)
+        if self.remaining is not None:
+            when += (self.remaining - 1 - loop.LANE,)
+        type_ = value_type(self.dtype, self.lanes)
+        value = scalars.insert(loop.Load.make([load.buffer], [type_], at=at, when=when))
+        scalars.insert(loop.Store.make([value.result, self.stage], at=self._staged_at()))
+        ahead = substitute(at, {loop.LANE.text: 0}) + STAGED_AHEAD * self.contraction.term_step
+        for column in range(0, self.lanes, elements_per_line(load.buffer)):
+            scalars.insert(loop.Prefetch.make([load.buffer], at=ahead + column))
 
     def _panels(self, scalars: ScalarBuilder) -> Iterator[ScalarBuilder]:
         """The loop over whole panels, and then the last one, which has `remaining` columns."""
@@ -195,6 +237,15 @@ class _Emitter:
         strides = dense_strides((*(self.extents[name] for name in around), count))
         self.blocks_before = dot((*map(variable, around), self.block), strides)
         return scalars if count == 1 else _loop(scalars, f"{split}.block", count)
+
+    def _terms(self, scalars: ScalarBuilder) -> ScalarBuilder:
+        """The loops over one block."""
+        split, *innermost = self.terms[self.split :]
+        start = self.block * self.length
+        scalars = _loop(scalars, split, minimum(start + self.length, self.extents[split]), start)
+        for name in innermost:
+            scalars = _loop(scalars, name, self.extents[name])
+        return scalars
 
     def _rows(self, scalars: ScalarBuilder) -> None:
         """Full tiles, and then short ones, so that few rows are left over."""
@@ -226,14 +277,13 @@ class _Emitter:
         """A row past the `end` repeats the last, and is not stored."""
         totals = [Register(self._carried_error(scalars, row)) for row in rows]
         self._prefetch_for_epilogue(scalars, rows)
-        split, *innermost = self.terms[self.split :]
-        start = self.block * self.length
-        stop = minimum(start + self.length, self.extents[split])
-        inside = _loop(scalars, split, stop, start)
-        for name in innermost:
-            inside = _loop(inside, name, self.extents[name])
+        inside = self._terms(scalars)
         columns = {self.columns: self.first + loop.LANE}
         body = _Body(inside, self.lanes, self.remaining, lambda *_: None, {})
+        if self.stage and (replaced := self.contraction.panel_load):
+            type_ = value_type(self.dtype, self.lanes)
+            load = inside.insert(loop.Load.make([self.stage], [type_], at=self._staged_at()))
+            body.staged = replaced, inside.wrap(load.result, self.dtype)
         self._prefetch(inside, number)
         for position, (row, body.total) in enumerate(zip(rows, totals, strict=True)):
             clamped = row if end is None or not position else minimum(row, end - 1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import loop
-from fusec.dialects.function import estimate
+from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
     Index,
     ceildiv,
@@ -26,8 +26,12 @@ from fusec.lowering.totals import Total
 MOST_ROWS = 144
 MOST_COLUMNS, PANELS_ELEMENTS = 64, 1 << 14
 """A tile with long sums has fewer columns, so that no thread waits long for another's last one."""
-FEWEST_BANDS = 8
+FEWEST_BANDS = 4
 """An operand that is not packed streams best in few wide bands of columns."""
+STAGE_BYTES = 24 << 10
+FEW_ROWS, SHORT_STAGE, LONG_STAGE = 12, 24, 96
+"""With few rows the time goes on streaming a wide band, and with more on visits to the totals."""
+FEWEST_TASKS, SHARED_PRODUCTS = 8, 1 << 19
 LONGEST_PLAIN_SUM = 5000
 FEWEST_WHOLE_ROWS = 24
 WHOLE_ROW_ELEMENTS = 8192
@@ -77,24 +81,42 @@ def _balanced(extent: Index, most: Index, multiple: int) -> Index:
     return extent if isinstance(spare := side - extent, int) and spare >= 0 else side
 
 
-def carry_errors(kernel: loop.Kernel, shape: TileShape) -> None:
-    """Gives each long float sum of a tiled kernel a local for the rounding errors of its totals."""
+def _add_local(kernel: loop.Kernel, contraction: Contraction, size: Index) -> None:
+    reduce = contraction.reduce
+    local = loop.Local.make((), [loop.buffer_type(Total.of(reduce).dtype)], size=size)
+    Rewriter.insert_op(local, InsertPoint.at_start(kernel.body))
+    reduce.operands = [*reduce.operands[:-1], local.result, reduce.buffer]
+
+
+def make_room(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) -> None:
+    """Gives a tiled kernel locals for staged terms, and for the rounding errors of long sums."""
     for each in contractions_in(kernel):
         extents, kept, dtype = each.nest.extents, names(each.reduce.at), Total.of(each.reduce).dtype
         terms = product(n for name, n in extents.items() if name not in kept)
-        if not dtype.is_float or (isinstance(terms, int) and terms <= LONGEST_PLAIN_SUM):
-            continue
         bounds = {name: shape.tile.get(name, n) for name, n in extents.items() if name in kept}
         columns = round_up(bounds.pop(each.columns), each.lanes)
-        rows = [n for name, n in bounds.items() if each.reuses_panel_along(name)][-1:]
-        width = each.lanes if each.is_packed else columns
-        size = (product(rows) + each.nest.height) * width
-        errors = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
-        Rewriter.insert_op(errors, InsertPoint.at_start(kernel.body))
-        each.reduce.operands = [each.reduce.operands[0], errors.result, each.reduce.buffer]
+        if each.nest.staged:
+            _add_local(kernel, each, each.nest.staged * columns)
+        if dtype.is_float and not sizes.at_most(terms, LONGEST_PLAIN_SUM):
+            rows = [n for name, n in bounds.items() if each.reuses_panel_along(name)][-1:]
+            width = each.lanes if each.is_packed else columns
+            _add_local(kernel, each, (product(rows) + each.nest.height) * width)
 
 
-def contraction_tile_shape(kernel: loop.Kernel, vector_bits: int) -> TileShape:
+def _share_long_sums(
+    shape: TileShape, contractions: Sequence[Contraction], rows: Sequence[str], sizes: Sizes
+) -> None:
+    """A small result with many terms, as of a tall matrix by itself, still needs several tasks."""
+    tasks = product(map(shape.tasks, shape.extents))
+    if not rows or not isinstance(tasks, int) or tasks >= FEWEST_TASKS:
+        return
+    if sizes.at_least(sum(product(c.nest.extents.values()) for c in contractions), SHARED_PRODUCTS):
+        (row,), height = rows, math.lcm(*(each.nest.height for each in contractions))
+        most = ceildiv(shape.tile[row], ceildiv(FEWEST_TASKS, tasks))
+        shape.tile[row] = _balanced(shape.extents[row], most, height)
+
+
+def contraction_tile_shape(kernel: loop.Kernel, vector_bits: int, sizes: Sizes) -> TileShape:
     contractions = contractions_in(kernel)
     for each in contractions:
         each.nest.height = each.tallest_tile(vector_bits)
@@ -107,6 +129,9 @@ def contraction_tile_shape(kernel: loop.Kernel, vector_bits: int) -> TileShape:
             fitting = WHOLE_ROW_ELEMENTS // each.nest.extents[each.columns]
             most = minimum(most, maximum(fitting, FEWEST_WHOLE_ROWS))
         tile[row] = _balanced(grid[row], most, math.lcm(*(c.nest.height for c in contractions)))
+    for each in (each for each in contractions if each.needs_staging(grid)):
+        rows = product(grid[name] for name in _row_axes(kernel, [each]))
+        each.nest.staged = SHORT_STAGE if sizes.at_most(rows, FEW_ROWS) else LONG_STAGE
     for axis in {each.columns for each in contractions} & grid.keys():
         lanes = math.lcm(*(each.lanes for each in contractions))
         terms = sum(
@@ -114,7 +139,10 @@ def contraction_tile_shape(kernel: loop.Kernel, vector_bits: int) -> TileShape:
             for each in contractions
         )
         most = min(max(PANELS_ELEMENTS // terms // lanes, 1) * lanes, MOST_COLUMNS)
-        if not all(each.is_packed for each in contractions):
-            most = max(most, estimate(grid[axis]) // FEWEST_BANDS)
+        for each in (each for each in contractions if each.nest.staged):
+            widest = STAGE_BYTES // (each.nest.staged * Total.of(each.reduce).dtype.numpy.itemsize)
+            most = maximum(minimum(grid[axis] // FEWEST_BANDS, widest), lanes)
         tile[axis] = _balanced(grid[axis], most, lanes)
-    return TileShape(grid, tile, turns=False)
+    shape = TileShape(grid, tile, turns=False)
+    _share_long_sums(shape, contractions, _row_axes(kernel, contractions)[-1:], sizes)
+    return shape

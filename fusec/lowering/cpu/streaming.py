@@ -36,6 +36,8 @@ from fusec.lowering.cpu.work import body_cost
 
 LARGEST_CACHED_BYTES = 16 << 20
 PREFETCH_BYTES = 16384
+NEAR_BYTES = 4096
+"""For a single pass, which leaves memory no idle time. More would crowd the first-level cache."""
 LARGEST_PREFETCHED_TILE = 1 << 18
 """In bytes. The next tile must fit in the second-level cache beside this one."""
 MOST_PREFETCHED_STREAMS = 32
@@ -107,6 +109,8 @@ class _Streamer:
             is_reread = not nest.extents.keys() <= used | set(map(str, nest.unroll))
             if op.is_local or is_reread or not _unit_step(op, nest) or used & self.gathered:
                 continue
+            if any(coefficient(op.at, name.text) is None for name in nest.unroll):
+                continue  # Rows that are read together are streams enough for the hardware.
             if self.tile_loops and (self.tile_loops[-1] in used or self.tile_loops[0] in used):
                 leading[op.buffer, op.at - substitute(op.at, self.origin)] = op
         return list(leading.values())
@@ -115,8 +119,11 @@ class _Streamer:
         return product(substitute(nest.extents[name], self.origin) for name in loop_names)
 
     def _prefetch(self, load: loop.Load, nest: loop.Nest) -> None:
-        """Fetches the next tile during this one or, if tiles are large, what is near."""
+        """Fetches the next tile during this one, or what is near if that is large or read once."""
         itemsize = loop.element_of(load.buffer).numpy.itemsize
+        if all(each is nest or len(each.extents) < len(nest.extents) for each in self.nests):
+            self._add(nest, load, self._near(load, nest, NEAR_BYTES // itemsize), IS_LARGE)
+            return
         distance = PREFETCH_BYTES // itemsize
         tile = self._elements(nest, [name for name in nest.extents if name in names(load.at)])
         step = coefficient(load.at, self.tile_loops[-1]) or 0

@@ -46,7 +46,7 @@ from fusec.lowering.cpu.loop_order import LoopOrder
 from fusec.lowering.cpu.machine import host_vector_bits
 from fusec.lowering.cpu.partials import Partials, combining_kernel, finishing_nest, starting_nest
 from fusec.lowering.cpu.register_tiles import contractions_in
-from fusec.lowering.cpu.rows import carry_errors, contraction_tile_shape
+from fusec.lowering.cpu.rows import contraction_tile_shape, make_room
 from fusec.lowering.cpu.tile_shape import TileShape, choose_tile_shape
 from fusec.lowering.cpu.transposing import packing_nest
 from fusec.lowering.cpu.work import estimate_work
@@ -111,7 +111,6 @@ class _Tiler:
             self.steps.body.add_ops(body)
             body = [self.steps]
         kernel.body.add_ops([*locals_, *self.prologue, *_unless_flagged(body)])
-        carry_errors(kernel, self.shape)
         counts = {
             str(task): self.shape.tasks(axis) for axis, task in self.task.items() if task != 0
         }
@@ -242,7 +241,7 @@ class CpuTile(ModulePass):
 
     def _shape(self, kernel: loop.Kernel, sizes: Sizes, splits: bool) -> TileShape:
         if contractions_in(kernel):
-            return contraction_tile_shape(kernel, self.vector_bits or host_vector_bits())
+            return contraction_tile_shape(kernel, self.vector_bits or host_vector_bits(), sizes)
         return choose_tile_shape(kernel, sizes, splits)
 
     def _tile(
@@ -252,6 +251,7 @@ class CpuTile(ModulePass):
         given = size_arguments(kernel, call)
         tiler = _Tiler(kernel, self._shape(kernel, sizes, splits), call.operands, given)
         tiler.run()
+        make_room(kernel, tiler.shape, sizes)
         Rewriter.replace_op(call, call_to(kernel, tiler.operands, given))
         return tiler.partials
 
@@ -263,8 +263,10 @@ class CpuTile(ModulePass):
                 unshare(kernel, calls)
                 continue
             with changing(kernel, calls):
-                shape = self._shape(kernel, Sizes(function_of(calls[0])), splits=True)
+                sizes = Sizes(function_of(calls[0]))
+                shape = self._shape(kernel, sizes, splits=True)
                 _Tiler(kernel, shape, (), {}).run()
+                make_room(kernel, shape, sizes)
         by_symbol = kernels(op)
         for function, launch in launches(op):
             sizes = Sizes(function)

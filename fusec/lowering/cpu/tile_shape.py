@@ -19,6 +19,7 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.ranges import simplify
 from fusec.fusion.policy import CACHED_ELEMENTS, MAX_COLUMN_HEIGHT
+from fusec.lowering.cpu.loop_order import ROWS_TOGETHER, rows_sharing_a_load
 from fusec.lowering.crosswise import crosswise_loads
 
 TILE_ELEMENTS = 4096
@@ -82,7 +83,8 @@ class _Chooser:
         self.grid = grid = loop.by_name(kernel.grid)
         nests = kernel.nests()
         self.has_one_nest = len(nests) == 1
-        self.main = max(nests, key=lambda nest: estimate(product(nest.extents.values()))).extents
+        main = max(nests, key=lambda nest: estimate(product(nest.extents.values())))
+        self.main, self.together = main.extents, rows_sharing_a_load(main)
         self.order = list(self.main)
         reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce) and not op.is_local]
         self.reduced = {axis for op in reductions for axis in grid if axis not in names(op.at)}
@@ -151,6 +153,8 @@ class _Chooser:
                 wanted = maximum(wanted, maximum(ceildiv(MIN_RUN, run), affordable))
         if axis in self.reduced and after and not only_streams:
             wanted = maximum(wanted, MIN_TILE_ROWS)
+        if axis == self.together and axis not in self.reduced:
+            wanted = round_up(wanted, 2 * ROWS_TOGETHER)
         return wanted
 
     def _chunk(self, shape: TileShape) -> None:

@@ -148,12 +148,16 @@ class VectorBody:
         lanes = self._lanes(stored, op.expressions())
         new = self._emit(op, [*(self._get(x, lanes).value for x in stored), op.buffer], lanes)
         assert isinstance(new, loop.Access)
-        if isinstance(new, loop.Load | loop.Store) and not new.when:
-            offset = terms(new.at).get((), 0)
-            group = self.groups.setdefault((type(new), op.buffer, new.at - offset), {})
-            group.setdefault(offset, []).append(new)
-        if lanes > 1:
-            new.when += self.stored_in(op.buffer) if isinstance(op, loop.Store) else self.in_use
+        self.adopt(new, lanes > 1)
+
+    def adopt(self, op: loop.Access, is_vector: bool) -> None:
+        """Keeps an access to the lanes in use, and notes it for merging."""
+        if isinstance(op, loop.Load | loop.Store) and not op.when:
+            offset = terms(op.at).get((), 0)
+            group = self.groups.setdefault((type(op), op.buffer, op.at - offset), {})
+            group.setdefault(offset, []).append(op)
+        if is_vector:
+            op.when += self.stored_in(op.buffer) if isinstance(op, loop.Store) else self.in_use
 
     def stored_in(self, buffer: SSAValue) -> Conditions:
         """The lanes that a store to this buffer must keep to."""

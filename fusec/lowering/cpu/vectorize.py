@@ -10,11 +10,12 @@ from xdsl.ir import Block
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.dialects import loop
+from fusec.dialects import loop, reducers
+from fusec.dialects.dtypes import BOOL, BY_NAME, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import concrete
 from fusec.dialects.index import Index, calls, coefficient, minimum, names, substitute, variable
-from fusec.dialects.ranges import Conditions
+from fusec.dialects.lanewise import Convert
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.lowering.calls import kernels
 from fusec.lowering.cpu.interior import Interior, find_interior
@@ -30,6 +31,8 @@ from fusec.lowering.totals import BLOCK, Total
 
 WIDENING_COSTS = (400, 30)
 """The lanes double for each of these that a body's cost does not exceed."""
+COUNTED_BLOCK = 63
+"""The bools or bytes that a lane adds up before it needs a wider type."""
 Key = tuple[loop.Reduce, Index]
 
 
@@ -46,19 +49,41 @@ def _period(nest: loop.Nest) -> int | None:
     return min(suitable, default=None)
 
 
-def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
-    """A register's worth of the widest data, or several, whose work can overlap."""
-    if nest.vector is None:
-        return 1
-    accesses = [
+def _accesses(nest: loop.Nest) -> list[loop.Access]:
+    return [
         op
         for op in nest.body.ops
         if isinstance(op, loop.Access) and not isinstance(op, loop.Prefetch)
     ]
-    varying = [op for op in accesses if nest.vector.text in names(op.at)] or accesses
+
+
+def _data_bits(nest: loop.Nest) -> int:
+    """Of the widest elements that differ from lane to lane."""
+    accesses = _accesses(nest)
+    varying = [op for op in accesses if str(nest.vector) in names(op.at)] or accesses
     data = [op.results[0] if op.results else op.operands[0] for op in varying]
-    bits = max(describe(value.type)[0].working.bits for value in data)
-    lanes = min(vector_bits // max(bits, 8), WIDEST_VECTOR)
+    return max(8, *(describe(value.type)[0].working.bits for value in data))
+
+
+def _counting_type(op: loop.Reduce, data_bits: int) -> DType | None:
+    """For a sum of widened bools or bytes, a narrower type that holds COUNTED_BLOCK of them."""
+    widening, wide = op.operands[0].owner, Total.of(op).dtype
+    if op.reducer is not reducers.ADD or wide.is_float or not isinstance(widening, Convert):
+        return None
+    source = describe(widening.operands[0].type)[0]
+    bits = max(1 << (source.bits + COUNTED_BLOCK.bit_length() - 1).bit_length(), data_bits)
+    return BY_NAME[f"i{bits}"] if bits < wide.bits and not source.is_float else None
+
+
+def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
+    """A register's worth of the widest data, or several, whose work can overlap."""
+    if nest.vector is None:
+        return 1
+    accesses = _accesses(nest)
+    lanes = min(vector_bits // _data_bits(nest), WIDEST_VECTOR)
+    # LLVM keeps more bools than a register has bytes in a scalar each.
+    has_bools = any(isinstance(op, loop.Reduce) and Total.of(op).dtype is BOOL for op in accesses)
+    most = vector_bits // 8 if has_bools else WIDEST_VECTOR
     cost = body_cost(nest)
     extent = nest.extents[nest.vector.text]
     streamed = [op for op in accesses if isinstance(op, loop.Store) and op.stream != 0]
@@ -69,7 +94,7 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     for most_cost in () if nest.unroll else WIDENING_COSTS:
         wider = 2 * lanes
         wastes = isinstance(extent, int) and 8 * (-extent % wider) > extent + 9 * (-extent % lanes)
-        if cost <= most_cost and wider <= WIDEST_VECTOR and not wastes:
+        if cost <= most_cost and wider <= most and not wastes:
             lanes = wider
     while isinstance(extent, int) and lanes > 2 and lanes >= 2 * extent:
         lanes //= 2
@@ -95,6 +120,7 @@ class _NestVectorizer:
         self.positions = _unrolled_positions(nest)
         self.reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
         self.narrow: dict[Key, Register] = {}
+        self.counting: dict[loop.Reduce, DType] = {}
 
         rolled = [name for name in self.extents if variable(name) not in nest.unroll]
         self.vector = "" if nest.vector is None else nest.vector.text
@@ -162,15 +188,20 @@ class _NestVectorizer:
         return list(dict.fromkeys(found))
 
     def _open_block(self, scalars: ScalarBuilder, first: Index) -> None:
-        self.narrow = {
-            key: Register(Total.of(key[0]).identity(scalars, self.lanes))
-            for key in self._keys(first)
-        }
+        def start(op: loop.Reduce) -> Scalar:
+            identity = Total.of(op).identity(scalars, self.lanes)
+            return identity.cast(self.counting.get(op, identity.dtype))
+
+        self.narrow = {key: Register(start(key[0])) for key in self._keys(first)}
+
+    def _block_total(self, scalars: ScalarBuilder, key: Key) -> Scalar:
+        return self.narrow[key].get(scalars).cast(Total.of(key[0]).dtype)
 
     def _body(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
         def accumulate(op: loop.Reduce, at: Index, term: Scalar) -> None:
             register = self.narrow[op, at]
-            register.set(op.reducer.combine(register.get(scalars), term))
+            so_far = register.get(scalars)
+            register.set(op.reducer.combine(so_far, term.cast(so_far.dtype)))
 
         decided = self.interior.decided if self.interior and remaining is None else {}
         body = VectorBody(scalars, self.lanes, remaining, accumulate, decided, bool(self.interior))
@@ -183,18 +214,28 @@ class _NestVectorizer:
         """One vector of a nest in which each lane has results of its own."""
         self._open_block(scalars, first)
         self._body(self._loops(scalars, self.inner), first, remaining)
-        when = () if remaining is None else (remaining - 1 - loop.LANE,)
+        body, last = (
+            VectorBody(scalars, self.lanes, remaining, lambda *_: None, {}),
+            scalars.block.last_op,
+        )
         for (op, at), register in self.narrow.items():
-            _deliver(op, at, register.get(scalars), when)
+            _deliver(op, at, register.get(scalars))
+        while last is not None and (last := last.next_op) is not None:
+            if isinstance(last, loop.Access):
+                body.adopt(last, self.lanes > 1)
+        body.merge_strided_accesses()
 
     def _across_lanes(self, scalars: ScalarBuilder, reduced: Sequence[str]) -> None:
         """The reduced loops of a nest whose vector loop is one of them."""
-        span = BLOCK * self.lanes
+        widens = any(Total.of(op).widens for op in self.reductions)
+        span = (BLOCK if widens else COUNTED_BLOCK // len(self.positions)) * self.lanes
+        bits = _data_bits(self.nest)
+        self.counting = {op: type_ for op in self.reductions if (type_ := _counting_type(op, bits))}
         is_short = isinstance(self.extent, int) and self.extent <= span
-        if (is_short and not reduced) or not any(Total.of(op).widens for op in self.reductions):
+        if (is_short and not reduced) or not (widens or self.counting):
             self._open_block(scalars, 0)
             self._vectors(self._loops(scalars, reduced), 0, self.extent, self._body)
-            results = {key: register.get(scalars) for key, register in self.narrow.items()}
+            results = {key: self._block_total(scalars, key) for key in self.narrow}
         else:
             totals = {key: Total.of(key[0]) for key in self._keys(0)}
             # The lanes of a block are folded to one register before they are widened.
@@ -213,24 +254,24 @@ class _NestVectorizer:
             self._vectors(inside, start, self.extent if is_short else start + span, self._body)
             for key, registers in wide.items():
                 so_far = [register.get(inside) for register in registers]
-                block = reduce_lanes(self.narrow[key].get(inside), key[0].reducer, folded[key])
+                block = reduce_lanes(self._block_total(inside, key), key[0].reducer, folded[key])
                 updated = totals[key].absorb(so_far, block)
                 for register, part in zip(registers, updated, strict=True):
                     register.set(part)
             results = {k: totals[k].finish([r.get(scalars) for r in rs]) for k, rs in wide.items()}
         for (op, at), value in results.items():
-            _deliver(op, at, reduce_lanes(value, op.reducer), ())
+            _deliver(op, at, reduce_lanes(value, op.reducer))
 
 
-def _deliver(op: loop.Reduce, at: Index, value: Scalar, when: Conditions) -> None:
+def _deliver(op: loop.Reduce, at: Index, value: Scalar) -> None:
     """Stores a reduction's value, or adds it to the total in memory."""
     total, scalars, buffers = Total.of(op), value.builder, op.operands[1:]
     if op.resume:
-        parts = total.absorb(total.load(scalars, buffers, at, value.lanes, when), value)
+        parts = total.absorb(total.load(scalars, buffers, at, value.lanes), value)
     else:
         parts = [total.rounded(value, op.buffer)]
     for part, buffer in zip(parts, buffers, strict=True):
-        scalars.insert(loop.Store.make([part.value, buffer], at=at, when=when))
+        scalars.insert(loop.Store.make([part.value, buffer], at=at))
 
 
 def vectorize(kernel: loop.Kernel, vector_bits: int) -> None:
