@@ -30,6 +30,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.limits import MAX_LISTED, MAX_NESTING, WIDEST_INTEGER, require_within
 from fusec.dialects.screening import screen
 
+_NO_OPERATION = "Could not parse entire input!"
 _ALIAS = re.compile(r"[#!][\w$.-]+")
 
 
@@ -144,7 +145,8 @@ def parse(
         return module
     except ParseError as error:
         _, line, column = error.span.get_location()
-        raise FusecError(error.msg, f"{name}:{line + first_line - 1}:{column}") from None
+        cause = "expected a func.func here" if error.msg == _NO_OPERATION else error.msg
+        raise FusecError(cause, f"{name}:{line + first_line - 1}:{column}") from None
     except Exception as error:  # The parsers of xDSL's own dialects raise every kind.
         cause = "the text nests too deeply" if isinstance(error, RecursionError) else str(error)
         cause = cause or f"this cannot be parsed ({type(error).__name__})"

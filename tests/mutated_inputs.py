@@ -145,8 +145,6 @@ def check_stage(generator, folder):
 
 def run_model(path):
     session = fusec.onnx.InferenceSession(path)
-    if any(port.dims is None for port in session.get_inputs()):
-        return
     function = models.signature(session)
     sizes = dict.fromkeys(choose_sizes(function, {}), 3)
     if is_small(function, sizes):

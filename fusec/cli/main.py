@@ -174,6 +174,10 @@ def _onnx_call(options: argparse.Namespace) -> tuple[CompiledFunction, list[Arra
     session = InferenceSession(
         options.file, target=options.target, policy=options.policy, placement=dict(options.place)
     )
+    for port in session.get_inputs():
+        if port.dims is None and not options.inputs:
+            cause = f"the rank of the input {port.name!r} is not declared, so give input files"
+            raise FusecError(cause, str(options.file))
     function = models.signature(session)
     arrays = _arrays(function, options, is_model=True)
     return session.compiled_for(dict(zip(argument_names(function), arrays, strict=True)))

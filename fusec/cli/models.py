@@ -1,6 +1,7 @@
 """What the commands run a whole model on."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
@@ -23,7 +24,7 @@ def signature(session: InferenceSession) -> FuncOp:
     """A function with the model's inputs, related to each other as far as is known."""
     if session.general is not None:
         return session.general.compiled.executable.function
-    ports = session.get_inputs()
+    ports = [replace(port, dims=port.dims or ()) for port in session.get_inputs()]
     shapes = Sizes(ports, None).shapes
     function = FuncOp("main", ([tensor_type(Spec(shapes[p.name], p.dtype)) for p in ports], []))
     set_port_names(function, [port.name for port in ports], [])

@@ -18,7 +18,7 @@ from xdsl.passes import ModulePass
 from xdsl.targets import get_all_targets
 from xdsl.transforms import get_all_passes
 from xdsl.universe import Universe
-from xdsl.utils.arg_spec import parse_pipeline
+from xdsl.utils.arg_spec import parse_pipeline, parse_spec
 from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException
 from xdsl.xdsl_opt_main import xDSLOptMain
 
@@ -130,6 +130,11 @@ class FusecOpt(xDSLOptMain):
                 self.passes.append(self.available_passes[spec.name]().from_spec(spec))
         except (ArgSpecParseError, ValueError) as error:
             raise FusecError(str(error).strip(), "--pass-pipeline") from None
+        try:
+            target = parse_spec(self.args.target)
+            self.available_targets[target.name]().from_spec(target)  # type: ignore[call-arg,union-attr]
+        except (ArgSpecParseError, ValueError) as error:
+            raise FusecError(str(error).strip(), "--target") from None
 
     def _unknown_pass(self, name: str) -> str:
         near = difflib.get_close_matches(name, self.available_passes, n=1)

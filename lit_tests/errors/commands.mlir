@@ -7,7 +7,7 @@
 // RUN: not fusec run %s --size N=0 2>&1 | filecheck %s --check-prefix=EMPTY
 // RUN: not fusec run %s --target tpu 2>&1 | filecheck %s --check-prefix=DEVICE
 // RUN: not fusec run %s %s 2>&1 | filecheck %s --check-prefix=INPUT
-
+// RUN: not fusec-opt %s -t 'ptx{sm=x}' 2>&1 | filecheck %s --check-prefix=OPTION
 func.func @main(%x: tensor<?xf32, #graph.dims<N>>) -> tensor<f32> {
   %y = graph.max %x
   func.return %y : tensor<f32>
@@ -21,3 +21,4 @@ func.func @main(%x: tensor<?xf32, #graph.dims<N>>) -> tensor<f32> {
 // EMPTY:   {{^}}error: {{.*}}commands.mlir:12:3: graph.max: has no answer for an empty axis
 // DEVICE:  {{^}}error: unknown target 'tpu'
 // INPUT:   {{^}}error: {{.*}}commands.mlir: cannot be read as a .npy or .npz file
+// OPTION:  {{^}}error: --target:

@@ -144,7 +144,7 @@ def test_a_sparse_tensor_that_is_huge_when_dense():
 
 
 def test_unrolling_stops_at_a_number_of_ops(monkeypatch):
-    """The real limit takes some seconds to reach."""
+    """The real limit takes up to a minute to reach."""
     monkeypatch.setattr(context, "MAX_OPS", 500)
     monkeypatch.setattr(trace, "MAX_OPS", 500)
     body = "b = Neg(a)"
@@ -169,6 +169,7 @@ LETTERS = "abcdefghijklmnopqrstuvwxyz"
     [
         lambda x: (np.zeros((2**40, 2**40)) + x[0]).sum(),
         lambda x: np.repeat(x, 2**61)[:2],
+        lambda x: np.array_split(x, 10**9)[0],
         lambda x: np.pad(x, 2**62)[:2],
         lambda x: x.reshape((1,) * 64 + (4,)),
         lambda x: np.einsum(",".join(LETTERS) + "->" + LETTERS, *[x] * 26),

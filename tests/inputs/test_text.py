@@ -54,6 +54,11 @@ def test_another_encoding_is_refused_at_its_line(encoding, line, tmp_path):
         fusec.compile(path)
 
 
+def test_a_file_without_ir():
+    with pytest.raises(fusec.FusecError, match=r":2:1: expected a func\.func"):
+        fusec.compile("// To do.\n")
+
+
 def test_a_saved_model_opens_after_an_editor_has_saved_it(tmp_path):
     (source := tmp_path / "f.mlir").write_text(SCALED)
     command(main, "optimize", source, "--parameters=random", "-o", folder := tmp_path / "saved")

@@ -72,6 +72,14 @@ def test_scans_nest_and_run_along_any_axis_in_either_direction(normal):
     check_one_form(model(text, zero=np.float32(0)), {"x": normal(3, 4)}, {"x": normal(2, 5)})
 
 
+@pytest.mark.parametrize("length", [34, 37])
+def test_a_long_fixed_length_with_and_without_a_divisor(length, normal):
+    text = f'g (float[{length}, 2, 3] x) => (float[] y, float[] h) {{ y, h = RNN<hidden_size = 3, direction = "reverse">(x, w, r) }}'
+    check_one_form(
+        model(text, w=normal(1, 3, 3), r=normal(1, 3, 3) / 3), {"x": normal(length, 2, 3)}
+    )
+
+
 HALVING = """g (float[n] x) => (float[] y) {
     last = Loop(, yes, x) <
         body = step (int64 i, bool go, float[] a) => (bool more, float[] b) {

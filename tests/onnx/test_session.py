@@ -1,8 +1,12 @@
 """The session's interface, the files that it reads, and the commands."""
 
+import gc
 import io
+import pickle
+import queue
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +20,7 @@ from fusec import progress
 from fusec.cli.main import main
 from fusec.dialects.graph.parameters import bind, store_of
 from fusec.dialects.parsing import parse
+from fusec.frontends.onnx import reader
 from fusec.frontends.onnx.importer import import_model
 from fusec.onnx import Backend, InferenceSession
 
@@ -45,6 +50,42 @@ def test_inputs_and_outputs_are_described_and_chosen_as_in_onnxruntime(lookup, f
         assert next(described) == next(described)
     assert_close(tuple(ours.run(["z", "y"], feeds)), tuple(theirs.run(["z", "y"], feeds)))
     assert_close(ours.run(["y"], feeds | {"ids": [[3, 99, -1]]})[0], theirs.run(["y"], feeds)[0])
+
+
+def test_the_other_calls_of_onnxruntime(lookup, feeds):
+    proto = onnx.load_from_string(lookup)
+    proto.producer_name, proto.doc_string, proto.graph.doc_string = "maker", "whole", "graph"
+    onnx.helper.set_model_props(proto, {"names": "{0: 'cat'}"})
+    ours, theirs = InferenceSession(proto), peer(proto.SerializeToString())
+    for name, value in vars(ours.get_modelmeta()).items():
+        assert value == getattr(theirs.get_modelmeta(), name)
+    ours.set_providers(["CPUExecutionProvider"])
+    assert ours.get_provider_options() == {"CPUExecutionProvider": {}}
+    with pytest.raises(fusec.FusecError, match="open another for cuda"):
+        ours.set_providers(["CUDAExecutionProvider"])
+
+    done = queue.Queue()
+    ours.run_async(["y"], feeds, lambda *given: done.put(given), "mine")
+    (y,), *rest = done.get(timeout=120)
+    assert_close(y, theirs.run(["y"], feeds)[0])
+    ours.run_async(None, {}, lambda *given: done.put(given), 2)
+    assert (rest, done.get(timeout=120)) == (["mine", ""], ([], 2, "the feeds lack 'ids', 'extra'"))
+
+
+def test_a_session_of_fixed_shapes_lets_go_of_the_weights_in_its_bytes(normal, monkeypatch):
+    source = model(
+        "g (float[8, 600] x) => (float[8, 600] y) { y = MatMul(x, w) }", w=normal(600, 600)
+    )
+    originals, hold = [], reader.in_memory
+    monkeypatch.setattr(
+        reader, "in_memory", lambda n, x: originals.append(weakref.ref(x)) or hold(n, x)
+    )
+    session = check(source, feeds := {"x": normal(8, 600)})
+    gc.collect()
+    assert [each() for each in originals] == [None]
+    copy = pickle.loads(pickle.dumps(session))
+    assert_close(copy.run(["y"], feeds)[0], session.run(None, feeds)[0])
+    assert copy.get_modelmeta().graph_name == "g"
 
 
 def test_the_cuda_target(lookup, feeds, gpu):
@@ -249,6 +290,15 @@ def test_the_commands(lookup, feeds, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert "Gather node 'embed'" in printed
     assert "whole call" in printed
+
+
+def test_an_input_of_unknown_rank_needs_a_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.onnx").write_bytes(model("g (float[] x) => (float[] y) { y = Neg(x) }"))
+    np.save("x.npy", np.float32([1, 2]))
+    assert (status_of("run", "m.onnx"), status_of("run", "m.onnx", "x.npy")) == (1, 0)
+    printed = capsys.readouterr()
+    assert "m.onnx: the rank of the input 'x'" in printed.err and "[-1.0, -2.0]" in printed.out
 
 
 @pytest.mark.parametrize(("is_terminal", "quiet"), [(True, 0), (False, 0), (True, 60)])

@@ -28,21 +28,29 @@ def _part_of(step: Step) -> Part:
     return step.action.body if isinstance(step.action, Loop) else step.action
 
 
+def _too_long(loop: Loop) -> FusecError:
+    cause = f"its number of steps is past the limit of {MOST_STEPS:,}"
+    return FusecError(cause, loop.body.function.location)
+
+
 def _repeat(loop: Loop, body: Callable[..., Any], count: Array, *operands: Array) -> list[Array]:
     first, last = loop.state_count, loop.state_count + loop.scanned_count
     states, scanned, read = operands[:first], operands[first:last], operands[last:]
+    steps, is_conditional = int(count), loop.is_conditional
     stacks: list[Array] = []
-    for at in range(min(int(count), MOST_STEPS + 1)):
-        if loop.is_conditional and not states[0]:
+    if steps > MOST_STEPS and not is_conditional:
+        raise _too_long(loop)
+    for at in range(steps):
+        if is_conditional and not states[0]:
             break
-        if at == MOST_STEPS or (count > MOST_STEPS and not loop.is_conditional):
-            cause = f"its number of steps is past the limit of {MOST_STEPS:,}"
-            raise FusecError(cause, loop.body.function.location)
+        if at == MOST_STEPS:
+            raise _too_long(loop)
         results = as_tuple(body(*states, *[x[at, ...] for x in scanned], *read))
-        states, rows = results[:first], results[first:]
-        stacks = stacks or [np.empty((int(count), *row.shape), row.dtype) for row in rows]
-        for stack, row in zip(stacks, rows, strict=True):
-            stack[at] = row
+        states = results[:first]
+        if not at:
+            stacks = [np.empty((steps, *row.shape), row.dtype) for row in results[first:]]
+        for number, stack in enumerate(stacks, first):
+            stack[at] = results[number]
     return [*states, *stacks]
 
 

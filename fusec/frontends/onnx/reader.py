@@ -113,6 +113,7 @@ class _Reader:
             else _text(dim.dim_param)
             for dim in tensor.shape.dim
         )
+        _check_dims(_text(proto.name), [dim if isinstance(dim, int) else 1 for dim in dims])
         return Port(
             _text(proto.name),
             ELEMENT_TYPES[tensor.elem_type if is_known else onnx.TensorProto.FLOAT],
@@ -343,7 +344,10 @@ def _standard_function(op: str, opset: int, node: bytes, types: tuple[bytes, ...
     if is_fixed:
         body = schema.get_function_with_opset_version(version)
     else:
-        body = schema.get_context_dependent_function_with_opset_version(version, node, types)
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(version, node, types)
+        except Exception as error:  # It raises several kinds, from C++.
+            raise FusecError(f"its inputs or attributes are malformed ({error})") from None
     proto = onnx.FunctionProto.FromString(body)
     if not proto.node:
         raise Unsupported(f"unsupported ops: {op} with these inputs and attributes")

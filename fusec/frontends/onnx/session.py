@@ -1,6 +1,7 @@
 """`fusec.onnx.InferenceSession`."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,11 +17,13 @@ from fusec.backends.engine import compile_lock
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, return_op
+from fusec.dialects.index import Expr
 from fusec.dialects.tensors import spec_of
 from fusec.explain.report import Report
 from fusec.frontends.ir import CompiledFunction, PickledGraph, as_tuple, check_target, load_function
 from fusec.frontends.onnx.feeds import checked_feeds
-from fusec.frontends.onnx.model import Model, Port
+from fusec.frontends.onnx.looping import LoopingFunction
+from fusec.frontends.onnx.model import Metadata, Model, Port
 from fusec.frontends.onnx.observations import Call
 from fusec.frontends.onnx.sizes import NeedsFeeds
 from fusec.frontends.onnx.variant import Import, Variant
@@ -67,7 +70,10 @@ class InferenceSession:
         target: str | None = None,
         policy: str = Policy.name,
         placement: Mapping[str, str] = {},
+        disabled_optimizers: Any = None,
+        enable_fallback: Any = None,
     ) -> None:
+        self._options, self._metadata = sess_options, Metadata()
         self.target = target or _target_of(providers)
         check_target(self.target)
         check_choices(placement)
@@ -99,17 +105,28 @@ class InferenceSession:
 
         model = self._model = source if isinstance(source, Model) else read_model(source)
         self._name, self._inputs, self._outputs = model.name, model.inputs, model.outputs
-        self._overridable = model.overridable
+        self._overridable, self._metadata = model.overridable, model.metadata
         self._import = partial(import_for, model, keeps_loops=self.target == "cpu")
         with suppress(NeedsFeeds), progress(f"reading {model.name}"):
             self.general = self._variant(self._import(None))
+        # From a file, weights are read again when they are needed. These would be kept for that.
+        if not isinstance(source, str | os.PathLike) and self._has_one_form():
+            self._model = self._import = None
+
+    def _has_one_form(self) -> bool:
+        if self.general is None or isinstance(self.general.compiled, LoopingFunction):
+            return False
+        specs = self.general.compiled.executable.specs
+        return not self._overridable and not any(Expr in map(type, spec.shape) for spec in specs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         reopen = partial(InferenceSession, **self._variant.keywords)
         if self._model is not None:
             return reopen, (self._model,)
         # Its ops are placed already.
-        return partial(reopen, placement={}), (PickledGraph(self._variants[0].compiled),)
+        graph = PickledGraph(self._variants[0].compiled)
+        described = {name: vars(self)[name] for name in ("_inputs", "_outputs", "_metadata")}
+        return partial(reopen, placement={}), (graph,), described
 
     def get_inputs(self) -> list[Port]:
         return list(self._inputs)
@@ -122,6 +139,39 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         return [name for name, target in PROVIDERS.items() if target == self.target]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in self.get_providers()}
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Weights are prepared for one target, so the providers must lead to that."""
+        if (target := _target_of(providers)) != self.target:
+            raise FusecError(f"this session runs on {self.target}; open another for {target}")
+
+    def get_session_options(self) -> Any:
+        return self._options
+
+    def get_modelmeta(self) -> Metadata:
+        return self._metadata
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Array], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Another thread calls `callback(results, user_data, error)`, with "" for no error."""
+
+        def work(feeds: Mapping[str, Any]) -> None:
+            try:
+                results, complaint = self.run(output_names, feeds), ""
+            except Exception as error:  # The caller waits for the callback, whatever happens.
+                results, complaint = [], str(error) or repr(error)
+            callback(results, user_data, complaint)
+
+        threading.Thread(target=work, args=[dict(input_feed)]).start()
 
     def run(
         self,

@@ -11,6 +11,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Pad
 from fusec.dialects.graph.moves import above_diagonal, replaced, sliding, tiled
+from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.frontends.tracing import operands
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.functions import where
@@ -59,6 +60,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
         cuts = list(indices_or_sections)
     else:
         count = operator.index(indices_or_sections)
+        require_within(count, MAX_OPS, "the number of sections")
         each, longer = divmod(x.shape[axis], count)
         longer = 0 if longer == 0 else longer
         cuts = [each * n + min(n, longer) for n in range(1, count)]

@@ -19,6 +19,8 @@ from fusec.frontends.onnx.statics import ancestors
 ALWAYS_UNROLLED = 32
 """So few steps compile quickly, and then run in one native call."""
 MOST_UNROLLED = 1024
+MOST_PER_CALL = 8
+"""Steps of a scan that share the cost of one call from Python, where they divide its length."""
 
 Body = Callable[..., Sequence[Any]]
 """From the states and a row of each scanned tensor, gives new states and the rows of results."""
@@ -92,11 +94,25 @@ def scan(
         c.sizes.unify(scanned[0].shape[0], x.shape[0])
     if len(lengths := {x.shape[0] for x in scanned}) != 1:
         raise FusecError(f"the scanned inputs have the lengths {sorted(lengths, key=str)}")
-    (length,), count = lengths, len(states)
+    (length,) = lengths
     if is_long(c, length):
-        limit = c.literal([length], Spec((), I64))
-        if (results := repeated(c, body, limit, states, scanned, length)) is not None:
-            return results
+        each = max(n for n in range(1, MOST_PER_CALL + 1) if length % n == 0)
+
+        def block(*given: Tensor) -> list[Tensor]:
+            return _unrolled_scan(c, body, given[: len(states)], given[len(states) :])
+
+        blocks = [x.reshape((length // each, each, *x.shape[1:])) for x in scanned]
+        limit = c.literal([length // each], Spec((), I64))
+        if (results := repeated(c, block, limit, states, blocks, length // each)) is not None:
+            stacks = (x.reshape((length, *x.shape[2:])) for x in results[len(states) :])
+            return [*results[: len(states)], *stacks]
+    return _unrolled_scan(c, body, states, scanned)
+
+
+def _unrolled_scan(
+    c: Context, body: Body, states: Sequence[Tensor], scanned: Sequence[Tensor]
+) -> list[Tensor]:
+    length, count = scanned[0].shape[0], len(states)
     steps: list[Sequence[Tensor]] = []
     for at in unrolled(c.sizes.fix(length)):
         made = body(*states, *(picked(x, 0, at) for x in scanned))
