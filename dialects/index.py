@@ -49,6 +49,9 @@ class Call(str):
         call.function, call.left, call.right = function, left, right
         return call
 
+    def __reduce__(self) -> tuple[type[Call], tuple[str, Index, Index]]:
+        return Call, (self.function, self.left, self.right)
+
 
 class Expr:
     """A sum of products of variables and calls, with at least one of either.

@@ -13,7 +13,7 @@ from fusec.dialects import host
 from fusec.dialects.index import evaluate
 from fusec.pipelines import LowerToCuda, ScheduleForCpu
 from fusec.runtime.arena import temporaries
-from fusec.runtime.program import Program
+from fusec.runtime.program import lower
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -103,7 +103,7 @@ def lowered(jitted, *arguments):
     inputs = [np.asarray(x) for x in jitted._trace(arguments, {}).inputs(arguments, {})]
     function, sizes = executable.source_for(inputs)
     lowering = LowerToCuda() if jitted._target == "cuda" else ScheduleForCpu()
-    Program(function, "profit", lowering)
+    lower(function, "profit", lowering)
     spans = temporaries(function, lambda size: evaluate(size, sizes)).values()
     launches = sum(isinstance(op, host.Launch) for op in function.body.ops)
     return launches, sum(span.size > 8 * LARGEST_SMALL_TEMPORARY for span in spans)

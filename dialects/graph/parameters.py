@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from xdsl.ir import Operation
@@ -49,6 +49,8 @@ class Parameter(Data):
 
     name = "graph.parameter"
     key = param(TEXT)
+    reads: ClassVar[int] = 0
+    """How often any value has been looked at. It tells whether a pass depended on one."""
 
     @property
     def is_bound(self) -> bool:
@@ -63,6 +65,7 @@ class Parameter(Data):
     @property
     def array(self) -> Array:
         """The very object that the store was given."""
+        Parameter.reads += 1
         return self._bound.array
 
     @property

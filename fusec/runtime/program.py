@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
-from fusec.backends.engine import address_of, request
+from fusec.backends.engine import address_of, is_available, request
 from fusec.backends.llvm_emitter import llvm_ir_of, scratch_bytes
 from fusec.dialects import host, loop
 from fusec.dialects.function import Sizes
@@ -21,6 +21,7 @@ from fusec.lowering.cpu.vectorize import vectorize
 from fusec.lowering.math.expand import expand_math
 from fusec.lowering.share_kernels import fingerprint
 from fusec.pipelines import Fuse, ScheduleForCpu
+from fusec.runtime.stored import Entry
 
 
 @dataclass(frozen=True)
@@ -54,24 +55,36 @@ def _compile(kernel: loop.Kernel) -> CompiledKernel:
     return CompiledKernel(request(identity, partial(_finish_and_emit, kernel)), *facts)
 
 
+def lower(function: FuncOp, policy: str, lowering: ModulePass) -> dict[str, loop.Kernel]:
+    """Makes the function a host program, and gives the kernels that it calls."""
+    module = ModuleOp([function])
+    for pipeline in (Fuse(policy), lowering):
+        pipeline.apply(Context(), module)
+    function.detach()
+    return kernels(module)
+
+
 class Program:
-    def __init__(self, function: FuncOp, policy: str, lowering: ModulePass) -> None:
-        """Takes the function over."""
-        module = ModuleOp([function])
-        for pipeline in (Fuse(policy), lowering):
-            pipeline.apply(Context(), module)
-        self.function = function
-        self.assumptions = Sizes(function).assumptions
-        self.lowered = kernels(module)
-        written = {x for op in function.walk() if isinstance(op, host.Call) for x in op.written}
-        self.written_arguments = [arg.index for arg in function.args if arg in written]
-        function.detach()
+    def __init__(self, lowered: FuncOp) -> None:
+        self.function = lowered
+        self.assumptions = Sizes(lowered).assumptions
+        written = {x for op in lowered.walk() if isinstance(op, host.Call) for x in op.written}
+        self.written_arguments = [arg.index for arg in lowered.args if arg in written]
 
     def suits(self, sizes: Mapping[str, int]) -> bool:
         return all(evaluate(slack, sizes) >= 0 for slack in self.assumptions)
 
 
 class CpuProgram(Program):
+    kernels: dict[str, CompiledKernel]
+
     def __init__(self, function: FuncOp, policy: str) -> None:
-        super().__init__(function, policy, ScheduleForCpu(policy))
-        self.kernels = {name: _compile(self.lowered.pop(name)) for name in list(self.lowered)}
+        """Takes the function over."""
+        entry = Entry(function, policy)
+        if (stored := entry.read()) and all(is_available(x.symbol) for x in stored[1].values()):
+            function, self.kernels = stored
+        else:
+            lowered = lower(function, policy, ScheduleForCpu(policy))
+            self.kernels = {name: _compile(lowered.pop(name)) for name in list(lowered)}
+            entry.write(function, self.kernels)
+        super().__init__(function)

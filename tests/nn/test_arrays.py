@@ -73,7 +73,8 @@ def test_segment_sums_of_integers_columns_and_nothing(normal):
 @pytest.mark.parametrize(
     ("dtype", "segments"), [("f4", 40), ("f8", 40), ("f4", 100), ("f8", 100)], ids=str
 )
-def test_long_segments_stay_accurate(monkeypatch, dtype, segments):
+def test_long_segments_stay_accurate(monkeypatch, tmp_path, dtype, segments):
+    monkeypatch.setenv("FUSEC_CACHE_DIR", str(tmp_path))  # Stored programs have the usual limit.
     monkeypatch.setattr(labelled, "MOST_WIDE_TOTALS", 100)
     lengths = [0, 20_000, 1, 16, 17, 0, 9000, 18, 3]
     labels = np.random.default_rng(0).permutation(np.repeat(np.arange(9) * 4, lengths))

@@ -11,12 +11,13 @@ from fusec.dialects.graph.sources import Data
 from fusec.pipelines import LowerToCuda
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation, Device
 from fusec.runtime.cuda.host import upload
-from fusec.runtime.program import Program
+from fusec.runtime.program import Program, lower
 
 
 class CudaProgram(Program):
     def __init__(self, function: FuncOp, policy: str, alignment: int) -> None:
-        super().__init__(function, policy, LowerToCuda(policy, alignment))
+        self.lowered = lower(function, policy, LowerToCuda(policy, alignment))
+        super().__init__(function)
         self.sources = {symbol: emit_kernel(kernel) for symbol, kernel in self.lowered.items()}
         self._constants: dict[tuple[Data, Device], Allocation] = {}
 
