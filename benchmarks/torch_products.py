@@ -28,6 +28,10 @@ CONVOLUTIONS = [
     (144, 144, 3, 1, 56, 144),
     (96, 96, 3, 2, 112, 96),
     (96, 96, 7, 1, 28, 96),
+    (104, 104, 3, 1, 28, 13),
+    (256, 256, 3, 1, 14, 32),
+    (512, 512, 3, 1, 14, 32),
+    (256, 256, 3, 1, 14, 4),
 ]
 
 
@@ -37,6 +41,13 @@ def _image(*shape):
 
 def _gradient(geometry, wanted, dy, x, weight):
     return aten.convolution_backward(dy, x, weight, None, *geometry, wanted)[wanted.index(True)]
+
+
+def _convolutions(case, x, weight, geometry, new):
+    yield f"conv y {case}", lambda x, w: aten.convolution(x, w, None, *geometry), (x, weight)
+    dy = new(*aten.convolution(x, weight, None, *geometry).shape)
+    for name, wanted in {"dx": [True, False, False], "dw": [False, True, False]}.items():
+        yield f"conv {name} {case}", partial(_gradient, geometry, wanted), (dy, x, weight)
 
 
 def cases():
@@ -49,16 +60,12 @@ def cases():
         x = _image(8, channels, length, length)
         weight = torch.randn(outputs, channels // groups, window, window)
         geometry = [stride] * 2, [window // 2] * 2, [1, 1], False, [0, 0], groups
-        yield (
-            f"conv y {case}",
-            lambda x, w, g=geometry: aten.convolution(x, w, None, *g),
-            (x, weight),
-        )
-        dy = _image(*aten.convolution(x, weight, None, *geometry).shape)
-        for name, wanted in {"dx": [True, False, False], "dw": [False, True, False]}.items():
-            yield f"conv {name} {case}", partial(_gradient, geometry, wanted), (dy, x, weight)
-    for length in (128, 512, 1024):
-        q, k, v, dy = torch.randn(4, 1024 // length, length, 6, 64).transpose(2, 3)
+        yield from _convolutions(case, x, weight, geometry, _image)
+    volume, weight = torch.randn(2, 32, 16, 16, 16), torch.randn(64, 32, 3, 3, 3)
+    geometry = [1] * 3, [1] * 3, [1] * 3, False, [0] * 3, 1
+    yield from _convolutions("over a volume", volume, weight, geometry, torch.randn)
+    for length in (128, 512, 1024, 2048):
+        q, k, v, dy = torch.randn(4, max(1024 // length, 1), length, 6, 64).transpose(2, 3)
         forward = aten._scaled_dot_product_flash_attention_for_cpu
         backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
         for causal in (False, True):
