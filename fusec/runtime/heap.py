@@ -1,6 +1,7 @@
 """Ranges of pages, cut from a few large mappings and joined again when they come back.
 
-The lowest range that fits is taken, so work of any mix of sizes keeps to the same few pages.
+The smallest range that fits is taken. The lowest would let a training step's gradients split the
+space that its activations leave.
 """
 
 import bisect
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 SMALLEST_SEGMENT = 1 << 28
 _OFFSET_BITS = 48
+Range = tuple[int, int]
 
 
 class _Segment(NamedTuple):
@@ -41,44 +43,58 @@ class Heap:
     """
 
     def __init__(self) -> None:
-        self.returned: deque[tuple[int, int]] = deque()
-        self.highest = 0
-        """The end of the highest range taken since this was last reset."""
-        self._idle: list[tuple[int, int]] = []
+        self.returned: deque[Range] = deque()
+        self._idle: list[Range] = []
+        self._recent: set[Range] = set()
         self._segments: dict[int, _Segment] = {}
         self._numbers = count()
 
-    def take(self, size: int) -> tuple[tuple[int, int], int]:
+    def take(self, size: int) -> tuple[Range, int]:
         """The range, and its address."""
         self._join_returned()
+        best, least = -1, 1 << _OFFSET_BITS
         for number, (start, end) in enumerate(self._idle):
-            if end - start >= size:
-                self._idle[number : number + 1] = [(start + size, end)] * (end - start > size)
-                self.highest = max(self.highest, start + size)
-                segment, offset = divmod(start, 1 << _OFFSET_BITS)
-                return (start, start + size), self._segments[segment].address + offset
-        self.release_above(0)
+            if size <= end - start < least:
+                best, least = number, end - start
+        if best < 0:
+            self._grow(size)
+            return self.take(size)
+        start, end = self._idle[best]
+        self._idle[best : best + 1] = [(start + size, end)] * (least > size)
+        segment, offset = divmod(start, 1 << _OFFSET_BITS)
+        return (start, start + size), self._segments[segment].address + offset
+
+    def _grow(self, size: int) -> None:
+        self._recent.clear()
+        self.sweep()
         length, segment = max(size, SMALLEST_SEGMENT), next(self._numbers)
         self._segments[segment] = _new_segment(length)
         self._idle.append((segment << _OFFSET_BITS, (segment << _OFFSET_BITS) + length))
-        return self.take(size)
 
-    def release_above(self, position: int) -> None:
-        """Gives idle pages back to the system."""
+    def sweep(self) -> None:
+        """Gives the system the pages that have been idle since the last sweep."""
         self._join_returned()
-        for start, end in [each for each in self._idle if each[1] > position]:
-            first = max(start, position)
-            segment, offset = divmod(first, 1 << _OFFSET_BITS)
-            if end - first == len(memory := self._segments[segment].memory):
-                self._idle.remove((start, end))
-                del self._segments[segment]
-            else:
-                _advise(memory, "MADV_DONTNEED", offset, end - first)
+        recent, self._recent = sorted(self._recent), set()
+        for start, end in list(self._idle):
+            for low, high in recent:
+                if low < end and high > start:
+                    self._release(start, low)
+                    start = high
+            self._release(start, end)
+
+    def _release(self, start: int, end: int) -> None:
+        segment, offset = divmod(start, 1 << _OFFSET_BITS)
+        if end - start == len(memory := self._segments[segment].memory):
+            self._idle.remove((start, end))
+            del self._segments[segment]
+        elif start < end:
+            _advise(memory, "MADV_DONTNEED", offset, end - start)
 
     def _join_returned(self) -> None:
         idle = self._idle
         while self.returned:
             start, end = self.returned.pop()
+            self._recent.add((start, end))
             first = last = bisect.bisect(idle, (start, end))
             if first and idle[first - 1][1] == start:
                 first, start = first - 1, idle[first - 1][0]

@@ -31,8 +31,7 @@ sweeps: list[Callable[[], None]] = []
 
 def _sweep() -> None:
     with _lock:
-        _heap.release_above(_heap.highest)
-        _heap.highest = 0
+        _heap.sweep()
     for sweep in sweeps:
         sweep()
 

@@ -4,12 +4,11 @@ import ctypes
 import itertools
 import mmap
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusec.runtime import heap, recycling
+from fusec.runtime import heap
 
 PAGE = mmap.PAGESIZE
 
@@ -27,8 +26,8 @@ def test_live_ranges_keep_their_contents(steps):
             ctypes.memset(address, mark, count * PAGE)
             live.append((taken, address, bytes([mark]) * (count * PAGE)))
             pages.returned.extend(live.pop(at)[0] for at in dropped if at < len(live))
-            if mark % 4 == 0:
-                pages.release_above(0)
+            if mark % 2 == 0:
+                pages.sweep()
             assert all(ctypes.string_at(at, len(data)) == data for _, at, data in live)
 
 
@@ -40,13 +39,14 @@ def test_small_ranges_are_joined_for_a_large_one():
         assert pages.take(3 * PAGE)[1] == addresses[0]
 
 
-def test_idle_pages_go_back_to_the_system():
-    new = recycling.allocator((1 << 20,), np.dtype(np.uint8), (1,))
-    kept, dropped = new(), new()
-    kept[:] = dropped[:] = 1
-    del dropped
-    recycling.release_idle_memory()
-    assert kept.all() and not new().any()
+def test_idle_pages_go_back_to_the_system_at_the_second_sweep():
+    pages = heap.Heap()
+    (old, recent, _), addresses = zip(*(pages.take(PAGE) for _ in range(3)), strict=True)
+    ctypes.memset(addresses[0], 1, 3 * PAGE)
+    for returned in old, recent:
+        pages.returned.append(returned)
+        pages.sweep()
+    assert [ctypes.string_at(at, 1) for at in addresses] == [b"\0", b"\1", b"\1"]
 
 
 def test_too_large_a_result_is_a_memory_error():
