@@ -121,11 +121,14 @@ def measure(model, trains, options, caches):
     environment = {key: str(Path(caches, folder)) for key, folder in folders.items()}
     processes, firsts = {}, []
     try:
-        for name in ("fusec", *options.peers):
+        for name in ("aot_eager", "fusec", *options.peers):
             processes[name] = Process(
                 partial(Contender, name, model, trains, options.threads), environment
             )
             firsts.append(processes[name].ask("first_step"))
+        # That back end compiles nothing, so its first step is what any back end's starts from.
+        processes.pop("aot_eager").process.kill()
+        tracing, _ = firsts.pop(0)
         for _, logits in firsts[1:]:
             if logits is not None:
                 limit = TOLERANCE * np.abs(logits).max()
@@ -140,7 +143,8 @@ def measure(model, trains, options, caches):
             each.process.kill()
     times = [*map(statistics.median, zip(*rounds, strict=True))]
     speedup = min(times[1:], default=np.nan) / times[0]
-    print(f"{model} {'training' if trains else 'inference'}: {speedup:.2f}x")
+    print(f"{model} {'training' if trains else 'inference'}: {speedup:.2f}x", end="")
+    print(f", after {tracing:.1f} s of tracing and running in each compiled first step")
     for name, seconds, (first, _), peak in zip(processes, times, firsts, peaks, strict=True):
         cells = f"{name:9}{format_seconds(seconds):>8}", f"first step {first:5.1f} s"
         print("", *cells, f"peak {peak / 1e6:5.0f} MB", sep="   ", flush=True)
@@ -150,7 +154,7 @@ def measure(model, trains, options, caches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="a regular expression for 'bert training'")
-    parser.add_argument("--peers", nargs="*", choices=[*PEERS, "aot_eager"], default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--budget", type=float, default=0.5, help="seconds of timing in a round")
