@@ -58,7 +58,7 @@ def _slow_convolution(node: Node) -> str | None:
     outputs, each, *window = shape_of(weight)
     is_depthwise = (outputs, each) == (groups, 1)
     if len(window) > 2 or (groups > 1 and not is_depthwise):
-        return "fusec is not tuned for volumes or groups"
+        return "torch is faster on volumes and groups"
     is_stencil = is_depthwise and math.prod(window) <= MOST_UNROLLED_TAPS
     if not (is_forward or is_stencil) and operands[-1][0] and max(stride) > 1 and max(window) > 1:
         return "torch is faster at the input's gradient across a stride"
@@ -80,6 +80,8 @@ def why_torch_is_faster(node: Node, products: str) -> str | None:
     if node.target in ATTENTION:
         keys = arguments_of(node)[1 if node.target is _ATTENTION_FORWARD else 2]
         return (
-            "on long sequences torch needs less memory" if shape_of(keys)[-2] > MOST_KEYS else None
+            "on long sequences torch is faster and needs less memory"
+            if shape_of(keys)[-2] > MOST_KEYS
+            else None
         )
     return _slow_convolution(node) if node.target in CONVOLUTIONS else None

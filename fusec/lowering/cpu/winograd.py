@@ -138,13 +138,18 @@ def _transformed_weights(weight: Tensor, matrix: Array) -> Tensor:
     return folded(mixed.reshape((len(matrix), len(matrix), 1, 1, channels, outputs)))
 
 
+def work_of_a_tile(side: int, channels: int, outputs: int) -> int:
+    """In products."""
+    return (side + 2) ** 2 * (channels * outputs + TRANSFORM_COST * (channels + outputs))
+
+
 def _savings(op: Conv, side: int) -> int:
     """In products, for one sample."""
     outputs, channels, *_ = map(estimate, op.operand_specs[1].shape)
     height, width = map(estimate, op.spec.shape[2:])
     tiles = max(-(-height // side) * -(-width // side), FEWEST_TILES)
-    each = channels * outputs + TRANSFORM_COST * (channels + outputs)
-    return height * width * TAPS * TAPS * channels * outputs - tiles * (side + 2) ** 2 * each
+    plain = height * width * TAPS * TAPS * channels * outputs
+    return plain - tiles * work_of_a_tile(side, channels, outputs)
 
 
 def _suits(op: Conv) -> bool:

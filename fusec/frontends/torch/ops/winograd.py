@@ -1,6 +1,9 @@
 """Winograd's method for weights that change: they are transformed on each call.
 
 weights' gradient = G' [ sum over tiles of (B inputs B') * (A' outputs' gradient A) ] G
+
+A result that is not finite raises a doubt. A plain convolution does not stand by, as it does for
+constant weights, since it would have to be compiled, and its weights packed on every call.
 """
 
 from collections.abc import Sequence
@@ -46,8 +49,8 @@ def side_for(
 
     def work(side: int) -> int:
         tiles = batch * -(-height // side) * -(-width // side)
-        each = weights + winograd.TRANSFORM_COST * (channels + outputs)
-        return (side + 2) ** 2 * (tiles * each + WEIGHT_COST * weights)
+        transforming = (side + 2) ** 2 * WEIGHT_COST * weights
+        return transforming + tiles * winograd.work_of_a_tile(side, channels, outputs)
 
     best = min(winograd.POINTS, key=work)
     return best if work(best) <= MOST_WORK * batch * height * width * 9 * weights else None
