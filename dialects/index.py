@@ -63,6 +63,8 @@ class Expr:
 
     def __new__(cls, terms: Terms) -> Expr:
         key = tuple(sorted(terms.items()))
+        if (expression := _EXPRESSIONS.get(key)) is not None:
+            return expression
         with _EXPRESSIONS_LOCK:
             if (expression := _EXPRESSIONS.get(key)) is None:
                 expression = _EXPRESSIONS[key] = super().__new__(cls)
@@ -125,6 +127,7 @@ class Expr:
     def __neg__(self) -> Index:
         return self * -1
 
+    @remembered
     def __sub__(self, other: Index) -> Index:
         return self + -other
 
@@ -185,10 +188,21 @@ def product(factors: Iterable[Index]) -> Index:
 
 
 def dot(left: Iterable[Index], right: Iterable[Index]) -> Index:
-    result: Index = 0
-    for a, b in zip(left, right, strict=True):
-        result = result + a * b
-    return result
+    return _dot(tuple(left), tuple(right))
+
+
+@remembered
+def _dot(left: Indices, right: Indices) -> Index:
+    return _total([a * b for a, b in zip(left, right, strict=True)])
+
+
+def _total(summands: Iterable[Index]) -> Index:
+    """It makes no expression of the partial sums."""
+    summed: Terms = {}
+    for summand in summands:
+        for monomial, scale in terms(summand).items():
+            summed[monomial] = summed.get(monomial, 0) + scale
+    return from_terms(summed)
 
 
 def _call(function: str, left: Index, right: Index) -> Expr:
@@ -283,10 +297,7 @@ FUNCTIONS: dict[str, Callable[[Index, Index], Index]] = {
 
 
 def map_factors(index: Index, replace: Callable[[str], Index]) -> Index:
-    result: Index = 0
-    for monomial, scale in terms(index).items():
-        result = result + scale * product(map(replace, monomial))
-    return result
+    return _total([scale * product(map(replace, each)) for each, scale in terms(index).items()])
 
 
 def substitute(index: Index, values: Mapping[str, Index]) -> Index:

@@ -7,7 +7,7 @@ mean the same. They rely on how an operation stores its operands, so xDSL's vers
 from abc import ABCMeta
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
 from xdsl.ir import (
@@ -23,6 +23,7 @@ from xdsl.ir import (
 )
 
 _NOWHERE = UnknownLoc()
+OpT = TypeVar("OpT", bound=Operation)
 
 
 class _WithoutVirtualSubclasses(ABCMeta):
@@ -35,6 +36,10 @@ class _Result(OpResult):
         __eq__ = object.__eq__
         type = property(attrgetter("_type"))
         owner = property(attrgetter("op"))
+
+    def erase(self, safe_erase: bool = True) -> None:
+        if self.first_use is not None:
+            super().erase(safe_erase)
 
 
 class _Values(SSAValues[Any]):
@@ -58,14 +63,61 @@ def _store_operands(op: Operation, values: Iterable[SSAValue]) -> None:
 
 
 def _set_operands(op: Operation, values: Iterable[SSAValue]) -> None:
-    for value, use in zip(op._operands, op._operand_uses, strict=False):
-        value.remove_use(use)
-    _store_operands(op, values)
-    uses = []
-    for position, value in enumerate(op._operands):
-        value.add_use(use := Use(op, position))
+    if op._operand_uses:
+        for value, use in zip(op._operands, op._operand_uses, strict=False):
+            value.remove_use(use)
+    op._operands = operands = _Operands(values)
+    operands.op = op
+    uses: list[Use] = []
+    for value in operands:
+        value.add_use(use := Use(op, len(uses)))
         uses.append(use)
     op._operand_uses = tuple(uses)
+
+
+def _results(op: Operation, types: Sequence[Attribute]) -> _Values:
+    if len(types) == 1:
+        return _Values((_Result(types[0], op, 0),))
+    return _Values([_Result(type_, op, n) for n, type_ in enumerate(types)])
+
+
+def new_op(
+    kind: type[OpT],
+    operands: Sequence[SSAValue],
+    types: Sequence[Attribute],
+    properties: Mapping[str, Attribute] = {},
+) -> OpT:
+    """As `create`, for xDSL's classes too. No property is given its default."""
+    op = kind.__new__(kind)
+    _set_operands(op, operands)
+    if not isinstance(op, LeanOperation):
+        op._operands = SSAValues(operands)  # xDSL asks a slice of them for its types.
+    op.results = _results(op, types)
+    op.properties, op.attributes, op.location = {**properties}, {}, _NOWHERE
+    return op
+
+
+def append(block: Block, op: Operation) -> None:
+    """As `add_op`, for an op that is known to be in no block and not to hold this one."""
+    if (last := block._last_op) is None:
+        block._first_op = op
+    else:
+        last._next_op, op._prev_op = op, last
+    op.parent, block._last_op = block, op
+
+
+def walk(root: Operation) -> Iterator[Operation]:
+    """As `root.walk()`, without a generator for every op."""
+    yield root
+    for region in root.regions:
+        for block in region.blocks:
+            following = block._first_op
+            while (op := following) is not None:
+                following = op._next_op
+                if op.regions:
+                    yield from walk(op)
+                else:
+                    yield op
 
 
 class LeanOperation(Operation, metaclass=_WithoutVirtualSubclasses):
@@ -73,6 +125,8 @@ class LeanOperation(Operation, metaclass=_WithoutVirtualSubclasses):
     if not TYPE_CHECKING:
         __eq__ = object.__eq__
         operands = property(attrgetter("_operands"), _set_operands)
+        next_op = property(attrgetter("_next_op"))
+        prev_op = property(attrgetter("_prev_op"))
 
     @classmethod
     def create(
@@ -86,11 +140,11 @@ class LeanOperation(Operation, metaclass=_WithoutVirtualSubclasses):
         successors: Sequence[Block] = (),
         regions: Sequence[Region] = (),
     ) -> Self:
-        op = cls.__new__(cls)
-        _set_operands(op, operands)
-        op.set_result_types(result_types)
-        op.properties, op.attributes = dict(properties), dict(attributes)
-        op.location = _NOWHERE if location is None else location
+        op = new_op(cls, operands, result_types, properties)
+        if attributes:
+            op.attributes.update(attributes)
+        if location is not None:
+            op.location = location
         if successors:
             op.successors = successors
         for region in regions:
@@ -99,9 +153,11 @@ class LeanOperation(Operation, metaclass=_WithoutVirtualSubclasses):
 
     def set_result_types(self, types: Iterable[Attribute]) -> None:
         """Replaces the results, which must have no uses."""
-        self.results = _Values([_Result(type_, self, n) for n, type_ in enumerate(types)])
+        self.results = _results(self, [*types])
 
     def walk(self, *, reverse: bool = False, region_first: bool = False) -> Iterator[Operation]:
         if not self.regions:
             return iter((self,))
-        return super().walk(reverse=reverse, region_first=region_first)
+        if reverse or region_first:
+            return super().walk(reverse=reverse, region_first=region_first)
+        return walk(self)

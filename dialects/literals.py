@@ -120,6 +120,17 @@ class LiteralAttr(Data[Literal]):
 
     name = "graph.literal"
 
+    @classmethod
+    def of(cls, value: object) -> "LiteralAttr":
+        """Without xDSL's checks, which have nothing to check here."""
+        attribute = cls.__new__(cls)
+        attribute.__dict__["data"] = value
+        return attribute
+
+    @cached_property
+    def expressions(self) -> list[Expr]:
+        return expressions(self.data)
+
     @cached_property
     def text(self) -> str:
         return format_literal(self.data)

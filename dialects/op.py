@@ -17,12 +17,11 @@ from xdsl.utils.exceptions import VerifyException
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, Indices
-from fusec.dialects.lean import LeanOperation
+from fusec.dialects.lean import LeanOperation, new_op
 from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.literals import (
     Literal,
     LiteralAttr,
-    expressions,
     format_literal,
     map_expressions,
     parse_index,
@@ -82,15 +81,14 @@ class Param(Generic[T]):
         return self.default is _REQUIRED
 
     def __get__(self, op: Operation, owner: type) -> T:
-        stored = op.properties.get(self.name)
-        value: Any = stored.data if isinstance(stored, LiteralAttr) else self.default
-        return value  # type: ignore[no-any-return]
+        stored: Any = op.properties.get(self.name)
+        return stored.data if type(stored) is LiteralAttr else self.default  # type: ignore[return-value]
 
     def __set__(self, op: Operation, value: T) -> None:
         if value == self.default and type(value) is type(self.default):
             op.properties.pop(self.name, None)
         else:
-            op.properties[self.name] = LiteralAttr.new(value)
+            op.properties[self.name] = LiteralAttr.of(value)
 
 
 def param(kind: Kind[T], default: T = _REQUIRED) -> Param[T]:
@@ -121,9 +119,13 @@ class Op(LeanOperation):
         location: LocationAttr | None = None,
         **params: Any,
     ) -> Self:
-        regions = [Region(Block())] if cls.has_region else []
-        op = cls.create(operands=operands, result_types=types, location=location, regions=regions)
-        op.set_params(params)
+        op = new_op(cls, operands, types)
+        if location is not None:
+            op.location = location
+        if cls.has_region:
+            op.add_region(Region(Block()))
+        if params:
+            op.set_params(params)
         return op
 
     def set_params(self, params: Mapping[str, Any]) -> None:
@@ -142,15 +144,19 @@ class Op(LeanOperation):
     @property
     def stated(self) -> dict[str, Any]:
         """The parameters that differ from their defaults."""
-        return {n: a.data for n, a in self.properties.items() if isinstance(a, LiteralAttr)}
+        return {n: a.data for n, a in self.properties.items() if type(a) is LiteralAttr}
 
     def expressions(self) -> list[Expr]:
-        return expressions(tuple(self.stated.values()))
+        found: list[Expr] = []
+        for stored in self.properties.values():
+            if type(stored) is LiteralAttr:
+                found += stored.expressions
+        return found
 
     def map_expressions(self, change: Callable[[Expr], Index]) -> None:
-        for name, value in self.stated.items():
-            if expressions(value):
-                self.params[name].__set__(self, map_expressions(value, change))
+        for name, stored in [*self.properties.items()]:
+            if type(stored) is LiteralAttr and stored.expressions:
+                self.params[name].__set__(self, map_expressions(stored.data, change))
 
     def check_form(self) -> None:
         """Checks the operand count and the parameters."""

@@ -19,6 +19,7 @@ from fusec.dialects.index import (
     from_terms,
     map_factors,
     names,
+    remembered,
     substitute,
     terms,
     variable,
@@ -73,6 +74,12 @@ def simplify(index: Index, extents: Extents) -> Index:
     """Removes the divisions, minima and maxima that the ranges decide."""
     if isinstance(index, int) or not calls(index):
         return index
+    return _simplified(index, *extents.items())
+
+
+@remembered
+def _simplified(index: Index, *loops: tuple[str, Index]) -> Index:
+    extents = dict(loops)
 
     def replace(factor: str) -> Index:
         if not isinstance(factor, Call):
@@ -118,7 +125,12 @@ def _split_multiples(dividend: Index, divisor: Index) -> tuple[Index, Index]:
 
 def undecided(conditions: Conditions, extents: Extents) -> Conditions | None:
     """The conditions that may go either way, or None if one of them never holds."""
-    kept: list[Index] = []
+    return _undecided(conditions, *extents.items()) if conditions else ()
+
+
+@remembered
+def _undecided(conditions: Conditions, *loops: tuple[str, Index]) -> Conditions | None:
+    extents, kept = dict(loops), list[Index]()
     for condition in conditions:
         condition = simplify(condition, extents)
         if is_nonnegative(-1 - condition, extents):

@@ -5,7 +5,8 @@ This is the language in which ops state their meaning for one element. It serves
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
+from math import copysign
 from typing import TypeAlias, TypeVar
 
 from xdsl.dialects import arith, math, vector
@@ -28,6 +29,7 @@ from fusec.dialects.dtypes import (
     DType,
     Number,
 )
+from fusec.dialects.lean import append, new_op
 from fusec.dialects.literals import LiteralAttr
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -65,6 +67,14 @@ def _properties(name: str, *params: tuple[str, str]) -> dict[str, Attribute]:
     return found
 
 
+@lru_cache(maxsize=1024, typed=True)
+def _constant(number: Number, dtype: DType, sign_of_zero: float) -> dict[str, Attribute]:
+    number = dtype.round(number)
+    if dtype.is_float:
+        return {"value": FloatAttr(number, dtype.scalar_type)}  # type: ignore[call-overload]
+    return {"value": IntegerAttr(int(number), dtype.scalar_type, truncate_bits=True)}  # type: ignore[call-overload]
+
+
 class ScalarBuilder:
     """Appends ops to a block, or inserts them before one of its ops."""
 
@@ -77,7 +87,7 @@ class ScalarBuilder:
         if self.location is not None:
             op.location = self.location
         if self.before is None:
-            self.block.add_op(op)
+            append(self.block, op)
         else:
             self.block.insert_op_before(op, self.before)
         return op
@@ -87,15 +97,8 @@ class ScalarBuilder:
         return Scalar(self, value, dtype or signless, lanes)
 
     def constant(self, number: Number, dtype: DType, lanes: int = 1) -> Scalar:
-        number = dtype.round(number)
-        attribute: Attribute
-        if dtype.is_float:
-            attribute = FloatAttr(number, dtype.scalar_type)  # type: ignore[call-overload]
-        else:
-            attribute = IntegerAttr(int(number), dtype.scalar_type, truncate_bits=True)  # type: ignore[call-overload]
-        op = arith.ConstantOp.create(
-            result_types=[dtype.scalar_type], properties={"value": attribute}
-        )
+        properties = _constant(number, dtype, number == 0 and copysign(1, number))
+        op = new_op(arith.ConstantOp, (), (dtype.scalar_type,), properties)
         return Scalar(self, self.insert(op).results[0], dtype, 1).spread(lanes)
 
 
@@ -128,9 +131,7 @@ class Scalar:
     def spread(self, lanes: int) -> Scalar:
         if lanes == self.lanes:
             return self
-        op = vector.BroadcastOp.create(
-            operands=[self.value], result_types=[value_type(self.dtype, lanes)]
-        )
+        op = new_op(vector.BroadcastOp, [self.value], [value_type(self.dtype, lanes)])
         return Scalar(self.builder, self.builder.insert(op).results[0], self.dtype, lanes)
 
     def apply(
@@ -138,10 +139,11 @@ class Scalar:
     ) -> Scalar:
         """The op of this name, with this value as its first operand."""
         dtype = dtype or self.dtype
-        op = _OPS[name].create(
-            operands=[self.value, *(self.like(other).value for other in others)],
-            result_types=[value_type(dtype, self.lanes)],
-            properties=_properties(name, *params.items()),
+        op = new_op(
+            _OPS[name],
+            [self.value, *[self.like(other).value for other in others]],
+            [value_type(dtype, self.lanes)],
+            _properties(name, *params.items()),
         )
         return Scalar(self.builder, self.builder.insert(op).results[0], dtype, self.lanes)
 

@@ -15,7 +15,7 @@ from xdsl.printer import Printer
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
-from fusec.dialects.index import Expr, Index, Indices, names, product
+from fusec.dialects.index import Expr, Index, Indices, names, product, remembered
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_RANK
 from fusec.dialects.literals import parse_index
@@ -132,6 +132,11 @@ def broadcast_index(index: Indices, shape: Indices) -> Indices:
 
 def dense_strides(shape: Indices, order: Sequence[int] | None = None) -> Indices:
     """Strides in elements, for axes laid out in `order`, slowest first. Row-major by default."""
+    return _dense_strides(tuple(shape), None if order is None else tuple(order))
+
+
+@remembered
+def _dense_strides(shape: Indices, order: Sequence[int] | None) -> Indices:
     strides: list[Index] = [0] * len(shape)
     step: Index = 1
     for axis in reversed(range(len(shape)) if order is None else order):

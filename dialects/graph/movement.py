@@ -10,7 +10,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind
 from fusec.dialects.graph.elementwise import ANY
-from fusec.dialects.index import Index, Indices, dot, floordiv, product
+from fusec.dialects.index import Index, Indices, dot, floordiv, product, remembered
 from fusec.dialects.op import FLAG, INDICES, INTEGER, INTEGERS, any_number, optional, param
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.tensors import (
@@ -70,19 +70,24 @@ class Reshape(View):
         return [Spec(self.spec.shape, operands[0].dtype)]
 
     def source(self, index: Indices) -> Indices:
-        source: list[Index] = []
-        for old, new in matching_runs(self.operand_specs[0].shape, self.spec.shape):
-            flat = dot(index[: len(new)], dense_strides(new))
-            index = index[len(new) :]
-            outer: Index = 0
-            for size, stride in zip(old, dense_strides(old), strict=True):
-                position = floordiv(flat, stride)
-                source.append(0 if size == 1 else position - outer * size)
-                outer = position
-        return tuple(source)
+        return _reshaped(tuple(index), self.operand_specs[0].shape, self.spec.shape)
 
     def evaluate(self, *operands: Array) -> Array:
         return operands[0].reshape(concrete(self.spec.shape))
+
+
+@remembered
+def _reshaped(index: Indices, old_shape: Indices, new_shape: Indices) -> Indices:
+    source: list[Index] = []
+    for old, new in matching_runs(old_shape, new_shape):
+        flat = dot(index[: len(new)], dense_strides(new))
+        index = index[len(new) :]
+        outer: Index = 0
+        for size, stride in zip(old, dense_strides(old), strict=True):
+            position = floordiv(flat, stride)
+            source.append(0 if size == 1 else position - outer * size)
+            outer = position
+    return tuple(source)
 
 
 def matching_runs(old: Indices, new: Indices) -> list[tuple[Indices, Indices]]:
@@ -179,6 +184,11 @@ def window_of(
     return np.asarray(array[(*slices, ...)])
 
 
+@remembered
+def _stepped(index: Indices, start: Indices, steps: Indices) -> Indices:
+    return tuple(first + i * step for i, first, step in zip(index, start, steps, strict=True))
+
+
 class Slice(Window, View):
     """`size` elements along each axis, from `start`, `step` apart."""
 
@@ -194,7 +204,7 @@ class Slice(Window, View):
         return [Spec(self.size, operands[0].dtype)]
 
     def source(self, index: Indices) -> Indices:
-        return tuple(start + i * step for i, (start, _, step) in zip(index, self.axes, strict=True))
+        return _stepped(tuple(index), self.start, self.steps)
 
     def evaluate(self, *operands: Array) -> Array:
         return self.window(operands[0])

@@ -13,6 +13,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.sources import Data
+from fusec.dialects.lean import walk
 from fusec.dialects.op import TEXT, param
 from fusec.dialects.tensors import Spec
 
@@ -106,7 +107,7 @@ def derived_key(sources: Iterable[str], recipe: object) -> str:
 
 
 def parameters_in(root: Operation) -> list[Parameter]:
-    return [op for op in root.walk() if isinstance(op, Parameter)]
+    return [op for op in walk(root) if isinstance(op, Parameter)]
 
 
 def bind(root: Operation, store: Mapping[str, Array], origins: Mapping[str, Origin] = {}) -> None:

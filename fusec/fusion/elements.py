@@ -62,6 +62,9 @@ class ElementWalker(Generic[T]):
     def compute(self, op: GraphOp, index: Indices, when: Conditions = ()) -> T:
         if isinstance(op, (Elementwise, Contract)):
             return self.apply(op, [self._stretched(x, index, when) for x in op.operands])
+        if isinstance(op, View):
+            at = tuple([simplify(each, self.extents) for each in op.source(index)])
+            return self.element(op.operands[0], at, when)
         if isinstance(op, Movement):
             return self._moved(op, index, when)
         if isinstance(op, Gather):

@@ -15,6 +15,8 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
+from fusec.dialects.lean import walk
+from fusec.dialects.placement import is_apart
 from fusec.fusion.roots import reads_of
 from fusec.transforms.contractions import ExpandContraction
 from fusec.transforms.decompose import decompose
@@ -25,6 +27,8 @@ from fusec.transforms.patterns import apply_patterns
 
 def decompose_in_regions(function: FuncOp) -> None:
     """An op that was not fused becomes a region of its own, even if it is a composite."""
+    if not any(isinstance(op, Composite) or is_apart(op) for op in walk(function)):
+        return
     isolate_placed(function)
     for op in list(function.body.ops):
         if isinstance(op, Composite):
@@ -33,18 +37,17 @@ def decompose_in_regions(function: FuncOp) -> None:
 
 
 def prepare(function: FuncOp) -> None:
-    isolate_placed(function)
-    for op in list(function.body.walk()):
+    decompose_in_regions(function)
+    for op in list(walk(function)):
         if isinstance(op, Barrier):
             Rewriter.replace_op(op, [], op.operands)
         elif isinstance(op, Assign) and op.parent_op() is function:
             _wrap(op)
     localize_destinations(function)
     _wrap_loose_ops(function)
-    decompose(function)
-    if any(isinstance(op, Contract) for op in function.walk()):
+    if any(isinstance(op, Contract) for op in walk(function)):
         apply_patterns(function, [ExpandContraction()])
-    for op in list(function.body.walk()):
+    for op in list(walk(function)):
         if isinstance(op, Data):
             op.detach()
             Rewriter.insert_op(op, InsertPoint.at_start(function.body.block))

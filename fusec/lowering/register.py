@@ -1,11 +1,21 @@
 """A mutable value in a kernel."""
 
+from functools import cache
+
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import DenseArrayBase, MemRefType, i32
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, SSAValue
 
 from fusec.dialects.dtypes import DType
-from fusec.dialects.scalar import Scalar, ScalarBuilder
+from fusec.dialects.lean import new_op
+from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type
+
+_NO_SIZES = {"operandSegmentSizes": DenseArrayBase.from_list(i32, [0, 0])}
+
+
+@cache
+def _cell_type(dtype: DType, lanes: int) -> Attribute:
+    return MemRefType(value_type(dtype, lanes), [])
 
 
 class Register:
@@ -14,16 +24,13 @@ class Register:
     def __init__(self, initial: Scalar) -> None:
         self.dtype: DType = initial.dtype
         self.type = initial.value.type
-        cell = memref.AllocaOp.create(
-            result_types=[MemRefType(self.type, [])],
-            properties={"operandSegmentSizes": DenseArrayBase.from_list(i32, [0, 0])},
-        )
+        cell = new_op(memref.AllocaOp, (), [_cell_type(self.dtype, initial.lanes)], _NO_SIZES)
         self.cell: SSAValue = initial.builder.insert(cell).results[0]
         self.set(initial)
 
     def get(self, scalars: ScalarBuilder) -> Scalar:
-        load = memref.LoadOp.create(operands=[self.cell], result_types=[self.type])
+        load = new_op(memref.LoadOp, [self.cell], [self.type])
         return scalars.wrap(scalars.insert(load).results[0], self.dtype)
 
     def set(self, value: Scalar) -> None:
-        value.builder.insert(memref.StoreOp.create(operands=[value.value, self.cell]))
+        value.builder.insert(new_op(memref.StoreOp, [value.value, self.cell], ()))

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
@@ -20,8 +21,17 @@ from fusec.dialects.index import (
     substitute,
     variable,
 )
+from fusec.dialects.literals import LiteralAttr
 from fusec.dialects.op import Op
 from fusec.lowering.calls import bound_names, calls_by_kernel, size_arguments
+
+
+def _text(attribute: Attribute) -> str:
+    """Kept on the attribute, as most are shared by many ops."""
+    known: dict[str, str] = vars(attribute)
+    if "fusec_text" not in known:
+        known["fusec_text"] = repr(attribute.data if type(attribute) is LiteralAttr else attribute)
+    return known["fusec_text"]
 
 
 def fingerprint(kernel: loop.Kernel) -> str:
@@ -29,11 +39,13 @@ def fingerprint(kernel: loop.Kernel) -> str:
     numbers: dict[SSAValue, int] = {argument: argument.index for argument in kernel.body.args}
     lines = [str([loop.element_of(argument) for argument in kernel.body.args])]
     for op in kernel.walk():
-        numbers.update({result: len(numbers) + result.index for result in op.results})
-        params = op.stated | {"symbol": 0} if isinstance(op, Op) else op.properties
-        inside = [len(block.ops) for region in op.regions for block in region.blocks]
+        params = [(name, _text(value)) for name, value in op.properties.items() if name != "symbol"]
         operands = [numbers[operand] for operand in op.operands]
-        lines.append(f"{op.name} {operands} {params!r} {op.result_types!r} {inside}")
+        lines.append(f"{op.name} {operands} {params}")
+        for result in op.results:
+            numbers[result] = len(numbers)
+            lines.append(_text(result.type))
+        lines += [str(len(block.ops)) for region in op.regions for block in region.blocks]
     return "\n".join(lines)
 
 
@@ -57,11 +69,13 @@ def _canonicalize(kernel: loop.Kernel, calls: Sequence[host.Call]) -> None:
             return FUNCTIONS[factor.function](*operands)
         return loops[factor]
 
+    change = cache(partial(map_factors, replace=rename))
+
     kernel.sizes = ()
     work, kernel.work = kernel.work, None
     for op in kernel.walk():
         if isinstance(op, Op):
-            op.map_expressions(lambda expression: map_factors(expression, rename))
+            op.map_expressions(change)
     kernel.work = None if work is None else map_factors(work, rename)
     kernel.sizes = tuple(sizes.values())
     for number, call in enumerate(calls):

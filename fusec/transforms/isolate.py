@@ -12,6 +12,7 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.movement import After, Reshape, View
 from fusec.dialects.graph.sources import Data, Fill
 from fusec.dialects.graph.storage import Assign, Barrier
+from fusec.dialects.lean import walk
 from fusec.dialects.placement import is_apart, placement_of, reason_apart, set_placement
 from fusec.transforms.patterns import producer
 
@@ -66,7 +67,7 @@ def _store_first(op: Assign) -> None:
 
 
 def isolate_placed(root: Operation) -> None:
-    for op in [each for each in root.walk() if is_apart(each)]:
+    for op in [each for each in walk(root) if is_apart(each)]:
         if isinstance(op, Assign):
             _store_first(op)
         elif isinstance(op, Data | Barrier | FusionRegion):

@@ -7,6 +7,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
+from fusec.dialects.lean import walk
 
 
 def _storage(value: SSAValue) -> SSAValue:
@@ -30,7 +31,7 @@ def copy_borrowed_values(function: FuncOp) -> None:
 
     The second lets two arguments be swapped: both are read before either is written.
     """
-    for op in list(function.body.walk()):
+    for op in list(walk(function)):
         if isinstance(op, Assign) and _is_borrowed(_storage(op.operands[1])):
             _copy_operand(op, 1)
     returned: set[SSAValue] = set()
@@ -46,7 +47,7 @@ def localize_destinations(function: FuncOp) -> None:
 
     Outside it they would be computed as tensors of their own, and take the store themselves.
     """
-    for op in list(function.body.walk()):
+    for op in list(walk(function)):
         if isinstance(op, Assign) and any(view.parent is not op.parent for view in op.views()):
             renamed: dict[SSAValue, SSAValue] = {}
             copies = [view.clone(renamed) for view in reversed(op.views())]

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar, Generic, TypeVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
@@ -30,6 +31,11 @@ class Pattern(RewritePattern, Generic[OpT]):
     guards_placement: ClassVar[bool] = False
     """Whether it refuses ops that are placed apart itself. If not, it is never offered one."""
 
+    @classmethod
+    def may_apply(cls, kind: type, *sources: type) -> bool:
+        """Judging by the types of the op, and of those that its operands come from."""
+        return issubclass(kind, cls.root)
+
     def rewrite(self, op: OpT, rewriter: PatternRewriter) -> None:
         raise NotImplementedError
 
@@ -49,18 +55,20 @@ class Identity(Pattern[OpT]):
 
     beside: ClassVar[tuple[type[Operation], ...]] = ()
     """If given, it can only apply where an operand comes from such an op. That is quick to see."""
+    folds: ClassVar[bool] = False
+    """Whether every operand must."""
+
+    @classmethod
+    def may_apply(cls, kind: type, *sources: type) -> bool:
+        fits = [issubclass(each, (*cls.beside, After)) for each in sources]
+        suits = not cls.beside or (all if cls.folds else any)(fits)
+        return suits and super().may_apply(kind)
 
     def equivalent(self, op: OpT, *operands: Tensor) -> Tensor | None:
         """The replacement. It builds nothing unless it returns one."""
         raise NotImplementedError
 
     def rewrite(self, op: OpT, rewriter: PatternRewriter) -> None:
-        if self.beside:
-            for operand in op.operands:
-                if isinstance(operand.owner, (self.beside, After)):
-                    break
-            else:
-                return
         builder = GraphBuilder(rewriter.insert, op.location)
         sources, awaited = zip(*map(unordered, op.operands), strict=True)
         result = self.equivalent(op, *(Tensor(builder, source) for source in sources))
@@ -88,32 +96,52 @@ def users(value: SSAValue) -> list[Operation]:
     return list(dict.fromkeys(use.operation for use in value.uses))
 
 
+@lru_cache(maxsize=256)
+def _candidates(*patterns: type) -> dict[object, list[int]]:
+    """Where every pass with these patterns notes which of them suit an op and its sources."""
+    return {}
+
+
 class _Dispatcher(RewritePattern):
-    """Erases dead ops, and offers each other op to the patterns for its type, in order."""
+    """Erases dead ops, and offers each other op to the patterns that may apply, in order."""
 
     def __init__(self, patterns: Sequence[Pattern[Any]]) -> None:
         self.patterns = patterns
-        self.by_type: dict[type[Operation], list[Pattern[Any]]] = {}
+        self.known = _candidates(*map(type, patterns))
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if op.results and op.results[0].first_use is None and is_trivially_dead(op):
             rewriter.erase(op)
             return
-        if type(op) not in self.by_type:
-            self.by_type[type(op)] = [p for p in self.patterns if isinstance(op, p.root)]
-        for pattern in self.by_type[type(op)]:
-            pattern.match_and_rewrite(op, rewriter)
+        for position in self.candidates(op):
+            self.patterns[position].match_and_rewrite(op, rewriter)
             if rewriter.has_done_action:
                 return
+
+    def candidates(self, op: Operation) -> list[int]:
+        key = type(op), frozenset([type(operand.owner) for operand in op.operands])
+        if (found := self.known.get(key)) is None:
+            suited = (each.may_apply(key[0], *key[1]) for each in self.patterns)
+            found = self.known[key] = [position for position, does in enumerate(suited) if does]
+        return found
+
+
+class _Walker(PatternRewriteWalker):
+    """Each sweep starts from only the ops that are unused, or that some pattern may apply to."""
+
+    pattern: _Dispatcher
+
+    def _populate_worklist(self, op: Operation | Region | Block) -> None:
+        for each in op.walk(reverse=not self.walk_reverse, region_first=True):
+            if self.pattern.candidates(each) or (each.results and not each.results[0].first_use):
+                self._worklist.push(each)
 
 
 def apply_patterns(
     op: Operation, patterns: Sequence[Pattern[Any]], repeat: bool = True, backwards: bool = False
 ) -> bool:
     """Rewrites the ops inside `op`, until nothing changes if `repeat`. Says whether any did."""
-    walker = PatternRewriteWalker(
-        _Dispatcher(patterns), apply_recursively=repeat, walk_reverse=backwards
-    )
+    walker = _Walker(_Dispatcher(patterns), apply_recursively=repeat, walk_reverse=backwards)
     return walker.rewrite_region(op.regions[0])
 
 

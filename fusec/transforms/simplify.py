@@ -60,7 +60,7 @@ def _literal(builder: GraphBuilder, array: Array, spec: Spec) -> Tensor:
 class FoldFills(Identity[GraphOp]):
     """An elementwise op on fills, or a view of one, is a fill."""
 
-    root, beside = (ew.Elementwise, View), (Fill,)
+    root, beside, folds = (ew.Elementwise, View), (Fill,), True
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         numbers = [uniform_value(x) for x in operands]
@@ -75,7 +75,7 @@ class FoldFills(Identity[GraphOp]):
 class FoldConstants(Identity[GraphOp]):
     """A small op on small constants is a constant."""
 
-    root, beside = (ew.Elementwise, Movement, Reduction, Scan), (Constant, Fill)
+    root, beside, folds = (ew.Elementwise, Movement, Reduction, Scan), (Constant, Fill), True
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         sources = [s for x in op.operands if isinstance(s := x.owner, Constant | Fill)]
@@ -116,7 +116,7 @@ class DropNoOp(Identity[GraphOp]):
 class MergeReshapes(Identity[Reshape]):
     """reshape(reshape(x)) = reshape(x)"""
 
-    root = Reshape
+    root, beside = Reshape, (Reshape,)
 
     def equivalent(self, op: Reshape, *operands: Tensor) -> Tensor | None:
         inner = _operand_of(operands[0], Reshape)
@@ -126,7 +126,7 @@ class MergeReshapes(Identity[Reshape]):
 class MergeTransposes(Identity[Transpose]):
     """transpose(transpose(x, p), q) = transpose(x, p[q])"""
 
-    root = Transpose
+    root, beside = Transpose, (Transpose,)
 
     def equivalent(self, op: Transpose, *operands: Tensor) -> Tensor | None:
         if (inner := producer(operands[0], Transpose)) is None:
@@ -138,7 +138,7 @@ class MergeTransposes(Identity[Transpose]):
 class MergeCopies(Identity[Copy]):
     """copy(copy(x, inner), outer) = copy(x, outer), or copy(x, inner) if outer is not given."""
 
-    root = Copy
+    root, beside = Copy, (Copy,)
 
     def equivalent(self, op: Copy, *operands: Tensor) -> Tensor | None:
         if (inner := producer(operands[0], Copy)) is None:
@@ -150,7 +150,7 @@ class MergeCopies(Identity[Copy]):
 class MergeLosslessCasts(Identity[ew.Cast]):
     """cast(cast(x, wide), back) = x, where `wide` holds every value of x's type."""
 
-    root = ew.Cast
+    root, beside = ew.Cast, (ew.Cast,)
 
     def equivalent(self, op: ew.Cast, *operands: Tensor) -> Tensor | None:
         x = _operand_of(operands[0], ew.Cast)

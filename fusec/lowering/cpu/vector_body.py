@@ -16,10 +16,12 @@ from fusec.dialects.index import (
     exact_quotient,
     map_factors,
     names,
+    remembered,
     substitute,
     terms,
     variable,
 )
+from fusec.dialects.lean import new_op
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
@@ -31,6 +33,7 @@ LANE = loop.LANE.text
 Accumulate = Callable[[loop.Reduce, Index, Scalar], None]
 
 
+@remembered
 def without_lane_divisions(index: Index, lanes: int) -> Index:
     """(lanes*a + lane) // (lanes*b) is a // b."""
 
@@ -109,7 +112,7 @@ class VectorBody:
 
     def _emit(self, op: Operation, operands: list[SSAValue], lanes: int) -> Operation:
         types = [value_type(describe(result.type)[0], lanes) for result in op.results]
-        new = type(op).create(operands=operands, result_types=types, properties=op.properties)
+        new = new_op(type(op), operands, types, op.properties)
         self.values.update(zip(op.results, new.results, strict=True))
         if isinstance(new, loop.Access | loop.Holds) and self.decided:
             new.when = tuple(self.decided.get(condition, condition) for condition in new.when)
