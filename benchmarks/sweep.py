@@ -70,6 +70,7 @@ def softmax(xp, x):
 
 ONE, TWO = normals(1), normals(2)
 DOUBLE, DOUBLES = normals(1, np.float64), normals(2, np.float64)
+RED, GREEN, BLUE = np.float32([0.299, 0.587, 0.114])
 SOFTMAX = {"function": softmax, "torch": lambda _, x: x.softmax(-1)}
 
 # Types
@@ -110,7 +111,7 @@ case(
     "u8_gray",
     integers(np.uint8, 256),
     PHOTO,
-    lambda xp, x: 0.299 * x[..., 0] + 0.587 * x[..., 1] + 0.114 * x[..., 2],
+    lambda xp, x: x[..., 0] * RED + x[..., 1] * GREEN + x[..., 2] * BLUE,
 )
 case(
     "f32_to_i64",
