@@ -18,7 +18,7 @@ class Compare(Lanewise):
     predicate = param(
         one_of(
             *(f"{kind}{order}" for kind in "sou" for order in ("lt", "le", "gt", "ge")),
-            *("eq", "ne", "oeq", "une"),
+            *("eq", "ne", "oeq", "une", "uno"),
         )
     )
 

@@ -32,6 +32,7 @@ from fusec.parameters.folding import FoldConstants, FoldDequantize
 from fusec.parameters.scaling import FoldIntoConv, FoldIntoMatMul
 from fusec.parameters.sharing import ShareParameters
 from fusec.parameters.siblings import MergeLayers
+from fusec.transforms.arg_extremes import BlockArgExtremes
 from fusec.transforms.contractions import ChooseContractions
 from fusec.transforms.decompose import Decompose
 from fusec.transforms.place import Place
@@ -95,6 +96,7 @@ class Fuse(Pipeline):
     def passes(self) -> Sequence[ModulePass]:
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
         general = (
+            BlockArgExtremes(),
             Decompose(),
             ChooseContractions(),
             Simplify(),
@@ -155,7 +157,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters),
     *(PrepareWeights, CpuWinograd, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
-    *(Decompose, ChooseContractions, PoolTotals, FuseRegions),
+    *(BlockArgExtremes, Decompose, ChooseContractions, PoolTotals, FuseRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(CudaSplit, CudaMapThreads),
 )

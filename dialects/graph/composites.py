@@ -92,14 +92,14 @@ class Mean(OverAxes, Composite):
         return [(total / self.count).cast(self.spec.dtype)]
 
 
-def _fastest_axis(value: SSAValue, depth: int = 8) -> int:
+def fastest_axis(value: SSAValue, depth: int = 8) -> int:
     """A guess at the last axis in memory. A convolution's channels, say, are under a transpose."""
     op, shape = value.owner, spec_of(value).shape
     if depth and isinstance(op, Transpose):
-        return op.permutation.index(_fastest_axis(op.operands[0], depth - 1))
+        return op.permutation.index(fastest_axis(op.operands[0], depth - 1))
     if depth and isinstance(op, ew.Elementwise):
         for operand in (x for x in op.operands if spec_of(x).shape == shape):
-            return _fastest_axis(operand, depth - 1)
+            return fastest_axis(operand, depth - 1)
     return len(shape) - 1
 
 
@@ -123,7 +123,7 @@ class Var(OverAxes, Composite):
         axes = self.reduced_axes
         is_long = isinstance(self.count, Expr) or self.count > LONGEST_CACHED_ROW
         has_one_row = product(self.drop_reduced(x.shape, 1)) == 1
-        return is_long if has_one_row else _fastest_axis(x.value) not in axes
+        return is_long if has_one_row else fastest_axis(x.value) not in axes
 
     def _in_two_passes(self, x: Tensor) -> Tensor:
         deviation = x - x.reduce(Mean, self.reduced_axes, keepdims=True)

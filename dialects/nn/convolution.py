@@ -19,8 +19,7 @@ from fusec.dialects.op import INTEGER, param
 from fusec.dialects.tensors import Spec
 
 T = TypeVar("T")
-FEWEST_LANE_GROUPS = 8
-"""This many channels of a depthwise convolution run across lanes, so they must lie side by side."""
+FEW_CHANNELS = 8
 
 
 class Convolving(Windowed):
@@ -46,6 +45,13 @@ class Convolving(Windowed):
         return [y.cast(self.spec.dtype)]
 
 
+def _needs_channels_last(each: Index, outputs: Index, groups: int) -> bool:
+    """A depthwise convolution's run across lanes. An image's few make one loop with the taps."""
+    if each == 1:
+        return outputs == groups >= FEW_CHANNELS
+    return groups == 1 and estimate(each) < FEW_CHANNELS and estimate(outputs) > 1
+
+
 def convolved(
     x: Tensor, weight: Tensor, axes: list[Axis], groups: int, *is_wanted: Tensor
 ) -> Tensor:
@@ -54,7 +60,7 @@ def convolved(
     batch, (outputs, each, *window) = x.shape[0], weight.shape
     space = [axis.windows for axis in axes]
     x = padded(x, axes, 0)
-    if each == 1 and outputs == groups >= FEWEST_LANE_GROUPS:
+    if _needs_channels_last(each, outputs, groups):
         x = x.apply(Copy, order=(0, *range(2, 2 + count), 1))
     patches = windows(x, axes).reshape((batch, groups, 1, each, *space, *window))
     inside = range(4 + count, 4 + 2 * count)

@@ -118,6 +118,9 @@ class MemoryAccess:
     def _element_at(self, start: Value, place: Index) -> Value:
         return self.builder.offset(start, self.element, self.builder.index(place))
 
+    def _is_part(self, length: Index, whole: int) -> Value:
+        return self.builder.compare("icmp slt", self.builder.index(length), I64(whole))
+
     def _copy(self, target: Value, source: Value, first: Index, length: Index) -> None:
         """Stands in for a masked move, for which LLVM would branch on every lane."""
         ends = (self._element_at(start, first) for start in (target, source))
@@ -159,9 +162,11 @@ class MemoryAccess:
             run = self._masked_load("load", start, self._placed(self._active, places))
         else:
             type_ = with_lanes(self.element, max(places) + 1)
-            builder.store(zeros(type_), cell := builder.alloca(type_))
-            self._copy(cell, start, *stretch)
-            run = builder.load(type_, cell)
+            cell, is_part = builder.alloca(type_), self._is_part(stretch[1], type_.lanes)
+            with builder.when(is_part):
+                builder.store(zeros(type_), cell)
+                self._copy(cell, start, *stretch)
+            run = builder.load(type_, builder.select(is_part, cell, start), _UNALIGNED)
         return run if self.step == 1 else builder.shuffle(run, run, places)
 
     def _one_by_one(self, addresses: Iterable[Value]) -> Value:

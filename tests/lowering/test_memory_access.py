@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from guard_pages import guarded
-from support import assert_same
+from support import assert_same, check_exact
 
 import fusec
 
@@ -40,6 +40,12 @@ def test_a_store_leaves_its_neighbours(width):
     fusec.jit(fill)(table, x)
     fill(expected, x)
     assert_same(table, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_margins_and_transposes(dtype):
+    check_exact(lambda x: np.pad(x, 3, "reflect"), numbers(dtype, 40, 56))
+    check_exact(lambda x: x.T.copy(), numbers(dtype, 70, 150))
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from fusec.dialects import loop
-from fusec.dialects.index import Index, ceildiv, minimum, names, product, variable
+from fusec.dialects.function import estimate
+from fusec.dialects.index import Index, ceildiv, coefficient, minimum, names, product, variable
 from fusec.lowering.calls import substitute_all
+from fusec.lowering.cpu.work import body_cost
 from fusec.lowering.totals import BLOCK
 
 LONGEST_UNROLLED = 8
 MOST_COPIES = 16
 ROWS_TOGETHER = 4
+CHEAP_BODY = 40
 
 
 def _at_most(extent: Index, limit: int) -> bool:
@@ -36,6 +39,21 @@ def rows_sharing_a_load(nest: loop.Nest) -> str | None:
     return row if is_shared and last not in names(total.at) and not total.resume else None
 
 
+def copies_short_runs(nest: loop.Nest) -> bool:
+    """Whether it only moves runs that lie far apart, so each is best a part of one vector."""
+    if len(nest.loops) < 2 or nest.gathered or body_cost(nest) > CHEAP_BODY:
+        return False
+    *_, row, last = nest.extents
+    length = estimate(nest.extents[last])
+    stores = [op for op in nest.body.ops if isinstance(op, loop.Store | loop.Combining)]
+    return length > 2 and all(
+        isinstance(op, loop.Store)
+        and coefficient(op.at, last) == 1
+        and estimate(coefficient(op.at, row) or 0) > MOST_COPIES
+        for op in stores
+    )
+
+
 @dataclass
 class LoopOrder:
     """`bounds` gives each loop's greatest extent, in the order of memory.
@@ -47,11 +65,12 @@ class LoopOrder:
     reduced: frozenset[str]
     uneven: Collection[str]
     serial: str = ""
+    may_unroll: bool = True
 
     def __post_init__(self) -> None:
         self.rolled = list(self.bounds)
         self.unrolled: list[str] = []
-        while len(self.rolled) > 1 and self._is_short(self.rolled[-1]):
+        while self.may_unroll and len(self.rolled) > 1 and self._is_short(self.rolled[-1]):
             self.unrolled.insert(0, self.rolled.pop())
         self.vector = self.rolled[-1] if self.rolled else None
         if self.vector == self.serial:

@@ -42,7 +42,7 @@ from fusec.lowering.calls import (
     unshare,
 )
 from fusec.lowering.cpu.locals import widen_local
-from fusec.lowering.cpu.loop_order import LoopOrder
+from fusec.lowering.cpu.loop_order import LoopOrder, copies_short_runs
 from fusec.lowering.cpu.machine import host_vector_bits
 from fusec.lowering.cpu.partials import Partials, combining_kernel, finishing_nest, starting_nest
 from fusec.lowering.cpu.register_tiles import contractions_in
@@ -125,7 +125,9 @@ class _Tiler:
                 reduced = bounds.keys() - names(op.at) - private
         uneven = {name for name in self.shape.tile if not self._is_even(name)}
         loops = {name: bound for name, bound in bounds.items() if bound != 1}
-        return LoopOrder(loops, frozenset(reduced), uneven, str(nest.serial))
+        return LoopOrder(
+            loops, frozenset(reduced), uneven, str(nest.serial), not copies_short_runs(nest)
+        )
 
     def _is_even(self, axis: str) -> bool:
         return exact_quotient(self.shape.extents[axis], self.shape.tile[axis]) is not None

@@ -20,12 +20,15 @@ from fusec.dialects.index import (
 from fusec.dialects.ranges import simplify
 from fusec.fusion.policy import CACHED_ELEMENTS, MAX_COLUMN_HEIGHT
 from fusec.lowering.cpu.loop_order import ROWS_TOGETHER, rows_sharing_a_load
+from fusec.lowering.cpu.work import body_cost
 from fusec.lowering.crosswise import crosswise_loads
 
 TILE_ELEMENTS = 4096
 """Small enough that what one nest leaves for the next is still in the first-level cache."""
 STREAM_ELEMENTS = 8192
 """The tile of a kernel with one nest, for which it is only the unit of work."""
+STREAM_WORK = 1 << 18
+"""A costly body gets a smaller one, so that even a little data is shared among threads."""
 MIN_RUN, BEST_RUN = 256, 1024
 """The contiguous elements that it takes to stream well, and at full speed."""
 COLUMN_BAND = 512
@@ -85,6 +88,9 @@ class _Chooser:
         self.has_one_nest = len(nests) == 1
         main = max(nests, key=lambda nest: estimate(product(nest.extents.values())))
         self.main, self.together = main.extents, rows_sharing_a_load(main)
+        self.stream_elements = STREAM_ELEMENTS
+        while self.stream_elements > max(STREAM_WORK // max(body_cost(main), 1), BEST_RUN):
+            self.stream_elements //= 2
         self.order = list(self.main)
         reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce) and not op.is_local]
         self.reduced = {axis for op in reductions for axis in grid if axis not in names(op.at)}
@@ -143,7 +149,7 @@ class _Chooser:
         if after and not self.continued.isdisjoint(before):
             return SIDE_BY_SIDE if len(after) == 1 else 1
         only_streams = self.has_one_nest and not self.reduces_columns
-        wanted = ceildiv(STREAM_ELEMENTS if only_streams else TILE_ELEMENTS, covered)
+        wanted = ceildiv(self.stream_elements if only_streams else TILE_ELEMENTS, covered)
         if axis == list(self.grid)[-1]:
             if self.reduces_columns and axis not in self.reduced:
                 wanted = minimum(wanted, COLUMN_BAND)

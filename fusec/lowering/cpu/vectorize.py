@@ -11,13 +11,18 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import loop, reducers
-from fusec.dialects.dtypes import BOOL, BY_NAME, DType
+from fusec.dialects.dtypes import BOOL
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import concrete
 from fusec.dialects.index import Index, calls, coefficient, minimum, names, substitute, variable
-from fusec.dialects.lanewise import Convert
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.lowering.calls import kernels
+from fusec.lowering.cpu.accumulators import (
+    COUNTED_BLOCK,
+    Accumulator,
+    accumulator_across_lanes,
+    counting_type,
+)
 from fusec.lowering.cpu.interior import Interior, find_interior
 from fusec.lowering.cpu.machine import elements_per_line, host_vector_bits
 from fusec.lowering.cpu.register_tiles import Contraction, emit_contraction
@@ -31,8 +36,6 @@ from fusec.lowering.totals import BLOCK, Total
 
 WIDENING_COSTS = (400, 30)
 """The lanes double for each of these that a body's cost does not exceed."""
-COUNTED_BLOCK = 63
-"""The bools or bytes that a lane adds up before it needs a wider type."""
 Key = tuple[loop.Reduce, Index]
 
 
@@ -65,14 +68,10 @@ def _data_bits(nest: loop.Nest) -> int:
     return max(8, *(describe(value.type)[0].working.bits for value in data))
 
 
-def _counting_type(op: loop.Reduce, data_bits: int) -> DType | None:
-    """For a sum of widened bools or bytes, a narrower type that holds COUNTED_BLOCK of them."""
-    widening, wide = op.operands[0].owner, Total.of(op).dtype
-    if op.reducer is not reducers.ADD or wide.is_float or not isinstance(widening, Convert):
-        return None
-    source = describe(widening.operands[0].type)[0]
-    bits = max(1 << (source.bits + COUNTED_BLOCK.bit_length() - 1).bit_length(), data_bits)
-    return BY_NAME[f"i{bits}"] if bits < wide.bits and not source.is_float else None
+def _scans_for_extremes(op: loop.Access, vector: str) -> bool:
+    """Each doubling of the lanes adds a round of comparisons, which cost too much to pay."""
+    is_extreme = isinstance(op, loop.Scan) and op.reducer in (reducers.MAX, reducers.MIN)
+    return is_extreme and vector not in names(op.at)
 
 
 def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
@@ -84,6 +83,8 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     # LLVM keeps more bools than a register has bytes in a scalar each.
     has_bools = any(isinstance(op, loop.Reduce) and Total.of(op).dtype is BOOL for op in accesses)
     most = vector_bits // 8 if has_bools else WIDEST_VECTOR
+    if any(_scans_for_extremes(op, nest.vector.text) for op in accesses):
+        most = lanes
     cost = body_cost(nest)
     extent = nest.extents[nest.vector.text]
     streamed = [op for op in accesses if isinstance(op, loop.Store) and op.stream != 0]
@@ -119,8 +120,7 @@ class _NestVectorizer:
         self.extents = nest.extents
         self.positions = _unrolled_positions(nest)
         self.reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
-        self.narrow: dict[Key, Register] = {}
-        self.counting: dict[loop.Reduce, DType] = {}
+        self.narrow: dict[Key, Accumulator] = {}
 
         rolled = [name for name in self.extents if variable(name) not in nest.unroll]
         self.vector = "" if nest.vector is None else nest.vector.text
@@ -187,21 +187,15 @@ class _NestVectorizer:
         found = ((op, substitute(op.at, at)) for op in self.reductions for at in self._at(first))
         return list(dict.fromkeys(found))
 
-    def _open_block(self, scalars: ScalarBuilder, first: Index) -> None:
-        def start(op: loop.Reduce) -> Scalar:
-            identity = Total.of(op).identity(scalars, self.lanes)
-            return identity.cast(self.counting.get(op, identity.dtype))
-
-        self.narrow = {key: Register(start(key[0])) for key in self._keys(first)}
-
-    def _block_total(self, scalars: ScalarBuilder, key: Key) -> Scalar:
-        return self.narrow[key].get(scalars).cast(Total.of(key[0]).dtype)
+    def _open_block(self, scalars: ScalarBuilder) -> None:
+        self.narrow = {
+            key: accumulator_across_lanes(key[0], scalars, self.lanes, _data_bits(self.nest))
+            for key in self._keys(0)
+        }
 
     def _body(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
         def accumulate(op: loop.Reduce, at: Index, term: Scalar) -> None:
-            register = self.narrow[op, at]
-            so_far = register.get(scalars)
-            register.set(op.reducer.combine(so_far, term.cast(so_far.dtype)))
+            self.narrow[op, at].add(term)
 
         decided = self.interior.decided if self.interior and remaining is None else {}
         body = VectorBody(scalars, self.lanes, remaining, accumulate, decided, bool(self.interior))
@@ -212,14 +206,14 @@ class _NestVectorizer:
 
     def _within_lanes(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
         """One vector of a nest in which each lane has results of its own."""
-        self._open_block(scalars, first)
+        self.narrow = {key: Accumulator(key[0], scalars, self.lanes) for key in self._keys(first)}
         self._body(self._loops(scalars, self.inner), first, remaining)
         body, last = (
             VectorBody(scalars, self.lanes, remaining, lambda *_: None, {}),
             scalars.block.last_op,
         )
-        for (op, at), register in self.narrow.items():
-            _deliver(op, at, register.get(scalars))
+        for (op, at), each in self.narrow.items():
+            _deliver(op, at, each.total(scalars, self.lanes))
         while last is not None and (last := last.next_op) is not None:
             if isinstance(last, loop.Access):
                 body.adopt(last, self.lanes > 1)
@@ -229,13 +223,12 @@ class _NestVectorizer:
         """The reduced loops of a nest whose vector loop is one of them."""
         widens = any(Total.of(op).widens for op in self.reductions)
         span = (BLOCK if widens else COUNTED_BLOCK // len(self.positions)) * self.lanes
-        bits = _data_bits(self.nest)
-        self.counting = {op: type_ for op in self.reductions if (type_ := _counting_type(op, bits))}
+        counts = any(counting_type(op, _data_bits(self.nest)) for op in self.reductions)
         is_short = isinstance(self.extent, int) and self.extent <= span
-        if (is_short and not reduced) or not (widens or self.counting):
-            self._open_block(scalars, 0)
+        if (is_short and not reduced) or not (widens or counts):
+            self._open_block(scalars)
             self._vectors(self._loops(scalars, reduced), 0, self.extent, self._body)
-            results = {key: self._block_total(scalars, key) for key in self.narrow}
+            results = {key: each.total(scalars, 1) for key, each in self.narrow.items()}
         else:
             totals = {key: Total.of(key[0]) for key in self._keys(0)}
             # The lanes of a block are folded to one register before they are widened.
@@ -250,11 +243,11 @@ class _NestVectorizer:
                 start = variable(f"{self.vector}.block")
                 blocks = loop.For.make(var=start, stop=self.extent, step=span)
                 inside = ScalarBuilder(inside.insert(blocks).body)
-            self._open_block(inside, 0)
+            self._open_block(inside)
             self._vectors(inside, start, self.extent if is_short else start + span, self._body)
             for key, registers in wide.items():
                 so_far = [register.get(inside) for register in registers]
-                block = reduce_lanes(self._block_total(inside, key), key[0].reducer, folded[key])
+                block = self.narrow[key].total(inside, folded[key])
                 updated = totals[key].absorb(so_far, block)
                 for register, part in zip(registers, updated, strict=True):
                     register.set(part)

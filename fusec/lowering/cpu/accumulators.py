@@ -1,0 +1,82 @@
+"""What the lanes of a reduction keep in registers while they work through a block of terms."""
+
+import math
+from dataclasses import replace
+
+from fusec.dialects import loop, reducers
+from fusec.dialects.dtypes import BOOL, BY_NAME, DType
+from fusec.dialects.lanewise import Convert
+from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, where
+from fusec.lowering.lanes import reduce_lanes
+from fusec.lowering.register import Register
+from fusec.lowering.totals import Total
+
+COUNTED_BLOCK = 63
+"""The bools or bytes that a lane adds up before it needs a wider type."""
+
+
+def counting_type(op: loop.Reduce, data_bits: int) -> DType | None:
+    """For a sum of widened bools or bytes, a narrower type that holds COUNTED_BLOCK of them."""
+    widening, wide = op.operands[0].owner, Total.of(op).dtype
+    if op.reducer is not reducers.ADD or wide.is_float or not isinstance(widening, Convert):
+        return None
+    source = describe(widening.operands[0].type)[0]
+    bits = max(1 << (source.bits + COUNTED_BLOCK.bit_length() - 1).bit_length(), data_bits)
+    return BY_NAME[f"i{bits}"] if bits < wide.bits and not source.is_float else None
+
+
+class Accumulator:
+    """A total for each lane, in the terms' type or in a `narrow` one."""
+
+    def __init__(
+        self, op: loop.Reduce, scalars: ScalarBuilder, lanes: int, narrow: DType | None = None
+    ) -> None:
+        self.reducer, self.dtype = op.reducer, Total.of(op).dtype
+        self.register = Register(Total.of(op).identity(scalars, lanes).cast(narrow or self.dtype))
+
+    def add(self, term: Scalar) -> None:
+        so_far = self.register.get(term.builder)
+        self.register.set(self.reducer.combine(so_far, term.cast(so_far.dtype)))
+
+    def total(self, scalars: ScalarBuilder, lanes: int) -> Scalar:
+        """With the lanes combined until this many are left."""
+        return reduce_lanes(self.register.get(scalars).cast(self.dtype), self.reducer, lanes)
+
+
+def _nan_if_either(a: Scalar, b: Scalar) -> Scalar:
+    """One comparison, as its result has every bit set, and that is a NaN."""
+    is_unordered = a.apply("loop.compare", b, dtype=BOOL, predicate="uno")
+    bits = is_unordered.apply("loop.convert", dtype=BY_NAME[f"i{a.dtype.bits}"], kind="sext")
+    return bits.bitcast(a.dtype)
+
+
+_SEEKING_NAN = replace(reducers.OR, combine=_nan_if_either)
+_IGNORING_NAN = {
+    reducers.MAX: replace(reducers.MAX, combine=lambda total, x: where(x > total, x, total)),
+    reducers.MIN: replace(reducers.MIN, combine=lambda total, x: where(x < total, x, total)),
+}
+
+
+class _FloatExtreme(Accumulator):
+    """Looks for NaN apart from the extreme, which takes half the instructions."""
+
+    def __init__(self, op: loop.Reduce, scalars: ScalarBuilder, lanes: int) -> None:
+        super().__init__(op, scalars, lanes)
+        self.reducer = _IGNORING_NAN[op.reducer]
+        self.nans = Register(scalars.constant(0, self.dtype, lanes))
+
+    def add(self, term: Scalar) -> None:
+        super().add(term)
+        self.nans.set(_nan_if_either(self.nans.get(term.builder), term))
+
+    def total(self, scalars: ScalarBuilder, lanes: int) -> Scalar:
+        nans = reduce_lanes(self.nans.get(scalars), _SEEKING_NAN, lanes)
+        return where(nans.is_nan(), math.nan, super().total(scalars, lanes))
+
+
+def accumulator_across_lanes(
+    op: loop.Reduce, scalars: ScalarBuilder, lanes: int, data_bits: int
+) -> Accumulator:
+    if op.reducer in _IGNORING_NAN and Total.of(op).dtype.is_float:
+        return _FloatExtreme(op, scalars, lanes)
+    return Accumulator(op, scalars, lanes, counting_type(op, data_bits))
