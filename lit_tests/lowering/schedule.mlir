@@ -85,3 +85,14 @@ func.func @flag(%a: tensor<100000xf32>, %b: tensor<777xf32>) -> tensor<1xf32> {
   %flag = fused.float_status_flag %a, %b
   func.return %flag : tensor<1xf32>
 }
+
+// -----
+
+// A single total is cheap to leave for each task, so even a few long rows are shared out.
+// TILED:      grid = {{\[\[}}i0, 32]]
+// TILED:      func.func @few_long_rows
+func.func @few_long_rows(%x: tensor<32x20000xf32>) -> tensor<f32> {
+  %rows = graph.max %x {axes = [1]}
+  %y = graph.sum %rows
+  func.return %y : tensor<f32>
+}

@@ -68,3 +68,9 @@ def test_winograd_and_its_way_out_for_an_infinity(capsys):
             assert_same(a, b, rtol=0, atol=1e-5 * b.detach().nan_to_num(0, 0, 0).abs().max())
         assert_same(*total)
     assert "nn.conv" not in capsys.readouterr().out
+
+
+def test_pixel_shuffles():
+    check_gradients(
+        lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 3).tanh(), 2), torch.randn(2, 18, 4, 6)
+    )

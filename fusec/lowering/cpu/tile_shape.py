@@ -94,6 +94,7 @@ class _Chooser:
         self.order = list(self.main)
         reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce) and not op.is_local]
         self.reduced = {axis for op in reductions for axis in grid if axis not in names(op.at)}
+        self.has_wide_totals = any(names(op.at) for op in reductions)
         self.slots = min((op.spread for op in reductions), default=1)
         self.reduces_columns = bool(self.reduced) and self.order[-1] not in self.reduced
         crosswise = {axis for nest in nests for axis in crosswise_loads(nest, grid).values()}
@@ -157,7 +158,7 @@ class _Chooser:
                 run = product(self.main[name] for name in after)
                 affordable = minimum(ceildiv(BEST_RUN, run), CACHED_ELEMENTS // covered)
                 wanted = maximum(wanted, maximum(ceildiv(MIN_RUN, run), affordable))
-        if axis in self.reduced and after and not only_streams:
+        if axis in self.reduced and after and self.has_wide_totals and not only_streams:
             wanted = maximum(wanted, MIN_TILE_ROWS)
         if axis == self.together and axis not in self.reduced:
             wanted = round_up(wanted, 2 * ROWS_TOGETHER)
@@ -173,7 +174,7 @@ class _Chooser:
         shape.is_spread = self.slots > 1 and self.has_one_nest and len(self.grid) == 1
         most = min(self.slots, MAX_CHUNKS) if shape.is_spread else MAX_CHUNKS
         length = ceildiv(self.grid[axis], maximum(most // others, 1))
-        if self.reduces_columns or not self.has_one_nest:
+        if self.has_wide_totals and (self.reduces_columns or not self.has_one_nest):
             length = maximum(length, MIN_CHUNK_ROWS)
         shape.chunked, shape.chunk = axis, round_up(length, shape.tile[axis])
         if self.has_one_nest and not self.turned:
