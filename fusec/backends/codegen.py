@@ -34,7 +34,8 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
     def run() -> None:
         try:
             with _seats:
-                future.set_result(work())
+                result = work()
+            future.set_result(result)  # A fork that has waited for this finds the seat free.
         except BaseException as error:
             future.set_exception(error)
 
