@@ -110,7 +110,8 @@ def walk(root: Operation) -> Iterator[Operation]:
     """As `root.walk()`, without a generator for every op."""
     yield root
     for region in root.regions:
-        for block in region.blocks:
+        block = region._first_block
+        while block is not None:
             following = block._first_op
             while (op := following) is not None:
                 following = op._next_op
@@ -118,6 +119,11 @@ def walk(root: Operation) -> Iterator[Operation]:
                     yield from walk(op)
                 else:
                     yield op
+            block = block._next_block
+
+
+def blocks_in(root: Operation) -> list[Block]:
+    return [block for op in walk(root) for region in op.regions for block in region.blocks]
 
 
 class LeanOperation(Operation, metaclass=_WithoutVirtualSubclasses):

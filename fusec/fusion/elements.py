@@ -15,7 +15,7 @@ from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Gather, Indexing, Movement, View
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import Index, Indices, variable
+from fusec.dialects.index import Index, Indices, calls, variable
 from fusec.dialects.ranges import Conditions, Extents, is_nonnegative, simplify, undecided
 from fusec.dialects.tensors import broadcast_index, spec_of
 
@@ -63,7 +63,9 @@ class ElementWalker(Generic[T]):
         if isinstance(op, (Elementwise, Contract)):
             return self.apply(op, [self._stretched(x, index, when) for x in op.operands])
         if isinstance(op, View):
-            at = tuple([simplify(each, self.extents) for each in op.source(index)])
+            at = op.source(index)
+            if any(map(calls, at)):
+                at = tuple([simplify(each, self.extents) for each in at])
             return self.element(op.operands[0], at, when)
         if isinstance(op, Movement):
             return self._moved(op, index, when)

@@ -14,12 +14,13 @@ from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import functions
 from fusec.dialects.index import Index, substitute, variable
+from fusec.dialects.lean import walk
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import Spec, tensor_type
 
 
 def substitute_all(root: Operation, values: Mapping[str, Index]) -> None:
-    for op in root.walk():
+    for op in walk(root):
         if isinstance(op, Op):
             op.map_expressions(lambda expression: substitute(expression, values))
 
@@ -27,8 +28,8 @@ def substitute_all(root: Operation, values: Mapping[str, Index]) -> None:
 def bound_names(kernel: loop.Kernel) -> list[str]:
     """The names that the kernel's own ops define, in order."""
     found = list(loop.by_name(kernel.grid))
-    for op in kernel.body.walk():
-        if isinstance(op, loop.Scope):
+    for op in walk(kernel):
+        if isinstance(op, loop.Scope) and op is not kernel:
             found += op.binds()
         elif isinstance(op, loop.Let | loop.Define):
             found.append(op.var.text)

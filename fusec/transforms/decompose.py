@@ -11,6 +11,7 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
+from fusec.dialects.lean import blocks_in
 from fusec.dialects.placement import placement_of
 from fusec.transforms import remarks
 from fusec.transforms.isolate import isolate_placed
@@ -28,7 +29,7 @@ def _decompose_block(block: Block) -> None:
 
 def decompose(root: Operation) -> None:
     isolate_placed(root)
-    for block in list(root.walk_blocks()):
+    for block in blocks_in(root):
         _decompose_block(block)
 
 

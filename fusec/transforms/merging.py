@@ -4,6 +4,7 @@ from xdsl.ir import Block, Operation
 from xdsl.rewriter import Rewriter
 
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.lean import blocks_in
 from fusec.dialects.placement import ATTRIBUTE, placement_of
 from fusec.dialects.tensors import spec_of
 
@@ -21,5 +22,5 @@ def _merge_in(block: Block) -> None:
 
 
 def merge_equal_ops(root: Operation) -> None:
-    for block in list(root.walk_blocks()):
+    for block in blocks_in(root):
         _merge_in(block)

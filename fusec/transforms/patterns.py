@@ -14,6 +14,7 @@ from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.movement import After
+from fusec.dialects.lean import walk
 from fusec.dialects.placement import is_apart
 from fusec.transforms import remarks
 
@@ -132,7 +133,10 @@ class _Walker(PatternRewriteWalker):
     pattern: _Dispatcher
 
     def _populate_worklist(self, op: Operation | Region | Block) -> None:
-        for each in op.walk(reverse=not self.walk_reverse, region_first=True):
+        assert isinstance(op, Region) and op.parent is not None
+        # The list is a stack, so what is pushed last is visited first.
+        ops = op.walk(region_first=True) if self.walk_reverse else [*walk(op.parent)][:0:-1]
+        for each in ops:
             if self.pattern.candidates(each) or (each.results and not each.results[0].first_use):
                 self._worklist.push(each)
 

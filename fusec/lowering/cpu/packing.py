@@ -19,6 +19,7 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import ceildiv, round_up
+from fusec.dialects.lean import walk
 from fusec.lowering.cpu.machine import host_vector_bits, register_count
 from fusec.lowering.cpu.operand_layouts import NARROW, is_worth_turning, step_along, turned
 from fusec.lowering.cpu.pairs import can_pair, paired
@@ -134,5 +135,5 @@ class CpuPack(PatternPass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions(op):
             decompose_in_regions(function)
-        if any(isinstance(each, Contract) for each in op.walk()):
+        if any(isinstance(each, Contract) for each in walk(op)):
             super().apply(ctx, op)
