@@ -4,6 +4,8 @@ onnxruntime runs each node alone, as it is drawn, since in a graph it skips floa
 Values stay finite, and sums exact, so all but a last inexact node must match exactly.
 """
 
+import re
+
 import numpy as np
 import onnx
 from drawing import MOST_STEPS, UNCUT, Drawing, casts_exactly, described, is_float, sums_exactly
@@ -221,7 +223,9 @@ def check(seed, cuts=UNCUT):
     with np.errstate(all="ignore"):
         graph = Graph(seed, cuts)
         model = graph.model()
-        text = f"seed {seed}, policy {graph.policy}\n{onnx.printer.to_text(model.graph)[:5000]}"
+        # Weights come from the seed, and would bury the rest.
+        listing = re.sub(r"{[^{}]{60,}?}(?=[,>])", "{...}", onnx.printer.to_text(model.graph))
+        text = f"seed {seed}, policy {graph.policy}\n{listing}"
         with described(text):
             session = fusec.onnx.InferenceSession(model.SerializeToString(), policy=graph.policy)
         for feeds in map(graph.feeds, ({}, graph.resized)):

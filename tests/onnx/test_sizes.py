@@ -125,6 +125,11 @@ def test_sizes_that_halve_and_double(normal):
         session.run(None, {"x": normal(1, 2, 5, 6)})
 
 
+def test_a_size_that_the_first_import_fixed_may_still_differ(normal):
+    text = "g (float[n] x) => (float[] y) { a, b = Split<num_outputs = 2>(x) y = MatMul(a, w) }"
+    check(model(text, w=normal(2, 5)), {"x": normal(4)}, {"x": normal(3)})
+
+
 def test_sizes_that_pass_through_floats(normal):
     text = """g (float[n] x) => (float[] y) {
         shape = Shape(x)

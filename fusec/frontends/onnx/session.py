@@ -17,7 +17,6 @@ from fusec.backends.engine import compile_lock
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, return_op
-from fusec.dialects.index import Expr
 from fusec.dialects.tensors import spec_of
 from fusec.explain.report import Report
 from fusec.frontends.ir import CompiledFunction, PickledGraph, as_tuple, check_target, load_function
@@ -116,8 +115,9 @@ class InferenceSession:
     def _has_one_form(self) -> bool:
         if self.general is None or isinstance(self.general.compiled, LoopingFunction):
             return False
-        specs = self.general.compiled.executable.specs
-        return not self._overridable and not any(Expr in map(type, spec.shape) for spec in specs)
+        # The import's own sizes will not do: it may have fixed one that the model leaves open.
+        is_fixed = all(type(dim) is int for port in self._inputs for dim in port.shape)
+        return is_fixed and not self._overridable
 
     def __reduce__(self) -> tuple[Any, ...]:
         reopen = partial(InferenceSession, **self._variant.keywords)
