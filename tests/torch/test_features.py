@@ -283,3 +283,9 @@ def test_parts_on_a_gpu_go_to_the_cuda_target():
     product, part = steps_of(graph, Schedule(graph, refusals(graph, "auto")))
     assert product.target is torch.ops.aten.mm.default
     assert call_for(part).compiled.target == "cuda"
+
+
+def test_a_jagged_tensor_is_explained(capsys):
+    x = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)], layout=torch.jagged)
+    assert_same(compiled(torch.relu, explain=True)(x).values(), x.values().relu())
+    assert "nn.relu" in capsys.readouterr().out

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_support import assert_same, compiled
+from torch_support import assert_same, check, compiled
 
 
 def check_gradients(function, *operands):
@@ -74,3 +74,11 @@ def test_pixel_shuffles():
     check_gradients(
         lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 3).tanh(), 2), torch.randn(2, 18, 4, 6)
     )
+
+
+def test_special_values_where_torch_departs_from_numpy():
+    def corners(x, ones):
+        unread = torch.addmm(ones, x[:, None], ones[None], alpha=0)
+        return (x % 2).signbit()[1:], (x % -2).signbit()[1:], x.half() ** 0.5, unread
+
+    check(corners, torch.tensor([-torch.inf, -4, -0.0, 0, 4, 3]), torch.ones(2))

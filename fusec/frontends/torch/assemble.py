@@ -1,7 +1,7 @@
 """Rewrites a graph as calls of fused parts, between the ops that stay in torch."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
+from fusec.frontends.torch.aliasing import bases
 from fusec.frontends.torch.calls import CpuCall, CudaCall, HopefulCall, Result
 from fusec.frontends.torch.nodes import aten, is_item
 from fusec.frontends.torch.parts import Part
@@ -37,18 +37,14 @@ def call_for(part: Part) -> Call:
     return call
 
 
-def steps_of(
-    graph: Graph, schedule: Schedule, returned_count: int | None = None
-) -> list[Node | Part]:
-    """The caller gets that many of the first outputs, or else all. Autograd gets the rest."""
-    outputs = tree_leaves(graph.output_node().args)[:returned_count]
-    returned = {x for each in outputs if isinstance(each, Node) for x in schedule.memory_of(each)}
+def steps_of(graph: Graph, schedule: Schedule, returned: Sequence[Node] = ()) -> list[Node | Part]:
+    callers = {x for each in returned for x in (each, *bases(each))}
     stored = set(schedule.reads[graph.output_node()])
     for step in schedule.steps:
         ops = set(step) if isinstance(step, list) else {step}
         stored.update(x for op in ops for x in schedule.reads[op] if owner(x) not in ops)
     return [
-        Part(step, schedule.free, stored, returned) if isinstance(step, list) else step
+        Part(step, schedule.free, stored, callers) if isinstance(step, list) else step
         for step in schedule.steps
     ]
 

@@ -10,7 +10,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule
 
 from fusec.collector import paused_collector
-from fusec.frontends.torch import report
+from fusec.frontends.torch import aliasing, report
 from fusec.frontends.torch.assemble import assemble, steps_of
 from fusec.frontends.torch.decompositions import decompositions
 from fusec.frontends.torch.layouts import keep_channels_last
@@ -51,6 +51,7 @@ def _prepare(module: GraphModule) -> None:
 
 def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
     _prepare(joint)
+    aliasing.forbid_stale_recomputation(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     forward.meta[_RETURNED], backward.meta[_RETURNED] = options["num_fwd_outputs"], 0
     return forward, backward
@@ -68,11 +69,14 @@ def _compile(name: str, options: Options, module: GraphModule, inputs: Any) -> C
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     returned_count, module = module.meta.get(_RETURNED), GraphModule(module, graph)
+    aliasing.drop_needless_precautions()
     with paused_collector():
+        returned = aliasing.returned_by(graph, returned_count)
+        aliasing.detach_returned_views(graph, returned)
         seed_dropouts(graph)
         hoist_assignments(graph)
         refused = refusals(graph, options.products)
-        steps = steps_of(graph, Schedule(graph, refused), returned_count)
+        steps = steps_of(graph, Schedule(graph, refused), returned)
         if options.explain:
             print(report.describe(name, steps, refused, _example_sizes(graph)))
         if options.mlir_dir is not None:

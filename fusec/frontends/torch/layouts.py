@@ -31,6 +31,8 @@ _INDIFFERENT = {
 
 
 def _takes_any_strides(node: Node) -> bool:
+    if any(x.ndim > 4 for x in tensors_of(node)) and node.target not in _IMAGES:
+        return False  # Its strides would follow an image's, and only images get theirs back.
     if is_item(node) or getattr(node.target, "overloadpacket", None) in _INDIFFERENT:
         return True
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) and not is_mutation(node)
@@ -62,11 +64,12 @@ def keep_channels_last(graph: Graph) -> None:
     traced: dict[Node, tuple[int, ...]] = {}
     """The order that each image had, if it may have another now."""
     changed: set[Node] = set()
-    copies: dict[tuple[Node, tuple[int, ...], str, object], Node] = {}
+    copies: dict[tuple[Node, tuple[int, ...], object], Node] = {}
 
     def give(reader: Node, x: Node, order: tuple[int, ...]) -> None:
         # The passes do not share copies, since one from the backward pass comes too late.
-        key = x, order, reader.op, reader.meta.get("partitioner_tag")
+        # An output does share its readers', as a returned view of it must stay one.
+        key = x, order, (x if reader.op == "output" else reader).meta.get("partitioner_tag")
         if key not in copies:
             copies[key] = _in_order(reader, x, order)
         reader.replace_input_with(x, copies[key])

@@ -4,6 +4,7 @@ from collections.abc import Set
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 from xdsl.ir import Block
 
 from fusec.dialects.errors import FusecError
@@ -34,7 +35,11 @@ def symbol_sources(graph: Graph) -> dict[str, SymbolSource]:
         value = value_of(node)
         is_strided = is_tensor(node) and not value.is_nested
         for axis, size in enumerate(value.shape) if is_strided else [(None, value)]:
-            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+            if (
+                isinstance(size, torch.SymInt)
+                and size.node.expr.is_Symbol
+                and not is_nested_int(size)
+            ):
                 sources.setdefault(size.node.expr.name, (node, axis))
     return sources
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._inductor import inductor_prims
 
-from fusec.dialects.dtypes import BOOL, F32, F64
+from fusec.dialects.dtypes import BOOL, F16, F32, F64
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Operand, Tensor, select
@@ -72,7 +72,7 @@ def _activation(op: type[GraphOp], site: Site, x: Tensor) -> Tensor:
 _FAMILIES: dict[Callable[..., Tensor], dict[str, type[GraphOp]]] = {
     _direct: _DIRECT,
     _rounding: {name: _UFUNCS[name] for name in ("floor", "ceil", "round", "trunc")},
-    _remainder: {"remainder.Tensor|Scalar": ew.Remainder, "fmod.Tensor|Scalar": ew.Fmod},
+    _remainder: {"fmod.Tensor|Scalar": ew.Fmod},
     _comparison: {f"{op.name.removeprefix('graph.')}.Tensor|Scalar": op for op in ew.COMPARISONS},
     _logical: {f"logical_{name}": _UFUNCS[name] for name in ("and", "or", "xor", "not")},
     _classification: {"isnan": ew.IsNan, "isinf": ew.IsInf},
@@ -124,6 +124,15 @@ def div(site: Site, a: Operand, b: Operand, mode: str | None) -> Tensor:
     return _remainder(ew.FloorDiv, site, site.operand(a) - _remainder(ew.Fmod, site, a, b), b)
 
 
+@converts("remainder.Tensor|Scalar")
+def remainder(site: Site, a: Tensor, b: Operand) -> Tensor:
+    """A zero has the dividend's sign, where NumPy's has the divisor's."""
+    y = _remainder(ew.Remainder, site, a, b)
+    if not y.dtype.is_float:
+        return y
+    return select(y.equals(0), y.apply(_UFUNCS["copysign"], site.operand(a)), y)
+
+
 @converts("reciprocal")
 def reciprocal(site: Site, x: Tensor) -> Tensor:
     return 1 / site.operand(x)
@@ -154,7 +163,8 @@ _POWERS: dict[Operand, Callable[[Tensor], Tensor]] = {
 
 @converts("pow.Tensor_Scalar")
 def power(site: Site, x: Tensor, exponent: Operand) -> Tensor:
-    if exponent in _POWERS:
+    is_plain_root = site.spec.dtype is F16 and exponent in (0.5, -0.5)
+    if exponent in _POWERS and not is_plain_root:
         return _POWERS[exponent](site.operand(x))
     return _direct(ew.Pow, site, x, exponent)
 

@@ -2,7 +2,7 @@
 
 from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.graph.composites import MatMul
-from fusec.frontends.torch.ops.registry import Site, converts
+from fusec.frontends.torch.ops.registry import Site, converts, require
 
 
 @converts("mm", "bmm")
@@ -12,6 +12,7 @@ def matmul(site: Site, a: Tensor, b: Tensor) -> Tensor:
 
 @converts("addmm", "baddbmm")
 def addmm(site: Site, c: Tensor, a: Tensor, b: Tensor, beta: Operand, alpha: Operand) -> Tensor:
+    require(alpha != 0, "its factors must go unread")
     y = a.widen().apply(MatMul, b.widen())
     y = y if alpha == 1 else y * site.operand(alpha)
     if beta == 0:

@@ -1,0 +1,57 @@
+"""Keeps what autograd sees of shared and changed memory as it is in eager."""
+
+from collections.abc import Iterator, Sequence
+
+from torch._guards import TracingContext
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusec.frontends.torch.nodes import add_before, aten, is_mutation, is_view, readers
+from fusec.frontends.torch.values import is_tensor, tensors_of
+
+
+def returned_by(graph: Graph, count: int | None) -> list[Node]:
+    """The caller gets that many of the first outputs, or else all. Autograd gets the rest."""
+    outputs: Sequence[object] = tree_leaves(graph.output_node().args)[:count]
+    return [*dict.fromkeys(x for x in outputs if isinstance(x, Node))]
+
+
+def bases(node: Node) -> Iterator[Node]:
+    """What it is a view of, down to the owner of the memory."""
+    while is_view(node):
+        yield (node := node.all_input_nodes[0])
+
+
+def forbid_stale_recomputation(joint: Graph) -> None:
+    """The partitioner would let the backward pass work a value out again from a changed input.
+
+    A checkpointed op keeps its policy, since in eager too it reads the changed input.
+    """
+    for change in filter(is_mutation, joint.nodes):
+        for reader in readers(change.all_input_nodes[0]):
+            if tensors_of(reader) and not is_mutation(reader):
+                reader.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def detach_returned_views(graph: Graph, returned: Sequence[Node]) -> None:
+    """Autograd forbids changing a view in place, and decompositions and layouts make some.
+
+    `_unsafe_view` would hide such a change from the check on what was saved. `detach` does not.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten._unsafe_view.default):
+        node.target = aten.view.default
+    output, owners = graph.output_node(), set(returned)
+    for x in returned:
+        if is_tensor(x) and is_view(x) and owners.isdisjoint(bases(x)):
+            output.replace_input_with(x, add_before(output, aten.detach.default, x))
+
+
+def drop_needless_precautions() -> None:
+    """AOTAutograd would add an `_unsafe_view` of its own as it returns a view. It would also
+    refuse a later `retain_graph`, in case a saved tensor had been overwritten, and none is."""
+    context = TracingContext.try_get()
+    if context is not None and (facts := context.fw_metadata) is not None:
+        facts.num_unsafe_view_outputs = 0
+        if facts.bw_donated_idxs:
+            facts.bw_donated_idxs.clear()
