@@ -2,11 +2,13 @@ import copy
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch_support import assert_same, check, compiled, small_convnet
 
@@ -289,3 +291,22 @@ def test_a_jagged_tensor_is_explained(capsys):
     x = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)], layout=torch.jagged)
     assert_same(compiled(torch.relu, explain=True)(x).values(), x.values().relu())
     assert "nn.relu" in capsys.readouterr().out
+
+
+def test_tensors_that_are_not_just_their_memory():
+    def unusual(function):
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))).tangent
+        with FakeTensorMode():
+            shape = function(torch.empty(3)).shape
+        slopes = partial(torch.autograd.grad, function(leaf), leaf, retain_graph=True)
+        return tangent, shape, slopes(x._neg_view()), slopes(torch.eye(3), is_grads_batched=True)
+
+    x, leaf = torch.randn(3), torch.randn(3, requires_grad=True)
+    assert_same(unusual(compiled(torch.sin)), unusual(torch.sin))
+
+
+def test_binary_cross_entropy_refuses_what_is_no_probability():
+    run = compiled(lambda x: F.binary_cross_entropy(x * 2, x))
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        run(torch.tensor([0.75]))

@@ -6,7 +6,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
 
@@ -16,6 +18,7 @@ from fusec.frontends.torch.nodes import aten, is_item
 from fusec.frontends.torch.parts import Part
 from fusec.frontends.torch.schedule import Schedule, owner
 from fusec.frontends.torch.support import symbol_sources
+from fusec.frontends.torch.values import is_tensor
 
 Call = CpuCall | HopefulCall | CudaCall
 _calls: WeakValueDictionary[object, Call] = WeakValueDictionary()
@@ -88,6 +91,19 @@ class _Assembly:
             self.values[node] = self.graph.call_function(operator.getitem, (results, number))
 
 
+def _needs_torch(arguments: list[Any], gradients: Sequence[int]) -> bool:
+    """Whether some tensor is not just what lies in its memory: fake, dual, batched or negated.
+
+    Dynamo's guards see to the last two in a forward pass, but nothing guards incoming gradients.
+    """
+    if forward_ad._current_level >= 0 or FakeTensor in map(type, arguments):
+        return True
+    for position in gradients:
+        if not torch._C._has_storage(x := arguments[position]) or x.is_neg() or x._is_zerotensor():
+            return True
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[Any]], Any]:
     """The function empties its list of arguments, so each is freed after its last use."""
     assembly = _Assembly(module.graph)
@@ -101,8 +117,12 @@ def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[An
     assembly.value(module.graph.output_node())
     assembly.graph.set_codegen(_BoxedCodeGen())
     forward = GraphModule(module, assembly.graph).forward
+    inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+    gradients = [n for n, x in inputs if x.name.startswith("tangents") and is_tensor(x)]
 
     def run(arguments: list[Any]) -> Any:
+        if _needs_torch(arguments, gradients):
+            return Interpreter(module).boxed_run(arguments)
         return forward(arguments)
 
     run._boxed_call = True  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ from torch._decomp import get_decompositions
 from fusec.frontends.torch.nodes import aten
 
 _TORCHS_OWN = """
-addcdiv addcmul addr aminmax binary_cross_entropy binary_cross_entropy_backward
+addcdiv addcmul addr aminmax binary_cross_entropy_backward
 binary_cross_entropy_with_logits celu count_nonzero deg2rad dot elu elu_backward floor_divide frac
 glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward
 hardtanh_backward heaviside huber_loss huber_loss_backward isneginf isposinf leaky_relu
