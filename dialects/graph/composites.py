@@ -8,7 +8,7 @@ from typing import ClassVar
 from xdsl.dialects.builtin import NameLoc, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
-from fusec.dialects.dtypes import F64, I32, I64
+from fusec.dialects.dtypes import F64, I32, I64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
@@ -154,16 +154,20 @@ class ArgExtreme(OverAxes, Composite):
         return [Spec(super().infer(*operands)[0].shape, I64)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        (x,), axes = operands, self.reduced_axes
+        is_short = isinstance(self.count, int) and self.count <= I32.limits[1]
+        return [self.search(operands[0], I32 if is_short else I64)]
+
+    def search(self, x: Tensor, dtype: DType) -> Tensor:
+        """With positions of this type, which must hold the count."""
+        axes = self.reduced_axes
         is_best = x.equals(x.reduce(self.extreme, axes, keepdims=True))
         if x.dtype.is_float:
             is_best = is_best | x.apply(ew.IsNan)
-        dtype = I32 if isinstance(self.count, int) and self.count < 1 << 31 else I64
         position = x.builder.fill(0, dtype)
         for axis in axes:
             position = position * x.shape[axis] + x.positions(axis, dtype)
         first = select(is_best, position, self.count).reduce(reductions.Min, axes, self.keepdims)
-        return [first.cast(I64)]
+        return first.cast(I64)
 
 
 class ArgMax(ArgExtreme):

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusec.dialects.dtypes import I64
+from fusec.dialects.dtypes import I32, I64
 from fusec.dialects.function import Sizes, function_around
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import ArgExtreme, fastest_axis
 from fusec.dialects.graph.movement import Concat, Gather
-from fusec.dialects.index import Index
+from fusec.dialects.index import Index, names
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
 BLOCKS, SHORTEST_BLOCKED = 64, 8192
@@ -43,6 +43,16 @@ class SearchOneBlock(Identity[ArgExtreme]):
         return (start + found).reshape(op.spec.shape)
 
 
+class NarrowPositions(Identity[ArgExtreme]):
+    """Positions take 32 bits, if the example of a symbolic length lets them."""
+
+    root = ArgExtreme
+
+    def equivalent(self, op: ArgExtreme, *operands: Tensor) -> Tensor | None:
+        is_short = names(op.count) and Sizes(function_around(op)).at_most(op.count, (1 << 31) - 1)
+        return op.search(operands[0], I32) if is_short else None
+
+
 @dataclass(frozen=True)
 class BlockArgExtremes(PatternPass):
     """Makes `argmax` and `argmin` of long rows search only the block that holds the answer."""
@@ -50,4 +60,4 @@ class BlockArgExtremes(PatternPass):
     name = "block-arg-extremes"
 
     def patterns(self) -> Sequence[Pattern[Any]]:
-        return [SearchOneBlock()]
+        return [SearchOneBlock(), NarrowPositions()]

@@ -22,6 +22,13 @@ LONGEST_PLAIN_SUM = 2048
 """A plain sum adds at least four of these side by side, and so a few hundred in a row."""
 
 
+def summed(op: Contract, terms: Tensor, axes: Sequence[int]) -> Tensor:
+    """The sum of a contraction's products, no more exact than its tiles of registers make it."""
+    sizes, count = Sizes(function_around(op)), op.size_along(op.reduced_axes)
+    is_plain = op.spec.dtype.is_float and sizes.at_most(count, LONGEST_PLAIN_SUM)
+    return terms.apply(Sum, axes=tuple(axes), plain=is_plain)
+
+
 class PutColumnsSecond(Identity[Contract]):
     """contract(a, b) = contract(b, a). The second is to vary by column, and as little by row."""
 
@@ -48,11 +55,7 @@ class ExpandContraction(Identity[Contract]):
             return None
         a, b = operands[:2]
         terms = (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16) if op.paired else a * b
-        sizes, count = Sizes(function_around(op)), op.size_along(op.reduced_axes)
-        is_plain = (
-            not is_empty and op.spec.dtype.is_float and sizes.at_most(count, LONGEST_PLAIN_SUM)
-        )
-        return terms.apply(Sum, axes=op.reduced_axes, plain=is_plain)
+        return terms.sum(op.reduced_axes) if is_empty else summed(op, terms, op.reduced_axes)
 
     def is_kept(self, op: Contract) -> bool:
         return False

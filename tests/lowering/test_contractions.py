@@ -66,10 +66,13 @@ def test_known_numbers_of_rows(rows):
         lambda: (normal(3, 70), normal(300, 70).T),
         lambda: (normal(133, 301), normal(301)),
         lambda: (normal(30, 3), normal(3, 3)),
+        lambda: (normal(3, 600), normal(45, 600).T),
+        lambda: (normal(45, 600), normal(600, 3)),
     ],
     ids=[
         *("packed", "turned", "staged", "swapped", "narrow in place", "strided"),
         *("two rows", "long stage", "thin", "thin and swapped", "rows together", "interleaved"),
+        *("dots of few rows", "dots of few columns"),
     ],
 )
 def test_operands_in_any_layout(operands):

@@ -17,7 +17,7 @@ def extremes(x):
 def test_the_first_of_two_wins(dtype):
     jitted, random = fusec.jit(extremes), np.random.default_rng(0)
     marks = [(5, 5), (-5, -5)] + [(np.nan, np.nan), (5, np.nan)] * (dtype is not np.int16)
-    for length in (8192, 8255, 20_011):
+    for length in (300, 8192, 8255, 20_011):
         edges = [0, length // 64 - 1, length // 64, length - 65, length - 64, length - 1]
         x = random.integers(-2, 3, (len(edges) ** 2 * len(marks), length)).astype(dtype)
         for row, (first, second, mark) in zip(x, product(edges, edges, marks), strict=True):

@@ -87,11 +87,6 @@ class LoopOrder:
         rows = product(self.bounds[name] for name in self.rolled if name in self.reduced)
         return self.vector not in self.reduced and not _at_most(rows, 2 * BLOCK)
 
-    @property
-    def _long_kept(self) -> list[str]:
-        kept = (name for name in self.rolled if name not in self.reduced)
-        return [name for name in kept if not _at_most(self.bounds[name], 2 * ROWS_TOGETHER - 1)]
-
     def apply(self, nest: loop.Nest) -> None:
         extents = nest.extents
         rows = [name for name in self.rolled if name in self.reduced]
@@ -104,14 +99,17 @@ class LoopOrder:
                 substitute_all(op, {row: start + variable(row)})
             extents[block] = ceildiv(extents[row], BLOCK)
             extents[row] = minimum(extents[row] - start, BLOCK)
-        elif not self.unrolled and (row := rows_sharing_a_load(nest) or "") in self._long_kept:
+        elif not self.unrolled and (shared := rows_sharing_a_load(nest)) in {*order} - {*rows}:
+            assert shared is not None
             # A row past the end repeats the last one.
-            block, self.unrolled = f"{row}.block", [row]
-            order[order.index(row)] = block
-            clamped = minimum(variable(block) * ROWS_TOGETHER + variable(row), extents[row] - 1)
+            block, self.unrolled = f"{shared}.block", [shared]
+            order[order.index(shared)] = block
+            height = self.bounds[shared]
+            height = height if _at_most(height, 2 * ROWS_TOGETHER - 1) else ROWS_TOGETHER
+            clamped = minimum(variable(block) * height + variable(shared), extents[shared] - 1)
             for op in nest.body.ops:
-                substitute_all(op, {row: clamped})
-            extents[block], extents[row] = ceildiv(extents[row], ROWS_TOGETHER), ROWS_TOGETHER
+                substitute_all(op, {shared: clamped})
+            extents[block], extents[shared] = ceildiv(extents[shared], height), height
         nest.loops = loop.pairs({name: extents[name] for name in order + self.unrolled})
         nest.vector = None if self.vector is None else variable(self.vector)
         nest.unroll = tuple(map(variable, self.unrolled))

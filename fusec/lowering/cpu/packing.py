@@ -25,13 +25,43 @@ from fusec.lowering.cpu.operand_layouts import NARROW, is_worth_turning, step_al
 from fusec.lowering.cpu.pairs import can_pair, paired
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.transforms.constants import folded, is_constant
-from fusec.transforms.contractions import ChooseContractions
+from fusec.transforms.contractions import ChooseContractions, summed
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
 WIDEST_PANEL = 64
 FEW_ROWS = 64
+FEW_DOTS, LONG_DOT = 4, 512
 SLOWNESS = {1: 1.5, 2: 1.1}
 """Of tiles this few vectors wide, which load more for each product."""
+
+
+class DotFewRows(Identity[Contract]):
+    """A few long vectors by the rows of a matrix are a plain sum, which packs nothing large."""
+
+    root = Contract
+
+    def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
+        if op.lanes is not None or len(operands) > 2 or any(map(is_constant, op.operands)):
+            return None
+        if (len(op.long_axes), len(op.row_axes), len(op.reduced_axes)) != (2, 1, 1):
+            return None
+        sizes, (terms,) = Sizes(function_around(op)), op.reduced_axes
+        if operands[0].shape[op.long_axes[1]] != 1:
+            return None
+        if not sizes.at_least(op.domain[terms], LONG_DOT):
+            return None
+        for few, many in ((1, 0), (0, 1)):
+            inner, outer = op.long_axes[few], op.long_axes[many]
+            most = 2 * FEW_DOTS if sizes.at_most(op.domain[outer], 2 * FEW_DOTS) else FEW_DOTS
+            if sizes.at_most(op.domain[inner], most) and step_along(op, many, terms) == 1:
+                ones = (a for a in range(len(op.domain)) if a not in (outer, inner, terms))
+                order = [*ones, outer, inner, terms]
+                vectors = operands[few].transpose(order)
+                if step_along(op, few, terms) != 1:
+                    vectors = vectors.apply(Copy, order=tuple(range(len(order))))
+                dots = summed(op, operands[many].transpose(order) * vectors, [-1])
+                return dots.transpose([order.index(a) for a in range(len(order)) if a != terms])
+        return None
 
 
 class PackTheSmaller(Identity[Contract]):
@@ -130,7 +160,7 @@ class CpuPack(PatternPass):
 
     def patterns(self) -> Sequence[Pattern[Any]]:
         bits = self.vector_bits or host_vector_bits()
-        return [*ChooseContractions().patterns(), PackTheSmaller(), PackColumns(bits)]
+        return [*ChooseContractions().patterns(), DotFewRows(), PackTheSmaller(), PackColumns(bits)]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions(op):

@@ -97,8 +97,17 @@ class _Chooser:
         self.has_wide_totals = any(names(op.at) for op in reductions)
         self.slots = min((op.spread for op in reductions), default=1)
         self.reduces_columns = bool(self.reduced) and self.order[-1] not in self.reduced
-        crosswise = {axis for nest in nests for axis in crosswise_loads(nest, grid).values()}
-        self.turned = crosswise if splits_reductions else set()
+        crosswise = [pair for nest in nests for pair in crosswise_loads(nest, grid).items()]
+        self.turned = {axis for _, axis in crosswise} if splits_reductions else set()
+        self.beyond_turned = {
+            name: run
+            for load, axis in crosswise
+            if isinstance(run := grid[axis], int) and run < TURNED_SIDE
+            for name in grid
+            if coefficient(load.at, name) == run
+        }
+        """The axes along which a turned operand goes on from a short run, and its length."""
+        self.column_axes = {list(each.extents)[-1] for each in nests if each.extents.keys() - grid}
         self.continued = (
             _continuing_axes(nests[0]) if self.has_one_nest and not reductions else set()
         )
@@ -131,7 +140,8 @@ class _Chooser:
             wanted = simplify(self._wanted(axis, covered), {})
             if isinstance(wanted, int) and wanted > WIDEST_VECTOR:
                 wanted = round_up(wanted, WIDEST_VECTOR)
-            is_near = isinstance(extent, int) and isinstance(wanted, int) and extent < 2 * wanted
+            longest = 2 * wanted if isinstance(wanted, int) else MIN_RUN * (axis == self.order[-1])
+            is_near = isinstance(extent, int) and extent < longest
             tile[axis] = extent if axis in self.whole or is_near else wanted
             covered = covered * simplify(minimum(tile[axis], extent), {})
         shape = TileShape(self.grid, tile, turns=bool(self.turned))
@@ -141,8 +151,12 @@ class _Chooser:
     def _wanted(self, axis: str, covered: Index) -> Index:
         position = self.order.index(axis)
         before, after = self.order[:position], self.order[position + 1 :]
-        if self.turned and (axis in self.turned or not after):
+        if self.turned and not after:
             return TURNED_SIDE
+        if axis in self.turned or (self.turned and axis in self.beyond_turned):
+            across = self.main[self.order[-1]]
+            run = TURNED_SIDE * max(TURNED_SIDE // estimate(across), 1)
+            return ceildiv(run, self.beyond_turned.get(axis, 1))
         if not self.turned.isdisjoint(before):
             return 1
         if axis in self.continued:
@@ -158,6 +172,8 @@ class _Chooser:
                 run = product(self.main[name] for name in after)
                 affordable = minimum(ceildiv(BEST_RUN, run), CACHED_ELEMENTS // covered)
                 wanted = maximum(wanted, maximum(ceildiv(MIN_RUN, run), affordable))
+            if axis in self.column_axes:
+                wanted = maximum(wanted, WIDEST_VECTOR // 2)
         if axis in self.reduced and after and self.has_wide_totals and not only_streams:
             wanted = maximum(wanted, MIN_TILE_ROWS)
         if axis == self.together and axis not in self.reduced:
