@@ -155,8 +155,8 @@ class _Chooser:
             return TURNED_SIDE
         if axis in self.turned or (self.turned and axis in self.beyond_turned):
             across = self.main[self.order[-1]]
-            run = TURNED_SIDE * max(TURNED_SIDE // estimate(across), 1)
-            return ceildiv(run, self.beyond_turned.get(axis, 1))
+            side = TURNED_SIDE * max(TURNED_SIDE // estimate(across), 1)
+            return ceildiv(side, self.beyond_turned.get(axis, 1))
         if not self.turned.isdisjoint(before):
             return 1
         if axis in self.continued:
