@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, assert_same, record
+from support import assert_close, assert_same, record, run_python
 
 import fusec
 from fusec.backends import engine
@@ -108,3 +108,14 @@ def test_an_edit_to_a_users_op_or_fusion_takes_effect(lowerings, monkeypatch):
         roots = (Match(graph.mul, operand, operand),)
 
     assert_same(fusec.compile(square)(x), x * 3)
+
+
+def test_a_second_process_neither_lowers_nor_imports_numba(tmp_path):
+    script = """
+        import sys
+        from fusec.runtime import program
+        lower, program.lower = program.lower, lambda *given: print("lowers") or lower(*given)
+        print(fusec.jit(lambda x: (x * 2).max())(np.arange(1e6)), "numba" in sys.modules)
+    """
+    first, second = (run_python(script, FUSEC_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    assert (first, second) == ("lowers\n1999998.0 True\n", "1999998.0 False\n")
