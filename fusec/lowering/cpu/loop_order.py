@@ -17,7 +17,7 @@ from fusec.lowering.totals import BLOCK
 
 LONGEST_UNROLLED = 8
 MOST_COPIES = 16
-ROWS_TOGETHER = 4
+ROWS_TOGETHER, SHORT_ROW = 4, 255
 CHEAP_BODY = 40
 
 
@@ -26,10 +26,12 @@ def _at_most(extent: Index, limit: int) -> bool:
 
 
 def rows_sharing_a_load(nest: loop.Nest) -> str | None:
-    """The loop over rows, if the nest only reduces each, and all read one vector as they do."""
+    """The loop over rows, if the nest only reduces each, and all read one long vector as they do."""
     if len(nest.loops) < 2:
         return None
     *_, row, last = nest.extents
+    if _at_most(nest.extents[last], SHORT_ROW):
+        return None
     accesses = [op for op in nest.body.ops if isinstance(op, loop.Access)]
     along = [names(op.at) for op in accesses if last in names(op.at) and not op.is_local]
     effects = [op for op in accesses if not isinstance(op, loop.Load)]

@@ -17,7 +17,9 @@ from xdsl.passes import ModulePass
 from fusec.dialects import loop
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
+    Expr,
     Index,
+    calls,
     ceildiv,
     coefficient,
     maximum,
@@ -109,8 +111,6 @@ class _Streamer:
             is_reread = not nest.extents.keys() <= used | set(map(str, nest.unroll))
             if op.is_local or is_reread or not _unit_step(op, nest) or used & self.gathered:
                 continue
-            if any(coefficient(op.at, name.text) is None for name in nest.unroll):
-                continue  # Rows that are read together are streams enough for the hardware.
             if self.tile_loops and (self.tile_loops[-1] in used or self.tile_loops[0] in used):
                 leading[op.buffer, op.at - substitute(op.at, self.origin)] = op
         return list(leading.values())
@@ -121,6 +121,9 @@ class _Streamer:
     def _prefetch(self, load: loop.Load, nest: loop.Nest) -> None:
         """Fetches the next tile during this one, or what is near if that is large or read once."""
         itemsize = loop.element_of(load.buffer).numpy.itemsize
+        if any(coefficient(load.at, name.text) is None for name in nest.unroll):
+            self._prefetch_rows(load, nest, NEAR_BYTES // itemsize)
+            return
         if all(each is nest or len(each.extents) < len(nest.extents) for each in self.nests):
             self._add(nest, load, self._near(load, nest, NEAR_BYTES // itemsize), IS_LARGE)
             return
@@ -140,6 +143,16 @@ class _Streamer:
         else:
             self._add(busiest, load, next_tile, minimum(IS_LARGE, fits))
             self._add(nest, load, near, minimum(IS_LARGE, 1 - fits))
+
+    def _prefetch_rows(self, load: loop.Load, nest: loop.Nest, distance: int) -> None:
+        """Short rows that are read together are fetched as one run. Long ones need no help."""
+        vector, row = str(nest.vector), nest.unroll[0].text
+        length, height = nest.extents[vector], nest.extents[row]
+        clamped = (Expr({(call,): 1}) for call in calls(load.at))
+        starts = (load.at - length * each - variable(vector) for each in clamped)
+        if any(names(start).isdisjoint((row, vector)) for start in starts):
+            run = substitute(load.at, {row: 0, vector: height * (variable(vector) + length)})
+            self._add(nest, load, run - load.at + distance, minimum(IS_LARGE, distance // length))
 
     def _near(self, load: loop.Load, nest: loop.Nest, distance: int) -> Index:
         vector = str(nest.vector)

@@ -18,7 +18,7 @@ from fusec.dialects.index import (
     round_up,
 )
 from fusec.dialects.ranges import simplify
-from fusec.fusion.policy import CACHED_ELEMENTS, MAX_COLUMN_HEIGHT
+from fusec.fusion.policy import CACHED_ELEMENTS, MAX_COLUMN_HEIGHT, NEGLIGIBLE
 from fusec.lowering.cpu.loop_order import ROWS_TOGETHER, rows_sharing_a_load
 from fusec.lowering.cpu.work import body_cost
 from fusec.lowering.crosswise import crosswise_loads
@@ -107,7 +107,9 @@ class _Chooser:
             if coefficient(load.at, name) == run
         }
         """The axes along which a turned operand goes on from a short run, and its length."""
-        self.column_axes = {list(each.extents)[-1] for each in nests if each.extents.keys() - grid}
+        least = estimate(product(self.main.values())) // NEGLIGIBLE
+        large = (n.extents for n in nests if estimate(product(n.extents.values())) >= least)
+        self.column_axes = {list(loops)[-1] for loops in large if loops.keys() - grid}
         self.continued = (
             _continuing_axes(nests[0]) if self.has_one_nest and not reductions else set()
         )
