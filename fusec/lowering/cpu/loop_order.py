@@ -26,7 +26,7 @@ def _at_most(extent: Index, limit: int) -> bool:
 
 
 def rows_sharing_a_load(nest: loop.Nest) -> str | None:
-    """The loop over rows, if the nest only reduces each, and all read one long vector as they do."""
+    """The loop over rows, if the nest only reduces each, and all of them read one long vector."""
     if len(nest.loops) < 2:
         return None
     *_, row, last = nest.extents
