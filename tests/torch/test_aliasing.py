@@ -37,6 +37,15 @@ def test_gradients_use_what_an_input_held_when_it_was_read(layer):
     check_scenario(scenario)
 
 
+def test_an_input_with_a_gradient_may_be_changed_after_it_is_read():
+    def scenario(wrap):
+        x = torch.randn(4, requires_grad=True)
+        y, z = wrap(lambda x: ((x + 1).sin(), x.mul_(2)))(x.clone())
+        return torch.autograd.grad((y * z).sum(), x)
+
+    check_scenario(scenario)
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_fresh_results_can_be_changed_in_place(trains):
     def layers(x, weight):

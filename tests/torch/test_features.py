@@ -310,3 +310,10 @@ def test_binary_cross_entropy_refuses_what_is_no_probability():
     run = compiled(lambda x: F.binary_cross_entropy(x * 2, x))
     with pytest.raises(RuntimeError, match="between 0 and 1"):
         run(torch.tensor([0.75]))
+
+
+def test_a_backward_pass_may_have_effects():
+    """This one checks a solver's status, and so takes a token among its gradients."""
+    x = torch.randn(3, 3, requires_grad=True)
+    ends = (f(x).abs().sum() for f in (compiled(torch.linalg.eigvals), torch.linalg.eigvals))
+    assert_same(*(torch.autograd.grad(y, x)[0].contiguous() for y in ends))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._guards import TracingContext
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
@@ -23,13 +24,21 @@ def bases(node: Node) -> Iterator[Node]:
         yield (node := node.all_input_nodes[0])
 
 
+def _changed_inputs(joint: Graph) -> list[Node]:
+    """Those that the graph writes, and those whose new value it returns for torch to write."""
+    outputs = joint.output_node().meta["desc"]
+    later = [x.mutated_input for x in outputs if isinstance(x, InputMutationAOTOutput)]
+    written = [change.all_input_nodes[0] for change in filter(is_mutation, joint.nodes)]
+    return written + [x for x in joint.find_nodes(op="placeholder") if x.meta.get("desc") in later]
+
+
 def forbid_stale_recomputation(joint: Graph) -> None:
     """The partitioner would let the backward pass work a value out again from a changed input.
 
     A checkpointed op keeps its policy, since in eager too it reads the changed input.
     """
-    for change in filter(is_mutation, joint.nodes):
-        for reader in readers(change.all_input_nodes[0]):
+    for changed in _changed_inputs(joint):
+        for reader in readers(changed):
             if tensors_of(reader) and not is_mutation(reader):
                 reader.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 

@@ -99,7 +99,8 @@ def _needs_torch(arguments: list[Any], gradients: Sequence[int]) -> bool:
     if forward_ad._current_level >= 0 or FakeTensor in map(type, arguments):
         return True
     for position in gradients:
-        if not torch._C._has_storage(x := arguments[position]) or x.is_neg() or x._is_zerotensor():
+        x = arguments[position]
+        if x is not None and (not torch._C._has_storage(x) or x.is_neg() or x._is_zerotensor()):
             return True
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
