@@ -34,8 +34,10 @@ from fusec.dialects.scalar import describe
 from fusec.lowering.cpu.machine import CACHE_LINE, is_x86
 
 LARGEST_STACK_SCRATCH = 1 << 16
-_BODY_ATTRIBUTES = 'noinline nounwind "min-legal-vector-width"="512"'
-"""The last has LLVM use the widest registers, which some processors' tuning avoids."""
+_BODY_ATTRIBUTES = 'noinline nounwind alignstack(64) "min-legal-vector-width"="512"'
+"""An aligned stack keeps spilled vectors from straddling lines and pages. The last has LLVM use the
+widest registers, which some processors' tuning avoids.
+"""
 
 _BINARY = {
     **{f"arith.{op}f": f"f{op}" for op in ("add", "sub", "mul", "div")},

@@ -38,7 +38,7 @@ from fusec.lowering.cpu.work import body_cost
 
 LARGEST_CACHED_BYTES = 16 << 20
 PREFETCH_BYTES = 16384
-NEAR_BYTES = 4096
+NEAR_BYTES = 8192
 """For a single pass, which leaves memory no idle time. More would crowd the first-level cache."""
 LARGEST_PREFETCHED_TILE = 1 << 18
 """In bytes. The next tile must fit in the second-level cache beside this one."""
