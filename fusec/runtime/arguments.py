@@ -95,9 +95,9 @@ def describe_strides(array: Strided, shape: Indices, sizes: dict[str, int]) -> I
 
 def is_addressable(array: Strided) -> bool:
     """Whether kernels can use the array as it is: whole elements apart, in native byte order."""
-    return array.dtype.isnative and not any(
-        stride % array.dtype.itemsize for stride in array.strides
-    )
+    steps = zip(array.strides, array.shape, strict=True)
+    is_uneven = any(stride % array.dtype.itemsize for stride, size in steps if size > 1)
+    return array.dtype.isnative and (0 in array.shape or not is_uneven)
 
 
 def overlaps_itself(array: Strided) -> bool:

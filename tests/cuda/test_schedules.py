@@ -91,6 +91,18 @@ def test_kernel_on_many_blocks(gpu, normal, name):
     assert_same(jitted(*arguments), jitted(*arguments))
 
 
+@pytest.mark.parametrize("length", [45, 1500])
+def test_a_flag_is_read_only_when_every_thread_has_raised_it(simulator, length):
+    x = np.ones(length, np.float32)
+    x[-5] = np.inf
+    assert_same(fusec.jit(lambda x: nn.float_status(x))(x), np.ones(1, np.float32))
+
+
+def test_one_element_may_have_any_stride(simulator):
+    x = np.ones((1, 1), [("before", "u1"), ("x", "f4")])["x"]
+    assert_same(fusec.jit(lambda x: x + 1)(x), x + 1)
+
+
 @pytest.mark.parametrize("seed", range(1000, 1030))
 def test_random_program_in_the_simulator(simulator, seed):
     random_programs.check(seed, ("profit", "all")[seed % 2], "cuda", most_elements=3000)

@@ -11,7 +11,7 @@ from fusec.dialects import loop, simt
 def place_barriers(block: Block, phases: Mapping[Operation, int]) -> None:
     """`block` is the body of the loop over points. Each op in it has a phase.
 
-    Within a phase no thread touches what another writes. A store and a load of one buffer in
+    Within a phase no thread touches what another writes. A write and a load of one buffer in
     different phases need a barrier between them, and so does a local that the next points reuse.
     """
     touched: dict[tuple[SSAValue, bool], int] = {}
@@ -19,9 +19,9 @@ def place_barriers(block: Block, phases: Mapping[Operation, int]) -> None:
         if isinstance(op, simt.Barrier):
             touched.clear()
         accesses = [
-            (inner.buffer, isinstance(inner, loop.Store))
+            (inner.buffer, not isinstance(inner, loop.Load))
             for inner in op.walk()
-            if isinstance(inner, loop.Load | loop.Store)
+            if isinstance(inner, loop.Load | loop.Store | loop.Flag)
         ]
         opposites = ((buffer, not is_write) for buffer, is_write in accesses)
         if any(touched.get(opposite, phases[op]) != phases[op] for opposite in opposites):
