@@ -204,6 +204,44 @@ def test_views_of_and_writes_to_arrays_whose_values_are_known(normal):
     check_exact(f, normal(3, 3))
 
 
+VIEWS = """
+np.lib.stride_tricks.sliding_window_view(a, 2, 0), np.diagonal(a, 1), np.diag(a), a.diagonal(-2)[1:]
+np.einsum("ij->ji", a), np.einsum("ii->i", a[:, :5]), np.einsum("...j", a), np.einsum("ij->i", a)
+np.flip(a), np.rot90(a), np.moveaxis(a, 0, 1), np.expand_dims(a, 0), np.atleast_3d(a), a.real, np.real(a)
+*np.split(a, 2, 1), *np.array_split(a, 2), *np.unstack(a[:2]), np.matrix_transpose(a), np.linalg.diagonal(a)
+a.astype(a.dtype, copy=False), np.asarray(a), a.ravel(), a.flatten(), np.diff(a, 0), *np.meshgrid(a[0], a[1])
+"""
+
+
+@pytest.mark.parametrize("line", VIEWS.strip().splitlines())
+def test_a_view_follows_later_writes_and_a_copy_does_not(normal, line):
+    taken = function_of(line)
+
+    def f(x):
+        views = taken(a := x + 1, None, None)
+        a *= 2
+        return *views, *(view + 0 for view in views)
+
+    check_exact(f, normal(5, 6).round())
+
+
+def test_a_write_that_cannot_reach_the_array_is_refused(normal):
+    def f(x):
+        np.einsum("ii->i", x)[:] = 0
+
+    with pytest.raises(fusec.FusecError, match="a view from einsum cannot be written to"):
+        fusec.jit(f)(normal(3, 3))
+
+
+def test_a_symbolic_size_that_must_be_one(normal):
+    def f(x):
+        out = np.zeros((1, 20), x.dtype)
+        out[...] = x[1::3]
+        return out
+
+    check_exact(f, normal(3, 20))
+
+
 def test_masked_selections(normal):
     def f(x, y, scale=0.5):
         out, low = np.zeros_like(x), x < 0

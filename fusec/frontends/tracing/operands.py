@@ -104,6 +104,9 @@ def aligned(*tensors: Tensor) -> Sequence[Tensor]:
 def stretched(tensor: Tensor, shape: Indices) -> Tensor:
     shapes = current_trace().shapes
     shapes.align(tensor.shape, shape)
+    for size, wanted in zip(tensor.shape[::-1], shape[::-1], strict=False):
+        if wanted == 1:
+            shapes.unify(size, 1)
     if broadcast_shapes(tensor.shape, shape) != shape:
         have, want = (list(map(shapes.example, each)) for each in (tensor.shape, shape))
         raise FusecError(f"the shape {have} does not broadcast to {want}")

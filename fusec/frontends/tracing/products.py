@@ -1,5 +1,6 @@
 """NumPy's sums of products, other than the ufuncs."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from fusec.frontends import products
 from fusec.frontends.tracing.operands import as_array, as_tensor, common_type, deliver
 from fusec.frontends.tracing.rearranging import diagonal, stack
 from fusec.frontends.tracing.registry import implements
+from fusec.frontends.tracing.storage import Derived
 from fusec.frontends.tracing.trace import current_trace, dtype_of
+from fusec.frontends.tracing.views import derived, transpose
 
 
 @implements(np.einsum)
@@ -24,7 +27,18 @@ def einsum(
 ) -> Any:
     common = common_type(*operands, weak=False) if dtype is None else dtype_of(dtype)
     tensors = [as_tensor(operand, common) for operand in operands]
-    return deliver(products.einsum(subscripts, tensors, current_trace().shapes), out)
+    shapes, take = current_trace().shapes, partial(np.einsum, subscripts)
+    result = products.einsum(subscripts, tensors, shapes)
+    if len(operands) == 1 and out is None and result.rank:
+        # With nothing to sum, NumPy gives a view.
+        probe = np.zeros((1,) * tensors[0].rank)
+        if (x := as_array(operands[0])).tensor.dtype is common and take(probe).base is probe:
+            if result.rank == x.ndim:
+                numbered = take(np.broadcast_to(0, range(2, x.ndim + 2)))
+                return transpose(x, [size - 2 for size in numbered.shape])
+            step = Derived("einsum", lambda t: products.einsum(subscripts, [t], shapes), take)
+            return derived(x, step)
+    return deliver(result, out)
 
 
 @implements(np.trace)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,9 @@ from fusec.frontends.tracing.operands import (
     deliver,
 )
 from fusec.frontends.tracing.registry import implements
+from fusec.frontends.tracing.storage import Derived
 from fusec.frontends.tracing.trace import current_trace, dtype_of
+from fusec.frontends.tracing.views import derived
 
 
 def _along(axis: int, key: Any) -> tuple[Any, ...]:
@@ -238,9 +241,16 @@ def triu(m: Any, k: Any = 0) -> Any:
 
 @implements(np.diagonal)
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    x = np.moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
-    line = deliver(as_tensor(x[..., : min(x.shape[-2:])]).positions(-1, I64), None)
-    return x[..., line, line]
+    k, first, second = map(operator.index, (offset, axis1, axis2))
+
+    def derive(whole: Tensor) -> Tensor:
+        x: Any = deliver(whole, None)
+        x = np.moveaxis(x, (first, second), (-2, -1))[..., max(-k, 0) :, max(k, 0) :]
+        line = deliver(as_tensor(x[..., : min(x.shape[-2:])]).positions(-1, I64), None)
+        return as_tensor(x[..., line, line])
+
+    take = partial(np.diagonal, offset=k, axis1=first, axis2=second)
+    return derived(as_array(a), Derived("diagonal", derive, take))
 
 
 @implements(np.diag)
@@ -284,4 +294,5 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
     for along, length in zip(axes, sizes, strict=True):
         if whole.shape[along] < length:
             raise FusecError(f"a window of {length} is longer than axis {along}")
-    return deliver(sliding(whole.tensor, axes, sizes), None)
+    take = partial(np.lib.stride_tricks.sliding_window_view, window_shape=sizes, axis=axes)
+    return derived(whole, Derived("sliding_window_view", lambda t: sliding(t, axes, sizes), take))

@@ -6,7 +6,9 @@ applied to read, and undone to write.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -131,3 +133,21 @@ class Stretched(Step):
 
     def replay(self, trace: Trace, whole: Source) -> Source:
         return call(np.broadcast_to, whole, _sizes(trace, self.shape), late=True)
+
+
+@dataclass
+class Derived(Step):
+    """Any other view. `take` makes it of a real array, and `name` says what it is."""
+
+    name: str
+    derive: Callable[[Tensor], Tensor]
+    take: Callable[[Any], Any]
+
+    def read(self, whole: Tensor) -> Tensor:
+        return self.derive(whole)
+
+    def write(self, whole: Tensor, part: Tensor) -> Tensor:
+        raise FusecError(f"a view from {self.name} cannot be written to")
+
+    def replay(self, trace: Trace, whole: Source) -> Source:
+        return call(self.take, whole, late=True)

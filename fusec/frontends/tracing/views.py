@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, product
 from fusec.dialects.tensors import broadcast_shapes, dense_strides
@@ -13,20 +14,30 @@ from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.numbers import from_size
 from fusec.frontends.tracing.operands import aligned, as_array, as_axes, as_shape, stretched
 from fusec.frontends.tracing.registry import implements
-from fusec.frontends.tracing.storage import Reshaped, Stretched, Transposed
+from fusec.frontends.tracing.storage import Derived, Reshaped, Stretched, Transposed
 from fusec.frontends.tracing.trace import current_trace
 
 
+def _hollow(x: TracedArray) -> Array:
+    """An array that has the layout but no memory.
+
+    It is kept in no variable, where a debugger that shows locals would read its elements.
+    """
+    shape = [*map(current_trace().shapes.example, x.tensor.shape)]
+    return as_strided(np.empty(1, np.uint8), shape, x.steps)
+
+
+def derived(x: TracedArray, step: Derived) -> TracedArray:
+    step.read(x.tensor)  # So that any error is fusec's.
+    return x.viewed(step, step.take(_hollow(x)).strides)
+
+
 def _steps_after_reshape(x: TracedArray, shape: Sequence[Index]) -> Sequence[int] | None:
-    """Asks NumPy, about an array that has the layout but no memory. None means a copy."""
-    example = current_trace().shapes.example
-    hollow = as_strided(np.empty(1, np.uint8), [*map(example, x.tensor.shape)], x.steps)
+    """None means a copy."""
     try:
-        return hollow.reshape([*map(example, shape)], copy=False).strides
+        return _hollow(x).reshape([*map(current_trace().shapes.example, shape)], copy=False).strides
     except ValueError:
         return None
-    finally:
-        del hollow  # Its elements must never be read, say by a debugger that shows locals.
 
 
 def reshaped(x: TracedArray, shape: Sequence[Index]) -> TracedArray:
