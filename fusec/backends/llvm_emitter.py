@@ -6,7 +6,7 @@ runs the tasks from `begin` up to `end`. `parameters` holds, for each buffer, an
 and a byte offset from it, and then the sizes. `scratch` is private to the calling thread.
 """
 
-from xdsl.dialects import arith, memref, vector
+from xdsl.dialects import arith, math, memref, vector
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fusec.backends.llvm_indices import Builder
@@ -34,10 +34,8 @@ from fusec.dialects.scalar import describe
 from fusec.lowering.cpu.machine import CACHE_LINE, is_x86
 
 LARGEST_STACK_SCRATCH = 1 << 16
-_BODY_ATTRIBUTES = 'noinline nounwind alignstack(64) "min-legal-vector-width"="512"'
-"""An aligned stack keeps spilled vectors from straddling lines and pages. The last has LLVM use the
-widest registers, which some processors' tuning avoids.
-"""
+_BODY_ATTRIBUTES = 'noinline nounwind "min-legal-vector-width"="512"'
+"""The last has LLVM use the widest registers, which some processors' tuning avoids."""
 
 _BINARY = {
     **{f"arith.{op}f": f"f{op}" for op in ("add", "sub", "mul", "div")},
@@ -207,6 +205,16 @@ def _constant(op: arith.ConstantOp) -> Value:
     return constant(int(BF16.numpy.type(value).view(U16.numpy)) if dtype is BF16 else value, dtype)
 
 
+def _body_attributes(kernel: loop.Kernel) -> str:
+    """An aligned stack keeps spilled vectors from straddling lines.
+
+    It takes a register, which a contraction's tiles cannot spare.
+    """
+    kept = (op.value.owner for op in kernel.walk() if isinstance(op, memref.StoreOp))
+    has_tiles = any(isinstance(op, math.FmaOp) for op in kept)
+    return _BODY_ATTRIBUTES if has_tiles else f"alignstack({CACHE_LINE}) {_BODY_ATTRIBUTES}"
+
+
 def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str) -> None:
     """The body is a function of its own, as only arguments can be declared not to alias."""
     builder = Builder(module, symbol, [POINTER, POINTER, I64, I64, POINTER], "nounwind")
@@ -230,7 +238,8 @@ def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str) -> None:
 
     operands = [*buffers, *sizes, begin, end]
     types = [operand.type for operand in operands]
-    body = Builder(module, f"{symbol}.body", types, _BODY_ATTRIBUTES, True, distinct=len(buffers))
+    attributes = _body_attributes(kernel)
+    body = Builder(module, f"{symbol}.body", types, attributes, True, distinct=len(buffers))
     _BodyEmitter(kernel, body)
     builder.call(body.name, VOID, *operands)
     builder.write("ret void")

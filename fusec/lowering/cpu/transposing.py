@@ -48,14 +48,27 @@ def packing_nest(
     return local, packing
 
 
-def _turned(rows: Sequence[Scalar]) -> Sequence[Scalar]:
-    """The columns of a square: log2(side) rounds of zipping each row with the one half-way down."""
-    side = len(rows)
+def _zipped(rows: Sequence[Scalar], unit: int) -> Sequence[Scalar]:
+    """Transposes each square of units: log2(side) rounds of zipping with the row half-way down."""
+    side, lanes = len(rows), rows[0].lanes
     half = side // 2
-    zips = [[start + i // 2 + i % 2 * side for i in range(side)] for start in (0, half)]
+
+    def source(lane: int, start: int) -> int:
+        square, position = divmod(lane // unit, side)
+        return (square * side + start + position // 2) * unit + lane % unit + position % 2 * lanes
+
+    zips = [[source(lane, start) for lane in range(lanes)] for start in (0, half)]
     for _ in range(side.bit_length() - 1):
         rows = [shuffle(rows[i], rows[i + half], picks) for i in range(half) for picks in zips]
     return rows
+
+
+def _turned(rows: Sequence[Scalar]) -> list[Scalar]:
+    """The columns of a square. Shuffles are cheap within 128 bits, and of whole such parts."""
+    part = min(128 // max(rows[0].dtype.bits, 8), len(rows))
+    groups = [_zipped(rows[at : at + part], 1) for at in range(0, len(rows), part)]
+    columns = [_zipped(alike, part) for alike in zip(*groups, strict=True)]
+    return [column for group in zip(*columns, strict=True) for column in group]
 
 
 def emit_packing(nest: loop.Nest, scalars: ScalarBuilder, vector_bits: int) -> None:
