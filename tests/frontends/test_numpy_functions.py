@@ -225,6 +225,23 @@ def test_a_view_follows_later_writes_and_a_copy_does_not(normal, line):
     check_exact(f, normal(5, 6).round())
 
 
+NEW_ARRAYS = (
+    "a.min(1); a + b; a[:1] + a[:, :1]; np.concatenate([a, a], 1); b[:, [3, 1]]; np.pad(a, 1)"
+)
+
+
+@pytest.mark.parametrize("line", NEW_ARRAYS.split("; "))
+def test_reshaping_a_new_array_gives_a_view_only_where_numpy_s_layout_allows(normal, line):
+    made = function_of(line)
+
+    def f(a, b):
+        (x,) = made(a, b, None)
+        x.reshape(-1)[:] = 0
+        return x
+
+    check_exact(f, np.asfortranarray(normal(3, 4, 5)), normal(3, 4, 5))
+
+
 def test_a_write_that_cannot_reach_the_array_is_refused(normal):
     def f(x):
         np.einsum("ii->i", x)[:] = 0

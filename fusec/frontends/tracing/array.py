@@ -47,9 +47,14 @@ class TracedArray(NDArrayOperatorsMixin):
         cls, value: Tensor, like: Sequence[TracedArray] = (), scalar: bool = True
     ) -> TracedArray:
         """A fresh array, laid out as the first of `like` that has its shape, else row-major."""
-        trace = current_trace()
         model = next((x.steps for x in like if x.tensor.shape == value.shape), ())
         order = sorted(range(value.rank), key=lambda axis: -abs(model[axis]) if model else 0)
+        return cls.ordered(value, order, scalar)
+
+    @classmethod
+    def ordered(cls, value: Tensor, order: Sequence[int], scalar: bool = True) -> TracedArray:
+        """A fresh array, whose axes lie in that order from the slowest."""
+        trace = current_trace()
         steps = map(trace.shapes.example, dense_strides(value.shape, order))
         return cls(Storage(trace, value), (), list(steps), scalar and value.rank == 0)
 

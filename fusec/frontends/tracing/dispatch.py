@@ -1,5 +1,6 @@
 """Routes each call that NumPy hands to a stand-in."""
 
+import operator
 from collections.abc import Sequence
 from contextlib import suppress
 from types import FunctionType
@@ -12,6 +13,7 @@ from fusec.dialects.errors import FusecError
 from fusec.frontends.tracing import indexing, products, reductions, searching  # noqa: F401
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.conversions import Converted
+from fusec.frontends.tracing.new_layouts import lay_out
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.operands import as_array, as_tensor
 from fusec.frontends.tracing.registry import IMPLEMENTATIONS
@@ -57,7 +59,6 @@ def _call_on_known(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 
 class Dispatch:
-    get_item = staticmethod(indexing.get_item)
     set_item = staticmethod(indexing.set_item)
 
     def __init__(self) -> None:
@@ -67,7 +68,19 @@ class Dispatch:
         steps = [stride // max(example.dtype.itemsize, 1) for stride in example.strides]
         return TracedArray(InputStorage(current_trace(), example, source, name), (), steps)
 
+    def get_item(self, x: TracedArray, key: Any) -> Any:
+        return lay_out(indexing.get_item(x, key), operator.getitem, (x, key), {})
+
     def ufunc(
+        self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        result = self._ufunc(ufunc, method, inputs, kwargs)
+        return lay_out(result, getattr(ufunc, method), inputs, kwargs)
+
+    def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return lay_out(self._function(function, args, kwargs), function, args, kwargs)
+
+    def _ufunc(
         self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         if Selection in map(type, inputs):
@@ -84,7 +97,7 @@ class Dispatch:
         options = {"axis": 0} | kwargs | {"out": kwargs.get("out", [None])[0]}
         return getattr(reductions, method)(ufunc, *inputs, **options)
 
-    def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A function with no implementation here is traced through NumPy's own, if in Python."""
         if Selection in map(type, args):
             return NotImplemented
