@@ -1,4 +1,4 @@
-"""The same answers with the narrower vectors and fewer instructions of older processors."""
+"""The same answers on older processors, and machine code for those that this one is not."""
 
 import pytest
 from support import ROOT, run_python
@@ -28,18 +28,55 @@ def test_processor(name):
     assert run_python(script, PYTHONPATH=str(ROOT / "tests"), **environment) == "ran\n"
 
 
-@pytest.mark.skipif(not is_x86(), reason="LLVM is set up for this machine's architecture")
-def test_contractions_compile_for_avx512():
-    script = """
-        import random_models
-        from fusec.backends import engine
-        from fusec.runtime.program import CpuProgram
-        for seed in range(4, 8):
-            model = random_models.Model(seed)
-            _, arrays = next(model.calls())
-            fusec.compile(model.module).executable.program_for(arrays, CpuProgram)
-        print(engine.compiled_count)
-    """
-    features = f"{PROCESSORS['haswell'][1]},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
-    environment = {"NUMBA_CPU_NAME": "cascadelake", "NUMBA_CPU_FEATURES": features}
-    assert int(run_python(script, PYTHONPATH=str(ROOT / "tests"), **environment)) >= 4
+AVX_512 = f"{PROCESSORS['haswell'][1]},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
+CROSS_COMPILE = """
+    import os
+    from llvmlite import binding
+
+    triple, listing = os.environ["TRIPLE"], []
+    binding.get_process_triple = lambda: triple
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    processor = os.environ["NUMBA_CPU_NAME"], os.environ["NUMBA_CPU_FEATURES"]
+    machine = binding.Target.from_triple(triple).create_target_machine(*processor)
+
+    import random_models, random_programs
+    from fusec.backends import engine
+    from fusec.runtime import entry, program, threads
+    from fusec.runtime.executable import Executable
+
+    def assemble(identity, source):
+        listing.append(machine.emit_assembly(binding.parse_assembly(source("function"))))
+        return "function"
+
+    def compile_for(function, arrays):
+        Executable(function, "profit").program_for([*map(np.asarray, arrays)], program.CpuProgram)
+
+    program.request = engine.request = assemble
+    engine.address_of = id
+    for emit in (entry._emit_run, threads._emit_worker):
+        engine.function_address("", emit)
+    for seed in range(4, 7):
+        model = random_models.Model(seed)
+        compile_for(model.function.clone(), next(model.calls())[1])
+    for seed in range(6):
+        drawn = random_programs.Program(seed, cuts=random_programs.UNCUT._replace(is_dense=True))
+        arguments = *drawn.arguments(), *random_programs.SCALARS.values()
+        traced = fusec.jit(drawn.function())._trace(arguments, {})
+        compile_for(traced.graph, traced.inputs(arguments, {}))
+    print(*listing)
+"""
+
+
+@pytest.mark.parametrize(
+    ("triple", "name", "features", "signs"),
+    [
+        ("x86_64-unknown-linux-gnu", "cascadelake", AVX_512, ("%zmm", "pause")),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", (".4s", "yield", "swpal")),
+    ],
+    ids=["AVX-512", "NEON"],
+)
+def test_kernels_and_the_runtime_compile_for(triple, name, features, signs):
+    environment = {"TRIPLE": triple, "NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    listing = run_python(CROSS_COMPILE, PYTHONPATH=str(ROOT / "tests"), **environment)
+    assert all(sign in listing for sign in signs)
