@@ -21,16 +21,16 @@ from processes import Process
 
 from fusec.stopwatch import format_seconds
 
-TOLERANCE = 1e-3
 NEAR_FLOOR = 0.85
 ON_A_GPU = {"only": "memory|32x256x56|32x56x56|fill_mul small", "peers": PEERS[:3], "minutes": 9}
 """Defaults. Only the largest cases keep a GPU busy."""
 
 
-def check(name, actual, expected, summary):
+def check(name, actual, expected, workload):
+    summary, tolerance = workload.summary, workload.tolerance
     for pair in zip(actual, expected, strict=True):
         got, wanted = map(summary, pair) if summary else pair
-        if not np.allclose(got, wanted, TOLERANCE, TOLERANCE * np.abs(wanted).mean()):
+        if not np.allclose(got, wanted, tolerance, tolerance * np.abs(wanted).mean()):
             raise SystemExit(f"{name} is wrong by {np.abs(got - wanted).max()}")
 
 
@@ -42,7 +42,7 @@ def measure(processes, workload, size, options):
     row |= {"first_call": {}, "memory": {}}
     for name in names:
         first, memory, results = processes[name].ask("prepare", workload.name, size)
-        check(f"{name} on {workload.name} {size}", results, expected, workload.summary)
+        check(f"{name} on {workload.name} {size}", results, expected, workload)
         row["first_call"][name], row["memory"][name] = first, memory
     rounds = [
         {n: processes[n].ask("time", options.budget) for n in names} for _ in range(options.rounds)

@@ -48,6 +48,7 @@ def case(name, inputs, sizes, function=None, inductor=False, through="jit", **sp
         {each: partial(_spelling, each, spelt) for each, spelt in spellings.items()},
         peers=[peer for peer, runs in peers.items() if runs],
         through=through,
+        tolerance=3e-2 if "f16_" in name else Workload.tolerance,
     )
 
 

@@ -33,6 +33,7 @@ class Workload:
     """Those that run it, besides any with a spelling of their own."""
     through: str = "jit"
     """How fusec is given it, if not as IR: "jit", "torch" or "onnx"."""
+    tolerance: float = 1e-3
 
     def spelt(self, contender):
         """Decorates a builder, which takes the arguments and imports what it needs."""
