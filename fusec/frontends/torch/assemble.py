@@ -1,10 +1,12 @@
 """Rewrites a graph as calls of fused parts, between the ops that stay in torch."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
@@ -12,13 +14,14 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
 
+from fusec.dialects.dtypes import Array
 from fusec.frontends.torch.aliasing import bases
-from fusec.frontends.torch.calls import CpuCall, CudaCall, HopefulCall, Result
+from fusec.frontends.torch.calls import CpuCall, CudaCall, HopefulCall, Result, layout_of
 from fusec.frontends.torch.nodes import aten, is_item
 from fusec.frontends.torch.parts import Part
 from fusec.frontends.torch.schedule import Schedule, owner
 from fusec.frontends.torch.support import symbol_sources
-from fusec.frontends.torch.values import is_tensor
+from fusec.frontends.torch.values import is_tensor, value_of
 
 Call = CpuCall | HopefulCall | CudaCall
 _calls: WeakValueDictionary[object, Call] = WeakValueDictionary()
@@ -30,7 +33,7 @@ def _new_call(part: Part) -> Call:
         return CudaCall(function)
     if len(function.function_type.outputs) == len(part.outputs):
         return CpuCall(function, part.results)
-    plain = CpuCall(part.function(is_plain=True), part.results)
+    plain = cache(lambda: CpuCall(part.function(is_plain=True), part.results))
     return HopefulCall(CpuCall(function, [*part.results, Result((), False)]), plain)
 
 
@@ -38,6 +41,18 @@ def call_for(part: Part) -> Call:
     if (call := _calls.get(key := part.key())) is None:
         call = _calls[key] = _new_call(part)
     return call
+
+
+def traced_layouts(part: Part, sizes: Mapping[str, int]) -> list[Array]:
+    layouts = [layout_of(value_of(x)) for x in part.inputs]
+    return layouts + [np.broadcast_to(False, sizes[symbol]) for symbol in part.symbols]
+
+
+def compile_ahead(steps: list[Node | Part], sizes: Mapping[str, int]) -> None:
+    """For the strides that torch traced. A call with others compiles its own program."""
+    for part in (step for step in steps if isinstance(step, Part)):
+        if not isinstance(call := call_for(part), CudaCall):
+            call.compile_ahead(traced_layouts(part, sizes))
 
 
 def steps_of(graph: Graph, schedule: Schedule, returned: Sequence[Node] = ()) -> list[Node | Part]:

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from fusec.collector import paused_collector
 from fusec.frontends.torch import aliasing, report
-from fusec.frontends.torch.assemble import assemble, steps_of
+from fusec.frontends.torch.assemble import assemble, compile_ahead, steps_of
 from fusec.frontends.torch.decompositions import decompositions
 from fusec.frontends.torch.layouts import keep_channels_last
 from fusec.frontends.torch.losses import join_cross_entropies
@@ -81,7 +81,9 @@ def _compile(name: str, options: Options, module: GraphModule, inputs: Any) -> C
             print(report.describe(name, steps, refused, _example_sizes(graph)))
         if options.mlir_dir is not None:
             report.write_parts(name, steps, options.mlir_dir, _example_sizes(graph))
-        return assemble(module, steps)
+        run = assemble(module, steps)
+        compile_ahead(steps, _example_sizes(graph))
+        return run
 
 
 def _compile_inference(name: str, options: Options, module: GraphModule, inputs: Any) -> Any:

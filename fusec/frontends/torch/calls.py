@@ -60,6 +60,11 @@ class CpuCall:
                 return results
         return self._run_on_copies(tensors)
 
+    def compile_ahead(self, layouts: Sequence[Array]) -> None:
+        """LLVM then works on this part while the next ones are lowered."""
+        if not self.executable.needs_copies(layouts):
+            self.executable.program_for(layouts, CpuProgram)
+
     def _plan(self, key: object, tensors: Sequence[torch.Tensor]) -> Any:
         specs, layouts = self.executable.specs, [*map(layout_of, tensors)]
         is_as_traced = all(x.dtype == s.dtype.numpy for x, s in zip(layouts, specs, strict=True))
@@ -86,14 +91,14 @@ class CpuCall:
 
 
 class HopefulCall:
-    """The first call's last result says whether it failed. The second is compiled only then."""
+    """The first call's last result says whether it failed. The second is made only then."""
 
-    def __init__(self, fast: CpuCall, plain: CpuCall) -> None:
-        self.fast, self.plain = fast, plain
+    def __init__(self, fast: CpuCall, plain: Callable[[], CpuCall]) -> None:
+        self.fast, self.plain, self.compile_ahead = fast, plain, fast.compile_ahead
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         results = self.fast(*tensors)
-        return self.plain(*tensors) if results.pop() else results
+        return self.plain()(*tensors) if results.pop() else results
 
 
 class CudaCall:

@@ -6,26 +6,22 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 from torch.fx import Node
 from xdsl.dialects.func import FuncOp
 from xdsl.printer import Printer
 
 from fusec.dialects.errors import FusecError
 from fusec.explain.analysis import explain
-from fusec.frontends.torch.calls import layout_of
+from fusec.frontends.torch.assemble import traced_layouts
 from fusec.frontends.torch.nodes import name_of
 from fusec.frontends.torch.parts import Part
-from fusec.frontends.torch.values import value_of
 from fusec.fusion.policy import Policy
 from fusec.runtime.executable import Executable
 
 
 def _as_compiled(part: Part, sizes: Mapping[str, int]) -> tuple[FuncOp, dict[str, int]]:
     """The part's function, for the strides that torch traced."""
-    layouts = [layout_of(value_of(x)) for x in part.inputs]
-    layouts += [np.broadcast_to(False, sizes[symbol]) for symbol in part.symbols]
-    return Executable(part.function(), Policy.name).source_for(layouts)
+    return Executable(part.function(), Policy.name).source_for(traced_layouts(part, sizes))
 
 
 def _modules(part: Part) -> str:
