@@ -45,6 +45,11 @@ def test_attention_with_shared_heads_and_a_row_that_sees_nothing():
     check_gradients(lambda *x: F.scaled_dot_product_attention(*x, mask, enable_gqa=True), *operands)
 
 
+def test_a_power_of_booleans_is_boolean():
+    x = torch.tensor([True, False])
+    assert_same(compiled(lambda x: x**True)(x), x**True)
+
+
 def test_cross_entropy_with_weights_and_ignored_rows():
     labels, weights = torch.tensor([2, -100, 0, 4]), torch.rand(5)
     check_gradients(lambda x: F.cross_entropy(x, labels, weights), torch.randn(4, 5))

@@ -163,6 +163,7 @@ _POWERS: dict[Operand, Callable[[Tensor], Tensor]] = {
 
 @converts("pow.Tensor_Scalar")
 def power(site: Site, x: Tensor, exponent: Operand) -> Tensor:
+    require(x.dtype is not BOOL, "torch traces another type than it gives")
     is_plain_root = site.spec.dtype is F16 and exponent in (0.5, -0.5)
     if exponent in _POWERS and not is_plain_root:
         return _POWERS[exponent](site.operand(x))
