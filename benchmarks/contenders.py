@@ -214,7 +214,9 @@ class Contender:
         result = self.call()
         written = sum(x.nbytes for x in (result if isinstance(result, tuple | list) else [result]))
         read, kernels = sum(x.nbytes for x in self.arrays), []
-        if hasattr(self.call.func, "explain"):
+        if hasattr(session := getattr(self.call.func, "__self__", None), "explain"):
+            kernels = session.explain(self.call.args[1]).kernels
+        elif hasattr(self.call.func, "explain"):  # Through torch.compile only bytes are counted.
             kernels = self.call.func.explain(*self.arrays).kernels
             read = min(read, sum(kernel.bytes_read for kernel in kernels))
         return floor_seconds(read, written, sum(k.instructions for k in kernels), self.target)
