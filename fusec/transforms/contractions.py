@@ -71,7 +71,7 @@ class ExpandThinContraction(ExpandContraction):
             return (
                 op.operand_specs[0].shape[columns] == 1
                 and sizes.at_least(op.size_along(op.reduced_axes), FEWEST_THIN_TERMS)
-                and sizes.at_least(rows, FEWEST_COLUMNS)
+                and (is_constant(op.operands[1]) or sizes.at_least(rows, FEWEST_COLUMNS))
             )
         is_given = not isinstance(beneath_views(op.operands[1]).owner, Operation)
         return is_constant(op.operands[1]) or sizes.at_least(rows, 2 if is_given else FEWEST_ROWS)

@@ -51,6 +51,12 @@ def test_known_numbers_of_rows(rows):
     assert_close(compiled(x), np.maximum(x @ w, 0), 1e-14)
 
 
+def test_a_thin_layer_rounds_alike_for_any_known_number_of_rows():
+    x, parameters = normal(20, 300), {"w": normal(300, 3)}
+    one, many = (fusec.compile(layer(n, 300, 3), parameters=parameters)(x[:n]) for n in (1, 20))
+    assert_same(one, many[:1])
+
+
 @pytest.mark.parametrize(
     "operands",
     [
