@@ -16,7 +16,8 @@ MOST_ELEMENTS = 40_000
 DTYPES = ["float32"] * 6 + ["float64", "float16", "bfloat16", "int32", "int64", "uint8", "bool"]
 EXACT = [
     *("-{x}", "{x}.abs()", "{x}.relu()", "{x}.floor()", "{x}.sign()", "{x}.clamp(-2, 3)", "~{x}"),
-    *("{x} * 0.5", "{x} + 3", "{x} > 0", "{x} // 2", "{x} % 3", "{x}.to(torch.{wide})"),
+    *("{x} * 0.5", "{x} + 3", "{x} > 0", "{x} % 3", "{x}.to(torch.{wide})"),
+    "{x}.div(2, rounding_mode='floor')",
     *("{x} + {y}", "{x} - {y}", "{x} * {y}") * 3,
     *("{x} == {y}", "{x} <= {y}", "{x} & {y}", "{x} ^ {y}", "torch.maximum({x}, {y})"),
     *("torch.where({x} > 0, {x}, {y})", "{x}.masked_fill({y} > 1, 2)", "{x}.clone()"),

@@ -131,6 +131,8 @@ class MemoryAccess:
         builder = self.builder
         if self.step == 0:
             value = builder.spread(self._load_one(), self.lanes)
+            if self.mask is not None:
+                value = builder.select(self.mask, value, zeros(self.type))
         elif run := self._run():
             value = self._load_whole(*run) if self.mask is None else self._load_part(*run)
         elif self.mask is None and self.step is not None:

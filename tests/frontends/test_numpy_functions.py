@@ -250,6 +250,11 @@ def test_a_write_that_cannot_reach_the_array_is_refused(normal):
         fusec.jit(f)(normal(3, 3))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, bool])
+def test_the_padding_around_one_repeated_element(target, dtype):
+    check_exact(lambda x: np.pad(np.repeat(x, 2), 2), np.ones(1, dtype))
+
+
 def test_a_symbolic_size_that_must_be_one(normal):
     def f(x):
         out = np.zeros((1, 20), x.dtype)
