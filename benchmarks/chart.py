@@ -25,8 +25,8 @@ TABLES = [
     ("torch.compile, training", "torch.md", "Model", "training"),
     ("torch.compile, inference", "torch.md", "Model", "inference"),
 ]
-WIDTH, LEFT, RIGHT, TOP, ROW = 720, 200, 30, 64, 28
-TICKS = 0.5, 1, 2, 4, 8
+WIDTH, LEFT, RIGHT, TOP, ROW = 760, 230, 30, 64, 28
+TICKS = 0.25, 0.5, 1, 2, 4, 8
 INK, FAINT, BAR, MARK = "#24292f", "#d0d7de", "#2f6fba", "#c2410c"
 
 
@@ -54,7 +54,8 @@ def groups():
 
 def position(ratio):
     share = math.log(ratio / TICKS[0]) / math.log(TICKS[-1] / TICKS[0])
-    return round(LEFT + min(max(share, 0), 1) * (WIDTH - LEFT - RIGHT))
+    assert 0 <= share <= 1, f"{ratio} is off the axis"
+    return round(LEFT + share * (WIDTH - LEFT - RIGHT))
 
 
 def text(x, y, words, anchor="start", color=INK):

@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its op reference is current."""
+"""The manual's examples run, its links lead somewhere, and its generated files are current."""
 
 import re
 import runpy
@@ -96,6 +96,11 @@ def test_extras_exist():
 def test_the_op_reference_is_current():
     tool = runpy.run_path(str(ROOT / "tools" / "op_reference.py"))
     assert tool["PAGE"].read_text() == tool["reference"](), "run tools/op_reference.py"
+
+
+def test_the_chart_is_current():
+    tool = runpy.run_path(str(ROOT / "benchmarks" / "chart.py"))
+    assert tool["CHART"].read_text() == tool["chart"](), "run benchmarks/chart.py"
 
 
 def anchors(page):

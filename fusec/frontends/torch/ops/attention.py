@@ -6,14 +6,10 @@ from typing import Any
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import MatMul
-from fusec.frontends.torch.ops.movement import above_diagonal
+from fusec.dialects.graph.moves import above_diagonal, swapped
 from fusec.frontends.torch.ops.reductions import safe_exponentials
 from fusec.frontends.torch.ops.registry import Site, converts, require
 from fusec.frontends.torch.values import Unsupported
-
-
-def _turned(x: Tensor) -> Tensor:
-    return x.transpose([0, 1, 3, 2])
 
 
 def _scale(q: Tensor, given: float | None) -> float:
@@ -41,7 +37,7 @@ def _for_each_group(dx: Tensor, x: Tensor) -> Tensor:
 
 def _scores(q: Tensor, k: Tensor, rate: float, is_causal: bool, mask: Any, scale: Any) -> Tensor:
     require(rate == 0, "it has dropout")
-    scores = q.widen().apply(MatMul, _turned(_for_each_head(k, q))) * _scale(q, scale)
+    scores = q.widen().apply(MatMul, swapped(_for_each_head(k, q))) * _scale(q, scale)
     if mask is not None:
         require(mask.dtype.is_float, "its mask is not added")
         scores = scores + mask.cast(scores.dtype)
@@ -62,10 +58,10 @@ def attention_backward(
     log_total, *options = rest
     dy = dy.widen()
     shares = (_scores(q, k, *options) - log_total.reshape((*q.shape[:-1], 1))).apply(ew.Exp)
-    dshares = dy.apply(MatMul, _turned(_for_each_head(v, q)))
+    dshares = dy.apply(MatMul, swapped(_for_each_head(v, q)))
     dscores = shares * (dshares - (dy * y.widen()).sum([-1], True)) * _scale(q, options[-1])
     return [
         dscores.apply(MatMul, _for_each_head(k, q)),
-        _for_each_group(_turned(dscores).apply(MatMul, q.widen()), k),
-        _for_each_group(_turned(shares).apply(MatMul, dy), v),
+        _for_each_group(swapped(dscores).apply(MatMul, q.widen()), k),
+        _for_each_group(swapped(shares).apply(MatMul, dy), v),
     ]

@@ -11,7 +11,7 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import UpdateSlice
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.nn.convolution import Conv, ConvTranspose, is_stencil
-from fusec.dialects.nn.windowed import Axis, padded, windows
+from fusec.dialects.nn.windowed import Axis, padded, params_of, windows
 from fusec.frontends.torch.ops import winograd
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
@@ -19,11 +19,6 @@ from fusec.frontends.torch.ops.registry import Site, converts, require
 def each_axis(values: Sequence[Any], count: int) -> tuple[Any, ...]:
     """torch lets one value stand for all."""
     return tuple(values) * count if len(values) == 1 else tuple(values)
-
-
-def _geometry(axes: Sequence[Axis]) -> dict[str, Any]:
-    fields = "stride", "dilation", "before", "after"
-    return {field: tuple(getattr(axis, field) for axis in axes) for field in fields}
 
 
 def _axes(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> list[Axis]:
@@ -34,7 +29,7 @@ def _axes(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -
 def _convolved(site: Site, x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     if side := winograd.side_for(site, x, weight.shape[0], axes, groups):
         return winograd.convolution(site, x, weight, axes, side)
-    return x.widen().apply(Conv, weight.widen(), groups=groups, **_geometry(axes))
+    return x.widen().apply(Conv, weight.widen(), groups=groups, **params_of(axes))
 
 
 @converts("convolution")
@@ -80,7 +75,7 @@ def _input_gradient(
         axis._replace(after=(count - 1) * axis.stride + axis.span - axis.before - axis.length)
         for axis, count in zip(axes, dy.shape[2:], strict=True)
     ]
-    return dy.apply(ConvTranspose, weight, groups=groups, **_geometry(axes))
+    return dy.apply(ConvTranspose, weight, groups=groups, **params_of(axes))
 
 
 def _weight_gradient(site: Site, dy: Tensor, x: Tensor, axes: list[Axis], groups: int) -> Tensor:

@@ -19,14 +19,13 @@ from fusec.frontends.torch.ops.registry import Site, converts, require
 from fusec.frontends.torch.seeds import seeded_dropout
 from fusec.frontends.torch.values import DTYPES, example, value_of
 
-_UFUNCS = {op.name.removeprefix("graph."): op for op in ew.UFUNCS}
 _SAME_NAME = """abs neg sqrt exp exp2 expm1 log log2 log10 log1p erf sin cos tan asin acos atan
 atan2 sinh cosh tanh asinh acosh atanh maximum minimum""".split()  # noqa: SIM905
 _DIRECT: dict[str, type[GraphOp]] = {
-    **{name: _UFUNCS[name] for name in _SAME_NAME},
-    **{f"bitwise_{name}.Tensor|Scalar": _UFUNCS[name] for name in ("and", "or", "xor")},
+    **{name: ew.BY_NAME[name] for name in _SAME_NAME},
+    **{f"bitwise_{name}.Tensor|Scalar": ew.BY_NAME[name] for name in ("and", "or", "xor")},
     "bitwise_not": ew.Not,
-    "copysign.Tensor|Scalar": _UFUNCS["copysign"],
+    "copysign.Tensor|Scalar": ew.BY_NAME["copysign"],
     "div.Tensor|Scalar": ew.Div,
     "prims::div": ew.Div,
     "pow.Tensor_Tensor|Scalar": ew.Pow,
@@ -71,10 +70,10 @@ def _activation(op: type[GraphOp], site: Site, x: Tensor) -> Tensor:
 
 _FAMILIES: dict[Callable[..., Tensor], dict[str, type[GraphOp]]] = {
     _direct: _DIRECT,
-    _rounding: {name: _UFUNCS[name] for name in ("floor", "ceil", "round", "trunc")},
+    _rounding: {name: ew.BY_NAME[name] for name in ("floor", "ceil", "round", "trunc")},
     _remainder: {"fmod.Tensor|Scalar": ew.Fmod},
     _comparison: {f"{op.name.removeprefix('graph.')}.Tensor|Scalar": op for op in ew.COMPARISONS},
-    _logical: {f"logical_{name}": _UFUNCS[name] for name in ("and", "or", "xor", "not")},
+    _logical: {f"logical_{name}": ew.BY_NAME[name] for name in ("and", "or", "xor", "not")},
     _classification: {"isnan": ew.IsNan, "isinf": ew.IsInf},
     _activation: {"sigmoid": activations.Sigmoid, "silu": activations.Silu},
 }
@@ -120,7 +119,7 @@ def div(site: Site, a: Operand, b: Operand, mode: str | None) -> Tensor:
     if mode == "floor":
         return _remainder(ew.FloorDiv, site, a, b)
     if site.spec.dtype.is_float:
-        return _direct(ew.Div, site, a, b).apply(_UFUNCS["trunc"])
+        return _direct(ew.Div, site, a, b).apply(ew.BY_NAME["trunc"])
     return _remainder(ew.FloorDiv, site, site.operand(a) - _remainder(ew.Fmod, site, a, b), b)
 
 
@@ -130,7 +129,7 @@ def remainder(site: Site, a: Tensor, b: Operand) -> Tensor:
     y = _remainder(ew.Remainder, site, a, b)
     if not y.dtype.is_float:
         return y
-    return select(y.equals(0), y.apply(_UFUNCS["copysign"], site.operand(a)), y)
+    return select(y.equals(0), y.apply(ew.BY_NAME["copysign"], site.operand(a)), y)
 
 
 @converts("reciprocal")

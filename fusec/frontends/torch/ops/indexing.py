@@ -7,6 +7,7 @@ from fusec.dialects.dtypes import I32, I64
 from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
+from fusec.dialects.graph.moves import coordinates
 from fusec.dialects.index import Index
 from fusec.dialects.nn.labels import never_from_the_end
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -53,6 +54,5 @@ def index_select(site: Site, x: Tensor, axis: int, positions: Tensor) -> Tensor:
 @converts("gather")
 def gather(site: Site, x: Tensor, axis: int, positions: Tensor, *_: Any) -> Tensor:
     require(x.rank and x.rank == positions.rank, "an operand has rank 0")
-    places = [positions.positions(each, I64) for each in range(x.rank)]
-    places[axis] = never_from_the_end(positions, x.shape[axis])
+    places = coordinates(never_from_the_end(positions, x.shape[axis]), axis % x.rank)
     return x.apply(Gather, *places)

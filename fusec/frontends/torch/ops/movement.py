@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusec.dialects.dtypes import I64
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.movement import Concat, Pad, UpdateSlice
-from fusec.dialects.graph.moves import narrowed, replaced
+from fusec.dialects.graph.moves import above_diagonal, narrowed, replaced, tiled
 from fusec.dialects.index import Index, Indices, maximum, minimum
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
@@ -108,10 +107,7 @@ def flip(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @converts("repeat")
 def repeat(site: Site, x: Tensor, counts: Indices) -> Tensor:
-    sizes = (*(1,) * (len(counts) - x.rank), *x.shape)
-    spread = x.reshape([each for size in sizes for each in (1, size)])
-    pairs = zip(counts, sizes, strict=True)
-    return spread.broadcast_to([each for pair in pairs for each in pair]).reshape(site.spec.shape)
+    return tiled(x, counts).reshape(site.spec.shape)
 
 
 @converts("constant_pad_nd")
@@ -124,10 +120,6 @@ def pad(site: Site, x: Tensor, widths: Indices, value: Operand) -> Tensor:
     if (low, high) == (before, after):
         return padded
     return padded.slice([-minimum(width, 0) for width in before], site.spec.shape)
-
-
-def above_diagonal(x: Tensor) -> Tensor:
-    return x.positions(-1, I64) - x.positions(-2, I64)
 
 
 @converts("tril")
