@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 SMALLEST_SEGMENT = 1 << 28
 _OFFSET_BITS = 48
+_OFFSET_MASK = (1 << _OFFSET_BITS) - 1
 Range = tuple[int, int]
 
 
@@ -51,6 +52,14 @@ class Heap:
 
     def take(self, size: int) -> tuple[Range, int]:
         """The range, and its address."""
+        # A loop that asks for what it has just dropped gets that, which is still in cache.
+        start, end = taken = self.returned.pop() if self.returned else self._cut(size)
+        if end - start != size:
+            self.returned.append(taken)
+            start, end = taken = self._cut(size)
+        return taken, self._segments[start >> _OFFSET_BITS].address + (start & _OFFSET_MASK)
+
+    def _cut(self, size: int) -> Range:
         self._join_returned()
         best, least = -1, 1 << _OFFSET_BITS
         for number, (start, end) in enumerate(self._idle):
@@ -58,11 +67,10 @@ class Heap:
                 best, least = number, end - start
         if best < 0:
             self._grow(size)
-            return self.take(size)
+            return self._cut(size)
         start, end = self._idle[best]
         self._idle[best : best + 1] = [(start + size, end)] * (least > size)
-        segment, offset = divmod(start, 1 << _OFFSET_BITS)
-        return (start, start + size), self._segments[segment].address + offset
+        return start, start + size
 
     def _grow(self, size: int) -> None:
         self._recent.clear()
