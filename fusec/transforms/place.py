@@ -148,5 +148,6 @@ class Place(ModulePass):
         for placement in PLACEMENTS:
             for name in getattr(self, placement):
                 if choices.setdefault(name, placement) != placement:
-                    raise FusecError(f"'{name}' is placed both {choices[name]} and {placement}")
+                    cause = f"'{name}' is placed both {choices[name]} and {placement}"
+                    raise FusecError(cause, f"the pass {self.name}")
         place(op, choices, self.target)

@@ -16,7 +16,7 @@
 
 // LACKING: error: {{.*}}place.mlir:21:3: graph.matmul cannot be placed on a library: BLAS has graph.matmul for f32, f64, but not for f16
 
-// BOTH: error: 'exp' is placed both native and unfused
+// BOTH: error: the pass place: 'exp' is placed both native and unfused
 func.func @main(%x: tensor<8x8xf16>, %n: tensor<8x8xi32>) -> (tensor<8x8xf16>, tensor<8x8xi32>) {
   %p = graph.matmul %x, %x
   %r = nn.relu %p
