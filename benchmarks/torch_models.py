@@ -40,7 +40,6 @@ MODELS = {
         {"n_embd": 384, "n_layer": 6, "n_head": 6, "vocab_size": 8192, "use_cache": False},
         _TEXT,
     ),
-    # The back end was not tuned on these.
     "vit": ("ViTForImageClassification", _ENCODER | {"intermediate_size": 1536}, (4, 3, 224, 224)),
     "llama": (
         "LlamaForCausalLM",
@@ -50,6 +49,20 @@ MODELS = {
     "convnext": (
         "ConvNextForImageClassification",
         {"depths": [2, 2, 4, 2], "hidden_sizes": [48, 96, 192, 384]},
+        _IMAGES,
+    ),
+    # The back end was not tuned on these.
+    "deberta": (
+        "DebertaV2ForSequenceClassification",
+        _ENCODER
+        | {"num_hidden_layers": 3, "intermediate_size": 1536, "pooler_hidden_size": 384}
+        | {"vocab_size": 8192, "relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
+        _TEXT,
+    ),
+    "poolformer": ("PoolFormerForImageClassification", {"depths": [1, 1, 2, 1]}, _IMAGES),
+    "efficientnet": (
+        "EfficientNetForImageClassification",
+        {"width_coefficient": 1.0, "depth_coefficient": 0.3, "hidden_dim": 1280},
         _IMAGES,
     ),
 }
