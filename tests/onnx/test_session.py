@@ -313,3 +313,12 @@ def test_progress_is_shown_only_for_long_jobs_on_a_terminal(is_terminal, quiet, 
         assert stream.getvalue().endswith("\r\x1b[K")
     else:
         assert stream.getvalue() == ""
+
+
+def test_an_output_may_have_only_a_name():
+    proto = model("g (int64[3] x) => (int64[3] y) { inner = Neg(x) y = Abs(inner) }")
+    proto.graph.output.append(onnx.ValueInfoProto(name="inner"))
+    session = InferenceSession(proto)
+    (inner,) = session.run(["inner"], {"x": np.arange(3)})
+    np.testing.assert_array_equal(inner, -np.arange(3), strict=True)
+    assert [port.type for port in session.get_outputs()] == ["tensor(int64)", None]

@@ -140,9 +140,10 @@ def _attempt(model: Model, sizes: Sizes, call: Call | None, keeps_loops: bool) -
 
     results = []
     for port, x in zip(model.outputs, outputs, strict=True):
-        if not isinstance(x, Tensor) or x.dtype is not port.dtype:
+        if not isinstance(x, Tensor) or (port.is_typed and x.dtype is not port.dtype):
             given = x.spec if isinstance(x, Tensor) else "no tensor"
-            raise FusecError(f"the output {port.name!r} is {given}, but is declared {port.dtype}")
+            declared = port.dtype if port.is_typed else "an output"
+            raise FusecError(f"the output {port.name!r} is {given}, but is declared {declared}")
         context.builder.location = getattr(x.value.owner, "location", None)
         # Row-major, as every other runtime's are.
         results.append((x.apply(Copy, order=tuple(range(x.rank))) if x.rank > 1 else x).value)

@@ -69,15 +69,17 @@ class Port:
     dtype: DType
     dims: tuple[int | str | None, ...] | None
     """None if even the rank is unknown."""
+    is_typed: bool = True
+    """An output may have only a name, as one has that was added to show an inner value."""
 
     @property
     def shape(self) -> list[int | str | None]:
         return list(self.dims or ())
 
     @property
-    def type(self) -> str:
+    def type(self) -> str | None:
         spelt = {dtypes.F32: "float", dtypes.F64: "double"}.get(self.dtype, self.dtype.numpy_name)
-        return f"tensor({spelt})"
+        return f"tensor({spelt})" if self.is_typed else None
 
 
 class Reference(NamedTuple):

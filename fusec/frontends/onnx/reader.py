@@ -120,6 +120,11 @@ class _Reader:
             tuple(None if dim == "" else dim for dim in dims) if tensor.HasField("shape") else None,
         )
 
+    def output(self, proto: onnx.ValueInfoProto) -> Port:
+        if proto.type.WhichOneof("value"):
+            return self.port(proto)
+        return Port(_text(proto.name), ELEMENT_TYPES[onnx.TensorProto.FLOAT], None, is_typed=False)
+
     def weight(self, proto: onnx.TensorProto, name: str) -> Weight:
         name = _text(name)
         if not self._is_supported(proto.data_type):
@@ -302,7 +307,7 @@ def _read(name: str, home: files.OpenFile | bytes, source: Path | None) -> Model
         graph,
         [port for port in inputs if port.name not in graph.weights],
         [port for port in inputs if port.name in graph.weights],
-        [reader.port(each) for each in proto.graph.output],
+        [reader.output(each) for each in proto.graph.output],
         {op: reader.function(each, opsets, each.attribute_proto) for op, each in local.items()},
         _metadata(proto),
     )
