@@ -234,7 +234,9 @@ class Program(Drawing):
         condition = "sums" if "sum" in kind else "multiplies" if "prod" in kind else "orders"
         if not self.holds(f"{condition}_exactly({name})") or skips_bfloat16(kind, x):
             return None
-        unsigned_zero = " + 0" if kind.startswith(("max", "min")) else ""
+        # ml_dtypes' sum of -0.0 is -0.0, where NumPy's is 0.0.
+        has_either_zero = kind.startswith(("max", "min")) or x.dtype == ml_dtypes.bfloat16
+        unsigned_zero = " + 0" if has_either_zero else ""
         if "cum" in kind:
             axes = [None] * kind.startswith("cum") + [*range(x.ndim)]
             return f"np.{kind}({name}, {self.pick(axes)}){unsigned_zero}"
