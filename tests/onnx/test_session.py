@@ -316,7 +316,9 @@ def test_progress_is_shown_only_for_long_jobs_on_a_terminal(is_terminal, quiet, 
 
 
 def test_an_output_may_have_only_a_name():
-    proto = model("g (int64[3] x) => (int64[3] y) { inner = Neg(x) y = Abs(inner) }")
+    proto = onnx.load_from_string(
+        model("g (int64[3] x) => (int64[3] y) { inner = Neg(x) y = Abs(inner) }")
+    )
     proto.graph.output.append(onnx.ValueInfoProto(name="inner"))
     session = InferenceSession(proto)
     (inner,) = session.run(["inner"], {"x": np.arange(3)})
