@@ -109,6 +109,16 @@ def _assert_near(actual, expected, eps):
         torch.testing.assert_close(got, wanted, rtol=0, atol=error)
 
 
+def _fails_without_fusec(drawn, function, error):
+    """AOTAutograd takes a reshape of a changed argument for a view, even where that has gaps."""
+    torch.compiler.reset()
+    try:
+        torch.compile(function, backend="aot_eager", dynamic=drawn.is_dynamic)(*drawn.arguments())
+    except RuntimeError as theirs:
+        return str(theirs) == str(error)
+    return False
+
+
 def check(seed, cuts=UNCUT):
     with warnings.catch_warnings(action="ignore"):
         drawn = Function(seed, cuts)
@@ -118,7 +128,12 @@ def check(seed, cuts=UNCUT):
         facts = f"seed {seed}, dynamic {drawn.is_dynamic}, {layouts}"
         with described(f"{facts}\n{drawn.source(*parts)}"):
             torch.compiler.reset()
-            actual = compiled(function, drawn.is_dynamic)(*ours)
+            try:
+                actual = compiled(function, drawn.is_dynamic)(*ours)
+            except RuntimeError as error:
+                if _fails_without_fusec(drawn, function, error):
+                    return
+                raise
             expected = function(*theirs)
             assert_same([actual[:2], ours], [expected[:2], theirs], rtol=0, atol=0)
             for got, wanted in zip(actual[2:], expected[2:], strict=True):

@@ -88,6 +88,9 @@ class Contract(GraphOp):
         long = [axis for axis, size in enumerate(domain) if size != 1]
         arguments: list[Array | list[int]] = []
         for x in operands:
+            # Or NumPy would sum the other operand first, and miss that inf - inf is NaN.
+            summed = [domain[a] if a in self.reduced_axes else n for a, n in enumerate(x.shape)]
+            x = np.broadcast_to(x, summed)
             own = [number for number, axis in enumerate(long) if x.shape[axis] != 1]
             arguments += [x.squeeze(), own]
         kept = [long.index(axis) for axis in self.long_axes]

@@ -227,3 +227,13 @@ def test_bits_do_not_depend_on_the_threads():
 @pytest.mark.parametrize("seed", range(14))
 def test_random_model(seed):
     random_models.check(seed)
+
+
+def test_every_product_is_a_term_where_an_operand_repeats_along_the_sum():
+    compiled = fusec.compile("""
+    func.func @main(%x: tensor<1x1xf32>, %w: tensor<2x1xf32>) -> tensor<1xf32> {
+      %y = graph.contract %x, %w {axes = [0]}
+      func.return %y : tensor<1xf32>
+    }""")
+    operands = np.full((1, 1), np.inf, "f4"), np.array([[2], [-1]], "f4")
+    assert np.isnan([compiled(*operands), compiled.reference(*operands)]).all()

@@ -43,6 +43,13 @@ def test_a_missing_op_runs_in_torch_between_parts_as_large_as_possible(capsys):
     assert "aten.sort x2: fusec has no such op" in report
 
 
+def test_a_graph_with_no_derivative_runs_as_in_eager():
+    x = torch.randn(5, requires_grad=True)
+    with pytest.warns(UserWarning, match="cannot trace it: derivative for aten::floor_divide"):
+        halves, squares = compiled(lambda x: (x // 2, x * x))(x)
+    assert_same([halves, torch.autograd.grad(squares.sum(), x)[0]], [x // 2, 2 * x])
+
+
 def test_views_alone_stay_in_torch_and_share_memory(programs):
     x = torch.randn(4, 6)
     y = compiled(lambda x: x.t()[1:].unsqueeze(0))(x)

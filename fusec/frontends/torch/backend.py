@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="fusec")`."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import count
@@ -100,11 +101,27 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The entry point. Each `mode` is a choice among Inductor's settings, and changes nothing."""
     chosen, name = read_options(options or {}), f"graph{next(_graph_numbers)}"
-    return aot_autograd(
-        fw_compiler=partial(_compile, f"{name}_forward", chosen),
+    is_traced = False
+
+    def after_tracing(step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        nonlocal is_traced
+        is_traced = True
+        return step(*arguments, **keywords)
+
+    trace_and_compile = aot_autograd(
+        fw_compiler=partial(after_tracing, _compile, f"{name}_forward", chosen),
         bw_compiler=partial(_compile, f"{name}_backward", chosen),
-        inference_compiler=partial(_compile_inference, f"{name}_inference", chosen),
-        partition_fn=_partition,
+        inference_compiler=partial(after_tracing, _compile_inference, f"{name}_inference", chosen),
+        partition_fn=partial(after_tracing, _partition),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    try:
+        return trace_and_compile(module, inputs)
+    except RuntimeError as error:
+        # Eager misses a derivative only if it is asked for one. Subclasses are signals to Dynamo.
+        if is_traced or type(error) not in (RuntimeError, NotImplementedError):
+            raise
+        cause = str(error).partition("\n")[0]
+        warnings.warn(f"fusec leaves {name} to torch, which cannot trace it: {cause}", stacklevel=2)
+        return module.forward
