@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
+from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
@@ -14,6 +15,14 @@ from fusec.dialects.index import Indices, ceildiv, maximum, minimum, product
 from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS, Axis, Windowed, padded, windows
 from fusec.dialects.op import FLAG, INTEGERS, param
 from fusec.dialects.tensors import Spec
+
+
+def _without_idle_taps(axis: Axis) -> Axis:
+    """A huge window that hangs over the end is one way to spell a global pool."""
+    reach = ceildiv(axis.before + axis.length - 1, axis.dilation) + 1
+    if not isinstance(reach, int) or not 0 < reach < estimate(axis.size):
+        return axis
+    return axis._replace(size=reach, after=axis.after - (axis.size - reach) * axis.dilation)
 
 
 class Pool(Windowed):
@@ -46,13 +55,14 @@ class Pool(Windowed):
         return [Spec((*operands[0].shape[:2], *space), operands[0].dtype)]
 
     def pooled(self, x: Tensor, axes: list[Axis], filler: Operand) -> Tensor:
-        taps = windows(padded(x, axes, filler), axes)
-        if math.prod(self.size) > MOST_UNROLLED_TAPS:
+        axes = [*map(_without_idle_taps, axes)]
+        taps, sizes = windows(padded(x, axes, filler), axes), [estimate(a.size) for a in axes]
+        if math.prod(sizes) > MOST_UNROLLED_TAPS:
             return taps.reduce(self.reduction, range(x.rank, taps.rank), keepdims=False)
         shape, ones = taps.shape[: x.rank], (1,) * len(axes)
         each = (
             taps.slice((*(0,) * x.rank, *tap), (*shape, *ones)).reshape(shape)
-            for tap in itertools.product(*map(range, self.size))
+            for tap in itertools.product(*map(range, sizes))
         )
         return functools.reduce(lambda so_far, tap: so_far.apply(self.combine, tap), each)
 

@@ -77,6 +77,14 @@ def test_pools(normal, case):
         check("avg_pool", normal(*shape), count_include_pad=counted, **options)
 
 
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_window_far_larger_than_the_image_costs_only_the_image(normal, padding):
+    x, options = normal(2, 3, 7, 2), {"kernel_size": 40_000, "padding": padding, "ceil_mode": True}
+    check("max_pool", x, tolerance=0, **options)
+    for counted in True, False:
+        check("avg_pool", x, count_include_pad=counted, **options)
+
+
 def test_dilated_max_pool(normal):
     options = {"kernel_size": 3, "stride": 2, "padding": 1, "dilation": (2, 1), "ceil_mode": True}
     check("max_pool", normal(2, 3, 12, 10), tolerance=0, **options)
