@@ -8,6 +8,8 @@ from xdsl.context import Context
 import fusec
 from fusec.dialects.parsing import parse
 from fusec.pipelines import Fuse
+from fusec.runtime import plan
+from fusec.runtime.threads import thread_count
 
 SQUARE = "!t = tensor<?x?xf32, #graph.dims<N, N>>\nfunc.func @main(%x: !t, %y: !t) -> (!t, !t) {"
 BODIES = {
@@ -51,3 +53,17 @@ def test_a_size_of_zero_that_empties_no_tensor():
         %y = graph.slice %x {start = [min(N, 1)], size = [1]}
         func.return %y : tensor<1xf32> }""")
     assert (compiled(np.float32([5])), compiled(np.float32([5, 6]))) == (5, 6)
+
+
+def test_a_tile_of_tiny_symbolic_images_takes_little_scratch(normal, monkeypatch):
+    compiled = fusec.compile("""
+    !t = tensor<6x33x3x?x?xf32, #graph.dims<H, W>>
+    func.func @main(%x: !t, %y: !t) -> !t {
+      %z = graph.add %x, %y
+      func.return %z : !t
+    }""")
+    sizes, allocator = [], plan.allocator
+    monkeypatch.setattr(plan, "allocator", lambda *x: sizes.append(np.prod(x[0])) or allocator(*x))
+    x, y = normal(6, 33, 3, 2, 2), normal(6, 33, 3, 2, 2).swapaxes(3, 4)
+    assert_same(compiled(x, y), x + y)
+    assert max(sizes) < thread_count() << 24

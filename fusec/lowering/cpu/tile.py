@@ -140,12 +140,20 @@ class _Tiler:
         extents = nest.extents | {a: self._extent(a, at, tile[a]) for a, at in self.origin.items()}
         nest.loops = loop.pairs({name: n for name, n in extents.items() if tile.get(name) != 1})
 
+    def _held(self, order: LoopOrder) -> dict[str, Index]:
+        """What a local needs along each loop. A symbolic tile may be far longer than its axis."""
+        extents = self.shape.extents
+        return {
+            name: bound if isinstance(bound, int) else minimum(bound, extents.get(name, bound))
+            for name, bound in order.bounds.items()
+        }
+
     def _packed_operands(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
         tiled = {name: size for name, size in order.bounds.items() if name in self.shape.tile}
         packing: list[Operation] = []
         for load, across in crosswise_loads(nest, tiled).items() if self.shape.turns else ():
             if not load.is_local:
-                local, filling = packing_nest(load, across, nest, order.bounds)
+                local, filling = packing_nest(load, across, nest, self._held(order))
                 self.prologue.insert(0, local)
                 packing.append(filling)
         return packing
@@ -171,7 +179,7 @@ class _Tiler:
                 else:
                     before.append(start)
             elif order.is_tall:
-                bounds = tuple(order.bounds[name] for name in kept)
+                bounds = tuple(self._held(order)[name] for name in kept)
                 buffers = [self._local(product(bounds), part) for part in total.parts]
                 at = dot(map(variable, kept), dense_strides(bounds))
                 before.append(starting_nest(total, buffers, at, kept))
