@@ -117,3 +117,19 @@ def test_after_keeps_what_it_waits_for_and_runs_later(normal):
     ordered = fusec.jit(lambda a, b: ((first := a * 2), nn.after(b, first) * 3))
     assert_same(ordered(x, table), (x * 2, table * 3))
     assert lowered(ordered, x, table)[0] == 2
+
+
+def test_a_sum_along_the_rows_that_are_scattered(target):
+    compiled = fusec.compile("""
+    !t = tensor<3x1xi32>
+    func.func @main(%x: tensor<1x1xi32>, %k: !t, %at: tensor<3xi64>) -> (tensor<1xi32>, !t) {
+      %c = graph.concat %x, %x, %x
+      %y = graph.maximum %c, %k
+      %total = graph.sum %y {axes = [0]}
+      %sums = graph.scatter_add %y, %at {length = 3}
+      %z = graph.sub %y, %sums
+      func.return %total, %z : tensor<1xi32>, !t
+    }""")
+    total, rest = compiled(np.int32([[4]]), np.int32([[5], [6], [7]]), np.int64([0, 0, 1]))
+    assert_same(total, np.int32([18]))
+    assert_same(rest, np.int32([[-6], [-1], [7]]))
