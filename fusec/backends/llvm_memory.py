@@ -246,8 +246,15 @@ class MemoryAccess:
             self._copy(start, cell, *stretch)
 
     def _masked_store(self, kind: str, value: Value, address: Value, mask: Value) -> None:
-        overloads = [value.type, address.type]
-        self.builder.intrinsic(f"masked.{kind}", overloads, VOID, value, address, mask)
+        """LLVM must never learn that a lane is active, however it folds or splits the mask.
+
+        Where it knows of exactly one, it makes a scalar store and forgets any narrowing that it
+        had merged into the vector's. That writes the wide element, over its neighbours.
+        """
+        builder = self.builder
+        if kind == "store":
+            mask = builder.binary("and", mask, builder.unknown_trues(mask.type.lanes))
+        builder.intrinsic(f"masked.{kind}", [value.type, address.type], VOID, value, address, mask)
 
     def _store_whole(self, value: Value, address: Value) -> None:
         builder, per_line = self.builder, elements_per_line(self.op.buffer)

@@ -99,6 +99,7 @@ class Function:
         self._numbers = count()
         self._blocks: dict[str, list[str]] = {}
         self._cells = self._blocks[self._new_block()]
+        self._trues: dict[int, Value] = {}
         self._enter(self._new_block())
         self.known: dict[object, Value] = {}
         """What has been worked out on every path to here."""
@@ -183,6 +184,19 @@ class Function:
         cell = self._fresh(POINTER)
         self._cells.append(f"{cell.name} = alloca {type_.text}{suffix}")
         return cell
+
+    def unknown_trues(self, lanes: int) -> Value:
+        """A mask of true lanes that LLVM cannot see through. It is read once, on entry."""
+        if lanes not in self._trues:
+            name = f"@trues{lanes}"
+            self.module.globals[name] = f"{name} = internal global i{lanes} -1"
+            bits, mask = self._fresh(I64), self._fresh(with_lanes(I1, lanes))
+            self._cells += [
+                f"{bits.name} = load volatile i{lanes}, ptr {name}",
+                f"{mask.name} = bitcast i{lanes} {bits.name} to {mask.type.text}",
+            ]
+            self._trues[lanes] = mask
+        return self._trues[lanes]
 
     def load(self, type_: Type, pointer: Value, suffix: str = "") -> Value:
         return self.effect(type_, f"load {type_.text}, {pointer.text}{suffix}")
