@@ -16,8 +16,9 @@ from fusec.dialects.op import Op
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.numbers import from_size
-from fusec.frontends.tracing.storage import Step, Storage
+from fusec.frontends.tracing.storage import Storage, View
 from fusec.frontends.tracing.trace import current_trace
+from fusec.frontends.tracing.view_steps import Step
 from fusec.transforms.reference import Evaluator
 
 _METHODS = (
@@ -34,13 +35,12 @@ class TracedArray(NDArrayOperatorsMixin):
     """
 
     def __init__(
-        self, storage: Storage, path: Sequence[Step], steps: Sequence[int], is_scalar: bool = False
+        self, storage: Storage, node: View | None, steps: Sequence[int], is_scalar: bool = False
     ) -> None:
         self.storage = storage
-        self.path = tuple(path)
+        self.node = node or storage.root
         self.steps = tuple(steps)
         self.is_scalar = is_scalar
-        self._read: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def new(
@@ -56,38 +56,27 @@ class TracedArray(NDArrayOperatorsMixin):
         """A fresh array, whose axes lie in that order from the slowest."""
         trace = current_trace()
         steps = map(trace.shapes.example, dense_strides(value.shape, order))
-        return cls(Storage(trace, value), (), list(steps), scalar and value.rank == 0)
+        return cls(Storage(trace, value), None, list(steps), scalar and value.rank == 0)
 
     def viewed(self, step: Step, steps: Sequence[int]) -> TracedArray:
         storage = Storage(self.storage.trace, self.tensor) if self.is_scalar else self.storage
-        return TracedArray(storage, (*self.path, step), steps, self.is_scalar and not steps)
-
-    def _along_view(self) -> list[Tensor]:
-        values = [self.storage.value]
-        for step in self.path:
-            values.append(step.read(values[-1]))
-        return values
+        node = (storage.root if self.is_scalar else self.node).then(step, self.tensor.shape)
+        return TracedArray(storage, node, steps, self.is_scalar and not steps)
 
     @property
     def tensor(self) -> Tensor:
         """What the array holds now."""
         if self.storage.trace is not current_trace():
             raise FusecError("this array belongs to an earlier call of a jitted function")
-        if self._read is None or self._read[0] is not self.storage.value:
-            self._read = self.storage.value, self._along_view()[-1]
-        return self._read[1]
+        return self.storage.read(self.node)
 
     def overwrite(self, value: Tensor) -> None:
         if self.is_scalar:
             raise FusecError("a NumPy scalar cannot be assigned to")
-        if self._read == (self.storage.value, value):
-            return  # As in the last step of `x[i] += y`.
-        part = value
-        for step, whole in zip(reversed(self.path), self._along_view()[-2::-1], strict=True):
-            value = step.write(whole, value)
-        self.storage.replaced = value
-        self.storage.trace.mutates = True
-        self._read = value, part
+        # The last step of `x[i] += y` assigns what the view already holds.
+        if self.node.refusal or value is not self.tensor:
+            self.storage.write(self.node, value)
+            self.storage.trace.mutates = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -102,7 +91,7 @@ class TracedArray(NDArrayOperatorsMixin):
     def shape(self, shape: Any) -> None:
         if (reshaped := self.reshape(shape)).storage is not self.storage:
             raise FusecError("this array cannot be given that shape without a copy")
-        self.path, self.steps, self._read = reshaped.path, reshaped.steps, None
+        self.node, self.steps = reshaped.node, reshaped.steps
 
     @property
     def ndim(self) -> int:
@@ -219,7 +208,7 @@ class TracedArray(NDArrayOperatorsMixin):
         raise AttributeError(f"'numpy.ndarray' object has no attribute '{name}'")
 
     def __repr__(self) -> str:
-        return "<traced array>" if self._read is None else f"<traced {self._read[1].spec}>"
+        return "<traced array>" if self.node.held is None else f"<traced {self.node.held.spec}>"
 
     def __format__(self, spec: str) -> str:
         return repr(self)

@@ -66,7 +66,7 @@ class Dispatch:
 
     def input_array(self, example: Strided, source: Source, name: str = "") -> TracedArray:
         steps = [stride // max(example.dtype.itemsize, 1) for stride in example.strides]
-        return TracedArray(InputStorage(current_trace(), example, source, name), (), steps)
+        return TracedArray(InputStorage(current_trace(), example, source, name), None, steps)
 
     def get_item(self, x: TracedArray, key: Any) -> Any:
         return lay_out(indexing.get_item(x, key), operator.getitem, (x, key), {})

@@ -28,8 +28,8 @@ from fusec.frontends.tracing.operands import (
     stretched,
 )
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection, adds_axis
-from fusec.frontends.tracing.storage import Sliced
 from fusec.frontends.tracing.trace import current_trace
+from fusec.frontends.tracing.view_steps import Sliced
 from fusec.frontends.tracing.views import reshaped, transpose
 
 LONGEST_ASSIGNED_LIST = 32
@@ -73,6 +73,8 @@ def _window(key: slice, extent: Index) -> tuple[Index, Index, int]:
     distance = stop - start if step > 0 else start - stop
     if not current_trace().shapes.holds(distance - 1):
         return 0, 0, 1
+    if abs(step) > 1 and not current_trace().shapes.holds(distance - abs(step) - 1):
+        return start, 1, 1
     return start, simplify(ceildiv(distance, abs(step)), {}), step
 
 
@@ -218,9 +220,7 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
     if indexed.pickers:
         if not (_set_listed(indexed, value) or _set_one_in_each_row(indexed, value)):
             _scatter(indexed, value, scatters.overwritten)
-    elif not (
-        type(value) is TracedArray and (value.storage, value.path) == (view.storage, view.path)
-    ):
+    else:
         view.overwrite(_assigned(value, view.tensor))
 
 

@@ -16,8 +16,8 @@ from fusec.frontends import products
 from fusec.frontends.tracing.operands import as_array, as_tensor, common_type, deliver
 from fusec.frontends.tracing.rearranging import diagonal, stack
 from fusec.frontends.tracing.registry import implements
-from fusec.frontends.tracing.storage import Derived
 from fusec.frontends.tracing.trace import current_trace, dtype_of
+from fusec.frontends.tracing.view_steps import Derived
 from fusec.frontends.tracing.views import derived, transpose
 
 

@@ -25,8 +25,8 @@ from fusec.frontends.tracing.operands import (
     deliver,
 )
 from fusec.frontends.tracing.registry import implements
-from fusec.frontends.tracing.storage import Derived
 from fusec.frontends.tracing.trace import current_trace, dtype_of
+from fusec.frontends.tracing.view_steps import Derived
 from fusec.frontends.tracing.views import derived
 
 

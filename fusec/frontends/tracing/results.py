@@ -19,8 +19,9 @@ from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.objects import attribute_names
 from fusec.frontends.tracing.script import Source, ancestors, call, expression, source_of, tuple_of
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection
-from fusec.frontends.tracing.storage import InputStorage, Sliced, Storage
+from fusec.frontends.tracing.storage import InputStorage, Storage
 from fusec.frontends.tracing.substitution import Globals
+from fusec.frontends.tracing.view_steps import Sliced
 from fusec.runtime.cuda.arrays import Layout
 
 _SELF_CONTAINED = (str, bytes, range, set, frozenset, np.ndarray, Enum)
@@ -128,21 +129,19 @@ class Results:
         """
         storage = array.storage
         if self.trace.is_on_device:
-            if not isinstance(storage, InputStorage) or array.path:
+            if not isinstance(storage, InputStorage) or array.node.depth:
                 return self._output(array.tensor)
             is_described = isinstance(storage.example, Layout)
             return storage.source.attribute("owner") if is_described else storage.source
-        is_part = any(isinstance(step, Sliced) for step in array.path)
         if isinstance(storage, InputStorage):
             source = storage.source
-        elif is_part and self.sharing[storage] == 1:
+        elif self.sharing[storage] == 1 and any(type(v.step) is Sliced for v in array.node.path()):
             return self._output(array.tensor)
         else:
             if storage not in self.bases:
                 self.bases[storage] = self._output(storage.value)
             source = self.bases[storage]
-        for step in array.path:
-            source = step.replay(self.trace, source)
+        source = storage.replay(array.node, source)
         return expression("{}[()]", source) if array.is_scalar else source
 
     def _repeated(self, stores: Sequence[Store]) -> list[Source]:

@@ -14,8 +14,8 @@ from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.numbers import from_size
 from fusec.frontends.tracing.operands import aligned, as_array, as_axes, as_shape, stretched
 from fusec.frontends.tracing.registry import implements
-from fusec.frontends.tracing.storage import Derived, Reshaped, Stretched, Transposed
 from fusec.frontends.tracing.trace import current_trace
+from fusec.frontends.tracing.view_steps import Derived, Reshaped, Stretched, Transposed
 
 
 def _hollow(x: TracedArray) -> Array:

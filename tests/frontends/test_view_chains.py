@@ -1,0 +1,75 @@
+"""Long chains of views trace to a number of ops in proportion to their length."""
+
+import random
+
+import numpy as np
+import pytest
+
+import fusec
+
+LINKS = {
+    "slice": lambda x: x[1:],
+    "reversal": lambda x: x[::-1, ::-1],
+    "stride": lambda x: x[::2],
+    "transpose": lambda x: x.T,
+    "slice and transpose": lambda x: x.T[:, 1:].T,
+    "new axis": lambda x: x[None, 1:][0],
+    "reshape and slice": lambda x: x.reshape(-1)[6:].reshape(-1, 6),
+}
+
+
+def chain(link, length, writes):
+    def function(x):
+        for number in range(length):
+            x = link(x)
+            if writes:
+                x[0] += number
+        return x, x + 1
+
+    return function
+
+
+def assert_same_effects(function, x):
+    mine, numpys = x.copy(), x.copy()
+    for got, wanted in zip(fusec.jit(function)(mine), function(numpys), strict=True):
+        np.testing.assert_array_equal(got, wanted, strict=True)
+        assert np.shares_memory(got, mine) == np.shares_memory(wanted, numpys)
+    np.testing.assert_array_equal(mine, numpys)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("name", LINKS)
+def test_ops_grow_in_proportion_to_the_chain(name, writes):
+    x = np.zeros((200, 6))
+    short, long = (
+        fusec.jit(chain(LINKS[name], length, writes)).ir(x).count("graph.") for length in (20, 80)
+    )
+    assert long <= 5 * short
+
+
+@pytest.mark.parametrize("name", LINKS)
+def test_a_chain_longer_than_the_recursion_limit(name):
+    assert_same_effects(chain(LINKS[name], 1200, False), np.arange(9000.0).reshape(-1, 6))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_reads_and_writes_anywhere_in_a_tree_of_views(seed):
+    generator = random.Random(seed)
+    links = [*list(LINKS.values())[:-1], lambda x: x[:, None].reshape(x.shape[0], 1, -1)[:, 0, 1:]]
+    script = [
+        (generator.choice(links), generator.randrange(max(0, n - 2), n + 1), generator.random())
+        for n in range(10)
+    ]
+
+    def function(x):
+        views, totals = [x], []
+        for link, parent, draw in script:
+            views.append(link(views[parent]))
+            chosen = views[int(draw * len(views))]
+            if parent % 2:
+                totals.append(chosen.sum())
+            else:
+                chosen *= 3
+        return *views, *totals
+
+    assert_same_effects(function, np.arange(40 * 30).reshape(40, 30))
