@@ -1,5 +1,8 @@
-"""The error that users see, and the source locations that it quotes."""
+"""The errors that users see, and the source locations that they quote."""
 
+from typing import Self
+
+from numpy.exceptions import AxisError
 from xdsl.dialects.builtin import ArrayAttr, FileLineColLoc, FusedLoc, IntAttr, NameLoc, StringAttr
 from xdsl.ir import Attribute
 
@@ -18,9 +21,64 @@ class FusecError(Exception):
         if isinstance(place, Attribute):
             place = next(iter(places(place)), None)
         message = f"{place}: {cause}" if place else cause
-        super().__init__("\n".join(map(printable, message.split("\n"))))
+        Exception.__init__(self, "\n".join(map(printable, message.split("\n"))))
         self.cause = cause
         self.place = place
+
+    def at(self, place: Attribute | str | None, cause: str | None = None) -> Self:
+        """An error of the same type and traceback, at another place or with another cause."""
+        moved = type(self).__new__(type(self))
+        FusecError.__init__(moved, self.cause if cause is None else cause, place)
+        return moved.with_traceback(self.__traceback__)
+
+
+class FusecValueError(FusecError, ValueError):
+    """Each of these classes is also the error that NumPy or Python raises for the same input."""
+
+
+class FusecIndexError(FusecError, IndexError):
+    pass
+
+
+class FusecAxisError(FusecValueError, FusecIndexError, AxisError):
+    axis = ndim = None
+    __str__ = Exception.__str__
+
+
+class FusecTypeError(FusecError, TypeError):
+    pass
+
+
+class FusecOverflowError(FusecError, OverflowError):
+    pass
+
+
+class FusecZeroDivisionError(FusecError, ZeroDivisionError):
+    pass
+
+
+class FusecAttributeError(FusecError, AttributeError):
+    pass
+
+
+ERRORS: dict[type[Exception], type[FusecError]] = {
+    AxisError: FusecAxisError,
+    ValueError: FusecValueError,
+    IndexError: FusecIndexError,
+    TypeError: FusecTypeError,
+    OverflowError: FusecOverflowError,
+    ZeroDivisionError: FusecZeroDivisionError,
+    AttributeError: FusecAttributeError,
+}
+"""For each standard error, the FusecError that its handlers catch too."""
+
+
+def located(error: Exception, place: Attribute | str | None) -> FusecError:
+    """Any error as a FusecError of the same kind. One that has a place keeps it."""
+    if isinstance(error, FusecError):
+        return error.at(error.place or place)
+    kind = next((ERRORS[base] for base in type(error).__mro__ if base in ERRORS), FusecError)
+    return kind(str(error), place)
 
 
 def _parts(location: Attribute) -> list[Attribute]:

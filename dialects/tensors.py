@@ -14,7 +14,7 @@ from xdsl.printer import Printer
 
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import DType
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecAxisError, FusecError, FusecValueError
 from fusec.dialects.index import Expr, Index, Indices, names, product, remembered
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_RANK
@@ -69,7 +69,7 @@ def check_shape(shape: Indices) -> None:
         raise FusecError(f"rank {len(shape)} is past the limit of {MAX_RANK}")
     known = [size for size in shape if isinstance(size, int) and size]
     if min(known, default=0) < 0:
-        raise FusecError(f"the shape {list(shape)} has a negative size")
+        raise FusecValueError(f"the shape {list(shape)} has a negative size")
     if math.prod(known) > MAX_ELEMENTS:
         raise FusecError(f"the shape {list(shape)} is past the limit of 2^47 elements")
 
@@ -118,7 +118,7 @@ def broadcast_shapes(*shapes: Indices) -> Indices:
         distinct = {size for size in sizes if size != 1}
         if len(distinct) > 1:
             listed = " and ".join(str(list(shape)) for shape in shapes)
-            raise FusecError(f"the shapes {listed} do not broadcast")
+            raise FusecValueError(f"the shapes {listed} do not broadcast")
         result.append(distinct.pop() if distinct else 1)
     return tuple(result)
 
@@ -149,8 +149,8 @@ def normalize_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
     """Axes counted from the front, in the given order."""
     for axis in axes:
         if not -rank <= axis < rank:
-            raise FusecError(f"axis {axis} is out of range for rank {rank}")
+            raise FusecAxisError(f"axis {axis} is out of range for rank {rank}")
     normalized = tuple(axis % rank for axis in axes)
     if len(set(normalized)) != len(normalized):
-        raise FusecError(f"the axes {list(axes)} repeat")
+        raise FusecValueError(f"the axes {list(axes)} repeat")
     return normalized

@@ -11,7 +11,7 @@ from xdsl.irdl import traits_def
 from xdsl.traits import Pure
 
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.index import Index
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import is_nonnegative
@@ -88,7 +88,7 @@ class GraphOp(Op):
         inferred = list(self.infer(*self.operand_specs))
         for slack, complaint in self.requirements():
             if is_nonnegative(-1 - slack, {}):
-                raise FusecError(complaint)
+                raise FusecValueError(complaint)
         return inferred
 
     def check(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecIndexError, FusecValueError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind
 from fusec.dialects.graph.elementwise import ANY
 from fusec.dialects.index import Index, Indices, dot, floordiv, product, remembered
@@ -66,7 +66,7 @@ class Reshape(View):
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         if operands[0].size != self.spec.size:
-            raise FusecError(f"cannot reshape {operands[0]} to {self.spec}")
+            raise FusecValueError(f"cannot reshape {operands[0]} to {self.spec}")
         return [Spec(self.spec.shape, operands[0].dtype)]
 
     def source(self, index: Indices) -> Indices:
@@ -109,7 +109,9 @@ class Transpose(View):
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         (x,) = operands
         if sorted(self.permutation) != list(range(x.rank)):
-            raise FusecError(f"{list(self.permutation)} is not a permutation of the axes of {x}")
+            raise FusecValueError(
+                f"{list(self.permutation)} is not a permutation of the axes of {x}"
+            )
         return [Spec(tuple(x.shape[axis] for axis in self.permutation), x.dtype)]
 
     def source(self, index: Indices) -> Indices:
@@ -314,7 +316,7 @@ class Concat(Movement):
         before, after = first.shape[:axis], first.shape[axis + 1 :]
         for x in operands:
             if x.rank != first.rank or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
-                raise FusecError(f"{first} and {x} differ off axis {axis}")
+                raise FusecValueError(f"{first} and {x} differ off axis {axis}")
         total = sum(x.shape[axis] for x in operands)
         return [Spec((*before, total, *after), first.dtype)]
 
@@ -352,7 +354,7 @@ class Indexing(GraphOp):
         if not self.is_checked:
             return np.clip(positions.astype(np.int64), 0, size - 1)
         if int(positions.min()) < -size or int(positions.max()) >= size:
-            raise FusecError(self.complaint)
+            raise FusecIndexError(self.complaint)
         return positions.astype(np.int64)
 
 
@@ -380,7 +382,7 @@ class Gather(Indexing):
         for index in indices:
             require_kind("iu", index)
         if len(indices) > table.rank:
-            raise FusecError(f"{len(indices)} indices are too many for {table}")
+            raise FusecIndexError(f"{len(indices)} indices are too many for {table}")
         picked = broadcast_shapes(*(index.shape for index in indices))
         return [Spec(picked + table.shape[len(indices) :], table.dtype)]
 

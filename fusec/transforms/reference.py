@@ -29,7 +29,7 @@ class Evaluator:
                 with np.errstate(all="ignore"):
                     self.values.update(zip(op.results, self._results(op), strict=True))
             except FusecError as error:
-                raise FusecError(error.cause, error.place or op.location) from None
+                raise error.at(error.place or op.location) from None
 
     def _results(self, op: Operation) -> list[Array]:
         operands = [self.values[operand] for operand in op.operands]
