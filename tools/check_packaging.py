@@ -53,6 +53,8 @@ class Environment:
     def run_main_job(self) -> None:
         example = ROOT / "examples" / "bn_add_relu_grad.mlir"
         self.run("fusec", "run", example, "--size", "N=2", "--check")
+        self.run("fusec", "optimize", example, "--parameters", "random", "-o", "saved")
+        self.run("fusec", "run", "saved", "--size", "N=2", "--check")
         self.run("fusec-opt", example, "--pass-pipeline=fuse")
         self.run("python", JOBS / "core.py")
 

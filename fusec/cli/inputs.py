@@ -16,17 +16,30 @@ from fusec.dialects.tensors import Spec, spec_of
 
 DEFAULT_ELEMENTS = 1 << 20
 """Symbolic sizes that are not given are chosen so that no argument has many more than this."""
+SIGNATURES = (np.lib.format.MAGIC_PREFIX, b"PK\x03\x04", b"PK\x05\x06")
+"""How a .npy file, a .npz file and an empty .npz file start."""
 
 
 def _load(path: Path) -> Array | dict[str, Array]:
     try:
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:  # An entry that is no array comes as bytes.
-            return {name: x for name, x in loaded.items() if isinstance(x, np.ndarray)}
+        with path.open("rb") as file:
+            # NumPy takes any other file for a pickle, and advises loading it unsafely.
+            if not file.peek().startswith(SIGNATURES):
+                raise ValueError("it is in another format; write it with numpy.save")
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            with loaded:  # An entry that is no array comes as bytes.
+                return {name: x for name, x in loaded.items() if isinstance(x, np.ndarray)}
     except Exception as error:  # Damage raises a dozen kinds, from zipfile, zlib and ast.
         raise FusecError(f"cannot be read as a .npy or .npz file: {error}", str(path)) from None
+
+
+def _native(array: Array) -> Array:
+    """NumPy's files have no name for bfloat16, and keep it as two raw bytes."""
+    if array.dtype == "V2":
+        return array.view(BF16.numpy)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def read_inputs(function: FuncOp, paths: Sequence[Path]) -> list[Array]:
@@ -38,7 +51,8 @@ def read_inputs(function: FuncOp, paths: Sequence[Path]) -> list[Array]:
         loaded = _load(path)
         for name, array in loaded.items() if isinstance(loaded, dict) else [("arr_0", loaded)]:
             if (name := printable(name)) in positions:
-                named[positions[name]] = array
+                if named.setdefault(positions[name], array) is not array:
+                    raise FusecError(f"'{name}' is given twice", str(path))
             elif name.startswith("arr_"):
                 unnamed.append(array)
             else:
@@ -49,8 +63,7 @@ def read_inputs(function: FuncOp, paths: Sequence[Path]) -> list[Array]:
         given = len(named) + len(unnamed)
         raise FusecError(f"takes {len(function.args)} arguments, got {given}", function.location)
     arrays = [named[i] if i in named else unnamed.pop(0) for i in range(len(function.args))]
-    # NumPy's files have no name for bfloat16, and keep it as two raw bytes.
-    return [x.view(BF16.numpy) if x.dtype == "V2" else x for x in arrays]
+    return list(map(_native, arrays))
 
 
 def choose_sizes(function: FuncOp, given: Mapping[str, int]) -> dict[str, int]:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from fusec.cli.bench import bench
 from fusec.cli.errors import exit_with
 from fusec.cli.inputs import choose_sizes, random_inputs, read_inputs
 from fusec.cli.optimize import optimize
+from fusec.cli.outputs import output_file, protect_inputs
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.function import argument_names, result_names
@@ -96,7 +97,7 @@ def _distinct(names: Sequence[str]) -> list[str]:
 def _save(path: Path, outputs: dict[str, Array]) -> None:
     if path.suffix == ".npy" and len(outputs) != 1:
         raise FusecError(f"a .npy file holds one array, not {len(outputs)}; use .npz", str(path))
-    with path.open("wb") as file:
+    with output_file(path) as file:
         if path.suffix == ".npy":
             np.save(file, next(iter(outputs.values())))
         else:
@@ -171,6 +172,8 @@ def _call(options: argparse.Namespace) -> tuple[CompiledFunction, list[Array]]:
 
 def _onnx_call(options: argparse.Namespace) -> tuple[CompiledFunction, list[Array]]:
     """Through a session, as the model may have to be imported for its inputs."""
+    if parameters.files_of(options.parameters):
+        raise FusecError("an ONNX model has its own weights", "--parameters")
     session = InferenceSession(
         options.file, target=options.target, policy=options.policy, placement=dict(options.place)
     )
@@ -183,15 +186,39 @@ def _onnx_call(options: argparse.Namespace) -> tuple[CompiledFunction, list[Arra
     return session.compiled_for(dict(zip(argument_names(function), arrays, strict=True)))
 
 
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def _files_read(options: argparse.Namespace) -> Iterator[Path]:
+    """The model comes last, since an ONNX model must be read to find its external data."""
+    given = parameters.files_of(options.parameters)
+    yield from (*options.load, *given, *getattr(options, "inputs", ()))
+    if saved.is_saved(options.file):
+        # Optimising a saved model in place gives the same model, unless it gets other weights.
+        is_in_place = options.command == "optimize" and not given
+        if not (is_in_place and (options.file.is_dir() or options.file.name == saved.GRAPH_FILE)):
+            yield from saved.files_of(options.file)
+        return
+    yield options.file
+    if _is_onnx(options.file):
+        from fusec.frontends.onnx.reader import read_model  # Only this needs onnx.
+
+        yield from read_model(options.file).external_files
+
+
 def _command(options: argparse.Namespace) -> int:
     for path in options.load:
         extend.load(path)
     if options.command == "optimize":
         saved.check_destination(options.output)
+        protect_inputs(_files_read(options), saved.replaced_in(options.output))
         optimize(_function(options), options.output)
         return 0
     check_target(options.target)
-    compiled, arrays = (_onnx_call if options.file.suffix.lower() == ".onnx" else _call)(options)
+    if options.command == "run" and options.output is not None:
+        protect_inputs(_files_read(options), [options.output])
+    compiled, arrays = (_onnx_call if _is_onnx(options.file) else _call)(options)
     if options.command == "run":
         return _run(compiled, arrays, options)
     if options.command == "bench":

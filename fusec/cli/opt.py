@@ -25,6 +25,7 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 from fusec import extend
 from fusec.cli import parameters
 from fusec.cli.errors import exit_with
+from fusec.cli.outputs import output_file, protect_inputs
 from fusec.dialects.errors import FusecError, places
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.base import GraphOp
@@ -35,6 +36,7 @@ from fusec.transforms import remarks
 
 STOCK_PASSES = ("canonicalize", "cse", "dce")
 SPLIT_MARKER = "// -----"
+STDIN = 0
 
 
 def flatten_pipeline(text: str) -> str:
@@ -177,10 +179,15 @@ class FusecOpt(xDSLOptMain):
 
     def run(self) -> None:
         """The output is written last, so an error never truncates a file."""
-        if self.args.input_file in (None, "-"):
+        source = None if self.args.input_file in (None, "-") else Path(self.args.input_file)
+        destination = None if self.args.output_file in (None, "-") else Path(self.args.output_file)
+        if destination is not None:
+            inputs = [source or STDIN, *self.args.load, *parameters.files_of(self.args.parameters)]
+            protect_inputs(inputs, [destination])
+        if source is None:
             name, text = "<stdin>", decode(sys.stdin.buffer.read(), "<stdin>")
         else:
-            name, text = self.args.input_file, read_text(Path(self.args.input_file))
+            name, text = self.args.input_file, read_text(source)
         outputs: list[str] = []
         first_line = 1
         with remarks.collect() as statistics:
@@ -188,10 +195,11 @@ class FusecOpt(xDSLOptMain):
                 outputs.append(self._process(chunk, name, first_line))
                 first_line += chunk.count("\n")
         output = f"{SPLIT_MARKER}\n".join(outputs)
-        if self.args.output_file in (None, "-"):
+        if destination is None:
             print(output, end="", flush=True)
         else:
-            Path(self.args.output_file).write_text(output, encoding="utf-8")
+            with output_file(destination) as file:
+                file.write(output.encode())
         if self.args.pass_statistics:
             print(f"Pass statistics:\n{statistics}", file=sys.stderr)
 

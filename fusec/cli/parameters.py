@@ -32,8 +32,12 @@ def _random(op: Parameter) -> Array:
     return np.asarray(generator.integers(2, size=shape), dtype.numpy)
 
 
+def files_of(option: str | None) -> list[Path]:
+    return [] if option is None or option == RANDOM else [Path(option)]
+
+
 def bind_option(root: Operation, option: str | None) -> None:
     if option == RANDOM:
         bind(root, {op.key: _random(op) for op in parameters_in(root) if not op.is_bound})
-    elif option is not None:
-        safetensors.bind_file(root, Path(option))
+    for path in files_of(option):
+        safetensors.bind_file(root, path)

@@ -10,13 +10,9 @@ import io
 import json
 import os
 import re
-import secrets
-import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -27,7 +23,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, set_port_names
 from fusec.dialects.graph.parameters import parameters_in, store_of
 from fusec.dialects.parsing import parse, read_text
-from fusec.frontends import safetensors
+from fusec.frontends import safetensors, writing
 from fusec.transforms.constants import digest_of
 
 VERSION = 1
@@ -35,22 +31,7 @@ GRAPH_FILE = "model.mlir"
 _MARK = "// fusec saved model "
 _WEIGHTS_NAME = re.compile(r"[\w-][\w.-]*\.safetensors", re.ASCII)
 _OWN_NAME = re.compile(r"weights-[0-9a-f]{16}\.safetensors|\.[0-9a-f]{16}\.partial")
-
-
-@contextmanager
-def _locked(folder: Path, exclusive: bool) -> Iterator[None]:
-    """Keeps a writer from deleting weights that a reader, or another writer, is about to use."""
-    import fcntl
-
-    descriptor = None
-    try:
-        with suppress(OSError):  # Some network file systems have no locks.
-            descriptor = os.open(folder, os.O_RDONLY)
-            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-        yield
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
+"""The files that fusec may delete: weights, and what the first release left when it was killed."""
 
 
 def _weights_name(text: str, path: Path) -> str:
@@ -86,7 +67,8 @@ def load(path: Path) -> ModuleOp:
     graph = path / GRAPH_FILE if path.is_dir() else path
     if not graph.exists():
         raise FusecError(f"not a saved model: it has no {GRAPH_FILE}", str(path))
-    with _locked(graph.parent, exclusive=False):
+    # The lock keeps a writer from deleting the weights before they are read.
+    with writing.locked(graph.parent, exclusive=False):
         text = read_text(graph)
         weights = graph.with_name(_weights_name(text, graph))
         module = parse(text, str(graph))
@@ -118,35 +100,26 @@ def _text_of(function: FuncOp, weights: str) -> str:
     return text
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # Not every file system can sync a folder.
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _scratch_beside(path: Path) -> Path:
-    return path.with_name(f".{secrets.token_hex(8)}.partial")
-
-
-def _write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    scratch = _scratch_beside(path)
-    try:
-        with scratch.open("xb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(scratch, path)
-    finally:
-        scratch.unlink(missing_ok=True)
-    _sync(path.parent)
-
-
 def _weights_in_use(folder: Path) -> str | None:
     graph = folder / GRAPH_FILE
     return _weights_name(read_text(graph), graph) if graph.exists() else None
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files that `load` reads."""
+    graph = path / GRAPH_FILE if path.is_dir() else path
+    if not is_saved(graph):
+        return [graph]
+    return [graph, graph.with_name(_weights_name(read_text(graph), graph))]
+
+
+def _own_files(folder: Path) -> list[Path]:
+    return [each for each in folder.iterdir() if _OWN_NAME.fullmatch(each.name)]
+
+
+def replaced_in(folder: Path) -> list[Path]:
+    """The files that saving in this folder may replace or delete."""
+    return [folder / GRAPH_FILE, *_own_files(folder)] if folder.is_dir() else []
 
 
 def check_destination(folder: Path) -> None:
@@ -155,23 +128,42 @@ def check_destination(folder: Path) -> None:
         if os.path.lexists(folder):
             raise FusecError("it exists, and is not a folder", str(folder))
         return
-    is_unused = all(_OWN_NAME.fullmatch(each.name) for each in folder.iterdir())
+    names = os.listdir(folder)
+    is_unused = all(_OWN_NAME.fullmatch(x) or writing.SCRATCH_NAME.fullmatch(x) for x in names)
     if not is_unused and not is_saved(folder / GRAPH_FILE):
         raise FusecError("it is neither empty nor a saved model, so is left alone", str(folder))
     _weights_in_use(folder)
 
 
 def _write_into(folder: Path, text: str, weights: str, store: Mapping[str, Array]) -> None:
-    with _locked(folder, exclusive=True):
+    with writing.locked(folder, exclusive=True):
         check_destination(folder)
         try:
-            _write_whole(folder / weights, partial(safetensors.write, arrays=store))
-            _write_whole(folder / GRAPH_FILE, lambda file: file.write(text.encode()))
+            with writing.replacing(folder / weights) as new:
+                safetensors.write(new, store)
+            with writing.replacing(folder / GRAPH_FILE) as new:
+                new.write_bytes(text.encode())
         finally:
             in_use = _weights_in_use(folder)
-            for each in list(folder.iterdir()):
-                if _OWN_NAME.fullmatch(each.name) and each.name != in_use:
+            for each in _own_files(folder):
+                if each.name != in_use:
                     each.unlink()
+
+
+def _create(folder: Path, text: str, weights: str, store: Mapping[str, Array]) -> bool:
+    """Makes a new folder. False if another writer has made it in the meantime."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with writing.scratch_in(folder.parent) as scratch:
+        (new := scratch / "new").mkdir()
+        _write_into(new, text, weights, store)
+        try:
+            new.rename(folder)
+        except OSError:
+            if folder.is_dir():
+                return False
+            raise
+    writing.sync(folder.parent)
+    return True
 
 
 def save(function: FuncOp, folder: Path) -> None:
@@ -182,15 +174,8 @@ def save(function: FuncOp, folder: Path) -> None:
     text = _text_of(function, weights)
     try:
         check_destination(folder)
-        if folder.is_dir():
+        if folder.is_dir() or not _create(folder, text, weights, store):
+            writing.remove_abandoned(folder.resolve().parent)
             _write_into(folder, text, weights, store)
-            return
-        (scratch := _scratch_beside(folder)).mkdir(parents=True)
-        try:
-            _write_into(scratch, text, weights, store)
-            scratch.rename(folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-        _sync(folder.parent)
     except OSError as error:
         raise FusecError(f"cannot be written: {error.strerror or error}", str(folder)) from None

@@ -18,7 +18,8 @@ def mismatch(actual: Array, expected: Array, rough: Array | None = None) -> str 
     sum that cancels has the error of its terms. `rough` is NumPy's result with matrix products in
     their own precision, whose error shows how far the graph magnifies their rounding.
     """
-    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+    # The names leave out the byte order, which changes no value.
+    if (actual.dtype.name, actual.shape) != (expected.dtype.name, expected.shape):
         return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
     dtype = BY_NUMPY_NAME[expected.dtype.name]
     if dtype.is_float:

@@ -44,6 +44,33 @@ def test_run_names_an_array_of_the_wrong_shape(tmp_path, monkeypatch, normal, ca
     )
 
 
+def test_arrays_of_either_byte_order_pass_the_check(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "f.mlir").write_text(SUBTRACT)
+    np.savez("in.npz", np.array([5, 6, 7], ">f4"), np.array([1, 1, 2], "<f4"))
+    assert status_of(main, "run", "f.mlir", "in.npz", "--check") == 0
+    assert "[4.0, 5.0, 5.0]" in capsys.readouterr().out
+    assert mismatch(np.ones(3, ">f4"), np.ones(3, "<f4")) is None
+
+
+@pytest.mark.parametrize("text", ["1,2,3\n", ""])
+def test_a_file_of_another_format_is_called_that(tmp_path, monkeypatch, capsys, text):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "f.mlir").write_text(SUBTRACT)
+    (tmp_path / "x.csv").write_text(text)
+    assert status_of(main, "run", "f.mlir", "x.csv") == 1
+    assert "x.csv: cannot be read as a .npy or .npz file: it is in" in capsys.readouterr().err
+
+
+def test_an_argument_cannot_be_given_twice(tmp_path, monkeypatch, normal, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "f.mlir").write_text(SUBTRACT)
+    np.savez("a.npz", x_1=normal(3), x_2=normal(3))
+    np.savez("b.npz", x_2=normal(3))
+    assert status_of(main, "run", "f.mlir", "a.npz", "b.npz") == 1
+    assert "b.npz: 'x_2' is given twice" in capsys.readouterr().err
+
+
 def test_check_fails_when_the_reference_disagrees(monkeypatch, capsys):
     monkeypatch.setattr(Mul, "function", np.add)
     assert status_of(main, "run", EXAMPLES / "fill_mul_scale.mlir", "--check") == 1
@@ -60,8 +87,9 @@ def test_the_comparison_is_tight():
 
 def test_a_failed_run_leaves_the_output_file_alone(tmp_path):
     (source := tmp_path / "f.mlir").write_text("func.func @broken(")
-    assert status_of(opt, source, "-o", source) == 1
-    assert source.read_text() == "func.func @broken("
+    (output := tmp_path / "out.mlir").write_text("earlier")
+    assert status_of(opt, source, "-o", output) == 1
+    assert output.read_text() == "earlier"
 
 
 def test_rewriting_ir_does_not_import_numba():

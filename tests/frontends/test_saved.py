@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +19,9 @@ import fusec
 from fusec.cli.main import main
 from fusec.dialects import dtypes
 from fusec.dialects.function import entry_function
-from fusec.dialects.graph.parameters import store_of
-from fusec.frontends import saved
-from fusec.frontends.safetensors import read
+from fusec.dialects.graph.parameters import parameters_in, store_of
+from fusec.frontends import saved, writing
+from fusec.frontends.safetensors import bind_file
 
 VERSION_1 = Path(__file__).parent / "saved_version_1"
 """It was written by the first release with this format. Never write it again."""
@@ -205,13 +207,13 @@ def test_a_newer_version_is_neither_read_nor_overwritten(folder):
         (lambda ir, weights: os.truncate(weights, 3), "truncated"),
         (lambda ir, weights: os.truncate(weights, 20), "truncated"),
         (lambda ir, weights: os.truncate(weights, 500), "truncated"),
-        (lambda ir, weights: os.truncate(weights, 5000), "too long"),
-        (lambda ir, weights: edit(weights, b'{"w"', b'["w"'), "not a JSON object"),
+        (lambda ir, weights: os.truncate(weights, 5000), "not fully covered"),
+        (lambda ir, weights: edit(weights, b'{"w"', b'["w"'), "invalid JSON"),
         (lambda ir, weights: edit(weights, b"F64", b"C64"), "has the type C64"),
         (lambda ir, weights: edit(weights, b"F64", b"I64"), r"is i64\[100\], not f64"),
-        (lambda ir, weights: edit(weights, b"[100]", b"[999]"), "do not suit 'w'"),
-        (lambda ir, weights: edit(weights, b"[100]", b"[-10]"), "no valid shape"),
-        (lambda ir, weights: edit(weights, b"[0,800]", b"[8,808]"), "leave gaps"),
+        (lambda ir, weights: edit(weights, b"[100]", b"[999]"), "invalid shape"),
+        (lambda ir, weights: edit(weights, b"[100]", b"[-10]"), "invalid value"),
+        (lambda ir, weights: edit(weights, b"[0,800]", b"[8,808]"), "invalid offset"),
     ],
 )
 def test_damage_is_reported(folder, damage, complaint):
@@ -223,4 +225,70 @@ def test_damage_is_reported(folder, damage, complaint):
 def test_any_byte_but_zero_is_true(tmp_path):
     safetensors.torch.save_file({"b": torch.tensor([True, False])}, path := tmp_path / "b")
     edit(path, b"\1\0", b"\7\0")
-    assert read(path, ["b"])["b"].tobytes() == b"\1\0"
+    bind_file(function := returning(b=np.zeros(2, bool)), path)
+    assert store_of(function)["b"].tobytes() == b"\1\0"
+
+
+def test_only_the_tensors_in_use_need_a_known_type(tmp_path):
+    w = torch.tensor([1.5, -3], dtype=torch.bfloat16)
+    safetensors.torch.save_file({"w": w, "q": w.to(torch.float8_e4m3fn)}, path := tmp_path / "w")
+    bind_file(function := returning(w=np.zeros(2, dtypes.BF16.numpy)), path)
+    assert store_of(function)["w"].tolist() == [1.5, -3]
+    with pytest.raises(fusec.FusecError, match="w: 'q' has the type F8_E4M3"):
+        bind_file(returning(q=np.zeros(2, np.uint8)), path)
+
+
+@pytest.mark.parametrize("damage", ["overwritten", "cut"])
+def test_weights_outlive_a_change_to_their_file(folder, damage):
+    (op,) = parameters_in(saved.load(folder))
+    assert_same(op.origin.reread(), np.arange(100.0))
+    status = (path := weights_file(folder)).stat()
+    while path.stat().st_ctime_ns == status.st_ctime_ns:  # The file system's clock is coarse.
+        path.write_bytes(path.read_bytes()[:-800] + bytes(800 * (damage == "overwritten")))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert_same(op.array, np.arange(100.0))
+    with pytest.raises(fusec.FusecError, match="has changed since"):
+        op.origin.reread()
+
+
+def test_saved_files_have_the_usual_permissions(folder):
+    (usual := folder.with_name("usual")).touch()
+    assert {path.stat().st_mode for path in folder.iterdir()} == {usual.stat().st_mode}
+
+
+@pytest.mark.parametrize("name", ["model", "new"])
+def test_the_next_writer_removes_what_a_killed_one_left(folder, name):
+    script = """if True:
+        import os, sys
+        from fusec.cli.main import main
+        os.replace = lambda *paths: os.kill(os.getpid(), 9)
+        main(["optimize", sys.argv[1], "-o", sys.argv[2]])"""
+    destination = folder.with_name(name)
+    assert subprocess.run([sys.executable, "-c", script, folder, destination]).returncode == -9
+    assert list(folder.parent.rglob(".*"))
+    saved.save(returning(w=np.ones(3)), destination)
+    assert not list(folder.parent.rglob(".*"))
+
+
+def test_a_live_writer_and_other_hidden_files_are_left_alone(tmp_path):
+    for name in (".0123456789abcdef.partial", ".fusec-notes", "kept"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "mine").write_text("mine")
+    (tmp_path / ".fusec-0123456789abcdef.partial").symlink_to("kept")
+    with writing.scratch_in(tmp_path) as scratch:
+        (scratch / "weights").write_text("half")
+        before = contents(tmp_path)
+        saved.save(returning(w=np.ones(3)), tmp_path / "new")
+        assert before.items() < contents(tmp_path).items()
+
+
+def test_two_writers_may_make_the_same_folder(tmp_path, monkeypatch):
+    def overtaken(path, destination):
+        monkeypatch.undo()
+        saved.save(returning(w=np.zeros(3)), destination)
+        path.rename(destination)
+
+    monkeypatch.setattr(Path, "rename", overtaken)
+    saved.save(returning(w=np.ones(3)), tmp_path / "new")
+    assert_same(store_of(saved.load(tmp_path / "new"))["w"], np.ones(3))
+    assert len(contents(tmp_path)) == 3

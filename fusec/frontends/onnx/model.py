@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusec.dialects import dtypes
@@ -136,6 +137,7 @@ class Model:
     outputs: list[Port]
     functions: Mapping[str, Graph]
     metadata: Metadata
+    external_files: tuple[Path, ...]
 
 
 def _nodes_within(graph: Graph) -> Iterator[Node]:

@@ -310,6 +310,7 @@ def _read(name: str, home: files.OpenFile | bytes, source: Path | None) -> Model
         [reader.output(each) for each in proto.graph.output],
         {op: reader.function(each, opsets, each.attribute_proto) for op, each in local.items()},
         _metadata(proto),
+        tuple(reader.external),
     )
     if repeated := [n for n, count in Counter(graph.inputs).items() if count > 1]:
         raise FusecError(f"two inputs have the name {repeated[0]!r}")
