@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from fusec.backends.cores import core_count, run_on, usable_cores
 from fusec.backends.engine import compile_lock, function_address
 from fusec.dialects.errors import FusecError
 from fusec.runtime.words import WORD_BYTES, Code, Variable, Word
@@ -182,14 +183,17 @@ def _emit_worker(module: ir.Module, symbol: str) -> None:
     code.return_()
 
 
-@cache
-def thread_count() -> int:
+def _wanted_threads() -> int:
     if not (chosen := os.environ.get("FUSEC_NUM_THREADS")):
-        usable = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0)
-        return min(len(usable), MAX_THREADS)
+        return min(core_count(), MAX_THREADS)
     if not chosen.strip().isdecimal() or not 1 <= int(chosen) <= MAX_THREADS:
         raise FusecError(f"FUSEC_NUM_THREADS must be from 1 to {MAX_THREADS}, not '{chosen}'")
     return int(chosen)
+
+
+@cache
+def thread_count() -> int:
+    return _wanted_threads()
 
 
 def python_api(name: str, *arguments: int) -> int:
@@ -209,9 +213,13 @@ def start_workers() -> None:
     with compile_lock:
         if _pool[Pool.THREADS]:
             return
-        address = function_address("worker", _emit_worker)
+        address, cores = function_address("worker", _emit_worker), usable_cores()
         work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(address)
+        # A forked child may have fewer cores than its parent. Plans have no scratch for more.
+        count = min(thread_count(), _wanted_threads())
         with suppress(RuntimeError):  # Those that do start take the work of those that cannot.
-            for thread in range(1, thread_count()):
-                threading.Thread(None, work, "fusec", (POOL_ADDRESS, thread), daemon=True).start()
-        _pool[Pool.THREADS] = thread_count()
+            for thread in range(1, count):
+                worker = threading.Thread(None, work, "fusec", (POOL_ADDRESS, thread), daemon=True)
+                worker.start()
+                run_on(cores, worker.native_id or 0)  # It has inherited the caller's binding.
+        _pool[Pool.THREADS] = count

@@ -1,0 +1,92 @@
+"""The cores that this process may run on, and how many of them its CPU quota can keep busy."""
+
+import ctypes
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+PROCESS = Path("/proc/self")
+_OPENMP_LIBRARY = re.compile(r"/.*/lib[gi]?omp[^/\n]*\.so[\d.]*$", re.MULTILINE)
+
+
+def _read(path: Path) -> str:
+    """Gives "" for a file that this system lacks."""
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+
+def _cgroup_folders() -> Iterator[Path]:
+    """The folders of the process's cgroups, v1 and v2, and of their ancestors that are mounted."""
+    groups = {
+        controller: Path(path)
+        for names, path in re.findall(r"^\d+:(.*?):(.*)", _read(PROCESS / "cgroup"), re.MULTILINE)
+        for controller in names.split(",")
+    }
+    mount = r"^(?:\S+ ){3}(\S+) (\S+) .* - cgroup(2?) \S* (\S+)"
+    for root, point, is_v2, options in re.findall(
+        mount, _read(PROCESS / "mountinfo"), re.MULTILINE
+    ):
+        group = groups.get("" if is_v2 else "cpu")
+        if not is_v2 and "cpu" not in options.split(","):
+            continue
+        if group and ".." not in group.parts and group.is_relative_to(_unescaped(root)):
+            below = group.relative_to(_unescaped(root))
+            yield from (Path(_unescaped(point), each) for each in (below, *below.parents))
+
+
+def _quotas() -> Iterator[int]:
+    """Each cgroup's limit in cores, rounded up. One with no limit says "max" or -1."""
+    for folder in _cgroup_folders():
+        files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        words = " ".join(_read(folder / name) for name in files).split()
+        if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+            yield math.ceil(int(words[0]) / int(words[1]))
+
+
+def _places(library: str) -> list[set[int]]:
+    """The sets of cores that a loaded OpenMP runtime binds its threads to."""
+    places = []
+    with suppress(OSError, AttributeError):  # A runtime before OpenMP 4.5 cannot be asked.
+        openmp = ctypes.CDLL(library, os.RTLD_NOLOAD)
+        for place in range(openmp.omp_get_num_places()):
+            cores = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+            openmp.omp_get_place_proc_ids(place, cores)
+            places.append(set(cores))
+    return places
+
+
+def usable_cores() -> set[int]:
+    """The main thread's cores, as they were before any OpenMP runtime bound it to its first place.
+
+    A runtime draws its places from the cores that it found allowed, so they honour a `taskset`.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    bound, own = os.sched_getaffinity(os.getpid()), os.sched_getaffinity(0)
+    if len(cores := set(bound)) == os.cpu_count():
+        return cores
+    for library in set(_OPENMP_LIBRARY.findall(_read(PROCESS / "maps"))):
+        if (places := _places(library)) and places[0] == bound:
+            cores.update(*places)
+    if os.sched_getaffinity(0) != own:  # LLVM's runtime binds the first thread that asks it.
+        run_on(own)
+    return cores
+
+
+def core_count() -> int:
+    return min([len(usable_cores()), *_quotas()])
+
+
+def run_on(cores: set[int], thread: int = 0) -> None:
+    """Moves the thread with this native id, or else the calling one."""
+    with suppress(AttributeError, OSError):  # Not every system or sandbox allows it.
+        os.sched_setaffinity(thread, cores)
