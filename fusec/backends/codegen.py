@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 from llvmlite import binding
 from llvmlite.binding import ffi
 
+from fusec.lowering.cpu.machine import processor
+
 T = TypeVar("T")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -49,7 +51,18 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
 def _new_generator() -> Any:
     from numba.core.codegen import JITCPUCodegen  # Code from the cache does without its import.
 
-    return JITCPUCodegen("fusec")
+    name, features = processor()
+
+    class Generator(JITCPUCodegen):  # type: ignore[misc]
+        """Compiles for the processor that the schedules were made for."""
+
+        def _get_host_cpu_name(self) -> str:
+            return name
+
+        def _get_host_cpu_features(self) -> str:
+            return features
+
+    return Generator("fusec")
 
 
 class Job:

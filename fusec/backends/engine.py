@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import wait
-from functools import cache, wraps
+from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import llvmlite
@@ -12,6 +12,8 @@ from llvmlite import binding, ir
 
 from fusec.backends import cache as disk
 from fusec.backends.codegen import THREADS, Job
+from fusec.backends.linker import link
+from fusec.lowering.cpu import machine
 
 Emit = Callable[[ir.Module, str], None]
 P = ParamSpec("P")
@@ -20,9 +22,9 @@ compile_lock = threading.RLock()
 _llvm_lock = binding.ffi.lib._lock._lock
 
 MOST_JOBS = 4 * THREADS
-_NUMBA_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_OPT")
 
 _addresses: dict[str, int] = {}
+_unlinked: dict[str, bytes] = {}
 _jobs: dict[str, Job] = {}
 compiled_count = 0
 """How many functions this process has compiled, rather than found in a cache."""
@@ -58,47 +60,37 @@ def _exclusive(function: Callable[P, T]) -> Callable[P, T]:
     return locked
 
 
-@cache
 @_exclusive
 def environment() -> object:
     """Everything but its own text, and fusec's, that a function's machine code depends on."""
-    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    settings = [os.environ.get(name) for name in _NUMBA_SETTINGS]
-    return llvmlite.__version__, binding.get_process_triple(), processor, settings
-
-
-@cache
-def _linker() -> binding.ExecutionEngine:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        jit=True
-    )
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-
-
-def _link(symbol: str, code: bytes) -> None:
-    _linker().add_object_file(binding.ObjectFileRef.from_data(code))
-    _linker().finalize_object()
-    _addresses[symbol] = _linker().get_function_address(symbol)
+    return llvmlite.__version__, machine.description(), os.environ.get("NUMBA_OPT")
 
 
 @_exclusive
 def _finish(symbol: str) -> None:
     """If it is interrupted, it can be done again."""
     if symbol in _jobs:
-        disk.write(symbol, code := _jobs[symbol].code())
-        _link(symbol, code)
+        _unlinked[symbol] = _jobs[symbol].code()
+        disk.write(symbol, _unlinked[symbol])
         _jobs.pop(symbol).close()
+
+
+@_exclusive
+def _link(symbol: str) -> None:
+    """Only a caller that needs the function links it, so no other hears of its refusal."""
+    _finish(symbol)
+    if symbol not in _addresses:
+        _addresses[symbol] = link(symbol, _unlinked[symbol])
+        del _unlinked[symbol]
 
 
 @_exclusive
 def is_available(symbol: str) -> bool:
     """Whether a cache has the function, or it is being compiled."""
-    if symbol not in _addresses and symbol not in _jobs:
+    if not any(symbol in each for each in (_addresses, _unlinked, _jobs)):
         if (code := disk.read(symbol)) is None:
             return False
-        _link(symbol, code)
+        _unlinked[symbol] = code
     return True
 
 
@@ -122,7 +114,7 @@ def request(identity: str, source: Callable[[str], str]) -> str:
 
 def address_of(symbol: str) -> int:
     if symbol not in _addresses:
-        _finish(symbol)
+        _link(symbol)
     return _addresses[symbol]
 
 

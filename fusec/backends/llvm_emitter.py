@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from fusec.backends.llvm_indices import Builder
 from fusec.backends.llvm_memory import MemoryAccess
 from fusec.backends.llvm_text import (
+    HALF,
     I1,
     I8,
     I16,
@@ -27,7 +28,7 @@ from fusec.backends.llvm_text import (
     with_lanes,
 )
 from fusec.dialects import lanewise, loop
-from fusec.dialects.dtypes import BF16, U16
+from fusec.dialects.dtypes import F16
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, round_up
 from fusec.dialects.scalar import describe
@@ -149,13 +150,17 @@ class _BodyEmitter:
         builder, name = self.builder, op.name
         if name in _BINARY:
             return builder.binary(_BINARY[name], *operands)
+        if name == "arith.extf" and describe(op.operands[0].type)[0] is F16:
+            return self._from_float16(operands[0], _llvm_type(op.results[0].type))
+        if name == "arith.truncf" and describe(op.results[0].type)[0] is F16:
+            return self._to_float16(operands[0])
         if name in _CASTS:
             return builder.cast(_CASTS[name], operands[0], _llvm_type(op.results[0].type))
         if name in _INTRINSICS:
             return builder.like_operands(_INTRINSICS[name], *operands)
         match op:
             case arith.ConstantOp():
-                return _constant(op)
+                return constant(op.value.value.data, describe(op.result.type)[0])  # type: ignore[union-attr]
             case lanewise.Compare():
                 kind = "fcmp" if describe(op.operands[0].type)[0].is_float else "icmp"
                 return builder.compare(f"{kind} {op.predicate}", *operands)
@@ -186,6 +191,22 @@ class _BodyEmitter:
                 return None
         raise FusecError(f"{name} must be lowered before code can be generated", op.location)
 
+    def _from_float16(self, bits: Value, wide: Type) -> Value:
+        """Fences keep LLVM from merging either conversion with the arithmetic beside it.
+
+        It would make ops that no instruction does, such as a rounding from f64 to f16.
+        """
+        halves = self.builder.cast("bitcast", bits, with_lanes(HALF, wide.lanes))
+        return self._fenced(self.builder.cast("fpext", halves, wide))
+
+    def _to_float16(self, value: Value) -> Value:
+        lanes = value.type.lanes
+        halves = self.builder.cast("fptrunc", self._fenced(value), with_lanes(HALF, lanes))
+        return self.builder.cast("bitcast", halves, with_lanes(I16, lanes))
+
+    def _fenced(self, value: Value) -> Value:
+        return self.builder.like_operands("arithmetic.fence", value)
+
     def _pair_products(self, *words: Value) -> Value:
         """In the form that LLVM makes one instruction of."""
         builder, count = self.builder, 2 * words[0].type.lanes
@@ -198,11 +219,6 @@ class _BodyEmitter:
     def _shuffle(self, first: Value, second: Value, picks: list[int]) -> Value:
         """LLVM wants two vectors of one length."""
         return self.builder.shuffle(first, self.builder.resized(second, first.type.lanes), picks)
-
-
-def _constant(op: arith.ConstantOp) -> Value:
-    value, dtype = op.value.value.data, describe(op.result.type)[0]  # type: ignore[union-attr]
-    return constant(int(BF16.numpy.type(value).view(U16.numpy)) if dtype is BF16 else value, dtype)
 
 
 def _body_attributes(kernel: loop.Kernel) -> str:

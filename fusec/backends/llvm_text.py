@@ -10,7 +10,7 @@ from itertools import count
 from llvmlite import ir
 
 from fusec.backends import llvm_types
-from fusec.dialects.dtypes import DType
+from fusec.dialects.dtypes import U16, DType
 
 
 class Type:
@@ -32,11 +32,14 @@ class Value:
 
 _scalar_type = cache(Type)
 I1, I8, I16, I32, I64 = (_scalar_type(f"i{bits}", f"i{bits}") for bits in (1, 8, 16, 32, 64))
-POINTER, VOID = Type("ptr", "p0"), Type("void", "isVoid")
+HALF, POINTER, VOID = Type("half", "f16"), Type("ptr", "p0"), Type("void", "isVoid")
 
 
 @cache
 def element_type(dtype: DType) -> Type:
+    """A 16-bit float is its bits. LLVM would call a library for much that it does to a `half`."""
+    if dtype.bits == 16:
+        return I16
     type_ = llvm_types.element_type(dtype)
     return _scalar_type(str(type_), type_.intrinsic_name)
 
@@ -49,6 +52,8 @@ def with_lanes(element: Type, lanes: int) -> Type:
 
 
 def constant(number: float, dtype: DType) -> Value:
+    if dtype.is_float and dtype.bits == 16:
+        return I16(dtype.numpy.type(number).view(U16.numpy))
     return element_type(dtype)(ir.Constant(llvm_types.element_type(dtype), number).get_reference())
 
 

@@ -1,6 +1,7 @@
 """What the schedule needs to know of the processor that numba compiles for."""
 
 import os
+import re
 from functools import cache
 
 from llvmlite import binding
@@ -9,12 +10,69 @@ from xdsl.ir import SSAValue
 from fusec.dialects.loop import element_of
 
 CACHE_LINE = 64
+_PROBE = """
+define void @probe(ptr %floats, ptr %bytes, ptr %halves, <64 x i1> %mask) #0 {
+  %x = load <16 x float>, ptr %floats
+  %y = fadd <16 x float> %x, %x
+  store <16 x float> %y, ptr %floats
+  call void @llvm.masked.store(<64 x i8> zeroinitializer, ptr %bytes, <64 x i1> %mask)
+  %h = load half, ptr %halves
+  %f = fpext half %h to float
+  store float %f, ptr %halves
+  ret void
+}
+attributes #0 = { "min-legal-vector-width"="512" }
+"""
+_SIGNS = {
+    "avx": "%[yz]mm",
+    "avx512f": "%zmm",
+    "avx512bw": "vmovdqu8",
+    "f16c": "vcvtph2ps|vcvtsh2ss|fcvt",
+}
+"""What the probe's assembly has if the processor has each feature."""
 
 
 @cache
-def _features() -> set[str]:
-    listed = os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().flatten())
-    return {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+def processor() -> tuple[str, str]:
+    """The name and the features that LLVM is given, as numba's environment variables set them."""
+    name = os.environ.get("NUMBA_CPU_NAME", binding.get_host_cpu_name())
+    own = "" if name.lower() == "generic" else binding.get_host_cpu_features().flatten()
+    features = os.environ.get("NUMBA_CPU_FEATURES", own)
+    if is_x86() and os.environ.get("NUMBA_ENABLE_AVX") == "0":
+        features += ",-avx"
+    return name, features
+
+
+@cache
+def features_of(name: str, listed: str) -> frozenset[str]:
+    """Asks LLVM, since a processor's name implies features, and each feature implies others."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    with (
+        target.create_target_machine(name, listed, opt=0) as machine,
+        binding.create_context() as context,
+        binding.parse_assembly(_PROBE, context) as module,
+    ):
+        listing = machine.emit_assembly(module)
+    return frozenset(feature for feature, sign in _SIGNS.items() if re.search(sign, listing))
+
+
+def _features() -> frozenset[str]:
+    return features_of(*processor())
+
+
+@cache
+def features_beyond_host() -> list[str]:
+    """The features that code may use although this processor lacks them."""
+    own = binding.get_host_cpu_features()
+    listed = {each[1:] for each in processor()[1].split(",") if each.startswith("+")}
+    return sorted(x for x in listed | features_of(*processor()) if not own.get(x, True))
+
+
+def description() -> object:
+    """All that schedules and machine code depend on."""
+    return binding.get_process_triple(), processor(), sorted(_features())
 
 
 def host_vector_bits() -> int:
@@ -45,4 +103,4 @@ def is_x86() -> bool:
 
 
 def converts_float16() -> bool:
-    return "f16c" in _features() or not is_x86()
+    return "f16c" in _features()
