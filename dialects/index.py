@@ -42,11 +42,13 @@ class Call(str):
     function: str
     left: Index
     right: Index
+    names: frozenset[str]
 
     def __new__(cls, function: str, left: Index, right: Index) -> Call:
         call = super().__new__(cls, f"{function}({left}, {right})")
         require_within(len(call), MAX_FORMULA, "the length of a size's formula")
         call.function, call.left, call.right = function, left, right
+        call.names = names(left) | names(right)
         return call
 
     def __reduce__(self) -> tuple[type[Call], tuple[str, Index, Index]]:
@@ -89,7 +91,7 @@ class Expr:
         for monomial in self.terms:
             for factor in monomial:
                 if isinstance(factor, Call):
-                    found |= names(factor.left) | names(factor.right)
+                    found |= factor.names
                 else:
                     found.add(factor)
         return frozenset(found)
@@ -339,5 +341,5 @@ def coefficient(index: Index, name: str) -> Index | None:
             if (rest := _divide_monomial(monomial, (name,))) is not None
         }
     )
-    nested = any(name in names(call.left) | names(call.right) for call in calls(index))
+    nested = any(name in call.names for call in calls(index))
     return None if nested or name in names(slope) else slope

@@ -4,6 +4,7 @@ A loop variable lies in `[0, extent)`. Every other variable is a size, and is at
 are specialised before they run on empty tensors.
 """
 
+import math
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -121,6 +122,49 @@ def _split_multiples(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     rounded = [m for m in terms(quotient) if len(m) == 1 and m[0] not in calls(dividend)]
     whole = quotient - from_terms({m: 1 for m in rounded if isinstance(m[0], Call)})
     return whole, dividend - whole * divisor
+
+
+def without_short_runs(index: Index, extents: Mapping[str, int]) -> Index:
+    """Takes these loops out of each division whose quotient they are too short to change.
+
+    For i below 16, (96*j + i + 32) // 48 is 2*j. Nothing is assumed of the other variables, so
+    they may be loops too.
+    """
+    if not calls(index) or extents.keys().isdisjoint(names(index)):
+        return index
+    return _without_short_runs(index, *extents.items())
+
+
+@remembered
+def _without_short_runs(index: Index, *loops: tuple[str, int]) -> Index:
+    extents = dict(loops)
+
+    def replace(factor: str) -> Index:
+        if not isinstance(factor, Call) or extents.keys().isdisjoint(factor.names):
+            return Expr({(factor,): 1})
+        left, right = (without_short_runs(side, extents) for side in (factor.left, factor.right))
+        if factor.function == "floordiv":
+            left = _coarsened(left, right, extents)
+        return FUNCTIONS[factor.function](left, right)
+
+    return map_factors(index, replace)
+
+
+def _coarsened(dividend: Index, divisor: Index, extents: Mapping[str, int]) -> Index:
+    """A dividend with the same quotient, and as few of the loops as can be shown."""
+    summands = terms(dividend)
+    loops = sorted((x for x in extents if (x,) in summands), key=lambda x: abs(summands[x,]))
+    while loops:
+        short = {(), *((name,) for name in loops)}
+        rest = {monomial: scale for monomial, scale in summands.items() if monomial not in short}
+        # The rest and the divisor are multiples of the unit, so the quotient changes only at one.
+        unit = math.gcd(*terms(divisor).values(), *rest.values())
+        reaches = [summands[name,] * (extents[name] - 1) for name in loops]
+        low, high = (summands.get((), 0) + sum(end(x, 0) for x in reaches) for end in (min, max))
+        if low // unit == high // unit:
+            return from_terms(rest) + low // unit * unit
+        loops.pop()
+    return dividend
 
 
 def undecided(conditions: Conditions, extents: Extents) -> Conditions | None:

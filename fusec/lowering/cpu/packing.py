@@ -29,6 +29,8 @@ from fusec.transforms.contractions import ChooseContractions, summed
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
 WIDEST_PANEL = 64
+NARROWEST_PANEL_BITS = 256
+"""A few columns take half of a wider register, or their packed copy would be mostly padding."""
 FEW_ROWS = 64
 FEW_DOTS, LONG_DOT = 4, 512
 SLOWNESS = {1: 1.5, 2: 1.1}
@@ -98,6 +100,8 @@ class PackColumns(Identity[Contract]):
         most = min(register_count(self.vector_bits) // 8, WIDEST_PANEL // each)
         columns = op.size_along(op.long_axes[-1:])
         if isinstance(columns, int):
+            if self.vector_bits > NARROWEST_PANEL_BITS and 2 * columns <= each:
+                return each // 2
             counts = range(most, 0, -1)
             return each * min(
                 counts, key=lambda n: estimate(round_up(columns, n * each)) * SLOWNESS.get(n, 1)

@@ -14,6 +14,7 @@ An element's terms are added in the same order wherever it lies in a tile.
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
@@ -149,6 +150,15 @@ def _loop(scalars: ScalarBuilder, name: str, stop: Index, start: Index = 0) -> S
     )
 
 
+class _Piece(NamedTuple):
+    """Some of a panel's columns, which make one vector."""
+
+    lane: Index
+    """The place of each lane in the panel."""
+    lanes: int
+    remaining: Index | None
+
+
 class _Emitter:
     first: Index
     remaining: Index | None
@@ -199,9 +209,9 @@ class _Emitter:
             for panel in self._panels(block):
                 self._rows(panel)
 
-    def _staged_at(self) -> Index:
+    def _staged_at(self, lane: Index) -> Index:
         term = variable(self.terms[0]) - self.block * self.length
-        return self.first * self.length + term * self.lanes + loop.LANE
+        return self.first * self.length + term * self.lanes + lane
 
     def _stage(self, scalars: ScalarBuilder) -> None:
         load = self.contraction.panel_load
@@ -213,7 +223,7 @@ class _Emitter:
             when += (self.remaining - 1 - loop.LANE,)
         type_ = value_type(self.dtype, self.lanes)
         value = scalars.insert(loop.Load.make([load.buffer], [type_], at=at, when=when))
-        scalars.insert(loop.Store.make([value.result, self.stage], at=self._staged_at()))
+        scalars.insert(loop.Store.make([value.result, self.stage], at=self._staged_at(loop.LANE)))
         ahead = substitute(at, {loop.LANE.text: 0}) + STAGED_AHEAD * self.contraction.term_step
         for column in range(0, self.lanes, elements_per_line(load.buffer)):
             scalars.insert(loop.Prefetch.make([load.buffer], at=ahead + column))
@@ -275,43 +285,68 @@ class _Emitter:
         self, scalars: ScalarBuilder, rows: Sequence[Index], number: Index, end: Index | None = None
     ) -> None:
         """A row past the `end` repeats the last, and is not stored."""
-        totals = [Register(self._carried_error(scalars, row)) for row in rows]
+        pieces = self._pieces()
+        totals = [
+            [Register(self._carried_error(scalars, row, piece)) for row in rows] for piece in pieces
+        ]
         self._prefetch_for_epilogue(scalars, rows)
         inside = self._terms(scalars)
-        columns = {self.columns: self.first + loop.LANE}
-        body = _Body(inside, self.lanes, self.remaining, lambda *_: None, {})
-        if self.stage and (replaced := self.contraction.panel_load):
-            type_ = value_type(self.dtype, self.lanes)
-            load = inside.insert(loop.Load.make([self.stage], [type_], at=self._staged_at()))
-            body.staged = replaced, inside.wrap(load.result, self.dtype)
+        bodies = [self._body(inside, piece) for piece in pieces]
         self._prefetch(inside, number)
-        for position, (row, body.total) in enumerate(zip(rows, totals, strict=True)):
+        for position, row in enumerate(rows):
             clamped = row if end is None or not position else minimum(row, end - 1)
-            body.copy(self.nest, columns | {self.row: clamped})
-        for position, (row, total) in enumerate(zip(rows, totals, strict=True)):
+            for piece, body, registers in zip(pieces, bodies, totals, strict=True):
+                body.total = registers[position]
+                body.copy(self.nest, {self.columns: self.first + piece.lane, self.row: clamped})
+        for position, row in enumerate(rows):
             is_real = () if end is None or not position else (end - 1 - row,)
-            at = substitute(self.reduce.at, columns | {self.row: row})
-            self._deliver(total.get(scalars), row, at, is_real, body.stored_in(self.reduce.buffer))
+            for piece, body, registers in zip(pieces, bodies, totals, strict=True):
+                total = registers[position].get(scalars)
+                self._deliver(total, row, piece, is_real, body.stored_in(self.reduce.buffer))
 
-    def _error_at(self, row: Index) -> Index:
+    def _pieces(self) -> list[_Piece]:
+        """Splits a panel into powers of two, such as 48 columns into 32 and 16.
+
+        LLVM would take a vector of any other length apart, lane by lane, at every term.
+        """
+        pieces, offset = [], 0
+        while offset < self.lanes:
+            lanes = 1 << (self.lanes - offset).bit_length() - 1
+            remaining = None if self.remaining is None else self.remaining - offset
+            if not isinstance(remaining, int) or remaining > 0:
+                is_whole = isinstance(remaining, int) and remaining >= lanes
+                pieces.append(_Piece(offset + loop.LANE, lanes, None if is_whole else remaining))
+            offset += lanes
+        return pieces
+
+    def _body(self, scalars: ScalarBuilder, piece: _Piece) -> _Body:
+        body = _Body(scalars, piece.lanes, piece.remaining, lambda *_: None, {})
+        if self.stage and (replaced := self.contraction.panel_load):
+            type_, at = value_type(self.dtype, piece.lanes), self._staged_at(piece.lane)
+            load = scalars.insert(loop.Load.make([self.stage], [type_], at=at))
+            body.staged = replaced, scalars.wrap(load.result, self.dtype)
+        return body
+
+    def _error_at(self, row: Index, piece: _Piece) -> Index:
         """Only the panels that are under way at once need a place each."""
         if self.contraction.is_packed:
-            return row * self.lanes + loop.LANE
-        return row * round_up(self.extents[self.columns], self.lanes) + self.first + loop.LANE
+            return row * self.lanes + piece.lane
+        return row * round_up(self.extents[self.columns], self.lanes) + self.first + piece.lane
 
-    def _carried_error(self, scalars: ScalarBuilder, row: Index) -> Scalar:
+    def _carried_error(self, scalars: ScalarBuilder, row: Index, piece: _Piece) -> Scalar:
         """A block starts from what was lost when the one before it was added."""
-        zero = scalars.constant(0, self.dtype, self.lanes)
+        zero = scalars.constant(0, self.dtype, piece.lanes)
         if not self.errors:
             return zero
-        at, when = self._error_at(row), (self.blocks_before - 2,)
+        at, when = self._error_at(row, piece), (self.blocks_before - 2,)
         load = loop.Load.make(self.errors, [zero.value.type], at=at, when=when)
         return scalars.wrap(scalars.insert(load).result)
 
     def _deliver(
-        self, total: Scalar, row: Index, at: Index, is_real: Conditions, in_use: Conditions
+        self, total: Scalar, row: Index, piece: _Piece, is_real: Conditions, in_use: Conditions
     ) -> None:
         scalars, buffer = total.builder, self.reduce.buffer
+        at = substitute(self.reduce.at, {self.columns: self.first + piece.lane, self.row: row})
         if is_real:
             scalars = ScalarBuilder(scalars.insert(loop.If.make(when=is_real)).body)
         total = block = scalars.wrap(total.value)
@@ -323,7 +358,8 @@ class _Emitter:
                 later = ScalarBuilder(scalars.insert(loop.If.make(when=when[:1])).body)
                 lost = later.wrap(block.value) - (later.wrap(total.value) - later.wrap(load.result))
                 kept = where(lost.is_finite(), lost, 0)
-                later.insert(loop.Store.make([kept.value, *self.errors], at=self._error_at(row)))
+                place = self._error_at(row, piece)
+                later.insert(loop.Store.make([kept.value, *self.errors], at=place))
         scalars.insert(loop.Store.make([total.value, buffer], at=at, when=in_use))
 
     def _prefetch_for_epilogue(self, scalars: ScalarBuilder, rows: Sequence[Index]) -> None:

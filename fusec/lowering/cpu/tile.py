@@ -27,6 +27,9 @@ from fusec.dialects.index import (
     substitute,
     variable,
 )
+from fusec.dialects.lean import walk
+from fusec.dialects.op import Op
+from fusec.dialects.ranges import without_short_runs
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
 from fusec.lowering.calls import (
@@ -38,7 +41,6 @@ from fusec.lowering.calls import (
     launches,
     may_leave_partials,
     size_arguments,
-    substitute_all,
     unshare,
 )
 from fusec.lowering.cpu.locals import widen_local
@@ -135,8 +137,10 @@ class _Tiler:
     def _restrict_to_tile(self, nest: loop.Nest) -> None:
         tile = self.shape.tile
         inside = {a: at + (0 if tile[a] == 1 else variable(a)) for a, at in self.origin.items()}
-        for op in nest.body.ops:
-            substitute_all(op, inside)
+        sides = {axis: side for axis, side in tile.items() if isinstance(side, int)}
+        for op in walk(nest):
+            if isinstance(op, Op) and op is not nest:
+                op.map_expressions(lambda x: without_short_runs(substitute(x, inside), sides))
         extents = nest.extents | {a: self._extent(a, at, tile[a]) for a, at in self.origin.items()}
         nest.loops = loop.pairs({name: n for name, n in extents.items() if tile.get(name) != 1})
 

@@ -8,22 +8,16 @@ from xdsl.rewriter import Rewriter
 from fusec.dialects import loop
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.index import (
-    Call,
-    Expr,
     Index,
-    calls,
     coefficient,
-    exact_quotient,
-    map_factors,
     names,
-    remembered,
     substitute,
     terms,
     variable,
 )
 from fusec.dialects.lean import new_op
 from fusec.dialects.op import Op
-from fusec.dialects.ranges import Conditions
+from fusec.dialects.ranges import Conditions, without_short_runs
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
 from fusec.lowering.cpu.machine import elements_per_line
 from fusec.lowering.lanes import interleave, lane, scan_lanes, shuffle
@@ -31,21 +25,6 @@ from fusec.lowering.totals import Total
 
 LANE = loop.LANE.text
 Accumulate = Callable[[loop.Reduce, Index, Scalar], None]
-
-
-@remembered
-def without_lane_divisions(index: Index, lanes: int) -> Index:
-    """(lanes*a + lane) // (lanes*b) is a // b."""
-
-    def replace(factor: str) -> Index:
-        if isinstance(factor, Call) and factor.function == "floordiv":
-            sides = factor.left - loop.LANE, factor.right
-            above, below = (exact_quotient(side, lanes) for side in sides)
-            if above is not None and below is not None and LANE not in names(above):
-                return above // below
-        return Expr({(factor,): 1})
-
-    return map_factors(index, replace) if LANE in names(index) and calls(index) else index
 
 
 class VectorBody:
@@ -121,7 +100,7 @@ class VectorBody:
         return self.scalars.insert(new)
 
     def _placed(self, index: Index) -> Index:
-        return without_lane_divisions(substitute(index, self.position), self.lanes)
+        return without_short_runs(substitute(index, self.position), {LANE: self.lanes})
 
     def _copy_op(self, op: Operation) -> None:
         if isinstance(op, loop.Let):
