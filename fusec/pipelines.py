@@ -21,7 +21,6 @@ from fusec.lowering.cpu.streaming import CpuStream
 from fusec.lowering.cpu.tile import CpuTile
 from fusec.lowering.cpu.vectorize import CpuVectorize
 from fusec.lowering.cpu.weights import CpuPackWeights
-from fusec.lowering.cpu.winograd import CpuWinograd
 from fusec.lowering.cuda.split import CudaSplit
 from fusec.lowering.cuda.threads import CudaMapThreads
 from fusec.lowering.math.expand import ExpandMath
@@ -77,7 +76,7 @@ class PrepareWeights(Pipeline):
     target: str = "cpu"
 
     def passes(self) -> Sequence[ModulePass]:
-        packing = [CpuWinograd(), CpuPackWeights()] if self.target == "cpu" else []
+        packing = [CpuPackWeights()] if self.target == "cpu" else []
         return [Simplify(), *(each() for each in plugins.PASSES), FoldParameters(), *packing]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
@@ -155,7 +154,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
     *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters),
-    *(PrepareWeights, CpuWinograd, CpuPackWeights),
+    *(PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(BlockArgExtremes, Decompose, ChooseContractions, PoolTotals, FuseRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),

@@ -210,11 +210,6 @@ class Model(Drawing):
         groups = self.pick([1] * 5 + [channels, math.gcd(channels, 4)])
         each = self.pick([1, 1, 2] if groups > 4 else [1, 5, 8, 19, 32, 48, *[channels] * 4])
         size, params = self.window(x)
-        if channels >= 32 and x.rank == 4 and self.chance(0.5):  # For Winograd's method.
-            groups, each, size = 1, self.pick([32, 35, 64, channels]), (3, 3)
-            params = {
-                side: tuple(self.random.choices(range(3), k=2)) for side in ("before", "after")
-            }
         terms = channels // groups * math.prod(size)
         if terms * each > MOST_ELEMENTS:
             return None

@@ -1,18 +1,26 @@
 """Sums of products: what matrix products and convolutions are made of."""
 
 from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
+from xdsl.ir import Attribute, SSAValue
 
 from fusec.dialects.dtypes import BOOL, F32, F64, I32, Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.graph.base import GraphOp, concrete, require_kind, require_same
+from fusec.dialects.graph.base import GraphOp, concrete, require_kind
 from fusec.dialects.graph.elementwise import NUMBERS
 from fusec.dialects.index import Index, Indices, product
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.op import FLAG, INTEGER, INTEGERS, optional, param
 from fusec.dialects.scalar import Scalar
-from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
+from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes, tensor_type
+
+
+def _factors(operands: Sequence[SSAValue]) -> Sequence[SSAValue]:
+    """Older IR text may add a flag that allows the result to be skipped, which is dropped."""
+    has_flag = len(operands) == 3 and operands[2].type == tensor_type(Spec((), BOOL))
+    return operands[:2] if has_flag else operands
 
 
 class Contract(GraphOp):
@@ -23,14 +31,23 @@ class Contract(GraphOp):
     them at a time once the second operand has been packed for that. Not for 16-bit floats.
 
     If the operands are `paired`, each i32 of theirs holds two terms of 16 bits.
-    A third operand, a bool of rank 0, says whether the result is wanted. If not, it is anything.
     """
 
     name = "graph.contract"
-    arity = range(2, 4)
+    arity = 2
     axes = param(INTEGERS)
     lanes = optional(INTEGER)
     paired = param(FLAG, False)
+
+    @classmethod
+    def from_syntax(
+        cls, operands: Sequence[SSAValue], types: Sequence[Attribute], params: dict[str, Any]
+    ) -> Self:
+        return super().from_syntax(_factors(operands), types, params)
+
+    @classmethod
+    def create(cls, *, operands: Sequence[SSAValue] = (), **rest: Any) -> Self:
+        return super().create(operands=_factors(operands), **rest)
 
     @property
     def domain(self) -> Indices:
@@ -59,8 +76,7 @@ class Contract(GraphOp):
         return product(domain[axis] for axis in axes)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        a, b, *is_wanted = operands
-        require_same(Spec((), BOOL), *is_wanted)
+        a, b = operands
         require_kind(NUMBERS, a, b)
         if a.rank != b.rank or a.dtype.working is not a.dtype:
             raise FusecError(f"needs one rank, and floats of 32 bits or more, got {a} and {b}")
@@ -72,11 +88,11 @@ class Contract(GraphOp):
 
     def scalar(self, *operands: Scalar) -> Scalar:
         """One term."""
-        a, b = operands[:2]
+        a, b = operands
         return a.apply("loop.pair_products", b) if self.paired else a * b
 
     def evaluate(self, *operands: Array, widens: bool = True) -> Array:
-        a, b = operands[:2]
+        a, b = operands
         wide = (F64 if self.spec.dtype is F32 and widens else self.spec.dtype).numpy
         parts = [(a >> 16, b >> 16), (a << 16 >> 16, b << 16 >> 16)] if self.paired else [(a, b)]
         # A sum starts from +0.0.

@@ -52,9 +52,7 @@ def _needs_channels_last(each: Index, outputs: Index, groups: int) -> bool:
     return groups == 1 and estimate(each) < FEW_CHANNELS and estimate(outputs) > 1
 
 
-def convolved(
-    x: Tensor, weight: Tensor, axes: list[Axis], groups: int, *is_wanted: Tensor
-) -> Tensor:
+def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     """The channels of the result lie side by side in memory, as those of the next one's x will."""
     count = len(axes)
     batch, (outputs, each, *window) = x.shape[0], weight.shape
@@ -67,7 +65,7 @@ def convolved(
     patches = patches.transpose([0, *range(4, 4 + count), 1, 2, *inside, 3])
     filters = weight.transpose([0, *range(2, 2 + count), 1])
     filters = filters.reshape((*(1,) * (1 + count), groups, outputs // groups, *window, each))
-    y = patches.apply(Contract, filters, *is_wanted, axes=tuple(range(3 + count, patches.rank)))
+    y = patches.apply(Contract, filters, axes=tuple(range(3 + count, patches.rank)))
     return y.reshape((batch, *space, outputs)).transpose([0, count + 1, *range(1, count + 1)])
 
 

@@ -107,7 +107,7 @@ class _Analysis:
         if isinstance(op, Elementwise):
             return op.cost * self._value(op.spec.size)
         if isinstance(op, Contract):
-            return self._value(product(op.domain)) if len(op.operands) == 2 else 0
+            return self._value(product(op.domain))
         is_counted = isinstance(op, Reduction | Scan | Accumulation)
         return sum(self._value(spec.size) for spec in op.operand_specs) if is_counted else 0
 

@@ -75,9 +75,9 @@ def _readings(op: Operation) -> list[tuple[SSAValue, bool]]:
 def _read_in_place(op: Contract) -> Sequence[SSAValue]:
     """The operands that must be in memory, as each element is read many times over.
 
-    The second can be computed as it is packed. A seldom wanted contraction is not worth any copy.
+    The second can be computed as it is packed.
     """
-    return op.operands[2:] or op.operands[: 1 if op.lanes is None else 2]
+    return op.operands[: 1 if op.lanes is None else 2]
 
 
 def _stored_beneath(value: SSAValue) -> SSAValue:
@@ -100,7 +100,7 @@ def _stretches(op: Operation, operand: SSAValue) -> bool:
     if isinstance(op, ScatterAdd):
         return spec_of(operand).size != op.operand_specs[0].size
     if isinstance(op, Contract):
-        return operand in _read_in_place(op) or len(op.operands) > 2
+        return operand in _read_in_place(op)
     return (
         isinstance(op, (Elementwise, Broadcast, Gather, Windows))
         and op.spec.size != spec_of(operand).size

@@ -149,8 +149,8 @@ def _is_weight(value: SSAValue) -> bool:
 def layer_of(op: object) -> Layer | None:
     if not isinstance(op, LAYERS):
         return None
-    if isinstance(op, Contract) and (op.lanes is not None or len(op.operands) > 2):
-        return None  # It has been packed, or is computed only on a condition.
+    if isinstance(op, Contract) and op.lanes is not None:
+        return None  # It has been packed.
     if isinstance(op, Conv | ConvTranspose):
         is_layer = _is_weight(op.operands[1]) and all(map(is_constant, op.operands[2:]))
         return _Convolution(op, 1) if is_layer else None

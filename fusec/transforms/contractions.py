@@ -38,10 +38,8 @@ class PutColumnsSecond(Identity[Contract]):
         if not op.long_axes or op.lanes is not None:
             return None
         *others, last = op.long_axes
-        a, b = ((x.shape[last] != 1, sum(x.shape[i] == 1 for i in others)) for x in operands[:2])
-        return (
-            operands[1].apply(Contract, operands[0], *operands[2:], axes=op.axes) if a > b else None
-        )
+        a, b = ((x.shape[last] != 1, sum(x.shape[i] == 1 for i in others)) for x in operands)
+        return operands[1].apply(Contract, operands[0], axes=op.axes) if a > b else None
 
 
 class ExpandContraction(Identity[Contract]):
@@ -53,7 +51,7 @@ class ExpandContraction(Identity[Contract]):
         is_empty = 0 in op.domain or op.size_along(op.reduced_axes) == 1 or not op.long_axes
         if not is_empty and (op.lanes is not None or self.is_kept(op)):
             return None
-        a, b = operands[:2]
+        a, b = operands
         terms = (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16) if op.paired else a * b
         return terms.sum(op.reduced_axes) if is_empty else summed(op, terms, op.reduced_axes)
 

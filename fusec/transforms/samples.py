@@ -28,7 +28,7 @@ def _steps(value: SSAValue, axes: Collection[int]) -> list[Collection[int]] | No
     op, shape = value.owner, _sampled_shape(value, axes)
     if isinstance(op, Elementwise) and is_plain(op):
         return [[a - len(shape) + x.rank for a in axes] for x in op.operand_specs]
-    if isinstance(op, Contract) and is_plain(op) and len(op.operands) == 2:
+    if isinstance(op, Contract) and is_plain(op):
         kept = op.kept(tuple(range(len(op.domain))))
         sampled = [axis for axis in range(len(op.domain)) if axis in map(kept.__getitem__, axes)]
         return [sampled] * 2 if set(op.long_axes[-1:]).isdisjoint(sampled) else None

@@ -12,7 +12,6 @@ from fusec.dialects.graph.movement import UpdateSlice
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.nn.convolution import Conv, ConvTranspose, is_stencil
 from fusec.dialects.nn.windowed import Axis, padded, params_of, windows
-from fusec.frontends.torch.ops import winograd
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
 
@@ -26,9 +25,7 @@ def _axes(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -
     return list(map(Axis, x.shape[2:], weight.shape[2:], stride, dilation, padding, padding))
 
 
-def _convolved(site: Site, x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
-    if side := winograd.side_for(site, x, weight.shape[0], axes, groups):
-        return winograd.convolution(site, x, weight, axes, side)
+def _convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     return x.widen().apply(Conv, weight.widen(), groups=groups, **params_of(axes))
 
 
@@ -36,7 +33,7 @@ def _convolved(site: Site, x: Tensor, weight: Tensor, axes: list[Axis], groups: 
 def convolution(site: Site, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
     stride, padding, dilation, is_transposed, _, groups = rest
     require(not is_transposed, "it is transposed")
-    y = _convolved(site, x, weight, _axes(x, weight, stride, padding, dilation), groups)
+    y = _convolved(x, weight, _axes(x, weight, stride, padding, dilation), groups)
     return y if bias is None else y + bias.cast(y.dtype).along(1, y.rank)
 
 
@@ -55,9 +52,7 @@ def _spread(dy: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
     return total.slice((0, 0, *start), (*dy.shape[:2], *space)).apply(Copy, order=channels_last)
 
 
-def _input_gradient(
-    site: Site, dy: Tensor, weight: Tensor, axes: list[Axis], groups: int
-) -> Tensor:
+def _input_gradient(dy: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     if all(a.stride == 1 and isinstance(a.span, int) and a.span > a.before for a in axes):  # type: ignore[operator]
         outputs, each, *window = weight.shape
         turned = weight.reshape((groups, outputs // groups, each, *window))
@@ -68,7 +63,7 @@ def _input_gradient(
             a._replace(length=length, before=a.span - 1 - a.before, after=a.span - 1 - a.after)
             for a, length in zip(axes, dy.shape[2:], strict=True)
         ]
-        return _convolved(site, dy, turned, axes, groups)
+        return _convolved(dy, turned, axes, groups)
     if is_stencil(weight, groups):
         return _spread(dy.widen(), weight.widen(), axes)
     axes = [
@@ -78,12 +73,10 @@ def _input_gradient(
     return dy.apply(ConvTranspose, weight, groups=groups, **params_of(axes))
 
 
-def _weight_gradient(site: Site, dy: Tensor, x: Tensor, axes: list[Axis], groups: int) -> Tensor:
+def _weight_gradient(dy: Tensor, x: Tensor, axes: list[Axis], groups: int) -> Tensor:
     """Sums over the batch and space, for `[groups, *window, channels, outputs]`."""
     count, (batch, outputs, *space), each = len(axes), dy.shape, x.shape[1] // groups
     window = [axis.size for axis in axes]
-    if side := winograd.side_for(site, x, outputs, axes, groups):
-        return winograd.weight_gradient(site, dy, x, axes, side)
     patches = windows(padded(x, axes, 0), axes).reshape((batch, groups, each, 1, *space, *window))
     pixels = range(4, 4 + count)
     patches = patches.transpose([1, *range(4 + count, patches.rank), 2, 3, 0, *pixels])
@@ -103,7 +96,7 @@ def convolution_backward(
     require(not is_transposed, "it is transposed")
     axes = _axes(x, weight, stride, padding, dilation)
     return [
-        _input_gradient(site, dy, weight, axes, groups) if wanted[0] else None,
-        _weight_gradient(site, dy.widen(), x.widen(), axes, groups) if wanted[1] else None,
+        _input_gradient(dy, weight, axes, groups) if wanted[0] else None,
+        _weight_gradient(dy.widen(), x.widen(), axes, groups) if wanted[1] else None,
         None,
     ]
