@@ -28,6 +28,7 @@ from fusec.lowering.share_kernels import ShareKernels
 from fusec.lowering.to_loops import LowerToLoops
 from fusec.parameters.dropout import RemoveDropout
 from fusec.parameters.folding import FoldConstants, FoldDequantize
+from fusec.parameters.headroom import ApplyHeadroom
 from fusec.parameters.scaling import FoldIntoConv, FoldIntoMatMul
 from fusec.parameters.sharing import ShareParameters
 from fusec.parameters.siblings import MergeLayers
@@ -77,7 +78,8 @@ class PrepareWeights(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         packing = [CpuPackWeights()] if self.target == "cpu" else []
-        return [Simplify(), *(each() for each in plugins.PASSES), FoldParameters(), *packing]
+        fusions = (each() for each in plugins.PASSES)
+        return [Simplify(), *fusions, FoldParameters(), ApplyHeadroom(), *packing]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         super().apply(ctx, op)
@@ -106,6 +108,7 @@ class Fuse(Pipeline):
             Simplify(),
             *(each() for each in plugins.PASSES),
             FoldParameters(),
+            ApplyHeadroom(),
             *named,
             *general,
         ]
@@ -153,7 +156,7 @@ class LowerToCuda(Pipeline):
 PASSES: tuple[type[ModulePass], ...] = (
     *(Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
     *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
-    *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters),
+    *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters, ApplyHeadroom),
     *(PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(BlockArgExtremes, Decompose, ChooseContractions, PoolTotals, FuseRegions),

@@ -24,6 +24,7 @@ class FusionPattern(Pattern[OpT]):
 
     understands: ClassVar[Understood] = {}
     """The parameters that may hold any value. All others must hold their defaults."""
+    understood_attributes: ClassVar[Collection[str]] = ()
     guards_placement = True
 
     def understood(self, op: GraphOp) -> Collection[str]:
@@ -35,7 +36,8 @@ class FusionPattern(Pattern[OpT]):
         for name, value in op.stated.items():
             if name not in self.understood(op):
                 raise Refusal(f"{op.name} has {name} = {format_literal(value)}")
-        for name in sorted(op.attributes.keys() - {placement.ATTRIBUTE}):
+        known = {placement.ATTRIBUTE, *self.understood_attributes}
+        for name in sorted(op.attributes.keys() - known):
             raise Refusal(f"{op.name} has the unknown attribute '{name}'")
 
     def fuse(

@@ -1,5 +1,6 @@
 """Ops that scale and shift a tensor by constants, and the views that such a step can cross."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,6 +32,15 @@ class Term(NamedTuple):
 class Step:
     op: GraphOp
     terms: list[Term]
+
+
+def composed(terms: Sequence[Term], rank: int) -> tuple[Array, Array]:
+    """The scale and the shift that do what the terms do in turn."""
+    scale, shift = np.ones((1,) * rank), np.zeros((1,) * rank)
+    with np.errstate(all="ignore"):
+        for is_scale, factor in terms:
+            scale, shift = (scale * factor, shift * factor) if is_scale else (scale, shift + factor)
+    return scale, shift
 
 
 def _factor(value: SSAValue, rank: int) -> Array | None:

@@ -4,12 +4,15 @@ A factor here is an array that broadcasts against some tensor, and has its rank.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import IntegerAttr, i64
+from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import MatMul
@@ -21,6 +24,31 @@ from fusec.dialects.tensors import spec_of
 from fusec.transforms.constants import is_constant, recipe_of
 
 LAYERS = (MatMul, Contract, Conv, ConvTranspose)
+HEADROOM = "headroom"
+"""The attribute that says how many times smaller to keep a layer's sums. See `headroom.py`."""
+MOST_HEADROOM = 1 << 12
+"""Small terms underflow this many times sooner, which touches no f32 result above 2^-114."""
+
+
+def headroom_of(op: Operation) -> int:
+    if (stated := op.attributes.get(HEADROOM)) is None:
+        return 1
+    value = stated.value.data if isinstance(stated, IntegerAttr) else 0
+    if not 1 <= value <= MOST_HEADROOM or value.bit_count() != 1:
+        cause = f"'{HEADROOM}' must be a power of two up to {MOST_HEADROOM}, not {stated}"
+        raise FusecError(cause, op.location)
+    return value
+
+
+def like(op: GraphOp, operands: Sequence[Tensor], headroom: int = 1) -> Tensor:
+    """The same op, placed alike, on other operands."""
+    y = operands[0].builder.op(type(op), *operands, **op.stated)
+    made = y.value.owner
+    assert isinstance(made, GraphOp)
+    set_placement(made, placement_of(op))
+    if headroom > 1:
+        made.attributes[HEADROOM] = IntegerAttr(headroom, i64)
+    return y
 
 
 def trimmed(factor: Array) -> Array:
@@ -57,6 +85,11 @@ class Layer:
         """The axes of the weight and of the result along which it can be joined to others."""
         return None
 
+    @property
+    def term_axes(self) -> tuple[int, ...]:
+        """The axes of the weight that hold the terms of one element of the result."""
+        raise NotImplementedError
+
     def for_output(self, factor: Array) -> Array | None:
         """The factor of the weights that does what this factor of the result does."""
         raise NotImplementedError
@@ -65,12 +98,9 @@ class Layer:
         """The same for a factor of x."""
         raise NotImplementedError
 
-    def rebuilt(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def rebuilt(self, x: Tensor, weight: Tensor, bias: Tensor | None, headroom: int) -> Tensor:
         """A like layer with other operands. The bias has the shape that `as_bias` gives."""
-        operands = (x, weight) if self.weight_position else (weight, x)
-        y = x.builder.op(type(self.op), *operands, **self.op.stated)
-        assert isinstance(y.value.owner, GraphOp)
-        set_placement(y.value.owner, placement_of(self.op))
+        y = like(self.op, (x, weight) if self.weight_position else (weight, x), headroom)
         return y if bias is None else y + bias
 
     def as_bias(self, factor: Array) -> Array:
@@ -90,6 +120,10 @@ class _MatMul(Layer):
     def stacking(self) -> tuple[int, int]:
         return (-1, -1) if self.weight_position else (-2, -2)
 
+    @property
+    def term_axes(self) -> tuple[int, ...]:
+        return (-1 - self.weight_position,)
+
     def for_output(self, factor: Array) -> Array | None:
         return self._fitted(factor) if factor.shape[-1 - self.weight_position] == 1 else None
 
@@ -100,6 +134,10 @@ class _MatMul(Layer):
 
 class _Contraction(Layer):
     op: Contract
+
+    @property
+    def term_axes(self) -> tuple[int, ...]:
+        return self.op.reduced_axes
 
     def for_output(self, factor: Array) -> Array | None:
         return self._fitted(np.expand_dims(factor, self.op.reduced_axes))
@@ -114,6 +152,10 @@ class _Convolution(Layer):
     @property
     def stacking(self) -> tuple[int, int] | None:
         return (int(isinstance(self.op, ConvTranspose)), 1) if self.op.groups == 1 else None
+
+    @property
+    def term_axes(self) -> tuple[int, ...]:
+        return (int(isinstance(self.op, Conv)), *range(2, self.op.spec.rank))
 
     def for_output(self, factor: Array) -> Array | None:
         return self._on_axis(factor, int(isinstance(self.op, ConvTranspose)))
@@ -131,8 +173,8 @@ class _Convolution(Layer):
         by_row = np.repeat(factor.reshape(groups, -1), rows // groups if groups > 1 else 1, axis=0)
         return by_row.reshape(*by_row.shape, *(1 for _ in window))
 
-    def rebuilt(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return x.apply(type(self.op), weight, *([] if bias is None else [bias]), **self.op.stated)
+    def rebuilt(self, x: Tensor, weight: Tensor, bias: Tensor | None, headroom: int) -> Tensor:
+        return like(self.op, [x, weight] if bias is None else [x, weight, bias], headroom)
 
     def as_bias(self, factor: Array) -> Array:
         return np.broadcast_to(factor.reshape(-1), concrete(self.op.spec.shape[1:2]))

@@ -4,7 +4,8 @@
     layer(x, w, b) * s + t = layer(x, w * s, b * s + t)
 
 A batch norm outside training is such a scale and shift, and so is any run of them. This changes
-rounding: the values between the ops are no longer computed.
+rounding: the values between the ops are no longer computed. It makes no overflow, for any x:
+`ranges.py` refuses the folds that could, and `headroom.py` guards the sums of the rest.
 """
 
 from collections.abc import Sequence
@@ -26,8 +27,8 @@ from fusec.dialects.nn.channels import BatchNorm, BiasAdd
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.fusion.guards import FusionPattern, Understood, joined_location
 from fusec.parameters import ranges
-from fusec.parameters.affine import Step, Term, carried, step_of
-from fusec.parameters.layers import LAYERS, Layer, layer_of
+from fusec.parameters.affine import Step, Term, carried, composed, step_of
+from fusec.parameters.layers import HEADROOM, LAYERS, Layer, headroom_of, layer_of
 from fusec.transforms.constants import derived, digest_of, value_of
 from fusec.transforms.patterns import Pattern, PatternPass, Refusal, users
 
@@ -58,11 +59,15 @@ def _was_quantized(value: SSAValue) -> bool:
     return isinstance(op, ew.Cast) and op.operand_specs[0].dtype.is_integer
 
 
-def _scaled_weight(layer: Layer, scale: Array, builder: GraphBuilder) -> Tensor:
+def _scaled_weight(layer: Layer, scale: Array, headroom: int, builder: GraphBuilder) -> Tensor:
     weight, dtype = Tensor(builder, layer.weight), layer.op.spec.dtype
     ranges.check_scale(scale, dtype)
-    method = "scaled", digest_of(scale)
-    return derived([weight], method, lambda: ranges.scaled(value_of(layer.weight), scale, dtype))
+    axes = layer.term_axes
+    return derived(
+        [weight],
+        ("scaled", digest_of(scale), axes, headroom),
+        lambda: ranges.scaled(value_of(layer.weight), scale, dtype, axes, headroom),
+    )
 
 
 class LayerPattern(FusionPattern[GraphOp]):
@@ -70,6 +75,7 @@ class LayerPattern(FusionPattern[GraphOp]):
         BatchNorm: ("axis", "epsilon", "momentum", "training"),
         BiasAdd: ("axis",),
     }
+    understood_attributes = (HEADROOM,)
 
     def understood(self, op: GraphOp) -> Sequence[str]:
         """Layers and views are built again with the parameters that they have."""
@@ -155,8 +161,7 @@ class _FoldOutput(_FoldIntoLayer):
         for op in chain:
             self.check_understood(op)
         builder = GraphBuilder(rewriter.insert, joined_location(chain))
-        weight, bias = self._folded(layer, terms, builder)
-        y = layer.rebuilt(Tensor(builder, layer.x), weight, bias)
+        y = layer.rebuilt(Tensor(builder, layer.x), *self._folded(layer, terms, builder))
         y = _through([op for op in chain if isinstance(op, _CROSSED)], y)
         y.value.name_hint = chain[-1].result.name_hint
         rewriter.replace_all_uses_with(chain[-1].result, y.value)
@@ -165,30 +170,32 @@ class _FoldOutput(_FoldIntoLayer):
 
     def _folded(
         self, layer: Layer, terms: Sequence[Term], builder: GraphBuilder
-    ) -> tuple[Tensor, Tensor | None]:
-        """The bias is what the steps make of a sum that is +0.0, as any sum of zeros is."""
+    ) -> tuple[Tensor, Tensor | None, int]:
+        """The new weight, bias and headroom.
+
+        The bias is what the steps make of a sum that is +0.0, as any sum of zeros is.
+        """
         rank, dtype = layer.op.spec.rank, layer.op.spec.dtype
         if layer.bias is not None:
             own = value_of(layer.bias).astype(np.float64).reshape(1, -1, *(1,) * (rank - 2))
             terms = [Term(False, own), *terms]
-        scale, shift = np.ones((1,) * rank), np.zeros((1,) * rank)
-        with np.errstate(all="ignore"):
-            for is_scale, factor in terms:
-                scale, shift = (
-                    (scale * factor, shift * factor) if is_scale else (scale, shift + factor)
-                )
+        scale, shift = composed(terms, rank)
+        _, magnitudes = composed([Term(each.is_scale, abs(each.factor)) for each in terms], rank)
         ranges.check_scale(scale, dtype)
         if (np.signbit(shift) & (shift == 0)).any():
             raise Refusal("a negative scale gives -0.0 where the folded layer would give 0.0")
-        bias = ranges.rounded_bias(layer.as_bias(shift), dtype)
+        bias = ranges.rounded_bias(layer.as_bias(shift), magnitudes, dtype)
+        if isinstance(layer.op, MatMul | Contract):
+            ranges.check_added_bias(scale, shift, dtype)
+        headroom = ranges.headroom_for(scale, headroom_of(layer.op), dtype)
         weight = original = Tensor(builder, layer.weight)
         if (scale != 1).any():
             spread = layer.for_output(scale)
             assert spread is not None
-            weight = _scaled_weight(layer, spread, builder)
+            weight = _scaled_weight(layer, spread, headroom, builder)
         if all(term.is_scale for term in terms):
-            return weight, None
-        return weight, derived([original], ("bias", digest_of(bias)), lambda: bias)
+            return weight, None, headroom
+        return weight, derived([original], ("bias", digest_of(bias)), lambda: bias), headroom
 
 
 class _FoldInput(_FoldIntoLayer):
@@ -208,9 +215,9 @@ class _FoldInput(_FoldIntoLayer):
                 for each in matched:
                     self.check_understood(each)
                 builder = GraphBuilder(rewriter.insert, joined_location(matched))
-                weight = _scaled_weight(layer, spread, builder)
+                weight = _scaled_weight(layer, spread, headroom := headroom_of(layer.op), builder)
                 bias = None if layer.bias is None else Tensor(builder, layer.bias)
-                y = layer.rebuilt(_through(views, Tensor(builder, x)), weight, bias)
+                y = layer.rebuilt(_through(views, Tensor(builder, x)), weight, bias, headroom)
                 rewriter.replace(layer.op, [], [y.value])
                 return
 

@@ -21,8 +21,9 @@ from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.placement import ATTRIBUTE, is_plain, placement_of
 from fusec.dialects.tensors import spec_of
 from fusec.fusion.guards import joined_location
+from fusec.parameters import ranges
 from fusec.parameters.affine import step_of
-from fusec.parameters.layers import Layer, layer_of, trimmed
+from fusec.parameters.layers import HEADROOM, Layer, headroom_of, layer_of, trimmed
 from fusec.parameters.scaling import LayerPattern, sole_reader
 from fusec.transforms.constants import derived, digest_of, value_of
 from fusec.transforms.patterns import Pattern, PatternPass, producer, users
@@ -54,7 +55,7 @@ def _kind(layer: Layer | None) -> object:
     if layer is None or layer.stacking is None:
         return None
     placement = placement_of(layer.op) or "native"
-    if placement == "unfused" or layer.op.attributes.keys() - {ATTRIBUTE}:
+    if placement == "unfused" or layer.op.attributes.keys() - {ATTRIBUTE, HEADROOM}:
         return None
     op, axis, rest = layer.op, layer.stacking[0], list(layer.weight_shape)
     del rest[axis]
@@ -122,6 +123,10 @@ class MergeLayersOfOneInput(LayerPattern):
         first = layers[0]
         assert first.stacking is not None
         (weight_axis, axis), spec = first.stacking, first.op.spec
+        headroom = max(headroom_of(layer.op) for layer in layers)
+        for layer in layers:
+            if headroom_of(layer.op) < headroom:
+                ranges.check_headroom(value_of(layer.weight), headroom, spec.dtype)
         ends, biases = zip(*map(_bias, layers), strict=True)
         matched = list(dict.fromkeys([*(layer.op for layer in layers), *ends]))
         rewriter.insertion_point = InsertPoint.before(first.op)
@@ -133,7 +138,7 @@ class MergeLayersOfOneInput(LayerPattern):
             joined = _joined_vectors(biases, widths, -0.0, spec.dtype)
             joined = trimmed(joined.reshape(shape)) if axis < 0 else joined
             bias = derived([weight], ("bias", digest_of(joined)), lambda: joined)
-        y = first.rebuilt(Tensor(builder, first.x), weight, bias)
+        y = first.rebuilt(Tensor(builder, first.x), weight, bias, headroom)
         start = [0] * spec.rank
         for end, width in zip(ends, widths, strict=True):
             part = y.slice(start, end.spec.shape).value
