@@ -25,6 +25,8 @@ class Origin:
     identity: Hashable = field(default_factory=object)
     reread: Callable[[], Array] | None = field(default=None, compare=False)
     """Gives the value again once it has been released, or raises a FusecError."""
+    is_borrowed: bool = False
+    """Whether the array is a caller's, who may change it at any time."""
 
 
 class _BoundName(str):
@@ -35,7 +37,7 @@ class _BoundName(str):
 
     def __new__(cls, name: str, array: Array, origin: Origin | None) -> Self:
         bound = super().__new__(cls, name)
-        bound.array, bound.origin = array, origin or Origin()
+        bound.array, bound.origin = array, origin or Origin(is_borrowed=True)
         return bound
 
 
@@ -73,6 +75,9 @@ class Parameter(Data):
     def origin(self) -> Origin:
         return self._bound.origin
 
+    def rebind(self, array: Array, origin: Origin) -> None:
+        self.key = _BoundName(str(self.key), array, origin)
+
     def unbind(self) -> None:
         self.key = str(self.key)
 
@@ -95,7 +100,10 @@ class Parameter(Data):
 def parameter(
     builder: GraphBuilder, key: str, array: Array, origin: Origin | None = None
 ) -> Tensor:
-    """Adds an array to the store, without copying it. A key must always stand for the same one."""
+    """Adds an array to the store, without copying it. A key must always stand for the same one.
+
+    An array with no origin is borrowed.
+    """
     return builder.op(Parameter, spec=_spec_of(array), key=_BoundName(key, array, origin))
 
 

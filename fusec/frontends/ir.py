@@ -152,7 +152,7 @@ class CompiledFunction:
         """Runs the unfused graph op by op in NumPy, and returns what a call should.
 
         Matrix products and convolutions of f32 are worked out in f64, if it `widens` them.
-        If the original weights are gone and cannot be read again, it uses the folded ones.
+        If the original weights have since been changed or released, it uses the folded ones.
         """
         arrays = _as_arrays(self.executable, arguments, "cpu")
         function = concrete_copy(self.executable.weights.original(), self.executable.bind(arrays))
@@ -195,7 +195,7 @@ def compile(
 ) -> CompiledFunction:
     """Makes a callable of an xDSL module, IR text, or the file or saved model at a `Path`.
 
-    `parameters` has the value of each `graph.parameter`, which must not be changed afterwards.
+    `parameters` has the value of each `graph.parameter`. Later changes to them have no effect.
     `placement` maps ops' names to "native", "library" or "unfused".
     Kernels are compiled on the first call, when the layout of the arguments is known.
     """

@@ -1,6 +1,8 @@
 """Folds and packs a function's weights once, for all its programs, and lets the originals go."""
 
 import ctypes
+import weakref
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -9,10 +11,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from fusec.collector import paused_collector
+from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.graph.parameters import bind, parameters_in
+from fusec.dialects.graph.parameters import Origin, Parameter, bind, parameters_in
 from fusec.pipelines import PrepareWeights
 from fusec.transforms import remarks
+from fusec.transforms.constants import aligned_copy, digest_of
 
 KEPT_BYTES = 1 << 20
 """Originals that are this small in all are kept, for the reference evaluator."""
@@ -24,36 +28,82 @@ def _return_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _borrowed(function: FuncOp) -> list[Parameter]:
+    return [op for op in parameters_in(function) if op.is_bound and op.origin.is_borrowed]
+
+
+def _renew_origins(function: FuncOp) -> None:
+    """A borrowed array may have changed, so an earlier compile's folds must not be reused."""
+    origins: dict[Origin, Origin] = {}
+    for op in _borrowed(function):
+        op.rebind(op.array, origins.setdefault(op.origin, Origin(is_borrowed=True)))
+
+
+def _copy_borrowed(function: FuncOp) -> dict[str, Array]:
+    """Gives each borrowed parameter a copy of its array, and returns the copies by key."""
+    borrowed = _borrowed(function)
+    arrays = {id(op.array): op.array for op in borrowed}
+    copies = {address: (aligned_copy(array), Origin()) for address, array in arrays.items()}
+    for op in borrowed:
+        op.rebind(*copies[id(op.array)])
+    return {str(op.key): op.array for op in borrowed}
+
+
+def _while_unchanged(array: Array) -> Callable[[], Array]:
+    """A way to read a borrowed array again, which does not keep it alive."""
+    reference, digest = weakref.ref(array), digest_of(array)
+
+    def reread() -> Array:
+        if (found := reference()) is None or digest_of(found) != digest:
+            raise FusecError("the array has been changed or released")
+        return found
+
+    return reread
+
+
 class Weights:
-    """Takes the values out of a function's parameters. Only `prepared` has any from then on."""
+    """Takes the values out of a function's parameters. Only `prepared` has any from then on.
+
+    They are the values of this moment: `prepared` shares no memory with a caller's arrays.
+    """
 
     def __init__(self, function: FuncOp, target: str) -> None:
         self._source = self.prepared = function
         self.refusals: list[str] = []
         if any(op.is_bound for op in parameters_in(function)):
-            self.prepared = function.clone()
-            self._release_originals()
-            with remarks.collect() as said, paused_collector():
-                PrepareWeights(target).apply(Context(), ModuleOp([self.prepared]))
-            self.prepared.detach()
-            self.refusals = list(said.refusals.values())
-            _return_free_memory()
+            self._prepare(target)
 
-    def _release_originals(self) -> None:
+    def _prepare(self, target: str) -> None:
         bound = [op for op in parameters_in(self._source) if op.is_bound]
-        arrays = {str(op.key): op.array for op in bound}
-        is_small = sum(array.nbytes for array in arrays.values()) <= KEPT_BYTES
-        self._survivors = arrays if is_small else WeakValueDictionary(arrays)
+        is_small = sum({str(op.key): op.array.nbytes for op in bound}.values()) <= KEPT_BYTES
+        if is_small:
+            _copy_borrowed(self._source)
+        _renew_origins(self._source)
+        self.prepared = self._source.clone()
+        borrowed = WeakValueDictionary({str(op.key): op.array for op in _borrowed(self._source)})
+        self._survivors: MutableMapping[str, Array] = {} if is_small else WeakValueDictionary()
         self._rereads = {str(op.key): op.origin.reread for op in bound}
         for op in bound:
+            if not op.origin.is_borrowed:
+                self._survivors[str(op.key)] = op.array
             op.unbind()
+        with remarks.collect() as said, paused_collector():
+            PrepareWeights(target).apply(Context(), ModuleOp([self.prepared]))
+        self.prepared.detach()
+        self.refusals = list(said.refusals.values())
+        # Folding and packing have copied most arrays already, and those are not copied again.
+        self._survivors.update(_copy_borrowed(self.prepared))
+        for key, array in borrowed.items():
+            if key not in self._survivors:
+                self._rereads[key] = _while_unchanged(array)
+        _return_free_memory()
 
     def original(self) -> FuncOp:
         """The function as it was given, if its weights can still be had, and else `prepared`."""
         if self._source is self.prepared:
             return self._source
         store = dict(self._survivors)
-        with suppress(FusecError):  # A file may have been changed or deleted.
+        with suppress(FusecError):  # A file or an array may have been changed or deleted.
             for key, reread in self._rereads.items():
                 if key not in store:
                     if reread is None:

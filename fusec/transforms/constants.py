@@ -78,6 +78,12 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic]) -> Array:
     return memory[start : start + count].view(dtype).reshape(shape)
 
 
+def aligned_copy(array: Array) -> Array:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def digest_of(array: Array) -> str:
     """Equal for arrays with the same type, shape and bits."""
     digest = hashlib.sha256(repr((array.dtype.name, array.shape)).encode())
@@ -100,10 +106,7 @@ def derived(sources: Sequence[Tensor], method: object, compute: Callable[[], Arr
     )
     identity = key, *(op.origin.identity for op in parameters)
     if (array := _derived.get(identity)) is None:
-        computed = compute()
-        array = aligned_empty(computed.shape, computed.dtype)
-        array[...] = computed
-        _derived[identity] = array
+        array = _derived[identity] = aligned_copy(compute())
     return parameter(sources[0].builder, key, array, Origin(identity))
 
 
