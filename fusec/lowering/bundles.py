@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fusec.dialects.graph.accumulations import Accumulation, ScatterAdd
+from fusec.dialects.graph.accumulations import Accumulation
 from fusec.dialects.graph.movement import Concat
 from fusec.dialects.index import Index, Indices, substitute, variable
 from fusec.fusion.nests import Nest
@@ -49,7 +49,6 @@ class Bundling:
             needed = [d for d in stage.dependencies if self.bundle_of.get(d.before) is bundle]
             fits = bundle.loops == loops and len({combined, bundle.combined} - {frozenset()}) < 2
             fits = fits and not (stage.columns or bundle.stages[0].columns)
-            fits = fits and not _totals_beside_a_scatter([*bundle.stages, stage])
             fits = fits and _streams([*bundle.stages, stage]) <= self.most_streams
             if fits and all(map(self._stays_in_iteration, needed)):
                 chosen = bundle
@@ -69,13 +68,6 @@ class Bundling:
         if earlier is before.write and not is_forwardable(before):
             return False
         return self.rename(before, earlier.index) == self.rename(dependency.after, later.index)
-
-
-def _totals_beside_a_scatter(stages: list[Stage]) -> bool:
-    """A scatter's loop runs a step at a time, and carries no total from one to the next."""
-    scatters = [isinstance(stage.op, ScatterAdd) for stage in stages]
-    combines = (bool(stage.reduced or stage.scanned) for stage in stages)
-    return any(scatters) and any(c and not s for c, s in zip(combines, scatters, strict=True))
 
 
 def _streams(stages: list[Stage]) -> int:

@@ -124,16 +124,25 @@ class _NestVectorizer:
 
         rolled = [name for name in self.extents if variable(name) not in nest.unroll]
         self.vector = "" if nest.vector is None else nest.vector.text
-        split = rolled.index(self.vector) if self.vector else len(rolled)
-        self.outer, self.inner = rolled[:split], rolled[split + 1 :]
+        self.kept = {name for op in self.reductions for name in names(op.at)}
+        if self.vector:
+            split = rolled.index(self.vector)
+            self.outer, self.inner = rolled[:split], rolled[split + 1 :]
+        elif all(op.resume for op in self.reductions):
+            self.outer, self.inner = rolled, []
+        else:
+            self.outer, self.inner = self._kept_and_reduced(rolled)
         self.extent = self.extents.get(self.vector, 1)
 
+    def _kept_and_reduced(self, loops: list[str]) -> tuple[list[str], list[str]]:
+        """Parts off the innermost loops, through which the totals are carried in registers."""
+        split = max((n + 1 for n, name in enumerate(loops) if name in self.kept), default=0)
+        return loops[:split], loops[split:]
+
     def emit(self, scalars: ScalarBuilder) -> None:
-        kept = {name for op in self.reductions for name in names(op.at)}
-        if self.reductions and self.vector and self.vector not in kept:
-            reduced = list(itertools.takewhile(lambda name: name not in kept, self.outer[::-1]))
-            scalars = self._loops(scalars, self.outer[: len(self.outer) - len(reduced)])
-            self._across_lanes(scalars, reduced[::-1])
+        if self.reductions and self.vector and self.vector not in self.kept:
+            kept, reduced = self._kept_and_reduced(self.outer)
+            self._across_lanes(self._loops(scalars, kept), reduced)
         elif self.interior is not None:
             self._interior_and_edges(self._loops(scalars, self.outer), self.interior)
         else:
