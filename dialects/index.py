@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.lazy import cached_property
-from fusec.dialects.limits import MAX_FACTORS, MAX_FORMULA, MAX_TERMS, require_within
+from fusec.dialects.limits import MAX_DEPTH, MAX_FACTORS, MAX_FORMULA, MAX_TERMS, require_within
 
 Monomial: TypeAlias = tuple[str, ...]
 Terms: TypeAlias = dict[Monomial, int]
@@ -43,12 +43,18 @@ class Call(str):
     left: Index
     right: Index
     names: frozenset[str]
+    depth: int
+    inner: tuple[Call, ...]
+    """The calls in its operands, innermost first."""
 
     def __new__(cls, function: str, left: Index, right: Index) -> Call:
         call = super().__new__(cls, f"{function}({left}, {right})")
         require_within(len(call), MAX_FORMULA, "the length of a size's formula")
         call.function, call.left, call.right = function, left, right
         call.names = names(left) | names(right)
+        call.depth = 1 + max(depth(left), depth(right))
+        require_within(call.depth, MAX_DEPTH, "the nesting of a size's formula")
+        call.inner = tuple(dict.fromkeys((*calls(left), *calls(right))))
         return call
 
     def __reduce__(self) -> tuple[type[Call], tuple[str, Index, Index]]:
@@ -73,8 +79,9 @@ class Expr:
                 expression.terms = dict(key)
         return expression
 
-    def __reduce__(self) -> tuple[type[Expr], tuple[Terms]]:
-        return Expr, (self.terms,)
+    def __reduce__(self) -> tuple[Callable[..., Expr], tuple[tuple[Call, ...], Terms]]:
+        """Its calls go first, from the inside out, so that pickle meets no deep nesting."""
+        return _unpickled, (self.calls, self.terms)
 
     @cached_property
     def text(self) -> str:
@@ -95,6 +102,11 @@ class Expr:
                 else:
                     found.add(factor)
         return frozenset(found)
+
+    @cached_property
+    def calls(self) -> tuple[Call, ...]:
+        direct = (x for monomial in self.terms for x in monomial if isinstance(x, Call))
+        return tuple(dict.fromkeys(each for call in direct for each in (*call.inner, call)))
 
     def __repr__(self) -> str:
         return self.text
@@ -153,6 +165,10 @@ Index: TypeAlias = int | Expr
 Indices: TypeAlias = tuple[Index, ...]
 
 
+def _unpickled(_: tuple[Call, ...], summands: Terms) -> Expr:
+    return Expr(summands)
+
+
 @cache
 def variable(name: str) -> Expr:
     return Expr({(name,): 1})
@@ -173,13 +189,14 @@ def names(index: Index) -> frozenset[str]:
     return index.names if isinstance(index, Expr) else frozenset()
 
 
-@remembered
 def calls(index: Index) -> tuple[Call, ...]:
-    """Every call in the expression, innermost first."""
-    direct = [
-        factor for monomial in terms(index) for factor in monomial if isinstance(factor, Call)
-    ]
-    return tuple(each for call in direct for each in (*calls(call.left), *calls(call.right), call))
+    """Every call in the expression, once each and innermost first."""
+    return index.calls if isinstance(index, Expr) else ()
+
+
+def depth(index: Index) -> int:
+    """How deep its calls nest."""
+    return max((call.depth for call in calls(index)), default=0)
 
 
 def product(factors: Iterable[Index]) -> Index:
@@ -302,6 +319,31 @@ def map_factors(index: Index, replace: Callable[[str], Index]) -> Index:
     return _total([scale * product(map(replace, each)) for each, scale in terms(index).items()])
 
 
+def rebuild(
+    index: Index,
+    changed: Callable[[Call], bool],
+    apply: Callable[[str, Index, Index], Index],
+    values: Mapping[str, Index],
+) -> Index:
+    """Replaces variables with their `values`, and applies a function anew for each changed call.
+
+    It works from the inside out, so Python's stack does not grow with the nesting.
+    """
+    done = dict(values)
+
+    def replace(factor: str) -> Index:
+        return done[factor] if factor in done else Expr({(factor,): 1})
+
+    for call in filter(changed, calls(index)):
+        left, right = map_factors(call.left, replace), map_factors(call.right, replace)
+        done[call] = apply(call.function, left, right)
+    return map_factors(index, replace)
+
+
+def call_function(function: str, left: Index, right: Index) -> Index:
+    return FUNCTIONS[function](left, right)
+
+
 def substitute(index: Index, values: Mapping[str, Index]) -> Index:
     """Replaces variables, all at once."""
     if isinstance(index, int) or values.keys().isdisjoint(index.names):
@@ -313,14 +355,7 @@ def substitute(index: Index, values: Mapping[str, Index]) -> Index:
 def _substituted(index: Expr, *given: Index | None) -> Index:
     pairs = zip(index.names, given, strict=True)
     values = {name: value for name, value in pairs if value is not None}
-
-    def replace(factor: str) -> Index:
-        if isinstance(factor, Call):
-            operands = substitute(factor.left, values), substitute(factor.right, values)
-            return FUNCTIONS[factor.function](*operands)
-        return values[factor] if factor in values else variable(factor)
-
-    return map_factors(index, replace)
+    return rebuild(index, lambda call: not call.names.isdisjoint(values), call_function, values)
 
 
 def evaluate(index: Index, values: Mapping[str, int]) -> int:

@@ -17,6 +17,8 @@ MAX_OPS = 1 << 18
 MAX_TERMS = 1 << 14
 MAX_FACTORS = 512
 """In one term of a size's polynomial, whose coefficient counts as a factor for each bit."""
+MAX_DEPTH = 2 * MAX_NESTING
+"""Of the calls in any formula. A tensor's sizes have MAX_NESTING, and schedules add to that."""
 MAX_FORMULA = 1 << 20
 """The characters in a `floordiv`, `min` or `max`."""
 

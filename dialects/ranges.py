@@ -9,17 +9,17 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from fusec.dialects.index import (
-    FUNCTIONS,
     Call,
     Expr,
     Index,
+    call_function,
     calls,
     coefficient,
     exact_quotient,
     floordiv,
     from_terms,
-    map_factors,
     names,
+    rebuild,
     remembered,
     substitute,
     terms,
@@ -39,7 +39,7 @@ def is_nonnegative(index: Index, extents: Extents) -> bool:
     if isinstance(index, int):
         return index >= 0
     if nested := calls(index):
-        return len(set(nested)) <= MOST_CALLS and _is_nonnegative_around(nested[-1], index, extents)
+        return len(nested) <= MOST_CALLS and _is_nonnegative_around(nested[-1], index, extents)
     for name in sorted(index.names & extents.keys()):
         slope = coefficient(index, name)
         if slope is not None and is_nonnegative(slope, extents):
@@ -82,18 +82,15 @@ def simplify(index: Index, extents: Extents) -> Index:
 def _simplified(index: Index, *loops: tuple[str, Index]) -> Index:
     extents = dict(loops)
 
-    def replace(factor: str) -> Index:
-        if not isinstance(factor, Call):
-            return variable(factor)
-        left, right = simplify(factor.left, extents), simplify(factor.right, extents)
-        if factor.function == "floordiv":
+    def apply(function: str, left: Index, right: Index) -> Index:
+        if function == "floordiv":
             return _divide(left, right, extents)
         for low, high in ((left, right), (right, left)):
             if is_nonnegative(high - low, extents):
-                return low if factor.function == "min" else high
-        return FUNCTIONS[factor.function](left, right)
+                return low if function == "min" else high
+        return call_function(function, left, right)
 
-    return map_factors(index, replace)
+    return rebuild(index, lambda _: True, apply, {})
 
 
 def _is_below(index: Index, limit: Index, extents: Extents) -> bool:
@@ -139,15 +136,11 @@ def without_short_runs(index: Index, extents: Mapping[str, int]) -> Index:
 def _without_short_runs(index: Index, *loops: tuple[str, int]) -> Index:
     extents = dict(loops)
 
-    def replace(factor: str) -> Index:
-        if not isinstance(factor, Call) or extents.keys().isdisjoint(factor.names):
-            return Expr({(factor,): 1})
-        left, right = (without_short_runs(side, extents) for side in (factor.left, factor.right))
-        if factor.function == "floordiv":
-            left = _coarsened(left, right, extents)
-        return FUNCTIONS[factor.function](left, right)
+    def apply(function: str, left: Index, right: Index) -> Index:
+        left = _coarsened(left, right, extents) if function == "floordiv" else left
+        return call_function(function, left, right)
 
-    return map_factors(index, replace)
+    return rebuild(index, lambda call: not call.names.isdisjoint(extents), apply, {})
 
 
 def _coarsened(dividend: Index, divisor: Index, extents: Mapping[str, int]) -> Index:

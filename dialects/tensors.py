@@ -15,9 +15,9 @@ from xdsl.printer import Printer
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecAxisError, FusecError, FusecValueError
-from fusec.dialects.index import Expr, Index, Indices, names, product, remembered
+from fusec.dialects.index import Expr, Index, Indices, depth, names, product, remembered
 from fusec.dialects.lazy import cached_property
-from fusec.dialects.limits import MAX_ELEMENTS, MAX_RANK
+from fusec.dialects.limits import MAX_ELEMENTS, MAX_NESTING, MAX_RANK, require_within
 from fusec.dialects.literals import parse_index
 
 
@@ -67,6 +67,8 @@ class Spec:
 def check_shape(shape: Indices) -> None:
     if len(shape) > MAX_RANK:
         raise FusecError(f"rank {len(shape)} is past the limit of {MAX_RANK}")
+    for size in shape:
+        require_within(depth(size), MAX_NESTING, "the nesting of a size's formula")
     known = [size for size in shape if isinstance(size, int) and size]
     if min(known, default=0) < 0:
         raise FusecValueError(f"the shape {list(shape)} has a negative size")

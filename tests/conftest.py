@@ -9,13 +9,20 @@ import pytest
 from cuda_on_cpu import CompiledOnCpu, stand_in
 
 import fusec
+from fusec.backends import codegen
 from fusec.dialects import parsing
 from fusec.fusion import plugins
+from fusec.lowering.cpu import machine
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.simulator import Simulator
 
+VECTOR_FEATURES = {128: set(), 256: {"avx"}, 512: {"avx", "avx512f", "avx512bw"}}
+
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--vector-bits", type=int, choices=VECTOR_FEATURES, help="schedule for this vector width"
+    )
     parser.addoption("--gpu", action="store_true", help="run the CUDA target's tests on a GPU")
     parser.addoption("--models", action="store_true", help="download real models, and test them")
 
@@ -25,11 +32,47 @@ def pytest_configure(config):
     folder = os.environ["FUSEC_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusec-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     config.addinivalue_line("markers", "huge: too slow for the stand-ins for a GPU")
+    if config.option.vector_bits:
+        _schedule_for(config.option.vector_bits, pytest.MonkeyPatch())
     if config.option.gpu:
         try:
             devices.device(devices.ordinal_of())
         except fusec.FusecError as error:
             raise pytest.UsageError(str(error)) from None
+
+
+def _schedule_for(bits, monkeypatch):
+    """LLVM makes vectors of any width from those that this processor has."""
+    features = machine._features() - VECTOR_FEATURES[512] | VECTOR_FEATURES[bits]
+    monkeypatch.setattr(machine, "_features", lambda: features)
+    return bits
+
+
+@pytest.fixture
+def schedule_for(monkeypatch):
+    """Sets the width of vector that the CPU's schedule is made for, whatever the host."""
+    return partial(_schedule_for, monkeypatch=monkeypatch)
+
+
+@pytest.fixture(params=VECTOR_FEATURES)
+def vector_bits(request, schedule_for):
+    """Runs a test at each width."""
+    return schedule_for(request.param)
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Schedules and compiles for an x86 processor by name. Its code must not be run."""
+    if not machine.is_x86():
+        pytest.skip("LLVM is set up for this processor's architecture alone")
+
+    def choose(name):
+        for module in (machine, codegen):
+            monkeypatch.setattr(module, "processor", lambda: (name, ""))
+        monkeypatch.setattr(machine, "_features", lambda: machine.features_of(name, ""))
+        monkeypatch.setattr(codegen, "_idle_generators", [])
+
+    return choose
 
 
 def _is_on_cuda(item):

@@ -72,6 +72,8 @@ class Builder(Function):
             return I64(0) if lanes == 1 else integers(I64, range(lanes))
         if not isinstance(factor, Call):
             return self.spread(self.names[factor], lanes)
+        for call in factor.inner:  # From the inside out, or a deep nest would overflow the stack.
+            self.index(from_terms({(call,): 1}), lanes)
         left, right = self.index(factor.left, lanes), self.index(factor.right, lanes)
         if factor.function != "floordiv":
             return self.like_operands(f"s{factor.function}", left, right)

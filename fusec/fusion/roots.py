@@ -66,9 +66,9 @@ def reads_of(op: Operation) -> list[SSAValue]:
 def _readings(op: Operation) -> list[tuple[SSAValue, bool]]:
     """What the op reads, and whether it reads each element many times.
 
-    A repeated operand is read once, unless at different indices, as by a concat.
+    A repeated operand is read once, unless at different indices, as by a concat or a gather.
     """
-    reads = reads_of(op) if isinstance(op, Movement) else dict.fromkeys(reads_of(op))
+    reads = reads_of(op) if isinstance(op, Movement | Gather) else dict.fromkeys(reads_of(op))
     return [(operand, _stretches(op, operand)) for operand in reads]
 
 

@@ -10,7 +10,7 @@ from xdsl.parser import Parser
 
 from fusec.dialects.index import coefficient, evaluate, floordiv_once, maximum, minimum, variable
 from fusec.dialects.literals import parse_index
-from fusec.dialects.ranges import is_nonnegative, simplify
+from fusec.dialects.ranges import is_nonnegative, simplify, without_short_runs
 
 i, j, N, M = map(variable, "ijNM")
 EXTENTS = {"i": 2 * N, "j": 3}
@@ -90,6 +90,24 @@ def test_ranges_cancel_a_reshape():
     assert simplify((3 * i + j) % 3, EXTENTS) == j
     assert simplify((2 * N * j + i) // (2 * N), EXTENTS) == j
     assert simplify((3 * i + j) // 6, EXTENTS) == i // 2
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(st.integers(-12, 12), min_size=4, max_size=4), DIVISORS, st.sampled_from([1, 4]))
+def test_short_runs_are_dropped_only_where_no_quotient_changes(scales, divisor, unit):
+    a, b, c, offset = scales
+    expression = (a * i + b * j + c * unit * M + offset) // (divisor * unit)
+    shortened = without_short_runs(expression, {"i": 2, "j": 3})
+    for values in itertools.product(range(2), range(3), range(-2, 3), (1, 2, 3)):
+        point = dict(zip("ijMN", values, strict=True))
+        if evaluate(divisor, point) > 0:
+            assert evaluate(shortened, point) == evaluate(expression, point)
+
+
+def test_a_run_within_one_panel_leaves_its_division():
+    assert without_short_runs((96 * M + i + 32) // 48, {"i": 16}) == 2 * M
+    assert without_short_runs((16 * M + i) // 48, {"i": 16}) == 16 * M // 48
+    assert "i" in without_short_runs((96 * M + i + 33) // 48, {"i": 16}).names
 
 
 def test_coefficient_is_only_for_linear_variables():

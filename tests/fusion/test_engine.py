@@ -91,7 +91,8 @@ def test_block(normal, name, target):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_random_program(seed):
+def test_random_program(seed, schedule_for):
+    schedule_for(512 >> seed % 3)
     random_programs.check(seed, ("profit", "all", "profit", "all", "none")[seed % 5])
 
 
@@ -121,6 +122,15 @@ def test_a_chain_of_shuffles_keeps_its_indices_short(normal):
     check_exact(shuffled, normal(6, 35))
 
 
+def test_a_chain_of_gathers_from_itself_is_not_inlined_twice_at_each_step():
+    def jump(pointers):
+        for _ in range(30):
+            pointers = pointers[pointers]
+        return pointers
+
+    check_exact(jump, np.random.default_rng(0).permutation(500))
+
+
 def test_long_chain(normal):
     def chain(x):
         for step in range(400):
@@ -142,6 +152,7 @@ def test_swapping_two_arguments(normal, policy):
 
 
 @pytest.mark.parametrize("length", [3, 21, 150])
+@pytest.mark.usefixtures("vector_bits")
 def test_a_skewed_read_of_a_row_that_is_kept_in_a_local(length, normal):
     """Relative positions: row i of the result starts i elements earlier in row i of the scores."""
 

@@ -33,6 +33,7 @@ def layer(rows, terms, columns, dtype="f32"):
 
 
 @pytest.mark.parametrize(("terms", "columns"), [(2, 8), (100, 77), (1300, 200)])
+@pytest.mark.usefixtures("vector_bits")
 def test_one_kernel_serves_any_number_of_rows(terms, columns):
     w = normal(terms, columns)
     compiled = fusec.compile(layer(None, terms, columns), parameters={"w": w})
@@ -81,17 +82,20 @@ def test_a_thin_layer_rounds_alike_for_any_known_number_of_rows():
         *("dots of few rows", "dots of few columns"),
     ],
 )
+@pytest.mark.usefixtures("vector_bits")
 def test_operands_in_any_layout(operands):
     check_close(lambda a, b: np.tanh(a @ b / 8), *operands(), tolerance=4e-6)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(8, 8), (9, 70), (77, 21)])
+@pytest.mark.usefixtures("vector_bits")
 def test_the_error_does_not_grow_with_the_length(rows, columns):
     a, b = np.full((rows, 200_000), 0.1, np.float32), np.ones((200_000, columns), np.float32)
     a[0, 5] = np.inf
     check_close(lambda a, b: a @ b, a, b, tolerance=2e-6)
 
 
+@pytest.mark.usefixtures("vector_bits")
 def test_padding_of_a_panel_does_not_reach_the_result():
     a, b = normal(20, 30), normal(30, 17)
     a[3, 4], b[5, 16] = np.inf, np.nan
@@ -126,6 +130,7 @@ ATTENTIONS = {
 
 
 @pytest.mark.parametrize("spelling", ATTENTIONS)
+@pytest.mark.usefixtures("vector_bits")
 def test_attention_never_stores_its_scores(spelling):
     q, k, v = normal(3, 2, 2, 301, 12)
     check_close(ATTENTIONS[spelling], q, k, v, tolerance=8e-6)
@@ -134,6 +139,7 @@ def test_attention_never_stores_its_scores(spelling):
     assert lowered(jitted, *normal(3, 2, 2, 301, 8))[1] == 0
 
 
+@pytest.mark.usefixtures("vector_bits")
 def test_batch_statistics_are_taken_in_the_epilogue():
     def statistics(x, w):
         y = nn.conv(x, w, padding=1) + 40000
@@ -203,6 +209,7 @@ def quantized(weights, zero_point):
         (np.int8, np.int16(-32768), False),
     ],
 )
+@pytest.mark.usefixtures("vector_bits")
 def test_only_integers_that_fit_16_bits_are_paired(weights, zero_point, pairs):
     names = {"int8": "i8", "uint8": "ui8", "int16": "i16", "uint16": "ui16"}
     limits, random = np.iinfo(weights), np.random.default_rng(0)
@@ -225,7 +232,8 @@ def test_bits_do_not_depend_on_the_threads():
 
 
 @pytest.mark.parametrize("seed", range(14))
-def test_random_model(seed):
+def test_random_model(seed, schedule_for):
+    schedule_for(512 >> seed % 3)
     random_models.check(seed)
 
 

@@ -8,6 +8,8 @@ from support import assert_same
 
 import fusec
 
+pytestmark = pytest.mark.usefixtures("vector_bits")
+
 
 def extremes(x):
     return x.max(-1), x.argmax(-1), x.min(-1), x.argmin(-1), x.argmax()

@@ -18,8 +18,16 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("shape", [(4099, 1031), (70_001, 64), (3, 1_500_007)])
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_large(name, shape):
+SHAPES = [(4099, 1031), (70_001, 64), (3, 1_500_007)]
+CASES = [
+    (name, shape, 128 << (first + second) % 3)
+    for first, name in enumerate(PROGRAMS)
+    for second, shape in enumerate(SHAPES)
+]
+"""Each program and each shape meets every width of vector."""
+
+
+@pytest.mark.parametrize(("name", "shape", "vector_bits"), CASES, indirect=["vector_bits"])
+def test_large(name, shape, vector_bits):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     assert_same(fusec.jit(PROGRAMS[name])(x), PROGRAMS[name](x))

@@ -7,6 +7,8 @@ from support import assert_same, check_exact
 
 import fusec
 
+pytestmark = pytest.mark.usefixtures("vector_bits")
+
 MOVES = {
     "reversed": lambda x: x[::-1] + 1,
     "every third": lambda x: x[::3] + 1,

@@ -9,7 +9,7 @@ from support import as_tuple, assert_same
 
 import fusec
 from fusec import nn
-from fusec.lowering.cpu import machine, streaming
+from fusec.lowering.cpu import streaming
 
 
 def moves(x, out):
@@ -27,7 +27,6 @@ def products(x, out):
 
 
 PROGRAMS = {each.__name__: each for each in (moves, reductions, products)}
-FEATURES = {128: set(), 256: {"avx"}, 512: {"avx512f"}}
 TAILS = [(n, 1) for n in range(4, 135)] + [(n, 3) for n in range(4, 135)]
 TAILS += [(4 + n % 17, n) for n in range(129, 129 + 131)]
 """Rows of over 128 elements have a symbolic length, so they share their kernels."""
@@ -36,11 +35,8 @@ TAILS += [(4 + n % 17, n) for n in range(129, 129 + 131)]
 CASES = [("moves", "float32", 256), ("reductions", "uint8", 512), ("products", "float32", 128)]
 
 
-@pytest.mark.parametrize(("name", "dtype", "bits"), CASES)
-def test_every_tail_length(monkeypatch, name, dtype, bits):
-    """LLVM makes vectors of any width from those that this processor has."""
-    features = machine._features() - {"avx", "avx512f"} | FEATURES[bits]
-    monkeypatch.setattr(machine, "_features", lambda: features)
+@pytest.mark.parametrize(("name", "dtype", "vector_bits"), CASES, indirect=["vector_bits"])
+def test_every_tail_length(monkeypatch, name, dtype, vector_bits):
     monkeypatch.setattr(streaming, "LARGEST_CACHED_BYTES", 1 << 10)
     jitted = fusec.jit(function := PROGRAMS[name])
     for shape in TAILS:

@@ -106,6 +106,8 @@ class FunctionWriter:
 
     def _factor(self, factor: str) -> str:
         if isinstance(factor, Call) and factor not in self._known:
+            for call in factor.inner:  # From the inside out, as the nest may be deep.
+                self._factor(call)
             self._known[factor] = self.assign(f"{self.index_type}({self._call(factor)})", "i")
         return self._known[factor]
 

@@ -241,7 +241,7 @@ def _arithmetic(name: str, symbol: str, swap: bool) -> Callable[[Number, Any], A
             return _outcome(example, source)
         if name in ("floordiv", "mod") and not current_trace().shapes.holds(b - 1):
             return _outcome(example, source)
-        size = function(a, b)
+        size = current_trace().shapes.kept_short(function(a, b))
         return size if isinstance(size, int) else Number(example, source, size)
 
     return method

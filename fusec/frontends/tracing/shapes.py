@@ -25,6 +25,8 @@ from fusec.lowering.cpu.loop_order import LONGEST_UNROLLED
 LONGEST_STATIC_ROW = 128
 """Up to this, knowing the last axis pays: its loop is unrolled, or has a fixed tail."""
 LONGEST_STATIC_AXIS = 16
+LONGEST_FORMULA = 700
+"""In characters. It keeps a size within the limits on nesting."""
 
 
 class Retrace(BaseException):
@@ -67,8 +69,13 @@ class Shapes:
         self.examples[name] = example
         return variable(name)
 
+    def kept_short(self, size: Index) -> Index:
+        """A formula that keeps growing, as along a chain of reshapes, has its symbols fixed."""
+        is_long = isinstance(size, Expr) and len(size.text) > LONGEST_FORMULA
+        return self.fix(size) if is_long else size
+
     def example(self, size: Index) -> int:
-        return evaluate(size, self.examples)
+        return evaluate(self.kept_short(size), self.examples)
 
     def holds(self, slack: Index) -> bool:
         """Whether the expression is at least 0. The trace then assumes that it stays so."""

@@ -1,0 +1,16 @@
+"""The CPU's kernels for a function, without running them."""
+
+import numpy as np
+
+import fusec
+from fusec.pipelines import LowerToCpu
+from fusec.runtime.program import lower
+
+
+def kernels_of(source, *arguments, lowering=LowerToCpu):
+    """`source` is IR text, or a function of arrays that are all its inputs."""
+    text = source if isinstance(source, str) else fusec.jit(source).ir(*arguments)
+    executable = fusec.compile(text).executable
+    executable.uses_hints = True
+    function, _ = executable.source_for([*map(np.asarray, arguments)])
+    return list(lower(function, "profit", lowering()).values())
