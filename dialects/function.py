@@ -116,6 +116,20 @@ def set_immediate_arguments(function: FuncOp, positions: Sequence[int]) -> None:
     _write(function, "graph.immediates", tuple(positions))
 
 
+def preconditions(function: FuncOp) -> Indices:
+    """Expressions of the sizes, from `graph.requires`, that must be at least 0 in any call."""
+    stated = _read(function, "graph.requires", INDICES) or ()
+    known = {name for arg in function.args for size in spec_of(arg).shape for name in names(size)}
+    if not all(names(slack) <= known for slack in stated):
+        raise FusecError("graph.requires names a size that no argument has", function.location)
+    return stated
+
+
+def set_preconditions(function: FuncOp, slacks: Sequence[Index]) -> None:
+    if slacks:
+        _write(function, "graph.requires", tuple(sorted(slacks, key=str)))
+
+
 @remembered
 def estimate(size: Index) -> int:
     """A size to rank choices by. Every symbol counts as moderately large."""

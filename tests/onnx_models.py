@@ -6,6 +6,7 @@ import onnxruntime
 from support import assert_close
 
 import fusec
+from fusec.frontends.ir import as_tuple
 
 
 def model(text, opset=20, **weights):
@@ -24,12 +25,26 @@ def peer(source):
     return onnxruntime.InferenceSession(source, options)
 
 
+def imported(source, feeds):
+    """The results of the imported graph in the reference evaluator, which compiles nothing."""
+    function, arguments = fusec.onnx.InferenceSession(source).compiled_for(feeds)
+    return as_tuple(function.reference(*arguments))
+
+
+def _assert_agree(results, expected, tolerance):
+    for got, wanted in zip(results, expected, strict=True):
+        assert got.dtype == wanted.dtype
+        assert_close(got, wanted, tolerance if wanted.dtype.kind == "f" else 0)
+
+
+def check_import(source, feeds, tolerance=1e-5):
+    _assert_agree(imported(source, feeds), peer(source).run(None, feeds), tolerance)
+
+
 def check(source, *calls, tolerance=1e-5, **options):
     """Runs each call's feeds in one session, which it returns."""
     session, expected = fusec.onnx.InferenceSession(source, **options), peer(source)
     for feeds in calls:
-        for got, wanted in zip(session.run(None, feeds), expected.run(None, feeds), strict=True):
-            assert got.dtype == wanted.dtype
-            assert got.flags.c_contiguous
-            assert_close(got, wanted, tolerance if wanted.dtype.kind == "f" else 0)
+        _assert_agree(results := session.run(None, feeds), expected.run(None, feeds), tolerance)
+        assert all(got.flags.c_contiguous for got in results)
     return session

@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.base import concrete
-from fusec.dialects.graph.parameters import Parameter, bind, parameters_in
+from fusec.dialects.graph.parameters import Origin, Parameter, bind, parameters_in
 from fusec.frontends import safetensors
 
 RANDOM = "random"
@@ -38,6 +38,7 @@ def files_of(option: str | None) -> list[Path]:
 
 def bind_option(root: Operation, option: str | None) -> None:
     if option == RANDOM:
-        bind(root, {op.key: _random(op) for op in parameters_in(root) if not op.is_bound})
+        store = {op.key: _random(op) for op in parameters_in(root) if not op.is_bound}
+        bind(root, store, {key: Origin() for key in store})
     for path in files_of(option):
         safetensors.bind_file(root, path)

@@ -12,6 +12,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.function import (
     Sizes,
     argument_names,
+    preconditions,
     set_argument_strides,
     size_constraints,
     specialize,
@@ -69,14 +70,20 @@ class Executable:
         assigned = {op.argument for op in function.walk() if isinstance(op, Assign)}
         self.assigned = [argument.index for argument in function.args if argument in assigned]
         self.constraints = size_constraints(function)
+        self.preconditions = preconditions(function)
         self.weights = Weights(function, target)
         self.programs: dict[object, list[Any]] = {}
 
     def bind(self, arrays: Sequence[Strided]) -> dict[str, int]:
         try:
-            return bind_sizes(self.specs, arrays, self.labels)
+            sizes = bind_sizes(self.specs, arrays, self.labels)
         except FusecError as error:
             raise FusecError(error.cause, self.function.location) from None
+        for slack in self.preconditions:
+            if (value := evaluate(slack, sizes)) < 0:
+                cause = f"it is only for sizes at which {slack} is at least 0, and that is {value}"
+                raise FusecError(cause, self.function.location)
+        return sizes
 
     def _variant(
         self, arrays: Sequence[Strided]

@@ -22,6 +22,8 @@ import fusec
         'Pad<mode = "reflect">(x, widths)',
         'Resize<mode = "nearest">(x, , scales)',
         'Resize<mode = "cubic", coordinate_transformation_mode = "align_corners">(x, , scales)',
+        'Conv<auto_pad = "", pads = [1, 0, 2, 1]>(x, full)',
+        'MaxPool<auto_pad = "", kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(x)',
         "InstanceNormalization(x, bias, bias)",
         "com.microsoft.FastGelu(x)",
     ],
@@ -61,6 +63,34 @@ def test_noise_is_normal_and_new_for_each_node_and_call():
     # Each bound is more than six standard errors.
     np.testing.assert_allclose(np.cov(draws), np.eye(4), atol=0.03)
     np.testing.assert_allclose((draws < 1).mean(1), 0.8413, atol=0.008)
+
+
+def test_noise_with_a_seed_is_the_same_in_every_session():
+    text = """g (float[n] x) => (float[n] a, float[n] b, float[n] c, float[n] d) {
+        a = RandomNormalLike<seed = 0.0>(x)
+        b = RandomNormalLike<seed = 0.0>(x)
+        c = RandomNormalLike<seed = 0.5>(x)
+        d = RandomNormalLike(x)
+    }"""
+    sessions = [fusec.onnx.InferenceSession(model(text)) for _ in range(2)]
+    sessions[0].explain(feeds := {"x": np.zeros(100_000, np.float32)})
+    first, second = (np.array([each.run(None, feeds) for _ in range(2)]) for each in sessions)
+    np.testing.assert_array_equal(first[:, :3], second[:, :3])
+    np.testing.assert_array_equal(first[:, 0], first[:, 1])
+    independent = [*first[0, 1:], *first[1, 1:], second[0, 3]]
+    np.testing.assert_allclose(np.cov(independent), np.eye(7), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    "node",
+    ["Squeeze(x, none)", "Slice(x, one, endless, one, back)", "Slice(x, back, large, one, back)"],
+)
+def test_empty_axes_and_endless_bounds(node, normal):
+    bounds = {"one": [1], "back": [-1], "endless": [2**63 - 1], "large": [2**31 - 1]}
+    source = model(
+        f"g (float[1, n] x) => (float[] y) {{ y = {node} }}", none=np.int64([]), **bounds
+    )
+    check(source, {"x": normal(1, 5)})
 
 
 def test_integers_divide_towards_zero():

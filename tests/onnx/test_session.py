@@ -2,10 +2,12 @@
 
 import gc
 import io
+import os
 import pickle
 import queue
 import sys
 import time
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +25,7 @@ from fusec.dialects.parsing import parse
 from fusec.frontends.onnx import reader
 from fusec.frontends.onnx.importer import import_model
 from fusec.onnx import Backend, InferenceSession
+from fusec.runtime.cuda import devices
 
 LOOKUP = """g (int64[batch, length] ids, float[?, 8] extra) => (float[batch, length, 8] y, float[1, 8] z) {
     [embed] rows = Gather(table, ids)
@@ -61,8 +64,6 @@ def test_the_other_calls_of_onnxruntime(lookup, feeds):
         assert value == getattr(theirs.get_modelmeta(), name)
     ours.set_providers(["CPUExecutionProvider"])
     assert ours.get_provider_options() == {"CPUExecutionProvider": {}}
-    with pytest.raises(fusec.FusecError, match="open another for cuda"):
-        ours.set_providers(["CUDAExecutionProvider"])
 
     done = queue.Queue()
     ours.run_async(["y"], feeds, lambda *given: done.put(given), "mine")
@@ -91,6 +92,21 @@ def test_a_session_of_fixed_shapes_lets_go_of_the_weights_in_its_bytes(normal, m
 def test_the_cuda_target(lookup, feeds, gpu):
     session = check(lookup, feeds, providers=["Other", ("CUDAExecutionProvider", {})])
     assert (session.target, session.get_providers()) == ("cuda", ["CUDAExecutionProvider"])
+    with pytest.raises(fusec.FusecError, match="open another for cpu"):
+        session.set_providers(["CPUExecutionProvider", "CUDAExecutionProvider"])
+
+
+def test_without_a_gpu_the_providers_lead_to_the_cpu(lookup, feeds, monkeypatch):
+    def absent(*given):
+        raise fusec.FusecError("no GPU")
+
+    monkeypatch.setattr(devices, "device", absent)
+    with warnings.catch_warnings(action="error"):
+        session = check(lookup, feeds, providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
+    assert session.get_providers() == ["CPUExecutionProvider"]
+    for name in ("CUDAExecutionProvider", "CoreMLExecutionProvider"):
+        with pytest.warns(UserWarning, match=f"{name}.* so the CPU is"):
+            assert InferenceSession(lookup, providers=[name]).target == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -176,6 +192,8 @@ def test_names_stay_text_through_printing_and_parsing(normal):
             "ops: Det, own.Odd; .* types: float8e4m3fn",
         ),
         ("y = Add(x, nothing)", "Add node 'y': 'nothing' is used before"),
+        ("a = Neg(b) b = Abs(a) y = Neg(b)", "form a cycle: Neg node 'a' -> Abs node 'b' -> Neg"),
+        ("y = Neg(a) a = Abs(x) a = Neg(x)", "out of order, and 'a' is given twice"),
         ("y = Transpose<perm = [0, 0]>(x)", r"Transpose node 'y': \[0, 0\] is not a permutation"),
         ("y = Softmax<axes = 1>(x)", "Softmax node 'y': its inputs or attributes are malformed"),
         ("y = MatMul(x)", "MatMul node 'y': its inputs or attributes are malformed"),
@@ -218,6 +236,47 @@ def test_external_data(external, feeds):
     (data := external.with_name("data")).write_bytes(data.read_bytes()[:-1])
     with pytest.raises(fusec.FusecError, match=r"data: has 3199 bytes, but 'table' needs"):
         InferenceSession(external)
+
+
+def test_external_data_of_length_0(normal, tmp_path):
+    text = "g (float[3] x) => (float[] y) { y = Concat<axis = 0>(x, none, w, gone) }"
+    weights = {"none": normal(0), "w": normal(2), "gone": normal(0)}
+    proto = onnx.load_from_string(source := model(text, **weights))
+    (tmp_path / "data").write_bytes(bytes(4) + weights["w"].tobytes())
+    for tensor, place in zip(
+        proto.graph.initializer, [("data", 64), ("data", 4), ("absent", 0)], strict=True
+    ):
+        onnx.external_data_helper.set_external_data(tensor, *place, length=0)
+        tensor.ClearField("raw_data")
+    (path := tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
+    feeds = {"x": normal(3)}
+    assert_close(InferenceSession(path).run(None, feeds)[0], peer(source).run(None, feeds)[0])
+
+
+def test_weights_are_not_read_again_from_a_file_that_only_looks_the_same(external):
+    weight = reader.read_model(external).graph.weights["table"]
+    assert weight.read().any()
+    status = (data := external.with_name("data")).stat()
+    data.write_bytes(bytes(status.st_size))
+    os.utime(data, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(fusec.FusecError, match="data: has changed since"):
+        weight.read()
+
+
+def test_nodes_may_be_in_any_order(normal):
+    text = """g (float[4] x, bool test) => (float[4] y) {
+        y = If(test) <
+            then_branch = yes () => (float[4] t) { t = Add(inner, late) inner = own.Twice(x) },
+            else_branch = no () => (float[4] e) { e = Neg(late) }
+        >
+        late = Exp(early)
+        early = Neg(x)
+    }
+    <domain: "own", opset_import: ["" : 20]>
+    Twice (a) => (b) { b = Mul(a, two) two = Constant<value_float = 2.0>() }"""
+    session, x = InferenceSession(model(text)), normal(4)
+    for test, expected in ((True, 2 * x + np.exp(-x)), (False, -np.exp(-x))):
+        assert_close(session.run(None, {"x": x, "test": np.array(test)})[0], expected)
 
 
 @pytest.mark.parametrize("location", ["../outside", "{folder}/outside", "link", "up/outside"])
@@ -290,6 +349,21 @@ def test_the_commands(lookup, feeds, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert "Gather node 'embed'" in printed
     assert "whole call" in printed
+
+
+def test_a_saved_model_refuses_the_sizes_that_its_form_does_not_cover(tmp_path, normal):
+    text = """g (float[m] x, float[n] t) => (float[] y) {
+        length = Shape(t)
+        start = Neg(length)
+        y = Slice(x, start, end)
+    }"""
+    (path := tmp_path / "m.onnx").write_bytes(model(text, end=[2**63 - 1]))
+    assert status_of("optimize", path, "-o", tmp_path / "saved") == 0
+    session, x = InferenceSession(tmp_path / "saved"), normal(5)
+    assert_close(session.run(None, {"x": x, "t": normal(2)})[0], x[-2:])
+    with pytest.raises(fusec.FusecError, match="only for sizes at which n - 1 is at least 0"):
+        session.run(None, empty := {"x": x, "t": normal(0)})
+    check(path, empty)
 
 
 def test_an_input_of_unknown_rank_needs_a_file(tmp_path, monkeypatch, capsys):

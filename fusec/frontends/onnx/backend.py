@@ -7,7 +7,7 @@ import numpy as np
 
 from fusec.dialects.errors import FusecError
 from fusec.frontends.onnx import reader  # First, as it says how to install onnx.
-from fusec.frontends.onnx.session import InferenceSession
+from fusec.frontends.onnx.session import InferenceSession, has_gpu
 
 # isort: split
 import onnx
@@ -69,12 +69,4 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        if device.partition(":")[0] != "CUDA":
-            return device == "CPU"
-        from fusec.runtime.cuda import devices
-
-        try:
-            devices.device(devices.ordinal_of())
-        except FusecError:
-            return False
-        return True
+        return has_gpu() if device.partition(":")[0] == "CUDA" else device == "CPU"

@@ -1,6 +1,7 @@
 """What converters build with."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -17,12 +18,13 @@ from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Concat, View
+from fusec.dialects.graph.moves import picked
 from fusec.dialects.graph.parameters import Origin, parameter
 from fusec.dialects.graph.sources import Constant, Source
 from fusec.dialects.index import Expr, Index
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.dialects.tensors import Spec, tensor_type
-from fusec.frontends.onnx.model import Port, Weight
+from fusec.frontends.onnx.model import Node, Port, Weight
 from fusec.frontends.onnx.observations import Call, Observations, is_like_shape
 from fusec.frontends.onnx.sizes import Sizes
 from fusec.frontends.onnx.statics import Statics
@@ -50,7 +52,8 @@ class Context:
         """Whether a long loop's body may be compiled once. If not, every loop is unrolled."""
         self.opset = 0
         self.output_count = 0
-        """These two are those of the node in hand."""
+        self.node: Node | None = None
+        """These three are those of the node in hand."""
         self.builder = GraphBuilder(self._note)
         specs = [Spec(sizes.shapes[port.name], port.dtype) for port in ports]
         self.block = Block(arg_types=map(tensor_type, specs))
@@ -62,6 +65,7 @@ class Context:
         self._built: list[Operation] = []
         self._constants: dict[object, Tensor] = {}
         self._keys: set[str] = set()
+        self._draws = Counter[int]()
 
     def _note(self, op: Operation) -> None:
         self._built.append(op)
@@ -121,7 +125,7 @@ class Context:
         while key in self._keys:  # Subgraphs and functions have names of their own.
             key = f"{key}.{len(self._keys)}"
         self._keys.add(key)
-        return parameter(self.builder, key, array, origin)
+        return parameter(self.builder, key, array, origin or Origin())
 
     def weight(self, weight: Weight) -> Tensor:
         if weight not in self._constants:
@@ -142,12 +146,20 @@ class Context:
         value = self.known(x)
         return x if value is None or value.dtype == object else self.constant(value.copy())
 
-    def seed(self) -> Tensor:
-        """A number that differs from call to call, and from every other that this gives."""
+    def seed(self, stated: float | None) -> Tensor:
+        """A number that differs from run to run, and each time that a node asks for one.
+
+        With a `stated` seed, every session gives the node the same series of numbers.
+        """
         if self._step_values:
             raise DependsOnStep
-        self.varying.add(seed := self.observations.seed())
-        return Tensor(self.builder, seed) + len(self._built)
+        self.varying.add(pair := self.observations.seed())
+        chance, run = (picked(Tensor(self.builder, pair), 0, at) for at in (0, 1))
+        if stated is None:
+            return chance + len(self._built)
+        self._draws[id(self.node)] += 1
+        digest = hashlib.sha256(repr((stated, self._draws[id(self.node)])).encode()).digest()
+        return run + int.from_bytes(digest[:7])
 
     def _value(self, x: Tensor) -> Array:
         """Shape arithmetic is followed back, so that as little as possible is observed."""

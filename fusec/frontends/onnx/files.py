@@ -4,6 +4,7 @@ import mmap
 import os
 import stat
 import weakref
+import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,6 +17,7 @@ from fusec.dialects.errors import FusecError
 Buffer = bytes | mmap.mmap
 SMALLEST_DETACHED = 1024
 """In bytes. Smaller tensors are left to protobuf."""
+_CHANGED = "has changed since the model was opened; open it again"
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _VARINT, _DELIMITED, _FIXED_WIDTHS = 0, 2, {1: 8, 5: 4}
 
@@ -48,7 +50,7 @@ class OpenFile:
         while rest and (count := os.preadv(self._file.fileno(), [rest], offset)):
             rest, offset = rest[count:], offset + count
         if self._current_version() != self._version:
-            raise FusecError("has changed since the model was opened; open it again", self.name)
+            raise FusecError(_CHANGED, self.name)
 
 
 class Stored:
@@ -59,11 +61,16 @@ class Stored:
     ) -> None:
         self.file, self.offset, self.shape, self.dtype = file, offset, shape, dtype
         self._last: weakref.ref[Array] | None = None
+        self._checksum: int | None = None
+        """It shows a change that leaves the file's size and time as they were."""
 
     def __call__(self) -> Array:
         if self._last is None or (array := self._last()) is None:
             self.file.read_into(array := np.empty(self.shape, self.dtype), self.offset)
-            self._last = weakref.ref(array)
+            checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data)
+            if self._checksum not in (None, checksum):
+                raise FusecError(_CHANGED, self.file.name)
+            self._last, self._checksum = weakref.ref(array), checksum
         return array
 
 

@@ -13,7 +13,7 @@ from xdsl.ir import Region
 
 from fusec.collector import paused_collector
 from fusec.dialects.errors import FusecError, named_place, node_place
-from fusec.dialects.function import set_port_names
+from fusec.dialects.function import set_port_names, set_preconditions
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import variable
@@ -21,7 +21,7 @@ from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.frontends.onnx.context import Context, Value
 from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupported, Weight
 from fusec.frontends.onnx.observations import Call
-from fusec.frontends.onnx.ops import CONVERTERS
+from fusec.frontends.onnx.ops import converter_for
 from fusec.frontends.onnx.reader import read_model, standard_function
 from fusec.frontends.onnx.sizes import NeedsFeeds, Retry, Sizes
 from fusec.frontends.onnx.variant import Import
@@ -105,6 +105,8 @@ class _Importer:
         wanted = max((n for n, name in enumerate(node.outputs, 1) if name), default=0)
         try:
             results = self._results(node, inputs, self._attributes(node, scope), scope)
+        except FusecError:  # It may be one of the standard errors too.
+            raise
         except _MALFORMED as error:
             raise FusecError(f"its inputs or attributes are malformed ({error})") from error
         if len(results) < wanted:
@@ -120,7 +122,8 @@ class _Importer:
             function = standard_function(node, attributes, specs)
         if function is None:
             self.context.opset, self.context.output_count = node.opset, len(node.outputs)
-            return CONVERTERS[node.op](self.context, inputs, attributes)
+            self.context.node = node
+            return converter_for(node.op, node.opset)(self.context, inputs, attributes)
         values: dict[str, Value | Weight] = dict.fromkeys(function.inputs)
         values.update(zip(function.inputs, inputs, strict=False))
         is_standard = scope.is_standard or node.serialized is not None
@@ -189,4 +192,7 @@ def import_model(source: object) -> ModuleOp:
 
     It is refused if its shapes cannot be worked out without the inputs of a call.
     """
-    return ModuleOp([import_for(read_model(source), None).function])
+    imported = import_for(read_model(source), None)
+    # No session is there to import it again for the sizes that this form does not cover.
+    set_preconditions(imported.function, imported.assumptions)
+    return ModuleOp([imported.function])

@@ -28,6 +28,7 @@ def is_like_shape(value: SSAValue) -> bool:
 class Call:
     feeds: Mapping[str, Array]
     seed: Array
+    """A random number, and the number of the run in its session."""
     computed: dict[int, Array] = field(default_factory=dict)
     """What each probe gives, which is kept when the import starts again."""
 
@@ -52,7 +53,7 @@ class Observations:
         return self.block.insert_arg(tensor_type(spec), len(self.block.args))
 
     def seed(self) -> SSAValue:
-        self._seed = self._seed or self._add_argument(Spec((), I64), None, self.call.seed)
+        self._seed = self._seed or self._add_argument(Spec((2,), I64), None, self.call.seed)
         return self._seed
 
     def _function_for(self, value: SSAValue) -> FuncOp:

@@ -30,6 +30,7 @@ from fusec.frontends.onnx.model import (
     in_memory,
 )
 from fusec.frontends.onnx.ops import CONVERTERS
+from fusec.frontends.onnx.ordering import in_order
 
 try:
     import onnx
@@ -37,7 +38,7 @@ try:
 except ImportError as missing:
     raise FusecError(f"ONNX models need onnx ({missing}); run: {install_command('onnx')}") from None
 
-OLDEST_OPSET, NEWEST_OPSET = 11, 29
+NEWEST_OPSET = 29
 LARGEST_SPARSE_BYTES = 1 << 31
 """As large as protobuf lets a dense tensor be."""
 _CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
@@ -130,9 +131,11 @@ class _Reader:
         if not self._is_supported(proto.data_type):
             return in_memory(name, np.zeros(()))
         try:
-            if proto.data_location == onnx.TensorProto.EXTERNAL:
-                return self.detached(proto, *self._external(proto))
-            return in_memory(name, onnx.numpy_helper.to_array(proto))
+            if proto.data_location != onnx.TensorProto.EXTERNAL:
+                return in_memory(name, onnx.numpy_helper.to_array(proto))
+            if 0 in proto.dims:  # It needs no file, and its writer may have made none.
+                return self.detached(proto, b"", range(0))
+            return self.detached(proto, *self._external(proto))
         except (ValueError, TypeError) as error:
             raise FusecError(f"the tensor {name!r} is malformed: {error}") from None
 
@@ -144,7 +147,8 @@ class _Reader:
         if path not in self.external:
             self.external[path] = files.OpenFile(path)
         file, start = self.external[path], int(entries.get("offset", 0))
-        stop = start + int(entries.get("length", _byte_count(proto)))
+        # To onnxruntime, a length of 0 is one that is not stated.
+        stop = start + (int(entries.get("length", 0)) or _byte_count(proto))
         if not 0 <= start <= stop <= file.size:
             cause = f"has {file.size} bytes, but {proto.name!r} needs those from {start} to {stop}"
             raise FusecError(f"{cause}; is it truncated?", file.name)
@@ -198,7 +202,8 @@ class _Reader:
 
     def _node(self, proto: onnx.NodeProto, opsets: Opsets) -> Node:
         op = _qualified(proto.domain, proto.op_type, proto.overload)
-        opset = opsets.get("" if proto.domain == "ai.onnx" else proto.domain, 1)
+        domain = "" if proto.domain == "ai.onnx" else proto.domain
+        opset = opsets.get(domain, 1 if domain else NEWEST_OPSET)
         serialized = None
         if op in self.local_functions:
             pass
@@ -210,7 +215,11 @@ class _Reader:
             self.unsupported["ops"].add(f"{op} of opset {opset}")
         outputs = _texts(proto.output)
         label = _text(proto.name) or next(filter(None, outputs), "")
-        attributes = {_text(a.name): self.attribute(a, label, opsets) for a in proto.attribute}
+        attributes = {
+            name: self.attribute(each, label, opsets)
+            for each in proto.attribute
+            if not _is_note(name := _text(each.name))
+        }
         return Node(op, label, _texts(proto.input), outputs, attributes, opset, serialized)
 
     def graph(self, proto: onnx.GraphProto, opsets: Opsets, more: Iterable[Weight] = ()) -> Graph:
@@ -219,23 +228,30 @@ class _Reader:
             *(self.weight(each, each.name) for each in proto.initializer),
             *(self._sparse(each, each.values.name) for each in proto.sparse_initializer),
         ]
-        return Graph(
+        graph = Graph(
             _texts(each.name for each in proto.input),
             _texts(each.name for each in proto.output),
             tuple(self._node(node, opsets) for node in proto.node),
             {weight.name: weight for weight in weights},
         )
+        return in_order(graph)
 
     def function(
         self, proto: onnx.FunctionProto, opsets: Opsets, defaults: Iterable[onnx.AttributeProto]
     ) -> Graph:
         opsets = {**opsets, **_opsets(proto.opset_import)}
-        return Graph(
+        body = Graph(
             _texts(proto.input),
             _texts(proto.output),
             tuple(self._node(node, opsets) for node in proto.node),
             defaults={each.name: self.attribute(each, each.name, opsets) for each in defaults},
         )
+        return in_order(body)
+
+
+def _is_note(attribute: str) -> bool:
+    """Whether it changes no result: a tool's own, or the first opset's hint to work in place."""
+    return attribute.startswith("__") or attribute == "consumed_inputs"
 
 
 def _check_dims(name: str, dims: Sequence[int]) -> None:
@@ -253,18 +269,6 @@ def _is_unchanged(op: str, opset: int) -> bool:
     """Whether the op is known to mean in this opset what the converters take it to."""
     schema = _schema(op, opset) if opset <= onnx.defs.onnx_opset_version() else None
     return schema is not None and schema.since_version <= NEWEST_OPSET
-
-
-def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    opset = _opsets(model.opset_import)[""]
-    if opset < 9 and any(node.op_type == "Scan" for node in model.graph.node):
-        raise Unsupported(f"unsupported ops: Scan of opset {opset}")  # onnx would drop its batch.
-    try:
-        return onnx.version_converter.convert_version(model, OLDEST_OPSET)
-    except Exception as error:  # It raises several kinds, from C++.
-        raise Unsupported(
-            f"unsupported opset {opset}, which onnx cannot upgrade: {error}"
-        ) from None
 
 
 def _metadata(proto: onnx.ModelProto) -> Metadata:
@@ -287,8 +291,6 @@ def _read(name: str, home: files.OpenFile | bytes, source: Path | None) -> Model
         proto.graph.ParseFromString(body)
         if not proto.opset_import:
             raise ValueError("it names no opset")
-        if _opsets(proto.opset_import).get("", OLDEST_OPSET) < OLDEST_OPSET:
-            proto, tensors = _upgraded(onnx.load_model_from_string(data[:])), []
         initializers = [(onnx.load_tensor_from_string(each), at) for each, at in tensors]
     except (ValueError, DecodeError) as error:
         raise FusecError(f"is truncated, or is not an ONNX model: {error}") from None
@@ -361,7 +363,7 @@ def _standard_function(op: str, opset: int, node: bytes, types: tuple[bytes, ...
         each.default_value for each in schema.attributes.values() if each.default_value.name
     ]
     reader = _Reader()
-    function = reader.function(proto, {"": version}, defaults)
+    function = reader.function(proto, {schema.domain: version}, defaults)
     reader.refuse_unsupported()
     return function
 

@@ -1,7 +1,9 @@
 """`fusec.onnx.InferenceSession`."""
 
+import itertools
 import os
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -29,20 +31,31 @@ from fusec.frontends.onnx.variant import Import, Variant
 from fusec.frontends.saved import is_saved
 from fusec.fusion.policy import Policy
 from fusec.progress import progress
+from fusec.runtime.cuda import devices
 from fusec.transforms.place import check_choices
 
 MOST_VARIANTS = 32
 PROVIDERS = {"CPUExecutionProvider": "cpu", "CUDAExecutionProvider": "cuda"}
 
 
+def has_gpu() -> bool:
+    try:
+        devices.device(devices.ordinal_of())
+    except FusecError:
+        return False
+    return True
+
+
 def _target_of(providers: Sequence[Any] | None) -> str:
-    """That of the first provider that fusec has a target for."""
-    listed = [providers] if isinstance(providers, str) else providers or ["CPUExecutionProvider"]
+    """That of the first provider that can be used. As in onnxruntime, the CPU is the last."""
+    listed = [providers] if isinstance(providers, str) else providers or ()
     names = [each if isinstance(each, str) else each[0] for each in listed]
-    for name in names:
-        if name in PROVIDERS:
-            return PROVIDERS[name]
-    raise FusecError(f"none of the providers {names} is one of {', '.join(PROVIDERS)}")
+    for target in (PROVIDERS[name] for name in names if name in PROVIDERS):
+        if target == "cpu" or has_gpu():
+            return target
+    if names:
+        warnings.warn(f"none of the providers {names} can be used, so the CPU is", stacklevel=3)
+    return "cpu"
 
 
 def _ports(names: Sequence[str], values: Sequence[SSAValue]) -> list[Port]:
@@ -78,6 +91,7 @@ class InferenceSession:
         check_choices(placement)
         self._variant = partial(Variant, policy=policy, target=self.target, placement={**placement})
         self._model: Model | None = None
+        self._runs = itertools.count()
         self._import: Callable[[Call | None], Import] | None = None
         self.general: Variant | None = None
         """The model with symbolic sizes, unless it cannot be imported without feeds."""
@@ -186,7 +200,7 @@ class InferenceSession:
         else:
             self._select(output_names, self._outputs)
             with progress(f"compiling {self._name}"):
-                compiled, arguments = self.compiled_for(input_feed)
+                compiled, arguments = self.compiled_for(input_feed, next(self._runs))
                 results = list(as_tuple(compiled(*arguments)))
         return self._select(output_names, results) if output_names else results
 
@@ -203,13 +217,15 @@ class InferenceSession:
         self._variants = [*filter(None, [self.general]), variant, *others][:MOST_VARIANTS]
         return variant
 
-    def compiled_for(self, feeds: Mapping[str, Any]) -> tuple[CompiledFunction, list[Any]]:
-        """The function that runs these feeds, and its arguments."""
+    def compiled_for(
+        self, feeds: Mapping[str, Any], run: int = 0
+    ) -> tuple[CompiledFunction, list[Any]]:
+        """The function that runs these feeds, and its arguments. Seeded noise depends on `run`."""
         arrays = checked_feeds(feeds, self._inputs, self._overridable, self.target)
         if self._import is None:
             (only,) = self._variants
             return only.compiled, [arrays[name] for name in only.names]
-        seed = np.array(int.from_bytes(os.urandom(7)))
+        seed = np.array([int.from_bytes(os.urandom(7)), run])
         for variant in self._variants:
             if (arguments := variant.arguments_for(arrays, seed)) is not None:
                 return variant.compiled, arguments

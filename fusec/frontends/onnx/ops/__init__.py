@@ -4,6 +4,7 @@ from fusec.frontends.onnx.ops import (  # noqa: F401  Each registers its own.
     control,
     elementwise,
     indexing,
+    legacy,
     linear,
     microsoft,
     norms,
@@ -15,8 +16,9 @@ from fusec.frontends.onnx.ops import (  # noqa: F401  Each registers its own.
     softmax,
     sources,
     spectra,
+    transformers,
     windowed,
 )
-from fusec.frontends.onnx.ops.registry import CONVERTERS
+from fusec.frontends.onnx.ops.registry import CONVERTERS, converter_for
 
-__all__ = ["CONVERTERS"]
+__all__ = ["CONVERTERS", "converter_for"]

@@ -1,33 +1,34 @@
 """The ops that onnxruntime's quantiser and its portable optimisations write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.moves import moved, swapped
+from fusec.dialects.index import product
 from fusec.dialects.nn.activations import Gelu, Sigmoid
-from fusec.frontends.onnx.context import Context
-from fusec.frontends.onnx.ops import elementwise, norms, shapes, windowed
+from fusec.frontends.onnx.context import Context, Value
+from fusec.frontends.onnx.ops import elementwise, recurrent, shapes, windowed
 from fusec.frontends.onnx.ops import quantization as q
-from fusec.frontends.onnx.ops.linear import matmul
-from fusec.frontends.onnx.ops.registry import converts
+from fusec.frontends.onnx.ops.linear import gemm, matmul
+from fusec.frontends.onnx.ops.registry import CONVERTERS, converts
 from fusec.frontends.onnx.ops.softmax import along_axis
 
 
-def _biased(c: Context, x: Tensor, bias: Tensor | None) -> Tensor:
+def biased(c: Context, x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else c.apply(ew.Add, x, bias)
 
 
 @converts("com.microsoft.BiasGelu")
 def bias_gelu(c: Context, x: Tensor, bias: Tensor) -> Tensor:
-    return _biased(c, x, bias).apply(Gelu)
+    return biased(c, x, bias).apply(Gelu)
 
 
 @converts("com.microsoft.FastGelu")
 def fast_gelu(c: Context, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _biased(c, x, bias).apply(Gelu, approximate="tanh")
+    return biased(c, x, bias).apply(Gelu, approximate="tanh")
 
 
 @converts("com.microsoft.QuickGelu")
@@ -51,19 +52,37 @@ def fused_matmul(
     return matmul(c, swapped(a) if transA else a, swapped(b) if transB else b) * alpha
 
 
-@converts("com.microsoft.SkipLayerNormalization")
-def skip_layer_norm(
+def _activated(c: Context, x: Tensor, name: str, numbers: Mapping[str, float]) -> list[Value]:
+    return CONVERTERS[name](c, [x], numbers) if name else [x]
+
+
+@converts("com.microsoft.FusedConv")
+def fused_conv(
     c: Context,
     x: Tensor,
-    skip: Tensor,
-    gamma: Tensor,
-    beta: Tensor | None = None,
+    weight: Tensor,
     bias: Tensor | None = None,
+    addend: Tensor | None = None,
     *,
-    epsilon: float = 1e-12,
-) -> list[Tensor]:
-    total = _biased(c, c.apply(ew.Add, x, skip), bias)
-    return [*norms.layer_norm(c, total, *filter(None, [gamma, beta]), epsilon=epsilon), total]
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **geometry: Any,
+) -> list[Value]:
+    y = biased(c, windowed.conv(c, x, weight, *filter(None, [bias]), **geometry), addend)
+    if activation == "Clip":
+        return [elementwise.clipped(y, *activation_params)]
+    return _activated(
+        c, y, activation, dict(zip(("alpha", "beta"), activation_params, strict=False))
+    )
+
+
+@converts("com.microsoft.FusedGemm")
+def fused_gemm(
+    c: Context, *operands: Tensor, activation: str = "", **attributes: Any
+) -> list[Value]:
+    own = [name for name in attributes if name.startswith("activation_")]
+    numbers = {name.removeprefix("activation_"): attributes.pop(name) for name in own}
+    return _activated(c, gemm(c, *operands, **attributes), activation, numbers)
 
 
 @converts("com.microsoft.MatMulIntegerToFloat")
@@ -79,13 +98,29 @@ def integer_matmul_to_float(
 ) -> Tensor:
     y = q.integer_matmul(c, a, b, a_zero, b_zero)
     factor = q.spread(c, a_scale, y, -1).widen() * q.spread(c, b_scale, y, -1).widen()
-    return _biased(c, (y.cast(factor.dtype) * factor).cast(a_scale.dtype), bias)
+    return biased(c, (y.cast(factor.dtype) * factor).cast(a_scale.dtype), bias)
 
 
 @converts("com.microsoft.DynamicQuantizeMatMul")
 def dynamic_matmul(c: Context, a: Tensor, b: Tensor, b_scale: Tensor, *rest: Tensor) -> Tensor:
     a, a_scale, a_zero = q.quantize_dynamically(c, a)
     return integer_matmul_to_float(c, a, b, a_scale, b_scale, a_zero, *rest)
+
+
+@converts("com.microsoft.DynamicQuantizeLSTM")
+def dynamic_lstm(c: Context, *operands: Any, **attributes: Any) -> list[Tensor]:
+    """Its weights are stored transposed, with a scale for each direction or each of its columns."""
+    x, weights, recurrences, *rest, w_scale, w_zero, r_scale, r_zero = operands
+
+    def real(stored: Tensor, *numbers: Tensor) -> Tensor:
+        rows = (each.reshape((each.shape[0], 1, product(each.shape[1:]))) for each in numbers)
+        return swapped(q.dequantize(c, stored, *rows))
+
+    def rounded(x: Tensor) -> Tensor:
+        return q.dequantize(c, *q.quantize_dynamically(c, x))
+
+    reals = real(weights, w_scale, w_zero), real(recurrences, r_scale, r_zero)
+    return recurrent.lstm(c, x, *reals, *rest, rounded=rounded, **attributes)
 
 
 @converts("com.microsoft.QGemm")
@@ -104,7 +139,7 @@ def quantized_gemm(
     transB: int = 0,
 ) -> Tensor:
     a, b = swapped(a) if transA else a, swapped(b) if transB else b
-    y = _biased(c, q.integer_matmul(c, a, b, a_zero, b_zero), bias)
+    y = biased(c, q.integer_matmul(c, a, b, a_zero, b_zero), bias)
     factor = alpha * a_scale.reshape(()) * q.spread(c, b_scale, y, -1)
     if not quantized:
         return y.cast(factor.dtype) * factor
@@ -141,6 +176,11 @@ _REAL_FORMS: dict[str, tuple[Callable[..., Tensor], int]] = {
 }
 for _name, (_function, _count) in _REAL_FORMS.items():
     converts(f"com.microsoft.QLinear{_name}")(partial(_in_floats, _function, _count))
+
+
+@converts("com.microsoft.QLinearWhere")
+def quantized_where(c: Context, condition: Tensor, *operands: Tensor) -> Tensor:
+    return _in_floats(lambda c, a, b: c.apply(ew.Select, condition, a, b), 2, c, *operands)
 
 
 @converts("com.microsoft.QLinearConcat")

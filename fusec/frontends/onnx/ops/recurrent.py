@@ -59,6 +59,8 @@ class _Direction:
     """The recurrence's."""
     functions: Sequence[Function]
     clip: float | None
+    rounded: Function
+    """What becomes of an input or a state before it is multiplied, as when it is quantised."""
 
     def gate(self, x: Tensor, number: int, axis: int = 1) -> Tensor:
         size = self.recurrence.shape[1]
@@ -70,7 +72,7 @@ class _Direction:
         weights, bias = (
             narrowed(x, 0, first * size, count * size) for x in (self.recurrence, self.bias)
         )
-        return matmul(self.c, hidden, swapped(weights)) + bias
+        return matmul(self.c, self.rounded(hidden), swapped(weights)) + bias
 
     def activated(self, number: int, x: Tensor) -> Tensor:
         x = x if self.clip is None else elementwise.clipped(x, -self.clip, self.clip)
@@ -95,6 +97,7 @@ def _layer(
     direction: str = "forward",
     hidden_size: int = 0,
     layout: int = 0,
+    rounded: Function = lambda x: x,
 ) -> list[Tensor]:
     x, weights, recurrences, biases, lengths, *initial = (*operands, *[None] * 7)[: 5 + state_count]
     if x is None or weights is None or recurrences is None:
@@ -126,8 +129,9 @@ def _layer(
             narrowed(bias, 0, width, width),
             functions[number * len(usual) :],
             clip,
+            rounded,
         )
-        gates = matmul(c, x.widen(), swapped(picked(weights.widen(), 0, number)))
+        gates = matmul(c, rounded(x.widen()), swapped(picked(weights.widen(), 0, number)))
         gates = gates + narrowed(bias, 0, 0, width)
         states = [picked(s.widen(), layout, number) if s else zeros for s in initial]
         c.aligned(zeros, *states)

@@ -15,17 +15,31 @@ F = TypeVar("F", bound=Callable[..., Any])
 Integers = Tensor | Sequence[int]
 """An input, or the attribute that it was in older opsets."""
 
-CONVERTERS: dict[str, Callable[[Context, Sequence[Value], Mapping[str, Any]], list[Value]]] = {}
+Converter = Callable[[Context, Sequence[Value], Mapping[str, Any]], list[Value]]
+
+CONVERTERS: dict[str, Converter] = {}
+_OLDER: dict[str, tuple[int, Converter]] = {}
+"""For an op that had another form, the opset that ended it, and its converter."""
 
 
-def converts(*ops: str) -> Callable[[F], F]:
+def converter_for(op: str, opset: int) -> Converter:
+    end, older = _OLDER.get(op, (0, CONVERTERS[op]))
+    return older if opset < end else CONVERTERS[op]
+
+
+def converts(*ops: str, before: int = 0) -> Callable[[F], F]:
+    """With `before`, the function serves only the opsets below that."""
+
     def register(function: F) -> F:
         def convert(c: Context, inputs: Sequence[Value], named: Mapping[str, Any]) -> list[Value]:
             count = max((n for n, x in enumerate(inputs, 1) if x is not None), default=0)
             result = function(c, *inputs[:count], **named)
             return result if isinstance(result, list) else [result]
 
-        CONVERTERS.update(dict.fromkeys(ops, convert))
+        if before:
+            _OLDER.update(dict.fromkeys(ops, (before, convert)))
+        else:
+            CONVERTERS.update(dict.fromkeys(ops, convert))
         return function
 
     return register

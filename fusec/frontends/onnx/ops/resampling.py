@@ -3,13 +3,13 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
-from fusec.dialects.dtypes import BOOL, F32, F64, I64
+from fusec.dialects.dtypes import BOOL, F32, F64, I64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
@@ -22,12 +22,10 @@ from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.elementwise import clipped
 from fusec.frontends.onnx.ops.registry import converts
 
-_NEAREST: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda at: (at - 0.5).apply(ew.Ceil),
-    "round_prefer_ceil": lambda at: (at + 0.5).apply(ew.Floor),
-    "floor": lambda at: at.apply(ew.Floor),
-    "ceil": lambda at: at.apply(ew.Ceil),
-}
+TIE = 1e-6
+"""onnxruntime takes a coordinate this near to a half to be one."""
+BY_DIRECTION = "by_direction"
+"""The rounding before opset 11: up along an axis that shrinks, and down along any other."""
 _REACH = {"linear": 1, "cubic": 2}
 MOST_TAPS = 4096
 """Each is a few ops."""
@@ -53,22 +51,40 @@ class _Stretch:
     below: Index
     roi: tuple[float, float]
 
-    def coordinates(self, c: Context, mode: str) -> Tensor:
-        """Where each new element lies among the old."""
-        at = c.iota(self.new, F64)
-        last, count = at.like(self.old - 1), at.like(self.new)
-        if mode in ("align_corners", "tf_crop_and_resize"):
-            start, end = self.roi if mode == "tf_crop_and_resize" else (0, 1)
-            lone = last * (0 if mode == "align_corners" else (start + end) / 2)
-            return select(count > 1, at * last * (end - start) / (count - 1) + last * start, lone)
-        if mode in ("asymmetric", "tf_half_pixel_for_nn"):
-            return (at if mode == "asymmetric" else at + 0.5) * self.below / self.above
-        centers = (at + 0.5) * self.below / self.above - 0.5
+    def coordinates(self, c: Context, mode: str, dtype: DType) -> Tensor:
+        """Where each new element lies among the old.
+
+        Rounding decides which element is nearest, so the order of the steps is onnxruntime's.
+        """
+        at = c.iota(self.new, dtype)
+        old, new = at.like(self.old), at.like(self.new)
+        last, scale = old - 1, at.like(self.above) / at.like(self.below)
+        if mode == "align_corners":
+            return select(new > 1, at * last / (new - 1), 0)
+        if mode == "tf_crop_and_resize":
+            start, end = map(at.like, self.roi)
+            spread = start * last + at * (end - start) * last / (new - 1)
+            return select(new > 1, spread, (start + end) * 0.5 * last)
+        if mode == "asymmetric":
+            return at / scale
+        if mode == "tf_half_pixel_for_nn":
+            return select(scale.equals(1), at, (at + 0.5) / scale)
         if mode == "half_pixel_symmetric":
-            return centers + (last + 1 - count * self.below / self.above) / 2
+            offset = old / 2 * (1 - new / (scale * old))
+            return (offset.cast(F64) + (at.cast(F64) + 0.5) / scale.cast(F64) - 0.5).cast(dtype)
+        centers = (at + 0.5) / scale - 0.5
         if mode == "pytorch_half_pixel":
-            return select(count > 1, centers, 0)
+            return select(new > 1, centers, 0)
         return {"half_pixel": centers}[mode]
+
+
+def _nearest(at: Tensor, rounding: str) -> Tensor:
+    if rounding in ("floor", "ceil"):
+        return at.apply(ew.BY_NAME[rounding])
+    below = at.apply(ew.Floor)
+    excess = at - below - 0.5
+    is_above = {"round_prefer_floor": excess > TIE, "round_prefer_ceil": ~(excess < -TIE)}[rounding]
+    return select(is_above, below + 1, below)
 
 
 def _scaled_length(c: Context, old: Index, scale: float) -> Index:
@@ -123,9 +139,10 @@ def _stretches(
         news = c.indices(sizes)
         ratios = list(zip(news, olds, strict=True))
         if policy != "stretch":
-            each = [c.sizes.fix(n) / c.sizes.fix(o) for n, o in zip(news, olds, strict=True)]
-            scale = {"not_larger": min, "not_smaller": max}[policy](each)
-            news = [int(scale * c.sizes.fix(old) + 0.5) for old in olds]
+            lengths = np.array([*map(c.sizes.fix, olds)], np.float32)
+            each = np.array([*map(c.sizes.fix, news)], np.float32) / lengths
+            scale = {"not_larger": min, "not_smaller": max}[policy](each.tolist())
+            news = [int(length + 0.5) for length in (lengths * np.float32(scale)).tolist()]
             ratios = [(scale, 1)] * len(olds)
     elif scales is not None and (c.array(scales) > 0).all():
         factors = c.array(scales).tolist()
@@ -136,6 +153,16 @@ def _stretches(
     windows = zip(roi[: len(axes)], roi[len(axes) :], strict=True) if roi else [(0, 1)] * len(axes)
     found = zip(axes, olds, news, ratios, windows, strict=True)
     return [_Stretch(axis, old, new, *ratio, window) for axis, old, new, ratio, window in found]
+
+
+def _keeps_shape(c: Context, stretches: Sequence[_Stretch]) -> Tensor | None:
+    """Whether the scales are all too near 1 to change a length. None if that cannot be."""
+    if not all(isinstance(s.above, float) and s.above < 2 for s in stretches):
+        return None
+    gaps = [s.new - s.old for s in stretches]
+    if any(isinstance(gap, int) and gap for gap in gaps):
+        return None
+    return reduce(Tensor.__and__, (c.builder.fill(gap, I64).equals(0) for gap in gaps))
 
 
 @converts("Resize")
@@ -162,20 +189,29 @@ def resize(
     chosen = normalize_axes(axes or range(x.rank), x.rank)
     y = x if mode == "nearest" else x.widen() if x.dtype.is_float else x.cast(F32)
     is_outside = c.builder.fill(False, BOOL)
-    for s in _stretches(c, x, chosen, window, scales, sizes, keep_aspect_ratio_policy):
-        if s.new == s.old and s.above == s.below and s.roi == (0, 1):
+    stretches = _stretches(c, x, chosen, window, scales, sizes, keep_aspect_ratio_policy)
+    for s in stretches:
+        if s.new == s.old and (s.above == s.below or antialias) and s.roi == (0, 1):
             continue
-        at = s.coordinates(c, how)
+        # onnxruntime copies a tensor that keeps its shape, or with antialiasing, an axis.
+        is_same = None if crops else _keeps_shape(c, [s] if antialias else stretches)
+        rounding = nearest_mode
+        if rounding == BY_DIRECTION:
+            rounding = "ceil" if _number(c, s.above) < 1 else "floor"
+        at = s.coordinates(c, how, F64 if y.dtype is F64 and mode != "nearest" else F32)
+        at = at if is_same is None else select(is_same, c.iota(s.new, at.dtype), at)
         is_outside = is_outside | ((at < 0) | (at > s.old - 1)).along(s.axis, x.rank)
         if mode != "nearest":
             shrink = min(_number(c, s.above) / _number(c, s.below), 1) if antialias else 1
-            y = _interpolated(c, y, s, at, mode, cubic_coeff_a, shrink, bool(exclude_outside))
-        elif count := _repeats(s, how, nearest_mode):
+            y = _interpolated(
+                c, y, s, at.cast(F64), mode, cubic_coeff_a, shrink, bool(exclude_outside)
+            )
+        elif count := _repeats(s, how, rounding):
             spread = y.reshape(replaced(y.shape, s.axis, s.old, 1))
             spread = spread.broadcast_to(replaced(y.shape, s.axis, s.old, count))
             y = spread.reshape(replaced(y.shape, s.axis, s.new))
         else:
-            y = taken(y, s.axis, c.table(_NEAREST[nearest_mode](at).cast(I64)), clamp=True)
+            y = taken(y, s.axis, c.table(_nearest(at, rounding).cast(I64)), clamp=True)
     y = select(is_outside, extrapolation_value, y) if crops else y
     if y.dtype.is_float and not x.dtype.is_float:
         y = clipped(y.apply(ew.Round), *x.dtype.limits)

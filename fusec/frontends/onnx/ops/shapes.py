@@ -9,6 +9,7 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat, Pad
 from fusec.dialects.graph.moves import narrowed, replaced, taken, tiled
 from fusec.dialects.index import Expr, Index, ceildiv, exact_quotient, product
+from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts
@@ -35,9 +36,9 @@ def flatten(c: Context, x: Tensor, *, axis: int = 1) -> Tensor:
 
 @converts("Squeeze")
 def squeeze(c: Context, x: Tensor, axes: Integers | None = None) -> Tensor:
-    if axes is None:
+    dropped = normalize_axes(() if axes is None else c.integers(axes), x.rank)
+    if not dropped:  # onnxruntime takes an empty list to be a missing one.
         return x.reshape([size for size in x.shape if not c.sizes.equal(size, 1)])
-    dropped = normalize_axes(c.integers(axes), x.rank)
     for axis in dropped:
         c.sizes.unify(x.shape[axis], 1)
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
@@ -138,6 +139,8 @@ def slice_(
     for axis, first, last, by in zip(chosen, firsts, lasts, strides, strict=True):
         if by == 0:
             raise FusecError("a step cannot be 0")
+        if by < 0 and last in (ENDLESS, MAX_INTEGER):
+            last = -last  # To onnxruntime these mean "to the end" in either direction.
         length = x.shape[axis]
         high = length if by > 0 else length - 1
         first = _bound(c, first, length, 0, high)

@@ -56,12 +56,12 @@ def random_normal(
     dtype: int = 1,
     mean: float = 0.0,
     scale: float = 1.0,
-    seed: float = 0.0,
+    seed: float | None = None,
 ) -> Tensor:
     """By Box and Muller's method."""
     wanted, bits = element_type(dtype), Spec(tuple(shape), U32)
     first, second = (
-        (c.seed().apply(RandomBits, spec=bits).cast(wanted.working) + 0.5) * 2.0**-32
+        (c.seed(seed).apply(RandomBits, spec=bits).cast(wanted.working) + 0.5) * 2.0**-32
         for _ in range(2)
     )
     normal = (-2 * first.apply(ew.Log)).sqrt() * (math.tau * second).apply(ew.BY_NAME["cos"])

@@ -34,7 +34,7 @@ def _axes(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> list[Axis]:
-    count = len(window)
+    count, auto_pad = len(window), auto_pad or "NOTSET"
     ones, widths = (1,) * count, pads if pads and auto_pad == "NOTSET" else (0,) * 2 * count
     columns = space, window, strides or ones, dilations or ones, widths[:count], widths[count:]
     if any(len(column) != count for column in columns) or min(strides or ones) < 1:
@@ -103,7 +103,7 @@ def _pool_params(
 ) -> dict[str, Any]:
     axes = _axes(c, x.shape[2:], kernel_shape, **geometry)
     # With automatic padding, the standard's formulas give the same shape in both modes.
-    ceil = bool(ceil_mode) and geometry.get("auto_pad", "NOTSET") == "NOTSET"
+    ceil = bool(ceil_mode) and geometry.get("auto_pad", "") in ("", "NOTSET")
     return {"size": tuple(kernel_shape), "ceil": ceil, **params_of(axes)}
 
 
