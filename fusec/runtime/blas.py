@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from fusec.backends.engine import function_address
+from fusec.backends.engine import compile_lock, function_address
 from fusec.dialects.dtypes import F64
 from fusec.dialects.errors import FusecError
 from fusec.extras import install_command
 from fusec.runtime.gemm import LARGEST_INT, Axis, Gemm, Matrix
-from fusec.runtime.threads import Fields, Tasks, python_api
-from fusec.runtime.words import WORD_BYTES, Code, Variable, Word
+from fusec.runtime.threads import Tasks, python_api
+from fusec.runtime.words import WORD_BYTES, Code, Fields, Variable, Word
 
 MOST_CALLERS = 64
 """OpenBLAS has working memory for a fixed number of threads."""
@@ -31,6 +31,8 @@ LONGEST_SIDE = 512
 READ_COST = 4
 SMALLEST_BLOCK = 1 << 21
 """In multiplications. Each block packs its operands again, so blocks are few and large."""
+LARGEST_BLOCK = 1 << 33
+"""Ctrl-C waits for the blocks that have been started."""
 
 
 class _Call(Fields):
@@ -161,8 +163,13 @@ class _Blas(NamedTuple):
     hold: int
 
 
-@cache
 def _load() -> _Blas:
+    with compile_lock:  # Two holds would each take the other's one thread for OpenBLAS's own.
+        return _load_once()
+
+
+@cache
+def _load_once() -> _Blas:
     module = import_module("scipy.linalg.cython_blas")
 
     def address_of(name: str) -> int:
@@ -202,7 +209,9 @@ def _block_shape(gemm: Gemm) -> list[int]:
     """Halves the longer side until there are a few blocks, and more while they stay large."""
     sides = [gemm.rows.extent, gemm.columns.extent]
     blocks = math.prod(axis.extent for axis in gemm.batch)
-    while blocks < MOST_CALLERS and _work(sides, gemm.depth) >= 2 * SMALLEST_BLOCK:
+    while _work(sides, gemm.depth) >= (
+        2 * SMALLEST_BLOCK if blocks < MOST_CALLERS else LARGEST_BLOCK
+    ):
         longer = int(sides[1] >= sides[0])
         if sides[longer] <= (LONGEST_SIDE if blocks >= 4 else LONGEST_SIDE // 4):
             break
@@ -238,5 +247,5 @@ def tasks_of(gemm: Gemm, places: Sequence[tuple[int, int]]) -> Tasks:
         parameters,
         tasks,
         work=tasks * _work(sides, gemm.depth),
-        most_items=min(tasks, MOST_CALLERS) if blas.hold else 1,
+        most_threads=MOST_CALLERS if blas.hold else 1,
     )

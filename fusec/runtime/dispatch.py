@@ -1,15 +1,16 @@
 """Finds the plan for a call's arguments, or makes one."""
 
 from collections.abc import Hashable, Sequence
+from itertools import starmap
+from operator import setitem
 from typing import Any, Protocol
 
 import numpy as np
 
-from fusec.runtime import entry, threads
+from fusec.runtime import entry, interruptible, threads
 from fusec.runtime.arguments import is_addressable
 from fusec.runtime.executable import Executable
 from fusec.runtime.plan import Planner
-from fusec.runtime.program import CpuProgram
 
 MAX_PLANS = 1024
 
@@ -45,7 +46,7 @@ class CpuDispatcher:
             arrays = [np.asarray(x) for x in arguments]
             if executable.needs_copies(arrays):
                 return None
-            program, sizes = executable.program_for(arrays, CpuProgram)
+            program, sizes = interruptible.program_for(executable, arrays)
             plan = Planner(program, sizes, arguments).plan()
         if plan[0][entry.Table.NEEDS_WORKERS]:
             threads.start_workers()
@@ -62,6 +63,6 @@ class CpuDispatcher:
             for i, x in enumerate(arguments)
         ]
         result = self.plan_and_run(executable, copies)
-        for position in executable.assigned:
-            arguments[position][...] = copies[position]
+        # This loop runs in C, so Ctrl-C cannot come between two of the stores.
+        list(starmap(setitem, [(arguments[n], ..., copies[n]) for n in executable.assigned]))
         return result

@@ -2,6 +2,9 @@
 
 It is the same for all programs. A plan is a table, made in Python once for each combination of
 argument types, shapes and strides, so a later call runs no Python but the allocation of results.
+
+Nothing here counts on the GIL to keep other threads out, since a free-threaded Python has none. A
+call owns a reference to its plan, and the one part of a table that changes has a lock.
 """
 
 import ctypes
@@ -15,8 +18,9 @@ from llvmlite import ir
 
 from fusec.backends.engine import Emit, function_address
 from fusec.lowering.cpu.machine import CACHE_LINE
-from fusec.runtime.threads import POOL_ADDRESS, Fields, Job, Pool, emit_launch, python_api
-from fusec.runtime.words import WORD_BYTES, Code, Variable, Word
+from fusec.runtime.signals import NOT_RUN, Watch, emit_start
+from fusec.runtime.threads import LINE_WORDS, POOL_ADDRESS, Job, Pool, emit_launch, python_api
+from fusec.runtime.words import WORD_BYTES, Code, Fields, Variable, Word
 
 MAX_ARGUMENTS = 1 << 15
 
@@ -33,12 +37,17 @@ class Table(Fields):
     SPANS = auto()
     """For each argument, the offsets at which its memory starts and ends."""
     DISJOINT_BASES = auto()
+    """A lock, and then the arguments' addresses when they last passed the test of overlap."""
     WRITTEN = auto()
     WRITTEN_COUNT = auto()
     SCRATCH_PER_THREAD = auto()
     """The threads' parts lie at the start of the scratch."""
     RELEASES_GIL = auto()
     NEEDS_WORKERS = auto()
+    WATCHED_STEPS = auto()
+    """The number of steps, from the first, during which signals are handled."""
+    MAIN_THREAD = auto()
+    """The address of the identifier of the one thread that can handle them."""
 
 
 class Step(Fields):
@@ -81,43 +90,68 @@ _WRITEABLE = 0x400
 _METH_FASTCALL = 0x80
 
 
-def emit_overlap_test(
-    code: Code, table: Word, bases: Word, count: Word, give_up: Callable[[], None]
-) -> None:
-    """The test is quadratic, so it is skipped for the addresses that passed it last."""
-    spans, passed, size = table[Table.SPANS], table[Table.DISJOINT_BASES], count * WORD_BYTES
-    with (
-        code.when(table[Table.WRITTEN_COUNT]),
-        code.when(code.call("memcmp", bases, passed, size) & 0xFFFFFFFF),
-    ):
-        with code.count(table[Table.WRITTEN_COUNT]) as position:
-            i = table[Table.WRITTEN][position]
-            start, end = bases[i] + spans[i * 2], bases[i] + spans[i * 2 + 1]
-            with code.count(count) as j:
-                overlaps = (start < bases[j] + spans[j * 2 + 1]) & (bases[j] + spans[j * 2] < end)
-                with code.when(overlaps & i.differs(j)):
-                    give_up()
-        code.call("memcpy", passed, bases, size)
+def emit_overlap_test(code: Code, table: Word, bases: Word, count: Word) -> Word:
+    """Whether an argument that is written may overlap another.
+
+    The test is quadratic, so it is skipped for the addresses that passed it last. A thread that
+    finds those locked does without them: a mixture of two calls' addresses has passed no test.
+    """
+    overlaps = Variable(code, 0)
+    with code.when(table[Table.WRITTEN_COUNT]):
+        spans, lock, size = table[Table.SPANS], table[Table.DISJOINT_BASES], count * WORD_BYTES
+        has_lock, is_new = lock.update_atomic("xchg", 1).equals(0), Variable(code, 1)
+        with code.when(has_lock):
+            is_new.set(code.call("memcmp", bases, lock.at(1), size) & 0xFFFFFFFF)
+        with code.when(is_new.get()):
+            with code.count(table[Table.WRITTEN_COUNT]) as position:
+                i = table[Table.WRITTEN][position]
+                start, end = bases[i] + spans[i * 2], bases[i] + spans[i * 2 + 1]
+                with code.count(count) as j:
+                    meets = (start < bases[j] + spans[j * 2 + 1]) & (bases[j] + spans[j * 2] < end)
+                    overlaps.set(overlaps.get() | meets & i.differs(j))
+            with code.when(has_lock & overlaps.get().equals(0)):
+                code.call("memcpy", lock.at(1), bases, size)
+        with code.when(has_lock):
+            lock.write_atomic(0)
+    return overlaps.get()
 
 
 def emit_steps(
     code: Code, table: Word, bases: Word, count: Word, launch: Callable[[Word, Word], None]
 ) -> Word:
-    """Gives the FAILURE of the first check that fails, or 0."""
-    job = code.stack_words(len(Job))
+    """Gives the FAILURE of the first check that fails, what `emit_poll` ended the call with, or 0.
+
+    It releases the GIL unless the work is tiny.
+    """
+    job = code.stack_words(LINE_WORDS + len(Watch))
     job[Job.BASES] = bases
     job[Job.SCRATCH] = bases[count + table[Table.RESULT_COUNT]]
     job[Job.SCRATCH_PER_THREAD] = table[Table.SCRATCH_PER_THREAD]
+    job[Job.WATCH] = job[Job.ENDING] = 0
+    thread_state = Variable(code, 0)
+    with code.when(table[Table.RELEASES_GIL]):
+        thread_state.set(code.call("PyEval_SaveThread"))
+        with (
+            code.when(table[Table.WATCHED_STEPS]),
+            code.when(code.call("PyThread_get_thread_ident").equals(table[Table.MAIN_THREAD][0])),
+        ):
+            job[Job.WATCH] = job.at(LINE_WORDS)
+            emit_start(code, job[Job.WATCH], thread_state.get())
     failure = Variable(code, 0)
     with code.count(table[Table.STEP_COUNT]) as number, code.when(failure.get().equals(0)):
         step = table[Table.STEPS].at(number * len(Step))
+        with code.when(number.equals(table[Table.WATCHED_STEPS])):
+            job[Job.WATCH] = 0
         place = bases[step[Step.BASE]] + step[Step.OFFSET]
         with code.when(step[Step.CLEAR_BYTES]):
             code.call("memset", place, 0, step[Step.CLEAR_BYTES])
         job[Job.ITEMS], job[Job.COUNT] = step[Step.ITEMS], step[Step.ITEM_COUNT]
         launch(job, step[Step.IS_PARALLEL])
+        failure.set(job[Job.ENDING])
         with code.when(step[Step.FAILURE]), code.when(place.read_narrow(8)):
             failure.set(step[Step.FAILURE])
+    with code.when(thread_state.get()):
+        code.call("PyEval_RestoreThread", thread_state.get())
     return failure.get()
 
 
@@ -129,7 +163,8 @@ class _Call:
         self.owner, self.arguments, self.count = code.arguments
         self.context = code.call("PyTuple_GetItem", self.owner, 1)[_PAYLOAD + _Array.DATA]
 
-    def give_up(self) -> None:
+    def give_up(self, plan: Word | int) -> None:
+        self.code.call("Py_DecRef", plan)
         self.code.call("Py_IncRef", self.context[_Context.NONE])
         self.code.return_(self.context[_Context.NONE])
 
@@ -171,27 +206,32 @@ class _Call:
     def run(self) -> None:
         code = self.code
         key = self.key()
-        plan = code.call("PyDict_GetItem", code.call("PyTuple_GetItem", self.owner, 0), key)
+        # This gives a new reference. Another thread could free the plan behind a borrowed one.
+        plan = code.call("PyObject_GetItem", code.call("PyTuple_GetItem", self.owner, 0), key)
         code.call("Py_DecRef", key)
         with code.when(plan.equals(0)):
-            self.give_up()
+            code.call("PyErr_Clear")
+            self.give_up(0)
         table = code.call("PyTuple_GetItem", plan, 0)[_PAYLOAD + _Array.DATA]
         with code.when(
             table[Table.NEEDS_WORKERS] & self.context[_Context.POOL][Pool.THREADS].equals(0)
         ):
-            self.give_up()
+            self.give_up(plan)
         bases = code.stack_words(self.count + table[Table.ALLOCATOR_COUNT] + 1)
-        self._find_arguments(bases)
-        emit_overlap_test(code, table, bases, self.count, self.give_up)
+        self._find_arguments(plan, bases)
+        with code.when(emit_overlap_test(code, table, bases, self.count)):
+            self.give_up(plan)
 
-        # Another thread may drop the plan from the dictionary while this one uses it.
-        code.call("Py_IncRef", plan)
         arrays = code.stack_words(table[Table.ALLOCATOR_COUNT])
         allocated = self._allocate(table, bases, arrays)
         result = Variable(code, 0)
         with code.when(allocated.equals(table[Table.ALLOCATOR_COUNT])):
-            failure = self._run_steps(table, bases)
-            with code.when(failure):
+            launch = partial(emit_launch, code, self.context[_Context.POOL])
+            failure = emit_steps(code, table, bases, self.count, launch)
+            with code.when(failure.equals(NOT_RUN)):
+                result.set(self.context[_Context.NONE])
+                code.call("Py_IncRef", result.get())
+            with code.when(failure > NOT_RUN):
                 code.call("PyObject_CallNoArgs", failure)
             with code.when(failure.equals(0)):
                 result.set(self._pack(arrays, table[Table.RESULT_COUNT]))
@@ -200,7 +240,7 @@ class _Call:
         code.call("Py_DecRef", plan)
         code.return_(result.get())
 
-    def _find_arguments(self, bases: Word) -> None:
+    def _find_arguments(self, plan: Word, bases: Word) -> None:
         """A Python float or int is passed as an f64 or i64 tensor of rank 0."""
         code = self.code
         numbers = code.stack_words(self.count)
@@ -214,7 +254,7 @@ class _Call:
             with code.when(self.has_type(argument, _Context.INT_TYPE)):
                 numbers[i] = code.call("PyLong_AsLongLongAndOverflow", argument, overflowed)
                 with code.when(overflowed.read_narrow(32)):
-                    self.give_up()
+                    self.give_up(plan)
 
     def _allocate(self, table: Word, bases: Word, arrays: Word) -> Word:
         """Calls the allocators until one fails. Gives the number that did not."""
@@ -232,17 +272,6 @@ class _Call:
                 done.set(i + 1)
         bases[self.count + wanted] = 0
         return done.get()
-
-    def _run_steps(self, table: Word, bases: Word) -> Word:
-        code = self.code
-        thread_state = Variable(code, 0)
-        with code.when(table[Table.RELEASES_GIL]):
-            thread_state.set(code.call("PyEval_SaveThread"))
-        launch = partial(emit_launch, code, self.context[_Context.POOL])
-        failure = emit_steps(code, table, bases, self.count, launch)
-        with code.when(thread_state.get()):
-            code.call("PyEval_RestoreThread", thread_state.get())
-        return failure
 
     def _pack(self, arrays: Word, count: Word) -> Word:
         """A new reference to the one result, or to a tuple of them."""
@@ -293,7 +322,7 @@ def runner(plans: dict[bytes, Any]) -> Callable[..., Any]:
     """A function that runs the plan for its arguments.
 
     It returns None, having done nothing, if there is no plan, the workers have not been started,
-    or an argument that would be written may overlap another.
+    an argument that would be written may overlap another, or a signal handler has forked.
     """
     return _bind(_emit_run, plans)
 

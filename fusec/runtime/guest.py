@@ -20,12 +20,12 @@ from fusec.runtime.entry import Table, emit_overlap_test, emit_steps
 from fusec.runtime.plan import Planner
 from fusec.runtime.program import CpuProgram
 from fusec.runtime.recycling import allocator
-from fusec.runtime.threads import LINE_WORDS, Fields, Pool
-from fusec.runtime.words import Code, Word
+from fusec.runtime.signals import NOT_RUN
+from fusec.runtime.threads import LINE_WORDS, Pool
+from fusec.runtime.words import Code, Fields, Word
 
 OpenMp = tuple[int, int]
 """The addresses of `GOMP_parallel` and `omp_get_thread_num`."""
-_OVERLAP = 1
 _THREAD_NUMBER = Pool.GENERATION
 """A team has no generations, so that word of its pool holds `omp_get_thread_num`."""
 
@@ -63,7 +63,7 @@ def _emit_member(module: ir.Module, symbol: str) -> None:
 
 
 def _emit_run(module: ir.Module, symbol: str) -> None:
-    """Gives 0, `_OVERLAP`, or the FAILURE of a step."""
+    """Is called with the GIL. Gives NOT_RUN for an overlap, and else what `emit_steps` does."""
     code = Code(module, symbol, 1)
     (header,) = code.arguments
     table, count, bases = (
@@ -71,7 +71,8 @@ def _emit_run(module: ir.Module, symbol: str) -> None:
         header[_Header.ARGUMENT_COUNT],
         header.at(len(_Header)),
     )
-    emit_overlap_test(code, table, bases, count, lambda: code.return_(_OVERLAP))
+    with code.when(emit_overlap_test(code, table, bases, count)):
+        code.return_(NOT_RUN)
     size, parallel = header[_Header.THREADS], header[_Header.PARALLEL]
     team = code.stack_words(size * LINE_WORDS + Pool.FIRST_SEAT)
     team[Pool.THREADS], team[_THREAD_NUMBER] = size, header[_Header.THREAD_NUMBER]
@@ -90,7 +91,7 @@ def _emit_run(module: ir.Module, symbol: str) -> None:
 
 @cache
 def _native() -> tuple[Callable[[bytes], int], int]:
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
     return prototype(function_address("guest", _emit_run)), function_address("member", _emit_member)
 
 
@@ -121,7 +122,8 @@ class GuestPlan:
     def run(self, *addresses: int) -> bool:
         """Takes those of the arguments and then of the results, which the caller allocates.
 
-        Gives False, having done nothing, if an argument that is written may overlap another.
+        Gives False, having done nothing, if an argument that is written may overlap another,
+        or in the child of a signal handler that has forked.
         """
         if self._needs_workers:
             threads.start_workers()
@@ -129,6 +131,6 @@ class GuestPlan:
             scratch = self._scratch()
             addresses = *addresses, -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
         outcome = self._native(self._pack(*self._header, *addresses, 0))
-        if outcome > _OVERLAP:
+        if outcome > NOT_RUN:
             ctypes.cast(outcome, ctypes.py_object).value()
         return not outcome

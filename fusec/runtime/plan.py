@@ -22,6 +22,7 @@ from fusec.runtime.entry import Step, Table
 from fusec.runtime.gemm import gemm_of, operands_of
 from fusec.runtime.program import CpuProgram
 from fusec.runtime.recycling import allocator
+from fusec.runtime.signals import MAIN_THREAD_ADDRESS
 from fusec.runtime.threads import Tasks, thread_count
 
 WORK_PER_THREAD = 150_000
@@ -29,6 +30,11 @@ WORK_PER_THREAD = 150_000
 WORK_PER_ITEM = 2_000_000
 ITEMS_PER_THREAD = 64
 WORK_TO_RELEASE_GIL = 300_000
+WORK_TO_WATCH = 10_000_000
+"""A shorter call is over too soon to be worth looking for signals in."""
+LONGEST_ITEM = 100_000_000
+"""Signals are handled between items. This is a millisecond at best, and seldom more than fifty."""
+MOST_ITEMS = 1 << 18
 
 
 def _fail(message: str, location: Attribute) -> NoReturn:
@@ -53,7 +59,7 @@ class Planner:
         self.arguments = arguments
         self.ops = list(program.function.body.ops)
         self.results = list(return_op(program.function).operands)
-        self.kept: list[object] = [getattr(argument, "dtype", None) for argument in arguments]
+        self.kept: list[object] = [(type(x), getattr(x, "dtype", None)) for x in arguments]
         """Whatever the table or its key points to."""
         self.places: dict[SSAValue, tuple[int, int]] = {}
         self.work = self.scratch_bytes = 0
@@ -63,7 +69,11 @@ class Planner:
         calls = [call for op in self.ops if isinstance(op, host.Launch) for call in op.calls]
         per_thread = max((self._evaluate(call, "scratch_bytes") for call in calls), default=0)
         allocators = self._place_buffers(per_thread * self.threads)
-        steps = [step for op in self.ops if (step := self._step(op)) is not None]
+        watched, unwatched = (
+            [step for op in ops if (step := self._step(op)) is not None]
+            for ops in self.program.split_at_first_write()
+        )
+        steps = watched + unwatched
         written = self.program.written_arguments
         table = {
             Table.ALLOCATORS: self._words(map(self._address_of, allocators)),
@@ -72,12 +82,14 @@ class Planner:
             Table.STEPS: self._words(step.get(field, 0) for step in steps for field in Step),
             Table.STEP_COUNT: len(steps),
             Table.SPANS: self._words(at for x in self.arguments if written for at in _span(x)),
-            Table.DISJOINT_BASES: self._words([0] * len(self.arguments)),
+            Table.DISJOINT_BASES: self._words([0] * (1 + len(self.arguments))),
             Table.WRITTEN: self._words(written),
             Table.WRITTEN_COUNT: len(written),
             Table.SCRATCH_PER_THREAD: per_thread,
             Table.RELEASES_GIL: self.work >= WORK_TO_RELEASE_GIL,
             Table.NEEDS_WORKERS: self.is_parallel,
+            Table.WATCHED_STEPS: len(watched) if self.work >= WORK_TO_WATCH else 0,
+            Table.MAIN_THREAD: MAIN_THREAD_ADDRESS,
         }
         return np.array([table[field] for field in Table], np.int64), self.kept
 
@@ -90,9 +102,7 @@ class Planner:
         return id(function)
 
     def _evaluate(self, call: host.Call, quantity: str) -> int:
-        kernel = self.program.kernels[call.kernel]
-        given = dict(zip(kernel.sizes, map(self.size, call.sizes), strict=True))
-        return evaluate(getattr(kernel, quantity), given)
+        return self.program.evaluate(call, quantity, self.size)
 
     def _place_buffers(self, reserved: int) -> list[Callable[[], Array]]:
         """Fills `places`, and returns the allocators."""
@@ -136,9 +146,8 @@ class Planner:
         return Tasks(
             self.program.kernels[call.kernel].address,
             [*places, *map(self.size, call.sizes)],
-            count := self._evaluate(call, "tasks"),
+            self._evaluate(call, "tasks"),
             self._evaluate(call, "work"),
-            most_items=count,
         )
 
     def _library_tasks(self, op: host.Gemm) -> Tasks:
@@ -156,8 +165,11 @@ class Planner:
         threads = min(self.threads, max(total // WORK_PER_THREAD, 1))
         wanted = threads * min(max(total // (threads * WORK_PER_ITEM), 1), ITEMS_PER_THREAD)
         items: list[tuple[int, int, int, int]] = []
-        for address, words, tasks, work, most_items in calls:
-            pieces = min(max(round(wanted * work / max(total, 1)), 1), most_items)
+        wanted = max(wanted, min(total // LONGEST_ITEM, MOST_ITEMS))
+        for address, words, tasks, work, most_threads in calls:
+            pieces = min(max(round(wanted * work / max(total, 1)), 1), tasks)
+            if most_threads < self.threads:
+                pieces = min(pieces, most_threads)
             parameters = self._words(words)
             items += [
                 (address, parameters, tasks * piece // pieces, tasks * (piece + 1) // pieces)

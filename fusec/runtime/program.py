@@ -1,13 +1,14 @@
 """A function compiled for one layout of its arguments, and for any sizes that suit it."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from fusec.backends.engine import address_of, is_available, request
@@ -88,3 +89,18 @@ class CpuProgram(Program):
             self.kernels = {name: _compile(lowered.pop(name)) for name in list(lowered)}
             entry.write(function, self.kernels)
         super().__init__(function)
+
+    def evaluate(self, call: host.Call, quantity: str, size: Callable[[Index], int]) -> int:
+        """A field of the call's `CompiledKernel`, for the sizes that the call gives it."""
+        kernel = self.kernels[call.kernel]
+        given = dict(zip(kernel.sizes, map(size, call.sizes), strict=True))
+        return evaluate(getattr(kernel, quantity), given)
+
+    def split_at_first_write(self) -> tuple[list[Operation], list[Operation]]:
+        """The ops that leave every argument as it is, and those from the first that does not."""
+        ops, arguments = list(self.function.body.ops), set(self.function.args)
+        for number, op in enumerate(ops if self.written_arguments else ()):
+            calls = op.calls if isinstance(op, host.Launch) else ()
+            if any(arguments.intersection(call.written) for call in calls):
+                return ops[:number], ops[number:]
+        return ops, []

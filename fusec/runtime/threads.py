@@ -21,21 +21,14 @@ from llvmlite import ir
 from fusec.backends.cores import core_count, run_on, usable_cores
 from fusec.backends.engine import compile_lock, function_address
 from fusec.dialects.errors import FusecError
-from fusec.runtime.words import WORD_BYTES, Code, Variable, Word
+from fusec.runtime.signals import emit_poll
+from fusec.runtime.words import WORD_BYTES, Code, Fields, Variable, Word
 
 MAX_THREADS = 1024
 SPINS_BEFORE_SLEEP = 1 << 14
 SPINS_PER_YIELD = 256
 LINE_WORDS = 16
 """Words that different threads write are this far apart, so that they share no cache line."""
-
-
-class Fields(IntEnum):
-    """The positions of the words in a record."""
-
-    @staticmethod
-    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
-        return count
 
 
 class Tasks(NamedTuple):
@@ -45,7 +38,7 @@ class Tasks(NamedTuple):
     parameters: list[int]
     number: int
     work: int
-    most_items: int
+    most_threads: int = MAX_THREADS
 
 
 class Item(Fields):
@@ -61,6 +54,10 @@ class Job(Fields):
     BASES = auto()
     SCRATCH = auto()
     SCRATCH_PER_THREAD = auto()
+    WATCH = auto()
+    """The `Watch` with which the caller looks for signals, or 0."""
+    ENDING = auto()
+    """What `emit_poll` gave. Once it is set, items are passed over."""
 
 
 class Pool(IntEnum):
@@ -90,7 +87,12 @@ def _run_item(code: Code, job: Word, number: Word, thread: Word) -> None:
     item = job[Job.ITEMS].at(number * len(Item))
     scratch = job[Job.SCRATCH] + thread * job[Job.SCRATCH_PER_THREAD]
     arguments = job[Job.BASES], item[Item.PARAMETERS], item[Item.BEGIN], item[Item.END], scratch
-    code.call(item[Item.KERNEL], *arguments)
+    with code.when(job.at(Job.ENDING).read_atomic().equals(0)):
+        code.call(item[Item.KERNEL], *arguments)
+        with code.when(thread.equals(0) & job[Job.WATCH].differs(0)):
+            ending = emit_poll(code, job[Job.WATCH])
+            with code.when(ending):
+                job.at(Job.ENDING).write_atomic(ending)
 
 
 def emit_drain(code: Code, pool: Word, thread: Word) -> None:
@@ -142,7 +144,8 @@ def emit_launch(code: Code, pool: Word, job: Word, is_parallel: Word) -> None:
             with code.when(asleep.read_atomic()), code.when(asleep.update_atomic("xchg", 0)):
                 code.call("PyThread_release_lock", seat[Seat.LOCK])
         emit_drain(code, pool, code.word(0))
-        pool.at(Pool.MEMBERS).update_atomic("sub", 1)
+        # In the child of a signal handler that has forked, the bit is clear already.
+        pool.at(Pool.MEMBERS).update_atomic("and", ~1)
         spins = Variable(code, 0)
         with code.while_(pool.at(Pool.MEMBERS).read_atomic):
             _spin(code, spins)

@@ -7,12 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from enum import IntEnum
 
 from llvmlite import ir
 
 from fusec.backends.llvm_types import I32, I64, POINTER
 
 WORD_BYTES = 8
+
+
+class Fields(IntEnum):
+    """The positions of the words in a record."""
+
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
+        return count
 
 
 def _operator(name: str) -> Callable[[Word, Word | int], Word]:
@@ -65,6 +74,12 @@ class Word:
     def read_atomic(self) -> Word:
         builder = self.code.builder
         return Word(self.code, builder.load_atomic(self.pointer, "seq_cst", WORD_BYTES, typ=I64))
+
+    def write_atomic(self, value: Word | int) -> None:
+        """Stores the word at this address, after all of this thread's earlier accesses."""
+        builder = self.code.builder
+        typed = builder.inttoptr(self.value, I64.as_pointer())  # llvmlite takes no opaque one here.
+        builder.store_atomic(self.code.value(value), typed, "release", WORD_BYTES)
 
     def update_atomic(self, operation: str, operand: Word | int) -> Word:
         """LLVM's atomicrmw on the word at this address. Gives its former value."""

@@ -44,6 +44,13 @@ def _staged(arguments: Sequence[Any]) -> tuple[list[DeviceArray], tuple[Any, ...
     return staged, (*layouts, low_bits == 0)
 
 
+def _run(plan: Plan, arguments: Sequence[DeviceArray]) -> Any:
+    if plan.written and plan.overlaps(arguments):
+        return None
+    results = plan.run(arguments)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
 class CudaDispatcher:
     def __init__(self) -> None:
         self.plans: dict[Hashable, Plan] = {}
@@ -51,10 +58,7 @@ class CudaDispatcher:
     def run(self, *arguments: Any) -> Any:
         if (found := _staged(arguments)) is None or (plan := self.plans.get(found[1])) is None:
             return None
-        if plan.written and plan.overlaps(found[0]):
-            return None
-        results = plan.run(found[0])
-        return results[0] if len(results) == 1 else tuple(results)
+        return _run(plan, found[0])
 
     def key_of(self, arguments: Sequence[Any]) -> Hashable:
         found = _staged(arguments)
@@ -63,14 +67,14 @@ class CudaDispatcher:
     def plan_and_run(self, executable: Executable, arguments: Sequence[Any]) -> Any:
         found = _staged(arguments)
         assert found is not None
-        if (key := found[1]) not in self.plans:
+        if (plan := self.plans.get(key := found[1])) is None:
             *layouts, is_aligned = key
             if executable.needs_copies(layouts):
                 return None
             if len(self.plans) >= MAX_PLANS:
                 self.plans.clear()
-            self.plans[key] = _plan(executable, layouts, is_aligned)
-        return self.run(*arguments)
+            self.plans[key] = plan = _plan(executable, layouts, is_aligned)
+        return _run(plan, found[0])  # Another thread may have cleared the plans by now.
 
     def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:
         copies = list(arguments)

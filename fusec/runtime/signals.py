@@ -1,0 +1,56 @@
+"""Runs Python's signal handlers during a long call, so that Ctrl-C need not wait for its end.
+
+Between two items, the main thread looks at a clock. Ten times a second it takes the GIL and lets
+Python run any handlers that are due, while the workers go on. If one raises, the call is dropped.
+That is safe because only the steps before the first write to an argument are watched.
+"""
+
+import ctypes
+import os
+import threading
+import time
+from enum import auto
+
+from fusec.runtime.words import Code, Fields, Variable, Word
+
+INTERVAL_NANOSECONDS = 100_000_000
+"""Taking the GIL from a busy thread takes 5 ms, so it must be rare."""
+RAISED, NOT_RUN = -1, 1
+"""How a call ends early: with Python's error set, or having changed nothing, to be made again."""
+
+_main_thread = ctypes.c_ulong(threading.main_thread().ident or 0)
+MAIN_THREAD_ADDRESS = ctypes.addressof(_main_thread)
+os.register_at_fork(after_in_child=lambda: setattr(_main_thread, "value", threading.get_ident()))
+
+
+class Watch(Fields):
+    THREAD_STATE = auto()
+    DEADLINE = auto()
+    SECONDS = auto()
+    NANOSECONDS = auto()
+
+
+def _now(code: Code, watch: Word) -> Word:
+    code.call("clock_gettime", time.CLOCK_MONOTONIC, watch.at(Watch.SECONDS))
+    return watch[Watch.SECONDS] * 1_000_000_000 + watch[Watch.NANOSECONDS]
+
+
+def emit_start(code: Code, watch: Word, thread_state: Word) -> None:
+    watch[Watch.THREAD_STATE] = thread_state
+    watch[Watch.DEADLINE] = _now(code, watch) + INTERVAL_NANOSECONDS
+
+
+def emit_poll(code: Code, watch: Word) -> Word:
+    """Gives 0 if the call may go on, and else RAISED or NOT_RUN."""
+    ending = Variable(code, 0)
+    with code.when(_now(code, watch) > watch[Watch.DEADLINE]):
+        process = code.call("getpid")
+        code.call("PyEval_RestoreThread", watch[Watch.THREAD_STATE])
+        has_raised = code.call("PyErr_CheckSignals") & 0xFFFFFFFF
+        # The child of a handler that forks lacks the workers, and the items that they were running.
+        with code.when((code.call("getpid") - process) & 0xFFFFFFFF):
+            ending.set(NOT_RUN)
+        with code.when(has_raised):
+            ending.set(RAISED)
+        emit_start(code, watch, code.call("PyEval_SaveThread"))
+    return ending.get()

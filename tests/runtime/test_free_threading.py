@@ -1,0 +1,86 @@
+"""What the native entry must not leave to the GIL. Each test shows it on any build of Python."""
+
+import ctypes
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fusec
+from fusec.runtime import dispatch, entry
+from fusec.runtime.cuda import dispatch as cuda_dispatch
+
+ACCUMULATE = """
+func.func @main(%total: tensor<?xi64, #graph.dims<N>>, %x: tensor<?xi64, #graph.dims<N>>,
+                %n: tensor<i64>) -> tensor<?xi64, #graph.dims<N>> {
+  %product = graph.mul %x, %n
+  %sum = graph.add %total, %product
+  graph.assign %total, %sum
+  func.return %sum : tensor<?xi64, #graph.dims<N>>
+}"""
+
+
+def ones(length=300):
+    return np.ones(length, np.int64)
+
+
+def planned():
+    """A dispatcher with one plan."""
+    dispatcher = dispatch.CpuDispatcher()
+    dispatcher.plan_and_run(fusec.compile(ACCUMULATE).executable, (ones(), ones(), 2))
+    return dispatcher
+
+
+def test_a_call_owns_a_plan_that_is_dropped_as_soon_as_it_is_found():
+    class Dropping(dict):
+        __getitem__ = dict.pop
+
+    plans = Dropping(planned().plans)
+    table = weakref.ref(next(iter(plans.values()))[0])
+    assert (entry.runner(plans)(ones(), ones(), 2) == 3).all()
+    assert not plans and table() is None
+
+
+def test_a_call_that_gives_up_lets_go_of_its_plan():
+    dispatcher, x = planned(), ones()
+    (plan,) = dispatcher.plans.values()
+    references = sys.getrefcount(plan)
+    assert dispatcher.run(x, x, 2) is None
+    assert dispatcher.run(x, x.copy(), 1 << 70) is None
+    assert dispatcher.run(x[1:], x.copy(), 2) is None
+    assert sys.getrefcount(plan) == references
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_addresses_that_another_thread_is_recording_are_not_trusted(is_locked):
+    dispatcher, x, y = planned(), ones(), ones()
+    ((table, _),) = dispatcher.plans.values()
+    record = (ctypes.c_int64 * 4).from_address(int(table[entry.Table.DISJOINT_BASES]))
+    assert dispatcher.run(x, y, 0) is not None
+    assert record[:3] == [0, x.ctypes.data, y.ctypes.data]
+    record[0], record[2] = is_locked, x.ctypes.data
+    assert (dispatcher.run(x, x, 0) is None) == is_locked
+    assert record[0] == is_locked
+
+
+def test_threads_call_while_others_clear_the_plans(target, monkeypatch):
+    for module in dispatch, cuda_dispatch:
+        monkeypatch.setattr(module, "MAX_PLANS", 2)
+    compiled = fusec.compile(ACCUMULATE)
+
+    def work(number):
+        total = ones(300 + 4 * number)
+        for _ in range(rounds := 300 if target == "cpu" else 20):
+            result = compiled(total, ones(len(total)), number)
+        return (result == rounds * number + 1).all()
+
+    interval = sys.getswitchinterval()
+    work(0)
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)

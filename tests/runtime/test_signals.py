@@ -1,0 +1,158 @@
+"""Signals that arrive during a call. The endless calls would take hours if they were waited for."""
+
+import faulthandler
+import os
+import signal
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import fuzzing
+import numpy as np
+import pytest
+from support import ROOT, assert_close, run_python
+
+import fusec
+from fusec import barrier
+from fusec.runtime import interruptible
+from fusec.runtime.plan import Planner
+
+ENDLESS = np.linspace(0, 1, 3_000_000)
+
+
+@contextmanager
+def signalled(action):
+    """Has a handler call `action` whenever it finds the native call of a new plan running."""
+    last = None
+
+    def handle(_, frame):
+        nonlocal last
+        before, last = last, (frame, frame.f_lasti)
+        if before == last and frame.f_code.co_name in ("plan_and_run", "run"):
+            action()
+
+    def plan_and_start(planner, plan=Planner.plan):
+        planned = plan(planner)
+        signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+        return planned
+
+    previous = signal.signal(signal.SIGALRM, handle)
+    try:
+        with mock.patch.object(Planner, "plan", plan_and_start):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def interrupt(function, *arguments):
+    faulthandler.dump_traceback_later(300, exit=True, file=2)
+    try:
+        with (
+            pytest.raises(KeyboardInterrupt),
+            signalled(partial(signal.raise_signal, signal.SIGINT)),
+        ):
+            function(*arguments)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def density(a):
+    return np.exp(-((a[:, None] - a) ** 2)).sum(1)
+
+
+def test_ctrl_c_ends_a_jitted_and_a_compiled_call():
+    jitted, small = fusec.jit(density), ENDLESS[:2000]
+    for function in jitted, fusec.compile(jitted.ir(ENDLESS)):
+        interrupt(function, ENDLESS)
+        assert_close(function(small), density(small))
+
+
+def test_ctrl_c_ends_a_call_of_many_short_kernels():
+    @fusec.jit
+    def smooth(x):
+        for _ in range(100):
+            x = barrier(density(x))
+        return x
+
+    interrupt(smooth, np.ones(10_000))
+
+
+def test_ctrl_c_ends_an_onnx_call():
+    from onnx_models import model
+
+    source = model(
+        """density (double[N, 1] column, double[N] row) => (double[N, 1] y) {
+            axes = Constant<value_ints = [1]>()
+            difference = Sub(column, row)
+            weights = Exp(difference)
+            y = ReduceSum(weights, axes)
+        }"""
+    )
+    session = fusec.onnx.InferenceSession(source)
+    interrupt(session.run, None, {"column": ENDLESS[:, None], "row": ENDLESS})
+    assert (
+        session.run(None, {"column": np.ones((2000, 1)), "row": np.ones(2000)})[0] == 2000
+    ).all()
+
+
+def test_ctrl_c_ends_a_torch_call():
+    import torch
+
+    compiled = torch.compile(lambda a: (a[:, None] - a).exp().sum(1), backend="fusec", dynamic=True)
+    interrupt(compiled, torch.from_numpy(ENDLESS))
+    assert (compiled(torch.ones(2000, dtype=torch.float64)) == 2000).all()
+
+
+def advance(steps, velocity, position):
+    steps += 1
+    velocity[1:] += density(position)[1:]
+    return density(position * 2)
+
+
+def test_an_interrupted_call_has_written_nothing():
+    jitted, steps, velocity = fusec.jit(advance), np.zeros((), int), np.zeros_like(ENDLESS)
+    interrupt(jitted, steps, velocity, ENDLESS)
+    assert steps == 0 and not velocity.any()
+
+
+def test_a_handler_that_returns_sees_the_old_values_and_spoils_nothing():
+    jitted, other, seen = fusec.jit(advance), fusec.jit(lambda x: (x * 2).sum()), []
+    other(ones := np.ones(1_000_000))
+    length = 12_000
+    while not seen:
+        steps, velocity, position = np.zeros((), int), np.zeros(length), np.zeros(length)
+        with signalled(lambda: seen.append((steps + velocity.sum(), other(ones)))):  # noqa: B023
+            result = jitted(steps, velocity, position)
+        assert steps == 1 and velocity[0] == 0
+        assert (velocity[1:] == length).all() and (result == length).all()
+        length += length // 2
+    assert seen[0] == (0, 2_000_000)
+
+
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_the_pool_outlasts_ctrl_c_and_a_handler_that_forks(threads):
+    script = """
+        import os
+        from test_signals import ENDLESS, density, interrupt, signalled
+        from fusec.runtime import threads
+
+        jitted, children, length = fusec.jit(density), [], 16_000
+        interrupt(jitted, ENDLESS)
+        assert not threads._pool[threads.Pool.TAKEN]
+        while not children:
+            with signalled(lambda: children or children.append(os.fork())):
+                result = jitted(np.zeros(length))
+            assert (result == length).all()
+            length += length // 2
+        print(os.wait()[1] if children[0] else "child")
+    """
+    folders = [str(ROOT / "tests"), str(ROOT / "tests/runtime"), os.environ.get("PYTHONPATH", "")]
+    printed = run_python(script, FUSEC_NUM_THREADS=threads, PYTHONPATH=os.pathsep.join(folders))
+    assert printed == "child\n0\n"
+
+
+def test_late_writes_change_no_result(monkeypatch):
+    monkeypatch.setattr(interruptible, "_writes_early", lambda x, _: x.written_arguments)
+    for seed in range(12):
+        fuzzing.run("programs", seed)
