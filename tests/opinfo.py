@@ -6,10 +6,12 @@ python tests/opinfo.py FIRST_SEED COUNT
 import random
 import sys
 import warnings
+from contextlib import nullcontext
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch_support import saved_storages, unsaved_spoilt
 
 DTYPES = (*[torch.float32] * 4, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
 UNDEFINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
@@ -33,7 +35,8 @@ def draw(seed):
                 return op, dtype, generator.choice(samples)
 
 
-def _outcome(op, sample, backend):
+def _forward(op, sample, backend):
+    """The sample's tensors, and the op's results."""
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = {n: x for n, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
 
@@ -45,18 +48,28 @@ def _outcome(op, sample, backend):
 
     torch.compiler.reset()
     results = tree_leaves((torch.compile(call, backend=backend) if backend else call)(tensors))
+    return [*tensors.values()], results
+
+
+def _gradients(tensors, results):
     ends = [y for y in results if getattr(y, "requires_grad", False)]
-    starts = [x for x in tensors.values() if x.requires_grad]
+    starts = [x for x in tensors if x.requires_grad]
     if not (ends and starts):
-        return results, []
+        return []
     torch.manual_seed(0)
     slopes = [torch.randn(y.shape, dtype=y.dtype) for y in ends]
-    return results, torch.autograd.grad(ends, starts, slopes, allow_unused=True)
+    return torch.autograd.grad(ends, starts, slopes, allow_unused=True)
 
 
 def _compare(op, sample, backend):
-    (ours, our_slopes), (theirs, their_slopes) = (_outcome(op, sample, x) for x in (backend, None))
-    for a, b in zip([*ours, *our_slopes], [*theirs, *their_slopes], strict=True):
+    ours = _forward(op, sample, backend)
+    with saved_storages() as saved:
+        theirs = _forward(op, sample, None)
+    their_slopes = _gradients(*theirs)
+    # The back end that tells whether a sample can be traced reads what it likes.
+    with unsaved_spoilt(ours, theirs, saved) if backend == "fusec" else nullcontext():
+        our_slopes = _gradients(*ours)
+    for a, b in zip([*ours[1], *our_slopes], [*theirs[1], *their_slopes], strict=True):
         torch.testing.assert_close(a, b, equal_nan=True, **_tolerances(b))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from drawing import MOST_STEPS, UNCUT, Drawing, described
 from drawing import sums_exactly as array_sums_exactly
-from torch_support import assert_same, compiled
+from torch_support import assert_same, compiled, saved_storages, unsaved_spoilt
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 16, 17, 33, 67, 257]
 MOST_ELEMENTS = 40_000
@@ -134,7 +134,8 @@ def check(seed, cuts=UNCUT):
                 if _fails_without_fusec(drawn, function, error):
                     return
                 raise
-            expected = function(*theirs)
+            with saved_storages() as saved:
+                expected = function(*theirs)
             assert_same([actual[:2], ours], [expected[:2], theirs], rtol=0, atol=0)
             for got, wanted in zip(actual[2:], expected[2:], strict=True):
                 _assert_near([got], [wanted], 1e-4 if wanted.itemsize > 2 else 1e-2)
@@ -143,4 +144,6 @@ def check(seed, cuts=UNCUT):
             except RuntimeError:  # A write has spoilt what eager saved.
                 return
             if "float16" not in drawn.source(*parts):
-                _assert_near(_gradients(actual, ours), slopes, 1e-4)
+                with unsaved_spoilt([actual, ours], [expected, theirs], saved):
+                    found = _gradients(actual, ours)
+                _assert_near(found, slopes, 1e-4)

@@ -1,6 +1,7 @@
 """Compares `torch.compile(..., backend="fusec")` with eager."""
 
 import copy
+from contextlib import contextmanager
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -24,6 +25,44 @@ def check(function, *arguments, **options):
     ours, theirs = copy.deepcopy(arguments), copy.deepcopy(arguments)
     assert_same(compiled(function, **options)(*ours), function(*theirs))
     assert_same(ours, theirs)
+
+
+@contextmanager
+def saved_storages():
+    """Collects the address of each storage that autograd saves."""
+    addresses = set()
+
+    def pack(x):
+        if x.layout is torch.strided:
+            addresses.add(x.untyped_storage().data_ptr())
+        return x.detach(), x._version
+
+    def unpack(packed):
+        if packed[0]._version != packed[1]:
+            raise RuntimeError("a saved tensor was changed")
+        return packed[0]
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield addresses
+
+
+@contextmanager
+def unsaved_spoilt(ours, theirs, saved):
+    """For a while, overwrites each of our tensors whose twin in eager is not among the saved."""
+    storages = [
+        a.untyped_storage()
+        for a, b in zip(tree_leaves(ours), tree_leaves(theirs), strict=True)
+        if isinstance(b, torch.Tensor) and b.layout is torch.strided
+        if b.untyped_storage().data_ptr() not in saved
+    ]
+    originals = [storage.clone() for storage in storages]
+    for storage in storages:
+        storage.fill_(0x41)
+    try:
+        yield
+    finally:
+        for storage, original in zip(storages, originals, strict=True):
+            storage.copy_(original)
 
 
 def state_of(model):

@@ -30,7 +30,8 @@ class Relu(Activation):
     name = "nn.relu"
 
     def formula(self, *operands: Tensor) -> Tensor:
-        return operands[0].apply(ew.Maximum, 0)
+        # Of two equal operands the second is given, so -0 stays, as it does in torch.
+        return operands[0].like(0).apply(ew.Maximum, operands[0])
 
 
 class ReluGrad(Activation):

@@ -25,15 +25,11 @@ IDLE_SECONDS = 1.0
 _heap = Heap()
 _lock = threading.Lock()
 _has_sweeper = False
-sweeps: list[Callable[[], None]] = []
-"""Each drops what another library has kept and not used since its last call."""
 
 
 def _sweep() -> None:
     with _lock:
         _heap.sweep()
-    for sweep in sweeps:
-        sweep()
 
 
 def release_idle_memory() -> None:
@@ -47,7 +43,7 @@ def _keep_sweeping() -> None:
         _sweep()
 
 
-def start_sweeper() -> None:
+def _start_sweeper() -> None:
     global _has_sweeper
     if not _has_sweeper:
         _has_sweeper = True
@@ -80,7 +76,7 @@ def _recycled(
     lease_type: Any, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int]
 ) -> Array:
     if not _has_sweeper:
-        start_sweeper()
+        _start_sweeper()
     with _lock:
         taken, address = _heap.take(lease_type._length_)
     lease = lease_type.from_address(address)

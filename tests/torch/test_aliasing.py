@@ -68,14 +68,11 @@ def test_a_view_of_a_convolution_shares_its_memory():
 
 
 def test_a_change_to_saved_memory_through_a_returned_view_is_noticed():
-    def head(x, labels):
-        logits = x @ x
-        return logits.view(-1), F.cross_entropy(logits, labels)
-
-    logits, loss = compiled(head)(torch.randn(3, 3, requires_grad=True), torch.arange(3))
-    logits.mul_(2)
+    y = compiled(lambda x: (x @ x).exp().view(-1))(torch.randn(3, 3, requires_grad=True))
+    total = y.sum()
+    y.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+        total.backward()
 
 
 def test_a_graph_may_be_retained_after_one_was_not():

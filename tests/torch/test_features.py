@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 from torch_support import assert_same, check, compiled, small_convnet
 
 import fusec
@@ -17,7 +19,6 @@ from fusec.frontends.torch import calls
 from fusec.frontends.torch.assemble import call_for, steps_of
 from fusec.frontends.torch.schedule import Schedule
 from fusec.frontends.torch.support import refusals
-from fusec.runtime.recycling import release_idle_memory
 
 
 @pytest.fixture
@@ -130,26 +131,40 @@ def test_results_can_be_resized(rows, trains):
     assert_same(y.resize_(2 * rows, 1000)[:rows], x.exp())
 
 
-@pytest.mark.parametrize(
-    "hold",
-    [
-        lambda y: y[5:],
-        lambda y: y.numpy(),
-        lambda y: y.untyped_storage(),
-        lambda y: y.share_memory_() is None,
-    ],
-)
-def test_a_results_memory_is_reused_only_when_nothing_holds_it(hold):
-    run, x = compiled(torch.neg), torch.ones(1100, 1000)
-    release_idle_memory()
-    first = run(x).untyped_storage()._cdata
-    y = run(x)
-    assert y.untyped_storage()._cdata == first
-    held, copy_of_it, address = hold(y), y.clone(), y.data_ptr()
+def test_a_results_storage_ends_with_its_last_owner():
+    y = compiled(torch.neg)(torch.ones(1100, 1000))
+    storage = StorageWeakRef(y.untyped_storage())
     del y
-    later = run(x * 2)
-    assert not later.is_shared() and torch.equal(later, copy_of_it * 2)
-    assert held is False or later.data_ptr() != address
+    assert storage.expired()
+
+
+@pytest.mark.parametrize("rows", [200, 1100])
+def test_a_gradients_storage_can_be_freed_and_regrown(rows):
+    layer, x = torch.nn.Linear(1000, rows), torch.randn(30, 1000, requires_grad=True)
+    compiled(layer)(x).sum().backward()
+    for gradient in layer.weight.grad, x.grad:
+        values, storage = gradient.clone(), gradient.untyped_storage()
+        assert storage.resize_(0).nbytes() == 0
+        storage.resize_(values.nbytes)
+        assert torch.equal(gradient.copy_(values), values)
+
+
+def test_nested_regions_are_fused_in_training(capsys):
+    @torch.compiler.nested_compile_region
+    def inner(x):
+        return (x + 1).sin()
+
+    @torch.compiler.nested_compile_region
+    def block(x, weight):
+        return inner(x @ weight) * x
+
+    def model(x, weight):
+        return checkpoint(block, block(block(x, weight), weight), weight, use_reentrant=False)
+
+    operands = [torch.randn(6, 6, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    results = compiled(model, explain=True)(*operands), model(*operands)
+    assert_same(*([y, torch.autograd.grad(y, operands, y)] for y in results))
+    assert "In torch" not in capsys.readouterr().out
 
 
 def test_graph_breaks_and_mutated_inputs():
@@ -247,6 +262,19 @@ def test_beside_and_inside_forked_loader_workers():
 def test_an_index_out_of_bounds_names_its_line():
     with pytest.raises(fusec.FusecError, match=r"\.py:\d+:1: an index is out of bounds"):
         compiled(lambda ids, table: F.embedding(ids, table))(torch.tensor([-1]), torch.ones(3, 2))
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda x, at: x[at], lambda x, at: x.gather(0, at[None]), lambda x, at: F.nll_loss(x, at)],
+)
+def test_an_index_out_of_bounds_is_caught_as_eagers_is(pick):
+    operands = torch.ones(2, 2), torch.tensor([0, 2])
+    with pytest.raises((IndexError, RuntimeError)) as eagers:
+        pick(*operands)
+    with pytest.raises(eagers.type) as ours:
+        compiled(pick)(*operands)
+    assert isinstance(ours.value, fusec.FusecError)
 
 
 def test_graphs_are_written_as_ir(tmp_path):

@@ -15,6 +15,8 @@ from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
 
 from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError, FusecIndexError
+from fusec.dialects.graph.movement import Gather
 from fusec.frontends.torch.aliasing import bases
 from fusec.frontends.torch.calls import CpuCall, CudaCall, HopefulCall, Result, layout_of
 from fusec.frontends.torch.nodes import aten, is_item
@@ -25,6 +27,10 @@ from fusec.frontends.torch.values import is_tensor, value_of
 
 Call = CpuCall | HopefulCall | CudaCall
 _calls: WeakValueDictionary[object, Call] = WeakValueDictionary()
+
+
+class OutOfBoundsError(FusecIndexError, RuntimeError):
+    """Eager raises IndexError for a bad index in some ops, and RuntimeError in others."""
 
 
 def _new_call(part: Part) -> Call:
@@ -56,6 +62,8 @@ def compile_ahead(steps: list[Node | Part], sizes: Mapping[str, int]) -> None:
 
 
 def steps_of(graph: Graph, schedule: Schedule, returned: Sequence[Node] = ()) -> list[Node | Part]:
+    adopted = graph.find_nodes(op="call_function", target=aten.set_.source_Tensor)
+    returned = [*returned, *(node.all_input_nodes[-1] for node in adopted)]
     callers = {x for each in returned for x in (each, *bases(each))}
     stored = set(schedule.reads[graph.output_node()])
     for step in schedule.steps:
@@ -139,7 +147,12 @@ def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[An
     def run(arguments: list[Any]) -> Any:
         if _needs_torch(arguments, gradients):
             return Interpreter(module).boxed_run(arguments)
-        return forward(arguments)
+        try:
+            return forward(arguments)
+        except FusecError as error:
+            if error.cause != Gather.complaint:
+                raise
+            raise OutOfBoundsError(error.cause, error.place) from None
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run

@@ -7,19 +7,22 @@ from itertools import count
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
 from torch.fx import Graph, GraphModule
 
 from fusec.collector import paused_collector
-from fusec.frontends.torch import aliasing, report
+from fusec.frontends.torch import aliasing, report, saving, seeds
 from fusec.frontends.torch.assemble import assemble, compile_ahead, steps_of
 from fusec.frontends.torch.decompositions import decompositions
+from fusec.frontends.torch.kinks import eagers_derivatives
 from fusec.frontends.torch.layouts import keep_channels_last
 from fusec.frontends.torch.losses import join_cross_entropies
 from fusec.frontends.torch.nodes import arguments_of, aten
 from fusec.frontends.torch.options import Options, read_options
 from fusec.frontends.torch.schedule import Schedule, hoist_assignments
-from fusec.frontends.torch.seeds import seed_dropouts
 from fusec.frontends.torch.support import refusals, symbol_sources
 from fusec.frontends.torch.values import example, value_of
 
@@ -41,20 +44,33 @@ def _drop_unread_operands(graph: Graph) -> None:
             node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
 
 
-def _prepare(module: GraphModule) -> None:
-    """The rewrites that need both passes in one graph."""
+def _prepare(module: GraphModule) -> set[str]:
+    """Makes the rewrites that need both passes in one graph, and names what eager saves."""
     _drop_unread_operands(module.graph)
-    join_cross_entropies(module.graph)
     module.graph.eliminate_dead_code()
     keep_channels_last(module.graph)
+    saved = saving.saved_by_eager(module.graph)
+    join_cross_entropies(module.graph)
+    module.graph.eliminate_dead_code()
     module.recompile()
+    return saved
 
 
 def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
-    _prepare(joint)
+    allowed, count = _prepare(joint), options["num_fwd_outputs"]
     aliasing.forbid_stale_recomputation(joint.graph)
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
-    forward.meta[_RETURNED], backward.meta[_RETURNED] = options["num_fwd_outputs"], 0
+    # A parameter is free to save only if it needs no copy.
+    names = [node.name for node in joint.graph.find_nodes(op="placeholder")]
+    free = [n for n in options.get("static_lifetime_input_indices") or () if names[n] in allowed]
+    # The partitioner merges equal calls of any random op that is missing from its list.
+    may_merge = all(x.target.overloadpacket in rand_ops for x in seeds.random_ops(joint.graph))  # type: ignore[union-attr]
+    with config.patch(cse=config.cse and may_merge):
+        forward, backward = min_cut_rematerialization_partition(
+            joint, inputs, num_fwd_outputs=count, static_lifetime_input_indices=free
+        )
+    seeds.replay_recomputed_draws(joint, forward, backward)
+    saving.save_copies(forward, backward, count, allowed)
+    forward.meta[_RETURNED] = count
     return forward, backward
 
 
@@ -74,7 +90,7 @@ def _compile(name: str, options: Options, module: GraphModule, inputs: Any) -> C
     with paused_collector():
         returned = aliasing.returned_by(graph, returned_count)
         aliasing.detach_returned_views(graph, returned)
-        seed_dropouts(graph)
+        seeds.seed_dropouts(graph)
         hoist_assignments(graph)
         refused = refusals(graph, options.products)
         steps = steps_of(graph, Schedule(graph, refused), returned)
@@ -102,6 +118,11 @@ def compile_graph(
     """The entry point. Each `mode` is a choice among Inductor's settings, and changes nothing."""
     chosen, name = read_options(options or {}), f"graph{next(_graph_numbers)}"
     is_traced = False
+    # Equal regions make equal parts, which are compiled once in any case.
+    inline_invoke_subgraph(module)
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            each.recompile()
 
     def after_tracing(step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         nonlocal is_traced
@@ -117,7 +138,8 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     try:
-        return trace_and_compile(module, inputs)
+        with eagers_derivatives():
+            return trace_and_compile(module, inputs)
     except RuntimeError as error:
         # Eager misses a derivative only if it is asked for one. Subclasses are signals to Dynamo.
         if is_traced or type(error) not in (RuntimeError, NotImplementedError):

@@ -5,26 +5,28 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
+from torch._decomp import decomposition_table, get_decompositions
 
+from fusec.frontends.torch import kinks
 from fusec.frontends.torch.nodes import aten
+from fusec.frontends.torch.scalars import has_unfit_number
 
 _TORCHS_OWN = """
-addcdiv addcmul addr aminmax binary_cross_entropy_backward
-binary_cross_entropy_with_logits celu count_nonzero deg2rad dot elu elu_backward floor_divide frac
-glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward
-hardtanh_backward heaviside huber_loss huber_loss_backward isneginf isposinf leaky_relu
+addcdiv addcmul addr aminmax binary_cross_entropy_backward binary_cross_entropy_with_logits celu
+count_nonzero deg2rad dot elu floor_divide frac glu glu_backward hardshrink hardsigmoid
+hardsigmoid_backward hardswish heaviside huber_loss huber_loss_backward isneginf isposinf leaky_relu
 leaky_relu_backward lerp log_sigmoid_backward logaddexp logit logit_backward masked_fill mish
 mish_backward mse_loss mse_loss_backward mv nan_to_num nansum native_group_norm_backward new_full
 new_ones new_zeros norm _prelu_kernel _prelu_kernel_backward rad2deg roll rsub select_backward sgn
-sigmoid_backward silu_backward slice_backward smooth_l1_loss smooth_l1_loss_backward softplus
-softplus_backward softshrink stack std std_mean tanh_backward threshold xlogy _fused_rms_norm
-_fused_rms_norm_backward pixel_shuffle pixel_unshuffle
+sigmoid_backward silu_backward slice_backward smooth_l1_loss softplus softplus_backward stack std
+std_mean tanh_backward threshold xlogy _fused_rms_norm _fused_rms_norm_backward pixel_shuffle
+pixel_unshuffle
 """
 _FOR_EACH = """
 abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log maximum minimum mul neg pow
 reciprocal rsqrt sigmoid sign sqrt sub zero
 """
+_REFUSING_BOOLS = {aten.addcmul, aten.rsub, aten.threshold}
 _ON_NUMBERS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 
 
@@ -56,20 +58,37 @@ def _convolution_backward(dy: torch.Tensor, *arguments: Any) -> Any:
     )
 
 
-def _on_real_numbers(decomposition: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _must_stay_whole(op: Any, arguments: Any, options: Any) -> bool:
+    """Whether only torch's kernel for the op gives eager's result or error."""
+    if op is aten.masked_fill.Tensor:  # The kernel checks its value as it would a Python number.
+        return bool(arguments[0].dtype != arguments[2].dtype)
+    if op in kinks.TAIL_DIFFERS and arguments[0].is_cpu and kinks.has_notable_tail(arguments[0]):
+        return True
+    if op.overloadpacket in _REFUSING_BOOLS and arguments[0].dtype is torch.bool:
+        return True
+    if op is aten.addcdiv.default and not any(x.is_floating_point() for x in arguments[1:3]):
+        return True
+    return has_unfit_number(op, arguments, options)
+
+
+def _if_fusible(op: Any, decomposition: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """An op that will run in torch in any case is faster whole."""
     is_foreign = any(
         isinstance(x, torch.Tensor) and (x.is_complex() or x.layout is not torch.strided)
         for x in arguments
     )
-    return NotImplemented if is_foreign else decomposition(*arguments, **options)
+    if is_foreign or _must_stay_whole(op, arguments, options):
+        return NotImplemented
+    if op in kinks.TAIL_DIFFERS and not arguments[0].is_cpu:
+        decomposition = decomposition_table.get(op, decomposition)
+    return decomposition(*arguments, **options)
 
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     own = get_decompositions([getattr(aten, name) for name in _TORCHS_OWN.split()])
     table: dict[Any, Callable[..., Any]] = {
-        op: partial(_on_real_numbers, each) for op, each in own.items()
+        op: partial(_if_fusible, op, each) for op, each in {**own, **kinks.DECOMPOSITIONS}.items()
     }
     for name in _FOR_EACH.split():
         packet = getattr(aten, f"_foreach_{name}")

@@ -1,13 +1,50 @@
-"""Gives each dropout a seed from torch's generator, so that `torch.manual_seed` governs it."""
+"""Ties random ops to torch's generator, and makes both passes see the same numbers."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch._functorch.partitioners import functionalize_rng_ops, is_sym_node
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fusec.frontends.torch.nodes import add_before, arguments_of, aten
+from fusec.frontends.torch.placement import ATTENTION
 from fusec.frontends.torch.values import value_of
+
+
+def random_ops(graph: Graph) -> list[Node]:
+    """Attention is tagged as one, though its CPU kernel has no dropout."""
+    tagged = (
+        x for x in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ())
+    )
+    return [node for node in tagged if node.target not in ATTENTION]
+
+
+def replay_recomputed_draws(
+    joint: GraphModule, forward: GraphModule, backward: GraphModule
+) -> None:
+    """A random op that both passes run gets the same state of the generator in both.
+
+    The partitioner sees to that for checkpointed ops, but not for those that a memory budget
+    makes it recompute. It also leaves the forward pass's draws in the backward pass, unread.
+    """
+    drawn = {node.name for node in random_ops(forward.graph)}
+    unread = {node for node in random_ops(backward.graph) if node.name in drawn}
+    backward.graph.eliminate_dead_code(lambda node: node not in unread and node.is_impure())
+    repeated = drawn & {node.name for node in random_ops(backward.graph)}
+    for node in joint.graph.nodes:
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE if node.name in repeated else None
+    if repeated:
+        arguments = partial(backward.graph.find_nodes, op="placeholder")
+        # The new states' parameters are numbered from 0, and would clash with a checkpoint's.
+        for node in arguments():
+            node.target = f"old_{node.name}"
+        functionalize_rng_ops(joint, forward, backward, sum(map(is_sym_node, arguments())))
+        for node in arguments():
+            node.target = node.name
+    backward.recompile()
 
 
 def seeded_dropout(x: torch.Tensor, seed: torch.Tensor, rate: float) -> Any:

@@ -12,9 +12,10 @@ from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.index import names
 from fusec.dialects.tensors import tensor_type
 from fusec.frontends.torch.convert import ASSIGN, convert, signature, size_of, used_results
-from fusec.frontends.torch.nodes import is_item, is_mutation, is_view
+from fusec.frontends.torch.nodes import is_item, is_mutation, is_view, map_nodes
 from fusec.frontends.torch.ops.registry import CONVERTERS, require
 from fusec.frontends.torch.placement import why_torch_is_faster
+from fusec.frontends.torch.scalars import has_unfit_number
 from fusec.frontends.torch.seeds import draw_seeds
 from fusec.frontends.torch.values import (
     Unsupported,
@@ -89,6 +90,12 @@ def _check_order(node: Node) -> None:
         require(all(x.target is ASSIGN for x in changes), "its operand is changed in place")
 
 
+def _check_numbers(node: Node) -> None:
+    args, kwargs = map_nodes((node.args, node.kwargs), value_of)
+    is_unfit = has_unfit_number(node.target, args, kwargs, value_of(node))
+    require(not is_unfit, "a number may not fit its tensors' type")
+
+
 def refusals(graph: Graph, products: str) -> dict[Node, str]:
     """The reason for each op that fusec does not take."""
     known, found = symbol_sources(graph).keys(), {}
@@ -101,6 +108,7 @@ def refusals(graph: Graph, products: str) -> dict[Node, str]:
             require(node.target in CONVERTERS or node.target is ASSIGN, "fusec has no such op")
             _check_tensors(node, known)
             _check_order(node)
+            _check_numbers(node)
             if (reason := why_torch_is_faster(node, products)) is None:
                 key = signature(node, lambda x: spec_of(value_of(x)))
                 reason = tried[key] = tried[key] if key in tried else _try(node)

@@ -29,8 +29,6 @@ _DIRECT: dict[str, type[GraphOp]] = {
     "div.Tensor|Scalar": ew.Div,
     "prims::div": ew.Div,
     "pow.Tensor_Tensor|Scalar": ew.Pow,
-    "clamp_min.|Tensor": ew.Maximum,
-    "clamp_max.|Tensor": ew.Minimum,
 }
 
 
@@ -176,8 +174,21 @@ def where(site: Site, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @converts("clamp.|Tensor", "hardtanh")
 def clamp(site: Site, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
-    x = x if low is None else _direct(ew.Maximum, site, x, low)
-    return x if high is None else _direct(ew.Minimum, site, x, high)
+    """Of two equal zeros, the second operand is given: x beside a number, and else the bound."""
+    for op, bound in (ew.Maximum, low), (ew.Minimum, high):
+        if bound is not None:
+            x = _direct(op, site, *((x, bound) if isinstance(bound, Tensor) else (bound, x)))
+    return x
+
+
+@converts("clamp_min.|Tensor")
+def clamp_min(site: Site, x: Tensor, low: Operand) -> Tensor:
+    return clamp(site, x, low, None)
+
+
+@converts("clamp_max.|Tensor")
+def clamp_max(site: Site, x: Tensor, high: Operand) -> Tensor:
+    return clamp(site, x, None, high)
 
 
 @converts("relu")
@@ -223,7 +234,9 @@ def overwritten(site: Site, destination: Tensor, source: Operand, *_: Any) -> Te
 
 @converts(seeded_dropout)
 def dropout(site: Site, x: Tensor, seed: Tensor, rate: float) -> list[Tensor]:
-    return site.builder.results(Dropout, x, seed, rate=rate)
+    """torch multiplies by the mask, so a NaN or an infinity that is dropped gives NaN."""
+    _, mask = site.builder.results(Dropout, x, seed, rate=rate)
+    return [dropout_backward(site, x, mask, 1 / (1 - rate) if rate < 1 else 0), mask]
 
 
 @converts("native_dropout_backward")

@@ -98,7 +98,10 @@ def norm(site: Site, x: Tensor, order: float, axes: Axes, *_: Any) -> Tensor:
 @converts("cumsum")
 def cumsum(site: Site, x: Tensor, axis: int, *_: Any) -> Tensor:
     x = x.cast(site.spec.dtype)
-    return x.widen().apply(reductions.CumSum, axis=axis % x.rank) if x.rank else x
+    if not x.rank:
+        return x
+    totals = x.widen().apply(reductions.CumSum, axis=axis % x.rank)
+    return totals + 0.0 if x.dtype.is_float else totals  # torch's totals start at +0.
 
 
 @converts("_softmax")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.fx import Node
 
-from fusec.dialects.dtypes import DType
+from fusec.dialects.dtypes import I64, DType
 from fusec.dialects.graph.builder import GraphBuilder, Operand, Tensor
 from fusec.dialects.index import Expr
 from fusec.dialects.tensors import Spec
@@ -45,6 +45,8 @@ class Site:
         if isinstance(x, float) and dtype.is_integer:
             low, high = dtype.limits
             require(low <= x <= high, f"{x} is not a value of type {dtype}")
+        if isinstance(x, Expr) and not dtype.is_float:
+            return self.builder.fill(x, I64).cast(dtype)  # It wraps, as a constant does.
         return self.builder.fill(x, dtype)
 
 

@@ -1,0 +1,88 @@
+"""Decompositions for the ops where torch's own depart from its CPU kernels at NaN or at zero.
+
+In those of `TAIL_DIFFERS`, the kernel's vector loop and its scalar tail disagree with each other.
+These follow the vector loop, which does all of a large tensor but its last few elements.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, where
+from torch._decomp.decompositions import pw_cast_for_opmath
+
+from fusec.frontends.torch.nodes import aten
+from fusec.frontends.torch.values import example
+
+LONGEST_STEP = 64
+"""The most elements that a step of torch's vector loop takes."""
+SMALLEST_WITH_TAIL = 1 << 12
+
+
+def has_notable_tail(x: Tensor) -> bool:
+    """Such a small tensor is left to torch's kernel, which costs next to nothing."""
+    count = example(x.numel())
+    return count < SMALLEST_WITH_TAIL and count % LONGEST_STEP != 0
+
+
+def _elu_backward(
+    dy: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor
+) -> Tensor:
+    floor = alpha * scale
+    slope = x + floor if is_result else floor * (x * input_scale).exp()
+    return where(x > 0, dy * scale, dy * input_scale * slope)
+
+
+def _hardswish_backward(dy: Tensor, x: Tensor) -> Tensor:
+    return where(x <= -3, 0, where(x >= 3, dy, dy * (x / 3 + 0.5)))
+
+
+def _hardtanh_backward(dy: Tensor, x: Tensor, low: float, high: float) -> Tensor:
+    return where((x > low) & (x < high), dy, 0)
+
+
+def _softshrink(x: Tensor, width: float = 0.5) -> Tensor:
+    return where(x.abs() <= width, 0, where(x > 0, x - width, x + width))
+
+
+def _shrink_backward(dy: Tensor, x: Tensor, width: float) -> Tensor:
+    return where(x.abs() > width, dy, 0)
+
+
+def _smooth_l1_loss_backward(
+    dy: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+) -> Tensor:
+    error = x - target
+    slope = where(error >= beta, 1, where(error <= -beta, -1, error / beta))
+    return slope * dy / (error.numel() if reduction == 1 else 1)
+
+
+TAIL_DIFFERS = {
+    aten.elu_backward.default: _elu_backward,
+    aten.hardswish_backward.default: _hardswish_backward,
+    aten.hardtanh_backward.default: _hardtanh_backward,
+    aten.softshrink.default: _softshrink,
+    aten.softshrink_backward.default: _shrink_backward,
+    aten.hardshrink_backward.default: _shrink_backward,
+}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    op: pw_cast_for_opmath(each)
+    for op, each in {
+        **TAIL_DIFFERS,
+        aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
+    }.items()
+}
+
+
+@contextmanager
+def eagers_derivatives() -> Iterator[None]:
+    """Tracing would differentiate the shrinks' decompositions, which gives other gradients."""
+    with ExitStack() as stack:
+        for op in aten.hardshrink.default, aten.softshrink.default:
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(patch.dict(op.py_kernels))
+            op.py_kernels.pop(torch._C.DispatchKey.Autograd, None)
+            op._dispatch_cache.clear()
+        yield
