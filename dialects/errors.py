@@ -57,6 +57,10 @@ class FusecZeroDivisionError(FusecError, ZeroDivisionError):
     pass
 
 
+class FusecRuntimeError(FusecError, RuntimeError):
+    pass
+
+
 class FusecAttributeError(FusecError, AttributeError):
     pass
 
@@ -71,6 +75,7 @@ ERRORS: dict[type[Exception], type[FusecError]] = {
     AttributeError: FusecAttributeError,
 }
 """For each standard error, the FusecError that its handlers catch too."""
+ERRORS_BY_NAME = {standard.__name__: error for standard, error in ERRORS.items()}
 
 
 def located(error: Exception, place: Attribute | str | None) -> FusecError:

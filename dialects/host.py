@@ -7,8 +7,20 @@ from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import traits_def
 from xdsl.traits import NoTerminator
 
-from fusec.dialects.errors import FusecError
-from fusec.dialects.op import FLAG, INDICES, INTEGERS, TEXT, Op, any_number, list_of, param
+from fusec.dialects.errors import ERRORS_BY_NAME, FusecError
+from fusec.dialects.op import (
+    FLAG,
+    INDICES,
+    INTEGER,
+    INTEGERS,
+    TEXT,
+    Op,
+    any_number,
+    list_of,
+    one_of,
+    optional,
+    param,
+)
 from fusec.dialects.tensors import spec_of
 
 
@@ -74,11 +86,19 @@ class Gemm(Op):
 
 
 class Check(Op):
-    """Stops the program with an error if its operand, a flag, is set."""
+    """Stops the program with an error if its operand, a flag, is set.
+
+    `order` is that of the `graph.check` that it reports. The check of a gather has none.
+    """
 
     name = "host.check"
     arity = 1
     message = param(TEXT)
+    error = param(one_of(*ERRORS_BY_NAME), "IndexError")
+    order = optional(INTEGER)
+
+    def failure(self) -> FusecError:
+        return ERRORS_BY_NAME[self.error](self.message, self.location)
 
 
 HOST = Dialect("host", [Alloc, Call, Launch, Gemm, Check])

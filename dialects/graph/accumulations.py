@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 
 import numpy as np
+from xdsl.irdl import traits_def
+from xdsl.traits import MemoryWriteEffect
 
 from fusec.dialects import reducers
 from fusec.dialects.dtypes import BOOL, Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import ERRORS_BY_NAME, FusecError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind
 from fusec.dialects.graph.elementwise import INTEGERS, NUMBERS
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.reductions import exact_type
 from fusec.dialects.index import Index, Indices
-from fusec.dialects.op import FLAG, INDEX, INTEGER, any_number, param
+from fusec.dialects.op import FLAG, INDEX, INTEGER, TEXT, any_number, one_of, optional, param
 from fusec.dialects.tensors import Spec
 
 
@@ -44,6 +46,27 @@ class AnyOf(Pooling):
 
     def evaluate(self, *operands: Array) -> Array:
         return np.asarray(any(operand.any() for operand in operands))
+
+
+class Check(AnyOf):
+    """Raises an error with the `message` if any element is true, before any argument is assigned.
+
+    It runs whether or not its result, which is false, is used. The error is a FusecError and also
+    the standard `error`. Of several checks that fail, the first is reported. `simplify` notes
+    their `order` for that, since fusion moves them.
+    """
+
+    name = "graph.check"
+    traits = traits_def(MemoryWriteEffect())
+    arity = 1
+    message = param(TEXT)
+    error = param(one_of(*ERRORS_BY_NAME), "ValueError")
+    order = optional(INTEGER)
+
+    def evaluate(self, *operands: Array) -> Array:
+        if operands[0].any():
+            raise ERRORS_BY_NAME[self.error](self.message)
+        return np.asarray(False)
 
 
 class PartialSums(Pooling):
@@ -108,4 +131,4 @@ class ScatterAdd(Accumulation, Indexing):
         return totals
 
 
-OPS = (AnyOf, PartialSums, ScatterAdd)
+OPS = (AnyOf, Check, PartialSums, ScatterAdd)

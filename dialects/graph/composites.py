@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import NameLoc, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects.dtypes import F64, I32, I64, DType
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecValueError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
@@ -195,7 +195,7 @@ class MatMul(Composite):
         a, b = operands
         require_kind(ew.NUMBERS, a, b)
         if min(a.rank, b.rank) < 2 or a.shape[-1] != b.shape[-2]:
-            raise FusecError(f"cannot multiply {a} by {b}")
+            raise FusecValueError(f"cannot multiply {a} by {b}")
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return [Spec((*batch, a.shape[-2], b.shape[-1]), a.dtype)]
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from fusec.dialects.dtypes import BOOL, I64
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.movement import Gather
@@ -25,7 +25,7 @@ class Sizes(Protocol):
 def matmul(a: Tensor, b: Tensor, sizes: Sizes) -> Tensor:
     """A vector is a row on the left and a column on the right."""
     if min(a.rank, b.rank) == 0:
-        raise FusecError(f"cannot multiply {a.spec} by {b.spec}: each needs an axis")
+        raise FusecValueError(f"cannot multiply {a.spec} by {b.spec}: each needs an axis")
     left = a.reshape((1, *a.shape)) if a.rank == 1 else a
     right = b.reshape((*b.shape, 1)) if b.rank == 1 else b
     sizes.unify(left.shape[-1], right.shape[-2])
@@ -57,7 +57,9 @@ def _diagonal(x: Tensor, labels: list[str], sizes: Sizes) -> tuple[Tensor, list[
         first = lines[labels.index(label)]
         sizes.align(first.shape, line.shape)
         if first.shape != line.shape:
-            raise FusecError(f"the axes of {x.spec} that are labelled '{label}' differ in length")
+            raise FusecValueError(
+                f"the axes of {x.spec} that are labelled '{label}' differ in length"
+            )
     positions = (_spread(line, [a], distinct) for line, a in zip(lines, labels, strict=True))
     return x.apply(Gather, *positions, clamp=x.spec.size != 0), distinct
 
@@ -100,7 +102,7 @@ def einsum(subscripts: str, operands: Sequence[Tensor], sizes: Sizes) -> Tensor:
     for term, x in zip(written.split(","), operands, strict=True):
         labels = _labels(term, x.rank - len(term.replace("...", "")))
         if len(labels) != x.rank:
-            raise FusecError(f"the subscripts '{term}' must name each of {x.rank} axes")
+            raise FusecValueError(f"the subscripts '{term}' must name each of {x.rank} axes")
         terms.append(_diagonal(x.widen(), labels, sizes))
     if not arrow:
         counts = Counter(filter(str.isalpha, written))

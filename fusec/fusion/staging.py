@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.dtypes import DType
 from fusec.dialects.function import estimate
-from fusec.dialects.graph.accumulations import Pooling, ScatterAdd
+from fusec.dialects.graph.accumulations import Check, Pooling, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
@@ -112,7 +112,10 @@ class Staging:
 
     def _add_opaque(self, op: Operation) -> None:
         cone, leaves = self._cone(reads_of(op))
-        checks_bounds = any(isinstance(x, Indexing) and x.is_checked for x in (*cone, *op.walk()))
+        checks_bounds = any(
+            isinstance(x, Check) or (isinstance(x, Indexing) and x.is_checked)
+            for x in (*cone, *op.walk())
+        )
         reads = [Access(leaf) for leaf in leaves]
         self.stages.append(Stage(len(self.stages), op, cone, reads, checks_bounds=checks_bounds))
         for result in op.results:
@@ -191,7 +194,7 @@ class Staging:
             {name: extents[name] for name in order},
             frozenset(extents.keys() - kept),
             scanned,
-            finder.checks_bounds,
+            finder.checks_bounds or isinstance(op, Check),
             columns,
         )
         self.stages.append(stage)

@@ -15,7 +15,7 @@ from fusec.dialects import host, loop
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.function import functions
 from fusec.dialects.fusion import FusionRegion
-from fusec.dialects.graph.accumulations import Accumulation
+from fusec.dialects.graph.accumulations import Accumulation, Check
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.reductions import Reduction
 from fusec.dialects.placement import placement_of
@@ -31,6 +31,7 @@ from fusec.lowering.calls import calls_to
 from fusec.lowering.families import Arguments, share_families
 from fusec.lowering.library_calls import lower_library_call
 from fusec.lowering.prepare import prepare
+from fusec.lowering.reports import order_reports, report_of
 from fusec.lowering.twins import build_kernels
 from fusec.transforms.patterns import OpT
 
@@ -112,6 +113,9 @@ class _RegionLowering:
             checks.append(host.Check.make([flag], (), wanted.location, message=wanted.complaint))
             return flag
 
+        for op in (stage.op for nest in nests for stage in nest.stages):
+            if isinstance(op, Check):
+                checks.append(report_of(op, self.storage[op.result]))
         built = build_kernels(nests, self.staging, self.in_memory, self.policy)
         families: dict[loop.Kernel, list[tuple[list[SSAValue], Arguments]]] = defaultdict(list)
         shared = share_families([(each.kernel, each.sizes) for each in built])
@@ -147,3 +151,4 @@ class LowerToLoops(ModulePass):
             for each in list(function.body.ops):
                 if isinstance(each, FusionRegion):
                     _lower(each, policy, layouts, symbols)
+            order_reports(function)

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import SSAValue
 
 from fusec.dialects import host
 from fusec.dialects.dtypes import Array
@@ -37,8 +37,8 @@ LONGEST_ITEM = 100_000_000
 MOST_ITEMS = 1 << 18
 
 
-def _fail(message: str, location: Attribute) -> NoReturn:
-    raise FusecError(message, location)
+def _fail(check: host.Check) -> NoReturn:
+    raise check.failure()
 
 
 def _span(argument: Any) -> tuple[int, int]:
@@ -135,7 +135,7 @@ class Planner:
             action = {Step.CLEAR_BYTES: self.size(spec_of(op.result).nbytes)}
             base, offset = self.places[op.result]
         elif isinstance(op, host.Check):
-            action = {Step.FAILURE: self._address_of(partial(_fail, op.message, op.location))}
+            action = {Step.FAILURE: self._address_of(partial(_fail, op))}
             base, offset = self.places[op.operands[0]]
         else:
             return None

@@ -16,6 +16,7 @@ from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.dialects.dtypes import BOOL, Array, DType, Number
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
 from fusec.dialects.graph.movement import (
@@ -33,6 +34,7 @@ from fusec.dialects.graph.movement import (
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Constant, Fill
 from fusec.dialects.graph.storage import Assign, Copy
+from fusec.dialects.lean import walk
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.transforms.merging import merge_equal_ops
 from fusec.transforms.patterns import Identity, Pattern, apply_patterns, producer
@@ -239,6 +241,17 @@ class SelectKnownBranch(Identity[ew.Select]):
         return operands[1 if condition else 2].broadcast_to(op.spec.shape)
 
 
+class DropPassedCheck(Identity[Check]):
+    """check(false) = false, and so is the check of an empty tensor."""
+
+    root = Check
+
+    def equivalent(self, op: Check, *operands: Tensor) -> Tensor | None:
+        (failed,) = operands
+        is_passed = failed.spec.size == 0 or uniform_value(failed) == 0
+        return failed.builder.fill(False, BOOL) if is_passed else None
+
+
 def _operand_of(x: Tensor, op_class: type[GraphOp]) -> Tensor | None:
     op = producer(x, op_class)
     return None if op is None else Tensor(x.builder, op.operands[0])
@@ -282,8 +295,12 @@ class Simplify(ModulePass):
             ExpandSmallPower(),
             CancelInvolution(),
             SelectKnownBranch(),
+            DropPassedCheck(),
             AssignWindowOnly(),
         ]
         merge_equal_ops(op)
         if apply_patterns(op, patterns):
             merge_equal_ops(op)
+        for order, check in enumerate(each for each in walk(op) if isinstance(each, Check)):
+            if check.order is None:
+                check.order = order

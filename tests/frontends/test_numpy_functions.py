@@ -38,8 +38,13 @@ np.insert(a, 1, b[:, 0], 1), np.insert(i, -1, [7, 8]), np.delete(a, 2, 1), np.de
 np.diag(i, -2), np.diag(a, 1), np.triu(i), np.take(a, i - 40, mode="wrap"), np.take(i, i - 1, mode="clip"), a.imag
 np.asfortranarray(a), np.isin(i, [0, 4]), np.allclose(a, b), np.array_equal(a, a + 0), *np.unravel_index(a.argmax(), a.shape)
 np.linspace(a.min(), a.max(), 7), np.piecewise(a, [a < 0, a > 1], [np.abs, 5, lambda t: t + 1]), a.clip(0, 1, dtype="f8")
+np.nanargmax(np.sqrt(a + 1), 1), np.nanargmin(i), np.digitize(a, -np.cumsum(i)), np.searchsorted(i, a, sorter=[1, 0, 3, 2])
+np.take(a, a > 0), a[(i - 5).astype("u8")], np.pad(a, [[1], [2]]), np.concatenate([a, 1.0], None), np.full(2, a[0, 0] * 0 + 3, "i1")
+np.piecewise(a, np.stack([a < 0, a > 9]), [1, lambda t: t - t.max()]), np.divmod(a, b, out=(None, a * 1))[1], np.sum(a[0, 0], 0)
 """
 CLOSE = """
+np.cov(a[:, :4], fweights=i), np.cov(a[:, :4], b[:, :4], aweights=i, fweights=i + 1), np.cov(a, rowvar=False, bias=True)
+np.average(a[None] * b[:, None], (2, 0), abs(b.T)), *np.average(a, 0, returned=True), a.cumsum(0, out=np.zeros((5, 6), int))
 a.sum(), a.prod(0), a.mean((0, 1)), a.var(1, ddof=1), np.std(a, 0), i.mean(), np.sum(a, where=b > 0)
 np.cumsum(a), a.cumsum(0), np.cumprod(a, 1), np.average(a, 1, abs(b[0])), np.trace(a)
 np.nanstd(np.sqrt(a)), a.mean(1, where=b > -1), np.sum([a.max(), b.max()]), np.hanning(6) * a
@@ -143,7 +148,7 @@ def test_masks_of_rows(normal, statements):
     ["z[m] = b[:3]", "z[m] = b[~m]", "z = a[m][0]", "z = a[m].argmax(0)", "z = a[b > 9].max()"],
 )
 def test_what_a_mask_cannot_do(normal, statements):
-    with pytest.raises(fusec.FusecError, match=r"boolean mask|out of bounds"):
+    with pytest.raises(fusec.FusecError, match=r"boolean mask|empty selection"):
         fusec.jit(updating(statements))(normal(40, 6), normal(40, 6), None)
 
 
@@ -345,3 +350,18 @@ def test_nn_functions_run_jitted_and_not(normal, name):
     for result in (function(x, v), fusec.jit(function)(x, v)):
         assert result.dtype == np.float32
         assert_close(result, expected)
+
+
+@pytest.mark.parametrize("order", "CFA")
+def test_an_order_that_is_asked_for(normal, order):
+    def f(x):
+        return (
+            np.add(x, 1, order=order),
+            np.ones_like(x, order=order),
+            x.copy(order.replace("A", "F")),
+        )
+
+    for x in (normal(5, 6), normal(6, 5).T):
+        got, wanted = fusec.jit(f)(x), f(x)
+        assert [y.strides for y in got] == [y.strides for y in wanted]
+        assert_close(got, wanted, 0)

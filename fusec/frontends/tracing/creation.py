@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import BY_NUMPY_NAME, F64, I64
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecValueError
+from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.storage import Copy
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.checks import forbid_non_finite
 from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.numbers import as_size, is_scalar, on_host
 from fusec.frontends.tracing.operands import (
@@ -27,15 +29,24 @@ from fusec.frontends.tracing.operands import (
 )
 from fusec.frontends.tracing.registry import IMPLEMENTATIONS, implements
 from fusec.frontends.tracing.trace import current_trace, dtype_of
-from fusec.frontends.tracing.views import is_row_major
+from fusec.frontends.tracing.views import in_order, is_row_major
+
+
+def _filler(value: Any, dtype: Any) -> Tensor:
+    """NumPy casts any filler but a Python integer, without checking that it fits."""
+    if dtype is None:
+        return as_tensor(value)
+    wanted = dtype_of(dtype)
+    is_cast = wanted.is_integer and weak_type(value) is not int
+    return as_tensor(as_array(value) if is_cast else value, wanted)
 
 
 @implements(np.full)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
-    value = as_tensor(fill_value, None if dtype is None else dtype_of(dtype))
+    value = _filler(fill_value, dtype)
     value = stretched(value, as_shape(shape))
     if order == "F":
-        return TracedArray.new(value.transpose(range(value.rank)[::-1]), scalar=False).T
+        return in_order(value, order, [], scalar=False)
     return TracedArray.new(value, scalar=False)
 
 
@@ -49,9 +60,9 @@ def full_like(
     shape: Any = None,
 ) -> Any:
     model = as_array(a)
-    value = as_tensor(fill_value, dtype_of(model.dtype if dtype is None else dtype))
+    value = _filler(fill_value, model.dtype if dtype is None else dtype)
     value = stretched(value, model.tensor.shape if shape is None else as_shape(shape))
-    return TracedArray.new(value, [model] if order == "K" else [], scalar=False)
+    return in_order(value, order, [model], scalar=False)
 
 
 def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Any:
@@ -104,6 +115,8 @@ def array(
         or wanted not in (None, x.tensor.dtype)
         or (order == "C" and not is_row_major(x))
     ):
+        if copy is False:
+            raise FusecValueError("this array cannot be made without a copy")
         value = as_tensor(x, wanted)
         if order == "C" and not is_row_major(x):
             value = value.apply(Copy, order=tuple(range(value.rank)))
@@ -164,6 +177,8 @@ def linspace(start: Any, stop: Any, num: Any = 50, *args: Any, **kwargs: Any) ->
 def _between_arrays(
     start: Any, stop: Any, num: int, endpoint: bool = True, *, dtype: Any = None
 ) -> Any:
+    if num < 0:
+        raise FusecValueError(f"the number of points, {num}, cannot be negative")
     working = np.result_type(start, stop, 1.0)
     delta = np.subtract(stop, start, dtype=working)
     counts = as_array(arange(num, dtype=working))[(..., *[None] * delta.ndim)]
@@ -196,8 +211,12 @@ UNDISPATCHED: set[object] = {
 def convert_scalar(scalar_type: type, *values: Any) -> Any:
     """`np.float32(x)`, `float(x)` and the like, without tying the trace to the value of x."""
     if len(values) == 1 and type(values[0]) is TracedArray and issubclass(scalar_type, np.generic):
+        if values[0].ndim and values[0].dtype == scalar_type:
+            return values[0]
         return TracedArray.new(as_tensor(values[0], dtype_of(scalar_type)), values)
     if len(values) == 1 and type(values[0]) is TracedArray and scalar_type in (bool, int, float):
+        if scalar_type is int and values[0].ndim == 0:
+            forbid_non_finite(values[0].tensor)
         return values[0].converted(scalar_type)
     if len(values) == 1 and type(values[0]) is Converted and values[0].kind is scalar_type:
         return values[0]

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.frontends.tracing import indexing, products, reductions, searching  # noqa: F401
+from fusec.frontends.tracing import indexing, products, reductions, statistics  # noqa: F401
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.new_layouts import lay_out
@@ -107,6 +107,8 @@ class Dispatch:
             try:
                 return IMPLEMENTATIONS[function](*args, **given)
             except TypeError as error:
+                if isinstance(error, FusecError):
+                    raise
                 with suppress(LookupError):
                     return _call_on_known(function, args, kwargs)
                 raise FusecError(
@@ -122,6 +124,8 @@ class Dispatch:
         try:
             return as_numpy_wrote_it(source)(*args, **kwargs)
         except (FusecError, TypeError, AttributeError) as error:
+            if isinstance(error, FusecError) and type(error) is not FusecError:
+                raise  # NumPy would raise it too.
             cause = error.cause if isinstance(error, FusecError) else error
             raise FusecError(f"{name} is not supported here: {cause}") from error
         finally:

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import BF16, BOOL, F32
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import select
 from fusec.frontends.tracing import operands
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.checks import only_where
 from fusec.frontends.tracing.operands import (
     aligned,
     as_array,
+    as_mask,
     as_tensor,
     common_type,
     deliver,
@@ -38,6 +40,10 @@ def where(condition: Any, *branches: Any) -> Any:
 
 @implements(np.select)
 def select_first(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
+    if len(condlist) != len(choicelist) or len(condlist) == 0:
+        raise FusecValueError("np.select needs one choice for each condition, and at least one")
+    if any(as_tensor(condition).dtype is not BOOL for condition in condlist):
+        raise FusecTypeError("the conditions of np.select must hold booleans")
     result = deliver(as_tensor(default, common_type(*choicelist, default)), None)
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         result = where(condition, choice, result)
@@ -59,7 +65,7 @@ def clip(
         clipped = clip(
             as_array(a).astype(dtype, casting="same_kind"), a_min, a_max, min=min, max=max
         )
-        return deliver(as_tensor(clipped, dtype_of(dtype)), out, [a])
+        return deliver(as_tensor(clipped, dtype_of(dtype)), out, [a], broadcasts=True)
     limits = {
         ew.Maximum: min if a_min is None else a_min,
         ew.Minimum: max if a_max is None else a_max,
@@ -77,7 +83,7 @@ def clip(
         if limit is not None:
             bound, x = aligned(as_tensor(limit, dtype), x)
             x = bound.apply(op_class, x)
-    return deliver(x, out, [a])
+    return deliver(x, out, [a], broadcasts=True)
 
 
 @implements(np.round, np.around)
@@ -107,12 +113,14 @@ def nan_to_num(
 
 
 @implements(np.copyto)
-def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     value = as_tensor(src, common_type(dst, src) if weak_type(src) else None)
-    if where is not True:
-        old = as_tensor(dst)
-        value = select(*aligned(as_tensor(where, BOOL), value.cast(old.dtype), old))
-    deliver(value, dst, casting=casting)
+    old = as_tensor(dst)
+    while value.rank > old.rank and value.shape[0] == 1:
+        value = value.reshape(value.shape[1:])
+    if where is not True and np.can_cast(value.dtype.numpy, old.dtype.numpy, casting):
+        value = select(*aligned(as_mask(where), value.cast(old.dtype), old))
+    deliver(value, dst, casting=casting, broadcasts=True)
 
 
 @implements(np.result_type)
@@ -129,18 +137,28 @@ def iscomplexobj(x: Any) -> bool:
 def putmask(a: Any, mask: Any, values: Any) -> None:
     if np.size(values) != 1 and np.shape(values) != np.shape(a):
         raise FusecError("np.putmask needs one value, or an array of the same shape")
-    copyto(a, values, "safe" if weak_type(values) is None else "unsafe", mask)
+    if np.size(mask) != np.size(a):
+        raise FusecValueError("the mask and the array must have the same size")
+    if not isinstance(values, np.ndarray):
+        values = deliver(as_tensor(values, as_tensor(a).dtype), None)
+    copyto(a, values, "safe", as_array(mask).astype(bool).reshape(np.shape(a)))
 
 
 @implements(np.piecewise)
 def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kwargs: Any) -> Any:
-    x, conditions = as_array(x), condlist if isinstance(condlist, list | tuple) else [condlist]
-    masks = [as_array(each).astype(bool) for each in conditions]
+    x, conditions = as_array(x), as_array(condlist).astype(bool)
+    is_single = conditions.ndim == 0 or (conditions.ndim == 1 and x.ndim != 0)
+    is_listed = isinstance(condlist, list | tuple)
+    given = [conditions] if is_single else condlist if is_listed else conditions
+    masks = [as_array(each).astype(bool) for each in given]
     if len(funclist) == len(masks) + 1:
         masks.append(~np.any(np.stack(masks), 0))
+    if len(funclist) != len(masks):
+        raise FusecValueError("np.piecewise needs a piece for each condition, and at most one more")
     y = np.zeros_like(x)
     for mask, piece in zip(masks, funclist, strict=True):
-        y[mask] = piece(x[mask], *args, **kwargs) if callable(piece) else piece
+        with only_where(as_tensor(mask.any())):  # NumPy does not call a piece that is not used.
+            y[mask] = piece(x[mask], *args, **kwargs) if callable(piece) else piece
     return y
 
 

@@ -1,21 +1,22 @@
 """`x[key]` and `x[key] = value`."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import BOOL, I64
-from fusec.dialects.errors import FusecError
+from fusec.dialects.dtypes import BOOL, I64, U64
+from fusec.dialects.errors import FusecError, FusecIndexError, FusecValueError
 from fusec.dialects.graph import scatters
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.sources import Iota
-from fusec.dialects.index import Index, ceildiv
+from fusec.dialects.index import Index, Indices, ceildiv
 from fusec.dialects.ranges import simplify
 from fusec.dialects.tensors import broadcast_shapes
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.checks import gathered, out_of_bounds, require_in_bounds
 from fusec.frontends.tracing.creation import arange
 from fusec.frontends.tracing.numbers import as_size
 from fusec.frontends.tracing.operands import (
@@ -25,6 +26,7 @@ from fusec.frontends.tracing.operands import (
     as_tensor,
     is_traced,
     rank_of,
+    require_fit,
     stretched,
 )
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection, adds_axis
@@ -63,7 +65,7 @@ def _window(key: slice, extent: Index) -> tuple[Index, Index, int]:
     """The start, size and step that a slice picks."""
     step = 1 if key.step is None else operator.index(key.step)
     if step == 0:
-        raise FusecError("a slice step cannot be zero")
+        raise FusecValueError("a slice step cannot be zero")
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
     first, last = (low, high) if step > 0 else (high, low)
     start, stop = (
@@ -79,32 +81,60 @@ def _window(key: slice, extent: Index) -> tuple[Index, Index, int]:
 
 
 def _position(key: Any, extent: Index) -> Index:
+    if not hasattr(key.__class__, "__index__"):
+        raise FusecIndexError(f"a {key.__class__.__name__} is not an index")
     shapes, position = current_trace().shapes, as_size(key)
     counted = position if shapes.holds(position) else position + extent
     if not (shapes.holds(counted) and shapes.holds(extent - 1 - counted)):
-        actual, size = shapes.example(position), shapes.example(extent)
-        raise FusecError(f"index {actual} is out of bounds for an axis of size {size}")
+        raise out_of_bounds(shapes.example(position), shapes.example(extent))
     return counted
 
 
-def _entries(key: Any, rank: int) -> list[Any]:
+def _entries(key: Any, shape: Indices) -> list[Any]:
     """One entry for each axis, among any new axes. An ellipsis stays, as it parts index arrays."""
     entries: list[Any] = []
+    rank, lengths = len(shape), dict[int, int]()
     for entry in key if type(key) is tuple else (key,):
         if type(entry) in (bool, np.bool_):
             raise FusecError("a boolean scalar is not supported as an index")
         if _is_mask(entry):
             if (mask := as_array(entry).known_value() if is_traced(entry) else entry) is None:
                 raise FusecError(UNKNOWN_LENGTH)
-            entries += np.nonzero(mask)
+            for positions, length in zip(np.nonzero(mask), np.shape(mask), strict=True):
+                lengths[id(positions)] = length
+                entries.append(positions)
         else:
             entries.append(entry)
     dots = [position for position, entry in enumerate(entries) if entry is Ellipsis]
     missing = rank - sum(entry is not None and entry is not Ellipsis for entry in entries)
     if missing < 0 or len(dots) > 1:
-        raise FusecError(f"too many indices for an array of rank {rank}")
+        raise FusecIndexError(f"too many indices for an array of rank {rank}")
     at = dots[0] if dots else len(entries)
-    return entries[:at] + [slice(None)] * missing + entries[at:]
+    entries[at:at] = [slice(None)] * missing
+    on_axes = (entry for entry in entries if entry is not None and entry is not Ellipsis)
+    for entry, size in zip(on_axes, shape, strict=True):
+        if (length := lengths.get(id(entry))) and not current_trace().shapes.equal(size, length):
+            raise FusecIndexError(
+                f"a mask of length {length} does not match the axis that it is on"
+            )
+    return entries
+
+
+def _picker(entry: Any) -> Tensor:
+    counts_up = type(entry) is range and entry == range(len(entry))
+    picker = as_tensor(arange(len(entry)) if counts_up else entry)
+    if picker.dtype.is_float and not (isinstance(entry, list | tuple) and picker.spec.size == 0):
+        raise FusecIndexError("an array that is used as an index must hold integers or booleans")
+    return picker.cast(I64) if picker.dtype.is_float or picker.dtype is U64 else picker
+
+
+def _check_pickers(pickers: dict[int, Tensor], shape: Sequence[Index]) -> None:
+    try:
+        picked = broadcast_shapes(*(picker.shape for picker in aligned(*pickers.values())))
+    except FusecValueError as error:
+        raise FusecIndexError(f"of the index arrays, {error.cause}") from None
+    for axis, picker in pickers.items() if 0 not in picked else ():
+        require_in_bounds(picker, shape[axis])
 
 
 @dataclass
@@ -128,7 +158,7 @@ class _Indexed:
 
 
 def _select(x: TracedArray, key: Any) -> _Indexed:
-    entries = _entries(key, x.ndim)
+    entries = _entries(key, x.tensor.shape)
     extents = iter(x.tensor.shape)
     windows: list[tuple[Index, Index, int]] = []
     shape: list[Index] = []
@@ -143,13 +173,13 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
         elif entry is not Ellipsis:
             advanced[position] = len(shape)
             if _is_array(entry):
-                counts_up = type(entry) is range and entry == range(len(entry))
-                picker = as_tensor(arange(len(entry)) if counts_up else entry)
-                pickers[len(shape)] = picker.cast(I64) if picker.spec.size == 0 else picker
+                pickers[len(shape)] = _picker(entry)
                 shape.append(next(extents))
                 windows.append((0, shape[-1], 1))
             else:
                 windows.append((_position(entry, next(extents)), 1, 1))
+    if pickers:
+        _check_pickers(pickers, shape)
     start, size, step = zip(*windows, strict=True) if windows else ((), (), ())
     if any(
         window != (0, extent, 1) for window, extent in zip(windows, x.tensor.shape, strict=True)
@@ -177,12 +207,16 @@ def _masked(x: TracedArray, key: Any, known_too: bool) -> Selection | None:
     for axis, size in zip(axes, mask.shape, strict=True):
         current_trace().shapes.unify(size, view.tensor.shape[axis])
     if mask.shape != view.tensor.shape[axes.start : axes.stop]:
-        raise FusecError(f"the mask {mask.spec} does not match {x.tensor.spec}")
+        raise FusecIndexError(f"the mask {mask.spec} does not match {x.tensor.spec}")
     # Integers count as index arrays, and any that stand apart put the selected axis first.
     advanced = [at for at, e in enumerate(entries) if e is not Ellipsis and not adds_axis(e)]
     if advanced[-1] - advanced[0] >= len(advanced):
         view, first = transpose(view, [*axes, *(a for a in range(view.ndim) if a not in axes)]), 0
     return Selection(view, mask, view.ndim - first - mask.rank)
+
+
+def _has_ellipsis(key: Any) -> bool:
+    return any(entry is Ellipsis for entry in (key if type(key) is tuple else (key,)))
 
 
 def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
@@ -192,12 +226,12 @@ def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
     indexed = _select(x, key)
     if indexed.pickers:
         table = indexed.view.tensor.transpose(indexed.order)
-        picked = table.apply(Gather, *aligned(*indexed.pickers.values()))
+        picked = gathered(table, list(indexed.pickers.values()))
         return TracedArray.new(picked.transpose(indexed.result_order(picked.rank)))
-    has_ellipsis = any(entry is Ellipsis for entry in (key if type(key) is tuple else (key,)))
+    has_ellipsis = _has_ellipsis(key)
     if indexed.view.ndim == 0 and (x.is_scalar or not has_ellipsis):
         return TracedArray.new(indexed.view.tensor, scalar=not has_ellipsis)
-    return indexed.view
+    return TracedArray(x.storage, x.node, x.steps) if indexed.view is x else indexed.view
 
 
 def _assigned(value: Any, like: Tensor) -> Tensor:
@@ -221,6 +255,9 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
         if not (_set_listed(indexed, value) or _set_one_in_each_row(indexed, value)):
             _scatter(indexed, value, scatters.overwritten)
     else:
+        if view.ndim == 0 and rank_of(value) != 0 and not _has_ellipsis(key):
+            raise FusecValueError("a sequence cannot be assigned to one element")
+        require_fit(value, view.tensor.dtype)
         view.overwrite(_assigned(value, view.tensor))
 
 
@@ -229,7 +266,7 @@ def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
     if type(x) is not TracedArray:
         raise FusecError(UNTRACED_DESTINATION)
     if _masked(x, key, known_too=False) is not None or not (indexed := _select(x, key)).pickers:
-        x[key] = ufunc(x[key], *values)
+        x[key] = ufunc(x[key], *values).astype(x.dtype)
         return
     if ufunc not in _AT or not np.can_cast(np.result_type(x, *values), x.dtype, "same_kind"):
         raise FusecError(f"{ufunc.__name__}.at is not supported for an array of {x.dtype}")
@@ -239,7 +276,7 @@ def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
 def _updates(indexed: _Indexed, value: Any) -> Tensor:
     """The value as a gather would give it, with the index arrays' axes first."""
     table = indexed.view.tensor.transpose(indexed.order)
-    picked = table.apply(Gather, *aligned(*indexed.pickers.values()))
+    picked = gathered(table, list(indexed.pickers.values()))
     order = indexed.result_order(picked.rank)
     return _assigned(value, picked.transpose(order)).transpose(np.argsort(order).tolist())
 
@@ -275,7 +312,7 @@ def _set_one_in_each_row(indexed: _Indexed, value: Any) -> bool:
     if rows.shape != old.shape[:1] or broadcast_shapes(rows.shape, columns.shape) != rows.shape:
         return False
     column = old.positions(1, I64)
-    chosen = column.apply(Gather, stretched(columns, rows.shape)).along(0, 2)
-    values = stretched(as_tensor(value, old.dtype), rows.shape).along(0, 2)
+    chosen = gathered(column, [stretched(columns, rows.shape)]).along(0, 2)
+    values = _assigned(value, rows.cast(old.dtype)).along(0, 2)
     indexed.view.overwrite(select(column.equals(chosen), values, old))
     return True

@@ -6,16 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import F64, DType
-from fusec.dialects.errors import FusecError
+from fusec.dialects.dtypes import BOOL, F64, DType
+from fusec.dialects.errors import (
+    FusecError,
+    FusecOverflowError,
+    FusecTypeError,
+    FusecValueError,
+    located,
+)
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat
 from fusec.dialects.graph.moves import stacked
-from fusec.dialects.index import Indices
+from fusec.dialects.index import Index, Indices
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.checks import forbid_misfit
 from fusec.frontends.tracing.conversions import Converted
-from fusec.frontends.tracing.numbers import Number, as_size
+from fusec.frontends.tracing.numbers import Number, as_size, on_host
 from fusec.frontends.tracing.trace import current_trace, dtype_of
 
 UNTRACED_DESTINATION = "a traced value cannot be written to this array; make it with np.zeros_like"
@@ -42,13 +49,39 @@ def as_array(value: Any) -> TracedArray:
     return TracedArray.new(as_tensor(value), scalar=False)
 
 
+def _require_integer(value: Any, dtype: DType) -> None:
+    """Raises what Python's `int()` would for a scalar, or an error if that integer is too large."""
+    if type(value) in (TracedArray, Converted):
+        forbid_misfit(as_tensor(value), dtype)
+        return
+    try:
+        whole = value if weak_type(value) is int else on_host(int, value)
+    except (ValueError, OverflowError) as error:
+        raise located(error, None) from None
+    if not dtype.limits[0] <= whole <= dtype.limits[1]:
+        raise FusecOverflowError(f"the Python integer {whole} is out of bounds for {dtype.numpy}")
+
+
+def require_fit(value: Any, dtype: DType) -> None:
+    """NumPy checks one of its own scalars only as it stores it in an element of a signed type."""
+    is_scalar = issubclass(value.__class__, np.number)
+    if is_scalar and dtype.kind == "i" and not np.can_cast(value.dtype, dtype.numpy):
+        _require_integer(value, dtype)
+
+
+def as_element(value: Any, dtype: DType) -> Tensor:
+    """The value as NumPy stores it in an array of that type."""
+    require_fit(value, dtype)
+    return as_tensor(value, dtype)
+
+
 def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
+    """A Python number must fit an integer type, while an array is cast to it."""
     trace = current_trace()
     weak = weak_type(value)
-    if weak is int and dtype is not None and dtype.is_integer:
-        low, high = dtype.limits
-        if not low <= value <= high:
-            raise FusecError(f"the Python integer {value} is out of bounds for {dtype.numpy}")
+    is_integer = dtype is not None and dtype.is_integer
+    if weak is not None and dtype is not None and is_integer:
+        _require_integer(value, dtype)
     if weak is int and type(value) is Number and not -(1 << 63) <= value < 1 << 63:  # type: ignore[operator]
         value = value.fixed()
     if type(value) is TracedArray:
@@ -60,15 +93,23 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     elif weak is not None and dtype is not None:
         tensor = trace.builder.fill(value, dtype)
     elif is_traced(value):
-        tensor = stack(
-            [as_tensor(item, dtype or common_type(*_leaves(value), weak=False)) for item in value],
-            0,
-        )
+        common = dtype or common_type(*_leaves(value), weak=False)
+        tensor = stack([as_element(item, common) for item in value], 0)
+    elif isinstance(value, list | tuple) and dtype is not None and is_integer:
+        tensor = trace.constant(np.asarray(value, dtype.numpy))
     else:
         if isinstance(value, np.ma.MaskedArray | np.matrix):
             raise FusecError(f"a {type(value).__name__} is not supported")
         tensor = trace.constant(np.asarray(value))
     return tensor if dtype is None else tensor.cast(dtype)
+
+
+def as_mask(where: Any) -> Tensor:
+    """The `where` argument of a ufunc or a reduction."""
+    mask = as_tensor(where)
+    if mask.dtype is not BOOL and type(where) in (TracedArray, np.ndarray):
+        raise FusecTypeError(f"`where` must hold booleans, not {mask.dtype.numpy}")
+    return mask.cast(BOOL)
 
 
 def rank_of(value: Any) -> int:
@@ -101,6 +142,15 @@ def aligned(*tensors: Tensor) -> Sequence[Tensor]:
     return tensors
 
 
+def require_same_shape(first: Tensor, second: Tensor, names: str) -> None:
+    shapes = current_trace().shapes
+    for sizes in zip(first.shape, second.shape, strict=False):
+        shapes.unify(*sizes)
+    if first.shape != second.shape:
+        listed = " and ".join(str([*map(shapes.example, x.shape)]) for x in (first, second))
+        raise FusecValueError(f"{names} must have one shape, not {listed}")
+
+
 def stretched(tensor: Tensor, shape: Indices) -> Tensor:
     shapes = current_trace().shapes
     shapes.align(tensor.shape, shape)
@@ -109,7 +159,7 @@ def stretched(tensor: Tensor, shape: Indices) -> Tensor:
             shapes.unify(size, 1)
     if broadcast_shapes(tensor.shape, shape) != shape:
         have, want = (list(map(shapes.example, each)) for each in (tensor.shape, shape))
-        raise FusecError(f"the shape {have} does not broadcast to {want}")
+        raise FusecValueError(f"the shape {have} does not broadcast to {want}")
     return tensor.broadcast_to(shape)
 
 
@@ -130,6 +180,15 @@ def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return stacked(tensors, normalize_axes([axis], tensors[0].rank + 1)[0])
 
 
+def divided(total: Index, divisor: Index) -> Index:
+    """The exact quotient, as for the -1 of a reshape."""
+    shapes = current_trace().shapes
+    count, by = shapes.example(total), shapes.example(divisor)
+    if by == 0 or count % by:
+        raise FusecValueError(f"{count} elements do not divide by {by}")
+    return shapes.divide(total, divisor)
+
+
 def as_shape(shape: Any) -> Indices:
     return tuple(map(as_size, shape if np.iterable(shape) else [shape]))
 
@@ -143,7 +202,11 @@ def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
 
 
 def deliver(
-    value: Tensor, out: Any, like: Sequence[Any] = (), casting: Any = "same_kind"
+    value: Tensor,
+    out: Any,
+    like: Sequence[Any] = (),
+    casting: Any = "same_kind",
+    broadcasts: bool = False,
 ) -> TracedArray:
     """A function's result: a new array laid out like its operands, or `out` once written."""
     if out is None or (type(out) is TracedArray and out.is_scalar):
@@ -151,6 +214,8 @@ def deliver(
     if type(out) is not TracedArray:
         raise FusecError(UNTRACED_DESTINATION)
     if not np.can_cast(value.dtype.numpy, out.dtype, casting):
-        raise FusecError(f"cannot cast the result from {value.dtype.numpy} to {out.dtype}")
+        raise FusecTypeError(f"cannot cast the result from {value.dtype.numpy} to {out.dtype}")
+    if not broadcasts:
+        require_same_shape(value, out.tensor, "the result and `out`")
     out.overwrite(stretched(value.cast(out.tensor.dtype), out.tensor.shape))
     return out

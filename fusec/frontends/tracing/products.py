@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import BOOL, I64
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecTypeError, FusecValueError
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Concat, Pad
 from fusec.dialects.graph.moves import narrowed, picked, sliding
@@ -25,7 +25,10 @@ from fusec.frontends.tracing.views import derived, transpose
 def einsum(
     subscripts: str, *operands: Any, out: Any = None, dtype: Any = None, optimize: Any = False
 ) -> Any:
-    common = common_type(*operands, weak=False) if dtype is None else dtype_of(dtype)
+    needed = common_type(*operands, weak=False)
+    common = needed if dtype is None else dtype_of(dtype)
+    if not all(np.can_cast(as_array(x).dtype, common.numpy) for x in operands):
+        raise FusecTypeError(f"cannot cast {needed.numpy} to {common.numpy} by the rule 'safe'")
     tensors = [as_tensor(operand, common) for operand in operands]
     shapes, take = current_trace().shapes, partial(np.einsum, subscripts)
     result = products.einsum(subscripts, tensors, shapes)
@@ -38,7 +41,7 @@ def einsum(
                 return transpose(x, [size - 2 for size in numbered.shape])
             step = Derived("einsum", lambda t: products.einsum(subscripts, [t], shapes), take)
             return derived(x, step)
-    return deliver(result, out)
+    return deliver(result, out, casting="safe")
 
 
 @implements(np.trace)
@@ -59,7 +62,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     if 0 in (x.ndim, y.ndim):
         return np.multiply(x, y, out=out)
     product = np.matmul(x, y) if y.ndim <= 2 else np.tensordot(x, y, ([-1], [-2]))
-    return deliver(as_tensor(product), out)
+    return deliver(as_tensor(product), out, casting="no")
 
 
 @implements(np.inner)
@@ -110,7 +113,9 @@ def _correlated(a: Any, v: Any, mode: str) -> Any:
         "full": (count - 1,) * 2,
     }
     if mode not in margins or count == 0:
-        raise FusecError(f"needs arrays that are not empty, and a mode among {', '.join(margins)}")
+        raise FusecValueError(
+            f"needs arrays that are not empty, and a mode among {', '.join(margins)}"
+        )
     before, after = margins[mode]
     parts = [_inside(x, taps)]
     if before != 0:
@@ -122,7 +127,7 @@ def _correlated(a: Any, v: Any, mode: str) -> Any:
 
 def _vectors(*arrays: Any) -> list[Any]:
     if any(np.ndim(x) > 1 for x in arrays):
-        raise FusecError("needs arrays of one axis")
+        raise FusecValueError("needs arrays of one axis")
     return [as_array(x).reshape(-1) for x in arrays]
 
 

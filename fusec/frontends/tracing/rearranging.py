@@ -8,21 +8,25 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import I64
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Pad
 from fusec.dialects.graph.moves import above_diagonal, replaced, sliding, tiled
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.frontends.tracing import operands
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.functions import where
-from fusec.frontends.tracing.numbers import as_size
+from fusec.frontends.tracing.numbers import as_size, on_host
 from fusec.frontends.tracing.operands import (
     as_array,
     as_axes,
+    as_element,
     as_tensor,
     common_type,
     deliver,
+    divided,
+    weak_type,
 )
 from fusec.frontends.tracing.registry import implements
 from fusec.frontends.tracing.trace import current_trace, dtype_of
@@ -34,9 +38,12 @@ def _along(axis: int, key: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, key)
 
 
-def _joined(arrays: Any, dtype: Any) -> list[Tensor]:
-    arrays = list(arrays)
-    common = common_type(*arrays, weak=False) if dtype is None else dtype_of(dtype)
+def _joined(arrays: Any, dtype: Any, casting: Any) -> list[Tensor]:
+    arrays = [x if weak_type(x) else as_array(x) for x in arrays]
+    common = common_type(*arrays) if dtype is None else dtype_of(dtype)
+    for x in arrays:
+        if not weak_type(x) and not np.can_cast(x.dtype, common.numpy, casting):
+            raise FusecTypeError(f"cannot cast {x.dtype} to {common.numpy} by the rule {casting!r}")
     return [as_tensor(x, common) for x in arrays]
 
 
@@ -44,15 +51,18 @@ def _joined(arrays: Any, dtype: Any) -> list[Tensor]:
 def concatenate(
     arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Any:
-    tensors = _joined(arrays, dtype)
+    tensors = _joined(arrays, dtype, casting)
     if axis is None:
         tensors, axis = [x.reshape([x.spec.size]) for x in tensors], 0
     return deliver(operands.concatenate(tensors, operator.index(axis)), out, casting=casting)
 
 
 @implements(np.stack)
-def stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) -> Any:
-    return deliver(operands.stack(_joined(arrays, dtype), operator.index(axis)), out)
+def stack(
+    arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
+) -> Any:
+    tensors = _joined(map(as_array, arrays), dtype, casting)
+    return deliver(operands.stack(tensors, operator.index(axis)), out, casting=casting)
 
 
 @implements(np.array_split)
@@ -63,6 +73,8 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
         cuts = list(indices_or_sections)
     else:
         count = operator.index(indices_or_sections)
+        if count < 1:
+            raise FusecValueError("there must be at least one section")
         require_within(count, MAX_OPS, "the number of sections")
         each, longer = divmod(x.shape[axis], count)
         longer = 0 if longer == 0 else longer
@@ -75,9 +87,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
 @implements(np.split)
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     if not np.iterable(indices_or_sections):
-        current_trace().shapes.divide(
-            as_tensor(ary).shape[axis], operator.index(indices_or_sections)
-        )
+        divided(as_tensor(ary).shape[axis], operator.index(indices_or_sections))
     return array_split(ary, indices_or_sections, axis)
 
 
@@ -94,7 +104,7 @@ def insert(arr: Any, obj: int, values: Any, axis: Any = None) -> Any:
     x, at = _flat_unless(arr, axis), operator.index(obj)
     (axis,) = as_axes(axis or 0, x.ndim)
     if not -x.shape[axis] <= at <= x.shape[axis]:
-        raise FusecError(f"index {at} is out of bounds for axis {axis}")
+        raise FusecIndexError(f"index {at} is out of bounds for axis {axis}")
     new: Any = deliver(as_tensor(values, x.tensor.dtype), None)
     new = np.moveaxis(new[(None,) * (x.ndim - new.ndim)], 0, axis)
     new = np.broadcast_to(new, replaced(x.shape, axis, new.shape[axis]))
@@ -131,12 +141,19 @@ def _pairs(value: Any, rank: int) -> list[Sequence[Any]]:
     )
     pairs = [row * 2 if len(row) == 1 else row for row in (rows * rank if len(rows) == 1 else rows)]
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
-        raise FusecError(f"expected a (before, after) pair for each of {rank} axes")
+        raise FusecValueError(f"expected a (before, after) pair for each of {rank} axes")
     return list(pairs)
 
 
+def _as_numpy_scalar(value: Any) -> Any:
+    if type(value) in (TracedArray, Converted):
+        return as_array(value)[()]
+    return on_host(np.dtype(kind).type, value) if (kind := weak_type(value)) else value
+
+
 def _margins(x: TracedArray, axis: int, before: Any, after: Any, mode: str) -> list[TracedArray]:
-    size = x.shape[axis]
+    if (size := x.shape[axis]) == 0:
+        raise FusecValueError(f"an empty axis cannot be padded in mode '{mode}'")
     if mode == "edge":
         ends = (x[_along(axis, slice(1))], before), (x[_along(axis, slice(-1, None))], after)
         shape = x.shape
@@ -154,13 +171,18 @@ def _margins(x: TracedArray, axis: int, before: Any, after: Any, mode: str) -> l
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     x = as_array(array)
+    if isinstance(pad_width, dict):
+        given = {as_axes(axis, x.ndim)[0]: width for axis, width in pad_width.items()}
+        pad_width = [_pairs(given.get(axis, 0), 1)[0] for axis in range(x.ndim)]
     widths = _pairs(pad_width, x.ndim)
     if any(width < 0 for pair in widths for width in pair):
-        raise FusecError("a width of padding cannot be negative")
+        raise FusecValueError("a width of padding cannot be negative")
     if mode == "constant" and not np.iterable(constant_values):
         before, after = (tuple(as_size(pair[side]) for pair in widths) for side in (0, 1))
-        filler = as_tensor(constant_values, x.tensor.dtype)
-        return deliver(x.tensor.apply(Pad, filler, before=before, after=after), None)
+        filler = as_element(_as_numpy_scalar(constant_values), x.tensor.dtype)
+        return TracedArray.new(
+            x.tensor.apply(Pad, filler, before=before, after=after), scalar=False
+        )
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):
         raise FusecError(f"np.pad's mode '{mode}' is not supported")
     for axis, (before, after) in enumerate(widths):
@@ -189,6 +211,11 @@ def _flat_unless(a: Any, axis: Any) -> TracedArray:
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     x, at = _flat_unless(a, axis), as_array(indices)
     (axis,) = as_axes(axis or 0, x.ndim)
+    if at.tensor.dtype.is_float and isinstance(indices, np.ndarray):
+        raise FusecTypeError("the indices must be integers")
+    if mode not in ("raise", "wrap", "clip"):
+        raise FusecValueError(f"the mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    at = at if at.tensor.dtype.is_integer else at.astype(np.int64)
     if mode != "raise":
         wide, size = at.astype(np.int64), x.shape[axis]
         at = as_array({"wrap": wide % size, "clip": wide.clip(0, size - 1)}[mode])
@@ -199,6 +226,10 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     x = _flat_unless(arr, axis)
     (axis,) = as_axes(axis or 0, x.ndim)
+    if np.ndim(indices) != x.ndim:
+        raise FusecValueError("the indices must have as many axes as the array")
+    if not as_tensor(indices).dtype.is_integer:
+        raise FusecIndexError("the indices must be integers")
     key = (
         indices if a == axis else deliver(x.tensor.positions(a, I64), None) for a in range(x.ndim)
     )
@@ -220,7 +251,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
 
 @implements(np.tile)
 def tile(A: Any, reps: Any) -> Any:
-    return deliver(tiled(as_tensor(A), operands.as_shape(reps)), None)
+    return TracedArray.new(tiled(as_tensor(A), operands.as_shape(reps)), scalar=False)
 
 
 def _triangle(m: Any, k: Any, keeps: np.ufunc) -> Any:
@@ -256,25 +287,35 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
 @implements(np.diag)
 def diag(v: Any, k: int = 0) -> Any:
     x = as_array(v)
+    if x.ndim == 2:
+        return diagonal(x, k)
     if x.ndim != 1:
-        return diagonal(x.reshape(x.shape[0], x.shape[1]), k)
+        raise FusecValueError(f"np.diag takes one axis or two, not {x.ndim}")
     square = tril(triu(x))
     return square if k == 0 else pad(square, [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])
 
 
 @implements(np.fill_diagonal)
 def fill_diagonal(a: Any, val: Any) -> None:
+    if a.ndim < 2 or (a.ndim > 2 and any(size != a.shape[0] for size in a.shape)):
+        raise FusecValueError("a diagonal needs two axes, or more that are equally long")
     line = deliver(current_trace().builder.iota(as_size(min(a.shape))), None)
-    if a.ndim == 2 and np.size(val) == 1:
+    val = deliver(as_tensor(val, a.tensor.dtype), None)
+    if val.size == 0:
+        return
+    if a.ndim == 2 and val.size == 1:
         a[deliver(above_diagonal(a.tensor).equals(0), None)] = np.reshape(val, ())
     else:
-        a[(line,) * max(a.ndim, 2)] = np.ravel(val)
+        a[(line,) * a.ndim] = take(val, line, mode="wrap")
 
 
 @implements(np.block)
 def block(arrays: Any) -> Any:
     def depth(part: Any) -> int:
-        return 1 + depth(part[0]) if isinstance(part, list) else 0
+        depths = {1 + depth(each) for each in part} if isinstance(part, list) else {0}
+        if len(depths) != 1:
+            raise FusecValueError("the lists of blocks must be nested equally deep, and not empty")
+        return depths.pop()
 
     def rank(part: Any) -> int:
         return max(map(rank, part)) if isinstance(part, list) else np.ndim(part)
@@ -284,7 +325,7 @@ def block(arrays: Any) -> Any:
             return concatenate([*map(joined, part)], -depth(part))
         return as_array(part)[(None,) * (max(depth(arrays), rank(arrays)) - np.ndim(part))]
 
-    return joined(arrays).copy()
+    return joined(arrays)[...].copy()
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
@@ -293,6 +334,6 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
     axes, sizes = as_axes(axis, whole.ndim), tuple(map(operator.index, _listed(window_shape)))
     for along, length in zip(axes, sizes, strict=True):
         if whole.shape[along] < length:
-            raise FusecError(f"a window of {length} is longer than axis {along}")
+            raise FusecValueError(f"a window of {length} is longer than axis {along}")
     take = partial(np.lib.stride_tricks.sliding_window_view, window_shape=sizes, axis=axes)
     return derived(whole, Derived("sliding_window_view", lambda t: sliding(t, axes, sizes), take))

@@ -8,11 +8,20 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import BOOL, F64, I64, U8, U64, DType
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph import composites, reductions
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.frontends.tracing.operands import as_array, as_axes, as_tensor, deliver, stretched
+from fusec.frontends.tracing.checks import forbid
+from fusec.frontends.tracing.operands import (
+    as_array,
+    as_axes,
+    as_element,
+    as_mask,
+    as_tensor,
+    deliver,
+    stretched,
+)
 from fusec.frontends.tracing.registry import implements
 from fusec.frontends.tracing.trace import dtype_of
 
@@ -33,9 +42,11 @@ _SCANS: dict[np.ufunc, type[reductions.Scan]] = {
 _ARITHMETIC = (np.add, np.multiply)
 
 
-def _total_type(x: Tensor, dtype: Any) -> DType:
+def _total_type(x: Tensor, dtype: Any, out: Any) -> DType:
     if dtype is not None:
         return dtype_of(dtype)
+    if out is not None:
+        return dtype_of(np.result_type(x.dtype.numpy, out.dtype))
     return x.dtype if x.dtype.is_float else U64 if x.dtype.kind == "u" else I64
 
 
@@ -53,20 +64,24 @@ def reduce(
         raise FusecError(f"{ufunc.__name__}.reduce is not supported")
     op_class, x = _REDUCTIONS[ufunc], as_tensor(a)
     if ufunc in _ARITHMETIC:
-        x = x.cast(_total_type(x, dtype or getattr(out, "dtype", None)))
+        x = x.cast(_total_type(x, dtype, out))
     elif op_class.kinds == "b":
         x = x.cast(BOOL)
+    elif where is not True and initial is None:
+        raise FusecValueError(f"a {ufunc.__name__} with `where` needs an `initial` value")
+    elif dtype is not None:
+        x = x.cast(dtype_of(dtype))
     identity = op_class.reducer.identity(x.dtype)
     if where is not True:
-        x = select(stretched(as_tensor(where, BOOL), x.shape), x, identity)
-    axes = as_axes(axis, x.rank)
+        x = select(stretched(as_mask(where), x.shape), x, identity)
+    axes = as_axes(None if x.rank == 0 and axis in (0, -1) else axis, x.rank)
     if initial is not None and any(x.shape[each] == 0 for each in axes):
         x = x.builder.fill(
             identity, x.dtype, tuple(1 if a in axes else n for a, n in enumerate(x.shape))
         )
     total = x.reduce(op_class, axes, bool(keepdims))
     if initial is not None:
-        total = as_tensor(ufunc(deliver(as_tensor(initial, x.dtype), None), deliver(total, None)))
+        total = as_tensor(ufunc(deliver(as_element(initial, x.dtype), None), deliver(total, None)))
     return deliver(total, out, casting="unsafe")
 
 
@@ -76,15 +91,22 @@ def accumulate(
     if ufunc not in _SCANS:
         raise FusecError(f"{ufunc.__name__}.accumulate is not supported")
     x = as_tensor(a)
-    if axis is None:
-        x, axis = x.reshape([x.spec.size]), 0
-    x = x.cast(_total_type(x, dtype)) if ufunc in _ARITHMETIC or dtype else x
+    if axis is None and x.rank != 1:
+        raise FusecValueError(f"{ufunc.__name__}.accumulate needs one axis")
+    axis = axis or 0
+    x = x.cast(_total_type(x, dtype, out)) if ufunc in _ARITHMETIC or dtype else x
     if x.dtype is BOOL:
         scan = _SCANS[np.maximum if ufunc in (np.add, np.maximum) else np.minimum]
         running = x.cast(U8).apply(scan, axis=operator.index(axis)).cast(BOOL)
     else:
         running = x.apply(_SCANS[ufunc], axis=operator.index(axis))
     return deliver(running, out, [a], "unsafe")
+
+
+def _running(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+    x = as_array(a)
+    flat = x.reshape(-1) if axis is None or x.ndim == 0 else x
+    return accumulate(ufunc, flat, axis, *args, **kwargs)
 
 
 def _without_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -96,8 +118,8 @@ def _without_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
 
 implements(np.sum)(partial(reduce, np.add))
 implements(np.prod)(partial(reduce, np.multiply))
-implements(np.cumsum)(partial(accumulate, np.add))
-implements(np.cumprod)(partial(accumulate, np.multiply))
+implements(np.cumsum)(partial(_running, np.add))
+implements(np.cumprod)(partial(_running, np.multiply))
 implements(np.max, np.amax)(_without_dtype(np.maximum))
 implements(np.min, np.amin)(_without_dtype(np.minimum))
 implements(np.any)(_without_dtype(np.logical_or))
@@ -123,7 +145,7 @@ def mean(
     axes = as_axes(axis, x.rank)
     if where is True:
         return deliver(x.reduce(composites.Mean, axes, bool(keepdims)), out)
-    mask = stretched(as_tensor(where, BOOL), x.shape)
+    mask = stretched(as_mask(where), x.shape)
     total = select(mask, x.widen(), 0).sum(axes, bool(keepdims))
     count = mask.cast(I64).sum(axes, bool(keepdims))
     return deliver((total / count.cast(total.dtype)).cast(x.dtype), out)
@@ -145,7 +167,7 @@ def var(
     axes = as_axes(axis, x.rank)
     if where is True:
         return deliver(x.apply(composites.Var, axes=axes, keepdims=bool(keepdims), ddof=lost), out)
-    wide, mask = deliver(x.widen(), None), stretched(as_tensor(where, BOOL), x.shape)
+    wide, mask = deliver(x.widen(), None), stretched(as_mask(where), x.shape)
     deviation = as_tensor(wide - mean(wide, axes, keepdims=True, where=where))
     squares = select(mask, deviation * deviation, 0).sum(axes, bool(keepdims))
     count = (mask.cast(I64).sum(axes, bool(keepdims)) - lost).apply(ew.Maximum, 0)
@@ -171,6 +193,8 @@ def _arg_extreme(
 ) -> Any:
     x = as_tensor(a)
     axes = as_axes(axis if axis is None else operator.index(axis), x.rank)
+    if out is not None and not np.can_cast(out.dtype, np.intp):
+        raise FusecTypeError(f"positions cannot be stored in an array of {out.dtype}")
     return deliver(x.reduce(op_class, axes, bool(keepdims)), out)
 
 
@@ -186,24 +210,6 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 @implements(np.ptp)
 def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
-
-
-@implements(np.average)
-def average(
-    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
-) -> Any:
-    x = as_array(a)
-    if weights is None:
-        result = mean(x, axis, keepdims=keepdims)
-        total_weight = np.ones_like(x, result.dtype).sum(axis, keepdims=keepdims)
-    else:
-        w = as_array(weights)
-        if w.ndim != x.ndim:
-            w = deliver(w.tensor.along(operator.index(axis), x.ndim), None)
-        dtype = np.result_type(x.dtype, w.dtype, *([] if x.tensor.dtype.is_float else [np.float64]))
-        total_weight = np.broadcast_to(w, x.shape).sum(axis, dtype, keepdims=keepdims)
-        result = np.multiply(x, w, dtype=dtype).sum(axis, keepdims=keepdims) / total_weight
-    return (result, total_weight) if returned else result
 
 
 def _skipping_nan(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> Any:
@@ -228,12 +234,26 @@ def _nan_spread(
     return deliver(select(as_tensor(has_enough), as_tensor(spread), np.nan), None)
 
 
+def _without_nan(ufunc: np.ufunc, a: Any) -> Any:
+    """The array with each NaN replaced by a value that does not change its maximum or minimum."""
+    x = as_tensor(a)
+    identity = _REDUCTIONS[ufunc].reducer.identity(x.dtype)
+    return deliver(select(x.equals(x), x, identity), None, [a])
+
+
 def _nan_extreme(ufunc: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    result = _skipping_nan(partial(reduce, ufunc), a, axis, keepdims=keepdims)
     if not as_tensor(a).dtype.is_float:
-        return result
+        return reduce(ufunc, a, axis, keepdims=keepdims)
+    result = reduce(ufunc, _without_nan(ufunc, a), axis, keepdims=keepdims)
     has_any = np.any(np.equal(a, a), axis, keepdims=keepdims)
     return deliver(select(as_tensor(has_any), as_tensor(result), np.nan), None)
+
+
+def _nan_arg_extreme(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if as_tensor(a).dtype.is_float and as_tensor(a).spec.size != 0:
+        forbid(as_tensor(np.isnan(a).all(axis)), ValueError, "a slice holds nothing but NaN")
+        a = _without_nan(ufunc, a)
+    return (np.argmax if ufunc is np.maximum else np.argmin)(a, axis, *args, **kwargs)
 
 
 implements(np.nanmean)(partial(_skipping_nan, mean))
@@ -243,13 +263,20 @@ implements(np.nansum)(partial(_skipping_nan, partial(reduce, np.add)))
 implements(np.nanprod)(partial(_skipping_nan, partial(reduce, np.multiply)))
 implements(np.nanmax)(partial(_nan_extreme, np.maximum))
 implements(np.nanmin)(partial(_nan_extreme, np.minimum))
+implements(np.nanargmax)(partial(_nan_arg_extreme, np.maximum))
+implements(np.nanargmin)(partial(_nan_arg_extreme, np.minimum))
 
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     values = deliver(_as_floats(x, None), None)
-    is_vector = len(as_axes(axis, values.ndim)) == 1
-    if ord is None or ord == (2 if is_vector else "fro"):
+    count = len(as_axes(axis, values.ndim))
+    is_vector = count == 1
+    if count not in (1, 2) and (axis is not None or ord is not None):
+        raise FusecValueError(f"a norm is taken along one axis or two, not {count}")
+    if is_vector and isinstance(ord, str):
+        raise FusecValueError(f"a vector has no norm of order {ord!r}")
+    if ord is None or ord in ([2] if is_vector else ["fro", "f"]):
         return np.sqrt(np.sum(values * values, axis, keepdims=keepdims))
     if not is_vector:
         if ord not in (1, -1, np.inf, -np.inf):
@@ -258,7 +285,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
         totals = np.abs(values).sum(summed, keepdims=True)
         return (np.max if ord > 0 else np.min)(totals, (summed, other), keepdims=keepdims)
     if ord in (np.inf, -np.inf):
-        return (np.max if ord > 0 else np.min)(np.abs(values), axis, keepdims=keepdims)
+        extreme: Any = partial(np.max, initial=0) if ord > 0 else np.min
+        return extreme(np.abs(values), axis, keepdims=keepdims)
     if ord == 0:
         return count_nonzero(values, axis, keepdims=keepdims).astype(values.dtype)
-    return np.sum(np.abs(values) ** ord, axis, keepdims=keepdims) ** (1 / ord)
+    powers = (np.abs(values) ** ord).astype(values.dtype)
+    return (np.sum(powers, axis, keepdims=keepdims) ** (1 / ord)).astype(values.dtype)

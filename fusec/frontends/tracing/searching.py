@@ -1,26 +1,23 @@
-"""NumPy's functions that look values up in a table, or count them."""
+"""NumPy's functions that look values up in a table."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
 from fusec.dialects.dtypes import F64, I32, I64
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecTypeError, FusecValueError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
-from fusec.dialects.nn.labels import SegmentSum, never_from_the_end
-from fusec.frontends.tracing.creation import linspace
+from fusec.frontends.tracing.checks import forbid, is_outside
 from fusec.frontends.tracing.functions import where
-from fusec.frontends.tracing.numbers import as_size
 from fusec.frontends.tracing.operands import (
-    aligned,
     as_array,
     as_shape,
     as_tensor,
     common_type,
     deliver,
+    require_same_shape,
 )
 from fusec.frontends.tracing.registry import implements
 from fusec.frontends.tracing.trace import current_trace
@@ -34,7 +31,7 @@ def _sorts_before(a: Tensor, b: Tensor) -> Tensor:
 def _search(table: Tensor, x: Tensor, is_right: bool) -> Tensor:
     """A binary search with no branch. One trace serves tables up to the next power of two."""
     if table.rank != 1:
-        raise FusecError(f"the table must have one axis, not {table.rank}")
+        raise FusecValueError(f"the table must have one axis, not {table.rank}")
     (length,), shapes = table.shape, current_trace().shapes
     bits = shapes.example(length).bit_length()
     shapes.holds((1 << bits) - 1 - length)
@@ -48,21 +45,40 @@ def _search(table: Tensor, x: Tensor, is_right: bool) -> Tensor:
 
 
 @implements(np.searchsorted)
-def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     if side not in ("left", "right"):
-        raise FusecError(f"side must be 'left' or 'right', not {side!r}")
+        raise FusecValueError(f"side must be 'left' or 'right', not {side!r}")
     dtype = common_type(a, v, weak=False)
-    return deliver(
-        _search(as_tensor(a, dtype), as_tensor(v, dtype), side == "right").cast(I64), None
+    table = as_tensor(a, dtype)
+    if sorter is not None:
+        if not (order := as_tensor(sorter)).dtype.is_integer:
+            raise FusecTypeError("the sorter must hold integers")
+        require_same_shape(table, order, "the table and its sorter")
+        forbid(is_outside(order, 0, table.spec.size), ValueError, "the sorter is out of range")
+        table = table.apply(Gather, order)
+    return deliver(_search(table, as_tensor(v, dtype), side == "right").cast(I64), None)
+
+
+@implements(np.digitize)
+def digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    edges, side = as_array(bins), "left" if right else "right"
+    if edges.ndim != 1:
+        raise FusecValueError(f"the bins must have one axis, not {edges.ndim}")
+    earlier, later = edges[:-1].tensor, edges[1:].tensor
+    rises, falls = (
+        deliver(_sorts_before(*pair), None).any() for pair in ((earlier, later), (later, earlier))
     )
+    forbid(as_tensor(rises & falls), ValueError, "the bins must only rise, or only fall")
+    found = searchsorted(where(falls, edges[::-1], edges), x, side)
+    return where(falls, edges.size - found, found)[()]
 
 
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     at, knots, values = (as_tensor(each, F64) for each in (x, xp, fp))
-    aligned(knots, values)
-    if knots.shape != values.shape or knots.shape == (0,):
-        raise FusecError("xp and fp must have one length, and not be empty")
+    require_same_shape(knots, values, "xp and fp")
+    if knots.shape == (0,):
+        raise FusecValueError("xp and fp must not be empty")
     after = _search(knots, at, is_right=True)
     x0, y0, x1, y1 = (
         table.apply(Gather, position, clamp=True)
@@ -82,58 +98,17 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
 @implements(np.isin)
 def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
     is_found = np.any(as_array(element)[..., None] == as_array(test_elements).ravel(), -1)
-    return ~is_found if invert else is_found
-
-
-@implements(np.bincount)
-def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
-    """A longer result cannot be made, so a value from `minlength` on is an error."""
-    if minlength == 0:
-        raise TypeError("it needs a minlength, which is then the length of its result")
-    labels = as_tensor(x)
-    labels = labels if labels.dtype.is_float else labels.cast(I64)
-    terms = (
-        labels.builder.fill(1, I64, labels.shape) if weights is None else as_tensor(weights, F64)
-    )
-    aligned(terms, labels)
-    return deliver(terms.apply(SegmentSum, labels, segments=as_size(minlength)), None)
-
-
-def _even_edges(x: Any, count: int, ends: Any) -> Any:
-    low, high = (x.min(), x.max()) if ends is None else ends
-    dtype = np.result_type(low, high, x)
-    if ends is None:
-        margin = low == high
-        low, high = (where(margin, end + shift, end) for end, shift in ((low, -0.5), (high, 0.5)))
-    elif low == high:
-        low, high = low - 0.5, high + 0.5
-    elif not low < high:
-        raise FusecError("the range must run from low to high")
-    return linspace(low, high, count + 1, dtype=dtype if dtype.kind == "f" else np.float64)
-
-
-@implements(np.histogram)
-def histogram(
-    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
-) -> Any:
-    x = as_array(a).ravel()
-    edges = as_array(bins if np.ndim(bins) else _even_edges(x, operator.index(bins), range))
-    count, is_inside = edges.size - 1, (x >= edges[0]) & (x <= edges[-1])
-    labels = (searchsorted(edges, x, "right") - 1).clip(0, count - 1)
-    if weights is None:
-        terms = is_inside.astype(np.int64)
-    else:
-        terms = where(is_inside, as_array(weights).ravel(), 0)
-    totals = deliver(terms.tensor.apply(SegmentSum, labels.tensor, segments=as_size(count)), None)
-    widths = np.diff(edges).astype(np.float64)
-    return totals / widths / totals.sum() if density else totals, edges
+    return as_array(~is_found if invert else is_found)[...]
 
 
 @implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any) -> Any:
     sizes = as_shape(shape)
     flat = as_tensor(indices)
+    if flat.dtype.is_float:
+        raise FusecTypeError("the indices must be integers")
     grid = flat.builder.fill(0, I64, sizes)
     lines = (grid.positions(axis, I64).broadcast_to(sizes) for axis in range(grid.rank))
-    at = never_from_the_end(flat, grid.spec.size)
+    at = flat.cast(I64)
+    forbid(is_outside(at, 0, grid.spec.size), ValueError, "an index is out of bounds for the shape")
     return tuple(deliver(x.reshape([grid.spec.size]).apply(Gather, at), None) for x in lines)

@@ -16,8 +16,9 @@ from xdsl.ir import Operation, SSAValue
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.checks import forbid, only_where
 from fusec.frontends.tracing.frames import caller_location
-from fusec.frontends.tracing.operands import as_array, as_axes, rank_of
+from fusec.frontends.tracing.operands import as_array, as_axes, as_tensor, rank_of
 
 UNKNOWN_LENGTH = (
     "a boolean mask selects a number of elements that is not known yet; "
@@ -123,7 +124,9 @@ class Selection(NDArrayOperatorsMixin):
             if not is_rows_by_matrix or type(inputs[1]) is Selection or np.ndim(inputs[1]) > 2:
                 raise FusecError(UNKNOWN_LENGTH)
             return self._with(self.whole @ inputs[1], self.after + np.ndim(inputs[1]) - 2)
-        whole = ufunc(*map(self.spread, inputs), out=None if out is None else self.whole)
+        operands = list(map(self.spread, inputs))
+        with only_where(self.condition):
+            whole = ufunc(*operands, out=None if out is None else self.whole)
         return self._with(whole) if out is None else self
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -146,9 +149,12 @@ class Selection(NDArrayOperatorsMixin):
 
     def _summary(self, function: Any, axes: tuple[int, ...], options: dict[str, Any]) -> Any:
         mask: Any = TracedArray.new(self.condition)
-        total = function(self.whole, axis=axes, where=mask, **options)
-        # Nothing has no maximum. An index that is out of bounds is how a kernel can say so.
-        return total[None][(~mask.any()).astype(np.int64)] if function in _EXTREMES else total
+        if function in _EXTREMES:
+            forbid(
+                as_tensor(~mask.any()), ValueError, "an empty selection has no maximum or minimum"
+            )
+            options["initial"] = self.whole.tensor.dtype.limits[function in (np.min, np.amin)]
+        return function(self.whole, axis=axes, where=mask, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

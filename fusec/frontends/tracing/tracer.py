@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import LocationAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Region
 
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, located
 from fusec.dialects.graph.storage import Assign
 from fusec.frontends.tracing.captures import Captures
 from fusec.frontends.tracing.dispatch import Dispatch
@@ -137,9 +137,9 @@ def trace_call(
             continue
         except FusecError as error:
             place = error.place or blame(error.__traceback__)[0] or location
-            raise FusecError(error.cause, place).with_traceback(error.__traceback__) from None
+            raise error.at(place) from None
         except (TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
             line, is_below = blame(error.__traceback__)
             if not is_below:
                 raise
-            raise FusecError(str(error), line or location) from error
+            raise located(error, line or location) from error

@@ -13,9 +13,19 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.nn.activations import Sigmoid, Softplus
 from fusec.frontends import products
+from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.checks import forbid, only_where
 from fusec.frontends.tracing.numbers import Number
-from fusec.frontends.tracing.operands import aligned, as_tensor, deliver, type_witness, weak_type
+from fusec.frontends.tracing.operands import (
+    aligned,
+    as_mask,
+    as_tensor,
+    deliver,
+    type_witness,
+    weak_type,
+)
 from fusec.frontends.tracing.trace import current_trace, dtype_of
+from fusec.frontends.tracing.views import in_order
 
 Formula = Callable[..., Tensor]
 
@@ -155,15 +165,15 @@ def _compare_integers(name: str, inputs: Sequence[Any]) -> Tensor:
     )
 
 
-def _power(base: Tensor, exponent: Tensor, written: Any) -> Tensor:
+def _power(base: Tensor, exponent: Tensor, written: Any, is_scalar: bool) -> Tensor:
     """An exponent that is a Python number is often one of a few, for which there are short cuts."""
-    if weak_type(written) is not None:
-        if not base.dtype.is_float and written < 0:
-            raise FusecError("integers to negative integer powers are not allowed")
-        if any(written == special for special in (2, 0.5, -1, 3, 4)):
-            exponent = base.like(written.fixed() if type(written) is Number else written)
-            if written == 0.5:
-                return base.apply(ew.Sqrt)
+    is_number = weak_type(written) is not None
+    if is_number and any(written == special for special in (2, 0.5, -1, 3, 4)):
+        exponent = base.like(written.fixed() if type(written) is Number else written)
+        if written == 0.5 and not is_scalar:  # A square root differs at -0.0 and at -inf.
+            return base.apply(ew.Sqrt)
+    if base.dtype.kind == "i" and base.spec.size != 0 and not (is_number and written >= 0):
+        forbid(exponent < 0, ValueError, "an integer cannot be raised to a negative integer power")
     return base.apply(ew.Pow, exponent)
 
 
@@ -181,7 +191,7 @@ def _result(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any) ->
         return _PRODUCTS[name](*operands)
     aligned(*operands)
     if ufunc is np.power:
-        return _power(operands[0], operands[1], inputs[1])
+        return _power(operands[0], operands[1], inputs[1], isinstance(inputs[0], np.generic))
     special = _FOR_BOOLEANS if types[0] is BOOL else {} if types[0].is_float else _FOR_NON_FLOATS
     return special.get(name, _FORMULAS[name])(*operands)
 
@@ -199,12 +209,19 @@ def call_ufunc(
 ) -> Any:
     if axis != -1:  # Only vecdot takes one.
         inputs = tuple(np.moveaxis(x, axis, -1) for x in inputs)
-    if ufunc is np.divmod and out[0] is None:
-        return call_ufunc(np.floor_divide, *inputs), call_ufunc(np.remainder, *inputs)
-    result = _result(ufunc, inputs, dtype, casting)
-    if where is not True and out[0] is not None:
-        old = as_tensor(out[0])
-        if not np.can_cast(result.dtype.numpy, old.dtype.numpy, casting):  # type: ignore[arg-type]
-            return deliver(result, out[0])
-        result = select(*aligned(as_tensor(where, BOOL), result.cast(old.dtype), old))
-    return deliver(result, out[0], inputs if order == "K" and not ufunc.signature else (), casting)
+    if ufunc is np.divmod:
+        options: Any = {"where": where, "dtype": dtype, "casting": casting, "order": order}
+        before = [TracedArray.new(x.tensor, [x]) if type(x) is TracedArray else x for x in inputs]
+        parts = (np.floor_divide, out[0]), (np.remainder, out[-1])
+        return tuple(call_ufunc(part, *before, out=[to], **options) for part, to in parts)
+    if where is True:
+        result = _result(ufunc, inputs, dtype, casting)
+    else:
+        with only_where(mask := as_mask(where)):
+            result = _result(ufunc, inputs, dtype, casting)
+        old = result if out[0] is None else as_tensor(out[0])
+        if np.can_cast(result.dtype.numpy, old.dtype.numpy, casting):  # type: ignore[arg-type]
+            result = select(*aligned(mask, result.cast(old.dtype), old))
+    if out[0] is None and order != "K":
+        return in_order(result, order, inputs)
+    return deliver(result, out[0], () if ufunc.signature else inputs, casting, broadcasts=True)

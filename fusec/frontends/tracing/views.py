@@ -7,12 +7,21 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecValueError
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, product
 from fusec.dialects.tensors import broadcast_shapes, dense_strides
 from fusec.frontends.tracing.array import TracedArray
 from fusec.frontends.tracing.numbers import from_size
-from fusec.frontends.tracing.operands import aligned, as_array, as_axes, as_shape, stretched
+from fusec.frontends.tracing.operands import (
+    aligned,
+    as_array,
+    as_axes,
+    as_shape,
+    divided,
+    stretched,
+)
 from fusec.frontends.tracing.registry import implements
 from fusec.frontends.tracing.trace import current_trace
 from fusec.frontends.tracing.view_steps import Derived, Reshaped, Stretched, Transposed
@@ -57,14 +66,15 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
     if order != "C":
         raise FusecError(f"reshaping in order '{order}' is not supported")
     if sizes.count(-1) == 1:
-        sizes[sizes.index(-1)] = shapes.divide(x.tensor.spec.size, -product(sizes))
+        sizes[sizes.index(-1)] = divided(x.tensor.spec.size, -product(sizes))
     shapes.unify(x.tensor.spec.size, product(sizes))
     return reshaped(x, sizes)
 
 
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Any:
-    return reshape(contiguous(as_array(a)), -1, order)
+    x = as_array(a)
+    return reshape(contiguous(x.T), -1) if order == "F" else reshape(contiguous(x), -1, order)
 
 
 def is_row_major(x: TracedArray) -> bool:
@@ -79,12 +89,25 @@ def contiguous(x: TracedArray) -> TracedArray:
     return x if is_row_major(x) else TracedArray.new(x.tensor, scalar=False)
 
 
+def in_order(value: Tensor, order: str | None, like: Sequence[Any], scalar: bool = True) -> Any:
+    """A new array in NumPy's order "C" or "F", or in order "A" or "K" of the arrays in `like`."""
+    models = [x for x in like if type(x) is TracedArray]
+    if order not in (None, "K", "A", "C", "F"):
+        raise FusecValueError(f"the order must be 'C', 'F', 'A' or 'K', not {order!r}")
+    if order in (None, "K") or value.rank < 2:
+        return TracedArray.new(value, models, scalar)
+    if order == "A":
+        order = "F" if all(is_row_major(x.T) for x in models) else "C"
+    axes = tuple(range(value.rank))[:: -1 if order == "F" else 1]
+    return TracedArray.ordered(value.apply(Copy, order=axes), axes)
+
+
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Any:
     x = as_array(a)
     permutation = as_axes(axes, x.ndim)[:: -1 if axes is None else 1]
     if len(permutation) != x.ndim:
-        raise FusecError(f"{len(permutation)} axes do not permute an array of rank {x.ndim}")
+        raise FusecValueError(f"{len(permutation)} axes do not permute an array of rank {x.ndim}")
     return x.viewed(Transposed(permutation), [x.steps[axis] for axis in permutation])
 
 
@@ -102,7 +125,7 @@ def squeeze(a: Any, axis: Any = None) -> Any:
     shape = x.tensor.shape
     axes = [each for each in as_axes(axis, x.ndim) if shapes.equal(shape[each], 1)]
     if axis is not None and len(axes) < len(as_axes(axis, x.ndim)):
-        raise FusecError("cannot squeeze an axis whose size is not 1")
+        raise FusecValueError("cannot squeeze an axis whose size is not 1")
     for each in axes:
         shapes.unify(shape[each], 1)
     return reshaped(x, [size for each, size in enumerate(shape) if each not in axes])
@@ -111,6 +134,7 @@ def squeeze(a: Any, axis: Any = None) -> Any:
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     x, sizes = as_array(array), as_shape(shape)
+    x = x[...] if x.is_scalar else x
     stretched(x.tensor, sizes)
     steps = [0 if size == 1 else step for size, step in zip(x.tensor.shape, x.steps, strict=True)]
     return x.viewed(Stretched(sizes), [0] * (len(sizes) - x.ndim) + steps)
@@ -137,4 +161,8 @@ def ndim(a: Any) -> Any:
 
 @implements(np.size)
 def size(a: Any, axis: Any = None) -> Any:
-    return as_array(a).size if axis is None else as_array(a).shape[axis]
+    return (
+        as_array(a).size
+        if axis is None
+        else from_size(product(as_array(a).tensor.shape[n] for n in as_axes(axis, ndim(a))))
+    )

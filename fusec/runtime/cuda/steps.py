@@ -14,7 +14,6 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from fusec.dialects import host
-from fusec.dialects.errors import FusecError
 from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, substitute
@@ -169,7 +168,7 @@ class Steps:
             flag.ctypes.data, int(self._words[self._word_of[op.operands[0]]]), 1, stream
         )
         if flag:
-            raise FusecError(op.message, op.location)
+            raise op.failure()
 
 
 def _table_words(calls: Sequence[host.Call]) -> int:

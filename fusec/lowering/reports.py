@@ -1,0 +1,35 @@
+"""The host's side of `graph.check`: it reads the flags in the order of the source program."""
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects import host
+from fusec.dialects.graph.accumulations import Check
+
+
+def report_of(op: Check, flag: SSAValue) -> host.Check:
+    params = {"message": op.message, "error": op.error, "order": op.order}
+    return host.Check.make([flag], (), op.location, **params)
+
+
+def _assigns(op: Operation) -> bool:
+    calls = op.calls if isinstance(op, host.Launch) else ()
+    return any(isinstance(tensor.owner, Block) for call in calls for tensor in call.written)
+
+
+def order_reports(function: FuncOp) -> None:
+    """Fusion reorders checks, so each waits for the others that precede the same assignment.
+
+    A kernel that runs after a failed check is harmless, since every gather clamps its index.
+    """
+    pending: list[host.Check] = []
+    for op in list(function.body.ops):
+        if isinstance(op, host.Check):
+            pending.append(op)
+        elif _assigns(op) or op.next_op is None:
+            if any(check.order is not None for check in pending):
+                for check in sorted(pending, key=lambda x: (x.order is None, x.order or 0)):
+                    check.detach()
+                    Rewriter.insert_op(check, InsertPoint.before(op))
+            pending.clear()
