@@ -60,7 +60,8 @@ def _replacement(random, token, tokens):
 
 def _change_token(random, text):
     """Changing it everywhere keeps the types consistent, and so gets further."""
-    found = list(_TOKEN.finditer(text))
+    if not (found := list(_TOKEN.finditer(text))):
+        return text
     kind = random.choice(["integer"] * 3 + ["type", "op", "op", "%", "%", "word", "parameter", ""])
     chosen = random.choice([each for each in found if _kind_of(each[0]) == kind] or found)
     new = _replacement(random, chosen[0], [each[0] for each in found])

@@ -8,6 +8,7 @@ from fusec.dialects.dtypes import I32
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.moves import narrowed, picked, stacked, swapped, taken
+from fusec.dialects.index import Index
 from fusec.dialects.nn.softmax import Softmax
 from fusec.frontends.onnx.context import Context, Value
 from fusec.frontends.onnx.model import Unsupported
@@ -109,7 +110,7 @@ def _attend(
             "unsupported ops: com.microsoft.Attention that rotates or shares its past"
         )
     batch, length, width = projected.shape
-    widths = qkv_hidden_sizes or [c.sizes.divide(width, 3)] * 3
+    widths: Sequence[Index] = qkv_hidden_sizes or [c.sizes.divide(width, 3)] * 3
     queries, keys, values = (
         x.reshape((batch, length, num_heads, c.sizes.divide(n, num_heads))).transpose([0, 2, 1, 3])
         for x, n in zip(shapes.cut(c, projected, 2, widths), widths, strict=True)
