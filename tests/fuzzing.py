@@ -21,7 +21,8 @@ import drawing
 from drawing import MOST_STEPS, UNCUT
 
 KINDS = {
-    "programs": (87, "random_programs", {}),
+    "programs": (84, "random_programs", {}),
+    "optimizers": (3, "random_optimizers", {}),
     "models": (7, "random_models", {}),
     "onnx": (2, "random_onnx", {}),
     "torch": (1, "random_torch", {}),

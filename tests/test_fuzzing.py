@@ -11,7 +11,7 @@ from drawing import UNCUT
 from random_programs import Program
 
 
-@pytest.mark.parametrize(("kind", "count"), [("onnx", 8), ("torch", 3)])
+@pytest.mark.parametrize(("kind", "count"), [("onnx", 8), ("torch", 3), ("optimizers", 20)])
 def test_sample(kind, count):
     for seed in range(count):
         fuzzing.run(kind, seed)
