@@ -1,5 +1,8 @@
 """The errors that users see, and the source locations that they quote."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Self
 
 from numpy.exceptions import AxisError
@@ -24,12 +27,27 @@ class FusecError(Exception):
         Exception.__init__(self, "\n".join(map(printable, message.split("\n"))))
         self.cause = cause
         self.place = place
+        if (record := _record.get()) is not None:
+            record.append(self)
 
     def at(self, place: Attribute | str | None, cause: str | None = None) -> Self:
         """An error of the same type and traceback, at another place or with another cause."""
         moved = type(self).__new__(type(self))
         FusecError.__init__(moved, self.cause if cause is None else cause, place)
         return moved.with_traceback(self.__traceback__)
+
+
+_record: ContextVar[list[FusecError] | None] = ContextVar("errors", default=None)
+
+
+@contextmanager
+def recorded_errors() -> Iterator[list[FusecError]]:
+    """Lists the errors that are made within it, whether or not a handler catches them."""
+    token = _record.set(errors := list[FusecError]())
+    try:
+        yield errors
+    finally:
+        _record.reset(token)
 
 
 class FusecValueError(FusecError, ValueError):

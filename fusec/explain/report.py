@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 
 def format_bytes(count: float) -> str:
@@ -92,12 +92,16 @@ class Report:
     refusals: list[str]
     """Named fusions that nearly matched, each with its reason."""
     nodes: list[Node]
+    breaks: list[str] = field(default_factory=list)
+    """Why a jitted function is traced on every call, or runs unjitted, with the line."""
 
     def __str__(self) -> str:
         before = format_bytes(sum(kernel.bytes_before for kernel in self.kernels))
         after = format_bytes(sum(kernel.bytes_after for kernel in self.kernels))
         count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
         sections = [f"{count}, moving {after} where the unfused ops move {before}"]
+        if self.breaks:
+            sections = ["\n".join(["Not reused:", *self.breaks]), *sections[: bool(self.kernels)]]
         sections += map(str, self.kernels)
         if self.boundaries:
             sections.append("\n".join(["Not fused:", *map(str, self.boundaries)]))

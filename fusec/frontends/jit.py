@@ -4,148 +4,182 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Mapping
-from types import FunctionType, MethodType
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import FunctionType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-import numpy as np
-from xdsl.dialects.builtin import UnknownLoc
+from xdsl.dialects.builtin import LocationAttr, UnknownLoc
+from xdsl.dialects.func import FuncOp
 
 from fusec.collector import paused_collector
 from fusec.dialects.errors import FusecError
-from fusec.explain.analysis import explain
-from fusec.explain.report import Report
-from fusec.frontends.ir import check_target, example_of, new_dispatcher
+from fusec.explain.report import Report, joined
+from fusec.frontends.ir import check_target
+from fusec.frontends.tracing.capture.natives import models
 from fusec.frontends.tracing.frames import function_location
 from fusec.frontends.tracing.script import MISS
 from fusec.frontends.tracing.trace import active_trace
-from fusec.frontends.tracing.tracer import Traced, trace_call
+from fusec.frontends.tracing.tracer import (
+    Arguments,
+    Call,
+    Fallback,
+    Keywords,
+    Traced,
+    run_traced,
+    trace_call,
+)
+from fusec.frontends.variants import Detour, Options, Piece, Pieces, Rerun, Variant
 from fusec.fusion.policy import Policy
-from fusec.runtime.arguments import Strided
-from fusec.runtime.dispatch import MAX_PLANS
-from fusec.runtime.executable import Executable
-from fusec.runtime.libraries import place_for
 from fusec.transforms.place import Choices, apply_choices, check_choices
 
-MAX_TRACES = 64
+MAX_SPECIALISED = 64
+"""Later traces leave short axes symbolic too."""
+MAX_TRACES = 128
+RETRY_INTERVAL = 256
+"""Past the limit, one in this many of the calls that no trace fits replaces the oldest trace."""
 _UNDECORATED = "._undecorated"
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
 R = TypeVar("R")
-_Pairs = tuple[tuple[str, str], ...]
-
-
-class _Overlap(Exception):
-    """An array that the function writes to shares memory with another that it uses."""
-
-
-def _native_example(value: Any) -> Strided:
-    example = example_of(value)
-    is_swapped = isinstance(example, np.ndarray) and not example.dtype.isnative
-    return np.asarray(value).view(example.dtype.newbyteorder("=")) if is_swapped else example
-
-
-def _target_of(traced: Traced, target: str | None) -> str:
-    return target or ("cuda" if traced.is_on_device else "cpu")
-
-
-class _Variant:
-    """One trace, ready to run. `script` gives MISS for a call that it does not apply to."""
-
-    def __init__(self, traced: Traced, policy: str, target: str | None, placement: Choices) -> None:
-        if traced.is_on_device and target == "cpu":
-            cause = "an array is on a GPU, but the function was jitted with target='cpu'"
-            raise FusecError(cause, traced.graph.location)
-        self.shapes = traced.shapes
-        self.is_on_device = traced.is_on_device
-        place_for(traced.graph, placement, _target_of(traced, target))
-        self.executable = Executable(traced.graph, policy, uses_hints=True)
-        self.dispatcher = new_dispatcher(_target_of(traced, target))
-        self.unsuited: set[Hashable] = set()
-        self.script = traced.script(self.dispatcher.run, self.run_slowly)
-
-    def _suits(self, arrays: list[Any]) -> bool:
-        try:
-            return self.shapes.suits(self.executable.bind(arrays))
-        except FusecError:
-            return False
-
-    def run_slowly(self, *inputs: Any) -> Any:
-        key = self.dispatcher.key_of(inputs)
-        if key in self.unsuited:
-            return MISS
-        if not self._suits([*map(_native_example, inputs)]):
-            if len(self.unsuited) < MAX_PLANS and all(
-                example_of(x).dtype.isbuiltin for x in inputs
-            ):
-                self.unsuited.add(key)
-            return MISS
-        results = self.dispatcher.plan_and_run(self.executable, inputs)
-        if results is None and self.executable.assigned:
-            if self.is_on_device:
-                cause = "an array that is written to overlaps another, which on a GPU it may not"
-                raise FusecError(f"{cause}; pass a copy", self.executable.function.location)
-            raise _Overlap
-        return (
-            self.dispatcher.run_on_copies(self.executable, inputs) if results is None else results
-        )
 
 
 class JitFunction(Generic[P, R]):
     """Called as the function is. It traces again whenever no earlier trace applies."""
 
-    def __init__(
-        self, function: Callable[P, R], policy: str, target: str | None, placement: Choices
-    ) -> None:
+    def __init__(self, function: Callable[P, R], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self.traced_function: Callable[..., R] = function
-        self._policy = policy
-        self._target = target
-        self._placement = dict(placement)
-        self._variants: list[_Variant] = []
-        self._latest: Callable[..., Any] = lambda args, kwargs: MISS
+        self._options = options
+        self._variants: list[Variant | Detour] = []
+        self._latest: Call = lambda args, kwargs: MISS
+        self._pieces = Pieces(options)
+        self._unfitted_calls = 0
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
             result: R = self._latest(args, kwargs)
-            return self._search(args, kwargs) if result is MISS else result
-        except _Overlap:
-            return self.traced_function(*args, **kwargs)
+            if result is MISS:
+                result = self._search(args, kwargs)
+            if type(result) is not Detour:
+                return result
+        except Rerun:
+            result = None  # type: ignore[assignment]
+        return self._fall_back(result, args, kwargs)  # type: ignore[arg-type]
 
-    def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _search(self, args: Arguments, kwargs: Keywords) -> Any:
+        """The result, or the detour that the call has to take."""
         if active_trace() is not None:
-            return self.traced_function(*args, **kwargs)
+            raise Rerun
         for variant in self._variants:
             if (result := variant.script(args, kwargs)) is not MISS:
                 self._latest = variant.script
                 return result
+        if len(self._variants) >= MAX_TRACES:
+            self._note_unfitted(args, kwargs)
         traced = self._trace(args, kwargs)
-        variant = _Variant(traced, self._policy, self._target, self._placement)
+        variant = Variant(traced, self._options) if isinstance(traced, Traced) else Detour(traced)
+        if isinstance(traced, Fallback) and traced.error is not None:
+            if self._options.is_strict and isinstance(traced.error, FusecError):
+                raise traced.error
+            return variant
+        self._add(variant)
+        # Only another thread can have made the call's own trace miss.
+        if (result := variant.script(args, kwargs)) is MISS:
+            raise Rerun
+        return result
+
+    def _add(self, variant: Variant | Detour) -> None:
         self._variants = [variant, *self._variants][:MAX_TRACES]
         self._latest = variant.script
-        first_call = traced.script(variant.dispatcher.run, variant.run_slowly, is_first_call=True)
-        result = first_call(args, kwargs)
-        return traced.unless_missed(result)
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+    def _exhaustion(self, args: Arguments, kwargs: Keywords) -> FusecError:
+        place = self._variants[0].guards.failed_guard(args, kwargs)
+        what = "an argument" if place is None else "what this line reads"
+        cause = f"{what} has needed {MAX_TRACES} traces, so a call that none fits runs unjitted"
+        return FusecError(cause, place or self._location)
+
+    def _note_unfitted(self, args: Arguments, kwargs: Keywords) -> None:
+        if self._options.is_strict:
+            raise self._exhaustion(args, kwargs)
+        if not self._unfitted_calls:
+            warnings.warn(str(self._exhaustion(args, kwargs)), RuntimeWarning, stacklevel=4)
+        self._unfitted_calls += 1
+        is_on_device = any(variant.is_on_device for variant in self._variants)
+        if self._unfitted_calls % RETRY_INTERVAL and not is_on_device:
+            raise Rerun
+
+    def _fall_back(self, detour: Detour | None, args: Arguments, kwargs: Keywords) -> R:
+        """Makes a call that no stored trace serves."""
+        function = self.traced_function
+        if detour is None:
+            return function(*args, **kwargs)
+        fallback = detour.fallback
+        if fallback.error is not None:
+            return self._run_after_error(detour, args, kwargs)
+        if self._options.is_strict or (fallback.is_on_device and not fallback.is_traced):
+            raise fallback.as_error()
+        if fallback.is_traced and (fallback.is_on_device or len(self._pieces) < MAX_TRACES):
+            return run_traced(function, args, kwargs, self._location, self._pieces.run)  # type: ignore[no-any-return]
+        return function(*args, **kwargs)
+
+    def _run_after_error(self, detour: Detour, args: Arguments, kwargs: Keywords) -> R:
+        """The plain function raises with real values, after the stores that come first."""
+        error, detour.fallback.error = detour.fallback.error, None
+        try:
+            result = self.traced_function(*args, **kwargs)
+        except Exception as real:
+            if isinstance(error, FusecError) and isinstance(error, type(real)):
+                raise error from None
+            raise
+        finally:
+            del error
+        self._add(detour)
+        return result
+
+    @property
+    def _location(self) -> LocationAttr:
         code = getattr(self.traced_function, "__code__", None)
-        location = UnknownLoc() if code is None else function_location(code)
+        return UnknownLoc() if code is None else function_location(code)
+
+    def _trace(self, args: Arguments, kwargs: Keywords) -> Traced | Fallback:
+        is_general = len(self._variants) >= MAX_SPECIALISED
         with paused_collector():
-            return trace_call(self.traced_function, args, kwargs, location)
+            return trace_call(self.traced_function, args, kwargs, self._location, is_general)
+
+    def _graphs(self, args: Arguments, kwargs: Keywords) -> tuple[list[Piece], list[str]]:
+        """The graphs that a call would run, and why they would not be reused if they would not."""
+        traced = self._trace(args, kwargs)
+        if isinstance(traced, Traced):
+            return [Piece(traced.graph, traced.inputs(args, kwargs), traced.is_on_device)], []
+        if isinstance(traced.error, FusecError):
+            raise traced.error
+        pieces: list[Piece] = []
+
+        def run(graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
+            pieces.append(Piece(graph.clone(), inputs, is_on_device))
+            return self._pieces.run(graph, inputs, is_on_device)
+
+        if traced.is_traced and not traced.is_on_device:
+            run_traced(self.traced_function, args, kwargs, self._location, run, has_stores=False)
+        return pieces, [str(traced.as_error())]
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """What is fused for arguments like these, and why the rest is not. Nothing is run."""
-        traced = self._trace(args, kwargs)
-        refusals = place_for(traced.graph, self._placement, _target_of(traced, self._target))
-        executable = Executable(traced.graph, self._policy, uses_hints=True)
-        native = [*map(_native_example, traced.inputs(args, kwargs))]
-        return explain(*executable.source_for(native), self._policy, refusals)
+        """What is fused for arguments like these, and why the rest is not."""
+        pieces, breaks = self._graphs(args, kwargs)
+        if self._unfitted_calls:
+            breaks.append(str(self._exhaustion(args, kwargs)))
+        return replace(joined(piece.explain(self._options) for piece in pieces), breaks=breaks)
 
     def ir(self, /, *args: Any, **kwargs: Any) -> str:
         """The traced graph as text, which `fusec-opt` and `fusec.compile` read."""
-        apply_choices(graph := self._trace(args, kwargs).graph, self._placement)
-        return str(graph)
+        pieces, breaks = self._graphs(args, kwargs)
+        if len(pieces) != 1:
+            raise FusecError(f"{breaks[0]}, and has {len(pieces)} graphs, not one")
+        apply_choices(pieces[0].graph, dict(self._options.placement))
+        return str(pieces[0].graph)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -179,7 +213,12 @@ class JitFunction(Generic[P, R]):
             if not isinstance(function, FunctionType):
                 return self.__qualname__  # type: ignore[no-any-return]
             function = self._undecorated
-        return _unpickled, (function, self._policy, self._target, tuple(self._placement.items()))
+        return _unpickled, (function, self._options)
+
+
+@models("__call__", JitFunction)
+def _call_inline(jitted: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return jitted.traced_function(*args, **kwargs)
 
 
 def _holder_of_name(function: object) -> Any:
@@ -188,22 +227,17 @@ def _holder_of_name(function: object) -> Any:
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path, module)
 
 
-@functools.lru_cache(MAX_TRACES)
-def _shared(
-    function: Callable[..., Any], policy: str, target: str | None, placement: _Pairs
-) -> JitFunction[..., Any]:
-    return JitFunction(function, policy, target, dict(placement))
+@functools.lru_cache(MAX_SPECIALISED)
+def _shared(function: Callable[..., Any], options: Options) -> JitFunction[..., Any]:
+    return JitFunction(function, options)
 
 
-def _unpickled(
-    function: Callable[..., Any], policy: str, target: str | None, placement: _Pairs
-) -> JitFunction[..., Any]:
+def _unpickled(function: Callable[..., Any], options: Options) -> JitFunction[..., Any]:
     """A pool unpickles its function for each task. One that came by name keeps its traces."""
     holder = _holder_of_name(function)
     if isinstance(holder, JitFunction) and vars(holder).get("_copy") is function:
         return holder
-    make = _shared if holder is function else _shared.__wrapped__
-    return make(function, policy, target, placement)
+    return _shared(function, options) if holder is function else JitFunction(function, options)
 
 
 class _BoundJitFunction(Generic[P, R]):
@@ -212,10 +246,6 @@ class _BoundJitFunction(Generic[P, R]):
     def __init__(self, function: JitFunction[..., R], instance: Any) -> None:
         self._function = function
         self._instance = instance
-
-    @property
-    def traced_function(self) -> Callable[..., Any]:
-        return MethodType(self._function.traced_function, self._instance)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(self._instance, *args, **kwargs)
@@ -234,10 +264,11 @@ def jit(
     target: str | None = ...,
     policy: str = ...,
     placement: Choices = ...,
+    strict: bool = ...,
 ) -> JitFunction[P, R]: ...
 @overload
 def jit(
-    *, target: str | None = ..., policy: str = ..., placement: Choices = ...
+    *, target: str | None = ..., policy: str = ..., placement: Choices = ..., strict: bool = ...
 ) -> Callable[[Callable[P, R]], JitFunction[P, R]]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -245,17 +276,20 @@ def jit(
     target: str | None = None,
     policy: str = Policy.name,
     placement: Mapping[str, str] = {},
+    strict: bool = False,
 ) -> Any:
     """Makes a NumPy function run as fused kernels. Use it as `@jit` or `@jit(...)`.
 
     Without a `target`, it runs on a GPU if any array that it uses is on one.
     `placement` maps ops' names to "native", "library" or "unfused".
+    With `strict`, it is an error for a call to run unjitted, or to be traced and not reused.
     """
     check_choices(placement)
     if target is not None:
         check_target(target)
+    options = Options(policy, target, tuple(placement.items()), strict)
     if function is None:
-        return functools.partial(JitFunction, policy=policy, target=target, placement=placement)
+        return functools.partial(JitFunction, options=options)
     if not callable(function):
         raise FusecError(f"jit needs a function, got {type(function).__name__}")
-    return JitFunction(function, policy, target, placement)
+    return JitFunction(function, options)

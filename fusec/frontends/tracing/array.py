@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
-from xdsl.ir import Operation
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.op import Op
 from fusec.dialects.tensors import dense_strides, spec_of
-from fusec.frontends.tracing.conversions import Converted
+from fusec.frontends.tracing.conversions import Converted, formatted
 from fusec.frontends.tracing.numbers import from_size
 from fusec.frontends.tracing.storage import Storage, View
 from fusec.frontends.tracing.trace import current_trace
@@ -91,6 +89,8 @@ class TracedArray(NDArrayOperatorsMixin):
     def shape(self, shape: Any) -> None:
         if (reshaped := self.reshape(shape)).storage is not self.storage:
             raise FusecError("this array cannot be given that shape without a copy")
+        if self.storage.source is not None and not self.node.depth:
+            raise current_trace().give_up("the shape of the caller's array is assigned to")
         self.node, self.steps = reshaped.node, reshaped.steps
 
     @property
@@ -203,29 +203,26 @@ class TracedArray(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
             return lambda *args, **kwargs: self._call(getattr(np, name), *args, **kwargs)
-        if hasattr(np.ndarray, name) and not name.startswith("_"):
+        if not hasattr(np.ndarray, name) or name.startswith("_"):
+            raise AttributeError(f"'numpy.ndarray' object has no attribute '{name}'")
+        if not (trace := current_trace()).can_break:
             raise FusecError(f"ndarray.{name} is not supported")
-        raise AttributeError(f"'numpy.ndarray' object has no attribute '{name}'")
+        return trace.call_outside(f"ndarray.{name}", getattr, self, name)
 
     def __repr__(self) -> str:
-        return "<traced array>" if self.node.held is None else f"<traced {self.node.held.spec}>"
+        return formatted(repr, self)
+
+    def __str__(self) -> str:
+        return formatted(str, self)
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return formatted(format, self, spec)
 
     def known_value(self) -> Array | None:
         """The contents, if they depend on no input, as those of `np.zeros(3)` do not."""
-        needed: set[Operation] = set()
-        pending = [self.tensor.value]
-        while pending:
-            if (value := pending.pop()) in self.storage.trace.constants:
-                continue
-            if not isinstance(op := value.owner, Op):
-                return None
-            if op not in needed:
-                needed.add(op)
-                pending += op.operands
-        ops = [op for op in self.storage.trace.block.ops if op in needed and isinstance(op, Op)]
+        trace = self.storage.trace
+        if (ops := trace.ops_behind(self.tensor.value, trace.constants)) is None:
+            return None
         for op in ops:
             for size in (*op.expressions(), *(n for x in op.results for n in spec_of(x).shape)):
                 self.storage.trace.shapes.fix(size)
@@ -235,8 +232,12 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def _concrete(self, use: str) -> Array:
         if (value := self.known_value()) is None:
-            raise FusecError(f"{use} needs the values of a traced array, which are not known yet")
-        value = value.copy()
+            trace = current_trace()
+            if trace.breaks is None or not trace.can_break:
+                cause = f"{use} needs the values of a traced array, which are not known yet"
+                raise FusecError(cause)
+            value = trace.breaks.real_value(self)
+        value = np.array(value)
         value.flags.writeable = False
         return value
 
@@ -259,6 +260,8 @@ class TracedArray(NDArrayOperatorsMixin):
         """As a Python number of that kind."""
         if self.ndim or self.known_value() is not None:
             return kind(self)
+        if (trace := current_trace()).can_break:
+            return trace.call_outside(f"{kind.__name__}()", kind, self)
         return Converted(TracedArray.new(self.tensor), kind)
 
     def item(self) -> Any:

@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.errors import FusecError
-from fusec.frontends.tracing.trace import current_trace
+from fusec.frontends.tracing.trace import active_trace, current_trace
+
+
+def formatted(function: Callable[..., str], value: Any, *spec: str) -> str:
+    """Text needs real values. Outside a trace it is a debugger or a traceback that asks."""
+    if (trace := active_trace()) is None:
+        return "<traced value>"
+    return trace.call_outside("text made from an array", function, value, *spec)  # type: ignore[no-any-return]
 
 
 class Converted:
@@ -34,10 +41,10 @@ class Converted:
         return current_trace().numpy.function(function, args, kwargs)
 
     def __format__(self, spec: str) -> str:
-        return f"<traced {self.kind.__name__}>"
+        return formatted(format, self, spec)
 
     def __repr__(self) -> str:
-        return format(self)
+        return formatted(repr, self)
 
     def refuse(self, *args: Any, **kwargs: Any) -> Any:
         cause = f"this use of a Python {self.kind.__name__} needs the value of a traced array"

@@ -1,7 +1,7 @@
 """Routes each call that NumPy hands to a stand-in."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -12,6 +12,10 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.frontends.tracing import indexing, products, reductions, statistics  # noqa: F401
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.capture.containers import contents
+from fusec.frontends.tracing.capture.overrides import call_numpy
+from fusec.frontends.tracing.capture.proxies import watcher_of
+from fusec.frontends.tracing.capture.trust import is_proxy
 from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.new_layouts import lay_out
 from fusec.frontends.tracing.numbers import Number
@@ -19,7 +23,7 @@ from fusec.frontends.tracing.operands import as_array, as_tensor
 from fusec.frontends.tracing.registry import IMPLEMENTATIONS
 from fusec.frontends.tracing.script import Source
 from fusec.frontends.tracing.selections import Selection
-from fusec.frontends.tracing.storage import InputStorage
+from fusec.frontends.tracing.storage import Storage
 from fusec.frontends.tracing.substitution import as_numpy_wrote_it
 from fusec.frontends.tracing.trace import current_trace
 from fusec.frontends.tracing.ufuncs import call_ufunc
@@ -46,8 +50,8 @@ def _call_on_known(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     args, kwargs = _known(tuple(args), copies), {k: _known(x, copies) for k, x in kwargs.items()}
     before = [copy.tobytes() for _, copy in copies]
     result = function(*args, **kwargs)
-    for (array, copy), contents in zip(copies, before, strict=True):
-        if copy.tobytes() != contents:
+    for (array, copy), former in zip(copies, before, strict=True):
+        if copy.tobytes() != former:
             array.overwrite(as_tensor(copy))
     for array, copy in copies:
         if result is copy:
@@ -58,27 +62,72 @@ def _call_on_known(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return result
 
 
-class Dispatch:
-    set_item = staticmethod(indexing.set_item)
+def _plain(value: Any) -> Any:
+    """With real lists and tuples, at any depth, in place of proxies for them."""
+    if is_proxy(value) and watcher_of(value).container in (list, tuple):
+        value = contents(value)
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
 
+
+def _traced_or_real(
+    function: Any, traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Once a trace has had a graph break, one more does for whatever cannot be traced."""
+    trace = current_trace()
+
+    def attempt(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _plain(args), {name: _plain(x) for name, x in kwargs.items()}
+        trace.depth += 1
+        try:
+            return traced(args, kwargs)
+        finally:
+            trace.depth -= 1
+
+    try:
+        return call_numpy(function, attempt, *args, **kwargs)
+    except FusecError as error:
+        if type(error) is not FusecError or not trace.can_break:
+            raise
+    return trace.call_outside("NumPy", function, *args, **kwargs)
+
+
+class Dispatch:
     def __init__(self) -> None:
         self.in_numpy: list[Any] = []
 
     def input_array(self, example: Strided, source: Source, name: str = "") -> TracedArray:
         steps = [stride // max(example.dtype.itemsize, 1) for stride in example.strides]
-        return TracedArray(InputStorage(current_trace(), example, source, name), None, steps)
+        storage = Storage(current_trace(), name=name)
+        storage.bind(example, source)
+        return TracedArray(storage, None, steps)
 
     def get_item(self, x: TracedArray, key: Any) -> Any:
-        return lay_out(indexing.get_item(x, key), operator.getitem, (x, key), {})
+        def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            return lay_out(indexing.get_item(*args), operator.getitem, args, kwargs)
+
+        return _traced_or_real(operator.getitem, traced, (x, key), {})
+
+    def set_item(self, x: TracedArray, key: Any, value: Any) -> None:
+        def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+            indexing.set_item(*args)
+
+        _traced_or_real(operator.setitem, traced, (x, key, value), {})
 
     def ufunc(
         self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        result = self._ufunc(ufunc, method, inputs, kwargs)
-        return lay_out(result, getattr(ufunc, method), inputs, kwargs)
+        real = getattr(ufunc, method)
+
+        def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            return lay_out(self._ufunc(ufunc, method, args, kwargs), real, args, kwargs)
+
+        return _traced_or_real(real, traced, inputs, kwargs)
 
     def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return lay_out(self._function(function, args, kwargs), function, args, kwargs)
+        def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            return lay_out(self._function(function, args, kwargs), function, args, kwargs)
+
+        return _traced_or_real(function, traced, args, kwargs)
 
     def _ufunc(
         self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]

@@ -1,12 +1,14 @@
 """Tells the user's code from libraries', and finds the user's line."""
 
-import dis
 import sys
 import sysconfig
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
+from traceback import walk_tb
 from types import CodeType, FrameType, TracebackType
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, LocationAttr, StringAttr, UnknownLoc
@@ -15,11 +17,24 @@ _NUMPY = f"{Path(np.__file__).parent}/"
 _FUSEC = f"{Path(__file__).parents[2]}/"
 _PACKAGES = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("purelib", "platlib"))
 _LIBRARIES = (_NUMPY, _FUSEC, *_PACKAGES, f"{sysconfig.get_path('stdlib')}/", "<frozen", "<fusec")
-_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
-def is_package_file(file: str) -> bool:
-    return file.startswith(_PACKAGES)
+class Globals(dict[str, Any]):
+    """Those of a function that runs on stand-ins. It holds only what the function has stored."""
+
+    OWN_NAMES = ("__builtins__", "__warningregistry__")
+    """Python itself keeps these here."""
+
+    def __init__(self, real: dict[str, Any], read: Callable[[str, FrameType], Any]) -> None:
+        self.real = real
+        self.read = read
+
+    def __missing__(self, name: str) -> Any:
+        return self.read(name, sys._getframe(1))
+
+
+def is_fusec_file(file: str) -> bool:
+    return file.startswith(_FUSEC)
 
 
 def is_library_file(file: str) -> bool:
@@ -49,6 +64,36 @@ def caller_location() -> LocationAttr:
     return UnknownLoc() if frame is None else _location_of(frame, frame.f_lasti)
 
 
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_traced_frame(frame: FrameType) -> bool:
+    return type(frame.f_globals) is Globals and not is_own_file(frame.f_code.co_filename)
+
+
+def traced_frame() -> FrameType | None:
+    """The innermost frame that runs on stand-ins."""
+    return next(filter(is_traced_frame, _frames()), None)
+
+
+def user_location() -> LocationAttr | None:
+    """The traced line that is running: the user's own, where that has called a library."""
+    innermost = None
+    for frame in filter(is_traced_frame, _frames()):
+        if not is_library_file(frame.f_code.co_filename):
+            return _location_of(frame, frame.f_lasti)
+        innermost = innermost or frame
+    return innermost and _location_of(innermost, innermost.f_lasti)
+
+
+def has_reached_traced_code(traceback: TracebackType | None) -> bool:
+    return any(is_traced_frame(frame) for frame, _ in walk_tb(traceback))
+
+
 def blame(traceback: TracebackType | None) -> tuple[LocationAttr | None, bool]:
     """The user's last line in a traceback, and whether the error arose below it."""
     location, is_below = None, False
@@ -63,48 +108,3 @@ def blame(traceback: TracebackType | None) -> tuple[LocationAttr | None, bool]:
 
 def function_location(code: CodeType) -> LocationAttr:
     return FileLineColLoc(StringAttr(code.co_filename), IntAttr(code.co_firstlineno), IntAttr(1))
-
-
-def is_loading_callee(frame: FrameType) -> bool:
-    """Whether the name or attribute that the frame is reading is about to be called.
-
-    `float(x)` needs a stand-in for `float`, and `dtype=float` must not get one.
-    """
-    return frame.f_lasti in _callee_offsets(frame.f_code)
-
-
-def compares_identities(code: CodeType) -> bool:
-    """Whether the code has an `is` whose right side is not a constant such as None."""
-    return any(
-        comparison.opname == "IS_OP" and operand.opname != "LOAD_CONST"
-        for operand, comparison in pairwise(dis.get_instructions(code))
-    ) or any(compares_identities(inner) for inner in code.co_consts if type(inner) is CodeType)
-
-
-def is_loading_owner(frame: FrameType) -> bool:
-    """Whether the name that the frame is reading is followed by a dot."""
-    return frame.f_lasti in _owner_offsets(frame.f_code)
-
-
-@lru_cache(maxsize=256)
-def _owner_offsets(code: CodeType) -> set[int]:
-    instructions = (each for each in dis.get_instructions(code) if each.opname != "COPY")
-    dots = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
-    return {load.offset for load, following in pairwise(instructions) if following.opname in dots}
-
-
-@lru_cache(maxsize=256)
-def _callee_offsets(code: CodeType) -> set[int]:
-    def start(instruction: dis.Instruction) -> object:
-        return instruction.positions and (
-            instruction.positions.lineno,
-            instruction.positions.col_offset,
-        )
-
-    instructions = list(dis.get_instructions(code))
-    call_starts = {start(each) for each in instructions if each.opname in _CALLS}
-    return {
-        load.offset
-        for load, following in pairwise(instructions)
-        if start(load) in call_starts and following.opname not in ("LOAD_ATTR", "LOAD_METHOD")
-    }

@@ -1,10 +1,14 @@
-"""Works out how the script rebuilds what the function returned, and repeats what it stored."""
+"""Works out how the script rebuilds what the function gave, and repeats what it stored.
+
+Whatever the function made is built empty and then filled, so depth and cycles need no care.
+"""
 
 import copy
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from enum import Enum
-from types import ModuleType
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from functools import partial
+from types import CellType, FunctionType, MethodType, TracebackType
 from typing import Any
 
 import numpy as np
@@ -12,115 +16,194 @@ import numpy as np
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.frontends.tracing.array import TracedArray
-from fusec.frontends.tracing.captures import Captures
-from fusec.frontends.tracing.containers import Store, append_to, refilled
+from fusec.frontends.tracing.capture.captures import Captures
+from fusec.frontends.tracing.capture.objects import native_base
+from fusec.frontends.tracing.capture.proxies import watcher_of
+from fusec.frontends.tracing.capture.state import ABSENT, Cell, Entries, Items, State
+from fusec.frontends.tracing.capture.trust import is_constant, is_proxy
 from fusec.frontends.tracing.conversions import Converted
+from fusec.frontends.tracing.frames import Globals
 from fusec.frontends.tracing.numbers import Number
-from fusec.frontends.tracing.objects import attribute_names
-from fusec.frontends.tracing.script import Source, ancestors, call, expression, source_of, tuple_of
+from fusec.frontends.tracing.script import Source, call, expression, source_of, tuple_of
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection
-from fusec.frontends.tracing.storage import InputStorage, Storage
-from fusec.frontends.tracing.substitution import Globals
+from fusec.frontends.tracing.storage import Storage
 from fusec.frontends.tracing.view_steps import Sliced
 from fusec.runtime.cuda.arrays import Layout
 
-_SELF_CONTAINED = (str, bytes, range, set, frozenset, np.ndarray, Enum)
+_MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
+_PASSED_AS_THEY_ARE = (BaseException, TracebackType, re.Match, np.ndarray)
+"""By a trace that serves one call."""
 
 
-def _rebuilt(model: Any, *values: Any) -> Any:
-    made = copy.copy(model)
-    for name, value in zip(attribute_names(model), values, strict=True):
-        object.__setattr__(made, name, value)
+def is_stand_in(value: Any) -> bool:
+    """Whether the value is a stand-in, or a tuple, list or dict with one in it."""
+    if type(value) in (tuple, list, dict):
+        return any(map(is_stand_in, value.values() if type(value) is dict else value))
+    return type(value) in (TracedArray, Number, Converted) or is_proxy(value)
+
+
+def _closure(model: FunctionType, real_globals: dict[str, Any], *parts: Any) -> FunctionType:
+    cells, defaults, keyword_defaults, attributes = parts
+    made = FunctionType(model.__code__, real_globals, model.__name__, defaults, cells or None)
+    made.__kwdefaults__, made.__dict__ = keyword_defaults, attributes
+    made.__qualname__, made.__doc__ = model.__qualname__, model.__doc__
     return made
 
 
+def _hollow(function: FunctionType) -> FunctionType:
+    """Its code and names, with no stand-ins to keep alive."""
+    cells = tuple(CellType() for _ in function.__code__.co_freevars)
+    return _closure(function, {}, cells, None, None, {})
+
+
 class Results:
-    def __init__(self, captures: Captures, returned: Any) -> None:
+    """`storages` are wanted whole, beside the arrays that `returned` and the stores hold."""
+
+    def __init__(
+        self,
+        captures: Captures,
+        returned: Any,
+        storages: Iterable[Storage] = (),
+        has_stores: bool = True,
+    ) -> None:
         self.captures = captures
         self.trace = captures.trace
         self.outputs: list[Tensor] = []
-        self.slots: list[Source] = []
-        self.sources: dict[int, Source] = {}
-        self.bases: dict[Storage, Source] = {}
+        self.made: list[tuple[Any, Source]] = []
+        """Each thing with an identity that the function made, and how the script makes it."""
+        self.made_states: list[tuple[State, Source]] = []
+        self._slots: list[Source] = []
+        self._arrays: list[tuple[TracedArray, Source]] = []
+        self._sources = {
+            id(made): (made, source)
+            for _, made, source in captures.seen.values()
+            if type(made) is not TracedArray
+        }
+        self._bases: dict[Storage, Source] = {}
 
-        stores = [store for collect in captures.collectors for store in collect()]
-        arrays = {id(x): x for x in self._arrays([returned, *(store.value for store in stores)])}
-        self.sharing = Counter(array.storage for array in arrays.values())
         self.returned = self._source(returned)
-        self.effects = [
-            call(
-                store.setter,
-                store.source,
-                self._source(store.key),
-                self._source(store.value),
-                late=True,
-            )
-            for store in stores
+        effects = [self._print(*each) for each in captures.printed]
+        for state in list(captures.states.values()) if has_stores else ():
+            effects += self._stores(state, state.source)
+        # The list grows as it is walked. An object is filled before any dict that it is a key of.
+        fills = [self._stores(state, source) for state, source in self.made_states]
+        self.effects = [*(fill for each in reversed(fills) for fill in each), *effects]
+
+        self.storages = [(storage, self._base(storage)) for storage in storages]
+        self._sharing = Counter(array.storage for array, _ in self._arrays)
+        for array, source in self._arrays:
+            source.operands = (self._array(array),)
+        if len(self._slots) == 1:
+            self._slots[0].template = "{}"
+
+    def _print(self, values: tuple[Any, ...], options: dict[str, Any]) -> Source:
+        return expression("print(*{}, **{})", self._source(values), options, late=True)
+
+    def _stores(self, state: State, target: Source) -> list[Source]:
+        return [
+            call(function, target, *map(self._source, values), late=True)
+            for function, values in state.changes()
         ]
-        captures.require_distinct(any(store.setter is not append_to for store in stores))
-        self.repeated_effects = self._repeated(stores)
-        if len(self.slots) == 1:
-            self.slots[0].template = "{}"
-
-    def _parts(self, value: Any) -> Sequence[Any] | None:
-        """What a container or object that the function made holds."""
-        if id(value) in self.captures.origins or type(value) in (TracedArray, Number, Converted):
-            return None
-        if isinstance(value, tuple | list):
-            return value
-        if isinstance(value, dict):
-            return list(value.values())
-        if self.captures.has_proxy(value) and not isinstance(value, ModuleType):
-            return [getattr(value, name) for name in attribute_names(value)]
-        return None
-
-    def _arrays(self, value: Any) -> Iterator[TracedArray]:
-        if type(value) is TracedArray:
-            yield value
-        for part in self._parts(value) or ():
-            yield from self._arrays(part)
 
     def _source(self, value: Any) -> Source:
-        if id(value) not in self.sources:
-            self.captures.kept.append(value)
-            self.sources[id(value)] = self.captures.origins.get(id(value)) or self._build(value)
-        return self.sources[id(value)]
+        if id(value) not in self._sources:
+            self._sources[id(value)] = value, self._build(value)
+        return self._sources[id(value)][1]
 
     def _build(self, value: Any) -> Source:
-        if type(value) is TracedArray:
-            return self._array(value)
-        if type(value) is Number:
-            return value.source
-        if type(value) is Converted:
-            return call(value.kind, self._array(value.array), late=True)
-        if type(value) is Selection:
+        kind = type(value)
+        if kind is Number:
+            return value.source  # type: ignore[no-any-return]
+        if kind is TracedArray:
+            self._arrays.append((value, source := Source("{}", is_late=True)))
+            return self._new(value, source)
+        if kind is Converted:
+            return call(value.kind, self._source(value.array), late=True)
+        if kind is Selection:
             raise FusecError(UNKNOWN_LENGTH, value.location)
-        if (parts := self._parts(value)) is None:
-            is_opaque = isinstance(value, Iterable | slice) and not isinstance(
-                value, _SELF_CONTAINED
+        if is_proxy(value):
+            return self._object(value)
+        if kind is FunctionType and type(value.__globals__) is Globals:
+            return self._function(value)
+        if is_constant(value):
+            return source_of(value)
+        return self._compound(value) or self._container(value) or self._other(value)
+
+    def _new(self, value: Any, source: Source, *states: State) -> Source:
+        self.made.append((value, source))
+        self.made_states += [(state, source) for state in states]
+        return source
+
+    def _compound(self, value: Any) -> Source | None:
+        """Something immutable that may hold stand-ins."""
+        kind = type(value)
+        if kind is tuple:
+            return tuple_of([*map(self._source, value)])
+        if kind is frozenset:
+            return call(frozenset, self._source(tuple(value)))
+        if kind is slice:
+            return expression("slice(*{})", self._source((value.start, value.stop, value.step)))
+        if kind is MethodType:
+            return call(MethodType, self._source(value.__func__), self._source(value.__self__))
+        if kind is partial:
+            parts = (value.func, *value.args), tuple(value.keywords.items())
+            return expression("{}(*{}, **dict({}))", partial, *map(self._source, parts))
+        return None
+
+    def _container(self, value: Any) -> Source | None:
+        kind, captures = type(value), self.captures
+        if kind is CellType:
+            return self._new(value, call(kind, late=True), Cell(captures, "a variable", value))
+        if kind in _MAPPINGS:
+            given = [self._source(value.default_factory)] if kind is defaultdict else []
+            source = (
+                expression("{{}}", late=True) if kind is dict else call(kind, *given, late=True)
             )
-            if is_opaque or isinstance(getattr(value, "__globals__", None), Globals):
-                raise FusecError(
-                    f"a jitted function cannot return or store a {type(value).__name__}"
-                )
-            is_mutable = isinstance(value, np.ndarray | set)
-            return call(copy.copy, copy.copy(value), late=True) if is_mutable else source_of(value)
-        items = tuple_of([self._source(part) for part in parts])
-        if isinstance(value, dict):
-            keys = tuple_of([self._source(key) for key in value])
-            if type(value) is dict:
-                return expression("dict(zip({}, {}))", keys, items)
-            return call(refilled, refilled(value), keys, items, late=True)
-        if isinstance(value, tuple | list):
-            return (
-                items if type(value) is tuple else call(getattr(value, "_make", type(value)), items)
-            )
-        return call(_rebuilt, value, *items.operands, late=True)
+            return self._new(value, source, Entries(captures, "a dict", value, True))
+        if kind in (list, set, deque):
+            source = call(kind, *([(), value.maxlen] if kind is deque else []), late=True)
+            return self._new(value, source, Items(captures, f"a {kind.__name__}", value, True))
+        return None
+
+    def _object(self, proxy: Any) -> Source:
+        watcher = watcher_of(proxy)
+        if watcher.real is not ABSENT:
+            return watcher.source
+        items = [self._source(watcher.contents.now)] if watcher.container is tuple else []
+        source = call(native_base(watcher.kind).__new__, watcher.kind, *items, late=True)
+        if own := watcher.attributes:
+            source_of_dict = call(object.__getattribute__, source, "__dict__")
+            self._sources[id(own.now)] = own.now, self._new(own.now, source_of_dict, own)
+        contents = [watcher.contents] if watcher.container else []
+        return self._new(proxy, source, watcher.slots, *contents)
+
+    def _function(self, function: Any) -> Source:
+        parts = function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
+        sources = map(self._source, parts)
+        made = call(_closure, _hollow(function), function.__globals__.real, *sources, late=True)
+        return self._new(function, made)
+
+    def _other(self, value: Any) -> Source:
+        is_array = type(value) is np.ndarray and not value.dtype.hasobject
+        if self.trace.is_reusable and is_array:
+            return call(copy.copy, copy.copy(value), late=True)
+        if not self.trace.is_reusable and isinstance(value, _PASSED_AS_THEY_ARE):
+            return source_of(value)
+        name = type(value).__name__
+        raise self.trace.give_up(f"a {name} that the function made cannot leave its trace")
 
     def _output(self, value: Tensor) -> Source:
-        self.slots.append(self.trace.script.results.item(len(self.outputs)))
+        self._slots.append(self.trace.script.results.item(len(self.outputs)))
         self.outputs.append(value)
-        return self.slots[-1]
+        return self._slots[-1]
+
+    def _base(self, storage: Storage) -> Source:
+        if storage.source is not None:
+            is_described = isinstance(storage.example, Layout)
+            return storage.source.attribute("owner") if is_described else storage.source
+        if storage not in self._bases:
+            self._bases[storage] = self._output(storage.value)
+        return self._bases[storage]
 
     def _array(self, array: TracedArray) -> Source:
         """NumPy takes a view, so it costs no kernel and shares memory as it would unjitted.
@@ -129,41 +212,10 @@ class Results:
         """
         storage = array.storage
         if self.trace.is_on_device:
-            if not isinstance(storage, InputStorage) or array.node.depth:
-                return self._output(array.tensor)
-            is_described = isinstance(storage.example, Layout)
-            return storage.source.attribute("owner") if is_described else storage.source
-        if isinstance(storage, InputStorage):
-            source = storage.source
-        elif self.sharing[storage] == 1 and any(type(v.step) is Sliced for v in array.node.path()):
+            return self._output(array.tensor) if array.node.depth else self._base(storage)
+        is_alone = storage.source is None and storage not in self._bases
+        is_part = is_alone and any(type(view.step) is Sliced for view in array.node.path())
+        if is_part and self._sharing[storage] == 1:
             return self._output(array.tensor)
-        else:
-            if storage not in self.bases:
-                self.bases[storage] = self._output(storage.value)
-            source = self.bases[storage]
-        source = storage.replay(array.node, source)
+        source = storage.replay(array.node, self._base(storage))
         return expression("{}[()]", source) if array.is_scalar else source
-
-    def _repeated(self, stores: Sequence[Store]) -> list[Source]:
-        """The effects, less the counting of calls, which like a `print` happens only in tracing.
-
-        That is a global or closed-over counter or list that only constants are added to, and that
-        nothing else in the function depends on.
-        """
-        script = self.trace.script
-        used = ancestors([*script.needed, *self.trace.inputs, self.returned])
-        stored = Counter(s for store in stores for s in ancestors([self._source(store.value)]))
-
-        def is_bookkeeping(store: Store) -> bool:
-            if not {script.args, script.kwargs}.isdisjoint(ancestors([store.source])):
-                return False
-            value = self._source(store.value)
-            if store.setter is append_to:
-                return value.template is None
-            former = store.former.source if type(store.former) is Number else None
-            steps = [operand for operand in value.operands if operand is not former]
-            counts = value.template == "{} + {}" and [step.template for step in steps] == [None]
-            return counts and former is not None and former not in used and stored[former] == 1
-
-        pairs = zip(stores, self.effects, strict=True)
-        return [effect for store, effect in pairs if not is_bookkeeping(store)]

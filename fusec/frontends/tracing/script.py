@@ -10,7 +10,12 @@ from __future__ import annotations
 import keyword
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
+
+from xdsl.dialects.builtin import LocationAttr
+
+from fusec.frontends.tracing.frames import user_location
 
 MISS: Any = object()
 """What a script returns if the trace does not apply."""
@@ -26,7 +31,16 @@ class Source:
     is_late: bool = False
     """Whether it must wait until the kernels have run."""
     checks: list[Source] = field(default_factory=list)
-    """Conditions to test whenever the value is used."""
+    """Guards: conditions to test whenever the value is used."""
+    place: LocationAttr | None = None
+    """For a guard, the line that made it necessary."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.template is None
+
+    def fold(self, value: Any) -> None:
+        self.template, self.operands, self.constant = None, (), value
 
     def item(self, key: object) -> Source:
         return expression("{}[{}]", self, key)
@@ -36,8 +50,12 @@ class Source:
         return expression(f"({{}}).{name}", self) if is_plain else call(getattr, self, name)
 
     def check(self, template: str, *others: object) -> Source:
-        self.checks.append(expression(template, self, *others))
+        self.checks.append(guard := expression(template, self, *others))
+        guard.place = user_location()
         return self
+
+
+_MISS = Source("MISS")
 
 
 def source_of(value: object) -> Source:
@@ -75,6 +93,21 @@ def ancestors(sources: Iterable[Source]) -> dict[Source, None]:
     return found
 
 
+@lru_cache(maxsize=1024)
+def _function_of(template: str, count: int) -> Callable[..., Any]:
+    names = [f"v{n}" for n in range(count)]
+    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", {})  # type: ignore[no-any-return]
+
+
+def evaluate(sources: Sequence[Source]) -> list[Any]:
+    """For a trace that serves one call: runs each expression once, and tests no guard."""
+    for source in ancestors(sources):
+        if source.template is not None:
+            function = _function_of(source.template, len(source.operands))
+            source.fold(function(*(operand.constant for operand in source.operands)))
+    return [source.constant for source in sources]
+
+
 class Script:
     def __init__(self) -> None:
         self.args, self.kwargs = Source("args"), Source("kwargs")
@@ -83,7 +116,17 @@ class Script:
         """Evaluated on every call for the sake of their checks."""
 
     def require(self, condition: Source) -> None:
-        self.needed.append(condition.check("{}"))
+        """Adds a guard. It is tested in line, without a variable for its outcome."""
+        condition.place = user_location()
+        self.needed.append(Source("None", condition.operands, checks=[condition]))
+
+    def failed_guard(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LocationAttr | None:
+        """The line behind the first guard that a call fails, if that is known."""
+        writer = _Writer({}, lambda guard: source_of(guard.place))
+        lines = [line for source in ancestors(self.needed) for line in writer.lines(source)]
+        body = [f"    {line}" for line in ("pass", *lines)]
+        blame = writer.define(["try:", *body, "except Exception:", "    pass"])
+        return blame(args, kwargs)  # type: ignore[no-any-return]
 
     def build(
         self,
@@ -94,30 +137,30 @@ class Script:
         run_slowly: Callable[..., Any],
     ) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
         """`run` may return None to ask for `run_slowly`, which may return MISS."""
-        writer = _Writer({"MISS": MISS, "run": run, "run_slowly": run_slowly})
+        writer = _Writer({"MISS": MISS, "run": run, "run_slowly": run_slowly}, lambda _: _MISS)
         stored = [operand for effect in effects for operand in effect.operands]
         everything = ancestors([*self.needed, *inputs, *stored, returned, *effects])
         early = [line for s in everything if not s.is_late for line in writer.lines(s)]
         arguments = ", ".join(writer.name(source) for source in inputs)
-        lines = [
-            "def script(args, kwargs):",
-            "    try:",
-            *(f"        {line}" for line in early),
-            "    except Exception:",
-            "        return MISS",
-            f"    results = run({arguments})",
-            f"    if results is None and (results := run_slowly({arguments})) is MISS:",
-            "        return MISS",
-            *(f"    {line}" for s in everything if s.is_late for line in writer.lines(s)),
-            f"    return {writer.name(returned)}",
-        ]
-        exec(compile("\n".join(lines), "<fusec>", "exec"), writer.namespace)
-        return writer.namespace["script"]  # type: ignore[no-any-return]
+        return writer.define(
+            [
+                "try:",
+                *(f"    {line}" for line in early),
+                "except Exception:",
+                "    return MISS",
+                f"results = run({arguments})",
+                f"if results is None and (results := run_slowly({arguments})) is MISS:",
+                "    return MISS",
+                *(line for s in everything if s.is_late for line in writer.lines(s)),
+                f"return {writer.name(returned)}",
+            ]
+        )
 
 
 class _Writer:
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, Any], on_failure: Callable[[Source], Source]) -> None:
         self.namespace = namespace
+        self.on_failure = on_failure
         self.names: dict[Source, str] = {}
 
     def name(self, source: Source) -> str:
@@ -141,4 +184,12 @@ class _Writer:
     def lines(self, source: Source) -> list[str]:
         name = self.name(source)
         fetch = [] if source.template in (None, name) else [f"{name} = {self._text(source)}"]
-        return fetch + [f"if not ({self._text(check)}): return MISS" for check in source.checks]
+        return fetch + [
+            f"if not ({self._text(guard)}): return {self.name(self.on_failure(guard))}"
+            for guard in source.checks
+        ]
+
+    def define(self, body: Sequence[str]) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+        text = "\n    ".join(["def script(args, kwargs):", *body])
+        exec(compile(text, "<fusec>", "exec"), self.namespace)
+        return self.namespace.pop("script")  # type: ignore[no-any-return]

@@ -33,12 +33,13 @@ class Retrace(BaseException):
     """Not an Exception, so that the user's handlers let it through."""
 
 
-def _longest_static(axis: int, rank: int) -> int:
-    return 1 if axis == 0 else LONGEST_STATIC_ROW if axis == rank - 1 else LONGEST_STATIC_AXIS
-
-
 class Shapes:
-    def __init__(self) -> None:
+    """`longest_static` replaces the usual limits, for every axis."""
+
+    def __init__(self, longest_static: int | None = None) -> None:
+        self.longest_static = longest_static
+        self.is_revised = False
+        """Whether Retrace has been raised, which a bare `except` would have swallowed."""
         self.size_of: dict[int, Index] = {}
         self.examples: dict[str, int] = {}
         self.assumptions: set[Index] = set()
@@ -46,9 +47,13 @@ class Shapes:
         self.inequalities: set[Index] = set()
         """Expressions that must not be 0."""
 
+    def _longest_static(self, axis: int, rank: int) -> int:
+        usual = 1 if axis == 0 else LONGEST_STATIC_ROW if axis == rank - 1 else LONGEST_STATIC_AXIS
+        return self.longest_static or usual
+
     def note_static(self, shape: Sequence[int]) -> None:
         for axis, size in enumerate(shape):
-            if size <= _longest_static(axis, len(shape)):
+            if size <= self._longest_static(axis, len(shape)):
                 self.size_of.setdefault(size, size)
 
     def symbolic(self, shape: Sequence[int]) -> Indices:
@@ -56,7 +61,7 @@ class Shapes:
         for axis, size in enumerate(shape):
             if size not in self.size_of:
                 self.size_of[size] = self._new_symbol(size)
-            self.holds(self.size_of[size] - _longest_static(axis, len(shape)) - 1)
+            self.holds(self.size_of[size] - self._longest_static(axis, len(shape)) - 1)
         return tuple(self.size_of[size] for size in shape)
 
     def fix_if_unrolled(self, size: Index) -> None:
@@ -101,6 +106,7 @@ class Shapes:
         self.size_of = {n: substitute(size, definitions) for n, size in self.size_of.items()}
         self.assumptions.clear()
         self.inequalities.clear()
+        self.is_revised = True
         return Retrace()
 
     def fix(self, size: Index) -> int:

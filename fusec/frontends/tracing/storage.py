@@ -7,20 +7,26 @@ as a later read needs it to, so each link of a long chain of views costs a const
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 from xdsl.dialects.builtin import LocationAttr
-from xdsl.ir import Operation
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Operation, Region
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Indices
-from fusec.dialects.lazy import cached_property
 from fusec.dialects.tensors import Spec
 from fusec.frontends.tracing.frames import caller_location
 from fusec.frontends.tracing.script import Source
 from fusec.frontends.tracing.trace import Trace, dtype_of
 from fusec.frontends.tracing.view_steps import Step
 from fusec.runtime.arguments import Strided
+
+_numbers = itertools.count()
 
 
 class View:
@@ -64,37 +70,75 @@ class View:
 
 
 class Storage:
-    def __init__(self, trace: Trace, value: Tensor | None) -> None:
+    """The memory of an array. One with a `source` is real, and is an argument once it is used."""
+
+    def __init__(self, trace: Trace, value: Tensor | None = None, name: str = "") -> None:
         self.trace = trace
+        self.name = name
+        self.number = next(_numbers)
+        self.source: Source | None = None
+        self.example: Strided | None = None
+        self.overlapping: list[Storage] = []
+        """Known only to a trace that serves one call. Any other has each call check for itself."""
         self.root = View()
         self._version = 0
         self._spine = [self.root]
         """The path to the view that was last written. Only its end has seen that write."""
         self._written_at: LocationAttr | None = None
+        self._original: Tensor | None = None
         self.root.held = value
+        trace.storages.add(self)
 
-    def _initial(self) -> Tensor:
-        raise NotImplementedError
+    def bind(self, example: Strided, source: Source) -> None:
+        """From now on its contents are those of a real array."""
+        self.example, self.overlapping = example, []
+        self.rebind(source)
+        self.trace.shapes.note_static(example.shape)
+        self.trace.input_storages.append(self)
+        if self.trace.breaks is not None:
+            self.trace.breaks.note_input(self)
+
+    def rebind(self, source: Source) -> None:
+        """Forgets what was read and written."""
+        self.source, self._original = source, None
+        self._version += 1
+        self._spine, self.root.held = [self.root], None
+
+    def release(self) -> None:
+        self.example, self.source, self.overlapping = None, None, []
+        pending = [self.root]
+        while pending:
+            (view := pending.pop()).replays.clear()
+            pending += view.children.values()
+
+    @property
+    def original(self) -> Tensor:
+        if self._original is None:
+            example, source, shapes = self.example, self.source, self.trace.shapes
+            assert example is not None and source is not None
+            shape = shapes.symbolic(example.shape)
+            if len(shape) > 1 and not example.flags.c_contiguous:
+                shapes.fix_if_unrolled(shape[np.abs(example.strides).argmin()])
+            self.trace.declare_sizes(source, shape)
+            self._original = self.trace.input(
+                source, Spec(shape, dtype_of(example.dtype)), self.name
+            )
+        return self._original
+
+    @property
+    def is_changed(self) -> bool:
+        """For a real array, whether the function has written to it."""
+        return self.root.held is not None or len(self._spine) > 1
 
     @property
     def value(self) -> Tensor:
         return self.read(self.root)
 
-    @property
-    def replaced(self) -> Tensor | None:
-        """The whole value, or None for an input that has not been written to."""
-        return None if self.root.held is None and len(self._spine) == 1 else self.value
-
-    @replaced.setter
-    def replaced(self, value: Tensor | None) -> None:
-        self._version += 1
-        self._spine, self.root.held = [self.root], value
-
     def _is_on_spine(self, view: View) -> bool:
         return view.depth < len(self._spine) and self._spine[view.depth] is view
 
     def _held(self, view: View) -> Tensor:
-        return view.held or self._initial()
+        return view.held or self.original
 
     def _write_back(self, ancestor: View) -> None:
         while self._spine[-1] is not ancestor:
@@ -104,7 +148,13 @@ class Storage:
             if whole is not part and self._written_at and isinstance(whole.value.owner, Operation):
                 whole.value.owner.location = self._written_at
 
+    def _follow_overlapping(self) -> None:
+        for other in self.overlapping:
+            if other.is_changed and self.trace.breaks is not None:
+                self.trace.breaks.write_back(other)
+
     def read(self, view: View) -> Tensor:
+        self._follow_overlapping()
         stale = []
         while not self._is_on_spine(view) and view.version != self._version:
             stale.append(view)
@@ -120,6 +170,7 @@ class Storage:
     def write(self, view: View, value: Tensor) -> None:
         if view.refusal:
             raise FusecError(view.refusal)
+        self._follow_overlapping()
         branch, fork = [], view
         while not self._is_on_spine(fork):
             branch.append(fork)
@@ -144,24 +195,16 @@ class Storage:
         return source
 
 
-class InputStorage(Storage):
-    """An array that is the caller's. It becomes an argument of the graph when first used."""
-
-    def __init__(self, trace: Trace, example: Strided, source: Source, name: str) -> None:
-        super().__init__(trace, None)
-        self.example = example
-        self.source = source
-        self.name = name
-        trace.shapes.note_static(example.shape)
-        trace.input_storages.append(self)
-
-    @cached_property
-    def original(self) -> Tensor:
-        shape = self.trace.shapes.symbolic(self.example.shape)
-        if len(shape) > 1 and not self.example.flags.c_contiguous:
-            self.trace.shapes.fix_if_unrolled(shape[np.abs(self.example.strides).argmin()])
-        self.trace.declare_sizes(self.source, shape)
-        return self.trace.input(self.source, Spec(shape, dtype_of(self.example.dtype)), self.name)
-
-    def _initial(self) -> Tensor:
-        return self.original
+def finished_graph(trace: Trace, outputs: Sequence[Tensor]) -> FuncOp:
+    """The trace's ops, then an assignment to each input that was written to, and the results."""
+    for storage in trace.input_storages:
+        if storage.is_changed:
+            value = storage.value.value
+            location = value.owner.location if isinstance(value.owner, Operation) else None
+            trace.require_current([value])
+            trace.block.add_op(Assign.build([storage.original.value, value], location=location))
+    trace.block.add_op(terminator := ReturnOp(*(output.value for output in outputs)))
+    trace.require_current(terminator.operands)
+    graph = FuncOp("main", (trace.block.arg_types, terminator.operand_types), Region(trace.block))
+    graph.location = terminator.location = trace.location
+    return graph

@@ -1,31 +1,29 @@
-"""Runs a Python function with other values in place of its globals."""
+"""Traced code's versions of the functions that NumPy and `math` do not hand to a stand-in."""
 
 import builtins
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from types import CellType, FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from fusec.dialects.errors import FusecError
 from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.bytecode import is_loading_callee
 from fusec.frontends.tracing.creation import UNDISPATCHED, convert_scalar
-from fusec.frontends.tracing.frames import is_loading_callee
+from fusec.frontends.tracing.frames import Globals
 from fusec.frontends.tracing.numbers import Number, is_scalar, on_host
 from fusec.frontends.tracing.operands import is_traced
 from fusec.frontends.tracing.registry import IMPLEMENTATIONS
 from fusec.frontends.tracing.selections import Selection
 from fusec.frontends.tracing.trace import current_trace
 
-RANDOMNESS = "random numbers would be drawn only once, while tracing; pass them as an argument"
 _BY_IDENTITY = {id(function): IMPLEMENTATIONS[function] for function in UNDISPATCHED}
-_SEEDED = ("default_rng", "RandomState", "Random", "PCG64", "MT19937", "Philox")
 
 
-def _len(value: Any) -> Any:
+def length(value: Any) -> Any:
     return value.shape[0] if type(value) is TracedArray and value.ndim else len(value)
 
 
@@ -50,50 +48,38 @@ def _math(function: Callable[..., Any], *arguments: Any) -> Any:
     return on_host(function, *arguments) if all(map(is_scalar, arguments)) else function(*arguments)
 
 
-def _seeded_only(constructor: Callable[..., Any], *seed: Any, **options: Any) -> Any:
-    if all(value is None for value in (*seed, *options.values())):
-        raise FusecError(RANDOMNESS)
-    return constructor(*(np.asarray(value).tolist() for value in seed), **options)
-
-
-def library_stand_in(value: Any, reader: FrameType | None) -> Any:
+def substitute(value: Any, is_called: bool = False) -> Any:
     """What traced code gets for something of NumPy's or Python's own; mostly the thing itself."""
-    if type(value) is ModuleType and value.__name__.partition(".")[0] in (
-        "numpy",
-        "math",
-        "random",
-    ):
-        return _LibraryModule(value)
     if id(value) in _BY_IDENTITY:
         return _BY_IDENTITY[id(value)]
     if value is np.r_ or value is np.c_:
         return _Concatenator(value)
-    owner = getattr(value, "__self__", None) if callable(value) else None
-    if owner is math:
+    if type(value) is BuiltinFunctionType and value.__self__ is math:
         return partial(_math, value)
-    if any(
-        kind.__module__.startswith(("numpy.random", "random"))
-        for kind in (type(value), type(owner))
-    ):
-        raise FusecError(RANDOMNESS)
-    if reader is not None and callable(value) and is_loading_callee(reader):
+    if is_called:
         if value is len or value is type:
-            return _len if value is len else _type
+            return length if value is len else _type
         if type(value) is type(np.sum) and value in IMPLEMENTATIONS:
             return partial(_dispatched, value)
         if isinstance(value, type) and issubclass(value, float | int | np.number):
             return partial(convert_scalar, value)
-        if getattr(value, "__name__", "") in _SEEDED and "random" in value.__module__:
-            return partial(_seeded_only, value)
     return value
 
 
-class _LibraryModule:
-    def __init__(self, module: ModuleType) -> None:
-        self.__module = module
+class LibraryModule:
+    """A module whose attributes `read` gives."""
 
-    def __getattr__(self, name: str) -> Any:
-        return library_stand_in(getattr(self.__module, name), sys._getframe(1))
+    def __init__(
+        self, module: ModuleType, read: Callable[[ModuleType, str, FrameType], Any]
+    ) -> None:
+        object.__setattr__(self, "parts", (module, read))
+
+    def __getattribute__(self, name: str) -> Any:
+        module, read = object.__getattribute__(self, "parts")
+        return ModuleType if name == "__class__" else read(module, name, sys._getframe(1))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        current_trace().call_outside(f"changing {self.__name__}", setattr, self, name, value)
 
 
 class _Concatenator:
@@ -108,49 +94,25 @@ class _Concatenator:
         return as_numpy_wrote_it(type(self.real).__getitem__)(self.real, parts)
 
 
-class Globals(dict[str, Any]):
-    """Python asks this for each global that the function reads, and stores into it directly."""
-
-    def __init__(
-        self,
-        real: Mapping[str, Any],
-        read: Callable[[str, FrameType], Any],
-        own_builtins: Mapping[str, Any] = {},
-    ) -> None:
-        self.real = real
-        self.read = read
-        self.builtins = vars(builtins) | dict(own_builtins)
-        super().__init__({name: real[name] for name in ("__name__", "__package__") if name in real})
-
-    def __missing__(self, name: str) -> Any:
-        if name in self.real:
-            return self.read(name, sys._getframe(1))
-        return library_stand_in(self.builtins[name], sys._getframe(1))
-
-    def stores(self) -> dict[str, Any]:
-        return {name: value for name, value in self.items() if not name.startswith("__")}
-
-
-def with_globals(
-    function: FunctionType, globals_: Globals, closure: tuple[CellType, ...] | None = None
-) -> FunctionType:
-    copy = FunctionType(
-        function.__code__,
-        globals_,
-        function.__name__,
-        function.__defaults__,
-        closure or function.__closure__,
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+def _read_in_numpy(value: Any, reader: FrameType) -> Any:
+    if type(value) is ModuleType and value.__name__.partition(".")[0] in ("numpy", "math"):
+        return LibraryModule(value, lambda m, name, at: _read_in_numpy(getattr(m, name), at))
+    return substitute(value, is_loading_callee(reader))
 
 
 def as_numpy_wrote_it(function: FunctionType) -> FunctionType:
     """One of NumPy's functions that is written in Python, made to keep stand-ins as they are."""
+    real = function.__globals__
 
     def read(name: str, reader: FrameType) -> Any:
-        value = library_stand_in(function.__globals__[name], reader)
+        value = _read_in_numpy(real[name] if name in real else vars(builtins)[name], reader)
         is_helper = type(value) is FunctionType and value.__module__.startswith("numpy")
         return as_numpy_wrote_it(value) if is_helper else value
 
-    return with_globals(function, Globals(function.__globals__, read))
+    globals_ = Globals(real, read)
+    globals_.update({name: real[name] for name in ("__name__", "__package__") if name in real})
+    copy = FunctionType(
+        function.__code__, globals_, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

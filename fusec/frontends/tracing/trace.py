@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import numpy as np
-from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
+from xdsl.dialects.builtin import LocationAttr, NameLoc, NoneAttr, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects import dtypes
@@ -20,8 +21,9 @@ from fusec.dialects.graph.sources import Constant
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import FUNCTIONS, Index, Indices, coefficient, names, substitute, variable
 from fusec.dialects.limits import MAX_OPS, require_within
+from fusec.dialects.op import Op
 from fusec.dialects.tensors import Spec, tensor_type
-from fusec.frontends.tracing.frames import caller_location
+from fusec.frontends.tracing.frames import caller_location, user_location
 from fusec.frontends.tracing.script import Script, Source, call, expression, source_of
 from fusec.frontends.tracing.shapes import Shapes
 from fusec.runtime.arguments import Strided
@@ -46,31 +48,104 @@ class NumPy(Protocol):
     def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
     def get_item(self, array: Any, key: Any) -> Any: ...
     def set_item(self, array: Any, key: Any, value: Any) -> None: ...
-    def input_array(self, example: Strided, source: Source) -> Any: ...
+    def input_array(self, example: Strided, source: Source, name: str = "") -> Any: ...
+
+
+class Breaks(Protocol):
+    """What a trace that serves one call does when it needs the real world."""
+
+    def call(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str
+    ) -> Any: ...
+    def real_value(self, value: Any) -> Any: ...
+    def note_input(self, storage: Any) -> None: ...
+    def write_back(self, storage: Any) -> None: ...
+
+
+class Interruption(BaseException):
+    """Ends a trace that cannot be reused. It is not an Exception, so that handlers let it through.
+
+    After a graph break the call can be traced by itself. After any other, it runs unjitted.
+    """
+
+    def __init__(self, cause: str, place: LocationAttr | None, is_break: bool) -> None:
+        self.cause, self.place, self.is_break = cause, place, is_break
 
 
 class Trace:
-    def __init__(self, shapes: Shapes, numpy: NumPy) -> None:
+    captures: Any
+    """The table of stand-ins for Python's objects."""
+
+    def __init__(self, shapes: Shapes, numpy: NumPy, location: LocationAttr) -> None:
         self.shapes = shapes
         self.numpy = numpy
-        self.script = Script()
-        self.block = Block()
-        self._op_count = 0
+        self.location = location
         self.builder = GraphBuilder(self._append)
-        self.inputs: dict[Source, Tensor] = {}
-        self.constants: dict[SSAValue, Array] = {}
-        """The inputs that are the same on every call."""
+        self.breaks: Breaks | None = None
+        self.interruption: Interruption | None = None
+        self.depth = 0
+        """How many of NumPy's functions are running. None of them can span a graph break."""
+        self.storages: WeakSet[Any] = WeakSet()
         self.sizes: dict[Index, Source] = {}
         """Where the script finds each size of an input."""
         self.relies_on_layout = False
         """Whether a reshape was a view, or was not, because of how the inputs lie in memory."""
         self.mutates = False
-        self.input_storages: list[Any] = []
         self.is_on_device = False
         """Whether the function has been given an array that is on a GPU."""
+        self.restart()
+
+    def restart(self) -> None:
+        """Begins an empty graph."""
+        self.script = Script()
+        self.block = Block()
+        self._op_count = 0
+        self.inputs: dict[Source, Tensor] = {}
+        self.constants: dict[SSAValue, Array] = {}
+        """The inputs that are the same on every call."""
+        self.input_storages: list[Any] = []
+
+    def close(self) -> None:
+        """Lets go of the caller's arrays, which would otherwise wait for the cycle collector."""
+        for storage in list(self.storages):
+            storage.release()
+        self.captures = self.breaks = self.interruption = None
+        self.sizes = {}
+        self.restart()
+
+    @property
+    def is_reusable(self) -> bool:
+        return self.breaks is None
+
+    @property
+    def can_break(self) -> bool:
+        """Whether what cannot be traced may simply be done in NumPy."""
+        return self.breaks is not None and not self.depth
+
+    def _interrupt(self, cause: str, is_break: bool) -> Interruption:
+        place = user_location()
+        self.interruption = self.interruption or Interruption(cause, place, is_break)
+        return Interruption(cause, place, is_break)
+
+    def give_up(self, cause: str) -> BaseException:
+        """What to raise where stand-ins will not do. After a break, the call cannot start again."""
+        return self._interrupt(cause, False) if self.breaks is None else FusecError(cause)
+
+    def call_outside(self, action: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A graph break: calls a real function on the real values, and gives a stand-in back."""
+        if self.breaks is None:
+            raise self._interrupt(f"{action} cannot be guarded", True)
+        return self.breaks.call(function, args, kwargs, "a result")
+
+    def require_current(self, values: Iterable[SSAValue]) -> None:
+        for owner in (value.owner for value in values):
+            if (owner if isinstance(owner, Block) else owner.parent) is not self.block:
+                raise FusecError("a call that is not traced was made in the middle of an operation")
 
     def _append(self, op: Operation) -> None:
         op.location = caller_location()
+        if self.breaks is not None:
+            self.require_current(op.operands)
         if (
             isinstance(op, Elementwise | Copy)
             and op.spec.rank > 1
@@ -80,6 +155,20 @@ class Trace:
         self._op_count += 1
         require_within(self._op_count, MAX_OPS, "the number of ops, with loops unrolled,")
         self.block.add_op(op)
+
+    def ops_behind(self, value: SSAValue, known: Container[SSAValue]) -> list[Op] | None:
+        """The ops that compute a value, in order. None if they need an input that is not known."""
+        needed: set[Operation] = set()
+        pending = [value]
+        while pending:
+            if (value := pending.pop()) in known:
+                continue
+            if not isinstance(op := value.owner, Op):
+                return None
+            if op not in needed:
+                needed.add(op)
+                pending += op.operands
+        return [op for op in self.block.ops if op in needed and isinstance(op, Op)]
 
     def input(self, source: Source, spec: Spec, name: str = "") -> Tensor:
         if source not in self.inputs:
@@ -123,13 +212,21 @@ class Trace:
         self.constants[tensor.value] = kept
         return tensor
 
-    @contextmanager
-    def activated(self) -> Iterator[None]:
-        token = _active.set(self)
-        try:
-            yield
-        finally:
-            _active.reset(token)
+    def activated(self) -> AbstractContextManager[None]:
+        return _making_active(self)
+
+    def suspended(self) -> AbstractContextManager[None]:
+        """Within it, code runs on real values."""
+        return _making_active(None)
+
+
+@contextmanager
+def _making_active(trace: Trace | None) -> Iterator[None]:
+    token = _active.set(trace)
+    try:
+        yield
+    finally:
+        _active.reset(token)
 
 
 def active_trace() -> Trace | None:

@@ -1,0 +1,91 @@
+"""What the tracer needs to know of a function's instructions."""
+
+import dis
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+_DOTS = ("LOAD_ATTR", "LOAD_METHOD")
+_OBSTACLES = {"LOAD_BUILD_CLASS": "defines a class", "DELETE_GLOBAL": "deletes a global"}
+_INTROSPECTION = ("breakpoint", "eval", "exec", "globals")
+
+
+class Facts(NamedTuple):
+    """Of a function, with the functions and comprehensions inside it."""
+
+    names: frozenset[str]
+    """The globals that it reads."""
+    compares_identities: bool
+    """Whether it has an `is` whose right side is not a constant such as None."""
+    has_handlers: bool
+    obstacle: str | None
+    """What it does that would get past the stand-ins for its globals."""
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    inner = (each for each in code.co_consts if type(each) is CodeType)
+    return [*dis.get_instructions(code), *(x for each in inner for x in _instructions(each))]
+
+
+@lru_cache(maxsize=1024)
+def facts_of(code: CodeType) -> Facts:
+    instructions = _instructions(code)
+    names = frozenset(each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
+    obstacles = [
+        *(_OBSTACLES[each.opname] for each in instructions if each.opname in _OBSTACLES),
+        *(f"uses {name}()" for name in _INTROSPECTION if name in names),
+    ]
+    pairs = [(first.opname, second.opname) for first, second in pairwise(instructions)]
+    return Facts(
+        names,
+        any(second == "IS_OP" and first != "LOAD_CONST" for first, second in pairs),
+        any(b == "CHECK_EXC_MATCH" or (a, b) == ("PUSH_EXC_INFO", "POP_TOP") for a, b in pairs)
+        or "suppress" in {each.argval for each in instructions if type(each.argval) is str},
+        next(iter(obstacles), None),
+    )
+
+
+class _Offsets(NamedTuple):
+    callees: set[int]
+    owners: set[int]
+    attributes: set[int]
+    updates: set[int]
+
+
+@lru_cache(maxsize=1024)
+def _offsets(code: CodeType) -> _Offsets:
+    def start(instruction: dis.Instruction) -> object:
+        at = instruction.positions
+        return at and (at.lineno, at.col_offset)
+
+    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    call_starts = {start(each) for each in instructions if each.opname in _CALLS}
+    owners = {load.offset for load, after in pairwise(instructions) if after.opname in _DOTS}
+    return _Offsets(
+        {each.offset for each in instructions if start(each) in call_starts} - owners,
+        owners,
+        {each.offset for each in instructions if each.opname in _DOTS},
+        {x.offset for x in instructions if x.opname == "BINARY_OP" and x.argrepr.endswith("=")},
+    )
+
+
+def is_loading_callee(frame: FrameType) -> bool:
+    """Whether the name or attribute that the frame is reading is about to be called."""
+    return frame.f_lasti in _offsets(frame.f_code).callees
+
+
+def is_loading_owner(frame: FrameType) -> bool:
+    """Whether the name that the frame is reading is followed by a dot."""
+    return frame.f_lasti in _offsets(frame.f_code).owners
+
+
+def is_loading_attribute(frame: FrameType) -> bool:
+    """Whether the frame is at a dot, rather than in a native function that reads an attribute."""
+    return frame.f_lasti in _offsets(frame.f_code).attributes
+
+
+def is_updating_in_place(frame: FrameType) -> bool:
+    """Whether the frame is at an operator such as `+=`."""
+    return frame.f_lasti in _offsets(frame.f_code).updates

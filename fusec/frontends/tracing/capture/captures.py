@@ -1,0 +1,349 @@
+"""The table of one trace's stand-ins, and the choice of a stand-in for each kind of value."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from types import (
+    CellType,
+    ClassMethodDescriptorType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusec.dialects.dtypes import BY_NUMPY_NAME
+from fusec.dialects.errors import FusecError
+from fusec.frontends.tracing.array import TracedArray
+from fusec.frontends.tracing.bytecode import is_loading_callee, is_loading_owner
+from fusec.frontends.tracing.capture import containers, functions  # noqa: F401
+from fusec.frontends.tracing.capture.natives import MODELS, NativeMethod
+from fusec.frontends.tracing.capture.overrides import CALLED_OVERRIDES, OVERRIDES, call_numpy
+from fusec.frontends.tracing.capture.proxies import (
+    CONTAINERS,
+    StateT,
+    Watcher,
+    class_proxy,
+    new_proxy,
+    watcher_of,
+)
+from fusec.frontends.tracing.capture.state import ABSENT, Cell, ClassEntries, Entries, Slots, State
+from fusec.frontends.tracing.capture.trust import is_library_module, is_proxy, is_trusted, is_value
+from fusec.frontends.tracing.frames import Globals, is_library_file
+from fusec.frontends.tracing.numbers import Number
+from fusec.frontends.tracing.script import Source, call, expression, source_of, tuple_of
+from fusec.frontends.tracing.substitution import LibraryModule, substitute
+from fusec.frontends.tracing.trace import Trace
+from fusec.runtime.cuda.arrays import describe, is_on_device
+
+
+class Capture(NamedTuple):
+    real: Any
+    stand_in: Any
+    source: Source
+
+
+class Captures:
+    def __init__(self, trace: Trace, home: str, copies_arrays: bool = False) -> None:
+        self.trace = trace
+        self.home = home
+        """The traced function's top-level package, which is the user's wherever it is installed."""
+        self.copies_arrays = copies_arrays
+        self.seen: dict[int, Capture] = {}
+        """By the `id` of the real object, so that two ways to one object give one stand-in."""
+        self.states: dict[Hashable, State] = {}
+        self.kept: list[State] = []
+        """States of things that Python changes directly, which no proxy keeps alive."""
+        self.printed: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        self.compares_identities = False
+        self.has_handlers = False
+        self._classes: dict[int, Watcher] = {}
+        self._guarded_functions: set[int] = set()
+
+    def is_users(self, thing: Any) -> bool:
+        """Whether a class or a function is the user's own code."""
+        name = thing.__module__ if type(thing.__module__) is str else "__main__"
+        if name.partition(".")[0] == self.home:
+            return True
+        if type(thing) is FunctionType:
+            return not is_library_file(thing.__code__.co_filename)
+        if file := getattr(sys.modules.get(name), "__file__", None):
+            return not is_library_file(file)
+        return name.partition(".")[0] not in sys.stdlib_module_names
+
+    def _guard(self, source: Source, template: str, *operands: object) -> None:
+        if not source.is_constant:
+            self.trace.script.needed.append(source.check(template, *operands))
+
+    def remember(self, real: Any, stand_in: Any, source: Source) -> Any:
+        self.seen[id(real)] = Capture(real, stand_in, source)
+        return stand_in
+
+    def stand_in(self, value: Any, source: Source, name: str) -> Any:
+        """Every call fetches the value from `source`, and checks all that the stand-in shows."""
+        if not self.trace.is_reusable:
+            source = source_of(value)
+        kind = type(value)
+        if kind in (int, float) or (issubclass(kind, np.number) and is_value(value)):
+            self._guard(source, "type({}) is {}", kind)
+            return Number(value, source)
+        if (known := self.seen.get(id(value))) is not None:
+            if source is not known.source and not (source.is_constant and known.source.is_constant):
+                self.trace.script.require(expression("{} is {}", source, known.source))
+            return known.stand_in
+        if kind is tuple:
+            self._guard(source, "type({0}) is tuple and len({0}) == {1}", len(value))
+            items = (self.stand_in(x, source.item(n), f"{name}[{n}]") for n, x in enumerate(value))
+            return self.remember(value, tuple(items), source)
+        if is_value(value):
+            self._guard_value(value, source)
+            return value
+        if (array := self._array(value, source, name)) is not None:
+            return self.remember(value, array, source)
+        if (code := self._code(value)) is not ABSENT:
+            self._guard(source, "{} is {}", value)
+            return code if code is value else self.remember(value, code, source_of(value))
+        self._guard(source, "type({}) is {}", kind)
+        return self.remember(value, new_proxy(Watcher(self, kind, value, source, name)), source)
+
+    def _guard_value(self, value: Any, source: Source) -> None:
+        if value is None or type(value) is bool:
+            self._guard(source, "{} is {}", value)
+        elif isinstance(value, np.generic):  # 0.0 equals -0.0, and NaN does not equal itself.
+            template = "type({0}) is {1} and {0}.dtype == {2} and {0}.tobytes() == {3}"
+            self._guard(source, template, type(value), value.dtype, value.tobytes())
+        else:
+            self._guard(source, "{0} is {2} or type({0}) is {1} and {0} == {2}", type(value), value)
+
+    def _array(self, value: Any, source: Source, name: str) -> Any:
+        kind, make = type(value), self.trace.numpy.input_array
+        if kind in (np.ndarray, np.memmap):
+            if not self.trace.is_reusable and value.dtype.name not in BY_NUMPY_NAME:
+                return None
+            self._guard(source, "type({}) is {}", kind)
+            if self.copies_arrays:
+                source = source_of(value := np.array(value))
+            return make(value, source if kind is not np.memmap else call(np.asarray, source), name)
+        if issubclass(kind, np.ndarray) and self.trace.is_reusable:
+            raise FusecError(f"{name} is a {kind.__name__}; only plain NumPy arrays are supported")
+        if kind is FunctionType or kind in CONTAINERS or not is_on_device(value):
+            return None
+        self.trace.is_on_device = True
+        self._guard(source, "type({}) is {}", kind)
+        return make(describe(value).layout, call(describe, source), name)
+
+    def _code(self, value: Any) -> Any:
+        """The stand-in for something that the trace is tied to by identity, or else ABSENT."""
+        kind = type(value)
+        if id(value) in OVERRIDES:
+            return OVERRIDES[id(value)]
+        if id(value) in MODELS or kind in (MethodDescriptorType, WrapperDescriptorType):
+            return NativeMethod(value)
+        if is_library_module(value):
+            return LibraryModule(value, self._library_attribute)
+        if kind is ClassMethodDescriptorType and is_trusted(value.__objclass__):
+            return value
+        if value is not type and value is not object and is_trusted(value):
+            return substitute(value)
+        if not issubclass(kind, type):
+            return ABSENT
+        if not issubclass(value, BaseException):
+            return class_proxy(value)
+        if self.trace.is_reusable:  # `raise` and `except` take no proxy.
+            raise self.trace.give_up(f"the exception {value.__name__} has code or data of its own")
+        return value
+
+    def _for_reader(self, real: Any, stand_in: Any, reader: FrameType) -> Any:
+        """A name's use can matter: `float(x)` needs a stand-in, and `dtype=float` the type."""
+        if any(real is kind for kind in CONTAINERS) and is_loading_owner(reader):
+            return class_proxy(real)
+        if not callable(real) or not is_loading_callee(reader):
+            return stand_in
+        if id(real) in CALLED_OVERRIDES:
+            self.pinned(stand_in)
+            return CALLED_OVERRIDES[id(real)]
+        if is_proxy(stand_in) or id(real) in OVERRIDES or not is_trusted(real):
+            return stand_in
+        traced = substitute(real, is_called=True)
+        is_numpys = type(real) is np.ufunc or str(getattr(real, "__module__", "")).startswith(
+            "numpy"
+        )
+        return partial(call_numpy, real, traced) if is_numpys else traced
+
+    def _library_attribute(self, module: ModuleType, name: str, reader: FrameType) -> Any:
+        if is_value(value := getattr(module, name)):
+            return value
+        stand_in = self.stand_in(value, source_of(value), f"{module.__name__}.{name}")
+        return self._for_reader(value, stand_in, reader)
+
+    def pinned(self, stand_in: Any) -> Any:
+        """The real object, which the trace is then tied to."""
+        for real, made, source in self.seen.values():
+            if made is stand_in:
+                self._guard(source, "{} is {}", real)
+                return real
+        return stand_in
+
+    def state(self, key: Hashable, real: Any, source: Source, make: Callable[[], StateT]) -> StateT:
+        source = source if self.trace.is_reusable else source_of(real)
+        if (state := self.states.get(key)) is None:
+            state = self.states[key] = make()
+            state.attach(real, source)
+        elif source is not state.source and not (source.is_constant and state.source.is_constant):
+            self.trace.script.require(expression("{} is {}", source, state.source))
+        return state  # type: ignore[return-value]
+
+    def entries(self, real: dict[Any, Any], source: Source, name: str) -> Entries:
+        return self.state(id(real), real, source, partial(Entries, self, name, {}, False))
+
+    def namespace(self, kind: type) -> Entries:
+        if id(kind) not in self.states:
+            self.trace.script.require(expression("{}.__mro__ is {}", kind, kind.__mro__))
+        make = partial(ClassEntries, self, kind.__name__, {}, False)
+        return self.state(id(kind), kind, source_of(kind), make)
+
+    def class_watcher(self, kind: type) -> Watcher:
+        if id(kind) not in self._classes:
+            watcher = Watcher(self, type(kind), kind, source_of(kind), kind.__name__)
+            self._classes[id(kind)] = watcher
+        return self._classes[id(kind)]
+
+    def function_copy(self, proxy: Any) -> FunctionType:
+        """A copy that reads stand-ins. A new closure over the same code will do as well."""
+        watcher = watcher_of(proxy)
+        function, source = watcher.real, watcher.source
+        code, cells = function.__code__, function.__closure__ or ()
+        is_first = id(function) not in self._guarded_functions
+        if is_first and self.trace.is_reusable:
+            self._guarded_functions.add(id(function))
+            self.trace.script.require(expression("{}.__code__ is {}", source, code))
+            self._guard(source, "{}.__globals__ is {}", function.__globals__)
+        closure = []
+        for n, (cell, name) in enumerate(zip(cells, code.co_freevars, strict=True)):
+            if is_first or id(cell) not in self.states:
+                at = (
+                    source_of(cell)
+                    if source.is_constant
+                    else source.attribute("__closure__").item(n)
+                )
+                self._watch_cell(cell, at, name)
+            closure.append(self.seen[id(cell)].stand_in)
+        copy = FunctionType(code, self._globals(function), function.__name__, None, tuple(closure))
+        if function.__defaults__:
+            copy.__defaults__ = proxy.__defaults__
+        if function.__kwdefaults__:
+            copy.__kwdefaults__ = dict(proxy.__kwdefaults__)
+        return copy
+
+    def _watch_cell(self, cell: CellType, source: Source, name: str) -> None:
+        is_new = id(cell) not in self.states
+        state = self.state(id(cell), cell, source, lambda: Cell(self, name, CellType()))
+        if is_new:
+            self.kept.append(state)
+            self.remember(cell, state.now, state.source)
+            state.refresh()
+
+    def _globals(self, function: FunctionType) -> Globals:
+        real, builtin = function.__globals__, function.__builtins__
+        entries = self.entries(real, source_of(real), "globals()")
+        if type(entries.now) is Globals:
+            return entries.now
+
+        def read(name: str, reader: FrameType) -> Any:
+            if (stand_in := entries.get(name, None, name)) is not ABSENT:
+                return self._for_reader(real.get(name), stand_in, reader)
+            value = builtin[name]
+            return self._for_reader(value, self.stand_in(value, source_of(value), name), reader)
+
+        def import_(name: str, _: Any, scope: Any, names: Any, level: int) -> Any:
+            with self.trace.suspended():
+                module = builtins.__import__(name, real, None, names, level)
+            return self.stand_in(module, source_of(module), name)
+
+        globals_ = Globals(real, read)
+        globals_.update(entries.now, __builtins__={"__import__": import_})
+        entries.now = globals_
+        self.kept.append(entries)
+        return globals_
+
+    def has_written(self) -> bool:
+        arrays = (storage.is_changed for storage in self.trace.input_storages)
+        return any(arrays) or any(state.changes() for state in list(self.states.values()))
+
+    def require_distinct(self) -> None:
+        """Things that were two must not turn out to be one, if the function could have told."""
+        families: dict[Hashable, list[State]] = defaultdict(list)
+        for state in self.states.values():
+            families[state.family].append(state)
+        for states in families.values():
+            changed = [state for state in states if state.changes()]
+            if changed and isinstance(changed[0], Entries):
+                entries = [state for state in states if isinstance(state, Entries)]
+                written = [state for state in entries if state in changed]
+                keys = {key for state in written for key in (*state.now, *state.former)}
+                if not any(state.is_whole for state in written):
+                    states = [state for state in entries if state.touches(keys)]
+            if changed:
+                self._require_distinct(state.source for state in states)
+        if self.compares_identities:
+            self._require_distinct(
+                source
+                for _, made, source in self.seen.values()
+                if type(made) is TracedArray or _is_instance(made)
+            )
+
+    def _require_distinct(self, given: Iterable[Source]) -> None:
+        sources = list(given)
+        if len(sources) == 2 and not all(source.is_constant for source in sources):
+            self.trace.script.require(expression("{} is not {}", *sources))
+        elif not all(source.is_constant for source in sources) and len(sources) > 2:
+            count = expression("len(set(map(id, {})))", tuple_of(sources))
+            self.trace.script.require(expression("{} == {}", count, len(sources)))
+
+    def adopt(self, state: State, real: Any) -> None:
+        """Ties the state of something that the function made to its real twin."""
+        state.attach(real, source_of(real))
+        self.states[("slots", id(real)) if type(state) is Slots else id(real)] = state
+        if type(state) is not Slots:
+            self.kept.append(state)
+
+    def refresh(self) -> None:
+        """After a graph break, follows the real world again."""
+        self._forget_unused()
+        for state in list(self.states.values()):
+            state.refresh()
+
+    def _forget_unused(self) -> None:
+        """Drops the stand-ins that the function no longer holds, so that memory stays bounded."""
+        lasting = {id(state.real) for state in self.kept}
+        weak = [
+            (real, weakref.ref(made), source)
+            for real, made, source in self.seen.values()
+            if id(real) not in lasting and (is_proxy(made) or type(made).__weakrefoffset__)
+        ]
+        states = weakref.WeakValueDictionary(self.states)
+        self.seen = {key: capture for key, capture in self.seen.items() if key in lasting}
+        self.states = {}
+        for real, reference, source in weak:
+            if (made := reference()) is not None:
+                self.remember(real, made, source)
+        self.states = dict(states)
+
+    def close(self) -> None:
+        """Breaks the cycles among stand-ins, so that the caller's objects are freed at once."""
+        watchers = [watcher_of(x.stand_in) for x in self.seen.values() if _is_instance(x.stand_in)]
+        for owner in (*watchers, *self.states.values(), *self._classes.values(), self):
+            vars(owner).clear()
+
+
+def _is_instance(value: Any) -> bool:
+    return is_proxy(value) and not issubclass(type(value), type)

@@ -1,0 +1,161 @@
+"""Models of calls: of functions, methods, and the standard library's wrappers for them."""
+
+import functools
+import operator
+from collections import deque
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.errors import FusecError
+from fusec.frontends.tracing.bytecode import facts_of
+from fusec.frontends.tracing.capture.natives import models
+from fusec.frontends.tracing.capture.objects import CachedFunction, attribute_dict
+from fusec.frontends.tracing.capture.proxies import call_outside, watcher_of
+from fusec.frontends.tracing.capture.state import ABSENT
+from fusec.frontends.tracing.capture.trust import is_constant, is_library_module, is_proxy, is_value
+from fusec.frontends.tracing.numbers import Number
+from fusec.frontends.tracing.script import Source, expression, source_of, tuple_of
+
+_HAVE_STAND_IN_METHODS = (dict, list, set, deque, np.ndarray)
+
+
+@models("__call__", FunctionType)
+def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A library's function is traced like the user's, unless the trace is of one call only."""
+    watcher = watcher_of(proxy)
+    world, facts = watcher.world, facts_of(watcher.real.__code__)
+    is_users = world.is_users(watcher.real)
+    if facts.obstacle or not (is_users or world.trace.is_reusable):
+        cause = f"{watcher.name} {facts.obstacle or 'is not traced'}, so calling it"
+        world.trace.script.require(
+            expression("{}.__code__ is {}", watcher.source, watcher.real.__code__)
+        )
+        return world.trace.call_outside(cause, operator.call, proxy, *args, **kwargs)
+    world.compares_identities |= facts.compares_identities
+    world.has_handlers |= facts.has_handlers
+    try:
+        return world.function_copy(proxy)(*args, **kwargs)
+    except FusecError as error:
+        if is_users or type(error) is not FusecError:
+            raise
+    return call_outside("calling", operator.call, proxy, *args, **kwargs)
+
+
+@models("__get__", FunctionType, CachedFunction)
+def _bind_function(proxy: Any, instance: Any, owner: Any = None) -> Any:
+    return proxy if instance is None else MethodType(proxy, instance)
+
+
+models("__get__", MethodType)(lambda proxy, instance, owner=None: proxy)
+models("__get__", staticmethod)(lambda proxy, instance, owner=None: proxy.__func__)
+models("__get__", classmethod)(lambda proxy, instance, owner: MethodType(proxy.__func__, owner))
+
+
+@models("__call__", MethodType)
+def _call_method(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return proxy.__func__(proxy.__self__, *args, **kwargs)
+
+
+@models("__call__", BuiltinFunctionType, MethodWrapperType)
+def _call_builtin(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A bound method such as `table.get` is called on the stand-in for its object."""
+    owner = watcher_of(proxy).real.__self__
+    is_followed = type(owner) in _HAVE_STAND_IN_METHODS or (
+        owner is not None and is_constant(owner)
+    )
+    if is_followed and watcher_of(proxy).world.trace.is_reusable:
+        return getattr(proxy.__self__, proxy.__name__)(*args, **kwargs)
+    return call_outside("calling", operator.call, proxy, *args, **kwargs)
+
+
+@models("__call__", functools.partial)
+def _call_partial(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return proxy.func(*proxy.args, *args, **{**proxy.keywords, **kwargs})
+
+
+def _use_accessor(which: str, proxy: Any, instance: Any, *value: Any) -> Any:
+    if (accessor := getattr(proxy, which)) is None:
+        raise AttributeError(f"the property {watcher_of(proxy).name} has no {which}")
+    return accessor(instance, *value)
+
+
+models("__set__", property)(functools.partial(_use_accessor, "fset"))
+models("__delete__", property)(functools.partial(_use_accessor, "fdel"))
+
+
+@models("__get__", property)
+def _get_property(proxy: Any, instance: Any, owner: Any = None) -> Any:
+    return proxy if instance is None else _use_accessor("fget", proxy, instance)
+
+
+@models("__get__", functools.cached_property)
+def _get_cached_property(proxy: Any, instance: Any, owner: Any = None) -> Any:
+    """Before Python 3.12 the real one takes a lock, which would be a graph break."""
+    if instance is None:
+        return proxy
+    cache = attribute_dict(instance)
+    if proxy.attrname not in cache:
+        cache[proxy.attrname] = proxy.func(instance)
+    return cache[proxy.attrname]
+
+
+def _early_source(value: Any) -> Source | None:
+    """Where the script finds an argument before any kernel runs, if it can."""
+    if type(value) is Number:
+        return value.source
+    if type(value) is tuple:
+        parts = [*map(_early_source, value)]
+        return None if None in parts else tuple_of(parts)
+    if is_proxy(value):
+        return None if watcher_of(value).real is ABSENT else watcher_of(value).source
+    return source_of(value) if is_constant(value) else None
+
+
+def _reads_no_state(function: Any) -> bool:
+    if type(function) is not FunctionType or function.__closure__:
+        return False
+    named = (function.__globals__.get(name) for name in facts_of(function.__code__).names)
+    return all(
+        x is None or is_library_module(x) or (is_constant(x) and not is_value(x)) for x in named
+    )
+
+
+def _with_keywords(function: Any, args: Any, names: Any, values: Any) -> Any:
+    return function(*args, **dict(zip(names, values, strict=True)))
+
+
+@models("__call__", CachedFunction)
+def _call_cached(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The script asks the real cache. On a miss that runs code, which must not miss a write."""
+    watcher = watcher_of(proxy)
+    world, cached = watcher.world, watcher.real
+    given = _early_source((args, tuple(kwargs), tuple(kwargs.values())))
+    reads_only_values = _reads_no_state(cached.__wrapped__) and not any(
+        map(is_proxy, (*args, *kwargs.values()))
+    )
+    if (
+        given is None
+        or not world.trace.is_reusable
+        or cached.cache_parameters()["maxsize"] == 0
+        or (not reads_only_values and world.has_written())
+    ):
+        return call_outside("calling", operator.call, proxy, *args, **kwargs)
+    world.trace.script.require(expression("{} is {}", watcher.source, cached))
+    real_args, real_values = map(_example, (args, tuple(kwargs.values())))
+    with world.trace.suspended():
+        result = _with_keywords(cached, real_args, kwargs, real_values)
+    if kwargs:
+        source = expression("{}({}, *{})", _with_keywords, cached, given)
+    else:
+        source = expression("{}(*{})", cached, given.operands[0])
+    return world.stand_in(result, source, f"{watcher.name}()")
+
+
+def _example(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_example, value))
+    if is_proxy(value):
+        return watcher_of(value).real
+    return value.example if type(value) is Number else value

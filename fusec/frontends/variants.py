@@ -1,0 +1,164 @@
+"""What a jitted function keeps: traces with their kernels, and the reasons for having none."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+
+from fusec.dialects.errors import FusecError
+from fusec.explain.analysis import explain
+from fusec.explain.report import Report
+from fusec.frontends.ir import example_of, new_dispatcher
+from fusec.frontends.tracing.script import MISS, source_of
+from fusec.frontends.tracing.tracer import Fallback, Traced
+from fusec.runtime.arguments import Strided
+from fusec.runtime.dispatch import MAX_PLANS
+from fusec.runtime.executable import Executable
+from fusec.runtime.libraries import place_for
+from fusec.runtime.stored import Entry
+
+MAX_PIECES = 256
+
+
+class Options(NamedTuple):
+    policy: str
+    target: str | None
+    placement: tuple[tuple[str, str], ...]
+    is_strict: bool
+
+    def target_for(self, is_on_device: bool) -> str:
+        return self.target or ("cuda" if is_on_device else "cpu")
+
+
+class Rerun(Exception):
+    """The call has had no effect yet, and the plain function must make it."""
+
+
+def _native_example(value: Any) -> Strided:
+    example = example_of(value)
+    is_swapped = isinstance(example, np.ndarray) and not example.dtype.isnative
+    return np.asarray(value).view(example.dtype.newbyteorder("=")) if is_swapped else example
+
+
+class Piece(NamedTuple):
+    """A graph, with the arguments that one call gives it."""
+
+    graph: FuncOp
+    inputs: Sequence[Any]
+    is_on_device: bool
+
+    def explain(self, options: Options) -> Report:
+        target = options.target_for(self.is_on_device)
+        refusals = place_for(self.graph, dict(options.placement), target)
+        executable = Executable(self.graph, options.policy, uses_hints=True)
+        native = [*map(_native_example, self.inputs)]
+        return explain(*executable.source_for(native), options.policy, refusals)
+
+
+class _Kernels:
+    def __init__(self, graph: FuncOp, is_on_device: bool, options: Options) -> None:
+        if is_on_device and options.target == "cpu":
+            cause = "an array is on a GPU, but the function was jitted with target='cpu'"
+            raise FusecError(cause, graph.location)
+        self.is_on_device = is_on_device
+        place_for(graph, dict(options.placement), options.target_for(is_on_device))
+        self.executable = Executable(graph, options.policy, uses_hints=True)
+        self.dispatcher = new_dispatcher(options.target_for(is_on_device))
+
+    def _on_overlap(self) -> None:
+        if self.is_on_device:
+            cause = "an array that is written to overlaps another, which on a GPU it may not"
+            raise FusecError(f"{cause}; pass a copy", self.executable.function.location)
+
+    def plan_and_run(self, inputs: Sequence[Any]) -> Any:
+        if (results := self.dispatcher.plan_and_run(self.executable, inputs)) is not None:
+            return results
+        if self.executable.assigned:
+            self._on_overlap()
+        return self.dispatcher.run_on_copies(self.executable, inputs)
+
+
+class Variant(_Kernels):
+    """One trace, ready to run. `script` gives MISS for a call that it does not apply to."""
+
+    def __init__(self, traced: Traced, options: Options) -> None:
+        super().__init__(traced.graph, traced.is_on_device, options)
+        self.shapes = traced.shapes
+        self.guards = traced.guards
+        self.is_strict = options.is_strict
+        self.unsuited: set[Hashable] = set()
+        run, run_slowly = self.dispatcher.run, self.run_slowly
+        if traced.has_handlers and not traced.is_on_device:
+            run, run_slowly = _leaving_errors(run), _leaving_errors(run_slowly)
+        self.script = traced.script(run, run_slowly)
+
+    def _suits(self, arrays: list[Any]) -> bool:
+        try:
+            return self.shapes.suits(self.executable.bind(arrays))
+        except FusecError:
+            return False
+
+    def _on_overlap(self) -> None:
+        super()._on_overlap()
+        if self.is_strict:
+            cause = "an array that is written to overlaps another, so the call runs unjitted"
+            raise FusecError(cause, self.executable.function.location)
+        raise Rerun
+
+    def run_slowly(self, *inputs: Any) -> Any:
+        key = self.dispatcher.key_of(inputs)
+        if key in self.unsuited:
+            return MISS
+        if not self._suits([*map(_native_example, inputs)]):
+            if len(self.unsuited) < MAX_PLANS and all(
+                example_of(x).dtype.isbuiltin for x in inputs
+            ):
+                self.unsuited.add(key)
+            return MISS
+        return self.plan_and_run(inputs)
+
+
+def _leaving_errors(run: Any) -> Any:
+    """A kernel raises before anything is written, so the function's handlers can still run."""
+
+    def run_or_rerun(*inputs: Any) -> Any:
+        try:
+            return run(*inputs)
+        except FusecError as error:
+            if type(error) is FusecError:
+                raise
+        raise Rerun
+
+    return run_or_rerun
+
+
+class Detour:
+    """A reason that no trace is reused. `script` gives the detour itself if that applies."""
+
+    def __init__(self, fallback: Fallback) -> None:
+        self.fallback = fallback
+        self.guards = fallback.guards
+        self.is_on_device = fallback.is_on_device
+        self.script = self.guards.build([], [], source_of(self), tuple, tuple)
+
+
+class Pieces:
+    """The kernels of graphs that were traced for one call, found again by the graph's structure."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.known: dict[Hashable, _Kernels] = {}
+
+    def __len__(self) -> int:
+        return len(self.known)
+
+    def run(self, graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
+        classes = frozenset(map(type, graph.body.ops))  # A user's op may be defined again.
+        key = Entry(graph, self.options.policy).key, classes, is_on_device
+        if (kernels := self.known.get(key)) is None:
+            kernels = _Kernels(graph, is_on_device, self.options)
+            if len(self.known) < MAX_PIECES:
+                self.known[key] = kernels
+        results = kernels.dispatcher.run(*inputs)
+        return kernels.plan_and_run(inputs) if results is None else results
