@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 
 from fusec.dialects.errors import FusecError
+from fusec.dialects.tensors import spec_of
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
 from fusec.frontends.ir import example_of, new_dispatcher
@@ -16,7 +18,6 @@ from fusec.runtime.arguments import Strided
 from fusec.runtime.dispatch import MAX_PLANS
 from fusec.runtime.executable import Executable
 from fusec.runtime.libraries import place_for
-from fusec.runtime.stored import Entry
 
 MAX_PIECES = 256
 
@@ -143,6 +144,19 @@ class Detour:
         self.script = self.guards.build([], [], source_of(self), tuple, tuple)
 
 
+def _structure(graph: FuncOp) -> Hashable:
+    """Equal for graphs that compute the same, and whose errors name the same lines."""
+    numbers: dict[SSAValue, int] = {value: n for n, value in enumerate(graph.args)}
+    parts: list[Hashable] = [*map(spec_of, graph.args)]
+    for op in graph.body.ops:
+        numbers.update((result, len(numbers)) for result in op.results)
+        line = id(op.location) if op.next_op else None  # The stored graph keeps it alive.
+        operands = tuple(map(numbers.__getitem__, op.operands))
+        types = tuple(map(spec_of, op.results))
+        parts.append((type(op), *op.properties.items(), operands, types, line))
+    return tuple(parts)
+
+
 class Pieces:
     """The kernels of graphs that were traced for one call, found again by the graph's structure."""
 
@@ -154,8 +168,7 @@ class Pieces:
         return len(self.known)
 
     def run(self, graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
-        classes = frozenset(map(type, graph.body.ops))  # A user's op may be defined again.
-        key = Entry(graph, self.options.policy).key, classes, is_on_device
+        key = _structure(graph), is_on_device
         if (kernels := self.known.get(key)) is None:
             kernels = _Kernels(graph, is_on_device, self.options)
             if len(self.known) < MAX_PIECES:

@@ -42,10 +42,7 @@ def test_nested_arguments_keywords_and_results(normal):
 
 
 def test_numbers_and_batch_sizes_do_not_recompile(normal):
-    traces = []
-
     def update(x, rate, step):
-        traces.append(None)
         correction = math.sqrt(1 - 0.999**step) / float(step)
         return (
             x * np.float32(rate) * correction + x.sum(-1, keepdims=True) / len(x) if rate > 0 else x
@@ -56,7 +53,7 @@ def test_numbers_and_batch_sizes_do_not_recompile(normal):
     compiled = engine.compiled_count
     calls = [(normal(41 + step, 300), 0.1 / step, step) for step in range(1, 9)]
     results = [jitted(*call) for call in calls]
-    assert (len(traces), engine.compiled_count) == (1, compiled)
+    assert (len(jitted._variants), engine.compiled_count) == (1, compiled)
     for call, result in zip(calls, results, strict=True):
         assert_close(result, update(*call))
     assert jitted(x := normal(40, 300), -1.0, 1) is x
@@ -234,7 +231,6 @@ def test_names_stay_text(normal):
     assert_same(jitted({key: (x := normal(3))})[key], x + 1)
 
 
-GENERATOR = np.random.default_rng(0)
 REFUSED = {
     "a branch": lambda x: x if x.sum() > 0 else -x,
     "numpy.sort is not supported": lambda x: np.sort(x),
@@ -243,8 +239,6 @@ REFUSED = {
     "float\\(\\) needs the values": lambda x: math.sqrt(x[0]),
     "do not broadcast": lambda x: x + x[1:],
     "index 9 is out of bounds": lambda x: x[9],
-    "random numbers": lambda x: x + np.random.rand(4),
-    "drawn only once": lambda x: x + GENERATOR.normal(),
     "complex": lambda x: x * 1j,
     "ndarray.view is not supported": lambda x: x.view(np.int32),
 }

@@ -1,14 +1,28 @@
 """Programs that keep state, run several times jitted and not. The histories must be the same."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
+import functools
+import io
+import os
+import sys
+import threading
+import time
+import types
+import weakref
+from operator import getitem
+from unittest import mock
 
 import numpy as np
 import pytest
-import scipy.stats
+import random_python
+import scipy.sparse
 
 import fusec
+from fusec.collector import paused_collector
+from fusec.frontends import jit as jit_module
 
 X = np.arange(4.0)
 
@@ -142,25 +156,235 @@ def caught_exception(jit):
     return divide(X, 0.0), divide(X, 2.0)
 
 
+def twice(function, change, *more):
+    first = function(X, *more)
+    change()
+    return first, function(X, *more)
+
+
+def optional_arguments(jit):
+    def f(x, k):
+        return x + (k is None) + 2 * isinstance(k, int) + 4 * np.isscalar(k) + 8 * (type(k) is str)
+
+    f, nested = jit(f), jit(lambda x, tree: f(x, tree["k"][0]))
+    return [(f(X, k), nested(X, {"k": [k]})) for k in (X + 1, None, 1, 0.5, "auto", X + 1, True)]
+
+
+def attributes_through_the_class(jit):
+    class Child(Base):
+        def f(self, x):
+            return x * type(self).gain + self.__class__.gain + super().gain
+
+    return twice(jit(Child().f), lambda: setattr(Child, "gain", 3.0))
+
+
+def thread_local(jit):
+    mode, results = threading.local(), []
+    mode.training = True
+    f = jit(lambda x: x * 2 if getattr(mode, "training", None) else x)
+    results += twice(f, lambda: None)
+    thread = threading.Thread(target=lambda: results.append(f(X)))
+    thread.start(), thread.join()
+    return results
+
+
+def arrays_of_a_librarys_object(jit):
+    matrix = scipy.sparse.csr_array(np.eye(4))
+
+    def f(x, matrix):
+        matrix.data *= 2
+        return x * matrix.data
+
+    return twice(jit(f), lambda: matrix.data.fill(7), matrix), matrix.data
+
+
+def environment(jit):
+    with mock.patch.dict(os.environ, FUSEC_TEST_RATE="2"):
+        f = jit(lambda x: x * float(os.environ["FUSEC_TEST_RATE"]))
+        return twice(f, lambda: os.environ.update(FUSEC_TEST_RATE="3"))
+
+
+def cached_function(jit):
+    settings = functools.cache(lambda n: types.SimpleNamespace(rate=n))
+    return twice(jit(lambda x: x * settings(len(x)).rate), lambda: setattr(settings(4), "rate", 3))
+
+
+def counters(jit):
+    state, calls, recent = {"t": 0.0}, [], collections.deque([1.0, 2.0], 3)
+
+    def step(x):
+        state["t"] += 0.25
+        step.calls = getattr(step, "calls", 0) + 1
+        calls.append(None)
+        recent.append(recent.popleft() + len(calls))
+
+    jitted = jit(step)
+    return [(jitted(X), state["t"], step.calls, len(calls), [*recent]) for _ in range(4)]
+
+
+def reads_after_writes(jit):
+    weight = np.zeros(4)
+
+    class Total:
+        @functools.cached_property
+        def norm(self):
+            return weight.sum()
+
+        def __getattr__(self, name):
+            return weight * len(name)
+
+    def f(x):
+        weight[...] = x
+        return Total().norm + Total().abc
+
+    f = jit(f)
+    return f(X), f(X * 10)
+
+
+def a_guard_runs_no_property(jit):
+    class Lazy:
+        @functools.cached_property
+        def table(self):
+            return X * self.k
+
+    def f(x, lazy):
+        lazy.k = 2.0
+        return x + lazy.table
+
+    ready, fresh, f = Lazy(), Lazy(), jit(f)
+    ready.table, fresh.k = X + 1, 5.0
+    return f(X, ready), f(X, fresh)
+
+
+def module_and_its_globals(jit):
+    module = types.ModuleType("counter")
+    exec("n = 0\ndef bump():\n    global n\n    n += 1", vars(module))
+    f = jit(lambda x: (module.bump(), x * module.n)[1])
+    return f(X), f(X), module.n
+
+
+def cycles_and_depth(jit):
+    def f(x, nested):
+        parent, child, deep = types.SimpleNamespace(), [], x * 2
+        parent.child, parent.y = child, x + 1
+        child.append(parent)
+        for _ in range(3000):
+            nested, deep = nested[0], [deep]
+        return parent, nested + 1, deep
+
+    nested = functools.reduce(lambda inner, _: [inner], range(3000), X)
+    parent, leaf, deep = jit(f)(X, nested)
+    return parent.child[0] is parent, parent.y, leaf, functools.reduce(getitem, [0] * 3000, deep)
+
+
+def containers_and_closures_that_it_made(jit):
+    def f(x):
+        y = x * 2
+        return collections.deque([y], 2), collections.defaultdict(lambda: y), lambda k: y * k
+
+    f = jit(f)
+    return [(list(a), a.maxlen, b["k"], c(3)) for a, b, c in (f(X), f(X + 1))]
+
+
+def sequences_that_are_proxies(jit):
+    def f(x, items, index):
+        mine = alias = [x]
+        mine += items
+        match items:
+            case [first, *_]:
+                return np.stack([*alias, first] + items), np.outer(x, x)[index], items == [*items]  # noqa: RUF005
+
+    return jit(f)(X, [X + 1], collections.namedtuple("Index", "row column")(1, 2))
+
+
+def seeded_generator(jit):
+    f = jit(lambda x: x + np.random.Generator(np.random.SFC64(3)).random(4))
+    return f(X), f(X + 1)
+
+
+def printing(jit):
+    def f(x, step):
+        y = x + 1
+        print("step", step, y, float(y.sum()), sep="|")
+        y *= 2
+        return y
+
+    f = jit(f)
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        return f(X, 1), f(X * 2, 2), text.getvalue()
+
+
 @pytest.mark.parametrize(
     "history",
     [
         *(bound_method, class_attribute, inherited_attribute, closed_over_store),
         *(two_names_for_one_thing, dict_subclass, state_keyed_by_object, copies_and_types),
-        caught_exception,
+        *(caught_exception, optional_arguments, attributes_through_the_class, thread_local),
+        *(arrays_of_a_librarys_object, environment, cached_function, counters, reads_after_writes),
+        *(a_guard_runs_no_property, module_and_its_globals, cycles_and_depth, printing),
+        *(containers_and_closures_that_it_made, sequences_that_are_proxies, seeded_generator),
     ],
 )
 def test_history(history):
-    np.testing.assert_equal(history(fusec.jit), history(lambda function: function))
+    """`strict` shows that each of these reuses its traces."""
+    strict = functools.partial(fusec.jit, strict=True)
+    np.testing.assert_equal(history(strict), history(lambda function: function))
 
 
-def test_state_that_cannot_be_followed_is_refused():
-    steps, queue = iter([1.0, 2.0]), collections.deque([1.0, 2.0])
-    with pytest.raises(fusec.FusecError, match="iterator"):
-        fusec.jit(lambda x: x * next(steps))(X)
-    with pytest.raises(fusec.FusecError, match="changes something that it reads"):
-        fusec.jit(lambda x: x * queue.popleft())(X)
-    with pytest.raises(fusec.FusecError, match="random numbers"):
-        fusec.jit(lambda x: x + scipy.stats.norm.rvs(size=4))(X)
-    with pytest.raises(fusec.FusecError, match="cannot return or store a deque"):
-        fusec.jit(lambda x: collections.deque([x * 2]))(X)
+def test_a_trace_depends_only_on_what_it_read():
+    def f(x, table, losses):
+        losses.append(x.sum())
+        return x * table["rate"] + len(losses)
+
+    jitted, table, losses = fusec.jit(f), {"rate": 2.0, "log": sys.stdout}, []
+    for step in range(1, 5):
+        table[step] = object()
+        np.testing.assert_equal(jitted(X, table, losses), X * 2 + step)
+    assert len(jitted._variants) == 1
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+def test_a_call_that_traces_keeps_nothing_of_its_arguments(has_break):
+    def f(x, layer, tree):
+        layer.me, tree["y"] = layer, x[1:] * layer.weight[1:]
+        del layer.me
+        return time.time() if has_break else x.reshape(2, 2)
+
+    with paused_collector():
+        arguments = X + 1, Layer(), {"x": X + 2}
+        references = [*map(weakref.ref, (*arguments[:2], arguments[2]["x"]))]
+        (jitted := fusec.jit(f))(*arguments)
+        references.append(weakref.ref(arguments[2]["y"]))
+        del arguments
+        assert [reference() for reference in references] == [None] * 4
+    assert jitted._variants
+
+
+def test_many_short_axes_come_to_share_a_trace(monkeypatch):
+    monkeypatch.setattr(jit_module, "MAX_SPECIALISED", 2)
+    jitted = fusec.jit(lambda x: x - x.max(-1, keepdims=True))
+    for width in range(20, 40):
+        assert not jitted(np.ones((32, width))).any()
+    assert len(jitted._variants) == 3
+
+
+def test_running_out_of_traces_is_reported(monkeypatch):
+    def f(x, k):
+        return x if str(k) else -x
+
+    monkeypatch.setattr(jit_module, "MAX_TRACES", 3)
+    monkeypatch.setattr(jit_module, "RETRY_INTERVAL", 5)
+    jitted, strict, line = fusec.jit(f), fusec.jit(f, strict=True), f.__code__.co_firstlineno + 1
+    with pytest.warns(RuntimeWarning, match=f":{line}:.*3 traces") as warned:
+        assert all(jitted(X, k) is X for k in range(7))
+    assert len(warned) == 1
+    assert f":{line}:" in jitted.explain(X, 99).breaks[0]
+    before = list(jitted._variants)
+    assert jitted(X, 7) is X and jitted._variants[1:] == before[:2]
+    with pytest.raises(fusec.FusecError, match=f":{line}:.*3 traces"):
+        [strict(X, k) for k in range(4)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_python(seed):
+    random_python.check(seed)

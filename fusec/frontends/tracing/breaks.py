@@ -8,10 +8,10 @@
 So code outside the trace sees real objects, in the state that the plain function would give them.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
@@ -73,7 +73,7 @@ class Breaks:
         self.run = run
         self.has_stores = has_stores
         self._drawn_bytes = 0
-        self._by_root: dict[int | None, list[Storage]] = {}
+        self._by_root: dict[int | None, WeakSet[Storage]] = {}
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
         values = (*args, *kwargs.values())
@@ -99,12 +99,13 @@ class Breaks:
     def commit(self, values: Sequence[Any], is_last: bool = False) -> list[Any]:
         """Does all that the trace has held back, and gives the real objects for the values."""
         trace = self.trace
-        live = [] if is_last else sorted(trace.storages, key=operator.attrgetter("number"))
+        live = [] if is_last else trace.live_storages()
         results = Results(self.captures, tuple(values), live, self.has_stores)
-        inputs, graph = trace.inputs, finished_graph(trace, results.outputs)
-        if len(graph.body.ops) > 1 or results.outputs:
+        is_changed = any(storage.is_changed for storage in trace.input_storages)
+        if trace.block.first_op or results.outputs or is_changed:
+            graph = finished_graph(trace, results.outputs)
             with trace.suspended():
-                outputs = self.run(graph, evaluate([*inputs]), trace.is_on_device)
+                outputs = self.run(graph, evaluate([*trace.inputs]), trace.is_on_device)
             trace.script.results.fold(outputs)
         *_, reals = evaluate([*results.effects, results.returned])
         trace.restart()
@@ -137,12 +138,12 @@ class Breaks:
 
     def note_input(self, storage: Storage) -> None:
         if type(storage.example) in (np.ndarray, np.memmap):
-            relatives = self._by_root.setdefault(_root(storage.example), [])
+            relatives = self._by_root.setdefault(_root(storage.example), WeakSet())
             for other in relatives:
                 if np.may_share_memory(storage.example, other.example):  # type: ignore[arg-type]
-                    storage.overlapping.append(other)
-                    other.overlapping.append(storage)
-            relatives.append(storage)
+                    storage.overlapping = WeakSet([*storage.overlapping, other])
+                    other.overlapping = WeakSet([*other.overlapping, storage])
+            relatives.add(storage)
 
     def write_back(self, storage: Storage) -> None:
         """Makes a write now, in NumPy, since an overlapping array is about to be read."""

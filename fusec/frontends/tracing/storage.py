@@ -8,7 +8,7 @@ as a later read needs it to, so each link of a long chain of views costs a const
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import LocationAttr
@@ -78,7 +78,7 @@ class Storage:
         self.number = next(_numbers)
         self.source: Source | None = None
         self.example: Strided | None = None
-        self.overlapping: list[Storage] = []
+        self.overlapping: Collection[Storage] = ()
         """Known only to a trace that serves one call. Any other has each call check for itself."""
         self.root = View()
         self._version = 0
@@ -91,10 +91,9 @@ class Storage:
 
     def bind(self, example: Strided, source: Source) -> None:
         """From now on its contents are those of a real array."""
-        self.example, self.overlapping = example, []
+        self.example, self.overlapping = example, ()
         self.rebind(source)
         self.trace.shapes.note_static(example.shape)
-        self.trace.input_storages.append(self)
         if self.trace.breaks is not None:
             self.trace.breaks.note_input(self)
 
@@ -105,7 +104,7 @@ class Storage:
         self._spine, self.root.held = [self.root], None
 
     def release(self) -> None:
-        self.example, self.source, self.overlapping = None, None, []
+        self.example, self.source, self.overlapping = None, None, ()
         pending = [self.root]
         while pending:
             (view := pending.pop()).replays.clear()
@@ -120,6 +119,7 @@ class Storage:
             if len(shape) > 1 and not example.flags.c_contiguous:
                 shapes.fix_if_unrolled(shape[np.abs(example.strides).argmin()])
             self.trace.declare_sizes(source, shape)
+            self.trace.input_storages[self] = None
             self._original = self.trace.input(
                 source, Spec(shape, dtype_of(example.dtype)), self.name
             )
@@ -181,6 +181,8 @@ class Storage:
         self._spine[fork.depth + 1 :] = reversed(branch)
         self._version += 1
         self._written_at = caller_location()
+        if self.source is not None:
+            self.trace.input_storages[self] = None
         view.held = value
 
     def replay(self, view: View, whole: Source) -> Source:
@@ -197,7 +199,7 @@ class Storage:
 
 def finished_graph(trace: Trace, outputs: Sequence[Tensor]) -> FuncOp:
     """The trace's ops, then an assignment to each input that was written to, and the results."""
-    for storage in trace.input_storages:
+    for storage in list(trace.input_storages):
         if storage.is_changed:
             value = storage.value.value
             location = value.owner.location if isinstance(value.owner, Operation) else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -103,7 +104,11 @@ class Trace:
         self.inputs: dict[Source, Tensor] = {}
         self.constants: dict[SSAValue, Array] = {}
         """The inputs that are the same on every call."""
-        self.input_storages: list[Any] = []
+        self.input_storages: dict[Any, None] = {}
+        """Those that the graph reads or writes, which must outlive the arrays that they hold."""
+
+    def live_storages(self) -> list[Any]:
+        return sorted(self.storages, key=attrgetter("number"))
 
     def close(self) -> None:
         """Lets go of the caller's arrays, which would otherwise wait for the cycle collector."""

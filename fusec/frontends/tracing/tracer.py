@@ -88,9 +88,10 @@ def _type(array: Any) -> object:
 
 
 def _require_same(trace: Trace, measure: Callable[[Any], object]) -> None:
-    for storage in trace.input_storages:
-        now = call(measure, storage.source)
-        trace.script.require(expression("{} == {}", now, measure(storage.example)))
+    for storage in trace.live_storages():
+        if storage.source is not None:
+            now = call(measure, storage.source)
+            trace.script.require(expression("{} == {}", now, measure(storage.example)))
 
 
 def _argument_names(function: Callable[..., Any], count: int) -> list[str]:

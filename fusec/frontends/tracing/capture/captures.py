@@ -37,7 +37,13 @@ from fusec.frontends.tracing.capture.proxies import (
     watcher_of,
 )
 from fusec.frontends.tracing.capture.state import ABSENT, Cell, ClassEntries, Entries, Slots, State
-from fusec.frontends.tracing.capture.trust import is_library_module, is_proxy, is_trusted, is_value
+from fusec.frontends.tracing.capture.trust import (
+    is_library_module,
+    is_native,
+    is_proxy,
+    is_trusted,
+    is_value,
+)
 from fusec.frontends.tracing.frames import Globals, is_library_file
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.script import Source, call, expression, source_of, tuple_of
@@ -112,7 +118,8 @@ class Captures:
         if (code := self._code(value)) is not ABSENT:
             self._guard(source, "{} is {}", value)
             return code if code is value else self.remember(value, code, source_of(value))
-        self._guard(source, "type({}) is {}", kind)
+        if not (source.is_constant and is_native(kind)):
+            self.trace.script.require(expression("type({}) is {}", source, kind))
         return self.remember(value, new_proxy(Watcher(self, kind, value, source, name)), source)
 
     def _guard_value(self, value: Any, source: Source) -> None:

@@ -36,7 +36,9 @@ class NativeMethod:
             return model(receiver, *args, **kwargs)
         watcher = watcher_of(receiver)
         name = args[0] if self.real.__name__ == "__getattribute__" else self.real.__name__
-        action = f"calling {watcher.name}" if name == "__call__" else f"using {watcher.name}.{name}"
+        action = f"using {watcher.name}.{name}"
+        if name in ("__call__", "__get__"):
+            action = f"calling {watcher.name}"
         return watcher.world.trace.call_outside(action, self.real, receiver, *args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

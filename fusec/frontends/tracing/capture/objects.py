@@ -6,6 +6,7 @@ import inspect
 import operator
 import threading
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -32,9 +33,17 @@ from fusec.frontends.tracing.capture.proxies import (
     real_class,
     watcher_of,
 )
-from fusec.frontends.tracing.capture.state import ABSENT, Items
-from fusec.frontends.tracing.capture.trust import is_native, is_proxy, is_trusted
+from fusec.frontends.tracing.capture.state import ABSENT, Items, fixed
+from fusec.frontends.tracing.capture.trust import (
+    SEEDED,
+    is_native,
+    is_proxy,
+    is_random,
+    is_trusted,
+    is_value,
+)
 from fusec.frontends.tracing.script import Source, expression
+from fusec.frontends.tracing.trace import current_trace
 
 CachedFunction = type(functools.cache(len))
 _CONSTRUCTED = (OrderedDict, dict, list, tuple, set, SimpleNamespace, object)
@@ -66,12 +75,11 @@ def get_attribute(proxy: Any, name: str) -> Any:
     if name == "__dict__":
         return attribute_dict(proxy)
     watcher = watcher_of(proxy)
-    own, label = watcher.attributes, f"{watcher.name}.{name}"
-    if own and own.peek(name) is not ABSENT and not is_data_descriptor(peek(watcher.kind, name)):
-        return own.get(name, watcher.attribute_source(name), label)
-    member = lookup(watcher.world, watcher.kind, name)
+    own, member = watcher.attributes, lookup(watcher.world, watcher.kind, name)
     if own and not is_data_descriptor(member):
-        own.get(name)  # The trace relies on its absence.
+        value = own.get(name, name=f"{watcher.name}.{name}")
+        if value is not ABSENT:
+            return value
     if member is ABSENT:
         raise _no_attribute(watcher, name)
     return bind(member, proxy, class_of(proxy), watcher.attribute_source(name))
@@ -139,6 +147,17 @@ def is_mixin(base: type) -> bool:
     return base.__module__ == "typing"
 
 
+def new_generator(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """With a constant seed, the numbers that the generator gives are constants."""
+    trace = current_trace()
+    seeds = [tuple(x) if type(x) is list else x for x in (*args, *kwargs.values())]
+    if trace.is_reusable and any(seed is not None for seed in seeds):
+        seeds = [*map(fixed, seeds)]
+        if all(is_value(x) or (not is_proxy(x) and is_random(x)) for x in seeds):
+            return make(*seeds[: len(args)], **dict(zip(kwargs, seeds[len(args) :], strict=True)))
+    return trace.call_outside("a random generator with no constant seed", make, *args, **kwargs)
+
+
 def _can_construct(watcher: Watcher) -> bool:
     """Whether an instance of the watched class can be made as a proxy."""
     kind, world = watcher.real, watcher.world
@@ -153,6 +172,8 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return class_of(args[0])
     if watcher.real not in (type, object) and is_trusted(watcher.real):
         return watcher.real(*args, **kwargs)
+    if watcher.real in SEEDED:
+        return new_generator(watcher.real, *args, **kwargs)
     if not _can_construct(watcher):
         return call_outside("calling", type.__call__, cls, *args, **kwargs)
     made = cls.__new__(cls, *args, **kwargs)

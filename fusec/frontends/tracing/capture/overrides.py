@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusec.frontends.tracing.array import TracedArray
-from fusec.frontends.tracing.capture.objects import pinned
+from fusec.frontends.tracing.capture.objects import new_generator, pinned
 from fusec.frontends.tracing.capture.proxies import (
     bind,
     call_method,
@@ -17,8 +17,8 @@ from fusec.frontends.tracing.capture.proxies import (
     real_class,
     watcher_of,
 )
-from fusec.frontends.tracing.capture.state import ABSENT, fixed
-from fusec.frontends.tracing.capture.trust import SEEDED, is_proxy, is_random, is_value
+from fusec.frontends.tracing.capture.state import ABSENT
+from fusec.frontends.tracing.capture.trust import is_proxy, is_value
 from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.substitution import length
@@ -82,17 +82,6 @@ def _errstate(**modes: Any) -> Any:
     return np.errstate(**modes)
 
 
-def _seeded(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """With a constant seed, the numbers that the generator gives are constants."""
-    trace = current_trace()
-    seeds = [tuple(x) if type(x) is list else x for x in (*args, *kwargs.values())]
-    if trace.is_reusable and any(seed is not None for seed in seeds):
-        seeds = [*map(fixed, seeds)]
-        if all(is_value(x) or (not is_proxy(x) and is_random(x)) for x in seeds):
-            return make(*seeds[: len(args)], **dict(zip(kwargs, seeds[len(args) :], strict=True)))
-    return trace.call_outside("a random generator with no constant seed", make, *args, **kwargs)
-
-
 def is_foreign(value: Any) -> bool:
     """Whether the value is an object that NumPy might take for an array, such as a tensor."""
     return is_proxy(value) and watcher_of(value).container is None and not callable(value)
@@ -113,11 +102,11 @@ OVERRIDES: dict[int, Any] = {
     id(getattr): _getattr,
     id(issubclass): lambda kind, bases: issubclass(real_class(kind), bases),
     id(print): _print,
+    id(np.random.default_rng): partial(new_generator, np.random.default_rng),
 }
 """By the `id` of the original."""
 CALLED_OVERRIDES: dict[int, Any] = {
     id(len): _len,
     id(np.errstate): _errstate,
-    **{id(make): partial(_seeded, make) for make in SEEDED},
 }
 """These stand in only where the name is about to be called."""

@@ -200,6 +200,8 @@ def bind(member: Any, instance: Any, owner: Any, source: Source | None = None) -
     label = f"{watcher.name}.{member.__name__}"
     if kind is GetSetDescriptorType and member.__objclass__ not in _READABLE:
         return watcher.world.trace.call_outside(f"reading {label}", kind.__get__, member, instance)
+    if member.__objclass__ is MethodType and watcher.source.is_constant:
+        source = source_of(member.__get__(watcher.real))  # A method is immutable.
     if (value := watcher.slots.get(member, source, label)) is ABSENT:
         raise AttributeError(f"'{watcher.kind.__name__}' has no attribute '{member.__name__}'")
     return value
@@ -236,8 +238,6 @@ def _get_attribute(proxy: Any, name: str) -> Any:
             return None
         raise AttributeError(name)
     try:
-        if type(getter := peek(watcher.kind, "__getattribute__")) is WrapperDescriptorType:
-            return watcher.world.stand_in(getter, source_of(getter), name)(proxy, name)
         return call_method(proxy, "__getattribute__", name)
     except AttributeError:
         if (fallback := method_of(proxy, "__getattr__")) is ABSENT:

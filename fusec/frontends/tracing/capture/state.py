@@ -115,12 +115,6 @@ class Entries(State):
     def _setter(self) -> Callable[..., object]:
         return operator.setitem if type(self.real) is dict else self._base.__setitem__  # type: ignore[no-any-return]
 
-    def peek(self, key: Any) -> Any:
-        """The written stand-in or else the real value, with no guard."""
-        if key in self.now or self.is_whole:
-            return dict.get(self.now, key, ABSENT)
-        return self._peek(key)
-
     def get(self, key: Any, source: Source | None = None, name: str = "") -> Any:
         """`source` is a quicker way to the value, if there is one."""
         if key in self.now or self.is_whole:

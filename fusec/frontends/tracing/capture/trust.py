@@ -74,7 +74,7 @@ _ROUTINES = (BuiltinFunctionType, type(np.sum))
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 SEEDED = (
-    *(np.random.default_rng, np.random.Generator, np.random.RandomState, np.random.SeedSequence),
+    *(np.random.Generator, np.random.RandomState, np.random.SeedSequence),
     *(np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64),
     random.Random,
 )
