@@ -167,7 +167,7 @@ PLACES = [
     (["layer.bias", "owner.bias"], ["layer.bias = {}", "other.bias = {}"]),
     (["layer.checked"], ["layer.checked = {}"]),
     (
-        ["layer.by_type()", "layer.by_class()", "Layer.by_cls()", "layer.K", "pair.__class__(1).scaled()"],
+        ["layer.by_type()", "layer.by_class()", "Layer.by_cls()", "layer.K"],
         ["Layer.K = {}", "type(layer).K = {}", "layer.K = {}", "vars(layer).pop('K', None)"],
     ),
     (["layer.by_super()", "layer.inherited()"], ["Base.gain = {}", "Layer.gain = {}"]),
@@ -175,7 +175,7 @@ PLACES = [
     (["slotted.value", "copy.copy(slotted).value"], ["slotted.value = {}"]),
     (["model.w", "model.params['w']"], ["model.w = {}", "model.params['w'] = {}"]),
     (["config.get('RATE')", "config['RATE']"], ["config['rate'] = {}"]),
-    (["pair.first[0]", "pair[0][0]"], ["pair.first[0] = {}"]),
+    (["pair.first[0]", "pair[0][0]", "pair.__class__(1).scaled()"], ["pair.first[0] = {}"]),
     (["settings().rate"], ["settings().rate = {}"]),
     (["with_default()"], ["with_default.__defaults__[0]['k'] = {}"]),
     (["helper.calls", "helper(1)"], ["helper.calls = {}"]),
@@ -229,7 +229,8 @@ STATEMENTS = [
     "if option is None: {write}",
     "if isinstance({read}, str): raise Problem(x, option)",
     "with doubled_rate(): x = x + number({read})",
-    "try: x = x + 1 / (None if isinstance(option, np.ndarray | np.generic) else option)\n    except (TypeError, ZeroDivisionError): {write}",
+    "try: x = x + 1 / (None if isinstance(option, np.ndarray | np.generic) else option)\n"
+    "    except (TypeError, ZeroDivisionError): {write}",
     "match {read}:\n        case None | str(): x = -x\n        case float(): x = x + 1",
     "logger.debug('%s', x)",
     "print('x', x, option)",

@@ -154,7 +154,8 @@ class JitFunction(Generic[P, R]):
         traced = self._trace(args, kwargs)
         if isinstance(traced, Traced):
             return [Piece(traced.graph, traced.inputs(args, kwargs), traced.is_on_device)], []
-        if isinstance(traced.error, FusecError):
+        detours = (each for each in self._variants if isinstance(each, Detour))
+        if traced.error and all(each.script(args, kwargs) is MISS for each in detours):
             raise traced.error
         pieces: list[Piece] = []
 

@@ -147,7 +147,7 @@ class Detour:
 def _structure(graph: FuncOp) -> Hashable:
     """Equal for graphs that compute the same, and whose errors name the same lines."""
     numbers: dict[SSAValue, int] = {value: n for n, value in enumerate(graph.args)}
-    parts: list[Hashable] = [*map(spec_of, graph.args)]
+    parts: list[object] = [*map(spec_of, graph.args)]
     for op in graph.body.ops:
         numbers.update((result, len(numbers)) for result in op.results)
         line = id(op.location) if op.next_op else None  # The stored graph keeps it alive.

@@ -3,6 +3,7 @@
 import array
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import logging
 import queue
@@ -202,6 +203,14 @@ def introspection(jit):
     return jit(defines)(X), jit(lambda x: eval("x * X"))(X), list(jit(generates)(X))
 
 
+def dispatch_on_types(jit):
+    rate = {"k": 1.0}
+    scale = functools.singledispatch(lambda x: x * rate["k"])
+    f = jit(lambda x: scale(x) + 1)
+    first, rate["k"] = f(X), 3.0
+    return first, f(X)
+
+
 def deep_tuples(jit):
     nested = X
     for _ in range(3000):
@@ -225,6 +234,7 @@ def errors_that_numpy_is_asked_for(jit):
         *(random_numbers, unseeded_generators, iterator_that_reuses_its_buffer, text, callbacks),
         *(objects_that_outside_code_keeps, outside_code_changes_what_it_is_given, a_lock, handlers),
         *(a_librarys_functions_and_objects, things_that_numpy_converts, overlapping_arrays),
+        dispatch_on_types,
         *(work_before_an_error, introspection, deep_tuples, errors_that_numpy_is_asked_for),
     ],
 )

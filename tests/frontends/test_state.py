@@ -297,6 +297,16 @@ def sequences_that_are_proxies(jit):
     return jit(f)(X, [X + 1], collections.namedtuple("Index", "row column")(1, 2))
 
 
+def decorated(jit):
+    rate = {"k": 1.0}
+
+    @functools.wraps(inner := np.errstate(all="ignore")(lambda x: rate["k"] / x))
+    def wrapper(*args):
+        return inner(*args)
+
+    return twice(jit(wrapper), lambda: rate.update(k=3.0))
+
+
 def seeded_generator(jit):
     f = jit(lambda x: x + np.random.Generator(np.random.SFC64(3)).random(4))
     return f(X), f(X + 1)
@@ -322,6 +332,7 @@ def printing(jit):
         *(caught_exception, optional_arguments, attributes_through_the_class, thread_local),
         *(arrays_of_a_librarys_object, environment, cached_function, counters, reads_after_writes),
         *(a_guard_runs_no_property, module_and_its_globals, cycles_and_depth, printing),
+        decorated,
         *(containers_and_closures_that_it_made, sequences_that_are_proxies, seeded_generator),
     ],
 )

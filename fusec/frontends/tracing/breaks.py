@@ -140,7 +140,7 @@ class Breaks:
         if type(storage.example) in (np.ndarray, np.memmap):
             relatives = self._by_root.setdefault(_root(storage.example), WeakSet())
             for other in relatives:
-                if np.may_share_memory(storage.example, other.example):  # type: ignore[arg-type]
+                if np.may_share_memory(storage.example, other.example):
                     storage.overlapping = WeakSet([*storage.overlapping, other])
                     other.overlapping = WeakSet([*other.overlapping, storage])
             relatives.add(storage)

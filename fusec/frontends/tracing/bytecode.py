@@ -21,7 +21,7 @@ class Facts(NamedTuple):
     """Whether it has an `is` whose right side is not a constant such as None."""
     has_handlers: bool
     obstacle: str | None
-    """What it does that would get past the stand-ins for its globals."""
+    """What it does that stand-ins cannot follow."""
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
@@ -38,11 +38,16 @@ def facts_of(code: CodeType) -> Facts:
         *(f"uses {name}()" for name in _INTROSPECTION if name in names),
     ]
     pairs = [(first.opname, second.opname) for first, second in pairwise(instructions)]
+    has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in pairs or "BaseException" in names
+    if has_bare_except and any(first == "JUMP_BACKWARD" for first, _ in pairs):
+        obstacles.append("has a loop and catches every exception")  # It might never stop.
+    attributes = {each.argval for each in instructions if each.opname in _DOTS}
     return Facts(
         names,
         any(second == "IS_OP" and first != "LOAD_CONST" for first, second in pairs),
-        any(b == "CHECK_EXC_MATCH" or (a, b) == ("PUSH_EXC_INFO", "POP_TOP") for a, b in pairs)
-        or "suppress" in {each.argval for each in instructions if type(each.argval) is str},
+        has_bare_except
+        or any(first == "CHECK_EXC_MATCH" for first, _ in pairs)
+        or "suppress" in names | attributes,
         next(iter(obstacles), None),
     )
 

@@ -176,7 +176,6 @@ class Captures:
         if not callable(real) or not is_loading_callee(reader):
             return stand_in
         if id(real) in CALLED_OVERRIDES:
-            self.pinned(stand_in)
             return CALLED_OVERRIDES[id(real)]
         if is_proxy(stand_in) or id(real) in OVERRIDES or not is_trusted(real):
             return stand_in
@@ -288,7 +287,7 @@ class Captures:
 
     def require_distinct(self) -> None:
         """Things that were two must not turn out to be one, if the function could have told."""
-        families: dict[Hashable, list[State]] = defaultdict(list)
+        families: dict[type, list[State]] = defaultdict(list)
         for state in self.states.values():
             families[state.family].append(state)
         for states in families.values():

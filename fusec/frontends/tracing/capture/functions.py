@@ -1,6 +1,7 @@
 """Models of calls: of functions, methods, and the standard library's wrappers for them."""
 
 import functools
+import inspect
 import operator
 from collections import deque
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
@@ -14,11 +15,25 @@ from fusec.frontends.tracing.capture.natives import models
 from fusec.frontends.tracing.capture.objects import CachedFunction, attribute_dict
 from fusec.frontends.tracing.capture.proxies import call_outside, watcher_of
 from fusec.frontends.tracing.capture.state import ABSENT
-from fusec.frontends.tracing.capture.trust import is_constant, is_library_module, is_proxy, is_value
+from fusec.frontends.tracing.capture.trust import (
+    QUIET_MODES,
+    is_constant,
+    is_library_module,
+    is_proxy,
+    is_value,
+)
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.script import Source, expression, source_of, tuple_of
 
 _HAVE_STAND_IN_METHODS = (dict, list, set, deque, np.ndarray)
+_ERRSTATE_WRAPPER = np.errstate()(len).__code__
+
+
+def _is_quiet(wrapper: Any) -> bool:
+    """Whether a function decorated with `np.errstate` asks for no more than warnings."""
+    settings = inspect.getclosurevars(wrapper).nonlocals["self"]
+    modes = (getattr(settings, name, None) for name in np.errstate.__slots__)  # type: ignore[attr-defined]
+    return all(mode in QUIET_MODES for mode in modes if type(mode) is str)
 
 
 @models("__call__", FunctionType)
@@ -26,6 +41,8 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A library's function is traced like the user's, unless the trace is of one call only."""
     watcher = watcher_of(proxy)
     world, facts = watcher.world, facts_of(watcher.real.__code__)
+    if watcher.real.__code__ is _ERRSTATE_WRAPPER and _is_quiet(watcher.real):
+        return proxy.__wrapped__(*args, **kwargs)
     is_users = world.is_users(watcher.real)
     if facts.obstacle or not (is_users or world.trace.is_reusable):
         cause = f"{watcher.name} {facts.obstacle or 'is not traced'}, so calling it"

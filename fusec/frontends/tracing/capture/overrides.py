@@ -18,7 +18,7 @@ from fusec.frontends.tracing.capture.proxies import (
     watcher_of,
 )
 from fusec.frontends.tracing.capture.state import ABSENT
-from fusec.frontends.tracing.capture.trust import is_proxy, is_value
+from fusec.frontends.tracing.capture.trust import QUIET_MODES, is_proxy, is_value
 from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.substitution import length
@@ -77,7 +77,7 @@ def _print(*values: Any, **options: Any) -> None:
 
 
 def _errstate(**modes: Any) -> Any:
-    if not {*modes.values()} <= {"ignore", "warn", None}:
+    if not all(mode in QUIET_MODES for mode in modes.values()):
         raise current_trace().give_up("np.errstate asks for errors that kernels do not report")
     return np.errstate(**modes)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CellType
 from typing import Any, NamedTuple, Protocol
 
@@ -58,7 +58,7 @@ class State:
         self.name = name
 
     @property
-    def family(self) -> Hashable:
+    def family(self) -> type:
         """Equal for two states if they could turn out to be of one real thing."""
         return type(self)
 
@@ -113,7 +113,7 @@ class Entries(State):
             self._require("{} is {}", self._source_of(key), ABSENT)
 
     def _setter(self) -> Callable[..., object]:
-        return operator.setitem if type(self.real) is dict else self._base.__setitem__  # type: ignore[no-any-return]
+        return operator.setitem if type(self.real) is dict else self._base.__setitem__
 
     def get(self, key: Any, source: Source | None = None, name: str = "") -> Any:
         """`source` is a quicker way to the value, if there is one."""
@@ -236,7 +236,7 @@ class Items(State):
         self._snapshot: list[Any] | None = None
 
     @property
-    def family(self) -> Hashable:
+    def family(self) -> type:
         return self.base  # type: ignore[no-any-return]
 
     def _native(self, method: str, plain: str, *operands: object) -> Source:

@@ -49,7 +49,7 @@ _PURE_ELSEWHERE = {
             if name not in _IMPURE_BUILTINS and not name.startswith("_")
         ),
         *(collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque),
-        *(np.r_, np.c_, np.s_, np.index_exp, np.mgrid, np.ogrid, np._NoValue),  # type: ignore[attr-defined]
+        *(np.r_, np.c_, np.s_, np.index_exp, np.mgrid, np.ogrid, np._NoValue),
     )
 }
 
@@ -73,6 +73,8 @@ _IMMUTABLE = (
 _ROUTINES = (BuiltinFunctionType, type(np.sum))
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
+QUIET_MODES = ("ignore", "warn", None)
+"""Those of `np.errstate` that change no result. Kernels report no floating-point errors."""
 SEEDED = (
     *(np.random.Generator, np.random.RandomState, np.random.SeedSequence),
     *(np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64),
@@ -140,6 +142,13 @@ def _is_users_code(member: object) -> bool:
     return type(member) is FunctionType and member.__module__ != "enum"
 
 
+def _is_pure_function(function: FunctionType) -> bool:
+    """A closure of the standard library's, as for `singledispatch`, may hold the user's code."""
+    home = function.__globals__.get("__name__")
+    may_close = _is_within(home, ("numpy", "fusec"))
+    return _is_pure_module(home) and (may_close or not function.__closure__)
+
+
 def is_trusted(value: Any) -> bool:
     """Whether the object has no state, and can lead to no code with effects of its own."""
     kind = type(value)
@@ -149,7 +158,7 @@ def is_trusted(value: Any) -> bool:
         return True
     if kind is np.ufunc:
         return any("O" not in loop for loop in value.types)  # Not one from `frompyfunc`.
-    if kind is FunctionType and not _is_pure_module(value.__globals__.get("__name__")):
+    if kind is FunctionType and not _is_pure_function(value):
         return False
     if kind is FunctionType or kind in _ROUTINES or issubclass(kind, type):
         if _is_pure_module(value.__module__):
