@@ -102,7 +102,7 @@ def lowered(jitted, *arguments):
     executable.uses_hints = True
     inputs = [np.asarray(x) for x in jitted._trace(arguments, {}).inputs(arguments, {})]
     function, sizes = executable.source_for(inputs)
-    lowering = LowerToCuda() if jitted._target == "cuda" else ScheduleForCpu()
+    lowering = LowerToCuda() if jitted._options.target == "cuda" else ScheduleForCpu()
     lower(function, "profit", lowering)
     spans = temporaries(function, lambda size: evaluate(size, sizes)).values()
     launches = sum(isinstance(op, host.Launch) for op in function.body.ops)

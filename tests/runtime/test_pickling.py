@@ -93,7 +93,7 @@ def test_a_function_that_is_found_by_name_keeps_its_traces(pickler, tmp_path, mo
         assert round_trip(function, pickler) is copy.deepcopy(function) is function
     wrapped = fusec.jit(assert_same, policy="none")
     assert round_trip(wrapped, pickler) is round_trip(wrapped, pickler)
-    assert round_trip(wrapped, pickler)._policy == "none"
+    assert round_trip(wrapped, pickler)._options.policy == "none"
 
 
 def test_a_closure_takes_its_present_values_along(normal):
