@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import BOOL, F64, I64, U64, DType
@@ -138,21 +138,10 @@ class _BundleBuilder(ElementWalker[Scalar]):
         self.forwarded: dict[tuple[SSAValue, Indices], Scalar] = {}
 
     def build(self) -> None:
-        block = self.owner.kernel.body
-        if isinstance(op := self.bundle.stages[0].op, Contract) and len(op.operands) > 2:
-            block = self._guarded(op.operands[2])
         for stage in self.bundle.stages:
             self.scalars.location = stage.op.location
             self._emit_stage(stage)
-        block.add_op(self.nest)
-
-    def _guarded(self, condition: SSAValue) -> Block:
-        """A block that runs if the condition holds, in one op with what computes that."""
-        self.owner.kernel.body.add_op(scope := loop.If.make())
-        inside, self.scalars = self.scalars, ScalarBuilder(scope.body)
-        guard = self.scalars.insert(loop.If.make([self.element(condition, ()).value]))
-        self.scalars = inside
-        return guard.body
+        self.owner.kernel.body.add_op(self.nest)
 
     def _emit_stage(self, stage: Stage) -> None:
         op, source, write = stage.op, stage.source, stage.write

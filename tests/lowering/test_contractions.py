@@ -8,7 +8,6 @@ from support import assert_close, assert_same, check_close, lowered, run_python
 
 import fusec
 from fusec import nn
-from fusec.dialects.graph.accumulations import AnyOf
 from fusec.dialects.graph.contraction import Contract
 
 
@@ -150,41 +149,6 @@ def test_batch_statistics_are_taken_in_the_epilogue():
     jitted = fusec.jit(statistics)
     assert_close(jitted(x, w), (y.mean((0, 2, 3)) + 40000, y.var((0, 2, 3))), 2e-5)
     assert lowered(jitted, x, w)[1] == 1  # The padded x, and no y.
-
-
-def convolution(size, channels, padding):
-    x, y = (
-        f"tensor<?x{channels}x{n}x{n + 1}xf32, #graph.dims<N>>"
-        for n in (size, size + 2 * padding - 2)
-    )
-    return f"""
-    func.func @main(%x: {x}) -> {y} {{
-      %w = graph.parameter {{key = "w"}} : tensor<{channels}x{channels}x3x3xf32>
-      %b = graph.parameter {{key = "b"}} : tensor<{channels}xf32>
-      %y = nn.conv %x, %w, %b {{before = [{padding}, {padding}], after = [{padding}, {padding}]}}
-      func.return %y : {y}
-    }}"""
-
-
-@pytest.mark.parametrize(("size", "channels", "padding"), [(24, 40, 1), (9, 96, 0)])
-def test_winograd_is_accurate_and_keeps_infinities_in_place(size, channels, padding):
-    w, b = normal(channels, channels, 3, 3), normal(channels)
-    x = normal(2, size, size + 1, channels).transpose(0, 3, 1, 2)
-    compiled = fusec.compile(convolution(size, channels, padding), parameters={"w": w, "b": b})
-    assert prepared_ops(compiled, AnyOf)
-    # The plain convolution does not run, so the floor that `bench` shows leaves it out.
-    products = 9 * channels * compiled(x).size
-    assert sum(kernel.instructions for kernel in compiled.explain(x).kernels) < products
-
-    def expected():
-        wide = (torch.tensor(each).double() for each in (x, w, b))
-        return torch.conv2d(*wide, padding=padding).numpy()
-
-    before = compiled(x)
-    assert_close(before, expected(), 1e-5)
-    x[1, 3, 4, 5], x[1, 0, 8, 0] = np.inf, np.nan
-    assert_close(compiled(x), expected(), 1e-5)
-    assert_same(compiled(x)[0], before[0])
 
 
 def quantized(weights, zero_point):

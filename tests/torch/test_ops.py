@@ -55,26 +55,6 @@ def test_cross_entropy_with_weights_and_ignored_rows():
     check_gradients(lambda x: F.cross_entropy(x, labels, weights), torch.randn(4, 5))
 
 
-def test_winograd_and_its_way_out_for_an_infinity(capsys):
-    def layer(x, weight, total):
-        y = F.conv2d(x, weight, padding=(1, 0))
-        total.add_(y.detach().nan_to_num(0, 0, 0).mean())
-        return y
-
-    run, total = compiled(layer, explain=True), torch.zeros(2)
-    x, weight = torch.randn(8, 80, 11, 22), torch.randn(96, 80, 3, 3, requires_grad=True)
-    for corner in (1, torch.inf):
-        x.data[0, 0, 0, 0] = corner
-        ours, theirs = run(x.requires_grad_(), weight, total[0]), layer(x, weight, total[1])
-        slopes = torch.randn(ours.shape)
-        pairs = ((y, *torch.autograd.grad(y, (x, weight), slopes)) for y in (ours, theirs))
-        for a, b in zip(*pairs, strict=True):
-            # Winograd's error is relative to the largest values of a tile.
-            assert_same(a, b, rtol=0, atol=1e-5 * b.detach().nan_to_num(0, 0, 0).abs().max())
-        assert_same(*total)
-    assert "nn.conv" not in capsys.readouterr().out
-
-
 def test_pixel_shuffles():
     check_gradients(
         lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 3).tanh(), 2), torch.randn(2, 18, 4, 6)

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,14 +17,14 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecIndexError
 from fusec.dialects.graph.movement import Gather
 from fusec.frontends.torch.aliasing import bases
-from fusec.frontends.torch.calls import CpuCall, CudaCall, HopefulCall, Result, layout_of
+from fusec.frontends.torch.calls import CpuCall, CudaCall, layout_of
 from fusec.frontends.torch.nodes import aten, is_item
 from fusec.frontends.torch.parts import Part
 from fusec.frontends.torch.schedule import Schedule, owner
 from fusec.frontends.torch.support import symbol_sources
 from fusec.frontends.torch.values import is_tensor, value_of
 
-Call = CpuCall | HopefulCall | CudaCall
+Call = CpuCall | CudaCall
 _calls: WeakValueDictionary[object, Call] = WeakValueDictionary()
 
 
@@ -37,10 +36,7 @@ def _new_call(part: Part) -> Call:
     function = part.function()
     if part.device.type == "cuda":
         return CudaCall(function)
-    if len(function.function_type.outputs) == len(part.outputs):
-        return CpuCall(function, part.results)
-    plain = cache(lambda: CpuCall(part.function(is_plain=True), part.results))
-    return HopefulCall(CpuCall(function, [*part.results, Result((), False)]), plain)
+    return CpuCall(function, part.results)
 
 
 def call_for(part: Part) -> Call:

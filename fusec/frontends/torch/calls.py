@@ -90,17 +90,6 @@ class CpuCall:
         return results
 
 
-class HopefulCall:
-    """The first call's last result says whether it failed. The second is made only then."""
-
-    def __init__(self, fast: CpuCall, plain: Callable[[], CpuCall]) -> None:
-        self.fast, self.plain, self.compile_ahead = fast, plain, fast.compile_ahead
-
-    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        results = self.fast(*tensors)
-        return self.plain()(*tensors) if results.pop() else results
-
-
 class CudaCall:
     def __init__(self, function: FuncOp) -> None:
         self.compiled = CompiledFunction(function, Policy.name, "cuda")

@@ -9,8 +9,7 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.ir import Block
 
 from fusec.dialects.errors import named_place
-from fusec.dialects.graph.accumulations import AnyOf
-from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
+from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Expr
 from fusec.dialects.tensors import Spec
@@ -56,16 +55,14 @@ def _conformed(x: Tensor, spec: Spec) -> Tensor:
     return x.cast(spec.dtype)
 
 
-def convert(
-    node: Node, block: Block, operand: Callable[[Node], Any], doubts: list[Tensor] | None = None
-) -> Any:
+def convert(node: Node, block: Block, operand: Callable[[Node], Any]) -> Any:
     """Adds ops to the block. Gives a `Tensor`, or a list where the node has several results."""
     if is_item(node):
         return operand(node.all_input_nodes[0])[node.args[1]]
     location = named_place(name_of(node))
     if (line := source_line(node)) is not None:
         location = FileLineColLoc(StringAttr(line[0]), IntAttr(line[1]), IntAttr(1))
-    site = Site(node, GraphBuilder(block.add_op, location), result_specs(node), doubts)
+    site = Site(node, GraphBuilder(block.add_op, location), result_specs(node))
     arguments: Any = map_nodes(
         arguments_of(node),
         lambda x: Tensor(site.builder, operand(x).value) if is_tensor(x) else size_of(x),
@@ -73,8 +70,6 @@ def convert(
     if node.target is ASSIGN:
         value = CONVERTERS[aten.copy.default](site, *arguments)
         assert isinstance(value, Tensor)
-        if doubts:
-            value = select(site.builder.op(AnyOf, *doubts), arguments[0], value)
         return site.builder.results(Assign, arguments[0], value)
     converted = CONVERTERS[node.target](site, *arguments)
     given: Sequence[Tensor | None] = [converted] if isinstance(converted, Tensor) else converted

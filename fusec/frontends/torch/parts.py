@@ -9,13 +9,12 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region
 
 from fusec.dialects.dtypes import BOOL
-from fusec.dialects.graph.accumulations import AnyOf
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import variable
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.frontends.torch.calls import Result
-from fusec.frontends.torch.convert import ASSIGN, convert, signature
+from fusec.frontends.torch.convert import convert, signature
 from fusec.frontends.torch.nodes import is_item, source_line
 from fusec.frontends.torch.support import symbols_of
 from fusec.frontends.torch.values import memory_order, spec_of, strides_of, tensors_of, value_of
@@ -70,19 +69,15 @@ class Part:
             *zip(map(number, self.outputs), self.results, strict=True),
         )
 
-    def function(self, is_plain: bool = False) -> FuncOp:
-        """If it has one result more than the outputs, that says to run the plain one instead."""
-        doubts: list[Tensor] | None = None if is_plain else []
+    def function(self) -> FuncOp:
         block = Block(arg_types=map(tensor_type, self.specs))
         builder = GraphBuilder(block.add_op)
         values: dict[Node, Any] = {}
         for node, argument in zip(self.inputs, block.args, strict=False):
             values[node], argument.name_hint = Tensor(builder, argument), node.name
-        # Assignments come last, as none may take effect while there is a doubt.
-        for node in sorted(self.nodes, key=lambda node: node.target is ASSIGN):
-            values[node] = convert(node, block, values.__getitem__, doubts)
+        for node in self.nodes:
+            values[node] = convert(node, block, values.__getitem__)
         results = [values[x].apply(Copy, order=memory_order(value_of(x))) for x in self.outputs]
-        results += [builder.op(AnyOf, *doubts)] if doubts else []
         block.add_op(ReturnOp(*(result.value for result in results)))
         types = [result.value.type for result in results]
         return FuncOp("main", (block.arg_types, types), Region(block))

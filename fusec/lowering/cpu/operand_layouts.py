@@ -70,10 +70,8 @@ def is_worth_turning(op: Contract) -> bool:
     source = source.owner.operands[0] if isinstance(source.owner, Pad) else source
     step, columns = (FAR, MANY_COLUMNS) if isinstance(source, OpResult) else (NARROW + 1, NARROW)
     last_term = [axis for axis in op.reduced_axes if op.domain[axis] != 1][-1]
-    return (
-        len(op.operands) == 2
-        and sizes.at_least(step_along(op, 0, last_term) or 0, step)
-        and sizes.at_least(op.domain[op.long_axes[-1]], columns)
+    return sizes.at_least(step_along(op, 0, last_term) or 0, step) and sizes.at_least(
+        op.domain[op.long_axes[-1]], columns
     )
 
 

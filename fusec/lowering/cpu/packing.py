@@ -43,7 +43,7 @@ class DotFewRows(Identity[Contract]):
     root = Contract
 
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
-        if op.lanes is not None or len(operands) > 2 or any(map(is_constant, op.operands)):
+        if op.lanes is not None or any(map(is_constant, op.operands)):
             return None
         if (len(op.long_axes), len(op.row_axes), len(op.reduced_axes)) != (2, 1, 1):
             return None
@@ -83,9 +83,9 @@ class PackTheSmaller(Identity[Contract]):
         if operands[0].shape[columns] != 1 or not sizes.at_least(op.domain[columns], 4 * FEW_ROWS):
             return None
         order = [{rows: columns, columns: rows}.get(a, a) for a in range(len(op.domain))]
-        a, b = (x.transpose(order) for x in operands[:2])
+        a, b = (x.transpose(order) for x in operands)
         kept = op.kept(tuple(range(len(order))))
-        swapped = b.apply(Contract, a, *operands[2:], axes=op.axes)
+        swapped = b.apply(Contract, a, axes=op.axes)
         return swapped.transpose([kept.index(axis) for axis in op.kept(tuple(order))])
 
 
@@ -112,17 +112,17 @@ class PackColumns(Identity[Contract]):
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
         if op.lanes is not None:
             return None
-        (a, b, *is_wanted), lanes = operands, self._lanes(op)
+        (a, b), lanes = operands, self._lanes(op)
         if can_pair(op):
             a, b = (paired(x, op.reduced_axes[-1]) for x in (a, b))
             b = _packed(op, b, lanes)
-            return a.apply(Contract, b, *is_wanted, axes=op.axes, lanes=lanes, paired=True)
+            return a.apply(Contract, b, axes=op.axes, lanes=lanes, paired=True)
         if is_worth_turning(op):
             a = turned(op, a)
         if not self._reads_in_place(op):
-            return a.apply(Contract, _packed(op, b, lanes), *is_wanted, axes=op.axes, lanes=lanes)
+            return a.apply(Contract, _packed(op, b, lanes), axes=op.axes, lanes=lanes)
         # Short blocks visit the totals often, and the copy keeps those in a local.
-        return a.apply(Contract, b, *is_wanted, axes=op.axes, lanes=lanes).apply(Copy)
+        return a.apply(Contract, b, axes=op.axes, lanes=lanes).apply(Copy)
 
     def _reads_in_place(self, op: Contract) -> bool:
         source = beneath_views(op.operands[1]).owner

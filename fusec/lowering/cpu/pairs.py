@@ -38,7 +38,7 @@ def can_pair(op: Contract) -> bool:
         spec_of(x).shape[axis] == count
         and estimate(spec_of(x).size) <= estimate(spec_of(beneath_views(x)).size)
         and _bound(x) < LIMIT
-        for x in op.operands[:2]
+        for x in op.operands
     )
 
 

@@ -28,9 +28,6 @@ class Site:
     node: Node
     builder: GraphBuilder
     specs: Sequence[Spec | None]
-    doubts: list[Tensor] | None = None
-    """If given, a method may be used that is right only for finite values. Its converter adds a
-    flag here, and if that is set in some call, the part runs again without such methods."""
 
     @property
     def spec(self) -> Spec:
