@@ -17,6 +17,7 @@ from fusec.backends.codegen import assembly
 from fusec.backends.llvm_emitter import llvm_ir_of
 from fusec.dialects import loop
 from fusec.dialects.dtypes import BY_NAME
+from fusec.dialects.index import variable
 from fusec.dialects.scalar import ScalarBuilder, value_type
 from fusec.lowering.math.expand import expand_math
 
@@ -33,8 +34,10 @@ def moves(source, target, cases):
     """A kernel that converts one vector for each case, which gives its places and its masks."""
     source, target = BY_NAME[source], BY_NAME[target]
     kernel = loop.new_kernel("moves", [source, target])
+    kernel.grid = loop.pairs({"task": 1})
     scalars, (read, written) = ScalarBuilder(kernel.body), kernel.body.args
     for lanes, load, store in cases:
+        load = load | {"at": load["at"] + variable("task")}  # Or LLVM would hoist the conversion.
         value = scalars.insert(loop.Load.make([read], [value_type(source, lanes)], **load)).result
         converted = scalars.wrap(value).cast(target).value
         scalars.insert(loop.Store.make([converted, written], **store))
