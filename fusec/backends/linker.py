@@ -1,6 +1,7 @@
 """Loads machine code into this process, unless running it would end the process."""
 
 import struct
+from collections.abc import Iterable
 from functools import cache
 
 from llvmlite import binding
@@ -8,8 +9,8 @@ from llvmlite import binding
 from fusec.dialects.errors import FusecError
 from fusec.lowering.cpu import machine
 
-_ELF_SYMBOL = struct.Struct("=IxxH16x")
-"""The place of a symbol's name, and its section, which is 0 if it is defined elsewhere."""
+_LINKER_SYMBOLS = {"", "_GLOBAL_OFFSET_TABLE_", ".TOC."}
+_MACH_O_SYMBOL_TABLE = 2
 
 
 @cache
@@ -22,18 +23,29 @@ def _engine() -> binding.ExecutionEngine:
     )
 
 
-def external_symbols(code: bytes) -> list[str]:
-    """The names that an ELF object uses and does not define."""
+def _elf_symbols(code: bytes) -> tuple[Iterable[tuple[int, int]], bytes]:
     with binding.ObjectFileRef.from_data(code) as file:
-        tables = {
-            x.name(): x.data() for x in file.sections() if x.name() in (b".symtab", b".strtab")
-        }
-    names = tables[b".strtab"]
-    return [
-        names[start : names.index(0, start)].decode()
-        for start, section in _ELF_SYMBOL.iter_unpack(tables[b".symtab"])
-        if start and not section
-    ]
+        tables = {x.name(): x.data() for x in file.sections() if (x.name() or b"").endswith(b"tab")}
+    return struct.iter_unpack("=IxxH16x", tables[b".symtab"]), tables[b".strtab"]
+
+
+def _mach_o_symbols(code: bytes) -> tuple[Iterable[tuple[int, int]], bytes]:
+    at = 32
+    while (command := struct.unpack_from("=II", code, at))[0] != _MACH_O_SYMBOL_TABLE:
+        at += command[1]
+    start, count, names = struct.unpack_from("=8xIII", code, at)
+    symbols = struct.iter_unpack("=IxB10x", code[start : start + 16 * count])
+    return [(name + 1, section) for name, section in symbols], code[names:]  # Names start with _.
+
+
+def external_symbols(code: bytes) -> list[str]:
+    """The names that an object file uses and does not define.
+
+    Each of its symbols is the place of a name, and a section, which is 0 if it is undefined.
+    """
+    symbols, names = (_elf_symbols if code.startswith(b"\x7fELF") else _mach_o_symbols)(code)
+    used = (names[at : names.index(0, at)].decode() for at, section in symbols if not section)
+    return [name for name in used if name not in _LINKER_SYMBOLS]
 
 
 def link(symbol: str, code: bytes) -> int:

@@ -29,6 +29,16 @@ def test_an_unresolved_symbol_is_refused_and_holds_up_nothing_else():
             engine.address_of(symbol)
 
 
+@pytest.mark.parametrize("system", ["unknown-linux-gnu", "apple-darwin"])
+def test_the_external_symbols_of_each_format(system):
+    binding = machine.binding
+    machine.description()  # It sets LLVM up.
+    target = binding.Target.from_triple(f"{binding.get_process_triple().split('-')[0]}-{system}")
+    text = "define void @own() {\n call void @other()\n ret void }\ndeclare void @other()"
+    code = target.create_target_machine().emit_object(binding.parse_assembly(text))
+    assert linker.external_symbols(code) == ["other"]
+
+
 def test_code_for_features_that_the_processor_lacks_is_refused():
     own = machine.binding.get_host_cpu_features()
     lacking = next((name for name in ("xop", "amx-tile") if not own.get(name, True)), None)
