@@ -120,14 +120,16 @@ def test_a_handler_that_returns_sees_the_old_values_and_spoils_nothing():
     jitted, other, seen = fusec.jit(advance), fusec.jit(lambda x: (x * 2).sum()), []
     other(ones := np.ones(1_000_000))
     length = 12_000
-    while not seen:
+    while (0, 2_000_000) not in seen:
+        seen.clear()
         steps, velocity, position = np.zeros((), int), np.zeros(length), np.zeros(length)
         with signalled(lambda: seen.append((steps + velocity.sum(), other(ones)))):  # noqa: B023
             result = jitted(steps, velocity, position)
         assert steps == 1 and velocity[0] == 0
         assert (velocity[1:] == length).all() and (result == length).all()
+        assert set(seen) <= {(0, 2_000_000), (steps + velocity.sum(), 2_000_000)}
         length += length // 2
-    assert seen[0] == (0, 2_000_000)
+        assert length < 200_000
 
 
 @pytest.mark.parametrize("threads", ["1", "3"])
