@@ -7,7 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch._functorch import config
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 from torch_support import assert_same, compiled, saved_storages, unsaved_spoilt
 
 from fusec.frontends.torch import saving
@@ -119,6 +123,15 @@ def test_both_passes_see_the_same_random_numbers(function, budget):
     state = torch.get_rng_state()
     assert_same(torch.autograd.grad(y.sum(), x)[0], y)
     assert y.any() and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("policy", [CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE])
+def test_a_selective_checkpoint_under_a_budget(policy):
+    contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)
+    x = torch.ones(30, 20, requires_grad=True)
+    with config.patch(activation_memory_budget=0.3):
+        y = compiled(lambda x: checkpointed(noisy, x, context_fn=contexts))(x)
+    assert_same(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

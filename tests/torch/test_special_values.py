@@ -65,7 +65,8 @@ def test_nan_in_the_tail_of_eagers_loop(length):
 
 def test_zeros_from_norms_have_eagers_sign():
     def norms(x, weight):
-        return F.layer_norm(x, (4,), weight), F.group_norm(x[..., None], 2, weight)
+        grouped = (F.group_norm(x[..., None], 2, each) for each in (weight, None))
+        return F.layer_norm(x, (4,), weight), *grouped
 
     operands = torch.tensor([[0.0], [-0.0], [2], [-2]]).repeat(1, 4), torch.tensor([1.0, -1, 0, -2])
     assert_same(*([y.signbit() for y in f(*operands)] for f in (compiled(norms), norms)))

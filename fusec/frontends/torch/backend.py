@@ -68,6 +68,7 @@ def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         forward, backward = min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=count, static_lifetime_input_indices=free
         )
+    saving.save_items_of_tuples(forward, backward, count)
     seeds.replay_recomputed_draws(joint, forward, backward)
     saving.save_copies(forward, backward, count, allowed)
     forward.meta[_RETURNED] = count

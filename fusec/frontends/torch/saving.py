@@ -7,6 +7,7 @@ The kernel that reads the input, or makes the result, writes the copy too.
 Nodes are known by name here, since the partitioner copies them and keeps their names.
 """
 
+import operator
 from collections.abc import Iterator, Set
 
 import torch
@@ -73,6 +74,27 @@ def _reads_beyond(node: Node, allowed: Set[str]) -> bool:
     return node.name not in allowed and any(
         not is_view(user) or _reads_beyond(user, allowed) for user in node.users
     )
+
+
+def save_items_of_tuples(forward: GraphModule, backward: GraphModule, count: int) -> None:
+    """Under a memory budget the partitioner may save an op's tuple, which autograd refuses."""
+    output = forward.graph.output_node()
+    outputs = list(output.args[0])  # type: ignore[arg-type]
+    for argument in backward.graph.find_nodes(op="placeholder"):
+        if is_tensor(argument) or not tensors_of(argument):
+            continue
+        position = [x.name for x in outputs[count:]].index(argument.name) + count
+        whole, items = outputs[position], list(argument.users)
+        outputs[position : position + 1] = [
+            add_before(output, operator.getitem, whole, item.args[1]) for item in items
+        ]
+        for item in items:
+            with backward.graph.inserting_before(argument):
+                added = backward.graph.placeholder(f"saved_{item.name}")
+            item.replace_all_uses_with(added, propagate_meta=True)
+            backward.graph.erase_node(item)
+        backward.graph.erase_node(argument)
+    output.args = (tuple(outputs),)
 
 
 def save_copies(forward: GraphModule, backward: GraphModule, count: int, allowed: Set[str]) -> None:

@@ -91,7 +91,8 @@ def layer_norm_backward(
 @converts("native_group_norm")
 def group_norm(site: Site, x: Tensor, gamma: Any, beta: Any, *rest: Any) -> list[Tensor]:
     groups, epsilon = rest[-2:]
-    y = x.apply(GroupNorm, *_weights(x, x.shape[1:2], gamma, beta), groups=groups, epsilon=epsilon)
+    weights = [] if gamma is None and beta is None else _weights(x, x.shape[1:2], gamma, beta)
+    y = x.apply(GroupNorm, *weights, groups=groups, epsilon=epsilon)
     batch, channels, *space = x.shape
     grouped = x.widen().reshape((batch, groups, channels // groups, *space))
     statistics = _statistics(grouped, range(2, grouped.rank), epsilon)
