@@ -59,7 +59,7 @@ def _smooth_l1_loss_backward(
     return slope * dy / (error.numel() if reduction == 1 else 1)
 
 
-TAIL_DIFFERS = {
+TAIL_DIFFERS: dict[Any, Callable[..., Any]] = {
     aten.elu_backward.default: _elu_backward,
     aten.hardswish_backward.default: _hardswish_backward,
     aten.hardtanh_backward.default: _hardtanh_backward,
@@ -67,13 +67,8 @@ TAIL_DIFFERS = {
     aten.softshrink_backward.default: _shrink_backward,
     aten.hardshrink_backward.default: _shrink_backward,
 }
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    op: pw_cast_for_opmath(each)
-    for op, each in {
-        **TAIL_DIFFERS,
-        aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
-    }.items()
-}
+_ALL = {**TAIL_DIFFERS, aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward}
+DECOMPOSITIONS = {op: pw_cast_for_opmath(each) for op, each in _ALL.items()}
 
 
 @contextmanager

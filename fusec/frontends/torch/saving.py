@@ -79,7 +79,7 @@ def _reads_beyond(node: Node, allowed: Set[str]) -> bool:
 def save_items_of_tuples(forward: GraphModule, backward: GraphModule, count: int) -> None:
     """Under a memory budget the partitioner may save an op's tuple, which autograd refuses."""
     output = forward.graph.output_node()
-    outputs = list(output.args[0])  # type: ignore[arg-type]
+    outputs: list[Node] = list(output.args[0])  # type: ignore[arg-type]
     for argument in backward.graph.find_nodes(op="placeholder"):
         if is_tensor(argument) or not tensors_of(argument):
             continue
@@ -100,7 +100,7 @@ def save_items_of_tuples(forward: GraphModule, backward: GraphModule, count: int
 def save_copies(forward: GraphModule, backward: GraphModule, count: int, allowed: Set[str]) -> None:
     """The caller gets that many of the forward graph's outputs, and the rest are saved."""
     output = forward.graph.output_node()
-    outputs = list(output.args[0])  # type: ignore[arg-type]
+    outputs: list[Node] = list(output.args[0])  # type: ignore[arg-type]
     callers = {x for each in returned_by(forward.graph, count) for x in (each, *bases(each))}
     arguments = {x.name: x for x in backward.graph.find_nodes(op="placeholder")}
     for position, x in enumerate(outputs[count:], count):

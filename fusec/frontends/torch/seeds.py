@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._functorch.partitioners import functionalize_rng_ops, is_sym_node
+from torch._functorch.partitioners import functionalize_rng_ops
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusec.frontends.torch.nodes import add_before, arguments_of, aten
