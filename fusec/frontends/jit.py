@@ -19,7 +19,7 @@ from fusec.explain.report import Report, joined
 from fusec.frontends.ir import check_target
 from fusec.frontends.tracing.capture.natives import models
 from fusec.frontends.tracing.frames import function_location
-from fusec.frontends.tracing.script import MISS
+from fusec.frontends.tracing.script import MISS, Script
 from fusec.frontends.tracing.trace import active_trace
 from fusec.frontends.tracing.tracer import (
     Arguments,
@@ -39,6 +39,8 @@ MAX_SPECIALISED = 64
 MAX_TRACES = 128
 RETRY_INTERVAL = 256
 """Past the limit, one in this many of the calls that no trace fits replaces the oldest trace."""
+SMALLEST_TRACED_ALONE = 1 << 22
+"""The others run unjitted if their arrays have fewer bytes, as that is quicker than tracing."""
 _UNDECORATED = "._undecorated"
 
 P = ParamSpec("P")
@@ -65,9 +67,11 @@ class JitFunction(Generic[P, R]):
                 result = self._search(args, kwargs)
             if type(result) is not Detour:
                 return result
-        except Rerun:
-            result = None  # type: ignore[assignment]
-        return self._fall_back(result, args, kwargs)  # type: ignore[arg-type]
+        except Rerun as rerun:
+            expected = [rerun.error]  # Handed over, since an error holds its frames.
+        else:
+            return self._take(result, args, kwargs)  # type: ignore[arg-type]
+        return self._run_plainly(args, kwargs, expected.pop())
 
     def _search(self, args: Arguments, kwargs: Keywords) -> Any:
         """The result, or the detour that the call has to take."""
@@ -77,14 +81,14 @@ class JitFunction(Generic[P, R]):
             if (result := variant.script(args, kwargs)) is not MISS:
                 self._latest = variant.script
                 return result
-        if len(self._variants) >= MAX_TRACES:
-            self._note_unfitted(args, kwargs)
+        if len(self._variants) >= MAX_TRACES and not self._may_trace_again(args, kwargs):
+            if self._variants[0].input_bytes < SMALLEST_TRACED_ALONE:
+                raise Rerun
+            return Detour(Fallback("", None, True, Script(), self._variants[0].is_on_device))
         traced = self._trace(args, kwargs)
-        variant = Variant(traced, self._options) if isinstance(traced, Traced) else Detour(traced)
         if isinstance(traced, Fallback) and traced.error is not None:
-            if self._options.is_strict and isinstance(traced.error, FusecError):
-                raise traced.error
-            return variant
+            return Detour(traced)
+        variant = Variant(traced, self._options) if isinstance(traced, Traced) else Detour(traced)
         self._add(variant)
         # Only another thread can have made the call's own trace miss.
         if (result := variant.script(args, kwargs)) is MISS:
@@ -98,46 +102,42 @@ class JitFunction(Generic[P, R]):
     def _exhaustion(self, args: Arguments, kwargs: Keywords) -> FusecError:
         place = self._variants[0].guards.failed_guard(args, kwargs)
         what = "an argument" if place is None else "what this line reads"
-        cause = f"{what} has needed {MAX_TRACES} traces, so a call that none fits runs unjitted"
+        cause = f"{what} has needed {MAX_TRACES} traces, so further calls keep none"
         return FusecError(cause, place or self._location)
 
-    def _note_unfitted(self, args: Arguments, kwargs: Keywords) -> None:
+    def _may_trace_again(self, args: Arguments, kwargs: Keywords) -> bool:
         if self._options.is_strict:
             raise self._exhaustion(args, kwargs)
         if not self._unfitted_calls:
             warnings.warn(str(self._exhaustion(args, kwargs)), RuntimeWarning, stacklevel=4)
         self._unfitted_calls += 1
-        is_on_device = any(variant.is_on_device for variant in self._variants)
-        if self._unfitted_calls % RETRY_INTERVAL and not is_on_device:
-            raise Rerun
+        return not self._unfitted_calls % RETRY_INTERVAL or self._variants[0].is_on_device
 
-    def _fall_back(self, detour: Detour | None, args: Arguments, kwargs: Keywords) -> R:
-        """Makes a call that no stored trace serves."""
-        function = self.traced_function
-        if detour is None:
-            return function(*args, **kwargs)
-        fallback = detour.fallback
+    def _take(self, detour: Detour, args: Arguments, kwargs: Keywords) -> R:
+        fallback, function = detour.fallback, self.traced_function
         if fallback.error is not None:
-            return self._run_after_error(detour, args, kwargs)
+            expected, fallback.error = [fallback.error], None
+            if self._options.is_strict and isinstance(expected[0], FusecError):
+                raise expected.pop()
+            result = self._run_plainly(args, kwargs, expected.pop())
+            self._add(detour)  # It was the stand-ins that failed, and they would again.
+            return result
         if self._options.is_strict or (fallback.is_on_device and not fallback.is_traced):
             raise fallback.as_error()
         if fallback.is_traced and (fallback.is_on_device or len(self._pieces) < MAX_TRACES):
             return run_traced(function, args, kwargs, self._location, self._pieces.run)  # type: ignore[no-any-return]
         return function(*args, **kwargs)
 
-    def _run_after_error(self, detour: Detour, args: Arguments, kwargs: Keywords) -> R:
-        """The plain function raises with real values, after the stores that come first."""
-        error, detour.fallback.error = detour.fallback.error, None
+    def _run_plainly(self, args: Arguments, kwargs: Keywords, expected: Exception | None) -> R:
+        """The function raises with real values, after the stores that come first."""
         try:
-            result = self.traced_function(*args, **kwargs)
-        except Exception as real:
-            if isinstance(error, FusecError) and isinstance(error, type(real)):
-                raise error from None
+            return self.traced_function(*args, **kwargs)
+        except Exception as error:
+            if isinstance(expected, FusecError) and isinstance(expected, type(error)):
+                raise expected from None
             raise
         finally:
-            del error
-        self._add(detour)
-        return result
+            del expected
 
     @property
     def _location(self) -> LocationAttr:

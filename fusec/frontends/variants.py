@@ -33,7 +33,13 @@ class Options(NamedTuple):
 
 
 class Rerun(Exception):
-    """The call has had no effect yet, and the plain function must make it."""
+    """The call has had no effect yet, and the plain function must make it.
+
+    `error` is what fusec expects that to raise, with the line.
+    """
+
+    def __init__(self, error: Exception | None = None) -> None:
+        self.error = error
 
 
 def _native_example(value: Any) -> Strided:
@@ -89,10 +95,9 @@ class Variant(_Kernels):
         self.guards = traced.guards
         self.is_strict = options.is_strict
         self.unsuited: set[Hashable] = set()
-        run, run_slowly = self.dispatcher.run, self.run_slowly
-        if traced.has_handlers and not traced.is_on_device:
-            run, run_slowly = _leaving_errors(run), _leaving_errors(run_slowly)
-        self.script = traced.script(run, run_slowly)
+        self.input_bytes = traced.input_bytes
+        on_error = [] if traced.is_pure or traced.is_on_device else [_rerun_after]
+        self.script = traced.script(self.dispatcher.run, self.run_slowly, *on_error)
 
     def _suits(self, arrays: list[Any]) -> bool:
         try:
@@ -120,22 +125,16 @@ class Variant(_Kernels):
         return self.plan_and_run(inputs)
 
 
-def _leaving_errors(run: Any) -> Any:
-    """A kernel raises before anything is written, so the function's handlers can still run."""
-
-    def run_or_rerun(*inputs: Any) -> Any:
-        try:
-            return run(*inputs)
-        except FusecError as error:
-            if type(error) is FusecError:
-                raise
-        raise Rerun
-
-    return run_or_rerun
+def _rerun_after(error: Exception) -> None:
+    """A kernel raises before any write, where the plain function may store first or handle it."""
+    if isinstance(error, FusecError) and type(error) is not FusecError:
+        raise Rerun(error)
 
 
 class Detour:
     """A reason that no trace is reused. `script` gives the detour itself if that applies."""
+
+    input_bytes = 0
 
     def __init__(self, fallback: Fallback) -> None:
         self.fallback = fallback

@@ -8,7 +8,7 @@ from xdsl.dialects.func import FuncOp
 
 from fusec.backends.engine import compile_lock
 from fusec.collector import paused_collector
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.function import (
     Sizes,
     argument_names,
@@ -133,7 +133,7 @@ class Executable:
         for position in self.assigned:
             if not arrays[position].flags.writeable:
                 cause = f"{self.labels[position]} is assigned to, but is read-only"
-                raise FusecError(cause, self.function.location)
+                raise FusecValueError(cause, self.function.location)
         return not all(map(is_addressable, arrays)) or any(
             overlaps_itself(arrays[position]) for position in self.assigned
         )

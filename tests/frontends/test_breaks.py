@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import gc
+import io
 import logging
 import queue
 import random
@@ -211,6 +212,57 @@ def dispatch_on_types(jit):
     return first, f(X)
 
 
+def redirected_output(jit):
+    def f(x):
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            print(x)
+        return text.getvalue()
+
+    return jit(f)(X)
+
+
+def a_set_that_changes(jit):
+    def f(x):
+        mine = alias = {0}
+        members.add(len(members))
+        mine |= members
+        return x * members.pop(), sorted(alias), list(members)
+
+    members, f = {1, 2, 3, 8, 9}, jit(f)
+    return f(X), f(X)
+
+
+def a_cache_that_evicts(jit):
+    generator = np.random.default_rng(0)
+    noise = functools.lru_cache(1)(lambda key: generator.random())
+    f = jit(lambda x: x * noise(1) + noise(2))
+    return f(X), f(X)
+
+
+def a_dict_that_is_its_own_attributes(jit):
+    class Bunch(dict):
+        def __init__(self, **items):
+            super().__init__(**items)
+            self.__dict__ = self
+
+    return jit(lambda x: Bunch(a=x * 2).a)(X)
+
+
+def what_follows_a_break(jit):
+    def f(x, at):
+        chosen = x[x > 1]
+        time.time()
+        x += 1
+        try:
+            picked = x[at]
+        except IndexError:
+            picked = None
+        return zip(x, "abcd", strict=True), x.item(1), picked, chosen.sum(), curve(2.0)
+
+    curve, f = np.polynomial.Polynomial([1.0, 2.0]), jit(f)
+    return [(list(pairs), *rest) for pairs, *rest in (f(X + 0, np.array([k])) for k in (1, 9))]
+
+
 def deep_tuples(jit):
     nested = X
     for _ in range(3000):
@@ -234,7 +286,8 @@ def errors_that_numpy_is_asked_for(jit):
         *(random_numbers, unseeded_generators, iterator_that_reuses_its_buffer, text, callbacks),
         *(objects_that_outside_code_keeps, outside_code_changes_what_it_is_given, a_lock, handlers),
         *(a_librarys_functions_and_objects, things_that_numpy_converts, overlapping_arrays),
-        dispatch_on_types,
+        *(dispatch_on_types, redirected_output, a_set_that_changes, a_cache_that_evicts),
+        *(a_dict_that_is_its_own_attributes, what_follows_a_break),
         *(work_before_an_error, introspection, deep_tuples, errors_that_numpy_is_asked_for),
     ],
 )
@@ -285,7 +338,7 @@ def test_strict_refuses_before_any_effect():
     np.testing.assert_equal((x, state), (X, {"calls": 0}))
     assert generator.random() == np.random.default_rng(0).random()
     with pytest.raises(fusec.FusecError, match="runs unjitted"):
-        fusec.jit(lambda x: iter([x]), strict=True)(X)
+        fusec.jit(lambda x: (y for y in x), strict=True)(X)
     with pytest.raises(fusec.FusecError, match="overlaps"):
         fusec.jit(lambda a, b: np.add(a, b, out=a), strict=True)(x[1:], x[:-1])
 

@@ -1,16 +1,20 @@
 """Programs that keep state, run several times jitted and not. The histories must be the same."""
 
+import abc
 import collections
 import contextlib
 import copy
 import dataclasses
+import datetime
 import functools
 import io
+import logging
 import os
 import sys
 import threading
 import time
 import types
+import warnings
 import weakref
 from operator import getitem
 from unittest import mock
@@ -307,6 +311,69 @@ def decorated(jit):
     return twice(jit(wrapper), lambda: rate.update(k=3.0))
 
 
+def identities_of_numbers(jit):
+    default = 1e-3
+
+    def f(x, k=default):
+        return x + (k is default) + 2 * (k is np.nan) + 4 * (k in (None, np.nan))
+
+    f = jit(f)
+    return [f(X, *k) for k in ([], [2.0], [np.nan], [], [float("nan")], [np.nan])]
+
+
+def keys_and_members(jit):
+    f, counts = jit(lambda x, keys: np.stack([x * k for k in keys])), np.arange(3)
+    keys = [{1: 0}, {1.0: 0}, {1}, {1.0}, {(1,): 0}, {(1.0,): 0}, {40, 8, 16, 24, 32, 64, 1, 100}]
+    return [(y := f(counts, each), y.dtype) for each in keys]
+
+
+def errors_of_unused_numbers(jit):
+    def f(x, k):
+        try:
+            int(k), 1 / k
+        except (ValueError, ZeroDivisionError):
+            return x
+        return x * 2
+
+    f = jit(f)
+    return [f(X, k) for k in (1.0, 0.0, float("nan"))]
+
+
+def registered_subclass(jit):
+    class Abstract(abc.ABC):  # noqa: B024
+        pass
+
+    f = jit(lambda x, layer: x * isinstance(layer, Abstract))
+    return twice(f, lambda: Abstract.register(Layer), Layer())
+
+
+def quiet_libraries(jit):
+    layer, step, day = Layer(), datetime.timedelta(hours=1), datetime.date(2020, 1, 1)
+    reference, logger = weakref.ref(layer), logging.getLogger("quiet")
+
+    def f(x):
+        logging.getLogger("quiet").debug("%s", x)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return x * step.total_seconds() + day.year + reference().calls
+
+    logger.debug("The first message fills a cache, under a lock.")
+    return twice(jit(f), lambda: setattr(layer, "calls", 5))
+
+
+def work_before_a_bad_index(jit):
+    def f(x, state, at):
+        state["n"] += 1
+        x += 1
+        y = x[at]
+        x += 10
+        return y
+
+    with pytest.raises(IndexError):
+        jit(f)(x := X + 0, state := {"n": 0}, np.array([7]))
+    return x, state
+
+
 def seeded_generator(jit):
     f = jit(lambda x: x + np.random.Generator(np.random.SFC64(3)).random(4))
     return f(X), f(X + 1)
@@ -332,7 +399,8 @@ def printing(jit):
         *(caught_exception, optional_arguments, attributes_through_the_class, thread_local),
         *(arrays_of_a_librarys_object, environment, cached_function, counters, reads_after_writes),
         *(a_guard_runs_no_property, module_and_its_globals, cycles_and_depth, printing),
-        decorated,
+        *(decorated, identities_of_numbers, keys_and_members, errors_of_unused_numbers),
+        *(registered_subclass, quiet_libraries, work_before_a_bad_index),
         *(containers_and_closures_that_it_made, sequences_that_are_proxies, seeded_generator),
     ],
 )
@@ -344,8 +412,8 @@ def test_history(history):
 
 def test_a_trace_depends_only_on_what_it_read():
     def f(x, table, losses):
-        losses.append(x.sum())
-        return x * table["rate"] + len(losses)
+        losses += [x.sum()]
+        return x * table["rate"] + len(losses) * bool(table)
 
     jitted, table, losses = fusec.jit(f), {"rate": 2.0, "log": sys.stdout}, []
     for step in range(1, 5):
@@ -357,7 +425,7 @@ def test_a_trace_depends_only_on_what_it_read():
 @pytest.mark.parametrize("has_break", [False, True])
 def test_a_call_that_traces_keeps_nothing_of_its_arguments(has_break):
     def f(x, layer, tree):
-        layer.me, tree["y"] = layer, x[1:] * layer.weight[1:]
+        layer.me, tree["y"], tree["id"] = layer, x[1:] * layer.weight[1:], id(layer) + id(x)
         del layer.me
         return time.time() if has_break else x.reshape(2, 2)
 

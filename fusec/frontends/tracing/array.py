@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -198,7 +200,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[position] for position in range(len(self)))
+        return map(partial(operator.getitem, self), range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
@@ -264,8 +266,10 @@ class TracedArray(NDArrayOperatorsMixin):
             return trace.call_outside(f"{kind.__name__}()", kind, self)
         return Converted(TracedArray.new(self.tensor), kind)
 
-    def item(self) -> Any:
-        return self.reshape(()).converted(type(self.dtype.type(0).item()))
+    def item(self, *index: Any) -> Any:
+        key = index[0] if len(index) == 1 else index
+        element = self.reshape(-1)[key] if index and not isinstance(key, tuple) else self[key]
+        return element.reshape(()).converted(type(self.dtype.type(0).item()))
 
     def tolist(self) -> Any:
         return self._concrete("tolist()").tolist()

@@ -17,8 +17,11 @@ class Facts(NamedTuple):
 
     names: frozenset[str]
     """The globals that it reads."""
+    attributes: frozenset[str]
     compares_identities: bool
     """Whether it has an `is` whose right side is not a constant such as None."""
+    compares_names: bool
+    """Whether both sides of such an `is` could be numbers."""
     has_handlers: bool
     obstacle: str | None
     """What it does that stand-ins cannot follow."""
@@ -27,6 +30,13 @@ class Facts(NamedTuple):
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     inner = (each for each in code.co_consts if type(each) is CodeType)
     return [*dis.get_instructions(code), *(x for each in inner for x in _instructions(each))]
+
+
+def _compares_names(instructions: list[dis.Instruction]) -> bool:
+    """Of the last instructions up to an `is`. Most compare with a constant, or compare classes."""
+    *_, left, right, _ = [*instructions[:1], *instructions]
+    is_of_classes = left.opname in _CALLS or "__class__" in (left.argval, right.argval)
+    return right.opname != "LOAD_CONST" and not is_of_classes
 
 
 @lru_cache(maxsize=1024)
@@ -41,10 +51,13 @@ def facts_of(code: CodeType) -> Facts:
     has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in pairs or "BaseException" in names
     if has_bare_except and any(first == "JUMP_BACKWARD" for first, _ in pairs):
         obstacles.append("has a loop and catches every exception")  # It might never stop.
-    attributes = {each.argval for each in instructions if each.opname in _DOTS}
+    attributes = frozenset(each.argval for each in instructions if each.opname in _DOTS)
+    tests = (n for n, each in enumerate(instructions) if each.opname == "IS_OP")
     return Facts(
         names,
+        attributes,
         any(second == "IS_OP" and first != "LOAD_CONST" for first, second in pairs),
+        any(_compares_names(instructions[max(n - 3, 0) : n + 1]) for n in tests),
         has_bare_except
         or any(first == "CHECK_EXC_MATCH" for first, _ in pairs)
         or "suppress" in names | attributes,

@@ -84,7 +84,8 @@ def _traced_or_real(
             trace.depth -= 1
 
     try:
-        return call_numpy(function, attempt, *args, **kwargs)
+        if not (trace.is_in_numpy and trace.can_break):
+            return call_numpy(function, attempt, *args, **kwargs)
     except FusecError as error:
         if type(error) is not FusecError or not trace.can_break:
             raise

@@ -173,7 +173,9 @@ def host_source(value: Any) -> Source:
 def _outcome(example: Any, source: Source) -> Any:
     """A stand-in for a number. Anything else, a truth value for one, is assumed to recur."""
     if type(example) in (int, float) or isinstance(example, np.number):
-        return Number(example, source.check("type({}) is {}", type(example)))
+        # Even if nothing uses it, working it out may raise an error.
+        current_trace().script.needed.append(source.check("type({}) is {}", type(example)))
+        return Number(example, source)
     if isinstance(example, np.ndarray):
         return current_trace().numpy.input_array(example, source)
     if type(example) is tuple:
@@ -251,6 +253,8 @@ def _comparison(name: str) -> Callable[[Number, Any], Any]:
     def method(self: Number, other: Any) -> Any:
         if not is_scalar(other):
             return _with_array(f"__{name}__", self, other)
+        if type(other) is float and other != other:  # `in` finds a NaN by its identity.
+            current_trace().script.require(expression("{} is not {}", self.source, other))
         a, b = _size_in(self), _size_in(other)
         if a is None or b is None:
             return on_host(getattr(operator, name), self, other)

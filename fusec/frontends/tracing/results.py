@@ -31,6 +31,7 @@ from fusec.frontends.tracing.view_steps import Sliced
 from fusec.runtime.cuda.arrays import Layout
 
 _MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
+_ITERATORS = (enumerate, filter, map, zip, *(type(iter(x)) for x in ([], (), "", range(0))))
 _PASSED_AS_THEY_ARE = (BaseException, TracebackType, re.Match, np.ndarray)
 """By a trace that serves one call."""
 
@@ -79,6 +80,7 @@ class Results:
             for _, made, source in captures.seen.values()
             if type(made) is not TracedArray
         }
+        self._positions: list[Source] = []
         self._bases: dict[Storage, Source] = {}
 
         self.returned = self._source(returned)
@@ -87,7 +89,11 @@ class Results:
             effects += self._stores(state, state.source)
         # The list grows as it is walked. An object is filled before any dict that it is a key of.
         fills = [self._stores(state, source) for state, source in self.made_states]
-        self.effects = [*(fill for each in reversed(fills) for fill in each), *effects]
+        self.effects = [
+            *(fill for each in reversed(fills) for fill in each),
+            *self._positions,
+            *effects,
+        ]
 
         self.storages = [(storage, self._base(storage)) for storage in storages]
         self._sharing = Counter(array.storage for array, _ in self._arrays)
@@ -183,7 +189,17 @@ class Results:
         made = call(_closure, _hollow(function), function.__globals__.real, *sources, late=True)
         return self._new(function, made)
 
+    def _iterator(self, value: Any) -> Source:
+        make, parts, *position = value.__reduce__()
+        source = call(make, *map(self._source, parts), late=True)
+        self._positions += [
+            call(type(value).__setstate__, source, self._source(x)) for x in position
+        ]
+        return source
+
     def _other(self, value: Any) -> Source:
+        if type(value) in _ITERATORS:
+            return self._iterator(value)
         is_array = type(value) is np.ndarray and not value.dtype.hasobject
         if self.trace.is_reusable and is_array:
             return call(copy.copy, copy.copy(value), late=True)

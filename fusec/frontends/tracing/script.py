@@ -8,6 +8,7 @@ kernels and packs the results. Nothing of the user's is written into its text bu
 from __future__ import annotations
 
 import keyword
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -120,6 +121,13 @@ class Script:
         condition.place = user_location()
         self.needed.append(Source("None", condition.operands, checks=[condition]))
 
+    def require_same(self, source: Source, value: Any) -> None:
+        """Ties the trace to one object, without keeping that alive."""
+        if type(value).__weakrefoffset__:
+            self.require(expression("{} is {}() is not None", source, weakref.ref(value)))
+        else:
+            self.require(expression("{} is {}", source, value))
+
     def failed_guard(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LocationAttr | None:
         """The line behind the first guard that a call fails, if that is known."""
         writer = _Writer({}, lambda guard: source_of(guard.place))
@@ -135,9 +143,14 @@ class Script:
         returned: Source,
         run: Callable[..., Any],
         run_slowly: Callable[..., Any],
+        on_error: Callable[[Exception], object] = id,
     ) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-        """`run` may return None to ask for `run_slowly`, which may return MISS."""
-        writer = _Writer({"MISS": MISS, "run": run, "run_slowly": run_slowly}, lambda _: _MISS)
+        """`run` may return None to ask for `run_slowly`, which may return MISS.
+
+        `on_error` sees what either of them raises.
+        """
+        names = {"MISS": MISS, "run": run, "run_slowly": run_slowly, "on_error": on_error}
+        writer = _Writer(names, lambda _: _MISS)
         stored = [operand for effect in effects for operand in effect.operands]
         everything = ancestors([*self.needed, *inputs, *stored, returned, *effects])
         early = [line for s in everything if not s.is_late for line in writer.lines(s)]
@@ -148,9 +161,13 @@ class Script:
                 *(f"    {line}" for line in early),
                 "except Exception:",
                 "    return MISS",
-                f"results = run({arguments})",
-                f"if results is None and (results := run_slowly({arguments})) is MISS:",
-                "    return MISS",
+                "try:",
+                f"    results = run({arguments})",
+                f"    if results is None and (results := run_slowly({arguments})) is MISS:",
+                "        return MISS",
+                "except Exception as error:",
+                "    on_error(error)",
+                "    raise",
                 *(line for s in everything if s.is_late for line in writer.lines(s)),
                 f"return {writer.name(returned)}",
             ]

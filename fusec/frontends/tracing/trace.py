@@ -16,6 +16,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.sources import Constant
@@ -86,6 +87,8 @@ class Trace:
         self.interruption: Interruption | None = None
         self.depth = 0
         """How many of NumPy's functions are running. None of them can span a graph break."""
+        self.is_in_numpy = False
+        """Whether every operation is now a graph break."""
         self.storages: WeakSet[Any] = WeakSet()
         self.sizes: dict[Index, Source] = {}
         """Where the script finds each size of an input."""
@@ -151,6 +154,8 @@ class Trace:
         op.location = caller_location()
         if self.breaks is not None:
             self.require_current(op.operands)
+            if isinstance(op, Check) and self.depth:
+                raise FusecError("only NumPy can raise this error before the next line runs")
         if (
             isinstance(op, Elementwise | Copy)
             and op.spec.rank > 1

@@ -1,7 +1,7 @@
 """Traces one call of a function: for reuse if its world is closed, and else for that call alone."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,10 +37,12 @@ class Traced:
     effects: list[Source]
     returned: Source
     is_on_device: bool
-    has_handlers: bool
+    is_pure: bool
+    """Whether an error would end the plain function with nothing done."""
+    input_bytes: int
 
-    def script(self, run: Callable[..., Any], run_slowly: Callable[..., Any]) -> Call:
-        return self.guards.build(self.sources, self.effects, self.returned, run, run_slowly)
+    def script(self, *runners: Callable[..., Any]) -> Call:
+        return self.guards.build(self.sources, self.effects, self.returned, *runners)
 
     def inputs(self, args: Arguments, kwargs: Keywords) -> tuple[Any, ...]:
         """What the graph would be called with."""
@@ -146,7 +148,8 @@ def _finish(captures: Captures, returned: Any) -> Traced:
         results.effects,
         results.returned,
         trace.is_on_device,
-        captures.has_handlers,
+        not (captures.has_handlers or captures.printed or captures.has_written()),
+        sum(storage.example.nbytes for storage in trace.input_storages),
     )
 
 
@@ -210,13 +213,15 @@ def trace_call(
 ) -> Traced | Fallback:
     """Has no effects. A general trace leaves short axes symbolic too."""
     shapes = Shapes(longest_static=1 if is_general else None)
+    compares_identities = False
     while True:
         shapes.is_revised = False
-        try:
-            with _tracing(function, shapes, location) as captures:
+        with _tracing(function, shapes, location) as captures, suppress(Retrace):
+            captures.compares_identities = captures.shares_numbers = compares_identities
+            try:
                 return _attempt(captures, function, args, kwargs)
-        except Retrace:
-            continue
+            finally:
+                compares_identities = captures.shares_numbers
 
 
 def run_traced(
@@ -233,6 +238,7 @@ def run_traced(
     """
     shapes = Shapes(longest_static=1 << 63)
     with _tracing(function, shapes, location, copies_arrays=not has_stores) as captures:
+        captures.shares_numbers = True
         captures.trace.breaks = breaks = Breaks(captures, run, has_stores)
         try:
             returned = _call(captures, function, args, kwargs)

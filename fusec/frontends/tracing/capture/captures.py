@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import math
 import sys
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from types import (
@@ -24,8 +25,8 @@ import numpy as np
 from fusec.dialects.dtypes import BY_NUMPY_NAME
 from fusec.dialects.errors import FusecError
 from fusec.frontends.tracing.array import TracedArray
-from fusec.frontends.tracing.bytecode import is_loading_callee, is_loading_owner
-from fusec.frontends.tracing.capture import containers, functions  # noqa: F401
+from fusec.frontends.tracing.bytecode import Facts, is_loading_callee, is_loading_owner
+from fusec.frontends.tracing.capture import containers, functions, sets  # noqa: F401
 from fusec.frontends.tracing.capture.natives import MODELS, NativeMethod
 from fusec.frontends.tracing.capture.overrides import CALLED_OVERRIDES, OVERRIDES, call_numpy
 from fusec.frontends.tracing.capture.proxies import (
@@ -47,9 +48,13 @@ from fusec.frontends.tracing.capture.trust import (
 from fusec.frontends.tracing.frames import Globals, is_library_file
 from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.script import Source, call, expression, source_of, tuple_of
+from fusec.frontends.tracing.shapes import Retrace
 from fusec.frontends.tracing.substitution import LibraryModule, substitute
 from fusec.frontends.tracing.trace import Trace
 from fusec.runtime.cuda.arrays import describe, is_on_device
+
+_NAMED_FLOATS = frozenset(map(id, (np.nan, np.inf, math.nan, math.inf)))
+"""Programs test for these by identity, and libraries' modules give them without stand-ins."""
 
 
 class Capture(NamedTuple):
@@ -71,7 +76,11 @@ class Captures:
         """States of things that Python changes directly, which no proxy keeps alive."""
         self.printed: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
         self.compares_identities = False
+        self.shares_numbers = False
+        """Whether one number has one stand-in, which costs guards, so only `is` asks for it."""
         self.has_handlers = False
+        self.cached_calls: Counter[int] = Counter()
+        self.is_catching_warnings = False
         self._classes: dict[int, Watcher] = {}
         self._guarded_functions: set[int] = set()
 
@@ -99,13 +108,19 @@ class Captures:
         if not self.trace.is_reusable:
             source = source_of(value)
         kind = type(value)
-        if kind in (int, float) or (issubclass(kind, np.number) and is_value(value)):
-            self._guard(source, "type({}) is {}", kind)
-            return Number(value, source)
+        if id(value) in _NAMED_FLOATS:
+            self._guard(source, "{} is {}", value)
+            return value
         if (known := self.seen.get(id(value))) is not None:
             if source is not known.source and not (source.is_constant and known.source.is_constant):
                 self.trace.script.require(expression("{} is {}", source, known.source))
             return known.stand_in
+        if kind in (int, float) or (issubclass(kind, np.number) and is_value(value)):
+            self._guard(source, "type({}) is {}", kind)
+            if not self.shares_numbers:
+                return Number(value, source)
+            self._guard(source, "id({}) not in {}", _NAMED_FLOATS)
+            return self.remember(value, Number(value, source), source)
         if kind is tuple:
             self._guard(source, "type({0}) is tuple and len({0}) == {1}", len(value))
             items = (self.stand_in(x, source.item(n), f"{name}[{n}]") for n, x in enumerate(value))
@@ -195,7 +210,7 @@ class Captures:
         """The real object, which the trace is then tied to."""
         for real, made, source in self.seen.values():
             if made is stand_in:
-                self._guard(source, "{} is {}", real)
+                self.trace.script.require_same(source, real)
                 return real
         return stand_in
 
@@ -281,6 +296,13 @@ class Captures:
         self.kept.append(entries)
         return globals_
 
+    def note_calling(self, facts: Facts) -> None:
+        self.has_handlers |= facts.has_handlers
+        self.compares_identities |= facts.compares_identities
+        if facts.compares_names and not self.shares_numbers:
+            self.shares_numbers = self.trace.shapes.is_revised = True
+            raise Retrace
+
     def has_written(self) -> bool:
         arrays = (storage.is_changed for storage in self.trace.input_storages)
         return any(arrays) or any(state.changes() for state in list(self.states.values()))
@@ -304,7 +326,7 @@ class Captures:
             self._require_distinct(
                 source
                 for _, made, source in self.seen.values()
-                if type(made) is TracedArray or _is_instance(made)
+                if type(made) in (TracedArray, Number) or _is_instance(made)
             )
 
     def _require_distinct(self, given: Iterable[Source]) -> None:
@@ -325,6 +347,9 @@ class Captures:
     def refresh(self) -> None:
         """After a graph break, follows the real world again."""
         self._forget_unused()
+        for capture in self.seen.values():
+            if _is_instance(capture.stand_in):  # Its `__dict__` may have been replaced.
+                vars(watcher_of(capture.stand_in)).pop("attributes", None)
         for state in list(self.states.values()):
             state.refresh()
 

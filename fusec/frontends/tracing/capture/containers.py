@@ -1,16 +1,14 @@
-"""Models of the methods of dicts, lists, tuples, sets and deques.
+"""Models of the methods of dicts, lists, tuples and deques.
 
 A method runs on a real container of stand-ins. The commonest need only one item of it, so that a
 trace depends on nothing else that the container holds.
 """
 
-import operator
 from collections import OrderedDict, defaultdict, deque
 from functools import partial
 from types import MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
-from fusec.frontends.tracing.bytecode import is_updating_in_place
 from fusec.frontends.tracing.capture.natives import MODELS, models
 from fusec.frontends.tracing.capture.proxies import (
     COMPARISONS,
@@ -21,7 +19,6 @@ from fusec.frontends.tracing.capture.proxies import (
 )
 from fusec.frontends.tracing.capture.state import ABSENT, Entries, fixed
 from fusec.frontends.tracing.capture.trust import is_constant, is_proxy
-from fusec.frontends.tracing.frames import traced_frame
 
 _BINARY = {
     *(f"__{name}__" for name in COMPARISONS),
@@ -32,22 +29,19 @@ _NEED_THE_REAL_TYPE = ("__reduce__", "__sizeof__")
 
 def contents(value: Any) -> Any:
     """A container's proxy as a real container of stand-ins. Any other value is its own."""
-    is_container = is_proxy(value) and watcher_of(value).container is not None
+    is_container = is_proxy(value) and watcher_of(value).container not in (None, set)
     return watcher_of(value).contents.whole() if is_container else value
 
 
 def _delegate(method: Any, proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     whole, name = contents(proxy), method.__name__
     if name in _BINARY:
-        is_reflected = name[2] == "r" and type(args[0]) is type(whole)
-        if is_reflected and (frame := traced_frame()) and is_updating_in_place(frame):
-            return getattr(operator, f"i{name[3:-2]}")(args[0], whole)
         args = tuple(map(contents, args))
     result = method(whole, *args, **kwargs)
     return proxy if result is whole and name in _BINARY else result
 
 
-for _container in CONTAINERS:
+for _container in {*CONTAINERS} - {set}:
     for _name, _method in vars(_container).items():
         is_method = type(_method) in (MethodDescriptorType, WrapperDescriptorType)
         if is_method and _name not in _NEED_THE_REAL_TYPE:
@@ -119,7 +113,13 @@ def _extend(proxy: Any, values: Any, /) -> None:
     watcher_of(proxy).contents.now.extend(values)
 
 
-@models("__len__", list)
+@models("__iadd__", list)
+def _add_in_place(proxy: Any, values: Any) -> Any:
+    _extend(proxy, values)
+    return proxy
+
+
+@models("__len__", list, dict)
 def _length(proxy: Any) -> Any:
     return watcher_of(proxy).contents.length()
 

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import logging
 import operator
+import weakref
 from collections import deque
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
@@ -42,7 +44,11 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     watcher = watcher_of(proxy)
     world, facts = watcher.world, facts_of(watcher.real.__code__)
     if watcher.real.__code__ is _ERRSTATE_WRAPPER and _is_quiet(watcher.real):
+        world.trace.script.require_same(watcher.source, watcher.real)
         return proxy.__wrapped__(*args, **kwargs)
+    if watcher.real is logging.getLogger:
+        world.trace.script.require_same(watcher.source, watcher.real)
+        return _call_in_script(proxy, args, kwargs)
     is_users = world.is_users(watcher.real)
     if facts.obstacle or not (is_users or world.trace.is_reusable):
         cause = f"{watcher.name} {facts.obstacle or 'is not traced'}, so calling it"
@@ -50,8 +56,7 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
             expression("{}.__code__ is {}", watcher.source, watcher.real.__code__)
         )
         return world.trace.call_outside(cause, operator.call, proxy, *args, **kwargs)
-    world.compares_identities |= facts.compares_identities
-    world.has_handlers |= facts.has_handlers
+    world.note_calling(facts)
     try:
         return world.function_copy(proxy)(*args, **kwargs)
     except FusecError as error:
@@ -130,11 +135,13 @@ def _early_source(value: Any) -> Source | None:
     return source_of(value) if is_constant(value) else None
 
 
-def _reads_no_state(function: Any) -> bool:
+def _is_self_contained(function: Any) -> bool:
+    """Whether a function names nothing but its arguments and pure libraries."""
     if type(function) is not FunctionType or function.__closure__:
         return False
-    named = (function.__globals__.get(name) for name in facts_of(function.__code__).names)
-    return all(
+    facts = facts_of(function.__code__)
+    named = (function.__globals__.get(name) for name in facts.names)
+    return "random" not in facts.attributes and all(
         x is None or is_library_module(x) or (is_constant(x) and not is_value(x)) for x in named
     )
 
@@ -143,31 +150,41 @@ def _with_keywords(function: Any, args: Any, names: Any, values: Any) -> Any:
     return function(*args, **dict(zip(names, values, strict=True)))
 
 
-@models("__call__", CachedFunction)
-def _call_cached(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The script asks the real cache. On a miss that runs code, which must not miss a write."""
+def _call_in_script(proxy: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a lookup that may be repeated: every call makes it, before its kernels."""
     watcher = watcher_of(proxy)
-    world, cached = watcher.world, watcher.real
+    world = watcher.world
     given = _early_source((args, tuple(kwargs), tuple(kwargs.values())))
-    reads_only_values = _reads_no_state(cached.__wrapped__) and not any(
-        map(is_proxy, (*args, *kwargs.values()))
-    )
-    if (
-        given is None
-        or not world.trace.is_reusable
-        or cached.cache_parameters()["maxsize"] == 0
-        or (not reads_only_values and world.has_written())
-    ):
+    if given is None or not world.trace.is_reusable:
         return call_outside("calling", operator.call, proxy, *args, **kwargs)
-    world.trace.script.require(expression("{} is {}", watcher.source, cached))
     real_args, real_values = map(_example, (args, tuple(kwargs.values())))
     with world.trace.suspended():
-        result = _with_keywords(cached, real_args, kwargs, real_values)
+        result = _with_keywords(watcher.real, real_args, kwargs, real_values)
     if kwargs:
-        source = expression("{}({}, *{})", _with_keywords, cached, given)
+        source = expression("{}({}, *{})", _with_keywords, watcher.source, given)
     else:
-        source = expression("{}(*{})", cached, given.operands[0])
+        source = expression("{}(*{})", watcher.source, given.operands[0])
     return world.stand_in(result, source, f"{watcher.name}()")
+
+
+models("__call__", weakref.ref)(lambda proxy: _call_in_script(proxy, (), {}))
+
+
+@models("__call__", CachedFunction)
+def _call_cached(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A miss runs the user's code early, so that must come before any write, and only once."""
+    watcher = watcher_of(proxy)
+    world, cached = watcher.world, watcher.real
+    world.cached_calls[id(cached)] += 1
+    size = cached.cache_parameters()["maxsize"]
+    may_evict = size is not None and world.cached_calls[id(cached)] > size
+    is_pure = _is_self_contained(cached.__wrapped__) and not any(
+        map(is_proxy, (*args, *kwargs.values()))
+    )
+    if not is_pure and (may_evict or world.has_written()):
+        return call_outside("calling", operator.call, proxy, *args, **kwargs)
+    world.trace.script.require_same(watcher.source, cached)
+    return _call_in_script(proxy, args, kwargs)
 
 
 def _example(value: Any) -> Any:

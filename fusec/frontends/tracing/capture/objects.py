@@ -5,8 +5,10 @@ import functools
 import inspect
 import operator
 import threading
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from datetime import date, datetime, time
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -42,16 +44,16 @@ from fusec.frontends.tracing.capture.trust import (
     is_trusted,
     is_value,
 )
-from fusec.frontends.tracing.script import Source, expression
+from fusec.frontends.tracing.script import Source
 from fusec.frontends.tracing.trace import current_trace
 
 CachedFunction = type(functools.cache(len))
-_CONSTRUCTED = (OrderedDict, dict, list, tuple, set, SimpleNamespace, object)
+_CONSTRUCTED = (OrderedDict, dict, list, tuple, SimpleNamespace, object)
 """The native classes that an object which the function makes may derive from."""
 _ORDINARY = (
     *(object, *CONTAINERS, defaultdict, SimpleNamespace, threading.local, functools.partial),
     *(FunctionType, BuiltinFunctionType, MethodWrapperType, CachedFunction),
-    *(property, classmethod, staticmethod),
+    *(property, classmethod, staticmethod, date, datetime, time, weakref.ref),
 )
 """Native classes whose attributes work as those of `object` do."""
 
@@ -227,7 +229,7 @@ def pinned(proxy: Any) -> Any:
     watcher = watcher_of(proxy)
     if watcher.real is ABSENT:
         return proxy
-    watcher.world.trace.script.require(expression("{} is {}", watcher.source, watcher.real))
+    watcher.world.trace.script.require_same(watcher.source, watcher.real)
     return watcher.real
 
 
@@ -235,7 +237,9 @@ def pinned(proxy: Any) -> Any:
 def _hash(proxy: Any) -> int:
     """An object that the function made keeps its hash when a graph break makes it real."""
     watcher = watcher_of(proxy)
-    return vars(watcher).setdefault("hash", object.__hash__(pinned(proxy)))  # type: ignore[no-any-return]
+    watcher.world.compares_identities = True
+    own = object.__hash__(proxy if watcher.real is ABSENT else watcher.real)
+    return vars(watcher).setdefault("hash", own)  # type: ignore[no-any-return]
 
 
 models("__str__", object)(repr)

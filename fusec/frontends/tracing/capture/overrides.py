@@ -1,7 +1,9 @@
 """Traced code's versions of the built-in and library functions that would see through a proxy."""
 
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,13 +16,15 @@ from fusec.frontends.tracing.capture.proxies import (
     call_method,
     class_of,
     lookup,
+    peek,
     real_class,
     watcher_of,
 )
 from fusec.frontends.tracing.capture.state import ABSENT
-from fusec.frontends.tracing.capture.trust import QUIET_MODES, is_proxy, is_value
+from fusec.frontends.tracing.capture.trust import QUIET_MODES, is_constant, is_proxy, is_value
 from fusec.frontends.tracing.conversions import Converted
 from fusec.frontends.tracing.numbers import Number
+from fusec.frontends.tracing.script import source_of
 from fusec.frontends.tracing.substitution import length
 from fusec.frontends.tracing.trace import current_trace
 
@@ -58,28 +62,65 @@ def _getattr(value: Any, name: str, *default: Any) -> Any:
 
 
 def _len(value: Any) -> Any:
-    is_list = is_proxy(value) and watcher_of(value).kind is list
-    return call_method(value, "__len__") if is_list else length(value)
+    may_grow = is_proxy(value) and watcher_of(value).kind in (list, dict)
+    return call_method(value, "__len__") if may_grow else length(value)
+
+
+def _hash(value: Any) -> int:
+    if is_proxy(value) and peek(watcher_of(value).kind, "__hash__") is object.__hash__:
+        return hash(pinned(value))
+    return hash(value)
+
+
+def _snapshot(value: Any) -> Any:
+    """The value as it is now. LookupError if that takes more than arrays, numbers and tuples."""
+    if type(value) is tuple:
+        return tuple(map(_snapshot, value))
+    if type(value) is TracedArray:
+        return TracedArray.new(value.tensor, [value], value.is_scalar)
+    if type(value) in (Number, Converted) or is_constant(value):
+        return value
+    raise LookupError
 
 
 def _print(*values: Any, **options: Any) -> None:
     """The script prints arrays and numbers itself, once the kernels have run."""
     trace = current_trace()
-    is_plain = all(type(x) in (TracedArray, Number, Converted) or is_value(x) for x in values)
-    if trace.is_reusable and is_plain and all(map(is_value, options.values())):
-        now = (
-            TracedArray.new(x.tensor, [x], x.is_scalar) if type(x) is TracedArray else x
-            for x in values
-        )
-        trace.captures.printed.append((tuple(now), options))
-    else:
-        trace.call_outside("print", print, *values, **options)
+    is_redirected = "stdout" in trace.captures.entries(vars(sys), source_of(vars(sys)), "sys").now
+    if trace.is_reusable and not is_redirected and all(map(is_value, options.values())):
+        with suppress(LookupError):
+            return trace.captures.printed.append((_snapshot(values), options))  # type: ignore[no-any-return]
+    trace.call_outside("print", print, *values, **options)
 
 
 def _errstate(**modes: Any) -> Any:
+    """Kernels report no floating-point errors, so NumPy does the rest of a call that wants them."""
     if not all(mode in QUIET_MODES for mode in modes.values()):
-        raise current_trace().give_up("np.errstate asks for errors that kernels do not report")
+        current_trace().call_outside("an np.errstate that raises", tuple)
+        current_trace().is_in_numpy = True
     return np.errstate(**modes)
+
+
+@contextmanager
+def _catching_warnings(captures: Any) -> Iterator[None]:
+    before, captures.is_catching_warnings = captures.is_catching_warnings, True
+    try:
+        yield
+    finally:
+        captures.is_catching_warnings = before
+
+
+def _catch_warnings(**options: Any) -> Any:
+    """Whatever could warn within it is a graph break, so in a reusable trace it has no effect."""
+    is_ignoring = options.get("action", "ignore") == "ignore" and "record" not in options
+    if (trace := current_trace()).is_reusable and is_ignoring:
+        return _catching_warnings(trace.captures)
+    return trace.call_outside("catching warnings", warnings.catch_warnings, **options)
+
+
+def _filter_warnings(real: Any, action: Any, *args: Any, **kwargs: Any) -> None:
+    if not (current_trace().captures.is_catching_warnings and action == "ignore"):
+        current_trace().call_outside("filtering warnings", real, action, *args, **kwargs)
 
 
 def is_foreign(value: Any) -> bool:
@@ -101,7 +142,11 @@ OVERRIDES: dict[int, Any] = {
     id(id): _id,
     id(getattr): _getattr,
     id(issubclass): lambda kind, bases: issubclass(real_class(kind), bases),
+    id(hash): _hash,
     id(print): _print,
+    id(warnings.catch_warnings): _catch_warnings,
+    id(warnings.filterwarnings): partial(_filter_warnings, warnings.filterwarnings),
+    id(warnings.simplefilter): partial(_filter_warnings, warnings.simplefilter),
     id(np.random.default_rng): partial(new_generator, np.random.default_rng),
 }
 """By the `id` of the original."""

@@ -7,8 +7,10 @@ other read. It has the special methods that the real class has, and looks each u
 from __future__ import annotations
 
 import sys
-from collections import OrderedDict, deque
+from abc import ABCMeta
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from datetime import date, datetime, time
 from functools import lru_cache, partial
 from types import (
     FunctionType,
@@ -20,11 +22,12 @@ from types import (
 from typing import Any, Protocol, TypeVar
 
 from fusec.dialects.lazy import cached_property
-from fusec.frontends.tracing.bytecode import is_loading_attribute, is_updating_in_place
+from fusec.frontends.tracing.bytecode import Facts, is_loading_attribute, is_updating_in_place
 from fusec.frontends.tracing.capture.state import (
     ABSENT,
     Entries,
     Items,
+    Members,
     Reader,
     Slots,
     State,
@@ -38,7 +41,7 @@ from fusec.frontends.tracing.capture.trust import (
     is_trusted,
 )
 from fusec.frontends.tracing.frames import Globals, is_fusec_file
-from fusec.frontends.tracing.script import Source, call, source_of
+from fusec.frontends.tracing.script import Source, call, expression, source_of
 from fusec.frontends.tracing.trace import active_trace, current_trace
 
 StateT = TypeVar("StateT", bound=State)
@@ -62,7 +65,18 @@ _SPECIAL_METHODS = {
         *("call", "enter", "exit", "repr", "str", "format", "bytes", "dir", "fspath"),
     )
 }
-_READABLE = (type, FunctionType, MethodType, deque, property, type(len), type(object().__str__))
+_READABLE = (
+    date,
+    datetime,
+    time,
+    type,
+    FunctionType,
+    MethodType,
+    deque,
+    property,
+    type(len),
+    type(object().__str__),
+)
 """Native classes whose computed attributes only report a field."""
 
 
@@ -70,7 +84,7 @@ class World(Reader, Protocol):
     """What proxies need of the table of all stand-ins."""
 
     compares_identities: bool
-    has_handlers: bool
+    cached_calls: Counter[int]
 
     def state(self, key: Hashable, real: Any, source: Source, make: Callable[[], StateT]) -> StateT:
         """The one state with this key."""
@@ -80,6 +94,7 @@ class World(Reader, Protocol):
     def class_watcher(self, kind: type) -> Watcher: ...
     def function_copy(self, proxy: Any) -> FunctionType: ...
     def is_users(self, thing: Any) -> bool: ...
+    def note_calling(self, facts: Facts) -> None: ...
     def has_written(self) -> bool: ...
 
 
@@ -123,10 +138,9 @@ class Watcher:
     @cached_property
     def contents(self) -> Any:
         """The entries or items of a container."""
-        is_made, is_mapping = self.real is ABSENT, issubclass(self.container, dict)
-        make = partial(
-            Entries if is_mapping else Items, self.world, self.name, self.container(), is_made
-        )
+        is_made = self.real is ABSENT
+        kind = {dict: Entries, OrderedDict: Entries, set: Members}.get(self.container, Items)
+        make = partial(kind, self.world, self.name, self.container(), is_made)
         return make() if is_made else self.world.state(id(self.real), self.real, self.source, make)
 
 
@@ -306,14 +320,17 @@ class ClassProxy(ProxyType):
     def __instancecheck__(cls, value: Any) -> bool:
         if not _is_check_pure(cls, "__instancecheck__"):
             return current_trace().call_outside(f"testing for {cls}", isinstance, value, cls)  # type: ignore[no-any-return]
-        if is_proxy(value):
-            return issubclass(watcher_of(value).kind, real_class(cls))
-        return isinstance(value, real_class(cls))
+        return issubclass(watcher_of(value).kind if is_proxy(value) else value.__class__, cls)
 
     def __subclasscheck__(cls, other: Any) -> bool:
         if not _is_check_pure(cls, "__subclasscheck__"):
             return current_trace().call_outside(f"testing for {cls}", issubclass, other, cls)  # type: ignore[no-any-return]
-        return issubclass(real_class(other), real_class(cls))
+        kind, base = real_class(other), real_class(cls)
+        outcome = issubclass(kind, base)
+        if isinstance(base, ABCMeta) and not outcome and watcher_of(cls).world.is_users(base):
+            unregistered = expression("not issubclass({}, {})", kind, base)
+            current_trace().script.require(unregistered)
+        return outcome
 
 
 def _is_check_pure(cls: ClassProxy, name: str) -> bool:

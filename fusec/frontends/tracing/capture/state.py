@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from fusec.frontends.tracing.capture.trust import is_constant
 from fusec.frontends.tracing.frames import Globals
 from fusec.frontends.tracing.numbers import Number
-from fusec.frontends.tracing.script import Source, call, expression
+from fusec.frontends.tracing.script import Source, call, expression, source_of
 from fusec.frontends.tracing.trace import Trace
 
 ABSENT: Any = object()
@@ -70,8 +70,10 @@ class State:
 
     def _members(self, listed: Sequence[Any], source: Source) -> list[Any]:
         """Stand-ins for the keys of a dict or the members of a set."""
-        if all(map(is_constant, listed)):
+        if all(is_constant(x) and type(x) is not tuple for x in listed):
             self._require("{} == {}", source, listed)
+            if (kinds := [*map(type, listed)]) != [str] * len(listed):  # 1 equals 1.0.
+                self._require("[*map(type, {})] == {}", source, kinds)
             return list(listed)
         self._require("len({}) == {}", source, len(listed))
         label = f"a key of {self.name}"
@@ -95,6 +97,7 @@ class Entries(State):
         self.former: dict[Any, Any] = {}
         """What was read under each key."""
         self._keys: list[Any] = []
+        self._is_counted = False
         self._snapshot: list[Any] | None = None
         self._base: Any = OrderedDict if isinstance(now, OrderedDict) else dict
 
@@ -127,6 +130,15 @@ class Entries(State):
                 value = self.reader.stand_in(value, source or self._source_of(key), label)
             self.former[key] = value
         return self.former[key]
+
+    def length(self) -> Any:
+        """A number that each call works out, so that a dict may grow without a new trace."""
+        if self.is_whole or self.now:
+            return len(self.whole())
+        self._is_counted = True
+        return self.reader.stand_in(
+            dict.__len__(self.real), call(dict.__len__, self.source), self.name
+        )
 
     def _real_items(self) -> list[Any]:
         return [part for item in self._base.items(self.real) for part in item]
@@ -163,7 +175,7 @@ class Entries(State):
         return [Change(setter, (k, x)) for k, x in items if x is not former.get(k, ABSENT)]
 
     def touches(self, keys: set[Any]) -> bool:
-        return self.is_whole or not keys.isdisjoint([*self.former, *self.now])
+        return self.is_whole or self._is_counted or not keys.isdisjoint([*self.former, *self.now])
 
     def refresh(self) -> None:
         if not self.is_whole:
@@ -224,7 +236,7 @@ class Slots(Entries):
 
 
 class Items(State):
-    """A list, tuple, set or deque. `now` holds only what was appended, until it is needed whole."""
+    """A list, tuple or deque. `now` holds only what was appended, until it is needed whole."""
 
     def __init__(self, reader: Reader, name: str, now: Any, is_whole: bool) -> None:
         super().__init__(reader, name)
@@ -267,8 +279,8 @@ class Items(State):
 
     def _load(self) -> None:
         self._snapshot = listed = list(self.base.__iter__(self.real))
-        if self.base is set:
-            self._former = self._members(listed, call(list, call(set.__iter__, self.source)))
+        if self.base is set:  # Only one that the function made, and a graph break made real.
+            self._former = self._members(listed, source_of(listed))
         else:
             self._require("{} == {}", self._native("__len__", "len({})"), len(listed))
             self._former = [self._item(n, n) for n in range(len(listed))]
@@ -282,8 +294,6 @@ class Items(State):
                 self.now = deque(contents, self.real.maxlen)
             else:
                 self.now = self.base(contents)
-            if self.base is set:
-                self._former = list(self.now)
             self.is_whole = True
         return self.now
 
@@ -314,6 +324,37 @@ class Items(State):
 
     def _has_moved(self, snapshot: list[Any]) -> bool:
         return not _are_identical(snapshot, self.base.__iter__(self.real))
+
+
+class Members(State):
+    """A set. Its order depends on its history, so no copy of it could stand in for it."""
+
+    def __init__(self, reader: Reader, name: str, *_: object) -> None:
+        super().__init__(reader, name)
+        self._changes: list[Change] = []
+        self._now: dict[Any, bool] = {}
+
+    def holds(self, member: Any) -> bool:
+        if member not in self._now:
+            self._now[member] = set.__contains__(self.real, member)
+            found = call(set.__contains__, self.source, member)
+            self._require("{} is {}", found, self._now[member])
+        return self._now[member]
+
+    def change(self, method: Callable[..., object], member: Any) -> None:
+        self._now[member] = method is set.add
+        self._changes.append(Change(method, (member,)))
+
+    def whole(self) -> list[Any]:
+        """The members in order, of a set that the function has not changed."""
+        listed = list(set.__iter__(self.real))
+        return self._members(listed, call(list, call(set.__iter__, self.source)))
+
+    def changes(self) -> list[Change]:
+        return self._changes
+
+    def refresh(self) -> None:
+        self._changes, self._now = [], {}
 
 
 def contents_of(cell: CellType) -> Any:

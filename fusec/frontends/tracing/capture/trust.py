@@ -3,6 +3,7 @@
 import builtins
 import collections
 import dataclasses
+import datetime
 import random
 import re
 from enum import Enum
@@ -29,9 +30,11 @@ _PURE_PACKAGES = (
 """Their code reads nothing but its arguments, and changes nothing else."""
 _IMPURE_PACKAGES = (
     *("numpy.ctypeslib", "numpy.lib.format", "numpy.lib.npyio", "numpy.random", "numpy.testing"),
+    "numpy.polynomial",
 )
 _IMPURE_NAMES = {
-    *("chdir", "redirect_stderr", "redirect_stdout"),
+    *("chdir", "_RedirectStream", "redirect_stderr", "redirect_stdout"),
+    *("poly1d", "vectorize"),
     *("fromfile", "fromregex", "genfromtxt", "load", "loadtxt", "memmap"),
     *("save", "savetxt", "savez", "savez_compressed"),
     *("getbufsize", "geterr", "geterrcall", "setbufsize", "seterr", "seterrcall"),
@@ -49,6 +52,7 @@ _PURE_ELSEWHERE = {
             if name not in _IMPURE_BUILTINS and not name.startswith("_")
         ),
         *(collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque),
+        datetime.timedelta,
         *(np.r_, np.c_, np.s_, np.index_exp, np.mgrid, np.ogrid, np._NoValue),
     )
 }
@@ -63,6 +67,7 @@ _VALUES = (
     str,
     bytes,
     range,
+    datetime.timedelta,
     type(...),
     type(NotImplemented),
 )
@@ -162,7 +167,7 @@ def is_trusted(value: Any) -> bool:
         return False
     if kind is FunctionType or kind in _ROUTINES or issubclass(kind, type):
         if _is_pure_module(value.__module__):
-            return value.__name__ not in _IMPURE_NAMES
+            return value.__qualname__.partition(".")[0] not in _IMPURE_NAMES
         if not issubclass(kind, type):
             return False
         if issubclass(value, Enum | BaseException):
