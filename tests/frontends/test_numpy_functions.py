@@ -39,7 +39,7 @@ np.diag(i, -2), np.diag(a, 1), np.triu(i), np.take(a, i - 40, mode="wrap"), np.t
 np.asfortranarray(a), np.isin(i, [0, 4]), np.allclose(a, b), np.array_equal(a, a + 0), *np.unravel_index(a.argmax(), a.shape)
 np.linspace(a.min(), a.max(), 7), np.piecewise(a, [a < 0, a > 1], [np.abs, 5, lambda t: t + 1]), a.clip(0, 1, dtype="f8")
 np.nanargmax(np.sqrt(a + 1), 1), np.nanargmin(i), np.digitize(a, -np.cumsum(i)), np.searchsorted(i, a, sorter=[1, 0, 3, 2])
-np.take(a, a > 0), a[(i - 5).astype("u8")], np.pad(a, [[1], [2]]), np.concatenate([a, 1.0], None), np.full(2, a[0, 0] * 0 + 3, "i1")
+np.take(a, a > 0), np.take(a[:0], i + 9, 1), a[(i - 5).astype("u8")], np.pad(a, [[1], [2]]), np.concatenate([a, 1.0], None), np.full(2, a[0, 0] * 0 + 3, "i1")
 np.piecewise(a, np.stack([a < 0, a > 9]), [1, lambda t: t - t.max()]), np.divmod(a, b, out=(None, a * 1))[1], np.sum(a[0, 0], 0)
 """
 CLOSE = """
@@ -365,3 +365,24 @@ def test_an_order_that_is_asked_for(normal, order):
         got, wanted = fusec.jit(f)(x), f(x)
         assert [y.strides for y in got] == [y.strides for y in wanted]
         assert_close(got, wanted, 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.ascontiguousarray,
+        np.asfortranarray,
+        np.ravel,
+        lambda x: x.copy(),
+        lambda x: x.reshape(-1),
+    ],
+)
+@pytest.mark.parametrize("first", range(3))
+def test_contiguity_is_followed_from_call_to_call(normal, function, first):
+    layouts = [normal(20, 12), normal(12, 20).T, normal(40, 12)[::2]]
+    jitted = fusec.jit(lambda x: function(x))
+    for x in layouts[first:] + layouts[:first]:
+        got, wanted = jitted(x), function(x)
+        assert_close(got, wanted, 0)
+        assert got.strides == wanted.strides
+        assert np.shares_memory(got, x) == np.shares_memory(wanted, x)

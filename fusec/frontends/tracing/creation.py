@@ -118,7 +118,7 @@ def array(
         if copy is False:
             raise FusecValueError("this array cannot be made without a copy")
         value = as_tensor(x, wanted)
-        if order == "C" and not is_row_major(x):
+        if order == "C" and x.ndim > 1 and not is_row_major(x):
             value = value.apply(Copy, order=tuple(range(value.rank)))
         x = TracedArray.new(value, [] if order == "C" else [x], scalar=False)
     return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x

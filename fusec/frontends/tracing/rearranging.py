@@ -183,6 +183,8 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         return TracedArray.new(
             x.tensor.apply(Pad, filler, before=before, after=after), scalar=False
         )
+    if mode != "constant" and (np.iterable(constant_values) or constant_values != 0):
+        raise FusecValueError(f"np.pad takes no constant_values in mode '{mode}'")
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):
         raise FusecError(f"np.pad's mode '{mode}' is not supported")
     for axis, (before, after) in enumerate(widths):
@@ -216,6 +218,9 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
     if mode not in ("raise", "wrap", "clip"):
         raise FusecValueError(f"the mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     at = at if at.tensor.dtype.is_integer else at.astype(np.int64)
+    if 0 in x.tensor.shape[:axis]:  # NumPy then looks at no index.
+        shape = (*x.tensor.shape[:axis], *at.tensor.shape, *x.tensor.shape[axis + 1 :])
+        return deliver(current_trace().builder.fill(0, x.tensor.dtype, shape), out)
     if mode != "raise":
         wide, size = at.astype(np.int64), x.shape[axis]
         at = as_array({"wrap": wide % size, "clip": wide.clip(0, size - 1)}[mode])

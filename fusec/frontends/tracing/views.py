@@ -26,6 +26,9 @@ from fusec.frontends.tracing.registry import implements
 from fusec.frontends.tracing.trace import current_trace
 from fusec.frontends.tracing.view_steps import Derived, Reshaped, Stretched, Transposed
 
+_CONTIGUITY = "{}.flags.num & 3 == {}"
+"""The two lowest flags say whether an array is row-major, and whether it is column-major."""
+
 
 def _hollow(x: TracedArray) -> Array:
     """An array that has the layout but no memory.
@@ -49,11 +52,26 @@ def _steps_after_reshape(x: TracedArray, shape: Sequence[Index]) -> Sequence[int
         return None
 
 
+def _guard_contiguity(x: TracedArray) -> None:
+    """Ties the trace to whether the inputs that x's layout comes from are contiguous, and how."""
+    trace = current_trace()
+    if x.storage.source is not None:
+        inputs = [x.storage]
+    else:
+        inputs = [each for each in trace.input_storages if min(len(each.example.shape), x.ndim) > 1]
+    for storage in inputs if not trace.is_on_device else ():
+        source, example = storage.source, storage.example
+        assert source is not None and isinstance(example, np.ndarray)
+        if all(check.template != _CONTIGUITY for check in source.checks):
+            source.check(_CONTIGUITY, example.flags.num & 3)
+
+
 def reshaped(x: TracedArray, shape: Sequence[Index]) -> TracedArray:
     if [n for n in shape if n != 1] != [n for n in x.tensor.shape if n != 1]:
         current_trace().relies_on_layout = True
     value = x.tensor.reshape(shape)
     if (steps := _steps_after_reshape(x, shape)) is None:
+        _guard_contiguity(x)
         return TracedArray.new(value, scalar=False)
     return x.viewed(Reshaped(tuple(shape)), steps)
 
@@ -81,6 +99,7 @@ def is_row_major(x: TracedArray) -> bool:
     trace = current_trace()
     trace.relies_on_layout = True
     shape = [*map(trace.shapes.example, x.tensor.shape)]
+    _guard_contiguity(x)
     steps = zip(x.steps, dense_strides(tuple(shape)), shape, strict=True)
     return 0 in shape or all(step == dense for step, dense, size in steps if size != 1)
 
