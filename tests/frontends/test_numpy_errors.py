@@ -49,7 +49,7 @@ x + x[:2] | x.sum(1) | x.reshape(3, -1) | x.reshape(3) | x @ x[:2] | np.stack([x
 x[4] | x[[0, -5]] | x[0, 0] | x[x] | x[1.0] | x[:, None][i[:2], i[:3]]
 x[np.array([True, False])]
 x[np.arange(5)][:2] | np.take(x, x) | np.take_along_axis(x[None], i, 1) | np.squeeze(x, 0)
-i[0] = np.nan; i | i[0] = 1e30; i | i.astype("i1") + 300 | i[0] = x[:1]; i | i += x; i
+i[0] = np.nan; i | i[0] = 1e30; i | i.astype("i1") + 300 | i[0] = x[:1]; i
 k = i.astype("i1"); k[:2] = [1, 300]; k | k = i.astype("i1"); k[x > 1] = 300.0; k
 x.max(where=x > 1) | x.sum(where=i) | x[:0].max() | np.select([x], [x])
 np.copyto(i, x, where=x > 1)

@@ -31,7 +31,9 @@ from fusec.frontends.tracing.trace import dtype_of
 @implements(np.where)
 def where(condition: Any, *branches: Any) -> Any:
     if len(branches) != 2:
-        raise FusecError("np.where without both branches gives a size that is not known yet")
+        if branches:
+            raise FusecValueError("np.where takes both branches or neither")
+        raise FusecError("np.where without its branches gives a size that is not known yet")
     dtype = common_type(*branches)
     chosen = select(*aligned(as_tensor(condition, BOOL), *(as_tensor(x, dtype) for x in branches)))
     like = [x for x in (condition, *branches) if type(x) is TracedArray]

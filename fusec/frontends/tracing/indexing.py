@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import BOOL, I64, U64
-from fusec.dialects.errors import FusecError, FusecIndexError, FusecValueError
+from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, FusecValueError
 from fusec.dialects.graph import scatters
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.sources import Iota
@@ -244,6 +244,8 @@ def _assigned(value: Any, like: Tensor) -> Tensor:
 def set_item(x: TracedArray, key: Any, value: Any) -> None:
     is_uniform = type(value) is Selection or rank_of(value) == 0
     if (selection := _masked(x, key, known_too=is_uniform)) is not None:
+        if not is_uniform and type(key) is not tuple and selection.ndim == 1 < rank_of(value):
+            raise FusecTypeError("a mask of every axis takes a value of one axis at most")
         old = selection.whole.tensor
         new = as_tensor(selection.spread(value), old.dtype)
         new = new if new.rank == 0 else _assigned(selection.spread(value), old)
@@ -255,8 +257,11 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
         if not (_set_listed(indexed, value) or _set_one_in_each_row(indexed, value)):
             _scatter(indexed, value, scatters.overwritten)
     else:
-        if view.ndim == 0 and rank_of(value) != 0 and not _has_ellipsis(key):
-            raise FusecValueError("a sequence cannot be assigned to one element")
+        is_element = view.ndim == 0 and not _has_ellipsis(key)
+        if rank_of(value) > view.ndim and (is_element or isinstance(value, list | tuple)):
+            raise FusecValueError(
+                f"a sequence of {rank_of(value)} axes does not fit in {view.ndim}"
+            )
         require_fit(value, view.tensor.dtype)
         view.overwrite(_assigned(value, view.tensor))
 

@@ -133,6 +133,8 @@ def _vectors(*arrays: Any) -> list[Any]:
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    if 0 in (np.ndim(a), np.ndim(v)):
+        raise FusecValueError("needs arrays of one axis")
     a, v = _vectors(a, v)
     return _correlated(v, a, mode)[::-1].copy() if v.size > a.size else _correlated(a, v, mode)
 
