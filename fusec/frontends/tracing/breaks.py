@@ -72,6 +72,8 @@ class Breaks:
         self.trace = captures.trace
         self.run = run
         self.has_stores = has_stores
+        self.failure: BaseException | None = None
+        """What a commit raised. The work that it held is lost, so the call cannot go on."""
         self._drawn_bytes = 0
         self._by_root: dict[int | None, WeakSet[Storage]] = {}
 
@@ -98,9 +100,18 @@ class Breaks:
 
     def commit(self, values: Sequence[Any], is_last: bool = False) -> list[Any]:
         """Does all that the trace has held back, and gives the real objects for the values."""
-        trace = self.trace
-        live = [] if is_last else trace.live_storages()
+        if self.failure is not None:
+            raise self.failure
+        live = [] if is_last else self.trace.live_storages()
         results = Results(self.captures, tuple(values), live, self.has_stores)
+        try:
+            return self._commit(results, is_last)
+        except BaseException as error:
+            self.failure = error
+            raise
+
+    def _commit(self, results: Results, is_last: bool) -> list[Any]:
+        trace = self.trace
         is_changed = any(storage.is_changed for storage in trace.input_storages)
         if trace.block.first_op or results.outputs or is_changed:
             graph = finished_graph(trace, results.outputs)

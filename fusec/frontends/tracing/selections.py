@@ -59,9 +59,13 @@ class Selection(NDArrayOperatorsMixin):
 
     def __init__(self, whole: TracedArray, mask: Tensor, after: int) -> None:
         self.whole = whole
-        self.mask = mask
+        self._mask = TracedArray.new(mask)  # Unlike a value, an array outlasts a graph break.
         self.after = after
         self.location = caller_location()
+
+    @property
+    def mask(self) -> Tensor:
+        return self._mask.tensor
 
     @property
     def ndim(self) -> int:

@@ -243,7 +243,8 @@ def run_traced(
         try:
             returned = _call(captures, function, args, kwargs)
         except Exception as error:
-            _commit_before_raising(breaks, error)
+            if breaks.failure is None:
+                _commit_before_raising(breaks, error)
             if (shown := _at_users_line(error, location)) is error:
                 raise
             raise shown from None
