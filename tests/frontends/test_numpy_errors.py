@@ -73,24 +73,24 @@ def arguments(**changed):
 
 
 def error_of(function, *args):
-    """What the call raises, which must be a FusecError that is also what NumPy raises."""
+    """The call must raise a FusecError of NumPy's kind, and leave the arrays as NumPy does."""
+    theirs = [x.copy() for x in args]
     with pytest.raises(tuple(ERRORS)) as numpys:
-        function.__wrapped__(*(x.copy() for x in args))
+        function.__wrapped__(*theirs)
     standard = next(kind for kind in type(numpys.value).__mro__ if kind in ERRORS)
     with pytest.raises(standard) as raised:
         function(*args)
     assert isinstance(raised.value, fusec.FusecError)
     assert isinstance(pickle.loads(pickle.dumps(raised.value)), standard)
+    for ours, wanted in zip(args, theirs, strict=True):
+        np.testing.assert_array_equal(ours, wanted)
     return raised.value
 
 
 def check_both_ways(statements, changed, **options):
-    function = jit(function_of(statements), **options)
+    function = jit(function_of(statements), strict=True, **options)
     np.testing.assert_allclose(function(*arguments()), function.__wrapped__(*arguments()), 1e-13)
-    given = arguments(**changed)
-    assert error_of(function, *given).place.startswith("<string>:3:")
-    for after, before in zip(given, arguments(**changed), strict=True):
-        np.testing.assert_array_equal(after, before)
+    assert error_of(function, *arguments(**changed)).place.startswith("<string>:3:")
 
 
 @pytest.mark.parametrize(("statements", "changed"), ON_VALUES)
