@@ -21,8 +21,9 @@ import drawing
 from drawing import MOST_STEPS, UNCUT
 
 KINDS = {
-    "programs": (84, "random_programs", {}),
+    "programs": (79, "random_programs", {}),
     "optimizers": (3, "random_optimizers", {}),
+    "python": (5, "random_python", {}),
     "models": (7, "random_models", {}),
     "onnx": (2, "random_onnx", {}),
     "torch": (1, "random_torch", {}),

@@ -80,13 +80,19 @@ def _offsets(code: CodeType) -> _Offsets:
 
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     call_starts = {start(each) for each in instructions if each.opname in _CALLS}
-    owners = {load.offset for load, after in pairwise(instructions) if after.opname in _DOTS}
-    return _Offsets(
-        {each.offset for each in instructions if start(each) in call_starts} - owners,
-        owners,
-        {each.offset for each in instructions if each.opname in _DOTS},
-        {x.offset for x in instructions if x.opname == "BINARY_OP" and x.argrepr.endswith("=")},
-    )
+    offsets = _Offsets(set(), set(), set(), set())
+    for each, after in pairwise(instructions):
+        # A frame that is in an inlined call points into the instruction's cache.
+        span = range(each.offset, after.offset, 2)
+        if after.opname in _DOTS:
+            offsets.owners.update(span)
+        elif start(each) in call_starts:
+            offsets.callees.update(span)
+        if each.opname in _DOTS:
+            offsets.attributes.update(span)
+        if each.opname == "BINARY_OP" and each.argrepr.endswith("="):
+            offsets.updates.update(span)
+    return offsets
 
 
 def is_loading_callee(frame: FrameType) -> bool:

@@ -192,9 +192,8 @@ class Results:
     def _iterator(self, value: Any) -> Source:
         make, parts, *position = value.__reduce__()
         source = call(make, *map(self._source, parts), late=True)
-        self._positions += [
-            call(type(value).__setstate__, source, self._source(x)) for x in position
-        ]
+        if position and position[0] is not None:
+            self._positions.append(call(type(value).__setstate__, source, position[0]))
         return source
 
     def _other(self, value: Any) -> Source:
