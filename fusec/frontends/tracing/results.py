@@ -31,7 +31,8 @@ from fusec.frontends.tracing.view_steps import Sliced
 from fusec.runtime.cuda.arrays import Layout
 
 _MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
-_ITERATORS = (enumerate, filter, map, zip, *(type(iter(x)) for x in ([], (), "", range(0))))
+_SEQUENCES: tuple[Iterable[Any], ...] = ([], (), "", range(0))
+_ITERATORS = (enumerate, filter, map, zip, *(type(iter(x)) for x in _SEQUENCES))
 _PASSED_AS_THEY_ARE = (BaseException, TracebackType, re.Match, np.ndarray)
 """By a trace that serves one call."""
 

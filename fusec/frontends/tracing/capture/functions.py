@@ -34,7 +34,7 @@ _ERRSTATE_WRAPPER = np.errstate()(len).__code__
 def _is_quiet(wrapper: Any) -> bool:
     """Whether a function decorated with `np.errstate` asks for no more than warnings."""
     settings = inspect.getclosurevars(wrapper).nonlocals["self"]
-    modes = (getattr(settings, name, None) for name in np.errstate.__slots__)  # type: ignore[attr-defined]
+    modes = (getattr(settings, name, None) for name in np.errstate.__slots__)
     return all(mode in QUIET_MODES for mode in modes if type(mode) is str)
 
 
