@@ -73,3 +73,12 @@ def test_reads_and_writes_anywhere_in_a_tree_of_views(seed):
         return *views, *totals
 
     assert_same_effects(function, np.arange(40 * 30).reshape(40, 30))
+
+
+def test_a_reshape_is_a_view_when_strides_are_no_multiple_of_an_element():
+    def f(x):
+        x.reshape(4, -1)[0] = 1
+
+    ours, theirs = (np.zeros((4, 6, 2), "u1,i2")["f1"] for _ in range(2))
+    fusec.jit(f)(ours), f(theirs)
+    assert theirs.any() and (ours == theirs).all()

@@ -93,6 +93,12 @@ def test_empty_axes_and_endless_bounds(node, normal):
     check(source, {"x": normal(1, 5)})
 
 
+def test_a_clip_with_one_bound_has_the_largest_number_for_the_other():
+    source = "g (float[3] x) => (float[3] y) <float low = {0}> { y = Clip(x, low) }"
+    (y,) = fusec.onnx.InferenceSession(model(source)).run(None, {"x": np.float32([-1, 2, np.inf])})
+    assert y.tolist() == [0, 2, np.finfo(np.float32).max]
+
+
 def test_integers_divide_towards_zero():
     text = "g (int32[n] a, int32[n] b) => (int32[n] y) { y = Div(a, b) }"
     check(model(text), {"a": np.int32([7, -7, 7, -7, -6]), "b": np.int32([2, 2, -2, -2, 3])})

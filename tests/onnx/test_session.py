@@ -256,7 +256,9 @@ def test_external_data_of_length_0(normal, tmp_path):
 def test_weights_are_not_read_again_from_a_file_that_only_looks_the_same(external):
     weight = reader.read_model(external).graph.weights["table"]
     assert weight.read().any()
-    status = (data := external.with_name("data")).stat()
+    os.utime(data := external.with_name("data"), (1, 1))
+    assert weight.read().any()
+    status = data.stat()
     data.write_bytes(bytes(status.st_size))
     os.utime(data, ns=(status.st_atime_ns, status.st_mtime_ns))
     with pytest.raises(fusec.FusecError, match="data: has changed since"):

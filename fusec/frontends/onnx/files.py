@@ -49,8 +49,10 @@ class OpenFile:
         rest = array.reshape(-1).view(np.uint8).data
         while rest and (count := os.preadv(self._file.fileno(), [rest], offset)):
             rest, offset = rest[count:], offset + count
-        if self._current_version() != self._version:
-            raise FusecError(_CHANGED, self.name)
+
+    @property
+    def is_touched(self) -> bool:
+        return self._current_version() != self._version
 
 
 class Stored:
@@ -62,13 +64,13 @@ class Stored:
         self.file, self.offset, self.shape, self.dtype = file, offset, shape, dtype
         self._last: weakref.ref[Array] | None = None
         self._checksum: int | None = None
-        """It shows a change that leaves the file's size and time as they were."""
+        """Once it is known it decides, whatever has become of the file's size and time."""
 
     def __call__(self) -> Array:
         if self._last is None or (array := self._last()) is None:
             self.file.read_into(array := np.empty(self.shape, self.dtype), self.offset)
             checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data)
-            if self._checksum not in (None, checksum):
+            if self.file.is_touched if self._checksum is None else checksum != self._checksum:
                 raise FusecError(_CHANGED, self.file.name)
             self._last, self._checksum = weakref.ref(array), checksum
         return array

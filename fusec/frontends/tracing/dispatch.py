@@ -1,5 +1,6 @@
 """Routes each call that NumPy hands to a stand-in."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -97,7 +98,9 @@ class Dispatch:
         self.in_numpy: list[Any] = []
 
     def input_array(self, example: Strided, source: Source, name: str = "") -> TracedArray:
-        steps = [stride // max(example.dtype.itemsize, 1) for stride in example.strides]
+        # Strides that are no multiple of an element keep their proportions only in a finer unit.
+        unit = math.gcd(example.dtype.itemsize, *example.strides) or 1
+        steps = [stride // unit for stride in example.strides]
         storage = Storage(current_trace(), name=name)
         storage.bind(example, source)
         return TracedArray(storage, None, steps)

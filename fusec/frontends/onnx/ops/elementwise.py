@@ -3,6 +3,8 @@
 import math
 from functools import partial, reduce
 
+import ml_dtypes
+
 from fusec.dialects.dtypes import BOOL, F64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
@@ -133,7 +135,11 @@ def clipped(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
 
 @converts("Clip")
 def clip(c: Context, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    return clipped(x, low, high)
+    """A bound that is left out is the largest number, so no infinity gets through."""
+    if not x.dtype.is_float:
+        return clipped(x, low, high)
+    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    return clipped(x, -largest if low is None else low, largest if high is None else high)
 
 
 @converts("Relu")
