@@ -46,9 +46,11 @@ def _watched_call(jitted, target):
                 raise KeyboardInterrupt
 
     with suppress(KeyboardInterrupt):
-        sys.setprofile(watch)
-        jitted(X)
-    sys.setprofile(None)
+        try:
+            sys.setprofile(watch)
+            jitted(X)
+        finally:
+            sys.setprofile(None)
     return list(places)
 
 

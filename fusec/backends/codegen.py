@@ -5,23 +5,21 @@ light optimisation pipeline instead of its three full ones.
 """
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
 from llvmlite import binding
 from llvmlite.binding import ffi
 
+from fusec.backends.cores import core_count, run_on, usable_cores
 from fusec.lowering.cpu.machine import processor
 
 T = TypeVar("T")
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-THREADS = min(_CORES, 4)
+THREADS = min(core_count(), 4)
 """Python cannot feed more."""
 _seats = threading.Semaphore(THREADS)
 _idle_generators: list[Any] = []
@@ -42,7 +40,8 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
             future.set_exception(error)
 
     try:
-        threading.Thread(target=run, name="fusec-llvm").start()
+        (thread := threading.Thread(target=run, name="fusec-llvm")).start()
+        run_on(usable_cores(), thread.native_id or 0)  # It has inherited the caller's binding.
     except RuntimeError:  # The process may start no more threads.
         run()
     return future
@@ -82,9 +81,13 @@ class Job:
         options = binding.create_pipeline_tuning_options(speed_level=1)
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
-        self._held = ExitStack()
+        self._held: list[Any] = []
         _open_jobs.add(self)
-        hold = self._held.enter_context
+
+        def hold(resource: Any) -> Any:
+            self._held.append(resource)
+            return resource
+
         module = hold(binding.parse_assembly(text, hold(binding.create_context())))
         module.verify()
         builder = hold(binding.create_pass_builder(machine, options))
@@ -111,7 +114,9 @@ class Job:
     def close(self) -> None:
         """Nothing but the machine code outlives a compile."""
         ffi.lib.LLVMPY_DisposeMemoryBuffer(self.buffer.result())
-        self._held.close()
+        # Ctrl-C must end this loop: a module that outlived its context would be freed twice.
+        for resource in reversed(self._held):
+            resource.close()
         _open_jobs.remove(self)
         _idle_generators.append(self._generator)
 

@@ -24,8 +24,8 @@ def _engine() -> binding.ExecutionEngine:
 
 
 def _elf_symbols(code: bytes) -> tuple[Iterable[tuple[int, int]], bytes]:
-    with binding.ObjectFileRef.from_data(code) as file:
-        tables = {x.name(): x.data() for x in file.sections() if (x.name() or b"").endswith(b"tab")}
+    file = binding.ObjectFileRef.from_data(code)  # Ctrl-C could make a `with` free it twice.
+    tables = {x.name(): x.data() for x in file.sections() if (x.name() or b"").endswith(b"tab")}
     return struct.iter_unpack("=IxxH16x", tables[b".symtab"]), tables[b".strtab"]
 
 

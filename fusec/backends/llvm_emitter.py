@@ -11,6 +11,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fusec.backends.llvm_indices import Builder
 from fusec.backends.llvm_memory import MemoryAccess
+from fusec.backends.llvm_polling import POLL_TYPES, Poller
 from fusec.backends.llvm_text import (
     HALF,
     I1,
@@ -84,11 +85,12 @@ def _order_streamed_stores(builder: Builder) -> None:
 
 
 class _BodyEmitter:
-    def __init__(self, kernel: loop.Kernel, builder: Builder) -> None:
+    def __init__(self, kernel: loop.Kernel, builder: Builder, polls: bool) -> None:
         self.builder = builder
         buffers = [*kernel.body.args, *(local.result for local in _local_offsets(kernel)[0])]
         self.values: dict[SSAValue, Value] = dict(zip(buffers, builder.arguments, strict=False))
-        *sizes, begin, end = builder.arguments[len(buffers) :]
+        *sizes, begin, end = builder.arguments[len(buffers) :][: len(kernel.sizes) + 2]
+        self.poller = Poller(builder, *builder.arguments[-2:]) if polls else None
         builder.names.update(zip(map(str, kernel.sizes), sizes, strict=True))
 
         with builder.loop(begin, end, I64(1)) as task:
@@ -131,9 +133,12 @@ class _BodyEmitter:
             case loop.Let():
                 builder.let(op.var.text, operands[0])
             case loop.For():
-                with builder.loop(*map(builder.index, (op.start, op.stop, op.step))) as counter:
+                start, stop, step = map(builder.index, (op.start, op.stop, op.step))
+                with builder.loop(start, stop, step) as counter:
                     builder.let(op.var.text, counter)
                     self._block(op.body)
+                if self.poller is not None:
+                    self.poller.after_loop(start, stop)
             case loop.If():
                 condition = builder.holds(op.when, 1) or I1(1)
                 if operands:
@@ -231,10 +236,11 @@ def _body_attributes(kernel: loop.Kernel) -> str:
     return _BODY_ATTRIBUTES if has_tiles else f"alignstack({CACHE_LINE}) {_BODY_ATTRIBUTES}"
 
 
-def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str) -> None:
+def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str, polls: bool = False) -> None:
     """The body is a function of its own, as only arguments can be declared not to alias."""
-    builder = Builder(module, symbol, [POINTER, POINTER, I64, I64, POINTER], "nounwind")
-    bases, parameters, begin, end, scratch = builder.arguments
+    types = [POINTER, POINTER, I64, I64, POINTER, *POLL_TYPES * polls]
+    builder = Builder(module, symbol, types, "nounwind")
+    bases, parameters, begin, end, scratch, *caller = builder.arguments
 
     def word(table: Value, position: Value, type_: Type = I64) -> Value:
         return builder.load(type_, builder.offset(table, I64, position))
@@ -252,15 +258,15 @@ def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str) -> None:
         scratch = builder.alloca(I8, f", i64 {size}, align {CACHE_LINE}")
     buffers += [builder.offset(scratch, I8, builder.index(at)) for at in offsets.values()]
 
-    operands = [*buffers, *sizes, begin, end]
+    operands = [*buffers, *sizes, begin, end, *caller]
     types = [operand.type for operand in operands]
     attributes = _body_attributes(kernel)
     body = Builder(module, f"{symbol}.body", types, attributes, True, distinct=len(buffers))
-    _BodyEmitter(kernel, body)
+    _BodyEmitter(kernel, body, polls)
     builder.call(body.name, VOID, *operands)
     builder.write("ret void")
 
 
-def llvm_ir_of(kernel: loop.Kernel, symbol: str) -> str:
-    emit_kernel(kernel, module := Module(), symbol)
+def llvm_ir_of(kernel: loop.Kernel, symbol: str, polls: bool = False) -> str:
+    emit_kernel(kernel, module := Module(), symbol, polls)
     return str(module)

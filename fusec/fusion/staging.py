@@ -94,7 +94,9 @@ class Staging:
             self._add(op, op.operands[0], op.result, lambda index: index)
         elif isinstance(op, Concat | Pooling) and (self.split_pieces or len(op.operands) == 1):
             self._add_pieces(op)
-        elif isinstance(op, Pooling) or len(op.operands) > MAX_FUSED_PIECES:
+        elif isinstance(op, Pooling) or (
+            isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES
+        ):
             self._add_opaque(op)
         else:
             if isinstance(op, Copy) and op.order is not None:

@@ -48,6 +48,7 @@ class Table(Fields):
     """The number of steps, from the first, during which signals are handled."""
     MAIN_THREAD = auto()
     """The address of the identifier of the one thread that can handle them."""
+    POLL = auto()
 
 
 class Step(Fields):
@@ -127,7 +128,8 @@ def emit_steps(
     job[Job.BASES] = bases
     job[Job.SCRATCH] = bases[count + table[Table.RESULT_COUNT]]
     job[Job.SCRATCH_PER_THREAD] = table[Table.SCRATCH_PER_THREAD]
-    job[Job.WATCH] = job[Job.ENDING] = 0
+    job[Job.POLL] = table[Table.POLL]
+    job[Job.WATCH] = job[Job.ENDING] = job[Job.WORKING] = 0
     thread_state = Variable(code, 0)
     with code.when(table[Table.RELEASES_GIL]):
         thread_state.set(code.call("PyEval_SaveThread"))

@@ -1,12 +1,16 @@
-"""Chooses between a program that updates its arguments as it goes and one that does so at its end.
+"""Compiles a function again, for the sizes at which Ctrl-C would otherwise have long to wait.
 
 A call cannot be interrupted once it has begun to write to an argument, or it would leave that
 half-written. So where much work would follow the first write, the new values are computed into
 temporaries, as NumPy's are, and only their copying has to be waited for.
+
+Nor are signals seen within a task, unless its kernel polls. That costs a little in every loop, so
+only kernels whose tasks are long do it.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from xdsl.context import Context
@@ -54,12 +58,18 @@ def _assign_last(function: FuncOp) -> None:
         Rewriter.insert_op(op, InsertPoint.before(end))
 
 
-def _late_program(function: FuncOp, policy: str) -> CpuProgram:
-    # This narrows an assignment to the part that changes, which a barrier would hide.
-    Simplify().apply(Context(), ModuleOp([function]))
-    function.detach()
-    _assign_last(function)
-    return CpuProgram(function, policy)
+@dataclass(frozen=True)
+class _Builder:
+    writes_late: bool
+    polling: tuple[str, ...] = ()
+
+    def __call__(self, function: FuncOp, policy: str) -> CpuProgram:
+        if self.writes_late:
+            # This narrows an assignment to the part that changes, which a barrier would hide.
+            Simplify().apply(Context(), ModuleOp([function]))
+            function.detach()
+            _assign_last(function)
+        return CpuProgram(function, policy, self.polling)
 
 
 def _writes_early(program: CpuProgram, sizes: Mapping[str, int]) -> bool:
@@ -73,9 +83,23 @@ def _writes_early(program: CpuProgram, sizes: Mapping[str, int]) -> bool:
     return work > max(LONGEST_UNWATCHED_WORK, WORK_PER_COPIED_BYTE * sum(map(size, written)))
 
 
+def _kernels_with_long_tasks(program: CpuProgram, sizes: Mapping[str, int]) -> tuple[str, ...]:
+    size, found = partial(evaluate, values=sizes), set()
+    for op in program.split_at_first_write()[0]:
+        for call in op.calls if isinstance(op, host.Launch) else ():
+            tasks = program.evaluate(call, "work", size) // LONGEST_UNWATCHED_WORK
+            if tasks and tasks >= program.evaluate(call, "tasks", size):
+                found.add(call.kernel)
+    return tuple(sorted(found))
+
+
 def program_for(
     executable: Executable, arrays: Sequence[Strided]
 ) -> tuple[CpuProgram, dict[str, int]]:
     """The choice depends on the sizes alone, so results are the same on any thread."""
     found = executable.program_for(arrays, CpuProgram)
-    return executable.program_for(arrays, _late_program) if _writes_early(*found) else found
+    if writes_late := _writes_early(*found):
+        found = executable.program_for(arrays, _Builder(writes_late))
+    if polling := _kernels_with_long_tasks(*found):
+        found = executable.program_for(arrays, _Builder(writes_late, polling))
+    return found

@@ -23,7 +23,7 @@ from fusec.runtime.gemm import gemm_of, operands_of
 from fusec.runtime.program import CpuProgram
 from fusec.runtime.recycling import allocator
 from fusec.runtime.signals import MAIN_THREAD_ADDRESS
-from fusec.runtime.threads import Tasks, thread_count
+from fusec.runtime.threads import Tasks, poll_address, thread_count
 
 WORK_PER_THREAD = 150_000
 """About two microseconds: less is not worth handing over."""
@@ -90,6 +90,7 @@ class Planner:
             Table.NEEDS_WORKERS: self.is_parallel,
             Table.WATCHED_STEPS: len(watched) if self.work >= WORK_TO_WATCH else 0,
             Table.MAIN_THREAD: MAIN_THREAD_ADDRESS,
+            Table.POLL: poll_address() if self.program.polling else 0,
         }
         return np.array([table[field] for field in Table], np.int64), self.kept
 

@@ -39,21 +39,21 @@ class CompiledKernel:
         return address_of(self.symbol)
 
 
-def _finish_and_emit(kernel: loop.Kernel, symbol: str) -> str:
+def _finish_and_emit(kernel: loop.Kernel, polls: bool, symbol: str) -> str:
     """The rest of lower-to-cpu, which a kernel that is found in the cache does not need."""
     # The collector is paused, and the last kernel's remains would stay scattered over the heap.
     gc.collect(0)
     vectorize(kernel, host_vector_bits())
     expand_math(kernel)
-    return llvm_ir_of(kernel, symbol)
+    return llvm_ir_of(kernel, symbol, polls)
 
 
-def _compile(kernel: loop.Kernel) -> CompiledKernel:
+def _compile(kernel: loop.Kernel, polls: bool) -> CompiledKernel:
     assert kernel.work is not None
-    identity = f"{host_vector_bits()}\n{fingerprint(kernel)}"
+    identity = f"{host_vector_bits()} {polls}\n{fingerprint(kernel)}"
     tasks = product(extent for _, extent in kernel.grid)
     facts = tuple(map(str, kernel.sizes)), tasks, kernel.work, scratch_bytes(kernel)
-    return CompiledKernel(request(identity, partial(_finish_and_emit, kernel)), *facts)
+    return CompiledKernel(request(identity, partial(_finish_and_emit, kernel, polls)), *facts)
 
 
 def lower(function: FuncOp, policy: str, lowering: ModulePass) -> dict[str, loop.Kernel]:
@@ -79,14 +79,15 @@ class Program:
 class CpuProgram(Program):
     kernels: dict[str, CompiledKernel]
 
-    def __init__(self, function: FuncOp, policy: str) -> None:
-        """Takes the function over."""
-        entry = Entry(function, policy)
+    def __init__(self, function: FuncOp, policy: str, polling: tuple[str, ...] = ()) -> None:
+        """Takes the function over. The kernels named in `polling` can be stopped within a task."""
+        self.polling = polling
+        entry = Entry(function, " ".join([policy, *polling]))
         if (stored := entry.read()) and all(is_available(x.symbol) for x in stored[1].values()):
             function, self.kernels = stored
         else:
             lowered = lower(function, policy, ScheduleForCpu(policy))
-            self.kernels = {name: _compile(lowered.pop(name)) for name in list(lowered)}
+            self.kernels = {x: _compile(lowered.pop(x), x in polling) for x in list(lowered)}
             entry.write(function, self.kernels)
         super().__init__(function)
 

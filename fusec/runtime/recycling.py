@@ -23,7 +23,8 @@ SMALLEST_RECYCLED = 1 << 16
 IDLE_SECONDS = 1.0
 
 _heap = Heap()
-_lock = threading.Lock()
+_lock: Any = threading.RLock()
+"""It is never taken twice, but this kind of lock knows its owner."""
 _has_sweeper = False
 
 
@@ -55,7 +56,7 @@ def _start_sweeper() -> None:
 def _after_fork() -> None:
     """Each step of the heap leaves it sound, so a thread that is gone has at worst lost a range."""
     global _has_sweeper, _lock
-    _has_sweeper, _lock = False, threading.Lock()
+    _has_sweeper, _lock = False, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -63,13 +64,11 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @lru_cache(256)
 def _lease_type(capacity: int) -> Any:
-    """The base of a recycled array. Every view keeps it alive, and its end frees the range."""
-    members = {
-        "__slots__": ["range"],
-        "heap": _heap,  # An array may outlive this module, while the interpreter exits.
-        "__del__": lambda lease: lease.heap.returned.append(lease.range),
-    }
-    return type("Lease", (ctypes.c_char * capacity,), members)
+    """The base of a recycled array. Every view keeps it alive, and its end frees the range.
+
+    Each has a `__del__` of its own that runs no Python, since a Ctrl-C in one that does is lost.
+    """
+    return type("Lease", (ctypes.c_char * capacity,), {"__slots__": ["__del__"]})
 
 
 def _recycled(
@@ -77,10 +76,12 @@ def _recycled(
 ) -> Array:
     if not _has_sweeper:
         _start_sweeper()
+    if _lock._is_owned():  # A signal handler or a finalizer has called from within the heap.
+        return np.ndarray(shape, dtype, None, 0, strides)
     with _lock:
         taken, address = _heap.take(lease_type._length_)
     lease = lease_type.from_address(address)
-    lease.range = taken
+    lease.__del__ = partial(_heap.returned.append, taken)
     return np.ndarray(shape, dtype, lease, 0, strides)
 
 

@@ -49,6 +49,8 @@ class Item(Fields):
 
 
 class Job(Fields):
+    POLL = auto()
+    """The function that a kernel calls within a long task, as `llvm_polling.py` describes."""
     ITEMS = auto()
     COUNT = auto()
     BASES = auto()
@@ -58,6 +60,8 @@ class Job(Fields):
     """The `Watch` with which the caller looks for signals, or 0."""
     ENDING = auto()
     """What `emit_poll` gave. Once it is set, items are passed over."""
+    WORKING = auto()
+    """In a job that has a POLL, the number of threads that are taking items."""
 
 
 class Pool(IntEnum):
@@ -83,21 +87,40 @@ def _seat(pool: Word, thread: Word) -> Word:
     return pool.at(thread * LINE_WORDS + Pool.FIRST_SEAT)
 
 
+def _poll(code: Code, job: Word, thread: Word) -> None:
+    """No handler may run once one has raised, as Python's error is set."""
+    is_watcher = thread.equals(0) & job[Job.WATCH].differs(0)
+    with code.when(is_watcher), code.when(job[Job.ENDING].equals(0)):
+        ending = emit_poll(code, job[Job.WATCH])
+        with code.when(ending):
+            job.at(Job.ENDING).write_atomic(ending)
+
+
+def _emit_kernels_poll(module: ir.Module, symbol: str) -> None:
+    code = Code(module, symbol, 2)
+    job, thread = code.arguments
+    _poll(code, job, thread)
+    code.return_(job.at(Job.ENDING).read_atomic())
+
+
+def poll_address() -> int:
+    return function_address("poll", _emit_kernels_poll)
+
+
 def _run_item(code: Code, job: Word, number: Word, thread: Word) -> None:
     item = job[Job.ITEMS].at(number * len(Item))
     scratch = job[Job.SCRATCH] + thread * job[Job.SCRATCH_PER_THREAD]
     arguments = job[Job.BASES], item[Item.PARAMETERS], item[Item.BEGIN], item[Item.END], scratch
     with code.when(job.at(Job.ENDING).read_atomic().equals(0)):
-        code.call(item[Item.KERNEL], *arguments)
-        with code.when(thread.equals(0) & job[Job.WATCH].differs(0)):
-            ending = emit_poll(code, job[Job.WATCH])
-            with code.when(ending):
-                job.at(Job.ENDING).write_atomic(ending)
+        code.call(item[Item.KERNEL], *arguments, job, thread)
+        _poll(code, job, thread)
 
 
 def emit_drain(code: Code, pool: Word, thread: Word) -> None:
     job, threads = pool[Pool.JOB], pool[Pool.THREADS]
-    number = Variable(code, 0)
+    number, has_long_tasks = Variable(code, 0), job[Job.POLL]
+    with code.when(has_long_tasks):
+        job.at(Job.WORKING).update_atomic("add", 1)
     with code.count(threads) as distance:
         seat = _seat(pool, (thread + distance) % threads)
 
@@ -107,6 +130,16 @@ def emit_drain(code: Code, pool: Word, thread: Word) -> None:
 
         with code.while_(claim):
             _run_item(code, job, number.get(), thread)
+    with code.when(has_long_tasks):
+        job.at(Job.WORKING).update_atomic("sub", 1)
+        # The others' last items may be long, and only the caller can handle signals meanwhile.
+        spins, working = Variable(code, 0), job.at(Job.WORKING).read_atomic
+        with code.while_(
+            lambda: thread.equals(0) & working().differs(0) & job[Job.ENDING].equals(0)
+        ):
+            _spin(code, spins)
+            with code.when((spins.get() % SPINS_PER_YIELD).equals(0)):
+                _poll(code, job, thread)
 
 
 def _spin(code: Code, spins: Variable) -> None:

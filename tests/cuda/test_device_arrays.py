@@ -159,6 +159,38 @@ def test_errors(gpu):
         fusec.compile(ADD_INTO)(read_only, np.ones(50, np.float32))
 
 
+def increment(x):
+    x += 1
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda x: x.T,
+        lambda x: x[1, ::-2],
+        lambda x: x[2:].reshape(-1)[3:],
+        lambda x: x[:0],
+        lambda x: np.broadcast_to(x[1], (2, 6)),
+        lambda x: np.diagonal(x, 1),
+        lambda x: np.lib.stride_tricks.sliding_window_view(x, 2, 1),
+    ],
+)
+def test_a_view_that_is_returned_shares_memory_as_numpy_s_does(gpu, normal, take):
+    jitted, read = jit(take), jit(lambda x: x.copy())
+    for x in normal(4, 6), normal(6, 4).T:
+        whole = to_device(x)
+        ours, theirs = jitted(whole), take(x)
+        jit(increment)(whole)
+        increment(x)
+        assert_same(to_host(read(ours)), theirs)
+
+
+def test_views_of_a_result_share_its_memory(gpu, normal):
+    whole, row = jit(lambda x: (y := x * 2, y[1]))(to_device(x := normal(3, 5)))
+    jit(increment)(row)
+    assert_same(to_host(whole), x * 2 + np.float32([[0], [1], [0]]))
+
+
 @pytest.fixture
 def torch_tensor(gpu, request, monkeypatch):
     """Without a GPU, a tensor on the CPU says that it is on one, whose stream is 7."""
@@ -195,6 +227,15 @@ def test_torch_tensors(gpu, torch_tensor, normal, monkeypatch):
         step(make(x).requires_grad_(), state)
 
 
+def test_views_of_torch_tensors(gpu, torch_tensor, normal):
+    given = torch_tensor[0](x := normal(5, 6))[1:]
+    part, backwards = jit(lambda x: (x.T[2:, 1], x[::-1]))(given)
+    part += 1
+    assert backwards.tolist() == x[:0:-1].tolist()
+    x[2, 2:] += 1
+    assert given.tolist() == x[1:].tolist()
+
+
 @pytest.fixture
 def cupy(gpu, request, monkeypatch):
     """Without a GPU, a module with just what fusec uses of CuPy."""
@@ -209,8 +250,12 @@ def cupy(gpu, request, monkeypatch):
         def get(self):
             return to_host(self)
 
+    class Pointer(SimpleNamespace):
+        def __add__(self, offset):
+            return Pointer(kept=self.kept, ptr=self.ptr + offset)
+
     def alloc(nbytes):
-        return SimpleNamespace(kept=(memory := Allocation(gpu, nbytes, 0)), ptr=memory.address)
+        return Pointer(kept=(memory := Allocation(gpu, nbytes, 0)), ptr=memory.address)
 
     def asarray(x):
         array = Array(x.shape, x.dtype, alloc(x.nbytes), x.strides)
@@ -230,3 +275,5 @@ def test_cupy_arrays(gpu, cupy, normal, monkeypatch):
     assert type(result) is cupy.ndarray
     assert_same(result.get(), x.max(0))
     assert {launch[-1] for launch in launches} == {cupy.cuda.get_current_stream().ptr}
+    row = jit(lambda x: x[7])(given := cupy.asarray(x))
+    assert type(row) is cupy.ndarray and row.data.ptr == given.data.ptr + x[:7].nbytes

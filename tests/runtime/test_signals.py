@@ -3,6 +3,8 @@
 import faulthandler
 import os
 import signal
+import sys
+import threading
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -14,7 +16,9 @@ from support import ROOT, assert_close, run_python
 
 import fusec
 from fusec import barrier
+from fusec.backends import llvm_polling
 from fusec.runtime import interruptible
+from fusec.runtime.heap import Heap
 from fusec.runtime.plan import Planner
 
 ENDLESS = np.linspace(0, 1, 3_000_000)
@@ -78,6 +82,15 @@ def test_ctrl_c_ends_a_call_of_many_short_kernels():
     interrupt(smooth, np.ones(10_000))
 
 
+def test_ctrl_c_ends_a_call_of_one_long_task():
+    @fusec.jit
+    def energies(scales, a):
+        return np.exp(scales[:, None, None] * (a[:, None] - a)).sum((1, 2))
+
+    interrupt(energies, np.ones(8), ENDLESS)
+    assert (energies(np.ones(8), np.zeros(300)) == 90_000).all()
+
+
 def test_ctrl_c_ends_an_onnx_call():
     from onnx_models import model
 
@@ -99,9 +112,13 @@ def test_ctrl_c_ends_an_onnx_call():
 def test_ctrl_c_ends_a_torch_call():
     import torch
 
-    compiled = torch.compile(lambda a: (a[:, None] - a).exp().sum(1), backend="fusec", dynamic=True)
-    interrupt(compiled, torch.from_numpy(ENDLESS))
-    assert (compiled(torch.ones(2000, dtype=torch.float64)) == 2000).all()
+    @torch.compile(backend="fusec", dynamic=True)
+    def add_energy(total, a):
+        total += (a[:, None] - a).exp().sum()
+
+    interrupt(add_energy, total := torch.zeros(1, dtype=torch.float64), torch.from_numpy(ENDLESS))
+    add_energy(total, torch.ones(2000, dtype=torch.float64))
+    assert total == 2000**2
 
 
 def advance(steps, velocity, position):
@@ -114,6 +131,19 @@ def test_an_interrupted_call_has_written_nothing():
     jitted, steps, velocity = fusec.jit(advance), np.zeros((), int), np.zeros_like(ENDLESS)
     interrupt(jitted, steps, velocity, ENDLESS)
     assert steps == 0 and not velocity.any()
+
+
+def test_a_call_that_has_begun_to_write_is_finished(monkeypatch):
+    monkeypatch.setattr(interruptible, "LONGEST_UNWATCHED_WORK", 1 << 62)
+    jitted, position = fusec.jit(advance), np.zeros(25_000)
+    jitted(np.zeros((), int), np.zeros_like(position), position)
+    steps, velocity = np.zeros((), int), np.zeros_like(position)
+    timer = threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGINT])
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        jitted(steps, velocity, position)
+        timer.join()
+    assert (velocity[1:] == steps * len(position)).all()
 
 
 def test_a_handler_that_returns_sees_the_old_values_and_spoils_nothing():
@@ -154,7 +184,36 @@ def test_the_pool_outlasts_ctrl_c_and_a_handler_that_forks(threads):
     assert printed == "child\n0\n"
 
 
-def test_late_writes_change_no_result(monkeypatch):
-    monkeypatch.setattr(interruptible, "_writes_early", lambda x, _: x.written_arguments)
+def test_dropping_a_result_runs_no_python_that_would_swallow_ctrl_c():
+    result, events = fusec.jit(np.negative)(np.ones(100_000)), []
+    sys.setprofile(lambda _, event, __: events.append(event))
+    del result
+    sys.setprofile(None)
+    assert "call" not in events
+
+
+def test_a_handler_may_call_while_the_heap_is_in_use(monkeypatch):
+    negative, x, inner = fusec.jit(np.negative), np.ones(100_000), []
+    monkeypatch.setattr(
+        Heap, "take", lambda *given, take=Heap.take: inner.append(negative(x * 2)) or take(*given)
+    )
+    assert (negative(x) == -1).all() and (inner[0] == -2).all()
+
+
+def test_many_arrays_can_be_written_late(monkeypatch):
+    @fusec.jit
+    def add_up(arrays):
+        for number, x in enumerate(arrays):
+            x += number
+
+    monkeypatch.setattr(interruptible, "_writes_early", lambda *_: True)
+    add_up(arrays := [np.zeros(5) for _ in range(20)])
+    assert (np.arange(20) == np.stack(arrays).T).all()
+
+
+def test_late_writes_and_polls_change_no_result(monkeypatch):
+    monkeypatch.setattr(interruptible, "LONGEST_UNWATCHED_WORK", 1)
+    monkeypatch.setattr(llvm_polling, "STEPS_BETWEEN_POLLS", 10)
+    monkeypatch.setattr(interruptible, "WORK_PER_COPIED_BYTE", 0)
     for seed in range(12):
         fuzzing.run("programs", seed)

@@ -16,6 +16,7 @@ from fusec.frontends.ir import CompiledFunction, as_tuple
 from fusec.frontends.torch.memory import allocator
 from fusec.frontends.torch.values import DTYPES, TORCH_DTYPES, example
 from fusec.fusion.policy import Policy
+from fusec.runtime import interruptible
 from fusec.runtime.dispatch import MAX_PLANS
 from fusec.runtime.executable import Executable
 from fusec.runtime.guest import GuestPlan, find_openmp
@@ -70,7 +71,7 @@ class CpuCall:
         is_as_traced = all(x.dtype == s.dtype.numpy for x, s in zip(layouts, specs, strict=True))
         if not is_as_traced or self.executable.needs_copies(layouts):
             return None
-        program, sizes = self.executable.program_for(layouts, CpuProgram)
+        program, sizes = interruptible.program_for(self.executable, layouts)
         if len(self.plans) >= MAX_PLANS:
             self.plans.clear()
         plan = GuestPlan(program, sizes, layouts, torch.get_num_threads(), _openmp())

@@ -27,7 +27,8 @@ from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.script import Source, call, expression, source_of, tuple_of
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection
 from fusec.frontends.tracing.storage import Storage
-from fusec.frontends.tracing.view_steps import Sliced
+from fusec.frontends.tracing.view_steps import Reshaped, Sliced
+from fusec.runtime.cuda import views
 from fusec.runtime.cuda.arrays import Layout
 
 _MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
@@ -221,15 +222,22 @@ class Results:
             self._bases[storage] = self._output(storage.value)
         return self._bases[storage]
 
-    def _array(self, array: TracedArray) -> Source:
-        """NumPy takes a view, so it costs no kernel and shares memory as it would unjitted.
+    def _view_on_device(self, array: TracedArray) -> Source:
+        source = call(views.stand_in, self._base(array.storage), late=True)
+        for step in (view.step for view in array.node.path()):
+            whole = call(views.Reshaping, source) if type(step) is Reshaped else source
+            source = step.replay(self.trace, whole)
+        return call(views.on_device, source)
 
-        The libraries of arrays on a GPU have no common way to do that, so there it is a copy.
-        """
+    def _array(self, array: TracedArray) -> Source:
+        """NumPy takes a view, so it costs no kernel and shares memory as it would unjitted."""
         storage = array.storage
-        if self.trace.is_on_device:
-            return self._output(array.tensor) if array.node.depth else self._base(storage)
         is_alone = storage.source is None and storage not in self._bases
+        if self.trace.is_on_device and not isinstance(storage.example, np.ndarray):
+            if not array.node.depth:
+                return self._base(storage)
+            is_unshared = array.is_scalar or (is_alone and self._sharing[storage] == 1)
+            return self._output(array.tensor) if is_unshared else self._view_on_device(array)
         is_part = is_alone and any(type(view.step) is Sliced for view in array.node.path())
         if is_part and self._sharing[storage] == 1:
             return self._output(array.tensor)

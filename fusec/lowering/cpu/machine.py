@@ -49,12 +49,9 @@ def features_of(name: str, listed: str) -> frozenset[str]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
-    with (
-        target.create_target_machine(name, listed, opt=0) as machine,
-        binding.create_context() as context,
-        binding.parse_assembly(_PROBE, context) as module,
-    ):
-        listing = machine.emit_assembly(module)
+    # Reference counts free these. After Ctrl-C in llvmlite's `close`, a `with` would do so twice.
+    module = binding.parse_assembly(_PROBE, binding.create_context())
+    listing = target.create_target_machine(name, listed, opt=0).emit_assembly(module)
     return frozenset(feature for feature, sign in _SIGNS.items() if re.search(sign, listing))
 
 

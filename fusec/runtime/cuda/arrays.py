@@ -107,12 +107,20 @@ class Library:
     def empty(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
         """A new array, and its address."""
         memory, address = self.scratch(like, layout, stream)
+        return self._array(like._replace(layout=layout, address=address), memory, stream), address
+
+    def view(self, whole: DeviceArray, part: DeviceArray) -> Any:
+        """An array that is a part of the whole's memory, or None if the library has no such."""
+        return self._array(part, whole.owner, self.stream(whole))
+
+    def _array(self, like: DeviceArray, memory: object, stream: int) -> Any:
+        layout, data = like.layout, (like.address, not like.layout.is_writeable)
         interface = {"version": 3, "shape": layout.shape, "strides": layout.strides}
-        interface |= {"typestr": layout.dtype, "data": (address, False), "stream": stream or None}
+        interface |= {"typestr": layout.dtype, "data": data, "stream": stream or None}
         array = devices.device(layout.device).array(interface, memory)
         if type(like.owner) is type(array) and hasattr(array, "stream"):
             array.stream = like.owner.stream
-        return array, address
+        return array
 
     def note_written(self, arrays: list[Any]) -> None:
         """Tells the library that these have been changed."""
@@ -136,6 +144,10 @@ class _CuPy(Library):
     def empty(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
         memory, address = self.scratch(like, layout, stream)
         return self.cupy.ndarray(layout.shape, layout.dtype, memory, layout.strides), address
+
+    def view(self, whole: DeviceArray, part: DeviceArray) -> Any:
+        memory = whole.owner.data + (part.address - whole.address)
+        return self.cupy.ndarray(part.shape, part.layout.dtype, memory, part.layout.strides)
 
 
 class _Torch(Library):
@@ -171,6 +183,15 @@ class _Torch(Library):
         return tensor, tensor.data_ptr()
 
     scratch = empty
+
+    def view(self, whole: DeviceArray, part: DeviceArray) -> Any:
+        layout = part.layout
+        if any(size > 1 and step < 0 for size, step in zip(part.shape, layout.steps, strict=True)):
+            return None
+        offset = (
+            whole.owner.storage_offset() + (part.address - whole.address) // layout.dtype.itemsize
+        )
+        return whole.owner.as_strided(part.shape, [*map(abs, layout.steps)], offset)
 
     def note_written(self, arrays: list[Any]) -> None:
         """So that autograd notices, as it does after any in-place op."""

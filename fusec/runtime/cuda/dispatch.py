@@ -80,13 +80,11 @@ class CudaDispatcher:
         copies = list(arguments)
         for position in executable.assigned:
             given = arguments[position]
-            copies[position] = (
-                describe(_move(given)) if type(given) is DeviceArray else given.copy()
-            )
+            copies[position] = describe(move(given)) if type(given) is DeviceArray else given.copy()
         result = self.plan_and_run(executable, copies)
         for position in executable.assigned:
             if type(given := arguments[position]) is DeviceArray:
-                _move(copies[position], given)
+                move(copies[position], given)
             else:
                 given[...] = copies[position]
         return result
@@ -116,7 +114,7 @@ def _mover(spec: Spec, assigns: bool) -> tuple[Executable, CudaDispatcher]:
     return Executable(function, Policy.name), CudaDispatcher()
 
 
-def _move(source: DeviceArray, *destination: DeviceArray) -> Any:
+def move(source: DeviceArray, *destination: DeviceArray) -> Any:
     """Copies an array into the destination, or else into a new one."""
     spec = Spec(source.shape, dtypes.BY_NUMPY_NAME[source.layout.dtype.name])
     executable, dispatcher = _mover(spec, bool(destination))

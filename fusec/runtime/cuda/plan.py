@@ -99,9 +99,10 @@ class Plan:
             # It is released in the stream's order, so it need only live until the work is queued.
             _scratch, address = self.library.scratch(like, self.scratch, stream)
             words += [address + offset for offset in offsets]
-        self.steps.queue(words, stream)
+        # This comes first, since a call that fails a check may have written too.
         for library, positions in self.written_by_library.items():
             library.note_written([arguments[position].owner for position in positions])
+        self.steps.queue(words, stream)
         return results
 
     def _queue_with_copies(

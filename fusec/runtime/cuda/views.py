@@ -1,0 +1,79 @@
+"""Views of an array on a GPU. NumPy takes them of a stand-in, and the array's library follows."""
+
+import mmap
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.tensors import dense_strides
+from fusec.runtime.arguments import byte_span
+from fusec.runtime.cuda import devices
+from fusec.runtime.cuda.arrays import DeviceArray, Layout, describe, layout_of
+from fusec.runtime.cuda.dispatch import move
+
+
+class _Pages(mmap.mmap):
+    """Address space that is never touched, in which `start` stands for the address of `whole`."""
+
+    whole: DeviceArray
+    start: int
+
+
+def stand_in(array: Any) -> Array:
+    """A NumPy array of zeros with the same layout, which takes no memory."""
+    whole = describe(array)
+    layout = whole.layout
+    low, high = byte_span(layout) if layout.nbytes else (0, 1)
+    pages = _Pages(-1, high - low, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    zeros: Array = np.ndarray(layout.shape, layout.dtype, pages, -low, layout.strides)
+    pages.whole, pages.start = whole, zeros.ctypes.data
+    return zeros
+
+
+def _like(layout: Layout, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    """An axis that repeats its elements makes the view read-only, as NumPy's broadcasts are."""
+    repeats = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
+    is_writeable = layout.is_writeable and not repeats
+    return layout_of(shape, layout.dtype, strides, layout.library, layout.device, is_writeable)
+
+
+def _located(view: Array) -> tuple[DeviceArray, DeviceArray]:
+    """The array that a view of a stand-in comes from, and the part of it that the view is."""
+    pages: Any = view
+    while not isinstance(pages, _Pages):
+        pages = pages.obj if isinstance(pages, memoryview) else pages.base
+    whole, offset = pages.whole, (view.ctypes.data - pages.start) * bool(view.size)
+    layout = _like(whole.layout, view.shape, view.strides)
+    return whole, whole._replace(layout=layout, address=whole.address + offset)
+
+
+def _row_major_copy(part: DeviceArray) -> Any:
+    given, library = part.layout, part.layout.library
+    assert library is not None
+    strides = tuple(step * given.dtype.itemsize for step in dense_strides(given.shape))
+    layout = layout_of(given.shape, given.dtype, strides, library, given.device)
+    with devices.device(layout.device):
+        copy, _ = library.empty(part, layout, library.stream(part))
+    move(part, describe(copy))
+    return copy
+
+
+class Reshaping(NamedTuple):
+    """Reshapes a view of a stand-in. Where NumPy would copy the zeros, the device copies."""
+
+    view: Array
+
+    def reshape(self, shape: tuple[int, ...]) -> Array:
+        try:
+            return self.view.reshape(shape, copy=False)
+        except ValueError:
+            return stand_in(_row_major_copy(_located(self.view)[1])).reshape(shape)
+
+
+def on_device(view: Array) -> Any:
+    """The same view of the array itself, or a copy if its library has no such view."""
+    whole, part = _located(view)
+    assert whole.layout.library is not None
+    taken = whole.layout.library.view(whole, part)
+    return _row_major_copy(part) if taken is None else taken
