@@ -9,6 +9,7 @@ import io
 import logging
 import queue
 import random
+import signal
 import threading
 import time
 import tracemalloc
@@ -349,6 +350,25 @@ def test_only_the_calls_that_reach_a_break_are_traced_again(monkeypatch):
         assert_same(jitted(X, is_timed), X + 1)
     monkeypatch.setattr(breaks.Breaks, "commit", None)
     assert_same(jitted(X, False), X + 1)
+
+
+def test_a_signal_handlers_error_ends_a_trace():
+    def time_out(*_):
+        raise TimeoutError
+
+    def f(x):
+        for _ in range(100_000):
+            x = x + 1
+        calls.append(None)
+
+    calls, before = [], signal.signal(signal.SIGVTALRM, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+            fusec.jit(f)(X)
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+    assert not calls
 
 
 def test_logs_and_warnings_name_the_users_line(caplog):

@@ -94,6 +94,16 @@ def has_reached_traced_code(traceback: TracebackType | None) -> bool:
     return any(is_traced_frame(frame) for frame, _ in walk_tb(traceback))
 
 
+def is_from_real_code(traceback: TracebackType | None) -> bool:
+    """Whether an error came from code that ran without stand-ins, such as a signal handler."""
+    return any(
+        type(frame.f_globals) is not Globals
+        and not is_own_file(file := frame.f_code.co_filename)
+        and (file.startswith(_PACKAGES) or not (is_library_file(file) or file == "<string>"))
+        for frame, _ in walk_tb(traceback)
+    )
+
+
 def blame(traceback: TracebackType | None) -> tuple[LocationAttr | None, bool]:
     """The user's last line in a traceback, and whether the error arose below it."""
     location, is_below = None, False

@@ -57,6 +57,8 @@ class Source:
 
 
 _MISS = Source("MISS")
+_OF_GUARDS = "(ArithmeticError, AttributeError, LookupError, TypeError, ValueError)"
+"""The errors that mean a miss. Another, such as a signal handler's TimeoutError, must get out."""
 
 
 def source_of(value: object) -> Source:
@@ -159,7 +161,7 @@ class Script:
             [
                 "try:",
                 *(f"    {line}" for line in early),
-                "except Exception:",
+                f"except {_OF_GUARDS}:",
                 "    return MISS",
                 "try:",
                 f"    results = run({arguments})",

@@ -12,7 +12,7 @@ from fusec.dialects.errors import ERRORS, FusecError, located, recorded_errors
 from fusec.frontends.tracing.breaks import Breaks, Runner
 from fusec.frontends.tracing.capture.captures import Captures
 from fusec.frontends.tracing.dispatch import Dispatch
-from fusec.frontends.tracing.frames import blame, has_reached_traced_code
+from fusec.frontends.tracing.frames import blame, has_reached_traced_code, is_from_real_code
 from fusec.frontends.tracing.results import Results, is_stand_in
 from fusec.frontends.tracing.script import MISS, Script, Source, call, expression, source_of
 from fusec.frontends.tracing.shapes import Retrace, Shapes
@@ -171,6 +171,8 @@ def _attempt(
         except Interruption:
             pass
         except Exception as error:
+            if not isinstance(error, FusecError) and is_from_real_code(error.__traceback__):
+                raise
             failure = error
     caught = [x for x in errors if x is not failure and has_reached_traced_code(x.__traceback__)]
     errors.clear()
