@@ -1,6 +1,7 @@
 """Ops whose result starts as zeros in memory, and is then added to."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 from xdsl.irdl import traits_def
@@ -25,7 +26,7 @@ class Accumulation(GraphOp):
 class Pooling(Accumulation):
     """A reduction of any number of whole tensors, which are all read in one launch."""
 
-    arity = any_number(1)
+    arity: ClassVar[int | range] = any_number(1)
 
     def place(self, operand: int) -> Indices:
         """Where this operand's total goes."""
