@@ -105,7 +105,7 @@ z[:, i] = b[:, : len(i)]; z[i, i[::-1]] = b[0, 0]; z[np.triu_indices(5, 1)] = 0
 np.put_along_axis(z, b.argmax(1)[:, None], -1, 1); np.fill_diagonal(z, 9); np.putmask(z, b > 1, b)
 np.maximum.at(z, i, b[: len(i)]); np.minimum.at(z, (slice(None), i), b[:, :1])
 z = np.signbit(b).astype(np.int8); np.add.at(z, i, 100); np.minimum.at(z, (i, i), -3)
-np.subtract.at(z, (i[:1], i[:1]), 1); np.add.at(z, m, 1)
+m[0] = m[1:2]; np.subtract.at(z, (i[:1], i[:1]), 1); np.add.at(z, m, 1)
 """
 
 

@@ -257,8 +257,9 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
         if not (_set_listed(indexed, value) or _set_one_in_each_row(indexed, value)):
             _scatter(indexed, value, scatters.overwritten)
     else:
-        is_element = view.ndim == 0 and not _has_ellipsis(key)
-        if rank_of(value) > view.ndim and (is_element or isinstance(value, list | tuple)):
+        # A boolean element takes the truth of an array of one element, where a number refuses it.
+        is_number = view.ndim == 0 and not _has_ellipsis(key) and view.dtype != bool
+        if rank_of(value) > view.ndim and (is_number or isinstance(value, list | tuple)):
             raise FusecValueError(
                 f"a sequence of {rank_of(value)} axes does not fit in {view.ndim}"
             )
