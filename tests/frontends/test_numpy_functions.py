@@ -82,6 +82,14 @@ def test_one_update_in_each_row(normal):
     check_exact(gradient, normal(7, 5), np.array([0, 4, -1, 2, 2, 1, 3]))
 
 
+def test_assigning_rows_of_which_there_happens_to_be_one(normal):
+    def f(x):
+        x[0] = x[1:]
+
+    fusec.jit(f, strict=True)(x := normal(2, 5))
+    assert (x[0] == x[1]).all()
+
+
 def test_assigning_a_list_of_positions(normal):
     def with_edges(u):
         u = u.copy()

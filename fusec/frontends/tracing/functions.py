@@ -23,6 +23,7 @@ from fusec.frontends.tracing.operands import (
     deliver,
     type_witness,
     weak_type,
+    without_leading_ones,
 )
 from fusec.frontends.tracing.registry import implements
 from fusec.frontends.tracing.trace import dtype_of
@@ -118,8 +119,7 @@ def nan_to_num(
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     value = as_tensor(src, common_type(dst, src) if weak_type(src) else None)
     old = as_tensor(dst)
-    while value.rank > old.rank and value.shape[0] == 1:
-        value = value.reshape(value.shape[1:])
+    value = without_leading_ones(value, old.rank)
     if where is not True and np.can_cast(value.dtype.numpy, old.dtype.numpy, casting):
         value = select(*aligned(as_mask(where), value.cast(old.dtype), old))
     deliver(value, dst, casting=casting, broadcasts=True)

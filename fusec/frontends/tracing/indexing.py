@@ -28,6 +28,7 @@ from fusec.frontends.tracing.operands import (
     rank_of,
     require_fit,
     stretched,
+    without_leading_ones,
 )
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection, adds_axis
 from fusec.frontends.tracing.trace import current_trace
@@ -235,10 +236,7 @@ def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
 
 
 def _assigned(value: Any, like: Tensor) -> Tensor:
-    tensor = as_tensor(value, like.dtype)
-    while tensor.rank > like.rank and tensor.shape[0] == 1:
-        tensor = tensor.reshape(tensor.shape[1:])
-    return stretched(tensor, like.shape)
+    return stretched(without_leading_ones(as_tensor(value, like.dtype), like.rank), like.shape)
 
 
 def set_item(x: TracedArray, key: Any, value: Any) -> None:

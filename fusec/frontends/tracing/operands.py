@@ -163,6 +163,16 @@ def stretched(tensor: Tensor, shape: Indices) -> Tensor:
     return tensor.broadcast_to(shape)
 
 
+def without_leading_ones(tensor: Tensor, rank: int) -> Tensor:
+    """An assignment drops axes of length 1 from the front of a value that has too many."""
+    while tensor.rank > rank:
+        current_trace().shapes.unify(tensor.shape[0], 1)
+        if tensor.shape[0] != 1:
+            break
+        tensor = tensor.reshape(tensor.shape[1:])
+    return tensor
+
+
 def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
     first, *others = tensors
     (axis,) = normalize_axes([axis], first.rank)
