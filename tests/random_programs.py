@@ -244,7 +244,8 @@ class Program(Drawing):
         return f"np.{kind}({name}, {axis}, keepdims={self.chance(0.7)}){unsigned_zero}"
 
     def key(self, x):
-        choices = [":"] * 3 + ["1:", ":-1", "::-1", "::2", "1::3", "0", "-1", "2:5", "-2::-2"]
+        last = "-1" if self.seed % 3 else "np.any(x0 > 1).astype('int8') - 1"
+        choices = [":"] * 3 + ["1:", ":-1", "::-1", "::2", "1::3", "0", last, "2:5", "-2::-2"]
         return ", ".join(self.pick([*choices, "None, :"]) for _ in range(x.ndim)) or "..."
 
     def view(self, name, x):

@@ -133,7 +133,9 @@ class JitFunction(Generic[P, R]):
         try:
             return self.traced_function(*args, **kwargs)
         except Exception as error:
-            if isinstance(expected, FusecError) and isinstance(expected, type(error)):
+            # NumPy's private errors, such as UFuncTypeError, count as the kind that they extend.
+            kind = next(x for x in type(error).__mro__ if not x.__module__.startswith("numpy._"))
+            if isinstance(expected, FusecError) and isinstance(expected, kind):
                 raise expected from None
             raise
         finally:

@@ -173,6 +173,7 @@ def increment(x):
         lambda x: np.broadcast_to(x[1], (2, 6)),
         lambda x: np.diagonal(x, 1),
         lambda x: np.lib.stride_tricks.sliding_window_view(x, 2, 1),
+        lambda x: x[1:, x[0].argmax()],
     ],
 )
 def test_a_view_that_is_returned_shares_memory_as_numpy_s_does(gpu, normal, take):

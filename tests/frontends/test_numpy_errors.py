@@ -37,6 +37,7 @@ ON_VALUES = [
     ("k = i.astype(np.uint8); k[0] = float(x[0]); k", {"x": [-1] * 4}),
     ("x[x > 4].max()", {"x": [1, 2, 3, 4]}),
     ("x[i][1:]", {"i": [4, 0, 0, 0]}),
+    ("_ = x[:, None][i[0]]; x", {"i": [4, 0, 0, 0]}),
     ("_ = x[i]; x", {"i": [0, -5, 0, 0]}),
     ("np.where(False, x[i], x)", {"i": [0, 0, 0, 1 << 62]}),
     ("y = x * 2; y[i] = 0; x", {"i": [0, 0, 0, 4]}),
@@ -49,7 +50,8 @@ x + x[:2] | x.sum(1) | x.reshape(3, -1) | x.reshape(3) | x @ x[:2] | np.stack([x
 x[4] | x[[0, -5]] | x[0, 0] | x[x] | x[1.0] | x[:, None][i[:2], i[:3]]
 x[np.array([True, False])]
 x[np.arange(5)][:2] | np.take(x, x) | np.take_along_axis(x[None], i, 1) | np.squeeze(x, 0)
-i[0] = np.nan; i | i[0] = 1e30; i | i.astype("i1") + 300 | i[0] = x[:1]; i
+i[0] = np.nan; i | i[0] = 1e30; i | i.astype("i1") + 300 | i[0] = x[:1]; i | i += x; i
+x.astype(int, casting="safe") | np.broadcast_to(x, (2, 4))[0] = 1; x | x.fill(x)
 k = i.astype("i1"); k[:2] = [1, 300]; k | k = i.astype("i1"); k[x > 1] = 300.0; k
 x.max(where=x > 1) | x.sum(where=i) | x[:0].max() | np.select([x], [x])
 np.copyto(i, x, where=x > 1)

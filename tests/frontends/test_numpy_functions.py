@@ -255,12 +255,14 @@ def test_reshaping_a_new_array_gives_a_view_only_where_numpy_s_layout_allows(nor
     check_exact(f, np.asfortranarray(normal(3, 4, 5)), normal(3, 4, 5))
 
 
-def test_a_write_that_cannot_reach_the_array_is_refused(normal):
+def test_a_write_that_no_graph_can_make_runs_unjitted(normal):
     def f(x):
         np.einsum("ii->i", x)[:] = 0
 
     with pytest.raises(fusec.FusecError, match="a view from einsum cannot be written to"):
-        fusec.jit(f)(normal(3, 3))
+        fusec.jit(f, strict=True)(normal(3, 3))
+    fusec.jit(f)(x := normal(3, 3))
+    assert not x.diagonal().any()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bool])

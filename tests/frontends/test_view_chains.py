@@ -31,7 +31,7 @@ def chain(link, length, writes):
 
 def assert_same_effects(function, x):
     mine, numpys = x.copy(), x.copy()
-    for got, wanted in zip(fusec.jit(function)(mine), function(numpys), strict=True):
+    for got, wanted in zip(fusec.jit(function, strict=True)(mine), function(numpys), strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
         assert np.shares_memory(got, mine) == np.shares_memory(wanted, numpys)
     np.testing.assert_array_equal(mine, numpys)
@@ -82,3 +82,33 @@ def test_a_reshape_is_a_view_when_strides_are_no_multiple_of_an_element():
     ours, theirs = (np.zeros((4, 6, 2), "u1,i2")["f1"] for _ in range(2))
     fusec.jit(f)(ours), f(theirs)
     assert theirs.any() and (ours == theirs).all()
+
+
+def scaled_row(x):
+    row = x[x[:, 0].argmax()]
+    row *= 2
+    return row, x.sum(0)
+
+
+def pivoted(x):
+    column, row = x[:, x[0].argmin() - 6], x[x[:, 1].argmax(), 1:]
+    x[0], row[...] = x[1], 7
+    x[row.argmax()][column.argmin() % 6] += 1
+    return column, row[::2], column + 1
+
+
+def fresh(x):
+    y, k = x * 2, x[0].argmax()
+    view = y[k, k, ...]
+    y += 1
+    return view, (x + 1)[k], y[k, k][None], x.conj()
+
+
+@pytest.mark.parametrize("function", [scaled_row, pivoted, fresh])
+def test_a_traced_scalar_picks_a_view_as_an_integer_does(function):
+    assert_same_effects(function, np.random.default_rng(0).permutation(48).reshape(8, 6))
+
+
+def test_part_of_a_read_only_view_is_read_only():
+    part = fusec.jit(lambda x: np.broadcast_to(x * 2, (3, 4))[1:])(np.ones(4))
+    assert not part.flags.writeable

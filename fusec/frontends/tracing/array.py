@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.frontends.tracing.conversions import Converted, formatted
@@ -24,7 +24,7 @@ from fusec.transforms.reference import Evaluator
 _METHODS = (
     *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),
     *("cumsum", "cumprod", "round", "dot", "take", "repeat", "squeeze", "swapaxes", "ravel"),
-    *("trace", "diagonal", "conj", "conjugate", "searchsorted"),
+    *("trace", "diagonal", "searchsorted"),
 )
 
 
@@ -129,7 +129,13 @@ class TracedArray(NDArrayOperatorsMixin):
 
     @property
     def imag(self) -> Any:
-        return np.zeros_like(self)
+        zeros = np.zeros_like(self)
+        return zeros[()] if self.is_scalar else np.broadcast_to(zeros, self.shape)
+
+    def conjugate(self) -> TracedArray:
+        return self
+
+    conj = conjugate
 
     def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(function, np.ufunc):
@@ -151,7 +157,7 @@ class TracedArray(NDArrayOperatorsMixin):
         copy: bool = True,
     ) -> Any:
         if not np.can_cast(self.dtype, dtype, casting):
-            raise FusecError(
+            raise FusecTypeError(
                 f"cannot cast {self.dtype} to {np.dtype(dtype)} by the rule '{casting}'"
             )
         converted = self._call(np.array, dtype, copy=copy or None, order=order)
@@ -180,6 +186,8 @@ class TracedArray(NDArrayOperatorsMixin):
         return self._call(np.clip, min, max, **kwargs)
 
     def fill(self, value: Any) -> None:
+        if np.ndim(value):
+            raise FusecValueError("an array cannot be filled with a sequence")
         self[...] = value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

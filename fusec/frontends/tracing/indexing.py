@@ -32,7 +32,7 @@ from fusec.frontends.tracing.operands import (
 )
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection, adds_axis
 from fusec.frontends.tracing.trace import current_trace
-from fusec.frontends.tracing.view_steps import Sliced
+from fusec.frontends.tracing.view_steps import Picked, Sliced
 from fusec.frontends.tracing.views import reshaped, transpose
 
 LONGEST_ASSIGNED_LIST = 32
@@ -165,6 +165,8 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
     shape: list[Index] = []
     pickers: dict[int, Tensor] = {}
     advanced: dict[int, int] = {}
+    scalars: dict[int, TracedArray] = {}
+    is_basic = all(type(x) is TracedArray and x.is_scalar for x in filter(_is_array, entries))
     for position, entry in enumerate(entries):
         if entry is None:
             shape.append(1)
@@ -173,7 +175,12 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
             shape.append(windows[-1][1])
         elif entry is not Ellipsis:
             advanced[position] = len(shape)
-            if _is_array(entry):
+            if _is_array(entry) and is_basic:
+                require_in_bounds(_picker(entry), extent := next(extents))
+                _position(0, extent)  # An empty axis has nothing to view.
+                scalars[len(windows)] = entry
+                windows.append((0, extent, 1))
+            elif _is_array(entry):
                 pickers[len(shape)] = _picker(entry)
                 shape.append(next(extents))
                 windows.append((0, shape[-1], 1))
@@ -186,6 +193,8 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
         window != (0, extent, 1) for window, extent in zip(windows, x.tensor.shape, strict=True)
     ):
         x = x.viewed(Sliced(start, size, step), [a * b for a, b in zip(x.steps, step, strict=True)])
+    for axis, scalar in scalars.items():
+        x = x.viewed(Picked(axis, scalar.node, scalar), x.steps)
     are_adjacent = bool(advanced) and max(advanced) - min(advanced) < len(advanced)
     view = x if tuple(shape) == x.tensor.shape and not x.is_scalar else reshaped(x, shape)
     return _Indexed(view, pickers, min(advanced.values()) if are_adjacent else 0)

@@ -27,7 +27,7 @@ from fusec.frontends.tracing.numbers import Number
 from fusec.frontends.tracing.script import Source, call, expression, source_of, tuple_of
 from fusec.frontends.tracing.selections import UNKNOWN_LENGTH, Selection
 from fusec.frontends.tracing.storage import Storage
-from fusec.frontends.tracing.view_steps import Reshaped, Sliced
+from fusec.frontends.tracing.view_steps import Picked, Reshaped, Sliced
 from fusec.runtime.cuda import views
 from fusec.runtime.cuda.arrays import Layout
 
@@ -225,6 +225,9 @@ class Results:
     def _view_on_device(self, array: TracedArray) -> Source:
         source = call(views.stand_in, self._base(array.storage), late=True)
         for step in (view.step for view in array.node.path()):
+            if isinstance(step, Picked):
+                source = step.replay_at(source, call(views.on_host, self._array(step.position)))
+                continue
             whole = call(views.Reshaping, source) if type(step) is Reshaped else source
             source = step.replay(self.trace, whole)
         return call(views.on_device, source)
@@ -238,8 +241,8 @@ class Results:
                 return self._base(storage)
             is_unshared = array.is_scalar or (is_alone and self._sharing[storage] == 1)
             return self._output(array.tensor) if is_unshared else self._view_on_device(array)
-        is_part = is_alone and any(type(view.step) is Sliced for view in array.node.path())
-        if is_part and self._sharing[storage] == 1:
+        is_part = is_alone and any(type(v.step) in (Sliced, Picked) for v in array.node.path())
+        if is_part and self._sharing[storage] == 1 and not array.node.refusal:
             return self._output(array.tensor)
-        source = storage.replay(array.node, self._base(storage))
+        source = storage.replay(array.node, self._base(storage), self._array)
         return expression("{}[()]", source) if array.is_scalar else source

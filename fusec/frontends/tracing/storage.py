@@ -8,14 +8,15 @@ as a later read needs it to, so each link of a long chain of views costs a const
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, Region
 
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Indices
@@ -23,7 +24,7 @@ from fusec.dialects.tensors import Spec
 from fusec.frontends.tracing.frames import caller_location
 from fusec.frontends.tracing.script import Source
 from fusec.frontends.tracing.trace import Trace, dtype_of
-from fusec.frontends.tracing.view_steps import Step
+from fusec.frontends.tracing.view_steps import Picked, Step
 from fusec.runtime.arguments import Strided
 
 _numbers = itertools.count()
@@ -169,7 +170,7 @@ class Storage:
 
     def write(self, view: View, value: Tensor) -> None:
         if view.refusal:
-            raise FusecError(view.refusal)
+            raise FusecValueError(view.refusal)
         self._follow_overlapping()
         branch, fork = [], view
         while not self._is_on_spine(fork):
@@ -185,15 +186,19 @@ class Storage:
             self.trace.input_storages[self] = None
         view.held = value
 
-    def replay(self, view: View, whole: Source) -> Source:
-        """The view, as NumPy takes it of a real array."""
+    def replay(self, view: View, whole: Source, scalar_source: Callable[[Any], Source]) -> Source:
+        """The view, as NumPy takes it of a real array. The script gets each traced index too."""
         missing = []
         while view.depth and whole not in view.replays:
             missing.append(view)
             view = view.parent
         source = view.replays.get(whole, whole)
         for view in reversed(missing):
-            view.replays[whole] = source = view.step.replay(self.trace, source)
+            if isinstance(step := view.step, Picked):
+                source = step.replay_at(source, scalar_source(step.position))
+            else:
+                source = step.replay(self.trace, source)
+            view.replays[whole] = source
         return source
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.dtypes import I64
+from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import UpdateSlice, window_of
+from fusec.dialects.graph.moves import moved
 from fusec.dialects.index import Indices
+from fusec.frontends.tracing.checks import gathered
 from fusec.frontends.tracing.script import Source, call, expression, tuple_of
 from fusec.frontends.tracing.trace import Trace
 
@@ -122,6 +125,28 @@ class Sliced(Step):
     def replay(self, trace: Trace, whole: Source) -> Source:
         start, size = _sizes(trace, self.start), _sizes(trace, self.size)
         return call(window_of, whole, start, size, self.step, late=True)
+
+
+@dataclass(frozen=True)
+class Picked(Step):
+    """The slice of length 1 along an axis at a traced scalar, which is known to be in bounds."""
+
+    axis: int
+    identity: object
+    """Equal for the same scalar, so that `x[k] += y` writes once."""
+    position: Any = field(compare=False)
+
+    def read(self, whole: Tensor) -> Tensor:
+        rows = gathered(moved(whole, self.axis, 0), [self.position.tensor.cast(I64).reshape([1])])
+        return moved(rows, 0, self.axis)
+
+    def write(self, whole: Tensor, part: Tensor) -> Tensor:
+        at = self.position.tensor.cast(I64)
+        at = select(at < 0, at + whole.shape[self.axis], at)
+        return select(whole.positions(self.axis, I64).equals(at), part, whole)
+
+    def replay_at(self, whole: Source, position: Source) -> Source:
+        return expression(f"{{}}[{':, ' * self.axis}{{}}, None]", whole, position, late=True)
 
 
 @dataclass(frozen=True)

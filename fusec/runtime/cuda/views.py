@@ -77,3 +77,13 @@ def on_device(view: Array) -> Any:
     assert whole.layout.library is not None
     taken = whole.layout.library.view(whole, part)
     return _row_major_copy(part) if taken is None else taken
+
+
+def on_host(scalar: Any) -> Any:
+    """The value of an array of rank 0. It waits for the stream, as an index has to."""
+    given = describe(scalar)
+    value, library = np.zeros((), given.layout.dtype), given.layout.library
+    assert library is not None
+    with (device := devices.device(given.layout.device)):
+        device.download(value.ctypes.data, given.address, value.nbytes, library.stream(given))
+    return value[()]
