@@ -59,7 +59,7 @@ class Check(AnyOf):
 
     name = "graph.check"
     traits = traits_def(MemoryWriteEffect())
-    arity = 1
+    arity = range(1, 2)
     message = param(TEXT)
     error = param(one_of(*ERRORS_BY_NAME), "ValueError")
     order = optional(INTEGER)

@@ -274,7 +274,7 @@ class Captures:
             state.refresh()
 
     def _globals(self, function: FunctionType) -> Globals:
-        real, builtin = function.__globals__, function.__builtins__
+        real = function.__globals__
         entries = self.entries(real, source_of(real), "globals()")
         if type(entries.now) is Globals:
             return entries.now
@@ -282,7 +282,7 @@ class Captures:
         def read(name: str, reader: FrameType) -> Any:
             if (stand_in := entries.get(name, None, name)) is not ABSENT:
                 return self._for_reader(real.get(name), stand_in, reader)
-            value = builtin[name]
+            value = vars(builtins)[name]
             return self._for_reader(value, self.stand_in(value, source_of(value), name), reader)
 
         def import_(name: str, _: Any, scope: Any, names: Any, level: int) -> Any:
