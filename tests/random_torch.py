@@ -4,6 +4,7 @@ Values stay finite, and sums exact, so results must match exactly. Gradients get
 """
 
 import warnings
+from itertools import compress
 
 import numpy as np
 import torch
@@ -33,6 +34,7 @@ SUMS = [*["{x}.sum({axis}, {keep})"] * 4, "{x}.sum()", "{x}.cumsum({axis})", "{x
 WRITES = ["{x}.add_({y})", "{x}.mul_(2)", "{x}.relu_()", "{x}[..., 1:].sub_(1)", "{x}[0].zero_()"]
 INEXACT = ["{x}.tanh()", "{x}.sigmoid()", "F.gelu({x})", "F.silu({x})", "{x}.softmax({axis})"]
 INEXACT += ["{x}.mean({axis})", "F.layer_norm({x}, {x}.shape[-1:])", "{x}.logsumexp({axis})"]
+LOGGED = ["({x} * 0.0).sqrt()", "({x} * 0.0).square().sum().log()", "({x} * 1.0) / 0"]
 UNFIT = RuntimeError, TypeError, ValueError, IndexError
 
 
@@ -56,6 +58,9 @@ class Function(Drawing):
                 self.names.append(self.recent(self.names))
         self.exact = [self.pick(self.names), self.names[-1]]
         self.inexact = self.names[-1:] if self.grow(INEXACT) else []
+        self.is_used = [self.chance(0.7) for _ in self.exact + self.inexact]
+        # These results are never used, and their slopes are infinite or NaN.
+        self.logged = [self.pick(LOGGED).format(x=self.pick(self.names))] * self.chance(0.5)
 
     def arguments(self):
         def tensor(shape, number):
@@ -96,15 +101,17 @@ class Function(Drawing):
         return False
 
 
-def _gradients(results, arguments):
-    ends = [y for y in results if y.requires_grad]
+def _gradients(results, arguments, is_used):
+    ends = [y for y in compress(results, is_used) if y.requires_grad]
     slopes = [torch.arange(y.numel()).reshape(y.shape).to(y.dtype) % 3 for y in ends]
-    found = torch.autograd.grad(ends, arguments, slopes, allow_unused=True) if ends else []
-    return [0 * x if slope is None else slope for x, slope in zip(arguments, found, strict=False)]
+    return torch.autograd.grad(ends, arguments, slopes, allow_unused=True) if ends else []
 
 
 def _assert_near(actual, expected, eps):
     for got, wanted in zip(actual, expected, strict=True):
+        if got is None or wanted is None:
+            assert got is wanted
+            continue
         error = eps * max(wanted.abs().max().item() if wanted.numel() else 0, 1)
         torch.testing.assert_close(got, wanted, rtol=0, atol=error)
 
@@ -122,10 +129,10 @@ def _fails_without_fusec(drawn, function, error):
 def check(seed, cuts=UNCUT):
     with warnings.catch_warnings(action="ignore"):
         drawn = Function(seed, cuts)
-        parts = drawn.lines, drawn.exact + drawn.inexact
+        parts = drawn.lines, drawn.exact + drawn.inexact + drawn.logged
         function, ours, theirs = drawn.function(*parts), drawn.arguments(), drawn.arguments()
         layouts = [(x.dtype, x.shape, x.stride(), x.requires_grad) for x in ours]
-        facts = f"seed {seed}, dynamic {drawn.is_dynamic}, {layouts}"
+        facts = f"seed {seed}, dynamic {drawn.is_dynamic}, used {drawn.is_used}, {layouts}"
         with described(f"{facts}\n{drawn.source(*parts)}"):
             torch.compiler.reset()
             try:
@@ -137,13 +144,14 @@ def check(seed, cuts=UNCUT):
             with saved_storages() as saved:
                 expected = function(*theirs)
             assert_same([actual[:2], ours], [expected[:2], theirs], rtol=0, atol=0)
-            for got, wanted in zip(actual[2:], expected[2:], strict=True):
+            inexact = slice(2, len(drawn.is_used))
+            for got, wanted in zip(actual[inexact], expected[inexact], strict=True):
                 _assert_near([got], [wanted], 1e-4 if wanted.itemsize > 2 else 1e-2)
             try:
-                slopes = _gradients(expected, theirs)
+                slopes = _gradients(expected, theirs, drawn.is_used)
             except RuntimeError:  # A write has spoilt what eager saved.
                 return
             if "float16" not in drawn.source(*parts):
                 with unsaved_spoilt([actual, ours], [expected, theirs], saved):
-                    found = _gradients(actual, ours)
+                    found = _gradients(actual, ours, drawn.is_used)
                 _assert_near(found, slopes, 1e-4)

@@ -20,9 +20,10 @@ from fusec.frontends.torch.aliasing import bases
 from fusec.frontends.torch.calls import CpuCall, CudaCall, layout_of
 from fusec.frontends.torch.nodes import aten, is_item
 from fusec.frontends.torch.parts import Part
+from fusec.frontends.torch.pruning import is_tangent
 from fusec.frontends.torch.schedule import Schedule, owner
 from fusec.frontends.torch.support import symbol_sources
-from fusec.frontends.torch.values import is_tensor, value_of
+from fusec.frontends.torch.values import value_of
 
 Call = CpuCall | CudaCall
 _calls: WeakValueDictionary[object, Call] = WeakValueDictionary()
@@ -138,7 +139,7 @@ def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[An
     assembly.graph.set_codegen(_BoxedCodeGen())
     forward = GraphModule(module, assembly.graph).forward
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
-    gradients = [n for n, x in inputs if x.name.startswith("tangents") and is_tensor(x)]
+    gradients = [n for n, x in inputs if is_tangent(x)]
 
     def run(arguments: list[Any]) -> Any:
         if _needs_torch(arguments, gradients):

@@ -3,18 +3,19 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
 from torch.fx import Graph, GraphModule
 
 from fusec.collector import paused_collector
-from fusec.frontends.torch import aliasing, report, saving, seeds
+from fusec.frontends.torch import aliasing, report, saving, seeds, unused
 from fusec.frontends.torch.assemble import assemble, compile_ahead, steps_of
 from fusec.frontends.torch.decompositions import decompositions
 from fusec.frontends.torch.kinks import eagers_derivatives
@@ -22,6 +23,7 @@ from fusec.frontends.torch.layouts import keep_channels_last
 from fusec.frontends.torch.losses import join_cross_entropies
 from fusec.frontends.torch.nodes import arguments_of, aten
 from fusec.frontends.torch.options import Options, read_options
+from fusec.frontends.torch.pruning import tied_gradients
 from fusec.frontends.torch.schedule import Schedule, hoist_assignments
 from fusec.frontends.torch.support import refusals, symbol_sources
 from fusec.frontends.torch.values import example, value_of
@@ -82,12 +84,11 @@ def _example_sizes(graph: Graph) -> dict[str, int]:
     }
 
 
-def _compile(name: str, options: Options, module: GraphModule, inputs: Any) -> Callable[..., Any]:
-    # torch keeps the backward graph, and may compile it again.
+def _compile(name: str, options: Options, module: GraphModule) -> Callable[..., Any]:
+    # torch keeps the graph that it gave.
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     returned_count, module = module.meta.get(_RETURNED), GraphModule(module, graph)
-    aliasing.drop_needless_precautions()
     with paused_collector():
         returned = aliasing.returned_by(graph, returned_count)
         aliasing.detach_returned_views(graph, returned)
@@ -106,7 +107,14 @@ def _compile(name: str, options: Options, module: GraphModule, inputs: Any) -> C
 
 def _compile_inference(name: str, options: Options, module: GraphModule, inputs: Any) -> Any:
     _prepare(module)
-    return _compile(name, options, module, inputs)
+    aliasing.drop_needless_precautions()
+    return _compile(name, options, module)
+
+
+def _compile_backward(name: str, options: Options, module: GraphModule, inputs: Any) -> Any:
+    aliasing.drop_needless_precautions()
+    names = chain([name], (f"{name}{number}" for number in count(2)))
+    return unused.backward_by_use(module, lambda each: _compile(next(names), options, each))
 
 
 def compile_graph(
@@ -118,7 +126,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The entry point. Each `mode` is a choice among Inductor's settings, and changes nothing."""
     chosen, name = read_options(options or {}), f"graph{next(_graph_numbers)}"
-    is_traced = False
+    is_traced, metadata = False, None
     # Equal regions make equal parts, which are compiled once in any case.
     inline_invoke_subgraph(module)
     for each in module.modules():
@@ -130,17 +138,23 @@ def compile_graph(
         is_traced = True
         return step(*arguments, **keywords)
 
+    def compile_forward(module: GraphModule, inputs: Any) -> Any:
+        nonlocal metadata
+        metadata = TracingContext.get().fw_metadata
+        aliasing.drop_needless_precautions()
+        return _compile(f"{name}_forward", chosen, module)
+
     trace_and_compile = aot_autograd(
-        fw_compiler=partial(after_tracing, _compile, f"{name}_forward", chosen),
-        bw_compiler=partial(_compile, f"{name}_backward", chosen),
+        fw_compiler=partial(after_tracing, compile_forward),
+        bw_compiler=partial(_compile_backward, f"{name}_backward", chosen),
         inference_compiler=partial(after_tracing, _compile_inference, f"{name}_inference", chosen),
         partition_fn=partial(after_tracing, _partition),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
     try:
-        with eagers_derivatives():
-            return trace_and_compile(module, inputs)
+        with eagers_derivatives(), tied_gradients():
+            compiled = trace_and_compile(module, inputs)
     except RuntimeError as error:
         # Eager misses a derivative only if it is asked for one. Subclasses are signals to Dynamo.
         if is_traced or type(error) not in (RuntimeError, NotImplementedError):
@@ -148,3 +162,6 @@ def compile_graph(
         cause = str(error).partition("\n")[0]
         warnings.warn(f"fusec leaves {name} to torch, which cannot trace it: {cause}", stacklevel=2)
         return module.forward
+    if metadata is not None:
+        unused.pass_missing_gradients(metadata)
+    return compiled
