@@ -75,7 +75,11 @@ def guarded_buffers(function, at_end):
 
     def forget_plans():
         variants = getattr(function, "_variants", None)
-        owners = [function._dispatcher] if variants is None else [vars(x).get("dispatcher") for x in variants]
+        owners = (
+            [function._dispatcher]
+            if variants is None
+            else [vars(x).get("dispatcher") for x in variants]
+        )
         for dispatcher in owners:
             if isinstance(dispatcher, dispatch.CpuDispatcher):
                 dispatcher.plans.clear()
