@@ -10,6 +10,7 @@ from xdsl.dialects.func import FuncOp
 
 from fusec.dialects.errors import ERRORS, FusecError, located, recorded_errors
 from fusec.frontends.tracing.breaks import Breaks, Runner
+from fusec.frontends.tracing.capture.aliasing import require_distinct
 from fusec.frontends.tracing.capture.captures import Captures
 from fusec.frontends.tracing.dispatch import Dispatch
 from fusec.frontends.tracing.frames import blame, has_reached_traced_code, is_from_real_code
@@ -135,7 +136,7 @@ def _call(captures: Captures, function: Any, args: Arguments, kwargs: Keywords) 
 def _finish(captures: Captures, returned: Any) -> Traced:
     trace = captures.trace
     results = Results(captures, returned)
-    captures.require_distinct()
+    require_distinct(captures)
     graph = finished_graph(trace, results.outputs)
     # Whether a reshape copies shows only if an array is written to afterwards.
     if trace.relies_on_layout and trace.mutates:

@@ -9,6 +9,6 @@
 
 The world is closed: no mutable object and no unknown code reaches the function unwrapped. A proxy
 guards each read and holds back each write (`state.py`), and runs Python functions on stand-ins
-(`functions.py`). Code that is not Python runs only where `models.py` says what it does. Any other
+(`scopes.py`). Code that is not Python runs only where it has a model (`natives.py`). Any other
 operation is a graph break.
 """

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 import sys
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import partial
 from types import (
     CellType,
     ClassMethodDescriptorType,
-    FrameType,
     FunctionType,
     MethodDescriptorType,
-    ModuleType,
     WrapperDescriptorType,
 )
 from typing import Any, NamedTuple
@@ -24,11 +21,10 @@ import numpy as np
 
 from fusec.dialects.dtypes import BY_NUMPY_NAME
 from fusec.dialects.errors import FusecError
-from fusec.frontends.tracing.array import TracedArray
-from fusec.frontends.tracing.bytecode import Facts, is_loading_callee, is_loading_owner
+from fusec.frontends.tracing.bytecode import Facts
 from fusec.frontends.tracing.capture import containers, functions, sets  # noqa: F401
 from fusec.frontends.tracing.capture.natives import MODELS, NativeMethod
-from fusec.frontends.tracing.capture.overrides import CALLED_OVERRIDES, OVERRIDES, call_numpy
+from fusec.frontends.tracing.capture.overrides import OVERRIDES
 from fusec.frontends.tracing.capture.proxies import (
     CONTAINERS,
     StateT,
@@ -37,17 +33,19 @@ from fusec.frontends.tracing.capture.proxies import (
     new_proxy,
     watcher_of,
 )
+from fusec.frontends.tracing.capture.scopes import library_attribute
 from fusec.frontends.tracing.capture.state import ABSENT, Cell, ClassEntries, Entries, Slots, State
 from fusec.frontends.tracing.capture.trust import (
+    is_instance_proxy,
     is_library_module,
     is_native,
     is_proxy,
     is_trusted,
     is_value,
 )
-from fusec.frontends.tracing.frames import Globals, is_library_file
+from fusec.frontends.tracing.frames import is_library_file
 from fusec.frontends.tracing.numbers import Number
-from fusec.frontends.tracing.script import Source, call, expression, source_of, tuple_of
+from fusec.frontends.tracing.script import Source, call, expression, source_of
 from fusec.frontends.tracing.shapes import Retrace
 from fusec.frontends.tracing.substitution import LibraryModule, substitute
 from fusec.frontends.tracing.trace import Trace
@@ -82,7 +80,6 @@ class Captures:
         self.cached_calls: Counter[int] = Counter()
         self.is_catching_warnings = False
         self._classes: dict[int, Watcher] = {}
-        self._guarded_functions: set[int] = set()
 
     def is_users(self, thing: Any) -> bool:
         """Whether a class or a function is the user's own code."""
@@ -95,7 +92,7 @@ class Captures:
             return not is_library_file(file)
         return name.partition(".")[0] not in sys.stdlib_module_names
 
-    def _guard(self, source: Source, template: str, *operands: object) -> None:
+    def guard(self, source: Source, template: str, *operands: object) -> None:
         if not source.is_constant:
             self.trace.script.needed.append(source.check(template, *operands))
 
@@ -109,20 +106,20 @@ class Captures:
             source = source_of(value)
         kind = type(value)
         if id(value) in _NAMED_FLOATS:
-            self._guard(source, "{} is {}", value)
+            self.guard(source, "{} is {}", value)
             return value
         if (known := self.seen.get(id(value))) is not None:
             if source is not known.source and not (source.is_constant and known.source.is_constant):
                 self.trace.script.require(expression("{} is {}", source, known.source))
             return known.stand_in
         if kind in (int, float) or (issubclass(kind, np.number) and is_value(value)):
-            self._guard(source, "type({}) is {}", kind)
+            self.guard(source, "type({}) is {}", kind)
             if not self.shares_numbers:
                 return Number(value, source)
-            self._guard(source, "id({}) not in {}", _NAMED_FLOATS)
+            self.guard(source, "id({}) not in {}", _NAMED_FLOATS)
             return self.remember(value, Number(value, source), source)
         if kind is tuple:
-            self._guard(source, "type({0}) is tuple and len({0}) == {1}", len(value))
+            self.guard(source, "type({0}) is tuple and len({0}) == {1}", len(value))
             items = (self.stand_in(x, source.item(n), f"{name}[{n}]") for n, x in enumerate(value))
             return self.remember(value, tuple(items), source)
         if is_value(value):
@@ -131,7 +128,7 @@ class Captures:
         if (array := self._array(value, source, name)) is not None:
             return self.remember(value, array, source)
         if (code := self._code(value)) is not ABSENT:
-            self._guard(source, "{} is {}", value)
+            self.guard(source, "{} is {}", value)
             return code if code is value else self.remember(value, code, source_of(value))
         if not (source.is_constant and is_native(kind)):
             self.trace.script.require(expression("type({}) is {}", source, kind))
@@ -139,19 +136,19 @@ class Captures:
 
     def _guard_value(self, value: Any, source: Source) -> None:
         if value is None or type(value) is bool:
-            self._guard(source, "{} is {}", value)
+            self.guard(source, "{} is {}", value)
         elif isinstance(value, np.generic):  # 0.0 equals -0.0, and NaN does not equal itself.
             template = "type({0}) is {1} and {0}.dtype == {2} and {0}.tobytes() == {3}"
-            self._guard(source, template, type(value), value.dtype, value.tobytes())
+            self.guard(source, template, type(value), value.dtype, value.tobytes())
         else:
-            self._guard(source, "{0} is {2} or type({0}) is {1} and {0} == {2}", type(value), value)
+            self.guard(source, "{0} is {2} or type({0}) is {1} and {0} == {2}", type(value), value)
 
     def _array(self, value: Any, source: Source, name: str) -> Any:
         kind, make = type(value), self.trace.numpy.input_array
         if kind in (np.ndarray, np.memmap):
             if not self.trace.is_reusable and value.dtype.name not in BY_NUMPY_NAME:
                 return None
-            self._guard(source, "type({}) is {}", kind)
+            self.guard(source, "type({}) is {}", kind)
             if self.copies_arrays:
                 source = source_of(value := np.array(value))
             return make(value, source if kind is not np.memmap else call(np.asarray, source), name)
@@ -160,7 +157,7 @@ class Captures:
         if kind is FunctionType or kind in CONTAINERS or not is_on_device(value):
             return None
         self.trace.is_on_device = True
-        self._guard(source, "type({}) is {}", kind)
+        self.guard(source, "type({}) is {}", kind)
         return make(describe(value).layout, call(describe, source), name)
 
     def _code(self, value: Any) -> Any:
@@ -171,7 +168,7 @@ class Captures:
         if id(value) in MODELS or kind in (MethodDescriptorType, WrapperDescriptorType):
             return NativeMethod(value)
         if is_library_module(value):
-            return LibraryModule(value, self._library_attribute)
+            return LibraryModule(value, partial(library_attribute, self))
         if kind is ClassMethodDescriptorType and is_trusted(value.__objclass__):
             return value
         if value is not type and value is not object and is_trusted(value):
@@ -183,28 +180,6 @@ class Captures:
         if self.trace.is_reusable:  # `raise` and `except` take no proxy.
             raise self.trace.give_up(f"the exception {value.__name__} has code or data of its own")
         return value
-
-    def _for_reader(self, real: Any, stand_in: Any, reader: FrameType) -> Any:
-        """A name's use can matter: `float(x)` needs a stand-in, and `dtype=float` the type."""
-        if any(real is kind for kind in CONTAINERS) and is_loading_owner(reader):
-            return class_proxy(real)
-        if not callable(real) or not is_loading_callee(reader):
-            return stand_in
-        if id(real) in CALLED_OVERRIDES:
-            return CALLED_OVERRIDES[id(real)]
-        if is_proxy(stand_in) or id(real) in OVERRIDES or not is_trusted(real):
-            return stand_in
-        traced = substitute(real, is_called=True)
-        is_numpys = type(real) is np.ufunc or str(getattr(real, "__module__", "")).startswith(
-            "numpy"
-        )
-        return partial(call_numpy, real, traced) if is_numpys else traced
-
-    def _library_attribute(self, module: ModuleType, name: str, reader: FrameType) -> Any:
-        if is_value(value := getattr(module, name)):
-            return value
-        stand_in = self.stand_in(value, source_of(value), f"{module.__name__}.{name}")
-        return self._for_reader(value, stand_in, reader)
 
     def pinned(self, stand_in: Any) -> Any:
         """The real object, which the trace is then tied to."""
@@ -238,63 +213,14 @@ class Captures:
             self._classes[id(kind)] = watcher
         return self._classes[id(kind)]
 
-    def function_copy(self, proxy: Any) -> FunctionType:
-        """A copy that reads stand-ins. A new closure over the same code will do as well."""
-        watcher = watcher_of(proxy)
-        function, source = watcher.real, watcher.source
-        code, cells = function.__code__, function.__closure__ or ()
-        is_first = id(function) not in self._guarded_functions
-        if is_first and self.trace.is_reusable:
-            self._guarded_functions.add(id(function))
-            self.trace.script.require(expression("{}.__code__ is {}", source, code))
-            self._guard(source, "{}.__globals__ is {}", function.__globals__)
-        closure = []
-        for n, (cell, name) in enumerate(zip(cells, code.co_freevars, strict=True)):
-            if is_first or id(cell) not in self.states:
-                at = (
-                    source_of(cell)
-                    if source.is_constant
-                    else source.attribute("__closure__").item(n)
-                )
-                self._watch_cell(cell, at, name)
-            closure.append(self.seen[id(cell)].stand_in)
-        copy = FunctionType(code, self._globals(function), function.__name__, None, tuple(closure))
-        if function.__defaults__:
-            copy.__defaults__ = proxy.__defaults__
-        if function.__kwdefaults__:
-            copy.__kwdefaults__ = dict(proxy.__kwdefaults__)
-        return copy
-
-    def _watch_cell(self, cell: CellType, source: Source, name: str) -> None:
+    def watch_cell(self, cell: CellType, source: Source, name: str) -> CellType:
         is_new = id(cell) not in self.states
         state = self.state(id(cell), cell, source, lambda: Cell(self, name, CellType()))
         if is_new:
             self.kept.append(state)
             self.remember(cell, state.now, state.source)
             state.refresh()
-
-    def _globals(self, function: FunctionType) -> Globals:
-        real = function.__globals__
-        entries = self.entries(real, source_of(real), "globals()")
-        if type(entries.now) is Globals:
-            return entries.now
-
-        def read(name: str, reader: FrameType) -> Any:
-            if (stand_in := entries.get(name, None, name)) is not ABSENT:
-                return self._for_reader(real.get(name), stand_in, reader)
-            value = vars(builtins)[name]
-            return self._for_reader(value, self.stand_in(value, source_of(value), name), reader)
-
-        def import_(name: str, _: Any, scope: Any, names: Any, level: int) -> Any:
-            with self.trace.suspended():
-                module = builtins.__import__(name, real, None, names, level)
-            return self.stand_in(module, source_of(module), name)
-
-        globals_ = Globals(real, read)
-        globals_.update(entries.now, __builtins__={"__import__": import_})
-        entries.now = globals_
-        self.kept.append(entries)
-        return globals_
+        return state.now
 
     def note_calling(self, facts: Facts) -> None:
         self.has_handlers |= facts.has_handlers
@@ -307,36 +233,6 @@ class Captures:
         arrays = (storage.is_changed for storage in self.trace.input_storages)
         return any(arrays) or any(state.changes() for state in list(self.states.values()))
 
-    def require_distinct(self) -> None:
-        """Things that were two must not turn out to be one, if the function could have told."""
-        families: dict[type, list[State]] = defaultdict(list)
-        for state in self.states.values():
-            families[state.family].append(state)
-        for states in families.values():
-            changed = [state for state in states if state.changes()]
-            if changed and isinstance(changed[0], Entries):
-                entries = [state for state in states if isinstance(state, Entries)]
-                written = [state for state in entries if state in changed]
-                keys = {key for state in written for key in (*state.now, *state.former)}
-                if not any(state.is_whole for state in written):
-                    states = [state for state in entries if state.touches(keys)]
-            if changed:
-                self._require_distinct(state.source for state in states)
-        if self.compares_identities:
-            self._require_distinct(
-                source
-                for _, made, source in self.seen.values()
-                if type(made) in (TracedArray, Number) or _is_instance(made)
-            )
-
-    def _require_distinct(self, given: Iterable[Source]) -> None:
-        sources = list(given)
-        if len(sources) == 2 and not all(source.is_constant for source in sources):
-            self.trace.script.require(expression("{} is not {}", *sources))
-        elif not all(source.is_constant for source in sources) and len(sources) > 2:
-            count = expression("len(set(map(id, {})))", tuple_of(sources))
-            self.trace.script.require(expression("{} == {}", count, len(sources)))
-
     def adopt(self, state: State, real: Any) -> None:
         """Ties the state of something that the function made to its real twin."""
         state.attach(real, source_of(real))
@@ -348,7 +244,7 @@ class Captures:
         """After a graph break, follows the real world again."""
         self._forget_unused()
         for capture in self.seen.values():
-            if _is_instance(capture.stand_in):  # Its `__dict__` may have been replaced.
+            if is_instance_proxy(capture.stand_in):  # Its `__dict__` may have been replaced.
                 vars(watcher_of(capture.stand_in)).pop("attributes", None)
         for state in list(self.states.values()):
             state.refresh()
@@ -371,10 +267,8 @@ class Captures:
 
     def close(self) -> None:
         """Breaks the cycles among stand-ins, so that the caller's objects are freed at once."""
-        watchers = [watcher_of(x.stand_in) for x in self.seen.values() if _is_instance(x.stand_in)]
+        watchers = [
+            watcher_of(x.stand_in) for x in self.seen.values() if is_instance_proxy(x.stand_in)
+        ]
         for owner in (*watchers, *self.states.values(), *self._classes.values(), self):
             vars(owner).clear()
-
-
-def _is_instance(value: Any) -> bool:
-    return is_proxy(value) and not issubclass(type(value), type)

@@ -16,6 +16,7 @@ from fusec.frontends.tracing.bytecode import facts_of
 from fusec.frontends.tracing.capture.natives import models
 from fusec.frontends.tracing.capture.objects import CachedFunction, attribute_dict
 from fusec.frontends.tracing.capture.proxies import call_outside, watcher_of
+from fusec.frontends.tracing.capture.scopes import traced_copy
 from fusec.frontends.tracing.capture.state import ABSENT
 from fusec.frontends.tracing.capture.trust import (
     QUIET_MODES,
@@ -58,7 +59,7 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
         return world.trace.call_outside(cause, operator.call, proxy, *args, **kwargs)
     world.note_calling(facts)
     try:
-        return world.function_copy(proxy)(*args, **kwargs)
+        return traced_copy(proxy)(*args, **kwargs)
     except FusecError as error:
         if is_users or type(error) is not FusecError:
             raise

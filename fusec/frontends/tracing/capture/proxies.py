@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from datetime import date, datetime, time
 from functools import lru_cache, partial
 from types import (
+    CellType,
     FunctionType,
     GetSetDescriptorType,
     MemberDescriptorType,
@@ -83,6 +84,7 @@ _READABLE = (
 class World(Reader, Protocol):
     """What proxies need of the table of all stand-ins."""
 
+    kept: list[State]
     compares_identities: bool
     cached_calls: Counter[int]
 
@@ -92,7 +94,8 @@ class World(Reader, Protocol):
     def entries(self, real: dict[Any, Any], source: Source, name: str) -> Entries: ...
     def namespace(self, kind: type) -> Entries: ...
     def class_watcher(self, kind: type) -> Watcher: ...
-    def function_copy(self, proxy: Any) -> FunctionType: ...
+    def guard(self, source: Source, template: str, *operands: object) -> None: ...
+    def watch_cell(self, cell: CellType, source: Source, name: str) -> CellType: ...
     def is_users(self, thing: Any) -> bool: ...
     def note_calling(self, facts: Facts) -> None: ...
     def has_written(self) -> bool: ...
@@ -107,6 +110,8 @@ class Watcher:
         self.real = real
         self.source = source
         self.name = name
+        self.closure: tuple[CellType, ...] | None = None
+        """For a function that has been called, the cells of its copies."""
         self.container: Any = next((base for base in CONTAINERS if issubclass(kind, base)), None)
 
     def attribute_source(self, name: str) -> Source:

@@ -41,6 +41,7 @@ _IMPURE_NAMES = {
     *("array2string", "array_repr", "array_str", "get_printoptions", "printoptions"),
     *("set_printoptions", "datetime64", "info", "show_config", "show_runtime"),
 }
+"""These read or change something outside their arguments, or their instances hold code or state."""
 _IMPURE_BUILTINS = {"breakpoint", "eval", "exec", "globals", "input", "open", "print"}
 _PURE_ELSEWHERE = {
     id(value): value
@@ -59,17 +60,8 @@ _PURE_ELSEWHERE = {
 
 TupleField = type(vars(NamedTuple("Pair", [("first", int)]))["first"])
 _VALUES = (
-    type(None),
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    datetime.timedelta,
-    type(...),
-    type(NotImplemented),
+    *(bool, int, float, complex, str, bytes, range, datetime.timedelta),
+    *(type(None), type(...), type(NotImplemented)),
 )
 _IMMUTABLE = (
     *(CodeType, GenericAlias, UnionType, GetSetDescriptorType, MemberDescriptorType, TupleField),
@@ -93,7 +85,11 @@ class ProxyType(type):
 
 
 def is_proxy(value: object) -> bool:
-    return isinstance(type(value), ProxyType) or issubclass(type(value), ProxyType)
+    return is_instance_proxy(value) or issubclass(type(value), ProxyType)
+
+
+def is_instance_proxy(value: object) -> bool:
+    return isinstance(type(value), ProxyType)
 
 
 def _is_within(module: object, packages: tuple[str, ...]) -> bool:
