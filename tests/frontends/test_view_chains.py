@@ -112,3 +112,8 @@ def test_a_traced_scalar_picks_a_view_as_an_integer_does(function):
 def test_part_of_a_read_only_view_is_read_only():
     part = fusec.jit(lambda x: np.broadcast_to(x * 2, (3, 4))[1:])(np.ones(4))
     assert not part.flags.writeable
+
+
+def test_equal_views_are_distinct_objects():
+    first, second = fusec.jit(lambda x: (x[1:], x[1:]))(np.arange(5.0))
+    assert first is not second and np.shares_memory(first, second)

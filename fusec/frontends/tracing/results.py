@@ -244,5 +244,6 @@ class Results:
         is_part = is_alone and any(type(v.step) in (Sliced, Picked) for v in array.node.path())
         if is_part and self._sharing[storage] == 1 and not array.node.refusal:
             return self._output(array.tensor)
+        array.node.replays.clear()  # Two equal views are still two objects.
         source = storage.replay(array.node, self._base(storage), self._array)
         return expression("{}[()]", source) if array.is_scalar else source
