@@ -57,3 +57,18 @@ def test_margins_and_transposes(dtype):
 def test_narrow_counts_do_not_overflow(value, shape):
     x = np.full((*shape, 3), value)[..., 0] if len(shape) > 1 else np.full(shape, value)
     assert_same(fusec.jit(np.sum)(x), x.sum())
+
+
+@pytest.mark.parametrize(("dtype", "columns"), [("u2", 7), ("u1", 4), ("f4", 2)])
+def test_a_row_of_many_short_pieces_makes_no_endless_shuffle(dtype, columns):
+    def f(x):
+        highest = np.maximum.accumulate(x, 0)
+        return np.concatenate([x, highest, highest] * 6, 1)
+
+    x = np.broadcast_to(np.arange(columns, dtype=dtype), (43, columns))
+    jitted = fusec.jit(f, policy="all")
+    np.testing.assert_array_equal(jitted(x), f(x))
+
+
+def test_a_stack_of_many_columns_makes_no_endless_shuffle():
+    check_exact(lambda x: np.stack([x + k for k in range(60)], 1), np.arange(143, dtype="u2"))

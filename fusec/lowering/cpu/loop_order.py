@@ -17,6 +17,8 @@ from fusec.lowering.totals import BLOCK
 
 LONGEST_UNROLLED = 8
 MOST_COPIES = 16
+MOST_UNROLLED_STORES = 32
+"""More would be interleaved in a shuffle that takes LLVM too long."""
 ROWS_TOGETHER, SHORT_ROW = 4, 255
 CHEAP_BODY = 40
 
@@ -68,6 +70,8 @@ class LoopOrder:
     uneven: Collection[str]
     serial: str = ""
     may_unroll: bool = True
+    stores: int = 1
+    """The most that the body makes to one buffer."""
 
     def __post_init__(self) -> None:
         self.rolled = list(self.bounds)
@@ -81,7 +85,8 @@ class LoopOrder:
     def _is_short(self, name: str) -> bool:
         copies = product(self.bounds[each] for each in (name, *self.unrolled))
         is_short = _at_most(self.bounds[name], LONGEST_UNROLLED) and _at_most(copies, MOST_COPIES)
-        return is_short and name not in self.uneven
+        has_few_stores = _at_most(copies * self.stores, MOST_UNROLLED_STORES)
+        return is_short and has_few_stores and name not in self.uneven
 
     @property
     def is_tall(self) -> bool:

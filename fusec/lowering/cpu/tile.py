@@ -4,6 +4,7 @@ Inside a tile the nests run one after the other. A reduction across tasks leaves
 for each, and a second kernel combines them in a fixed order.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -127,8 +128,14 @@ class _Tiler:
                 reduced = bounds.keys() - names(op.at) - private
         uneven = {name for name in self.shape.tile if not self._is_even(name)}
         loops = {name: bound for name, bound in bounds.items() if bound != 1}
+        stores = Counter(op.buffer for op in nest.body.ops if isinstance(op, loop.Store))
         return LoopOrder(
-            loops, frozenset(reduced), uneven, str(nest.serial), not copies_short_runs(nest)
+            loops,
+            frozenset(reduced),
+            uneven,
+            str(nest.serial),
+            not copies_short_runs(nest),
+            stores=max(stores.values(), default=1),
         )
 
     def _is_even(self, axis: str) -> bool:

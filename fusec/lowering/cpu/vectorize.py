@@ -1,6 +1,7 @@
 """Turns each nest into explicit loops over vectors, with a masked last one."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -36,6 +37,8 @@ from fusec.lowering.totals import BLOCK, Total
 
 WIDENING_COSTS = (400, 30)
 """The lanes double for each of these that a body's cost does not exceed."""
+MOST_INTERLEAVED = 256
+"""Strided stores become one shuffle, and LLVM never finishes one of a few thousand lanes."""
 Key = tuple[loop.Reduce, Index]
 
 
@@ -74,6 +77,13 @@ def _scans_for_extremes(op: loop.Access, vector: str) -> bool:
     return is_extreme and vector not in names(op.at)
 
 
+def _strided_stores(nest: loop.Nest) -> int:
+    """The most that one step of the body makes to one buffer, as those of a stack's columns."""
+    stores = (op for op in nest.body.ops if isinstance(op, loop.Store))
+    apart = (op for op in stores if coefficient(op.at, str(nest.vector)) not in (-1, 0, 1))
+    return max(Counter(op.buffer for op in apart).values(), default=0)
+
+
 def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     """A register's worth of the widest data, or several, whose work can overlap."""
     if nest.vector is None:
@@ -98,6 +108,9 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
         if cost <= most_cost and wider <= most and not wastes:
             lanes = wider
     while isinstance(extent, int) and lanes > 2 and lanes >= 2 * extent:
+        lanes //= 2
+    strided = _strided_stores(nest)
+    while lanes > 2 and lanes * strided > MOST_INTERLEAVED:
         lanes //= 2
     return lanes
 
