@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 from functools import cache, partial
 
@@ -31,6 +32,8 @@ def pytest_configure(config):
     """Tests start from an empty kernel cache, and leave the user's alone."""
     folder = os.environ["FUSEC_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusec-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    # A background job starts with Ctrl-C ignored, and the calls that it must end are endless.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "huge: too slow for the stand-ins for a GPU")
     if config.option.vector_bits:
         _schedule_for(config.option.vector_bits, pytest.MonkeyPatch())
