@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fusec import extend, nn, onnx
+    from fusec.api.compiled import compile
+    from fusec.api.jit import jit
     from fusec.dialects.errors import FusecError
-    from fusec.frontends.ir import compile
-    from fusec.frontends.jit import jit
     from fusec.nn import barrier
 
 __all__ = ["FusecError", "barrier", "compile", "extend", "jit", "nn", "onnx"]
@@ -16,8 +16,8 @@ __all__ = ["FusecError", "barrier", "compile", "extend", "jit", "nn", "onnx"]
 _HOMES = {
     "FusecError": "fusec.dialects.errors",
     "barrier": "fusec.nn",
-    "jit": "fusec.frontends.jit",
-    "compile": "fusec.frontends.ir",
+    "jit": "fusec.api.jit",
+    "compile": "fusec.api.compiled",
 }
 
 

@@ -14,8 +14,8 @@ from fusec.dialects.nn import NN
 from fusec.dialects.op import FLAG, INTEGER, INTEGERS, REAL, any_number, param
 from fusec.dialects.parsing import DIALECTS, USER_OPS
 from fusec.dialects.tensors import spec_of
-from fusec.fusion.matching import Match, Run, Var
-from fusec.fusion.plugins import Fusion, add_pass
+from fusec.fusion.named.matching import Match, Run, Var
+from fusec.fusion.named.plugins import Fusion, add_pass
 from fusec.pipelines import PASSES
 
 __all__ = [

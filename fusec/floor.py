@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fusec.api.compiled import CompiledFunction, compile
 from fusec.dialects.dtypes import Array
-from fusec.frontends.ir import CompiledFunction, compile
 from fusec.runtime.cuda.devices import device_seconds
 from fusec.runtime.cuda.host import to_device
 from fusec.stopwatch import Work, seconds_per_call, wall_seconds

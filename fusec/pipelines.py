@@ -9,32 +9,32 @@ from xdsl.passes import ModulePass
 
 from fusec.dialects.function import functions
 from fusec.dialects.graph.parameters import parameters_in
-from fusec.fusion import plugins
-from fusec.fusion.batch_norm import FuseBatchNorm, SplitBatchNorm
-from fusec.fusion.fill_mul import FuseFillMultiply
-from fusec.fusion.float_status import FuseFloatStatus
-from fusec.fusion.policy import GpuPolicy, Policy
-from fusec.fusion.pooling import PoolTotals
-from fusec.fusion.regions import FuseRegions
-from fusec.lowering.cpu.packing import CpuPack
-from fusec.lowering.cpu.streaming import CpuStream
-from fusec.lowering.cpu.tile import CpuTile
-from fusec.lowering.cpu.vectorize import CpuVectorize
-from fusec.lowering.cpu.weights import CpuPackWeights
-from fusec.lowering.cuda.split import CudaSplit
-from fusec.lowering.cuda.threads import CudaMapThreads
+from fusec.fusion.engine.multi_tensor import PoolTotals
+from fusec.fusion.engine.policy import GpuPolicy, Policy
+from fusec.fusion.engine.regions import FuseRegions
+from fusec.fusion.named import plugins
+from fusec.fusion.named.batch_norm import FuseBatchNorm, SplitBatchNorm
+from fusec.fusion.named.fill_mul import FuseFillMultiply
+from fusec.fusion.named.float_status import FuseFloatStatus
 from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.share_kernels import ShareKernels
 from fusec.lowering.to_loops import LowerToLoops
-from fusec.parameters.dropout import RemoveDropout
-from fusec.parameters.folding import FoldConstants, FoldDequantize
-from fusec.parameters.headroom import ApplyHeadroom
-from fusec.parameters.scaling import FoldIntoConv, FoldIntoMatMul
-from fusec.parameters.sharing import ShareParameters
-from fusec.parameters.siblings import MergeLayers
+from fusec.targets.cpu.schedule.packing import CpuPack
+from fusec.targets.cpu.schedule.streaming import CpuStream
+from fusec.targets.cpu.schedule.tile import CpuTile
+from fusec.targets.cpu.schedule.vectorize import CpuVectorize
+from fusec.targets.cpu.schedule.weights import CpuPackWeights
+from fusec.targets.cuda.schedule.split import CudaSplit
+from fusec.targets.cuda.schedule.threads import CudaMapThreads
 from fusec.transforms.arg_extremes import BlockArgExtremes
 from fusec.transforms.contractions import ChooseContractions
 from fusec.transforms.decompose import Decompose
+from fusec.transforms.parameters.dropout import RemoveDropout
+from fusec.transforms.parameters.folding import FoldConstants, FoldDequantize
+from fusec.transforms.parameters.headroom import ApplyHeadroom
+from fusec.transforms.parameters.scaling import FoldIntoConv, FoldIntoMatMul
+from fusec.transforms.parameters.sharing import ShareParameters
+from fusec.transforms.parameters.siblings import MergeLayers
 from fusec.transforms.place import Place
 from fusec.transforms.simplify import Simplify
 

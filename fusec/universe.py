@@ -11,7 +11,7 @@ from fusec.pipelines import PASSES
 
 
 def _target(name: str) -> Callable[[], Any]:
-    return lambda: getattr(import_module("fusec.backends.targets"), name)
+    return lambda: getattr(import_module("fusec.targets.printing"), name)
 
 
 def _constant(value: Any) -> Callable[[], Any]:

@@ -10,12 +10,11 @@ import pytest
 from cuda_on_cpu import CompiledOnCpu, stand_in
 
 import fusec
-from fusec.backends import codegen
 from fusec.dialects import parsing
-from fusec.fusion import plugins
-from fusec.lowering.cpu import machine
+from fusec.fusion.named import plugins
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.simulator import Simulator
+from fusec.targets.cpu import codegen, description
 
 VECTOR_FEATURES = {128: set(), 256: {"avx"}, 512: {"avx", "avx512f", "avx512bw"}}
 
@@ -46,8 +45,8 @@ def pytest_configure(config):
 
 def _schedule_for(bits, monkeypatch):
     """LLVM makes vectors of any width from those that this processor has."""
-    features = machine._features() - VECTOR_FEATURES[512] | VECTOR_FEATURES[bits]
-    monkeypatch.setattr(machine, "_features", lambda: features)
+    features = description._features() - VECTOR_FEATURES[512] | VECTOR_FEATURES[bits]
+    monkeypatch.setattr(description, "_features", lambda: features)
     return bits
 
 
@@ -66,13 +65,13 @@ def vector_bits(request, schedule_for):
 @pytest.fixture
 def compile_for(monkeypatch):
     """Schedules and compiles for an x86 processor by name. Its code must not be run."""
-    if not machine.is_x86():
+    if not description.is_x86():
         pytest.skip("LLVM is set up for this processor's architecture alone")
 
     def choose(name):
-        for module in (machine, codegen):
+        for module in (description, codegen):
             monkeypatch.setattr(module, "processor", lambda: (name, ""))
-        monkeypatch.setattr(machine, "_features", lambda: machine.features_of(name, ""))
+        monkeypatch.setattr(description, "_features", lambda: description.features_of(name, ""))
         monkeypatch.setattr(codegen, "_idle_generators", [])
 
     return choose

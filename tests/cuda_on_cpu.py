@@ -14,10 +14,10 @@ import numpy as np
 from cublas_on_cpu import FakeCublas
 from llvmlite import binding
 
-from fusec.backends.cuda.compiler import to_llvm
 from fusec.runtime.cuda import cublas, devices
 from fusec.runtime.cuda.device import Device
 from fusec.runtime.cuda.simulator import Simulator
+from fusec.targets.cuda.compiler import to_llvm
 
 MOST_THREADS, WARP = 512, 32
 THREAD, BLOCK, REASON, PARAMETERS = range(4)

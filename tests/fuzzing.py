@@ -54,11 +54,12 @@ def _stand_in(kind):
 
 def run(kind, seed, cuts=UNCUT):
     """Checks one graph. Some get the schedules of other processors, or those of larger data."""
-    from fusec.lowering.cpu import machine, streaming
     from fusec.runtime import plan
+    from fusec.targets.cpu import description
+    from fusec.targets.cpu.schedule import streaming
 
     _, module, options = KINDS[kind]
-    drawn, features = random.Random(f"{seed} machine"), machine._features()
+    drawn, features = random.Random(f"{seed} machine"), description._features()
     with ExitStack() as stack:
 
         def assign(*arguments):
@@ -68,7 +69,7 @@ def run(kind, seed, cuts=UNCUT):
         features = drawn.choice(
             [features] * 4 + [features - {"avx", "avx512f"}, features | {"avx512f"}]
         )
-        assign(machine, "_features", lambda: features)
+        assign(description, "_features", lambda: features)
         if drawn.random() < 0.2:
             assign(streaming, "LARGEST_CACHED_BYTES", 1024)
         if drawn.random() < 0.3:

@@ -23,13 +23,13 @@ from onnx.backend.test.loader import load_model_tests
 from support import EXAMPLES, ROOT
 
 import fusec
+from fusec.api.compiled import CompiledFunction, load_function
 from fusec.cli import main, models, opt
 from fusec.cli.inputs import choose_sizes, random_inputs
 from fusec.cli.parameters import bind_option
 from fusec.dialects.function import argument_names
 from fusec.dialects.index import evaluate, names
 from fusec.dialects.tensors import spec_of
-from fusec.frontends.ir import CompiledFunction, load_function
 
 CPU_SECONDS, MORE_BYTES = 30, 4 << 30
 MOST_ELEMENTS = 1 << 22

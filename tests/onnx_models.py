@@ -6,7 +6,7 @@ import onnxruntime
 from support import assert_close
 
 import fusec
-from fusec.frontends.ir import as_tuple
+from fusec.api.compiled import as_tuple
 
 
 def model(text, opset=20, **weights):

@@ -6,13 +6,13 @@ from functools import partial
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
+from fusec.api.compiled import CompiledFunction, as_tuple
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import specialize
 from fusec.dialects.fusion import FusionRegion
 from fusec.explain.analysis import explain
 from fusec.explain.report import format_bytes
 from fusec.floor import BENCHES, floor_seconds
-from fusec.frontends.ir import CompiledFunction, as_tuple
 from fusec.progress import progress
 from fusec.runtime.threads import thread_count
 from fusec.stopwatch import format_seconds, seconds_per_call, wall_seconds

@@ -11,6 +11,8 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from fusec import extend
+from fusec.api import saved
+from fusec.api.compiled import CompiledFunction, as_tuple, check_target, load_function
 from fusec.cli import models, parameters
 from fusec.cli.bench import bench
 from fusec.cli.errors import exit_with
@@ -20,11 +22,9 @@ from fusec.cli.outputs import output_file, protect_inputs
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.function import argument_names, result_names
-from fusec.frontends import saved
-from fusec.frontends.ir import CompiledFunction, as_tuple, check_target, load_function
 from fusec.frontends.onnx.looping import parts_of
 from fusec.frontends.onnx.session import InferenceSession
-from fusec.fusion.policy import POLICIES, Policy
+from fusec.fusion.engine.policy import POLICIES, Policy
 from fusec.progress import progress
 from fusec.runtime.compare import mismatch
 

@@ -31,7 +31,7 @@ from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.parsing import decode, load_user_ops, parse, read_text
 from fusec.dialects.verify import verify
-from fusec.fusion import plugins
+from fusec.fusion.named import plugins
 from fusec.transforms import remarks
 
 STOCK_PASSES = ("canonicalize", "cse", "dce")

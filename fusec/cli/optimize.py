@@ -6,10 +6,10 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
+from fusec.api import saved
 from fusec.collector import paused_collector
 from fusec.dialects.graph.parameters import store_of
 from fusec.explain.report import format_bytes
-from fusec.frontends import saved
 from fusec.pipelines import FoldParameters
 from fusec.transforms import remarks
 from fusec.transforms.simplify import Simplify

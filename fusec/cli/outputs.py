@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from fusec.api.writing import overwriting
 from fusec.dialects.errors import FusecError
-from fusec.frontends.writing import overwriting
 
 
 def protect_inputs(inputs: Iterable[Path | int], replaced: Iterable[Path]) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from xdsl.ir import Operation
 
+from fusec.api import safetensors
 from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.base import concrete
 from fusec.dialects.graph.parameters import Origin, Parameter, bind, parameters_in
-from fusec.frontends import safetensors
 
 RANDOM = "random"
 

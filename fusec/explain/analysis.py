@@ -23,7 +23,7 @@ from fusec.dialects.index import Index, evaluate, product
 from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.explain.report import Boundary, KernelReport, Node, Report
-from fusec.fusion.roots import reads_of
+from fusec.fusion.engine.roots import reads_of
 from fusec.pipelines import Fuse
 from fusec.transforms import remarks
 from fusec.transforms.patterns import users

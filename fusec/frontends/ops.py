@@ -13,8 +13,8 @@ from fusec.dialects.graph.movement import After
 from fusec.dialects.index import Index
 from fusec.dialects.nn import checks, optimizers
 from fusec.dialects.tensors import Spec, normalize_axes, tensor_type
-from fusec.frontends.tracing.operands import as_array, as_tensor, deliver
-from fusec.frontends.tracing.trace import active_trace, dtype_of
+from fusec.frontends.numpy.operands import as_array, as_tensor, deliver
+from fusec.frontends.numpy.trace import active_trace, dtype_of
 from fusec.transforms.reference import Evaluator
 
 _OF_ANY_SHAPES = (checks.StatusOp, optimizers.SquareSum, After)

@@ -18,12 +18,12 @@ from fusec.dialects.index import Expr, Index, Indices, dot, product, variable
 from fusec.dialects.ranges import Conditions, simplify
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
 from fusec.dialects.tensors import dense_strides, spec_of
-from fusec.fusion.elements import ElementWalker
-from fusec.fusion.nests import Nest
-from fusec.fusion.policy import Policy
-from fusec.fusion.stages import Digit, Stage
-from fusec.fusion.staging import Staging
-from fusec.lowering.bundles import Bundle, Bundling, is_forwardable
+from fusec.fusion.engine.elements import ElementWalker
+from fusec.fusion.engine.nests import Nest
+from fusec.fusion.engine.policy import Policy
+from fusec.fusion.engine.stages import Digit, Stage
+from fusec.fusion.engine.staging import Staging
+from fusec.lowering.loop_bodies import Bundle, Bundling, is_forwardable
 from fusec.lowering.totals import Total
 
 Places = dict[Stage | Operation, Indices]

@@ -17,7 +17,7 @@ from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
 from fusec.dialects.lean import walk
 from fusec.dialects.placement import is_apart
-from fusec.fusion.roots import reads_of
+from fusec.fusion.engine.roots import reads_of
 from fusec.transforms.contractions import ExpandContraction
 from fusec.transforms.decompose import decompose
 from fusec.transforms.isolate import isolate_placed

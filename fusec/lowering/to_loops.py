@@ -20,13 +20,13 @@ from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.reductions import Reduction
 from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, tensor_type
-from fusec.fusion.layouts import Layouts, given_layouts
-from fusec.fusion.nests import Nest
-from fusec.fusion.partition import Partition
-from fusec.fusion.policy import Policy
-from fusec.fusion.regions import policy_named
-from fusec.fusion.roots import choose_inlined
-from fusec.fusion.staging import Staging
+from fusec.fusion.engine.layouts import Layouts, given_layouts
+from fusec.fusion.engine.nests import Nest
+from fusec.fusion.engine.partition import Partition
+from fusec.fusion.engine.policy import Policy
+from fusec.fusion.engine.regions import policy_named
+from fusec.fusion.engine.roots import choose_inlined
+from fusec.fusion.engine.staging import Staging
 from fusec.lowering.calls import calls_to
 from fusec.lowering.families import Arguments, share_families
 from fusec.lowering.library_calls import lower_library_call

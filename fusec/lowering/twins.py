@@ -12,9 +12,9 @@ from fusec.dialects.graph.accumulations import PartialSums, Pooling
 from fusec.dialects.graph.movement import Concat, Indexing, Slice
 from fusec.dialects.index import Index, variable
 from fusec.dialects.tensors import spec_of
-from fusec.fusion.nests import Nest
-from fusec.fusion.policy import Policy
-from fusec.fusion.staging import Staging
+from fusec.fusion.engine.nests import Nest
+from fusec.fusion.engine.policy import Policy
+from fusec.fusion.engine.staging import Staging
 from fusec.lowering.coalesce import coalesce_loops
 from fusec.lowering.families import Arguments
 from fusec.lowering.kernel_builder import KernelBuilder, Places

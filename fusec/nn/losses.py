@@ -8,8 +8,8 @@ import numpy as np
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.nn import softmax as softmaxes
+from fusec.frontends.numpy.operands import as_axes
 from fusec.frontends.ops import apply
-from fusec.frontends.tracing.operands import as_axes
 
 
 def softmax(x: Any, axis: int = -1) -> Array:

@@ -13,8 +13,8 @@ import numpy as np
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.nn import optimizers
+from fusec.frontends.numpy.trace import dtype_of
 from fusec.frontends.ops import apply, as_operand
-from fusec.frontends.tracing.trace import dtype_of
 
 Arrays = Sequence[Any]
 

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from fusec.backends.engine import compile_lock, function_address
 from fusec.dialects.dtypes import F64
 from fusec.dialects.errors import FusecError
 from fusec.extras import install_command
 from fusec.runtime.gemm import LARGEST_INT, Axis, Gemm, Matrix
+from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word
 from fusec.runtime.threads import Tasks, python_api
-from fusec.runtime.words import WORD_BYTES, Code, Fields, Variable, Word
+from fusec.targets.cpu.engine import compile_lock, function_address
 
 MOST_CALLERS = 64
 """OpenBLAS has working memory for a fixed number of threads."""

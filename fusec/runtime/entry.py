@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from fusec.backends.engine import Emit, function_address
-from fusec.lowering.cpu.machine import CACHE_LINE
+from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word
 from fusec.runtime.signals import NOT_RUN, Watch, emit_start
 from fusec.runtime.threads import LINE_WORDS, POOL_ADDRESS, Job, Pool, emit_launch, python_api
-from fusec.runtime.words import WORD_BYTES, Code, Fields, Variable, Word
+from fusec.targets.cpu.description import CACHE_LINE
+from fusec.targets.cpu.engine import Emit, function_address
 
 MAX_ARGUMENTS = 1 << 15
 

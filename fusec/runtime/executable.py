@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
-from fusec.backends.engine import compile_lock
 from fusec.collector import paused_collector
 from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.function import (
@@ -21,7 +20,7 @@ from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import evaluate
 from fusec.dialects.tensors import spec_of
 from fusec.dialects.verify import verify
-from fusec.fusion.policy import check_policy
+from fusec.fusion.engine.policy import check_policy
 from fusec.runtime import entry
 from fusec.runtime.arguments import (
     Strided,
@@ -32,6 +31,7 @@ from fusec.runtime.arguments import (
 )
 from fusec.runtime.program import Program
 from fusec.runtime.weights import Weights
+from fusec.targets.cpu.engine import compile_lock
 
 ProgramT = TypeVar("ProgramT", bound=Program)
 MAX_LAYOUTS = 256

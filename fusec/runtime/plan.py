@@ -14,7 +14,6 @@ from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import evaluate
 from fusec.dialects.tensors import spec_of
-from fusec.lowering.cpu.machine import CACHE_LINE
 from fusec.runtime import blas
 from fusec.runtime.arena import pack, storage_of, temporaries
 from fusec.runtime.arguments import NO_SPAN, byte_span
@@ -24,6 +23,7 @@ from fusec.runtime.program import CpuProgram
 from fusec.runtime.recycling import allocator
 from fusec.runtime.signals import MAIN_THREAD_ADDRESS
 from fusec.runtime.threads import Tasks, poll_address, thread_count
+from fusec.targets.cpu.description import CACHE_LINE
 
 WORK_PER_THREAD = 150_000
 """About two microseconds: less is not worth handing over."""

@@ -11,18 +11,18 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
-from fusec.backends.engine import address_of, is_available, request
-from fusec.backends.llvm_emitter import llvm_ir_of, scratch_bytes
 from fusec.dialects import host, loop
 from fusec.dialects.function import Sizes
 from fusec.dialects.index import Index, evaluate, product
 from fusec.lowering.calls import kernels
-from fusec.lowering.cpu.machine import host_vector_bits
-from fusec.lowering.cpu.vectorize import vectorize
 from fusec.lowering.math.expand import expand_math
 from fusec.lowering.share_kernels import fingerprint
 from fusec.pipelines import Fuse, ScheduleForCpu
 from fusec.runtime.stored import Entry
+from fusec.targets.cpu.description import host_vector_bits
+from fusec.targets.cpu.emitter.kernel import llvm_ir_of, scratch_bytes
+from fusec.targets.cpu.engine import address_of, is_available, request
+from fusec.targets.cpu.schedule.vectorize import vectorize
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@ import numpy as np
 from xdsl.dialects.func import Func, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from fusec.backends import cache
-from fusec.backends.engine import environment
 from fusec.dialects.dtypes import BY_NAME
 from fusec.dialects.errors import named_place, places
 from fusec.dialects.fused import FUSED
@@ -22,7 +20,9 @@ from fusec.dialects.literals import LiteralAttr
 from fusec.dialects.nn import NN
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
-from fusec.fusion import plugins
+from fusec.fusion.named import plugins
+from fusec.targets import cache
+from fusec.targets.cpu.engine import environment
 
 _OPS = {op.name: op for each in (Func, GRAPH, NN, FUSED, FUSION, HOST) for op in each.operations}
 _Types = list[tuple[Indices, str]]

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from fusec.backends.cores import core_count, run_on, usable_cores
-from fusec.backends.engine import compile_lock, function_address
 from fusec.dialects.errors import FusecError
+from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word
 from fusec.runtime.signals import emit_poll
-from fusec.runtime.words import WORD_BYTES, Code, Fields, Variable, Word
+from fusec.targets.cpu.cores import core_count, run_on, usable_cores
+from fusec.targets.cpu.engine import compile_lock, function_address
 
 MAX_THREADS = 1024
 SPINS_BEFORE_SLEEP = 1 << 14

@@ -1,4 +1,4 @@
-// RUN: python -c "import numpy as np, sys; from fusec.frontends.safetensors import write; \
+// RUN: python -c "import numpy as np, sys; from fusec.api.safetensors import write; \
 // RUN:   zeros = np.zeros(1000, np.float32); signed = zeros.copy(); signed[1] = -0.0; \
 // RUN:   write(sys.argv[1], dict(a=zeros, b=zeros, signed=signed, whole=zeros.view(np.int32)))" %t
 // RUN: fusec-opt %s --parameters %t -p share-parameters | filecheck %s

@@ -9,7 +9,7 @@ import pytest
 from support import EXAMPLES, assert_same, record
 
 import fusec
-from fusec.frontends.jit import jit
+from fusec.api.jit import jit
 from fusec.runtime.cuda import arrays
 from fusec.runtime.cuda.device import Allocation
 from fusec.runtime.cuda.host import to_device, to_host

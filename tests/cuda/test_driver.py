@@ -13,11 +13,11 @@ from cuda_on_cpu import CompiledOnCpu, stand_in
 from support import EXAMPLES, assert_close, assert_same, record, run_python
 
 import fusec
-from fusec.backends.cuda import toolkit
 from fusec.floor import BENCHES
 from fusec.runtime.cuda import cublas, driver
 from fusec.runtime.cuda.host import to_device
 from fusec.runtime.cuda.simulator import SimulatedArray
+from fusec.targets.cuda import toolkit
 
 SCALE = EXAMPLES / "fill_mul_scale.mlir"
 without_a_driver = pytest.mark.skipif(

@@ -11,12 +11,12 @@ from xdsl.context import Context
 
 import fusec
 from fusec import nn
-from fusec.backends.cuda.compiler import assemble, machine_code, to_ptx
-from fusec.backends.cuda.emitter import emit_kernel
 from fusec.dialects.parsing import parse
 from fusec.lowering.calls import kernels
 from fusec.pipelines import Fuse, LowerToCuda
 from fusec.runtime.cuda import program
+from fusec.targets.cuda.compiler import assemble, machine_code, to_ptx
+from fusec.targets.cuda.emitter import emit_kernel
 
 HOPPER = (9, 0)
 
@@ -156,7 +156,7 @@ def test_a_second_process_compiles_nothing():
     assert image.startswith(b"\x7fELF") and entry.encode() in image
     script = f"""
         import sys
-        from fusec.backends.cuda.compiler import machine_code
+        from fusec.targets.cuda.compiler import machine_code
         print(machine_code({str(emit_kernel(kernel))!r}, {kernel.threads}, {HOPPER})[1])
         print("numba.cuda" in sys.modules)
     """

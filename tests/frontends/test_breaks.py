@@ -26,8 +26,8 @@ import scipy.stats
 from support import assert_close, assert_same
 
 import fusec
-from fusec.backends import engine
-from fusec.frontends.tracing import breaks
+from fusec.frontends.numpy import breaks
+from fusec.targets.cpu import engine
 
 X = np.arange(4.0)
 

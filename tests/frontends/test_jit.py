@@ -12,7 +12,7 @@ import pytest
 from support import assert_close, assert_same, check_exact
 
 import fusec
-from fusec.backends import engine
+from fusec.targets.cpu import engine
 
 WEIGHTS = np.float32([1, 2, 3])
 SCALE = 2.0

@@ -16,12 +16,12 @@ from support import assert_close, assert_same, run_python
 from weighted import model
 
 import fusec
+from fusec.api import saved, writing
+from fusec.api.safetensors import bind_file
 from fusec.cli.main import main
 from fusec.dialects import dtypes
 from fusec.dialects.function import entry_function
 from fusec.dialects.graph.parameters import parameters_in, store_of
-from fusec.frontends import saved, writing
-from fusec.frontends.safetensors import bind_file
 
 VERSION_1 = Path(__file__).parent / "saved_version_1"
 """It was written by the first release with this format. Never write it again."""

@@ -25,8 +25,8 @@ import random_python
 import scipy.sparse
 
 import fusec
+from fusec.api import jit as jit_module
 from fusec.collector import paused_collector
-from fusec.frontends import jit as jit_module
 
 X = np.arange(4.0)
 

@@ -6,7 +6,7 @@ import random_programs
 from support import assert_same, check_close, check_exact
 
 import fusec
-from fusec.backends import engine
+from fusec.targets.cpu import engine
 
 
 def softmax(x, axis=-1):

@@ -7,8 +7,8 @@ from mutated_inputs import capped
 from onnx_models import model
 
 import fusec
+from fusec.frontends.numpy import trace
 from fusec.frontends.onnx import context
-from fusec.frontends.tracing import trace
 
 CPU_SECONDS, MORE_BYTES = 10, 1 << 30
 

@@ -7,9 +7,8 @@ from cpu_kernels import kernels_of
 from support import assert_same, run_python
 
 import fusec
-from fusec.backends import codegen, engine, linker
-from fusec.backends.llvm_emitter import llvm_ir_of
-from fusec.lowering.cpu import machine
+from fusec.targets.cpu import codegen, description, engine, linker
+from fusec.targets.cpu.emitter.kernel import llvm_ir_of
 
 
 def calling(callee):
@@ -31,8 +30,8 @@ def test_an_unresolved_symbol_is_refused_and_holds_up_nothing_else():
 
 @pytest.mark.parametrize("system", ["unknown-linux-gnu", "apple-darwin"])
 def test_the_external_symbols_of_each_format(system):
-    binding = machine.binding
-    machine.description()  # It sets LLVM up.
+    binding = description.binding
+    description.description()  # It sets LLVM up.
     target = binding.Target.from_triple(f"{binding.get_process_triple().split('-')[0]}-{system}")
     text = "define void @own() {\n call void @other()\n ret void }\ndeclare void @other()"
     code = target.create_target_machine().emit_object(binding.parse_assembly(text))
@@ -40,7 +39,7 @@ def test_the_external_symbols_of_each_format(system):
 
 
 def test_code_for_features_that_the_processor_lacks_is_refused():
-    own = machine.binding.get_host_cpu_features()
+    own = description.binding.get_host_cpu_features()
     lacking = next((name for name in ("xop", "amx-tile") if not own.get(name, True)), None)
     if lacking is None:
         pytest.skip("this is not an x86 processor")
@@ -53,7 +52,7 @@ def test_code_for_features_that_the_processor_lacks_is_refused():
     assert f"ask for {lacking}" in run_python(script, NUMBA_CPU_FEATURES=f"+{lacking}")
 
 
-@pytest.mark.skipif(not machine.is_x86(), reason="these are x86 processors")
+@pytest.mark.skipif(not description.is_x86(), reason="these are x86 processors")
 @pytest.mark.parametrize(
     ("name", "listed", "features"),
     [
@@ -67,7 +66,7 @@ def test_code_for_features_that_the_processor_lacks_is_refused():
     ],
 )
 def test_the_schedule_has_the_features_that_llvm_compiles_for(name, listed, features):
-    assert machine.features_of(name, listed) == set(features.split())
+    assert description.features_of(name, listed) == set(features.split())
 
 
 def narrow_arithmetic(x, wide):

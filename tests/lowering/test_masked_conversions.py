@@ -12,14 +12,14 @@ import pytest
 from guard_pages import guarded
 from support import assert_same
 
-from fusec.backends import engine
-from fusec.backends.codegen import assembly
-from fusec.backends.llvm_emitter import llvm_ir_of
 from fusec.dialects import loop
 from fusec.dialects.dtypes import BY_NAME
 from fusec.dialects.index import variable
 from fusec.dialects.scalar import ScalarBuilder, value_type
 from fusec.lowering.math.expand import expand_math
+from fusec.targets.cpu import engine
+from fusec.targets.cpu.codegen import assembly
+from fusec.targets.cpu.emitter.kernel import llvm_ir_of
 
 PAIRS = [
     *itertools.combinations(["i64", "i32", "i16", "i8"], 2),

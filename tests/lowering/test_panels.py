@@ -9,13 +9,13 @@ from support import assert_close
 from xdsl.dialects import math
 
 import fusec
-from fusec.backends.codegen import assembly
-from fusec.backends.llvm_emitter import llvm_ir_of
 from fusec.dialects import loop
 from fusec.dialects.index import calls, coefficient
 from fusec.dialects.scalar import describe
-from fusec.lowering.cpu.register_tiles import contractions_in
 from fusec.pipelines import ScheduleForCpu
+from fusec.targets.cpu.codegen import assembly
+from fusec.targets.cpu.emitter.kernel import llvm_ir_of
+from fusec.targets.cpu.schedule.micro_kernel import contractions_in
 
 
 def gated(rows, terms, columns, dtype="f32"):

@@ -3,7 +3,7 @@
 import pytest
 from support import ROOT, run_python
 
-from fusec.lowering.cpu.machine import host_vector_bits, is_x86
+from fusec.targets.cpu.description import host_vector_bits, is_x86
 
 PROCESSORS = {"x86-64": (128, "+sse2"), "haswell": (256, "+avx,+avx2,+fma,+f16c")}
 
@@ -41,7 +41,7 @@ CROSS_COMPILE = """
     machine = binding.Target.from_triple(triple).create_target_machine(*processor)
 
     import random_models, random_programs
-    from fusec.backends import engine
+    from fusec.targets.cpu import engine
     from fusec.runtime import entry, program, threads
     from fusec.runtime.executable import Executable
 

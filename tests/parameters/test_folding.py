@@ -14,7 +14,7 @@ from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.parameters import store_of
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.nn.masks import Dropout
-from fusec.parameters.sharing import ShareEqualParameters
+from fusec.transforms.parameters.sharing import ShareEqualParameters
 
 
 def integers(*shape, dtype=np.int8):

@@ -7,12 +7,12 @@ from support import assert_same
 from weighted import folded, model, op_names
 
 import fusec
+from fusec.api import saved
 from fusec.dialects.function import entry_function
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.nn.channels import BatchNorm
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
-from fusec.frontends import saved
 from fusec.transforms.reference import evaluate_concrete
 
 TYPES = [np.float16, bfloat16, np.float32, np.float64]

@@ -9,7 +9,7 @@ from support import as_tuple, assert_same
 
 import fusec
 from fusec import nn
-from fusec.lowering.cpu import streaming
+from fusec.targets.cpu.schedule import streaming
 
 
 def moves(x, out):

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import run_python
 
-from fusec.backends import cache
+from fusec.targets import cache
 
 COUNT_COMPILES = """
-    from fusec.backends import engine
+    from fusec.targets.cpu import engine
     x = np.arange(1e6, dtype="f4")
     assert fusec.jit(lambda x: (x * 2).max())(x) == 1999998
     print(engine.compiled_count)

@@ -5,7 +5,7 @@ import os
 import pytest
 from support import run_python
 
-from fusec.backends import cores
+from fusec.targets.cpu import cores
 
 CORES = sorted(getattr(os, "sched_getaffinity", lambda _: ())(0))
 needs_two_cores = pytest.mark.skipif(len(CORES) < 2, reason="it needs two cores to bind threads to")
@@ -60,7 +60,7 @@ def test_a_system_without_cgroups_has_no_quota(tmp_path, monkeypatch):
 
 REPORT = """
 import ctypes, importlib.util, os, pathlib, threading
-from fusec.backends import cores
+from fusec.targets.cpu import cores
 from fusec.runtime import threads
 cores._quotas = list
 

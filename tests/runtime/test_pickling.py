@@ -14,9 +14,9 @@ from support import EXAMPLES, assert_close, assert_same
 from weighted import model
 
 import fusec
+from fusec.api import saved
+from fusec.api.compiled import load_function
 from fusec.dialects.graph.composites import MatMul
-from fusec.frontends import saved
-from fusec.frontends.ir import load_function
 from fusec.runtime.weights import KEPT_BYTES
 
 SCRIPT = """

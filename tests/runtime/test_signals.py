@@ -16,10 +16,10 @@ from support import ROOT, assert_close, run_python
 
 import fusec
 from fusec import barrier
-from fusec.backends import llvm_polling
 from fusec.runtime import interruptible
 from fusec.runtime.heap import Heap
 from fusec.runtime.plan import Planner
+from fusec.targets.cpu.emitter import polling
 
 ENDLESS = np.linspace(0, 1, 3_000_000)
 
@@ -213,7 +213,7 @@ def test_many_arrays_can_be_written_late(monkeypatch):
 
 def test_late_writes_and_polls_change_no_result(monkeypatch):
     monkeypatch.setattr(interruptible, "LONGEST_UNWATCHED_WORK", 1)
-    monkeypatch.setattr(llvm_polling, "STEPS_BETWEEN_POLLS", 10)
+    monkeypatch.setattr(polling, "STEPS_BETWEEN_POLLS", 10)
     monkeypatch.setattr(interruptible, "WORK_PER_COPIED_BYTE", 0)
     for seed in range(12):
         fuzzing.run("programs", seed)

@@ -5,11 +5,11 @@ import pytest
 from support import assert_close, assert_same, record, run_python
 
 import fusec
-from fusec.backends import engine
 from fusec.dialects import parsing
 from fusec.extend import Composite, Fusion, Match, Var, graph, register
-from fusec.fusion import plugins
+from fusec.fusion.named import plugins
 from fusec.runtime import program
+from fusec.targets.cpu import engine
 
 
 @pytest.fixture

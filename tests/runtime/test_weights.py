@@ -12,6 +12,7 @@ from support import assert_close, assert_same
 from weighted import model
 
 import fusec
+from fusec.api import saved
 from fusec.dialects.dtypes import F32
 from fusec.dialects.function import entry_function
 from fusec.dialects.graph.composites import MatMul
@@ -20,7 +21,6 @@ from fusec.dialects.index import variable
 from fusec.dialects.nn.activations import Relu
 from fusec.dialects.nn.convolution import Conv
 from fusec.dialects.tensors import Spec
-from fusec.frontends import saved
 
 WIDTH, LAYERS = 512, 8
 BYTES = LAYERS * WIDTH * WIDTH * 4

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fusec.backends.cuda import compiler, toolkit
+from fusec.targets.cuda import compiler, toolkit
 
 toolkit.numba_cuda()
 example = Path(__file__).parents[2] / "examples" / "fill_mul_scale.mlir"

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fusec.api.compiled import as_array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.tensors import Spec
-from fusec.frontends.ir import as_array
 from fusec.frontends.onnx.model import Port
 
 

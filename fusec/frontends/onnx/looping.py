@@ -8,13 +8,13 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from fusec.api.compiled import CompiledFunction, as_tuple
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import specialize
 from fusec.dialects.graph.parameters import parameters_in
 from fusec.dialects.index import evaluate
 from fusec.explain.report import Report, joined
-from fusec.frontends.ir import CompiledFunction, as_tuple
 from fusec.frontends.onnx.parts import Loop, Part, Step, cut, has_loops
 from fusec.runtime.dispatch import MAX_PLANS
 from fusec.runtime.executable import Executable

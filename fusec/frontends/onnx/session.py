@@ -15,23 +15,23 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from fusec.backends.engine import compile_lock
+from fusec.api.compiled import CompiledFunction, PickledGraph, as_tuple, check_target, load_function
+from fusec.api.saved import is_saved
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, return_op
 from fusec.dialects.tensors import spec_of
 from fusec.explain.report import Report
-from fusec.frontends.ir import CompiledFunction, PickledGraph, as_tuple, check_target, load_function
 from fusec.frontends.onnx.feeds import checked_feeds
 from fusec.frontends.onnx.looping import LoopingFunction
 from fusec.frontends.onnx.model import Metadata, Model, Port
 from fusec.frontends.onnx.observations import Call
 from fusec.frontends.onnx.sizes import NeedsFeeds
 from fusec.frontends.onnx.variant import Import, Variant
-from fusec.frontends.saved import is_saved
-from fusec.fusion.policy import Policy
+from fusec.fusion.engine.policy import Policy
 from fusec.progress import progress
 from fusec.runtime.cuda import devices
+from fusec.targets.cpu.engine import compile_lock
 from fusec.transforms.place import check_choices
 
 MOST_VARIANTS = 32

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
+from fusec.api.compiled import example_of
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names
 from fusec.dialects.index import Indices, evaluate
-from fusec.frontends.ir import example_of
 from fusec.frontends.onnx.looping import compile_function
 
 

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from xdsl.dialects.func import FuncOp
 
+from fusec.api.compiled import CompiledFunction, as_tuple
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
 from fusec.dialects.index import Indices, evaluate
 from fusec.dialects.tensors import Spec, spec_of
-from fusec.frontends.ir import CompiledFunction, as_tuple
 from fusec.frontends.torch.memory import allocator
 from fusec.frontends.torch.values import DTYPES, TORCH_DTYPES, example
-from fusec.fusion.policy import Policy
+from fusec.fusion.engine.policy import Policy
 from fusec.runtime import interruptible
 from fusec.runtime.dispatch import MAX_PLANS
 from fusec.runtime.executable import Executable
-from fusec.runtime.guest import GuestPlan, find_openmp
+from fusec.runtime.external_pool import GuestPlan, find_openmp
 from fusec.runtime.program import CpuProgram
 
 _openmp = cache(lambda: find_openmp(torch._C.__file__))

@@ -15,7 +15,7 @@ from fusec.explain.analysis import explain
 from fusec.frontends.torch.assemble import traced_layouts
 from fusec.frontends.torch.nodes import name_of
 from fusec.frontends.torch.parts import Part
-from fusec.fusion.policy import Policy
+from fusec.fusion.engine.policy import Policy
 from fusec.runtime.executable import Executable
 
 

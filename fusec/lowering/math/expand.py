@@ -11,7 +11,6 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects.dtypes import BF16, F16
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
-from fusec.lowering.cpu.machine import converts_float16
 from fusec.lowering.math import (
     exponentials,
     inverse_trigonometry,
@@ -21,6 +20,7 @@ from fusec.lowering.math import (
     remainders,
     trigonometry,
 )
+from fusec.targets.cpu.description import converts_float16
 
 Expansion = Callable[..., Scalar]
 

@@ -6,11 +6,11 @@ from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int64, 
 from functools import cache
 from typing import Any
 
-from fusec.backends.cuda import toolkit
 from fusec.dialects.dtypes import BF16, F16, F32, F64
 from fusec.dialects.errors import FusecError
 from fusec.extras import install_command
 from fusec.runtime.gemm import Gemm
+from fusec.targets.cuda import toolkit
 
 MOST_HANDLES = 32
 """Each has a workspace, and a program may make streams without end."""

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from fusec.backends.cuda.source import Source
 from fusec.runtime.gemm import Gemm
+from fusec.targets.cuda.source import Source
 
 DEFAULT_STREAM = 0
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import cache
 
-from fusec.backends.cuda.toolkit import is_simulated
 from fusec.runtime.cuda import cublas, driver
 from fusec.runtime.cuda.device import Device
 from fusec.runtime.cuda.simulator import Simulator
+from fusec.targets.cuda.toolkit import is_simulated
 
 
 @cache

@@ -12,14 +12,14 @@ from fusec.dialects import dtypes
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import Spec, tensor_type
-from fusec.fusion.policy import Policy
-from fusec.lowering.cuda.block_shape import WIDEST_ACCESS
+from fusec.fusion.engine.policy import Policy
 from fusec.runtime.cuda import devices, host
 from fusec.runtime.cuda.arrays import DeviceArray, Layout, describe, libraries
 from fusec.runtime.cuda.plan import Plan
 from fusec.runtime.cuda.program import ProgramBuilder
 from fusec.runtime.dispatch import MAX_PLANS
 from fusec.runtime.executable import Executable
+from fusec.targets.cuda.schedule.block_shape import WIDEST_ACCESS
 
 _ON_HOST = (np.ndarray, float, int)
 

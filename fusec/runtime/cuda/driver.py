@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from fusec.backends.cuda import toolkit
-from fusec.backends.cuda.compiler import machine_code
-from fusec.backends.cuda.source import Source
 from fusec.dialects.errors import FusecError
 from fusec.dialects.lazy import cached_property
 from fusec.runtime.cuda.cublas import Cublas
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Device
 from fusec.runtime.gemm import Gemm
+from fusec.targets.cuda import toolkit
+from fusec.targets.cuda.compiler import machine_code
+from fusec.targets.cuda.source import Source
 
 OLDEST_CUDA = 13
 POOLED_BYTES = 1 << 30

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
-from fusec.backends.cuda.emitter import emit_kernel
 from fusec.dialects.function import set_immediate_arguments
 from fusec.dialects.graph.sources import Data
 from fusec.pipelines import LowerToCuda
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation, Device
 from fusec.runtime.cuda.host import upload
 from fusec.runtime.program import Program, lower
+from fusec.targets.cuda.emitter import emit_kernel
 
 
 class CudaProgram(Program):

@@ -16,15 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from fusec.backends.cuda import toolkit
-from fusec.backends.cuda.compiler import python_function
-from fusec.backends.cuda.primitives import Primitive
-from fusec.backends.cuda.source import Source
 from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.simt import WARP
 from fusec.runtime.cuda.device import Device
 from fusec.runtime.gemm import Gemm, Matrix
 from fusec.stopwatch import wall_seconds
+from fusec.targets.cuda import toolkit
+from fusec.targets.cuda.compiler import python_function
+from fusec.targets.cuda.primitives import Primitive
+from fusec.targets.cuda.source import Source
 
 _GARBAGE = 0xA5
 _ALIGNMENT = 256

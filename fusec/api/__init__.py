@@ -1,0 +1,1 @@
+"""What users call: compile, jit, sessions and saved models."""

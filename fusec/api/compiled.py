@@ -1,0 +1,203 @@
+"""`fusec.compile`: graphs given as IR."""
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.printer import Printer
+
+from fusec.api import saved
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import argument_names, entry_function, result_names, set_port_names
+from fusec.dialects.graph.parameters import bind, store_of
+from fusec.dialects.parsing import parse, read_text
+from fusec.dialects.tensors import Spec
+from fusec.dialects.verify import verify
+from fusec.explain.analysis import explain
+from fusec.explain.report import Report
+from fusec.fusion.engine.policy import Policy
+from fusec.runtime.arguments import Strided
+from fusec.runtime.cuda.arrays import DeviceArray, describe, is_on_device
+from fusec.runtime.cuda.dispatch import CudaDispatcher
+from fusec.runtime.dispatch import CpuDispatcher, Dispatcher
+from fusec.runtime.executable import Executable, concrete_copy
+from fusec.runtime.libraries import place_for
+from fusec.transforms.reference import evaluate_concrete
+
+Source = ModuleOp | str | os.PathLike[str]
+TARGETS = ("cpu", "cuda")
+
+
+def check_target(target: str) -> None:
+    if target not in TARGETS:
+        raise FusecError(f"unknown target '{target}' (there are: {', '.join(TARGETS)})")
+
+
+def new_dispatcher(target: str) -> Dispatcher:
+    return CpuDispatcher() if target == "cpu" else CudaDispatcher()
+
+
+def example_of(argument: Any) -> Strided:
+    return argument.layout if type(argument) is DeviceArray else np.asarray(argument)
+
+
+def _read_module(path: Path) -> ModuleOp:
+    if saved.is_saved(path):
+        return saved.load(path)
+    if path.suffix.lower() == ".onnx":
+        from fusec.frontends.onnx.importer import import_model  # Only this needs onnx.
+
+        return import_model(path)
+    return parse(read_text(path), str(path))
+
+
+def load_function(source: Source, parameters: Mapping[str, Array] = {}) -> FuncOp:
+    """A verified copy of the source's entry function, with its parameters."""
+    if isinstance(source, ModuleOp):
+        module = source
+    elif isinstance(source, str):
+        if source.endswith(".mlir") and "\n" not in source:
+            raise FusecError(f"a str is IR text; to read a file, pass Path({source!r})")
+        module = parse(source)
+    elif isinstance(source, os.PathLike):
+        module = _read_module(Path(source))
+    else:
+        raise FusecError(f"expected IR text, a Path or an xDSL module, got {type(source).__name__}")
+    verify(module)
+    function = entry_function(module)
+    if module is source:
+        function = function.clone()
+    else:
+        function.detach()  # A copy would leave a second owner of the weights.
+    bind(function, parameters)
+    return function
+
+
+def as_array(value: Any, spec: Spec, label: str, target: str) -> Array | DeviceArray:
+    """Python numbers and lists take the declared type if it can hold them; arrays keep theirs."""
+    if is_on_device(value):
+        if target != "cuda":
+            raise FusecError(f"{label} is on a GPU, but this runs on the CPU")
+        return describe(value)
+    if isinstance(value, np.ma.MaskedArray):
+        raise FusecError(f"{label} is a masked array, whose mask would be ignored")
+    try:
+        array = np.asarray(value)
+        is_plain = type(value) in (bool, int, float, list, tuple)
+        kinds = {"f": "biuf", "b": "b"}.get(spec.dtype.kind, "biu")
+        if is_plain and (array.dtype.kind in kinds or array.size == 0):
+            return np.asarray(value, spec.dtype.numpy)
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+        raise FusecError(f"{label} must be {spec}: {error}") from None
+    return array
+
+
+def _as_arrays(executable: Executable, arguments: Sequence[Any], target: str) -> list[Any]:
+    place = executable.function.location
+    if len(arguments) != len(executable.specs):
+        raise FusecError(f"takes {len(executable.specs)} arguments, got {len(arguments)}", place)
+    for position in executable.assigned:
+        if not isinstance(arguments[position], np.ndarray) and not is_on_device(
+            arguments[position]
+        ):
+            raise FusecError(
+                f"{executable.labels[position]} is assigned to, so must be an array", place
+            )
+    try:
+        return list(map(as_array, arguments, executable.specs, executable.labels, repeat(target)))
+    except FusecError as error:
+        raise FusecError(error.cause, place) from None
+
+
+def as_tuple(result: Any) -> tuple[Array, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+class CompiledFunction:
+    """Call it with arrays. One result comes bare, and several as a tuple."""
+
+    def __init__(
+        self, function: FuncOp, policy: str, target: str, placement: Mapping[str, str] = {}
+    ) -> None:
+        self.target = target
+        self._refusals = place_for(function, placement, target)
+        # On a GPU, how many threads share a row depends on its length.
+        self.executable = Executable(function, policy, uses_hints=target == "cuda", target=target)
+        self._dispatcher = new_dispatcher(target)
+        self.run_planned = self._dispatcher.run
+        """Gives None unless arguments of these types and layouts have been run before."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        result = self.run_planned(*arguments)
+        return self._prepare_and_run(arguments) if result is None else result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(compile, policy=self.executable.policy), (PickledGraph(self), self.target)
+
+    def explain(self, *arguments: Any) -> Report:
+        """What is fused for arguments like these, and why the rest is not."""
+        arrays = [*map(example_of, _as_arrays(self.executable, arguments, self.target))]
+        refusals = [*self._refusals, *self.executable.weights.refusals]
+        return explain(*self.executable.source_for(arrays), self.executable.policy, refusals)
+
+    def reference(self, *arguments: Any, widens: bool = True) -> Any:
+        """Runs the unfused graph op by op in NumPy, and returns what a call should.
+
+        Matrix products and convolutions of f32 are worked out in f64, if it `widens` them.
+        If the original weights have since been changed or released, it uses the folded ones.
+        """
+        arrays = _as_arrays(self.executable, arguments, "cpu")
+        function = concrete_copy(self.executable.weights.original(), self.executable.bind(arrays))
+        results = evaluate_concrete(function, arrays, widens)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _prepare_and_run(self, arguments: Sequence[Any]) -> Any:
+        arrays = _as_arrays(self.executable, arguments, self.target)
+        result = self.run_planned(*arrays)
+        if result is None:
+            result = self._dispatcher.plan_and_run(self.executable, arrays)
+        return self._dispatcher.run_on_copies(self.executable, arrays) if result is None else result
+
+
+class PickledGraph:
+    """Unpickles as a module with its weights, so it needs no file and suits any processor."""
+
+    def __init__(self, compiled: CompiledFunction) -> None:
+        self._weights = compiled.executable.weights
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        function, text = self._weights.original().clone(), io.StringIO()
+        set_port_names(function, argument_names(function), result_names(function))
+        Printer(text, print_debuginfo=True).print_op(function)
+        return _bound_module, (text.getvalue(), store_of(function))
+
+
+def _bound_module(text: str, parameters: Mapping[str, Array]) -> ModuleOp:
+    bind(module := parse(text), parameters)
+    return module
+
+
+def compile(
+    source: Source,
+    target: str = "cpu",
+    *,
+    policy: str = Policy.name,
+    parameters: Mapping[str, Array] = {},
+    placement: Mapping[str, str] = {},
+) -> CompiledFunction:
+    """Makes a callable of an xDSL module, IR text, or the file or saved model at a `Path`.
+
+    `parameters` has the value of each `graph.parameter`. Later changes to them have no effect.
+    `placement` maps ops' names to "native", "library" or "unfused".
+    Kernels are compiled on the first call, when the layout of the arguments is known.
+    """
+    check_target(target)
+    return CompiledFunction(load_function(source, parameters), policy, target, placement)

@@ -1,0 +1,298 @@
+"""`@fusec.jit`: compiles an ordinary NumPy function."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import FunctionType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from xdsl.dialects.builtin import LocationAttr, UnknownLoc
+from xdsl.dialects.func import FuncOp
+
+from fusec.api.compiled import check_target
+from fusec.api.variants import Detour, Options, Piece, Pieces, Rerun, Variant
+from fusec.collector import paused_collector
+from fusec.dialects.errors import FusecError
+from fusec.explain.report import Report, joined
+from fusec.frontends.numpy.capture.natives import models
+from fusec.frontends.numpy.frames import function_location
+from fusec.frontends.numpy.script import MISS, Script
+from fusec.frontends.numpy.trace import active_trace
+from fusec.frontends.numpy.tracer import (
+    Arguments,
+    Call,
+    Fallback,
+    Keywords,
+    Traced,
+    run_traced,
+    trace_call,
+)
+from fusec.fusion.engine.policy import Policy
+from fusec.transforms.place import Choices, apply_choices, check_choices
+
+MAX_SPECIALISED = 64
+"""Later traces leave short axes symbolic too."""
+MAX_TRACES = 128
+RETRY_INTERVAL = 256
+"""Past the limit, one in this many of the calls that no trace fits replaces the oldest trace."""
+SMALLEST_TRACED_ALONE = 1 << 22
+"""The others run unjitted if their arrays have fewer bytes, as that is quicker than tracing."""
+_UNDECORATED = "._undecorated"
+
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+R = TypeVar("R")
+
+
+class JitFunction(Generic[P, R]):
+    """Called as the function is. It traces again whenever no earlier trace applies."""
+
+    def __init__(self, function: Callable[P, R], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.traced_function: Callable[..., R] = function
+        self._options = options
+        self._variants: list[Variant | Detour] = []
+        self._latest: Call = lambda args, kwargs: MISS
+        self._pieces = Pieces(options)
+        self._unfitted_calls = 0
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            result: R = self._latest(args, kwargs)
+            if result is MISS:
+                result = self._search(args, kwargs)
+            if type(result) is not Detour:
+                return result
+        except Rerun as rerun:
+            expected = [rerun.error]  # Handed over, since an error holds its frames.
+        else:
+            return self._take(result, args, kwargs)  # type: ignore[arg-type]
+        return self._run_plainly(args, kwargs, expected.pop())
+
+    def _search(self, args: Arguments, kwargs: Keywords) -> Any:
+        """The result, or the detour that the call has to take."""
+        if active_trace() is not None:
+            raise Rerun
+        for variant in self._variants:
+            if (result := variant.script(args, kwargs)) is not MISS:
+                self._latest = variant.script
+                return result
+        if len(self._variants) >= MAX_TRACES and not self._may_trace_again(args, kwargs):
+            if self._variants[0].input_bytes < SMALLEST_TRACED_ALONE:
+                raise Rerun
+            return Detour(Fallback("", None, True, Script(), self._variants[0].is_on_device))
+        traced = self._trace(args, kwargs)
+        if isinstance(traced, Fallback) and traced.error is not None:
+            return Detour(traced)
+        variant = Variant(traced, self._options) if isinstance(traced, Traced) else Detour(traced)
+        self._add(variant)
+        # Only another thread can have made the call's own trace miss.
+        if (result := variant.script(args, kwargs)) is MISS:
+            raise Rerun
+        return result
+
+    def _add(self, variant: Variant | Detour) -> None:
+        self._variants = [variant, *self._variants][:MAX_TRACES]
+        self._latest = variant.script
+
+    def _exhaustion(self, args: Arguments, kwargs: Keywords) -> FusecError:
+        place = self._variants[0].guards.failed_guard(args, kwargs)
+        what = "an argument" if place is None else "what this line reads"
+        cause = f"{what} has needed {MAX_TRACES} traces, so further calls keep none"
+        return FusecError(cause, place or self._location)
+
+    def _may_trace_again(self, args: Arguments, kwargs: Keywords) -> bool:
+        if self._options.is_strict:
+            raise self._exhaustion(args, kwargs)
+        if not self._unfitted_calls:
+            warnings.warn(str(self._exhaustion(args, kwargs)), RuntimeWarning, stacklevel=4)
+        self._unfitted_calls += 1
+        return not self._unfitted_calls % RETRY_INTERVAL or self._variants[0].is_on_device
+
+    def _take(self, detour: Detour, args: Arguments, kwargs: Keywords) -> R:
+        fallback, function = detour.fallback, self.traced_function
+        if fallback.error is not None:
+            expected, fallback.error = [fallback.error], None
+            if self._options.is_strict and isinstance(expected[0], FusecError):
+                raise expected.pop()
+            result = self._run_plainly(args, kwargs, expected.pop())
+            self._add(detour)  # It was the stand-ins that failed, and they would again.
+            return result
+        if self._options.is_strict or (fallback.is_on_device and not fallback.is_traced):
+            raise fallback.as_error()
+        if fallback.is_traced and (fallback.is_on_device or len(self._pieces) < MAX_TRACES):
+            return run_traced(function, args, kwargs, self._location, self._pieces.run)  # type: ignore[no-any-return]
+        return function(*args, **kwargs)
+
+    def _run_plainly(self, args: Arguments, kwargs: Keywords, expected: Exception | None) -> R:
+        """The function raises with real values, after the stores that come first."""
+        try:
+            return self.traced_function(*args, **kwargs)
+        except Exception as error:
+            # NumPy's private errors, such as UFuncTypeError, count as the kind that they extend.
+            kind = next(x for x in type(error).__mro__ if not x.__module__.startswith("numpy._"))
+            if isinstance(expected, FusecError) and isinstance(expected, kind):
+                raise expected from None
+            raise
+        finally:
+            del expected
+
+    @property
+    def _location(self) -> LocationAttr:
+        code = getattr(self.traced_function, "__code__", None)
+        return UnknownLoc() if code is None else function_location(code)
+
+    def _trace(self, args: Arguments, kwargs: Keywords) -> Traced | Fallback:
+        is_general = len(self._variants) >= MAX_SPECIALISED
+        with paused_collector():
+            return trace_call(self.traced_function, args, kwargs, self._location, is_general)
+
+    def _graphs(self, args: Arguments, kwargs: Keywords) -> tuple[list[Piece], list[str]]:
+        """The graphs that a call would run, and why they would not be reused if they would not."""
+        traced = self._trace(args, kwargs)
+        if isinstance(traced, Traced):
+            return [Piece(traced.graph, traced.inputs(args, kwargs), traced.is_on_device)], []
+        detours = (each for each in self._variants if isinstance(each, Detour))
+        if traced.error and all(each.script(args, kwargs) is MISS for each in detours):
+            raise traced.error
+        pieces: list[Piece] = []
+
+        def run(graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
+            pieces.append(Piece(graph.clone(), inputs, is_on_device))
+            return self._pieces.run(graph, inputs, is_on_device)
+
+        if traced.is_traced and not traced.is_on_device:
+            run_traced(self.traced_function, args, kwargs, self._location, run, has_stores=False)
+        return pieces, [str(traced.as_error())]
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        """What is fused for arguments like these, and why the rest is not."""
+        pieces, breaks = self._graphs(args, kwargs)
+        if self._unfitted_calls:
+            breaks.append(str(self._exhaustion(args, kwargs)))
+        return replace(joined(piece.explain(self._options) for piece in pieces), breaks=breaks)
+
+    def ir(self, /, *args: Any, **kwargs: Any) -> str:
+        """The traced graph as text, which `fusec-opt` and `fusec.compile` read."""
+        pieces, breaks = self._graphs(args, kwargs)
+        if len(pieces) != 1:
+            raise FusecError(f"{breaks[0]}, and has {len(pieces)} graphs, not one")
+        apply_choices(pieces[0].graph, dict(self._options.placement))
+        return str(pieces[0].graph)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: JitFunction[Concatenate[Any, Rest], R], instance: object, owner: type | None = None
+    ) -> _BoundJitFunction[Rest, R]: ...
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _BoundJitFunction(self, instance)
+
+    @property
+    def _undecorated(self) -> FunctionType:
+        """A copy of the function that pickle can find, since the decorator has taken its name."""
+        function = self.traced_function
+        assert isinstance(function, FunctionType)
+        copy = FunctionType(
+            function.__code__,
+            function.__globals__,
+            None,
+            function.__defaults__,
+            function.__closure__,
+        )
+        copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
+        copy.__qualname__ = function.__qualname__ + _UNDECORATED
+        return vars(self).setdefault("_copy", copy)  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickles as the function would: by name or, with cloudpickle in a script, by value."""
+        function = self.traced_function
+        if _holder_of_name(self) is self:
+            if not isinstance(function, FunctionType):
+                return self.__qualname__  # type: ignore[no-any-return]
+            function = self._undecorated
+        return _unpickled, (function, self._options)
+
+
+@models("__call__", JitFunction)
+def _call_inline(jitted: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return jitted.traced_function(*args, **kwargs)
+
+
+def _holder_of_name(function: object) -> Any:
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    path = getattr(function, "__qualname__", "").removesuffix(_UNDECORATED).split(".")
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path, module)
+
+
+@functools.lru_cache(MAX_SPECIALISED)
+def _shared(function: Callable[..., Any], options: Options) -> JitFunction[..., Any]:
+    return JitFunction(function, options)
+
+
+def _unpickled(function: Callable[..., Any], options: Options) -> JitFunction[..., Any]:
+    """A pool unpickles its function for each task. One that came by name keeps its traces."""
+    holder = _holder_of_name(function)
+    if isinstance(holder, JitFunction) and vars(holder).get("_copy") is function:
+        return holder
+    return _shared(function, options) if holder is function else JitFunction(function, options)
+
+
+class _BoundJitFunction(Generic[P, R]):
+    """A jitted method, whose `explain` and `ir` know the instance too."""
+
+    def __init__(self, function: JitFunction[..., R], instance: Any) -> None:
+        self._function = function
+        self._instance = instance
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._function(self._instance, *args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        return self._function.explain(self._instance, *args, **kwargs)
+
+    def ir(self, /, *args: Any, **kwargs: Any) -> str:
+        return self._function.ir(self._instance, *args, **kwargs)
+
+
+@overload
+def jit(
+    function: Callable[P, R],
+    *,
+    target: str | None = ...,
+    policy: str = ...,
+    placement: Choices = ...,
+    strict: bool = ...,
+) -> JitFunction[P, R]: ...
+@overload
+def jit(
+    *, target: str | None = ..., policy: str = ..., placement: Choices = ..., strict: bool = ...
+) -> Callable[[Callable[P, R]], JitFunction[P, R]]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    *,
+    target: str | None = None,
+    policy: str = Policy.name,
+    placement: Mapping[str, str] = {},
+    strict: bool = False,
+) -> Any:
+    """Makes a NumPy function run as fused kernels. Use it as `@jit` or `@jit(...)`.
+
+    Without a `target`, it runs on a GPU if any array that it uses is on one.
+    `placement` maps ops' names to "native", "library" or "unfused".
+    With `strict`, it is an error for a call to run unjitted, or to be traced and not reused.
+    """
+    check_choices(placement)
+    if target is not None:
+        check_target(target)
+    options = Options(policy, target, tuple(placement.items()), strict)
+    if function is None:
+        return functools.partial(JitFunction, options=options)
+    if not callable(function):
+        raise FusecError(f"jit needs a function, got {type(function).__name__}")
+    return JitFunction(function, options)

@@ -1,0 +1,176 @@
+"""What a jitted function keeps: traces with their kernels, and the reasons for having none."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from fusec.api.compiled import example_of, new_dispatcher
+from fusec.dialects.errors import FusecError
+from fusec.dialects.tensors import spec_of
+from fusec.explain.analysis import explain
+from fusec.explain.report import Report
+from fusec.frontends.numpy.script import MISS, source_of
+from fusec.frontends.numpy.tracer import Fallback, Traced
+from fusec.runtime.arguments import Strided
+from fusec.runtime.dispatch import MAX_PLANS
+from fusec.runtime.executable import Executable
+from fusec.runtime.libraries import place_for
+
+MAX_PIECES = 256
+
+
+class Options(NamedTuple):
+    policy: str
+    target: str | None
+    placement: tuple[tuple[str, str], ...]
+    is_strict: bool
+
+    def target_for(self, is_on_device: bool) -> str:
+        return self.target or ("cuda" if is_on_device else "cpu")
+
+
+class Rerun(Exception):
+    """The call has had no effect yet, and the plain function must make it.
+
+    `error` is what fusec expects that to raise, with the line.
+    """
+
+    def __init__(self, error: Exception | None = None) -> None:
+        self.error = error
+
+
+def _native_example(value: Any) -> Strided:
+    example = example_of(value)
+    is_swapped = isinstance(example, np.ndarray) and not example.dtype.isnative
+    return np.asarray(value).view(example.dtype.newbyteorder("=")) if is_swapped else example
+
+
+class Piece(NamedTuple):
+    """A graph, with the arguments that one call gives it."""
+
+    graph: FuncOp
+    inputs: Sequence[Any]
+    is_on_device: bool
+
+    def explain(self, options: Options) -> Report:
+        target = options.target_for(self.is_on_device)
+        refusals = place_for(self.graph, dict(options.placement), target)
+        executable = Executable(self.graph, options.policy, uses_hints=True)
+        native = [*map(_native_example, self.inputs)]
+        return explain(*executable.source_for(native), options.policy, refusals)
+
+
+class _Kernels:
+    def __init__(self, graph: FuncOp, is_on_device: bool, options: Options) -> None:
+        if is_on_device and options.target == "cpu":
+            cause = "an array is on a GPU, but the function was jitted with target='cpu'"
+            raise FusecError(cause, graph.location)
+        self.is_on_device = is_on_device
+        place_for(graph, dict(options.placement), options.target_for(is_on_device))
+        self.executable = Executable(graph, options.policy, uses_hints=True)
+        self.dispatcher = new_dispatcher(options.target_for(is_on_device))
+
+    def _on_overlap(self) -> None:
+        if self.is_on_device:
+            cause = "an array that is written to overlaps another, which on a GPU it may not"
+            raise FusecError(f"{cause}; pass a copy", self.executable.function.location)
+
+    def plan_and_run(self, inputs: Sequence[Any]) -> Any:
+        if (results := self.dispatcher.plan_and_run(self.executable, inputs)) is not None:
+            return results
+        if self.executable.assigned:
+            self._on_overlap()
+        return self.dispatcher.run_on_copies(self.executable, inputs)
+
+
+class Variant(_Kernels):
+    """One trace, ready to run. `script` gives MISS for a call that it does not apply to."""
+
+    def __init__(self, traced: Traced, options: Options) -> None:
+        super().__init__(traced.graph, traced.is_on_device, options)
+        self.shapes = traced.shapes
+        self.guards = traced.guards
+        self.is_strict = options.is_strict
+        self.unsuited: set[Hashable] = set()
+        self.input_bytes = traced.input_bytes
+        on_error = [] if traced.is_pure or traced.is_on_device else [_rerun_after]
+        self.script = traced.script(self.dispatcher.run, self.run_slowly, *on_error)
+
+    def _suits(self, arrays: list[Any]) -> bool:
+        try:
+            return self.shapes.suits(self.executable.bind(arrays))
+        except FusecError:
+            return False
+
+    def _on_overlap(self) -> None:
+        super()._on_overlap()
+        if self.is_strict:
+            cause = "an array that is written to overlaps another, so the call runs unjitted"
+            raise FusecError(cause, self.executable.function.location)
+        raise Rerun
+
+    def run_slowly(self, *inputs: Any) -> Any:
+        key = self.dispatcher.key_of(inputs)
+        if key in self.unsuited:
+            return MISS
+        if not self._suits([*map(_native_example, inputs)]):
+            if len(self.unsuited) < MAX_PLANS and all(
+                example_of(x).dtype.isbuiltin for x in inputs
+            ):
+                self.unsuited.add(key)
+            return MISS
+        return self.plan_and_run(inputs)
+
+
+def _rerun_after(error: Exception) -> None:
+    """A kernel raises before any write, where the plain function may store first or handle it."""
+    if isinstance(error, FusecError) and type(error) is not FusecError:
+        raise Rerun(error)
+
+
+class Detour:
+    """A reason that no trace is reused. `script` gives the detour itself if that applies."""
+
+    input_bytes = 0
+
+    def __init__(self, fallback: Fallback) -> None:
+        self.fallback = fallback
+        self.guards = fallback.guards
+        self.is_on_device = fallback.is_on_device
+        self.script = self.guards.build([], [], source_of(self), tuple, tuple)
+
+
+def _structure(graph: FuncOp) -> Hashable:
+    """Equal for graphs that compute the same, and whose errors name the same lines."""
+    numbers: dict[SSAValue, int] = {value: n for n, value in enumerate(graph.args)}
+    parts: list[object] = [*map(spec_of, graph.args)]
+    for op in graph.body.ops:
+        numbers.update((result, len(numbers)) for result in op.results)
+        line = id(op.location) if op.next_op else None  # The stored graph keeps it alive.
+        operands = tuple(map(numbers.__getitem__, op.operands))
+        types = tuple(map(spec_of, op.results))
+        parts.append((type(op), *op.properties.items(), operands, types, line))
+    return tuple(parts)
+
+
+class Pieces:
+    """The kernels of graphs that were traced for one call, found again by the graph's structure."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.known: dict[Hashable, _Kernels] = {}
+
+    def __len__(self) -> int:
+        return len(self.known)
+
+    def run(self, graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
+        key = _structure(graph), is_on_device
+        if (kernels := self.known.get(key)) is None:
+            kernels = _Kernels(graph, is_on_device, self.options)
+            if len(self.known) < MAX_PIECES:
+                self.known[key] = kernels
+        results = kernels.dispatcher.run(*inputs)
+        return kernels.plan_and_run(inputs) if results is None else results

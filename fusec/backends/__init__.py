@@ -1,1 +1,0 @@
-"""Translates lowered kernels to machine code. Nothing here makes a scheduling decision."""

@@ -1,0 +1,283 @@
+"""The stand-in for an array."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.frontends.numpy.conversions import Converted, formatted
+from fusec.frontends.numpy.numbers import from_size
+from fusec.frontends.numpy.storage import Storage, View
+from fusec.frontends.numpy.trace import current_trace
+from fusec.frontends.numpy.view_steps import Step
+from fusec.transforms.reference import Evaluator
+
+_METHODS = (
+    *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),
+    *("cumsum", "cumprod", "round", "dot", "take", "repeat", "squeeze", "swapaxes", "ravel"),
+    *("trace", "diagonal", "searchsorted"),
+)
+
+
+class TracedArray(NDArrayOperatorsMixin):
+    """`steps` are those that NumPy's array would have, in elements, for the example sizes.
+
+    `is_scalar` marks what NumPy would have as a scalar, which is immutable, not as rank 0.
+    """
+
+    def __init__(
+        self, storage: Storage, node: View | None, steps: Sequence[int], is_scalar: bool = False
+    ) -> None:
+        self.storage = storage
+        self.node = node or storage.root
+        self.steps = tuple(steps)
+        self.is_scalar = is_scalar
+
+    @classmethod
+    def new(
+        cls, value: Tensor, like: Sequence[TracedArray] = (), scalar: bool = True
+    ) -> TracedArray:
+        """A fresh array, laid out as the first of `like` that has its shape, else row-major."""
+        model = next((x.steps for x in like if x.tensor.shape == value.shape), ())
+        order = sorted(range(value.rank), key=lambda axis: -abs(model[axis]) if model else 0)
+        return cls.ordered(value, order, scalar)
+
+    @classmethod
+    def ordered(cls, value: Tensor, order: Sequence[int], scalar: bool = True) -> TracedArray:
+        """A fresh array, whose axes lie in that order from the slowest."""
+        trace = current_trace()
+        steps = map(trace.shapes.example, dense_strides(value.shape, order))
+        return cls(Storage(trace, value), None, list(steps), scalar and value.rank == 0)
+
+    def viewed(self, step: Step, steps: Sequence[int]) -> TracedArray:
+        storage = Storage(self.storage.trace, self.tensor) if self.is_scalar else self.storage
+        node = (storage.root if self.is_scalar else self.node).then(step, self.tensor.shape)
+        return TracedArray(storage, node, steps, self.is_scalar and not steps)
+
+    @property
+    def tensor(self) -> Tensor:
+        """What the array holds now."""
+        if self.storage.trace is not current_trace():
+            raise FusecError("this array belongs to an earlier call of a jitted function")
+        return self.storage.read(self.node)
+
+    def overwrite(self, value: Tensor) -> None:
+        if self.is_scalar:
+            raise FusecError("a NumPy scalar cannot be assigned to")
+        # The last step of `x[i] += y` assigns what the view already holds.
+        if self.node.refusal or value is not self.tensor:
+            self.storage.write(self.node, value)
+            self.storage.trace.mutates = True
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes `isinstance` answer as it would for the real thing."""
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(from_size, self.tensor.shape))
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        if (reshaped := self.reshape(shape)).storage is not self.storage:
+            raise FusecError("this array cannot be given that shape without a copy")
+        if self.storage.source is not None and not self.node.depth:
+            raise current_trace().give_up("the shape of the caller's array is assigned to")
+        self.node, self.steps = reshaped.node, reshaped.steps
+
+    @property
+    def ndim(self) -> int:
+        return self.tensor.rank
+
+    @property
+    def size(self) -> Any:
+        return from_size(self.tensor.spec.size)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.tensor.dtype.numpy
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return np.swapaxes(self, -1, -2)
+
+    @property
+    def real(self) -> TracedArray:
+        return self
+
+    @property
+    def imag(self) -> Any:
+        zeros = np.zeros_like(self)
+        return zeros[()] if self.is_scalar else np.broadcast_to(zeros, self.shape)
+
+    def conjugate(self) -> TracedArray:
+        return self
+
+    conj = conjugate
+
+    def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(function, np.ufunc):
+            return function(self, *args, **kwargs)
+        return current_trace().numpy.function(function, (self, *args), kwargs)
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return self._call(np.reshape, shape[0] if len(shape) == 1 else shape, **kwargs)
+
+    def transpose(self, *axes: Any) -> Any:
+        return self._call(np.transpose, axes[0] if len(axes) == 1 else axes or None)
+
+    def astype(
+        self,
+        dtype: Any,
+        order: str = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Any:
+        if not np.can_cast(self.dtype, dtype, casting):
+            raise FusecTypeError(
+                f"cannot cast {self.dtype} to {np.dtype(dtype)} by the rule '{casting}'"
+            )
+        converted = self._call(np.array, dtype, copy=copy or None, order=order)
+        return converted[()] if self.is_scalar else converted
+
+    def copy(self, order: str = "C") -> Any:
+        return self if self.is_scalar else self._call(np.array, order=order)
+
+    def __copy__(self, *memo: object) -> Any:
+        return self.copy("K")
+
+    __deepcopy__ = __copy__
+
+    def flatten(self, order: str = "C") -> Any:
+        return self.reshape(-1, order=order).copy()
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._concrete("round()").item()) if digits is None else self.round(digits)
+
+    def __pow__(self, exponent: Any) -> Any:
+        """NumPy's operator squares where its function would promote."""
+        squares_booleans = self.dtype == bool and not self.is_scalar and exponent.__class__ is int
+        return np.square(self) if squares_booleans and exponent == 2 else np.power(self, exponent)
+
+    def clip(self, min: Any = None, max: Any = None, **kwargs: Any) -> Any:
+        return self._call(np.clip, min, max, **kwargs)
+
+    def fill(self, value: Any) -> None:
+        if np.ndim(value):
+            raise FusecValueError("an array cannot be filled with a sequence")
+        self[...] = value
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return current_trace().numpy.ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return current_trace().numpy.function(function, args, kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return current_trace().numpy.get_item(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        current_trace().numpy.set_item(self, key, value)
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError("len() of unsized object")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(partial(operator.getitem, self), range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return lambda *args, **kwargs: self._call(getattr(np, name), *args, **kwargs)
+        if not hasattr(np.ndarray, name) or name.startswith("_"):
+            raise AttributeError(f"'numpy.ndarray' object has no attribute '{name}'")
+        if not (trace := current_trace()).can_break:
+            raise FusecError(f"ndarray.{name} is not supported")
+        return trace.call_outside(f"ndarray.{name}", getattr, self, name)
+
+    def __repr__(self) -> str:
+        return formatted(repr, self)
+
+    def __str__(self) -> str:
+        return formatted(str, self)
+
+    def __format__(self, spec: str) -> str:
+        return formatted(format, self, spec)
+
+    def known_value(self) -> Array | None:
+        """The contents, if they depend on no input, as those of `np.zeros(3)` do not."""
+        trace = self.storage.trace
+        if (ops := trace.ops_behind(self.tensor.value, trace.constants)) is None:
+            return None
+        for op in ops:
+            for size in (*op.expressions(), *(n for x in op.results for n in spec_of(x).shape)):
+                self.storage.trace.shapes.fix(size)
+        evaluator = Evaluator(dict(self.storage.trace.constants))
+        evaluator.run(ops)
+        return evaluator.values[self.tensor.value]
+
+    def _concrete(self, use: str) -> Array:
+        if (value := self.known_value()) is None:
+            trace = current_trace()
+            if trace.breaks is None or not trace.can_break:
+                cause = f"{use} needs the values of a traced array, which are not known yet"
+                raise FusecError(cause)
+            value = trace.breaks.real_value(self)
+        value = np.array(value)
+        value.flags.writeable = False
+        return value
+
+    def __bool__(self) -> bool:
+        return bool(self._concrete("a branch (use np.where instead)"))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._concrete("this conversion to a real array"), dtype, copy=copy)
+
+    def __float__(self) -> float:
+        return float(self._concrete("float()"))
+
+    def __int__(self) -> int:
+        return int(self._concrete("int()"))
+
+    def __index__(self) -> int:
+        return self._concrete("a Python index or size").__index__()
+
+    def converted(self, kind: type) -> Any:
+        """As a Python number of that kind."""
+        if self.ndim or self.known_value() is not None:
+            return kind(self)
+        if (trace := current_trace()).can_break:
+            return trace.call_outside(f"{kind.__name__}()", kind, self)
+        return Converted(TracedArray.new(self.tensor), kind)
+
+    def item(self, *index: Any) -> Any:
+        key = index[0] if len(index) == 1 else index
+        element = self.reshape(-1)[key] if index and not isinstance(key, tuple) else self[key]
+        return element.reshape(()).converted(type(self.dtype.type(0).item()))
+
+    def tolist(self) -> Any:
+        return self._concrete("tolist()").tolist()

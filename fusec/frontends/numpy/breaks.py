@@ -1,0 +1,172 @@
+"""Graph breaks, in a trace that serves one call.
+
+    traced code ---- break ------------------------- traced code ---- ... return
+                      | run the graph so far          ^ new arguments for the live arrays
+                      | make the stores held back     | read the real world again
+                      '-------- the real call --------'
+
+So code outside the trace sees real objects, in the state that the plain function would give them.
+"""
+
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.capture.captures import Captures
+from fusec.frontends.numpy.capture.proxies import watcher_of
+from fusec.frontends.numpy.capture.state import ABSENT, fixed
+from fusec.frontends.numpy.capture.trust import is_constant, is_proxy, is_random
+from fusec.frontends.numpy.frames import traced_frame
+from fusec.frontends.numpy.results import Results
+from fusec.frontends.numpy.script import call, evaluate, source_of
+from fusec.frontends.numpy.storage import Storage, finished_graph
+from fusec.runtime.cuda.arrays import describe, is_on_device
+from fusec.transforms.reference import Evaluator
+
+MOST_DRAWN_BYTES = 1 << 26
+"""Random numbers wait for the kernel that reads them only up to this much."""
+
+Runner = Callable[[FuncOp, Sequence[Any], bool], Any]
+"""Runs a graph on its arguments, and is told whether any is on a GPU."""
+
+_RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+
+
+def _call_from_users_line(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Warnings and log records name the line and the module that they were called from."""
+    if (frame := traced_frame()) is None:
+        return function(*args, **kwargs)
+    code = _RELAY.replace(
+        co_filename=frame.f_code.co_filename,
+        co_name=frame.f_code.co_name,
+        co_firstlineno=frame.f_lineno,
+    )
+    return FunctionType(code, frame.f_globals.real)(function, args, kwargs)  # type: ignore[attr-defined]
+
+
+def _drawn_with(function: Any, values: Sequence[Any]) -> list[Any] | None:
+    """The real values, if the call only draws random numbers and so cannot see the trace's work."""
+    reals = [watcher_of(x).real if is_proxy(x) else fixed(x) for x in values]
+    generators = [x for x in (function, *reals) if x is not ABSENT and is_random(x)]
+    others = (x for x in reals if not any(x is generator for generator in generators))
+    return reals if generators and all(map(is_constant, others)) else None
+
+
+def _root(array: Any) -> int | None:
+    """Equal for any two arrays that might overlap."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return id(array) if array.flags.owndata else None
+
+
+class Breaks:
+    """Without `has_stores`, the function's own writes never reach the real world."""
+
+    def __init__(self, captures: Captures, run: Runner, has_stores: bool) -> None:
+        self.captures = captures
+        self.trace = captures.trace
+        self.run = run
+        self.has_stores = has_stores
+        self.failure: BaseException | None = None
+        """What a commit raised. The work that it held is lost, so the call cannot go on."""
+        self._drawn_bytes = 0
+        self._by_root: dict[int | None, WeakSet[Storage]] = {}
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
+        values = (*args, *kwargs.values())
+        reals = _drawn_with(function, values) if self._drawn_bytes < MOST_DRAWN_BYTES else None
+        if is_committed := reals is None:
+            reals = self.commit(values)
+        assert reals is not None
+        keywords = dict(zip(kwargs, reals[len(args) :], strict=True))
+        try:
+            with self.trace.suspended():
+                result = _call_from_users_line(function, reals[: len(args)], keywords)
+        finally:
+            if is_committed:
+                self._refresh()
+        self._drawn_bytes += result.nbytes if type(result) is np.ndarray else 0
+        return self.captures.stand_in(result, source_of(result), name)
+
+    def real_value(self, value: Any) -> Any:
+        (real,) = self.commit((value,))
+        self._refresh()
+        return real
+
+    def commit(self, values: Sequence[Any], is_last: bool = False) -> list[Any]:
+        """Does all that the trace has held back, and gives the real objects for the values."""
+        if self.failure is not None:
+            raise self.failure
+        live = [] if is_last else self.trace.live_storages()
+        results = Results(self.captures, tuple(values), live, self.has_stores)
+        try:
+            return self._commit(results, is_last)
+        except BaseException as error:
+            self.failure = error
+            raise
+
+    def _commit(self, results: Results, is_last: bool) -> list[Any]:
+        trace = self.trace
+        is_changed = any(storage.is_changed for storage in trace.input_storages)
+        if trace.block.first_op or results.outputs or is_changed:
+            graph = finished_graph(trace, results.outputs)
+            with trace.suspended():
+                outputs = self.run(graph, evaluate([*trace.inputs]), trace.is_on_device)
+            trace.script.results.fold(outputs)
+        *_, reals = evaluate([*results.effects, results.returned])
+        trace.restart()
+        self._drawn_bytes, self._by_root = 0, {}
+        for storage, source in results.storages:
+            (real,) = evaluate([source])
+            if is_on_device(real):
+                storage.bind(describe(real).layout, call(describe, real))
+            else:
+                storage.bind(real, source_of(real))
+        if self.has_stores and not is_last:
+            self._adopt(results)
+        return list(reals)
+
+    def _adopt(self, results: Results) -> None:
+        """What the function made now has a real twin, which outside code may keep and change."""
+        for made, source in results.made:
+            (real,) = evaluate([source])
+            if type(made) is not TracedArray or not made.is_scalar:
+                self.captures.remember(real, made, source_of(real))
+            if is_proxy(made):
+                watcher_of(made).real, watcher_of(made).source = real, source_of(real)
+        for state, source in results.made_states:
+            (real,) = evaluate([source])
+            self.captures.adopt(state, real)
+
+    def _refresh(self) -> None:
+        if self.has_stores:
+            self.captures.refresh()
+
+    def note_input(self, storage: Storage) -> None:
+        if type(storage.example) in (np.ndarray, np.memmap):
+            relatives = self._by_root.setdefault(_root(storage.example), WeakSet())
+            for other in relatives:
+                if np.may_share_memory(storage.example, other.example):
+                    storage.overlapping = WeakSet([*storage.overlapping, other])
+                    other.overlapping = WeakSet([*other.overlapping, storage])
+            relatives.add(storage)
+
+    def write_back(self, storage: Storage) -> None:
+        """Makes a write now, in NumPy, since an overlapping array is about to be read."""
+        inputs = self.trace.inputs
+        arrays = map(np.asarray, evaluate([*inputs]))
+        evaluator = Evaluator({x.value: a for x, a in zip(inputs.values(), arrays, strict=True)})
+        value = storage.value.value
+        evaluator.run(self.trace.ops_behind(value, evaluator.values) or ())
+        real: Any = storage.example
+        for each in (storage, *storage.overlapping):
+            assert each.source is not None
+            old, memory = each.source, each.example
+            each.rebind(source_of(memory))
+            old.fold(np.array(memory))  # The ops so far go on reading what they read.
+        real[...] = evaluator.values[value]

@@ -1,0 +1,49 @@
+"""Guards that things which were two do not turn out to be one, if the function could have told."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.capture.captures import Captures
+from fusec.frontends.numpy.capture.state import Entries, State
+from fusec.frontends.numpy.capture.trust import is_instance_proxy
+from fusec.frontends.numpy.numbers import Number
+from fusec.frontends.numpy.script import Source, expression, tuple_of
+
+
+def _affected(states: Sequence[State]) -> Sequence[State]:
+    """Those that would see a write to another, if the two were one."""
+    if not (changed := [state for state in states if state.changes()]):
+        return []
+    written = [state for state in changed if isinstance(state, Entries) and not state.is_whole]
+    if len(written) < len(changed):
+        return states
+    keys = {key for state in written for key in state.now}
+    return [state for state in states if isinstance(state, Entries) and state.touches(keys)]
+
+
+def _groups(captures: Captures) -> Iterator[list[Source]]:
+    families: dict[type, list[State]] = defaultdict(list)
+    for state in captures.states.values():
+        families[state.family].append(state)
+    for states in families.values():
+        yield [state.source for state in _affected(states)]
+    if captures.compares_identities:
+        yield [
+            source
+            for _, made, source in captures.seen.values()
+            if type(made) in (TracedArray, Number) or is_instance_proxy(made)
+        ]
+
+
+def require_distinct(captures: Captures) -> None:
+    script = captures.trace.script
+    for sources in _groups(captures):
+        if len(sources) < 2 or all(source.is_constant for source in sources):
+            continue
+        if len(sources) == 2:
+            script.require(expression("{} is not {}", *sources))
+        else:
+            script.require(
+                expression("len(set(map(id, {}))) == {}", tuple_of(sources), len(sources))
+            )

@@ -1,0 +1,196 @@
+"""Models of calls: of functions, methods, and the standard library's wrappers for them."""
+
+import functools
+import inspect
+import logging
+import operator
+import weakref
+from collections import deque
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.errors import FusecError
+from fusec.frontends.numpy.bytecode import facts_of
+from fusec.frontends.numpy.capture.natives import models
+from fusec.frontends.numpy.capture.objects import CachedFunction, attribute_dict
+from fusec.frontends.numpy.capture.proxies import call_outside, watcher_of
+from fusec.frontends.numpy.capture.scopes import traced_copy
+from fusec.frontends.numpy.capture.state import ABSENT
+from fusec.frontends.numpy.capture.trust import (
+    QUIET_MODES,
+    is_constant,
+    is_library_module,
+    is_proxy,
+    is_value,
+)
+from fusec.frontends.numpy.numbers import Number
+from fusec.frontends.numpy.script import Source, expression, source_of, tuple_of
+
+_HAVE_STAND_IN_METHODS = (dict, list, set, deque, np.ndarray)
+_ERRSTATE_WRAPPER = np.errstate()(len).__code__
+
+
+def _is_quiet(wrapper: Any) -> bool:
+    """Whether a function decorated with `np.errstate` asks for no more than warnings."""
+    settings = inspect.getclosurevars(wrapper).nonlocals["self"]
+    modes = (getattr(settings, name, None) for name in np.errstate.__slots__)
+    return all(mode in QUIET_MODES for mode in modes if type(mode) is str)
+
+
+@models("__call__", FunctionType)
+def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A library's function is traced like the user's, unless the trace is of one call only."""
+    watcher = watcher_of(proxy)
+    world, facts = watcher.world, facts_of(watcher.real.__code__)
+    if watcher.real.__code__ is _ERRSTATE_WRAPPER and _is_quiet(watcher.real):
+        world.trace.script.require_same(watcher.source, watcher.real)
+        return proxy.__wrapped__(*args, **kwargs)
+    if watcher.real is logging.getLogger:
+        world.trace.script.require_same(watcher.source, watcher.real)
+        return _call_in_script(proxy, args, kwargs)
+    is_users = world.is_users(watcher.real)
+    if facts.obstacle or not (is_users or world.trace.is_reusable):
+        cause = f"{watcher.name} {facts.obstacle or 'is not traced'}, so calling it"
+        world.trace.script.require(
+            expression("{}.__code__ is {}", watcher.source, watcher.real.__code__)
+        )
+        return world.trace.call_outside(cause, operator.call, proxy, *args, **kwargs)
+    world.note_calling(facts)
+    try:
+        return traced_copy(proxy)(*args, **kwargs)
+    except FusecError as error:
+        if is_users or type(error) is not FusecError:
+            raise
+    return call_outside("calling", operator.call, proxy, *args, **kwargs)
+
+
+@models("__get__", FunctionType, CachedFunction)
+def _bind_function(proxy: Any, instance: Any, owner: Any = None) -> Any:
+    return proxy if instance is None else MethodType(proxy, instance)
+
+
+models("__get__", MethodType)(lambda proxy, instance, owner=None: proxy)
+models("__get__", staticmethod)(lambda proxy, instance, owner=None: proxy.__func__)
+models("__get__", classmethod)(lambda proxy, instance, owner: MethodType(proxy.__func__, owner))
+
+
+@models("__call__", MethodType)
+def _call_method(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return proxy.__func__(proxy.__self__, *args, **kwargs)
+
+
+@models("__call__", BuiltinFunctionType, MethodWrapperType)
+def _call_builtin(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A bound method such as `table.get` is called on the stand-in for its object."""
+    owner = watcher_of(proxy).real.__self__
+    is_followed = type(owner) in _HAVE_STAND_IN_METHODS or (
+        owner is not None and is_constant(owner)
+    )
+    if is_followed and watcher_of(proxy).world.trace.is_reusable:
+        return getattr(proxy.__self__, proxy.__name__)(*args, **kwargs)
+    return call_outside("calling", operator.call, proxy, *args, **kwargs)
+
+
+@models("__call__", functools.partial)
+def _call_partial(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return proxy.func(*proxy.args, *args, **{**proxy.keywords, **kwargs})
+
+
+def _use_accessor(which: str, proxy: Any, instance: Any, *value: Any) -> Any:
+    if (accessor := getattr(proxy, which)) is None:
+        raise AttributeError(f"the property {watcher_of(proxy).name} has no {which}")
+    return accessor(instance, *value)
+
+
+models("__set__", property)(functools.partial(_use_accessor, "fset"))
+models("__delete__", property)(functools.partial(_use_accessor, "fdel"))
+
+
+@models("__get__", property)
+def _get_property(proxy: Any, instance: Any, owner: Any = None) -> Any:
+    return proxy if instance is None else _use_accessor("fget", proxy, instance)
+
+
+@models("__get__", functools.cached_property)
+def _get_cached_property(proxy: Any, instance: Any, owner: Any = None) -> Any:
+    """Before Python 3.12 the real one takes a lock, which would be a graph break."""
+    if instance is None:
+        return proxy
+    cache = attribute_dict(instance)
+    if proxy.attrname not in cache:
+        cache[proxy.attrname] = proxy.func(instance)
+    return cache[proxy.attrname]
+
+
+def _early_source(value: Any) -> Source | None:
+    """Where the script finds an argument before any kernel runs, if it can."""
+    if type(value) is Number:
+        return value.source
+    if type(value) is tuple:
+        parts = [*map(_early_source, value)]
+        return None if None in parts else tuple_of(parts)
+    if is_proxy(value):
+        return None if watcher_of(value).real is ABSENT else watcher_of(value).source
+    return source_of(value) if is_constant(value) else None
+
+
+def _is_self_contained(function: Any) -> bool:
+    """Whether a function names nothing but its arguments and pure libraries."""
+    if type(function) is not FunctionType or function.__closure__:
+        return False
+    facts = facts_of(function.__code__)
+    named = (function.__globals__.get(name) for name in facts.names)
+    return "random" not in facts.attributes and all(
+        x is None or is_library_module(x) or (is_constant(x) and not is_value(x)) for x in named
+    )
+
+
+def _with_keywords(function: Any, args: Any, names: Any, values: Any) -> Any:
+    return function(*args, **dict(zip(names, values, strict=True)))
+
+
+def _call_in_script(proxy: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a lookup that may be repeated: every call makes it, before its kernels."""
+    watcher = watcher_of(proxy)
+    world = watcher.world
+    given = _early_source((args, tuple(kwargs), tuple(kwargs.values())))
+    if given is None or not world.trace.is_reusable:
+        return call_outside("calling", operator.call, proxy, *args, **kwargs)
+    real_args, real_values = map(_example, (args, tuple(kwargs.values())))
+    with world.trace.suspended():
+        result = _with_keywords(watcher.real, real_args, kwargs, real_values)
+    if kwargs:
+        source = expression("{}({}, *{})", _with_keywords, watcher.source, given)
+    else:
+        source = expression("{}(*{})", watcher.source, given.operands[0])
+    return world.stand_in(result, source, f"{watcher.name}()")
+
+
+models("__call__", weakref.ref)(lambda proxy: _call_in_script(proxy, (), {}))
+
+
+@models("__call__", CachedFunction)
+def _call_cached(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A miss runs the user's code early, so that must come before any write, and only once."""
+    watcher = watcher_of(proxy)
+    world, cached = watcher.world, watcher.real
+    world.cached_calls[id(cached)] += 1
+    size = cached.cache_parameters()["maxsize"]
+    may_evict = size is not None and world.cached_calls[id(cached)] > size
+    is_pure = _is_self_contained(cached.__wrapped__) and not any(
+        map(is_proxy, (*args, *kwargs.values()))
+    )
+    if not is_pure and (may_evict or world.has_written()):
+        return call_outside("calling", operator.call, proxy, *args, **kwargs)
+    world.trace.script.require_same(watcher.source, cached)
+    return _call_in_script(proxy, args, kwargs)
+
+
+def _example(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_example, value))
+    if is_proxy(value):
+        return watcher_of(value).real
+    return value.example if type(value) is Number else value

@@ -1,0 +1,157 @@
+"""Traced code's versions of the built-in and library functions that would see through a proxy."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.capture.objects import new_generator, pinned
+from fusec.frontends.numpy.capture.proxies import (
+    bind,
+    call_method,
+    class_of,
+    lookup,
+    peek,
+    real_class,
+    watcher_of,
+)
+from fusec.frontends.numpy.capture.state import ABSENT
+from fusec.frontends.numpy.capture.trust import QUIET_MODES, is_constant, is_proxy, is_value
+from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.numbers import Number
+from fusec.frontends.numpy.script import source_of
+from fusec.frontends.numpy.substitution import length
+from fusec.frontends.numpy.trace import current_trace
+
+
+class _Super:
+    def __init__(self, owner: type, receiver: Any) -> None:
+        self.parts = owner, receiver
+
+    def __getattribute__(self, name: str) -> Any:
+        owner, receiver = object.__getattribute__(self, "parts")
+        watcher = watcher_of(receiver)
+        is_on_class = not issubclass(watcher.kind, owner)
+        kind = watcher.real if is_on_class else watcher.kind
+        if (member := lookup(watcher.world, kind, name, owner)) is ABSENT:
+            raise AttributeError(f"'super' object has no attribute '{name}'")
+        if is_on_class:
+            return bind(member, None, receiver)
+        return bind(member, receiver, class_of(receiver))
+
+
+def _super(*arguments: Any) -> Any:
+    if not arguments:
+        frame = sys._getframe(1)
+        arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+    owner, receiver = arguments
+    return (_Super if is_proxy(receiver) else super)(real_class(owner), receiver)
+
+
+def _id(value: Any) -> int:
+    return id(pinned(value) if is_proxy(value) else current_trace().captures.pinned(value))
+
+
+def _getattr(value: Any, name: str, *default: Any) -> Any:
+    return class_of(value) if name == "__class__" else getattr(value, name, *default)
+
+
+def _len(value: Any) -> Any:
+    may_grow = is_proxy(value) and watcher_of(value).kind in (list, dict)
+    return call_method(value, "__len__") if may_grow else length(value)
+
+
+def _hash(value: Any) -> int:
+    if is_proxy(value) and peek(watcher_of(value).kind, "__hash__") is object.__hash__:
+        return hash(pinned(value))
+    return hash(value)
+
+
+def _snapshot(value: Any) -> Any:
+    """The value as it is now. LookupError if that takes more than arrays, numbers and tuples."""
+    if type(value) is tuple:
+        return tuple(map(_snapshot, value))
+    if type(value) is TracedArray:
+        return TracedArray.new(value.tensor, [value], value.is_scalar)
+    if type(value) in (Number, Converted) or is_constant(value):
+        return value
+    raise LookupError
+
+
+def _print(*values: Any, **options: Any) -> None:
+    """The script prints arrays and numbers itself, once the kernels have run."""
+    trace = current_trace()
+    is_redirected = "stdout" in trace.captures.entries(vars(sys), source_of(vars(sys)), "sys").now
+    if trace.is_reusable and not is_redirected and all(map(is_value, options.values())):
+        with suppress(LookupError):
+            return trace.captures.printed.append((_snapshot(values), options))  # type: ignore[no-any-return]
+    trace.call_outside("print", print, *values, **options)
+
+
+def _errstate(**modes: Any) -> Any:
+    """Kernels report no floating-point errors, so NumPy does the rest of a call that wants them."""
+    if not all(mode in QUIET_MODES for mode in modes.values()):
+        current_trace().call_outside("an np.errstate that raises", tuple)
+        current_trace().is_in_numpy = True
+    return np.errstate(**modes)
+
+
+@contextmanager
+def _catching_warnings(captures: Any) -> Iterator[None]:
+    before, captures.is_catching_warnings = captures.is_catching_warnings, True
+    try:
+        yield
+    finally:
+        captures.is_catching_warnings = before
+
+
+def _catch_warnings(**options: Any) -> Any:
+    """Whatever could warn within it is a graph break, so in a reusable trace it has no effect."""
+    is_ignoring = options.get("action", "ignore") == "ignore" and "record" not in options
+    if (trace := current_trace()).is_reusable and is_ignoring:
+        return _catching_warnings(trace.captures)
+    return trace.call_outside("catching warnings", warnings.catch_warnings, **options)
+
+
+def _filter_warnings(real: Any, action: Any, *args: Any, **kwargs: Any) -> None:
+    if not (current_trace().captures.is_catching_warnings and action == "ignore"):
+        current_trace().call_outside("filtering warnings", real, action, *args, **kwargs)
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether the value is an object that NumPy might take for an array, such as a tensor."""
+    return is_proxy(value) and watcher_of(value).container is None and not callable(value)
+
+
+def call_numpy(real: Any, traced: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (foreign := next(filter(is_foreign, (*args, *kwargs.values())), None)) is None:
+        return traced(*args, **kwargs)
+    cause = (
+        f"giving NumPy {watcher_of(foreign).name}, which is a {watcher_of(foreign).kind.__name__},"
+    )
+    return current_trace().call_outside(cause, real, *args, **kwargs)
+
+
+OVERRIDES: dict[int, Any] = {
+    id(super): _super,
+    id(id): _id,
+    id(getattr): _getattr,
+    id(issubclass): lambda kind, bases: issubclass(real_class(kind), bases),
+    id(hash): _hash,
+    id(print): _print,
+    id(warnings.catch_warnings): _catch_warnings,
+    id(warnings.filterwarnings): partial(_filter_warnings, warnings.filterwarnings),
+    id(warnings.simplefilter): partial(_filter_warnings, warnings.simplefilter),
+    id(np.random.default_rng): partial(new_generator, np.random.default_rng),
+}
+"""By the `id` of the original."""
+CALLED_OVERRIDES: dict[int, Any] = {
+    id(len): _len,
+    id(np.errstate): _errstate,
+}
+"""These stand in only where the name is about to be called."""

@@ -1,0 +1,105 @@
+"""The errors that NumPy raises because of what an array holds, as checks in the graph."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from fusec.dialects.dtypes import F64, I64, U64, DType
+from fusec.dialects.errors import FusecIndexError
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.accumulations import Check
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.movement import Broadcast, Gather, Reshape, Transpose
+from fusec.dialects.graph.sources import Constant, Fill, Iota
+from fusec.dialects.index import Index
+from fusec.dialects.ranges import is_nonnegative
+from fusec.frontends.numpy.trace import current_trace
+
+_masks: ContextVar[tuple[Tensor, ...]] = ContextVar("masks", default=())
+
+
+@contextmanager
+def only_where(mask: Tensor) -> Iterator[None]:
+    """Limits the checks of an elementwise op to the elements that NumPy would compute."""
+    token = _masks.set((*_masks.get(), mask))
+    try:
+        yield
+    finally:
+        _masks.reset(token)
+
+
+def forbid(failed: Tensor, error: type[Exception], message: str) -> None:
+    """Makes the call raise that error, at the current line, if any element is true."""
+    trace = current_trace()
+    for mask in _masks.get():
+        trace.shapes.align(failed.shape, mask.shape)
+        failed &= mask
+    failed.apply(Check, message=message, error=error.__name__)
+
+
+def forbid_non_finite(x: Tensor) -> None:
+    """The errors of converting a float to a Python integer."""
+    if x.dtype.is_float:
+        forbid(x.apply(ew.IsNan), ValueError, "cannot convert a NaN to an integer")
+        forbid(x.apply(ew.IsInf), OverflowError, "cannot convert an infinity to an integer")
+
+
+def forbid_misfit(x: Tensor, dtype: DType) -> None:
+    """The errors of converting numbers to Python integers, and those to an integer type."""
+    forbid_non_finite(x)
+    low, high = map(int, dtype.limits)
+    if x.dtype.is_float:
+        whole = x.cast(F64).apply(ew.Trunc)
+        failed = (whole < low) | whole.apply(ew.GreaterEqual, high + 1)
+    else:
+        failed = (x < max(low, x.dtype.limits[0])) | (x > min(high, x.dtype.limits[1]))
+    forbid(failed, OverflowError, f"a number is out of bounds for {dtype.numpy}")
+
+
+def is_outside(positions: Tensor, start: Index, stop: Index) -> Tensor:
+    """Whether each integer lies outside `range(start, stop)`, by one unsigned comparison."""
+    offsets = (positions.cast(I64) - start).bitcast(U64)
+    return offsets.apply(ew.GreaterEqual, stop - start)
+
+
+def out_of_bounds(position: int, size: int) -> FusecIndexError:
+    return FusecIndexError(f"index {position} is out of bounds for an axis of size {size}")
+
+
+def _known_extremes(positions: Tensor) -> tuple[Index, Index] | None:
+    value = positions.value
+    while isinstance(op := value.owner, Reshape | Transpose | Broadcast):
+        value = op.operands[0]
+    if isinstance(op, Iota) and op.spec.dtype is I64:
+        return 0, op.spec.shape[op.axis] - 1
+    if isinstance(op, Fill) and op.number is not None:
+        return int(op.number), int(op.number)
+    known = op.evaluate() if isinstance(op, Constant) else current_trace().constants.get(value)
+    return None if known is None else (int(known.min()), int(known.max()))
+
+
+def require_in_bounds(positions: Tensor, size: Index) -> None:
+    """NumPy checks every index, while a gather checks only those of the elements that are used."""
+    shapes = current_trace().shapes
+    if positions.spec.size == 0:
+        return
+    if (extremes := _known_extremes(positions)) is None:
+        message = "an index is out of bounds for the array that it indexes"
+        forbid(is_outside(positions, -size, size), IndexError, message)
+        return
+    for position, slack in zip(extremes, (extremes[0] + size, size - 1 - extremes[1]), strict=True):
+        if not shapes.holds(slack):
+            raise out_of_bounds(shapes.example(position), shapes.example(size))
+
+
+def gathered(table: Tensor, pickers: Sequence[Tensor]) -> Tensor:
+    """A gather whose indices `require_in_bounds` has seen, so it need not check them again."""
+    if 0 in table.shape or any(x.spec.size == 0 for x in pickers):
+        return table.apply(Gather, *pickers)
+    positions = []
+    for picker, size in zip(pickers, table.shape, strict=False):
+        extremes = _known_extremes(picker)
+        if picker.dtype.kind == "i" and not (extremes and is_nonnegative(extremes[0], {})):
+            picker = select(picker < 0, picker.cast(I64) + size, picker.cast(I64))
+        positions.append(picker)
+    return table.apply(Gather, *positions, clamp=True)

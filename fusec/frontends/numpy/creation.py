@@ -1,0 +1,225 @@
+"""NumPy's functions that make an array.
+
+NumPy does not dispatch most of them on their arguments, so traced code is given these in place of
+the originals.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import BY_NUMPY_NAME, F64, I64
+from fusec.dialects.errors import FusecError, FusecValueError
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.storage import Copy
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.checks import forbid_non_finite
+from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.numbers import as_size, is_scalar, on_host
+from fusec.frontends.numpy.operands import (
+    as_array,
+    as_shape,
+    as_tensor,
+    is_traced,
+    stretched,
+    weak_type,
+)
+from fusec.frontends.numpy.registry import IMPLEMENTATIONS, implements
+from fusec.frontends.numpy.trace import current_trace, dtype_of
+from fusec.frontends.numpy.views import in_order, is_row_major
+
+
+def _filler(value: Any, dtype: Any) -> Tensor:
+    """NumPy casts any filler but a Python integer, without checking that it fits."""
+    if dtype is None:
+        return as_tensor(value)
+    wanted = dtype_of(dtype)
+    is_cast = wanted.is_integer and weak_type(value) is not int
+    return as_tensor(as_array(value) if is_cast else value, wanted)
+
+
+@implements(np.full)
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
+    value = _filler(fill_value, dtype)
+    value = stretched(value, as_shape(shape))
+    if order == "F":
+        return in_order(value, order, [], scalar=False)
+    return TracedArray.new(value, scalar=False)
+
+
+@implements(np.full_like)
+def full_like(
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
+) -> Any:
+    model = as_array(a)
+    value = _filler(fill_value, model.dtype if dtype is None else dtype)
+    value = stretched(value, model.tensor.shape if shape is None else as_shape(shape))
+    return in_order(value, order, [model], scalar=False)
+
+
+def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Any:
+    return full(shape, value, F64.numpy if dtype is None else dtype, order)
+
+
+def _filled_like(value: int, a: Any, *args: Any, **kwargs: Any) -> Any:
+    return full_like(a, value, *args, **kwargs)
+
+
+implements(np.zeros, np.empty)(partial(_filled, 0))
+implements(np.ones)(partial(_filled, 1))
+implements(np.zeros_like, np.empty_like)(partial(_filled_like, 0))
+implements(np.ones_like)(partial(_filled_like, 1))
+
+
+def _adopted(made: Any) -> Any:
+    """A new array becomes a stand-in, so that it can be indexed by one and written to."""
+    is_supported = type(made) is np.ndarray and made.dtype.name in BY_NUMPY_NAME
+    return as_array(made) if is_supported and made.flags.c_contiguous else made
+
+
+@implements(np.array)
+def array(
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: Any = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+) -> Any:
+    if not is_traced(object):
+        made = np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
+        return made if isinstance(object, np.ndarray) and not copy else _adopted(made)
+    if order == "F":
+        flipped = array(object, dtype, copy=None, ndmin=ndmin).T
+        return array(flipped, copy=copy, order="C").T
+    if order not in (None, "K", "C"):
+        raise FusecError(f"an array in order '{order}' is not supported")
+    wanted = None if dtype is None else dtype_of(dtype)
+    x = (
+        object
+        if type(object) is TracedArray
+        else TracedArray.new(as_tensor(object, wanted), scalar=False)
+    )
+    if (
+        copy
+        or x.is_scalar
+        or wanted not in (None, x.tensor.dtype)
+        or (order == "C" and not is_row_major(x))
+    ):
+        if copy is False:
+            raise FusecValueError("this array cannot be made without a copy")
+        value = as_tensor(x, wanted)
+        if order == "C" and x.ndim > 1 and not is_row_major(x):
+            value = value.apply(Copy, order=tuple(range(value.rank)))
+        x = TracedArray.new(value, [] if order == "C" else [x], scalar=False)
+    return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
+
+
+@implements(np.asarray, np.asanyarray)
+def asarray(
+    a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None
+) -> Any:
+    return array(a, dtype, copy=copy, order=order)
+
+
+@implements(np.ascontiguousarray)
+def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@implements(np.asfortranarray)
+def asfortranarray(a: Any, dtype: Any = None) -> Any:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
+    return as_array(x).astype(dtype, copy=copy)
+
+
+@implements(np.arange)
+def arange(*bounds: Any, **options: Any) -> Any:
+    """Counting from 0 is an op. Any other range is made by NumPy."""
+    dtype = dtype_of(options.get("dtype") or I64.numpy)
+    if (
+        len(bounds) == 1
+        and weak_type(bounds[0]) is int
+        and options.keys() <= {"dtype"}
+        and bounds[0] > 0
+    ):
+        return TracedArray.new(current_trace().builder.iota(as_size(bounds[0]), dtype))
+    return _made_by_numpy(np.arange, *bounds, **options)
+
+
+def _made_by_numpy(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def real(value: Any) -> Any:
+        return np.asarray(value) if type(value) is TracedArray else value
+
+    return _adopted(on_host(function, *map(real, args), **{k: real(x) for k, x in kwargs.items()}))
+
+
+@implements(np.linspace)
+def linspace(start: Any, stop: Any, num: Any = 50, *args: Any, **kwargs: Any) -> Any:
+    if {TracedArray, Converted}.isdisjoint((type(start), type(stop))):
+        return _made_by_numpy(np.linspace, start, stop, num, *args, **kwargs)
+    return _between_arrays(start, stop, operator.index(num), *args, **kwargs)
+
+
+def _between_arrays(
+    start: Any, stop: Any, num: int, endpoint: bool = True, *, dtype: Any = None
+) -> Any:
+    if num < 0:
+        raise FusecValueError(f"the number of points, {num}, cannot be negative")
+    working = np.result_type(start, stop, 1.0)
+    delta = np.subtract(stop, start, dtype=working)
+    counts = as_array(arange(num, dtype=working))[(..., *[None] * delta.ndim)]
+    y = np.add(counts * (delta / max(num - bool(endpoint), 1)), start, dtype=working)
+    if endpoint and num > 1:
+        y[-1] = stop
+    return (
+        y if dtype is None else (np.floor(y) if np.dtype(dtype).kind in "iu" else y).astype(dtype)
+    )
+
+
+_MADE_BY_NUMPY: list[Any] = [
+    np.eye,
+    np.identity,
+    np.tri,
+    np.hanning,
+    np.hamming,
+    np.blackman,
+]
+for _function in _MADE_BY_NUMPY:
+    IMPLEMENTATIONS[_function] = partial(_made_by_numpy, _function)
+
+UNDISPATCHED: set[object] = {
+    *(np.zeros, np.ones, np.empty, np.full, np.arange, np.linspace),
+    *_MADE_BY_NUMPY,
+    *(np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray),
+}
+
+
+def convert_scalar(scalar_type: type, *values: Any) -> Any:
+    """`np.float32(x)`, `float(x)` and the like, without tying the trace to the value of x."""
+    if len(values) == 1 and type(values[0]) is TracedArray and issubclass(scalar_type, np.generic):
+        if values[0].ndim and values[0].dtype == scalar_type:
+            return values[0]
+        return TracedArray.new(as_tensor(values[0], dtype_of(scalar_type)), values)
+    if len(values) == 1 and type(values[0]) is TracedArray and scalar_type in (bool, int, float):
+        if scalar_type is int and values[0].ndim == 0:
+            forbid_non_finite(values[0].tensor)
+        return values[0].converted(scalar_type)
+    if len(values) == 1 and type(values[0]) is Converted and values[0].kind is scalar_type:
+        return values[0]
+    if scalar_type is int and len(values) == 1 and weak_type(values[0]) is int:
+        return values[0]
+    return on_host(scalar_type, *values) if all(map(is_scalar, values)) else scalar_type(*values)

@@ -1,0 +1,185 @@
+"""Routes each call that NumPy hands to a stand-in."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.frontends.numpy import indexing, products, reductions, statistics  # noqa: F401
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.capture.containers import contents
+from fusec.frontends.numpy.capture.overrides import call_numpy
+from fusec.frontends.numpy.capture.proxies import watcher_of
+from fusec.frontends.numpy.capture.trust import is_proxy
+from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.new_layouts import lay_out
+from fusec.frontends.numpy.numbers import Number
+from fusec.frontends.numpy.operands import as_array, as_tensor
+from fusec.frontends.numpy.registry import IMPLEMENTATIONS
+from fusec.frontends.numpy.script import Source
+from fusec.frontends.numpy.selections import Selection
+from fusec.frontends.numpy.storage import Storage
+from fusec.frontends.numpy.substitution import as_numpy_wrote_it
+from fusec.frontends.numpy.trace import current_trace
+from fusec.frontends.numpy.ufuncs import call_ufunc
+from fusec.runtime.arguments import Strided
+
+
+def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:
+    """The value with real arrays and numbers for its stand-ins. LookupError if one is unknown."""
+    if type(value) in (list, tuple):
+        return type(value)(_known(each, copies) for each in value)
+    if type(value) is Converted:
+        raise LookupError
+    if type(value) is TracedArray:
+        if (known := value.known_value()) is None:
+            raise LookupError
+        copies.append((value, np.array(known)))
+        return copies[-1][1]
+    return value.fixed() if type(value) is Number else value
+
+
+def _call_on_known(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """NumPy's own result. LookupError if that is a view, which would not follow later writes."""
+    copies: list[tuple[TracedArray, Array]] = []
+    args, kwargs = _known(tuple(args), copies), {k: _known(x, copies) for k, x in kwargs.items()}
+    before = [copy.tobytes() for _, copy in copies]
+    result = function(*args, **kwargs)
+    for (array, copy), former in zip(copies, before, strict=True):
+        if copy.tobytes() != former:
+            array.overwrite(as_tensor(copy))
+    for array, copy in copies:
+        if result is copy:
+            return array
+        for part in result if type(result) in (list, tuple) else [result]:
+            if type(part) is np.ndarray and np.may_share_memory(part, copy):
+                raise LookupError
+    return result
+
+
+def _plain(value: Any) -> Any:
+    """With real lists and tuples, at any depth, in place of proxies for them."""
+    if is_proxy(value) and watcher_of(value).container in (list, tuple):
+        value = contents(value)
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+
+
+def _traced_or_real(
+    function: Any, traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Once a trace has had a graph break, one more does for whatever cannot be traced."""
+    trace = current_trace()
+
+    def attempt(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _plain(args), {name: _plain(x) for name, x in kwargs.items()}
+        trace.depth += 1
+        try:
+            return traced(args, kwargs)
+        finally:
+            trace.depth -= 1
+
+    try:
+        if not (trace.is_in_numpy and trace.can_break):
+            return call_numpy(function, attempt, *args, **kwargs)
+    except FusecError as error:
+        if type(error) is not FusecError or not trace.can_break:
+            raise
+    return trace.call_outside("NumPy", function, *args, **kwargs)
+
+
+class Dispatch:
+    def __init__(self) -> None:
+        self.in_numpy: list[Any] = []
+
+    def input_array(self, example: Strided, source: Source, name: str = "") -> TracedArray:
+        # Strides that are no multiple of an element keep their proportions only in a finer unit.
+        unit = math.gcd(example.dtype.itemsize, *example.strides) or 1
+        steps = [stride // unit for stride in example.strides]
+        storage = Storage(current_trace(), name=name)
+        storage.bind(example, source)
+        return TracedArray(storage, None, steps)
+
+    def get_item(self, x: TracedArray, key: Any) -> Any:
+        def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            return lay_out(indexing.get_item(*args), operator.getitem, args, kwargs)
+
+        return _traced_or_real(operator.getitem, traced, (x, key), {})
+
+    def set_item(self, x: TracedArray, key: Any, value: Any) -> None:
+        def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+            indexing.set_item(*args)
+
+        _traced_or_real(operator.setitem, traced, (x, key, value), {})
+
+    def ufunc(
+        self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        real = getattr(ufunc, method)
+
+        def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            return lay_out(self._ufunc(ufunc, method, args, kwargs), real, args, kwargs)
+
+        return _traced_or_real(real, traced, inputs, kwargs)
+
+    def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            return lay_out(self._function(function, args, kwargs), function, args, kwargs)
+
+        return _traced_or_real(function, traced, args, kwargs)
+
+    def _ufunc(
+        self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        if Selection in map(type, inputs):
+            return NotImplemented
+        if method == "__call__":
+            return call_ufunc(ufunc, *inputs, **kwargs)
+        if method == "at":
+            return indexing.update_at(ufunc, *inputs)
+        if method == "outer":
+            left, right = map(as_array, inputs)
+            return call_ufunc(ufunc, left[(..., *[None] * right.ndim)], right, **kwargs)
+        if method not in ("reduce", "accumulate"):
+            raise FusecError(f"{ufunc.__name__}.{method} is not supported")
+        options = {"axis": 0} | kwargs | {"out": kwargs.get("out", [None])[0]}
+        return getattr(reductions, method)(ufunc, *inputs, **options)
+
+    def _function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A function with no implementation here is traced through NumPy's own, if in Python."""
+        if Selection in map(type, args):
+            return NotImplemented
+        name = f"{function.__module__}.{function.__name__}"
+        if function in IMPLEMENTATIONS:
+            given = {key: value for key, value in kwargs.items() if value is not np._NoValue}
+            try:
+                return IMPLEMENTATIONS[function](*args, **given)
+            except TypeError as error:
+                if isinstance(error, FusecError):
+                    raise
+                with suppress(LookupError):
+                    return _call_on_known(function, args, kwargs)
+                raise FusecError(
+                    f"{name} is not supported with these arguments: {error}"
+                ) from error
+        try:
+            return _call_on_known(function, args, kwargs)
+        except LookupError:
+            source = getattr(function, "__wrapped__", None)
+        if type(source) is not FunctionType or function in self.in_numpy:
+            raise FusecError(f"{name} is not supported")
+        self.in_numpy.append(function)
+        try:
+            return as_numpy_wrote_it(source)(*args, **kwargs)
+        except (FusecError, TypeError, AttributeError) as error:
+            if isinstance(error, FusecError) and type(error) is not FusecError:
+                raise  # NumPy would raise it too.
+            cause = error.cause if isinstance(error, FusecError) else error
+            raise FusecError(f"{name} is not supported here: {cause}") from error
+        finally:
+            self.in_numpy.pop()

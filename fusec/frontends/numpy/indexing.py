@@ -1,0 +1,331 @@
+"""`x[key]` and `x[key] = value`."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import BOOL, I64, U64
+from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, FusecValueError
+from fusec.dialects.graph import scatters
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.sources import Iota
+from fusec.dialects.index import Index, Indices, ceildiv
+from fusec.dialects.ranges import simplify
+from fusec.dialects.tensors import broadcast_shapes
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.checks import gathered, out_of_bounds, require_in_bounds
+from fusec.frontends.numpy.creation import arange
+from fusec.frontends.numpy.numbers import as_size
+from fusec.frontends.numpy.operands import (
+    UNTRACED_DESTINATION,
+    aligned,
+    as_array,
+    as_tensor,
+    is_traced,
+    rank_of,
+    require_fit,
+    stretched,
+    without_leading_ones,
+)
+from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection, adds_axis
+from fusec.frontends.numpy.trace import current_trace
+from fusec.frontends.numpy.view_steps import Picked, Sliced
+from fusec.frontends.numpy.views import reshaped, transpose
+
+LONGEST_ASSIGNED_LIST = 32
+_AT: dict[np.ufunc, scatters.Combine] = {
+    np.add: scatters.added,
+    np.subtract: lambda rows, targets, updates: scatters.added(rows, targets, -updates),
+    np.maximum: scatters.raised,
+    np.minimum: scatters.lowered,
+}
+
+
+def _is_array(entry: Any) -> bool:
+    return type(entry) in (TracedArray, np.ndarray) or isinstance(entry, list | tuple | range)
+
+
+def _is_mask(entry: Any) -> bool:
+    return _is_array(entry) and as_tensor(entry).dtype is BOOL
+
+
+def _bound(value: Any, extent: Index, default: Index, low: Index, high: Index) -> Index:
+    """One end of a slice, counted from the front and clamped."""
+    if value is None:
+        return default
+    holds, position = current_trace().shapes.holds, as_size(value)
+    if not holds(position):
+        position += extent
+    return low if not holds(position - low) else position if holds(high - position) else high
+
+
+def _window(key: slice, extent: Index) -> tuple[Index, Index, int]:
+    """The start, size and step that a slice picks."""
+    step = 1 if key.step is None else operator.index(key.step)
+    if step == 0:
+        raise FusecValueError("a slice step cannot be zero")
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+    first, last = (low, high) if step > 0 else (high, low)
+    start, stop = (
+        _bound(key.start, extent, first, low, high),
+        _bound(key.stop, extent, last, low, high),
+    )
+    distance = stop - start if step > 0 else start - stop
+    if not current_trace().shapes.holds(distance - 1):
+        return 0, 0, 1
+    if abs(step) > 1 and not current_trace().shapes.holds(distance - abs(step) - 1):
+        return start, 1, 1
+    return start, simplify(ceildiv(distance, abs(step)), {}), step
+
+
+def _position(key: Any, extent: Index) -> Index:
+    if not hasattr(key.__class__, "__index__"):
+        raise FusecIndexError(f"a {key.__class__.__name__} is not an index")
+    shapes, position = current_trace().shapes, as_size(key)
+    counted = position if shapes.holds(position) else position + extent
+    if not (shapes.holds(counted) and shapes.holds(extent - 1 - counted)):
+        raise out_of_bounds(shapes.example(position), shapes.example(extent))
+    return counted
+
+
+def _entries(key: Any, shape: Indices) -> list[Any]:
+    """One entry for each axis, among any new axes. An ellipsis stays, as it parts index arrays."""
+    entries: list[Any] = []
+    rank, lengths = len(shape), dict[int, int]()
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) in (bool, np.bool_):
+            raise FusecError("a boolean scalar is not supported as an index")
+        if _is_mask(entry):
+            if (mask := as_array(entry).known_value() if is_traced(entry) else entry) is None:
+                raise FusecError(UNKNOWN_LENGTH)
+            for positions, length in zip(np.nonzero(mask), np.shape(mask), strict=True):
+                lengths[id(positions)] = length
+                entries.append(positions)
+        else:
+            entries.append(entry)
+    dots = [position for position, entry in enumerate(entries) if entry is Ellipsis]
+    missing = rank - sum(entry is not None and entry is not Ellipsis for entry in entries)
+    if missing < 0 or len(dots) > 1:
+        raise FusecIndexError(f"too many indices for an array of rank {rank}")
+    at = dots[0] if dots else len(entries)
+    entries[at:at] = [slice(None)] * missing
+    on_axes = (entry for entry in entries if entry is not None and entry is not Ellipsis)
+    for entry, size in zip(on_axes, shape, strict=True):
+        if (length := lengths.get(id(entry))) and not current_trace().shapes.equal(size, length):
+            raise FusecIndexError(
+                f"a mask of length {length} does not match the axis that it is on"
+            )
+    return entries
+
+
+def _picker(entry: Any) -> Tensor:
+    counts_up = type(entry) is range and entry == range(len(entry))
+    picker = as_tensor(arange(len(entry)) if counts_up else entry)
+    if picker.dtype.is_float and not (isinstance(entry, list | tuple) and picker.spec.size == 0):
+        raise FusecIndexError("an array that is used as an index must hold integers or booleans")
+    return picker.cast(I64) if picker.dtype.is_float or picker.dtype is U64 else picker
+
+
+def _check_pickers(pickers: dict[int, Tensor], shape: Sequence[Index]) -> None:
+    try:
+        picked = broadcast_shapes(*(picker.shape for picker in aligned(*pickers.values())))
+    except FusecValueError as error:
+        raise FusecIndexError(f"of the index arrays, {error.cause}") from None
+    for axis, picker in pickers.items() if 0 not in picked else ():
+        require_in_bounds(picker, shape[axis])
+
+
+@dataclass
+class _Indexed:
+    """A view for the basic part of a key, and index arrays for some axes of that view."""
+
+    view: TracedArray
+    pickers: dict[int, Tensor] = field(default_factory=dict)
+    picked_at: int = 0
+    """Where the axes of the index arrays go in the result."""
+
+    @property
+    def order(self) -> list[int]:
+        return [*self.pickers, *(a for a in range(self.view.ndim) if a not in self.pickers)]
+
+    def result_order(self, rank: int) -> list[int]:
+        """The result's axes, among those of a gather, which has the index arrays' first."""
+        count = rank - (self.view.ndim - len(self.pickers))
+        others = list(range(count, rank))
+        return [*others[: self.picked_at], *range(count), *others[self.picked_at :]]
+
+
+def _select(x: TracedArray, key: Any) -> _Indexed:
+    entries = _entries(key, x.tensor.shape)
+    extents = iter(x.tensor.shape)
+    windows: list[tuple[Index, Index, int]] = []
+    shape: list[Index] = []
+    pickers: dict[int, Tensor] = {}
+    advanced: dict[int, int] = {}
+    scalars: dict[int, TracedArray] = {}
+    is_basic = all(type(x) is TracedArray and x.is_scalar for x in filter(_is_array, entries))
+    for position, entry in enumerate(entries):
+        if entry is None:
+            shape.append(1)
+        elif type(entry) is slice:
+            windows.append(_window(entry, next(extents)))
+            shape.append(windows[-1][1])
+        elif entry is not Ellipsis:
+            advanced[position] = len(shape)
+            if _is_array(entry) and is_basic:
+                require_in_bounds(_picker(entry), extent := next(extents))
+                _position(0, extent)  # An empty axis has nothing to view.
+                scalars[len(windows)] = entry
+                windows.append((0, extent, 1))
+            elif _is_array(entry):
+                pickers[len(shape)] = _picker(entry)
+                shape.append(next(extents))
+                windows.append((0, shape[-1], 1))
+            else:
+                windows.append((_position(entry, next(extents)), 1, 1))
+    if pickers:
+        _check_pickers(pickers, shape)
+    start, size, step = zip(*windows, strict=True) if windows else ((), (), ())
+    if any(
+        window != (0, extent, 1) for window, extent in zip(windows, x.tensor.shape, strict=True)
+    ):
+        x = x.viewed(Sliced(start, size, step), [a * b for a, b in zip(x.steps, step, strict=True)])
+    for axis, scalar in scalars.items():
+        x = x.viewed(Picked(axis, scalar.node, scalar), x.steps)
+    are_adjacent = bool(advanced) and max(advanced) - min(advanced) < len(advanced)
+    view = x if tuple(shape) == x.tensor.shape and not x.is_scalar else reshaped(x, shape)
+    return _Indexed(view, pickers, min(advanced.values()) if are_adjacent else 0)
+
+
+def _masked(x: TracedArray, key: Any, known_too: bool) -> Selection | None:
+    """The selection from a view of x, if the key has one mask among slices and integers."""
+    entries = key if type(key) is tuple else (key,)
+    arrays = [at for at, entry in enumerate(entries) if _is_array(entry)]
+    if len(arrays) != 1 or not _is_mask(given := entries[arrays[0]]):
+        return None
+    if not known_too and (not is_traced(given) or as_array(given).known_value() is not None):
+        return None
+    mask, before, after = as_tensor(given), entries[: arrays[0]], entries[arrays[0] + 1 :]
+    view = _select(x, (*before, *[slice(None)] * mask.rank, *after)).view
+    first = sum(map(adds_axis, before))
+    if any(entry is Ellipsis for entry in before):
+        first = view.ndim - mask.rank - sum(map(adds_axis, after))
+    axes = range(first, first + mask.rank)
+    for axis, size in zip(axes, mask.shape, strict=True):
+        current_trace().shapes.unify(size, view.tensor.shape[axis])
+    if mask.shape != view.tensor.shape[axes.start : axes.stop]:
+        raise FusecIndexError(f"the mask {mask.spec} does not match {x.tensor.spec}")
+    # Integers count as index arrays, and any that stand apart put the selected axis first.
+    advanced = [at for at, e in enumerate(entries) if e is not Ellipsis and not adds_axis(e)]
+    if advanced[-1] - advanced[0] >= len(advanced):
+        view, first = transpose(view, [*axes, *(a for a in range(view.ndim) if a not in axes)]), 0
+    return Selection(view, mask, view.ndim - first - mask.rank)
+
+
+def _has_ellipsis(key: Any) -> bool:
+    return any(entry is Ellipsis for entry in (key if type(key) is tuple else (key,)))
+
+
+def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
+    if (selection := _masked(x, key, known_too=False)) is not None:
+        selection.whole = TracedArray.new(selection.whole.tensor, [selection.whole], scalar=False)
+        return selection
+    indexed = _select(x, key)
+    if indexed.pickers:
+        table = indexed.view.tensor.transpose(indexed.order)
+        picked = gathered(table, list(indexed.pickers.values()))
+        return TracedArray.new(picked.transpose(indexed.result_order(picked.rank)))
+    has_ellipsis = _has_ellipsis(key)
+    if indexed.view.ndim == 0 and (x.is_scalar or not has_ellipsis):
+        return TracedArray.new(indexed.view.tensor, scalar=not has_ellipsis)
+    return TracedArray(x.storage, x.node, x.steps) if indexed.view is x else indexed.view
+
+
+def _assigned(value: Any, like: Tensor) -> Tensor:
+    return stretched(without_leading_ones(as_tensor(value, like.dtype), like.rank), like.shape)
+
+
+def set_item(x: TracedArray, key: Any, value: Any) -> None:
+    is_uniform = type(value) is Selection or rank_of(value) == 0
+    if (selection := _masked(x, key, known_too=is_uniform)) is not None:
+        if not is_uniform and type(key) is not tuple and selection.ndim == 1 < rank_of(value):
+            raise FusecTypeError("a mask of every axis takes a value of one axis at most")
+        old = selection.whole.tensor
+        new = as_tensor(selection.spread(value), old.dtype)
+        new = new if new.rank == 0 else _assigned(selection.spread(value), old)
+        selection.whole.overwrite(select(selection.condition, new, old))
+        return
+    indexed = _select(x, key)
+    view = indexed.view
+    if indexed.pickers:
+        if not (_set_listed(indexed, value) or _set_one_in_each_row(indexed, value)):
+            _scatter(indexed, value, scatters.overwritten)
+    else:
+        # A boolean element takes the truth of an array of one element, where a number refuses it.
+        is_number = view.ndim == 0 and not _has_ellipsis(key) and view.dtype != bool
+        if rank_of(value) > view.ndim and (is_number or isinstance(value, list | tuple)):
+            raise FusecValueError(
+                f"a sequence of {rank_of(value)} axes does not fit in {view.ndim}"
+            )
+        require_fit(value, view.tensor.dtype)
+        view.overwrite(_assigned(value, view.tensor))
+
+
+def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
+    """`ufunc.at`."""
+    if type(x) is not TracedArray:
+        raise FusecError(UNTRACED_DESTINATION)
+    if _masked(x, key, known_too=False) is not None or not (indexed := _select(x, key)).pickers:
+        x[key] = ufunc(x[key], *values).astype(x.dtype)
+        return
+    if ufunc not in _AT or not np.can_cast(np.result_type(x, *values), x.dtype, "same_kind"):
+        raise FusecError(f"{ufunc.__name__}.at is not supported for an array of {x.dtype}")
+    _scatter(indexed, values[0], _AT[ufunc])
+
+
+def _updates(indexed: _Indexed, value: Any) -> Tensor:
+    """The value as a gather would give it, with the index arrays' axes first."""
+    table = indexed.view.tensor.transpose(indexed.order)
+    picked = gathered(table, list(indexed.pickers.values()))
+    order = indexed.result_order(picked.rank)
+    return _assigned(value, picked.transpose(order)).transpose(np.argsort(order).tolist())
+
+
+def _scatter(indexed: _Indexed, value: Any, combine: scatters.Combine) -> None:
+    table, at = transpose(indexed.view, indexed.order), list(indexed.pickers.values())
+    table.overwrite(scatters.scattered(table.tensor, at, _updates(indexed, value), combine))
+
+
+def _set_listed(indexed: _Indexed, value: Any) -> bool:
+    """`x[[0, -1]] = value`, one position at a time, which leaves the rest of x alone."""
+    picker, *others = indexed.pickers.values()
+    if others or picker.rank != 1:
+        return False
+    if current_trace().shapes.example(picker.spec.size) > LONGEST_ASSIGNED_LIST:
+        return False
+    if (positions := TracedArray.new(picker).known_value()) is None:
+        return False
+    table, rows = transpose(indexed.view, indexed.order), TracedArray.new(_updates(indexed, value))
+    for number, position in enumerate(positions.tolist()):
+        table[position] = rows[number]
+    return True
+
+
+def _set_one_in_each_row(indexed: _Indexed, value: Any) -> bool:
+    """`x[np.arange(n), columns] = value`, the one scatter that is also an elementwise op."""
+    old = indexed.view.tensor
+    pickers = aligned(*indexed.pickers.values())
+    rows, columns = pickers[0], pickers[-1]
+    if not len(pickers) == old.rank == 2 or not isinstance(rows.value.owner, Iota):
+        return False
+    current_trace().shapes.unify(rows.spec.size, old.shape[0])
+    if rows.shape != old.shape[:1] or broadcast_shapes(rows.shape, columns.shape) != rows.shape:
+        return False
+    column = old.positions(1, I64)
+    chosen = gathered(column, [stretched(columns, rows.shape)]).along(0, 2)
+    values = _assigned(value, rows.cast(old.dtype)).along(0, 2)
+    indexed.view.overwrite(select(column.equals(chosen), values, old))
+    return True

@@ -1,0 +1,98 @@
+"""Gives a new array the layout that NumPy would, which decides whether reshaping it makes a view.
+
+Each of NumPy's functions has its own rule, so NumPy is asked, about small arrays laid out alike.
+"""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.numbers import Number
+from fusec.frontends.numpy.trace import current_trace
+
+_LONGEST_AXIS = 3
+_LARGEST_COUNT = 64
+"""For repeats and widths. No axis has a larger number."""
+_HIGHEST_RANK = 10
+
+
+def _arrays_in(value: Any) -> Iterator[TracedArray]:
+    if type(value) is TracedArray:
+        yield value
+    elif type(value) in (list, tuple):
+        for part in value:
+            yield from _arrays_in(part)
+
+
+def _order(steps: Sequence[int]) -> list[int]:
+    return sorted(range(len(steps)), key=lambda axis: -abs(steps[axis]))
+
+
+def _shape(x: TracedArray) -> list[int]:
+    return [*map(current_trace().shapes.example, x.tensor.shape)]
+
+
+def _is_plain(x: TracedArray) -> bool:
+    steps = [abs(step) for step, size in zip(x.steps, _shape(x), strict=True) if size > 1]
+    return 0 not in steps and steps == sorted(steps, reverse=True)
+
+
+def _small_array(shape: Sequence[int], steps: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    """Its axes are in the same order, and it has gaps and repeats if the real one has."""
+    order, span, has_gaps = _order(steps), 1, False
+    for axis in (axis for axis in reversed(order) if shape[axis] > 1):
+        has_gaps, span = has_gaps or steps[axis] != span, span * shape[axis]
+    small = [min(size, _LONGEST_AXIS) for size in shape]
+    held = np.ones([small[axis] + has_gaps for axis in order], dtype).transpose(np.argsort(order))
+    kept: Any = (slice(size if step else 1) for size, step in zip(small, steps, strict=True))
+    return np.broadcast_to(held[tuple(kept)], small)
+
+
+def _small_key(key: Any) -> Any:
+    """Of the same kinds of entries, but in range."""
+    if type(key) is tuple:
+        return tuple(map(_small_key, key))
+    if key is None or key is Ellipsis or type(key) is slice:
+        return slice(None) if type(key) is slice else key
+    return np.zeros_like(_small(key if type(key) is TracedArray else np.asarray(_small(key))), int)
+
+
+def _small(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_small, value))
+    if type(value) is TracedArray:
+        return _small_array(_shape(value), value.steps, value.dtype)
+    if type(value) is np.ndarray:
+        return _small_array(value.shape, [n // value.itemsize for n in value.strides], value.dtype)
+    if callable(value) and not isinstance(value, type):
+        raise TypeError("the user's own function must not be called again")
+    value = value.example if type(value) is Number else value
+    return min(value, _LARGEST_COUNT) if type(value) is int else value
+
+
+def lay_out(
+    result: Any,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """What the function gave. Of row-major operands, only indexing gives another layout."""
+    if type(result) is not TracedArray or not 1 < len(result.steps) <= _HIGHEST_RANK:
+        return result
+    operands = list(_arrays_in([*args, *kwargs.values()]))
+    if result.storage in [x.storage for x in operands]:
+        return result
+    if function is operator.getitem or not all(map(_is_plain, operands)):
+        # Small operands do not suit every call. The result then stays as it was guessed.
+        with suppress(Exception), np.errstate(all="ignore"):
+            if function is operator.getitem:
+                real = _small(args[0])[_small_key(args[1])]
+            else:
+                real = function(*_small(tuple(args)), **{k: _small(x) for k, x in kwargs.items()})
+            if real.ndim == result.ndim:
+                return TracedArray.ordered(result.tensor, _order(real.strides))
+    return result

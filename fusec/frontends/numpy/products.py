@@ -1,0 +1,145 @@
+"""NumPy's sums of products, other than the ufuncs."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import BOOL, I64
+from fusec.dialects.errors import FusecTypeError, FusecValueError
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.movement import Concat, Pad
+from fusec.dialects.graph.moves import narrowed, picked, sliding
+from fusec.dialects.index import Index
+from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS
+from fusec.frontends import products
+from fusec.frontends.numpy.operands import as_array, as_tensor, common_type, deliver
+from fusec.frontends.numpy.rearranging import diagonal, stack
+from fusec.frontends.numpy.registry import implements
+from fusec.frontends.numpy.trace import current_trace, dtype_of
+from fusec.frontends.numpy.view_steps import Derived
+from fusec.frontends.numpy.views import derived, transpose
+
+
+@implements(np.einsum)
+def einsum(
+    subscripts: str, *operands: Any, out: Any = None, dtype: Any = None, optimize: Any = False
+) -> Any:
+    needed = common_type(*operands, weak=False)
+    common = needed if dtype is None else dtype_of(dtype)
+    if not all(np.can_cast(as_array(x).dtype, common.numpy) for x in operands):
+        raise FusecTypeError(f"cannot cast {needed.numpy} to {common.numpy} by the rule 'safe'")
+    tensors = [as_tensor(operand, common) for operand in operands]
+    shapes, take = current_trace().shapes, partial(np.einsum, subscripts)
+    result = products.einsum(subscripts, tensors, shapes)
+    if len(operands) == 1 and out is None and result.rank:
+        # With nothing to sum, NumPy gives a view.
+        probe = np.zeros((1,) * tensors[0].rank)
+        if (x := as_array(operands[0])).tensor.dtype is common and take(probe).base is probe:
+            if result.rank == x.ndim:
+                numbered = take(np.broadcast_to(0, range(2, x.ndim + 2)))
+                return transpose(x, [size - 2 for size in numbered.shape])
+            step = Derived("einsum", lambda t: products.einsum(subscripts, [t], shapes), take)
+            return derived(x, step)
+    return deliver(result, out, casting="safe")
+
+
+@implements(np.trace)
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return diagonal(a, offset, axis1, axis2).sum(-1, dtype)
+
+
+@implements(np.cross)
+def cross(a: Any, b: Any, *, axis: int | None = None) -> Any:
+    axis = -1 if axis is None else axis
+    (ax, ay, az), (bx, by, bz) = (np.moveaxis(x, axis, 0) for x in (a, b))
+    return stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], axis)
+
+
+@implements(np.dot)
+def dot(a: Any, b: Any, out: Any = None) -> Any:
+    x, y = as_array(a), as_array(b)
+    if 0 in (x.ndim, y.ndim):
+        return np.multiply(x, y, out=out)
+    product = np.matmul(x, y) if y.ndim <= 2 else np.tensordot(x, y, ([-1], [-2]))
+    return deliver(as_tensor(product), out, casting="no")
+
+
+@implements(np.inner)
+def inner(a: Any, b: Any) -> Any:
+    return np.tensordot(a, b, ([-1], [-1]))[()] if np.ndim(a) and np.ndim(b) else dot(a, b)
+
+
+@implements(np.vdot)
+def vdot(a: Any, b: Any) -> Any:
+    return dot(as_array(a).ravel(), as_array(b).ravel())
+
+
+@implements(np.kron)
+def kron(a: Any, b: Any) -> Any:
+    rank = max(np.ndim(a), np.ndim(b))
+    left, right = (as_array(x)[(None,) * (rank - np.ndim(x))] for x in (a, b))
+    blocks = left[(slice(None), None) * rank] * right[(None, slice(None)) * rank]
+    return blocks.reshape([m * n for m, n in zip(left.shape, right.shape, strict=True)])
+
+
+def _inside(x: Tensor, taps: Tensor) -> Tensor:
+    """A few taps are a stencil."""
+    (length,), (count,), shapes = x.shape, taps.shape, current_trace().shapes
+    if not shapes.holds(MOST_UNROLLED_TAPS - count):
+        return (sliding(x, [0], [count]) * taps).sum([1])
+    positions = range(shapes.fix(count))
+    terms = (narrowed(x, 0, at, length - count + 1) * picked(taps, 0, at) for at in positions)
+    return sum(terms, x.like(0))
+
+
+def _overhanging(x: Tensor, taps: Tensor, before: Index, after: Index) -> Tensor:
+    """A tap past x's end is left out, and not multiplied by 0, as it may be infinite."""
+    values, is_inside = (
+        sliding(each.apply(Pad, 0, before=(before,), after=(after,)), [0], taps.shape)
+        for each in (x, x.builder.fill(True, BOOL, x.shape))
+    )
+    return select(is_inside, values * taps, 0).sum([1])
+
+
+def _correlated(a: Any, v: Any, mode: str) -> Any:
+    """`a` is no shorter than `v`."""
+    dtype = common_type(a, v)
+    x, taps = (as_tensor(each, I64 if dtype is BOOL else dtype.working) for each in (a, v))
+    (length,), (count,) = x.shape, taps.shape
+    margins = {
+        "valid": (0, 0),
+        "same": (count // 2, count - 1 - count // 2),
+        "full": (count - 1,) * 2,
+    }
+    if mode not in margins or count == 0:
+        raise FusecValueError(
+            f"needs arrays that are not empty, and a mode among {', '.join(margins)}"
+        )
+    before, after = margins[mode]
+    parts = [_inside(x, taps)]
+    if before != 0:
+        parts.insert(0, _overhanging(narrowed(x, 0, 0, count - 1), taps, before, 0))
+    if after != 0:
+        parts.append(_overhanging(narrowed(x, 0, length - count + 1, count - 1), taps, 0, after))
+    return deliver(x.builder.op(Concat, *parts).cast(dtype), None)
+
+
+def _vectors(*arrays: Any) -> list[Any]:
+    if any(np.ndim(x) > 1 for x in arrays):
+        raise FusecValueError("needs arrays of one axis")
+    return [as_array(x).reshape(-1) for x in arrays]
+
+
+@implements(np.correlate)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    if 0 in (np.ndim(a), np.ndim(v)):
+        raise FusecValueError("needs arrays of one axis")
+    a, v = _vectors(a, v)
+    return _correlated(v, a, mode)[::-1].copy() if v.size > a.size else _correlated(a, v, mode)
+
+
+@implements(np.convolve)
+def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    a, v = _vectors(a, v)
+    return _correlated(v, a[::-1], mode) if v.size > a.size else _correlated(a, v[::-1], mode)

@@ -1,0 +1,249 @@
+"""Works out how the script rebuilds what the function gave, and repeats what it stored.
+
+Whatever the function made is built empty and then filled, so depth and cycles need no care.
+"""
+
+import copy
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from functools import partial
+from types import CellType, FunctionType, MethodType, TracebackType
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.builder import Tensor
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.capture.captures import Captures
+from fusec.frontends.numpy.capture.objects import native_base
+from fusec.frontends.numpy.capture.proxies import watcher_of
+from fusec.frontends.numpy.capture.state import ABSENT, Cell, Entries, Items, State
+from fusec.frontends.numpy.capture.trust import is_constant, is_proxy
+from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.frames import Globals
+from fusec.frontends.numpy.numbers import Number
+from fusec.frontends.numpy.script import Source, call, expression, source_of, tuple_of
+from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection
+from fusec.frontends.numpy.storage import Storage
+from fusec.frontends.numpy.view_steps import Picked, Reshaped, Sliced
+from fusec.runtime.cuda import views
+from fusec.runtime.cuda.arrays import Layout
+
+_MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
+_SEQUENCES: tuple[Iterable[Any], ...] = ([], (), "", range(0))
+_ITERATORS = (enumerate, filter, map, zip, *(type(iter(x)) for x in _SEQUENCES))
+_PASSED_AS_THEY_ARE = (BaseException, TracebackType, re.Match, np.ndarray)
+"""By a trace that serves one call."""
+
+
+def is_stand_in(value: Any) -> bool:
+    """Whether the value is a stand-in, or a tuple, list or dict with one in it."""
+    if type(value) in (tuple, list, dict):
+        return any(map(is_stand_in, value.values() if type(value) is dict else value))
+    return type(value) in (TracedArray, Number, Converted) or is_proxy(value)
+
+
+def _closure(model: FunctionType, real_globals: dict[str, Any], *parts: Any) -> FunctionType:
+    cells, defaults, keyword_defaults, attributes = parts
+    made = FunctionType(model.__code__, real_globals, model.__name__, defaults, cells or None)
+    made.__kwdefaults__, made.__dict__ = keyword_defaults, attributes
+    made.__qualname__, made.__doc__ = model.__qualname__, model.__doc__
+    return made
+
+
+def _hollow(function: FunctionType) -> FunctionType:
+    """Its code and names, with no stand-ins to keep alive."""
+    cells = tuple(CellType() for _ in function.__code__.co_freevars)
+    return _closure(function, {}, cells, None, None, {})
+
+
+class Results:
+    """`storages` are wanted whole, beside the arrays that `returned` and the stores hold."""
+
+    def __init__(
+        self,
+        captures: Captures,
+        returned: Any,
+        storages: Iterable[Storage] = (),
+        has_stores: bool = True,
+    ) -> None:
+        self.captures = captures
+        self.trace = captures.trace
+        self.outputs: list[Tensor] = []
+        self.made: list[tuple[Any, Source]] = []
+        """Each thing with an identity that the function made, and how the script makes it."""
+        self.made_states: list[tuple[State, Source]] = []
+        self._slots: list[Source] = []
+        self._arrays: list[tuple[TracedArray, Source]] = []
+        self._sources = {
+            id(made): (made, source)
+            for _, made, source in captures.seen.values()
+            if type(made) is not TracedArray
+        }
+        self._positions: list[Source] = []
+        self._bases: dict[Storage, Source] = {}
+
+        self.returned = self._source(returned)
+        effects = [self._print(*each) for each in captures.printed]
+        for state in list(captures.states.values()) if has_stores else ():
+            effects += self._stores(state, state.source)
+        # The list grows as it is walked. An object is filled before any dict that it is a key of.
+        fills = [self._stores(state, source) for state, source in self.made_states]
+        self.effects = [
+            *(fill for each in reversed(fills) for fill in each),
+            *self._positions,
+            *effects,
+        ]
+
+        self.storages = [(storage, self._base(storage)) for storage in storages]
+        self._sharing = Counter(array.storage for array, _ in self._arrays)
+        for array, source in self._arrays:
+            source.operands = (self._array(array),)
+        if len(self._slots) == 1:
+            self._slots[0].template = "{}"
+
+    def _print(self, values: tuple[Any, ...], options: dict[str, Any]) -> Source:
+        return expression("print(*{}, **{})", self._source(values), options, late=True)
+
+    def _stores(self, state: State, target: Source) -> list[Source]:
+        return [
+            call(function, target, *map(self._source, values), late=True)
+            for function, values in state.changes()
+        ]
+
+    def _source(self, value: Any) -> Source:
+        if id(value) not in self._sources:
+            self._sources[id(value)] = value, self._build(value)
+        return self._sources[id(value)][1]
+
+    def _build(self, value: Any) -> Source:
+        kind = type(value)
+        if kind is Number:
+            return value.source  # type: ignore[no-any-return]
+        if kind is TracedArray:
+            self._arrays.append((value, source := Source("{}", is_late=True)))
+            return self._new(value, source)
+        if kind is Converted:
+            return call(value.kind, self._source(value.array), late=True)
+        if kind is Selection:
+            raise FusecError(UNKNOWN_LENGTH, value.location)
+        if is_proxy(value):
+            return self._object(value)
+        if kind is FunctionType and type(value.__globals__) is Globals:
+            return self._function(value)
+        if is_constant(value):
+            return source_of(value)
+        return self._compound(value) or self._container(value) or self._other(value)
+
+    def _new(self, value: Any, source: Source, *states: State) -> Source:
+        self.made.append((value, source))
+        self.made_states += [(state, source) for state in states]
+        return source
+
+    def _compound(self, value: Any) -> Source | None:
+        """Something immutable that may hold stand-ins."""
+        kind = type(value)
+        if kind is tuple:
+            return tuple_of([*map(self._source, value)])
+        if kind is frozenset:
+            return call(frozenset, self._source(tuple(value)))
+        if kind is slice:
+            return expression("slice(*{})", self._source((value.start, value.stop, value.step)))
+        if kind is MethodType:
+            return call(MethodType, self._source(value.__func__), self._source(value.__self__))
+        if kind is partial:
+            parts = (value.func, *value.args), tuple(value.keywords.items())
+            return expression("{}(*{}, **dict({}))", partial, *map(self._source, parts))
+        return None
+
+    def _container(self, value: Any) -> Source | None:
+        kind, captures = type(value), self.captures
+        if kind is CellType:
+            return self._new(value, call(kind, late=True), Cell(captures, "a variable", value))
+        if kind in _MAPPINGS:
+            given = [self._source(value.default_factory)] if kind is defaultdict else []
+            source = (
+                expression("{{}}", late=True) if kind is dict else call(kind, *given, late=True)
+            )
+            return self._new(value, source, Entries(captures, "a dict", value, True))
+        if kind in (list, set, deque):
+            source = call(kind, *([(), value.maxlen] if kind is deque else []), late=True)
+            return self._new(value, source, Items(captures, f"a {kind.__name__}", value, True))
+        return None
+
+    def _object(self, proxy: Any) -> Source:
+        watcher = watcher_of(proxy)
+        if watcher.real is not ABSENT:
+            return watcher.source
+        items = [self._source(watcher.contents.now)] if watcher.container is tuple else []
+        source = call(native_base(watcher.kind).__new__, watcher.kind, *items, late=True)
+        if own := watcher.attributes:
+            source_of_dict = call(object.__getattribute__, source, "__dict__")
+            self._sources[id(own.now)] = own.now, self._new(own.now, source_of_dict, own)
+        contents = [watcher.contents] if watcher.container else []
+        return self._new(proxy, source, watcher.slots, *contents)
+
+    def _function(self, function: Any) -> Source:
+        parts = function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
+        sources = map(self._source, parts)
+        made = call(_closure, _hollow(function), function.__globals__.real, *sources, late=True)
+        return self._new(function, made)
+
+    def _iterator(self, value: Any) -> Source:
+        make, parts, *position = value.__reduce__()
+        source = call(make, *map(self._source, parts), late=True)
+        if position and position[0] is not None:
+            self._positions.append(call(type(value).__setstate__, source, position[0]))
+        return source
+
+    def _other(self, value: Any) -> Source:
+        if type(value) in _ITERATORS:
+            return self._iterator(value)
+        is_array = type(value) is np.ndarray and not value.dtype.hasobject
+        if self.trace.is_reusable and is_array:
+            return call(copy.copy, copy.copy(value), late=True)
+        if not self.trace.is_reusable and isinstance(value, _PASSED_AS_THEY_ARE):
+            return source_of(value)
+        name = type(value).__name__
+        raise self.trace.give_up(f"a {name} that the function made cannot leave its trace")
+
+    def _output(self, value: Tensor) -> Source:
+        self._slots.append(self.trace.script.results.item(len(self.outputs)))
+        self.outputs.append(value)
+        return self._slots[-1]
+
+    def _base(self, storage: Storage) -> Source:
+        if storage.source is not None:
+            is_described = isinstance(storage.example, Layout)
+            return storage.source.attribute("owner") if is_described else storage.source
+        if storage not in self._bases:
+            self._bases[storage] = self._output(storage.value)
+        return self._bases[storage]
+
+    def _view_on_device(self, array: TracedArray) -> Source:
+        source = call(views.stand_in, self._base(array.storage), late=True)
+        for step in (view.step for view in array.node.path()):
+            if isinstance(step, Picked):
+                source = step.replay_at(source, call(views.on_host, self._array(step.position)))
+                continue
+            whole = call(views.Reshaping, source) if type(step) is Reshaped else source
+            source = step.replay(self.trace, whole)
+        return call(views.on_device, source)
+
+    def _array(self, array: TracedArray) -> Source:
+        """NumPy takes a view, so it costs no kernel and shares memory as it would unjitted."""
+        storage = array.storage
+        is_alone = storage.source is None and storage not in self._bases
+        if self.trace.is_on_device and not isinstance(storage.example, np.ndarray):
+            if not array.node.depth:
+                return self._base(storage)
+            is_unshared = array.is_scalar or (is_alone and self._sharing[storage] == 1)
+            return self._output(array.tensor) if is_unshared else self._view_on_device(array)
+        is_part = is_alone and any(type(v.step) in (Sliced, Picked) for v in array.node.path())
+        if is_part and self._sharing[storage] == 1 and not array.node.refusal:
+            return self._output(array.tensor)
+        array.node.replays.clear()  # Two equal views are still two objects.
+        source = storage.replay(array.node, self._base(storage), self._array)
+        return expression("{}[()]", source) if array.is_scalar else source

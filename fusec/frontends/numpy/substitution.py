@@ -1,0 +1,118 @@
+"""Traced code's versions of the functions that NumPy and `math` do not hand to a stand-in."""
+
+import builtins
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.bytecode import is_loading_callee
+from fusec.frontends.numpy.creation import UNDISPATCHED, convert_scalar
+from fusec.frontends.numpy.frames import Globals
+from fusec.frontends.numpy.numbers import Number, is_scalar, on_host
+from fusec.frontends.numpy.operands import is_traced
+from fusec.frontends.numpy.registry import IMPLEMENTATIONS
+from fusec.frontends.numpy.selections import Selection
+from fusec.frontends.numpy.trace import current_trace
+
+_BY_IDENTITY = {id(function): IMPLEMENTATIONS[function] for function in UNDISPATCHED}
+
+
+def length(value: Any) -> Any:
+    return value.shape[0] if type(value) is TracedArray and value.ndim else len(value)
+
+
+def _type(*arguments: Any) -> Any:
+    return arguments[0].__class__ if len(arguments) == 1 else type(*arguments)
+
+
+def _dispatched(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """NumPy does not look inside a list for arrays of another kind."""
+    if (
+        not any(type(x) is Selection for x in args)
+        and is_traced(args[:1])
+        and isinstance(args[0], list | tuple)
+    ):
+        return current_trace().numpy.function(function, args, kwargs)
+    return function(*args, **kwargs)
+
+
+def _math(function: Callable[..., Any], *arguments: Any) -> Any:
+    if function is math.prod:
+        return math.prod(*arguments)
+    return on_host(function, *arguments) if all(map(is_scalar, arguments)) else function(*arguments)
+
+
+def substitute(value: Any, is_called: bool = False) -> Any:
+    """What traced code gets for something of NumPy's or Python's own; mostly the thing itself."""
+    if id(value) in _BY_IDENTITY:
+        return _BY_IDENTITY[id(value)]
+    if value is np.r_ or value is np.c_:
+        return _Concatenator(value)
+    if type(value) is BuiltinFunctionType and value.__self__ is math:
+        return partial(_math, value)
+    if is_called:
+        if value is len or value is type:
+            return length if value is len else _type
+        if type(value) is type(np.sum) and value in IMPLEMENTATIONS:
+            return partial(_dispatched, value)
+        if isinstance(value, type) and issubclass(value, float | int | np.number):
+            return partial(convert_scalar, value)
+    return value
+
+
+class LibraryModule:
+    """A module whose attributes `read` gives."""
+
+    def __init__(
+        self, module: ModuleType, read: Callable[[ModuleType, str, FrameType], Any]
+    ) -> None:
+        object.__setattr__(self, "parts", (module, read))
+
+    def __getattribute__(self, name: str) -> Any:
+        module, read = object.__getattribute__(self, "parts")
+        return ModuleType if name == "__class__" else read(module, name, sys._getframe(1))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        current_trace().call_outside(f"changing {self.__name__}", setattr, self, name, value)
+
+
+class _Concatenator:
+    """`np.r_` or `np.c_`."""
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if type(key) is tuple else (key,)
+        parts = tuple(x.fixed() if type(x) is Number else x for x in parts)
+        return as_numpy_wrote_it(type(self.real).__getitem__)(self.real, parts)
+
+
+def _read_in_numpy(value: Any, reader: FrameType) -> Any:
+    if type(value) is ModuleType and value.__name__.partition(".")[0] in ("numpy", "math"):
+        return LibraryModule(value, lambda m, name, at: _read_in_numpy(getattr(m, name), at))
+    return substitute(value, is_loading_callee(reader))
+
+
+def as_numpy_wrote_it(function: FunctionType) -> FunctionType:
+    """One of NumPy's functions that is written in Python, made to keep stand-ins as they are."""
+    real = function.__globals__
+
+    def read(name: str, reader: FrameType) -> Any:
+        value = _read_in_numpy(real[name] if name in real else vars(builtins)[name], reader)
+        is_helper = type(value) is FunctionType and value.__module__.startswith("numpy")
+        return as_numpy_wrote_it(value) if is_helper else value
+
+    globals_ = Globals(real, read)
+    globals_.update({name: real[name] for name in ("__name__", "__package__") if name in real})
+    copy = FunctionType(
+        function.__code__, globals_, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

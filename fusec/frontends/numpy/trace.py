@@ -1,0 +1,249 @@
+"""One run of a function on stand-ins: the graph so far, its inputs, and its script."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from operator import attrgetter
+from typing import Any, Protocol
+from weakref import WeakSet
+
+import numpy as np
+from xdsl.dialects.builtin import LocationAttr, NameLoc, NoneAttr, StringAttr
+from xdsl.ir import Block, Operation, SSAValue
+
+from fusec.dialects import dtypes
+from fusec.dialects.dtypes import Array, DType
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.accumulations import Check
+from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.sources import Constant
+from fusec.dialects.graph.storage import Copy
+from fusec.dialects.index import FUNCTIONS, Index, Indices, coefficient, names, substitute, variable
+from fusec.dialects.limits import MAX_OPS, require_within
+from fusec.dialects.op import Op
+from fusec.dialects.tensors import Spec, tensor_type
+from fusec.frontends.numpy.frames import caller_location, user_location
+from fusec.frontends.numpy.script import Script, Source, call, expression, source_of
+from fusec.frontends.numpy.shapes import Shapes
+from fusec.runtime.arguments import Strided
+from fusec.transforms.simplify import LARGEST_FOLDED
+
+_active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def dtype_of(spelling: Any) -> DType:
+    name = np.dtype(spelling).name
+    if name not in dtypes.BY_NUMPY_NAME:
+        raise FusecError(f"arrays of {name} are not supported")
+    return dtypes.BY_NUMPY_NAME[name]
+
+
+class NumPy(Protocol):
+    """What the stand-ins hand NumPy's calls to."""
+
+    def ufunc(
+        self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any: ...
+    def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+    def get_item(self, array: Any, key: Any) -> Any: ...
+    def set_item(self, array: Any, key: Any, value: Any) -> None: ...
+    def input_array(self, example: Strided, source: Source, name: str = "") -> Any: ...
+
+
+class Breaks(Protocol):
+    """What a trace that serves one call does when it needs the real world."""
+
+    def call(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str
+    ) -> Any: ...
+    def real_value(self, value: Any) -> Any: ...
+    def note_input(self, storage: Any) -> None: ...
+    def write_back(self, storage: Any) -> None: ...
+
+
+class Interruption(BaseException):
+    """Ends a trace that cannot be reused. It is not an Exception, so that handlers let it through.
+
+    After a graph break the call can be traced by itself. After any other, it runs unjitted.
+    """
+
+    def __init__(self, cause: str, place: LocationAttr | None, is_break: bool) -> None:
+        self.cause, self.place, self.is_break = cause, place, is_break
+
+
+class Trace:
+    captures: Any
+    """The table of stand-ins for Python's objects."""
+
+    def __init__(self, shapes: Shapes, numpy: NumPy, location: LocationAttr) -> None:
+        self.shapes = shapes
+        self.numpy = numpy
+        self.location = location
+        self.builder = GraphBuilder(self._append)
+        self.breaks: Breaks | None = None
+        self.interruption: Interruption | None = None
+        self.depth = 0
+        """How many of NumPy's functions are running. None of them can span a graph break."""
+        self.is_in_numpy = False
+        """Whether every operation is now a graph break."""
+        self.storages: WeakSet[Any] = WeakSet()
+        self.sizes: dict[Index, Source] = {}
+        """Where the script finds each size of an input."""
+        self.relies_on_layout = False
+        """Whether a reshape was a view, or was not, because of how the inputs lie in memory."""
+        self.mutates = False
+        self.is_on_device = False
+        """Whether the function has been given an array that is on a GPU."""
+        self.restart()
+
+    def restart(self) -> None:
+        """Begins an empty graph."""
+        self.script = Script()
+        self.block = Block()
+        self._op_count = 0
+        self.inputs: dict[Source, Tensor] = {}
+        self.constants: dict[SSAValue, Array] = {}
+        """The inputs that are the same on every call."""
+        self.input_storages: dict[Any, None] = {}
+        """Those that the graph reads or writes, which must outlive the arrays that they hold."""
+
+    def live_storages(self) -> list[Any]:
+        return sorted(self.storages, key=attrgetter("number"))
+
+    def close(self) -> None:
+        """Lets go of the caller's arrays, which would otherwise wait for the cycle collector."""
+        for storage in list(self.storages):
+            storage.release()
+        self.captures = self.breaks = self.interruption = None
+        self.sizes = {}
+        self.restart()
+
+    @property
+    def is_reusable(self) -> bool:
+        return self.breaks is None
+
+    @property
+    def can_break(self) -> bool:
+        """Whether what cannot be traced may simply be done in NumPy."""
+        return self.breaks is not None and not self.depth
+
+    def _interrupt(self, cause: str, is_break: bool) -> Interruption:
+        place = user_location()
+        self.interruption = self.interruption or Interruption(cause, place, is_break)
+        return Interruption(cause, place, is_break)
+
+    def give_up(self, cause: str) -> BaseException:
+        """What to raise where stand-ins will not do. After a break, the call cannot start again."""
+        return self._interrupt(cause, False) if self.breaks is None else FusecError(cause)
+
+    def call_outside(self, action: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A graph break: calls a real function on the real values, and gives a stand-in back."""
+        if self.breaks is None:
+            raise self._interrupt(f"{action} cannot be guarded", True)
+        return self.breaks.call(function, args, kwargs, "a result")
+
+    def require_current(self, values: Iterable[SSAValue]) -> None:
+        for owner in (value.owner for value in values):
+            if (owner if isinstance(owner, Block) else owner.parent) is not self.block:
+                raise FusecError("a call that is not traced was made in the middle of an operation")
+
+    def _append(self, op: Operation) -> None:
+        op.location = caller_location()
+        if self.breaks is not None:
+            self.require_current(op.operands)
+            if isinstance(op, Check) and self.depth:
+                raise FusecError("only NumPy can raise this error before the next line runs")
+        if (
+            isinstance(op, Elementwise | Copy)
+            and op.spec.rank > 1
+            and op.spec.shape[-1] != op.spec.size
+        ):
+            self.shapes.fix_if_unrolled(op.spec.shape[-1])
+        self._op_count += 1
+        require_within(self._op_count, MAX_OPS, "the number of ops, with loops unrolled,")
+        self.block.add_op(op)
+
+    def ops_behind(self, value: SSAValue, known: Container[SSAValue]) -> list[Op] | None:
+        """The ops that compute a value, in order. None if they need an input that is not known."""
+        needed: set[Operation] = set()
+        pending = [value]
+        while pending:
+            if (value := pending.pop()) in known:
+                continue
+            if not isinstance(op := value.owner, Op):
+                return None
+            if op not in needed:
+                needed.add(op)
+                pending += op.operands
+        return [op for op in self.block.ops if op in needed and isinstance(op, Op)]
+
+    def input(self, source: Source, spec: Spec, name: str = "") -> Tensor:
+        if source not in self.inputs:
+            location = NameLoc(StringAttr(name), NoneAttr()) if name else None
+            argument = self.block.insert_arg(tensor_type(spec), len(self.block.args), location)
+            self.inputs[source] = Tensor(self.builder, argument)
+        return self.inputs[source]
+
+    def declare_sizes(self, source: Source, shape: Indices) -> None:
+        """Notes that the script can learn these sizes, and their symbols, from an input."""
+        for axis, size in enumerate(shape):
+            actual = self.sizes.setdefault(size, expression("{}.shape[{}]", source, axis))
+            for name in names(size):
+                slope, offset = coefficient(size, name), substitute(size, {name: 0})
+                if isinstance(slope, int) and isinstance(offset, int):
+                    solved = expression("({} - {}) // {}", actual, offset, slope)
+                    self.sizes.setdefault(variable(name), solved)
+
+    def size_source(self, size: Index) -> Source:
+        if isinstance(size, int):
+            return source_of(size)
+        if size not in self.sizes:
+            symbols = sorted(size.names)
+            if not all(variable(name) in self.sizes for name in symbols):
+                self.shapes.fix(size)
+            function = eval(f"lambda {', '.join(symbols)}: {size}", dict(FUNCTIONS))
+            self.sizes[size] = call(function, *(self.sizes[variable(name)] for name in symbols))
+        return self.sizes[size]
+
+    def constant(self, array: Array) -> Tensor:
+        """What the array holds now. It was made by the function, from nothing that can change."""
+        dtype = dtype_of(array.dtype)
+        spec = Spec(array.shape, dtype)
+        if array.size <= LARGEST_FOLDED:
+            values = tuple(map(dtype.round, array.ravel().tolist()))
+            if array.ndim == 0:
+                return self.builder.fill(values[0], dtype)
+            return self.builder.op(Constant, spec=spec, values=values)
+        kept = np.array(array, dtype.numpy)
+        tensor = self.input(source_of(kept), spec, "constant")
+        self.constants[tensor.value] = kept
+        return tensor
+
+    def activated(self) -> AbstractContextManager[None]:
+        return _making_active(self)
+
+    def suspended(self) -> AbstractContextManager[None]:
+        """Within it, code runs on real values."""
+        return _making_active(None)
+
+
+@contextmanager
+def _making_active(trace: Trace | None) -> Iterator[None]:
+    token = _active.set(trace)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def active_trace() -> Trace | None:
+    return _active.get()
+
+
+def current_trace() -> Trace:
+    if (trace := _active.get()) is None:
+        raise FusecError("a traced value was kept, and used after its function had returned")
+    return trace

@@ -1,0 +1,1 @@
+"""The general engine, which groups any primitives into kernels."""

@@ -1,0 +1,111 @@
+"""Keeps a pooling op's launch free of stores, so that what must wait for it needs no temporaries.
+
+In LAMB, the norm of an update is needed before the update can be applied:
+
+    m, v, g --> new m, new v --> update --> partial sums --> ratio --> new weight
+                                    \\__________________________________^
+
+Storing the update would take as much memory as the model. Instead the pooling op gets its own copy
+of the ops that make its operands, and the rest is computed again once the totals are known. So does
+the plain sum of a tensor that is too alone to be pooled.
+"""
+
+from collections.abc import Collection, Sequence
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects.function import Sizes
+from fusec.dialects.graph.accumulations import Pooling
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import View
+from fusec.dialects.graph.reductions import Sum
+from fusec.dialects.graph.storage import Assign, Copy
+from fusec.dialects.tensors import spec_of
+from fusec.fusion.engine.policy import CHEAP_IN_ALL, SERIAL_ELEMENTS
+from fusec.transforms.patterns import users
+
+
+def _cone(value: SSAValue) -> dict[Elementwise, None]:
+    """The elementwise ops of its shape that make a value, producers first, unless they are dear."""
+    found: dict[Elementwise, None] = {}
+    shape, cost = spec_of(value).shape, 0
+
+    def visit(each: SSAValue) -> None:
+        nonlocal cost
+        op = each.owner
+        if isinstance(op, Elementwise) and op not in found and op.spec.shape == shape:
+            cost += op.cost
+            if cost <= CHEAP_IN_ALL:
+                for operand in op.operands:
+                    visit(operand)
+                found[op] = None
+
+    visit(value)
+    return found if cost <= CHEAP_IN_ALL else {}
+
+
+def _totals_an_update(op: Operation, assigned: Collection[SSAValue], sizes: Sizes) -> bool:
+    """Whether it sums all of a large value that is made from what the function updates in place."""
+    if not isinstance(op, Sum) or op.spec.rank:
+        return False
+    is_update = any(x in assigned for each in _cone(op.operands[0]) for x in each.operands)
+    return is_update and not sizes.at_most(op.count, SERIAL_ELEMENTS)
+
+
+def _downstream(poolings: Sequence[Operation]) -> set[Operation]:
+    found: set[Operation] = set()
+    pending: list[Operation] = list(poolings)
+    while pending:
+        for user in (user for result in pending.pop().results for user in users(result)):
+            if user not in found:
+                found.add(user)
+                pending.append(user)
+    return found
+
+
+def separate_early_reads(function: FuncOp) -> None:
+    early: set[Operation] = set()
+    assigned = {op.argument for op in function.body.ops if isinstance(op, Assign)}
+    sizes = Sizes(function)
+    poolings = [
+        op
+        for op in function.body.ops
+        if isinstance(op, Pooling) or (assigned and _totals_an_update(op, assigned, sizes))
+    ]
+    waiting = _downstream(poolings)
+    for pooling in poolings:
+        operands = []
+        for operand in pooling.operands:
+            cone, renamed = list(_cone(operand)), dict[SSAValue, SSAValue]()
+            if any(user in waiting for op in cone for user in users(op.result)):
+                cone = [op.clone(renamed) for op in cone]
+                Rewriter.insert_op(cone, InsertPoint.before(pooling))
+            early.update(cone)
+            operands.append(renamed.get(operand, operand))
+        pooling.operands = operands
+    if early:
+        _snapshot_scalars(function, early)
+
+
+def _snapshot_scalars(function: FuncOp, early: set[Operation]) -> None:
+    """What comes from an assigned scalar, such as a loss scale, is stored for the later readers.
+
+    The assignment would otherwise need one more launch, after the last of them.
+    """
+    ops = list(function.body.ops)
+    assigned = (op.argument for op in ops if isinstance(op, Assign))
+    changing = {argument for argument in assigned if spec_of(argument).size == 1}
+    copies: dict[SSAValue, SSAValue] = {}
+    for op in ops:
+        if not isinstance(op, Elementwise | View) or changing.isdisjoint(op.operands):
+            continue
+        if op.spec.size == 1:
+            changing.add(op.result)
+        elif op not in early:
+            for scalar in (x for x in op.operands if x in changing and x not in copies):
+                copy = Copy.build([scalar], location=op.location)
+                Rewriter.insert_op(copy, InsertPoint.before(op))
+                copies[scalar] = copy.result
+            op.operands = [copies.get(operand, operand) for operand in op.operands]

@@ -1,0 +1,227 @@
+"""Should we? Decisions that affect only speed. Any answers give a correct program."""
+
+from typing import NamedTuple, Self
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import Sizes, estimate
+from fusec.dialects.graph.accumulations import Pooling
+from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import Concat, beneath_views
+from fusec.dialects.graph.sources import Data
+from fusec.dialects.graph.storage import Copy
+from fusec.dialects.index import Index, exact_quotient, product
+from fusec.fusion.engine.nests import Axis, Nest
+from fusec.fusion.engine.stages import Dependency, Link, Stage
+
+MAX_NEST_OPS = 400
+MAX_NEST_STAGES = 64
+MAX_NEST_TOTALS = 8
+"""Of reductions that nothing in the nest waits for, which all take registers at once."""
+MAX_SERIAL_STAGES = 12
+"""Without a shared axis each stage is a loop of its own to compile."""
+MAX_SERIAL_READERS = 3
+MAX_FUSED_PIECES = 16
+CHEAP = 9
+"""The cost up to which computing a value again beats storing and loading it."""
+CHEAP_IN_ALL = 48
+"""The same for all the copies of a value read at several offsets, which would go to memory."""
+LOAD_COST = 2
+LOAD_COST_WITHIN_A_NEST = 5
+"""Such that a value made from two tensors is kept, rather than reading both again."""
+CACHED_ELEMENTS = 1 << 15
+SERIAL_ELEMENTS = CACHED_ELEMENTS // 4
+"""So few take one thread less time than another launch would."""
+MIN_TASKS = 4
+MAX_COLUMN_HEIGHT = 256
+"""Taller columns, at a width that memory streams well, no longer stay in cache."""
+NEGLIGIBLE = 8
+MAX_SHARED_SIDE, MIN_SHARED_ROWS = 128, 256
+"""A matrix this narrow stays in cache, and this many rows keep the threads busy."""
+
+
+class Demand(NamedTuple):
+    """How a value is read."""
+
+    readers: int = 0
+    """The places that read it, counted through any views."""
+    shifted: bool = False
+    """Whether some read it through a view, and so at indices of their own."""
+    stretched: bool = False
+    """Whether each element is read many times."""
+
+
+def _open_totals(stages: list[Stage]) -> int:
+    awaited = {dependency.before for stage in stages for dependency in stage.dependencies}
+    return sum(bool(stage.reduced) and stage not in awaited for stage in stages)
+
+
+def _reduces_columns(axis: Axis) -> bool:
+    """Whether one stage reduces along what are the columns of another's contraction."""
+    loops = axis.items()
+    return any(name == s.columns for s, name in loops) and any(
+        name in s.reduced for s, name in loops
+    )
+
+
+class Policy:
+    """Fuses where that is estimated to save time."""
+
+    name = "profit"
+    keeps_rows = True
+    """Whether a nest keeps in a local what it could read or compute again."""
+    most_streams = 12
+    """The tensors that one loop reads side by side. More would evict each other from the cache."""
+
+    def __init__(self, sizes: Sizes, load_cost: int = LOAD_COST) -> None:
+        self.sizes = sizes
+        self.load_cost = load_cost
+
+    def within_a_nest(self) -> Self:
+        """The policy for values that would be kept in a local, which is cheaper than memory."""
+        return type(self)(self.sizes, LOAD_COST_WITHIN_A_NEST) if self.keeps_rows else self
+
+    def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
+        """Whether a value of this cost should be computed wherever it is read."""
+        if demand.stretched and size != 1:
+            return cost <= self.load_cost + 1
+        if demand.readers <= 1:
+            return True
+        return cost * demand.readers <= CHEAP_IN_ALL if demand.shifted else cost <= CHEAP
+
+    def crowding(self, link: Link, readers: int, outer: list[Axis]) -> str | None:
+        """Why a link's ends are better left among their many likes, which share one kernel.
+
+        `readers` is the number of loops that read the linked tensor.
+        """
+        op = link.before.op
+        writes_pieces = link.earlier is link.before.write
+        if isinstance(op, Pooling) and len(op.operands) > 1 and isinstance(link, Dependency):
+            return "it totals many tensors, so it must be finished first"
+        if writes_pieces and isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES:
+            return "it has too many pieces"
+        if readers > 1 and any(_reduces_columns(axis) for axis in outer):
+            return "it is stored in any case, and its rows are best reduced when they are whole"
+        if not outer and link.after.extents and readers > MAX_SERIAL_READERS:
+            return "many loops read it, so it must be finished first"
+        return None
+
+    def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
+        """Why two nests that may share the `outer` axes should stay apart, if they should."""
+        stages = len(first.stages) + len(second.stages)
+        if first.op_count + second.op_count > MAX_NEST_OPS or stages > MAX_NEST_STAGES:
+            return "the kernel would be too large to compile quickly"
+        if _open_totals([*first.stages, *second.stages]) > MAX_NEST_TOTALS:
+            return "there would be more totals than registers"
+        if contractions := [stage for stage in (*first.stages, *second.stages) if stage.columns]:
+            reasons = (self._objection_of_contraction(stage, outer) for stage in contractions)
+            return next(filter(None, reasons), None)
+        small, large = sorted((first, second), key=lambda nest: estimate(nest.main.size))
+        if len(outer) == len(large.outer) and (outer or large.main.size == 1):
+            return None
+        main = large.main
+        kept = [axis[main] for axis in outer]
+        is_negligible = estimate(small.main.size) * NEGLIGIBLE <= estimate(main.size)
+        if is_negligible and not large.unreduced_loops() <= set(kept):
+            return "each element is read all over the next kernel, so it must be finished first"
+        if is_negligible and self.takes_epilogue(large, small):
+            return None
+        rows = product(main.extents[name] for name in kept)
+        row = exact_quotient(main.size, rows)
+        assert row is not None
+        if not outer:
+            looping = sum(bool(stage.extents) for stage in (*first.stages, *second.stages))
+            if looping <= MAX_SERIAL_STAGES and self.sizes.at_most(row, SERIAL_ELEMENTS):
+                return None
+            return "its reader needs elements from all over it, so it must be finished first"
+        if list(main.extents)[-1] in kept:
+            if self.sizes.at_most(row, MAX_COLUMN_HEIGHT):
+                return None
+            return "it spans columns too tall to stay in cache, so it must be finished first"
+        if self.sizes.at_most(row, CACHED_ELEMENTS) or self.sizes.at_least(rows, MIN_TASKS):
+            return None
+        return "there are too few rows to share among threads"
+
+    def _objection_of_contraction(self, stage: Stage, outer: list[Axis]) -> str | None:
+        """It takes any epilogue, and shares whole rows if each task can afford all its columns."""
+        op, unshared = stage.op, stage.extents.keys() - stage.reduced - {a[stage] for a in outer}
+        assert isinstance(op, Contract)
+        if not unshared:
+            return None
+        has_pieces = any(isinstance(each.op, Concat) for axis in outer for each in axis)
+        if unshared != {stage.columns} or has_pieces:
+            return "a contraction is tiled by rows, which its neighbour does not share"
+        turned = beneath_views(op.operands[0]).owner
+        if isinstance(turned, Copy) and any(each.op is turned for axis in outer for each in axis):
+            return "the copy of a contraction's operand has tiles of its own"
+        if len(op.row_axes) + 1 < len(op.long_axes):
+            return None  # Each of a batch has its own, as in attention.
+        sides = op.size_along(op.reduced_axes), op.size_along(op.long_axes[-1:])
+        narrow = [self.sizes.at_most(side, MAX_SHARED_SIDE) for side in sides]
+        is_weight = isinstance(beneath_views(op.operands[1]).owner, Data)
+        is_small = all(narrow) if is_weight else any(narrow)
+        if is_small and self.sizes.at_least(op.size_along(op.row_axes), MIN_SHARED_ROWS):
+            return None
+        return "every few rows would read the whole of a contraction's other operand"
+
+    def takes_epilogue(self, nest: Nest, epilogue: Nest) -> bool:
+        """Whether a little work on its totals should join it, however few rows that leaves."""
+        return False
+
+    def shares_launch(self) -> bool:
+        """Whether small or independent nests should join another's kernel."""
+        return True
+
+
+class GpuPolicy(Policy):
+    """For the nests within a region, on a GPU."""
+
+    name = "profit-on-gpu"
+    keeps_rows = False  # A row that is in registers is there for every loop as it is.
+    most_streams = MAX_NEST_OPS
+
+    def takes_epilogue(self, nest: Nest, epilogue: Nest) -> bool:
+        """It saves a launch, and the schedule can split a single loop nest's reduction again.
+
+        One that needs other nests' totals too would make this nest wait for those.
+        """
+        needed = {d.before for stage in epilogue.stages for d in stage.dependencies}
+        others = needed.difference(nest.stages, epilogue.stages)
+        return len(nest.outer) == len(nest.main.extents) and not any(s.reduced for s in others)
+
+
+class FuseEverything(Policy):
+    """Fuses whatever is legal. It is for testing that legality alone keeps results right."""
+
+    name = "all"
+
+    def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
+        return True
+
+    def crowding(self, link: Link, readers: int, outer: list[Axis]) -> str | None:
+        return None
+
+    def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
+        return None
+
+
+class FuseNothing(Policy):
+    """One kernel for each op that computes anything."""
+
+    name = "none"
+
+    def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
+        return False
+
+    def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
+        return "fusion is switched off"
+
+    def shares_launch(self) -> bool:
+        return False
+
+
+POLICIES = {policy.name: policy for policy in (Policy, GpuPolicy, FuseEverything, FuseNothing)}
+
+
+def check_policy(name: str) -> None:
+    if name not in POLICIES:
+        raise FusecError(f"unknown fusion policy '{name}' (there are: {', '.join(POLICIES)})")

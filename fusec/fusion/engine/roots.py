@@ -1,0 +1,190 @@
+"""Chooses the roots: the values that are computed once and kept.
+
+Every other value is computed where it is read, at the reader's index.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects.function import estimate
+from fusec.dialects.graph.accumulations import Accumulation, ScatterAdd
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import (
+    After,
+    Broadcast,
+    Concat,
+    Gather,
+    Movement,
+    Reshape,
+    Transpose,
+    View,
+    beneath_views,
+)
+from fusec.dialects.graph.reductions import Reduction, Scan
+from fusec.dialects.graph.sources import Fill, Iota
+from fusec.dialects.graph.storage import Assign, Copy
+from fusec.dialects.graph.windows import Windows
+from fusec.dialects.tensors import spec_of
+from fusec.fusion.engine.policy import CHEAP, Demand, Policy
+
+INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
+FUSABLE = (*INLINABLE, Reduction, Contract, Scan, Accumulation, Copy, Assign)
+MAX_INLINED_OPS = 100
+MAX_NESTED_RESHAPES = 4
+"""Each one can double the length of an index expression."""
+MAX_INLINED_PIECES = 4
+
+Readings = dict[Operation, list[tuple[SSAValue, bool]]]
+
+
+class _Formula(NamedTuple):
+    """What it takes to get an element of a value, through all that is inlined into it."""
+
+    cost: int
+    op_count: int
+    reshapes: int
+    streams: set[SSAValue]
+
+
+def reads_of(op: Operation) -> list[SSAValue]:
+    """The values whose elements the op, or any op inside it, reads."""
+    if not op.regions:
+        return list(op.operands[1:] if isinstance(op, Assign) else op.operands)
+    inside = {result for inner in op.walk() for result in inner.results}
+    return [
+        operand
+        for inner in op.walk()
+        for operand in (inner.operands[1:] if isinstance(inner, Assign) else inner.operands)
+        if operand not in inside
+    ]
+
+
+def _readings(op: Operation) -> list[tuple[SSAValue, bool]]:
+    """What the op reads, and whether it reads each element many times.
+
+    A repeated operand is read once, unless at different indices, as by a concat or a gather.
+    """
+    reads = reads_of(op) if isinstance(op, Movement | Gather) else dict.fromkeys(reads_of(op))
+    return [(operand, _stretches(op, operand)) for operand in reads]
+
+
+def _read_in_place(op: Contract) -> Sequence[SSAValue]:
+    """The operands that must be in memory, as each element is read many times over.
+
+    The second can be computed as it is packed.
+    """
+    return op.operands[: 1 if op.lanes is None else 2]
+
+
+def _stored_beneath(value: SSAValue) -> SSAValue:
+    """What is beneath its views, unless they regroup a transposed result, as attention's heads are.
+
+    Its producer can then store it in the order in which it is read.
+    """
+    while isinstance(op := value.owner, View):
+        if _divides_indices(op) and isinstance(op.operands[0].owner, Transpose):
+            new, old = (x.rank - x.shape.count(1) for x in (op.spec, *op.operand_specs))
+            if new < old and isinstance(beneath_views(value).owner, (Contract, Elementwise)):
+                break
+        value = op.operands[0]
+    return value
+
+
+def _stretches(op: Operation, operand: SSAValue) -> bool:
+    if isinstance(op, Gather) and operand is op.operands[0]:
+        return estimate(op.spec.size) > estimate(spec_of(operand).size)
+    if isinstance(op, ScatterAdd):
+        return spec_of(operand).size != op.operand_specs[0].size
+    if isinstance(op, Contract):
+        return operand in _read_in_place(op)
+    return (
+        isinstance(op, (Elementwise, Broadcast, Gather, Windows))
+        and op.spec.size != spec_of(operand).size
+    )
+
+
+def _demands(readings: Readings, required: Collection[SSAValue]) -> dict[SSAValue, Demand]:
+    unread, once = Demand(), Demand(1)
+    demands = dict.fromkeys(required, unread)
+    for op, operands in reversed(readings.items()):
+        if isinstance(op, INLINABLE) and op.result not in demands:
+            continue
+        through = once
+        if isinstance(op, Movement) and op.result not in required:
+            passed = demands[op.result]
+            through = Demand(passed.readers, True, passed.stretched)
+        for operand, stretches in operands:
+            known = demands.get(operand, unread)
+            demands[operand] = Demand(
+                known.readers + through.readers,
+                known.shifted or through.shifted,
+                known.stretched or through.stretched or stretches,
+            )
+    return demands
+
+
+def choose_inlined(
+    ops: Sequence[Operation], outputs: Collection[SSAValue], policy: Policy
+) -> set[Operation]:
+    """The ops that are not roots."""
+    required = set(outputs)
+    for op in ops:
+        if isinstance(op, Assign) or not isinstance(op, FUSABLE):
+            required.update(reads_of(op))
+        if isinstance(op, Contract):
+            required.update(map(_stored_beneath, _read_in_place(op)))
+        if isinstance(op, After):
+            required.update(op.operands[1:])
+        if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:
+            required.add(op.result)
+    readings = {op: _readings(op) for op in ops}
+    demands = _demands(readings, required)
+    inlined: set[Operation] = set()
+    formulas: dict[SSAValue, _Formula] = {}
+    for op, operands in readings.items():
+        if not isinstance(op, INLINABLE) or op.result in required:
+            continue
+        cost, op_count, depth, streams = _own_cost(op), 1, 0, set[SSAValue]()
+        for x, stretches in operands:
+            read = formulas.get(x) or _Formula(policy.load_cost, 0, 0, {x})
+            cost += min(read.cost, 1) if stretches and isinstance(op, Elementwise) else read.cost
+            op_count, depth = op_count + read.op_count, max(depth, read.reshapes)
+            if not stretches:
+                streams |= read.streams
+        depth += _divides_indices(op)
+        demand = demands.get(op.result)
+        is_free = isinstance(op, (View, Fill, Iota))
+        fits = op_count <= MAX_INLINED_OPS and depth <= MAX_NESTED_RESHAPES
+        if demand and demand.readers > 1 and isinstance(op, Elementwise):
+            # An epilogue costs next to nothing, and the readers then have one tensor to read.
+            fits &= not any(isinstance(x.owner, Contract) for x in streams)
+        fits &= cost <= CHEAP or not _stacks_rows(op)
+        fits &= is_free or len(streams) < policy.most_streams - 1
+        if demand is None or (fits and (is_free or policy.recomputes(cost, op.spec.size, demand))):
+            inlined.add(op)
+            formulas[op.result] = _Formula(cost, op_count, depth, streams)
+    return inlined
+
+
+def _stacks_rows(op: GraphOp) -> bool:
+    """Inlined, it would compute every piece for each of its elements."""
+    if not isinstance(op, Concat) or (axis := op.axis % op.spec.rank) == op.spec.rank - 1:
+        return False
+    return op.spec.shape[axis] == len(op.operands) and op.spec.shape[-1] != 1
+
+
+def _divides_indices(op: GraphOp) -> bool:
+    if not isinstance(op, Reshape):
+        return False
+    old, new = ([n for n in spec.shape if n != 1] for spec in (op.operand_specs[0], op.spec))
+    return old != new
+
+
+def _own_cost(op: GraphOp) -> int:
+    if isinstance(op, Elementwise):
+        return op.cost
+    return 0 if isinstance(op, View | Fill) else 1

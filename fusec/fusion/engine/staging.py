@@ -1,0 +1,277 @@
+"""Turns a block of primitives into stages, and finds the dependencies between them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
+
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects.dtypes import DType
+from fusec.dialects.function import estimate
+from fusec.dialects.graph.accumulations import Check, Pooling, ScatterAdd
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import Concat, Indexing
+from fusec.dialects.graph.reductions import Reduction, Scan
+from fusec.dialects.graph.storage import Assign, Barrier, Copy
+from fusec.dialects.index import (
+    Index,
+    Indices,
+    calls,
+    coefficient,
+    exact_quotient,
+    names,
+    substitute,
+    variable,
+)
+from fusec.dialects.ranges import Conditions, Extents
+from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.fusion.engine.elements import ElementWalker
+from fusec.fusion.engine.layouts import Layouts, layout_following, memory_order
+from fusec.fusion.engine.policy import MAX_FUSED_PIECES
+from fusec.fusion.engine.roots import FUSABLE, reads_of
+from fusec.fusion.engine.stages import Access, Dependency, Stage
+
+
+class _ReadFinder(ElementWalker[None]):
+    def __init__(self, inlined: Collection[Operation], extents: Extents, prefix: str) -> None:
+        super().__init__(inlined, extents, prefix)
+        self.reads: dict[tuple[SSAValue, Indices], None] = {}
+        self.checks_bounds = False
+
+    def load(self, tensor: SSAValue, index: Indices, when: Conditions) -> None:
+        self.reads[tensor, index] = None
+
+    def number(self, value: Index | float, dtype: DType) -> None:
+        pass
+
+    def apply(self, op: Elementwise | Contract, operands: Sequence[None]) -> None:
+        pass
+
+    def choose(self, conditions: Conditions, if_true: None, if_false: None) -> None:
+        pass
+
+    def bind(self, op: Indexing, name: str, position: None, when: Conditions) -> None:
+        self.checks_bounds |= op.is_checked
+
+
+class Staging:
+    """The stages of some ops, in an order in which they can run.
+
+    With `split_pieces`, a concat or a pooling op is a stage for each operand. That is how they run,
+    but an op cannot be shared between regions, so fusion sees them whole.
+    """
+
+    def __init__(
+        self,
+        ops: Sequence[Operation],
+        inlined: Collection[Operation],
+        layouts: Layouts,
+        split_pieces: bool,
+    ) -> None:
+        self.layouts = layouts
+        self.split_pieces = split_pieces
+        self.inlined = inlined
+        self.stages: list[Stage] = []
+        self._writes: dict[SSAValue, Access] = {}
+        for op in sorted(ops, key=lambda op: isinstance(op, Assign)):
+            if op not in self.inlined:
+                self._add_op(op)
+        self._link()
+
+    def _add_op(self, op: Operation) -> None:
+        if not isinstance(op, FUSABLE):
+            self._add_opaque(op)
+        elif isinstance(op, Assign):
+            self._add(op, op.operands[1], op.argument, op.destination)
+        elif isinstance(op, Reduction) and op.count != 0:
+            self._add(op, op.operands[0], op.result, lambda index: op.drop_reduced(index, 0))
+        elif isinstance(op, Contract):
+            self.layouts[op.result] = dense_strides(op.spec.shape)
+            self._add(op, op.result, op.result, op.kept)
+        elif isinstance(op, Scan | ScatterAdd):
+            self._add(op, op.operands[0], op.result, lambda index: index)
+        elif isinstance(op, Concat | Pooling) and (self.split_pieces or len(op.operands) == 1):
+            self._add_pieces(op)
+        elif isinstance(op, Pooling) or (
+            isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES
+        ):
+            self._add_opaque(op)
+        else:
+            if isinstance(op, Copy) and op.order is not None:
+                self.layouts[op.result] = dense_strides(op.spec.shape, op.order)
+            self._add(op, op.result, op.result, lambda index: index)
+
+    def _add_pieces(self, op: Concat | Pooling) -> None:
+        if isinstance(op, Pooling):
+            self.layouts[op.result] = dense_strides(op.spec.shape)
+            for number, operand in enumerate(op.operands):
+                self._add(op, operand, op.result, _always(op.place(number)))
+            return
+        for operand, origin in zip(op.operands, op.origins(), strict=True):
+            self._add(op, operand, op.result, _shifted_by(origin))
+
+    def _add_opaque(self, op: Operation) -> None:
+        cone, leaves = self._cone(reads_of(op))
+        checks_bounds = any(
+            isinstance(x, Check) or (isinstance(x, Indexing) and x.is_checked)
+            for x in (*cone, *op.walk())
+        )
+        reads = [Access(leaf) for leaf in leaves]
+        self.stages.append(Stage(len(self.stages), op, cone, reads, checks_bounds=checks_bounds))
+        for result in op.results:
+            self.layouts[result] = dense_strides(spec_of(result).shape)
+        if isinstance(op, Barrier):
+            self.layouts[op.result] = self.layouts[op.operands[0]]
+
+    def _cone(self, values: Sequence[SSAValue]) -> tuple[list[Operation], list[SSAValue]]:
+        """The inlined ops that compute these values, and the tensors in memory that they read."""
+        cone: dict[Operation, None] = {}
+        leaves: dict[SSAValue, None] = {}
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if not isinstance(op := value.owner, GraphOp) or op not in self.inlined:
+                leaves[value] = None
+            elif op not in cone:
+                cone[op] = None
+                pending += op.operands
+        return list(cone), list(leaves)
+
+    def _add(
+        self, op: GraphOp, source: SSAValue, target: SSAValue, place: Callable[[Indices], Indices]
+    ) -> None:
+        """Adds the stage that puts `source[index]` at `target[place(index)]`."""
+        shape = op.domain if isinstance(op, Contract) else spec_of(source).shape
+        extents = {f"i.{axis}": size for axis, size in enumerate(shape) if size != 1}
+        index: Indices = tuple(0 if n == 1 else variable(f"i.{a}") for a, n in enumerate(shape))
+        in_order = op.axis if isinstance(op, Scan) else 0 if isinstance(op, ScatterAdd) else None
+        scanned = None if in_order is None or shape[in_order] == 1 else str(index[in_order])
+        columns = (
+            str(index[op.long_axes[-1]]) if isinstance(op, Contract) and op.long_axes else None
+        )
+        while True:
+            finder = _ReadFinder(self.inlined, extents, f"g{len(self.stages)}")
+            written = place(index)
+            if 0 in shape:
+                break
+            if isinstance(op, ScatterAdd):
+                written = finder.picked(op, op.operands[1], index[:1], op.length), *index[1:]
+            if source.owner is not op:
+                finder.element(source, index)
+            elif not isinstance(op, Reduction):
+                finder.compute(op, index)
+            splits = chain(_splits(finder, extents), self._inherited_splits(finder, extents))
+            whole = {scanned, columns, *self._loops_of_contractions(finder)}
+            split = next((s for s in splits if s[0] not in whole), None)
+            if split is None:
+                break
+            extents, index = _split_loop(extents, index, *split)
+
+        cone, leaves = self._cone(
+            op.operands if isinstance(op, ScatterAdd) or source.owner is op else [source]
+        )
+        reads = [Access(tensor, at, finder.extents) for tensor, at in finder.reads]
+        write = Access(target, written, extents)
+        self._writes[target] = write
+        order = memory_order(extents, [*reads, write], self.layouts)
+        kept = {name for at in written for name in names(at)} | {scanned}
+        if columns:
+            order = sorted(extents, key=lambda name: (name == columns, name not in kept))
+        if isinstance(op, ScatterAdd):
+            self.layouts[target] = dense_strides(op.spec.shape)
+        if target not in self.layouts:
+            self.layouts[target] = layout_following(write, order)
+        # A tensor that no element needs still has to exist before the ops that name it.
+        unread = set(leaves).difference(read.tensor for read in reads)
+        stage = Stage(
+            len(self.stages),
+            op,
+            [*cone, *op.views()] if isinstance(op, Assign) else cone,
+            reads + [Access(leaf) for leaf in leaves if leaf in unread],
+            write,
+            source,
+            index,
+            {name: extents[name] for name in order},
+            frozenset(extents.keys() - kept),
+            scanned,
+            finder.checks_bounds or isinstance(op, Check),
+            columns,
+        )
+        self.stages.append(stage)
+
+    def _inherited_splits(
+        self, finder: _ReadFinder, extents: Extents
+    ) -> Iterator[tuple[str, Index]]:
+        """A loop along an axis that was written by several loops is split alike, to share them."""
+        for tensor, index in finder.reads:
+            digits = self._writes[tensor].digits.values() if tensor in self._writes else ()
+            for axis, unit, base in digits:
+                for name in sorted(names(index[axis]) & extents.keys()) if unit != 1 else ():
+                    if coefficient(index[axis], name) == 1 and extents[name] == unit * base:
+                        yield name, unit
+
+    def _loops_of_contractions(self, finder: _ReadFinder) -> Iterator[str]:
+        """Those that can share a contraction's loops, as long as they are not split."""
+        for tensor, index in finder.reads:
+            if isinstance(tensor.owner, Contract) and tensor in self._writes:
+                for axis, _, base in self._writes[tensor].digits.values():
+                    if base == spec_of(tensor).shape[axis]:
+                        yield str(index[axis])
+
+    def _link(self) -> None:
+        writers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)
+        readers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)
+        checkers = [stage for stage in self.stages if stage.checks_bounds]
+        for stage in self.stages:
+            for read in stage.reads:
+                stage.dependencies += [
+                    Dependency(s, stage, w, read) for s, w in writers[read.tensor]
+                ]
+                readers[read.tensor].append((stage, read))
+            if isinstance(stage.op, Assign):
+                write = stage.write
+                assert write is not None
+                stage.dependencies += [
+                    Dependency(s, stage, r, write) for s, r in readers[write.tensor]
+                ]
+                # A failed bounds check must leave the caller's arrays as they were.
+                stage.dependencies += [Dependency(s, stage, write, write, True) for s in checkers]
+            else:
+                for write in [stage.write] if stage.write else map(Access, stage.op.results):
+                    writers[write.tensor].append((stage, write))
+
+
+def _always(place: Indices) -> Callable[[Indices], Indices]:
+    return lambda _: place
+
+
+def _shifted_by(origin: Indices) -> Callable[[Indices], Indices]:
+    return lambda index: tuple(i + start for i, start in zip(index, origin, strict=True))
+
+
+def _splits(finder: _ReadFinder, extents: Extents) -> Iterator[tuple[str, Index]]:
+    """Loops to split in two, with the inner extent, so that a reshape's division disappears."""
+    for _, index in finder.reads:
+        for call in (call for at in index for call in calls(at) if call.function == "floordiv"):
+            for name in sorted(names(call.left) & extents.keys()):
+                slope = coefficient(call.left, name)
+                if slope is None:
+                    continue
+                inner = exact_quotient(call.right, abs(slope) if isinstance(slope, int) else slope)
+                if inner is None or inner == 1 or estimate(inner) < 1:
+                    continue
+                if exact_quotient(extents[name], inner) not in (None, 1):
+                    yield name, inner
+
+
+def _split_loop(
+    extents: Extents, index: Indices, name: str, inner: Index
+) -> tuple[dict[str, Index], Indices]:
+    high, low = f"{name}.0", f"{name}.1"
+    split: dict[str, Index] = {}
+    for each, extent in extents.items():
+        split |= {high: extent // inner, low: inner} if each == name else {each: extent}
+    joined = {name: variable(high) * inner + variable(low)}
+    return split, tuple(substitute(at, joined) for at in index)

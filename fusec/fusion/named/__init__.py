@@ -1,0 +1,1 @@
+"""The named fusions, each a pattern that makes a composite."""

@@ -1,0 +1,171 @@
+"""A small language over 64-bit words, in which the runtime's native functions are written.
+
+numba's Python front end would take about a second to compile them, and has no atomics.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from enum import IntEnum
+
+from llvmlite import ir
+
+from fusec.targets.llvm_types import I32, I64, POINTER
+
+WORD_BYTES = 8
+
+
+class Fields(IntEnum):
+    """The positions of the words in a record."""
+
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
+        return count
+
+
+def _operator(name: str) -> Callable[[Word, Word | int], Word]:
+    return lambda a, b: Word(a.code, getattr(a.code.builder, name)(a.value, a.code.value(b)))
+
+
+def _comparison(relation: str) -> Callable[[Word, Word | int], Word]:
+    def compare(a: Word, b: Word | int) -> Word:
+        builder = a.code.builder
+        return Word(
+            a.code, builder.zext(builder.icmp_signed(relation, a.value, a.code.value(b)), I64)
+        )
+
+    return compare
+
+
+class Word:
+    """An integer, an address or a truth value. Indexing reaches the words at an address."""
+
+    def __init__(self, code: Code, value: ir.Value) -> None:
+        self.code = code
+        self.value = value
+
+    __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __and__, __or__ = _operator("and_"), _operator("or_")
+    __lt__, __gt__ = _comparison("<"), _comparison(">")
+    equals, differs = _comparison("=="), _comparison("!=")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Word has no value yet; use Code.when()")
+
+    def at(self, position: Word | int) -> Word:
+        return self + position * WORD_BYTES
+
+    @property
+    def pointer(self) -> ir.Value:
+        return self.code.builder.inttoptr(self.value, POINTER)
+
+    def __getitem__(self, position: Word | int) -> Word:
+        return Word(self.code, self.code.builder.load(self.at(position).pointer, typ=I64))
+
+    def __setitem__(self, position: Word | int, value: Word | int) -> None:
+        self.code.builder.store(self.code.value(value), self.at(position).pointer)
+
+    def read_narrow(self, bits: int) -> Word:
+        narrow = self.code.builder.load(self.pointer, typ=ir.IntType(bits))
+        return Word(self.code, self.code.builder.zext(narrow, I64))
+
+    def read_atomic(self) -> Word:
+        builder = self.code.builder
+        return Word(self.code, builder.load_atomic(self.pointer, "seq_cst", WORD_BYTES, typ=I64))
+
+    def write_atomic(self, value: Word | int) -> None:
+        """Stores the word at this address, after all of this thread's earlier accesses."""
+        builder = self.code.builder
+        typed = builder.inttoptr(self.value, I64.as_pointer())  # llvmlite takes no opaque one here.
+        builder.store_atomic(self.code.value(value), typed, "release", WORD_BYTES)
+
+    def update_atomic(self, operation: str, operand: Word | int) -> Word:
+        """LLVM's atomicrmw on the word at this address. Gives its former value."""
+        builder, value = self.code.builder, self.code.value(operand)
+        return Word(self.code, builder.atomic_rmw(operation, self.pointer, value, "seq_cst"))
+
+
+class Variable:
+    def __init__(self, code: Code, initial: Word | int) -> None:
+        self.code = code
+        with code.builder.goto_entry_block():
+            code.builder.position_at_start(code.builder.block)
+            self.cell = code.builder.alloca(I64)
+        self.set(initial)
+
+    def get(self) -> Word:
+        return Word(self.code, self.code.builder.load(self.cell))
+
+    def set(self, value: Word | int) -> None:
+        self.code.builder.store(self.code.value(value), self.cell)
+
+
+class Code:
+    """The body of a function from words to a word."""
+
+    def __init__(self, module: ir.Module, symbol: str, arity: int) -> None:
+        self.function = ir.Function(module, ir.FunctionType(I64, [I64] * arity), symbol)
+        self.builder = ir.IRBuilder(self.function.append_basic_block())
+        self.arguments = [Word(self, argument) for argument in self.function.args]
+
+    def value(self, word: Word | int) -> ir.Value:
+        return word.value if isinstance(word, Word) else I64(int(word))
+
+    def word(self, number: int) -> Word:
+        return Word(self, self.value(number))
+
+    def call(self, callee: str | Word, *arguments: Word | int) -> Word:
+        """Calls a C function by name or address. Any function on integers and pointers will do."""
+        values = [self.value(argument) for argument in arguments]
+        if isinstance(callee, str):
+            return Word(self, self._external(callee, I64, *values))
+        signature = ir.FunctionType(I64, [I64] * len(values)).as_pointer()
+        return Word(self, self.builder.call(self.builder.inttoptr(callee.value, signature), values))
+
+    def _external(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+        module, signature = (
+            self.function.module,
+            ir.FunctionType(result, [x.type for x in operands]),
+        )
+        callee = module.globals.get(name) or ir.Function(module, signature, name)
+        return self.builder.call(callee, operands)
+
+    def stack_words(self, count: Word | int) -> Word:
+        return Word(self, self.builder.ptrtoint(self.builder.alloca(I64, self.value(count)), I64))
+
+    def return_(self, result: Word | int = 0) -> None:
+        self.builder.ret(self.value(result))
+
+    def _truth(self, condition: Word) -> ir.Value:
+        return self.builder.icmp_unsigned("!=", condition.value, I64(0))
+
+    def when(self, condition: Word) -> AbstractContextManager[object]:
+        return self.builder.if_then(self._truth(condition))  # type: ignore[no-any-return]
+
+    @contextmanager
+    def while_(self, condition: Callable[[], Word]) -> Iterator[None]:
+        test, body, done = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(self._truth(condition()), body, done)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(done)
+
+    @contextmanager
+    def count(self, stop: Word, start: Word | int = 0) -> Iterator[Word]:
+        counter = Variable(self, start)
+        with self.while_(lambda: counter.get() < stop):
+            current = counter.get()
+            yield current
+            counter.set(current + 1)
+
+    def pause(self) -> None:
+        """Tells the processor that this is a spin loop."""
+        if (triple := self.builder.module.triple).startswith("x86_64"):
+            self._external("llvm.x86.sse2.pause", ir.VoidType())
+        elif triple.startswith(("aarch64", "arm64")):
+            self._external("llvm.aarch64.hint", ir.VoidType(), I32(1))

@@ -1,0 +1,1 @@
+"""The targets. Each has its description, costs, schedule and emitter."""

@@ -1,0 +1,1 @@
+"""Translates vectorised kernels to LLVM IR."""

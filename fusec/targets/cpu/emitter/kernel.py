@@ -1,0 +1,272 @@
+"""Translates one vectorised kernel to an LLVM function.
+
+    void kernel(char **bases, int64 *parameters, int64 begin, int64 end, char *scratch)
+
+runs the tasks from `begin` up to `end`. `parameters` holds, for each buffer, an entry of `bases`
+and a byte offset from it, and then the sizes. `scratch` is private to the calling thread.
+"""
+
+from xdsl.dialects import arith, math, memref, vector
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+
+from fusec.dialects import lanewise, loop
+from fusec.dialects.dtypes import F16
+from fusec.dialects.errors import FusecError
+from fusec.dialects.index import Index, round_up
+from fusec.dialects.scalar import describe
+from fusec.targets.cpu.description import CACHE_LINE, is_x86
+from fusec.targets.cpu.emitter.indices import Builder
+from fusec.targets.cpu.emitter.memory import MemoryAccess
+from fusec.targets.cpu.emitter.polling import POLL_TYPES, Poller
+from fusec.targets.cpu.emitter.text import (
+    HALF,
+    I1,
+    I8,
+    I16,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Module,
+    Type,
+    Value,
+    constant,
+    element_type,
+    with_lanes,
+)
+
+LARGEST_STACK_SCRATCH = 1 << 16
+_BODY_ATTRIBUTES = 'noinline nounwind "min-legal-vector-width"="512"'
+"""The last has LLVM use the widest registers, which some processors' tuning avoids."""
+
+_BINARY = {
+    **{f"arith.{op}f": f"f{op}" for op in ("add", "sub", "mul", "div")},
+    **{f"arith.{op}i": op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")},
+    **{f"arith.{op}{sign}i": f"{sign}{op}" for op in ("div", "rem") for sign in "su"},
+    "arith.shrsi": "ashr",
+    "arith.shrui": "lshr",
+    "loop.remf": "frem",
+}
+_CASTS = {"arith.bitcast": "bitcast", "arith.extf": "fpext", "arith.truncf": "fptrunc"}
+_INTRINSICS = {
+    **{
+        f"math.{op}": op
+        for op in ("sqrt", "fma", "floor", "ceil", "trunc", "roundeven", "copysign")
+    },
+    "math.absf": "fabs",
+}
+
+
+def _llvm_type(type_: Attribute) -> Type:
+    dtype, lanes = describe(type_)
+    return with_lanes(element_type(dtype), lanes)
+
+
+def _local_offsets(kernel: loop.Kernel) -> tuple[dict[loop.Local, Index], Index]:
+    offsets: dict[loop.Local, Index] = {}
+    end: Index = 0
+    for op in kernel.body.ops:
+        if isinstance(op, loop.Local):
+            offsets[op] = end
+            end += round_up(op.size * loop.element_of(op.result).numpy.itemsize, CACHE_LINE)
+    return offsets, end
+
+
+def scratch_bytes(kernel: loop.Kernel) -> Index:
+    """What each thread must bring for the kernel's locals. Small ones go on the stack instead."""
+    _, size = _local_offsets(kernel)
+    return 0 if isinstance(size, int) and size <= LARGEST_STACK_SCRATCH else size
+
+
+def _order_streamed_stores(builder: Builder) -> None:
+    """On x86 they are weakly ordered, and could otherwise land after the task is reported done."""
+    if is_x86():
+        builder.intrinsic("x86.sse.sfence", [], VOID)
+
+
+class _BodyEmitter:
+    def __init__(self, kernel: loop.Kernel, builder: Builder, polls: bool) -> None:
+        self.builder = builder
+        buffers = [*kernel.body.args, *(local.result for local in _local_offsets(kernel)[0])]
+        self.values: dict[SSAValue, Value] = dict(zip(buffers, builder.arguments, strict=False))
+        *sizes, begin, end = builder.arguments[len(buffers) :][: len(kernel.sizes) + 2]
+        self.poller = Poller(builder, *builder.arguments[-2:]) if polls else None
+        builder.names.update(zip(map(str, kernel.sizes), sizes, strict=True))
+
+        with builder.loop(begin, end, I64(1)) as task:
+            grid = list(loop.by_name(kernel.grid).items())
+            for name, extent in reversed(grid[1:]):
+                count = builder.index(extent)
+                builder.names[name] = builder.binary("urem", task, count)
+                task = builder.binary("udiv", task, count)
+            builder.names.update({name: task for name, _ in grid[:1]})
+            self._block(kernel.body)
+        if any(isinstance(op, loop.Store) and op.stream != 0 for op in kernel.walk()):
+            _order_streamed_stores(builder)
+        builder.write("ret void")
+
+    def _block(self, block: Block) -> None:
+        for op in block.ops:
+            operands = [self.values[operand] for operand in op.operands]
+            emit = self._loop_op if op.name.startswith("loop.") else self._value_op
+            if (result := emit(op, operands)) is not None:
+                self.values[op.results[0]] = result
+
+    def _loop_op(self, op: Operation, operands: list[Value]) -> Value | None:
+        builder = self.builder
+        lanes = operands[0].type.lanes if operands else 1
+        if isinstance(op, loop.Load | loop.Position | loop.Holds):
+            lanes = describe(op.result.type)[1]
+        match op:
+            case loop.Load():
+                return MemoryAccess(builder, op, operands[-1], lanes).load()
+            case loop.Store():
+                MemoryAccess(builder, op, operands[-1], lanes).store(operands[0])
+            case loop.Flag():
+                MemoryAccess(builder, op, operands[-1], lanes).flag(operands[0])
+            case loop.Prefetch():
+                MemoryAccess(builder, op, operands[-1], lanes).prefetch()
+            case loop.Position():
+                return builder.index(op.at, lanes)
+            case loop.Holds():
+                return builder.holds(op.when, lanes) or builder.spread(I1(1), lanes)
+            case loop.Let():
+                builder.let(op.var.text, operands[0])
+            case loop.For():
+                start, stop, step = map(builder.index, (op.start, op.stop, op.step))
+                with builder.loop(start, stop, step) as counter:
+                    builder.let(op.var.text, counter)
+                    self._block(op.body)
+                if self.poller is not None:
+                    self.poller.after_loop(start, stop)
+            case loop.If():
+                condition = builder.holds(op.when, 1) or I1(1)
+                if operands:
+                    condition = builder.binary("and", condition, *operands)
+                with builder.when(condition):
+                    self._block(op.body)
+            case loop.Local():
+                pass
+            case _:
+                return self._value_op(op, operands)
+        return None
+
+    def _value_op(self, op: Operation, operands: list[Value]) -> Value | None:
+        builder, name = self.builder, op.name
+        if name in _BINARY:
+            return builder.binary(_BINARY[name], *operands)
+        if name == "arith.extf" and describe(op.operands[0].type)[0] is F16:
+            return self._from_float16(operands[0], _llvm_type(op.results[0].type))
+        if name == "arith.truncf" and describe(op.results[0].type)[0] is F16:
+            return self._to_float16(operands[0])
+        if name in _CASTS:
+            return builder.cast(_CASTS[name], operands[0], _llvm_type(op.results[0].type))
+        if name in _INTRINSICS:
+            return builder.like_operands(_INTRINSICS[name], *operands)
+        match op:
+            case arith.ConstantOp():
+                return constant(op.value.value.data, describe(op.result.type)[0])  # type: ignore[union-attr]
+            case lanewise.Compare():
+                kind = "fcmp" if describe(op.operands[0].type)[0].is_float else "icmp"
+                return builder.compare(f"{kind} {op.predicate}", *operands)
+            case lanewise.Select():
+                return builder.select(*operands)
+            case lanewise.Convert():
+                converted = builder.cast(op.kind, operands[0], _llvm_type(op.result.type))
+                if op.kind.startswith("fpto"):  # A number out of range would give poison.
+                    return builder.apply("freeze", converted.type, converted)
+                return converted
+            case lanewise.PairProducts():
+                return self._pair_products(*operands)
+            case vector.BroadcastOp():
+                return builder.spread(operands[0], describe(op.results[0].type)[1])
+            case vector.ShuffleOp():
+                return self._shuffle(operands[0], operands[1], list(op.mask.get_values()))
+            case vector.ExtractOp():
+                lane = I32(op.static_position.get_values()[0])
+                return builder.apply("extractelement", operands[0].type.element, operands[0], lane)
+            case arith.NegfOp():
+                return builder.apply("fneg", operands[0].type, *operands)
+            case memref.AllocaOp():
+                return builder.alloca(_llvm_type(op.memref.type.element_type))
+            case memref.LoadOp():
+                return builder.load(_llvm_type(op.res.type), operands[0])
+            case memref.StoreOp():
+                builder.store(operands[0], operands[1])
+                return None
+        raise FusecError(f"{name} must be lowered before code can be generated", op.location)
+
+    def _from_float16(self, bits: Value, wide: Type) -> Value:
+        """Fences keep LLVM from merging either conversion with the arithmetic beside it.
+
+        It would make ops that no instruction does, such as a rounding from f64 to f16.
+        """
+        halves = self.builder.cast("bitcast", bits, with_lanes(HALF, wide.lanes))
+        return self._fenced(self.builder.cast("fpext", halves, wide))
+
+    def _to_float16(self, value: Value) -> Value:
+        lanes = value.type.lanes
+        halves = self.builder.cast("fptrunc", self._fenced(value), with_lanes(HALF, lanes))
+        return self.builder.cast("bitcast", halves, with_lanes(I16, lanes))
+
+    def _fenced(self, value: Value) -> Value:
+        return self.builder.like_operands("arithmetic.fence", value)
+
+    def _pair_products(self, *words: Value) -> Value:
+        """In the form that LLVM makes one instruction of."""
+        builder, count = self.builder, 2 * words[0].type.lanes
+        halves = (builder.cast("bitcast", x, with_lanes(I16, count)) for x in words)
+        wide = (builder.cast("sext", x, with_lanes(I32, count)) for x in halves)
+        products = builder.binary("mul", *wide)
+        low, high = (builder.shuffle(products, products, range(at, count, 2)) for at in (0, 1))
+        return builder.binary("add", low, high)
+
+    def _shuffle(self, first: Value, second: Value, picks: list[int]) -> Value:
+        """LLVM wants two vectors of one length."""
+        return self.builder.shuffle(first, self.builder.resized(second, first.type.lanes), picks)
+
+
+def _body_attributes(kernel: loop.Kernel) -> str:
+    """An aligned stack keeps spilled vectors from straddling lines.
+
+    It takes a register, which a contraction's tiles cannot spare.
+    """
+    kept = (op.value.owner for op in kernel.walk() if isinstance(op, memref.StoreOp))
+    has_tiles = any(isinstance(op, math.FmaOp) for op in kept)
+    return _BODY_ATTRIBUTES if has_tiles else f"alignstack({CACHE_LINE}) {_BODY_ATTRIBUTES}"
+
+
+def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str, polls: bool = False) -> None:
+    """The body is a function of its own, as only arguments can be declared not to alias."""
+    types = [POINTER, POINTER, I64, I64, POINTER, *POLL_TYPES * polls]
+    builder = Builder(module, symbol, types, "nounwind")
+    bases, parameters, begin, end, scratch, *caller = builder.arguments
+
+    def word(table: Value, position: Value, type_: Type = I64) -> Value:
+        return builder.load(type_, builder.offset(table, I64, position))
+
+    count = len(kernel.body.args)
+    given = [word(parameters, I64(n)) for n in range(2 * count + len(kernel.sizes))]
+    buffers = [
+        builder.offset(word(bases, given[2 * n], POINTER), I8, given[2 * n + 1])
+        for n in range(count)
+    ]
+    sizes = given[2 * count :]
+    builder.names.update(zip(map(str, kernel.sizes), sizes, strict=True))
+    offsets, size = _local_offsets(kernel)
+    if offsets and scratch_bytes(kernel) == 0:
+        scratch = builder.alloca(I8, f", i64 {size}, align {CACHE_LINE}")
+    buffers += [builder.offset(scratch, I8, builder.index(at)) for at in offsets.values()]
+
+    operands = [*buffers, *sizes, begin, end, *caller]
+    types = [operand.type for operand in operands]
+    attributes = _body_attributes(kernel)
+    body = Builder(module, f"{symbol}.body", types, attributes, True, distinct=len(buffers))
+    _BodyEmitter(kernel, body, polls)
+    builder.call(body.name, VOID, *operands)
+    builder.write("ret void")
+
+
+def llvm_ir_of(kernel: loop.Kernel, symbol: str, polls: bool = False) -> str:
+    emit_kernel(kernel, module := Module(), symbol, polls)
+    return str(module)

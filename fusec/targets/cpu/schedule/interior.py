@@ -1,0 +1,75 @@
+"""Finds the stretch of a vector loop that needs no masks, and whose stores are aligned."""
+
+from dataclasses import dataclass, field
+
+from fusec.dialects import loop
+from fusec.dialects.index import (
+    Index,
+    coefficient,
+    evaluate,
+    maximum,
+    minimum,
+    names,
+    substitute,
+)
+from fusec.targets.cpu.description import elements_per_line
+
+_HUGE = 1 << 20
+
+
+@dataclass
+class Interior:
+    """Whole vectors from `start` to `stop`, in all of which each condition is as `decided` says."""
+
+    start: Index
+    stop: Index
+    decided: dict[Index, int] = field(default_factory=dict)
+
+
+def find_interior(nest: loop.Nest, lanes: int, sizes: set[str]) -> Interior | None:
+    """None where the loop has no edge but its tail, or must run in order."""
+    ops = list(nest.body.ops)
+    if nest.vector is None or any(isinstance(op, loop.Combining) for op in ops):
+        return None
+    vector = nest.vector.text
+    extent = nest.extents[vector]
+    if isinstance(extent, int) and extent < 3 * lanes:
+        return None
+    inner = {name.text for name in nest.unroll} | {
+        op.var.text for op in ops if isinstance(op, loop.Let)
+    }
+
+    def typical(index: Index) -> int:
+        return evaluate(index, {name: _HUGE if name in sizes else 0 for name in names(index)})
+
+    interior = Interior(0, extent)
+    for condition in dict.fromkeys(
+        c for op in ops if isinstance(op, loop.Access | loop.Holds) for c in op.when
+    ):
+        slope = coefficient(condition, vector)
+        if slope not in (1, -1) or names(condition) & inner:
+            continue
+        rest = substitute(condition, {vector: 0})
+        holds = typical(substitute(condition, {vector: typical(extent) // 2})) >= 0
+        turning_point = -rest if slope == 1 else rest + 1
+        if holds == (slope == 1):
+            interior.start = maximum(interior.start, turning_point)
+        else:
+            interior.stop = minimum(interior.stop, turning_point)
+        interior.decided[condition] = 0 if holds else -1
+
+    streamed = (op for op in ops if isinstance(op, loop.Store) and op.stream != 0)
+    if (
+        (store := next(streamed, None)) is not None
+        and coefficient(store.at, vector) == 1
+        and not nest.unroll
+    ):
+        per_line = elements_per_line(store.buffer)
+        interior.start += store.stream * (
+            -substitute(store.at, {vector: interior.start}) % per_line
+        )
+    if (interior.start, interior.stop) == (0, extent):
+        return None
+    interior.start = minimum(interior.start, extent)
+    interior.stop = interior.start + maximum(interior.stop - interior.start, 0) // lanes * lanes
+    return interior

@@ -1,0 +1,122 @@
+"""Orders the loops of one nest for the vectoriser, and picks the one to run across lanes.
+
+A reduction keeps its totals in registers while the innermost loops run, so those must be the
+reduced ones. Either the vector loop is among them, and the lanes are combined at the end, or they
+go inside it, a block of rows at a time, and each lane has a result of its own.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from fusec.dialects import loop
+from fusec.dialects.function import estimate
+from fusec.dialects.index import Index, ceildiv, coefficient, minimum, names, product, variable
+from fusec.lowering.calls import substitute_all
+from fusec.lowering.totals import BLOCK
+from fusec.targets.cpu.schedule.work import body_cost
+
+LONGEST_UNROLLED = 8
+MOST_COPIES = 16
+MOST_UNROLLED_STORES = 32
+"""More would be interleaved in a shuffle that takes LLVM too long."""
+ROWS_TOGETHER, SHORT_ROW = 4, 255
+CHEAP_BODY = 40
+
+
+def _at_most(extent: Index, limit: int) -> bool:
+    return isinstance(extent, int) and extent <= limit
+
+
+def rows_sharing_a_load(nest: loop.Nest) -> str | None:
+    """The loop over rows, if the nest only reduces each, and all of them read one long vector."""
+    if len(nest.loops) < 2:
+        return None
+    *_, row, last = nest.extents
+    if _at_most(nest.extents[last], SHORT_ROW):
+        return None
+    accesses = [op for op in nest.body.ops if isinstance(op, loop.Access)]
+    along = [names(op.at) for op in accesses if last in names(op.at) and not op.is_local]
+    effects = [op for op in accesses if not isinstance(op, loop.Load)]
+    if len(effects) != 1 or not isinstance(total := effects[0], loop.Reduce):
+        return None
+    is_shared = {row in used for used in along} == {True, False}
+    return row if is_shared and last not in names(total.at) and not total.resume else None
+
+
+def copies_short_runs(nest: loop.Nest) -> bool:
+    """Whether it only moves runs that lie far apart, so each is best a part of one vector."""
+    if len(nest.loops) < 2 or nest.gathered or body_cost(nest) > CHEAP_BODY:
+        return False
+    *_, row, last = nest.extents
+    length = estimate(nest.extents[last])
+    stores = [op for op in nest.body.ops if isinstance(op, loop.Store | loop.Combining)]
+    return length > 2 and all(
+        isinstance(op, loop.Store)
+        and coefficient(op.at, last) == 1
+        and estimate(coefficient(op.at, row) or 0) > MOST_COPIES
+        for op in stores
+    )
+
+
+@dataclass
+class LoopOrder:
+    """`bounds` gives each loop's greatest extent, in the order of memory.
+
+    An `uneven` loop is shorter in the last tile.
+    """
+
+    bounds: Mapping[str, Index]
+    reduced: frozenset[str]
+    uneven: Collection[str]
+    serial: str = ""
+    may_unroll: bool = True
+    stores: int = 1
+    """The most that the body makes to one buffer."""
+
+    def __post_init__(self) -> None:
+        self.rolled = list(self.bounds)
+        self.unrolled: list[str] = []
+        while self.may_unroll and len(self.rolled) > 1 and self._is_short(self.rolled[-1]):
+            self.unrolled.insert(0, self.rolled.pop())
+        self.vector = self.rolled[-1] if self.rolled else None
+        if self.vector == self.serial:
+            self.vector, self.rolled, self.unrolled = None, list(self.bounds), []
+
+    def _is_short(self, name: str) -> bool:
+        copies = product(self.bounds[each] for each in (name, *self.unrolled))
+        is_short = _at_most(self.bounds[name], LONGEST_UNROLLED) and _at_most(copies, MOST_COPIES)
+        has_few_stores = _at_most(copies * self.stores, MOST_UNROLLED_STORES)
+        return is_short and has_few_stores and name not in self.uneven
+
+    @property
+    def is_tall(self) -> bool:
+        """Whether lanes have more terms each than a short sum, so that totals go through memory."""
+        rows = product(self.bounds[name] for name in self.rolled if name in self.reduced)
+        return self.vector not in self.reduced and not _at_most(rows, 2 * BLOCK)
+
+    def apply(self, nest: loop.Nest) -> None:
+        extents = nest.extents
+        rows = [name for name in self.rolled if name in self.reduced]
+        order = [name for name in self.rolled if name not in self.reduced] + rows
+        if self.is_tall:
+            row, block = rows[-1], f"{rows[-1]}.block"
+            order = [block if name == row else name for name in self.rolled] + [row]
+            start = variable(block) * BLOCK
+            for op in nest.body.ops:
+                substitute_all(op, {row: start + variable(row)})
+            extents[block] = ceildiv(extents[row], BLOCK)
+            extents[row] = minimum(extents[row] - start, BLOCK)
+        elif not self.unrolled and (shared := rows_sharing_a_load(nest)) in {*order} - {*rows}:
+            assert shared is not None
+            # A row past the end repeats the last one.
+            block, self.unrolled = f"{shared}.block", [shared]
+            order[order.index(shared)] = block
+            height = self.bounds[shared]
+            height = height if _at_most(height, 2 * ROWS_TOGETHER - 1) else ROWS_TOGETHER
+            clamped = minimum(variable(block) * height + variable(shared), extents[shared] - 1)
+            for op in nest.body.ops:
+                substitute_all(op, {shared: clamped})
+            extents[block], extents[shared] = ceildiv(extents[shared], height), height
+        nest.loops = loop.pairs({name: extents[name] for name in order + self.unrolled})
+        nest.vector = None if self.vector is None else variable(self.vector)
+        nest.unroll = tuple(map(variable, self.unrolled))

@@ -1,0 +1,396 @@
+"""Contractions: a few rows of totals, each a few vectors wide, stay in registers.
+
+    for each panel of columns:
+        for each block of terms:        this part of the panel stays in cache
+            for each few rows:
+                for each term:          totals[row, :] += a[row, term] * b[term, :]
+
+Where the second operand is not packed, the blocks are shorter and go around the panels. Terms that
+lie far apart would evict each other, so each block of those is first staged: packed into a local.
+In a long sum, what is lost in adding one block is carried into the next.
+An element's terms are added in the same order wherever it lies in a tile.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from fusec.dialects import loop
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    coefficient,
+    dot,
+    minimum,
+    names,
+    round_up,
+    substitute,
+    variable,
+)
+from fusec.dialects.op import Op
+from fusec.dialects.ranges import Conditions
+from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
+from fusec.dialects.tensors import dense_strides
+from fusec.lowering.register import Register
+from fusec.lowering.totals import Total
+from fusec.targets.cpu.description import elements_per_line, register_count
+from fusec.targets.cpu.schedule.operand_layouts import NARROW
+from fusec.targets.cpu.schedule.vector_body import VectorBody
+
+BLOCK_BYTES = 32 << 10
+"""Of a panel, in a block of terms."""
+SHORTEST_BLOCK, LONGEST_BLOCK = 32, 384
+"""Shorter blocks spend more on their totals, and longer ones lose more to rounding."""
+STAGED_AHEAD = 6
+"""The terms by which prefetches lead the copying."""
+MOST_ROWS = 8
+SHORT_TILE = 4
+"""The fewest rows whose additions keep the processor busy."""
+
+
+def _cone(value: SSAValue) -> list[Operation]:
+    op = value.owner
+    if not isinstance(op, Operation) or isinstance(op, loop.Local):
+        return []
+    return [*(each for operand in op.operands for each in _cone(operand)), op]
+
+
+@dataclass
+class Contraction:
+    """A nest that ends with a `loop.reduce` that has `lanes`. Its last loop is the columns."""
+
+    nest: loop.Nest
+    reduce: loop.Reduce
+
+    @staticmethod
+    def of(nest: loop.Nest) -> "Contraction | None":
+        last = nest.body.last_op
+        return Contraction(nest, last) if isinstance(last, loop.Reduce) and last.lanes else None
+
+    @property
+    def lanes(self) -> int:
+        assert self.reduce.lanes is not None
+        return self.reduce.lanes
+
+    @property
+    def columns(self) -> str:
+        return list(self.nest.extents)[-1]
+
+    @property
+    def product(self) -> Operation:
+        op = self.reduce.operands[0].owner
+        assert isinstance(op, Operation)
+        return op
+
+    @property
+    def panel_load(self) -> loop.Load | None:
+        return next(
+            (op for op in _cone(self.product.operands[1]) if isinstance(op, loop.Load)), None
+        )
+
+    @property
+    def term_step(self) -> Index:
+        """From one term of a panel to the next. Once the operand is packed, it is the lanes."""
+        load, last_term = self.panel_load, list(self.nest.extents)[-2]
+        return (load and coefficient(load.at, last_term)) or self.lanes
+
+    @property
+    def is_packed(self) -> bool:
+        return self.term_step == self.lanes
+
+    def needs_staging(self, grid: Collection[str]) -> bool:
+        step, load = self.term_step, self.product.operands[1].owner
+        terms = self.nest.extents.keys() - names(self.reduce.at) - {*grid}
+        is_near = isinstance(step, int) and abs(step) <= NARROW
+        return len(terms) == 1 and isinstance(load, loop.Load) and not is_near
+
+    def tallest_tile(self, vector_bits: int) -> int:
+        """As many rows as leave registers for the panel's vectors and a spare one or two."""
+        vectors = -(-self.lanes * max(Total.of(self.reduce).dtype.bits, 32) // vector_bits)
+        return max(min((register_count(vector_bits) - 2) // vectors - 1, MOST_ROWS), 1)
+
+    def reuses_panel_along(self, name: str) -> bool:
+        ops = (op for op in _cone(self.product.operands[1]) if isinstance(op, Op))
+        return not any(name in each.names for op in ops for each in op.expressions())
+
+
+def contractions_in(kernel: loop.Kernel) -> list[Contraction]:
+    return [*filter(None, map(Contraction.of, kernel.nests()))]
+
+
+class _Body(VectorBody):
+    """Fuses the multiplication into the addition."""
+
+    total: Register
+    staged: tuple[Operation, Scalar] | None = None
+    """The load of the second operand, and what stands in for it."""
+
+    def _copy_op(self, op: Operation) -> None:
+        if self.staged and op is self.staged[0]:
+            self.values[op.results[0]] = self.staged[1].value
+        else:
+            super()._copy_op(op)
+
+    def _reduce(self, op: loop.Reduce) -> None:
+        term, so_far = op.operands[0], self.total.get(self.scalars)
+        if so_far.dtype.is_float:
+            assert isinstance(term.owner, Operation)
+            a, b = (self._get(operand, self.lanes) for operand in term.owner.operands)
+            self.total.set(a.fma(b, so_far))
+        else:
+            self.total.set(so_far + self._get(term, self.lanes))
+
+
+def _loop(scalars: ScalarBuilder, name: str, stop: Index, start: Index = 0) -> ScalarBuilder:
+    return ScalarBuilder(
+        scalars.insert(loop.For.make(var=variable(name), start=start, stop=stop)).body
+    )
+
+
+class _Piece(NamedTuple):
+    """Some of a panel's columns, which make one vector."""
+
+    lane: Index
+    """The place of each lane in the panel."""
+    lanes: int
+    remaining: Index | None
+
+
+class _Emitter:
+    first: Index
+    remaining: Index | None
+
+    def __init__(self, contraction: Contraction) -> None:
+        self.contraction = contraction
+        self.nest, self.reduce, self.lanes = contraction.nest, contraction.reduce, contraction.lanes
+        self.extents = self.nest.extents
+        self.dtype = Total.of(self.reduce).dtype
+        self.columns = contraction.columns
+        self.outer = [n for n in self.extents if n in names(self.reduce.at) - {self.columns}]
+        self.terms = [n for n in self.extents if n not in (*self.outer, self.columns)]
+        self.row = next(filter(contraction.reuses_panel_along, reversed(self.outer)), "")
+        self.height = self.nest.height
+        self.errors = list(self.reduce.operands[1:-1])
+        self.stage = self.errors.pop(0) if self.nest.staged else None
+        self._choose_block()
+
+    def _choose_block(self) -> None:
+        """The innermost loops of terms that fit, and a `length` of the one around them."""
+        step, most = self.contraction.term_step, SHORTEST_BLOCK
+        if isinstance(step, int):
+            fitting = BLOCK_BYTES // (abs(step) * self.dtype.numpy.itemsize)
+            most = min(max(fitting, most), LONGEST_BLOCK)
+        self.split, inside = len(self.terms) - 1, 1
+        while self.split > 0:
+            extent = self.extents[self.terms[self.split]]
+            if not isinstance(extent, int) or inside * extent > most:
+                break
+            self.split, inside = self.split - 1, inside * extent
+        extent = self.extents[self.terms[self.split]]
+        self.length: Index = most // inside
+        if isinstance(extent, int):
+            self.length = ceildiv(extent, max(round(extent * inside / most), 1))
+        self.length = self.nest.staged or self.length
+        self.block_terms = self.length * inside
+
+    def emit(self, scalars: ScalarBuilder) -> None:
+        for name in self.outer:
+            scalars = scalars if name == self.row else _loop(scalars, name, self.extents[name])
+        if self.contraction.is_packed:
+            for panel in self._panels(scalars):
+                self._rows(self._blocks(panel))
+        else:
+            block = self._blocks(scalars)
+            for panel in self._panels(self._terms(block)) if self.stage else ():
+                self._stage(panel)
+            for panel in self._panels(block):
+                self._rows(panel)
+
+    def _staged_at(self, lane: Index) -> Index:
+        term = variable(self.terms[0]) - self.block * self.length
+        return self.first * self.length + term * self.lanes + lane
+
+    def _stage(self, scalars: ScalarBuilder) -> None:
+        load = self.contraction.panel_load
+        assert load is not None and self.stage is not None
+        position = {self.columns: self.first + loop.LANE}
+        at = substitute(load.at, position)
+        when = tuple(substitute(each, position) for each in load.when)
+        if self.remaining is not None:
+            when += (self.remaining - 1 - loop.LANE,)
+        type_ = value_type(self.dtype, self.lanes)
+        value = scalars.insert(loop.Load.make([load.buffer], [type_], at=at, when=when))
+        scalars.insert(loop.Store.make([value.result, self.stage], at=self._staged_at(loop.LANE)))
+        ahead = substitute(at, {loop.LANE.text: 0}) + STAGED_AHEAD * self.contraction.term_step
+        for column in range(0, self.lanes, elements_per_line(load.buffer)):
+            scalars.insert(loop.Prefetch.make([load.buffer], at=ahead + column))
+
+    def _panels(self, scalars: ScalarBuilder) -> Iterator[ScalarBuilder]:
+        """The loop over whole panels, and then the last one, which has `remaining` columns."""
+        extent = self.extents[self.columns]
+        if (whole := extent // self.lanes) != 0:
+            self.first, self.remaining = variable(self.columns) * self.lanes, None
+            yield _loop(scalars, self.columns, whole)
+        if (rest := extent - whole * self.lanes) != 0:
+            self.first, self.remaining = whole * self.lanes, rest
+            yield ScalarBuilder(scalars.insert(loop.If.make(when=(rest - 1,))).body)
+
+    def _blocks(self, scalars: ScalarBuilder) -> ScalarBuilder:
+        *around, split = self.terms[: self.split + 1]
+        for name in around:
+            scalars = _loop(scalars, name, self.extents[name])
+        count = ceildiv(self.extents[split], self.length)
+        self.block = 0 if count == 1 else variable(f"{split}.block")
+        strides = dense_strides((*(self.extents[name] for name in around), count))
+        self.blocks_before = dot((*map(variable, around), self.block), strides)
+        return scalars if count == 1 else _loop(scalars, f"{split}.block", count)
+
+    def _terms(self, scalars: ScalarBuilder) -> ScalarBuilder:
+        """The loops over one block."""
+        split, *innermost = self.terms[self.split :]
+        start = self.block * self.length
+        scalars = _loop(scalars, split, minimum(start + self.length, self.extents[split]), start)
+        for name in innermost:
+            scalars = _loop(scalars, name, self.extents[name])
+        return scalars
+
+    def _rows(self, scalars: ScalarBuilder) -> None:
+        """Full tiles, and then short ones, so that few rows are left over."""
+        if not self.row:
+            self._tile(scalars, [0], 0)
+            return
+        extent, height = self.extents[self.row], self.height
+        count = ceildiv(extent, height)
+        short = SHORT_TILE
+        shortened: Index = 0
+        if isinstance(extent, int) and extent < height:
+            short, shortened = extent, 1
+        elif short < height and (self.remaining is None or isinstance(extent, int)):
+            shortened = minimum((count * height - extent) // (height - short), count)
+        tile, full = variable(self.row), count - shortened
+        for start, stop, side in ((0, full, height), (full, count, short)):
+            if start != stop:
+                first = start * height + (tile - start) * side
+                rows = [first + row for row in range(side)]
+                is_exact = full * height + shortened * short == extent or stop != count
+                inside = _loop(scalars, self.row, stop, start)
+                self._tile(
+                    inside, rows, tile, None if is_exact and isinstance(extent, int) else extent
+                )
+
+    def _tile(
+        self, scalars: ScalarBuilder, rows: Sequence[Index], number: Index, end: Index | None = None
+    ) -> None:
+        """A row past the `end` repeats the last, and is not stored."""
+        pieces = self._pieces()
+        totals = [
+            [Register(self._carried_error(scalars, row, piece)) for row in rows] for piece in pieces
+        ]
+        self._prefetch_for_epilogue(scalars, rows)
+        inside = self._terms(scalars)
+        bodies = [self._body(inside, piece) for piece in pieces]
+        self._prefetch(inside, number)
+        for position, row in enumerate(rows):
+            clamped = row if end is None or not position else minimum(row, end - 1)
+            for piece, body, registers in zip(pieces, bodies, totals, strict=True):
+                body.total = registers[position]
+                body.copy(self.nest, {self.columns: self.first + piece.lane, self.row: clamped})
+        for position, row in enumerate(rows):
+            is_real = () if end is None or not position else (end - 1 - row,)
+            for piece, body, registers in zip(pieces, bodies, totals, strict=True):
+                total = registers[position].get(scalars)
+                self._deliver(total, row, piece, is_real, body.stored_in(self.reduce.buffer))
+
+    def _pieces(self) -> list[_Piece]:
+        """Splits a panel into powers of two, such as 48 columns into 32 and 16.
+
+        LLVM would take a vector of any other length apart, lane by lane, at every term.
+        """
+        pieces, offset = [], 0
+        while offset < self.lanes:
+            lanes = 1 << (self.lanes - offset).bit_length() - 1
+            remaining = None if self.remaining is None else self.remaining - offset
+            if not isinstance(remaining, int) or remaining > 0:
+                is_whole = isinstance(remaining, int) and remaining >= lanes
+                pieces.append(_Piece(offset + loop.LANE, lanes, None if is_whole else remaining))
+            offset += lanes
+        return pieces
+
+    def _body(self, scalars: ScalarBuilder, piece: _Piece) -> _Body:
+        body = _Body(scalars, piece.lanes, piece.remaining, lambda *_: None, {})
+        if self.stage and (replaced := self.contraction.panel_load):
+            type_, at = value_type(self.dtype, piece.lanes), self._staged_at(piece.lane)
+            load = scalars.insert(loop.Load.make([self.stage], [type_], at=at))
+            body.staged = replaced, scalars.wrap(load.result, self.dtype)
+        return body
+
+    def _error_at(self, row: Index, piece: _Piece) -> Index:
+        """Only the panels that are under way at once need a place each."""
+        if self.contraction.is_packed:
+            return row * self.lanes + piece.lane
+        return row * round_up(self.extents[self.columns], self.lanes) + self.first + piece.lane
+
+    def _carried_error(self, scalars: ScalarBuilder, row: Index, piece: _Piece) -> Scalar:
+        """A block starts from what was lost when the one before it was added."""
+        zero = scalars.constant(0, self.dtype, piece.lanes)
+        if not self.errors:
+            return zero
+        at, when = self._error_at(row, piece), (self.blocks_before - 2,)
+        load = loop.Load.make(self.errors, [zero.value.type], at=at, when=when)
+        return scalars.wrap(scalars.insert(load).result)
+
+    def _deliver(
+        self, total: Scalar, row: Index, piece: _Piece, is_real: Conditions, in_use: Conditions
+    ) -> None:
+        scalars, buffer = total.builder, self.reduce.buffer
+        at = substitute(self.reduce.at, {self.columns: self.first + piece.lane, self.row: row})
+        if is_real:
+            scalars = ScalarBuilder(scalars.insert(loop.If.make(when=is_real)).body)
+        total = block = scalars.wrap(total.value)
+        if self.blocks_before != 0:
+            when = (self.blocks_before - 1, *in_use)
+            load = scalars.insert(loop.Load.make([buffer], [total.value.type], at=at, when=when))
+            total += scalars.wrap(load.result)
+            if self.errors:
+                later = ScalarBuilder(scalars.insert(loop.If.make(when=when[:1])).body)
+                lost = later.wrap(block.value) - (later.wrap(total.value) - later.wrap(load.result))
+                kept = where(lost.is_finite(), lost, 0)
+                place = self._error_at(row, piece)
+                later.insert(loop.Store.make([kept.value, *self.errors], at=place))
+        scalars.insert(loop.Store.make([total.value, buffer], at=at, when=in_use))
+
+    def _prefetch_for_epilogue(self, scalars: ScalarBuilder, rows: Sequence[Index]) -> None:
+        wanted = [op for op in self.nest.body.ops if isinstance(op, loop.Prefetch)]
+        if not wanted:
+            return
+        if self.blocks_before != 0:
+            scalars = ScalarBuilder(scalars.insert(loop.If.make(when=(-self.blocks_before,))).body)
+        for op, row in itertools.product(wanted, rows):
+            for column in range(0, self.lanes, elements_per_line(op.buffer)):
+                position = {self.row: row, self.columns: self.first + column}
+                scalars.insert(op.clone()).at = substitute(op.at, position)
+
+    def _prefetch(self, scalars: ScalarBuilder, tile: Index) -> None:
+        """The tiles of rows share the fetching of the next block, which would hold up any one."""
+        if (load := self.contraction.panel_load) is None:
+            return
+        per_line, step = elements_per_line(load.buffer), self.contraction.term_step
+        at = substitute(load.at, {self.columns: self.first}) + self.block_terms * step
+        if self.contraction.is_packed:
+            split, *innermost = self.terms[self.split :]
+            position = variable(split) - self.block * self.length
+            for name in innermost:
+                position = position * self.extents[name] + variable(name)
+            tiles = ceildiv(self.extents.get(self.row, 1), self.height)
+            pace = minimum(ceildiv(step, tiles), per_line)
+            at += (tile * self.block_terms + position) * pace - position * step
+        else:
+            at += minimum(tile, max(self.lanes // per_line, 1) - 1) * per_line
+        scalars.insert(loop.Prefetch.make([load.buffer], at=at, level=2))
+
+
+def emit_contraction(contraction: Contraction, scalars: ScalarBuilder) -> None:
+    _Emitter(contraction).emit(scalars)

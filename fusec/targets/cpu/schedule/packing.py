@@ -1,0 +1,173 @@
+"""Lays a contraction's second operand out in the order in which it is read.
+
+That is a panel of columns at a time, each as wide as a tile of registers. Weights are packed once,
+here. Anything else is packed on each call, by a copy that is scheduled like any other, unless
+too few rows would use the copy.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from fusec.dialects.function import Sizes, estimate, function_around, functions
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import beneath_views
+from fusec.dialects.graph.storage import Copy
+from fusec.dialects.index import ceildiv, round_up
+from fusec.dialects.lean import walk
+from fusec.lowering.prepare import decompose_in_regions
+from fusec.targets.cpu.description import host_vector_bits, register_count
+from fusec.targets.cpu.schedule.operand_layouts import NARROW, is_worth_turning, step_along, turned
+from fusec.targets.cpu.schedule.pairs import can_pair, paired
+from fusec.transforms.constants import folded, is_constant
+from fusec.transforms.contractions import ChooseContractions, summed
+from fusec.transforms.patterns import Identity, Pattern, PatternPass
+
+WIDEST_PANEL = 64
+NARROWEST_PANEL_BITS = 256
+"""A few columns take half of a wider register, or their packed copy would be mostly padding."""
+FEW_ROWS = 64
+FEW_DOTS, LONG_DOT = 4, 512
+SLOWNESS = {1: 1.5, 2: 1.1}
+"""Of tiles this few vectors wide, which load more for each product."""
+
+
+class DotFewRows(Identity[Contract]):
+    """A few long vectors by the rows of a matrix are a plain sum, which packs nothing large."""
+
+    root = Contract
+
+    def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
+        if op.lanes is not None or any(map(is_constant, op.operands)):
+            return None
+        if (len(op.long_axes), len(op.row_axes), len(op.reduced_axes)) != (2, 1, 1):
+            return None
+        sizes, (terms,) = Sizes(function_around(op)), op.reduced_axes
+        if operands[0].shape[op.long_axes[1]] != 1:
+            return None
+        if not sizes.at_least(op.domain[terms], LONG_DOT):
+            return None
+        for few, many in ((1, 0), (0, 1)):
+            inner, outer = op.long_axes[few], op.long_axes[many]
+            most = 2 * FEW_DOTS if sizes.at_most(op.domain[outer], 2 * FEW_DOTS) else FEW_DOTS
+            if sizes.at_most(op.domain[inner], most) and step_along(op, many, terms) == 1:
+                ones = (a for a in range(len(op.domain)) if a not in (outer, inner, terms))
+                order = [*ones, outer, inner, terms]
+                vectors = operands[few].transpose(order)
+                if step_along(op, few, terms) != 1:
+                    vectors = vectors.apply(Copy, order=tuple(range(len(order))))
+                dots = summed(op, operands[many].transpose(order) * vectors, [-1])
+                return dots.transpose([order.index(a) for a in range(len(order)) if a != terms])
+        return None
+
+
+class PackTheSmaller(Identity[Contract]):
+    """a @ b.T = (b @ a.T).T, where b has many rows and a has few."""
+
+    root = Contract
+
+    def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
+        if op.lanes is not None or len(op.long_axes) != 2 or len(op.row_axes) != 1:
+            return None
+        rows, columns = op.long_axes
+        if step_along(op, 1, op.reduced_axes[-1]) != 1 or is_constant(op.operands[1]):
+            return None
+        sizes, count = Sizes(function_around(op)), op.domain[rows]
+        if not sizes.at_most(count, FEW_ROWS) or not sizes.at_least(count, 2):
+            return None
+        if operands[0].shape[columns] != 1 or not sizes.at_least(op.domain[columns], 4 * FEW_ROWS):
+            return None
+        order = [{rows: columns, columns: rows}.get(a, a) for a in range(len(op.domain))]
+        a, b = (x.transpose(order) for x in operands)
+        kept = op.kept(tuple(range(len(order))))
+        swapped = b.apply(Contract, a, axes=op.axes)
+        return swapped.transpose([kept.index(axis) for axis in op.kept(tuple(order))])
+
+
+class PackColumns(Identity[Contract]):
+    root = Contract
+
+    def __init__(self, vector_bits: int) -> None:
+        self.vector_bits = vector_bits
+
+    def _lanes(self, op: Contract) -> int:
+        each = self.vector_bits // max(op.spec.dtype.bits, 32)
+        most = min(register_count(self.vector_bits) // 8, WIDEST_PANEL // each)
+        columns = op.size_along(op.long_axes[-1:])
+        if isinstance(columns, int):
+            if self.vector_bits > NARROWEST_PANEL_BITS and 2 * columns <= each:
+                return each // 2
+            counts = range(most, 0, -1)
+            return each * min(
+                counts, key=lambda n: estimate(round_up(columns, n * each)) * SLOWNESS.get(n, 1)
+            )
+        sizes = Sizes(function_around(op))
+        return each * next((n for n in (1, 2) if sizes.at_most(columns, n * each)), most)
+
+    def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
+        if op.lanes is not None:
+            return None
+        (a, b), lanes = operands, self._lanes(op)
+        if can_pair(op):
+            a, b = (paired(x, op.reduced_axes[-1]) for x in (a, b))
+            b = _packed(op, b, lanes)
+            return a.apply(Contract, b, axes=op.axes, lanes=lanes, paired=True)
+        if is_worth_turning(op):
+            a = turned(op, a)
+        if not self._reads_in_place(op):
+            return a.apply(Contract, _packed(op, b, lanes), axes=op.axes, lanes=lanes)
+        # Short blocks visit the totals often, and the copy keeps those in a local.
+        return a.apply(Contract, b, axes=op.axes, lanes=lanes).apply(Copy)
+
+    def _reads_in_place(self, op: Contract) -> bool:
+        source = beneath_views(op.operands[1]).owner
+        if isinstance(source, Operation) or step_along(op, 1, op.long_axes[-1]) != 1:
+            return False
+        step, sizes = step_along(op, 1, op.reduced_axes[-1]), Sizes(function_around(op))
+        is_narrow = step is not None and sizes.at_most(step, NARROW)
+        can_stage = len([a for a in op.reduced_axes if op.domain[a] != 1]) == 1
+        return (is_narrow or can_stage) and sizes.at_most(op.size_along(op.row_axes), FEW_ROWS)
+
+
+def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:
+    """A view of the packed copy that has the operand's shape and values."""
+    axis = op.long_axes[-1]
+    columns, panels = b.shape[axis], ceildiv(b.shape[axis], lanes)
+    order = sorted(range(b.rank), key=lambda each: (each == axis, each in op.reduced_axes))
+    outer = b.rank - 1 - len(op.reduced_axes)
+    rows = b.transpose(order).pad_last(panels * lanes - columns, 0)
+    turn = [*range(outer), b.rank - 1, *range(outer, b.rank - 1), b.rank]
+    packed = rows.reshape((*rows.shape[:-1], panels, lanes)).transpose(turn)
+    if is_constant(packed.value):
+        packed = folded(packed)
+    else:
+        packed = packed.apply(Copy, order=tuple(range(packed.rank)))
+    rows = packed.transpose(_inverse(turn)).reshape(rows.shape)
+    return rows.slice([0] * b.rank, (*rows.shape[:-1], columns)).transpose(_inverse(order))
+
+
+def _inverse(permutation: list[int]) -> list[int]:
+    return [permutation.index(axis) for axis in range(len(permutation))]
+
+
+@dataclass(frozen=True)
+class CpuPack(PatternPass):
+    """Packs contractions' operands for registers of `vector-bits`, by default the host's."""
+
+    name = "cpu-pack"
+    vector_bits: int | None = None
+
+    def patterns(self) -> Sequence[Pattern[Any]]:
+        bits = self.vector_bits or host_vector_bits()
+        return [*ChooseContractions().patterns(), DotFewRows(), PackTheSmaller(), PackColumns(bits)]
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in functions(op):
+            decompose_in_regions(function)
+        if any(isinstance(each, Contract) for each in walk(op)):
+            super().apply(ctx, op)

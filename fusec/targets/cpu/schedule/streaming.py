@@ -1,0 +1,221 @@
+"""Speeds up kernels whose data does not fit in the caches.
+
+A core that waits for its hardware prefetcher gets about half the bandwidth that it could, and an
+ordinary store first reads the line that it is about to overwrite. So loads are prefetched, and
+results that the kernel does not read again bypass the caches. Both would slow a small problem, so
+they hang on a size argument, and one kernel serves either case.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from fusec.dialects import loop
+from fusec.dialects.function import Sizes, estimate
+from fusec.dialects.index import (
+    Expr,
+    Index,
+    calls,
+    ceildiv,
+    coefficient,
+    maximum,
+    minimum,
+    names,
+    product,
+    substitute,
+    variable,
+)
+from fusec.dialects.ranges import undecided
+from fusec.dialects.tensors import spec_of
+from fusec.lowering.calls import bound_names, calls_by_kernel, changing, kernels, launches
+from fusec.targets.cpu.description import CACHE_LINE
+from fusec.targets.cpu.schedule.micro_kernel import Contraction, contractions_in
+from fusec.targets.cpu.schedule.work import body_cost
+
+LARGEST_CACHED_BYTES = 16 << 20
+PREFETCH_BYTES = 16384
+NEAR_BYTES = 8192
+"""For a single pass, which leaves memory no idle time. More would crowd the first-level cache."""
+LARGEST_PREFETCHED_TILE = 1 << 18
+"""In bytes. The next tile must fit in the second-level cache beside this one."""
+MOST_PREFETCHED_STREAMS = 32
+"""What is fetched ahead for more would leave the second-level cache before it is used."""
+LONGEST_PREFETCHED_STEP = 8
+SHORTEST_STREAMED_BYTES = 1024
+IS_LARGE = variable("is.large")
+
+
+def _unit_step(op: loop.Access, nest: loop.Nest) -> int | None:
+    step = None if nest.vector is None else coefficient(op.at, nest.vector.text)
+    return step if isinstance(step, int) and 0 < abs(step) <= LONGEST_PREFETCHED_STEP else None
+
+
+class _Streamer:
+    def __init__(self, kernel: loop.Kernel) -> None:
+        self.kernel = kernel
+        self.nests = kernel.nests()
+        self.origin = dict.fromkeys(bound_names(kernel), 0)
+        steps = [op.var.text for op in kernel.walk() if isinstance(op, loop.For)]
+        self.tile_loops = [*loop.by_name(kernel.grid), *steps]
+        self.gathered = {name for nest in self.nests for name in nest.gathered}
+
+    def run(self) -> None:
+        loaded: set[SSAValue] = set()
+        leading: list[tuple[loop.Load, loop.Nest]] = []
+        for nest in self.nests:
+            loads = [op for op in nest.body.ops if isinstance(op, loop.Load)]
+            fresh = [op for op in loads if op.buffer not in loaded]
+            leading += [(load, nest) for load in self._leading(fresh, nest)]
+            loaded.update(op.buffer for op in loads)
+        if len(leading) <= MOST_PREFETCHED_STREAMS:
+            for load, nest in leading:
+                self._prefetch(load, nest)
+        for nest in self.nests:
+            for op in nest.body.ops:
+                if isinstance(op, loop.Store) and _unit_step(op, nest) and op.buffer not in loaded:
+                    op.stream = (
+                        0 if op.is_local or self._is_total(op.buffer) else self._streams(op, nest)
+                    )
+
+    def _streams(self, store: loop.Store, nest: loop.Nest) -> Index:
+        """Not in short runs that end inside a line: the ordinary store there holds up the rest."""
+        itemsize = loop.element_of(store.buffer).numpy.itemsize
+        run = self._elements(nest, [str(nest.vector), *map(str, nest.unroll)]) * itemsize
+        steps = (
+            coefficient(store.at, name) for name in sorted(names(store.at) & self.origin.keys())
+        )
+        misfit = sum(
+            step * itemsize % CACHE_LINE
+            for step in steps
+            if step and estimate(step) > LONGEST_PREFETCHED_STEP
+        )
+        is_long = run // SHORTEST_STREAMED_BYTES
+        if any(isinstance(op, loop.Combining) for op in nest.body.ops) or nest.unroll:
+            is_long = 0  # The vectoriser cannot align these.
+        return minimum(IS_LARGE, maximum(is_long, 1 - minimum(misfit, 1)))
+
+    def _is_total(self, buffer: SSAValue) -> bool:
+        return any(isinstance(use.operation, loop.Combining) for use in buffer.uses)
+
+    def _leading(self, loads: list[loop.Load], nest: loop.Nest) -> list[loop.Load]:
+        """Of each buffer that the tiles move through, the load that is furthest ahead."""
+        leading: dict[tuple[SSAValue, object], loop.Load] = {}
+        for op in sorted(
+            loads, key=lambda op: (-len(op.when), estimate(substitute(op.at, self.origin)))
+        ):
+            used = names(op.at)
+            is_reread = not nest.extents.keys() <= used | set(map(str, nest.unroll))
+            if op.is_local or is_reread or not _unit_step(op, nest) or used & self.gathered:
+                continue
+            if self.tile_loops and (self.tile_loops[-1] in used or self.tile_loops[0] in used):
+                leading[op.buffer, op.at - substitute(op.at, self.origin)] = op
+        return list(leading.values())
+
+    def _elements(self, nest: loop.Nest, loop_names: list[str]) -> Index:
+        return product(substitute(nest.extents[name], self.origin) for name in loop_names)
+
+    def _prefetch(self, load: loop.Load, nest: loop.Nest) -> None:
+        """Fetches the next tile during this one, or what is near if that is large or read once."""
+        itemsize = loop.element_of(load.buffer).numpy.itemsize
+        if any(coefficient(load.at, name.text) is None for name in nest.unroll):
+            self._prefetch_rows(load, nest, NEAR_BYTES // itemsize)
+            return
+        if all(each is nest or len(each.extents) < len(nest.extents) for each in self.nests):
+            self._add(nest, load, self._near(load, nest, NEAR_BYTES // itemsize), IS_LARGE)
+            return
+        distance = PREFETCH_BYTES // itemsize
+        tile = self._elements(nest, [name for name in nest.extents if name in names(load.at)])
+        step = coefficient(load.at, self.tile_loops[-1]) or 0
+        fits = minimum(LARGEST_PREFETCHED_TILE // itemsize // tile, 1) if step != 0 else 0
+        next_tile, near = step * ceildiv(distance, tile), self._near(load, nest, distance)
+        alike = (
+            each
+            for each in self.nests
+            if (each.extents, each.vector, each.unroll) == (nest.extents, nest.vector, nest.unroll)
+        )
+        busiest = max(alike, key=body_cost)
+        if busiest is nest or nest.turned is not None:
+            self._add(nest, load, fits * next_tile + (1 - fits) * near, IS_LARGE)
+        else:
+            self._add(busiest, load, next_tile, minimum(IS_LARGE, fits))
+            self._add(nest, load, near, minimum(IS_LARGE, 1 - fits))
+
+    def _prefetch_rows(self, load: loop.Load, nest: loop.Nest, distance: int) -> None:
+        """Short rows that are read together are fetched as one run. Long ones need no help."""
+        vector, row = str(nest.vector), nest.unroll[0].text
+        length, height = nest.extents[vector], nest.extents[row]
+        clamped = (Expr({(call,): 1}) for call in calls(load.at))
+        starts = (load.at - length * each - variable(vector) for each in clamped)
+        if any(names(start).isdisjoint((row, vector)) for start in starts):
+            run = substitute(load.at, {row: 0, vector: height * (variable(vector) + length)})
+            self._add(nest, load, run - load.at + distance, minimum(IS_LARGE, distance // length))
+
+    def _near(self, load: loop.Load, nest: loop.Nest, distance: int) -> Index:
+        vector = str(nest.vector)
+        row = [name for name in nest.extents if variable(name) not in nest.unroll][-1]
+        if row == vector or not (row_step := coefficient(load.at, row)):
+            return distance if (_unit_step(load, nest) or 0) > 0 else -distance
+        # Several rows are read side by side, so what comes next is the rows below them.
+        rows = self._elements(nest, [row])
+        return row_step * rows * ceildiv(distance, rows * self._elements(nest, [vector]))
+
+    def _add(self, nest: loop.Nest, load: loop.Load, ahead: Index, wanted: Index) -> None:
+        if undecided((wanted - 1,), {}) is not None:
+            at = load.at + ahead
+            nest.body.add_op(
+                loop.Prefetch.make([load.buffer], (), load.location, at=at, when=(wanted - 1,))
+            )
+
+
+def _prefetch_epilogue(contraction: Contraction, later: Sequence[loop.Nest]) -> None:
+    """What its epilogue will read and write is fetched while it multiplies, at any size."""
+    nest, kept = contraction.nest, names(contraction.reduce.at)
+    loops = {name: extent for name, extent in nest.extents.items() if name in kept}
+    for epilogue in (each for each in later if each.extents == loops):
+        gathered = epilogue.gathered
+        for op in epilogue.body.ops:
+            if not isinstance(op, (loop.Load, loop.Store)) or op.is_local:
+                continue
+            is_run = coefficient(op.at, contraction.columns) == 1
+            if is_run and loops.keys() <= names(op.at) and gathered.isdisjoint(names(op.at)):
+                write = isinstance(op, loop.Store)
+                ahead = loop.Prefetch.make([op.buffer], at=op.at, write=write, level=2)
+                nest.body.insert_op_before(ahead, contraction.reduce)
+
+
+def _is_freshly_tiled(kernel: loop.Kernel) -> bool:
+    is_streamed = any(
+        isinstance(op, loop.Prefetch) or (isinstance(op, loop.Store) and op.stream != 0)
+        for op in kernel.walk()
+    )
+    return kernel.work is not None and bool(kernel.nests()) and not is_streamed
+
+
+@dataclass(frozen=True)
+class CpuStream(ModulePass):
+    """Adds prefetches and cache-bypassing stores to tiled kernels, for when their data is large."""
+
+    name = "cpu-stream"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        uses = calls_by_kernel(op)
+        by_symbol = kernels(op)
+        for kernel in filter(_is_freshly_tiled, by_symbol.values()):
+            for last in contractions_in(kernel)[-1:]:
+                nests = kernel.nests()
+                _prefetch_epilogue(last, nests[nests.index(last.nest) + 1 :])
+        for function, launch in launches(op):
+            touched = {operand for call in launch.calls for operand in call.operands}
+            size = sum(spec_of(tensor).nbytes for tensor in touched)
+            if Sizes(function).at_most(size, LARGEST_CACHED_BYTES - 1):
+                continue
+            is_large = minimum(size // LARGEST_CACHED_BYTES, 1)
+            for kernel in dict.fromkeys(by_symbol[call.kernel] for call in launch.calls):
+                is_here_only = all(call.parent is launch.body for call in uses[kernel])
+                if is_here_only and _is_freshly_tiled(kernel) and not contractions_in(kernel):
+                    with changing(kernel, uses[kernel], {IS_LARGE.text: is_large}):
+                        _Streamer(kernel).run()

@@ -1,0 +1,315 @@
+"""Cuts each kernel's outer domain into tiles, and the tiles into tasks for the threads.
+
+Inside a tile the nests run one after the other. A reduction across tasks leaves a partial result
+for each, and a second kernel combines them in a fixed order.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects import host, loop
+from fusec.dialects.dtypes import BOOL, DType
+from fusec.dialects.function import Sizes
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    dot,
+    exact_quotient,
+    minimum,
+    names,
+    product,
+    substitute,
+    variable,
+)
+from fusec.dialects.lean import walk
+from fusec.dialects.op import Op
+from fusec.dialects.ranges import without_short_runs
+from fusec.dialects.scalar import ScalarBuilder
+from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
+from fusec.lowering.calls import (
+    call_to,
+    calls_by_kernel,
+    changing,
+    function_of,
+    kernels,
+    launches,
+    may_leave_partials,
+    size_arguments,
+    unshare,
+)
+from fusec.lowering.totals import Total
+from fusec.lowering.transposed_access import crosswise_loads
+from fusec.targets.cpu.description import host_vector_bits
+from fusec.targets.cpu.schedule.locals import widen_local
+from fusec.targets.cpu.schedule.loop_order import LoopOrder, copies_short_runs
+from fusec.targets.cpu.schedule.micro_kernel import contractions_in
+from fusec.targets.cpu.schedule.partials import (
+    Partials,
+    combining_kernel,
+    finishing_nest,
+    starting_nest,
+)
+from fusec.targets.cpu.schedule.rows import contraction_tile_shape, make_room
+from fusec.targets.cpu.schedule.tile_shape import TileShape, choose_tile_shape
+from fusec.targets.cpu.schedule.transposing import packing_nest
+from fusec.targets.cpu.schedule.work import estimate_work
+
+
+class _Tiler:
+    def __init__(
+        self,
+        kernel: loop.Kernel,
+        shape: TileShape,
+        operands: Sequence[SSAValue],
+        given: Mapping[str, Index],
+    ) -> None:
+        self.given = given
+        self.kernel = kernel
+        self.shape = shape
+        self.operands = list(operands)
+        self.partials: list[Partials] = []
+        self.task = {
+            axis: 0 if shape.tasks(axis) == 1 else variable(f"t{axis}") for axis in shape.extents
+        }
+        self.task_origin = {axis: t * shape.task_extent(axis) for axis, t in self.task.items()}
+        self.origin = dict(self.task_origin)
+        self.steps: loop.For | None = None
+        if (axis := shape.chunked) is not None and shape.chunk != shape.tile[axis]:
+            stop = self._extent(axis, self.task_origin[axis], shape.chunk)
+            var = variable(f"s{axis}")
+            self.steps = loop.For.make(var=var, stop=ceildiv(stop, shape.tile[axis]))
+            self.origin[axis] += var * shape.tile[axis]
+        self.prologue: list[Operation] = []
+
+    def _extent(self, axis: str, origin: Index, size: Index) -> Index:
+        extent = self.shape.extents[axis]
+        return size if exact_quotient(extent, size) is not None else minimum(size, extent - origin)
+
+    def run(self) -> None:
+        kernel, nests = self.kernel, self.kernel.nests()
+        kernel.work = estimate_work(nests)
+        columns = {each.nest: each.columns for each in contractions_in(kernel)}
+        orders = {nest: self._order(nest) for nest in nests if nest not in columns}
+        vectors = columns | {nest: order.vector for nest, order in orders.items()}
+        locals_ = [op for op in kernel.body.ops if isinstance(op, loop.Local)]
+        for nest in nests:
+            self._restrict_to_tile(nest)
+        for local in locals_:
+            widen_local(local, self.shape, vectors)
+            local.detach()
+        body: list[Operation] = []
+        for nest in nests:
+            top = kernel.body.find_ancestor_op_in_block(nest)
+            assert top is not None
+            top.detach()
+            if nest in columns:
+                body.append(top)
+                continue
+            body += self._packed_operands(nest, orders[nest])
+            body += self._with_totals(nest, orders[nest])
+            orders[nest].apply(nest)
+        if self.steps is not None:
+            self.steps.body.add_ops(body)
+            body = [self.steps]
+        kernel.body.add_ops([*locals_, *self.prologue, *_unless_flagged(body)])
+        counts = {
+            str(task): self.shape.tasks(axis) for axis, task in self.task.items() if task != 0
+        }
+        kernel.grid = loop.pairs(counts)
+
+    def _order(self, nest: loop.Nest) -> LoopOrder:
+        bounds = {name: self.shape.tile.get(name, extent) for name, extent in nest.extents.items()}
+        reduced: set[str] = set()
+        for op in nest.body.ops:
+            if isinstance(op, loop.Reduce):
+                private = self.shape.extents.keys() if op.is_local else set()
+                reduced = bounds.keys() - names(op.at) - private
+        uneven = {name for name in self.shape.tile if not self._is_even(name)}
+        loops = {name: bound for name, bound in bounds.items() if bound != 1}
+        stores = Counter(op.buffer for op in nest.body.ops if isinstance(op, loop.Store))
+        return LoopOrder(
+            loops,
+            frozenset(reduced),
+            uneven,
+            str(nest.serial),
+            not copies_short_runs(nest),
+            stores=max(stores.values(), default=1),
+        )
+
+    def _is_even(self, axis: str) -> bool:
+        return exact_quotient(self.shape.extents[axis], self.shape.tile[axis]) is not None
+
+    def _restrict_to_tile(self, nest: loop.Nest) -> None:
+        tile = self.shape.tile
+        inside = {a: at + (0 if tile[a] == 1 else variable(a)) for a, at in self.origin.items()}
+        sides = {axis: side for axis, side in tile.items() if isinstance(side, int)}
+        for op in walk(nest):
+            if isinstance(op, Op) and op is not nest:
+                op.map_expressions(lambda x: without_short_runs(substitute(x, inside), sides))
+        extents = nest.extents | {a: self._extent(a, at, tile[a]) for a, at in self.origin.items()}
+        nest.loops = loop.pairs({name: n for name, n in extents.items() if tile.get(name) != 1})
+
+    def _held(self, order: LoopOrder) -> dict[str, Index]:
+        """What a local needs along each loop. A symbolic tile may be far longer than its axis."""
+        extents = self.shape.extents
+        return {
+            name: bound if isinstance(bound, int) else minimum(bound, extents.get(name, bound))
+            for name, bound in order.bounds.items()
+        }
+
+    def _packed_operands(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
+        tiled = {name: size for name, size in order.bounds.items() if name in self.shape.tile}
+        packing: list[Operation] = []
+        for load, across in crosswise_loads(nest, tiled).items() if self.shape.turns else ():
+            if not load.is_local:
+                local, filling = packing_nest(load, across, nest, self._held(order))
+                self.prologue.insert(0, local)
+                packing.append(filling)
+        return packing
+
+    def _with_totals(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
+        """The nest, among those that start and finish any totals that it keeps in memory."""
+        before: list[Operation] = []
+        after: list[Operation] = []
+        kept = {name: n for name, n in nest.extents.items() if name not in order.reduced}
+        for op in [op for op in nest.body.ops if isinstance(op, loop.Reduce)]:
+            total = Total.of(op)
+            across = [
+                a for a in self.shape.extents if a in order.reduced and not self.shape.is_whole(a)
+            ]
+            if across and op.spread > 1 and self.shape.is_spread:
+                op.at += self.task[across[0]]
+                continue
+            if across:
+                buffers, at = self._partials(op, across)
+                start = starting_nest(total, buffers, at, kept)
+                if self.steps is not None and self.shape.chunked in across:
+                    self.prologue.append(start)
+                else:
+                    before.append(start)
+            elif order.is_tall:
+                bounds = tuple(self._held(order)[name] for name in kept)
+                buffers = [self._local(product(bounds), part) for part in total.parts]
+                at = dot(map(variable, kept), dense_strides(bounds))
+                before.append(starting_nest(total, buffers, at, kept))
+                after.append(finishing_nest(total, buffers, at, kept, op))
+            else:
+                continue
+            op.operands = [op.operands[0], *buffers]
+            op.at, op.resume = at, True
+        for helper in (*before, *after, *self.prologue):
+            if isinstance(helper, loop.Nest) and helper.vector is None:
+                bounds_of = {name: order.bounds[name] for name in helper.extents}
+                LoopOrder(bounds_of, frozenset(), order.uneven).apply(helper)
+        return [*before, nest, *after]
+
+    def _local(self, size: Index, dtype: DType) -> SSAValue:
+        local = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
+        self.prologue.insert(0, local)
+        return local.result
+
+    def _partials(self, op: loop.Reduce, across: Sequence[str]) -> tuple[list[SSAValue], Index]:
+        assert isinstance(op.buffer, BlockArgument)
+        total, result = Total.of(op), self.operands[op.buffer.index]
+        counts = tuple(self.shape.tasks(axis) for axis in across)
+        slot = dot((self.task[axis] for axis in across), dense_strides(counts))
+        count = substitute(product(counts), self.given)
+        # The other elements of a tensor of spread totals belong to other calls.
+        start, size = (op.at, 1) if op.spread > 1 else (0, spec_of(result).size)
+        storage = [
+            host.Alloc.make(
+                (),
+                [tensor_type(Spec((count, size), part))],
+                op.location,
+                strides=(size, 1),
+            ).result
+            for part in total.parts
+        ]
+        self.operands += storage
+        self.partials.append(
+            Partials(total, count, result, substitute(start, self.given), size, storage)
+        )
+        buffers = [loop.add_buffer(self.kernel.body, part) for part in total.parts]
+        return buffers, slot * size + op.at - start
+
+
+def _unless_flagged(body: list[Operation]) -> list[Operation]:
+    """Skips a tile whose only effect would be to set a flag that is set already."""
+    effects = [
+        op
+        for top in body
+        for op in top.walk()
+        if isinstance(op, loop.Store | loop.Combining | loop.Flag)
+    ]
+    if len(effects) != 1 or not isinstance(flag := effects[0], loop.Flag):
+        return body
+    block = Block()
+    scalars = ScalarBuilder(block)
+    is_set = scalars.insert(loop.Load.make([flag.buffer], [BOOL.scalar_type], at=flag.at))
+    guard = scalars.insert(loop.If.make([(~scalars.wrap(is_set.result)).value]))
+    guard.body.add_ops(body)
+    return [block.detach_op(op) for op in list(block.ops)]
+
+
+@dataclass(frozen=True)
+class CpuTile(ModulePass):
+    """Tiles each kernel for the caches, and makes its grid the tasks that threads share."""
+
+    name = "cpu-tile"
+    vector_bits: int | None = None
+
+    def _shape(self, kernel: loop.Kernel, sizes: Sizes, splits: bool) -> TileShape:
+        if contractions_in(kernel):
+            return contraction_tile_shape(kernel, self.vector_bits or host_vector_bits(), sizes)
+        return choose_tile_shape(kernel, sizes, splits)
+
+    def _tile(
+        self, kernel: loop.Kernel, call: host.Call, sizes: Sizes, splits: bool
+    ) -> list[Partials]:
+        """Tiles the kernel and replaces its call."""
+        given = size_arguments(kernel, call)
+        tiler = _Tiler(kernel, self._shape(kernel, sizes, splits), call.operands, given)
+        tiler.run()
+        make_room(kernel, tiler.shape, sizes)
+        Rewriter.replace_op(call, call_to(kernel, tiler.operands, given))
+        return tiler.partials
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel, calls in calls_by_kernel(op).items():
+            if kernel.work is not None or len(calls) == 1:
+                continue
+            if may_leave_partials(kernel):
+                unshare(kernel, calls)
+                continue
+            with changing(kernel, calls):
+                sizes = Sizes(function_of(calls[0]))
+                shape = self._shape(kernel, sizes, splits=True)
+                _Tiler(kernel, shape, (), {}).run()
+                make_room(kernel, shape, sizes)
+        by_symbol = kernels(op)
+        for function, launch in launches(op):
+            sizes = Sizes(function)
+            combining = host.Launch.make(location=launch.location)
+            for call in launch.calls:
+                kernel = by_symbol[call.kernel]
+                if kernel.work is not None:
+                    continue
+                for number, partials in enumerate(self._tile(kernel, call, sizes, splits=True)):
+                    for buffer in partials.buffers:
+                        assert isinstance(buffer.owner, Operation)
+                        Rewriter.insert_op(buffer.owner, InsertPoint.before(launch))
+                    second = combining_kernel(f"{kernel.symbol}_combine{number}", partials)
+                    second.location = kernel.location
+                    Rewriter.insert_op(second, InsertPoint.after(kernel))
+                    second_call = call_to(second, [*partials.buffers, partials.result])
+                    combining.body.add_op(second_call)
+                    self._tile(second, second_call, sizes, splits=False)
+            if combining.calls:
+                Rewriter.insert_op(combining, InsertPoint.after(launch))

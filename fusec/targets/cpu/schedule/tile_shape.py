@@ -1,0 +1,203 @@
+"""Chooses the box of the outer domain that a kernel works on at a time.
+
+The choice depends on shapes alone, never on the number of threads, so results repeat bit for bit.
+"""
+
+from dataclasses import dataclass
+
+from fusec.dialects import loop
+from fusec.dialects.function import Sizes, estimate
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    coefficient,
+    maximum,
+    minimum,
+    names,
+    product,
+    round_up,
+)
+from fusec.dialects.ranges import simplify
+from fusec.fusion.engine.policy import CACHED_ELEMENTS, MAX_COLUMN_HEIGHT, NEGLIGIBLE
+from fusec.lowering.transposed_access import crosswise_loads
+from fusec.targets.cpu.schedule.loop_order import ROWS_TOGETHER, rows_sharing_a_load
+from fusec.targets.cpu.schedule.work import body_cost
+
+TILE_ELEMENTS = 4096
+"""Small enough that what one nest leaves for the next is still in the first-level cache."""
+STREAM_ELEMENTS = 8192
+"""The tile of a kernel with one nest, for which it is only the unit of work."""
+STREAM_WORK = 1 << 18
+"""A costly body gets a smaller one, so that even a little data is shared among threads."""
+MIN_RUN, BEST_RUN = 256, 1024
+"""The contiguous elements that it takes to stream well, and at full speed."""
+COLUMN_BAND = 512
+"""The columns that a task reduces: enough to stream well, few enough to leave many tasks."""
+WIDEST_VECTOR = 64
+MIN_TILE_ROWS = 8
+TURNED_SIDE = 64
+"""The side of a tile in which an operand is transposed."""
+SIDE_BY_SIDE = 16
+"""The rows that a tile reads at once, where it takes a short piece of each in turn."""
+MIN_TASKS = 8
+MAX_CHUNKS = 64
+MIN_CHUNK_ROWS = 64
+"""A chunk's partial results cost as much as a few rows, so it needs many more than that."""
+
+
+@dataclass
+class TileShape:
+    extents: dict[str, Index]
+    """The grid."""
+    tile: dict[str, Index]
+    turns: bool
+    """Whether it is small enough in every direction for an operand to be transposed in it."""
+    chunked: str | None = None
+    """The reduced axis along which a task covers `chunk` elements, and so several tiles."""
+    chunk: Index = 0
+    is_spread: bool = False
+    """Whether each task can leave its totals in the slots that the reductions have for that."""
+
+    def is_whole(self, axis: str) -> bool:
+        return self.tile[axis] == self.extents[axis]
+
+    def task_extent(self, axis: str) -> Index:
+        return self.chunk if axis == self.chunked else self.tile[axis]
+
+    def tasks(self, axis: str) -> Index:
+        return ceildiv(self.extents[axis], self.task_extent(axis))
+
+
+def _continuing_axes(nest: loop.Nest) -> set[str]:
+    """The outer loops along which a load goes on from where a short inner loop left off."""
+    extents, found = nest.extents, set[str]()
+    outer, inner = list(extents)[:-2], list(extents)[-2:]
+    for op in nest.body.ops:
+        if isinstance(op, loop.Load) and extents.keys() <= names(op.at):
+            for run in (extents[name] for name in inner if coefficient(op.at, name) == 1):
+                if isinstance(run, int) and run <= WIDEST_VECTOR:
+                    found.update(name for name in outer if coefficient(op.at, name) == run)
+    return found
+
+
+class _Chooser:
+    def __init__(self, kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool) -> None:
+        self.sizes = sizes
+        self.grid = grid = loop.by_name(kernel.grid)
+        nests = kernel.nests()
+        self.has_one_nest = len(nests) == 1
+        main = max(nests, key=lambda nest: estimate(product(nest.extents.values())))
+        self.main, self.together = main.extents, rows_sharing_a_load(main)
+        self.stream_elements = STREAM_ELEMENTS
+        while self.stream_elements > max(STREAM_WORK // max(body_cost(main), 1), BEST_RUN):
+            self.stream_elements //= 2
+        self.order = list(self.main)
+        reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce) and not op.is_local]
+        self.reduced = {axis for op in reductions for axis in grid if axis not in names(op.at)}
+        self.has_wide_totals = any(names(op.at) for op in reductions)
+        self.slots = min((op.spread for op in reductions), default=1)
+        self.reduces_columns = bool(self.reduced) and self.order[-1] not in self.reduced
+        crosswise = [pair for nest in nests for pair in crosswise_loads(nest, grid).items()]
+        self.turned = {axis for _, axis in crosswise} if splits_reductions else set()
+        self.beyond_turned = {
+            name: run
+            for load, axis in crosswise
+            if isinstance(run := grid[axis], int) and run < TURNED_SIDE
+            for name in grid
+            if coefficient(load.at, name) == run
+        }
+        """The axes along which a turned operand goes on from a short run, and its length."""
+        least = estimate(product(self.main.values())) // NEGLIGIBLE
+        large = (n.extents for n in nests if estimate(product(n.extents.values())) >= least)
+        self.column_axes = {list(loops)[-1] for loops in large if loops.keys() - grid}
+        self.continued = (
+            _continuing_axes(nests[0]) if self.has_one_nest and not reductions else set()
+        )
+        self.whole = self.reduced
+        if splits_reductions:
+            self.whole = set() if self.turned else self._whole_axes()
+
+    def _whole_axes(self) -> set[str]:
+        """The reduced axes that one task covers, so that they need no partial results."""
+        short = {axis for axis in sorted(self.reduced) if self._is_short(axis)}
+        if short == self.reduced or not self.has_one_nest:
+            return short
+        kept = product(extent for axis, extent in self.grid.items() if axis not in self.reduced)
+        per_task = COLUMN_BAND if self.reduces_columns else 1
+        return self.reduced if self.sizes.at_least(kept, MIN_TASKS * per_task) else short
+
+    def _is_short(self, axis: str) -> bool:
+        """Only a row's length is asked of the hints: the other sizes vary with the batch."""
+        extent, is_last = self.grid[axis], axis == self.order[-1]
+        if is_last and len(self.grid) > 1:
+            return self.sizes.at_most(extent, CACHED_ELEMENTS)
+        limit = CACHED_ELEMENTS if is_last else MAX_COLUMN_HEIGHT
+        return self.has_one_nest and isinstance(extent, int) and extent <= limit
+
+    def shape(self) -> TileShape:
+        """Grows the box from the fastest axis outwards, until it holds enough elements."""
+        covered = product(extent for name, extent in self.main.items() if name not in self.grid)
+        tile: dict[str, Index] = {}
+        for axis, extent in reversed(self.grid.items()):
+            wanted = simplify(self._wanted(axis, covered), {})
+            if isinstance(wanted, int) and wanted > WIDEST_VECTOR:
+                wanted = round_up(wanted, WIDEST_VECTOR)
+            longest = 2 * wanted if isinstance(wanted, int) else MIN_RUN * (axis == self.order[-1])
+            is_near = isinstance(extent, int) and extent < longest
+            tile[axis] = extent if axis in self.whole or is_near else wanted
+            covered = covered * simplify(minimum(tile[axis], extent), {})
+        shape = TileShape(self.grid, tile, turns=bool(self.turned))
+        self._chunk(shape)
+        return shape
+
+    def _wanted(self, axis: str, covered: Index) -> Index:
+        position = self.order.index(axis)
+        before, after = self.order[:position], self.order[position + 1 :]
+        if self.turned and not after:
+            return TURNED_SIDE
+        if axis in self.turned or (self.turned and axis in self.beyond_turned):
+            across = self.main[self.order[-1]]
+            side = TURNED_SIDE * max(TURNED_SIDE // estimate(across), 1)
+            return ceildiv(side, self.beyond_turned.get(axis, 1))
+        if not self.turned.isdisjoint(before):
+            return 1
+        if axis in self.continued:
+            return ceildiv(BEST_RUN, self.main[self.order[-1]])
+        if after and not self.continued.isdisjoint(before):
+            return SIDE_BY_SIDE if len(after) == 1 else 1
+        only_streams = self.has_one_nest and not self.reduces_columns
+        wanted = ceildiv(self.stream_elements if only_streams else TILE_ELEMENTS, covered)
+        if axis == list(self.grid)[-1]:
+            if self.reduces_columns and axis not in self.reduced:
+                wanted = minimum(wanted, COLUMN_BAND)
+            if not set(before) <= self.grid.keys():
+                run = product(self.main[name] for name in after)
+                affordable = minimum(ceildiv(BEST_RUN, run), CACHED_ELEMENTS // covered)
+                wanted = maximum(wanted, maximum(ceildiv(MIN_RUN, run), affordable))
+            if axis in self.column_axes:
+                wanted = maximum(wanted, WIDEST_VECTOR // 2)
+        if axis in self.reduced and after and self.has_wide_totals and not only_streams:
+            wanted = maximum(wanted, MIN_TILE_ROWS)
+        if axis == self.together and axis not in self.reduced:
+            wanted = round_up(wanted, 2 * ROWS_TOGETHER)
+        return wanted
+
+    def _chunk(self, shape: TileShape) -> None:
+        """Bounds the number of partial results, by making tasks longer along one reduced axis."""
+        split = [axis for axis in self.grid if axis in self.reduced and not shape.is_whole(axis)]
+        if not split:
+            return
+        axis = max(split, key=lambda each: estimate(shape.tasks(each)))
+        others = product(shape.tasks(each) for each in self.grid if each != axis)
+        shape.is_spread = self.slots > 1 and self.has_one_nest and len(self.grid) == 1
+        most = min(self.slots, MAX_CHUNKS) if shape.is_spread else MAX_CHUNKS
+        length = ceildiv(self.grid[axis], maximum(most // others, 1))
+        if self.has_wide_totals and (self.reduces_columns or not self.has_one_nest):
+            length = maximum(length, MIN_CHUNK_ROWS)
+        shape.chunked, shape.chunk = axis, round_up(length, shape.tile[axis])
+        if self.has_one_nest and not self.turned:
+            shape.tile[axis] = shape.chunk
+
+
+def choose_tile_shape(kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool) -> TileShape:
+    return _Chooser(kernel, sizes, splits_reductions).shape()

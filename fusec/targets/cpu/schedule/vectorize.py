@@ -1,0 +1,320 @@
+"""Turns each nest into explicit loops over vectors, with a masked last one."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects import loop, reducers
+from fusec.dialects.dtypes import BOOL
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.base import concrete
+from fusec.dialects.index import Index, calls, coefficient, minimum, names, substitute, variable
+from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
+from fusec.lowering.calls import kernels
+from fusec.lowering.lanes import reduce_lanes
+from fusec.lowering.register import Register
+from fusec.lowering.totals import BLOCK, Total
+from fusec.targets.cpu.description import elements_per_line, host_vector_bits
+from fusec.targets.cpu.schedule.accumulators import (
+    COUNTED_BLOCK,
+    Accumulator,
+    accumulator_across_lanes,
+    counting_type,
+)
+from fusec.targets.cpu.schedule.interior import Interior, find_interior
+from fusec.targets.cpu.schedule.micro_kernel import Contraction, emit_contraction
+from fusec.targets.cpu.schedule.tile_shape import WIDEST_VECTOR
+from fusec.targets.cpu.schedule.transposing import emit_packing
+from fusec.targets.cpu.schedule.vector_body import VectorBody
+from fusec.targets.cpu.schedule.work import body_cost
+
+WIDENING_COSTS = (400, 30)
+"""The lanes double for each of these that a body's cost does not exceed."""
+MOST_INTERLEAVED = 256
+"""Strided stores become one shuffle, and LLVM never finishes one of a few thousand lanes."""
+Key = tuple[loop.Reduce, Index]
+
+
+def _period(nest: loop.Nest) -> int | None:
+    """The least power of two by which the vector loop is divided, if vectors that short pay."""
+    divisors = {
+        call.right
+        for op in nest.body.ops
+        if isinstance(op, loop.Access)
+        for call in calls(op.at)
+        if call.function == "floordiv" and coefficient(call.left, str(nest.vector)) == 1
+    }
+    suitable = (d for d in divisors if isinstance(d, int) and d >= 8 and d.bit_count() == 1)
+    return min(suitable, default=None)
+
+
+def _accesses(nest: loop.Nest) -> list[loop.Access]:
+    return [
+        op
+        for op in nest.body.ops
+        if isinstance(op, loop.Access) and not isinstance(op, loop.Prefetch)
+    ]
+
+
+def _data_bits(nest: loop.Nest) -> int:
+    """Of the widest elements that differ from lane to lane."""
+    accesses = _accesses(nest)
+    varying = [op for op in accesses if str(nest.vector) in names(op.at)] or accesses
+    data = [op.results[0] if op.results else op.operands[0] for op in varying]
+    return max(8, *(describe(value.type)[0].working.bits for value in data))
+
+
+def _scans_for_extremes(op: loop.Access, vector: str) -> bool:
+    """Each doubling of the lanes adds a round of comparisons, which cost too much to pay."""
+    is_extreme = isinstance(op, loop.Scan) and op.reducer in (reducers.MAX, reducers.MIN)
+    return is_extreme and vector not in names(op.at)
+
+
+def _strided_stores(nest: loop.Nest) -> int:
+    """The most that one step of the body makes to one buffer, as those of a stack's columns."""
+    stores = (op for op in nest.body.ops if isinstance(op, loop.Store))
+    apart = (op for op in stores if coefficient(op.at, str(nest.vector)) not in (-1, 0, 1))
+    return max(Counter(op.buffer for op in apart).values(), default=0)
+
+
+def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
+    """A register's worth of the widest data, or several, whose work can overlap."""
+    if nest.vector is None:
+        return 1
+    accesses = _accesses(nest)
+    lanes = min(vector_bits // _data_bits(nest), WIDEST_VECTOR)
+    # LLVM keeps more bools than a register has bytes in a scalar each.
+    has_bools = any(isinstance(op, loop.Reduce) and Total.of(op).dtype is BOOL for op in accesses)
+    most = vector_bits // 8 if has_bools else WIDEST_VECTOR
+    if any(_scans_for_extremes(op, nest.vector.text) for op in accesses):
+        most = lanes
+    cost = body_cost(nest)
+    extent = nest.extents[nest.vector.text]
+    streamed = [op for op in accesses if isinstance(op, loop.Store) and op.stream != 0]
+    if streamed and not any(isinstance(op, loop.Combining) for op in accesses):
+        # A wider masked store at the edge would touch lines that are being streamed.
+        per_line = elements_per_line(streamed[0].buffer)
+        return per_line if per_line <= 4 * lanes else lanes
+    for most_cost in () if nest.unroll else WIDENING_COSTS:
+        wider = 2 * lanes
+        wastes = isinstance(extent, int) and 8 * (-extent % wider) > extent + 9 * (-extent % lanes)
+        if cost <= most_cost and wider <= most and not wastes:
+            lanes = wider
+    while isinstance(extent, int) and lanes > 2 and lanes >= 2 * extent:
+        lanes //= 2
+    strided = _strided_stores(nest)
+    while lanes > 2 and lanes * strided > MOST_INTERLEAVED:
+        lanes //= 2
+    return lanes
+
+
+def _unrolled_positions(nest: loop.Nest) -> list[dict[str, Index]]:
+    extents = {name.text: nest.extents[name.text] for name in nest.unroll}
+    points = itertools.product(*map(range, concrete(list(extents.values()))))
+    return [dict(zip(extents, point, strict=True)) for point in points]
+
+
+class _NestVectorizer:
+    def __init__(self, nest: loop.Nest, vector_bits: int, sizes: set[str]) -> None:
+        self.vector_bits = vector_bits
+        lanes = _lane_count(nest, vector_bits)
+        self.period = _period(nest)
+        lanes = min(lanes, self.period or lanes)
+        self.interior = None if self.period else find_interior(nest, lanes, sizes)
+        self.nest = nest
+        self.lanes = lanes
+        self.extents = nest.extents
+        self.positions = _unrolled_positions(nest)
+        self.reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
+        self.narrow: dict[Key, Accumulator] = {}
+
+        rolled = [name for name in self.extents if variable(name) not in nest.unroll]
+        self.vector = "" if nest.vector is None else nest.vector.text
+        self.kept = {name for op in self.reductions for name in names(op.at)}
+        if self.vector:
+            split = rolled.index(self.vector)
+            self.outer, self.inner = rolled[:split], rolled[split + 1 :]
+        elif all(op.resume for op in self.reductions):
+            self.outer, self.inner = rolled, []
+        else:
+            self.outer, self.inner = self._kept_and_reduced(rolled)
+        self.extent = self.extents.get(self.vector, 1)
+
+    def _kept_and_reduced(self, loops: list[str]) -> tuple[list[str], list[str]]:
+        """Parts off the innermost loops, through which the totals are carried in registers."""
+        split = max((n + 1 for n, name in enumerate(loops) if name in self.kept), default=0)
+        return loops[:split], loops[split:]
+
+    def emit(self, scalars: ScalarBuilder) -> None:
+        if self.reductions and self.vector and self.vector not in self.kept:
+            kept, reduced = self._kept_and_reduced(self.outer)
+            self._across_lanes(self._loops(scalars, kept), reduced)
+        elif self.interior is not None:
+            self._interior_and_edges(self._loops(scalars, self.outer), self.interior)
+        else:
+            self._vectors(self._loops(scalars, self.outer), 0, self.extent, self._within_lanes)
+
+    def _interior_and_edges(self, scalars: ScalarBuilder, interior: Interior) -> None:
+        """Both edges share one masked copy of the body."""
+        var, side = variable(self.vector), variable(f"{self.vector}.side")
+        middle = loop.For.make(var=var, start=interior.start, stop=interior.stop, step=self.lanes)
+        self._body(ScalarBuilder(scalars.insert(middle).body), var, None)
+        end = interior.start + side * (self.extent - interior.start)
+        edge = loop.For.make(var=var, start=side * interior.stop, stop=end, step=self.lanes)
+        scalars.insert(loop.For.make(var=side, stop=2)).body.add_op(edge)
+        self._body(ScalarBuilder(edge.body), var, end - var)
+
+    def _loops(self, scalars: ScalarBuilder, loop_names: Sequence[str]) -> ScalarBuilder:
+        for name in loop_names:
+            op = loop.For.make(var=variable(name), stop=self.extents[name])
+            scalars = ScalarBuilder(scalars.insert(op).body)
+        return scalars
+
+    def _vectors(
+        self,
+        scalars: ScalarBuilder,
+        start: Index,
+        stop: Index,
+        step: Callable[[ScalarBuilder, Index, Index | None], None],
+    ) -> None:
+        """Calls `step` with the first index of a whole vector, and of the partial last one."""
+        whole = self.extent // self.lanes * self.lanes
+        if (start, stop, whole) == (0, self.extent, self.lanes):
+            step(scalars, 0, None)
+        elif whole != 0:
+            var, end = variable(self.vector), whole if stop == self.extent else minimum(stop, whole)
+            op = loop.For.make(var=var, start=start, stop=end, step=self.lanes)
+            step(ScalarBuilder(scalars.insert(op).body), var, None)
+        if (remaining := self.extent - whole) != 0:
+            when = tuple(c for c in (remaining - 1, stop - self.extent) if names(c))
+            if when:
+                scalars = ScalarBuilder(scalars.insert(loop.If.make(when=when)).body)
+            step(scalars, whole, remaining)
+
+    def _at(self, first: Index) -> list[dict[str, Index]]:
+        if self.period:
+            # Shown to be a multiple of the lanes, it has the same quotient in all of them.
+            first = first // self.lanes * self.lanes
+        along = {self.vector: first + loop.LANE} if self.vector else {}
+        return [position | along for position in self.positions]
+
+    def _keys(self, first: Index) -> list[Key]:
+        found = ((op, substitute(op.at, at)) for op in self.reductions for at in self._at(first))
+        return list(dict.fromkeys(found))
+
+    def _open_block(self, scalars: ScalarBuilder) -> None:
+        self.narrow = {
+            key: accumulator_across_lanes(key[0], scalars, self.lanes, _data_bits(self.nest))
+            for key in self._keys(0)
+        }
+
+    def _body(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
+        def accumulate(op: loop.Reduce, at: Index, term: Scalar) -> None:
+            self.narrow[op, at].add(term)
+
+        decided = self.interior.decided if self.interior and remaining is None else {}
+        body = VectorBody(scalars, self.lanes, remaining, accumulate, decided, bool(self.interior))
+        body.prefetch(self.nest, self._at(first)[0])
+        for position in self._at(first):
+            body.copy(self.nest, position)
+        body.merge_strided_accesses()
+
+    def _within_lanes(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
+        """One vector of a nest in which each lane has results of its own."""
+        self.narrow = {key: Accumulator(key[0], scalars, self.lanes) for key in self._keys(first)}
+        self._body(self._loops(scalars, self.inner), first, remaining)
+        body, last = (
+            VectorBody(scalars, self.lanes, remaining, lambda *_: None, {}),
+            scalars.block.last_op,
+        )
+        for (op, at), each in self.narrow.items():
+            _deliver(op, at, each.total(scalars, self.lanes))
+        while last is not None and (last := last.next_op) is not None:
+            if isinstance(last, loop.Access):
+                body.adopt(last, self.lanes > 1)
+        body.merge_strided_accesses()
+
+    def _across_lanes(self, scalars: ScalarBuilder, reduced: Sequence[str]) -> None:
+        """The reduced loops of a nest whose vector loop is one of them."""
+        widens = any(Total.of(op).widens for op in self.reductions)
+        span = (BLOCK if widens else COUNTED_BLOCK // len(self.positions)) * self.lanes
+        counts = any(counting_type(op, _data_bits(self.nest)) for op in self.reductions)
+        is_short = isinstance(self.extent, int) and self.extent <= span
+        if (is_short and not reduced) or not (widens or counts):
+            self._open_block(scalars)
+            self._vectors(self._loops(scalars, reduced), 0, self.extent, self._body)
+            results = {key: each.total(scalars, 1) for key, each in self.narrow.items()}
+        else:
+            totals = {key: Total.of(key[0]) for key in self._keys(0)}
+            # The lanes of a block are folded to one register before they are widened.
+            folded = {
+                k: min(self.lanes, self.vector_bits // max(t.dtype.bits, 8))
+                for k, t in totals.items()
+            }
+            wide = {k: [*map(Register, t.start(scalars, folded[k]))] for k, t in totals.items()}
+            inside = self._loops(scalars, reduced)
+            start: Index = 0
+            if not is_short:
+                start = variable(f"{self.vector}.block")
+                blocks = loop.For.make(var=start, stop=self.extent, step=span)
+                inside = ScalarBuilder(inside.insert(blocks).body)
+            self._open_block(inside)
+            self._vectors(inside, start, self.extent if is_short else start + span, self._body)
+            for key, registers in wide.items():
+                so_far = [register.get(inside) for register in registers]
+                block = self.narrow[key].total(inside, folded[key])
+                updated = totals[key].absorb(so_far, block)
+                for register, part in zip(registers, updated, strict=True):
+                    register.set(part)
+            results = {k: totals[k].finish([r.get(scalars) for r in rs]) for k, rs in wide.items()}
+        for (op, at), value in results.items():
+            _deliver(op, at, reduce_lanes(value, op.reducer))
+
+
+def _deliver(op: loop.Reduce, at: Index, value: Scalar) -> None:
+    """Stores a reduction's value, or adds it to the total in memory."""
+    total, scalars, buffers = Total.of(op), value.builder, op.operands[1:]
+    if op.resume:
+        parts = total.absorb(total.load(scalars, buffers, at, value.lanes), value)
+    else:
+        parts = [total.rounded(value, op.buffer)]
+    for part, buffer in zip(parts, buffers, strict=True):
+        scalars.insert(loop.Store.make([part.value, buffer], at=at))
+
+
+def vectorize(kernel: loop.Kernel, vector_bits: int) -> None:
+    for nest in kernel.nests():
+        block = Block()
+        if contraction := Contraction.of(nest):
+            emit_contraction(contraction, ScalarBuilder(block))
+        elif nest.turned is not None:
+            emit_packing(nest, ScalarBuilder(block), vector_bits)
+        else:
+            _NestVectorizer(nest, vector_bits, set(map(str, kernel.sizes))).emit(
+                ScalarBuilder(block)
+            )
+        Rewriter.inline_block(block, InsertPoint.before(nest))
+        Rewriter.erase_op(nest)
+
+
+@dataclass(frozen=True)
+class CpuVectorize(ModulePass):
+    """Vectorises tiled kernels for registers of `vector-bits`, by default the host's."""
+
+    name = "cpu-vectorize"
+    vector_bits: int | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if self.vector_bits not in (None, 128, 256, 512):
+            raise FusecError(f"vector-bits must be 128, 256 or 512, not {self.vector_bits}")
+        for kernel in kernels(op).values():
+            if kernel.work is None:
+                raise FusecError(f"{self.name} needs cpu-tile to run first", kernel.location)
+            vectorize(kernel, self.vector_bits or host_vector_bits())

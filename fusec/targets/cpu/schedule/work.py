@@ -1,0 +1,31 @@
+"""A rough count of instructions, which decides the width of vectors and the use of threads."""
+
+from collections.abc import Iterable
+
+from xdsl.ir import Operation
+
+from fusec.dialects import loop
+from fusec.dialects.graph.elementwise import DIVISION_COST, TRANSCENDENTAL_COST
+from fusec.dialects.index import Index, product
+from fusec.targets.cpu.schedule.micro_kernel import Contraction
+
+_CHEAP_MATH = {"absf", "ceil", "copysign", "floor", "fma", "roundeven", "trunc"}
+
+
+def op_cost(op: Operation) -> int:
+    dialect, name = op.name.split(".")
+    if name in ("divf", "sqrt"):
+        return DIVISION_COST
+    if (dialect == "math" and name not in _CHEAP_MATH) or name.startswith(("div", "rem")):
+        return TRANSCENDENTAL_COST
+    return 0 if name in ("constant", "prefetch") else 3 if isinstance(op, loop.Access) else 1
+
+
+def body_cost(nest: loop.Nest) -> int:
+    if Contraction.of(nest):
+        return 1  # A contraction's loads are shared by a tile of registers.
+    return sum(map(op_cost, nest.body.ops))
+
+
+def estimate_work(nests: Iterable[loop.Nest]) -> Index:
+    return sum(product(nest.extents.values()) * body_cost(nest) for nest in nests)

@@ -1,0 +1,189 @@
+"""Compiles a kernel's Python source with numba, to PTX and on to machine code. It needs no GPU."""
+
+import marshal
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+
+from fusec.dialects import dtypes
+from fusec.dialects.dtypes import DType
+from fusec.dialects.errors import FusecError
+from fusec.targets import cache as disk
+from fusec.targets.cuda import toolkit
+from fusec.targets.cuda.intrinsics import emit_primitive
+from fusec.targets.cuda.primitives import Primitive, held_as
+from fusec.targets.cuda.source import Source, type_name
+
+Capability = tuple[int, int]
+
+
+def python_function(
+    source: Source,
+    primitive: Callable[[Primitive], object],
+    function: Callable[[Source], object],
+    cuda: object,
+) -> Any:
+    """The source as a function, with the given meanings for what it calls."""
+    namespace = {"__name__": "fusec", "cuda": cuda, "inf": math.inf, "nan": math.nan}
+    namespace |= {type_name(d): d.numpy.type for d in dtypes.ALL if held_as(d) is d}
+    namespace |= {each.name: primitive(each) for each in source.primitives}
+    namespace |= {name: function(each) for name, each in source.functions.items()}
+    exec(compile(source.text, f"<{source.name}>", "exec"), namespace)
+    return namespace[source.name]
+
+
+def _numba_type(dtype: DType) -> Any:
+    return getattr(toolkit.numba_cuda().types, type_name(dtype))
+
+
+def _intrinsic(name: str, result: Any, emit: Callable[[Any, Any, Any, list[Any]], Any]) -> Any:
+    """A function that numba has `emit` translate, given the context, builder, types and values."""
+    types = toolkit.numba_cuda().types
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        operands = toolkit.load("numba.cuda.cgutils").unpack_tuple(builder, arguments[0])
+        return emit(context, builder, signature.args[0], operands)
+
+    def typing(context: Any, *given: Any) -> Any:
+        return result(types.StarArgTuple.from_types([*map(types.unliteral, given)])), codegen
+
+    typing.__name__ = name
+    return toolkit.load("numba.cuda.extending").intrinsic(typing)
+
+
+@cache
+def _primitive(primitive: Primitive) -> Any:
+    types, result = toolkit.numba_cuda().types, _numba_type(primitive.dtype)
+    if primitive.kind == "store":
+        result = types.void
+    elif primitive.lanes > 1:
+        result = types.UniTuple(result, primitive.lanes)
+
+    def emit(context: Any, builder: Any, _: Any, operands: list[Any]) -> Any:
+        results = emit_primitive(builder, primitive, operands) or [context.get_dummy_value()]
+        return results[0] if len(results) == 1 else context.make_tuple(builder, result, results)
+
+    return _intrinsic(primitive.name, result, emit)
+
+
+@cache
+def _math_function(source: Source) -> Any:
+    """Compiled once in a process. `cuda.jit` would do as well, but it asks for a driver."""
+    assert source.result is not None
+    result = _numba_type(source.result)
+    function = python_function(source, _primitive, _math_function, toolkit.numba_cuda())
+
+    def emit(context: Any, builder: Any, types: Any, operands: list[Any]) -> Any:
+        return context.compile_internal(builder, function, result(*types), operands)
+
+    return _intrinsic(source.name, result, emit)
+
+
+def _keep_loops_rolled(function: ir.Function) -> None:
+    """They are unrolled enough. To go further, NVVM would first divide to count their trips."""
+    module, seen = function.module, set()
+    disable = module.add_metadata(["llvm.loop.unroll.disable"])
+    for block in function.blocks:
+        seen.add(block.name)
+        if any(isinstance(to, ir.Block) and to.name in seen for to in block.terminator.operands):
+            # A loop's node must refer to itself.
+            node = ir.MDValue(module, [], name=str(len(module.metadata)))
+            node.operands = (node, disable)
+            block.terminator.set_metadata("llvm.loop", node)
+
+
+def _find_block_locals(lower: Any) -> None:
+    """The variables that are assigned once, and read only in that block."""
+    numba, blocks = toolkit.load("numba.cuda.lowering"), lower.func_ir.blocks
+    assignments = (each for b in blocks.values() for each in b.find_insts(numba.ir.assign_types))
+    counts = Counter(each.target.name for each in assignments)
+    shared = set(numba.must_use_alloca(blocks)).union(
+        *numba.compute_use_defs(blocks).usemap.values()
+    )
+    lower._singly_assigned_vars = {name for name, count in counts.items() if count == 1} - shared
+    lower._blk_local_varmap = {}
+
+
+@contextmanager
+def _lowering_in_linear_time() -> Iterator[None]:
+    """numba's own search reads a block once for each variable, and kernels have long blocks."""
+    lower = toolkit.load("numba.cuda.lowering").Lower
+    own = lower._find_singly_assigned_variable
+    lower._find_singly_assigned_variable = _find_block_locals
+    try:
+        yield
+    finally:
+        lower._find_singly_assigned_variable = own
+
+
+def to_llvm(source: Source, threads: int, capability: Capability) -> Any:
+    """numba's library of the kernel and its math functions."""
+    if toolkit.is_simulated():
+        raise FusecError("numba's simulator makes no PTX; unset NUMBA_ENABLE_CUDASIM")
+    known = toolkit.load("numba.cuda.cudadrv.nvrtc").get_supported_ccs()
+    if capability not in known:
+        listed = ", ".join(f"{major}.{minor}" for major, minor in known)
+        raise FusecError(
+            f"compute capability {capability[0]}.{capability[1]} is not one of {listed}"
+        )
+    compiler = toolkit.load("numba.cuda.compiler")
+    function = python_function(source, _primitive, _math_function, toolkit.numba_cuda())
+    signature = tuple(map(_numba_type, source.parameters))
+    with compiler.global_compiler_lock, _lowering_in_linear_time():
+        # The public compile_ptx cannot stop NVVM from contracting a*b + c, which changes results.
+        library, _ = compiler._compile_pyfunc_with_fixup(
+            function, signature, device=False, abi="numba", cc=capability, launch_bounds=threads
+        )
+    # A new dict, since the old one is part of the keys of numba's typing caches.
+    library._nvvm_options = library._nvvm_options | {"fma": False}
+    for each in (each for module in library.modules for each in module.functions if each.blocks):
+        if each.name == library._entry_name:
+            _keep_loops_rolled(each)
+        else:
+            each.attributes.add("alwaysinline")
+    return library
+
+
+def to_ptx(source: Source, threads: int, capability: Capability) -> str:
+    return str(to_llvm(source, threads, capability).get_asm_str(capability))
+
+
+def entry_name(ptx: str) -> str:
+    found = re.search(r"\.entry (\w+)", ptx)
+    assert found is not None
+    return found[1]
+
+
+def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
+    """The machine code, and the assembler's account of the registers and memory that it uses.
+
+    A driver would assemble PTX too, but refuses that of a compiler newer than itself.
+    """
+    link = toolkit.load("cuda.bindings.nvjitlink")
+    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v", "-no-cache"]
+    handle, text = link.create(len(options), options), ptx.encode()
+    try:
+        link.add_data(handle, link.InputType.PTX, text, len(text), "kernel.ptx")
+        link.complete(handle)
+        cubin = bytearray(link.get_linked_cubin_size(handle))
+        link.get_linked_cubin(handle, cubin)
+        log = bytearray(link.get_info_log_size(handle))
+        link.get_info_log(handle, log)
+    finally:
+        link.destroy(handle)
+    return bytes(cubin), log.decode()
+
+
+def machine_code(source: Source, threads: int, capability: Capability) -> tuple[bytes, str]:
+    """With the name of its entry. It is compiled only if the kernel cache does not have it."""
+    key = disk.key_of(toolkit.versions(), capability, threads, str(source))
+    if (stored := disk.read(key)) is None:
+        ptx = to_ptx(source, threads, capability)
+        disk.write(key, stored := marshal.dumps((assemble(ptx, capability)[0], entry_name(ptx))))
+    return marshal.loads(stored)  # type: ignore[no-any-return]

@@ -1,0 +1,223 @@
+"""Chooses how a block's threads are arranged over the points of the grid and their inner loops.
+
+A *group* of threads shares each point. In a kernel of rows its members are neighbours, and each
+takes vectors along the row. In a *columnar* kernel neighbours take neighbouring vectors of points.
+The choice depends on shapes alone, never on the device, so results repeat bit for bit.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from fusec.dialects import loop
+from fusec.dialects.index import Index, coefficient, names, product, substitute
+from fusec.dialects.simt import WARP
+from fusec.targets.cuda.schedule.nests import (
+    combining_ops,
+    inner_loops,
+    is_columnar,
+    item_bytes,
+    largest,
+)
+from fusec.targets.cuda.schedule.sizes import KernelSizes
+
+THREADS, MOST_THREADS = 256, 512
+WIDEST_ACCESS, WIDEST_VECTOR = 16, 8
+"""In bytes, and in elements."""
+LINE, SECTOR = 128, 32
+"""The contiguous bytes that memory is best at, and the fewest that it moves."""
+FEW_COLUMNS = 4096
+"""So few make enough blocks only if each takes a narrow band."""
+BYTES_IN_FLIGHT = 64
+"""What a thread should have asked memory for before it waits."""
+MOST_COPIES = 4
+"""Of a body, for as many vectors. Each makes the kernel slower to compile."""
+ELEMENTS_PER_THREAD = 16
+"""Of a row: with fewer, combining the threads' totals costs more than the elements do."""
+RESIDENT_ELEMENTS, RESIDENT_WORDS = 32, 64
+"""The most of a row, and of all the rows that it keeps, that a thread holds in registers."""
+LONGEST_PRIVATE_ROW = 8
+PLENTY_OF_THREADS = 1 << 17
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    threads: int
+    group: int
+    is_columnar: bool
+    width: int
+    """The elements of a vector."""
+    copies: int
+    """The vectors of points that a thread has at a time."""
+    has_tails: bool
+    """Whether a single loop that is not whole vectors may end with a loop over elements."""
+    resident: int
+    """The most vectors of a row that a thread keeps between nests. It is 0 if none need keeping."""
+
+    @property
+    def groups(self) -> int:
+        return self.threads // self.group
+
+    @property
+    def points(self) -> int:
+        """How many a block has at a time."""
+        return self.groups * self.copies * (self.width if self.is_columnar else 1)
+
+
+def streams(nest: loop.Nest) -> list[loop.Access]:
+    """The nest's accesses to memory that move on with its last loop."""
+    last = list(nest.extents)[-1:]
+    return [
+        op
+        for op in nest.body.ops
+        if isinstance(op, loop.Load | loop.Store)
+        and not op.is_local
+        and not names(op.at).isdisjoint(last)
+    ]
+
+
+def copies_in_flight(nest: loop.Nest, width: int) -> int:
+    """For how many vectors the body should run side by side."""
+    moved = width * sum(item_bytes(op.buffer) for op in streams(nest))
+    return min(max(BYTES_IN_FLIGHT // max(moved, 1), 1), MOST_COPIES)
+
+
+def splits_evenly(nest: loop.Nest, width: int, sizes: KernelSizes) -> bool:
+    """Whether the last loop is whole vectors."""
+    name, extent = nest.loops[-1]
+    stop = loop.by_name(nest.stops).get(name.text, 0)
+    return sizes.divides(width, extent) and sizes.divides(width, stop)
+
+
+def resident_elements(nests: Sequence[loop.Nest], grid: Collection[str]) -> int:
+    """How much of a row a thread has registers for, given how many rows are alive at once."""
+
+    def rows(nest: loop.Nest, kind: type[loop.Access]) -> set[SSAValue]:
+        inner, ops = inner_loops(nest, grid), nest.body.ops
+        return {op.buffer for op in ops if isinstance(op, kind) and names(op.at) & inner.keys()}
+
+    loads, stores, totals = (
+        [rows(nest, kind) for nest in nests] for kind in (loop.Load, loop.Store, loop.Reduce)
+    )
+    words = 1
+    for now in range(len(nests)):
+        kept = set().union(*loads[: now + 1], *stores[:now]) & set().union(*loads[now + 1 :])
+        for live in (kept.union(each, *totals) for each in (loads[now], stores[now])):
+            words = max(words, sum(-(-item_bytes(row) // 4) for row in live))
+    return max(min(RESIDENT_ELEMENTS, RESIDENT_WORDS // words), 1)
+
+
+class _Chooser:
+    def __init__(self, kernel: loop.Kernel, sizes: KernelSizes, widest: int) -> None:
+        self.kernel = kernel
+        self.sizes = sizes
+        self.nests = kernel.nests()
+        self.grid = loop.by_name(kernel.grid)
+        self.main = largest(self.nests)
+        self.inner = inner_loops(self.main, self.grid)
+        self.long_nests = [nest for nest in self.nests if inner_loops(nest, self.grid)]
+        self.is_columnar = is_columnar(self.main, self.grid) and kernel.parts is None
+        self.keeps_rows = len(self.long_nests) > 1 or kernel.parts is not None
+        self.has_tails = not (self.long_nests if self.is_columnar else self.keeps_rows)
+        self.item = max((item_bytes(op.buffer) for op in streams(self.main)), default=4)
+        self.is_narrow = (
+            self.is_columnar
+            and bool(self.long_nests)
+            and sizes.at_most(product(self.grid.values()), FEW_COLUMNS)
+        )
+        self.width = 1 if self.is_narrow else self._width(min(widest // self.item, WIDEST_VECTOR))
+
+    def _width(self, width: int) -> int:
+        """The widest vector for which most accesses are aligned."""
+        if not self.main.loops or is_columnar(self.main, self.grid) != self.is_columnar:
+            return 1
+        last = list(self.main.extents)[-1]
+        if self.is_columnar and last != list(self.grid)[-1]:
+            return 1
+        may_have_tail = self.has_tails and len(self.grid if self.is_columnar else self.inner) == 1
+        accesses = streams(self.main)
+        starts = [substitute(op.at, {last: 0}) for op in accesses if coefficient(op.at, last) == 1]
+        while width > 1:
+            aligned = sum(self.sizes.divides(width, start) for start in starts)
+            if 2 * aligned >= max(len(accesses), 1) and (
+                may_have_tail or splits_evenly(self.main, width, self.sizes)
+            ):
+                break
+            width //= 2
+        return max(width, 1)
+
+    def _power_of_two(self, size: Index, unit: int, most: int) -> int:
+        """The least number of units that hold the size, or else `most`."""
+        count = 1
+        while count < most and not self.sizes.at_most(size, count * unit):
+            count *= 2
+        return count
+
+    def _column_group(self, length: Index, resident: int) -> int:
+        points = product(self.grid.values())
+        is_plenty = self.sizes.seems_at_least(points, PLENTY_OF_THREADS * self.width)
+        if is_plenty and not self.keeps_rows:
+            return 1
+        run = SECTOR if self.is_narrow else LINE
+        beside = min(max(run // (self.item * self.width), 1), WARP)
+        columns = list(self.grid.values())[-1] if self.grid else 1
+        most = THREADS // self._power_of_two(columns, self.width, beside)
+        if names(length) and not self.keeps_rows:
+            return most
+        each = resident if is_plenty else min(resident, MOST_COPIES)
+        return self._power_of_two(length, each, most)
+
+    def _row_group(self, length: Index, resident: int) -> int:
+        """Little is asked of a symbolic length that need not fit registers, to recompile less."""
+        if names(length) and not self.keeps_rows:
+            return WARP if self.sizes.at_most(length, WARP * RESIDENT_ELEMENTS * 2) else THREADS
+        if self.sizes.at_most(length, LONGEST_PRIVATE_ROW):
+            return 1
+        each = MOST_COPIES
+        if any(map(combining_ops, self.nests)):
+            each = max(ELEMENTS_PER_THREAD // self.width, each)
+        fewest = self._power_of_two(length, self.width, 2 * SECTOR // (self.item * self.width))
+        most = MOST_THREADS if self.keeps_rows else THREADS
+        return max(self._power_of_two(length, self.width * min(each, resident), most), fewest)
+
+    def shape(self) -> BlockShape:
+        if not self.long_nests:
+            copies = copies_in_flight(self.main, self.width) if self.grid else 1
+            return BlockShape(THREADS, 1, True, self.width, copies, True, 0)
+        if any(nest.serial for nest in self.nests):
+            width = self.width if self.is_columnar else 1
+            return BlockShape(WARP, 1, self.is_columnar, width, 1, False, 0)
+        resident = MOST_COPIES
+        if self.keeps_rows:
+            resident = max(resident_elements(self.long_nests, self.grid) // self.width, 1)
+        choose = self._column_group if self.is_columnar else self._row_group
+        group = choose(product(self.inner.values()), resident)
+        along = 1 if self.is_columnar else self.width
+        # Rows of one vector for each thread are too little to keep memory busy.
+        is_short = (
+            bool(self.grid)
+            and self.kernel.parts is None
+            and not any(nest.parts != 1 or nest.stops for nest in self.nests)
+            and all(
+                isinstance(length := product(inner_loops(nest, self.grid).values()), int)
+                and length <= group * along
+                for nest in self.long_nests
+            )
+        )
+        copies = min(copies_in_flight(self.main, self.width), resident) if is_short else 1
+        resident = resident if self.keeps_rows else 0
+        return BlockShape(
+            max(group, THREADS),
+            group,
+            self.is_columnar,
+            self.width,
+            copies,
+            self.has_tails,
+            resident,
+        )
+
+
+def choose_block_shape(kernel: loop.Kernel, sizes: KernelSizes, alignment: int) -> BlockShape:
+    """`alignment` is that of the buffers, in bytes."""
+    return _Chooser(kernel, sizes, min(alignment, WIDEST_ACCESS)).shape()

@@ -1,0 +1,120 @@
+"""Turns a kernel's nests into the code of one thread.
+
+A block takes a few points of the grid at a time, runs each nest for them, and strides on.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+
+from xdsl.ir import Block, Operation
+from xdsl.rewriter import Rewriter
+
+from fusec.dialects import loop
+from fusec.dialects.index import Index, ceildiv, minimum, product
+from fusec.targets.cuda.schedule.barriers import place_barriers
+from fusec.targets.cuda.schedule.block_shape import choose_block_shape
+from fusec.targets.cuda.schedule.groups import Group
+from fusec.targets.cuda.schedule.locals import BLOCK, SLOT, Locals
+from fusec.targets.cuda.schedule.nests import inner_loops
+from fusec.targets.cuda.schedule.rows import Rows
+from fusec.targets.cuda.schedule.sizes import KernelSizes
+from fusec.targets.cuda.schedule.sweeps import Site, Sweep
+from fusec.targets.cuda.schedule.thread_body import ThreadBody
+from fusec.targets.cuda.schedule.thread_code import ThreadCode, open_conditions
+
+MOST_BLOCKS = 1 << 16
+MOST_BLOCKS_WITH_SCRATCH = 512
+ROUNDS_FROM_A_TABLE = 4
+"""A block that has to look its arguments up should then have more to do."""
+
+
+class ThreadMapper:
+    def __init__(self, kernel: loop.Kernel, sizes: KernelSizes, alignment: int) -> None:
+        self.kernel = kernel
+        self.sizes = sizes
+        self.grid = loop.by_name(kernel.grid)
+        self.nests = kernel.nests()
+        self.shape = shape = choose_block_shape(kernel, sizes, alignment)
+        self.locals = Locals(kernel, shape, sizes, alignment)
+        self.group = Group(shape, self.locals.new_shared)
+        self.rows = Rows(self.grid, self.group, sizes)
+        self.phases: dict[Operation, int] = {}
+        self.phase_numbers = count()
+
+    def run(self) -> None:
+        kernel, shape = self.kernel, self.shape
+        kernel.index_bits = 32 if self.sizes.fits_32_bits(kernel) else 64
+        self.locals.widen()
+        blocks = self._block_count()
+        code = ThreadCode(Block(), self.sizes, self.locals.widest)
+        self.group.define_names(code)
+        if kernel.parts is not None:
+            self._sweep_parts(code, kernel.parts)
+        else:
+            sweep = Sweep(self.grid, shape.width if shape.is_columnar else 1)
+            self._sweep_points(code, sweep, shape.copies, blocks)
+            if shape.has_tails and sweep.has_tail:
+                self._sweep_points(code, sweep.tail(), 1, blocks)
+        for nest in self.nests:
+            Rewriter.erase_op(nest)
+        block = code.scalars.block
+        kernel.body.add_ops([block.detach_op(op) for op in list(block.ops)])
+        self.locals.drop_unread()
+        for op in kernel.body.ops:
+            if isinstance(op, loop.For) and shape.group > 1:
+                place_barriers(op.body, self.phases)
+        for local in self.locals.scratch:
+            local.size *= blocks
+        kernel.grid, kernel.parts, kernel.threads = ((BLOCK, blocks),), None, shape.threads
+
+    def _block_count(self) -> Index:
+        if self.kernel.parts is not None:
+            return ceildiv(self.kernel.parts, self.shape.groups)
+        is_light = self.kernel.tabled and self.shape.group == 1
+        each = self.shape.points * (ROUNDS_FROM_A_TABLE if is_light else 1)
+        has_loops = not all(map(self.rows.is_resident, self.nests))
+        most = MOST_BLOCKS_WITH_SCRATCH if has_loops and self.locals.scratch else MOST_BLOCKS
+        return minimum(ceildiv(product(self.grid.values()), each), most)
+
+    def _sweep_points(self, code: ThreadCode, sweep: Sweep, copies: int, blocks: Index) -> None:
+        groups = self.shape.groups
+        tile = groups * copies
+        code, first = code.repeat(BLOCK * tile, sweep.count, blocks * tile)
+        points = []
+        for slot in (self.group.number + copy * groups for copy in range(copies)):
+            site = sweep.site(code, first + slot, is_inside=sweep.count % tile == 0)
+            for number, lane in enumerate(site.lanes):
+                lane[SLOT.text] = slot * sweep.width + number
+            points.append(site)
+        self._emit_nests(code, points)
+
+    def _sweep_parts(self, code: ThreadCode, parts: Index) -> None:
+        """Each group is one part. It keeps its column totals to itself until it is done."""
+        part = code.define(BLOCK * self.shape.groups + self.group.number)
+        worker = Site([{loop.PART.text: part, SLOT.text: self.group.number}], (parts - 1 - part,))
+        self.rows.start_carrying(code, self.nests, worker)
+        sweep = Sweep(self.grid)
+        inside, first = code.repeat(0, sweep.count, parts)
+        self._emit_nests(inside, [sweep.site(inside, first + part, False).within(worker)])
+        self.rows.store_carried(code)
+
+    def _emit_nests(self, code: ThreadCode, points: Sequence[Site]) -> None:
+        for nest in self.nests:
+            code.scalars.location = nest.location
+            if inner_loops(nest, self.grid):
+                stored = self.rows.emit(code, nest, points)
+                self._end_phase(code, by_op=False)
+            else:
+                # Every member computes the point's own values, and the first stores them.
+                body = ThreadBody(code, nest, self.group, {})
+                body.emit(points, writer=open_conditions(-self.group.member))
+                stored = body.stored
+                self._end_phase(code, by_op=True)
+            writes = (op for op in nest.body.ops if isinstance(op, loop.Store | loop.Reduce))
+            code.forget({op.buffer for op in writes}, but=stored)
+
+    def _end_phase(self, code: ThreadCode, by_op: bool) -> None:
+        phase = next(self.phase_numbers)
+        for op in code.scalars.block.ops:
+            if op not in self.phases:
+                self.phases[op] = next(self.phase_numbers) if by_op else phase

@@ -1,0 +1,160 @@
+"""Emits the nests that have inner loops, which a group of threads shares.
+
+If a row is short enough its nests are unrolled whole, so that what one nest stores or loads is
+still in a register when the next one asks for it. Longer rows are loops.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from xdsl.ir import SSAValue
+
+from fusec.dialects import loop
+from fusec.dialects.index import Index, names, product, substitute
+from fusec.dialects.ranges import Conditions
+from fusec.dialects.scalar import Scalar
+from fusec.lowering.register import Register
+from fusec.lowering.totals import PairedTotal
+from fusec.targets.cuda.schedule.block_shape import MOST_COPIES, copies_in_flight, splits_evenly
+from fusec.targets.cuda.schedule.groups import Group, pairwise
+from fusec.targets.cuda.schedule.nests import combining_ops, inner_loops, is_columnar
+from fusec.targets.cuda.schedule.sizes import KernelSizes
+from fusec.targets.cuda.schedule.sweeps import Site, Sweep
+from fusec.targets.cuda.schedule.thread_body import Target, ThreadBody
+from fusec.targets.cuda.schedule.thread_code import Element, ThreadCode, open_conditions
+
+
+def _is_carried(op: loop.Combining) -> bool:
+    return loop.PART.text in names(op.at)
+
+
+class Rows:
+    def __init__(self, grid: Mapping[str, Index], group: Group, sizes: KernelSizes) -> None:
+        self.grid = grid
+        self.group = group
+        self.shape = group.shape
+        self.sizes = sizes
+        self._carried: dict[Target, Register] = {}
+        self._carried_sites: list[tuple[loop.Combining, list[Index], Conditions]] = []
+
+    def _inner_sweep(self, nest: loop.Nest) -> Sweep:
+        inner, width = inner_loops(nest, self.grid), self.shape.width
+        is_along = not self.shape.is_columnar and not is_columnar(nest, self.grid)
+        may_have_tail = len(inner) == 1 and self.shape.has_tails
+        if not is_along or not (may_have_tail or splits_evenly(nest, width, self.sizes)):
+            width = 1
+        return Sweep(inner, width, stops=loop.by_name(nest.stops))
+
+    def _steps(self, nest: loop.Nest) -> range | None:
+        """Of a nest that is unrolled whole: from the steps that need no mask, to all of them."""
+        sweep, group = self._inner_sweep(nest), self.shape.group
+        carries = any(map(_is_carried, combining_ops(nest)))
+        if self.shape.resident:
+            most = self.shape.resident * (1 if self.shape.is_columnar else self.shape.width)
+            fits = carries or self.sizes.at_most(sweep.count * sweep.width, most * group)
+        else:
+            is_whole = sweep.count * sweep.width == product(sweep.extents.values())
+            fits = is_whole and isinstance(sweep.count, int) and sweep.count <= MOST_COPIES * group
+        return (
+            self.sizes.units(sweep.count, group)
+            if fits and nest.parts == 1 and not nest.serial
+            else None
+        )
+
+    def is_resident(self, nest: loop.Nest) -> bool:
+        return not inner_loops(nest, self.grid) or self._steps(nest) is not None
+
+    def _unrolled_sites(
+        self, code: ThreadCode, nest: loop.Nest, points: Sequence[Site]
+    ) -> list[Site] | None:
+        if (steps := self._steps(nest)) is None:
+            return None
+        sweep, group, member = self._inner_sweep(nest), self.shape.group, self.group.member
+        return [
+            sweep.site(code, member + step * group, step < steps.start, at.lanes[0]).within(at)
+            for step in range(steps.stop)
+            for at in points
+        ]
+
+    def start_carrying(self, code: ThreadCode, nests: Sequence[loop.Nest], worker: Site) -> None:
+        """Starts the column totals that run through all of a part's points."""
+        for nest in nests:
+            for op in filter(_is_carried, combining_ops(nest)):
+                start = PairedTotal.of(op).identity(code.scalars)
+                for site in self._unrolled_sites(code, nest, [worker]) or ():
+                    places = [substitute(op.at, lane) for lane in site.lanes]
+                    self._carried.update({(op, at): Register(start) for at in places})
+                    self._carried_sites.append((op, places, site.mask))
+
+    def store_carried(self, code: ThreadCode) -> None:
+        for op, places, mask in self._carried_sites:
+            totals = [self._carried[op, at].get(code.scalars).value for at in places]
+            code.store(totals, [(op.buffer, at, mask) for at in places])
+
+    def emit(
+        self, code: ThreadCode, nest: loop.Nest, points: Sequence[Site]
+    ) -> dict[Element, SSAValue]:
+        """Gives what the nest stored that is still in registers."""
+        scans: dict[Target, Register] = {}
+        reductions: dict[Target, Conditions] = {}
+        for op, point in itertools.product(combining_ops(nest), points):
+            for at in (substitute(op.at, lane) for lane in point.lanes):
+                if isinstance(op, loop.Scan):
+                    (start,) = code.load([(op.buffer, at, ())])
+                    scans[op, at] = Register(code.scalars.wrap(start, PairedTotal.of(op).dtype))
+                elif not _is_carried(op):
+                    reductions[op, at] = open_conditions(*point.mask, -self.group.member)
+
+        stored: dict[Element, SSAValue] = {}
+        if (sites := self._unrolled_sites(code, nest, points)) is None:
+            own = self._emit_loops(code, nest, points, scans, list(reductions))
+        else:
+            body = ThreadBody(code, nest, self.group, scans)
+            body.emit(sites)
+            stored = body.stored
+            own = {target: self._total(code, target, terms) for target, terms in body.terms.items()}
+
+        totals = self.group.reduce(code, [(own[op, at], op.reducer) for op, at in reductions])
+        for ((op, at), when), total in zip(reductions.items(), totals, strict=True):
+            stored[op.buffer, at, ()] = value = PairedTotal.of(op).rounded(total, op.buffer).value
+            code.store([value], [(op.buffer, at, when)])
+        return stored
+
+    def _total(self, code: ThreadCode, target: Target, terms: Sequence[Scalar]) -> Scalar:
+        """This thread's share of a reduction in an unrolled nest."""
+        kind, carried = PairedTotal.of(target[0]), self._carried.get(target)
+        start = kind.identity(code.scalars) if carried is None else carried.get(code.scalars)
+        total = kind.reducer.combine(start, pairwise(terms, kind.reducer))
+        if carried is not None:
+            carried.set(total)
+        return total
+
+    def _emit_loops(
+        self,
+        code: ThreadCode,
+        nest: loop.Nest,
+        points: Sequence[Site],
+        scans: dict[Target, Register],
+        targets: Sequence[Target],
+    ) -> dict[Target, Scalar]:
+        """A nest that is too long to unroll. Gives this thread's share of each reduction."""
+        totals = {target: PairedTotal.of(target[0]) for target in targets}
+        wide = {key: [*map(Register, t.start(code.scalars))] for key, t in totals.items()}
+        sweep, group, position = self._inner_sweep(nest), self.shape.group, points[0].lanes[0]
+        passes = [(sweep, 1 if nest.serial else copies_in_flight(nest, self.shape.width))]
+        if self.shape.has_tails and sweep.has_tail:
+            passes.append((sweep.tail(), 1))
+        for sweep, copies in passes:
+            tile = group * copies
+            start = substitute(nest.part, position) * tile
+            inside, first = code.repeat(start, sweep.count, nest.parts * tile)
+            numbers = (first + self.group.member + copy * group for copy in range(copies))
+            sites = [sweep.site(inside, n, sweep.count % tile == 0, position) for n in numbers]
+            body = ThreadBody(inside, nest, self.group, scans)
+            body.emit([site.within(point) for site in sites for point in points])
+            for target, registers in wide.items():
+                total, so_far = totals[target], [each.get(inside.scalars) for each in registers]
+                parts = total.absorb(so_far, pairwise(body.terms[target], total.reducer))
+                for register, part in zip(registers, parts, strict=True):
+                    register.set(part)
+        return {k: totals[k].finish([r.get(code.scalars) for r in rs]) for k, rs in wide.items()}

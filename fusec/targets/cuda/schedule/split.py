@@ -1,0 +1,301 @@
+"""Splits kernels until blocks of threads can run them with no word to each other.
+
+Afterwards every nest reduces or scans either all of its inner loops or none, and no reduction
+crosses the grid except through `parts`. Nests stay together wherever that leaves enough blocks.
+A reduction that too few blocks would share leaves partial results, which another kernel combines
+in a fixed order.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects import host, loop, simt
+from fusec.dialects.dtypes import DType
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import Sizes, immediate_arguments
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    dot,
+    maximum,
+    minimum,
+    product,
+    substitute,
+    variable,
+)
+from fusec.dialects.scalar import ScalarBuilder
+from fusec.dialects.tensors import dense_strides
+from fusec.lowering.calls import (
+    calls_by_kernel,
+    calls_to,
+    function_of,
+    launch_of,
+    may_leave_partials,
+    size_arguments,
+    temporary,
+    unshare,
+)
+from fusec.lowering.totals import Total
+from fusec.targets.cuda.schedule.block_shape import MOST_THREADS, resident_elements
+from fusec.targets.cuda.schedule.nests import (
+    combined_loops,
+    combining_ops,
+    inner_loops,
+    is_columnar,
+    largest,
+)
+from fusec.targets.cuda.schedule.transposing import tile_transposes
+
+FEWEST_BLOCKS, WANTED_BLOCKS = 128, 1024
+"""About one block for each multiprocessor of a large GPU, and enough to fill them all."""
+QUICK_BLOCK = 1 << 15
+"""The elements that one block gets through in about the time of another launch."""
+LEAST_PER_PART = 1 << 13
+BAND = 32
+"""The columns that a block takes, roughly."""
+MOST_CARRIED_ROWS = 32
+"""Column totals stay in registers for this many rows, which are added one by one. With more they
+would be less accurate than a pairwise sum."""
+
+Extents = dict[str, Index]
+
+
+@dataclass
+class _Piece:
+    """What will be one kernel."""
+
+    grid: Extents
+    nests: list[loop.Nest]
+    parts: Index | None = None
+
+
+def _flat(extents: Extents) -> Index:
+    return dot(map(variable, extents), dense_strides(tuple(extents.values())))
+
+
+def _with_setups(nests: Sequence[loop.Nest]) -> Iterator[list[loop.Nest]]:
+    """Each nest, after those that only start the totals of its scans."""
+    totals = {op.buffer for nest in nests for op in nest.body.ops if isinstance(op, loop.Scan)}
+    unit: list[loop.Nest] = []
+    for nest in nests:
+        unit.append(nest)
+        if not any(isinstance(op, loop.Store) and op.buffer in totals for op in nest.body.ops):
+            yield unit
+            unit = []
+
+
+class _Splitter:
+    def __init__(self, kernel: loop.Kernel, given: Mapping[str, Index], sizes: Sizes) -> None:
+        self.kernel = kernel
+        self.sizes = sizes
+        self.given = given
+        self.allocations: list[host.Alloc] = []
+        self.pieces: list[_Piece] = []
+        self.grid = loop.by_name(kernel.grid)
+        self.locals = [op for op in kernel.body.ops if isinstance(op, loop.Local)]
+
+    def split(self) -> list[_Piece]:
+        units = list(_with_setups(self.kernel.nests()))
+        main = largest(unit[-1] for unit in units)
+        if len(units) > 1 and len(self.grid) > 1 and not self.locals and self._crosses(main):
+            # Row and column totals of one matrix: the rows become the points.
+            self.grid = {n: e for n, e in self.grid.items() if n != list(main.extents)[-1]}
+        stays_whole = len(units) > 1 and self._fills_device(main, self.grid)
+        combines: list[loop.Nest] = []
+        for *setups, nest in units:
+            is_minor = not inner_loops(nest, self.grid)
+            if not (stays_whole or is_minor) or not self._fits(nest, main):
+                self._add_alone(nest, setups, combined_loops(nest, self.grid))
+                continue
+            if not self.pieces or self.pieces[-1].grid != self.grid:
+                self.pieces.append(_Piece(self.grid, []))
+            self.pieces[-1].nests += [*setups, nest]
+            if self._crosses(nest):
+                combines.append(self._leave_partials_by_point(nest, self.pieces[-1]))
+        for combine in combines:
+            self._add_alone(combine, [], combined_loops(combine, ()))
+        for local in self.locals:
+            self._place(local)
+        return self.pieces
+
+    def _crosses(self, nest: loop.Nest) -> bool:
+        return not combined_loops(nest, self.grid).isdisjoint(self.grid)
+
+    def _blocks_and_share(self, nest: loop.Nest, grid: Extents) -> tuple[Index, Index]:
+        """About how many blocks the nest would have, and how many elements each."""
+        band = minimum(list(grid.values())[-1], BAND) if grid and is_columnar(nest, grid) else 1
+        inner = product(inner_loops(nest, grid).values())
+        return ceildiv(product(grid.values()), band), inner * band
+
+    def _fills_device(self, nest: loop.Nest, grid: Extents) -> bool:
+        blocks, each = self._blocks_and_share(nest, grid)
+        return self.sizes.at_most(each, QUICK_BLOCK) or self.sizes.at_least(blocks, FEWEST_BLOCKS)
+
+    def _fits(self, nest: loop.Nest, main: loop.Nest) -> bool:
+        """Whether the nest can be run by the threads that share a point of the kernel's grid."""
+        inner, combined = inner_loops(nest, self.grid), combined_loops(nest, self.grid)
+        if nest.serial is not None:
+            return False
+        if not combined or (inner and inner.keys() <= combined):
+            return True
+        longest = MOST_THREADS * resident_elements(self.kernel.nests(), self.grid)
+        return (
+            bool(inner)
+            and combined == self.grid.keys()
+            and not is_columnar(main, self.grid)
+            and self.sizes.at_most(product(inner.values()), longest)
+        )
+
+    def _leave_partials_by_point(self, nest: loop.Nest, piece: _Piece) -> loop.Nest:
+        inner = inner_loops(nest, self.grid)
+        if inner.keys() <= combined_loops(nest, self.grid):
+            return self._leave_partials(nest, self.grid, _flat(self.grid))
+        points = product(self.grid.values())
+        piece.parts = maximum(ceildiv(points, MOST_CARRIED_ROWS), minimum(points, WANTED_BLOCKS))
+        at = loop.PART * product(inner.values()) + _flat(inner)
+        return self._leave_partials(nest, {"p.0": piece.parts} | inner, at)
+
+    def _leave_partials(self, nest: loop.Nest, extents: Extents, at: Index) -> loop.Nest:
+        """Sends the nest's reductions to a new array, and gives the nest that combines that."""
+        combine = loop.Nest.make(location=nest.location, loops=loop.pairs(extents))
+        scalars = ScalarBuilder(combine.body)
+        for op in combining_ops(nest):
+            total = Total.of(op)
+            partials = self._temporary(product(extents.values()), total.dtype)
+            types = [total.dtype.scalar_type]
+            term = scalars.insert(loop.Load.make([partials], types, at=_flat(extents))).result
+            scalars.insert(loop.Reduce.make([term, op.buffer], at=op.at, **total.params))
+            op.operands, op.at = [op.operands[0], partials], at
+        return combine
+
+    def _add_alone(self, nest: loop.Nest, setups: list[loop.Nest], combined: set[str]) -> None:
+        """Every loop that it does not combine along is in its grid."""
+        grid = {name: extent for name, extent in nest.extents.items() if name not in combined}
+        if setups or nest.serial or not combined or self._fills_device(nest, grid):
+            self.pieces.append(_Piece(grid, [*setups, nest]))
+            return
+        blocks, each = self._blocks_and_share(nest, grid)
+        nest.parts = minimum(ceildiv(each, LEAST_PER_PART), ceildiv(WANTED_BLOCKS, blocks))
+        reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
+        if (slots := min(op.spread for op in reductions)) > 1:
+            nest.parts = minimum(nest.parts, slots)
+        nest.part = variable("p.1")
+        nest.loops = ((nest.part, nest.parts), *nest.loops)
+        shares = {nest.part.text: nest.parts} | grid
+        self.pieces.append(_Piece(shares, [nest]))
+        if slots > 1:
+            for op in reductions:
+                op.at += nest.part
+        else:
+            self.pieces.append(_Piece(grid, [self._leave_partials(nest, shares, _flat(shares))]))
+
+    def _temporary(self, size: Index, dtype: DType) -> SSAValue:
+        self.allocations.append(temporary(substitute(size, self.given), dtype))
+        return loop.add_buffer(self.kernel.body, dtype)
+
+    def _place(self, local: loop.Local) -> None:
+        """A local that is not confined to the points of one piece goes to memory."""
+        accesses = [op for use in local.result.uses if isinstance(op := use.operation, loop.Access)]
+        nests = {op.parent_op() for op in accesses}
+        if any(isinstance(op, loop.Scan) for op in accesses):
+            local.size = 1
+            for op in accesses:
+                op.at = 0
+            return
+        if any(piece.grid == self.grid and nests <= set(piece.nests) for piece in self.pieces):
+            return
+        points, point = product(self.grid.values()), _flat(self.grid)
+        buffer = self._temporary(points * local.size, loop.element_of(local.result))
+        across = is_columnar(largest(n for n in nests if isinstance(n, loop.Nest)), self.grid)
+        for op in accesses:
+            op.at = op.at * points + point if across else point * local.size + op.at
+        local.result.replace_all_uses_with(buffer)
+
+    def build(self, piece: _Piece, symbol: str) -> tuple[loop.Kernel, list[int]]:
+        """Its kernel, and which of the old kernel's buffers that takes."""
+        kernel = loop.new_kernel(symbol)
+        kernel.location = self.kernel.location
+        kernel.grid, kernel.parts = loop.pairs(piece.grid), piece.parts
+        buffers: dict[SSAValue, SSAValue] = {}
+        used: list[int] = []
+        for op in (op for nest in piece.nests for op in nest.body.ops):
+            if isinstance(op, loop.Access | simt.Immediate):
+                if (old := op.operands[-1]) not in buffers and isinstance(old, BlockArgument):
+                    buffers[old] = loop.add_buffer(kernel.body, loop.element_of(old))
+                    used.append(old.index)
+                elif old not in buffers and isinstance(old.owner, loop.Local):
+                    kernel.body.add_op(copy := old.owner.clone())
+                    buffers[old] = copy.result
+                op.operands = [*op.operands[:-1], buffers[old]]
+        for nest in piece.nests:
+            if nest.parent is not None:
+                nest.detach()
+            kernel.body.add_op(nest)
+        tile_transposes(kernel)
+        return kernel, used
+
+
+def _is_plain(kernel: loop.Kernel) -> bool:
+    is_scheduled = (kernel.work, kernel.parts, kernel.threads) != (None, None, None)
+    return not is_scheduled and not any(nest.stops or nest.parts != 1 for nest in kernel.nests())
+
+
+def _use_immediates(kernel: loop.Kernel, call: host.Call, immediates: Collection[SSAValue]) -> None:
+    for buffer, operand in zip(kernel.body.args, call.operands, strict=True):
+        for load in [use.operation for use in buffer.uses] if operand in immediates else ():
+            Rewriter.replace_op(load, simt.Immediate.make([buffer], load.result_types))
+
+
+def _split(
+    kernel: loop.Kernel, calls: Sequence[host.Call], waves: dict[Operation, list[host.Launch]]
+) -> None:
+    """Adds to the launches that will replace each old one. Only a lone call needs temporaries."""
+    function, givens = function_of(calls[0]), [size_arguments(kernel, call) for call in calls]
+    _use_immediates(kernel, calls[0], immediate_arguments(function))
+    splitter = _Splitter(kernel, givens[0], Sizes(function))
+    pieces = splitter.split()
+    temporaries = [op.result for op in splitter.allocations]
+    for number, piece in enumerate(pieces):
+        built, used = splitter.build(
+            piece, f"{kernel.symbol}_{number}" if number else kernel.symbol
+        )
+        Rewriter.insert_op(built, InsertPoint.before(kernel))
+        operands = ([[*call.operands, *temporaries][n] for n in used] for call in calls)
+        for old, new in zip(
+            calls, calls_to(built, zip(operands, givens, strict=True)), strict=True
+        ):
+            launch = launch_of(old)
+            if number == len(waves[launch]):
+                waves[launch].append(host.Launch.make(location=launch.location))
+            waves[launch][number].body.add_op(new)
+    Rewriter.insert_op(splitter.allocations, InsertPoint.before(launch_of(calls[0])))
+    Rewriter.erase_op(kernel)
+
+
+@dataclass(frozen=True)
+class CudaSplit(ModulePass):
+    """Splits kernels where blocks would have to wait for each other, or would be too few."""
+
+    name = "cuda-split"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel, calls in calls_by_kernel(op).items():
+            if not _is_plain(kernel):
+                cause = f"{self.name} needs kernels as lower-to-loops makes them"
+                raise FusecError(cause, kernel.location)
+            immediates = set(immediate_arguments(function_of(calls[0])))
+            kinds = {tuple(x in immediates for x in call.operands) for call in calls}
+            if len(kinds) > 1 or may_leave_partials(kernel) or len(kernel.nests()) > 1:
+                unshare(kernel, calls)
+        waves: dict[Operation, list[host.Launch]] = defaultdict(list)
+        for kernel, calls in calls_by_kernel(op).items():
+            _split(kernel, calls, waves)
+        for launch, replacements in waves.items():
+            Rewriter.replace_op(launch, replacements)
