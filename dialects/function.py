@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from xdsl.dialects.builtin import ModuleOp, TensorType
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
+from fusec.dialects.control import bound_in, fold_decided, has_boundaries, inner_blocks, is_boundary
 from fusec.dialects.errors import FusecError, origins
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.control import is_sized
 from fusec.dialects.index import Index, Indices, evaluate, names, remembered, substitute, variable
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_INTEGER
 from fusec.dialects.literals import Literal, LiteralAttr
@@ -177,10 +179,13 @@ class Sizes:
 
 
 def size_constraints(function: FuncOp) -> set[Index]:
-    """Expressions that are at least 0 if the function is valid, and no size is 0 or overflows."""
+    """Expressions that are at least 0 if the function is valid, and no size is 0 or overflows.
+
+    They are those that the arguments decide. `guard-sizes` has the host check the others.
+    """
     values: list[SSAValue] = list(function.args)
     slacks: set[Index] = set()
-    for op in function.body.walk():
+    for op in (inner for x in function.body.ops if not is_boundary(x) for inner in x.walk()):
         values += op.results
         if isinstance(op, GraphOp):
             slacks.update(slack for slack, _ in op.requirements())
@@ -189,27 +194,47 @@ def size_constraints(function: FuncOp) -> set[Index]:
     slacks.update(MAX_ELEMENTS - spec.size for spec in specs)
     sizes = {size for spec in specs for size in spec.shape}
     sizes.update(variable(name) for size in list(sizes) for name in names(size))
-    return {slack for slack in slacks | {size - 1 for size in sizes} if names(slack)}
+    bound = bound_in(function) if has_boundaries(function) else set()
+    slacks.update(size - 1 for size in sizes)
+    return {slack for slack in slacks if names(slack) and bound.isdisjoint(names(slack))}
 
 
-def specialize(function: FuncOp, sizes: Mapping[str, int]) -> None:
-    """Replaces symbolic sizes with numbers throughout. The result needs verifying again."""
+def _retype(value: SSAValue, sizes: Mapping[str, Index]) -> None:
+    if is_sized(value.type):
+        spec = spec_of(value)
+        shape = tuple(substitute(size, sizes) for size in spec.shape)
+        if shape != spec.shape:
+            Rewriter.replace_value_with_new_type(value, tensor_type(Spec(shape, spec.dtype)))
 
-    def retype(value: SSAValue) -> None:
-        if isinstance(value.type, TensorType):
-            spec = spec_of(value)
-            shape = tuple(substitute(size, sizes) for size in spec.shape)
-            if shape != spec.shape:
-                Rewriter.replace_value_with_new_type(value, tensor_type(Spec(shape, spec.dtype)))
 
+def substitute_in_op(op: Operation, sizes: Mapping[str, Index]) -> None:
+    """Replaces sizes in the op's parameters, its results, and its blocks' arguments."""
+    if isinstance(op, Op):
+        op.map_expressions(lambda expression: substitute(expression, sizes))
+    try:
+        for value in (*op.results, *(x for block in inner_blocks(op) for x in block.args)):
+            _retype(value, sizes)
+    except FusecError as error:
+        raise FusecError(f"{op.name}: {error.cause}", op.location) from None
+
+
+def _substitute_in_block(block: Block, sizes: Mapping[str, Index]) -> None:
+    op = block.first_op
+    while op is not None:
+        previous = op.prev_op
+        # A branch that these sizes do not take may not be valid for them, so it goes first.
+        if op.regions and fold_decided(op):
+            op = block.first_op if previous is None else previous.next_op
+            continue
+        substitute_in_op(op, sizes)
+        for inner in (x for region in op.regions for x in region.blocks):
+            _substitute_in_block(inner, sizes)
+        op = op.next_op
+
+
+def substitute_sizes(function: FuncOp, sizes: Mapping[str, Index]) -> None:
+    """Replaces symbolic sizes throughout. The result needs verifying again."""
     for argument in function.args:
-        retype(argument)
-    for op in function.body.walk():
-        if isinstance(op, Op):
-            op.map_expressions(lambda expression: substitute(expression, sizes))
-        try:
-            for result in op.results:
-                retype(result)
-        except FusecError as error:
-            raise FusecError(f"{op.name}: {error.cause}", op.location) from None
+        _retype(argument, sizes)
+    _substitute_in_block(function.body.block, sizes)
     function.update_function_type()

@@ -174,6 +174,15 @@ def variable(name: str) -> Expr:
     return Expr({(name,): 1})
 
 
+def is_variable(index: object) -> bool:
+    return isinstance(index, Expr) and not index.calls and index.text in index.names
+
+
+def least_value(name: str) -> int:
+    """A size is at least 1, unless its name starts with an underscore, which lets it be 0."""
+    return 0 if name[0] == "_" else 1
+
+
 def terms(index: Index) -> Terms:
     if isinstance(index, Expr):
         return index.terms

@@ -1,7 +1,7 @@
 """What follows about an index from the ranges of its variables.
 
-A loop variable lies in `[0, extent)`. Every other variable is a size, and is at least 1: programs
-are specialised before they run on empty tensors.
+A loop variable lies in `[0, extent)`. Every other variable is a size, and is at least its
+`least_value`: programs are specialised before they run on empty arguments.
 """
 
 import math
@@ -18,6 +18,7 @@ from fusec.dialects.index import (
     exact_quotient,
     floordiv,
     from_terms,
+    least_value,
     names,
     rebuild,
     remembered,
@@ -47,7 +48,7 @@ def is_nonnegative(index: Index, extents: Extents) -> bool:
         if slope is not None and is_nonnegative(-slope, extents):
             return is_nonnegative(substitute(index, {name: extents[name] - 1}), extents)
         return False
-    shifted = substitute(index, {name: variable(name) + 1 for name in index.names})
+    shifted = substitute(index, {name: variable(name) + least_value(name) for name in index.names})
     return all(scale >= 0 for scale in terms(shifted).values())
 
 

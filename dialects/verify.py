@@ -4,21 +4,24 @@ xDSL's own `verify` ignores the order of definitions, and reports no line.
 """
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from fusec.dialects import loop
+from fusec.dialects.calls import verify_call
+from fusec.dialects.control import STRUCTURED, own_sizes
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_strides
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.graph.storage import Assign
+from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.index import names
 from fusec.dialects.op import Op
 from fusec.dialects.placement import is_apart, placement_of
 from fusec.dialects.tensors import spec_of
+from fusec.dialects.verify_control import verify_ownership, verify_structured
 
 
 def verify(module: ModuleOp) -> None:
@@ -38,6 +41,10 @@ def _verify_op(op: Operation, defined: set[SSAValue]) -> None:
         for block in region.blocks:
             _verify_block(op, block, inside)
     try:
+        if isinstance(op, CallOp):
+            return verify_call(op)
+        if isinstance(op, STRUCTURED):
+            verify_structured(op)
         op.verify_()
         for trait in op.traits:
             trait.verify(op)
@@ -81,22 +88,29 @@ def _verify_placement(op: Operation) -> None:
 
 
 def _verify_function(function: FuncOp) -> None:
-    """A function's sizes all come from its arguments, and no argument is assigned twice."""
+    """A function's sizes all come from its arguments, or are bound before their use."""
     if len(function.body.blocks) != 1:
         raise FusecError("needs a body of exactly one block")
     known = {name for arg in function.args for size in spec_of(arg).shape for name in names(size)}
     known.update(n for s in argument_strides(function).values() for step in s for n in names(step))
-    assigned: set[SSAValue] = set()
-    for op in function.body.walk():
-        if not isinstance(op, Op):
-            continue
-        sizes = [*op.expressions(), *(n for result in op.results for n in spec_of(result).shape)]
-        for name in sorted({name for size in sizes for name in names(size)} - known):
-            raise _fail(op, f"the size {name} is not a dimension of any argument")
-        if isinstance(op, Assign):
-            if op.argument in assigned:
-                raise _fail(op, "this argument is already assigned")
-            assigned.add(op.argument)
+    _verify_sizes(function.body.block, known, set(known))
+    verify_ownership(function)
+
+
+def _verify_sizes(block: Block, known: set[str], taken: set[str]) -> None:
+    """`known` has the sizes that may be used here, and `taken` all that the function has so far."""
+    known = set(known)
+    for op in block.ops:
+        for name in op.binds() if isinstance(op, ControlOp) else ():
+            if name in taken or "." in name:
+                raise _fail(op, f"the size {name} is defined already, or has a '.'")
+            known.add(name)
+            taken.add(name)
+        if isinstance(op, (Op, *STRUCTURED)):
+            for name in sorted(own_sizes(op) - known):
+                raise _fail(op, f"the size {name} is not a dimension of any argument, nor bound")
+        for inner in (x for region in op.regions for x in region.blocks):
+            _verify_sizes(inner, known, taken)
 
 
 def _verify_names(op: Operation, bound: set[str]) -> None:

@@ -1,6 +1,7 @@
 """For adding ops and fusions from outside the package. docs/extending.md is a walk-through."""
 
 import runpy
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from fusec.dialects.graph import GRAPH
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
+from fusec.dialects.graph.control import HOST_FUNCTIONS
 from fusec.dialects.nn import NN
 from fusec.dialects.op import FLAG, INTEGER, INTEGERS, REAL, any_number, param
 from fusec.dialects.parsing import DIALECTS, USER_OPS
@@ -32,6 +34,7 @@ __all__ = [
     "any_number",
     "apply",
     "graph",
+    "host_function",
     "load",
     "nn",
     "param",
@@ -47,6 +50,7 @@ graph, nn = (
 """fusec's op classes under their names in the IR, such as `graph.mul` and `nn.sigmoid`."""
 
 Registered = TypeVar("Registered", bound=type[Composite] | type[Fusion])
+Callee = TypeVar("Callee", bound=Callable[..., Any])
 
 
 def register(extension: Registered) -> Registered:
@@ -62,6 +66,16 @@ def register(extension: Registered) -> Registered:
             raise FusecError(f"{extension.__name__} needs a name in a dialect of its own: 'my.op'")
         USER_OPS[name] = extension
     return extension
+
+
+def host_function(name: str) -> Callable[[Callee], Callee]:
+    """A decorator that lets `graph.call_host` call a function on NumPy arrays by this name."""
+
+    def add(function: Callee) -> Callee:
+        HOST_FUNCTIONS[name] = function
+        return function
+
+    return add
 
 
 def apply(op_class: type[GraphOp], *operands: Any, **params: Any) -> Any:

@@ -28,6 +28,11 @@ from fusec.targets.cuda.schedule.split import CudaSplit
 from fusec.targets.cuda.schedule.threads import CudaMapThreads
 from fusec.transforms.arg_extremes import BlockArgExtremes
 from fusec.transforms.contractions import ChooseContractions
+from fusec.transforms.control.bufferize import Bufferize
+from fusec.transforms.control.guards import GuardSizes
+from fusec.transforms.control.hoist import HoistInvariants
+from fusec.transforms.control.inline import InlineCalls
+from fusec.transforms.control.segments import FormSegments
 from fusec.transforms.decompose import Decompose
 from fusec.transforms.parameters.dropout import RemoveDropout
 from fusec.transforms.parameters.folding import FoldConstants, FoldDequantize
@@ -79,7 +84,15 @@ class PrepareWeights(Pipeline):
     def passes(self) -> Sequence[ModulePass]:
         packing = [CpuPackWeights()] if self.target == "cpu" else []
         fusions = (each() for each in plugins.PASSES)
-        return [Simplify(), *fusions, FoldParameters(), ApplyHeadroom(), *packing]
+        return [
+            InlineCalls(),
+            GuardSizes(),
+            Simplify(),
+            *fusions,
+            FoldParameters(),
+            ApplyHeadroom(),
+            *packing,
+        ]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         super().apply(ctx, op)
@@ -101,10 +114,15 @@ class Fuse(Pipeline):
             Decompose(),
             ChooseContractions(),
             Simplify(),
+            HoistInvariants(),
+            FormSegments(),
             PoolTotals(),
+            Bufferize(),
             FuseRegions(self.policy),
         )
         return [
+            InlineCalls(),
+            GuardSizes(),
             Simplify(),
             *(each() for each in plugins.PASSES),
             FoldParameters(),
@@ -159,6 +177,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters, ApplyHeadroom),
     *(PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
+    *(InlineCalls, GuardSizes, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, Decompose, ChooseContractions, PoolTotals, FuseRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(CudaSplit, CudaMapThreads),

@@ -12,7 +12,7 @@ from xdsl.traits import Pure
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecValueError
-from fusec.dialects.index import Index
+from fusec.dialects.index import Index, least_value, names
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
@@ -87,7 +87,8 @@ class GraphOp(Op):
             raise FusecError("needs one result type, after a ':'")
         inferred = list(self.infer(*self.operand_specs))
         for slack, complaint in self.requirements():
-            if is_nonnegative(-1 - slack, {}):
+            # An op on a size that is bound as the program runs may never be reached.
+            if is_nonnegative(-1 - slack, {}) and all(map(least_value, names(slack))):
                 raise FusecValueError(complaint)
         return inferred
 

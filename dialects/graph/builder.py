@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, TypeAlias
 
 from xdsl.dialects.builtin import LocationAttr
@@ -23,6 +24,8 @@ class GraphBuilder:
     location: LocationAttr | None = None
     known: dict[object, GraphOp] | None = None
     """If given, only primitives are inserted, and these are used again in place of equal ones."""
+    size_numbers: Iterator[int] = field(default_factory=count)
+    """These make the names of the sizes that a function binds distinct."""
 
     def results(
         self, op_class: type[GraphOp], *operands: Tensor, spec: Spec | None = None, **params: Any

@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.graph.accumulations import ScatterAdd
+from fusec.dialects.graph.base import require_same
 from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.moves import taken
 from fusec.dialects.graph.selection import ordered_keys
 from fusec.dialects.index import product
+from fusec.dialects.op import any_number, one_of, param
+from fusec.dialects.tensors import Spec
 
 Combine = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes a matrix, the row that each update goes to, and a matrix of updates."""
@@ -66,3 +70,30 @@ def lowered(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
     """The minimum."""
     reverse = Tensor.__neg__ if rows.dtype.is_float else Tensor.__invert__
     return reverse(raised(reverse(rows), targets, reverse(updates)))
+
+
+COMBINES: dict[str, Combine] = {"replace": overwritten, "add": added, "max": raised, "min": lowered}
+
+
+class Scatter(Composite):
+    """`(x, updates, i, j, ...)`: x, with the updates in place of `x[i, j, ...]`.
+
+    The positions broadcast together, and are checked as a gather's are. The updates have that
+    gather's shape, and are made in order. `combine` may also be "add", "max" or "min".
+    """
+
+    name = "graph.scatter"
+    arity = any_number(3)
+    combine = param(one_of(*COMBINES), "replace")
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        x, updates, *positions = operands
+        require_same(*Gather.make().infer(x, *positions), updates)
+        return [x]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        x, updates, *positions = operands
+        return [scattered(x, positions, updates, COMBINES[self.combine])]
+
+
+OPS = (Scatter,)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.irdl import traits_def
 from xdsl.traits import MemoryWriteEffect
 
@@ -53,6 +53,8 @@ class Assign(GraphOp):
 
     Tensors are values, so every reader of the argument sees what it held on entry, wherever the
     reader stands. Only the caller sees the store. An argument is assigned at most once.
+
+    `bufferize` also assigns to tensors that control flow gives. A `graph.fence` shows that store.
     """
 
     name = "graph.assign"
@@ -80,7 +82,7 @@ class Assign(GraphOp):
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         require_same(*operands)
-        if not isinstance(self.argument.owner, Block):
+        if isinstance(self.argument.owner, GraphOp):
             raise FusecError("the destination must be an argument, or a slice or transpose of one")
         return []
 

@@ -30,6 +30,7 @@ from fusec.runtime.cuda.dispatch import CudaDispatcher
 from fusec.runtime.dispatch import CpuDispatcher, Dispatcher
 from fusec.runtime.executable import Executable, concrete_copy
 from fusec.runtime.libraries import place_for
+from fusec.transforms.control.inline import inline_calls
 from fusec.transforms.reference import evaluate_concrete
 
 Source = ModuleOp | str | os.PathLike[str]
@@ -72,11 +73,9 @@ def load_function(source: Source, parameters: Mapping[str, Array] = {}) -> FuncO
     else:
         raise FusecError(f"expected IR text, a Path or an xDSL module, got {type(source).__name__}")
     verify(module)
-    function = entry_function(module)
-    if module is source:
-        function = function.clone()
-    else:
-        function.detach()  # A copy would leave a second owner of the weights.
+    module = module.clone() if module is source else module
+    inline_calls(module)
+    (function := entry_function(module)).detach()
     bind(function, parameters)
     return function
 

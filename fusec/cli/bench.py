@@ -8,7 +8,7 @@ from xdsl.ir import Block, Region, SSAValue
 
 from fusec.api.compiled import CompiledFunction, as_tuple
 from fusec.dialects.dtypes import Array
-from fusec.dialects.function import specialize
+from fusec.dialects.function import substitute_sizes
 from fusec.dialects.fusion import FusionRegion
 from fusec.explain.analysis import explain
 from fusec.explain.report import format_bytes
@@ -52,7 +52,7 @@ def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
     policy = compiled.executable.policy
     function, sizes = compiled.executable.source_for(arrays)
     report = explain(function, sizes, policy)
-    specialize(function, sizes)
+    substitute_sizes(function, sizes)
     evaluator = Evaluator(dict(zip(function.args, arrays, strict=True)))
     kernels = iter(report.kernels)
     floors: list[float] = []

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from fusec.dialects.control import reads_of
 from fusec.dialects.errors import lines, origins, places, printable
 from fusec.dialects.function import argument_names, return_op
 from fusec.dialects.fusion import FusionRegion
@@ -23,7 +24,6 @@ from fusec.dialects.index import Index, evaluate, product
 from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.explain.report import Boundary, KernelReport, Node, Report
-from fusec.fusion.engine.roots import reads_of
 from fusec.pipelines import Fuse
 from fusec.transforms import remarks
 from fusec.transforms.patterns import users

@@ -10,9 +10,10 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host, loop
+from fusec.dialects.control import host_ops
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
-from fusec.dialects.function import functions
+from fusec.dialects.function import function_around, functions
 from fusec.dialects.index import Index, substitute, variable
 from fusec.dialects.lean import walk
 from fusec.dialects.op import Op
@@ -120,7 +121,9 @@ def kernels(module: ModuleOp) -> dict[str, loop.Kernel]:
 
 def launches(module: ModuleOp) -> Iterator[tuple[FuncOp, host.Launch]]:
     for function in functions(module):
-        yield from [(function, op) for op in function.body.ops if isinstance(op, host.Launch)]
+        yield from [
+            (function, x) for x in host_ops(function.body.block) if isinstance(x, host.Launch)
+        ]
 
 
 def calls_by_kernel(module: ModuleOp) -> dict[loop.Kernel, list[host.Call]]:
@@ -139,9 +142,7 @@ def launch_of(call: host.Call) -> Operation:
 
 
 def function_of(call: host.Call) -> FuncOp:
-    function = launch_of(call).parent_op()
-    assert isinstance(function, FuncOp)
-    return function
+    return function_around(call)
 
 
 def may_leave_partials(kernel: loop.Kernel) -> bool:

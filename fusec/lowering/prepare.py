@@ -5,20 +5,31 @@ value on entry wherever it is read.
 """
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec.dialects.control import (
+    STRUCTURED,
+    TERMINATORS,
+    blocks_of,
+    host_ops,
+    is_boundary,
+    reads_of,
+)
 from fusec.dialects.errors import FusecError
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.control import ControlOp, Fence
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
 from fusec.dialects.lean import walk
 from fusec.dialects.placement import is_apart
-from fusec.fusion.engine.roots import reads_of
 from fusec.transforms.contractions import ExpandContraction
+from fusec.transforms.control.bufferize import bufferize
+from fusec.transforms.control.guards import guard_sizes
+from fusec.transforms.control.segments import form_segments
 from fusec.transforms.decompose import decompose
 from fusec.transforms.isolate import isolate_placed
 from fusec.transforms.ownership import copy_borrowed_values, localize_destinations
@@ -30,18 +41,21 @@ def decompose_in_regions(function: FuncOp) -> None:
     if not any(isinstance(op, Composite) or is_apart(op) for op in walk(function)):
         return
     isolate_placed(function)
-    for op in list(function.body.ops):
+    for op in host_ops(function.body.block):
         if isinstance(op, Composite):
             _wrap(op)
     decompose(function)
 
 
 def prepare(function: FuncOp) -> None:
+    guard_sizes(function)
+    form_segments(function)
+    bufferize(function)
     decompose_in_regions(function)
     for op in list(walk(function)):
         if isinstance(op, Barrier):
             Rewriter.replace_op(op, [], op.operands)
-        elif isinstance(op, Assign) and op.parent_op() is function:
+        elif isinstance(op, Assign) and not isinstance(op.parent_op(), FusionRegion):
             _wrap(op)
     localize_destinations(function)
     _wrap_loose_ops(function)
@@ -51,11 +65,12 @@ def prepare(function: FuncOp) -> None:
         if isinstance(op, Data):
             op.detach()
             Rewriter.insert_op(op, InsertPoint.at_start(function.body.block))
-    for op in function.body.ops:
+    for op in host_ops(function.body.block):
         if isinstance(op, FusionRegion):
             _forward_borrowed_results(op)
     copy_borrowed_values(function)
-    _preserve_assigned_arguments(function)
+    for block in blocks_of(function):
+        _preserve_assigned_arguments(block)
     _wrap_loose_ops(function)
 
 
@@ -67,8 +82,8 @@ def _wrap(op: GraphOp) -> None:
 
 
 def _wrap_loose_ops(function: FuncOp) -> None:
-    for op in list(function.body.ops)[:-1]:
-        if not isinstance(op, GraphOp | FusionRegion):
+    for op in host_ops(function.body.block):
+        if not isinstance(op, (GraphOp, FusionRegion, ControlOp, *STRUCTURED, *TERMINATORS)):
             raise FusecError(f"{op.name} cannot be compiled", op.location)
         if isinstance(op, GraphOp) and not isinstance(op, Data):
             _wrap(op)
@@ -83,17 +98,20 @@ def _forward_borrowed_results(region: FusionRegion) -> None:
             result.replace_all_uses_with(source)
 
 
-def _preserve_assigned_arguments(function: FuncOp) -> None:
-    """An op that reads an argument after it was assigned gets a copy made on entry."""
-    assigned: set[SSAValue] = set()
+def _preserve_assigned_arguments(block: Block) -> None:
+    """An op that reads a tensor after it was assigned gets a copy made beforehand."""
+    starts: dict[SSAValue, Operation] = {}
     copies: dict[SSAValue, SSAValue] = {}
-    block = function.body.block
+    start = None
     for op in list(block.ops):
-        for stale in assigned.intersection(reads_of(op)) if assigned else ():
+        start = None if is_boundary(op) else start or op
+        is_reader = starts and not isinstance(op, Fence)
+        for stale in starts.keys() & reads_of(op) if is_reader else ():
             if stale not in copies:
                 copy = Copy.build([stale], location=op.location)
-                Rewriter.insert_op(copy, InsertPoint.at_start(block))
+                Rewriter.insert_op(copy, InsertPoint.before(starts[stale]))
                 copies[stale] = copy.result
             for inner in op.walk():
                 inner.operands = [copies[stale] if x is stale else x for x in inner.operands]
-        assigned.update(inner.argument for inner in op.walk() if isinstance(inner, Assign))
+        if start is not None:
+            starts.update({x.argument: start for x in op.walk() if isinstance(x, Assign)})

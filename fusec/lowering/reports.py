@@ -1,11 +1,11 @@
 """The host's side of `graph.check`: it reads the flags in the order of the source program."""
 
-from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host
 from fusec.dialects.graph.accumulations import Check
+from fusec.dialects.graph.sources import Data
 
 
 def report_of(op: Check, flag: SSAValue) -> host.Check:
@@ -18,16 +18,20 @@ def _assigns(op: Operation) -> bool:
     return any(isinstance(tensor.owner, Block) for call in calls for tensor in call.written)
 
 
-def order_reports(function: FuncOp) -> None:
-    """Fusion reorders checks, so each waits for the others that precede the same assignment.
+def _ends_wait(op: Operation) -> bool:
+    return _assigns(op) or not (isinstance(op, Data) or op.dialect_name() == host.HOST.name)
+
+
+def order_reports(block: Block) -> None:
+    """Fusion reorders checks, so each waits for the others before the same assignment or boundary.
 
     A kernel that runs after a failed check is harmless, since every gather clamps its index.
     """
     pending: list[host.Check] = []
-    for op in list(function.body.ops):
+    for op in list(block.ops):
         if isinstance(op, host.Check):
             pending.append(op)
-        elif _assigns(op) or op.next_op is None:
+        elif _ends_wait(op):
             if any(check.order is not None for check in pending):
                 for check in sorted(pending, key=lambda x: (x.order is None, x.order or 0)):
                     check.detach()

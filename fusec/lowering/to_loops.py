@@ -12,8 +12,9 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host, loop
+from fusec.dialects.control import blocks_of, host_ops
 from fusec.dialects.dtypes import BOOL
-from fusec.dialects.function import functions
+from fusec.dialects.function import function_around, functions
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation, Check
 from fusec.dialects.graph.movement import Indexing
@@ -28,11 +29,13 @@ from fusec.fusion.engine.regions import policy_named
 from fusec.fusion.engine.roots import choose_inlined
 from fusec.fusion.engine.staging import Staging
 from fusec.lowering.calls import calls_to
+from fusec.lowering.control import erase_fences
 from fusec.lowering.families import Arguments, share_families
 from fusec.lowering.library_calls import lower_library_call
 from fusec.lowering.prepare import prepare
 from fusec.lowering.reports import order_reports, report_of
 from fusec.lowering.twins import build_kernels
+from fusec.transforms.control.inline import inline_calls
 from fusec.transforms.patterns import OpT
 
 
@@ -99,8 +102,7 @@ class _RegionLowering:
                 self.layouts[alloc.result] = strides
 
     def _launch(self, nests: Sequence[Nest]) -> None:
-        function = self.region.parent_op()
-        assert function is not None
+        function = function_around(self.region)
         launch = host.Launch.make(location=self.region.location)
         checks: list[Operation] = []
 
@@ -145,10 +147,13 @@ class LowerToLoops(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         symbols = (f"kernel{number}" for number in count())
+        inline_calls(op)
         for function in functions(op):
             prepare(function)
             policy, layouts = policy_named(self.policy, function), given_layouts(function)
-            for each in list(function.body.ops):
+            for each in host_ops(function.body.block):
                 if isinstance(each, FusionRegion):
                     _lower(each, policy, layouts, symbols)
-            order_reports(function)
+            erase_fences(function)
+            for block in blocks_of(function):
+                order_reports(block)

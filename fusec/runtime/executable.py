@@ -14,7 +14,7 @@ from fusec.dialects.function import (
     preconditions,
     set_argument_strides,
     size_constraints,
-    specialize,
+    substitute_sizes,
 )
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import evaluate
@@ -41,7 +41,7 @@ MAX_LAYOUTS = 256
 def concrete_copy(function: FuncOp, sizes: dict[str, int]) -> FuncOp:
     """The function with numbers for its sizes, or the error that they cause."""
     copy = function.clone()
-    specialize(copy, sizes)
+    substitute_sizes(copy, sizes)
     verify(ModuleOp([copy]))
     copy.detach()
     return copy

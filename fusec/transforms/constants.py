@@ -67,7 +67,7 @@ def value_of(value: SSAValue) -> Array:
         for operand in op.operands:
             if last_reader[operand] is op:
                 evaluator.values.pop(operand, None)
-    return evaluator.values[value]
+    return np.asarray(evaluator.values[value])
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic]) -> Array:

@@ -3,7 +3,6 @@
 The region carries the placement from then on, so it outlasts the op's decomposition.
 """
 
-from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -72,5 +71,5 @@ def isolate_placed(root: Operation) -> None:
             _store_first(op)
         elif isinstance(op, Data | Barrier | FusionRegion):
             continue  # No kernel computes the first two.
-        elif isinstance(op, GraphOp) and isinstance(op.parent_op(), FuncOp):
+        elif isinstance(op, GraphOp) and not isinstance(op.parent_op(), FusionRegion):
             _isolate(op)

@@ -4,6 +4,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec.dialects.control import is_boundary
 from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
@@ -17,7 +18,9 @@ def _storage(value: SSAValue) -> SSAValue:
 
 
 def _is_borrowed(value: SSAValue) -> bool:
-    return not isinstance(value.owner, Operation) or isinstance(value.owner, Data)
+    """Whether no kernel makes the value."""
+    op = value.owner
+    return not isinstance(op, Operation) or isinstance(op, Data) or is_boundary(op)
 
 
 def _copy_operand(op: Operation, position: int) -> None:

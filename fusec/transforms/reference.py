@@ -1,41 +1,146 @@
 """Runs a graph in NumPy, one op at a time. It defines what compiled code must compute."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
+from xdsl.dialects import arith, scf
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
+from fusec.dialects.control import beneath_fences, is_boundary, known_value, sizes_in
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecValueError
+from fusec.dialects.function import substitute_in_op
 from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.graph import control
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.storage import Assign
+from fusec.dialects.index import evaluate, least_value, names
+from fusec.dialects.tensors import Spec, tensor_type
 
 
 class Evaluator:
     """Unless it `widens` them, contractions are added up in their own type, as BLAS does."""
 
-    def __init__(self, values: dict[SSAValue, Array], widens: bool = True) -> None:
+    def __init__(self, values: dict[SSAValue, Any], widens: bool = True) -> None:
         self.widens = widens
         self.values = values
-        self.assignments: list[tuple[Array, Array]] = []
+        self.sizes: dict[str, int] = {}
+        """The sizes that have been bound so far."""
+        self.assignments: dict[SSAValue, Callable[[Array], None]] = {}
+        """For each tensor that is assigned, what makes the store in its memory."""
 
     def run(self, ops: Iterable[Operation]) -> None:
         for op in ops:
+            if is_boundary(op):
+                self.values.update(zip(op.results, self._run_boundary(op), strict=True))
+                continue
             try:
                 with np.errstate(all="ignore"):
                     self.values.update(zip(op.results, self._results(op), strict=True))
             except FusecError as error:
                 raise error.at(error.place or op.location) from None
 
+    def _run_block(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
+        self.values.update(zip(block.args, arguments, strict=True))
+        *ops, terminator = block.ops
+        self.run(ops)
+        return [self.values[x] for x in terminator.operands]
+
+    def _run_boundary(self, op: Operation) -> Sequence[Any]:
+        operands = [self.values[operand] for operand in op.operands]
+        match op:
+            case scf.ForOp():
+                states = operands[3:]
+                for step in range(*operands[:3]):
+                    states = self._run_block(op.body.block, [step, *states])
+                return states
+            case scf.WhileOp():
+                while (passed := self._run_block(op.before_region.block, operands))[0]:
+                    operands = self._run_block(op.after_region.block, passed[1:])
+                return passed[1:]
+            case scf.IfOp():
+                region = op.true_region if operands[0] else op.false_region
+                return self._run_block(region.block, []) if region.blocks else []
+            case arith.ConstantOp():
+                return [known_value(op.result)]
+            case control.Size():
+                return [evaluate(op.value, self.sizes)]
+            case control.Holds():
+                return [evaluate(op.constraint, self.sizes) >= 0]
+            case control.Item():
+                return [int(operands[0])]
+            case control.Require():
+                if evaluate(op.constraint, self.sizes) < 0:
+                    raise op.failure()
+                return []
+            case control.Bind():
+                self._bind(op, operands)
+                return []
+            case control.BindShape():
+                shape, _ = control.pattern_of(op.operands[0].type)
+                self._bind(
+                    op, [n for n, x in zip(operands[0].shape, shape, strict=True) if x is None]
+                )
+                return operands
+            case control.ForgetShape():
+                return operands
+            case control.Fence():
+                return [*map(self._assigned, op.operands)]
+            case control.CallHost():
+                return op.call(operands, self.sizes)
+        raise FusecError(f"{op.name} cannot be evaluated", op.location)
+
+    def _bind(self, op: control.ControlOp, values: Sequence[int]) -> None:
+        for name, value in zip(op.binds(), values, strict=True):
+            if value < (least := least_value(name)):
+                raise FusecValueError(f"the size {name} must be at least {least}", op.location)
+            self.sizes[name] = value
+
+    def _assigned(self, tensor: SSAValue) -> Array:
+        """An argument is changed where it lies. Another tensor may share an array, so is not."""
+        array: Array = self.values[tensor]
+        if (store := self.assignments.pop(tensor, None)) is not None:
+            store(array := array if _is_argument(tensor) else array.copy())
+        return array
+
+    def _concrete(self, op: GraphOp) -> GraphOp:
+        """The op as it is at the sizes that are bound now, which it checks."""
+        if not self.sizes or not (sizes_in(op) or any(names(x.size) for x in op.operand_specs)):
+            return op
+        arrays = zip(op.operand_specs, map(self.values.__getitem__, op.operands), strict=True)
+        block = Block(arg_types=[tensor_type(Spec(x.shape, spec.dtype)) for spec, x in arrays])
+        copy = op.create(
+            operands=block.args, result_types=op.result_types, properties=op.properties
+        )
+        copy.location = op.location
+        substitute_in_op(copy, self.sizes)
+        try:
+            copy.check()
+        except FusecError as error:
+            raise FusecValueError(f"{op.name}: {error.cause}") from None
+        return copy
+
     def _results(self, op: Operation) -> list[Array]:
         operands = [self.values[operand] for operand in op.operands]
         if isinstance(op, FusionRegion):
             self.run(op.graph_ops)
             return [self.values[value] for value in op.yielded]
+        assert isinstance(op, GraphOp)
+        if isinstance(op, Assign):
+            views, value = [*map(self._concrete, reversed(op.views()))], operands[1].copy()
+
+            def store(window: Array) -> None:
+                for view in views:
+                    window = view.evaluate(window)
+                window[...] = value
+
+            self.assignments[op.argument] = store
+            return []
+        op = self._concrete(op)
         if isinstance(op, Composite):
             block = Block()
             results = op.expand(block.add_op)
@@ -43,17 +148,14 @@ class Evaluator:
             inner.run(block.ops)
             block.drop_all_references()
             return [inner.values[value] for value in results]
-        if isinstance(op, Assign):
-            window = self.values[op.argument]
-            for view in reversed(op.views()):
-                window = view.evaluate(window)
-            self.assignments.append((window, operands[1].copy()))
-            return []
         if isinstance(op, Contract):
             return [op.evaluate(*operands, widens=self.widens)]
-        if not isinstance(op, GraphOp):
-            raise FusecError(f"{op.name} cannot be evaluated")
         return [np.asarray(op.evaluate(*operands))]
+
+
+def _is_argument(tensor: SSAValue) -> bool:
+    tensor = beneath_fences(tensor)
+    return isinstance(tensor.owner, Block) and isinstance(tensor.owner.parent_op(), FuncOp)
 
 
 def evaluate_concrete(
@@ -64,6 +166,6 @@ def evaluate_concrete(
     *ops, terminator = function.body.ops
     evaluator.run(ops)
     results = [evaluator.values[value].copy("K") for value in terminator.operands]
-    for window, value in evaluator.assignments:
-        window[...] = value
+    for tensor, store in evaluator.assignments.items():
+        store(evaluator.values[tensor])
     return results

@@ -238,7 +238,7 @@ class TracedArray(NDArrayOperatorsMixin):
                 self.storage.trace.shapes.fix(size)
         evaluator = Evaluator(dict(self.storage.trace.constants))
         evaluator.run(ops)
-        return evaluator.values[self.tensor.value]
+        return np.asarray(evaluator.values[self.tensor.value])
 
     def _concrete(self, use: str) -> Array:
         if (value := self.known_value()) is None:

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from fusec.api.compiled import CompiledFunction, as_tuple
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.function import specialize
+from fusec.dialects.function import substitute_sizes
 from fusec.dialects.graph.parameters import parameters_in
 from fusec.dialects.index import evaluate
 from fusec.explain.report import Report, joined
@@ -75,7 +75,7 @@ def evaluate_with_loops(function: FuncOp, sizes: Mapping[str, int], *arrays: Arr
     def runner(part: Part) -> Callable[..., Any]:
         if has_loops(part.function):
             return partial(evaluate_with_loops, part.function, sizes)
-        specialize(concrete := part.function.clone(), sizes)
+        substitute_sizes(concrete := part.function.clone(), sizes)
         return lambda *operands: tuple(evaluate_concrete(concrete, operands))
 
     return tuple(_run(cut(function), dict(zip(function.args, arrays, strict=True)), sizes, runner))

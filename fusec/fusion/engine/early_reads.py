@@ -12,10 +12,10 @@ the plain sum of a tensor that is too alone to be pooled.
 
 from collections.abc import Collection, Sequence
 
-from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec.dialects.control import Segment
 from fusec.dialects.function import Sizes
 from fusec.dialects.graph.accumulations import Pooling
 from fusec.dialects.graph.elementwise import Elementwise
@@ -65,13 +65,12 @@ def _downstream(poolings: Sequence[Operation]) -> set[Operation]:
     return found
 
 
-def separate_early_reads(function: FuncOp) -> None:
+def separate_early_reads(segment: Segment, sizes: Sizes) -> None:
     early: set[Operation] = set()
-    assigned = {op.argument for op in function.body.ops if isinstance(op, Assign)}
-    sizes = Sizes(function)
+    assigned = {op.argument for op in segment.ops if isinstance(op, Assign)}
     poolings = [
         op
-        for op in function.body.ops
+        for op in segment.ops
         if isinstance(op, Pooling) or (assigned and _totals_an_update(op, assigned, sizes))
     ]
     waiting = _downstream(poolings)
@@ -86,15 +85,14 @@ def separate_early_reads(function: FuncOp) -> None:
             operands.append(renamed.get(operand, operand))
         pooling.operands = operands
     if early:
-        _snapshot_scalars(function, early)
+        _snapshot_scalars(segment.ops, early)
 
 
-def _snapshot_scalars(function: FuncOp, early: set[Operation]) -> None:
+def _snapshot_scalars(ops: Sequence[Operation], early: set[Operation]) -> None:
     """What comes from an assigned scalar, such as a loss scale, is stored for the later readers.
 
     The assignment would otherwise need one more launch, after the last of them.
     """
-    ops = list(function.body.ops)
     assigned = (op.argument for op in ops if isinstance(op, Assign))
     changing = {argument for argument in assigned if spec_of(argument).size == 1}
     copies: dict[SSAValue, SSAValue] = {}

@@ -7,7 +7,9 @@ from itertools import permutations
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from fusec.dialects.control import beneath_fences, host_ops, inner_blocks, is_boundary
 from fusec.dialects.function import argument_strides, estimate
+from fusec.dialects.graph.control import is_sized
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Indices, coefficient, dot, names, product
 from fusec.dialects.ranges import Extents
@@ -19,9 +21,15 @@ Layouts = dict[SSAValue, Indices]
 
 
 def given_layouts(function: FuncOp) -> Layouts:
-    """Those of the tensors that are in memory on entry."""
-    data = (op for op in function.body.ops if isinstance(op, Data))
-    return argument_strides(function) | {op.result: dense_strides(op.spec.shape) for op in data}
+    """Those of the arguments, and of the constants and all that control flow gives: row-major."""
+    layouts = argument_strides(function)
+    for op in host_ops(function.body.block):
+        if isinstance(op, Data) or is_boundary(op):
+            for value in (*op.results, *(x for block in inner_blocks(op) for x in block.args)):
+                if is_sized(value.type):
+                    dense = dense_strides(spec_of(value).shape)
+                    layouts[value] = layouts.get(beneath_fences(value), dense)
+    return layouts
 
 
 def memory_order(

@@ -16,7 +16,8 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.rewriter import InsertPoint
 
-from fusec.dialects.function import functions, return_op
+from fusec.dialects.control import Segment, segment_before, segments_of
+from fusec.dialects.function import functions
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.accumulations import AnyOf, PartialSums, Pooling
 from fusec.dialects.graph.base import GraphOp
@@ -121,9 +122,13 @@ class PoolSeparateTotals(Pattern[FuncOp]):
     root = FuncOp
 
     def rewrite(self, op: FuncOp, rewriter: PatternRewriter) -> None:
+        for segment in segments_of(op.body.block):
+            self._pool(segment, rewriter)
+
+    def _pool(self, segment: Segment, rewriter: PatternRewriter) -> None:
         depths: dict[SSAValue, int] = defaultdict(int)
         levels: dict[tuple[int, object], list[Sum]] = defaultdict(list)
-        for each in op.body.ops:
+        for each in segment.ops:
             reads = (operand for inner in each.walk() for operand in inner.operands)
             depth = max(map(depths.__getitem__, reads), default=0)
             if (
@@ -135,7 +140,7 @@ class PoolSeparateTotals(Pattern[FuncOp]):
             depth += _is_whole(each)
             depths.update(dict.fromkeys(each.results, depth))
         pools = [sums for sums in levels.values() if _iteration_spaces(sums) >= FEWEST_POOLED]
-        end = InsertPoint.before(return_op(op))
+        end = InsertPoint.before(segment.end)
         for sums in pools:
             location = joined_location(sums)
             builder = GraphBuilder(lambda new: rewriter.insert(new, end), location)
@@ -143,21 +148,20 @@ class PoolSeparateTotals(Pattern[FuncOp]):
             for number, each in enumerate(sums):
                 rewriter.replace(each, [], [totals.slice([number], [1]).reshape(()).value])
         if pools:
-            _restore_order(op)
+            _restore_order(segment.end)
 
 
-def _restore_order(function: FuncOp) -> None:
+def _restore_order(end: Operation) -> None:
     """Moves each op that stands before something that it needs to just after the last of those."""
-    block = function.body.block
-    *ops, terminator = block.ops
+    block, ops = end.parent, segment_before(end).ops
+    assert block is not None
+    own = set(ops)
     missing: dict[Operation, int] = {}
     waiting: dict[Operation, list[Operation]] = defaultdict(list)
     placed: dict[Operation, None] = {}
     for op in ops:
         sources = {x.owner for inner in op.walk() for x in inner.operands}
-        needed = [
-            s for s in sources if isinstance(s, Operation) and s.parent is block and s not in placed
-        ]
+        needed = [s for s in sources if isinstance(s, Operation) and s in own and s not in placed]
         missing[op] = len(needed)
         for source in needed:
             waiting[source].append(op)
@@ -168,7 +172,7 @@ def _restore_order(function: FuncOp) -> None:
                 missing[follower] -= 1
                 if not missing[follower]:
                     ready.append(follower)
-    block.insert_ops_before([block.detach_op(op) for op in placed], terminator)
+    block.insert_ops_before([block.detach_op(op) for op in placed], end)
 
 
 @dataclass(frozen=True)

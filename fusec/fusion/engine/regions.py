@@ -5,18 +5,19 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.rewriter import InsertPoint
 
+from fusec.dialects.control import Segment, segments_of
 from fusec.dialects.errors import origins
 from fusec.dialects.function import Sizes, functions
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.sources import Data
 from fusec.fusion.engine.early_reads import separate_early_reads
-from fusec.fusion.engine.layouts import given_layouts
+from fusec.fusion.engine.layouts import Layouts, given_layouts
 from fusec.fusion.engine.partition import Partition
 from fusec.fusion.engine.policy import POLICIES, Policy, check_policy
 from fusec.fusion.engine.roots import FUSABLE, choose_inlined
@@ -28,6 +29,7 @@ from fusec.transforms.ownership import copy_borrowed_values, localize_destinatio
 from fusec.transforms.patterns import Pattern
 
 RETURNED = "it is a result"
+CROSSES_BOUNDARY = "it is needed by control flow, or after it"
 
 
 def policy_named(name: str, function: FuncOp) -> Policy:
@@ -47,14 +49,21 @@ class GrowRegions(Pattern[FuncOp]):
         isolate_placed(op)
         localize_destinations(op)
         copy_borrowed_values(op)
-        separate_early_reads(op)
-        *ops, terminator = (each for each in op.body.block.ops if not isinstance(each, Data))
-        outputs = set(terminator.operands)
+        for segment in segments_of(op.body.block):
+            separate_early_reads(segment, Sizes(op))
+        layouts = given_layouts(op)
+        for segment in segments_of(op.body.block):
+            self._fuse(segment, layouts, rewriter)
+
+    def _fuse(self, segment: Segment, layouts: Layouts, rewriter: PatternRewriter) -> None:
+        ops = [each for each in segment.ops if not isinstance(each, Data)]
+        outputs = {x for x in segment.outputs() if not isinstance(x.owner, Data)}
         inlined = choose_inlined(ops, outputs, self.policy)
-        staging = Staging(ops, inlined, given_layouts(op), split_pieces=False)
+        staging = Staging(ops, inlined, layouts, split_pieces=False)
         partition = Partition(staging.stages, self.policy)
         kernels = partition.kernels(outputs)
-        stored = dict.fromkeys(outputs, RETURNED) | _stored_values(kernels, partition)
+        reason = RETURNED if isinstance(segment.end, ReturnOp) else CROSSES_BOUNDARY
+        stored = dict.fromkeys(outputs, reason) | _stored_values(kernels, partition)
 
         order = {each: position for position, each in enumerate(ops)}
         renamed: dict[SSAValue, SSAValue] = {}
@@ -66,8 +75,10 @@ class GrowRegions(Pattern[FuncOp]):
                 remarks.record_fired("FuseIntoRegion", len(members) - 1)
             else:
                 new = stages[0].op.clone(renamed)
-            rewriter.insert(new, InsertPoint.before(terminator))
-        terminator.operands = [renamed.get(value, value) for value in terminator.operands]
+            rewriter.insert(new, InsertPoint.before(segment.end))
+        for value in outputs:
+            layouts[renamed[value]] = layouts[value]
+            value.replace_all_uses_with(renamed[value])
         for old in reversed(ops):
             rewriter.erase(old)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from fusec.dialects.control import reads_of
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import Accumulation, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
@@ -48,19 +49,6 @@ class _Formula(NamedTuple):
     op_count: int
     reshapes: int
     streams: set[SSAValue]
-
-
-def reads_of(op: Operation) -> list[SSAValue]:
-    """The values whose elements the op, or any op inside it, reads."""
-    if not op.regions:
-        return list(op.operands[1:] if isinstance(op, Assign) else op.operands)
-    inside = {result for inner in op.walk() for result in inner.results}
-    return [
-        operand
-        for inner in op.walk()
-        for operand in (inner.operands[1:] if isinstance(inner, Assign) else inner.operands)
-        if operand not in inside
-    ]
 
 
 def _readings(op: Operation) -> list[tuple[SSAValue, bool]]:

@@ -6,6 +6,7 @@ from itertools import chain
 
 from xdsl.ir import Operation, SSAValue
 
+from fusec.dialects.control import reads_of
 from fusec.dialects.dtypes import DType
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import Check, Pooling, ScatterAdd
@@ -30,7 +31,7 @@ from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.fusion.engine.elements import ElementWalker
 from fusec.fusion.engine.layouts import Layouts, layout_following, memory_order
 from fusec.fusion.engine.policy import MAX_FUSED_PIECES
-from fusec.fusion.engine.roots import FUSABLE, reads_of
+from fusec.fusion.engine.roots import FUSABLE
 from fusec.fusion.engine.stages import Access, Dependency, Stage
 
 

@@ -1,0 +1,196 @@
+"""The structure that control flow gives a function: nested blocks, each cut into segments.
+
+    %a = graph.mul ...      \\  segment: tensor ops, which may be fused and reordered
+    %b = graph.sum %a       /
+    %n = graph.item %b      \\
+    graph.bind %n {...}      | boundaries, which the host runs in order
+    scf.for ... { ... }     /
+    %c = graph.add ...         another segment
+
+A size that a boundary binds is not an SSA value, so nothing may move up across a boundary unless
+`sizes_in` shows that it does not depend on it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdsl.dialects import arith, scf
+from xdsl.dialects.builtin import IntegerAttr, i1
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Operation, OpResult, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.control import ControlOp, Fence, Holds, Size, is_sized
+from fusec.dialects.graph.storage import Assign
+from fusec.dialects.index import Index, names
+from fusec.dialects.lean import walk
+from fusec.dialects.op import Op
+from fusec.dialects.tensors import spec_of
+
+LOOPS = (scf.ForOp, scf.WhileOp)
+STRUCTURED = (*LOOPS, scf.IfOp)
+TERMINATORS = (ReturnOp, scf.YieldOp, scf.ConditionOp)
+
+
+def is_boundary(op: Operation) -> bool:
+    return not isinstance(op, (GraphOp, FusionRegion))
+
+
+def has_boundaries(function: FuncOp) -> bool:
+    """Whether any op but its `func.return` is a boundary."""
+    return any(is_boundary(op) and op.next_op is not None for op in function.body.block.ops)
+
+
+def inner_blocks(op: Operation) -> list[Block]:
+    """The blocks of a loop or a branch. Other ops have none that the host runs."""
+    return [x for each in op.regions for x in each.blocks] if isinstance(op, STRUCTURED) else []
+
+
+def blocks_of(function: FuncOp) -> list[Block]:
+    """The function's body and the blocks of its loops and branches, each after its parent."""
+    blocks = [function.body.block]
+    for block in blocks:
+        blocks += (inner for op in block.ops if op.regions for inner in inner_blocks(op))
+    return blocks
+
+
+def host_ops(block: Block) -> Iterator[Operation]:
+    """The ops of the block, and of its loops and branches, in the order of the text."""
+    for op in list(block.ops):
+        yield op
+        for inner in inner_blocks(op) if op.regions else ():
+            yield from host_ops(inner)
+
+
+def terminator_of(block: Block) -> Operation:
+    assert block.last_op is not None
+    return block.last_op
+
+
+def ancestor_in(block: Block, op: Operation) -> Operation:
+    """The op of the block that is this op, or holds it."""
+    while op.parent is not block:
+        parent = op.parent_op()
+        assert parent is not None
+        op = parent
+    return op
+
+
+def block_of(value: SSAValue) -> Block | None:
+    return value.owner if isinstance(value.owner, Block) else value.owner.parent
+
+
+def beneath_fences(value: SSAValue) -> SSAValue:
+    """The first tensor that had this one's memory."""
+    while isinstance(value, OpResult) and isinstance(value.op, Fence):
+        value = value.op.operands[value.index]
+    return value
+
+
+def reads_of(op: Operation) -> list[SSAValue]:
+    """The values from outside whose elements the op, or any op inside it, reads."""
+    if not op.regions:
+        return list(op.operands[1:] if isinstance(op, Assign) else op.operands)
+    ops = list(walk(op))
+    inside: set[SSAValue] = {result for inner in ops for result in inner.results}
+    inside.update(x for inner in ops for block in inner_blocks(inner) for x in block.args)
+    return [
+        operand
+        for inner in ops
+        for operand in (inner.operands[1:] if isinstance(inner, Assign) else inner.operands)
+        if operand not in inside
+    ]
+
+
+def own_sizes(op: Operation) -> set[str]:
+    """The names of the sizes in the op's parameters and result types."""
+    sizes: list[Index] = [*op.expressions()] if isinstance(op, Op) else []
+    sizes += (n for x in op.results if is_sized(x.type) for n in spec_of(x).shape)
+    return {name for size in sizes for name in names(size)}
+
+
+def sizes_in(op: Operation) -> set[str]:
+    return {name for inner in walk(op) for name in own_sizes(inner)}
+
+
+def bound_in(op: Operation) -> set[str]:
+    """The names of the sizes that the op, or any op inside it, binds."""
+    return {name for x in walk(op) if isinstance(x, ControlOp) for name in x.binds()}
+
+
+def known_value(scalar: SSAValue) -> Index | None:
+    """An integer as an expression of sizes, or a condition as 0 or 1, if no data decides it."""
+    op = scalar.owner
+    if isinstance(op, arith.ConstantOp) and isinstance(op.value, IntegerAttr):
+        return int(op.value.value.data != 0) if scalar.type == i1 else op.value.value.data
+    if isinstance(op, Holds) and isinstance(op.constraint, int):
+        return int(op.constraint >= 0)
+    return op.value if isinstance(op, Size) else None
+
+
+def trip_span(loop: scf.ForOp) -> Index | None:
+    """The distance from the loop's lower bound to its upper one, unless data decides it."""
+    low, high = known_value(loop.lb), known_value(loop.ub)
+    return None if low is None or high is None else high - low
+
+
+def fold_decided(op: Operation) -> bool:
+    """Replaces a branch whose condition is known, or a loop of no steps. Says whether it did."""
+    if isinstance(op, scf.ForOp) and isinstance(span := trip_span(op), int) and span <= 0:
+        Rewriter.replace_op(op, [], op.iter_args)
+        return True
+    if not isinstance(op, scf.IfOp) or (condition := known_value(op.cond)) is None:
+        return False
+    results: list[SSAValue] = []
+    for block in (op.true_region if condition else op.false_region).blocks:
+        results = list(terminator_of(block).operands)
+        Rewriter.erase_op(terminator_of(block))
+        Rewriter.insert_op([block.detach_op(x) for x in list(block.ops)], InsertPoint.before(op))
+    Rewriter.replace_op(op, [], results)
+    return True
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of tensor ops and regions, and the boundary or the terminator that ends it."""
+
+    ops: list[Operation]
+    end: Operation
+
+    def outputs(self) -> list[SSAValue]:
+        """The values that it defines and that something after it uses."""
+        block, own = self.end.parent, set(self.ops)
+        assert block is not None
+        return [
+            result
+            for op in self.ops
+            for result in op.results
+            if any(ancestor_in(block, use.operation) not in own for use in result.uses)
+        ]
+
+
+def segment_before(end: Operation) -> Segment:
+    ops, op = [], end.prev_op
+    while op is not None and not is_boundary(op):
+        ops.append(op)
+        op = op.prev_op
+    return Segment(ops[::-1], end)
+
+
+def segments_of(block: Block) -> Iterator[Segment]:
+    """Those of the block, and of its loops and branches, in the order of the text.
+
+    The caller may rewrite each segment before it asks for the next.
+    """
+    run: list[Operation] = []
+    for op in list(block.ops):
+        if not is_boundary(op):
+            run.append(op)
+            continue
+        if run:
+            yield Segment(run, op)
+            run = []
+        for inner in inner_blocks(op):
+            yield from segments_of(inner)

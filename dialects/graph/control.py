@@ -1,0 +1,248 @@
+"""The ops that join tensors and sizes to `scf`'s control flow, and to the host.
+
+No kernel computes them. They pass through lowering unchanged, and the host program runs them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType, NoneAttr, TensorType, i1, i64
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import traits_def
+from xdsl.traits import MemoryWriteEffect, Pure
+
+from fusec.dialects import dtypes
+from fusec.dialects.dtypes import BOOL, I64, Array, DType
+from fusec.dialects.errors import ERRORS_BY_NAME, FusecError
+from fusec.dialects.index import Expr, Index, evaluate, is_variable
+from fusec.dialects.op import INDEX, TEXT, Kind, Op, any_number, one_of, param
+from fusec.dialects.tensors import Spec, spec_of
+
+HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""The Python functions that `graph.call_host` may name."""
+
+_NAME = Kind[Expr]("the name of a size", is_variable)
+
+
+def is_integer(type_: Attribute) -> bool:
+    return type_ == i64 or isinstance(type_, IndexType)
+
+
+def is_unsized(type_: Attribute) -> bool:
+    """Whether this is a tensor type with a `?` that has no name, such as `tensor<?x8xf32>`."""
+    if not isinstance(type_, TensorType) or not isinstance(type_.encoding, NoneAttr):
+        return False
+    return DYNAMIC_INDEX in type_.get_shape()
+
+
+def is_sized(type_: Attribute) -> bool:
+    """Whether this is a tensor type that `spec_of` can read."""
+    return isinstance(type_, TensorType) and not is_unsized(type_)
+
+
+def unsized_type(shape: Sequence[int | None], dtype: DType) -> Attribute:
+    return TensorType(dtype.element_type, [DYNAMIC_INDEX if n is None else n for n in shape])
+
+
+def pattern_of(type_: Attribute) -> tuple[tuple[Index | None, ...], DType]:
+    """The shape and the element type of any tensor type. A size that has no name is None."""
+    if not is_unsized(type_):
+        return spec_of(type_).shape, spec_of(type_).dtype
+    assert isinstance(type_, TensorType)
+    if type_.element_type not in dtypes.BY_TYPE:
+        raise FusecError(f"the element type {type_.element_type} is not supported")
+    shape = tuple(None if n == DYNAMIC_INDEX else n for n in type_.get_shape())
+    return shape, dtypes.BY_TYPE[type_.element_type]
+
+
+def _open_sizes(unsized: Attribute, spec: Spec) -> list[Index]:
+    """The sizes that the spec has where the type has a `?`."""
+    shape, dtype = pattern_of(unsized)
+    pairs = list(zip(shape, spec.shape, strict=False))
+    fits = dtype is spec.dtype and len(shape) == spec.rank
+    if not is_unsized(unsized) or not fits or any(n not in (None, size) for n, size in pairs):
+        raise FusecError(f"{unsized} must be {spec}, with a '?' for at least one size")
+    return [size for n, size in pairs if n is None]
+
+
+class ControlOp(Op):
+    traits = traits_def(MemoryWriteEffect())
+    result_count: ClassVar[int | None] = 0
+    declares_type: ClassVar[bool] = True
+
+    def binds(self) -> list[str]:
+        """The sizes that this op defines for the rest of its block."""
+        return []
+
+    def check_form(self) -> None:
+        super().check_form()
+        if self.result_count not in (None, len(self.results)):
+            raise FusecError(f"needs {self.result_count} result types")
+
+
+class Size(ControlOp):
+    """The size `value` as an `i64` or an `index`, such as a bound of `scf.for`."""
+
+    name = "graph.size"
+    traits = traits_def(Pure())
+    result_count = 1
+    value = param(INDEX)
+
+    def check(self) -> None:
+        if not is_integer(self.result.type):
+            raise FusecError("gives an i64 or an index")
+
+
+class Holds(ControlOp):
+    """Whether the expression `constraint` is at least 0, as an `i1` for `scf.if`."""
+
+    name = "graph.holds"
+    traits = traits_def(Pure())
+    result_count = 1
+    constraint = param(INDEX)
+
+    def check(self) -> None:
+        if self.result.type != i1:
+            raise FusecError("gives an i1")
+
+
+class Item(ControlOp):
+    """The element of a tensor of rank 0, as an `i1`, an `i64` or an `index`."""
+
+    name = "graph.item"
+    traits = traits_def(Pure())
+    arity = 1
+    result_count = 1
+
+    def check(self) -> None:
+        wanted = Spec((), BOOL if self.result.type == i1 else I64)
+        if self.result.type != i1 and not is_integer(self.result.type):
+            raise FusecError("gives an i1, an i64 or an index")
+        if spec_of(self.operands[0]) != wanted:
+            raise FusecError(f"takes {wanted}, got {spec_of(self.operands[0])}")
+
+
+class Bind(ControlOp):
+    """Gives an `i64` or an `index` the name `size`, for the rest of the block.
+
+    The value must be at least 1, or at least 0 if the name starts with an underscore.
+    """
+
+    name = "graph.bind"
+    declares_type = False
+    arity = 1
+    size = param(_NAME)
+
+    def binds(self) -> list[str]:
+        return [self.size.text]
+
+    def check(self) -> None:
+        if not is_integer(self.operands[0].type):
+            raise FusecError(f"takes an i64 or an index, got {self.operands[0].type}")
+
+
+class Require(ControlOp):
+    """Raises an `error` with the `message` unless the expression `constraint` is at least 0."""
+
+    name = "graph.require"
+    declares_type = False
+    constraint = param(INDEX)
+    message = param(TEXT)
+    error = param(one_of(*ERRORS_BY_NAME), "ValueError")
+
+    def failure(self) -> FusecError:
+        return ERRORS_BY_NAME[self.error](self.message, self.location)
+
+
+class ForgetShape(ControlOp):
+    """The operand, with a `?` and no name for some sizes, so that they may differ between the
+    steps of a loop or the branches of an `scf.if`."""
+
+    name = "graph.forget_shape"
+    traits = traits_def(Pure())
+    arity = 1
+    result_count = 1
+
+    def check(self) -> None:
+        _open_sizes(self.result.type, spec_of(self.operands[0]))
+
+
+class BindShape(ControlOp):
+    """The operand, with a new name for each `?`. Names are bound as `graph.bind` binds them."""
+
+    name = "graph.bind_shape"
+    arity = 1
+    result_count = 1
+
+    def binds(self) -> list[str]:
+        return [*map(str, _open_sizes(self.operands[0].type, spec_of(self.result)))]
+
+    def check(self) -> None:
+        if not all(map(is_variable, _open_sizes(self.operands[0].type, spec_of(self.result)))):
+            raise FusecError("needs a name of its own for each '?'")
+
+
+class Fence(ControlOp):
+    """Each operand's memory, as any `graph.assign` to it has left it. It ends the operand's life.
+
+    `bufferize` inserts these, to update tensors in place.
+    """
+
+    name = "graph.fence"
+    declares_type = False
+    arity = any_number(1)
+    result_count = None
+
+    @classmethod
+    def from_syntax(
+        cls, operands: Sequence[SSAValue], types: Sequence[Attribute], params: dict[str, Any]
+    ) -> Self:
+        return cls.make(operands, types or [x.type for x in operands], **params)
+
+    def check(self) -> None:
+        if [*map(spec_of, self.operands)] != [*map(spec_of, self.results)]:
+            raise FusecError("its results must have the types of its operands")
+
+
+class CallHost(ControlOp):
+    """Calls the Python function that is registered as `callee`, on copies of the operands.
+
+    Such calls keep their order, and are made even if their results are not used.
+    """
+
+    name = "graph.call_host"
+    arity = any_number()
+    result_count = None
+    callee = param(TEXT)
+
+    def check(self) -> None:
+        for operand in self.operands:
+            spec_of(operand)
+        for result in self.results:
+            pattern_of(result.type)
+
+    def call(self, operands: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
+        """The callee's results, which have the declared types and memory of their own."""
+        if self.callee not in HOST_FUNCTIONS:
+            raise FusecError(f"no host function is registered as {self.callee!r}", self.location)
+        returned = HOST_FUNCTIONS[self.callee](*(x.copy() for x in operands))
+        if not self.results:
+            return []
+        is_many = isinstance(returned, tuple | list) and len(self.results) > 1
+        arrays = [np.array(x, order="C") for x in (returned if is_many else [returned])]
+        if len(arrays) != len(self.results):
+            cause = f"{self.callee!r} must give {len(self.results)} results, and gave {len(arrays)}"
+            raise FusecError(cause, self.location)
+        for array, result in zip(arrays, self.results, strict=True):
+            shape, dtype = pattern_of(result.type)
+            wanted = ["?" if n is None else evaluate(n, sizes) for n in shape]
+            fits = all(n in ("?", size) for n, size in zip(wanted, array.shape, strict=False))
+            if not fits or array.ndim != len(shape) or array.dtype != dtype.numpy:
+                declared = f"{dtype}[{', '.join(map(str, wanted))}]"
+                cause = f"{self.callee!r} must give {declared}, and gave {array.dtype.name}"
+                raise FusecError(f"{cause}{list(array.shape)}", self.location)
+        return arrays
+
+
+OPS = (Size, Holds, Item, Bind, Require, ForgetShape, BindShape, Fence, CallHost)

@@ -1,0 +1,1 @@
+"""The passes that prepare loops, branches and calls for fusion."""

@@ -1,0 +1,91 @@
+"""Has the host check the constraints on sizes that cannot be checked when a call starts.
+
+Those are the constraints of ops that may not run, and those on sizes that are bound on the way.
+This comes before any rewrite, since rewrites take every op to be valid.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects.control import blocks_of, has_boundaries
+from fusec.dialects.function import functions
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.control import Bind, ControlOp, Require
+from fusec.dialects.graph.movement import Gather, Window
+from fusec.dialects.index import Index, least_value, maximum, names, product, variable
+from fusec.dialects.ranges import is_nonnegative
+from fusec.dialects.tensors import spec_of
+
+
+def _unless_empty(constraint: Index, count: Index) -> Index:
+    """A constraint that also holds where there is no element to read."""
+    is_decided = is_nonnegative(constraint, {}) or is_nonnegative(count - 1, {})
+    return constraint if is_decided else maximum(constraint, -count)
+
+
+def _constraints(op: GraphOp) -> Iterator[tuple[Index, str, str]]:
+    """Each comes with its complaint, and the name of its error."""
+    for spec in map(spec_of, op.results):
+        for size in spec.shape:
+            yield size, f"the shape {list(spec.shape)} has a negative size", "ValueError"
+    for constraint, complaint in op.requirements():
+        if isinstance(op, Window):
+            constraint = _unless_empty(constraint, product(op.window_shape))
+        yield constraint, complaint, "ValueError"
+    if isinstance(op, Gather) and op.is_checked:
+        for size in op.operand_specs[0].shape[: len(op.operands) - 1]:
+            yield _unless_empty(size - 1, op.spec.size), op.complaint, "IndexError"
+
+
+def _guard_block(block: Block, is_conditional: bool) -> None:
+    stated = {op.constraint for op in block.ops if isinstance(op, Require)}
+    binders: dict[str, tuple[int, Operation]] = {}
+    guards: dict[Operation | None, list[Require]] = {}
+
+    def add(op: Operation, constraint: Index, message: str, error: str = "ValueError") -> None:
+        binder = max((binders[n] for n in names(constraint) if n in binders), default=(0, None))[1]
+        if constraint not in stated and (binder or is_conditional):
+            stated.add(constraint)
+            guard = Require.make(
+                (), (), op.location, constraint=constraint, message=message, error=error
+            )
+            guards.setdefault(binder, []).append(guard)
+
+    for position, op in enumerate(block.ops):
+        for name in op.binds() if isinstance(op, ControlOp) else ():
+            binders[name] = position, op
+            if (least := least_value(name)) or isinstance(op, Bind):
+                add(op, variable(name) - least, f"the size {name} must be at least {least}")
+        for constraint, complaint, error in _constraints(op) if isinstance(op, GraphOp) else ():
+            if not is_nonnegative(constraint, {}):
+                add(op, constraint, f"{op.name}: {complaint}", error)
+    for binder, added in guards.items():
+        # The program's own checks have the better messages, so they go first.
+        following = block.first_op if binder is None else binder.next_op
+        while isinstance(following, Require):
+            following = following.next_op
+        assert following is not None
+        Rewriter.insert_op(added, InsertPoint.before(following))
+
+
+def guard_sizes(function: FuncOp) -> None:
+    for block in blocks_of(function) if has_boundaries(function) else ():
+        _guard_block(block, is_conditional=block is not function.body.block)
+
+
+@dataclass(frozen=True)
+class GuardSizes(ModulePass):
+    """Adds a `graph.require` for each constraint on sizes that has to wait for the call to run."""
+
+    name = "guard-sizes"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in functions(op):
+            guard_sizes(function)

@@ -1,0 +1,149 @@
+"""Orders each block so that as little as possible has to be stored across a boundary.
+
+Nothing is fused across a boundary. So each op moves down to the first boundary that needs it, and
+an op that is cheaper to repeat than to store is copied into every segment that reads it.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import ModuleOp, i1
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.traits import IsTerminator, Pure
+
+from fusec.dialects.control import (
+    Segment,
+    blocks_of,
+    has_boundaries,
+    is_boundary,
+    known_value,
+    reads_of,
+    segments_of,
+)
+from fusec.dialects.function import estimate, functions
+from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.graph.accumulations import Check
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.control import Bind, Fence, Holds, Require, Size
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import After, View, beneath_views
+from fusec.dialects.graph.sources import Fill, Iota
+from fusec.dialects.graph.storage import Assign
+from fusec.dialects.lean import walk
+from fusec.dialects.placement import is_apart
+
+
+def _replace_constant(op: arith.ConstantOp) -> None:
+    """The host then has one way to get a scalar from the sizes."""
+    value, types = known_value(op.result), op.result_types
+    assert value is not None
+    if op.result.type == i1:
+        Rewriter.replace_op(op, Holds.make((), types, op.location, constraint=value - 1))
+    else:
+        Rewriter.replace_op(op, Size.make((), types, op.location, value=value))
+
+
+def _is_repeated(op: object) -> bool:
+    """Whether the op moves no data, or makes far more elements than it reads."""
+    if not isinstance(op, GraphOp) or is_apart(op) or isinstance(op, After):
+        return False
+    if isinstance(op, Elementwise):
+        read = sum(estimate(x.size) for x in op.operand_specs)
+        return op.cost * read < estimate(op.spec.size)
+    return isinstance(op, View | Fill | Iota)
+
+
+def _sink(block: Block) -> None:
+    pending: dict[Operation, int] = {}
+    readers: dict[SSAValue, list[Operation]] = {}
+    effects: list[Operation] = []
+
+    def place(wanted: Iterable[object], boundary: Operation) -> None:
+        found: dict[Operation, int] = {}
+        stack = list(wanted)
+        while stack:
+            if isinstance(op := stack.pop(), Operation) and op in pending:
+                found[op] = pending.pop(op)
+                stack += (x.owner for inner in walk(op) for x in inner.operands)
+        for op in sorted(found, key=found.__getitem__):
+            Rewriter.insert_op(block.detach_op(op), InsertPoint.before(boundary))
+
+    for position, op in enumerate(list(block.ops)):
+        if not is_boundary(op):
+            pending[op] = position
+            if isinstance(op, Check | FusionRegion):
+                effects.append(op)
+            elif not isinstance(op, View):
+                for operand in op.operands:
+                    readers.setdefault(beneath_views(operand), []).append(op)
+        elif op.has_trait(IsTerminator):
+            place(pending, op)
+        elif not isinstance(op, Size | Holds | Bind | Require):
+            # The boundary may take its operands' memory over, once nothing else needs it.
+            others = (
+                x for value in op.operands for x in readers.pop(value, ()) if _may_lead(x, op)
+            )
+            place([*effects, *(x.owner for x in reads_of(op)), *others], op)
+            effects.clear()
+
+
+def _may_lead(reader: Operation, boundary: Operation) -> bool:
+    """The caller must see no assignment until all is done, unless a fence asks for it."""
+    return not isinstance(reader, Assign) or (
+        isinstance(boundary, Fence) and reader.argument in boundary.operands
+    )
+
+
+def _repeat_cheap_ops(segment: Segment) -> None:
+    own = {inner for op in segment.ops for inner in walk(op)}
+    copies: dict[SSAValue, SSAValue] = {}
+    for reader in segment.ops:
+        stack = [x for inner in walk(reader) for x in inner.operands]
+        while stack:
+            source = stack[-1].owner
+            if stack[-1] in copies or source in own or not _is_repeated(source):
+                stack.pop()
+                continue
+            assert isinstance(source, Operation)
+            if missing := [x for x in source.operands if x not in copies and _is_repeated(x.owner)]:
+                stack += missing
+            else:
+                Rewriter.insert_op(source.clone(copies), InsertPoint.before(reader))
+        for inner in walk(reader):
+            if any(x in copies for x in inner.operands):
+                inner.operands = [copies.get(x, x) for x in inner.operands]
+
+
+def erase_unused(function: FuncOp) -> None:
+    for op in reversed([*walk(function)]):
+        if op.results and not any(x.first_use for x in op.results) and op.has_trait(Pure):
+            Rewriter.erase_op(op)
+
+
+def form_segments(function: FuncOp) -> None:
+    if not has_boundaries(function):
+        return
+    for op in list(walk(function)):
+        if isinstance(op, arith.ConstantOp):
+            _replace_constant(op)
+    for block in blocks_of(function):
+        _sink(block)
+    for segment in list(segments_of(function.body.block)):
+        _repeat_cheap_ops(segment)
+    erase_unused(function)
+
+
+@dataclass(frozen=True)
+class FormSegments(ModulePass):
+    """Moves each op down to the boundary that needs it, and copies views to their readers."""
+
+    name = "form-segments"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in functions(op):
+            form_segments(function)
