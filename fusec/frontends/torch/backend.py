@@ -14,15 +14,16 @@ from torch._guards import TracingContext
 from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
 from torch.fx import Graph, GraphModule
 
+from fusec.api.torch import report
+from fusec.api.torch.assemble import assemble, compile_ahead, steps_of
+from fusec.api.torch.options import Options, read_options
 from fusec.collector import paused_collector
-from fusec.frontends.torch import aliasing, report, saving, seeds, unused
-from fusec.frontends.torch.assemble import assemble, compile_ahead, steps_of
+from fusec.frontends.torch import aliasing, saving, seeds, unused
 from fusec.frontends.torch.decompositions import decompositions
 from fusec.frontends.torch.kinks import eagers_derivatives
 from fusec.frontends.torch.layouts import keep_channels_last
 from fusec.frontends.torch.losses import join_cross_entropies
 from fusec.frontends.torch.nodes import arguments_of, aten
-from fusec.frontends.torch.options import Options, read_options
 from fusec.frontends.torch.pruning import tied_gradients
 from fusec.frontends.torch.schedule import Schedule, hoist_assignments
 from fusec.frontends.torch.support import refusals, symbol_sources

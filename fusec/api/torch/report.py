@@ -10,9 +10,9 @@ from torch.fx import Node
 from xdsl.dialects.func import FuncOp
 from xdsl.printer import Printer
 
+from fusec.api.torch.assemble import traced_layouts
 from fusec.dialects.errors import FusecError
 from fusec.explain.analysis import explain
-from fusec.frontends.torch.assemble import traced_layouts
 from fusec.frontends.torch.nodes import name_of
 from fusec.frontends.torch.parts import Part
 from fusec.fusion.engine.policy import Policy
