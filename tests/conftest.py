@@ -14,7 +14,7 @@ from fusec.dialects import parsing
 from fusec.fusion.named import plugins
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.simulator import Simulator
-from fusec.targets.cpu import codegen, description
+from fusec.targets.cpu import description
 
 VECTOR_FEATURES = {128: set(), 256: {"avx"}, 512: {"avx", "avx512f", "avx512bw"}}
 
@@ -69,10 +69,8 @@ def compile_for(monkeypatch):
         pytest.skip("LLVM is set up for this processor's architecture alone")
 
     def choose(name):
-        for module in (description, codegen):
-            monkeypatch.setattr(module, "processor", lambda: (name, ""))
+        monkeypatch.setattr(description, "processor", lambda: (name, ""))
         monkeypatch.setattr(description, "_features", lambda: description.features_of(name, ""))
-        monkeypatch.setattr(codegen, "_idle_generators", [])
 
     return choose
 

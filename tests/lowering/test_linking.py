@@ -18,7 +18,6 @@ def calling(callee):
 
 def test_an_unresolved_symbol_is_refused_and_holds_up_nothing_else():
     symbol = calling("no_such_function")
-    engine._jobs[symbol].code()
     assert engine.address_of(calling("getpid"))
     for is_from_disk in (False, False, True):
         if is_from_disk:
@@ -80,8 +79,7 @@ def narrow_arithmetic(x, wide):
 def test_narrow_floats_call_no_conversion(dtype, processor, compile_for):
     compile_for(processor)
     for kernel in kernels_of(narrow_arithmetic, np.ones(1000, dtype), np.ones(1000)):
-        code = (job := codegen.Job(llvm_ir_of(kernel, "kernel"))).code()
-        job.close()
+        code = codegen.object_code(llvm_ir_of(kernel, "kernel"))
         assert set(linker.external_symbols(code)) <= {"memcpy", "memset", "fmaf"}
 
 

@@ -1,0 +1,89 @@
+"""numba's code libraries, which optimise LLVM IR, emit it as object code, and link that.
+
+`numba.core.codegen` is not a stable interface, so numba is pinned to one minor version.
+"""
+
+from typing import Any
+
+from llvmlite import binding
+from numba.core.codegen import AOTCodeLibrary, JITCPUCodegen
+from numba.core.compiler_lock import global_compiler_lock
+
+from fusec._private.llvmlite import free_pass_manager
+
+compiler_lock = global_compiler_lock
+"""The lock that numba holds while it compiles."""
+
+
+class _Library(AOTCodeLibrary):  # type: ignore[misc]
+    """A library that runs one pipeline of passes, where numba's own run three."""
+
+    def _optimize_functions(self, module: binding.ModuleRef) -> None:
+        """Leaves the functions to the module's pipeline."""
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager()
+        with self._recorded_timings.record("Module passes", builder):
+            passes.run(self._final_module, builder)
+        free_pass_manager(passes)
+
+
+class Compiler(JITCPUCodegen):  # type: ignore[misc]
+    """Makes object code for a processor, which need not be the host, and links none of it."""
+
+    _library_class = _Library
+
+    def __init__(self, name: str, features: str) -> None:
+        self._processor = name, features
+        super().__init__("fusec")
+
+    def _get_host_cpu_name(self) -> str:
+        return self._processor[0]
+
+    def _get_host_cpu_features(self) -> str:
+        return self._processor[1]
+
+    def _pass_builder(self) -> binding.PassBuilder:
+        """Builds `O1` without its vectorisers and its unrolling, which the schedule has done."""
+        options = binding.create_pipeline_tuning_options(speed_level=1)
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        return binding.create_pass_builder(self._tm, options)
+
+    def _add_module(self, module: binding.ModuleRef) -> None:
+        """Keeps the module from the execution engine, which would never free it."""
+
+    def _finalized_library(self, text: str) -> Any:
+        # The parser takes the alignment of each access from the data layout.
+        header = f'target triple = "{self._tm.triple}"\ntarget datalayout = "{self._data_layout}"'
+        module = binding.parse_assembly(f"{header}\n{text}")
+        module.verify()
+        library = self.create_library("fusec")
+        library.add_llvm_module(module)
+        library.finalize()
+        return library
+
+    @compiler_lock  # type: ignore[untyped-decorator]
+    def object_code(self, text: str) -> bytes:
+        """Returns the object file for a module of LLVM IR."""
+        return bytes(self._finalized_library(text).emit_native_object())
+
+    @compiler_lock  # type: ignore[untyped-decorator]
+    def assembly(self, text: str) -> str:
+        """Returns the assembly listing for a module of LLVM IR."""
+        return str(self._finalized_library(text).get_asm_str())
+
+
+class Linker:
+    """Links object code into this process, where it stays."""
+
+    def __init__(self) -> None:
+        self._codegen = JITCPUCodegen("fusec")
+
+    @compiler_lock  # type: ignore[untyped-decorator]
+    def link(self, symbol: str, code: bytes) -> int:
+        """Returns the address of a function that the object file defines."""
+        # numba reads what a serialised library defines from the bitcode beside its object code.
+        exports = binding.parse_assembly(f'define void @"{symbol}"() {{ ret void }}').as_bitcode()
+        library = self._codegen.unserialize_library((symbol, "object", (code, exports)))
+        return int(library.get_pointer_to_function(symbol))
