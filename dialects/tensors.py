@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 from xdsl.dialects.builtin import DYNAMIC_INDEX, NoneAttr, TensorType
 from xdsl.ir import Attribute, Data, SSAValue
 from xdsl.irdl import irdl_attr_definition
@@ -62,6 +63,19 @@ class Spec:
     @property
     def nbytes(self) -> Index:
         return self.size * self.dtype.numpy.itemsize
+
+
+class Strided(Protocol):
+    """The description that an array in any memory gives of itself, in NumPy's words."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def flags(self) -> Any: ...
 
 
 def check_shape(shape: Indices) -> None:

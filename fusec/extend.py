@@ -80,7 +80,7 @@ def host_function(name: str) -> Callable[[Callee], Callee]:
 
 def apply(op_class: type[GraphOp], *operands: Any, **params: Any) -> Any:
     """Runs an op on arrays. Inside `@fusec.jit` it becomes part of the graph."""
-    from fusec.frontends.ops import apply  # The tools that only rewrite IR do not need it.
+    from fusec.api.ops import apply  # The tools that only rewrite IR do not need it.
 
     return apply(op_class, *operands, **params)
 

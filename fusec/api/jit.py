@@ -10,28 +10,34 @@ from dataclasses import replace
 from types import FunctionType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from xdsl.dialects.builtin import LocationAttr, UnknownLoc
+from xdsl.dialects.builtin import UnknownLoc
 from xdsl.dialects.func import FuncOp
 
-from fusec.api.compiled import check_target
-from fusec.api.variants import Detour, Options, Piece, Pieces, Rerun, Variant
+from fusec.api import guard_function
+from fusec.api.breaks import run_traced
+from fusec.api.compiled import check_target, example_of
+from fusec.api.guard_function import MISS
+from fusec.api.variants import Options, Piece, Pieces, Rerun, Variant
 from fusec.collector import paused_collector
 from fusec.dialects.errors import FusecError
 from fusec.explain.report import Report, joined
 from fusec.frontends.numpy.capture.natives import models
+from fusec.frontends.numpy.devices import Devices
 from fusec.frontends.numpy.frames import function_location
-from fusec.frontends.numpy.script import MISS, Script
+from fusec.frontends.numpy.guards import Guards
 from fusec.frontends.numpy.trace import active_trace
 from fusec.frontends.numpy.tracer import (
     Arguments,
     Call,
     Fallback,
     Keywords,
+    Subject,
     Traced,
-    run_traced,
     trace_call,
 )
 from fusec.fusion.engine.policy import Policy
+from fusec.runtime.cuda import views
+from fusec.runtime.cuda.arrays import describe, is_on_device
 from fusec.transforms.place import Choices, apply_choices, check_choices
 
 MAX_SPECIALISED = 64
@@ -42,6 +48,15 @@ RETRY_INTERVAL = 256
 SMALLEST_TRACED_ALONE = 1 << 22
 """The others run unjitted if their arrays have fewer bytes, as that is quicker than tracing."""
 _UNDECORATED = "._undecorated"
+_DEVICES = Devices(
+    is_on_device=is_on_device,
+    describe=describe,
+    example_of=example_of,
+    placeholder=views.stand_in,
+    reshaping=views.Reshaping,
+    view=views.on_device,
+    item=views.on_host,
+)
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -55,17 +70,17 @@ class JitFunction(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self.traced_function: Callable[..., R] = function
         self._options = options
-        self._variants: list[Variant | Detour] = []
+        self._variants: list[Variant | Fallback] = []
         self._latest: Call = lambda args, kwargs: MISS
         self._pieces = Pieces(options)
         self._unfitted_calls = 0
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            result: R = self._latest(args, kwargs)
+            result: R = (tried := self._latest)(args, kwargs)
             if result is MISS:
-                result = self._search(args, kwargs)
-            if type(result) is not Detour:
+                result = self._search(args, kwargs, tried)
+            if type(result) is not Fallback:
                 return result
         except Rerun as rerun:
             expected = [rerun.error]  # Handed over, since an error holds its frames.
@@ -73,37 +88,39 @@ class JitFunction(Generic[P, R]):
             return self._take(result, args, kwargs)  # type: ignore[arg-type]
         return self._run_plainly(args, kwargs, expected.pop())
 
-    def _search(self, args: Arguments, kwargs: Keywords) -> Any:
-        """The result, or the detour that the call has to take."""
+    def _search(self, args: Arguments, kwargs: Keywords, tried: Call) -> Any:
+        """Returns the result, or the fallback that the call has to take. `tried` has missed."""
         if active_trace() is not None:
             raise Rerun
         for variant in self._variants:
-            if (result := variant.script(args, kwargs)) is not MISS:
-                self._latest = variant.script
+            if variant.call is not tried and (result := variant.call(args, kwargs)) is not MISS:
+                self._latest = variant.call
                 return result
         if len(self._variants) >= MAX_TRACES and not self._may_trace_again(args, kwargs):
             if self._variants[0].input_bytes < SMALLEST_TRACED_ALONE:
                 raise Rerun
-            return Detour(Fallback("", None, True, Script(), self._variants[0].is_on_device))
+            return Fallback("", None, True, Guards(False), self._variants[0].is_on_device)
         traced = self._trace(args, kwargs)
         if isinstance(traced, Fallback) and traced.error is not None:
-            return Detour(traced)
-        variant = Variant(traced, self._options) if isinstance(traced, Traced) else Detour(traced)
+            return traced
+        variant = Variant(traced, self._options) if isinstance(traced, Traced) else traced
         self._add(variant)
         # Only another thread can have made the call's own trace miss.
-        if (result := variant.script(args, kwargs)) is MISS:
+        if (result := variant.call(args, kwargs)) is MISS:
             raise Rerun
         return result
 
-    def _add(self, variant: Variant | Detour) -> None:
+    def _add(self, variant: Variant | Fallback) -> None:
+        if isinstance(variant, Fallback):
+            variant.call = guard_function.for_fallback(variant)
         self._variants = [variant, *self._variants][:MAX_TRACES]
-        self._latest = variant.script
+        self._latest = variant.call
 
     def _exhaustion(self, args: Arguments, kwargs: Keywords) -> FusecError:
-        place = self._variants[0].guards.failed_guard(args, kwargs)
+        place = guard_function.failed_guard(self._variants[0].guards, args, kwargs)
         what = "an argument" if place is None else "what this line reads"
         cause = f"{what} has needed {MAX_TRACES} traces, so further calls keep none"
-        return FusecError(cause, place or self._location)
+        return FusecError(cause, place or self._subject.location)
 
     def _may_trace_again(self, args: Arguments, kwargs: Keywords) -> bool:
         if self._options.is_strict:
@@ -113,20 +130,19 @@ class JitFunction(Generic[P, R]):
         self._unfitted_calls += 1
         return not self._unfitted_calls % RETRY_INTERVAL or self._variants[0].is_on_device
 
-    def _take(self, detour: Detour, args: Arguments, kwargs: Keywords) -> R:
-        fallback, function = detour.fallback, self.traced_function
+    def _take(self, fallback: Fallback, args: Arguments, kwargs: Keywords) -> R:
         if fallback.error is not None:
             expected, fallback.error = [fallback.error], None
             if self._options.is_strict and isinstance(expected[0], FusecError):
                 raise expected.pop()
             result = self._run_plainly(args, kwargs, expected.pop())
-            self._add(detour)  # It was the stand-ins that failed, and they would again.
+            self._add(fallback)  # It was the tracers that failed, and they would again.
             return result
         if self._options.is_strict or (fallback.is_on_device and not fallback.is_traced):
             raise fallback.as_error()
-        if fallback.is_traced and (fallback.is_on_device or len(self._pieces) < MAX_TRACES):
-            return run_traced(function, args, kwargs, self._location, self._pieces.run)  # type: ignore[no-any-return]
-        return function(*args, **kwargs)
+        if fallback.is_traced and (fallback.is_on_device or not self._pieces.is_full):
+            return run_traced(self._subject, args, kwargs, self._pieces.run)  # type: ignore[no-any-return]
+        return self.traced_function(*args, **kwargs)
 
     def _run_plainly(self, args: Arguments, kwargs: Keywords, expected: Exception | None) -> R:
         """The function raises with real values, after the stores that come first."""
@@ -142,22 +158,24 @@ class JitFunction(Generic[P, R]):
             del expected
 
     @property
-    def _location(self) -> LocationAttr:
+    def _subject(self) -> Subject:
         code = getattr(self.traced_function, "__code__", None)
-        return UnknownLoc() if code is None else function_location(code)
+        location = UnknownLoc() if code is None else function_location(code)
+        return Subject(self.traced_function, location, _DEVICES)
 
     def _trace(self, args: Arguments, kwargs: Keywords) -> Traced | Fallback:
         is_general = len(self._variants) >= MAX_SPECIALISED
         with paused_collector():
-            return trace_call(self.traced_function, args, kwargs, self._location, is_general)
+            return trace_call(self._subject, args, kwargs, is_general)
 
     def _graphs(self, args: Arguments, kwargs: Keywords) -> tuple[list[Piece], list[str]]:
         """The graphs that a call would run, and why they would not be reused if they would not."""
         traced = self._trace(args, kwargs)
         if isinstance(traced, Traced):
-            return [Piece(traced.graph, traced.inputs(args, kwargs), traced.is_on_device)], []
-        detours = (each for each in self._variants if isinstance(each, Detour))
-        if traced.error and all(each.script(args, kwargs) is MISS for each in detours):
+            inputs = guard_function.graph_inputs(traced, args, kwargs)
+            return [Piece(traced.graph, inputs, traced.is_on_device)], []
+        fallbacks = (each for each in self._variants if isinstance(each, Fallback))
+        if traced.error and all(each.call(args, kwargs) is MISS for each in fallbacks):
             raise traced.error
         pieces: list[Piece] = []
 
@@ -166,7 +184,7 @@ class JitFunction(Generic[P, R]):
             return self._pieces.run(graph, inputs, is_on_device)
 
         if traced.is_traced and not traced.is_on_device:
-            run_traced(self.traced_function, args, kwargs, self._location, run, has_stores=False)
+            run_traced(self._subject, args, kwargs, run, has_stores=False)
         return pieces, [str(traced.as_error())]
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:

@@ -1,4 +1,4 @@
-"""What a jitted function keeps: traces with their kernels, and the reasons for having none."""
+"""The compiled graphs that a jitted function keeps."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -7,19 +7,19 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from fusec.api import guard_function
 from fusec.api.compiled import example_of, new_dispatcher
+from fusec.api.guard_function import MISS
 from fusec.dialects.errors import FusecError
-from fusec.dialects.tensors import spec_of
+from fusec.dialects.tensors import Strided, spec_of
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
-from fusec.frontends.numpy.script import MISS, source_of
-from fusec.frontends.numpy.tracer import Fallback, Traced
-from fusec.runtime.arguments import Strided
+from fusec.frontends.numpy.tracer import Traced
 from fusec.runtime.dispatch import MAX_PLANS
 from fusec.runtime.executable import Executable
 from fusec.runtime.libraries import place_for
 
-MAX_PIECES = 256
+MAX_PIECES = 128
 
 
 class Options(NamedTuple):
@@ -87,7 +87,7 @@ class _Kernels:
 
 
 class Variant(_Kernels):
-    """One trace, ready to run. `script` gives MISS for a call that it does not apply to."""
+    """A trace that is ready to run. `call` gives MISS for a call that it does not apply to."""
 
     def __init__(self, traced: Traced, options: Options) -> None:
         super().__init__(traced.graph, traced.is_on_device, options)
@@ -96,8 +96,8 @@ class Variant(_Kernels):
         self.is_strict = options.is_strict
         self.unsuited: set[Hashable] = set()
         self.input_bytes = traced.input_bytes
-        on_error = [] if traced.is_pure or traced.is_on_device else [_rerun_after]
-        self.script = traced.script(self.dispatcher.run, self.run_slowly, *on_error)
+        on_error = id if traced.is_pure or traced.is_on_device else _rerun_after
+        self.call = guard_function.for_trace(traced, self.dispatcher.run, self.run_slowly, on_error)
 
     def _suits(self, arrays: list[Any]) -> bool:
         try:
@@ -131,18 +131,6 @@ def _rerun_after(error: Exception) -> None:
         raise Rerun(error)
 
 
-class Detour:
-    """A reason that no trace is reused. `script` gives the detour itself if that applies."""
-
-    input_bytes = 0
-
-    def __init__(self, fallback: Fallback) -> None:
-        self.fallback = fallback
-        self.guards = fallback.guards
-        self.is_on_device = fallback.is_on_device
-        self.script = self.guards.build([], [], source_of(self), tuple, tuple)
-
-
 def _structure(graph: FuncOp) -> Hashable:
     """Equal for graphs that compute the same, and whose errors name the same lines."""
     numbers: dict[SSAValue, int] = {value: n for n, value in enumerate(graph.args)}
@@ -166,11 +154,16 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.known)
 
+    @property
+    def is_full(self) -> bool:
+        return len(self.known) >= MAX_PIECES
+
     def run(self, graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
         key = _structure(graph), is_on_device
         if (kernels := self.known.get(key)) is None:
             kernels = _Kernels(graph, is_on_device, self.options)
-            if len(self.known) < MAX_PIECES:
-                self.known[key] = kernels
+            if self.is_full:
+                self.known.pop(next(iter(self.known)), None)
+            self.known[key] = kernels
         results = kernels.dispatcher.run(*inputs)
         return kernels.plan_and_run(inputs) if results is None else results

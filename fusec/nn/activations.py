@@ -2,12 +2,13 @@
 
 from typing import Any, cast
 
+from fusec.api.ops import apply
 from fusec.dialects.dtypes import Array
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.nn import activations, masks
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.operands import is_traced
-from fusec.frontends.ops import apply, relate_sizes
+from fusec.frontends.numpy.ops import relate_sizes
 
 
 def relu(x: Any) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusec.api.ops import apply
 from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.composites import AddN
 from fusec.dialects.graph.movement import After
@@ -13,7 +14,7 @@ from fusec.dialects.graph.selection import TopK
 from fusec.dialects.graph.storage import Barrier
 from fusec.dialects.nn import checks
 from fusec.dialects.nn import labels as labelled
-from fusec.frontends.ops import apply, fix_length
+from fusec.frontends.numpy.ops import fix_length
 
 
 def barrier(x: Any) -> Array:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fusec.api.ops import apply
 from fusec.dialects.dtypes import Array
 from fusec.dialects.nn import softmax as softmaxes
 from fusec.frontends.numpy.operands import as_axes
-from fusec.frontends.ops import apply
 
 
 def softmax(x: Any, axis: int = -1) -> Array:

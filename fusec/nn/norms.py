@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fusec.api.ops import apply
 from fusec.dialects.dtypes import Array
 from fusec.dialects.nn import channels, norms
-from fusec.frontends.ops import apply, fix_length
+from fusec.frontends.numpy.ops import fix_length
 
 
 def _weights(gamma: Any, beta: Any) -> list[Any]:

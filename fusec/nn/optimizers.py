@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from fusec.api.ops import apply, as_operand
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.nn import optimizers
 from fusec.frontends.numpy.trace import dtype_of
-from fusec.frontends.ops import apply, as_operand
 
 Arrays = Sequence[Any]
 

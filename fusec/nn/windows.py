@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from fusec.api.ops import apply
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.nn import convolution, pools
-from fusec.frontends.ops import apply, fix_length
+from fusec.frontends.numpy.ops import fix_length
 
 PerAxis = int | Sequence[int]
 """A number for each axis of space, or one for all."""

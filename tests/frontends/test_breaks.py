@@ -26,7 +26,7 @@ import scipy.stats
 from support import assert_close, assert_same
 
 import fusec
-from fusec.frontends.numpy import breaks
+from fusec.api import breaks
 from fusec.targets.cpu import engine
 
 X = np.arange(4.0)
@@ -294,6 +294,32 @@ def errors_that_numpy_is_asked_for(jit):
 )
 def test_history(history):
     np.testing.assert_equal(history(fusec.jit), history(lambda function: function))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: np.frombuffer(memoryview(x)),
+        lambda x: np.lib.stride_tricks.as_strided(x, (3,), (16,)),
+        lambda x: np.from_dlpack(x)[::-1],
+        lambda x: np.ctypeslib.as_array(np.ctypeslib.as_ctypes(x))[3:],
+    ],
+    ids=["frombuffer", "as_strided", "dlpack", "ctypes"],
+)
+def test_a_view_through_a_foreign_buffer_overlaps_its_array(view):
+    def f(left, right, whole, foreign):
+        time.time()
+        left += 1
+        right += 2
+        seen = foreign * 1
+        foreign *= 3
+        return seen, whole * 1, left + right
+
+    def history(function):
+        x = np.arange(6.0)
+        return function(x[:2], x[4:], x, view(x)), x
+
+    np.testing.assert_equal(history(fusec.jit(f)), history(f))
 
 
 def test_files_are_read_and_written_by_every_call(tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
+from fusec.dialects.tensors import Strided
 from fusec.frontends.numpy import indexing, products, reductions, statistics  # noqa: F401
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.containers import contents
@@ -18,17 +19,16 @@ from fusec.frontends.numpy.capture.overrides import call_numpy
 from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.trust import is_proxy
 from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.guards import Source
 from fusec.frontends.numpy.new_layouts import lay_out
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.operands import as_array, as_tensor
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS
-from fusec.frontends.numpy.script import Source
 from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.storage import Storage
 from fusec.frontends.numpy.substitution import as_numpy_wrote_it
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.ufuncs import call_ufunc
-from fusec.runtime.arguments import Strided
 
 
 def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:

@@ -19,7 +19,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.index import Expr, Index
 from fusec.dialects.tensors import Spec
-from fusec.frontends.numpy.script import Source, call, expression, source_of
+from fusec.frontends.numpy.guards import Source, call, expression, source_of
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 
 _ARITHMETIC = {
@@ -67,7 +67,7 @@ class Number:
             now, then = self.source, self.example
             if type(then) is not int:
                 now, then = call(_float_bytes, now), _float_bytes(then)
-            trace.script.require(expression("{} == {}", now, then))
+            trace.guards.require(expression("{} == {}", now, then))
         self.is_fixed = True
         return self.example
 
@@ -174,18 +174,18 @@ def _outcome(example: Any, source: Source) -> Any:
     """A stand-in for a number. Anything else, a truth value for one, is assumed to recur."""
     if type(example) in (int, float) or isinstance(example, np.number):
         # Even if nothing uses it, working it out may raise an error.
-        current_trace().script.needed.append(source.check("type({}) is {}", type(example)))
+        current_trace().guards.check(source, "type({}) is {}", type(example))
         return Number(example, source)
     if isinstance(example, np.ndarray):
         return current_trace().numpy.input_array(example, source)
     if type(example) is tuple:
         return tuple(_outcome(item, source.item(n)) for n, item in enumerate(example))
-    current_trace().script.require(expression("{} == {}", source, example))
+    current_trace().guards.require(expression("{} == {}", source, example))
     return example
 
 
 def on_host(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Calls a pure function of numbers now, and has the script call it each time."""
+    """Calls a pure function of numbers now, and has each later call repeat that."""
     if keywords:
         return on_host(
             partial(_with_keywords, function, tuple(keywords)), *arguments, *keywords.values()
@@ -254,7 +254,7 @@ def _comparison(name: str) -> Callable[[Number, Any], Any]:
         if not is_scalar(other):
             return _with_array(f"__{name}__", self, other)
         if type(other) is float and other != other:  # `in` finds a NaN by its identity.
-            current_trace().script.require(expression("{} is not {}", self.source, other))
+            current_trace().guards.require(expression("{} is not {}", self.source, other))
         a, b = _size_in(self), _size_in(other)
         if a is None or b is None:
             return on_host(getattr(operator, name), self, other)

@@ -1,4 +1,4 @@
-"""Works out how the script rebuilds what the function gave, and repeats what it stored.
+"""Works out how each call rebuilds what the function gave, and repeats what it stored.
 
 Whatever the function made is built empty and then filled, so depth and cycles need no care.
 """
@@ -23,13 +23,11 @@ from fusec.frontends.numpy.capture.state import ABSENT, Cell, Entries, Items, St
 from fusec.frontends.numpy.capture.trust import is_constant, is_proxy
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import Globals
+from fusec.frontends.numpy.guards import Source, call, expression, source_of, tuple_of
 from fusec.frontends.numpy.numbers import Number
-from fusec.frontends.numpy.script import Source, call, expression, source_of, tuple_of
 from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection
 from fusec.frontends.numpy.storage import Storage
 from fusec.frontends.numpy.view_steps import Picked, Reshaped, Sliced
-from fusec.runtime.cuda import views
-from fusec.runtime.cuda.arrays import Layout
 
 _MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
 _SEQUENCES: tuple[Iterable[Any], ...] = ([], (), "", range(0))
@@ -73,7 +71,7 @@ class Results:
         self.trace = captures.trace
         self.outputs: list[Tensor] = []
         self.made: list[tuple[Any, Source]] = []
-        """Each thing with an identity that the function made, and how the script makes it."""
+        """Each thing with an identity that the function made, and how each call makes it."""
         self.made_states: list[tuple[State, Source]] = []
         self._slots: list[Source] = []
         self._arrays: list[tuple[TracedArray, Source]] = []
@@ -210,27 +208,28 @@ class Results:
         raise self.trace.give_up(f"a {name} that the function made cannot leave its trace")
 
     def _output(self, value: Tensor) -> Source:
-        self._slots.append(self.trace.script.results.item(len(self.outputs)))
+        self._slots.append(self.trace.guards.results.item(len(self.outputs)))
         self.outputs.append(value)
         return self._slots[-1]
 
     def _base(self, storage: Storage) -> Source:
         if storage.source is not None:
-            is_described = isinstance(storage.example, Layout)
+            is_described = not isinstance(storage.example, np.ndarray)
             return storage.source.attribute("owner") if is_described else storage.source
         if storage not in self._bases:
             self._bases[storage] = self._output(storage.value)
         return self._bases[storage]
 
     def _view_on_device(self, array: TracedArray) -> Source:
-        source = call(views.stand_in, self._base(array.storage), late=True)
+        devices = self.trace.devices
+        source = call(devices.placeholder, self._base(array.storage), late=True)
         for step in (view.step for view in array.node.path()):
             if isinstance(step, Picked):
-                source = step.replay_at(source, call(views.on_host, self._array(step.position)))
+                source = step.replay_at(source, call(devices.item, self._array(step.position)))
                 continue
-            whole = call(views.Reshaping, source) if type(step) is Reshaped else source
+            whole = call(devices.reshaping, source) if type(step) is Reshaped else source
             source = step.replay(self.trace, whole)
-        return call(views.on_device, source)
+        return call(devices.view, source)
 
     def _array(self, array: TracedArray) -> Source:
         """NumPy takes a view, so it costs no kernel and shares memory as it would unjitted."""

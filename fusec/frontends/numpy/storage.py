@@ -20,12 +20,11 @@ from fusec.dialects.errors import FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Indices
-from fusec.dialects.tensors import Spec
+from fusec.dialects.tensors import Spec, Strided
 from fusec.frontends.numpy.frames import caller_location
-from fusec.frontends.numpy.script import Source
+from fusec.frontends.numpy.guards import Source
 from fusec.frontends.numpy.trace import Trace, dtype_of
 from fusec.frontends.numpy.view_steps import Picked, Step
-from fusec.runtime.arguments import Strided
 
 _numbers = itertools.count()
 
@@ -187,7 +186,7 @@ class Storage:
         view.held = value
 
     def replay(self, view: View, whole: Source, scalar_source: Callable[[Any], Source]) -> Source:
-        """The view, as NumPy takes it of a real array. The script gets each traced index too."""
+        """Returns the view as NumPy takes it of a real array, given each traced index's source."""
         missing = []
         while view.depth and whole not in view.replays:
             missing.append(view)

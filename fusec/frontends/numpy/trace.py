@@ -1,4 +1,4 @@
-"""One run of a function on stand-ins: the graph so far, its inputs, and its script."""
+"""One run of a function on tracers: the graph so far, its inputs, and its guards."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import FUNCTIONS, Index, Indices, coefficient, names, substitute, variable
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.dialects.op import Op
-from fusec.dialects.tensors import Spec, tensor_type
+from fusec.dialects.tensors import Spec, Strided, tensor_type
+from fusec.frontends.numpy.devices import Devices
 from fusec.frontends.numpy.frames import caller_location, user_location
-from fusec.frontends.numpy.script import Script, Source, call, expression, source_of
+from fusec.frontends.numpy.guards import Guards, Source, call, expression, source_of
 from fusec.frontends.numpy.shapes import Shapes
-from fusec.runtime.arguments import Strided
 from fusec.transforms.simplify import LARGEST_FOLDED
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -78,7 +78,17 @@ class Trace:
     captures: Any
     """The table of stand-ins for Python's objects."""
 
-    def __init__(self, shapes: Shapes, numpy: NumPy, location: LocationAttr) -> None:
+    def __init__(
+        self,
+        shapes: Shapes,
+        numpy: NumPy,
+        devices: Devices,
+        location: LocationAttr,
+        is_reusable: bool,
+    ) -> None:
+        self.devices = devices
+        self.is_reusable = is_reusable
+        """If false, the trace serves one call, and whoever makes that call sets `breaks`."""
         self.shapes = shapes
         self.numpy = numpy
         self.location = location
@@ -91,7 +101,7 @@ class Trace:
         """Whether every operation is now a graph break."""
         self.storages: WeakSet[Any] = WeakSet()
         self.sizes: dict[Index, Source] = {}
-        """Where the script finds each size of an input."""
+        """Where the guard function finds each size of an input."""
         self.relies_on_layout = False
         """Whether a reshape was a view, or was not, because of how the inputs lie in memory."""
         self.mutates = False
@@ -101,7 +111,7 @@ class Trace:
 
     def restart(self) -> None:
         """Begins an empty graph."""
-        self.script = Script()
+        self.guards = Guards(self.is_reusable)
         self.block = Block()
         self._op_count = 0
         self.inputs: dict[Source, Tensor] = {}
@@ -120,10 +130,6 @@ class Trace:
         self.captures = self.breaks = self.interruption = None
         self.sizes = {}
         self.restart()
-
-    @property
-    def is_reusable(self) -> bool:
-        return self.breaks is None
 
     @property
     def can_break(self) -> bool:
@@ -188,7 +194,7 @@ class Trace:
         return self.inputs[source]
 
     def declare_sizes(self, source: Source, shape: Indices) -> None:
-        """Notes that the script can learn these sizes, and their symbols, from an input."""
+        """Notes that a call can learn these sizes, and their symbols, from an input."""
         for axis, size in enumerate(shape):
             actual = self.sizes.setdefault(size, expression("{}.shape[{}]", source, axis))
             for name in names(size):

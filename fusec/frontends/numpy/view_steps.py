@@ -14,7 +14,7 @@ from fusec.dialects.graph.movement import UpdateSlice, window_of
 from fusec.dialects.graph.moves import moved
 from fusec.dialects.index import Indices
 from fusec.frontends.numpy.checks import gathered
-from fusec.frontends.numpy.script import Source, call, expression, tuple_of
+from fusec.frontends.numpy.guards import Source, call, expression, tuple_of
 from fusec.frontends.numpy.trace import Trace
 
 

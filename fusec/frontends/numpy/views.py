@@ -63,7 +63,7 @@ def _guard_contiguity(x: TracedArray) -> None:
         source, example = storage.source, storage.example
         assert source is not None and isinstance(example, np.ndarray)
         if all(check.template != _CONTIGUITY for check in source.checks):
-            source.check(_CONTIGUITY, example.flags.num & 3)
+            trace.guards.check(source, _CONTIGUITY, example.flags.num & 3)
 
 
 def reshaped(x: TracedArray, shape: Sequence[Index]) -> TracedArray:

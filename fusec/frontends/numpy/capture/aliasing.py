@@ -7,8 +7,8 @@ from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.captures import Captures
 from fusec.frontends.numpy.capture.state import Entries, State
 from fusec.frontends.numpy.capture.trust import is_instance_proxy
+from fusec.frontends.numpy.guards import Source, expression, tuple_of
 from fusec.frontends.numpy.numbers import Number
-from fusec.frontends.numpy.script import Source, expression, tuple_of
 
 
 def _affected(states: Sequence[State]) -> Sequence[State]:
@@ -37,13 +37,13 @@ def _groups(captures: Captures) -> Iterator[list[Source]]:
 
 
 def require_distinct(captures: Captures) -> None:
-    script = captures.trace.script
+    guards = captures.trace.guards
     for sources in _groups(captures):
         if len(sources) < 2 or all(source.is_constant for source in sources):
             continue
         if len(sources) == 2:
-            script.require(expression("{} is not {}", *sources))
+            guards.require(expression("{} is not {}", *sources))
         else:
-            script.require(
+            guards.require(
                 expression("len(set(map(id, {}))) == {}", tuple_of(sources), len(sources))
             )

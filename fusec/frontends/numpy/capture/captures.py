@@ -44,12 +44,11 @@ from fusec.frontends.numpy.capture.trust import (
     is_value,
 )
 from fusec.frontends.numpy.frames import is_library_file
+from fusec.frontends.numpy.guards import Source, call, expression, source_of
 from fusec.frontends.numpy.numbers import Number
-from fusec.frontends.numpy.script import Source, call, expression, source_of
 from fusec.frontends.numpy.shapes import Retrace
 from fusec.frontends.numpy.substitution import LibraryModule, substitute
 from fusec.frontends.numpy.trace import Trace
-from fusec.runtime.cuda.arrays import describe, is_on_device
 
 _NAMED_FLOATS = frozenset(map(id, (np.nan, np.inf, math.nan, math.inf)))
 """Programs test for these by identity, and libraries' modules give them without stand-ins."""
@@ -62,7 +61,7 @@ class Capture(NamedTuple):
 
 
 class Captures:
-    def __init__(self, trace: Trace, home: str, copies_arrays: bool = False) -> None:
+    def __init__(self, trace: Trace, home: str, shares_numbers: bool, copies_arrays: bool) -> None:
         self.trace = trace
         self.home = home
         """The traced function's top-level package, which is the user's wherever it is installed."""
@@ -73,9 +72,9 @@ class Captures:
         self.kept: list[State] = []
         """States of things that Python changes directly, which no proxy keeps alive."""
         self.printed: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
-        self.compares_identities = False
-        self.shares_numbers = False
-        """Whether one number has one stand-in, which costs guards, so only `is` asks for it."""
+        self.shares_numbers = shares_numbers
+        """Whether one number has one tracer, which costs guards, so only `is` asks for it."""
+        self.compares_identities = shares_numbers
         self.has_handlers = False
         self.cached_calls: Counter[int] = Counter()
         self.is_catching_warnings = False
@@ -94,7 +93,7 @@ class Captures:
 
     def guard(self, source: Source, template: str, *operands: object) -> None:
         if not source.is_constant:
-            self.trace.script.needed.append(source.check(template, *operands))
+            self.trace.guards.check(source, template, *operands)
 
     def remember(self, real: Any, stand_in: Any, source: Source) -> Any:
         self.seen[id(real)] = Capture(real, stand_in, source)
@@ -110,7 +109,7 @@ class Captures:
             return value
         if (known := self.seen.get(id(value))) is not None:
             if source is not known.source and not (source.is_constant and known.source.is_constant):
-                self.trace.script.require(expression("{} is {}", source, known.source))
+                self.trace.guards.require(expression("{} is {}", source, known.source))
             return known.stand_in
         if kind in (int, float) or (issubclass(kind, np.number) and is_value(value)):
             self.guard(source, "type({}) is {}", kind)
@@ -131,7 +130,7 @@ class Captures:
             self.guard(source, "{} is {}", value)
             return code if code is value else self.remember(value, code, source_of(value))
         if not (source.is_constant and is_native(kind)):
-            self.trace.script.require(expression("type({}) is {}", source, kind))
+            self.trace.guards.require(expression("type({}) is {}", source, kind))
         return self.remember(value, new_proxy(Watcher(self, kind, value, source, name)), source)
 
     def _guard_value(self, value: Any, source: Source) -> None:
@@ -154,11 +153,14 @@ class Captures:
             return make(value, source if kind is not np.memmap else call(np.asarray, source), name)
         if issubclass(kind, np.ndarray) and self.trace.is_reusable:
             raise FusecError(f"{name} is a {kind.__name__}; only plain NumPy arrays are supported")
-        if kind is FunctionType or kind in CONTAINERS or not is_on_device(value):
+        devices = self.trace.devices
+        if kind is FunctionType or kind in CONTAINERS or not devices.is_on_device(value):
             return None
         self.trace.is_on_device = True
         self.guard(source, "type({}) is {}", kind)
-        return make(describe(value).layout, call(describe, source), name)
+        return make(
+            devices.example_of(devices.describe(value)), call(devices.describe, source), name
+        )
 
     def _code(self, value: Any) -> Any:
         """The stand-in for something that the trace is tied to by identity, or else ABSENT."""
@@ -185,7 +187,7 @@ class Captures:
         """The real object, which the trace is then tied to."""
         for real, made, source in self.seen.values():
             if made is stand_in:
-                self.trace.script.require_same(source, real)
+                self.trace.guards.require_same(source, real)
                 return real
         return stand_in
 
@@ -195,7 +197,7 @@ class Captures:
             state = self.states[key] = make()
             state.attach(real, source)
         elif source is not state.source and not (source.is_constant and state.source.is_constant):
-            self.trace.script.require(expression("{} is {}", source, state.source))
+            self.trace.guards.require(expression("{} is {}", source, state.source))
         return state  # type: ignore[return-value]
 
     def entries(self, real: dict[Any, Any], source: Source, name: str) -> Entries:
@@ -203,7 +205,7 @@ class Captures:
 
     def namespace(self, kind: type) -> Entries:
         if id(kind) not in self.states:
-            self.trace.script.require(expression("{}.__mro__ is {}", kind, kind.__mro__))
+            self.trace.guards.require(expression("{}.__mro__ is {}", kind, kind.__mro__))
         make = partial(ClassEntries, self, kind.__name__, {}, False)
         return self.state(id(kind), kind, source_of(kind), make)
 

@@ -25,8 +25,8 @@ from fusec.frontends.numpy.capture.trust import (
     is_proxy,
     is_value,
 )
+from fusec.frontends.numpy.guards import Source, expression, source_of, tuple_of
 from fusec.frontends.numpy.numbers import Number
-from fusec.frontends.numpy.script import Source, expression, source_of, tuple_of
 
 _HAVE_STAND_IN_METHODS = (dict, list, set, deque, np.ndarray)
 _ERRSTATE_WRAPPER = np.errstate()(len).__code__
@@ -45,15 +45,15 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     watcher = watcher_of(proxy)
     world, facts = watcher.world, facts_of(watcher.real.__code__)
     if watcher.real.__code__ is _ERRSTATE_WRAPPER and _is_quiet(watcher.real):
-        world.trace.script.require_same(watcher.source, watcher.real)
+        world.trace.guards.require_same(watcher.source, watcher.real)
         return proxy.__wrapped__(*args, **kwargs)
     if watcher.real is logging.getLogger:
-        world.trace.script.require_same(watcher.source, watcher.real)
-        return _call_in_script(proxy, args, kwargs)
+        world.trace.guards.require_same(watcher.source, watcher.real)
+        return _call_before_kernels(proxy, args, kwargs)
     is_users = world.is_users(watcher.real)
     if facts.obstacle or not (is_users or world.trace.is_reusable):
         cause = f"{watcher.name} {facts.obstacle or 'is not traced'}, so calling it"
-        world.trace.script.require(
+        world.trace.guards.require(
             expression("{}.__code__ is {}", watcher.source, watcher.real.__code__)
         )
         return world.trace.call_outside(cause, operator.call, proxy, *args, **kwargs)
@@ -125,7 +125,7 @@ def _get_cached_property(proxy: Any, instance: Any, owner: Any = None) -> Any:
 
 
 def _early_source(value: Any) -> Source | None:
-    """Where the script finds an argument before any kernel runs, if it can."""
+    """Where the guard function finds an argument before any kernel runs, if it can."""
     if type(value) is Number:
         return value.source
     if type(value) is tuple:
@@ -151,7 +151,7 @@ def _with_keywords(function: Any, args: Any, names: Any, values: Any) -> Any:
     return function(*args, **dict(zip(names, values, strict=True)))
 
 
-def _call_in_script(proxy: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_before_kernels(proxy: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """For a lookup that may be repeated: every call makes it, before its kernels."""
     watcher = watcher_of(proxy)
     world = watcher.world
@@ -168,7 +168,7 @@ def _call_in_script(proxy: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return world.stand_in(result, source, f"{watcher.name}()")
 
 
-models("__call__", weakref.ref)(lambda proxy: _call_in_script(proxy, (), {}))
+models("__call__", weakref.ref)(lambda proxy: _call_before_kernels(proxy, (), {}))
 
 
 @models("__call__", CachedFunction)
@@ -184,8 +184,8 @@ def _call_cached(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     )
     if not is_pure and (may_evict or world.has_written()):
         return call_outside("calling", operator.call, proxy, *args, **kwargs)
-    world.trace.script.require_same(watcher.source, cached)
-    return _call_in_script(proxy, args, kwargs)
+    world.trace.guards.require_same(watcher.source, cached)
+    return _call_before_kernels(proxy, args, kwargs)
 
 
 def _example(value: Any) -> Any:

@@ -44,7 +44,7 @@ from fusec.frontends.numpy.capture.trust import (
     is_trusted,
     is_value,
 )
-from fusec.frontends.numpy.script import Source
+from fusec.frontends.numpy.guards import Source
 from fusec.frontends.numpy.trace import current_trace
 
 CachedFunction = type(functools.cache(len))
@@ -229,7 +229,7 @@ def pinned(proxy: Any) -> Any:
     watcher = watcher_of(proxy)
     if watcher.real is ABSENT:
         return proxy
-    watcher.world.trace.script.require_same(watcher.source, watcher.real)
+    watcher.world.trace.guards.require_same(watcher.source, watcher.real)
     return watcher.real
 
 

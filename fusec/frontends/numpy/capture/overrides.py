@@ -23,8 +23,8 @@ from fusec.frontends.numpy.capture.proxies import (
 from fusec.frontends.numpy.capture.state import ABSENT
 from fusec.frontends.numpy.capture.trust import QUIET_MODES, is_constant, is_proxy, is_value
 from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.guards import source_of
 from fusec.frontends.numpy.numbers import Number
-from fusec.frontends.numpy.script import source_of
 from fusec.frontends.numpy.substitution import length
 from fusec.frontends.numpy.trace import current_trace
 
@@ -84,7 +84,7 @@ def _snapshot(value: Any) -> Any:
 
 
 def _print(*values: Any, **options: Any) -> None:
-    """The script prints arrays and numbers itself, once the kernels have run."""
+    """The guard function prints arrays and numbers itself, once the kernels have run."""
     trace = current_trace()
     is_redirected = "stdout" in trace.captures.entries(vars(sys), source_of(vars(sys)), "sys").now
     if trace.is_reusable and not is_redirected and all(map(is_value, options.values())):

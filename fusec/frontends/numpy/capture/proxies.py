@@ -42,7 +42,7 @@ from fusec.frontends.numpy.capture.trust import (
     is_trusted,
 )
 from fusec.frontends.numpy.frames import Globals, is_fusec_file
-from fusec.frontends.numpy.script import Source, call, expression, source_of
+from fusec.frontends.numpy.guards import Source, call, expression, source_of
 from fusec.frontends.numpy.trace import active_trace, current_trace
 
 StateT = TypeVar("StateT", bound=State)
@@ -115,7 +115,7 @@ class Watcher:
         self.container: Any = next((base for base in CONTAINERS if issubclass(kind, base)), None)
 
     def attribute_source(self, name: str) -> Source:
-        """How the script reads an attribute without running any of the user's methods."""
+        """Returns a way to read an attribute that runs none of the user's methods."""
         hooks = peek(self.kind, "__getattribute__"), peek(self.kind, "__getattr__")
         if type(hooks[0]) is WrapperDescriptorType and hooks[1] is ABSENT:
             return self.source.attribute(name)
@@ -334,7 +334,7 @@ class ClassProxy(ProxyType):
         outcome = issubclass(kind, base)
         if isinstance(base, ABCMeta) and not outcome and watcher_of(cls).world.is_users(base):
             unregistered = expression("not issubclass({}, {})", kind, base)
-            current_trace().script.require(unregistered)
+            current_trace().guards.require(unregistered)
         return outcome
 
 

@@ -13,7 +13,7 @@ from fusec.frontends.numpy.capture.proxies import CONTAINERS, World, class_proxy
 from fusec.frontends.numpy.capture.state import ABSENT
 from fusec.frontends.numpy.capture.trust import is_proxy, is_trusted, is_value
 from fusec.frontends.numpy.frames import Globals
-from fusec.frontends.numpy.script import expression, source_of
+from fusec.frontends.numpy.guards import expression, source_of
 from fusec.frontends.numpy.substitution import substitute
 
 
@@ -68,7 +68,7 @@ def traced_copy(proxy: Any) -> FunctionType:
     world, function, source = watcher.world, watcher.real, watcher.source
     code, real_globals = function.__code__, function.__globals__
     if watcher.closure is None:
-        world.trace.script.require(expression("{}.__code__ is {}", source, code))
+        world.trace.guards.require(expression("{}.__code__ is {}", source, code))
         world.guard(source, "{}.__globals__ is {}", real_globals)
         cells = enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True))
         listed = source.attribute("__closure__")

@@ -1,7 +1,7 @@
 """Mutable things as a traced function sees them: dicts, attributes, lists and closure cells.
 
-Each read adds a guard to the script. Each write stays here, where later reads find it, until the
-script repeats it on the real thing.
+Each read adds a guard. Each write stays here, where later reads find it, until the
+guard function repeats it on the real thing.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 from fusec.frontends.numpy.capture.trust import is_constant
 from fusec.frontends.numpy.frames import Globals
+from fusec.frontends.numpy.guards import Source, call, expression, source_of
 from fusec.frontends.numpy.numbers import Number
-from fusec.frontends.numpy.script import Source, call, expression, source_of
 from fusec.frontends.numpy.trace import Trace
 
 ABSENT: Any = object()
@@ -28,7 +28,7 @@ class Reader(Protocol):
 
 
 class Change(NamedTuple):
-    """A write, which the script repeats as `function(the real thing, *values)`."""
+    """A write, which each call repeats as `function(the real thing, *values)`."""
 
     function: Callable[..., object]
     values: tuple[Any, ...] = ()
@@ -66,7 +66,7 @@ class State:
         self.real, self.source = real, source
 
     def _require(self, template: str, *operands: object) -> None:
-        self.reader.trace.script.require(expression(template, *operands))
+        self.reader.trace.guards.require(expression(template, *operands))
 
     def _members(self, listed: Sequence[Any], source: Source) -> list[Any]:
         """Stand-ins for the keys of a dict or the members of a set."""

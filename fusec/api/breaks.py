@@ -16,15 +16,27 @@ from weakref import WeakSet
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
+from fusec.api.guard_function import evaluate
+from fusec.api.overlaps import Overlaps
+from fusec.dialects.errors import FusecError, located
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.captures import Captures
 from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.state import ABSENT, fixed
 from fusec.frontends.numpy.capture.trust import is_constant, is_proxy, is_random
 from fusec.frontends.numpy.frames import traced_frame
-from fusec.frontends.numpy.results import Results
-from fusec.frontends.numpy.script import call, evaluate, source_of
+from fusec.frontends.numpy.guards import source_of
+from fusec.frontends.numpy.results import Results, is_stand_in
+from fusec.frontends.numpy.shapes import Shapes
 from fusec.frontends.numpy.storage import Storage, finished_graph
+from fusec.frontends.numpy.tracer import (
+    Arguments,
+    Keywords,
+    Subject,
+    at_users_line,
+    call_on_tracers,
+    tracing,
+)
 from fusec.runtime.cuda.arrays import describe, is_on_device
 from fusec.transforms.reference import Evaluator
 
@@ -57,13 +69,6 @@ def _drawn_with(function: Any, values: Sequence[Any]) -> list[Any] | None:
     return reals if generators and all(map(is_constant, others)) else None
 
 
-def _root(array: Any) -> int | None:
-    """Equal for any two arrays that might overlap."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return id(array) if array.flags.owndata else None
-
-
 class Breaks:
     """Without `has_stores`, the function's own writes never reach the real world."""
 
@@ -75,7 +80,7 @@ class Breaks:
         self.failure: BaseException | None = None
         """What a commit raised. The work that it held is lost, so the call cannot go on."""
         self._drawn_bytes = 0
-        self._by_root: dict[int | None, WeakSet[Storage]] = {}
+        self._overlaps = Overlaps()
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
         values = (*args, *kwargs.values())
@@ -117,14 +122,15 @@ class Breaks:
             graph = finished_graph(trace, results.outputs)
             with trace.suspended():
                 outputs = self.run(graph, evaluate([*trace.inputs]), trace.is_on_device)
-            trace.script.results.fold(outputs)
+            trace.guards.results.fold(outputs)
         *_, reals = evaluate([*results.effects, results.returned])
         trace.restart()
-        self._drawn_bytes, self._by_root = 0, {}
+        self._drawn_bytes, self._overlaps = 0, Overlaps()
         for storage, source in results.storages:
             (real,) = evaluate([source])
             if is_on_device(real):
-                storage.bind(describe(real).layout, call(describe, real))
+                described = describe(real)
+                storage.bind(described.layout, source_of(described))
             else:
                 storage.bind(real, source_of(real))
         if self.has_stores and not is_last:
@@ -148,13 +154,10 @@ class Breaks:
             self.captures.refresh()
 
     def note_input(self, storage: Storage) -> None:
-        if type(storage.example) in (np.ndarray, np.memmap):
-            relatives = self._by_root.setdefault(_root(storage.example), WeakSet())
-            for other in relatives:
-                if np.may_share_memory(storage.example, other.example):
-                    storage.overlapping = WeakSet([*storage.overlapping, other])
-                    other.overlapping = WeakSet([*other.overlapping, storage])
-            relatives.add(storage)
+        if isinstance(storage.example, np.ndarray):
+            for other in self._overlaps.add(storage):
+                storage.overlapping = WeakSet([*storage.overlapping, other])
+                other.overlapping = WeakSet([*other.overlapping, storage])
 
     def write_back(self, storage: Storage) -> None:
         """Makes a write now, in NumPy, since an overlapping array is about to be read."""
@@ -170,3 +173,38 @@ class Breaks:
             each.rebind(source_of(memory))
             old.fold(np.array(memory))  # The ops so far go on reading what they read.
         real[...] = evaluator.values[value]
+
+
+def run_traced(
+    subject: Subject, args: Arguments, kwargs: Keywords, run: Runner, has_stores: bool = True
+) -> Any:
+    """Calls the function, with its array work in graphs that `run` is given as they are needed.
+
+    The function cannot be started again, so every size is a number from the start.
+    """
+    shapes = Shapes(longest_static=1 << 63)
+    with tracing(
+        subject, shapes, shares_numbers=True, is_reusable=False, copies_arrays=not has_stores
+    ) as captures:
+        captures.trace.breaks = breaks = Breaks(captures, run, has_stores)
+        try:
+            returned = call_on_tracers(captures, subject.function, args, kwargs)
+        except Exception as error:
+            if breaks.failure is None:
+                _commit_before_raising(breaks, error)
+            if (shown := at_users_line(error, subject.location)) is error:
+                raise
+            raise shown from None
+        try:
+            return breaks.commit([returned], is_last=True)[0]
+        except FusecError as error:
+            raise located(error, subject.location) from None
+
+
+def _commit_before_raising(breaks: Breaks, error: Exception) -> None:
+    """Does the work that came before the error, and gives the error real values to hold."""
+    held = {name: x for name, x in vars(error).items() if is_stand_in(x)}
+    args = error.args if is_stand_in(error.args) else ()
+    args, *values = breaks.commit([args, *held.values()], is_last=True)
+    error.args = args or error.args
+    vars(error).update(zip(held, values, strict=True))
