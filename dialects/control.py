@@ -89,6 +89,16 @@ def beneath_fences(value: SSAValue) -> SSAValue:
     return value
 
 
+def in_place_of(value: SSAValue) -> SSAValue:
+    """The first tensor that had this one's memory, looking through `scf.for` too."""
+    value = beneath_fences(value)
+    if isinstance(value, OpResult) and isinstance(loop := value.op, scf.ForOp):
+        block = loop.body.block
+        if in_place_of(terminator_of(block).operands[value.index]) is block.args[value.index + 1]:
+            return in_place_of(loop.iter_args[value.index])
+    return value
+
+
 def reads_of(op: Operation) -> list[SSAValue]:
     """The values from outside whose elements the op, or any op inside it, reads."""
     if not op.regions:

@@ -8,6 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fusec.dialects.control import (
+    beneath_fences,
     block_of,
     blocks_of,
     inner_blocks,
@@ -69,7 +70,7 @@ def _verify_assignments(block: Block, is_outermost: bool) -> None:
             if isinstance(inner, Assign) and assigned.setdefault(inner.argument, inner) != inner:
                 raise _fail(inner, "this argument is already assigned")
     for tensor, op in assigned.items():
-        is_argument = is_outermost and tensor.owner is block
+        is_argument = is_outermost and beneath_fences(tensor).owner is block
         is_buffer = isinstance(tensor.owner, Block) or is_boundary(tensor.owner)
         if not is_argument and not (is_buffer and tensor in ended):
             raise _fail(op, "the destination must be an argument, outside any loop or branch")

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Sequence
 
-from fusec.dialects import dtypes
-from fusec.dialects.dtypes import BOOL, I64
+import numpy as np
+
+from fusec.dialects import dtypes, reducers
+from fusec.dialects.dtypes import BOOL, I64, Array, DType
+from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.base import require_same
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.composites import Composite
-from fusec.dialects.graph.movement import Gather
+from fusec.dialects.graph.movement import Gather, Indexing
 from fusec.dialects.graph.moves import taken
 from fusec.dialects.graph.selection import ordered_keys
+from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import product
-from fusec.dialects.op import any_number, one_of, param
+from fusec.dialects.op import FLAG, any_number, one_of, param
+from fusec.dialects.reducers import Reducer
 from fusec.dialects.tensors import Spec
 
+_REDUCERS = {"add": reducers.ADD, "mul": reducers.MUL, "max": reducers.MAX, "min": reducers.MIN}
 Combine = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes a matrix, the row that each update goes to, and a matrix of updates."""
 
@@ -72,28 +77,74 @@ def lowered(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
     return reverse(raised(reverse(rows), targets, reverse(updates)))
 
 
-COMBINES: dict[str, Combine] = {"replace": overwritten, "add": added, "max": raised, "min": lowered}
+class Scattering(Indexing):
+    """Updates are made in order, and each replaces its element or is joined to it by `combine`."""
+
+    arity = any_number(3)
+    combine = param(one_of("replace", *_REDUCERS), "replace")
+
+    def reducer(self, dtype: DType) -> Reducer | None:
+        if dtype is BOOL and self.combine != "replace":
+            return reducers.OR if self.combine in ("add", "max") else reducers.AND
+        return _REDUCERS.get(self.combine)
+
+    def check_operands(self, x: Spec, updates: Spec, *positions: Spec) -> None:
+        require_same(*Gather.make().infer(x, *positions), updates)
+
+    def store(self, window: Array, *values: Array) -> None:
+        updates, *positions = values
+        if updates.size == 0:
+            return
+        at = np.broadcast_arrays(*map(self.checked, positions, window.shape))
+        rows = updates.reshape((at[0].size, *updates.shape[at[0].ndim :]))
+        flat = tuple(each.ravel() for each in at)
+        if (reducer := self.reducer(self.operand_specs[0].dtype)) is not None:
+            reducer.ufunc.at(window, flat, rows)
+        else:
+            window[flat] = rows
 
 
-class Scatter(Composite):
+class Scatter(Scattering):
     """`(x, updates, i, j, ...)`: x, with the updates in place of `x[i, j, ...]`.
 
-    The positions broadcast together, and are checked as a gather's are. The updates have that
-    gather's shape, and are made in order. `combine` may also be "add", "max" or "min".
+    The positions are read as a gather's are, `clamp` included, and the updates have the shape of
+    that gather. It is made in place wherever x is not needed afterwards.
     """
 
     name = "graph.scatter"
-    arity = any_number(3)
-    combine = param(one_of(*COMBINES), "replace")
+    clamp = param(FLAG, False)
+
+    @property
+    def is_checked(self) -> bool:
+        return not self.clamp
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        x, updates, *positions = operands
-        require_same(*Gather.make().infer(x, *positions), updates)
-        return [x]
+        self.check_operands(*operands)
+        return operands[:1]
 
-    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        x, updates, *positions = operands
-        return [scattered(x, positions, updates, COMBINES[self.combine])]
+    def evaluate(self, *operands: Array) -> Array:
+        self.store(updated := operands[0].copy(), *operands[1:])
+        return updated
 
 
-OPS = (Scatter,)
+class AssignAt(Scattering, Assign):
+    """`(x, rows, i, j, ...)`: the store that `bufferize` makes of a scatter.
+
+    It assigns as `graph.assign` does. The positions are vectors, and are clamped.
+    """
+
+    name = "graph.assign_at"
+    traits = Assign.traits
+
+    @property
+    def is_checked(self) -> bool:
+        return False
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        self.check_operands(*operands)
+        if any(x.shape != operands[1].shape[:1] or x.rank != 1 for x in operands[2:]):
+            raise FusecError(f"{operands[1]} needs one position for each row")
+        return self._no_results()
+
+
+OPS = (Scatter, AssignAt)

@@ -1,6 +1,7 @@
 """Ops about where tensors live rather than what they hold."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -10,7 +11,7 @@ from xdsl.traits import MemoryWriteEffect
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp, require_same
-from fusec.dialects.graph.movement import Slice, Transpose, View
+from fusec.dialects.graph.movement import Reshape, Slice, Transpose, View
 from fusec.dialects.index import Indices
 from fusec.dialects.op import INTEGERS, optional
 from fusec.dialects.tensors import Spec
@@ -49,23 +50,24 @@ class Barrier(GraphOp):
 
 
 class Assign(GraphOp):
-    """Stores the second operand in the first: an argument, or slices and transposes of one.
+    """Stores the second operand in the first, an argument or a view of one.
 
-    Tensors are values, so every reader of the argument sees what it held on entry, wherever the
-    reader stands. Only the caller sees the store. An argument is assigned at most once.
+    The views may be slices, transposes and reshapes. Tensors are values, so every reader of the
+    argument sees what it held on entry, wherever the reader stands. Only the caller sees the store.
+    An argument is assigned at most once.
 
     `bufferize` also assigns to tensors that control flow gives. A `graph.fence` shows that store.
     """
 
     name = "graph.assign"
     traits = traits_def(MemoryWriteEffect())
-    arity = 2
+    arity: ClassVar[int | range] = 2
 
     def views(self) -> list[View]:
         """The ops from the destination back to its argument."""
         chain: list[View] = []
         value = self.operands[0]
-        while isinstance(view := value.owner, Slice | Transpose):
+        while isinstance(view := value.owner, Slice | Transpose | Reshape):
             chain.append(view)
             value = view.operands[0]
         return chain
@@ -82,9 +84,16 @@ class Assign(GraphOp):
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         require_same(*operands)
+        return self._no_results()
+
+    def _no_results(self) -> Sequence[Spec]:
         if isinstance(self.argument.owner, GraphOp):
             raise FusecError("the destination must be an argument, or a slice or transpose of one")
         return []
+
+    def store(self, window: Array, *values: Array) -> None:
+        """Makes the store in NumPy, given the destination and the other operands."""
+        window[...] = values[0]
 
 
 OPS = (Copy, Barrier, Assign)

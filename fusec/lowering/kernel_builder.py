@@ -14,6 +14,7 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.reductions import Reduction, Scan, Sum
+from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.index import Expr, Index, Indices, dot, product, variable
 from fusec.dialects.ranges import Conditions, simplify
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
@@ -169,7 +170,7 @@ class _BundleBuilder(ElementWalker[Scalar]):
             kind = Total(reducers.ADD, value.dtype).params | {"lanes": op.lanes}
             self._access(loop.Reduce, value, write.tensor, written, **kind)
             return
-        if isinstance(op, ScatterAdd):
+        if isinstance(op, ScatterAdd | AssignAt):
             self._scatter(op, stage, value, index)
             return
         if isinstance(op, Reduction) and stage.reduced:
@@ -205,11 +206,16 @@ class _BundleBuilder(ElementWalker[Scalar]):
         at = simplify(at, self.extents)
         self.scalars.insert(op_class.make([value.value, buffer], at=at, **params))
 
-    def _scatter(self, op: ScatterAdd, stage: Stage, value: Scalar, index: Indices) -> None:
-        place = self.picked(op, op.operands[1], index[:1], op.length), *index[1:]
-        total = self.load(op.result, place, ()).cast(value.dtype.working)
-        total = op.reducer.combine(total, value.cast(total.dtype)).cast(value.dtype)
-        self._access(loop.Store, total, op.result, place)
+    def _scatter(
+        self, op: ScatterAdd | AssignAt, stage: Stage, value: Scalar, index: Indices
+    ) -> None:
+        assert stage.write is not None
+        tensor, place = stage.write.tensor, self.scattered(op, index)
+        reducer = op.reducer if isinstance(op, ScatterAdd) else op.reducer(value.dtype)
+        if reducer is not None:
+            old = self.load(tensor, place, ()).cast(value.dtype.working)
+            value = reducer.combine(old, value.cast(old.dtype)).cast(value.dtype)
+        self._access(loop.Store, value, tensor, place)
         if stage.scanned is not None:
             self.nest.serial = variable(self.owner.bundling.names[stage][stage.scanned])
 

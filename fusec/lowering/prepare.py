@@ -49,9 +49,9 @@ def decompose_in_regions(function: FuncOp) -> None:
 
 def prepare(function: FuncOp) -> None:
     guard_sizes(function)
+    decompose_in_regions(function)
     form_segments(function)
     bufferize(function)
-    decompose_in_regions(function)
     for op in list(walk(function)):
         if isinstance(op, Barrier):
             Rewriter.replace_op(op, [], op.operands)

@@ -9,6 +9,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.movement import After, Reshape, View
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Data, Fill
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.lean import walk
@@ -69,7 +70,7 @@ def isolate_placed(root: Operation) -> None:
     for op in [each for each in walk(root) if is_apart(each)]:
         if isinstance(op, Assign):
             _store_first(op)
-        elif isinstance(op, Data | Barrier | FusionRegion):
-            continue  # No kernel computes the first two.
+        elif isinstance(op, Data | Barrier | Scatter | FusionRegion):
+            continue  # No kernel computes the first two, and fences keep a scatter apart.
         elif isinstance(op, GraphOp) and not isinstance(op.parent_op(), FusionRegion):
             _isolate(op)

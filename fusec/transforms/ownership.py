@@ -4,7 +4,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.dialects.control import is_boundary
+from fusec.dialects.control import in_place_of, is_boundary
 from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
@@ -35,11 +35,12 @@ def copy_borrowed_values(function: FuncOp) -> None:
     The second lets two arguments be swapped: both are read before either is written.
     """
     for op in list(walk(function)):
-        if isinstance(op, Assign) and _is_borrowed(_storage(op.operands[1])):
-            _copy_operand(op, 1)
+        for position in range(1, len(op.operands)) if isinstance(op, Assign) else ():
+            if _is_borrowed(_storage(op.operands[position])):
+                _copy_operand(op, position)
     returned: set[SSAValue] = set()
     terminator = return_op(function)
-    for position, value in enumerate(map(_storage, terminator.operands)):
+    for position, value in enumerate(_storage(in_place_of(x)) for x in terminator.operands):
         if _is_borrowed(value) or value in returned:
             _copy_operand(terminator, position)
         returned.add(value)

@@ -17,6 +17,7 @@ from fusec.dialects.graph import control
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import Reshape
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import evaluate, least_value, names
 from fusec.dialects.tensors import Spec, tensor_type
@@ -131,12 +132,20 @@ class Evaluator:
             return [self.values[value] for value in op.yielded]
         assert isinstance(op, GraphOp)
         if isinstance(op, Assign):
-            views, value = [*map(self._concrete, reversed(op.views()))], operands[1].copy()
+            views, assign = [*map(self._concrete, reversed(op.views()))], op
+            values = [x.copy() for x in operands[1:]]
 
-            def store(window: Array) -> None:
+            def store(array: Array) -> None:
+                # NumPy may copy for a reshape, so such a store goes by positions.
+                window = whole = array
+                if any(isinstance(view, Reshape) for view in views):
+                    window = whole = np.arange(array.size).reshape(array.shape)
                 for view in views:
                     window = view.evaluate(window)
-                window[...] = value
+                target = window if whole is array else np.array(array.flat[window])
+                assign.store(target, *values)
+                if whole is not array:
+                    array.flat[window] = target
 
             self.assignments[op.argument] = store
             return []

@@ -258,16 +258,26 @@ def _operand_of(x: Tensor, op_class: type[GraphOp]) -> Tensor | None:
 
 
 class AssignWindowOnly(Pattern[Assign]):
-    """assign(x, update_slice(x, v)) = assign(slice(x), v), which leaves the rest of x unwritten."""
+    """assign(x, update_slice(x, v)) = assign(slice(x), v), which leaves the rest of x unwritten.
+
+    If `alone`, an update that has other readers is left for `bufferize` to make in place.
+    """
 
     root = Assign
 
+    def __init__(self, alone: bool = True) -> None:
+        self.alone = alone
+
     def rewrite(self, op: Assign, rewriter: PatternRewriter) -> None:
+        if type(op) is not Assign:
+            return
         destination, value = op.operands
         update = producer(value, UpdateSlice)
         if value is destination:
             rewriter.erase(op)
         elif update is not None and update.operands[0] is destination:
+            if self.alone and not value.has_one_use():
+                return
             part = update.operands[1]
             whole = Tensor(GraphBuilder(rewriter.insert, op.location), destination)
             window = whole.slice(update.start, spec_of(part).shape, update.steps)

@@ -9,10 +9,12 @@ from typing import Generic, TypeVar
 from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.dtypes import I64, DType
+from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Gather, Indexing, Movement, View
+from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, Indices, calls, variable
@@ -117,6 +119,13 @@ class ElementWalker(Generic[T]):
         self.extents[name] = size
         self.bind(op, name, position, when)
         return variable(name)
+
+    def scattered(self, op: ScatterAdd | AssignAt, index: Indices) -> Indices:
+        """The element that this element of a scatter's rows goes to."""
+        if isinstance(op, ScatterAdd):
+            return self.picked(op, op.operands[1], index[:1], op.length), *index[1:]
+        pairs = zip(op.operands[2:], op.operand_specs[0].shape, strict=False)
+        return op.destination((*(self.picked(op, x, index[:1], n) for x, n in pairs), *index[1:]))
 
     def _counted(self, positions: SSAValue, index: Indices, size: Index) -> Index | None:
         """The position itself, if it only counts along an axis that is not too long."""

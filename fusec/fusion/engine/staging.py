@@ -15,6 +15,7 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Concat, Indexing
 from fusec.dialects.graph.reductions import Reduction, Scan
+from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
 from fusec.dialects.index import (
     Index,
@@ -84,6 +85,8 @@ class Staging:
     def _add_op(self, op: Operation) -> None:
         if not isinstance(op, FUSABLE):
             self._add_opaque(op)
+        elif isinstance(op, AssignAt):
+            self._add(op, op.operands[1], op.argument, lambda index: index)
         elif isinstance(op, Assign):
             self._add(op, op.operands[1], op.argument, op.destination)
         elif isinstance(op, Reduction) and op.count != 0:
@@ -147,7 +150,8 @@ class Staging:
         shape = op.domain if isinstance(op, Contract) else spec_of(source).shape
         extents = {f"i.{axis}": size for axis, size in enumerate(shape) if size != 1}
         index: Indices = tuple(0 if n == 1 else variable(f"i.{a}") for a, n in enumerate(shape))
-        in_order = op.axis if isinstance(op, Scan) else 0 if isinstance(op, ScatterAdd) else None
+        scatters = isinstance(op, ScatterAdd | AssignAt)
+        in_order = op.axis if isinstance(op, Scan) else 0 if scatters else None
         scanned = None if in_order is None or shape[in_order] == 1 else str(index[in_order])
         columns = (
             str(index[op.long_axes[-1]]) if isinstance(op, Contract) and op.long_axes else None
@@ -157,8 +161,8 @@ class Staging:
             written = place(index)
             if 0 in shape:
                 break
-            if isinstance(op, ScatterAdd):
-                written = finder.picked(op, op.operands[1], index[:1], op.length), *index[1:]
+            if isinstance(op, ScatterAdd | AssignAt):
+                written = finder.scattered(op, index)
             if source.owner is not op:
                 finder.element(source, index)
             elif not isinstance(op, Reduction):
@@ -170,9 +174,7 @@ class Staging:
                 break
             extents, index = _split_loop(extents, index, *split)
 
-        cone, leaves = self._cone(
-            op.operands if isinstance(op, ScatterAdd) or source.owner is op else [source]
-        )
+        cone, leaves = self._cone(reads_of(op) if scatters or source.owner is op else [source])
         reads = [Access(tensor, at, finder.extents) for tensor, at in finder.reads]
         write = Access(target, written, extents)
         self._writes[target] = write

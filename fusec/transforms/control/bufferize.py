@@ -1,50 +1,233 @@
-"""Gives loops and branches tensors that they own."""
+"""Decides which tensors share memory: updates are made in place, and loops own what they carry.
+
+Kernels give each result new memory. An op may instead take over its operand's if that is a buffer
+(`liveness.py`) that nothing reads afterwards. Where it cannot, it gets a copy, which usually fuses
+with the op that makes the operand.
+
+An argument is updated in place only if the function assigns all of it anyway, and only once
+nothing can fail, so that an error leaves the caller's arrays as they were.
+"""
 
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.dialects.control import has_boundaries, host_ops, is_boundary
-from fusec.dialects.function import functions, return_op
+from fusec.dialects.control import (
+    Segment,
+    block_of,
+    has_boundaries,
+    host_ops,
+    is_boundary,
+    reads_of,
+    segments_of,
+)
+from fusec.dialects.function import Sizes, estimate, functions
 from fusec.dialects.fusion import FusionRegion
-from fusec.dialects.graph.control import Fence, Item, is_sized
-from fusec.dialects.graph.storage import Copy
+from fusec.dialects.graph.control import CallHost, Fence, Item, is_sized
+from fusec.dialects.graph.movement import Gather, UpdateSlice, View
+from fusec.dialects.graph.scatters import Scatter
+from fusec.dialects.graph.storage import Assign, Copy
+from fusec.dialects.lean import walk
+from fusec.dialects.placement import is_apart
 from fusec.dialects.tensors import spec_of
+from fusec.transforms.control.fences import may_fail, order_by_fences
+from fusec.transforms.control.liveness import (
+    Order,
+    is_argument,
+    is_buffer,
+    late_readers,
+)
+from fusec.transforms.control.segments import is_repeated, repeat_cheap_ops
+from fusec.transforms.control.updates import Update, cancel, rearranged, split_check, store_in_place
+from fusec.transforms.patterns import apply_patterns
+from fusec.transforms.simplify import AssignWindowOnly
+
+LONGEST_FUSED_CHAIN = 8
+"""Fused updates each add a test to every element. More than this take longer than a copy."""
+SMALLEST_UPDATED = 256
+"""A tensor with fewer elements is written whole sooner than a kernel is launched."""
+
+
+def _is_small_part(part: SSAValue, whole: SSAValue) -> bool:
+    return 2 * estimate(spec_of(part).size) <= estimate(spec_of(whole).size)
+
+
+def _starts_long_chain(update: Update) -> bool:
+    op: Operation | None = update.outer
+    for _ in range(LONGEST_FUSED_CHAIN):
+        uses = op.results[0].uses if op else ()
+        following = (x.operation for x in uses if x.index == 0)
+        op = next((x for x in following if isinstance(x, UpdateSlice | Scatter)), None)
+    return op is not None
+
+
+class _SegmentUpdater:
+    def __init__(self, segment: Segment, sizes: Sizes) -> None:
+        self.segment, self.sizes, self.order = segment, sizes, Order()
+        self.first = segment.ops[0].prev_op
+        self.final_stores: dict[SSAValue, Assign] = {}
+        """The assignment of the whole of each argument that may be updated in place."""
+
+    def _ops(self) -> list[Operation]:
+        """The segment as it is now, with the fences that it has gained."""
+        ops, op = [], self.segment.end.prev_op
+        while op is not None and op is not self.first:
+            ops.append(op)
+            op = op.prev_op
+        return ops[::-1]
+
+    def run(self) -> None:
+        updates = [op for op in self.segment.ops if isinstance(op, UpdateSlice | Scatter)]
+        for op in updates:
+            if isinstance(op, Scatter):
+                split_check(op)
+        if updates and isinstance(self.segment.end, ReturnOp):
+            self._open_arguments([Update.of(op) for op in updates])
+        stored = [op.parent is not None and self._store(op) for op in updates]
+        if any(stored):
+            self._close_arguments()
+            order_by_fences(self._ops(), self.segment.end)
+
+    def _open_arguments(self, updates: list[Update]) -> None:
+        """Moves all that may fail to before the first update of an argument, if it can."""
+        ops = self._ops()
+        stores = {x.argument: x for x in ops if type(x) is Assign and not x.views()}
+        firsts = [x.op for x in updates if x.base in stores and self._gains(x)]
+        if not firsts:
+            return
+        updated = {x for op in firsts for x in op.results}
+        for op in ops:
+            if not updated.isdisjoint(reads_of(op)):
+                updated.update(op.results)
+                if isinstance(op, Gather) and updated.isdisjoint(op.operands[1:]):
+                    split_check(op)
+        checks = [op for op in self._ops() if may_fail(op)]
+        if updated.isdisjoint(x for op in checks for x in reads_of(op)):
+            self.order.move_up(checks, firsts[0])
+            self.final_stores = stores
+
+    def _close_arguments(self) -> None:
+        for argument, store in self.final_stores.items():
+            source, views = rearranged(store.operands[1])
+            if source is argument and cancel(views):
+                Rewriter.erase_op(store)
+
+    def _gains(self, update: Update) -> bool:
+        """Whether a store is quicker than the fused update, which writes the whole tensor."""
+        if isinstance(update.op, Scatter) or is_buffer(update.base):
+            return True
+        is_small = self.sizes.at_most(spec_of(update.base).size, SMALLEST_UPDATED)
+        is_part = _is_small_part(update.op.operands[1], update.base)
+        return is_part and (not is_small or _starts_long_chain(update))
+
+    def _store(self, op: UpdateSlice | Scatter) -> bool:
+        update = Update.of(op)
+        if is_apart(op) and isinstance(op, UpdateSlice):
+            return False
+        may_take = is_buffer(update.base) or update.base in self.final_stores
+        if may_take and self._gains(update) and self._free(update):
+            updated = store_in_place(update, copies=False)
+            if (store := self.final_stores.pop(update.base, None)) is not None:
+                store.operands[0], self.final_stores[updated] = updated, store
+                self.order.move([store], self.segment.end)
+            return True
+        if isinstance(op, Scatter) or (self._gains(update) and _starts_long_chain(update)):
+            store_in_place(update, copies=True)
+            return True
+        return False
+
+    def _free(self, update: Update) -> bool:
+        """Has every other reader of the base come before the update, if that can be done."""
+        if late_readers(update.base, update.outer, self.order):
+            self._keep_parts(update.base, update)
+        late = late_readers(update.base, update.outer, self.order)
+        if late is None or not all(map(self._is_member, late)):
+            return False
+        return self.order.move_up(late, update.outer)
+
+    def _is_member(self, op: Operation) -> bool:
+        """Whether an op after an update is still in the segment."""
+        return self.order.is_after(self.segment.end, op)
+
+    def _keep_parts(self, value: SSAValue, update: Update) -> None:
+        """Copies the small views of the base that are read later, as in a swap of two rows."""
+        point = update.outer
+        for view in [use.operation for use in value.uses]:
+            if not isinstance(view, View) or not is_repeated(view) or view in update.views:
+                continue
+            if view.parent is not point.parent or not late_readers(view.result, point, self.order):
+                continue
+            if not _is_small_part(view.result, update.base):
+                self._keep_parts(view.result, update)
+            elif self._is_member(view):
+                copy = Copy.build([view.result], location=view.location)
+                view.result.replace_all_uses_with(copy.result)
+                copy.operands = [view.result]
+                Rewriter.insert_op(copy, InsertPoint.after(view))
 
 
 def _is_fresh(value: SSAValue) -> bool:
+    """Whether the tensor is a row-major copy that has no other use."""
+    has_one_use = value.has_one_use()
     if isinstance(value.owner, FusionRegion):
         value = value.owner.yielded[value.owner.results.index(value)]
-    return isinstance(value.owner, Copy)
+    row_major = tuple(range(spec_of(value).rank))
+    return has_one_use and isinstance(value.owner, Copy) and value.owner.order == row_major
+
+
+def _own_operands(op: Operation, order: Order) -> None:
+    """A call of the host only reads its operands. Every other boundary takes them over."""
+    taken: set[SSAValue] = set()
+    for position, value in enumerate(list(op.operands)):
+        if not is_sized(value.type) or (_is_fresh(value) and block_of(value) is op.parent):
+            continue
+        if isinstance(op, Fence) and (is_buffer(value) or is_argument(value)):
+            continue
+        is_free = is_buffer(value) and value not in taken and late_readers(value, op, order) == []
+        if is_free or (is_buffer(value) and isinstance(op, CallHost)):
+            taken.add(value)
+            continue
+        copy = Copy.build([value], location=op.location, order=tuple(range(spec_of(value).rank)))
+        point = op
+        if isinstance(fence := op.prev_op, Fence) and value not in fence.results:
+            point = fence  # The copy can then fuse with the ops before the fence.
+        Rewriter.insert_op(copy, InsertPoint.before(point))
+        op.operands[position] = copy.result
+
+
+def _dissolve(region: FusionRegion) -> None:
+    results = region.yielded
+    Rewriter.replace_op(region, [region.body.detach_op(op) for op in region.graph_ops], results)
 
 
 def bufferize(function: FuncOp) -> None:
-    if not has_boundaries(function):
+    updates = [op for op in walk(function) if isinstance(op, UpdateSlice | Scatter)]
+    if not updates and not has_boundaries(function):
         return
-    op: Operation
-    for op in host_ops(function.body.block):
-        if (
-            not is_boundary(op)
-            or op is return_op(function)
-            or isinstance(op, Item | Fence | CallOp)
-        ):
-            continue
-        for position, value in enumerate(op.operands):
-            if is_sized(value.type) and not (_is_fresh(value) and value.has_one_use()):
-                order = tuple(range(spec_of(value).rank))
-                copy = Copy.build([value], location=op.location, order=order)
-                Rewriter.insert_op(copy, InsertPoint.before(op))
-                op.operands[position] = copy.result
+    for op in updates:
+        if isinstance(op, Scatter) and isinstance(region := op.parent_op(), FusionRegion):
+            _dissolve(region)
+    body, sizes = function.body.block, Sizes(function)
+    for segment in list(segments_of(body)) if updates else ():
+        _SegmentUpdater(segment, sizes).run()
+    if updates:
+        apply_patterns(function, [AssignWindowOnly(alone=False)])
+    order = Order()
+    for boundary in filter(is_boundary, host_ops(body)):
+        if not isinstance(boundary, ReturnOp | CallOp | Item):
+            _own_operands(boundary, order)
+    if has_boundaries(function):
+        repeat_cheap_ops(function)
 
 
 @dataclass(frozen=True)
 class Bufferize(ModulePass):
-    """Gives each tensor that a loop or a branch passes on row-major memory of its own."""
+    """Makes updates in place, and gives loops and branches tensors that they own."""
 
     name = "bufferize"
 

@@ -31,7 +31,7 @@ from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import Bind, Fence, Holds, Require, Size
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import After, View, beneath_views
+from fusec.dialects.graph.movement import After, View
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.lean import walk
@@ -48,7 +48,7 @@ def _replace_constant(op: arith.ConstantOp) -> None:
         Rewriter.replace_op(op, Size.make((), types, op.location, value=value))
 
 
-def _is_repeated(op: object) -> bool:
+def is_repeated(op: object) -> bool:
     """Whether the op moves no data, or makes far more elements than it reads."""
     if not isinstance(op, GraphOp) or is_apart(op) or isinstance(op, After):
         return False
@@ -61,6 +61,7 @@ def _is_repeated(op: object) -> bool:
 def _sink(block: Block) -> None:
     pending: dict[Operation, int] = {}
     readers: dict[SSAValue, list[Operation]] = {}
+    sources: dict[SSAValue, set[SSAValue]] = {}
     effects: list[Operation] = []
 
     def place(wanted: Iterable[object], boundary: Operation) -> None:
@@ -78,9 +79,11 @@ def _sink(block: Block) -> None:
             pending[op] = position
             if isinstance(op, Check | FusionRegion):
                 effects.append(op)
-            elif not isinstance(op, View):
-                for operand in op.operands:
-                    readers.setdefault(beneath_views(operand), []).append(op)
+            read = {x for operand in op.operands for x in sources.get(operand, [operand])}
+            if is_repeated(op):
+                sources[op.results[0]] = read
+            for value in () if is_repeated(op) else read:
+                readers.setdefault(value, []).append(op)
         elif op.has_trait(IsTerminator):
             place(pending, op)
         elif not isinstance(op, Size | Holds | Bind | Require):
@@ -99,18 +102,18 @@ def _may_lead(reader: Operation, boundary: Operation) -> bool:
     )
 
 
-def _repeat_cheap_ops(segment: Segment) -> None:
+def _repeat_in(segment: Segment) -> None:
     own = {inner for op in segment.ops for inner in walk(op)}
     copies: dict[SSAValue, SSAValue] = {}
     for reader in segment.ops:
         stack = [x for inner in walk(reader) for x in inner.operands]
         while stack:
             source = stack[-1].owner
-            if stack[-1] in copies or source in own or not _is_repeated(source):
+            if stack[-1] in copies or source in own or not is_repeated(source):
                 stack.pop()
                 continue
             assert isinstance(source, Operation)
-            if missing := [x for x in source.operands if x not in copies and _is_repeated(x.owner)]:
+            if missing := [x for x in source.operands if x not in copies and is_repeated(x.owner)]:
                 stack += missing
             else:
                 Rewriter.insert_op(source.clone(copies), InsertPoint.before(reader))
@@ -119,7 +122,9 @@ def _repeat_cheap_ops(segment: Segment) -> None:
                 inner.operands = [copies.get(x, x) for x in inner.operands]
 
 
-def erase_unused(function: FuncOp) -> None:
+def repeat_cheap_ops(function: FuncOp) -> None:
+    for segment in list(segments_of(function.body.block)):
+        _repeat_in(segment)
     for op in reversed([*walk(function)]):
         if op.results and not any(x.first_use for x in op.results) and op.has_trait(Pure):
             Rewriter.erase_op(op)
@@ -133,9 +138,7 @@ def form_segments(function: FuncOp) -> None:
             _replace_constant(op)
     for block in blocks_of(function):
         _sink(block)
-    for segment in list(segments_of(function.body.block)):
-        _repeat_cheap_ops(segment)
-    erase_unused(function)
+    repeat_cheap_ops(function)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,132 @@
+"""Finds out whether an op may take over a tensor's memory, because nothing needs it afterwards."""
+
+from collections.abc import Iterator
+
+from xdsl.dialects import scf
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects.control import ancestor_in, beneath_fences, block_of, is_boundary
+from fusec.dialects.fusion import FusionRegion, Yield
+from fusec.dialects.graph.storage import Assign, Barrier
+from fusec.dialects.lean import walk
+from fusec.transforms.control.segments import is_repeated
+
+_LEAST_GAP = 1e-6
+
+
+def is_argument(value: SSAValue) -> bool:
+    """Whether the tensor lies in the memory of one of the function's arguments."""
+    owner = beneath_fences(value).owner
+    return isinstance(owner, Block) and isinstance(owner.parent_op(), FuncOp)
+
+
+def is_buffer(value: SSAValue) -> bool:
+    """Whether the tensor has row-major memory that is its alone."""
+    owner = value.owner
+    return (isinstance(owner, Block) or is_boundary(owner)) and not is_argument(value)
+
+
+def readers_of(value: SSAValue) -> Iterator[Operation]:
+    """The ops that read the tensor's memory, at once or through ops that are repeated for them."""
+    seen: set[Operation] = set()
+    stack = [value]
+    while stack:
+        for use in stack.pop().uses:
+            op = use.operation
+            if op in seen or (isinstance(op, Assign) and use.index == 0):
+                continue
+            seen.add(op)
+            if isinstance(region := op.parent_op(), FusionRegion):
+                stack += [region.results[use.index]] if isinstance(op, Yield) else []
+                yield region
+                continue
+            if is_repeated(op) or isinstance(op, Barrier):
+                stack += op.results
+            if not is_repeated(op):
+                yield op
+
+
+class Order:
+    """The positions of ops in their blocks, which xDSL takes linear time to find."""
+
+    def __init__(self) -> None:
+        self._positions: dict[Operation, float] = {}
+
+    def position(self, op: Operation) -> float:
+        if op not in self._positions:
+            self._number_around(op)
+        return self._positions[op]
+
+    def _number_around(self, op: Operation) -> None:
+        """Gives the new ops that stand around this one positions between their neighbours'."""
+        while op.prev_op is not None and op.prev_op not in self._positions:
+            op = op.prev_op
+        run, following = [op], op.next_op
+        while following is not None and following not in self._positions:
+            run.append(following)
+            following = following.next_op
+        if op.prev_op is not None and following is not None:
+            low, high = self._positions[op.prev_op], self._positions[following]
+            if (step := (high - low) / (len(run) + 1)) > _LEAST_GAP:
+                self._positions.update({x: low + n * step for n, x in enumerate(run, 1)})
+                return
+        assert op.parent is not None
+        self._positions.update({x: n for n, x in enumerate(op.parent.ops)})
+
+    def move(self, ops: list[Operation], point: Operation) -> None:
+        for op in ops:
+            op.detach()
+            self._positions.pop(op, None)
+        Rewriter.insert_op(ops, InsertPoint.before(point))
+
+    def is_after(self, op: Operation, point: Operation) -> bool:
+        """Whether the op, or the one around it in the point's block, comes after the point."""
+        assert point.parent is not None
+        return self.position(ancestor_in(point.parent, op)) > self.position(point)
+
+    def move_up(self, ops: list[Operation], point: Operation) -> bool:
+        """Moves the ops and what they need to before the point, unless that is it or a boundary."""
+        moved: set[Operation] = set()
+        stack = list(ops)
+        while stack:
+            op = stack.pop()
+            is_late = op.parent is point.parent and self.is_after(op, point)
+            if op is point or (is_late and is_boundary(op)):
+                return False
+            if is_late and op not in moved:
+                moved.add(op)
+                owners = (x.owner for inner in walk(op) for x in inner.operands)
+                stack += (owner for owner in owners if isinstance(owner, Operation))
+        self.move(sorted(moved, key=self.position), point)
+        return True
+
+
+def _is_inside(op: Operation, block: Block | None) -> bool:
+    around: Operation | None = op
+    while around is not None and around.parent is not block:
+        around = around.parent_op()
+    return around is not None
+
+
+def late_readers(value: SSAValue, taker: Operation, order: Order) -> list[Operation] | None:
+    """The readers of the tensor after the op, in the op's block or within the op itself.
+
+    It gives None if the tensor is needed after a branch that holds the op, or by a later step.
+    """
+    readers = [op for op in readers_of(value) if op is not taker]
+    point = taker
+    late = [
+        ancestor_in(taker.parent, op)
+        for op in readers
+        if taker.parent is not None and _is_inside(op, taker.parent)
+        if ancestor_in(taker.parent, op) is taker or order.is_after(op, taker)
+    ]
+    while point.parent is not block_of(value):
+        if not isinstance(around := point.parent_op(), scf.IfOp):
+            return None
+        point = around
+        if any(_is_inside(op, point.parent) and order.is_after(op, point) for op in readers):
+            return None
+    return late

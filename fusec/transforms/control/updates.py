@@ -1,0 +1,160 @@
+"""Turns an update of part of a tensor into a store, which costs only what it touches.
+
+    %y = graph.update_slice %x, %v          %w = graph.slice %x
+                                     -->    graph.assign %w, %v
+                                            %y = graph.fence %x
+
+Front ends spell an update of a view as an update of a copy, which is then put back. Those steps
+become the views that the store goes through.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects.dtypes import I64, U64
+from fusec.dialects.graph.accumulations import Check
+from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
+from fusec.dialects.graph.control import Fence
+from fusec.dialects.graph.movement import Gather, Reshape, Slice, Transpose, UpdateSlice, View
+from fusec.dialects.graph.scatters import AssignAt, Scatter
+from fusec.dialects.graph.storage import Assign, Copy
+from fusec.dialects.index import Indices, product, variable
+from fusec.dialects.ranges import simplify
+from fusec.dialects.tensors import broadcast_shapes, spec_of
+from fusec.transforms import remarks
+from fusec.transforms.patterns import producer
+
+
+def rearranged(value: SSAValue) -> tuple[SSAValue, list[View]]:
+    """The tensor beneath the value's transposes and reshapes, and those, from the last."""
+    views: list[View] = []
+    while (op := producer(value, View)) is not None and isinstance(op, Transpose | Reshape):
+        views.append(op)
+        value = op.operands[0]
+    return value, views
+
+
+def cancel(views: Sequence[View]) -> bool:
+    """Whether the views, listed from the last, leave every element where it was."""
+    if not views:
+        return True
+    shape = views[0].spec.shape
+    extents = {f"i.{axis}": size for axis, size in enumerate(shape)}
+    start: Indices = tuple(0 if size == 1 else variable(name) for name, size in extents.items())
+    index = start
+    for view in views:
+        index = tuple(simplify(at, extents) for at in view.source(index))
+    return index == start and views[-1].operand_specs[0].shape == shape
+
+
+@dataclass
+class Update:
+    """`op` changes the view of `base` that `views` lead to. They are listed from the last.
+
+    `outer` gives the updated tensor, in the form of the last `kept` views. `steps` are the ops from
+    `op` to `outer`.
+    """
+
+    op: UpdateSlice | Scatter
+    base: SSAValue
+    views: list[View]
+    kept: int
+    steps: list[Operation]
+
+    @classmethod
+    def of(cls, op: UpdateSlice | Scatter) -> "Update":
+        base, views = rearranged(op.operands[0])
+        update = cls(op, base, views, len(views), [op])
+        while update._widen():
+            pass
+        return update
+
+    @property
+    def outer(self) -> Operation:
+        return self.steps[-1]
+
+    def _widen(self) -> bool:
+        """Takes in the `update_slice` that puts the result back where the base was sliced from."""
+        if (window := producer(self.base, Slice)) is None:
+            return False
+        path: list[View] = []
+        user = self.outer.results[0].get_user_of_unique_use()
+        while isinstance(user, Transpose | Reshape):
+            path.append(user)
+            user = user.result.get_user_of_unique_use()
+        if not isinstance(user, UpdateSlice) or user.parent is not self.op.parent:
+            return False
+        if user.operands[0] is not window.operands[0] or user.axes != window.axes:
+            return False
+        if not cancel([*reversed(path), *self.views[len(self.views) - self.kept :]]):
+            return False
+        self.base, views = rearranged(window.operands[0])
+        self.views, self.kept = [*self.views, window, *views], len(views)
+        self.steps += [*path, user]
+        return True
+
+
+def _builder_before(op: Operation) -> GraphBuilder:
+    return GraphBuilder(lambda new: Rewriter.insert_op(new, InsertPoint.before(op)), op.location)
+
+
+def _through(views: Sequence[View], base: SSAValue, builder: GraphBuilder) -> SSAValue:
+    for view in reversed(views):
+        builder.insert(copy := view.clone({view.operands[0]: base}))
+        base = copy.result
+    return base
+
+
+def _fenced(value: SSAValue, builder: GraphBuilder) -> SSAValue:
+    builder.insert(fence := Fence.make([value], [value.type], builder.location))
+    return fence.result
+
+
+def split_check(op: Gather | Scatter) -> None:
+    """Makes the op's test of its positions a `graph.check`, which can come before any store."""
+    if op.clamp:
+        return
+    builder, first = _builder_before(op), 2 if isinstance(op, Scatter) else 1
+    is_empty = (op.operand_specs[1] if isinstance(op, Scatter) else op.spec).size == 0
+    sizes = op.operand_specs[0].shape
+    for number, size in zip(range(first, len(op.operands)), sizes, strict=False):
+        given = Tensor(builder, op.operands[number])
+        positions = given.cast(I64)
+        if given.dtype.kind == "i":
+            positions = select(positions < 0, positions + size, positions)
+        is_outside = ~(positions.bitcast(U64) < builder.fill(size, I64).bitcast(U64))
+        if not is_empty:
+            is_outside.apply(Check, message=op.complaint, error="IndexError")
+        op.operands[number] = positions.value
+    op.clamp = True
+
+
+def _store(op: UpdateSlice | Scatter, destination: Tensor) -> None:
+    builder = destination.builder
+    values, *positions = (Tensor(builder, x) for x in op.operands[1:])
+    if isinstance(op, UpdateSlice):
+        builder.results(Assign, destination.slice(op.start, values.shape, op.steps), values)
+    elif values.spec.size != 0 and destination.spec.size != 0:
+        outer = broadcast_shapes(*(x.shape for x in positions))
+        rows = values.reshape((product(outer), *values.shape[len(outer) :]))
+        listed = (x.broadcast_to(outer).reshape([product(outer)]) for x in positions)
+        builder.results(AssignAt, destination, rows, *listed, combine=op.combine)
+
+
+def store_in_place(update: Update, copies: bool) -> SSAValue:
+    """Gives the updated base. If it `copies` the base first, that is left as it was."""
+    builder, base = _builder_before(update.outer), update.base
+    if copies:
+        order = tuple(range(spec_of(base).rank))
+        base = _fenced(Tensor(builder, base).apply(Copy, order=order).value, builder)
+    _store(update.op, Tensor(builder, _through(update.views, base, builder)))
+    base = _fenced(base, builder)
+    result = _through(update.views[len(update.views) - update.kept :], base, builder)
+    update.outer.results[0].replace_all_uses_with(result)
+    for step in reversed(update.steps):
+        Rewriter.erase_op(step)
+    remarks.record_fired("UpdateInPlace")
+    return base

@@ -1,0 +1,67 @@
+"""Updates are right, and cost only what they touch."""
+
+import numpy as np
+import pytest
+
+import fusec
+from fusec.dialects import dtypes
+
+UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def scatter_text(dtype, combine, shape="9x5", rows="12x5"):
+    return f"""
+    func.func @main(%x: tensor<{shape}x{dtype}>, %v: tensor<{rows}x{dtype}>, %i: tensor<12xi32>)
+        -> tensor<{shape}x{dtype}> {{
+      %y = graph.scatter %x, %v, %i {{combine = "{combine}"}}
+      func.return %y : tensor<{shape}x{dtype}>
+    }}"""
+
+
+@pytest.mark.parametrize("combine", ["replace", *UFUNCS])
+@pytest.mark.parametrize("dtype", ["f32", "f16", "i8", "i1"])
+def test_a_scatter_makes_its_updates_in_order(dtype, combine, target):
+    drawn, kind = np.random.default_rng(0), dtypes.BY_NAME[dtype].numpy
+    x, rows = (drawn.integers(-2, 3, (n, 5)).astype(kind) for n in (9, 12))
+    if kind.kind == "f":
+        x[0, 0] = rows[1, 1] = np.nan
+    positions, expected = drawn.integers(-9, 9, 12).astype(np.int32), x.copy()
+    for position, row in zip(positions, rows, strict=True):
+        expected[position] = UFUNCS.get(combine, lambda _, new: new)(expected[position], row)
+    function, before = fusec.compile(scatter_text(dtype, combine)), x.copy()
+    np.testing.assert_array_equal(function(x, rows, positions), expected)
+    np.testing.assert_array_equal(function.reference(x, rows, positions), expected)
+    np.testing.assert_array_equal(x, before)
+
+
+CACHE = """
+!cache = tensor<4x?x8xf32, #graph.dims<T>>
+func.func @main(%k: !cache, %new: tensor<4x1x8xf32>, %at: tensor<1xi64>, %pick: tensor<2xi64>)
+    -> tensor<2x8xf32> {
+  %rows = graph.transpose %k {permutation = [1, 0, 2]}
+  %row = graph.transpose %new {permutation = [1, 0, 2]}
+  %updated = graph.scatter %rows, %row, %at
+  %back = graph.transpose %updated {permutation = [1, 0, 2]}
+  graph.assign %k, %back
+  %picked = graph.gather %updated, %pick
+  %y = graph.sum %picked {axes = [1]}
+  func.return %y : tensor<2x8xf32>
+}"""
+
+
+def test_a_row_of_a_cache_is_written_and_no_other(target):
+    memory = np.zeros((4, 1 << 10, 8), np.float32)
+    new = np.arange(32, dtype=np.float32).reshape(4, 1, 8)
+    expected = memory.copy()
+    expected[:, -3:-2] = new
+    y = fusec.compile(CACHE)(memory, new, np.array([-3]), np.array([1021, 0]))
+    np.testing.assert_array_equal(memory, expected)
+    np.testing.assert_array_equal(y, [new.sum((0, 1)), np.zeros(8)])
+
+
+@pytest.mark.parametrize(("at", "pick"), [(16, 0), (-17, 0), (3, 16)])
+def test_a_bad_index_before_or_after_the_update_leaves_the_argument_as_it_was(at, pick, target):
+    memory, new = np.zeros((4, 16, 8), np.float32), np.ones((4, 1, 8), np.float32)
+    with pytest.raises(IndexError, match="out of bounds"):
+        fusec.compile(CACHE)(memory, new, np.array([at]), np.array([0, pick]))
+    assert not memory.any()
