@@ -39,7 +39,8 @@ def _loader(name: str) -> Callable[[], Dialect]:
 
 
 DIALECTS = {
-    name: _loader(name) for name in ("graph", "nn", "fused", "fusion", "loop", "simt", "host")
+    name: _loader(name)
+    for name in ("graph", "nn", "fused", "fusion", "loop", "simt", "host", "target")
 }
 
 

@@ -26,6 +26,7 @@ from fusec.targets.cpu.schedule.vectorize import CpuVectorize
 from fusec.targets.cpu.schedule.weights import CpuPackWeights
 from fusec.targets.cuda.schedule.split import CudaSplit
 from fusec.targets.cuda.schedule.threads import CudaMapThreads
+from fusec.targets.selection import SetTarget
 from fusec.transforms.arg_extremes import BlockArgExtremes
 from fusec.transforms.contractions import ChooseContractions
 from fusec.transforms.control.bufferize import Bufferize
@@ -85,6 +86,7 @@ class PrepareWeights(Pipeline):
         packing = [CpuPackWeights()] if self.target == "cpu" else []
         fusions = (each() for each in plugins.PASSES)
         return [
+            SetTarget(target="cuda" if self.target == "cuda" else "cpu"),
             InlineCalls(),
             GuardSizes(),
             Simplify(),
@@ -106,6 +108,7 @@ class Fuse(Pipeline):
 
     name = "fuse"
     policy: str = Policy.name
+    processor: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
@@ -121,6 +124,7 @@ class Fuse(Pipeline):
             FuseRegions(self.policy),
         )
         return [
+            SetTarget(self.processor),
             InlineCalls(),
             GuardSizes(),
             Simplify(),
@@ -139,10 +143,12 @@ class ScheduleForCpu(Pipeline):
     name = "schedule-for-cpu"
     policy: str = Policy.name
     vector_bits: int | None = None
+    processor: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
         to_loops = CpuPack(self.vector_bits), LowerToLoops(self.policy)
-        return [*to_loops, CpuTile(self.vector_bits), CpuStream(), ShareKernels()]
+        target = SetTarget(self.processor, "cpu")
+        return [target, *to_loops, CpuTile(), CpuStream(), ShareKernels()]
 
 
 @dataclass(frozen=True)
@@ -152,10 +158,11 @@ class LowerToCpu(Pipeline):
     name = "lower-to-cpu"
     policy: str = Policy.name
     vector_bits: int | None = None
+    processor: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
-        schedule = ScheduleForCpu(self.policy, self.vector_bits)
-        return [*schedule.passes(), CpuVectorize(self.vector_bits), ExpandMath()]
+        schedule = ScheduleForCpu(self.policy, self.vector_bits, self.processor)
+        return [*schedule.passes(), CpuVectorize(), ExpandMath()]
 
 
 @dataclass(frozen=True)
@@ -165,14 +172,16 @@ class LowerToCuda(Pipeline):
     name = "lower-to-cuda"
     policy: str = Policy.name
     alignment: int = CudaMapThreads.alignment
+    processor: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
         to_loops = LowerToLoops(GpuPolicy.name if self.policy == Policy.name else self.policy)
-        return [to_loops, CudaSplit(), ShareKernels(), CudaMapThreads(self.alignment)]
+        target = SetTarget(self.processor, "cuda")
+        return [target, to_loops, CudaSplit(), ShareKernels(), CudaMapThreads(self.alignment)]
 
 
 PASSES: tuple[type[ModulePass], ...] = (
-    *(Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
+    *(SetTarget, Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
     *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters, ApplyHeadroom),
     *(PrepareWeights, CpuPackWeights),

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import tempfile
+from contextlib import ExitStack
 from functools import cache, partial
 
 import numpy as np
@@ -14,14 +15,14 @@ from fusec.dialects import parsing
 from fusec.fusion.named import plugins
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.simulator import Simulator
-from fusec.targets.cpu import description
+from fusec.targets.cpu import description, processors
 
-VECTOR_FEATURES = {128: set(), 256: {"avx"}, 512: {"avx", "avx512f", "avx512bw"}}
+WIDTHS = {128: processors.SSE, 256: processors.ZEN3, 512: processors.ZEN5}
 
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--vector-bits", type=int, choices=VECTOR_FEATURES, help="schedule for this vector width"
+        "--vector-bits", type=int, choices=WIDTHS, help="schedule for this vector width"
     )
     parser.addoption("--gpu", action="store_true", help="run the CUDA target's tests on a GPU")
     parser.addoption("--models", action="store_true", help="download real models, and test them")
@@ -35,7 +36,8 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "huge: too slow for the stand-ins for a GPU")
     if config.option.vector_bits:
-        _schedule_for(config.option.vector_bits, pytest.MonkeyPatch())
+        config.add_cleanup((stack := ExitStack()).close)
+        _schedule_for(config.option.vector_bits, stack)
     if config.option.gpu:
         try:
             devices.device(devices.ordinal_of())
@@ -43,34 +45,33 @@ def pytest_configure(config):
             raise pytest.UsageError(str(error)) from None
 
 
-def _schedule_for(bits, monkeypatch):
-    """LLVM makes vectors of any width from those that this processor has."""
-    features = description._features() - VECTOR_FEATURES[512] | VECTOR_FEATURES[bits]
-    monkeypatch.setattr(description, "_features", lambda: features)
-    return bits
+def _schedule_for(target, stack):
+    stack.enter_context(description.scheduling_for(WIDTHS.get(target, target)))
+    return target
 
 
 @pytest.fixture
-def schedule_for(monkeypatch):
-    """Sets the width of vector that the CPU's schedule is made for, whatever the host."""
-    return partial(_schedule_for, monkeypatch=monkeypatch)
+def schedule_for():
+    """Sets the description, or the width of vector, that the CPU's schedule is made for."""
+    with ExitStack() as stack:
+        yield partial(_schedule_for, stack=stack)
 
 
-@pytest.fixture(params=VECTOR_FEATURES)
+@pytest.fixture(params=WIDTHS)
 def vector_bits(request, schedule_for):
     """Runs a test at each width."""
     return schedule_for(request.param)
 
 
 @pytest.fixture
-def compile_for(monkeypatch):
+def compile_for(monkeypatch, schedule_for):
     """Schedules and compiles for an x86 processor by name. Its code must not be run."""
     if not description.is_x86():
         pytest.skip("LLVM is set up for this processor's architecture alone")
 
     def choose(name):
+        schedule_for(description.described(name, ""))
         monkeypatch.setattr(description, "processor", lambda: (name, ""))
-        monkeypatch.setattr(description, "_features", lambda: description.features_of(name, ""))
 
     return choose
 

@@ -13,6 +13,7 @@ import tempfile
 import traceback
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from unittest import mock
@@ -55,23 +56,19 @@ def _stand_in(kind):
 def run(kind, seed, cuts=UNCUT):
     """Checks one graph. Some get the schedules of other processors, or those of larger data."""
     from fusec.runtime import plan
-    from fusec.targets.cpu import description
-    from fusec.targets.cpu.schedule import streaming
+    from fusec.targets.cpu import description, processors
 
     _, module, options = KINDS[kind]
-    drawn, features = random.Random(f"{seed} machine"), description._features()
+    drawn = random.Random(f"{seed} machine")
     with ExitStack() as stack:
 
         def assign(*arguments):
             stack.enter_context(mock.patch.object(*arguments))
 
-        # LLVM makes vectors of any width from those that this processor has.
-        features = drawn.choice(
-            [features] * 4 + [features - {"avx", "avx512f"}, features | {"avx512f"}]
-        )
-        assign(description, "_features", lambda: features)
+        target = drawn.choice([description.host()] * 8 + [*processors.CPUS.values()])
         if drawn.random() < 0.2:
-            assign(streaming, "LARGEST_CACHED_BYTES", 1024)
+            target = replace(target, cache_bytes=(256, 1024, 2048))
+        stack.enter_context(description.scheduling_for(target))
         if drawn.random() < 0.3:
             assign(plan, "WORK_PER_THREAD", 10)
             assign(plan, "WORK_PER_ITEM", 100)

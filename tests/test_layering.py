@@ -21,7 +21,6 @@ EXEMPT = {
     "frontends.torch.backend": RUNNING,
     "frontends.torch.calls": RUNNING,
     "frontends.torch.memory": RUNNING,
-    "lowering": {"targets"},
 }
 """For a module or a package, the packages that it still imports against the rules."""
 

@@ -11,6 +11,7 @@ from fusec.dialects import loop
 from fusec.dialects.errors import FusecError
 from fusec.lowering.calls import kernels
 from fusec.targets.cpu.codegen import assembly
+from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.emitter.kernel import emit_kernel, llvm_ir_of
 from fusec.targets.cpu.emitter.text import Module
 from fusec.targets.cuda import compiler, emitter
@@ -21,6 +22,8 @@ def _lowered_kernels(module: ModuleOp, target: str) -> list[loop.Kernel]:
     if not found or any((kernel.threads is None) != (target == "cpu") for kernel in found):
         advice = f"run --pass-pipeline=fuse,lower-to-{target} first"
         raise FusecError(f"there are no kernels for this target; {advice}")
+    if target == "cpu":
+        select_cpu(module)
     return found
 
 

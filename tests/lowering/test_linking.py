@@ -57,10 +57,10 @@ def test_code_for_features_that_the_processor_lacks_is_refused():
     [
         ("generic", "", ""),
         ("x86-64", "+avx2", "avx"),
-        ("haswell", "", "avx f16c"),
-        ("knl", "", "avx f16c avx512f"),
-        ("sapphirerapids", "", "avx f16c avx512f avx512bw"),
-        ("znver4", "-avx512f", "avx f16c"),
+        ("haswell", "", "avx f16c fma"),
+        ("knl", "", "avx f16c fma avx512f"),
+        ("sapphirerapids", "", "avx f16c fma avx512f avx512bw"),
+        ("znver4", "-avx512f", "avx f16c fma"),
         ("znver4", "-avx", ""),
     ],
 )

@@ -16,9 +16,11 @@ from fusec.dialects import loop
 from fusec.dialects.dtypes import BY_NAME
 from fusec.dialects.index import variable
 from fusec.dialects.scalar import ScalarBuilder, value_type
+from fusec.dialects.target import set_target
 from fusec.lowering.math.expand import expand_math
 from fusec.targets.cpu import engine
 from fusec.targets.cpu.codegen import assembly
+from fusec.targets.cpu.description import default_cpu
 from fusec.targets.cpu.emitter.kernel import llvm_ir_of
 
 PAIRS = [
@@ -34,6 +36,7 @@ def moves(source, target, cases):
     """A kernel that converts one vector for each case, which gives its places and its masks."""
     source, target = BY_NAME[source], BY_NAME[target]
     kernel = loop.new_kernel("moves", [source, target])
+    set_target(kernel, default_cpu())
     kernel.grid = loop.pairs({"task": 1})
     scalars, (read, written) = ScalarBuilder(kernel.body), kernel.body.args
     for lanes, load, store in cases:

@@ -3,7 +3,7 @@
 import pytest
 from support import ROOT, run_python
 
-from fusec.targets.cpu.description import host_vector_bits, is_x86
+from fusec.targets.cpu.description import host, is_x86
 
 PROCESSORS = {"x86-64": (128, "+sse2"), "haswell": (256, "+avx,+avx2,+fma,+f16c")}
 
@@ -11,7 +11,7 @@ PROCESSORS = {"x86-64": (128, "+sse2"), "haswell": (256, "+avx,+avx2,+fma,+f16c"
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_processor(name):
     bits, features = PROCESSORS[name]
-    if not is_x86() or host_vector_bits() < bits:
+    if not is_x86() or host().vector_bits < bits:
         pytest.skip("this machine cannot run that processor's code")
     script = """
         import random_models, random_programs, test_numerics

@@ -11,6 +11,7 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects.dtypes import BF16, F16
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
+from fusec.dialects.target import target_of
 from fusec.lowering.math import (
     exponentials,
     inverse_trigonometry,
@@ -20,7 +21,6 @@ from fusec.lowering.math import (
     remainders,
     trigonometry,
 )
-from fusec.targets.cpu.description import converts_float16
 
 Expansion = Callable[..., Scalar]
 
@@ -66,8 +66,9 @@ def expansion_of(op: Operation, has_float16: bool) -> Expansion | None:
 
 
 def expand_math(root: Operation) -> None:
+    has_float16 = target_of(root).has("float16")
     for op in list(root.walk()):
-        if (expansion := expansion_of(op, converts_float16())) is not None:
+        if (expansion := expansion_of(op, has_float16)) is not None:
             assert op.parent is not None
             scalars = ScalarBuilder(op.parent, before=op)
             result = expansion(*map(scalars.wrap, op.operands))

@@ -1,15 +1,23 @@
-"""What the schedule needs to know of the processor that numba compiles for."""
+"""Detects the description of the host, and chooses the CPU that a module is compiled for."""
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 from llvmlite import binding
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import ModuleOp
 
-from fusec.dialects.loop import element_of
+from fusec.dialects.errors import FusecError
+from fusec.dialects.target import CPU_ARCHITECTURES, Target, recorded_target, set_target
+from fusec.targets.cpu.processors import AVX2, AVX512, CPUS, NEON, SSE
 
 CACHE_LINE = 64
+"""The alignment of the memory that the runtime allocates."""
+CACHE_FOLDER = Path("/sys/devices/system/cpu/cpu0/cache")
 _PROBE = """
 define void @probe(ptr %floats, ptr %bytes, ptr %halves, <64 x i1> %mask) #0 {
   %x = load <16 x float>, ptr %floats
@@ -18,7 +26,8 @@ define void @probe(ptr %floats, ptr %bytes, ptr %halves, <64 x i1> %mask) #0 {
   call void @llvm.masked.store(<64 x i8> zeroinitializer, ptr %bytes, <64 x i1> %mask)
   %h = load half, ptr %halves
   %f = fpext half %h to float
-  store float %f, ptr %halves
+  %g = call float @llvm.fma.f32(float %f, float %f, float %f)
+  store float %g, ptr %halves
   ret void
 }
 attributes #0 = { "min-legal-vector-width"="512" }
@@ -28,8 +37,20 @@ _SIGNS = {
     "avx512f": "%zmm",
     "avx512bw": "vmovdqu8",
     "f16c": "vcvtph2ps|vcvtsh2ss|fcvt",
+    "fma": "fmadd",
 }
 """What the probe's assembly has if the processor has each feature."""
+_NEEDED_FEATURES = {
+    "masked-moves": ("avx",),
+    "narrow-masked-moves": ("avx512bw",),
+    "mask-registers": ("avx512f",),
+    "float16": ("f16c",),
+    "fma": ("fma",),
+    "dot-i8": ("avx512f avx512vnni", "avx avxvnni", "dotprod"),
+    "dot-bf16": ("avx512f avx512bf16", "bf16"),
+}
+"""For each kind of instruction, the sets of LLVM's features of which any one provides it."""
+_chosen: list[Target] = []
 
 
 @cache
@@ -55,10 +76,6 @@ def features_of(name: str, listed: str) -> frozenset[str]:
     return frozenset(feature for feature, sign in _SIGNS.items() if re.search(sign, listing))
 
 
-def _features() -> frozenset[str]:
-    return features_of(*processor())
-
-
 @cache
 def features_beyond_host() -> list[str]:
     """The features that code may use although this processor lacks them."""
@@ -68,36 +85,101 @@ def features_beyond_host() -> list[str]:
 
 
 def description() -> object:
-    """All that schedules and machine code depend on."""
-    return binding.get_process_triple(), processor(), sorted(_features())
-
-
-def host_vector_bits() -> int:
-    return 512 if "avx512f" in _features() else 256 if "avx" in _features() else 128
-
-
-def has_masked_moves(bits: int) -> bool:
-    """Whether one instruction loads or stores some lanes of a vector of such elements."""
-    return ("avx" if bits >= 32 else "avx512bw") in _features()
-
-
-def has_mask_registers() -> bool:
-    """Without them, masked stores and gathers are slow even where there are instructions."""
-    return "avx512f" in _features()
-
-
-def elements_per_line(buffer: SSAValue) -> int:
-    return CACHE_LINE // element_of(buffer).numpy.itemsize
-
-
-def register_count(vector_bits: int) -> int:
-    return 16 if is_x86() and vector_bits < 512 else 32
+    """Returns all that schedules and machine code depend on."""
+    return binding.get_process_triple(), processor(), default_cpu()
 
 
 @cache
+def architecture() -> str:
+    name = binding.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+    return name if name in CPU_ARCHITECTURES else "other"
+
+
 def is_x86() -> bool:
-    return bool(binding.get_process_triple().startswith("x86_64"))
+    return architecture() == "x86_64"
 
 
-def converts_float16() -> bool:
-    return "f16c" in _features()
+def described(name: str, listed: str) -> Target:
+    """Returns the named description for LLVM's processor, with the instructions that it has."""
+    signs = {each[1:]: each[0] for each in listed.split(",") if each}
+    unprobed = {each for each, sign in signs.items() if sign == "+"} - _SIGNS.keys()
+    features = features_of(name, listed) | unprobed
+    instructions = (
+        instruction
+        for instruction, choices in sorted(_NEEDED_FEATURES.items())
+        if any(features >= set(each.split()) for each in choices)
+    )
+    family = AVX512 if "avx512f" in features else AVX2 if "avx" in features else SSE
+    family = family if is_x86() else NEON
+    alike = (each for each in CPUS.values() if each.vector_bits == family.vector_bits)
+    known = (x for x in alike if (x.architecture, x.llvm_name) == (architecture(), name))
+    return replace(next(known, family), instructions=tuple(instructions))
+
+
+def with_caches_in(folder: Path, target: Target) -> Target:
+    """Returns the description with the caches that Linux lists. What is not listed stays."""
+    sizes = list(target.cache_bytes)
+    for entry in sorted(folder.glob("index*")):
+        with suppress(OSError, ValueError):
+            level, size = (int((entry / x).read_text().strip("K\n")) for x in ("level", "size"))
+            if (entry / "type").read_text().strip() == "Instruction" or level > len(sizes):
+                continue
+            sizes[level - 1] = size << 10 or sizes[level - 1]
+            if level == 1 and (ways := int((entry / "ways_of_associativity").read_text())):
+                target = replace(target, cache_ways=ways)
+    return replace(target, cache_bytes=tuple(sizes))
+
+
+@cache
+def host() -> Target:
+    """Returns the description of this machine, with the features that numba is told to use."""
+    target = with_caches_in(CACHE_FOLDER, described(*processor()))
+    return replace(target, name="host", architecture=architecture(), llvm_name="")
+
+
+@cache
+def _runnable(target: Target) -> Target:
+    """LLVM builds any vector or mask from what the host has, but would call a library for f16."""
+    kept = (each for each in target.instructions if each != "float16" or host().has(each))
+    return replace(target, architecture=architecture(), llvm_name="", instructions=tuple(kept))
+
+
+def default_cpu() -> Target:
+    """Returns the description for a module that names none. Its code can run in this process."""
+    if _chosen:
+        return _chosen[-1]
+    if not (name := os.environ.get("FUSEC_PROCESSOR")):
+        return host()
+    if name not in CPUS:
+        raise FusecError(f"FUSEC_PROCESSOR must be one of {', '.join(CPUS)}, not '{name}'")
+    return _runnable(CPUS[name])
+
+
+@contextmanager
+def scheduling_for(target: Target) -> Iterator[None]:
+    """Makes a description the default in every thread, while the block runs."""
+    _chosen.append(_runnable(target))
+    try:
+        yield
+    finally:
+        _chosen.pop()
+
+
+def with_vector_bits(target: Target, bits: int) -> Target:
+    """Returns the description with another width of vector, and the registers that go with it."""
+    registers = 16 if target.architecture == "x86_64" and bits < 512 else 32
+    return replace(target, vector_bits=bits, registers=registers)
+
+
+def select_cpu(module: ModuleOp, vector_bits: int | None = None) -> Target:
+    """Records and returns the CPU that the module names, or else the default one."""
+    if (target := recorded_target(module)) is None or target.is_gpu:
+        target = default_cpu()
+    if vector_bits is not None and vector_bits != target.vector_bits:
+        target = with_vector_bits(target, vector_bits)
+    set_target(module, target)
+    return target
+
+
+def host_vector_bits() -> int:
+    return default_cpu().vector_bits

@@ -15,6 +15,7 @@ from fusec.dialects.index import (
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.loop import LANE
 from fusec.dialects.ranges import Conditions
+from fusec.dialects.target import Target
 from fusec.targets.cpu.emitter.text import I32, I64, Function, Value, integers
 
 _NARROW_LIMIT = 1 << 20
@@ -22,6 +23,8 @@ _NARROW_LIMIT = 1 << 20
 
 class Builder(Function):
     """A function that also evaluates index expressions, given the values of their names."""
+
+    target: Target
 
     @cached_property
     def names(self) -> dict[str, Value]:

@@ -14,7 +14,7 @@ from fusec.dialects.dtypes import F16
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, round_up
 from fusec.dialects.scalar import describe
-from fusec.targets.cpu.description import CACHE_LINE, is_x86
+from fusec.dialects.target import target_of
 from fusec.targets.cpu.emitter.indices import Builder
 from fusec.targets.cpu.emitter.memory import MemoryAccess
 from fusec.targets.cpu.emitter.polling import POLL_TYPES, Poller
@@ -65,10 +65,11 @@ def _llvm_type(type_: Attribute) -> Type:
 def _local_offsets(kernel: loop.Kernel) -> tuple[dict[loop.Local, Index], Index]:
     offsets: dict[loop.Local, Index] = {}
     end: Index = 0
+    line_bytes = target_of(kernel).line_bytes
     for op in kernel.body.ops:
         if isinstance(op, loop.Local):
             offsets[op] = end
-            end += round_up(op.size * loop.element_of(op.result).numpy.itemsize, CACHE_LINE)
+            end += round_up(op.size * loop.element_of(op.result).numpy.itemsize, line_bytes)
     return offsets, end
 
 
@@ -80,13 +81,14 @@ def scratch_bytes(kernel: loop.Kernel) -> Index:
 
 def _order_streamed_stores(builder: Builder) -> None:
     """On x86 they are weakly ordered, and could otherwise land after the task is reported done."""
-    if is_x86():
+    if builder.target.architecture == "x86_64":
         builder.intrinsic("x86.sse.sfence", [], VOID)
 
 
 class _BodyEmitter:
     def __init__(self, kernel: loop.Kernel, builder: Builder, polls: bool) -> None:
         self.builder = builder
+        builder.target = target_of(kernel)
         buffers = [*kernel.body.args, *(local.result for local in _local_offsets(kernel)[0])]
         self.values: dict[SSAValue, Value] = dict(zip(buffers, builder.arguments, strict=False))
         *sizes, begin, end = builder.arguments[len(buffers) :][: len(kernel.sizes) + 2]
@@ -233,7 +235,8 @@ def _body_attributes(kernel: loop.Kernel) -> str:
     """
     kept = (op.value.owner for op in kernel.walk() if isinstance(op, memref.StoreOp))
     has_tiles = any(isinstance(op, math.FmaOp) for op in kept)
-    return _BODY_ATTRIBUTES if has_tiles else f"alignstack({CACHE_LINE}) {_BODY_ATTRIBUTES}"
+    aligned = f"alignstack({target_of(kernel).line_bytes}) {_BODY_ATTRIBUTES}"
+    return _BODY_ATTRIBUTES if has_tiles else aligned
 
 
 def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str, polls: bool = False) -> None:
@@ -255,7 +258,7 @@ def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str, polls: bool = 
     builder.names.update(zip(map(str, kernel.sizes), sizes, strict=True))
     offsets, size = _local_offsets(kernel)
     if offsets and scratch_bytes(kernel) == 0:
-        scratch = builder.alloca(I8, f", i64 {size}, align {CACHE_LINE}")
+        scratch = builder.alloca(I8, f", i64 {size}, align {target_of(kernel).line_bytes}")
     buffers += [builder.offset(scratch, I8, builder.index(at)) for at in offsets.values()]
 
     operands = [*buffers, *sizes, begin, end, *caller]

@@ -6,12 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from fusec.dialects import loop
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.index import Index, maximum, minimum, round_up, substitute
-from fusec.targets.cpu.description import (
-    CACHE_LINE,
-    elements_per_line,
-    has_mask_registers,
-    has_masked_moves,
-)
 from fusec.targets.cpu.emitter.indices import Builder
 from fusec.targets.cpu.emitter.text import (
     I1,
@@ -42,6 +36,10 @@ class MemoryAccess:
         self.buffer = buffer
         self.lanes = lanes
         self.dtype = loop.element_of(op.buffer)
+        self.target = builder.target
+        self.has_mask_registers = self.target.has("mask-registers")
+        moves = "masked-moves" if self.dtype.bits >= 32 else "narrow-masked-moves"
+        self.has_masked_moves = self.target.has(moves)
         self.element = I8 if self.dtype is BOOL else element_type(self.dtype)
         self.type = with_lanes(self.element, lanes)
         self.step = 0 if lanes == 1 else builder.lane_step(op.at)
@@ -137,7 +135,7 @@ class MemoryAccess:
             value = self._load_whole(*run) if self.mask is None else self._load_part(*run)
         elif self.mask is None and self.step is not None:
             value = self._one_by_one(self.address(self.step * lane) for lane in range(self.lanes))
-        elif has_mask_registers():
+        elif self.has_mask_registers:
             value = self._masked_load("gather", self._addresses(), self._active)
         else:
             value = self._one_by_one(self._each_address())
@@ -160,7 +158,7 @@ class MemoryAccess:
 
     def _load_part(self, start: Value, places: list[int]) -> Value:
         builder = self.builder
-        if has_masked_moves(self.dtype.bits) or (stretch := self._stretch()) is None:
+        if self.has_masked_moves or (stretch := self._stretch()) is None:
             run = self._masked_load("load", start, self._placed(self._active, places))
         else:
             type_ = with_lanes(self.element, max(places) + 1)
@@ -216,7 +214,7 @@ class MemoryAccess:
         elif self.step in (1, -1) and (run := self._run()):
             store = self._store_whole if self.mask is None else self._store_part
             store(self._placed(value, run[1]), run[0])
-        elif has_mask_registers() and (run := self._run()):
+        elif self.has_mask_registers and (run := self._run()):
             mask = self._placed(self._active, run[1])
             self._masked_store("store", self._placed(value, run[1]), run[0], mask)
         elif self.step is not None and (count := self._leading_lanes()) is not None:
@@ -233,9 +231,9 @@ class MemoryAccess:
         return max(min([*known, self.lanes]), 0) if known == counts else None
 
     def _store_part(self, run: Value, start: Value) -> None:
-        builder, is_native = self.builder, has_masked_moves(self.dtype.bits)
+        builder, is_native = self.builder, self.has_masked_moves
         count = self._leading_lanes() if self.step == 1 else None
-        if count is not None and not (is_native and has_mask_registers()):
+        if count is not None and not (is_native and self.has_mask_registers):
             if count:
                 builder.store(builder.resized(run, count), start, _UNALIGNED)
         elif is_native or (stretch := self._stretch()) is None:
@@ -257,7 +255,8 @@ class MemoryAccess:
         builder.intrinsic(f"masked.{kind}", [value.type, address.type], VOID, value, address, mask)
 
     def _store_whole(self, value: Value, address: Value) -> None:
-        builder, per_line = self.builder, elements_per_line(self.op.buffer)
+        builder, line_bytes = self.builder, self.target.line_bytes
+        per_line = line_bytes // self.dtype.numpy.itemsize
         assert isinstance(self.op, loop.Store)
         if self.op.stream == 0 or self.lanes % per_line:
             builder.store(value, address, _UNALIGNED)
@@ -267,10 +266,10 @@ class MemoryAccess:
             (builder.shuffle(value, value, range(at, at + per_line)), self._element_at(address, at))
             for at in range(0, self.lanes, per_line)
         ]
-        offset = builder.binary("and", builder.cast("ptrtoint", address, I64), I64(CACHE_LINE - 1))
+        offset = builder.binary("and", builder.cast("ptrtoint", address, I64), I64(line_bytes - 1))
         wanted = builder.compare("icmp ne", builder.index(self.op.stream), I64(0))
         streams = builder.binary("and", wanted, builder.compare("icmp eq", offset, I64(0)))
-        bypassing = f", align {CACHE_LINE}, !nontemporal !{{i32 1}}"
+        bypassing = f", align {line_bytes}, !nontemporal !{{i32 1}}"
         for does_stream in builder.both_ways(streams):
             for line, place in lines:
                 builder.store(line, place, bypassing if does_stream else _UNALIGNED)

@@ -12,7 +12,7 @@ from fusec.dialects.index import (
     names,
     substitute,
 )
-from fusec.targets.cpu.description import elements_per_line
+from fusec.targets.cpu.schedule.lines import elements_per_line
 
 _HUGE = 1 << 20
 

@@ -33,10 +33,11 @@ from fusec.dialects.index import (
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
+from fusec.dialects.target import Target
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.register import Register
 from fusec.lowering.totals import Total
-from fusec.targets.cpu.description import elements_per_line, register_count
+from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.operand_layouts import NARROW
 from fusec.targets.cpu.schedule.vector_body import VectorBody
 
@@ -107,10 +108,10 @@ class Contraction:
         is_near = isinstance(step, int) and abs(step) <= NARROW
         return len(terms) == 1 and isinstance(load, loop.Load) and not is_near
 
-    def tallest_tile(self, vector_bits: int) -> int:
+    def tallest_tile(self, target: Target) -> int:
         """As many rows as leave registers for the panel's vectors and a spare one or two."""
-        vectors = -(-self.lanes * max(Total.of(self.reduce).dtype.bits, 32) // vector_bits)
-        return max(min((register_count(vector_bits) - 2) // vectors - 1, MOST_ROWS), 1)
+        vectors = -(-self.lanes * max(Total.of(self.reduce).dtype.bits, 32) // target.vector_bits)
+        return max(min((target.registers - 2) // vectors - 1, MOST_ROWS), 1)
 
     def reuses_panel_along(self, name: str) -> bool:
         ops = (op for op in _cone(self.product.operands[1]) if isinstance(op, Op))

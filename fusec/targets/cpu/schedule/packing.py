@@ -20,8 +20,9 @@ from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import ceildiv, round_up
 from fusec.dialects.lean import walk
+from fusec.dialects.target import target_of
 from fusec.lowering.prepare import decompose_in_regions
-from fusec.targets.cpu.description import host_vector_bits, register_count
+from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.operand_layouts import NARROW, is_worth_turning, step_along, turned
 from fusec.targets.cpu.schedule.pairs import can_pair, paired
 from fusec.transforms.constants import folded, is_constant
@@ -92,15 +93,13 @@ class PackTheSmaller(Identity[Contract]):
 class PackColumns(Identity[Contract]):
     root = Contract
 
-    def __init__(self, vector_bits: int) -> None:
-        self.vector_bits = vector_bits
-
     def _lanes(self, op: Contract) -> int:
-        each = self.vector_bits // max(op.spec.dtype.bits, 32)
-        most = min(register_count(self.vector_bits) // 8, WIDEST_PANEL // each)
+        target = target_of(op)
+        each = target.lanes(max(op.spec.dtype.bits, 32))
+        most = min(target.registers // 8, WIDEST_PANEL // each)
         columns = op.size_along(op.long_axes[-1:])
         if isinstance(columns, int):
-            if self.vector_bits > NARROWEST_PANEL_BITS and 2 * columns <= each:
+            if target.vector_bits > NARROWEST_PANEL_BITS and 2 * columns <= each:
                 return each // 2
             counts = range(most, 0, -1)
             return each * min(
@@ -157,16 +156,16 @@ def _inverse(permutation: list[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class CpuPack(PatternPass):
-    """Packs contractions' operands for registers of `vector-bits`, by default the host's."""
+    """Packs contractions' operands for registers of `vector-bits`, by default the target's."""
 
     name = "cpu-pack"
     vector_bits: int | None = None
 
     def patterns(self) -> Sequence[Pattern[Any]]:
-        bits = self.vector_bits or host_vector_bits()
-        return [*ChooseContractions().patterns(), DotFewRows(), PackTheSmaller(), PackColumns(bits)]
+        return [*ChooseContractions().patterns(), DotFewRows(), PackTheSmaller(), PackColumns()]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        select_cpu(op, self.vector_bits)
         for function in functions(op):
             decompose_in_regions(function)
         if any(isinstance(each, Contract) for each in walk(op)):

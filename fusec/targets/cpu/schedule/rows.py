@@ -17,6 +17,7 @@ from fusec.dialects.index import (
     round_up,
     variable,
 )
+from fusec.dialects.target import target_of
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.calls import substitute_all
 from fusec.lowering.totals import Total
@@ -116,10 +117,10 @@ def _share_long_sums(
         shape.tile[row] = _balanced(shape.extents[row], most, height)
 
 
-def contraction_tile_shape(kernel: loop.Kernel, vector_bits: int, sizes: Sizes) -> TileShape:
+def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
     contractions = contractions_in(kernel)
     for each in contractions:
-        each.nest.height = each.tallest_tile(vector_bits)
+        each.nest.height = each.tallest_tile(target_of(kernel))
     _merge_rows(kernel, _row_axes(kernel, contractions))
     grid = loop.by_name(kernel.grid)
     tile: dict[str, Index] = dict.fromkeys(grid, 1)

@@ -30,9 +30,10 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.ranges import undecided
+from fusec.dialects.target import target_of
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import bound_names, calls_by_kernel, changing, kernels, launches
-from fusec.targets.cpu.description import CACHE_LINE
+from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.micro_kernel import Contraction, contractions_in
 from fusec.targets.cpu.schedule.work import body_cost
 
@@ -89,7 +90,7 @@ class _Streamer:
             coefficient(store.at, name) for name in sorted(names(store.at) & self.origin.keys())
         )
         misfit = sum(
-            step * itemsize % CACHE_LINE
+            step * itemsize % target_of(self.kernel).line_bytes
             for step in steps
             if step and estimate(step) > LONGEST_PREFETCHED_STEP
         )
@@ -202,6 +203,7 @@ class CpuStream(ModulePass):
     name = "cpu-stream"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        select_cpu(op)
         uses = calls_by_kernel(op)
         by_symbol = kernels(op)
         for kernel in filter(_is_freshly_tiled, by_symbol.values()):

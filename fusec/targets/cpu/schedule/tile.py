@@ -46,7 +46,7 @@ from fusec.lowering.calls import (
 )
 from fusec.lowering.totals import Total
 from fusec.lowering.transposed_access import crosswise_loads
-from fusec.targets.cpu.description import host_vector_bits
+from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.locals import widen_local
 from fusec.targets.cpu.schedule.loop_order import LoopOrder, copies_short_runs
 from fusec.targets.cpu.schedule.micro_kernel import contractions_in
@@ -267,7 +267,7 @@ class CpuTile(ModulePass):
 
     def _shape(self, kernel: loop.Kernel, sizes: Sizes, splits: bool) -> TileShape:
         if contractions_in(kernel):
-            return contraction_tile_shape(kernel, self.vector_bits or host_vector_bits(), sizes)
+            return contraction_tile_shape(kernel, sizes)
         return choose_tile_shape(kernel, sizes, splits)
 
     def _tile(
@@ -282,6 +282,7 @@ class CpuTile(ModulePass):
         return tiler.partials
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        select_cpu(op, self.vector_bits)
         for kernel, calls in calls_by_kernel(op).items():
             if kernel.work is not None or len(calls) == 1:
                 continue

@@ -21,7 +21,7 @@ from fusec.dialects.ranges import Conditions, without_short_runs
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
 from fusec.lowering.lanes import interleave, lane, scan_lanes, shuffle
 from fusec.lowering.totals import Total
-from fusec.targets.cpu.description import elements_per_line
+from fusec.targets.cpu.schedule.lines import elements_per_line
 
 LANE = loop.LANE.text
 Accumulate = Callable[[loop.Reduce, Index, Scalar], None]

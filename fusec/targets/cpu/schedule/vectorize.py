@@ -17,11 +17,12 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import concrete
 from fusec.dialects.index import Index, calls, coefficient, minimum, names, substitute, variable
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
+from fusec.dialects.target import target_of
 from fusec.lowering.calls import kernels
 from fusec.lowering.lanes import reduce_lanes
 from fusec.lowering.register import Register
 from fusec.lowering.totals import BLOCK, Total
-from fusec.targets.cpu.description import elements_per_line, host_vector_bits
+from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.accumulators import (
     COUNTED_BLOCK,
     Accumulator,
@@ -29,6 +30,7 @@ from fusec.targets.cpu.schedule.accumulators import (
     counting_type,
 )
 from fusec.targets.cpu.schedule.interior import Interior, find_interior
+from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.micro_kernel import Contraction, emit_contraction
 from fusec.targets.cpu.schedule.tile_shape import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.transposing import emit_packing
@@ -101,7 +103,7 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     if streamed and not any(isinstance(op, loop.Combining) for op in accesses):
         # A wider masked store at the edge would touch lines that are being streamed.
         per_line = elements_per_line(streamed[0].buffer)
-        return per_line if per_line <= 4 * lanes else lanes
+        return per_line if per_line <= min(4 * lanes, WIDEST_VECTOR) else lanes
     for most_cost in () if nest.unroll else WIDENING_COSTS:
         wider = 2 * lanes
         wastes = isinstance(extent, int) and 8 * (-extent % wider) > extent + 9 * (-extent % lanes)
@@ -289,7 +291,8 @@ def _deliver(op: loop.Reduce, at: Index, value: Scalar) -> None:
         scalars.insert(loop.Store.make([part.value, buffer], at=at))
 
 
-def vectorize(kernel: loop.Kernel, vector_bits: int) -> None:
+def vectorize(kernel: loop.Kernel, _: object = None) -> None:
+    vector_bits = target_of(kernel).vector_bits
     for nest in kernel.nests():
         block = Block()
         if contraction := Contraction.of(nest):
@@ -306,15 +309,14 @@ def vectorize(kernel: loop.Kernel, vector_bits: int) -> None:
 
 @dataclass(frozen=True)
 class CpuVectorize(ModulePass):
-    """Vectorises tiled kernels for registers of `vector-bits`, by default the host's."""
+    """Vectorises tiled kernels for registers of `vector-bits`, by default the target's."""
 
     name = "cpu-vectorize"
     vector_bits: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if self.vector_bits not in (None, 128, 256, 512):
-            raise FusecError(f"vector-bits must be 128, 256 or 512, not {self.vector_bits}")
+        select_cpu(op, self.vector_bits)
         for kernel in kernels(op).values():
             if kernel.work is None:
                 raise FusecError(f"{self.name} needs cpu-tile to run first", kernel.location)
-            vectorize(kernel, self.vector_bits or host_vector_bits())
+            vectorize(kernel)

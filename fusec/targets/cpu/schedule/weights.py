@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
+from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.packing import CpuPack
 from fusec.transforms.constants import is_constant
 from fusec.transforms.parameters.layers import LAYERS
@@ -49,3 +52,7 @@ class CpuPackWeights(PatternPass):
 
     def patterns(self) -> Sequence[Pattern[Any]]:
         return [DecomposeLayer(), PackWeights()]
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        select_cpu(op)
+        super().apply(ctx, op)

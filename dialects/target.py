@@ -1,0 +1,168 @@
+"""The `target` dialect: the description of the processor that a module is compiled for.
+
+It is an attribute of the module, so that every pass and emitter works for the same processor.
+"""
+
+from dataclasses import astuple, dataclass, fields
+from typing import Any
+
+from xdsl.ir import Data, Dialect, Operation, SSAValue
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.limits import MAX_ELEMENTS
+from fusec.dialects.literals import format_literal
+from fusec.dialects.op import parse_params
+
+ATTRIBUTE = "target.description"
+CPU_ARCHITECTURES, GPU_ARCHITECTURE = ("x86_64", "aarch64", "other"), "nvptx64"
+VECTOR_BITS = (128, 256, 512)
+INSTRUCTIONS = {
+    "masked-moves": "loads and stores some lanes of a vector of 32-bit or 64-bit elements",
+    "narrow-masked-moves": "does the same for 8-bit and 16-bit elements",
+    "mask-registers": "has registers for masks, which make masked stores and gathers fast",
+    "float16": "converts between f16 and f32",
+    "fma": "multiplies and adds with one rounding",
+    "dot-i8": "adds four products of 8-bit integers into each 32-bit lane",
+    "dot-bf16": "adds two products of bf16 into each f32 lane",
+}
+L1, L2, MEMORY = 0, 1, -1
+"""Positions in a description's figures for the levels of memory."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Describes a processor. Rates are those of one core, or of one multiprocessor of a GPU.
+
+    The defaults describe a common x86 processor with AVX2.
+    """
+
+    name: str = "avx2"
+    architecture: str = "x86_64"
+    llvm_name: str = ""
+    """LLVM's name for the processor. If it is empty, code is generated for this process."""
+    vector_bits: int = 256
+    registers: int = 16
+    """The number of vector registers, or of registers that one thread of a GPU can have."""
+    instructions: tuple[str, ...] = ("float16", "fma", "masked-moves")
+    line_bytes: int = 64
+    page_bytes: int = 4096
+    cache_bytes: tuple[int, ...] = (32 << 10, 512 << 10, 32 << 20)
+    """The size of each level of data cache, nearest first. All cores share the last."""
+    cache_ways: int = 8
+    """The associativity of the first level."""
+    bandwidths: tuple[int, ...] = (64, 32, 24, 8)
+    """The bytes that arrive in a cycle from each level of cache, and then from memory."""
+    latencies: tuple[int, ...] = (4, 12, 46, 400)
+    """The cycles that a load waits for each level of cache, and then for memory."""
+    gigahertz: float = 3.5
+    arithmetic_units: int = 2
+    """The vector multiply-adds that can start in a cycle."""
+    load_units: int = 2
+    """The vector loads that can start in a cycle."""
+    arithmetic_latency: int = 4
+    """The cycles from the start of a multiply-add to its result."""
+    launch_nanoseconds: int = 2000
+    """The time that it takes to hand work to the other threads and wait for them."""
+    threads: int = 8
+    """The threads that schedules leave work for.
+
+    A CPU's figure is never the number that run, so that results do not depend on that.
+    """
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if not _is_like(getattr(self, field.name), field.default):
+                cause = f"a target's {field.name} must be like {format_literal(field.default)}"  # type: ignore[arg-type]
+                raise FusecError(f"{cause}, with every number above 0")
+        if (fault := self._fault()) is not None:
+            raise FusecError(f"a target's {fault}")
+
+    def _fault(self) -> str | None:
+        architectures, levels = (*CPU_ARCHITECTURES, GPU_ARCHITECTURE), len(self.cache_bytes)
+        if self.architecture not in architectures:
+            return f"architecture must be one of {', '.join(architectures)}"
+        if not INSTRUCTIONS.keys() >= set(self.instructions):
+            return f"instructions must be among {', '.join(INSTRUCTIONS)}"
+        if not self.is_gpu and self.vector_bits not in VECTOR_BITS:
+            return f"vector-bits must be 128, 256 or 512, not {self.vector_bits}"
+        if self.line_bytes not in (16, 32, 64, 128, 256):
+            return "line_bytes must be a power of two from 16 to 256"
+        if levels < 2 or {len(self.bandwidths), len(self.latencies)} != {levels + 1}:
+            return "bandwidths and latencies must be those of two or more caches, and of memory"
+        return None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.architecture == GPU_ARCHITECTURE
+
+    def has(self, instruction: str) -> bool:
+        assert instruction in INSTRUCTIONS
+        return instruction in self.instructions
+
+    def lanes(self, bits: int = 32) -> int:
+        """Returns the number of elements of this width that fill a vector register."""
+        return self.vector_bits // bits
+
+
+def _is_like(value: object, example: object) -> bool:
+    if isinstance(example, tuple):
+        return isinstance(value, tuple) and all(_is_like(each, example[0]) for each in value)
+    if type(value) is not type(example):
+        return False
+    return not isinstance(value, int | float) or 0 < value <= MAX_ELEMENTS
+
+
+GENERIC = Target()
+"""The target of a pass above the schedules, if its module names none."""
+
+
+@irdl_attr_definition
+class TargetAttr(Data[Target]):
+    """Holds a description. A field that the text leaves out has its default."""
+
+    name = ATTRIBUTE
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Target:
+        start = parser.pos
+        with parser.in_angle_brackets():
+            stated: dict[str, Any] = parse_params(parser)  # type: ignore[arg-type]
+        for name in stated.keys() - {field.name for field in fields(Target)}:
+            parser.raise_error(f"a target has no field '{name}'", start)
+        try:
+            return Target(**stated)
+        except FusecError as error:
+            parser.raise_error(error.cause, start)
+
+    def print_parameter(self, printer: Printer) -> None:
+        pairs = zip(fields(Target), astuple(self.data), strict=True)
+        entries = (f"{field.name} = {format_literal(value)}" for field, value in pairs)
+        printer.print_string(f"<{{{', '.join(entries)}}}>")
+
+
+def recorded_target(item: Operation | SSAValue) -> Target | None:
+    """Returns the description on the nearest op around an op or value, if any has one."""
+    owner = item if isinstance(item, Operation) else item.owner
+    op = owner if isinstance(owner, Operation) else owner.parent_op()
+    while op is not None:
+        if (attribute := op.attributes.get(ATTRIBUTE)) is not None:
+            if not isinstance(attribute, TargetAttr):
+                raise FusecError(f"{ATTRIBUTE} must be a #{ATTRIBUTE}", op.location)
+            return attribute.data
+        op = op.parent_op()
+    return None
+
+
+def target_of(item: Operation | SSAValue) -> Target:
+    """Returns the description that applies to an op or value: the recorded one, or `GENERIC`."""
+    return recorded_target(item) or GENERIC
+
+
+def set_target(op: Operation, target: Target) -> None:
+    op.attributes[ATTRIBUTE] = TargetAttr(target)
+
+
+TARGET = Dialect("target", [], [TargetAttr])
