@@ -1,0 +1,121 @@
+// RUN: fusec-opt %s --pass-pipeline=bufferize | filecheck %s
+// RUN: fusec-opt %s --pass-pipeline=fuse,lower-to-loops | filecheck %s --check-prefix=HOST
+
+!all = tensor<1000x64xf32>
+!row = tensor<1x64xf32>
+
+// The loop gets one copy, writes a row of it at each step, and the function returns that copy.
+// CHECK-LABEL: @carried(
+// CHECK:       %[[OWN:.*]] = graph.copy %x
+// CHECK:       iter_args(%a = %[[OWN]])
+// CHECK:       %[[ROW:.*]] = graph.slice %a {start = [_i, 0], size = [1, 64]}
+// CHECK-NEXT:  graph.assign %[[ROW]], %v
+// CHECK-NEXT:  %[[NEW:.*]] = graph.fence %a
+// CHECK-NEXT:  scf.yield %[[NEW]]
+// HOST-LABEL:  @carried(
+// HOST:        %[[OWN:.*]] = host.alloc
+// HOST:        scf.for %i = %c0 to %c9 step %c1 {
+// HOST-NOT:    host.alloc
+// HOST:        func.return %[[OWN]]
+func.func @carried(%x: !all, %v: !row) -> !all {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c9 = arith.constant 9 : index
+  %y = scf.for %i = %c0 to %c9 step %c1 iter_args(%a = %x) -> (!all) {
+    graph.bind %i {size = _i}
+    %b = graph.update_slice %a, %v {start = [_i, 0]}
+    scf.yield %b : !all
+  }
+  func.return %y : !all
+}
+
+// Both caches are updated where they lie, behind one fence, and are then read.
+// CHECK-LABEL: @caches(
+// CHECK-NOT:   graph.copy
+// CHECK:       graph.check
+// CHECK:       graph.assign_at %k
+// CHECK:       graph.assign %{{.*}}, %new
+// CHECK-NEXT:  %[[K:.*]], %[[V:.*]] = graph.fence %k, %v
+// CHECK-NEXT:  graph.mul %[[K]], %[[V]]
+// CHECK-NEXT:  graph.sum
+// CHECK-NEXT:  func.return
+func.func @caches(%k: !all, %v: !all, %new: !row, %at: tensor<1xi64>) -> tensor<f32> {
+  %k2 = graph.scatter %k, %new, %at
+  %v2 = graph.update_slice %v, %new {start = [7, 0]}
+  graph.assign %k, %k2
+  graph.assign %v, %v2
+  %both = graph.mul %k2, %v2
+  %total = graph.sum %both
+  func.return %total : tensor<f32>
+}
+
+// A swap keeps the one row that it reads after the first store.
+// CHECK-LABEL: @swap(
+// CHECK:       graph.copy %{{.*}} : tensor<1x64xf32>
+// CHECK-NOT:   graph.copy
+// CHECK:       graph.fence
+// CHECK-NOT:   graph.update_slice
+// CHECK:       graph.fence
+func.func @swap(%x: !all) {
+  %a = graph.slice %x {start = [3, 0], size = [1, 64]}
+  %b = graph.slice %x {start = [5, 0], size = [1, 64]}
+  %once = graph.update_slice %x, %b {start = [3, 0]}
+  %twice = graph.update_slice %once, %a {start = [5, 0]}
+  graph.assign %x, %twice
+  func.return
+}
+
+// The caller must not see an update of an argument that is not assigned.
+// CHECK-LABEL: @not_assigned(
+// CHECK:       %[[COPY:.*]] = graph.copy %x
+// CHECK-NEXT:  %[[OWN:.*]] = graph.fence %[[COPY]]
+// CHECK:       graph.assign_at %[[OWN]]
+func.func @not_assigned(%x: !all, %new: !row, %at: tensor<1xi64>) -> !all {
+  %y = graph.scatter %x, %new, %at
+  func.return %y : !all
+}
+
+// All of the old value is read together with the new one.
+// CHECK-LABEL: @still_needed(
+// CHECK-NOT:   graph.fence
+// CHECK:       func.return
+func.func @still_needed(%x: !all, %new: !row) -> !all {
+  %y = graph.update_slice %x, %new {start = [7, 0]}
+  graph.assign %x, %y
+  %change = graph.sub %y, %x
+  func.return %change : !all
+}
+
+// A check of the updated value could fail after the store.
+// CHECK-LABEL: @checked_afterwards(
+// CHECK-NOT:   graph.fence
+// CHECK:       func.return
+func.func @checked_afterwards(%x: !all, %new: !row) {
+  %y = graph.update_slice %x, %new {start = [7, 0]}
+  graph.assign %x, %y
+  %bad = graph.is_nan %y
+  %0 = graph.check %bad {message = "not a number"}
+  func.return
+}
+
+// The second loop takes over the first one's result. The third needs a copy, as its body reads it.
+// CHECK-LABEL: @handed_on(
+// CHECK:       %first = scf.for
+// CHECK:       %second = scf.for {{.*}} = %first)
+// CHECK:       %[[COPY:.*]] = graph.copy %second
+// CHECK-NEXT:  %third = scf.for {{.*}} = %[[COPY]])
+func.func @handed_on(%x: !all) -> !all {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %first = scf.for %i = %c0 to %c1 step %c1 iter_args(%a = %x) -> (!all) {
+    scf.yield %a : !all
+  }
+  %second = scf.for %i = %c0 to %c1 step %c1 iter_args(%a = %first) -> (!all) {
+    scf.yield %a : !all
+  }
+  %third = scf.for %i = %c0 to %c1 step %c1 iter_args(%a = %second) -> (!all) {
+    %b = graph.add %a, %second
+    scf.yield %b : !all
+  }
+  func.return %third : !all
+}
