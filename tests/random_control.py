@@ -200,6 +200,12 @@ class Program:
         stores, results = self._run(Plain(), arguments)
         return [*results, *(stores[n] if n in self.assigned else arguments[n] for n in range(3))]
 
+    def check(self, compile):
+        arguments = self.arguments()
+        results = compile(self.module())(*arguments)
+        for given, expected in zip([*results, *arguments], self.expected(), strict=True):
+            np.testing.assert_array_equal(given, expected, strict=True)
+
     def _run(self, ops, arguments):
         whole, loose = _block(ops, f"{self.seed}", list(arguments), [], None, 0)
         drawn = random.Random(f"{self.seed} results")
@@ -316,13 +322,11 @@ class _Statement:
             loose = [*self.loose[:-1], states[-1]] if carries_loose else self.loose
             whole, grown = _block(self.ops, key, whole, loose, row, self.depth + 1)
             passed = [whole[slot] for slot in slots]
-            random.Random(key).shuffle(passed) if key.endswith("3") else None
-            return (
-                passed
-                + [self.ops.concat(states[-1], self.ops.rows(whole[0], 0, 1))]
-                * (carries_loose and len(grown) == len(loose))
-                + grown[-1:] * (carries_loose and len(grown) > len(loose))
-            )
+            if random.Random(f"{key} order").random() < 0.3:
+                passed.reverse()
+            if carries_loose and len(grown) == len(loose):
+                grown.append(self.ops.concat(states[-1], self.ops.rows(whole[0], 0, 1)))
+            return passed + grown[-1:] * carries_loose
 
         return body
 

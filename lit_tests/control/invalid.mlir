@@ -1,6 +1,6 @@
-// RUN: not fusec-opt %s --split-input-file --pass-pipeline=inline-calls 2>&1 | filecheck %s
+// RUN: fusec-opt %s --split-input-file --pass-pipeline=inline-calls --verify-diagnostics
 
-// CHECK: graph.iota: the size _n is not a dimension of any argument, nor bound
+// expected-error @+2 {{graph.iota: the size _n is not a dimension of any argument, nor bound}}
 func.func @before_its_binding(%k: tensor<i64>) {
   %0 = graph.iota : tensor<?xf32, #graph.dims<_n>>
   %n = graph.item %k : i64
@@ -10,7 +10,7 @@ func.func @before_its_binding(%k: tensor<i64>) {
 
 // -----
 
-// CHECK: graph.bind: the size N is defined already
+// expected-error @+3 {{graph.bind: the size N is defined already}}
 func.func @bound_twice(%x: tensor<?xf32, #graph.dims<N>>, %k: tensor<i64>) {
   %n = graph.item %k : i64
   graph.bind %n {size = N}
@@ -19,7 +19,7 @@ func.func @bound_twice(%x: tensor<?xf32, #graph.dims<N>>, %k: tensor<i64>) {
 
 // -----
 
-// CHECK: scf.if: what it yields must be (tensor<2xf32>), not (tensor<3xf32>)
+// expected-error @+3 {{scf.if: what it yields must be (tensor<2xf32>), not (tensor<3xf32>)}}
 func.func @branches_differ(%a: tensor<2xf32>, %b: tensor<3xf32>, %flag: tensor<i1>) {
   %c = graph.item %flag : i1
   %y = scf.if %c -> (tensor<2xf32>) {
@@ -32,7 +32,7 @@ func.func @branches_differ(%a: tensor<2xf32>, %b: tensor<3xf32>, %flag: tensor<i
 
 // -----
 
-// CHECK: scf.for: its step must be a positive constant
+// expected-error @+3 {{scf.for: its step must be a positive constant}}
 func.func @no_step() {
   %c0 = arith.constant 0 : index
   scf.for %i = %c0 to %c0 step %c0 {
@@ -42,7 +42,7 @@ func.func @no_step() {
 
 // -----
 
-// CHECK: graph.assign: the destination must be an argument, outside any loop
+// expected-error @+4 {{graph.assign: the destination must be an argument, outside any loop}}
 func.func @assigns_in_a_branch(%x: tensor<2xf32>, %y: tensor<2xf32>, %flag: tensor<i1>) {
   %c = graph.item %flag : i1
   scf.if %c {
@@ -53,7 +53,7 @@ func.func @assigns_in_a_branch(%x: tensor<2xf32>, %y: tensor<2xf32>, %flag: tens
 
 // -----
 
-// CHECK: graph.bind_shape: a tensor<?xf32> can be used only once
+// expected-error @+3 {{graph.bind_shape: a tensor<?xf32> can be used only once}}
 func.func @two_owners(%x: tensor<2xf32>) {
   %u = graph.forget_shape %x : tensor<?xf32>
   %a = graph.bind_shape %u : tensor<?xf32, #graph.dims<_a>>
@@ -63,7 +63,7 @@ func.func @two_owners(%x: tensor<2xf32>) {
 
 // -----
 
-// CHECK: func.call: a function cannot call itself
+// expected-error @+2 {{func.call: a function cannot call itself}}
 func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
   %y = func.call @main(%x) : (tensor<2xf32>) -> tensor<2xf32>
   func.return %y : tensor<2xf32>
@@ -75,7 +75,7 @@ func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
 func.func @pair(%a: !vector, %b: !vector) {
   func.return
 }
-// CHECK: func.call: f32[3] does not fit f32[N] in @pair
+// expected-error @+2 {{func.call: f32[3] does not fit f32[N] in @pair}}
 func.func @main(%x: tensor<2xf32>, %y: tensor<3xf32>) {
   func.call @pair(%x, %y) : (tensor<2xf32>, tensor<3xf32>) -> ()
   func.return
