@@ -32,6 +32,7 @@ BENCHES = {
     "cpu": Bench(np.asarray, wall_seconds, 1 << 17),
     "cuda": Bench(to_device, device_seconds, 1 << 24),
 }
+BENCHES["numba"] = BENCHES["cpu"]
 
 
 def _best_seconds(call: Work, target: str) -> float:
@@ -78,7 +79,11 @@ def _seconds_per_instruction(target: str) -> float:
 
 
 def floor_seconds(bytes_read: int, bytes_written: int, instructions: int, target: str) -> float:
-    """The longer of the time to move the bytes and the time to do the arithmetic."""
+    """Returns the longer of the times to move the bytes and to do the arithmetic.
+
+    The floor is the machine's, so the numba target has that of the vector code.
+    """
+    target = "cpu" if target == "numba" else target
     read, write, copy = _seconds_per_byte(bytes_read + bytes_written, target)
     paired = min(bytes_read, bytes_written)
     moving = 2 * paired * copy + (bytes_read - paired) * read + (bytes_written - paired) * write

@@ -26,6 +26,7 @@ from fusec.targets.cpu.schedule.vectorize import CpuVectorize
 from fusec.targets.cpu.schedule.weights import CpuPackWeights
 from fusec.targets.cuda.schedule.split import CudaSplit
 from fusec.targets.cuda.schedule.threads import CudaMapThreads
+from fusec.targets.numba.schedule import NumbaLoops
 from fusec.targets.selection import SetTarget
 from fusec.transforms.arg_extremes import BlockArgExtremes
 from fusec.transforms.contractions import ChooseContractions
@@ -180,8 +181,19 @@ class LowerToCuda(Pipeline):
         return [target, to_loops, CudaSplit(), ShareKernels(), CudaMapThreads(self.alignment)]
 
 
+@dataclass(frozen=True)
+class LowerToNumba(Pipeline):
+    """Lowers fused and unfused ops to plain scalar loops, for `numba.njit`."""
+
+    name = "lower-to-numba"
+    policy: str = Policy.name
+
+    def passes(self) -> Sequence[ModulePass]:
+        return [LowerToLoops(self.policy), NumbaLoops(), ShareKernels()]
+
+
 PASSES: tuple[type[ModulePass], ...] = (
-    *(SetTarget, Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda),
+    *(SetTarget, Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda, LowerToNumba),
     *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters, ApplyHeadroom),
     *(PrepareWeights, CpuPackWeights),
@@ -189,5 +201,5 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(InlineCalls, GuardSizes, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, Decompose, ChooseContractions, PoolTotals, FuseRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
-    *(CudaSplit, CudaMapThreads),
+    *(CudaSplit, CudaMapThreads, NumbaLoops),
 )

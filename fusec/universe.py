@@ -24,6 +24,7 @@ UNIVERSE = Universe(
     all_targets={
         "llvm-ir": _target("LlvmTarget"),
         "asm": _target("AssemblyTarget"),
+        "numba": _target("NumbaTarget"),
         "numba-cuda": _target("NumbaCudaTarget"),
         "ptx": _target("PtxTarget"),
     },

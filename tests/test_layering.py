@@ -11,7 +11,7 @@ from support import ROOT
 PACKAGE = ROOT / "fusec"
 SIDE_BY_SIDE = {
     "frontends": {"onnx", "torch", "numpy"},
-    "targets": {"cpu", "cuda"},
+    "targets": {"cpu", "cuda", "numba"},
 }
 """Subpackages that must not import each other."""
 RUNNING = {"api", "explain", "runtime"}

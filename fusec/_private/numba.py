@@ -1,13 +1,20 @@
-"""numba's code libraries, which optimise LLVM IR, emit it as object code, and link that.
+"""numba's code libraries, which optimise LLVM IR, emit it as object code, and link that;
+and the saved form of a function that `numba.njit` has compiled.
 
 `numba.core.codegen` is not a stable interface, so numba is pinned to one minor version.
 """
 
+import pickle
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding
 from numba.core.codegen import AOTCodeLibrary, JITCPUCodegen
+from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
+from numba.core.serialize import dumps
 
 from fusec._private.llvmlite import free_pass_manager
 
@@ -87,3 +94,24 @@ class Linker:
         exports = binding.parse_assembly(f'define void @"{symbol}"() {{ ret void }}').as_bitcode()
         library = self._codegen.unserialize_library((symbol, "object", (code, exports)))
         return int(library.get_pointer_to_function(symbol))
+
+
+@compiler_lock  # type: ignore[untyped-decorator]
+def njit_processor() -> object:
+    """Returns the triple, the name and the features that `numba.njit` compiles for."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+@compiler_lock  # type: ignore[untyped-decorator]
+def save_jitted(dispatcher: Any) -> bytes:
+    """Returns the machine code of a jitted function that has one signature."""
+    (result,) = dispatcher.overloads.values()
+    return bytes(dumps(result._reduce()))
+
+
+@compiler_lock  # type: ignore[untyped-decorator]
+def load_jitted(saved: bytes) -> Callable[..., Any]:
+    """Links what `save_jitted` gave, and returns a function that calls it."""
+    rtsys.initialize(cpu_target.target_context)
+    result = CompileResult._rebuild(cpu_target.target_context, *pickle.loads(saved))
+    return result.entry_point  # type: ignore[no-any-return]

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -30,20 +30,25 @@ from fusec.runtime.cuda.dispatch import CudaDispatcher
 from fusec.runtime.dispatch import CpuDispatcher, Dispatcher
 from fusec.runtime.executable import Executable, concrete_copy
 from fusec.runtime.libraries import place_for
+from fusec.runtime.numba.dispatch import NumbaDispatcher
 from fusec.transforms.control.inline import inline_calls
 from fusec.transforms.reference import evaluate_concrete
 
 Source = ModuleOp | str | os.PathLike[str]
-TARGETS = ("cpu", "cuda")
+TARGETS: dict[str, Callable[[], Dispatcher]] = {
+    "cpu": CpuDispatcher,
+    "cuda": CudaDispatcher,
+    "numba": NumbaDispatcher,
+}
 
 
 def check_target(target: str) -> None:
-    if target not in TARGETS:
+    if not isinstance(target, str) or target not in TARGETS:
         raise FusecError(f"unknown target '{target}' (there are: {', '.join(TARGETS)})")
 
 
 def new_dispatcher(target: str) -> Dispatcher:
-    return CpuDispatcher() if target == "cpu" else CudaDispatcher()
+    return TARGETS[target]()
 
 
 def example_of(argument: Any) -> Strided:

@@ -65,8 +65,10 @@ class Piece(NamedTuple):
 
 class _Kernels:
     def __init__(self, graph: FuncOp, is_on_device: bool, options: Options) -> None:
-        if is_on_device and options.target == "cpu":
-            cause = "an array is on a GPU, but the function was jitted with target='cpu'"
+        if is_on_device and options.target not in (None, "cuda"):
+            cause = (
+                f"an array is on a GPU, but the function was jitted with target={options.target!r}"
+            )
             raise FusecError(cause, graph.location)
         self.is_on_device = is_on_device
         place_for(graph, dict(options.placement), options.target_for(is_on_device))

@@ -43,7 +43,7 @@ def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
     target = compiled.target
     place, timed = BENCHES[target].place, partial(seconds_per_call, clock=BENCHES[target].clock)
     whole_call = partial(compiled, *map(place, arrays))
-    where = f"{thread_count()} threads" if target == "cpu" else "on the GPU"
+    where = "on the GPU" if target == "cuda" else f"{thread_count()} threads"
     with progress("compiling"):
         first = wall_seconds(whole_call)
     print(f"first call {format_seconds(first)}, {where}")

@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("inputs", type=Path, nargs="*", help=".npy or .npz files; random data if there are none")
     add("--size", type=_size, action="append", default=[], metavar="N=32", help="for random data")
     add("--seed", type=int, default=0, help="for random data")
-    add("--target", default="cpu", help="where to run: cpu or cuda")
+    add("--target", default="cpu", help="where to run: cpu, cuda or numba")
     add("--policy", default=Policy.name, choices=POLICIES, help="how much to fuse")
     add(
         "--place",

@@ -10,7 +10,7 @@ from fusec.transforms.place import Choices, place
 
 def place_for(function: FuncOp, choices: Choices, target: str) -> list[str]:
     """Gives the reasons for which ops did not go to the library that is their default."""
-    absence = blas.absence if target == "cpu" else devices.blas_absence
+    absence = {"cpu": blas.absence, "cuda": devices.blas_absence}.get(target, lambda: None)
     with remarks.collect() as collected:
-        place(function, choices, target, absence)
+        place(function, choices, "cpu" if target == "numba" else target, absence)
     return list(collected.refusals.values())

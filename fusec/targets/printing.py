@@ -15,11 +15,12 @@ from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.emitter.kernel import emit_kernel, llvm_ir_of
 from fusec.targets.cpu.emitter.text import Module
 from fusec.targets.cuda import compiler, emitter
+from fusec.targets.numba import emitter as numba_emitter
 
 
 def _lowered_kernels(module: ModuleOp, target: str) -> list[loop.Kernel]:
     found = list(kernels(module).values())
-    if not found or any((kernel.threads is None) != (target == "cpu") for kernel in found):
+    if not found or any((kernel.threads is None) != (target != "cuda") for kernel in found):
         advice = f"run --pass-pipeline=fuse,lower-to-{target} first"
         raise FusecError(f"there are no kernels for this target; {advice}")
     if target == "cpu":
@@ -49,6 +50,17 @@ class AssemblyTarget(Target):
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
         for kernel in _lowered_kernels(module, "cpu"):
             output.write(assembly(llvm_ir_of(kernel, kernel.symbol)))
+
+
+@dataclass(frozen=True)
+class NumbaTarget(Target):
+    """The Python source that `numba.njit` is given."""
+
+    name = "numba"
+
+    def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
+        for kernel in _lowered_kernels(module, "numba"):
+            print(f"# {kernel.symbol!r}\n{numba_emitter.emit_kernel(kernel)}", file=output)
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from xdsl.dialects import arith, scf
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from fusec.dialects.control import beneath_fences, is_boundary, known_value, sizes_in
+from fusec.dialects.control import beneath_fences, is_boundary, sizes_in
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.function import substitute_in_op
@@ -19,25 +18,25 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Reshape
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.index import evaluate, least_value, names
+from fusec.dialects.index import names
 from fusec.dialects.tensors import Spec, tensor_type
+from fusec.transforms.interpreter import Interpreter
 
 
-class Evaluator:
+class Evaluator(Interpreter):
     """Unless it `widens` them, contractions are added up in their own type, as BLAS does."""
 
     def __init__(self, values: dict[SSAValue, Any], widens: bool = True) -> None:
+        super().__init__(values)
         self.widens = widens
-        self.values = values
-        self.sizes: dict[str, int] = {}
-        """The sizes that have been bound so far."""
         self.assignments: dict[SSAValue, Callable[[Array], None]] = {}
         """For each tensor that is assigned, what makes the store in its memory."""
 
     def run(self, ops: Iterable[Operation]) -> None:
         for op in ops:
             if is_boundary(op):
-                self.values.update(zip(op.results, self._run_boundary(op), strict=True))
+                results = self.run_control(op, [self.values[x] for x in op.operands])
+                self.values.update(zip(op.results, results, strict=True))
                 continue
             try:
                 with np.errstate(all="ignore"):
@@ -45,61 +44,10 @@ class Evaluator:
             except FusecError as error:
                 raise error.at(error.place or op.location) from None
 
-    def _run_block(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
-        self.values.update(zip(block.args, arguments, strict=True))
-        *ops, terminator = block.ops
-        self.run(ops)
-        return [self.values[x] for x in terminator.operands]
-
-    def _run_boundary(self, op: Operation) -> Sequence[Any]:
-        operands = [self.values[operand] for operand in op.operands]
-        match op:
-            case scf.ForOp():
-                states = operands[3:]
-                for step in range(*operands[:3]):
-                    states = self._run_block(op.body.block, [step, *states])
-                return states
-            case scf.WhileOp():
-                while (passed := self._run_block(op.before_region.block, operands))[0]:
-                    operands = self._run_block(op.after_region.block, passed[1:])
-                return passed[1:]
-            case scf.IfOp():
-                region = op.true_region if operands[0] else op.false_region
-                return self._run_block(region.block, []) if region.blocks else []
-            case arith.ConstantOp():
-                return [known_value(op.result)]
-            case control.Size():
-                return [evaluate(op.value, self.sizes)]
-            case control.Holds():
-                return [evaluate(op.constraint, self.sizes) >= 0]
-            case control.Item():
-                return [int(operands[0])]
-            case control.Require():
-                if evaluate(op.constraint, self.sizes) < 0:
-                    raise op.failure()
-                return []
-            case control.Bind():
-                self._bind(op, operands)
-                return []
-            case control.BindShape():
-                shape, _ = control.pattern_of(op.operands[0].type)
-                self._bind(
-                    op, [n for n, x in zip(operands[0].shape, shape, strict=True) if x is None]
-                )
-                return operands
-            case control.ForgetShape():
-                return operands
-            case control.Fence():
-                return [*map(self._assigned, op.operands)]
-            case control.CallHost():
-                return op.call(operands, self.sizes)
-        raise FusecError(f"{op.name} cannot be evaluated", op.location)
-
-    def _bind(self, op: control.ControlOp, values: Sequence[int]) -> None:
-        for name, value in zip(op.binds(), values, strict=True):
-            if value < (least := least_value(name)):
-                raise FusecValueError(f"the size {name} must be at least {least}", op.location)
-            self.sizes[name] = value
+    def run_control(self, op: Operation, operands: Sequence[Any]) -> Sequence[Any]:
+        if isinstance(op, control.Fence):
+            return [*map(self._assigned, op.operands)]
+        return super().run_control(op, operands)
 
     def _assigned(self, tensor: SSAValue) -> Array:
         """An argument is changed where it lies. Another tensor may share an array, so is not."""

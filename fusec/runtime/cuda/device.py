@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusec.runtime.gemm import Gemm
-from fusec.targets.cuda.source import Source
+from fusec.targets.python.source import Source
 
 DEFAULT_STREAM = 0
 

@@ -12,7 +12,7 @@ from fusec.runtime.cuda.device import DEFAULT_STREAM, Device
 from fusec.runtime.gemm import Gemm
 from fusec.targets.cuda import toolkit
 from fusec.targets.cuda.compiler import machine_code
-from fusec.targets.cuda.source import Source
+from fusec.targets.python.source import Source
 
 OLDEST_CUDA = 13
 POOLED_BYTES = 1 << 30

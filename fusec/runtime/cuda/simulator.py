@@ -22,9 +22,8 @@ from fusec.runtime.cuda.device import Device
 from fusec.runtime.gemm import Gemm, Matrix
 from fusec.stopwatch import wall_seconds
 from fusec.targets.cuda import toolkit
-from fusec.targets.cuda.compiler import python_function
-from fusec.targets.cuda.primitives import Primitive
-from fusec.targets.cuda.source import Source
+from fusec.targets.python.primitives import Primitive
+from fusec.targets.python.source import Source, python_function
 
 _GARBAGE = 0xA5
 _ALIGNMENT = 256
@@ -153,7 +152,8 @@ class Simulator(Device):
         return _arithmetic(primitive)
 
     def _function(self, source: Source) -> Any:
-        function = python_function(source, self._primitive, self._function, toolkit.numba_cuda())
+        modules = {"cuda": toolkit.numba_cuda()}
+        function = python_function(source, self._primitive, self._function, modules)
         return self._simulated(function, device=True) if "cuda." in source.text else function
 
     def load(self, source: Source, threads: int) -> Any:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from fusec.targets.cpu import description
-from fusec.targets.cpu.shield import shielded
+from fusec.targets.shield import shielded
 
 if TYPE_CHECKING:
     from fusec._private.numba import Compiler

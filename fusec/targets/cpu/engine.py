@@ -11,7 +11,7 @@ from llvmlite import binding, ir
 
 from fusec.targets import cache as disk
 from fusec.targets.cpu import codegen, description, linker
-from fusec.targets.cpu.shield import hold_compilers, shielded
+from fusec.targets.shield import hold_compilers, shielded
 
 Emit = Callable[[ir.Module, str], None]
 compile_lock = threading.RLock()

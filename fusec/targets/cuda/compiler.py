@@ -1,60 +1,38 @@
 """Compiles a kernel's Python source with numba, to PTX and on to machine code. It needs no GPU."""
 
 import marshal
-import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from llvmlite import ir
 
-from fusec.dialects import dtypes
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.targets import cache as disk
 from fusec.targets.cuda import toolkit
 from fusec.targets.cuda.intrinsics import emit_primitive
-from fusec.targets.cuda.primitives import Primitive, held_as
-from fusec.targets.cuda.source import Source, type_name
+from fusec.targets.python.intrinsics import Emit, as_intrinsic
+from fusec.targets.python.primitives import Primitive
+from fusec.targets.python.source import Source, python_function, type_name
 
 Capability = tuple[int, int]
-
-
-def python_function(
-    source: Source,
-    primitive: Callable[[Primitive], object],
-    function: Callable[[Source], object],
-    cuda: object,
-) -> Any:
-    """The source as a function, with the given meanings for what it calls."""
-    namespace = {"__name__": "fusec", "cuda": cuda, "inf": math.inf, "nan": math.nan}
-    namespace |= {type_name(d): d.numpy.type for d in dtypes.ALL if held_as(d) is d}
-    namespace |= {each.name: primitive(each) for each in source.primitives}
-    namespace |= {name: function(each) for name, each in source.functions.items()}
-    exec(compile(source.text, f"<{source.name}>", "exec"), namespace)
-    return namespace[source.name]
 
 
 def _numba_type(dtype: DType) -> Any:
     return getattr(toolkit.numba_cuda().types, type_name(dtype))
 
 
-def _intrinsic(name: str, result: Any, emit: Callable[[Any, Any, Any, list[Any]], Any]) -> Any:
-    """A function that numba has `emit` translate, given the context, builder, types and values."""
-    types = toolkit.numba_cuda().types
+def _intrinsic(name: str, result: Any, emit: Emit) -> Any:
+    types, extending = toolkit.numba_cuda().types, toolkit.load("numba.cuda.extending")
+    return as_intrinsic(types, extending, name, result, emit)
 
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        operands = toolkit.load("numba.cuda.cgutils").unpack_tuple(builder, arguments[0])
-        return emit(context, builder, signature.args[0], operands)
 
-    def typing(context: Any, *given: Any) -> Any:
-        return result(types.StarArgTuple.from_types([*map(types.unliteral, given)])), codegen
-
-    typing.__name__ = name
-    return toolkit.load("numba.cuda.extending").intrinsic(typing)
+def _python_function(source: Source) -> Any:
+    return python_function(source, _primitive, _math_function, {"cuda": toolkit.numba_cuda()})
 
 
 @cache
@@ -77,7 +55,7 @@ def _math_function(source: Source) -> Any:
     """Compiled once in a process. `cuda.jit` would do as well, but it asks for a driver."""
     assert source.result is not None
     result = _numba_type(source.result)
-    function = python_function(source, _primitive, _math_function, toolkit.numba_cuda())
+    function = _python_function(source)
 
     def emit(context: Any, builder: Any, types: Any, operands: list[Any]) -> Any:
         return context.compile_internal(builder, function, result(*types), operands)
@@ -133,7 +111,7 @@ def to_llvm(source: Source, threads: int, capability: Capability) -> Any:
             f"compute capability {capability[0]}.{capability[1]} is not one of {listed}"
         )
     compiler = toolkit.load("numba.cuda.compiler")
-    function = python_function(source, _primitive, _math_function, toolkit.numba_cuda())
+    function = _python_function(source)
     signature = tuple(map(_numba_type, source.parameters))
     with compiler.global_compiler_lock, _lowering_in_linear_time():
         # The public compile_ptx cannot stop NVVM from contracting a*b + c, which changes results.

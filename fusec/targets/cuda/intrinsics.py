@@ -5,8 +5,9 @@ from typing import Any
 from llvmlite import ir
 
 from fusec.dialects.dtypes import BOOL, F32
-from fusec.targets.cuda.primitives import Primitive
 from fusec.targets.llvm_types import I8, I32, I64, VOID, element_type, lanes_of, with_lanes
+from fusec.targets.python.intrinsics import emit_instruction
+from fusec.targets.python.primitives import Primitive
 
 _GLOBAL_MEMORY = 1
 
@@ -116,12 +117,8 @@ def emit_primitive(
         case "store":
             _Access(builder, primitive, *operands[:2]).store(operands[2:])
             return []
-        case "quotient" | "remainder":
-            return [(builder.sdiv if kind == "quotient" else builder.srem)(*operands)]
-        case "bitcast":
-            return [builder.bitcast(operands[0], result)]
-        case "select":
-            return [builder.select(*operands)]
+        case "quotient" | "remainder" | "bitcast" | "select":
+            return [emit_instruction(builder, primitive, operands)]
         case "opaque_select":
             text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; selp.{dtype} $0, $2, $3, p; }}"
             operands = [builder.zext(operands[0], I32), *operands[1:]]

@@ -1,18 +1,19 @@
 """Writes a Python function for numba: its lines, its names, and its index arithmetic.
 
-numba widens integer arithmetic to 64 bits, so each result is cast back, which LLVM undoes. It takes
-about a millisecond over each operator, so no index is written twice. All names are generated:
-nothing from the IR's own text reaches the source.
+All names are generated: nothing from the IR's own text reaches the source.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
+from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, DType
 from fusec.dialects.index import Call, Expr, Index, from_terms, terms
 from fusec.dialects.ranges import Conditions
-from fusec.targets.cuda.primitives import Primitive, held_as
+from fusec.targets.python.primitives import Primitive, held_as
 
 
 @dataclass(eq=False)
@@ -35,18 +36,47 @@ def type_name(dtype: DType) -> str:
     return "bool_" if dtype is BOOL else held_as(dtype).numpy_name
 
 
+def python_function(
+    source: Source,
+    primitive: Callable[[Primitive], object],
+    function: Callable[[Source], object],
+    modules: Mapping[str, object],
+) -> Any:
+    """Returns the source as a function, with the given meanings for what it calls."""
+    namespace = {"__name__": "fusec", "inf": math.inf, "nan": math.nan, **modules}
+    namespace |= {type_name(d): d.numpy.type for d in dtypes.ALL if held_as(d) is d}
+    namespace |= {each.name: primitive(each) for each in source.primitives}
+    namespace |= {name: function(each) for name, each in source.functions.items()}
+    exec(compile(source.text, f"<{source.name}>", "exec"), namespace)
+    return namespace[source.name]
+
+
+def grouped(text: str) -> str:
+    """Returns the expression in parentheses, if it needs them to be an operator's operand."""
+    depth = 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if character == " " and not depth:
+            return f"({text})"
+    return text
+
+
+def sides_of(condition: Index) -> tuple[Index, Index]:
+    """Returns `a` and `b` with no negative terms, such that the condition is `a >= b`."""
+    above = from_terms({monomial: k for monomial, k in terms(condition).items() if k > 0})
+    return above, above - condition
+
+
 class FunctionWriter:
-    def __init__(self, name: str, parameters: list[DType], index_bits: int) -> None:
-        self.source = Source(name, parameters)
-        self.parameters = [f"p{number}" for number in range(len(parameters))]
-        self.index_type = f"int{index_bits}"
-        self._sign_bit = index_bits - 1
-        self._lines = [f"def {name}({', '.join(self.parameters)}):"]
+    """Writes indices as a person would, in Python's 64-bit arithmetic."""
+
+    def __init__(self, source: Source, parameters: list[str]) -> None:
+        self.source = source
+        self.parameters = parameters
+        self._lines = [f"def {source.name}({', '.join(parameters)}):"]
         self._depth = 1
         self._known: dict[object, str] = {}
         """The variable for each name of the IR, and each index or condition, that is in scope."""
-        self._counters: set[str] = set()
-        """The names that are never negative."""
 
     def finish(self) -> Source:
         self.source.text = "\n".join(self._lines) + "\n"
@@ -75,25 +105,18 @@ class FunctionWriter:
         self.source.primitives.add(primitive)
         return f"{primitive.name}({', '.join(operands)})"
 
-    def bind(self, name: str, text: str, is_cast: bool = False, is_counter: bool = True) -> None:
-        """Gives a name of the IR its value."""
+    def define(self, name: str, variable: str) -> None:
+        """Makes a Python variable stand for a name of the IR."""
         if name in self._known:
             self._known = {key: x for key, x in self._known.items() if type(key) is str}
-        self._known[name] = text if is_cast else self.assign(f"{self.index_type}({text})", "i")
-        if is_counter:
-            self._counters.add(name)
+        self._known[name] = variable
+
+    def index_variable(self, text: str) -> str:
+        """Returns a variable that holds the integer expression, in the type of indices."""
+        return self.assign(text, "at")
 
     def index(self, index: Index) -> str:
-        """A variable or a number."""
-        if isinstance(index, int):
-            return str(index)
-        if index not in self._known:
-            text = self._sum(index)
-            is_ready = text.isidentifier()
-            self._known[index] = (
-                text if is_ready else self.assign(f"{self.index_type}({text})", "i")
-            )
-        return self._known[index]
+        return str(index) if isinstance(index, int) else self._sum(index)
 
     def _sum(self, index: Expr) -> str:
         if offset := index.terms.get((), 0):
@@ -108,29 +131,16 @@ class FunctionWriter:
         if isinstance(factor, Call) and factor not in self._known:
             for call in factor.inner:  # From the inside out, as the nest may be deep.
                 self._factor(call)
-            self._known[factor] = self.assign(f"{self.index_type}({self._call(factor)})", "i")
+            self._known[factor] = self.index_variable(self._call(factor))
         return self._known[factor]
 
     def _call(self, call: Call) -> str:
         left, right = self.index(call.left), self.index(call.right)
-        if call.function != "floordiv":
-            return f"{call.function}({left}, {right})"
-        if isinstance(call.right, int) and call.right.bit_count() == 1:
-            return f"{left} >> {call.right.bit_length() - 1}"
-        unsigned, dividend = f"u{self.index_type}", terms(call.left)
-        if all(k > 0 and self._counters.issuperset(monomial) for monomial, k in dividend.items()):
-            return f"{unsigned}({left}) // {unsigned}({right})"
-        # For a negative a, floor(a / b) is ~(~a / b).
-        sign = self.assign(f"{left} >> {self._sign_bit}")
-        return f"{self.index_type}({unsigned}({left} ^ {sign}) // {unsigned}({right})) ^ {sign}"
+        if call.function == "floordiv":
+            return f"{grouped(left)} // {grouped(right)}"
+        return f"{call.function}({left}, {right})"
 
     def holds(self, when: Conditions, *flags: str) -> str:
-        """Whether the flags are set and the conditions hold. It is empty if there are none."""
-        if when and when not in self._known:
-            *others, last = when
-            above = from_terms({monomial: k for monomial, k in terms(last).items() if k > 0})
-            test = f"{self.index(above)} >= {self.index(above - last)}"
-            self._known[when] = self.assign(
-                f"{self.holds(tuple(others))} & ({test})" if others else test
-            )
-        return " & ".join([*flags, *([self._known[when]] if when else [])])
+        """Returns the test that the flags are set and the conditions hold, or "" if none."""
+        tests = (" >= ".join(map(self.index, sides_of(condition))) for condition in when)
+        return " and ".join([*(map(grouped, flags) if when else flags), *tests])

@@ -6,6 +6,7 @@ from typing import Literal
 from fusec.dialects.dtypes import BF16, F16, U16, DType
 
 Kind = Literal[
+    "pointer",
     "load",
     "read",
     "store",
@@ -38,6 +39,7 @@ def held_as(dtype: DType) -> DType:
 class Primitive:
     """`dtype` is that of the result, or of what is stored.
 
+    - `pointer(address)` gives a pointer that Python can subscript.
     - `load(address, index[, condition])` gives an element or a tuple of `lanes`, in one aligned
       access, and zeros where the condition is false. `read` is for memory that does not change.
     - `store(address, index, *lanes[, condition])`.

@@ -1,0 +1,1 @@
+"""Runs programs of the numba target, from Python."""

@@ -1,0 +1,121 @@
+"""Runs a program of the numba target on NumPy arrays.
+
+Kernels release the GIL, so Python's threads share a long launch. They live only as long as that
+launch, which keeps it sound under concurrent calls and after a fork, as numba's own pools are not.
+"""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from fusec.dialects import host
+from fusec.dialects.dtypes import Array
+from fusec.dialects.graph.sources import Data
+from fusec.runtime.executor import HostExecutor, Storage
+from fusec.runtime.numba.program import NumbaProgram
+from fusec.runtime.threads import thread_count
+
+WORK_PER_RANGE = 1 << 22
+"""This many scalar ops take about a millisecond, which is worth the start of a thread."""
+MOST_RANGES = 1 << 12
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Makes Ctrl-C wait until the end of the block."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or not callable(handler := signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    frames = []
+    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if frames:
+            handler(signal.SIGINT, frames[0])
+
+
+def _share(ranges: Sequence[Callable[[], None]]) -> None:
+    """Returns or raises only once no range is running, since they use the caller's memory."""
+    pool = ThreadPoolExecutor(min(thread_count(), len(ranges)), "fusec-numba")
+    try:
+        with interrupts_deferred():
+            futures = [*map(pool.submit, ranges)]
+        for future in futures:
+            future.result()
+    finally:
+        with interrupts_deferred():
+            pool.shutdown(cancel_futures=True)
+
+
+class NumbaExecutor(HostExecutor):
+    def __init__(self, program: NumbaProgram, sizes: Mapping[str, int]) -> None:
+        super().__init__(program.function, program.deaths, sizes)
+        self.program = program
+
+    def call(self, arguments: Sequence[Array]) -> list[Array]:
+        """An interrupted call has updated all its arguments or none, unless a loop does that."""
+        *ops, terminator = self.function.body.ops
+        self.values.update(zip(self.function.args, arguments, strict=True))
+        self.run(ops[: (first := self.program.first_write)])
+        if ops[first:]:
+            with interrupts_deferred():
+                self.run(ops[first:])
+        return [self.values[x] for x in terminator.operands]
+
+    def allocate(self, op: host.Alloc, storage: Storage) -> Array:
+        shape, dtype, strides = storage
+        array: Array = np.ndarray(shape, dtype, strides=None if 0 in shape else strides)
+        if op.zeroed:
+            array.fill(0)
+        return array
+
+    def constant(self, op: Data) -> Array:
+        return self.program.constants[op]
+
+    def launch(self, op: host.Launch) -> None:
+        ranges: list[Callable[[], None]] = []
+        total = 0
+        for each in op.calls:
+            function, tasks, work = self.program.calls[each]
+            addresses = (self.values[operand].ctypes.data for operand in each.operands)
+            whole = partial(function, *addresses, *map(self.size, each.sizes))
+            total += (work := self.size(work))
+            if tasks is None:
+                ranges.append(whole)
+            elif (tasks := self.size(tasks)) > 0:
+                count = min(max(work // WORK_PER_RANGE, 1), tasks, MOST_RANGES)
+                bounds = (tasks * number // count for number in range(count + 1))
+                ranges += (partial(whole, *pair) for pair in pairwise(bounds))
+        if len(ranges) > 1 and total > WORK_PER_RANGE and thread_count() > 1:
+            return _share(ranges)
+        for run in ranges:
+            run()
+
+    def multiply(self, op: host.Gemm) -> None:
+        *batch, rows, columns, depth = map(self.size, op.sizes)
+        *operands, result = (self.values[x] for x in op.operands)
+        shapes = (*batch, rows, depth), (*batch, depth, columns)
+        a, b = (
+            _view(x, self.size(offset), shape, [*map(self.size, strides)])
+            for x, offset, shape, strides in zip(
+                operands, op.offsets, shapes, op.strides, strict=True
+            )
+        )
+        with np.errstate(all="ignore"):
+            np.matmul(a, b, out=result.reshape(*batch, rows, columns))
+
+
+def _view(array: Array, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    """Returns a view whose offset and strides count elements from the array's first."""
+    start = as_strided(array, (2,), (offset * array.itemsize,))[1:]
+    return as_strided(start, shape, [stride * array.itemsize for stride in strides])

@@ -1,0 +1,71 @@
+"""A function lowered to plain loops, and compiled by numba."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+
+from fusec.dialects import host, loop
+from fusec.dialects.control import STRUCTURED, host_ops
+from fusec.dialects.graph.control import CallHost
+from fusec.dialects.graph.sources import Data
+from fusec.dialects.index import Index, substitute
+from fusec.lowering.calls import size_arguments
+from fusec.pipelines import LowerToNumba
+from fusec.runtime.executor import deaths_in
+from fusec.runtime.program import Program, lower
+from fusec.targets.numba.emitter import emit_kernel
+
+
+class CompiledCall(NamedTuple):
+    """A call's kernel, with its quantities in terms of the function's sizes."""
+
+    function: Callable[..., None]
+    tasks: Index | None
+    """The extent of the grid, or None if the kernel has none."""
+    work: Index
+
+
+def _compiled_call(
+    call: host.Call, kernel: loop.Kernel, function: Callable[..., None]
+) -> CompiledCall:
+    assert kernel.work is not None
+    given = size_arguments(kernel, call)
+    tasks = substitute(kernel.grid[0][1], given) if kernel.grid else None
+    return CompiledCall(function, tasks, substitute(kernel.work, given))
+
+
+class NumbaProgram(Program):
+    def __init__(self, function: FuncOp, policy: str) -> None:
+        from fusec.targets.numba.compiler import compiled  # Importing numba is slow.
+
+        kernels = lower(function, policy, LowerToNumba(policy))
+        super().__init__(function)
+        functions = {symbol: compiled(emit_kernel(kernel)) for symbol, kernel in kernels.items()}
+        ops = list(host_ops(function.body.block))
+        self.calls = {
+            call: _compiled_call(call, kernels[call.kernel], functions[call.kernel])
+            for op in ops
+            for call in (op.calls if isinstance(op, host.Launch) else ())
+        }
+        self.constants = {
+            op: np.require(op.evaluate(), requirements=("C", "A"))
+            for op in ops
+            if isinstance(op, Data)
+        }
+        self.deaths = deaths_in(function)
+        self.first_write = _first_write(function)
+
+
+def _first_write(function: FuncOp) -> int:
+    """Returns the position of the first store to an argument with no control flow after it."""
+    ops, arguments = list(function.body.ops)[:-1], set(function.args)
+    first = len(ops)
+    for position, op in reversed([*enumerate(ops)]):
+        if isinstance(op, (*STRUCTURED, CallHost)):
+            break
+        calls = op.calls if isinstance(op, host.Launch) else ()
+        if any(arguments.intersection(call.written) for call in calls):
+            first = position
+    return first

@@ -1,0 +1,1 @@
+"""The numba target: scalar loop nests as readable Python, compiled by `numba.njit`."""

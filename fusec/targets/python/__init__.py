@@ -1,0 +1,1 @@
+"""Writes kernels as Python for numba. The CUDA target and the numba target share it."""
