@@ -1,7 +1,7 @@
 """The interface between a kernel and the host call that runs it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from xdsl.dialects.builtin import ModuleOp
@@ -81,30 +81,44 @@ def calls_to(
     ]
 
 
-def call_to(
-    kernel: loop.Kernel, operands: Sequence[SSAValue], sizes: Mapping[str, Index] = {}
-) -> host.Call:
-    return calls_to(kernel, [(operands, sizes)])[0]
+def replace_calls(
+    kernel: loop.Kernel,
+    calls: Sequence[host.Call],
+    arguments: Iterable[tuple[Sequence[SSAValue], Mapping[str, Index]]],
+) -> None:
+    """Declares a changed kernel's sizes, and gives each of its calls new operands and sizes."""
+    for old, new in zip(calls, calls_to(kernel, arguments), strict=True):
+        new.location = old.location
+        Rewriter.replace_op(old, new)
 
 
 @contextmanager
 def changing(
-    kernel: loop.Kernel, calls: Sequence[host.Call], more: Mapping[str, Index] = {}
+    kernel: loop.Kernel,
+    calls: Sequence[host.Call],
+    more: Callable[[host.Call], Mapping[str, Index]] = lambda call: {},
 ) -> Iterator[None]:
     """Brings the calls up to date after the kernel has been changed, and given `more` sizes."""
-    arguments = [(call.operands, {**size_arguments(kernel, call), **more}) for call in calls]
+    arguments = [(call.operands, {**size_arguments(kernel, call), **more(call)}) for call in calls]
     yield
-    for old, new in zip(calls, calls_to(kernel, arguments), strict=True):
-        Rewriter.replace_op(old, new)
+    replace_calls(kernel, calls, arguments)
 
 
-def unshare(kernel: loop.Kernel, calls: Sequence[host.Call]) -> list[loop.Kernel]:
-    """Gives each call a kernel of its own."""
-    copies = [kernel, *(kernel.clone() for _ in calls[1:])]
-    for number, (copy, call) in enumerate(zip(copies[1:], calls[1:], strict=True), 1):
-        copy.symbol = call.kernel = f"{kernel.symbol}_copy{number}"
-    Rewriter.insert_op(copies[1:], InsertPoint.after(kernel))
-    return copies
+def unshare(
+    kernel: loop.Kernel, calls: Sequence[host.Call], key: Callable[[host.Call], Hashable] = id
+) -> dict[loop.Kernel, list[host.Call]]:
+    """Gives the calls with each key a kernel of their own, and returns each kernel's calls."""
+    groups: dict[Hashable, list[host.Call]] = defaultdict(list)
+    for call in calls:
+        groups[key(call)].append(call)
+    first, *others = groups.values()
+    copies = {kernel.clone(): group for group in others}
+    for number, (copy, group) in enumerate(copies.items(), 1):
+        copy.symbol = f"{kernel.symbol}_copy{number}"
+        for call in group:
+            call.kernel = copy.symbol
+    Rewriter.insert_op(list(copies), InsertPoint.after(kernel))
+    return {kernel: first} | copies
 
 
 def temporary(size: Index, dtype: DType) -> host.Alloc:
@@ -135,9 +149,9 @@ def calls_by_kernel(module: ModuleOp) -> dict[loop.Kernel, list[host.Call]]:
     return found
 
 
-def launch_of(call: host.Call) -> Operation:
+def launch_of(call: host.Call) -> host.Launch:
     launch = call.parent_op()
-    assert launch is not None
+    assert isinstance(launch, host.Launch)
     return launch
 
 

@@ -1,30 +1,43 @@
 """Totals that are kept in memory: the nests that start, finish and combine them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import BlockArgument, SSAValue
 
-from fusec.dialects import loop
+from fusec.dialects import host, loop
 from fusec.dialects.index import (
     Index,
+    substitute,
     variable,
 )
 from fusec.dialects.scalar import ScalarBuilder
-from fusec.dialects.tensors import spec_of
+from fusec.dialects.tensors import Spec, tensor_type
 from fusec.lowering.totals import Total
 
 
-@dataclass
+@dataclass(frozen=True)
 class Partials:
-    """`count` partial results for each of `size` elements of `result`, from `start` on."""
+    """`count` partial results for each of `size` elements of a kernel's `result`, from `start`."""
 
     total: Total
     count: Index
-    result: SSAValue
+    result: BlockArgument
     start: Index
     size: Index
-    buffers: list[SSAValue]
+
+    def in_call(self, given: Mapping[str, Index]) -> "Partials":
+        """Returns these partials in terms of the sizes that a call gives its kernel."""
+        return replace(
+            self, count=substitute(self.count, given), start=substitute(self.start, given)
+        )
+
+    def allocations(self, location: LocationAttr) -> list[host.Alloc]:
+        specs = (Spec((self.count, self.size), part) for part in self.total.parts)
+        return [
+            host.Alloc.make((), [tensor_type(x)], location, strides=(self.size, 1)) for x in specs
+        ]
 
 
 def starting_nest(
@@ -48,8 +61,8 @@ def finishing_nest(
 
 
 def combining_kernel(symbol: str, partials: Partials) -> loop.Kernel:
-    total, spec = partials.total, spec_of(partials.result)
-    kernel = loop.new_kernel(symbol, [*total.parts, spec.dtype])
+    total = partials.total
+    kernel = loop.new_kernel(symbol, [*total.parts, loop.element_of(partials.result)])
     extents = {name: n for name, n in (("o.0", partials.count), ("o.1", partials.size)) if n != 1}
     slot, element = (variable(name) if name in extents else 0 for name in ("o.0", "o.1"))
     kernel.grid = loop.pairs(extents)

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fusec.dialects import loop
+from fusec.dialects import host, loop
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
     Expr,
@@ -32,7 +33,14 @@ from fusec.dialects.index import (
 from fusec.dialects.ranges import undecided
 from fusec.dialects.target import target_of
 from fusec.dialects.tensors import spec_of
-from fusec.lowering.calls import bound_names, calls_by_kernel, changing, kernels, launches
+from fusec.lowering.calls import (
+    bound_names,
+    calls_by_kernel,
+    changing,
+    kernels,
+    launch_of,
+    launches,
+)
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.micro_kernel import Contraction, contractions_in
 from fusec.targets.cpu.schedule.work import body_cost
@@ -196,6 +204,15 @@ def _is_freshly_tiled(kernel: loop.Kernel) -> bool:
     return kernel.work is not None and bool(kernel.nests()) and not is_streamed
 
 
+def _is_large(launch: host.Launch, function: FuncOp) -> Index:
+    """Returns 1 at the sizes at which the launch's tensors outgrow the caches, and otherwise 0."""
+    touched = {operand for call in launch.calls for operand in call.operands}
+    size = sum(spec_of(tensor).nbytes for tensor in touched)
+    if Sizes(function).at_most(size, LARGEST_CACHED_BYTES - 1):
+        return 0
+    return minimum(size // LARGEST_CACHED_BYTES, 1)
+
+
 @dataclass(frozen=True)
 class CpuStream(ModulePass):
     """Adds prefetches and cache-bypassing stores to tiled kernels, for when their data is large."""
@@ -210,14 +227,10 @@ class CpuStream(ModulePass):
             for last in contractions_in(kernel)[-1:]:
                 nests = kernel.nests()
                 _prefetch_epilogue(last, nests[nests.index(last.nest) + 1 :])
-        for function, launch in launches(op):
-            touched = {operand for call in launch.calls for operand in call.operands}
-            size = sum(spec_of(tensor).nbytes for tensor in touched)
-            if Sizes(function).at_most(size, LARGEST_CACHED_BYTES - 1):
-                continue
-            is_large = minimum(size // LARGEST_CACHED_BYTES, 1)
-            for kernel in dict.fromkeys(by_symbol[call.kernel] for call in launch.calls):
-                is_here_only = all(call.parent is launch.body for call in uses[kernel])
-                if is_here_only and _is_freshly_tiled(kernel) and not contractions_in(kernel):
-                    with changing(kernel, uses[kernel], {IS_LARGE.text: is_large}):
-                        _Streamer(kernel).run()
+        is_large = {launch: _is_large(launch, function) for function, launch in launches(op)}
+        for kernel, own in uses.items():
+            given = {call: {IS_LARGE.text: is_large[launch_of(call)]} for call in own}
+            may_be_large = any(each[IS_LARGE.text] != 0 for each in given.values())
+            if may_be_large and _is_freshly_tiled(kernel) and not contractions_in(kernel):
+                with changing(kernel, own, given.__getitem__):
+                    _Streamer(kernel).run()

@@ -4,8 +4,8 @@ Inside a tile the nests run one after the other. A reduction across tasks leaves
 for each, and a second kernel combines them in a fixed order.
 """
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -19,6 +19,7 @@ from fusec.dialects.dtypes import BOOL, DType
 from fusec.dialects.function import Sizes
 from fusec.dialects.index import (
     Index,
+    Indices,
     ceildiv,
     dot,
     exact_quotient,
@@ -32,15 +33,13 @@ from fusec.dialects.lean import walk
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import without_short_runs
 from fusec.dialects.scalar import ScalarBuilder
-from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
+from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.lowering.calls import (
-    call_to,
     calls_by_kernel,
-    changing,
+    calls_to,
     function_of,
-    kernels,
-    launches,
-    may_leave_partials,
+    launch_of,
+    replace_calls,
     size_arguments,
     unshare,
 )
@@ -68,12 +67,11 @@ class _Tiler:
         kernel: loop.Kernel,
         shape: TileShape,
         operands: Sequence[SSAValue],
-        given: Mapping[str, Index],
     ) -> None:
-        self.given = given
         self.kernel = kernel
         self.shape = shape
-        self.operands = list(operands)
+        self.operands = operands
+        """The tensors of one call. The other calls reduce into tensors of the same sizes."""
         self.partials: list[Partials] = []
         self.task = {
             axis: 0 if shape.tasks(axis) == 1 else variable(f"t{axis}") for axis in shape.extents
@@ -220,22 +218,9 @@ class _Tiler:
         total, result = Total.of(op), self.operands[op.buffer.index]
         counts = tuple(self.shape.tasks(axis) for axis in across)
         slot = dot((self.task[axis] for axis in across), dense_strides(counts))
-        count = substitute(product(counts), self.given)
         # The other elements of a tensor of spread totals belong to other calls.
         start, size = (op.at, 1) if op.spread > 1 else (0, spec_of(result).size)
-        storage = [
-            host.Alloc.make(
-                (),
-                [tensor_type(Spec((count, size), part))],
-                op.location,
-                strides=(size, 1),
-            ).result
-            for part in total.parts
-        ]
-        self.operands += storage
-        self.partials.append(
-            Partials(total, count, result, substitute(start, self.given), size, storage)
-        )
+        self.partials.append(Partials(total, product(counts), op.buffer, start, size))
         buffers = [loop.add_buffer(self.kernel.body, part) for part in total.parts]
         return buffers, slot * size + op.at - start
 
@@ -258,6 +243,13 @@ def _unless_flagged(body: list[Operation]) -> list[Operation]:
     return [block.detach_op(op) for op in list(block.ops)]
 
 
+def _result_sizes(kernel: loop.Kernel) -> Callable[[host.Call], Indices]:
+    """Returns a function that gives the sizes that a call's partial results would depend on."""
+    reductions = (op for op in walk(kernel) if isinstance(op, loop.Reduce) and op.spread == 1)
+    places = [op.buffer.index for op in reductions if isinstance(op.buffer, BlockArgument)]
+    return lambda call: tuple(spec_of(call.operands[place]).size for place in places)
+
+
 @dataclass(frozen=True)
 class CpuTile(ModulePass):
     """Tiles each kernel for the caches, and makes its grid the tasks that threads share."""
@@ -271,46 +263,47 @@ class CpuTile(ModulePass):
         return choose_tile_shape(kernel, sizes, splits)
 
     def _tile(
-        self, kernel: loop.Kernel, call: host.Call, sizes: Sizes, splits: bool
+        self, kernel: loop.Kernel, operands: Sequence[SSAValue], sizes: Sizes, splits: bool
     ) -> list[Partials]:
-        """Tiles the kernel and replaces its call."""
-        given = size_arguments(kernel, call)
-        tiler = _Tiler(kernel, self._shape(kernel, sizes, splits), call.operands, given)
+        tiler = _Tiler(kernel, self._shape(kernel, sizes, splits), operands)
         tiler.run()
         make_room(kernel, tiler.shape, sizes)
-        Rewriter.replace_op(call, call_to(kernel, tiler.operands, given))
         return tiler.partials
+
+    def _tile_for_calls(
+        self,
+        kernel: loop.Kernel,
+        calls: Sequence[host.Call],
+        combining: dict[Operation, host.Launch],
+    ) -> None:
+        """Tiles the kernel once. `combining` gains the calls that must follow each launch."""
+        sizes = Sizes(function_of(calls[0]))
+        arguments = [([*call.operands], size_arguments(kernel, call)) for call in calls]
+        uses: dict[Partials, list[tuple[host.Call, list[SSAValue]]]] = defaultdict(list)
+        for partials in self._tile(kernel, calls[0].operands, sizes, splits=True):
+            for call, (operands, given) in zip(calls, arguments, strict=True):
+                allocations = (own := partials.in_call(given)).allocations(call.location)
+                Rewriter.insert_op(allocations, InsertPoint.before(launch_of(call)))
+                operands += (buffers := [each.result for each in allocations])
+                uses[own].append((call, [*buffers, call.operands[own.result.index]]))
+        for number, (partials, users) in enumerate(uses.items()):
+            second = combining_kernel(f"{kernel.symbol}_combine{number}", partials)
+            second.location = kernel.location
+            Rewriter.insert_op(second, InsertPoint.after(kernel))
+            self._tile(second, users[0][1], sizes, splits=False)
+            second_calls = calls_to(second, [(operands, {}) for _, operands in users])
+            for (call, _), second_call in zip(users, second_calls, strict=True):
+                second_call.location = call.location
+                combining[launch_of(call)].body.add_op(second_call)
+        replace_calls(kernel, calls, arguments)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         select_cpu(op, self.vector_bits)
+        combining: dict[Operation, host.Launch] = defaultdict(host.Launch.make)
         for kernel, calls in calls_by_kernel(op).items():
-            if kernel.work is not None or len(calls) == 1:
-                continue
-            if may_leave_partials(kernel):
-                unshare(kernel, calls)
-                continue
-            with changing(kernel, calls):
-                sizes = Sizes(function_of(calls[0]))
-                shape = self._shape(kernel, sizes, splits=True)
-                _Tiler(kernel, shape, (), {}).run()
-                make_room(kernel, shape, sizes)
-        by_symbol = kernels(op)
-        for function, launch in launches(op):
-            sizes = Sizes(function)
-            combining = host.Launch.make(location=launch.location)
-            for call in launch.calls:
-                kernel = by_symbol[call.kernel]
-                if kernel.work is not None:
-                    continue
-                for number, partials in enumerate(self._tile(kernel, call, sizes, splits=True)):
-                    for buffer in partials.buffers:
-                        assert isinstance(buffer.owner, Operation)
-                        Rewriter.insert_op(buffer.owner, InsertPoint.before(launch))
-                    second = combining_kernel(f"{kernel.symbol}_combine{number}", partials)
-                    second.location = kernel.location
-                    Rewriter.insert_op(second, InsertPoint.after(kernel))
-                    second_call = call_to(second, [*partials.buffers, partials.result])
-                    combining.body.add_op(second_call)
-                    self._tile(second, second_call, sizes, splits=False)
-            if combining.calls:
-                Rewriter.insert_op(combining, InsertPoint.after(launch))
+            if kernel.work is None:
+                for each, group in unshare(kernel, calls, _result_sizes(kernel)).items():
+                    self._tile_for_calls(each, group, combining)
+        for launch, second in combining.items():
+            second.location = launch.location
+            Rewriter.insert_op(second, InsertPoint.after(launch))
