@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import fusec
+from fusec.api.guard_function import graph_inputs
 from fusec.dialects import host
 from fusec.dialects.index import evaluate
 from fusec.pipelines import LowerToCuda, ScheduleForCpu
@@ -100,7 +101,7 @@ def lowered(jitted, *arguments):
     """The launches that a call takes on the default target, and its temporaries that are large."""
     executable = fusec.compile(jitted.ir(*arguments)).executable
     executable.uses_hints = True
-    inputs = [np.asarray(x) for x in jitted._trace(arguments, {}).inputs(arguments, {})]
+    inputs = [*map(np.asarray, graph_inputs(jitted._trace(arguments, {}), arguments, {}))]
     function, sizes = executable.source_for(inputs)
     lowering = LowerToCuda() if jitted._options.target == "cuda" else ScheduleForCpu()
     lower(function, "profit", lowering)

@@ -41,6 +41,7 @@ CROSS_COMPILE = """
     machine = binding.Target.from_triple(triple).create_target_machine(*processor)
 
     import random_models, random_programs
+    from fusec.api.guard_function import graph_inputs
     from fusec.targets.cpu import engine
     from fusec.runtime import entry, program, threads
     from fusec.runtime.executable import Executable
@@ -63,7 +64,7 @@ CROSS_COMPILE = """
         drawn = random_programs.Program(seed, cuts=random_programs.UNCUT._replace(is_dense=True))
         arguments = *drawn.arguments(), *random_programs.SCALARS.values()
         traced = fusec.jit(drawn.function())._trace(arguments, {})
-        compile_for(traced.graph, traced.inputs(arguments, {}))
+        compile_for(traced.graph, graph_inputs(traced, arguments, {}))
     print(*listing)
 """
 
