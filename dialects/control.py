@@ -20,12 +20,12 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec._private.xdsl import walk
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import ControlOp, Fence, Holds, Size, is_sized
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Index, names
-from fusec.dialects.lean import walk
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import spec_of
 

@@ -13,6 +13,7 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
+from fusec._private.xdsl import new_data
 from fusec.dialects.index import FUNCTIONS, Expr, Index, variable
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.limits import WIDEST_INTEGER, require_within
@@ -122,10 +123,8 @@ class LiteralAttr(Data[Literal]):
 
     @classmethod
     def of(cls, value: object) -> "LiteralAttr":
-        """Without xDSL's checks, which have nothing to check here."""
-        attribute = cls.__new__(cls)
-        attribute.__dict__["data"] = value
-        return attribute
+        """Creates the attribute without xDSL's checks, which have nothing to check here."""
+        return new_data(cls, value)
 
     @cached_property
     def expressions(self) -> list[Expr]:

@@ -8,14 +8,12 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import get_all_dialects
 from xdsl.dialects.builtin import (
     FileLineColLoc,
     IntAttr,
-    IntegerType,
     ModuleOp,
     NameLoc,
     StringAttr,
@@ -26,6 +24,7 @@ from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input
 
+from fusec._private.xdsl import CheckingParser
 from fusec.dialects.errors import FusecError
 from fusec.dialects.limits import MAX_LISTED, MAX_NESTING, WIDEST_INTEGER, require_within
 from fusec.dialects.screening import screen
@@ -61,7 +60,7 @@ def load_user_ops(context: Context) -> None:
         context.load_op(op_class)
 
 
-class _LocatingParser(Parser):
+class _LocatingParser(CheckingParser):
     def __init__(self, context: Context, text: str, name: str, first_line: int) -> None:
         super().__init__(context, text, name)
         self.file = StringAttr(name)
@@ -100,10 +99,8 @@ class _LocatingParser(Parser):
             return data.decode()
         return super().parse_optional_str_literal()
 
-    def _parse_alias_def(self) -> None:
-        """Aliases that each use the last one twice grow exponentially."""
-        start = self.pos
-        super()._parse_alias_def()  # type: ignore[no-untyped-call]
+    def check_alias(self, start: int) -> None:
+        """Bounds the alias, since aliases that each use the last one twice grow exponentially."""
         name, *named = _ALIAS.findall(self.lexer.input.content, start, self.pos)
         used = [self.expansions.get(each, (0, 0)) for each in named]
         length = sum(length for length, _ in used)
@@ -112,17 +109,12 @@ class _LocatingParser(Parser):
         require_within(depth, MAX_NESTING, f"the nesting of {name}")
         self.expansions[name] = length + self.pos - start, depth
 
-    def _parse_dense_literal_type(self) -> Any:
-        """xDSL writes a splat out in full."""
-        type_ = super()._parse_dense_literal_type()
-        require_within(math.prod(type_.get_shape()), MAX_LISTED, "the size of this constant")
-        return type_
+    def check_dense_shape(self, shape: Sequence[int]) -> None:
+        """Bounds the constant, since xDSL writes a splat out in full."""
+        require_within(math.prod(shape), MAX_LISTED, "the size of this constant")
 
-    def _parse_optional_integer_or_float_type(self) -> Any:
-        type_ = super()._parse_optional_integer_or_float_type()
-        if isinstance(type_, IntegerType):
-            require_within(type_.bitwidth, WIDEST_INTEGER, "the width of this type")
-        return type_
+    def check_integer_width(self, bits: int) -> None:
+        require_within(bits, WIDEST_INTEGER, "the width of this type")
 
     def resolve_operand(
         self, operand: UnresolvedOperand, type: AttributeInvT

@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import FloatAttr, IntegerAttr, LocationAttr, VectorTy
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.irdl import IRDLOperation
 
+from fusec._private.xdsl import append, new_op
 from fusec.dialects import lanewise
 from fusec.dialects.dtypes import (
     BF16,
@@ -29,7 +30,6 @@ from fusec.dialects.dtypes import (
     DType,
     Number,
 )
-from fusec.dialects.lean import append, new_op
 from fusec.dialects.literals import LiteralAttr
 
 OpT = TypeVar("OpT", bound=Operation)

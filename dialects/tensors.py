@@ -13,6 +13,7 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
+from fusec._private.xdsl import TYPE_FIELD
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecAxisError, FusecError, FusecValueError
@@ -99,7 +100,7 @@ def tensor_type(spec: Spec) -> Attribute:
 
 
 def spec_of(holder: SSAValue | Attribute) -> Spec:
-    type_: Any = getattr(holder, "_type", holder)
+    type_: Any = getattr(holder, TYPE_FIELD, holder)
     # Kept on the attribute: hashing one for a cache costs more than decoding it.
     try:
         spec: Spec = type_.fusec_spec

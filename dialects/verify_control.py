@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import TensorType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from fusec._private.xdsl import walk
 from fusec.dialects.control import (
     beneath_fences,
     block_of,
@@ -19,7 +20,6 @@ from fusec.dialects.control import (
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.control import Fence, is_integer, is_unsized, pattern_of
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.lean import walk
 
 
 def _require_types(values: Sequence[SSAValue], types: Sequence[Attribute], what: str) -> None:

@@ -8,12 +8,12 @@ from typing import ClassVar, Self
 import numpy as np
 from xdsl.ir import Operation
 
+from fusec._private.xdsl import walk
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.sources import Data
-from fusec.dialects.lean import walk
 from fusec.dialects.op import TEXT, param
 from fusec.dialects.tensors import Spec
 

@@ -9,13 +9,13 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec._private.xdsl import walk
 from fusec.dialects import host, loop
 from fusec.dialects.control import host_ops
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import function_around, functions
 from fusec.dialects.index import Index, substitute, variable
-from fusec.dialects.lean import walk
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import Spec, tensor_type
 

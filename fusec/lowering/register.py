@@ -6,8 +6,8 @@ from xdsl.dialects import memref
 from xdsl.dialects.builtin import DenseArrayBase, MemRefType, i32
 from xdsl.ir import Attribute, SSAValue
 
+from fusec._private.xdsl import new_op
 from fusec.dialects.dtypes import DType
-from fusec.dialects.lean import new_op
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type
 
 _NO_SIZES = {"operandSegmentSizes": DenseArrayBase.from_list(i32, [0, 0])}

@@ -13,11 +13,11 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from fusec._private.xdsl import walk
 from fusec.dialects import host
 from fusec.dialects.control import blocks_of
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.sources import Data
-from fusec.dialects.lean import walk
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.interpreter import Interpreter
 

@@ -9,9 +9,9 @@ from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
+from fusec._private.xdsl import blocks_in
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
-from fusec.dialects.lean import blocks_in
 from fusec.dialects.placement import placement_of
 from fusec.transforms import remarks
 from fusec.transforms.isolate import isolate_placed

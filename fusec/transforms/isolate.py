@@ -6,13 +6,13 @@ The region carries the placement from then on, so it outlasts the op's decomposi
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec._private.xdsl import walk
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.movement import After, Reshape, View
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Data, Fill
 from fusec.dialects.graph.storage import Assign, Barrier
-from fusec.dialects.lean import walk
 from fusec.dialects.placement import is_apart, placement_of, reason_apart, set_placement
 from fusec.transforms.patterns import producer
 

@@ -3,8 +3,8 @@
 from xdsl.ir import Block, Operation
 from xdsl.rewriter import Rewriter
 
+from fusec._private.xdsl import blocks_in
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.lean import blocks_in
 from fusec.dialects.placement import ATTRIBUTE, placement_of
 from fusec.dialects.tensors import spec_of
 

@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter
 
+from fusec._private.xdsl import walk
 from fusec.dialects.dtypes import BOOL, Array, DType, Number
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.accumulations import Check
@@ -34,7 +35,6 @@ from fusec.dialects.graph.movement import (
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Constant, Fill
 from fusec.dialects.graph.storage import Assign, Copy
-from fusec.dialects.lean import walk
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.transforms.merging import merge_equal_ops
 from fusec.transforms.patterns import Identity, Pattern, apply_patterns, producer

@@ -17,6 +17,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec._private.xdsl import walk
 from fusec.dialects.control import (
     Segment,
     block_of,
@@ -32,7 +33,6 @@ from fusec.dialects.graph.control import CallHost, Fence, Item, is_sized
 from fusec.dialects.graph.movement import Gather, UpdateSlice, View
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Assign, Copy
-from fusec.dialects.lean import walk
 from fusec.dialects.placement import is_apart
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.control.fences import may_fail, order_by_fences

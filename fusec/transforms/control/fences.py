@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec._private.xdsl import walk
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.control import Fence
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.lean import walk
 from fusec.transforms.control.liveness import is_argument, readers_of
 
 

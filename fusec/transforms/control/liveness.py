@@ -7,10 +7,10 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec._private.xdsl import walk
 from fusec.dialects.control import ancestor_in, beneath_fences, block_of, is_boundary
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.storage import Assign, Barrier
-from fusec.dialects.lean import walk
 from fusec.transforms.control.segments import is_repeated
 
 _LEAST_GAP = 1e-6

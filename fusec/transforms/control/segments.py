@@ -16,6 +16,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import IsTerminator, Pure
 
+from fusec._private.xdsl import walk
 from fusec.dialects.control import (
     Segment,
     blocks_of,
@@ -34,7 +35,6 @@ from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import After, View
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.lean import walk
 from fusec.dialects.placement import is_apart
 
 

@@ -14,6 +14,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec._private.xdsl import walk
 from fusec.dialects import host, loop
 from fusec.dialects.dtypes import BOOL, DType
 from fusec.dialects.function import Sizes
@@ -29,7 +30,6 @@ from fusec.dialects.index import (
     substitute,
     variable,
 )
-from fusec.dialects.lean import walk
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import without_short_runs
 from fusec.dialects.scalar import ScalarBuilder

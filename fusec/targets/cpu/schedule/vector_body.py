@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
+from fusec._private.xdsl import new_op
 from fusec.dialects import loop
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.index import (
@@ -15,7 +16,6 @@ from fusec.dialects.index import (
     terms,
     variable,
 )
-from fusec.dialects.lean import new_op
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions, without_short_runs
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
