@@ -108,8 +108,8 @@ class Op(LeanOperation):
     """The parameter that prints in square brackets after the operands."""
 
     def __init_subclass__(cls) -> None:
-        declared = {name: p for name, p in vars(cls).items() if isinstance(p, Param)}
-        cls.params = cls.params | declared
+        members = (each for base in reversed(cls.__mro__) for each in vars(base).items())
+        cls.params = {name: member for name, member in members if isinstance(member, Param)}
 
     @classmethod
     def make(

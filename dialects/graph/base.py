@@ -27,6 +27,8 @@ class GraphOp(Op):
     declares_type: ClassVar[bool] = False
     """Whether the result type is given, as a reshape's is, rather than inferred."""
     has_library_routine: ClassVar[bool] = False
+    holds_products: ClassVar[bool] = False
+    """Whether it decomposes into matrix products, which could each be placed on a library."""
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         """The result types. Raises a FusecError if the operands do not suit the op."""

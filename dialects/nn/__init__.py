@@ -4,13 +4,16 @@ from xdsl.ir import Dialect
 
 from fusec.dialects.nn import (
     activations,
+    attention,
     channels,
     checks,
     convolution,
+    convolution_gradients,
     labels,
     masks,
     norms,
     optimizers,
+    pool_gradients,
     pools,
     softmax,
 )
@@ -18,11 +21,14 @@ from fusec.dialects.nn import (
 _MODULES = (
     activations,
     softmax,
+    attention,
     labels,
     norms,
     channels,
     convolution,
+    convolution_gradients,
     pools,
+    pool_gradients,
     masks,
     optimizers,
     checks,

@@ -14,7 +14,14 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Concat, Pad
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, Indices, ceildiv, exact_quotient, maximum, product
-from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS, Axis, Windowed, padded, windows
+from fusec.dialects.nn.windowed import (
+    MOST_UNROLLED_TAPS,
+    Axis,
+    Windowed,
+    channels_last,
+    padded,
+    windows,
+)
 from fusec.dialects.op import INTEGER, param
 from fusec.dialects.tensors import Spec
 
@@ -28,10 +35,15 @@ class Convolving(Windowed):
 
     @property
     def window(self) -> Indices:
-        return self.operand_specs[1].shape[2:]
+        return self.forward_operands[1].shape[2:]
+
+    def forward_spec(self) -> Spec:
+        space = [axis.windows for axis in self.axes]
+        outputs, each, *_ = self.forward_operands[1].shape
+        return self.result_spec(each * self.groups, outputs, space)
 
     def result_spec(self, inputs: Index, outputs: Index, space: Sequence[Index]) -> Spec:
-        x, weight, *bias = self.operand_specs
+        x, weight, *bias = self.forward_operands
         require_kind(ew.NUMBERS, x, weight, *bias)
         fits = self.groups > 0 and inputs == x.shape[1]
         if not fits or None in (exact_quotient(each, self.groups) for each in (inputs, outputs)):
@@ -59,7 +71,7 @@ def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tenso
     space = [axis.windows for axis in axes]
     x = padded(x, axes, 0)
     if _needs_channels_last(each, outputs, groups):
-        x = x.apply(Copy, order=(0, *range(2, 2 + count), 1))
+        x = x.apply(Copy, order=channels_last(x.rank))
     patches = windows(x, axes).reshape((batch, groups, 1, each, *space, *window))
     inside = range(4 + count, 4 + 2 * count)
     patches = patches.transpose([0, *range(4, 4 + count), 1, 2, *inside, 3])
@@ -69,17 +81,18 @@ def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tenso
     return y.reshape((batch, *space, outputs)).transpose([0, count + 1, *range(1, count + 1)])
 
 
-def is_stencil(weight: Tensor, groups: int) -> bool:
-    """Whether the convolution is depthwise, with few enough taps to spell out."""
-    is_small = estimate(product(weight.shape[2:])) <= MOST_UNROLLED_TAPS
-    return is_small and groups > 1 and weight.shape[:2] == (groups, 1)
+def is_stencil(weight_shape: Sequence[Index], groups: int) -> bool:
+    """Returns whether the convolution is depthwise, with few enough taps to spell out."""
+    outputs, each, *window = weight_shape
+    is_small = estimate(product(window)) <= MOST_UNROLLED_TAPS
+    return is_small and groups > 1 and (outputs, each) == (groups, 1)
 
 
 def _depthwise(x: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
     """A few taps on one channel are a stencil, which needs no padded copy of x."""
     count, channels = len(axes), x.shape[1]
     filters = weight.transpose([1, 0, *range(2, 2 + count)])
-    filters = filters.apply(Copy, order=(0, *range(2, 2 + count), 1))
+    filters = filters.apply(Copy, order=channels_last(x.rank))
     x = padded(x, axes, 0)
     shape, steps = (*x.shape[:2], *(a.windows for a in axes)), (1, 1, *(a.stride for a in axes))
     terms = (
@@ -97,13 +110,11 @@ class Conv(Convolving):
     name = "nn.conv"
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        space = [axis.windows for axis in self.axes]
-        outputs, each, *_ = operands[1].shape
-        return [self.result_spec(each * self.groups, outputs, space)]
+        return [self.forward_spec()]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         x, weight, *bias = operands
-        if is_stencil(weight, self.groups) and self.spec.size != 0:
+        if is_stencil(weight.shape, self.groups) and self.spec.size != 0:
             return self.finished(_depthwise(x.widen(), weight.widen(), self.axes), bias)
         return self.finished(convolved(x.widen(), weight.widen(), self.axes, self.groups), bias)
 

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
+from fusec.dialects.dtypes import I64
 from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
-from fusec.dialects.graph.builder import Operand, Tensor
+from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.index import Indices, ceildiv, maximum, minimum, product
 from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS, Axis, Windowed, padded, windows
 from fusec.dialects.op import FLAG, INTEGERS, param
@@ -23,6 +24,20 @@ def _without_idle_taps(axis: Axis) -> Axis:
     if not isinstance(reach, int) or not 0 < reach < estimate(axis.size):
         return axis
     return axis._replace(size=reach, after=axis.after - (axis.size - reach) * axis.dilation)
+
+
+def reduce_taps(
+    taps: Tensor, count: int, reduction: type[GraphOp], combine: type[GraphOp]
+) -> Tensor:
+    """Reduces the last `count` axes. A few taps are combined one by one, which is elementwise."""
+    shape, sizes = taps.shape[:-count], [*map(estimate, taps.shape[-count:])]
+    if math.prod(sizes) > MOST_UNROLLED_TAPS:
+        return taps.reduce(reduction, range(len(shape), taps.rank), keepdims=False)
+    each = (
+        taps.slice((*(0,) * len(shape), *tap), (*shape, *(1,) * count)).reshape(shape)
+        for tap in itertools.product(*map(range, sizes))
+    )
+    return functools.reduce(lambda so_far, tap: so_far.apply(combine, tap), each)
 
 
 class Pool(Windowed):
@@ -42,6 +57,11 @@ class Pool(Windowed):
     def axes(self) -> list[Axis]:
         return [self._overhanging(axis) if self.ceil else axis for axis in super().axes]
 
+    @property
+    def useful_axes(self) -> list[Axis]:
+        """The axes without the taps that only ever read padding."""
+        return [*map(_without_idle_taps, self.axes)]
+
     def _overhanging(self, axis: Axis) -> Axis:
         last = ceildiv(axis.padded - axis.span, axis.stride)
         last = minimum(last, (axis.before + axis.length - 1) // axis.stride)
@@ -49,22 +69,18 @@ class Pool(Windowed):
             after=maximum(last * axis.stride + axis.span - axis.before - axis.length, 0)
         )
 
+    def forward_spec(self) -> Spec:
+        x = self.forward_operands[0]
+        require_kind(self.kinds, x)
+        return Spec((*x.shape[:2], *(axis.windows for axis in self.axes)), x.dtype)
+
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        require_kind(self.kinds, *operands)
-        space = (axis.windows for axis in self.axes)
-        return [Spec((*operands[0].shape[:2], *space), operands[0].dtype)]
+        return [self.forward_spec()]
 
     def pooled(self, x: Tensor, axes: list[Axis], filler: Operand) -> Tensor:
         axes = [*map(_without_idle_taps, axes)]
-        taps, sizes = windows(padded(x, axes, filler), axes), [estimate(a.size) for a in axes]
-        if math.prod(sizes) > MOST_UNROLLED_TAPS:
-            return taps.reduce(self.reduction, range(x.rank, taps.rank), keepdims=False)
-        shape, ones = taps.shape[: x.rank], (1,) * len(axes)
-        each = (
-            taps.slice((*(0,) * x.rank, *tap), (*shape, *ones)).reshape(shape)
-            for tap in itertools.product(*map(range, sizes))
-        )
-        return functools.reduce(lambda so_far, tap: so_far.apply(self.combine, tap), each)
+        taps = windows(padded(x, axes, filler), axes)
+        return reduce_taps(taps, len(axes), self.reduction, self.combine)
 
 
 class MaxPool(Pool):
@@ -77,16 +93,34 @@ class MaxPool(Pool):
         return [self.pooled(operands[0], self.axes, self.spec.dtype.limits[0])]
 
 
-class AvgPool(Pool):
-    """The mean of each window. With `counts_padding` the padding is zeros, and else left out."""
+class MaxPoolIndices(Pool):
+    """Where in its channel, in row-major order, each window's first maximum or first NaN is."""
 
-    name = "nn.avg_pool"
+    name = "nn.max_pool_indices"
+    kinds = ew.NUMBERS
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        return [Spec(self.forward_spec().shape, I64)]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        (x,), axes = operands, self.useful_axes
+        y, count = x.apply(MaxPool, **self.stated), product(x.shape[2:])
+        candidates = windows(padded(x.builder.iota(count).reshape(x.shape[2:]), axes, count), axes)
+        values = windows(padded(x, axes, 0), axes)
+        is_best = values.equals(y.reshape((*y.shape, *(1,) * len(axes)))) | ~values.equals(values)
+        best = select(is_best, candidates, count)
+        return [reduce_taps(best, len(axes), reductions.Min, ew.Minimum)]
+
+
+class Averaging(Pool):
+    """With `counts_padding` the padding is zeros, and else it is left out of the mean."""
+
     kinds, reduction, combine = ew.FLOATS, reductions.Sum, ew.Add
     counts_padding = param(FLAG, False)
 
-    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        x, axes = operands[0].widen(), self.axes
-        counted = axes
+    def counts(self, like: Tensor) -> Operand:
+        """Returns the divisor of each window, in the given tensor's element type."""
+        counted = axes = self.axes
         if self.counts_padding:
             stated = self.after or (0,) * len(axes)
             counted = [
@@ -94,11 +128,21 @@ class AvgPool(Pool):
                 for axis, after in zip(axes, stated, strict=True)
                 for beyond in [maximum(axis.after - after, 0)]
             ]
-        count: Operand = product(self.size)
-        if any(axis.before or axis.after for axis in counted):
-            ones = x.builder.fill(1, x.dtype, tuple(axis.length for axis in counted))
-            count = self.pooled(ones, counted, 0)
-        return [(self.pooled(x, axes, 0) / count).cast(self.spec.dtype)]
+        if not any(axis.before or axis.after for axis in counted):
+            return product(self.size)
+        ones = like.builder.fill(1, like.dtype, tuple(axis.length for axis in counted))
+        return self.pooled(ones, counted, 0)
 
 
-OPS = (MaxPool, AvgPool)
+class AvgPool(Averaging):
+    """The mean of each window."""
+
+    name = "nn.avg_pool"
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        x = operands[0].widen()
+        counts = self.counts(x)
+        return [(self.pooled(x, self.axes, 0) / counts).cast(self.spec.dtype)]
+
+
+OPS = (MaxPool, MaxPoolIndices, AvgPool)

@@ -1,5 +1,6 @@
 """Softmax and the functions built on it."""
 
+import math
 from collections.abc import Sequence
 
 from fusec.dialects.dtypes import I32, I64
@@ -11,8 +12,28 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.reductions import OverAxes
 from fusec.dialects.nn.labels import never_from_the_end
-from fusec.dialects.op import FLAG, INTEGER, param
+from fusec.dialects.op import FLAG, INTEGER, one_of, param
 from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
+
+ZEROED_ROWS = one_of("none", "masked", "undefined")
+
+
+def softmax_and_log_total(x: Tensor, axis: int, zeroed_rows: str) -> tuple[Tensor, Tensor]:
+    """Returns the softmax and the log-sum-exp. That of a row which is zeroed as masked is 0."""
+    if x.spec.size == 0:
+        return x, x.sum([axis], keepdims=True)
+    shift = x.max([axis], keepdims=True)
+    if zeroed_rows == "masked":
+        is_masked = shift.equals(-math.inf)
+        shift = select(is_masked, 0, shift)
+    weights = (x - shift).apply(ew.Exp)
+    total = weights.sum([axis], keepdims=True)
+    if zeroed_rows == "masked":
+        total = select(is_masked, 1, total)
+    shares = weights * (1 / total)
+    if zeroed_rows == "undefined":
+        shares = select(shares.apply(ew.IsNan), 0, shares)
+    return shares, shift + total.apply(ew.Log)
 
 
 class AlongAxis(Composite):
@@ -23,20 +44,20 @@ class AlongAxis(Composite):
         normalize_axes([self.axis], operands[0].rank)
         return operands
 
-    def shifted(self, x: Tensor) -> Tensor:
-        x = x.widen()
-        return x if x.spec.size == 0 else x - x.max([self.axis], keepdims=True)
-
 
 class Softmax(AlongAxis):
-    """`exp(x)`, scaled to sum to 1 along `axis`."""
+    """`exp(x)`, scaled to sum to 1 along `axis`.
+
+    A row that has NaN or +inf, or only -inf, gives NaN. With `zeroed_rows = "masked"` the last kind
+    gives zeros instead, and with `"undefined"` all three do.
+    """
 
     name = "nn.softmax"
+    zeroed_rows = param(ZEROED_ROWS, "none")
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        weights = self.shifted(operands[0]).apply(ew.Exp)
-        scale = 1 / weights.sum([self.axis], keepdims=True)
-        return [(weights * scale).cast(self.spec.dtype)]
+        shares, _ = softmax_and_log_total(operands[0].widen(), self.axis, self.zeroed_rows)
+        return [shares.cast(self.spec.dtype)]
 
 
 class LogSoftmax(AlongAxis):
@@ -49,7 +70,8 @@ class LogSoftmax(AlongAxis):
     precise = param(FLAG, False)
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        shifted = self.shifted(operands[0])
+        x = operands[0].widen()
+        shifted = x if x.spec.size == 0 else x - x.max([self.axis], keepdims=True)
         weights, axes = shifted.apply(ew.Exp), [self.axis]
         if self.precise:  # The maximum's own 1 is kept out of the sum.
             is_top = shifted.equals(0)

@@ -1,16 +1,18 @@
 """What convolutions and poolings share."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import Pad
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.index import Index, Indices, floordiv_once
 from fusec.dialects.op import INDICES, INTEGERS, optional
+from fusec.dialects.tensors import Spec
 
+T = TypeVar("T")
 MOST_UNROLLED_TAPS = 16
 
 
@@ -52,8 +54,17 @@ class Windowed(Composite):
         raise NotImplementedError
 
     @property
+    def forward_operands(self) -> list[Spec]:
+        """The types of the image and any weights. Only in a gradient does another come first."""
+        return self.operand_specs
+
+    def forward_spec(self) -> Spec:
+        """Returns the type of the forward op's result, having checked its operands."""
+        raise NotImplementedError
+
+    @property
     def axes(self) -> list[Axis]:
-        x, count = self.operand_specs[0], len(self.window)
+        x, count = self.forward_operands[0], len(self.window)
         if x.rank != count + 2 or not count:
             raise FusecError(f"a window of {list(self.window)} does not suit {x}")
         ones, zeros = (1,) * count, (0,) * count
@@ -66,7 +77,7 @@ class Windowed(Composite):
         return list(map(Axis, x.shape[2:], self.window, *steps, *widths))
 
     def requirements(self) -> list[tuple[Index, str]]:
-        misfit = f"a window of {list(self.window)} does not fit {self.operand_specs[0]}"
+        misfit = f"a window of {list(self.window)} does not fit {self.forward_operands[0]}"
         return [
             requirement
             for axis in self.axes
@@ -76,6 +87,44 @@ class Windowed(Composite):
                 *((width, "padding cannot be negative") for width in (axis.before, axis.after)),
             )
         ]
+
+
+class WindowedGrad(Windowed):
+    """A gradient has the parameters of its forward op, and takes dy before that op's operands."""
+
+    @property
+    def forward_operands(self) -> list[Spec]:
+        return self.operand_specs[1:]
+
+    def _misfit(self) -> str:
+        return f"dy must be {self.forward_spec()}, not {self.operand_specs[0]}"
+
+    def check_gradient(self) -> None:
+        dy, y = self.operand_specs[0], self.forward_spec()
+        if (dy.dtype, dy.rank, dy.shape[:2]) != (y.dtype, y.rank, y.shape[:2]):
+            raise FusecValueError(self._misfit())
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        """A symbolic size of dy may be spelt in any way, so it is compared as a number."""
+        pairs = zip(self.operand_specs[0].shape[2:], self.axes, strict=True)
+        gaps = [gap for size, axis in pairs if (gap := size - axis.windows) != 0]
+        equalities = [(slack, self._misfit()) for gap in gaps for slack in (gap, -gap)]
+        return [*super().requirements(), *equalities]
+
+
+def respelt(x: Tensor, shape: Indices) -> Tensor:
+    """Returns x with a shape that is another spelling of its own."""
+    return x if x.shape == shape else x.slice([0] * x.rank, shape)
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    """Returns the order of an image's axes, slowest first, in which convolutions are fastest."""
+    return (0, *range(2, rank), 1)
+
+
+def per_axis(values: Sequence[T], count: int) -> tuple[T, ...]:
+    """Returns a window's parameter for each axis of space. A single value stands for all."""
+    return tuple(values) * count if len(values) == 1 else tuple(values)
 
 
 def params_of(axes: Sequence[Axis]) -> dict[str, Any]:

@@ -44,14 +44,26 @@ from fusec.nn.optimizers import (
     square_sum,
     update_loss_scale,
 )
-from fusec.nn.windows import avg_pool, conv, conv_transpose, max_pool
+from fusec.nn.transformers import attention, attention_grad
+from fusec.nn.windows import (
+    avg_pool,
+    avg_pool_grad,
+    conv,
+    conv_grad,
+    conv_transpose,
+    max_pool,
+    max_pool_grad,
+)
 
 __all__ = [
     "adam_step",
     "adamw_step",
     "add_n",
     "after",
+    "attention",
+    "attention_grad",
     "avg_pool",
+    "avg_pool_grad",
     "barrier",
     "batch_norm",
     "batch_norm_grad",
@@ -65,6 +77,7 @@ __all__ = [
     "clip_factor",
     "combine_moments",
     "conv",
+    "conv_grad",
     "conv_transpose",
     "cross_entropy",
     "cross_entropy_grad",
@@ -83,6 +96,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "max_pool",
+    "max_pool_grad",
     "momentum_step",
     "one_hot",
     "relu",

@@ -10,6 +10,9 @@ from fusec.api.ops import apply
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.nn import convolution, pools
+from fusec.dialects.nn.convolution_gradients import ConvInputGrad, ConvWeightGrad
+from fusec.dialects.nn.pool_gradients import AvgPoolGrad, MaxPoolGrad
+from fusec.dialects.nn.windowed import per_axis
 from fusec.frontends.numpy.ops import fix_length
 
 PerAxis = int | Sequence[int]
@@ -21,7 +24,7 @@ Padding = int | Sequence[int | Sequence[int]]
 def _per_axis(name: str, value: Any, count: int) -> tuple[int, ...]:
     items = list(value) if isinstance(value, Sequence) else [value]
     try:
-        numbers = tuple(map(operator.index, items * count if len(items) == 1 else items))
+        numbers = tuple(map(operator.index, per_axis(items, count)))
     except TypeError:
         numbers = ()
     if len(numbers) != count:
@@ -47,7 +50,7 @@ def _sides(padding: Any, count: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _layer_operands(x: Any, weight: Any, bias: Any) -> list[Any]:
     """A trace applies to one shape of weight, since the schedule is made for it."""
-    if np.ndim(weight) != np.ndim(x):
+    if np.ndim(weight) != _space_axes(x) + 2:
         raise FusecError(f"the weight has {np.ndim(weight)} axes, but x has {np.ndim(x)}")
     operands = [x, weight] if bias is None else [x, weight, bias]
     fix_length(x, 1)
@@ -65,6 +68,18 @@ def _same_padding(weight: Any, stride: tuple[int, ...], dilation: tuple[int, ...
     return [(total // 2, total - total // 2) for total in totals]
 
 
+def _conv_params(
+    weight: Any, stride: PerAxis, padding: Padding | str, dilation: PerAxis, groups: int
+) -> dict[str, Any]:
+    count = np.ndim(weight) - 2
+    stride, dilation = _per_axis("stride", stride, count), _per_axis("dilation", dilation, count)
+    if isinstance(padding, str) and padding in ("same", "valid"):
+        padding = _same_padding(weight, stride, dilation) if padding == "same" else 0
+    before, after = _sides(padding, count)
+    params = {"stride": stride, "dilation": dilation, "before": before, "after": after}
+    return {"groups": _per_axis("groups", groups, 1)[0], **params}
+
+
 def conv(
     x: Any,
     weight: Any,
@@ -75,13 +90,24 @@ def conv(
     groups: int = 1,
 ) -> Array:
     """The weight is `[outputs, channels / groups, *window]`. `padding` may be "same" or "valid"."""
-    count, operands = _space_axes(x), _layer_operands(x, weight, bias)
-    stride, dilation = _per_axis("stride", stride, count), _per_axis("dilation", dilation, count)
-    if isinstance(padding, str) and padding in ("same", "valid"):
-        padding = _same_padding(weight, stride, dilation) if padding == "same" else 0
-    before, after = _sides(padding, count)
-    params = {"stride": stride, "dilation": dilation, "before": before, "after": after}
-    return apply(convolution.Conv, *operands, groups=_per_axis("groups", groups, 1)[0], **params)
+    operands = _layer_operands(x, weight, bias)
+    params = _conv_params(weight, stride, padding, dilation, groups)
+    return apply(convolution.Conv, *operands, **params)
+
+
+def conv_grad(
+    dy: Any,
+    x: Any,
+    weight: Any,
+    stride: PerAxis = 1,
+    padding: Padding | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> tuple[Array, Array]:
+    """Returns `(dx, dweight)`. The bias's gradient is `bias_add_grad(dy)`."""
+    operands = dy, *_layer_operands(x, weight, None)
+    params = _conv_params(weight, stride, padding, dilation, groups)
+    return apply(ConvInputGrad, *operands, **params), apply(ConvWeightGrad, *operands, **params)
 
 
 def conv_transpose(
@@ -114,12 +140,15 @@ def conv_transpose(
     )
 
 
-def _pool_params(x: Any, size: PerAxis, stride: PerAxis | None, padding: Padding) -> dict[str, Any]:
+def _pool_params(
+    x: Any, size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil: bool
+) -> dict[str, Any]:
     count = _space_axes(x)
     before, after = _sides(padding, count)
     size = _per_axis("kernel_size", size, count)
     stride = size if stride is None else _per_axis("stride", stride, count)
-    return {"size": size, "stride": stride, "before": before, "after": after}
+    steps = {"stride": stride, "dilation": _per_axis("dilation", dilation, count)}
+    return {"size": size, **steps, "before": before, "after": after, "ceil": bool(ceil)}
 
 
 def max_pool(
@@ -131,9 +160,22 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Array:
     """The greatest element of each window, or NaN if there is one."""
-    params = _pool_params(x, kernel_size, stride, padding)
-    dilation = _per_axis("dilation", dilation, _space_axes(x))
-    return apply(pools.MaxPool, x, dilation=dilation, ceil=bool(ceil_mode), **params)
+    params = _pool_params(x, kernel_size, stride, padding, dilation, ceil_mode)
+    return apply(pools.MaxPool, x, **params)
+
+
+def max_pool_grad(
+    dy: Any,
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """Returns x's gradient. Each window's goes to its first maximum, or its first NaN."""
+    params = _pool_params(x, kernel_size, stride, padding, dilation, ceil_mode)
+    return apply(MaxPoolGrad, dy, x, **params)
 
 
 def avg_pool(
@@ -145,6 +187,19 @@ def avg_pool(
     count_include_pad: bool = True,
 ) -> Array:
     """The mean of each window. Without a `stride`, windows lie side by side."""
-    params = _pool_params(x, kernel_size, stride, padding)
-    flags = {"ceil": bool(ceil_mode), "counts_padding": bool(count_include_pad)}
-    return apply(pools.AvgPool, x, **flags, **params)
+    params = _pool_params(x, kernel_size, stride, padding, 1, ceil_mode)
+    return apply(pools.AvgPool, x, counts_padding=bool(count_include_pad), **params)
+
+
+def avg_pool_grad(
+    dy: Any,
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Array:
+    """Returns x's gradient, for which only the shape of x is read."""
+    params = _pool_params(x, kernel_size, stride, padding, 1, ceil_mode)
+    return apply(AvgPoolGrad, dy, x, counts_padding=bool(count_include_pad), **params)

@@ -8,12 +8,14 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
 
 from fusec.dialects.dtypes import BF16, F16, F32, F64, DType
 from fusec.dialects.errors import FusecError, node_names
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph import GRAPH
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.movement import View
 from fusec.dialects.graph.sources import Source
 from fusec.dialects.nn import NN
@@ -80,7 +82,7 @@ def _place_parts(placement: Placement, parts: list[GraphOp]) -> None:
     """Of the ops that one node of a model became, those that do its work."""
     working = [op for op in parts if not isinstance(op, View | Source)] or parts
     if placement == "library":
-        working = [op for op in working if op.has_library_routine] or working
+        working = [op for op in working if op.has_library_routine or op.holds_products] or working
     for op in working:
         if placement_of(op) is None:
             set_placement(op, placement)
@@ -110,6 +112,26 @@ def apply_choices(root: Operation, choices: Choices) -> None:
                 set_placement(op, placement_named(choices[name]))
 
 
+def _expose_products(op: GraphOp, placement: Placement | None) -> None:
+    """Replaces a composite with the ops that it is made of, and so places its matrix products."""
+    parts: list[Operation] = []
+    results = op.expand(parts.append)
+    for part in parts:
+        if isinstance(part, MatMul):
+            set_placement(part, placement)
+    Rewriter.replace_op(op, parts, results)
+
+
+def _place_inner_products(root: Operation, choices: Choices, library: Library) -> None:
+    """The products inside a composite go where it is placed, or else where other products do."""
+    chosen = next((choices[name] for name in _spellings(MatMul.name) if name in choices), None)
+    for op in (each for each in _loose_ops(root) if each.holds_products):
+        if placement_of(op) == "library":
+            _expose_products(op, "library")
+        elif placement_of(op) is None and chosen != "native" and (chosen or library.is_default):
+            _expose_products(op, placement_named(chosen) if chosen else None)
+
+
 def _place_by_default(op: GraphOp, library: Library, absence: Absence) -> None:
     is_dot = op.spec.shape[-2:] == (1, 1)
     gainless = "a dot product is a sum, which gains more from fusion" if is_dot else None
@@ -123,6 +145,7 @@ def _place_by_default(op: GraphOp, library: Library, absence: Absence) -> None:
 def place(root: Operation, choices: Choices, target: str, absence: Absence = lambda: None) -> None:
     apply_choices(root, choices)
     library = LIBRARIES[target]
+    _place_inner_products(root, choices, library)
     for op in (each for each in root.walk() if isinstance(each, GraphOp)):
         if placement_of(op) == "library" and (reason := library.objection(op) or absence()):
             raise FusecError(f"{op.name} cannot be placed on a library: {reason}", op.location)

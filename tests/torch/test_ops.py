@@ -45,6 +45,16 @@ def test_attention_with_shared_heads_and_a_row_that_sees_nothing():
     check_gradients(lambda *x: F.scaled_dot_product_attention(*x, mask, enable_gqa=True), *operands)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gradients_of_a_strided_convolution_and_an_average_pool(dynamic):
+    def function(x, weight):
+        return F.avg_pool2d(F.conv2d(x, weight, None, 2, 1), 3, 2, 1, count_include_pad=False)
+
+    x = torch.randn(2, 3, 14, 17).double()
+    torch._dynamo.maybe_mark_dynamic(x, [2, 3] * dynamic)
+    check_gradients(function, x, torch.randn(4, 3, 3, 3).double())
+
+
 def test_a_power_of_booleans_is_boolean():
     x = torch.tensor([True, False])
     assert_same(compiled(lambda x: x**True)(x), x**True)

@@ -8,7 +8,7 @@ import math
 import torch
 from torch.fx import Node
 
-from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS
+from fusec.dialects.nn.convolution import is_stencil
 from fusec.frontends.torch.nodes import arguments_of, aten
 from fusec.frontends.torch.values import example, value_of
 
@@ -59,10 +59,10 @@ def _slow_convolution(node: Node) -> str | None:
     is_depthwise = (outputs, each) == (groups, 1)
     if len(window) > 2 or (groups > 1 and not is_depthwise):
         return "torch is faster on volumes and groups"
-    is_stencil = is_depthwise and math.prod(window) <= MOST_UNROLLED_TAPS
-    if not (is_forward or is_stencil) and operands[-1][0] and max(stride) > 1 and max(window) > 1:
+    unrolls = is_stencil(shape_of(weight), groups)
+    if not (is_forward or unrolls) and operands[-1][0] and max(stride) > 1 and max(window) > 1:
         return "torch is faster at the input's gradient across a stride"
-    if not is_forward and is_stencil and operands[-1][1]:
+    if not is_forward and unrolls and operands[-1][1]:
         return "torch is faster at the gradient of small depthwise filters"
     return None
 

@@ -1,15 +1,14 @@
 """The blocks that onnxruntime's optimiser for transformers writes as single ops."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from fusec.dialects.dtypes import I32
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.moves import narrowed, picked, stacked, swapped, taken
+from fusec.dialects.graph.moves import picked, stacked, taken
 from fusec.dialects.index import Index
-from fusec.dialects.nn.softmax import Softmax
+from fusec.dialects.nn.attention import Attention
 from fusec.frontends.onnx.context import Context, Value
 from fusec.frontends.onnx.model import Unsupported
 from fusec.frontends.onnx.ops import norms, shapes
@@ -75,17 +74,17 @@ def embed_layer_norm(
     return [norms.layer_norm(c, total, gamma, beta, epsilon=epsilon)[0], lengths, total]
 
 
-def _is_seen(c: Context, mask: Tensor, scores: Tensor) -> Tensor:
+def _is_seen(c: Context, mask: Tensor, keys: Tensor) -> Tensor:
     """A mask is a flag for each key or each score, or each row's end and then perhaps its start."""
     if mask.rank > 3:
         raise Unsupported("unsupported ops: com.microsoft.Attention with a mask of rank 4")
     if mask.rank > 1:
         return (mask > 0).reshape((mask.shape[0], *[1] * (4 - mask.rank), *mask.shape[1:]))
-    batch, keys = scores.shape[0], scores.positions(3, mask.dtype)
+    batch, places = keys.shape[0], c.iota(keys.shape[2], mask.dtype)
     if mask.shape[0] == batch or c.sizes.equal(mask.shape[0], batch):
-        return keys < mask.along(0, 4)
+        return places < mask.along(0, 4)
     ends, starts = (each.along(0, 4) for each in shapes.cut(c, mask, 0, [batch, batch]))
-    return (keys < ends) & ~(keys < starts)
+    return (places < ends) & ~(places < starts)
 
 
 def _attend(
@@ -118,17 +117,16 @@ def _attend(
     if past is not None:
         keys = shapes.concat(c, picked(past, 0, 0), keys, axis=2)
         values = shapes.concat(c, picked(past, 0, 1), values, axis=2)
-    scores = matmul(c, queries.widen(), swapped(keys.widen()))
-    scores = scores * (scale or c.sizes.fix(queries.shape[3]) ** -0.5)
-    scores = biased(c, scores, bias and bias.widen())
+    masks = [] if bias is None else [bias]
     if mask is not None:
-        scores = biased(
-            c, scores, select(_is_seen(c, mask, scores), 0, scores.like(mask_filter_value))
-        )
-    if unidirectional:
-        newest = narrowed(c.iota(keys.shape[2]), 0, keys.shape[2] - length, length)
-        scores = select(c.iota(keys.shape[2]) > newest.along(0, 2), -math.inf, scores)
-    mixed = matmul(c, scores.apply(Softmax, axis=3), values.widen()).cast(projected.dtype)
+        hidden = c.builder.fill(mask_filter_value, projected.dtype.working)
+        masks.append(select(_is_seen(c, mask, keys), 0, hidden))
+    for each in masks:
+        c.sizes.align((*queries.shape[:3], keys.shape[2]), each.shape)
+    params = {"causal": True, "past": keys.shape[2] - length} if unidirectional else {}
+    mixed, _ = c.builder.results(
+        Attention, queries, keys, values, *masks, scale=scale or None, zeroed_rows="none", **params
+    )
     y = mixed.transpose([0, 2, 1, 3]).reshape((batch, length, widths[2]))
     return [y, stacked([keys, values], 0)] if keys.shape == values.shape else [y]
 

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fusec.dialects.dtypes import I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph import reductions
 from fusec.dialects.graph.accumulations import ScatterAdd
-from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Mean
 from fusec.dialects.graph.moves import moved, narrowed, taken
 from fusec.dialects.index import Index, Indices, ceildiv, product
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
-from fusec.dialects.nn.pools import AvgPool, MaxPool
-from fusec.dialects.nn.windowed import Axis, padded, params_of, windows
+from fusec.dialects.nn.pools import AvgPool, MaxPool, MaxPoolIndices
+from fusec.dialects.nn.windowed import Axis, params_of, windows
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import Unsupported
 from fusec.frontends.onnx.ops.registry import converts
@@ -118,27 +118,21 @@ def average_pool(c: Context, x: Tensor, *, count_include_pad: int = 0, **geometr
     return x.apply(AvgPool, counts_padding=bool(count_include_pad), **params)
 
 
-def _where_greatest(c: Context, x: Tensor, y: Tensor, is_column_major: bool) -> Tensor:
-    """The flat position in x of each window's first maximum."""
-    pool = y.value.owner
-    assert isinstance(pool, MaxPool)
-    taps = range(x.rank, x.rank + len(pool.axes))
-    numbers = c.iota(x.spec.size).reshape(x.shape)
-    candidates = windows(padded(numbers, pool.axes, x.spec.size), pool.axes)
-    values = windows(padded(x, pool.axes, 0), pool.axes)
-    is_best = values.equals(y.reshape((*y.shape, *[1] * len(taps)))) | ~values.equals(values)
-    first = select(is_best, candidates, x.spec.size).reduce(reductions.Min, taps, False)
-    if not is_column_major:
-        return first
-    order = [0, 1, *reversed(range(2, x.rank))]
-    renumbered = numbers.reshape([x.shape[axis] for axis in order]).transpose(order)
-    return taken(renumbered.reshape([x.spec.size]), 0, first, clamp=True)
+def _flat_positions(c: Context, x: Tensor, within: Tensor, is_column_major: bool) -> Tensor:
+    """Returns the positions in all of x, given the row-major ones within each channel."""
+    space, count = x.shape[2:], product(x.shape[2:])
+    if is_column_major:
+        renumbered = c.iota(count).reshape(space[::-1]).transpose(range(len(space))[::-1])
+        within = taken(renumbered.reshape([count]), 0, within, clamp=True)
+    return within + (within.positions(0, I64) * x.shape[1] + within.positions(1, I64)) * count
 
 
 @converts("MaxPool")
 def max_pool(c: Context, x: Tensor, *, storage_order: int = 0, **geometry: Any) -> list[Tensor]:
-    y = x.apply(MaxPool, **_pool_params(c, x, **geometry))
-    return [y, _where_greatest(c, x, y, bool(storage_order))] if c.output_count > 1 else [y]
+    y = x.apply(MaxPool, **(params := _pool_params(c, x, **geometry)))
+    if c.output_count == 1:
+        return [y]
+    return [y, _flat_positions(c, x, x.apply(MaxPoolIndices, **params), bool(storage_order))]
 
 
 def _powers(x: Tensor, p: int) -> Tensor:

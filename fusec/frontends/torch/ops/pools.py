@@ -5,17 +5,16 @@ from typing import Any
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Mean
 from fusec.dialects.index import Indices, exact_quotient
+from fusec.dialects.nn.pool_gradients import AvgPoolGrad
 from fusec.dialects.nn.pools import AvgPool, MaxPool
-from fusec.frontends.torch.ops.convolutions import (
-    each_axis,
-)
+from fusec.dialects.nn.windowed import per_axis
 from fusec.frontends.torch.ops.registry import Site, converts, require
 from fusec.frontends.torch.values import Unsupported
 
 
 def _pooling(x: Tensor, size: Any, stride: Any, padding: Any, ceil: bool) -> dict[str, Any]:
     require(x.rank == 4, "it has no batch")
-    size, stride, padding = (each_axis(each, 2) for each in (size, stride or size, padding))
+    size, stride, padding = (per_axis(each, 2) for each in (size, stride or size, padding))
     return {"size": size, "stride": stride, "before": padding, "after": padding, "ceil": bool(ceil)}
 
 
@@ -24,14 +23,23 @@ def max_pool(site: Site, x: Tensor, *rest: Any) -> list[Tensor | None]:
     """torch is faster at finding the positions, which the gradient needs."""
     size, stride, padding, dilation, ceil = rest
     params = _pooling(x, size, stride, padding, ceil)
-    return [x.apply(MaxPool, dilation=each_axis(dilation, 2), **params), None]
+    return [x.apply(MaxPool, dilation=per_axis(dilation, 2), **params), None]
+
+
+def _averaging(x: Tensor, *options: Any) -> dict[str, Any]:
+    *window, counts_padding, divisor = options
+    require(divisor is None, "it has a divisor of its own")
+    return {"counts_padding": bool(counts_padding), **_pooling(x, *window)}
 
 
 @converts("avg_pool2d")
-def avg_pool(site: Site, x: Tensor, *rest: Any) -> Tensor:
-    *window, counts_padding, divisor = rest
-    require(divisor is None, "it has a divisor of its own")
-    return x.apply(AvgPool, counts_padding=bool(counts_padding), **_pooling(x, *window))
+def avg_pool(site: Site, x: Tensor, *options: Any) -> Tensor:
+    return x.apply(AvgPool, **_averaging(x, *options))
+
+
+@converts("avg_pool2d_backward")
+def avg_pool_backward(site: Site, dy: Tensor, x: Tensor, *options: Any) -> Tensor:
+    return dy.apply(AvgPoolGrad, x, **_averaging(x, *options))
 
 
 @converts("_adaptive_avg_pool2d")

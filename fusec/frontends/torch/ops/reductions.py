@@ -9,7 +9,7 @@ from fusec.dialects.dtypes import BOOL
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import ArgMax, ArgMin, Mean, Var
 from fusec.dialects.nn.softmax import LogSoftmax, LogSumExp, Softmax
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -114,19 +114,9 @@ def log_softmax(site: Site, x: Tensor, axis: int, *_: Any) -> Tensor:
     return x.cast(site.spec.dtype).apply(LogSoftmax, axis=axis)
 
 
-def safe_exponentials(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`exp(x - shift)`, its totals and the shift. A row of -inf has zeros, and a total of 1."""
-    largest = x.max([axis], keepdims=True)
-    is_masked = largest.equals(-math.inf)
-    shift = select(is_masked, 0, largest)
-    weights = (x - shift).apply(ew.Exp)
-    return weights, select(is_masked, 1, weights.sum([axis], keepdims=True)), shift
-
-
 @converts("_safe_softmax")
 def safe_softmax(site: Site, x: Tensor, axis: int, *_: Any) -> Tensor:
-    weights, total, _shift = safe_exponentials(x.cast(site.spec.dtype).widen(), axis)
-    return weights * (1 / total)
+    return x.cast(site.spec.dtype).apply(Softmax, axis=axis, zeroed_rows="masked")
 
 
 @converts("_softmax_backward_data")

@@ -1,0 +1,88 @@
+"""The gradients of pools. Each element gathers from the few windows that cover it.
+
+An axis of the padded image is cut into blocks of one stride. The windows that cover a block are
+the same for all of its elements, so the gradient is a small pool over dy:
+
+    element = block * stride + phase        window = block - (covering - 1) + tap
+"""
+
+from collections.abc import Sequence
+
+from fusec.dialects.dtypes import I64
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import reductions
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.index import ceildiv, product
+from fusec.dialects.nn.pools import Averaging, MaxPoolIndices, Pool, reduce_taps
+from fusec.dialects.nn.windowed import Axis, WindowedGrad, padded, respelt, windows
+from fusec.dialects.tensors import Spec
+
+
+class PoolGrad(WindowedGrad, Pool):
+    kinds, arity = ew.FLOATS, 2
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        self.check_gradient()
+        return operands[1:2]
+
+    def covering(self, per_window: Tensor) -> Tensor:
+        """Returns `[batch, channels, blocks, 1, blocks, 1, ..., *taps]`, with 0 beyond the ends."""
+        axes = [
+            Axis(axis.windows, count, 1, 1, count - 1, count)
+            for axis in self.useful_axes
+            for count in [ceildiv(axis.span, axis.stride)]
+        ]
+        taps = windows(padded(respelt(per_window, self.forward_spec().shape), axes, 0), axes)
+        blocks = (size for axis in axes for size in (axis.windows, 1))
+        return taps.reshape((*taps.shape[:2], *blocks, *(axis.size for axis in axes)))
+
+    def phases(self, taps: Tensor, number: int) -> Tensor:
+        """Returns each element's position in its block, along one axis of space."""
+        return taps.builder.iota(self.axes[number].stride).along(3 + 2 * number, taps.rank)
+
+    def gathered(self, terms: Tensor) -> Tensor:
+        """Adds up the taps, and returns the image that the blocks make, without its padding."""
+        axes = self.axes
+        total = reduce_taps(terms, len(axes), reductions.Sum, ew.Add)
+        pairs = [(n, axis.stride) for n, axis in zip(total.shape[2::2], axes, strict=True)]
+        total = total.broadcast_to((*total.shape[:2], *(n for pair in pairs for n in pair)))
+        image = total.reshape((*total.shape[:2], *map(product, pairs)))
+        start = (0, 0, *(axis.before for axis in axes))
+        return image.slice(start, self.spec.shape).cast(self.spec.dtype)
+
+
+class MaxPoolGrad(PoolGrad):
+    """`(dy, x)`: dy goes to the elements that `nn.max_pool_indices` chooses."""
+
+    name = "nn.max_pool_grad"
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        dy, x = operands
+        chosen = self.covering(x.apply(MaxPoolIndices, **self.stated))
+        position = chosen.like(0)
+        for number, axis in enumerate(self.axes):
+            block = chosen.positions(2 + 2 * number, I64)
+            along = block * axis.stride + self.phases(chosen, number) - axis.before
+            position = position * axis.length + along
+        return [self.gathered(select(chosen.equals(position), self.covering(dy.widen()), 0))]
+
+
+class AvgPoolGrad(PoolGrad, Averaging):
+    """`(dy, x)` gives the gradient of `nn.avg_pool`'s x, of which it needs only the shape."""
+
+    name = "nn.avg_pool_grad"
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        dy = respelt(operands[0].widen(), self.forward_spec().shape)
+        terms, axes = self.covering(dy / self.counts(dy)), self.useful_axes
+        for number, axis in enumerate(axes):
+            if axis.dilation > 1 or axis.span % axis.stride != 0:
+                tap = terms.positions(number - len(axes), I64)
+                last = terms.shape[number - len(axes)] - 1
+                offset = (last - tap) * axis.stride + self.phases(terms, number)
+                is_read = offset.apply(ew.Remainder, axis.dilation).equals(0)
+                terms = select(is_read & (offset < axis.span), terms, 0)
+        return [self.gathered(terms)]
+
+
+OPS = (MaxPoolGrad, AvgPoolGrad)
