@@ -82,7 +82,7 @@ class Compiler(JITCPUCodegen):  # type: ignore[misc]
 
 
 class Linker:
-    """Links object code into this process, where it stays."""
+    """Links object code into this process, where it stays for as long as the linker lives."""
 
     def __init__(self) -> None:
         self._codegen = JITCPUCodegen("fusec")

@@ -13,6 +13,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 from xdsl.dialects.builtin import UnknownLoc
 from xdsl.dialects.func import FuncOp
 
+from fusec._private.numpy import public_class
 from fusec.api import guard_function
 from fusec.api.breaks import run_traced
 from fusec.api.compiled import check_target, example_of
@@ -149,9 +150,7 @@ class JitFunction(Generic[P, R]):
         try:
             return self.traced_function(*args, **kwargs)
         except Exception as error:
-            # NumPy's private errors, such as UFuncTypeError, count as the kind that they extend.
-            kind = next(x for x in type(error).__mro__ if not x.__module__.startswith("numpy._"))
-            if isinstance(expected, FusecError) and isinstance(expected, kind):
+            if isinstance(expected, FusecError) and isinstance(expected, public_class(error)):
                 raise expected from None
             raise
         finally:

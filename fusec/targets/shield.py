@@ -18,6 +18,20 @@ T = TypeVar("T")
 _turn = threading.RLock()
 
 
+def _numba_lock() -> Any:
+    """Returns numba's compiler lock, or None if nothing has imported numba."""
+    if sys.modules.get("numba") is None:
+        return None
+    from fusec._private.numba import compiler_lock
+
+    return compiler_lock
+
+
+def _is_inside_numba() -> bool:
+    """Returns whether numba is compiling on this thread, so that another would wait for ever."""
+    return (lock := _numba_lock()) is not None and bool(lock.is_locked())
+
+
 def _call_aside(work: Callable[[], T]) -> T:
     outcome: list[tuple[Any, BaseException | None]] = []
     (finished := threading.Lock()).acquire()
@@ -49,7 +63,7 @@ def shielded(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and not _is_inside_numba():
             return _call_aside(lambda: function(*args, **kwargs))
         with _turn:
             return function(*args, **kwargs)
@@ -60,7 +74,5 @@ def shielded(function: Callable[P, T]) -> Callable[P, T]:
 def hold_compilers(held: ExitStack) -> None:
     """Waits for shielded calls and numba's compiles to end, and has `held` keep new ones out."""
     held.enter_context(_turn)
-    if "numba" in sys.modules:
-        from fusec._private.numba import compiler_lock
-
-        held.enter_context(compiler_lock)
+    if (lock := _numba_lock()) is not None:
+        held.enter_context(lock)

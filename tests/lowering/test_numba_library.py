@@ -3,10 +3,14 @@
 import threading
 from uuid import uuid4
 
+import numba
+import numpy as np
 import pytest
 from llvmlite import binding
+from numba.extending import overload
 from support import run_python
 
+import fusec
 from fusec.targets.cpu import codegen, engine
 
 WATCHED_FIRST_CALL = """
@@ -85,3 +89,16 @@ def test_faulty_ir_raises_in_the_caller_and_holds_up_nothing():
     with pytest.raises(RuntimeError, match="parsing error"):
         codegen.object_code("define nonsense")
     assert codegen.object_code("define void @f() { ret void }")
+
+
+def test_a_kernel_compiles_while_numba_is_typing_a_user_s_function():
+    @overload(_tripled)
+    def _(x):
+        factor = float(fusec.jit(lambda v: (v * 0.75).sum())(np.ones(4)))
+        return lambda x: x * factor
+
+    assert numba.njit(lambda x: _tripled(x))(2.0) == 6.0
+
+
+def _tripled(x):
+    raise NotImplementedError

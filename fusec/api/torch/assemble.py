@@ -7,12 +7,17 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch._subclasses import FakeTensor
-from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Interpreter, Node
-from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
 
+from fusec._private.aot_autograd import BoxedCodeGen, boxed
+from fusec._private.torch import (
+    FakeTensor,
+    has_storage,
+    is_fake_mode_active,
+    is_forward_mode_active,
+    is_zero_tensor,
+)
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecIndexError
 from fusec.dialects.graph.movement import Gather
@@ -116,13 +121,13 @@ def _needs_torch(arguments: list[Any], gradients: Sequence[int]) -> bool:
 
     Dynamo's guards see to the last two in a forward pass, but nothing guards incoming gradients.
     """
-    if forward_ad._current_level >= 0 or FakeTensor in map(type, arguments):
+    if is_forward_mode_active() or FakeTensor in map(type, arguments):
         return True
     for position in gradients:
         x = arguments[position]
-        if x is not None and (not torch._C._has_storage(x) or x.is_neg() or x._is_zerotensor()):
+        if x is not None and (not has_storage(x) or x.is_neg() or is_zero_tensor(x)):
             return True
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return is_fake_mode_active()
 
 
 def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[Any]], Any]:
@@ -136,7 +141,7 @@ def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[An
             for item in filter(is_item, step.users):
                 assembly.value(item)
     assembly.value(module.graph.output_node())
-    assembly.graph.set_codegen(_BoxedCodeGen())
+    assembly.graph.set_codegen(BoxedCodeGen())
     forward = GraphModule(module, assembly.graph).forward
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
     gradients = [n for n, x in inputs if is_tangent(x)]
@@ -151,5 +156,4 @@ def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[An
                 raise
             raise OutOfBoundsError(error.cause, error.place) from None
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return boxed(run)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fusec._private.numpy import NO_VALUE
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.tensors import Strided
@@ -156,7 +157,7 @@ class Dispatch:
             return NotImplemented
         name = f"{function.__module__}.{function.__name__}"
         if function in IMPLEMENTATIONS:
-            given = {key: value for key, value in kwargs.items() if value is not np._NoValue}
+            given = {key: value for key, value in kwargs.items() if value is not NO_VALUE}
             try:
                 return IMPLEMENTATIONS[function](*args, **given)
             except TypeError as error:

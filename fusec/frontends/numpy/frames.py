@@ -1,6 +1,5 @@
 """Tells the user's code from libraries', and finds the user's line."""
 
-import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -12,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, LocationAttr, StringAttr, UnknownLoc
+
+from fusec._private.cpython import get_frame
 
 _NUMPY = f"{Path(np.__file__).parent}/"
 _FUSEC = f"{Path(__file__).parents[2]}/"
@@ -30,7 +31,7 @@ class Globals(dict[str, Any]):
         self.read = read
 
     def __missing__(self, name: str) -> Any:
-        return self.read(name, sys._getframe(1))
+        return self.read(name, get_frame(1))
 
 
 def is_fusec_file(file: str) -> bool:
@@ -58,14 +59,14 @@ def _location_of(frame: FrameType, offset: int) -> LocationAttr:
 
 
 def caller_location() -> LocationAttr:
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = get_frame(1)
     while frame is not None and is_own_file(frame.f_code.co_filename):
         frame = frame.f_back
     return UnknownLoc() if frame is None else _location_of(frame, frame.f_lasti)
 
 
 def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = get_frame(1)
     while frame is not None:
         yield frame
         frame = frame.f_back

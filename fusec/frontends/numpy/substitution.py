@@ -2,7 +2,6 @@
 
 import builtins
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
@@ -10,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fusec._private.cpython import get_frame, is_loading_callee
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.bytecode import is_loading_callee
 from fusec.frontends.numpy.creation import UNDISPATCHED, convert_scalar
 from fusec.frontends.numpy.frames import Globals
 from fusec.frontends.numpy.numbers import Number, is_scalar, on_host
@@ -76,7 +75,7 @@ class LibraryModule:
 
     def __getattribute__(self, name: str) -> Any:
         module, read = object.__getattribute__(self, "parts")
-        return ModuleType if name == "__class__" else read(module, name, sys._getframe(1))
+        return ModuleType if name == "__class__" else read(module, name, get_frame(1))
 
     def __setattr__(self, name: str, value: Any) -> None:
         current_trace().call_outside(f"changing {self.__name__}", setattr, self, name, value)

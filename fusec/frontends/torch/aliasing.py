@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch._guards import TracingContext
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusec._private.aot_autograd import InputMutationAOTOutput, TracingContext
+from fusec._private.torch import tree_leaves
 from fusec.frontends.torch.nodes import add_before, aten, is_mutation, is_view, readers
 from fusec.frontends.torch.values import is_tensor, tensors_of
 

@@ -6,14 +6,16 @@ from functools import partial
 from itertools import chain, count
 from typing import Any
 
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import config
-from torch._functorch.compile_utils import rand_ops
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
-from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
 from torch.fx import Graph, GraphModule
 
+from fusec._private.aot_autograd import (
+    TracingContext,
+    aot_autograd,
+    config,
+    inline_invoke_subgraph,
+    min_cut_rematerialization_partition,
+    rand_ops,
+)
 from fusec.api.torch import report
 from fusec.api.torch.assemble import assemble, compile_ahead, steps_of
 from fusec.api.torch.options import Options, read_options

@@ -5,8 +5,9 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table, get_decompositions
 
+from fusec._private.aot_autograd import decomposition_table, get_decompositions
+from fusec._private.torch import schema_of_op
 from fusec.frontends.torch import kinks
 from fusec.frontends.torch.nodes import aten
 from fusec.frontends.torch.scalars import has_unfit_number
@@ -93,7 +94,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     for name in _FOR_EACH.split():
         packet = getattr(aten, f"_foreach_{name}")
         for overload in packet.overloads():
-            if not (op := getattr(packet, overload))._schema.is_mutable:
+            if not schema_of_op(op := getattr(packet, overload)).is_mutable:
                 table[op] = partial(_for_each, name)
     table[aten._foreach_norm.Scalar] = _norm_of_each
     table[aten.convolution_backward.default] = _convolution_backward

@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from torch import Tensor, where
-from torch._decomp.decompositions import pw_cast_for_opmath
 
+from fusec._private.aot_autograd import DispatchKey, pw_cast_for_opmath
+from fusec._private.torch import forget_dispatch
 from fusec.frontends.torch.nodes import aten
 from fusec.frontends.torch.values import example
 
@@ -76,8 +76,8 @@ def eagers_derivatives() -> Iterator[None]:
     """Tracing would differentiate the shrinks' decompositions, which gives other gradients."""
     with ExitStack() as stack:
         for op in aten.hardshrink.default, aten.softshrink.default:
-            stack.callback(op._dispatch_cache.clear)
+            stack.callback(forget_dispatch, op)
             stack.enter_context(patch.dict(op.py_kernels))
-            op.py_kernels.pop(torch._C.DispatchKey.Autograd, None)
-            op._dispatch_cache.clear()
+            op.py_kernels.pop(DispatchKey.Autograd, None)
+            forget_dispatch(op)
         yield

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from fusec._private.aot_autograd import detect_fake_mode, enable_python_dispatcher
+from fusec._private.torch import schema_of_op
 from fusec.frontends.torch.values import tensors_of, value_of
 
 aten = torch.ops.aten
@@ -18,7 +18,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
 def schema_of(node: Node) -> Any:
-    return getattr(node.target, "_schema", None)
+    return schema_of_op(node.target)
 
 
 def name_of(node: Node) -> str:

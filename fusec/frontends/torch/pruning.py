@@ -12,14 +12,13 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._functorch._aot_autograd import graph_capture_wrappers
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils._pytree import tree_leaves
 
+from fusec._private.aot_autograd import FunctionalTensor, graph_capture_wrappers
+from fusec._private.torch import tree_leaves
 from fusec.frontends.torch.nodes import arguments_of, aten, work_out
 from fusec.frontends.torch.values import is_tensor, memory_order, tensors_of, value_of
 

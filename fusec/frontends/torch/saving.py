@@ -11,10 +11,10 @@ import operator
 from collections.abc import Iterator, Set
 
 import torch
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusec._private.aot_autograd import is_non_overlapping_and_dense_or_false
 from fusec.frontends.torch.aliasing import bases, returned_by
 from fusec.frontends.torch.nodes import add_before, aten, is_view
 from fusec.frontends.torch.values import is_tensor, tensors_of, value_of

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from fusec._private.torch import schema_of_op, tree_leaves
 from fusec.frontends.torch.nodes import aten
 
 _WRAPPING = {aten.mul.Scalar, aten.div.Scalar}
@@ -34,9 +34,9 @@ def has_unfit_number(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any = ()
 ) -> bool:
     """A symbolic number counts if any later call could make it overflow."""
-    if not hasattr(op, "_schema") or op in _WRAPPING:
+    if (schema := schema_of_op(op)) is None or op in _WRAPPING:
         return False
-    slots = op._schema.arguments
+    slots = schema.arguments
     given = {**dict(zip((slot.name for slot in slots), args, strict=False)), **kwargs}
     kind = "float" if op is aten.nan_to_num.default else "number"
     numbers = [given.get(slot.name) for slot in slots if kind in str(slot.type)]

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._functorch.partitioners import functionalize_rng_ops
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusec._private.aot_autograd import functionalize_rng_ops
 from fusec.frontends.torch.nodes import add_before, arguments_of, aten
 from fusec.frontends.torch.placement import ATTENTION
 from fusec.frontends.torch.values import value_of

@@ -10,9 +10,15 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 from torch.fx import GraphModule
 
+from fusec._private.aot_autograd import SubclassCreationMeta, boxed
+from fusec._private.torch import (
+    accumulation_hooks,
+    gradient_hooks,
+    packed_saved_tensors,
+    running_autograd_node,
+)
 from fusec.frontends.torch.pruning import is_tangent, pruned
 
 Boxed = Callable[[list[Any]], Any]
@@ -35,8 +41,7 @@ def backward_by_use(module: GraphModule, compile_module: Callable[[GraphModule],
             raise next(x for x in arguments if type(x) is RuntimeError)
         return compiled(arguments)
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return boxed(run)
 
 
 def _tensor_or_error(saved: Any) -> Any:
@@ -60,13 +65,13 @@ class _LenientContext:
 
     @property
     def saved_tensors(self) -> list[Any]:
-        return [*map(_tensor_or_error, self._context._raw_saved_tensors)]
+        return [*map(_tensor_or_error, packed_saved_tensors(self._context))]
 
 
 def _ask_for_no_zeros(gradients: object) -> None:
     """Compiled autograd traces this hook. It takes the whole backward graph, and needs zeros."""
-    if not torch.compiler.is_compiling() and (node := torch._C._current_autograd_node()):
-        node.set_materialize_grads(False)  # type: ignore[attr-defined]
+    if not torch.compiler.is_compiling() and (node := running_autograd_node()):
+        node.set_materialize_grads(False)
 
 
 def _unless_missing(hook: Callable[[torch.Tensor], Any], gradient: torch.Tensor | None) -> Any:
@@ -81,10 +86,10 @@ def _spare_hooks(context: Any) -> None:
     """Autograd would call a parameter's hooks with no gradient, where eager does not reach them."""
     for leaf in (x.variable for x, _ in context.next_functions if hasattr(x, "variable")):
         for hooks, guard in (
-            (leaf._backward_hooks, _unless_missing),
-            (leaf._post_accumulate_grad_hooks, _unless_grad_is_none),
+            (gradient_hooks(leaf), _unless_missing),
+            (accumulation_hooks(leaf), _unless_grad_is_none),
         ):
-            for key, hook in (hooks or {}).items():
+            for key, hook in hooks.items():
                 if getattr(hook, "func", None) is not guard:
                     hooks[key] = partial(guard, hook)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fusec._private.torch import is_zero_tensor
 from fusec.dialects import dtypes
 from fusec.dialects.index import (
     Index,
@@ -84,7 +85,7 @@ def spec_of(tensor: torch.Tensor) -> Spec:
         raise Unsupported("a tensor is sparse or nested")
     if tensor.dtype not in DTYPES:
         raise Unsupported(f"fusec has no {tensor.dtype}")
-    if tensor.is_neg() or tensor._is_zerotensor():
+    if tensor.is_neg() or is_zero_tensor(tensor):
         raise Unsupported("a tensor's memory does not hold its values")
     return Spec(tuple(map(index_of, tensor.shape)), DTYPES[tensor.dtype])
 

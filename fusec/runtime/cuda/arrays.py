@@ -152,7 +152,9 @@ class _CuPy(Library):
 
 class _Torch(Library):
     def __init__(self) -> None:
-        self.torch = import_module("torch")
+        from fusec._private.torch import current_raw_stream
+
+        self.torch, self._current_stream = import_module("torch"), current_raw_stream
         self._layout = lru_cache(KNOWN_LAYOUTS)(self._new_layout)
         self._dtype = lru_cache(lambda dtype: getattr(self.torch, dtype.name))
 
@@ -174,8 +176,7 @@ class _Torch(Library):
         return tuple.__new__(DeviceArray, (layout, array.data_ptr(), array, None))  # It is quicker.
 
     def stream(self, array: DeviceArray) -> int:
-        # The public current_stream() takes longer than a launch.
-        return self.torch._C._cuda_getCurrentRawStream(array.layout.device)  # type: ignore[no-any-return]
+        return self._current_stream(array.layout.device)
 
     def empty(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
         dtype = self._dtype(layout.dtype)

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from fusec._private.numba_cuda import extend_simulator, simulated, simulated_thread_number
 from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.simt import WARP
 from fusec.runtime.cuda.device import Device
@@ -102,9 +103,7 @@ class Simulator(Device):
         self._memory: dict[int, Array] = {}
         self._starts: list[int] = []
         self._warps: list[_Warp] = []
-        self._simulated = toolkit.load("numba.cuda.simulator.kernel").FakeCUDAKernel
-        self._thread = toolkit.load("numba.cuda.simulator.kernel").BlockThread
-        self._module = toolkit.load("numba.cuda.simulator.kernelapi").FakeCUDAModule
+        toolkit.numba_cuda()
 
     def __enter__(self) -> None:
         """Every thread has this device."""
@@ -113,7 +112,7 @@ class Simulator(Device):
         pass
 
     def _shuffle(self, mask: int, value: Any, source: Any) -> Any:
-        warp, lane = divmod(threading.current_thread().thread_id, WARP)  # type: ignore[attr-defined]
+        warp, lane = divmod(simulated_thread_number(), WARP)
         return self._warps[warp].shuffle(lane, value, int(source))
 
     def _bytes(self, base: int, offset: int, nbytes: int) -> Array:
@@ -154,7 +153,7 @@ class Simulator(Device):
     def _function(self, source: Source) -> Any:
         modules = {"cuda": toolkit.numba_cuda()}
         function = python_function(source, self._primitive, self._function, modules)
-        return self._simulated(function, device=True) if "cuda." in source.text else function
+        return simulated(function, True) if "cuda." in source.text else function
 
     def load(self, source: Source, threads: int) -> Any:
         kernel = self._function(source)
@@ -163,15 +162,14 @@ class Simulator(Device):
             with np.errstate(all="ignore"):
                 kernel(*words)
 
-        return self._simulated(quietly, device=False), len(source.parameters)
+        return simulated(quietly, False), len(source.parameters)
 
     def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
         function, count = kernel
         pointers = (ctypes.POINTER(ctypes.c_int64) * count).from_address(parameters)
         with _ONE_LAUNCH:
             self._warps = [_Warp() for _ in range(threads // WARP)]
-            self._module.shfl_sync = self._shuffle
-            self._thread.is_alive = _is_alive
+            extend_simulator(self._shuffle, _is_alive)
             function[blocks, threads](*(np.int64(pointer[0]) for pointer in pointers))
 
     def _matrices(self, dtype: DType, address: int, *axes: tuple[int, int]) -> Array:

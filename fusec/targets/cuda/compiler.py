@@ -2,14 +2,12 @@
 
 import marshal
 import re
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from llvmlite import ir
 
+from fusec._private.numba_cuda import compile_kernel, supported_capabilities
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.targets import cache as disk
@@ -76,52 +74,22 @@ def _keep_loops_rolled(function: ir.Function) -> None:
             block.terminator.set_metadata("llvm.loop", node)
 
 
-def _find_block_locals(lower: Any) -> None:
-    """The variables that are assigned once, and read only in that block."""
-    numba, blocks = toolkit.load("numba.cuda.lowering"), lower.func_ir.blocks
-    assignments = (each for b in blocks.values() for each in b.find_insts(numba.ir.assign_types))
-    counts = Counter(each.target.name for each in assignments)
-    shared = set(numba.must_use_alloca(blocks)).union(
-        *numba.compute_use_defs(blocks).usemap.values()
-    )
-    lower._singly_assigned_vars = {name for name, count in counts.items() if count == 1} - shared
-    lower._blk_local_varmap = {}
-
-
-@contextmanager
-def _lowering_in_linear_time() -> Iterator[None]:
-    """numba's own search reads a block once for each variable, and kernels have long blocks."""
-    lower = toolkit.load("numba.cuda.lowering").Lower
-    own = lower._find_singly_assigned_variable
-    lower._find_singly_assigned_variable = _find_block_locals
-    try:
-        yield
-    finally:
-        lower._find_singly_assigned_variable = own
-
-
 def to_llvm(source: Source, threads: int, capability: Capability) -> Any:
     """numba's library of the kernel and its math functions."""
     if toolkit.is_simulated():
         raise FusecError("numba's simulator makes no PTX; unset NUMBA_ENABLE_CUDASIM")
-    known = toolkit.load("numba.cuda.cudadrv.nvrtc").get_supported_ccs()
+    toolkit.numba_cuda()
+    known = supported_capabilities()
     if capability not in known:
         listed = ", ".join(f"{major}.{minor}" for major, minor in known)
         raise FusecError(
             f"compute capability {capability[0]}.{capability[1]} is not one of {listed}"
         )
-    compiler = toolkit.load("numba.cuda.compiler")
     function = _python_function(source)
     signature = tuple(map(_numba_type, source.parameters))
-    with compiler.global_compiler_lock, _lowering_in_linear_time():
-        # The public compile_ptx cannot stop NVVM from contracting a*b + c, which changes results.
-        library, _ = compiler._compile_pyfunc_with_fixup(
-            function, signature, device=False, abi="numba", cc=capability, launch_bounds=threads
-        )
-    # A new dict, since the old one is part of the keys of numba's typing caches.
-    library._nvvm_options = library._nvvm_options | {"fma": False}
+    library, entry = compile_kernel(function, signature, capability, threads)
     for each in (each for module in library.modules for each in module.functions if each.blocks):
-        if each.name == library._entry_name:
+        if each.name == entry:
             _keep_loops_rolled(each)
         else:
             each.attributes.add("alwaysinline")

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusec._private.cpython import Facts
 from fusec.dialects.dtypes import BY_NUMPY_NAME
 from fusec.dialects.errors import FusecError
-from fusec.frontends.numpy.bytecode import Facts
 from fusec.frontends.numpy.capture import containers, functions, sets  # noqa: F401
 from fusec.frontends.numpy.capture.natives import MODELS, NativeMethod
 from fusec.frontends.numpy.capture.overrides import OVERRIDES

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from fusec._private.cpython import facts_of
 from fusec.dialects.errors import FusecError
-from fusec.frontends.numpy.bytecode import facts_of
 from fusec.frontends.numpy.capture.natives import models
 from fusec.frontends.numpy.capture.objects import CachedFunction, attribute_dict
 from fusec.frontends.numpy.capture.proxies import call_outside, watcher_of

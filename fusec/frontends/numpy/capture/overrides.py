@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fusec._private.cpython import get_frame
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.objects import new_generator, pinned
 from fusec.frontends.numpy.capture.proxies import (
@@ -47,7 +48,7 @@ class _Super:
 
 def _super(*arguments: Any) -> Any:
     if not arguments:
-        frame = sys._getframe(1)
+        frame = get_frame(1)
         arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
     owner, receiver = arguments
     return (_Super if is_proxy(receiver) else super)(real_class(owner), receiver)

@@ -6,7 +6,6 @@ other read. It has the special methods that the real class has, and looks each u
 
 from __future__ import annotations
 
-import sys
 from abc import ABCMeta
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -22,8 +21,8 @@ from types import (
 )
 from typing import Any, Protocol, TypeVar
 
+from fusec._private.cpython import Facts, get_frame, is_loading_attribute, is_updating_in_place
 from fusec.dialects.lazy import cached_property
-from fusec.frontends.numpy.bytecode import Facts, is_loading_attribute, is_updating_in_place
 from fusec.frontends.numpy.capture.state import (
     ABSENT,
     Entries,
@@ -245,7 +244,7 @@ def _get_attribute(proxy: Any, name: str) -> Any:
     watcher = watcher_of(proxy)
     if name == "__class__":
         # `isinstance` asks too, and needs the real class.
-        asker = sys._getframe(2)
+        asker = get_frame(2)
         is_spelt = is_loading_attribute(asker) and not is_fusec_file(asker.f_code.co_filename)
         return class_of(proxy) if is_spelt else watcher.kind
     if name == "__array_struct__" and watcher.container is None:
@@ -314,7 +313,7 @@ class ClassProxy(ProxyType):
         # An abstract class looks into these two for the special methods, which the proxy has.
         is_structural = name in ("__mro__", "__dict__")
         if active_trace() is None or (
-            is_structural and type(sys._getframe(1).f_globals) is not Globals
+            is_structural and type(get_frame(1).f_globals) is not Globals
         ):
             return type.__getattribute__(cls, name)
         return _get_attribute(cls, name)
@@ -371,7 +370,7 @@ def _build_class_proxy(
 
 def _add_to_sequence(proxy: Any, left: Any) -> Any:
     """`[] + proxy`, which a real list would refuse. `+=` takes any iterable, so is left to it."""
-    if type(left) is list and is_updating_in_place(sys._getframe(1)):
+    if type(left) is list and is_updating_in_place(get_frame(1)):
         return NotImplemented
     if is_proxy(left):
         left = watcher_of(left).contents.whole() if watcher_of(left).container else None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusec.frontends.numpy.bytecode import is_loading_callee, is_loading_owner
+from fusec._private.cpython import is_loading_callee, is_loading_owner
 from fusec.frontends.numpy.capture.overrides import CALLED_OVERRIDES, OVERRIDES, call_numpy
 from fusec.frontends.numpy.capture.proxies import CONTAINERS, World, class_proxy, watcher_of
 from fusec.frontends.numpy.capture.state import ABSENT

@@ -4,7 +4,7 @@ import operator
 from functools import partial
 from typing import Any
 
-from fusec.frontends.numpy.bytecode import is_updating_in_place
+from fusec._private.cpython import is_updating_in_place
 from fusec.frontends.numpy.capture.natives import models
 from fusec.frontends.numpy.capture.proxies import COMPARISONS, call_outside, watcher_of
 from fusec.frontends.numpy.capture.state import fixed

@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.ir import Operation
 
+from fusec._private.numpy import NO_VALUE
+
 _PURE_PACKAGES = (
     *("abc", "bisect", "cmath", "contextlib", "copy", "copyreg", "dataclasses", "functools"),
     *("heapq", "itertools", "math", "operator", "re", "typing", "numpy", "ml_dtypes"),
@@ -54,7 +56,7 @@ _PURE_ELSEWHERE = {
         ),
         *(collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque),
         datetime.timedelta,
-        *(np.r_, np.c_, np.s_, np.index_exp, np.mgrid, np.ogrid, np._NoValue),
+        *(np.r_, np.c_, np.s_, np.index_exp, np.mgrid, np.ogrid, NO_VALUE),
     )
 }
 

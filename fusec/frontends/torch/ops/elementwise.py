@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._inductor import inductor_prims
 
+from fusec._private.aot_autograd import inductor_prims
 from fusec.dialects.dtypes import BOOL, F16, F32, F64
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp

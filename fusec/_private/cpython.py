@@ -1,10 +1,14 @@
-"""What the tracer needs to know of a function's instructions."""
+"""What fusec needs of CPython's implementation: its frames, its locks and its instructions."""
 
 import dis
+import sys
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+get_frame = sys._getframe
+"""Returns the frame that is so many calls above the caller's."""
 
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _DOTS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -12,8 +16,13 @@ _OBSTACLES = {"LOAD_BUILD_CLASS": "defines a class", "DELETE_GLOBAL": "deletes a
 _INTROSPECTION = ("breakpoint", "eval", "exec", "globals")
 
 
+def is_held_by_caller(lock: Any) -> bool:
+    """Returns whether this thread holds a `threading.RLock`."""
+    return bool(lock._is_owned())
+
+
 class Facts(NamedTuple):
-    """Of a function, with the functions and comprehensions inside it."""
+    """What a function's instructions show, with those of the functions inside it."""
 
     names: frozenset[str]
     """The globals that it reads."""
@@ -33,7 +42,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 def _compares_names(instructions: list[dis.Instruction]) -> bool:
-    """Of the last instructions up to an `is`. Most compare with a constant, or compare classes."""
+    """Returns whether the `is` that ends the instructions compares neither constant nor class."""
     *_, left, right, _ = [*instructions[:1], *instructions]
     is_of_classes = left.opname in _CALLS or "__class__" in (left.argval, right.argval)
     return right.opname != "LOAD_CONST" and not is_of_classes
@@ -96,20 +105,20 @@ def _offsets(code: CodeType) -> _Offsets:
 
 
 def is_loading_callee(frame: FrameType) -> bool:
-    """Whether the name or attribute that the frame is reading is about to be called."""
+    """Returns whether the name or attribute that the frame is reading is about to be called."""
     return frame.f_lasti in _offsets(frame.f_code).callees
 
 
 def is_loading_owner(frame: FrameType) -> bool:
-    """Whether the name that the frame is reading is followed by a dot."""
+    """Returns whether the name that the frame is reading is followed by a dot."""
     return frame.f_lasti in _offsets(frame.f_code).owners
 
 
 def is_loading_attribute(frame: FrameType) -> bool:
-    """Whether the frame is at a dot, rather than in a native function that reads an attribute."""
+    """Returns whether the frame is at a dot, and not in native code that reads an attribute."""
     return frame.f_lasti in _offsets(frame.f_code).attributes
 
 
 def is_updating_in_place(frame: FrameType) -> bool:
-    """Whether the frame is at an operator such as `+=`."""
+    """Returns whether the frame is at an operator such as `+=`."""
     return frame.f_lasti in _offsets(frame.f_code).updates

@@ -1,0 +1,91 @@
+"""The internals of CPython and NumPy are as `fusec._private` takes them to be."""
+
+import inspect
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from fusec._private import cpython, numpy
+
+
+def test_a_lock_knows_its_holder():
+    with (lock := threading.RLock()), ThreadPoolExecutor() as pool:
+        assert cpython.is_held_by_caller(lock)
+        assert not pool.submit(cpython.is_held_by_caller, lock).result()
+
+
+def code_of(body):
+    exec(f"def f(a, b):\n {body}", scope := {})
+    return scope["f"].__code__
+
+
+@pytest.mark.parametrize(
+    ("body", "fact", "value"),
+    [
+        ("return [g(x).y for x in a]", "names", {"g"}),
+        ("return a.x + b.y()", "attributes", {"x", "y"}),
+        ("return a is b", "compares_names", True),
+        ("return a is None", "compares_identities", False),
+        ("return type(a) is b", "compares_names", False),
+        ("try: a()\n except E: pass", "has_handlers", True),
+        ("try: a()\n except: pass", "has_handlers", True),
+        ("try: a()\n finally: b()", "has_handlers", False),
+        ("class C: pass", "obstacle", "defines a class"),
+        ("global g; del g", "obstacle", "deletes a global"),
+        (
+            "for _ in a:\n  try: b()\n  except: pass",
+            "obstacle",
+            "has a loop and catches every exception",
+        ),
+    ],
+)
+def test_the_instructions_show(body, fact, value):
+    assert getattr(cpython.facts_of(code_of(body)), fact) == value
+
+
+def test_a_frame_shows_what_it_is_in_the_middle_of():
+    questions = {
+        "callee": cpython.is_loading_callee,
+        "owner": cpython.is_loading_owner,
+        "attribute": cpython.is_loading_attribute,
+        "update": cpython.is_updating_in_place,
+    }
+    seen = []
+
+    class Spy:
+        def note(self, *_):
+            frame = cpython.get_frame(1)
+            seen.append({name for name, ask in questions.items() if ask(frame)})
+            return self
+
+        __getattr__ = __add__ = __iadd__ = note
+
+        def __call__(self):
+            pass
+
+    x = Spy()
+    x.a.b()
+    x = x + 1
+    x += 1
+    hasattr(x, "c")
+    assert [each - {"callee"} for each in seen] == [
+        {"attribute", "owner"},
+        {"attribute"},
+        set(),
+        {"update"},
+        set(),
+    ]
+    assert ["callee" in each for each in seen[:4]] == [False, True, False, False]
+
+
+def test_numpy_s_marker_of_an_argument_that_was_left_out():
+    assert inspect.signature(np.sum).parameters["keepdims"].default is numpy.NO_VALUE
+
+
+def test_numpy_s_private_errors_count_as_the_class_that_they_extend():
+    with pytest.raises(TypeError) as raised:
+        np.add(1.5, 1, out=np.zeros((), int))
+    assert type(raised.value) is not TypeError and numpy.public_class(raised.value) is TypeError
+    assert numpy.public_class(KeyError()) is KeyError
