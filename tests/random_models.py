@@ -15,8 +15,11 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region
 
 import fusec
+from fusec.api.compiled import as_tuple
 from fusec.dialects.dtypes import BF16, F16, F32, F64, I8, I32, I64
+from fusec.dialects.function import substitute_sizes
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
 from fusec.dialects.graph.composites import Flip, MatMul, Mean, Var
 from fusec.dialects.graph.contraction import Contract
@@ -31,7 +34,7 @@ from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.nn.norms import LayerNorm
 from fusec.dialects.nn.pools import AvgPool, MaxPool
 from fusec.dialects.nn.softmax import Softmax
-from fusec.dialects.tensors import Spec, tensor_type
+from fusec.dialects.tensors import Spec, spec_of, tensor_type
 from fusec.runtime.executable import concrete_copy
 from fusec.transforms.reference import evaluate_concrete
 
@@ -348,4 +351,48 @@ def check(seed, target="cpu", cuts=UNCUT):
                 actual = compiled(*arrays)
             actual = actual if isinstance(actual, tuple) else (actual,)
             for got, wanted in zip([*actual, *arrays], [*expected, *copies], strict=True):
+                compare(np.asarray(got), np.asarray(wanted), model.dtype)
+
+
+def with_bound_sizes(function):
+    """The function's results for parts of its arguments, whose sizes are more arguments."""
+    specs = [Spec(tuple(map(largest, x.shape)), x.dtype) for x in map(spec_of, function.args)]
+    block = Block(arg_types=map(tensor_type, [*specs, *[Spec((), I64)] * len(LARGEST)]))
+    builder, body = GraphBuilder(block.add_op), function.clone()
+    given = [Tensor(builder, x) for x in block.args]
+    substitute_sizes(
+        body, dict(zip(LARGEST, map(flow.size_from, given[len(specs) :]), strict=True))
+    )
+    renamed = {
+        inner: whole.slice([0] * whole.rank, spec_of(inner).shape).value
+        for inner, whole in zip(body.args, given, strict=False)
+    }
+    block.add_ops(op.clone(renamed) for op in body.body.ops if not isinstance(op, Assign))
+    return ModuleOp([FuncOp("main", (block.arg_types, body.function_type.outputs), Region(block))])
+
+
+def check_bound_sizes(seed, target="cpu", cuts=UNCUT):
+    """Sizes that come from data may be 0, and no program is specialised for that."""
+    model = Model(seed, cuts)
+    with described(text := f"seed {seed}, policy {model.policy}\n{model.function}"):
+        compiled = fusec.compile(with_bound_sizes(model.function), target, policy=model.policy)
+    wholes = [model.data([*map(largest, x.shape)], scale, x.dtype) for x, scale in model.arguments]
+    wholes = [guarded(x, seed % 2) for x in wholes]
+    for empty in (None, *LARGEST):
+        sizes = {name: model.length(range(1, most + 1)) for name, most in LARGEST.items()}
+        sizes |= {empty: 0} if empty else {}
+        shapes = [[evaluate(n, sizes) for n in spec.shape] for spec, _ in model.arguments]
+        parts = [
+            x[(*map(slice, shape), ...)].copy() for x, shape in zip(wholes, shapes, strict=True)
+        ]
+        with described(f"{text}\nsizes {sizes}"):
+            try:
+                with np.errstate(all="ignore"):
+                    expected = evaluate_concrete(concrete_copy(model.function, sizes), parts, True)
+            except fusec.FusecError:
+                with suppress(fusec.FusecError):  # The op at fault may only have been assigned.
+                    compiled(*wholes, *sizes.values())
+                continue
+            actual = compiled(*wholes, *sizes.values())
+            for got, wanted in zip(as_tuple(actual), expected, strict=True):
                 compare(np.asarray(got), np.asarray(wanted), model.dtype)
