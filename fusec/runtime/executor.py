@@ -18,6 +18,7 @@ from fusec.dialects import host
 from fusec.dialects.control import blocks_of
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.sources import Data
+from fusec.dialects.index import Indices
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.interpreter import Interpreter
 
@@ -76,22 +77,27 @@ class HostExecutor(Interpreter):
 
     def _results(self, op: Operation) -> Sequence[Any]:
         if isinstance(op, host.Alloc):
-            return [self.allocate(op, self._storage(op))]
+            if self.size(spec_of(op.result).nbytes) > MAX_TENSOR_BYTES:
+                raise FusecError(f"{spec_of(op.result)} is too large for any memory", op.location)
+            return [self.allocate(op, self.storage(op.result, op.strides))]
         if isinstance(op, Data):
             return [self.constant(op)]
         if isinstance(op, host.Launch):
             self.launch(op)
         elif isinstance(op, host.Gemm):
             self.multiply(op)
-        elif not isinstance(op, host.Check):
+        elif isinstance(op, host.Check):
+            self.check(op)
+        else:
             return self.run_control(op, [self.values[x] for x in op.operands])
-        elif self.read(self.values[op.operands[0]]):
-            raise op.failure()
         return ()
 
-    def _storage(self, op: host.Alloc) -> Storage:
-        spec = spec_of(op.result)
-        if self.size(spec.nbytes) > MAX_TENSOR_BYTES:
-            raise FusecError(f"{spec} is too large for any memory", op.location)
-        strides = tuple(self.size(stride) * spec.dtype.numpy.itemsize for stride in op.strides)
+    def check(self, op: host.Check) -> None:
+        if self.read(self.values[op.operands[0]]):
+            raise op.failure()
+
+    def storage(self, tensor: SSAValue, steps: Indices) -> Storage:
+        """Returns the layout of a tensor whose strides, in elements, are `steps`."""
+        spec = spec_of(tensor)
+        strides = tuple(self.size(step) * spec.dtype.numpy.itemsize for step in steps)
         return tuple(map(self.size, spec.shape)), spec.dtype.numpy, strides

@@ -15,7 +15,7 @@ from fusec.dialects.tensors import Spec, tensor_type
 from fusec.fusion.engine.policy import Policy
 from fusec.runtime.cuda import devices, host
 from fusec.runtime.cuda.arrays import DeviceArray, Layout, describe, libraries
-from fusec.runtime.cuda.plan import Plan
+from fusec.runtime.cuda.plan import InterpretedPlan, Plan, RecordedPlan
 from fusec.runtime.cuda.program import ProgramBuilder
 from fusec.runtime.dispatch import MAX_PLANS
 from fusec.runtime.executable import Executable
@@ -102,7 +102,9 @@ def _plan(executable: Executable, layouts: Sequence[Layout], is_aligned: bool) -
         if layout.library is None and not layout.shape and position not in executable.assigned
     )
     builder = ProgramBuilder(WIDEST_ACCESS if is_aligned else 1, immediates)
-    return Plan(*executable.program_for(layouts, builder), layouts, ordinal)
+    program, sizes = executable.program_for(layouts, builder)
+    kind = RecordedPlan if program.is_straight else InterpretedPlan
+    return kind(program, sizes, layouts, ordinal)
 
 
 @lru_cache(MAX_PLANS)

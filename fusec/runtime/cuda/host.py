@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusec.dialects.dtypes import Array
+from fusec.runtime.arguments import byte_span
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.arrays import ANY_LIBRARY, DeviceArray, Layout, describe, layout_of
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Device
@@ -47,11 +48,12 @@ def upload(device: Device, address: int, array: Array, stream: int) -> None:
 
 
 def download(device: Device, address: int, layout: Layout, stream: int) -> Array:
-    """Of a dense array."""
-    memory = np.empty(layout.nbytes, np.uint8)
+    """Returns a copy with the same strides. It waits for the stream."""
+    low, high = byte_span(layout) if layout.nbytes else (0, 0)
+    memory = np.empty(high - low, np.uint8)
     if layout.nbytes:
-        device.download(memory.ctypes.data, address, layout.nbytes, stream)
-    return np.ndarray(layout.shape, layout.dtype, memory, strides=layout.strides)
+        device.download(memory.ctypes.data, address + low, high - low, stream)
+    return np.ndarray(layout.shape, layout.dtype, memory, -low, layout.strides)
 
 
 def to_device(array: Array) -> Any:
@@ -66,7 +68,7 @@ def to_device(array: Array) -> Any:
 
 
 def to_host(array: Any) -> Array:
-    """A copy of a dense array that is on a device."""
+    """A copy of an array that is on a device."""
     source = describe(array)
     assert source.layout.library is not None
     with (device := devices.device(source.layout.device)):

@@ -1,36 +1,31 @@
 """A program worked out for some arguments' layouts: what a call allocates, copies and queues."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fusec.dialects.function import immediate_arguments, return_op
-from fusec.dialects.index import evaluate
-from fusec.runtime.arena import Storage, storage_of
+from fusec.dialects.function import immediate_arguments
 from fusec.runtime.cuda import devices, host
 from fusec.runtime.cuda.arrays import ANY_LIBRARY, DeviceArray, Layout, Library, layout_of
+from fusec.runtime.cuda.executor import StreamExecutor
 from fusec.runtime.cuda.overlap import has_overlap
 from fusec.runtime.cuda.program import CudaProgram
 from fusec.runtime.cuda.steps import Steps
+from fusec.runtime.executor import Storage
 
 _BYTE = np.dtype(np.uint8)
 _NO_ARRAY = host.stage(0)
 
 
-class Plan:
+class Plan(ABC):
     """Results belong to the library of the first argument that is on the device, if any is."""
 
-    def __init__(
-        self,
-        program: CudaProgram,
-        sizes: Mapping[str, int],
-        layouts: Sequence[Layout],
-        ordinal: int,
-    ) -> None:
-        size = cache(partial(evaluate, values=sizes))
+    def __init__(self, program: CudaProgram, layouts: Sequence[Layout], ordinal: int) -> None:
+        self.ordinal = ordinal
         self.device = devices.device(ordinal)
         function = program.function
         on_device = {n: each.library for n, each in enumerate(layouts) if each.library is not None}
@@ -45,23 +40,17 @@ class Plan:
             self.written_by_library[on_device[position]].append(position)
         self.disjoint: list[int] = []
         """The addresses at which the arguments were last found not to overlap."""
-
-        def on_this_device(storage: Storage) -> Layout:
-            return layout_of(*storage, self.library, ordinal)
-
-        by_value = {argument.index for argument in immediate_arguments(function)}
+        self.by_value = {argument.index for argument in immediate_arguments(function)}
         self.uploads = {
-            position: on_this_device(((layout.nbytes,), _BYTE, (1,)))
+            position: self._layout(((layout.nbytes,), _BYTE, (1,)))
             for position, layout in enumerate(layouts)
-            if position not in on_device and position not in by_value
+            if position not in on_device and position not in self.by_value
         }
         self.is_plain = is_uniform and not self.uploads
         self.new_result = self.library.empty if on_device else self.library.scratch
-        results = return_op(function).operands
-        self.results = [on_this_device(storage_of(result, size)) for result in results]
-        with self.device:
-            self.steps = Steps(program, size, self.device)
-        self.scratch = on_this_device(((self.steps.scratch_bytes,), _BYTE, (1,)))
+
+    def _layout(self, storage: Storage) -> Layout:
+        return layout_of(*storage, self.library, self.ordinal)
 
     def overlaps(self, arguments: Sequence[DeviceArray]) -> bool:
         addresses = [x.address if x.layout.library else 0 for x in arguments]
@@ -86,24 +75,16 @@ class Plan:
                 self.device.order(stream, other)
             return results
 
+    @abstractmethod
     def _queue(
         self, arguments: Sequence[DeviceArray], words: list[int], like: DeviceArray, stream: int
     ) -> list[Any]:
-        """Adds the addresses of the results, and of the temporaries, to `words`."""
-        results = []
-        for layout in self.results:
-            result, address = self.new_result(like, layout, stream)
-            results.append(result)
-            words.append(address)
-        if offsets := self.steps.offsets:
-            # It is released in the stream's order, so it need only live until the work is queued.
-            _scratch, address = self.library.scratch(like, self.scratch, stream)
-            words += [address + offset for offset in offsets]
-        # This comes first, since a call that fails a check may have written too.
+        """Queues the program on the arguments' addresses, `words`, and returns its results."""
+
+    def _note_written(self, arguments: Sequence[DeviceArray]) -> None:
+        """This comes before the work, since a call that fails a check may have written too."""
         for library, positions in self.written_by_library.items():
             library.note_written([arguments[position].owner for position in positions])
-        self.steps.queue(words, stream)
-        return results
 
     def _queue_with_copies(
         self, arguments: Sequence[DeviceArray], words: list[int], like: DeviceArray, stream: int
@@ -119,7 +100,71 @@ class Plan:
         for position in self.written.intersection(self.uploads):
             layout, _, owner, _ = arguments[position]
             owner.given[...] = host.download(self.device, words[position], layout, stream)
+        return results
+
+
+class RecordedPlan(Plan):
+    """Replays the steps of a program without control flow."""
+
+    def __init__(
+        self,
+        program: CudaProgram,
+        sizes: Mapping[str, int],
+        layouts: Sequence[Layout],
+        ordinal: int,
+    ) -> None:
+        super().__init__(program, layouts, ordinal)
+        with self.device:
+            self.steps = Steps(program, sizes, self.device)
+        self.results = [self._layout(self.steps.results[n]) for n in sorted(self.steps.results)]
+        self.scratch = self._layout(((self.steps.scratch_bytes,), _BYTE, (1,)))
+
+    def _queue(
+        self, arguments: Sequence[DeviceArray], words: list[int], like: DeviceArray, stream: int
+    ) -> list[Any]:
+        results = []
+        for layout in self.results:
+            result, address = self.new_result(like, layout, stream)
+            results.append(result)
+            words.append(address)
+        if offsets := self.steps.offsets:
+            # It is released in the stream's order, so it need only live until the work is queued.
+            _scratch, address = self.library.scratch(like, self.scratch, stream)
+            words += [address + offset for offset in offsets]
+        if self.written_by_library:
+            self._note_written(arguments)
+        self.steps.queue(words, stream)
         if self.leader is not None:
             return results
         places = zip(words[len(arguments) :], self.results, strict=False)
         return [host.download(self.device, at, layout, stream) for at, layout in places]
+
+
+class InterpretedPlan(Plan):
+    """Runs a program with control flow, whose steps depend on its data."""
+
+    def __init__(
+        self,
+        program: CudaProgram,
+        sizes: Mapping[str, int],
+        layouts: Sequence[Layout],
+        ordinal: int,
+    ) -> None:
+        super().__init__(program, layouts, ordinal)
+        self.executor = partial(StreamExecutor, program, sizes, self.device)
+
+    def _queue(
+        self, arguments: Sequence[DeviceArray], words: list[int], like: DeviceArray, stream: int
+    ) -> list[Any]:
+        def allocate(storage: Storage, is_result: bool) -> DeviceArray:
+            new = self.new_result if is_result else self.library.scratch
+            owner, address = new(like, layout := self._layout(storage), stream)
+            return DeviceArray(layout, address, owner)
+
+        tensors = [
+            DeviceArray(x.layout, address, None if position in self.by_value else x)
+            for position, (x, address) in enumerate(zip(arguments, words, strict=True))
+        ]
+        self._note_written(arguments)
+        results = (executor := self.executor(stream, allocate)).call(tensors)
+        return [executor.read(x) if self.leader is None else x.owner for x in results]

@@ -1,29 +1,28 @@
-"""What a program queues on a stream, worked out so that a call has only to fill in its addresses.
+"""What a program without control flow queues on a stream, recorded once for some sizes.
 
-Every parameter of every launch is a word of one array, which the driver is given pointers into:
-first the arguments, the results and the temporaries, and after those what never changes.
+A call then has only to fill in its addresses. Every parameter of every launch is a word of one
+array, which the driver is given pointers into: first the arguments, the results and the
+temporaries, and at the far end, counted backwards, what never changes.
 """
 
 import struct
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
-from xdsl.ir import SSAValue
 
 from fusec.dialects import host
+from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
-from fusec.dialects.index import Index, substitute
 from fusec.dialects.tensors import spec_of
-from fusec.lowering.calls import size_arguments
 from fusec.runtime.arena import pack, temporaries
 from fusec.runtime.cuda.device import Device
+from fusec.runtime.cuda.executor import DeviceExecutor, KernelLaunch
 from fusec.runtime.cuda.host import upload
 from fusec.runtime.cuda.program import CudaProgram
-from fusec.runtime.gemm import gemm_of, operands_of, split_batch
+from fusec.runtime.executor import Storage
 
 ALIGNMENT = 256
 FLAG_ALIGNMENT = 16
@@ -34,45 +33,34 @@ Step = Callable[[int], None]
 """It takes the stream."""
 
 
-class Steps:
-    """A call gives the addresses of its arguments, its results, and `offsets` in its scratch."""
+class Steps(DeviceExecutor):
+    """A call gives the addresses of its arguments, its results, and `offsets` in its scratch.
 
-    def __init__(self, program: CudaProgram, size: Callable[[Index], int], device: Device) -> None:
-        self.program = program
-        self.size = size
-        self.device = device
+    While it records, a tensor is the number of the word that will hold its address.
+    """
+
+    def __init__(self, program: CudaProgram, sizes: Mapping[str, int], device: Device) -> None:
+        super().__init__(program, sizes, device)
+        arguments, results = program.function.args, return_op(program.function).operands
+        self._given = {value: n for n, value in enumerate([*arguments, *results])}
+        self.results: dict[int, Storage] = {}
         self.offsets: list[int] = []
         self.scratch_bytes = 0
-        function = program.function
-        given = [*function.args, *return_op(function).operands]
-        self._given = len(given)
-        self._word_of: dict[SSAValue, int] = {value: n for n, value in enumerate(given)}
+        self._temporaries: dict[host.Alloc, int] = {}
+        self._constants: list[int] = []
+        self._pointers: list[Array] = []
+        self._tables: dict[int, list[int]] = {}
+        """For the word of each launch's table, the word that goes in each place of it."""
         self._steps: list[Step] = []
-        self._kept: list[object] = []
-        self._table: list[int] = []
-        """The word that goes in each place of the launches' tables."""
-
-        groups = [
-            (op, self._by_kernel(op) if isinstance(op, host.Launch) else {})
-            for op in function.body.ops
-        ]
+        self.call(range(len(arguments)))
         self._place_temporaries()
-        tabled = [c for _, each in groups for s, c in each.items() if program.lowered[s].tabled]
-        self._tables = iter([self._reserve(8 * _table_words(calls), 8) for calls in tabled])
-        changing = self._given + len(self.offsets)
-        if tabled:
-            self._steps.append(partial(self._upload_tables, changing - len(tabled)))
 
-        self._count = changing
-        calls = [call for _, each in groups for calls in each.values() for call in calls]
-        self._words = np.zeros(
-            changing + len(groups) + sum(2 + len(c.sizes) for c in calls), np.int64
-        )
+        changing = len(self._given) + len(self.offsets)
+        self._words = np.array([0] * changing + self._constants[::-1], np.int64)
+        for pointers in self._pointers:
+            pointers[:] = self._words.ctypes.data + 8 * (pointers % self._words.size)
         self._fill = partial(struct.Struct(f"{changing}q").pack_into, self._words.data, 0)
         self._lock = threading.Lock()
-        for op, by_kernel in groups:
-            self._add(op, by_kernel)
-        self._table_places = np.array(self._table, np.intp)
 
     def queue(self, addresses: Sequence[int], stream: int) -> None:
         with self._lock:
@@ -80,96 +68,81 @@ class Steps:
             for step in self._steps:
                 step(stream)
 
-    def _by_kernel(self, launch: host.Launch) -> dict[str, list[host.Call]]:
-        found = defaultdict(list)
-        for call in launch.calls:
-            found[call.kernel].append(call)
-        return found
+    def _scratch_word(self) -> int:
+        self.offsets.append(0)
+        return len(self._given) + len(self.offsets) - 1
 
-    def _word_at(self, offset: int) -> int:
-        self.offsets.append(offset)
-        return self._given + len(self.offsets) - 1
-
-    def _reserve(self, nbytes: int, alignment: int) -> int:
-        """The word for a new stretch of the scratch."""
+    def _reserve(self, word: int, nbytes: int, alignment: int) -> None:
+        """Points the word at a new stretch of the scratch."""
         start = self.scratch_bytes + -self.scratch_bytes % alignment
-        self.scratch_bytes = start + nbytes
-        return self._word_at(start)
+        self.offsets[word - len(self._given)], self.scratch_bytes = start, start + nbytes
 
     def _place_temporaries(self) -> None:
-        """Those that start as zeros lie together, so that one step clears them all."""
-        spans = temporaries(self.program.function, self.size)
-        for value in [x for x in spans if isinstance(x.owner, host.Alloc) and x.owner.zeroed]:
-            self._word_of[value] = self._reserve(spans.pop(value).size, FLAG_ALIGNMENT)
-        if cleared := self.scratch_bytes:
-            self._steps.append(partial(self._clear, self._given, cleared))
-        start = cleared + -cleared % ALIGNMENT
-        offsets, self.scratch_bytes = pack(list(spans.values()), start, ALIGNMENT)
-        self.scratch_bytes = max(self.scratch_bytes, 1)
-        self._word_of.update(zip(spans, map(self._word_at, offsets), strict=True))
+        """Tables lie together, as do tensors that start as zeros, so one step fills each kind."""
+        first: list[Step] = []
+        spans = temporaries(self.function, self.size)
+        zeroed = {op: word for op, word in self._temporaries.items() if op.zeroed}
+        for op, word in zeroed.items():
+            self._reserve(word, spans.pop(op.result).size, FLAG_ALIGNMENT)
+        if self.scratch_bytes:
+            first.append(partial(self._clear, min(zeroed.values()), self.scratch_bytes))
+        for word, table in self._tables.items():
+            self._reserve(word, 8 * len(table), 8)
+        if self._tables:
+            places = np.concatenate([*self._tables.values()])
+            first.append(partial(self._upload_tables, min(self._tables), places))
+        start = self.scratch_bytes + -self.scratch_bytes % ALIGNMENT
+        offsets, end = pack(list(spans.values()), start, ALIGNMENT)
+        for value, offset in zip(spans, offsets, strict=True):
+            self.offsets[self._temporaries[value.owner] - len(self._given)] = offset
+        self.scratch_bytes = max(end, 1)
+        self._steps[:0] = first
 
-    def _constant(self, value: int) -> int:
-        self._words[self._count] = value
-        self._count += 1
-        return self._count - 1
+    def _constant_word(self, value: int) -> int:
+        self._constants.append(value)
+        return -len(self._constants)
 
-    def _add(self, op: object, by_kernel: dict[str, list[host.Call]]) -> None:
-        for calls in by_kernel.values():
-            self._add_launch(calls)
-        if isinstance(op, Data):
-            self._word_of[op.result] = self._constant(self.program.address_of(op, self.device))
-        elif isinstance(op, host.Alloc) and op.zeroed and self._word_of[op.result] < self._given:
-            nbytes = self.size(spec_of(op.result).nbytes)
-            self._steps.append(partial(self._clear, self._word_of[op.result], nbytes))
-        elif isinstance(op, host.Check):
-            self._steps.append(partial(self._check, op))
-        elif isinstance(op, host.Gemm):
-            self._add_gemm(op)
+    def allocate(self, op: host.Alloc, storage: Storage) -> int:
+        if (word := self._given.get(op.result)) is None:
+            return self._temporaries.setdefault(op, self._scratch_word())
+        self.results[word] = storage
+        if op.zeroed and (nbytes := self.size(spec_of(op.result).nbytes)):
+            self._steps.append(partial(self._clear, word, nbytes))
+        return word
 
-    def _add_gemm(self, op: host.Gemm) -> None:
-        gemm, starts = split_batch(gemm_of(op, self.size))
-        places = [(self._word_of[x], at) for x, at in operands_of(op, self.size)]
+    def constant(self, op: Data) -> int:
+        return self._constant_word(self.program.address_of(op, self.device))
 
-        def multiply(stream: int) -> None:
-            first, second, result = (int(self._words[word]) + at for word, at in places)
-            for i, j, k in starts:
-                self.device.multiply(gemm, first + i, second + j, result + k, stream)
+    def launch(self, op: host.Launch) -> None:
+        for each in self.launches(op, int, self._constant_word):
+            self._add_launch(each)
 
-        self._steps.append(multiply)
+    def _add_launch(self, launch: KernelLaunch) -> None:
+        words = launch.words
+        if launch.rows is not None:
+            self._tables[table := self._scratch_word()] = words
+            words = [table, self._constant_word(launch.rows)]
+        self._pointers.append(pointers := np.array(words, np.int64))
+        shape = launch.blocks, launch.threads
+        self._steps.append(partial(self.device.launch, launch.kernel, *shape, pointers.ctypes.data))
 
-    def _add_launch(self, calls: Sequence[host.Call]) -> None:
-        kernel = self.program.lowered[calls[0].kernel]
-        assert kernel.threads is not None
-        blocks, words = 0, []
-        for call in calls:
-            words = [self._word_of[operand] for operand in call.operands]
-            words += [self._constant(self.size(size)) for size in call.sizes]
-            if kernel.tabled:
-                self._table += [self._constant(blocks), *words]
-            blocks += self.size(substitute(kernel.grid[0][1], size_arguments(kernel, call)))
-        if kernel.tabled:
-            words = [next(self._tables), self._constant(len(calls))]
-        self._kept.append(pointers := self._words.ctypes.data + 8 * np.array(words, np.int64))
-        loaded = self.device.load(self.program.sources[kernel.symbol], kernel.threads)
-        launch = self.device.launch
-        self._steps.append(partial(launch, loaded, blocks, kernel.threads, pointers.ctypes.data))
+    def multiply(self, op: host.Gemm) -> None:
+        run, words = self.product(op), [self.values[x] for x in op.operands]
+        self._steps.append(lambda stream: run(self._words[words].tolist(), stream))
+
+    def check(self, op: host.Check) -> None:
+        self._steps.append(partial(self._check, op, self.values[op.operands[0]]))
 
     def _clear(self, word: int, nbytes: int, stream: int) -> None:
         self.device.clear(int(self._words[word]), nbytes, stream)
 
-    def _upload_tables(self, first: int, stream: int) -> None:
-        table, address = self._words[self._table_places], int(self._words[first])
+    def _upload_tables(self, first: int, places: Array, stream: int) -> None:
+        table, address = self._words[places], int(self._words[first])
         for start in range(0, table.size, QUEUED_WORDS):
             upload(self.device, address + 8 * start, table[start : start + QUEUED_WORDS], stream)
 
-    def _check(self, op: host.Check, stream: int) -> None:
+    def _check(self, op: host.Check, word: int, stream: int) -> None:
         flag = np.zeros((), bool)
-        self.device.download(
-            flag.ctypes.data, int(self._words[self._word_of[op.operands[0]]]), 1, stream
-        )
+        self.device.download(flag.ctypes.data, int(self._words[word]), 1, stream)
         if flag:
             raise op.failure()
-
-
-def _table_words(calls: Sequence[host.Call]) -> int:
-    return sum(1 + len(call.operands) + len(call.sizes) for call in calls)
