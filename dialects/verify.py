@@ -14,7 +14,7 @@ from fusec.dialects.calls import verify_call
 from fusec.dialects.control import STRUCTURED, own_sizes
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_strides
-from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.fusion import FusionRegion, verify_plan
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.index import names
@@ -50,6 +50,8 @@ def _verify_op(op: Operation, defined: set[SSAValue]) -> None:
             trait.verify(op)
         if op.attributes and is_apart(op):
             _verify_placement(op)
+        if op.attributes:
+            verify_plan(op)
         if isinstance(op, FuncOp):
             _verify_function(op)
         if isinstance(op, loop.Kernel):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
@@ -9,9 +10,11 @@ from xdsl.passes import ModulePass
 
 from fusec.dialects.function import functions
 from fusec.dialects.graph.parameters import parameters_in
-from fusec.fusion.engine.multi_tensor import PoolTotals
-from fusec.fusion.engine.policy import GpuPolicy, Policy
-from fusec.fusion.engine.regions import FuseRegions
+from fusec.fusion.engine.multi_tensor import FormPools, PoolTotals
+from fusec.fusion.engine.planning import PlanFusion, check_target, forget_plans
+from fusec.fusion.engine.policy import Policy
+from fusec.fusion.engine.pool_plans import PlanPools
+from fusec.fusion.engine.regions import FormRegions, FuseRegions
 from fusec.fusion.named import plugins
 from fusec.fusion.named.batch_norm import FuseBatchNorm, SplitBatchNorm
 from fusec.fusion.named.fill_mul import FuseFillMultiply
@@ -29,7 +32,7 @@ from fusec.targets.cuda.schedule.threads import CudaMapThreads
 from fusec.targets.numba.schedule import NumbaLoops
 from fusec.targets.selection import SetTarget
 from fusec.transforms.arg_extremes import BlockArgExtremes
-from fusec.transforms.contractions import ChooseContractions
+from fusec.transforms.contractions import ChooseContractions, ExpandContractions
 from fusec.transforms.control.bufferize import Bufferize
 from fusec.transforms.control.guards import GuardSizes
 from fusec.transforms.control.hoist import HoistInvariants
@@ -105,27 +108,36 @@ class PrepareWeights(Pipeline):
 
 @dataclass(frozen=True)
 class Fuse(Pipeline):
-    """Simplifies, folds parameters, applies the named fusions, decomposes, and forms regions."""
+    """Simplifies, folds parameters, applies the named fusions, decomposes, and forms regions.
+
+    With a `target`, contractions take the form that it runs before fusion is decided. Without one
+    they stay as they are, so that any target's lowering can follow.
+    """
 
     name = "fuse"
     policy: str = Policy.name
+    target: str | None = None
     processor: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
+        contractions = {None: (), "cpu": (CpuPack(),)}.get(self.target, (ExpandContractions(),))
+        described = "cpu" if self.target == "numba" else self.target
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
         general = (
             BlockArgExtremes(),
             Decompose(),
+            HoistInvariants(),  # This shows which operands are worth packing only once.
             ChooseContractions(),
             Simplify(),
+            *contractions,
             HoistInvariants(),
             FormSegments(),
             PoolTotals(),
             Bufferize(),
-            FuseRegions(self.policy),
+            FuseRegions(self.policy, self.target or PlanFusion.target),
         )
         return [
-            SetTarget(self.processor),
+            SetTarget(self.processor, described),
             InlineCalls(),
             GuardSizes(),
             Simplify(),
@@ -136,28 +148,42 @@ class Fuse(Pipeline):
             *general,
         ]
 
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        check_target(self.target or PlanFusion.target)
+        for function in functions(op):
+            forget_plans(function)
+        super().apply(ctx, op)
+
 
 @dataclass(frozen=True)
-class ScheduleForCpu(Pipeline):
+class Lowering(Pipeline):
+    """The base of the pipelines that follow `fuse`. `policy` is for regions that have no plan."""
+
+    target: ClassVar[str]
+    policy: str = Policy.name
+
+
+@dataclass(frozen=True)
+class ScheduleForCpu(Lowering):
     """The part of lower-to-cpu that ends with tiled scalar kernels, each distinct."""
 
     name = "schedule-for-cpu"
-    policy: str = Policy.name
+    target = "cpu"
     vector_bits: int | None = None
     processor: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
-        to_loops = CpuPack(self.vector_bits), LowerToLoops(self.policy)
+        to_loops = CpuPack(self.vector_bits), LowerToLoops(self.policy, self.target)
         target = SetTarget(self.processor, "cpu")
         return [target, *to_loops, CpuTile(), CpuStream(), ShareKernels()]
 
 
 @dataclass(frozen=True)
-class LowerToCpu(Pipeline):
+class LowerToCpu(Lowering):
     """Lowers fused and unfused ops to tiled, vectorised loops."""
 
     name = "lower-to-cpu"
-    policy: str = Policy.name
+    target = "cpu"
     vector_bits: int | None = None
     processor: str | None = None
 
@@ -167,30 +193,33 @@ class LowerToCpu(Pipeline):
 
 
 @dataclass(frozen=True)
-class LowerToCuda(Pipeline):
+class LowerToCuda(Lowering):
     """Lowers fused and unfused ops to the code of a GPU's threads."""
 
     name = "lower-to-cuda"
-    policy: str = Policy.name
+    target = "cuda"
     alignment: int = CudaMapThreads.alignment
     processor: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
-        to_loops = LowerToLoops(GpuPolicy.name if self.policy == Policy.name else self.policy)
+        to_loops = LowerToLoops(self.policy, self.target)
         target = SetTarget(self.processor, "cuda")
         return [target, to_loops, CudaSplit(), ShareKernels(), CudaMapThreads(self.alignment)]
 
 
 @dataclass(frozen=True)
-class LowerToNumba(Pipeline):
+class LowerToNumba(Lowering):
     """Lowers fused and unfused ops to plain scalar loops, for `numba.njit`."""
 
     name = "lower-to-numba"
-    policy: str = Policy.name
+    target = "numba"
 
     def passes(self) -> Sequence[ModulePass]:
-        return [LowerToLoops(self.policy), NumbaLoops(), ShareKernels()]
+        return [LowerToLoops(self.policy, self.target), NumbaLoops(), ShareKernels()]
 
+
+LOWERINGS = {each.target: each for each in (ScheduleForCpu, LowerToCuda, LowerToNumba)}
+"""For each target, the pipeline after which its launches and kernels are settled."""
 
 PASSES: tuple[type[ModulePass], ...] = (
     *(SetTarget, Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda, LowerToNumba),
@@ -199,7 +228,8 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, HoistInvariants, FormSegments, Bufferize),
-    *(BlockArgExtremes, Decompose, ChooseContractions, PoolTotals, FuseRegions),
+    *(BlockArgExtremes, Decompose, ChooseContractions, ExpandContractions),
+    *(PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(CudaSplit, CudaMapThreads, NumbaLoops),
 )

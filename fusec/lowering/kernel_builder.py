@@ -20,11 +20,10 @@ from fusec.dialects.ranges import Conditions, simplify
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.fusion.engine.elements import ElementWalker
+from fusec.fusion.engine.loop_bodies import Bundle, Bundling, is_forwardable
 from fusec.fusion.engine.nests import Nest
-from fusec.fusion.engine.policy import Policy
 from fusec.fusion.engine.stages import Digit, Stage
 from fusec.fusion.engine.staging import Staging
-from fusec.lowering.loop_bodies import Bundle, Bundling, is_forwardable
 from fusec.lowering.totals import Total
 
 Places = dict[Stage | Operation, Indices]
@@ -62,7 +61,6 @@ class KernelBuilder:
         nest: Nest,
         staging: Staging,
         in_memory: Collection[SSAValue],
-        policy: Policy,
         places: Places,
     ) -> None:
         self.places = places
@@ -72,18 +70,18 @@ class KernelBuilder:
         """The tensor for each argument, or the gather whose failure it reports."""
         self.inlined = staging.inlined
         self.layouts = staging.layouts
-        self.bundling = Bundling(nest, policy.most_streams)
+        self.bundling = Bundling(nest)
         self.kernel.grid = loop.pairs(self.bundling.grid)
         self.locals: dict[SSAValue, tuple[SSAValue, _Local]] = {}
         self.in_memory = in_memory
-        self._place_roots(nest, in_memory, policy.keeps_rows)
+        self._place_roots(nest, in_memory)
         for number, bundle in enumerate(self.bundling.bundles):
             _BundleBuilder(self, bundle, f"g{number}").build()
 
-    def _place_roots(self, nest: Nest, in_memory: Collection[SSAValue], keeps_rows: bool) -> None:
+    def _place_roots(self, nest: Nest, in_memory: Collection[SSAValue]) -> None:
         """A root that a later bundle reads is kept in a local.
 
-        With `keeps_rows` that is so even if it goes to memory too, where it can then be streamed.
+        If its plan is `local`, that is so even if it goes to memory, where it can then be streamed.
         """
         bundle_of = self.bundling.bundle_of
         read_later = {
@@ -98,7 +96,7 @@ class KernelBuilder:
                     continue
                 if root not in read_later and (root in in_memory or is_forwardable(stage)):
                     continue
-                if root in in_memory and not (keeps_rows and is_forwardable(stage) and nest.outer):
+                if root in in_memory and not (stage.plan.local and is_forwardable(stage)):
                     continue
                 assert stage.write is not None
                 names = self.bundling.names[stage]

@@ -14,7 +14,7 @@ from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, Indices, coefficient, dot, names, substitute, variable
 from fusec.dialects.ranges import is_nonnegative, simplify
 from fusec.dialects.tensors import broadcast_index, dense_strides, spec_of
-from fusec.fusion.engine.layouts import Layouts
+from fusec.transforms.layout_analysis import Layouts
 
 
 class _Strided(NamedTuple):

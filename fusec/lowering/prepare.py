@@ -54,7 +54,8 @@ def prepare(function: FuncOp) -> None:
     bufferize(function)
     for op in list(walk(function)):
         if isinstance(op, Barrier):
-            Rewriter.replace_op(op, [], op.operands)
+            _forward(op.result, op.operands[0])
+            Rewriter.erase_op(op)
         elif isinstance(op, Assign) and not isinstance(op.parent_op(), FusionRegion):
             _wrap(op)
     localize_destinations(function)
@@ -77,6 +78,7 @@ def prepare(function: FuncOp) -> None:
 def _wrap(op: GraphOp) -> None:
     region = FusionRegion.make(types=op.result_types, location=op.location)
     region.body.add_op(copy := op.clone())
+    region.forget_plan()
     region.body.add_op(Yield.make(copy.results))
     Rewriter.replace_op(op, region)
 
@@ -89,13 +91,23 @@ def _wrap_loose_ops(function: FuncOp) -> None:
             _wrap(op)
 
 
+def _forward(old: SSAValue, new: SSAValue) -> None:
+    """Gives `old`'s readers `new`. A region that assigns to `new` has a new hazard to plan for."""
+    for region in {use.operation.parent_op() for use in old.uses}:
+        if isinstance(region, FusionRegion) and any(
+            isinstance(op, Assign) and op.argument is new for op in region.body.ops
+        ):
+            region.forget_plan()
+    old.replace_all_uses_with(new)
+
+
 def _forward_borrowed_results(region: FusionRegion) -> None:
     """A value from outside, or one that is yielded again, is used directly by its readers."""
     first: dict[SSAValue, SSAValue] = {}
     for result, value in zip(region.results, region.yielded, strict=True):
         is_inside = isinstance(value.owner, Operation) and value.owner.parent is region.body
         if (source := first.setdefault(value, result) if is_inside else value) is not result:
-            result.replace_all_uses_with(source)
+            _forward(result, source)
 
 
 def _preserve_assigned_arguments(block: Block) -> None:

@@ -18,16 +18,11 @@ from fusec.dialects.function import function_around, functions
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation, Check
 from fusec.dialects.graph.movement import Indexing
-from fusec.dialects.graph.reductions import Reduction
 from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, tensor_type
-from fusec.fusion.engine.layouts import Layouts, given_layouts
 from fusec.fusion.engine.nests import Nest
-from fusec.fusion.engine.partition import Partition
-from fusec.fusion.engine.policy import Policy
-from fusec.fusion.engine.regions import policy_named
-from fusec.fusion.engine.roots import choose_inlined
-from fusec.fusion.engine.staging import Staging
+from fusec.fusion.engine.planning import PlanFusion, Planner, forget_plans
+from fusec.fusion.engine.plans import read_plan
 from fusec.lowering.calls import calls_to
 from fusec.lowering.control import erase_fences
 from fusec.lowering.families import Arguments, share_families
@@ -36,53 +31,26 @@ from fusec.lowering.prepare import prepare
 from fusec.lowering.reports import order_reports, report_of
 from fusec.lowering.twins import build_kernels
 from fusec.transforms.control.inline import inline_calls
+from fusec.transforms.layout_analysis import Layouts, given_layouts
 from fusec.transforms.patterns import OpT
 
 
-def _plan(region: FusionRegion, policy: Policy, layouts: Layouts) -> tuple[Staging, Partition]:
-    """Keeps more values than fusion reckoned with, if they all stay within their nests."""
-    ops, plans = region.graph_ops, []
-    # Only a reduction makes a nest read its rows twice.
-    has_rows = any(isinstance(op, Reduction) for op in ops)
-    policies = dict.fromkeys([policy.within_a_nest() if has_rows else policy, policy])
-    choices = [choose_inlined(ops, region.yielded, each) for each in policies]
-    for inlined in choices[: 1 if choices[0] == choices[-1] else 2]:
-        known = {x: layouts[x] for op in ops for x in op.operands if x in layouts}
-        staging = Staging(ops, inlined, known, split_pieces=True)
-        plans.append((staging, Partition(staging.stages, policy)))
-    return min(plans, key=lambda plan: len(plan[1].dag.groups()))
-
-
 class _RegionLowering:
-    """Replaces a region with a launch for each wave of its nests. `layouts` learns the results'."""
+    """Replaces a region with a launch for each wave of its plan. `layouts` learns the results'."""
 
-    def __init__(
-        self, region: FusionRegion, policy: Policy, layouts: Layouts, symbols: Iterator[str]
-    ) -> None:
+    def __init__(self, region: FusionRegion, layouts: Layouts, symbols: Iterator[str]) -> None:
         self.region = region
-        self.policy = policy
         self.layouts = layouts
         self.symbols = symbols
-        self.staging, self.partition = _plan(region, policy, layouts)
+        self.staging, self.waves, self.in_memory = read_plan(region, layouts)
         self.storage: dict[SSAValue, SSAValue] = {}
-        stages, nest_of = self.staging.stages, self.partition.nest_of
-        self.in_memory = {
-            *region.yielded,
-            *(stage.op.result for stage in stages if isinstance(stage.op, Accumulation)),
-            *(
-                dependency.earlier.tensor
-                for stage in stages
-                for dependency in stage.dependencies
-                if nest_of[dependency.before] is not nest_of[stage]
-            ),
-        }
 
     def _emit(self, op: OpT) -> OpT:
         Rewriter.insert_op(op, InsertPoint.before(self.region))
         return op
 
     def run(self) -> None:
-        for wave in self.partition.waves():
+        for wave in self.waves:
             for stage in (stage for nest in wave for stage in nest.stages):
                 self._allocate(stage.op)
             self._launch([nest for nest in wave if nest.main.size != 0])
@@ -118,7 +86,7 @@ class _RegionLowering:
         for op in (stage.op for nest in nests for stage in nest.stages):
             if isinstance(op, Check):
                 checks.append(report_of(op, self.storage[op.result]))
-        built = build_kernels(nests, self.staging, self.in_memory, self.policy)
+        built = build_kernels(nests, self.staging, self.in_memory)
         families: dict[loop.Kernel, list[tuple[list[SSAValue], Arguments]]] = defaultdict(list)
         shared = share_families([(each.kernel, each.sizes) for each in built])
         for each, (kernel, sizes) in zip(built, shared, strict=True):
@@ -131,29 +99,39 @@ class _RegionLowering:
             self._emit(op)
 
 
-def _lower(region: FusionRegion, policy: Policy, layouts: Layouts, symbols: Iterator[str]) -> None:
+def _lower(
+    region: FusionRegion, planner: Planner, layouts: Layouts, symbols: Iterator[str]
+) -> None:
     if placement_of(region) == "library":
-        lower_library_call(region, layouts, lambda copy: _lower(copy, policy, layouts, symbols))
+        lower_library_call(region, layouts, lambda copy: _lower(copy, planner, layouts, symbols))
     else:
-        _RegionLowering(region, policy, layouts, symbols).run()
+        planner.plan_region(region, layouts)
+        _RegionLowering(region, layouts, symbols).run()
 
 
 @dataclass(frozen=True)
 class LowerToLoops(ModulePass):
-    """Turns regions, and any ops outside them, into launches of loop nests."""
+    """Carries out each region's plan, as launches of loop nests.
+
+    An op outside any region gets a region of its own. A region that has no plan for the `target`
+    is first given one, as by `plan-fusion` with this `policy`.
+    """
 
     name = "lower-to-loops"
-    policy: str = Policy.name
+    policy: str = PlanFusion.policy
+    target: str = PlanFusion.target
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         symbols = (f"kernel{number}" for number in count())
         inline_calls(op)
         for function in functions(op):
+            planner = Planner(function, self.policy, self.target)
             prepare(function)
-            policy, layouts = policy_named(self.policy, function), given_layouts(function)
+            layouts = given_layouts(function)
             for each in host_ops(function.body.block):
                 if isinstance(each, FusionRegion):
-                    _lower(each, policy, layouts, symbols)
+                    _lower(each, planner, layouts, symbols)
+            forget_plans(function)
             erase_fences(function)
             for block in blocks_of(function):
                 order_reports(block)

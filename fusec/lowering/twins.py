@@ -13,7 +13,6 @@ from fusec.dialects.graph.movement import Concat, Indexing, Slice
 from fusec.dialects.index import Index, variable
 from fusec.dialects.tensors import spec_of
 from fusec.fusion.engine.nests import Nest
-from fusec.fusion.engine.policy import Policy
 from fusec.fusion.engine.staging import Staging
 from fusec.lowering.coalesce import coalesce_loops
 from fusec.lowering.families import Arguments
@@ -65,6 +64,7 @@ def _signature(
         loops = *stage.extents.items(), *(axis[stage] for axis in nest.outer)
         written = places.get(stage, stage.write.index)
         parts.append((loops, stage.index, written, *map(number, ends), len(stage.cone)))
+        parts.append((stage.plan.body, stage.plan.local))
         values.update(dict.fromkeys(ends))
         for op in (stage.op, *stage.cone):
             # Of the many operands of such an op, a stage reads only its source.
@@ -79,7 +79,7 @@ def _signature(
 
 
 def build_kernels(
-    nests: Sequence[Nest], staging: Staging, in_memory: Collection[SSAValue], policy: Policy
+    nests: Sequence[Nest], staging: Staging, in_memory: Collection[SSAValue]
 ) -> list[Built]:
     known: dict[object, tuple[loop.Kernel, list[int]]] = {}
     built = []
@@ -87,7 +87,7 @@ def build_kernels(
         places, sizes = _own_places(nest, staging)
         signature, numbered = _signature(nest, staging, in_memory, places)
         if (twin := known.get(signature)) is None:
-            builder = KernelBuilder("", nest, staging, in_memory, policy, places)
+            builder = KernelBuilder("", nest, staging, in_memory, places)
             coalesce_loops(builder.kernel)
             twin = known[signature] = builder.kernel, [*map(numbered.index, builder.buffers)]
         built.append(Built(twin[0], [numbered[position] for position in twin[1]], sizes))

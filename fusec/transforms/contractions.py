@@ -6,6 +6,7 @@ from typing import Any
 
 from xdsl.ir import Operation
 
+from fusec.dialects.control import LOOPS, block_of
 from fusec.dialects.function import Sizes, function_around
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
@@ -20,6 +21,13 @@ FEWEST_THIN_TERMS = 12
 """With this many, rows fill a part of each vector sooner than a plain sum does its shuffles."""
 LONGEST_PLAIN_SUM = 2048
 """A plain sum adds at least four of these side by side, and so a few hundred in a row."""
+
+
+def is_weight(op: Contract) -> bool:
+    """Says whether packing the second operand once serves many calls, or many steps of a loop."""
+    if is_constant(operand := op.operands[1]):
+        return True
+    return isinstance(op.parent_op(), LOOPS) and block_of(operand) is not op.parent
 
 
 def summed(op: Contract, terms: Tensor, axes: Sequence[int]) -> Tensor:
@@ -69,10 +77,10 @@ class ExpandThinContraction(ExpandContraction):
             return (
                 op.operand_specs[0].shape[columns] == 1
                 and sizes.at_least(op.size_along(op.reduced_axes), FEWEST_THIN_TERMS)
-                and (is_constant(op.operands[1]) or sizes.at_least(rows, FEWEST_COLUMNS))
+                and (is_weight(op) or sizes.at_least(rows, FEWEST_COLUMNS))
             )
         is_given = not isinstance(beneath_views(op.operands[1]).owner, Operation)
-        return is_constant(op.operands[1]) or sizes.at_least(rows, 2 if is_given else FEWEST_ROWS)
+        return is_weight(op) or sizes.at_least(rows, 2 if is_given else FEWEST_ROWS)
 
 
 @dataclass(frozen=True)
@@ -83,3 +91,13 @@ class ChooseContractions(PatternPass):
 
     def patterns(self) -> Sequence[Pattern[Any]]:
         return [SampleContraction(), PutColumnsSecond(), ExpandThinContraction()]
+
+
+@dataclass(frozen=True)
+class ExpandContractions(PatternPass):
+    """Makes a plain sum of each contraction that is not packed, for a target that has no tiles."""
+
+    name = "expand-contractions"
+
+    def patterns(self) -> Sequence[Pattern[Any]]:
+        return [ExpandContraction()]

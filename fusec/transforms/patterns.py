@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
+from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.movement import After
 from fusec.dialects.lean import walk
@@ -43,12 +44,15 @@ class Pattern(RewritePattern, Generic[OpT]):
     def match_and_rewrite(self, op: Any, rewriter: PatternRewriter, /) -> None:
         if not isinstance(op, self.root) or (is_apart(op) and not self.guards_placement):
             return
+        block = op.parent
         try:
             self.rewrite(op, rewriter)  # type: ignore[arg-type]
         except Refusal as refusal:
             remarks.record_refusal(type(self).__name__, op, str(refusal))
         if rewriter.has_done_action:
             remarks.record_fired(type(self).__name__)
+            if isinstance(region := block.parent_op(), FusionRegion):
+                region.forget_plan()
 
 
 class Identity(Pattern[OpT]):
@@ -153,6 +157,8 @@ def apply_patterns(
 class PatternPass(ModulePass):
     backwards: ClassVar[bool] = False
     """Whether an op is offered to the patterns before those that it reads."""
+    repeats: ClassVar[bool] = True
+    """If true, the ops are swept until no pattern applies. If false, each op is offered once."""
 
     def patterns(self) -> Sequence[Pattern[Any]]:
         raise NotImplementedError
@@ -161,4 +167,4 @@ class PatternPass(ModulePass):
         patterns = self.patterns()
         for pattern in patterns:
             remarks.record_fired(type(pattern).__name__, 0)
-        apply_patterns(op, patterns, backwards=self.backwards)
+        apply_patterns(op, patterns, self.repeats, self.backwards)

@@ -4,62 +4,35 @@ Left alone, each would be a reduction and its own little epilogue. Pooled, all t
 in one launch, and one small kernel finishes every total.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
-from xdsl.rewriter import InsertPoint
 
-from fusec.dialects.control import Segment, segment_before, segments_of
-from fusec.dialects.function import functions
+from fusec.dialects.errors import FusecError
+from fusec.dialects.fusion import pool_of
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph.accumulations import AnyOf, PartialSums, Pooling
+from fusec.dialects.graph.accumulations import AnyOf, PartialSums
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
-from fusec.dialects.graph.reductions import AllTrue, AnyTrue, Reduction, Sum
+from fusec.dialects.graph.reductions import AllTrue, AnyTrue, Sum
 from fusec.dialects.placement import is_apart, is_plain
-from fusec.dialects.tensors import spec_of
 from fusec.fusion.engine.policy import SERIAL_ELEMENTS
+from fusec.fusion.engine.pool_plans import PlanPools, is_whole, is_worth_pooling
 from fusec.transforms.guards import joined_location
 from fusec.transforms.patterns import Identity, Pattern, PatternPass, producer, users
 
-FEWEST_POOLED = 4
-"""Fewer reductions than this gain more from joining their neighbours."""
 MOST_SLOTS = 256
-
-
-def _is_whole(op: object) -> bool:
-    """Whether it reduces a tensor to rank 0, in a type that is not rounded on the way."""
-    if not isinstance(op, Reduction) or not is_plain(op) or (isinstance(op, Sum) and op.plain):
-        return False
-    dtype = op.spec.dtype
-    return op.spec.rank == 0 and op.count not in (0, 1) and dtype.working is dtype
 
 
 def _partial_sums(builder: GraphBuilder, tensors: Sequence[SSAValue]) -> Tensor:
     """With so few slots that one thread adds them all up, and goes on to what follows."""
     slots = min(max(SERIAL_ELEMENTS // len(tensors), 2), MOST_SLOTS)
     return builder.op(PartialSums, *(Tensor(builder, x) for x in tensors), slots=slots)
-
-
-def _iteration_spaces(reductions: Sequence[Operation]) -> int:
-    """Reductions of tensors that are made from one tensor are better off as its siblings."""
-
-    def origin(value: SSAValue) -> SSAValue:
-        while isinstance(op := value.owner, ew.Elementwise):
-            alike = [x for x in op.operands if spec_of(x).shape == op.spec.shape]
-            if not alike:
-                break
-            value = alike[0]
-        return value
-
-    return len({origin(op.operands[0]) for op in reductions})
 
 
 class PoolCombinedTotals(Identity[ew.Ufunc]):
@@ -89,7 +62,7 @@ class PoolCombinedTotals(Identity[ew.Ufunc]):
                 tensors.append((found[0].operands[0], found[1]))
             else:
                 others.append(value)
-        if _iteration_spaces(pooled) < FEWEST_POOLED:
+        if not is_worth_pooling(pooled):
             return None
         builder = operands[0].builder
         builder.location = joined_location([*pooled, op])
@@ -108,7 +81,9 @@ class PoolCombinedTotals(Identity[ew.Ufunc]):
         negation = producer(value, ew.Not) if value.has_one_use() else None
         total = value if negation is None else negation.operands[0]
         op = total.owner
-        if not total.has_one_use() or not isinstance(op, GraphOp) or not _is_whole(op):
+        if not total.has_one_use() or not isinstance(op, GraphOp):
+            return None
+        if not is_whole(op) or not is_plain(op):
             return None
         if kind is ew.Add:
             return (op, False) if isinstance(op, Sum) and negation is None else None
@@ -116,63 +91,43 @@ class PoolCombinedTotals(Identity[ew.Ufunc]):
         return (op, not is_any) if isinstance(op, AnyTrue if is_any else AllTrue) else None
 
 
-class PoolSeparateTotals(Pattern[FuncOp]):
-    """Sums that wait for equally many reductions are rows of one partial_sums."""
+class PoolSeparateTotals(Pattern[Sum]):
+    """sum(a), sum(b), ... = the rows of sum(partial_sums(a, b, ...)), for the sums of one pool.
 
-    root = FuncOp
+    It starts from the last of a run of such sums. It changes the order of a float sum.
+    """
 
-    def rewrite(self, op: FuncOp, rewriter: PatternRewriter) -> None:
-        for segment in segments_of(op.body.block):
-            self._pool(segment, rewriter)
+    root = Sum
 
-    def _pool(self, segment: Segment, rewriter: PatternRewriter) -> None:
-        depths: dict[SSAValue, int] = defaultdict(int)
-        levels: dict[tuple[int, object], list[Sum]] = defaultdict(list)
-        for each in segment.ops:
-            reads = (operand for inner in each.walk() for operand in inner.operands)
-            depth = max(map(depths.__getitem__, reads), default=0)
-            if (
-                isinstance(each, Sum)
-                and _is_whole(each)
-                and not producer(each.operands[0], Pooling)
-            ):
-                levels[depth, each.spec.dtype].append(each)
-            depth += _is_whole(each)
-            depths.update(dict.fromkeys(each.results, depth))
-        pools = [sums for sums in levels.values() if _iteration_spaces(sums) >= FEWEST_POOLED]
-        end = InsertPoint.before(segment.end)
-        for sums in pools:
-            location = joined_location(sums)
-            builder = GraphBuilder(lambda new: rewriter.insert(new, end), location)
-            totals = _partial_sums(builder, [each.operands[0] for each in sums]).sum([1])
-            for number, each in enumerate(sums):
-                rewriter.replace(each, [], [totals.slice([number], [1]).reshape(()).value])
-        if pools:
-            _restore_order(segment.end)
+    def rewrite(self, op: Sum, rewriter: PatternRewriter) -> None:
+        if (pool := pool_of(op)) is None:
+            return
+        sums: list[Sum] = []
+        each: Operation | None = op
+        while isinstance(each, Sum) and pool_of(each) == pool:
+            if not is_whole(each) or each.spec != op.spec:
+                cause = "a pool holds sums of whole tensors of one type, of 32 bits or more"
+                raise FusecError(f"{each.name}: {cause}", each.location)
+            sums.append(each)
+            each = each.prev_op
+        sums.reverse()
+        builder = GraphBuilder(rewriter.insert, joined_location(sums))
+        totals = _partial_sums(builder, [each.operands[0] for each in sums]).sum([1])
+        rows = [totals.slice([row], [1]).reshape(()).value for row in range(len(sums))]
+        for each, row in zip(sums, rows, strict=True):
+            rewriter.replace(each, [], [row])
 
 
-def _restore_order(end: Operation) -> None:
-    """Moves each op that stands before something that it needs to just after the last of those."""
-    block, ops = end.parent, segment_before(end).ops
-    assert block is not None
-    own = set(ops)
-    missing: dict[Operation, int] = {}
-    waiting: dict[Operation, list[Operation]] = defaultdict(list)
-    placed: dict[Operation, None] = {}
-    for op in ops:
-        sources = {x.owner for inner in op.walk() for x in inner.operands}
-        needed = [s for s in sources if isinstance(s, Operation) and s in own and s not in placed]
-        missing[op] = len(needed)
-        for source in needed:
-            waiting[source].append(op)
-        ready = [] if needed else [op]
-        for each in ready:
-            placed[each] = None
-            for follower in waiting.pop(each, ()):
-                missing[follower] -= 1
-                if not missing[follower]:
-                    ready.append(follower)
-    block.insert_ops_before([block.detach_op(op) for op in placed], end)
+@dataclass(frozen=True)
+class FormPools(PatternPass):
+    """Replaces the sums of each pool that `plan-pools` has marked with one `partial_sums`."""
+
+    name = "form-pools"
+    backwards = True
+    repeats = False
+
+    def patterns(self) -> Sequence[Pattern[Any]]:
+        return [PoolSeparateTotals()]
 
 
 @dataclass(frozen=True)
@@ -186,5 +141,5 @@ class PoolTotals(PatternPass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         super().apply(ctx, op)
-        for function in functions(op):
-            PoolSeparateTotals().match_and_rewrite(function, PatternRewriter(function))
+        PlanPools().apply(ctx, op)
+        FormPools().apply(ctx, op)

@@ -33,8 +33,7 @@ class Nest:
 
     @classmethod
     def of(cls, stage: Stage) -> Nest:
-        whole = stage.reduced if stage.columns else {stage.scanned}
-        return cls([stage], [{stage: name} for name in stage.extents if name not in whole])
+        return cls([stage], [{stage: name} for name in stage.shareable])
 
     @cached_property
     def main(self) -> Stage:
@@ -64,7 +63,8 @@ def dependencies_between(first: Nest, second: Nest) -> list[Dependency]:
     ]
 
 
-def _agree(axis: Axis, link: Link) -> bool:
+def agrees(axis: Axis, link: Link) -> bool:
+    """Says whether the axis is the same coordinate of the element at both ends of the link."""
     digit = link.earlier.digits.get(axis[link.before])
     return digit is not None and digit == link.later.digits.get(axis[link.after])
 
@@ -73,7 +73,7 @@ def shared_axes(first: Nest, second: Nest, links: Iterable[Link]) -> list[Axis]:
     """The outer axes that pair up in all of the links."""
     candidates = [mine | theirs for mine in first.outer for theirs in second.outer]
     for link in links:
-        candidates = [axis for axis in candidates if _agree(axis, link)]
+        candidates = [axis for axis in candidates if agrees(axis, link)]
     return candidates
 
 

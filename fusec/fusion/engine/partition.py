@@ -9,14 +9,14 @@ the mean that lies between them has joined the first.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from xdsl.ir import SSAValue
 
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import Pooling
 from fusec.dialects.graph.movement import beneath_views
-from fusec.dialects.graph.storage import Assign
+from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import spec_of
 from fusec.fusion.engine import nests
 from fusec.fusion.engine.dag import Dag, Group
@@ -108,17 +108,16 @@ class Partition:
         self.nest_of.update(dict.fromkeys(nest.stages, nest))
         return None
 
-    def waves(self) -> list[list[Nest]]:
-        """The nests in order, those that can run side by side together."""
-        waves: dict[int, list[Nest]] = defaultdict(list)
-        for group, depth in self.dag.depths().items():
-            waves[depth].append(self.nest_of[group.stages[0]])
-        return [waves[depth] for depth in sorted(waves)]
+    def nests_of(self, stages: Iterable[Stage]) -> list[Nest]:
+        """Returns the nests that hold these stages, in an order in which they can run."""
+        groups = sorted({self.dag.group_of[stage] for stage in stages}, key=lambda x: x.position)
+        return [self.nest_of[group.stages[0]] for group in groups]
 
     def kernels(self, outputs: Collection[SSAValue]) -> list[list[Stage]]:
         """The stages of each kernel, in order. Independent and minor nests share a kernel."""
         dag = Dag(group.stages for group in self.dag.groups())
         if self.policy.shares_launch():
+            _attach_packing(dag)
             dag = _side_by_side(dag, outputs)
             _attach_minor_groups(dag)
             dag = _side_by_side(dag, outputs)
@@ -155,6 +154,16 @@ def _side_by_side(dag: Dag, outputs: Collection[SSAValue]) -> Dag:
         shares = _is_fusable(group) and group not in leaves_temporary
         merged[depth if shares else group] += group.stages
     return Dag(merged.values())
+
+
+def _attach_packing(dag: Dag) -> None:
+    """Makes the copy of an operand the prologue of the contraction that alone reads it."""
+    for group in dag.groups():
+        if len(group.stages) == len(group.after) == 1 and isinstance(group.stages[0].op, Copy):
+            (copy,), (reader,) = group.stages[0].op.results, group.after
+            contractions = (stage for stage in reader.stages if stage.columns)
+            if any(read.tensor is copy for stage in contractions for read in stage.reads):
+                dag.merge(group, reader)
 
 
 def _attach_minor_groups(dag: Dag) -> None:

@@ -21,9 +21,7 @@ from fusec.dialects.graph.movement import (
     Gather,
     Movement,
     Reshape,
-    Transpose,
     View,
-    beneath_views,
 )
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Fill, Iota
@@ -31,6 +29,7 @@ from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.tensors import spec_of
 from fusec.fusion.engine.policy import CHEAP, Demand, Policy
+from fusec.transforms.layout_analysis import stored_beneath
 
 INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
 FUSABLE = (*INLINABLE, Reduction, Contract, Scan, Accumulation, Copy, Assign)
@@ -68,20 +67,6 @@ def _read_in_place(op: Contract) -> Sequence[SSAValue]:
     return op.operands[: 1 if op.lanes is None else 2]
 
 
-def _stored_beneath(value: SSAValue) -> SSAValue:
-    """What is beneath its views, unless they regroup a transposed result, as attention's heads are.
-
-    Its producer can then store it in the order in which it is read.
-    """
-    while isinstance(op := value.owner, View):
-        if _divides_indices(op) and isinstance(op.operands[0].owner, Transpose):
-            new, old = (x.rank - x.shape.count(1) for x in (op.spec, *op.operand_specs))
-            if new < old and isinstance(beneath_views(value).owner, (Contract, Elementwise)):
-                break
-        value = op.operands[0]
-    return value
-
-
 def _stretches(op: Operation, operand: SSAValue) -> bool:
     if isinstance(op, Gather) and operand is op.operands[0]:
         return estimate(op.spec.size) > estimate(spec_of(operand).size)
@@ -115,20 +100,26 @@ def _demands(readings: Readings, required: Collection[SSAValue]) -> dict[SSAValu
     return demands
 
 
-def choose_inlined(
-    ops: Sequence[Operation], outputs: Collection[SSAValue], policy: Policy
-) -> set[Operation]:
-    """The ops that are not roots."""
+def required_values(ops: Sequence[Operation], outputs: Collection[SSAValue]) -> set[SSAValue]:
+    """Returns the values that must be roots, whatever the policy."""
     required = set(outputs)
     for op in ops:
         if isinstance(op, Assign) or not isinstance(op, FUSABLE):
             required.update(reads_of(op))
         if isinstance(op, Contract):
-            required.update(map(_stored_beneath, _read_in_place(op)))
+            required.update(map(stored_beneath, _read_in_place(op)))
         if isinstance(op, After):
             required.update(op.operands[1:])
         if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:
             required.add(op.result)
+    return required
+
+
+def choose_inlined(
+    ops: Sequence[Operation], outputs: Collection[SSAValue], policy: Policy
+) -> set[Operation]:
+    """Returns the ops that are not roots."""
+    required = required_values(ops, outputs)
     readings = {op: _readings(op) for op in ops}
     demands = _demands(readings, required)
     inlined: set[Operation] = set()
@@ -149,13 +140,20 @@ def choose_inlined(
         fits = op_count <= MAX_INLINED_OPS and depth <= MAX_NESTED_RESHAPES
         if demand and demand.readers > 1 and isinstance(op, Elementwise):
             # An epilogue costs next to nothing, and the readers then have one tensor to read.
-            fits &= not any(isinstance(x.owner, Contract) for x in streams)
+            fits &= not any(map(_is_contracted, streams))
         fits &= cost <= CHEAP or not _stacks_rows(op)
         fits &= is_free or len(streams) < policy.most_streams - 1
         if demand is None or (fits and (is_free or policy.recomputes(cost, op.spec.size, demand))):
             inlined.add(op)
             formulas[op.result] = _Formula(cost, op_count, depth, streams)
     return inlined
+
+
+def _is_contracted(value: SSAValue) -> bool:
+    """Says whether the value is a contraction's result, or the plain copy that packing adds."""
+    if isinstance(op := value.owner, Copy) and op.order is None:
+        op = op.operands[0].owner
+    return isinstance(op, Contract)
 
 
 def _stacks_rows(op: GraphOp) -> bool:

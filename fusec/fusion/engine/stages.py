@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from fusec.dialects.fusion import StagePlan
 from fusec.dialects.index import (
     Index,
     Indices,
@@ -83,11 +84,21 @@ class Stage:
     checks_bounds: bool = False
     columns: str | None = None
     """Of a contraction, the loop that runs across lanes."""
+    guides: Sequence[SSAValue] = ()
+    """The tensors whose producers' loops had a say in how this stage's loops were split."""
     dependencies: list[Dependency] = field(default_factory=list)
+    plan: StagePlan = StagePlan()  # noqa: RUF009
+    """The recorded decision, once it has been read."""
 
     @cached_property
     def size(self) -> Index:
         return product(self.extents.values())
+
+    @property
+    def shareable(self) -> list[str]:
+        """The loops that may be outer axes of a nest."""
+        whole = self.reduced if self.columns else {self.scanned}
+        return [name for name in self.extents if name not in whole]
 
     @property
     def is_opaque(self) -> bool:

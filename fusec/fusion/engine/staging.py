@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import chain
+from typing import Self
 
 from xdsl.ir import Operation, SSAValue
 
@@ -16,12 +16,13 @@ from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Concat, Indexing
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.scatters import AssignAt
-from fusec.dialects.graph.storage import Assign, Barrier, Copy
+from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.index import (
     Index,
     Indices,
     calls,
     coefficient,
+    dot,
     exact_quotient,
     names,
     substitute,
@@ -30,10 +31,17 @@ from fusec.dialects.index import (
 from fusec.dialects.ranges import Conditions, Extents
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.fusion.engine.elements import ElementWalker
-from fusec.fusion.engine.layouts import Layouts, layout_following, memory_order
 from fusec.fusion.engine.policy import MAX_FUSED_PIECES
 from fusec.fusion.engine.roots import FUSABLE
 from fusec.fusion.engine.stages import Access, Dependency, Stage
+from fusec.transforms.layout_analysis import (
+    Layouts,
+    Steps,
+    fixed_layout,
+    layout_following,
+    memory_order,
+    steps_of,
+)
 
 
 class _ReadFinder(ElementWalker[None]):
@@ -58,6 +66,11 @@ class _ReadFinder(ElementWalker[None]):
         self.checks_bounds |= op.is_checked
 
 
+def has_pieces(op: Operation) -> bool:
+    """Says whether the op runs as several stages, one for each operand."""
+    return isinstance(op, Concat | Pooling) and len(op.operands) > 1
+
+
 class Staging:
     """The stages of some ops, in an order in which they can run.
 
@@ -70,7 +83,7 @@ class Staging:
         ops: Sequence[Operation],
         inlined: Collection[Operation],
         layouts: Layouts,
-        split_pieces: bool,
+        split_pieces: bool = False,
     ) -> None:
         self.layouts = layouts
         self.split_pieces = split_pieces
@@ -82,7 +95,18 @@ class Staging:
                 self._add_op(op)
         self._link()
 
+    @classmethod
+    def of_kernel(
+        cls, ops: Sequence[Operation], inlined: Collection[Operation], layouts: Layouts
+    ) -> Self:
+        """Returns the stages as they run. It takes only the layouts of values from outside."""
+        own = set(ops)
+        outside = (x for op in ops for x in op.operands if x.owner not in own)
+        return cls(ops, inlined, {x: layouts[x] for x in outside}, split_pieces=True)
+
     def _add_op(self, op: Operation) -> None:
+        if (strides := fixed_layout(op)) is not None:
+            self.layouts[op.results[0]] = strides
         if not isinstance(op, FUSABLE):
             self._add_opaque(op)
         elif isinstance(op, AssignAt):
@@ -92,24 +116,20 @@ class Staging:
         elif isinstance(op, Reduction) and op.count != 0:
             self._add(op, op.operands[0], op.result, lambda index: op.drop_reduced(index, 0))
         elif isinstance(op, Contract):
-            self.layouts[op.result] = dense_strides(op.spec.shape)
             self._add(op, op.result, op.result, op.kept)
         elif isinstance(op, Scan | ScatterAdd):
             self._add(op, op.operands[0], op.result, lambda index: index)
-        elif isinstance(op, Concat | Pooling) and (self.split_pieces or len(op.operands) == 1):
+        elif isinstance(op, Concat | Pooling) and (self.split_pieces or not has_pieces(op)):
             self._add_pieces(op)
         elif isinstance(op, Pooling) or (
             isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES
         ):
             self._add_opaque(op)
         else:
-            if isinstance(op, Copy) and op.order is not None:
-                self.layouts[op.result] = dense_strides(op.spec.shape, op.order)
             self._add(op, op.result, op.result, lambda index: index)
 
     def _add_pieces(self, op: Concat | Pooling) -> None:
         if isinstance(op, Pooling):
-            self.layouts[op.result] = dense_strides(op.spec.shape)
             for number, operand in enumerate(op.operands):
                 self._add(op, operand, op.result, _always(op.place(number)))
             return
@@ -156,6 +176,7 @@ class Staging:
         columns = (
             str(index[op.long_axes[-1]]) if isinstance(op, Contract) and op.long_axes else None
         )
+        guides: list[SSAValue] = []
         while True:
             finder = _ReadFinder(self.inlined, extents, f"g{len(self.stages)}")
             written = place(index)
@@ -167,7 +188,10 @@ class Staging:
                 finder.element(source, index)
             elif not isinstance(op, Reduction):
                 finder.compute(op, index)
-            splits = chain(_splits(finder, extents), self._inherited_splits(finder, extents))
+            splits = [*_splits(finder, extents), *self._inherited_splits(finder, extents)]
+            if not splits:
+                break
+            guides += (tensor for tensor, _ in finder.reads if self._may_guide(tensor))
             whole = {scanned, columns, *self._loops_of_contractions(finder)}
             split = next((s for s in splits if s[0] not in whole), None)
             if split is None:
@@ -178,14 +202,12 @@ class Staging:
         reads = [Access(tensor, at, finder.extents) for tensor, at in finder.reads]
         write = Access(target, written, extents)
         self._writes[target] = write
-        order = memory_order(extents, [*reads, write], self.layouts)
+        order = self._loop_order(extents, reads, write)
         kept = {name for at in written for name in names(at)} | {scanned}
         if columns:
             order = sorted(extents, key=lambda name: (name == columns, name not in kept))
-        if isinstance(op, ScatterAdd):
-            self.layouts[target] = dense_strides(op.spec.shape)
         if target not in self.layouts:
-            self.layouts[target] = layout_following(write, order)
+            self.layouts[target] = layout_following(spec_of(target).shape, written, order)
         # A tensor that no element needs still has to exist before the ops that name it.
         unread = set(leaves).difference(read.tensor for read in reads)
         stage = Stage(
@@ -201,8 +223,25 @@ class Staging:
             scanned,
             finder.checks_bounds or isinstance(op, Check),
             columns,
+            guides,
         )
         self.stages.append(stage)
+
+    def _loop_order(self, extents: Extents, reads: Sequence[Access], write: Access) -> list[str]:
+        def steps(access: Access) -> Steps:
+            if access.index is None or access.tensor not in self.layouts:
+                return {}
+            return steps_of(dot(access.index, self.layouts[access.tensor]), extents)
+
+        if len(extents) < 2:
+            return list(extents)
+        return memory_order(extents, [*map(steps, reads)], steps(write))
+
+    def _may_guide(self, tensor: SSAValue) -> bool:
+        """Says whether the loops that wrote the tensor may cause or prevent a reader's split."""
+        if (write := self._writes.get(tensor)) is None:
+            return False
+        return isinstance(tensor.owner, Contract) or any(x.unit != 1 for x in write.digits.values())
 
     def _inherited_splits(
         self, finder: _ReadFinder, extents: Extents

@@ -1,8 +1,8 @@
 """Lays a contraction's second operand out in the order in which it is read.
 
 That is a panel of columns at a time, each as wide as a tile of registers. Weights are packed once,
-here. Anything else is packed on each call, by a copy that is scheduled like any other, unless
-too few rows would use the copy.
+here. Anything else is packed on each call, by a copy that is fused and hoisted out of loops like
+any other op, unless too few rows would use the copy.
 """
 
 from collections.abc import Sequence
@@ -18,15 +18,16 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import ceildiv, round_up
+from fusec.dialects.index import Index, ceildiv, round_up
 from fusec.dialects.lean import walk
 from fusec.dialects.target import target_of
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.targets.cpu.description import select_cpu
-from fusec.targets.cpu.schedule.operand_layouts import NARROW, is_worth_turning, step_along, turned
+from fusec.targets.cpu.schedule.operand_layouts import NARROW, is_worth_turning, turned
 from fusec.targets.cpu.schedule.pairs import can_pair, paired
 from fusec.transforms.constants import folded, is_constant
-from fusec.transforms.contractions import ChooseContractions, summed
+from fusec.transforms.contractions import ChooseContractions, is_weight, summed
+from fusec.transforms.layout_analysis import LayoutAnalysis
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
 WIDEST_PANEL = 64
@@ -38,13 +39,21 @@ SLOWNESS = {1: 1.5, 2: 1.1}
 """Of tiles this few vectors wide, which load more for each product."""
 
 
-class DotFewRows(Identity[Contract]):
-    """A few long vectors by the rows of a matrix are a plain sum, which packs nothing large."""
-
+class _Packing(Identity[Contract]):
     root = Contract
 
+    def __init__(self, layouts: LayoutAnalysis) -> None:
+        self.layouts = layouts
+
+    def step_along(self, op: Contract, operand: int, axis: int) -> Index | None:
+        return self.layouts.step_along(op.operands[operand], axis)
+
+
+class DotFewRows(_Packing):
+    """A few long vectors by the rows of a matrix are a plain sum, which packs nothing large."""
+
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
-        if op.lanes is not None or any(map(is_constant, op.operands)):
+        if op.lanes is not None or is_constant(op.operands[0]) or is_weight(op):
             return None
         if (len(op.long_axes), len(op.row_axes), len(op.reduced_axes)) != (2, 1, 1):
             return None
@@ -56,27 +65,25 @@ class DotFewRows(Identity[Contract]):
         for few, many in ((1, 0), (0, 1)):
             inner, outer = op.long_axes[few], op.long_axes[many]
             most = 2 * FEW_DOTS if sizes.at_most(op.domain[outer], 2 * FEW_DOTS) else FEW_DOTS
-            if sizes.at_most(op.domain[inner], most) and step_along(op, many, terms) == 1:
+            if sizes.at_most(op.domain[inner], most) and self.step_along(op, many, terms) == 1:
                 ones = (a for a in range(len(op.domain)) if a not in (outer, inner, terms))
                 order = [*ones, outer, inner, terms]
                 vectors = operands[few].transpose(order)
-                if step_along(op, few, terms) != 1:
+                if self.step_along(op, few, terms) != 1:
                     vectors = vectors.apply(Copy, order=tuple(range(len(order))))
                 dots = summed(op, operands[many].transpose(order) * vectors, [-1])
                 return dots.transpose([order.index(a) for a in range(len(order)) if a != terms])
         return None
 
 
-class PackTheSmaller(Identity[Contract]):
+class PackTheSmaller(_Packing):
     """a @ b.T = (b @ a.T).T, where b has many rows and a has few."""
-
-    root = Contract
 
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
         if op.lanes is not None or len(op.long_axes) != 2 or len(op.row_axes) != 1:
             return None
         rows, columns = op.long_axes
-        if step_along(op, 1, op.reduced_axes[-1]) != 1 or is_constant(op.operands[1]):
+        if self.step_along(op, 1, op.reduced_axes[-1]) != 1 or is_weight(op):
             return None
         sizes, count = Sizes(function_around(op)), op.domain[rows]
         if not sizes.at_most(count, FEW_ROWS) or not sizes.at_least(count, 2):
@@ -90,9 +97,7 @@ class PackTheSmaller(Identity[Contract]):
         return swapped.transpose([kept.index(axis) for axis in op.kept(tuple(order))])
 
 
-class PackColumns(Identity[Contract]):
-    root = Contract
-
+class PackColumns(_Packing):
     def _lanes(self, op: Contract) -> int:
         target = target_of(op)
         each = target.lanes(max(op.spec.dtype.bits, 32))
@@ -116,7 +121,7 @@ class PackColumns(Identity[Contract]):
             a, b = (paired(x, op.reduced_axes[-1]) for x in (a, b))
             b = _packed(op, b, lanes)
             return a.apply(Contract, b, axes=op.axes, lanes=lanes, paired=True)
-        if is_worth_turning(op):
+        if is_worth_turning(op, self.layouts):
             a = turned(op, a)
         if not self._reads_in_place(op):
             return a.apply(Contract, _packed(op, b, lanes), axes=op.axes, lanes=lanes)
@@ -125,9 +130,11 @@ class PackColumns(Identity[Contract]):
 
     def _reads_in_place(self, op: Contract) -> bool:
         source = beneath_views(op.operands[1]).owner
-        if isinstance(source, Operation) or step_along(op, 1, op.long_axes[-1]) != 1:
+        if isinstance(source, Operation) or is_weight(op):
             return False
-        step, sizes = step_along(op, 1, op.reduced_axes[-1]), Sizes(function_around(op))
+        if self.step_along(op, 1, op.long_axes[-1]) != 1:
+            return False
+        step, sizes = self.step_along(op, 1, op.reduced_axes[-1]), Sizes(function_around(op))
         is_narrow = step is not None and sizes.at_most(step, NARROW)
         can_stage = len([a for a in op.reduced_axes if op.domain[a] != 1]) == 1
         return (is_narrow or can_stage) and sizes.at_most(op.size_along(op.row_axes), FEW_ROWS)
@@ -162,7 +169,9 @@ class CpuPack(PatternPass):
     vector_bits: int | None = None
 
     def patterns(self) -> Sequence[Pattern[Any]]:
-        return [*ChooseContractions().patterns(), DotFewRows(), PackTheSmaller(), PackColumns()]
+        layouts = LayoutAnalysis()
+        packing = (each(layouts) for each in (DotFewRows, PackTheSmaller, PackColumns))
+        return [*ChooseContractions().patterns(), *packing]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         select_cpu(op, self.vector_bits)

@@ -1,5 +1,6 @@
 """Decides which of a nest's stages share one loop body."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fusec.dialects.graph.accumulations import Accumulation
@@ -19,11 +20,20 @@ class Bundle:
     stages: list[Stage] = field(default_factory=list)
 
 
-class Bundling:
-    """Gives loops common names: `o.k` for the nest's outer axes, and `i.k` by position inside."""
+def _planned_together(stages: list[Stage]) -> bool:
+    return stages[0].plan.body == stages[-1].plan.body
 
-    def __init__(self, nest: Nest, most_streams: int) -> None:
-        self.most_streams = most_streams
+
+class Bundling:
+    """Gives loops common names: `o.k` for the nest's outer axes, and `i.k` by position inside.
+
+    Stages share a body where that is legal and `may_share` accepts them, as their plans do.
+    """
+
+    def __init__(
+        self, nest: Nest, may_share: Callable[[list[Stage]], bool] = _planned_together
+    ) -> None:
+        self.may_share = may_share
         order = list(nest.main.extents)
         outer = sorted(nest.outer, key=lambda axis: order.index(axis[nest.main]))
         self.grid = {f"o.{k}": nest.main.extents[axis[nest.main]] for k, axis in enumerate(outer)}
@@ -49,7 +59,7 @@ class Bundling:
             needed = [d for d in stage.dependencies if self.bundle_of.get(d.before) is bundle]
             fits = bundle.loops == loops and len({combined, bundle.combined} - {frozenset()}) < 2
             fits = fits and not (stage.columns or bundle.stages[0].columns)
-            fits = fits and _streams([*bundle.stages, stage]) <= self.most_streams
+            fits = fits and self.may_share([*bundle.stages, stage])
             if fits and all(map(self._stays_in_iteration, needed)):
                 chosen = bundle
             if chosen or needed:
@@ -74,6 +84,14 @@ def _streams(stages: list[Stage]) -> int:
     """The tensors that the stages read through, and that none of them computes."""
     read = {r.tensor for s in stages for r in s.reads if s.extents.keys() <= r.digits.keys()}
     return len(read.difference(*(stage.op.results for stage in stages)))
+
+
+def body_numbers(nest: Nest, most_streams: int) -> dict[Stage, int]:
+    """Numbers the stages so that no loop body reads more than `most_streams` tensors."""
+    if len({read.tensor for stage in nest.stages for read in stage.reads}) <= most_streams:
+        return dict.fromkeys(nest.stages, 0)
+    bundles = Bundling(nest, lambda stages: _streams(stages) <= most_streams).bundles
+    return {stage: number for number, bundle in enumerate(bundles) for stage in bundle.stages}
 
 
 def is_forwardable(stage: Stage) -> bool:
