@@ -25,12 +25,15 @@ compiler_lock = global_compiler_lock
 class _Library(AOTCodeLibrary):  # type: ignore[misc]
     """A library that runs one pipeline of passes, where numba's own run three."""
 
+    on_optimize: Callable[[], None]
+
     def _optimize_functions(self, module: binding.ModuleRef) -> None:
         """Leaves the functions to the module's pipeline."""
 
     def _optimize_final_module(self) -> None:
         passes, builder = self._codegen._module_pass_manager()
         with self._recorded_timings.record("Module passes", builder):
+            self.on_optimize()
             passes.run(self._final_module, builder)
         free_pass_manager(passes)
 
@@ -60,25 +63,29 @@ class Compiler(JITCPUCodegen):  # type: ignore[misc]
     def _add_module(self, module: binding.ModuleRef) -> None:
         """Keeps the module from the execution engine, which would never free it."""
 
-    def _finalized_library(self, text: str) -> Any:
+    def _finalized_library(self, text: str, on_optimize: Callable[[], None]) -> Any:
         # The parser takes the alignment of each access from the data layout.
         header = f'target triple = "{self._tm.triple}"\ntarget datalayout = "{self._data_layout}"'
         module = binding.parse_assembly(f"{header}\n{text}")
         module.verify()
         library = self.create_library("fusec")
+        library.on_optimize = on_optimize
         library.add_llvm_module(module)
         library.finalize()
         return library
 
     @compiler_lock  # type: ignore[untyped-decorator]
-    def object_code(self, text: str) -> bytes:
-        """Returns the object file for a module of LLVM IR."""
-        return bytes(self._finalized_library(text).emit_native_object())
+    def object_code(self, text: str, on_optimize: Callable[[], None] = lambda: None) -> bytes:
+        """Returns the object file for a module of LLVM IR.
+
+        `on_optimize` is called as the passes start. From then on, the work seldom needs the GIL.
+        """
+        return bytes(self._finalized_library(text, on_optimize).emit_native_object())
 
     @compiler_lock  # type: ignore[untyped-decorator]
     def assembly(self, text: str) -> str:
         """Returns the assembly listing for a module of LLVM IR."""
-        return str(self._finalized_library(text).get_asm_str())
+        return str(self._finalized_library(text, lambda: None).get_asm_str())
 
 
 class Linker:

@@ -2,7 +2,7 @@
 
 Both take their locks and free their memory in Python, and LLVM calls back into Python, so an
 exception from a signal handler could leave a lock held or an object half made. Handlers run only on
-the main thread. So each such call is made on another thread, one at a time, while its caller waits.
+the main thread. So each such call is made on another thread, one at a time.
 """
 
 import sys
@@ -10,7 +10,8 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,30 +33,53 @@ def _is_inside_numba() -> bool:
     return (lock := _numba_lock()) is not None and bool(lock.is_locked())
 
 
-def _call_aside(work: Callable[[], T]) -> T:
-    outcome: list[tuple[Any, BaseException | None]] = []
-    (finished := threading.Lock()).acquire()
+class ShieldedCall(Generic[T]):
+    """A call that runs on a thread of its own, after any other shielded call has ended.
 
-    def run() -> None:
+    `work` is given a function with which it can let its caller go on before it has finished.
+    """
+
+    def __init__(self, work: Callable[[Callable[[], None]], T]) -> None:
+        self._work = work
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._has_let_go = False
+        self._news = SimpleQueue[None]()
+        self._thread = threading.Thread(target=self._run, name="fusec-shield")
+        if not _is_inside_numba():
+            with suppress(RuntimeError):
+                self._thread.start()
+        self._wait_until(lambda: self._has_let_go)
+
+    def _let_go(self) -> None:
+        self._has_let_go = True
+        self._news.put(None)
+
+    def _run(self) -> None:
         with _turn:
             try:
-                outcome.append((work(), None))
+                self._outcome = self._work(self._let_go), None
             except BaseException as error:
-                outcome.append((None, error))
-        finished.release()
+                self._outcome = None, error
+        self._let_go()
 
-    thread = threading.Thread(target=run, name="fusec-shield")
-    with suppress(RuntimeError):
-        thread.start()
-    # An interrupted `join` would let the interpreter exit under the thread.
-    while thread.is_alive() and not finished.acquire(timeout=1):
-        pass
-    if not outcome:  # The process may start no more threads, or a signal handler has forked it.
-        run()
-    result, error = outcome.pop()
-    if error is not None:
-        raise error
-    return result  # type: ignore[no-any-return]
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        # An interrupted `join` would let the interpreter exit under the thread.
+        while not is_ready():
+            if self._thread.is_alive():
+                with suppress(Empty):
+                    self._news.get(timeout=1)
+            elif self._outcome is None:  # No thread was started, or the process has forked since.
+                self._run()
+            else:
+                break
+        if self._outcome is not None and (error := self._outcome[1]) is not None:
+            raise error
+
+    def result(self) -> T:
+        """Waits for the call to end, and returns its result or raises its error."""
+        self._wait_until(lambda: self._outcome is not None)
+        assert self._outcome is not None
+        return self._outcome[0]  # type: ignore[no-any-return]
 
 
 def shielded(function: Callable[P, T]) -> Callable[P, T]:
@@ -63,8 +87,8 @@ def shielded(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if threading.current_thread() is threading.main_thread() and not _is_inside_numba():
-            return _call_aside(lambda: function(*args, **kwargs))
+        if threading.current_thread() is threading.main_thread():
+            return ShieldedCall(lambda _: function(*args, **kwargs)).result()
         with _turn:
             return function(*args, **kwargs)
 

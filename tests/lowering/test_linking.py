@@ -30,7 +30,7 @@ def test_an_unresolved_symbol_is_refused_and_holds_up_nothing_else():
 @pytest.mark.parametrize("system", ["unknown-linux-gnu", "apple-darwin"])
 def test_the_external_symbols_of_each_format(system):
     binding = description.binding
-    description.description()  # It sets LLVM up.
+    description.host()  # It sets LLVM up.
     target = binding.Target.from_triple(f"{binding.get_process_triple().split('-')[0]}-{system}")
     text = "define void @own() {\n call void @other()\n ret void }\ndeclare void @other()"
     code = target.create_target_machine().emit_object(binding.parse_assembly(text))
@@ -79,7 +79,7 @@ def narrow_arithmetic(x, wide):
 def test_narrow_floats_call_no_conversion(dtype, processor, compile_for):
     compile_for(processor)
     for kernel in kernels_of(narrow_arithmetic, np.ones(1000, dtype), np.ones(1000)):
-        code = codegen.object_code(llvm_ir_of(kernel, "kernel"))
+        code = codegen.start_compiling(llvm_ir_of(kernel, "kernel")).result()
         assert set(linker.external_symbols(code)) <= {"memcpy", "memset", "fmaf"}
 
 

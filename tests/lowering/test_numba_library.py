@@ -1,5 +1,6 @@
 """numba's code library optimises, emits and links all the machine code."""
 
+import os
 import threading
 from uuid import uuid4
 
@@ -87,8 +88,8 @@ def test_llvm_runs_under_its_lock_and_away_from_signal_handlers():
 
 def test_faulty_ir_raises_in_the_caller_and_holds_up_nothing():
     with pytest.raises(RuntimeError, match="parsing error"):
-        codegen.object_code("define nonsense")
-    assert codegen.object_code("define void @f() { ret void }")
+        codegen.start_compiling("define nonsense")
+    assert codegen.start_compiling("define void @f() { ret void }").result()
 
 
 def test_a_kernel_compiles_while_numba_is_typing_a_user_s_function():
@@ -102,3 +103,14 @@ def test_a_kernel_compiles_while_numba_is_typing_a_user_s_function():
 
 def _tripled(x):
     raise NotImplementedError
+
+
+def test_the_caller_goes_on_while_llvm_works_and_a_fork_waits():
+    may_end, ended = threading.Event(), []
+    text = "define void @f() { ret void }"
+    compiling = codegen.start_compiling(text, lambda code: ended.append(may_end.wait(60)))
+    assert not ended
+    threading.Timer(0.05, may_end.set).start()
+    if not (child := os.fork()):
+        os._exit(0 if ended and compiling.result() == codegen.start_compiling(text).result() else 1)
+    assert os.waitpid(child, 0)[1] == 0 and ended == [True]

@@ -4,11 +4,12 @@ Kernels arrive vectorised and typed, so they enter numba below its Python front 
 library.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
 from fusec.targets.cpu import description
-from fusec.targets.shield import shielded
+from fusec.targets.shield import ShieldedCall, shielded
 
 if TYPE_CHECKING:
     from fusec._private.numba import Compiler
@@ -21,10 +22,21 @@ def _compiler(name: str, features: str) -> "Compiler":
     return Compiler(name, features)
 
 
-@shielded
-def object_code(text: str) -> bytes:
-    """Returns the object file for a module of LLVM IR."""
-    return bytes(_compiler(*description.processor()).object_code(text))
+def start_compiling(
+    text: str, keep: Callable[[bytes], None] = lambda code: None
+) -> ShieldedCall[bytes]:
+    """Starts to make the object file for a module of LLVM IR, which `keep` is then given.
+
+    It returns as LLVM's passes start, so the caller can write the next module while they run. Any
+    sooner, and each of numba's many short calls into LLVM would wait 5 ms to get the GIL back.
+    """
+
+    def work(let_caller_go: Callable[[], None]) -> bytes:
+        code: bytes = _compiler(*description.processor()).object_code(text, let_caller_go)
+        keep(code)
+        return code
+
+    return ShieldedCall(work)
 
 
 @shielded

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 
 import llvmlite
 from llvmlite import binding, ir
@@ -39,10 +39,18 @@ def _after_fork() -> None:
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
+@cache
 @shielded
+def _probe_host() -> str:
+    """Returns the triple, and has the description put its questions to LLVM while shielded."""
+    description.host()
+    return str(binding.get_process_triple())
+
+
 def environment() -> object:
     """Returns all that a function's machine code depends on, but its own text and fusec's."""
-    return llvmlite.__version__, description.description(), os.environ.get("NUMBA_OPT")
+    target = _probe_host(), description.processor(), description.default_cpu()
+    return llvmlite.__version__, target, os.environ.get("NUMBA_OPT")
 
 
 @shielded
@@ -63,7 +71,7 @@ def is_available(symbol: str) -> bool:
 
 
 def request(identity: str, source: Callable[[str], str]) -> str:
-    """Returns the symbol of a function, which is compiled unless a cache has it.
+    """Returns the symbol of a function, which may still be compiling when this returns.
 
     `source` gives the LLVM IR that defines a symbol. It is called only if no cache has the code.
     """
@@ -71,9 +79,8 @@ def request(identity: str, source: Callable[[str], str]) -> str:
     with compile_lock:
         symbol = disk.key_of(environment(), identity)
         if not is_available(symbol):
-            code = codegen.object_code(source(symbol))
-            disk.write(symbol, code)
-            _unlinked[symbol] = partial(linker.link, symbol, code)
+            compiling = codegen.start_compiling(source(symbol), partial(disk.write, symbol))
+            _unlinked[symbol] = lambda: linker.link(symbol, compiling.result())
             compiled_count += 1
         return symbol
 
@@ -90,7 +97,7 @@ def function_address(identity: str, emit: Emit) -> int:
 
     def source(symbol: str) -> str:
         module = ir.Module(symbol)
-        module.triple = shielded(binding.get_process_triple)()
+        module.triple = _probe_host()
         emit(module, symbol)
         return "\n".join(map(str, module.global_values))
 

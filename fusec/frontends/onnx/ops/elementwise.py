@@ -3,9 +3,9 @@
 import math
 from functools import partial, reduce
 
-import numpy as np
+import ml_dtypes
 
-from fusec.dialects.dtypes import BF16, BOOL, F64
+from fusec.dialects.dtypes import BOOL, F64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
@@ -133,16 +133,12 @@ def clipped(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
     return x
 
 
-_LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
-"""NumPy does not know it, and ml_dtypes takes half a second to import."""
-
-
 @converts("Clip")
 def clip(c: Context, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A bound that is left out is the largest number, so no infinity gets through."""
     if not x.dtype.is_float:
         return clipped(x, low, high)
-    largest = _LARGEST_BFLOAT16 if x.dtype is BF16 else float(np.finfo(x.dtype.numpy).max)
+    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
     return clipped(x, -largest if low is None else low, largest if high is None else high)
 
 
