@@ -22,7 +22,8 @@ import drawing
 from drawing import MOST_STEPS, UNCUT
 
 KINDS = {
-    "programs": (79, "random_programs", {}),
+    "programs": (69, "random_programs", {}),
+    "second-opinion": (10, "random_programs", {"second_opinion": True}),
     "optimizers": (3, "random_optimizers", {}),
     "python": (5, "random_python", {}),
     "models": (7, "random_models", {}),

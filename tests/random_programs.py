@@ -60,6 +60,7 @@ MATH += " arcsin arccos arctan arcsinh arccosh arctanh"
 ROUNDED = [f"np.{name}({{}})" for name in MATH.split()]
 ROUNDED += ["nn.erf({})", "np.arctan2({0}, {0} - 1)", "abs({}) ** 1.5", "np.hypot({0}, {0} - 1)"]
 """These may differ from NumPy's by their own 4 ulp and NumPy's."""
+ROUNDED_STEMS = tuple(formula.partition("{")[0] for formula in ROUNDED)
 COMPOSITES = [
     *(f"nn.{name}({{}})" for name in ("sigmoid", "silu", "softplus", "gelu", "logsumexp")),
     *(f"nn.{name}({{}})" for name in ("softmax", "log_softmax", "layer_norm", "rms_norm")),
@@ -366,12 +367,53 @@ class Program(Drawing):
         np.testing.assert_allclose(actual, expected, rtol, atol)
 
 
-def check(seed, policy=None, target="cpu", most_elements=MOST_ELEMENTS, cuts=UNCUT):
-    """Calls it as a user would, then against guard pages at each end, then at another size."""
+def _compare(program, actual, ours, expected, theirs):
+    """Compares the results, and the arguments as the calls have left them."""
+    exact = len(program.results)
+    for got, wanted in zip([*actual[:exact], *ours], [*expected[:exact], *theirs], strict=True):
+        assert_identical(got, wanted)
+    for got, wanted in zip(actual[exact:], expected[exact:], strict=True):
+        program.compare_inexact(got, wanted)
+
+
+def _outcome(program, jitted, ours, expected, theirs):
+    """Returns the results of a call, and the error that it or their comparison raised."""
+    actual = None
+    try:
+        _compare(program, actual := jitted(*ours, *SCALARS.values()), ours, expected, theirs)
+    except Exception as error:
+        return actual, error
+    return actual, None
+
+
+def _judge(program, target, first, second):
+    """Raises the error of whichever outcome departs from the reference, and says which that is.
+
+    The reference allows a math function some ulp, but both targets must give it the same bits.
+    """
+    (actual, error), (plain, plain_error) = first, second
+    if error or plain_error:
+        wrong, right = (target, "numba") if error else ("numba", target)
+        verdict = f"The {wrong} target departs from the reference, and the {right} target"
+        verdict += " does too." if error and plain_error else " agrees with it."
+        (error or plain_error).add_note(verdict)
+        raise error or plain_error
+    if any(line.startswith(ROUNDED_STEMS) for line in program.inexact):
+        with described(f"The {target} and numba targets differ, within the reference's tolerance."):
+            assert_identical(actual[-1], plain[-1])
+
+
+def check(
+    seed, policy=None, target="cpu", most_elements=MOST_ELEMENTS, cuts=UNCUT, second_opinion=False
+):
+    """Calls it as a user would, then against guard pages at each end, then at another size.
+
+    The numba target makes the same call if this one fails, or always for a `second_opinion`.
+    """
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         program = Program(seed, most_elements, cuts)
-        function, exact = program.function(), len(program.results)
-        jitted = fusec.jit(function, policy=(policy := policy or program.policy), target=target)
+        function, policy = program.function(), policy or program.policy
+        jitted, plain = (fusec.jit(function, policy=policy, target=x) for x in (target, "numba"))
         calls = [({}, None)] + [({}, True), ({}, False)] * (target == "cpu")
         if program.resized and program.is_exact_for(program.arguments(program.resized)):
             calls += [(program.resized, seed % 2)] * (target == "cpu")
@@ -380,11 +422,9 @@ def check(seed, policy=None, target="cpu", most_elements=MOST_ELEMENTS, cuts=UNC
             ours, theirs = program.arguments(resized, place), program.arguments(resized)
             layouts = [(x.dtype.str, x.dtype.name, x.shape, x.strides) for x in ours]
             with described(f"seed {seed}, policy {policy}, arguments {layouts}\n{program.source}"):
-                expected = function(*theirs, *SCALARS.values())
+                reference = function(*theirs, *SCALARS.values()), theirs
                 with nullcontext() if at_end is None else guarded_buffers(jitted, at_end):
-                    actual = jitted(*ours, *SCALARS.values())
-                pairs = zip([*actual[:exact], *ours], [*expected[:exact], *theirs], strict=True)
-                for got, wanted in pairs:
-                    assert_identical(got, wanted)
-                for got, wanted in zip(actual[exact:], expected[exact:], strict=True):
-                    program.compare_inexact(got, wanted)
+                    first = _outcome(program, jitted, ours, *reference)
+                if second_opinion or first[1]:
+                    again = program.arguments(resized, place)
+                    _judge(program, target, first, _outcome(program, plain, again, *reference))

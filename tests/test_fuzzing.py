@@ -4,17 +4,45 @@ import os
 import signal
 import threading
 import time
+from contextlib import nullcontext
 
 import fuzzing
 import pytest
+import random_programs
 from drawing import UNCUT
 from random_programs import Program
+
+import fusec
 
 
 @pytest.mark.parametrize(("kind", "count"), [("onnx", 8), ("torch", 3), ("optimizers", 20)])
 def test_sample(kind, count):
     for seed in range(count):
         fuzzing.run(kind, seed)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_numba_target_gives_a_second_opinion(seed):
+    fuzzing.run("second-opinion", seed)
+
+
+@pytest.mark.parametrize(
+    ("broken", "verdict"),
+    [
+        (["cpu"], "The cpu target departs from the reference, and the numba target agrees"),
+        (["numba"], "The numba target departs from the reference, and the cpu target agrees"),
+        (["cpu", "numba"], "The cpu target departs from the reference, and the numba target does"),
+    ],
+)
+def test_a_report_says_which_target_is_wrong(broken, verdict, monkeypatch):
+    def jit(function, policy, target):
+        return lambda *given: function(*given)[:: -1 if target in broken else 1]
+
+    monkeypatch.setattr(fusec, "jit", jit)
+    monkeypatch.setattr(random_programs, "guarded_buffers", lambda *_: nullcontext())
+    seed = next(n for n in range(99) if len({*(p := Program(n)).results}) > 1 and p.inexact)
+    with pytest.raises(AssertionError, match=verdict):
+        random_programs.check(seed, second_opinion=True)
 
 
 def test_a_failure_is_shrunk_to_the_step_that_causes_it():

@@ -12,5 +12,5 @@ def place_for(function: FuncOp, choices: Choices, target: str) -> list[str]:
     """Gives the reasons for which ops did not go to the library that is their default."""
     absence = {"cpu": blas.absence, "cuda": devices.blas_absence}.get(target, lambda: None)
     with remarks.collect() as collected:
-        place(function, choices, "cpu" if target == "numba" else target, absence)
+        place(function, choices, target, absence)
     return list(collected.refusals.values())

@@ -53,6 +53,7 @@ class Library:
 LIBRARIES = {
     "cpu": Library("BLAS", (F32, F64), is_default=False),
     "cuda": Library("cuBLAS", (F16, BF16, F32, F64), is_default=True),
+    "numba": Library("NumPy", (F32, F64), is_default=False),
 }
 
 

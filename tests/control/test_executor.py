@@ -1,0 +1,111 @@
+"""The targets whose host programs are run from Python: numba's, and the GPU's."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from random_control import Program
+from support import assert_close, assert_same, record
+
+import fusec
+from fusec.dialects.graph.control import HOST_FUNCTIONS
+from fusec.runtime.cuda.host import to_device, to_host
+from fusec.runtime.dispatch import MAX_PLANS
+
+
+@pytest.fixture(params=["numba", "cuda"])
+def target(request):
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+GROWING = """
+func.func @main(%x: tensor<4xf32>, %n: tensor<i64>) -> tensor<?xf32, #graph.dims<_m>> {
+  %count = graph.item %n : i64
+  graph.bind %count {size = _n}
+  %start = graph.iota : tensor<?xf32, #graph.dims<_n>>
+  %first = graph.forget_shape %start : tensor<?xf32>
+  %zero = arith.constant 0 : i64
+  %one = arith.constant 1 : i64
+  %last = scf.for %i = %zero to %count step %one iter_args(%s = %first) -> (tensor<?xf32>) : i64 {
+    %so_far = graph.bind_shape %s : tensor<?xf32, #graph.dims<_a>>
+    %longer = graph.concat %so_far, %x
+    %next = graph.forget_shape %longer : tensor<?xf32>
+    scf.yield %next : tensor<?xf32>
+  }
+  %y = graph.bind_shape %last : tensor<?xf32, #graph.dims<_m>>
+  func.return %y : tensor<?xf32, #graph.dims<_m>>
+}"""
+
+
+def grown(x, n):
+    return np.concatenate([np.arange(n, dtype=np.float32), *[x] * n])
+
+
+def test_the_size_of_a_result_comes_from_data(target, normal):
+    function, x = fusec.compile(GROWING, target=target), normal(4)
+    for n in (3, 0, 1):
+        assert_same(function(x, n), grown(x, n))
+    with pytest.raises(fusec.FusecError, match="_n must be at least 0"):
+        function(x, -1)
+
+
+def test_a_gpu_reads_back_only_the_scalar(gpu, normal, monkeypatch):
+    function, x = fusec.compile(GROWING), normal(4)
+    arguments = to_device(x), to_device(np.array(3))
+    downloads = record(monkeypatch, gpu, "download")
+    result = function(*arguments)
+    assert [nbytes for _, _, nbytes, _ in downloads] == [8]
+    assert_same(to_host(result), grown(x, 3))
+
+
+def test_a_loop_frees_each_step_s_memory():
+    function, x = fusec.compile(GROWING, "numba"), np.ones(4, np.float32)
+    function(x, 1)
+    tracemalloc.start()
+    result = function(x, 1000)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 100 * result.nbytes  # Keeping every step would take 600 times the result.
+
+
+BRANCH = """
+!t = tensor<3x4xf32>
+func.func @main(%x: !t, %w: tensor<4x4xf32>, %flag: tensor<i1>) -> !t {
+  %is_set = graph.item %flag : i1
+  %y = scf.if %is_set -> (!t) {
+    %sorted = graph.call_host %x {callee = "sort"} : !t
+    %negated = graph.neg %sorted
+    scf.yield %negated : !t
+  } else {
+    %product = graph.matmul %x, %w attributes {placement = "library"}
+    scf.yield %product : !t
+  }
+  func.return %y : !t
+}"""
+
+
+def test_a_branch_calls_the_host_or_the_library(target, normal, monkeypatch):
+    monkeypatch.setitem(HOST_FUNCTIONS, "sort", np.sort)
+    function, x, w = fusec.compile(BRANCH, target=target), normal(4, 3).T, normal(4, 4)
+    assert_same(function(x, w, True), -np.sort(x))
+    assert_close(function(x, w, False), x @ w)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_random_programs(seed, target):
+    program = Program(seed)
+    arguments = program.arguments()
+    results = fusec.compile(program.module(), target=target)(*arguments)
+    assert_same((*results, *arguments), tuple(program.expected()))
+
+
+def test_no_table_grows_with_the_sizes(monkeypatch):
+    kind = "tensor<?xf32, #graph.dims<N>>"
+    text = f"func.func @main(%x: {kind}) -> {kind} {{ %y = graph.neg %x func.return %y : {kind} }}"
+    function = fusec.compile(text, "numba")
+    for n in range(1, MAX_PLANS + 9):
+        assert function(np.ones(n, np.float32))[-1] == -1
+    assert len(function._dispatcher.known) <= MAX_PLANS
+    assert sum(map(len, function.executable.programs.values())) == 1
