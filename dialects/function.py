@@ -15,7 +15,7 @@ from fusec.dialects.index import Index, Indices, evaluate, names, remembered, su
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_INTEGER
 from fusec.dialects.literals import Literal, LiteralAttr
 from fusec.dialects.loop import PAIRS, by_name, pairs
-from fusec.dialects.op import INDICES, INTEGERS, TEXTS, Kind, Op, T, list_of
+from fusec.dialects.op import FLAG, INDICES, INTEGERS, TEXTS, Kind, Op, T, list_of
 from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
 
 NOMINAL_SIZE = 256
@@ -70,6 +70,17 @@ def set_port_names(function: FuncOp, inputs: Sequence[str], outputs: Sequence[st
     """As text, since a model's names may be any at all."""
     _write(function, "graph.inputs", tuple(inputs))
     _write(function, "graph.outputs", tuple(outputs))
+
+
+def is_raisable(function: FuncOp) -> bool:
+    """Returns whether what it spells out may become composites, and so be rounded less often."""
+    return bool(_read(function, "graph.raisable", FLAG))
+
+
+def set_raisable(function: FuncOp, allowed: bool) -> None:
+    function.attributes.pop("graph.raisable", None)
+    if allowed:
+        _write(function, "graph.raisable", True)
 
 
 def return_op(function: FuncOp) -> Operation:

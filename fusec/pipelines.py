@@ -46,6 +46,7 @@ from fusec.transforms.parameters.scaling import FoldIntoConv, FoldIntoMatMul
 from fusec.transforms.parameters.sharing import ShareParameters
 from fusec.transforms.parameters.siblings import MergeLayers
 from fusec.transforms.place import Place
+from fusec.transforms.raising.composites import RaiseComposites, RaiseWhereAllowed
 from fusec.transforms.simplify import Simplify
 
 PREPARED = "graph.prepared"
@@ -92,6 +93,7 @@ class PrepareWeights(Pipeline):
         return [
             SetTarget(target="cuda" if self.target == "cuda" else "cpu"),
             InlineCalls(),
+            RaiseWhereAllowed(),
             GuardSizes(),
             Simplify(),
             *fusions,
@@ -139,6 +141,7 @@ class Fuse(Pipeline):
         return [
             SetTarget(self.processor, described),
             InlineCalls(),
+            RaiseWhereAllowed(),
             GuardSizes(),
             Simplify(),
             *(each() for each in plugins.PASSES),
@@ -225,7 +228,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(SetTarget, Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda, LowerToNumba),
     *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters, ApplyHeadroom),
-    *(PrepareWeights, CpuPackWeights),
+    *(RaiseComposites, PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, Decompose, ChooseContractions, ExpandContractions),

@@ -8,10 +8,12 @@ from xdsl.dialects.func import FuncOp
 
 from fusec.api import saved
 from fusec.collector import paused_collector
+from fusec.dialects.function import is_raisable
 from fusec.dialects.graph.parameters import store_of
 from fusec.explain.report import format_bytes
 from fusec.pipelines import FoldParameters
 from fusec.transforms import remarks
+from fusec.transforms.raising.composites import RaiseComposites
 from fusec.transforms.simplify import Simplify
 
 
@@ -27,6 +29,9 @@ def optimize(function: FuncOp, folder: Path) -> None:
         Simplify().apply(Context(), module)
         before = _summary(function)
         said.fired.clear()
+        if is_raisable(function):
+            # Attention is raised when the model is opened, once its products have been placed.
+            RaiseComposites(attention=False).apply(Context(), module)
         FoldParameters().apply(Context(), module)
         report = str(remarks.Remarks(+said.fired, said.refusals))
         Simplify().apply(Context(), module)

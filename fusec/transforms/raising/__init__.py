@@ -1,0 +1,1 @@
+"""Raises functions that a model spells out in primitives to their composites."""
