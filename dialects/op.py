@@ -15,9 +15,9 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+from fusec._private.xdsl import LeanOperation, new_op
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, Indices
-from fusec.dialects.lean import LeanOperation, new_op
 from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.literals import (
     Literal,

@@ -8,6 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec._private.xdsl import walk
 from fusec.dialects.control import (
     STRUCTURED,
     TERMINATORS,
@@ -24,7 +25,6 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.control import ControlOp, Fence
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
-from fusec.dialects.lean import walk
 from fusec.dialects.placement import is_apart
 from fusec.transforms.contractions import ExpandContraction
 from fusec.transforms.control.bufferize import bufferize

@@ -1,17 +1,17 @@
 """Lowers each function to a host program and the kernels that it launches. It suits any target."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.dialects import host, loop
+from fusec.dialects import host
 from fusec.dialects.control import blocks_of, host_ops
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.function import function_around, functions
@@ -25,11 +25,11 @@ from fusec.fusion.engine.planning import PlanFusion, Planner, forget_plans
 from fusec.fusion.engine.plans import read_plan
 from fusec.lowering.calls import calls_to
 from fusec.lowering.control import erase_fences
-from fusec.lowering.families import Arguments, share_families
+from fusec.lowering.deduplication.nests import kernels_for
+from fusec.lowering.deduplication.regions import RegionTable
 from fusec.lowering.library_calls import lower_library_call
 from fusec.lowering.prepare import prepare
 from fusec.lowering.reports import order_reports, report_of
-from fusec.lowering.twins import build_kernels
 from fusec.transforms.control.inline import inline_calls
 from fusec.transforms.layout_analysis import Layouts, given_layouts
 from fusec.transforms.patterns import OpT
@@ -86,27 +86,29 @@ class _RegionLowering:
         for op in (stage.op for nest in nests for stage in nest.stages):
             if isinstance(op, Check):
                 checks.append(report_of(op, self.storage[op.result]))
-        built = build_kernels(nests, self.staging, self.in_memory)
-        families: dict[loop.Kernel, list[tuple[list[SSAValue], Arguments]]] = defaultdict(list)
-        shared = share_families([(each.kernel, each.sizes) for each in built])
-        for each, (kernel, sizes) in zip(built, shared, strict=True):
-            families[kernel].append(([*map(operand, each.buffers)], sizes))
-        for kernel, arguments in families.items():
+        for kernel, calls in kernels_for(nests, self.staging, self.in_memory).items():
             kernel.symbol = next(self.symbols)
+            arguments = [([*map(operand, buffers)], sizes) for buffers, sizes in calls]
             launch.body.add_ops(calls_to(kernel, arguments))
             Rewriter.insert_op(kernel, InsertPoint.before(function))
         for op in (launch, *checks) if nests else ():
             self._emit(op)
 
 
-def _lower(
-    region: FusionRegion, planner: Planner, layouts: Layouts, symbols: Iterator[str]
-) -> None:
-    if placement_of(region) == "library":
-        lower_library_call(region, layouts, lambda copy: _lower(copy, planner, layouts, symbols))
-    else:
-        planner.plan_region(region, layouts)
-        _RegionLowering(region, layouts, symbols).run()
+def _lower_regions(function: FuncOp, planner: Planner, symbols: Iterator[str]) -> None:
+    layouts = given_layouts(function)
+    table = RegionTable(layouts, lambda region: _RegionLowering(region, layouts, symbols).run())
+
+    def lower(region: FusionRegion) -> None:
+        if placement_of(region) == "library":
+            lower_library_call(region, layouts, lower)
+        else:
+            planner.plan_region(region, layouts)
+            table.lower(region)
+
+    for op in host_ops(function.body.block):
+        if isinstance(op, FusionRegion):
+            lower(op)
 
 
 @dataclass(frozen=True)
@@ -127,10 +129,7 @@ class LowerToLoops(ModulePass):
         for function in functions(op):
             planner = Planner(function, self.policy, self.target)
             prepare(function)
-            layouts = given_layouts(function)
-            for each in host_ops(function.body.block):
-                if isinstance(each, FusionRegion):
-                    _lower(each, planner, layouts, symbols)
+            _lower_regions(function, planner, symbols)
             forget_plans(function)
             erase_fences(function)
             for block in blocks_of(function):

@@ -7,15 +7,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
+from fusec._private.xdsl import SelectiveWalker
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.movement import After
-from fusec.dialects.lean import walk
 from fusec.dialects.placement import is_apart
 from fusec.transforms import remarks
 
@@ -131,18 +131,12 @@ class _Dispatcher(RewritePattern):
         return found
 
 
-class _Walker(PatternRewriteWalker):
-    """Each sweep starts from only the ops that are unused, or that some pattern may apply to."""
-
+class _Walker(SelectiveWalker):
     pattern: _Dispatcher
 
-    def _populate_worklist(self, op: Operation | Region | Block) -> None:
-        assert isinstance(op, Region) and op.parent is not None
-        # The list is a stack, so what is pushed last is visited first.
-        ops = op.walk(region_first=True) if self.walk_reverse else [*walk(op.parent)][:0:-1]
-        for each in ops:
-            if self.pattern.candidates(each) or (each.results and not each.results[0].first_use):
-                self._worklist.push(each)
+    def is_candidate(self, op: Operation) -> bool:
+        """Returns whether some pattern may apply to the op, or the op may be unused."""
+        return bool(self.pattern.candidates(op) or (op.results and not op.results[0].first_use))
 
 
 def apply_patterns(

@@ -9,13 +9,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from fusec._private.xdsl import walk
 from fusec.dialects.control import Segment, segments_of
 from fusec.dialects.function import functions
 from fusec.dialects.fusion import set_pool
 from fusec.dialects.graph.accumulations import Pooling
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.reductions import Reduction, Sum
-from fusec.dialects.lean import walk
 from fusec.dialects.placement import is_plain
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.patterns import producer
