@@ -19,8 +19,8 @@ from fusec.fusion.named import plugins
 from fusec.fusion.named.batch_norm import FuseBatchNorm, SplitBatchNorm
 from fusec.fusion.named.fill_mul import FuseFillMultiply
 from fusec.fusion.named.float_status import FuseFloatStatus
+from fusec.lowering.deduplication.kernels import ShareKernels
 from fusec.lowering.math.expand import ExpandMath
-from fusec.lowering.share_kernels import ShareKernels
 from fusec.lowering.to_loops import LowerToLoops
 from fusec.targets.cpu.schedule.packing import CpuPack
 from fusec.targets.cpu.schedule.streaming import CpuStream

@@ -23,7 +23,7 @@ import numpy as np
 from fusec import jit
 
 STATEFUL = re.compile(
-    r"fusec/(runtime/|targets/(cpu/engine|cpu/shield|cache)|api/jit|collector|\S+/trac(e|er)\.py)"
+    r"fusec/(runtime/|targets/(cpu/engine|shield|cache)|api/jit|collector|\S+/trac(e|er)\.py)"
     r"|llvmlite/binding|numba/|threading|concurrent|contextlib"
 )
 X = np.arange(400_000, dtype=np.float32).reshape(-1, 200)

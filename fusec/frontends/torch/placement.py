@@ -8,6 +8,7 @@ import math
 import torch
 from torch.fx import Node
 
+from fusec._private.torch import has_bfloat16_instructions, has_float16_instructions
 from fusec.dialects.nn.convolution import is_stencil
 from fusec.frontends.torch.nodes import arguments_of, aten
 from fusec.frontends.torch.values import example, value_of
@@ -48,8 +49,8 @@ def multiplications(node: Node) -> int:
 def _has_own_instructions(dtype: torch.dtype) -> bool:
     """fusec multiplies 16-bit floats as f32."""
     if dtype is torch.bfloat16:
-        return bool(torch.cpu._is_avx512_bf16_supported())
-    return dtype is torch.float16 and bool(torch.cpu._is_amx_fp16_supported())
+        return has_bfloat16_instructions()
+    return dtype is torch.float16 and has_float16_instructions()
 
 
 def _slow_convolution(node: Node) -> str | None:
