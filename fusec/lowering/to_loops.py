@@ -97,7 +97,8 @@ class _RegionLowering:
 
 def _lower_regions(function: FuncOp, planner: Planner, symbols: Iterator[str]) -> None:
     layouts = given_layouts(function)
-    table = RegionTable(layouts, lambda region: _RegionLowering(region, layouts, symbols).run())
+    regions = [op for op in host_ops(function.body.block) if isinstance(op, FusionRegion)]
+    table = RegionTable(regions, layouts, lambda x: _RegionLowering(x, layouts, symbols).run())
 
     def lower(region: FusionRegion) -> None:
         if placement_of(region) == "library":
@@ -106,9 +107,8 @@ def _lower_regions(function: FuncOp, planner: Planner, symbols: Iterator[str]) -
             planner.plan_region(region, layouts)
             table.lower(region)
 
-    for op in host_ops(function.body.block):
-        if isinstance(op, FusionRegion):
-            lower(op)
+    for region in regions:
+        lower(region)
 
 
 @dataclass(frozen=True)

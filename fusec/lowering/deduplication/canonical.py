@@ -5,7 +5,6 @@ from typing import Any, Generic, TypeVar
 
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from fusec._private.xdsl import walk
 from fusec.dialects import loop
 from fusec.dialects.literals import LiteralAttr
 
@@ -57,11 +56,13 @@ class CanonicalForm:
 
     def add_op(self, op: Operation, ignored: Collection[str] = ()) -> None:
         """Records the op with its operands and results, and all the ops inside it."""
-        for each in walk(op):
-            self.add_kind(each, ignored)
-            self.add(*map(self.value, each.operands), None, *map(self.value, each.results))
-            for block in (block for region in each.regions for block in region.blocks):
+        self.add_kind(op, ignored)
+        self.facts.append((*map(self.value, op.operands), None, *map(self.value, op.results)))
+        for region in op.regions:
+            for block in region.blocks:
                 self.add(len(block.ops), *map(self.value, block.args))
+                for inner in block.ops:
+                    self.add_op(inner, ignored)
 
 
 class Table(Generic[T]):

@@ -1,6 +1,7 @@
 """Lowers equal regions, such as those of a model's equal layers, once."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -77,13 +78,22 @@ class RegionTable:
     layouts of the tensors that it uses.
     """
 
-    def __init__(self, layouts: Layouts, lower: Callable[[FusionRegion], None]) -> None:
+    def __init__(
+        self,
+        regions: Iterable[FusionRegion],
+        layouts: Layouts,
+        lower: Callable[[FusionRegion], None],
+    ) -> None:
+        self._lengths = Counter(len(region.body.ops) for region in regions)
         self._layouts = layouts
         self._lower = lower
         self._table = Table[_Lowered]()
 
     def lower(self, region: FusionRegion) -> None:
         """Lowers the region, or copies an equal one's host ops, which call the same kernels."""
+        if self._lengths[len(region.body.ops)] == 1:  # It has no equal, so it needs no form.
+            self._lower(region)
+            return
         form = _region_form(region, self._layouts)
         lowered, counterpart = self._table.share(form, partial(_record, region, self._lower))
         if region.parent is not None:
