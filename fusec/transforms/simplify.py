@@ -31,8 +31,10 @@ from fusec.dialects.graph.movement import (
     Transpose,
     UpdateSlice,
     View,
+    beneath_views,
 )
 from fusec.dialects.graph.reductions import Reduction, Scan
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Constant, Fill
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import Spec, spec_of
@@ -260,13 +262,13 @@ def _operand_of(x: Tensor, op_class: type[GraphOp]) -> Tensor | None:
 class AssignWindowOnly(Pattern[Assign]):
     """assign(x, update_slice(x, v)) = assign(slice(x), v), which leaves the rest of x unwritten.
 
-    If `alone`, an update that has other readers is left for `bufferize` to make in place.
+    Early on, it leaves to `bufferize` an update that has other readers, or holds another update.
     """
 
     root = Assign
 
-    def __init__(self, alone: bool = True) -> None:
-        self.alone = alone
+    def __init__(self, is_early: bool = True) -> None:
+        self.is_early = is_early
 
     def rewrite(self, op: Assign, rewriter: PatternRewriter) -> None:
         if type(op) is not Assign:
@@ -276,9 +278,10 @@ class AssignWindowOnly(Pattern[Assign]):
         if value is destination:
             rewriter.erase(op)
         elif update is not None and update.operands[0] is destination:
-            if self.alone and not value.has_one_use():
-                return
             part = update.operands[1]
+            is_nested = isinstance(beneath_views(part).owner, UpdateSlice | Scatter)
+            if self.is_early and (is_nested or not value.has_one_use()):
+                return
             whole = Tensor(GraphBuilder(rewriter.insert, op.location), destination)
             window = whole.slice(update.start, spec_of(part).shape, update.steps)
             rewriter.replace(op, Assign.build([window.value, part], location=op.location))

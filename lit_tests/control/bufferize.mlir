@@ -65,6 +65,25 @@ func.func @swap(%x: !all) {
   func.return
 }
 
+// An update of a slice that is then put back is one store, through the slice.
+// CHECK-LABEL: @nested(
+// CHECK-NOT:   graph.copy
+// CHECK:       graph.assign_at
+// CHECK-NOT:   graph.assign
+// CHECK:       func.return
+// HOST-LABEL:  @nested(
+// HOST-NOT:    host.alloc {{.*}}x64xf32>
+// HOST:        func.return
+func.func @nested(%x: tensor<4x1000x64xf32>, %new: !row, %at: tensor<1xi64>) {
+  %part = graph.slice %x {start = [2, 0, 0], size = [1, 1000, 64]}
+  %layer = graph.reshape %part : !all
+  %updated = graph.scatter %layer, %new, %at
+  %back = graph.reshape %updated : tensor<1x1000x64xf32>
+  %y = graph.update_slice %x, %back {start = [2, 0, 0]}
+  graph.assign %x, %y
+  func.return
+}
+
 // The caller must not see an update of an argument that is not assigned.
 // CHECK-LABEL: @not_assigned(
 // CHECK:       %[[COPY:.*]] = graph.copy %x

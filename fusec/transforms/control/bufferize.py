@@ -216,7 +216,7 @@ def bufferize(function: FuncOp) -> None:
     for segment in list(segments_of(body)) if updates else ():
         _SegmentUpdater(segment, sizes).run()
     if updates:
-        apply_patterns(function, [AssignWindowOnly(alone=False)])
+        apply_patterns(function, [AssignWindowOnly(is_early=False)])
     order = Order()
     for boundary in filter(is_boundary, host_ops(body)):
         if not isinstance(boundary, ReturnOp | CallOp | Item):
