@@ -3,11 +3,26 @@
 from xdsl.irdl import traits_def
 from xdsl.traits import Pure
 
+from fusec.dialects.dtypes import BOOL, I32
+from fusec.dialects.errors import FusecError
+from fusec.dialects.lane_types import (
+    lanes_in,
+    require_element,
+    require_results,
+    require_same,
+    require_same_lanes,
+)
 from fusec.dialects.op import Op, one_of, param
 
 
 class Lanewise(Op):
     traits = traits_def(Pure())
+
+    def check_form(self) -> None:
+        super().check_form()
+        require_results(self, 1)
+        for operand in self.operands:
+            require_same_lanes(operand, self.result)
 
 
 class Compare(Lanewise):
@@ -22,12 +37,23 @@ class Compare(Lanewise):
         )
     )
 
+    def check(self) -> None:
+        require_same(*self.operands, roles="the operands")
+        require_element(self.result, BOOL, "the result")
+        dtype, _ = lanes_in(self.operands[0])
+        if dtype.is_float != (self.predicate[0] == "o" or self.predicate in ("une", "uno")):
+            raise FusecError(f"the predicate '{self.predicate}' is not for {dtype}")
+
 
 class Select(Lanewise):
     """`arith.select`."""
 
     name = "loop.select"
     arity = 3
+
+    def check(self) -> None:
+        require_element(self.operands[0], BOOL, "the condition")
+        require_same(*self.operands[1:], self.result, roles="the choices and the result")
 
 
 class Convert(Lanewise):
@@ -37,6 +63,14 @@ class Convert(Lanewise):
     arity = 1
     kind = param(one_of("sext", "zext", "trunc", "sitofp", "uitofp", "fptosi", "fptoui"))
 
+    def check(self) -> None:
+        (source, _), (result, _) = lanes_in(self.operands[0]), lanes_in(self.result)
+        kinds = self.kind.startswith("fp"), self.kind.endswith("fp")
+        direction = {"sext": 1, "zext": 1, "trunc": -1}.get(self.kind)
+        is_resized = direction is None or direction * (result.bits - source.bits) > 0
+        if (source.is_float, result.is_float) != kinds or not is_resized:
+            raise FusecError(f"'{self.kind}' cannot convert {source} to {result}")
+
 
 class RemF(Lanewise):
     """C's `fmod`."""
@@ -44,12 +78,21 @@ class RemF(Lanewise):
     name = "loop.remf"
     arity = 2
 
+    def check(self) -> None:
+        require_same(*self.operands, self.result, roles="the operands and the result")
+        if not lanes_in(self.result)[0].is_float:
+            raise FusecError(f"takes floats, not {self.result.type}")
+
 
 class PairProducts(Lanewise):
     """Each i32 holds two i16. Gives the product of the low ones plus that of the high ones."""
 
     name = "loop.pair_products"
     arity = 2
+
+    def check(self) -> None:
+        require_same(*self.operands, self.result, roles="the operands and the result")
+        require_element(self.result, I32, "the result")
 
 
 OPS = (Compare, Select, Convert, RemF, PairProducts)

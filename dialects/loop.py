@@ -7,7 +7,7 @@ the variable `lane` counts through the lanes.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType
 from xdsl.ir import Attribute, Block, Dialect, SSAValue
@@ -17,9 +17,10 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
 from fusec.dialects import dtypes, lanewise, reducers
-from fusec.dialects.dtypes import DType
+from fusec.dialects.dtypes import BOOL, F32, F64, I64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, variable
+from fusec.dialects.lane_types import lanes_in, require_element, require_results, require_same
 from fusec.dialects.op import (
     FLAG,
     INDEX,
@@ -78,6 +79,11 @@ class Scope(Op):
         """The names that are defined inside."""
         return []
 
+    def check(self) -> None:
+        require_results(self, 0)
+        if self.body.args:
+            raise FusecError("its block takes no arguments")
+
 
 class Kernel(Scope):
     """Its body runs once for every point of `grid`, in any order and on any thread.
@@ -109,6 +115,11 @@ class Kernel(Scope):
 
     def binds(self) -> list[str]:
         return [*map(str, self.sizes), *by_name(self.grid), *self.built_in_names]
+
+    def check(self) -> None:
+        require_results(self, 0)
+        for buffer in self.body.args:
+            element_of(buffer)
 
     def nests(self) -> list["Nest"]:
         return [op for op in self.walk() if isinstance(op, Nest)]
@@ -198,6 +209,11 @@ class If(Scope):
     arity = range(2)
     when = param(INDICES, ())
 
+    def check(self) -> None:
+        super().check()
+        if self.operands and lanes_in(self.operands[0]) != (BOOL, 1):
+            raise FusecError(f"its operand must be an i1, not {self.operands[0].type}")
+
 
 class Local(Op):
     """A buffer of `size` elements that belongs to one point of the grid.
@@ -209,11 +225,16 @@ class Local(Op):
     size = param(INDEX)
     padded = param(FLAG, False)
 
+    def check(self) -> None:
+        require_results(self, 1)
+        element_of(self.result)
+
 
 class Access(Op):
     """An op on the element `at` of a buffer, done only where every `when` is at least 0."""
 
     subscript = "at"
+    gives_value: ClassVar[bool] = False
     at = param(INDEX)
     when = param(INDICES, ())
 
@@ -226,7 +247,11 @@ class Access(Op):
         return isinstance(self.buffer.owner, Local)
 
     def check(self) -> None:
-        element_of(self.buffer)
+        """Whatever goes to the buffer, or comes from it, has the type of its elements."""
+        require_results(self, self.gives_value)
+        dtype = element_of(self.buffer)
+        for value in (*self.operands[:-1], *self.results):
+            require_element(value, dtype, f"a value of {self.buffer.type}")
 
 
 class Load(Access):
@@ -234,6 +259,7 @@ class Load(Access):
 
     name = "loop.load"
     arity = 1
+    gives_value = True
 
 
 class Store(Access):
@@ -252,6 +278,11 @@ class Flag(Access):
 
     name = "loop.flag"
     arity = 2
+
+    def check(self) -> None:
+        if element_of(self.buffer) is not BOOL:
+            raise FusecError(f"its buffer must hold i1, but is {self.buffer.type}")
+        super().check()
 
 
 class Prefetch(Access):
@@ -272,6 +303,16 @@ class Combining(Access):
     def reducer(self) -> Reducer:
         return reducers.BY_NAME[self.kind]
 
+    def _term_type(self) -> DType:
+        """Returns the type of the first operand, once it has checked that such terms combine."""
+        dtype, lanes = lanes_in(self.operands[0])
+        if lanes != 1 or dtype.working is not dtype:
+            given = self.operands[0].type
+            raise FusecError(f"a term must be a scalar and not a 16-bit float, but is {given}")
+        if dtype.is_float and (self.unsigned or self.reducer in (reducers.OR, reducers.AND)):
+            raise FusecError(f"'{'unsigned' if self.unsigned else self.kind}' is not for {dtype}")
+        return dtype
+
 
 class Reduce(Combining):
     """The element becomes the reduction of the first operand over the iterations that name it.
@@ -288,12 +329,32 @@ class Reduce(Combining):
     spread = param(INTEGER, 1)
     lanes = optional(INTEGER)
 
+    def check(self) -> None:
+        require_results(self, 0)
+        term, given = self._term_type(), [*map(element_of, self.operands[1:])]
+        if self.resume:
+            is_wide = self.reducer is reducers.ADD and term.is_float and not self.plain
+            wanted = ([F64] if term is F32 else [F64, F64]) if is_wide else [term]
+        else:
+            # A float total may be rounded to a narrower type as it is stored.
+            is_rounded = term.is_float and given[-1].is_float and given[-1].bits <= term.bits
+            scratch = [term] * (len(given) - 1) if self.lanes else []
+            wanted = [*scratch, given[-1] if is_rounded else term]
+        if [x.scalar_type for x in given] != [x.scalar_type for x in wanted]:
+            raise FusecError(f"terms of {term} need buffers of {wanted}, got {given}")
+
 
 class Scan(Combining):
     """Combines the first operand into the element, and gives the element's new value."""
 
     name = "loop.scan"
     arity = 2
+    gives_value = True
+
+    def check(self) -> None:
+        super().check()
+        self._term_type()
+        require_same(self.operands[0], self.result, roles="the term and the result")
 
 
 class Position(Op):
@@ -303,12 +364,20 @@ class Position(Op):
     subscript = "at"
     at = param(INDEX)
 
+    def check(self) -> None:
+        require_results(self, 1)
+        require_element(self.result, I64, "the result")
+
 
 class Holds(Op):
     """Whether every `when` is at least 0."""
 
     name = "loop.holds"
     when = param(INDICES)
+
+    def check(self) -> None:
+        require_results(self, 1)
+        require_element(self.result, BOOL, "the result")
 
 
 class Let(Op):
@@ -319,6 +388,10 @@ class Let(Op):
     var = param(NAME)
     extent = optional(INDEX)
 
+    def check(self) -> None:
+        require_results(self, 0)
+        require_element(self.operands[0], I64, "the operand")
+
 
 class Define(Op):
     """Names the value of an index expression, which is never negative."""
@@ -327,6 +400,18 @@ class Define(Op):
     subscript = "at"
     at = param(INDEX)
     var = param(NAME)
+
+    def check(self) -> None:
+        require_results(self, 0)
+
+
+def written_buffers(kernel: Kernel) -> set[SSAValue]:
+    return {
+        buffer
+        for op in kernel.walk()
+        if isinstance(op, Store | Flag | Combining)
+        for buffer in op.operands[1:]
+    }
 
 
 def new_kernel(symbol: str, buffers: Sequence[DType] = ()) -> Kernel:

@@ -22,10 +22,12 @@ from fusec.dialects.op import Op
 from fusec.dialects.placement import is_apart, placement_of
 from fusec.dialects.tensors import spec_of
 from fusec.dialects.verify_control import verify_ownership, verify_structured
+from fusec.dialects.verify_launches import verify_launches
 
 
 def verify(module: ModuleOp) -> None:
     _verify_op(module, set())
+    verify_launches(module)
 
 
 def _fail(op: Operation, cause: str) -> FusecError:

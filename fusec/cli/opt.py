@@ -24,6 +24,7 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 
 from fusec import extend
 from fusec.cli import parameters
+from fusec.cli.diagnostics import Diagnostic, Expectations
 from fusec.cli.errors import exit_with
 from fusec.cli.outputs import output_file, protect_inputs
 from fusec.dialects.errors import FusecError, places
@@ -165,17 +166,39 @@ class FusecOpt(xDSLOptMain):
         if not self.args.disable_verify:
             verify(module)
 
-    def _process(self, text: str, name: str, first_line: int) -> str:
+    def _compile(self, text: str, name: str, first_line: int) -> str:
+        module = parse(text, name, self.ctx, first_line)
+        is_trusted = _is_graph(module)
+        self.apply_passes(module)
+        with _reporting(module, f"-t {self.args.target}", is_trusted):
+            return self.output_resulting_program(module)
+
+    def _process(self, text: str, name: str, first_line: int, said: remarks.Remarks) -> str:
+        if self.args.verify_diagnostics:
+            return self._verify_diagnostics(text, name, first_line, said)
         try:
-            module = parse(text, name, self.ctx, first_line)
-            is_trusted = _is_graph(module)
-            self.apply_passes(module)
-            with _reporting(module, f"-t {self.args.target}", is_trusted):
-                return self.output_resulting_program(module)
+            return self._compile(text, name, first_line)
         except FusecError as error:
-            if self.args.verify_diagnostics or self.args.parsing_diagnostics:
+            if self.args.parsing_diagnostics:
                 return f"error: {error}\n"
             raise
+
+    def _verify_diagnostics(
+        self, text: str, name: str, first_line: int, said: remarks.Remarks
+    ) -> str:
+        """A refusal counts as a remark if it is to be printed, or if the text expects any."""
+        expected, earlier = Expectations(text, name, first_line), len(said.refusals)
+        output, found = "", list[Diagnostic]()
+        try:
+            output = self._compile(text, name, first_line)
+        except FusecError as error:
+            found.append(Diagnostic("error", error.cause, error.place))
+        if self.args.pass_statistics or any(each.kind == "remark" for each in expected.all):
+            for op, refusal in [*said.refusals.items()][earlier:]:
+                place = next(iter(places(op.location)), None)
+                found.append(Diagnostic("remark", refusal.removeprefix(f"{place}: "), place))
+        self.mismatches += expected.mismatches(found)
+        return output
 
     def run(self) -> None:
         """The output is written last, so an error never truncates a file."""
@@ -190,10 +213,13 @@ class FusecOpt(xDSLOptMain):
             name, text = self.args.input_file, read_text(source)
         outputs: list[str] = []
         first_line = 1
+        self.mismatches: list[FusecError] = []
         with remarks.collect() as statistics:
             for chunk in text.split(SPLIT_MARKER) if self.args.split_input_file else [text]:
-                outputs.append(self._process(chunk, name, first_line))
+                outputs.append(self._process(chunk, name, first_line, statistics))
                 first_line += chunk.count("\n")
+        if self.mismatches:
+            raise FusecError("\nerror: ".join(map(str, self.mismatches)))
         output = f"{SPLIT_MARKER}\n".join(outputs)
         if destination is None:
             print(output, end="", flush=True)

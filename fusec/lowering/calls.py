@@ -49,15 +49,6 @@ def free_names(kernel: loop.Kernel) -> list[str]:
     return [name for name in dict.fromkeys(used) if name not in bound]
 
 
-def written_buffers(kernel: loop.Kernel) -> set[SSAValue]:
-    return {
-        buffer
-        for op in kernel.walk()
-        if isinstance(op, loop.Store | loop.Flag | loop.Combining)
-        for buffer in op.operands[1:]
-    }
-
-
 def calls_to(
     kernel: loop.Kernel, arguments: Iterable[tuple[Sequence[SSAValue], Mapping[str, Index]]]
 ) -> list[host.Call]:
@@ -67,7 +58,7 @@ def calls_to(
     """
     kernel.sizes = ()
     kernel.sizes = tuple(map(variable, free_names(kernel)))
-    written = written_buffers(kernel)
+    written = loop.written_buffers(kernel)
     writes = tuple(arg.index for arg in kernel.body.args if arg in written)
     return [
         host.Call.make(

@@ -1,8 +1,8 @@
 // RUN: fusec-opt %s -p 'place{unfused=exp,"nn.relu" native=matmul target=cuda}' | filecheck %s --check-prefix=CHOSEN
 // RUN: fusec-opt %s -p 'place{target=cuda}' --pass-statistics 2>&1 | filecheck %s --check-prefix=GPU
 // RUN: fusec-opt %s -p place | filecheck %s --check-prefix=CPU
-// RUN: fusec-opt %s -p 'place{library=matmul}' --verify-diagnostics | filecheck %s --check-prefix=LACKING
-// RUN: fusec-opt %s -p 'place{native=exp unfused=exp}' --verify-diagnostics | filecheck %s --check-prefix=BOTH
+// RUN: not fusec-opt %s -p 'place{library=matmul}' 2>&1 | filecheck %s --check-prefix=LACKING
+// RUN: not fusec-opt %s -p 'place{native=exp unfused=exp}' 2>&1 | filecheck %s --check-prefix=BOTH
 
 // CHOSEN:      graph.matmul %x, %x attributes {placement = "native"}
 // CHOSEN-NEXT: nn.relu %p attributes {placement = "unfused"}

@@ -15,7 +15,6 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Call, Index, names, substitute, terms
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import describe
-from fusec.lowering.calls import written_buffers
 from fusec.targets.python.primitives import Kind, Primitive, held_as
 from fusec.targets.python.source import Source, sides_of, type_name
 from fusec.targets.python.writer import KernelWriter, dtype_of, literal, unsigned_type
@@ -175,7 +174,7 @@ def emit_kernel(kernel: loop.Kernel) -> Source:
     writer = _Writer(Source(ENTRY, [I64] * len(parameters)), parameters, kernel.index_bits)
     words, first = _look_up_call(writer, count) if kernel.tabled else (writer.parameters, None)
     writer.values.update(zip(buffers, words, strict=False))
-    writer.unchanging.update(set(buffers) - written_buffers(kernel))
+    writer.unchanging.update(set(buffers) - loop.written_buffers(kernel))
     for size, word in zip(kernel.sizes, words[len(buffers) :], strict=True):
         writer.define(size.text, writer.index_variable(word), is_counter=False)
     block = "cuda.blockIdx.x" + (f" - {first}" if first else "")

@@ -13,7 +13,6 @@ from xdsl.ir import Operation, SSAValue
 from fusec.dialects import loop
 from fusec.dialects.dtypes import BOOL, I64, U8, DType
 from fusec.dialects.errors import FusecError
-from fusec.lowering.calls import written_buffers
 from fusec.targets.python.primitives import Primitive, held_as
 from fusec.targets.python.source import Source, type_name
 from fusec.targets.python.writer import KernelWriter, dtype_of, literal
@@ -96,7 +95,7 @@ class _Writer(KernelWriter):
 def emit_kernel(kernel: loop.Kernel, name: str = "kernel") -> Source:
     if kernel.nests() or kernel.threads is not None or len(kernel.grid) > 1:
         raise FusecError("the kernel must first be lowered by numba-loops", kernel.location)
-    written, numbering = written_buffers(kernel), _Numbering()
+    written, numbering = loop.written_buffers(kernel), _Numbering()
     buffers = {x: numbering.name("out" if x in written else "in") for x in kernel.body.args}
     sizes = {size.text: numbering.name("n") for size in kernel.sizes}
     parameters = [*buffers.values(), *sizes.values(), *(["start", "stop"] if kernel.grid else [])]
