@@ -39,6 +39,7 @@ from fusec.transforms.control.hoist import HoistInvariants
 from fusec.transforms.control.inline import InlineCalls
 from fusec.transforms.control.segments import FormSegments
 from fusec.transforms.decompose import Decompose
+from fusec.transforms.layouts import ChooseLayouts
 from fusec.transforms.parameters.dropout import RemoveDropout
 from fusec.transforms.parameters.folding import FoldConstants, FoldDequantize
 from fusec.transforms.parameters.headroom import ApplyHeadroom
@@ -127,6 +128,7 @@ class Fuse(Pipeline):
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
         general = (
             BlockArgExtremes(),
+            ChooseLayouts(),
             Decompose(),
             HoistInvariants(),  # This shows which operands are worth packing only once.
             ChooseContractions(),
@@ -231,7 +233,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(RaiseComposites, PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, HoistInvariants, FormSegments, Bufferize),
-    *(BlockArgExtremes, Decompose, ChooseContractions, ExpandContractions),
+    *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
     *(PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(CudaSplit, CudaMapThreads, NumbaLoops),

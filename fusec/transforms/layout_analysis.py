@@ -34,6 +34,8 @@ from fusec.dialects.index import (
     substitute,
     variable,
 )
+from fusec.dialects.nn.convolution import Conv, is_stencil
+from fusec.dialects.nn.windowed import channels_last
 from fusec.dialects.placement import placement_of
 from fusec.dialects.ranges import Extents
 from fusec.dialects.tensors import broadcast_index, dense_strides, spec_of
@@ -60,6 +62,8 @@ def fixed_layout(op: Operation) -> Indices | None:
     """Returns the strides of the op's result, if they do not depend on those of its operands."""
     if isinstance(op, Copy) and op.order is not None:
         return dense_strides(op.spec.shape, op.order)
+    if isinstance(op, Conv) and not is_stencil(op.operand_specs[1].shape, op.groups):
+        return dense_strides(op.spec.shape, channels_last(op.spec.rank))
     return dense_strides(op.spec.shape) if isinstance(op, Contract | Accumulation) else None
 
 

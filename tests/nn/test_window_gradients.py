@@ -12,12 +12,12 @@ CONVOLUTIONS = {
     "flipped window": ((2, 6, 7, 9), (8, 3, 3, 2), {"groups": 2, "padding": 1, "dilation": (2, 1)}),
     "padding beyond the window": ((1, 3, 5, 4), (4, 3, 2, 1), {"padding": 2}),
     "stencil": ((2, 9, 8, 9), (9, 1, 3, 3), {"groups": 9, "padding": 1, "stride": (2, 3)}),
-    "strided line": ((3, 5, 131), (12, 5, 4), {"stride": 3, "padding": 2, "dilation": 2}),
+    "strided line": ((3, 17, 131), (18, 17, 4), {"stride": 3, "padding": 2, "dilation": 2}),
     "volume": ((1, 2, 4, 5, 6), (3, 2, 2, 3, 1), {"stride": (1, 2, 2)}),
 }
 POOLS = {
     "side by side": ((2, 5, 9, 11), {"kernel_size": 2}),
-    "overlapping": ((2, 9, 12, 11), {"kernel_size": 3, "stride": 2, "padding": 1}),
+    "overlapping": ((2, 17, 12, 11), {"kernel_size": 3, "stride": 2, "padding": 1}),
     "gaps": ((2, 3, 10, 8), {"kernel_size": (3, 2), "stride": (2, 3), "ceil_mode": True}),
     "last in padding": ((1, 3, 5, 6), {"kernel_size": 2, "padding": 1, "ceil_mode": True}),
     "large": ((1, 4, 9, 8), {"kernel_size": 5, "stride": 1, "padding": 2}),

@@ -1,4 +1,7 @@
-"""Keeps the tensors between convolutions channels-last, where torch and fusec are both faster.
+"""Keeps the tensors between convolutions channels-last, the layout that fusec's own give.
+
+Inside a part, `choose-layouts` decides. This is for what no pass can see: the tensors that are
+saved for the backward pass, and those that torch's own kernels read, which are faster so too.
 
 Any op that could tell, and the caller, gets a copy with the strides that torch traced. Inside a
 fused part such a copy costs nothing.
@@ -7,6 +10,7 @@ fused part such a copy costs nothing.
 import torch
 from torch.fx import Graph, Node
 
+from fusec.dialects.nn.windowed import channels_last
 from fusec.frontends.torch.nodes import add_before, aten, is_item, is_mutation, work_out
 from fusec.frontends.torch.values import (
     Unsupported,
@@ -17,7 +21,7 @@ from fusec.frontends.torch.values import (
     value_of,
 )
 
-_CHANNELS_LAST = (0, 2, 3, 1)
+_CHANNELS_LAST = channels_last(4)
 _IMAGES = {aten.convolution.default: 1, aten.convolution_backward.default: 2}
 """How many of their first operands are images."""
 _INDIFFERENT = {

@@ -1,0 +1,62 @@
+"""Chooses the images that are stored channels-last, for every front end.
+
+Most tensors need no choice. A contraction's result is channels-last, other results follow their
+operands (`layout_analysis.py`), and the target turns a contraction's operand where that pays. That
+leaves the ops that spread each element over a window, at a stride. Along a row the vectors of their
+phases must be interleaved, whereas across channels they are plain loads and stores.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.pattern_rewriter import PatternRewriter
+
+from fusec.dialects.function import Sizes, estimate, function_around
+from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.storage import Copy
+from fusec.dialects.nn.convolution import ConvTranspose
+from fusec.dialects.nn.convolution_gradients import ConvInputGrad
+from fusec.dialects.nn.pool_gradients import MaxPoolGrad, PoolGrad
+from fusec.dialects.nn.windowed import Windowed, channels_last
+from fusec.dialects.target import target_of
+from fusec.transforms.layout_analysis import LayoutAnalysis
+from fusec.transforms.patterns import Pattern, PatternPass
+
+
+def _gains_from_channels_last(op: Windowed) -> bool:
+    target, row = target_of(op), op.axes[-1]
+    lanes = target.lanes(op.spec.dtype.working.bits)
+    channels = op.operand_specs[0].shape[1], op.spec.shape[1]
+    fills_vectors = all(Sizes(function_around(op)).at_least(each, lanes) for each in channels)
+    return not target.is_gpu and fills_vectors and 1 < row.stride < estimate(row.span)
+
+
+class StoreImagesChannelsLast(Pattern[Windowed]):
+    """f(x) = f(copy(x, channels last)), where f spreads x over strided windows that overlap."""
+
+    root = (ConvTranspose, ConvInputGrad, PoolGrad)
+
+    def __init__(self) -> None:
+        self.layouts = LayoutAnalysis()
+        """It stays true, since each op is rewritten before any reader of its result is."""
+
+    def rewrite(self, op: Windowed, rewriter: PatternRewriter) -> None:
+        if not _gains_from_channels_last(op):
+            return
+        builder = GraphBuilder(rewriter.insert, op.location)
+        for position in range(2 if isinstance(op, MaxPoolGrad) else 1):
+            x = Tensor(builder, op.operands[position])
+            long_axes = [axis for axis in self.layouts.order(x.value) if x.shape[axis] != 1]
+            if long_axes[-1:] != [1]:
+                op.operands[position] = x.apply(Copy, order=channels_last(x.rank)).value
+
+
+@dataclass(frozen=True)
+class ChooseLayouts(PatternPass):
+    """Stores an image channels-last where the op that reads it then runs faster."""
+
+    name = "choose-layouts"
+
+    def patterns(self) -> Sequence[Pattern[Any]]:
+        return [StoreImagesChannelsLast()]
