@@ -28,8 +28,8 @@ INSTRUCTIONS = {
     "dot-i8": "adds four products of 8-bit integers into each 32-bit lane",
     "dot-bf16": "adds two products of bf16 into each f32 lane",
 }
-L1, L2, MEMORY = 0, 1, -1
-"""Positions in a description's figures for the levels of memory."""
+L1, MEMORY = 0, -1
+"""The positions of the nearest cache and of memory among a description's levels."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,11 @@ class Target:
     """LLVM's name for the processor. If it is empty, code is generated for this process."""
     vector_bits: int = 256
     registers: int = 16
-    """The number of vector registers, or of registers that one thread of a GPU can have."""
+    """The vector registers. On a GPU, it is those of each warp while half of them are resident."""
     instructions: tuple[str, ...] = ("float16", "fma", "masked-moves")
     line_bytes: int = 64
-    page_bytes: int = 4096
     cache_bytes: tuple[int, ...] = (32 << 10, 512 << 10, 32 << 20)
     """The size of each level of data cache, nearest first. All cores share the last."""
-    cache_ways: int = 8
-    """The associativity of the first level."""
     bandwidths: tuple[int, ...] = (64, 32, 24, 8)
     """The bytes that arrive in a cycle from each level of cache, and then from memory."""
     latencies: tuple[int, ...] = (4, 12, 46, 400)
@@ -62,15 +59,18 @@ class Target:
     """The vector multiply-adds that can start in a cycle."""
     load_units: int = 2
     """The vector loads that can start in a cycle."""
+    store_units: int = 1
+    """The vector stores that can start in a cycle."""
     arithmetic_latency: int = 4
     """The cycles from the start of a multiply-add to its result."""
-    launch_nanoseconds: int = 2000
+    launch_nanoseconds: int = 1000
     """The time that it takes to hand work to the other threads and wait for them."""
-    threads: int = 8
-    """The threads that schedules leave work for.
+    cores: int = 8
+    """The cores that schedules leave work for.
 
-    A CPU's figure is never the number that run, so that results do not depend on that.
+    The host's figure is not detected, so that results never depend on the number of threads.
     """
+    threads_per_core: int = 1
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -97,6 +97,10 @@ class Target:
     @property
     def is_gpu(self) -> bool:
         return self.architecture == GPU_ARCHITECTURE
+
+    @property
+    def threads(self) -> int:
+        return self.cores * self.threads_per_core
 
     def has(self, instruction: str) -> bool:
         assert instruction in INSTRUCTIONS

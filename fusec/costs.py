@@ -1,20 +1,44 @@
 """The cost model: times in nanoseconds, from instructions issued and bytes moved.
 
 Work takes the longer of the time to issue its instructions and the time to move its bytes from the
-nearest level of memory that holds them all. Times are those of one core. They rank choices, and
-never decide whether a program is correct.
+nearest level of memory that holds them all. Times are those of one core. An *operation* is one
+addition or multiply-add on one element, and an element has 32 bits unless a width is given.
+
+Sizes are symbolic, so a choice cannot compare two times directly. The model instead solves for the
+size at which they are equal, and the choice compares its size with that break-even point. Choices
+affect speed and the order of sums, and never whether a program is correct.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 from xdsl.ir import Operation, SSAValue
 
-from fusec.dialects.target import Target, target_of
+from fusec.dialects.target import L1, MEMORY, Target, target_of
+
+ELEMENT_BYTES = 4
+NEGLIGIBLE = 8
+"""An overhead is negligible beside work that takes this many times as long."""
+
+
+def power_of_two(value: float) -> int:
+    """Returns the nearest power of two, and at least 1. The rates are known no better than that."""
+    return 1 << max(round(math.log2(value)), 0) if value > 0 else 1
+
+
+def power_of_two_within(value: float) -> int:
+    """Returns the largest power of two that does not exceed a capacity, and at least 1."""
+    return 1 << max(int(value).bit_length() - 1, 0)
 
 
 @dataclass(frozen=True)
 class CostModel:
+    """Estimates times on a target, and the sizes at which two ways of working take equally long."""
+
     target: Target
+
+    # Times
 
     def cycles(self, count: float) -> float:
         """Returns the time that this many cycles take."""
@@ -26,20 +50,8 @@ class CostModel:
         return self.target.launch_nanoseconds
 
     def compute(self, operations: float, bits: int = 32) -> float:
-        """Returns the time of this many additions or multiply-adds of single elements."""
+        """Returns the time that this many operations take."""
         return self.cycles(operations / self.target.lanes(bits) / self.target.arithmetic_units)
-
-    def level_holding(self, nbytes: float) -> int:
-        """Returns the nearest level that keeps this much data between two passes over it.
-
-        A cache keeps half its size, since as much again flows through it in the meantime.
-        """
-        caches = self.target.cache_bytes
-        return next((n for n, size in enumerate(caches) if nbytes <= size // 2), len(caches))
-
-    def capacity(self, level: int) -> int:
-        """Returns the bytes that a level of cache keeps between two passes over them."""
-        return self.target.cache_bytes[level] // 2
 
     def transfer(self, nbytes: float, level: int) -> float:
         """Returns the time to move bytes between the registers and a level of memory."""
@@ -50,7 +62,107 @@ class CostModel:
         moving = self.transfer(nbytes, self.level_holding(nbytes))
         return max(self.compute(operations, bits), moving)
 
+    def operations_in(self, time: float) -> int:
+        """Returns the number of operations that take this long."""
+        return max(round(time / self.compute(1)), 1)
+
+    def balance(self, level: int) -> int:
+        """Returns the number of operations that take as long as moving an element from a level."""
+        return self.operations_in(self.transfer(ELEMENT_BYTES, level))
+
+    # Caches
+
+    @property
+    def shared_level(self) -> int:
+        """The level of cache that all cores share."""
+        return len(self.target.cache_bytes) - 1
+
+    @property
+    def private_level(self) -> int:
+        """The largest level of cache that a core has to itself."""
+        return self.shared_level - 1
+
+    def capacity(self, level: int) -> int:
+        """Returns the bytes that a level of cache keeps between two passes over them.
+
+        That is half its size, since as much again flows through it in the meantime.
+        """
+        return max(self.target.cache_bytes[level] // 2, 1)
+
+    def level_holding(self, nbytes: float) -> int:
+        """Returns the nearest level that keeps this much data between two passes over it."""
+        levels = range(len(self.target.cache_bytes))
+        return next((level for level in levels if nbytes <= self.capacity(level)), MEMORY)
+
+    def bytes_in_flight(self, level: int) -> int:
+        """Returns how much must be on its way from a level to hide its latency (Little's law)."""
+        return self.target.latencies[level] * self.target.bandwidths[level]
+
+    @cached_property
+    def tile_elements(self) -> int:
+        """The elements that one loop nest can leave for the next in the first-level cache."""
+        return power_of_two_within(self.capacity(L1) / ELEMENT_BYTES)
+
+    @cached_property
+    def cached_elements(self) -> int:
+        """The longest row that stays in a core's own cache, together with the row of results."""
+        return power_of_two_within(self.capacity(self.private_level) / (2 * ELEMENT_BYTES))
+
+    @cached_property
+    def shortest_run(self) -> int:
+        """The contiguous elements that a thread must read to hide the shared cache's latency."""
+        nbytes = self.bytes_in_flight(self.shared_level) / self.target.threads_per_core
+        return power_of_two(max(nbytes, self.target.line_bytes) / ELEMENT_BYTES)
+
+    @cached_property
+    def full_run(self) -> int:
+        """The contiguous elements that a core must read to hide the latency of memory."""
+        return power_of_two(self.bytes_in_flight(MEMORY) / ELEMENT_BYTES)
+
+    @cached_property
+    def tallest_column(self) -> int:
+        """The most rows, each of the shortest run, that stay in a core's own cache."""
+        row_bytes = self.shortest_run * ELEMENT_BYTES
+        return power_of_two_within(self.capacity(self.private_level) / row_bytes)
+
+    # Threads
+
+    @property
+    def sharing_time(self) -> float:
+        """The time above which work gains from a second thread: half of it pays for a launch."""
+        return 2 * self.launch
+
+    @cached_property
+    def serial_operations(self) -> int:
+        """The most operations that one thread finishes sooner than several would."""
+        return power_of_two(self.operations_in(self.sharing_time))
+
+    @cached_property
+    def serial_elements(self) -> int:
+        """The most elements that one thread reads and writes sooner than several would."""
+        return power_of_two(self.sharing_time / self.transfer(2 * ELEMENT_BYTES, MEMORY))
+
+    @property
+    def fewest_tasks(self) -> int:
+        """The fewest tasks with which one pass over data beats two passes by all the cores."""
+        return -(-self.target.cores // 2)
+
+    # Registers
+
+    @property
+    def chains(self) -> int:
+        """The independent accumulators that it takes to keep the arithmetic units busy."""
+        return self.target.arithmetic_units * self.target.arithmetic_latency
+
+    @property
+    def busy_rows(self) -> int:
+        """The rows that keep the arithmetic units busy, if each has one accumulator a unit."""
+        return self.target.arithmetic_latency
+
+
+_model = cache(CostModel)
+
 
 def costs_of(item: Operation | SSAValue) -> CostModel:
     """Returns the cost model of the target that an op or value is compiled for."""
-    return CostModel(target_of(item))
+    return _model(target_of(item))

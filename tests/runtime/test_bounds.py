@@ -1,6 +1,7 @@
 """Kernels stay inside their arguments, results, temporaries and scratch, at every tail length."""
 
 import mmap
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from support import as_tuple, assert_same
 
 import fusec
 from fusec import nn
-from fusec.targets.cpu.schedule import streaming
+from fusec.targets.cpu.description import default_cpu
 
 
 def moves(x, out):
@@ -36,8 +37,9 @@ CASES = [("moves", "float32", 256), ("reductions", "uint8", 512), ("products", "
 
 
 @pytest.mark.parametrize(("name", "dtype", "vector_bits"), CASES, indirect=["vector_bits"])
-def test_every_tail_length(monkeypatch, name, dtype, vector_bits):
-    monkeypatch.setattr(streaming, "LARGEST_CACHED_BYTES", 1 << 10)
+def test_every_tail_length(schedule_for, name, dtype, vector_bits):
+    *near, _ = (target := default_cpu()).cache_bytes
+    schedule_for(replace(target, cache_bytes=(*near, 2048)))  # So that these sizes are streamed.
     jitted = fusec.jit(function := PROGRAMS[name])
     for shape in TAILS:
         x = (np.arange(np.prod(shape)) % 7).astype(dtype).reshape(shape)

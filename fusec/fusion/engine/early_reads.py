@@ -15,6 +15,9 @@ from collections.abc import Collection, Sequence
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec.costs import (
+    costs_of,
+)
 from fusec.dialects.control import Segment
 from fusec.dialects.function import Sizes
 from fusec.dialects.graph.accumulations import Pooling
@@ -23,7 +26,7 @@ from fusec.dialects.graph.movement import View
 from fusec.dialects.graph.reductions import Sum
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import spec_of
-from fusec.fusion.engine.policy import CHEAP_IN_ALL, SERIAL_ELEMENTS
+from fusec.fusion.engine.policy import CHEAP_IN_ALL
 from fusec.transforms.patterns import users
 
 
@@ -51,7 +54,7 @@ def _totals_an_update(op: Operation, assigned: Collection[SSAValue], sizes: Size
     if not isinstance(op, Sum) or op.spec.rank:
         return False
     is_update = any(x in assigned for each in _cone(op.operands[0]) for x in each.operands)
-    return is_update and not sizes.at_most(op.count, SERIAL_ELEMENTS)
+    return is_update and not sizes.at_most(op.count, costs_of(op).serial_elements)
 
 
 def _downstream(poolings: Sequence[Operation]) -> set[Operation]:

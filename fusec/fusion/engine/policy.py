@@ -2,6 +2,10 @@
 
 from typing import NamedTuple, Self
 
+from fusec.costs import (
+    NEGLIGIBLE,
+    costs_of,
+)
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.graph.accumulations import Pooling
@@ -15,8 +19,6 @@ from fusec.fusion.engine.stages import Dependency, Link, Stage
 
 MAX_NEST_OPS = 400
 MAX_NEST_STAGES = 64
-MAX_NEST_TOTALS = 8
-"""Of reductions that nothing in the nest waits for, which all take registers at once."""
 MAX_SERIAL_STAGES = 12
 """Without a shared axis each stage is a loop of its own to compile."""
 MAX_SERIAL_READERS = 3
@@ -28,13 +30,9 @@ CHEAP_IN_ALL = 48
 LOAD_COST = 2
 LOAD_COST_WITHIN_A_NEST = 5
 """Such that a value made from two tensors is kept, rather than reading both again."""
-CACHED_ELEMENTS = 1 << 15
-SERIAL_ELEMENTS = CACHED_ELEMENTS // 4
-"""So few take one thread less time than another launch would."""
-MIN_TASKS = 4
-MAX_COLUMN_HEIGHT = 256
-"""Taller columns, at a width that memory streams well, no longer stay in cache."""
-NEGLIGIBLE = 8
+SERIAL_ELEMENTS = 8192
+MOST_STREAMS = 12
+"""The tensors that a loop on a CPU reads side by side. More would evict each other."""
 MAX_SHARED_SIDE, MIN_SHARED_ROWS = 128, 256
 """A matrix this narrow stays in cache, and this many rows keep the threads busy."""
 
@@ -67,14 +65,15 @@ class Policy:
     """Fuses where that is estimated to save time."""
 
     name = "profit"
-    keeps_rows = True
-    """Whether a nest keeps in a local what it could read or compute again."""
-    most_streams = 12
-    """The tensors that one loop reads side by side. More would evict each other from the cache."""
 
     def __init__(self, sizes: Sizes, load_cost: int = LOAD_COST) -> None:
         self.sizes = sizes
+        self.costs = costs_of(sizes.function)
         self.load_cost = load_cost
+        is_gpu = self.costs.target.is_gpu
+        self.keeps_rows = not is_gpu
+        """Whether a nest keeps rows in locals. A GPU's threads have them in registers as it is."""
+        self.most_streams = MAX_NEST_OPS if is_gpu else MOST_STREAMS
 
     def within_a_nest(self) -> Self:
         """The policy for values that would be kept in a local, which is cheaper than memory."""
@@ -107,10 +106,11 @@ class Policy:
 
     def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
         """Why two nests that may share the `outer` axes should stay apart, if they should."""
-        stages = len(first.stages) + len(second.stages)
+        costs, stages = self.costs, len(first.stages) + len(second.stages)
         if first.op_count + second.op_count > MAX_NEST_OPS or stages > MAX_NEST_STAGES:
             return "the kernel would be too large to compile quickly"
-        if _open_totals([*first.stages, *second.stages]) > MAX_NEST_TOTALS:
+        # An accumulator has a register for a block of terms, and one for its wide total.
+        if 2 * _open_totals([*first.stages, *second.stages]) > costs.target.registers:
             return "there would be more totals than registers"
         if contractions := [stage for stage in (*first.stages, *second.stages) if stage.columns]:
             reasons = (self._objection_of_contraction(stage, outer) for stage in contractions)
@@ -130,14 +130,15 @@ class Policy:
         assert row is not None
         if not outer:
             looping = sum(bool(stage.extents) for stage in (*first.stages, *second.stages))
-            if looping <= MAX_SERIAL_STAGES and self.sizes.at_most(row, SERIAL_ELEMENTS):
+            if looping <= MAX_SERIAL_STAGES and self.sizes.at_most(row, costs.serial_elements):
                 return None
             return "its reader needs elements from all over it, so it must be finished first"
         if list(main.extents)[-1] in kept:
-            if self.sizes.at_most(row, MAX_COLUMN_HEIGHT):
+            if self.sizes.at_most(row, costs.tallest_column):
                 return None
             return "it spans columns too tall to stay in cache, so it must be finished first"
-        if self.sizes.at_most(row, CACHED_ELEMENTS) or self.sizes.at_least(rows, MIN_TASKS):
+        is_cached = self.sizes.at_most(row, costs.cached_elements)
+        if is_cached or self.sizes.at_least(rows, costs.fewest_tasks):
             return None
         return "there are too few rows to share among threads"
 
@@ -164,8 +165,15 @@ class Policy:
         return "every few rows would read the whole of a contraction's other operand"
 
     def takes_epilogue(self, nest: Nest, epilogue: Nest) -> bool:
-        """Whether a little work on its totals should join it, however few rows that leaves."""
-        return False
+        """Returns whether a little work on a nest's totals joins it, however few rows that leaves.
+
+        It saves a launch, and a GPU's schedule can split a single loop nest's reduction again.
+        Work that needs other nests' totals too would make this nest wait for those.
+        """
+        if not self.costs.target.is_gpu or len(nest.outer) != len(nest.main.extents):
+            return False
+        needed = {d.before for stage in epilogue.stages for d in stage.dependencies}
+        return not any(stage.reduced for stage in needed.difference(nest.stages, epilogue.stages))
 
     def shares_launch(self) -> bool:
         """Whether small or independent nests should join another's kernel."""
@@ -176,17 +184,6 @@ class GpuPolicy(Policy):
     """For the nests within a region, on a GPU."""
 
     name = "profit-on-gpu"
-    keeps_rows = False  # A row that is in registers is there for every loop as it is.
-    most_streams = MAX_NEST_OPS
-
-    def takes_epilogue(self, nest: Nest, epilogue: Nest) -> bool:
-        """It saves a launch, and the schedule can split a single loop nest's reduction again.
-
-        One that needs other nests' totals too would make this nest wait for those.
-        """
-        needed = {d.before for stage in epilogue.stages for d in stage.dependencies}
-        others = needed.difference(nest.stages, epilogue.stages)
-        return len(nest.outer) == len(nest.main.extents) and not any(s.reduced for s in others)
 
 
 class FuseEverything(Policy):

@@ -125,8 +125,6 @@ def with_caches_in(folder: Path, target: Target) -> Target:
             if (entry / "type").read_text().strip() == "Instruction" or level > len(sizes):
                 continue
             sizes[level - 1] = size << 10 or sizes[level - 1]
-            if level == 1 and (ways := int((entry / "ways_of_associativity").read_text())):
-                target = replace(target, cache_ways=ways)
     return replace(target, cache_bytes=tuple(sizes))
 
 

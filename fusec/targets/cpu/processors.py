@@ -1,6 +1,6 @@
 """The named descriptions of CPUs: one for each set of vector instructions, and some real ones.
 
-Sizes, latencies and rates are the makers' published figures, rounded.
+Sizes and issue rates are the makers' figures. Latencies and bandwidths are nominal.
 """
 
 from dataclasses import replace
@@ -24,7 +24,7 @@ AVX512 = replace(
     registers=32,
     instructions=("float16", "fma", "mask-registers", "masked-moves", "narrow-masked-moves"),
     cache_bytes=(32 << 10, 1 << 20, 32 << 20),
-    bandwidths=(128, 64, 32, 8),
+    bandwidths=(128, 64, 24, 8),
     latencies=(4, 14, 46, 400),
 )
 NEON = replace(
@@ -35,7 +35,6 @@ NEON = replace(
     registers=32,
     instructions=("float16", "fma"),
     cache_bytes=(64 << 10, 1 << 20, 32 << 20),
-    cache_ways=4,
 )
 _WITH_DOTS = tuple(sorted((*AVX512.instructions, "dot-bf16", "dot-i8")))
 ZEN3 = replace(AVX2, name="zen3", llvm_name="znver3")
@@ -45,7 +44,6 @@ ZEN5 = replace(
     llvm_name="znver5",
     instructions=_WITH_DOTS,
     cache_bytes=(48 << 10, 1 << 20, 32 << 20),
-    cache_ways=12,
     gigahertz=4.5,
 )
 SAPPHIRE_RAPIDS = replace(
@@ -67,6 +65,7 @@ NEOVERSE_V2 = replace(
     gigahertz=2.8,
     arithmetic_units=4,
     load_units=3,
+    store_units=2,
 )
 
 CPUS = {

@@ -1,4 +1,4 @@
-"""The named descriptions of GPUs, from the maker's published figures. A vector is a warp."""
+"""The named descriptions of GPUs. A vector is a warp. Latencies and bandwidths are nominal."""
 
 from dataclasses import replace
 
@@ -12,19 +12,18 @@ H100 = Target(
     architecture=GPU_ARCHITECTURE,
     llvm_name="sm_90",
     vector_bits=32 * WARP,
-    registers=255,
+    registers=64,
     instructions=("dot-i8", "float16", "fma"),
     line_bytes=128,
-    page_bytes=2 << 20,
     cache_bytes=(256 << 10, 50 << 20),
-    cache_ways=4,
     bandwidths=(128, 32, 14),
     latencies=(32, 260, 560),
     gigahertz=1.7,
     arithmetic_units=4,
     load_units=1,
     launch_nanoseconds=4000,
-    threads=132 * 2048,
+    cores=132,
+    threads_per_core=2048,
 )
 A100 = replace(
     H100,
@@ -34,7 +33,7 @@ A100 = replace(
     bandwidths=(128, 32, 10),
     gigahertz=1.4,
     arithmetic_units=2,
-    threads=108 * 2048,
+    cores=108,
 )
 GPUS = {each.name: each for each in (H100, A100)}
 

@@ -12,7 +12,10 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.tensors import dense_strides
-from fusec.targets.cpu.schedule.tile_shape import WIDEST_VECTOR, TileShape
+from fusec.targets.cpu.schedule.limits import (
+    WIDEST_VECTOR,
+)
+from fusec.targets.cpu.schedule.tile_shape import TileShape
 
 
 def widen_local(

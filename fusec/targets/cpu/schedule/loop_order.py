@@ -8,19 +8,25 @@ go inside it, a block of rows at a time, and each lane has a result of its own.
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from fusec.costs import (
+    CostModel,
+)
 from fusec.dialects import loop
 from fusec.dialects.function import estimate
 from fusec.dialects.index import Index, ceildiv, coefficient, minimum, names, product, variable
 from fusec.lowering.calls import substitute_all
 from fusec.lowering.totals import BLOCK
+from fusec.targets.cpu.schedule.limits import (
+    LONGEST_UNROLLED,
+    MOST_COPIES,
+    MOST_UNROLLED_STORES,
+)
 from fusec.targets.cpu.schedule.work import body_cost
 
-LONGEST_UNROLLED = 8
-MOST_COPIES = 16
-MOST_UNROLLED_STORES = 32
-"""More would be interleaved in a shuffle that takes LLVM too long."""
-ROWS_TOGETHER, SHORT_ROW = 4, 255
+SHORT_ROW = 255
+"""Rows up to this long gain nothing from being reduced side by side."""
 CHEAP_BODY = 40
+"""A body that costs no more than this only moves its data."""
 
 
 def _at_most(extent: Index, limit: int) -> bool:
@@ -94,7 +100,7 @@ class LoopOrder:
         rows = product(self.bounds[name] for name in self.rolled if name in self.reduced)
         return self.vector not in self.reduced and not _at_most(rows, 2 * BLOCK)
 
-    def apply(self, nest: loop.Nest) -> None:
+    def apply(self, nest: loop.Nest, costs: CostModel) -> None:
         extents = nest.extents
         rows = [name for name in self.rolled if name in self.reduced]
         order = [name for name in self.rolled if name not in self.reduced] + rows
@@ -111,8 +117,8 @@ class LoopOrder:
             # A row past the end repeats the last one.
             block, self.unrolled = f"{shared}.block", [shared]
             order[order.index(shared)] = block
-            height = self.bounds[shared]
-            height = height if _at_most(height, 2 * ROWS_TOGETHER - 1) else ROWS_TOGETHER
+            height, together = self.bounds[shared], costs.busy_rows
+            height = height if _at_most(height, 2 * together - 1) else together
             clamped = minimum(variable(block) * height + variable(shared), extents[shared] - 1)
             for op in nest.body.ops:
                 substitute_all(op, {shared: clamped})

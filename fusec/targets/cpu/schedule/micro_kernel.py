@@ -18,6 +18,12 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from fusec.costs import (
+    NEGLIGIBLE,
+    CostModel,
+    costs_of,
+    power_of_two_within,
+)
 from fusec.dialects import loop
 from fusec.dialects.index import (
     Index,
@@ -33,23 +39,27 @@ from fusec.dialects.index import (
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
-from fusec.dialects.target import Target
+from fusec.dialects.target import L1, Target
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.register import Register
 from fusec.lowering.totals import Total
+from fusec.targets.cpu.schedule.limits import (
+    WIDEST_VECTOR,
+)
 from fusec.targets.cpu.schedule.lines import elements_per_line
-from fusec.targets.cpu.schedule.operand_layouts import NARROW
+from fusec.targets.cpu.schedule.register_tiles import tile_height
 from fusec.targets.cpu.schedule.vector_body import VectorBody
 
-BLOCK_BYTES = 32 << 10
-"""Of a panel, in a block of terms."""
-SHORTEST_BLOCK, LONGEST_BLOCK = 32, 384
-"""Shorter blocks spend more on their totals, and longer ones lose more to rounding."""
+LONGEST_BLOCK = 384
+"""The most terms that are added one after the other. More would lose too much to rounding."""
 STAGED_AHEAD = 6
 """The terms by which prefetches lead the copying."""
-MOST_ROWS = 8
-SHORT_TILE = 4
-"""The fewest rows whose additions keep the processor busy."""
+
+
+def _shortest_block(target: Target) -> int:
+    """Returns the terms beside which it is negligible to load, add to and store an accumulator."""
+    units = target.arithmetic_units
+    return round(NEGLIGIBLE * (units / target.load_units + 1 + units / target.store_units))
 
 
 def _cone(value: SSAValue) -> list[Operation]:
@@ -105,13 +115,12 @@ class Contraction:
     def needs_staging(self, grid: Collection[str]) -> bool:
         step, load = self.term_step, self.product.operands[1].owner
         terms = self.nest.extents.keys() - names(self.reduce.at) - {*grid}
-        is_near = isinstance(step, int) and abs(step) <= NARROW
+        is_near = isinstance(step, int) and abs(step) <= WIDEST_VECTOR
         return len(terms) == 1 and isinstance(load, loop.Load) and not is_near
 
-    def tallest_tile(self, target: Target) -> int:
-        """As many rows as leave registers for the panel's vectors and a spare one or two."""
-        vectors = -(-self.lanes * max(Total.of(self.reduce).dtype.bits, 32) // target.vector_bits)
-        return max(min((target.registers - 2) // vectors - 1, MOST_ROWS), 1)
+    def tallest_tile(self, costs: CostModel) -> int:
+        lanes = costs.target.lanes(max(Total.of(self.reduce).dtype.bits, 32))
+        return tile_height(costs, -(-self.lanes // lanes))
 
     def reuses_panel_along(self, name: str) -> bool:
         ops = (op for op in _cone(self.product.operands[1]) if isinstance(op, Op))
@@ -166,6 +175,7 @@ class _Emitter:
 
     def __init__(self, contraction: Contraction) -> None:
         self.contraction = contraction
+        self.costs = costs_of(contraction.nest)
         self.nest, self.reduce, self.lanes = contraction.nest, contraction.reduce, contraction.lanes
         self.extents = self.nest.extents
         self.dtype = Total.of(self.reduce).dtype
@@ -179,10 +189,12 @@ class _Emitter:
         self._choose_block()
 
     def _choose_block(self) -> None:
-        """The innermost loops of terms that fit, and a `length` of the one around them."""
-        step, most = self.contraction.term_step, SHORTEST_BLOCK
+        """The innermost loops of terms that fit in cache, and a `length` of the one around them."""
+        target, step = self.costs.target, self.contraction.term_step
+        most = min(_shortest_block(target), LONGEST_BLOCK)
         if isinstance(step, int):
-            fitting = BLOCK_BYTES // (abs(step) * self.dtype.numpy.itemsize)
+            room = power_of_two_within(target.cache_bytes[L1])
+            fitting = room // (abs(step) * self.dtype.numpy.itemsize)
             most = min(max(fitting, most), LONGEST_BLOCK)
         self.split, inside = len(self.terms) - 1, 1
         while self.split > 0:
@@ -265,7 +277,7 @@ class _Emitter:
             return
         extent, height = self.extents[self.row], self.height
         count = ceildiv(extent, height)
-        short = SHORT_TILE
+        short = self.costs.busy_rows
         shortened: Index = 0
         if isinstance(extent, int) and extent < height:
             short, shortened = extent, 1

@@ -5,6 +5,14 @@ from collections.abc import Sequence
 
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec.costs import (
+    ELEMENT_BYTES,
+    NEGLIGIBLE,
+    CostModel,
+    costs_of,
+    power_of_two,
+    power_of_two_within,
+)
 from fusec.dialects import loop
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
@@ -17,26 +25,22 @@ from fusec.dialects.index import (
     round_up,
     variable,
 )
-from fusec.dialects.target import target_of
+from fusec.dialects.target import L1, MEMORY
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.calls import substitute_all
 from fusec.lowering.totals import Total
-from fusec.targets.cpu.schedule.micro_kernel import Contraction, contractions_in
+from fusec.targets.cpu.schedule.limits import (
+    WIDEST_VECTOR,
+)
+from fusec.targets.cpu.schedule.micro_kernel import LONGEST_BLOCK, Contraction, contractions_in
 from fusec.targets.cpu.schedule.tile_shape import TileShape
 
-MOST_ROWS = 144
-MOST_COLUMNS, PANELS_ELEMENTS = 64, 1 << 14
-"""A tile with long sums has fewer columns, so that no thread waits long for another's last one."""
-FEWEST_BANDS = 4
-"""An operand that is not packed streams best in few wide bands of columns."""
-STAGE_BYTES = 24 << 10
-FEW_ROWS, SHORT_STAGE, LONG_STAGE = 12, 24, 96
-"""With few rows the time goes on streaming a wide band, and with more on visits to the totals."""
-FEWEST_TASKS, SHARED_PRODUCTS = 8, 1 << 19
-LONGEST_PLAIN_SUM = 5000
+TASK_ROWS = 144
+"""The most rows in a task, which is about as wide as the widest panel."""
 FEWEST_WHOLE_ROWS = 24
-WHOLE_ROW_ELEMENTS = 8192
-"""Of a tile in which rows are whole, as attention's scores are."""
+"""The fewest rows in a task that has all the columns, as for attention's scores."""
+LONGEST_UNCOMPENSATED_SUM = 5000
+"""A longer sum carries what is lost in adding one block of terms into the next."""
 
 
 def _merged(loops: dict[str, Index], rows: Sequence[str]) -> dict[str, Index]:
@@ -98,7 +102,7 @@ def make_room(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) -> None:
         columns = round_up(bounds.pop(each.columns), each.lanes)
         if each.nest.staged:
             _add_local(kernel, each, each.nest.staged * columns)
-        if dtype.is_float and not sizes.at_most(terms, LONGEST_PLAIN_SUM):
+        if dtype.is_float and not sizes.at_most(terms, LONGEST_UNCOMPENSATED_SUM):
             rows = [n for name, n in bounds.items() if each.reuses_panel_along(name)][-1:]
             width = each.lanes if each.is_packed else columns
             _add_local(kernel, each, (product(rows) + each.nest.height) * width)
@@ -108,41 +112,65 @@ def _share_long_sums(
     shape: TileShape, contractions: Sequence[Contraction], rows: Sequence[str], sizes: Sizes
 ) -> None:
     """A small result with many terms, as of a tall matrix by itself, still needs several tasks."""
-    tasks = product(map(shape.tasks, shape.extents))
-    if not rows or not isinstance(tasks, int) or tasks >= FEWEST_TASKS:
+    tasks, costs = product(map(shape.tasks, shape.extents)), costs_of(contractions[0].nest)
+    if not rows or not isinstance(tasks, int) or tasks >= costs.target.cores:
         return
-    if sizes.at_least(sum(product(c.nest.extents.values()) for c in contractions), SHARED_PRODUCTS):
+    products = sum(product(each.nest.extents.values()) for each in contractions)
+    if sizes.at_least(
+        products, power_of_two(costs.operations_in(costs.fewest_tasks * costs.launch))
+    ):
         (row,), height = rows, math.lcm(*(each.nest.height for each in contractions))
-        most = ceildiv(shape.tile[row], ceildiv(FEWEST_TASKS, tasks))
+        most = ceildiv(shape.tile[row], ceildiv(costs.target.cores, tasks))
         shape.tile[row] = _balanced(shape.extents[row], most, height)
 
 
+def _staged_terms(costs: CostModel, waits_for_memory: bool) -> int:
+    """Returns the terms in a block that is staged in the first-level cache.
+
+    With few rows the time goes on reading the operand, so a block is wide enough to stream well.
+    With more it goes on visits to the accumulators, so a block is one panel wide, and longer.
+    """
+    columns = costs.shortest_run if waits_for_memory else WIDEST_VECTOR
+    return min(max(costs.capacity(L1) // (columns * ELEMENT_BYTES), 1), LONGEST_BLOCK)
+
+
+def _panel_elements(costs: CostModel) -> int:
+    """Returns the least of the second operand that makes sharing a task out negligible beside it.
+
+    A longer task would only keep the other threads waiting for the last one.
+    """
+    return power_of_two(costs.operations_in(NEGLIGIBLE * costs.sharing_time) / TASK_ROWS)
+
+
 def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
-    contractions = contractions_in(kernel)
+    contractions, costs = contractions_in(kernel), costs_of(kernel)
     for each in contractions:
-        each.nest.height = each.tallest_tile(target_of(kernel))
+        each.nest.height = each.tallest_tile(costs)
     _merge_rows(kernel, _row_axes(kernel, contractions))
     grid = loop.by_name(kernel.grid)
     tile: dict[str, Index] = dict.fromkeys(grid, 1)
+    nearest_cache = power_of_two_within(costs.target.cache_bytes[L1])
     for row in _row_axes(kernel, contractions)[-1:]:
-        most: Index = MOST_ROWS
+        most: Index = TASK_ROWS
         for each in (each for each in contractions if each.columns not in grid):
-            fitting = WHOLE_ROW_ELEMENTS // each.nest.extents[each.columns]
+            fitting = nearest_cache // ELEMENT_BYTES // each.nest.extents[each.columns]
             most = minimum(most, maximum(fitting, FEWEST_WHOLE_ROWS))
         tile[row] = _balanced(grid[row], most, math.lcm(*(c.nest.height for c in contractions)))
     for each in (each for each in contractions if each.needs_staging(grid)):
         rows = product(grid[name] for name in _row_axes(kernel, [each]))
-        each.nest.staged = SHORT_STAGE if sizes.at_most(rows, FEW_ROWS) else LONG_STAGE
+        each.nest.staged = _staged_terms(costs, sizes.at_most(rows, costs.balance(MEMORY)))
     for axis in {each.columns for each in contractions} & grid.keys():
         lanes = math.lcm(*(each.lanes for each in contractions))
         terms = sum(
             estimate(product(n for name, n in each.nest.extents.items() if name not in grid))
             for each in contractions
         )
-        most = min(max(PANELS_ELEMENTS // terms // lanes, 1) * lanes, MOST_COLUMNS)
+        most = min(max(_panel_elements(costs) // terms // lanes, 1) * lanes, WIDEST_VECTOR)
         for each in (each for each in contractions if each.nest.staged):
-            widest = STAGE_BYTES // (each.nest.staged * Total.of(each.reduce).dtype.numpy.itemsize)
-            most = maximum(minimum(grid[axis] // FEWEST_BANDS, widest), lanes)
+            widest = costs.capacity(L1) // (
+                each.nest.staged * Total.of(each.reduce).dtype.numpy.itemsize
+            )
+            most = maximum(minimum(grid[axis] // costs.fewest_tasks, widest), lanes)
         tile[axis] = _balanced(grid[axis], most, lanes)
     shape = TileShape(grid, tile, turns=False)
     _share_long_sums(shape, contractions, _row_axes(kernel, contractions)[-1:], sizes)

@@ -15,6 +15,12 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from fusec.costs import (
+    ELEMENT_BYTES,
+    NEGLIGIBLE,
+    costs_of,
+    power_of_two,
+)
 from fusec.dialects import host, loop
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
@@ -31,7 +37,7 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.ranges import undecided
-from fusec.dialects.target import target_of
+from fusec.dialects.target import MEMORY
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import (
     bound_names,
@@ -43,34 +49,30 @@ from fusec.lowering.calls import (
 )
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.micro_kernel import Contraction, contractions_in
+from fusec.targets.cpu.schedule.tile_shape import tile_room
 from fusec.targets.cpu.schedule.work import body_cost
 
-LARGEST_CACHED_BYTES = 16 << 20
-PREFETCH_BYTES = 16384
-NEAR_BYTES = 8192
-"""For a single pass, which leaves memory no idle time. More would crowd the first-level cache."""
-LARGEST_PREFETCHED_TILE = 1 << 18
-"""In bytes. The next tile must fit in the second-level cache beside this one."""
-MOST_PREFETCHED_STREAMS = 32
-"""What is fetched ahead for more would leave the second-level cache before it is used."""
-LONGEST_PREFETCHED_STEP = 8
-SHORTEST_STREAMED_BYTES = 1024
 IS_LARGE = variable("is.large")
-
-
-def _unit_step(op: loop.Access, nest: loop.Nest) -> int | None:
-    step = None if nest.vector is None else coefficient(op.at, nest.vector.text)
-    return step if isinstance(step, int) and 0 < abs(step) <= LONGEST_PREFETCHED_STEP else None
 
 
 class _Streamer:
     def __init__(self, kernel: loop.Kernel) -> None:
         self.kernel = kernel
+        self.costs = costs = costs_of(kernel)
+        self.line_bytes = costs.target.line_bytes
+        self.longest_step = self.line_bytes // 8
+        """With steps up to this long, elements of any type touch every line."""
+        self.near_bytes = power_of_two(2 * costs.bytes_in_flight(MEMORY))
+        """How far a prefetch leads. It covers two trips to memory: for the page, and the line."""
         self.nests = kernel.nests()
         self.origin = dict.fromkeys(bound_names(kernel), 0)
         steps = [op.var.text for op in kernel.walk() if isinstance(op, loop.For)]
         self.tile_loops = [*loop.by_name(kernel.grid), *steps]
         self.gathered = {name for nest in self.nests for name in nest.gathered}
+
+    def _unit_step(self, op: loop.Access, nest: loop.Nest) -> int | None:
+        step = None if nest.vector is None else coefficient(op.at, nest.vector.text)
+        return step if isinstance(step, int) and 0 < abs(step) <= self.longest_step else None
 
     def run(self) -> None:
         loaded: set[SSAValue] = set()
@@ -80,12 +82,17 @@ class _Streamer:
             fresh = [op for op in loads if op.buffer not in loaded]
             leading += [(load, nest) for load in self._leading(fresh, nest)]
             loaded.update(op.buffer for op in loads)
-        if len(leading) <= MOST_PREFETCHED_STREAMS:
+        # What is fetched ahead must stay in the core's cache until it is used.
+        if len(leading) * self.near_bytes <= self.costs.capacity(self.costs.private_level):
             for load, nest in leading:
                 self._prefetch(load, nest)
         for nest in self.nests:
             for op in nest.body.ops:
-                if isinstance(op, loop.Store) and _unit_step(op, nest) and op.buffer not in loaded:
+                if (
+                    isinstance(op, loop.Store)
+                    and self._unit_step(op, nest)
+                    and op.buffer not in loaded
+                ):
                     op.stream = (
                         0 if op.is_local or self._is_total(op.buffer) else self._streams(op, nest)
                     )
@@ -98,11 +105,11 @@ class _Streamer:
             coefficient(store.at, name) for name in sorted(names(store.at) & self.origin.keys())
         )
         misfit = sum(
-            step * itemsize % target_of(self.kernel).line_bytes
+            step * itemsize % self.line_bytes
             for step in steps
-            if step and estimate(step) > LONGEST_PREFETCHED_STEP
+            if step and estimate(step) > self.longest_step
         )
-        is_long = run // SHORTEST_STREAMED_BYTES
+        is_long = run // (NEGLIGIBLE * 2 * self.line_bytes)  # It has a line at each end.
         if any(isinstance(op, loop.Combining) for op in nest.body.ops) or nest.unroll:
             is_long = 0  # The vectoriser cannot align these.
         return minimum(IS_LARGE, maximum(is_long, 1 - minimum(misfit, 1)))
@@ -118,7 +125,7 @@ class _Streamer:
         ):
             used = names(op.at)
             is_reread = not nest.extents.keys() <= used | set(map(str, nest.unroll))
-            if op.is_local or is_reread or not _unit_step(op, nest) or used & self.gathered:
+            if op.is_local or is_reread or not self._unit_step(op, nest) or used & self.gathered:
                 continue
             if self.tile_loops and (self.tile_loops[-1] in used or self.tile_loops[0] in used):
                 leading[op.buffer, op.at - substitute(op.at, self.origin)] = op
@@ -131,15 +138,15 @@ class _Streamer:
         """Fetches the next tile during this one, or what is near if that is large or read once."""
         itemsize = loop.element_of(load.buffer).numpy.itemsize
         if any(coefficient(load.at, name.text) is None for name in nest.unroll):
-            self._prefetch_rows(load, nest, NEAR_BYTES // itemsize)
+            self._prefetch_rows(load, nest, self.near_bytes // itemsize)
             return
         if all(each is nest or len(each.extents) < len(nest.extents) for each in self.nests):
-            self._add(nest, load, self._near(load, nest, NEAR_BYTES // itemsize), IS_LARGE)
+            self._add(nest, load, self._near(load, nest, self.near_bytes // itemsize), IS_LARGE)
             return
-        distance = PREFETCH_BYTES // itemsize
+        distance = self.costs.tile_elements * ELEMENT_BYTES // itemsize
         tile = self._elements(nest, [name for name in nest.extents if name in names(load.at)])
         step = coefficient(load.at, self.tile_loops[-1]) or 0
-        fits = minimum(LARGEST_PREFETCHED_TILE // itemsize // tile, 1) if step != 0 else 0
+        fits = minimum(tile_room(self.costs) // itemsize // tile, 1) if step != 0 else 0
         next_tile, near = step * ceildiv(distance, tile), self._near(load, nest, distance)
         alike = (
             each
@@ -167,7 +174,7 @@ class _Streamer:
         vector = str(nest.vector)
         row = [name for name in nest.extents if variable(name) not in nest.unroll][-1]
         if row == vector or not (row_step := coefficient(load.at, row)):
-            return distance if (_unit_step(load, nest) or 0) > 0 else -distance
+            return distance if (self._unit_step(load, nest) or 0) > 0 else -distance
         # Several rows are read side by side, so what comes next is the rows below them.
         rows = self._elements(nest, [row])
         return row_step * rows * ceildiv(distance, rows * self._elements(nest, [vector]))
@@ -208,9 +215,11 @@ def _is_large(launch: host.Launch, function: FuncOp) -> Index:
     """Returns 1 at the sizes at which the launch's tensors outgrow the caches, and otherwise 0."""
     touched = {operand for call in launch.calls for operand in call.operands}
     size = sum(spec_of(tensor).nbytes for tensor in touched)
-    if Sizes(function).at_most(size, LARGEST_CACHED_BYTES - 1):
+    costs = costs_of(launch)
+    cached = costs.capacity(costs.shared_level)
+    if Sizes(function).at_most(size, cached - 1):
         return 0
-    return minimum(size // LARGEST_CACHED_BYTES, 1)
+    return minimum(size // cached, 1)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,9 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
+from fusec.costs import (
+    costs_of,
+)
 from fusec.dialects import host, loop
 from fusec.dialects.dtypes import BOOL, DType
 from fusec.dialects.function import Sizes
@@ -112,7 +115,7 @@ class _Tiler:
                 continue
             body += self._packed_operands(nest, orders[nest])
             body += self._with_totals(nest, orders[nest])
-            orders[nest].apply(nest)
+            orders[nest].apply(nest, costs_of(kernel))
         if self.steps is not None:
             self.steps.body.add_ops(body)
             body = [self.steps]
@@ -205,7 +208,7 @@ class _Tiler:
         for helper in (*before, *after, *self.prologue):
             if isinstance(helper, loop.Nest) and helper.vector is None:
                 bounds_of = {name: order.bounds[name] for name in helper.extents}
-                LoopOrder(bounds_of, frozenset(), order.uneven).apply(helper)
+                LoopOrder(bounds_of, frozenset(), order.uneven).apply(helper, costs_of(self.kernel))
         return [*before, nest, *after]
 
     def _local(self, size: Index, dtype: DType) -> SSAValue:

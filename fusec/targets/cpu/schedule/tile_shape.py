@@ -1,10 +1,19 @@
 """Chooses the box of the outer domain that a kernel works on at a time.
 
-The choice depends on shapes alone, never on the number of threads, so results repeat bit for bit.
+The choice depends on shapes and the target's description, and never on the number of threads that
+run, so results repeat bit for bit.
 """
 
+import math
 from dataclasses import dataclass
 
+from fusec.costs import (
+    ELEMENT_BYTES,
+    NEGLIGIBLE,
+    CostModel,
+    costs_of,
+    power_of_two_within,
+)
 from fusec.dialects import loop
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
@@ -18,31 +27,29 @@ from fusec.dialects.index import (
     round_up,
 )
 from fusec.dialects.ranges import simplify
-from fusec.fusion.engine.policy import CACHED_ELEMENTS, MAX_COLUMN_HEIGHT, NEGLIGIBLE
+from fusec.lowering.totals import BLOCK
 from fusec.lowering.transposed_access import crosswise_loads
-from fusec.targets.cpu.schedule.loop_order import ROWS_TOGETHER, rows_sharing_a_load
+from fusec.targets.cpu.schedule.limits import (
+    WIDEST_VECTOR,
+)
+from fusec.targets.cpu.schedule.loop_order import rows_sharing_a_load
 from fusec.targets.cpu.schedule.work import body_cost
 
-TILE_ELEMENTS = 4096
-"""Small enough that what one nest leaves for the next is still in the first-level cache."""
-STREAM_ELEMENTS = 8192
-"""The tile of a kernel with one nest, for which it is only the unit of work."""
-STREAM_WORK = 1 << 18
-"""A costly body gets a smaller one, so that even a little data is shared among threads."""
-MIN_RUN, BEST_RUN = 256, 1024
-"""The contiguous elements that it takes to stream well, and at full speed."""
-COLUMN_BAND = 512
-"""The columns that a task reduces: enough to stream well, few enough to leave many tasks."""
-WIDEST_VECTOR = 64
-MIN_TILE_ROWS = 8
-TURNED_SIDE = 64
-"""The side of a tile in which an operand is transposed."""
+MIN_TILE_ROWS = 2 * BLOCK
+"""A lane adds this many rows in registers, before their total goes to memory."""
 SIDE_BY_SIDE = 16
 """The rows that a tile reads at once, where it takes a short piece of each in turn."""
-MIN_TASKS = 8
 MAX_CHUNKS = 64
-MIN_CHUNK_ROWS = 64
-"""A chunk's partial results cost as much as a few rows, so it needs many more than that."""
+"""The most partial results of a reduction. It is fixed, so that no sum depends on the threads."""
+LARGEST_TILE_BYTES = 1 << 18
+"""The most of one tensor that a tile is grown to. Several share a cache, so more was no faster."""
+_PARTIAL_BYTES = 4 * 8
+"""A wide partial result is cleared, read, written, and read again to be combined."""
+
+
+def tile_room(costs: CostModel) -> int:
+    """Returns the bytes of one tensor that a tile can keep in the core's own cache."""
+    return min(costs.capacity(costs.private_level), LARGEST_TILE_BYTES)
 
 
 @dataclass
@@ -88,9 +95,14 @@ class _Chooser:
         self.has_one_nest = len(nests) == 1
         main = max(nests, key=lambda nest: estimate(product(nest.extents.values())))
         self.main, self.together = main.extents, rows_sharing_a_load(main)
-        self.stream_elements = STREAM_ELEMENTS
-        while self.stream_elements > max(STREAM_WORK // max(body_cost(main), 1), BEST_RUN):
-            self.stream_elements //= 2
+        self.costs = costs = costs_of(kernel)
+        affordable = power_of_two_within(costs.serial_operations // max(body_cost(main), 1))
+        self.stream_elements = min(costs.serial_elements, max(affordable, costs.full_run))
+        """The tile of a kernel with one nest, which is only the least work worth a task."""
+        self.turned_side = power_of_two_within(math.isqrt(costs.tile_elements))
+        """The side of a square tile, in which an operand can be transposed."""
+        self.column_band = max(costs.tile_elements // MIN_TILE_ROWS, 1)
+        """The columns that a task reduces."""
         self.order = list(self.main)
         reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce) and not op.is_local]
         self.reduced = {axis for op in reductions for axis in grid if axis not in names(op.at)}
@@ -102,7 +114,7 @@ class _Chooser:
         self.beyond_turned = {
             name: run
             for load, axis in crosswise
-            if isinstance(run := grid[axis], int) and run < TURNED_SIDE
+            if isinstance(run := grid[axis], int) and run < self.turned_side
             for name in grid
             if coefficient(load.at, name) == run
         }
@@ -123,15 +135,17 @@ class _Chooser:
         if short == self.reduced or not self.has_one_nest:
             return short
         kept = product(extent for axis, extent in self.grid.items() if axis not in self.reduced)
-        per_task = COLUMN_BAND if self.reduces_columns else 1
-        return self.reduced if self.sizes.at_least(kept, MIN_TASKS * per_task) else short
+        per_task = self.column_band if self.reduces_columns else 1
+        return (
+            self.reduced if self.sizes.at_least(kept, self.costs.target.cores * per_task) else short
+        )
 
     def _is_short(self, axis: str) -> bool:
         """Only a row's length is asked of the hints: the other sizes vary with the batch."""
         extent, is_last = self.grid[axis], axis == self.order[-1]
         if is_last and len(self.grid) > 1:
-            return self.sizes.at_most(extent, CACHED_ELEMENTS)
-        limit = CACHED_ELEMENTS if is_last else MAX_COLUMN_HEIGHT
+            return self.sizes.at_most(extent, self.costs.cached_elements)
+        limit = self.costs.cached_elements if is_last else self.costs.tallest_column
         return self.has_one_nest and isinstance(extent, int) and extent <= limit
 
     def shape(self) -> TileShape:
@@ -142,7 +156,11 @@ class _Chooser:
             wanted = simplify(self._wanted(axis, covered), {})
             if isinstance(wanted, int) and wanted > WIDEST_VECTOR:
                 wanted = round_up(wanted, WIDEST_VECTOR)
-            longest = 2 * wanted if isinstance(wanted, int) else MIN_RUN * (axis == self.order[-1])
+            longest = (
+                2 * wanted
+                if isinstance(wanted, int)
+                else self.costs.shortest_run * (axis == self.order[-1])
+            )
             is_near = isinstance(extent, int) and extent < longest
             tile[axis] = extent if axis in self.whole or is_near else wanted
             covered = covered * simplify(minimum(tile[axis], extent), {})
@@ -151,35 +169,36 @@ class _Chooser:
         return shape
 
     def _wanted(self, axis: str, covered: Index) -> Index:
-        position = self.order.index(axis)
+        costs, position = self.costs, self.order.index(axis)
         before, after = self.order[:position], self.order[position + 1 :]
         if self.turned and not after:
-            return TURNED_SIDE
+            return self.turned_side
         if axis in self.turned or (self.turned and axis in self.beyond_turned):
             across = self.main[self.order[-1]]
-            side = TURNED_SIDE * max(TURNED_SIDE // estimate(across), 1)
+            side = self.turned_side * max(self.turned_side // estimate(across), 1)
             return ceildiv(side, self.beyond_turned.get(axis, 1))
         if not self.turned.isdisjoint(before):
             return 1
         if axis in self.continued:
-            return ceildiv(BEST_RUN, self.main[self.order[-1]])
+            return ceildiv(costs.full_run, self.main[self.order[-1]])
         if after and not self.continued.isdisjoint(before):
             return SIDE_BY_SIDE if len(after) == 1 else 1
         only_streams = self.has_one_nest and not self.reduces_columns
-        wanted = ceildiv(self.stream_elements if only_streams else TILE_ELEMENTS, covered)
+        wanted = ceildiv(self.stream_elements if only_streams else costs.tile_elements, covered)
         if axis == list(self.grid)[-1]:
             if self.reduces_columns and axis not in self.reduced:
-                wanted = minimum(wanted, COLUMN_BAND)
+                wanted = minimum(wanted, self.column_band)
             if not set(before) <= self.grid.keys():
                 run = product(self.main[name] for name in after)
-                affordable = minimum(ceildiv(BEST_RUN, run), CACHED_ELEMENTS // covered)
-                wanted = maximum(wanted, maximum(ceildiv(MIN_RUN, run), affordable))
+                room = tile_room(costs) // (2 * ELEMENT_BYTES)  # The results take as much again.
+                affordable = minimum(ceildiv(costs.full_run, run), room // covered)
+                wanted = maximum(wanted, maximum(ceildiv(costs.shortest_run, run), affordable))
             if axis in self.column_axes:
                 wanted = maximum(wanted, WIDEST_VECTOR // 2)
         if axis in self.reduced and after and self.has_wide_totals and not only_streams:
             wanted = maximum(wanted, MIN_TILE_ROWS)
         if axis == self.together and axis not in self.reduced:
-            wanted = round_up(wanted, 2 * ROWS_TOGETHER)
+            wanted = round_up(wanted, 2 * costs.busy_rows)
         return wanted
 
     def _chunk(self, shape: TileShape) -> None:
@@ -193,7 +212,7 @@ class _Chooser:
         most = min(self.slots, MAX_CHUNKS) if shape.is_spread else MAX_CHUNKS
         length = ceildiv(self.grid[axis], maximum(most // others, 1))
         if self.has_wide_totals and (self.reduces_columns or not self.has_one_nest):
-            length = maximum(length, MIN_CHUNK_ROWS)
+            length = maximum(length, NEGLIGIBLE * _PARTIAL_BYTES // ELEMENT_BYTES)
         shape.chunked, shape.chunk = axis, round_up(length, shape.tile[axis])
         if self.has_one_nest and not self.turned:
             shape.tile[axis] = shape.chunk

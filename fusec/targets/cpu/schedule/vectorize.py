@@ -30,17 +30,18 @@ from fusec.targets.cpu.schedule.accumulators import (
     counting_type,
 )
 from fusec.targets.cpu.schedule.interior import Interior, find_interior
+from fusec.targets.cpu.schedule.limits import (
+    MOST_INTERLEAVED,
+    WIDEST_VECTOR,
+)
 from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.micro_kernel import Contraction, emit_contraction
-from fusec.targets.cpu.schedule.tile_shape import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.transposing import emit_packing
 from fusec.targets.cpu.schedule.vector_body import VectorBody
 from fusec.targets.cpu.schedule.work import body_cost
 
 WIDENING_COSTS = (400, 30)
 """The lanes double for each of these that a body's cost does not exceed."""
-MOST_INTERLEAVED = 256
-"""Strided stores become one shuffle, and LLVM never finishes one of a few thousand lanes."""
 Key = tuple[loop.Reduce, Index]
 
 

@@ -2,7 +2,7 @@
 
 A *group* of threads shares each point. In a kernel of rows its members are neighbours, and each
 takes vectors along the row. In a *columnar* kernel neighbours take neighbouring vectors of points.
-The choice depends on shapes alone, never on the device, so results repeat bit for bit.
+The choice depends on shapes and the target's description alone, so results repeat bit for bit.
 """
 
 from collections.abc import Collection, Sequence
@@ -10,9 +10,13 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
+from fusec.costs import (
+    power_of_two,
+)
 from fusec.dialects import loop
 from fusec.dialects.index import Index, coefficient, names, product, substitute
 from fusec.dialects.simt import WARP
+from fusec.dialects.target import Target, target_of
 from fusec.targets.cuda.schedule.nests import (
     combining_ops,
     inner_loops,
@@ -25,20 +29,15 @@ from fusec.targets.cuda.schedule.sizes import KernelSizes
 THREADS, MOST_THREADS = 256, 512
 WIDEST_ACCESS, WIDEST_VECTOR = 16, 8
 """In bytes, and in elements."""
-LINE, SECTOR = 128, 32
-"""The contiguous bytes that memory is best at, and the fewest that it moves."""
-FEW_COLUMNS = 4096
-"""So few make enough blocks only if each takes a narrow band."""
+SECTOR = 32
+"""The fewest bytes that memory moves."""
 BYTES_IN_FLIGHT = 64
 """What a thread should have asked memory for before it waits."""
 MOST_COPIES = 4
 """Of a body, for as many vectors. Each makes the kernel slower to compile."""
 ELEMENTS_PER_THREAD = 16
 """Of a row: with fewer, combining the threads' totals costs more than the elements do."""
-RESIDENT_ELEMENTS, RESIDENT_WORDS = 32, 64
-"""The most of a row, and of all the rows that it keeps, that a thread holds in registers."""
 LONGEST_PRIVATE_ROW = 8
-PLENTY_OF_THREADS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ def splits_evenly(nest: loop.Nest, width: int, sizes: KernelSizes) -> bool:
     return sizes.divides(width, extent) and sizes.divides(width, stop)
 
 
-def resident_elements(nests: Sequence[loop.Nest], grid: Collection[str]) -> int:
+def resident_elements(nests: Sequence[loop.Nest], grid: Collection[str], target: Target) -> int:
     """How much of a row a thread has registers for, given how many rows are alive at once."""
 
     def rows(nest: loop.Nest, kind: type[loop.Access]) -> set[SSAValue]:
@@ -100,18 +99,19 @@ def resident_elements(nests: Sequence[loop.Nest], grid: Collection[str]) -> int:
     loads, stores, totals = (
         [rows(nest, kind) for nest in nests] for kind in (loop.Load, loop.Store, loop.Reduce)
     )
-    words = 1
+    words = 2  # A row and what is computed from it.
     for now in range(len(nests)):
         kept = set().union(*loads[: now + 1], *stores[:now]) & set().union(*loads[now + 1 :])
         for live in (kept.union(each, *totals) for each in (loads[now], stores[now])):
             words = max(words, sum(-(-item_bytes(row) // 4) for row in live))
-    return max(min(RESIDENT_ELEMENTS, RESIDENT_WORDS // words), 1)
+    return max(target.registers // words, 1)
 
 
 class _Chooser:
     def __init__(self, kernel: loop.Kernel, sizes: KernelSizes, widest: int) -> None:
         self.kernel = kernel
         self.sizes = sizes
+        self.target = target_of(kernel)
         self.nests = kernel.nests()
         self.grid = loop.by_name(kernel.grid)
         self.main = largest(self.nests)
@@ -124,8 +124,9 @@ class _Chooser:
         self.is_narrow = (
             self.is_columnar
             and bool(self.long_nests)
-            and sizes.at_most(product(self.grid.values()), FEW_COLUMNS)
+            and sizes.at_most(product(self.grid.values()), power_of_two(self.target.cores) * WARP)
         )
+        """Whether there are enough blocks only if each takes fewer columns than a warp would."""
         self.width = 1 if self.is_narrow else self._width(min(widest // self.item, WIDEST_VECTOR))
 
     def _width(self, width: int) -> int:
@@ -156,10 +157,11 @@ class _Chooser:
 
     def _column_group(self, length: Index, resident: int) -> int:
         points = product(self.grid.values())
-        is_plenty = self.sizes.seems_at_least(points, PLENTY_OF_THREADS * self.width)
+        plenty = power_of_two(self.target.threads / 2)  # Half of them hide the latency of memory.
+        is_plenty = self.sizes.seems_at_least(points, plenty * self.width)
         if is_plenty and not self.keeps_rows:
             return 1
-        run = SECTOR if self.is_narrow else LINE
+        run = SECTOR if self.is_narrow else self.target.line_bytes
         beside = min(max(run // (self.item * self.width), 1), WARP)
         columns = list(self.grid.values())[-1] if self.grid else 1
         most = THREADS // self._power_of_two(columns, self.width, beside)
@@ -171,7 +173,7 @@ class _Chooser:
     def _row_group(self, length: Index, resident: int) -> int:
         """Little is asked of a symbolic length that need not fit registers, to recompile less."""
         if names(length) and not self.keeps_rows:
-            return WARP if self.sizes.at_most(length, WARP * RESIDENT_ELEMENTS * 2) else THREADS
+            return WARP if self.sizes.at_most(length, WARP * self.target.registers) else THREADS
         if self.sizes.at_most(length, LONGEST_PRIVATE_ROW):
             return 1
         each = MOST_COPIES
@@ -190,7 +192,9 @@ class _Chooser:
             return BlockShape(WARP, 1, self.is_columnar, width, 1, False, 0)
         resident = MOST_COPIES
         if self.keeps_rows:
-            resident = max(resident_elements(self.long_nests, self.grid) // self.width, 1)
+            resident = max(
+                resident_elements(self.long_nests, self.grid, self.target) // self.width, 1
+            )
         choose = self._column_group if self.is_columnar else self._row_group
         group = choose(product(self.inner.values()), resident)
         along = 1 if self.is_columnar else self.width

@@ -16,6 +16,10 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec.costs import (
+    costs_of,
+    power_of_two,
+)
 from fusec.dialects import host, loop, simt
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
@@ -43,7 +47,8 @@ from fusec.lowering.calls import (
     unshare,
 )
 from fusec.lowering.totals import Total
-from fusec.targets.cuda.schedule.block_shape import MOST_THREADS, resident_elements
+from fusec.targets.cuda.description import select_gpu
+from fusec.targets.cuda.schedule.block_shape import MOST_THREADS, THREADS, resident_elements
 from fusec.targets.cuda.schedule.nests import (
     combined_loops,
     combining_ops,
@@ -53,13 +58,8 @@ from fusec.targets.cuda.schedule.nests import (
 )
 from fusec.targets.cuda.schedule.transposing import tile_transposes
 
-FEWEST_BLOCKS, WANTED_BLOCKS = 128, 1024
-"""About one block for each multiprocessor of a large GPU, and enough to fill them all."""
-QUICK_BLOCK = 1 << 15
-"""The elements that one block gets through in about the time of another launch."""
 LEAST_PER_PART = 1 << 13
-BAND = 32
-"""The columns that a block takes, roughly."""
+"""The fewest elements that a block reduces to a partial result."""
 MOST_CARRIED_ROWS = 32
 """Column totals stay in registers for this many rows, which are added one by one. With more they
 would be less accurate than a pairwise sum."""
@@ -96,6 +96,9 @@ class _Splitter:
         self.kernel = kernel
         self.sizes = sizes
         self.given = given
+        self.costs = costs_of(kernel)
+        self.wanted_blocks = power_of_two(self.costs.target.threads / THREADS)
+        """The number of blocks that fill every multiprocessor."""
         self.allocations: list[host.Alloc] = []
         self.pieces: list[_Piece] = []
         self.grid = loop.by_name(kernel.grid)
@@ -130,13 +133,15 @@ class _Splitter:
 
     def _blocks_and_share(self, nest: loop.Nest, grid: Extents) -> tuple[Index, Index]:
         """About how many blocks the nest would have, and how many elements each."""
-        band = minimum(list(grid.values())[-1], BAND) if grid and is_columnar(nest, grid) else 1
+        run = self.costs.shortest_run
+        band = minimum(list(grid.values())[-1], run) if grid and is_columnar(nest, grid) else 1
         inner = product(inner_loops(nest, grid).values())
         return ceildiv(product(grid.values()), band), inner * band
 
     def _fills_device(self, nest: loop.Nest, grid: Extents) -> bool:
         blocks, each = self._blocks_and_share(nest, grid)
-        return self.sizes.at_most(each, QUICK_BLOCK) or self.sizes.at_least(blocks, FEWEST_BLOCKS)
+        is_quick = self.sizes.at_most(each, self.costs.serial_elements)
+        return is_quick or self.sizes.at_least(blocks, power_of_two(self.costs.target.cores))
 
     def _fits(self, nest: loop.Nest, main: loop.Nest) -> bool:
         """Whether the nest can be run by the threads that share a point of the kernel's grid."""
@@ -145,7 +150,9 @@ class _Splitter:
             return False
         if not combined or (inner and inner.keys() <= combined):
             return True
-        longest = MOST_THREADS * resident_elements(self.kernel.nests(), self.grid)
+        longest = MOST_THREADS * resident_elements(
+            self.kernel.nests(), self.grid, self.costs.target
+        )
         return (
             bool(inner)
             and combined == self.grid.keys()
@@ -158,7 +165,9 @@ class _Splitter:
         if inner.keys() <= combined_loops(nest, self.grid):
             return self._leave_partials(nest, self.grid, _flat(self.grid))
         points = product(self.grid.values())
-        piece.parts = maximum(ceildiv(points, MOST_CARRIED_ROWS), minimum(points, WANTED_BLOCKS))
+        piece.parts = maximum(
+            ceildiv(points, MOST_CARRIED_ROWS), minimum(points, self.wanted_blocks)
+        )
         at = loop.PART * product(inner.values()) + _flat(inner)
         return self._leave_partials(nest, {"p.0": piece.parts} | inner, at)
 
@@ -182,7 +191,7 @@ class _Splitter:
             self.pieces.append(_Piece(grid, [*setups, nest]))
             return
         blocks, each = self._blocks_and_share(nest, grid)
-        nest.parts = minimum(ceildiv(each, LEAST_PER_PART), ceildiv(WANTED_BLOCKS, blocks))
+        nest.parts = minimum(ceildiv(each, LEAST_PER_PART), ceildiv(self.wanted_blocks, blocks))
         reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
         if (slots := min(op.spread for op in reductions)) > 1:
             nest.parts = minimum(nest.parts, slots)
@@ -286,6 +295,7 @@ class CudaSplit(ModulePass):
     name = "cuda-split"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        select_gpu(op)
         for kernel, calls in calls_by_kernel(op).items():
             if not _is_plain(kernel):
                 cause = f"{self.name} needs kernels as lower-to-loops makes them"

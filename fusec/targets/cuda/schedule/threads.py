@@ -13,6 +13,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes
 from fusec.dialects.index import substitute
 from fusec.lowering.calls import kernels, launch_of, launches, size_arguments, temporary
+from fusec.targets.cuda.description import select_gpu
 from fusec.targets.cuda.schedule.block_shape import WIDEST_ACCESS
 from fusec.targets.cuda.schedule.mapping import ThreadMapper
 from fusec.targets.cuda.schedule.nests import combined_loops, inner_loops
@@ -48,6 +49,7 @@ class CudaMapThreads(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if self.alignment < 1 or self.alignment.bit_count() != 1:
             raise FusecError(f"alignment must be a power of two, not {self.alignment}")
+        select_gpu(op)
         uses: dict[str, list[tuple[Sizes, host.Call]]] = defaultdict(list)
         repeated: set[str] = set()
         for function, launch in launches(op):
