@@ -15,6 +15,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.limits import MAX_ELEMENTS
 from fusec.dialects.literals import format_literal
 from fusec.dialects.op import parse_params
+from fusec.dialects.simt import WARP
 
 ATTRIBUTE = "target.description"
 CPU_ARCHITECTURES, GPU_ARCHITECTURE = ("x86_64", "aarch64", "other"), "nvptx64"
@@ -121,6 +122,25 @@ def _is_like(value: object, example: object) -> bool:
 
 GENERIC = Target()
 """The target of a pass above the schedules, if its module names none."""
+GENERIC_GPU = Target(
+    name="h100",
+    architecture=GPU_ARCHITECTURE,
+    llvm_name="sm_90",
+    vector_bits=32 * WARP,
+    registers=64,
+    instructions=("dot-i8", "float16", "fma"),
+    line_bytes=128,
+    cache_bytes=(256 << 10, 50 << 20),
+    bandwidths=(128, 32, 14),
+    latencies=(32, 260, 560),
+    gigahertz=1.7,
+    arithmetic_units=4,
+    load_units=1,
+    launch_nanoseconds=4000,
+    cores=132,
+    threads_per_core=2048,
+)
+"""The GPU for a module that names none. A vector is a warp, and a core is a multiprocessor."""
 
 
 @irdl_attr_definition

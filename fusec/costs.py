@@ -160,9 +160,11 @@ class CostModel:
         return self.target.arithmetic_latency
 
 
-_model = cache(CostModel)
+@cache
+def cost_model(target: Target) -> CostModel:
+    return CostModel(target)
 
 
 def costs_of(item: Operation | SSAValue) -> CostModel:
     """Returns the cost model of the target that an op or value is compiled for."""
-    return _model(target_of(item))
+    return cost_model(target_of(item))

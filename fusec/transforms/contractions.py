@@ -6,6 +6,7 @@ from typing import Any
 
 from xdsl.ir import Operation
 
+from fusec.costs import costs_of
 from fusec.dialects.control import LOOPS, block_of
 from fusec.dialects.function import Sizes, function_around
 from fusec.dialects.graph.builder import Tensor
@@ -16,11 +17,12 @@ from fusec.transforms.constants import is_constant
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 from fusec.transforms.samples import SampleContraction
 
-FEWEST_COLUMNS, FEWEST_ROWS = 8, 4
+FEWEST_COLUMNS = 8
+"""Fewer columns leave most of a vector empty."""
 FEWEST_THIN_TERMS = 12
 """With this many, rows fill a part of each vector sooner than a plain sum does its shuffles."""
-LONGEST_PLAIN_SUM = 2048
-"""A plain sum adds at least four of these side by side, and so a few hundred in a row."""
+LONGEST_UNWIDENED_SUM = 2048
+"""Up to this many terms need no wide accumulator: each lane adds a few hundred at most."""
 
 
 def is_weight(op: Contract) -> bool:
@@ -33,7 +35,7 @@ def is_weight(op: Contract) -> bool:
 def summed(op: Contract, terms: Tensor, axes: Sequence[int]) -> Tensor:
     """The sum of a contraction's products, no more exact than its tiles of registers make it."""
     sizes, count = Sizes(function_around(op)), op.size_along(op.reduced_axes)
-    is_plain = op.spec.dtype.is_float and sizes.at_most(count, LONGEST_PLAIN_SUM)
+    is_plain = op.spec.dtype.is_float and sizes.at_most(count, LONGEST_UNWIDENED_SUM)
     return terms.apply(Sum, axes=tuple(axes), plain=is_plain)
 
 
@@ -80,7 +82,8 @@ class ExpandThinContraction(ExpandContraction):
                 and (is_weight(op) or sizes.at_least(rows, FEWEST_COLUMNS))
             )
         is_given = not isinstance(beneath_views(op.operands[1]).owner, Operation)
-        return is_weight(op) or sizes.at_least(rows, 2 if is_given else FEWEST_ROWS)
+        fewest_rows = 2 if is_given else costs_of(op).busy_rows
+        return is_weight(op) or sizes.at_least(rows, fewest_rows)
 
 
 @dataclass(frozen=True)

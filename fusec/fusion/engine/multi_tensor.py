@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 
+from fusec.costs import costs_of
 from fusec.dialects.errors import FusecError
 from fusec.dialects.fusion import pool_of
 from fusec.dialects.graph import elementwise as ew
@@ -21,7 +22,6 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.reductions import AllTrue, AnyTrue, Sum
 from fusec.dialects.placement import is_apart, is_plain
-from fusec.fusion.engine.policy import SERIAL_ELEMENTS
 from fusec.fusion.engine.pool_plans import PlanPools, is_whole, is_worth_pooling
 from fusec.transforms.guards import joined_location
 from fusec.transforms.patterns import Identity, Pattern, PatternPass, producer, users
@@ -31,7 +31,7 @@ MOST_SLOTS = 256
 
 def _partial_sums(builder: GraphBuilder, tensors: Sequence[SSAValue]) -> Tensor:
     """With so few slots that one thread adds them all up, and goes on to what follows."""
-    slots = min(max(SERIAL_ELEMENTS // len(tensors), 2), MOST_SLOTS)
+    slots = min(max(costs_of(tensors[0]).serial_elements // len(tensors), 2), MOST_SLOTS)
     return builder.op(PartialSums, *(Tensor(builder, x) for x in tensors), slots=slots)
 
 

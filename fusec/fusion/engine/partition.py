@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from xdsl.ir import SSAValue
 
+from fusec.costs import NEGLIGIBLE
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import Pooling
 from fusec.dialects.graph.movement import beneath_views
@@ -21,7 +22,7 @@ from fusec.dialects.tensors import spec_of
 from fusec.fusion.engine import nests
 from fusec.fusion.engine.dag import Dag, Group
 from fusec.fusion.engine.nests import Nest
-from fusec.fusion.engine.policy import NEGLIGIBLE, Policy
+from fusec.fusion.engine.policy import Policy
 from fusec.fusion.engine.roots import FUSABLE
 from fusec.fusion.engine.stages import Access, Dependency, Link, Stage
 

@@ -18,17 +18,19 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
+from fusec.costs import cost_model
 from fusec.dialects.control import Segment, host_ops, segments_of
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, functions
 from fusec.dialects.fusion import FusionRegion, StagePlan, set_plan
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.literals import LiteralAttr
+from fusec.dialects.target import GENERIC_GPU, target_of
 from fusec.fusion.engine.early_reads import separate_early_reads
 from fusec.fusion.engine.kernel_plans import KernelPlanner
 from fusec.fusion.engine.partition import Partition
 from fusec.fusion.engine.plans import is_planned
-from fusec.fusion.engine.policy import POLICIES, GpuPolicy, Policy, check_policy
+from fusec.fusion.engine.policy import ON_A_GPU, POLICIES, Policy, check_policy
 from fusec.fusion.engine.roots import FUSABLE, choose_inlined
 from fusec.fusion.engine.stages import Stage
 from fusec.fusion.engine.staging import Staging, has_pieces
@@ -40,19 +42,21 @@ RETURNED = "it is a result"
 CROSSES_BOUNDARY = "it is needed by control flow, or after it"
 PLANNED_FOR = "fusion.target"
 """The attribute of a function that names the target for which its plans were made."""
-PROFIT = {"cpu": Policy, "cuda": GpuPolicy, "numba": Policy}
-"""The policy that `profit` stands for on each target."""
+TARGETS = ("cpu", "cuda", "numba")
 
 
 def check_target(target: str) -> None:
-    if target not in PROFIT:
-        raise FusecError(f"unknown target '{target}' (there are: {', '.join(PROFIT)})")
+    if target not in TARGETS:
+        raise FusecError(f"unknown target '{target}' (there are: {', '.join(TARGETS)})")
 
 
 def policy_for(name: str, target: str, function: FuncOp) -> Policy:
     check_policy(name)
     check_target(target)
-    return (PROFIT[target] if name == Policy.name else POLICIES[name])(Sizes(function))
+    description = target_of(function)
+    if (target == "cuda" or name == ON_A_GPU) and not description.is_gpu:
+        description = GENERIC_GPU
+    return POLICIES[name](Sizes(function), cost_model(description))
 
 
 def forget_plans(function: FuncOp) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 from fusec.costs import (
     NEGLIGIBLE,
-    costs_of,
+    CostModel,
 )
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, estimate
@@ -30,7 +30,6 @@ CHEAP_IN_ALL = 48
 LOAD_COST = 2
 LOAD_COST_WITHIN_A_NEST = 5
 """Such that a value made from two tensors is kept, rather than reading both again."""
-SERIAL_ELEMENTS = 8192
 MOST_STREAMS = 12
 """The tensors that a loop on a CPU reads side by side. More would evict each other."""
 MAX_SHARED_SIDE, MIN_SHARED_ROWS = 128, 256
@@ -62,13 +61,13 @@ def _reduces_columns(axis: Axis) -> bool:
 
 
 class Policy:
-    """Fuses where that is estimated to save time."""
+    """Fuses where that saves time, by the costs of the target."""
 
     name = "profit"
 
-    def __init__(self, sizes: Sizes, load_cost: int = LOAD_COST) -> None:
+    def __init__(self, sizes: Sizes, costs: CostModel, load_cost: int = LOAD_COST) -> None:
         self.sizes = sizes
-        self.costs = costs_of(sizes.function)
+        self.costs = costs
         self.load_cost = load_cost
         is_gpu = self.costs.target.is_gpu
         self.keeps_rows = not is_gpu
@@ -77,7 +76,8 @@ class Policy:
 
     def within_a_nest(self) -> Self:
         """The policy for values that would be kept in a local, which is cheaper than memory."""
-        return type(self)(self.sizes, LOAD_COST_WITHIN_A_NEST) if self.keeps_rows else self
+        load_cost = LOAD_COST_WITHIN_A_NEST if self.keeps_rows else self.load_cost
+        return type(self)(self.sizes, self.costs, load_cost)
 
     def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
         """Whether a value of this cost should be computed wherever it is read."""
@@ -180,12 +180,6 @@ class Policy:
         return True
 
 
-class GpuPolicy(Policy):
-    """For the nests within a region, on a GPU."""
-
-    name = "profit-on-gpu"
-
-
 class FuseEverything(Policy):
     """Fuses whatever is legal. It is for testing that legality alone keeps results right."""
 
@@ -216,7 +210,9 @@ class FuseNothing(Policy):
         return False
 
 
-POLICIES = {policy.name: policy for policy in (Policy, GpuPolicy, FuseEverything, FuseNothing)}
+ON_A_GPU = "profit-on-gpu"
+"""The name of `profit` with a GPU's costs, whatever the module's target."""
+POLICIES = {each.name: each for each in (Policy, FuseEverything, FuseNothing)} | {ON_A_GPU: Policy}
 
 
 def check_policy(name: str) -> None:

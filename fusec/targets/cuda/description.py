@@ -1,30 +1,12 @@
-"""The named descriptions of GPUs. A vector is a warp. Latencies and bandwidths are nominal."""
+"""The named descriptions of GPUs."""
 
 from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
 
-from fusec.dialects.simt import WARP
-from fusec.dialects.target import GPU_ARCHITECTURE, Target, recorded_target, set_target
+from fusec.dialects.target import GENERIC_GPU, Target, recorded_target, set_target
 
-H100 = Target(
-    name="h100",
-    architecture=GPU_ARCHITECTURE,
-    llvm_name="sm_90",
-    vector_bits=32 * WARP,
-    registers=64,
-    instructions=("dot-i8", "float16", "fma"),
-    line_bytes=128,
-    cache_bytes=(256 << 10, 50 << 20),
-    bandwidths=(128, 32, 14),
-    latencies=(32, 260, 560),
-    gigahertz=1.7,
-    arithmetic_units=4,
-    load_units=1,
-    launch_nanoseconds=4000,
-    cores=132,
-    threads_per_core=2048,
-)
+H100 = GENERIC_GPU
 A100 = replace(
     H100,
     name="a100",

@@ -93,9 +93,10 @@ class _Streamer:
                     and self._unit_step(op, nest)
                     and op.buffer not in loaded
                 ):
-                    op.stream = (
-                        0 if op.is_local or self._is_total(op.buffer) else self._streams(op, nest)
-                    )
+                    # A scattered row cannot be aligned before its position has been loaded.
+                    is_scattered = not self.gathered.isdisjoint(names(op.at))
+                    is_cached = op.is_local or is_scattered or self._is_total(op.buffer)
+                    op.stream = 0 if is_cached else self._streams(op, nest)
 
     def _streams(self, store: loop.Store, nest: loop.Nest) -> Index:
         """Not in short runs that end inside a line: the ordinary store there holds up the rest."""
