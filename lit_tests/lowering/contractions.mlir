@@ -155,7 +155,7 @@ func.func @turned_image(%x: tensor<2x32x16x16xf32>, %w: tensor<64x32x3x3xf32>) -
 
 // A few rows do not pay for a packed copy, so each task stages its own part of the matrix.
 // FUSED-LABEL: func.func @few_rows
-// TILED:       staged = 24
+// TILED:       staged = 16
 // TILED-NOT:   loop.kernel
 // TILED:       func.func @few_rows
 func.func @few_rows(%x: tensor<8x2048xf32>, %w: tensor<2048x2048xf32>) -> tensor<8x2048xf32> {
