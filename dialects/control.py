@@ -23,7 +23,15 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec._private.xdsl import walk
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.graph.control import ControlOp, Fence, Holds, Size, is_sized
+from fusec.dialects.graph.control import (
+    BindShape,
+    ControlOp,
+    Fence,
+    ForgetShape,
+    Holds,
+    Size,
+    is_sized,
+)
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Index, names
 from fusec.dialects.op import Op
@@ -32,6 +40,7 @@ from fusec.dialects.tensors import spec_of
 LOOPS = (scf.ForOp, scf.WhileOp)
 STRUCTURED = (*LOOPS, scf.IfOp)
 TERMINATORS = (ReturnOp, scf.YieldOp, scf.ConditionOp)
+_PASSING = (*LOOPS, scf.YieldOp, scf.ConditionOp, ForgetShape, BindShape)
 
 
 def is_boundary(op: Operation) -> bool:
@@ -97,6 +106,37 @@ def in_place_of(value: SSAValue) -> SSAValue:
         if in_place_of(terminator_of(block).operands[value.index]) is block.args[value.index + 1]:
             return in_place_of(loop.iter_args[value.index])
     return value
+
+
+def _receivers(op: Operation, position: int) -> list[SSAValue]:
+    """Returns the values that an operand's memory is passed on to, in a lowered function."""
+    if isinstance(op, ForgetShape | BindShape):
+        return list(op.results)
+    parent = op.parent_op() if isinstance(op, scf.YieldOp | scf.ConditionOp) else op
+    if isinstance(parent, scf.ForOp):
+        position -= len(op.operands) - len(parent.results)
+        carried = parent.body.block.args[1:], parent.results
+        return [values[position] for values in carried if position >= 0]
+    if isinstance(op, scf.ConditionOp) and isinstance(parent, scf.WhileOp):
+        passed = parent.after_region.block.args, parent.results
+        return [values[position - 1] for values in passed if position]
+    if isinstance(parent, scf.WhileOp):
+        return [parent.before_region.block.args[position]]
+    return [parent.results[position]] if isinstance(parent, scf.IfOp) and parent is not op else []
+
+
+def aliases_of(value: SSAValue, block: Block | None = None) -> set[SSAValue]:
+    """Returns the values of a lowered function that may stand for this one's memory.
+
+    With a `block`, the memory is not followed past that block's terminator.
+    """
+    found, pending, end = {value}, [value], block.last_op if block is not None else None
+    while pending:
+        for use in pending.pop().uses:
+            if isinstance(use.operation, _PASSING) and use.operation is not end:
+                pending += (new := {*_receivers(use.operation, use.index)} - found)
+                found |= new
+    return found
 
 
 def reads_of(op: Operation) -> list[SSAValue]:

@@ -3,17 +3,35 @@
 At this level a tensor value stands for its storage, which kernels write to.
 """
 
+from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import traits_def
 from xdsl.traits import NoTerminator
 
+from fusec.dialects.dtypes import U8
 from fusec.dialects.errors import ERRORS_BY_NAME, FusecError
+from fusec.dialects.graph.control import ControlOp
+from fusec.dialects.index import (
+    Expr,
+    Index,
+    calls,
+    evaluate,
+    is_variable,
+    least_value,
+    maximum,
+    names,
+    product,
+    remembered,
+    terms,
+)
 from fusec.dialects.op import (
     FLAG,
+    INDEX,
     INDICES,
     INTEGER,
     INTEGERS,
     TEXT,
+    Kind,
     Op,
     any_number,
     list_of,
@@ -24,16 +42,80 @@ from fusec.dialects.op import (
 from fusec.dialects.tensors import spec_of
 
 
-class Alloc(Op):
+@remembered
+def _at_least_one(size: Index) -> Index:
+    """Returns a formula for `max(size, 1)` in which no factor and no coefficient is negative."""
+    is_plain = not calls(size) and all(scale > 0 for scale in terms(size).values())
+    is_positive = is_plain and evaluate(size, {x: least_value(x) for x in names(size)}) > 0
+    return size if is_positive or size == 0 else maximum(size, 1)
+
+
+class Buffer(Op):
     """Dense storage with the given `strides`, in elements. It starts as garbage unless `zeroed`."""
 
-    name = "host.alloc"
     strides = param(INDICES, ())
     zeroed = param(FLAG, False)
+
+    @property
+    def capacity(self) -> Index:
+        """The bytes that it takes. A size that turns out to be 0 counts as 1, since kernels clamp
+        an index and then read."""
+        spec = spec_of(self.result)
+        return product(map(_at_least_one, spec.shape)) * spec.dtype.numpy.itemsize
 
     def check(self) -> None:
         if len(self.results) != 1 or spec_of(self.result).rank != len(self.strides):
             raise FusecError("needs one result, with a stride for each axis")
+
+
+class Alloc(Buffer):
+    """New memory. It lasts until the function returns, or a `host.collect` frees it."""
+
+    name = "host.alloc"
+
+
+class View(Buffer):
+    """The part of an arena, a tensor of bytes, that starts at `offset`."""
+
+    name = "host.view"
+    arity = 1
+    offset = param(INDEX, 0)
+
+    def check(self) -> None:
+        super().check()
+        arena = spec_of(self.operands[0])
+        if not isinstance(self.operands[0].owner, Alloc) or (arena.rank, arena.dtype) != (1, U8):
+            raise FusecError("its operand must be a host.alloc of rank 1 and type ui8")
+        for room in self.offset, arena.size - self.offset - self.capacity:
+            if isinstance(room, int) and room < 0:
+                raise FusecError(f"{spec_of(self.result)} at {self.offset} leaves its arena")
+
+
+class Define(ControlOp):
+    """Gives the expression `value` the name `size`, for the rest of the block."""
+
+    name = "host.define"
+    size = param(Kind[Expr]("the name of a size", is_variable))
+    value = param(INDEX)
+
+    def binds(self) -> list[str]:
+        return [self.size.text]
+
+    def check(self) -> None:
+        if self.size.text in names(self.value):
+            raise FusecError(f"{self.size} is defined by itself")
+
+
+class Collect(Op):
+    """Frees the memory that has been allocated since the enclosing loop, branch or function began,
+    except for that which an operand stands for."""
+
+    name = "host.collect"
+    arity = any_number()
+
+    def check(self) -> None:
+        if self.results or not all(isinstance(x.type, TensorType) for x in self.operands):
+            raise FusecError("takes tensors, and has no results")
 
 
 class Call(Op):
@@ -101,4 +183,4 @@ class Check(Op):
         return ERRORS_BY_NAME[self.error](self.message, self.location)
 
 
-HOST = Dialect("host", [Alloc, Call, Launch, Gemm, Check])
+HOST = Dialect("host", [Alloc, View, Define, Collect, Call, Launch, Gemm, Check])

@@ -5,6 +5,8 @@ from fusec.dialects.errors import FusecError
 MAX_RANK = 64
 MAX_ELEMENTS = 1 << 47
 """Of one tensor, even a view. Its offsets in bytes then stay far from overflowing."""
+MAX_TENSOR_BYTES = 1 << 47
+"""Of one tensor in memory."""
 MAX_INTEGER = (1 << 63) - 1
 """Of an axis, a step, a position or a size."""
 WIDEST_INTEGER = 1024

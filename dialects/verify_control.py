@@ -20,6 +20,7 @@ from fusec.dialects.control import (
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.control import Fence, is_integer, is_unsized, pattern_of
 from fusec.dialects.graph.storage import Assign
+from fusec.dialects.host import Collect
 
 
 def _require_types(values: Sequence[SSAValue], types: Sequence[Attribute], what: str) -> None:
@@ -82,5 +83,6 @@ def verify_ownership(function: FuncOp) -> None:
         _verify_assignments(block, block is function.body.block)
         for op in filter(is_boundary, block.ops):
             for value in (x for x in op.operands if is_unsized(x.type)):
-                if not value.has_one_use() or block_of(value) is not block:
+                owners = sum(not isinstance(x.operation, Collect) for x in value.uses)
+                if owners > 1 or block_of(value) is not block:
                     raise _fail(op, f"a {value.type} can be used only once, in its own block")

@@ -56,7 +56,7 @@ def _stand_in(kind):
 
 def run(kind, seed, cuts=UNCUT):
     """Checks one graph. Some get the schedules of other processors, or those of larger data."""
-    from fusec.runtime import plan
+    from fusec.runtime import launch
     from fusec.targets.cpu import description, processors
 
     _, module, options = KINDS[kind]
@@ -71,8 +71,8 @@ def run(kind, seed, cuts=UNCUT):
             target = replace(target, cache_bytes=(256, 1024, 2048))
         stack.enter_context(description.scheduling_for(target))
         if drawn.random() < 0.3:
-            assign(plan, "WORK_PER_THREAD", 10)
-            assign(plan, "WORK_PER_ITEM", 100)
+            assign(launch, "WORK_PER_THREAD", 10)
+            assign(launch, "WORK_PER_ITEM", 100)
         if kind == "simulator" or kind.endswith("on-cpu"):
             import_module("cuda_on_cpu").stand_in(_stand_in(kind.removeprefix("models-")), assign)
         import_module(module).check(seed, cuts=cuts, **options)

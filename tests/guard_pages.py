@@ -1,7 +1,6 @@
 """Puts arrays against pages that fault, so a kernel that steps outside one ends the process."""
 
 import ctypes
-import math
 import mmap
 from contextlib import contextmanager
 from functools import partial
@@ -9,9 +8,9 @@ from unittest import mock
 
 import numpy as np
 
+from fusec.dialects import host
 from fusec.dialects.graph.sources import Data
-from fusec.runtime import dispatch, plan
-from fusec.runtime.arena import storage_of, temporaries
+from fusec.runtime import dispatch, plan, recycling
 from fusec.runtime.arguments import byte_span
 
 POISON = 0xFF
@@ -41,37 +40,34 @@ def guarded(x, at_end):
     return copy
 
 
-def _guarded_empty(at_end, shape, dtype, strides):
-    memory = guarded_bytes(math.prod(shape) * dtype.itemsize, at_end)
-    return np.ndarray(shape, dtype, memory, 0, strides)
-
-
-class _GuardingPlanner(plan.Planner):
-    """Gives each result, temporary and constant, and the threads' scratch, pages of its own."""
+class _GuardingTranslator(plan.Translator):
+    """Gives each temporary and constant pages of its own, and never reuses any."""
 
     def __init__(self, *arguments, at_end):
         super().__init__(*arguments)
         self.at_end = at_end
 
-    def _place_buffers(self, reserved):
-        count = len(super()._place_buffers(reserved))
-        spans = temporaries(self.program.function, self.size)
-        buffers = {x: guarded_bytes(span.size, self.at_end) for x, span in spans.items()}
-        for op in self.ops:
-            if isinstance(op, Data):
-                buffers[op.result] = guarded(np.array(op.evaluate(), order="C"), self.at_end)
-        for value, buffer in buffers.items():
-            self.places[value] = len(self.arguments) + count, buffer.ctypes.data
-        self.kept.append(buffers)
-        results = [
-            partial(_guarded_empty, self.at_end, *storage_of(x, self.size)) for x in self.results
-        ]
-        return [*results, partial(guarded_bytes, reserved, self.at_end)][:count]
+    def _op(self, op):
+        if isinstance(op, Data):
+            self.code.kept.append(copy := guarded(np.array(op.evaluate(), order="C"), self.at_end))
+            return [[copy.ctypes.data]]
+        if isinstance(op, host.View):
+            op = host.Alloc.make((), op.result_types, strides=op.strides, zeroed=op.zeroed)
+        self.is_in_loop = False  # Or there would be room to grow.
+        return None if isinstance(op, host.Collect) else super()._op(op)
 
 
 @contextmanager
 def guarded_buffers(function, at_end):
-    """Within it, all memory that a jitted or compiled function allocates on the CPU is guarded."""
+    """Within it, all memory that a jitted or compiled function allocates on the CPU is guarded.
+
+    It yields the list of that memory.
+    """
+    leased = []
+
+    def lease(size):
+        leased.append(memory := guarded_bytes(size, at_end))
+        return memory
 
     def forget_plans():
         variants = getattr(function, "_variants", None)
@@ -82,9 +78,12 @@ def guarded_buffers(function, at_end):
         )
         for dispatcher in owners:
             if isinstance(dispatcher, dispatch.CpuDispatcher):
-                dispatcher.plans.clear()
+                dispatcher.plans[0] = ()
 
     forget_plans()
-    with mock.patch.object(dispatch, "Planner", partial(_GuardingPlanner, at_end=at_end)):
-        yield
+    with (
+        mock.patch.object(plan, "Translator", partial(_GuardingTranslator, at_end=at_end)),
+        mock.patch.multiple(recycling, lease=lease, SMALLEST_RECYCLED=0),
+    ):
+        yield leased
     forget_plans()

@@ -1,6 +1,6 @@
 """The compiled graphs that a jitted function keeps."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,12 @@ from fusec.api import guard_function
 from fusec.api.compiled import example_of, new_dispatcher
 from fusec.api.guard_function import MISS
 from fusec.dialects.errors import FusecError
+from fusec.dialects.index import evaluate, maximum
 from fusec.dialects.tensors import Strided, spec_of
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
 from fusec.frontends.numpy.tracer import Traced
-from fusec.runtime.dispatch import MAX_PLANS
+from fusec.runtime.dispatch import filter_of
 from fusec.runtime.executable import Executable
 from fusec.runtime.libraries import place_for
 
@@ -93,19 +94,26 @@ class Variant(_Kernels):
 
     def __init__(self, traced: Traced, options: Options) -> None:
         super().__init__(traced.graph, traced.is_on_device, options)
-        self.shapes = traced.shapes
         self.guards = traced.guards
         self.is_strict = options.is_strict
-        self.unsuited: set[Hashable] = set()
+        self.executable.guards = [
+            *traced.shapes.assumptions,
+            *(maximum(x, -x) - 1 for x in traced.shapes.inequalities),
+        ]
+        self._filter: Callable[..., object] | None = None
         self.input_bytes = traced.input_bytes
         on_error = id if traced.is_pure or traced.is_on_device else _rerun_after
         self.call = guard_function.for_trace(traced, self.dispatcher.run, self.run_slowly, on_error)
 
-    def _suits(self, arrays: list[Any]) -> bool:
+    def _suits(self, inputs: Sequence[Any]) -> bool:
+        if not self.is_on_device:
+            self._filter = self._filter or filter_of(self.executable)
+            return self._filter(*inputs) is not None
         try:
-            return self.shapes.suits(self.executable.bind(arrays))
+            sizes = self.executable.bind([*map(_native_example, inputs)])
         except FusecError:
             return False
+        return all(evaluate(guard, sizes) >= 0 for guard in self.executable.guards)
 
     def _on_overlap(self) -> None:
         super()._on_overlap()
@@ -115,16 +123,7 @@ class Variant(_Kernels):
         raise Rerun
 
     def run_slowly(self, *inputs: Any) -> Any:
-        key = self.dispatcher.key_of(inputs)
-        if key in self.unsuited:
-            return MISS
-        if not self._suits([*map(_native_example, inputs)]):
-            if len(self.unsuited) < MAX_PLANS and all(
-                example_of(x).dtype.isbuiltin for x in inputs
-            ):
-                self.unsuited.add(key)
-            return MISS
-        return self.plan_and_run(inputs)
+        return self.plan_and_run(inputs) if self._suits(inputs) else MISS
 
 
 def _rerun_after(error: Exception) -> None:

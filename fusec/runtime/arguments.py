@@ -1,44 +1,50 @@
 """Matches arrays against a function's argument types, and describes their layout."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
-
-import numpy as np
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from fusec.dialects.errors import FusecError
-from fusec.dialects.index import Index, Indices, coefficient, names, substitute, variable
+from fusec.dialects.index import Index, Indices, coefficient, maximum, names, substitute, variable
 from fusec.dialects.tensors import Spec, dense_strides
+from fusec.dialects.tensors import Strided as Strided
 
 LONGEST_FIXED_STEP = 4
 NO_SPAN = 1 << 62, -(1 << 62)
 
 
-class Strided(Protocol):
-    """What an array in any memory says of itself, in NumPy's words."""
+class Solution(NamedTuple):
+    """A name has the value `(actual - offset) // slope`, for the actual size at `position`."""
 
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def strides(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-    @property
-    def flags(self) -> Any: ...
+    name: str
+    position: int
+    slope: Index
+    offset: Index
+
+
+def solutions(declared: Sequence[Index], known: Iterable[str] = ()) -> list[Solution]:
+    """Returns how to find the names in the declared sizes, each from the first that decides it."""
+    found: list[Solution] = []
+    solved, count = set(known), -1
+    while count < (count := len(found)):
+        for position, size in enumerate(declared):
+            if len(unknown := names(size) - solved) == 1:
+                (name,) = unknown
+                if (slope := coefficient(size, name)) is not None:
+                    found.append(Solution(name, position, slope, substitute(size, {name: 0})))
+                    solved.add(name)
+    return found
 
 
 def solve_sizes(declared: Sequence[tuple[Index, int]]) -> dict[str, int]:
-    """The values of the symbols that the (size, actual size) pairs determine, first come first."""
+    """Returns the values of the names that the (size, actual size) pairs determine."""
     sizes: dict[str, int] = {}
     known = -1
-    while known < len(sizes):
-        known = len(sizes)
-        for size, actual in declared:
-            rest = substitute(size, sizes)
-            if len(names(rest)) == 1:
-                (name,) = names(rest)
-                slope, offset = coefficient(rest, name), substitute(rest, {name: 0})
-                if isinstance(slope, int) and isinstance(offset, int):
-                    sizes[name] = max((actual - offset) // slope, 0)
+    while known < (known := len(sizes)):
+        remaining = [substitute(size, sizes) for size, _ in declared]
+        for name, position, slope, offset in solutions(remaining):
+            slope, offset = substitute(slope, sizes), substitute(offset, sizes)
+            if isinstance(slope, int) and isinstance(offset, int) and slope:
+                sizes[name] = max((declared[position][1] - offset) // slope, 0)
     return sizes
 
 
@@ -65,16 +71,27 @@ def bind_sizes(
     return sizes
 
 
-def describe_strides(array: Strided, shape: Indices, sizes: dict[str, int]) -> Indices:
-    """Strides in terms of the shape, so that one kernel serves all arrays laid out alike.
+class Layout(NamedTuple):
+    strides: Indices
+    constraints: tuple[Index, ...] = ()
+    """They are at least 0 for the arrays with these strides that are described in this way."""
+
+
+def describe_layout(
+    array: Strided, shape: Indices, sizes: dict[str, int], is_assigned: bool
+) -> Layout:
+    """Returns strides in terms of the shape, so that one kernel serves all arrays laid out alike.
 
     Where an axis does not follow on from the next faster one, the gap is added to `sizes`.
     """
     if array.flags.c_contiguous:
-        return dense_strides(shape)
+        return Layout(dense_strides(shape))
     steps = [stride // array.dtype.itemsize for stride in array.strides]
     strides: list[Index] = [0] * len(array.shape)
+    constraints = [size - 2 for size, actual in zip(shape, array.shape, strict=True) if actual > 1]
     following: Index = 1
+    previous: Index = 1
+    covered: Index = 1
     following_now = 1
     for axis in sorted(
         range(len(array.shape)), key=lambda a: (array.shape[a] == 1, abs(steps[a]), -a)
@@ -85,12 +102,16 @@ def describe_strides(array: Strided, shape: Indices, sizes: dict[str, int]) -> I
         if following == 1 and abs(step) <= LONGEST_FIXED_STEP:
             following = abs(step)
         elif abs(step) != following_now:
-            gap = f"gap.{len(sizes)}"
-            sizes[gap] = abs(step) - following_now
-            following += variable(gap)
+            gap = variable(f"gap.{len(sizes)}")
+            sizes[gap.text] = abs(step) - following_now
+            least = LONGEST_FIXED_STEP + 1 if following == 1 else previous
+            constraints += maximum(gap, -gap) - 1, following + gap - least
+            following += gap
+            constraints += [following - covered] * is_assigned
         strides[axis] = following if step > 0 else -following
+        previous, covered = following, covered + following * (shape[axis] - 1)
         following, following_now = following * shape[axis], abs(step) * array.shape[axis]
-    return tuple(strides)
+    return Layout(tuple(strides), tuple(constraints))
 
 
 def is_addressable(array: Strided) -> bool:

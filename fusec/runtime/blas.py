@@ -1,4 +1,4 @@
-"""BLAS on the CPU: SciPy's, called from a plan's table as a kernel is.
+"""BLAS on the CPU: SciPy's, which a plan calls as it does a kernel.
 
 BLAS's own threads would spin on the cores that fusec's need next, and their number decides how a
 product is cut up and so rounded. OpenBLAS is therefore held to one thread while a call is in it,
@@ -6,11 +6,10 @@ and fusec's threads share blocks of the result, whose shape depends on the sizes
 """
 
 import ctypes
-import math
 import os
 from collections.abc import Sequence
 from enum import auto
-from functools import cache
+from functools import cache, reduce
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -18,11 +17,22 @@ import numpy as np
 from llvmlite import ir
 
 from fusec.dialects.dtypes import F64
-from fusec.dialects.errors import FusecError
 from fusec.extras import install_command
-from fusec.runtime.gemm import LARGEST_INT, Axis, Gemm, Matrix
+from fusec.runtime.bytecode import (
+    Assembler,
+    Number,
+    Opcode,
+    at_least,
+    choose,
+    equal,
+    floordiv,
+    maximum,
+    product,
+)
+from fusec.runtime.gemm import LARGEST_INT, Axis, Gemm, Matrix, Size, choose_axis
 from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word
-from fusec.runtime.threads import Tasks, python_api
+from fusec.runtime.launch import Tasks
+from fusec.runtime.threads import python_api
 from fusec.targets.cpu.engine import compile_lock, function_address
 
 MOST_CALLERS = 64
@@ -38,12 +48,9 @@ LARGEST_BLOCK = 1 << 33
 class _Call(Fields):
     """A kernel's parameters. A `_Loop` for each axis follows: the rows, the columns, the batch."""
 
-    FIRST_BASE = auto()
-    FIRST_OFFSET = auto()
-    SECOND_BASE = auto()
-    SECOND_OFFSET = auto()
-    RESULT_BASE = auto()
-    RESULT_OFFSET = auto()
+    FIRST = auto()
+    SECOND = auto()
+    RESULT = auto()
     FUNCTION = auto()
     IS_GEMV = auto()
     """If so there is one column, and the last two leading dimensions step along the vectors."""
@@ -106,9 +113,8 @@ def _emit_call(code: Code, call: Word, lengths: Word, a: Word, b: Word, c: Word)
             code.call(function, form, *stored_shape, *rest)
 
 
-def _emit_block(code: Code, bases: Word, call: Word, task: Word, lengths: Word) -> None:
-    places = _Call.FIRST_BASE, _Call.SECOND_BASE, _Call.RESULT_BASE
-    starts = [Variable(code, bases[call[place]] + call[place + 1]) for place in places]
+def _emit_block(code: Code, call: Word, task: Word, lengths: Word) -> None:
+    starts = [Variable(code, call[place]) for place in (_Call.FIRST, _Call.SECOND, _Call.RESULT)]
     rest = Variable(code, task)
     with code.count(call[_Call.LOOP_COUNT]) as number:
         loop = call.at(number * len(_Loop) + len(_Call))
@@ -126,11 +132,15 @@ def _emit_block(code: Code, bases: Word, call: Word, task: Word, lengths: Word) 
 
 def _emit_kernel(module: ir.Module, symbol: str) -> None:
     code = Code(module, symbol, 5)
-    bases, call, begin, end, _ = code.arguments
+    frame, parameters, begin, end, _ = code.arguments
+    count = frame[parameters[_Call.LOOP_COUNT]] * len(_Loop) + len(_Call)
+    call = code.stack_words(count)
+    with code.count(count) as i:
+        call[i] = frame[parameters[i]]
     lengths = code.stack_words(call[_Call.LOOP_COUNT])
     _emit_hold(code, call[_Call.HOLD], is_entering=True)
     with code.count(end, start=begin) as task:
-        _emit_block(code, bases, call, task, lengths)
+        _emit_block(code, call, task, lengths)
     _emit_hold(code, call[_Call.HOLD], is_entering=False)
     code.return_()
 
@@ -188,64 +198,82 @@ def absence() -> str | None:
     return None
 
 
-def _work(sides: Sequence[int], depth: int) -> int:
+def _work(rows: Size, columns: Size, depth: Size) -> Size:
     """A thin product takes as long as reading its operands does."""
-    return (math.prod(sides) + READ_COST * sum(sides)) * depth
+    return (rows * columns + (rows + columns) * READ_COST) * depth
 
 
-def _transposed(gemm: Gemm) -> Gemm:
-    """A product of one row as one of one column, with its operands swapped."""
+def _as_one_column(gemm: Gemm) -> Gemm:
+    """Makes a product of one row into one of one column, with its operands swapped."""
+    swaps = equal(gemm.rows.extent, 1)
 
-    def swapped(axis: Axis) -> Axis:
-        first, second, result = axis.steps
-        return Axis(axis.extent, (second, first, result))
+    def axis(kept: Axis, other: Axis) -> Axis:
+        first, second, result = other.steps
+        return choose_axis(swaps, Axis(other.extent, (second, first, result)), kept)
 
-    first, second = (Matrix(not x.is_transposed, x.leading) for x in (gemm.second, gemm.first))
-    rows, columns, *batch = map(swapped, (gemm.columns, gemm.rows, *gemm.batch))
-    return gemm._replace(rows=rows, columns=columns, batch=tuple(batch), first=first, second=second)
+    def matrix(kept: Matrix, other: Matrix) -> Matrix:
+        is_transposed = choose(swaps, 1 - other.is_transposed, kept.is_transposed)
+        return Matrix(is_transposed, choose(swaps, other.leading, kept.leading))
 
-
-def _block_shape(gemm: Gemm) -> list[int]:
-    """Halves the longer side until there are a few blocks, and more while they stay large."""
-    sides = [gemm.rows.extent, gemm.columns.extent]
-    blocks = math.prod(axis.extent for axis in gemm.batch)
-    while _work(sides, gemm.depth) >= (
-        2 * SMALLEST_BLOCK if blocks < MOST_CALLERS else LARGEST_BLOCK
-    ):
-        longer = int(sides[1] >= sides[0])
-        if sides[longer] <= (LONGEST_SIDE if blocks >= 4 else LONGEST_SIDE // 4):
-            break
-        sides[longer] = -(-sides[longer] // 32) * 16
-        blocks *= 2
-    return sides
+    return gemm._replace(
+        rows=axis(gemm.rows, gemm.columns),
+        columns=axis(gemm.columns, gemm.rows),
+        batch=tuple(axis(each, each) for each in gemm.batch),
+        first=matrix(gemm.first, gemm.second),
+        second=matrix(gemm.second, gemm.first),
+    )
 
 
-def tasks_of(gemm: Gemm, places: Sequence[tuple[int, int]]) -> Tasks:
-    """`places` has the base and the offset of each operand and of the result."""
+def _emit_block_shape(module: ir.Module, symbol: str) -> None:
+    """The function halves the longer side until there are a few blocks, and more while they stay
+    large. Its operands are the two sides, which it sets, the extents, the depth and the batch."""
+    code = Code(module, symbol, 2)
+    frame, operands = code.arguments
+    rows, columns, depth, blocks = (Variable(code, frame[operands[n]]) for n in range(2, 6))
+
+    def is_large() -> Word:
+        least = (blocks.get() < MOST_CALLERS).choose(2 * SMALLEST_BLOCK, LARGEST_BLOCK)
+        longest = (blocks.get() < 4).choose(LONGEST_SIDE // 4, LONGEST_SIDE)
+        has_work = _work(rows.get(), columns.get(), 1) > (least - 1) // depth.get().at_least(1)
+        return has_work & (rows.get().at_least(columns.get()) > longest)  # type: ignore[no-any-return]
+
+    with code.while_(is_large):
+        is_tall = rows.get() > columns.get()
+        for side, is_halved in (rows, is_tall), (columns, is_tall.equals(0)):
+            side.set(is_halved.choose((side.get() + 31) // 32 * 16, side.get()))
+        blocks.set(blocks.get() * 2)
+    frame[operands[0]], frame[operands[1]] = rows.get(), columns.get()
+    code.return_()
+
+
+def tasks_of(gemm: Gemm, addresses: Sequence[Number], code: Assembler) -> tuple[Tasks, Number]:
+    """Returns the call of BLAS on the operands and the result, and whether BLAS takes its sizes."""
     blas, itemsize = _load(), gemm.dtype.numpy.itemsize
-    if gemm.rows.extent == 1:
-        gemm, places = _transposed(gemm), [places[1], places[0], places[2]]
-    is_gemv = gemm.columns.extent == 1
-    function = blas.functions[("d" if gemm.dtype is F64 else "s") + ("gemv" if is_gemv else "gemm")]
-    axes = [gemm.rows, gemm.columns, *reversed(gemm.batch)]
+    first, second, result = addresses
+    swaps, gemm = equal(gemm.rows.extent, 1), _as_one_column(gemm)
+    parameters = [choose(swaps, second, first), choose(swaps, first, second), result]
+    is_gemv, letter = equal(gemm.columns.extent, 1), "d" if gemm.dtype is F64 else "s"
+    function = choose(is_gemv, blas.functions[f"{letter}gemv"], blas.functions[f"{letter}gemm"])
     increments = gemm.second.steps[0], gemm.rows.steps[2]
-    leading = increments if is_gemv else (gemm.second.leading, gemm.result_leading)
-    sizes = gemm.depth, gemm.first.leading, *leading
-    if (largest := max(*sizes, gemm.rows.extent, gemm.columns.extent)) > LARGEST_INT:
-        raise FusecError(f"BLAS takes no size or stride as large as {largest}; place it natively")
-    sides = _block_shape(gemm) if blas.hold else [gemm.rows.extent, gemm.columns.extent]
+    pairs = zip(increments, (gemm.second.leading, gemm.result_leading), strict=True)
+    sizes = gemm.depth, gemm.first.leading, *(choose(is_gemv, *pair) for pair in pairs)
+    extents = gemm.rows.extent, gemm.columns.extent
+    sides: Sequence[Number] = extents
+    if blas.hold:
+        shape, batch = (
+            function_address("blocks", _emit_block_shape),
+            product(x.extent for x in gemm.batch),
+        )
+        sides = code.variable(), code.variable()
+        code.emit(Opcode.CALL_NATIVE, shape, *sides, *extents, gemm.depth, batch)
+    axes = [gemm.rows, gemm.columns, *reversed(gemm.batch)]
     loops = list(zip(axes, [*sides, *(1 for _ in gemm.batch)], strict=True))
-    forms = (ord("T" if matrix.is_transposed else "N") for matrix in (gemm.first, gemm.second))
+    forms = (choose(x.is_transposed, ord("T"), ord("N")) for x in (gemm.first, gemm.second))
     one = int.from_bytes(np.ones((), gemm.dtype.numpy).tobytes(), "little")
-    parameters = [word for place in places for word in place]
     parameters += [function, is_gemv, blas.hold, *forms, *sizes, one, 0, len(loops)]
     for axis, block in loops:
         parameters += [axis.extent, block, *(step * itemsize for step in axis.steps)]
-    tasks = math.prod(-(-axis.extent // block) for axis, block in loops)
-    return Tasks(
-        function_address("gemm", _emit_kernel),
-        parameters,
-        tasks,
-        work=tasks * _work(sides, gemm.depth),
-        most_threads=MOST_CALLERS if blas.hold else 1,
-    )
+    count = product(floordiv(axis.extent + block - 1, block) for axis, block in loops)
+    work, threads = count * _work(sides[0], sides[1], gemm.depth), MOST_CALLERS if blas.hold else 1
+    tasks = Tasks(function_address("gemm", _emit_kernel), parameters, count, work, threads)
+    return tasks, at_least(LARGEST_INT, reduce(maximum, (*sizes, *extents)))

@@ -1,18 +1,24 @@
-"""Finds the plan for a call's arguments, or makes one."""
+"""Keeps a function's plans, and makes one for arguments that none of them matches."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import starmap
 from operator import setitem
 from typing import Any, Protocol
 
 import numpy as np
 
-from fusec.runtime import entry, interruptible, threads
+from fusec.dialects.errors import FusecError
+from fusec.dialects.tensors import Strided
+from fusec.runtime import entry, interruptible
 from fusec.runtime.arguments import is_addressable
-from fusec.runtime.executable import Executable
-from fusec.runtime.plan import Planner
+from fusec.runtime.bytecode import Evaluator, equal
+from fusec.runtime.executable import MAX_LAYOUTS, Executable
+from fusec.runtime.plan import Conditions, Foreign, Plan, filter_for, plan_for
+from fusec.runtime.program import CpuProgram
 
 MAX_PLANS = 1024
+_MISMATCH = object()
 
 
 class Dispatcher(Protocol):
@@ -22,9 +28,6 @@ class Dispatcher(Protocol):
     def run(self) -> Any:
         """The function that runs a known plan, and otherwise gives None."""
 
-    def key_of(self, arguments: Sequence[Any]) -> Hashable:
-        """Equal for arguments that have the same plan."""
-
     def plan_and_run(self, executable: Executable, arguments: Sequence[Any]) -> Any:
         """Gives None if the arguments cannot be used where they lie."""
 
@@ -32,28 +35,59 @@ class Dispatcher(Protocol):
         """Runs on private copies of any awkward arguments, and copies the assignments back."""
 
 
+def filter_of(executable: Executable) -> Callable[..., object]:
+    """Returns a native test of whether NumPy arguments have the function's types and meet its
+    guards, whatever their layouts. It gives None if they do not."""
+    constraints = (*executable.preconditions, *executable.guards)
+    return entry.runner([(filter_for(executable.specs, constraints),)])
+
+
 class CpuDispatcher:
-    def __init__(self) -> None:
-        self.plans: dict[bytes, Any] = {}
-        self.run = entry.runner(self.plans)
+    """A function has a plan for each of its programs, and so for each layout that it has met."""
 
-    def key_of(self, arguments: Sequence[Any]) -> Hashable:
-        return entry.key_of(*arguments)
+    def __init__(self, foreign: Foreign | None = None) -> None:
+        self.foreign = foreign
+        self.plans: list[tuple[Plan, ...]] = [()]
+        """Other threads read the tuple, so it is only replaced."""
+        self._runner = partial(entry.runner, readers=foreign and foreign.readers)
+        self.run = self._runner(self.plans)
+        self._try = self._runner(self.plans, mismatch=_MISMATCH)
 
-    def plan_and_run(self, executable: Executable, arguments: Sequence[Any]) -> Any:
-        key = entry.key_of(*arguments)
-        if (plan := self.plans.get(key)) is None:
-            arrays = [np.asarray(x) for x in arguments]
-            if executable.needs_copies(arrays):
-                return None
-            program, sizes = interruptible.program_for(executable, arrays)
-            plan = Planner(program, sizes, arguments).plan()
-        if plan[0][entry.Table.NEEDS_WORKERS]:
-            threads.start_workers()
-        if len(self.plans) >= MAX_PLANS:
-            self.plans.clear()
-        self.plans[key] = plan
-        return entry.runner({key: plan})(*arguments)
+    def plan_and_run(
+        self, executable: Executable, arguments: Sequence[Any], layouts: Sequence[Strided] = ()
+    ) -> Any:
+        """`layouts` describe the arguments, if those are another library's."""
+        if (results := self._try(*arguments)) is not _MISMATCH:
+            return results
+        layouts = layouts or [*map(np.asarray, arguments)]
+        if executable.needs_copies(layouts):
+            return None
+        # A plan works in 64 bits. If that is too few for some formula, its sizes become numbers.
+        for is_exact in (False, True):
+            plan = self._plan(executable, layouts, is_exact)
+            self.plans[0] = *self.plans[0][1 - MAX_LAYOUTS :], plan
+            if (
+                results := self._runner([(plan,)], mismatch=_MISMATCH)(*arguments)
+            ) is not _MISMATCH:
+                return results
+            self.plans[0] = tuple(each for each in self.plans[0] if each is not plan)
+        raise FusecError("a size is past the limit of 64 bits", executable.function.location)
+
+    def _plan(self, executable: Executable, layouts: Sequence[Strided], is_exact: bool) -> Plan:
+        """The sizes alone decide the program, so results are the same on any thread."""
+        chosen = executable.specialization(layouts, is_exact)
+        program = usual = executable.program(chosen, CpuProgram)
+        if is_late := interruptible.writes_early(usual, Evaluator({**chosen.sizes})):
+            source = partial(interruptible.with_late_writes, chosen.source)
+            program = executable.program(
+                chosen._replace(key=(chosen.key, "late"), source=source), CpuProgram
+            )
+        conditions = Conditions(
+            (*chosen.constraints, *usual.assumptions),
+            executable.assigned,
+            lambda size: equal(interruptible.writes_early(usual, size), is_late),
+        )
+        return plan_for(program, conditions, self.foreign)
 
     def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:
         copies = [

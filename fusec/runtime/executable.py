@@ -1,7 +1,8 @@
 """A graph function that can be called: it is compiled for each layout that it meets."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -17,15 +18,14 @@ from fusec.dialects.function import (
     substitute_sizes,
 )
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.index import evaluate
-from fusec.dialects.tensors import spec_of
+from fusec.dialects.index import Index, Indices, evaluate
+from fusec.dialects.tensors import Strided, spec_of
 from fusec.dialects.verify import verify
 from fusec.fusion.engine.policy import check_policy
 from fusec.runtime import entry
 from fusec.runtime.arguments import (
-    Strided,
     bind_sizes,
-    describe_strides,
+    describe_layout,
     is_addressable,
     overlaps_itself,
 )
@@ -34,6 +34,7 @@ from fusec.runtime.weights import Weights
 from fusec.targets.cpu.engine import compile_lock
 
 ProgramT = TypeVar("ProgramT", bound=Program)
+Builder = Callable[[FuncOp, str], ProgramT]
 MAX_LAYOUTS = 256
 """There is no end to them, since each shape of empty tensor is one."""
 
@@ -45,6 +46,33 @@ def concrete_copy(function: FuncOp, sizes: dict[str, int]) -> FuncOp:
     verify(ModuleOp([copy]))
     copy.detach()
     return copy
+
+
+def _source(
+    written: FuncOp,
+    weights: Weights,
+    strides: Sequence[Indices],
+    fixed: dict[str, int],
+    hints: dict[str, int],
+) -> FuncOp:
+    prepared = weights.prepared
+    if fixed and prepared is not written:
+        concrete_copy(written, fixed)  # So that an error names the op as written.
+    function = concrete_copy(prepared, fixed) if fixed else prepared.clone()
+    set_argument_strides(function, strides)
+    if hints:
+        Sizes(function).set_hints(hints)
+    return function
+
+
+class Specialization(NamedTuple):
+    """The form in which a function is compiled for some arguments."""
+
+    key: Hashable
+    sizes: dict[str, int]
+    constraints: frozenset[Index]
+    """They are at least 0 for all arguments with the same strides that this form serves."""
+    source: Callable[[], FuncOp]
 
 
 class Executable:
@@ -71,6 +99,9 @@ class Executable:
         self.assigned = [argument.index for argument in function.args if argument in assigned]
         self.constraints = size_constraints(function)
         self.preconditions = preconditions(function)
+        self.guards: Sequence[Index] = ()
+        """The caller's own constraints on sizes. A plan matches no call that breaks one, unless
+        it was made for that call's very shapes."""
         self.weights = Weights(function, target)
         self.programs: dict[object, list[Any]] = {}
 
@@ -85,49 +116,47 @@ class Executable:
                 raise FusecError(cause, self.function.location)
         return sizes
 
-    def _variant(
-        self, arrays: Sequence[Strided]
-    ) -> tuple[object, dict[str, int], Callable[[], FuncOp]]:
-        """The key of the program for these arrays, its sizes, and a way to make its source."""
+    def specialization(self, arrays: Sequence[Strided], is_exact: bool = False) -> Specialization:
+        """Returns the form for these arrays. One that `is_exact` has numbers for its sizes."""
         sizes = self.bind(arrays)
         # Kernels take every size to be positive, so empty tensors get a program of their own.
-        is_generic = all(evaluate(slack, sizes) >= 0 for slack in self.constraints)
+        is_generic = not is_exact and all(evaluate(x, sizes) >= 0 for x in self.constraints)
         fixed = {} if is_generic else dict(sizes)
-        strides = tuple(
-            describe_strides(array, spec.shape if is_generic else array.shape, sizes)
-            for array, spec in zip(arrays, self.specs, strict=True)
-        )
+        layouts = [
+            describe_layout(x, spec.shape if is_generic else x.shape, sizes, n in self.assigned)
+            for n, (x, spec) in enumerate(zip(arrays, self.specs, strict=True))
+        ]
+        constraints = {x for layout in layouts for x in layout.constraints}
+        if is_generic:
+            constraints.update(self.constraints, self.preconditions, self.guards)
+        strides = tuple(layout.strides for layout in layouts)
         hints = dict(sizes) if self.uses_hints and is_generic else {}
-
-        def source() -> FuncOp:
-            prepared = self.weights.prepared
-            if fixed and prepared is not self.function:
-                concrete_copy(self.function, fixed)  # So that an error names the op as written.
-            function = concrete_copy(prepared, fixed) if fixed else prepared.clone()
-            set_argument_strides(function, strides)
-            if hints:
-                Sizes(function).set_hints(hints)
-            return function
-
-        return (strides, tuple(fixed.items())), sizes, source
+        source = partial(_source, self.function, self.weights, strides, fixed, hints)
+        return Specialization(
+            (strides, tuple(fixed.items())), sizes, frozenset(constraints), source
+        )
 
     def source_for(self, arrays: Sequence[Strided]) -> tuple[FuncOp, dict[str, int]]:
         """The function as it would be compiled for these arrays, and its sizes."""
-        _, sizes, source = self._variant(arrays)
-        return source(), sizes
+        chosen = self.specialization(arrays)
+        return chosen.source(), chosen.sizes
 
-    def program_for(
-        self, arrays: Sequence[Strided], build: Callable[[FuncOp, str], ProgramT]
-    ) -> tuple[ProgramT, dict[str, int]]:
+    def program(self, chosen: Specialization, build: Builder[ProgramT]) -> ProgramT:
         """Programs are shared between equal values of `build`."""
-        key, sizes, source = self._variant(arrays)
         with compile_lock, paused_collector():
             if len(self.programs) >= MAX_LAYOUTS:
                 self.programs.clear()
-            known = self.programs.setdefault((key, build), [])
-            if (program := next((each for each in known if each.suits(sizes)), None)) is None:
-                known.append(program := build(source(), self.policy))
-        return program, sizes
+            known = self.programs.setdefault((chosen.key, build), [])
+            if (program := next((x for x in known if x.suits(chosen.sizes)), None)) is None:
+                known.append(program := build(chosen.source(), self.policy))
+                program.source = chosen.source
+        return program
+
+    def program_for(
+        self, arrays: Sequence[Strided], build: Builder[ProgramT]
+    ) -> tuple[ProgramT, dict[str, int]]:
+        chosen = self.specialization(arrays)
+        return self.program(chosen, build), chosen.sizes
 
     def needs_copies(self, arrays: Sequence[Strided]) -> bool:
         for position in self.assigned:

@@ -6,11 +6,9 @@ space that its activations leave.
 
 import bisect
 import contextlib
-import ctypes
 import mmap
 from collections import deque
 from itertools import count
-from typing import NamedTuple
 
 SMALLEST_SEGMENT = 1 << 28
 _OFFSET_BITS = 48
@@ -18,23 +16,18 @@ _OFFSET_MASK = (1 << _OFFSET_BITS) - 1
 Range = tuple[int, int]
 
 
-class _Segment(NamedTuple):
-    memory: mmap.mmap
-    address: int
-
-
 def _advise(memory: mmap.mmap, advice: str, *span: int) -> None:
     with contextlib.suppress(AttributeError, OSError):  # Not every system takes every advice.
         memory.madvise(getattr(mmap, advice), *span)
 
 
-def _new_segment(size: int) -> _Segment:
+def _new_segment(size: int) -> mmap.mmap:
     try:
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError:
         raise MemoryError(f"cannot allocate {size:,} bytes") from None
     _advise(memory, "MADV_HUGEPAGE")
-    return _Segment(memory, ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+    return memory
 
 
 class Heap:
@@ -47,17 +40,17 @@ class Heap:
         self.returned: deque[Range] = deque()
         self._idle: list[Range] = []
         self._recent: set[Range] = set()
-        self._segments: dict[int, _Segment] = {}
+        self._segments: dict[int, mmap.mmap] = {}
         self._numbers = count()
 
-    def take(self, size: int) -> tuple[Range, int]:
-        """The range, and its address."""
+    def take(self, size: int) -> tuple[Range, mmap.mmap, int]:
+        """Returns a range, the mapping that holds it, and its offset in that."""
         # A loop that asks for what it has just dropped gets that, which is still in cache.
         start, end = taken = self.returned.pop() if self.returned else self._cut(size)
         if end - start != size:
             self.returned.append(taken)
             start, end = taken = self._cut(size)
-        return taken, self._segments[start >> _OFFSET_BITS].address + (start & _OFFSET_MASK)
+        return taken, self._segments[start >> _OFFSET_BITS], start & _OFFSET_MASK
 
     def _cut(self, size: int) -> Range:
         self._join_returned()
@@ -92,7 +85,7 @@ class Heap:
 
     def _release(self, start: int, end: int) -> None:
         segment, offset = divmod(start, 1 << _OFFSET_BITS)
-        if end - start == len(memory := self._segments[segment].memory):
+        if end - start == len(memory := self._segments[segment]):
             self._idle.remove((start, end))
             del self._segments[segment]
         elif start < end:

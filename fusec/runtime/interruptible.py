@@ -1,17 +1,12 @@
 """Compiles a function again, for the sizes at which Ctrl-C would otherwise have long to wait.
 
-A call cannot be interrupted once it has begun to write to an argument, or it would leave that
-half-written. So where much work would follow the first write, the new values are computed into
+A launch cannot be interrupted once the call has begun to write to an argument, or it would leave
+that half-written. So where much work would follow the first write, the new values are computed into
 temporaries, as NumPy's are, and only their copying has to be waited for.
-
-Nor are signals seen within a task, unless its kernel polls. That costs a little in every loop, so
-only kernels whose tasks are long do it.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -20,16 +15,15 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host
+from fusec.dialects.control import LOOPS
 from fusec.dialects.dtypes import BOOL
-from fusec.dialects.function import return_op
+from fusec.dialects.function import NOMINAL_SIZE, return_op
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.movement import After
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Assign, Barrier
-from fusec.dialects.index import evaluate
 from fusec.dialects.tensors import Spec, spec_of
-from fusec.runtime.arguments import Strided
-from fusec.runtime.executable import Executable
+from fusec.runtime.bytecode import Evaluator, Number, all_of, at_least, choose
 from fusec.runtime.program import CpuProgram
 from fusec.transforms.simplify import Simplify
 
@@ -37,6 +31,8 @@ LONGEST_UNWATCHED_WORK = 4_000_000_000
 """About 50 ms of one core at best."""
 WORK_PER_COPIED_BYTE = 100
 """Less work than this is over in the time of a few copies, and one more would slow it."""
+BYTES_PER_WORK_OF_A_PART = 32
+"""Stores that take less work than this for each byte of their tensors cannot reach all of them."""
 
 
 def _assign_last(function: FuncOp) -> None:
@@ -58,48 +54,53 @@ def _assign_last(function: FuncOp) -> None:
         Rewriter.insert_op(op, InsertPoint.before(end))
 
 
-@dataclass(frozen=True)
-class _Builder:
-    writes_late: bool
-    polling: tuple[str, ...] = ()
-
-    def __call__(self, function: FuncOp, policy: str) -> CpuProgram:
-        if self.writes_late:
-            # This narrows an assignment to the part that changes, which a barrier would hide.
-            Simplify().apply(Context(), ModuleOp([function]))
-            function.detach()
-            _assign_last(function)
-        return CpuProgram(function, policy, self.polling)
+def with_late_writes(source: Callable[[], FuncOp]) -> FuncOp:
+    # This narrows an assignment to the part that changes, which a barrier would hide.
+    Simplify().apply(Context(), ModuleOp([function := source()]))
+    function.detach()
+    _assign_last(function)
+    return function
 
 
-def _writes_early(program: CpuProgram, sizes: Mapping[str, int]) -> bool:
-    size, work = partial(evaluate, values=sizes), 0
-    for op in program.split_at_first_write()[1]:
-        if isinstance(op, host.Launch):
-            work += sum(program.evaluate(call, "work", size) for call in op.calls)
-        elif isinstance(op, host.Gemm):
-            work += math.prod(map(size, op.sizes))
-    written = (spec_of(program.function.args[n]).nbytes for n in program.written_arguments)
-    return work > max(LONGEST_UNWATCHED_WORK, WORK_PER_COPIED_BYTE * sum(map(size, written)))
+def _is_read_again(program: CpuProgram) -> bool:
+    """Returns whether an argument is read after the launch that first writes to it."""
+    written: set[SSAValue] = set()
+    for op in program.from_first_write():
+        calls = op.calls if isinstance(op, host.Launch) else [op]
+        if any(not written.isdisjoint(x.operands) for x in calls):
+            return True
+        written.update(
+            x
+            for call in program.writers.get(op, ())
+            for x in call.written
+            if x.owner is program.function.body.block
+        )
+    return False
 
 
-def _kernels_with_long_tasks(program: CpuProgram, sizes: Mapping[str, int]) -> tuple[str, ...]:
-    size, found = partial(evaluate, values=sizes), set()
-    for op in program.split_at_first_write()[0]:
-        for call in op.calls if isinstance(op, host.Launch) else ():
-            tasks = program.evaluate(call, "work", size) // LONGEST_UNWATCHED_WORK
-            if tasks and tasks >= program.evaluate(call, "tasks", size):
-                found.add(call.kernel)
-    return tuple(sorted(found))
+def writes_early(program: CpuProgram, given: Evaluator) -> Number:
+    """Returns whether the writes should come last. Only the arguments' sizes decide that.
 
+    A program that changes a small part of an argument and then reads it would need a copy of the
+    whole. It keeps writing in place until that copy is as nothing beside the work.
+    """
+    if not (after := program.from_first_write()):
+        return 0
+    size = given
+    if program.has_boundaries:
+        size = Evaluator(defaultdict(lambda: NOMINAL_SIZE, given.names))
+    arguments = (program.function.args[n] for n in program.written_arguments)
+    nbytes = sum(size(spec_of(x).nbytes) for x in arguments)
+    work = program.work_of(after, size)
 
-def program_for(
-    executable: Executable, arrays: Sequence[Strided]
-) -> tuple[CpuProgram, dict[str, int]]:
-    """The choice depends on the sizes alone, so results are the same on any thread."""
-    found = executable.program_for(arrays, CpuProgram)
-    if writes_late := _writes_early(*found):
-        found = executable.program_for(arrays, _Builder(writes_late))
-    if polling := _kernels_with_long_tasks(*found):
-        found = executable.program_for(arrays, _Builder(writes_late, polling))
-    return found
+    def outweighs(per_byte: int) -> Number:
+        return all_of(at_least(work, LONGEST_UNWATCHED_WORK), at_least(work // per_byte, nbytes))
+
+    is_worth_it = (
+        1 if any(isinstance(op, LOOPS) for op in after) else outweighs(WORK_PER_COPIED_BYTE)
+    )
+    if not _is_read_again(program):
+        return is_worth_it
+    storing = program.work_of((x for calls in program.writers.values() for x in calls), size)
+    is_small_part = at_least(nbytes // BYTES_PER_WORK_OF_A_PART, storing)
+    return choose(is_small_part, outweighs(WORK_PER_COPIED_BYTE**2), is_worth_it)

@@ -4,14 +4,11 @@ Fresh pages from the system cost more to touch than most kernels take to run.
 """
 
 import contextlib
-import ctypes
-import math
 import mmap
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +19,7 @@ from fusec.runtime.heap import Heap
 SMALLEST_RECYCLED = 1 << 16
 IDLE_SECONDS = 1.0
 
+_BYTE = np.dtype(np.uint8)
 _heap = Heap()
 _lock: Any = threading.RLock()
 """It is never taken twice, but this kind of lock knows its owner."""
@@ -62,38 +60,25 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-@lru_cache(256)
-def _lease_type(capacity: int) -> Any:
+class _Lease(np.ndarray):  # type: ignore[type-arg]
     """The base of a recycled array. Every view keeps it alive, and its end frees the range.
 
     Each has a `__del__` of its own that runs no Python, since a Ctrl-C in one that does is lost.
     """
-    return type("Lease", (ctypes.c_char * capacity,), {"__slots__": ["__del__"]})
+
+    __slots__ = ("__del__",)
 
 
-def _recycled(
-    lease_type: Any, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int]
-) -> Array:
+def lease(size: int) -> Array:
+    """Returns at least `size` bytes, which go back to the heap when nothing refers to them."""
     if not _has_sweeper:
         _start_sweeper()
     if _lock._is_owned():  # A signal handler or a finalizer has called from within the heap.
-        return np.ndarray(shape, dtype, None, 0, strides)
+        return np.empty(size, _BYTE)
+    # The spare page keeps neighbours of round sizes from competing for the same cache sets.
+    capacity = (size // mmap.PAGESIZE + 1) * mmap.PAGESIZE
     with _lock:
-        taken, address = _heap.take(lease_type._length_)
-    lease = lease_type.from_address(address)
-    lease.__del__ = partial(_heap.returned.append, taken)
-    return np.ndarray(shape, dtype, lease, 0, strides)
-
-
-def allocator(
-    shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
-) -> Callable[[], Array]:
-    """A function that returns a new dense array. Strides are in bytes."""
-    size = dtype.itemsize * math.prod(shape)
-    if size >= SMALLEST_RECYCLED:
-        # The spare page keeps neighbours of round sizes from competing for the same cache sets.
-        capacity = (size // mmap.PAGESIZE + 1) * mmap.PAGESIZE
-        return partial(_recycled, _lease_type(capacity), shape, dtype, strides)
-    if size == 0 or np.empty(shape, dtype).strides == strides:
-        return partial(np.empty, shape, dtype)
-    return lambda: np.ndarray(shape, dtype, None, 0, strides)
+        taken, memory, offset = _heap.take(capacity)
+    leased: Any = _Lease(capacity, _BYTE, memory, offset)
+    leased.__del__ = partial(_heap.returned.append, taken)
+    return leased  # type: ignore[no-any-return]

@@ -2,7 +2,7 @@
 
 Between two items, the main thread looks at a clock. Ten times a second it takes the GIL and lets
 Python run any handlers that are due, while the workers go on. If one raises, the call is dropped.
-That is safe because only the steps before the first write to an argument are watched.
+Launches are watched only until the first write to an argument, and the back edges of loops always.
 """
 
 import ctypes
@@ -25,7 +25,9 @@ os.register_at_fork(after_in_child=lambda: setattr(_main_thread, "value", thread
 
 class Watch(Fields):
     THREAD_STATE = auto()
+    """What releasing the GIL gave, or 0 while the call holds the GIL."""
     DEADLINE = auto()
+    """When to look for signals next, or 0 if the call does not look for them."""
     SECONDS = auto()
     NANOSECONDS = auto()
 
@@ -35,8 +37,7 @@ def _now(code: Code, watch: Word) -> Word:
     return watch[Watch.SECONDS] * 1_000_000_000 + watch[Watch.NANOSECONDS]
 
 
-def emit_start(code: Code, watch: Word, thread_state: Word) -> None:
-    watch[Watch.THREAD_STATE] = thread_state
+def emit_start(code: Code, watch: Word) -> None:
     watch[Watch.DEADLINE] = _now(code, watch) + INTERVAL_NANOSECONDS
 
 
@@ -52,5 +53,6 @@ def emit_poll(code: Code, watch: Word) -> Word:
             ending.set(NOT_RUN)
         with code.when(has_raised):
             ending.set(RAISED)
-        emit_start(code, watch, code.call("PyEval_SaveThread"))
+        code.call("PyEval_SaveThread")
+        emit_start(code, watch)
     return ending.get()

@@ -1,6 +1,6 @@
 """The threads that share a launch.
 
-A launch is a list of items, each a range of one kernel's tasks. Every thread starts on its own
+A job is a list of items, each a range of one kernel's tasks. Every thread starts on its own
 stretch of the list, which keeps the same data in the same core's cache from call to call, and then
 helps with the others'. The caller works too and waits only for items that have been started, so a
 worker that is slow to wake costs nothing. A caller that finds the workers taken runs alone.
@@ -14,12 +14,11 @@ import threading
 from contextlib import suppress
 from enum import IntEnum, auto
 from functools import cache
-from typing import NamedTuple
 
 from llvmlite import ir
 
 from fusec.dialects.errors import FusecError
-from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word
+from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
 from fusec.runtime.signals import emit_poll
 from fusec.targets.cpu.cores import core_count, run_on, usable_cores
 from fusec.targets.cpu.engine import compile_lock, function_address
@@ -31,29 +30,24 @@ LINE_WORDS = 16
 """Words that different threads write are this far apart, so that they share no cache line."""
 
 
-class Tasks(NamedTuple):
-    """One call of a kernel, before it is cut into items."""
+class Call(Fields):
+    """One call of a kernel, whose tasks are cut into ITEMS ranges of about equal length."""
 
-    kernel: int
-    parameters: list[int]
-    number: int
-    work: int
-    most_threads: int = MAX_THREADS
-
-
-class Item(Fields):
     KERNEL = auto()
     PARAMETERS = auto()
-    BEGIN = auto()
-    END = auto()
+    TASKS = auto()
+    FIRST_ITEM = auto()
+    ITEMS = auto()
 
 
 class Job(Fields):
     POLL = auto()
-    """The function that a kernel calls within a long task, as `llvm_polling.py` describes."""
-    ITEMS = auto()
+    """The function that a kernel calls within a long task, as `emitter/polling.py` describes."""
+    CALLS = auto()
+    CALL_COUNT = auto()
     COUNT = auto()
-    BASES = auto()
+    """The number of items in all the calls."""
+    FRAME = auto()
     SCRATCH = auto()
     SCRATCH_PER_THREAD = auto()
     WATCH = auto()
@@ -87,35 +81,41 @@ def _seat(pool: Word, thread: Word) -> Word:
     return pool.at(thread * LINE_WORDS + Pool.FIRST_SEAT)
 
 
-def _poll(code: Code, job: Word, thread: Word) -> None:
-    """No handler may run once one has raised, as Python's error is set."""
+@subroutine
+def poll(code: Code, job: Word, thread: Word) -> Word:
+    """Returns the job's ENDING. No handler may run once one has raised, as an error is set."""
     is_watcher = thread.equals(0) & job[Job.WATCH].differs(0)
     with code.when(is_watcher), code.when(job[Job.ENDING].equals(0)):
         ending = emit_poll(code, job[Job.WATCH])
         with code.when(ending):
             job.at(Job.ENDING).write_atomic(ending)
+    return job.at(Job.ENDING).read_atomic()
 
 
-def _emit_kernels_poll(module: ir.Module, symbol: str) -> None:
-    code = Code(module, symbol, 2)
-    job, thread = code.arguments
-    _poll(code, job, thread)
-    code.return_(job.at(Job.ENDING).read_atomic())
+def _call_holding(code: Code, job: Word, item: Word) -> Word:
+    """Returns the `Call` that an item belongs to, which it finds by bisection."""
+    calls, low, high = job[Job.CALLS], Variable(code, 0), Variable(code, job[Job.CALL_COUNT])
+    with code.while_(lambda: low.get() + 1 < high.get()):
+        middle = (low.get() + high.get()) >> 1
+        is_beyond = calls.at(middle * len(Call))[Call.FIRST_ITEM] > item
+        low.set(is_beyond.choose(low.get(), middle))
+        high.set(is_beyond.choose(middle, high.get()))
+    return calls.at(low.get() * len(Call))
 
 
-def poll_address() -> int:
-    return function_address("poll", _emit_kernels_poll)
-
-
-def _run_item(code: Code, job: Word, number: Word, thread: Word) -> None:
-    item = job[Job.ITEMS].at(number * len(Item))
-    scratch = job[Job.SCRATCH] + thread * job[Job.SCRATCH_PER_THREAD]
-    arguments = job[Job.BASES], item[Item.PARAMETERS], item[Item.BEGIN], item[Item.END], scratch
+@subroutine
+def run_item(code: Code, job: Word, item: Word, thread: Word) -> None:
     with code.when(job.at(Job.ENDING).read_atomic().equals(0)):
-        code.call(item[Item.KERNEL], *arguments, job, thread)
-        _poll(code, job, thread)
+        call = _call_holding(code, job, item)
+        tasks, items, own = call[Call.TASKS], call[Call.ITEMS], item - call[Call.FIRST_ITEM]
+        begin, end = (tasks // items * n + tasks % items * n // items for n in (own, own + 1))
+        scratch = job[Job.SCRATCH] + thread * job[Job.SCRATCH_PER_THREAD]
+        given = job[Job.FRAME], call[Call.PARAMETERS], begin, end, scratch
+        code.call(call[Call.KERNEL], *given, job, thread)
+        poll(code, job, thread)
 
 
+@subroutine
 def emit_drain(code: Code, pool: Word, thread: Word) -> None:
     job, threads = pool[Pool.JOB], pool[Pool.THREADS]
     number, has_long_tasks = Variable(code, 0), job[Job.POLL]
@@ -129,7 +129,7 @@ def emit_drain(code: Code, pool: Word, thread: Word) -> None:
             return number.get() < seat[Seat.END_ITEM]
 
         with code.while_(claim):
-            _run_item(code, job, number.get(), thread)
+            run_item(code, job, number.get(), thread)
     with code.when(has_long_tasks):
         job.at(Job.WORKING).update_atomic("sub", 1)
         # The others' last items may be long, and only the caller can handle signals meanwhile.
@@ -139,7 +139,7 @@ def emit_drain(code: Code, pool: Word, thread: Word) -> None:
         ):
             _spin(code, spins)
             with code.when((spins.get() % SPINS_PER_YIELD).equals(0)):
-                _poll(code, job, thread)
+                poll(code, job, thread)
 
 
 def _spin(code: Code, spins: Variable) -> None:
@@ -158,16 +158,11 @@ def emit_seating(code: Code, pool: Word, job: Word) -> None:
         _seat(pool, thread)[Seat.END_ITEM] = (count * (thread + 1) + threads - 1) // threads
 
 
-def emit_launch(code: Code, pool: Word, job: Word, is_parallel: Word) -> None:
-    """Runs every item of the job."""
-    count = job[Job.COUNT]
-    is_shared = Variable(code, 0)
-    with code.when(is_parallel):
-        is_shared.set(pool.at(Pool.TAKEN).update_atomic("xchg", 1).equals(0))
-    with code.when(is_shared.get().equals(0)), code.count(count) as number:
-        _run_item(code, job, number, code.word(0))
-    with code.when(is_shared.get()):
-        threads = pool[Pool.THREADS]
+def emit_sharing(code: Code, pool: Word, job: Word) -> Word:
+    """Runs the job with the workers, unless they are absent or taken. Returns whether it did."""
+    is_shared, threads = Variable(code, 0), pool[Pool.THREADS]
+    with code.when(threads), code.when(pool.at(Pool.TAKEN).update_atomic("xchg", 1).equals(0)):
+        is_shared.set(1)
         emit_seating(code, pool, job)
         pool.at(Pool.MEMBERS).update_atomic("add", 1)
         pool.at(Pool.GENERATION).update_atomic("add", 1)
@@ -183,6 +178,7 @@ def emit_launch(code: Code, pool: Word, job: Word, is_parallel: Word) -> None:
         with code.while_(pool.at(Pool.MEMBERS).read_atomic):
             _spin(code, spins)
         pool.at(Pool.TAKEN).update_atomic("xchg", 0)
+    return is_shared.get()
 
 
 def _emit_worker(module: ir.Module, symbol: str) -> None:

@@ -43,7 +43,7 @@ CROSS_COMPILE = """
     import random_models, random_programs
     from fusec.api.guard_function import graph_inputs
     from fusec.targets.cpu import engine
-    from fusec.runtime import entry, program, threads
+    from fusec.runtime import entry, interpreter, program, threads
     from fusec.runtime.executable import Executable
 
     def assemble(identity, source):
@@ -55,7 +55,7 @@ CROSS_COMPILE = """
 
     program.request = engine.request = assemble
     engine.address_of = id
-    for emit in (entry._emit_run, threads._emit_worker):
+    for emit in (entry._emit_entry, interpreter._emit_interpreter, threads._emit_worker):
         engine.function_address("", emit)
     for seed in range(4, 7):
         model = random_models.Model(seed)

@@ -8,7 +8,7 @@ from xdsl.context import Context
 import fusec
 from fusec.dialects.parsing import parse
 from fusec.pipelines import Fuse
-from fusec.runtime import plan
+from fusec.runtime import recycling
 from fusec.runtime.threads import thread_count
 
 SQUARE = "!t = tensor<?x?xf32, #graph.dims<N, N>>\nfunc.func @main(%x: !t, %y: !t) -> (!t, !t) {"
@@ -62,8 +62,8 @@ def test_a_tile_of_tiny_symbolic_images_takes_little_scratch(normal, monkeypatch
       %z = graph.add %x, %y
       func.return %z : !t
     }""")
-    sizes, allocator = [], plan.allocator
-    monkeypatch.setattr(plan, "allocator", lambda *x: sizes.append(np.prod(x[0])) or allocator(*x))
+    sizes, lease = [0], recycling.lease
+    monkeypatch.setattr(recycling, "lease", lambda size: sizes.append(size) or lease(size))
     x, y = normal(6, 33, 3, 2, 2), normal(6, 33, 3, 2, 2).swapaxes(3, 4)
     assert_same(compiled(x, y), x + y)
     assert max(sizes) < thread_count() << 24

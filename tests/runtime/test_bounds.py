@@ -54,10 +54,9 @@ def test_every_tail_length(schedule_for, name, dtype, vector_bits):
 def test_every_buffer_of_a_call_is_guarded(at_end):
     """Or else the test above would prove nothing about those that fusec allocates."""
     jitted = fusec.jit(lambda x: nn.barrier(x + 1) * 2)
-    with guarded_buffers(jitted, at_end):
+    with guarded_buffers(jitted, at_end) as leased:
         result = jitted(np.ones(1001, "f4"))
-        ((_, kept),) = jitted._variants[0].dispatcher.plans.values()
-    (temporary,) = next(each for each in kept if isinstance(each, dict)).values()
+    temporary = leased[-1]
     assert (temporary.view("f4") == 2).all()
     for buffer in (result, temporary):
         assert (buffer.ctypes.data + buffer.nbytes * at_end) % mmap.PAGESIZE == 0

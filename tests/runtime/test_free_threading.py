@@ -1,12 +1,12 @@
 """What the native entry must not leave to the GIL. Each test shows it on any build of Python."""
 
-import ctypes
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from numpy.lib.array_utils import byte_bounds
 
 import fusec
 from fusec.runtime import dispatch, entry
@@ -33,45 +33,45 @@ def planned():
     return dispatcher
 
 
-def test_a_call_owns_a_plan_that_is_dropped_as_soon_as_it_is_found():
-    class Dropping(dict):
-        __getitem__ = dict.pop
+def test_a_call_owns_plans_that_are_dropped_as_soon_as_they_are_found():
+    class Dropping(list):
+        __getitem__ = list.pop
 
     plans = Dropping(planned().plans)
-    table = weakref.ref(next(iter(plans.values()))[0])
+    table = weakref.ref(next(iter(plans))[0][0])
     assert (entry.runner(plans)(ones(), ones(), 2) == 3).all()
     assert not plans and table() is None
 
 
-def test_a_call_that_gives_up_lets_go_of_its_plan():
+def test_a_call_that_gives_up_lets_go_of_its_plans():
     dispatcher, x = planned(), ones()
-    (plan,) = dispatcher.plans.values()
-    references = sys.getrefcount(plan)
+    (plans,) = dispatcher.plans
+    references = sys.getrefcount(plans), sys.getrefcount(plans[0])
     assert dispatcher.run(x, x, 2) is None
     assert dispatcher.run(x, x.copy(), 1 << 70) is None
     assert dispatcher.run(x[1:], x.copy(), 2) is None
-    assert sys.getrefcount(plan) == references
+    assert (sys.getrefcount(plans), sys.getrefcount(plans[0])) == references
 
 
 @pytest.mark.parametrize("is_locked", [False, True])
 def test_addresses_that_another_thread_is_recording_are_not_trusted(is_locked):
     dispatcher, x, y = planned(), ones(), ones()
-    ((table, _),) = dispatcher.plans.values()
-    record = (ctypes.c_int64 * 4).from_address(int(table[entry.Table.DISJOINT_BASES]))
     assert dispatcher.run(x, y, 0) is not None
-    assert record[:3] == [0, x.ctypes.data, y.ctypes.data]
-    record[0], record[2] = is_locked, x.ctypes.data
+    (((_, kept),),) = dispatcher.plans
+    spans = [0, *byte_bounds(x), *byte_bounds(y)]
+    (record,) = (each for each in kept if type(each) is np.ndarray and [*each[:5]] == spans)
+    record[0], record[3:5] = is_locked, byte_bounds(x)
     assert (dispatcher.run(x, x, 0) is None) == is_locked
     assert record[0] == is_locked
 
 
 def test_threads_call_while_others_clear_the_plans(target, monkeypatch):
-    for module in dispatch, cuda_dispatch:
-        monkeypatch.setattr(module, "MAX_PLANS", 2)
+    monkeypatch.setattr(cuda_dispatch, "MAX_PLANS", 2)
+    monkeypatch.setattr(dispatch, "MAX_LAYOUTS", 2)
     compiled = fusec.compile(ACCUMULATE)
 
     def work(number):
-        total = ones(300 + 4 * number)
+        total = ones(1200)[:: number + 1] if target == "cpu" else ones(300 + 4 * number)
         for _ in range(rounds := 300 if target == "cpu" else 20):
             result = compiled(total, ones(len(total)), number)
         return (result == rounds * number + 1).all()

@@ -6,13 +6,9 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import ROOT, assert_close, assert_same, run_python
 
 import fusec
-from fusec.runtime import dispatch
-from fusec.runtime.arena import Lifetime, pack
 from fusec.runtime.heap import Heap
 
 
@@ -122,15 +118,6 @@ def test_calls_leak_nothing(normal):
     assert sys.getallocatedblocks() - blocks < 1000
 
 
-def test_plans_are_bounded_when_every_size_is_new(monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_PLANS", 16)
-    jitted, x = fusec.jit(lambda x: x - x.max()), np.ones(300)
-    for n in range(200, 300):
-        assert not jitted(x[:n]).any()
-    (variant,) = jitted._variants
-    assert len(variant.dispatcher.plans) <= 16
-
-
 def test_a_function_that_is_dropped_leaves_nothing():
     def blocks_after_more():
         for _ in range(30):
@@ -140,25 +127,6 @@ def test_a_function_that_is_dropped_leaves_nothing():
 
     before = blocks_after_more()
     assert blocks_after_more() - before < 300
-
-
-@settings(derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4), st.integers(1, 500)), max_size=12))
-def test_buffers_alive_together_never_overlap(drawn):
-    lifetimes = [Lifetime(first, first + length, size) for first, length, size in drawn]
-    offsets, end = pack(lifetimes, 0, 64)
-    for time in range(14):
-        spans = sorted(
-            (at, at + x.size)
-            for at, x in zip(offsets, lifetimes, strict=True)
-            if x.first <= time <= x.last
-        )
-        edges = [edge for span in spans for edge in span] + [end]
-        assert edges == sorted(edges)
-
-
-def test_dead_buffers_are_reused():
-    assert pack([Lifetime(n, n + 1, 6400) for n in range(10)], 0, 64)[1] == 12800
 
 
 def test_bits_do_not_depend_on_the_thread_count():

@@ -16,9 +16,8 @@ from support import ROOT, assert_close, run_python
 
 import fusec
 from fusec import barrier
-from fusec.runtime import interruptible
+from fusec.runtime import dispatch, interruptible, launch
 from fusec.runtime.heap import Heap
-from fusec.runtime.plan import Planner
 from fusec.targets.cpu.emitter import polling
 
 ENDLESS = np.linspace(0, 1, 3_000_000)
@@ -32,17 +31,17 @@ def signalled(action):
     def handle(_, frame):
         nonlocal last
         before, last = last, (frame, frame.f_lasti)
-        if before == last and frame.f_code.co_name in ("plan_and_run", "run"):
+        if before == last and frame.f_code.co_name == "plan_and_run":
             action()
 
-    def plan_and_start(planner, plan=Planner.plan):
-        planned = plan(planner)
+    def plan_and_start(*given, plan_for=dispatch.plan_for):
+        planned = plan_for(*given)
         signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
         return planned
 
     previous = signal.signal(signal.SIGALRM, handle)
     try:
-        with mock.patch.object(Planner, "plan", plan_and_start):
+        with mock.patch.object(dispatch, "plan_for", plan_and_start):
             yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -206,14 +205,15 @@ def test_many_arrays_can_be_written_late(monkeypatch):
         for number, x in enumerate(arrays):
             x += number
 
-    monkeypatch.setattr(interruptible, "_writes_early", lambda *_: True)
+    monkeypatch.setattr(interruptible, "writes_early", lambda *_: 1)
     add_up(arrays := [np.zeros(5) for _ in range(20)])
     assert (np.arange(20) == np.stack(arrays).T).all()
 
 
 def test_late_writes_and_polls_change_no_result(monkeypatch):
     monkeypatch.setattr(interruptible, "LONGEST_UNWATCHED_WORK", 1)
+    monkeypatch.setattr(launch, "LONGEST_TASK", 1)
     monkeypatch.setattr(polling, "STEPS_BETWEEN_POLLS", 10)
-    monkeypatch.setattr(interruptible, "WORK_PER_COPIED_BYTE", 0)
+    monkeypatch.setattr(interruptible, "WORK_PER_COPIED_BYTE", 1)
     for seed in range(12):
         fuzzing.run("programs", seed)

@@ -1,7 +1,8 @@
 """Calls a part's function on torch's tensors, where they lie."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +12,26 @@ from xdsl.dialects.func import FuncOp
 from fusec.api.compiled import CompiledFunction, as_tuple
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
-from fusec.dialects.index import Indices, evaluate
-from fusec.dialects.tensors import Spec, spec_of
-from fusec.frontends.torch.memory import allocator
+from fusec.dialects.index import Indices
+from fusec.dialects.tensors import spec_of
+from fusec.frontends.torch.memory import allocators
 from fusec.frontends.torch.values import DTYPES, TORCH_DTYPES, example
 from fusec.fusion.engine.policy import Policy
-from fusec.runtime import interruptible
-from fusec.runtime.dispatch import MAX_PLANS
+from fusec.runtime.dispatch import CpuDispatcher
+from fusec.runtime.entry import Readers
 from fusec.runtime.executable import Executable
-from fusec.runtime.external_pool import GuestPlan, find_openmp
+from fusec.runtime.external_pool import find_openmp
+from fusec.runtime.matching import Convention
+from fusec.runtime.plan import Foreign
 from fusec.runtime.program import CpuProgram
+from fusec.runtime.threads import thread_count
+from fusec.runtime.translation import ForeignResult
 
 _openmp = cache(lambda: find_openmp(torch._C.__file__))
-_address = torch.Tensor.data_ptr
+_CONVENTION = Convention(TORCH_DTYPES.__getitem__, counts_bytes=False)
+_READERS = Readers(
+    torch.Tensor.data_ptr, attrgetter("dtype"), attrgetter("shape"), torch.Tensor.stride
+)
 
 
 def layout_of(tensor: torch.Tensor) -> Array:
@@ -41,44 +49,37 @@ class Result(NamedTuple):
     is_the_callers: bool
 
 
-def _allocator(spec: Spec, result: Result, sizes: dict[str, int]) -> Callable[[], torch.Tensor]:
-    shape, steps = (tuple(evaluate(x, sizes) for x in xs) for xs in (spec.shape, result.strides))
-    return allocator(shape, spec.dtype, steps, result.is_the_callers)
+def _count_threads() -> int:
+    """Without OpenMP, a call uses all of fusec's own pool, unless one thread is asked for."""
+    return thread_count() if torch.get_num_threads() > 1 else 1
 
 
 class CpuCall:
     def __init__(self, function: FuncOp, results: Sequence[Result]) -> None:
         self.executable = Executable(function, Policy.name)
-        self.results = [*zip(map(spec_of, return_op(function).operands), results, strict=True)]
-        self.plans: dict[object, tuple[GuestPlan, list[Callable[[], torch.Tensor]]]] = {}
+        made = [
+            ForeignResult(result.strides, *allocators(spec_of(value).dtype, result.is_the_callers))
+            for value, result in zip(return_op(function).operands, results, strict=True)
+        ]
+        count = torch.get_num_threads if _openmp() else _count_threads
+        self.dispatcher = CpuDispatcher(Foreign(_CONVENTION, _READERS, made, count, _openmp()))
+        self._run = self.dispatcher.run
 
-    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        key = torch.get_num_threads(), *[(x.shape, x.stride(), x.dtype) for x in tensors]
-        if (known := self.plans.get(key) or self._plan(key, tensors)) is not None:
-            plan, allocators = known
-            results = [new() for new in allocators]
-            if plan.run(*map(_address, tensors), *map(_address, results)):
-                return results
-        return self._run_on_copies(tensors)
+    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        results: Sequence[torch.Tensor] | None = self._run(*tensors)
+        return self._plan_and_run(tensors) if results is None else results
 
     def compile_ahead(self, layouts: Sequence[Array]) -> None:
-        """LLVM then works on this part while the next ones are lowered."""
         if not self.executable.needs_copies(layouts):
             self.executable.program_for(layouts, CpuProgram)
 
-    def _plan(self, key: object, tensors: Sequence[torch.Tensor]) -> Any:
-        specs, layouts = self.executable.specs, [*map(layout_of, tensors)]
-        is_as_traced = all(x.dtype == s.dtype.numpy for x, s in zip(layouts, specs, strict=True))
-        if not is_as_traced or self.executable.needs_copies(layouts):
-            return None
-        program, sizes = interruptible.program_for(self.executable, layouts)
-        if len(self.plans) >= MAX_PLANS:
-            self.plans.clear()
-        plan = GuestPlan(program, sizes, layouts, torch.get_num_threads(), _openmp())
-        self.plans[key] = known = plan, [_allocator(*each, sizes) for each in self.results]
-        return known
+    def _plan_and_run(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        specs, layouts, results = self.executable.specs, [*map(layout_of, tensors)], None
+        if all(x.dtype == spec.dtype.numpy for x, spec in zip(layouts, specs, strict=True)):
+            results = self.dispatcher.plan_and_run(self.executable, tensors, layouts)
+        return self._run_on_copies(tensors) if results is None else results
 
-    def _run_on_copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _run_on_copies(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """For a destination that shares memory, or an op that gave another type than it traced."""
         assigned, specs = self.executable.assigned, self.executable.specs
         copies = [

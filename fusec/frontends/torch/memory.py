@@ -5,7 +5,6 @@ gradients are torch's own, since a tensor on foreign memory cannot be resized.
 """
 
 import ctypes
-import math
 import mmap
 from collections.abc import Callable
 from functools import partial
@@ -23,24 +22,28 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 )
 
 
-def _on_huge_pages(new: Callable[[], torch.Tensor], size: int) -> torch.Tensor:
+Shape = tuple[int, ...]
+
+
+def _own(new: Callable[..., torch.Tensor], shape: Shape, strides: Shape, size: int) -> torch.Tensor:
     """Touching fresh pages of the usual size costs more than most kernels do."""
-    tensor = new()
-    skipped = -tensor.data_ptr() % mmap.PAGESIZE
-    _madvise(tensor.data_ptr() + skipped, size - skipped, mmap.MADV_HUGEPAGE)
+    tensor = new(shape, strides)
+    if size >= SMALLEST_ON_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + skipped, size - skipped, mmap.MADV_HUGEPAGE)
     return tensor
 
 
-def allocator(
-    shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...], is_the_callers: bool
-) -> Callable[[], torch.Tensor]:
-    size, kind = math.prod(shape) * dtype.numpy.itemsize, TORCH_DTYPES[dtype]
-    if is_the_callers or size < recycling.SMALLEST_RECYCLED:
-        own = partial(torch.empty_strided, shape, strides, dtype=kind, device="cpu")
-        is_huge = size >= SMALLEST_ON_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE")
-        return partial(_on_huge_pages, own, size) if is_huge else own
+def _recycled(dtype: DType, shape: Shape, strides: Shape, size: int) -> torch.Tensor:
     stored = np.dtype(np.int16) if dtype is BF16 else dtype.numpy
-    new = recycling.allocator(shape, stored, tuple(step * stored.itemsize for step in strides))
-    if dtype is BF16:
-        return lambda: torch.from_numpy(new()).view(kind).detach()
-    return lambda: torch.from_numpy(new())
+    steps = [step * stored.itemsize for step in strides]
+    tensor = torch.from_numpy(np.ndarray(shape, stored, recycling.lease(size), 0, steps))
+    return tensor.view(TORCH_DTYPES[dtype]).detach() if dtype is BF16 else tensor
+
+
+def allocators(
+    dtype: DType, is_the_callers: bool
+) -> tuple[Callable[..., torch.Tensor], Callable[..., torch.Tensor]]:
+    """Returns the functions that make a small result and a large one."""
+    small = partial(torch.empty_strided, dtype=TORCH_DTYPES[dtype], device=torch.device("cpu"))
+    return small, partial(_own, small) if is_the_callers else partial(_recycled, dtype)

@@ -1,9 +1,9 @@
 """Translates one vectorised kernel to an LLVM function.
 
-    void kernel(char **bases, int64 *parameters, int64 begin, int64 end, char *scratch)
+    void kernel(int64 *frame, int64 *parameters, int64 begin, int64 end, char *scratch)
 
-runs the tasks from `begin` up to `end`. `parameters` holds, for each buffer, an entry of `bases`
-and a byte offset from it, and then the sizes. `scratch` is private to the calling thread.
+runs the tasks from `begin` up to `end`. `parameters` says which word of `frame` holds each buffer's
+address, and then each size. `scratch` is private to the calling thread.
 """
 
 from xdsl.dialects import arith, math, memref, vector
@@ -243,18 +243,15 @@ def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str, polls: bool = 
     """The body is a function of its own, as only arguments can be declared not to alias."""
     types = [POINTER, POINTER, I64, I64, POINTER, *POLL_TYPES * polls]
     builder = Builder(module, symbol, types, "nounwind")
-    bases, parameters, begin, end, scratch, *caller = builder.arguments
+    frame, parameters, begin, end, scratch, *caller = builder.arguments
 
     def word(table: Value, position: Value, type_: Type = I64) -> Value:
         return builder.load(type_, builder.offset(table, I64, position))
 
     count = len(kernel.body.args)
-    given = [word(parameters, I64(n)) for n in range(2 * count + len(kernel.sizes))]
-    buffers = [
-        builder.offset(word(bases, given[2 * n], POINTER), I8, given[2 * n + 1])
-        for n in range(count)
-    ]
-    sizes = given[2 * count :]
+    numbers = [word(parameters, I64(n)) for n in range(count + len(kernel.sizes))]
+    buffers = [word(frame, number, POINTER) for number in numbers[:count]]
+    sizes = [word(frame, number) for number in numbers[count:]]
     builder.names.update(zip(map(str, kernel.sizes), sizes, strict=True))
     offsets, size = _local_offsets(kernel)
     if offsets and scratch_bytes(kernel) == 0:

@@ -1,0 +1,158 @@
+"""Plans a host program's memory: which temporaries share an arena, and when memory is freed.
+
+Each block is planned by itself. Its temporaries lie in one arena, which is allocated as the block
+starts, or in a further one after each op that binds a size that they need. A result, and a tensor
+that leaves its block through a yield, keeps its own `host.alloc`.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp, TensorType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects import host
+from fusec.dialects.control import (
+    LOOPS,
+    STRUCTURED,
+    aliases_of,
+    ancestor_in,
+    blocks_of,
+    host_ops,
+    inner_blocks,
+)
+from fusec.dialects.dtypes import U8
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import Sizes, functions
+from fusec.dialects.graph.control import CallHost, ControlOp, Require
+from fusec.dialects.graph.sources import Data
+from fusec.dialects.index import Index, names, round_up, variable
+from fusec.dialects.limits import MAX_ELEMENTS
+from fusec.dialects.tensors import Spec, spec_of, tensor_type
+from fusec.lowering.stacking import Lifetime, choose_stacking, offsets_in, symbolic_maximum
+
+ALIGNMENT = 64
+
+
+def _allocates(op: Operation) -> bool:
+    """Returns whether the op, or any op inside it, leaves memory for a `host.collect` to free."""
+    inner = (x for block in inner_blocks(op) for x in host_ops(block))
+    return any(isinstance(x, host.Alloc | CallHost) for x in (op, *inner))
+
+
+class _BlockPlanner:
+    def __init__(
+        self, block: Block, alignment: int, hints: dict[str, int], new_names: Iterator[str]
+    ) -> None:
+        self.block, self.alignment, self.hints, self.new_names = block, alignment, hints, new_names
+        self.ops = list(block.ops)
+        self.positions = {op: position for position, op in enumerate(self.ops)}
+
+    def last_use(self, value: SSAValue, start: int) -> int:
+        """Returns the position of the block's last op that may use the value's memory."""
+        users = (x.operation for alias in aliases_of(value, self.block) for x in alias.uses)
+        positions = (self.positions.get(ancestor_in(self.block, op), start) for op in users)
+        return max(positions, default=start)
+
+    def form_arenas(self) -> None:
+        binders: dict[str, int] = {}
+        groups: dict[int, dict[host.Alloc, Lifetime]] = defaultdict(dict)
+        for position, op in enumerate(self.ops):
+            if isinstance(op, ControlOp):
+                binders.update(dict.fromkeys(op.binds(), position))
+            if not isinstance(op, host.Alloc):
+                continue
+            if (last := self.last_use(op.result, position)) < len(self.ops) - 1:
+                size = round_up(op.capacity, self.alignment) or self.alignment
+                binder = max((binders.get(name, -1) for name in names(size)), default=-1)
+                groups[binder][op] = Lifetime(position, last, size)
+        starts = {binder: self._after_guards(binder) for binder in groups}
+        views = [view for key, each in groups.items() for view in self._pack(each, starts[key])]
+        for alloc, view in views:
+            Rewriter.replace_op(alloc, view)
+
+    def _after_guards(self, binder: int) -> Operation:
+        return next(op for op in self.ops[binder + 1 :] if not isinstance(op, Require | Data))
+
+    def _pack(
+        self, lifetimes: dict[host.Alloc, Lifetime], start: Operation
+    ) -> list[tuple[host.Alloc, host.View]]:
+        """Inserts an arena before `start`, and returns a view of it for each temporary."""
+        defined: dict[Index, Index] = {}
+
+        def define(value: Index) -> Index:
+            if value not in defined:
+                defined[value] = variable(next(self.new_names))
+                op = host.Define.make(size=defined[value], value=value)
+                Rewriter.insert_op(op, InsertPoint.before(start))
+            return defined[value]
+
+        stacking = choose_stacking([*lifetimes.values()], self.hints)
+        sizes = [each.size for each in lifetimes.values()]
+        highest: Callable[[list[Index]], Index] = partial(symbolic_maximum, define=define)
+        offsets, total = offsets_in(stacking, sizes, highest)
+        if not (isinstance(total, int) and total <= MAX_ELEMENTS) and total not in defined.values():
+            total = define(total)
+        arena = host.Alloc.make((), [tensor_type(Spec((total,), U8))], strides=(1,))
+        arena.result.name_hint = "arena"
+        Rewriter.insert_op(arena, InsertPoint.before(start))
+        view = partial(host.View.make, arena.results)
+        return [
+            (op, view(op.result_types, op.location, offset=offsets[n], **op.stated))
+            for n, op in enumerate(lifetimes)
+        ]
+
+    def insert_collections(self) -> None:
+        """Frees dead memory before more is allocated, and at the end of each step of a loop."""
+        live = {x: self.last_use(x, -1) for x in self.block.args if isinstance(x.type, TensorType)}
+        parent, has_garbage = self.block.parent_op(), False
+        is_step = isinstance(parent, LOOPS) and _allocates(parent)
+        for position, op in enumerate(self.ops):
+            is_back_edge = is_step and isinstance(op, scf.YieldOp)
+            allocates = _allocates(op)
+            if allocates or is_back_edge:
+                kept = {x: last for x, last in live.items() if last >= position}
+                if is_back_edge or has_garbage or len(kept) < len(live):
+                    Rewriter.insert_op(host.Collect.make([*kept]), InsertPoint.before(op))
+                live, has_garbage = kept, allocates and isinstance(op, STRUCTURED)
+            for result in op.results if allocates or isinstance(op, STRUCTURED) else ():
+                views = (x.operation for x in result.uses if isinstance(x.operation, host.View))
+                members = (result, *(view.results[0] for view in views))
+                live[result] = max(self.last_use(x, position) for x in members)
+
+
+def plan_buffers(function: FuncOp, alignment: int = ALIGNMENT) -> None:
+    ops = list(host_ops(function.body.block))
+    if any(isinstance(op, host.View | host.Collect) for op in ops):
+        return
+    taken = {name for op in ops if isinstance(op, ControlOp) for name in op.binds()}
+    taken.update(name for x in function.args for n in spec_of(x).shape for name in names(n))
+    new_names = (name for number in count() if (name := f"_at{number}") not in taken)
+    hints = dict(Sizes(function).hints)
+    for block in blocks_of(function):
+        _BlockPlanner(block, alignment, hints, new_names).form_arenas()
+    if any(isinstance(op, (*STRUCTURED, ControlOp)) for op in ops):
+        for block in blocks_of(function):
+            _BlockPlanner(block, alignment, hints, new_names).insert_collections()
+
+
+@dataclass(frozen=True)
+class PlanBuffers(ModulePass):
+    """Gives each temporary an offset in an arena, and frees what loops and branches leave."""
+
+    name = "plan-buffers"
+    alignment: int = ALIGNMENT
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if self.alignment < 1:
+            raise FusecError(f"the alignment must be at least 1, not {self.alignment}")
+        for function in functions(op):
+            plan_buffers(function, self.alignment)

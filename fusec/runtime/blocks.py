@@ -1,0 +1,214 @@
+"""The memory that a call allocates as it runs: its temporaries, and its results.
+
+Blocks in use form a stack. A collection moves those that are no longer reachable to a list of idle
+ones, so the steps of a loop take turns with a few blocks and do not go to the system for more.
+Small blocks come from malloc, and large ones are leased through Python (`recycling.py`).
+"""
+
+from enum import auto
+
+from fusec.dialects.limits import MAX_RANK
+from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
+from fusec.runtime.state import (
+    HEADER_WORDS,
+    Flag,
+    Instruction,
+    NumpyArray,
+    State,
+    Table,
+    call_python,
+    integer_in,
+    take_gil,
+)
+from fusec.runtime.threads import Job
+from fusec.targets.cpu.description import CACHE_LINE
+
+
+class Block(Fields):
+    NEXT = auto()
+    ADDRESS = auto()
+    CAPACITY = auto()
+    LEASE = auto()
+    """The array that owns a large block's memory, or 0 if the memory follows this record."""
+
+
+def push(head: Word, block: Word) -> None:
+    block[Block.NEXT] = head[0]
+    head[0] = block
+
+
+@subroutine
+def free_smaller(code: Code, state: Word, head: Word, limit: Word) -> None:
+    """Frees the blocks of a list whose capacity is below the limit, which is unsigned."""
+    link = Variable(code, head)
+    with code.while_(lambda: link.get()[0]):
+        block = link.get()[0]
+        with code.either(block[Block.CAPACITY].is_below(limit)) as (then, otherwise):
+            with then:
+                link.get()[0] = block[Block.NEXT]
+                with code.when(block[Block.LEASE]):
+                    take_gil(code, state)
+                    code.call("Py_DecRef", block[Block.LEASE])
+                code.call("free", block)
+            with otherwise:
+                link.set(block.at(Block.NEXT))
+
+
+@subroutine
+def malloc(code: Code, state: Word, size: Word) -> Word:
+    """Returns the memory, or 0 with MemoryError set."""
+    memory = code.call("malloc", size)
+    with code.when(memory.equals(0)):
+        take_gil(code, state)
+        code.call("PyErr_NoMemory")
+    return memory
+
+
+def _is_small(state: Word, size: Word) -> Word:
+    """A size that has overflowed is not small, so Python gets to report it."""
+    return size.is_below(state[State.TABLE][Table.SMALLEST_LEASED])
+
+
+def _new_block(code: Code, state: Word, size: Word, lease: Word) -> Word:
+    capacity, is_small = Variable(code, 0), _is_small(state, size)
+    with code.when(is_small):
+        capacity.set(CACHE_LINE)
+        with code.while_(lambda: capacity.get() < size):
+            capacity.set(capacity.get() * 2)
+    block = malloc(code, state, capacity.get() + len(Block) * WORD_BYTES + CACHE_LINE)
+    with code.when(block.equals(0)):
+        code.return_(0)
+    block[Block.ADDRESS] = (block.at(len(Block)) + CACHE_LINE - 1) & -CACHE_LINE
+    block[Block.CAPACITY], block[Block.LEASE] = capacity.get(), 0
+    with code.when(is_small.equals(0)):
+        block[Block.LEASE] = array = call_python(code, state, lease, state[Job.FRAME])
+        with code.when(array.equals(0)):
+            code.call("free", block)
+            code.return_(0)
+        block[Block.ADDRESS] = array[HEADER_WORDS + NumpyArray.DATA]
+        block[Block.CAPACITY] = array[HEADER_WORDS + NumpyArray.SHAPE][0]
+    return block
+
+
+@subroutine
+def take_block(code: Code, state: Word, size: Word, lease: Word) -> Word:
+    """Returns the smallest idle block that fits, or a new one, or 0 after an error.
+
+    The block is on no list. `lease` is a Python function of the frame's address.
+    """
+    idle = state.at(State.IDLE_BLOCKS)
+    link, best, least = Variable(code, idle), Variable(code, 0), Variable(code, -1)
+    with code.while_(lambda: link.get()[0]):
+        capacity = link.get()[0][Block.CAPACITY]
+        with code.when(capacity.is_below(size).equals(0) & capacity.is_below(least.get())):
+            best.set(link.get())
+            least.set(capacity)
+        link.set(link.get()[0].at(Block.NEXT))
+    with code.when(best.get()):
+        block = best.get()[0]
+        best.get()[0] = block[Block.NEXT]
+        code.return_(block)
+    # All idle blocks are too small. A tensor that grows would leave ever more of those behind.
+    free_smaller(code, state, idle, size)
+    return _new_block(code, state, size, lease)
+
+
+def emit_collection(code: Code, state: Word, instruction: Instruction) -> None:
+    """Makes idle the blocks above the mark, which is operand 0, that no other operand points to."""
+    link = Variable(code, state.at(State.USED_BLOCKS))
+    with code.while_(lambda: link.get()[0].differs(instruction[0])):
+        block, is_live = link.get()[0], Variable(code, 0)
+        with code.count(instruction.operand_count, start=1) as position:
+            is_live.set(is_live.get() | instruction[position].equals(block[Block.ADDRESS]))
+        with code.either(is_live.get()) as (then, otherwise):
+            with then:
+                link.set(block.at(Block.NEXT))
+            with otherwise:
+                link.get()[0] = block[Block.NEXT]
+                push(state.at(State.IDLE_BLOCKS), block)
+
+
+class Result(Fields):
+    """The operands of NEW_RESULT. The result's shape and its strides follow."""
+
+    ADDRESS = auto()
+    OBJECT = auto()
+    SIZE = auto()
+    SMALL = auto()
+    """For an array, its dtype. Otherwise a Python function of the shape and the strides."""
+    LARGE = auto()
+    """A Python function of the frame's address. It gives an array's lease, or else the result."""
+
+
+@subroutine
+def _tuple_of(code: Code, words: Word, count: Word) -> Word:
+    """Returns a new tuple of ints, or 0 after an error."""
+    result = code.call("PyTuple_New", count)
+    with code.when(result), code.count(count) as i:
+        item = code.call("PyLong_FromLongLong", words[i])
+        with code.when(item.equals(0)):
+            code.call("Py_DecRef", result)
+            code.return_(0)
+        code.call("PyTuple_SetItem", result, i, item)
+    return result
+
+
+def _new_array(code: Code, state: Word, given: Instruction, rank: Word, shape: Word) -> None:
+    table, size, dtype = state[State.TABLE], given[Result.SIZE], given[Result.SMALL]
+    lease, data, flags = Variable(code, 0), Variable(code, 0), Variable(code, 0)
+    with code.when(_is_small(state, size).equals(0)):
+        lease.set(call_python(code, state, given[Result.LARGE], given.frame))
+        with code.when(lease.get().equals(0)):
+            code.return_(0)
+        data.set(lease.get()[HEADER_WORDS + NumpyArray.DATA])
+        flags.set(Flag.WRITEABLE)
+    code.call("Py_IncRef", dtype)
+    layout = rank, shape, size.choose(shape.at(rank), 0), data.get(), flags.get(), 0
+    given[Result.OBJECT] = array = code.call(
+        table[Table.NEW_ARRAY], table[Table.ARRAY_TYPE], dtype, *layout
+    )
+    with code.when(array.equals(0)):
+        code.call("Py_DecRef", lease.get())
+        code.return_(0)
+    with code.when(lease.get()):
+        code.call(table[Table.SET_BASE], array, lease.get())
+    given[Result.ADDRESS] = array[HEADER_WORDS + NumpyArray.DATA]
+
+
+def _new_foreign(code: Code, state: Word, given: Instruction, rank: Word, shape: Word) -> None:
+    with code.either(_is_small(state, given[Result.SIZE])) as (then, otherwise):
+        with then:
+            sizes, strides = _tuple_of(code, shape, rank), _tuple_of(code, shape.at(rank), rank)
+            pair = code.stack_words(2)
+            pair[0], pair[1] = sizes, strides
+            with code.when(sizes.differs(0) & strides.differs(0)):
+                new = code.call("PyObject_VectorcallDict", given[Result.SMALL], pair, 2, 0)
+                given[Result.OBJECT] = new
+            code.call("Py_DecRef", sizes)
+            code.call("Py_DecRef", strides)
+        with otherwise:
+            given[Result.OBJECT] = call_python(code, state, given[Result.LARGE], given.frame)
+    with code.when(given[Result.OBJECT].equals(0)):
+        code.return_(0)
+    address_of = state[State.TABLE][Table.ADDRESS_OF]
+    address = integer_in(code, code.call("PyObject_CallOneArg", address_of, given[Result.OBJECT]))
+    with code.when(address.equals(-1)):
+        code.return_(0)
+    given[Result.ADDRESS] = address
+
+
+@subroutine
+def new_result(code: Code, state: Word, address: Word) -> Word:
+    """Carries out the NEW_RESULT at the address. Returns 1, or 0 after an error."""
+    given = Instruction(address, state[Job.FRAME])
+    count = given.operand_count - len(Result)
+    shape = code.stack_words(2 * MAX_RANK)
+    with code.count(count) as i:
+        shape[i] = given[i + len(Result)]
+    take_gil(code, state)
+    with code.either(state[State.TABLE][Table.ADDRESS_OF]) as (then, otherwise):
+        with then:
+            _new_foreign(code, state, given, count >> 1, shape)
+        with otherwise:
+            _new_array(code, state, given, count >> 1, shape)
+    return code.word(1)

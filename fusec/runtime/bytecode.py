@@ -1,0 +1,279 @@
+"""The bytecode of plans, and its assembler.
+
+Instructions work on a frame of 64-bit registers, in which constants have the negative numbers.
+Arithmetic is written with Python's operators on `Number`s. Each value is computed once, directly
+after its last operand is defined, so whatever does not change in a loop stays outside it. That is
+safe because arithmetic never traps: an overflow gives OVERFLOWED, which spreads until it is used.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from enum import auto
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusec.dialects.dtypes import Array
+from fusec.dialects.index import Index, calls, terms
+from fusec.dialects.limits import MAX_INTEGER
+from fusec.runtime.ir_builder import Fields
+
+OVERFLOWED = -MAX_INTEGER - 1
+
+
+class Opcode(Fields):
+    """An arithmetic instruction is the opcode and `result, left, right`. Any other is the opcode,
+    its length in words, and the operands that `interpreter.py` names."""
+
+    ADD = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    SHIFT = auto()
+    MINIMUM = auto()
+    MAXIMUM = auto()
+    EQUAL = auto()
+
+    MOVE = auto()
+    LOAD_BYTE = auto()
+    LOAD_WORD = auto()
+    GUARD = auto()
+    JUMP_UNLESS_LESS = auto()
+    STEP = auto()
+    REPEAT = auto()
+    RETURN = auto()
+
+    MATCH_TYPES = auto()
+    READ_EXTENT = auto()
+    READ_STRIDE = auto()
+    MATCH_SHAPES = auto()
+    MATCH_LAYOUTS = auto()
+    TEST_OVERLAP = auto()
+
+    ALLOCATE = auto()
+    MARK = auto()
+    COLLECT = auto()
+    RESERVE_SCRATCH = auto()
+    NEW_RESULT = auto()
+    CLEAR = auto()
+    COPY = auto()
+
+    COUNT_THREADS = auto()
+    LAUNCH = auto()
+    BEGIN_WRITES = auto()
+    CALL_PYTHON = auto()
+    CALL_NATIVE = auto()
+
+
+_FOLDS: dict[Opcode, Callable[[int, int], int]] = {
+    Opcode.ADD: operator.add,
+    Opcode.MULTIPLY: operator.mul,
+    Opcode.DIVIDE: lambda a, b: a // b if b else 0,
+    Opcode.MINIMUM: min,
+    Opcode.MAXIMUM: max,
+    Opcode.EQUAL: lambda a, b: int(a == b),
+}
+
+
+class Register:
+    """A word of the frame. `chunk` is the place in the code from which it has its value."""
+
+    __slots__ = ("assembler", "chunk", "number")
+
+    def __init__(self, assembler: Assembler, number: int, chunk: int) -> None:
+        self.assembler, self.number, self.chunk = assembler, number, chunk
+
+    def __add__(self, other: Number) -> Number:
+        return self if other == 0 else self.assembler.compute(Opcode.ADD, self, other)
+
+    def __mul__(self, other: Number) -> Number:
+        if other == 0 or other == 1:
+            return self if other == 1 else 0
+        return self.assembler.compute(Opcode.MULTIPLY, self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Number:
+        return self * -1
+
+    def __sub__(self, other: Number) -> Number:
+        return 0 if other is self else self + -other
+
+    def __rsub__(self, other: Number) -> Number:
+        return -self + other
+
+    def __floordiv__(self, other: Number) -> Number:
+        if isinstance(other, int) and 0 < other <= MAX_INTEGER and other.bit_count() == 1:
+            bits = other.bit_length() - 1
+            return self.assembler.compute(Opcode.SHIFT, self, bits) if bits else self
+        return _apply(Opcode.DIVIDE, self, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Register has no value yet; use choose()")
+
+
+Number: TypeAlias = int | Register
+"""Code that is written on these serves both for Python's integers and for a plan."""
+
+
+def _apply(opcode: Opcode, left: Number, right: Number) -> Number:
+    if isinstance(left, Register):
+        return left.assembler.compute(opcode, left, right)
+    if isinstance(right, Register):
+        return right.assembler.compute(opcode, left, right)
+    return _FOLDS[opcode](left, right)
+
+
+def floordiv(left: Number, right: Number) -> Number:
+    """Returns the quotient, rounded down, or 0 if the divisor is 0."""
+    return left // right if isinstance(left, Register) else _apply(Opcode.DIVIDE, left, right)
+
+
+def minimum(left: Number, right: Number) -> Number:
+    return left if left is right else _apply(Opcode.MINIMUM, left, right)
+
+
+def maximum(left: Number, right: Number) -> Number:
+    return left if left is right else _apply(Opcode.MAXIMUM, left, right)
+
+
+def equal(left: Number, right: Number) -> Number:
+    """Returns 1 or 0."""
+    return 1 if left is right else _apply(Opcode.EQUAL, left, right)
+
+
+def all_of(*conditions: Number) -> Number:
+    return product(conditions)
+
+
+def any_of(*conditions: Number) -> Number:
+    return 1 if 1 in conditions else reduce(maximum, [x for x in conditions if x != 0] or [0])
+
+
+def at_least(left: Number, right: Number) -> Number:
+    return equal(minimum(left, right), right)
+
+
+def choose(condition: Number, then: Number, otherwise: Number) -> Number:
+    if isinstance(condition, int):
+        return then if condition else otherwise
+    return otherwise + condition * (then - otherwise)
+
+
+def product(factors: Iterable[Number]) -> Number:
+    result: Number = 1
+    return reduce(operator.mul, factors, result)
+
+
+_FUNCTIONS = {"floordiv": floordiv, "min": minimum, "max": maximum}
+
+
+class Evaluator:
+    """Evaluates sizes, given the `Number` that each name stands for."""
+
+    def __init__(self, names: dict[str, Number]) -> None:
+        self.names = names
+        self.known: dict[object, Any] = {}
+        """What has been worked out from these names."""
+
+    def __call__(self, index: Index) -> Number:
+        if isinstance(index, int):
+            return index
+        if index not in self.known:
+            for call in calls(index):
+                if call not in self.names:
+                    operands = self._polynomial(call.left), self._polynomial(call.right)
+                    self.names[call] = _FUNCTIONS[call.function](*operands)
+            self.known[index] = self._polynomial(index)
+        return self.known[index]  # type: ignore[no-any-return]
+
+    def _polynomial(self, index: Index) -> Number:
+        total: Number = 0
+        for monomial, scale in reversed(terms(index).items()):
+            total += product(map(self.names.__getitem__, monomial)) * scale
+        return total
+
+
+class Label:
+    chunk: int
+
+
+Operand: TypeAlias = Number | Label
+
+
+class Assembler:
+    """The code is a list of chunks, each an instruction and the arithmetic that it enables."""
+
+    def __init__(self) -> None:
+        self.kept: list[object] = []
+        """The objects whose addresses the code holds."""
+        self.variable_count = 0
+        self._chunks: list[list[int]] = [[]]
+        self._constants: dict[int, int] = {}
+        self._values: dict[tuple[Opcode, Number, Number], Register] = {}
+        self._jumps: list[tuple[int, int, Label]] = []
+        self._floor = 0
+
+    def address_of(self, value: object) -> int:
+        self.kept.append(value)
+        return id(value)
+
+    def reserve(self, count: int) -> int:
+        """Returns the number of the first of some consecutive new registers."""
+        self.variable_count += count
+        return self.variable_count - count
+
+    def variable(self, number: int | None = None) -> Register:
+        """Returns a register, by default a new one, that the next instruction or label defines."""
+        return Register(self, self.reserve(1) if number is None else number, len(self._chunks))
+
+    def number_of(self, value: Number) -> int:
+        if isinstance(value, Register):
+            return value.number
+        value = value if OVERFLOWED < value <= MAX_INTEGER else OVERFLOWED
+        return self._constants.setdefault(value, -1 - len(self._constants))
+
+    def compute(self, opcode: Opcode, left: Number, right: Number) -> Register:
+        if (result := self._values.get(key := (opcode, left, right))) is None:
+            chunk = max(self._floor, getattr(left, "chunk", 0), getattr(right, "chunk", 0))
+            result = self._values[key] = Register(self, self.reserve(1), chunk)
+            self._chunks[chunk] += (
+                opcode,
+                result.number,
+                self.number_of(left),
+                self.number_of(right),
+            )
+        return result
+
+    def emit(self, opcode: Opcode, *operands: Operand) -> None:
+        words = [opcode, 2 + len(operands)]
+        for operand in operands:
+            if isinstance(operand, Label):
+                self._jumps.append((len(self._chunks), len(words), operand))
+            words.append(0 if isinstance(operand, Label) else self.number_of(operand))
+        self._chunks.append(words)
+
+    def define(self, opcode: Opcode, *operands: Operand) -> Register:
+        """Emits an instruction whose first operand is its result, and returns that."""
+        self.emit(opcode, result := self.variable(), *operands)
+        return result
+
+    def place(self, label: Label) -> None:
+        label.chunk = len(self._chunks)
+        self._chunks.append([])
+
+    def stop_hoisting(self) -> None:
+        """Keeps later arithmetic from moving above this point, which must be in no branch."""
+        self.place(Label())
+        self._floor = len(self._chunks) - 1
+
+    def finish(self) -> tuple[Array, Array]:
+        """Returns the code, and the constants as they lie below the frame. Jumps are relative."""
+        starts = np.cumsum([0, *map(len, self._chunks)])
+        code = np.array([word for chunk in self._chunks for word in chunk], np.int64)
+        for chunk, position, label in self._jumps:
+            code[starts[chunk] + position] = starts[label.chunk] - starts[chunk]
+        return code, np.array([*reversed(self._constants)], np.int64)

@@ -1,0 +1,122 @@
+"""The Python functions that a plan calls. Each takes the address of the call's frame last."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from fusec.dialects import host
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.control import CallHost, Require, pattern_of
+from fusec.dialects.index import Index, evaluate, names
+from fusec.dialects.limits import MAX_TENSOR_BYTES
+from fusec.dialects.op import Op
+from fusec.dialects.tensors import spec_of
+from fusec.runtime import recycling
+from fusec.runtime.bytecode import OVERFLOWED, Number, Register
+from fusec.runtime.ir_builder import WORD_BYTES
+
+Names = Mapping[str, Number]
+
+
+def _word(frame: int, register: Register) -> ctypes.c_int64:
+    return ctypes.c_int64.from_address(frame + register.number * WORD_BYTES)
+
+
+def read(frame: int, value: Number) -> int:
+    return value if isinstance(value, int) else _word(frame, value).value
+
+
+def _sizes(frame: int, known: Names, wanted: Sequence[Index]) -> dict[str, int]:
+    return {name: read(frame, known[name]) for size in wanted for name in sorted(names(size))}
+
+
+def fail(error: Callable[[], FusecError], frame: int) -> NoReturn:
+    raise error()
+
+
+def _with_values(cause: str, sizes: Mapping[str, int]) -> str:
+    values = ", ".join(f"{name} = {n}" for name, n in sizes.items() if n != OVERFLOWED)
+    return f"{cause}, with {values}" if values else cause
+
+
+def overflow(op: Op, known: Names, frame: int) -> NoReturn:
+    cause = _with_values(
+        "a size is past the limit of 64 bits", _sizes(frame, known, op.expressions())
+    )
+    raise FusecError(cause, op.location)
+
+
+def unmet(op: Require, value: Number, known: Names, frame: int) -> NoReturn:
+    if (
+        read(frame, value) == OVERFLOWED
+        and evaluate(op.constraint, _sizes(frame, known, [op.constraint])) >= 0
+    ):
+        overflow(op, known, frame)
+    raise op.failure()
+
+
+def _too_large(op: host.Alloc, known: Names, frame: int) -> FusecError:
+    """Blames the largest tensor of an arena."""
+    views = [x.operation for x in op.result.uses if isinstance(x.operation, host.View)]
+    buffers: Sequence[host.Buffer] = views or [op]
+    largest = max(buffers, key=lambda x: evaluate(x.capacity, _sizes(frame, known, [x.capacity])))
+    spec = spec_of(largest.result)
+    cause = _with_values(f"{spec} is too large for any memory", _sizes(frame, known, spec.shape))
+    return FusecError(cause, largest.location)
+
+
+def checked_size(op: host.Alloc, size: Number, known: Names, frame: int) -> int:
+    if not 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
+        raise _too_large(op, known, frame)
+    return nbytes
+
+
+def lease(op: host.Alloc, size: Number, known: Names, may_grow: bool, frame: int) -> Array:
+    """A tensor that may grow with each step of a loop gets room to do so."""
+    nbytes = checked_size(op, size, known, frame)
+    return recycling.lease(nbytes + nbytes // 4 * may_grow)
+
+
+def lease_scratch(size: Number, frame: int) -> Array:
+    if not 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
+        raise FusecError("a kernel's working memory is too large for any memory")
+    return recycling.lease(nbytes)
+
+
+def large_result(
+    new: Callable[..., object],
+    size: Callable[[int], int],
+    layout: Sequence[Sequence[Number]],
+    frame: int,
+) -> object:
+    """Returns `new(shape, strides, bytes)`."""
+    nbytes = size(frame)
+    return new(*(tuple([read(frame, x) for x in each]) for each in layout), nbytes)
+
+
+def call_host(
+    op: CallHost,
+    operands: Sequence[Number],
+    results: Sequence[Sequence[Register]],
+    known: Names,
+    frame: int,
+) -> list[Array]:
+    """Leaves each result's address and shape in its registers, and returns the results."""
+    specs = [*map(spec_of, op.operands)]
+    declared = [
+        n for x in (*op.operands, *op.results) for n in pattern_of(x.type)[0] if n is not None
+    ]
+    sizes, arrays = _sizes(frame, known, declared), []
+    for spec, address in zip(specs, operands, strict=True):
+        memory = (ctypes.c_char * evaluate(spec.nbytes, sizes)).from_address(read(frame, address))
+        arrays.append(
+            np.ndarray([evaluate(n, sizes) for n in spec.shape], spec.dtype.numpy, memory)
+        )
+    returned = op.call(arrays, sizes)
+    for array, registers in zip(returned, results, strict=True):
+        for register, value in zip(registers, (array.ctypes.data, *array.shape), strict=True):
+            _word(frame, register).value = value
+    return returned

@@ -1,0 +1,358 @@
+"""The native interpreter of plans. It is the same for all programs, so it is compiled once."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from llvmlite import ir
+
+from fusec.runtime import blocks
+from fusec.runtime.blocks import Block
+from fusec.runtime.bytecode import OVERFLOWED, Opcode
+from fusec.runtime.ir_builder import WORD_BYTES, Code, Variable, Word, subroutine
+from fusec.runtime.launch import emit_launch, start_workers
+from fusec.runtime.signals import NOT_RUN, RAISED, Watch, emit_poll
+from fusec.runtime.state import (
+    HEADER_WORDS,
+    MISMATCH,
+    Argument,
+    Flag,
+    Instruction,
+    State,
+    Table,
+    call_python,
+    count_work,
+    integer_in,
+    take_gil,
+)
+from fusec.runtime.threads import Job
+from fusec.targets.cpu.engine import function_address
+
+LARGEST_FRAME_ON_STACK = 1 << 12
+WORK_PER_STEP = 1000
+"""What a step of a loop counts as, however little its kernels do."""
+WORK_BETWEEN_POLLS = 1_000_000
+
+
+def _checked(operation: str) -> Callable[[Word, Word], Word]:
+    def apply(left: Word, right: Word) -> Word:
+        result, has_overflowed = left.checked(operation, right)
+        return has_overflowed.choose(OVERFLOWED, result)
+
+    return apply
+
+
+def _divide(left: Word, right: Word) -> Word:
+    """Rounds down, and gives 0 for a divisor of 0. The two cases that trap are kept from it."""
+    divisor = (right.equals(0) | left.equals(OVERFLOWED)).choose(1, right)
+    quotient = left.signed_quotient(divisor)
+    is_rounded_up = (quotient * divisor).differs(left) & ((left ^ divisor) < 0)
+    return right.choose(quotient - is_rounded_up, 0)
+
+
+_ARITHMETIC: dict[Opcode, Callable[[Word, Word], Word]] = {
+    Opcode.ADD: _checked("add"),
+    Opcode.MULTIPLY: _checked("mul"),
+    Opcode.DIVIDE: _divide,
+    Opcode.SHIFT: lambda left, right: left >> right,
+    Opcode.MINIMUM: Word.at_most,
+    Opcode.MAXIMUM: Word.at_least,
+    Opcode.EQUAL: lambda left, right: left.equals(right),
+}
+
+
+class _Interpreter:
+    """Each method that is named after an opcode emits its code, and lists its operands."""
+
+    def __init__(self, code: Code, state: Word, arguments: Word, count: Word) -> None:
+        self.code, self.state, self.arguments, self.count = code, state, arguments, count
+        self.table, self.frame = state[State.TABLE], state[Job.FRAME]
+        self.next = Variable(code, self.table[Table.CODE])
+
+    def emit(self) -> None:
+        code = self.code
+        with code.while_(lambda: code.word(1)):
+            address = self.next.get()
+            with code.switch(address[0]) as case:
+                for opcode in Opcode:
+                    with case(opcode):
+                        self._emit_case(opcode, address)
+
+    def _emit_case(self, opcode: Opcode, address: Word) -> None:
+        if opcode not in _ARITHMETIC:
+            self.next.set(address.at(address[1]))
+            getattr(self, f"_{opcode.name.lower()}")(Instruction(address, self.frame))
+            return
+        self.next.set(address.at(4))
+        given = Instruction(address, self.frame, first=1)
+        left, right = given[1], given[2]
+        is_lost = left.equals(OVERFLOWED) | right.equals(OVERFLOWED)
+        given[0] = is_lost.choose(OVERFLOWED, _ARITHMETIC[opcode](left, right))
+
+    def _end_if(self, condition: Word, ending: Word | int) -> None:
+        with self.code.when(condition):
+            self.code.return_(ending)
+
+    def _move(self, given: Instruction) -> None:
+        """result, value"""
+        given[0] = given[1]
+
+    def _load_byte(self, given: Instruction) -> None:
+        """result, address"""
+        given[0] = given[1].read_narrow(8)
+
+    def _load_word(self, given: Instruction) -> None:
+        """result, address"""
+        given[0] = given[1].read_narrow(64)
+
+    def _guard(self, given: Instruction) -> None:
+        """value, least value, a Python function of the frame that raises, or 0 for a mismatch"""
+        with self.code.when(given[0] < given[1]):
+            self._end_if(given[2].equals(0), MISMATCH)
+            call_python(self.code, self.state, given[2], self.frame)
+            self.code.return_(RAISED)
+
+    def _jump_unless_less(self, given: Instruction) -> None:
+        """left, right, label"""
+        with self.code.when((given[0] < given[1]).equals(0)):
+            self.next.set(given.target(2))
+
+    def _step(self, given: Instruction) -> None:
+        """counter, step, bound, the label to go to if the counter would reach its bound"""
+        with self.code.when(given[1].is_below(given[2] - given[0]).equals(0)):
+            self.next.set(given.target(3))
+        given[0] = given[0] + given[1]
+
+    def _repeat(self, given: Instruction) -> None:
+        """label
+
+        No worker is busy here, so the child of a signal handler that forks can carry on.
+        """
+        code, state, watch = self.code, self.state, self.state.at(State.WATCH)
+        self.next.set(given.target(0))
+        count_work(code, state, WORK_PER_STEP)
+        with code.when(
+            (state[State.WORK] > state[State.NEXT_POLL]) & watch[Watch.DEADLINE].differs(0)
+        ):
+            state[State.NEXT_POLL] = state[State.WORK] + WORK_BETWEEN_POLLS
+            self._end_if(emit_poll(code, watch).equals(RAISED), RAISED)
+
+    def _return(self, given: Instruction) -> None:
+        self.code.return_(0)
+
+    def _argument(self, position: Word) -> Word:
+        return self.arguments.at(position * len(Argument))
+
+    def _match_types(self, given: Instruction) -> None:
+        """for each argument: a result for its address, its type, its rank"""
+        self._end_if((self.count * 3).differs(given.operand_count), MISMATCH)
+        with self.code.count(self.count) as i:
+            argument = self._argument(i)
+            is_other = argument[Argument.TYPE].differs(given[i * 3 + 1])
+            self._end_if(is_other | argument[Argument.RANK].differs(given[i * 3 + 2]), MISMATCH)
+            given[i * 3] = argument[Argument.DATA]
+
+    def _read_extent(self, given: Instruction) -> None:
+        """result, argument, axis"""
+        given[0] = self._argument(given[1])[Argument.SHAPE][given[2]]
+
+    def _read_stride(self, given: Instruction) -> None:
+        """result, argument, axis"""
+        given[0] = self._argument(given[1])[Argument.STRIDES][given[2]]
+
+    @contextmanager
+    def _each_argument(self, leading: int) -> Iterator[tuple[Word, Word]]:
+        """Yields an argument and its first operand, given `leading` ones and one per axis."""
+        first = Variable(self.code, 0)
+        with self.code.count(self.count) as i:
+            yield (argument := self._argument(i)), first.get()
+            first.set(first.get() + argument[Argument.RANK] + leading)
+
+    def _match_shapes(self, given: Instruction) -> None:
+        """for each argument: its shape"""
+        with (
+            self._each_argument(0) as (argument, first),
+            self.code.count(argument[Argument.RANK]) as axis,
+        ):
+            self._end_if(argument[Argument.SHAPE][axis].differs(given[first + axis]), MISMATCH)
+
+    def _match_layouts(self, given: Instruction) -> None:
+        """for each argument: the flags that it needs, its strides
+
+        The stride of an axis of one element does not matter, nor does any of an empty array.
+        """
+        with self._each_argument(1) as (argument, first):
+            flags = argument[Argument.FLAGS] & (given[first] | Flag.SWAPPED)
+            self._end_if(flags.differs(given[first]), MISMATCH)
+            differs, is_empty = Variable(self.code, 0), Variable(self.code, 0)
+            with self.code.count(argument[Argument.RANK]) as axis:
+                extent, stride = argument[Argument.SHAPE][axis], argument[Argument.STRIDES][axis]
+                differs.set(differs.get() | (extent > 1) & stride.differs(given[first + axis + 1]))
+                is_empty.set(is_empty.get() | extent.equals(0))
+            self._end_if(differs.get() > is_empty.get(), MISMATCH)
+
+    def _test_overlap(self, given: Instruction) -> None:
+        """the first of some free registers, a record, the number of arguments that are written,
+        and then for each argument, those first: its position, and its span from its address
+
+        The test is quadratic, so it is skipped for the spans that passed it last, which the record
+        holds after a lock. A thread that finds it locked does without: a mixture of two calls'
+        spans has passed no test.
+        """
+        code, spans, lock = self.code, self.frame.at(given.operands[0]), given[1]
+        count = given.operand_count // 3 - 1
+        with code.count(count) as i:
+            argument = self._argument(given[i * 3 + 3])
+            start = (argument[Argument.FLAGS] & Flag.SCALAR).choose(0, argument[Argument.DATA])
+            spans[i * 2], spans[i * 2 + 1] = start + given[i * 3 + 4], start + given[i * 3 + 5]
+        has_lock, size = lock.update_atomic("xchg", 1).equals(0), count * 2 * WORD_BYTES
+        is_new, overlaps = Variable(code, 1), Variable(code, 0)
+        with code.when(has_lock):
+            is_new.set(code.call("memcmp", spans, lock.at(1), size) & 0xFFFFFFFF)
+        with code.when(is_new.get()):
+            with code.count(given[2]) as i, code.count(count, start=i + 1) as j:
+                meets = (spans[i * 2] < spans[j * 2 + 1]) & (spans[j * 2] < spans[i * 2 + 1])
+                overlaps.set(overlaps.get() | meets)
+            with code.when(has_lock & overlaps.get().equals(0)):
+                code.call("memcpy", lock.at(1), spans, size)
+        with code.when(has_lock):
+            lock.write_atomic(0)
+        self._end_if(overlaps.get(), NOT_RUN)
+
+    def _take_block(self, size: Word, lease: Word) -> Word:
+        block = blocks.take_block(self.code, self.state, size, lease)
+        self._end_if(block.equals(0), RAISED)
+        return block
+
+    def _allocate(self, given: Instruction) -> None:
+        """result, bytes, a Python function of the frame that leases a large block"""
+        block = self._take_block(given[1], given[2])
+        blocks.push(self.state.at(State.USED_BLOCKS), block)
+        given[0] = block[Block.ADDRESS]
+
+    def _mark(self, given: Instruction) -> None:
+        """a result that stands for the blocks that are in use"""
+        given[0] = self.state[State.USED_BLOCKS]
+
+    def _collect(self, given: Instruction) -> None:
+        """mark, the addresses that are still needed"""
+        blocks.emit_collection(self.code, self.state, given)
+
+    def _reserve_scratch(self, given: Instruction) -> None:
+        """bytes for each thread, bytes in all, a function as for ALLOCATE"""
+        code, state = self.code, self.state
+        with code.when(state[Job.SCRATCH_PER_THREAD].is_below(given[0])):
+            with code.when(state[State.SCRATCH_BLOCK]):
+                blocks.push(state.at(State.IDLE_BLOCKS), state[State.SCRATCH_BLOCK])
+                state[State.SCRATCH_BLOCK] = 0
+            block = self._take_block(given[1], given[2])
+            blocks.push(state.at(State.SCRATCH_BLOCK), block)
+            state[Job.SCRATCH], state[Job.SCRATCH_PER_THREAD] = block[Block.ADDRESS], given[0]
+
+    def _new_result(self, given: Instruction) -> None:
+        """those of `blocks.Result`"""
+        self._end_if(blocks.new_result(self.code, self.state, given.address).equals(0), RAISED)
+
+    def _clear(self, given: Instruction) -> None:
+        """address, bytes"""
+        count_work(self.code, self.state, given[1])
+        self.code.call("memset", given[0], 0, given[1])
+
+    def _copy(self, given: Instruction) -> None:
+        """destination, source, bytes"""
+        self.code.call("memcpy", given[0], given[1], given[2])
+
+    def _count_threads(self, given: Instruction) -> None:
+        """result"""
+        code, count = self.code, Variable(self.code, self.table[Table.THREADS])
+        with code.when(function := self.table[Table.COUNT_THREADS]):
+            count.set(integer_in(code, code.call("PyObject_CallNoArgs", function)))
+            self._end_if(count.get().equals(-1), RAISED)
+        given[0] = self.state[State.THREADS] = count.get()
+
+    def _launch(self, given: Instruction) -> None:
+        """those of `launch.Limits`, and the calls"""
+        ending = emit_launch(self.code, self.state, given)
+        self._end_if(ending, ending)
+
+    def _begin_writes(self, given: Instruction) -> None:
+        """whether a later launch may want the workers
+
+        They are started now, because that runs Python, and with it any signal handlers.
+        """
+        with self.code.when(self.state[State.HAS_WRITTEN].equals(0) & given[0].differs(0)):
+            self._end_if(start_workers(self.code, self.state), RAISED)
+        self.state[State.HAS_WRITTEN] = 1
+
+    def _call_python(self, given: Instruction) -> None:
+        """a Python function of the frame, whose result is kept alive until the next one's"""
+        code, state = self.code, self.state
+        result = call_python(code, state, given[0], self.frame)
+        self._end_if(result.equals(0), RAISED)
+        code.call("Py_DecRef", state[State.HELD])
+        state[State.HELD] = result
+
+    def _call_native(self, given: Instruction) -> None:
+        """a function of the frame and of the address of the other operands, those operands"""
+        self.code.call(given[0], self.frame, given.operands.at(1))
+
+
+@subroutine
+def _execute(code: Code, state: Word, arguments: Word, count: Word) -> None:
+    """Returns 0 if the plan has run to its end, and else RAISED, NOT_RUN or MISMATCH."""
+    _Interpreter(code, state, arguments, count).emit()
+
+
+def _pack(code: Code, table: Word, results: Word) -> Word:
+    """Moves the results into a tuple. A single NumPy array is returned as it is."""
+    packed, count = Variable(code, 0), table[Table.RESULT_COUNT]
+    with code.either(count.equals(1) & table[Table.ADDRESS_OF].equals(0)) as (then, otherwise):
+        with then:
+            packed.set(results[0])
+            results[0] = 0
+        with otherwise:
+            packed.set(code.call("PyTuple_New", count))
+            with code.when(packed.get()), code.count(count) as i:
+                code.call("PyTuple_SetItem", packed.get(), i, results[i])
+                results[i] = 0
+    return packed.get()
+
+
+def _emit_interpreter(module: ir.Module, symbol: str) -> None:
+    """The function returns the results, or 0 after an error, or NOT_RUN or MISMATCH."""
+    code = Code(module, symbol, 3)
+    table, arguments, count = code.arguments
+    state, on_stack = code.stack_words(State.END), code.stack_words(LARGEST_FRAME_ON_STACK)
+    for field in range(State.END):
+        state[field] = 0
+    constant_count = table[Table.CONSTANT_COUNT]
+    memory, words = Variable(code, on_stack), constant_count + table[Table.VARIABLE_COUNT]
+    with code.when(words > LARGEST_FRAME_ON_STACK):
+        memory.set(blocks.malloc(code, state, words * WORD_BYTES))
+        with code.when(memory.get().equals(0)):
+            code.return_(0)
+    code.call("memcpy", memory.get(), table[Table.CONSTANTS], constant_count * WORD_BYTES)
+    state[State.TABLE], state[Job.FRAME] = table, (frame := memory.get().at(constant_count))
+    with code.count(table[Table.RESULT_COUNT]) as i:
+        frame[i] = 0
+
+    ending = _execute(code, state, arguments, count)
+    take_gil(code, state)
+    outcome = Variable(code, ending.at_least(0))
+    with code.when(ending.equals(0)):
+        outcome.set(_pack(code, table, frame))
+    with code.when(outcome.get() < MISMATCH), code.count(table[Table.RESULT_COUNT]) as i:
+        code.call("Py_DecRef", frame[i])
+    lists = code.count(code.word(State.SCRATCH_BLOCK + 1), start=State.USED_BLOCKS)
+    with lists as field, code.when(state[field]):
+        blocks.free_smaller(code, state, state.at(field), -1)
+    with code.when(state[State.HELD]):
+        code.call("Py_DecRef", state[State.HELD])
+    with code.when(memory.get().differs(on_stack)):
+        code.call("free", memory.get())
+    code.return_(outcome.get())
+
+
+@cache
+def interpreter_address() -> int:
+    return function_address(f"interpreter {HEADER_WORDS}", _emit_interpreter)

@@ -1,0 +1,167 @@
+"""Runs a launch: cuts its calls into items of about equal work, a few for each thread."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import auto
+from typing import NamedTuple
+
+from fusec.runtime import external_pool, threads
+from fusec.runtime.bytecode import Number
+from fusec.runtime.ir_builder import (
+    Code,
+    Fields,
+    Variable,
+    Word,
+    address_of_subroutine,
+    subroutine,
+)
+from fusec.runtime.signals import RAISED, Watch
+from fusec.runtime.state import Instruction, State, Table, call_python, count_work, integer_in
+from fusec.runtime.threads import MAX_THREADS, Call, Job, Pool
+
+WORK_PER_THREAD = 150_000
+"""About two microseconds: less is not worth handing over."""
+WORK_PER_ITEM = 2_000_000
+ITEMS_PER_THREAD = 64
+LONGEST_ITEM = 100_000_000
+"""Signals are handled between items. This is a millisecond at best, and seldom more than fifty."""
+MOST_ITEMS = 1 << 18
+LONGEST_TASK = 4_000_000_000
+"""About 50 ms of one core at best. A kernel with longer tasks has to look for signals itself."""
+
+
+class Limits(Fields):
+    """The first operands of LAUNCH. Each call follows, as a `_Listed` and then its parameters."""
+
+    WORK = auto()
+    CALLS = auto()
+    """The first of the registers in which there is room for a `Call` for each."""
+    WORK_PER_THREAD = auto()
+    LONGEST_TASK = auto()
+
+
+class _Listed(Fields):
+    KERNEL = auto()
+    TASKS = auto()
+    WORK = auto()
+    MOST_THREADS = auto()
+    POLLING = auto()
+    PARAMETER_COUNT = auto()
+
+
+class Tasks(NamedTuple):
+    """One call of a kernel. The kernel reads each parameter from the register that holds it."""
+
+    kernel: int
+    parameters: list[Number]
+    number: Number
+    work: Number
+    most_threads: int = MAX_THREADS
+    polling: int = 0
+    """A Python function that gives the address of a form of the kernel that polls, or 0."""
+
+    @property
+    def operands(self) -> list[Number]:
+        listed = self.kernel, self.number, self.work, self.most_threads, self.polling
+        return [*listed, len(self.parameters), *self.parameters]
+
+
+@contextmanager
+def _each_call(code: Code, launch: Instruction) -> Iterator[Instruction]:
+    """Loops over the calls that have any tasks."""
+    cursor, end = (
+        Variable(code, launch.operands.at(len(Limits))),
+        launch.address.at(launch.address[1]),
+    )
+    with code.while_(lambda: cursor.get() < end):
+        call = Instruction(cursor.get(), launch.frame, first=0)
+        cursor.set(call.operands.at(call[_Listed.PARAMETER_COUNT] + len(_Listed)))
+        with code.when(call[_Listed.TASKS] > 0):
+            yield call
+
+
+@subroutine
+def start_workers(code: Code, state: Word) -> Word:
+    """Starts fusec's own pool if the call would use it. Returns 0, or RAISED."""
+    table = state[State.TABLE]
+    is_wanted = (state[State.THREADS] > 1) & table[Table.PARALLEL].equals(0)
+    with code.when(is_wanted & table[Table.POOL][Pool.THREADS].equals(0)):
+        result = call_python(code, state, table[Table.START_WORKERS], 0)
+        code.call("Py_DecRef", result)
+        code.return_(result.choose(0, RAISED))
+    return code.word(0)
+
+
+def _kernel_for(code: Code, state: Word, launch: Instruction, call: Instruction) -> Word:
+    """Returns the call's kernel, in its polling form if a single task would delay Ctrl-C."""
+    kernel, longest = Variable(code, call[_Listed.KERNEL]), launch[Limits.LONGEST_TASK]
+    is_watched = state[State.HAS_WRITTEN].equals(0) & call[_Listed.POLLING].differs(0)
+    with (
+        code.when(is_watched & (call[_Listed.WORK] > longest - 1)),
+        code.when(call[_Listed.WORK] // longest > call[_Listed.TASKS] - 1),
+    ):
+        kernel.set(integer_in(code, call_python(code, state, call[_Listed.POLLING], 0)))
+        with code.when(kernel.get().equals(-1)):
+            code.return_(RAISED)
+        state[Job.POLL] = address_of_subroutine(code, threads.poll)
+    return kernel.get()
+
+
+def _cut(code: Code, state: Word, launch: Instruction, team: Word) -> None:
+    """Fills in the job's calls."""
+    total = launch[Limits.WORK]
+    wanted = team * (total // (team * WORK_PER_ITEM)).at_least(1).at_most(ITEMS_PER_THREAD)
+    wanted = wanted.at_least((total // LONGEST_ITEM).at_most(MOST_ITEMS))
+    share = (total // wanted).at_least(1)
+    state[Job.CALLS] = calls = launch.frame.at(launch.operands[Limits.CALLS])
+    state[Job.POLL] = 0
+    count, first = Variable(code, 0), Variable(code, 0)
+    with _each_call(code, launch) as listed:
+        call, tasks = calls.at(count.get() * len(Call)), listed[_Listed.TASKS]
+        items = ((listed[_Listed.WORK].at_least(0) + (share >> 1)) // share).at_least(1)
+        most = listed[_Listed.MOST_THREADS]
+        items = items.at_most((most < state[State.THREADS]).choose(most.at_most(tasks), tasks))
+        call[Call.KERNEL] = _kernel_for(code, state, launch, listed)
+        call[Call.PARAMETERS], call[Call.TASKS] = listed.operands.at(len(_Listed)), tasks
+        call[Call.FIRST_ITEM], call[Call.ITEMS] = first.get(), items
+        first.set(first.get() + items)
+        count.set(count.get() + 1)
+    state[Job.CALL_COUNT], state[Job.COUNT] = count.get(), first.get()
+
+
+@subroutine
+def _run_in_items(code: Code, state: Word, address: Word) -> Word:
+    launch, table = Instruction(address, state[Job.FRAME]), state[State.TABLE]
+    team = (launch[Limits.WORK] // launch[Limits.WORK_PER_THREAD]).at_least(1)
+    team = team.at_most(state[State.THREADS])
+    _cut(code, state, launch, team)
+    is_parallel, may_stop = (team > 1) & (state[Job.COUNT] > 1), state[State.HAS_WRITTEN].equals(0)
+    with code.when(is_parallel & may_stop), code.when(start_workers(code, state)):
+        code.return_(RAISED)
+    count_work(code, state, launch[Limits.WORK])
+    watch = state.at(State.WATCH)
+    state[Job.WATCH] = (may_stop & watch[Watch.DEADLINE].differs(0)).choose(watch, 0)
+    is_done = Variable(code, 0)
+    with code.when(is_parallel), code.either(table[Table.PARALLEL]) as (then, otherwise):
+        with then:
+            external_pool.run_on_team(code, state)
+            is_done.set(1)
+        with otherwise:
+            is_done.set(threads.emit_sharing(code, table[Table.POOL], state))
+    with code.when(is_done.get().equals(0)), code.count(state[Job.COUNT]) as item:
+        threads.run_item(code, state, item, 0)
+    return state[Job.ENDING]
+
+
+def emit_launch(code: Code, state: Word, launch: Instruction) -> Word:
+    """Returns 0, or how the call ends. A launch with little work calls each kernel directly."""
+    ending, work = Variable(code, 0), launch[Limits.WORK]
+    with code.either(work < launch[Limits.WORK_PER_THREAD] * 2) as (then, otherwise):
+        with then:
+            count_work(code, state, work.at_least(0))
+            with _each_call(code, launch) as call:
+                given = call.operands.at(len(_Listed)), 0, call[_Listed.TASKS], state[Job.SCRATCH]
+                code.call(call[_Listed.KERNEL], launch.frame, *given, state, 0)
+        with otherwise:
+            ending.set(_run_in_items(code, state, launch.address))
+    return ending.get()
