@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from fusec.dialects.dtypes import I64
-from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.builder import Operand, Tensor, select
+from fusec.dialects.graph.elementwise import GreaterEqual, LessEqual
 from fusec.dialects.graph.movement import Concat, Gather
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.index import Index, product
@@ -60,6 +61,14 @@ def tiled(x: Tensor, counts: Sequence[Index]) -> Tensor:
     return copies.broadcast_to([n for pair in pairs for n in pair]).reshape([*map(product, pairs)])
 
 
+def repeated(x: Tensor, axis: int, count: Index) -> Tensor:
+    """Returns x with each element `count` times in a row along the axis, as NumPy's `repeat`."""
+    size = x.shape[axis]
+    copies = x.reshape(replaced(x.shape, axis, size, 1))
+    copies = copies.broadcast_to(replaced(x.shape, axis, size, count))
+    return copies.reshape(replaced(x.shape, axis, size * count))
+
+
 def sliding(x: Tensor, axes: Sequence[int], sizes: Sequence[Index]) -> Tensor:
     """Every window of these sizes, as new last axes."""
     ones = (1,) * len(axes)
@@ -69,6 +78,12 @@ def sliding(x: Tensor, axes: Sequence[int], sizes: Sequence[Index]) -> Tensor:
 def above_diagonal(x: Tensor) -> Tensor:
     """How far above the main diagonal each element of the last two axes is."""
     return x.positions(-1, I64) - x.positions(-2, I64)
+
+
+def triangle(x: Tensor, diagonal: Operand, is_upper: bool) -> Tensor:
+    """Returns x with zeros below a diagonal of its last two axes, or else with zeros above it."""
+    is_kept = above_diagonal(x).apply(GreaterEqual if is_upper else LessEqual, diagonal)
+    return select(is_kept, x, 0)
 
 
 def coordinates(positions: Tensor, axis: int) -> list[Tensor]:

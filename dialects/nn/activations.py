@@ -10,6 +10,9 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.op import FLAG, one_of, param
 from fusec.dialects.tensors import Spec
 
+TANH_GELU_SLOPE, TANH_GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_APPROXIMATION = one_of("none", "tanh")
+
 
 class Activation(Composite):
     def formula(self, *operands: Tensor) -> Tensor:
@@ -81,15 +84,33 @@ class Gelu(Activation):
     """`x` times the normal distribution function, exactly or by the usual tanh approximation."""
 
     name = "nn.gelu"
-    approximate = param(one_of("none", "tanh"), "none")
+    approximate = param(_APPROXIMATION, "none")
 
     def formula(self, *operands: Tensor) -> Tensor:
         (x,) = operands
         if self.approximate == "none":
             return 0.5 * x * (1 + (x * math.sqrt(0.5)).apply(ew.Erf))
         # (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)), which is cheaper and does not cancel.
-        scale = -2 * math.sqrt(2 / math.pi)
-        return x / (1 + (x * (scale + 0.044715 * scale * (x * x))).apply(ew.Exp))
+        scale = -2 * TANH_GELU_SLOPE
+        return x / (1 + (x * (scale + TANH_GELU_CUBIC * scale * (x * x))).apply(ew.Exp))
 
 
-OPS = (Relu, ReluGrad, Sigmoid, Silu, Softplus, Gelu)
+class GeluGrad(Activation):
+    """`(dy, x)`: `dy` times the slope of `nn.gelu` at `x`."""
+
+    name = "nn.gelu_grad"
+    approximate = param(_APPROXIMATION, "none")
+    arity = 2
+
+    def formula(self, *operands: Tensor) -> Tensor:
+        dy, x = operands
+        if self.approximate == "none":
+            density = (-0.5 * x * x).apply(ew.Exp) * (1 / math.sqrt(2 * math.pi))
+            return dy * (0.5 * (1 + (x * math.sqrt(0.5)).apply(ew.Erf)) + x * density)
+        scale = 2 * TANH_GELU_SLOPE
+        share = (x * (scale + TANH_GELU_CUBIC * scale * (x * x))).apply(Sigmoid)
+        spread = x * share * (1 - share)
+        return dy * (share + spread * (scale + 3 * TANH_GELU_CUBIC * scale * (x * x)))
+
+
+OPS = (Relu, ReluGrad, Sigmoid, Silu, Softplus, Gelu, GeluGrad)

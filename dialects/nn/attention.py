@@ -14,7 +14,7 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite, MatMul
-from fusec.dialects.graph.moves import above_diagonal, replaced, swapped
+from fusec.dialects.graph.moves import above_diagonal, repeated, replaced, swapped
 from fusec.dialects.index import Index, Indices, exact_quotient
 from fusec.dialects.nn.softmax import ZEROED_ROWS, softmax_and_log_total
 from fusec.dialects.op import FLAG, INDEX, REAL, any_number, optional, param
@@ -36,13 +36,8 @@ def _batch_of(q: Spec, x: Spec) -> Indices:
 
 def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
     """Returns the keys or values, widened, with each head repeated for the queries of its group."""
-    x = x.widen()
-    if (count := _group_size(q.spec, x.spec)) is None:
-        return x
-    groups = x.shape[-3]
-    repeated = x.reshape(replaced(x.shape, -3, groups, 1))
-    repeated = repeated.broadcast_to(replaced(x.shape, -3, groups, count))
-    return repeated.reshape(replaced(x.shape, -3, q.shape[-3]))
+    count = _group_size(q.spec, x.spec)
+    return x.widen() if count is None else repeated(x.widen(), -3, count)
 
 
 def _summed_like(dx: Tensor, x: Tensor, q: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Norms over each row of a tensor, and their gradients, which work the statistics out again."""
+"""Norms over each row of a tensor, and their gradients, which can work the statistics out again."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -15,6 +15,13 @@ from fusec.dialects.tensors import Spec, normalize_axes
 
 def inverse_root(x: Tensor, epsilon: float) -> Tensor:
     return 1 / (x + epsilon).sqrt()
+
+
+def row_statistics(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
+    """Returns the mean and inverse standard deviation, in ops that merge with a norm's own."""
+    mean = (x := x.widen()).reduce(Mean, axes, keepdims=True)
+    centered = x - mean
+    return mean, inverse_root((centered * centered).reduce(Mean, axes, keepdims=True), epsilon)
 
 
 class Normalizing(Composite):
@@ -92,14 +99,19 @@ class NormGrad(Normalizing):
     arity = 3
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        dy, x, gamma = operands
+        dy, x, gamma, *_ = operands
         require_same(dy, x)
         self.check_weights(gamma)
         return [x, *[gamma] * (1 + self.centers)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        dy, x, gamma = operands
-        dy, (normalized, inv_std) = dy.widen().reshape(self.view), self.normalized(x)
+        dy, x, gamma, *saved = operands
+        dy = dy.widen().reshape(self.view)
+        if saved:
+            mean_of_x, inv_std = (each.widen() for each in saved)
+            normalized = (x.widen() - mean_of_x) * inv_std
+        else:
+            normalized, inv_std = self.normalized(x)
         weights = self.spread(gamma)
         scaled, terms = dy * weights, [dy * normalized, dy][: 1 + self.centers]
         if alike := [axis for axis in self.row_axes if axis not in self.weight_axes]:
@@ -168,9 +180,20 @@ class GroupNorm(InGroups, Norm):
 
 
 class LayerNormGrad(NormGrad):
-    """`(dy, x, gamma)` gives `(dx, dgamma, dbeta)`."""
+    """`(dy, x, gamma[, mean, inv_std])` gives `(dx, dgamma, dbeta)`.
+
+    Statistics that are given have x's shape, with 1 for the axes of a row.
+    """
 
     name = "nn.layer_norm_grad"
+    arity = range(3, 6)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        x, saved = self.x_spec, operands[3:]
+        shape = (*x.shape[: self.first_axis], *(1,) * len(self.row_axes))
+        if saved and [(s.shape, s.dtype.working) for s in saved] != [(shape, x.dtype.working)] * 2:
+            raise FusecError(f"{x} needs a mean and an inv_std of type {Spec(shape, x.dtype)}")
+        return super().infer(*operands)
 
 
 class RmsNormGrad(NormGrad):

@@ -82,6 +82,34 @@ class LogSoftmax(AlongAxis):
         return [(shifted - log).cast(self.spec.dtype)]
 
 
+class AlongAxisGrad(AlongAxis):
+    arity = 2
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_same(*operands)
+        return super().infer(operands[0])
+
+
+class SoftmaxGrad(AlongAxisGrad):
+    """`(dy, y)` gives the gradient of x, where y is `nn.softmax`'s result."""
+
+    name = "nn.softmax_grad"
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        dy, y = (each.widen() for each in operands)
+        return [(y * (dy - (dy * y).sum([self.axis], keepdims=True))).cast(self.spec.dtype)]
+
+
+class LogSoftmaxGrad(AlongAxisGrad):
+    """`(dy, y)` gives the gradient of x, where y is `nn.log_softmax`'s result."""
+
+    name = "nn.log_softmax_grad"
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        dy, y = (each.widen() for each in operands)
+        return [(dy - y.apply(ew.Exp) * dy.sum([self.axis], keepdims=True)).cast(self.spec.dtype)]
+
+
 class LogSumExp(OverAxes, Composite):
     """`log(sum(exp(x)))`, without overflow."""
 
@@ -177,4 +205,4 @@ class CrossEntropyGrad(Composite):
         return [(errors * scale).cast(logits.dtype)]
 
 
-OPS = (Softmax, LogSoftmax, LogSumExp, CrossEntropy, CrossEntropyGrad)
+OPS = (Softmax, LogSoftmax, SoftmaxGrad, LogSoftmaxGrad, LogSumExp, CrossEntropy, CrossEntropyGrad)

@@ -70,3 +70,24 @@ func.func @avg_pool_grad(%dy: tensor<2x8x5xf32>, %x: tensor<2x8x10xf32>) -> tens
   %dx = nn.avg_pool_grad %dy, %x {size = [2], stride = [2]}
   func.return %dx : tensor<2x8x10xf32>
 }
+
+// Given the statistics, it takes no root.
+// CHECK-LABEL: @layer_norm_grad(
+// CHECK-NOT:   graph.sqrt
+// CHECK:       graph.sub %x, %mean
+// CHECK-NOT:   graph.sqrt
+func.func @layer_norm_grad(%dy: tensor<2x8xf32>, %x: tensor<2x8xf32>, %gamma: tensor<8xf32>, %mean: tensor<2x1xf32>, %inv_std: tensor<2x1xf32>) -> tensor<2x8xf32> {
+  %dx, %dgamma, %dbeta = nn.layer_norm_grad %dy, %x, %gamma, %mean, %inv_std
+  func.return %dx : tensor<2x8xf32>
+}
+
+// CHECK-LABEL: @activation_grads(
+// CHECK:       graph.sum {{.*}}axes = [0]
+// CHECK:       graph.exp %y
+// CHECK:       graph.erf
+func.func @activation_grads(%dy: tensor<2x8xf32>, %y: tensor<2x8xf32>) -> tensor<2x8xf32> {
+  %a = nn.softmax_grad %dy, %y {axis = 0}
+  %b = nn.log_softmax_grad %a, %y
+  %c = nn.gelu_grad %b, %y
+  func.return %c : tensor<2x8xf32>
+}

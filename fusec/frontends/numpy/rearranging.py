@@ -11,7 +11,7 @@ from fusec.dialects.dtypes import I64
 from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Pad
-from fusec.dialects.graph.moves import above_diagonal, replaced, sliding, tiled
+from fusec.dialects.graph.moves import above_diagonal, repeated, replaced, sliding, tiled
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.frontends.numpy import operands
 from fusec.frontends.numpy.array import TracedArray
@@ -248,10 +248,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     if np.ndim(repeats):
         positions = np.arange(current_trace().shapes.fix(x.shape[axis])).repeat(np.asarray(repeats))
         return take(deliver(x, None), positions, axis)
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    count = as_size(repeats)
-    copies = x.reshape((*before, size, 1, *after)).broadcast_to((*before, size, count, *after))
-    return deliver(copies.reshape((*before, size * count, *after)), None)
+    return deliver(repeated(x, axis, as_size(repeats)), None)
 
 
 @implements(np.tile)

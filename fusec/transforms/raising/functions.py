@@ -19,7 +19,7 @@ from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.composites import Mean
-from fusec.dialects.nn.activations import Gelu
+from fusec.dialects.nn.activations import TANH_GELU_CUBIC, TANH_GELU_SLOPE, Gelu
 from fusec.dialects.nn.norms import LayerNorm, Norm, RmsNorm
 from fusec.dialects.nn.softmax import LogSoftmax, Softmax
 from fusec.dialects.tensors import spec_of
@@ -108,7 +108,7 @@ class RaiseTanhGelu(RaiseFormula):
 
     def meanings(self, op: GraphOp, formulas: Formulas) -> Iterator[Meaning]:
         x = formulas.x
-        inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
+        inner = TANH_GELU_SLOPE * (x + TANH_GELU_CUBIC * x * x * x)
         yield Meaning(
             0.5 * x * (1 + inner.apply(ew.Tanh)), lambda x: x.apply(Gelu, approximate="tanh")
         )

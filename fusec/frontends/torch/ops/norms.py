@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.composites import Mean
 from fusec.dialects.index import Indices
 from fusec.dialects.nn.channels import BatchNorm, BatchNormGrad
-from fusec.dialects.nn.norms import GroupNorm, LayerNorm, inverse_root
+from fusec.dialects.nn.norms import (
+    GroupNorm,
+    LayerNorm,
+    LayerNormGrad,
+    inverse_root,
+    row_statistics,
+)
 from fusec.frontends.torch.ops.registry import Site, converts
 
 
@@ -58,34 +63,22 @@ def _weights(x: Tensor, shape: Indices, gamma: Tensor | None, beta: Tensor | Non
     return [_or_filled(x, shape, gamma, 1), _or_filled(x, shape, beta, 0)]
 
 
-def _statistics(x: Tensor, axes: Sequence[int], epsilon: float) -> list[Tensor]:
-    """Spelt as the norms spell them, so that they are worked out once."""
-    mean = x.reduce(Mean, axes, keepdims=True)
-    centered = x - mean
-    return [mean, inverse_root((centered * centered).reduce(Mean, axes, keepdims=True), epsilon)]
-
-
 @converts("native_layer_norm")
 def layer_norm(
     site: Site, x: Tensor, shape: Indices, gamma: Any, beta: Any, epsilon: float
 ) -> list[Tensor]:
     axis = x.rank - len(shape)
     y = x.apply(LayerNorm, *_weights(x, x.shape[axis:], gamma, beta), axis=axis, epsilon=epsilon)
-    return [y, *_statistics(x.widen(), range(axis, x.rank), epsilon)]
+    return [y, *row_statistics(x, range(axis, x.rank), epsilon)]
 
 
 @converts("native_layer_norm_backward")
 def layer_norm_backward(
     site: Site, dy: Tensor, x: Tensor, shape: Indices, mean: Tensor, inv_std: Tensor, *rest: Any
 ) -> list[Tensor]:
-    """`nn.layer_norm_grad` needs epsilon, and torch gives the statistics instead."""
-    gamma, axis = rest[0], x.rank - len(shape)
-    dy, inv_std, row = dy.widen(), inv_std.widen(), range(axis, x.rank)
-    normalized = (x.widen() - mean.widen()) * inv_std
-    scaled = dy if gamma is None else dy * gamma.widen()
-    offset, slope = (each.reduce(Mean, row, True) for each in (scaled, scaled * normalized))
-    totals = (each.sum(range(axis)) if axis else each for each in (dy * normalized, dy))
-    return [(scaled - offset - normalized * slope) * inv_std, *totals]
+    axis = x.rank - len(shape)
+    operands = dy.widen(), x.widen(), _or_filled(x, x.shape[axis:], rest[0], 1), mean, inv_std
+    return site.builder.results(LayerNormGrad, *operands, axis=axis)
 
 
 @converts("native_group_norm")
@@ -95,5 +88,5 @@ def group_norm(site: Site, x: Tensor, gamma: Any, beta: Any, *rest: Any) -> list
     y = x.apply(GroupNorm, *weights, groups=groups, epsilon=epsilon)
     batch, channels, *space = x.shape
     grouped = x.widen().reshape((batch, groups, channels // groups, *space))
-    statistics = _statistics(grouped, range(2, grouped.rank), epsilon)
+    statistics = row_statistics(grouped, range(2, grouped.rank), epsilon)
     return [y, *(each.reshape((batch, groups)) for each in statistics)]

@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 from fusec.dialects.dtypes import BOOL
-from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import ArgMax, ArgMin, Mean, Var
-from fusec.dialects.nn.softmax import LogSoftmax, LogSumExp, Softmax
+from fusec.dialects.nn.softmax import LogSoftmax, LogSoftmaxGrad, LogSumExp, Softmax, SoftmaxGrad
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
 Axes = Sequence[int] | int | None
@@ -121,11 +120,9 @@ def safe_softmax(site: Site, x: Tensor, axis: int, *_: Any) -> Tensor:
 
 @converts("_softmax_backward_data")
 def softmax_backward(site: Site, dy: Tensor, y: Tensor, axis: int, *_: Any) -> Tensor:
-    dy, y = site.operand(dy), site.operand(y)
-    return y * (dy - (dy * y).sum([axis], keepdims=True))
+    return site.operand(dy).apply(SoftmaxGrad, site.operand(y), axis=axis)
 
 
 @converts("_log_softmax_backward_data")
 def log_softmax_backward(site: Site, dy: Tensor, y: Tensor, axis: int, *_: Any) -> Tensor:
-    dy, y = site.operand(dy), site.operand(y)
-    return dy - y.apply(ew.Exp) * dy.sum([axis], keepdims=True)
+    return site.operand(dy).apply(LogSoftmaxGrad, site.operand(y), axis=axis)
