@@ -32,6 +32,7 @@ from fusec.runtime.executable import Executable, concrete_copy
 from fusec.runtime.libraries import place_for
 from fusec.runtime.numba.dispatch import NumbaDispatcher
 from fusec.transforms.control.inline import inline_calls
+from fusec.transforms.raising.composites import raise_if_allowed
 from fusec.transforms.reference import evaluate_concrete
 
 Source = ModuleOp | str | os.PathLike[str]
@@ -133,6 +134,7 @@ class CompiledFunction:
     ) -> None:
         self.target = target
         self._refusals = place_for(function, placement, target)
+        raise_if_allowed(function)
         # On a GPU, how many threads share a row depends on its length.
         self.executable = Executable(function, policy, uses_hints=target == "cuda", target=target)
         self._dispatcher = new_dispatcher(target)
@@ -150,7 +152,8 @@ class CompiledFunction:
         """What is fused for arguments like these, and why the rest is not."""
         arrays = [*map(example_of, _as_arrays(self.executable, arguments, self.target))]
         refusals = [*self._refusals, *self.executable.weights.refusals]
-        return explain(*self.executable.source_for(arrays), self.executable.policy, refusals)
+        function, sizes = self.executable.source_for(arrays)
+        return explain(function, sizes, self.executable.policy, refusals, self.target)
 
     def reference(self, *arguments: Any, widens: bool = True) -> Any:
         """Runs the unfused graph op by op in NumPy, and returns what a call should.

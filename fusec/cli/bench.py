@@ -7,6 +7,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
 from fusec.api.compiled import CompiledFunction, as_tuple
+from fusec.dialects.control import host_ops
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import substitute_sizes
 from fusec.dialects.fusion import FusionRegion
@@ -29,13 +30,10 @@ def _alone(region: FusionRegion) -> tuple[FuncOp, list[SSAValue]]:
     return FuncOp("main", (block.arg_types, region.result_types), Region(block)), captured
 
 
-def _row(name: str, moved: int, seconds: float, floor: float) -> str:
-    cells = (
-        format_bytes(moved),
-        format_seconds(seconds),
-        format_seconds(floor),
-        f"{floor / seconds:.0%}",
-    )
+def _row(name: str, launches: int, moved: int, seconds: float | None, floor: float) -> str:
+    time = "-" if seconds is None else format_seconds(seconds)
+    share = "-" if seconds is None else f"{floor / seconds:.0%}"
+    cells = launches, format_bytes(moved), time, format_seconds(floor), share
     return "".join(f"{cell:>12}" for cell in cells) + f"  {name}"
 
 
@@ -51,24 +49,33 @@ def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
 
     policy = compiled.executable.policy
     function, sizes = compiled.executable.source_for(arrays)
-    report = explain(function, sizes, policy)
-    substitute_sizes(function, sizes)
+    report = explain(function, sizes, policy, target=target)
+    regions = (op for op in host_ops(function.body.block) if isinstance(op, FusionRegion))
+    kernels, launches = dict(zip(regions, report.kernels, strict=True)), report.launches_by_kernel()
     evaluator = Evaluator(dict(zip(function.args, arrays, strict=True)))
-    kernels = iter(report.kernels)
+    evaluator.sizes.update(sizes)
+
+    def measure(region: FusionRegion) -> float:
+        alone, captured = _alone(region)
+        substitute_sizes(alone, evaluator.sizes)
+        part = CompiledFunction(alone, policy, target)
+        inputs = [evaluator.values[x] for x in captured]
+        evaluator.values.update(zip(region.results, as_tuple(part(*inputs)), strict=True))
+        return whole if len(kernels) == 1 else timed(partial(part, *map(place, inputs)))
+
     floors: list[float] = []
-    print("".join(f"{title:>12}" for title in ("moves", "time", "floor", "floor/time")))
+    titles = "launches", "moves", "time", "floor", "floor/time"
+    print("".join(f"{title:>12}" for title in titles))
     for op in list(function.body.ops)[:-1]:
-        if not isinstance(op, FusionRegion):
+        # A kernel in a loop or a branch has no one set of operands to be timed on.
+        seconds = measure(op) if isinstance(op, FusionRegion) else None
+        if seconds is None:
             evaluator.run([op])
-            continue
-        kernel, (alone, captured) = next(kernels), _alone(op)
-        part, inputs = (
-            CompiledFunction(alone, policy, target),
-            [evaluator.values[x] for x in captured],
-        )
-        evaluator.values.update(zip(op.results, as_tuple(part(*inputs)), strict=True))
-        seconds = whole if len(report.kernels) == 1 else timed(partial(part, *map(place, inputs)))
-        work = kernel.bytes_read, kernel.bytes_written, kernel.instructions
-        floors.append(floor_seconds(*work, target))
-        print(_row(kernel.title, kernel.bytes_after, seconds, floors[-1]))
-    print(_row("whole call", sum(k.bytes_after for k in report.kernels), whole, sum(floors)))
+        for kernel in filter(None, map(kernels.get, op.walk())):
+            work = kernel.bytes_read, kernel.bytes_written, kernel.instructions
+            floors.append(floor_seconds(*work, target))
+            title = " in ".join([kernel.title, *reversed(kernel.within)])
+            count = len(launches[kernel.number])
+            print(_row(title, count, kernel.bytes_after, seconds, floors[-1]))
+    moved = sum(kernel.bytes_after for kernel in report.kernels)
+    print(_row("whole call", len(report.launches), moved, whole, sum(floors)))

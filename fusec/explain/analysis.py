@@ -1,4 +1,4 @@
-"""Fuses a function, and reads the report off the result."""
+"""Fuses a function for a target, and reads the report off the result."""
 
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -7,51 +7,51 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from fusec.dialects.control import reads_of
-from fusec.dialects.errors import lines, origins, places, printable
+from fusec.dialects.control import host_ops, inner_blocks, reads_of
+from fusec.dialects.errors import lines, printable
 from fusec.dialects.function import argument_names, return_op
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.control import Fence, is_sized
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Gather, Slice, View, beneath_views
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Assign, Barrier
-from fusec.dialects.index import Index, evaluate, product
+from fusec.dialects.index import Index, evaluate, names, product, substitute
 from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, spec_of
+from fusec.explain.launches import launches_of
 from fusec.explain.report import Boundary, KernelReport, Node, Report
+from fusec.explain.sources import at_place, enclosing, written_as
 from fusec.pipelines import Fuse
 from fusec.transforms import remarks
 from fusec.transforms.patterns import users
-
-
-def _written_as(op: Operation) -> tuple[str, Hashable]:
-    """The name of the user's op that this one is part of, and a key that its other parts share."""
-    composites = origins(op.location)
-    names = [name for name in composites if not name.startswith("fused.")] or composites
-    return (names[-1], (names[-1], *places(op.location))) if names else (op.name, op)
 
 
 class _Analysis:
     def __init__(self, function: FuncOp, sizes: Mapping[str, int]) -> None:
         self.function = function
         self.sizes = sizes
-        regions = [op for op in function.body.ops if isinstance(op, FusionRegion)]
+        self.ops = list(host_ops(function.body.block))
+        regions = [op for op in self.ops if isinstance(op, FusionRegion)]
         self.numbers = {region: number for number, region in enumerate(regions)}
 
     def _value(self, size: Index) -> int:
-        return evaluate(size, self.sizes)
+        """A size that is known only as the program runs counts as 1."""
+        return evaluate(size, {name: self.sizes.get(name, 1) for name in names(size)})
 
     def _bytes(self, value: SSAValue) -> int:
         return self._value(spec_of(value).nbytes)
 
     def _describe(self, value: SSAValue) -> str:
+        if not is_sized(value.type):
+            return str(value.type)
         spec = spec_of(value)
-        return str(Spec(tuple(map(self._value, spec.shape)), spec.dtype))
+        return str(Spec(tuple(substitute(n, self.sizes) for n in spec.shape), spec.dtype))
 
     def kernel(self, region: FusionRegion) -> KernelReport:
         ops = [op for op in region.graph_ops if not isinstance(op, View | Fill)] or region.graph_ops
@@ -62,7 +62,7 @@ class _Analysis:
         return KernelReport(
             self.numbers[region],
             list(map(printable, region.fuses)),
-            list({key: name for name, key in map(_written_as, ops)}.values()),
+            list({key: name for name, key in map(written_as, ops)}.values()),
             [f"{file}:{line}" for file, line in sorted(sources) if line],
             [name for name, line in sources if not line],
             max(self._bytes_unfused(ops, region), read + written),
@@ -70,6 +70,7 @@ class _Analysis:
             written,
             sum(map(self._instructions, ops)),
             placement_of(region) or "native",
+            enclosing(region),
         )
 
     def _bytes_read(self, value: SSAValue, region: FusionRegion) -> int:
@@ -85,7 +86,7 @@ class _Analysis:
 
     def _bytes_unfused(self, ops: list[GraphOp], region: FusionRegion) -> int:
         """Each value that passes from one of the user's ops to another is written, and read."""
-        author = {op: _written_as(op)[1] for op in ops}
+        author = {op: written_as(op)[1] for op in ops}
         reads: set[tuple[Hashable, SSAValue]] = set()
         writes = set(map(beneath_views, region.yielded))
         total = 0
@@ -111,13 +112,16 @@ class _Analysis:
         is_counted = isinstance(op, Reduction | Scan | Accumulation)
         return sum(self._value(spec.size) for spec in op.operand_specs) if is_counted else 0
 
-    def _readers(self, value: SSAValue) -> set[int]:
-        found: set[int] = set()
-        for user in users(value):
-            if isinstance(region := user.parent_op(), FusionRegion):
+    def _readers(self, value: SSAValue) -> set[int | None]:
+        """Returns the numbers of the kernels that read the value, and None if control flow does."""
+        found: set[int | None] = set()
+        for use in value.uses:
+            if isinstance(region := use.operation.parent_op(), FusionRegion):
                 found.add(self.numbers[region])
-            elif isinstance(user, Barrier):
-                found |= self._readers(user.result)
+            elif isinstance(use.operation, Barrier | Fence):
+                found |= self._readers(use.operation.results[use.index])
+            elif use.operation is not return_op(self.function):
+                found.add(None)
         return found
 
     def boundaries(self, region: FusionRegion) -> list[Boundary]:
@@ -125,12 +129,10 @@ class _Analysis:
         for result, inner, reason in zip(
             region.results, region.yielded, region.stored, strict=False
         ):
-            if (readers := self._readers(result)) and isinstance(inner.owner, Operation):
-                where = "".join(f" at {place}" for place in places(inner.owner.location)[:1])
-                value = f"{self._describe(result)} from {_written_as(inner.owner)[0]}{where}"
-                found.append(
-                    Boundary(self.numbers[region], sorted(readers), value, printable(reason))
-                )
+            if (readers := self._readers(result)) and isinstance(op := inner.owner, Operation):
+                value = f"{self._describe(result)} from {written_as(op)[0]}{at_place(op)}"
+                kernels = sorted(number for number in readers if number is not None)
+                found.append(Boundary(self.numbers[region], kernels, value, printable(reason)))
         return found
 
     def nodes(self) -> list[Node]:
@@ -146,34 +148,36 @@ class _Analysis:
 
         for name, argument in zip(argument_names(self.function), self.function.args, strict=True):
             add(printable(name), None, (), [argument])
-        for op in self.function.body.ops:
+        for op in self.ops:
             if isinstance(op, FusionRegion):
                 for inner in op.graph_ops:
                     add(inner.name, self.numbers[op], inner.operands, inner.results)
                 node_of.update(zip(op.results, (node_of[x] for x in op.yielded), strict=True))
             else:
-                add(
-                    "results" if op is return_op(self.function) else op.name,
-                    None,
-                    op.operands,
-                    op.results,
-                )
+                label = "results" if op is return_op(self.function) else op.name
+                node_of.update({x: len(nodes) for block in inner_blocks(op) for x in block.args})
+                add(label, None, op.operands, op.results)
         return nodes
 
 
 def explain(
-    function: FuncOp, sizes: Mapping[str, int], policy: str, refusals: Sequence[str] = ()
+    function: FuncOp,
+    sizes: Mapping[str, int],
+    policy: str,
+    refusals: Sequence[str] = (),
+    target: str = "cpu",
 ) -> Report:
     """Fuses the function in place. `sizes` gives the symbolic sizes to count bytes at.
 
     `refusals` are those of passes that have run already.
     """
     with remarks.collect() as collected:
-        Fuse(policy).apply(Context(), ModuleOp([function]))
+        Fuse(policy, target).apply(Context(), module := ModuleOp([function]))
     analysis, latest = _Analysis(function, sizes), collected.refusals.values()
     return Report(
         [analysis.kernel(region) for region in analysis.numbers],
         [boundary for region in analysis.numbers for boundary in analysis.boundaries(region)],
         [*(r for r in refusals if r not in latest), *latest],
         analysis.nodes(),
+        launches_of(module, policy, target),
     )

@@ -1,7 +1,7 @@
 """The report, as data, as text and as a picture."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 
@@ -13,14 +13,34 @@ def format_bytes(count: float) -> str:
     return f"{count:.3g} GB"
 
 
-def _counted(names: Iterable[str]) -> str:
+def counted(names: Iterable[str]) -> str:
     return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
+
+
+def _number_of(count: int, one: str, many: str) -> str:
+    return f"{count} {one if count == 1 else many}"
 
 
 def _quoted(text: str) -> str:
     """A DOT string that shows the text as it is."""
     escaped = text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
     return '"' + "\\n".join(escaped.splitlines()) + '"'
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One job for the threads or the GPU, or one call of a library."""
+
+    kernel: int | None
+    """The number of the kernel that it belongs to. A copy that lowering adds may have none."""
+    work: str
+    calls: list[str]
+    """The symbol of the compiled function for each loop nest that it runs."""
+    within: list[str]
+    """The loops and branches around it, the outermost first."""
+
+    def __str__(self) -> str:
+        return self.work + (f" ({len(self.calls)} nests)" if len(self.calls) > 1 else "")
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,8 @@ class KernelReport:
     instructions: int
     """A rough count of the arithmetic, per lane."""
     placement: str
+    within: list[str]
+    """The loops and branches around it, the outermost first. Bytes are for one step."""
 
     @property
     def bytes_after(self) -> int:
@@ -52,13 +74,17 @@ class KernelReport:
         return f"kernel {self.number}" + (f" ({', '.join(notes)})" if notes else "")
 
     def __str__(self) -> str:
+        return self.describe([])
+
+    def describe(self, launches: Sequence[Launch]) -> str:
         by_file: dict[str, list[str]] = {}
         for file, _, line in (place.rpartition(":") for place in self.lines):
             by_file.setdefault(file, []).append(line)
         source = "; ".join(f"{file}:{','.join(lines)}" for file, lines in by_file.items())
         moved = f"{format_bytes(self.bytes_before)} unfused, {format_bytes(self.bytes_after)} fused"
-        nodes = f"\n{'':10}".join(self.nodes)
-        rows = {"ops": _counted(self.ops), "source": source, "nodes": nodes, "moves": moved}
+        below = f"\n{'':10}".join
+        rows = {"ops": counted(self.ops), "source": source, "nodes": below(self.nodes)}
+        rows |= {"in": below(self.within), "moves": moved, "launch": below(map(str, launches))}
         return "\n".join([self.title, *(f"  {k + ':':8}{v}" for k, v in rows.items() if v)])
 
 
@@ -72,7 +98,7 @@ class Boundary:
     reason: str
 
     def __str__(self) -> str:
-        readers = ", ".join(map(str, self.consumers))
+        readers = ", ".join(map(str, self.consumers)) or "control flow"
         return f"kernel {self.producer} -> {readers}: {self.value}\n  {self.reason}"
 
 
@@ -92,17 +118,31 @@ class Report:
     refusals: list[str]
     """Named fusions that nearly matched, each with its reason."""
     nodes: list[Node]
+    launches: list[Launch]
+    """All that a call launches, in order. One in a loop or a branch is listed once."""
     breaks: list[str] = field(default_factory=list)
     """Why a jitted function is traced on every call, or runs unjitted, with the line."""
+
+    def launches_by_kernel(self) -> dict[int | None, list[Launch]]:
+        found: dict[int | None, list[Launch]] = defaultdict(list)
+        for launch in self.launches:
+            found[launch.kernel].append(launch)
+        return found
 
     def __str__(self) -> str:
         before = format_bytes(sum(kernel.bytes_before for kernel in self.kernels))
         after = format_bytes(sum(kernel.bytes_after for kernel in self.kernels))
-        count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
+        count = _number_of(len(self.kernels), "kernel", "kernels")
+        count += f" in {_number_of(len(self.launches), 'launch', 'launches')}"
+        if nested := sum(bool(launch.within) for launch in self.launches):
+            count += f" ({nested} in loops or branches)"
         sections = [f"{count}, moving {after} where the unfused ops move {before}"]
         if self.breaks:
             sections = ["\n".join(["Not reused:", *self.breaks]), *sections[: bool(self.kernels)]]
-        sections += map(str, self.kernels)
+        by_kernel = self.launches_by_kernel()
+        sections += (kernel.describe(by_kernel[kernel.number]) for kernel in self.kernels)
+        if by_kernel[None]:
+            sections.append("\n".join(["Other launches:", *map(str, by_kernel[None])]))
         if self.boundaries:
             sections.append("\n".join(["Not fused:", *map(str, self.boundaries)]))
         if self.refusals:
@@ -127,13 +167,16 @@ class Report:
 
 def joined(reports: Iterable[Report]) -> Report:
     """One report on functions that run one after another."""
-    whole = Report([], [], [], [])
+    whole = Report([], [], [], [], [])
     for report in reports:
         first, first_node = len(whole.kernels), len(whole.nodes)
         whole.kernels.extend(replace(k, number=first + k.number) for k in report.kernels)
         whole.boundaries.extend(
             replace(b, producer=first + b.producer, consumers=[first + n for n in b.consumers])
             for b in report.boundaries
+        )
+        whole.launches.extend(
+            x if x.kernel is None else replace(x, kernel=first + x.kernel) for x in report.launches
         )
         whole.refusals.extend(report.refusals)
         for node in report.nodes:

@@ -105,7 +105,7 @@ def lower_library_call(
     if operands:
         call = host.Gemm.make(
             [*(x.memory for x in operands), result.result],
-            location=op.location,
+            location=region.location,
             sizes=sizes,
             offsets=tuple(x.offset for x in operands),
             strides=tuple(x.strides for x in operands),

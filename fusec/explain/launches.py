@@ -1,0 +1,90 @@
+"""Lowers a copy of a fused function as the runtime does, and lists what that launches."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, NameLoc, StringAttr
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
+
+from fusec._private.xdsl import walk
+from fusec.dialects import host
+from fusec.dialects.fusion import FusionRegion, plan_of
+from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import beneath_views
+from fusec.dialects.graph.storage import Copy
+from fusec.explain.report import Launch, counted
+from fusec.explain.sources import enclosing, written_as
+from fusec.lowering.to_loops import LowerToLoops
+from fusec.pipelines import LOWERINGS
+
+LIBRARY = "calls the library"
+COPY = "copies a tensor"
+SEQUEL = "goes on from the partial results of the launch before it"
+
+
+def _producer(value: SSAValue) -> object:
+    """Returns the op that stores the tensor beneath a value's views, in whichever region."""
+    while isinstance(value := beneath_views(value), OpResult):
+        if not isinstance(value.op, FusionRegion):
+            break
+        value = value.op.yielded[value.index]
+    return value.owner
+
+
+def _describe_waves(region: FusionRegion, packing: Container[Operation]) -> list[str]:
+    """Says for each wave of the region's plan which of the user's ops it works on."""
+    waves: dict[int, dict[str, dict[object, str]]] = defaultdict(lambda: defaultdict(dict))
+    for op in region.graph_ops:
+        for wave in {stage.wave for stage in plan_of(op)}:
+            name, key = written_as(op)
+            waves[wave]["packs an operand of" if op in packing else "computes"][key] = name
+    return [
+        "; ".join(f"{verb} {counted(names.values())}" for verb, names in waves[wave].items())
+        for wave in sorted(waves)
+    ]
+
+
+def _launch_ops(module: ModuleOp) -> list[host.Launch | host.Gemm]:
+    return [op for op in walk(module) if isinstance(op, host.Launch | host.Gemm)]
+
+
+def _jobs(op: host.Launch | host.Gemm, target: str) -> Iterator[list[str]]:
+    """Yields the calls of each real launch. A GPU takes only calls of one kernel at a time."""
+    symbols = [call.kernel for call in op.calls] if isinstance(op, host.Launch) else []
+    if target == "cuda" and symbols:
+        yield from ([symbol] * symbols.count(symbol) for symbol in dict.fromkeys(symbols))
+    else:
+        yield symbols
+
+
+def _tag(op: Operation, number: int) -> Attribute:
+    """Gives the op a location of its own, which every launch that is made from it inherits."""
+    op.location = NameLoc(StringAttr(f"{op.name} {number}"), op.location)
+    return op.location
+
+
+def launches_of(fused: ModuleOp, policy: str, target: str) -> list[Launch]:
+    """Returns the launches in the order of the program. Kernels are numbered as its regions are."""
+    module = fused.clone()
+    regions = [op for op in walk(module) if isinstance(op, FusionRegion)]
+    sources = (_producer(x) for op in walk(module) if isinstance(op, Contract) for x in op.operands)
+    packing = {op for op in sources if isinstance(op, Copy) and op.order is not None}
+    waves: dict[int | None, Iterator[str]] = {None: iter(())}
+    waves.update(enumerate(iter(_describe_waves(region, packing)) for region in regions))
+    numbers = {_tag(region, number): number for number, region in enumerate(regions)}
+
+    kernels: dict[Attribute, int | None] = {}
+    works: dict[Attribute, str] = {}
+    for each in LOWERINGS[target](policy).passes():
+        each.apply(Context(), module)
+        for number, op in enumerate(_launch_ops(module) if isinstance(each, LowerToLoops) else ()):
+            kernel, tag = numbers.get(op.location), _tag(op, number)
+            kernels[tag] = kernel
+            works[tag] = LIBRARY if isinstance(op, host.Gemm) else next(waves[kernel], COPY)
+
+    found: list[Launch] = []
+    for op in _launch_ops(module):
+        kernel, work = kernels[op.location], works.pop(op.location, SEQUEL)
+        found += (Launch(kernel, work, calls, enclosing(op)) for calls in _jobs(op, target))
+    return found

@@ -1,0 +1,34 @@
+"""Names an op, and the control flow around it, in terms of the user's program."""
+
+from collections.abc import Hashable
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation
+
+from fusec.dialects.control import STRUCTURED
+from fusec.dialects.errors import origins, places
+
+
+def written_as(op: Operation) -> tuple[str, Hashable]:
+    """Returns the name of the user's op that this one is part of, and a key for all its parts."""
+    composites = origins(op.location)
+    names = [name for name in composites if not name.startswith("fused.")] or composites
+    return (names[-1], (names[-1], *places(op.location))) if names else (op.name, op)
+
+
+def at_place(op: Operation) -> str:
+    return "".join(f" at {place}" for place in places(op.location)[:1])
+
+
+def enclosing(op: Operation) -> list[str]:
+    """Returns a description of each loop and branch around the op, the outermost first."""
+    if not isinstance(parent := op.parent_op(), STRUCTURED):
+        return []
+    is_first = op.parent_region() is parent.regions[0]
+    if isinstance(parent, scf.IfOp):
+        part = "the first branch of the if" if is_first else "the second branch of the if"
+    elif isinstance(parent, scf.WhileOp):
+        part = "the condition of the while loop" if is_first else "the while loop"
+    else:
+        part = "the for loop"
+    return [*enclosing(parent), part + at_place(parent)]

@@ -1,0 +1,64 @@
+// RUN: fusec-opt %s --split-input-file -p plan-fusion | filecheck %s
+// RUN: fusec-opt %s --split-input-file -p 'plan-fusion{target=cuda}' | filecheck %s --check-prefix=GPU
+
+// The stages of a softmax share the row. The difference is inlined, so it has no plan.
+// CHECK-LABEL: func.func @rows
+// CHECK-NEXT:    %m = graph.max {{.*}} #fusion.plan<{kernel = 0, shared = ["i.0"]}>
+// CHECK-NEXT:    %d = graph.sub %x, %m : tensor
+// CHECK-NEXT:    %e = graph.exp {{.*}} #fusion.plan<{kernel = 0, shared = ["i.0"], local = true, stored = "it is a result"}>
+// CHECK-NEXT:    %s = graph.sum {{.*}} #fusion.plan<{kernel = 0, shared = ["i.0"]}>
+// CHECK-NEXT:    %y = graph.div {{.*}} #fusion.plan<{kernel = 0, shared = ["i.0"], stored = "it is a result"}>
+// A GPU has the row in registers, and needs no copy of it.
+// GPU-LABEL: func.func @rows{{.*}}fusion.target = #graph.literal<"cuda">
+// GPU:         %e = graph.exp {{.*}} #fusion.plan<{kernel = 0, shared = ["i.0"], stored = "it is a result"}>
+!t = tensor<64x512xf32>
+func.func @rows(%x: !t) -> (!t, !t) {
+  %m = graph.max %x {axes = [1], keepdims = true}
+  %d = graph.sub %x, %m
+  %e = graph.exp %d
+  %s = graph.sum %e {axes = [1], keepdims = true}
+  %y = graph.div %e, %s
+  func.return %e, %y : !t, !t
+}
+
+// -----
+
+// A sum of the whole tensor must end first. Ops are sorted by kernel.
+// CHECK-LABEL: func.func @two_kernels
+// CHECK-NEXT:    %s = graph.sum {{.*}} #fusion.plan<{kernel = 0, shared = ["i.0"], stored = "{{.*}} must be finished first"}>
+// CHECK-NEXT:    %n = graph.neg %x : tensor
+// CHECK-NEXT:    %y = graph.div {{.*}} #fusion.plan<{kernel = 1,
+!t = tensor<1000000xf32>
+func.func @two_kernels(%x: !t) -> !t {
+  %n = graph.neg %x
+  %s = graph.sum %x
+  %y = graph.div %n, %s
+  func.return %y : !t
+}
+
+// -----
+
+// Each piece of a concatenation is a stage. Independent nests share a wave.
+// CHECK-LABEL: func.func @pieces
+// CHECK-NEXT:    graph.concat {{.*}} #fusion.plan<{kernel = 0, shared = ["i.0"], stored = "it is a result"}, {kernel = 0, nest = 1, shared = ["i.0"]}>
+func.func @pieces(%a: tensor<100xf32>, %b: tensor<50xf32>) -> tensor<150xf32> {
+  %y = graph.concat %a, %b {axis = 0}
+  func.return %y : tensor<150xf32>
+}
+
+// -----
+
+// A region that was written by hand keeps its ops, and gets a plan for its inside.
+// CHECK-LABEL: func.func @by_hand
+// CHECK-NEXT:    fusion.region
+// CHECK-NEXT:      graph.sum {{.*}} #fusion.plan<{shared = ["i.0"]}>
+// CHECK-NEXT:      graph.div {{.*}} #fusion.plan<{wave = 1, shared = ["i.0"]}>
+!t = tensor<1000000xf32>
+func.func @by_hand(%x: !t) -> !t {
+  %y = fusion.region : !t do {
+    %s = graph.sum %x
+    %q = graph.div %x, %s
+    fusion.yield %q
+  }
+  func.return %y : !t
+}
