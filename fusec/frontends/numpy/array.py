@@ -13,13 +13,12 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.dialects.tensors import dense_strides
 from fusec.frontends.numpy.conversions import Converted, formatted
 from fusec.frontends.numpy.numbers import from_size
 from fusec.frontends.numpy.storage import Storage, View
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import Step
-from fusec.transforms.reference import Evaluator
 
 _METHODS = (
     *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),
@@ -230,15 +229,7 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def known_value(self) -> Array | None:
         """The contents, if they depend on no input, as those of `np.zeros(3)` do not."""
-        trace = self.storage.trace
-        if (ops := trace.ops_behind(self.tensor.value, trace.constants)) is None:
-            return None
-        for op in ops:
-            for size in (*op.expressions(), *(n for x in op.results for n in spec_of(x).shape)):
-                self.storage.trace.shapes.fix(size)
-        evaluator = Evaluator(dict(self.storage.trace.constants))
-        evaluator.run(ops)
-        return np.asarray(evaluator.values[self.tensor.value])
+        return self.storage.trace.known_value(self.tensor.value)
 
     def _concrete(self, use: str) -> Array:
         if (value := self.known_value()) is None:

@@ -10,6 +10,7 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Broadcast, Gather, Reshape, Transpose
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Constant, Fill, Iota
 from fusec.dialects.index import Index
 from fusec.dialects.ranges import is_nonnegative
@@ -92,14 +93,24 @@ def require_in_bounds(positions: Tensor, size: Index) -> None:
             raise out_of_bounds(shapes.example(position), shapes.example(size))
 
 
-def gathered(table: Tensor, pickers: Sequence[Tensor]) -> Tensor:
-    """A gather whose indices `require_in_bounds` has seen, so it need not check them again."""
-    if 0 in table.shape or any(x.spec.size == 0 for x in pickers):
-        return table.apply(Gather, *pickers)
-    positions = []
+def _from_the_front(table: Tensor, pickers: Sequence[Tensor]) -> Iterator[Tensor]:
     for picker, size in zip(pickers, table.shape, strict=False):
         extremes = _known_extremes(picker)
         if picker.dtype.kind == "i" and not (extremes and is_nonnegative(extremes[0], {})):
             picker = select(picker < 0, picker.cast(I64) + size, picker.cast(I64))
-        positions.append(picker)
-    return table.apply(Gather, *positions, clamp=True)
+        yield picker
+
+
+def gathered(table: Tensor, pickers: Sequence[Tensor]) -> Tensor:
+    """Returns a gather whose indices `require_in_bounds` has seen, and so are not checked again."""
+    if 0 in table.shape or any(x.spec.size == 0 for x in pickers):
+        return table.apply(Gather, *pickers)
+    return table.apply(Gather, *_from_the_front(table, pickers), clamp=True)
+
+
+def scattered(table: Tensor, pickers: Sequence[Tensor], updates: Tensor, combine: str) -> Tensor:
+    """Returns a scatter whose indices `require_in_bounds` has seen."""
+    if updates.spec.size == 0:
+        return table
+    positions = _from_the_front(table, pickers)
+    return table.apply(Scatter, updates, *positions, combine=combine, clamp=True)

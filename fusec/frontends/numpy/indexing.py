@@ -9,14 +9,13 @@ import numpy as np
 
 from fusec.dialects.dtypes import BOOL, I64, U64
 from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, FusecValueError
-from fusec.dialects.graph import scatters
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.sources import Iota
 from fusec.dialects.index import Index, Indices, ceildiv
 from fusec.dialects.ranges import simplify
 from fusec.dialects.tensors import broadcast_shapes
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.checks import gathered, out_of_bounds, require_in_bounds
+from fusec.frontends.numpy.checks import gathered, out_of_bounds, require_in_bounds, scattered
 from fusec.frontends.numpy.creation import arange
 from fusec.frontends.numpy.numbers import as_size
 from fusec.frontends.numpy.operands import (
@@ -30,17 +29,19 @@ from fusec.frontends.numpy.operands import (
     stretched,
     without_leading_ones,
 )
+from fusec.frontends.numpy.positions import Position, changing_index, changing_window
 from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection, adds_axis
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import Picked, Sliced
 from fusec.frontends.numpy.views import reshaped, transpose
 
 LONGEST_ASSIGNED_LIST = 32
-_AT: dict[np.ufunc, scatters.Combine] = {
-    np.add: scatters.added,
-    np.subtract: lambda rows, targets, updates: scatters.added(rows, targets, -updates),
-    np.maximum: scatters.raised,
-    np.minimum: scatters.lowered,
+_COMBINES = {
+    np.add: "add",
+    np.subtract: "add",
+    np.multiply: "mul",
+    np.maximum: "max",
+    np.minimum: "min",
 }
 
 
@@ -160,32 +161,41 @@ class _Indexed:
 
 def _select(x: TracedArray, key: Any) -> _Indexed:
     entries = _entries(key, x.tensor.shape)
-    extents = iter(x.tensor.shape)
     windows: list[tuple[Index, Index, int]] = []
     shape: list[Index] = []
     pickers: dict[int, Tensor] = {}
     advanced: dict[int, int] = {}
-    scalars: dict[int, TracedArray] = {}
+    picked: dict[int, TracedArray | Position] = {}
     is_basic = all(type(x) is TracedArray and x.is_scalar for x in filter(_is_array, entries))
     for position, entry in enumerate(entries):
-        if entry is None:
-            shape.append(1)
-        elif type(entry) is slice:
-            windows.append(_window(entry, next(extents)))
-            shape.append(windows[-1][1])
-        elif entry is not Ellipsis:
-            advanced[position] = len(shape)
-            if _is_array(entry) and is_basic:
-                require_in_bounds(_picker(entry), extent := next(extents))
-                _position(0, extent)  # An empty axis has nothing to view.
-                scalars[len(windows)] = entry
-                windows.append((0, extent, 1))
-            elif _is_array(entry):
-                pickers[len(shape)] = _picker(entry)
-                shape.append(next(extents))
-                windows.append((0, shape[-1], 1))
+        if entry is None or entry is Ellipsis:
+            shape += [1] * (entry is None)
+            continue
+        axis, extent = len(windows), x.tensor.shape[len(windows)]
+        windows.append((0, extent, 1))
+        if type(entry) is slice:
+            # Along the rows of a matrix, a window that moves would be read a lane at a time.
+            may_move = is_basic and (axis < x.ndim - 1 or x.ndim == 1)
+            if may_move and (moving := changing_window(entry, extent)) is not None:
+                picked[axis] = moving
+                shape.append(moving.length)
             else:
-                windows.append((_position(entry, next(extents)), 1, 1))
+                windows[axis] = _window(entry, extent)
+                shape.append(windows[axis][1])
+            continue
+        advanced[position] = len(shape)
+        index = changing_index(entry, extent)
+        if index is None and not _is_array(entry):
+            windows[axis] = _position(entry, extent), 1, 1
+        elif not is_basic:
+            pickers[len(shape)] = _picker(entry) if index is None else index.tensor
+            shape.append(extent)
+        elif index is None:
+            require_in_bounds(_picker(entry), extent)
+            _position(0, extent)  # An empty axis has nothing to view.
+            picked[axis] = entry
+        else:
+            picked[axis] = index
     if pickers:
         _check_pickers(pickers, shape)
     start, size, step = zip(*windows, strict=True) if windows else ((), (), ())
@@ -193,8 +203,9 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
         window != (0, extent, 1) for window, extent in zip(windows, x.tensor.shape, strict=True)
     ):
         x = x.viewed(Sliced(start, size, step), [a * b for a, b in zip(x.steps, step, strict=True)])
-    for axis, scalar in scalars.items():
-        x = x.viewed(Picked(axis, scalar.node, scalar), x.steps)
+    if positions := tuple(picked.values()):
+        identities = tuple(at if type(at) is Position else at.node for at in positions)
+        x = x.viewed(Picked(tuple(picked), identities, positions), x.steps)
     are_adjacent = bool(advanced) and max(advanced) - min(advanced) < len(advanced)
     view = x if tuple(shape) == x.tensor.shape and not x.is_scalar else reshaped(x, shape)
     return _Indexed(view, pickers, min(advanced.values()) if are_adjacent else 0)
@@ -262,7 +273,7 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
     view = indexed.view
     if indexed.pickers:
         if not (_set_listed(indexed, value) or _set_one_in_each_row(indexed, value)):
-            _scatter(indexed, value, scatters.overwritten)
+            _scatter(indexed, _updates(indexed, value), "replace")
     else:
         # A boolean element takes the truth of an array of one element, where a number refuses it.
         is_number = view.ndim == 0 and not _has_ellipsis(key) and view.dtype != bool
@@ -281,9 +292,10 @@ def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
     if _masked(x, key, known_too=False) is not None or not (indexed := _select(x, key)).pickers:
         x[key] = ufunc(x[key], *values).astype(x.dtype)
         return
-    if ufunc not in _AT or not np.can_cast(np.result_type(x, *values), x.dtype, "same_kind"):
+    if ufunc not in _COMBINES or not np.can_cast(np.result_type(x, *values), x.dtype, "same_kind"):
         raise FusecError(f"{ufunc.__name__}.at is not supported for an array of {x.dtype}")
-    _scatter(indexed, values[0], _AT[ufunc])
+    updates = _updates(indexed, values[0])
+    _scatter(indexed, -updates if ufunc is np.subtract else updates, _COMBINES[ufunc])
 
 
 def _updates(indexed: _Indexed, value: Any) -> Tensor:
@@ -294,13 +306,13 @@ def _updates(indexed: _Indexed, value: Any) -> Tensor:
     return _assigned(value, picked.transpose(order)).transpose(np.argsort(order).tolist())
 
 
-def _scatter(indexed: _Indexed, value: Any, combine: scatters.Combine) -> None:
+def _scatter(indexed: _Indexed, updates: Tensor, combine: str) -> None:
     table, at = transpose(indexed.view, indexed.order), list(indexed.pickers.values())
-    table.overwrite(scatters.scattered(table.tensor, at, _updates(indexed, value), combine))
+    table.overwrite(scattered(table.tensor, at, updates, combine))
 
 
 def _set_listed(indexed: _Indexed, value: Any) -> bool:
-    """`x[[0, -1]] = value`, one position at a time, which leaves the rest of x alone."""
+    """`x[[0, -1]] = value`, as updates of slices, which can fuse with the op that makes x."""
     picker, *others = indexed.pickers.values()
     if others or picker.rank != 1:
         return False
@@ -315,7 +327,9 @@ def _set_listed(indexed: _Indexed, value: Any) -> bool:
 
 
 def _set_one_in_each_row(indexed: _Indexed, value: Any) -> bool:
-    """`x[np.arange(n), columns] = value`, the one scatter that is also an elementwise op."""
+    """`x[np.arange(n), columns] = value`, as an elementwise op, which can fuse."""
+    if indexed.view.storage.source is not None:
+        return False
     old = indexed.view.tensor
     pickers = aligned(*indexed.pickers.values())
     rows, columns = pickers[0], pickers[-1]

@@ -225,7 +225,7 @@ class Results:
         source = call(devices.placeholder, self._base(array.storage), late=True)
         for step in (view.step for view in array.node.path()):
             if isinstance(step, Picked):
-                source = step.replay_at(source, call(devices.item, self._array(step.position)))
+                source = step.replay_at(source, lambda at: call(devices.item, self._array(at)))
                 continue
             whole = call(devices.reshaping, source) if type(step) is Reshaped else source
             source = step.replay(self.trace, whole)

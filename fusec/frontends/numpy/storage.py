@@ -194,7 +194,7 @@ class Storage:
         source = view.replays.get(whole, whole)
         for view in reversed(missing):
             if isinstance(step := view.step, Picked):
-                source = step.replay_at(source, scalar_source(step.position))
+                source = step.replay_at(source, scalar_source)
             else:
                 source = step.replay(self.trace, source)
             view.replays[whole] = source

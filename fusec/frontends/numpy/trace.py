@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -24,11 +25,12 @@ from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import FUNCTIONS, Index, Indices, coefficient, names, substitute, variable
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.dialects.op import Op
-from fusec.dialects.tensors import Spec, Strided, tensor_type
+from fusec.dialects.tensors import Spec, Strided, spec_of, tensor_type
 from fusec.frontends.numpy.devices import Devices
 from fusec.frontends.numpy.frames import caller_location, user_location
 from fusec.frontends.numpy.guards import Guards, Source, call, expression, source_of
 from fusec.frontends.numpy.shapes import Shapes
+from fusec.transforms.reference import Evaluator
 from fusec.transforms.simplify import LARGEST_FOLDED
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -117,6 +119,8 @@ class Trace:
         self.inputs: dict[Source, Tensor] = {}
         self.constants: dict[SSAValue, Array] = {}
         """The inputs that are the same on every call."""
+        self.positions: dict[SSAValue, tuple[Source, int]] = {}
+        """The inputs that a guard can make constants of, with their sources and their values."""
         self.input_storages: dict[Any, None] = {}
         """Those that the graph reads or writes, which must outlive the arrays that they hold."""
 
@@ -185,6 +189,23 @@ class Trace:
                 needed.add(op)
                 pending += op.operands
         return [op for op in self.block.ops if op in needed and isinstance(op, Op)]
+
+    def known_value(self, value: SSAValue) -> Array | None:
+        """Returns the contents of a value that depends on no array, and guards that they recur."""
+        if (
+            ops := self.ops_behind(value, ChainMap[SSAValue, Any](self.constants, self.positions))
+        ) is None:
+            return None
+        for op in ops:
+            for size in (*op.expressions(), *(n for x in op.results for n in spec_of(x).shape)):
+                self.shapes.fix(size)
+        evaluator = Evaluator(dict(self.constants))
+        for used in (value, *(x for op in ops for x in op.operands)):
+            if used in self.positions and used not in evaluator.values:
+                self.guards.require(expression("{} == {}", *self.positions[used]))
+                evaluator.values[used] = np.asarray(self.positions[used][1], np.int64)
+        evaluator.run(ops)
+        return np.asarray(evaluator.values[value])
 
     def input(self, source: Source, spec: Spec, name: str = "") -> Tensor:
         if source not in self.inputs:

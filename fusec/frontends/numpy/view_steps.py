@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import I64
-from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import UpdateSlice, window_of
-from fusec.dialects.graph.moves import moved
 from fusec.dialects.index import Indices
-from fusec.frontends.numpy.checks import gathered
+from fusec.frontends.numpy.checks import gathered, scattered
 from fusec.frontends.numpy.guards import Source, call, expression, tuple_of
+from fusec.frontends.numpy.positions import Position
 from fusec.frontends.numpy.trace import Trace
 
 
@@ -129,24 +129,46 @@ class Sliced(Step):
 
 @dataclass(frozen=True)
 class Picked(Step):
-    """The slice of length 1 along an axis at a traced scalar, which is known to be in bounds."""
+    """Short slices along some axes, at positions that each call gives and that are in bounds."""
 
-    axis: int
-    identity: object
-    """Equal for the same scalar, so that `x[k] += y` writes once."""
-    position: Any = field(compare=False)
+    axes: tuple[int, ...]
+    identities: tuple[object, ...]
+    """These are equal for the same positions, so that `x[k] += y` writes once."""
+    positions: tuple[Any, ...] = field(compare=False)
+    """Each is a `Position`, or a traced scalar for a slice of length 1."""
+
+    def _order(self, whole: Tensor) -> list[int]:
+        return [*self.axes, *(axis for axis in range(whole.rank) if axis not in self.axes)]
+
+    def _pickers(self) -> list[Tensor]:
+        pickers = []
+        for number, position in enumerate(self.positions):
+            start = position.tensor.reshape([1])
+            if type(position) is not Position:
+                start = start.cast(I64)
+            elif position.length > 1:
+                start += start.builder.iota(position.length, start.dtype)
+            pickers.append(start.along(number, len(self.axes)))
+        return pickers
 
     def read(self, whole: Tensor) -> Tensor:
-        rows = gathered(moved(whole, self.axis, 0), [self.position.tensor.cast(I64).reshape([1])])
-        return moved(rows, 0, self.axis)
+        order = self._order(whole)
+        rows = gathered(whole.transpose(order), self._pickers())
+        return rows.transpose(np.argsort(order).tolist())
 
     def write(self, whole: Tensor, part: Tensor) -> Tensor:
-        at = self.position.tensor.cast(I64)
-        at = select(at < 0, at + whole.shape[self.axis], at)
-        return select(whole.positions(self.axis, I64).equals(at), part, whole)
+        order = self._order(whole)
+        table = scattered(whole.transpose(order), self._pickers(), part.transpose(order), "replace")
+        return table.transpose(np.argsort(order).tolist())
 
-    def replay_at(self, whole: Source, position: Source) -> Source:
-        return expression(f"{{}}[{':, ' * self.axis}{{}}, None]", whole, position, late=True)
+    def replay_at(self, whole: Source, scalar_source: Callable[[Any], Source]) -> Source:
+        for axis, position in zip(self.axes, self.positions, strict=True):
+            if type(position) is Position:
+                key, operands = "{1}:{1} + {2}", [position.source, position.length]
+            else:
+                key, operands = "{1}, None", [scalar_source(position)]
+            whole = expression(f"{{0}}[{':, ' * axis}{key}]", whole, *operands, late=True)
+        return whole
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,77 @@
+"""Python integers as positions in an array, which may change from call to call with no new trace.
+
+The guard function checks the bounds, and gives the graph the position as a scalar.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.dtypes import I64, U64
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.index import Index
+from fusec.dialects.tensors import Spec
+from fusec.frontends.numpy.guards import Source, expression
+from fusec.frontends.numpy.numbers import Number
+from fusec.frontends.numpy.trace import current_trace
+
+LONGEST_WINDOW = 32
+"""A longer slice fixes its bounds, since only then are its rows shared among threads."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """The first of `length` positions along an axis, counted from the front and in bounds."""
+
+    given: Source
+    """The user's integer. Positions from the same one are equal, so `x[k] += y` writes once."""
+    length: int
+    source: Source = field(compare=False)
+    example: int = field(compare=False)
+
+    @property
+    def tensor(self) -> Tensor:
+        """The position as an unsigned integer, which no op tries to count from the end."""
+        trace = current_trace()
+        tensor = trace.input(self.source, Spec((), I64), "position")
+        trace.positions[tensor.value] = self.source, self.example
+        return tensor.cast(U64)
+
+
+def _may_change(value: Any) -> bool:
+    """Returns whether the value is an integer that neither a guard nor a size determines."""
+    if type(value) is not Number or value.is_fixed or value.size_expression is not None:
+        return False
+    return isinstance(value.example, int | np.integer)
+
+
+def _guarded(start: Number, length: int, extent: Index, is_slice: bool) -> Position | None:
+    trace, at = current_trace(), int(start.example)
+    size = trace.shapes.example(extent)
+    # A slice that ends at 0 is empty, where an index of -1 is the last.
+    low, high = (0, size - length) if at >= 0 else (-size, -length - is_slice)
+    if not low <= at <= high:
+        return None
+    given, now = expression("int({})", start.source), trace.size_source(extent)
+    template = "0 <= {0} <= {1} - {2} or -{1} <= {0} <= -{3}"
+    trace.guards.require(expression(template, given, now, length, length + is_slice))
+    return Position(start.source, length, expression("{} % {}", given, now), at % size)
+
+
+def changing_index(key: Any, extent: Index) -> Position | None:
+    """Returns the position for an integer that may change, unless it is out of bounds."""
+    return _guarded(key, 1, extent, is_slice=False) if _may_change(key) else None
+
+
+def changing_window(key: slice, extent: Index) -> Position | None:
+    """Returns the position of a short slice such as `n : n + 4`, unless it has to be clamped."""
+    if key.step is not None or not (_may_change(key.start) and _may_change(key.stop)):
+        return None
+    length = int(key.stop.example) - int(key.start.example)
+    if not 0 < length <= LONGEST_WINDOW:
+        return None
+    if (position := _guarded(key.start, length, extent, is_slice=True)) is not None:
+        ends = key.stop.source, key.start.source
+        current_trace().guards.require(expression("int({}) - int({}) == {}", *ends, length))
+    return position

@@ -1,0 +1,137 @@
+"""Indexed writes under jit do what NumPy's do, cost what they touch, and trace once."""
+
+import time
+
+import numpy as np
+import pytest
+from support import assert_same
+from traffic import traffic
+
+import fusec
+
+ROWS, COLUMNS = 4096, 16
+AT = np.array([5, -1, 5, 900, 5, -4096])
+NEW = np.arange(6 * COLUMNS, dtype=np.float32).reshape(6, COLUMNS) % 5 - 2.25
+
+
+def fresh():
+    return np.arange(ROWS * COLUMNS, dtype=np.float32).reshape(ROWS, COLUMNS) % 7
+
+
+def row(buffer, n):
+    buffer[n] = NEW[0]
+
+
+def window(buffer, n):
+    buffer[n : n + 2] += NEW[:2]
+
+
+def element(buffer, n):
+    buffer[n, n % COLUMNS] *= 3
+
+
+def row_of_a_view(buffer, n):
+    buffer.reshape(2, -1, COLUMNS)[1, n, ::2] = NEW[1, :8]
+
+
+def traced_scalars(buffer, n):
+    buffer[AT[0], AT[1]] = n
+
+
+def written_then_read(buffer, n):
+    buffer[n] = buffer[n - 1] + 1
+    return buffer[AT] + buffer[n]
+
+
+def repeated_positions(buffer, n):
+    buffer[AT + n % 2] = NEW
+
+
+def integer_beside_an_array(buffer, n):
+    buffer[n, AT % COLUMNS] = NEW[:, 0]
+
+
+def one_in_each_row(buffer, n):
+    buffer.reshape(4, -1)[np.arange(4), AT[:4]] = n
+
+
+def at(buffer, n):
+    for ufunc in (np.add, np.subtract, np.multiply, np.maximum, np.minimum):
+        ufunc.at(buffer, AT, NEW + n % 3)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        *(row, window, element, row_of_a_view, traced_scalars, written_then_read),
+        *(repeated_positions, integer_beside_an_array, one_in_each_row, at),
+    ],
+)
+def test_an_update_moves_only_what_it_touches(update):
+    jitted, ours, theirs = fusec.jit(update, strict=True), fresh(), fresh()
+    for n in (3, 0, 2000, -7, -2047):
+        np.testing.assert_equal(jitted(ours, n), update(theirs, n))
+        assert_same(ours, theirs)
+    (variant,) = jitted._variants
+    assert sum(traffic(variant.executable.function, variant.shapes.examples)) < ours.nbytes / 8
+
+
+def test_the_count_of_bytes_sees_a_copy():
+    def copied(buffer, n):
+        (buffer := buffer.copy())[n] = 1
+        return buffer
+
+    (jitted := fusec.jit(copied))(buffer := fresh(), 3)
+    (variant,) = jitted._variants
+    assert min(traffic(variant.executable.function, variant.shapes.examples)) >= buffer.nbytes
+
+
+@pytest.mark.parametrize("kind", [int, np.int8, np.uint8])
+def test_a_changing_index_is_checked_before_any_write(kind, target):
+    def f(buffer, n):
+        buffer[n] = 1
+
+    jitted, buffer = fusec.jit(f), np.zeros(100)
+    jitted(buffer, kind(99))
+    with pytest.raises(IndexError, match="index 100 is out of bounds"):
+        jitted(buffer, kind(100))
+    with pytest.raises(IndexError, match="index 99 is out of bounds"):
+        jitted(buffer[:50], kind(99))
+    assert buffer.nonzero()[0].tolist() == [99]
+
+
+def test_a_changing_window_is_clamped_as_numpy_clamps_it():
+    def f(x, start, stop):
+        x[start:stop] += 1
+        return x[start:stop] * 2
+
+    jitted, ours, theirs = fusec.jit(f), np.zeros(9), np.zeros(9)
+    for ends in ((2, 4), (7, 9), (8, 10), (-2, 0), (-3, -1), (-1, 1), (-10, -8), (2, 5), (4, 2)):
+        assert_same(jitted(ours, *ends), f(theirs, *ends))
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_view_at_a_changing_index_shares_memory(breaks):
+    def f(x, n):
+        view, rows = x[n], x[n : n + 2]
+        if breaks:
+            time.time()
+        view += 1
+        return view, rows
+
+    jitted, x = fusec.jit(f), np.zeros((9, 3))
+    for n in (1, -4):
+        view, rows = jitted(x, n)
+        assert view.ctypes.data == rows.ctypes.data == x[n].ctypes.data and rows.shape == (2, 3)
+    assert x.sum(1).tolist() == [0, 3, 0, 0, 0, 3, 0, 0, 0]
+
+
+def test_a_constant_at_a_changing_index_can_steer_the_function():
+    def f(x, n):
+        (mask := np.zeros(4, bool))[n] = True
+        return x[mask] * (2 if np.arange(4)[n] > 1 else 3)
+
+    jitted, x = fusec.jit(f), np.arange(4.0)
+    for n in (1, 2, -1, 1):
+        assert_same(jitted(x, n), f(x, n))
