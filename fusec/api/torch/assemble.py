@@ -23,7 +23,7 @@ from fusec.dialects.errors import FusecError, FusecIndexError
 from fusec.dialects.graph.movement import Gather
 from fusec.frontends.torch.aliasing import bases
 from fusec.frontends.torch.calls import CpuCall, CudaCall, layout_of
-from fusec.frontends.torch.nodes import aten, is_item
+from fusec.frontends.torch.nodes import ASSIGN, aten, is_item
 from fusec.frontends.torch.parts import Part
 from fusec.frontends.torch.pruning import is_tangent
 from fusec.frontends.torch.schedule import Schedule, owner
@@ -98,10 +98,14 @@ class _Assembly:
         return self.values[node]
 
     def _carrier(self, symbol: str, device: torch.device) -> Node:
-        node, axis = self.symbols[symbol]
-        length = self.value(node)
-        if axis is not None:
-            length = self.graph.call_function(aten.sym_size.int, (length, axis))
+        source = self.symbols[symbol]
+        length = self.value(source.node)
+        if source.axis is not None:
+            length = self.graph.call_function(aten.sym_size.int, (length, source.axis))
+        if source.offset:
+            length = self.graph.call_function(operator.sub, (length, source.offset))
+        if source.sign < 0:
+            length = self.graph.call_function(operator.neg, (length,))
         return self.graph.call_function(as_long_as, (length, device))
 
     def add_part(self, part: Part) -> None:
@@ -114,6 +118,8 @@ class _Assembly:
         results = self.graph.call_function(fused, (*map(self.value, part.inputs), *carriers))
         for number, node in enumerate(part.outputs):
             self.values[node] = self.graph.call_function(operator.getitem, (results, number))
+        for node in (op for op in part.ops if op.target is ASSIGN):
+            self.values[node] = self.value(node.all_input_nodes[0])
 
 
 def _needs_torch(arguments: list[Any], gradients: Sequence[int]) -> bool:

@@ -29,7 +29,8 @@ from fusec.frontends.torch.nodes import arguments_of, aten
 from fusec.frontends.torch.pruning import tied_gradients
 from fusec.frontends.torch.schedule import Schedule, hoist_assignments
 from fusec.frontends.torch.support import refusals, symbol_sources
-from fusec.frontends.torch.values import example, value_of
+from fusec.frontends.torch.updates import store_updates
+from fusec.frontends.torch.values import bound_integers, example, value_of
 
 _graph_numbers = count()
 _RETURNED = "fusec_returned_count"
@@ -81,10 +82,13 @@ def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
 
 
 def _example_sizes(graph: Graph) -> dict[str, int]:
-    return {
-        name: example(value_of(node) if axis is None else value_of(node).shape[axis])
-        for name, (node, axis) in symbol_sources(graph).items()
-    }
+    sizes = {}
+    for name, source in symbol_sources(graph).items():
+        value = value_of(source.node)
+        sizes[name] = source.size(
+            example(value if source.axis is None else value.shape[source.axis])
+        )
+    return sizes
 
 
 def _compile(name: str, options: Options, module: GraphModule) -> Callable[..., Any]:
@@ -98,6 +102,7 @@ def _compile(name: str, options: Options, module: GraphModule) -> Callable[..., 
         seeds.seed_dropouts(graph)
         hoist_assignments(graph)
         refused = refusals(graph, options.products)
+        store_updates(graph, refused, set(aliasing.returned_by(graph, returned_count)))
         steps = steps_of(graph, Schedule(graph, refused), returned)
         if options.explain:
             print(report.describe(name, steps, refused, _example_sizes(graph)))
@@ -130,6 +135,7 @@ def compile_graph(
     """The entry point. Each `mode` is a choice among Inductor's settings, and changes nothing."""
     chosen, name = read_options(options or {}), f"graph{next(_graph_numbers)}"
     is_traced, metadata = False, None
+    bound_integers(inputs)
     # Equal regions make equal parts, which are compiled once in any case.
     inline_invoke_subgraph(module)
     for each in module.modules():

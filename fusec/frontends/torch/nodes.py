@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from fusec._private.aot_autograd import detect_fake_mode, enable_python_dispatcher
 from fusec._private.torch import schema_of_op
-from fusec.frontends.torch.values import tensors_of, value_of
+from fusec.frontends.torch.values import SYMBOLIC, tensors_of, value_of
 
 aten = torch.ops.aten
+ASSIGN = aten.copy_.default
+_SIZES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
@@ -55,6 +57,22 @@ def is_view(node: Node) -> bool:
 
 def is_mutation(node: Node) -> bool:
     return bool(getattr(schema_of(node), "is_mutable", False))
+
+
+def is_size_arithmetic(node: Node) -> bool:
+    """Returns whether the node gives a number or a truth value that needs no tensor's elements."""
+    is_from_sizes = node.target in _SIZES or not any(map(tensors_of, node.all_input_nodes))
+    return isinstance(value_of(node), SYMBOLIC) and is_from_sizes
+
+
+def attribute_of(node: Node) -> Any:
+    """Returns the constant or the module that a `get_attr` node names."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def is_subgraph(node: Node) -> bool:
+    """Returns whether the node names a branch, or a loop's body or condition."""
+    return node.op == "get_attr" and isinstance(attribute_of(node), GraphModule)
 
 
 def readers(node: Node) -> Iterator[Node]:

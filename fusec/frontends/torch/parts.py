@@ -10,13 +10,14 @@ from xdsl.ir import Block, Region
 
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
-from fusec.dialects.graph.storage import Copy
+from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.index import variable
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.frontends.torch.calls import Result
-from fusec.frontends.torch.convert import convert, signature
-from fusec.frontends.torch.nodes import is_item, source_line
+from fusec.frontends.torch.convert import Scope, location_of, signature
+from fusec.frontends.torch.nodes import ASSIGN, is_item, source_line
 from fusec.frontends.torch.support import symbols_of
+from fusec.frontends.torch.updates import may_close_gaps
 from fusec.frontends.torch.values import memory_order, spec_of, strides_of, tensors_of, value_of
 
 
@@ -39,10 +40,12 @@ class Part:
         for op in ops:
             for node in (op, *(item for item in op.users if is_item(item) and item.users)):
                 self._add(node, free)
-                if node in stored:
+                if node in stored and node.target is not ASSIGN:
                     self.outputs.append(node)
         self.specs = [spec_of(value_of(x)) for x in self.inputs]
-        self.results = [Result(strides_of(value_of(x)), x in returned) for x in self.outputs]
+        self.results = [
+            Result(strides_of(value_of(x), may_close_gaps(x)), x in returned) for x in self.outputs
+        ]
         given = {size for spec in self.specs for size in spec.shape}
         needed = sorted({name for node in self.nodes for name in symbols_of(node)})
         self.symbols = [name for name in needed if variable(name) not in given]
@@ -75,8 +78,15 @@ class Part:
         values: dict[Node, Any] = {}
         for node, argument in zip(self.inputs, block.args, strict=False):
             values[node], argument.name_hint = Tensor(builder, argument), node.name
+        scope = Scope(builder, values, {})
+        inputs: dict[Node, Node] = {}  # For the last assignment to each input, that input.
         for node in self.nodes:
-            values[node] = convert(node, block, values.__getitem__)
+            scope.convert(node)
+            if node.target is ASSIGN:
+                inputs[node] = inputs.pop(node.all_input_nodes[0], node.all_input_nodes[0])
+        for node, destination in inputs.items():
+            operands = values[destination].value, values[node].value
+            block.add_op(Assign.build(operands, location=location_of(node)))
         results = [values[x].apply(Copy, order=memory_order(value_of(x))) for x in self.outputs]
         block.add_op(ReturnOp(*(result.value for result in results)))
         types = [result.value.type for result in results]

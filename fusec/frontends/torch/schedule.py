@@ -11,14 +11,21 @@ from collections.abc import Container, Iterator
 
 from torch.fx import Graph, Node
 
-from fusec.frontends.torch.convert import ASSIGN
-from fusec.frontends.torch.nodes import aten, is_item, is_mutation, is_view, readers, schema_of
+from fusec.frontends.torch.nodes import (
+    ASSIGN,
+    is_item,
+    is_mutation,
+    is_size_arithmetic,
+    is_view,
+    readers,
+    schema_of,
+)
 from fusec.frontends.torch.placement import multiplications
+from fusec.frontends.torch.updates import is_update
 from fusec.frontends.torch.values import SYMBOLIC, is_tensor, tensors_of, value_of
 
 LARGE_PRODUCT = 1 << 23
 """Multiplications that take about ten times as long as calling a part does."""
-_SIZES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
 Step = Node | list[Node]
 
 
@@ -58,7 +65,7 @@ class Schedule:
         if is_item(node):
             return node.all_input_nodes[0] in self.free
         if isinstance(value_of(node), SYMBOLIC):
-            return node.target in _SIZES or not any(map(tensors_of, node.all_input_nodes))
+            return is_size_arithmetic(node)
         has_operands = any(map(is_tensor, node.all_input_nodes))
         return node not in self.refused and (is_view(node) or not has_operands)
 
@@ -122,7 +129,10 @@ class Schedule:
     def _postpone(
         self, run: list[Node], waits: dict[Node, list[Node]], level: dict[Node, int]
     ) -> None:
-        """An op joins its first reader, unless it reads something that has to be made earlier."""
+        """An op joins its first reader, unless it reads something that has to be made earlier.
+
+        An update always joins it, since storing its result would copy all that it leaves alone.
+        """
 
         def sink(kept: Container[Node]) -> dict[Node, int]:
             latest: dict[Node, int] = {}
@@ -136,7 +146,7 @@ class Schedule:
         latest, kept = sink(()), set()
         for node in (node for node in run if node not in self.refused):
             beside = (x in kept and level[x] == level[node] for x in waits[node])
-            if latest[node] == level[node] or any(beside):
+            if latest[node] == level[node] or (any(beside) and not is_update(node)):
                 kept.add(node)
         level.update(sink(kept))
 

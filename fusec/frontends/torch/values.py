@@ -1,10 +1,12 @@
 """What torch knows of a graph's values, in fusec's terms."""
 
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 
 from fusec._private.torch import is_zero_tensor
 from fusec.dialects import dtypes
@@ -17,6 +19,7 @@ from fusec.dialects.index import (
     product,
     variable,
 )
+from fusec.dialects.limits import MAX_ELEMENTS
 from fusec.dialects.tensors import Spec, dense_strides
 
 DTYPES = {getattr(torch, dtype.numpy_name): dtype for dtype in dtypes.ALL}
@@ -48,12 +51,37 @@ def example(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 1)
 
 
-def _from_sympy(expression: Any) -> Index:
+def bound_integers(inputs: Iterable[Any]) -> None:
+    """Has Dynamo guard that each integer argument is small enough to be passed as a size."""
+    for x in inputs:
+        if isinstance(x, torch.SymInt) and x.node.hint is not None and not is_nested_int(x):
+            bool(x.node.expr.is_positive or -MAX_ELEMENTS < x < MAX_ELEMENTS)
+
+
+def _from_symbol(symbol: Any, environment: Any) -> Index:
+    """Returns a symbol in terms of one of fusec's sizes, which are at least 1.
+
+    Dynamo's guards give an integer argument its range. A size that data decides may be 0.
+    """
+    if environment.is_unbacked_symint(symbol):
+        return variable(f"_{symbol.name}")
+    size = variable(symbol.name)
+    if symbol.is_positive:
+        return size
+    known = environment.var_to_range[symbol]
+    if known.lower >= 0 and known.upper < MAX_ELEMENTS:
+        return size - 1
+    if known.lower > -MAX_ELEMENTS and known.upper < 0:
+        return -size
+    raise Unsupported("an integer that changes between calls may have either sign")
+
+
+def _from_sympy(expression: Any, environment: Any) -> Index:
     if expression.is_Integer:
         return int(expression)
-    if expression.is_Symbol and expression.is_integer and expression.is_positive:
-        return variable(expression.name)
-    operands = [*map(_from_sympy, expression.args)]
+    if expression.is_Symbol and expression.is_integer:
+        return _from_symbol(expression, environment)
+    operands = [_from_sympy(x, environment) for x in expression.args]
     match type(expression).__name__, operands:
         case "Add", _:
             return sum(operands)
@@ -73,11 +101,28 @@ def _from_sympy(expression: Any) -> Index:
 
 
 def index_of(size: int | torch.SymInt) -> Index:
-    if isinstance(size, int):
-        return size
-    if size.node.hint is None:
-        raise Unsupported("a size depends on data")
-    return _from_sympy(size.node.expr)
+    return size if isinstance(size, int) else _from_sympy(size.node.expr, size.node.shape_env)
+
+
+def _constraint(expression: Any, environment: Any) -> Index:
+    kind = type(expression).__name__
+    if kind in ("BooleanTrue", "BooleanFalse"):
+        return 0 if expression else -1
+    if kind in ("And", "Or"):
+        parts = (_constraint(x, environment) for x in expression.args)
+        return reduce(minimum if kind == "And" else maximum, parts)
+    if not expression.is_Relational:
+        raise Unsupported(f"the condition {expression} is not one that fusec can express")
+    gap = _from_sympy(expression.lhs, environment) - _from_sympy(expression.rhs, environment)
+    ordered = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}
+    return (ordered | {"==": minimum(gap, -gap), "!=": maximum(gap, -gap) - 1})[expression.rel_op]
+
+
+def constraint_of(truth: bool | torch.SymBool) -> Index:
+    """Returns an expression that is at least 0 just where a condition on sizes holds."""
+    if isinstance(truth, bool):
+        return 0 if truth else -1
+    return _constraint(truth.node.expr, truth.node.shape_env)
 
 
 def spec_of(tensor: torch.Tensor) -> Spec:
@@ -98,11 +143,14 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.ndim), key=lambda axis: -steps[axis]))
 
 
-def strides_of(tensor: torch.Tensor) -> Indices:
-    """Those of a tensor that fills its memory, which is all that a kernel can return."""
+def strides_of(tensor: torch.Tensor, may_close_gaps: bool = False) -> Indices:
+    """Returns the strides of a tensor that fills its memory, as a kernel's results all do."""
+    if any(isinstance(n, torch.SymInt) and n.node.hint is None for n in tensor.shape):
+        raise Unsupported("a size depends on data")
     order, sizes = memory_order(tensor), tuple(map(example, tensor.shape))
     actual = zip(sizes, map(example, tensor.stride()), dense_strides(sizes, order), strict=True)
-    if example(tensor.storage_offset()) or any(n != 1 and a != b for n, a, b in actual):
+    has_gaps = example(tensor.storage_offset()) or any(n != 1 and a != b for n, a, b in actual)
+    if has_gaps and not may_close_gaps:
         raise Unsupported("its result has gaps or overlaps in memory")
     shape = spec_of(tensor).shape
     axes = zip(shape, tensor.stride(), dense_strides(shape, order), strict=True)

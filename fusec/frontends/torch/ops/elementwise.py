@@ -227,7 +227,7 @@ def copy(site: Site, x: Tensor, *_: Any) -> Tensor:
     return x.cast(F32) if is_rounded_twice else x
 
 
-@converts("copy")
+@converts("copy", "copy_")
 def overwritten(site: Site, destination: Tensor, source: Operand, *_: Any) -> Tensor:
     return site.operand(source, destination.dtype).broadcast_to(destination.shape)
 

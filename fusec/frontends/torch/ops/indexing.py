@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fusec.dialects.dtypes import I32, I64
 from fusec.dialects.graph.accumulations import ScatterAdd
-from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.graph.movement import Gather
-from fusec.dialects.graph.moves import coordinates
+from fusec.dialects.graph.moves import coordinates, replaced
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.index import Index
 from fusec.dialects.nn.labels import never_from_the_end
+from fusec.dialects.tensors import broadcast_shapes
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
 
@@ -30,18 +34,97 @@ def embedding_backward(
     return rows.apply(ScatterAdd, positions, length=length)
 
 
+class _Indexed:
+    """`x[indices]`, for a gather or a scatter, which have the indexed axes first."""
+
+    def __init__(self, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+        given = {axis: each for axis, each in enumerate(indices) if each is not None}
+        require(all(each.dtype in (I32, I64) for each in given.values()), "an index is a mask")
+        self.positions = [*given.values()]
+        self.table_order = [*given, *(axis for axis in range(x.rank) if axis not in given)]
+        self.table = x.transpose(self.table_order)
+        outer = broadcast_shapes(*(each.shape for each in self.positions))
+        self.shape = (*outer, *self.table.shape[len(given) :])
+        # Neighbouring indices leave their axes where they stood.
+        first = min(given) if max(given) - min(given) < len(given) else 0
+        axes, count = range(len(self.shape)), len(outer)
+        self.order = [*axes[count : count + first], *axes[:count], *axes[count + first :]]
+
+
 @converts("index.Tensor", "_unsafe_index.Tensor")
 def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    given = {axis: each for axis, each in enumerate(indices) if each is not None}
-    require(all(each.dtype in (I32, I64) for each in given.values()), "an index is a mask")
-    rest = [axis for axis in range(x.rank) if axis not in given]
-    picked = x.transpose([*given, *rest]).apply(Gather, *given.values())
-    # Neighbouring indices leave their axes where they stood.
-    first, count = min(given), picked.rank - len(rest)
-    if max(given) - first >= len(given):
-        return picked
-    axes = range(picked.rank)
-    return picked.transpose([*axes[count : count + first], *axes[:count], *axes[count + first :]])
+    indexed = _Indexed(x, indices)
+    return indexed.table.apply(Gather, *indexed.positions).transpose(indexed.order)
+
+
+@converts("index_put", "_unsafe_index_put")
+def index_put(
+    site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulates: bool
+) -> Tensor:
+    require(values.dtype is x.dtype, "its values have another type")
+    indexed = _Indexed(x, indices)
+    updates = values.broadcast_to([indexed.shape[axis] for axis in indexed.order])
+    updated = indexed.table.apply(
+        Scatter,
+        updates.transpose(np.argsort(indexed.order).tolist()),
+        *indexed.positions,
+        combine="add" if accumulates else "replace",
+    )
+    return updated.transpose(np.argsort(indexed.table_order).tolist())
+
+
+def _along(x: Tensor, axis: int, positions: Tensor) -> list[Tensor | None]:
+    require(x.rank and positions.rank < 2, "an operand has an unusual rank")
+    return [*[None] * (axis % x.rank), positions.reshape((positions.spec.size,))]
+
+
+def _put_rows(
+    site: Site, x: Tensor, axis: int, positions: Tensor, rows: Tensor, adds: bool
+) -> Tensor:
+    require(x.rank, "its operand has rank 0")
+    require(rows.shape == replaced(x.shape, axis, positions.spec.size), "its rows do not fit")
+    indices = _along(x, axis, never_from_the_end(positions, x.shape[axis]))
+    return index_put(site, x, indices, rows, adds)
+
+
+@converts("index_copy")
+def index_copy(site: Site, x: Tensor, axis: int, positions: Tensor, rows: Tensor) -> Tensor:
+    require(positions.dtype is I64, "its positions are not int64")
+    return _put_rows(site, x, axis, positions, rows, adds=False)
+
+
+@converts("index_add")
+def index_add(
+    site: Site, x: Tensor, axis: int, positions: Tensor, rows: Tensor, alpha: Operand
+) -> Tensor:
+    require(positions.dtype in (I32, I64), "its positions are not integers")
+    require(alpha == 1, "it scales its rows")
+    return _put_rows(site, x, axis, positions, rows, adds=True)
+
+
+@converts("index_fill.int_Scalar|int_Tensor")
+def index_fill(site: Site, x: Tensor, axis: int, positions: Tensor, value: Operand) -> Tensor:
+    require(positions.dtype is I64, "its positions are not int64")
+    filler = value if isinstance(value, Tensor) else site.operand(value, x.dtype)
+    return index_put(site, x, _along(x, axis, positions), filler, accumulates=False)
+
+
+@converts("scatter.src|value")
+def scatter(
+    site: Site, x: Tensor, axis: int, positions: Tensor, values: Operand, adds: bool = False
+) -> Tensor:
+    require(x.rank and x.rank == positions.rank, "an operand has rank 0")
+    if isinstance(values, Tensor):
+        updates = values.slice([0] * x.rank, positions.shape)
+    else:
+        updates = site.operand(values, x.dtype)
+    places = coordinates(never_from_the_end(positions, x.shape[axis]), axis % x.rank)
+    return index_put(site, x, places, updates, adds)
+
+
+@converts("scatter_add")
+def scatter_add(site: Site, x: Tensor, axis: int, positions: Tensor, values: Tensor) -> Tensor:
+    return scatter(site, x, axis, positions, values, adds=True)
 
 
 @converts("index_select")

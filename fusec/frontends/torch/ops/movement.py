@@ -9,6 +9,7 @@ from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.movement import Concat, Pad, UpdateSlice
 from fusec.dialects.graph.moves import above_diagonal, narrowed, replaced, tiled
 from fusec.dialects.index import Index, Indices, maximum, minimum
+from fusec.dialects.ranges import is_nonnegative
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
 
@@ -16,7 +17,7 @@ def _position(at: Index, length: Index) -> Index:
     """Negative positions count from the end."""
     if isinstance(at, int):
         return at + length if at < 0 else at
-    signs = {scale > 0 for scale in at.terms.values()}
+    signs = {True} if is_nonnegative(at, {}) else {scale > 0 for scale in at.terms.values()}
     require(len(signs) == 1, f"the sign of {at} is not known")
     return at if True in signs else at + length
 
@@ -28,6 +29,7 @@ def _start(start: Index | None, length: Index) -> Index:
 
 
 @converts("view", "_unsafe_view", "unsqueeze", "squeeze.|dim|dims", "alias", "detach")
+@converts("unsqueeze_copy")
 def reshape(site: Site, x: Tensor, *_: Any) -> Tensor:
     return x.reshape(site.spec.shape)
 
@@ -79,19 +81,25 @@ def unbind(site: Site, x: Tensor, axis: int) -> list[Tensor]:
     return [select_(site, x, axis, at) for at in range(len(site.specs))]
 
 
-@converts("slice_scatter")
-def slice_scatter(
-    site: Site, x: Tensor, part: Tensor, axis: int, start: Index | None, end: Any, step: Index
-) -> Tensor:
-    starts = replaced([0] * x.rank, axis, _start(start, x.shape[axis]))
+def _updated(x: Tensor, part: Tensor, axis: int, start: Index, step: Index = 1) -> Tensor:
+    if part.shape == x.shape:
+        return part.cast(x.dtype)
+    starts = replaced([0] * x.rank, axis, start)
     steps = None if step == 1 else replaced([1] * x.rank, axis, step)
     return x.apply(UpdateSlice, part.cast(x.dtype), start=starts, step=steps)
 
 
+@converts("slice_scatter")
+def slice_scatter(
+    site: Site, x: Tensor, part: Tensor, axis: int, start: Index | None, end: Any, step: Index
+) -> Tensor:
+    return _updated(x, part, axis, _start(start, x.shape[axis]), step)
+
+
 @converts("select_scatter")
 def select_scatter(site: Site, x: Tensor, part: Tensor, axis: int, at: Index) -> Tensor:
-    part = part.reshape(replaced(x.shape, axis, 1))
-    return slice_scatter(site, x, part, axis, _position(at, x.shape[axis]), None, 1)
+    row = part.reshape(replaced(x.shape, axis, 1))
+    return _updated(x, row, axis, _position(at, x.shape[axis]))
 
 
 @converts("cat")
