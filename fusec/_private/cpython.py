@@ -1,4 +1,4 @@
-"""What fusec needs of CPython's implementation: its frames, its locks and its instructions."""
+"""What fusec needs of CPython's implementation: its objects, frames, locks and instructions."""
 
 import dis
 import sys
@@ -6,6 +6,13 @@ from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+HEADER_WORDS = object.__basicsize__ // 8
+"""The length of an object's header, in words of 64 bits."""
+TYPE_WORD = HEADER_WORDS - 1
+"""The word of the header that holds the address of the object's type."""
+METH_FASTCALL = 0x80
+"""The flag of a native function that takes its arguments as an array and a count."""
 
 get_frame = sys._getframe
 """Returns the frame that is so many calls above the caller's."""

@@ -7,13 +7,13 @@ Small blocks come from malloc, and large ones are leased through Python (`recycl
 
 from enum import auto
 
+from fusec._private.cpython import HEADER_WORDS
+from fusec._private.numpy import NumpyArray
 from fusec.dialects.limits import MAX_RANK
 from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
 from fusec.runtime.state import (
-    HEADER_WORDS,
     Flag,
     Instruction,
-    NumpyArray,
     State,
     Table,
     call_python,

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
+from fusec._private.cpython import HEADER_WORDS, METH_FASTCALL, TYPE_WORD
+from fusec._private.numpy import BYTE_ORDER_OFFSET, NumpyArray
 from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
 from fusec.runtime.signals import NOT_RUN
 from fusec.runtime.state import (
-    HEADER_WORDS,
     MISMATCH,
     Argument,
     Flag,
-    NumpyArray,
     Table,
     integer_in,
 )
@@ -25,10 +25,6 @@ from fusec.targets.cpu.engine import function_address
 
 MAX_ARGUMENTS = 1 << 15
 _MOST_ON_STACK = 256
-_METH_FASTCALL = 0x80
-_TYPE = HEADER_WORDS - 1
-_BYTE_ORDER = 2
-"""In a NumPy dtype, the byte that says this, counted from the word after its scalar type."""
 _SWAPPED = ord(np.dtype(np.int64).newbyteorder().byteorder)
 _SAME_TYPES = {
     float: np.float64,
@@ -66,11 +62,11 @@ class _Context(Fields):
 
 def _describe_array(code: Code, context: Word, value: Word, record: Word) -> None:
     """Anything but an array is taken for a scalar, which no plan reads unless its type matches."""
-    array, type_ = value.at(HEADER_WORDS), Variable(code, value[_TYPE])
+    array, type_ = value.at(HEADER_WORDS), Variable(code, value[TYPE_WORD])
     with code.either(type_.get().equals(context[_Context.ARRAY_TYPE])) as (then, otherwise):
         with then:
             dtype = array[NumpyArray.DTYPE].at(HEADER_WORDS)
-            is_swapped = (dtype.at(1) + _BYTE_ORDER).read_narrow(8).equals(_SWAPPED)
+            is_swapped = (dtype.at(1) + BYTE_ORDER_OFFSET).read_narrow(8).equals(_SWAPPED)
             writeable = array.at(NumpyArray.FLAGS).read_narrow(32) & Flag.WRITEABLE
             type_.set(dtype[0])
             record[Argument.DATA] = array[NumpyArray.DATA]
@@ -177,7 +173,7 @@ def _method() -> ctypes.Array[ctypes.c_int64]:
     """Returns a PyMethodDef. It is never freed: threads that race here each use their own."""
     address = function_address(f"entry {HEADER_WORDS}", _emit_entry)
     method = (ctypes.c_int64 * 4).from_address(python_api("PyMem_RawCalloc", 4, WORD_BYTES))
-    method[:3] = [ctypes.addressof(_NAME), address, _METH_FASTCALL]
+    method[:3] = [ctypes.addressof(_NAME), address, METH_FASTCALL]
     return method
 
 

@@ -6,6 +6,7 @@ from functools import cache
 
 from llvmlite import ir
 
+from fusec._private.cpython import HEADER_WORDS
 from fusec.runtime import blocks
 from fusec.runtime.blocks import Block
 from fusec.runtime.bytecode import OVERFLOWED, Opcode
@@ -13,7 +14,6 @@ from fusec.runtime.ir_builder import WORD_BYTES, Code, Variable, Word, subroutin
 from fusec.runtime.launch import emit_launch, start_workers
 from fusec.runtime.signals import NOT_RUN, RAISED, Watch, emit_poll
 from fusec.runtime.state import (
-    HEADER_WORDS,
     MISMATCH,
     Argument,
     Flag,

@@ -20,8 +20,8 @@ from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.index import Index, evaluate, product
 from fusec.lowering.buffers import plan_buffers
 from fusec.lowering.calls import kernels
+from fusec.lowering.deduplication.canonical import fingerprint
 from fusec.lowering.math.expand import expand_math
-from fusec.lowering.share_kernels import fingerprint
 from fusec.pipelines import Fuse, ScheduleForCpu
 from fusec.runtime.bytecode import Evaluator, Number
 from fusec.runtime.stored import Entry

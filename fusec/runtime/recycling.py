@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fusec._private.cpython import is_held_by_caller
 from fusec.dialects.dtypes import Array
 from fusec.runtime.heap import Heap
 
@@ -73,7 +74,7 @@ def lease(size: int) -> Array:
     """Returns at least `size` bytes, which go back to the heap when nothing refers to them."""
     if not _has_sweeper:
         _start_sweeper()
-    if _lock._is_owned():  # A signal handler or a finalizer has called from within the heap.
+    if is_held_by_caller(_lock):  # A signal handler or a finalizer has interrupted the heap.
         return np.empty(size, _BYTE)
     # The spare page keeps neighbours of round sizes from competing for the same cache sets.
     capacity = (size // mmap.PAGESIZE + 1) * mmap.PAGESIZE

@@ -7,7 +7,8 @@ none: all that a call changes is its own, but for one record that has a lock.
 
 from enum import IntEnum, auto
 
-from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Word, subroutine
+from fusec._private.numpy import WRITEABLE_FLAG
+from fusec.runtime.ir_builder import Code, Fields, Word, subroutine
 from fusec.runtime.signals import Watch, emit_start
 from fusec.runtime.threads import LINE_WORDS
 
@@ -16,21 +17,6 @@ WORK_TO_WATCH = 10_000_000
 """A shorter call is over too soon to be worth looking for signals in."""
 MISMATCH = 2
 """How a plan ends if it is not for these arguments. `signals.py` has the other early endings."""
-
-HEADER_WORDS = object.__basicsize__ // WORD_BYTES
-"""The length of a Python object's header, whose last word is the object's type."""
-
-
-class NumpyArray(Fields):
-    """NumPy's PyArrayObject, after the object's header."""
-
-    DATA = auto()
-    RANK = auto()
-    SHAPE = auto()
-    STRIDES = auto()
-    BASE = auto()
-    DTYPE = auto()
-    FLAGS = auto()
 
 
 class Argument(Fields):
@@ -50,7 +36,7 @@ class Argument(Fields):
 class Flag(IntEnum):
     SCALAR = 1
     SWAPPED = 2
-    WRITEABLE = 0x400
+    WRITEABLE = WRITEABLE_FLAG
 
 
 class Table(Fields):

@@ -1,5 +1,6 @@
 """The internals of CPython and NumPy are as `fusec._private` takes them to be."""
 
+import ctypes
 import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -89,3 +90,32 @@ def test_numpy_s_private_errors_count_as_the_class_that_they_extend():
         np.add(1.5, 1, out=np.zeros((), int))
     assert type(raised.value) is not TypeError and numpy.public_class(raised.value) is TypeError
     assert numpy.public_class(KeyError()) is KeyError
+
+
+def field(thing, word, kind=ctypes.c_int64, offset=0):
+    return kind.from_address(id(thing) + 8 * word + offset).value
+
+
+def test_the_layout_of_an_object_and_of_a_native_function():
+    assert field(1.5, cpython.TYPE_WORD) == id(float)
+    assert field(1.5, cpython.HEADER_WORDS, ctypes.c_double) == 1.5
+    flags_of = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)(
+        ("PyCFunction_GetFlags", ctypes.pythonapi)
+    )
+    assert flags_of(divmod) == cpython.METH_FASTCALL
+
+
+@pytest.mark.parametrize("is_writeable", [False, True])
+def test_the_layout_of_an_array_and_of_its_dtype(is_writeable):
+    x = np.zeros((4, 6), np.dtype("f4").newbyteorder())[1:, ::2]
+    x.flags.writeable = is_writeable
+    words = {each.name: cpython.HEADER_WORDS + each for each in numpy.NumpyArray}
+    addresses = [field(x, words[name]) for name in ("DATA", "BASE", "DTYPE")]
+    assert addresses == [x.ctypes.data, id(x.base), id(x.dtype)]
+    assert field(x, words["RANK"], ctypes.c_int32) == 2
+    for name, expected in ("SHAPE", x.shape), ("STRIDES", x.strides):
+        assert tuple((ctypes.c_int64 * 2).from_address(field(x, words[name]))) == expected
+    assert bool(field(x, words["FLAGS"], ctypes.c_int32) & numpy.WRITEABLE_FLAG) == is_writeable
+    assert field(x.dtype, cpython.HEADER_WORDS) == id(np.float32)
+    order = field(x.dtype, cpython.HEADER_WORDS + 1, ctypes.c_char, numpy.BYTE_ORDER_OFFSET)
+    assert order.decode() == x.dtype.byteorder

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from xdsl.dialects.func import FuncOp
 
+from fusec._private.torch import extension_path
 from fusec.api.compiled import CompiledFunction, as_tuple
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
@@ -27,7 +28,7 @@ from fusec.runtime.program import CpuProgram
 from fusec.runtime.threads import thread_count
 from fusec.runtime.translation import ForeignResult
 
-_openmp = cache(lambda: find_openmp(torch._C.__file__))
+_openmp = cache(lambda: find_openmp(extension_path()))
 _CONVENTION = Convention(TORCH_DTYPES.__getitem__, counts_bytes=False)
 _READERS = Readers(
     torch.Tensor.data_ptr, attrgetter("dtype"), attrgetter("shape"), torch.Tensor.stride

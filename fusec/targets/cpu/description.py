@@ -84,11 +84,6 @@ def features_beyond_host() -> list[str]:
     return sorted(x for x in listed | features_of(*processor()) if not own.get(x, True))
 
 
-def description() -> object:
-    """Returns all that schedules and machine code depend on."""
-    return binding.get_process_triple(), processor(), default_cpu()
-
-
 @cache
 def architecture() -> str:
     name = binding.get_process_triple().split("-")[0].replace("arm64", "aarch64")
