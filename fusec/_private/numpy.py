@@ -1,6 +1,8 @@
 """What fusec needs of NumPy beyond its public API."""
 
+import ctypes
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,18 @@ class NumpyArray(IntEnum):
     BASE = 4
     DTYPE = 5
     FLAGS = 6
+
+
+NEW_FROM_DESCR, SET_BASE_OBJECT = 94, 282
+"""The places of PyArray_NewFromDescr and PyArray_SetBaseObject in the table of NumPy's C API."""
+
+
+@cache
+def api_function(place: int) -> int:
+    """Returns the address of a function of NumPy's C API."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p)
+    capsule = np._core.multiarray._ARRAY_API  # type: ignore[attr-defined]
+    return int(prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)[place])
 
 
 def public_class(error: BaseException) -> type:

@@ -119,3 +119,16 @@ def test_the_layout_of_an_array_and_of_its_dtype(is_writeable):
     assert field(x.dtype, cpython.HEADER_WORDS) == id(np.float32)
     order = field(x.dtype, cpython.HEADER_WORDS + 1, ctypes.c_char, numpy.BYTE_ORDER_OFFSET)
     assert order.decode() == x.dtype.byteorder
+
+
+def test_the_functions_of_numpy_s_c_api():
+    word, thing = ctypes.c_int64, ctypes.py_object
+    new = ctypes.PYFUNCTYPE(thing, thing, thing, *[word] * 6)
+    set_base = ctypes.PYFUNCTYPE(ctypes.c_int, thing, thing)
+    base, shape = np.arange(3.0), (word * 1)(2)
+    for stolen in (base, base.dtype):
+        ctypes.pythonapi.Py_IncRef(thing(stolen))
+    layout = 1, ctypes.addressof(shape), 0, base.ctypes.data, 0, 0
+    view = new(numpy.api_function(numpy.NEW_FROM_DESCR))(np.ndarray, base.dtype, *layout)
+    assert set_base(numpy.api_function(numpy.SET_BASE_OBJECT))(view, base) == 0
+    assert view.tolist() == [0, 1] and view.base is base
