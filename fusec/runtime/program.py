@@ -11,7 +11,6 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
-from xdsl.passes import ModulePass
 
 from fusec.dialects import host, loop
 from fusec.dialects.control import STRUCTURED, aliases_of, ancestor_in, host_ops
@@ -22,7 +21,7 @@ from fusec.lowering.buffers import plan_buffers
 from fusec.lowering.calls import kernels
 from fusec.lowering.deduplication.canonical import fingerprint
 from fusec.lowering.math.expand import expand_math
-from fusec.pipelines import Fuse, ScheduleForCpu
+from fusec.pipelines import Fuse, Lowering, ScheduleForCpu
 from fusec.runtime.bytecode import Evaluator, Number
 from fusec.runtime.stored import Entry
 from fusec.targets import cache
@@ -67,10 +66,10 @@ def _compile(kernel: loop.Kernel) -> CompiledKernel:
     return CompiledKernel(symbol, *facts)
 
 
-def lower(function: FuncOp, policy: str, lowering: ModulePass) -> dict[str, loop.Kernel]:
+def lower(function: FuncOp, policy: str, lowering: Lowering) -> dict[str, loop.Kernel]:
     """Makes the function a host program, and gives the kernels that it calls."""
     module = ModuleOp([function])
-    for pipeline in (Fuse(policy), lowering):
+    for pipeline in (Fuse(policy, lowering.target), lowering):
         pipeline.apply(Context(), module)
     function.detach()
     return kernels(module)

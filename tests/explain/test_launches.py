@@ -1,7 +1,8 @@
 """The report's launches are those that run."""
 
+import numpy as np
 import pytest
-from support import record
+from support import assert_close, record
 
 import fusec
 from fusec.dialects import host
@@ -69,3 +70,7 @@ def test_an_invariant_matrix_is_packed_before_the_loop(normal):
     assert not packing.within and step.within == report.kernels[step.kernel].within
     assert step.within[0].startswith("the for loop at ") and step.within[0].endswith(":6:3")
     assert "(1 in loops or branches)" in str(report) and "scf.for" in report.dot()
+    expected = h.astype(np.float64)
+    for _ in range(5):
+        expected = np.tanh(expected @ w)
+    assert_close(compiled(h, w), expected, 4e-6)

@@ -35,6 +35,8 @@ class OpenRegions:
     """The number that the plans give to each region, by its body."""
     results: dict[SSAValue, SSAValue] = field(default_factory=dict)
     """The region's result for each value that is stored."""
+    fusions: dict[int, list[str]] = field(default_factory=dict)
+    """The named fusions in each location, by its identity, since many ops share a long one."""
 
     def reading(self, op: GraphOp) -> list[Block]:
         """Returns the bodies that use the op's result, or none if an op outside them does too."""
@@ -54,7 +56,10 @@ class OpenRegions:
         rewriter.insert(op, InsertPoint.at_start(body))
         region = body.parent_op()
         assert isinstance(region, FusionRegion)
-        if names := [name for name in origins(op.location) if name.startswith("fused.")]:
+        if (names := self.fusions.get(id(op.location))) is None:
+            names = [name for name in origins(op.location) if name.startswith("fused.")]
+            self.fusions[id(op.location)] = names
+        if names:
             region.fuses = tuple(dict.fromkeys([*names, *region.fuses]))
 
     def move(self, op: GraphOp, body: Block, rewriter: PatternRewriter) -> None:
