@@ -2,6 +2,7 @@
 
 from fusec.frontends.torch.ops import (  # noqa: F401
     attention,
+    control,
     convolutions,
     elementwise,
     indexing,

@@ -29,39 +29,39 @@ def _start(start: Index | None, length: Index) -> Index:
 
 
 @converts("view", "_unsafe_view", "unsqueeze", "squeeze.|dim|dims", "alias", "detach")
-@converts("unsqueeze_copy")
+@converts("view_copy", "unsqueeze_copy", "squeeze_copy.|dim|dims", "alias_copy", "detach_copy")
 def reshape(site: Site, x: Tensor, *_: Any) -> Tensor:
     return x.reshape(site.spec.shape)
 
 
-@converts("expand")
+@converts("expand", "expand_copy")
 def expand(site: Site, x: Tensor, *_: Any) -> Tensor:
     return x.broadcast_to(site.spec.shape)
 
 
-@converts("permute")
+@converts("permute", "permute_copy")
 def permute(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
     return x.transpose([axis % x.rank for axis in axes])
 
 
-@converts("transpose.int")
+@converts("transpose.int", "transpose_copy.int")
 def transpose(site: Site, x: Tensor, a: int, b: int) -> Tensor:
     if x.rank < 2:
         return x
     return permute(site, x, replaced(replaced(range(x.rank), a, b), b, a))
 
 
-@converts("t")
+@converts("t", "t_copy")
 def t(site: Site, x: Tensor) -> Tensor:
     return transpose(site, x, 0, 1)
 
 
-@converts("slice.Tensor")
+@converts("slice.Tensor", "slice_copy.Tensor")
 def slice_(site: Site, x: Tensor, axis: int, start: Index | None, end: Any, step: int) -> Tensor:
     return narrowed(x, axis, _start(start, x.shape[axis]), site.spec.shape[axis], step)
 
 
-@converts("select.int")
+@converts("select.int", "select_copy.int")
 def select_(site: Site, x: Tensor, axis: int, at: Index) -> Tensor:
     return narrowed(x, axis, _position(at, x.shape[axis]), 1).reshape(site.spec.shape)
 
