@@ -17,7 +17,7 @@ from fusec.dialects.graph.composites import Composite, MatMul
 from fusec.dialects.graph.moves import above_diagonal, repeated, replaced, swapped
 from fusec.dialects.index import Index, Indices, exact_quotient
 from fusec.dialects.nn.softmax import ZEROED_ROWS, softmax_and_log_total
-from fusec.dialects.op import FLAG, INDEX, REAL, any_number, optional, param
+from fusec.dialects.op import FLAG, INDEX, REAL, any_number, one_of, optional, param
 from fusec.dialects.tensors import Spec, broadcast_shapes
 
 
@@ -49,12 +49,17 @@ def _summed_like(dx: Tensor, x: Tensor, q: Tensor) -> Tensor:
     return (dx.sum(shared) if shared else dx).reshape(x.shape).cast(x.dtype)
 
 
+def is_row_flag(mask: Spec) -> bool:
+    return mask.dtype is BOOL and mask.shape[-1:] in ((), (1,))
+
+
 class Attending(Composite):
     """q is `[..., queries, width]`, k is `[..., keys, width]` and v is `[..., keys, outputs]`. The
     other axes broadcast, and along axis -3 a run of heads of q may share one head of k and v.
     `scale` defaults to `1 / sqrt(width)`. The masks broadcast to the scores and apply in order: a
     float mask is added, and where an `i1` mask is false the score becomes `masked_score`. With
-    `causal`, query `i` then sees only the keys up to `past + i`. `zeroed_rows` is softmax's.
+    `causal`, query `i` then sees only the keys up to `past + i`. `zeroed_rows` is softmax's, or
+    `"given"`: the last mask is then an `i1` that is true for the rows whose softmax is zeroed.
     """
 
     holds_products = True
@@ -62,7 +67,7 @@ class Attending(Composite):
     masked_score = param(REAL, -math.inf)
     causal = param(FLAG, False)
     past = param(INDEX, 0)
-    zeroed_rows = param(ZEROED_ROWS, "masked")
+    zeroed_rows = param(one_of(*ZEROED_ROWS, "given"), "masked")
 
     def result_specs(self, q: Spec, k: Spec, v: Spec, *masks: Spec) -> list[Spec]:
         """Returns the types of the output and of the log-sum-exp."""
@@ -78,6 +83,8 @@ class Attending(Composite):
                 raise FusecError(f"a mask has i1 or float elements, unlike {mask}")
             if broadcast_shapes(mask.shape, scores.shape) != scores.shape:
                 raise FusecValueError(f"the mask {mask} does not broadcast to the scores {scores}")
+        if self.zeroed_rows == "given" and not (masks and is_row_flag(masks[-1])):
+            raise FusecError("needs a last mask of i1, with one element for each row of scores")
         batch = broadcast_shapes(rows[:-1], _batch_of(q, v))
         return [Spec((*batch, rows[-1], v.shape[-1]), q.dtype), Spec(rows, q.dtype.working)]
 
@@ -88,9 +95,15 @@ class Attending(Composite):
             return x * (1 / math.sqrt(max(width, 1)))
         return x * (1 / x.like(width).sqrt())
 
+    def score_masks(self, masks: Sequence[Tensor]) -> Sequence[Tensor]:
+        return masks[:-1] if self.zeroed_rows == "given" else masks
+
+    def zeroed(self, shares: Tensor, masks: Sequence[Tensor]) -> Tensor:
+        return select(masks[-1], 0, shares) if self.zeroed_rows == "given" else shares
+
     def scores(self, q: Tensor, k: Tensor, masks: Sequence[Tensor]) -> Tensor:
         scores = self.scaled(q.widen().apply(MatMul, swapped(_for_each_head(k, q))), q.shape[-1])
-        for mask in masks:
+        for mask in self.score_masks(masks):
             if mask.dtype is BOOL:
                 scores = select(mask, scores, self.masked_score)
             else:
@@ -112,7 +125,7 @@ class Attention(Attending):
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         q, k, v, *masks = operands
         shares, log_total = softmax_and_log_total(self.scores(q, k, masks), -1, self.zeroed_rows)
-        y = shares.apply(MatMul, _for_each_head(v, q))
+        y = self.zeroed(shares, masks).apply(MatMul, _for_each_head(v, q))
         return [y.cast(q.dtype), log_total.reshape(shares.shape[:-1])]
 
 
@@ -147,10 +160,11 @@ class AttentionGrad(Attending):
                 shares = select(shares.apply(ew.IsNan), 0, shares)
         else:
             shares, _ = softmax_and_log_total(self.scores(q, k, masks), -1, self.zeroed_rows)
+        shares = self.zeroed(shares, masks)
         dshares = dy.apply(MatMul, swapped(_for_each_head(v, q)))
         mean = (dy * y.widen() if self.saved else shares * dshares).sum([-1], keepdims=True)
         dscores = self.scaled(shares * (dshares - mean), q.shape[-1])
-        for mask in masks:
+        for mask in self.score_masks(masks):
             if mask.dtype is BOOL and self.masked_score != -math.inf:
                 dscores = select(mask, dscores, 0)
         return [

@@ -15,7 +15,7 @@ from fusec.dialects.nn.labels import never_from_the_end
 from fusec.dialects.op import FLAG, INTEGER, one_of, param
 from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
 
-ZEROED_ROWS = one_of("none", "masked", "undefined")
+ZEROED_ROWS = ("none", "masked", "undefined")
 
 
 def softmax_and_log_total(x: Tensor, axis: int, zeroed_rows: str) -> tuple[Tensor, Tensor]:
@@ -53,7 +53,7 @@ class Softmax(AlongAxis):
     """
 
     name = "nn.softmax"
-    zeroed_rows = param(ZEROED_ROWS, "none")
+    zeroed_rows = param(one_of(*ZEROED_ROWS), "none")
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         shares, _ = softmax_and_log_total(operands[0].widen(), self.axis, self.zeroed_rows)

@@ -1,6 +1,6 @@
 """The rule for attention. Spelt-out softmaxes have been raised by the time that it applies.
 
-    q @ k  ->  * or / numbers  ->  + and select masks  ->  softmax  ->  NaN to 0  ->  @ v
+    q @ k  ->  * or / numbers  ->  + and select masks  ->  softmax  ->  zero some rows  ->  @ v
 
 Any step but the softmax and the products may be missing, and casts may stand between them. Factors
 of q and k stay where they are, since they cost less there than on the scores.
@@ -18,7 +18,7 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.moves import swapped
-from fusec.dialects.nn.attention import Attention
+from fusec.dialects.nn.attention import Attention, is_row_flag
 from fusec.dialects.nn.softmax import Softmax
 from fusec.dialects.placement import is_plain
 from fusec.dialects.tensors import spec_of
@@ -65,13 +65,17 @@ def _paths(value: SSAValue, depth: int = MOST_STEPS) -> Iterator[tuple[MatMul, l
             yield from ((first, [*steps, step]) for first, steps in _paths(scores, depth - 1))
 
 
-def _nan_to_zero(shares: SSAValue) -> list[GraphOp]:
-    """Returns the ops of `select(is_nan(shares), 0, shares)`, if it is there."""
+def _zeroing(shares: SSAValue) -> list[GraphOp]:
+    """Returns the ops of `select(flag, 0, shares)`, for a flag of NaN or of whole rows."""
     for op in users(shares):
-        if isinstance(op, ew.Select) and isinstance(test := op.operands[0].owner, ew.IsNan):
-            is_zero = number_in(op.operands[1]) == 0 and op.spec == spec_of(shares)
-            if is_zero and test.operands[0] is shares and op.operands[2] is shares:
+        if isinstance(op, ew.Select) and op.operands[2] is shares and op.spec == spec_of(shares):
+            flag, filler, _ = op.operands
+            if number_in(filler) != 0:
+                continue
+            if isinstance(test := flag.owner, ew.IsNan) and test.operands[0] is shares:
                 return [test, op]
+            if is_row_flag(spec_of(flag)):
+                return [op]
     return []
 
 
@@ -84,7 +88,7 @@ def _ops_after(softmax: Softmax) -> list[GraphOp]:
             if isinstance(op, MatMul) and op.operands[0] is shares is not op.operands[1]:
                 return [*ops, op]
         casts = [op for op in readers if isinstance(op, ew.Cast)]
-        if not (more := _nan_to_zero(shares) or casts[:1]):
+        if not (more := _zeroing(shares) or casts[:1]):
             break
         ops += more
     return []
@@ -120,6 +124,16 @@ def _masks(steps: list[_Step], builder: GraphBuilder) -> Iterator[Tensor]:
             yield condition if step.position == 1 else ~condition
 
 
+def _zeroed_rows(softmax: Softmax, after: list[GraphOp]) -> tuple[str, list[SSAValue]]:
+    """Returns the composite's parameter, and the mask that goes with it if there is one."""
+    flags = [op.operands[0] for op in after if isinstance(op, ew.Select)]
+    if not flags:
+        return softmax.zeroed_rows, []
+    if len(flags) > 1 or softmax.zeroed_rows != "none":
+        raise Refusal("its rows are zeroed in two ways")
+    return ("undefined", []) if flags[0].owner in after else ("given", flags)
+
+
 class RaiseAttention(Pattern[Softmax]):
     """softmax(masked(q @ k * scale)) @ v = attention(q, transpose(k), v, masks)"""
 
@@ -139,15 +153,23 @@ class RaiseAttention(Pattern[Softmax]):
             return
         if types - {dtype, dtype.working}:
             raise Refusal("its steps are in types other than its result's and the working one")
-        is_zeroed = any(isinstance(each, ew.IsNan) for each in after)
-        zeroed_rows = "undefined" if is_zeroed else op.zeroed_rows
+        zeroed_rows, flags = _zeroed_rows(op, after)
+        added = [step.other for step in steps if isinstance(step.op, ew.Add)]
+        if any(x.owner in ops for x in (after[-1].operands[1], *added, *flags)):
+            raise Refusal("the values or a mask are made from the scores")
         params = {"scale": _scale_of(steps), "masked_score": _masked_score(steps)}
 
         def build(builder: GraphBuilder) -> Tensor:
             q, k, v = (Tensor(builder, x) for x in (*first.operands, after[-1].operands[1]))
             if q.dtype is not v.dtype:
                 q, k, v = q.widen(), k.widen(), v.widen()
-            operands = q, swapped(k), v, *_masks(steps, builder)
+            operands = (
+                q,
+                swapped(k),
+                v,
+                *_masks(steps, builder),
+                *(Tensor(builder, x) for x in flags),
+            )
             y, _ = builder.results(Attention, *operands, zeroed_rows=zeroed_rows, **params)
             return y.cast(dtype)
 
