@@ -1,6 +1,5 @@
 """Pointwise ops. As in torch, each works in f32 or wider and rounds once."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -210,13 +209,7 @@ def gelu(site: Site, x: Tensor, approximate: str) -> Tensor:
 
 @converts("gelu_backward")
 def gelu_backward(site: Site, dy: Tensor, x: Tensor, approximate: str) -> Tensor:
-    dy, x = site.operand(dy), site.operand(x)
-    if approximate == "none":
-        density = (-0.5 * x * x).apply(ew.Exp) * (1 / math.sqrt(2 * math.pi))
-        return dy * (0.5 * (1 + (x * math.sqrt(0.5)).apply(ew.Erf)) + x * density)
-    scale = 2 * math.sqrt(2 / math.pi)
-    share = (x * (scale + 0.044715 * scale * (x * x))).apply(activations.Sigmoid)
-    return dy * (share + x * share * (1 - share) * (scale + 3 * 0.044715 * scale * (x * x)))
+    return site.operand(dy).apply(activations.GeluGrad, site.operand(x), approximate=approximate)
 
 
 @converts("_to_copy", "prims::convert_element_type", "clone", "lift_fresh_copy")

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph.builder import Operand, Tensor, select
+from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.movement import Concat, Pad, UpdateSlice
-from fusec.dialects.graph.moves import above_diagonal, narrowed, replaced, tiled
+from fusec.dialects.graph.moves import narrowed, replaced, tiled, triangle
 from fusec.dialects.index import Index, Indices, maximum, minimum
 from fusec.dialects.ranges import is_nonnegative
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -132,9 +131,9 @@ def pad(site: Site, x: Tensor, widths: Indices, value: Operand) -> Tensor:
 
 @converts("tril")
 def tril(site: Site, x: Tensor, diagonal: Index) -> Tensor:
-    return select(above_diagonal(x).apply(ew.LessEqual, diagonal), x, 0)
+    return triangle(x, diagonal, is_upper=False)
 
 
 @converts("triu")
 def triu(site: Site, x: Tensor, diagonal: Index) -> Tensor:
-    return select(above_diagonal(x).apply(ew.GreaterEqual, diagonal), x, 0)
+    return triangle(x, diagonal, is_upper=True)
