@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from torch_support import assert_same, check, compiled, small_convnet
 
 import fusec
+from fusec.api.torch import calls
 from fusec.api.torch.assemble import call_for, steps_of
-from fusec.frontends.torch import calls
 from fusec.frontends.torch.schedule import Schedule
 from fusec.frontends.torch.support import refusals
 

@@ -18,11 +18,11 @@ from fusec._private.torch import (
     is_forward_mode_active,
     is_zero_tensor,
 )
+from fusec.api.torch.calls import CpuCall, CudaCall, layout_of
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecIndexError
 from fusec.dialects.graph.movement import Gather
 from fusec.frontends.torch.aliasing import bases
-from fusec.frontends.torch.calls import CpuCall, CudaCall, layout_of
 from fusec.frontends.torch.nodes import ASSIGN, aten, is_item
 from fusec.frontends.torch.parts import Part
 from fusec.frontends.torch.pruning import is_tangent

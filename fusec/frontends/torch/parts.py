@@ -1,7 +1,7 @@
 """Makes a graph function of some nodes."""
 
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -11,14 +11,20 @@ from xdsl.ir import Block, Region
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.storage import Assign, Copy
-from fusec.dialects.index import variable
+from fusec.dialects.index import Indices, variable
 from fusec.dialects.tensors import Spec, tensor_type
-from fusec.frontends.torch.calls import Result
 from fusec.frontends.torch.convert import Scope, location_of, signature
 from fusec.frontends.torch.nodes import ASSIGN, is_item, source_line
 from fusec.frontends.torch.support import symbols_of
 from fusec.frontends.torch.updates import may_close_gaps
 from fusec.frontends.torch.values import memory_order, spec_of, strides_of, tensors_of, value_of
+
+
+class Result(NamedTuple):
+    """The memory that torch expects one of a part's results to have."""
+
+    strides: Indices
+    is_the_callers: bool
 
 
 class Part:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +11,11 @@ from xdsl.dialects.func import FuncOp
 
 from fusec._private.torch import extension_path
 from fusec.api.compiled import CompiledFunction, as_tuple
+from fusec.api.torch.memory import allocators
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
-from fusec.dialects.index import Indices
 from fusec.dialects.tensors import spec_of
-from fusec.frontends.torch.memory import allocators
+from fusec.frontends.torch.parts import Result
 from fusec.frontends.torch.values import DTYPES, TORCH_DTYPES, example
 from fusec.fusion.engine.policy import Policy
 from fusec.runtime.dispatch import CpuDispatcher
@@ -43,11 +43,6 @@ def layout_of(tensor: torch.Tensor) -> Array:
     return np.lib.stride_tricks.as_strided(words, [*map(example, tensor.shape)], strides).view(
         dtype
     )
-
-
-class Result(NamedTuple):
-    strides: Indices
-    is_the_callers: bool
 
 
 def _count_threads() -> int:
