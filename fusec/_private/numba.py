@@ -53,6 +53,22 @@ class Compiler(JITCPUCodegen):  # type: ignore[misc]
     def _get_host_cpu_features(self) -> str:
         return self._processor[1]
 
+    def _create_empty_module(self, name: str) -> Any:
+        module = super()._create_empty_module(name)
+        if hasattr(self, "_tm"):
+            module.triple = self._tm.triple
+        return module
+
+    @classmethod
+    def cross(cls, triple: str, name: str) -> "Compiler":
+        """Returns a compiler for any architecture. numba sets itself up only for the host's."""
+        compiler = cls("generic", "")
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        compiler._tm = binding.Target.from_triple(triple).create_target_machine(name, opt=3)
+        compiler._data_layout = str(compiler._tm.target_data)
+        return compiler
+
     def _pass_builder(self) -> binding.PassBuilder:
         """Builds `O1` without its vectorisers and its unrolling, which the schedule has done."""
         options = binding.create_pipeline_tuning_options(speed_level=1)

@@ -9,6 +9,7 @@ from xdsl.utils.target import Target
 
 from fusec.dialects import loop
 from fusec.dialects.errors import FusecError
+from fusec.dialects.target import target_of
 from fusec.lowering.calls import kernels
 from fusec.targets.cpu.codegen import assembly
 from fusec.targets.cpu.description import select_cpu
@@ -43,13 +44,13 @@ class LlvmTarget(Target):
 
 @dataclass(frozen=True)
 class AssemblyTarget(Target):
-    """The machine code that numba makes for this processor."""
+    """The machine code that numba makes for the module's processor."""
 
     name = "asm"
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
         for kernel in _lowered_kernels(module, "cpu"):
-            output.write(assembly(llvm_ir_of(kernel, kernel.symbol)))
+            output.write(assembly(llvm_ir_of(kernel, kernel.symbol), target_of(kernel)))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
+from fusec.dialects.target import Target
 from fusec.targets.cpu import description
 from fusec.targets.shield import ShieldedCall, shielded
 
@@ -39,7 +40,19 @@ def start_compiling(
     return ShieldedCall(work)
 
 
+@cache
+def _cross_compiler(architecture: str, name: str) -> "Compiler":
+    from fusec._private.numba import Compiler
+
+    return Compiler.cross(f"{architecture}-unknown-linux-gnu", name)
+
+
 @shielded
-def assembly(text: str) -> str:
-    """Returns the assembly listing for a module of LLVM IR."""
-    return str(_compiler(*description.processor()).assembly(text))
+def assembly(text: str, target: Target | None = None) -> str:
+    """Returns the assembly listing for a module of LLVM IR, for the processor that a target names.
+
+    If it names none, the listing is that of the code that would run in this process.
+    """
+    if target is None or not target.llvm_name:
+        return str(_compiler(*description.processor()).assembly(text))
+    return str(_cross_compiler(target.architecture, target.llvm_name).assembly(text))

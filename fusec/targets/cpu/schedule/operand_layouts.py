@@ -9,10 +9,9 @@ from fusec.dialects.graph.movement import After, View, beneath_views
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import names, variable
 from fusec.dialects.tensors import spec_of
+from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.transforms.layout_analysis import LayoutAnalysis
 
-NARROW = 64
-"""Terms that lie this many elements apart still share pages, and spread over the cache."""
 FAR, MANY_COLUMNS = 512, 128
 """What makes it worth turning an operand that was computed just before, and is still in cache."""
 
@@ -20,7 +19,9 @@ FAR, MANY_COLUMNS = 512, 128
 def is_worth_turning(op: Contract, layouts: LayoutAnalysis) -> bool:
     """Whether the first operand's terms lie far apart, and many panels read them."""
     sizes, source = Sizes(function_around(op)), beneath_views(op.operands[0])
-    step, columns = (FAR, MANY_COLUMNS) if isinstance(source, OpResult) else (NARROW + 1, NARROW)
+    step, columns = WIDEST_VECTOR + 1, WIDEST_VECTOR  # Further apart than in any panel.
+    if isinstance(source, OpResult):
+        step, columns = FAR, MANY_COLUMNS
     last_term = [axis for axis in op.reduced_axes if op.domain[axis] != 1][-1]
     is_far = sizes.at_least(layouts.step_along(op.operands[0], last_term) or 0, step)
     return is_far and sizes.at_least(op.domain[op.long_axes[-1]], columns)

@@ -14,29 +14,27 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from fusec._private.xdsl import walk
+from fusec.costs import NEGLIGIBLE, costs_of
 from fusec.dialects.function import Sizes, estimate, function_around, functions
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, ceildiv, round_up
-from fusec.dialects.target import target_of
+from fusec.dialects.target import MEMORY, VECTOR_BITS
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.targets.cpu.description import select_cpu
-from fusec.targets.cpu.schedule.operand_layouts import NARROW, is_worth_turning, turned
+from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
+from fusec.targets.cpu.schedule.operand_layouts import is_worth_turning, turned
 from fusec.targets.cpu.schedule.pairs import can_pair, paired
+from fusec.targets.cpu.schedule.register_tiles import instructions_per_product, widest_tile
 from fusec.transforms.constants import folded, is_constant
 from fusec.transforms.contractions import ChooseContractions, is_weight, summed
 from fusec.transforms.layout_analysis import LayoutAnalysis
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
-WIDEST_PANEL = 64
-NARROWEST_PANEL_BITS = 256
-"""A few columns take half of a wider register, or their packed copy would be mostly padding."""
-FEW_ROWS = 64
-FEW_DOTS, LONG_DOT = 4, 512
-SLOWNESS = {1: 1.5, 2: 1.1}
-"""Of tiles this few vectors wide, which load more for each product."""
+LONG_DOT = 512
+"""With this many terms, a dot product gains more from not packing than it loses to its lanes."""
 
 
 class _Packing(Identity[Contract]):
@@ -62,9 +60,10 @@ class DotFewRows(_Packing):
             return None
         if not sizes.at_least(op.domain[terms], LONG_DOT):
             return None
+        together = costs_of(op).busy_rows
         for few, many in ((1, 0), (0, 1)):
             inner, outer = op.long_axes[few], op.long_axes[many]
-            most = 2 * FEW_DOTS if sizes.at_most(op.domain[outer], 2 * FEW_DOTS) else FEW_DOTS
+            most = 2 * together if sizes.at_most(op.domain[outer], 2 * together) else together
             if sizes.at_most(op.domain[inner], most) and self.step_along(op, many, terms) == 1:
                 ones = (a for a in range(len(op.domain)) if a not in (outer, inner, terms))
                 order = [*ones, outer, inner, terms]
@@ -77,7 +76,7 @@ class DotFewRows(_Packing):
 
 
 class PackTheSmaller(_Packing):
-    """a @ b.T = (b @ a.T).T, where b has many rows and a has few."""
+    """a @ b.T = (b @ a.T).T, where the rows of a fit one panel, and b has many."""
 
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
         if op.lanes is not None or len(op.long_axes) != 2 or len(op.row_axes) != 1:
@@ -86,9 +85,10 @@ class PackTheSmaller(_Packing):
         if self.step_along(op, 1, op.reduced_axes[-1]) != 1 or is_weight(op):
             return None
         sizes, count = Sizes(function_around(op)), op.domain[rows]
-        if not sizes.at_most(count, FEW_ROWS) or not sizes.at_least(count, 2):
+        if not sizes.at_most(count, WIDEST_VECTOR) or not sizes.at_least(count, 2):
             return None
-        if operands[0].shape[columns] != 1 or not sizes.at_least(op.domain[columns], 4 * FEW_ROWS):
+        many = costs_of(op).fewest_tasks * WIDEST_VECTOR
+        if operands[0].shape[columns] != 1 or not sizes.at_least(op.domain[columns], many):
             return None
         order = [{rows: columns, columns: rows}.get(a, a) for a in range(len(op.domain))]
         a, b = (x.transpose(order) for x in operands)
@@ -99,17 +99,19 @@ class PackTheSmaller(_Packing):
 
 class PackColumns(_Packing):
     def _lanes(self, op: Contract) -> int:
-        target = target_of(op)
-        each = target.lanes(max(op.spec.dtype.bits, 32))
-        most = min(target.registers // 8, WIDEST_PANEL // each)
-        columns = op.size_along(op.long_axes[-1:])
+        """Returns the width of panel that takes the fewest instructions, padding included."""
+        costs = costs_of(op)
+        each = costs.target.lanes(max(op.spec.dtype.bits, 32))
+        most, columns = widest_tile(costs, each), op.size_along(op.long_axes[-1:])
         if isinstance(columns, int):
-            if target.vector_bits > NARROWEST_PANEL_BITS and 2 * columns <= each:
-                return each // 2
-            counts = range(most, 0, -1)
-            return each * min(
-                counts, key=lambda n: estimate(round_up(columns, n * each)) * SLOWNESS.get(n, 1)
-            )
+            if 2 * columns <= each and costs.target.vector_bits > min(VECTOR_BITS):
+                return each // 2  # Half a register does the same work, with half the padding.
+
+            def instructions(vectors: int) -> float:
+                padded = estimate(round_up(columns, vectors * each))
+                return padded * instructions_per_product(costs, vectors)
+
+            return each * min(range(most, 0, -1), key=instructions)
         sizes = Sizes(function_around(op))
         return each * next((n for n in (1, 2) if sizes.at_most(columns, n * each)), most)
 
@@ -135,9 +137,11 @@ class PackColumns(_Packing):
         if self.step_along(op, 1, op.long_axes[-1]) != 1:
             return False
         step, sizes = self.step_along(op, 1, op.reduced_axes[-1]), Sizes(function_around(op))
-        is_narrow = step is not None and sizes.at_most(step, NARROW)
+        is_narrow = step is not None and sizes.at_most(step, WIDEST_VECTOR)
         can_stage = len([a for a in op.reduced_axes if op.domain[a] != 1]) == 1
-        return (is_narrow or can_stage) and sizes.at_most(op.size_along(op.row_axes), FEW_ROWS)
+        # With more rows than this, the time to copy the operand is negligible beside the products.
+        most_rows = NEGLIGIBLE * costs_of(op).balance(MEMORY)
+        return (is_narrow or can_stage) and sizes.at_most(op.size_along(op.row_axes), most_rows)
 
 
 def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:

@@ -25,7 +25,7 @@ from fusec.dialects.index import (
     round_up,
     variable,
 )
-from fusec.dialects.target import L1, MEMORY
+from fusec.dialects.target import L1
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.calls import substitute_all
 from fusec.lowering.totals import Total
@@ -124,13 +124,15 @@ def _share_long_sums(
         shape.tile[row] = _balanced(shape.extents[row], most, height)
 
 
-def _staged_terms(costs: CostModel, waits_for_memory: bool) -> int:
+def _staged_terms(costs: CostModel, rows: Index, sizes: Sizes) -> int:
     """Returns the terms in a block that is staged in the first-level cache.
 
     With few rows the time goes on reading the operand, so a block is wide enough to stream well.
     With more it goes on visits to the accumulators, so a block is one panel wide, and longer.
     """
-    columns = costs.shortest_run if waits_for_memory else WIDEST_VECTOR
+    # The copy overlaps with no arithmetic, and its data passes through every level in turn.
+    reading = sum(map(costs.balance, range(len(costs.target.bandwidths))))
+    columns = costs.shortest_run if sizes.at_most(rows, reading) else WIDEST_VECTOR
     return min(max(costs.capacity(L1) // (columns * ELEMENT_BYTES), 1), LONGEST_BLOCK)
 
 
@@ -158,7 +160,7 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
         tile[row] = _balanced(grid[row], most, math.lcm(*(c.nest.height for c in contractions)))
     for each in (each for each in contractions if each.needs_staging(grid)):
         rows = product(grid[name] for name in _row_axes(kernel, [each]))
-        each.nest.staged = _staged_terms(costs, sizes.at_most(rows, costs.balance(MEMORY)))
+        each.nest.staged = _staged_terms(costs, rows, sizes)
     for axis in {each.columns for each in contractions} & grid.keys():
         lanes = math.lcm(*(each.lanes for each in contractions))
         terms = sum(

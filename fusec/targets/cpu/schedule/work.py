@@ -1,4 +1,4 @@
-"""A rough count of instructions, which decides the width of vectors and the use of threads."""
+"""Counts the operations of a loop nest, which the cost model turns into a time."""
 
 from collections.abc import Iterable
 

@@ -1,0 +1,62 @@
+// RUN: fusec-opt %s --split-input-file -p cpu-vectorize | filecheck %s
+// RUN: fusec-opt %s --split-input-file -p 'cpu-vectorize{vector-bits=128}' | filecheck %s --check-prefix=NARROW
+
+// A cheap body takes four registers at a time, and the last vector has a mask.
+// CHECK-LABEL: loop.kernel @ragged
+// CHECK-NEXT: loop.for {var = i, stop = 992, step = 32}
+// CHECK-NEXT: %[[X:.*]] = loop.load %x[i + lane] : vector<32xf32>
+// CHECK-NEXT: arith.negf %[[X]] : vector<32xf32>
+// CHECK: loop.store %{{.*}}, %y[lane + 992] {when = [7 - lane]}
+// NARROW: loop.for {var = i, stop = 992, step = 16}
+loop.kernel @ragged(%x: memref<?xf32>, %y: memref<?xf32>) {work = 7000} do {
+  loop.nest {loops = [[i, 1000]], vector = i} do {
+    %element = loop.load %x[i] : f32
+    %negated = arith.negf %element : f32
+    loop.store %negated, %y[i]
+  }
+}
+
+// -----
+
+// Near miss: whole vectors need no mask. What all lanes share is loaded once.
+// CHECK-LABEL: loop.kernel @whole
+// CHECK: %[[FACTOR:.*]] = loop.load %x[0] : f32
+// CHECK-NEXT: vector.broadcast %[[FACTOR]] : f32 to vector<32xf32>
+// CHECK-NOT: when =
+loop.kernel @whole(%x: memref<?xf32>, %y: memref<?xf32>) {work = 7168} do {
+  loop.nest {loops = [[i, 1024]], vector = i} do {
+    %element = loop.load %x[i] : f32
+    %factor = loop.load %x[0] : f32
+    %scaled = arith.mulf %element, %factor : f32
+    loop.store %scaled, %y[i]
+  }
+}
+
+// -----
+
+// A sum goes into a wide accumulator after every four vectors.
+// CHECK-LABEL: loop.kernel @long_sum
+// CHECK: loop.for {var = i.block, stop = 1024, step = 128}
+// CHECK: %[[WIDE:.*]] = arith.extf %{{.*}} : vector<8xf32> to vector<8xf64>
+// CHECK-NEXT: arith.addf %{{.*}}, %[[WIDE]]
+// CHECK: %[[SUM:.*]] = arith.truncf %{{.*}} : f64 to f32
+// CHECK-NEXT: loop.store %[[SUM]], %y[0]
+loop.kernel @long_sum(%x: memref<?xf32>, %y: memref<?xf32>) {work = 6144} do {
+  loop.nest {loops = [[i, 1024]], vector = i} do {
+    %term = loop.load %x[i] : f32
+    loop.reduce %term, %y[0] {kind = "add"}
+  }
+}
+
+// -----
+
+// Near miss: a nest that names no vector loop stays scalar.
+// CHECK-LABEL: loop.kernel @scalar
+// CHECK-NEXT: loop.for {var = i, stop = 1024}
+// CHECK-NEXT: loop.load %x[i] : f32
+loop.kernel @scalar(%x: memref<?xf32>, %y: memref<?xf32>) {work = 6144} do {
+  loop.nest {loops = [[i, 1024]]} do {
+    %element = loop.load %x[i] : f32
+    loop.store %element, %y[i]
+  }
+}

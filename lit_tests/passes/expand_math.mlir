@@ -1,0 +1,52 @@
+// RUN: fusec-opt %s --split-input-file -p 'set-target{processor=avx2},expand-math' | filecheck %s --check-prefixes=CHECK,AVX2
+// RUN: fusec-opt %s --split-input-file -p 'set-target{processor=sse},expand-math' | filecheck %s --check-prefixes=CHECK,SSE
+
+// CHECK-LABEL: loop.kernel @exp
+// CHECK-NOT: math.exp
+// CHECK: math.fma {{.*}} : vector<8xf32>
+// CHECK-NOT: math.exp
+// CHECK: loop.store
+loop.kernel @exp(%x: memref<?xf32>, %y: memref<?xf32>) do {
+  %v = loop.load %x[lane] : vector<8xf32>
+  %e = math.exp %v : vector<8xf32>
+  loop.store %e, %y[lane]
+}
+
+// -----
+
+// Near miss: every processor has an instruction for this.
+// CHECK-LABEL: loop.kernel @sqrt
+// CHECK: %[[ROOT:.*]] = math.sqrt %v
+// CHECK-NEXT: loop.store %[[ROOT]]
+loop.kernel @sqrt(%x: memref<?xf32>, %y: memref<?xf32>) do {
+  %v = loop.load %x[lane] : vector<8xf32>
+  %r = math.sqrt %v : vector<8xf32>
+  loop.store %r, %y[lane]
+}
+
+// -----
+
+// A conversion from f16 is expanded only for a target that lacks it.
+// CHECK-LABEL: loop.kernel @float16
+// AVX2: arith.extf %v
+// SSE-NOT: arith.extf
+// SSE: arith.bitcast %v : vector<8xf16> to vector<8xi16>
+// SSE-NOT: arith.extf
+// CHECK: loop.store
+loop.kernel @float16(%x: memref<?xf16>, %y: memref<?xf32>) do {
+  %v = loop.load %x[lane] : vector<8xf16>
+  %w = arith.extf %v : vector<8xf16> to vector<8xf32>
+  loop.store %w, %y[lane]
+}
+
+// -----
+
+// One from bf16 is a shift on any target.
+// CHECK-LABEL: loop.kernel @bfloat16
+// CHECK: %[[BITS:.*]] = arith.shli
+// CHECK-NEXT: arith.bitcast %[[BITS]] : vector<8xi32> to vector<8xf32>
+loop.kernel @bfloat16(%x: memref<?xbf16>, %y: memref<?xf32>) do {
+  %v = loop.load %x[lane] : vector<8xbf16>
+  %w = arith.extf %v : vector<8xbf16> to vector<8xf32>
+  loop.store %w, %y[lane]
+}
