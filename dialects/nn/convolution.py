@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import estimate
@@ -30,7 +30,7 @@ FEW_CHANNELS = 8
 
 
 class Convolving(Windowed):
-    arity = range(2, 4)
+    arity: ClassVar[int | range] = range(2, 4)
     groups = param(INTEGER, 1)
 
     @property

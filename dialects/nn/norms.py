@@ -96,7 +96,7 @@ class Norm(Normalizing):
 
 
 class NormGrad(Normalizing):
-    arity = 3
+    arity: ClassVar[int | range] = 3
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         dy, x, gamma, *_ = operands

@@ -1,5 +1,7 @@
 // RUN: fusec-opt %s --pass-pipeline=decompose,simplify | filecheck %s
 // RUN: fusec-opt %s --pass-pipeline='place{library=matmul}' | filecheck %s --check-prefix=PLACED
+// RUN: fusec-opt %s --pass-pipeline='place{library=attention}' | filecheck %s --check-prefix=PLACED
+// RUN: fusec-opt %s --pass-pipeline='place{target=cuda}' | filecheck %s --check-prefix=PLACED
 
 // Masks apply in order. The log-sum-exp is not read, so it is not computed.
 // CHECK-LABEL: @attention(

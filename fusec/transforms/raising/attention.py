@@ -8,9 +8,9 @@ of q and k stay where they are, since they cost less there than on the scores.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.dialects.graph import elementwise as ew
@@ -42,7 +42,7 @@ class _Step(NamedTuple):
         return self.op.operands[isinstance(self.op, ew.Select) * 2 + 1 - self.position]
 
 
-def _positions(op: Operation | object) -> tuple[int, ...]:
+def _positions(op: object) -> tuple[int, ...]:
     """Returns the operands that could be the scores."""
     if isinstance(op, ew.Select):
         return 1, 2
@@ -157,7 +157,7 @@ class RaiseAttention(Pattern[Softmax]):
         added = [step.other for step in steps if isinstance(step.op, ew.Add)]
         if any(x.owner in ops for x in (after[-1].operands[1], *added, *flags)):
             raise Refusal("the values or a mask are made from the scores")
-        params = {"scale": _scale_of(steps), "masked_score": _masked_score(steps)}
+        params: dict[str, Any] = {"scale": _scale_of(steps), "masked_score": _masked_score(steps)}
 
         def build(builder: GraphBuilder) -> Tensor:
             q, k, v = (Tensor(builder, x) for x in (*first.operands, after[-1].operands[1]))

@@ -123,10 +123,10 @@ def _attend(
         masks.append(select(_is_seen(c, mask, keys), 0, hidden))
     for each in masks:
         c.sizes.align((*queries.shape[:3], keys.shape[2]), each.shape)
-    params = {"causal": True, "past": keys.shape[2] - length} if unidirectional else {}
-    mixed, _ = c.builder.results(
-        Attention, queries, keys, values, *masks, scale=scale or None, zeroed_rows="none", **params
-    )
+    params: dict[str, Any] = {"scale": scale or None, "zeroed_rows": "none"}
+    if unidirectional:
+        params |= {"causal": True, "past": keys.shape[2] - length}
+    mixed, _ = c.builder.results(Attention, queries, keys, values, *masks, **params)
     y = mixed.transpose([0, 2, 1, 3]).reshape((batch, length, widths[2]))
     return [y, stacked([keys, values], 0)] if keys.shape == values.shape else [y]
 
