@@ -33,6 +33,21 @@ def _images(batch, length):
     return {"pixel_values": generator.standard_normal((batch, 3, 224, 224), np.float32)}
 
 
+def _phonemes(batch, length):
+    """Returns piper's inputs, with the noise turned off so that runtimes can be compared."""
+    ids = np.random.default_rng(length).integers(14, 60, (batch, length))
+    ids[:, 1::2], ids[:, 0], ids[:, -1] = 0, 1, 2
+    return {"input": ids, "input_lengths": np.full(batch, length), "scales": np.float32([0, 1, 0])}
+
+
+def _styled_phonemes(batch, length):
+    """Returns Kokoro's inputs, in a random voice. It takes one sentence at a time."""
+    generator = np.random.default_rng(length)
+    ids = np.pad(generator.integers(43, 69, (1, length - 2)), [(0, 0), (1, 1)])
+    style = generator.standard_normal((1, 256), np.float32) / 10
+    return {"input_ids": ids, "style": style, "speed": np.float32([1])}
+
+
 def _download(repository, name, path):
     from huggingface_hub import hf_hub_download
 
@@ -88,6 +103,8 @@ class Model:
     """For a batch size and a sequence length, which images ignore."""
 
 
+_PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+_KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 _minilm = partial(_download, "Xenova/all-MiniLM-L6-v2")
 MODELS = {
     "minilm": Model(partial(_minilm, "onnx/model.onnx"), _sentence_pairs),
@@ -96,6 +113,8 @@ MODELS = {
     "distilgpt2": Model(_gpt2, _sentences),
     "resnet-50-dynamo": Model(partial(_resnet, dynamo=True), _images),
     "distilgpt2-dynamo": Model(partial(_gpt2, dynamo=True), _sentences),
+    "piper": Model(partial(_download, "rhasspy/piper-voices", _PIPER_VOICE), _phonemes),
+    "kokoro": Model(partial(_download, _KOKORO, "onnx/model.onnx"), _styled_phonemes),
 }
 
 

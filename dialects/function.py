@@ -16,6 +16,7 @@ from fusec.dialects.limits import MAX_ELEMENTS, MAX_INTEGER
 from fusec.dialects.literals import Literal, LiteralAttr
 from fusec.dialects.loop import PAIRS, by_name, pairs
 from fusec.dialects.op import FLAG, INDICES, INTEGERS, TEXTS, Kind, Op, T, list_of
+from fusec.dialects.solver import Solver
 from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
 
 NOMINAL_SIZE = 256
@@ -151,42 +152,42 @@ def estimate(size: Index) -> int:
     return evaluate(size, dict.fromkeys(names(size), NOMINAL_SIZE))
 
 
-class Sizes:
-    """Answers questions about symbolic sizes.
+class Sizes(Solver):
+    """The solver for a function's sizes, for the passes that choose by them.
 
     A function may carry example sizes in `graph.hints`. An answer that relies on them is recorded
     in `graph.assumes`, and the compiled code is used only for sizes that give the same answers.
     """
 
     def __init__(self, function: FuncOp) -> None:
+        super().__init__()
         self.function = function
-        self.hints = by_name(_read(function, "graph.hints", PAIRS) or ())
+        self.hints = self.examples = by_name(_read(function, "graph.hints", PAIRS) or ())
+        self.assumptions = set(_read(function, "graph.assumes", INDICES) or ())
 
     def set_hints(self, hints: Mapping[str, int]) -> None:
-        self.hints = dict(hints)
+        self.hints = self.examples = dict(hints)
         _write(self.function, "graph.hints", pairs(self.hints))
 
-    @property
-    def assumptions(self) -> Indices:
-        """Expressions that were taken to be at least 0."""
-        return _read(self.function, "graph.assumes", INDICES) or ()
+    def assume(self, constraint: Index) -> None:
+        super().assume(constraint)
+        stated = _read(self.function, "graph.assumes", INDICES) or ()
+        if constraint in self.assumptions and constraint not in stated:
+            _write(self.function, "graph.assumes", (*stated, constraint))
+
+    def hinted(self, size: Index) -> int | None:
+        """Returns the size's example, if all its symbols have hints. Nothing is assumed of it."""
+        return self.example(size) if names(size) <= self.hints.keys() else None
 
     def at_most(self, size: Index, limit: int) -> bool:
-        """True only if that is certain, so never of a symbolic size without a hint."""
+        """Returns true only if that is certain, so never for a symbolic size without a hint."""
         return names(size) <= self.hints.keys() and not self.at_least(size, limit + 1)
 
-    def example(self, size: Index) -> int | None:
-        """The hinted value. Nothing is assumed of it."""
-        value = substitute(size, self.hints)
-        return value if isinstance(value, int) and names(size) <= self.hints.keys() else None
-
     def at_least(self, size: Index, limit: int) -> bool:
-        """Without a hint this is a guess, on which only speed may depend."""
-        holds = estimate(substitute(size, self.hints)) >= limit
-        slack = size - limit if holds else limit - 1 - size
-        if names(size) and names(size) <= self.hints.keys() and slack not in self.assumptions:
-            _write(self.function, "graph.assumes", (*self.assumptions, slack))
-        return holds
+        """Without a hint the answer is a guess, on which only speed may depend."""
+        if names(size) and names(size) <= self.hints.keys():
+            return self.holds(size - limit)
+        return estimate(substitute(size, self.hints)) >= limit
 
 
 def size_constraints(function: FuncOp) -> set[Index]:

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fusec.frontends.onnx.session import InferenceSession
+from fusec.api.onnx.session import InferenceSession
 
 if TYPE_CHECKING:
-    from fusec.frontends.onnx.backend import Backend
+    from fusec.api.onnx.backend import Backend
 
 __all__ = ["Backend", "InferenceSession"]
 
@@ -13,7 +13,7 @@ __all__ = ["Backend", "InferenceSession"]
 def _load(name: str) -> Any:
     if name != "Backend":
         raise AttributeError(f"module 'fusec.onnx' has no attribute '{name}'")
-    from fusec.frontends.onnx.backend import Backend
+    from fusec.api.onnx.backend import Backend
 
     return Backend
 

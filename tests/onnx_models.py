@@ -48,3 +48,10 @@ def check(source, *calls, tolerance=1e-5, **options):
         _assert_agree(results := session.run(None, feeds), expected.run(None, feeds), tolerance)
         assert all(got.flags.c_contiguous for got in results)
     return session
+
+
+def check_one_form(source, *calls):
+    """As `check`, where the form that was imported without feeds has to serve all the calls."""
+    session = check(source, *calls)
+    assert session._forms == [session.general]
+    return session

@@ -9,6 +9,7 @@ from fusec.dialects.graph import (
     control,
     elementwise,
     movement,
+    noise,  # noqa: F401  It registers a host function that saved models call.
     parameters,
     reductions,
     scatters,

@@ -4,19 +4,22 @@ A body is a Python function on `Tensor`s, which may use any tensor or size from 
 called more than once, since a size that turns out to change between steps has to be given a name.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i1, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.traits import Pure
 
-from fusec.dialects.dtypes import BOOL, I64
+from fusec.dialects.dtypes import BOOL, I64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import control
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
-from fusec.dialects.index import Expr, Index, names, variable
+from fusec.dialects.index import Expr, Index, minimum, names, variable
 from fusec.dialects.tensors import Spec, tensor_type
 
 OpT = TypeVar("OpT", bound=Operation)
@@ -76,28 +79,33 @@ def size_from(x: Tensor, is_positive: bool = False) -> Expr:
 
 
 def require(builder: GraphBuilder, constraint: Index, message: str, **params: Any) -> None:
-    _insert(builder, control.Require.make(constraint=constraint, message=message, **params))
+    """Checks a constraint as soon as its sizes are bound, and so before the checks of any op."""
+    op = _insert(builder, control.Require.make(constraint=constraint, message=message, **params))
+    first: Operation = op
+    while (previous := first.prev_op) is not None and _may_follow(previous, constraint):
+        first = previous
+    if first is not op:
+        op.detach()
+        Rewriter.insert_op(op, InsertPoint.before(first))
 
 
-def _common_type(first: Attribute, other: Spec, is_known: Callable[[Index], bool]) -> Attribute:
-    """The type that describes both, with a `?` for each size that differs or is not known."""
-    shape, dtype = control.pattern_of(first)
-    if dtype is not other.dtype or len(shape) != other.rank:
-        raise FusecError(f"a value is {first} on one path, and {other} on another")
-    if shape == other.shape and all(map(is_known, other.shape)):
-        return first
-    pairs = zip(shape, other.shape, strict=True)
-    return control.unsized_type([a if a == b and type(a) is int else None for a, b in pairs], dtype)
+def _may_follow(op: Operation, constraint: Index) -> bool:
+    if isinstance(op, control.Bind | control.BindShape):
+        return names(constraint).isdisjoint(op.binds())
+    return op.has_trait(Pure)
 
 
-def _as_type(x: Tensor, type_: Attribute) -> SSAValue:
-    if not control.is_unsized(type_):
-        return x.value
-    return _insert(x.builder, control.ForgetShape.make([x.value], [type_])).result
+def require_equal(builder: GraphBuilder, left: Index, right: Index, message: str) -> None:
+    require(builder, minimum(left - right, right - left), message)
+
+
+def named(builder: GraphBuilder, size: Index) -> Expr:
+    """Returns a new name for a size, which keeps later formulas short. It must not be negative."""
+    return _bind(builder, _integer(builder, size), "_n")
 
 
 def sized(builder: GraphBuilder, value: SSAValue) -> Tensor:
-    """The tensor, with a new name for each size that has none."""
+    """Returns the tensor, with a new name for each size that has none."""
     if not control.is_unsized(value.type):
         return Tensor(builder, value)
     shape, dtype = control.pattern_of(value.type)
@@ -106,56 +114,131 @@ def sized(builder: GraphBuilder, value: SSAValue) -> Tensor:
     return Tensor(builder, op.result)
 
 
+@dataclass(frozen=True)
+class _Joined:
+    """The type of a value that comes by several paths. A size on which they differ is None."""
+
+    shape: tuple[Index | None, ...]
+    dtype: DType
+
+    def join(self, other: Spec, local: Collection[str] = ()) -> "_Joined":
+        """Adds a path. The sizes in `local` have no meaning where the paths meet."""
+        if self.dtype is not other.dtype or len(self.shape) != other.rank:
+            raise FusecError(f"a value is {self.type} on one path, and {other} on another")
+        pairs = zip(self.shape, other.shape, strict=True)
+        shape = tuple(b if a == b and names(b).isdisjoint(local) else None for a, b in pairs)
+        return _Joined(shape, self.dtype)
+
+    @property
+    def type(self) -> Attribute:
+        known = tuple(size for size in self.shape if size is not None)
+        if known == self.shape:
+            return tensor_type(Spec(known, self.dtype))
+        return control.unsized_type([n if type(n) is int else None for n in self.shape], self.dtype)
+
+    def passed(self, x: Tensor) -> SSAValue:
+        if None not in self.shape:
+            return x.value
+        return _insert(x.builder, control.ForgetShape.make([x.value], [self.type])).result
+
+    def restored(self, x: Tensor) -> Tensor:
+        """An unsized type has no names, so a slice restores those that all paths agree on."""
+        shape = tuple(a if b is None else b for a, b in zip(x.shape, self.shape, strict=True))
+        return x if shape == x.shape else x.slice([0] * x.rank, shape)
+
+
+def _passed(types: Sequence[_Joined], tensors: Sequence[Tensor]) -> list[SSAValue]:
+    return [type_.passed(x) for type_, x in zip(types, tensors, strict=True)]
+
+
+def _received(
+    builder: GraphBuilder, types: Sequence[_Joined], values: Sequence[SSAValue]
+) -> list[Tensor]:
+    return [type_.restored(sized(builder, x)) for type_, x in zip(types, values, strict=True)]
+
+
+def _bound_in(*blocks: Block) -> set[str]:
+    ops = (op for block in blocks for op in block.ops if isinstance(op, control.ControlOp))
+    return {name for op in ops for name in op.binds()}
+
+
 def _step(
-    builder: GraphBuilder, types: list[Attribute], body: Body, leading: Sequence[Attribute] = ()
-) -> Block:
-    """A loop's body. It widens `types` until the new states have them too."""
+    builder: GraphBuilder, initial: Sequence[Tensor], body: Body, leading: Sequence[Attribute] = ()
+) -> tuple[Block, list[_Joined], list[Tensor]]:
+    """Builds a loop's body, and again with wider types until the new states have them too.
+
+    It returns the block, the states' types, and any further tensors that the body gives.
+    """
+    types, count = [_Joined(x.shape, x.dtype) for x in initial], len(leading)
     while True:
-        block, count = Block(arg_types=[*leading, *types]), len(leading)
+        block = Block(arg_types=[*leading, *(each.type for each in types)])
         with _inside(builder, block):
             counters = [_bind(builder, x, "_i") for x in block.args[:count]]
-            states = body(*counters, *[sized(builder, x) for x in block.args[count:]])
-            if len(states) != len(types):
-                raise FusecError(f"a loop carries {len(types)} values, and gives {len(states)}")
-            pairs = list(zip(states, types, strict=True))
-            widened = [_common_type(type_, x.spec, lambda _: True) for x, type_ in pairs]
+            given = list(body(*counters, *_received(builder, types, block.args[count:])))
+            if len(given) < len(types):
+                raise _miscounted(types, given)
+            widened = [type_.join(x.spec) for type_, x in zip(types, given, strict=False)]
             if widened == types:
-                _insert(builder, scf.YieldOp(*(_as_type(*pair) for pair in pairs)))
-                return block
+                _insert(builder, scf.YieldOp(*_passed(types, given[: len(types)])))
+                return block, types, given[len(types) :]
         block.drop_all_references()
-        types[:] = widened
+        types = widened
+
+
+def _miscounted(states: Sequence[object], given: Sequence[object]) -> FusecError:
+    return FusecError(f"a loop carries {len(states)} values, and gives {len(given)}")
+
+
+def _loop_body(
+    builder: GraphBuilder, states: Sequence[Tensor], body: Body, leading: Sequence[Attribute] = ()
+) -> tuple[Block, list[_Joined]]:
+    block, types, extra = _step(builder, states, body, leading)
+    if extra:
+        block.drop_all_references()
+        raise _miscounted(states, [*states, *extra])
+    return block, types
+
+
+def extra_results(
+    builder: GraphBuilder, states: Sequence[Tensor], body: Body
+) -> list[tuple[tuple[Index | None, ...], DType]]:
+    """Returns the shape and type of each tensor that `body(i, *states)` gives after the states.
+
+    A size that may differ between steps is None. The body's ops are built, and then dropped.
+    """
+    block, _, extra = _step(builder, states, body, [i64])
+    local = _bound_in(block)
+    block.drop_all_references()
+    return [(_Joined(x.shape, x.dtype).join(x.spec, local).shape, x.dtype) for x in extra]
 
 
 def for_loop(
     builder: GraphBuilder, count: Tensor | Index, states: Sequence[Tensor], body: Body
 ) -> list[Tensor]:
     """Replaces the states `count` times with `body(i, *states)`, where `i` is a size."""
-    types = [x.value.type for x in states]
-    block = _step(builder, types, body, [i64])
-    initial = [_as_type(*pair) for pair in zip(states, types, strict=True)]
+    block, types = _loop_body(builder, states, body, [i64])
+    initial = _passed(types, states)
     high, low, step = (_integer(builder, each) for each in (count, 0, 1))
     loop = _insert(builder, scf.ForOp(low, high, step, initial, block))
-    return [sized(builder, x) for x in loop.results]
+    return _received(builder, types, loop.results)
 
 
 def while_loop(
     builder: GraphBuilder, states: Sequence[Tensor], condition: Callable[..., Condition], body: Body
 ) -> list[Tensor]:
     """Replaces the states with `body(*states)` for as long as `condition(*states)` holds."""
-    types = [x.value.type for x in states]
-    after, before = _step(builder, types, body), Block(arg_types=types)
-    with _inside(builder, before):
+    after, types = _loop_body(builder, states, body)
+    with _inside(builder, before := Block(arg_types=after.arg_types)):
         current = [sized(builder, x) for x in before.args]
-        goes_on = _truth(builder, condition(*current))
-        passed = (_as_type(*pair) for pair in zip(current, types, strict=True))
-        _insert(builder, scf.ConditionOp(goes_on, *passed))
-    initial = [_as_type(*pair) for pair in zip(states, types, strict=True)]
-    loop = _insert(builder, scf.WhileOp(initial, types, Region(before), Region(after)))
-    return [sized(builder, x) for x in loop.results]
+        restored = [type_.restored(x) for type_, x in zip(types, current, strict=True)]
+        goes_on = _truth(builder, condition(*restored))
+        _insert(builder, scf.ConditionOp(goes_on, *_passed(types, current)))
+    loop = scf.WhileOp(_passed(types, states), after.arg_types, Region(before), Region(after))
+    return _received(builder, types, _insert(builder, loop).results)
 
 
 def branch(builder: GraphBuilder, condition: Condition, then: Body, other: Body) -> list[Tensor]:
-    """The results of `then()` if the condition holds, and else those of `other()`."""
+    """Returns the results of `then()` if the condition holds, and else those of `other()`."""
     blocks, results = (Block(), Block()), []
     try:
         for block, body in zip(blocks, (then, other), strict=True):
@@ -163,11 +246,9 @@ def branch(builder: GraphBuilder, condition: Condition, then: Body, other: Body)
                 results.append(body())
         if len(results[0]) != len(results[1]):
             raise FusecError(f"the branches give {len(results[0])} and {len(results[1])} results")
-        ops = (op for block in blocks for op in block.ops if isinstance(op, control.ControlOp))
-        local = {name for op in ops for name in op.binds()}
+        local = _bound_in(*blocks)
         types = [
-            _common_type(a.value.type, b.spec, lambda size: local.isdisjoint(names(size)))
-            for a, b in zip(*results, strict=True)
+            _Joined(a.shape, a.dtype).join(b.spec, local) for a, b in zip(*results, strict=True)
         ]
     except BaseException:
         for block in blocks:
@@ -175,9 +256,10 @@ def branch(builder: GraphBuilder, condition: Condition, then: Body, other: Body)
         raise
     for block, given in zip(blocks, results, strict=True):
         with _inside(builder, block):
-            _insert(builder, scf.YieldOp(*(_as_type(*x) for x in zip(given, types, strict=True))))
-    op = _insert(builder, scf.IfOp(_truth(builder, condition), types, [blocks[0]], [blocks[1]]))
-    return [sized(builder, x) for x in op.results]
+            _insert(builder, scf.YieldOp(*_passed(types, given)))
+    truth = _truth(builder, condition)
+    op = scf.IfOp(truth, [each.type for each in types], [blocks[0]], [blocks[1]])
+    return _received(builder, types, _insert(builder, op).results)
 
 
 def call_host(

@@ -10,7 +10,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecIndexError, FusecValueError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind
 from fusec.dialects.graph.elementwise import ANY
-from fusec.dialects.index import Index, Indices, dot, floordiv, product, remembered
+from fusec.dialects.index import Index, Indices, dot, floordiv, maximum, product, remembered
 from fusec.dialects.op import FLAG, INDICES, INTEGER, INTEGERS, any_number, optional, param
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.tensors import (
@@ -164,7 +164,8 @@ class Window(GraphOp):
         whole = self.operand_specs[0]
         complaint = f"{list(self.window_shape)} elements from {list(self.start)} leave {whole}"
         return [
-            (slack, complaint)
+            # A window whose size is bound as the program runs may be empty, and then fits anywhere.
+            (maximum(slack, -size) if isinstance(slack, int) and slack < 0 else slack, complaint)
             for (start, size, step), extent in zip(self.axes, whole.shape, strict=True)
             if size != 0
             for end in (start, start + (size - 1) * step)

@@ -10,6 +10,7 @@ from fusec.dialects.graph.base import require_kind
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import Gather
+from fusec.dialects.index import Index
 from fusec.dialects.op import FLAG, INTEGER, param
 from fusec.dialects.tensors import Spec, normalize_axes
 
@@ -34,7 +35,7 @@ def _along_rows(table: Tensor, positions: Tensor) -> Tensor:
     return table.apply(Gather, *rows, positions, clamp=True)
 
 
-def _best_by_rank(keys: Tensor, positions: Tensor, k: int) -> Tensor:
+def _best_by_rank(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
     """The positions of the k greatest keys. A key's rank is the number that come before it."""
     *rows, count = keys.shape
     rival, rival_at = (x.reshape((*x.shape[:-1], count, 1)) for x in (keys, positions))
@@ -45,11 +46,14 @@ def _best_by_rank(keys: Tensor, positions: Tensor, k: int) -> Tensor:
     return select(ranks.equals(wanted), own_at, 0).sum([-1])
 
 
-def _best(keys: Tensor, k: int) -> Tensor:
+def _best(keys: Tensor, k: Index) -> Tensor:
     """The k greatest keys lie in the k groups of neighbours that have the greatest maxima."""
     *rows, length = keys.shape
-    assert isinstance(length, int)
-    if length <= max(LONGEST_RANKED, 2 * k):
+    if (
+        not isinstance(length, int)
+        or not isinstance(k, int)
+        or length <= max(LONGEST_RANKED, 2 * k)
+    ):
         return _best_by_rank(keys, keys.positions(-1, I32), k)
     # A larger group leaves fewer maxima, but more candidates, whose pairs are all compared.
     size = 2
@@ -65,6 +69,18 @@ def _best(keys: Tensor, k: int) -> Tensor:
     positions = (chosen * size + groups.positions(-1, I32)).reshape((*rows, k * size))
     found = select(positions < length, _along_rows(keys, positions), keys.dtype.limits[0])
     return _best_by_rank(found, positions, k)
+
+
+def top_k(x: Tensor, k: Index, axis: int, largest: bool) -> list[Tensor]:
+    """Returns what `TopK` does. If k or the axis is symbolic, it compares every pair in a row."""
+    order = [each for each in range(x.rank) if each != axis % x.rank]
+    order.append(axis % x.rank)
+    x = x.transpose(order)
+    keys = ordered_keys(x)
+    positions = _best(keys if largest else ~keys, k)
+    back = [order.index(each) for each in range(x.rank)]
+    values = _along_rows(x if isinstance(x.shape[-1], int) else x.pad_last(1, 0), positions)
+    return [each.transpose(back) for each in (values, positions.cast(I64))]
 
 
 class TopK(Composite):
@@ -95,13 +111,7 @@ class TopK(Composite):
         (x,) = operands
         if x.spec.size == 0:
             return [x.builder.fill(0, each.dtype, each.shape) for each in self.infer(x.spec)]
-        order = [axis for axis in range(x.rank) if axis != self.axis % x.rank]
-        order.append(self.axis % x.rank)
-        x = x.transpose(order)
-        keys = ordered_keys(x)
-        positions = _best(keys if self.largest else ~keys, self.k)
-        back = [order.index(axis) for axis in range(x.rank)]
-        return [each.transpose(back) for each in (_along_rows(x, positions), positions.cast(I64))]
+        return top_k(x, self.k, self.axis, self.largest)
 
 
 OPS = (TopK,)

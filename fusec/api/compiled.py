@@ -1,6 +1,5 @@
 """`fusec.compile`: graphs given as IR."""
 
-import io
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.printer import Printer
 
 from fusec.api import saved
 from fusec.dialects.dtypes import Array
@@ -19,6 +17,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, entry_function, result_names, set_port_names
 from fusec.dialects.graph.parameters import bind, store_of
 from fusec.dialects.parsing import parse, read_text
+from fusec.dialects.printing import text_with_locations
 from fusec.dialects.tensors import Spec
 from fusec.dialects.verify import verify
 from fusec.explain.analysis import explain
@@ -181,10 +180,9 @@ class PickledGraph:
         self._weights = compiled.executable.weights
 
     def __reduce__(self) -> tuple[Any, ...]:
-        function, text = self._weights.original().clone(), io.StringIO()
+        function = self._weights.original().clone()
         set_port_names(function, argument_names(function), result_names(function))
-        Printer(text, print_debuginfo=True).print_op(function)
-        return _bound_module, (text.getvalue(), store_of(function))
+        return _bound_module, (text_with_locations(function), store_of(function))
 
 
 def _bound_module(text: str, parameters: Mapping[str, Array]) -> ModuleOp:

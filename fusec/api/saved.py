@@ -6,7 +6,6 @@ weights can lie beside the old, and one rename of the IR changes the whole model
 
 import codecs
 import hashlib
-import io
 import json
 import os
 import re
@@ -16,7 +15,6 @@ from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.printer import Printer
 
 from fusec.api import safetensors, writing
 from fusec.dialects.dtypes import Array
@@ -24,6 +22,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, set_port_names
 from fusec.dialects.graph.parameters import parameters_in, store_of
 from fusec.dialects.parsing import parse, read_text
+from fusec.dialects.printing import text_with_locations
 from fusec.transforms.constants import digest_of
 
 VERSION = 1
@@ -90,11 +89,9 @@ def _with_storable_keys(function: FuncOp) -> tuple[FuncOp, dict[str, Array]]:
 
 def _text_of(function: FuncOp, weights: str) -> str:
     set_port_names(function, argument_names(function), result_names(function))
-    stream = io.StringIO()
-    print(_MARK + json.dumps({"version": VERSION, "weights": weights}), file=stream)
+    header = _MARK + json.dumps({"version": VERSION, "weights": weights})
     try:
-        Printer(stream, print_debuginfo=True).print_op(function)
-        parse(text := stream.getvalue() + "\n", GRAPH_FILE)
+        parse(text := f"{header}\n{text_with_locations(function)}\n", GRAPH_FILE)
     except (FusecError, UnicodeError) as error:
         raise FusecError(f"the model cannot be saved as text: {error}") from None
     return text

@@ -13,6 +13,7 @@ from xdsl.dialects.func import FuncOp
 from fusec import extend
 from fusec.api import saved
 from fusec.api.compiled import CompiledFunction, as_tuple, check_target, load_function
+from fusec.api.onnx.session import InferenceSession
 from fusec.cli import models, parameters
 from fusec.cli.bench import bench
 from fusec.cli.errors import exit_with
@@ -22,8 +23,7 @@ from fusec.cli.outputs import output_file, protect_inputs
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.function import argument_names, result_names
-from fusec.frontends.onnx.looping import parts_of
-from fusec.frontends.onnx.session import InferenceSession
+from fusec.dialects.graph import noise
 from fusec.fusion.engine.policy import POLICIES, Policy
 from fusec.progress import progress
 from fusec.runtime.compare import mismatch
@@ -220,10 +220,11 @@ def _command(options: argparse.Namespace) -> int:
         protect_inputs(_files_read(options), [options.output])
     compiled, arrays = (_onnx_call if _is_onnx(options.file) else _call)(options)
     if options.command == "run":
-        return _run(compiled, arrays, options)
+        # The reference has to draw the same noise.
+        with noise.drawn_from(cache(noise.new_series())):
+            return _run(compiled, arrays, options)
     if options.command == "bench":
-        for part in parts_of(compiled, arrays):
-            bench(*part)
+        bench(compiled, arrays)
     else:
         with progress(f"fusing {options.file}"):
             report = compiled.explain(*arrays)

@@ -7,6 +7,7 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from fusec.api.onnx.session import InferenceSession
 from fusec.cli.inputs import choose_sizes, random_inputs
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import set_port_names
@@ -14,7 +15,6 @@ from fusec.dialects.graph.elementwise import Cast
 from fusec.dialects.graph.movement import Gather, View
 from fusec.dialects.index import names
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
-from fusec.frontends.onnx.session import InferenceSession
 from fusec.frontends.onnx.sizes import Sizes
 
 BATCH, LENGTH, IMAGE_SIDE = 1, 32, 224

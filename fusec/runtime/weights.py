@@ -4,8 +4,10 @@ import ctypes
 import weakref
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -16,7 +18,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.parameters import Origin, Parameter, bind, parameters_in
 from fusec.pipelines import PrepareWeights
 from fusec.transforms import remarks
-from fusec.transforms.constants import aligned_copy, digest_of
+from fusec.transforms.constants import Sources, aligned_copy, digest_of
 
 KEPT_BYTES = 1 << 20
 """Originals that are this small in all are kept, for the reference evaluator."""
@@ -61,6 +63,14 @@ def _while_unchanged(array: Array) -> Callable[[], Array]:
     return reread
 
 
+class Prepared(NamedTuple):
+    """The outcome of preparing a function's weights, which a cache has kept."""
+
+    function: FuncOp
+    refusals: list[str]
+    sources: Sources
+
+
 class Weights:
     """Takes the values out of a function's parameters. Only `prepared` has any from then on.
 
@@ -70,8 +80,18 @@ class Weights:
     def __init__(self, function: FuncOp, target: str) -> None:
         self._source = self.prepared = function
         self.refusals: list[str] = []
+        self._survivors: MutableMapping[str, Array] = {}
+        self._rereads: dict[str, Callable[[], Array] | None] = {}
         if any(op.is_bound for op in parameters_in(function)):
             self._prepare(target)
+
+    def restore(self, prepared: Prepared) -> None:
+        """Takes the outcome of an earlier preparation, for a function that was given no values."""
+        self.prepared, self.refusals, sources = prepared
+        for key in (op.key for op in parameters_in(self._source)):
+            if isinstance(source := sources[key], np.ndarray):
+                self._survivors[key] = source
+            self._rereads[key] = source if callable(source) else None
 
     def _prepare(self, target: str) -> None:
         bound = [op for op in parameters_in(self._source) if op.is_bound]
@@ -81,7 +101,7 @@ class Weights:
         _renew_origins(self._source)
         self.prepared = self._source.clone()
         borrowed = WeakValueDictionary({str(op.key): op.array for op in _borrowed(self._source)})
-        self._survivors: MutableMapping[str, Array] = {} if is_small else WeakValueDictionary()
+        self._survivors = {} if is_small else WeakValueDictionary()
         self._rereads = {str(op.key): op.origin.reread for op in bound}
         for op in bound:
             if not op.origin.is_borrowed:

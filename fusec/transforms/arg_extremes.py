@@ -29,7 +29,7 @@ class SearchOneBlock(Identity[ArgExtreme]):
         sizes, rows = Sizes(function_around(op)), x.shape[: x.rank - len(axes)]
         if axes != tuple(range(len(rows), x.rank)) or fastest_axis(x.value) != x.rank - 1:
             return None
-        if 0 in rows or sizes.example(count) is None or not sizes.at_least(count, SHORTEST_BLOCKED):
+        if 0 in rows or sizes.hinted(count) is None or not sizes.at_least(count, SHORTEST_BLOCKED):
             return None
         x, length = x.reshape((*rows, count)), count // BLOCKS
         blocks = _stretch(x, 0, BLOCKS * length).reshape((*rows, BLOCKS, length))

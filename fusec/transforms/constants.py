@@ -2,7 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,7 +18,8 @@ from fusec.dialects.graph.movement import After
 from fusec.dialects.graph.parameters import Origin, Parameter, derived_key, parameter
 from fusec.dialects.graph.storage import Barrier
 from fusec.dialects.index import Expr
-from fusec.dialects.tensors import spec_of
+from fusec.dialects.listing import OPS
+from fusec.dialects.tensors import Spec, spec_of, tensor_type
 from fusec.transforms.reference import Evaluator
 
 ALIGNMENT = 64
@@ -91,25 +95,104 @@ def digest_of(array: Array) -> str:
     return digest.hexdigest()
 
 
-def derived(sources: Sequence[Tensor], method: object, compute: Callable[[], Array]) -> Tensor:
-    """A new parameter, made from constants that stay as they are.
+class Derivation(NamedTuple):
+    """How a parameter is made from others, as data that can be pickled."""
 
-    The text of `method` must tell this way of making one from any other.
-    """
+    ops: list[tuple[str, list[int], dict[str, Any], list[Spec]]]
+    """Each has its name, its operands' numbers among the values, its parameters and its types."""
+    sources: list[int]
+    function: Callable[..., Array]
+
+    @property
+    def keys(self) -> list[str]:
+        return [stated["key"] for name, _, stated, _ in self.ops if name == Parameter.name]
+
+    def computed(self, arrays: Mapping[str, Array]) -> Array:
+        """Returns the parameter's value, given the values of those that it is made from."""
+        evaluator, values = Evaluator({}), list[SSAValue]()
+        for name, operands, stated, specs in self.ops:
+            kind = OPS[name]
+            assert issubclass(kind, GraphOp)
+            op = kind.make([values[n] for n in operands], [*map(tensor_type, specs)], **stated)
+            if kind is Parameter:
+                evaluator.values[op.result] = arrays[stated["key"]]
+            else:
+                evaluator.run([op])
+            values += op.results
+        return aligned_copy(self.function(*(evaluator.values[values[n]] for n in self.sources)))
+
+
+Sources = dict[str, Derivation | Callable[[], Array] | Array]
+"""For each parameter, its derivation, or else a way to read it again, or else its value."""
+_sources: ContextVar[Sources | None] = ContextVar("sources", default=None)
+
+
+@contextmanager
+def recorded_sources() -> Iterator[Sources]:
+    """Records how each parameter that is derived within it can be made again."""
+    token = _sources.set(sources := Sources())
+    try:
+        yield sources
+    finally:
+        _sources.reset(token)
+
+
+def add_leaves(sources: Sources, parameters: Iterable[Parameter]) -> None:
+    for op in parameters:
+        sources.setdefault(str(op.key), op.origin.reread or op.array)
+
+
+def remade(key: str, sources: Sources, origins: Mapping[str, Origin]) -> tuple[Array, Origin]:
+    """Returns a recorded parameter's value and origin. Later passes share a derived one."""
+    if not isinstance(source := sources[key], Derivation):
+        return source() if callable(source) else source, origins.get(key) or Origin()
+    inputs = {each: remade(each, sources, origins) for each in source.keys}
+    identity = key, *(inputs[each][1].identity for each in source.keys)
+    array = _derived[identity] = source.computed({name: x for name, (x, _) in inputs.items()})
+    return array, Origin(identity)
+
+
+def _unbound(op: GraphOp) -> dict[str, Any]:
+    return {"key": str(op.key)} if isinstance(op, Parameter) else op.stated
+
+
+def _new_parameter(
+    sources: Sequence[Tensor], method: object, how: Callable[..., Array] | Array
+) -> Tensor:
     recipe = list(dict.fromkeys(op for x in sources for op in _recipe(x.value)))
     values: list[SSAValue] = [x for op in recipe for x in op.results]
     numbers = {x: number for number, x in enumerate(values)}
     text = [(op.name, [numbers[x] for x in op.operands], op.stated, op.spec) for op in recipe]
     parameters = [op for op in recipe if isinstance(op, Parameter)]
-    key = derived_key(
-        (op.key for op in parameters), (text, [numbers[x.value] for x in sources], method)
-    )
+    outputs = [numbers[x.value] for x in sources]
+    key = derived_key((op.key for op in parameters), (text, outputs, method))
     identity = key, *(op.origin.identity for op in parameters)
     if (array := _derived.get(identity)) is None:
-        array = _derived[identity] = aligned_copy(compute())
+        value = how(*(value_of(x.value) for x in sources)) if callable(how) else how
+        array = _derived[identity] = aligned_copy(value)
+    if (recorded := _sources.get()) is not None and callable(how):
+        add_leaves(recorded, parameters)
+        ops = [
+            (op.name, operands, _unbound(op), [*map(spec_of, op.results)])
+            for op, (_, operands, *_) in zip(recipe, text, strict=True)
+        ]
+        recorded[key] = Derivation(ops, outputs, how)
     return parameter(sources[0].builder, key, array, Origin(identity))
 
 
+def derived(sources: Sequence[Tensor], method: object, function: Callable[..., Array]) -> Tensor:
+    """Returns a new parameter: a function, which can be pickled, of the values of some constants.
+
+    The text of `method` must tell this function from any other.
+    """
+    return _new_parameter(sources, method, function)
+
+
+def stored_beside(sources: Sequence[Tensor], role: str, array: Array) -> Tensor:
+    """Returns a new parameter with this value, such as a bias, that is named after the sources."""
+    return _new_parameter(sources, (role, digest_of(array)), array)
+
+
 def folded(x: Tensor) -> Tensor:
-    """A new parameter with the value of a constant."""
-    return derived([x], "value", lambda: value_of(x.value))
+    """Returns a new parameter with the value of a constant."""
+    return derived([x], "value", np.asarray)

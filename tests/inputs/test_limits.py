@@ -148,10 +148,10 @@ def test_unrolling_stops_at_a_number_of_ops(monkeypatch):
     monkeypatch.setattr(context, "MAX_OPS", 500)
     monkeypatch.setattr(trace, "MAX_OPS", 500)
     body = "b = Neg(a)"
-    for _ in range(6):
+    for _ in range(10):
         body = f"b = Loop(count, , a) <body = s (int64 i, bool go, float[4] a) => (bool go, float[4] b) {{ {body} }}>"
     with pytest.raises(fusec.FusecError, match="Neg node 'b': the number of ops"):
-        fusec.onnx.InferenceSession(model(f"g (float[4] a) => (float[4] b) {{ {body} }}", count=30))
+        fusec.onnx.InferenceSession(model(f"g (float[4] a) => (float[4] b) {{ {body} }}", count=2))
 
     def endless(x):
         while True:

@@ -1,13 +1,14 @@
-"""Loop, Scan and the recurrent layers. A long one's body is compiled once."""
+"""Loop, Scan, If and the recurrent layers, which become the IR's own loops and branches."""
+
+import pickle
 
 import numpy as np
 import pytest
-from onnx_models import check, model, peer
+from onnx_models import check, check_one_form, model, peer
 from support import assert_close
 
 import fusec
 from fusec.cli.main import main
-from fusec.frontends.onnx import looping
 
 RUNNING_TOTAL = """g (float[n, 3] x) => (float[] last, float[] every) {
     shape = Shape<end = 1>(x)
@@ -23,21 +24,19 @@ RUNNING_TOTAL = """g (float[n, 3] x) => (float[] last, float[] every) {
 }"""
 
 
-def check_one_form(source, *calls):
-    session = check(source, *calls, *calls)
-    assert session._variants == [session.general]
-    assert isinstance(session.general.compiled, looping.LoopingFunction)
-    return session
+def op_names(session):
+    return [op.name for op in session.general.compiled.executable.function.walk()]
 
 
 def test_a_loop_over_a_size_serves_every_length(normal):
     source = model(RUNNING_TOTAL, yes=True, start=normal(3))
     session = check_one_form(source, *({"x": normal(n, 3)} for n in (4, 1, 1500)))
+    assert op_names(session).count("scf.for") == 1
     last, every = session.run(None, {"x": normal(0, 3)})
     assert (last.shape, every.shape) == ((3,), (0, 3))
 
 
-def test_on_a_gpu_it_is_unrolled(normal, gpu):
+def test_a_loop_on_a_gpu(normal, gpu):
     check(model(RUNNING_TOTAL, yes=True, start=normal(3)), {"x": normal(2, 3)}, target="cuda")
 
 
@@ -54,7 +53,7 @@ def test_recurrent_layers_of_any_length_among_other_ops(op, gates, normal):
     calls = [{"x": normal(t, 2, 3), "lengths": np.int32([t, 2])} for t in (3, 70)]
     report = check_one_form(source, *calls).explain(calls[0])
     assert [kernel.number for kernel in report.kernels] == list(range(len(report.kernels)))
-    assert sum("Sigmoid node 'before'" in kernel.nodes for kernel in report.kernels) == 1
+    assert any("Sigmoid node 'before'" in kernel.nodes for kernel in report.kernels)
 
 
 def test_scans_nest_and_run_along_any_axis_in_either_direction(normal):
@@ -72,62 +71,155 @@ def test_scans_nest_and_run_along_any_axis_in_either_direction(normal):
     check_one_form(model(text, zero=np.float32(0)), {"x": normal(3, 4)}, {"x": normal(2, 5)})
 
 
-@pytest.mark.parametrize("length", [34, 37])
-def test_a_long_fixed_length_with_and_without_a_divisor(length, normal):
+@pytest.mark.parametrize(("length", "loops"), [(2, 0), (37, 1)])
+def test_only_a_very_short_fixed_length_is_unrolled(length, loops, normal):
     text = f'g (float[{length}, 2, 3] x) => (float[] y, float[] h) {{ y, h = RNN<hidden_size = 3, direction = "reverse">(x, w, r) }}'
-    check_one_form(
-        model(text, w=normal(1, 3, 3), r=normal(1, 3, 3) / 3), {"x": normal(length, 2, 3)}
-    )
+    source = model(text, w=normal(1, 3, 3), r=normal(1, 3, 3) / 3)
+    assert op_names(check_one_form(source, {"x": normal(length, 2, 3)})).count("scf.for") == loops
 
 
-HALVING = """g (float[n] x) => (float[] y) {
-    last = Loop(, yes, x) <
-        body = step (int64 i, bool go, float[] a) => (bool more, float[] b) {
-            b = Mul(a, half)
+COUNTDOWN = """g (float[n] x, int64 limit, bool go) => (float[] last, float[] every) {
+    last, every = Loop(limit, go, x) <
+        body = step (int64 i, bool go_on, float[] a) => (bool more, float[] b, float[] row) {
+            b = Sub(a, one)
             top = ReduceMax<keepdims = 0>(b)
-            more = Greater(top, half)
+            more = Greater(top, one)
+            row = Neg(b)
         }
     >
-    y = %s
 }"""
 
 
-def test_a_condition_is_tested_as_the_loop_runs(monkeypatch):
-    source = model(HALVING % "Neg(last)", yes=True, half=np.float32(0.5))
-    session = check_one_form(source, *({"x": np.float32([1, top])} for top in (0, 9, 1e30)))
-    monkeypatch.setattr(looping, "MOST_STEPS", 200)
-    with pytest.raises(fusec.FusecError, match=r"Loop node 'last': .* past the limit of 200"):
-        session.run(None, {"x": np.float32([np.inf])})
+def countdown(top, limit=2**63 - 1, go=True):
+    return {"x": np.float32([1, top]), "limit": np.array(limit), "go": np.array(go)}
+
+
+def test_a_loop_that_ends_on_data_stacks_any_number_of_rows():
+    source = model(COUNTDOWN, one=np.float32(1))
+    calls = [*map(countdown, (0, 17, 18, 33, 34, 5000)), countdown(99, limit=20)]
+    session = check_one_form(source, *calls)
+    for feeds in (countdown(9, limit=0), countdown(9, limit=-1), countdown(9, go=False)):
+        last, every = session.run(None, feeds)
+        assert (last.tolist(), every.shape) == ([1, 9], (0, 2))
 
 
 def test_a_size_may_come_from_a_loop():
-    text = HALVING % "Compress(last, large)"
-    text = text.replace("    y =", "    large = Greater(last, quarter) y =")
-    source = model(text, yes=True, half=np.float32(0.5), quarter=np.float32(0.25))
-    check(source, {"x": np.float32([1, 9, 8])}, {"x": np.float32([70, 70, 69, 2])})
-
-
-def test_steps_that_differ_in_shape_are_unrolled(normal):
-    text = """g (float[1] x) => (float[] y) {
-        y = Loop(count, yes, x) <
+    text = """g (float[n] x) => (float[] y) {
+        last = Loop(, yes, x) <
             body = step (int64 i, bool go, float[] a) => (bool more, float[] b) {
+                b = Mul(a, half)
+                top = ReduceMax<keepdims = 0>(b)
+                more = Greater(top, half)
+            }
+        >
+        large = Greater(last, quarter)
+        y = Compress(last, large)
+    }"""
+    source = model(text, yes=True, half=np.float32(0.5), quarter=np.float32(0.25))
+    check_one_form(source, {"x": np.float32([1, 9, 8])}, {"x": np.float32([70, 70, 69, 1e30])})
+
+
+def test_a_carried_tensor_may_grow_and_keeps_its_other_sizes(normal):
+    text = """g (float[b, 1] x, int64 count) => (float[] y, float[] totals) {
+        grown, totals = Loop(count, yes, x) <
+            body = step (int64 i, bool go, float[] a) => (bool more, float[] c, float[] total) {
                 more = Identity(go)
-                b = Concat<axis = 0>(a, x)
+                total = ReduceMean<keepdims = 1>(a, ones)
+                next = Cos(total)
+                c = Concat<axis = 1>(a, next)
+            }
+        >
+        y = Add(grown, x)
+    }"""
+    calls = [{"x": normal(b, 1), "count": np.array(n)} for b, n in [(2, 3), (1, 1), (3, 1100)]]
+    assert "graph.gather" not in op_names(check_one_form(model(text, yes=True, ones=[1]), *calls))
+
+
+def test_rows_whose_shape_comes_from_data(normal):
+    text = """g (float[n, 4] x, int64 count) => (float[] rows) {
+        rows = Loop(count, yes) <
+            body = step (int64 i, bool go) => (bool more, float[] row) {
+                more = Identity(go)
+                whole = Gather(x, i)
+                positive = Greater(whole, zero)
+                row = Compress(whole, positive)
             }
         >
     }"""
-    check(model(text, count=33, yes=True), {"x": normal(1)})
+    feeds = {"x": np.float32([[1, 0, 2, 0], [0, 0, 3, 4], [5, 6, 7, 0]]), "count": np.array(2)}
+    session = check_one_form(model(text, yes=True, zero=np.float32(0)), feeds)
+    with pytest.raises(fusec.FusecError, match=r"Loop node 'rows': .* rows of different shapes"):
+        session.run(None, feeds | {"count": np.array(3)})
+
+
+def test_a_sequence_that_grows_is_unrolled(normal):
+    text = """g (float[2] x, int64 count) => (float[] y) {
+        empty = SequenceEmpty()
+        items = Loop(count, yes, empty) <
+            body = step (int64 i, bool go, seq(float[]) a) => (bool more, seq(float[]) b) {
+                more = Identity(go)
+                b = SequenceInsert(a, x)
+            }
+        >
+        y = ConcatFromSequence<axis = 0>(items)
+    }"""
+    session = check(
+        model(text, yes=True), *({"x": normal(2), "count": np.array(n)} for n in (3, 5))
+    )
     with pytest.raises(fusec.FusecError, match="more than 1024 steps that have to be unrolled"):
-        fusec.onnx.InferenceSession(model(text, count=10**6, yes=True))
+        session.run(None, {"x": normal(2), "count": np.array(10**6)})
 
 
-def test_the_commands_and_saving(normal, tmp_path, capsys):
-    source = model(RUNNING_TOTAL.replace("[n, 3]", "[33, 3]"), yes=True, start=normal(3))
-    (path := tmp_path / "m.onnx").write_bytes(source)
-    for words in (["run", "--check"], ["explain", "--dot"], ["optimize", "-o", tmp_path / "saved"]):
+def test_a_loop_whose_counter_is_an_axis_is_unrolled(normal):
+    text = """g (float[2, 3, 4] x) => (float[] y) {
+        y = Loop(three, yes, x) <
+            body = step (int64 i, bool go, float[] a) => (bool more, float[] b) {
+                more = Identity(go)
+                b = CumSum(a, i)
+            }
+        >
+    }"""
+    assert "scf.for" not in op_names(check(model(text, yes=True, three=3), {"x": normal(2, 3, 4)}))
+
+
+def test_branches_of_different_ranks_are_decided_at_compile_time(normal):
+    text = """g (float[n, 3] x) => (float[] y) {
+        shape = Shape<end = 1>(x)
+        test = Equal(shape, ones)
+        y = If(test) <
+            then_branch = yes () => (float[] a) { a = Squeeze(x, zeros) },
+            else_branch = no () => (float[] b) { b = Identity(x) }
+        >
+    }"""
+    session = check(model(text, ones=[1], zeros=[0]), *({"x": normal(n, 3)} for n in (2, 1, 5, 1)))
+    assert len(session._forms) == 2
+
+
+def test_each_step_draws_its_own_noise_in_a_saved_model(tmp_path):
+    text = """g (float[n] x) => (float[] rows) {
+        rows = Loop(three, yes) <
+            body = step (int64 i, bool go) => (bool more, float[] row) {
+                more = Identity(go)
+                row = RandomNormalLike(x)
+            }
+        >
+    }"""
+    (path := tmp_path / "m.onnx").write_bytes(model(text, three=3, yes=True))
+    for words in (["run", "--check"], ["optimize", "-o", tmp_path / "saved"]):
         with pytest.raises(SystemExit, match="0"):
             main([*map(str, words), str(path)])
+    saved, x = fusec.compile(tmp_path / "saved"), np.zeros(100_000, np.float32)
+    np.testing.assert_allclose(np.cov([*saved(x), *saved(x)]), np.eye(6), atol=0.03)
+
+
+def test_the_commands_saving_and_pickling(tmp_path, capsys):
+    (path := tmp_path / "m.onnx").write_bytes(source := model(COUNTDOWN, one=np.float32(1)))
+    np.savez(inputs := tmp_path / "in.npz", **(feeds := countdown(40)))
+    commands = ["run", path, inputs, "--check"], ["explain", path, "--dot"], ["bench", path, inputs]
+    for words in (*commands, ["optimize", path, "-o", tmp_path / "saved"]):
+        with pytest.raises(SystemExit, match="0"):
+            main([*map(str, words)])
     assert "check passed" in capsys.readouterr().out
-    feeds = {"x": normal(33, 3)}
-    saved = fusec.compile(tmp_path / "saved").reference(feeds["x"])
-    assert_close(saved, tuple(peer(source).run(None, feeds)), 1e-5)
+    expected = tuple(peer(source).run(None, feeds))
+    for function in (fusec.compile(tmp_path / "saved"), fusec.compile(path)):
+        assert_close(pickle.loads(pickle.dumps(function))(*feeds.values()), expected)

@@ -4,11 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_models import check, model
+from onnx_models import check, check_import, model
 from support import record
 
 import fusec
 from fusec.dialects.function import entry_function
+from fusec.frontends.onnx import importer
 from fusec.frontends.onnx.importer import import_model
 from fusec.runtime.program import Program
 
@@ -148,18 +149,16 @@ BRANCH = """y = If(test) <
 >"""
 
 
-def test_a_branch_on_a_size_compiles_once_for_each_side(normal, compiles):
+def test_a_branch_on_a_size_compiles_once(normal, compiles):
     text = f"g (float[n] x) => (float[] y) {{ n = Size(x) test = Greater(n, three) {BRANCH} }}"
     check(model(text, three=3), *({"x": normal(n)} for n in (2, 5, 3, 4, 9, 1)))
-    assert len(compiles) == 2
-    with pytest.raises(fusec.FusecError, match=r"If node 'y'.*depends on the value of n"):
-        import_model(model(text, three=3))
+    assert len(compiles) == 1
 
 
-def test_a_branch_on_an_input_compiles_once_for_each_side(normal, compiles):
+def test_a_branch_on_an_input_compiles_once(normal, compiles):
     text = f"g (float[n] x, bool test) => (float[] y) {{ {BRANCH} }}"
     check(model(text), *({"x": normal(2 + n), "test": np.array(n % 2 == 0)} for n in range(5)))
-    assert len(compiles) == 2
+    assert len(compiles) == 1
 
 
 def test_a_branch_on_computed_values_is_checked_on_every_call(normal, compiles):
@@ -170,7 +169,7 @@ def test_a_branch_on_computed_values_is_checked_on_every_call(normal, compiles):
     }}"""
     calls = ({"x": abs(normal(4)) * sign} for sign in (1, -1, -1, 1, 1, -1))
     check(model(text, zero=np.float32(0)), *calls)
-    assert len(compiles) == 4  # Each side, and its test.
+    assert len(compiles) == 1
 
 
 def test_a_size_that_is_computed_from_values_is_symbolic_too(normal, compiles):
@@ -182,8 +181,8 @@ def test_a_size_that_is_computed_from_values_is_symbolic_too(normal, compiles):
     }"""
     calls = [{"x": normal(*shape)} for shape in [(3, 4), (3, 4), (5, 9), (2, 7)]]
     session = check(model(text), *calls)
-    assert len(compiles) == 2
     assert [x.shape for x in session.run(None, {"x": -abs(normal(3, 4))})] == [(2, 0), (0,)]
+    assert len(compiles) == 1
 
 
 def test_a_shape_given_as_an_input_may_be_changed_in_place(normal):
@@ -200,3 +199,10 @@ def test_a_shape_given_as_an_input_may_be_changed_in_place(normal):
 def test_an_input_of_undeclared_rank(normal):
     source = model("g (float[] x) => (float[] y) { y = Softmax(x) }")
     check(source, {"x": normal(3)}, {"x": normal(2, 3, 4)})
+
+
+def test_a_size_that_is_solved_is_substituted_without_starting_again(normal, monkeypatch):
+    builds = record(monkeypatch, importer._Importer, "build")
+    feeds = {"x": normal(2, 3, 4), "old": normal(2, 5, 4), "mask": normal(2, 8)}
+    check_import(model(DECODER, **NUMBERS), feeds)
+    assert len(builds) == 1

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from torch.fx import Node
 from xdsl.dialects.func import FuncOp
-from xdsl.printer import Printer
 
 from fusec.api.torch.assemble import traced_layouts
 from fusec.dialects.errors import FusecError
+from fusec.dialects.printing import text_with_locations
 from fusec.explain.analysis import explain
 from fusec.frontends.torch.nodes import name_of
 from fusec.frontends.torch.parts import Part
@@ -58,6 +58,6 @@ def write_parts(
         Path(folder).mkdir(parents=True, exist_ok=True)
         for number, part in enumerate(step for step in steps if isinstance(step, Part)):
             with Path(folder, f"{name}_{number}.mlir").open("w") as stream:
-                Printer(stream, print_debuginfo=True).print_op(_as_compiled(part, sizes)[0])
+                stream.write(text_with_locations(_as_compiled(part, sizes)[0]))
     except OSError as error:
         raise FusecError(f"cannot write the graphs: {error.strerror}", str(folder)) from None

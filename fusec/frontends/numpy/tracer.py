@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import LocationAttr
 from xdsl.dialects.func import FuncOp
 
 from fusec.dialects.errors import ERRORS, FusecError, located, recorded_errors
+from fusec.dialects.solver import Solved
 from fusec.dialects.tensors import Strided
 from fusec.frontends.numpy.capture.aliasing import require_distinct
 from fusec.frontends.numpy.capture.captures import Captures
@@ -18,7 +19,7 @@ from fusec.frontends.numpy.dispatch import Dispatch
 from fusec.frontends.numpy.frames import blame, has_reached_traced_code, is_from_real_code
 from fusec.frontends.numpy.guards import Guards, Source, call, expression, source_of
 from fusec.frontends.numpy.results import Results
-from fusec.frontends.numpy.shapes import Retrace, Shapes
+from fusec.frontends.numpy.shapes import Shapes
 from fusec.frontends.numpy.storage import finished_graph
 from fusec.frontends.numpy.trace import Interruption, Trace
 
@@ -175,7 +176,7 @@ def _attempt(
     caught = [x for x in errors if x is not failure and has_reached_traced_code(x.__traceback__)]
     errors.clear()
     if trace.shapes.is_revised:
-        raise Retrace
+        raise Solved
     if trace.interruption is None and failure is None and not caught:
         return traced
     _require_same(trace, _type)
@@ -212,7 +213,7 @@ def trace_call(
     shares_numbers = False
     while True:
         shapes.is_revised = False
-        with tracing(subject, shapes, shares_numbers=shares_numbers) as captures, suppress(Retrace):
+        with tracing(subject, shapes, shares_numbers=shares_numbers) as captures, suppress(Solved):
             try:
                 return _attempt(captures, subject.function, args, kwargs)
             finally:

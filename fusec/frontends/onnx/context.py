@@ -4,120 +4,163 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from functools import reduce
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from xdsl.dialects.func import ReturnOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from fusec._private.xdsl import append
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import I64, Array, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import estimate
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import flow, noise
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
-from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Concat, View
-from fusec.dialects.graph.moves import picked
+from fusec.dialects.graph.movement import Concat
+from fusec.dialects.graph.moves import picked, taken
 from fusec.dialects.graph.parameters import Origin, parameter
-from fusec.dialects.graph.sources import Constant, Source
-from fusec.dialects.index import Expr, Index
-from fusec.dialects.limits import MAX_OPS, require_within
-from fusec.dialects.tensors import Spec, tensor_type
-from fusec.frontends.onnx.model import Node, Port, Weight
-from fusec.frontends.onnx.observations import Call, Observations, is_like_shape
-from fusec.frontends.onnx.sizes import Sizes
-from fusec.frontends.onnx.statics import Statics
+from fusec.dialects.graph.sources import Constant
+from fusec.dialects.index import Expr, Index, Indices
+from fusec.dialects.limits import MAX_ELEMENTS, MAX_OPS, require_within
+from fusec.dialects.tensors import Spec
+from fusec.frontends.onnx.model import Node, Weight
+from fusec.frontends.onnx.sizes import NeedsValue, Sizes
+from fusec.frontends.onnx.statics import Statics, Unknown
 
 LARGEST_LITERAL = 64
 LONGEST_LIST = 1 << 16
-"""Of the sizes, axes or bounds that a node takes from a tensor."""
+"""The most sizes, axes or bounds that a node may take from a tensor."""
+_SEED_MULTIPLIER = 0x2545F4914F6CDD1D
 
+T = TypeVar("T")
 Value: TypeAlias = Tensor | tuple[Tensor, ...] | None
 """A tensor, a sequence of them, or an optional that is empty."""
 Subgraph: TypeAlias = Callable[..., list[Any]]
 """A node's graph attribute. Each call builds its ops again, on the given values."""
 
 
-class DependsOnStep(Exception):
-    """What a loop's body does differs from step to step, so it has to be unrolled."""
+def listed(builder: GraphBuilder, items: Sequence[Any], spec: Spec) -> Tensor:
+    """Builds a tensor of these numbers and sizes."""
+    if len(set(map(repr, items))) <= 1:
+        return builder.fill(items[0] if items else 0, spec.dtype, spec.shape)
+    if Expr not in map(type, items):
+        return builder.op(Constant, spec=spec, values=tuple(items))
+    parts = (builder.fill(item, spec.dtype, (1,)) for item in items)
+    return builder.op(Concat, *parts).reshape(spec.shape)
 
 
 class Context:
-    def __init__(
-        self, ports: Sequence[Port], sizes: Sizes, call: Call | None, keeps_loops: bool
-    ) -> None:
-        self.sizes = sizes
-        self.keeps_loops = keeps_loops
-        """Whether a long loop's body may be compiled once. If not, every loop is unrolled."""
+    def __init__(self, block: Block, sizes: Sizes, unrolled: set[Attribute | None]) -> None:
+        self.block, self.sizes = block, sizes
+        self.unrolled = unrolled
+        """The places of the nodes whose steps or branches have to be decided at compile time."""
         self.opset = 0
         self.output_count = 0
         self.node: Node | None = None
         """These three are those of the node in hand."""
-        self.builder = GraphBuilder(self._note)
-        specs = [Spec(sizes.shapes[port.name], port.dtype) for port in ports]
-        self.block = Block(arg_types=map(tensor_type, specs))
-        self.observations = Observations(self.block, [port.name for port in ports], sizes, call)
-        self._statics = Statics(sizes, {})
-        self._unassuming = Statics(Sizes([], None), self._statics.values)
-        self.varying: set[SSAValue] = set(self.block.args)
-        self._step_values: set[SSAValue] = set()
-        self._built: list[Operation] = []
+        self.open_items: list[Unknown | Expr] = []
+        """The elements that the node in hand has asked for, and that are not numbers."""
+        self.builder = GraphBuilder(self._append)
+        sizes.start(self.builder)
+        self.statics = Statics(sizes)
+        self._op_count = 0
         self._constants: dict[object, Tensor] = {}
         self._keys: set[str] = set()
+        self._seeds: tuple[Tensor, Tensor] | None = None
         self._draws = Counter[int]()
 
-    def _note(self, op: Operation) -> None:
-        self._built.append(op)
-        require_within(len(self._built), MAX_OPS, "the number of ops, with loops unrolled,")
-        if self._step_values and not self._step_values.isdisjoint(op.operands):
-            self._step_values.update(op.results)
-        if not self.varying.isdisjoint(op.operands):
-            self.varying.update(op.results)
+    def _append(self, op: Operation) -> None:
+        append(self.block, op)
+        self._op_count += 1
+        require_within(self._op_count, MAX_OPS, "the number of ops, with loops unrolled,")
 
     @contextmanager
-    def stepping(self, specs: Sequence[Spec]) -> Iterator[list[Tensor]]:
-        """Within it a loop's body is built once, on values that stand for those of any step."""
-        outer, given = self._step_values, Block(arg_types=map(tensor_type, specs)).args
-        self._step_values = outer | set(given)
-        self.varying.update(given)
+    def _outermost(self) -> Iterator[None]:
+        """Builds in the function's own block, so that all loops and branches may use the result."""
+        inner, self.builder.insert = self.builder.insert, self._append
         try:
-            yield [Tensor(self.builder, value) for value in given]
+            yield
         finally:
-            self._step_values = outer
+            self.builder.insert = inner
+
+    def conformed(self, x: Tensor) -> Tensor:
+        """Returns the tensor with the one expression for any sizes that are checked to be equal."""
+        if not self.sizes.scope.definitions and not self.sizes.scope.equals:
+            return x
+        shape = tuple(map(self.sizes.resolved, x.shape))
+        if shape == x.shape:
+            return x
+        return self.once((x.value, shape), lambda: x.slice([0] * x.rank, shape))
+
+    def once(self, key: object, build: Callable[[], T]) -> T:
+        """Builds a size or a tensor, unless this block or one around it has it under this key."""
+        if key not in self.sizes.scope.memo:
+            self.sizes.scope.memo[key] = build()
+        built: T = self.sizes.scope.memo[key]
+        return built
 
     def apply(self, op_class: type[GraphOp], *operands: Tensor) -> Tensor:
-        """An op whose operands broadcast."""
+        """Builds an op whose operands broadcast."""
         return self.builder.op(op_class, *self.aligned(*operands))
 
     def aligned(self, *operands: Tensor) -> Sequence[Tensor]:
+        """Returns the operands in shapes that broadcast."""
+        shapes = [x.shape for x in operands]
+        if len(set(shapes)) > 1 and self.sizes.is_local(*(n for shape in shapes for n in shape)):
+            rank = max(map(len, shapes))
+            columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+            lengths = tuple(reduce(self._broadcast_length, column) for column in columns)
+            operands = tuple(self._stretched(x, lengths[rank - x.rank :]) for x in operands)
         self.sizes.align(*(x.shape for x in operands))
         return operands
+
+    def _broadcast_length(self, left: Index, right: Index) -> Index:
+        """Of two sizes that only a run decides, either may turn out to be 1."""
+        sizes = self.sizes
+        if left in (1, right) or right == 1 or not sizes.is_local(left, right):
+            return right if left == 1 else left
+        may_stretch = [not sizes.proves(size - 2) and size != 0 for size in (left, right)]
+        if not any(may_stretch):
+            sizes.unify(left, right)
+        if not all(may_stretch):
+            return right if may_stretch[0] else left
+        left, right = sorted((left, right), key=str)
+        length = sizes.minimum(left * right, sizes.maximum(left, right))
+        return sizes.resolved(self.once(length, lambda: flow.named(self.builder, length)))
+
+    def _stretched(self, x: Tensor, lengths: Indices) -> Tensor:
+        for axis, (size, length) in enumerate(zip(x.shape, lengths, strict=True)):
+            if size not in (1, length) and self.sizes.is_local(size, length):
+                gaps = (size - 1) * (size - length)
+                flow.require_equal(self.builder, gaps, 0, "its inputs do not broadcast")
+                x = taken(x, axis, self.iota(length) * self.sizes.minimum(size - 1, 1))
+        return x
 
     def iota(self, length: Index, dtype: DType = I64) -> Tensor:
         return self.builder.iota(length, dtype)
 
     def literal(self, items: Sequence[Any], spec: Spec) -> Tensor:
-        """Numbers and sizes, written out in the IR."""
+        """Returns numbers and sizes as a tensor that is written out in the IR."""
         key = repr(items), spec
+        if Expr in map(type, items):
+            return self.once(key, lambda: self._literal(items, spec, object))
         if key not in self._constants:
-            if len(set(map(repr, items))) <= 1:
-                built = self.builder.fill(items[0] if items else 0, spec.dtype, spec.shape)
-            elif all(isinstance(item, int | float) for item in items):
-                built = self.builder.op(Constant, spec=spec, values=tuple(items))
-            else:
-                parts = [self.literal([item], Spec((1,), spec.dtype)) for item in items]
-                built = self.builder.op(Concat, *parts).reshape(spec.shape)
-            self._constants[key] = built
-            is_symbolic = any(isinstance(item, Expr) for item in items)
-            array = np.array(items, object if is_symbolic else spec.dtype.numpy)
-            self._statics.values[built.value] = array.reshape(concrete(spec.shape))
+            with self._outermost():
+                self._constants[key] = self._literal(items, spec, spec.dtype.numpy)
         return self._constants[key]
+
+    def _literal(self, items: Sequence[Any], spec: Spec, dtype: Any) -> Tensor:
+        built = listed(self.builder, items, spec)
+        self.statics.values[built.value] = np.array(items, dtype).reshape(concrete(spec.shape))
+        return built
 
     def constant(
         self, array: Array, name: str | None = None, origin: Origin | None = None
     ) -> Tensor:
-        """A parameter, unless it is a single number or looks like a shape."""
+        """Returns a parameter, unless the array is a single number or looks like a shape."""
         spec = Spec(array.shape, dtypes.BY_NUMPY_NAME[array.dtype.name])
         if array.size <= 1 or (spec.dtype is I64 and array.size <= LARGEST_LITERAL):
             return self.literal(array.ravel().tolist(), spec)
@@ -125,7 +168,8 @@ class Context:
         while key in self._keys:  # Subgraphs and functions have names of their own.
             key = f"{key}.{len(self._keys)}"
         self._keys.add(key)
-        return parameter(self.builder, key, array, origin or Origin())
+        with self._outermost():
+            return parameter(self.builder, key, array, origin or Origin())
 
     def weight(self, weight: Weight) -> Tensor:
         if weight not in self._constants:
@@ -133,104 +177,92 @@ class Context:
         return self._constants[weight]
 
     def known(self, x: Tensor) -> Array | None:
-        """The value, if it can be had without assuming anything or fixing a size."""
-        if x.value in self.varying:
-            return None
-        try:
-            return self._unassuming.evaluate(x.value)
-        except FusecError:
-            return None
+        return self.statics.known(x.value)
 
     def table(self, x: Tensor) -> Tensor:
-        """The tensor itself, worked out once and for all if it can be."""
+        """Returns the tensor itself, worked out once and for all if it can be."""
         value = self.known(x)
         return x if value is None or value.dtype == object else self.constant(value.copy())
 
     def seed(self, stated: float | None) -> Tensor:
-        """A number that differs from run to run, and each time that a node asks for one.
+        """Returns a number that differs between runs, steps of loops, and nodes' requests.
 
         With a `stated` seed, every session gives the node the same series of numbers.
         """
-        if self._step_values:
-            raise DependsOnStep
-        self.varying.add(pair := self.observations.seed())
-        chance, run = (picked(Tensor(self.builder, pair), 0, at) for at in (0, 1))
-        if stated is None:
-            return chance + len(self._built)
-        self._draws[id(self.node)] += 1
-        digest = hashlib.sha256(repr((stated, self._draws[id(self.node)])).encode()).digest()
-        return run + int.from_bytes(digest[:7])
+        with self._outermost():
+            chance, run = self._seeds = self._seeds or noise.seeds(self.builder)
+        self._draws[owner := 0 if stated is None else id(self.node)] += 1
+        digest = hashlib.sha256(repr((stated, self._draws[owner])).encode()).digest()
+        seed = (chance if stated is None else run) + int.from_bytes(digest[:7])
+        for counter, _ in self.sizes.scope.counters:
+            seed = seed * _SEED_MULTIPLIER + counter
+        return seed
 
-    def _value(self, x: Tensor) -> Array:
-        """Shape arithmetic is followed back, so that as little as possible is observed."""
-        if x.value in self._step_values:
-            raise DependsOnStep
-        known, pending = self._statics.values, [x.value]
-        while pending:
-            if (value := pending.pop()) not in self.varying or value in known:
-                continue
-            op = value.owner
-            is_arithmetic = isinstance(op, Elementwise | View | Concat)
-            if isinstance(op, Operation) and is_arithmetic and all(map(is_like_shape, op.operands)):
-                pending += op.operands
-            else:
-                known[value] = self.observations.observe(value)
-        return self._statics.evaluate(x.value)
+    def forget_sizes(self) -> None:
+        """Drops all that was worked out from sizes, once some have been substituted."""
+        self.statics = Statics(self.sizes)
+
+    def elements(self, x: Tensor) -> list[Any]:
+        """Returns each element as a number, a size, or an `Unknown`."""
+        require_within(estimate(x.spec.size), LONGEST_LIST, f"the size of {x.spec}")
+        items = self.statics.evaluate(x.value).ravel().tolist()
+        self.open_items += (item for item in items if isinstance(item, Unknown | Expr))
+        return [self.sizes.resolved(item) if isinstance(item, Expr) else item for item in items]
+
+    def _integers(self, x: Tensor | Sequence[int]) -> list[Index | Unknown]:
+        if isinstance(x, Tensor) and not x.dtype.is_integer:
+            raise FusecError(f"needs integers, got {x.spec}")
+        return self.elements(x) if isinstance(x, Tensor) else list(x)
+
+    def _bind(self, item: Unknown, bias: int) -> Index:
+        def bind() -> Index:
+            whole = Tensor(self.builder, item.tensor)
+            x = picked(whole.reshape([whole.spec.size]), 0, item.position).cast(I64)
+            if bias:
+                x = x.apply(ew.Maximum, -bias).apply(ew.Minimum, bias) + bias
+            return flow.size_from(x) - bias
+
+        return self.sizes.resolved(
+            self.sizes.scope.memo.get((item, 0)) or self.once((item, bias), bind)
+        )
 
     def indices(self, x: Tensor | Sequence[int]) -> list[Index]:
-        """The elements of an integer tensor, or of the attribute that older opsets have instead."""
-        if not isinstance(x, Tensor):
-            return list(x)
-        if not x.dtype.is_integer:
-            raise FusecError(f"needs integers, got {x.spec}")
-        require_within(estimate(x.spec.size), LONGEST_LIST, f"the size of {x.spec}")
-        return list(self._value(x).ravel().tolist())
+        """Returns as sizes the elements of a tensor, or of the attribute that it was in older
+        opsets. One that comes from data is bound, and must not be negative when the model runs."""
+        return [self._bind(n, 0) if isinstance(n, Unknown) else n for n in self._integers(x)]
 
-    def integers(self, x: Tensor | Sequence[int]) -> list[int]:
-        return [self.sizes.fix(size) for size in self.indices(x)]
+    def offsets(self, x: Tensor | Sequence[int]) -> list[Index]:
+        """Returns what `indices` does, but an element that comes from data may be negative."""
+        items = self._integers(x)
+        return [self._bind(n, MAX_ELEMENTS) if isinstance(n, Unknown) else n for n in items]
 
-    def array(self, x: Tensor) -> Array:
-        """The value as numbers."""
-        if (value := self._value(x)).dtype == object:
-            for item in value.flat:
-                self.sizes.fix(item)
-        return value
+    def unknowns_of(self, inputs: Sequence[Value]) -> list[SSAValue | str]:
+        """Returns the tensors and bound sizes that have kept the node in hand from being static."""
+        items = [*self.open_items, *(n for x in inputs if isinstance(x, Tensor) for n in x.shape)]
+        sizes = (n for n in items if isinstance(n, Expr) and self.sizes.is_bound(n))
+        tensors = (item.tensor for item in items if isinstance(item, Unknown))
+        return [*tensors, *(name for size in sizes for name in size.names)]
 
-    def scalar(self, x: Tensor) -> Any:
-        """The one element: a number, or a size."""
-        if (value := self._value(x)).size != 1:
-            raise FusecError(f"needs a single value, got {x.spec}")
-        return value.item()
-
-    def number(self, x: Tensor) -> Any:
-        item = self.scalar(x)
+    def _static(self, item: Any) -> Any:
+        if isinstance(item, Unknown):
+            raise NeedsValue(item.tensor)
         return self.sizes.fix(item) if isinstance(item, Expr) else item
 
-    def _folded(self, op: GraphOp) -> Tensor | None:
-        """What is left of shape arithmetic would otherwise become tiny kernels."""
-        spec = op.spec
-        is_small = isinstance(spec.size, int) and spec.size <= LARGEST_LITERAL
-        if isinstance(op, Source) or len(op.results) > 1 or spec.dtype.is_float or not is_small:
-            return None
-        if (value := self.known(Tensor(self.builder, op.result))) is None:
-            return None
-        self.builder.location = op.location
-        return self.literal(value.ravel().tolist(), spec)
+    def integers(self, x: Tensor | Sequence[int]) -> list[int]:
+        """Returns elements, such as axes, that must be known at compile time."""
+        return [*map(self._static, self._integers(x))]
 
-    def finish(self, results: Sequence[SSAValue]) -> Block:
-        """A block of the ops that the results need, in the order that they were built in."""
-        terminator = ReturnOp(*results)
-        built, self._built = self._built, []
-        self._constants.clear()
-        live: list[Operation] = []
-        for op in reversed(built):
-            assert isinstance(op, GraphOp)
-            is_used = any(result.first_use is not None for result in op.results)
-            if is_used and (folded := self._folded(op)) is not None:
-                op.result.replace_all_uses_with(folded.value)
-            elif is_used:
-                live.append(op)
-                continue
-            op.drop_all_references()
-        self.block.add_ops([*self._built, *reversed(live), terminator])
-        return self.block
+    def array(self, x: Tensor) -> Array:
+        """Returns a value that must be known at compile time."""
+        value = self.statics.evaluate(x.value)
+        return np.array([*map(self._static, value.flat)], x.dtype.numpy).reshape(value.shape)
+
+    def scalar(self, x: Tensor) -> Any:
+        """Returns the one element, as a number, a size, or an `Unknown`."""
+        if len(items := self.elements(x)) != 1:
+            raise FusecError(f"needs a single value, got {x.spec}")
+        return items[0]
+
+    def number(self, x: Tensor) -> Any:
+        """Returns the one element, which must be known at compile time."""
+        return self._static(self.scalar(x))

@@ -1,22 +1,26 @@
 """Gets weights from a model's files with one copy, where protobuf would make three."""
 
+import hashlib
 import mmap
 import os
+import pickle
 import stat
 import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from fusec.dialects.dtypes import Array
+from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.parameters import Origin
 
 Buffer = bytes | mmap.mmap
 SMALLEST_DETACHED = 1024
 """In bytes. Smaller tensors are left to protobuf."""
+NOT_A_MODEL = "is truncated, or is not an ONNX model"
 _CHANGED = "has changed since the model was opened; open it again"
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _VARINT, _DELIMITED, _FIXED_WIDTHS = 0, 2, {1: 8, 5: 4}
@@ -26,7 +30,7 @@ class OpenFile:
     """It stays open, so that it can still be read after it has been renamed or deleted."""
 
     def __init__(self, path: Path) -> None:
-        self.name = str(path)
+        self.name, self.identity = str(path), object()
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise FusecError("is not a regular file", self.name)
@@ -49,31 +53,84 @@ class OpenFile:
         rest = array.reshape(-1).view(np.uint8).data
         while rest and (count := os.preadv(self._file.fileno(), [rest], offset)):
             rest, offset = rest[count:], offset + count
+        if rest:
+            raise FusecError(_CHANGED, self.name)
 
     @property
     def is_touched(self) -> bool:
         return self._current_version() != self._version
 
 
+class Span(NamedTuple):
+    """The place of a weight: in an external file, or in the model's own if `location` is None."""
+
+    location: str | None
+    offset: int
+    shape: tuple[int, ...]
+    dtype: DType
+
+
 class Stored:
     """Reads an array from a file, and again if it has been released since, as once it is packed."""
 
-    def __init__(
-        self, file: OpenFile, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
-    ) -> None:
-        self.file, self.offset, self.shape, self.dtype = file, offset, shape, dtype
+    def __init__(self, file: OpenFile, span: Span, checksums: dict[Span, int]) -> None:
+        self.file, self.span = file, span
         self._last: weakref.ref[Array] | None = None
-        self._checksum: int | None = None
+        self._checksums = checksums
         """Once it is known it decides, whatever has become of the file's size and time."""
+
+    @property
+    def origin(self) -> Origin:
+        return Origin((self.file.identity, self.span), reread=self)
 
     def __call__(self) -> Array:
         if self._last is None or (array := self._last()) is None:
-            self.file.read_into(array := np.empty(self.shape, self.dtype), self.offset)
+            array = np.empty(self.span.shape, self.span.dtype.numpy)
+            self.file.read_into(array, self.span.offset)
             checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data)
-            if self.file.is_touched if self._checksum is None else checksum != self._checksum:
+            known = self._checksums.get(self.span)
+            if self.file.is_touched if known is None else checksum != known:
                 raise FusecError(_CHANGED, self.file.name)
-            self._last, self._checksum = weakref.ref(array), checksum
+            self._last, self._checksums[self.span] = weakref.ref(array), checksum
         return array
+
+    def check(self) -> None:
+        """Compares the array with its checksum, unless it has been read already."""
+        if self._last is None:
+            self()
+
+
+class ModelFiles:
+    """A model's file, taken apart, and the files of its external data."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._own = path, OpenFile(path)
+        try:
+            self.parts = take_apart(self._own.contents())
+        except ValueError as error:
+            raise FusecError(f"{NOT_A_MODEL}: {error}", str(path)) from None
+        self.external: dict[Path, OpenFile] = {}
+        self._located: dict[str | None, OpenFile] = {None: self._own}
+        self.checksums: dict[Span, int] = {}
+        """Those of the weights that have been read."""
+
+    def digest(self) -> str:
+        """Returns a hash of the model's path, and of all its contents but the `Span`s."""
+        head, body, tensors = self.parts
+        whole = pickle.dumps(
+            (str(self.path.resolve()), head, body, [(x, repr(at)) for x, at in tensors])
+        )
+        return hashlib.sha256(whole).hexdigest()
+
+    def file_at(self, location: str | None) -> OpenFile:
+        if location is not None and location not in self._located:
+            if (path := external_path(self.path, location)) not in self.external:
+                self.external[path] = OpenFile(path)
+            self._located[location] = self.external[path]
+        return self._located[location]
+
+    def stored(self, span: Span) -> Stored:
+        return Stored(self.file_at(span.location), span, self.checksums)
 
 
 def external_path(model: Path, location: str) -> Path:

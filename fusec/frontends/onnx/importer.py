@@ -3,30 +3,43 @@
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import Region
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.traits import Pure
 
 from fusec.collector import paused_collector
+from fusec.dialects.control import STRUCTURED, host_ops, own_sizes
+from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, named_place, node_place
-from fusec.dialects.function import set_port_names, set_preconditions
+from fusec.dialects.function import (
+    set_port_names,
+    set_preconditions,
+    set_raisable,
+    substitute_sizes,
+)
+from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.control import ControlOp
+from fusec.dialects.graph.sources import Source
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import variable
+from fusec.dialects.index import Index, variable
 from fusec.dialects.limits import MAX_OPS, require_within
-from fusec.frontends.onnx.context import Context, Value
-from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupported, Weight
-from fusec.frontends.onnx.observations import Call
+from fusec.dialects.solver import Solved
+from fusec.dialects.tensors import Spec, tensor_type
+from fusec.frontends.onnx.context import LARGEST_LITERAL, Context, Value, listed
+from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupported, Weight, in_memory
 from fusec.frontends.onnx.ops import converter_for
 from fusec.frontends.onnx.reader import read_model, standard_function
-from fusec.frontends.onnx.sizes import NeedsFeeds, Retry, Sizes
-from fusec.frontends.onnx.variant import Import
+from fusec.frontends.onnx.sizes import Equated, NeedsFeeds, NeedsValue, Sizes
 
-MOST_RETRIES = 1000
+MOST_ATTEMPTS = 1000
 DEEPEST_NESTING = 64
 
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
@@ -43,17 +56,35 @@ class _Scope:
     """Inside a function of the standard's, whose nodes the user has never seen."""
 
 
+@dataclass
+class Import:
+    """A model's function, and what had to be decided at compile time to build it."""
+
+    function: FuncOp
+    static_inputs: dict[str, Array] = field(default_factory=dict)
+    """The inputs, such as lists of axes, for whose values the function is specialised."""
+
+
+class _Restart(BaseException):
+    """What has been built cannot be brought up to date, so the import starts again."""
+
+
 class _Importer:
-    def __init__(self, model: Model, context: Context) -> None:
-        self.model = model
-        self.context = context
-        self.node_count = 0
+    def __init__(self, model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> None:
+        self.model, self.sizes, self.feeds = model, sizes, feeds
+        self.inputs = [x for x in (*model.inputs, *model.overridable) if x.name in sizes.shapes]
+        self.static_inputs: dict[str, Array] = {}
+        self.unrolled: set[Attribute | None] = set()
 
     def _look_up(self, name: str, scope: _Scope) -> Value:
         if name and name not in scope.values:
             raise FusecError(f"{name!r} is used before any node gives it")
         value = scope.values[name] if name else None
-        return self.context.weight(value) if isinstance(value, Weight) else value
+        if isinstance(value, tuple):
+            return tuple(map(self.context.conformed, value))
+        if isinstance(value, Weight):
+            return self.context.weight(value)
+        return value and self.context.conformed(value)
 
     def run(self, graph: Graph, scope: _Scope) -> list[Value]:
         if scope.depth > DEEPEST_NESTING:
@@ -69,12 +100,76 @@ class _Importer:
             if not scope.is_standard:
                 self.context.builder.location = named_place(place)
             try:
-                scope.values.update(self._convert(node, scope))
+                scope.values.update(self._convert_until_settled(node, scope))
             except FusecError as error:
                 if scope.is_standard or error.place:
                     raise
                 raise type(error)(error.cause, place) from error.__cause__
         return [self._look_up(name, scope) for name in graph.outputs]
+
+    def _convert_until_settled(self, node: Node, scope: _Scope) -> dict[str, Value]:
+        """Converts a node again whenever it shows sizes to be equal."""
+        location = self.context.builder.location
+        for _ in range(MOST_ATTEMPTS):
+            self.context.builder.location = location
+            try:
+                return self._convert(node, scope)
+            except Equated:
+                continue
+            except Solved as solved:
+                if scope.depth:
+                    raise
+                self._substitute(solved.definitions, scope)
+            except NeedsValue as error:
+                if scope.depth:
+                    raise
+                self._make_static(error.needed)
+        raise NeedsFeeds("its sizes cannot be related to each other")
+
+    def _substitute(self, definitions: Mapping[str, Index], scope: _Scope) -> None:
+        """Replaces symbols in the ops so far. A return op tracks the values as they are retyped."""
+        tensors = {n: x for n, x in scope.values.items() if isinstance(x, Tensor)}
+        if any(isinstance(x, tuple) for x in scope.values.values()):
+            raise _Restart
+        self.context.block.add_op(end := ReturnOp(*(x.value for x in tensors.values())))
+        try:
+            substitute_sizes(self.function, definitions)
+            # A type rule may spell a size otherwise than the substitution has left it.
+            for op in host_ops(self.context.block):
+                if isinstance(op, GraphOp):
+                    op.check()
+        except FusecError:
+            raise _Restart from None
+        if any(isinstance(each, int) for each in self.sizes.assumptions):
+            raise _Restart
+        for name, value in zip(tensors, end.operands, strict=True):
+            scope.values[name] = Tensor(self.context.builder, value)
+        Rewriter.erase_op(end)
+        self.sizes.substitute_in_scope(definitions)
+        self.context.forget_sizes()
+
+    def _make_static(self, needed: Sequence[SSAValue | str]) -> None:
+        """Removes the nearest reason why some values are not known at compile time.
+
+        That is control flow, which is then unrolled, or else an input, or else a symbolic size.
+        """
+        ops, arguments, symbols = _backward_slice(self.context.block, needed)
+        if places := {op.location for op in ops if isinstance(op, STRUCTURED)} - self.unrolled:
+            self.unrolled |= places
+            raise _Restart
+        if arguments and self.feeds is None:
+            raise NeedsFeeds("what it does depends on the values of an input")
+        if arguments and self.feeds is not None:
+            for name in (self.inputs[position].name for position in arguments):
+                if not isinstance(value := self.feeds[name], np.ndarray):
+                    raise FusecError(f"what it does depends on {name!r}, so pass a NumPy array")
+                self.static_inputs[name] = value.copy()
+            raise _Restart
+        if symbols := symbols & self.sizes.symbols:
+            with suppress(Solved):
+                self.sizes.fix(sum(map(variable, symbols)))
+            raise _Restart
+        raise Unsupported("unsupported ops: one whose axes or attributes are decided by chance")
 
     def _subgraph(self, graph: Graph, outer: _Scope, *arguments: Value) -> list[Value]:
         if len(arguments) != len(graph.inputs):
@@ -102,10 +197,16 @@ class _Importer:
 
     def _convert(self, node: Node, scope: _Scope) -> dict[str, Value]:
         inputs = [self._look_up(name, scope) for name in node.inputs]
+        self.context.open_items.clear()
         wanted = max((n for n, name in enumerate(node.outputs, 1) if name), default=0)
         try:
             results = self._results(node, inputs, self._attributes(node, scope), scope)
+        except (Unsupported, NeedsFeeds):
+            raise
         except FusecError:  # It may be one of the standard errors too.
+            # Only with numbers for the sizes that it binds is the model known to be at fault.
+            if needed := self.context.unknowns_of(inputs):
+                raise NeedsValue(*needed) from None
             raise
         except _MALFORMED as error:
             raise FusecError(f"its inputs or attributes are malformed ({error})") from error
@@ -132,67 +233,109 @@ class _Importer:
         passed = {**function.defaults, **attributes}
         return self.run(function, _Scope(values, passed, scope.depth + 1, is_standard))
 
+    def build(self) -> FuncOp:
+        specs = [Spec(self.sizes.shapes[port.name], port.dtype) for port in self.inputs]
+        block = Block(arg_types=map(tensor_type, specs))
+        self.function = FuncOp("main", (block.arg_types, []), Region(block))
+        self.function.location = named_place(self.model.name)
+        context = self.context = Context(block, self.sizes, self.unrolled)
+        self.node_count = 0
+        values: dict[str, Value | Weight] = dict(self.model.graph.weights)
+        for port, argument in zip(self.inputs, block.args, strict=True):
+            values[port.name] = Tensor(context.builder, argument)
+        values.update({name: in_memory(name, x) for name, x in self.static_inputs.items()})
+        outputs = self.run(self.model.graph, _Scope(values, {}))
 
-def _attempt(model: Model, sizes: Sizes, call: Call | None, keeps_loops: bool) -> Import:
-    ports = [port for port in (*model.inputs, *model.overridable) if port.name in sizes.shapes]
-    context = Context(ports, sizes, call, keeps_loops)
-    values: dict[str, Value | Weight] = dict(model.graph.weights)
-    for port, argument in zip(ports, context.block.args, strict=True):
-        values[port.name] = Tensor(context.builder, argument)
-    outputs = _Importer(model, context).run(model.graph, _Scope(values, {}))
-
-    results = []
-    for port, x in zip(model.outputs, outputs, strict=True):
-        if not isinstance(x, Tensor) or (port.is_typed and x.dtype is not port.dtype):
-            given = x.spec if isinstance(x, Tensor) else "no tensor"
-            declared = port.dtype if port.is_typed else "an output"
-            raise FusecError(f"the output {port.name!r} is {given}, but is declared {declared}")
-        context.builder.location = getattr(x.value.owner, "location", None)
-        # Row-major, as every other runtime's are.
-        results.append((x.apply(Copy, order=tuple(range(x.rank))) if x.rank > 1 else x).value)
-    types = context.block.arg_types, [result.type for result in results]
-    function = FuncOp("main", types, Region(context.finish(results)))
-    function.location = named_place(model.name)
-    set_port_names(function, [port.name for port in ports], model.graph.outputs)
-    seen = context.observations
-    examples = seen.arguments[len(ports) :]
-    return Import(function, tuple(sizes.assumptions), seen.pinned, seen.hidden, examples)
+        results = []
+        for port, x in zip(self.model.outputs, outputs, strict=True):
+            if not isinstance(x, Tensor) or (port.is_typed and x.dtype is not port.dtype):
+                given = x.spec if isinstance(x, Tensor) else "no tensor"
+                declared = port.dtype if port.is_typed else "an output"
+                raise FusecError(f"the output {port.name!r} is {given}, but is declared {declared}")
+            context.builder.location = getattr(x.value.owner, "location", None)
+            # Row-major, as every other runtime's are.
+            results.append((x.apply(Copy, order=tuple(range(x.rank))) if x.rank > 1 else x).value)
+        block.add_op(ReturnOp(*results))
+        self.function.update_function_type()
+        _fold_and_erase_unused(context)
+        set_port_names(self.function, [x.name for x in self.inputs], self.model.graph.outputs)
+        set_raisable(self.function, True)
+        set_preconditions(self.function, [*self.sizes.assumptions])
+        return self.function
 
 
-def _settled(model: Model, sizes: Sizes, call: Call | None, keeps_loops: bool) -> Import:
-    for _ in range(MOST_RETRIES):
-        with suppress(Retry):
+def _backward_slice(
+    block: Block, needed: Sequence[SSAValue | str]
+) -> tuple[set[Operation], set[int], set[str]]:
+    """Returns the ops, the arguments and the sizes that some values and sizes depend on."""
+    binders = {name: op for op in block.ops if isinstance(op, ControlOp) for name in op.binds()}
+    ops: set[Operation] = set()
+    arguments: set[int] = set()
+    sizes: set[str] = set()
+    pending = list(needed)
+    while pending:
+        if isinstance(item := pending.pop(), str):
+            sizes.add(item)
+        elif item in block.args:
+            arguments.add(block.args.index(item))
+        op = binders.get(item) if isinstance(item, str) else item.owner
+        if isinstance(op, Operation) and op not in ops:
+            ops.add(op)
+            pending += (*op.operands, *own_sizes(op))
+    return ops, arguments, sizes
+
+
+def _fold_and_erase_unused(context: Context) -> None:
+    """Replaces what is left of shape arithmetic with literals, or it would become tiny kernels."""
+    builder = context.builder
+    for op in reversed([*host_ops(context.block)]):
+        if not op.results or not op.has_trait(Pure):
+            continue
+        is_used = any(result.first_use is not None for result in op.results)
+        if is_used and isinstance(op, GraphOp) and not isinstance(op, Source):
+            spec = op.spec
+            is_small = isinstance(spec.size, int) and spec.size <= LARGEST_LITERAL
+            is_shape = is_small and len(op.results) == 1 and not spec.dtype.is_float
+            if is_shape and (value := context.statics.known(op.result)) is not None:
+                builder.location = op.location
+                builder.insert = partial(Rewriter.insert_op, insertion_point=InsertPoint.before(op))
+                op.result.replace_all_uses_with(listed(builder, value.ravel().tolist(), spec).value)
+                is_used = False
+        if not is_used:
+            Rewriter.erase_op(op)
+
+
+def _settled(model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> Import:
+    importer = _Importer(model, sizes, feeds)
+    for _ in range(MOST_ATTEMPTS):
+        with suppress(_Restart, Solved):
             try:
-                return _attempt(model, sizes, call, keeps_loops)
+                return Import(importer.build(), importer.static_inputs)
             except (Unsupported, NeedsFeeds):
                 raise
             except FusecError as error:
                 # Only with numbers for its sizes is the model known to be at fault.
-                if call is None and sizes.symbols:
+                if feeds is None and sizes.symbols:
                     raise NeedsFeeds(error.cause, error.place) from error.__cause__
                 sizes.fix(sum(map(variable, sizes.symbols)))
                 raise
     raise NeedsFeeds("its sizes cannot be related to each other")
 
 
-def import_for(model: Model, call: Call | None, keeps_loops: bool = False) -> Import:
-    """As general as it can be made. Without a call, it may raise NeedsFeeds."""
-    feeds = None if call is None else call.feeds
+def import_for(model: Model, feeds: Mapping[str, Array] | None, is_final: bool = False) -> Import:
+    """Returns as general a function as it can. Without feeds, it may raise NeedsFeeds."""
     overridden = [port for port in model.overridable if port.name in (feeds or {})]
     try:
         with paused_collector():
-            return _settled(model, Sizes([*model.inputs, *overridden], feeds), call, keeps_loops)
+            return _settled(model, Sizes([*model.inputs, *overridden], feeds, is_final), feeds)
     except FusecError as error:
         place = ", ".join(filter(None, (model.name, error.place)))
         raise type(error)(error.cause, place) from error.__cause__
 
 
 def import_model(source: object) -> ModuleOp:
-    """The model at a path, or in bytes, with symbolic sizes and with its parameters bound.
+    """Returns the model at a path, or in bytes, with symbolic sizes and its parameters bound.
 
-    It is refused if its shapes cannot be worked out without the inputs of a call.
+    It is refused if it cannot be imported without the inputs of a call.
     """
-    imported = import_for(read_model(source), None)
-    # No session is there to import it again for the sizes that this form does not cover.
-    set_preconditions(imported.function, imported.assumptions)
-    return ModuleOp([imported.function])
+    return ModuleOp([import_for(read_model(source), None, is_final=True).function])

@@ -127,6 +127,15 @@ class Metadata:
     custom_metadata_map: dict[str, str] = field(default_factory=dict)
 
 
+class Interface(NamedTuple):
+    """What a session tells its caller about a model."""
+
+    inputs: list[Port]
+    overridable: list[Port]
+    outputs: list[Port]
+    metadata: Metadata
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
@@ -138,6 +147,10 @@ class Model:
     functions: Mapping[str, Graph]
     metadata: Metadata
     external_files: tuple[Path, ...]
+
+    @property
+    def interface(self) -> Interface:
+        return Interface(self.inputs, self.overridable, self.outputs, self.metadata)
 
 
 def _nodes_within(graph: Graph) -> Iterator[Node]:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.errors import FusecError, printable
-from fusec.dialects.graph.parameters import Origin
 from fusec.dialects.limits import require_within
 from fusec.dialects.tensors import Spec, check_shape
 from fusec.extras import install_command
@@ -81,10 +80,11 @@ def _is_standard_function(op: str, opset: int) -> bool:
 
 
 class _Reader:
-    def __init__(self, source: Path | None = None, local_functions: Iterable[str] = ()) -> None:
+    def __init__(
+        self, source: files.ModelFiles | None = None, local_functions: Iterable[str] = ()
+    ) -> None:
         self.source = source
         self.local_functions = set(local_functions)
-        self.external: dict[Path, files.OpenFile] = {}
         self.unsupported: dict[str, set[str]] = {"ops": set(), "types": set()}
 
     def refuse_unsupported(self) -> None:
@@ -139,34 +139,33 @@ class _Reader:
         except (ValueError, TypeError) as error:
             raise FusecError(f"the tensor {name!r} is malformed: {error}") from None
 
-    def _external(self, proto: onnx.TensorProto) -> tuple[files.OpenFile, range]:
+    def _external(self, proto: onnx.TensorProto) -> tuple[str, range]:
         entries = {entry.key: entry.value for entry in proto.external_data}
         if self.source is None:
             raise FusecError(f"the tensor {proto.name!r} has external data, so pass a path")
-        path = files.external_path(self.source, _text(entries.get("location", "")))
-        if path not in self.external:
-            self.external[path] = files.OpenFile(path)
-        file, start = self.external[path], int(entries.get("offset", 0))
+        location = _text(entries.get("location", ""))
+        file, start = self.source.file_at(location), int(entries.get("offset", 0))
         # To onnxruntime, a length of 0 is one that is not stated.
         stop = start + (int(entries.get("length", 0)) or _byte_count(proto))
         if not 0 <= start <= stop <= file.size:
             cause = f"has {file.size} bytes, but {proto.name!r} needs those from {start} to {stop}"
             raise FusecError(f"{cause}; is it truncated?", file.name)
-        return file, range(start, stop)
+        return location, range(start, stop)
 
-    def detached(self, proto: onnx.TensorProto, home: files.OpenFile | bytes, at: range) -> Weight:
-        """A tensor whose raw data is not in its protobuf."""
+    def detached(self, proto: onnx.TensorProto, home: bytes | str | None, at: range) -> Weight:
+        """Returns a tensor whose raw data is in these bytes, or in the file at this location."""
         name = _text(proto.name)
         if not self._is_supported(proto.data_type):
             return in_memory(name, np.zeros(()))
-        shape, dtype = tuple(proto.dims), ELEMENT_TYPES[proto.data_type].numpy
+        shape, dtype = tuple(proto.dims), ELEMENT_TYPES[proto.data_type]
         _check_dims(name, shape)
         if len(at) != _byte_count(proto):
             raise FusecError(f"the tensor {name!r}, {list(shape)}, has {len(at)} bytes")
-        if isinstance(home, files.OpenFile):
-            stored = files.Stored(home, at.start, shape, dtype)
-            return Weight(name, stored, Origin(reread=stored))
-        flat = np.frombuffer(home, dtype, math.prod(shape), at.start)
+        if not isinstance(home, bytes):
+            assert self.source is not None
+            stored = self.source.stored(files.Span(home, at.start, shape, dtype))
+            return Weight(name, stored, stored.origin)
+        flat = np.frombuffer(home, dtype.numpy, math.prod(shape), at.start)
         return in_memory(name, flat.reshape(shape).copy())
 
     def _sparse(self, proto: onnx.SparseTensorProto, name: str) -> Weight:
@@ -283,17 +282,17 @@ def _metadata(proto: onnx.ModelProto) -> Metadata:
     )
 
 
-def _read(name: str, home: files.OpenFile | bytes, source: Path | None) -> Model:
-    data = home if isinstance(home, bytes) else home.contents()
+def _read(name: str, given: files.ModelFiles | bytes) -> Model:
+    home, source = (given, None) if isinstance(given, bytes) else (None, given)
     try:
-        head, body, tensors = files.take_apart(data)
+        head, body, tensors = files.take_apart(given) if isinstance(given, bytes) else given.parts
         proto = onnx.load_model_from_string(head)
         proto.graph.ParseFromString(body)
         if not proto.opset_import:
             raise ValueError("it names no opset")
         initializers = [(onnx.load_tensor_from_string(each), at) for each, at in tensors]
     except (ValueError, DecodeError) as error:
-        raise FusecError(f"is truncated, or is not an ONNX model: {error}") from None
+        raise FusecError(f"{files.NOT_A_MODEL}: {error}") from None
 
     opsets = _opsets(proto.opset_import)
     local = {_qualified(each.domain, each.name, each.overload): each for each in proto.functions}
@@ -312,7 +311,7 @@ def _read(name: str, home: files.OpenFile | bytes, source: Path | None) -> Model
         [reader.output(each) for each in proto.graph.output],
         {op: reader.function(each, opsets, each.attribute_proto) for op, each in local.items()},
         _metadata(proto),
-        tuple(reader.external),
+        tuple(source.external if source else ()),
     )
     if repeated := [n for n, count in Counter(graph.inputs).items() if count > 1]:
         raise FusecError(f"two inputs have the name {repeated[0]!r}")
@@ -322,16 +321,16 @@ def _read(name: str, home: files.OpenFile | bytes, source: Path | None) -> Model
 
 
 def read_model(source: object) -> Model:
-    """From a path, bytes or a ModelProto."""
+    """Reads a path, the files at one, bytes or a ModelProto."""
     if isinstance(source, onnx.ModelProto):
         source = source.SerializeToString()
-    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+    elif isinstance(source, str | os.PathLike):
+        source = files.ModelFiles(Path(source))
+    if not isinstance(source, files.ModelFiles | bytes | bytearray | memoryview):
         raise FusecError(f"expected a model's path or its bytes, got {type(source).__name__}")
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "<model>"
+    name = str(source.path) if isinstance(source, files.ModelFiles) else "<model>"
     try:
-        if isinstance(source, str | os.PathLike):
-            return _read(name, files.OpenFile(Path(source)), Path(source))
-        return _read(name, bytes(source), None)
+        return _read(name, source if isinstance(source, files.ModelFiles) else bytes(source))
     except FusecError as error:
         raise type(error)(error.cause, error.place or name) from None
 

@@ -1,65 +1,83 @@
-"""Which of a model's sizes stay symbolic, and what an import assumes of them.
+"""The sizes of a model: symbols for its inputs' dimensions, and sizes that are bound as it runs.
 
-A model does not say how its sizes are related, so that is learnt from its ops: where one needs two
-sizes to be equal, a symbol is defined by the others, and the import starts again.
+A model does not say how its sizes are related, so that is learnt from its ops. Where one needs two
+of the inputs' sizes to be equal, the solver defines a symbol by the others. Where it needs that of
+a bound size, the program checks it, and later nodes see slices that have the one expression.
 """
 
 import itertools
-import math
 import re
-from collections import Counter
-from collections.abc import Container, Mapping, Sequence
-from functools import reduce
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from xdsl.ir import SSAValue
 
 from fusec.dialects import index
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.index import Expr, Index, Indices, calls, names, substitute, terms, variable
-from fusec.dialects.ranges import is_nonnegative
+from fusec.dialects.graph import flow
+from fusec.dialects.graph.builder import GraphBuilder
+from fusec.dialects.index import Expr, Index, Indices, names, substitute, variable
+from fusec.dialects.solver import Solved, Solver, solutions
 from fusec.frontends.onnx.model import Port
 
 _RESERVED = {*index.FUNCTIONS, "true", "false", "inf", "nan"}
-
-
-class Retry(BaseException):
-    """A symbol has been defined, so what was built with it is out of date."""
 
 
 class NeedsFeeds(FusecError):
     """The import cannot go on without the inputs of a call."""
 
 
-def _identifier(text: str, taken: Container[str]) -> str:
-    stem = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")[:40]
-    stem = stem if stem[:1].isalpha() and stem not in _RESERVED else f"n{stem}"
-    numbered = (f"{stem}_{number}" for number in itertools.count(2))
-    return next(name for name in itertools.chain([stem], numbered) if name not in taken)
+class NeedsValue(Exception):
+    """A node needs, at compile time, tensors or sizes that are known only as the model runs."""
+
+    def __init__(self, *needed: SSAValue | str) -> None:
+        self.needed = needed
 
 
-def is_certain(slack: Index) -> bool:
-    """Whether the expression is at least 0 whatever the sizes, even if they are 0."""
-    return is_nonnegative(substitute(slack, {n: variable(n) - 1 for n in names(slack)}), {})
+class Equated(BaseException):
+    """Two sizes are checked to be equal from here on, so the node in hand is converted again."""
 
 
-def _without_common_factor(gap: Expr) -> Index:
-    shared = reduce(Counter[str].__and__, map(Counter, gap.terms))
-    factor = index.from_terms({tuple(sorted(shared.elements())): math.gcd(*gap.terms.values())})
-    return index.exact_quotient(gap, factor) or gap
+@dataclass
+class Scope:
+    """What is known from some point to the end of the block that is being built."""
+
+    is_branch: bool = False
+    counters: tuple[tuple[Index, Index | None], ...] = ()
+    """The counter of each loop around it, outermost first, with its trip count if it has one."""
+    definitions: dict[str, Index] = field(default_factory=dict)
+    equals: dict[Index, Index] = field(default_factory=dict)
+    """The replacement for each formula that is equal to another, and defines no one symbol."""
+    memo: dict[object, Any] = field(default_factory=dict)
+    """Sizes and tensors that were built here, by what they were built from."""
 
 
-class Sizes:
-    """With feeds, their sizes answer what cannot be proved, and the answers become assumptions."""
+class Sizes(Solver):
+    """With feeds, their sizes are the examples. Without, a question that needs one is an error."""
 
-    def __init__(self, ports: Sequence[Port], feeds: Mapping[str, Array] | None) -> None:
+    allows_empty = True
+
+    def __init__(
+        self, ports: Sequence[Port], feeds: Mapping[str, Array] | None, is_final: bool = False
+    ) -> None:
+        super().__init__()
         self.has_examples = feeds is not None
-        self.examples: dict[str, int] = {}
-        self.assumptions: set[Index] = set()
-        """Expressions that must be at least 0 for the import to apply."""
+        self.is_final = is_final
+        """If true, no session can import the model again, so more is left to run time."""
         self._symbols: dict[object, Index] = {}
-        self.shapes: dict[str | int, Indices] = {
+        self.shapes: dict[str, Indices] = {
             port.name: self._shape(port, None if feeds is None else feeds[port.name].shape)
             for port in ports
         }
+        self.start(GraphBuilder(id))
+
+    def start(self, builder: GraphBuilder) -> None:
+        """Begins an import. Of earlier ones, only the definitions of the inputs' sizes stay."""
+        self.builder, self.scope = builder, Scope()
+        self.assumptions.clear()
 
     def _shape(self, port: Port, actual: tuple[int, ...] | None) -> Indices:
         if port.dims is None and actual is None:
@@ -73,55 +91,95 @@ class Sizes:
                 continue
             key = dim or (port.name, axis), example
             if key not in self._symbols:
-                self._symbols[key] = self._new_symbol(dim or f"{port.name}_{axis}", example)
+                self._symbols[key] = self.new_symbol(example, dim or f"{port.name}_{axis}")
             shape.append(self._symbols[key])
         return tuple(shape)
 
-    def _new_symbol(self, text: str, example: int) -> Expr:
-        self.examples[name := _identifier(text, self.examples)] = example
+    def new_symbol(self, example: int, stem: str = "") -> Expr:
+        stem = re.sub(r"\W+", "_", stem, flags=re.ASCII).strip("_")[:40]
+        stem = stem if stem[:1].isalpha() and stem not in _RESERVED else f"n{stem}"
+        candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+        self.examples[name := next(x for x in candidates if x not in self.examples)] = example
         return variable(name)
-
-    def computed(self, number: int, examples: Sequence[int]) -> Indices:
-        """Sizes that the model works out from its inputs' values."""
-        if number not in self.shapes:
-            self.shapes[number] = tuple(self._new_symbol("computed", each) for each in examples)
-        return self.shapes[number]
 
     @property
     def symbols(self) -> set[str]:
         return {name for shape in self.shapes.values() for size in shape for name in names(size)}
 
+    @contextmanager
+    def nested(self, counter: Index | None, count: Index | None) -> Iterator[None]:
+        """Surrounds the block of a loop, or of a branch, which has no counter."""
+        outer = self.scope
+        copies = {**outer.definitions}, {**outer.equals}, {**outer.memo}
+        counters = outer.counters if counter is None else (*outer.counters, (counter, count))
+        self.scope = Scope(counter is None or outer.is_branch, counters, *copies)
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    def is_bound(self, *sizes: Index) -> bool:
+        """Returns whether any of the sizes depends on one that is bound as the model runs."""
+        return any(name not in self.examples for size in sizes for name in names(size))
+
+    def is_local(self, *sizes: Index) -> bool:
+        """Returns whether a relation between these sizes may hold only in the current block."""
+        return self.is_bound(*sizes) or (self.scope.is_branch and any(map(names, sizes)))
+
+    def resolved(self, size: Index) -> Index:
+        """Returns the expression that stands for all the sizes known to be equal to this one."""
+        size = substitute(size, self.scope.definitions)
+        return self.scope.equals.get(size, size)
+
+    def named(self, size: Index) -> Index:
+        """Returns one name for a formula of bound sizes, which must not be negative."""
+        if not self.is_bound(size) or (not index.calls(size) and self.proves(size)):
+            return size
+        if size not in self.scope.memo:
+            self.scope.memo[size] = flow.named(self.builder, size)
+        return self.resolved(self.scope.memo[size])
+
+    def proves(self, constraint: Index) -> bool:
+        for counter, count in reversed(self.scope.counters):
+            slope = index.coefficient(constraint, str(counter))
+            if count is not None and isinstance(slope, int) and slope < 0:
+                constraint = substitute(constraint, {str(counter): count - 1})
+        return super().proves(constraint)
+
     def example(self, size: Index) -> int:
+        if self.is_bound(size):
+            raise NeedsValue(*names(size))
         if isinstance(size, Expr) and not self.has_examples:
-            raise NeedsFeeds(
-                f"what it does depends on the value of {', '.join(sorted(size.names))}"
-            )
-        return index.evaluate(size, self.examples)
+            listed = ", ".join(sorted(size.names))
+            raise NeedsFeeds(f"what it does depends on the value of {listed}")
+        return super().example(size)
 
-    def holds(self, slack: Index, *, checked: bool = False) -> bool:
-        """Whether the expression is at least 0.
+    def _may_be_zero(self, size: Index) -> bool:
+        return not self.has_examples or super()._may_be_zero(size)
 
-        If an op will fail otherwise, it is `checked`, and without feeds it is taken to be.
-        """
-        if isinstance(slack, int):
-            return slack >= 0
-        if (is_true := is_certain(slack)) or is_certain(-1 - slack):
+    def _is_stretched(self, size: Index) -> bool:
+        return self.has_examples and not self.is_bound(size) and super()._is_stretched(size)
+
+    def holds(self, constraint: Index, *, is_usual: bool = False) -> bool:
+        """Without feeds, a constraint that `is_usual` is assumed to hold."""
+        if (is_true := self.proves(constraint)) or self.proves(-1 - constraint):
             return is_true
-        holds = (checked and not self.has_examples) or self.example(slack) >= 0
-        self.assumptions.add(slack if holds else -1 - slack)
-        return holds
+        if is_usual and not self.has_examples and not self.is_bound(constraint):
+            self.assume(constraint)
+            return True
+        return super().holds(constraint)
 
     def equal(self, left: Index, right: Index) -> bool:
         gap = left - right
-        if is_certain(-1 - gap) or not (self.holds(-gap) and self.holds(gap)):
+        if self.proves(-1 - gap) or not (self.holds(-gap) and self.holds(gap)):
             return False
         self.unify(left, right)
         return True
 
     def minimum(self, left: Index, right: Index) -> Index:
-        if is_certain(left - right):
+        if self.proves(left - right):
             return right
-        if self.has_examples or is_certain(right - left):
+        if self.proves(right - left) or (self.has_examples and not self.is_bound(left, right)):
             return left if self.holds(right - left) else right
         return index.minimum(left, right)
 
@@ -129,73 +187,54 @@ class Sizes:
         least = self.minimum(left, right)
         return right if least == left else left if least == right else index.maximum(left, right)
 
-    def _define(self, definitions: Mapping[str, Index]) -> Retry:
+    def if_negative(self, size: Index, then: Index, otherwise: Index) -> Index:
+        """Returns a formula that is `then` where the size is negative, and else `otherwise`."""
+        return otherwise + (then - otherwise) * self.minimum(self.maximum(-size, 0), 1)
+
+    def define(self, definitions: Mapping[str, Index]) -> Solved:
         for name, shape in self.shapes.items():
             self.shapes[name] = tuple(substitute(size, definitions) for size in shape)
-        self.assumptions.clear()
-        return Retry()
+        return super().define(definitions)
 
-    def fix(self, size: Index) -> int:
-        """The size as a number. The import then applies to no other value of its symbols."""
-        if isinstance(size, Expr):
-            self.example(size)
-            raise self._define({name: self.examples[name] for name in size.names})
-        return size
+    def substitute_in_scope(self, definitions: Mapping[str, Index]) -> None:
+        def changed(size: Index) -> Index:
+            return substitute(size, definitions)
 
-    def _make_multiple(self, size: Index, factor: int) -> None:
-        for name in sorted(names(size), key=list(self.examples).index, reverse=True):
-            example = self.examples[name]
-            if factor > 1 and (not self.has_examples or example % factor == 0):
-                part = self._new_symbol(f"{name}_by_{factor}", example // factor)
-                raise self._define({name: factor * part})
-
-    def unify(self, left: Index, right: Index) -> None:
-        """Makes two sizes the same expression. If they cannot be, the op that needs it says so."""
-        gap = left - right
-        if isinstance(gap, int):
-            return
-        if self.has_examples and self.example(gap) != 0:
-            self.fix(gap)
-        gap = _without_common_factor(gap)
-        latest_first = sorted(names(gap), key=list(self.examples).index, reverse=True)
-        solutions = [
-            (name, value)
-            for name in latest_first
-            for value in (variable(name) - gap, variable(name) + gap)
-            if name not in names(value)
-        ]
-        # `total = past + new` keeps every size provably positive, unlike `new = total - past`.
-        for name, value in sorted(solutions, key=lambda s: not is_nonnegative(s[1] - 1, {})):
-            if max(terms(value).values(), default=0) > 0:
-                raise self._define({name: value})
-        for call in calls(gap):
-            if call.function == "floordiv" and isinstance(call.right, int):
-                self._make_multiple(call.left, call.right)
-        for later, earlier in itertools.combinations(latest_first, 2):
-            if self.example(variable(later) - variable(earlier)) == 0:
-                raise self._define({later: variable(earlier)})
-        self.fix(variable(latest_first[0]) if latest_first else left - right)
+        self.scope = replace(
+            self.scope,
+            definitions={name: changed(size) for name, size in self.scope.definitions.items()},
+            equals={changed(size): changed(other) for size, other in self.scope.equals.items()},
+            memo={},
+        )
 
     def divide(self, total: Index, divisor: Index) -> Index:
-        """The exact quotient, as for the -1 of a reshape."""
-        if (quotient := index.exact_quotient(total, divisor)) is not None:
-            return quotient
-        if isinstance(divisor, int) and isinstance(total, Expr) and divisor:
-            self._make_multiple(total, divisor // math.gcd(divisor, *total.terms.values()))
-        self.fix(divisor)
-        raise FusecError(f"{self.fix(total)} elements do not divide by {divisor}")
+        if not self.is_local(total, divisor) or index.exact_quotient(total, divisor) is not None:
+            return super().divide(total, divisor)
+        quotient = self.named(total // divisor)
+        message = "the number of elements is not a multiple of the other sizes"
+        flow.require_equal(self.builder, total, quotient * divisor, message)
+        return quotient
 
-    def match(self, left: Indices, right: Indices) -> None:
-        for pair in zip(left, right, strict=False):
-            self.unify(*pair)
+    def unify(self, left: Index, right: Index) -> None:
+        gap, scope = left - right, self.scope
+        if isinstance(gap, int) or not self.is_local(gap):
+            return super().unify(left, right)
+        if (key := ("equal", left, right)) in scope.memo:
+            return None  # The node made these sizes itself, so no slice of its inputs helps.
+        scope.memo[key] = None
+        flow.require_equal(self.builder, left, right, "two sizes that must be equal are not")
+        newest_first = sorted(names(gap), key=self._age, reverse=True)
+        if solved := solutions(gap, newest_first):
+            name, value = min(solved, key=lambda found: not self.proves(found[1]))
+            earlier = {n: substitute(x, {name: value}) for n, x in scope.definitions.items()}
+            scope.definitions = {**earlier, name: value}
+        else:
+            simpler, other = sorted((left, right), key=lambda x: (self.is_bound(x), len(str(x))))
+            scope.equals[other] = simpler
+        raise Equated
 
-    def align(self, *shapes: Indices) -> None:
-        """Prepares shapes to broadcast."""
-        for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-            distinct = list(dict.fromkeys(size for size in sizes if size != 1))
-            if len(distinct) > 1 and self.has_examples:
-                ones = [size for size in distinct if self.example(size) == 1]
-                if 0 < len(ones) < len(distinct):
-                    self.unify(ones[0], 1)
-            for size in distinct[1:]:
-                self.unify(distinct[0], size)
+    def _age(self, name: str) -> tuple[bool, int]:
+        """Bound sizes are numbered in order, and are all newer than the inputs' symbols."""
+        if name in self.examples:
+            return False, list(self.examples).index(name)
+        return True, int(re.sub(r"\D", "", name))

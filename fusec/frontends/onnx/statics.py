@@ -1,17 +1,20 @@
 """Works out, at compile time, tensors that depend only on weights and sizes.
 
 Converters build shape arithmetic from ordinary ops, and ask for its value where they need one.
-An array that holds symbolic sizes has the dtype `object`.
+An array that holds symbolic sizes, or elements that only a run gives, has the dtype `object`.
 """
 
 import operator
 from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
-from fusec.dialects.dtypes import BOOL, Array
+from fusec.dialects.dtypes import BOOL, I64, Array
+from fusec.dialects.errors import FusecError
 from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
@@ -21,12 +24,32 @@ from fusec.dialects.graph.sources import Data, Fill
 from fusec.dialects.index import Expr, Index, exact_quotient, floordiv, names, variable
 from fusec.dialects.limits import require_within
 from fusec.dialects.tensors import spec_of
-from fusec.frontends.onnx.sizes import Sizes
+from fusec.frontends.onnx.sizes import NeedsFeeds, NeedsValue, Sizes
 from fusec.transforms.reference import Evaluator
 
 MOST_EVALUATED = 1 << 26
 MOST_SYMBOLIC = 1 << 16
 """Each element that may hold a size takes a call in Python."""
+LONGEST_SHAPE = 32
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """An element that is known only as the model runs: this one of this tensor."""
+
+    tensor: SSAValue
+    position: int
+
+
+def _unknown(value: SSAValue) -> Array:
+    spec = spec_of(value)
+    items = (Unknown(value, at) for at in range(estimate(spec.size)))
+    return np.fromiter(items, object).reshape(concrete(spec.shape))
+
+
+def _is_small(value: SSAValue, limit: int = LONGEST_SHAPE) -> bool:
+    shape, size = spec_of(value).shape, spec_of(value).size
+    return isinstance(size, int) and size <= limit and Expr not in map(type, shape)
 
 
 def ancestors(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> list[GraphOp]:
@@ -45,16 +68,19 @@ def ancestors(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> li
 
 def _settled(array: Array, op: GraphOp) -> Array:
     """In the op's own type, unless it is symbolic."""
-    if any(isinstance(item, Expr) for item in array.flat):
+    if any(isinstance(item, Expr | Unknown) for item in array.flat):
         return array
     dtype = op.spec.dtype
     return np.array([*map(dtype.round, array.flat)], dtype.numpy).reshape(array.shape)
 
 
 class Statics:
-    def __init__(self, sizes: Sizes, values: dict[SSAValue, Array]) -> None:
+    def __init__(self, sizes: Sizes, is_exact: bool = False) -> None:
         self.sizes = sizes
-        self.values = values
+        self.is_exact = is_exact
+        """If true, an element that cannot be worked out is an error, and not an `Unknown`."""
+        self.values: dict[SSAValue, Array] = {}
+        self._varies: dict[SSAValue, bool] = {}
         self.formulas: dict[type[Operation], Callable[..., Any]] = {
             ew.Add: operator.add,
             ew.Sub: operator.sub,
@@ -72,9 +98,14 @@ class Statics:
             ew.Greater: lambda a, b: sizes.holds(a - b - 1),
             ew.LessEqual: lambda a, b: sizes.holds(b - a),
             ew.GreaterEqual: lambda a, b: sizes.holds(a - b),
-            ew.Select: lambda condition, a, b: a if condition else b,
             **dict.fromkeys((ew.Floor, ew.Ceil, ew.Round), lambda a: a),
         }
+
+    @cached_property
+    def _prover(self) -> "Statics":
+        prover = Statics(Sizes([], None), is_exact=True)
+        prover.values = self.values
+        return prover
 
     def _natural(self, size: Index) -> Index:
         if self.sizes.holds(size):
@@ -86,54 +117,120 @@ class Statics:
             raise ArithmeticError
         return quotient
 
+    def varies(self, value: SSAValue) -> bool:
+        """Returns whether the value comes from an input, from control flow, or from a tensor that
+        is not worth following because its shape is symbolic."""
+        for op in ancestors([value], self._varies):
+            varies = any(self._varies.get(x, True) for x in op.operands)
+            varies = varies or Expr in map(type, op.spec.shape)
+            if not varies and op.expressions():
+                varies = not isinstance(op, Fill) or not _is_small(op.result, MOST_SYMBOLIC)
+            self._varies.update(dict.fromkeys(op.results, varies))
+        return self._varies.get(value, True)
+
+    def known(self, value: SSAValue) -> Array | None:
+        """Returns the value, if it can be had without assuming anything or fixing a size."""
+        if self.varies(value):
+            return None
+        try:
+            array = self.values[value] if value in self.values else self._prover._evaluate(value)
+        except (FusecError, NeedsValue):
+            return None
+        return None if array.dtype == object and Unknown in map(type, array.flat) else array
+
     def evaluate(self, value: SSAValue) -> Array:
-        """Symbols that the algebra of sizes cannot carry through are fixed."""
+        """Follows shape arithmetic back, so that as few elements as possible are `Unknown`."""
+        for size in spec_of(value).shape:
+            self.sizes.fix(size)
+        pending = [value]
+        while pending:
+            if (x := pending.pop()) in self.values or not self.varies(x):
+                continue
+            op = x.owner
+            is_followed = isinstance(op, ew.Elementwise | View | Concat) and not op.expressions()
+            if isinstance(op, Operation) and is_followed and all(map(_is_small, (x, *op.operands))):
+                pending += op.operands
+            else:
+                self.values[x] = _unknown(x)
+        return self._evaluate(value)
+
+    def _evaluate(self, value: SSAValue) -> Array:
         ops = ancestors([value], self.values)
         counts = (spec_of(x).size for op in ops if not isinstance(op, Data) for x in op.results)
         work = sum(count for count in counts if isinstance(count, int))
         require_within(work, MOST_EVALUATED, "the number of elements to work out while importing")
         for op in ops:
-            self._run(op)
+            try:
+                self._run(op)
+            except (NeedsValue, NeedsFeeds) as error:
+                if self.is_exact or (isinstance(error, NeedsFeeds) and not self.sizes.is_final):
+                    raise
+                if not all(_is_small(x, MOST_SYMBOLIC) for x in op.results):
+                    self.values[value] = _unknown(value)
+                    break
+                self.values.update({x: _unknown(x) for x in op.results})
         return self.values[value]
 
     def _run(self, op: GraphOp) -> None:
         operands = [self.values[x] for x in op.operands]
-        for result in op.results:
-            for size in spec_of(result).shape:
-                self.sizes.fix(size)
-        symbolic = [item for x in operands if x.dtype == object for item in x.flat]
-        if (symbolic or op.expressions()) and estimate(op.spec.size) > MOST_SYMBOLIC:
-            sizes = [*symbolic, *op.expressions()]
-            self.sizes.fix(sum(map(variable, {name for size in sizes for name in names(size)})))
         if isinstance(op, Fill) and isinstance(op.value, Expr):
             self.values[op.result] = np.full(concrete(op.spec.shape), op.value, object)
             return
-        for expression in op.expressions():
-            self.sizes.fix(expression)
-        if not symbolic:
+        items = [item for x in operands if x.dtype == object for item in x.flat]
+        if not items:
             Evaluator(self.values).run([op])
             return
         try:
-            self.values[op.result] = _settled(np.array(self._symbolic(op, operands), object), op)
+            if estimate(op.spec.size) > MOST_SYMBOLIC:
+                raise ArithmeticError
+            self.values[op.result] = _settled(self._symbolic(op, operands), op)
         except ArithmeticError:
-            self.sizes.fix(sum(variable(name) for item in symbolic for name in names(item)))
+            if Unknown in map(type, items):
+                raise NeedsValue from None
+            self.sizes.fix(sum(variable(name) for item in items for name in names(item)))
 
-    def _symbolic(self, op: GraphOp, operands: list[Array]) -> Any:
+    def _element(self, formula: Callable[..., Any], *items: Any) -> Any:
+        """Returns None for an element that is not known at compile time."""
+        if Unknown in map(type, items):
+            return None
+        try:
+            return formula(*items)
+        except NeedsValue:
+            if self.is_exact:
+                raise
+            return None
+
+    def _symbolic(self, op: GraphOp, operands: list[Array]) -> Array:
         """Raises an ArithmeticError where the result is no polynomial."""
         if isinstance(op, Gather) and all(x.dtype != object for x in operands[1:]):
             return op.evaluate(*operands)
-        whole = [_whole_numbers(x) for x in operands]
+        whole, dtype = [_whole_numbers(x) for x in operands], op.spec.dtype
+        is_known = Unknown not in map(type, whole[0].flat)
         if isinstance(op, View | Concat | Pad):
             return op.evaluate(*whole)
-        if isinstance(op, ew.Cast) and op.spec.dtype is BOOL:
-            return np.frompyfunc(lambda a: not self.sizes.equal(a, 0), 1, 1)(*whole)
-        if isinstance(op, ew.Cast) and op.spec.dtype.bits >= 32 and op.spec.dtype.kind != "u":
+        holds_sizes = is_known and dtype.bits >= 32 and dtype.kind != "u"
+        is_widened = dtype is I64 and op.operand_specs[0].dtype.kind == "i"
+        if isinstance(op, ew.Cast) and (holds_sizes or is_widened):
             return whole[0]
-        if isinstance(op, reductions.Sum | reductions.Prod):
-            return op.reducer.ufunc.reduce(whole[0], op.reduced_axes, keepdims=op.keepdims)
-        if type(op) not in self.formulas:
+        if isinstance(op, reductions.Sum | reductions.Prod) and is_known:
+            total = op.reducer.ufunc.reduce(whole[0], op.reduced_axes, keepdims=op.keepdims)
+            return np.array(total, object)
+        if isinstance(op, ew.Select):
+            formula: Callable[..., Any] = partial(self._element, self._is_nonzero)
+            truths = np.frompyfunc(formula, 1, 1)(whole[0])
+            chosen = np.where(np.equal(truths, None), None, np.where(truths, *whole[1:]))
+        elif isinstance(op, ew.Cast) and dtype is BOOL:
+            chosen = np.frompyfunc(partial(self._element, self._is_nonzero), 1, 1)(*whole)
+        elif type(op) in self.formulas:
+            formula = partial(self._element, self.formulas[type(op)])
+            chosen = np.frompyfunc(formula, len(whole), 1)(*whole)
+        else:
             raise ArithmeticError
-        return np.frompyfunc(self.formulas[type(op)], len(whole), 1)(*whole)
+        chosen = np.array(chosen, object)
+        return np.where(np.equal(chosen, None), _unknown(op.result), chosen)
+
+    def _is_nonzero(self, size: Index) -> bool:
+        return not self.sizes.equal(size, 0)
 
 
 def _whole_numbers(array: Array) -> Array:

@@ -10,6 +10,7 @@ rounding: the values between the ops are no longer computed. It makes no overflo
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -25,7 +26,7 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Reshape, Transpose, View
 from fusec.dialects.nn.channels import BatchNorm, BiasAdd
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
-from fusec.transforms.constants import derived, digest_of, value_of
+from fusec.transforms.constants import derived, digest_of, stored_beside, value_of
 from fusec.transforms.guards import FusionPattern, Understood, joined_location
 from fusec.transforms.parameters import ranges
 from fusec.transforms.parameters.affine import Step, Term, carried, composed, step_of
@@ -66,7 +67,7 @@ def _scaled_weight(layer: Layer, scale: Array, headroom: int, builder: GraphBuil
     return derived(
         [weight],
         ("scaled", digest_of(scale), axes, headroom),
-        lambda: ranges.scaled(value_of(layer.weight), scale, dtype, axes, headroom),
+        partial(ranges.scaled, scale=scale, dtype=dtype, term_axes=axes, headroom=headroom),
     )
 
 
@@ -195,7 +196,7 @@ class _FoldOutput(_FoldIntoLayer):
             weight = _scaled_weight(layer, spread, headroom, builder)
         if all(term.is_scale for term in terms):
             return weight, None, headroom
-        return weight, derived([original], ("bias", digest_of(bias)), lambda: bias), headroom
+        return weight, stored_beside([original], "bias", bias), headroom
 
 
 class _FoldInput(_FoldIntoLayer):

@@ -5,6 +5,7 @@ x @ w1 + b1, x @ w2 + b2  =  the two slices of  x @ [w1 w2] + [b1 b2]
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.placement import ATTRIBUTE, is_plain, placement_of
 from fusec.dialects.tensors import spec_of
-from fusec.transforms.constants import derived, digest_of, value_of
+from fusec.transforms.constants import derived, stored_beside, value_of
 from fusec.transforms.guards import joined_location
 from fusec.transforms.parameters import ranges
 from fusec.transforms.parameters.affine import step_of
@@ -91,18 +92,20 @@ def _joined_vectors(
     return np.concatenate([each.astype(dtype.numpy) for each in stretched])
 
 
+def _joined(axis: int, *parts: Array) -> Array:
+    return np.concatenate(parts, axis)
+
+
 def _joined_weight(layers: Sequence[Layer], axis: int, builder: GraphBuilder) -> Tensor:
     stored, dtype = [_stored(layer, axis) for layer in layers], layers[0].op.spec.dtype
     parts = [Tensor(builder, each.values) for each in stored]
-    weight = derived(
-        parts, ("joined", axis), lambda: np.concatenate([value_of(x.value) for x in parts], axis)
-    ).cast(dtype)
+    weight = derived(parts, ("joined", axis), partial(_joined, axis)).cast(dtype)
     if all(each.zero_point is None for each in stored):
         return weight
     points = [None if each.zero_point is None else value_of(each.zero_point) for each in stored]
     joined = _joined_vectors(points, [layer.weight_shape[axis] for layer in layers], 0, dtype)
     joined = joined.reshape(-1, *(1,) * (weight.rank - 1 - axis % weight.rank))
-    return weight - derived(parts, ("zero points", digest_of(joined)), lambda: joined)
+    return weight - stored_beside(parts, "zero points", joined)
 
 
 class MergeLayersOfOneInput(LayerPattern):
@@ -137,7 +140,7 @@ class MergeLayersOfOneInput(LayerPattern):
             shape = [-1 if each == axis % spec.rank else 1 for each in range(spec.rank)]
             joined = _joined_vectors(biases, widths, -0.0, spec.dtype)
             joined = trimmed(joined.reshape(shape)) if axis < 0 else joined
-            bias = derived([weight], ("bias", digest_of(joined)), lambda: joined)
+            bias = stored_beside([weight], "bias", joined)
         y = first.rebuilt(Tensor(builder, first.x), weight, bias, headroom)
         start = [0] * spec.rank
         for end, width in zip(ends, widths, strict=True):

@@ -22,6 +22,7 @@ import numpy as np
 from fusec._private.cpython import Facts
 from fusec.dialects.dtypes import BY_NUMPY_NAME
 from fusec.dialects.errors import FusecError
+from fusec.dialects.solver import Solved
 from fusec.frontends.numpy.capture import containers, functions, sets  # noqa: F401
 from fusec.frontends.numpy.capture.natives import MODELS, NativeMethod
 from fusec.frontends.numpy.capture.overrides import OVERRIDES
@@ -46,7 +47,6 @@ from fusec.frontends.numpy.capture.trust import (
 from fusec.frontends.numpy.frames import is_library_file
 from fusec.frontends.numpy.guards import Source, call, expression, source_of
 from fusec.frontends.numpy.numbers import Number
-from fusec.frontends.numpy.shapes import Retrace
 from fusec.frontends.numpy.substitution import LibraryModule, substitute
 from fusec.frontends.numpy.trace import Trace
 
@@ -229,7 +229,7 @@ class Captures:
         self.compares_identities |= facts.compares_identities
         if facts.compares_names and not self.shares_numbers:
             self.shares_numbers = self.trace.shapes.is_revised = True
-            raise Retrace
+            raise Solved
 
     def has_written(self) -> bool:
         arrays = (storage.is_changed for storage in self.trace.input_storages)

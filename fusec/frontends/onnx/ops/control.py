@@ -1,26 +1,63 @@
 """Branches, loops, sequences and optionals."""
 
 import itertools
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecError
-from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import flow, loops
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.moves import moved, picked, replaced, stacked
-from fusec.dialects.limits import MAX_INTEGER, MAX_OPS, require_within
+from fusec.dialects.index import Index
+from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.dialects.tensors import Spec, normalize_axes
-from fusec.frontends.onnx.context import Context, DependsOnStep, Subgraph, Value
-from fusec.frontends.onnx.ops import steps
+from fusec.frontends.onnx.context import Context, Subgraph, Value
+from fusec.frontends.onnx.model import Unsupported
 from fusec.frontends.onnx.ops.registry import axis_of, converts
 from fusec.frontends.onnx.ops.shapes import concat, cut
+from fusec.frontends.onnx.sizes import NeedsValue
+from fusec.frontends.onnx.statics import Unknown
+
+ALWAYS_UNROLLED = 2
+"""A loop of so few steps has about as many kernels either way."""
+MOST_UNROLLED = 1024
 
 Tensors = tuple[Tensor, ...]
+Step = Callable[..., Sequence[Any]]
+"""From the number of a step and the states, it gives new states and the rows of results."""
+
+
+def _in_ir(c: Context, build: Callable[[], list[Tensor]]) -> list[Tensor] | None:
+    """Returns None if the IR cannot hold the node, which then has to be decided at compile time."""
+    if (place := c.builder.location) in c.unrolled:
+        return None
+    try:
+        return build()
+    except (NeedsValue, FusecError):  # If the model is at fault, unrolling gives the error again.
+        c.builder.location = place
+        return None
+
+
+def _nested(c: Context, body: Step, *arguments: Any, count: Index | None = None) -> list[Tensor]:
+    """Builds a branch, which takes no arguments, or a step, whose first is its number."""
+    with c.sizes.nested(arguments[0] if arguments else None, count):
+        results = list(body(*arguments))
+    if not all(isinstance(x, Tensor) for x in results):
+        raise NeedsValue
+    return results
 
 
 @converts("If")
 def branch(c: Context, test: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
+    # The sizes of a call decide what they can, since its form is specialised anyway.
+    is_open = isinstance(c.scalar(test), Unknown) if c.sizes.has_examples else c.known(test) is None
+    sides = (partial(_nested, c, side) for side in (then_branch, else_branch))
+    if is_open and (results := _in_ir(c, lambda: flow.branch(c.builder, test, *sides))):
+        return results
     return (then_branch if c.number(test) else else_branch)()
 
 
@@ -28,45 +65,61 @@ def _stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
     return stacked(parts, normalize_axes([axis], parts[0].rank + 1)[0])
 
 
-def _as_loop(
-    c: Context,
-    body: Subgraph,
-    limit: Tensor | None,
-    condition: Tensor | None,
-    initial: Sequence[Value],
-) -> list[Tensor] | None:
-    """None if it is better unrolled, or has to be, as when it stacks an unknown number of rows."""
-    yes, stacks = c.literal([True], Spec((), BOOL)), c.output_count > len(initial)
-    if limit is not None and (stacks or c.known(limit) is not None):
-        if not steps.is_long(c, length := c.scalar(limit)):
-            return None
-    elif stacks or not c.keeps_loops or (limit is None and condition is None):
-        return None
-    else:
-        length = 0
-    if stacks and condition is not None and not c.number(condition):
-        return None
+def _unrolled(
+    c: Context, step: Step, states: Sequence[Any], has_rows: bool, goes_on: Callable[..., object]
+) -> list[Any]:
+    """Builds a copy of the step for as long as `goes_on(number, *states)` is true."""
+    rows: list[Sequence[Tensor]] = []
+    while goes_on(len(rows), *states):
+        if len(rows) == MOST_UNROLLED:
+            cause = f"loops of more than {MOST_UNROLLED} steps that have to be unrolled"
+            raise Unsupported(f"unsupported ops: {cause}")
+        given = step(len(rows), *states)
+        states = given[: len(states)]
+        rows.append(given[len(states) :])
+    if rows or not has_rows:
+        return [*states, *(stacked(parts, 0) for parts in zip(*rows, strict=True))]
 
-    def step(_: Tensor, number: Tensor, *carried: Tensor) -> list[Any]:
-        goes_on, *results = body(number, yes, *carried)
-        goes_on = yes if condition is None else goes_on.reshape(())
-        if stacks and not c.number(goes_on):
-            raise DependsOnStep
-        return [goes_on, number + 1, *(results if stacks else results[: len(initial)])]
+    def blank_rows(number: Index) -> list[Tensor]:
+        return list(step(number, *states)[len(states) :])
 
-    count = c.literal([MAX_INTEGER], Spec((), I64)) if limit is None else limit.reshape(())
-    states = [(condition or yes).reshape(()), c.literal([0], Spec((), I64)), *initial]
-    is_conditional = condition is not None and not stacks
-    results = steps.repeated(c, step, count, states, (), length, is_conditional)
-    return results and results[2:]
+    shapes = flow.extra_results(c.builder, [], partial(_nested, c, blank_rows))
+    return [*states, *(c.builder.fill(0, t, (0, *(n or 0 for n in shape))) for shape, t in shapes)]
 
 
-def _any_step(c: Context, body: Subgraph, states: Sequence[Value]) -> list[Any]:
-    """For the types of its results. A step that never runs need not have its indices in range."""
-    first, yes = c.literal([0], Spec((), I64)), c.literal([True], Spec((), BOOL))
-    with suppress(DependsOnStep), c.stepping([first.spec]) as (number,):
-        return body(number, yes, *states)
-    return body(first, yes, *states)
+def _is_short(count: object) -> bool:
+    return isinstance(count, int) and count <= ALWAYS_UNROLLED
+
+
+def _native_loop(
+    c: Context, step: Step, limit: Tensor | None, states: list[Tensor], has_rows: bool
+) -> list[Tensor]:
+    """The first state is the condition. A loop that never changes it has a trip count."""
+    flag, yes = states[0], c.literal([True], Spec((), BOOL))
+    stays_true: list[bool] = []
+
+    def counted(number: Index, *carried: Tensor) -> Sequence[Tensor]:
+        goes_on, *results = step(number, yes, *carried)
+        stays_true.append((known := c.known(goes_on)) is not None and known.item() is True)
+        return results
+
+    def tested(number: Index, *carried: Tensor) -> list[Tensor]:
+        goes_on, *results = step(number, *carried)
+        return [goes_on if limit is None else goes_on & (limit > number + 1), *results]
+
+    if limit is not None:
+        flow.extra_results(c.builder, states[1:], partial(_nested, c, counted))
+    if limit is None or not all(stays_true):
+        first = flag if limit is None else flag & (limit > 0)
+        return loops.scan_while(
+            c.builder, [first, *states[1:]], partial(_nested, c, tested), has_rows
+        )
+    count = c.scalar(limit) if (known := c.known(flag)) is not None and known.item() else None
+    if count is None or isinstance(count, Unknown):
+        count = flow.size_from(select(flag, limit.apply(ew.Maximum, 0), 0))
+    count = c.sizes.named(c.sizes.maximum(count, 0))
+    body = partial(_nested, c, counted, count=count)
+    return [flag, *(loops.scan if has_rows else flow.for_loop)(c.builder, count, states[1:], body)]
 
 
 @converts("Loop")
@@ -77,23 +130,54 @@ def loop(
     *initial: Value,
     body: Subgraph,
 ) -> list[Any]:
-    def step(number: int, carried: Sequence[Value]) -> list[Any]:
-        return body(c.literal([number], Spec((), I64)), c.literal([True], Spec((), BOOL)), *carried)
+    yes, has_rows = c.literal([True], Spec((), BOOL)), c.output_count > len(initial)
+    if limit is None and condition is None:
+        raise FusecError("it has neither a trip count nor a condition, so it never ends")
+    limit = limit and limit.reshape(())
 
-    state, count, output_count = list(initial), len(initial), c.output_count
-    if (looped := _as_loop(c, body, limit, condition, initial)) is not None:
-        return looped
-    rows: list[list[Tensor]] = []
-    for number in itertools.count() if limit is None else range(c.number(limit)):
-        if condition is not None and not c.number(condition):
-            break
-        steps.unrolled(number + 1)
-        goes_on, *results = step(number, state)
-        condition, state = condition and goes_on, results[:count]
-        rows.append(results[count:])
-    if not rows and output_count > count:
-        return [*state, *map(steps.no_steps, _any_step(c, body, state)[1 + count :])]
-    return [*state, *(stacked(parts, 0) for parts in zip(*rows, strict=True))]
+    def step(number: Index, _: Tensor, *carried: Value) -> list[Any]:
+        goes_on, *results = body(c.literal([number], Spec((), I64)), yes, *carried)
+        flag = yes if condition is None else goes_on.reshape(())
+        return [flag, *(results if has_rows else results[: len(initial)])]
+
+    def goes_on(number: int, flag: Tensor, *carried: Value) -> object:
+        return (limit is None or number < c.number(limit)) and c.number(flag)
+
+    states: list[Any] = [(condition or yes).reshape(()), *initial]
+    count = None if limit is None or (known := c.known(limit)) is None else known.item()
+    is_unrolled = not all(isinstance(x, Tensor) for x in initial) or (
+        _is_short(count) and not condition
+    )
+    build = partial(_native_loop, c, step, limit, states, has_rows)
+    if not is_unrolled and (results := _in_ir(c, build)):
+        return results[1:]
+    return _unrolled(c, step, states, has_rows, goes_on)[1:]
+
+
+def scanned(
+    c: Context, body: Step, states: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """Calls `body(*states, *rows)` along the first axis, and returns the states and the stacks."""
+    for x in inputs:
+        c.sizes.unify(inputs[0].shape[0], x.shape[0])
+    if len(lengths := {x.shape[0] for x in inputs}) != 1:
+        raise FusecError(f"the scanned inputs have the lengths {sorted(lengths, key=str)}")
+    (length,) = lengths
+
+    def step(number: Index, *carried: Tensor) -> Sequence[Tensor]:
+        if length == 0:
+            return body(*carried, *(c.builder.fill(0, x.dtype, x.shape[1:]) for x in inputs))
+        return body(*carried, *(picked(x, 0, number) for x in inputs))
+
+    build = partial(loops.scan, c.builder, length, states, partial(_nested, c, step, count=length))
+    if not _is_short(length) and (results := _in_ir(c, build)):
+        return results
+    return _unrolled(c, step, states, True, lambda number, *_: number < c.sizes.fix(length))
+
+
+def ordered(x: Tensor, is_reversed: object) -> Tensor:
+    """Returns the tensor, or its reverse along the first axis."""
+    return x.apply(Flip, axes=(0,)) if is_reversed else x
 
 
 @converts("Scan")
@@ -113,12 +197,12 @@ def scan(
     given = zip(
         operands[count:], scan_input_axes or zeros, scan_input_directions or zeros, strict=False
     )
-    scanned = [steps.ordered(moved(x, axis_of(x, axis), 0), back) for x, axis, back in given]
-    results = steps.scan(c, body, operands[:count], scanned)
+    inputs = [ordered(moved(x, axis_of(x, axis), 0), back) for x, axis, back in given]
+    results = scanned(c, body, operands[:count], inputs)
     made = zip(
         results[count:], scan_output_axes or zeros, scan_output_directions or zeros, strict=False
     )
-    stacks = (moved(steps.ordered(x, back), 0, axis_of(x, axis)) for x, axis, back in made)
+    stacks = (moved(ordered(x, back), 0, axis_of(x, axis)) for x, axis, back in made)
     return [*results[:count], *stacks]
 
 

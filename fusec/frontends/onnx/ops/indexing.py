@@ -1,20 +1,16 @@
 """Ops that take positions from a tensor."""
 
 from collections.abc import Sequence
-from functools import partial
 
-import numpy as np
-
-from fusec.dialects.dtypes import F64, I64, U64
+from fusec.dialects.dtypes import BOOL, F64, I64, U64
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import compaction
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph import reductions, scatters
-from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.moves import coordinates, picked, replaced, stacked, taken
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.index import product
-from fusec.dialects.tensors import dense_strides
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.registry import axis_of, converts
 
@@ -57,44 +53,22 @@ def gather_nd(c: Context, x: Tensor, tuples: Tensor, *, batch_dims: int = 0) -> 
     return x.apply(Gather, *batches, *columns)
 
 
-def _overwritten(c: Context, rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
-    """Where the positions are constant, so is the update that each row ends with."""
-    count, known = rows.shape[0], c.known(targets)
-    if not isinstance(count, int) or known is None or known.dtype == object:
-        return scatters.overwritten(rows, targets, updates)
-    writers = np.full(count, -1)
-    np.maximum.at(writers, known, np.arange(known.size))
-    return scatters.written(rows, c.constant(writers), updates)
-
-
-def _multiplied(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
-    hits = targets.along(1, 3).equals(rows.positions(0, I64).reshape((rows.shape[0], 1, 1)))
-    return rows * select(hits, updates, 1).reduce(reductions.Prod, [1], False)
-
-
-def _averaged(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
-    wide = {"f": F64, "u": U64}.get(rows.dtype.kind, I64)
-    own, new = (rows.builder.fill(1, wide, (x.shape[0], 1)) for x in (rows, updates))
-    totals = scatters.added(rows.cast(wide), targets, updates)
-    counts = scatters.added(own, targets, new)
-    return totals.apply(ew.Div if wide.is_float else ew.FloorDiv, counts).cast(rows.dtype)
-
-
 def _scatter(c: Context, x: Tensor, at: Sequence[Tensor], updates: Tensor, how: str) -> Tensor:
     """`x[*at] = updates`, where the positions broadcast."""
     rest = x.shape[len(at) :]
     outer = updates.shape[: updates.rank - len(rest)]
     c.sizes.match(rest, updates.shape[len(outer) :])
     c.sizes.align(outer, *(each.shape for each in at))
-    ways: dict[str, scatters.Combine] = {
-        "none": partial(_overwritten, c),
-        "add": scatters.added,
-        "max": scatters.raised,
-        "min": scatters.lowered,
-        "mul": _multiplied,
-        "mean": _averaged,
-    }
-    return scatters.scattered(x, at, updates, ways[how])
+    if not at:
+        return picked(_scatter(c, stacked([x], 0), [c.builder.fill(0, I64)], updates, how), 0, 0)
+    if how != "mean":
+        combine = "replace" if how == "none" else how
+        return x.apply(Scatter, updates, at[0].broadcast_to(outer), *at[1:], combine=combine)
+    wide = {"f": F64, "u": U64}.get(x.dtype.kind, I64)
+    totals = _scatter(c, x.cast(wide), at, updates.cast(wide), "add")
+    own, new = (c.builder.fill(1, wide, each.shape) for each in (x, updates))
+    counts = _scatter(c, own, at, new, "add")
+    return totals.apply(ew.Div if wide.is_float else ew.FloorDiv, counts).cast(x.dtype)
 
 
 @converts("ScatterElements", "Scatter")
@@ -170,23 +144,20 @@ def max_unpool(
     return _scatter(c, zeros, [positions], x, "none").reshape(shape)
 
 
-def _true_positions(c: Context, flags: Tensor) -> Tensor:
-    """Flat ones. Their count is a size, so each goes to the place that a running count gives it."""
-    flags = flags.reshape([flags.spec.size])
-    if flags.shape != (0,) and (count := c.scalar(flags.cast(I64).sum([0]))) != 0:
-        places = (flags.cast(I64).apply(reductions.CumSum) - 1).apply(ew.Maximum, 0)
-        return select(flags, c.iota(flags.shape[0]), 0).apply(ScatterAdd, places, length=count)
-    return c.iota(0)
+def _true_positions(c: Context, x: Tensor) -> Tensor:
+    """Returns the row-major positions of the elements that are not 0."""
+
+    def build() -> Tensor:
+        mask = x.cast(BOOL)
+        count = 0 if 0 in x.shape else c.indices(compaction.count_true(mask))[0]
+        return compaction.true_positions(mask, count)
+
+    return c.conformed(c.once(("nonzero", x.value), build))
 
 
 @converts("NonZero")
 def nonzero(c: Context, x: Tensor) -> Tensor:
-    flat = _true_positions(c, x.apply(ew.NotEqual, 0))
-    rows = [
-        flat.apply(ew.FloorDiv, stride).apply(ew.Remainder, size)
-        for size, stride in zip(x.shape, dense_strides(x.shape), strict=True)
-    ]
-    return stacked(rows, 0) if rows else c.builder.fill(0, I64, (0, *flat.shape))
+    return compaction.unraveled(_true_positions(c, x), x.shape)
 
 
 @converts("Compress")

@@ -78,7 +78,7 @@ def _row_norm(
     epsilon: float,
 ) -> Tensor:
     axis = axis_of(x, axis)
-    c.aligned(x, *weights)
+    c.sizes.align(x.shape, *(w.shape for w in weights))
     if all(w.shape == x.shape[axis:] and w.dtype is x.dtype for w in weights):
         return x.apply(op_class, *weights, axis=axis, epsilon=epsilon)
     y = x.widen().apply(op_class, axis=axis, epsilon=epsilon)

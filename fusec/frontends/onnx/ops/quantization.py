@@ -30,7 +30,8 @@ def spread(c: Context, values: Tensor, x: Tensor, axis: int, block_size: int = 0
         values = narrowed(whole, axis, 0, x.shape[axis])
     elif values.rank == 1:
         values = values.along(axis, x.rank)
-    return c.aligned(x, values)[1]
+    c.sizes.align(x.shape, values.shape)
+    return values
 
 
 def centered(c: Context, x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:

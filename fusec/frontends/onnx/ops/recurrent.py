@@ -11,7 +11,7 @@ from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.moves import moved, narrowed, picked, stacked, swapped
 from fusec.dialects.nn.activations import Relu, Sigmoid, Softplus
 from fusec.frontends.onnx.context import Context
-from fusec.frontends.onnx.ops import elementwise, steps
+from fusec.frontends.onnx.ops import control, elementwise
 from fusec.frontends.onnx.ops.linear import matmul
 from fusec.frontends.onnx.ops.registry import converts
 
@@ -134,15 +134,15 @@ def _layer(
         gates = matmul(c, rounded(x.widen()), swapped(picked(weights.widen(), 0, number)))
         gates = gates + narrowed(bias, 0, 0, width)
         states = [picked(s.widen(), layout, number) if s else zeros for s in initial]
-        c.aligned(zeros, *states)
+        c.sizes.align(zeros.shape, *(each.shape for each in states))
         states = [each.broadcast_to(zeros.shape) for each in states]
         scanned = [gates]
         if lengths is not None:
-            c.aligned(zeros, lengths.along(0, 2))
+            c.sizes.align(zeros.shape[:1], lengths.shape)
             scanned.append(c.iota(x.shape[0], lengths.dtype).along(0, 3) < lengths.along(1, 3))
-        scanned = [steps.ordered(each, is_reversed) for each in scanned]
-        *states, outputs = steps.scan(c, partial(step, own), states, scanned)
-        passes.append([moved(steps.ordered(outputs, is_reversed), 0, layout), *states])
+        scanned = [control.ordered(each, is_reversed) for each in scanned]
+        *states, outputs = control.scanned(c, partial(step, own), states, scanned)
+        passes.append([moved(control.ordered(outputs, is_reversed), 0, layout), *states])
     every, *last = zip(*passes, strict=True)
     results = stacked(every, 1 + layout), *(stacked(parts, layout) for parts in last)
     return [result.cast(x.dtype) for result in results]

@@ -12,10 +12,11 @@ import numpy as np
 from fusec.dialects.dtypes import BOOL, F32, F64, I64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.moves import picked, replaced, taken
-from fusec.dialects.index import Expr, Index
+from fusec.dialects.index import Expr, Index, exact_quotient
 from fusec.dialects.limits import require_within
 from fusec.dialects.tensors import normalize_axes
 from fusec.frontends.onnx.context import Context
@@ -91,6 +92,14 @@ def _scaled_length(c: Context, old: Index, scale: float) -> Index:
     above, below = scale.as_integer_ratio()
     if isinstance(old, Expr) and below <= 64:
         return old * above // below
+    if c.sizes.is_bound(old):
+        parts = round(1 / scale)
+        is_reciprocal = parts > 1 and scale == np.float32(1 / parts) and scale * parts >= 1
+        if is_reciprocal and (quotient := exact_quotient(old, parts)) is not None:
+            message = "an axis that is resized by this scale is past the limit of 2^24 elements"
+            flow.require(c.builder, (1 << 24) - old, message)
+            return quotient
+        return flow.size_from(c.builder.fill(old, F32) * scale)
     return int(np.float32(scale) * np.float32(c.sizes.fix(old)))
 
 

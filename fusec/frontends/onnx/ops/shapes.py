@@ -1,10 +1,12 @@
-"""Ops that rearrange a tensor by rules that are known at compile time."""
+"""Ops that rearrange a tensor by its shape, or by lists of sizes."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from fusec.dialects.dtypes import BOOL
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat, Pad
 from fusec.dialects.graph.moves import narrowed, replaced, taken, tiled
@@ -18,13 +20,36 @@ ENDLESS = (1 << 31) - 1
 """Exporters write "to the end" as a bound at least this far away."""
 
 
+def _sizes_from_data(c: Context, x: Tensor, given: list[Index], allows_zero: bool) -> list[Index]:
+    """Names the sizes of a reshape, of which those from data may turn out to be 0 or -1."""
+    solver, sizes = c.sizes, list(given)
+    open_axes = [a for a, n in enumerate(given) if solver.is_bound(n) and not solver.proves(n)]
+    for axis in open_axes:
+        flow.require(c.builder, given[axis] + 1, "a size cannot be less than -1")
+        magnitude = solver.named(solver.maximum(given[axis], -given[axis]))
+        is_copied = axis < x.rank and not allows_zero
+        copied = solver.if_negative(magnitude - 1, x.shape[axis], magnitude) if is_copied else None
+        sizes[axis] = magnitude if copied is None else solver.named(copied)
+    if -1 not in given:
+        rest = solver.named(x.spec.size // product(sizes))
+        for axis in open_axes:
+            is_inferred = solver.named(solver.if_negative(given[axis], 1, 0))
+            sizes[axis] = solver.named(sizes[axis] + is_inferred * (rest - sizes[axis]))
+    return sizes
+
+
 @converts("Reshape")
 def reshape(c: Context, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    sizes = c.indices(shape)
+    sizes = c.offsets(shape)
     sizes = [x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(sizes)]
+    if any(c.sizes.is_bound(n) and not c.sizes.proves(n) for n in sizes):
+        sizes = _sizes_from_data(c, x, sizes, bool(allowzero))
     if sizes.count(-1) == 1:
         sizes[sizes.index(-1)] = c.sizes.divide(x.spec.size, -product(sizes))
-    c.sizes.unify(x.spec.size, product(sizes))
+    if (total := product(sizes)) != x.spec.size and c.sizes.is_local(x.spec.size - total):
+        flow.require_equal(c.builder, x.spec.size, total, "the new shape does not fit the elements")
+        x = narrowed(x.reshape([x.spec.size]), 0, 0, total)
+    c.sizes.unify(x.spec.size, total)
     return x.reshape(sizes)
 
 
@@ -59,9 +84,8 @@ def transpose(c: Context, x: Tensor, *, perm: Sequence[int] | None = None) -> Te
 
 @converts("Expand")
 def expand(c: Context, x: Tensor, shape: Tensor) -> Tensor:
-    sizes = tuple(c.indices(shape))
-    c.sizes.align(x.shape, sizes)
-    return x.broadcast_to(broadcast_shapes(x.shape, sizes))
+    x, wanted = c.aligned(x, c.builder.fill(False, BOOL, tuple(c.indices(shape))))
+    return x.broadcast_to(broadcast_shapes(x.shape, wanted.shape))
 
 
 @converts("Tile")
@@ -83,7 +107,7 @@ def concat(c: Context, *parts: Tensor, axis: int) -> Tensor:
 def cut(c: Context, x: Tensor, axis: int, lengths: Sequence[Index]) -> list[Tensor]:
     *starts, total = accumulate(lengths, initial=0)
     c.sizes.unify(total, x.shape[axis])
-    if total != x.shape[axis]:
+    if total != x.shape[axis] and not c.sizes.is_local(total - x.shape[axis]):
         raise FusecError(f"parts of {list(lengths)} do not make up axis {axis} of {x.spec}")
     return [narrowed(x, axis, start, n) for start, n in zip(starts, lengths, strict=True)]
 
@@ -107,16 +131,19 @@ def split(
 
 def _bound(c: Context, at: Index, size: Index, low: int, high: Index) -> Index:
     """A slice's start or end, counted from the front and clamped."""
+    if isinstance(size, Expr) and isinstance(at, int) and abs(at) >= ENDLESS:
+        return high if at > 0 else low
+    if c.sizes.is_bound(at, size):
+        at = c.sizes.minimum(c.sizes.maximum(c.sizes.if_negative(at, size, 0) + at, low), high)
+        return c.sizes.named(at) if low == 0 and high == size else c.sizes.named(at + 1) - 1
     if isinstance(at, Expr):
         # These are rarely meant to be clamped, and the slice checks that they need not be.
         if max(at.terms.values()) < 0:
-            at = at + size if c.sizes.holds(-1 - at, checked=True) else at
-        elif not c.sizes.holds(at, checked=True):
+            at = at + size if c.sizes.holds(-1 - at, is_usual=True) else at
+        elif not c.sizes.holds(at, is_usual=True):
             at = at + size
-        at = at if c.sizes.holds(at - low, checked=True) else low
-        return at if c.sizes.holds(high - at, checked=True) else high
-    if isinstance(size, Expr) and abs(at) >= ENDLESS:
-        return high if at > 0 else low
+        at = at if c.sizes.holds(at - low, is_usual=True) else low
+        return at if c.sizes.holds(high - at, is_usual=True) else high
     if at in (0, -1) or (at == 1 and high == size):
         return at + size if at < 0 else at  # Only an empty axis lacks these.
     return c.sizes.maximum(at + size, low) if at < 0 else c.sizes.minimum(at, high)
@@ -131,7 +158,7 @@ def slice_(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    firsts, lasts = c.indices(starts), c.indices(ends)
+    firsts, lasts = c.offsets(starts), c.offsets(ends)
     chosen = normalize_axes(range(len(firsts)) if axes is None else c.integers(axes), x.rank)
     strides = [1] * len(firsts) if steps is None else c.integers(steps)
     start: list[Index] = [0] * x.rank
@@ -146,7 +173,9 @@ def slice_(
         first = _bound(c, first, length, 0, high)
         last = _bound(c, last, length, 0 if by > 0 else -1, high)
         distance = last - first if by > 0 else first - last
-        if length == 0 or not c.sizes.holds(distance, checked=True):
+        if c.sizes.is_bound(distance):
+            distance = c.sizes.named(c.sizes.maximum(distance, 0))
+        if length == 0 or not c.sizes.holds(distance, is_usual=True):
             first, distance = 0, 0
         by = max(min(by, ENDLESS), -ENDLESS)
         start[axis], size[axis], step[axis] = first, ceildiv(distance, abs(by)), by
@@ -166,6 +195,17 @@ def _margin(c: Context, x: Tensor, axis: int, first: Index, width: Index, mode: 
     return taken(x, axis, at, clamp=True)
 
 
+def _added(c: Context, width: Index) -> Index:
+    if c.sizes.is_bound(width):
+        return c.sizes.named(c.sizes.maximum(width, 0))
+    return width if c.sizes.holds(width, is_usual=True) else 0
+
+
+def _removed(c: Context, width: Index) -> Index:
+    """Returns how many elements a width of padding cuts off, which it does if it is negative."""
+    return _added(c, -width) if c.sizes.is_bound(width) else _added(c, width) - width
+
+
 @converts("Pad")
 def pad(
     c: Context,
@@ -177,13 +217,13 @@ def pad(
     mode: str = "constant",
 ) -> Tensor:
     chosen = normalize_axes(range(x.rank) if axes is None else c.integers(axes), x.rank)
-    widths = c.indices(pads)
+    widths = c.offsets(pads)
     before: list[Index] = [0] * x.rank
     after: list[Index] = [0] * x.rank
     cuts: list[tuple[int, Index, Index]] = []
     for axis, *pair in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
-        low, high = (0 if c.sizes.holds(width, checked=True) else -width for width in pair)
-        before[axis], after[axis] = pair[0] + low, pair[1] + high
+        before[axis], after[axis] = (_added(c, width) for width in pair)
+        low, high = (_removed(c, width) for width in pair)
         cuts.append((axis, low, low + high))
     if mode == "constant":
         filler = 0 if value is None or value.spec.size == 0 else value.reshape(())

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import BY_NUMPY_NAME, I64, U32
+from fusec.dialects.dtypes import BY_NUMPY_NAME, F64, I64, U32
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.moves import above_diagonal, picked
 from fusec.dialects.index import Expr, Index, ceildiv
@@ -18,6 +19,7 @@ from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import ELEMENT_TYPES, Unsupported, Weight, element_type
 from fusec.frontends.onnx.ops.registry import converts
+from fusec.frontends.onnx.statics import Unknown
 
 
 @converts("Constant")
@@ -74,29 +76,45 @@ def random_normal_like(c: Context, x: Tensor, *, dtype: int = 0, **moments: floa
     return random_normal(c, shape=x.shape, dtype=code, **moments)
 
 
-def _whole(number: Index | float) -> Index | None:
+def _whole(number: Any) -> Any:
+    """Returns a number or a size as an `Index`, or None if it is not one."""
     if isinstance(number, float):
         return int(number) if number.is_integer() else None
-    return number
+    return None if isinstance(number, Unknown) else number
+
+
+def _range_length(c: Context, start: Tensor, limit: Tensor, delta: Tensor) -> Index:
+    if c.known(delta) is None:
+        has_step = flow.size_from(delta.apply(ew.NotEqual, 0))
+        flow.require(c.builder, has_step - 1, "the step cannot be 0")
+    if start.dtype.is_float:
+        count = ((limit - start).cast(F64) / delta.cast(F64)).apply(ew.Ceil)
+    else:
+        count = -(start.cast(I64) - limit.cast(I64)).apply(ew.FloorDiv, delta.cast(I64))
+    return flow.size_from(count.apply(ew.Maximum, 0))
 
 
 @converts("Range")
 def arange(
     c: Context, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
 ) -> Tensor:
-    if (step := c.number(delta)) == 0:
+    first, last, step = map(c.scalar, (start, limit, delta))
+    if step == 0:
         raise FusecError("the step cannot be 0")
-    first, last, whole_step = map(_whole, (c.scalar(start), c.scalar(limit), step))
-    if first is None or last is None or whole_step is None:
-        count: Index = max(math.ceil((c.number(limit) - c.number(start)) / step), 0)
+    dtype, operands = start.dtype, [x.widen().reshape(()) for x in (start, limit, delta)]
+    if all(isinstance(each, int | float) for each in (first, last, step)) and dtype.is_float:
+        count: Index = max(math.ceil((last - first) / step), 0)
+    elif None in (whole := [*map(_whole, (first, last, step))]) or isinstance(step, Expr):
+        count = c.once(("range", first, last, step), lambda: _range_length(c, *operands))
     else:
-        distance = last - first if step > 0 else first - last
-        is_any = c.sizes.holds(distance, checked=isinstance(distance, Expr))
+        distance = whole[1] - whole[0] if step > 0 else whole[0] - whole[1]
+        if c.sizes.is_bound(distance):
+            distance = c.sizes.named(c.sizes.maximum(distance, 0))
+        is_any = c.sizes.holds(distance, is_usual=True)
         count = ceildiv(distance, abs(int(step))) if is_any else 0
-    values = c.iota(count, start.dtype.working)
-    if step != 1:
-        values = values * step
-    return (values if first == 0 else values + start.widen().reshape(())).cast(start.dtype)
+    values = c.iota(c.sizes.resolved(count), dtype.working)
+    values = values if step == 1 else values * operands[2]
+    return (values if first == 0 else values + operands[0]).cast(dtype)
 
 
 @converts("EyeLike")
@@ -112,7 +130,7 @@ def triangle(c: Context, x: Tensor, k: Tensor | None = None, *, upper: int = 1) 
 
 @converts("OneHot")
 def one_hot(c: Context, labels: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    count = c.scalar(depth) if depth.dtype.is_integer else int(c.number(depth))
+    (count,) = c.indices(depth.cast(I64))
     labels = labels.cast(I64)
     labels = select(labels < 0, labels + count, labels)
     off, on = (picked(values, 0, at) for at in (0, 1))

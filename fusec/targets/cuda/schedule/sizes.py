@@ -44,7 +44,7 @@ class KernelSizes:
 
     def units(self, size: Index, unit: int) -> range | None:
         """How many whole units the size is sure to fill, up to how many it may touch."""
-        examples = [sizes.example(value) for sizes, value in self._each(size)]
+        examples = [sizes.hinted(value) for sizes, value in self._each(size)]
         known = [example for example in examples if example is not None]
         if len(known) < len(examples):
             return None

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fusec.api.onnx.session import InferenceSession, has_gpu
 from fusec.dialects.errors import FusecError
 from fusec.frontends.onnx import reader  # First, as it says how to install onnx.
-from fusec.frontends.onnx.session import InferenceSession, has_gpu
 
 # isort: split
 import onnx

@@ -1,6 +1,5 @@
 """`fusec.onnx.InferenceSession`."""
 
-import itertools
 import os
 import threading
 import warnings
@@ -10,31 +9,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from fusec.api.compiled import CompiledFunction, PickledGraph, as_tuple, check_target, load_function
+from fusec.api.onnx.feeds import checked_feeds
+from fusec.api.onnx.forms import Form
+from fusec.api.onnx.stored import StoredForm
 from fusec.api.saved import is_saved
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, return_op
+from fusec.dialects.graph import noise
 from fusec.dialects.tensors import spec_of
 from fusec.explain.report import Report
-from fusec.frontends.onnx.feeds import checked_feeds
-from fusec.frontends.onnx.looping import LoopingFunction
-from fusec.frontends.onnx.model import Metadata, Model, Port
-from fusec.frontends.onnx.observations import Call
+from fusec.frontends.onnx.files import ModelFiles
+from fusec.frontends.onnx.model import Interface, Metadata, Model, Port
 from fusec.frontends.onnx.sizes import NeedsFeeds
-from fusec.frontends.onnx.variant import Import, Variant
 from fusec.fusion.engine.policy import Policy
 from fusec.progress import progress
 from fusec.runtime.cuda import devices
 from fusec.targets.cpu.engine import compile_lock
 from fusec.transforms.place import check_choices
 
-MOST_VARIANTS = 32
+MOST_FORMS = 32
 PROVIDERS = {"CPUExecutionProvider": "cpu", "CUDAExecutionProvider": "cuda"}
 
 
@@ -85,71 +84,87 @@ class InferenceSession:
         disabled_optimizers: Any = None,
         enable_fallback: Any = None,
     ) -> None:
-        self._options, self._metadata = sess_options, Metadata()
+        self._options = sess_options
         self.target = target or _target_of(providers)
         check_target(self.target)
         check_choices(placement)
-        self._variant = partial(Variant, policy=policy, target=self.target, placement={**placement})
-        self._model: Model | None = None
-        self._runs = itertools.count()
-        self._import: Callable[[Call | None], Import] | None = None
-        self.general: Variant | None = None
+        self._compile = partial(
+            CompiledFunction, policy=policy, target=self.target, placement={**placement}
+        )
+        self._model: Model | ModelFiles | None = None
+        """What further forms are imported from. Files are read only once that is needed."""
+        self._seeds = noise.new_series()
+        self.general: Form | None = None
         """The model with symbolic sizes, unless it cannot be imported without feeds."""
-        if isinstance(path_or_bytes, str | os.PathLike) and is_saved(Path(path_or_bytes)):
-            self._open_function(load_function(Path(path_or_bytes)))
-        elif isinstance(path_or_bytes, ModuleOp):
-            self._open_function(load_function(path_or_bytes))
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        if isinstance(path_or_bytes, ModuleOp) or (is_path and is_saved(Path(path_or_bytes))):
+            self._open_function(load_function(Path(path_or_bytes) if is_path else path_or_bytes))
+        elif is_path:
+            self._open_files(ModelFiles(Path(path_or_bytes)))
         else:
-            self._open_model(path_or_bytes)
-        self._variants: list[Variant] = [self.general] if self.general else []
+            self._open_in_memory(path_or_bytes)
+        self._forms: list[Form] = [self.general] if self.general else []
         """The general one, then the newest. Other threads read the list, so it is only replaced."""
-        self._positions = {port.name: at for at, port in enumerate(self._outputs)}
+        self._positions = {port.name: at for at, port in enumerate(self._interface.outputs)}
 
     def _open_function(self, function: FuncOp) -> None:
-        self._name = "the model"
-        self._inputs = _ports(argument_names(function), function.args)
-        self._overridable: list[Port] = []
-        self._outputs = _ports(result_names(function), return_op(function).operands)
-        self.general = self._variant(Import(function))
+        inputs = _ports(argument_names(function), function.args)
+        outputs = _ports(result_names(function), return_op(function).operands)
+        self._name, self._interface = "the model", Interface(inputs, [], outputs, Metadata())
+        self.general = Form(self._compile(function))
 
-    def _open_model(self, source: object) -> None:
-        from fusec.frontends.onnx.importer import import_for
-        from fusec.frontends.onnx.reader import read_model
+    def _open_files(self, files: ModelFiles) -> None:
+        self._name, self._model = str(files.path), files
+        stored = StoredForm(files, self._compile, self._compile.keywords)
+        if (found := stored.read()) is not None:
+            self._interface, self.general = found[0], Form(found[1])
+            return
+        self._interface = self._read(files).interface
+        self._import_general(partial(stored.compile_and_write, self._interface))
 
-        model = self._model = source if isinstance(source, Model) else read_model(source)
-        self._name, self._inputs, self._outputs = model.name, model.inputs, model.outputs
-        self._overridable, self._metadata = model.overridable, model.metadata
-        self._import = partial(import_for, model, keeps_loops=self.target == "cpu")
-        with suppress(NeedsFeeds), progress(f"reading {model.name}"):
-            self.general = self._variant(self._import(None))
-        # From a file, weights are read again when they are needed. These would be kept for that.
-        if not isinstance(source, str | os.PathLike) and self._has_one_form():
-            self._model = self._import = None
-
-    def _has_one_form(self) -> bool:
-        if self.general is None or isinstance(self.general.compiled, LoopingFunction):
-            return False
+    def _open_in_memory(self, source: object) -> None:
+        model = self._read(source)
+        self._name, self._interface = model.name, model.interface
+        self._import_general(self._compile)
         # The import's own sizes will not do: it may have fixed one that the model leaves open.
-        is_fixed = all(type(dim) is int for port in self._inputs for dim in port.shape)
-        return is_fixed and not self._overridable
+        is_fixed = all(type(dim) is int for port in model.inputs for dim in port.shape)
+        if self.general is not None and is_fixed and not model.overridable:
+            self._model = None  # No other form is needed, so the original weights can go.
+
+    def _read(self, source: object) -> Model:
+        from fusec.frontends.onnx.reader import read_model  # Only this needs onnx.
+
+        self._model = model = source if isinstance(source, Model) else read_model(source)
+        return model
+
+    def _import_general(self, build: Callable[[FuncOp], CompiledFunction]) -> None:
+        with suppress(NeedsFeeds), progress(f"reading {self._name}"):
+            self.general = self._imported(None, build)
+
+    def _imported(
+        self, feeds: Mapping[str, Array] | None, build: Callable[[FuncOp], CompiledFunction]
+    ) -> Form:
+        from fusec.frontends.onnx.importer import import_for
+
+        imported = import_for(self._read(self._model), feeds)
+        return Form(build(imported.function), imported.static_inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        reopen = partial(InferenceSession, **self._variant.keywords)
+        reopen = partial(InferenceSession, **self._compile.keywords)
         if self._model is not None:
-            return reopen, (self._model,)
+            return reopen, (self._read(self._model),)
         # Its ops are placed already.
-        graph = PickledGraph(self._variants[0].compiled)
-        described = {name: vars(self)[name] for name in ("_inputs", "_outputs", "_metadata")}
-        return partial(reopen, placement={}), (graph,), described
+        graph = PickledGraph(self._forms[0].compiled)
+        return partial(reopen, placement={}), (graph,), {"_interface": self._interface}
 
     def get_inputs(self) -> list[Port]:
-        return list(self._inputs)
+        return list(self._interface.inputs)
 
     def get_outputs(self) -> list[Port]:
-        return list(self._outputs)
+        return list(self._interface.outputs)
 
     def get_overridable_initializers(self) -> list[Port]:
-        return list(self._overridable)
+        return list(self._interface.overridable)
 
     def get_providers(self) -> list[str]:
         return [name for name, target in PROVIDERS.items() if target == self.target]
@@ -166,7 +181,7 @@ class InferenceSession:
         return self._options
 
     def get_modelmeta(self) -> Metadata:
-        return self._metadata
+        return self._interface.metadata
 
     def run_async(
         self,
@@ -194,13 +209,18 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Array]:
         """The named outputs, or all of them."""
-        for variant in self._variants:
-            if (results := variant.run_if_planned(input_feed)) is not None:
+        for form in self._forms:
+            if form.draws_noise:
+                with noise.drawn_from(self._seeds):
+                    results = form.run_if_planned(input_feed)
+            else:
+                results = form.run_if_planned(input_feed)
+            if results is not None:
                 break
         else:
-            self._select(output_names, self._outputs)
-            with progress(f"compiling {self._name}"):
-                compiled, arguments = self.compiled_for(input_feed, next(self._runs))
+            self._select(output_names, self._interface.outputs)
+            with progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):
+                compiled, arguments = self.compiled_for(input_feed)
                 results = list(as_tuple(compiled(*arguments)))
         return self._select(output_names, results) if output_names else results
 
@@ -211,27 +231,20 @@ class InferenceSession:
             known = ", ".join(map(repr, self._positions))
             raise FusecError(f"{names!r} is not a list of outputs (there are: {known})") from None
 
-    def _new_variant(self, imported: Import) -> Variant:
-        variant = self._variant(imported)
-        others = [each for each in self._variants if each is not self.general]
-        self._variants = [*filter(None, [self.general]), variant, *others][:MOST_VARIANTS]
-        return variant
-
-    def compiled_for(
-        self, feeds: Mapping[str, Any], run: int = 0
-    ) -> tuple[CompiledFunction, list[Any]]:
-        """The function that runs these feeds, and its arguments. Seeded noise depends on `run`."""
-        arrays = checked_feeds(feeds, self._inputs, self._overridable, self.target)
-        if self._import is None:
-            (only,) = self._variants
-            return only.compiled, [arrays[name] for name in only.names]
-        seed = np.array([int.from_bytes(os.urandom(7)), run])
-        for variant in self._variants:
-            if (arguments := variant.arguments_for(arrays, seed)) is not None:
-                return variant.compiled, arguments
-        with compile_lock:
-            variant = self._new_variant(self._import(Call(arrays, seed)))
-        return variant.compiled, [*(arrays[name] for name in variant.names), *variant.examples]
+    def compiled_for(self, feeds: Mapping[str, Any]) -> tuple[CompiledFunction, list[Any]]:
+        """Returns the function that runs these feeds, and its arguments."""
+        arrays = checked_feeds(
+            feeds, self._interface.inputs, self._interface.overridable, self.target
+        )
+        for form in self._forms:
+            if self._model is None or form.suits(arrays):
+                break
+        else:
+            with compile_lock:
+                form = self._imported(arrays, self._compile)
+                others = [each for each in self._forms if each is not self.general]
+                self._forms = [*filter(None, [self.general]), form, *others][:MOST_FORMS]
+        return form.compiled, [arrays[name] for name in form.names]
 
     def explain(self, feeds: Mapping[str, Any]) -> Report:
         """What is fused for feeds like these, and why the rest is not."""

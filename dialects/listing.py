@@ -1,0 +1,72 @@
+"""Ops as nested tuples, which can be pickled, and are several times quicker to read than text."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.dialects.func import Func
+from xdsl.dialects.scf import Scf
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+
+from fusec._private.xdsl import append, new_op
+from fusec.dialects.fused import FUSED
+from fusec.dialects.graph import GRAPH
+from fusec.dialects.graph.parameters import Parameter
+from fusec.dialects.literals import LiteralAttr
+from fusec.dialects.nn import NN
+
+OPS = {op.name: op for dialect in (Func, Scf, GRAPH, NN, FUSED) for op in dialect.operations}
+"""The ops that a listing may hold, by name."""
+
+
+class Listing(NamedTuple):
+    name: str
+    operands: list[int]
+    """The number of each operand, among the values in the order of their definitions."""
+    types: list[Attribute]
+    properties: Mapping[str, Attribute]
+    attributes: Mapping[str, Attribute]
+    location: LocationAttr
+    regions: "list[list[tuple[list[Attribute], list[Listing]]]]"
+    """The argument types and the ops of each block of each region."""
+
+
+def listed(root: Operation) -> Listing:
+    """Returns an op that has no operands as a listing, in which parameters have no values."""
+    numbers: dict[SSAValue, int] = {}
+
+    def list_block(block: Block) -> tuple[list[Attribute], list[Listing]]:
+        for argument in block.args:
+            numbers[argument] = len(numbers)
+        return [*block.arg_types], [*map(list_op, block.ops)]
+
+    def list_op(op: Operation) -> Listing:
+        operands, types = [numbers[x] for x in op.operands], [x.type for x in op.results]
+        for result in op.results:
+            numbers[result] = len(numbers)
+        stated = {"key": LiteralAttr(str(op.key))} if isinstance(op, Parameter) else op.properties
+        regions = [[*map(list_block, region.blocks)] for region in op.regions]
+        return Listing(op.name, operands, types, stated, op.attributes, op.location, regions)
+
+    return list_op(root)
+
+
+def built(root: Listing) -> Operation:
+    values: list[SSAValue] = []
+
+    def build_block(types: list[Attribute], ops: list[Listing]) -> Block:
+        values.extend((block := Block(arg_types=types)).args)
+        for each in ops:
+            append(block, build_op(each))
+        return block
+
+    def build_op(listing: Listing) -> Operation:
+        name, operands, types, properties, attributes, location, regions = listing
+        op = new_op(OPS[name], [values[number] for number in operands], types, properties)
+        op.attributes, op.location = {**attributes}, location
+        values.extend(op.results)
+        for blocks in regions:
+            op.add_region(Region([build_block(*block) for block in blocks]))
+        return op
+
+    return build_op(root)

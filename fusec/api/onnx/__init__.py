@@ -1,0 +1,1 @@
+"""ONNX sessions, and the back end that the onnx package calls."""

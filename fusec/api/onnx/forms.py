@@ -1,0 +1,53 @@
+"""A form is a model compiled for the feeds that meet some conditions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fusec.api.compiled import CompiledFunction, example_of
+from fusec.dialects.dtypes import Array
+from fusec.dialects.errors import FusecError
+from fusec.dialects.function import argument_names
+from fusec.dialects.graph.control import CallHost
+
+
+def _same(value: Any, expected: Array) -> bool:
+    is_alike = isinstance(value, np.ndarray) and value.shape == expected.shape
+    return is_alike and value.tobytes() == expected.tobytes()
+
+
+class Form:
+    """The function's own types and preconditions say which sizes it is for."""
+
+    def __init__(self, compiled: CompiledFunction, static_inputs: Mapping[str, Array] = {}) -> None:
+        self.compiled, self.static_inputs = compiled, static_inputs
+        function = compiled.executable.function
+        self.names = argument_names(function)
+        self.draws_noise = any(isinstance(op, CallHost) for op in function.body.ops)
+
+    def _arguments(self, feeds: Mapping[str, Any]) -> list[Any] | None:
+        try:
+            arguments = [feeds[name] for name in self.names]
+        except (KeyError, TypeError):
+            return None
+        for name, value in self.static_inputs.items():
+            if not _same(feeds[name], value):
+                return None
+        return arguments if len(arguments) == len(feeds) else None
+
+    def suits(self, feeds: Mapping[str, Any]) -> bool:
+        if (arguments := self._arguments(feeds)) is None:
+            return False
+        try:
+            sizes = self.compiled.executable.bind([*map(example_of, arguments)])
+        except FusecError:
+            return False
+        return all(sizes.values())
+
+    def run_if_planned(self, feeds: Mapping[str, Any]) -> list[Any] | None:
+        """Returns None unless the feeds suit, and arrays of their layout have been run before."""
+        arguments = self._arguments(feeds)
+        if arguments is None or (result := self.compiled.run_planned(*arguments)) is None:
+            return None
+        return list(result) if type(result) is tuple else [result]

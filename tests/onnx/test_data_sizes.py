@@ -1,0 +1,128 @@
+"""Shapes, bounds and counts that come from data. One form serves all their values."""
+
+import itertools
+
+import numpy as np
+import pytest
+from onnx_models import check, check_one_form, model
+
+import fusec
+
+
+def test_every_way_to_spell_a_new_shape(normal):
+    source = model("g (float[n, 6] x, int64[3] shape) => (float[] y) { y = Reshape(x, shape) }")
+    shapes = [(2, 2, 3), (0, -1, 2), (-1, 0, 1), (1, 12, 1), (0, 0, -1)]
+    session = check_one_form(source, *({"x": normal(2, 6), "shape": np.array(s)} for s in shapes))
+    for shape in [(5, 1, 1), (-1, 5, 1), (-2, 1, 6), (-1, -1, 2)]:
+        with pytest.raises(fusec.FusecError, match="Reshape node 'y'"):
+            session.run(None, {"x": normal(2, 6), "shape": np.array(shape)})
+
+
+def test_the_fixed_sizes_of_a_shape_stay_fixed(normal):
+    text = """g (float[n] x, int64[1] rows) => (float[] y) {
+        shape = Concat<axis = 0>(rows, rest)
+        y = Reshape(x, shape)
+    }"""
+    session = check_one_form(model(text, rest=[-1, 2]), {"x": normal(12), "rows": np.array([3])})
+    (result,) = session.general.compiled.executable.function.function_type.outputs
+    assert result.get_shape()[2] == 2
+
+
+@pytest.mark.parametrize("step", [1, 2, -1, -3])
+def test_slice_bounds(step, normal):
+    text = (
+        "g (float[n] x, int64[1] a, int64[1] b) => (float[] y) { y = Slice(x, a, b, zeros, step) }"
+    )
+    bounds = [-(1 << 63), -7, -4, -1, 0, 1, 3, 5, 1 << 62]
+    calls = (
+        {"x": normal(5), "a": np.array([a]), "b": np.array([b])}
+        for a, b in itertools.product(bounds, bounds)
+    )
+    check_one_form(model(text, zeros=[0], step=[step]), *calls)
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge"])
+def test_widths_of_padding(mode, normal):
+    text = (
+        f'g (float[n, 4] x, int64[4] pads) => (float[] y) {{ y = Pad<mode = "{mode}">(x, pads) }}'
+    )
+    widths = [(0, 0, 0, 0), (1, 2, 0, 3), (-1, 0, 2, -1), (2, -1, 0, -2)]
+    check_one_form(model(text), *({"x": normal(3, 4), "pads": np.array(w)} for w in widths))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("int64", np.int64), ("float", np.float32)])
+def test_ranges(name, dtype):
+    text = f"g ({name} a, {name} b, {name} step) => ({name}[] y) {{ y = Range(a, b, step) }}"
+    cases = [(0, 5, 1), (2, 9.5, 2.5), (10, 3, -3), (4, 4, 1), (5, 1, 2)]
+    calls = [dict(zip(["a", "b", "step"], map(np.array, dtype(x)), strict=True)) for x in cases]
+    with pytest.raises(fusec.FusecError, match="the step cannot be 0"):
+        check_one_form(model(text), *calls).run(None, calls[0] | {"step": np.zeros((), dtype)})
+
+
+def test_sizes_from_data_broadcast_even_where_one_is_1():
+    text = """g (float[n] a, float[n] b) => (float[] y) {
+        some = Cast<to = 9>(a)
+        others = Cast<to = 9>(b)
+        left = Compress(a, some)
+        right = Compress(b, others)
+        y = Add(left, right)
+    }"""
+    pairs = [
+        ([1, 0, 2], [0, 3, 4]),
+        ([1, 0, 0], [5, 3, 4]),
+        ([1, 2, 0], [0, 0, 4]),
+        ([0] * 3, [0, 0, 4]),
+    ]
+    session = check_one_form(
+        model(text), *({"a": np.float32(a), "b": np.float32(b)} for a, b in pairs)
+    )
+    with pytest.raises(fusec.FusecError, match="Add node 'y': its inputs do not broadcast"):
+        session.run(None, {"a": np.float32([1, 2, 0]), "b": np.float32([1, 2, 3])})
+
+
+def test_two_counts_that_must_be_equal_are_checked():
+    text = """g (float[n] a, float[n] b) => (float[] y) {
+        left = NonZero(a)
+        right = NonZero(b)
+        both = Concat<axis = 0>(left, right)
+        y = Cast<to = 1>(both)
+    }"""
+    calls = [
+        {"a": np.float32(x), "b": np.float32(x[::-1])} for x in ([1, 0, 0], [1, 2, 0], [0] * 3)
+    ]
+    session = check_one_form(model(text), *calls)
+    with pytest.raises(fusec.FusecError, match="Concat node 'both': two sizes that must be equal"):
+        session.run(None, {"a": np.float32([1, 2, 0]), "b": np.float32([1, 2, 3])})
+
+
+def test_the_best_of_the_scores_that_pass_a_threshold(normal):
+    text = """g (float[n] x) => (float[] best, int64[] where) {
+        passes = Greater(x, zero)
+        kept = Compress(x, passes)
+        count = Shape(kept)
+        k = Min(count, most)
+        best, where = TopK(kept, k)
+    }"""
+    source = model(text, zero=np.float32(0), most=[5])
+    check_one_form(source, *({"x": normal(n)} for n in (40, 6)), {"x": -abs(normal(3))})
+
+
+def test_expanding_tiling_and_splitting(normal):
+    text = """g (float[3, 1] x, int64[2] shape, int64[2] parts) => (float[] a, float[] b) {
+        wide = Expand(x, shape)
+        tiled = Tile(wide, shape)
+        a, b = Split<axis = 1>(tiled, parts)
+    }"""
+    cases = [([1, 2], [1, 3]), ([3, 1], [0, 1]), ([3, 3], [9, 0])]
+    calls = ({"x": normal(3, 1), "shape": np.array(s), "parts": np.array(p)} for s, p in cases)
+    check_one_form(model(text), *calls)
+
+
+def test_an_input_that_lists_axes_has_a_form_for_each_value(normal):
+    source = model("g (float[2, 3] x, int64[1] axes) => (float[] y) { y = ReduceSum(x, axes) }")
+    session = check(source, *({"x": normal(2, 3), "axes": np.array([a])} for a in (0, 1, 0)))
+    assert len(session._forms) == 2
+    feeds = {"x": normal(2, 3), "axes": np.array([0])}
+    session.run(None, feeds)
+    feeds["axes"][0] = 1
+    assert session.run(None, feeds)[0].shape == (2, 1)
