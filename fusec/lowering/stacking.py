@@ -1,6 +1,6 @@
 """Lays buffers out in one arena, with offsets that are right at any size.
 
-First fit is run at example sizes, but only the order that it finds is kept: which buffers lie
+Buffers are packed at example sizes, but only the order that this finds is kept: which buffers lie
 directly beneath which. Each buffer then starts where the highest of those beneath it ends.
 
     ^ offset   +-------c-------+        c starts at max(a, b), whichever is larger in a call,
@@ -8,13 +8,17 @@ directly beneath which. Each buffer then starts where the highest of those benea
                ---------------------> time
 """
 
-from collections.abc import Callable, Sequence
+from bisect import bisect
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from fusec.dialects.index import Index, evaluate, maximum, names, terms
 
 SizeT = TypeVar("SizeT", int, Index)
-EXAMPLE_SIZES = (8, 64, 512, 4096)
+EXAMPLE_SIZES = (256, 4096, 16)
+MOST_EXAMPLES = 8
+MOST_PAIRS = 50_000
+"""Packing looks at each pair of buffers that live together, so many pairs get few examples."""
 LONGEST_SUM = 4
 """An offset with more terms gets a name, so that no formula grows with the number of buffers."""
 
@@ -31,24 +35,52 @@ Stacking = dict[int, list[int]]
 """For each buffer, from the bottom up, the buffers that lie directly beneath it at some time."""
 
 
-def first_fit(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> Stacking:
-    """Puts each buffer, as it is allocated, in the lowest gap that holds it at these sizes."""
-    beneath: Stacking = {}
-    offsets = [0] * len(sizes)
+def _sweep(lifetimes: Sequence[Lifetime]) -> Iterator[tuple[int, list[int]]]:
+    """Yields each buffer as it is allocated, with a list of the live ones, to add it to."""
     live: list[int] = []
     now = -1
-    for new in sorted(range(len(sizes)), key=lambda n: (lifetimes[n].first, -sizes[n])):
+    for new in sorted(range(len(lifetimes)), key=lambda n: lifetimes[n].first):
         if now < (now := lifetimes[new].first):
             live = [n for n in live if lifetimes[n].last >= now]
-        position = 0
-        for above in live:
-            if offsets[new] + sizes[new] <= offsets[above]:
-                beneath[above].append(new)
+        yield new, live
+
+
+def conflicts_of(lifetimes: Sequence[Lifetime]) -> list[list[int]]:
+    """Returns, for each buffer, those that are live at some time when it is."""
+    conflicts: list[list[int]] = [[] for _ in lifetimes]
+    for new, live in _sweep(lifetimes):
+        conflicts[new] += live
+        for other in live:
+            conflicts[other].append(new)
+        live.append(new)
+    return conflicts
+
+
+def first_fit(conflicts: Sequence[list[int]], sizes: Sequence[int], order: Iterable[int]) -> list[int]:
+    """Returns the offsets when each buffer in turn takes the lowest gap that holds it."""
+    offsets = [-1] * len(sizes)
+    for new in order:
+        offset, size = 0, sizes[new]
+        for other in sorted(conflicts[new], key=offsets.__getitem__):
+            if (start := offsets[other]) >= offset + size:
                 break
-            position, offsets[new] = position + 1, offsets[above] + sizes[above]
-        beneath[new] = live[position - 1 : position] if position else []
+            if start >= 0 and start + sizes[other] > offset:
+                offset = start + sizes[other]
+        offsets[new] = offset
+    return offsets
+
+
+def stacking_of(lifetimes: Sequence[Lifetime], offsets: Sequence[int]) -> Stacking:
+    """Only a new buffer's two neighbours are noted, since the other live ones are in order."""
+    beneath: Stacking = {n: [] for n in sorted(range(len(offsets)), key=offsets.__getitem__)}
+    for new, live in _sweep(lifetimes):
+        position = bisect(live, offsets[new], key=offsets.__getitem__)
+        if position:
+            beneath[new].append(live[position - 1])
+        if position < len(live):
+            beneath[live[position]].append(new)
         live.insert(position, new)
-    return {n: beneath[n] for n in sorted(beneath, key=offsets.__getitem__)}
+    return beneath
 
 
 def offsets_in(
@@ -62,27 +94,34 @@ def offsets_in(
     return offsets, highest([offsets[n] + sizes[n] for n in stacking if n not in covered])
 
 
+def _examples(symbols: list[str], hints: dict[str, int]) -> list[dict[str, int]]:
+    """Returns values for the symbols, the likeliest first. Any one, such as a batch, may be 1."""
+    usual, *others = (dict.fromkeys(symbols, n) for n in EXAMPLE_SIZES)
+    singles = [usual | {name: 1} for name in symbols if len(symbols) > 1]
+    return [*[usual | hints] * bool(hints), usual, *others, *singles] if symbols else [usual]
+
+
 def choose_stacking(lifetimes: Sequence[Lifetime], hints: dict[str, int]) -> Stacking:
-    """Returns the order, of those that suit some example, that wastes least at its worst one."""
-    distinct = {each.size for each in lifetimes}
-    symbols = {name for size in distinct for name in names(size)}
-    examples = [dict.fromkeys(symbols, n) for n in EXAMPLE_SIZES[: None if symbols else 1]]
-    if symbols and hints:
-        examples.insert(0, examples[1] | hints)
-    samples = []
-    for example in examples:
+    """Packs each example in the order of allocation, and largest first. Returns the stacking that
+    wastes least at the example that suits it worst."""
+    conflicts, distinct = conflicts_of(lifetimes), {each.size for each in lifetimes}
+    symbols = sorted({name for size in distinct for name in names(size)})
+    count = min(MOST_PAIRS // (1 + sum(map(len, conflicts))), MOST_EXAMPLES)
+    samples, candidates = [], []
+    for example in _examples(symbols, hints)[: max(count, 1)]:
         values = {size: evaluate(size, example) for size in distinct}
-        samples.append([values[each.size] for each in lifetimes])
-    candidates: list[Stacking] = []
-    for sizes in samples:
-        if (stacking := first_fit(lifetimes, sizes)) not in candidates:
-            candidates.append(stacking)
+        samples.append(sizes := [values[each.size] for each in lifetimes])
+        largest_first = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+        for order in [range(len(sizes)), *[largest_first] * bool(count)]:
+            stacking = stacking_of(lifetimes, first_fit(conflicts, sizes, order))
+            if stacking not in candidates:
+                candidates.append(stacking)
     if len(candidates) == 1:
         return candidates[0]
     peaks = [[offsets_in(each, sizes, max)[1] for sizes in samples] for each in candidates]
     least = [*map(min, *peaks)]
-    waste = [max(peak / best for peak, best in zip(row, least, strict=True)) for row in peaks]
-    return candidates[waste.index(min(waste))]
+    waste = [[peak / best for peak, best in zip(row, least, strict=True)] for row in peaks]
+    return candidates[min(range(len(waste)), key=lambda n: (max(waste[n]), sum(waste[n])))]
 
 
 def _covers(high: Index, low: Index) -> bool:
