@@ -106,7 +106,7 @@ class Contender:
 
     def peak_memory(self):
         """What two steps add to the process, from a start with no gradients or idle memory."""
-        from fusec.runtime.recycling import release_idle_memory
+        from fusec.runtime.cpu.recycling import release_idle_memory
 
         self.optimizer.zero_grad()
         gc.collect()

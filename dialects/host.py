@@ -3,6 +3,8 @@
 At this level a tensor value stands for its storage, which kernels write to.
 """
 
+from collections.abc import Mapping
+
 from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import traits_def
@@ -72,6 +74,22 @@ class Alloc(Buffer):
     """New memory. It lasts until the function returns, or a `host.collect` frees it."""
 
     name = "host.alloc"
+
+    @property
+    def members(self) -> "list[Buffer]":
+        """The views of an arena, or else the op itself."""
+        views: list[Buffer] = [
+            x.operation for x in self.result.uses if isinstance(x.operation, View)
+        ]
+        return views or [self]
+
+    def too_large(self, sizes: Mapping[str, int]) -> FusecError:
+        """Returns the error for memory that cannot be had. It blames an arena's largest tensor."""
+        largest = max(self.members, key=lambda op: evaluate(op.capacity, sizes))
+        spec = spec_of(largest.result)
+        values = [f"{x} = {sizes[x]}" for x in sorted(names(spec.size))]
+        detail = f", with {', '.join(values)}" if values else ""
+        return FusecError(f"{spec} is too large for any memory{detail}", largest.location)
 
 
 class View(Buffer):

@@ -19,6 +19,7 @@ from fusec.fusion.named import plugins
 from fusec.fusion.named.batch_norm import FuseBatchNorm, SplitBatchNorm
 from fusec.fusion.named.fill_mul import FuseFillMultiply
 from fusec.fusion.named.float_status import FuseFloatStatus
+from fusec.lowering.buffers import PlanBuffers
 from fusec.lowering.deduplication.kernels import ShareKernels
 from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.to_loops import LowerToLoops
@@ -236,5 +237,5 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
     *(PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
-    *(CudaSplit, CudaMapThreads, NumbaLoops),
+    *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
 )

@@ -4,7 +4,7 @@ import numpy as np
 
 import fusec
 from fusec.pipelines import LowerToCpu
-from fusec.runtime.program import lower
+from fusec.programs.lower import lower
 
 
 def kernels_of(source, *arguments, lowering=LowerToCpu):

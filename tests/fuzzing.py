@@ -56,7 +56,7 @@ def _stand_in(kind):
 
 def run(kind, seed, cuts=UNCUT):
     """Checks one graph. Some get the schedules of other processors, or those of larger data."""
-    from fusec.runtime import launch
+    from fusec.runtime.cpu import launch
     from fusec.targets.cpu import description, processors
 
     _, module, options = KINDS[kind]

@@ -10,8 +10,9 @@ import numpy as np
 
 from fusec.dialects import host
 from fusec.dialects.graph.sources import Data
-from fusec.runtime import dispatch, plan, recycling
+from fusec.programs import cpu_dispatch as dispatch
 from fusec.runtime.arguments import byte_span
+from fusec.runtime.cpu import plan, recycling
 
 POISON = 0xFF
 """NaN in every float type, so a read of memory that nothing wrote shows in the result."""

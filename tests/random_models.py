@@ -35,7 +35,7 @@ from fusec.dialects.nn.norms import LayerNorm
 from fusec.dialects.nn.pools import AvgPool, MaxPool
 from fusec.dialects.nn.softmax import Softmax
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
-from fusec.runtime.executable import concrete_copy
+from fusec.programs.executable import concrete_copy
 from fusec.transforms.reference import evaluate_concrete
 
 WIDTHS = [1, 2, 3, 7, 8, 8, 9, 12, 16, 16, 17, 24, 32, 33, 40, 64, 65, 100, 130, 300]

@@ -12,9 +12,9 @@ import fusec
 from fusec.api.guard_function import graph_inputs
 from fusec.dialects import host
 from fusec.dialects.index import evaluate
+from fusec.dialects.tensors import spec_of
 from fusec.pipelines import LowerToCuda, ScheduleForCpu
-from fusec.runtime.arena import temporaries
-from fusec.runtime.program import lower
+from fusec.programs.lower import lower
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -105,9 +105,11 @@ def lowered(jitted, *arguments):
     function, sizes = executable.source_for(inputs)
     lowering = LowerToCuda() if jitted._options.target == "cuda" else ScheduleForCpu()
     lower(function, "profit", lowering)
-    spans = temporaries(function, lambda size: evaluate(size, sizes)).values()
+    allocated = [op.result for op in function.body.ops if isinstance(op, host.Alloc)]
+    temporaries = set(allocated).difference(function.body.block.last_op.operands)
+    nbytes = [evaluate(spec_of(x).nbytes, sizes) for x in temporaries]
     launches = sum(isinstance(op, host.Launch) for op in function.body.ops)
-    return launches, sum(span.size > 8 * LARGEST_SMALL_TEMPORARY for span in spans)
+    return launches, sum(size > 8 * LARGEST_SMALL_TEMPORARY for size in nbytes)
 
 
 def check_family(function, arguments, expected, kernels, launches=None):

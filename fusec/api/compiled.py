@@ -23,13 +23,14 @@ from fusec.dialects.verify import verify
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
 from fusec.fusion.engine.policy import Policy
+from fusec.programs.cpu_dispatch import CpuDispatcher
+from fusec.programs.cuda_dispatch import CudaDispatcher
+from fusec.programs.dispatch import Dispatcher
+from fusec.programs.executable import Executable, concrete_copy
+from fusec.programs.numba_dispatch import NumbaDispatcher
+from fusec.programs.placement import place_for
 from fusec.runtime.arguments import Strided
 from fusec.runtime.cuda.arrays import DeviceArray, describe, is_on_device
-from fusec.runtime.cuda.dispatch import CudaDispatcher
-from fusec.runtime.dispatch import CpuDispatcher, Dispatcher
-from fusec.runtime.executable import Executable, concrete_copy
-from fusec.runtime.libraries import place_for
-from fusec.runtime.numba.dispatch import NumbaDispatcher
 from fusec.transforms.control.inline import inline_calls
 from fusec.transforms.raising.composites import raise_if_allowed
 from fusec.transforms.reference import evaluate_concrete

@@ -37,7 +37,7 @@ from fusec.frontends.numpy.tracer import (
     trace_call,
 )
 from fusec.fusion.engine.policy import Policy
-from fusec.runtime.cuda import views
+from fusec.programs import cuda_views as views
 from fusec.runtime.cuda.arrays import describe, is_on_device
 from fusec.transforms.place import Choices, apply_choices, check_choices
 

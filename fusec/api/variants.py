@@ -16,9 +16,9 @@ from fusec.dialects.tensors import Strided, spec_of
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
 from fusec.frontends.numpy.tracer import Traced
-from fusec.runtime.dispatch import filter_of
-from fusec.runtime.executable import Executable
-from fusec.runtime.libraries import place_for
+from fusec.programs.cpu_dispatch import filter_of
+from fusec.programs.executable import Executable
+from fusec.programs.placement import place_for
 
 MAX_PIECES = 128
 

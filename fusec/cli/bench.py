@@ -15,7 +15,7 @@ from fusec.explain.analysis import explain
 from fusec.explain.report import format_bytes
 from fusec.floor import BENCHES, floor_seconds
 from fusec.progress import progress
-from fusec.runtime.threads import thread_count
+from fusec.runtime.cpu.threads import thread_count
 from fusec.stopwatch import format_seconds, seconds_per_call, wall_seconds
 from fusec.transforms.reference import Evaluator
 

@@ -48,11 +48,17 @@ def _allocates(op: Operation) -> bool:
     return any(isinstance(x, host.Alloc | CallHost) for x in (op, *inner))
 
 
+@dataclass(frozen=True)
+class _Settings:
+    alignment: int
+    clears_together: bool
+    hints: dict[str, int]
+    new_names: Iterator[str]
+
+
 class _BlockPlanner:
-    def __init__(
-        self, block: Block, alignment: int, hints: dict[str, int], new_names: Iterator[str]
-    ) -> None:
-        self.block, self.alignment, self.hints, self.new_names = block, alignment, hints, new_names
+    def __init__(self, block: Block, settings: _Settings) -> None:
+        self.block, self.settings = block, settings
         self.ops = list(block.ops)
         self.positions = {op: position for position, op in enumerate(self.ops)}
 
@@ -64,49 +70,59 @@ class _BlockPlanner:
 
     def form_arenas(self) -> None:
         binders: dict[str, int] = {}
-        groups: dict[int, dict[host.Alloc, Lifetime]] = defaultdict(dict)
+        groups: dict[tuple[int, bool], dict[host.Alloc, Lifetime]] = defaultdict(dict)
+        alignment, end = self.settings.alignment, len(self.ops) - 1
         for position, op in enumerate(self.ops):
             if isinstance(op, ControlOp):
                 binders.update(dict.fromkeys(op.binds(), position))
-            if not isinstance(op, host.Alloc):
-                continue
-            if (last := self.last_use(op.result, position)) < len(self.ops) - 1:
-                size = round_up(op.capacity, self.alignment) or self.alignment
+            if isinstance(op, host.Alloc) and (last := self.last_use(op.result, position)) < end:
+                size = round_up(op.capacity, alignment) or alignment
                 binder = max((binders.get(name, -1) for name in names(size)), default=-1)
-                groups[binder][op] = Lifetime(position, last, size)
-        starts = {binder: self._after_guards(binder) for binder in groups}
-        views = [view for key, each in groups.items() for view in self._pack(each, starts[key])]
-        for alloc, view in views:
+                is_cleared = op.zeroed and self.settings.clears_together
+                groups[binder, is_cleared][op] = Lifetime(0 if is_cleared else position, last, size)
+        arenas = [
+            (each, self._after_guards(binder), zeroed) for (binder, zeroed), each in groups.items()
+        ]
+        for alloc, view in [pair for arena in arenas for pair in self._pack(*arena)]:
             Rewriter.replace_op(alloc, view)
 
     def _after_guards(self, binder: int) -> Operation:
         return next(op for op in self.ops[binder + 1 :] if not isinstance(op, Require | Data))
 
     def _pack(
-        self, lifetimes: dict[host.Alloc, Lifetime], start: Operation
+        self, lifetimes: dict[host.Alloc, Lifetime], start: Operation, zeroed: bool
     ) -> list[tuple[host.Alloc, host.View]]:
         """Inserts an arena before `start`, and returns a view of it for each temporary."""
         defined: dict[Index, Index] = {}
 
         def define(value: Index) -> Index:
             if value not in defined:
-                defined[value] = variable(next(self.new_names))
+                defined[value] = variable(next(self.settings.new_names))
                 op = host.Define.make(size=defined[value], value=value)
                 Rewriter.insert_op(op, InsertPoint.before(start))
             return defined[value]
 
-        stacking = choose_stacking([*lifetimes.values()], self.hints)
+        stacking = choose_stacking([*lifetimes.values()], self.settings.hints)
         sizes = [each.size for each in lifetimes.values()]
         highest: Callable[[list[Index]], Index] = partial(symbolic_maximum, define=define)
         offsets, total = offsets_in(stacking, sizes, highest)
         if not (isinstance(total, int) and total <= MAX_ELEMENTS) and total not in defined.values():
             total = define(total)
-        arena = host.Alloc.make((), [tensor_type(Spec((total,), U8))], strides=(1,))
+        arena = host.Alloc.make((), [tensor_type(Spec((total,), U8))], strides=(1,), zeroed=zeroed)
         arena.result.name_hint = "arena"
         Rewriter.insert_op(arena, InsertPoint.before(start))
         view = partial(host.View.make, arena.results)
         return [
-            (op, view(op.result_types, op.location, offset=offsets[n], **op.stated))
+            (
+                op,
+                view(
+                    op.result_types,
+                    op.location,
+                    offset=offsets[n],
+                    strides=op.strides,
+                    zeroed=op.zeroed and not zeroed,
+                ),
+            )
             for n, op in enumerate(lifetimes)
         ]
 
@@ -124,35 +140,41 @@ class _BlockPlanner:
                     Rewriter.insert_op(host.Collect.make([*kept]), InsertPoint.before(op))
                 live, has_garbage = kept, allocates and isinstance(op, STRUCTURED)
             for result in op.results if allocates or isinstance(op, STRUCTURED) else ():
-                views = (x.operation for x in result.uses if isinstance(x.operation, host.View))
-                members = (result, *(view.results[0] for view in views))
+                members = [x.result for x in op.members] if isinstance(op, host.Alloc) else [result]
                 live[result] = max(self.last_use(x, position) for x in members)
 
 
-def plan_buffers(function: FuncOp, alignment: int = ALIGNMENT) -> None:
+def plan_buffers(
+    function: FuncOp, alignment: int = ALIGNMENT, clears_together: bool = False
+) -> None:
     ops = list(host_ops(function.body.block))
     if any(isinstance(op, host.View | host.Collect) for op in ops):
         return
     taken = {name for op in ops if isinstance(op, ControlOp) for name in op.binds()}
     taken.update(name for x in function.args for n in spec_of(x).shape for name in names(n))
     new_names = (name for number in count() if (name := f"_at{number}") not in taken)
-    hints = dict(Sizes(function).hints)
+    settings = _Settings(alignment, clears_together, dict(Sizes(function).hints), new_names)
     for block in blocks_of(function):
-        _BlockPlanner(block, alignment, hints, new_names).form_arenas()
+        _BlockPlanner(block, settings).form_arenas()
     if any(isinstance(op, (*STRUCTURED, ControlOp)) for op in ops):
         for block in blocks_of(function):
-            _BlockPlanner(block, alignment, hints, new_names).insert_collections()
+            _BlockPlanner(block, settings).insert_collections()
 
 
 @dataclass(frozen=True)
 class PlanBuffers(ModulePass):
-    """Gives each temporary an offset in an arena, and frees what loops and branches leave."""
+    """Gives each temporary an offset in an arena, and frees what loops and branches leave.
+
+    With `clears_together`, those that start as zeros have an arena of their own, which is cleared
+    in one step.
+    """
 
     name = "plan-buffers"
     alignment: int = ALIGNMENT
+    clears_together: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if self.alignment < 1:
             raise FusecError(f"the alignment must be at least 1, not {self.alignment}")
         for function in functions(op):
-            plan_buffers(function, self.alignment)
+            plan_buffers(function, self.alignment, self.clears_together)

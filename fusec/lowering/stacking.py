@@ -56,7 +56,9 @@ def conflicts_of(lifetimes: Sequence[Lifetime]) -> list[list[int]]:
     return conflicts
 
 
-def first_fit(conflicts: Sequence[list[int]], sizes: Sequence[int], order: Iterable[int]) -> list[int]:
+def first_fit(
+    conflicts: Sequence[list[int]], sizes: Sequence[int], order: Iterable[int]
+) -> list[int]:
     """Returns the offsets when each buffer in turn takes the lowest gap that holds it."""
     offsets = [-1] * len(sizes)
     for new in order:

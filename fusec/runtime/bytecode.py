@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
-from enum import auto
+from enum import IntEnum, auto
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -19,14 +19,13 @@ import numpy as np
 from fusec.dialects.dtypes import Array
 from fusec.dialects.index import Index, calls, terms
 from fusec.dialects.limits import MAX_INTEGER
-from fusec.runtime.ir_builder import Fields
 
 OVERFLOWED = -MAX_INTEGER - 1
 
 
-class Opcode(Fields):
+class Opcode(IntEnum):
     """An arithmetic instruction is the opcode and `result, left, right`. Any other is the opcode,
-    its length in words, and the operands that `interpreter.py` names."""
+    its length in words, and the operands that `cpu/interpreter.py` names."""
 
     ADD = auto()
     MULTIPLY = auto()

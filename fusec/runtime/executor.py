@@ -16,13 +16,12 @@ from xdsl.ir import Operation, SSAValue
 from fusec._private.xdsl import walk
 from fusec.dialects import host
 from fusec.dialects.control import blocks_of
-from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Indices
+from fusec.dialects.limits import MAX_TENSOR_BYTES
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.interpreter import Interpreter
 
-MAX_TENSOR_BYTES = 1 << 47
 Storage = tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]]
 """A shape, a type, and strides in bytes."""
 Deaths = Mapping[Operation, Sequence[SSAValue]]
@@ -78,7 +77,7 @@ class HostExecutor(Interpreter):
     def _results(self, op: Operation) -> Sequence[Any]:
         if isinstance(op, host.Alloc):
             if self.size(spec_of(op.result).nbytes) > MAX_TENSOR_BYTES:
-                raise FusecError(f"{spec_of(op.result)} is too large for any memory", op.location)
+                raise op.too_large(self.sizes)
             return [self.allocate(op, self.storage(op.result, op.strides))]
         if isinstance(op, Data):
             return [self.constant(op)]

@@ -9,8 +9,8 @@ from support import assert_close, assert_same, record
 
 import fusec
 from fusec.dialects.graph.control import HOST_FUNCTIONS
+from fusec.programs.dispatch import MAX_PLANS
 from fusec.runtime.cuda.host import to_device, to_host
-from fusec.runtime.dispatch import MAX_PLANS
 
 
 @pytest.fixture(params=["numba", "cuda"])

@@ -14,7 +14,7 @@ from fusec import nn
 from fusec.dialects.parsing import parse
 from fusec.lowering.calls import kernels
 from fusec.pipelines import Fuse, LowerToCuda
-from fusec.runtime.cuda import program
+from fusec.programs import cuda_dispatch
 from fusec.targets.cuda.compiler import assemble, machine_code, to_ptx
 from fusec.targets.cuda.emitter import emit_kernel
 
@@ -32,7 +32,7 @@ def lowered(function):
 def for_arguments(monkeypatch):
     """Gives the kernels that a call gets, which know its strides and its rough sizes."""
     stand_in(idle_device(), monkeypatch.setattr)
-    emitted = record(monkeypatch, program, "emit_kernel")
+    emitted = record(monkeypatch, cuda_dispatch, "emit_kernel")
 
     def call(function, *arguments):
         emitted.clear()

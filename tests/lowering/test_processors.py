@@ -43,17 +43,20 @@ CROSS_COMPILE = """
     import random_models, random_programs
     from fusec.api.guard_function import graph_inputs
     from fusec.targets.cpu import engine
-    from fusec.runtime import entry, interpreter, program, threads
-    from fusec.runtime.executable import Executable
+    from fusec.runtime.cpu import entry
+    from fusec.runtime.cpu import interpreter
+    from fusec.programs import cpu
+    from fusec.runtime.cpu import threads
+    from fusec.programs.executable import Executable
 
     def assemble(identity, source):
         listing.append(machine.emit_assembly(binding.parse_assembly(source("function"))))
         return "function"
 
     def compile_for(function, arrays):
-        Executable(function, "profit").program_for([*map(np.asarray, arrays)], program.CpuProgram)
+        Executable(function, "profit").program_for([*map(np.asarray, arrays)], cpu.compile_for_cpu)
 
-    program.request = engine.request = assemble
+    cpu.request = engine.request = assemble
     engine.address_of = id
     for emit in (entry._emit_entry, interpreter._emit_interpreter, threads._emit_worker):
         engine.function_address("", emit)

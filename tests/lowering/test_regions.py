@@ -8,8 +8,8 @@ from xdsl.context import Context
 import fusec
 from fusec.dialects.parsing import parse
 from fusec.pipelines import Fuse
-from fusec.runtime import recycling
-from fusec.runtime.threads import thread_count
+from fusec.runtime.cpu import recycling
+from fusec.runtime.cpu.threads import thread_count
 
 SQUARE = "!t = tensor<?x?xf32, #graph.dims<N, N>>\nfunc.func @main(%x: !t, %y: !t) -> (!t, !t) {"
 BODIES = {

@@ -61,7 +61,7 @@ def test_a_system_without_cgroups_has_no_quota(tmp_path, monkeypatch):
 REPORT = """
 import ctypes, importlib.util, os, pathlib, threading
 from fusec.targets.cpu import cores
-from fusec.runtime import threads
+from fusec.runtime.cpu import threads
 cores._quotas = list
 
 def load_openmp():

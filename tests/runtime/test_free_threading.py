@@ -9,8 +9,9 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 import fusec
-from fusec.runtime import dispatch, entry
-from fusec.runtime.cuda import dispatch as cuda_dispatch
+from fusec.programs import cpu_dispatch as dispatch
+from fusec.programs import cuda_dispatch
+from fusec.runtime.cpu import entry
 
 ACCUMULATE = """
 func.func @main(%total: tensor<?xi64, #graph.dims<N>>, %x: tensor<?xi64, #graph.dims<N>>,

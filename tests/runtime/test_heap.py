@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusec.runtime import heap
+from fusec.runtime.cpu import heap
 
 PAGE = mmap.PAGESIZE
 

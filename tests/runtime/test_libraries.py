@@ -11,7 +11,7 @@ from scipy.linalg import cython_blas
 from support import assert_close, assert_same, lowered, run_python, widened
 
 import fusec
-from fusec.runtime import blas
+from fusec.runtime.cpu import blas
 
 ON_LIBRARY = {"matmul": "library"}
 

@@ -17,7 +17,7 @@ import fusec
 from fusec.api import saved
 from fusec.api.compiled import load_function
 from fusec.dialects.graph.composites import MatMul
-from fusec.runtime.weights import KEPT_BYTES
+from fusec.programs.weights import KEPT_BYTES
 
 SCRIPT = """
 import multiprocessing

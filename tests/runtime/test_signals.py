@@ -16,8 +16,10 @@ from support import ROOT, assert_close, run_python
 
 import fusec
 from fusec import barrier
-from fusec.runtime import dispatch, interruptible, launch
-from fusec.runtime.heap import Heap
+from fusec.programs import cpu_dispatch as dispatch
+from fusec.programs import interruptible
+from fusec.runtime.cpu import launch
+from fusec.runtime.cpu.heap import Heap
 from fusec.targets.cpu.emitter import polling
 
 ENDLESS = np.linspace(0, 1, 3_000_000)
@@ -166,7 +168,7 @@ def test_the_pool_outlasts_ctrl_c_and_a_handler_that_forks(threads):
     script = """
         import os
         from test_signals import ENDLESS, density, interrupt, signalled
-        from fusec.runtime import threads
+        from fusec.runtime.cpu import threads
 
         jitted, children, length = fusec.jit(density), [], 16_000
         interrupt(jitted, ENDLESS)

@@ -8,7 +8,7 @@ import fusec
 from fusec.dialects import parsing
 from fusec.extend import Composite, Fusion, Match, Var, graph, register
 from fusec.fusion.named import plugins
-from fusec.runtime import program
+from fusec.programs import cpu
 from fusec.targets.cpu import engine
 
 
@@ -17,7 +17,7 @@ def lowerings(monkeypatch, tmp_path):
     """The cache starts empty."""
     monkeypatch.setenv("FUSEC_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(engine, "_addresses", {})
-    return record(monkeypatch, program, "lower")
+    return record(monkeypatch, cpu, "lower")
 
 
 def function(body, type_="tensor<6xf32>"):
@@ -65,11 +65,11 @@ def test_a_stored_program_takes_the_weights_of_its_caller(lowerings, normal):
 
 
 def test_a_lowering_that_looks_at_a_weight_is_not_stored(lowerings, monkeypatch):
-    def peeking(lowered, *rest, lower=program.lower):
+    def peeking(lowered, *rest, lower=cpu.lower):
         next(op for op in lowered.walk() if op.name == "graph.parameter").evaluate()
         return lower(lowered, *rest)
 
-    monkeypatch.setattr(program, "lower", peeking)
+    monkeypatch.setattr(cpu, "lower", peeking)
     text = function('%w = graph.parameter {key = "w"} : tensor<6xf32>\n%y = graph.add %x, %w')
     for _ in range(2):
         fusec.compile(text, parameters={"w": (x := np.arange(6, dtype="f4"))})(x)
@@ -113,8 +113,8 @@ def test_an_edit_to_a_users_op_or_fusion_takes_effect(lowerings, monkeypatch):
 def test_a_second_process_neither_lowers_nor_imports_numba(tmp_path):
     script = """
         import sys
-        from fusec.runtime import program
-        lower, program.lower = program.lower, lambda *given: print("lowers") or lower(*given)
+        from fusec.programs import cpu
+        lower, cpu.lower = cpu.lower, lambda *given: print("lowers") or lower(*given)
         print(fusec.jit(lambda x: (x * 2).max())(np.arange(1e6)), "numba" in sys.modules)
     """
     first, second = (run_python(script, FUSEC_CACHE_DIR=str(tmp_path)) for _ in range(2))

@@ -18,15 +18,15 @@ from fusec.dialects.tensors import spec_of
 from fusec.frontends.torch.parts import Result
 from fusec.frontends.torch.values import DTYPES, TORCH_DTYPES, example
 from fusec.fusion.engine.policy import Policy
-from fusec.runtime.dispatch import CpuDispatcher
-from fusec.runtime.entry import Readers
-from fusec.runtime.executable import Executable
-from fusec.runtime.external_pool import find_openmp
-from fusec.runtime.matching import Convention
-from fusec.runtime.plan import Foreign
-from fusec.runtime.program import CpuProgram
-from fusec.runtime.threads import thread_count
-from fusec.runtime.translation import ForeignResult
+from fusec.programs.cpu import compile_for_cpu
+from fusec.programs.cpu_dispatch import CpuDispatcher
+from fusec.programs.executable import Executable
+from fusec.runtime.cpu.entry import Readers
+from fusec.runtime.cpu.external_pool import find_openmp
+from fusec.runtime.cpu.matching import Convention
+from fusec.runtime.cpu.plan import Foreign
+from fusec.runtime.cpu.threads import thread_count
+from fusec.runtime.cpu.translation import ForeignResult
 
 _openmp = cache(lambda: find_openmp(extension_path()))
 _CONVENTION = Convention(TORCH_DTYPES.__getitem__, counts_bytes=False)
@@ -67,7 +67,7 @@ class CpuCall:
 
     def compile_ahead(self, layouts: Sequence[Array]) -> None:
         if not self.executable.needs_copies(layouts):
-            self.executable.program_for(layouts, CpuProgram)
+            self.executable.program_for(layouts, compile_for_cpu)
 
     def _plan_and_run(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         specs, layouts, results = self.executable.specs, [*map(layout_of, tensors)], None

@@ -14,7 +14,7 @@ import torch
 
 from fusec.dialects.dtypes import BF16, DType
 from fusec.frontends.torch.values import TORCH_DTYPES
-from fusec.runtime import recycling
+from fusec.runtime.cpu import recycling
 
 SMALLEST_ON_HUGE_PAGES = 1 << 22
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(

@@ -16,7 +16,7 @@ from fusec.explain.analysis import explain
 from fusec.frontends.torch.nodes import name_of
 from fusec.frontends.torch.parts import Part
 from fusec.fusion.engine.policy import Policy
-from fusec.runtime.executable import Executable
+from fusec.programs.executable import Executable
 
 
 def _as_compiled(part: Part, sizes: Mapping[str, int]) -> tuple[FuncOp, dict[str, int]]:

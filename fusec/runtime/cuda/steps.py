@@ -9,15 +9,16 @@ import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+from xdsl.ir import Operation
 
 from fusec.dialects import host
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.tensors import spec_of
-from fusec.runtime.arena import pack, temporaries
 from fusec.runtime.cuda.device import Device
 from fusec.runtime.cuda.executor import DeviceExecutor, KernelLaunch
 from fusec.runtime.cuda.host import upload
@@ -25,7 +26,6 @@ from fusec.runtime.cuda.program import CudaProgram
 from fusec.runtime.executor import Storage
 
 ALIGNMENT = 256
-FLAG_ALIGNMENT = 16
 QUEUED_WORDS = 1 << 13
 """The driver may wait for the stream before it copies more than 64 KiB from ordinary memory."""
 
@@ -46,14 +46,13 @@ class Steps(DeviceExecutor):
         self.results: dict[int, Storage] = {}
         self.offsets: list[int] = []
         self.scratch_bytes = 0
-        self._temporaries: dict[host.Alloc, int] = {}
         self._constants: list[int] = []
         self._pointers: list[Array] = []
         self._tables: dict[int, list[int]] = {}
         """For the word of each launch's table, the word that goes in each place of it."""
         self._steps: list[Step] = []
         self.call(range(len(arguments)))
-        self._place_temporaries()
+        self._place_tables()
 
         changing = len(self._given) + len(self.offsets)
         self._words = np.array([0] * changing + self._constants[::-1], np.int64)
@@ -68,8 +67,8 @@ class Steps(DeviceExecutor):
             for step in self._steps:
                 step(stream)
 
-    def _scratch_word(self) -> int:
-        self.offsets.append(0)
+    def _scratch_word(self, offset: int = 0) -> int:
+        self.offsets.append(offset)
         return len(self._given) + len(self.offsets) - 1
 
     def _reserve(self, word: int, nbytes: int, alignment: int) -> None:
@@ -77,36 +76,36 @@ class Steps(DeviceExecutor):
         start = self.scratch_bytes + -self.scratch_bytes % alignment
         self.offsets[word - len(self._given)], self.scratch_bytes = start, start + nbytes
 
-    def _place_temporaries(self) -> None:
-        """Tables lie together, as do tensors that start as zeros, so one step fills each kind."""
-        first: list[Step] = []
-        spans = temporaries(self.function, self.size)
-        zeroed = {op: word for op, word in self._temporaries.items() if op.zeroed}
-        for op, word in zeroed.items():
-            self._reserve(word, spans.pop(op.result).size, FLAG_ALIGNMENT)
-        if self.scratch_bytes:
-            first.append(partial(self._clear, min(zeroed.values()), self.scratch_bytes))
+    def _place_tables(self) -> None:
+        """They lie together, so one step fills them all."""
         for word, table in self._tables.items():
             self._reserve(word, 8 * len(table), 8)
         if self._tables:
             places = np.concatenate([*self._tables.values()])
-            first.append(partial(self._upload_tables, min(self._tables), places))
-        start = self.scratch_bytes + -self.scratch_bytes % ALIGNMENT
-        offsets, end = pack(list(spans.values()), start, ALIGNMENT)
-        for value, offset in zip(spans, offsets, strict=True):
-            self.offsets[self._temporaries[value.owner] - len(self._given)] = offset
-        self.scratch_bytes = max(end, 1)
-        self._steps[:0] = first
+            self._steps.insert(0, partial(self._upload_tables, min(self._tables), places))
+        self.scratch_bytes = max(self.scratch_bytes, 1)
+
+    def _results(self, op: Operation) -> Sequence[Any]:
+        if isinstance(op, host.Define):
+            self.sizes[op.size.text] = self.size(op.value)
+        elif isinstance(op, host.View):
+            arena = self.offsets[self.values[op.operands[0]] - len(self._given)]
+            return [self._scratch_word(arena + self.size(op.offset))]
+        elif not isinstance(op, host.Collect):
+            return super()._results(op)
+        return ()
 
     def _constant_word(self, value: int) -> int:
         self._constants.append(value)
         return -len(self._constants)
 
     def allocate(self, op: host.Alloc, storage: Storage) -> int:
+        nbytes = self.size(spec_of(op.result).nbytes)
         if (word := self._given.get(op.result)) is None:
-            return self._temporaries.setdefault(op, self._scratch_word())
-        self.results[word] = storage
-        if op.zeroed and (nbytes := self.size(spec_of(op.result).nbytes)):
+            self._reserve(word := self._scratch_word(), nbytes, ALIGNMENT)
+        else:
+            self.results[word] = storage
+        if op.zeroed and nbytes:
             self._steps.append(partial(self._clear, word, nbytes))
         return word
 

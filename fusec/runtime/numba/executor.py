@@ -18,9 +18,9 @@ from numpy.lib.stride_tricks import as_strided
 from fusec.dialects import host
 from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.sources import Data
+from fusec.runtime.cpu.threads import thread_count
 from fusec.runtime.executor import HostExecutor, Storage
 from fusec.runtime.numba.program import NumbaProgram
-from fusec.runtime.threads import thread_count
 
 WORK_PER_RANGE = 1 << 22
 """This many scalar ops take about a millisecond, which is worth the start of a thread."""

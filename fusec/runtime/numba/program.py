@@ -1,21 +1,19 @@
 """A function lowered to plain loops, and compiled by numba."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from fusec.dialects import host, loop
-from fusec.dialects.control import STRUCTURED, host_ops
+from fusec.dialects.control import STRUCTURED
 from fusec.dialects.graph.control import CallHost
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, substitute
 from fusec.lowering.calls import size_arguments
-from fusec.pipelines import LowerToNumba
 from fusec.runtime.executor import deaths_in
-from fusec.runtime.program import Program, lower
-from fusec.targets.numba.emitter import emit_kernel
+from fusec.runtime.program import Program
 
 
 class CompiledCall(NamedTuple):
@@ -37,21 +35,21 @@ def _compiled_call(
 
 
 class NumbaProgram(Program):
-    def __init__(self, function: FuncOp, policy: str) -> None:
-        from fusec.targets.numba.compiler import compiled  # Importing numba is slow.
-
-        kernels = lower(function, policy, LowerToNumba(policy))
+    def __init__(
+        self,
+        function: FuncOp,
+        kernels: Mapping[str, loop.Kernel],
+        functions: Mapping[str, Callable[..., None]],
+    ) -> None:
         super().__init__(function)
-        functions = {symbol: compiled(emit_kernel(kernel)) for symbol, kernel in kernels.items()}
-        ops = list(host_ops(function.body.block))
         self.calls = {
             call: _compiled_call(call, kernels[call.kernel], functions[call.kernel])
-            for op in ops
+            for op in self.ops
             for call in (op.calls if isinstance(op, host.Launch) else ())
         }
         self.constants = {
             op: np.require(op.evaluate(), requirements=("C", "A"))
-            for op in ops
+            for op in self.ops
             if isinstance(op, Data)
         }
         self.deaths = deaths_in(function)

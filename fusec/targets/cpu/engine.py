@@ -70,6 +70,10 @@ def is_available(symbol: str) -> bool:
         return True
 
 
+def symbol_of(identity: str) -> str:
+    return disk.key_of(environment(), identity)
+
+
 def request(identity: str, source: Callable[[str], str]) -> str:
     """Returns the symbol of a function, which may still be compiling when this returns.
 
@@ -77,7 +81,7 @@ def request(identity: str, source: Callable[[str], str]) -> str:
     """
     global compiled_count
     with compile_lock:
-        symbol = disk.key_of(environment(), identity)
+        symbol = symbol_of(identity)
         if not is_available(symbol):
             compiling = codegen.start_compiling(source(symbol), partial(disk.write, symbol))
             _unlinked[symbol] = lambda: linker.link(symbol, compiling.result())
@@ -92,8 +96,8 @@ def address_of(symbol: str) -> int:
     return _addresses[symbol]
 
 
-def function_address(identity: str, emit: Emit) -> int:
-    """Returns the address of the function that `emit` defines, which is called if it is new."""
+def request_function(identity: str, emit: Emit) -> str:
+    """Returns the symbol of the function that `emit` defines, which is called if it is new."""
 
     def source(symbol: str) -> str:
         module = ir.Module(symbol)
@@ -101,4 +105,8 @@ def function_address(identity: str, emit: Emit) -> int:
         emit(module, symbol)
         return "\n".join(map(str, module.global_values))
 
-    return address_of(request(identity, source))
+    return request(identity, source)
+
+
+def function_address(identity: str, emit: Emit) -> int:
+    return address_of(request_function(identity, emit))

@@ -7,10 +7,10 @@ import numpy as np
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.tensors import dense_strides
+from fusec.programs.cuda_dispatch import move
 from fusec.runtime.arguments import byte_span
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.arrays import DeviceArray, Layout, describe, layout_of
-from fusec.runtime.cuda.dispatch import move
 
 
 class _Pages(mmap.mmap):

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from enum import auto
 from typing import NamedTuple
 
-from fusec.runtime import external_pool, threads
 from fusec.runtime.bytecode import Number
-from fusec.runtime.ir_builder import (
+from fusec.runtime.cpu import external_pool, threads
+from fusec.runtime.cpu.ir_builder import (
     Code,
     Fields,
     Variable,
@@ -15,9 +15,9 @@ from fusec.runtime.ir_builder import (
     address_of_subroutine,
     subroutine,
 )
-from fusec.runtime.signals import RAISED, Watch
-from fusec.runtime.state import Instruction, State, Table, call_python, count_work, integer_in
-from fusec.runtime.threads import MAX_THREADS, Call, Job, Pool
+from fusec.runtime.cpu.signals import RAISED, Watch
+from fusec.runtime.cpu.state import Instruction, State, Table, call_python, count_work, integer_in
+from fusec.runtime.cpu.threads import MAX_THREADS, Call, Job, Pool
 
 WORK_PER_THREAD = 150_000
 """About two microseconds: less is not worth handing over."""
@@ -86,7 +86,7 @@ def start_workers(code: Code, state: Word) -> Word:
     table = state[State.TABLE]
     is_wanted = (state[State.THREADS] > 1) & table[Table.PARALLEL].equals(0)
     with code.when(is_wanted & table[Table.POOL][Pool.THREADS].equals(0)):
-        result = call_python(code, state, table[Table.START_WORKERS], 0)
+        result = call_python(code, state, table[Table.START_WORKERS], state[Job.FRAME])
         code.call("Py_DecRef", result)
         code.return_(result.choose(0, RAISED))
     return code.word(0)
@@ -100,7 +100,7 @@ def _kernel_for(code: Code, state: Word, launch: Instruction, call: Instruction)
         code.when(is_watched & (call[_Listed.WORK] > longest - 1)),
         code.when(call[_Listed.WORK] // longest > call[_Listed.TASKS] - 1),
     ):
-        kernel.set(integer_in(code, call_python(code, state, call[_Listed.POLLING], 0)))
+        kernel.set(integer_in(code, call_python(code, state, call[_Listed.POLLING], launch.frame)))
         with code.when(kernel.get().equals(-1)):
             code.return_(RAISED)
         state[Job.POLL] = address_of_subroutine(code, threads.poll)

@@ -1,6 +1,7 @@
 """Finds the plan for a call on a GPU, or makes one."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -10,18 +11,38 @@ from xdsl.ir import Block, Region
 
 from fusec.dialects import dtypes
 from fusec.dialects.errors import FusecError
+from fusec.dialects.function import set_immediate_arguments
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.fusion.engine.policy import Policy
+from fusec.lowering.buffers import plan_buffers
+from fusec.pipelines import LowerToCuda
+from fusec.programs.dispatch import MAX_PLANS
+from fusec.programs.executable import Executable, Source
+from fusec.programs.lower import lower
 from fusec.runtime.cuda import devices, host
 from fusec.runtime.cuda.arrays import DeviceArray, Layout, describe, libraries
 from fusec.runtime.cuda.plan import InterpretedPlan, Plan, RecordedPlan
-from fusec.runtime.cuda.program import ProgramBuilder
-from fusec.runtime.dispatch import MAX_PLANS
-from fusec.runtime.executable import Executable
+from fusec.runtime.cuda.program import CudaProgram, is_straight
+from fusec.runtime.cuda.steps import ALIGNMENT
+from fusec.targets.cuda.emitter import emit_kernel
 from fusec.targets.cuda.schedule.block_shape import WIDEST_ACCESS
 
 _ON_HOST = (np.ndarray, float, int)
+
+
+@dataclass(frozen=True)
+class ProgramBuilder:
+    alignment: int
+    immediates: tuple[int, ...]
+
+    def __call__(self, source: Source, policy: str) -> CudaProgram:
+        set_immediate_arguments(function := source(), self.immediates)
+        kernels = lower(function, policy, LowerToCuda(policy, self.alignment))
+        if is_straight(function):
+            plan_buffers(function, ALIGNMENT, clears_together=True)
+        sources = {symbol: emit_kernel(kernel) for symbol, kernel in kernels.items()}
+        return CudaProgram(function, kernels, sources)
 
 
 def _staged(arguments: Sequence[Any]) -> tuple[list[DeviceArray], tuple[Any, ...]] | None:
@@ -59,10 +80,6 @@ class CudaDispatcher:
         if (found := _staged(arguments)) is None or (plan := self.plans.get(found[1])) is None:
             return None
         return _run(plan, found[0])
-
-    def key_of(self, arguments: Sequence[Any]) -> Hashable:
-        found = _staged(arguments)
-        return found and found[1]
 
     def plan_and_run(self, executable: Executable, arguments: Sequence[Any]) -> Any:
         found = _staged(arguments)

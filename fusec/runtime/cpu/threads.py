@@ -18,8 +18,8 @@ from functools import cache
 from llvmlite import ir
 
 from fusec.dialects.errors import FusecError
-from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
-from fusec.runtime.signals import emit_poll
+from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
+from fusec.runtime.cpu.signals import emit_poll
 from fusec.targets.cpu.cores import core_count, run_on, usable_cores
 from fusec.targets.cpu.engine import compile_lock, function_address
 

@@ -21,7 +21,7 @@ from fusec.runtime.bytecode import (
     maximum,
     minimum,
 )
-from fusec.runtime.state import Flag
+from fusec.runtime.cpu.state import Flag
 
 
 class Convention(NamedTuple):

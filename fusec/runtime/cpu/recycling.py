@@ -15,7 +15,7 @@ import numpy as np
 
 from fusec._private.cpython import is_held_by_caller
 from fusec.dialects.dtypes import Array
-from fusec.runtime.heap import Heap
+from fusec.runtime.cpu.heap import Heap
 
 SMALLEST_RECYCLED = 1 << 16
 IDLE_SECONDS = 1.0

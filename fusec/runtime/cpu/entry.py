@@ -11,16 +11,17 @@ from llvmlite import ir
 
 from fusec._private.cpython import HEADER_WORDS, METH_FASTCALL, TYPE_WORD
 from fusec._private.numpy import BYTE_ORDER_OFFSET, NumpyArray
-from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
-from fusec.runtime.signals import NOT_RUN
-from fusec.runtime.state import (
+from fusec.runtime.cpu.interpreter import interpreter_symbol
+from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
+from fusec.runtime.cpu.signals import NOT_RUN
+from fusec.runtime.cpu.state import (
     MISMATCH,
     Argument,
     Flag,
     Table,
     integer_in,
 )
-from fusec.runtime.threads import python_api
+from fusec.runtime.cpu.threads import python_api
 from fusec.targets.cpu.engine import function_address
 
 MAX_ARGUMENTS = 1 << 15
@@ -172,6 +173,7 @@ _new_function = ctypes.PYFUNCTYPE(
 def _method() -> ctypes.Array[ctypes.c_int64]:
     """Returns a PyMethodDef. It is never freed: threads that race here each use their own."""
     address = function_address(f"entry {HEADER_WORDS}", _emit_entry)
+    interpreter_symbol()  # It is compiled while the first function goes through the passes.
     method = (ctypes.c_int64 * 4).from_address(python_api("PyMem_RawCalloc", 4, WORD_BYTES))
     method[:3] = [ctypes.addressof(_NAME), address, METH_FASTCALL]
     return method

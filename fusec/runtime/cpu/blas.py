@@ -29,10 +29,10 @@ from fusec.runtime.bytecode import (
     maximum,
     product,
 )
+from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Fields, Variable, Word
+from fusec.runtime.cpu.launch import Tasks
+from fusec.runtime.cpu.threads import python_api
 from fusec.runtime.gemm import LARGEST_INT, Axis, Gemm, Matrix, Size, choose_axis
-from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word
-from fusec.runtime.launch import Tasks
-from fusec.runtime.threads import python_api
 from fusec.targets.cpu.engine import compile_lock, function_address
 
 MOST_CALLERS = 64

@@ -4,35 +4,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import starmap
 from operator import setitem
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.tensors import Strided
-from fusec.runtime import entry, interruptible
+from fusec.programs import interruptible
+from fusec.programs.cpu import compile_for_cpu
+from fusec.programs.executable import MAX_LAYOUTS, Executable
 from fusec.runtime.arguments import is_addressable
 from fusec.runtime.bytecode import Evaluator, equal
-from fusec.runtime.executable import MAX_LAYOUTS, Executable
-from fusec.runtime.plan import Conditions, Foreign, Plan, filter_for, plan_for
-from fusec.runtime.program import CpuProgram
+from fusec.runtime.cpu import entry
+from fusec.runtime.cpu.plan import Conditions, Foreign, Plan, filter_for, plan_for
 
-MAX_PLANS = 1024
 _MISMATCH = object()
-
-
-class Dispatcher(Protocol):
-    """A target's plans for the arguments seen so far, which are arrays, floats and ints."""
-
-    @property
-    def run(self) -> Any:
-        """The function that runs a known plan, and otherwise gives None."""
-
-    def plan_and_run(self, executable: Executable, arguments: Sequence[Any]) -> Any:
-        """Gives None if the arguments cannot be used where they lie."""
-
-    def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:
-        """Runs on private copies of any awkward arguments, and copies the assignments back."""
 
 
 def filter_of(executable: Executable) -> Callable[..., object]:
@@ -76,11 +62,11 @@ class CpuDispatcher:
     def _plan(self, executable: Executable, layouts: Sequence[Strided], is_exact: bool) -> Plan:
         """The sizes alone decide the program, so results are the same on any thread."""
         chosen = executable.specialization(layouts, is_exact)
-        program = usual = executable.program(chosen, CpuProgram)
+        program = usual = executable.program(chosen, compile_for_cpu)
         if is_late := interruptible.writes_early(usual, Evaluator({**chosen.sizes})):
             source = partial(interruptible.with_late_writes, chosen.source)
             program = executable.program(
-                chosen._replace(key=(chosen.key, "late"), source=source), CpuProgram
+                chosen._replace(key=(chosen.key, "late"), source=source), compile_for_cpu
             )
         conditions = Conditions(
             (*chosen.constraints, *usual.assumptions),

@@ -11,7 +11,7 @@ import threading
 import time
 from enum import auto
 
-from fusec.runtime.ir_builder import Code, Fields, Variable, Word
+from fusec.runtime.cpu.ir_builder import Code, Fields, Variable, Word
 
 INTERVAL_NANOSECONDS = 100_000_000
 """Taking the GIL from a busy thread takes 5 ms, so it must be rare."""

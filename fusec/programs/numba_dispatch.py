@@ -7,13 +7,24 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from fusec.dialects.dtypes import Array
-from fusec.runtime.dispatch import MAX_PLANS
-from fusec.runtime.executable import Executable
+from fusec.pipelines import LowerToNumba
+from fusec.programs.dispatch import MAX_PLANS
+from fusec.programs.executable import Executable, Source
+from fusec.programs.lower import lower
 from fusec.runtime.numba.executor import NumbaExecutor, interrupts_deferred
 from fusec.runtime.numba.program import NumbaProgram
 from fusec.runtime.overlap import any_overlap
+from fusec.targets.numba.emitter import emit_kernel
 
 _PLAIN = (np.ndarray, float, int, bool)
+
+
+def _compile(source: Source, policy: str) -> NumbaProgram:
+    from fusec.targets.numba.compiler import compiled  # Importing numba is slow.
+
+    kernels = lower(function := source(), policy, LowerToNumba(policy))
+    functions = {symbol: compiled(emit_kernel(kernel)) for symbol, kernel in kernels.items()}
+    return NumbaProgram(function, kernels, functions)
 
 
 def _key(arguments: Sequence[Any], arrays: Sequence[Array]) -> Hashable:
@@ -44,16 +55,13 @@ class NumbaDispatcher:
         found = self.known.get(_key(arguments, arrays))
         return found and _run(*found, arrays)
 
-    def key_of(self, arguments: Sequence[Any]) -> Hashable:
-        return _key(arguments, [*map(np.asarray, arguments)])
-
     def plan_and_run(self, executable: Executable, arguments: Sequence[Any]) -> Any:
         arrays = [*map(np.asarray, arguments)]
         if executable.needs_copies(arrays) or not all(x.flags.aligned for x in arrays):
             return None
         if len(self.known) >= MAX_PLANS:
             self.known.clear()
-        self.known[_key(arguments, arrays)] = found = executable.program_for(arrays, NumbaProgram)
+        self.known[_key(arguments, arrays)] = found = executable.program_for(arrays, _compile)
         return _run(*found, arrays)
 
     def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:

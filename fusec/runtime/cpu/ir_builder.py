@@ -235,6 +235,7 @@ def _define(code: Code, body: Callable[..., Word | None]) -> ir.Function:
     if (name := f"fusec.{body.__name__}") not in module.globals:
         inner = Code(module, name, body.__code__.co_argcount - 1)
         inner.function.linkage = "internal"
+        inner.function.attributes.add("noinline")
         result = body(inner, *inner.arguments)
         inner.return_(0 if result is None else result)
     return module.globals[name]

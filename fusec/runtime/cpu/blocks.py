@@ -10,8 +10,8 @@ from enum import auto
 from fusec._private.cpython import HEADER_WORDS
 from fusec._private.numpy import NumpyArray
 from fusec.dialects.limits import MAX_RANK
-from fusec.runtime.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
-from fusec.runtime.state import (
+from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
+from fusec.runtime.cpu.state import (
     Flag,
     Instruction,
     State,
@@ -20,7 +20,7 @@ from fusec.runtime.state import (
     integer_in,
     take_gil,
 )
-from fusec.runtime.threads import Job
+from fusec.runtime.cpu.threads import Job
 from fusec.targets.cpu.description import CACHE_LINE
 
 

@@ -2,7 +2,7 @@
 
 from xdsl.dialects.func import FuncOp
 
-from fusec.runtime import blas
+from fusec.runtime.cpu import blas
 from fusec.runtime.cuda import devices
 from fusec.transforms import remarks
 from fusec.transforms.place import Choices, place

@@ -11,17 +11,18 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.function import argument_strides
 from fusec.dialects.index import Index
 from fusec.dialects.tensors import Spec, spec_of
-from fusec.runtime import recycling, threads
 from fusec.runtime.bytecode import Assembler, Evaluator, Number, Opcode
-from fusec.runtime.entry import Readers
-from fusec.runtime.external_pool import OpenMp
-from fusec.runtime.interpreter import interpreter_address
-from fusec.runtime.ir_builder import WORD_BYTES
-from fusec.runtime.matching import NUMPY, Convention, Matcher
-from fusec.runtime.program import CpuProgram
-from fusec.runtime.signals import MAIN_THREAD_ADDRESS
-from fusec.runtime.state import Table
-from fusec.runtime.translation import ForeignResult, Translator
+from fusec.runtime.cpu import callbacks, recycling, threads
+from fusec.runtime.cpu.entry import Readers
+from fusec.runtime.cpu.external_pool import OpenMp
+from fusec.runtime.cpu.interpreter import interpreter_symbol
+from fusec.runtime.cpu.ir_builder import WORD_BYTES
+from fusec.runtime.cpu.matching import NUMPY, Convention, Matcher
+from fusec.runtime.cpu.program import CpuProgram
+from fusec.runtime.cpu.signals import MAIN_THREAD_ADDRESS
+from fusec.runtime.cpu.state import Table
+from fusec.runtime.cpu.translation import ForeignResult, Translator
+from fusec.targets.cpu.engine import address_of
 
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282
 """Positions in the table of NumPy's C API."""
@@ -59,16 +60,12 @@ def _numpy_function(position: int) -> int:
     return ctypes.c_int64.from_address(table + WORD_BYTES * position).value
 
 
-def _start_workers(_: int) -> None:
-    threads.start_workers()
-
-
 def _finish(code: Assembler, result_count: int, foreign: Foreign | None) -> Plan:
     words, constants = code.finish()
     code.kept += words, constants
     openmp = foreign and foreign.openmp
     table: dict[Table, Any] = {
-        Table.INTERPRETER: interpreter_address(),
+        Table.INTERPRETER: address_of(interpreter_symbol()),
         Table.CODE: words.ctypes.data,
         Table.CONSTANTS: constants.ctypes.data,
         Table.CONSTANT_COUNT: len(constants),
@@ -83,7 +80,7 @@ def _finish(code: Assembler, result_count: int, foreign: Foreign | None) -> Plan
         Table.COUNT_THREADS: code.address_of(foreign.count_threads) if foreign else 0,
         Table.MAIN_THREAD: MAIN_THREAD_ADDRESS,
         Table.POOL: threads.POOL_ADDRESS,
-        Table.START_WORKERS: code.address_of(_start_workers),
+        Table.START_WORKERS: code.address_of(callbacks.start_workers),
         Table.PARALLEL: openmp.parallel if openmp else 0,
         Table.THREAD_NUMBER: openmp.thread_number if openmp else 0,
         Table.MEMBER: openmp.member if openmp else 0,

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from fusec.runtime import threads
-from fusec.runtime.ir_builder import Code, Word, subroutine
-from fusec.runtime.state import State, Table
-from fusec.runtime.threads import LINE_WORDS, Pool
+from fusec.runtime.cpu import threads
+from fusec.runtime.cpu.ir_builder import Code, Word, subroutine
+from fusec.runtime.cpu.state import State, Table
+from fusec.runtime.cpu.threads import LINE_WORDS, Pool
 from fusec.targets.cpu.engine import function_address
 
 _THREAD_NUMBER = Pool.GENERATION

@@ -22,19 +22,21 @@ from fusec.dialects.index import Index, Indices, evaluate
 from fusec.dialects.tensors import Strided, spec_of
 from fusec.dialects.verify import verify
 from fusec.fusion.engine.policy import check_policy
-from fusec.runtime import entry
+from fusec.programs.weights import Weights
 from fusec.runtime.arguments import (
     bind_sizes,
     describe_layout,
     is_addressable,
     overlaps_itself,
 )
+from fusec.runtime.cpu import entry
 from fusec.runtime.program import Program
-from fusec.runtime.weights import Weights
 from fusec.targets.cpu.engine import compile_lock
 
 ProgramT = TypeVar("ProgramT", bound=Program)
-Builder = Callable[[FuncOp, str], ProgramT]
+Source = Callable[[], FuncOp]
+"""It gives a new copy of the function to compile."""
+Builder = Callable[[Source, str], ProgramT]
 MAX_LAYOUTS = 256
 """There is no end to them, since each shape of empty tensor is one."""
 
@@ -72,7 +74,7 @@ class Specialization(NamedTuple):
     sizes: dict[str, int]
     constraints: frozenset[Index]
     """They are at least 0 for all arguments with the same strides that this form serves."""
-    source: Callable[[], FuncOp]
+    source: Source
 
 
 class Executable:
@@ -148,8 +150,7 @@ class Executable:
                 self.programs.clear()
             known = self.programs.setdefault((chosen.key, build), [])
             if (program := next((x for x in known if x.suits(chosen.sizes)), None)) is None:
-                known.append(program := build(chosen.source(), self.policy))
-                program.source = chosen.source
+                known.append(program := build(chosen.source, self.policy))
         return program
 
     def program_for(

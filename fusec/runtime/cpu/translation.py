@@ -17,7 +17,6 @@ from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, Indices, names
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import spec_of
-from fusec.runtime import blas, callbacks, launch
 from fusec.runtime.bytecode import (
     OVERFLOWED,
     Assembler,
@@ -30,11 +29,12 @@ from fusec.runtime.bytecode import (
     maximum,
     product,
 )
+from fusec.runtime.cpu import blas, callbacks, launch
+from fusec.runtime.cpu.launch import Tasks
+from fusec.runtime.cpu.matching import split_constraint
+from fusec.runtime.cpu.program import CpuProgram
+from fusec.runtime.cpu.threads import Call
 from fusec.runtime.gemm import gemm_of, operands_of
-from fusec.runtime.launch import Tasks
-from fusec.runtime.matching import split_constraint
-from fusec.runtime.program import CpuProgram
-from fusec.runtime.threads import Call
 
 Words = Sequence[Number]
 """A scalar's value, or a tensor's address and then each size that its type does not name."""
@@ -233,7 +233,9 @@ class Translator:
         tasks, work, scratch = self.program.quantities(call, self.size)
         self._reserve(scratch)
         if (kernel := self.program.kernels[call.kernel]) not in self.callbacks:
-            self.callbacks[kernel] = self._callback(self.program.polling_address, kernel.symbol)
+            self.callbacks[kernel] = self._callback(
+                callbacks.polling, self.program.polling, kernel.symbol
+            )
         parameters = [*map(self._word, call.operands), *sizes]
         tasks = self._checked(call, tasks)
         return Tasks(kernel.address, parameters, tasks, work, polling=self.callbacks[kernel])

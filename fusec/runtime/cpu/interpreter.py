@@ -7,13 +7,13 @@ from functools import cache
 from llvmlite import ir
 
 from fusec._private.cpython import HEADER_WORDS
-from fusec.runtime import blocks
-from fusec.runtime.blocks import Block
 from fusec.runtime.bytecode import OVERFLOWED, Opcode
-from fusec.runtime.ir_builder import WORD_BYTES, Code, Variable, Word, subroutine
-from fusec.runtime.launch import emit_launch, start_workers
-from fusec.runtime.signals import NOT_RUN, RAISED, Watch, emit_poll
-from fusec.runtime.state import (
+from fusec.runtime.cpu import blocks
+from fusec.runtime.cpu.blocks import Block
+from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Variable, Word, subroutine
+from fusec.runtime.cpu.launch import emit_launch, start_workers
+from fusec.runtime.cpu.signals import NOT_RUN, RAISED, Watch, emit_poll
+from fusec.runtime.cpu.state import (
     MISMATCH,
     Argument,
     Flag,
@@ -25,8 +25,8 @@ from fusec.runtime.state import (
     integer_in,
     take_gil,
 )
-from fusec.runtime.threads import Job
-from fusec.targets.cpu.engine import function_address
+from fusec.runtime.cpu.threads import Job
+from fusec.targets.cpu.engine import request_function
 
 LARGEST_FRAME_ON_STACK = 1 << 12
 WORK_PER_STEP = 1000
@@ -354,5 +354,6 @@ def _emit_interpreter(module: ir.Module, symbol: str) -> None:
 
 
 @cache
-def interpreter_address() -> int:
-    return function_address(f"interpreter {HEADER_WORDS}", _emit_interpreter)
+def interpreter_symbol() -> str:
+    """The first call starts LLVM on it, if it is not in the cache."""
+    return request_function(f"interpreter {HEADER_WORDS}", _emit_interpreter)

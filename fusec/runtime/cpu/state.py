@@ -8,9 +8,9 @@ none: all that a call changes is its own, but for one record that has a lock.
 from enum import IntEnum, auto
 
 from fusec._private.numpy import WRITEABLE_FLAG
-from fusec.runtime.ir_builder import Code, Fields, Word, subroutine
-from fusec.runtime.signals import Watch, emit_start
-from fusec.runtime.threads import LINE_WORDS
+from fusec.runtime.cpu.ir_builder import Code, Fields, Word, subroutine
+from fusec.runtime.cpu.signals import Watch, emit_start
+from fusec.runtime.cpu.threads import LINE_WORDS
 
 WORK_TO_RELEASE_GIL = 300_000
 WORK_TO_WATCH = 10_000_000

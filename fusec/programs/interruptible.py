@@ -24,7 +24,7 @@ from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.runtime.bytecode import Evaluator, Number, all_of, at_least, choose
-from fusec.runtime.program import CpuProgram
+from fusec.runtime.cpu.program import CpuProgram
 from fusec.transforms.simplify import Simplify
 
 LONGEST_UNWATCHED_WORK = 4_000_000_000

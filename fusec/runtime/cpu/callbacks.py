@@ -14,9 +14,9 @@ from fusec.dialects.index import Index, evaluate, names
 from fusec.dialects.limits import MAX_TENSOR_BYTES
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import spec_of
-from fusec.runtime import recycling
 from fusec.runtime.bytecode import OVERFLOWED, Number, Register
-from fusec.runtime.ir_builder import WORD_BYTES
+from fusec.runtime.cpu import recycling, threads
+from fusec.runtime.cpu.ir_builder import WORD_BYTES
 
 Names = Mapping[str, Number]
 
@@ -37,16 +37,18 @@ def fail(error: Callable[[], FusecError], frame: int) -> NoReturn:
     raise error()
 
 
-def _with_values(cause: str, sizes: Mapping[str, int]) -> str:
-    values = ", ".join(f"{name} = {n}" for name, n in sizes.items() if n != OVERFLOWED)
-    return f"{cause}, with {values}" if values else cause
+def polling(address_of: Callable[[str], int], symbol: str, frame: int) -> int:
+    return address_of(symbol)
+
+
+def start_workers(frame: int) -> None:
+    threads.start_workers()
 
 
 def overflow(op: Op, known: Names, frame: int) -> NoReturn:
-    cause = _with_values(
-        "a size is past the limit of 64 bits", _sizes(frame, known, op.expressions())
-    )
-    raise FusecError(cause, op.location)
+    sizes = _sizes(frame, known, op.expressions())
+    detail = "".join(f", with {name} = {value}" for name, value in sizes.items())
+    raise FusecError(f"a size is past the limit of 64 bits{detail}", op.location)
 
 
 def unmet(op: Require, value: Number, known: Names, frame: int) -> NoReturn:
@@ -58,19 +60,11 @@ def unmet(op: Require, value: Number, known: Names, frame: int) -> NoReturn:
     raise op.failure()
 
 
-def _too_large(op: host.Alloc, known: Names, frame: int) -> FusecError:
-    """Blames the largest tensor of an arena."""
-    views = [x.operation for x in op.result.uses if isinstance(x.operation, host.View)]
-    buffers: Sequence[host.Buffer] = views or [op]
-    largest = max(buffers, key=lambda x: evaluate(x.capacity, _sizes(frame, known, [x.capacity])))
-    spec = spec_of(largest.result)
-    cause = _with_values(f"{spec} is too large for any memory", _sizes(frame, known, spec.shape))
-    return FusecError(cause, largest.location)
-
-
 def checked_size(op: host.Alloc, size: Number, known: Names, frame: int) -> int:
     if not 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
-        raise _too_large(op, known, frame)
+        raise op.too_large(
+            _sizes(frame, known, [n for x in op.members for n in spec_of(x.result).shape])
+        )
     return nbytes
 
 

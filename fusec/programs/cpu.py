@@ -1,0 +1,61 @@
+"""Compiles a function for the CPU, or finds its lowered form and its kernels in the cache."""
+
+import gc
+from functools import partial
+
+from fusec.dialects import loop
+from fusec.dialects.index import product
+from fusec.lowering.buffers import plan_buffers
+from fusec.lowering.deduplication.canonical import fingerprint
+from fusec.lowering.math.expand import expand_math
+from fusec.pipelines import ScheduleForCpu
+from fusec.programs.executable import Source
+from fusec.programs.lower import lower
+from fusec.programs.stored import Entry
+from fusec.runtime.cpu.program import CompiledKernel, CpuProgram
+from fusec.targets.cpu.emitter.kernel import llvm_ir_of, scratch_bytes
+from fusec.targets.cpu.engine import address_of, is_available, request, symbol_of
+from fusec.targets.cpu.schedule.vectorize import vectorize
+
+
+def _finish_and_emit(kernel: loop.Kernel, polls: bool, symbol: str) -> str:
+    """The rest of lower-to-cpu, which a kernel that is found in the cache does not need."""
+    # The collector is paused, and the last kernel's remains would stay scattered over the heap.
+    gc.collect(0)
+    vectorize(kernel)
+    expand_math(kernel)
+    return llvm_ir_of(kernel, symbol, polls)
+
+
+def _compile(kernel: loop.Kernel) -> CompiledKernel:
+    assert kernel.work is not None
+    tasks = product(extent for _, extent in kernel.grid)
+    facts = tuple(map(str, kernel.sizes)), tasks, kernel.work, scratch_bytes(kernel)
+    symbol = request(fingerprint(kernel), partial(_finish_and_emit, kernel, False))
+    return CompiledKernel(symbol, *facts)
+
+
+def _polling_address(source: Source, policy: str, symbol: str) -> int:
+    """Returns the address of a form of a kernel that can be stopped within a task.
+
+    Polling costs a little in every loop, so it is compiled only when a call has long tasks.
+    """
+    if is_available(polling := symbol_of(identity := f"polling {symbol}")):
+        return address_of(polling)
+    for kernel in lower(source(), policy, ScheduleForCpu(policy)).values():
+        if symbol_of(fingerprint(kernel)) == symbol:
+            return address_of(request(identity, partial(_finish_and_emit, kernel, True)))
+    return address_of(symbol)  # A fusion has been registered since, and has changed the kernels.
+
+
+def compile_for_cpu(source: Source, policy: str) -> CpuProgram:
+    function = source()
+    entry = Entry(function, policy)
+    if (stored := entry.read()) and all(is_available(x.symbol) for x in stored[1].values()):
+        function, kernels = stored
+    else:
+        lowered = lower(function, policy, ScheduleForCpu(policy))
+        kernels = {symbol: _compile(lowered.pop(symbol)) for symbol in list(lowered)}
+        plan_buffers(function)
+        entry.write(function, kernels)
+    return CpuProgram(function, kernels, partial(_polling_address, source, policy))

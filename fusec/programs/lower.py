@@ -1,0 +1,18 @@
+"""Runs the passes that make a graph function a host program."""
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from fusec.dialects import loop
+from fusec.lowering.calls import kernels
+from fusec.pipelines import Fuse, Lowering
+
+
+def lower(function: FuncOp, policy: str, lowering: Lowering) -> dict[str, loop.Kernel]:
+    """Makes the function a host program, and gives the kernels that it calls."""
+    module = ModuleOp([function])
+    for pipeline in (Fuse(policy, lowering.target), lowering):
+        pipeline.apply(Context(), module)
+    function.detach()
+    return kernels(module)

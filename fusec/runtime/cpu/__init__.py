@@ -1,0 +1,1 @@
+"""Runs programs on the CPU, each call as one native call."""
