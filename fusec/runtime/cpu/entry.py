@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from fusec._private.cpython import HEADER_WORDS, METH_FASTCALL, TYPE_WORD
 from fusec._private.numpy import BYTE_ORDER_OFFSET, NumpyArray
-from fusec.runtime.cpu.interpreter import interpreter_symbol
+from fusec.runtime.cpu.interpreter import request_interpreter
 from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
 from fusec.runtime.cpu.signals import NOT_RUN
 from fusec.runtime.cpu.state import (
@@ -173,7 +173,7 @@ _new_function = ctypes.PYFUNCTYPE(
 def _method() -> ctypes.Array[ctypes.c_int64]:
     """Returns a PyMethodDef. It is never freed: threads that race here each use their own."""
     address = function_address(f"entry {HEADER_WORDS}", _emit_entry)
-    interpreter_symbol()  # It is compiled while the first function goes through the passes.
+    request_interpreter()  # It is compiled while the first function goes through the passes.
     method = (ctypes.c_int64 * 4).from_address(python_api("PyMem_RawCalloc", 4, WORD_BYTES))
     method[:3] = [ctypes.addressof(_NAME), address, METH_FASTCALL]
     return method

@@ -26,7 +26,7 @@ from fusec.runtime.cpu.state import (
     take_gil,
 )
 from fusec.runtime.cpu.threads import Job
-from fusec.targets.cpu.engine import request_function
+from fusec.targets.cpu.engine import address_of, request_function
 
 LARGEST_FRAME_ON_STACK = 1 << 12
 WORK_PER_STEP = 1000
@@ -353,7 +353,11 @@ def _emit_interpreter(module: ir.Module, symbol: str) -> None:
     code.return_(outcome.get())
 
 
-@cache
-def interpreter_symbol() -> str:
-    """The first call starts LLVM on it, if it is not in the cache."""
+def request_interpreter() -> str:
+    """Returns its symbol. LLVM starts on it, unless it is in a cache."""
     return request_function(f"interpreter {HEADER_WORDS}", _emit_interpreter)
+
+
+@cache
+def interpreter_address() -> int:
+    return address_of(request_interpreter())

@@ -15,14 +15,13 @@ from fusec.runtime.bytecode import Assembler, Evaluator, Number, Opcode
 from fusec.runtime.cpu import callbacks, recycling, threads
 from fusec.runtime.cpu.entry import Readers
 from fusec.runtime.cpu.external_pool import OpenMp
-from fusec.runtime.cpu.interpreter import interpreter_symbol
+from fusec.runtime.cpu.interpreter import interpreter_address
 from fusec.runtime.cpu.ir_builder import WORD_BYTES
 from fusec.runtime.cpu.matching import NUMPY, Convention, Matcher
 from fusec.runtime.cpu.program import CpuProgram
 from fusec.runtime.cpu.signals import MAIN_THREAD_ADDRESS
 from fusec.runtime.cpu.state import Table
 from fusec.runtime.cpu.translation import ForeignResult, Translator
-from fusec.targets.cpu.engine import address_of
 
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282
 """Positions in the table of NumPy's C API."""
@@ -65,7 +64,7 @@ def _finish(code: Assembler, result_count: int, foreign: Foreign | None) -> Plan
     code.kept += words, constants
     openmp = foreign and foreign.openmp
     table: dict[Table, Any] = {
-        Table.INTERPRETER: address_of(interpreter_symbol()),
+        Table.INTERPRETER: interpreter_address(),
         Table.CODE: words.ctypes.data,
         Table.CONSTANTS: constants.ctypes.data,
         Table.CONSTANT_COUNT: len(constants),
