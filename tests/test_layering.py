@@ -14,7 +14,7 @@ SIDE_BY_SIDE = {
     "targets": {"cpu", "cuda", "numba"},
 }
 """Subpackages that must not import each other."""
-RUNNING = {"api", "explain", "runtime"}
+RUNNING = {"api", "explain", "programs", "runtime"}
 """The packages that compile and run, which a front end must not import."""
 EXEMPT = {
     "frontends.onnx": RUNNING,

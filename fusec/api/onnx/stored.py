@@ -24,8 +24,8 @@ from fusec.dialects.listing import Listing, built, listed
 from fusec.frontends.onnx.files import ModelFiles, Span, Stored
 from fusec.frontends.onnx.model import Interface
 from fusec.fusion.named import plugins
-from fusec.runtime.threads import thread_count
-from fusec.runtime.weights import Prepared
+from fusec.programs.weights import Prepared
+from fusec.runtime.cpu.threads import thread_count
 from fusec.targets import cache
 from fusec.targets.cpu.engine import environment
 from fusec.transforms.constants import Derivation, Sources, add_leaves, recorded_sources, remade
