@@ -98,6 +98,11 @@ class CostModel:
         """Returns how much must be on its way from a level to hide its latency (Little's law)."""
         return self.target.latencies[level] * self.target.bandwidths[level]
 
+    @property
+    def prefetch_bytes(self) -> int:
+        """How far loads must lead their use: two trips to memory, for the page and for the line."""
+        return 2 * self.bytes_in_flight(MEMORY)
+
     @cached_property
     def tile_elements(self) -> int:
         """The elements that one loop nest can leave for the next in the first-level cache."""

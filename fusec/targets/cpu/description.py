@@ -172,7 +172,3 @@ def select_cpu(module: ModuleOp, vector_bits: int | None = None) -> Target:
         target = with_vector_bits(target, vector_bits)
     set_target(module, target)
     return target
-
-
-def host_vector_bits() -> int:
-    return default_cpu().vector_bits

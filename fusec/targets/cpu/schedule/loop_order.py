@@ -23,8 +23,6 @@ from fusec.targets.cpu.schedule.limits import (
 )
 from fusec.targets.cpu.schedule.work import body_cost
 
-SHORT_ROW = 255
-"""Rows up to this long gain nothing from being reduced side by side."""
 CHEAP_BODY = 40
 """A body that costs no more than this only moves its data."""
 
@@ -33,12 +31,12 @@ def _at_most(extent: Index, limit: int) -> bool:
     return isinstance(extent, int) and extent <= limit
 
 
-def rows_sharing_a_load(nest: loop.Nest) -> str | None:
+def rows_sharing_a_load(nest: loop.Nest, costs: CostModel) -> str | None:
     """The loop over rows, if the nest only reduces each, and all of them read one long vector."""
     if len(nest.loops) < 2:
         return None
     *_, row, last = nest.extents
-    if _at_most(nest.extents[last], SHORT_ROW):
+    if _at_most(nest.extents[last], costs.shortest_run - 1):  # Each row is a stream of its own.
         return None
     accesses = [op for op in nest.body.ops if isinstance(op, loop.Access)]
     along = [names(op.at) for op in accesses if last in names(op.at) and not op.is_local]
@@ -104,6 +102,7 @@ class LoopOrder:
         extents = nest.extents
         rows = [name for name in self.rolled if name in self.reduced]
         order = [name for name in self.rolled if name not in self.reduced] + rows
+        shared = rows_sharing_a_load(nest, costs) or ""
         if self.is_tall:
             row, block = rows[-1], f"{rows[-1]}.block"
             order = [block if name == row else name for name in self.rolled] + [row]
@@ -112,8 +111,7 @@ class LoopOrder:
                 substitute_all(op, {row: start + variable(row)})
             extents[block] = ceildiv(extents[row], BLOCK)
             extents[row] = minimum(extents[row] - start, BLOCK)
-        elif not self.unrolled and (shared := rows_sharing_a_load(nest)) in {*order} - {*rows}:
-            assert shared is not None
+        elif not self.unrolled and shared in order and shared not in rows:
             # A row past the end repeats the last one.
             block, self.unrolled = f"{shared}.block", [shared]
             order[order.index(shared)] = block

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from fusec.costs import (
+    ELEMENT_BYTES,
     NEGLIGIBLE,
     CostModel,
     costs_of,
@@ -52,8 +53,6 @@ from fusec.targets.cpu.schedule.vector_body import VectorBody
 
 LONGEST_BLOCK = 384
 """The most terms that are added one after the other. More would lose too much to rounding."""
-STAGED_AHEAD = 6
-"""The terms by which prefetches lead the copying."""
 
 
 def _shortest_block(target: Target) -> int:
@@ -237,7 +236,8 @@ class _Emitter:
         type_ = value_type(self.dtype, self.lanes)
         value = scalars.insert(loop.Load.make([load.buffer], [type_], at=at, when=when))
         scalars.insert(loop.Store.make([value.result, self.stage], at=self._staged_at(loop.LANE)))
-        ahead = substitute(at, {loop.LANE.text: 0}) + STAGED_AHEAD * self.contraction.term_step
+        lead = max(self.costs.prefetch_bytes // (self.costs.shortest_run * ELEMENT_BYTES), 1)
+        ahead = substitute(at, {loop.LANE.text: 0}) + lead * self.contraction.term_step
         for column in range(0, self.lanes, elements_per_line(load.buffer)):
             scalars.insert(loop.Prefetch.make([load.buffer], at=ahead + column))
 

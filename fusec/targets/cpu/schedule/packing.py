@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from fusec._private.xdsl import walk
-from fusec.costs import NEGLIGIBLE, costs_of
+from fusec.costs import NEGLIGIBLE, costs_of, power_of_two
 from fusec.dialects.function import Sizes, estimate, function_around, functions
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
@@ -32,9 +32,6 @@ from fusec.transforms.constants import folded, is_constant
 from fusec.transforms.contractions import ChooseContractions, is_weight, summed
 from fusec.transforms.layout_analysis import LayoutAnalysis
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
-
-LONG_DOT = 512
-"""With this many terms, a dot product gains more from not packing than it loses to its lanes."""
 
 
 class _Packing(Identity[Contract]):
@@ -58,7 +55,10 @@ class DotFewRows(_Packing):
         sizes, (terms,) = Sizes(function_around(op)), op.reduced_axes
         if operands[0].shape[op.long_axes[1]] != 1:
             return None
-        if not sizes.at_least(op.domain[terms], LONG_DOT):
+        # Adding up the lanes takes a step for each halving, which must be negligible.
+        lanes = costs_of(op).target.lanes()
+        shortest = power_of_two(NEGLIGIBLE * lanes * (lanes.bit_length() - 1))
+        if not sizes.at_least(op.domain[terms], shortest):
             return None
         together = costs_of(op).busy_rows
         for few, many in ((1, 0), (0, 1)):

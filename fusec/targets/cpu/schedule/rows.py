@@ -37,8 +37,6 @@ from fusec.targets.cpu.schedule.tile_shape import TileShape
 
 TASK_ROWS = 144
 """The most rows in a task, which is about as wide as the widest panel."""
-FEWEST_WHOLE_ROWS = 24
-"""The fewest rows in a task that has all the columns, as for attention's scores."""
 LONGEST_UNCOMPENSATED_SUM = 5000
 """A longer sum carries what is lost in adding one block of terms into the next."""
 
@@ -156,7 +154,9 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
         most: Index = TASK_ROWS
         for each in (each for each in contractions if each.columns not in grid):
             fitting = nearest_cache // ELEMENT_BYTES // each.nest.extents[each.columns]
-            most = minimum(most, maximum(fitting, FEWEST_WHOLE_ROWS))
+            # Each task reads the whole second operand, which must be negligible beside its rows.
+            fewest = NEGLIGIBLE * costs.balance(costs.shared_level)
+            most = minimum(most, maximum(fitting, fewest))
         tile[row] = _balanced(grid[row], most, math.lcm(*(c.nest.height for c in contractions)))
     for each in (each for each in contractions if each.needs_staging(grid)):
         rows = product(grid[name] for name in _row_axes(kernel, [each]))

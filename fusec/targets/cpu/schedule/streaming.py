@@ -37,7 +37,6 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.ranges import undecided
-from fusec.dialects.target import MEMORY
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import (
     bound_names,
@@ -62,8 +61,7 @@ class _Streamer:
         self.line_bytes = costs.target.line_bytes
         self.longest_step = self.line_bytes // 8
         """With steps up to this long, elements of any type touch every line."""
-        self.near_bytes = power_of_two(2 * costs.bytes_in_flight(MEMORY))
-        """How far a prefetch leads. It covers two trips to memory: for the page, and the line."""
+        self.near_bytes = power_of_two(costs.prefetch_bytes)
         self.nests = kernel.nests()
         self.origin = dict.fromkeys(bound_names(kernel), 0)
         steps = [op.var.text for op in kernel.walk() if isinstance(op, loop.For)]

@@ -94,8 +94,8 @@ class _Chooser:
         nests = kernel.nests()
         self.has_one_nest = len(nests) == 1
         main = max(nests, key=lambda nest: estimate(product(nest.extents.values())))
-        self.main, self.together = main.extents, rows_sharing_a_load(main)
         self.costs = costs = costs_of(kernel)
+        self.main, self.together = main.extents, rows_sharing_a_load(main, costs)
         affordable = power_of_two_within(costs.serial_operations // max(body_cost(main), 1))
         self.stream_elements = min(costs.serial_elements, max(affordable, costs.full_run))
         """The tile of a kernel with one nest, which is only the least work worth a task."""

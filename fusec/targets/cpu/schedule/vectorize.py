@@ -292,7 +292,7 @@ def _deliver(op: loop.Reduce, at: Index, value: Scalar) -> None:
         scalars.insert(loop.Store.make([part.value, buffer], at=at))
 
 
-def vectorize(kernel: loop.Kernel, _: object = None) -> None:
+def vectorize(kernel: loop.Kernel) -> None:
     vector_bits = target_of(kernel).vector_bits
     for nest in kernel.nests():
         block = Block()
