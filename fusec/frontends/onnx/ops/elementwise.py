@@ -17,7 +17,7 @@ from fusec.frontends.onnx.model import Unsupported, element_type
 from fusec.frontends.onnx.ops.registry import converts
 
 _SAME_NAMES = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log
-    Log1p Mul Neg Not Or Round Sign Sin Sinh Sqrt Tan Tanh Xor"""
+    Log1p Mul Neg Not Or Round Sign Sin Sinh Sqrt Sub Tan Tanh Xor"""
 _DIRECT: dict[str, type[GraphOp]] = {
     **{name: ew.BY_NAME[name.lower()] for name in _SAME_NAMES.split()},
     **{f"Bitwise{name}": ew.BY_NAME[name.lower()] for name in ("And", "Or", "Xor", "Not")},

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.composites import Mean
-from fusec.dialects.graph.moves import moved
+from fusec.dialects.graph.moves import moved, repeated
 from fusec.dialects.nn import norms
 from fusec.dialects.nn.channels import BatchNorm, BatchNormReduce
 from fusec.dialects.nn.windowed import Axis, padded, windows
@@ -63,8 +62,7 @@ def group_norm(
 ) -> Tensor:
     each = c.sizes.divide(x.shape[1], num_groups)
     if c.opset < 21:  # It had a weight for each group.
-        spread = (w.along(0, 2).broadcast_to((num_groups, each)) for w in weights)
-        weights = tuple(w.reshape(x.shape[1:2]) for w in spread)
+        weights = tuple(repeated(w, 0, each) for w in weights)
     gamma, beta = _per_channel(c, x, weights)
     return x.apply(norms.GroupNorm, gamma, beta, groups=num_groups, epsilon=epsilon)
 
@@ -99,10 +97,8 @@ def layer_norm(
     y = _row_norm(norms.LayerNorm, c, x, weights, axis, epsilon)
     if c.output_count == 1:
         return [y]
-    axes = range(axis_of(x, axis), x.rank)
-    deviation = x.widen() - (mean := x.widen().reduce(Mean, axes, keepdims=True))
-    inv_std = norms.inverse_root((deviation * deviation).reduce(Mean, axes, True), epsilon)
-    return [y, *(each.cast(element_type(stash_type)) for each in (mean, inv_std))]
+    statistics = norms.row_statistics(x, range(axis_of(x, axis), x.rank), epsilon)
+    return [y, *(each.cast(element_type(stash_type)) for each in statistics)]
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")

@@ -15,7 +15,7 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
-from fusec.dialects.graph.moves import picked, replaced, taken
+from fusec.dialects.graph.moves import picked, repeated, taken
 from fusec.dialects.index import Expr, Index, exact_quotient
 from fusec.dialects.limits import require_within
 from fusec.dialects.tensors import normalize_axes
@@ -216,9 +216,7 @@ def resize(
                 c, y, s, at.cast(F64), mode, cubic_coeff_a, shrink, bool(exclude_outside)
             )
         elif count := _repeats(s, how, rounding):
-            spread = y.reshape(replaced(y.shape, s.axis, s.old, 1))
-            spread = spread.broadcast_to(replaced(y.shape, s.axis, s.old, count))
-            y = spread.reshape(replaced(y.shape, s.axis, s.new))
+            y = repeated(y, s.axis, count)
         else:
             y = taken(y, s.axis, c.table(_nearest(at, rounding).cast(I64)), clamp=True)
     y = select(is_outside, extrapolation_value, y) if crops else y

@@ -11,7 +11,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.moves import above_diagonal, picked
+from fusec.dialects.graph.moves import above_diagonal, picked, triangle
 from fusec.dialects.index import Expr, Index, ceildiv
 from fusec.dialects.nn.labels import OneHot
 from fusec.dialects.nn.masks import RandomBits
@@ -123,9 +123,8 @@ def eye_like(c: Context, x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
 
 
 @converts("Trilu")
-def triangle(c: Context, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    diagonals, edge = above_diagonal(x), 0 if k is None else k.reshape(())
-    return select(diagonals < edge if upper else diagonals > edge, 0, x)
+def trilu(c: Context, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    return triangle(x, 0 if k is None else k.reshape(()), bool(upper))
 
 
 @converts("OneHot")
