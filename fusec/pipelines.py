@@ -35,6 +35,7 @@ from fusec.targets.selection import SetTarget
 from fusec.transforms.arg_extremes import BlockArgExtremes
 from fusec.transforms.contractions import ChooseContractions, ExpandContractions
 from fusec.transforms.control.bufferize import Bufferize
+from fusec.transforms.control.empty import GuardEmptyTensors
 from fusec.transforms.control.guards import GuardSizes
 from fusec.transforms.control.hoist import HoistInvariants
 from fusec.transforms.control.inline import InlineCalls
@@ -131,6 +132,7 @@ class Fuse(Pipeline):
             BlockArgExtremes(),
             ChooseLayouts(),
             Decompose(),
+            GuardEmptyTensors(),
             HoistInvariants(),  # This shows which operands are worth packing only once.
             ChooseContractions(),
             Simplify(),
@@ -233,7 +235,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters, ApplyHeadroom),
     *(RaiseComposites, PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
-    *(InlineCalls, GuardSizes, HoistInvariants, FormSegments, Bufferize),
+    *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
     *(PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),

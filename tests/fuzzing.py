@@ -22,16 +22,19 @@ import drawing
 from drawing import MOST_STEPS, UNCUT
 
 KINDS = {
-    "programs": (69, "random_programs", {}),
+    "programs": (61, "random_programs", {}),
     "second-opinion": (10, "random_programs", {"second_opinion": True}),
     "optimizers": (3, "random_optimizers", {}),
     "python": (5, "random_python", {}),
     "models": (7, "random_models", {}),
+    "control": (6, "random_control", {}),
+    "bound-sizes": (2, "random_models", {"binds_sizes": True}),
     "onnx": (2, "random_onnx", {}),
     "torch": (1, "random_torch", {}),
     "simulator": (2, "random_programs", {"target": "cuda", "most_elements": 3000}),
     "cuda-on-cpu": (1, "random_programs", {"target": "cuda"}),
     "models-cuda-on-cpu": (0, "random_models", {"target": "cuda"}),
+    "control-cuda-on-cpu": (0, "random_control", {"target": "cuda"}),
     "gpu": (0, "random_programs", {"target": "cuda"}),
     "models-gpu": (0, "random_models", {"target": "cuda"}),
     "mutated-files": (0, "mutated_inputs", {}),
@@ -74,7 +77,9 @@ def run(kind, seed, cuts=UNCUT):
             assign(launch, "WORK_PER_THREAD", 10)
             assign(launch, "WORK_PER_ITEM", 100)
         if kind == "simulator" or kind.endswith("on-cpu"):
-            import_module("cuda_on_cpu").stand_in(_stand_in(kind.removeprefix("models-")), assign)
+            import_module("cuda_on_cpu").stand_in(
+                _stand_in(kind.removeprefix("models-").removeprefix("control-")), assign
+            )
         import_module(module).check(seed, cuts=cuts, **options)
 
 

@@ -8,10 +8,13 @@ small integers, so the results must be equal exactly.
 import random
 
 import numpy as np
+from drawing import UNCUT, described
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region
 
+import fusec
 from fusec.dialects.dtypes import F32, I32, I64
 from fusec.dialects.graph import elementwise, flow
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
@@ -22,6 +25,7 @@ from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.index import variable
 from fusec.dialects.tensors import Spec, tensor_type
+from fusec.pipelines import Fuse
 
 MODULUS = 61
 UFUNCS = {"add": np.add, "max": np.maximum, "min": np.minimum}
@@ -168,7 +172,8 @@ class Graph:
 class Program:
     """`whole` values have the arguments' shape. `loose` ones have any number of rows, even 0."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, skipped=()):
+        self.skipped = skipped
         self.seed, drawn = seed, random.Random(f"{seed} types")
         self.dtype = drawn.choice([F32, F32, I32])
         self.shape = drawn.choice([4, 5, 9, 40]), drawn.choice([1, 3, 16, 70])
@@ -207,16 +212,32 @@ class Program:
             np.testing.assert_array_equal(given, expected, strict=True)
 
     def _run(self, ops, arguments):
-        whole, loose = _block(ops, f"{self.seed}", list(arguments), [], None, 0)
+        whole, loose = _block(ops, f"{self.seed}", list(arguments), [], None, 0, self.skipped)
         drawn = random.Random(f"{self.seed} results")
         return whole[:3], [*drawn.sample(whole, 2), *loose[-2:]]
 
 
-def _block(ops, key, whole, loose, row, depth):
+def check(seed, target="cpu", cuts=UNCUT):
+    """Some programs are fused and printed first, as by `fusec-opt`, and then compiled from that."""
+    drawn = random.Random(f"{seed} options")
+    policy, is_fused = drawn.choice(["profit", "profit", "all", "none"]), drawn.random() < 0.2
+
+    def compile(module):
+        if is_fused:
+            Fuse(policy).apply(Context(), module)
+        return fusec.compile(str(module), target, policy=policy)
+
+    program = Program(seed, cuts.skipped)
+    with described(f"seed {seed}, policy {policy}, fused first {is_fused}\n{program.module()}"):
+        program.check(compile)
+
+
+def _block(ops, key, whole, loose, row, depth, skipped=()):
     """Each statement has a generator of its own, so a body is the same at every step."""
     whole, loose = list(whole), list(loose)
     for number in range(random.Random(key).randint(1, 7 - 2 * depth)):
-        _Statement(ops, f"{key}.{number}", whole, loose, row, depth).run()
+        if number not in skipped:
+            _Statement(ops, f"{key}.{number}", whole, loose, row, depth).run()
     return whole, loose
 
 

@@ -294,6 +294,11 @@ class Model(Drawing):
         target = Tensor(self.builder, self.pick(fitting)) if fitting else None
         self.builder.results(Assign, target or self.argument(x.shape, 1, self.dtype), x)
 
+    def placement(self):
+        placement = self.pick([{}] * 8 + [{"matmul": "unfused", "conv": "unfused"}])
+        on_library = self.dtype in (F32, F64) and self.chance(0.08)
+        return {"matmul": "library"} if on_library else placement
+
     def calls(self):
         """Each call's sizes and arguments."""
         for number in range(4):
@@ -327,11 +332,11 @@ def compare(actual, expected, dtype):
     np.testing.assert_allclose(actual, expected, 0, TOLERANCES[dtype] * scale)
 
 
-def check(seed, target="cpu", cuts=UNCUT):
+def check(seed, target="cpu", cuts=UNCUT, binds_sizes=False):
+    if binds_sizes:
+        return check_bound_sizes(seed, target, cuts)
     model = Model(seed, cuts)
-    placement = model.pick([{}] * 8 + [{"matmul": "unfused", "conv": "unfused"}])
-    if model.dtype in (F32, F64) and model.chance(0.08):
-        placement = {"matmul": "library"}
+    placement = model.placement()
     text = f"seed {seed}, policy {model.policy}, placement {placement}\n{model.function}"
     with described(text):
         compiled = fusec.compile(model.module, target, policy=model.policy, placement=placement)
@@ -375,7 +380,8 @@ def check_bound_sizes(seed, target="cpu", cuts=UNCUT):
     """Sizes that come from data may be 0, and no program is specialised for that."""
     model = Model(seed, cuts)
     with described(text := f"seed {seed}, policy {model.policy}\n{model.function}"):
-        compiled = fusec.compile(with_bound_sizes(model.function), target, policy=model.policy)
+        module = with_bound_sizes(model.function)
+        compiled = fusec.compile(module, target, policy=model.policy, placement=model.placement())
     wholes = [model.data([*map(largest, x.shape)], scale, x.dtype) for x, scale in model.arguments]
     wholes = [guarded(x, seed % 2) for x in wholes]
     for empty in (None, *LARGEST):

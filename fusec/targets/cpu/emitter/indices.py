@@ -82,6 +82,9 @@ class Builder(Function):
             return self.like_operands(f"s{factor.function}", left, right)
         if isinstance(factor.right, int) and factor.right.bit_count() == 1:
             return self.binary("ashr", left, self.index(factor.right.bit_length() - 1, lanes))
+        if not isinstance(factor.right, int):
+            # The size of an empty tensor may be a divisor in lanes that are masked off.
+            right = self.like_operands("smax", right, self.index(1, lanes))
         # For a negative a, floor(a / b) is ~(~a / b).
         sign = self.binary("ashr", left, self.index(63, lanes))
         quotient = self.binary("udiv", self.binary("xor", left, sign), right)
