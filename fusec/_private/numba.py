@@ -22,16 +22,29 @@ compiler_lock = global_compiler_lock
 """The lock that numba holds while it compiles."""
 
 
+def _clean_up_passes() -> binding.ModulePassManager:
+    """Returns passes for code without hot loops. They take a tenth of the time of `O1`."""
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
+
+
 class _Library(AOTCodeLibrary):  # type: ignore[misc]
     """A library that runs one pipeline of passes, where numba's own run three."""
 
     on_optimize: Callable[[], None]
+    is_kernel: bool
 
     def _optimize_functions(self, module: binding.ModuleRef) -> None:
         """Leaves the functions to the module's pipeline."""
 
     def _optimize_final_module(self) -> None:
-        passes, builder = self._codegen._module_pass_manager()
+        if self.is_kernel:
+            passes, builder = self._codegen._module_pass_manager()
+        else:
+            passes, builder = _clean_up_passes(), self._codegen._pass_builder()
         with self._recorded_timings.record("Module passes", builder):
             self.on_optimize()
             passes.run(self._final_module, builder)
@@ -79,29 +92,33 @@ class Compiler(JITCPUCodegen):  # type: ignore[misc]
     def _add_module(self, module: binding.ModuleRef) -> None:
         """Keeps the module from the execution engine, which would never free it."""
 
-    def _finalized_library(self, text: str, on_optimize: Callable[[], None]) -> Any:
+    def _finalized_library(
+        self, text: str, is_kernel: bool, on_optimize: Callable[[], None]
+    ) -> Any:
         # The parser takes the alignment of each access from the data layout.
         header = f'target triple = "{self._tm.triple}"\ntarget datalayout = "{self._data_layout}"'
         module = binding.parse_assembly(f"{header}\n{text}")
         module.verify()
         library = self.create_library("fusec")
-        library.on_optimize = on_optimize
+        library.is_kernel, library.on_optimize = is_kernel, on_optimize
         library.add_llvm_module(module)
         library.finalize()
         return library
 
     @compiler_lock  # type: ignore[untyped-decorator]
-    def object_code(self, text: str, on_optimize: Callable[[], None] = lambda: None) -> bytes:
+    def object_code(
+        self, text: str, is_kernel: bool = True, on_optimize: Callable[[], None] = lambda: None
+    ) -> bytes:
         """Returns the object file for a module of LLVM IR.
 
         `on_optimize` is called as the passes start. From then on, the work seldom needs the GIL.
         """
-        return bytes(self._finalized_library(text, on_optimize).emit_native_object())
+        return bytes(self._finalized_library(text, is_kernel, on_optimize).emit_native_object())
 
     @compiler_lock  # type: ignore[untyped-decorator]
     def assembly(self, text: str) -> str:
         """Returns the assembly listing for a module of LLVM IR."""
-        return str(self._finalized_library(text, lambda: None).get_asm_str())
+        return str(self._finalized_library(text, True, lambda: None).get_asm_str())
 
 
 class Linker:

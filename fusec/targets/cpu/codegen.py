@@ -24,16 +24,19 @@ def _compiler(name: str, features: str) -> "Compiler":
 
 
 def start_compiling(
-    text: str, keep: Callable[[bytes], None] = lambda code: None
+    text: str, keep: Callable[[bytes], None] = lambda code: None, is_kernel: bool = True
 ) -> ShieldedCall[bytes]:
     """Starts to make the object file for a module of LLVM IR, which `keep` is then given.
+
+    Only a kernel gets a whole pipeline of passes: the runtime's own functions gain nothing by it.
 
     It returns as LLVM's passes start, so the caller can write the next module while they run. Any
     sooner, and each of numba's many short calls into LLVM would wait 5 ms to get the GIL back.
     """
 
     def work(let_caller_go: Callable[[], None]) -> bytes:
-        code: bytes = _compiler(*description.processor()).object_code(text, let_caller_go)
+        compiler = _compiler(*description.processor())
+        code: bytes = compiler.object_code(text, is_kernel, let_caller_go)
         keep(code)
         return code
 
