@@ -34,7 +34,7 @@ def _clean_up_passes() -> binding.ModulePassManager:
 class _Library(AOTCodeLibrary):  # type: ignore[misc]
     """A library that runs one pipeline of passes, where numba's own run three."""
 
-    on_optimize: Callable[[], None]
+    on_long_call: Callable[[], None]
     is_kernel: bool
 
     def _optimize_functions(self, module: binding.ModuleRef) -> None:
@@ -46,7 +46,8 @@ class _Library(AOTCodeLibrary):  # type: ignore[misc]
         else:
             passes, builder = _clean_up_passes(), self._codegen._pass_builder()
         with self._recorded_timings.record("Module passes", builder):
-            self.on_optimize()
+            if self.is_kernel:
+                self.on_long_call()
             passes.run(self._final_module, builder)
         free_pass_manager(passes)
 
@@ -93,27 +94,29 @@ class Compiler(JITCPUCodegen):  # type: ignore[misc]
         """Keeps the module from the execution engine, which would never free it."""
 
     def _finalized_library(
-        self, text: str, is_kernel: bool, on_optimize: Callable[[], None]
+        self, text: str, is_kernel: bool, on_long_call: Callable[[], None]
     ) -> Any:
         # The parser takes the alignment of each access from the data layout.
         header = f'target triple = "{self._tm.triple}"\ntarget datalayout = "{self._data_layout}"'
         module = binding.parse_assembly(f"{header}\n{text}")
         module.verify()
         library = self.create_library("fusec")
-        library.is_kernel, library.on_optimize = is_kernel, on_optimize
+        library.is_kernel, library.on_long_call = is_kernel, on_long_call
         library.add_llvm_module(module)
         library.finalize()
         return library
 
     @compiler_lock  # type: ignore[untyped-decorator]
     def object_code(
-        self, text: str, is_kernel: bool = True, on_optimize: Callable[[], None] = lambda: None
+        self, text: str, is_kernel: bool = True, on_long_call: Callable[[], None] = lambda: None
     ) -> bytes:
         """Returns the object file for a module of LLVM IR.
 
-        `on_optimize` is called as the passes start. From then on, the work seldom needs the GIL.
+        `on_long_call` is called before each long call into LLVM, which needs no GIL.
         """
-        return bytes(self._finalized_library(text, is_kernel, on_optimize).emit_native_object())
+        library = self._finalized_library(text, is_kernel, on_long_call)
+        on_long_call()
+        return bytes(library.emit_native_object())
 
     @compiler_lock  # type: ignore[untyped-decorator]
     def assembly(self, text: str) -> str:

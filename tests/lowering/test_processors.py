@@ -49,7 +49,7 @@ CROSS_COMPILE = """
     from fusec.runtime.cpu import threads
     from fusec.programs.executable import Executable
 
-    def assemble(identity, source):
+    def assemble(identity, source, is_kernel=True):
         listing.append(machine.emit_assembly(binding.parse_assembly(source("function"))))
         return "function"
 

@@ -63,7 +63,6 @@ def private_uses(tree, known):
 def test_no_other_module_imports_or_reads_what_is_private():
     trees = {path: ast.parse(path.read_text()) for path in OUTSIDE}
     known = {name for tree in trees.values() for name in own_names(tree)}
-    known |= {"_core", "_ARRAY_API"}  # Until runtime/plan.py uses `api_function`.
     uses = {str(path): [*private_uses(tree, known)] for path, tree in trees.items()}
     assert not {path: names for path, names in uses.items() if names}
 

@@ -1,12 +1,11 @@
 """Makes a plan: the bytecode that runs a program at any size, and the table that describes it."""
 
-import ctypes
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusec._private.numpy import NEW_FROM_DESCR, SET_BASE_OBJECT, api_function
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import argument_strides
 from fusec.dialects.index import Index
@@ -16,15 +15,11 @@ from fusec.runtime.cpu import callbacks, recycling, threads
 from fusec.runtime.cpu.entry import Readers
 from fusec.runtime.cpu.external_pool import OpenMp
 from fusec.runtime.cpu.interpreter import interpreter_address
-from fusec.runtime.cpu.ir_builder import WORD_BYTES
 from fusec.runtime.cpu.matching import NUMPY, Convention, Matcher
 from fusec.runtime.cpu.program import CpuProgram
 from fusec.runtime.cpu.signals import MAIN_THREAD_ADDRESS
 from fusec.runtime.cpu.state import Table
 from fusec.runtime.cpu.translation import ForeignResult, Translator
-
-_NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282
-"""Positions in the table of NumPy's C API."""
 
 
 class Foreign(NamedTuple):
@@ -52,13 +47,6 @@ Plan = tuple[Array, list[object]]
 """A `Table`, and all that it points to."""
 
 
-@cache
-def _numpy_function(position: int) -> int:
-    capsule = np._core.multiarray._ARRAY_API  # type: ignore[attr-defined]
-    table = threads.python_api("PyCapsule_GetPointer", id(capsule), 0)
-    return ctypes.c_int64.from_address(table + WORD_BYTES * position).value
-
-
 def _finish(code: Assembler, result_count: int, foreign: Foreign | None) -> Plan:
     words, constants = code.finish()
     code.kept += words, constants
@@ -71,8 +59,8 @@ def _finish(code: Assembler, result_count: int, foreign: Foreign | None) -> Plan
         Table.VARIABLE_COUNT: code.variable_count,
         Table.RESULT_COUNT: result_count,
         Table.SMALLEST_LEASED: recycling.SMALLEST_RECYCLED,
-        Table.NEW_ARRAY: _numpy_function(_NEW_FROM_DESCR),
-        Table.SET_BASE: _numpy_function(_SET_BASE_OBJECT),
+        Table.NEW_ARRAY: api_function(NEW_FROM_DESCR),
+        Table.SET_BASE: api_function(SET_BASE_OBJECT),
         Table.ARRAY_TYPE: id(np.ndarray),
         Table.ADDRESS_OF: code.address_of(foreign.readers.address) if foreign else 0,
         Table.THREADS: threads.thread_count(),

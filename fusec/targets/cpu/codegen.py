@@ -30,7 +30,7 @@ def start_compiling(
 
     Only a kernel gets a whole pipeline of passes: the runtime's own functions gain nothing by it.
 
-    It returns as LLVM's passes start, so the caller can write the next module while they run. Any
+    It returns as LLVM's long work starts, so the caller can write the next module meanwhile. Any
     sooner, and each of numba's many short calls into LLVM would wait 5 ms to get the GIL back.
     """
 

@@ -9,6 +9,7 @@ from functools import cache, partial
 import llvmlite
 from llvmlite import binding, ir
 
+from fusec.collector import paused_collector
 from fusec.targets import cache as disk
 from fusec.targets.cpu import codegen, description, linker
 from fusec.targets.shield import hold_compilers, shielded
@@ -74,7 +75,7 @@ def symbol_of(identity: str) -> str:
     return disk.key_of(environment(), identity)
 
 
-def request(identity: str, source: Callable[[str], str]) -> str:
+def request(identity: str, source: Callable[[str], str], is_kernel: bool = True) -> str:
     """Returns the symbol of a function, which may still be compiling when this returns.
 
     `source` gives the LLVM IR that defines a symbol. It is called only if no cache has the code.
@@ -83,7 +84,8 @@ def request(identity: str, source: Callable[[str], str]) -> str:
     with compile_lock:
         symbol = symbol_of(identity)
         if not is_available(symbol):
-            compiling = codegen.start_compiling(source(symbol), partial(disk.write, symbol))
+            keep = partial(disk.write, symbol)
+            compiling = codegen.start_compiling(source(symbol), keep, is_kernel)
             _unlinked[symbol] = lambda: linker.link(symbol, compiling.result())
             compiled_count += 1
         return symbol
@@ -105,7 +107,8 @@ def request_function(identity: str, emit: Emit) -> str:
         emit(module, symbol)
         return "\n".join(map(str, module.global_values))
 
-    return request(identity, source)
+    with paused_collector():
+        return request(identity, source, is_kernel=False)
 
 
 def function_address(identity: str, emit: Emit) -> int:
