@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from fusec.dialects.control import LOOPS
 from fusec.dialects.dtypes import Array
 from fusec.pipelines import LowerToNumba
 from fusec.programs.dispatch import MAX_PLANS
 from fusec.programs.executable import Executable, Source
+from fusec.programs.interruptible import with_late_writes
 from fusec.programs.lower import lower
 from fusec.runtime.numba.executor import NumbaExecutor, interrupts_deferred
 from fusec.runtime.numba.program import NumbaProgram
 from fusec.runtime.overlap import any_overlap
+from fusec.runtime.program import Program
 from fusec.targets.numba.emitter import emit_kernel
 
 _PLAIN = (np.ndarray, float, int, bool)
@@ -23,6 +26,9 @@ def _compile(source: Source, policy: str) -> NumbaProgram:
     from fusec.targets.numba.compiler import compiled  # Importing numba is slow.
 
     kernels = lower(function := source(), policy, LowerToNumba(policy))
+    # Ctrl-C waits from the first write to an argument, so no loop may come after that.
+    if any(isinstance(op, LOOPS) for op in Program(function).from_first_write()):
+        kernels = lower(function := with_late_writes(source), policy, LowerToNumba(policy))
     functions = {symbol: compiled(emit_kernel(kernel)) for symbol, kernel in kernels.items()}
     return NumbaProgram(function, kernels, functions)
 

@@ -4,6 +4,7 @@ It works out every size as it goes, so it needs no plan. A tensor is an object t
 and the executor lets go of it after its last use.
 """
 
+import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,6 +26,12 @@ from fusec.transforms.interpreter import Interpreter
 Storage = tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]]
 """A shape, a type, and strides in bytes."""
 Deaths = Mapping[Operation, Sequence[SSAValue]]
+
+
+def capacity_of(storage: Storage) -> int:
+    """Returns the bytes that a tensor needs, as `host.Buffer.capacity` counts them."""
+    shape, dtype, _ = storage
+    return math.prod(max(size, 1) for size in shape) * dtype.itemsize
 
 
 def deaths_in(function: FuncOp) -> Deaths:

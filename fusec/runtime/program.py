@@ -6,7 +6,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from fusec.dialects import host
-from fusec.dialects.control import aliases_of, host_ops
+from fusec.dialects.control import aliases_of, ancestor_in, host_ops
 from fusec.dialects.function import Sizes
 from fusec.dialects.index import evaluate
 
@@ -29,3 +29,10 @@ class Program:
 
     def suits(self, sizes: Mapping[str, int]) -> bool:
         return all(evaluate(slack, sizes) >= 0 for slack in self.assumptions)
+
+    def from_first_write(self) -> list[Operation]:
+        """Returns the ops from the first write to an argument, or from a loop around that."""
+        if not self.writers:
+            return []
+        first = ancestor_in(self.function.body.block, next(iter(self.writers)))
+        return self.ops[self.ops.index(first) :]

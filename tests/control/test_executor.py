@@ -70,6 +70,25 @@ def test_a_loop_frees_each_step_s_memory():
     assert peak < 100 * result.nbytes  # Keeping every step would take 600 times the result.
 
 
+GATHER = """
+func.func @main(%n: tensor<i64>, %at: tensor<2xi64>)
+    -> (tensor<2x4096xf32>, tensor<?x4096xf32, #graph.dims<_n>>) {
+  %count = graph.item %n : i64
+  graph.bind %count {size = _n}
+  %ones = graph.fill {value = 1.0} : tensor<?x4096xf32, #graph.dims<_n>>
+  %table = graph.barrier %ones
+  %rows = graph.gather %table, %at
+  func.return %rows, %table : tensor<2x4096xf32>, tensor<?x4096xf32, #graph.dims<_n>>
+}"""
+
+
+def test_a_gather_from_an_empty_tensor_is_an_error(target):
+    function, at = fusec.compile(GATHER, target=target), np.array([0, -1])
+    assert function(1, at)[0].all()
+    with pytest.raises(fusec.FusecError):
+        function(0, at)
+
+
 BRANCH = """
 !t = tensor<3x4xf32>
 func.func @main(%x: !t, %w: tensor<4x4xf32>, %flag: tensor<i1>) -> !t {

@@ -1,6 +1,5 @@
 """The numba target keeps the rules of numerics, and needs none of the CPU target's machinery."""
 
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -120,12 +119,37 @@ def test_ctrl_c_waits_from_the_first_write_to_the_last(monkeypatch):
     def interrupted(self, op):
         launch(self, op)
         if x[0] != 1 or y[0] != 1:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(executor.NumbaExecutor, "launch", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fusec.compile(text, "numba")(x, y)
     assert (x[0], y[0]) == (-1, -3)
+
+
+def test_ctrl_c_ends_a_loop_and_leaves_its_argument_unchanged(monkeypatch):
+    text = """!t = tensor<4xf32>
+    func.func @main(%x: !t) {
+      %zero = arith.constant 0 : index
+      %one = arith.constant 1 : index
+      %many = arith.constant 1000 : index
+      %y = scf.for %i = %zero to %many step %one iter_args(%s = %x) -> (!t) {
+        %next = graph.add %s, %s
+        scf.yield %next : !t
+      }
+      graph.assign %x, %y
+      func.return }"""
+    x, launch, launches = np.ones(4, np.float32), executor.NumbaExecutor.launch, []
+
+    def interrupted(self, op):
+        launches.append(launch(self, op))
+        if len(launches) == 5:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(executor.NumbaExecutor, "launch", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fusec.compile(text, "numba")(x)
+    assert (len(launches), x[0]) == (5, 1)
 
 
 def test_a_later_process_compiles_nothing_and_needs_no_native_runtime(tmp_path):
@@ -172,3 +196,4 @@ def test_an_onnx_session(normal):
     }""")
     session, x = InferenceSession(model, target="numba"), normal(5, 2)
     assert_close(session.run(None, {"x": x})[0], np.maximum(x @ [[1, 2], [3, 4]], 0))
+    assert session.get_providers() == ["CPUExecutionProvider"]

@@ -167,14 +167,15 @@ class InferenceSession:
         return list(self._interface.overridable)
 
     def get_providers(self) -> list[str]:
-        return [name for name, target in PROVIDERS.items() if target == self.target]
+        device = "cpu" if self.target == "numba" else self.target
+        return [name for name, target in PROVIDERS.items() if target == device]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in self.get_providers()}
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Weights are prepared for one target, so the providers must lead to that."""
-        if (target := _target_of(providers)) != self.target:
+        if (target := _target_of(providers)) != PROVIDERS[self.get_providers()[0]]:
             raise FusecError(f"this session runs on {self.target}; open another for {target}")
 
     def get_session_options(self) -> Any:

@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from fusec.dialects import host
-from fusec.dialects.control import STRUCTURED, ancestor_in
+from fusec.dialects.control import STRUCTURED
 from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.index import Index, product
 from fusec.runtime.bytecode import Evaluator, Number
@@ -60,13 +60,6 @@ class CpuProgram(Program):
                 *map(own, (kernel.tasks, kernel.work, kernel.scratch_bytes))
             )
         return size.known[key]  # type: ignore[no-any-return]
-
-    def from_first_write(self) -> list[Operation]:
-        """Returns the ops from the first write to an argument, or from a loop around that."""
-        if not self.writers:
-            return []
-        first = ancestor_in(self.function.body.block, next(iter(self.writers)))
-        return self.ops[self.ops.index(first) :]
 
     def work_of(self, ops: Iterable[Operation], size: Evaluator) -> Number:
         """Returns the work of running each launch, call or product once."""

@@ -15,7 +15,7 @@ from fusec.runtime.cuda.executor import StreamExecutor
 from fusec.runtime.cuda.overlap import has_overlap
 from fusec.runtime.cuda.program import CudaProgram
 from fusec.runtime.cuda.steps import Steps
-from fusec.runtime.executor import Storage
+from fusec.runtime.executor import Storage, capacity_of
 
 _BYTE = np.dtype(np.uint8)
 _NO_ARRAY = host.stage(0)
@@ -156,9 +156,19 @@ class InterpretedPlan(Plan):
     def _queue(
         self, arguments: Sequence[DeviceArray], words: list[int], like: DeviceArray, stream: int
     ) -> list[Any]:
+        spare: list[Any] = []
+
         def allocate(storage: Storage, is_result: bool) -> DeviceArray:
-            new = self.new_result if is_result else self.library.scratch
-            owner, address = new(like, layout := self._layout(storage), stream)
+            """An empty result has no memory, so kernels are given some that lasts for the call."""
+            layout = self._layout(storage)
+            if is_result and layout.nbytes:
+                owner, address = self.new_result(like, layout, stream)
+                return DeviceArray(layout, address, owner)
+            room = self._layout(((capacity_of(storage),), _BYTE, (1,)))
+            owner, address = self.library.scratch(like, room, stream)
+            if is_result:
+                spare.append(owner)
+                owner, _ = self.new_result(like, layout, stream)
             return DeviceArray(layout, address, owner)
 
         tensors = [

@@ -8,7 +8,7 @@ from xdsl.dialects.func import FuncOp
 
 from fusec.dialects import loop
 from fusec.dialects.control import STRUCTURED
-from fusec.dialects.graph.control import BindShape, CallHost, Item
+from fusec.dialects.graph.control import Bind, BindShape, CallHost, Item
 from fusec.dialects.graph.sources import Data
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation, Device
 from fusec.runtime.cuda.host import upload
@@ -16,7 +16,7 @@ from fusec.runtime.executor import deaths_in
 from fusec.runtime.program import Program
 from fusec.targets.python.source import Source
 
-_DYNAMIC = (*STRUCTURED, Item, CallHost, BindShape)
+_DYNAMIC = (*STRUCTURED, Item, CallHost, Bind, BindShape)
 
 
 def is_straight(function: FuncOp) -> bool:

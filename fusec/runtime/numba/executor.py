@@ -17,9 +17,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from fusec.dialects import host
 from fusec.dialects.dtypes import Array
+from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
 from fusec.runtime.cpu.threads import thread_count
-from fusec.runtime.executor import HostExecutor, Storage
+from fusec.runtime.executor import HostExecutor, Storage, capacity_of
 from fusec.runtime.numba.program import NumbaProgram
 
 WORK_PER_RANGE = 1 << 22
@@ -44,6 +45,13 @@ def interrupts_deferred() -> Iterator[None]:
             handler(signal.SIGINT, frames[0])
 
 
+def _empty(storage: Storage) -> Array:
+    shape, dtype, strides = storage
+    if 0 in shape:
+        return np.ndarray(shape, dtype, np.zeros(capacity_of(storage), np.uint8))
+    return np.ndarray(shape, dtype, strides=strides)
+
+
 def _share(ranges: Sequence[Callable[[], None]]) -> None:
     """Returns or raises only once no range is running, since they use the caller's memory."""
     pool = ThreadPoolExecutor(min(thread_count(), len(ranges)), "fusec-numba")
@@ -63,21 +71,22 @@ class NumbaExecutor(HostExecutor):
         self.program = program
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:
-        """An interrupted call has updated all its arguments or none, unless a loop does that."""
-        *ops, terminator = self.function.body.ops
+        """An interrupted call has updated all the arguments that it writes to, or none."""
         self.values.update(zip(self.function.args, arguments, strict=True))
-        self.run(ops[: (first := self.program.first_write)])
-        if ops[first:]:
+        self.run(self.program.before_writes)
+        if self.program.from_writes:
             with interrupts_deferred():
-                self.run(ops[first:])
-        return [self.values[x] for x in terminator.operands]
+                self.run(self.program.from_writes)
+        return [self.values[x] for x in return_op(self.function).operands]
 
     def allocate(self, op: host.Alloc, storage: Storage) -> Array:
-        shape, dtype, strides = storage
-        array: Array = np.ndarray(shape, dtype, strides=None if 0 in shape else strides)
+        array = _empty(storage)
         if op.zeroed:
             array.fill(0)
         return array
+
+    def adopt(self, array: Array) -> Array:
+        return array if array.size else _empty((array.shape, array.dtype, array.strides))
 
     def constant(self, op: Data) -> Array:
         return self.program.constants[op]

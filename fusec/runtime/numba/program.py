@@ -7,8 +7,6 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from fusec.dialects import host, loop
-from fusec.dialects.control import STRUCTURED
-from fusec.dialects.graph.control import CallHost
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, substitute
 from fusec.lowering.calls import size_arguments
@@ -53,17 +51,6 @@ class NumbaProgram(Program):
             if isinstance(op, Data)
         }
         self.deaths = deaths_in(function)
-        self.first_write = _first_write(function)
-
-
-def _first_write(function: FuncOp) -> int:
-    """Returns the position of the first store to an argument with no control flow after it."""
-    ops, arguments = list(function.body.ops)[:-1], set(function.args)
-    first = len(ops)
-    for position, op in reversed([*enumerate(ops)]):
-        if isinstance(op, (*STRUCTURED, CallHost)):
-            break
-        calls = op.calls if isinstance(op, host.Launch) else ()
-        if any(arguments.intersection(call.written) for call in calls):
-            first = position
-    return first
+        ops, writing = list(function.body.ops)[:-1], self.from_first_write()
+        first = ops.index(writing[0]) if writing else len(ops)
+        self.before_writes, self.from_writes = ops[:first], ops[first:]
