@@ -94,7 +94,7 @@ class PrepareWeights(Pipeline):
         packing = [CpuPackWeights()] if self.target == "cpu" else []
         fusions = (each() for each in plugins.PASSES)
         return [
-            SetTarget(target="cuda" if self.target == "cuda" else "cpu"),
+            SetTarget(target=self.target),
             InlineCalls(),
             RaiseWhereAllowed(),
             GuardSizes(),
@@ -126,7 +126,6 @@ class Fuse(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         contractions = {None: (), "cpu": (CpuPack(),)}.get(self.target, (ExpandContractions(),))
-        described = "cpu" if self.target == "numba" else self.target
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
         general = (
             BlockArgExtremes(),
@@ -144,7 +143,7 @@ class Fuse(Pipeline):
             FuseRegions(self.policy, self.target or PlanFusion.target),
         )
         return [
-            SetTarget(self.processor, described),
+            SetTarget(self.processor, self.target),
             InlineCalls(),
             RaiseWhereAllowed(),
             GuardSizes(),

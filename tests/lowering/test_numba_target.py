@@ -155,8 +155,8 @@ def test_ctrl_c_ends_a_loop_and_leaves_its_argument_unchanged(monkeypatch):
 def test_a_later_process_compiles_nothing_and_needs_no_native_runtime(tmp_path):
     source = """
         import numba
-        from fusec.targets.cpu import engine, linker
-        engine.request = engine.function_address = linker.link = None
+        from fusec.targets.cpu import description, engine, linker
+        description.host = engine.request = engine.function_address = linker.link = None
         jitted, njit = [], numba.njit
         numba.njit = lambda *given, **options: jitted.append(1) or njit(*given, **options)
         function = fusec.jit(lambda x: np.exp(x).sum(0), target="numba")
