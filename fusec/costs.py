@@ -1,8 +1,7 @@
 """The cost model: times in nanoseconds, from instructions issued and bytes moved.
 
-Work takes the longer of the time to issue its instructions and the time to move its bytes from the
-nearest level of memory that holds them all. Times are those of one core. An *operation* is one
-addition or multiply-add on one element, and an element has 32 bits unless a width is given.
+Times are those of one core. An *operation* is one addition or multiply-add on one element, and an
+element has 32 bits unless a width is given.
 
 Sizes are symbolic, so a choice cannot compare two times directly. The model instead solves for the
 size at which they are equal, and the choice compares its size with that break-even point. Choices
@@ -57,11 +56,6 @@ class CostModel:
         """Returns the time to move bytes between the registers and a level of memory."""
         return self.cycles(nbytes / self.target.bandwidths[level])
 
-    def time(self, operations: float, nbytes: float, bits: int = 32) -> float:
-        """Returns the time of a loop nest that does `operations` and touches `nbytes` once each."""
-        moving = self.transfer(nbytes, self.level_holding(nbytes))
-        return max(self.compute(operations, bits), moving)
-
     def operations_in(self, time: float) -> int:
         """Returns the number of operations that take this long."""
         return max(round(time / self.compute(1)), 1)
@@ -88,11 +82,6 @@ class CostModel:
         That is half its size, since as much again flows through it in the meantime.
         """
         return max(self.target.cache_bytes[level] // 2, 1)
-
-    def level_holding(self, nbytes: float) -> int:
-        """Returns the nearest level that keeps this much data between two passes over it."""
-        levels = range(len(self.target.cache_bytes))
-        return next((level for level in levels if nbytes <= self.capacity(level)), MEMORY)
 
     def bytes_in_flight(self, level: int) -> int:
         """Returns how much must be on its way from a level to hide its latency (Little's law)."""

@@ -138,9 +138,8 @@ def test_an_unknown_processor_is_refused(monkeypatch):
         description.default_cpu()
 
 
-def test_work_takes_the_longer_of_its_arithmetic_and_its_traffic():
-    costs = cost_model(replace(ZEN3, gigahertz=1.0))
-    assert (costs.level_holding(1 << 14), costs.level_holding(1 << 30)) == (L1, MEMORY)
-    assert costs.time(operations=1600, nbytes=640) == 100
-    assert costs.time(operations=1600, nbytes=1 << 30) == (1 << 30) / 8
+def test_times_follow_the_rates_of_the_description():
+    costs = cost_model(replace(ZEN3, gigahertz=2.0))
+    assert (costs.compute(1600), costs.compute(1600, bits=64)) == (50, 100)
+    assert (costs.transfer(640, L1), costs.transfer(640, MEMORY)) == (5, 40)
     assert costs.compute(costs.balance(MEMORY)) == costs.transfer(4, MEMORY)
