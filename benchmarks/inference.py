@@ -22,9 +22,13 @@ from processes import Process, resident_bytes
 from fusec.stopwatch import format_seconds, seconds_per_call
 
 TEXTS = [(1, 16), (1, 77), (1, 128), (1, 512), (8, 16), (8, 77), (8, 128)]
-CASES = {"minilm": TEXTS, "distilgpt2": TEXTS, "resnet-50": [(1, 224), (8, 224)]}
-TOLERANCE = 1e-4
-"""Of the largest result."""
+CASES = {
+    "minilm": TEXTS,
+    "distilgpt2": TEXTS,
+    "resnet-50": [(1, 224), (8, 224)],
+    "piper": [(1, 9), (1, 101)],
+    "kokoro": [(1, 6), (1, 50)],
+}
 
 
 def _fusec(threads):
@@ -116,7 +120,9 @@ def measure(model, cases, options, cache):
             feeds = models.feeds(model, *case)
             ours, *theirs = (each.ask("prepare", feeds) for each in processes.values())
             for result in theirs:
-                np.testing.assert_allclose(ours, result, 0, TOLERANCE * np.abs(result).max())
+                assert ours.shape == result.shape
+                if (tolerance := models.MODELS[model].tolerance) is not None:
+                    np.testing.assert_allclose(ours, result, 0, tolerance * np.abs(result).max())
             rounds = [
                 [each.ask("time", options.budget) for each in processes.values()]
                 for _ in range(options.rounds)

@@ -101,6 +101,8 @@ class Model:
     write: Callable[[Path], None]
     feeds: Callable[[int, int], dict[str, np.ndarray]]
     """For a batch size and a sequence length, which images ignore."""
+    tolerance: float | None = 1e-4
+    """The share of the largest result by which two runtimes may differ."""
 
 
 _PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -113,8 +115,9 @@ MODELS = {
     "distilgpt2": Model(_gpt2, _sentences),
     "resnet-50-dynamo": Model(partial(_resnet, dynamo=True), _images),
     "distilgpt2-dynamo": Model(partial(_gpt2, dynamo=True), _sentences),
-    "piper": Model(partial(_download, "rhasspy/piper-voices", _PIPER_VOICE), _phonemes),
-    "kokoro": Model(partial(_download, _KOKORO, "onnx/model.onnx"), _styled_phonemes),
+    # onnxruntime's own modes differ by 1e-4 on piper, and by a third on Kokoro's waveform.
+    "piper": Model(partial(_download, "rhasspy/piper-voices", _PIPER_VOICE), _phonemes, 3e-4),
+    "kokoro": Model(partial(_download, _KOKORO, "onnx/model.onnx"), _styled_phonemes, None),
 }
 
 

@@ -3,6 +3,7 @@
 import runpy
 
 import numpy as np
+import onnx
 import pytest
 from onnx_models import peer
 from support import ROOT, assert_close, record
@@ -13,19 +14,48 @@ from fusec.runtime.program import Program
 models = runpy.run_path(ROOT / "benchmarks" / "models.py")
 
 
-@pytest.mark.parametrize("name", models["MODELS"])
-def test_equal_to_onnxruntime_at_every_size_after_one_compile(name, request, monkeypatch):
+@pytest.fixture
+def compiles(request, monkeypatch):
     if not request.config.option.models:
         pytest.skip("it needs --models")
-    path, compiles = models["model_path"](name), record(monkeypatch, Program, "__init__")
+    return record(monkeypatch, Program, "__init__")
+
+
+@pytest.mark.parametrize("name", [name for name in models["MODELS"] if name != "kokoro"])
+def test_equal_to_onnxruntime_at_every_size_after_one_compile(name, compiles):
+    path = models["model_path"](name)
     session, expected = fusec.onnx.InferenceSession(path), peer(path)
-    for batch, length in [(1, 16), (3, 37), (1, 1)]:
+    # The shortest sentence that piper is given has five ids.
+    for batch, length in [(1, 16), (3, 37), (1, 5 if name == "piper" else 1)]:
         feeds = models["feeds"](name, batch, length)
         (got,), (wanted,) = session.run(None, feeds), expected.run(None, feeds)
         if "quantized" in name:
             # A last bit can tip an activation to the next level, in onnxruntime's own modes too.
             norms = np.linalg.norm(got, axis=-1) * np.linalg.norm(wanted, axis=-1)
             assert ((got * wanted).sum(-1) / norms).min() > 0.99
+        elif name == "piper":
+            assert abs(got - wanted).max() < models["MODELS"][name].tolerance * abs(wanted).max()
         else:
             assert_close(got, wanted, 1e-4)
+    assert len(compiles) == 1
+
+
+def test_kokoro_equals_onnxruntime_on_either_side_of_its_spectrum(compiles):
+    """It takes the phases of a spectrum that is only rounding error where there is no voice, so
+    onnxruntime's own modes disagree on its waveform. onnxruntime is given fusec's spectrum."""
+    names = (
+        f"/decoder/decoder/generator/{x}_output_0" for x in ("f0_upsamp/Resize", "Sqrt", "Concat_3")
+    )
+    proto = onnx.load(models["model_path"]("kokoro"))
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    session, spectrum = fusec.onnx.InferenceSession(proto), proto.graph.output.pop().name
+    proto.graph.node.remove(next(node for node in proto.graph.node if spectrum in node.output))
+    proto.graph.input.append(onnx.helper.make_tensor_value_info(spectrum, 1, None))
+    expected = peer(proto.SerializeToString())
+    for length in (6, 14):
+        *got, given = session.run(None, feeds := models["feeds"]("kokoro", 1, length))
+        wanted = expected.run(None, feeds | {spectrum: given})
+        # The magnitudes come from sines of angles in the thousands, in float32.
+        for ours, theirs, tolerance in zip(got, wanted, (1e-4, 1e-4, 2e-2), strict=True):
+            assert abs(ours - theirs).max() < tolerance * abs(theirs).max()
     assert len(compiles) == 1
