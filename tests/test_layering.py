@@ -17,10 +17,7 @@ SIDE_BY_SIDE = {
 RUNNING = {"api", "explain", "programs", "runtime"}
 """The packages that compile and run, which a front end must not import."""
 EXEMPT = {
-    "frontends.onnx": RUNNING,
     "frontends.torch.backend": RUNNING,
-    "frontends.torch.calls": RUNNING,
-    "frontends.torch.memory": RUNNING,
 }
 """For a module or a package, the packages that it still imports against the rules."""
 

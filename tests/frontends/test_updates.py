@@ -18,6 +18,11 @@ def fresh():
     return np.arange(ROWS * COLUMNS, dtype=np.float32).reshape(ROWS, COLUMNS) % 7
 
 
+def traffic_of(jitted, *arguments):
+    traced = jitted._trace(arguments, {})
+    return traffic(traced.graph, traced.shapes.examples)
+
+
 def row(buffer, n):
     buffer[n] = NEW[0]
 
@@ -72,8 +77,8 @@ def test_an_update_moves_only_what_it_touches(update):
     for n in (3, 0, 2000, -7, -2047):
         np.testing.assert_equal(jitted(ours, n), update(theirs, n))
         assert_same(ours, theirs)
-    (variant,) = jitted._variants
-    assert sum(traffic(variant.executable.function, variant.shapes.examples)) < ours.nbytes / 8
+    assert len(jitted._variants) == 1
+    assert sum(traffic_of(jitted, ours, n)) < ours.nbytes / 8
 
 
 def test_the_count_of_bytes_sees_a_copy():
@@ -81,9 +86,7 @@ def test_the_count_of_bytes_sees_a_copy():
         (buffer := buffer.copy())[n] = 1
         return buffer
 
-    (jitted := fusec.jit(copied))(buffer := fresh(), 3)
-    (variant,) = jitted._variants
-    assert min(traffic(variant.executable.function, variant.shapes.examples)) >= buffer.nbytes
+    assert min(traffic_of(fusec.jit(copied), buffer := fresh(), 3)) >= buffer.nbytes
 
 
 @pytest.mark.parametrize("kind", [int, np.int8, np.uint8])

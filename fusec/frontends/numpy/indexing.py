@@ -204,7 +204,7 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
     ):
         x = x.viewed(Sliced(start, size, step), [a * b for a, b in zip(x.steps, step, strict=True)])
     if positions := tuple(picked.values()):
-        identities = tuple(at if type(at) is Position else at.node for at in positions)
+        identities = tuple(at.node if isinstance(at, TracedArray) else at for at in positions)
         x = x.viewed(Picked(tuple(picked), identities, positions), x.steps)
     are_adjacent = bool(advanced) and max(advanced) - min(advanced) < len(advanced)
     view = x if tuple(shape) == x.tensor.shape and not x.is_scalar else reshaped(x, shape)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from fusec.dialects.index import Expr, Index, Indices, substitute
 from fusec.dialects.solver import Solved, Solver
 from fusec.dialects.tensors import broadcast_shapes
-from fusec.targets.cpu.schedule.loop_order import LONGEST_UNROLLED
+from fusec.targets.cpu.schedule.limits import LONGEST_UNROLLED
 
 LONGEST_STATIC_ROW = 128
 """Up to this, knowing the last axis pays: its loop is unrolled, or has a fixed tail."""

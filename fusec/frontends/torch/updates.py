@@ -12,7 +12,7 @@ The schedule keeps each update in one part with its `copy_`, so no version of x 
 import math
 from collections.abc import Container
 
-import torch
+import numpy as np
 from torch.fx import Graph, Node
 
 from fusec.frontends.torch.nodes import ASSIGN, aten, is_item, is_mutation, is_view, readers
@@ -62,7 +62,7 @@ def why_torch_scatters_faster(node: Node) -> str | None:
         return None
     given = node.args[1] if isinstance(node.args[1], list | tuple) else [node.args[2]]
     shapes = ([*map(example, value_of(x).shape)] for x in given if isinstance(x, Node))
-    count, whole = math.prod(torch.broadcast_shapes(*shapes)), value_of(node)
+    count, whole = math.prod(np.broadcast_shapes(*shapes)), value_of(node)
     is_sparse = count * ELEMENTS_PER_POSITION <= math.prod(map(example, whole.shape))
     if count <= FEW_POSITIONS or (is_sparse and whole.is_cpu):
         return None

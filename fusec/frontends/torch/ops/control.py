@@ -29,7 +29,7 @@ def _tensors(site: Site, results: Sequence[Any], first: int = 0) -> list[Tensor]
 
 def _in_their_places(site: Site, tensors: Sequence[Tensor]) -> list[Tensor | None]:
     remaining = iter(tensors)
-    return [spec and next(remaining) for spec in site.specs]
+    return [None if spec is None else next(remaining) for spec in site.specs]
 
 
 @converts(higher_order.cond)
