@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-NO_VALUE: Any = np._NoValue  # type: ignore[attr-defined]
+NO_VALUE: Any = np._NoValue
 """The default of the arguments that NumPy's functions pass on only if they were given."""
 WRITEABLE_FLAG = 0x400
 BYTE_ORDER_OFFSET = 2
