@@ -16,7 +16,7 @@ from fusec.dialects.tensors import Strided, spec_of
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
 from fusec.frontends.numpy.tracer import Traced
-from fusec.programs.cpu_dispatch import filter_of
+from fusec.programs.cpu_dispatch import CpuDispatcher, filter_of
 from fusec.programs.executable import Executable
 from fusec.programs.placement import place_for
 
@@ -106,7 +106,7 @@ class Variant(_Kernels):
         self.call = guard_function.for_trace(traced, self.dispatcher.run, self.run_slowly, on_error)
 
     def _suits(self, inputs: Sequence[Any]) -> bool:
-        if not self.is_on_device:
+        if isinstance(self.dispatcher, CpuDispatcher):
             self._filter = self._filter or filter_of(self.executable)
             return self._filter(*inputs) is not None
         try:
