@@ -120,8 +120,8 @@ class RaiseSoftmax(RaiseFormula):
     root, reduction = ew.Exp, (reductions.Max,)
 
     def meanings(self, op: GraphOp, formulas: Formulas) -> Iterator[Meaning]:
-        (axis, *others), x = formulas.axes or (None,), formulas.x
-        if axis is not None and not others:
+        if len(formulas.axes) == 1:
+            x, (axis,) = formulas.x, formulas.axes
             weights = (x - x.apply(reductions.Max)).apply(ew.Exp)
             yield Meaning(weights / formulas.sum(weights), lambda x: x.apply(Softmax, axis=axis))
 
@@ -135,8 +135,8 @@ class RaiseLogSoftmax(RaiseFormula):
     root, reduction = ew.Exp, (reductions.Max,)
 
     def meanings(self, op: GraphOp, formulas: Formulas) -> Iterator[Meaning]:
-        (axis, *others), x = formulas.axes or (None,), formulas.x
-        if axis is not None and not others:
+        if len(formulas.axes) == 1:
+            x, (axis,) = formulas.x, formulas.axes
             shifted = x - x.apply(reductions.Max)
             form = shifted - formulas.sum(shifted.apply(ew.Exp)).apply(ew.Log)
             yield Meaning(form, lambda x: x.apply(LogSoftmax, axis=axis, precise=True))
