@@ -1,6 +1,6 @@
 """Finds the numba target's program for a call's arguments, or compiles one."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ def _compile(source: Source, policy: str) -> NumbaProgram:
     return NumbaProgram(function, kernels, functions)
 
 
-def _key(arguments: Sequence[Any], arrays: Sequence[Array]) -> Hashable:
+def _key(arguments: Sequence[Any], arrays: Sequence[Array]) -> tuple[object, ...]:
     return tuple(
         (type(given), x.dtype, x.shape, x.strides, x.flags.writeable, x.flags.aligned)
         for given, x in zip(arguments, arrays, strict=True)
@@ -51,7 +51,7 @@ def _run(program: NumbaProgram, sizes: dict[str, int], arrays: Sequence[Array]) 
 
 class NumbaDispatcher:
     def __init__(self) -> None:
-        self.known: dict[Hashable, tuple[NumbaProgram, dict[str, int]]] = {}
+        self.known: dict[object, tuple[NumbaProgram, dict[str, int]]] = {}
         """The program and the sizes for the last layouts that have been checked."""
 
     def run(self, *arguments: Any) -> Any:

@@ -100,7 +100,7 @@ def emit_kernel(kernel: loop.Kernel, name: str = "kernel") -> Source:
     sizes = {size.text: numbering.name("n") for size in kernel.sizes}
     parameters = [*buffers.values(), *sizes.values(), *(["start", "stop"] if kernel.grid else [])]
     writer = _Writer(Source(name, [I64] * len(parameters)), parameters)
-    writer.values.update(buffers)
+    writer.values.update(buffers.items())
     for size, variable in sizes.items():
         writer.define(size, variable)
     for buffer, variable in buffers.items():

@@ -95,7 +95,7 @@ class KernelWriter(FunctionWriter, ABC):
 
     def block(self, block: Block) -> None:
         for op in block.ops:
-            operands = [self._inlined.pop(x, None) or self.values[x] for x in op.operands]
+            operands = [self._inlined.pop(x, "") or self.values[x] for x in op.operands]
             if (alias := self._alias(op, operands)) is not None:
                 self.values[op.results[0]] = alias
             elif op.results:
