@@ -97,8 +97,9 @@ def lower_library_call(
     sizes = (*op.spec.shape, op.operand_specs[0].shape[-1])
     operands = () if 0 in sizes else _operands(op, region, layouts, lower)
     strides = dense_strides(spec_of(region.result).shape)
+    may_lack_terms = not is_nonnegative(sizes[-1] - 1, {})  # BLAS is then not called.
     result = host.Alloc.make(
-        (), region.result_types, op.location, strides=strides, zeroed=sizes[-1] == 0
+        (), region.result_types, op.location, strides=strides, zeroed=may_lack_terms
     )
     layouts[result.result] = strides
     Rewriter.insert_op(result, InsertPoint.before(region))

@@ -91,7 +91,8 @@ class HostExecutor(Interpreter):
         if isinstance(op, host.Launch):
             self.launch(op)
         elif isinstance(op, host.Gemm):
-            self.multiply(op)
+            if all(map(self.size, op.sizes)):
+                self.multiply(op)
         elif isinstance(op, host.Check):
             self.check(op)
         else:

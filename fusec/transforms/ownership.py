@@ -7,6 +7,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec._private.xdsl import walk
 from fusec.dialects.control import in_place_of, is_boundary
 from fusec.dialects.function import return_op
+from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
 
@@ -34,9 +35,11 @@ def copy_borrowed_values(function: FuncOp) -> None:
 
     The second lets two arguments be swapped: both are read before either is written.
     """
-    for op in list(walk(function)):
-        for position in range(1, len(op.operands)) if isinstance(op, Assign) else ():
-            if _is_borrowed(_storage(op.operands[position])):
+    stores = [op for op in walk(function) if isinstance(op, Assign)]
+    assigned = {op.argument for op in stores}
+    for op in stores:
+        for position, value in enumerate(map(_storage, op.operands[1:]), 1):
+            if value in assigned or (_is_borrowed(value) and not isinstance(op, AssignAt)):
                 _copy_operand(op, position)
     returned: set[SSAValue] = set()
     terminator = return_op(function)

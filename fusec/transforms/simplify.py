@@ -117,6 +117,16 @@ class DropNoOp(Identity[GraphOp]):
         return operands[0] if op.spec == operands[0].spec else None
 
 
+class DropOverwritten(Identity[UpdateSlice]):
+    """update_slice(x, v) = v, where v takes the place of all of x."""
+
+    root = UpdateSlice
+
+    def equivalent(self, op: UpdateSlice, *operands: Tensor) -> Tensor | None:
+        is_whole = operands[1].spec == op.spec and set(op.start) <= {0} and set(op.steps) <= {1}
+        return operands[1] if is_whole else None
+
+
 class MergeReshapes(Identity[Reshape]):
     """reshape(reshape(x)) = reshape(x)"""
 
@@ -299,6 +309,7 @@ class Simplify(ModulePass):
             FoldConstants(),
             UniformConstant(),
             DropNoOp(),
+            DropOverwritten(),
             MergeReshapes(),
             MergeTransposes(),
             MergeCopies(),

@@ -94,6 +94,17 @@ func.func @not_assigned(%x: !all, %new: !row, %at: tensor<1xi64>) -> !all {
   func.return %y : !all
 }
 
+// The updates and their positions are computed in the loop that stores them.
+// HOST-LABEL:  @counts(
+// HOST-NOT:    host.alloc {{.*}}tensor<100000x
+// HOST:        func.return
+func.func @counts(%ids: tensor<100000xi32>) -> tensor<256xf32> {
+  %zeros = graph.fill {value = 0.0} : tensor<256xf32>
+  %ones = graph.fill {value = 1.0} : tensor<100000xf32>
+  %y = graph.scatter %zeros, %ones, %ids {combine = "add"}
+  func.return %y : tensor<256xf32>
+}
+
 // All of the old value is read together with the new one.
 // CHECK-LABEL: @still_needed(
 // CHECK-NOT:   graph.fence

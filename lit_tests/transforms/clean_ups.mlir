@@ -42,6 +42,15 @@ func.func @no_ops(%x: !t, %zero: tensor<f32>) -> !t {
 // -----
 
 // Near misses: a round trip through float16 rounds, and these transposes restore only the shape.
+// CHECK-LABEL: func.func @overwritten
+// CHECK-NEXT:    %[[TURNED:.*]] = graph.update_slice %x, %v {start = [3], step = [-1]}
+// CHECK-NEXT:    return %v, %[[TURNED]]
+func.func @overwritten(%x: tensor<4xf32>, %v: tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {
+  %0 = graph.update_slice %x, %v {start = [0]}
+  %1 = graph.update_slice %x, %v {start = [3], step = [-1]}
+  func.return %0, %1 : tensor<4xf32>, tensor<4xf32>
+}
+
 // CHECK-LABEL: func.func @only_look_like_pairs
 // CHECK-COUNT-2: graph.cast
 // CHECK-NEXT:    graph.transpose %{{.*}} {permutation = [2, 0, 1]}

@@ -120,7 +120,7 @@ func.func @main(%x: tensor<40x24xf32>, %k: tensor<i64>)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("placement", ["native"])
+@pytest.mark.parametrize("placement", ["native", "library"])
 def test_a_size_from_data_may_be_zero(placement, normal, target):
     x = guarded(normal(40, 24), at_end=True)
     function = fusec.compile(EMPTY, placement={"matmul": placement})

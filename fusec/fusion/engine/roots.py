@@ -24,6 +24,7 @@ from fusec.dialects.graph.movement import (
     View,
 )
 from fusec.dialects.graph.reductions import Reduction, Scan
+from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.graph.windows import Windows
@@ -70,6 +71,8 @@ def _read_in_place(op: Contract) -> Sequence[SSAValue]:
 def _stretches(op: Operation, operand: SSAValue) -> bool:
     if isinstance(op, Gather) and operand is op.operands[0]:
         return estimate(op.spec.size) > estimate(spec_of(operand).size)
+    if isinstance(op, AssignAt):
+        return spec_of(operand).size != op.operand_specs[1].size
     if isinstance(op, ScatterAdd):
         return spec_of(operand).size != op.operand_specs[0].size
     if isinstance(op, Contract):
@@ -100,11 +103,27 @@ def _demands(readings: Readings, required: Collection[SSAValue]) -> dict[SSAValu
     return demands
 
 
+def _read_before_stores(ops: Sequence[Operation]) -> set[SSAValue]:
+    """Returns the values that could not be computed in a store's own loop.
+
+    Inlined there, they would read a tensor that is being assigned, or fail half-way.
+    """
+    found = {op.argument for op in ops if isinstance(op, Assign)}
+    for op in ops:
+        may_fail = isinstance(op, Gather) and op.is_checked
+        if may_fail or (isinstance(op, INLINABLE) and not found.isdisjoint(op.operands)):
+            found.update(op.results)
+    return found
+
+
 def required_values(ops: Sequence[Operation], outputs: Collection[SSAValue]) -> set[SSAValue]:
     """Returns the values that must be roots, whatever the policy."""
     required = set(outputs)
+    early = _read_before_stores(ops) if any(isinstance(op, AssignAt) for op in ops) else set()
     for op in ops:
-        if isinstance(op, Assign) or not isinstance(op, FUSABLE):
+        if isinstance(op, AssignAt):
+            required.update(early.intersection(reads_of(op)))
+        elif isinstance(op, Assign) or not isinstance(op, FUSABLE):
             required.update(reads_of(op))
         if isinstance(op, Contract):
             required.update(map(stored_beneath, _read_in_place(op)))

@@ -122,10 +122,11 @@ def split_check(op: Gather | Scatter) -> None:
     sizes = op.operand_specs[0].shape
     for number, size in zip(range(first, len(op.operands)), sizes, strict=False):
         given = Tensor(builder, op.operands[number])
-        positions = given.cast(I64)
-        if given.dtype.kind == "i":
+        positions, least = given.cast(I64), -size if given.dtype.kind == "i" else 0
+        span = builder.fill(size - least, I64).bitcast(U64)
+        is_outside = ~((positions - least).bitcast(U64) < span)
+        if least != 0:
             positions = select(positions < 0, positions + size, positions)
-        is_outside = ~(positions.bitcast(U64) < builder.fill(size, I64).bitcast(U64))
         if not is_empty:
             is_outside.apply(Check, message=op.complaint, error="IndexError")
         op.operands[number] = positions.value
