@@ -75,6 +75,10 @@ class FusecZeroDivisionError(FusecError, ZeroDivisionError):
     pass
 
 
+class FusecMemoryError(FusecError, MemoryError):
+    pass
+
+
 class FusecRuntimeError(FusecError, RuntimeError):
     pass
 

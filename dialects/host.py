@@ -4,14 +4,17 @@ At this level a tensor value stands for its storage, which kernels write to.
 """
 
 from collections.abc import Mapping
+from typing import Self
 
 from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import traits_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
 from fusec.dialects.dtypes import U8
-from fusec.dialects.errors import ERRORS_BY_NAME, FusecError
+from fusec.dialects.errors import ERRORS_BY_NAME, FusecError, FusecMemoryError
 from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.index import (
     Expr,
@@ -40,6 +43,7 @@ from fusec.dialects.op import (
     one_of,
     optional,
     param,
+    parse_operands,
 )
 from fusec.dialects.tensors import spec_of
 
@@ -83,13 +87,13 @@ class Alloc(Buffer):
         ]
         return views or [self]
 
-    def too_large(self, sizes: Mapping[str, int]) -> FusecError:
+    def too_large(self, sizes: Mapping[str, int], room: str = "any memory") -> FusecError:
         """Returns the error for memory that cannot be had. It blames an arena's largest tensor."""
         largest = max(self.members, key=lambda op: evaluate(op.capacity, sizes))
         spec = spec_of(largest.result)
         values = [f"{x} = {sizes[x]}" for x in sorted(names(spec.size))]
         detail = f", with {', '.join(values)}" if values else ""
-        return FusecError(f"{spec} is too large for any memory{detail}", largest.location)
+        return FusecMemoryError(f"{spec} is too large for {room}{detail}", largest.location)
 
 
 class View(Buffer):
@@ -134,6 +138,17 @@ class Collect(Op):
     def check(self) -> None:
         if self.results or not all(isinstance(x.type, TensorType) for x in self.operands):
             raise FusecError("takes tensors, and has no results")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" keep")
+        with printer.in_parens():
+            printer.print_list(self.operands, printer.print_ssa_value)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        parser.parse_keyword("keep")
+        with parser.in_parens():
+            return cls.make(parse_operands(parser))
 
 
 class Call(Op):

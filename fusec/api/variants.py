@@ -11,12 +11,14 @@ from fusec.api import guard_function
 from fusec.api.compiled import example_of, new_dispatcher
 from fusec.api.guard_function import MISS
 from fusec.dialects.errors import FusecError
-from fusec.dialects.index import evaluate, maximum
+from fusec.dialects.index import maximum
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.tensors import Strided, spec_of
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
 from fusec.frontends.numpy.tracer import Traced
-from fusec.programs.cpu_dispatch import CpuDispatcher, filter_of
+from fusec.programs.cpu_dispatch import CpuDispatcher, native_filter
+from fusec.programs.dispatch import python_filter
 from fusec.programs.executable import Executable
 from fusec.programs.placement import place_for
 
@@ -100,20 +102,18 @@ class Variant(_Kernels):
             *traced.shapes.assumptions,
             *(maximum(x, -x) - 1 for x in traced.shapes.inequalities),
         ]
-        self._filter: Callable[..., object] | None = None
         self.input_bytes = traced.input_bytes
         on_error = id if traced.is_pure or traced.is_on_device else _rerun_after
         self.call = guard_function.for_trace(traced, self.dispatcher.run, self.run_slowly, on_error)
 
-    def _suits(self, inputs: Sequence[Any]) -> bool:
+    @cached_property
+    def _suits(self) -> Callable[..., bool]:
+        """The test of whether the trace applies to the graph's inputs."""
         if isinstance(self.dispatcher, CpuDispatcher):
-            self._filter = self._filter or filter_of(self.executable)
-            return self._filter(*inputs) is not None
-        try:
-            sizes = self.executable.bind([*map(_native_example, inputs)])
-        except FusecError:
-            return False
-        return all(evaluate(guard, sizes) >= 0 for guard in self.executable.guards)
+            native = native_filter(self.executable)
+            return lambda *inputs: native(*inputs) is not None
+        accepts = python_filter(self.executable)
+        return lambda *inputs: accepts([*map(_native_example, inputs)])
 
     def _on_overlap(self) -> None:
         super()._on_overlap()
@@ -123,7 +123,7 @@ class Variant(_Kernels):
         raise Rerun
 
     def run_slowly(self, *inputs: Any) -> Any:
-        return self.plan_and_run(inputs) if self._suits(inputs) else MISS
+        return self.plan_and_run(inputs) if self._suits(*inputs) else MISS
 
 
 def _rerun_after(error: Exception) -> None:

@@ -128,8 +128,9 @@ class _BlockPlanner:
 
     def insert_collections(self) -> None:
         """Frees dead memory before more is allocated, and at the end of each step of a loop."""
-        live = {x: self.last_use(x, -1) for x in self.block.args if isinstance(x.type, TensorType)}
         parent, has_garbage = self.block.parent_op(), False
+        carried = self.block.args if isinstance(parent, LOOPS) else ()
+        live = {x: self.last_use(x, -1) for x in carried if isinstance(x.type, TensorType)}
         is_step = isinstance(parent, LOOPS) and _allocates(parent)
         for position, op in enumerate(self.ops):
             is_back_edge = is_step and isinstance(op, scf.YieldOp)

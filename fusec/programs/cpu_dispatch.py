@@ -21,7 +21,7 @@ from fusec.runtime.cpu.plan import Conditions, Foreign, Plan, filter_for, plan_f
 _MISMATCH = object()
 
 
-def filter_of(executable: Executable) -> Callable[..., object]:
+def native_filter(executable: Executable) -> Callable[..., object]:
     """Returns a native test of whether NumPy arguments have the function's types and meet its
     guards, whatever their layouts. It gives None if they do not."""
     constraints = (*executable.preconditions, *executable.guards)

@@ -1,8 +1,12 @@
 """What every target's dispatcher does: it finds the program for a call, and runs it."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
 
+from fusec.dialects.errors import FusecError
+from fusec.dialects.index import evaluate
+from fusec.dialects.tensors import Strided
 from fusec.programs.executable import Executable
 
 MAX_PLANS = 1024
@@ -21,3 +25,22 @@ class Dispatcher(Protocol):
 
     def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:
         """Runs on private copies of any awkward arguments, and copies the assignments back."""
+
+
+class _Shaped(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def python_filter(executable: Executable) -> Callable[[Sequence[Strided]], bool]:
+    """Returns a test of whether arrays have the function's types and meet its guards."""
+
+    @lru_cache(MAX_PLANS)
+    def accepts(*arrays: Any) -> bool:
+        try:
+            sizes = executable.bind(arrays)
+        except FusecError:
+            return False
+        return all(evaluate(guard, sizes) >= 0 for guard in executable.guards)
+
+    return lambda arrays: accepts(*[_Shaped(x.shape, x.dtype) for x in arrays])

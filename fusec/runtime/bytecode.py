@@ -85,6 +85,8 @@ class Register:
         self.assembler, self.number, self.chunk = assembler, number, chunk
 
     def __add__(self, other: Number) -> Number:
+        if other == OVERFLOWED:  # As in the end of a slice that runs backwards.
+            return self + -MAX_INTEGER + -1
         return self if other == 0 else self.assembler.compute(Opcode.ADD, self, other)
 
     def __mul__(self, other: Number) -> Number:
@@ -275,4 +277,6 @@ class Assembler:
         code = np.array([word for chunk in self._chunks for word in chunk], np.int64)
         for chunk, position, label in self._jumps:
             code[starts[chunk] + position] = starts[label.chunk] - starts[chunk]
+        self._chunks.clear()  # The plan's registers keep their assembler alive.
+        self._values.clear()
         return code, np.array([*reversed(self._constants)], np.int64)

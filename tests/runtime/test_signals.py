@@ -12,7 +12,7 @@ from unittest import mock
 import fuzzing
 import numpy as np
 import pytest
-from support import ROOT, assert_close, run_python
+from support import ROOT, assert_close, record, run_python
 
 import fusec
 from fusec import barrier
@@ -132,6 +132,62 @@ def test_an_interrupted_call_has_written_nothing():
     jitted, steps, velocity = fusec.jit(advance), np.zeros((), int), np.zeros_like(ENDLESS)
     interrupt(jitted, steps, velocity, ENDLESS)
     assert steps == 0 and not velocity.any()
+
+
+COUNTING = """
+func.func @main(%calls: tensor<i64>, %limit: tensor<i64>) -> tensor<i64> {
+  %one = graph.fill {value = 1} : tensor<i64>
+  %more = graph.add %calls, %one
+  graph.assign %calls, %more
+  %last = scf.while (%n = %one) : (tensor<i64>) -> tensor<i64> {
+    %differs = graph.ne %n, %limit
+    %goes_on = graph.item %differs : i1
+    scf.condition(%goes_on) %n : tensor<i64>
+  } do {
+  ^bb0(%m: tensor<i64>):
+    %next = graph.add %m, %one
+    scf.yield %next : tensor<i64>
+  }
+  func.return %last : tensor<i64>
+}"""
+
+
+def test_ctrl_c_ends_an_endless_loop_that_has_written_nothing():
+    count, calls = fusec.compile(COUNTING), np.zeros((), int)
+    interrupt(count, calls, 0)
+    assert calls == 0
+    assert count(calls, 1000) == 1000 and calls == 1
+
+
+def test_other_threads_run_during_a_loop():
+    """Only another thread sends the signal, which it could not if the loop kept the GIL."""
+    count = fusec.compile(COUNTING)
+    count(np.zeros((), int), 5)
+    timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        count(np.zeros((), int), 0)
+    timer.join()
+
+
+def test_a_row_that_is_written_early_costs_no_copy_of_its_cache(monkeypatch):
+    monkeypatch.setattr(interruptible, "LONGEST_UNWATCHED_WORK", 1)
+    monkeypatch.setattr(interruptible, "WORK_PER_COPIED_BYTE", 4)
+    source = """
+    !cache = tensor<4096x64xf32>
+    func.func @main(%cache: !cache, %row: tensor<1x64xf32>, %q: tensor<64x16xf32>)
+        -> tensor<4096x16xf32> {
+      %new = graph.update_slice %cache, %row {start = [7, 0]}
+      graph.assign %cache, %new
+      %scores = graph.matmul %new, %q
+      func.return %scores : tensor<4096x16xf32>
+    }"""
+    cache, row, q = np.zeros((4096, 64), "f4"), np.ones((1, 64), "f4"), np.ones((64, 16), "f4")
+    late = record(monkeypatch, interruptible, "with_late_writes")
+    assert (fusec.compile(source)(cache, row, q) == cache @ q).all() and cache.sum() == 64
+    assert not late
+    monkeypatch.setattr(interruptible, "BYTES_PER_WORK_OF_A_PART", 1 << 40)
+    assert (fusec.compile(source)(cache, row, q) == cache @ q).all() and late
 
 
 def test_a_call_that_has_begun_to_write_is_finished(monkeypatch):

@@ -2,22 +2,27 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from fusec.dialects import host
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecMemoryError
 from fusec.dialects.graph.control import CallHost, Require, pattern_of
 from fusec.dialects.index import Index, evaluate, names
 from fusec.dialects.limits import MAX_TENSOR_BYTES
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import spec_of
-from fusec.runtime.bytecode import OVERFLOWED, Number, Register
+from fusec.runtime.bytecode import OVERFLOWED, Evaluator, Number, Register
 from fusec.runtime.cpu import recycling, threads
 from fusec.runtime.cpu.ir_builder import WORD_BYTES
 
+T = TypeVar("T")
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ_ONLY = 0x100
 Names = Mapping[str, Number]
 
 
@@ -60,35 +65,40 @@ def unmet(op: Require, value: Number, known: Names, frame: int) -> NoReturn:
     raise op.failure()
 
 
-def checked_size(op: host.Alloc, size: Number, known: Names, frame: int) -> int:
-    if not 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
-        raise op.too_large(
-            _sizes(frame, known, [n for x in op.members for n in spec_of(x.result).shape])
-        )
-    return nbytes
+def allocate(
+    new: Callable[[int, int], T], op: host.Alloc, size: Number, known: Names, frame: int
+) -> T:
+    """Returns `new(bytes, frame)`, or blames the op if that many cannot be had."""
+    room = "any memory"
+    if 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
+        try:
+            return new(nbytes, frame)
+        except MemoryError:
+            room = "the memory that is left"
+    shapes = [n for member in op.members for n in spec_of(member.result).shape]
+    raise op.too_large(_sizes(frame, known, shapes), room)
 
 
-def lease(op: host.Alloc, size: Number, known: Names, may_grow: bool, frame: int) -> Array:
-    """A tensor that may grow with each step of a loop gets room to do so."""
-    nbytes = checked_size(op, size, known, frame)
-    return recycling.lease(nbytes + nbytes // 4 * may_grow)
+def lease(nbytes: int, frame: int) -> Array:
+    return recycling.lease(nbytes)
+
+
+def lease_with_room(nbytes: int, frame: int) -> Array:
+    """Leases for a tensor that may grow with each step of a loop."""
+    return recycling.lease(nbytes + nbytes // 4)
 
 
 def lease_scratch(size: Number, frame: int) -> Array:
     if not 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
-        raise FusecError("a kernel's working memory is too large for any memory")
+        raise FusecMemoryError("a kernel's working memory is too large for any memory")
     return recycling.lease(nbytes)
 
 
-def large_result(
-    new: Callable[..., object],
-    size: Callable[[int], int],
-    layout: Sequence[Sequence[Number]],
-    frame: int,
+def foreign_result(
+    new: Callable[..., object], layout: Sequence[Sequence[Number]], nbytes: int, frame: int
 ) -> object:
     """Returns `new(shape, strides, bytes)`."""
-    nbytes = size(frame)
-    return new(*(tuple([read(frame, x) for x in each]) for each in layout), nbytes)
+    return new(*[tuple([read(frame, x) for x in each]) for each in layout], nbytes)
 
 
 def call_host(
@@ -104,11 +114,11 @@ def call_host(
         n for x in (*op.operands, *op.results) for n in pattern_of(x.type)[0] if n is not None
     ]
     sizes, arrays = _sizes(frame, known, declared), []
+    size = Evaluator({**sizes})
     for spec, address in zip(specs, operands, strict=True):
-        memory = (ctypes.c_char * evaluate(spec.nbytes, sizes)).from_address(read(frame, address))
-        arrays.append(
-            np.ndarray([evaluate(n, sizes) for n in spec.shape], spec.dtype.numpy, memory)
-        )
+        memory = _memory_at(read(frame, address), size(spec.nbytes), _READ_ONLY)
+        shape: Any = [*map(size, spec.shape)]
+        arrays.append(np.ndarray(shape, spec.dtype.numpy, memory))
     returned = op.call(arrays, sizes)
     for array, registers in zip(returned, results, strict=True):
         for register, value in zip(registers, (array.ctypes.data, *array.shape), strict=True):

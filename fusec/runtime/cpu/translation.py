@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from xdsl.dialects import scf
@@ -24,7 +24,6 @@ from fusec.runtime.bytecode import (
     Label,
     Number,
     Opcode,
-    Register,
     at_least,
     maximum,
     product,
@@ -85,13 +84,11 @@ class Translator:
         block = self.program.function.body.block
         self.values.update((x, [address]) for x, address in zip(block.args, addresses, strict=True))
         scratch: set[Number] = {0}
+        for alloc in (x.owner for x in self.results):
+            assert isinstance(alloc, host.Alloc)
+            if self._is_given(alloc.capacity) and not self._may_be_empty(alloc):
+                self._new_result(alloc)
         for op in block.ops:
-            if (
-                isinstance(op, host.Alloc)
-                and op.result in self.results
-                and self._is_given(op.capacity)
-            ):
-                self._new_result(op)
             for call in op.calls if isinstance(op, host.Launch) else ():
                 if self._is_given(*call.sizes):
                     scratch.add(self.program.quantities(call, self.size).scratch_bytes)
@@ -103,6 +100,10 @@ class Translator:
     def _is_given(self, *sizes: Index) -> bool:
         """Returns whether the arguments decide these sizes."""
         return all(names(size) <= self.argument_sizes for size in sizes)
+
+    def _may_be_empty(self, op: host.Buffer) -> bool:
+        """Without control flow, a plan's guards see to it that no symbolic size is 0."""
+        return self.program.has_boundaries and op.capacity != spec_of(op.result).nbytes
 
     def _callback(self, function: Callable[..., object], *given: object) -> int:
         return self.code.address_of(partial(function, *given))
@@ -191,31 +192,34 @@ class Translator:
             self.code.emit(Opcode.CLEAR, address, self.size(op.capacity))
         return address
 
-    def _allocate(self, op: host.Buffer, result: Register | None = None) -> Number:
-        nbytes = self.size(op.capacity)
+    def _allocate(self, op: host.Buffer, number: int | None = None) -> Number:
         may_grow = self.is_in_loop and not self._is_given(op.capacity)
-        lease = self._callback(callbacks.lease, op, nbytes, self.size.names, may_grow)
-        result = self.code.variable(None if result is None else result.number)
-        self.code.emit(Opcode.ALLOCATE, result, nbytes, lease)
-        return result
+        new, nbytes = (
+            callbacks.lease_with_room if may_grow else callbacks.lease,
+            self.size(op.capacity),
+        )
+        large = self._callback(callbacks.allocate, new, op, nbytes, self.size.names)
+        self.code.emit(Opcode.ALLOCATE, address := self.code.variable(number), nbytes, large)
+        return address
 
     def _new_result(self, op: host.Buffer) -> Number:
         code, spec, position = self.code, spec_of(op.result), self.results[op.result]
         shape, nbytes = [*map(self.size, spec.shape)], self.size(spec.nbytes)
-        given: Any = op, nbytes, self.size.names
+        small: object = spec.dtype.numpy
+        new: object = callbacks.lease
         if self.foreign is None:
             strides = [self.size(step) * spec.dtype.numpy.itemsize for step in op.strides]
-            small, large = spec.dtype.numpy, self._callback(callbacks.lease, *given, False)
         else:
-            steps, small, new = self.foreign[position]  # type: ignore[assignment]
-            strides, size = [*map(self.size, steps)], partial(callbacks.checked_size, *given)
-            large = self._callback(callbacks.large_result, new, size, (shape, strides))
+            steps, small, new_large = self.foreign[position]
+            strides = [*map(self.size, steps)]
+            new = partial(callbacks.foreign_result, new_large, (shape, strides))
+        large = self._callback(callbacks.allocate, new, op, nbytes, self.size.names)
         makers = code.variable(position), nbytes, code.address_of(small), large
         address = code.define(Opcode.NEW_RESULT, *makers, *shape, *strides)
-        if self.program.has_boundaries and op.capacity != spec.nbytes:
+        if self._may_be_empty(op):
             # Kernels get other memory for a result that is empty, since they may read from it.
             code.emit(Opcode.JUMP_UNLESS_LESS, nbytes, 1, done := Label())
-            self._allocate(op, address)
+            self._allocate(op, address.number)
             address = code.variable(address.number)
             code.place(done)
         self.values[op.result] = [address]
