@@ -61,9 +61,9 @@ class Piece(NamedTuple):
     def explain(self, options: Options) -> Report:
         target = options.target_for(self.is_on_device)
         refusals = place_for(self.graph, dict(options.placement), target)
-        executable = Executable(self.graph, options.policy, uses_hints=True)
+        executable = Executable(self.graph, options.policy, uses_hints=True, target=target)
         native = [*map(_native_example, self.inputs)]
-        return explain(*executable.source_for(native), options.policy, refusals)
+        return explain(*executable.source_for(native), options.policy, refusals, target)
 
 
 class _Kernels:
