@@ -31,6 +31,12 @@ class Scattering(Indexing):
     def check_operands(self, x: Spec, updates: Spec, *positions: Spec) -> None:
         require_same(*Gather.make().infer(x, *positions), updates)
 
+    def checked(self, positions: Array, size: int) -> Array:
+        if self.is_checked:
+            return super().checked(positions, size)
+        wrapped = positions.astype(np.int64) + size * (positions < 0)
+        return np.where((wrapped < 0) | (wrapped >= size), size - 1, wrapped)
+
     def store(self, window: Array, *values: Array) -> None:
         updates, *positions = values
         if updates.size == 0:
@@ -47,16 +53,16 @@ class Scattering(Indexing):
 class Scatter(Scattering):
     """`(x, updates, i, j, ...)`: x, with the updates in place of `x[i, j, ...]`.
 
-    The positions are read as a gather's are, `clamp` included, and the updates have the shape of
-    that gather. It is made in place wherever x is not needed afterwards.
+    The positions are read as a gather's are, and the updates have the shape of that gather. If it
+    is `unchecked`, a position outside the axis raises no error, and stands for the last one.
     """
 
     name = "graph.scatter"
-    clamp = param(FLAG, False)
+    unchecked = param(FLAG, False)
 
     @property
     def is_checked(self) -> bool:
-        return not self.clamp
+        return not self.unchecked
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         self.check_operands(*operands)
@@ -70,7 +76,7 @@ class Scatter(Scattering):
 class AssignAt(Scattering, Assign):
     """`(x, rows, i, j, ...)`: the store that `bufferize` makes of a scatter.
 
-    It assigns as `graph.assign` does. The positions are vectors, and are clamped.
+    It assigns as `graph.assign` does. The positions are vectors, and are unchecked.
     """
 
     name = "graph.assign_at"

@@ -275,9 +275,11 @@ class _BundleBuilder(ElementWalker[Scalar]):
     def bind(self, op: Indexing, name: str, position: Scalar, when: Conditions) -> None:
         size = self.number(self.extents[name], I64)
         signed = position.cast(I64)
-        if op.is_checked:
-            if position.dtype.kind == "i":
-                signed = where(signed < 0, signed + size, signed)
+        if position.dtype.kind == "i" and (op.is_checked or isinstance(op, AssignAt)):
+            signed = where(signed < 0, signed + size, signed)
+        if isinstance(op, AssignAt):
+            safe = signed.bitcast(U64).minimum((size - 1).bitcast(U64)).bitcast(I64)
+        elif op.is_checked:
             is_outside = signed.bitcast(U64) >= size.bitcast(U64)
             flag = self.owner.argument(op)
             self.scalars.insert(loop.Flag.make([is_outside.value, flag], at=0, when=when))

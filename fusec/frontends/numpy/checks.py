@@ -112,5 +112,4 @@ def scattered(table: Tensor, pickers: Sequence[Tensor], updates: Tensor, combine
     """Returns a scatter whose indices `require_in_bounds` has seen."""
     if updates.spec.size == 0:
         return table
-    positions = _from_the_front(table, pickers)
-    return table.apply(Scatter, updates, *positions, combine=combine, clamp=True)
+    return table.apply(Scatter, updates, *pickers, combine=combine, unchecked=True)

@@ -14,6 +14,7 @@ from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.control import blocks_of, has_boundaries
 from fusec.dialects.function import functions
 from fusec.dialects.graph.base import GraphOp
@@ -39,9 +40,11 @@ def _constraints(op: GraphOp) -> Iterator[tuple[Index, str, str]]:
         if isinstance(op, Window):
             constraint = _unless_empty(constraint, product(op.window_shape))
         yield constraint, complaint, "ValueError"
-    if isinstance(op, Gather) and op.is_checked:
-        for size in op.operand_specs[0].shape[: len(op.operands) - 1]:
-            yield _unless_empty(size - 1, op.spec.size), op.complaint, "IndexError"
+    if isinstance(op, Gather | Scatter):
+        table, *others = op.operand_specs
+        picked = op.spec if isinstance(op, Gather) else others.pop(0)
+        for size in table.shape[: len(others)]:
+            yield _unless_empty(size - 1, picked.size), op.complaint, "IndexError"
 
 
 def _guard_block(block: Block, is_conditional: bool) -> None:

@@ -115,7 +115,7 @@ def _fenced(value: SSAValue, builder: GraphBuilder) -> SSAValue:
 
 def split_check(op: Gather | Scatter) -> None:
     """Makes the op's test of its positions a `graph.check`, which can come before any store."""
-    if op.clamp:
+    if not op.is_checked:
         return
     builder, first = _builder_before(op), 2 if isinstance(op, Scatter) else 1
     is_empty = (op.operand_specs[1] if isinstance(op, Scatter) else op.spec).size == 0
@@ -125,12 +125,11 @@ def split_check(op: Gather | Scatter) -> None:
         positions, least = given.cast(I64), -size if given.dtype.kind == "i" else 0
         span = builder.fill(size - least, I64).bitcast(U64)
         is_outside = ~((positions - least).bitcast(U64) < span)
-        if least != 0:
-            positions = select(positions < 0, positions + size, positions)
         if not is_empty:
             is_outside.apply(Check, message=op.complaint, error="IndexError")
-        op.operands[number] = positions.value
-    op.clamp = True
+        if isinstance(op, Gather) and least != 0:
+            op.operands[number] = select(positions < 0, positions + size, positions).value
+    op.set_params({"clamp" if isinstance(op, Gather) else "unchecked": True})
 
 
 def _store(op: UpdateSlice | Scatter, destination: Tensor) -> None:
