@@ -28,6 +28,7 @@ from fusec.cli import main, models, opt
 from fusec.cli.inputs import choose_sizes, random_inputs
 from fusec.cli.parameters import bind_option
 from fusec.dialects.function import argument_names
+from fusec.dialects.graph.control import is_sized
 from fusec.dialects.index import evaluate, names
 from fusec.dialects.tensors import spec_of
 
@@ -96,7 +97,7 @@ def standard_models():
 
 def is_small(function, sizes):
     values = [*function.args, *(x for op in function.body.walk() for x in op.results)]
-    counts = (spec_of(value).size for value in values)
+    counts = (spec_of(value).size for value in values if is_sized(value.type))
     return all(names(n) <= sizes.keys() and evaluate(n, sizes) <= MOST_ELEMENTS for n in counts)
 
 

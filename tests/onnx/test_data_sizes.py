@@ -126,3 +126,28 @@ def test_an_input_that_lists_axes_has_a_form_for_each_value(normal):
     session.run(None, feeds)
     feeds["axes"][0] = 1
     assert session.run(None, feeds)[0].shape == (2, 1)
+
+
+def test_a_rank_that_depends_on_a_count_is_guessed_and_guarded():
+    text = "g (float[4] x) => (int64[] y) { found = NonZero(x) y = Squeeze(found) }"
+    masks = [1, 1, 0, 1], [0, 0, 0, 0], [0, 0, 1, 0], [1, 0, 1, 0]
+    check_one_form(model(text), *({"x": np.float32(mask)} for mask in masks))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "ReduceMax(kept, zeros)",
+        "Softmax<axis = 0>(kept)",
+        "LayerNormalization(kept, scale)",
+        "Gemm<transA = 1>(kept, kept)",
+        "ReduceLogSumExp(kept, zeros)",
+    ],
+)
+def test_no_row_may_be_kept(node, normal):
+    text = f"""g (float[n, 3] x, bool[n] mask) => (float[] y) {{
+        kept = Compress<axis = 0>(x, mask)
+        y = {node}
+    }}"""
+    calls = ({"x": normal(4, 3), "mask": np.arange(4) < count} for count in (3, 0, 1))
+    check_one_form(model(text, zeros=[0], scale=normal(3)), *calls)

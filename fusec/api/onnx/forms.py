@@ -9,7 +9,8 @@ from fusec.api.compiled import CompiledFunction, example_of
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names
-from fusec.dialects.graph.control import CallHost
+from fusec.dialects.graph.control import CallHost, Require
+from fusec.frontends.onnx.sizes import WRONG_GUESS
 
 
 def _same(value: Any, expected: Array) -> bool:
@@ -25,6 +26,12 @@ class Form:
         function = compiled.executable.function
         self.names = argument_names(function)
         self.draws_noise = any(isinstance(op, CallHost) for op in function.body.ops)
+
+    @property
+    def guesses(self) -> bool:
+        """Whether a guard may find, as it runs, that this form does not suit a call."""
+        ops = self.compiled.executable.function.walk()
+        return any(isinstance(op, Require) and op.message == WRONG_GUESS for op in ops)
 
     def _arguments(self, feeds: Mapping[str, Any]) -> list[Any] | None:
         try:

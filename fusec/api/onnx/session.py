@@ -26,7 +26,7 @@ from fusec.dialects.tensors import spec_of
 from fusec.explain.report import Report
 from fusec.frontends.onnx.files import ModelFiles
 from fusec.frontends.onnx.model import Interface, Metadata, Model, Port
-from fusec.frontends.onnx.sizes import NeedsFeeds
+from fusec.frontends.onnx.sizes import WRONG_GUESS, NeedsFeeds
 from fusec.fusion.engine.policy import Policy
 from fusec.progress import progress
 from fusec.runtime.cuda import devices
@@ -128,7 +128,7 @@ class InferenceSession:
         self._import_general(self._compile)
         # The import's own sizes will not do: it may have fixed one that the model leaves open.
         is_fixed = all(type(dim) is int for port in model.inputs for dim in port.shape)
-        if self.general is not None and is_fixed and not model.overridable:
+        if self.general and not self.general.guesses and is_fixed and not model.overridable:
             self._model = None  # No other form is needed, so the original weights can go.
 
     def _read(self, source: object) -> Model:
@@ -142,11 +142,14 @@ class InferenceSession:
             self.general = self._imported(None, build)
 
     def _imported(
-        self, feeds: Mapping[str, Array] | None, build: Callable[[FuncOp], CompiledFunction]
+        self,
+        feeds: Mapping[str, Array] | None,
+        build: Callable[[FuncOp], CompiledFunction],
+        may_guess: bool = True,
     ) -> Form:
         from fusec.frontends.onnx.importer import import_for
 
-        imported = import_for(self._read(self._model), feeds)
+        imported = import_for(self._read(self._model), feeds, may_guess=may_guess)
         return Form(build(imported.function), imported.static_inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -209,7 +212,20 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Array]:
-        """The named outputs, or all of them."""
+        """Returns the named outputs, or all of them."""
+        try:
+            results = self._run(output_names, input_feed)
+        except FusecError as error:
+            if error.cause != WRONG_GUESS or self._model is None:
+                raise
+            arrays = self._checked(input_feed)
+            with progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):
+                with compile_lock:
+                    form = self._imported(arrays, self._compile, may_guess=False)
+                results = list(as_tuple(form.compiled(*(arrays[name] for name in form.names))))
+        return self._select(output_names, results) if output_names else results
+
+    def _run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         for form in self._forms:
             if form.draws_noise:
                 with noise.drawn_from(self._seeds):
@@ -217,13 +233,11 @@ class InferenceSession:
             else:
                 results = form.run_if_planned(input_feed)
             if results is not None:
-                break
-        else:
-            self._select(output_names, self._interface.outputs)
-            with progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):
-                compiled, arguments = self.compiled_for(input_feed)
-                results = list(as_tuple(compiled(*arguments)))
-        return self._select(output_names, results) if output_names else results
+                return results
+        self._select(output_names, self._interface.outputs)
+        with progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):
+            compiled, arguments = self.compiled_for(input_feed)
+            return list(as_tuple(compiled(*arguments)))
 
     def _select(self, names: Sequence[str] | None, results: list[Any]) -> list[Any]:
         try:
@@ -232,11 +246,13 @@ class InferenceSession:
             known = ", ".join(map(repr, self._positions))
             raise FusecError(f"{names!r} is not a list of outputs (there are: {known})") from None
 
+    def _checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        inputs, overridable, *_ = self._interface
+        return checked_feeds(feeds, inputs, overridable, self.target)
+
     def compiled_for(self, feeds: Mapping[str, Any]) -> tuple[CompiledFunction, list[Any]]:
         """Returns the function that runs these feeds, and its arguments."""
-        arrays = checked_feeds(
-            feeds, self._interface.inputs, self._interface.overridable, self.target
-        )
+        arrays = self._checked(feeds)
         for form in self._forms:
             if self._model is None or form.suits(arrays):
                 break

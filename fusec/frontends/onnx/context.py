@@ -199,7 +199,7 @@ class Context:
         return seed
 
     def forget_sizes(self) -> None:
-        """Drops all that was worked out from sizes, once some have been substituted."""
+        """Drops all the values that were worked out from sizes."""
         self.statics = Statics(self.sizes)
 
     def elements(self, x: Tensor) -> list[Any]:

@@ -70,8 +70,10 @@ class _Restart(BaseException):
 
 
 class _Importer:
-    def __init__(self, model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> None:
-        self.model, self.sizes, self.feeds = model, sizes, feeds
+    def __init__(
+        self, model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None, may_guess: bool
+    ) -> None:
+        self.model, self.sizes, self.feeds, self.may_guess = model, sizes, feeds, may_guess
         self.inputs = [x for x in (*model.inputs, *model.overridable) if x.name in sizes.shapes]
         self.static_inputs: dict[str, Array] = {}
         self.unrolled: set[Attribute | None] = set()
@@ -151,9 +153,13 @@ class _Importer:
     def _make_static(self, needed: Sequence[SSAValue | str]) -> None:
         """Removes the nearest reason why some values are not known at compile time.
 
-        That is control flow, which is then unrolled, or else an input, or else a symbolic size.
+        In order, it guesses how bound sizes compare, unrolls control flow, makes inputs static,
+        and fixes symbolic sizes.
         """
         ops, arguments, symbols = _backward_slice(self.context.block, needed)
+        if self.may_guess and self.sizes.is_bound(*map(variable, symbols)):
+            self.sizes.guesses, self.may_guess = True, False
+            raise _Restart
         if places := {op.location for op in ops if isinstance(op, STRUCTURED)} - self.unrolled:
             self.unrolled |= places
             raise _Restart
@@ -164,6 +170,7 @@ class _Importer:
                 if not isinstance(value := self.feeds[name], np.ndarray):
                     raise FusecError(f"what it does depends on {name!r}, so pass a NumPy array")
                 self.static_inputs[name] = value.copy()
+            self.sizes.is_evaluating = True
             raise _Restart
         if symbols := symbols & self.sizes.symbols:
             with suppress(Solved):
@@ -305,8 +312,8 @@ def _fold_and_erase_unused(context: Context) -> None:
             Rewriter.erase_op(op)
 
 
-def _settled(model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> Import:
-    importer = _Importer(model, sizes, feeds)
+def _settled(importer: _Importer) -> Import:
+    sizes, feeds = importer.sizes, importer.feeds
     for _ in range(MOST_ATTEMPTS):
         with suppress(_Restart, Solved):
             try:
@@ -322,12 +329,15 @@ def _settled(model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> I
     raise NeedsFeeds("its sizes cannot be related to each other")
 
 
-def import_for(model: Model, feeds: Mapping[str, Array] | None, is_final: bool = False) -> Import:
+def import_for(
+    model: Model, feeds: Mapping[str, Array] | None, is_final: bool = False, may_guess: bool = True
+) -> Import:
     """Returns as general a function as it can. Without feeds, it may raise NeedsFeeds."""
     overridden = [port for port in model.overridable if port.name in (feeds or {})]
     try:
         with paused_collector():
-            return _settled(model, Sizes([*model.inputs, *overridden], feeds, is_final), feeds)
+            sizes = Sizes([*model.inputs, *overridden], feeds, is_final)
+            return _settled(_Importer(model, sizes, feeds, may_guess))
     except FusecError as error:
         place = ", ".join(filter(None, (model.name, error.place)))
         raise type(error)(error.cause, place) from error.__cause__

@@ -17,12 +17,15 @@ from xdsl.ir import SSAValue
 from fusec.dialects import index
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
+from fusec.dialects.function import estimate
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import GraphBuilder
 from fusec.dialects.index import Expr, Index, Indices, names, substitute, variable
 from fusec.dialects.solver import Solved, Solver, solutions
 from fusec.frontends.onnx.model import Port
 
+WRONG_GUESS = "this form of the model is only for the usual values of a size that comes from data"
+"""The message of a failed guard, after which a session imports the model for that one call."""
 _RESERVED = {*index.FUNCTIONS, "true", "false", "inf", "nan"}
 
 
@@ -67,6 +70,10 @@ class Sizes(Solver):
         self.has_examples = feeds is not None
         self.is_final = is_final
         """If true, no session can import the model again, so more is left to run time."""
+        self.guesses = False
+        """If true, a bound size is compared as if it were large, and a guard checks the answer."""
+        self.is_evaluating = False
+        """Whether some inputs are static, so that the import does a part of the call's own work."""
         self._symbols: dict[object, Index] = {}
         self.shapes: dict[str, Indices] = {
             port.name: self._shape(port, None if feeds is None else feeds[port.name].shape)
@@ -164,6 +171,10 @@ class Sizes(Solver):
         """Without feeds, a constraint that `is_usual` is assumed to hold."""
         if (is_true := self.proves(constraint)) or self.proves(-1 - constraint):
             return is_true
+        if self.guesses and self.is_bound(constraint):
+            is_true = estimate(constraint) >= 0
+            flow.require(self.builder, constraint if is_true else -1 - constraint, WRONG_GUESS)
+            return is_true
         if is_usual and not self.has_examples and not self.is_bound(constraint):
             self.assume(constraint)
             return True
@@ -171,6 +182,8 @@ class Sizes(Solver):
 
     def equal(self, left: Index, right: Index) -> bool:
         gap = left - right
+        if self.guesses and self.is_bound(gap) and estimate(gap) != 0:
+            return not self.holds(self.maximum(gap, -gap) - 1)
         if self.proves(-1 - gap) or not (self.holds(-gap) and self.holds(gap)):
             return False
         self.unify(left, right)

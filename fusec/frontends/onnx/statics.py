@@ -158,7 +158,10 @@ class Statics:
         ops = ancestors([value], self.values)
         counts = (spec_of(x).size for op in ops if not isinstance(op, Data) for x in op.results)
         work = sum(count for count in counts if isinstance(count, int))
-        require_within(work, MOST_EVALUATED, "the number of elements to work out while importing")
+        if not self.sizes.is_evaluating:
+            require_within(
+                work, MOST_EVALUATED, "the number of elements to work out while importing"
+            )
         for op in ops:
             try:
                 self._run(op)

@@ -44,8 +44,12 @@ def _in_ir(c: Context, build: Callable[[], list[Tensor]]) -> list[Tensor] | None
 
 def _nested(c: Context, body: Step, *arguments: Any, count: Index | None = None) -> list[Tensor]:
     """Builds a branch, which takes no arguments, or a step, whose first is its number."""
-    with c.sizes.nested(arguments[0] if arguments else None, count):
-        results = list(body(*arguments))
+    try:
+        with c.sizes.nested(arguments[0] if arguments else None, count):
+            results = list(body(*arguments))
+    finally:
+        if c.sizes.guesses:  # Their guards are in this block, which may not run.
+            c.forget_sizes()
     if not all(isinstance(x, Tensor) for x in results):
         raise NeedsValue
     return results

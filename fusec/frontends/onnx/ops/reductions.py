@@ -73,6 +73,13 @@ def _reduce(
         if op_class in (reductions.Max, reductions.Min) and 0 in (x.shape[a] for a in chosen):
             kept = [1 if a in chosen else n for a, n in enumerate(x.shape)]
             terms = c.builder.fill(x.dtype.limits[op_class is reductions.Min], x.dtype, tuple(kept))
+        elif op_class in (reductions.Max, reductions.Min):
+            # An axis whose length comes from data may be empty, and then gives the neutral value.
+            extra = [int(a in chosen and c.sizes.is_bound(n)) for a, n in enumerate(x.shape)]
+            neutral, zeros = x.dtype.limits[op_class is reductions.Min], (0,) * x.rank
+            terms = (
+                terms.apply(Pad, neutral, before=zeros, after=tuple(extra)) if any(extra) else terms
+            )
         return terms.reduce(op_class, chosen, bool(keepdims)) if chosen else terms
 
     return _FORMULAS[name](c, x, over).cast(x.dtype)
