@@ -87,6 +87,7 @@ BLOCKS = {
 def test_block(normal, name, target):
     function, shapes, kernels = BLOCKS[name]
     kernels += target == "cuda" and "matmul" in name  # cuBLAS has a kernel of its own.
+    kernels += 2 * (target == "cuda" and "longer than" in name)  # Five rows cannot fill a GPU.
     check_close(function, *(normal(*shape) for shape in shapes), kernels=kernels)
 
 

@@ -110,7 +110,9 @@ class Policy:
         if first.op_count + second.op_count > MAX_NEST_OPS or stages > MAX_NEST_STAGES:
             return "the kernel would be too large to compile quickly"
         # An accumulator has a register for a block of terms, and one for its wide total.
-        if 2 * _open_totals([*first.stages, *second.stages]) > costs.target.registers:
+        # A GPU's register holds one element, and each thread works on four at a time.
+        each = 2 * (4 if costs.target.is_gpu else 1)
+        if each * _open_totals([*first.stages, *second.stages]) > costs.target.registers:
             return "there would be more totals than registers"
         if contractions := [stage for stage in (*first.stages, *second.stages) if stage.columns]:
             reasons = (self._objection_of_contraction(stage, outer) for stage in contractions)
