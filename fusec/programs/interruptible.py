@@ -15,7 +15,6 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host
-from fusec.dialects.control import LOOPS
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.function import NOMINAL_SIZE, return_op
 from fusec.dialects.graph.base import GraphOp
@@ -96,9 +95,7 @@ def writes_early(program: CpuProgram, given: Evaluator) -> Number:
     def outweighs(per_byte: int) -> Number:
         return all_of(at_least(work, LONGEST_UNWATCHED_WORK), at_least(work // per_byte, nbytes))
 
-    is_worth_it = (
-        1 if any(isinstance(op, LOOPS) for op in after) else outweighs(WORK_PER_COPIED_BYTE)
-    )
+    is_worth_it = outweighs(WORK_PER_COPIED_BYTE)
     if not _is_read_again(program):
         return is_worth_it
     storing = program.work_of((x for calls in program.writers.values() for x in calls), size)

@@ -159,11 +159,6 @@ def test_ctrl_c_ends_an_endless_loop_that_has_written_nothing():
     assert count(calls, 1000) == 1000 and calls == 1
 
 
-def test_ctrl_c_ends_an_endless_loop_that_follows_a_write(monkeypatch):
-    monkeypatch.setattr(interruptible, "writes_early", lambda *_: 0)
-    interrupt(fusec.compile(COUNTING), np.zeros((), int), 0)
-
-
 def test_other_threads_run_during_a_loop():
     """Only another thread sends the signal, which it could not if the loop kept the GIL."""
     count = fusec.compile(COUNTING)

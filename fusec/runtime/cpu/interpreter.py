@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from fusec._private.cpython import HEADER_WORDS
 from fusec.runtime.bytecode import OVERFLOWED, Opcode
-from fusec.runtime.cpu import blocks, signals
+from fusec.runtime.cpu import blocks
 from fusec.runtime.cpu.blocks import Block
 from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Variable, Word, subroutine
 from fusec.runtime.cpu.launch import emit_launch, start_workers
@@ -135,9 +135,6 @@ class _Interpreter:
             (state[State.WORK] > state[State.NEXT_POLL]) & watch[Watch.DEADLINE].differs(0)
         ):
             state[State.NEXT_POLL] = state[State.WORK] + WORK_BETWEEN_POLLS
-            with code.when(state[State.HAS_WRITTEN] > state[State.HAS_HAD_GRACE]):
-                state[State.HAS_HAD_GRACE] = 1
-                signals.emit_start(code, watch, signals.GRACE_NANOSECONDS)
             self._end_if(emit_poll(code, watch).equals(RAISED), RAISED)
 
     def _return(self, given: Instruction) -> None:

@@ -2,8 +2,8 @@
 
 Between two items, the main thread looks at a clock. Ten times a second it takes the GIL and lets
 Python run any handlers that are due, while the workers go on. If one raises, the call is dropped.
-Launches are watched only until the first write to an argument. The back edges of loops are watched
-after it too, since a loop may never end.
+That is safe because launches are watched only until the first write to an argument. The back edges
+of loops are watched too, and `form-segments` puts every such write after the last loop.
 """
 
 import ctypes
@@ -16,8 +16,6 @@ from fusec.runtime.cpu.ir_builder import Code, Fields, Variable, Word
 
 INTERVAL_NANOSECONDS = 100_000_000
 """Taking the GIL from a busy thread takes 5 ms, so it must be rare."""
-GRACE_NANOSECONDS = 1_000_000_000
-"""How long a loop that follows a write to an argument has to finish, before it can be stopped."""
 RAISED, NOT_RUN = -1, 1
 """How a call ends early: with Python's error set, or having changed nothing, to be made again."""
 
@@ -40,8 +38,8 @@ def _now(code: Code, watch: Word) -> Word:
     return watch[Watch.SECONDS] * 1_000_000_000 + watch[Watch.NANOSECONDS]
 
 
-def emit_start(code: Code, watch: Word, delay: int = INTERVAL_NANOSECONDS) -> None:
-    watch[Watch.DEADLINE] = _now(code, watch) + delay
+def emit_start(code: Code, watch: Word) -> None:
+    watch[Watch.DEADLINE] = _now(code, watch) + INTERVAL_NANOSECONDS
 
 
 def emit_poll(code: Code, watch: Word) -> Word:

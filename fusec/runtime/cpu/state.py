@@ -80,7 +80,6 @@ class State(IntEnum):
     NEXT_POLL = auto()
     """The work after which a loop next looks at the clock."""
     HAS_WRITTEN = auto()
-    HAS_HAD_GRACE = auto()
     USED_BLOCKS = auto()
     IDLE_BLOCKS = auto()
     SCRATCH_BLOCK = auto()

@@ -14,12 +14,12 @@ from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.control import blocks_of, has_boundaries
 from fusec.dialects.function import functions
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import Bind, ControlOp, Require
 from fusec.dialects.graph.movement import Gather, Window
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.index import Index, least_value, maximum, names, product, variable
 from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.tensors import spec_of
