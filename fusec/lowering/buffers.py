@@ -34,7 +34,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, functions
 from fusec.dialects.graph.control import CallHost, ControlOp, Require
 from fusec.dialects.graph.sources import Data
-from fusec.dialects.index import Index, names, round_up, variable
+from fusec.dialects.index import Index, evaluate, names, round_up, variable
 from fusec.dialects.limits import MAX_ELEMENTS
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
 from fusec.lowering.stacking import Lifetime, choose_stacking, offsets_in, symbolic_maximum
@@ -130,7 +130,9 @@ class _BlockPlanner:
         """Frees dead memory before more is allocated, and at the end of each step of a loop."""
         parent, has_garbage = self.block.parent_op(), False
         carried = self.block.args if isinstance(parent, LOOPS) else ()
-        live = {x: self.last_use(x, -1) for x in carried if isinstance(x.type, TensorType)}
+        live: dict[SSAValue, int] = {
+            x: self.last_use(x, -1) for x in carried if isinstance(x.type, TensorType)
+        }
         is_step = isinstance(parent, LOOPS) and _allocates(parent)
         for position, op in enumerate(self.ops):
             is_back_edge = is_step and isinstance(op, scf.YieldOp)
@@ -154,7 +156,8 @@ def plan_buffers(
     taken = {name for op in ops if isinstance(op, ControlOp) for name in op.binds()}
     taken.update(name for x in function.args for n in spec_of(x).shape for name in names(n))
     new_names = (name for number in count() if (name := f"_at{number}") not in taken)
-    settings = _Settings(alignment, clears_together, dict(Sizes(function).hints), new_names)
+    hints = {name: evaluate(value, {}) for name, value in Sizes(function).hints.items()}
+    settings = _Settings(alignment, clears_together, hints, new_names)
     for block in blocks_of(function):
         _BlockPlanner(block, settings).form_arenas()
     if any(isinstance(op, (*STRUCTURED, ControlOp)) for op in ops):

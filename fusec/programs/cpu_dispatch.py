@@ -63,7 +63,8 @@ class CpuDispatcher:
         """The sizes alone decide the program, so results are the same on any thread."""
         chosen = executable.specialization(layouts, is_exact)
         program = usual = executable.program(chosen, compile_for_cpu)
-        if is_late := interruptible.writes_early(usual, Evaluator({**chosen.sizes})):
+        writes_early = partial(interruptible.writes_early, executable.function, usual)
+        if is_late := writes_early(Evaluator({**chosen.sizes})):
             source = partial(interruptible.with_late_writes, chosen.source)
             program = executable.program(
                 chosen._replace(key=(chosen.key, "late"), source=source), compile_for_cpu
@@ -71,7 +72,7 @@ class CpuDispatcher:
         conditions = Conditions(
             (*chosen.constraints, *usual.assumptions),
             executable.assigned,
-            lambda size: equal(interruptible.writes_early(usual, size), is_late),
+            lambda size: equal(writes_early(size), is_late),
         )
         return plan_for(program, conditions, self.foreign)
 

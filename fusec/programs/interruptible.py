@@ -15,10 +15,12 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host
+from fusec.dialects.control import sizes_in
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.function import NOMINAL_SIZE, return_op
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.movement import After
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.tensors import Spec, spec_of
@@ -63,31 +65,30 @@ def with_late_writes(source: Callable[[], FuncOp]) -> FuncOp:
 
 def _is_read_again(program: CpuProgram) -> bool:
     """Returns whether an argument is read after the launch that first writes to it."""
-    written: set[SSAValue] = set()
+    arguments, written = set(program.function.args), set[SSAValue]()
     for op in program.from_first_write():
         calls = op.calls if isinstance(op, host.Launch) else [op]
         if any(not written.isdisjoint(x.operands) for x in calls):
             return True
         written.update(
-            x
-            for call in program.writers.get(op, ())
-            for x in call.written
-            if x.owner is program.function.body.block
+            x for call in program.writers.get(op, ()) for x in call.written if x in arguments
         )
     return False
 
 
-def writes_early(program: CpuProgram, given: Evaluator) -> Number:
-    """Returns whether the writes should come last. Only the arguments' sizes decide that.
+def writes_early(source: FuncOp, program: CpuProgram, given: Evaluator) -> Number:
+    """Returns whether the writes should come last. Only the arguments' sizes decide that, so any
+    work that depends on a size from data is taken to be long.
 
-    A program that changes a small part of an argument and then reads it would need a copy of the
-    whole. It keeps writing in place until that copy is as nothing beside the work.
+    A scatter, or a write whose result is read, would then need a copy of its whole argument. One
+    that changes a small part stays in place, until that copy is as nothing beside the work.
     """
     if not (after := program.from_first_write()):
         return 0
-    size = given
-    if program.has_boundaries:
-        size = Evaluator(defaultdict(lambda: NOMINAL_SIZE, given.names))
+    is_from_data = program.has_boundaries and any(
+        sizes_in(op) - given.names.keys() for op in after if isinstance(op, host.Launch | host.Gemm)
+    )
+    size = Evaluator(defaultdict(lambda: NOMINAL_SIZE, given.names)) if is_from_data else given
     arguments = (program.function.args[n] for n in program.written_arguments)
     nbytes = sum(size(spec_of(x).nbytes) for x in arguments)
     work = program.work_of(after, size)
@@ -95,9 +96,9 @@ def writes_early(program: CpuProgram, given: Evaluator) -> Number:
     def outweighs(per_byte: int) -> Number:
         return all_of(at_least(work, LONGEST_UNWATCHED_WORK), at_least(work // per_byte, nbytes))
 
-    is_worth_it = outweighs(WORK_PER_COPIED_BYTE)
-    if not _is_read_again(program):
-        return is_worth_it
+    is_long = 1 if is_from_data else outweighs(WORK_PER_COPIED_BYTE)
+    if not _is_read_again(program) and not any(isinstance(op, Scatter) for op in source.body.ops):
+        return is_long
     storing = program.work_of((x for calls in program.writers.values() for x in calls), size)
     is_small_part = at_least(nbytes // BYTES_PER_WORK_OF_A_PART, storing)
-    return choose(is_small_part, outweighs(WORK_PER_COPIED_BYTE**2), is_worth_it)
+    return choose(is_small_part, outweighs(WORK_PER_COPIED_BYTE**2), is_long)

@@ -159,6 +159,25 @@ def test_ctrl_c_ends_an_endless_loop_that_has_written_nothing():
     assert count(calls, 1000) == 1000 and calls == 1
 
 
+def test_ctrl_c_ends_work_on_a_size_from_data_that_could_follow_a_write():
+    function = fusec.compile("""
+    func.func @main(%calls: tensor<i64>, %k: tensor<i64>) -> tensor<?xf64, #graph.dims<_n>> {
+      %n = graph.item %k : i64
+      graph.bind %n {size = _n}
+      %more = graph.add %calls, %k
+      graph.assign %calls, %more
+      %rows = graph.iota {axis = 0} : tensor<?x?xf64, #graph.dims<_n, _n>>
+      %columns = graph.iota {axis = 1} : tensor<?x?xf64, #graph.dims<_n, _n>>
+      %gaps = graph.sub %rows, %columns
+      %bounded = graph.tanh %gaps
+      %sums = graph.sum %bounded {axes = [1]}
+      func.return %sums : tensor<?xf64, #graph.dims<_n>>
+    }""")
+    interrupt(function, calls := np.zeros((), int), len(ENDLESS))
+    assert calls == 0
+    assert function(calls, 1) == 0 and calls == 1
+
+
 def test_other_threads_run_during_a_loop():
     """Only another thread sends the signal, which it could not if the loop kept the GIL."""
     count = fusec.compile(COUNTING)

@@ -323,8 +323,8 @@ def _emit_interpreter(module: ir.Module, symbol: str) -> None:
     code = Code(module, symbol, 3)
     table, arguments, count = code.arguments
     state, on_stack = code.stack_words(State.END), code.stack_words(LARGEST_FRAME_ON_STACK)
-    for field in range(State.END):
-        state[field] = 0
+    for word in range(State.END):
+        state[word] = 0
     constant_count = table[Table.CONSTANT_COUNT]
     memory, words = Variable(code, on_stack), constant_count + table[Table.VARIABLE_COUNT]
     with code.when(words > LARGEST_FRAME_ON_STACK):

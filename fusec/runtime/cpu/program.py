@@ -54,8 +54,9 @@ class CpuProgram(Program):
     def quantities(self, call: host.Call, size: Evaluator) -> Quantities:
         """Returns the facts about a kernel, for the sizes that a call gives it."""
         kernel = self.kernels[call.kernel]
-        if (key := (kernel, *map(size, call.sizes))) not in size.known:
-            own = Evaluator(dict(zip(kernel.sizes, key[1:], strict=True)))
+        given = tuple(map(size, call.sizes))
+        if (key := (kernel, given)) not in size.known:
+            own = Evaluator(dict(zip(kernel.sizes, given, strict=True)))
             size.known[key] = Quantities(
                 *map(own, (kernel.tasks, kernel.work, kernel.scratch_bytes))
             )

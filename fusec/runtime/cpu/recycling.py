@@ -61,7 +61,7 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class _Lease(np.ndarray):  # type: ignore[type-arg]
+class _Lease(np.ndarray):
     """The base of a recycled array. Every view keeps it alive, and its end frees the range.
 
     Each has a `__del__` of its own that runs no Python, since a Ctrl-C in one that does is lost.
