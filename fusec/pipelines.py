@@ -42,6 +42,7 @@ from fusec.transforms.control.inline import InlineCalls
 from fusec.transforms.control.segments import FormSegments
 from fusec.transforms.decompose import Decompose
 from fusec.transforms.layouts import ChooseLayouts
+from fusec.transforms.library_operands import CopyLibraryOperands
 from fusec.transforms.parameters.dropout import RemoveDropout
 from fusec.transforms.parameters.folding import FoldConstants, FoldDequantize
 from fusec.transforms.parameters.headroom import ApplyHeadroom
@@ -136,6 +137,7 @@ class Fuse(Pipeline):
             ChooseContractions(),
             Simplify(),
             *contractions,
+            CopyLibraryOperands(),
             HoistInvariants(),
             FormSegments(),
             PoolTotals(),
@@ -236,7 +238,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
-    *(PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
+    *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
 )

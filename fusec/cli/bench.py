@@ -71,7 +71,7 @@ def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
         seconds = measure(op) if isinstance(op, FusionRegion) else None
         if seconds is None:
             evaluator.run([op])
-        for kernel in filter(None, map(kernels.get, op.walk())):
+        for kernel in (kernels[x] for x in op.walk() if isinstance(x, FusionRegion)):
             work = kernel.bytes_read, kernel.bytes_written, kernel.instructions
             floors.append(floor_seconds(*work, target))
             title = " in ".join([kernel.title, *reversed(kernel.within)])

@@ -51,7 +51,7 @@ class Pattern(RewritePattern, Generic[OpT]):
             remarks.record_refusal(type(self).__name__, op, str(refusal))
         if rewriter.has_done_action:
             remarks.record_fired(type(self).__name__)
-            if isinstance(region := block.parent_op(), FusionRegion):
+            if isinstance(region := None if block is None else block.parent_op(), FusionRegion):
                 region.forget_plan()
 
 

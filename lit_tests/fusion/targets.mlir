@@ -55,3 +55,28 @@ func.func @prologue(%a: !square, %b: !square) -> !square {
   %c = graph.matmul %a, %e
   func.return %c : !square
 }
+
+// -----
+
+// A library's invariant call leaves the loop, and so does the copy of an operand that it cannot read.
+// GPU-LABEL: func.func @library
+// GPU-DAG:     graph.matmul %a, %a
+// GPU-DAG:     graph.slice %w
+// GPU:         scf.for
+// GPU-NOT:       graph.slice
+// GPU:           graph.matmul %h,
+// GPU-NOT:       graph.matmul
+!square = tensor<64x64xf32>
+func.func @library(%a: !square, %w: tensor<64x128xf32>) -> !square {
+  %0 = graph.size {value = 0} : i64
+  %1 = graph.size {value = 1} : i64
+  %steps = graph.size {value = 50} : i64
+  %last = scf.for %i = %0 to %steps step %1 iter_args(%h = %a) -> (!square) : i64 {
+    %even = graph.slice %w {start = [0, 0], size = [64, 64], step = [1, 2]}
+    %product = graph.matmul %h, %even attributes {placement = "library"}
+    %bias = graph.matmul %a, %a attributes {placement = "library"}
+    %next = graph.add %product, %bias
+    scf.yield %next : !square
+  }
+  func.return %last : !square
+}

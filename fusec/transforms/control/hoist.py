@@ -16,13 +16,16 @@ from fusec.dialects.control import (
     block_of,
     blocks_of,
     bound_in,
-    own_sizes,
+    reads_of,
+    sizes_in,
     trip_span,
 )
 from fusec.dialects.function import functions
+from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import Require
 from fusec.dialects.graph.movement import Indexing
+from fusec.dialects.placement import placement_of
 from fusec.dialects.ranges import is_nonnegative
 from fusec.transforms import remarks
 
@@ -35,6 +38,8 @@ def _always_runs(block: Block, loop: Operation) -> bool:
 
 def _cannot_fail(op: Operation) -> bool:
     """A composite may hold a check, so only its decomposition moves."""
+    if isinstance(op, FusionRegion):
+        return placement_of(op) == "library"
     if not isinstance(op, GraphOp) or not op.has_trait(Pure):
         return False
     may_check = op.is_checked if isinstance(op, Indexing) else not op.is_primitive
@@ -44,7 +49,7 @@ def _cannot_fail(op: Operation) -> bool:
 def _hoist_from(block: Block, loop: Operation) -> None:
     varying, always_runs = bound_in(loop), _always_runs(block, loop)
     for op in list(block.ops):
-        if not varying.isdisjoint(own_sizes(op)) or any(block_of(x) is block for x in op.operands):
+        if not varying.isdisjoint(sizes_in(op)) or any(block_of(x) is block for x in reads_of(op)):
             continue
         if isinstance(op, Require) and not always_runs:
             return  # What follows may be invalid at these sizes, in a loop that takes no step.
