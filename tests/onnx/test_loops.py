@@ -152,22 +152,57 @@ def test_rows_whose_shape_comes_from_data(normal):
         session.run(None, feeds | {"count": np.array(3)})
 
 
-def test_a_sequence_that_grows_is_unrolled(normal):
+def test_a_sequence_that_grows_at_its_front_is_unrolled(normal):
     text = """g (float[2] x, int64 count) => (float[] y) {
         empty = SequenceEmpty()
         items = Loop(count, yes, empty) <
             body = step (int64 i, bool go, seq(float[]) a) => (bool more, seq(float[]) b) {
                 more = Identity(go)
-                b = SequenceInsert(a, x)
+                b = SequenceInsert(a, x, zero)
             }
         >
         y = ConcatFromSequence<axis = 0>(items)
     }"""
     session = check(
-        model(text, yes=True), *({"x": normal(2), "count": np.array(n)} for n in (3, 5))
+        model(text, yes=True, zero=0), *({"x": normal(2), "count": np.array(n)} for n in (3, 5))
     )
     with pytest.raises(fusec.FusecError, match="more than 1024 steps that have to be unrolled"):
         session.run(None, {"x": normal(2), "count": np.array(10**6)})
+
+
+APPENDING = """g (float[2, n] x) => (float[] y, float[] every) {
+    start = SequenceConstruct(x)
+    items, last, every = Loop(, yes, start, x) <
+        body = step (int64 i, bool go, seq(float[]) s, float[] a) => (bool more, seq(float[]) t, float[] b, float[] top) {
+            b = Sub(a, one)
+            t = SequenceInsert(s, b)
+            top = ReduceMax<keepdims = 0>(b)
+            more = Greater(top, one)
+        }
+    >
+    longer = SequenceInsert(items, x)
+    y = %s
+}"""
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "ConcatFromSequence<axis = -1>(longer)",
+        "ConcatFromSequence<axis = 1, new_axis = 1>(longer)",
+        "SequenceAt(longer, back)",
+    ],
+)
+def test_a_sequence_that_a_loop_appends_to_is_a_stack(reader, normal):
+    source = model(APPENDING % reader, yes=True, one=np.float32(1), back=-2)
+    check_one_form(source, {"x": normal(2, 3)}, {"x": normal(2, 1) + 1100})
+
+
+def test_any_other_use_of_such_a_sequence_unrolls_its_loop(normal):
+    text = (APPENDING % "SequenceAt(fewer, back)").replace(
+        "    y =", "fewer = SequenceErase(items) y ="
+    )
+    check(model(text, yes=True, one=np.float32(1), back=-2), {"x": normal(2, 3) + 4})
 
 
 def test_a_loop_whose_counter_is_an_axis_is_unrolled(normal):

@@ -4,8 +4,9 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -36,7 +37,32 @@ LONGEST_LIST = 1 << 16
 _SEED_MULTIPLIER = 0x2545F4914F6CDD1D
 
 T = TypeVar("T")
-Value: TypeAlias = Tensor | tuple[Tensor, ...] | None
+
+
+@dataclass(frozen=True)
+class OpenSequence:
+    """A sequence to which a loop appends an item at each step, so that its length is a size."""
+
+    first: tuple[Tensor, ...]
+    rows: Tensor | None
+    """The loop's items, stacked. Within the loop there is no such tensor."""
+    last: tuple[Tensor, ...] = ()
+    origin: object = field(default_factory=object)
+    """The same for a sequence and for those that are made by appending to it."""
+    READERS: ClassVar = {
+        "Identity",
+        "SequenceInsert",
+        "SequenceAt",
+        "SequenceLength",
+        "ConcatFromSequence",
+    }
+
+    def refusal(self) -> NeedsValue:
+        """Returns the exception that has the loop unrolled."""
+        return NeedsValue() if self.rows is None else NeedsValue(self.rows.value)
+
+
+Value: TypeAlias = Tensor | tuple[Tensor, ...] | OpenSequence | None
 """A tensor, a sequence of them, or an optional that is empty."""
 Subgraph: TypeAlias = Callable[..., list[Any]]
 """A node's graph attribute. Each call builds its ops again, on the given values."""

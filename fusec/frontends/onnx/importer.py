@@ -33,7 +33,7 @@ from fusec.dialects.index import Index, variable
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.dialects.solver import Solved
 from fusec.dialects.tensors import Spec, tensor_type
-from fusec.frontends.onnx.context import LARGEST_LITERAL, Context, Value, listed
+from fusec.frontends.onnx.context import LARGEST_LITERAL, Context, OpenSequence, Value, listed
 from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupported, Weight, in_memory
 from fusec.frontends.onnx.ops import converter_for
 from fusec.frontends.onnx.reader import read_model, standard_function
@@ -86,7 +86,7 @@ class _Importer:
             return tuple(map(self.context.conformed, value))
         if isinstance(value, Weight):
             return self.context.weight(value)
-        return value and self.context.conformed(value)
+        return self.context.conformed(value) if isinstance(value, Tensor) else value
 
     def run(self, graph: Graph, scope: _Scope) -> list[Value]:
         if scope.depth > DEEPEST_NESTING:
@@ -131,7 +131,7 @@ class _Importer:
     def _substitute(self, definitions: Mapping[str, Index], scope: _Scope) -> None:
         """Replaces symbols in the ops so far. A return op tracks the values as they are retyped."""
         tensors = {n: x for n, x in scope.values.items() if isinstance(x, Tensor)}
-        if any(isinstance(x, tuple) for x in scope.values.values()):
+        if any(isinstance(x, tuple | OpenSequence) for x in scope.values.values()):
             raise _Restart
         self.context.block.add_op(end := ReturnOp(*(x.value for x in tensors.values())))
         try:
@@ -204,6 +204,9 @@ class _Importer:
 
     def _convert(self, node: Node, scope: _Scope) -> dict[str, Value]:
         inputs = [self._look_up(name, scope) for name in node.inputs]
+        for x in inputs:
+            if isinstance(x, OpenSequence) and node.op not in x.READERS:
+                raise x.refusal()
         self.context.open_items.clear()
         wanted = max((n for n, name in enumerate(node.outputs, 1) if name), default=0)
         try:

@@ -12,6 +12,7 @@ from fusec.frontends.onnx.ops import (  # noqa: F401  Each registers its own.
     recurrent,
     reductions,
     resampling,
+    sequences,
     shapes,
     softmax,
     sources,

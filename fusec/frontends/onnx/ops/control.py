@@ -1,4 +1,4 @@
-"""Branches, loops, sequences and optionals."""
+"""Branches and loops."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,14 +11,12 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow, loops
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Flip
-from fusec.dialects.graph.moves import moved, picked, replaced, stacked
+from fusec.dialects.graph.moves import moved, picked, stacked
 from fusec.dialects.index import Index
-from fusec.dialects.limits import MAX_OPS, require_within
-from fusec.dialects.tensors import Spec, normalize_axes
-from fusec.frontends.onnx.context import Context, Subgraph, Value
+from fusec.dialects.tensors import Spec
+from fusec.frontends.onnx.context import Context, OpenSequence, Subgraph, Value
 from fusec.frontends.onnx.model import Unsupported
 from fusec.frontends.onnx.ops.registry import axis_of, converts
-from fusec.frontends.onnx.ops.shapes import concat, cut
 from fusec.frontends.onnx.sizes import NeedsValue
 from fusec.frontends.onnx.statics import Unknown
 
@@ -26,7 +24,6 @@ ALWAYS_UNROLLED = 2
 """A loop of so few steps has about as many kernels either way."""
 MOST_UNROLLED = 1024
 
-Tensors = tuple[Tensor, ...]
 Step = Callable[..., Sequence[Any]]
 """From the number of a step and the states, it gives new states and the rows of results."""
 
@@ -63,10 +60,6 @@ def branch(c: Context, test: Tensor, *, then_branch: Subgraph, else_branch: Subg
     if is_open and (results := _in_ir(c, lambda: flow.branch(c.builder, test, *sides))):
         return results
     return (then_branch if c.number(test) else else_branch)()
-
-
-def _stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return stacked(parts, normalize_axes([axis], parts[0].rank + 1)[0])
 
 
 def _unrolled(
@@ -126,6 +119,39 @@ def _native_loop(
     return [flag, *(loops.scan if has_rows else flow.for_loop)(c.builder, count, states[1:], body)]
 
 
+def _loop_with_sequences(
+    c: Context, step: Step, limit: Tensor | None, states: list[Any], has_rows: bool
+) -> list[Any]:
+    """Stacks, as rows, the items of each sequence to which a step only appends one."""
+    growing = [at for at, x in enumerate(states) if isinstance(x, tuple)]
+    tensors = [x for x in states if not isinstance(x, tuple)]
+    if not all(isinstance(x, Tensor) for x in tensors):
+        raise NeedsValue
+
+    def on_tensors(number: Index, *carried: Tensor) -> list[Tensor]:
+        rest = iter(carried)
+        inputs = [OpenSequence(x, None) if isinstance(x, tuple) else next(rest) for x in states]
+        given = list(step(number, *inputs))
+        for old, new in ((inputs[at], given[at]) for at in growing):
+            if (
+                not isinstance(new, OpenSequence)
+                or new.origin is not old.origin
+                or len(new.last) != 1
+            ):
+                raise NeedsValue
+        kept = [x for at, x in enumerate(given) if at not in growing]
+        return [*kept, *(given[at].last[0] for at in growing)]
+
+    if growing:  # Unlike the rows of a stack, the items of a sequence may differ in shape.
+        rows = flow.extra_results(c.builder, tensors, partial(_nested, c, on_tensors))
+        if any(None in shape for shape, _ in rows[-len(growing) :]):
+            raise NeedsValue
+    results: list[Any] = _native_loop(c, on_tensors, limit, tensors, has_rows or bool(growing))
+    for at, stack in zip(growing, [results.pop() for _ in growing][::-1], strict=True):
+        results.insert(at, OpenSequence(states[at], stack))
+    return results
+
+
 @converts("Loop")
 def loop(
     c: Context,
@@ -149,11 +175,8 @@ def loop(
 
     states: list[Any] = [(condition or yes).reshape(()), *initial]
     count = None if limit is None or (known := c.known(limit)) is None else known.item()
-    is_unrolled = not all(isinstance(x, Tensor) for x in initial) or (
-        _is_short(count) and not condition
-    )
-    build = partial(_native_loop, c, step, limit, states, has_rows)
-    if not is_unrolled and (results := _in_ir(c, build)):
+    build = partial(_loop_with_sequences, c, step, limit, states, has_rows)
+    if (condition or not _is_short(count)) and (results := _in_ir(c, build)):
         return results[1:]
     return _unrolled(c, step, states, has_rows, goes_on)[1:]
 
@@ -208,76 +231,3 @@ def scan(
     )
     stacks = (moved(ordered(x, back), 0, axis_of(x, axis)) for x, axis, back in made)
     return [*results[:count], *stacks]
-
-
-@converts("SequenceConstruct")
-def sequence(c: Context, *items: Tensor) -> Tensors:
-    return items
-
-
-@converts("SequenceEmpty")
-def empty_sequence(c: Context, *, dtype: int = 1) -> Tensors:
-    return ()
-
-
-@converts("SequenceLength")
-def sequence_length(c: Context, items: Tensors) -> Tensor:
-    return c.literal([len(items)], Spec((), I64))
-
-
-@converts("SequenceAt")
-def sequence_at(c: Context, items: Tensors, at: Tensor) -> Tensor:
-    return items[int(c.number(at))]
-
-
-@converts("SequenceInsert")
-def sequence_insert(c: Context, items: Tensors, x: Tensor, at: Tensor | None = None) -> Tensors:
-    position = len(items) if at is None else c.number(at)
-    if abs(position) > len(items):
-        raise FusecError(f"there is no position {position} in a sequence of {len(items)}")
-    return (*items[:position], x, *items[position:])
-
-
-@converts("SequenceErase")
-def sequence_erase(c: Context, items: Tensors, at: Tensor | None = None) -> Tensors:
-    return replaced(items, range(len(items))[-1 if at is None else c.number(at)])
-
-
-@converts("SplitToSequence")
-def split_to_sequence(
-    c: Context, x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Tensors:
-    axis = axis_of(x, axis)
-    if split is not None and split.rank:
-        return tuple(cut(c, x, axis, c.indices(split)))
-    total, each = c.sizes.fix(x.shape[axis]), 1 if split is None else c.number(split)
-    require_within(total // each, MAX_OPS // 2, "the length of the sequence")
-    if split is None and not keepdims:
-        return tuple(picked(x, axis, at) for at in range(total))
-    return tuple(cut(c, x, axis, [min(each, total - at) for at in range(0, total, each)]))
-
-
-@converts("ConcatFromSequence")
-def concat_sequence(c: Context, items: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
-    if not new_axis:
-        return concat(c, *items, axis=axis)
-    for x in items:
-        c.sizes.match(items[0].shape, x.shape)
-    return _stacked(items, axis)
-
-
-@converts("Optional")
-def optional(c: Context, x: Value = None, *, type: object = None) -> Value:
-    return x
-
-
-@converts("OptionalHasElement")
-def has_element(c: Context, x: Value = None) -> Tensor:
-    return c.literal([x is not None], Spec((), BOOL))
-
-
-@converts("OptionalGetElement")
-def get_element(c: Context, x: Value = None) -> Value:
-    if x is None:
-        raise FusecError("the optional is empty")
-    return x
