@@ -3,19 +3,24 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from xdsl.dialects.arith import ConstantOp
 from xdsl.dialects.builtin import LocationAttr
-from xdsl.dialects.func import Func
+from xdsl.dialects.func import Func, FuncOp
 from xdsl.dialects.scf import Scf
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from fusec._private.xdsl import append, new_op
+from fusec.dialects.errors import places
 from fusec.dialects.fused import FUSED
+from fusec.dialects.fusion import FUSION
 from fusec.dialects.graph import GRAPH
 from fusec.dialects.graph.parameters import Parameter
+from fusec.dialects.host import HOST
 from fusec.dialects.literals import LiteralAttr
 from fusec.dialects.nn import NN
 
-OPS = {op.name: op for dialect in (Func, Scf, GRAPH, NN, FUSED) for op in dialect.operations}
+_DIALECTS = Func, Scf, GRAPH, NN, FUSED, FUSION, HOST
+OPS = {op.name: op for ops in ([ConstantOp], *(x.operations for x in _DIALECTS)) for op in ops}
 """The ops that a listing may hold, by name."""
 
 
@@ -31,8 +36,8 @@ class Listing(NamedTuple):
     """The argument types and the ops of each block of each region."""
 
 
-def listed(root: Operation) -> Listing:
-    """Returns an op that has no operands as a listing, in which parameters have no values."""
+def listed(root: FuncOp) -> Listing:
+    """Returns a function as a listing, in which parameters have no values."""
     numbers: dict[SSAValue, int] = {}
 
     def list_block(block: Block) -> tuple[list[Attribute], list[Listing]]:
@@ -51,7 +56,7 @@ def listed(root: Operation) -> Listing:
     return list_op(root)
 
 
-def built(root: Listing) -> Operation:
+def built(root: Listing) -> FuncOp:
     values: list[SSAValue] = []
 
     def build_block(types: list[Attribute], ops: list[Listing]) -> Block:
@@ -69,4 +74,32 @@ def built(root: Listing) -> Operation:
             op.add_region(Region([build_block(*block) for block in blocks]))
         return op
 
-    return build_op(root)
+    function = build_op(root)
+    assert isinstance(function, FuncOp)
+    return function
+
+
+def canonical(root: Listing) -> object:
+    """Returns plain data whose text is the same, in any process, for equal functions alone."""
+    texts: dict[int, object] = {}
+
+    def plain(attribute: Attribute) -> object:
+        if id(attribute) not in texts:
+            texts[id(attribute)] = (
+                attribute.data if type(attribute) is LiteralAttr else str(attribute)
+            )
+        return texts[id(attribute)]
+
+    def of_op(op: Listing) -> object:
+        if id(op.location) not in texts:
+            texts[id(op.location)] = places(op.location)
+        named = [
+            (name, plain(x)) for each in (op.properties, op.attributes) for name, x in each.items()
+        ]
+        regions = [
+            [([*map(plain, types)], [*map(of_op, ops)]) for types, ops in blocks]
+            for blocks in op.regions
+        ]
+        return op.name, op.operands, [*map(plain, op.types)], named, texts[id(op.location)], regions
+
+    return of_op(root)

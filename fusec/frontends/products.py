@@ -5,24 +5,17 @@ Einstein summation becomes matrix products where it has any, and else products a
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Protocol
 
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.movement import Gather
-from fusec.dialects.index import Index, Indices, product
+from fusec.dialects.index import product
+from fusec.dialects.solver import Solver
 
 
-class Sizes(Protocol):
-    """A front end's way to learn that symbolic sizes are equal, or that shapes broadcast."""
-
-    def unify(self, left: Index, right: Index) -> None: ...
-    def align(self, *shapes: Indices) -> None: ...
-
-
-def matmul(a: Tensor, b: Tensor, sizes: Sizes) -> Tensor:
+def matmul(a: Tensor, b: Tensor, sizes: Solver) -> Tensor:
     """A vector is a row on the left and a column on the right."""
     if min(a.rank, b.rank) == 0:
         raise FusecValueError(f"cannot multiply {a.spec} by {b.spec}: each needs an axis")
@@ -47,7 +40,7 @@ def _spread(x: Tensor, labels: list[str], order: list[str]) -> Tensor:
     return x.reshape([next(sizes) if label in labels else 1 for label in order])
 
 
-def _diagonal(x: Tensor, labels: list[str], sizes: Sizes) -> tuple[Tensor, list[str]]:
+def _diagonal(x: Tensor, labels: list[str], sizes: Solver) -> tuple[Tensor, list[str]]:
     """With one axis for each label."""
     distinct = list(dict.fromkeys(labels))
     if distinct == labels:
@@ -96,7 +89,7 @@ def _multiplied(
     return y.reshape((*y.shape[:-2], *(product(sizes[a]) for a in free))), [*batch, *free]
 
 
-def einsum(subscripts: str, operands: Sequence[Tensor], sizes: Sizes) -> Tensor:
+def einsum(subscripts: str, operands: Sequence[Tensor], sizes: Solver) -> Tensor:
     written, arrow, output = subscripts.replace(" ", "").partition("->")
     terms: list[tuple[Tensor, list[str]]] = []
     for term, x in zip(written.split(","), operands, strict=True):

@@ -43,12 +43,6 @@ class _Entry(NamedTuple):
     checksums: dict[Span, int]
 
 
-def _function(listing: Listing) -> FuncOp:
-    function = built(listing)
-    assert isinstance(function, FuncOp)
-    return function
-
-
 class StoredForm:
     """`build` makes a compiled function, and `options` are all the choices that it depends on."""
 
@@ -85,7 +79,7 @@ class StoredForm:
             except FusecError:  # A weight has changed, or its file has gone.
                 self.files.checksums.clear()
                 return None
-            compiled = self.build(_function(entry.source))
+            compiled = self.build(built(entry.source))
         compiled.executable.weights.restore(prepared)
         return entry.interface, compiled
 
@@ -96,7 +90,7 @@ class StoredForm:
             key: stored[x] if isinstance(x, Span) else x for key, x in entry.weights.items()
         }
         origins = {key: x.origin for key, x in sources.items() if isinstance(x, Stored)}
-        function = _function(entry.prepared)
+        function = built(entry.prepared)
         keys = list(dict.fromkeys(op.key for op in parameters_in(function)))
         with ThreadPoolExecutor(thread_count()) as pool:
             made = dict(
