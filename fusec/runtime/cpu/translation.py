@@ -250,11 +250,8 @@ class Translator:
         cause = "BLAS takes no size or stride of 2^31 or more; place it natively"
         failure = self._callback(callbacks.fail, partial(FusecError, cause, op.location))
         self.code.emit(Opcode.GUARD, fits, 1, failure)
-        if self.program.has_boundaries:  # The result of no terms has not been cleared.
-            self.code.emit(Opcode.JUMP_UNLESS_LESS, self.size(op.sizes[-1]), 1, done := Label())
-            self.code.emit(Opcode.CLEAR, addresses[2], self.size(spec_of(op.operands[2]).nbytes))
-            self.code.place(done)
-            tasks = tasks._replace(number=tasks.number * at_least(self.size(op.sizes[-1]), 1))
+        # BLAS refuses a product of no terms, whose result has been cleared.
+        tasks = tasks._replace(number=tasks.number * at_least(self.size(op.sizes[-1]), 1))
         self._launch(op, [tasks])
 
     def _launch(self, op: Op, calls: Sequence[Tasks]) -> None:
