@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _pausing_threads: set[int] = set()
-"""Only a thread that finds the collector running pauses it, and that thread starts it again."""
+"""The threads that have paused the collector.
+
+Only one that finds it running pauses it, and that thread starts it again.
+"""
 
 
 def _resume_in_child() -> None:
@@ -21,7 +24,10 @@ os.register_at_fork(after_in_child=_resume_in_child)
 
 @contextmanager
 def paused_collector() -> Iterator[None]:
-    """IR is a web of small objects, and scanning it again and again takes a third of the time."""
+    """Pauses the cycle collector.
+
+    IR is a web of small objects, and scanning it again and again takes a third of the time.
+    """
     if not gc.isenabled():
         yield
         return

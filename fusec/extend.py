@@ -69,7 +69,7 @@ def register(extension: Registered) -> Registered:
 
 
 def host_function(name: str) -> Callable[[Callee], Callee]:
-    """A decorator that lets `graph.call_host` call a function on NumPy arrays by this name."""
+    """Returns a decorator that registers a function on NumPy arrays for `graph.call_host`."""
 
     def add(function: Callee) -> Callee:
         HOST_FUNCTIONS[name] = function

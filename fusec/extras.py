@@ -6,7 +6,10 @@ from functools import cache
 
 @cache
 def install_command(extra: str) -> str:
-    """It names the extra's own packages. fusec is on no index, where its name may be another's."""
+    """Returns the pip command for an extra's own packages.
+
+    fusec is on no index, where its name may be another's.
+    """
     from importlib import metadata
 
     try:

@@ -1,4 +1,4 @@
-"""Measures the floor: the least time that some work could take on this machine."""
+"""Measures the floor, a roofline bound: the least time that some work could take on the host."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ _PEAK_CHAINS, _PEAK_DEPTH = 8, 16
 
 @dataclass(frozen=True)
 class Bench:
-    """How work is timed on a target."""
+    """The way that work is timed on a target."""
 
     place: Callable[[Array], Any]
-    """Puts an array in the target's memory."""
+    """A function that puts an array in the target's memory."""
     clock: Callable[[Work], float]
     peak_elements: int
-    """Enough to keep every core busy, and few enough to stay in cache."""
+    """A number of elements that keeps every core busy, and still fits in cache."""
 
 
 BENCHES = {
@@ -52,7 +52,7 @@ def _probe(target: str, body: str, size: int, result: str = _VECTOR) -> float:
 
 @cache
 def _seconds_per_byte(working_set: int, target: str) -> tuple[float, float, float]:
-    """For reading, for writing, and for copying with both directions counted."""
+    """Returns the time per byte of a read, a write, and a copy with both directions counted."""
     whole, half = (max(working_set // share, 1) for share in (4, 8))
     read = _probe(target, "%y = graph.sum %x", whole, "tensor<f32>")
     write = _probe(target, f"%y = graph.fill {{value = 1}} : {_VECTOR}", whole)
@@ -64,7 +64,7 @@ def _seconds_per_byte(working_set: int, target: str) -> tuple[float, float, floa
 
 @cache
 def _seconds_per_instruction(target: str) -> float:
-    """Independent chains of multiplications and additions."""
+    """Returns the time of one instruction, in independent chains of multiplies and adds."""
     lines = []
     for chain in range(_PEAK_CHAINS):
         lines += [f"%k{chain} = graph.fill {{value = {chain + 2}}} : tensor<f32>"]

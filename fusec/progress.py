@@ -25,7 +25,7 @@ def _show(title: str, terminal: TextIO, done: threading.Event) -> None:
 
 @contextmanager
 def progress(title: str) -> Iterator[None]:
-    """One line on stderr, if that is a terminal, which is wiped at the end."""
+    """Shows one line of progress on stderr, if that is a terminal, and wipes it at the end."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield
         return

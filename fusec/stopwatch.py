@@ -25,7 +25,7 @@ def _repeat(call: Work, count: int) -> None:
 def seconds_per_call(
     call: Work, budget: float = 0.2, clock: Callable[[Work], float] = wall_seconds
 ) -> float:
-    """The median over batches of calls, after a warm-up."""
+    """Returns the median time of a call, over batches of calls after a warm-up."""
     call()
     count = 1
     samples: list[float] = []

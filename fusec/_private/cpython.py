@@ -32,15 +32,15 @@ class Facts(NamedTuple):
     """What a function's instructions show, with those of the functions inside it."""
 
     names: frozenset[str]
-    """The globals that it reads."""
+    """The names of the globals that it reads."""
     attributes: frozenset[str]
     compares_identities: bool
-    """Whether it has an `is` whose right side is not a constant such as None."""
+    """True if it has an `is` whose right side is not a constant such as None."""
     compares_names: bool
-    """Whether both sides of such an `is` could be numbers."""
+    """True if both sides of such an `is` could be numbers."""
     has_handlers: bool
     obstacle: str | None
-    """What it does that stand-ins cannot follow."""
+    """The reason that the function cannot be traced, or None."""
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:

@@ -1,4 +1,4 @@
-"""Graph breaks, in a trace that serves one call.
+"""Graph breaks, in a single-use trace, which serves only one call.
 
     traced code ---- break ------------------------- traced code ---- ... return
                       | run the graph so far          ^ new arguments for the live arrays
@@ -41,16 +41,16 @@ from fusec.runtime.cuda.arrays import describe, is_on_device
 from fusec.transforms.reference import Evaluator
 
 MOST_DRAWN_BYTES = 1 << 26
-"""Random numbers wait for the kernel that reads them only up to this much."""
+"""The most bytes of random numbers that may wait for the kernel that reads them."""
 
 Runner = Callable[[FuncOp, Sequence[Any], bool], Any]
-"""Runs a graph on its arguments, and is told whether any is on a GPU."""
+"""A function that runs a graph on its arguments, and is told whether any is on a GPU."""
 
 _RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
 
 def _call_from_users_line(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Warnings and log records name the line and the module that they were called from."""
+    """Calls a function as if from the user's line, which warnings and log records then name."""
     if (frame := traced_frame()) is None:
         return function(*args, **kwargs)
     code = _RELAY.replace(
@@ -62,7 +62,10 @@ def _call_from_users_line(function: Any, args: Sequence[Any], kwargs: dict[str, 
 
 
 def _drawn_with(function: Any, values: Sequence[Any]) -> list[Any] | None:
-    """The real values, if the call only draws random numbers and so cannot see the trace's work."""
+    """Returns the real arguments of a call that only draws random numbers, or else None.
+
+    Such a call cannot see the trace's pending work.
+    """
     reals = [watcher_of(x).real if is_proxy(x) else fixed(x) for x in values]
     generators = [x for x in (function, *reals) if x is not ABSENT and is_random(x)]
     others = (x for x in reals if not any(x is generator for generator in generators))
@@ -70,7 +73,10 @@ def _drawn_with(function: Any, values: Sequence[Any]) -> list[Any] | None:
 
 
 class Breaks:
-    """Without `has_stores`, the function's own writes never reach the real world."""
+    """The handler of one call's graph breaks.
+
+    Without `has_stores`, the function's own writes never reach the real objects.
+    """
 
     def __init__(self, captures: Captures, run: Runner, has_stores: bool) -> None:
         self.captures = captures
@@ -78,7 +84,10 @@ class Breaks:
         self.run = run
         self.has_stores = has_stores
         self.failure: BaseException | None = None
-        """What a commit raised. The work that it held is lost, so the call cannot go on."""
+        """The error that a commit raised.
+
+        The work that it held is lost, so the call cannot go on.
+        """
         self._drawn_bytes = 0
         self._overlaps = Overlaps()
 
@@ -104,7 +113,7 @@ class Breaks:
         return real
 
     def commit(self, values: Sequence[Any], is_last: bool = False) -> list[Any]:
-        """Does all that the trace has held back, and gives the real objects for the values."""
+        """Runs the pending graph and stores, and returns the real objects for the values."""
         if self.failure is not None:
             raise self.failure
         live = [] if is_last else self.trace.live_storages()
@@ -138,7 +147,10 @@ class Breaks:
         return list(reals)
 
     def _adopt(self, results: Results) -> None:
-        """What the function made now has a real twin, which outside code may keep and change."""
+        """Attaches each object that the function made to its real counterpart.
+
+        Outside code may keep that, and change it.
+        """
         for made, source in results.made:
             (real,) = evaluate([source])
             if type(made) is not TracedArray or not made.is_scalar:

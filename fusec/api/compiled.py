@@ -67,7 +67,7 @@ def _read_module(path: Path) -> ModuleOp:
 
 
 def load_function(source: Source, parameters: Mapping[str, Array] = {}) -> FuncOp:
-    """A verified copy of the source's entry function, with its parameters."""
+    """Returns a verified copy of the source's entry function, with its parameters."""
     if isinstance(source, ModuleOp):
         module = source
     elif isinstance(source, str):
@@ -87,7 +87,10 @@ def load_function(source: Source, parameters: Mapping[str, Array] = {}) -> FuncO
 
 
 def as_array(value: Any, spec: Spec, label: str, target: str) -> Array | DeviceArray:
-    """Python numbers and lists take the declared type if it can hold them; arrays keep theirs."""
+    """Returns an argument as an array.
+
+    Python numbers and lists take the declared type if it can hold them, and arrays keep theirs.
+    """
     if is_on_device(value):
         if target != "cuda":
             raise FusecError(f"{label} is on a GPU, but this runs on the CPU")
@@ -127,7 +130,10 @@ def as_tuple(result: Any) -> tuple[Array, ...]:
 
 
 class CompiledFunction:
-    """Call it with arrays. One result comes bare, and several as a tuple."""
+    """A compiled graph, which is called with arrays.
+
+    It returns one result bare, and several as a tuple.
+    """
 
     def __init__(
         self, function: FuncOp, policy: str, target: str, placement: Mapping[str, str] = {}
@@ -139,7 +145,10 @@ class CompiledFunction:
         self.executable = Executable(function, policy, uses_hints=target == "cuda", target=target)
         self._dispatcher = new_dispatcher(target)
         self.run_planned = self._dispatcher.run
-        """Gives None unless arguments of these types and layouts have been run before."""
+        """The fast path.
+
+        It returns None unless arguments of these types and layouts have been run before.
+        """
 
     def __call__(self, *arguments: Any) -> Any:
         result = self.run_planned(*arguments)
@@ -149,7 +158,7 @@ class CompiledFunction:
         return partial(compile, policy=self.executable.policy), (PickledGraph(self), self.target)
 
     def explain(self, *arguments: Any) -> Report:
-        """What is fused for arguments like these, and why the rest is not."""
+        """Returns a report of what is fused for arguments like these, and why the rest is not."""
         arrays = [*map(example_of, _as_arrays(self.executable, arguments, self.target))]
         refusals = [*self._refusals, *self.executable.weights.refusals]
         function, sizes = self.executable.source_for(arrays)
@@ -175,7 +184,10 @@ class CompiledFunction:
 
 
 class PickledGraph:
-    """Unpickles as a module with its weights, so it needs no file and suits any processor."""
+    """The pickled form of a compiled function: its module and weights.
+
+    It needs no file, and suits any processor.
+    """
 
     def __init__(self, compiled: CompiledFunction) -> None:
         self._weights = compiled.executable.weights

@@ -16,10 +16,13 @@ from fusec.frontends.numpy.guards import Guards, Source, source_of
 from fusec.frontends.numpy.tracer import Arguments, Call, Fallback, Keywords, Traced
 
 MISS: Any = object()
-"""A guard function returns this for a call that its trace does not apply to."""
+"""The result of a guard function for a call that fails its guards."""
 _MISS = Source("MISS")
 _OF_GUARDS = "(ArithmeticError, AttributeError, LookupError, TypeError, ValueError)"
-"""These errors mean a miss. Another, such as a signal handler's TimeoutError, must get out."""
+"""The errors that count as a failed guard.
+
+Another, such as a signal handler's TimeoutError, must get out.
+"""
 
 
 def _ancestors(sources: Sequence[Source]) -> dict[Source, None]:
@@ -42,7 +45,7 @@ def _function_of(template: str, count: int) -> Callable[..., Any]:
 
 
 def evaluate(sources: Sequence[Source]) -> list[Any]:
-    """Runs each expression once and tests no guard, for a trace that serves one call."""
+    """Evaluates each expression once and tests no guard, for a single-use trace."""
     for source in _ancestors(sources):
         if source.template is not None:
             function = _function_of(source.template, len(source.operands))

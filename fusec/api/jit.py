@@ -42,12 +42,15 @@ from fusec.runtime.cuda.arrays import describe, is_on_device
 from fusec.transforms.place import Choices, apply_choices, check_choices
 
 MAX_SPECIALISED = 64
-"""Later traces leave short axes symbolic too."""
+"""The number of traces after which a new trace leaves short axes symbolic too."""
 MAX_TRACES = 128
 RETRY_INTERVAL = 256
-"""Past the limit, one in this many of the calls that no trace fits replaces the oldest trace."""
+"""The interval, past the limit, at which a call that no trace fits replaces the oldest trace."""
 SMALLEST_TRACED_ALONE = 1 << 22
-"""The others run unjitted if their arrays have fewer bytes, as that is quicker than tracing."""
+"""The fewest bytes of arrays for which a call past the limit gets a single-use trace.
+
+With fewer it runs unjitted, which is quicker than tracing.
+"""
 _UNDECORATED = "._undecorated"
 _DEVICES = Devices(
     is_on_device=is_on_device,
@@ -65,7 +68,10 @@ R = TypeVar("R")
 
 
 class JitFunction(Generic[P, R]):
-    """Called as the function is. It traces again whenever no earlier trace applies."""
+    """A jitted function, which is called as the plain one is.
+
+    It traces again whenever no earlier trace applies.
+    """
 
     def __init__(self, function: Callable[P, R], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -146,7 +152,7 @@ class JitFunction(Generic[P, R]):
         return self.traced_function(*args, **kwargs)
 
     def _run_plainly(self, args: Arguments, kwargs: Keywords, expected: Exception | None) -> R:
-        """The function raises with real values, after the stores that come first."""
+        """Runs the unjitted function, which raises with real values, after earlier stores."""
         try:
             return self.traced_function(*args, **kwargs)
         except Exception as error:
@@ -168,7 +174,7 @@ class JitFunction(Generic[P, R]):
             return trace_call(self._subject, args, kwargs, is_general)
 
     def _graphs(self, args: Arguments, kwargs: Keywords) -> tuple[list[Piece], list[str]]:
-        """The graphs that a call would run, and why they would not be reused if they would not."""
+        """Returns the graphs that a call would run, and any reason for not reusing them."""
         traced = self._trace(args, kwargs)
         if isinstance(traced, Traced):
             inputs = guard_function.graph_inputs(traced, args, kwargs)
@@ -187,14 +193,14 @@ class JitFunction(Generic[P, R]):
         return pieces, [str(traced.as_error())]
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """What is fused for arguments like these, and why the rest is not."""
+        """Returns a report of what is fused for arguments like these, and why the rest is not."""
         pieces, breaks = self._graphs(args, kwargs)
         if self._unfitted_calls:
             breaks.append(str(self._exhaustion(args, kwargs)))
         return replace(joined(piece.explain(self._options) for piece in pieces), breaks=breaks)
 
     def ir(self, /, *args: Any, **kwargs: Any) -> str:
-        """The traced graph as text, which `fusec-opt` and `fusec.compile` read."""
+        """Returns the traced graph as text, which `fusec-opt` and `fusec.compile` read."""
         pieces, breaks = self._graphs(args, kwargs)
         if len(pieces) != 1:
             raise FusecError(f"{breaks[0]}, and has {len(pieces)} graphs, not one")
@@ -212,7 +218,7 @@ class JitFunction(Generic[P, R]):
 
     @property
     def _undecorated(self) -> FunctionType:
-        """A copy of the function that pickle can find, since the decorator has taken its name."""
+        """Returns a copy of the function that pickle can find, as the decorator took its name."""
         function = self.traced_function
         assert isinstance(function, FunctionType)
         copy = FunctionType(
@@ -253,7 +259,10 @@ def _shared(function: Callable[..., Any], options: Options) -> JitFunction[..., 
 
 
 def _unpickled(function: Callable[..., Any], options: Options) -> JitFunction[..., Any]:
-    """A pool unpickles its function for each task. One that came by name keeps its traces."""
+    """Rebuilds a pickled function.
+
+    A process pool does so for each task, so one that came by name keeps its traces.
+    """
     holder = _holder_of_name(function)
     if isinstance(holder, JitFunction) and vars(holder).get("_copy") is function:
         return holder

@@ -23,7 +23,7 @@ class _Span(NamedTuple):
 class Overlaps:
     def __init__(self) -> None:
         self._spans: list[_Span] = []
-        """These ranges of bytes are disjoint, and in the order of their addresses."""
+        """The ranges of bytes, which are disjoint and in the order of their addresses."""
 
     def add(self, storage: Storage) -> list[Storage]:
         """Records a storage that holds a NumPy array, and returns the others that it overlaps."""

@@ -19,7 +19,10 @@ from fusec.transforms.constants import aligned_empty
 METADATA = "__metadata__"
 """The one name that no tensor can have."""
 LARGEST_COPIED = 32 << 20
-"""In bytes. The allocator reuses a buffer up to this size, so a copy from it costs little."""
+"""The most bytes of a tensor that is copied to aligned memory.
+
+The allocator reuses a buffer up to this size, so a copy from it costs little.
+"""
 
 _TYPES = ["BOOL" if x is BOOL else x.name.upper().replace("UI", "U") for x in dtypes.ALL]
 
@@ -27,7 +30,10 @@ Version = tuple[int, ...]
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
-    """The package takes each array's memory as it lies, so that must be row-major."""
+    """Writes arrays to a file.
+
+    The safetensors package takes memory as it lies, so each is made row-major.
+    """
     try:
         save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path)
     except SafetensorError as error:
@@ -35,7 +41,10 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def _version(path: Path) -> Version:
-    """The time of the last change cannot be set back, as that of the last write can."""
+    """Returns a stamp that changes whenever the file does.
+
+    It includes the time of the last status change, which cannot be set back.
+    """
     if not path.is_file():
         path.stat()
         raise FusecError("it is not a regular file")
@@ -59,7 +68,7 @@ def _tensor(file: safe_open, name: str) -> Array:
 def _read(
     path: Path, wanted: Collection[str], version: Version | None = None
 ) -> tuple[dict[str, Array], Version]:
-    """The tensors that have one of these names, and the version of the file that all are from.
+    """Returns the wanted tensors, and the version of the file that they are all from.
 
     Each has memory of its own. A mapped file would change under them, or crash once cut short.
     """

@@ -34,7 +34,10 @@ _OWN_NAME = re.compile(r"weights-[0-9a-f]{16}\.safetensors|\.[0-9a-f]{16}\.parti
 
 
 def _weights_name(text: str, path: Path) -> str:
-    """The version is checked first, since nothing else of a newer model need make sense."""
+    """Returns the name of the weights file from the first line.
+
+    The version is checked first, since nothing else of a newer model need make sense.
+    """
     line, header = text.partition("\n")[0], None
     if not line.startswith(_MARK):
         raise FusecError(f"not a saved model: it does not start with '{_MARK.strip()}'", str(path))
@@ -53,7 +56,7 @@ def _weights_name(text: str, path: Path) -> str:
 
 
 def is_saved(path: Path) -> bool:
-    """Whether this is meant as a saved model: a folder, or the IR in one."""
+    """Returns whether the path is meant as a saved model: a folder, or the IR in one."""
     if not path.is_file():
         return path.is_dir()
     with suppress(OSError), path.open("rb") as file:
@@ -62,7 +65,7 @@ def is_saved(path: Path) -> bool:
 
 
 def load(path: Path) -> ModuleOp:
-    """The model with its parameters bound, not yet verified."""
+    """Returns the model with its parameters bound, not yet verified."""
     graph = path / GRAPH_FILE if path.is_dir() else path
     if not graph.exists():
         raise FusecError(f"not a saved model: it has no {GRAPH_FILE}", str(path))
@@ -76,7 +79,10 @@ def load(path: Path) -> ModuleOp:
 
 
 def _with_storable_keys(function: FuncOp) -> tuple[FuncOp, dict[str, Array]]:
-    """A copy without values, and those. A key that safetensors or UTF-8 cannot hold is changed."""
+    """Returns a copy of the function without its parameters' values, and those values.
+
+    A key that safetensors or UTF-8 cannot hold is changed.
+    """
     copy, store = function.clone(), store_of(function)
     keys = {key: key for key in store}
     for key in store:
@@ -103,7 +109,7 @@ def _weights_in_use(folder: Path) -> str | None:
 
 
 def files_of(path: Path) -> list[Path]:
-    """The files that `load` reads."""
+    """Returns the files that `load` reads."""
     graph = path / GRAPH_FILE if path.is_dir() else path
     if not is_saved(graph):
         return [graph]
@@ -115,12 +121,12 @@ def _own_files(folder: Path) -> list[Path]:
 
 
 def replaced_in(folder: Path) -> list[Path]:
-    """The files that saving in this folder may replace or delete."""
+    """Returns the files that saving in this folder may replace or delete."""
     return [folder / GRAPH_FILE, *_own_files(folder)] if folder.is_dir() else []
 
 
 def check_destination(folder: Path) -> None:
-    """It must be new, empty, or a saved model that this release understands."""
+    """Raises unless the folder is new, empty, or a saved model that this release understands."""
     if not folder.is_dir():
         if os.path.lexists(folder):
             raise FusecError("it exists, and is not a folder", str(folder))
@@ -148,7 +154,7 @@ def _write_into(folder: Path, text: str, weights: str, store: Mapping[str, Array
 
 
 def _create(folder: Path, text: str, weights: str, store: Mapping[str, Array]) -> bool:
-    """Makes a new folder. False if another writer has made it in the meantime."""
+    """Makes a new folder. Returns False if another writer has made it in the meantime."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with writing.scratch_in(folder.parent) as scratch:
         (new := scratch / "new").mkdir()

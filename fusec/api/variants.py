@@ -36,7 +36,7 @@ class Options(NamedTuple):
 
 
 class Rerun(Exception):
-    """The call has had no effect yet, and the plain function must make it.
+    """The signal that a call has had no effect yet, and that the plain function must make it.
 
     `error` is what fusec expects that to raise, with the line.
     """
@@ -127,13 +127,16 @@ class Variant(_Kernels):
 
 
 def _rerun_after(error: Exception) -> None:
-    """A kernel raises before any write, where the plain function may store first or handle it."""
+    """Raises Rerun for an error that NumPy has too.
+
+    A kernel raises before any write, where the plain function may store first or handle the error.
+    """
     if isinstance(error, FusecError) and type(error) is not FusecError:
         raise Rerun(error)
 
 
 def _structure(graph: FuncOp) -> Hashable:
-    """Equal for graphs that compute the same, and whose errors name the same lines."""
+    """Returns a key that is equal for graphs with the same ops and the same lines in errors."""
     numbers: dict[SSAValue, int] = {value: n for n, value in enumerate(graph.args)}
     parts: list[object] = [*map(spec_of, graph.args)]
     for op in graph.body.ops:
@@ -146,7 +149,7 @@ def _structure(graph: FuncOp) -> Hashable:
 
 
 class Pieces:
-    """The kernels of graphs that were traced for one call, found again by the graph's structure."""
+    """The cache of compiled graphs for single-use traces, keyed by each graph's structure."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

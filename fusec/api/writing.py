@@ -20,7 +20,7 @@ SCRATCH_NAME = re.compile(r"\.fusec-[0-9a-f]{16}\.partial")
 
 @contextmanager
 def locked(folder: Path, exclusive: bool, waits: bool = True) -> Iterator[bool]:
-    """Locks a folder, and gives whether it could. Some network file systems have no locks."""
+    """Locks a folder, and yields whether it could. Some network file systems have no locks."""
     import fcntl
 
     descriptor, is_held = None, False
@@ -47,7 +47,7 @@ def remove_abandoned(parent: Path) -> None:
 
 @contextmanager
 def scratch_in(parent: Path) -> Iterator[Path]:
-    """An empty hidden folder, which is deleted afterwards."""
+    """Yields an empty hidden folder, which is deleted afterwards."""
     remove_abandoned(parent)
     while True:
         folder = parent / f".fusec-{secrets.token_hex(8)}.partial"
@@ -77,7 +77,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to. The file there replaces `path` if nothing is raised."""
+    """Yields a path to write to. The file there replaces `path` if nothing is raised."""
     with scratch_in(path.parent) as scratch:
         (new := scratch / "new").touch()
         # Some libraries put a private file in its place.
@@ -91,7 +91,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def overwriting(path: Path) -> Iterator[Path]:
-    """As `replacing`, but links are followed, and a device or a pipe is written to directly."""
+    """Works as `replacing` does, but follows links, and writes to a device or a pipe directly."""
     target = Path(os.path.realpath(path))
     if path.exists() and not target.is_file():
         yield path

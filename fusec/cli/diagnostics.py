@@ -37,7 +37,10 @@ class Expectation:
 
 
 def _pattern(text: str, is_regex: bool, place: str) -> re.Pattern[str]:
-    """With `is_regex`, each `{{...}}` in the text is a regular expression. The rest is literal."""
+    """Compiles an expectation's text.
+
+    With `is_regex`, each `{{...}}` in it is a regular expression, and the rest is literal.
+    """
     parts = _BLOCK.split(text) if is_regex else [text]
     if is_regex and "{{" in parts[-1]:
         raise FusecError("this '{{' has no '}}' to end its regular expression", place)

@@ -15,9 +15,9 @@ from fusec.dialects.limits import MAX_ELEMENTS
 from fusec.dialects.tensors import Spec, spec_of
 
 DEFAULT_ELEMENTS = 1 << 20
-"""Symbolic sizes that are not given are chosen so that no argument has many more than this."""
+"""The rough limit on an argument's elements, which sets the symbolic sizes that are not given."""
 SIGNATURES = (np.lib.format.MAGIC_PREFIX, b"PK\x03\x04", b"PK\x05\x06")
-"""How a .npy file, a .npz file and an empty .npz file start."""
+"""The first bytes of a .npy file, a .npz file and an empty .npz file."""
 
 
 def _load(path: Path) -> Array | dict[str, Array]:
@@ -36,14 +36,17 @@ def _load(path: Path) -> Array | dict[str, Array]:
 
 
 def _native(array: Array) -> Array:
-    """NumPy's files have no name for bfloat16, and keep it as two raw bytes."""
+    """Returns the array in native byte order.
+
+    NumPy's files keep bfloat16 as two raw bytes, which get their type back.
+    """
     if array.dtype == "V2":
         return array.view(BF16.numpy)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def read_inputs(function: FuncOp, paths: Sequence[Path]) -> list[Array]:
-    """Arrays in order, except that an .npz entry goes to the argument that has its name."""
+    """Returns the files' arrays in order, but an .npz entry goes to the argument of its name."""
     positions = {printable(name): i for i, name in enumerate(argument_names(function))}
     named: dict[int, Array] = {}
     unnamed: list[Array] = []

@@ -85,7 +85,7 @@ def _summary(array: Array) -> str:
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
-    """As they are shown and saved. One that repeats gets a prime."""
+    """Returns the labels under which outputs are shown and saved. A repeated name gets a prime."""
     labels: dict[str, None] = {}
     for name in map(printable, names):
         while name in labels:
@@ -171,7 +171,10 @@ def _call(options: argparse.Namespace) -> tuple[CompiledFunction, list[Array]]:
 
 
 def _onnx_call(options: argparse.Namespace) -> tuple[CompiledFunction, list[Array]]:
-    """Through a session, as the model may have to be imported for its inputs."""
+    """Returns an ONNX model's compiled function and inputs.
+
+    It goes through a session, as the model may have to be imported for its inputs.
+    """
     if parameters.files_of(options.parameters):
         raise FusecError("an ONNX model has its own weights", "--parameters")
     session = InferenceSession(
@@ -191,7 +194,10 @@ def _is_onnx(path: Path) -> bool:
 
 
 def _files_read(options: argparse.Namespace) -> Iterator[Path]:
-    """The model comes last, since an ONNX model must be read to find its external data."""
+    """Yields the files that the command reads.
+
+    The model comes last, since an ONNX model must be read to find its external data.
+    """
     given = parameters.files_of(options.parameters)
     yield from (*options.load, *given, *getattr(options, "inputs", ()))
     if saved.is_saved(options.file):

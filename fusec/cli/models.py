@@ -1,4 +1,4 @@
-"""What the commands run a whole model on."""
+"""The default inputs on which the commands run a whole model."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,7 +21,7 @@ BATCH, LENGTH, IMAGE_SIDE = 1, 32, 224
 
 
 def signature(session: InferenceSession) -> FuncOp:
-    """A function with the model's inputs, related to each other as far as is known."""
+    """Returns a function with the model's inputs, related to each other as far as is known."""
     if session.general is not None:
         return session.general.compiled.executable.function
     ports = [replace(port, dims=port.dims or ()) for port in session.get_inputs()]
@@ -43,7 +43,7 @@ def _usual_sizes(function: FuncOp) -> dict[str, int]:
 
 
 def _table_lengths(value: SSAValue) -> list[int]:
-    """Of the tables that the value is used to index, as token ids are."""
+    """Returns the lengths of the tables that the value indexes, as token ids do."""
     found: list[int] = []
     for use in value.uses:
         if isinstance(op := use.operation, Gather) and use.index:
@@ -55,7 +55,10 @@ def _table_lengths(value: SSAValue) -> list[int]:
 
 
 def random_feeds(function: FuncOp, given: Mapping[str, int], seed: int) -> list[Array]:
-    """Integers that index a table range over it. Others, such as masks, are all 1."""
+    """Returns random inputs for a model.
+
+    Integers that index a table range over it, and others, such as masks, are all 1.
+    """
     sizes = choose_sizes(function, _usual_sizes(function) | dict(given))
     arrays, generator = random_inputs(function, sizes, seed), np.random.default_rng(seed)
     for argument, array in zip(function.args, arrays, strict=True):

@@ -41,7 +41,7 @@ STDIN = 0
 
 
 def flatten_pipeline(text: str) -> str:
-    """xDSL's spelling of a pipeline that may be in MLIR's: `builtin.module(a, func.func(b))`."""
+    """Returns xDSL's spelling of a pipeline such as MLIR's `builtin.module(a, func.func(b))`."""
     while (
         unwrapped := re.sub(r"(?:builtin\.module|func\.func)\s*\(([^()]*)\)", r"\1", text)
     ) != text:
@@ -55,7 +55,7 @@ def _is_graph(module: ModuleOp) -> bool:
 
 
 def _op_in_hand(error: Exception) -> Operation | None:
-    """The last one that the failing code was looking at."""
+    """Returns the last op with a location that the failing code was looking at."""
     frames = reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
     held = (x for frame in frames for x in frame.f_locals.values() if isinstance(x, Operation))
     return next((op for op in held if places(op.location)), None)
@@ -63,8 +63,9 @@ def _op_in_hand(error: Exception) -> Operation | None:
 
 @contextmanager
 def _reporting(module: ModuleOp, step: str, is_trusted: bool) -> Iterator[None]:
-    """A pass can take any graph that verifies, but a kernel only as the pass before it leaves one.
+    """Reports a failure of a step as a FusecError with its place.
 
+    A pass can take any graph that verifies, but a kernel only as the pass before it leaves one.
     So on kernels that were read from text, whatever goes wrong is blamed on that text.
     """
     try:
@@ -86,7 +87,7 @@ class FusecOpt(xDSLOptMain):
     version_format = "fusec-opt, on xDSL {xdsl_version}"
 
     def register_all_passes(self) -> None:
-        """fusec's passes and other plug-ins', but only the few of xDSL's that apply."""
+        """Registers fusec's passes and other plug-ins', but only the few of xDSL's that apply."""
         hidden = get_all_passes().keys() - set(STOCK_PASSES)
         for name, factory in Universe.get_multiverse().all_passes.items():
             if name not in hidden:
@@ -186,7 +187,10 @@ class FusecOpt(xDSLOptMain):
     def _verify_diagnostics(
         self, text: str, name: str, first_line: int, said: remarks.Remarks
     ) -> str:
-        """A refusal counts as a remark if it is to be printed, or if the text expects any."""
+        """Compiles the text and compares its diagnostics with its comments.
+
+        A refusal counts as a remark if it is to be printed, or if the text expects any.
+        """
         expected, earlier = Expectations(text, name, first_line), len(said.refusals)
         output, found = "", list[Diagnostic]()
         try:
@@ -201,7 +205,7 @@ class FusecOpt(xDSLOptMain):
         return output
 
     def run(self) -> None:
-        """The output is written last, so an error never truncates a file."""
+        """Runs the passes. The output is written last, so an error never truncates a file."""
         source = None if self.args.input_file in (None, "-") else Path(self.args.input_file)
         destination = None if self.args.output_file in (None, "-") else Path(self.args.output_file)
         if destination is not None:

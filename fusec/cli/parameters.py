@@ -24,7 +24,10 @@ def add_option(parser: argparse.ArgumentParser) -> None:
 
 
 def _random(op: Parameter) -> Array:
-    """It depends on the key. Floats are positive, so that any may be a variance or a scale."""
+    """Returns a random value, seeded by the parameter's key.
+
+    Floats are positive, so that any may be a variance or a scale.
+    """
     generator = np.random.default_rng(zlib.crc32(op.key.encode(errors="replace")))
     shape, dtype = concrete(op.spec.shape), op.spec.dtype
     if dtype.is_float:

@@ -1,1 +1,1 @@
-"""The ways into fusec from Python."""
+"""The front ends, which turn NumPy functions, PyTorch graphs and ONNX models into graph IR."""

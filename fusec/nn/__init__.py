@@ -1,4 +1,4 @@
-"""What NumPy lacks. Inside `@fusec.jit` each function is an op; outside, it runs in NumPy."""
+"""Neural-network functions. Inside `@fusec.jit` each is an op; outside, it runs in NumPy."""
 
 from fusec.nn.activations import (
     dropout,

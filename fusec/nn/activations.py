@@ -12,53 +12,56 @@ from fusec.frontends.numpy.ops import relate_sizes
 
 
 def relu(x: Any) -> Array:
-    """`max(x, 0)`."""
+    """Returns `max(x, 0)`."""
     return apply(activations.Relu, x)
 
 
 def relu_grad(dy: Any, y: Any) -> Array:
-    """`dy` where `y > 0`, else 0."""
+    """Returns `dy` where `y > 0`, else 0."""
     return apply(activations.ReluGrad, dy, y)
 
 
 def sigmoid(x: Any) -> Array:
-    """`1 / (1 + exp(-x))`."""
+    """Returns `1 / (1 + exp(-x))`."""
     return apply(activations.Sigmoid, x)
 
 
 def silu(x: Any) -> Array:
-    """`x * sigmoid(x)`."""
+    """Returns `x * sigmoid(x)`."""
     return apply(activations.Silu, x)
 
 
 def softplus(x: Any) -> Array:
-    """`log(1 + exp(x))`, without overflow."""
+    """Returns `log(1 + exp(x))`, without overflow."""
     return apply(activations.Softplus, x)
 
 
 def gelu(x: Any, approximate: str = "none") -> Array:
-    """GELU, exactly or with `approximate="tanh"`."""
+    """Returns the GELU of x, exactly or with `approximate="tanh"`."""
     return apply(activations.Gelu, x, approximate=approximate)
 
 
 def erf(x: Any) -> Array:
-    """The error function."""
+    """Returns the error function of x."""
     return apply(ew.Erf, x)
 
 
 def relu_with_mask(x: Any) -> tuple[Array, Array]:
-    """Gives `(relu(x), words)`. The uint32s have a bit for each element, set if it is above 0."""
+    """Returns `(relu(x), words)`. The uint32s have a bit for each element, set if it is above 0."""
     return apply(masks.ReluWithMask, x)
 
 
 def relu_mask_grad(dy: Any, words: Any) -> Array:
-    """`dy` where the bit is set, else 0."""
+    """Returns `dy` where the bit is set, else 0."""
     relate_sizes(lambda dy, words: (masks.words_for(dy).size, words.size), dy, words)
     return apply(masks.ReluMaskGrad, dy, words)
 
 
 def _at_rate(op_class: type[masks.Dropping], rate: Any, *operands: Any) -> Any:
-    """A rate that may change from call to call is an operand, so that it compiles nothing."""
+    """Applies a dropout op.
+
+    A rate that may change from call to call is an operand, so that a new one compiles nothing.
+    """
     if not is_traced(rate):
         return apply(op_class, *operands, rate=float(rate))
     if type(rate) is Number:
@@ -67,7 +70,7 @@ def _at_rate(op_class: type[masks.Dropping], rate: Any, *operands: Any) -> Any:
 
 
 def dropout(x: Any, rate: Any, seed: Any) -> tuple[Array, Array]:
-    """Gives `(y, mask)`: `x / (1 - rate)` where the mask is true, else 0.
+    """Returns `(y, mask)`: `x / (1 - rate)` where the mask is true, else 0.
 
     The mask depends only on the integer `seed` and each element's position, so give each layer and
     each step a seed of its own. A mask that is not used is never stored.
@@ -76,5 +79,5 @@ def dropout(x: Any, rate: Any, seed: Any) -> tuple[Array, Array]:
 
 
 def dropout_grad(dy: Any, rate: Any, mask_or_seed: Any) -> Array:
-    """The gradient, from the mask that `dropout` gave, or from its seed."""
+    """Returns dropout's gradient, from the mask that `dropout` gave or from its seed."""
     return _at_rate(masks.DropoutGrad, rate, dy, mask_or_seed)

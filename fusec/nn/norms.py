@@ -44,7 +44,10 @@ def batch_norm(
     eps: float = 1e-5,
     axis: int = 1,
 ) -> tuple[Array, Array, Array, Array, Array]:
-    """Gives `(y, mean, inv_std, new_running_mean, new_running_var)`. Channels lie along `axis`."""
+    """Returns `(y, mean, inv_std, new_running_mean, new_running_var)`.
+
+    Channels lie along `axis`.
+    """
     return apply(
         channels.BatchNorm,
         *(x, gamma, beta, running_mean, running_var),
@@ -58,7 +61,7 @@ def batch_norm(
 def batch_norm_grad(
     dy: Any, x: Any, gamma: Any, mean: Any, inv_std: Any, *, training: bool = True, axis: int = 1
 ) -> tuple[Array, Array, Array]:
-    """Gives `(dx, dgamma, dbeta)`, from the `mean` and `inv_std` that `batch_norm` gave."""
+    """Returns `(dx, dgamma, dbeta)`, from the `mean` and `inv_std` that `batch_norm` gave."""
     operands = dy, x, gamma, mean, inv_std
     return apply(
         channels.BatchNormGrad, *operands, training=bool(training), axis=operator.index(axis)
@@ -68,14 +71,14 @@ def batch_norm_grad(
 def layer_norm_grad(
     dy: Any, x: Any, gamma: Any, eps: float = 1e-5, axis: int = -1
 ) -> tuple[Array, Array, Array]:
-    """Gives `(dx, dgamma, dbeta)`."""
+    """Returns `(dx, dgamma, dbeta)`."""
     return apply(norms.LayerNormGrad, dy, x, gamma, epsilon=float(eps), axis=operator.index(axis))
 
 
 def rms_norm_grad(
     dy: Any, x: Any, gamma: Any, eps: float = 1e-5, axis: int = -1
 ) -> tuple[Array, Array]:
-    """Gives `(dx, dgamma)`."""
+    """Returns `(dx, dgamma)`."""
     return apply(norms.RmsNormGrad, dy, x, gamma, epsilon=float(eps), axis=operator.index(axis))
 
 
@@ -91,19 +94,19 @@ def group_norm(
 def group_norm_grad(
     dy: Any, x: Any, groups: int, gamma: Any, eps: float = 1e-5, axis: int = 1
 ) -> tuple[Array, Array, Array]:
-    """Gives `(dx, dgamma, dbeta)`."""
+    """Returns `(dx, dgamma, dbeta)`."""
     params = {"groups": operator.index(groups), "epsilon": float(eps), "axis": operator.index(axis)}
     fix_length(x, axis)
     return apply(norms.GroupNormGrad, dy, x, gamma, **params)
 
 
 def batch_norm_reduce(x: Any, axis: int = 1) -> tuple[Array, Array, Array]:
-    """The first stage of `batch_norm` in training. It gives `(mean, variance, count)`."""
+    """Returns `(mean, variance, count)`: the first stage of `batch_norm` in training."""
     return apply(channels.BatchNormReduce, x, axis=operator.index(axis))
 
 
 def combine_moments(means: Any, variances: Any, counts: Any) -> tuple[Array, Array, Array]:
-    """The `(mean, variance, count)` of all workers' data, from theirs stacked along axis 0."""
+    """Returns all workers' joint `(mean, variance, count)`, from theirs stacked along axis 0."""
     return apply(channels.CombineMoments, means, variances, counts)
 
 
@@ -119,7 +122,7 @@ def batch_norm_update(
     eps: float = 1e-5,
     axis: int = 1,
 ) -> tuple[Array, Array, Array, Array, Array]:
-    """The second stage, given the first's results as `moments`. It gives what `batch_norm` does."""
+    """Returns what `batch_norm` does, given the first stage's results as `moments`."""
     params = {"momentum": float(momentum), "epsilon": float(eps), "axis": operator.index(axis)}
     operands = x, gamma, beta, running_mean, running_var, *moments
     return apply(channels.BatchNormUpdate, *operands, **params)
@@ -128,23 +131,23 @@ def batch_norm_update(
 def batch_norm_grad_reduce(
     dy: Any, x: Any, mean: Any, inv_std: Any, axis: int = 1
 ) -> tuple[Array, Array, Array]:
-    """The first stage of the gradient. It gives `(dgamma, dbeta, count)`, which workers add up."""
+    """Returns `(dgamma, dbeta, count)`: the first stage of the gradient, which workers add up."""
     return apply(channels.BatchNormGradReduce, dy, x, mean, inv_std, axis=operator.index(axis))
 
 
 def batch_norm_grad_update(
     dy: Any, x: Any, gamma: Any, mean: Any, inv_std: Any, totals: Sequence[Any], axis: int = 1
 ) -> Array:
-    """The second stage, given the first's results as `totals`. It gives dx."""
+    """Returns dx: the second stage of the gradient, given the first's results as `totals`."""
     operands = dy, x, gamma, mean, inv_std, *totals
     return apply(channels.BatchNormGradUpdate, *operands, axis=operator.index(axis))
 
 
 def bias_add(x: Any, bias: Any, axis: int = -1) -> Array:
-    """`x` with a bias for each position along `axis`."""
+    """Returns `x` plus a bias for each position along `axis`."""
     return apply(channels.BiasAdd, x, bias, axis=operator.index(axis))
 
 
 def bias_add_grad(dy: Any, axis: int = -1) -> Array:
-    """The bias's gradient."""
+    """Returns the bias's gradient."""
     return apply(channels.BiasAddGrad, dy, axis=operator.index(axis))

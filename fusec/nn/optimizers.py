@@ -20,7 +20,7 @@ Arrays = Sequence[Any]
 
 
 def _parameters(weights: Arrays, gradients: Arrays, scale: Any, *states: Arrays) -> Iterator[Any]:
-    """Each weight with its gradient, scaled and widened, and its state."""
+    """Yields each weight with its gradient, scaled and widened, and its state."""
     lengths = [len(each) for each in (weights, gradients, *states)]
     if len(set(lengths)) > 1:
         raise FusecError(f"the lists of weights, gradients and state have the lengths {lengths}")
@@ -30,7 +30,7 @@ def _parameters(weights: Arrays, gradients: Arrays, scale: Any, *states: Arrays)
 
 
 def _times(coefficient: Any, x: Any) -> Any:
-    """In x's precision, even if the coefficient is a float64 array."""
+    """Returns the product in x's precision, even if the coefficient is a float64 array."""
     return np.multiply(coefficient, x, dtype=dtype_of(x.dtype).working.numpy, casting="unsafe")
 
 
@@ -51,7 +51,10 @@ def momentum_step(
     gradient_scale: Any = None,
     skip: Any = None,
 ) -> None:
-    """SGD with momentum. `weight_decay` times the weight is added to the gradient."""
+    """Takes a step of SGD with momentum.
+
+    `weight_decay` times the weight is added to the gradient.
+    """
     for weight, gradient, velocity in _parameters(weights, gradients, gradient_scale, velocities):
         if weight_decay is not None:
             gradient = gradient + _times(weight_decay, weight)
@@ -75,7 +78,7 @@ def lars_step(
     gradient_scale: Any = None,
     skip: Any = None,
 ) -> None:
-    """Momentum, on gradients that are scaled to `trust` times the norm of their weights."""
+    """Takes a step of LARS: momentum, on gradients scaled to `trust` times their weights' norm."""
     adapted = [
         apply(optimizers.LarsGradient, weight, gradient, weight_decay, trust, eps)
         for weight, gradient in _parameters(weights, gradients, gradient_scale)
@@ -120,22 +123,25 @@ lamb_step = _adaptive_step(optimizers.Lamb, True, 0.01, "AdamW, scaled to each w
 
 
 def square_sum(arrays: Arrays) -> Any:
-    """The sum of the squares of all their elements, in float32 or wider."""
+    """Returns the sum of the squares of all the arrays' elements, in float32 or wider."""
     return apply(optimizers.SquareSum, *arrays)
 
 
 def global_norm(arrays: Arrays) -> Any:
-    """The Euclidean norm of all their elements. It is not finite if any of those is not."""
+    """Returns the Euclidean norm of all the arrays' elements.
+
+    It is not finite if any of those is not.
+    """
     return np.sqrt(square_sum(arrays))
 
 
 def clip_factor(norm: Any, limit: Any) -> Any:
-    """What arrays of this norm are multiplied by to have at most that one."""
+    """Returns the factor that scales arrays of this norm to a norm of at most `limit`."""
     return apply(optimizers.ClipFactor, norm, limit)
 
 
 def clip_by_global_norm(arrays: Arrays, limit: Any) -> tuple[list[Any], Any]:
-    """Gives the scaled arrays, and their norm before."""
+    """Returns the arrays scaled to a global norm of at most `limit`, and their norm before."""
     norm = global_norm(arrays)
     factor = clip_factor(norm, limit)
     return [_times(factor, x).astype(x.dtype, copy=False) for x in arrays], norm

@@ -49,7 +49,10 @@ def _sides(padding: Any, count: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _layer_operands(x: Any, weight: Any, bias: Any) -> list[Any]:
-    """A trace applies to one shape of weight, since the schedule is made for it."""
+    """Returns a convolution's operands.
+
+    The trace is specialised to the weight's shape, since the schedule is made for it.
+    """
     if np.ndim(weight) != _space_axes(x) + 2:
         raise FusecError(f"the weight has {np.ndim(weight)} axes, but x has {np.ndim(x)}")
     operands = [x, weight] if bias is None else [x, weight, bias]
@@ -89,7 +92,10 @@ def conv(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Array:
-    """The weight is `[outputs, channels / groups, *window]`. `padding` may be "same" or "valid"."""
+    """Returns the convolution of x with a weight of `[outputs, channels / groups, *window]`.
+
+    `padding` may be "same" or "valid".
+    """
     operands = _layer_operands(x, weight, bias)
     params = _conv_params(weight, stride, padding, dilation, groups)
     return apply(convolution.Conv, *operands, **params)
@@ -120,8 +126,9 @@ def conv_transpose(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Array:
-    """The gradient of `conv` with respect to x. The weight is `[channels, outputs / groups, ...]`.
+    """Returns the gradient of `conv` with respect to x.
 
+    The weight is `[channels, outputs / groups, ...]`.
     `padding` is cut off both ends of the result, and `output_padding` is added to its far end.
     """
     count, operands = _space_axes(x), _layer_operands(x, weight, bias)
@@ -159,7 +166,7 @@ def max_pool(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
 ) -> Array:
-    """The greatest element of each window, or NaN if there is one."""
+    """Returns the greatest element of each window, or NaN if there is one."""
     params = _pool_params(x, kernel_size, stride, padding, dilation, ceil_mode)
     return apply(pools.MaxPool, x, **params)
 
@@ -186,7 +193,7 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Array:
-    """The mean of each window. Without a `stride`, windows lie side by side."""
+    """Returns the mean of each window. Without a `stride`, windows lie side by side."""
     params = _pool_params(x, kernel_size, stride, padding, 1, ceil_mode)
     return apply(pools.AvgPool, x, counts_padding=bool(count_include_pad), **params)
 

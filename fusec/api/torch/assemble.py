@@ -35,7 +35,7 @@ _calls: WeakValueDictionary[object, Call] = WeakValueDictionary()
 
 
 class OutOfBoundsError(FusecIndexError, RuntimeError):
-    """Eager raises IndexError for a bad index in some ops, and RuntimeError in others."""
+    """A bad index. Eager raises IndexError for one in some ops, and RuntimeError in others."""
 
 
 def _new_call(part: Part) -> Call:
@@ -57,7 +57,10 @@ def traced_layouts(part: Part, sizes: Mapping[str, int]) -> list[Array]:
 
 
 def compile_ahead(steps: list[Node | Part], sizes: Mapping[str, int]) -> None:
-    """For the strides that torch traced. A call with others compiles its own program."""
+    """Compiles each part for the strides that torch traced.
+
+    A call with others compiles its own program.
+    """
     for part in (step for step in steps if isinstance(step, Part)):
         if not isinstance(call := call_for(part), CudaCall):
             call.compile_ahead(traced_layouts(part, sizes))
@@ -78,7 +81,7 @@ def steps_of(graph: Graph, schedule: Schedule, returned: Sequence[Node] = ()) ->
 
 
 def as_long_as(length: int, device: torch.device) -> torch.Tensor:
-    """A function learns its sizes from its arguments' shapes."""
+    """Returns a tensor whose length passes a size to a part, which reads sizes off shapes."""
     return torch.empty_strided((length,), (0,), dtype=torch.bool, device=device)
 
 
@@ -91,7 +94,10 @@ class _Assembly:
             self.value(node)
 
     def value(self, node: Node) -> Node:
-        """What no step has made is free, and is made by torch at its first use."""
+        """Returns the node in the new graph.
+
+        One that no step has made is free, and torch makes it at its first use.
+        """
         if node not in self.values:
             map_arg((node.args, node.kwargs), self.value)
             self.values[node] = self.graph.node_copy(node, self.values.__getitem__)
@@ -123,7 +129,7 @@ class _Assembly:
 
 
 def _needs_torch(arguments: list[Any], gradients: Sequence[int]) -> bool:
-    """Whether some tensor is not just what lies in its memory: fake, dual, batched or negated.
+    """Returns whether some tensor is not just its memory: fake, dual, batched or negated.
 
     Dynamo's guards see to the last two in a forward pass, but nothing guards incoming gradients.
     """
@@ -137,7 +143,10 @@ def _needs_torch(arguments: list[Any], gradients: Sequence[int]) -> bool:
 
 
 def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[Any]], Any]:
-    """The function empties its list of arguments, so each is freed after its last use."""
+    """Returns the function that runs the steps.
+
+    It empties its list of arguments, so each is freed after its last use.
+    """
     assembly = _Assembly(module.graph)
     for step in steps:
         if isinstance(step, Part):

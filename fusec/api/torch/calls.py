@@ -36,7 +36,7 @@ _READERS = Readers(
 
 
 def layout_of(tensor: torch.Tensor) -> Array:
-    """An array with the tensor's type, shape and strides, which must never be read."""
+    """Returns an array with the tensor's type, shape and strides, which must never be read."""
     dtype = DTYPES[tensor.dtype].numpy
     strides = [example(stride) * dtype.itemsize for stride in tensor.stride()]
     words = np.empty(1, f"u{dtype.itemsize}")
@@ -46,7 +46,7 @@ def layout_of(tensor: torch.Tensor) -> Array:
 
 
 def _count_threads() -> int:
-    """Without OpenMP, a call uses all of fusec's own pool, unless one thread is asked for."""
+    """Returns the number of threads without OpenMP: all of fusec's pool, unless torch has one."""
     return thread_count() if torch.get_num_threads() > 1 else 1
 
 
@@ -76,7 +76,11 @@ class CpuCall:
         return self._run_on_copies(tensors) if results is None else results
 
     def _run_on_copies(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """For a destination that shares memory, or an op that gave another type than it traced."""
+        """Runs the part on copies of its arguments.
+
+        That is for a destination that shares memory, or an operand of another type than torch
+        traced.
+        """
         assigned, specs = self.executable.assigned, self.executable.specs
         copies = [
             x.to(TORCH_DTYPES[spec.dtype], copy=position in assigned)

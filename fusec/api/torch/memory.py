@@ -26,7 +26,10 @@ Shape = tuple[int, ...]
 
 
 def _own(new: Callable[..., torch.Tensor], shape: Shape, strides: Shape, size: int) -> torch.Tensor:
-    """Touching fresh pages of the usual size costs more than most kernels do."""
+    """Returns a tensor in torch's own memory.
+
+    A large one gets huge pages, as touching fresh small ones costs more than most kernels do.
+    """
     tensor = new(shape, strides)
     if size >= SMALLEST_ON_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE

@@ -20,12 +20,12 @@ from fusec.programs.executable import Executable
 
 
 def _as_compiled(part: Part, sizes: Mapping[str, int]) -> tuple[FuncOp, dict[str, int]]:
-    """The part's function, for the strides that torch traced."""
+    """Returns the part's function, for the strides that torch traced."""
     return Executable(part.function(), Policy.name).source_for(traced_layouts(part, sizes))
 
 
 def _modules(part: Part) -> str:
-    """The innermost modules that its ops came from."""
+    """Returns the names of the innermost modules that the part's ops came from."""
     stacks = (
         op.meta.get("nn_module_stack") or op.meta.get("fwd_nn_module_stack") for op in part.ops
     )

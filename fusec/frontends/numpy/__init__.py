@@ -1,1 +1,1 @@
-"""Runs a NumPy function once on stand-ins for its arrays, and records what it does as a graph."""
+"""Runs a NumPy function once on tracers, and records what it does as a graph."""

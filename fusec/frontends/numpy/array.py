@@ -1,4 +1,4 @@
-"""The stand-in for an array."""
+"""The tracer for an array."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ _METHODS = (
 
 
 class TracedArray(NDArrayOperatorsMixin):
-    """`steps` are those that NumPy's array would have, in elements, for the example sizes.
+    """The tracer for a NumPy array or scalar.
+
+    `steps` are those that NumPy's array would have, in elements, for the example sizes.
 
     `is_scalar` marks what NumPy would have as a scalar, which is immutable, not as rank 0.
     """
@@ -45,14 +47,14 @@ class TracedArray(NDArrayOperatorsMixin):
     def new(
         cls, value: Tensor, like: Sequence[TracedArray] = (), scalar: bool = True
     ) -> TracedArray:
-        """A fresh array, laid out as the first of `like` that has its shape, else row-major."""
+        """Returns a new array, laid out as the first of `like` with its shape, or row-major."""
         model = next((x.steps for x in like if x.tensor.shape == value.shape), ())
         order = sorted(range(value.rank), key=lambda axis: -abs(model[axis]) if model else 0)
         return cls.ordered(value, order, scalar)
 
     @classmethod
     def ordered(cls, value: Tensor, order: Sequence[int], scalar: bool = True) -> TracedArray:
-        """A fresh array, whose axes lie in that order from the slowest."""
+        """Returns a new array whose axes lie in memory in that order, slowest first."""
         trace = current_trace()
         steps = map(trace.shapes.example, dense_strides(value.shape, order))
         return cls(Storage(trace, value), None, list(steps), scalar and value.rank == 0)
@@ -64,7 +66,7 @@ class TracedArray(NDArrayOperatorsMixin):
 
     @property
     def tensor(self) -> Tensor:
-        """What the array holds now."""
+        """Returns the graph value that the array holds now."""
         if self.storage.trace is not current_trace():
             raise FusecError("this array belongs to an earlier call of a jitted function")
         return self.storage.read(self.node)
@@ -177,7 +179,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return round(self._concrete("round()").item()) if digits is None else self.round(digits)
 
     def __pow__(self, exponent: Any) -> Any:
-        """NumPy's operator squares where its function would promote."""
+        """Squares booleans as NumPy's operator does, where `np.power` would promote them."""
         squares_booleans = self.dtype == bool and not self.is_scalar and exponent.__class__ is int
         return np.square(self) if squares_booleans and exponent == 2 else np.power(self, exponent)
 
@@ -228,7 +230,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return formatted(format, self, spec)
 
     def known_value(self) -> Array | None:
-        """The contents, if they depend on no input, as those of `np.zeros(3)` do not."""
+        """Returns the contents if they depend on no input, as for `np.zeros(3)`, or else None."""
         return self.storage.trace.known_value(self.tensor.value)
 
     def _concrete(self, use: str) -> Array:
@@ -258,7 +260,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return self._concrete("a Python index or size").__index__()
 
     def converted(self, kind: type) -> Any:
-        """As a Python number of that kind."""
+        """Returns the array as a Python number of that type, or as a tracer for one."""
         if self.ndim or self.known_value() is not None:
             return kind(self)
         if (trace := current_trace()).can_break:

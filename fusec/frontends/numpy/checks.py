@@ -39,14 +39,14 @@ def forbid(failed: Tensor, error: type[Exception], message: str) -> None:
 
 
 def forbid_non_finite(x: Tensor) -> None:
-    """The errors of converting a float to a Python integer."""
+    """Adds checks for the errors of converting a float to a Python integer."""
     if x.dtype.is_float:
         forbid(x.apply(ew.IsNan), ValueError, "cannot convert a NaN to an integer")
         forbid(x.apply(ew.IsInf), OverflowError, "cannot convert an infinity to an integer")
 
 
 def forbid_misfit(x: Tensor, dtype: DType) -> None:
-    """The errors of converting numbers to Python integers, and those to an integer type."""
+    """Adds checks for the errors of converting numbers to Python integers, and those to `dtype`."""
     forbid_non_finite(x)
     low, high = map(int, dtype.limits)
     if x.dtype.is_float:
@@ -58,7 +58,7 @@ def forbid_misfit(x: Tensor, dtype: DType) -> None:
 
 
 def is_outside(positions: Tensor, start: Index, stop: Index) -> Tensor:
-    """Whether each integer lies outside `range(start, stop)`, by one unsigned comparison."""
+    """Returns whether each integer is outside `range(start, stop)`, by one comparison."""
     offsets = (positions.cast(I64) - start).bitcast(U64)
     return offsets.apply(ew.GreaterEqual, stop - start)
 
@@ -80,7 +80,10 @@ def _known_extremes(positions: Tensor) -> tuple[Index, Index] | None:
 
 
 def require_in_bounds(positions: Tensor, size: Index) -> None:
-    """NumPy checks every index, while a gather checks only those of the elements that are used."""
+    """Checks every index, as NumPy does.
+
+    A gather alone checks only those of the elements that are used.
+    """
     shapes = current_trace().shapes
     if positions.spec.size == 0:
         return

@@ -16,14 +16,20 @@ from fusec.frontends.numpy.trace import active_trace, current_trace
 
 
 def formatted(function: Callable[..., str], value: Any, *spec: str) -> str:
-    """Text needs real values. Outside a trace it is a debugger or a traceback that asks."""
+    """Returns a tracer as text, which is a graph break.
+
+    Outside a trace, where a debugger or a traceback asks, it returns a placeholder.
+    """
     if (trace := active_trace()) is None:
         return "<traced value>"
     return trace.call_outside("text made from an array", function, value, *spec)  # type: ignore[no-any-return]
 
 
 class Converted:
-    """`array` has rank 0, and is never written to."""
+    """The tracer for a Python number that is converted from an array.
+
+    `array` has rank 0, and is never written to.
+    """
 
     def __init__(self, array: Any, kind: type) -> None:
         self.array = array

@@ -33,7 +33,10 @@ from fusec.frontends.numpy.views import in_order, is_row_major
 
 
 def _filler(value: Any, dtype: Any) -> Tensor:
-    """NumPy casts any filler but a Python integer, without checking that it fits."""
+    """Returns a fill value as a tensor.
+
+    NumPy casts any but a Python integer without checking that it fits.
+    """
     if dtype is None:
         return as_tensor(value)
     wanted = dtype_of(dtype)
@@ -80,7 +83,7 @@ implements(np.ones_like)(partial(_filled_like, 1))
 
 
 def _adopted(made: Any) -> Any:
-    """A new array becomes a stand-in, so that it can be indexed by one and written to."""
+    """Returns a new array as a tracer, so that it can be indexed by one and written to."""
     is_supported = type(made) is np.ndarray and made.dtype.name in BY_NUMPY_NAME
     return as_array(made) if is_supported and made.flags.c_contiguous else made
 
@@ -148,7 +151,7 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
 
 @implements(np.arange)
 def arange(*bounds: Any, **options: Any) -> Any:
-    """Counting from 0 is an op. Any other range is made by NumPy."""
+    """Returns a range: an op if it counts from 0, and else an array that NumPy makes."""
     dtype = dtype_of(options.get("dtype") or I64.numpy)
     if (
         len(bounds) == 1
@@ -209,7 +212,7 @@ UNDISPATCHED: set[object] = {
 
 
 def convert_scalar(scalar_type: type, *values: Any) -> Any:
-    """`np.float32(x)`, `float(x)` and the like, without tying the trace to the value of x."""
+    """Traces `np.float32(x)`, `float(x)` and the like, with no guard on the value of x."""
     if len(values) == 1 and type(values[0]) is TracedArray and issubclass(scalar_type, np.generic):
         if values[0].ndim and values[0].dtype == scalar_type:
             return values[0]

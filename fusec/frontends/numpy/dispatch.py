@@ -1,4 +1,4 @@
-"""Routes each call that NumPy hands to a stand-in."""
+"""Routes each call that NumPy hands to a tracer."""
 
 import math
 import operator
@@ -33,7 +33,10 @@ from fusec.frontends.numpy.ufuncs import call_ufunc
 
 
 def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:
-    """The value with real arrays and numbers for its stand-ins. LookupError if one is unknown."""
+    """Returns the value with real arrays and numbers in place of tracers.
+
+    Raises LookupError if one is not a constant.
+    """
     if type(value) in (list, tuple):
         return type(value)(_known(each, copies) for each in value)
     if type(value) is Converted:
@@ -47,7 +50,10 @@ def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:
 
 
 def _call_on_known(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """NumPy's own result. LookupError if that is a view, which would not follow later writes."""
+    """Calls NumPy on constant operands.
+
+    Raises LookupError if the result is a view, which would not follow later writes.
+    """
     copies: list[tuple[TracedArray, Array]] = []
     args, kwargs = _known(tuple(args), copies), {k: _known(x, copies) for k, x in kwargs.items()}
     before = [copy.tobytes() for _, copy in copies]
@@ -65,7 +71,7 @@ def _call_on_known(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 
 def _plain(value: Any) -> Any:
-    """With real lists and tuples, at any depth, in place of proxies for them."""
+    """Returns the value with real lists and tuples, at any depth, in place of their proxies."""
     if is_proxy(value) and watcher_of(value).container in (list, tuple):
         value = contents(value)
     return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
@@ -74,7 +80,7 @@ def _plain(value: Any) -> Any:
 def _traced_or_real(
     function: Any, traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Once a trace has had a graph break, one more does for whatever cannot be traced."""
+    """Traces a NumPy call. If that fails in a trace that can break, NumPy makes the call."""
     trace = current_trace()
 
     def attempt(*args: Any, **kwargs: Any) -> Any:
@@ -152,7 +158,7 @@ class Dispatch:
         return getattr(reductions, method)(ufunc, *inputs, **options)
 
     def _function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A function with no implementation here is traced through NumPy's own, if in Python."""
+        """Traces a NumPy function by its implementation here, or through its Python source."""
         if Selection in map(type, args):
             return NotImplemented
         name = f"{function.__module__}.{function.__name__}"

@@ -21,10 +21,13 @@ _LIBRARIES = (_NUMPY, _FUSEC, *_PACKAGES, f"{sysconfig.get_path('stdlib')}/", "<
 
 
 class Globals(dict[str, Any]):
-    """Those of a function that runs on stand-ins. It holds only what the function has stored."""
+    """The globals of a function that runs on tracers.
+
+    It holds only what the function has stored.
+    """
 
     OWN_NAMES = ("__builtins__", "__warningregistry__")
-    """Python itself keeps these here."""
+    """The names that Python itself stores in a function's globals."""
 
     def __init__(self, real: dict[str, Any], read: Callable[[str, FrameType], Any]) -> None:
         self.real = real
@@ -43,7 +46,7 @@ def is_library_file(file: str) -> bool:
 
 
 def is_own_file(file: str) -> bool:
-    """Whether the code runs on behalf of a traced call, rather than making one."""
+    """Returns whether the code runs on behalf of a traced call, rather than making one."""
     return file.startswith((_NUMPY, _FUSEC)) or "/xdsl/" in file
 
 
@@ -77,12 +80,12 @@ def is_traced_frame(frame: FrameType) -> bool:
 
 
 def traced_frame() -> FrameType | None:
-    """The innermost frame that runs on stand-ins."""
+    """Returns the innermost frame that runs on tracers."""
     return next(filter(is_traced_frame, _frames()), None)
 
 
 def user_location() -> LocationAttr | None:
-    """The traced line that is running: the user's own, where that has called a library."""
+    """Returns the traced line that is running, or the user's line if that has called a library."""
     innermost = None
     for frame in filter(is_traced_frame, _frames()):
         if not is_library_file(frame.f_code.co_filename):
@@ -96,7 +99,7 @@ def has_reached_traced_code(traceback: TracebackType | None) -> bool:
 
 
 def is_from_real_code(traceback: TracebackType | None) -> bool:
-    """Whether an error came from code that ran without stand-ins, such as a signal handler."""
+    """Returns whether an error came from untraced code, such as a signal handler."""
     return any(
         type(frame.f_globals) is not Globals
         and not is_own_file(file := frame.f_code.co_filename)
@@ -106,7 +109,7 @@ def is_from_real_code(traceback: TracebackType | None) -> bool:
 
 
 def blame(traceback: TracebackType | None) -> tuple[LocationAttr | None, bool]:
-    """The user's last line in a traceback, and whether the error arose below it."""
+    """Returns the user's last line in a traceback, and whether the error arose below it."""
     location, is_below = None, False
     while traceback is not None:
         file = traceback.tb_frame.f_code.co_filename

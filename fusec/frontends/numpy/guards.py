@@ -24,11 +24,11 @@ class Source:
     operands: tuple[Source, ...] = ()
     constant: Any = None
     is_late: bool = False
-    """Whether it must wait until the kernels have run."""
+    """True if the expression can be evaluated only after the kernels have run."""
     checks: list[Source] = field(default_factory=list)
-    """Guards: conditions to test whenever the value is used."""
+    """The guards to test whenever the value is used."""
     place: LocationAttr | None = None
-    """For a guard, the line that made it necessary."""
+    """The line that made a guard necessary."""
 
     @property
     def is_constant(self) -> bool:
@@ -65,14 +65,14 @@ def tuple_of(items: Sequence[object]) -> Source:
 
 
 class Guards:
-    """The guards of one trace. A trace that serves one call records none."""
+    """The guards of one trace. A single-use trace records none."""
 
     def __init__(self, is_recording: bool) -> None:
         self.is_recording = is_recording
         self.args, self.kwargs = Source("args"), Source("kwargs")
         self.results = Source("results", is_late=True)
         self.needed: list[Source] = [self.args, self.kwargs]
-        """Every call evaluates these, for the sake of their checks."""
+        """The expressions that every call evaluates, for the sake of their guards."""
 
     def check(self, source: Source, template: str, *others: object) -> None:
         """Adds a guard on the source, which is tested before anything is computed from it."""
@@ -88,7 +88,7 @@ class Guards:
             self.needed.append(Source("None", condition.operands, checks=[condition]))
 
     def require_same(self, source: Source, value: Any) -> None:
-        """Ties the trace to one object, without keeping that alive."""
+        """Guards on an object's identity, without keeping the object alive."""
         if type(value).__weakrefoffset__:
             self.require(expression("{} is {}() is not None", source, weakref.ref(value)))
         else:

@@ -54,7 +54,7 @@ def _is_mask(entry: Any) -> bool:
 
 
 def _bound(value: Any, extent: Index, default: Index, low: Index, high: Index) -> Index:
-    """One end of a slice, counted from the front and clamped."""
+    """Returns one end of a slice, counted from the front and clamped."""
     if value is None:
         return default
     holds, position = current_trace().shapes.holds, as_size(value)
@@ -64,7 +64,7 @@ def _bound(value: Any, extent: Index, default: Index, low: Index, high: Index) -
 
 
 def _window(key: slice, extent: Index) -> tuple[Index, Index, int]:
-    """The start, size and step that a slice picks."""
+    """Returns the start, size and step that a slice picks."""
     step = 1 if key.step is None else operator.index(key.step)
     if step == 0:
         raise FusecValueError("a slice step cannot be zero")
@@ -93,7 +93,10 @@ def _position(key: Any, extent: Index) -> Index:
 
 
 def _entries(key: Any, shape: Indices) -> list[Any]:
-    """One entry for each axis, among any new axes. An ellipsis stays, as it parts index arrays."""
+    """Returns one entry for each axis, among any new axes.
+
+    An ellipsis stays, as it separates index arrays.
+    """
     entries: list[Any] = []
     rank, lengths = len(shape), dict[int, int]()
     for entry in key if type(key) is tuple else (key,):
@@ -146,14 +149,14 @@ class _Indexed:
     view: TracedArray
     pickers: dict[int, Tensor] = field(default_factory=dict)
     picked_at: int = 0
-    """Where the axes of the index arrays go in the result."""
+    """The axis of the result at which the axes of the index arrays start."""
 
     @property
     def order(self) -> list[int]:
         return [*self.pickers, *(a for a in range(self.view.ndim) if a not in self.pickers)]
 
     def result_order(self, rank: int) -> list[int]:
-        """The result's axes, among those of a gather, which has the index arrays' first."""
+        """Returns the permutation from a gather's axes (index arrays' first) to NumPy's."""
         count = rank - (self.view.ndim - len(self.pickers))
         others = list(range(count, rank))
         return [*others[: self.picked_at], *range(count), *others[self.picked_at :]]
@@ -212,7 +215,7 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
 
 
 def _masked(x: TracedArray, key: Any, known_too: bool) -> Selection | None:
-    """The selection from a view of x, if the key has one mask among slices and integers."""
+    """Returns the selection from a view of x, if the key has one mask among slices and integers."""
     entries = key if type(key) is tuple else (key,)
     arrays = [at for at, entry in enumerate(entries) if _is_array(entry)]
     if len(arrays) != 1 or not _is_mask(given := entries[arrays[0]]):
@@ -286,7 +289,7 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
 
 
 def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
-    """`ufunc.at`."""
+    """Traces `ufunc.at`."""
     if type(x) is not TracedArray:
         raise FusecError(UNTRACED_DESTINATION)
     if _masked(x, key, known_too=False) is not None or not (indexed := _select(x, key)).pickers:
@@ -299,7 +302,7 @@ def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
 
 
 def _updates(indexed: _Indexed, value: Any) -> Tensor:
-    """The value as a gather would give it, with the index arrays' axes first."""
+    """Returns the value as a gather would give it, with the index arrays' axes first."""
     table = indexed.view.tensor.transpose(indexed.order)
     picked = gathered(table, list(indexed.pickers.values()))
     order = indexed.result_order(picked.rank)
@@ -312,7 +315,10 @@ def _scatter(indexed: _Indexed, updates: Tensor, combine: str) -> None:
 
 
 def _set_listed(indexed: _Indexed, value: Any) -> bool:
-    """`x[[0, -1]] = value`, as updates of slices, which can fuse with the op that makes x."""
+    """Tries to trace `x[[0, -1]] = value` as updates of slices, and returns whether it could.
+
+    These can fuse with the op that makes x.
+    """
     picker, *others = indexed.pickers.values()
     if others or picker.rank != 1:
         return False
@@ -327,7 +333,10 @@ def _set_listed(indexed: _Indexed, value: Any) -> bool:
 
 
 def _set_one_in_each_row(indexed: _Indexed, value: Any) -> bool:
-    """`x[np.arange(n), columns] = value`, as an elementwise op, which can fuse."""
+    """Tries to trace `x[np.arange(n), columns] = value` as an elementwise op, which can fuse.
+
+    Returns whether it could.
+    """
     if indexed.view.storage.source is not None:
         return False
     old = indexed.view.tensor

@@ -16,7 +16,7 @@ from fusec.frontends.numpy.trace import current_trace
 
 _LONGEST_AXIS = 3
 _LARGEST_COUNT = 64
-"""For repeats and widths. No axis has a larger number."""
+"""The limit on integer arguments, such as repeats and widths. No axis has a larger number."""
 _HIGHEST_RANK = 10
 
 
@@ -42,7 +42,7 @@ def _is_plain(x: TracedArray) -> bool:
 
 
 def _small_array(shape: Sequence[int], steps: Sequence[int], dtype: np.dtype[Any]) -> Any:
-    """Its axes are in the same order, and it has gaps and repeats if the real one has."""
+    """Returns a small array with the real one's order of axes, and any gaps and repeats."""
     order, span, has_gaps = _order(steps), 1, False
     for axis in (axis for axis in reversed(order) if shape[axis] > 1):
         has_gaps, span = has_gaps or steps[axis] != span, span * shape[axis]
@@ -53,7 +53,7 @@ def _small_array(shape: Sequence[int], steps: Sequence[int], dtype: np.dtype[Any
 
 
 def _small_key(key: Any) -> Any:
-    """Of the same kinds of entries, but in range."""
+    """Returns an index with the same kinds of entries, but in range for a small array."""
     if type(key) is tuple:
         return tuple(map(_small_key, key))
     if key is None or key is Ellipsis or type(key) is slice:
@@ -80,7 +80,10 @@ def lay_out(
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:
-    """What the function gave. Of row-major operands, only indexing gives another layout."""
+    """Returns the function's result with the layout that NumPy would give it.
+
+    From row-major operands, only indexing gives another layout.
+    """
     if type(result) is not TracedArray or not 1 < len(result.steps) <= _HIGHEST_RANK:
         return result
     operands = list(_arrays_in([*args, *kwargs.values()]))

@@ -1,4 +1,4 @@
-"""Stand-ins for Python and NumPy scalars: arguments, captured values and the sizes of arrays.
+"""Tracers for Python and NumPy scalars: arguments, captured values and the sizes of arrays.
 
 Arithmetic on them is replayed in Python on every call, so it means just what it meant unjitted.
 A comparison, or a use where only a real number will do, ties the trace to its outcome.
@@ -39,7 +39,10 @@ _ARITHMETIC = {
 
 
 class Number:
-    """`size_expression` is set for an integer that follows from the shapes of arrays."""
+    """The tracer for a scalar.
+
+    `size_expression` is set for an integer that follows from the shapes of arrays.
+    """
 
     def __init__(self, example: Any, source: Source, size: Expr | None = None) -> None:
         self.example = example
@@ -47,7 +50,7 @@ class Number:
         self.size_expression = size
         self.is_fixed = False
         self.offset_from: Number | None = None
-        """The integer that this is a constant away from, so that one check can fix both."""
+        """The integer that this differs from by a constant, so that one guard covers both."""
         self.passed = source if type(example) in (int, float) else call(np.asarray, source)
 
     @property  # type: ignore[misc]
@@ -56,7 +59,7 @@ class Number:
         return type(self.example)
 
     def fixed(self) -> Any:
-        """The value, to which the trace is then tied."""
+        """Returns the real value, and guards that later calls have the same."""
         trace = current_trace()
         if self.size_expression is not None:
             return trace.shapes.fix(self.size_expression)
@@ -72,7 +75,7 @@ class Number:
         return self.example
 
     def tensor(self) -> Tensor:
-        """The value as an input of rank 0: f64 for a float, i64 for an int."""
+        """Returns the value as an input of rank 0: f64 for a float, i64 for an int."""
         trace = current_trace()
         if self.size_expression is not None:
             return trace.builder.fill(self.size_expression, dtype_of(int))
@@ -157,7 +160,10 @@ def _example(value: Any) -> Any:
 
 
 def _computed(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The user's code may catch a failure, so the trace is tied to the values that cause one."""
+    """Calls a function on the example values.
+
+    The user's code may catch a failure, so the values that cause one are guarded.
+    """
     try:
         return function(*map(_example, arguments))
     except Exception:
@@ -171,7 +177,10 @@ def host_source(value: Any) -> Source:
 
 
 def _outcome(example: Any, source: Source) -> Any:
-    """A stand-in for a number. Anything else, a truth value for one, is assumed to recur."""
+    """Returns a tracer for a computed number or array.
+
+    Any other result, such as a truth value, is guarded by its value.
+    """
     if type(example) in (int, float) or isinstance(example, np.number):
         # Even if nothing uses it, working it out may raise an error.
         current_trace().guards.check(source, "type({}) is {}", type(example))
@@ -206,7 +215,7 @@ def _size_in(value: Any) -> Index | None:
 
 
 def as_size(value: Any) -> Index:
-    """An integer that is to be a shape or a position. Only sizes of arrays stay symbolic."""
+    """Returns an integer as a size or a position. Only sizes of arrays stay symbolic."""
     size = _size_in(value)
     return operator.index(value) if size is None else size
 

@@ -29,14 +29,17 @@ UNTRACED_DESTINATION = "a traced value cannot be written to this array; make it 
 
 
 def is_traced(value: Any) -> bool:
-    """Whether it is a stand-in, or a nested list that holds one."""
+    """Returns whether the value is a tracer, or a nested list that holds one."""
     if isinstance(value, list | tuple):
         return any(map(is_traced, value))
     return type(value) in (TracedArray, Number, Converted)
 
 
 def weak_type(value: Any) -> type | None:
-    """int or float for a Python number, which takes its type from the arrays beside it."""
+    """Returns int or float for a Python number, which takes its type from the arrays beside it.
+
+    Returns None for any other value.
+    """
     if type(value) is Converted:
         return float if value.kind is float else value.refuse()
     type_ = type(value.example) if type(value) is Number else type(value)
@@ -63,20 +66,26 @@ def _require_integer(value: Any, dtype: DType) -> None:
 
 
 def require_fit(value: Any, dtype: DType) -> None:
-    """NumPy checks one of its own scalars only as it stores it in an element of a signed type."""
+    """Checks that a NumPy scalar fits the type.
+
+    NumPy does so only as it stores one in an element of a signed type.
+    """
     is_scalar = issubclass(value.__class__, np.number)
     if is_scalar and dtype.kind == "i" and not np.can_cast(value.dtype, dtype.numpy):
         _require_integer(value, dtype)
 
 
 def as_element(value: Any, dtype: DType) -> Tensor:
-    """The value as NumPy stores it in an array of that type."""
+    """Returns the value as NumPy stores it in an array of that type."""
     require_fit(value, dtype)
     return as_tensor(value, dtype)
 
 
 def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
-    """A Python number must fit an integer type, while an array is cast to it."""
+    """Returns the value as a tensor.
+
+    A Python number must fit an integer type, while an array is cast to it.
+    """
     trace = current_trace()
     weak = weak_type(value)
     is_integer = dtype is not None and dtype.is_integer
@@ -105,7 +114,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
 
 
 def as_mask(where: Any) -> Tensor:
-    """The `where` argument of a ufunc or a reduction."""
+    """Returns the `where` argument of a ufunc or a reduction as a boolean tensor."""
     mask = as_tensor(where)
     if mask.dtype is not BOOL and type(where) in (TracedArray, np.ndarray):
         raise FusecTypeError(f"`where` must hold booleans, not {mask.dtype.numpy}")
@@ -113,7 +122,7 @@ def as_mask(where: Any) -> Tensor:
 
 
 def rank_of(value: Any) -> int:
-    """`np.ndim`, which would not look inside a list for stand-ins."""
+    """Returns the rank, as `np.ndim` would if it looked inside a list for tracers."""
     return 1 + rank_of(value[0]) if isinstance(value, list | tuple) and value else np.ndim(value)
 
 
@@ -123,7 +132,7 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def type_witness(value: Any) -> Any:
-    """What NumPy's promotion needs to know of a value: its dtype, or a Python number like it."""
+    """Returns what NumPy's promotion needs of a value: its dtype, or a Python number like it."""
     if (weak := weak_type(value)) is not None:
         return weak(0)
     if type(value) is Number:
@@ -137,7 +146,7 @@ def common_type(*values: Any, weak: bool = True) -> DType:
 
 
 def aligned(*tensors: Tensor) -> Sequence[Tensor]:
-    """The tensors, once it is certain that they broadcast together."""
+    """Returns the tensors, after relating their sizes so that they broadcast together."""
     current_trace().shapes.align(*(tensor.shape for tensor in tensors))
     return tensors
 
@@ -164,7 +173,7 @@ def stretched(tensor: Tensor, shape: Indices) -> Tensor:
 
 
 def without_leading_ones(tensor: Tensor, rank: int) -> Tensor:
-    """An assignment drops axes of length 1 from the front of a value that has too many."""
+    """Drops leading axes of length 1 from a value that has too many, as an assignment does."""
     while tensor.rank > rank:
         current_trace().shapes.unify(tensor.shape[0], 1)
         if tensor.shape[0] != 1:
@@ -191,7 +200,7 @@ def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def divided(total: Index, divisor: Index) -> Index:
-    """The exact quotient, as for the -1 of a reshape."""
+    """Returns the exact quotient, as for the -1 of a reshape."""
     shapes = current_trace().shapes
     count, by = shapes.example(total), shapes.example(divisor)
     if by == 0 or count % by:
@@ -218,7 +227,7 @@ def deliver(
     casting: Any = "same_kind",
     broadcasts: bool = False,
 ) -> TracedArray:
-    """A function's result: a new array laid out like its operands, or `out` once written."""
+    """Returns a result: a new array laid out like its operands, or `out` once written."""
     if out is None or (type(out) is TracedArray and out.is_scalar):
         return TracedArray.new(value, [x for x in like if type(x) is TracedArray])
     if type(out) is not TracedArray:

@@ -17,7 +17,10 @@ from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.trace import current_trace
 
 LONGEST_WINDOW = 32
-"""A longer slice fixes its bounds, since only then are its rows shared among threads."""
+"""The longest slice with a dynamic position.
+
+A longer one is specialised to its bounds, since only then are its rows shared among threads.
+"""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Position:
 
     @property
     def tensor(self) -> Tensor:
-        """The position as an unsigned integer, which no op tries to count from the end."""
+        """Returns the position as an unsigned integer, which no op tries to count from the end."""
         trace = current_trace()
         tensor = trace.input(self.source, Spec((), I64), "position")
         trace.positions[tensor.value] = self.source, self.example

@@ -84,7 +84,7 @@ def kron(a: Any, b: Any) -> Any:
 
 
 def _inside(x: Tensor, taps: Tensor) -> Tensor:
-    """A few taps are a stencil."""
+    """Returns the correlation where all taps lie inside x. A few taps are unrolled as a stencil."""
     (length,), (count,), shapes = x.shape, taps.shape, current_trace().shapes
     if not shapes.holds(MOST_UNROLLED_TAPS - count):
         return (sliding(x, [0], [count]) * taps).sum([1])
@@ -94,7 +94,10 @@ def _inside(x: Tensor, taps: Tensor) -> Tensor:
 
 
 def _overhanging(x: Tensor, taps: Tensor, before: Index, after: Index) -> Tensor:
-    """A tap past x's end is left out, and not multiplied by 0, as it may be infinite."""
+    """Returns the correlation where taps hang over an end of x.
+
+    Such a tap is left out, and not multiplied by 0, as it may be infinite.
+    """
     values, is_inside = (
         sliding(each.apply(Pad, 0, before=(before,), after=(after,)), [0], taps.shape)
         for each in (x, x.builder.fill(True, BOOL, x.shape))
@@ -103,7 +106,7 @@ def _overhanging(x: Tensor, taps: Tensor, before: Index, after: Index) -> Tensor
 
 
 def _correlated(a: Any, v: Any, mode: str) -> Any:
-    """`a` is no shorter than `v`."""
+    """Returns the correlation of `a` with `v`, which must be no longer."""
     dtype = common_type(a, v)
     x, taps = (as_tensor(each, I64 if dtype is BOOL else dtype.working) for each in (a, v))
     (length,), (count,) = x.shape, taps.shape

@@ -133,7 +133,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
 
 
 def _pairs(value: Any, rank: int) -> list[Sequence[Any]]:
-    """NumPy's ways to give a (before, after) pair for each axis."""
+    """Returns a (before, after) pair for each axis, from any of NumPy's ways to give them."""
     rows = (
         [_listed(row) for row in value]
         if np.iterable(value) and np.iterable(_listed(value)[0])

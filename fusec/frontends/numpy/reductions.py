@@ -1,4 +1,4 @@
-"""NumPy's reductions and running totals."""
+"""NumPy's reductions and scans."""
 
 import operator
 from collections.abc import Callable
@@ -226,7 +226,10 @@ def _nan_spread(
     ddof: int = 0,
     keepdims: bool = False,
 ) -> Any:
-    """With too few numbers it is NaN, where that of all the elements is infinite."""
+    """Returns `nanvar` or `nanstd`.
+
+    With too few numbers these are NaN, where `var` and `std` are infinite.
+    """
     spread = _skipping_nan(function, a, axis, dtype, ddof=ddof, keepdims=keepdims)
     if ddof == 0 or not as_tensor(a).dtype.is_float:
         return spread
@@ -235,7 +238,7 @@ def _nan_spread(
 
 
 def _without_nan(ufunc: np.ufunc, a: Any) -> Any:
-    """The array with each NaN replaced by a value that does not change its maximum or minimum."""
+    """Returns the array with each NaN replaced by the identity of the maximum or minimum."""
     x = as_tensor(a)
     identity = _REDUCTIONS[ufunc].reducer.identity(x.dtype)
     return deliver(select(x.equals(x), x, identity), None, [a])

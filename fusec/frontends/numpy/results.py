@@ -33,11 +33,11 @@ _MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
 _SEQUENCES: tuple[Iterable[Any], ...] = ([], (), "", range(0))
 _ITERATORS = (enumerate, filter, map, zip, *(type(iter(x)) for x in _SEQUENCES))
 _PASSED_AS_THEY_ARE = (BaseException, TracebackType, re.Match, np.ndarray)
-"""By a trace that serves one call."""
+"""The types of value that a single-use trace returns unchanged."""
 
 
 def is_stand_in(value: Any) -> bool:
-    """Whether the value is a stand-in, or a tuple, list or dict with one in it."""
+    """Returns whether the value is a tracer, or a tuple, list or dict with one in it."""
     if type(value) in (tuple, list, dict):
         return any(map(is_stand_in, value.values() if type(value) is dict else value))
     return type(value) in (TracedArray, Number, Converted) or is_proxy(value)
@@ -52,13 +52,16 @@ def _closure(model: FunctionType, real_globals: dict[str, Any], *parts: Any) -> 
 
 
 def _hollow(function: FunctionType) -> FunctionType:
-    """Its code and names, with no stand-ins to keep alive."""
+    """Returns a copy with only the function's code and names, which keeps no tracer alive."""
     cells = tuple(CellType() for _ in function.__code__.co_freevars)
     return _closure(function, {}, cells, None, None, {})
 
 
 class Results:
-    """`storages` are wanted whole, beside the arrays that `returned` and the stores hold."""
+    """The expressions that rebuild a trace's results and repeat its stores.
+
+    `storages` are wanted whole, beside the arrays that `returned` and the stores hold.
+    """
 
     def __init__(
         self,
@@ -71,7 +74,7 @@ class Results:
         self.trace = captures.trace
         self.outputs: list[Tensor] = []
         self.made: list[tuple[Any, Source]] = []
-        """Each thing with an identity that the function made, and how each call makes it."""
+        """The objects that the function made, each with the expression that rebuilds it."""
         self.made_states: list[tuple[State, Source]] = []
         self._slots: list[Source] = []
         self._arrays: list[tuple[TracedArray, Source]] = []
@@ -141,7 +144,7 @@ class Results:
         return source
 
     def _compound(self, value: Any) -> Source | None:
-        """Something immutable that may hold stand-ins."""
+        """Returns the expression for an immutable value that may hold tracers, or else None."""
         kind = type(value)
         if kind is tuple:
             return tuple_of([*map(self._source, value)])
@@ -232,7 +235,10 @@ class Results:
         return call(devices.view, source)
 
     def _array(self, array: TracedArray) -> Source:
-        """NumPy takes a view, so it costs no kernel and shares memory as it would unjitted."""
+        """Returns the expression for an array.
+
+        NumPy takes any view, so it costs no kernel and shares memory as it would unjitted.
+        """
         storage = array.storage
         is_alone = storage.source is None and storage not in self._bases
         if self.trace.is_on_device and not isinstance(storage.example, np.ndarray):

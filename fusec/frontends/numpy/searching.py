@@ -24,12 +24,15 @@ from fusec.frontends.numpy.trace import current_trace
 
 
 def _sorts_before(a: Tensor, b: Tensor) -> Tensor:
-    """NaN comes last."""
+    """Returns whether each `a` sorts before `b`, with NaN last."""
     return ~(a.apply(ew.GreaterEqual, b) | a.apply(ew.IsNan)) if a.dtype.is_float else a < b
 
 
 def _search(table: Tensor, x: Tensor, is_right: bool) -> Tensor:
-    """A binary search with no branch. One trace serves tables up to the next power of two."""
+    """Returns insertion points, by a branchless binary search.
+
+    One trace serves tables up to the next power of two.
+    """
     if table.rank != 1:
         raise FusecValueError(f"the table must have one axis, not {table.rank}")
     (length,), shapes = table.shape, current_trace().shapes

@@ -30,7 +30,7 @@ _WITHIN_ROWS = (*_SUMMARIES, np.argmax, np.argmin, np.linalg.norm)
 
 
 def _same_value(left: SSAValue, right: SSAValue) -> bool:
-    """Whether both are computed in the same way from the same arguments."""
+    """Returns whether both are computed in the same way from the same arguments."""
     pending, seen = [(left, right)], set()
     while pending:
         if (pair := pending.pop()) in seen or pair[0] is pair[1]:
@@ -47,13 +47,14 @@ def _same_value(left: SSAValue, right: SSAValue) -> bool:
 
 
 def adds_axis(entry: Any) -> bool:
-    """Whether a basic index, other than an ellipsis, has an axis in the result."""
+    """Returns whether a basic index, other than an ellipsis, has an axis in the result."""
     return entry is None or type(entry) is slice
 
 
 class Selection(NDArrayOperatorsMixin):
-    """The mask's axes are those of `whole` that come before its last `after`.
+    """The tracer for `x[mask]`.
 
+    The mask's axes are those of `whole` that come before its last `after`.
     NumPy's array would have one axis in their place, of a length that is not known.
     """
 
@@ -81,11 +82,11 @@ class Selection(NDArrayOperatorsMixin):
 
     @property
     def condition(self) -> Tensor:
-        """The mask, shaped to broadcast against the whole."""
+        """Returns the mask, shaped to broadcast against the whole."""
         return self.mask.reshape((*self.mask.shape, *[1] * self.after))
 
     def spread(self, value: Any) -> Any:
-        """What goes with the whole, as the value goes with the selection."""
+        """Returns an operand of the selection, shaped to broadcast against the whole array."""
         if type(value) is Selection:
             if value.after != self.after or not _same_value(value.mask.value, self.mask.value):
                 raise FusecError(UNKNOWN_LENGTH)
@@ -103,7 +104,7 @@ class Selection(NDArrayOperatorsMixin):
         return self._with(self.whole.astype(dtype))
 
     def __getitem__(self, key: Any) -> Selection:
-        """Slices, integers and new axes, which must leave the axis of unknown length whole."""
+        """Indexes by slices, integers and new axes. The axis of unknown length must stay whole."""
         entries = list(key) if type(key) is tuple else [key]
         if not all(
             x is Ellipsis or adds_axis(x) or isinstance(x, int | np.integer) for x in entries

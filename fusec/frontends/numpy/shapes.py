@@ -12,20 +12,26 @@ from fusec.dialects.tensors import broadcast_shapes
 from fusec.targets.cpu.schedule.limits import LONGEST_UNROLLED
 
 LONGEST_STATIC_ROW = 128
-"""Up to this, knowing the last axis pays: its loop is unrolled, or has a fixed tail."""
+"""The longest last axis that a trace specialises to.
+
+Its loop is then unrolled, or has a fixed tail.
+"""
 LONGEST_STATIC_AXIS = 16
 LONGEST_FORMULA = 700
-"""In characters. It keeps a size within the limits on nesting."""
+"""The longest expression for a size, in characters.
+
+It keeps a size within the limits on nesting.
+"""
 
 
 class Shapes(Solver):
-    """`longest_static` replaces the usual limits, for every axis."""
+    """The symbolic sizes of a trace. `longest_static` replaces the usual limits, for every axis."""
 
     def __init__(self, longest_static: int | None = None) -> None:
         super().__init__()
         self.longest_static = longest_static
         self.is_revised = False
-        """Whether Solved has been raised, which a bare `except` would have swallowed."""
+        """True if Solved has been raised, which a bare `except` would have swallowed."""
         self.size_of: dict[int, Index] = {}
 
     def _longest_static(self, axis: int, rank: int) -> int:
@@ -46,12 +52,15 @@ class Shapes(Solver):
         return tuple(self.size_of[size] for size in shape)
 
     def fix_if_unrolled(self, size: Index) -> None:
-        """An innermost loop this short is only fast when its length is known."""
+        """Specialises a short innermost loop, which is fast only with a constant length."""
         if not self.holds(size - LONGEST_UNROLLED - 1):
             self.fix(size)
 
     def kept_short(self, size: Index) -> Index:
-        """A formula that keeps growing, as along a chain of reshapes, has its symbols fixed."""
+        """Returns the size, specialised to a number if its expression has grown too long.
+
+        That happens along a chain of reshapes.
+        """
         is_long = isinstance(size, Expr) and len(size.text) > LONGEST_FORMULA
         return self.fix(size) if is_long else size
 

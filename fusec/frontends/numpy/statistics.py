@@ -31,7 +31,7 @@ from fusec.frontends.numpy.searching import searchsorted
 
 
 def _weights_along(weights: Any, x: TracedArray, axis: Any) -> Any:
-    """The weights, shaped to broadcast against x."""
+    """Returns the weights, shaped to broadcast against x."""
     w = as_array(weights)
     if w.shape == x.shape:
         return w
@@ -66,7 +66,7 @@ def average(
 
 
 def _observations(m: Any, rowvar: bool, dtype: Any, is_second: bool) -> Any:
-    """A matrix with a row for each variable."""
+    """Returns a matrix with a row for each variable."""
     if np.ndim(m) > 2:
         raise FusecValueError(f"the observations have {np.ndim(m)} axes, not one or two")
     rows = array(as_array(m), dtype, ndmin=2)
@@ -121,7 +121,10 @@ def cov(
 
 @implements(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
-    """A longer result cannot be made, so a value from `minlength` on is an error."""
+    """Returns `minlength` counts.
+
+    A longer result cannot be made, so a value from `minlength` on is an error.
+    """
     if minlength == 0:
         raise TypeError("it needs a minlength, which is then the length of its result")
     if as_tensor(x).dtype.is_float:

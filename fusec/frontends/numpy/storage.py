@@ -46,7 +46,7 @@ class View:
         self.replays: dict[Source, Source] = {}
 
     def then(self, step: Step, shape: Indices | None) -> View:
-        """The view that a step leads to from this one, which has that shape if it is known."""
+        """Returns the view that a step leads to. `shape` is this view's, if it is known."""
         if self.depth and shape is not None and step.keeps(shape):
             return self
         if self.depth and (composed := step.after(self.step)) is not None:
@@ -61,7 +61,7 @@ class View:
         return child
 
     def path(self) -> list[View]:
-        """The views from below the root down to this one."""
+        """Returns the views from below the root down to this one."""
         views, view = [], self
         while view.depth:
             views.append(view)
@@ -79,7 +79,10 @@ class Storage:
         self.source: Source | None = None
         self.example: Strided | None = None
         self.overlapping: Collection[Storage] = ()
-        """Known only to a trace that serves one call. Any other has each call check for itself."""
+        """The storages that share memory with this one.
+
+        Only a single-use trace knows them, and any other has each call check for itself.
+        """
         self.root = View()
         self._version = 0
         self._spine = [self.root]
@@ -90,7 +93,7 @@ class Storage:
         trace.storages.add(self)
 
     def bind(self, example: Strided, source: Source) -> None:
-        """From now on its contents are those of a real array."""
+        """Makes a real array the contents of the storage."""
         self.example, self.overlapping = example, ()
         self.rebind(source)
         self.trace.shapes.note_static(example.shape)
@@ -127,7 +130,7 @@ class Storage:
 
     @property
     def is_changed(self) -> bool:
-        """For a real array, whether the function has written to it."""
+        """Returns whether the function has written to the real array."""
         return self.root.held is not None or len(self._spine) > 1
 
     @property
@@ -202,7 +205,7 @@ class Storage:
 
 
 def finished_graph(trace: Trace, outputs: Sequence[Tensor]) -> FuncOp:
-    """The trace's ops, then an assignment to each input that was written to, and the results."""
+    """Returns the graph: the trace's ops, an assignment to each written input, and a return."""
     for storage in list(trace.input_storages):
         if storage.is_changed:
             value = storage.value.value

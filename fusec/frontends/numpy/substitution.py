@@ -1,4 +1,4 @@
-"""Traced code's versions of the functions that NumPy and `math` do not hand to a stand-in."""
+"""Traced code's versions of the functions that NumPy and `math` do not hand to a tracer."""
 
 import builtins
 import math
@@ -31,7 +31,7 @@ def _type(*arguments: Any) -> Any:
 
 
 def _dispatched(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """NumPy does not look inside a list for arrays of another kind."""
+    """Calls a NumPy function, which would not itself look inside a list for tracers."""
     if (
         not any(type(x) is Selection for x in args)
         and is_traced(args[:1])
@@ -48,7 +48,7 @@ def _math(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def substitute(value: Any, is_called: bool = False) -> Any:
-    """What traced code gets for something of NumPy's or Python's own; mostly the thing itself."""
+    """Returns traced code's version of a NumPy or Python object, mostly the object itself."""
     if id(value) in _BY_IDENTITY:
         return _BY_IDENTITY[id(value)]
     if value is np.r_ or value is np.c_:
@@ -66,7 +66,7 @@ def substitute(value: Any, is_called: bool = False) -> Any:
 
 
 class LibraryModule:
-    """A module whose attributes `read` gives."""
+    """The tracer for a pure library's module, whose attributes `read` gives."""
 
     def __init__(
         self, module: ModuleType, read: Callable[[ModuleType, str, FrameType], Any]
@@ -82,7 +82,7 @@ class LibraryModule:
 
 
 class _Concatenator:
-    """`np.r_` or `np.c_`."""
+    """The tracer for `np.r_` or `np.c_`."""
 
     def __init__(self, real: Any) -> None:
         self.real = real
@@ -100,7 +100,7 @@ def _read_in_numpy(value: Any, reader: FrameType) -> Any:
 
 
 def as_numpy_wrote_it(function: FunctionType) -> FunctionType:
-    """One of NumPy's functions that is written in Python, made to keep stand-ins as they are."""
+    """Returns a copy of one of NumPy's Python functions that keeps tracers as they are."""
     real = function.__globals__
 
     def read(name: str, reader: FrameType) -> Any:

@@ -44,7 +44,7 @@ def dtype_of(spelling: Any) -> DType:
 
 
 class NumPy(Protocol):
-    """What the stand-ins hand NumPy's calls to."""
+    """The dispatcher that tracers hand NumPy's calls to."""
 
     def ufunc(
         self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
@@ -56,7 +56,7 @@ class NumPy(Protocol):
 
 
 class Breaks(Protocol):
-    """What a trace that serves one call does when it needs the real world."""
+    """The handler of graph breaks in a single-use trace, which serves only one call."""
 
     def call(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str
@@ -78,7 +78,7 @@ class Interruption(BaseException):
 
 class Trace:
     captures: Any
-    """The table of stand-ins for Python's objects."""
+    """The table of tracers for Python's objects."""
 
     def __init__(
         self,
@@ -90,7 +90,10 @@ class Trace:
     ) -> None:
         self.devices = devices
         self.is_reusable = is_reusable
-        """If false, the trace serves one call, and whoever makes that call sets `breaks`."""
+        """True if later calls may use the trace.
+
+        Otherwise it is single-use, and its caller sets `breaks`.
+        """
         self.shapes = shapes
         self.numpy = numpy
         self.location = location
@@ -98,17 +101,17 @@ class Trace:
         self.breaks: Breaks | None = None
         self.interruption: Interruption | None = None
         self.depth = 0
-        """How many of NumPy's functions are running. None of them can span a graph break."""
+        """The number of NumPy's functions that are running. None of them can span a graph break."""
         self.is_in_numpy = False
-        """Whether every operation is now a graph break."""
+        """True if every operation is now a graph break."""
         self.storages: WeakSet[Any] = WeakSet()
         self.sizes: dict[Index, Source] = {}
-        """Where the guard function finds each size of an input."""
+        """The expression from which the guard function gets each size of an input."""
         self.relies_on_layout = False
-        """Whether a reshape was a view, or was not, because of how the inputs lie in memory."""
+        """True if a reshape was a view, or was not, because of how the inputs lie in memory."""
         self.mutates = False
         self.is_on_device = False
-        """Whether the function has been given an array that is on a GPU."""
+        """True if the function has been given an array that is on a GPU."""
         self.restart()
 
     def restart(self) -> None:
@@ -120,9 +123,12 @@ class Trace:
         self.constants: dict[SSAValue, Array] = {}
         """The inputs that are the same on every call."""
         self.positions: dict[SSAValue, tuple[Source, int]] = {}
-        """The inputs that a guard can make constants of, with their sources and their values."""
+        """The dynamic positions among the inputs, with their sources and values.
+
+        A guard can make constants of them.
+        """
         self.input_storages: dict[Any, None] = {}
-        """Those that the graph reads or writes, which must outlive the arrays that they hold."""
+        """The storages that the graph uses, which must outlive the arrays that they hold."""
 
     def live_storages(self) -> list[Any]:
         return sorted(self.storages, key=attrgetter("number"))
@@ -137,7 +143,7 @@ class Trace:
 
     @property
     def can_break(self) -> bool:
-        """Whether what cannot be traced may simply be done in NumPy."""
+        """Returns whether what cannot be traced may simply be done in NumPy."""
         return self.breaks is not None and not self.depth
 
     def _interrupt(self, cause: str, is_break: bool) -> Interruption:
@@ -146,11 +152,14 @@ class Trace:
         return Interruption(cause, place, is_break)
 
     def give_up(self, cause: str) -> BaseException:
-        """What to raise where stand-ins will not do. After a break, the call cannot start again."""
+        """Returns the exception that abandons tracing.
+
+        After a graph break the call cannot start again, so that is an error.
+        """
         return self._interrupt(cause, False) if self.breaks is None else FusecError(cause)
 
     def call_outside(self, action: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A graph break: calls a real function on the real values, and gives a stand-in back."""
+        """Calls a real function on the real values, and returns a tracer for its result."""
         if self.breaks is None:
             raise self._interrupt(f"{action} cannot be guarded", True)
         return self.breaks.call(function, args, kwargs, "a result")
@@ -177,7 +186,7 @@ class Trace:
         self.block.add_op(op)
 
     def ops_behind(self, value: SSAValue, known: Container[SSAValue]) -> list[Op] | None:
-        """The ops that compute a value, in order. None if they need an input that is not known."""
+        """Returns the ops that compute a value, in order, or None if an input is not known."""
         needed: set[Operation] = set()
         pending = [value]
         while pending:
@@ -236,7 +245,10 @@ class Trace:
         return self.sizes[size]
 
     def constant(self, array: Array) -> Tensor:
-        """What the array holds now. It was made by the function, from nothing that can change."""
+        """Returns the array's contents as a constant.
+
+        The function made it, from nothing that can change.
+        """
         dtype = dtype_of(array.dtype)
         spec = Spec(array.shape, dtype)
         if array.size <= LARGEST_FOLDED:
@@ -253,7 +265,7 @@ class Trace:
         return _making_active(self)
 
     def suspended(self) -> AbstractContextManager[None]:
-        """Within it, code runs on real values."""
+        """Returns a context in which code runs on real values."""
         return _making_active(None)
 
 

@@ -45,12 +45,12 @@ class Traced:
     shapes: Shapes
     guards: Guards
     sources: list[Source]
-    """Of the graph's arguments."""
+    """The expression for each of the graph's arguments."""
     effects: list[Source]
     returned: Source
     is_on_device: bool
     is_pure: bool
-    """Whether an error would end the plain function with nothing done."""
+    """True if an error would end the plain function with nothing done."""
     input_bytes: int
 
 
@@ -61,11 +61,11 @@ class Fallback:
     cause: str
     place: LocationAttr | str | None
     is_traced: bool
-    """Whether such a call is traced by itself, rather than run unjitted."""
+    """True if such a call is traced by itself, rather than run unjitted."""
     guards: Guards
     is_on_device: bool
     error: Exception | None = None
-    """What tracing raised. The plain function will probably raise it too."""
+    """The error that tracing raised. The plain function will probably raise it too."""
     call: Call = field(init=False)
     """The guard function, which the jitted function sets if it keeps the fallback."""
     input_bytes: ClassVar[int] = 0
@@ -153,7 +153,7 @@ def _finish(captures: Captures, returned: Any) -> Traced:
 
 
 def at_users_line(error: Exception, location: LocationAttr) -> Exception:
-    """Errors that arise under the user's code, rather than in it, are given the user's line."""
+    """Returns the error with the user's line, if it arose below the user's code and not in it."""
     line, is_below = blame(error.__traceback__)
     is_ours = isinstance(error, FusecError) or (is_below and isinstance(error, tuple(ERRORS)))
     return located(error, line or location) if is_ours else error
@@ -162,7 +162,10 @@ def at_users_line(error: Exception, location: LocationAttr) -> Exception:
 def _attempt(
     captures: Captures, function: Any, args: Arguments, kwargs: Keywords
 ) -> Traced | Fallback:
-    """The function's own handlers may catch what the tracer raises, so that is noted as well."""
+    """Traces the call once.
+
+    It records the tracer's errors too, as the function's own handlers may catch them.
+    """
     trace, failure = captures.trace, None
     with recorded_errors() as errors:
         try:
@@ -190,7 +193,10 @@ def _attempt(
 
 
 def _after_error(trace: Trace, error: Exception, was_caught: bool) -> Fallback:
-    """Only what fusec refuses is certain to be an error. The plain function decides the rest."""
+    """Returns the fallback for an error in tracing, or raises it.
+
+    Only what fusec refuses is certain to be an error, and the plain function decides the rest.
+    """
     shown = at_users_line(error, trace.location)
     if not was_caught and (type(error) is FusecError or trace.is_on_device):
         raise shown from None

@@ -82,7 +82,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _on_vectors(is_left: bool, is_right: bool) -> Formula:
-    """A matrix product in which those sides are stacks of vectors."""
+    """Returns the formula for a matrix product in which those sides are stacks of vectors."""
 
     def formula(a: Tensor, b: Tensor) -> Tensor:
         rows = a.reshape((*a.shape[:-1], 1, *a.shape[-1:])) if is_left else a
@@ -154,7 +154,7 @@ def _loop_types(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any
 
 
 def _compare_integers(name: str, inputs: Sequence[Any]) -> Tensor:
-    """Exactly, where no one type holds both operands."""
+    """Compares integers exactly, where no one type holds both operands."""
     a, b = (as_tensor(x) for x in inputs)
     a, b = aligned(*(x if x.dtype is U64 else x.cast(I64) for x in (a, b)))
     if a.dtype is b.dtype:
@@ -166,7 +166,7 @@ def _compare_integers(name: str, inputs: Sequence[Any]) -> Tensor:
 
 
 def _power(base: Tensor, exponent: Tensor, written: Any, is_scalar: bool) -> Tensor:
-    """An exponent that is a Python number is often one of a few, for which there are short cuts."""
+    """Returns the power. The commonest Python exponents are specialised to cheaper ops."""
     is_number = weak_type(written) is not None
     if is_number and any(written == special for special in (2, 0.5, -1, 3, 4)):
         exponent = base.like(written.fixed() if type(written) is Number else written)

@@ -20,26 +20,26 @@ from fusec.frontends.numpy.trace import Trace
 
 class Step:
     def refusal(self) -> str | None:
-        """Why a view that takes this step cannot be written to, if it cannot."""
+        """Returns why a view that takes this step cannot be written to, or None if it can."""
         return None
 
     def after(self, earlier: Step) -> list[Step] | None:
-        """Steps that do what `earlier` and then this one do, if there is a simpler form."""
+        """Returns simpler steps that do what `earlier` and then this one do, or None."""
         return None
 
     def keeps(self, shape: Indices) -> bool:
-        """Whether the step leaves an array of this shape as it is."""
+        """Returns whether the step leaves an array of this shape as it is."""
         return False
 
     def read(self, whole: Tensor) -> Tensor:
         raise NotImplementedError
 
     def write(self, whole: Tensor, part: Tensor) -> Tensor:
-        """The whole, after the view has been given the value `part`."""
+        """Returns the whole array, after the view has been given the value `part`."""
         raise NotImplementedError
 
     def replay(self, trace: Trace, whole: Source) -> Source:
-        """The same view, taken by NumPy of a real array."""
+        """Returns the expression that has NumPy take the same view of a real array."""
         raise NotImplementedError
 
 
@@ -96,7 +96,7 @@ class Sliced(Step):
     step: tuple[int, ...]
 
     def after(self, earlier: Step) -> list[Step] | None:
-        """Slices merge, and move ahead of a transpose so that they meet."""
+        """Merges two slices, or moves this one ahead of a transpose so that slices meet."""
         if isinstance(earlier, Transposed):
             axes = np.argsort(earlier.permutation).tolist()
             moved = Sliced(
@@ -133,9 +133,9 @@ class Picked(Step):
 
     axes: tuple[int, ...]
     identities: tuple[object, ...]
-    """These are equal for the same positions, so that `x[k] += y` writes once."""
+    """Keys that are equal for the same positions, so that `x[k] += y` writes once."""
     positions: tuple[Any, ...] = field(compare=False)
-    """Each is a `Position`, or a traced scalar for a slice of length 1."""
+    """The position on each axis: a `Position`, or a traced scalar for a slice of length 1."""
 
     def _order(self, whole: Tensor) -> list[int]:
         return [*self.axes, *(axis for axis in range(whole.rank) if axis not in self.axes)]

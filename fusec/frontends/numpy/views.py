@@ -27,11 +27,14 @@ from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import Derived, Reshaped, Stretched, Transposed
 
 _CONTIGUITY = "{}.flags.num & 3 == {}"
-"""The two lowest flags say whether an array is row-major, and whether it is column-major."""
+"""The guard on contiguity.
+
+The two lowest flags say whether an array is row-major, and whether it is column-major.
+"""
 
 
 def _hollow(x: TracedArray) -> Array:
-    """An array that has the layout but no memory.
+    """Returns an array that has x's layout but no memory.
 
     It is kept in no variable, where a debugger that shows locals would read its elements.
     """
@@ -45,7 +48,7 @@ def derived(x: TracedArray, step: Derived) -> TracedArray:
 
 
 def _steps_after_reshape(x: TracedArray, shape: Sequence[Index]) -> Sequence[int] | None:
-    """None means a copy."""
+    """Returns the strides of a reshaped view, or None if the reshape has to copy."""
     try:
         return _hollow(x).reshape([*map(current_trace().shapes.example, shape)], copy=False).strides
     except ValueError:
@@ -53,7 +56,7 @@ def _steps_after_reshape(x: TracedArray, shape: Sequence[Index]) -> Sequence[int
 
 
 def _guard_contiguity(x: TracedArray) -> None:
-    """Ties the trace to whether the inputs that x's layout comes from are contiguous, and how."""
+    """Guards on the contiguity flags of the inputs that x's layout comes from."""
     trace = current_trace()
     if x.storage.source is not None:
         inputs = [x.storage]
@@ -109,7 +112,7 @@ def contiguous(x: TracedArray) -> TracedArray:
 
 
 def in_order(value: Tensor, order: str | None, like: Sequence[Any], scalar: bool = True) -> Any:
-    """A new array in NumPy's order "C" or "F", or in order "A" or "K" of the arrays in `like`."""
+    """Returns a new array in order "C" or "F", or in order "A" or "K" of those in `like`."""
     models = [x for x in like if type(x) is TracedArray]
     if order not in (None, "K", "A", "C", "F"):
         raise FusecValueError(f"the order must be 'C', 'F', 'A' or 'K', not {order!r}")

@@ -1,1 +1,1 @@
-"""The back end of `torch.compile`."""
+"""The PyTorch front end, which converts AOTAutograd's graphs for `torch.compile`."""

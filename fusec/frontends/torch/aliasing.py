@@ -12,19 +12,22 @@ from fusec.frontends.torch.values import is_tensor, tensors_of
 
 
 def returned_by(graph: Graph, count: int | None) -> list[Node]:
-    """The caller gets that many of the first outputs, or else all. Autograd gets the rest."""
+    """Returns the outputs that the caller gets: the first `count`, or else all.
+
+    Autograd gets the rest.
+    """
     outputs: Sequence[object] = tree_leaves(graph.output_node().args)[:count]
     return [*dict.fromkeys(x for x in outputs if isinstance(x, Node))]
 
 
 def bases(node: Node) -> Iterator[Node]:
-    """What it is a view of, down to the owner of the memory."""
+    """Yields the nodes that this is a view of, down to the owner of the memory."""
     while is_view(node):
         yield (node := node.all_input_nodes[0])
 
 
 def _changed_inputs(joint: Graph) -> list[Node]:
-    """Those that the graph writes, and those whose new value it returns for torch to write."""
+    """Returns the inputs that the graph writes, or whose new value it returns to be written."""
     outputs = joint.output_node().meta["desc"]
     later = [x.mutated_input for x in outputs if isinstance(x, InputMutationAOTOutput)]
     written = [change.all_input_nodes[0] for change in filter(is_mutation, joint.nodes)]
@@ -32,7 +35,7 @@ def _changed_inputs(joint: Graph) -> list[Node]:
 
 
 def forbid_stale_recomputation(joint: Graph) -> None:
-    """The partitioner would let the backward pass work a value out again from a changed input.
+    """Keeps the partitioner from recomputing a value in the backward pass from a changed input.
 
     A checkpointed op keeps its policy, since in eager too it reads the changed input.
     """
@@ -43,8 +46,9 @@ def forbid_stale_recomputation(joint: Graph) -> None:
 
 
 def detach_returned_views(graph: Graph, returned: Sequence[Node]) -> None:
-    """Autograd forbids changing a view in place, and decompositions and layouts make some.
+    """Detaches returned views.
 
+    Autograd forbids changing a view in place, and decompositions and layouts make some.
     `_unsafe_view` would hide such a change from the check on what was saved. `detach` does not.
     """
     for node in graph.find_nodes(op="call_function", target=aten._unsafe_view.default):
@@ -56,8 +60,11 @@ def detach_returned_views(graph: Graph, returned: Sequence[Node]) -> None:
 
 
 def drop_needless_precautions() -> None:
-    """AOTAutograd would add an `_unsafe_view` of its own as it returns a view. It would also
-    refuse a later `retain_graph`, in case a saved tensor had been overwritten, and none is."""
+    """Turns off two of AOTAutograd's safeguards that fusec does not need.
+
+    AOTAutograd would add an `_unsafe_view` of its own as it returns a view. It would also
+    refuse a later `retain_graph`, in case a saved tensor had been overwritten, and none is.
+    """
     context = TracingContext.try_get()
     if context is not None and (facts := context.fw_metadata) is not None:
         facts.num_unsafe_view_outputs = 0

@@ -37,7 +37,7 @@ _RETURNED = "fusec_returned_count"
 
 
 def _drop_unread_operands(graph: Graph) -> None:
-    """What the backward pass does not mention is not saved for it."""
+    """Drops operands and aliases that the backward pass does not read, so none is saved."""
     for node in graph.find_nodes(
         op="call_function", target=aten.native_batch_norm_backward.default
     ):
@@ -132,7 +132,10 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """The entry point. Each `mode` is a choice among Inductor's settings, and changes nothing."""
+    """Compiles a graph from Dynamo; this is the entry point.
+
+    Each `mode` is a choice among Inductor's settings, and changes nothing.
+    """
     chosen, name = read_options(options or {}), f"graph{next(_graph_numbers)}"
     is_traced, metadata = False, None
     bound_integers(inputs)

@@ -109,7 +109,7 @@ def signature(node: Node, name: Callable[[Node], object]) -> str:
 
 
 def _conformed(x: Tensor, spec: Spec) -> Tensor:
-    """torch may spell a symbolic size in another way than fusec does."""
+    """Returns x with the type that torch expects, whose symbolic sizes may be spelt otherwise."""
     if x.shape != spec.shape:
         pairs = zip(x.shape, spec.shape, strict=False)
         is_alike = all(a == b or isinstance(a, Expr) or isinstance(b, Expr) for a, b in pairs)
@@ -124,7 +124,7 @@ class Scope:
 
     builder: GraphBuilder
     values: dict[Node, Any]
-    """A node has a `Tensor`, or a list if it has several results."""
+    """The value of each node: a `Tensor`, or a list if it has several results."""
     carried: Mapping[str, Index]
     """The size that is bound here for each integer that the enclosing loops carry."""
 

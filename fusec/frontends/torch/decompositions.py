@@ -32,7 +32,7 @@ _ON_NUMBERS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 
 
 def _for_each(name: str, *arguments: Any, **options: Any) -> Any:
-    """An op on lists is that op on each of their tensors."""
+    """Decomposes a `_foreach` op into the same op on each tensor of its lists."""
     count = max(len(each) for each in arguments if isinstance(each, list | tuple))
     rows = [[x[i] if isinstance(x, list | tuple) else x for x in arguments] for i in range(count)]
     if name in ("addcdiv", "addcmul"):
@@ -47,7 +47,7 @@ def _norm_of_each(tensors: Any, ord: Any = 2, dtype: Any = None) -> Any:
 
 
 def _convolution_backward(dy: torch.Tensor, *arguments: Any) -> Any:
-    """One op for each gradient, since the faster place for each may differ."""
+    """Decomposes the op into one for each gradient, since the faster place for each may differ."""
     *shared, wanted = arguments
     if not dy.is_cpu or (sum(wanted) == 1 and not wanted[2]):
         return NotImplemented
@@ -60,7 +60,7 @@ def _convolution_backward(dy: torch.Tensor, *arguments: Any) -> Any:
 
 
 def _must_stay_whole(op: Any, arguments: Any, options: Any) -> bool:
-    """Whether only torch's kernel for the op gives eager's result or error."""
+    """Returns whether only torch's kernel for the op gives eager's result or error."""
     if op is aten.masked_fill.Tensor:  # The kernel checks its value as it would a Python number.
         return bool(arguments[0].dtype != arguments[2].dtype)
     if op in kinks.TAIL_DIFFERS and arguments[0].is_cpu and kinks.has_notable_tail(arguments[0]):
@@ -73,7 +73,7 @@ def _must_stay_whole(op: Any, arguments: Any, options: Any) -> bool:
 
 
 def _if_fusible(op: Any, decomposition: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """An op that will run in torch in any case is faster whole."""
+    """Applies a decomposition, unless the op will run in torch, where it is faster whole."""
     is_foreign = any(
         isinstance(x, torch.Tensor) and (x.is_complex() or x.layout is not torch.strided)
         for x in arguments

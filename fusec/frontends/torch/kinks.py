@@ -22,7 +22,10 @@ SMALLEST_WITH_TAIL = 1 << 12
 
 
 def has_notable_tail(x: Tensor) -> bool:
-    """Such a small tensor is left to torch's kernel, which costs next to nothing."""
+    """Returns whether a tensor is small and has a scalar tail.
+
+    It is then left to torch's kernel, which costs next to nothing.
+    """
     count = example(x.numel())
     return count < SMALLEST_WITH_TAIL and count % LONGEST_STEP != 0
 
@@ -73,7 +76,7 @@ DECOMPOSITIONS = {op: pw_cast_for_opmath(each) for op, each in _ALL.items()}
 
 @contextmanager
 def eagers_derivatives() -> Iterator[None]:
-    """Tracing would differentiate the shrinks' decompositions, which gives other gradients."""
+    """Makes tracing use eager's derivatives for the shrinks, and not their decompositions'."""
     with ExitStack() as stack:
         for op in aten.hardshrink.default, aten.softshrink.default:
             stack.callback(forget_dispatch, op)

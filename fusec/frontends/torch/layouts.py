@@ -23,7 +23,7 @@ from fusec.frontends.torch.values import (
 
 _CHANNELS_LAST = channels_last(4)
 _IMAGES = {aten.convolution.default: 1, aten.convolution_backward.default: 2}
-"""How many of their first operands are images."""
+"""The number of leading operands of each op that are images."""
 _INDIFFERENT = {
     *(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training),
     *(aten.native_batch_norm_backward, aten.convolution, aten.convolution_backward),
@@ -43,7 +43,7 @@ def _takes_any_strides(node: Node) -> bool:
 
 
 def _is_plain(node: Node) -> bool:
-    """Whether a copy can restore its results' strides."""
+    """Returns whether a copy can restore its results' strides."""
     try:
         return all(strides_of(each) is not None for each in tensors_of(node))
     except Unsupported:

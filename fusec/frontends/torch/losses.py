@@ -10,12 +10,12 @@ from fusec.frontends.torch.values import value_of
 
 
 def cross_entropy(logits: torch.Tensor, *rest: Any) -> Any:
-    """`nll_loss_forward` on logits."""
+    """Returns `nll_loss_forward` of the log-softmax of the logits."""
     return aten.nll_loss_forward(logits.log_softmax(1), *rest)
 
 
 def cross_entropy_backward(dloss: torch.Tensor, logits: torch.Tensor, *rest: Any) -> Any:
-    """`nll_loss_backward` on logits."""
+    """Returns the gradient of `cross_entropy` with respect to the logits."""
     y = logits.log_softmax(1)
     return aten._log_softmax_backward_data(aten.nll_loss_backward(dloss, y, *rest), y, 1, y.dtype)
 

@@ -30,7 +30,7 @@ def name_of(node: Node) -> str:
 
 
 def arguments_of(node: Node) -> list[Any]:
-    """In the schema's order, with its defaults."""
+    """Returns a node's arguments in the schema's order, with its defaults."""
     if (schema := schema_of(node)) is None:
         return list(node.args)
     rest = schema.arguments[len(node.args) :]
@@ -38,13 +38,13 @@ def arguments_of(node: Node) -> list[Any]:
 
 
 def source_line(node: Node) -> tuple[str, int] | None:
-    """The innermost line of the user's code."""
+    """Returns the innermost line of the user's code."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     return (frames[-1][0], int(frames[-1][1])) if frames else None
 
 
 def is_item(node: Node) -> bool:
-    """Whether it picks one of an op's results."""
+    """Returns whether the node picks one of an op's results."""
     return node.target is operator.getitem
 
 
@@ -76,7 +76,7 @@ def is_subgraph(node: Node) -> bool:
 
 
 def readers(node: Node) -> Iterator[Node]:
-    """The nodes that use its memory, through any views."""
+    """Yields the nodes that use a node's memory, through any views."""
     for user in node.users:
         yield from readers(user) if is_view(user) else [user]
 
@@ -86,7 +86,7 @@ def map_nodes(arguments: Any, change: Callable[[Node], Any]) -> Any:
 
 
 def work_out(node: Node) -> None:
-    """Sets its value from those of its operands."""
+    """Sets a node's fake value from those of its operands."""
     operands = [x for each in node.all_input_nodes for x in tensors_of(each)]
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
     with detect_fake_mode(operands), enable_python_dispatcher():  # type: ignore[union-attr]
@@ -95,7 +95,10 @@ def work_out(node: Node) -> None:
 
 
 def add_before(node: Node, target: Any, x: Node, *args: Any, **kwargs: Any) -> Node:
-    """A new op on x, from the same source and pass as the node. For the output, they are x's."""
+    """Inserts an op on x before the node, with the node's source and pass.
+
+    Before the output, it takes x's.
+    """
     is_output = node.op == "output"
     with node.graph.inserting_before(x.next if is_output else node):
         added = node.graph.call_function(target, (x, *args), kwargs)

@@ -1,4 +1,4 @@
-"""Makes a graph function of some nodes."""
+"""Parts: the partitions of an FX graph that fusec compiles, each as one function."""
 
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
@@ -28,7 +28,10 @@ class Result(NamedTuple):
 
 
 class Part:
-    """Its arguments are the `inputs`, and then a tensor as long as each of the `symbols`."""
+    """A set of nodes that is compiled as one function.
+
+    Its arguments are the `inputs`, and then a tensor as long as each of the `symbols`.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Part:
         self._numbers[node] = len(self._numbers)
 
     def key(self) -> tuple[object, ...]:
-        """Equal for parts with the same function."""
+        """Returns a key that is equal for parts with the same function."""
         number = self._numbers.__getitem__
         return (
             self.device.type,

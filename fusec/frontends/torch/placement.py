@@ -1,4 +1,4 @@
-"""Whether a matrix product, a convolution or attention is faster in fusec or in torch.
+"""Decides whether a matrix product, a convolution or attention is faster in fusec or in torch.
 
 The rule is calibrated with benchmarks/torch_products.py. A tie goes to fusec, which can fuse.
 """
@@ -35,7 +35,7 @@ def _factors(node: Node) -> list[Node]:
 
 
 def multiplications(node: Node) -> int:
-    """In a layer's matrix product or convolution, and else 0."""
+    """Returns the multiplications in a layer's matrix product or convolution, and else 0."""
     if node.target in MATMULS:
         a, b = map(shape_of, _factors(node))
         return math.prod(a) * b[-1]
@@ -47,7 +47,7 @@ def multiplications(node: Node) -> int:
 
 
 def _has_own_instructions(dtype: torch.dtype) -> bool:
-    """fusec multiplies 16-bit floats as f32."""
+    """Returns whether the CPU has instructions for a 16-bit type. fusec multiplies it as f32."""
     if dtype is torch.bfloat16:
         return has_bfloat16_instructions()
     return dtype is torch.float16 and has_float16_instructions()

@@ -27,7 +27,7 @@ Gradients = Sequence[torch.Tensor | None]
 
 @torch.library.custom_op("fusec::tie", mutates_args=())
 def _tie(x: torch.Tensor, gradients: list[torch.Tensor]) -> torch.Tensor:
-    """A copy of x, which is absent only if all those gradients are."""
+    """Returns a copy of x, which is absent only if all those gradients are."""
     return x.clone()
 
 
@@ -35,7 +35,10 @@ _tie.register_fake(lambda x, gradients: x.clone())
 
 
 def is_tangent(node: Node) -> bool:
-    """Whether it is the gradient of a result. AOTAutograd names its effect tokens alike."""
+    """Returns whether the node is the gradient of a result.
+
+    AOTAutograd names its effect tokens alike.
+    """
     is_named = node.name.startswith("tangents") and "token" not in node.name
     return node.op == "placeholder" and is_named and is_tensor(node)
 
@@ -61,7 +64,10 @@ def _tie_gradients(roots: Sequence[Any]) -> None:
         return tuple(_tie(x, given) if given and is_loose(x) else x for x in outgoing)
 
     def tie_incoming(incoming: Gradients) -> Gradients:
-        """Eager runs a custom function if any result gets a gradient, with zeros for the rest."""
+        """Ties a custom function's gradients together.
+
+        Eager runs it if any result gets a gradient, with zeros for the rest.
+        """
         given = [x for x in incoming if isinstance(x, FunctionalTensor)]
         if len(given) < 2:
             return incoming
@@ -79,7 +85,10 @@ def _tie_gradients(roots: Sequence[Any]) -> None:
 
 @contextmanager
 def tied_gradients() -> Iterator[None]:
-    """Only this function of AOTAutograd's is shown the autograd graph before it is traced."""
+    """Ties each gradient to those that reach its autograd node, while AOTAutograd traces.
+
+    It patches the only function that is shown the autograd graph before it is traced.
+    """
     name = "setup_stacktrace_preservation_hooks"
     original = getattr(graph_capture_wrappers, name)
 
@@ -119,13 +128,16 @@ def _zeros(graph: Graph, like: Node) -> Node:
 
 
 def pruned(source: Graph, missing: Set[Node]) -> tuple[Graph, list[int]]:
-    """The graph without those tangents, and the positions of the arguments that it still takes."""
+    """Returns the graph without those tangents, and the positions of the arguments it keeps."""
     graph, absent = Graph(), set(missing)
     gradients = set(filter(is_tangent, source.nodes))
     copies: dict[Node, Node] = {}
 
     def copy_of(x: Node) -> Node:
-        """An op that also reads a gradient that is there, such as `cat`, gets zeros as in eager."""
+        """Returns the copy of a node, or zeros for an absent gradient.
+
+        As in eager, those go to an op such as `cat` that also reads a gradient that is there.
+        """
         if x not in copies:
             copies[x] = _zeros(graph, x)
         return copies[x]
@@ -161,7 +173,7 @@ def pruned(source: Graph, missing: Set[Node]) -> tuple[Graph, list[int]]:
 
 
 def _only_term(node: Node, absent: Set[Node]) -> Node | None:
-    """What a sum comes to if its other term is absent."""
+    """Returns the term that a sum comes to if its other term is absent, or else None."""
     a, b, scale = arguments_of(node)
     term = a if b in absent else b if a in absent and scale == 1 else None
     return term if isinstance(term, Node) and _can_replace(term, node) else None

@@ -24,7 +24,7 @@ _WHOLE_VIEWS = {
     *(aten.alias, aten.detach, aten.view, aten._unsafe_view, aten.expand),
     *(aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze),
 }
-"""Those that show every element of their operand."""
+"""The views that show every element of their operand."""
 
 
 def _is_backward(node: Node) -> bool:
@@ -32,7 +32,10 @@ def _is_backward(node: Node) -> bool:
 
 
 def saved_by_eager(joint: Graph) -> set[str]:
-    """The forward values that autograd's formulas read, and the inputs of checkpointed ops."""
+    """Returns the names of the values that eager saves.
+
+    Those are the forward values that autograd's formulas read, and the inputs of checkpointed ops.
+    """
     saved: set[Node] = set()
     for node in reversed(joint.nodes):
         is_whole = getattr(node.target, "overloadpacket", None) in _WHOLE_VIEWS
@@ -43,13 +46,13 @@ def saved_by_eager(joint: Graph) -> set[str]:
 
 
 def copy_of_span(x: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, for a tensor with gaps or overlaps."""
+    """Returns a copy with the same strides, for a tensor with gaps or overlaps."""
     span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
     return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())
 
 
 def copy_of_storage(x: torch.Tensor) -> torch.Tensor:
-    """A copy for `as_strided`, which may read any of the storage."""
+    """Returns a copy for `as_strided`, which may read any of the storage."""
     whole = x.as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
     return whole.clone().as_strided(x.shape, x.stride(), x.storage_offset())
 
@@ -70,14 +73,17 @@ def _copier(argument: Node) -> object:
 
 
 def _reads_beyond(node: Node, allowed: Set[str]) -> bool:
-    """Whether it has a reader that does not go through an allowed view."""
+    """Returns whether the node has a reader that does not go through an allowed view."""
     return node.name not in allowed and any(
         not is_view(user) or _reads_beyond(user, allowed) for user in node.users
     )
 
 
 def save_items_of_tuples(forward: GraphModule, backward: GraphModule, count: int) -> None:
-    """Under a memory budget the partitioner may save an op's tuple, which autograd refuses."""
+    """Saves the items of a tuple in place of it.
+
+    Under a memory budget the partitioner may save an op's tuple, which autograd refuses.
+    """
     output = forward.graph.output_node()
     outputs: list[Node] = list(output.args[0])  # type: ignore[arg-type]
     for argument in backward.graph.find_nodes(op="placeholder"):
@@ -98,7 +104,10 @@ def save_items_of_tuples(forward: GraphModule, backward: GraphModule, count: int
 
 
 def save_copies(forward: GraphModule, backward: GraphModule, count: int, allowed: Set[str]) -> None:
-    """The caller gets that many of the forward graph's outputs, and the rest are saved."""
+    """Saves copies of the inputs and results that eager does not save.
+
+    The caller gets the first `count` outputs of the forward graph, and the rest are saved.
+    """
     output = forward.graph.output_node()
     outputs: list[Node] = list(output.args[0])  # type: ignore[arg-type]
     callers = {x for each in returned_by(forward.graph, count) for x in (each, *bases(each))}

@@ -14,7 +14,7 @@ from fusec._private.torch import schema_of_op, tree_leaves
 from fusec.frontends.torch.nodes import aten
 
 _WRAPPING = {aten.mul.Scalar, aten.div.Scalar}
-"""These take their number as a tensor. Gradients of means use them with any count."""
+"""The ops that take their number as a tensor. Gradients of means use them with any count."""
 
 
 def _may_overflow(number: Any, dtype: torch.dtype) -> bool:
@@ -33,7 +33,10 @@ def _may_overflow(number: Any, dtype: torch.dtype) -> bool:
 def has_unfit_number(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any = ()
 ) -> bool:
-    """A symbolic number counts if any later call could make it overflow."""
+    """Returns whether a number may overflow the tensors' type.
+
+    A symbolic one counts if any later call could make it overflow.
+    """
     if (schema := schema_of_op(op)) is None or op in _WRAPPING:
         return False
     slots = schema.arguments

@@ -25,12 +25,12 @@ from fusec.frontends.torch.updates import is_update
 from fusec.frontends.torch.values import SYMBOLIC, is_tensor, tensors_of, value_of
 
 LARGE_PRODUCT = 1 << 23
-"""Multiplications that take about ten times as long as calling a part does."""
+"""The number of multiplications that take about ten times as long as calling a part does."""
 Step = Node | list[Node]
 
 
 def hoist_assignments(graph: Graph) -> None:
-    """Moves each from the graph's end to where its value is made and the old one has been read."""
+    """Moves each assignment up to where its value is made and the old one has been read."""
     position = {node: number for number, node in enumerate(graph.nodes)}
     assignments = graph.find_nodes(op="call_function", target=ASSIGN)
     for node in assignments:
@@ -42,7 +42,7 @@ def hoist_assignments(graph: Graph) -> None:
 
 
 def owner(node: Node) -> Node:
-    """The op that makes this value."""
+    """Returns the op that makes this value."""
     return owner(node.all_input_nodes[0]) if is_item(node) else node
 
 
@@ -70,7 +70,7 @@ class Schedule:
         return node not in self.refused and (is_view(node) or not has_operands)
 
     def memory_of(self, node: Node) -> list[Node]:
-        """The values in memory that it is, or is a view of."""
+        """Returns the values in memory that a node is, or is a view of."""
         return self.reads[node] if node in self.free else [node]
 
     def _beneath_free(self, node: Node) -> list[Node]:
@@ -106,7 +106,7 @@ class Schedule:
         yield run
 
     def _ordered(self, run: list[Node]) -> Iterator[Step]:
-        """Parts have the even levels, and torch's ops the odd ones."""
+        """Yields the steps in order. Parts have the even levels, and torch's ops the odd ones."""
         inside = set(run)
         waits = {node: [x for x in self._waits_for(node) if x in inside] for node in run}
         level: dict[Node, int] = {}
@@ -129,7 +129,7 @@ class Schedule:
     def _postpone(
         self, run: list[Node], waits: dict[Node, list[Node]], level: dict[Node, int]
     ) -> None:
-        """An op joins its first reader, unless it reads something that has to be made earlier.
+        """Moves each op to its first reader's part, unless it reads something made earlier.
 
         An update always joins it, since storing its result would copy all that it leaves alone.
         """
@@ -152,7 +152,7 @@ class Schedule:
 
 
 def _has_effect(node: Node) -> bool:
-    """Such ops keep their order: random ones, collectives, and any that torch does not know."""
+    """Returns whether an op keeps its order, as random, collective and unknown ops do."""
     is_known = schema_of(node) is not None and node.target.namespace == "aten"  # type: ignore[union-attr]
     return not is_known or not node.users or node.is_impure()
 

@@ -16,7 +16,7 @@ from fusec.frontends.torch.values import value_of
 
 
 def random_ops(graph: Graph) -> list[Node]:
-    """Attention is tagged as one, though its CPU kernel has no dropout."""
+    """Returns the random ops. Attention is tagged as one, but its CPU kernel has no dropout."""
     tagged = (
         x for x in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ())
     )
@@ -26,7 +26,7 @@ def random_ops(graph: Graph) -> list[Node]:
 def replay_recomputed_draws(
     joint: GraphModule, forward: GraphModule, backward: GraphModule
 ) -> None:
-    """A random op that both passes run gets the same state of the generator in both.
+    """Gives a random op that both passes run the same state of the generator in both.
 
     The partitioner sees to that for checkpointed ops, but not for those that a memory budget
     makes it recompute. It also leaves the forward pass's draws in the backward pass, unread.
@@ -49,17 +49,20 @@ def replay_recomputed_draws(
 
 
 def seeded_dropout(x: torch.Tensor, seed: torch.Tensor, rate: float) -> Any:
-    """Where fusec cannot take the op, torch draws the mask and the seed goes unused."""
+    """Applies dropout with a seed for fusec.
+
+    Where fusec cannot take the op, torch draws the mask and the seed goes unused.
+    """
     return aten.native_dropout(x, rate, True)
 
 
 def draw_seeds(count: int, device: torch.device) -> Any:
-    """Each is a tensor of its own, so that equal layers make equal parts."""
+    """Returns random seeds. Each is a tensor of its own, so that equal layers make equal parts."""
     return torch.randint((1 << 63) - 1, (count,), device=device).unbind()
 
 
 def seed_dropouts(graph: Graph) -> None:
-    """One draw for each device serves all the dropouts of a call."""
+    """Gives each dropout a seed. One draw for each device serves all the dropouts of a call."""
     by_device: dict[torch.device, list[Node]] = {}
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
         x, _, training = arguments_of(node)

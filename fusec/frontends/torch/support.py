@@ -122,7 +122,10 @@ def _try(node: Node) -> str | None:
 
 
 def _check_order(node: Node) -> None:
-    """Views are taken where they are needed, so none may be of a tensor that changes shape."""
+    """Refuses a view or an assignment that could be reordered with a mutation.
+
+    Views are taken where they are needed, so none may be of a tensor that changes shape.
+    """
     if node.target is ASSIGN:
         destination = node.all_input_nodes[0]
         require(destination.op == "placeholder", "it writes through a view")

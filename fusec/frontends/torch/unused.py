@@ -25,7 +25,10 @@ Boxed = Callable[[list[Any]], Any]
 
 
 def backward_by_use(module: GraphModule, compile_module: Callable[[GraphModule], Boxed]) -> Boxed:
-    """Each graph is compiled by the first backward pass that needs it."""
+    """Returns a backward function with a graph for each set of missing gradients.
+
+    Each graph is compiled by the first backward pass that needs it.
+    """
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
     tangents = [(position, node) for position, node in inputs if is_tangent(node)]
 
@@ -55,7 +58,7 @@ def _tensor_or_error(saved: Any) -> Any:
 
 
 class _LenientContext:
-    """Gives the error in place of a saved tensor that has been changed, for its reader to raise."""
+    """An autograd context in which a changed saved tensor is an error for its reader to raise."""
 
     def __init__(self, context: Any) -> None:
         self._context = context
@@ -69,7 +72,10 @@ class _LenientContext:
 
 
 def _ask_for_no_zeros(gradients: object) -> None:
-    """Compiled autograd traces this hook. It takes the whole backward graph, and needs zeros."""
+    """Has autograd pass None for a missing gradient.
+
+    Compiled autograd traces this hook; it takes the whole backward graph, and needs zeros.
+    """
     if not torch.compiler.is_compiling() and (node := running_autograd_node()):
         node.set_materialize_grads(False)
 
@@ -83,7 +89,7 @@ def _unless_grad_is_none(hook: Callable[[torch.Tensor], Any], leaf: torch.Tensor
 
 
 def _spare_hooks(context: Any) -> None:
-    """Autograd would call a parameter's hooks with no gradient, where eager does not reach them."""
+    """Keeps a parameter's hooks from being called with no gradient, as they are not in eager."""
     for leaf in (x.variable for x, _ in context.next_functions if hasattr(x, "variable")):
         for hooks, guard in (
             (gradient_hooks(leaf), _unless_missing),
@@ -95,7 +101,7 @@ def _spare_hooks(context: Any) -> None:
 
 
 def _inner_metadata(function: Any) -> object:
-    """That of the graph on plain tensors, which is what a compiler is shown."""
+    """Returns the metadata of the graph on plain tensors, which is what a compiler is shown."""
     if (outer := vars(function).get("maybe_subclass_metadata")) is not None:
         return outer.fw_metadata
     return vars(function).get("metadata")

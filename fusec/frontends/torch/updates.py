@@ -25,9 +25,9 @@ _SCATTERS = {
 _UPDATES = {*_SCATTERS, aten.slice_scatter, aten.select_scatter}
 _READING_STRIDES = {aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy}
 FEW_POSITIONS = 1024
-"""Visiting this many in order takes about as long as torch takes to start an op."""
+"""The number of positions that fusec visits in about the time that torch takes to start an op."""
 ELEMENTS_PER_POSITION = 16
-"""Copying this many elements, as torch's op does, takes about as long as visiting a position."""
+"""The number of elements that torch's op copies in about the time that fusec visits a position."""
 
 
 def _packet(node: Node) -> object:
@@ -70,7 +70,10 @@ def why_torch_scatters_faster(node: Node) -> str | None:
 
 
 def _layout(node: Node) -> str:
-    """Symbolic sizes are compared as text, which adds no guard."""
+    """Returns the type, shape and strides as text.
+
+    Comparing symbolic sizes as text adds no guard.
+    """
     return f"{value_of(node).dtype}{value_of(node).shape}{value_of(node).stride()}"
 
 

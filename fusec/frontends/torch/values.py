@@ -28,11 +28,11 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Unsupported(Exception):
-    """Why an op is left to torch."""
+    """The refusal to convert an op, with the reason that it is left to torch."""
 
 
 def value_of(node: Node) -> Any:
-    """A fake tensor, a symbolic number, or a sequence of them."""
+    """Returns a node's fake tensor, its symbolic number, or a sequence of them."""
     return node.meta.get("val")
 
 
@@ -47,7 +47,7 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 
 def example(size: int | torch.SymInt) -> int:
-    """The size in the call that is being compiled. Asking adds no guard."""
+    """Returns the size in the call that is being compiled. Asking adds no guard."""
     return size if isinstance(size, int) else int(size.node.hint or 1)
 
 
@@ -136,7 +136,10 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The axes, slowest first. One of length 1 follows the axis before it."""
+    """Returns the axes in memory order, slowest first.
+
+    One of length 1 follows the axis before it.
+    """
     steps: list[float] = []
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
         steps.append(example(stride) if example(size) != 1 else (steps or [float("inf")])[-1])

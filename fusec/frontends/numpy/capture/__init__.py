@@ -1,4 +1,4 @@
-"""Stand-ins for the Python objects that a traced function reaches.
+"""Tracers for the Python objects that a traced function reaches.
 
     real world        | what the function sees
     ------------------+------------------------------------------------------------
@@ -8,7 +8,7 @@
     anything else     | a proxy (`proxies.py`)
 
 The world is closed: no mutable object and no unknown code reaches the function unwrapped. A proxy
-guards each read and holds back each write (`state.py`), and runs Python functions on stand-ins
+guards each read and holds back each write (`state.py`), and runs Python functions on tracers
 (`scopes.py`). Code that is not Python runs only where it has a model (`natives.py`). Any other
 operation is a graph break.
 """

@@ -1,4 +1,4 @@
-"""Guards that things which were two do not turn out to be one, if the function could have told."""
+"""Guards that distinct objects do not become aliases, where the function could tell."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from fusec.frontends.numpy.numbers import Number
 
 
 def _affected(states: Sequence[State]) -> Sequence[State]:
-    """Those that would see a write to another, if the two were one."""
+    """Returns the states that would see a write to another, if the two were aliases."""
     if not (changed := [state for state in states if state.changes()]):
         return []
     written = [state for state in changed if isinstance(state, Entries) and not state.is_whole]

@@ -1,4 +1,4 @@
-"""The table of one trace's stand-ins, and the choice of a stand-in for each kind of value."""
+"""The table of one trace's tracers, and the choice of a tracer for each kind of value."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ from fusec.frontends.numpy.substitution import LibraryModule, substitute
 from fusec.frontends.numpy.trace import Trace
 
 _NAMED_FLOATS = frozenset(map(id, (np.nan, np.inf, math.nan, math.inf)))
-"""Programs test for these by identity, and libraries' modules give them without stand-ins."""
+"""The ids of NaN and infinity, which are never wrapped.
+
+Programs test for them by identity, and libraries' modules give them without tracers.
+"""
 
 
 class Capture(NamedTuple):
@@ -61,19 +64,21 @@ class Capture(NamedTuple):
 
 
 class Captures:
+    """The tracers and the pending writes of one trace, for the Python objects that it reaches."""
+
     def __init__(self, trace: Trace, home: str, shares_numbers: bool, copies_arrays: bool) -> None:
         self.trace = trace
         self.home = home
         """The traced function's top-level package, which is the user's wherever it is installed."""
         self.copies_arrays = copies_arrays
         self.seen: dict[int, Capture] = {}
-        """By the `id` of the real object, so that two ways to one object give one stand-in."""
+        """The captures by the `id` of the real object, so that one object has one tracer."""
         self.states: dict[Hashable, State] = {}
         self.kept: list[State] = []
-        """States of things that Python changes directly, which no proxy keeps alive."""
+        """The states that Python changes directly, which no proxy keeps alive."""
         self.printed: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
         self.shares_numbers = shares_numbers
-        """Whether one number has one tracer, which costs guards, so only `is` asks for it."""
+        """True if each number has one tracer. That costs guards, so only an `is` turns it on."""
         self.compares_identities = shares_numbers
         self.has_handlers = False
         self.cached_calls: Counter[int] = Counter()
@@ -81,7 +86,7 @@ class Captures:
         self._classes: dict[int, Watcher] = {}
 
     def is_users(self, thing: Any) -> bool:
-        """Whether a class or a function is the user's own code."""
+        """Returns whether a class or a function is the user's own code."""
         name = thing.__module__ if type(thing.__module__) is str else "__main__"
         if name.partition(".")[0] == self.home:
             return True
@@ -100,7 +105,7 @@ class Captures:
         return stand_in
 
     def stand_in(self, value: Any, source: Source, name: str) -> Any:
-        """Every call fetches the value from `source`, and checks all that the stand-in shows."""
+        """Returns the tracer for the value at `source`, and guards all that it reveals."""
         if not self.trace.is_reusable:
             source = source_of(value)
         kind = type(value)
@@ -163,7 +168,7 @@ class Captures:
         )
 
     def _code(self, value: Any) -> Any:
-        """The stand-in for something that the trace is tied to by identity, or else ABSENT."""
+        """Returns the tracer for code that is guarded by identity, or ABSENT for other values."""
         kind = type(value)
         if id(value) in OVERRIDES:
             return OVERRIDES[id(value)]
@@ -184,7 +189,7 @@ class Captures:
         return value
 
     def pinned(self, stand_in: Any) -> Any:
-        """The real object, which the trace is then tied to."""
+        """Returns the real object behind a tracer, and guards on its identity."""
         for real, made, source in self.seen.values():
             if made is stand_in:
                 self.trace.guards.require_same(source, real)
@@ -236,14 +241,14 @@ class Captures:
         return any(arrays) or any(state.changes() for state in list(self.states.values()))
 
     def adopt(self, state: State, real: Any) -> None:
-        """Ties the state of something that the function made to its real twin."""
+        """Attaches the state of an object that the function made to its real counterpart."""
         state.attach(real, source_of(real))
         self.states[("slots", id(real)) if type(state) is Slots else id(real)] = state
         if type(state) is not Slots:
             self.kept.append(state)
 
     def refresh(self) -> None:
-        """After a graph break, follows the real world again."""
+        """Reads the real objects again after a graph break, which may have changed them."""
         self._forget_unused()
         for capture in self.seen.values():
             if is_instance_proxy(capture.stand_in):  # Its `__dict__` may have been replaced.
@@ -252,7 +257,7 @@ class Captures:
             state.refresh()
 
     def _forget_unused(self) -> None:
-        """Drops the stand-ins that the function no longer holds, so that memory stays bounded."""
+        """Drops the tracers that the function no longer holds, so that memory stays bounded."""
         lasting = {id(state.real) for state in self.kept}
         weak = [
             (real, weakref.ref(made), source)
@@ -268,7 +273,7 @@ class Captures:
         self.states = dict(states)
 
     def close(self) -> None:
-        """Breaks the cycles among stand-ins, so that the caller's objects are freed at once."""
+        """Breaks the cycles among tracers, so that the caller's objects are freed at once."""
         watchers = [
             watcher_of(x.stand_in) for x in self.seen.values() if is_instance_proxy(x.stand_in)
         ]

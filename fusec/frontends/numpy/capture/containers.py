@@ -1,6 +1,6 @@
 """Models of the methods of dicts, lists, tuples and deques.
 
-A method runs on a real container of stand-ins. The commonest need only one item of it, so that a
+A method runs on a real container of tracers. The commonest need only one item of it, so that a
 trace depends on nothing else that the container holds.
 """
 
@@ -28,7 +28,7 @@ _NEED_THE_REAL_TYPE = ("__reduce__", "__sizeof__")
 
 
 def contents(value: Any) -> Any:
-    """A container's proxy as a real container of stand-ins. Any other value is its own."""
+    """Returns a container's proxy as a real container of tracers, and any other value unchanged."""
     is_container = is_proxy(value) and watcher_of(value).container not in (None, set)
     return watcher_of(value).contents.whole() if is_container else value
 

@@ -33,7 +33,7 @@ _ERRSTATE_WRAPPER = np.errstate()(len).__code__
 
 
 def _is_quiet(wrapper: Any) -> bool:
-    """Whether a function decorated with `np.errstate` asks for no more than warnings."""
+    """Returns whether a function decorated with `np.errstate` asks for no more than warnings."""
     settings = inspect.getclosurevars(wrapper).nonlocals["self"]
     modes = (getattr(settings, name, None) for name in np.errstate.__slots__)
     return all(mode in QUIET_MODES for mode in modes if type(mode) is str)
@@ -41,7 +41,10 @@ def _is_quiet(wrapper: Any) -> bool:
 
 @models("__call__", FunctionType)
 def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A library's function is traced like the user's, unless the trace is of one call only."""
+    """Traces a call of a Python function.
+
+    In a single-use trace, a library's function is a graph break.
+    """
     watcher = watcher_of(proxy)
     world, facts = watcher.world, facts_of(watcher.real.__code__)
     if watcher.real.__code__ is _ERRSTATE_WRAPPER and _is_quiet(watcher.real):
@@ -83,7 +86,7 @@ def _call_method(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @models("__call__", BuiltinFunctionType, MethodWrapperType)
 def _call_builtin(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A bound method such as `table.get` is called on the stand-in for its object."""
+    """Calls a bound method, such as `table.get`, on the tracer for its object."""
     owner = watcher_of(proxy).real.__self__
     is_followed = type(owner) in _HAVE_STAND_IN_METHODS or (
         owner is not None and is_constant(owner)
@@ -115,7 +118,10 @@ def _get_property(proxy: Any, instance: Any, owner: Any = None) -> Any:
 
 @models("__get__", functools.cached_property)
 def _get_cached_property(proxy: Any, instance: Any, owner: Any = None) -> Any:
-    """Before Python 3.12 the real one takes a lock, which would be a graph break."""
+    """Models `cached_property`.
+
+    Before Python 3.12 the real one takes a lock, which would be a graph break.
+    """
     if instance is None:
         return proxy
     cache = attribute_dict(instance)
@@ -125,7 +131,7 @@ def _get_cached_property(proxy: Any, instance: Any, owner: Any = None) -> Any:
 
 
 def _early_source(value: Any) -> Source | None:
-    """Where the guard function finds an argument before any kernel runs, if it can."""
+    """Returns an expression for an argument that needs no kernel's result, or else None."""
     if type(value) is Number:
         return value.source
     if type(value) is tuple:
@@ -137,7 +143,7 @@ def _early_source(value: Any) -> Source | None:
 
 
 def _is_self_contained(function: Any) -> bool:
-    """Whether a function names nothing but its arguments and pure libraries."""
+    """Returns whether a function names nothing but its arguments and pure libraries."""
     if type(function) is not FunctionType or function.__closure__:
         return False
     facts = facts_of(function.__code__)
@@ -152,7 +158,7 @@ def _with_keywords(function: Any, args: Any, names: Any, values: Any) -> Any:
 
 
 def _call_before_kernels(proxy: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """For a lookup that may be repeated: every call makes it, before its kernels."""
+    """Has the guard function make a repeatable lookup on every call, before the kernels run."""
     watcher = watcher_of(proxy)
     world = watcher.world
     given = _early_source((args, tuple(kwargs), tuple(kwargs.values())))
@@ -173,7 +179,10 @@ models("__call__", weakref.ref)(lambda proxy: _call_before_kernels(proxy, (), {}
 
 @models("__call__", CachedFunction)
 def _call_cached(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A miss runs the user's code early, so that must come before any write, and only once."""
+    """Models a call of a `functools.cache`.
+
+    A miss runs the user's code early, so it must come before any write, and only once.
+    """
     watcher = watcher_of(proxy)
     world, cached = watcher.world, watcher.real
     world.cached_calls[id(cached)] += 1

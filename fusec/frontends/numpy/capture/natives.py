@@ -1,4 +1,4 @@
-"""Stand-ins for methods that are not written in Python, and the table of what they do."""
+"""Tracers for methods that are not written in Python, and the table of their models."""
 
 from collections.abc import Callable
 from types import MethodType
@@ -10,7 +10,10 @@ from fusec.frontends.numpy.capture.trust import is_proxy
 F = TypeVar("F", bound=Callable[..., Any])
 
 MODELS: dict[int, Callable[..., Any]] = {}
-"""By the `id` of a method, a function that does the same to a proxy."""
+"""The models, by the `id` of a native method.
+
+A model is a function that does to a proxy what the method does to the real object.
+"""
 
 
 def models(name: str, *owners: Any) -> Callable[[F], F]:
@@ -24,7 +27,10 @@ def models(name: str, *owners: Any) -> Callable[[F], F]:
 
 
 class NativeMethod:
-    """On a proxy, a method with no model is a graph break."""
+    """The tracer for a native method.
+
+    On a proxy, a method with no model is a graph break.
+    """
 
     def __init__(self, real: Any) -> None:
         self.real = real

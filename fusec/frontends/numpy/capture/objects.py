@@ -63,7 +63,7 @@ def _no_attribute(watcher: Watcher, name: str) -> AttributeError:
 
 
 def attribute_dict(proxy: Any) -> Any:
-    """`vars`. For an object that the function made, that is a dict that the function made."""
+    """Returns `vars` of a proxy. An object that the function made has an ordinary dict."""
     watcher = watcher_of(proxy)
     if (own := watcher.attributes) is None:
         raise _no_attribute(watcher, "__dict__")
@@ -150,7 +150,10 @@ def is_mixin(base: type) -> bool:
 
 
 def new_generator(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """With a constant seed, the numbers that the generator gives are constants."""
+    """Returns a random generator.
+
+    With a constant seed its numbers are constants, and with any other it is a graph break.
+    """
     trace = current_trace()
     seeds = [tuple(x) if type(x) is list else x for x in (*args, *kwargs.values())]
     if trace.is_reusable and any(seed is not None for seed in seeds):
@@ -161,7 +164,7 @@ def new_generator(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _can_construct(watcher: Watcher) -> bool:
-    """Whether an instance of the watched class can be made as a proxy."""
+    """Returns whether an instance of the watched class can be made as a proxy."""
     kind, world = watcher.real, watcher.world
     is_known = world.trace.is_reusable or kind in _CONSTRUCTED or world.is_users(kind)
     return is_known and native_base(kind) in _CONSTRUCTED and peek(kind, "__del__") is ABSENT
@@ -225,7 +228,10 @@ for _name in ("__lt__", "__le__", "__gt__", "__ge__"):
 
 
 def pinned(proxy: Any) -> Any:
-    """The real object, which the trace is then tied to. One that the function made is its proxy."""
+    """Returns the real object and guards on its identity.
+
+    An object that the function made has only its proxy, which is returned.
+    """
     watcher = watcher_of(proxy)
     if watcher.real is ABSENT:
         return proxy
@@ -235,7 +241,7 @@ def pinned(proxy: Any) -> Any:
 
 @models("__hash__", object)
 def _hash(proxy: Any) -> int:
-    """An object that the function made keeps its hash when a graph break makes it real."""
+    """Returns a hash that stays the same when a graph break builds the real object."""
     watcher = watcher_of(proxy)
     watcher.world.compares_identities = True
     own = object.__hash__(proxy if watcher.real is ABSENT else watcher.real)
@@ -249,7 +255,7 @@ models("__format__", object)(lambda proxy, spec: format(str(proxy), spec))
 @models("__reduce_ex__", object)
 @models("__reduce__", SimpleNamespace)
 def _reduce(proxy: Any, protocol: int = 4) -> Any:
-    """This is how `copy` makes another. A name tells it to keep the original."""
+    """Returns the recipe from which `copy` makes a copy, or a name to keep the original."""
     watcher = watcher_of(proxy)
     kind, base = watcher.kind, native_base(watcher.kind)
     if kind in (FunctionType, BuiltinFunctionType, MethodType):

@@ -74,7 +74,10 @@ def _hash(value: Any) -> int:
 
 
 def _snapshot(value: Any) -> Any:
-    """The value as it is now. LookupError if that takes more than arrays, numbers and tuples."""
+    """Returns a snapshot of the value.
+
+    Raises LookupError unless it is made of arrays, numbers and tuples.
+    """
     if type(value) is tuple:
         return tuple(map(_snapshot, value))
     if type(value) is TracedArray:
@@ -85,7 +88,7 @@ def _snapshot(value: Any) -> Any:
 
 
 def _print(*values: Any, **options: Any) -> None:
-    """The guard function prints arrays and numbers itself, once the kernels have run."""
+    """Defers a `print` of arrays and numbers to the guard function, after the kernels."""
     trace = current_trace()
     is_redirected = "stdout" in trace.captures.entries(vars(sys), source_of(vars(sys)), "sys").now
     if trace.is_reusable and not is_redirected and all(map(is_value, options.values())):
@@ -95,7 +98,10 @@ def _print(*values: Any, **options: Any) -> None:
 
 
 def _errstate(**modes: Any) -> Any:
-    """Kernels report no floating-point errors, so NumPy does the rest of a call that wants them."""
+    """Returns an `np.errstate`.
+
+    Kernels report no floating-point errors, so NumPy runs the rest of a call that asks for them.
+    """
     if not all(mode in QUIET_MODES for mode in modes.values()):
         current_trace().call_outside("an np.errstate that raises", tuple)
         current_trace().is_in_numpy = True
@@ -112,7 +118,10 @@ def _catching_warnings(captures: Any) -> Iterator[None]:
 
 
 def _catch_warnings(**options: Any) -> Any:
-    """Whatever could warn within it is a graph break, so in a reusable trace it has no effect."""
+    """Models `catch_warnings`.
+
+    Whatever could warn within it is a graph break, so in a reusable trace it has no effect.
+    """
     is_ignoring = options.get("action", "ignore") == "ignore" and "record" not in options
     if (trace := current_trace()).is_reusable and is_ignoring:
         return _catching_warnings(trace.captures)
@@ -125,7 +134,7 @@ def _filter_warnings(real: Any, action: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def is_foreign(value: Any) -> bool:
-    """Whether the value is an object that NumPy might take for an array, such as a tensor."""
+    """Returns whether NumPy might take the object for an array, as it would a tensor."""
     return is_proxy(value) and watcher_of(value).container is None and not callable(value)
 
 
@@ -150,9 +159,9 @@ OVERRIDES: dict[int, Any] = {
     id(warnings.simplefilter): partial(_filter_warnings, warnings.simplefilter),
     id(np.random.default_rng): partial(new_generator, np.random.default_rng),
 }
-"""By the `id` of the original."""
+"""The replacements for functions, by the `id` of the original."""
 CALLED_OVERRIDES: dict[int, Any] = {
     id(len): _len,
     id(np.errstate): _errstate,
 }
-"""These stand in only where the name is about to be called."""
+"""The replacements that apply only where the name is about to be called."""

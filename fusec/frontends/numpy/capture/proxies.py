@@ -53,7 +53,7 @@ OPERATORS = (
 )
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _CONVERSIONS = ("len", "hash", "index", "int", "float", "complex", "length_hint")
-"""Python insists that these give a real number."""
+"""The special methods whose result Python requires to be a real number."""
 _SPECIAL_METHODS = {
     f"__{name}__"
     for name in (
@@ -81,14 +81,14 @@ _READABLE = (
 
 
 class World(Reader, Protocol):
-    """What proxies need of the table of all stand-ins."""
+    """The part of `Captures` that proxies use."""
 
     kept: list[State]
     compares_identities: bool
     cached_calls: Counter[int]
 
     def state(self, key: Hashable, real: Any, source: Source, make: Callable[[], StateT]) -> StateT:
-        """The one state with this key."""
+        """Returns the state with this key, which `make` creates on first use."""
 
     def entries(self, real: dict[Any, Any], source: Source, name: str) -> Entries: ...
     def namespace(self, kind: type) -> Entries: ...
@@ -101,7 +101,10 @@ class World(Reader, Protocol):
 
 
 class Watcher:
-    """What a proxy knows. `real` is ABSENT for an object that the function has made."""
+    """The bookkeeping behind a proxy: its real object, its source and its pending writes.
+
+    `real` is ABSENT for an object that the function has made.
+    """
 
     def __init__(self, world: World, kind: type, real: Any, source: Source, name: str) -> None:
         self.world = world
@@ -110,7 +113,7 @@ class Watcher:
         self.source = source
         self.name = name
         self.closure: tuple[CellType, ...] | None = None
-        """For a function that has been called, the cells of its copies."""
+        """The closure cells of a function's traced copies, or None until it is called."""
         self.container: Any = next((base for base in CONTAINERS if issubclass(kind, base)), None)
 
     def attribute_source(self, name: str) -> Source:
@@ -141,7 +144,7 @@ class Watcher:
 
     @cached_property
     def contents(self) -> Any:
-        """The entries or items of a container."""
+        """Returns the entries or items of a container."""
         is_made = self.real is ABSENT
         kind = {dict: Entries, OrderedDict: Entries, set: Members}.get(self.container, Items)
         make = partial(kind, self.world, self.name, self.container(), is_made)
@@ -149,7 +152,10 @@ class Watcher:
 
 
 def call_outside(action: str, function: Any, proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Does to the real object what cannot be done to its proxy. `action` is a verb for that."""
+    """Calls a function on a proxy's real object, as a graph break.
+
+    `action` is the verb for the report.
+    """
     cause = f"{action} {watcher_of(proxy).name}"
     return current_trace().call_outside(cause, function, proxy, *args, **kwargs)
 
@@ -160,12 +166,12 @@ def native_getter(kind: type) -> Any:
 
 
 def peek(kind: type, name: str) -> Any:
-    """A class's real attribute, with no guard."""
+    """Returns a class's real attribute, with no guard."""
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
 
 
 def lookup(world: World, kind: type, name: str, after: type | None = None) -> Any:
-    """A stand-in for a class's attribute, before any descriptor is applied."""
+    """Returns the tracer for a class's attribute, before any descriptor is applied."""
     bases = kind.__mro__
     for base in bases[0 if after is None else bases.index(after) + 1 :]:
         label = f"{base.__name__}.{name}"
@@ -185,12 +191,12 @@ def watcher_of(proxy: Any) -> Watcher:
 
 
 def real_class(value: Any) -> Any:
-    """The class that a class's proxy stands for. Any other value is its own."""
+    """Returns the class that a class's proxy stands for, and any other value unchanged."""
     return type.__getattribute__(value, "real") if issubclass(type(value), ClassProxy) else value
 
 
 def class_of(value: Any) -> Any:
-    """`type`, as traced code must see it."""
+    """Returns `type(value)` as traced code must see it."""
     kind = watcher_of(value).kind if is_proxy(value) else value.__class__
     return current_trace().captures.stand_in(kind, source_of(kind), kind.__name__)
 
@@ -226,7 +232,7 @@ def bind(member: Any, instance: Any, owner: Any, source: Source | None = None) -
 
 
 def method_of(proxy: Any, name: str) -> Any:
-    """A bound special method, which Python looks for in the class alone."""
+    """Returns a bound special method, which Python looks for in the class alone."""
     watcher = watcher_of(proxy)
     member = lookup(watcher.world, watcher.kind, name)
     if is_proxy(member) and watcher_of(member).kind is FunctionType:
@@ -251,7 +257,7 @@ def _get_attribute(proxy: Any, name: str) -> Any:
         cause = f"NumPy makes an array of {watcher.name}, which is a {watcher.kind.__name__}"
         raise watcher.world.trace.give_up(cause)
     if name == "__array_ufunc__" and peek(watcher.kind, name) is ABSENT:
-        # NumPy's operators defer to an object with a priority, but a stand-in's only to this.
+        # NumPy's operators defer to an object with a priority, but a tracer's only to this.
         if peek(watcher.kind, "__array_priority__") is not ABSENT:
             return None
         raise AttributeError(name)
@@ -293,7 +299,7 @@ class Proxy:
 
 @Sequence.register
 class _SequenceProxy(Proxy):
-    """A `match` statement goes by the flag that registering sets."""
+    """The proxy for a sequence. A `match` statement goes by the flag that registering sets."""
 
     __slots__ = ()
 
@@ -343,7 +349,7 @@ def _is_check_pure(cls: ClassProxy, name: str) -> bool:
 
 
 def _special_methods(bases: Sequence[type]) -> frozenset[tuple[str, bool]]:
-    """Each name, and whether it is set to None."""
+    """Returns the name of each special method of the classes, and whether it is set to None."""
     found = {
         name: vars(base)[name] is None
         for base in reversed(bases)
@@ -369,7 +375,10 @@ def _build_class_proxy(
 
 
 def _add_to_sequence(proxy: Any, left: Any) -> Any:
-    """`[] + proxy`, which a real list would refuse. `+=` takes any iterable, so is left to it."""
+    """Returns `left + proxy`, which a real list would refuse.
+
+    `+=` takes any iterable, so it is left to the list.
+    """
     if type(left) is list and is_updating_in_place(get_frame(1)):
         return NotImplemented
     if is_proxy(left):
@@ -379,7 +388,7 @@ def _add_to_sequence(proxy: Any, left: Any) -> Any:
 
 
 def class_proxy(kind: type) -> Any:
-    """It holds no state, so that traces can share it."""
+    """Returns the proxy for a class. It holds no state, so traces share it."""
     metaclasses = type(kind).__mro__
     return _build_class_proxy(
         kind,

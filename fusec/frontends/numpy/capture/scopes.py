@@ -1,4 +1,4 @@
-"""Copies of functions whose globals, closure cells and defaults are stand-ins."""
+"""Copies of functions whose globals, closure cells and defaults are tracers."""
 
 import builtins
 from functools import partial
@@ -18,7 +18,10 @@ from fusec.frontends.numpy.substitution import substitute
 
 
 def _for_reader(real: Any, stand_in: Any, reader: FrameType) -> Any:
-    """A name's use can matter: `float(x)` needs a stand-in, and `dtype=float` the type."""
+    """Returns the tracer that suits how a name is used.
+
+    `float(x)` needs a replacement, and `dtype=float` the type itself.
+    """
     if any(real is kind for kind in CONTAINERS) and is_loading_owner(reader):
         return class_proxy(real)
     if not callable(real) or not is_loading_callee(reader):
@@ -63,7 +66,10 @@ def _globals(world: World, real: dict[str, Any]) -> Globals:
 
 
 def traced_copy(proxy: Any) -> FunctionType:
-    """Of a function. The guards accept a new closure over the same code."""
+    """Returns a copy of a function that runs on tracers.
+
+    The guards accept a new closure over the same code.
+    """
     watcher = watcher_of(proxy)
     world, function, source = watcher.world, watcher.real, watcher.source
     code, real_globals = function.__code__, function.__globals__

@@ -30,7 +30,10 @@ def _compare_members(method: Any, listed: list[Any], other: Any) -> Any:
 
 
 def _update_from_set(name: str, proxy: Any, left: Any) -> Any:
-    """`mine |= proxy` must change `mine`, although Python has given up on doing that."""
+    """Applies a reflected set operator.
+
+    `mine |= proxy` must change `mine`, although Python has already fallen back from doing that.
+    """
     is_in_place = type(left) is set and (frame := traced_frame()) and is_updating_in_place(frame)
     operation = getattr(operator, f"i{name}") if is_in_place else getattr(operator, f"__{name}__")
     return watcher_of(proxy).world.trace.call_outside("combining sets", operation, left, proxy)

@@ -35,7 +35,7 @@ class Change(NamedTuple):
 
 
 def fixed(value: Any) -> Any:
-    """The value with real numbers for its stand-ins, to which the trace is then tied."""
+    """Returns the value with real numbers in place of tracers, and guards on their values."""
     if type(value) is tuple:
         return tuple(map(fixed, value))
     return value.fixed() if type(value) is Number else value
@@ -46,12 +46,15 @@ def _are_identical(left: Iterable[Any], right: Iterable[Any]) -> bool:
 
 
 class State:
-    """Until it is attached to a real thing, it is one that the function has made."""
+    """The traced contents of one mutable object, with the writes that are pending.
+
+    A state with no real object attached belongs to an object that the function has made.
+    """
 
     real: Any = None
     source: Source
     is_whole = True
-    """Whether all of the contents have been read, and not just single items."""
+    """True if all of the contents have been read, and not just single items."""
 
     def __init__(self, reader: Reader, name: str) -> None:
         self.reader = reader
@@ -59,7 +62,7 @@ class State:
 
     @property
     def family(self) -> type:
-        """Equal for two states if they could turn out to be of one real thing."""
+        """Returns a key that is equal for two states whose real objects could be aliases."""
         return type(self)
 
     def attach(self, real: Any, source: Source) -> None:
@@ -69,7 +72,7 @@ class State:
         self.reader.trace.guards.require(expression(template, *operands))
 
     def _members(self, listed: Sequence[Any], source: Source) -> list[Any]:
-        """Stand-ins for the keys of a dict or the members of a set."""
+        """Returns tracers for the keys of a dict or the members of a set."""
         if all(is_constant(x) and type(x) is not tuple for x in listed):
             self._require("{} == {}", source, listed)
             if (kinds := [*map(type, listed)]) != [str] * len(listed):  # 1 equals 1.0.
@@ -88,14 +91,14 @@ class State:
 
 
 class Entries(State):
-    """A dict. `now` holds only the writes, until something needs the whole."""
+    """The state of a dict. `now` holds only the writes, until something needs the whole."""
 
     def __init__(self, reader: Reader, name: str, now: dict[Any, Any], is_whole: bool) -> None:
         super().__init__(reader, name)
         self.now = now
         self.is_whole = is_whole
         self.former: dict[Any, Any] = {}
-        """What was read under each key."""
+        """The tracer that was read under each key."""
         self._keys: list[Any] = []
         self._is_counted = False
         self._snapshot: list[Any] | None = None
@@ -105,7 +108,7 @@ class Entries(State):
         return dict.get(self.real, key, ABSENT)
 
     def _source_of(self, key: Any) -> Source:
-        """A subclass's own methods are not asked, as they might have effects."""
+        """Returns an entry's source. It avoids a subclass's methods, which might have effects."""
         is_plain = type(self.real) is dict
         return self.source.item(key) if is_plain else call(dict.get, self.source, key, ABSENT)
 
@@ -119,7 +122,10 @@ class Entries(State):
         return operator.setitem if type(self.real) is dict else self._base.__setitem__
 
     def get(self, key: Any, source: Source | None = None, name: str = "") -> Any:
-        """`source` is a quicker way to the value, if there is one."""
+        """Returns the tracer under a key, or ABSENT.
+
+        `source` is a quicker expression for the value, if there is one.
+        """
         if key in self.now or self.is_whole:
             return dict.get(self.now, key, ABSENT)
         if key not in self.former:
@@ -132,7 +138,7 @@ class Entries(State):
         return self.former[key]
 
     def length(self) -> Any:
-        """A number that each call works out, so that a dict may grow without a new trace."""
+        """Returns the length as a tracer, so that a dict may grow without a new trace."""
         if self.is_whole or self.now:
             return len(self.whole())
         self._is_counted = True
@@ -236,7 +242,10 @@ class Slots(Entries):
 
 
 class Items(State):
-    """A list, tuple or deque. `now` holds only what was appended, until it is needed whole."""
+    """The state of a list, tuple or deque.
+
+    `now` holds only what was appended, until something needs the whole.
+    """
 
     def __init__(self, reader: Reader, name: str, now: Any, is_whole: bool) -> None:
         super().__init__(reader, name)
@@ -257,7 +266,7 @@ class Items(State):
         return call(getattr(self.base, method), self.source, *operands)
 
     def length(self) -> Any:
-        """A number that each call works out, so that a list may grow without a new trace."""
+        """Returns the length as a tracer, so that a list may grow without a new trace."""
         if self.is_whole or self.base is not list:
             return len(self.whole())
         source = self._native("__len__", "len({})")
@@ -327,7 +336,7 @@ class Items(State):
 
 
 class Members(State):
-    """A set. Its order depends on its history, so no copy of it could stand in for it."""
+    """The state of a set. Its order depends on its history, so no copy could replace it."""
 
     def __init__(self, reader: Reader, name: str, *_: object) -> None:
         super().__init__(reader, name)
@@ -346,7 +355,7 @@ class Members(State):
         self._changes.append(Change(method, (member,)))
 
     def whole(self) -> list[Any]:
-        """The members in order, of a set that the function has not changed."""
+        """Returns the members, in order, of a set that the function has not changed."""
         listed = list(set.__iter__(self.real))
         return self._members(listed, call(list, call(set.__iter__, self.source)))
 
@@ -365,7 +374,7 @@ def contents_of(cell: CellType) -> Any:
 
 
 class Cell(State):
-    """A closed-over variable. Python reads and writes `now` without telling anyone."""
+    """The state of a closure cell. Python reads and writes `now` directly."""
 
     def __init__(self, reader: Reader, name: str, now: CellType) -> None:
         super().__init__(reader, name)

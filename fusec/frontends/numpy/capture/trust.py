@@ -29,7 +29,7 @@ _PURE_PACKAGES = (
     *("heapq", "itertools", "math", "operator", "re", "typing", "numpy", "ml_dtypes"),
     *("fusec.dialects", "fusec.extend", "fusec.api.jit", "fusec.nn"),
 )
-"""Their code reads nothing but its arguments, and changes nothing else."""
+"""The packages whose code reads nothing but its arguments, and changes nothing else."""
 _IMPURE_PACKAGES = (
     *("numpy.ctypeslib", "numpy.lib.format", "numpy.lib.npyio", "numpy.random", "numpy.testing"),
     "numpy.polynomial",
@@ -43,7 +43,7 @@ _IMPURE_NAMES = {
     *("array2string", "array_repr", "array_str", "get_printoptions", "printoptions"),
     *("set_printoptions", "datetime64", "info", "show_config", "show_runtime"),
 }
-"""These read or change something outside their arguments, or their instances hold code or state."""
+"""The names in pure packages that touch outside state, or whose instances hold code or state."""
 _IMPURE_BUILTINS = {"breakpoint", "eval", "exec", "globals", "input", "open", "print"}
 _PURE_ELSEWHERE = {
     id(value): value
@@ -73,17 +73,20 @@ _ROUTINES = (BuiltinFunctionType, type(np.sum))
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 QUIET_MODES = ("ignore", "warn", None)
-"""Those of `np.errstate` that change no result. Kernels report no floating-point errors."""
+"""The modes of `np.errstate` that change no result. Kernels report no floating-point errors."""
 SEEDED = (
     *(np.random.Generator, np.random.RandomState, np.random.SeedSequence),
     *(np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64),
     random.Random,
 )
-"""Given a seed, each makes a generator whose numbers are the same on every call."""
+"""The classes of random generators, which give the same numbers on every call for one seed."""
 
 
 class ProxyType(type):
-    """The metaclass of proxies. Asking one anything, even its class's name, would be a read."""
+    """The metaclass of proxies.
+
+    It identifies a proxy without an attribute read, which would be guarded.
+    """
 
 
 def is_proxy(value: object) -> bool:
@@ -105,19 +108,19 @@ def _is_pure_module(name: object) -> bool:
 
 
 def is_library_module(value: object) -> bool:
-    """Whether the value is a module whose attributes are taken never to be replaced."""
+    """Returns whether the value is a module whose attributes are taken never to be replaced."""
     return type(value) is ModuleType and (
         value.__name__ == "fusec" or _is_pure_module(value.__name__)
     )
 
 
 def is_native(kind: type) -> bool:
-    """Whether the class is not written in Python, so that its attributes cannot change."""
+    """Returns whether the class is not written in Python, so that its attributes cannot change."""
     return kind.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) != _HEAP_TYPE
 
 
 def is_value(value: object) -> bool:
-    """Whether an object is immutable, and any equal one of its type would do as well."""
+    """Returns whether an object is immutable, and any equal one of its type would do as well."""
     kind = type(value)
     if kind in (tuple, frozenset):
         return all(map(is_value, value))  # type: ignore[call-overload]
@@ -129,7 +132,7 @@ def is_value(value: object) -> bool:
 
 
 def _has_only_constants(kind: type) -> bool:
-    """Whether the user's part of an enumeration or an exception class has no code and no state."""
+    """Returns whether the user's part of an enum or exception class has no code and no state."""
     return all(
         (type(member) is kind and is_value(member._value_))  # type: ignore[attr-defined]
         or (name[0] == name[-1] == "_" and not _is_users_code(member))
@@ -146,14 +149,17 @@ def _is_users_code(member: object) -> bool:
 
 
 def _is_pure_function(function: FunctionType) -> bool:
-    """A closure of the standard library's, as for `singledispatch`, may hold the user's code."""
+    """Returns whether a function is pure library code.
+
+    A closure of the standard library's, as for `singledispatch`, may hold the user's code.
+    """
     home = function.__globals__.get("__name__")
     may_close = _is_within(home, ("numpy", "fusec"))
     return _is_pure_module(home) and (may_close or not function.__closure__)
 
 
 def is_trusted(value: Any) -> bool:
-    """Whether the object has no state, and can lead to no code with effects of its own."""
+    """Returns whether the object has no state, and can lead to no code with effects of its own."""
     kind = type(value)
     if is_proxy(value):
         return False
@@ -181,7 +187,10 @@ def is_constant(value: object) -> bool:
 
 
 def is_random(value: Any) -> bool:
-    """Whether the value is a random generator, or one of its functions. They touch nothing else."""
+    """Returns whether the value is a random generator, or one of its functions.
+
+    They touch nothing else.
+    """
     is_code = issubclass(type(value), type) or type(value).__name__.endswith(("function", "method"))
     modules = [type(value).__module__]
     if is_code:

@@ -104,7 +104,7 @@ def mul(site: Site, a: Operand, b: Operand) -> Tensor:
 
 @converts(inductor_prims.fma)
 def fma(site: Site, a: Operand, b: Operand, c: Operand) -> Tensor:
-    """Dynamo spells `add_` with a tensor for `alpha` so. Eager rounds the product."""
+    """Converts what Dynamo makes of `add_` with a tensor for `alpha`. Eager rounds the product."""
     return add(site, mul(site, a, b), c, 1)
 
 
@@ -122,7 +122,7 @@ def div(site: Site, a: Operand, b: Operand, mode: str | None) -> Tensor:
 
 @converts("remainder.Tensor|Scalar")
 def remainder(site: Site, a: Tensor, b: Operand) -> Tensor:
-    """A zero has the dividend's sign, where NumPy's has the divisor's."""
+    """Converts `remainder`. A zero has the dividend's sign, where NumPy's has the divisor's."""
     y = _remainder(ew.Remainder, site, a, b)
     if not y.dtype.is_float:
         return y
@@ -141,7 +141,7 @@ def rsqrt(site: Site, x: Tensor) -> Tensor:
 
 @converts("sign")
 def sign(site: Site, x: Tensor) -> Tensor:
-    """It is 0 at NaN."""
+    """Converts `sign`, which is 0 at NaN."""
     return x if x.dtype is BOOL else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
 
 
@@ -173,7 +173,10 @@ def where(site: Site, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @converts("clamp.|Tensor", "hardtanh")
 def clamp(site: Site, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
-    """Of two equal zeros, the second operand is given: x beside a number, and else the bound."""
+    """Converts `clamp`.
+
+    Of two equal zeros it gives x if the bound is a number, and else the bound.
+    """
     for op, bound in (ew.Maximum, low), (ew.Minimum, high):
         if bound is not None:
             x = _direct(op, site, *((x, bound) if isinstance(bound, Tensor) else (bound, x)))
@@ -214,7 +217,7 @@ def gelu_backward(site: Site, dy: Tensor, x: Tensor, approximate: str) -> Tensor
 
 @converts("_to_copy", "prims::convert_element_type", "clone", "lift_fresh_copy")
 def copy(site: Site, x: Tensor, *_: Any) -> Tensor:
-    """A part lays its results out as torch expects, so within it a copy is nothing."""
+    """Converts a copy to its operand, since a part lays its results out as torch expects."""
     require(not site.node.kwargs.get("pin_memory"), "fusec does not pin memory")
     is_rounded_twice = x.dtype is F64 and site.spec.dtype.working is F32
     return x.cast(F32) if is_rounded_twice else x
@@ -227,7 +230,10 @@ def overwritten(site: Site, destination: Tensor, source: Operand, *_: Any) -> Te
 
 @converts(seeded_dropout)
 def dropout(site: Site, x: Tensor, seed: Tensor, rate: float) -> list[Tensor]:
-    """torch multiplies by the mask, so a NaN or an infinity that is dropped gives NaN."""
+    """Converts dropout.
+
+    torch multiplies by the mask, so a NaN or an infinity that is dropped gives NaN.
+    """
     _, mask = site.builder.results(Dropout, x, seed, rate=rate)
     return [dropout_backward(site, x, mask, 1 / (1 - rate) if rate < 1 else 0), mask]
 

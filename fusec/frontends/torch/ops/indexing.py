@@ -35,7 +35,7 @@ def embedding_backward(
 
 
 class _Indexed:
-    """`x[indices]`, for a gather or a scatter, which have the indexed axes first."""
+    """The operands of `x[indices]` for a gather or a scatter, which have the indexed axes first."""
 
     def __init__(self, x: Tensor, indices: Sequence[Tensor | None]) -> None:
         given = {axis: each for axis, each in enumerate(indices) if each is not None}

@@ -13,7 +13,7 @@ from fusec.frontends.torch.ops.registry import Site, converts, require
 
 
 def _position(at: Index, length: Index) -> Index:
-    """Negative positions count from the end."""
+    """Returns a position from the front, given one that may count from the end."""
     if isinstance(at, int):
         return at + length if at < 0 else at
     signs = {True} if is_nonnegative(at, {}) else {scale > 0 for scale in at.terms.values()}
@@ -22,7 +22,10 @@ def _position(at: Index, length: Index) -> Index:
 
 
 def _start(start: Index | None, length: Index) -> Index:
-    """A slice that starts past the end is empty, and torch has that."""
+    """Returns the start of a slice, at least 0.
+
+    One past the end makes an empty slice, which stays in torch.
+    """
     at = _position(start or 0, length)
     return at if at is start else maximum(at, 0)
 
@@ -119,7 +122,7 @@ def repeat(site: Site, x: Tensor, counts: Indices) -> Tensor:
 
 @converts("constant_pad_nd")
 def pad(site: Site, x: Tensor, widths: Indices, value: Operand) -> Tensor:
-    """The widths start at the last axis, and negative ones cut."""
+    """Converts constant padding. The widths start at the last axis, and negative ones cut."""
     widths = (*widths, *(0,) * (2 * x.rank - len(widths)))
     before, after = widths[-2::-2], widths[::-2]
     low, high = (tuple(maximum(width, 0) for width in side) for side in (before, after))

@@ -59,7 +59,10 @@ def batch_norm_backward(site: Site, dy: Tensor, x: Tensor, gamma: Any, *rest: An
 
 
 def _weights(x: Tensor, shape: Indices, gamma: Tensor | None, beta: Tensor | None) -> list[Tensor]:
-    """torch adds a zero in place of a missing beta, which turns -0 into +0."""
+    """Returns gamma and beta.
+
+    torch adds a zero in place of a missing beta, which turns -0 into +0.
+    """
     return [_or_filled(x, shape, gamma, 1), _or_filled(x, shape, beta, 0)]
 
 

@@ -20,7 +20,7 @@ def _pooling(x: Tensor, size: Any, stride: Any, padding: Any, ceil: bool) -> dic
 
 @converts("max_pool2d_with_indices")
 def max_pool(site: Site, x: Tensor, *rest: Any) -> list[Tensor | None]:
-    """torch is faster at finding the positions, which the gradient needs."""
+    """Converts max pooling without the positions, which torch finds faster for a gradient."""
     size, stride, padding, dilation, ceil = rest
     params = _pooling(x, size, stride, padding, ceil)
     return [x.apply(MaxPool, dilation=per_axis(dilation, 2), **params), None]

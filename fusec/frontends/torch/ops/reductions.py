@@ -17,7 +17,7 @@ Axes = Sequence[int] | int | None
 
 
 def _axes(x: Tensor, axes: Axes) -> tuple[int, ...]:
-    """No axes means all of them."""
+    """Returns the reduction axes, sorted. No axes means all of them."""
     listed = [axes] if isinstance(axes, int) else axes or range(x.rank)
     return tuple(sorted(axis % x.rank for axis in listed)) if x.rank else ()
 

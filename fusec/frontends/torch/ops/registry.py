@@ -15,7 +15,7 @@ from fusec.dialects.tensors import Spec
 from fusec.frontends.torch.values import Unsupported
 
 Converter = Callable[..., Tensor | Sequence[Tensor | None]]
-"""Takes a `Site`, then every argument of the op's schema in order.
+"""A converter, which takes a `Site` and then every argument of the op's schema in order.
 
 Results are cast to the types that torch expects. One that is None must have no reader.
 """
@@ -25,6 +25,8 @@ CONVERTERS: dict[Any, Converter] = {}
 
 @dataclass(frozen=True)
 class Site:
+    """The node that is being converted, with its builder and the types of its results."""
+
     node: Node
     builder: GraphBuilder
     specs: Sequence[Spec | None]
@@ -34,7 +36,7 @@ class Site:
         return next(spec for spec in self.specs if spec is not None)
 
     def operand(self, x: Operand, dtype: DType | None = None) -> Tensor:
-        """A tensor or a number, by default in the type that the result is worked out in."""
+        """Returns a tensor or a number as a tensor, by default of the result's working type."""
         dtype = dtype or self.spec.dtype.working
         if isinstance(x, Tensor):
             return x.cast(dtype)
@@ -53,7 +55,10 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def overloads(name: str) -> list[Any]:
-    """`add.Tensor` is that overload. `add` is the default one, and `add.A|B` is two."""
+    """Returns the overloads that a name stands for.
+
+    `add.Tensor` is that one, `add` the default one, and `add.A|B` two.
+    """
     op, _, names = name.partition(".")
     packet = reduce(getattr, op.split("::") if "::" in op else ["aten", op], torch.ops)
     return [getattr(packet, each or "default") for each in names.split("|")]
