@@ -162,12 +162,17 @@ class Sizes(Solver):
     def __init__(self, function: FuncOp) -> None:
         super().__init__()
         self.function = function
-        self.hints = self.examples = by_name(_read(function, "graph.hints", PAIRS) or ())
+        hints = _read(function, "graph.hints", PAIRS) or ()
+        self.examples = {name: evaluate(size, {}) for name, size in by_name(hints).items()}
         self.assumptions = set(_read(function, "graph.assumes", INDICES) or ())
 
+    @property
+    def hints(self) -> Mapping[str, int]:
+        return self.examples
+
     def set_hints(self, hints: Mapping[str, int]) -> None:
-        self.hints = self.examples = dict(hints)
-        _write(self.function, "graph.hints", pairs(self.hints))
+        self.examples = dict(hints)
+        _write(self.function, "graph.hints", pairs({**hints}))
 
     def assume(self, constraint: Index) -> None:
         super().assume(constraint)

@@ -7,7 +7,7 @@ from xdsl.dialects.arith import ConstantOp
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.dialects.func import Func, FuncOp
 from xdsl.dialects.scf import Scf
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
 
 from fusec._private.xdsl import append, new_op
 from fusec.dialects.errors import places
@@ -19,8 +19,8 @@ from fusec.dialects.host import HOST
 from fusec.dialects.literals import LiteralAttr
 from fusec.dialects.nn import NN
 
-_DIALECTS = Func, Scf, GRAPH, NN, FUSED, FUSION, HOST
-OPS = {op.name: op for ops in ([ConstantOp], *(x.operations for x in _DIALECTS)) for op in ops}
+_DIALECTS = Dialect("arith", [ConstantOp]), Func, Scf, GRAPH, NN, FUSED, FUSION, HOST
+OPS: dict[str, type[Operation]] = {op.name: op for each in _DIALECTS for op in each.operations}
 """The ops that a listing may hold, by name."""
 
 

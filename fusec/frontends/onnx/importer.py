@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import Pure
 
 from fusec.collector import paused_collector
-from fusec.dialects.control import STRUCTURED, host_ops, own_sizes
+from fusec.dialects.control import STRUCTURED, host_ops
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, named_place, node_place
 from fusec.dialects.function import (
@@ -26,7 +26,6 @@ from fusec.dialects.function import (
 )
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.graph.sources import Source
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, variable
@@ -38,6 +37,7 @@ from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupporte
 from fusec.frontends.onnx.ops import converter_for
 from fusec.frontends.onnx.reader import read_model, standard_function
 from fusec.frontends.onnx.sizes import Equated, NeedsFeeds, NeedsValue, Sizes
+from fusec.frontends.onnx.statics import backward_slice
 
 MOST_ATTEMPTS = 1000
 DEEPEST_NESTING = 64
@@ -156,7 +156,7 @@ class _Importer:
         In order, it guesses how bound sizes compare, unrolls control flow, makes inputs static,
         and fixes symbolic sizes.
         """
-        ops, arguments, symbols = _backward_slice(self.context.block, needed)
+        ops, arguments, symbols = backward_slice(self.context.block, needed)
         if self.may_guess and self.sizes.is_bound(*map(variable, symbols)):
             self.sizes.guesses, self.may_guess = True, False
             raise _Restart
@@ -272,27 +272,6 @@ class _Importer:
         set_raisable(self.function, True)
         set_preconditions(self.function, [*self.sizes.assumptions])
         return self.function
-
-
-def _backward_slice(
-    block: Block, needed: Sequence[SSAValue | str]
-) -> tuple[set[Operation], set[int], set[str]]:
-    """Returns the ops, the arguments and the sizes that some values and sizes depend on."""
-    binders = {name: op for op in block.ops if isinstance(op, ControlOp) for name in op.binds()}
-    ops: set[Operation] = set()
-    arguments: set[int] = set()
-    sizes: set[str] = set()
-    pending = list(needed)
-    while pending:
-        if isinstance(item := pending.pop(), str):
-            sizes.add(item)
-        elif item in block.args:
-            arguments.add(block.args.index(item))
-        op = binders.get(item) if isinstance(item, str) else item.owner
-        if isinstance(op, Operation) and op not in ops:
-            ops.add(op)
-            pending += (*op.operands, *own_sizes(op))
-    return ops, arguments, sizes
 
 
 def _fold_and_erase_unused(context: Context) -> None:

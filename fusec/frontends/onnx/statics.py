@@ -5,20 +5,22 @@ An array that holds symbolic sizes, or elements that only a run gives, has the d
 """
 
 import operator
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
+from fusec.dialects.control import own_sizes
 from fusec.dialects.dtypes import BOOL, I64, Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, concrete
+from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.graph.movement import Concat, Gather, Pad, View
 from fusec.dialects.graph.sources import Data, Fill
 from fusec.dialects.index import Expr, Index, exact_quotient, floordiv, names, variable
@@ -219,18 +221,23 @@ class Statics:
             total = op.reducer.ufunc.reduce(whole[0], op.reduced_axes, keepdims=op.keepdims)
             return np.array(total, object)
         if isinstance(op, ew.Select):
-            formula: Callable[..., Any] = partial(self._element, self._is_nonzero)
-            truths = np.frompyfunc(formula, 1, 1)(whole[0])
-            chosen = np.where(np.equal(truths, None), None, np.where(truths, *whole[1:]))
+            formula: Callable[..., Any] = self._selected
         elif isinstance(op, ew.Cast) and dtype is BOOL:
-            chosen = np.frompyfunc(partial(self._element, self._is_nonzero), 1, 1)(*whole)
+            formula = partial(self._element, self._is_nonzero)
         elif type(op) in self.formulas:
             formula = partial(self._element, self.formulas[type(op)])
-            chosen = np.frompyfunc(formula, len(whole), 1)(*whole)
         else:
             raise ArithmeticError
-        chosen = np.array(chosen, object)
-        return np.where(np.equal(chosen, None), _unknown(op.result), chosen)
+
+        def or_unknown(unknown: Unknown, *items: Any) -> Any:
+            return unknown if (result := formula(*items)) is None else result
+
+        apply = np.frompyfunc(or_unknown, 1 + len(whole), 1)
+        return np.array(apply(_unknown(op.result), *whole), object)
+
+    def _selected(self, condition: Any, if_true: Any, if_false: Any) -> Any:
+        is_true = self._element(self._is_nonzero, condition)
+        return None if is_true is None else if_true if is_true else if_false
 
     def _is_nonzero(self, size: Index) -> bool:
         return not self.sizes.equal(size, 0)
@@ -243,3 +250,24 @@ def _whole_numbers(array: Array) -> Array:
     if not all(float(item).is_integer() for item in items):
         raise ArithmeticError
     return np.array([*map(int, items)], object).reshape(array.shape)
+
+
+def backward_slice(
+    block: Block, needed: Sequence[SSAValue | str]
+) -> tuple[set[Operation], set[int], set[str]]:
+    """Returns the ops, the arguments and the sizes that some values and sizes depend on."""
+    binders = {name: op for op in block.ops if isinstance(op, ControlOp) for name in op.binds()}
+    ops: set[Operation] = set()
+    arguments: set[int] = set()
+    sizes: set[str] = set()
+    pending = list(needed)
+    while pending:
+        if isinstance(item := pending.pop(), str):
+            sizes.add(item)
+        elif item in block.args:
+            arguments.add(block.args.index(item))
+        op = binders.get(item) if isinstance(item, str) else item.owner
+        if isinstance(op, Operation) and op not in ops:
+            ops.add(op)
+            pending += (*op.operands, *own_sizes(op))
+    return ops, arguments, sizes

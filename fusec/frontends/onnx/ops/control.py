@@ -130,7 +130,9 @@ def _loop_with_sequences(
 
     def on_tensors(number: Index, *carried: Tensor) -> list[Tensor]:
         rest = iter(carried)
-        inputs = [OpenSequence(x, None) if isinstance(x, tuple) else next(rest) for x in states]
+        inputs: list[Any] = [
+            OpenSequence(x, None) if isinstance(x, tuple) else next(rest) for x in states
+        ]
         given = list(step(number, *inputs))
         for old, new in ((inputs[at], given[at]) for at in growing):
             if (
