@@ -45,7 +45,7 @@ def _compiled(body: str, result: str, target: str) -> CompiledFunction:
     return compile(text, target)
 
 
-def _probe(target: str, body: str, size: int, result: str = _VECTOR) -> float:
+def _time_graph(target: str, body: str, size: int, result: str = _VECTOR) -> float:
     x = BENCHES[target].place(np.ones(size, np.float32))
     return _best_seconds(partial(_compiled(body, result, target), x), target)
 
@@ -54,9 +54,9 @@ def _probe(target: str, body: str, size: int, result: str = _VECTOR) -> float:
 def _seconds_per_byte(working_set: int, target: str) -> tuple[float, float, float]:
     """Returns the time per byte of a read, a write, and a copy with both directions counted."""
     whole, half = (max(working_set // share, 1) for share in (4, 8))
-    read = _probe(target, "%y = graph.sum %x", whole, "tensor<f32>")
-    write = _probe(target, f"%y = graph.fill {{value = 1}} : {_VECTOR}", whole)
-    copy = _probe(target, "%y = graph.copy %x", half)
+    read = _time_graph(target, "%y = graph.sum %x", whole, "tensor<f32>")
+    write = _time_graph(target, f"%y = graph.fill {{value = 1}} : {_VECTOR}", whole)
+    copy = _time_graph(target, "%y = graph.copy %x", half)
     if target == "cpu":
         copy = min(copy, _best_seconds(partial(np.copyto, *np.ones((2, half), np.float32)), target))
     return read / (4 * whole), write / (4 * whole), copy / (4 * whole)
@@ -74,7 +74,7 @@ def _seconds_per_instruction(target: str) -> float:
             lines += [f"%c{chain}_{step + 1} = {op} %c{chain}_{step}, %x"]
     ends = ", ".join(f"%c{chain}_{_PEAK_DEPTH}" for chain in range(_PEAK_CHAINS))
     size = BENCHES[target].peak_elements
-    seconds = _probe(target, "\n".join([*lines, f"%y = graph.add_n {ends}"]), size)
+    seconds = _time_graph(target, "\n".join([*lines, f"%y = graph.add_n {ends}"]), size)
     return seconds / (size * (_PEAK_CHAINS * (_PEAK_DEPTH + 2) - 1))
 
 

@@ -2,7 +2,7 @@
 
     traced code ---- break ------------------------- traced code ---- ... return
                       | run the graph so far          ^ new arguments for the live arrays
-                      | make the stores held back     | read the real world again
+                      | make the deferred stores      | read the real objects again
                       '-------- the real call --------'
 
 So code outside the trace sees real objects, in the state that the plain function would give them.
@@ -22,17 +22,17 @@ from fusec.dialects.errors import FusecError, located
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.captures import Captures
 from fusec.frontends.numpy.capture.proxies import watcher_of
-from fusec.frontends.numpy.capture.state import ABSENT, fixed
+from fusec.frontends.numpy.capture.state import ABSENT, specialise
 from fusec.frontends.numpy.capture.trust import is_constant, is_proxy, is_random
 from fusec.frontends.numpy.frames import traced_frame
 from fusec.frontends.numpy.guards import source_of
-from fusec.frontends.numpy.results import Results, is_stand_in
+from fusec.frontends.numpy.results import Results, holds_tracer
 from fusec.frontends.numpy.shapes import Shapes
 from fusec.frontends.numpy.storage import Storage, finished_graph
 from fusec.frontends.numpy.tracer import (
     Arguments,
     Keywords,
-    Subject,
+    TraceTarget,
     at_users_line,
     call_on_tracers,
     tracing,
@@ -66,7 +66,7 @@ def _drawn_with(function: Any, values: Sequence[Any]) -> list[Any] | None:
 
     Such a call cannot see the trace's pending work.
     """
-    reals = [watcher_of(x).real if is_proxy(x) else fixed(x) for x in values]
+    reals = [watcher_of(x).real if is_proxy(x) else specialise(x) for x in values]
     generators = [x for x in (function, *reals) if x is not ABSENT and is_random(x)]
     others = (x for x in reals if not any(x is generator for generator in generators))
     return reals if generators and all(map(is_constant, others)) else None
@@ -105,7 +105,7 @@ class Breaks:
             if is_committed:
                 self._refresh()
         self._drawn_bytes += result.nbytes if type(result) is np.ndarray else 0
-        return self.captures.stand_in(result, source_of(result), name)
+        return self.captures.tracer_for(result, source_of(result), name)
 
     def real_value(self, value: Any) -> Any:
         (real,) = self.commit((value,))
@@ -177,7 +177,7 @@ class Breaks:
         arrays = map(np.asarray, evaluate([*inputs]))
         evaluator = Evaluator({x.value: a for x, a in zip(inputs.values(), arrays, strict=True)})
         value = storage.value.value
-        evaluator.run(self.trace.ops_behind(value, evaluator.values) or ())
+        evaluator.run(self.trace.backward_slice(value, evaluator.values) or ())
         real: Any = storage.example
         for each in (storage, *storage.overlapping):
             assert each.source is not None
@@ -188,7 +188,7 @@ class Breaks:
 
 
 def run_traced(
-    subject: Subject, args: Arguments, kwargs: Keywords, run: Runner, has_stores: bool = True
+    subject: TraceTarget, args: Arguments, kwargs: Keywords, run: Runner, has_stores: bool = True
 ) -> Any:
     """Calls the function, with its array work in graphs that `run` is given as they are needed.
 
@@ -215,8 +215,8 @@ def run_traced(
 
 def _commit_before_raising(breaks: Breaks, error: Exception) -> None:
     """Does the work that came before the error, and gives the error real values to hold."""
-    held = {name: x for name, x in vars(error).items() if is_stand_in(x)}
-    args = error.args if is_stand_in(error.args) else ()
+    held = {name: x for name, x in vars(error).items() if holds_tracer(x)}
+    args = error.args if holds_tracer(error.args) else ()
     args, *values = breaks.commit([args, *held.values()], is_last=True)
     error.args = args or error.args
     vars(error).update(zip(held, values, strict=True))

@@ -18,7 +18,7 @@ from fusec.api import guard_function
 from fusec.api.breaks import run_traced
 from fusec.api.compiled import check_target, example_of
 from fusec.api.guard_function import MISS
-from fusec.api.variants import Options, Piece, Pieces, Rerun, Variant
+from fusec.api.variants import GraphCache, GraphCall, Options, Rerun, Variant
 from fusec.collector import paused_collector
 from fusec.dialects.errors import FusecError
 from fusec.explain.report import Report, joined
@@ -32,8 +32,8 @@ from fusec.frontends.numpy.tracer import (
     Call,
     Fallback,
     Keywords,
-    Subject,
     Traced,
+    TraceTarget,
     trace_call,
 )
 from fusec.fusion.engine.policy import Policy
@@ -46,7 +46,7 @@ MAX_SPECIALISED = 64
 MAX_TRACES = 128
 RETRY_INTERVAL = 256
 """The interval, past the limit, at which a call that no trace fits replaces the oldest trace."""
-SMALLEST_TRACED_ALONE = 1 << 22
+SMALLEST_SINGLE_USE = 1 << 22
 """The fewest bytes of arrays for which a call past the limit gets a single-use trace.
 
 With fewer it runs unjitted, which is quicker than tracing.
@@ -79,7 +79,7 @@ class JitFunction(Generic[P, R]):
         self._options = options
         self._variants: list[Variant | Fallback] = []
         self._latest: Call = lambda args, kwargs: MISS
-        self._pieces = Pieces(options)
+        self._graph_cache = GraphCache(options)
         self._unfitted_calls = 0
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -92,8 +92,8 @@ class JitFunction(Generic[P, R]):
         except Rerun as rerun:
             expected = [rerun.error]  # Handed over, since an error holds its frames.
         else:
-            return self._take(result, args, kwargs)  # type: ignore[arg-type]
-        return self._run_plainly(args, kwargs, expected.pop())
+            return self._run_fallback(result, args, kwargs)  # type: ignore[arg-type]
+        return self._run_unjitted(args, kwargs, expected.pop())
 
     def _search(self, args: Arguments, kwargs: Keywords, tried: Call) -> Any:
         """Returns the result, or the fallback that the call has to take. `tried` has missed."""
@@ -104,7 +104,7 @@ class JitFunction(Generic[P, R]):
                 self._latest = variant.call
                 return result
         if len(self._variants) >= MAX_TRACES and not self._may_trace_again(args, kwargs):
-            if self._variants[0].input_bytes < SMALLEST_TRACED_ALONE:
+            if self._variants[0].input_bytes < SMALLEST_SINGLE_USE:
                 raise Rerun
             return Fallback("", None, True, Guards(False), self._variants[0].is_on_device)
         traced = self._trace(args, kwargs)
@@ -137,21 +137,21 @@ class JitFunction(Generic[P, R]):
         self._unfitted_calls += 1
         return not self._unfitted_calls % RETRY_INTERVAL or self._variants[0].is_on_device
 
-    def _take(self, fallback: Fallback, args: Arguments, kwargs: Keywords) -> R:
+    def _run_fallback(self, fallback: Fallback, args: Arguments, kwargs: Keywords) -> R:
         if fallback.error is not None:
             expected, fallback.error = [fallback.error], None
             if self._options.is_strict and isinstance(expected[0], FusecError):
                 raise expected.pop()
-            result = self._run_plainly(args, kwargs, expected.pop())
+            result = self._run_unjitted(args, kwargs, expected.pop())
             self._add(fallback)  # It was the tracers that failed, and they would again.
             return result
         if self._options.is_strict or (fallback.is_on_device and not fallback.is_traced):
             raise fallback.as_error()
-        if fallback.is_traced and (fallback.is_on_device or not self._pieces.is_full):
-            return run_traced(self._subject, args, kwargs, self._pieces.run)  # type: ignore[no-any-return]
+        if fallback.is_traced and (fallback.is_on_device or not self._graph_cache.is_full):
+            return run_traced(self._subject, args, kwargs, self._graph_cache.run)  # type: ignore[no-any-return]
         return self.traced_function(*args, **kwargs)
 
-    def _run_plainly(self, args: Arguments, kwargs: Keywords, expected: Exception | None) -> R:
+    def _run_unjitted(self, args: Arguments, kwargs: Keywords, expected: Exception | None) -> R:
         """Runs the unjitted function, which raises with real values, after earlier stores."""
         try:
             return self.traced_function(*args, **kwargs)
@@ -163,49 +163,49 @@ class JitFunction(Generic[P, R]):
             del expected
 
     @property
-    def _subject(self) -> Subject:
+    def _subject(self) -> TraceTarget:
         code = getattr(self.traced_function, "__code__", None)
         location = UnknownLoc() if code is None else function_location(code)
-        return Subject(self.traced_function, location, _DEVICES)
+        return TraceTarget(self.traced_function, location, _DEVICES)
 
     def _trace(self, args: Arguments, kwargs: Keywords) -> Traced | Fallback:
         is_general = len(self._variants) >= MAX_SPECIALISED
         with paused_collector():
             return trace_call(self._subject, args, kwargs, is_general)
 
-    def _graphs(self, args: Arguments, kwargs: Keywords) -> tuple[list[Piece], list[str]]:
+    def _graphs(self, args: Arguments, kwargs: Keywords) -> tuple[list[GraphCall], list[str]]:
         """Returns the graphs that a call would run, and any reason for not reusing them."""
         traced = self._trace(args, kwargs)
         if isinstance(traced, Traced):
             inputs = guard_function.graph_inputs(traced, args, kwargs)
-            return [Piece(traced.graph, inputs, traced.is_on_device)], []
+            return [GraphCall(traced.graph, inputs, traced.is_on_device)], []
         fallbacks = (each for each in self._variants if isinstance(each, Fallback))
         if traced.error and all(each.call(args, kwargs) is MISS for each in fallbacks):
             raise traced.error
-        pieces: list[Piece] = []
+        calls: list[GraphCall] = []
 
         def run(graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
-            pieces.append(Piece(graph.clone(), inputs, is_on_device))
-            return self._pieces.run(graph, inputs, is_on_device)
+            calls.append(GraphCall(graph.clone(), inputs, is_on_device))
+            return self._graph_cache.run(graph, inputs, is_on_device)
 
         if traced.is_traced and not traced.is_on_device:
             run_traced(self._subject, args, kwargs, run, has_stores=False)
-        return pieces, [str(traced.as_error())]
+        return calls, [str(traced.as_error())]
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """Returns a report of what is fused for arguments like these, and why the rest is not."""
-        pieces, breaks = self._graphs(args, kwargs)
+        calls, breaks = self._graphs(args, kwargs)
         if self._unfitted_calls:
             breaks.append(str(self._exhaustion(args, kwargs)))
-        return replace(joined(piece.explain(self._options) for piece in pieces), breaks=breaks)
+        return replace(joined(call.explain(self._options) for call in calls), breaks=breaks)
 
     def ir(self, /, *args: Any, **kwargs: Any) -> str:
         """Returns the traced graph as text, which `fusec-opt` and `fusec.compile` read."""
-        pieces, breaks = self._graphs(args, kwargs)
-        if len(pieces) != 1:
-            raise FusecError(f"{breaks[0]}, and has {len(pieces)} graphs, not one")
-        apply_choices(pieces[0].graph, dict(self._options.placement))
-        return str(pieces[0].graph)
+        calls, breaks = self._graphs(args, kwargs)
+        if len(calls) != 1:
+            raise FusecError(f"{breaks[0]}, and has {len(calls)} graphs, not one")
+        apply_choices(calls[0].graph, dict(self._options.placement))
+        return str(calls[0].graph)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...

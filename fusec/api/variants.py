@@ -22,7 +22,7 @@ from fusec.programs.dispatch import python_filter
 from fusec.programs.executable import Executable
 from fusec.programs.placement import place_for
 
-MAX_PIECES = 128
+MAX_CACHED_GRAPHS = 128
 
 
 class Options(NamedTuple):
@@ -51,7 +51,7 @@ def _native_example(value: Any) -> Strided:
     return np.asarray(value).view(example.dtype.newbyteorder("=")) if is_swapped else example
 
 
-class Piece(NamedTuple):
+class GraphCall(NamedTuple):
     """A graph, with the arguments that one call gives it."""
 
     graph: FuncOp
@@ -107,7 +107,7 @@ class Variant(_Kernels):
         self.call = guard_function.for_trace(traced, self.dispatcher.run, self.run_slowly, on_error)
 
     @cached_property
-    def _suits(self) -> Callable[..., bool]:
+    def _passes_size_guards(self) -> Callable[..., bool]:
         """The test of whether the trace applies to the graph's inputs."""
         if isinstance(self.dispatcher, CpuDispatcher):
             native = native_filter(self.executable)
@@ -123,7 +123,7 @@ class Variant(_Kernels):
         raise Rerun
 
     def run_slowly(self, *inputs: Any) -> Any:
-        return self.plan_and_run(inputs) if self._suits(*inputs) else MISS
+        return self.plan_and_run(inputs) if self._passes_size_guards(*inputs) else MISS
 
 
 def _rerun_after(error: Exception) -> None:
@@ -148,7 +148,7 @@ def _structure(graph: FuncOp) -> Hashable:
     return tuple(parts)
 
 
-class Pieces:
+class GraphCache:
     """The cache of compiled graphs for single-use traces, keyed by each graph's structure."""
 
     def __init__(self, options: Options) -> None:
@@ -160,7 +160,7 @@ class Pieces:
 
     @property
     def is_full(self) -> bool:
-        return len(self.known) >= MAX_PIECES
+        return len(self.known) >= MAX_CACHED_GRAPHS
 
     def run(self, graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
         key = _structure(graph), is_on_device

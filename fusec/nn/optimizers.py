@@ -116,10 +116,14 @@ def _adaptive_step(
 
 
 adam_step = _adaptive_step(
-    optimizers.Adam, False, None, "Adam. Any decay is added to the gradient."
+    optimizers.Adam, False, None, "Takes a step of Adam. Any decay is added to the gradient."
 )
-adamw_step = _adaptive_step(optimizers.Adam, True, 0.01, "Adam with decoupled weight decay.")
-lamb_step = _adaptive_step(optimizers.Lamb, True, 0.01, "AdamW, scaled to each weight's norm.")
+adamw_step = _adaptive_step(
+    optimizers.Adam, True, 0.01, "Takes a step of Adam with decoupled weight decay."
+)
+lamb_step = _adaptive_step(
+    optimizers.Lamb, True, 0.01, "Takes a step of LAMB: AdamW, scaled to each weight's norm."
+)
 
 
 def square_sum(arrays: Arrays) -> Any:

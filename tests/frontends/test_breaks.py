@@ -342,7 +342,7 @@ def test_kernels_are_reused(target):
     counts = set()
     for _ in range(3):
         assert_close(jitted(X + 0, ours, {"calls": 0}), noisy(X + 0, theirs, {"calls": 0}))
-        counts.add((engine.compiled_count, len(jitted._pieces), len(jitted._variants)))
+        counts.add((engine.compiled_count, len(jitted._graph_cache), len(jitted._variants)))
     assert counts == {(engine.compiled_count, 1, 1)}
 
 

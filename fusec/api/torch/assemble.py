@@ -80,7 +80,7 @@ def steps_of(graph: Graph, schedule: Schedule, returned: Sequence[Node] = ()) ->
     ]
 
 
-def as_long_as(length: int, device: torch.device) -> torch.Tensor:
+def size_carrier(length: int, device: torch.device) -> torch.Tensor:
     """Returns a tensor whose length passes a size to a part, which reads sizes off shapes."""
     return torch.empty_strided((length,), (0,), dtype=torch.bool, device=device)
 
@@ -112,7 +112,7 @@ class _Assembly:
             length = self.graph.call_function(operator.sub, (length, source.offset))
         if source.sign < 0:
             length = self.graph.call_function(operator.neg, (length,))
-        return self.graph.call_function(as_long_as, (length, device))
+        return self.graph.call_function(size_carrier, (length, device))
 
     def add_part(self, part: Part) -> None:
         call = call_for(part).__call__

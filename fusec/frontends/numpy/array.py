@@ -30,17 +30,16 @@ _METHODS = (
 class TracedArray(NDArrayOperatorsMixin):
     """The tracer for a NumPy array or scalar.
 
-    `steps` are those that NumPy's array would have, in elements, for the example sizes.
-
-    `is_scalar` marks what NumPy would have as a scalar, which is immutable, not as rank 0.
+    `element_strides` are those that NumPy's array would have, for the example sizes.
+    `is_scalar` is true for a NumPy scalar, which unlike an array of rank 0 is immutable.
     """
 
     def __init__(
-        self, storage: Storage, node: View | None, steps: Sequence[int], is_scalar: bool = False
+        self, storage: Storage, node: View | None, strides: Sequence[int], is_scalar: bool = False
     ) -> None:
         self.storage = storage
         self.node = node or storage.root
-        self.steps = tuple(steps)
+        self.element_strides = tuple(strides)
         self.is_scalar = is_scalar
 
     @classmethod
@@ -48,7 +47,7 @@ class TracedArray(NDArrayOperatorsMixin):
         cls, value: Tensor, like: Sequence[TracedArray] = (), scalar: bool = True
     ) -> TracedArray:
         """Returns a new array, laid out as the first of `like` with its shape, or row-major."""
-        model = next((x.steps for x in like if x.tensor.shape == value.shape), ())
+        model = next((x.element_strides for x in like if x.tensor.shape == value.shape), ())
         order = sorted(range(value.rank), key=lambda axis: -abs(model[axis]) if model else 0)
         return cls.ordered(value, order, scalar)
 
@@ -56,13 +55,13 @@ class TracedArray(NDArrayOperatorsMixin):
     def ordered(cls, value: Tensor, order: Sequence[int], scalar: bool = True) -> TracedArray:
         """Returns a new array whose axes lie in memory in that order, slowest first."""
         trace = current_trace()
-        steps = map(trace.shapes.example, dense_strides(value.shape, order))
-        return cls(Storage(trace, value), None, list(steps), scalar and value.rank == 0)
+        strides = map(trace.shapes.example, dense_strides(value.shape, order))
+        return cls(Storage(trace, value), None, list(strides), scalar and value.rank == 0)
 
-    def viewed(self, step: Step, steps: Sequence[int]) -> TracedArray:
+    def viewed(self, step: Step, strides: Sequence[int]) -> TracedArray:
         storage = Storage(self.storage.trace, self.tensor) if self.is_scalar else self.storage
         node = (storage.root if self.is_scalar else self.node).then(step, self.tensor.shape)
-        return TracedArray(storage, node, steps, self.is_scalar and not steps)
+        return TracedArray(storage, node, strides, self.is_scalar and not strides)
 
     @property
     def tensor(self) -> Tensor:
@@ -94,7 +93,7 @@ class TracedArray(NDArrayOperatorsMixin):
             raise FusecError("this array cannot be given that shape without a copy")
         if self.storage.source is not None and not self.node.depth:
             raise current_trace().give_up("the shape of the caller's array is assigned to")
-        self.node, self.steps = reshaped.node, reshaped.steps
+        self.node, self.element_strides = reshaped.node, reshaped.element_strides
 
     @property
     def ndim(self) -> int:
@@ -218,7 +217,7 @@ class TracedArray(NDArrayOperatorsMixin):
             raise AttributeError(f"'numpy.ndarray' object has no attribute '{name}'")
         if not (trace := current_trace()).can_break:
             raise FusecError(f"ndarray.{name} is not supported")
-        return trace.call_outside(f"ndarray.{name}", getattr, self, name)
+        return trace.graph_break(f"ndarray.{name}", getattr, self, name)
 
     def __repr__(self) -> str:
         return formatted(repr, self)
@@ -264,7 +263,7 @@ class TracedArray(NDArrayOperatorsMixin):
         if self.ndim or self.known_value() is not None:
             return kind(self)
         if (trace := current_trace()).can_break:
-            return trace.call_outside(f"{kind.__name__}()", kind, self)
+            return trace.graph_break(f"{kind.__name__}()", kind, self)
         return Converted(TracedArray.new(self.tensor), kind)
 
     def item(self, *index: Any) -> Any:

@@ -91,28 +91,34 @@ def require_in_bounds(positions: Tensor, size: Index) -> None:
         message = "an index is out of bounds for the array that it indexes"
         forbid(is_outside(positions, -size, size), IndexError, message)
         return
-    for position, slack in zip(extremes, (extremes[0] + size, size - 1 - extremes[1]), strict=True):
-        if not shapes.holds(slack):
+    for position, constraint in zip(
+        extremes, (extremes[0] + size, size - 1 - extremes[1]), strict=True
+    ):
+        if not shapes.holds(constraint):
             raise out_of_bounds(shapes.example(position), shapes.example(size))
 
 
-def _from_the_front(table: Tensor, pickers: Sequence[Tensor]) -> Iterator[Tensor]:
-    for picker, size in zip(pickers, table.shape, strict=False):
-        extremes = _known_extremes(picker)
-        if picker.dtype.kind == "i" and not (extremes and is_nonnegative(extremes[0], {})):
-            picker = select(picker < 0, picker.cast(I64) + size, picker.cast(I64))
-        yield picker
+def _from_the_front(table: Tensor, index_arrays: Sequence[Tensor]) -> Iterator[Tensor]:
+    for index_array, size in zip(index_arrays, table.shape, strict=False):
+        extremes = _known_extremes(index_array)
+        if index_array.dtype.kind == "i" and not (extremes and is_nonnegative(extremes[0], {})):
+            index_array = select(
+                index_array < 0, index_array.cast(I64) + size, index_array.cast(I64)
+            )
+        yield index_array
 
 
-def gathered(table: Tensor, pickers: Sequence[Tensor]) -> Tensor:
+def gathered(table: Tensor, index_arrays: Sequence[Tensor]) -> Tensor:
     """Returns a gather whose indices `require_in_bounds` has seen, and so are not checked again."""
-    if 0 in table.shape or any(x.spec.size == 0 for x in pickers):
-        return table.apply(Gather, *pickers)
-    return table.apply(Gather, *_from_the_front(table, pickers), clamp=True)
+    if 0 in table.shape or any(x.spec.size == 0 for x in index_arrays):
+        return table.apply(Gather, *index_arrays)
+    return table.apply(Gather, *_from_the_front(table, index_arrays), clamp=True)
 
 
-def scattered(table: Tensor, pickers: Sequence[Tensor], updates: Tensor, combine: str) -> Tensor:
+def scattered(
+    table: Tensor, index_arrays: Sequence[Tensor], updates: Tensor, combine: str
+) -> Tensor:
     """Returns a scatter whose indices `require_in_bounds` has seen."""
     if updates.spec.size == 0:
         return table
-    return table.apply(Scatter, updates, *pickers, combine=combine, unchecked=True)
+    return table.apply(Scatter, updates, *index_arrays, combine=combine, unchecked=True)

@@ -22,7 +22,7 @@ def formatted(function: Callable[..., str], value: Any, *spec: str) -> str:
     """
     if (trace := active_trace()) is None:
         return "<traced value>"
-    return trace.call_outside("text made from an array", function, value, *spec)  # type: ignore[no-any-return]
+    return trace.graph_break("text made from an array", function, value, *spec)  # type: ignore[no-any-return]
 
 
 class Converted:

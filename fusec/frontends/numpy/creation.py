@@ -23,8 +23,8 @@ from fusec.frontends.numpy.operands import (
     as_array,
     as_shape,
     as_tensor,
+    broadcasted,
     is_traced,
-    stretched,
     weak_type,
 )
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS, implements
@@ -47,7 +47,7 @@ def _filler(value: Any, dtype: Any) -> Tensor:
 @implements(np.full)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
     value = _filler(fill_value, dtype)
-    value = stretched(value, as_shape(shape))
+    value = broadcasted(value, as_shape(shape))
     if order == "F":
         return in_order(value, order, [], scalar=False)
     return TracedArray.new(value, scalar=False)
@@ -64,7 +64,7 @@ def full_like(
 ) -> Any:
     model = as_array(a)
     value = _filler(fill_value, model.dtype if dtype is None else dtype)
-    value = stretched(value, model.tensor.shape if shape is None else as_shape(shape))
+    value = broadcasted(value, model.tensor.shape if shape is None else as_shape(shape))
     return in_order(value, order, [model], scalar=False)
 
 

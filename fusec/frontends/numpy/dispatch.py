@@ -27,7 +27,7 @@ from fusec.frontends.numpy.operands import as_array, as_tensor
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS
 from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.storage import Storage
-from fusec.frontends.numpy.substitution import as_numpy_wrote_it
+from fusec.frontends.numpy.substitution import traceable_copy
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.ufuncs import call_ufunc
 
@@ -46,7 +46,7 @@ def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:
             raise LookupError
         copies.append((value, np.array(known)))
         return copies[-1][1]
-    return value.fixed() if type(value) is Number else value
+    return value.specialise() if type(value) is Number else value
 
 
 def _call_on_known(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -97,7 +97,7 @@ def _traced_or_real(
     except FusecError as error:
         if type(error) is not FusecError or not trace.can_break:
             raise
-    return trace.call_outside("NumPy", function, *args, **kwargs)
+    return trace.graph_break("NumPy", function, *args, **kwargs)
 
 
 class Dispatch:
@@ -107,10 +107,10 @@ class Dispatch:
     def input_array(self, example: Strided, source: Source, name: str = "") -> TracedArray:
         # Strides that are no multiple of an element keep their proportions only in a finer unit.
         unit = math.gcd(example.dtype.itemsize, *example.strides) or 1
-        steps = [stride // unit for stride in example.strides]
+        strides = [stride // unit for stride in example.strides]
         storage = Storage(current_trace(), name=name)
         storage.bind(example, source)
-        return TracedArray(storage, None, steps)
+        return TracedArray(storage, None, strides)
 
     def get_item(self, x: TracedArray, key: Any) -> Any:
         def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -182,7 +182,7 @@ class Dispatch:
             raise FusecError(f"{name} is not supported")
         self.in_numpy.append(function)
         try:
-            return as_numpy_wrote_it(source)(*args, **kwargs)
+            return traceable_copy(source)(*args, **kwargs)
         except (FusecError, TypeError, AttributeError) as error:
             if isinstance(error, FusecError) and type(error) is not FusecError:
                 raise  # NumPy would raise it too.

@@ -23,16 +23,16 @@ from fusec.frontends.numpy.operands import (
     aligned,
     as_array,
     as_tensor,
+    broadcasted,
     is_traced,
     rank_of,
     require_fit,
-    stretched,
     without_leading_ones,
 )
-from fusec.frontends.numpy.positions import Position, changing_index, changing_window
+from fusec.frontends.numpy.positions import Position, dynamic_index, dynamic_window
 from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection, adds_axis
 from fusec.frontends.numpy.trace import current_trace
-from fusec.frontends.numpy.view_steps import Picked, Sliced
+from fusec.frontends.numpy.view_steps import DynamicSliced, Sliced
 from fusec.frontends.numpy.views import reshaped, transpose
 
 LONGEST_ASSIGNED_LIST = 32
@@ -125,21 +125,29 @@ def _entries(key: Any, shape: Indices) -> list[Any]:
     return entries
 
 
-def _picker(entry: Any) -> Tensor:
+def _index_array(entry: Any) -> Tensor:
     counts_up = type(entry) is range and entry == range(len(entry))
-    picker = as_tensor(arange(len(entry)) if counts_up else entry)
-    if picker.dtype.is_float and not (isinstance(entry, list | tuple) and picker.spec.size == 0):
+    index_array = as_tensor(arange(len(entry)) if counts_up else entry)
+    if index_array.dtype.is_float and not (
+        isinstance(entry, list | tuple) and index_array.spec.size == 0
+    ):
         raise FusecIndexError("an array that is used as an index must hold integers or booleans")
-    return picker.cast(I64) if picker.dtype.is_float or picker.dtype is U64 else picker
+    return (
+        index_array.cast(I64)
+        if index_array.dtype.is_float or index_array.dtype is U64
+        else index_array
+    )
 
 
-def _check_pickers(pickers: dict[int, Tensor], shape: Sequence[Index]) -> None:
+def _check_index_arrays(index_arrays: dict[int, Tensor], shape: Sequence[Index]) -> None:
     try:
-        picked = broadcast_shapes(*(picker.shape for picker in aligned(*pickers.values())))
+        picked = broadcast_shapes(
+            *(index_array.shape for index_array in aligned(*index_arrays.values()))
+        )
     except FusecValueError as error:
         raise FusecIndexError(f"of the index arrays, {error.cause}") from None
-    for axis, picker in pickers.items() if 0 not in picked else ():
-        require_in_bounds(picker, shape[axis])
+    for axis, index_array in index_arrays.items() if 0 not in picked else ():
+        require_in_bounds(index_array, shape[axis])
 
 
 @dataclass
@@ -147,17 +155,20 @@ class _Indexed:
     """A view for the basic part of a key, and index arrays for some axes of that view."""
 
     view: TracedArray
-    pickers: dict[int, Tensor] = field(default_factory=dict)
+    index_arrays: dict[int, Tensor] = field(default_factory=dict)
     picked_at: int = 0
     """The axis of the result at which the axes of the index arrays start."""
 
     @property
     def order(self) -> list[int]:
-        return [*self.pickers, *(a for a in range(self.view.ndim) if a not in self.pickers)]
+        return [
+            *self.index_arrays,
+            *(a for a in range(self.view.ndim) if a not in self.index_arrays),
+        ]
 
     def result_order(self, rank: int) -> list[int]:
         """Returns the permutation from a gather's axes (index arrays' first) to NumPy's."""
-        count = rank - (self.view.ndim - len(self.pickers))
+        count = rank - (self.view.ndim - len(self.index_arrays))
         others = list(range(count, rank))
         return [*others[: self.picked_at], *range(count), *others[self.picked_at :]]
 
@@ -166,7 +177,7 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
     entries = _entries(key, x.tensor.shape)
     windows: list[tuple[Index, Index, int]] = []
     shape: list[Index] = []
-    pickers: dict[int, Tensor] = {}
+    index_arrays: dict[int, Tensor] = {}
     advanced: dict[int, int] = {}
     picked: dict[int, TracedArray | Position] = {}
     is_basic = all(type(x) is TracedArray and x.is_scalar for x in filter(_is_array, entries))
@@ -179,7 +190,7 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
         if type(entry) is slice:
             # Along the rows of a matrix, a window that moves would be read a lane at a time.
             may_move = is_basic and (axis < x.ndim - 1 or x.ndim == 1)
-            if may_move and (moving := changing_window(entry, extent)) is not None:
+            if may_move and (moving := dynamic_window(entry, extent)) is not None:
                 picked[axis] = moving
                 shape.append(moving.length)
             else:
@@ -187,31 +198,33 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
                 shape.append(windows[axis][1])
             continue
         advanced[position] = len(shape)
-        index = changing_index(entry, extent)
+        index = dynamic_index(entry, extent)
         if index is None and not _is_array(entry):
             windows[axis] = _position(entry, extent), 1, 1
         elif not is_basic:
-            pickers[len(shape)] = _picker(entry) if index is None else index.tensor
+            index_arrays[len(shape)] = _index_array(entry) if index is None else index.tensor
             shape.append(extent)
         elif index is None:
-            require_in_bounds(_picker(entry), extent)
+            require_in_bounds(_index_array(entry), extent)
             _position(0, extent)  # An empty axis has nothing to view.
             picked[axis] = entry
         else:
             picked[axis] = index
-    if pickers:
-        _check_pickers(pickers, shape)
+    if index_arrays:
+        _check_index_arrays(index_arrays, shape)
     start, size, step = zip(*windows, strict=True) if windows else ((), (), ())
     if any(
         window != (0, extent, 1) for window, extent in zip(windows, x.tensor.shape, strict=True)
     ):
-        x = x.viewed(Sliced(start, size, step), [a * b for a, b in zip(x.steps, step, strict=True)])
+        x = x.viewed(
+            Sliced(start, size, step), [a * b for a, b in zip(x.element_strides, step, strict=True)]
+        )
     if positions := tuple(picked.values()):
         identities = tuple(at.node if isinstance(at, TracedArray) else at for at in positions)
-        x = x.viewed(Picked(tuple(picked), identities, positions), x.steps)
+        x = x.viewed(DynamicSliced(tuple(picked), identities, positions), x.element_strides)
     are_adjacent = bool(advanced) and max(advanced) - min(advanced) < len(advanced)
     view = x if tuple(shape) == x.tensor.shape and not x.is_scalar else reshaped(x, shape)
-    return _Indexed(view, pickers, min(advanced.values()) if are_adjacent else 0)
+    return _Indexed(view, index_arrays, min(advanced.values()) if are_adjacent else 0)
 
 
 def _masked(x: TracedArray, key: Any, known_too: bool) -> Selection | None:
@@ -248,18 +261,18 @@ def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
         selection.whole = TracedArray.new(selection.whole.tensor, [selection.whole], scalar=False)
         return selection
     indexed = _select(x, key)
-    if indexed.pickers:
+    if indexed.index_arrays:
         table = indexed.view.tensor.transpose(indexed.order)
-        picked = gathered(table, list(indexed.pickers.values()))
+        picked = gathered(table, list(indexed.index_arrays.values()))
         return TracedArray.new(picked.transpose(indexed.result_order(picked.rank)))
     has_ellipsis = _has_ellipsis(key)
     if indexed.view.ndim == 0 and (x.is_scalar or not has_ellipsis):
         return TracedArray.new(indexed.view.tensor, scalar=not has_ellipsis)
-    return TracedArray(x.storage, x.node, x.steps) if indexed.view is x else indexed.view
+    return TracedArray(x.storage, x.node, x.element_strides) if indexed.view is x else indexed.view
 
 
 def _assigned(value: Any, like: Tensor) -> Tensor:
-    return stretched(without_leading_ones(as_tensor(value, like.dtype), like.rank), like.shape)
+    return broadcasted(without_leading_ones(as_tensor(value, like.dtype), like.rank), like.shape)
 
 
 def set_item(x: TracedArray, key: Any, value: Any) -> None:
@@ -274,7 +287,7 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
         return
     indexed = _select(x, key)
     view = indexed.view
-    if indexed.pickers:
+    if indexed.index_arrays:
         if not (_set_listed(indexed, value) or _set_one_in_each_row(indexed, value)):
             _scatter(indexed, _updates(indexed, value), "replace")
     else:
@@ -292,7 +305,10 @@ def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
     """Traces `ufunc.at`."""
     if type(x) is not TracedArray:
         raise FusecError(UNTRACED_DESTINATION)
-    if _masked(x, key, known_too=False) is not None or not (indexed := _select(x, key)).pickers:
+    if (
+        _masked(x, key, known_too=False) is not None
+        or not (indexed := _select(x, key)).index_arrays
+    ):
         x[key] = ufunc(x[key], *values).astype(x.dtype)
         return
     if ufunc not in _COMBINES or not np.can_cast(np.result_type(x, *values), x.dtype, "same_kind"):
@@ -304,13 +320,13 @@ def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
 def _updates(indexed: _Indexed, value: Any) -> Tensor:
     """Returns the value as a gather would give it, with the index arrays' axes first."""
     table = indexed.view.tensor.transpose(indexed.order)
-    picked = gathered(table, list(indexed.pickers.values()))
+    picked = gathered(table, list(indexed.index_arrays.values()))
     order = indexed.result_order(picked.rank)
     return _assigned(value, picked.transpose(order)).transpose(np.argsort(order).tolist())
 
 
 def _scatter(indexed: _Indexed, updates: Tensor, combine: str) -> None:
-    table, at = transpose(indexed.view, indexed.order), list(indexed.pickers.values())
+    table, at = transpose(indexed.view, indexed.order), list(indexed.index_arrays.values())
     table.overwrite(scattered(table.tensor, at, updates, combine))
 
 
@@ -319,12 +335,12 @@ def _set_listed(indexed: _Indexed, value: Any) -> bool:
 
     These can fuse with the op that makes x.
     """
-    picker, *others = indexed.pickers.values()
-    if others or picker.rank != 1:
+    index_array, *others = indexed.index_arrays.values()
+    if others or index_array.rank != 1:
         return False
-    if current_trace().shapes.example(picker.spec.size) > LONGEST_ASSIGNED_LIST:
+    if current_trace().shapes.example(index_array.spec.size) > LONGEST_ASSIGNED_LIST:
         return False
-    if (positions := TracedArray.new(picker).known_value()) is None:
+    if (positions := TracedArray.new(index_array).known_value()) is None:
         return False
     table, rows = transpose(indexed.view, indexed.order), TracedArray.new(_updates(indexed, value))
     for number, position in enumerate(positions.tolist()):
@@ -340,15 +356,15 @@ def _set_one_in_each_row(indexed: _Indexed, value: Any) -> bool:
     if indexed.view.storage.source is not None:
         return False
     old = indexed.view.tensor
-    pickers = aligned(*indexed.pickers.values())
-    rows, columns = pickers[0], pickers[-1]
-    if not len(pickers) == old.rank == 2 or not isinstance(rows.value.owner, Iota):
+    index_arrays = aligned(*indexed.index_arrays.values())
+    rows, columns = index_arrays[0], index_arrays[-1]
+    if not len(index_arrays) == old.rank == 2 or not isinstance(rows.value.owner, Iota):
         return False
     current_trace().shapes.unify(rows.spec.size, old.shape[0])
     if rows.shape != old.shape[:1] or broadcast_shapes(rows.shape, columns.shape) != rows.shape:
         return False
     column = old.positions(1, I64)
-    chosen = gathered(column, [stretched(columns, rows.shape)]).along(0, 2)
+    chosen = gathered(column, [broadcasted(columns, rows.shape)]).along(0, 2)
     values = _assigned(value, rows.cast(old.dtype)).along(0, 2)
     indexed.view.overwrite(select(column.equals(chosen), values, old))
     return True

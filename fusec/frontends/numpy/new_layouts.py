@@ -28,8 +28,8 @@ def _arrays_in(value: Any) -> Iterator[TracedArray]:
             yield from _arrays_in(part)
 
 
-def _order(steps: Sequence[int]) -> list[int]:
-    return sorted(range(len(steps)), key=lambda axis: -abs(steps[axis]))
+def _order(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 def _shape(x: TracedArray) -> list[int]:
@@ -37,18 +37,20 @@ def _shape(x: TracedArray) -> list[int]:
 
 
 def _is_plain(x: TracedArray) -> bool:
-    steps = [abs(step) for step, size in zip(x.steps, _shape(x), strict=True) if size > 1]
-    return 0 not in steps and steps == sorted(steps, reverse=True)
+    strides = [
+        abs(step) for step, size in zip(x.element_strides, _shape(x), strict=True) if size > 1
+    ]
+    return 0 not in strides and strides == sorted(strides, reverse=True)
 
 
-def _small_array(shape: Sequence[int], steps: Sequence[int], dtype: np.dtype[Any]) -> Any:
+def _small_array(shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any]) -> Any:
     """Returns a small array with the real one's order of axes, and any gaps and repeats."""
-    order, span, has_gaps = _order(steps), 1, False
+    order, span, has_gaps = _order(strides), 1, False
     for axis in (axis for axis in reversed(order) if shape[axis] > 1):
-        has_gaps, span = has_gaps or steps[axis] != span, span * shape[axis]
+        has_gaps, span = has_gaps or strides[axis] != span, span * shape[axis]
     small = [min(size, _LONGEST_AXIS) for size in shape]
     held = np.ones([small[axis] + has_gaps for axis in order], dtype).transpose(np.argsort(order))
-    kept: Any = (slice(size if step else 1) for size, step in zip(small, steps, strict=True))
+    kept: Any = (slice(size if step else 1) for size, step in zip(small, strides, strict=True))
     return np.broadcast_to(held[tuple(kept)], small)
 
 
@@ -65,7 +67,7 @@ def _small(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_small, value))
     if type(value) is TracedArray:
-        return _small_array(_shape(value), value.steps, value.dtype)
+        return _small_array(_shape(value), value.element_strides, value.dtype)
     if type(value) is np.ndarray:
         return _small_array(value.shape, [n // value.itemsize for n in value.strides], value.dtype)
     if callable(value) and not isinstance(value, type):
@@ -84,7 +86,7 @@ def lay_out(
 
     From row-major operands, only indexing gives another layout.
     """
-    if type(result) is not TracedArray or not 1 < len(result.steps) <= _HIGHEST_RANK:
+    if type(result) is not TracedArray or not 1 < len(result.element_strides) <= _HIGHEST_RANK:
         return result
     operands = list(_arrays_in([*args, *kwargs.values()]))
     if result.storage in [x.storage for x in operands]:

@@ -1,7 +1,7 @@
 """Tracers for Python and NumPy scalars: arguments, captured values and the sizes of arrays.
 
 Arithmetic on them is replayed in Python on every call, so it means just what it meant unjitted.
-A comparison, or a use where only a real number will do, ties the trace to its outcome.
+A comparison, or a use where only a real number will do, adds a guard on its outcome.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class Number:
         self.example = example
         self.source = source
         self.size_expression = size
-        self.is_fixed = False
+        self.is_specialised = False
         self.offset_from: Number | None = None
         """The integer that this differs from by a constant, so that one guard covers both."""
         self.passed = source if type(example) in (int, float) else call(np.asarray, source)
@@ -58,20 +58,20 @@ class Number:
         """Makes `isinstance` answer as it would for the real thing."""
         return type(self.example)
 
-    def fixed(self) -> Any:
+    def specialise(self) -> Any:
         """Returns the real value, and guards that later calls have the same."""
         trace = current_trace()
         if self.size_expression is not None:
             return trace.shapes.fix(self.size_expression)
         if self.offset_from is not None:
-            self.offset_from.fixed()
-        elif not self.is_fixed:
+            self.offset_from.specialise()
+        elif not self.is_specialised:
             # Floats go by their bytes, since 0.0 equals -0.0 and NaN does not equal itself.
             now, then = self.source, self.example
             if type(then) is not int:
                 now, then = call(_float_bytes, now), _float_bytes(then)
             trace.guards.require(expression("{} == {}", now, then))
-        self.is_fixed = True
+        self.is_specialised = True
         return self.example
 
     def tensor(self) -> Tensor:
@@ -82,7 +82,7 @@ class Number:
         return trace.input(self.passed, Spec((), dtype_of(type(self.example))), "scalar")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.fixed(), dtype)
+        return np.array(self.specialise(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs and all(map(is_scalar, inputs)):
@@ -111,7 +111,7 @@ class Number:
         return on_host(round, self, *digits)
 
     def __format__(self, spec: str) -> str:
-        return format(self.fixed(), spec)
+        return format(self.specialise(), spec)
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
@@ -120,22 +120,22 @@ class Number:
         return self
 
     def __repr__(self) -> str:
-        return repr(self.fixed())
+        return repr(self.specialise())
 
     def __str__(self) -> str:
-        return str(self.fixed())
+        return str(self.specialise())
 
     def __hash__(self) -> int:
-        return hash(self.fixed())
+        return hash(self.specialise())
 
     def __index__(self) -> int:
-        return operator.index(self.fixed())
+        return operator.index(self.specialise())
 
     def __int__(self) -> int:
-        return int(self.fixed())
+        return int(self.specialise())
 
     def __float__(self) -> float:
-        return float(self.fixed())
+        return float(self.specialise())
 
     def __abs__(self) -> Any:
         return on_host(abs, self)
@@ -168,7 +168,7 @@ def _computed(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*map(_example, arguments))
     except Exception:
         for number in (x for x in arguments if type(x) is Number):
-            number.fixed()
+            number.specialise()
         raise
 
 
@@ -238,7 +238,7 @@ def _arithmetic(name: str, symbol: str, swap: bool) -> Callable[[Number, Any], A
     def method(self: Number, other: Any) -> Any:
         if not is_scalar(other):
             return _with_array(f"__{'r' * swap}{name}__", self, other)
-        if self.is_fixed:
+        if self.is_specialised:
             return function(other, self.example) if swap else function(self.example, other)
         left, right = (other, self) if swap else (self, other)
         example = _computed(function, left, right)

@@ -92,7 +92,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     if weak is not None and dtype is not None and is_integer:
         _require_integer(value, dtype)
     if weak is int and type(value) is Number and not -(1 << 63) <= value < 1 << 63:  # type: ignore[operator]
-        value = value.fixed()
+        value = value.specialise()
     if type(value) is TracedArray:
         tensor = value.tensor
     elif type(value) is Converted:
@@ -160,7 +160,7 @@ def require_same_shape(first: Tensor, second: Tensor, names: str) -> None:
         raise FusecValueError(f"{names} must have one shape, not {listed}")
 
 
-def stretched(tensor: Tensor, shape: Indices) -> Tensor:
+def broadcasted(tensor: Tensor, shape: Indices) -> Tensor:
     shapes = current_trace().shapes
     shapes.align(tensor.shape, shape)
     for size, wanted in zip(tensor.shape[::-1], shape[::-1], strict=False):
@@ -236,5 +236,5 @@ def deliver(
         raise FusecTypeError(f"cannot cast the result from {value.dtype.numpy} to {out.dtype}")
     if not broadcasts:
         require_same_shape(value, out.tensor, "the result and `out`")
-    out.overwrite(stretched(value.cast(out.tensor.dtype), out.tensor.shape))
+    out.overwrite(broadcasted(value.cast(out.tensor.dtype), out.tensor.shape))
     return out

@@ -44,7 +44,7 @@ class Position:
 
 def _may_change(value: Any) -> bool:
     """Returns whether the value is an integer that neither a guard nor a size determines."""
-    if type(value) is not Number or value.is_fixed or value.size_expression is not None:
+    if type(value) is not Number or value.is_specialised or value.size_expression is not None:
         return False
     return isinstance(value.example, int | np.integer)
 
@@ -62,12 +62,12 @@ def _guarded(start: Number, length: int, extent: Index, is_slice: bool) -> Posit
     return Position(start.source, length, expression("{} % {}", given, now), at % size)
 
 
-def changing_index(key: Any, extent: Index) -> Position | None:
+def dynamic_index(key: Any, extent: Index) -> Position | None:
     """Returns the position for an integer that may change, unless it is out of bounds."""
     return _guarded(key, 1, extent, is_slice=False) if _may_change(key) else None
 
 
-def changing_window(key: slice, extent: Index) -> Position | None:
+def dynamic_window(key: slice, extent: Index) -> Position | None:
     """Returns the position of a short slice such as `n : n + 4`, unless it has to be clamped."""
     if key.step is not None or not (_may_change(key.start) and _may_change(key.stop)):
         return None

@@ -19,8 +19,8 @@ from fusec.frontends.numpy.operands import (
     as_element,
     as_mask,
     as_tensor,
+    broadcasted,
     deliver,
-    stretched,
 )
 from fusec.frontends.numpy.registry import implements
 from fusec.frontends.numpy.trace import dtype_of
@@ -42,7 +42,7 @@ _SCANS: dict[np.ufunc, type[reductions.Scan]] = {
 _ARITHMETIC = (np.add, np.multiply)
 
 
-def _total_type(x: Tensor, dtype: Any, out: Any) -> DType:
+def _accumulator_type(x: Tensor, dtype: Any, out: Any) -> DType:
     if dtype is not None:
         return dtype_of(dtype)
     if out is not None:
@@ -64,7 +64,7 @@ def reduce(
         raise FusecError(f"{ufunc.__name__}.reduce is not supported")
     op_class, x = _REDUCTIONS[ufunc], as_tensor(a)
     if ufunc in _ARITHMETIC:
-        x = x.cast(_total_type(x, dtype, out))
+        x = x.cast(_accumulator_type(x, dtype, out))
     elif op_class.kinds == "b":
         x = x.cast(BOOL)
     elif where is not True and initial is None:
@@ -73,7 +73,7 @@ def reduce(
         x = x.cast(dtype_of(dtype))
     identity = op_class.reducer.identity(x.dtype)
     if where is not True:
-        x = select(stretched(as_mask(where), x.shape), x, identity)
+        x = select(broadcasted(as_mask(where), x.shape), x, identity)
     axes = as_axes(None if x.rank == 0 and axis in (0, -1) else axis, x.rank)
     if initial is not None and any(x.shape[each] == 0 for each in axes):
         x = x.builder.fill(
@@ -94,7 +94,7 @@ def accumulate(
     if axis is None and x.rank != 1:
         raise FusecValueError(f"{ufunc.__name__}.accumulate needs one axis")
     axis = axis or 0
-    x = x.cast(_total_type(x, dtype, out)) if ufunc in _ARITHMETIC or dtype else x
+    x = x.cast(_accumulator_type(x, dtype, out)) if ufunc in _ARITHMETIC or dtype else x
     if x.dtype is BOOL:
         scan = _SCANS[np.maximum if ufunc in (np.add, np.maximum) else np.minimum]
         running = x.cast(U8).apply(scan, axis=operator.index(axis)).cast(BOOL)
@@ -145,7 +145,7 @@ def mean(
     axes = as_axes(axis, x.rank)
     if where is True:
         return deliver(x.reduce(composites.Mean, axes, bool(keepdims)), out)
-    mask = stretched(as_mask(where), x.shape)
+    mask = broadcasted(as_mask(where), x.shape)
     total = select(mask, x.widen(), 0).sum(axes, bool(keepdims))
     count = mask.cast(I64).sum(axes, bool(keepdims))
     return deliver((total / count.cast(total.dtype)).cast(x.dtype), out)
@@ -167,7 +167,7 @@ def var(
     axes = as_axes(axis, x.rank)
     if where is True:
         return deliver(x.apply(composites.Var, axes=axes, keepdims=bool(keepdims), ddof=lost), out)
-    wide, mask = deliver(x.widen(), None), stretched(as_mask(where), x.shape)
+    wide, mask = deliver(x.widen(), None), broadcasted(as_mask(where), x.shape)
     deviation = as_tensor(wide - mean(wide, axes, keepdims=True, where=where))
     squares = select(mask, deviation * deviation, 0).sum(axes, bool(keepdims))
     count = (mask.cast(I64).sum(axes, bool(keepdims)) - lost).apply(ew.Maximum, 0)

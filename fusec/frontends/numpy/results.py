@@ -27,7 +27,7 @@ from fusec.frontends.numpy.guards import Source, call, expression, source_of, tu
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection
 from fusec.frontends.numpy.storage import Storage
-from fusec.frontends.numpy.view_steps import Picked, Reshaped, Sliced
+from fusec.frontends.numpy.view_steps import DynamicSliced, Reshaped, Sliced
 
 _MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
 _SEQUENCES: tuple[Iterable[Any], ...] = ([], (), "", range(0))
@@ -36,10 +36,10 @@ _PASSED_AS_THEY_ARE = (BaseException, TracebackType, re.Match, np.ndarray)
 """The types of value that a single-use trace returns unchanged."""
 
 
-def is_stand_in(value: Any) -> bool:
+def holds_tracer(value: Any) -> bool:
     """Returns whether the value is a tracer, or a tuple, list or dict with one in it."""
     if type(value) in (tuple, list, dict):
-        return any(map(is_stand_in, value.values() if type(value) is dict else value))
+        return any(map(holds_tracer, value.values() if type(value) is dict else value))
     return type(value) in (TracedArray, Number, Converted) or is_proxy(value)
 
 
@@ -51,7 +51,7 @@ def _closure(model: FunctionType, real_globals: dict[str, Any], *parts: Any) -> 
     return made
 
 
-def _hollow(function: FunctionType) -> FunctionType:
+def _code_only(function: FunctionType) -> FunctionType:
     """Returns a copy with only the function's code and names, which keeps no tracer alive."""
     cells = tuple(CellType() for _ in function.__code__.co_freevars)
     return _closure(function, {}, cells, None, None, {})
@@ -189,7 +189,7 @@ class Results:
     def _function(self, function: Any) -> Source:
         parts = function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
         sources = map(self._source, parts)
-        made = call(_closure, _hollow(function), function.__globals__.real, *sources, late=True)
+        made = call(_closure, _code_only(function), function.__globals__.real, *sources, late=True)
         return self._new(function, made)
 
     def _iterator(self, value: Any) -> Source:
@@ -227,7 +227,7 @@ class Results:
         devices = self.trace.devices
         source = call(devices.placeholder, self._base(array.storage), late=True)
         for step in (view.step for view in array.node.path()):
-            if isinstance(step, Picked):
+            if isinstance(step, DynamicSliced):
                 source = step.replay_at(source, lambda at: call(devices.item, self._array(at)))
                 continue
             whole = call(devices.reshaping, source) if type(step) is Reshaped else source
@@ -246,7 +246,9 @@ class Results:
                 return self._base(storage)
             is_unshared = array.is_scalar or (is_alone and self._sharing[storage] == 1)
             return self._output(array.tensor) if is_unshared else self._view_on_device(array)
-        is_part = is_alone and any(type(v.step) in (Sliced, Picked) for v in array.node.path())
+        is_part = is_alone and any(
+            type(v.step) in (Sliced, DynamicSliced) for v in array.node.path()
+        )
         if is_part and self._sharing[storage] == 1 and not array.node.refusal:
             return self._output(array.tensor)
         array.node.replays.clear()  # Two equal views are still two objects.

@@ -24,7 +24,7 @@ from fusec.dialects.tensors import Spec, Strided
 from fusec.frontends.numpy.frames import caller_location
 from fusec.frontends.numpy.guards import Source
 from fusec.frontends.numpy.trace import Trace, dtype_of
-from fusec.frontends.numpy.view_steps import Picked, Step
+from fusec.frontends.numpy.view_steps import DynamicSliced, Step
 
 _numbers = itertools.count()
 
@@ -196,7 +196,7 @@ class Storage:
             view = view.parent
         source = view.replays.get(whole, whole)
         for view in reversed(missing):
-            if isinstance(step := view.step, Picked):
+            if isinstance(step := view.step, DynamicSliced):
                 source = step.replay_at(source, scalar_source)
             else:
                 source = step.replay(self.trace, source)

@@ -78,7 +78,7 @@ class LibraryModule:
         return ModuleType if name == "__class__" else read(module, name, get_frame(1))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        current_trace().call_outside(f"changing {self.__name__}", setattr, self, name, value)
+        current_trace().graph_break(f"changing {self.__name__}", setattr, self, name, value)
 
 
 class _Concatenator:
@@ -89,8 +89,8 @@ class _Concatenator:
 
     def __getitem__(self, key: Any) -> Any:
         parts = key if type(key) is tuple else (key,)
-        parts = tuple(x.fixed() if type(x) is Number else x for x in parts)
-        return as_numpy_wrote_it(type(self.real).__getitem__)(self.real, parts)
+        parts = tuple(x.specialise() if type(x) is Number else x for x in parts)
+        return traceable_copy(type(self.real).__getitem__)(self.real, parts)
 
 
 def _read_in_numpy(value: Any, reader: FrameType) -> Any:
@@ -99,14 +99,14 @@ def _read_in_numpy(value: Any, reader: FrameType) -> Any:
     return substitute(value, is_loading_callee(reader))
 
 
-def as_numpy_wrote_it(function: FunctionType) -> FunctionType:
+def traceable_copy(function: FunctionType) -> FunctionType:
     """Returns a copy of one of NumPy's Python functions that keeps tracers as they are."""
     real = function.__globals__
 
     def read(name: str, reader: FrameType) -> Any:
         value = _read_in_numpy(real[name] if name in real else vars(builtins)[name], reader)
         is_helper = type(value) is FunctionType and value.__module__.startswith("numpy")
-        return as_numpy_wrote_it(value) if is_helper else value
+        return traceable_copy(value) if is_helper else value
 
     globals_ = Globals(real, read)
     globals_.update({name: real[name] for name in ("__name__", "__package__") if name in real})

@@ -69,7 +69,7 @@ class Breaks(Protocol):
 class Interruption(BaseException):
     """Ends a trace that cannot be reused. It is not an Exception, so that handlers let it through.
 
-    After a graph break the call can be traced by itself. After any other, it runs unjitted.
+    After a graph break the call gets a single-use trace. After any other cause, it runs unjitted.
     """
 
     def __init__(self, cause: str, place: LocationAttr | None, is_break: bool) -> None:
@@ -158,7 +158,7 @@ class Trace:
         """
         return self._interrupt(cause, False) if self.breaks is None else FusecError(cause)
 
-    def call_outside(self, action: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def graph_break(self, action: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a real function on the real values, and returns a tracer for its result."""
         if self.breaks is None:
             raise self._interrupt(f"{action} cannot be guarded", True)
@@ -185,7 +185,7 @@ class Trace:
         require_within(self._op_count, MAX_OPS, "the number of ops, with loops unrolled,")
         self.block.add_op(op)
 
-    def ops_behind(self, value: SSAValue, known: Container[SSAValue]) -> list[Op] | None:
+    def backward_slice(self, value: SSAValue, known: Container[SSAValue]) -> list[Op] | None:
         """Returns the ops that compute a value, in order, or None if an input is not known."""
         needed: set[Operation] = set()
         pending = [value]
@@ -202,7 +202,9 @@ class Trace:
     def known_value(self, value: SSAValue) -> Array | None:
         """Returns the contents of a value that depends on no array, and guards that they recur."""
         if (
-            ops := self.ops_behind(value, ChainMap[SSAValue, Any](self.constants, self.positions))
+            ops := self.backward_slice(
+                value, ChainMap[SSAValue, Any](self.constants, self.positions)
+            )
         ) is None:
             return None
         for op in ops:

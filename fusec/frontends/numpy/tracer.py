@@ -29,7 +29,7 @@ Call = Callable[[Arguments, Keywords], Any]
 
 
 @dataclass(frozen=True)
-class Subject:
+class TraceTarget:
     """A function to trace, with what any trace of it needs."""
 
     function: Callable[..., Any]
@@ -61,7 +61,7 @@ class Fallback:
     cause: str
     place: LocationAttr | str | None
     is_traced: bool
-    """True if such a call is traced by itself, rather than run unjitted."""
+    """True if such a call gets a single-use trace, and false if it runs unjitted."""
     guards: Guards
     is_on_device: bool
     error: Exception | None = None
@@ -102,7 +102,7 @@ def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
 
 @contextmanager
 def tracing(
-    subject: Subject,
+    subject: TraceTarget,
     shapes: Shapes,
     *,
     shares_numbers: bool,
@@ -125,10 +125,10 @@ def call_on_tracers(captures: Captures, function: Any, args: Arguments, kwargs: 
     guards, names = captures.trace.guards, _argument_names(function, len(args))
     guards.check(guards.args, "len({}) == {}", len(args))
     guards.check(guards.kwargs, "[*{}] == {}" if kwargs else "not {}", list(kwargs))
-    positional = [captures.stand_in(x, guards.args.item(n), names[n]) for n, x in enumerate(args)]
-    named = {k: captures.stand_in(x, guards.kwargs.item(k), k) for k, x in kwargs.items()}
+    positional = [captures.tracer_for(x, guards.args.item(n), names[n]) for n, x in enumerate(args)]
+    named = {k: captures.tracer_for(x, guards.kwargs.item(k), k) for k, x in kwargs.items()}
     name = getattr(function, "__name__", "the function")
-    return captures.stand_in(function, source_of(function), name)(*positional, **named)
+    return captures.tracer_for(function, source_of(function), name)(*positional, **named)
 
 
 def _finish(captures: Captures, returned: Any) -> Traced:
@@ -212,7 +212,7 @@ def _after_error(trace: Trace, error: Exception, was_caught: bool) -> Fallback:
 
 
 def trace_call(
-    subject: Subject, args: Arguments, kwargs: Keywords, is_general: bool
+    subject: TraceTarget, args: Arguments, kwargs: Keywords, is_general: bool
 ) -> Traced | Fallback:
     """Traces a call, and has no effects. A general trace leaves short axes symbolic too."""
     shapes = Shapes(longest_static=1 if is_general else None)

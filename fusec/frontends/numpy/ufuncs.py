@@ -169,7 +169,7 @@ def _power(base: Tensor, exponent: Tensor, written: Any, is_scalar: bool) -> Ten
     """Returns the power. The commonest Python exponents are specialised to cheaper ops."""
     is_number = weak_type(written) is not None
     if is_number and any(written == special for special in (2, 0.5, -1, 3, 4)):
-        exponent = base.like(written.fixed() if type(written) is Number else written)
+        exponent = base.like(written.specialise() if type(written) is Number else written)
         if written == 0.5 and not is_scalar:  # A square root differs at -0.0 and at -inf.
             return base.apply(ew.Sqrt)
     if base.dtype.kind == "i" and base.spec.size != 0 and not (is_number and written >= 0):

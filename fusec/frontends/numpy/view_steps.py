@@ -128,7 +128,7 @@ class Sliced(Step):
 
 
 @dataclass(frozen=True)
-class Picked(Step):
+class DynamicSliced(Step):
     """Short slices along some axes, at positions that each call gives and that are in bounds."""
 
     axes: tuple[int, ...]
@@ -140,25 +140,27 @@ class Picked(Step):
     def _order(self, whole: Tensor) -> list[int]:
         return [*self.axes, *(axis for axis in range(whole.rank) if axis not in self.axes)]
 
-    def _pickers(self) -> list[Tensor]:
-        pickers = []
+    def _index_arrays(self) -> list[Tensor]:
+        index_arrays = []
         for number, position in enumerate(self.positions):
             start = position.tensor.reshape([1])
             if type(position) is not Position:
                 start = start.cast(I64)
             elif position.length > 1:
                 start += start.builder.iota(position.length, start.dtype)
-            pickers.append(start.along(number, len(self.axes)))
-        return pickers
+            index_arrays.append(start.along(number, len(self.axes)))
+        return index_arrays
 
     def read(self, whole: Tensor) -> Tensor:
         order = self._order(whole)
-        rows = gathered(whole.transpose(order), self._pickers())
+        rows = gathered(whole.transpose(order), self._index_arrays())
         return rows.transpose(np.argsort(order).tolist())
 
     def write(self, whole: Tensor, part: Tensor) -> Tensor:
         order = self._order(whole)
-        table = scattered(whole.transpose(order), self._pickers(), part.transpose(order), "replace")
+        table = scattered(
+            whole.transpose(order), self._index_arrays(), part.transpose(order), "replace"
+        )
         return table.transpose(np.argsort(order).tolist())
 
     def replay_at(self, whole: Source, scalar_source: Callable[[Any], Source]) -> Source:
@@ -172,14 +174,14 @@ class Picked(Step):
 
 
 @dataclass(frozen=True)
-class Stretched(Step):
+class Broadcasted(Step):
     shape: Indices
 
     def refusal(self) -> str | None:
         return "a broadcast array is read-only"
 
     def after(self, earlier: Step) -> list[Step] | None:
-        return [self] if isinstance(earlier, Stretched) else None
+        return [self] if isinstance(earlier, Broadcasted) else None
 
     def read(self, whole: Tensor) -> Tensor:
         return whole.broadcast_to(self.shape)

@@ -19,12 +19,12 @@ from fusec.frontends.numpy.operands import (
     as_array,
     as_axes,
     as_shape,
+    broadcasted,
     divided,
-    stretched,
 )
 from fusec.frontends.numpy.registry import implements
 from fusec.frontends.numpy.trace import current_trace
-from fusec.frontends.numpy.view_steps import Derived, Reshaped, Stretched, Transposed
+from fusec.frontends.numpy.view_steps import Broadcasted, Derived, Reshaped, Transposed
 
 _CONTIGUITY = "{}.flags.num & 3 == {}"
 """The guard on contiguity.
@@ -33,24 +33,28 @@ The two lowest flags say whether an array is row-major, and whether it is column
 """
 
 
-def _hollow(x: TracedArray) -> Array:
+def _layout_only(x: TracedArray) -> Array:
     """Returns an array that has x's layout but no memory.
 
     It is kept in no variable, where a debugger that shows locals would read its elements.
     """
     shape = [*map(current_trace().shapes.example, x.tensor.shape)]
-    return as_strided(np.empty(1, np.uint8), shape, x.steps)
+    return as_strided(np.empty(1, np.uint8), shape, x.element_strides)
 
 
 def derived(x: TracedArray, step: Derived) -> TracedArray:
     step.read(x.tensor)  # So that any error is fusec's.
-    return x.viewed(step, step.take(_hollow(x)).strides)
+    return x.viewed(step, step.take(_layout_only(x)).strides)
 
 
-def _steps_after_reshape(x: TracedArray, shape: Sequence[Index]) -> Sequence[int] | None:
+def _strides_after_reshape(x: TracedArray, shape: Sequence[Index]) -> Sequence[int] | None:
     """Returns the strides of a reshaped view, or None if the reshape has to copy."""
     try:
-        return _hollow(x).reshape([*map(current_trace().shapes.example, shape)], copy=False).strides
+        return (
+            _layout_only(x)
+            .reshape([*map(current_trace().shapes.example, shape)], copy=False)
+            .strides
+        )
     except ValueError:
         return None
 
@@ -73,10 +77,10 @@ def reshaped(x: TracedArray, shape: Sequence[Index]) -> TracedArray:
     if [n for n in shape if n != 1] != [n for n in x.tensor.shape if n != 1]:
         current_trace().relies_on_layout = True
     value = x.tensor.reshape(shape)
-    if (steps := _steps_after_reshape(x, shape)) is None:
+    if (strides := _strides_after_reshape(x, shape)) is None:
         _guard_contiguity(x)
         return TracedArray.new(value, scalar=False)
-    return x.viewed(Reshaped(tuple(shape)), steps)
+    return x.viewed(Reshaped(tuple(shape)), strides)
 
 
 @implements(np.reshape)
@@ -103,8 +107,8 @@ def is_row_major(x: TracedArray) -> bool:
     trace.relies_on_layout = True
     shape = [*map(trace.shapes.example, x.tensor.shape)]
     _guard_contiguity(x)
-    steps = zip(x.steps, dense_strides(tuple(shape)), shape, strict=True)
-    return 0 in shape or all(step == dense for step, dense, size in steps if size != 1)
+    strides = zip(x.element_strides, dense_strides(tuple(shape)), shape, strict=True)
+    return 0 in shape or all(step == dense for step, dense, size in strides if size != 1)
 
 
 def contiguous(x: TracedArray) -> TracedArray:
@@ -130,7 +134,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     permutation = as_axes(axes, x.ndim)[:: -1 if axes is None else 1]
     if len(permutation) != x.ndim:
         raise FusecValueError(f"{len(permutation)} axes do not permute an array of rank {x.ndim}")
-    return x.viewed(Transposed(permutation), [x.steps[axis] for axis in permutation])
+    return x.viewed(Transposed(permutation), [x.element_strides[axis] for axis in permutation])
 
 
 @implements(np.swapaxes)
@@ -157,9 +161,12 @@ def squeeze(a: Any, axis: Any = None) -> Any:
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     x, sizes = as_array(array), as_shape(shape)
     x = x[...] if x.is_scalar else x
-    stretched(x.tensor, sizes)
-    steps = [0 if size == 1 else step for size, step in zip(x.tensor.shape, x.steps, strict=True)]
-    return x.viewed(Stretched(sizes), [0] * (len(sizes) - x.ndim) + steps)
+    broadcasted(x.tensor, sizes)
+    strides = [
+        0 if size == 1 else step
+        for size, step in zip(x.tensor.shape, x.element_strides, strict=True)
+    ]
+    return x.viewed(Broadcasted(sizes), [0] * (len(sizes) - x.ndim) + strides)
 
 
 @implements(np.broadcast_arrays)

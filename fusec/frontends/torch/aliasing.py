@@ -59,7 +59,7 @@ def detach_returned_views(graph: Graph, returned: Sequence[Node]) -> None:
             output.replace_input_with(x, add_before(output, aten.detach.default, x))
 
 
-def drop_needless_precautions() -> None:
+def disable_unneeded_safeguards() -> None:
     """Turns off two of AOTAutograd's safeguards that fusec does not need.
 
     AOTAutograd would add an `_unsafe_view` of its own as it returns a view. It would also

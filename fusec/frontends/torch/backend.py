@@ -22,7 +22,7 @@ from fusec.api.torch.options import Options, read_options
 from fusec.collector import paused_collector
 from fusec.frontends.torch import aliasing, saving, seeds, unused
 from fusec.frontends.torch.decompositions import decompositions
-from fusec.frontends.torch.kinks import eagers_derivatives
+from fusec.frontends.torch.kinks import eager_derivatives
 from fusec.frontends.torch.layouts import keep_channels_last
 from fusec.frontends.torch.losses import join_cross_entropies
 from fusec.frontends.torch.nodes import arguments_of, aten
@@ -115,12 +115,12 @@ def _compile(name: str, options: Options, module: GraphModule) -> Callable[..., 
 
 def _compile_inference(name: str, options: Options, module: GraphModule, inputs: Any) -> Any:
     _prepare(module)
-    aliasing.drop_needless_precautions()
+    aliasing.disable_unneeded_safeguards()
     return _compile(name, options, module)
 
 
 def _compile_backward(name: str, options: Options, module: GraphModule, inputs: Any) -> Any:
-    aliasing.drop_needless_precautions()
+    aliasing.disable_unneeded_safeguards()
     names = chain([name], (f"{name}{number}" for number in count(2)))
     return unused.backward_by_use(module, lambda each: _compile(next(names), options, each))
 
@@ -153,7 +153,7 @@ def compile_graph(
     def compile_forward(module: GraphModule, inputs: Any) -> Any:
         nonlocal metadata
         metadata = TracingContext.get().fw_metadata
-        aliasing.drop_needless_precautions()
+        aliasing.disable_unneeded_safeguards()
         return _compile(f"{name}_forward", chosen, module)
 
     trace_and_compile = aot_autograd(
@@ -165,7 +165,7 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     try:
-        with eagers_derivatives(), tied_gradients():
+        with eager_derivatives(), tied_gradients():
             compiled = trace_and_compile(module, inputs)
     except RuntimeError as error:
         # Eager misses a derivative only if it is asked for one. Subclasses are signals to Dynamo.

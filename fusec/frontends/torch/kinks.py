@@ -75,7 +75,7 @@ DECOMPOSITIONS = {op: pw_cast_for_opmath(each) for op, each in _ALL.items()}
 
 
 @contextmanager
-def eagers_derivatives() -> Iterator[None]:
+def eager_derivatives() -> Iterator[None]:
     """Makes tracing use eager's derivatives for the shrinks, and not their decompositions'."""
     with ExitStack() as stack:
         for op in aten.hardshrink.default, aten.softshrink.default:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusec.dialects.nn.windowed import channels_last
-from fusec.frontends.torch.nodes import add_before, aten, is_item, is_mutation, work_out
+from fusec.frontends.torch.nodes import add_before, aten, is_item, is_mutation, propagate_fake_value
 from fusec.frontends.torch.values import (
     Unsupported,
     is_tensor,
@@ -53,8 +53,8 @@ def _is_plain(node: Node) -> bool:
 def _in_order(reader: Node, x: Node, order: tuple[int, ...]) -> Node:
     if order == tuple(range(len(order))):
         return add_before(reader, aten.clone.default, x, memory_format=torch.contiguous_format)
-    turned = _in_order(reader, add_before(reader, aten.permute.default, x, order), (0, 1, 2, 3))
-    return add_before(reader, aten.permute.default, turned, [*map(order.index, range(4))])
+    transposed = _in_order(reader, add_before(reader, aten.permute.default, x, order), (0, 1, 2, 3))
+    return add_before(reader, aten.permute.default, transposed, [*map(order.index, range(4))])
 
 
 def _wants_channels_last(node: Node) -> bool:
@@ -95,5 +95,5 @@ def keep_channels_last(graph: Graph) -> None:
         if is_changed and any(x.ndim == 4 for x in tensors_of(node)):
             if is_tensor(node):
                 traced[node] = memory_order(value_of(node))
-            work_out(node)
+            propagate_fake_value(node)
             changed.add(node)

@@ -85,7 +85,7 @@ def map_nodes(arguments: Any, change: Callable[[Node], Any]) -> Any:
     return map_arg(arguments, change)
 
 
-def work_out(node: Node) -> None:
+def propagate_fake_value(node: Node) -> None:
     """Sets a node's fake value from those of its operands."""
     operands = [x for each in node.all_input_nodes for x in tensors_of(each)]
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
@@ -103,5 +103,5 @@ def add_before(node: Node, target: Any, x: Node, *args: Any, **kwargs: Any) -> N
     with node.graph.inserting_before(x.next if is_output else node):
         added = node.graph.call_function(target, (x, *args), kwargs)
     added.meta.update(x.meta if is_output else node.meta)
-    work_out(added)
+    propagate_fake_value(added)
     return added

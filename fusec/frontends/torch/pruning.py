@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusec._private.aot_autograd import FunctionalTensor, graph_capture_wrappers
 from fusec._private.torch import tree_leaves
-from fusec.frontends.torch.nodes import arguments_of, aten, work_out
+from fusec.frontends.torch.nodes import arguments_of, aten, propagate_fake_value
 from fusec.frontends.torch.values import is_tensor, memory_order, tensors_of, value_of
 
 Gradients = Sequence[torch.Tensor | None]
@@ -122,9 +122,11 @@ def _zeros(graph: Graph, like: Node) -> Node:
     zeros = _added(graph, like, aten.full.default, sizes, 0, dtype=x.dtype, device=x.device)
     with x.fake_mode:
         zeros.meta["val"] = torch.empty([x.shape[n] for n in order], dtype=x.dtype, device=x.device)
-    turned = _added(graph, like, aten.permute.default, zeros, [*map(order.index, range(x.ndim))])
-    work_out(turned)
-    return turned
+    transposed = _added(
+        graph, like, aten.permute.default, zeros, [*map(order.index, range(x.ndim))]
+    )
+    propagate_fake_value(transposed)
+    return transposed
 
 
 def pruned(source: Graph, missing: Set[Node]) -> tuple[Graph, list[int]]:

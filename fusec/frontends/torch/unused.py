@@ -88,7 +88,7 @@ def _unless_grad_is_none(hook: Callable[[torch.Tensor], Any], leaf: torch.Tensor
     return None if leaf.grad is None else hook(leaf)
 
 
-def _spare_hooks(context: Any) -> None:
+def _skip_hooks_without_gradient(context: Any) -> None:
     """Keeps a parameter's hooks from being called with no gradient, as they are not in eager."""
     for leaf in (x.variable for x, _ in context.next_functions if hasattr(x, "variable")):
         for hooks, guard in (
@@ -143,7 +143,7 @@ def pass_missing_gradients(metadata: object) -> None:
             else (None,) * len(needed)
         )
         if any(x is None for x in compress(found, needed)):
-            _spare_hooks(context)
+            _skip_hooks_without_gradient(context)
         return found
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)

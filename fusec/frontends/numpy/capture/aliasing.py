@@ -23,10 +23,10 @@ def _affected(states: Sequence[State]) -> Sequence[State]:
 
 
 def _groups(captures: Captures) -> Iterator[list[Source]]:
-    families: dict[type, list[State]] = defaultdict(list)
+    alias_classes: dict[type, list[State]] = defaultdict(list)
     for state in captures.states.values():
-        families[state.family].append(state)
-    for states in families.values():
+        alias_classes[state.alias_class].append(state)
+    for states in alias_classes.values():
         yield [state.source for state in _affected(states)]
     if captures.compares_identities:
         yield [

@@ -59,7 +59,7 @@ Programs test for them by identity, and libraries' modules give them without tra
 
 class Capture(NamedTuple):
     real: Any
-    stand_in: Any
+    tracer: Any
     source: Source
 
 
@@ -100,11 +100,11 @@ class Captures:
         if not source.is_constant:
             self.trace.guards.check(source, template, *operands)
 
-    def remember(self, real: Any, stand_in: Any, source: Source) -> Any:
-        self.seen[id(real)] = Capture(real, stand_in, source)
-        return stand_in
+    def remember(self, real: Any, tracer: Any, source: Source) -> Any:
+        self.seen[id(real)] = Capture(real, tracer, source)
+        return tracer
 
-    def stand_in(self, value: Any, source: Source, name: str) -> Any:
+    def tracer_for(self, value: Any, source: Source, name: str) -> Any:
         """Returns the tracer for the value at `source`, and guards all that it reveals."""
         if not self.trace.is_reusable:
             source = source_of(value)
@@ -115,7 +115,7 @@ class Captures:
         if (known := self.seen.get(id(value))) is not None:
             if source is not known.source and not (source.is_constant and known.source.is_constant):
                 self.trace.guards.require(expression("{} is {}", source, known.source))
-            return known.stand_in
+            return known.tracer
         if kind in (int, float) or (issubclass(kind, np.number) and is_value(value)):
             self.guard(source, "type({}) is {}", kind)
             if not self.shares_numbers:
@@ -124,7 +124,9 @@ class Captures:
             return self.remember(value, Number(value, source), source)
         if kind is tuple:
             self.guard(source, "type({0}) is tuple and len({0}) == {1}", len(value))
-            items = (self.stand_in(x, source.item(n), f"{name}[{n}]") for n, x in enumerate(value))
+            items = (
+                self.tracer_for(x, source.item(n), f"{name}[{n}]") for n, x in enumerate(value)
+            )
             return self.remember(value, tuple(items), source)
         if is_value(value):
             self._guard_value(value, source)
@@ -188,13 +190,13 @@ class Captures:
             raise self.trace.give_up(f"the exception {value.__name__} has code or data of its own")
         return value
 
-    def pinned(self, stand_in: Any) -> Any:
+    def guard_identity(self, tracer: Any) -> Any:
         """Returns the real object behind a tracer, and guards on its identity."""
         for real, made, source in self.seen.values():
-            if made is stand_in:
+            if made is tracer:
                 self.trace.guards.require_same(source, real)
                 return real
-        return stand_in
+        return tracer
 
     def state(self, key: Hashable, real: Any, source: Source, make: Callable[[], StateT]) -> StateT:
         source = source if self.trace.is_reusable else source_of(real)
@@ -251,8 +253,8 @@ class Captures:
         """Reads the real objects again after a graph break, which may have changed them."""
         self._forget_unused()
         for capture in self.seen.values():
-            if is_instance_proxy(capture.stand_in):  # Its `__dict__` may have been replaced.
-                vars(watcher_of(capture.stand_in)).pop("attributes", None)
+            if is_instance_proxy(capture.tracer):  # Its `__dict__` may have been replaced.
+                vars(watcher_of(capture.tracer)).pop("attributes", None)
         for state in list(self.states.values()):
             state.refresh()
 
@@ -274,8 +276,6 @@ class Captures:
 
     def close(self) -> None:
         """Breaks the cycles among tracers, so that the caller's objects are freed at once."""
-        watchers = [
-            watcher_of(x.stand_in) for x in self.seen.values() if is_instance_proxy(x.stand_in)
-        ]
+        watchers = [watcher_of(x.tracer) for x in self.seen.values() if is_instance_proxy(x.tracer)]
         for owner in (*watchers, *self.states.values(), *self._classes.values(), self):
             vars(owner).clear()

@@ -17,7 +17,7 @@ from fusec.frontends.numpy.capture.proxies import (
     method_of,
     watcher_of,
 )
-from fusec.frontends.numpy.capture.state import ABSENT, Entries, fixed
+from fusec.frontends.numpy.capture.state import ABSENT, Entries, specialise
 from fusec.frontends.numpy.capture.trust import is_constant, is_proxy
 
 _BINARY = {
@@ -49,7 +49,7 @@ for _container in {*CONTAINERS} - {set}:
 
 
 def _entries_for(proxy: Any, key: Any) -> tuple[Entries, Any]:
-    entries, plain = watcher_of(proxy).contents, fixed(key)
+    entries, plain = watcher_of(proxy).contents, specialise(key)
     if not is_constant(plain):
         entries.whole()
     return entries, plain
@@ -126,6 +126,6 @@ def _length(proxy: Any) -> Any:
 
 @models("__getitem__", list, tuple)
 def _item(proxy: Any, key: Any) -> Any:
-    if type(key := fixed(key)) is int:
+    if type(key := specialise(key)) is int:
         return watcher_of(proxy).contents.item(key)
     return contents(proxy)[key]

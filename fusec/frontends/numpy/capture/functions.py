@@ -15,7 +15,7 @@ from fusec._private.cpython import facts_of
 from fusec.dialects.errors import FusecError
 from fusec.frontends.numpy.capture.natives import models
 from fusec.frontends.numpy.capture.objects import CachedFunction, attribute_dict
-from fusec.frontends.numpy.capture.proxies import call_outside, watcher_of
+from fusec.frontends.numpy.capture.proxies import graph_break, watcher_of
 from fusec.frontends.numpy.capture.scopes import traced_copy
 from fusec.frontends.numpy.capture.state import ABSENT
 from fusec.frontends.numpy.capture.trust import (
@@ -28,7 +28,7 @@ from fusec.frontends.numpy.capture.trust import (
 from fusec.frontends.numpy.guards import Source, expression, source_of, tuple_of
 from fusec.frontends.numpy.numbers import Number
 
-_HAVE_STAND_IN_METHODS = (dict, list, set, deque, np.ndarray)
+_HAVE_TRACED_METHODS = (dict, list, set, deque, np.ndarray)
 _ERRSTATE_WRAPPER = np.errstate()(len).__code__
 
 
@@ -46,27 +46,27 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     In a single-use trace, a library's function is a graph break.
     """
     watcher = watcher_of(proxy)
-    world, facts = watcher.world, facts_of(watcher.real.__code__)
+    captures, facts = watcher.captures, facts_of(watcher.real.__code__)
     if watcher.real.__code__ is _ERRSTATE_WRAPPER and _is_quiet(watcher.real):
-        world.trace.guards.require_same(watcher.source, watcher.real)
+        captures.trace.guards.require_same(watcher.source, watcher.real)
         return proxy.__wrapped__(*args, **kwargs)
     if watcher.real is logging.getLogger:
-        world.trace.guards.require_same(watcher.source, watcher.real)
+        captures.trace.guards.require_same(watcher.source, watcher.real)
         return _call_before_kernels(proxy, args, kwargs)
-    is_users = world.is_users(watcher.real)
-    if facts.obstacle or not (is_users or world.trace.is_reusable):
+    is_users = captures.is_users(watcher.real)
+    if facts.obstacle or not (is_users or captures.trace.is_reusable):
         cause = f"{watcher.name} {facts.obstacle or 'is not traced'}, so calling it"
-        world.trace.guards.require(
+        captures.trace.guards.require(
             expression("{}.__code__ is {}", watcher.source, watcher.real.__code__)
         )
-        return world.trace.call_outside(cause, operator.call, proxy, *args, **kwargs)
-    world.note_calling(facts)
+        return captures.trace.graph_break(cause, operator.call, proxy, *args, **kwargs)
+    captures.note_calling(facts)
     try:
         return traced_copy(proxy)(*args, **kwargs)
     except FusecError as error:
         if is_users or type(error) is not FusecError:
             raise
-    return call_outside("calling", operator.call, proxy, *args, **kwargs)
+    return graph_break("calling", operator.call, proxy, *args, **kwargs)
 
 
 @models("__get__", FunctionType, CachedFunction)
@@ -88,12 +88,10 @@ def _call_method(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _call_builtin(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a bound method, such as `table.get`, on the tracer for its object."""
     owner = watcher_of(proxy).real.__self__
-    is_followed = type(owner) in _HAVE_STAND_IN_METHODS or (
-        owner is not None and is_constant(owner)
-    )
-    if is_followed and watcher_of(proxy).world.trace.is_reusable:
+    is_followed = type(owner) in _HAVE_TRACED_METHODS or (owner is not None and is_constant(owner))
+    if is_followed and watcher_of(proxy).captures.trace.is_reusable:
         return getattr(proxy.__self__, proxy.__name__)(*args, **kwargs)
-    return call_outside("calling", operator.call, proxy, *args, **kwargs)
+    return graph_break("calling", operator.call, proxy, *args, **kwargs)
 
 
 @models("__call__", functools.partial)
@@ -160,18 +158,18 @@ def _with_keywords(function: Any, args: Any, names: Any, values: Any) -> Any:
 def _call_before_kernels(proxy: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Has the guard function make a repeatable lookup on every call, before the kernels run."""
     watcher = watcher_of(proxy)
-    world = watcher.world
+    captures = watcher.captures
     given = _early_source((args, tuple(kwargs), tuple(kwargs.values())))
-    if given is None or not world.trace.is_reusable:
-        return call_outside("calling", operator.call, proxy, *args, **kwargs)
+    if given is None or not captures.trace.is_reusable:
+        return graph_break("calling", operator.call, proxy, *args, **kwargs)
     real_args, real_values = map(_example, (args, tuple(kwargs.values())))
-    with world.trace.suspended():
+    with captures.trace.suspended():
         result = _with_keywords(watcher.real, real_args, kwargs, real_values)
     if kwargs:
         source = expression("{}({}, *{})", _with_keywords, watcher.source, given)
     else:
         source = expression("{}(*{})", watcher.source, given.operands[0])
-    return world.stand_in(result, source, f"{watcher.name}()")
+    return captures.tracer_for(result, source, f"{watcher.name}()")
 
 
 models("__call__", weakref.ref)(lambda proxy: _call_before_kernels(proxy, (), {}))
@@ -184,16 +182,16 @@ def _call_cached(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     A miss runs the user's code early, so it must come before any write, and only once.
     """
     watcher = watcher_of(proxy)
-    world, cached = watcher.world, watcher.real
-    world.cached_calls[id(cached)] += 1
+    captures, cached = watcher.captures, watcher.real
+    captures.cached_calls[id(cached)] += 1
     size = cached.cache_parameters()["maxsize"]
-    may_evict = size is not None and world.cached_calls[id(cached)] > size
+    may_evict = size is not None and captures.cached_calls[id(cached)] > size
     is_pure = _is_self_contained(cached.__wrapped__) and not any(
         map(is_proxy, (*args, *kwargs.values()))
     )
-    if not is_pure and (may_evict or world.has_written()):
-        return call_outside("calling", operator.call, proxy, *args, **kwargs)
-    world.trace.guards.require_same(watcher.source, cached)
+    if not is_pure and (may_evict or captures.has_written()):
+        return graph_break("calling", operator.call, proxy, *args, **kwargs)
+    captures.trace.guards.require_same(watcher.source, cached)
     return _call_before_kernels(proxy, args, kwargs)
 
 

@@ -45,7 +45,7 @@ class NativeMethod:
         action = f"using {watcher.name}.{name}"
         if name in ("__call__", "__get__"):
             action = f"calling {watcher.name}"
-        return watcher.world.trace.call_outside(action, self.real, receiver, *args, **kwargs)
+        return watcher.captures.trace.graph_break(action, self.real, receiver, *args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         is_static = self.real.__name__ == "__new__"

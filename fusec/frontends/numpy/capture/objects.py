@@ -26,8 +26,8 @@ from fusec.frontends.numpy.capture.proxies import (
     Watcher,
     bind,
     call_method,
-    call_outside,
     class_of,
+    graph_break,
     is_data_descriptor,
     lookup,
     new_proxy,
@@ -35,7 +35,7 @@ from fusec.frontends.numpy.capture.proxies import (
     real_class,
     watcher_of,
 )
-from fusec.frontends.numpy.capture.state import ABSENT, Items, fixed
+from fusec.frontends.numpy.capture.state import ABSENT, Items, specialise
 from fusec.frontends.numpy.capture.trust import (
     SEEDED,
     is_native,
@@ -69,7 +69,7 @@ def attribute_dict(proxy: Any) -> Any:
         raise _no_attribute(watcher, "__dict__")
     if own.real is None:
         return own.now
-    return watcher.world.stand_in(own.real, own.source, f"vars({watcher.name})")
+    return watcher.captures.tracer_for(own.real, own.source, f"vars({watcher.name})")
 
 
 @models("__getattribute__", *_ORDINARY)
@@ -77,7 +77,7 @@ def get_attribute(proxy: Any, name: str) -> Any:
     if name == "__dict__":
         return attribute_dict(proxy)
     watcher = watcher_of(proxy)
-    own, member = watcher.attributes, lookup(watcher.world, watcher.kind, name)
+    own, member = watcher.attributes, lookup(watcher.captures, watcher.kind, name)
     if own and not is_data_descriptor(member):
         value = own.get(name, name=f"{watcher.name}.{name}")
         if value is not ABSENT:
@@ -100,7 +100,7 @@ def _get_module_attribute(proxy: Any, name: str) -> Any:
 
 @models("__getattribute__", MethodType)
 def _get_method_attribute(proxy: Any, name: str) -> Any:
-    if (member := lookup(watcher_of(proxy).world, MethodType, name)) is ABSENT:
+    if (member := lookup(watcher_of(proxy).captures, MethodType, name)) is ABSENT:
         return getattr(proxy.__func__, name)
     return bind(member, proxy, class_of(proxy), watcher_of(proxy).attribute_source(name))
 
@@ -108,9 +108,9 @@ def _get_method_attribute(proxy: Any, name: str) -> Any:
 @models("__getattribute__", type)
 def _get_class_attribute(cls: Any, name: str) -> Any:
     watcher = watcher_of(cls)
-    inherited = lookup(watcher.world, watcher.kind, name)
+    inherited = lookup(watcher.captures, watcher.kind, name)
     if not is_data_descriptor(inherited):
-        if (member := lookup(watcher.world, watcher.real, name)) is not ABSENT:
+        if (member := lookup(watcher.captures, watcher.real, name)) is not ABSENT:
             return bind(member, None, cls)
         if inherited is ABSENT:
             raise AttributeError(f"type object '{watcher.name}' has no attribute '{name}'")
@@ -120,14 +120,14 @@ def _get_class_attribute(cls: Any, name: str) -> Any:
 def _store(fallback: Any, proxy: Any, name: str, *value: Any) -> None:
     """Sets an attribute, or with no value, deletes it."""
     watcher = watcher_of(proxy)
-    member, own = lookup(watcher.world, watcher.kind, name), watcher.attributes
+    member, own = lookup(watcher.captures, watcher.kind, name), watcher.attributes
     is_class = issubclass(watcher.kind, type)
     if is_proxy(member) and is_data_descriptor(member):
         call_method(member, "__set__" if value else "__delete__", proxy, *value)
     elif value and type(member) is MemberDescriptorType and not is_native(member.__objclass__):
         watcher.slots.now[member] = value[0]
     elif is_data_descriptor(member) or (is_class and (not value or is_native(watcher.real))):
-        call_outside("changing", fallback, proxy, name, *value)
+        graph_break("changing", fallback, proxy, name, *value)
     elif own is None or (not value and name not in own.whole()):
         raise _no_attribute(watcher, name)
     elif value:
@@ -157,16 +157,16 @@ def new_generator(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     trace = current_trace()
     seeds = [tuple(x) if type(x) is list else x for x in (*args, *kwargs.values())]
     if trace.is_reusable and any(seed is not None for seed in seeds):
-        seeds = [*map(fixed, seeds)]
+        seeds = [*map(specialise, seeds)]
         if all(is_value(x) or (not is_proxy(x) and is_random(x)) for x in seeds):
             return make(*seeds[: len(args)], **dict(zip(kwargs, seeds[len(args) :], strict=True)))
-    return trace.call_outside("a random generator with no constant seed", make, *args, **kwargs)
+    return trace.graph_break("a random generator with no constant seed", make, *args, **kwargs)
 
 
 def _can_construct(watcher: Watcher) -> bool:
     """Returns whether an instance of the watched class can be made as a proxy."""
-    kind, world = watcher.real, watcher.world
-    is_known = world.trace.is_reusable or kind in _CONSTRUCTED or world.is_users(kind)
+    kind, captures = watcher.real, watcher.captures
+    is_known = captures.trace.is_reusable or kind in _CONSTRUCTED or captures.is_users(kind)
     return is_known and native_base(kind) in _CONSTRUCTED and peek(kind, "__del__") is ABSENT
 
 
@@ -180,7 +180,7 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if watcher.real in SEEDED:
         return new_generator(watcher.real, *args, **kwargs)
     if not _can_construct(watcher):
-        return call_outside("calling", type.__call__, cls, *args, **kwargs)
+        return graph_break("calling", type.__call__, cls, *args, **kwargs)
     made = cls.__new__(cls, *args, **kwargs)
     if isinstance(made, cls):
         call_method(made, "__init__", *args, **kwargs)
@@ -191,10 +191,10 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, kind = watcher_of(cls), real_class(cls)
     if not _can_construct(owner) or inspect.isabstract(kind):
-        return call_outside("making a", native_base(kind).__new__, cls, *args, **kwargs)
-    watcher = Watcher(owner.world, kind, ABSENT, Source(None), f"a new {kind.__name__}")
+        return graph_break("making a", native_base(kind).__new__, cls, *args, **kwargs)
+    watcher = Watcher(owner.captures, kind, ABSENT, Source(None), f"a new {kind.__name__}")
     if watcher.container is tuple:
-        watcher.contents = Items(owner.world, watcher.name, tuple(*args), True)
+        watcher.contents = Items(owner.captures, watcher.name, tuple(*args), True)
     return new_proxy(watcher)
 
 
@@ -213,7 +213,7 @@ def _init_namespace(proxy: Any, /, *args: Any, **kwargs: Any) -> None:
 
 @models("__eq__", object)
 def _equals(proxy: Any, other: Any) -> Any:
-    watcher_of(proxy).world.compares_identities = True
+    watcher_of(proxy).captures.compares_identities = True
     return proxy is other or NotImplemented
 
 
@@ -227,7 +227,7 @@ for _name in ("__lt__", "__le__", "__gt__", "__ge__"):
     models(_name, object)(lambda proxy, other: NotImplemented)
 
 
-def pinned(proxy: Any) -> Any:
+def guard_identity(proxy: Any) -> Any:
     """Returns the real object and guards on its identity.
 
     An object that the function made has only its proxy, which is returned.
@@ -235,7 +235,7 @@ def pinned(proxy: Any) -> Any:
     watcher = watcher_of(proxy)
     if watcher.real is ABSENT:
         return proxy
-    watcher.world.trace.guards.require_same(watcher.source, watcher.real)
+    watcher.captures.trace.guards.require_same(watcher.source, watcher.real)
     return watcher.real
 
 
@@ -243,7 +243,7 @@ def pinned(proxy: Any) -> Any:
 def _hash(proxy: Any) -> int:
     """Returns a hash that stays the same when a graph break builds the real object."""
     watcher = watcher_of(proxy)
-    watcher.world.compares_identities = True
+    watcher.captures.compares_identities = True
     own = object.__hash__(proxy if watcher.real is ABSENT else watcher.real)
     return vars(watcher).setdefault("hash", own)  # type: ignore[no-any-return]
 
@@ -263,7 +263,7 @@ def _reduce(proxy: Any, protocol: int = 4) -> Any:
     if type(peek(kind, "__reduce__")) is FunctionType:
         return proxy.__reduce__()
     if base not in (object, dict, list, tuple, SimpleNamespace):
-        return call_outside("copying", operator.methodcaller("__reduce_ex__", protocol), proxy)
+        return graph_break("copying", operator.methodcaller("__reduce_ex__", protocol), proxy)
     arguments = proxy.__getnewargs__() if hasattr(kind, "__getnewargs__") else ()
     if kind in (dict, list):
         maker: Any = kind, ()

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusec._private.cpython import get_frame
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.capture.objects import new_generator, pinned
+from fusec.frontends.numpy.capture.objects import guard_identity, new_generator
 from fusec.frontends.numpy.capture.proxies import (
     bind,
     call_method,
@@ -39,7 +39,7 @@ class _Super:
         watcher = watcher_of(receiver)
         is_on_class = not issubclass(watcher.kind, owner)
         kind = watcher.real if is_on_class else watcher.kind
-        if (member := lookup(watcher.world, kind, name, owner)) is ABSENT:
+        if (member := lookup(watcher.captures, kind, name, owner)) is ABSENT:
             raise AttributeError(f"'super' object has no attribute '{name}'")
         if is_on_class:
             return bind(member, None, receiver)
@@ -55,7 +55,9 @@ def _super(*arguments: Any) -> Any:
 
 
 def _id(value: Any) -> int:
-    return id(pinned(value) if is_proxy(value) else current_trace().captures.pinned(value))
+    return id(
+        guard_identity(value) if is_proxy(value) else current_trace().captures.guard_identity(value)
+    )
 
 
 def _getattr(value: Any, name: str, *default: Any) -> Any:
@@ -69,7 +71,7 @@ def _len(value: Any) -> Any:
 
 def _hash(value: Any) -> int:
     if is_proxy(value) and peek(watcher_of(value).kind, "__hash__") is object.__hash__:
-        return hash(pinned(value))
+        return hash(guard_identity(value))
     return hash(value)
 
 
@@ -94,7 +96,7 @@ def _print(*values: Any, **options: Any) -> None:
     if trace.is_reusable and not is_redirected and all(map(is_value, options.values())):
         with suppress(LookupError):
             return trace.captures.printed.append((_snapshot(values), options))  # type: ignore[no-any-return]
-    trace.call_outside("print", print, *values, **options)
+    trace.graph_break("print", print, *values, **options)
 
 
 def _errstate(**modes: Any) -> Any:
@@ -103,7 +105,7 @@ def _errstate(**modes: Any) -> Any:
     Kernels report no floating-point errors, so NumPy runs the rest of a call that asks for them.
     """
     if not all(mode in QUIET_MODES for mode in modes.values()):
-        current_trace().call_outside("an np.errstate that raises", tuple)
+        current_trace().graph_break("an np.errstate that raises", tuple)
         current_trace().is_in_numpy = True
     return np.errstate(**modes)
 
@@ -125,12 +127,12 @@ def _catch_warnings(**options: Any) -> Any:
     is_ignoring = options.get("action", "ignore") == "ignore" and "record" not in options
     if (trace := current_trace()).is_reusable and is_ignoring:
         return _catching_warnings(trace.captures)
-    return trace.call_outside("catching warnings", warnings.catch_warnings, **options)
+    return trace.graph_break("catching warnings", warnings.catch_warnings, **options)
 
 
 def _filter_warnings(real: Any, action: Any, *args: Any, **kwargs: Any) -> None:
     if not (current_trace().captures.is_catching_warnings and action == "ignore"):
-        current_trace().call_outside("filtering warnings", real, action, *args, **kwargs)
+        current_trace().graph_break("filtering warnings", real, action, *args, **kwargs)
 
 
 def is_foreign(value: Any) -> bool:
@@ -144,7 +146,7 @@ def call_numpy(real: Any, traced: Callable[..., Any], /, *args: Any, **kwargs: A
     cause = (
         f"giving NumPy {watcher_of(foreign).name}, which is a {watcher_of(foreign).kind.__name__},"
     )
-    return current_trace().call_outside(cause, real, *args, **kwargs)
+    return current_trace().graph_break(cause, real, *args, **kwargs)
 
 
 OVERRIDES: dict[int, Any] = {

@@ -31,7 +31,7 @@ from fusec.frontends.numpy.capture.state import (
     Reader,
     Slots,
     State,
-    fixed,
+    specialise,
 )
 from fusec.frontends.numpy.capture.trust import (
     ProxyType,
@@ -80,7 +80,7 @@ _READABLE = (
 """Native classes whose computed attributes only report a field."""
 
 
-class World(Reader, Protocol):
+class CaptureTable(Reader, Protocol):
     """The part of `Captures` that proxies use."""
 
     kept: list[State]
@@ -106,8 +106,10 @@ class Watcher:
     `real` is ABSENT for an object that the function has made.
     """
 
-    def __init__(self, world: World, kind: type, real: Any, source: Source, name: str) -> None:
-        self.world = world
+    def __init__(
+        self, captures: CaptureTable, kind: type, real: Any, source: Source, name: str
+    ) -> None:
+        self.captures = captures
         self.kind = kind
         self.real = real
         self.source = source
@@ -126,38 +128,40 @@ class Watcher:
     @cached_property
     def attributes(self) -> Entries | None:
         if issubclass(self.kind, type):
-            return self.world.namespace(self.real)
+            return self.captures.namespace(self.real)
         if self.real is ABSENT:
-            return Entries(self.world, self.name, {}, True) if self.kind.__dictoffset__ else None
+            return Entries(self.captures, self.name, {}, True) if self.kind.__dictoffset__ else None
         try:
             real = native_getter(self.kind)(self.real, "__dict__")
         except AttributeError:
             return None
-        return self.world.entries(real, self.attribute_source("__dict__"), self.name)
+        return self.captures.entries(real, self.attribute_source("__dict__"), self.name)
 
     @cached_property
     def slots(self) -> Slots:
-        make = partial(Slots, self.world, self.name, {}, True)
+        make = partial(Slots, self.captures, self.name, {}, True)
         if self.real is ABSENT:
             return make()
-        return self.world.state(("slots", id(self.real)), self.real, self.source, make)
+        return self.captures.state(("slots", id(self.real)), self.real, self.source, make)
 
     @cached_property
     def contents(self) -> Any:
         """Returns the entries or items of a container."""
         is_made = self.real is ABSENT
         kind = {dict: Entries, OrderedDict: Entries, set: Members}.get(self.container, Items)
-        make = partial(kind, self.world, self.name, self.container(), is_made)
-        return make() if is_made else self.world.state(id(self.real), self.real, self.source, make)
+        make = partial(kind, self.captures, self.name, self.container(), is_made)
+        return (
+            make() if is_made else self.captures.state(id(self.real), self.real, self.source, make)
+        )
 
 
-def call_outside(action: str, function: Any, proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+def graph_break(action: str, function: Any, proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a function on a proxy's real object, as a graph break.
 
     `action` is the verb for the report.
     """
     cause = f"{action} {watcher_of(proxy).name}"
-    return current_trace().call_outside(cause, function, proxy, *args, **kwargs)
+    return current_trace().graph_break(cause, function, proxy, *args, **kwargs)
 
 
 def native_getter(kind: type) -> Any:
@@ -170,23 +174,23 @@ def peek(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
 
 
-def lookup(world: World, kind: type, name: str, after: type | None = None) -> Any:
+def lookup(captures: CaptureTable, kind: type, name: str, after: type | None = None) -> Any:
     """Returns the tracer for a class's attribute, before any descriptor is applied."""
     bases = kind.__mro__
     for base in bases[0 if after is None else bases.index(after) + 1 :]:
         label = f"{base.__name__}.{name}"
         if not is_native(base) and not is_trusted(base):
-            if (member := world.namespace(base).get(name, None, label)) is not ABSENT:
+            if (member := captures.namespace(base).get(name, None, label)) is not ABSENT:
                 return member
         elif name in vars(base):
-            return world.stand_in(vars(base)[name], source_of(vars(base)[name]), label)
+            return captures.tracer_for(vars(base)[name], source_of(vars(base)[name]), label)
     return ABSENT
 
 
 def watcher_of(proxy: Any) -> Watcher:
     if issubclass(type(proxy), ClassProxy):
-        world: World = current_trace().captures
-        return world.class_watcher(real_class(proxy))
+        captures: CaptureTable = current_trace().captures
+        return captures.class_watcher(real_class(proxy))
     return object.__getattribute__(proxy, "watcher")  # type: ignore[no-any-return]
 
 
@@ -198,7 +202,7 @@ def real_class(value: Any) -> Any:
 def class_of(value: Any) -> Any:
     """Returns `type(value)` as traced code must see it."""
     kind = watcher_of(value).kind if is_proxy(value) else value.__class__
-    return current_trace().captures.stand_in(kind, source_of(kind), kind.__name__)
+    return current_trace().captures.tracer_for(kind, source_of(kind), kind.__name__)
 
 
 def _has(member: Any, method: str) -> bool:
@@ -223,7 +227,9 @@ def bind(member: Any, instance: Any, owner: Any, source: Source | None = None) -
         return member.__get__(watcher.contents.whole())
     label = f"{watcher.name}.{member.__name__}"
     if kind is GetSetDescriptorType and member.__objclass__ not in _READABLE:
-        return watcher.world.trace.call_outside(f"reading {label}", kind.__get__, member, instance)
+        return watcher.captures.trace.graph_break(
+            f"reading {label}", kind.__get__, member, instance
+        )
     if member.__objclass__ is MethodType and watcher.source.is_constant:
         source = source_of(member.__get__(watcher.real))  # A method is immutable.
     if (value := watcher.slots.get(member, source, label)) is ABSENT:
@@ -234,7 +240,7 @@ def bind(member: Any, instance: Any, owner: Any, source: Source | None = None) -
 def method_of(proxy: Any, name: str) -> Any:
     """Returns a bound special method, which Python looks for in the class alone."""
     watcher = watcher_of(proxy)
-    member = lookup(watcher.world, watcher.kind, name)
+    member = lookup(watcher.captures, watcher.kind, name)
     if is_proxy(member) and watcher_of(member).kind is FunctionType:
         return MethodType(member, proxy)
     return member if member is ABSENT else bind(member, proxy, class_of(proxy))
@@ -255,7 +261,7 @@ def _get_attribute(proxy: Any, name: str) -> Any:
         return class_of(proxy) if is_spelt else watcher.kind
     if name == "__array_struct__" and watcher.container is None:
         cause = f"NumPy makes an array of {watcher.name}, which is a {watcher.kind.__name__}"
-        raise watcher.world.trace.give_up(cause)
+        raise watcher.captures.trace.give_up(cause)
     if name == "__array_ufunc__" and peek(watcher.kind, name) is ABSENT:
         # NumPy's operators defer to an object with a priority, but a tracer's only to this.
         if peek(watcher.kind, "__array_priority__") is not ABSENT:
@@ -280,7 +286,7 @@ def _forwarder(name: str) -> Callable[..., Any]:
         return call_method(proxy, name, *args, **kwargs)
 
     def convert(proxy: Any) -> Any:
-        return fixed(call_method(proxy, name))
+        return specialise(call_method(proxy, name))
 
     return convert if name.strip("_") in _CONVERSIONS else forward
 
@@ -329,15 +335,15 @@ class ClassProxy(ProxyType):
 
     def __instancecheck__(cls, value: Any) -> bool:
         if not _is_check_pure(cls, "__instancecheck__"):
-            return current_trace().call_outside(f"testing for {cls}", isinstance, value, cls)  # type: ignore[no-any-return]
+            return current_trace().graph_break(f"testing for {cls}", isinstance, value, cls)  # type: ignore[no-any-return]
         return issubclass(watcher_of(value).kind if is_proxy(value) else value.__class__, cls)
 
     def __subclasscheck__(cls, other: Any) -> bool:
         if not _is_check_pure(cls, "__subclasscheck__"):
-            return current_trace().call_outside(f"testing for {cls}", issubclass, other, cls)  # type: ignore[no-any-return]
+            return current_trace().graph_break(f"testing for {cls}", issubclass, other, cls)  # type: ignore[no-any-return]
         kind, base = real_class(other), real_class(cls)
         outcome = issubclass(kind, base)
-        if isinstance(base, ABCMeta) and not outcome and watcher_of(cls).world.is_users(base):
+        if isinstance(base, ABCMeta) and not outcome and watcher_of(cls).captures.is_users(base):
             unregistered = expression("not issubclass({}, {})", kind, base)
             current_trace().guards.require(unregistered)
         return outcome

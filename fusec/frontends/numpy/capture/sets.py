@@ -6,22 +6,22 @@ from typing import Any
 
 from fusec._private.cpython import is_updating_in_place
 from fusec.frontends.numpy.capture.natives import models
-from fusec.frontends.numpy.capture.proxies import COMPARISONS, call_outside, watcher_of
-from fusec.frontends.numpy.capture.state import fixed
+from fusec.frontends.numpy.capture.proxies import COMPARISONS, graph_break, watcher_of
+from fusec.frontends.numpy.capture.state import specialise
 from fusec.frontends.numpy.capture.trust import is_constant, is_proxy
 from fusec.frontends.numpy.frames import traced_frame
 
 
 def _use_member(method: Any, proxy: Any, member: Any, /) -> Any:
-    if not is_constant(plain := fixed(member)):
-        return call_outside("using the set", method, proxy, member)
+    if not is_constant(plain := specialise(member)):
+        return graph_break("using the set", method, proxy, member)
     members = watcher_of(proxy).contents
     return members.holds(plain) if method is set.__contains__ else members.change(method, plain)
 
 
 def _use_members(method: Any, use: Any, proxy: Any, /, *args: Any) -> Any:
     if (members := watcher_of(proxy).contents).changes():
-        return call_outside("using the set", method, proxy, *args)
+        return graph_break("using the set", method, proxy, *args)
     return use(members.whole(), *args)
 
 
@@ -36,7 +36,7 @@ def _update_from_set(name: str, proxy: Any, left: Any) -> Any:
     """
     is_in_place = type(left) is set and (frame := traced_frame()) and is_updating_in_place(frame)
     operation = getattr(operator, f"i{name}") if is_in_place else getattr(operator, f"__{name}__")
-    return watcher_of(proxy).world.trace.call_outside("combining sets", operation, left, proxy)
+    return watcher_of(proxy).captures.trace.graph_break("combining sets", operation, left, proxy)
 
 
 for _name in ("__contains__", "add", "discard"):

@@ -24,7 +24,7 @@ ABSENT: Any = object()
 class Reader(Protocol):
     trace: Trace
 
-    def stand_in(self, value: Any, source: Source, name: str) -> Any: ...
+    def tracer_for(self, value: Any, source: Source, name: str) -> Any: ...
 
 
 class Change(NamedTuple):
@@ -34,11 +34,11 @@ class Change(NamedTuple):
     values: tuple[Any, ...] = ()
 
 
-def fixed(value: Any) -> Any:
+def specialise(value: Any) -> Any:
     """Returns the value with real numbers in place of tracers, and guards on their values."""
     if type(value) is tuple:
-        return tuple(map(fixed, value))
-    return value.fixed() if type(value) is Number else value
+        return tuple(map(specialise, value))
+    return value.specialise() if type(value) is Number else value
 
 
 def _are_identical(left: Iterable[Any], right: Iterable[Any]) -> bool:
@@ -61,7 +61,7 @@ class State:
         self.name = name
 
     @property
-    def family(self) -> type:
+    def alias_class(self) -> type:
         """Returns a key that is equal for two states whose real objects could be aliases."""
         return type(self)
 
@@ -80,7 +80,10 @@ class State:
             return list(listed)
         self._require("len({}) == {}", source, len(listed))
         label = f"a key of {self.name}"
-        return [fixed(self.reader.stand_in(x, source.item(n), label)) for n, x in enumerate(listed)]
+        return [
+            specialise(self.reader.tracer_for(x, source.item(n), label))
+            for n, x in enumerate(listed)
+        ]
 
     def changes(self) -> list[Change]:
         raise NotImplementedError
@@ -133,7 +136,7 @@ class Entries(State):
                 self._require_absent(key)
             else:
                 label = name or f"{self.name}[{key!r}]"
-                value = self.reader.stand_in(value, source or self._source_of(key), label)
+                value = self.reader.tracer_for(value, source or self._source_of(key), label)
             self.former[key] = value
         return self.former[key]
 
@@ -142,7 +145,7 @@ class Entries(State):
         if self.is_whole or self.now:
             return len(self.whole())
         self._is_counted = True
-        return self.reader.stand_in(
+        return self.reader.tracer_for(
             dict.__len__(self.real), call(dict.__len__, self.source), self.name
         )
 
@@ -158,7 +161,7 @@ class Entries(State):
             if key not in written and key not in self.former:
                 source = self._source_of(key) if key is keys[n] else listed.item(n)
                 label = f"{self.name}[{key!r}]" if key is keys[n] else f"a value of {self.name}"
-                self.former[key] = self.reader.stand_in(value, source, label)
+                self.former[key] = self.reader.tracer_for(value, source, label)
         contents = {key: self.former.get(key) for key in self._keys} | written
         if not _are_identical(self.now, contents):  # An iterator survives new values.
             self.now.clear()
@@ -257,7 +260,7 @@ class Items(State):
         self._snapshot: list[Any] | None = None
 
     @property
-    def family(self) -> type:
+    def alias_class(self) -> type:
         return self.base  # type: ignore[no-any-return]
 
     def _native(self, method: str, plain: str, *operands: object) -> Source:
@@ -270,7 +273,7 @@ class Items(State):
         if self.is_whole or self.base is not list:
             return len(self.whole())
         source = self._native("__len__", "len({})")
-        return self.reader.stand_in(list.__len__(self.real), source, self.name) + len(self.now)
+        return self.reader.tracer_for(list.__len__(self.real), source, self.name) + len(self.now)
 
     def item(self, position: int) -> Any:
         count = self.base.__len__(self.real) if self.base in (list, tuple) else 0
@@ -283,7 +286,7 @@ class Items(State):
         if position not in self._read:
             value = self.base.__getitem__(self.real, offset)
             source = self._native("__getitem__", "{}[{}]", position)
-            self._read[position] = self.reader.stand_in(value, source, f"{self.name}[{position}]")
+            self._read[position] = self.reader.tracer_for(value, source, f"{self.name}[{position}]")
         return self._read[position]
 
     def _load(self) -> None:
@@ -395,4 +398,4 @@ class Cell(State):
             del self.now.cell_contents
         else:
             source = self.source.attribute("cell_contents")
-            self.now.cell_contents = self._former = self.reader.stand_in(value, source, self.name)
+            self.now.cell_contents = self._former = self.reader.tracer_for(value, source, self.name)

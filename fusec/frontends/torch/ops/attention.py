@@ -24,7 +24,7 @@ def attention(site: Site, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> lis
 
 @converts("_scaled_dot_product_flash_attention_for_cpu_backward")
 def attention_backward(site: Site, *arguments: Any) -> list[Tensor]:
-    dy, q, k, v, y, log_total, *options = arguments
+    dy, q, k, v, y, logsumexp, *options = arguments
     masks, params = _options(*options)
-    operands = dy, q, k, v, *masks, y, log_total
+    operands = dy, q, k, v, *masks, y, logsumexp
     return site.builder.results(AttentionGrad, *operands, saved=True, **params)
