@@ -1,7 +1,7 @@
 """Machine code on disk. The cache is disposable: a missing or damaged entry is compiled again.
 
-An entry is run, so it is trusted only if it is this user's alone. That is asked of the open file
-and not of the folder, which may be shared, or hold other things.
+An entry is executed, so it is trusted only if this user alone can access it. That is checked on the
+open file and not on the folder, which may be shared, or hold other things.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ def cache_dir() -> Path:
 
 @cache
 def source_digest() -> bytes:
-    """Of fusec itself, on which all that it compiles depends."""
+    """Returns a hash of fusec's own source, on which all that it compiles depends."""
     package, digest = Path(__file__).parent.parent, hashlib.sha256()
     for path in sorted({*package.rglob("*.py"), *(package / "dialects").rglob("*.py")}):
         digest.update(path.read_bytes())
@@ -34,7 +34,7 @@ def source_digest() -> bytes:
 
 
 def key_of(*parts: object) -> str:
-    """The name of an entry that depends on these things."""
+    """Returns the name of the entry that depends on these parts."""
     identity = repr((os.geteuid(), parts)).encode()
     return "fusec_" + hashlib.sha256(source_digest() + identity).hexdigest()[:40]
 
@@ -49,7 +49,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _open_private(path: str | Path, flags: int) -> int:
-    """Without O_NONBLOCK, a pipe in an entry's place would never open."""
+    """Opens a file that must be this user's alone. O_NONBLOCK keeps a pipe from blocking that."""
     descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
     if not _is_private(os.fstat(descriptor)):
         os.close(descriptor)
@@ -82,7 +82,7 @@ def _trim(folder: Path, most_blocks: int) -> None:
 
 
 def _make_room(folder: Path, blocks: int) -> None:
-    """Listing a full cache is slow, so it is trimmed only after each quarter of it is written.
+    """Trims the cache, but only after each quarter of it is written, since listing it is slow.
 
     Every process appends a byte to one tally for each block that it writes.
     """
@@ -100,7 +100,7 @@ def _make_room(folder: Path, blocks: int) -> None:
 
 
 def write(key: str, payload: bytes) -> None:
-    """A folder that cannot be written is not an error.
+    """Stores an entry, or does nothing if the folder cannot be written.
 
     An entry is written in place. If that is cut short, it fails its checksum until it is written
     again or trimmed, so there are no temporary files to be left behind.

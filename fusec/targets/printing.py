@@ -1,4 +1,4 @@
-"""What `fusec-opt -t` can print in place of the IR."""
+"""The outputs that `fusec-opt -t` can print in place of the IR."""
 
 from dataclasses import dataclass
 from typing import IO
@@ -77,7 +77,7 @@ class NumbaCudaTarget(Target):
 
 @dataclass(frozen=True)
 class PtxTarget(Target):
-    """What numba makes of that for the compute capability `sm`. It needs no GPU and no driver."""
+    """The PTX for the compute capability `sm`. It needs no GPU and no driver."""
 
     name = "ptx"
     sm: int = 90

@@ -1,4 +1,4 @@
-"""Arrays on a GPU: where their elements lie, their library's stream, and how it makes new ones."""
+"""Adapts arrays on a GPU: their layouts, and their libraries' streams and allocators."""
 
 from __future__ import annotations
 
@@ -26,13 +26,14 @@ KNOWN_LAYOUTS = 1 << 14
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """All that a plan needs to know of an array. Equal ones are one object, for quick look-up."""
+    """An array's shape, type, strides and device. Equal layouts are one object, for quick look-up.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     strides: tuple[int, ...]
     library: Library | None
-    """None for an array on the host."""
+    """The library that owns the array, or None for an array on the host."""
     device: int
     is_writeable: bool = True
 
@@ -54,7 +55,7 @@ class Layout:
 
     @cached_property
     def alignment_mask(self) -> int:
-        """The bits of its address that must be 0 for kernels to use their widest accesses."""
+        """The bits of the address that must be 0 for kernels to use their widest accesses."""
         return 15 if self.library is not None and self.nbytes > self.dtype.itemsize else 0
 
 
@@ -66,7 +67,7 @@ class DeviceArray(NamedTuple):
     address: int
     owner: Any
     stream: int | None = None
-    """The stream that it says it is being written on, if its library has no current one."""
+    """The stream that the array's interface names, if its library has no current one."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,7 +75,7 @@ class DeviceArray(NamedTuple):
 
 
 class Library:
-    """Any library whose arrays have the CUDA array interface. Results are numba's arrays."""
+    """An adapter for any library with the CUDA array interface. Its results are numba's arrays."""
 
     def describe(self, array: Any) -> DeviceArray:
         interface = getattr(array, _INTERFACE)
@@ -99,18 +100,18 @@ class Library:
         return array.stream or DEFAULT_STREAM
 
     def scratch(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
-        """Whatever keeps new memory alive, and its address."""
+        """Allocates memory, and returns the object that keeps it alive and its address."""
         device, kept = devices.device(layout.device), getattr(like.owner, "stream", None)
         memory = Allocation(device, layout.nbytes, stream, kept)
         return memory, memory.address
 
     def empty(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
-        """A new array, and its address."""
+        """Allocates an array, and returns it and its address."""
         memory, address = self.scratch(like, layout, stream)
         return self._array(like._replace(layout=layout, address=address), memory, stream), address
 
     def view(self, whole: DeviceArray, part: DeviceArray) -> Any:
-        """An array that is a part of the whole's memory, or None if the library has no such."""
+        """Returns an array for a part of the whole's memory, or None if the library cannot."""
         return self._array(part, whole.owner, self.stream(whole))
 
     def _array(self, like: DeviceArray, memory: object, stream: int) -> Any:
@@ -123,7 +124,7 @@ class Library:
         return array
 
     def note_written(self, arrays: list[Any]) -> None:
-        """Tells the library that these have been changed."""
+        """Tells the library that these arrays have been changed."""
 
 
 class _CuPy(Library):
@@ -195,13 +196,13 @@ class _Torch(Library):
         return whole.owner.as_strided(part.shape, [*map(abs, layout.steps)], offset)
 
     def note_written(self, arrays: list[Any]) -> None:
-        """So that autograd notices, as it does after any in-place op."""
+        """Bumps the tensors' versions for autograd, as any in-place op does."""
         self.torch.autograd.graph.increment_version(arrays)
 
 
 ANY_LIBRARY = Library()
 libraries: dict[type, Library] = {}
-"""For each type of array met so far."""
+"""The adapter for each type of array met so far."""
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:

@@ -13,16 +13,16 @@ from fusec.runtime.gemm import Gemm
 from fusec.targets.cuda import toolkit
 
 MOST_HANDLES = 32
-"""Each has a workspace, and a program may make streams without end."""
+"""The most cuBLAS handles. Each has a workspace, and a program may make streams without end."""
 
 _DATA_TYPES = {F32: 0, F64: 1, F16: 2, BF16: 14}
 _COMPUTE_32F, _COMPUTE_64F = 68, 70
 _GEMM_DEFAULT = -1
 _MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
-"""With the default math, which has no TF32, it keeps every sum in the type of computation."""
+"""The flag that keeps every sum in the type of computation. The default math has no TF32."""
 
 _MATRIX = c_void_p, c_int, c_int64, c_int64
-"""Its address, type, leading dimension and stride from one product to the next."""
+"""The parameters for a matrix: its address, type, leading dimension and batch stride."""
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cublasCreate_v2": (POINTER(c_void_p),),
     "cublasSetMathMode": (c_void_p, c_int),
@@ -45,7 +45,7 @@ def declare(library: Any) -> Any:
 
 @cache
 def _library() -> Any:
-    """None if it is missing. One that torch or CuPy has loaded is shared."""
+    """Returns cuBLAS, or None if it is missing. A copy that torch or CuPy has loaded is shared."""
     try:
         found = toolkit.load("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
         return declare(ctypes.CDLL(found.abs_path))
@@ -58,7 +58,7 @@ def absence() -> str | None:
 
 
 class Cublas:
-    """For one device, which must be the calling thread's."""
+    """The cuBLAS handles of one device, which must be the calling thread's."""
 
     def __init__(self, library: Any = None) -> None:
         self._library = library or _library()
@@ -77,7 +77,7 @@ class Cublas:
         return handle
 
     def _handle(self, stream: int) -> c_void_p:
-        """Results may not repeat on streams that share a handle, so each has one if it can."""
+        """Returns the stream's handle. Results may not repeat on streams that have to share one."""
         handles = self._handles
         if stream not in handles:
             is_full = len(handles) == MOST_HANDLES

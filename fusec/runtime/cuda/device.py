@@ -1,4 +1,4 @@
-"""What the runtime asks of a GPU. All work is queued on a stream, which is given as its handle."""
+"""The runtime's interface to a GPU. All work is queued on a stream, given as its handle."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -21,11 +21,12 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, source: Source, threads: int) -> Any:
-        """The kernel, compiled and ready to launch."""
+        """Returns the kernel, compiled and ready to launch."""
 
     @abstractmethod
     def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
-        """`parameters` is the address of an array of their addresses. They are copied at once."""
+        """Queues a kernel. `parameters` points to pointers to its arguments, which it copies now.
+        """
 
     @abstractmethod
     def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:
@@ -33,7 +34,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: int) -> int:
-        """Memory from a pool."""
+        """Returns the address of new memory from a pool."""
 
     @abstractmethod
     def free(self, address: int, stream: int) -> None: ...
@@ -43,11 +44,11 @@ class Device(ABC):
 
     @abstractmethod
     def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
-        """The host's memory may be used again on return, unless it is pinned."""
+        """Copies to the device. The host's memory may be reused on return, unless it is pinned."""
 
     @abstractmethod
     def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
-        """Waits for the stream."""
+        """Copies to the host, and waits for the stream."""
 
     @abstractmethod
     def synchronize(self, stream: int | None = None) -> None:
@@ -59,11 +60,11 @@ class Device(ABC):
 
     @abstractmethod
     def seconds(self, work: Callable[[], object]) -> float:
-        """The time between events on the default stream, before and after the work."""
+        """Returns the time between events on the default stream, before and after the work."""
 
     @abstractmethod
     def array(self, interface: dict[str, Any], owner: object) -> Any:
-        """A numba array over memory that `owner` keeps."""
+        """Returns a numba array over memory that `owner` keeps alive."""
 
 
 class Allocation:
@@ -80,7 +81,7 @@ class Allocation:
 
 
 def _release(device: Device, address: int, stream: int | None, kept: object) -> None:
-    """`kept` is whatever the stream needs to stay alive."""
+    """Frees the memory. `kept` is whatever keeps the stream alive until then."""
     with device:
         if stream is None:
             device.synchronize()

@@ -15,18 +15,18 @@ def device(ordinal: int) -> Device:
 
 
 def ordinal_of(address: int = 0) -> int:
-    """The device that has this memory. With no address, the calling thread's."""
+    """Returns the device that has this memory, or with no address the calling thread's."""
     if is_simulated():
         return 0
     return driver.ordinal_of(address) if address else driver.current_ordinal()
 
 
 def blas_absence() -> str | None:
-    """Why no device can `multiply`, if none can."""
+    """Returns the reason why no device can `multiply`, or None if they can."""
     return None if is_simulated() else cublas.absence()
 
 
 def device_seconds(work: Callable[[], object]) -> float:
-    """How long the current device takes over what the work queues on the default stream."""
+    """Returns the current device's time for what the work queues on the default stream."""
     with (current := device(ordinal_of())):
         return current.seconds(work)

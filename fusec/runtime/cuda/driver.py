@@ -16,11 +16,11 @@ from fusec.targets.python.source import Source
 
 OLDEST_CUDA = 13
 POOLED_BYTES = 1 << 30
-"""What the pool keeps for later calls, when it is idle."""
+"""The bytes that the idle pool keeps for later calls."""
 
 
 def _checked(outcome: tuple[Any, ...]) -> Any:
-    """The bindings return a status, and then any result."""
+    """Returns the result of a call of the bindings, or raises an error for its status."""
     if (status := outcome[0]) == 0:
         return outcome[-1]
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
@@ -44,7 +44,7 @@ def _api() -> Any:
 
 
 def current_ordinal() -> int:
-    """The calling thread's device, or the first if it has none."""
+    """Returns the calling thread's device, or the first if it has none."""
     status, device = _api().cuCtxGetDevice()
     return int(device) if status == 0 else 0
 
@@ -108,7 +108,9 @@ class Gpu(Device):
 
     @cached_property
     def _pool(self) -> Any:
-        """The device's default pool gives all its memory back at every synchronisation."""
+        """A memory pool. The device's default one gives all its memory back at each
+        synchronisation.
+        """
         api, properties = self.api, self.api.CUmemPoolProps()
         properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE

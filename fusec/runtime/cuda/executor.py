@@ -25,7 +25,7 @@ from fusec.runtime.executor import HostExecutor, Storage
 from fusec.runtime.gemm import gemm_of, operands_of, split_batch
 
 Allocator = Callable[[Storage, bool], DeviceArray]
-"""It gives new memory on the device, and is told whether that is for a result."""
+"""A function that allocates on the device, and is told whether the memory is for a result."""
 
 
 class KernelLaunch(NamedTuple):
@@ -49,7 +49,7 @@ class DeviceExecutor(HostExecutor):
     def launches(
         self, op: host.Launch, address: Callable[[Any], int], number: Callable[[int], int]
     ) -> Iterator[KernelLaunch]:
-        """`address` gives the word for a tensor, and `number` that for an integer."""
+        """Yields the op's launches. `address` gives a tensor's word, and `number` an integer's."""
         groups = defaultdict(list)
         for call in op.calls:
             is_tabled = self.program.lowered[call.kernel].tabled

@@ -22,7 +22,7 @@ def _dense(array: Array) -> Array:
 class Staged(NamedTuple):
     given: Any
     dense: Any
-    """What the device gets a copy of."""
+    """The contiguous array that is copied to the device."""
 
 
 _FLOAT, _AS_INTEGER = struct.Struct("d"), struct.Struct("q")
@@ -30,7 +30,7 @@ _FLOAT_LAYOUT = layout_of((), np.dtype(float), (), None, HOST, False)
 
 
 def stage(value: Any) -> DeviceArray:
-    """The layout is that of the dense copy. A scalar's address is its bits."""
+    """Describes a host value by the layout of its dense copy. A scalar's address is its bits."""
     if type(value) is float:
         (bits,) = _AS_INTEGER.unpack(_FLOAT.pack(value))
         return DeviceArray(_FLOAT_LAYOUT, bits, None)
@@ -57,7 +57,7 @@ def download(device: Device, address: int, layout: Layout, stream: int) -> Array
 
 
 def to_device(array: Array) -> Any:
-    """A copy on the current device, as a numba array."""
+    """Returns a copy on the current device, as a numba array."""
     staged, ordinal = stage(array), devices.ordinal_of()
     given = staged.layout
     layout = layout_of(given.shape, given.dtype, given.strides, ANY_LIBRARY, ordinal)
@@ -68,7 +68,7 @@ def to_device(array: Array) -> Any:
 
 
 def to_host(array: Any) -> Array:
-    """A copy of an array that is on a device."""
+    """Returns a NumPy copy of an array that is on a device."""
     source = describe(array)
     assert source.layout.library is not None
     with (device := devices.device(source.layout.device)):

@@ -1,4 +1,4 @@
-"""Whether an argument that is written to shares memory with another."""
+"""Detects an argument that is written to and shares memory with another."""
 
 from collections.abc import Collection, Sequence
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from fusec.runtime.overlap import any_overlap
 
 
 def _geometry(argument: DeviceArray) -> Array:
-    """An array at the same addresses, for NumPy to compare. One on a device must never be read."""
+    """Returns an array at the same addresses, for NumPy to compare. It must never be read."""
     layout = argument.layout
     if layout.library is None:
         return np.asarray(argument.owner.given)

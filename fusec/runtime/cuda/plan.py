@@ -1,4 +1,4 @@
-"""A program worked out for some arguments' layouts: what a call allocates, copies and queues."""
+"""Plans: what a call allocates, copies and queues, for given layouts of the arguments."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -22,7 +22,7 @@ _NO_ARRAY = host.stage(0)
 
 
 class Plan(ABC):
-    """Results belong to the library of the first argument that is on the device, if any is."""
+    """A way to run a program. Results belong to the library of the first argument on the device."""
 
     def __init__(self, program: CudaProgram, layouts: Sequence[Layout], ordinal: int) -> None:
         self.ordinal = ordinal
@@ -82,7 +82,7 @@ class Plan(ABC):
         """Queues the program on the arguments' addresses, `words`, and returns its results."""
 
     def _note_written(self, arguments: Sequence[DeviceArray]) -> None:
-        """This comes before the work, since a call that fails a check may have written too."""
+        """Marks the written arguments. It precedes the work, since a failed call may write too."""
         for library, positions in self.written_by_library.items():
             library.note_written([arguments[position].owner for position in positions])
 
@@ -159,7 +159,7 @@ class InterpretedPlan(Plan):
         spare: list[Any] = []
 
         def allocate(storage: Storage, is_result: bool) -> DeviceArray:
-            """An empty result has no memory, so kernels are given some that lasts for the call."""
+            """Allocates a tensor. An empty result has no memory, so kernels get some scratch."""
             layout = self._layout(storage)
             if is_result and layout.nbytes:
                 owner, address = self.new_result(like, layout, stream)

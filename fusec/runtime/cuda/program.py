@@ -42,7 +42,8 @@ class CudaProgram(Program):
         return self._loaded[key]
 
     def address_of(self, constant: Data, device: Device) -> int:
-        """Each is uploaded once, and then serves every plan on any stream."""
+        """Returns a constant's address. It is uploaded once, and serves every plan on any stream.
+        """
         if (key := (constant, device)) not in self._constants:
             values = np.ascontiguousarray(constant.evaluate())
             memory = Allocation(device, values.nbytes, None)

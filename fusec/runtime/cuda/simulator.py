@@ -34,7 +34,7 @@ _ONE_LAUNCH = threading.Lock()
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
-    """A float64 holds the product of two float32s, and a sum rounded to odd rounds again safely."""
+    """Returns a * b + c, rounded once. For float32, an exact product is added, rounding to odd."""
     kind, x, y, z = type(a), float(a), float(b), float(c)
     if not all(map(math.isfinite, (x, y, z))):
         return kind(z if math.isfinite(x) and math.isfinite(y) else x * y + z)
@@ -67,14 +67,15 @@ def _arithmetic(primitive: Primitive) -> Callable[..., Any]:
 
 
 def _is_alive(thread: Any) -> bool:
-    """The simulator polls its threads without a pause, which would keep them from the GIL."""
+    """Returns whether a thread is alive, after a pause. The simulator's polling would hog the GIL.
+    """
     if not thread.syncthreads_blocked:
         thread.join(_POLL_SECONDS)
     return threading.Thread.is_alive(thread)
 
 
 class _Warp:
-    """Exchanges alternate between two rows, so that one barrier is enough for each."""
+    """A warp's shuffles. They alternate between two rows, so that each needs only one barrier."""
 
     def __init__(self) -> None:
         self.rows: list[list[Any]] = [[None] * WARP, [None] * WARP]
@@ -90,7 +91,7 @@ class _Warp:
 
 
 class SimulatedArray:
-    """What stands for a numba array."""
+    """The simulator's substitute for a numba device array."""
 
     def __init__(self, interface: dict[str, Any], owner: object) -> None:
         self.__cuda_array_interface__ = interface
@@ -173,7 +174,8 @@ class Simulator(Device):
             function[blocks, threads](*(np.int64(pointer[0]) for pointer in pointers))
 
     def _matrices(self, dtype: DType, address: int, *axes: tuple[int, int]) -> Array:
-        """`axes` has the extent of each, and its step in elements."""
+        """Returns a view of device memory. `axes` has each axis's extent, and its step in elements.
+        """
         itemsize = dtype.numpy.itemsize
         shape, strides = [n for n, _ in axes], [step * itemsize for _, step in axes]
         nbytes = sum((n - 1) * step * itemsize for n, step in axes) + itemsize

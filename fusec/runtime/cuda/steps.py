@@ -1,4 +1,4 @@
-"""What a program without control flow queues on a stream, recorded once for some sizes.
+"""Records what a program without control flow queues on a stream, once for given sizes.
 
 A call then has only to fill in its addresses. Every parameter of every launch is a word of one
 array, which the driver is given pointers into: first the arguments, the results and the
@@ -27,14 +27,14 @@ from fusec.runtime.executor import Storage
 
 ALIGNMENT = 256
 QUEUED_WORDS = 1 << 13
-"""The driver may wait for the stream before it copies more than 64 KiB from ordinary memory."""
+"""The most words in one upload. The driver may wait before it copies over 64 KiB unpinned."""
 
 Step = Callable[[int], None]
-"""It takes the stream."""
+"""A function that queues one piece of work on the stream that it is given."""
 
 
 class Steps(DeviceExecutor):
-    """A call gives the addresses of its arguments, its results, and `offsets` in its scratch.
+    """The recorded steps. A call gives the addresses of its arguments, results and `offsets`.
 
     While it records, a tensor is the number of the word that will hold its address.
     """
@@ -77,7 +77,8 @@ class Steps(DeviceExecutor):
         self.offsets[word - len(self._given)], self.scratch_bytes = start, start + nbytes
 
     def _place_tables(self) -> None:
-        """They lie together, so one step fills them all."""
+        """Reserves the launches' tables side by side in the scratch, so that one step fills them.
+        """
         for word, table in self._tables.items():
             self._reserve(word, 8 * len(table), 8)
         if self._tables:

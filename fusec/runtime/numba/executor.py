@@ -53,7 +53,7 @@ def _empty(storage: Storage) -> Array:
 
 
 def _share(ranges: Sequence[Callable[[], None]]) -> None:
-    """Returns or raises only once no range is running, since they use the caller's memory."""
+    """Runs the ranges on threads. It exits only when none is running, as they use its memory."""
     pool = ThreadPoolExecutor(min(thread_count(), len(ranges)), "fusec-numba")
     try:
         with interrupts_deferred():
@@ -71,7 +71,7 @@ class NumbaExecutor(HostExecutor):
         self.program = program
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:
-        """An interrupted call has updated all the arguments that it writes to, or none."""
+        """Runs the program. An interrupted call has updated all the written arguments, or none."""
         self.values.update(zip(self.function.args, arguments, strict=True))
         self.run(self.program.before_writes)
         if self.program.from_writes:

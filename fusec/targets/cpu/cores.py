@@ -13,7 +13,7 @@ _OPENMP_LIBRARY = re.compile(r"/.*/lib[gi]?omp[^/\n]*\.so[\d.]*$", re.MULTILINE)
 
 
 def _read(path: Path) -> str:
-    """Gives "" for a file that this system lacks."""
+    """Returns the file's text, or an empty string if this system lacks it."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
@@ -25,7 +25,7 @@ def _unescaped(field: str) -> str:
 
 
 def _cgroup_folders() -> Iterator[Path]:
-    """The folders of the process's cgroups, v1 and v2, and of their ancestors that are mounted."""
+    """Yields the folders of the process's cgroups, v1 and v2, and of their mounted ancestors."""
     groups = {
         controller: Path(path)
         for names, path in re.findall(r"^\d+:(.*?):(.*)", _read(PROCESS / "cgroup"), re.MULTILINE)
@@ -44,7 +44,7 @@ def _cgroup_folders() -> Iterator[Path]:
 
 
 def _quotas() -> Iterator[int]:
-    """Each cgroup's limit in cores, rounded up. One with no limit says "max" or -1."""
+    """Yields each cgroup's limit in cores, rounded up. One with no limit says "max" or -1."""
     for folder in _cgroup_folders():
         files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
         words = " ".join(_read(folder / name) for name in files).split()
@@ -53,7 +53,7 @@ def _quotas() -> Iterator[int]:
 
 
 def _places(library: str) -> list[set[int]]:
-    """The sets of cores that a loaded OpenMP runtime binds its threads to."""
+    """Returns the sets of cores that a loaded OpenMP runtime binds its threads to."""
     places = []
     with suppress(OSError, AttributeError):  # A runtime before OpenMP 4.5 cannot be asked.
         openmp = ctypes.CDLL(library, os.RTLD_NOLOAD)
@@ -65,7 +65,7 @@ def _places(library: str) -> list[set[int]]:
 
 
 def usable_cores() -> set[int]:
-    """The main thread's cores, as they were before any OpenMP runtime bound it to its first place.
+    """Returns the main thread's cores, from before any OpenMP runtime bound it to its first place.
 
     A runtime draws its places from the cores that it found allowed, so they honour a `taskset`.
     """
@@ -87,6 +87,6 @@ def core_count() -> int:
 
 
 def run_on(cores: set[int], thread: int = 0) -> None:
-    """Moves the thread with this native id, or else the calling one."""
+    """Sets the affinity of the thread with this native id, or else of the calling one."""
     with suppress(AttributeError, OSError):  # Not every system or sandbox allows it.
         os.sched_setaffinity(thread, cores)

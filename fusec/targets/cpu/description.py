@@ -39,7 +39,7 @@ _SIGNS = {
     "f16c": "vcvtph2ps|vcvtsh2ss|fcvt",
     "fma": "fmadd",
 }
-"""What the probe's assembly has if the processor has each feature."""
+"""For each feature, a pattern that the assembly of `_PROBE` matches if the processor has it."""
 _NEEDED_FEATURES = {
     "masked-moves": ("avx",),
     "narrow-masked-moves": ("avx512bw",),
@@ -55,7 +55,7 @@ _chosen: list[Target] = []
 
 @cache
 def processor() -> tuple[str, str]:
-    """The name and the features that LLVM is given, as numba's environment variables set them."""
+    """Returns the processor's name and features for LLVM, as numba's variables set them."""
     name = os.environ.get("NUMBA_CPU_NAME", binding.get_host_cpu_name())
     own = "" if name.lower() == "generic" else binding.get_host_cpu_features().flatten()
     features = os.environ.get("NUMBA_CPU_FEATURES", own)
@@ -66,7 +66,7 @@ def processor() -> tuple[str, str]:
 
 @cache
 def features_of(name: str, listed: str) -> frozenset[str]:
-    """Asks LLVM, since a processor's name implies features, and each feature implies others."""
+    """Returns a processor's features. LLVM is asked, since names and features imply others."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
@@ -78,7 +78,7 @@ def features_of(name: str, listed: str) -> frozenset[str]:
 
 @cache
 def features_beyond_host() -> list[str]:
-    """The features that code may use although this processor lacks them."""
+    """Returns the features that code may use although this processor lacks them."""
     own = binding.get_host_cpu_features()
     listed = {each[1:] for each in processor()[1].split(",") if each.startswith("+")}
     return sorted(x for x in listed | features_of(*processor()) if not own.get(x, True))
@@ -132,7 +132,7 @@ def host() -> Target:
 
 @cache
 def _runnable(target: Target) -> Target:
-    """LLVM builds any vector or mask from what the host has, but would call a library for f16."""
+    """Adapts a description to the host. LLVM emulates any vector or mask, but not f16 in line."""
     kept = (each for each in target.instructions if each != "float16" or host().has(each))
     return replace(target, architecture=architecture(), llvm_name="", instructions=tuple(kept))
 

@@ -43,7 +43,7 @@ os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_c
 @cache
 @shielded
 def _probe_host() -> str:
-    """Returns the triple, and has the description put its questions to LLVM while shielded."""
+    """Returns the host's triple, and detects its description while LLVM is shielded from Ctrl-C."""
     description.host()
     return str(binding.get_process_triple())
 
@@ -92,7 +92,7 @@ def request(identity: str, source: Callable[[str], str], is_kernel: bool = True)
 
 
 def address_of(symbol: str) -> int:
-    """Links a function when it is first needed, so no other caller hears of its refusal."""
+    """Returns a function's address. It is linked on first use, so only its users see a refusal."""
     if symbol not in _addresses:
         _link(symbol)
     return _addresses[symbol]

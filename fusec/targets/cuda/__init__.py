@@ -1,1 +1,1 @@
-"""From the code of one thread to a numba CUDA kernel, and on to machine code."""
+"""The CUDA target: maps loop nests to threads, and compiles them with numba-cuda."""

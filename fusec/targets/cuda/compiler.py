@@ -50,7 +50,7 @@ def _primitive(primitive: Primitive) -> Any:
 
 @cache
 def _math_function(source: Source) -> Any:
-    """Compiled once in a process. `cuda.jit` would do as well, but it asks for a driver."""
+    """Returns a math function that is compiled once. `cuda.jit` would ask for a driver."""
     assert source.result is not None
     result = _numba_type(source.result)
     function = _python_function(source)
@@ -62,7 +62,7 @@ def _math_function(source: Source) -> Any:
 
 
 def _keep_loops_rolled(function: ir.Function) -> None:
-    """They are unrolled enough. To go further, NVVM would first divide to count their trips."""
+    """Disables unrolling. The loops are unrolled enough, and NVVM would divide to count trips."""
     module, seen = function.module, set()
     disable = module.add_metadata(["llvm.loop.unroll.disable"])
     for block in function.blocks:
@@ -75,7 +75,7 @@ def _keep_loops_rolled(function: ir.Function) -> None:
 
 
 def to_llvm(source: Source, threads: int, capability: Capability) -> Any:
-    """numba's library of the kernel and its math functions."""
+    """Returns numba's code library for the kernel and its math functions."""
     if toolkit.is_simulated():
         raise FusecError("numba's simulator makes no PTX; unset NUMBA_ENABLE_CUDASIM")
     toolkit.numba_cuda()
@@ -107,7 +107,7 @@ def entry_name(ptx: str) -> str:
 
 
 def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
-    """The machine code, and the assembler's account of the registers and memory that it uses.
+    """Returns the machine code, and the assembler's log of the registers and memory that it uses.
 
     A driver would assemble PTX too, but refuses that of a compiler newer than itself.
     """
@@ -127,7 +127,7 @@ def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
 
 
 def machine_code(source: Source, threads: int, capability: Capability) -> tuple[bytes, str]:
-    """With the name of its entry. It is compiled only if the kernel cache does not have it."""
+    """Returns the kernel's machine code and entry name, from the kernel cache if they are there."""
     key = disk.key_of(toolkit.versions(), capability, threads, str(source))
     if (stored := disk.read(key)) is None:
         ptx = to_ptx(source, threads, capability)

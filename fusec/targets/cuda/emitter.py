@@ -148,7 +148,7 @@ class _Writer(KernelWriter):
 
 
 def _look_up_call(writer: _Writer, count: int) -> tuple[list[str], str]:
-    """Bisects the table for this block's row. Gives the parameters, and the call's first block."""
+    """Emits a bisection for this block's row, and returns the row's parameters and first block."""
     table, rows = writer.parameters
 
     def word(row: str, column: int) -> str:

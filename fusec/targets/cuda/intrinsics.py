@@ -1,4 +1,4 @@
-"""The primitives as NVVM's dialect of LLVM has them."""
+"""Emits the primitives in NVVM's dialect of LLVM IR."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _GLOBAL_MEMORY = 1
 
 
 def _library_call(builder: ir.IRBuilder, name: str, result: ir.Type, operands: Any) -> ir.Value:
-    """A function of NVIDIA's libdevice, which is inlined."""
+    """Emits a call to a function of NVIDIA's libdevice, which NVVM inlines."""
     module, signature = builder.module, ir.FunctionType(result, [x.type for x in operands])
     return builder.call(module.globals.get(name) or ir.Function(module, signature, name), operands)
 
@@ -33,7 +33,7 @@ def _joined(builder: ir.IRBuilder, values: list[ir.Value]) -> ir.Value:
 
 
 class _Access:
-    """Small elements move as whole words, since NVVM splits a vector of more than four."""
+    """A global load or store. Small elements move as words, as NVVM splits vectors of over four."""
 
     def __init__(
         self, builder: ir.IRBuilder, primitive: Primitive, address: ir.Value, index: ir.Value
@@ -92,7 +92,8 @@ class _Access:
             builder.store(_joined(builder, words), self.pointer, align=self.bytes)
 
     def _store_if(self, words: list[ir.Value], condition: ir.Value) -> None:
-        """One predicated instruction. LLVM would sink loads into a branch, making them late."""
+        """Emits one predicated store. With a branch, LLVM would sink loads into it, and delay them.
+        """
         builder, bits, count = self.builder, self.word.width, len(words)
         words = [builder.zext(word, ir.IntType(max(bits, 16))) for word in words]
         operands = [builder.zext(condition, I32), builder.ptrtoint(self.pointer, I64), *words]
@@ -108,7 +109,7 @@ class _Access:
 def emit_primitive(
     builder: ir.IRBuilder, primitive: Primitive, operands: list[ir.Value]
 ) -> list[ir.Value]:
-    """Gives its results."""
+    """Emits the primitive, and returns its results."""
     kind, dtype = primitive.kind, primitive.dtype
     result = element_type(dtype)
     match kind:

@@ -18,7 +18,7 @@ def _missing(cause: str) -> FusecError:
 
 
 def load(name: str) -> Any:
-    """A module of numba-cuda, or of NVIDIA's bindings, on which that depends."""
+    """Imports a module of numba-cuda, or of the NVIDIA bindings that it depends on."""
     if name in sys.modules:
         return sys.modules[name]
     if find_spec("numba_cuda") is None:
@@ -36,7 +36,7 @@ def numba_cuda() -> Any:
 
 
 def is_simulated() -> bool:
-    """Whether NUMBA_ENABLE_CUDASIM has put numba's simulator in place of the GPU."""
+    """Returns whether NUMBA_ENABLE_CUDASIM has put numba's simulator in place of the GPU."""
     return bool(import_module("numba").config.ENABLE_CUDASIM)
 
 

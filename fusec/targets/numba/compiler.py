@@ -58,7 +58,7 @@ def _primitive(primitive: Primitive) -> Any:
 
 
 def _jit(source: Source, symbol: str, **options: bool) -> Any:
-    """NumPy's error model makes an index that is divided by 0 give 0, and never raise."""
+    """Compiles the source with NumPy's error model, in which an index divided by 0 gives 0."""
     function = python_function(source, _primitive, _math_function, {"np": np})
     function.__qualname__ = symbol
     result = types.void if source.result is None else _numba_type(source.result)

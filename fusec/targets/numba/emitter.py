@@ -55,7 +55,7 @@ class _Writer(KernelWriter):
             self._open_loops -= 1
 
     def allocate(self, op: loop.Local) -> None:
-        """A local of one element is a variable."""
+        """Emits the allocation of a local. One of a single element becomes a variable."""
         dtype = _stored_as(op.result)
         array = f"np.empty({self.index(op.size)}, {type_name(dtype)})"
         self.values[op.result] = self.assign(literal(0, dtype) if op.size == 1 else array, "local")

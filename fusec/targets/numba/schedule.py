@@ -110,7 +110,8 @@ class _Scheduler:
         Rewriter.insert_op(self.locals, InsertPoint.at_start(kernel.body))
 
     def _reduction_axes(self, op: loop.Reduce, nest: loop.Nest) -> list[str]:
-        """Returns them outermost first. A local starts again in each shared iteration."""
+        """Returns the reduction axes, outermost first. A local restarts in each shared iteration.
+        """
         kept = names(op.at) | (self.shared.keys() if op.is_local else set())
         return [name for name in nest.extents if name not in kept]
 
@@ -124,7 +125,7 @@ class _Scheduler:
         return local.result
 
     def _expand_reduction(self, op: loop.Reduce, nest: loop.Nest) -> None:
-        """Every float sum gets a wide accumulator, since its terms are added one by one."""
+        """Replaces a reduction by an accumulator, which is wide for every float sum."""
         total, axes = replace(Total.of(op), plain=False), self._reduction_axes(op, nest)
         depth = [*nest.extents].index(axes[0]) if axes else len(nest.extents)
         inner = [*nest.extents.items()][depth:]

@@ -9,7 +9,7 @@ from fusec.targets.llvm_types import element_type
 from fusec.targets.python.primitives import Primitive
 
 Emit = Callable[[Any, Any, Any, list[Any]], Any]
-"""It takes numba's context, the IR builder, the operands' types and their values."""
+"""A function of numba's context, the IR builder, the operands' types and their values."""
 
 
 def as_intrinsic(types: Any, extending: Any, name: str, result: Any, emit: Emit) -> Any:

@@ -1,4 +1,4 @@
-"""The few things that a kernel needs and numba's Python cannot say, each under a generated name."""
+"""Primitives: the few operations that a kernel needs and numba's Python cannot express."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -31,13 +31,13 @@ Kind = Literal[
 
 
 def held_as(dtype: DType) -> DType:
-    """16-bit floats are only moved and converted, so a kernel holds their bits."""
+    """Returns the type that a kernel holds a value in. A 16-bit float is held as its bits."""
     return U16 if dtype in (F16, BF16) else dtype
 
 
 @dataclass(frozen=True)
 class Primitive:
-    """`dtype` is that of the result, or of what is stored.
+    """An operation that each target implements. `dtype` is that of the result or the stored value.
 
     - `pointer(address)` gives a pointer that Python can subscript.
     - `load(address, index[, condition])` gives an element or a tuple of `lanes`, in one aligned

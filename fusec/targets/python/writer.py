@@ -112,7 +112,7 @@ class KernelWriter(FunctionWriter, ABC):
             self.values[value] = self.assign(text)
 
     def _settle(self) -> None:
-        """Gives each waiting expression a variable, since a store may change what it reads."""
+        """Assigns each pending expression to a variable, since a store may change what it reads."""
         self.values.update({value: self.assign(text) for value, text in self._inlined.items()})
         self._inlined.clear()
 

@@ -1,4 +1,4 @@
-"""Index expressions and conditions as LLVM values."""
+"""Emits index expressions and conditions as LLVM values."""
 
 from functools import partial, reduce
 
@@ -38,13 +38,13 @@ class Builder(Function):
         self.names[name] = value
 
     def lane_step(self, index: Index) -> Index | None:
-        """How the index grows from lane to lane, if it does so evenly."""
+        """Returns the index's stride from lane to lane, or None if it has no single one."""
         if any(self.names[name].type.lanes > 1 for name in names(index) - LANE.names):
             return None
         return coefficient(index, LANE.text)
 
     def index(self, index: Index, lanes: int = 1) -> Value:
-        """The index as i64s. With one lane it is that of lane 0."""
+        """Returns the index in each lane, as i64. With one lane it is that of lane 0."""
         if isinstance(index, int):
             return self.spread(I64(index), lanes)
         if (key := (index, lanes)) not in self.known:
@@ -91,7 +91,7 @@ class Builder(Function):
         return self.binary("xor", quotient, sign)
 
     def holds(self, conditions: Conditions, lanes: int) -> Value | None:
-        """Where all the conditions are at least 0; None if that is everywhere."""
+        """Returns the mask of lanes in which all conditions are at least 0, or None if all do."""
         mask = None
         for condition in conditions:
             if not isinstance(condition, int) or condition < 0:

@@ -37,7 +37,7 @@ from fusec.targets.cpu.emitter.text import (
 
 LARGEST_STACK_SCRATCH = 1 << 16
 _BODY_ATTRIBUTES = 'noinline nounwind "min-legal-vector-width"="512"'
-"""The last has LLVM use the widest registers, which some processors' tuning avoids."""
+"""The attributes of a body. The last has LLVM use the widest registers, whatever its tuning."""
 
 _BINARY = {
     **{f"arith.{op}f": f"f{op}" for op in ("add", "sub", "mul", "div")},
@@ -74,13 +74,14 @@ def _local_offsets(kernel: loop.Kernel) -> tuple[dict[loop.Local, Index], Index]
 
 
 def scratch_bytes(kernel: loop.Kernel) -> Index:
-    """What each thread must bring for the kernel's locals. Small ones go on the stack instead."""
+    """Returns the scratch that each thread needs for the locals, or 0 if they fit on the stack."""
     _, size = _local_offsets(kernel)
     return 0 if isinstance(size, int) and size <= LARGEST_STACK_SCRATCH else size
 
 
 def _order_streamed_stores(builder: Builder) -> None:
-    """On x86 they are weakly ordered, and could otherwise land after the task is reported done."""
+    """Emits a fence on x86, where non-temporal stores could land after the task is reported done.
+    """
     if builder.target.architecture == "x86_64":
         builder.intrinsic("x86.sse.sfence", [], VOID)
 
@@ -199,7 +200,7 @@ class _BodyEmitter:
         raise FusecError(f"{name} must be lowered before code can be generated", op.location)
 
     def _from_float16(self, bits: Value, wide: Type) -> Value:
-        """Fences keep LLVM from merging either conversion with the arithmetic beside it.
+        """Widens float16 bits. A fence keeps LLVM from merging a conversion with nearby arithmetic.
 
         It would make ops that no instruction does, such as a rounding from f64 to f16.
         """
@@ -215,7 +216,8 @@ class _BodyEmitter:
         return self.builder.like_operands("arithmetic.fence", value)
 
     def _pair_products(self, *words: Value) -> Value:
-        """In the form that LLVM makes one instruction of."""
+        """Emits sums of pairs of 16-bit products, in the pattern that LLVM makes one instruction.
+        """
         builder, count = self.builder, 2 * words[0].type.lanes
         halves = (builder.cast("bitcast", x, with_lanes(I16, count)) for x in words)
         wide = (builder.cast("sext", x, with_lanes(I32, count)) for x in halves)
@@ -224,14 +226,14 @@ class _BodyEmitter:
         return builder.binary("add", low, high)
 
     def _shuffle(self, first: Value, second: Value, picks: list[int]) -> Value:
-        """LLVM wants two vectors of one length."""
+        """Emits a shuffle, with the second vector resized since LLVM wants two of one length."""
         return self.builder.shuffle(first, self.builder.resized(second, first.type.lanes), picks)
 
 
 def _body_attributes(kernel: loop.Kernel) -> str:
-    """An aligned stack keeps spilled vectors from straddling lines.
+    """Returns the body's attributes. An aligned stack keeps spilled vectors within cache lines.
 
-    It takes a register, which a contraction's tiles cannot spare.
+    It takes a register, which a contraction's micro-kernel cannot spare.
     """
     kept = (op.value.owner for op in kernel.walk() if isinstance(op, memref.StoreOp))
     has_tiles = any(isinstance(op, math.FmaOp) for op in kept)
@@ -240,7 +242,7 @@ def _body_attributes(kernel: loop.Kernel) -> str:
 
 
 def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str, polls: bool = False) -> None:
-    """The body is a function of its own, as only arguments can be declared not to alias."""
+    """Emits the kernel. Its body is a separate function, since only arguments can be `noalias`."""
     types = [POINTER, POINTER, I64, I64, POINTER, *POLL_TYPES * polls]
     builder = Builder(module, symbol, types, "nounwind")
     frame, parameters, begin, end, scratch, *caller = builder.arguments

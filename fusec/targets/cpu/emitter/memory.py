@@ -1,4 +1,4 @@
-"""Loads and stores, as the instructions that suit how their addresses step from lane to lane."""
+"""Emits loads and stores as the instructions that suit their stride from lane to lane."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -74,7 +74,8 @@ class MemoryAccess:
         return nullcontext() if self.mask is None else self.builder.when(self.mask)
 
     def _run(self) -> tuple[Value, list[int]] | None:
-        """For a short step: the run of memory that it spans, and each lane's place."""
+        """Returns the start of the memory that a short stride spans, and each lane's place in it.
+        """
         step = self.step
         if not isinstance(step, int) or not self._has_short_step():
             return None
@@ -82,7 +83,7 @@ class MemoryAccess:
         return self.address(lowest), [step * lane - lowest for lane in range(self.lanes)]
 
     def _stretch(self) -> tuple[Index, Index] | None:
-        """The first place and the length of what the mask leaves of a run, if that is one piece."""
+        """Returns the start and length of the active part of a run, if that is contiguous."""
         if not isinstance(self.step, int):
             return None
         start: Index = 0
@@ -105,7 +106,7 @@ class MemoryAccess:
         return first * stride, maximum((stop - start - 1) * stride + 1, 0)
 
     def _placed(self, value: Value, places: list[int]) -> Value:
-        """The lanes moved to their places in the run, with zeros between."""
+        """Returns the lanes moved to their places in the run, with zeros between."""
         if self.step == 1:
             return value
         lane_at = {place: lane for lane, place in enumerate(places)}
@@ -120,7 +121,7 @@ class MemoryAccess:
         return self.builder.compare("icmp slt", self.builder.index(length), I64(whole))
 
     def _copy(self, target: Value, source: Value, first: Index, length: Index) -> None:
-        """Stands in for a masked move, for which LLVM would branch on every lane."""
+        """Emits a `memcpy` in place of a masked move, for which LLVM would branch on every lane."""
         ends = (self._element_at(start, first) for start in (target, source))
         size = self.builder.index(length * self.dtype.numpy.itemsize)
         self.builder.intrinsic("memcpy", [POINTER, POINTER, I64], VOID, *ends, size, I1(0))
@@ -144,7 +145,8 @@ class MemoryAccess:
         return value
 
     def _load_whole(self, start: Value, places: list[int]) -> Value:
-        """What lies between the lanes is read too, but nothing beyond the last."""
+        """Loads an unmasked run. It reads what lies between the lanes, but nothing past the last.
+        """
         builder, length = self.builder, max(places) + 1
         overlap = length - self.lanes
         last = builder.load(self.type, self._element_at(start, overlap), _UNALIGNED)
@@ -177,7 +179,7 @@ class MemoryAccess:
         return value
 
     def _each_address(self) -> Iterator[Value]:
-        """They go through the stack, as a load costs less than taking a lane from a register."""
+        """Yields each lane's address through the stack, as a load costs less than an extract."""
         builder, addresses = self.builder, self._addresses()
         if self.mask is not None:
             addresses = self._or_zeros(self.mask, addresses)
@@ -225,7 +227,7 @@ class MemoryAccess:
             self._masked_store("scatter", value, self._addresses(), self._active)
 
     def _leading_lanes(self) -> int | None:
-        """How many lanes are active, if they are a known number of the first."""
+        """Returns the number of active lanes, if they are a constant number of the first ones."""
         counts = [condition + loop.LANE + 1 for condition in self.masking]
         known = [count for count in counts if isinstance(count, int)]
         return max(min([*known, self.lanes]), 0) if known == counts else None
@@ -244,7 +246,7 @@ class MemoryAccess:
             self._copy(start, cell, *stretch)
 
     def _masked_store(self, kind: str, value: Value, address: Value, mask: Value) -> None:
-        """LLVM must never learn that a lane is active, however it folds or splits the mask.
+        """Emits a masked store or scatter. LLVM must never learn that a lane of a store is active.
 
         Where it knows of exactly one, it makes a scalar store and forgets any narrowing that it
         had merged into the vector's. That writes the wide element, over its neighbours.

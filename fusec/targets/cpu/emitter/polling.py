@@ -12,7 +12,7 @@ STEPS_BETWEEN_POLLS = 1 << 18
 
 
 class Poller:
-    """Counts the steps of each loop as it ends, so that no call stands in an innermost one."""
+    """Emits the polls. It counts a loop's steps as it ends, so no innermost loop has a call."""
 
     def __init__(self, builder: Builder, job: Value, thread: Value) -> None:
         self.builder, self.job, self.thread = builder, job, thread

@@ -14,7 +14,7 @@ from fusec.targets import llvm_types
 
 
 class Type:
-    """Equal types are one object."""
+    """An LLVM type. Equal types are one object."""
 
     def __init__(self, text: str, mangled: str, element: Type | None = None, lanes: int = 1):
         self.text, self.mangled, self.element, self.lanes = text, mangled, element or self, lanes
@@ -37,7 +37,7 @@ HALF, POINTER, VOID = Type("half", "f16"), Type("ptr", "p0"), Type("void", "isVo
 
 @cache
 def element_type(dtype: DType) -> Type:
-    """A 16-bit float is its bits. LLVM would call a library for much that it does to a `half`."""
+    """Returns the LLVM type. A 16-bit float is an i16, as LLVM would call a library for `half`."""
     if dtype.bits == 16:
         return I16
     type_ = llvm_types.element_type(dtype)
@@ -80,7 +80,7 @@ class Module:
 
 
 class Function:
-    """One that returns nothing. Its control flow nests, so a block knows what precedes it."""
+    """A void LLVM function. Its control flow is structured, so dominating values can be reused."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class Function:
         self._trues: dict[int, Value] = {}
         self._enter(self._new_block())
         self.known: dict[object, Value] = {}
-        """What has been worked out on every path to here."""
+        """The values that dominate the current block, by the expression that made each."""
 
     def __str__(self) -> str:
         blocks = ["\n  ".join([f"{label}:", *lines]) for label, lines in self._blocks.items()]
@@ -125,7 +125,7 @@ class Function:
         return Value(type_, f"%v{next(self._numbers)}")
 
     def effect(self, type_: Type, text: str) -> Value:
-        """An instruction whose result may differ from one time to the next."""
+        """Emits an instruction that is never reused, since its result may differ each time."""
         result = self._fresh(type_)
         self.write(f"{result.name} = {text}")
         return result
@@ -145,7 +145,7 @@ class Function:
         return self.pure(type_, f"{operation} {value.text} to {type_.text}")
 
     def apply(self, operation: str, type_: Type, *operands: Value) -> Value:
-        """An instruction that states the type of each operand."""
+        """Emits a pure instruction whose syntax states the type of each operand."""
         return self.pure(type_, f"{operation} {_listed(operands)}")
 
     def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
@@ -159,7 +159,7 @@ class Function:
         return self.apply("shufflevector", type_, first, second, integers(I32, picks))
 
     def resized(self, value: Value, lanes: int) -> Value:
-        """The first lanes, followed by zeros if there are too few."""
+        """Returns the first `lanes` lanes of the value, followed by zeros if there are too few."""
         if lanes == value.type.lanes:
             return value
         if lanes == 1:
@@ -185,13 +185,13 @@ class Function:
         return self.pure(POINTER, f"getelementptr {element.text}, {pointer.text}, {position.text}")
 
     def alloca(self, type_: Type, suffix: str = "") -> Value:
-        """Stack memory, which is taken once, on entry."""
+        """Returns stack memory, which is allocated once, in the entry block."""
         cell = self._fresh(POINTER)
         self._cells.append(f"{cell.name} = alloca {type_.text}{suffix}")
         return cell
 
     def unknown_trues(self, lanes: int) -> Value:
-        """A mask of true lanes that LLVM cannot see through. It is read once, on entry."""
+        """Returns an all-true mask that LLVM cannot see through. It is loaded once, on entry."""
         if lanes not in self._trues:
             name = f"@trues{lanes}"
             self.module.globals[name] = f"{name} = internal global i{lanes} -1"
@@ -248,7 +248,7 @@ class Function:
             self.write(f"br label %{done}")
 
     def both_ways(self, condition: Value) -> Iterator[bool]:
-        """Visits the code for a true condition, and then that for a false one."""
+        """Emits an if-else: yields True while the first branch is written, and then False."""
         *arms, done = (self._new_block() for _ in range(3))
         self._branch(condition, arms[0], arms[1])
         for arm in arms:

@@ -1,4 +1,4 @@
-"""What the lanes of a reduction keep in registers while they work through a block of terms."""
+"""The accumulators that a reduction's lanes keep in registers for a block of terms."""
 
 import math
 from dataclasses import replace
@@ -12,11 +12,11 @@ from fusec.lowering.register import Register
 from fusec.lowering.totals import Total
 
 COUNTED_BLOCK = 63
-"""The bools or bytes that a lane adds up before it needs a wider type."""
+"""The number of bools or bytes that a lane adds up before it needs a wider type."""
 
 
 def counting_type(op: loop.Reduce, data_bits: int) -> DType | None:
-    """For a sum of widened bools or bytes, a narrower type that holds COUNTED_BLOCK of them."""
+    """Returns a narrower type that holds a sum of COUNTED_BLOCK widened bools or bytes, if any."""
     widening, wide = op.operands[0].owner, Total.of(op).dtype
     if op.reducer is not reducers.ADD or wide.is_float or not isinstance(widening, Convert):
         return None
@@ -26,7 +26,7 @@ def counting_type(op: loop.Reduce, data_bits: int) -> DType | None:
 
 
 class Accumulator:
-    """A total for each lane, in the terms' type or in a `narrow` one."""
+    """A vector register with an accumulator in each lane, in the terms' type or a `narrow` one."""
 
     def __init__(
         self, op: loop.Reduce, scalars: ScalarBuilder, lanes: int, narrow: DType | None = None
@@ -39,12 +39,12 @@ class Accumulator:
         self.register.set(self.reducer.combine(so_far, term.cast(so_far.dtype)))
 
     def total(self, scalars: ScalarBuilder, lanes: int) -> Scalar:
-        """With the lanes combined until this many are left."""
+        """Returns the accumulated value, with its lanes combined until `lanes` are left."""
         return reduce_lanes(self.register.get(scalars).cast(self.dtype), self.reducer, lanes)
 
 
 def _nan_if_either(a: Scalar, b: Scalar) -> Scalar:
-    """One comparison, as its result has every bit set, and that is a NaN."""
+    """Returns NaN if either is NaN, and else 0. A true comparison's mask has the bits of a NaN."""
     is_unordered = a.apply("loop.compare", b, dtype=BOOL, predicate="uno")
     bits = is_unordered.apply("loop.convert", dtype=BY_NAME[f"i{a.dtype.bits}"], kind="sext")
     return bits.bitcast(a.dtype)
@@ -58,7 +58,7 @@ _IGNORING_NAN = {
 
 
 class _FloatExtreme(Accumulator):
-    """Looks for NaN apart from the extreme, which takes half the instructions."""
+    """A float maximum or minimum that tracks NaN separately, which halves the instructions."""
 
     def __init__(self, op: loop.Reduce, scalars: ScalarBuilder, lanes: int) -> None:
         super().__init__(op, scalars, lanes)

@@ -19,7 +19,7 @@ _HUGE = 1 << 20
 
 @dataclass
 class Interior:
-    """Whole vectors from `start` to `stop`, in all of which each condition is as `decided` says."""
+    """Whole vectors from `start` to `stop`, in which each condition has its value in `decided`."""
 
     start: Index
     stop: Index
@@ -27,7 +27,7 @@ class Interior:
 
 
 def find_interior(nest: loop.Nest, lanes: int, sizes: set[str]) -> Interior | None:
-    """None where the loop has no edge but its tail, or must run in order."""
+    """Returns the loop's interior, or None if its only edge is its tail or it must run in order."""
     ops = list(nest.body.ops)
     if nest.vector is None or any(isinstance(op, loop.Combining) for op in ops):
         return None

@@ -1,4 +1,4 @@
-"""Lays out what one nest leaves for the next, for a whole tile."""
+"""Lays out the locals that pass values from one nest to the next, for a whole tile."""
 
 from collections.abc import Mapping
 
@@ -39,7 +39,7 @@ def widen_local(
 
 
 def _has_ragged_rows(local: loop.Local, vectors: Mapping[loop.Nest, str | None]) -> bool:
-    """Whether it is a row that vector loops fill, with a slow masked store at its end."""
+    """Returns whether vector loops fill the local as a row that ends with a slow masked store."""
     for op in (use.operation for use in local.result.uses):
         assert isinstance(op, loop.Access)
         if not isinstance(op, loop.Load):

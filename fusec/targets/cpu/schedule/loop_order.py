@@ -1,7 +1,7 @@
 """Orders the loops of one nest for the vectoriser, and picks the one to run across lanes.
 
-A reduction keeps its totals in registers while the innermost loops run, so those must be the
-reduced ones. Either the vector loop is among them, and the lanes are combined at the end, or they
+A reduction keeps its accumulators in registers while the innermost loops run, so those must be the
+reduction axes. Either the vector loop is among them, and the lanes are combined at the end, or they
 go inside it, a block of rows at a time, and each lane has a result of its own.
 """
 
@@ -24,7 +24,7 @@ from fusec.targets.cpu.schedule.limits import (
 from fusec.targets.cpu.schedule.work import body_cost
 
 CHEAP_BODY = 40
-"""A body that costs no more than this only moves its data."""
+"""The cost up to which a body counts as only moving its data."""
 
 
 def _at_most(extent: Index, limit: int) -> bool:
@@ -32,7 +32,7 @@ def _at_most(extent: Index, limit: int) -> bool:
 
 
 def rows_sharing_a_load(nest: loop.Nest, costs: CostModel) -> str | None:
-    """The loop over rows, if the nest only reduces each, and all of them read one long vector."""
+    """Returns the loop over rows, if the nest only reduces each and all read one long vector."""
     if len(nest.loops) < 2:
         return None
     *_, row, last = nest.extents
@@ -48,7 +48,8 @@ def rows_sharing_a_load(nest: loop.Nest, costs: CostModel) -> str | None:
 
 
 def copies_short_runs(nest: loop.Nest) -> bool:
-    """Whether it only moves runs that lie far apart, so each is best a part of one vector."""
+    """Returns whether the nest only copies short runs that lie far apart, each best as one vector.
+    """
     if len(nest.loops) < 2 or nest.gathered or body_cost(nest) > CHEAP_BODY:
         return False
     *_, row, last = nest.extents
@@ -64,7 +65,7 @@ def copies_short_runs(nest: loop.Nest) -> bool:
 
 @dataclass
 class LoopOrder:
-    """`bounds` gives each loop's greatest extent, in the order of memory.
+    """The order of a nest's loops. `bounds` gives each one's greatest extent, in memory order.
 
     An `uneven` loop is shorter in the last tile.
     """
@@ -75,7 +76,7 @@ class LoopOrder:
     serial: str = ""
     may_unroll: bool = True
     stores: int = 1
-    """The most that the body makes to one buffer."""
+    """The most stores that the body makes to one buffer."""
 
     def __post_init__(self) -> None:
         self.rolled = list(self.bounds)
@@ -94,7 +95,8 @@ class LoopOrder:
 
     @property
     def is_tall(self) -> bool:
-        """Whether lanes have more terms each than a short sum, so that totals go through memory."""
+        """If true, each lane has more terms than a short sum, so accumulators are kept in memory.
+        """
         rows = product(self.bounds[name] for name in self.rolled if name in self.reduced)
         return self.vector not in self.reduced and not _at_most(rows, 2 * BLOCK)
 

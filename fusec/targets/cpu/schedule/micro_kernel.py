@@ -1,13 +1,14 @@
-"""Contractions: a few rows of totals, each a few vectors wide, stay in registers.
+"""Emits a contraction's micro-kernel, which keeps a tile of accumulators in registers.
 
     for each panel of columns:
         for each block of terms:        this part of the panel stays in cache
             for each few rows:
                 for each term:          totals[row, :] += a[row, term] * b[term, :]
 
-Where the second operand is not packed, the blocks are shorter and go around the panels. Terms that
-lie far apart would evict each other, so each block of those is first staged: packed into a local.
-In a long sum, what is lost in adding one block is carried into the next.
+Where the second operand is not packed beforehand, the blocks are shorter and go around the panels.
+Terms that lie far apart would evict each other, so each block of those is first packed into a
+local. In a long sum, the rounding error of adding one block is carried into the next.
+
 An element's terms are added in the same order wherever it lies in a tile.
 """
 
@@ -103,7 +104,7 @@ class Contraction:
 
     @property
     def term_step(self) -> Index:
-        """From one term of a panel to the next. Once the operand is packed, it is the lanes."""
+        """The stride of a panel along the reduction axis. In a packed operand it equals `lanes`."""
         load, last_term = self.panel_load, list(self.nest.extents)[-2]
         return (load and coefficient(load.at, last_term)) or self.lanes
 
@@ -131,11 +132,11 @@ def contractions_in(kernel: loop.Kernel) -> list[Contraction]:
 
 
 class _Body(VectorBody):
-    """Fuses the multiplication into the addition."""
+    """A vector body that fuses the multiplication into the addition."""
 
     total: Register
     staged: tuple[Operation, Scalar] | None = None
-    """The load of the second operand, and what stands in for it."""
+    """The load of the second operand, and the value from the packed block that replaces it."""
 
     def _copy_op(self, op: Operation) -> None:
         if self.staged and op is self.staged[0]:
@@ -188,7 +189,7 @@ class _Emitter:
         self._choose_block()
 
     def _choose_block(self) -> None:
-        """The innermost loops of terms that fit in cache, and a `length` of the one around them."""
+        """Chooses a block: the innermost reduction axes that fit in cache, and part of the next."""
         target, step = self.costs.target, self.contraction.term_step
         most = min(_shortest_block(target), LONGEST_BLOCK)
         if isinstance(step, int):
@@ -242,7 +243,8 @@ class _Emitter:
             scalars.insert(loop.Prefetch.make([load.buffer], at=ahead + column))
 
     def _panels(self, scalars: ScalarBuilder) -> Iterator[ScalarBuilder]:
-        """The loop over whole panels, and then the last one, which has `remaining` columns."""
+        """Yields the body of the loop over whole panels, and then that of the last, partial panel.
+        """
         extent = self.extents[self.columns]
         if (whole := extent // self.lanes) != 0:
             self.first, self.remaining = variable(self.columns) * self.lanes, None
@@ -262,7 +264,7 @@ class _Emitter:
         return scalars if count == 1 else _loop(scalars, f"{split}.block", count)
 
     def _terms(self, scalars: ScalarBuilder) -> ScalarBuilder:
-        """The loops over one block."""
+        """Inserts the loops over one block of the reduction axes, and returns their body."""
         split, *innermost = self.terms[self.split :]
         start = self.block * self.length
         scalars = _loop(scalars, split, minimum(start + self.length, self.extents[split]), start)
@@ -271,7 +273,7 @@ class _Emitter:
         return scalars
 
     def _rows(self, scalars: ScalarBuilder) -> None:
-        """Full tiles, and then short ones, so that few rows are left over."""
+        """Emits full tiles of rows, and then short ones, so that few rows are left over."""
         if not self.row:
             self._tile(scalars, [0], 0)
             return
@@ -297,7 +299,7 @@ class _Emitter:
     def _tile(
         self, scalars: ScalarBuilder, rows: Sequence[Index], number: Index, end: Index | None = None
     ) -> None:
-        """A row past the `end` repeats the last, and is not stored."""
+        """Emits one micro-kernel. A row past the `end` repeats the last, and is not stored."""
         pieces = self._pieces()
         totals = [
             [Register(self._carried_error(scalars, row, piece)) for row in rows] for piece in pieces
@@ -341,13 +343,14 @@ class _Emitter:
         return body
 
     def _error_at(self, row: Index, piece: _Piece) -> Index:
-        """Only the panels that are under way at once need a place each."""
+        """Returns a rounding error's address. Only panels that are under way at once need a place.
+        """
         if self.contraction.is_packed:
             return row * self.lanes + piece.lane
         return row * round_up(self.extents[self.columns], self.lanes) + self.first + piece.lane
 
     def _carried_error(self, scalars: ScalarBuilder, row: Index, piece: _Piece) -> Scalar:
-        """A block starts from what was lost when the one before it was added."""
+        """Returns a block's initial value: the rounding error of adding the block before it."""
         zero = scalars.constant(0, self.dtype, piece.lanes)
         if not self.errors:
             return zero
@@ -387,7 +390,8 @@ class _Emitter:
                 scalars.insert(op.clone()).at = substitute(op.at, position)
 
     def _prefetch(self, scalars: ScalarBuilder, tile: Index) -> None:
-        """The tiles of rows share the fetching of the next block, which would hold up any one."""
+        """Prefetches this tile's share of the next block, all of which would hold up any one tile.
+        """
         if (load := self.contraction.panel_load) is None:
             return
         per_line, step = elements_per_line(load.buffer), self.contraction.term_step

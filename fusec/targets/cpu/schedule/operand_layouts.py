@@ -1,4 +1,4 @@
-"""Copies a contraction's first operand, where its terms would lie far apart in memory."""
+"""Transposes a contraction's first operand, if its stride along the reduction axis is large."""
 
 from xdsl.ir import OpResult
 
@@ -13,11 +13,11 @@ from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.transforms.layout_analysis import LayoutAnalysis
 
 FAR, MANY_COLUMNS = 512, 128
-"""What makes it worth turning an operand that was computed just before, and is still in cache."""
+"""The least stride and columns that repay transposing an operand that is still in cache."""
 
 
 def is_worth_turning(op: Contract, layouts: LayoutAnalysis) -> bool:
-    """Whether the first operand's terms lie far apart, and many panels read them."""
+    """Returns whether the first operand's terms lie far apart, and many panels read them."""
     sizes, source = Sizes(function_around(op)), beneath_views(op.operands[0])
     step, columns = WIDEST_VECTOR + 1, WIDEST_VECTOR  # Further apart than in any panel.
     if isinstance(source, OpResult):
@@ -28,7 +28,7 @@ def is_worth_turning(op: Contract, layouts: LayoutAnalysis) -> bool:
 
 
 def turned(op: Contract, a: Tensor) -> Tensor:
-    """A copy with the terms last. It is made beneath any views that repeat, as windows do."""
+    """Returns a copy with the reduction axes last, made beneath any views that repeat elements."""
     index = tuple(variable(f"t{axis}") if n != 1 else 0 for axis, n in enumerate(a.shape))
     chain = [(a.value, index)]
     while isinstance(view := chain[-1][0].owner, View) and not isinstance(view, After):

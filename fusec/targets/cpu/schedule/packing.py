@@ -1,6 +1,6 @@
 """Lays a contraction's second operand out in the order in which it is read.
 
-That is a panel of columns at a time, each as wide as a tile of registers. Weights are packed once,
+That is a *panel* of columns at a time, each as wide as the micro-kernel. Weights are packed once,
 here. Anything else is packed on each call, by a copy that is fused and hoisted out of loops like
 any other op, unless too few rows would use the copy.
 """
@@ -45,7 +45,7 @@ class _Packing(Identity[Contract]):
 
 
 class DotFewRows(_Packing):
-    """A few long vectors by the rows of a matrix are a plain sum, which packs nothing large."""
+    """Rewrites a few long vectors by a matrix's rows as a plain sum, which packs nothing large."""
 
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
         if op.lanes is not None or is_constant(op.operands[0]) or is_weight(op):
@@ -127,7 +127,7 @@ class PackColumns(_Packing):
             a = turned(op, a)
         if not self._reads_in_place(op):
             return a.apply(Contract, _packed(op, b, lanes), axes=op.axes, lanes=lanes)
-        # Short blocks visit the totals often, and the copy keeps those in a local.
+        # Short blocks visit the accumulators often, and the copy keeps those in a local.
         return a.apply(Contract, b, axes=op.axes, lanes=lanes).apply(Copy)
 
     def _reads_in_place(self, op: Contract) -> bool:
@@ -145,7 +145,7 @@ class PackColumns(_Packing):
 
 
 def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:
-    """A view of the packed copy that has the operand's shape and values."""
+    """Returns a view of a packed copy, with the operand's shape and values."""
     axis = op.long_axes[-1]
     columns, panels = b.shape[axis], ceildiv(b.shape[axis], lanes)
     order = sorted(range(b.rank), key=lambda each: (each == axis, each in op.reduced_axes))

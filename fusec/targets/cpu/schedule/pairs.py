@@ -16,7 +16,8 @@ LIMIT = 1 << 15
 
 
 def _bound(value: SSAValue, depth: int = 3) -> int:
-    """On its magnitude. A quantised operand is a widened one, less its zero point."""
+    """Returns a bound on the magnitude. A quantised operand is a widened one, less its zero point.
+    """
     op = beneath_views(value).owner
     if isinstance(op, ew.Cast) and not (narrow := op.operand_specs[0].dtype).is_float:
         return 1 << narrow.bits
@@ -43,7 +44,7 @@ def can_pair(op: Contract) -> bool:
 
 
 def paired(x: Tensor, axis: int) -> Tensor:
-    """Half as long: each term of the first half, with one of the second above it."""
+    """Halves the axis: each word has a term of the first half, and one of the second above it."""
     half = x.shape[axis] // 2
     low, high = (narrowed(x, axis, at, half) for at in (0, half))
     return low & 0xFFFF | high << 16

@@ -1,4 +1,4 @@
-"""Totals that are kept in memory: the nests that start, finish and combine them."""
+"""Builds the nests that initialise, finish and combine accumulators that are kept in memory."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

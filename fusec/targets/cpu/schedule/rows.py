@@ -38,11 +38,11 @@ from fusec.targets.cpu.schedule.tile_shape import TileShape
 TASK_ROWS = 144
 """The most rows in a task, which is about as wide as the widest panel."""
 LONGEST_UNCOMPENSATED_SUM = 5000
-"""A longer sum carries what is lost in adding one block of terms into the next."""
+"""The most terms of a plain sum. A longer one carries each block's rounding error into the next."""
 
 
 def _merged(loops: dict[str, Index], rows: Sequence[str]) -> dict[str, Index]:
-    """With one loop for all the rows, where the last of them stood."""
+    """Returns the loops with one loop for all the rows, where the last of them stood."""
     last, count = [name for name in loops if name in rows][-1], product(loops[n] for n in rows)
     return {
         rows[-1] if name == last else name: count if name == last else extent
@@ -57,7 +57,7 @@ def _row_axes(kernel: loop.Kernel, contractions: Sequence[Contraction]) -> list[
 
 
 def _merge_rows(kernel: loop.Kernel, rows: Sequence[str]) -> None:
-    """One long loop of rows keeps the tiles of registers full.
+    """Collapses the loops of rows into one, which keeps the micro-kernel's tiles full.
 
     A convolution's pixels are such rows, although its padded input does not walk them as one.
     """
@@ -79,7 +79,7 @@ def _merge_rows(kernel: loop.Kernel, rows: Sequence[str]) -> None:
 
 
 def _balanced(extent: Index, most: Index, multiple: int) -> Index:
-    """The side of the fewest tiles, all about equal, that are not much longer than `most`."""
+    """Returns the side of the fewest tiles, all about equal, that are not much over `most`."""
     side = round_up(ceildiv(extent, ceildiv(extent, most)), multiple)
     return extent if isinstance(spare := side - extent, int) and spare >= 0 else side
 
@@ -92,7 +92,7 @@ def _add_local(kernel: loop.Kernel, contraction: Contraction, size: Index) -> No
 
 
 def make_room(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) -> None:
-    """Gives a tiled kernel locals for staged terms, and for the rounding errors of long sums."""
+    """Gives a tiled kernel locals for packed blocks, and for the rounding errors of long sums."""
     for each in contractions_in(kernel):
         extents, kept, dtype = each.nest.extents, names(each.reduce.at), Total.of(each.reduce).dtype
         terms = product(n for name, n in extents.items() if name not in kept)
@@ -109,7 +109,8 @@ def make_room(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) -> None:
 def _share_long_sums(
     shape: TileShape, contractions: Sequence[Contraction], rows: Sequence[str], sizes: Sizes
 ) -> None:
-    """A small result with many terms, as of a tall matrix by itself, still needs several tasks."""
+    """Splits the rows of a small result with many terms, such as a Gram matrix, among more tasks.
+    """
     tasks, costs = product(map(shape.tasks, shape.extents)), costs_of(contractions[0].nest)
     if not rows or not isinstance(tasks, int) or tasks >= costs.target.cores:
         return
@@ -123,7 +124,7 @@ def _share_long_sums(
 
 
 def _staged_terms(costs: CostModel, rows: Index, sizes: Sizes) -> int:
-    """Returns the terms in a block that is staged in the first-level cache.
+    """Returns the number of terms in a block that is packed into the first-level cache.
 
     With few rows the time goes on reading the operand, so a block is wide enough to stream well.
     With more it goes on visits to the accumulators, so a block is one panel wide, and longer.

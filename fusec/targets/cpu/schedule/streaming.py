@@ -60,7 +60,7 @@ class _Streamer:
         self.costs = costs = costs_of(kernel)
         self.line_bytes = costs.target.line_bytes
         self.longest_step = self.line_bytes // 8
-        """With steps up to this long, elements of any type touch every line."""
+        """The longest stride at which elements of any type touch every cache line."""
         self.near_bytes = power_of_two(costs.prefetch_bytes)
         self.nests = kernel.nests()
         self.origin = dict.fromkeys(bound_names(kernel), 0)
@@ -97,7 +97,10 @@ class _Streamer:
                     op.stream = 0 if is_cached else self._streams(op, nest)
 
     def _streams(self, store: loop.Store, nest: loop.Nest) -> Index:
-        """Not in short runs that end inside a line: the ordinary store there holds up the rest."""
+        """Returns 1 where the store should bypass the caches, and otherwise 0.
+
+        Short runs that end inside a line do not, since the ordinary store there holds up the rest.
+        """
         itemsize = loop.element_of(store.buffer).numpy.itemsize
         run = self._elements(nest, [str(nest.vector), *map(str, nest.unroll)]) * itemsize
         steps = (
@@ -117,7 +120,7 @@ class _Streamer:
         return any(isinstance(use.operation, loop.Combining) for use in buffer.uses)
 
     def _leading(self, loads: list[loop.Load], nest: loop.Nest) -> list[loop.Load]:
-        """Of each buffer that the tiles move through, the load that is furthest ahead."""
+        """Returns the load that is furthest ahead in each buffer that the tiles move through."""
         leading: dict[tuple[SSAValue, object], loop.Load] = {}
         for op in sorted(
             loads, key=lambda op: (-len(op.when), estimate(substitute(op.at, self.origin)))
@@ -134,7 +137,8 @@ class _Streamer:
         return product(substitute(nest.extents[name], self.origin) for name in loop_names)
 
     def _prefetch(self, load: loop.Load, nest: loop.Nest) -> None:
-        """Fetches the next tile during this one, or what is near if that is large or read once."""
+        """Prefetches the next tile, or only a short way ahead if a tile is large or is read once.
+        """
         itemsize = loop.element_of(load.buffer).numpy.itemsize
         if any(coefficient(load.at, name.text) is None for name in nest.unroll):
             self._prefetch_rows(load, nest, self.near_bytes // itemsize)
@@ -160,7 +164,7 @@ class _Streamer:
             self._add(nest, load, near, minimum(IS_LARGE, 1 - fits))
 
     def _prefetch_rows(self, load: loop.Load, nest: loop.Nest, distance: int) -> None:
-        """Short rows that are read together are fetched as one run. Long ones need no help."""
+        """Prefetches short rows that are read together as one run. Long ones need no help."""
         vector, row = str(nest.vector), nest.unroll[0].text
         length, height = nest.extents[vector], nest.extents[row]
         clamped = (Expr({(call,): 1}) for call in calls(load.at))
@@ -187,7 +191,7 @@ class _Streamer:
 
 
 def _prefetch_epilogue(contraction: Contraction, later: Sequence[loop.Nest]) -> None:
-    """What its epilogue will read and write is fetched while it multiplies, at any size."""
+    """Prefetches what a contraction's epilogue will read and write, at any size."""
     nest, kept = contraction.nest, names(contraction.reduce.at)
     loops = {name: extent for name, extent in nest.extents.items() if name in kept}
     for epilogue in (each for each in later if each.extents == loops):

@@ -158,7 +158,9 @@ class _Tiler:
         nest.loops = loop.pairs({name: n for name, n in extents.items() if tile.get(name) != 1})
 
     def _held(self, order: LoopOrder) -> dict[str, Index]:
-        """What a local needs along each loop. A symbolic tile may be far longer than its axis."""
+        """Returns a local's extent along each loop. A symbolic tile may be far longer than its
+        axis.
+        """
         extents = self.shape.extents
         return {
             name: bound if isinstance(bound, int) else minimum(bound, extents.get(name, bound))
@@ -176,7 +178,7 @@ class _Tiler:
         return packing
 
     def _with_totals(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
-        """The nest, among those that start and finish any totals that it keeps in memory."""
+        """Returns the nest, between those that initialise and finish its accumulators in memory."""
         before: list[Operation] = []
         after: list[Operation] = []
         kept = {name: n for name, n in nest.extents.items() if name not in order.reduced}
@@ -221,7 +223,7 @@ class _Tiler:
         total, result = Total.of(op), self.operands[op.buffer.index]
         counts = tuple(self.shape.tasks(axis) for axis in across)
         slot = dot((self.task[axis] for axis in across), dense_strides(counts))
-        # The other elements of a tensor of spread totals belong to other calls.
+        # The other slots of a multi-tensor reduction's result belong to other calls.
         start, size = (op.at, 1) if op.spread > 1 else (0, spec_of(result).size)
         self.partials.append(Partials(total, product(counts), op.buffer, start, size))
         buffers = [loop.add_buffer(self.kernel.body, part) for part in total.parts]

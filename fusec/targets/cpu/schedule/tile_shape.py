@@ -36,7 +36,7 @@ from fusec.targets.cpu.schedule.loop_order import rows_sharing_a_load
 from fusec.targets.cpu.schedule.work import body_cost
 
 MIN_TILE_ROWS = 2 * BLOCK
-"""A lane adds this many rows in registers, before their total goes to memory."""
+"""The rows that a lane adds in registers, before it updates an accumulator in memory."""
 SIDE_BY_SIDE = 16
 """The rows that a tile reads at once, where it takes a short piece of each in turn."""
 MAX_CHUNKS = 64
@@ -44,7 +44,7 @@ MAX_CHUNKS = 64
 LARGEST_TILE_BYTES = 1 << 18
 """The most of one tensor that a tile is grown to. Several share a cache, so more was no faster."""
 _PARTIAL_BYTES = 4 * 8
-"""A wide partial result is cleared, read, written, and read again to be combined."""
+"""The traffic of a wide partial result, which is cleared, read, written, and read again."""
 
 
 def tile_room(costs: CostModel) -> int:
@@ -55,15 +55,16 @@ def tile_room(costs: CostModel) -> int:
 @dataclass
 class TileShape:
     extents: dict[str, Index]
-    """The grid."""
+    """The extents of the grid."""
     tile: dict[str, Index]
     turns: bool
-    """Whether it is small enough in every direction for an operand to be transposed in it."""
+    """If true, the tile is small enough in every direction for an operand to be transposed in it.
+    """
     chunked: str | None = None
-    """The reduced axis along which a task covers `chunk` elements, and so several tiles."""
+    """The reduction axis along which a task covers `chunk` elements, and so several tiles."""
     chunk: Index = 0
     is_spread: bool = False
-    """Whether each task can leave its totals in the slots that the reductions have for that."""
+    """If true, each task leaves its partial results in the slots of a multi-tensor reduction."""
 
     def is_whole(self, axis: str) -> bool:
         return self.tile[axis] == self.extents[axis]
@@ -76,7 +77,7 @@ class TileShape:
 
 
 def _continuing_axes(nest: loop.Nest) -> set[str]:
-    """The outer loops along which a load goes on from where a short inner loop left off."""
+    """Returns the outer loops along which a load goes on from where a short inner loop left off."""
     extents, found = nest.extents, set[str]()
     outer, inner = list(extents)[:-2], list(extents)[-2:]
     for op in nest.body.ops:
@@ -118,7 +119,8 @@ class _Chooser:
             for name in grid
             if coefficient(load.at, name) == run
         }
-        """The axes along which a turned operand goes on from a short run, and its length."""
+        """The axes along which a transposed operand goes on from a short run, and the run's length.
+        """
         least = estimate(product(self.main.values())) // NEGLIGIBLE
         large = (n.extents for n in nests if estimate(product(n.extents.values())) >= least)
         self.column_axes = {list(loops)[-1] for loops in large if loops.keys() - grid}
@@ -130,7 +132,7 @@ class _Chooser:
             self.whole = set() if self.turned else self._whole_axes()
 
     def _whole_axes(self) -> set[str]:
-        """The reduced axes that one task covers, so that they need no partial results."""
+        """Returns the reduction axes that one task covers, so that they need no partial results."""
         short = {axis for axis in sorted(self.reduced) if self._is_short(axis)}
         if short == self.reduced or not self.has_one_nest:
             return short
@@ -141,7 +143,8 @@ class _Chooser:
         )
 
     def _is_short(self, axis: str) -> bool:
-        """Only a row's length is asked of the hints: the other sizes vary with the batch."""
+        """Returns whether one task can cover the axis. Only a row's length is guarded, not a batch.
+        """
         extent, is_last = self.grid[axis], axis == self.order[-1]
         if is_last and len(self.grid) > 1:
             return self.sizes.at_most(extent, self.costs.cached_elements)
@@ -202,7 +205,7 @@ class _Chooser:
         return wanted
 
     def _chunk(self, shape: TileShape) -> None:
-        """Bounds the number of partial results, by making tasks longer along one reduced axis."""
+        """Bounds the number of partial results, by lengthening tasks along one reduction axis."""
         split = [axis for axis in self.grid if axis in self.reduced and not shape.is_whole(axis)]
         if not split:
             return

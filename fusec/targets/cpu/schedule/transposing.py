@@ -1,7 +1,7 @@
-"""Operands that lie across the vector loop.
+"""Packs transposed operands: those that are contiguous along a loop other than the vector loop.
 
 Read where it is, such an operand costs a load for every lane. Instead each tile of it is first
-copied into a local, a square of vectors at a time, and turned in registers on the way.
+copied into a local, a square of vectors at a time, and transposed in registers on the way.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ SQUARE = 16
 def packing_nest(
     load: loop.Load, across: str, nest: loop.Nest, bounds: Mapping[str, Index]
 ) -> tuple[loop.Local, loop.Nest]:
-    """Redirects the load to a new local, and gives the nest that fills it."""
+    """Redirects the load to a new local, and returns the local and the nest that fills it."""
     last = list(nest.extents)[-1]
     used = {name for each in load.expressions() for name in each.names}
     others = [name for name in nest.extents if name in used - {across, last}]
@@ -64,7 +64,7 @@ def _zipped(rows: Sequence[Scalar], unit: int) -> Sequence[Scalar]:
 
 
 def _turned(rows: Sequence[Scalar]) -> list[Scalar]:
-    """The columns of a square. Shuffles are cheap within 128 bits, and of whole such parts."""
+    """Returns the columns of a square. Shuffles are cheap within 128 bits, and of whole parts."""
     part = min(128 // max(rows[0].dtype.bits, 8), len(rows))
     groups = [_zipped(rows[at : at + part], 1) for at in range(0, len(rows), part)]
     columns = [_zipped(alike, part) for alike in zip(*groups, strict=True)]

@@ -28,7 +28,7 @@ Accumulate = Callable[[loop.Reduce, Index, Scalar], None]
 
 
 class VectorBody:
-    """Values that are the same in every lane stay scalars.
+    """Builds the vector copies of a body. Values that are the same in every lane stay scalars.
 
     `remaining`, in a loop's last vector, is the number of lanes in use. `decided` gives the
     values of any conditions that are known here. At an `edge`, more of the loop may follow.
@@ -58,7 +58,7 @@ class VectorBody:
         """Unconditional loads and stores whose addresses differ by constants."""
 
     def prefetch(self, nest: loop.Nest, position: Mapping[str, Index]) -> None:
-        """Asks for each cache line that the vector spans."""
+        """Prefetches each cache line that the vector spans."""
         guards: dict[Conditions, loop.If] = {}
         for op in (op for op in nest.body.ops if isinstance(op, loop.Prefetch)):
             if op.when not in guards:
@@ -133,7 +133,7 @@ class VectorBody:
         self.adopt(new, lanes > 1)
 
     def adopt(self, op: loop.Access, is_vector: bool) -> None:
-        """Keeps an access to the lanes in use, and notes it for merging."""
+        """Masks an access to the lanes in use, and notes it for merging."""
         if isinstance(op, loop.Load | loop.Store) and not op.when:
             offset = terms(op.at).get((), 0)
             group = self.groups.setdefault((type(op), op.buffer, op.at - offset), {})
@@ -142,7 +142,7 @@ class VectorBody:
             op.when += self.stored_in(op.buffer) if isinstance(op, loop.Store) else self.in_use
 
     def stored_in(self, buffer: SSAValue) -> Conditions:
-        """The lanes that a store to this buffer must keep to."""
+        """Returns the mask that a store to this buffer needs."""
         is_padded = isinstance(buffer.owner, loop.Local) and buffer.owner.padded
         return () if is_padded and not self.edge else self.in_use
 
@@ -178,7 +178,8 @@ class VectorBody:
         self.values[op.result] = running.value
 
     def merge_strided_accesses(self) -> None:
-        """Accesses that together cover a run of memory, as those of x, y and z do, become one."""
+        """Merges strided accesses that together cover a run of memory, as those of x, y and z do.
+        """
         for (kind, _, base), group in self.groups.items():
             count, first = len(group), min(group)
             if count == 1 or coefficient(base, LANE) != count or max(group) != first + count - 1:

@@ -41,12 +41,12 @@ from fusec.targets.cpu.schedule.vector_body import VectorBody
 from fusec.targets.cpu.schedule.work import body_cost
 
 WIDENING_COSTS = (400, 30)
-"""The lanes double for each of these that a body's cost does not exceed."""
+"""The limits on a body's cost. The lanes double for each that it does not exceed."""
 Key = tuple[loop.Reduce, Index]
 
 
 def _period(nest: loop.Nest) -> int | None:
-    """The least power of two by which the vector loop is divided, if vectors that short pay."""
+    """Returns the least power of two that indices divide the vector loop by, if it is 8 or more."""
     divisors = {
         call.right
         for op in nest.body.ops
@@ -67,7 +67,7 @@ def _accesses(nest: loop.Nest) -> list[loop.Access]:
 
 
 def _data_bits(nest: loop.Nest) -> int:
-    """Of the widest elements that differ from lane to lane."""
+    """Returns the width of the widest elements that differ from lane to lane."""
     accesses = _accesses(nest)
     varying = [op for op in accesses if str(nest.vector) in names(op.at)] or accesses
     data = [op.results[0] if op.results else op.operands[0] for op in varying]
@@ -75,20 +75,21 @@ def _data_bits(nest: loop.Nest) -> int:
 
 
 def _scans_for_extremes(op: loop.Access, vector: str) -> bool:
-    """Each doubling of the lanes adds a round of comparisons, which cost too much to pay."""
+    """Returns whether the op scans across lanes for an extreme, which wider vectors only slow."""
     is_extreme = isinstance(op, loop.Scan) and op.reducer in (reducers.MAX, reducers.MIN)
     return is_extreme and vector not in names(op.at)
 
 
 def _strided_stores(nest: loop.Nest) -> int:
-    """The most that one step of the body makes to one buffer, as those of a stack's columns."""
+    """Returns the most strided stores that the body makes to one buffer, as for a stack's columns.
+    """
     stores = (op for op in nest.body.ops if isinstance(op, loop.Store))
     apart = (op for op in stores if coefficient(op.at, str(nest.vector)) not in (-1, 0, 1))
     return max(Counter(op.buffer for op in apart).values(), default=0)
 
 
 def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
-    """A register's worth of the widest data, or several, whose work can overlap."""
+    """Returns the lanes: one register of the widest data, or several whose work can overlap."""
     if nest.vector is None:
         return 1
     accesses = _accesses(nest)
@@ -151,7 +152,7 @@ class _NestVectorizer:
         self.extent = self.extents.get(self.vector, 1)
 
     def _kept_and_reduced(self, loops: list[str]) -> tuple[list[str], list[str]]:
-        """Parts off the innermost loops, through which the totals are carried in registers."""
+        """Splits off the innermost loops, through which the accumulators stay in registers."""
         split = max((n + 1 for n, name in enumerate(loops) if name in self.kept), default=0)
         return loops[:split], loops[split:]
 
@@ -165,7 +166,7 @@ class _NestVectorizer:
             self._vectors(self._loops(scalars, self.outer), 0, self.extent, self._within_lanes)
 
     def _interior_and_edges(self, scalars: ScalarBuilder, interior: Interior) -> None:
-        """Both edges share one masked copy of the body."""
+        """Emits the interior's loop, and one masked copy of the body that both edges share."""
         var, side = variable(self.vector), variable(f"{self.vector}.side")
         middle = loop.For.make(var=var, start=interior.start, stop=interior.stop, step=self.lanes)
         self._body(ScalarBuilder(scalars.insert(middle).body), var, None)
@@ -230,7 +231,7 @@ class _NestVectorizer:
         body.merge_strided_accesses()
 
     def _within_lanes(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
-        """One vector of a nest in which each lane has results of its own."""
+        """Emits one vector of a nest in which each lane has results of its own."""
         self.narrow = {key: Accumulator(key[0], scalars, self.lanes) for key in self._keys(first)}
         self._body(self._loops(scalars, self.inner), first, remaining)
         body, last = (
@@ -245,7 +246,7 @@ class _NestVectorizer:
         body.merge_strided_accesses()
 
     def _across_lanes(self, scalars: ScalarBuilder, reduced: Sequence[str]) -> None:
-        """The reduced loops of a nest whose vector loop is one of them."""
+        """Emits the reduction axes of a nest whose vector loop is one of them."""
         widens = any(Total.of(op).widens for op in self.reductions)
         span = (BLOCK if widens else COUNTED_BLOCK // len(self.positions)) * self.lanes
         counts = any(counting_type(op, _data_bits(self.nest)) for op in self.reductions)
@@ -282,7 +283,7 @@ class _NestVectorizer:
 
 
 def _deliver(op: loop.Reduce, at: Index, value: Scalar) -> None:
-    """Stores a reduction's value, or adds it to the total in memory."""
+    """Stores a reduction's value, or adds it to the accumulator in memory."""
     total, scalars, buffers = Total.of(op), value.builder, op.operands[1:]
     if op.resume:
         parts = total.absorb(total.load(scalars, buffers, at, value.lanes), value)

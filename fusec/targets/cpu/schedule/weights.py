@@ -23,7 +23,7 @@ def _has_weights(op: GraphOp) -> bool:
 
 
 class DecomposeLayer(Pattern[Composite]):
-    """Other composites stay whole, for the named fusions and for calls with empty tensors."""
+    """Decomposes a layer with weights. Others stay whole, for named fusions and empty tensors."""
 
     root = LAYERS
 

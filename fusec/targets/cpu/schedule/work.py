@@ -23,7 +23,7 @@ def op_cost(op: Operation) -> int:
 
 def body_cost(nest: loop.Nest) -> int:
     if Contraction.of(nest):
-        return 1  # A contraction's loads are shared by a tile of registers.
+        return 1  # A contraction's loads are shared by the micro-kernel's accumulators.
     return sum(map(op_cost, nest.body.ops))
 
 

@@ -1,1 +1,1 @@
-"""The GPU schedule: from loop nests to the code of one thread."""
+"""The GPU schedule, which turns loop nests into the code of one thread."""

@@ -9,7 +9,7 @@ from fusec.dialects import loop, simt
 
 
 def place_barriers(block: Block, phases: Mapping[Operation, int]) -> None:
-    """`block` is the body of the loop over points. Each op in it has a phase.
+    """Inserts barriers in `block`, the body of the loop over points. Each op in it has a phase.
 
     Within a phase no thread touches what another writes. A write and a load of one buffer in
     different phases need a barrier between them, and so does a local that the next points reuse.

@@ -28,15 +28,16 @@ from fusec.targets.cuda.schedule.sizes import KernelSizes
 
 THREADS, MOST_THREADS = 256, 512
 WIDEST_ACCESS, WIDEST_VECTOR = 16, 8
-"""In bytes, and in elements."""
+"""The widest access in bytes, and the widest vector in elements."""
 SECTOR = 32
-"""The fewest bytes that memory moves."""
+"""The fewest bytes that one memory transaction moves."""
 BYTES_IN_FLIGHT = 64
-"""What a thread should have asked memory for before it waits."""
+"""The bytes that a thread should request from memory before it waits."""
 MOST_COPIES = 4
-"""Of a body, for as many vectors. Each makes the kernel slower to compile."""
+"""The most copies of a loop body, one for each vector. Each makes the kernel slower to compile."""
 ELEMENTS_PER_THREAD = 16
-"""Of a row: with fewer, combining the threads' totals costs more than the elements do."""
+"""A thread's least share of a row. With less, the cross-thread reduction costs more than the rest.
+"""
 LONGEST_PRIVATE_ROW = 8
 
 
@@ -46,11 +47,11 @@ class BlockShape:
     group: int
     is_columnar: bool
     width: int
-    """The elements of a vector."""
+    """The number of elements in a vector."""
     copies: int
-    """The vectors of points that a thread has at a time."""
+    """The number of vectors of points that a thread works on at a time."""
     has_tails: bool
-    """Whether a single loop that is not whole vectors may end with a loop over elements."""
+    """If true, a single loop that is not whole vectors may end with a scalar remainder loop."""
     resident: int
     """The most vectors of a row that a thread keeps between nests. It is 0 if none need keeping."""
 
@@ -60,12 +61,12 @@ class BlockShape:
 
     @property
     def points(self) -> int:
-        """How many a block has at a time."""
+        """The number of points that a block works on at a time."""
         return self.groups * self.copies * (self.width if self.is_columnar else 1)
 
 
 def streams(nest: loop.Nest) -> list[loop.Access]:
-    """The nest's accesses to memory that move on with its last loop."""
+    """Returns the nest's global loads and stores whose addresses depend on its last loop."""
     last = list(nest.extents)[-1:]
     return [
         op
@@ -77,20 +78,21 @@ def streams(nest: loop.Nest) -> list[loop.Access]:
 
 
 def copies_in_flight(nest: loop.Nest, width: int) -> int:
-    """For how many vectors the body should run side by side."""
+    """Returns how many vectors the body should be unrolled for, to hide the latency of memory."""
     moved = width * sum(item_bytes(op.buffer) for op in streams(nest))
     return min(max(BYTES_IN_FLIGHT // max(moved, 1), 1), MOST_COPIES)
 
 
 def splits_evenly(nest: loop.Nest, width: int, sizes: KernelSizes) -> bool:
-    """Whether the last loop is whole vectors."""
+    """Returns whether the last loop is a whole number of vectors."""
     name, extent = nest.loops[-1]
     stop = loop.by_name(nest.stops).get(name.text, 0)
     return sizes.divides(width, extent) and sizes.divides(width, stop)
 
 
 def resident_elements(nests: Sequence[loop.Nest], grid: Collection[str], target: Target) -> int:
-    """How much of a row a thread has registers for, given how many rows are alive at once."""
+    """Returns how many elements of a row a thread has registers for, given the rows that are live.
+    """
 
     def rows(nest: loop.Nest, kind: type[loop.Access]) -> set[SSAValue]:
         inner, ops = inner_loops(nest, grid), nest.body.ops
@@ -126,11 +128,13 @@ class _Chooser:
             and bool(self.long_nests)
             and sizes.at_most(product(self.grid.values()), power_of_two(self.target.cores) * WARP)
         )
-        """Whether there are enough blocks only if each takes fewer columns than a warp would."""
+        """If true, there are enough blocks only if each takes fewer columns than a warp would."""
         self.width = 1 if self.is_narrow else self._width(min(widest // self.item, WIDEST_VECTOR))
 
     def _width(self, width: int) -> int:
-        """The widest vector for which most accesses are aligned."""
+        """Returns the widest vector, up to `width`, for which at least half the accesses are
+        aligned.
+        """
         if not self.main.loops or is_columnar(self.main, self.grid) != self.is_columnar:
             return 1
         last = list(self.main.extents)[-1]
@@ -149,7 +153,7 @@ class _Chooser:
         return max(width, 1)
 
     def _power_of_two(self, size: Index, unit: int, most: int) -> int:
-        """The least number of units that hold the size, or else `most`."""
+        """Returns the least power of two of units that hold the size, up to `most`."""
         count = 1
         while count < most and not self.sizes.at_most(size, count * unit):
             count *= 2
@@ -171,7 +175,7 @@ class _Chooser:
         return self._power_of_two(length, each, most)
 
     def _row_group(self, length: Index, resident: int) -> int:
-        """Little is asked of a symbolic length that need not fit registers, to recompile less."""
+        """Returns the threads for a row. A symbolic length gets few guards, to recompile less."""
         if names(length) and not self.keeps_rows:
             return WARP if self.sizes.at_most(length, WARP * self.target.registers) else THREADS
         if self.sizes.at_most(length, LONGEST_PRIVATE_ROW):
@@ -223,5 +227,5 @@ class _Chooser:
 
 
 def choose_block_shape(kernel: loop.Kernel, sizes: KernelSizes, alignment: int) -> BlockShape:
-    """`alignment` is that of the buffers, in bytes."""
+    """Returns the arrangement of a block's threads, for buffers aligned to `alignment` bytes."""
     return _Chooser(kernel, sizes, min(alignment, WIDEST_ACCESS)).shape()

@@ -20,7 +20,7 @@ from fusec.targets.cuda.schedule.block_shape import BlockShape
 from fusec.targets.cuda.schedule.thread_code import ThreadCode, open_conditions
 
 EXCHANGE_BYTES = 4096
-"""The shared memory for each of the four types of word."""
+"""The bytes of shared memory that reductions may use for each of the four types of word."""
 
 
 def pairwise(values: Sequence[Scalar], reducer: Reducer) -> Scalar:
@@ -48,7 +48,7 @@ class Group:
     def __post_init__(self) -> None:
         size, groups, thread = self.shape.group, self.shape.groups, loop.THREAD
         self.stride = groups if self.shape.is_columnar else 1
-        """From one member to the next, in threads."""
+        """The distance between the thread numbers of consecutive members."""
         self.in_warp = min(max(simt.WARP // self.stride, 1), size)
         self.warps = size // self.in_warp
         self._buffers: dict[Attribute, list[SSAValue]] = defaultdict(list)
@@ -62,7 +62,7 @@ class Group:
         self.member, self.number = code.define(self.member), code.define(self.number)
         self.warp = code.define(self.member // self.in_warp) if self.warps > 1 else 0
         self.place = code.define(self.member - self.warp * self.in_warp)
-        """Among the members in this warp."""
+        """This thread's position among the group's members in its warp."""
 
     def _of_member(self, value: Scalar, distance: Index) -> Scalar:
         return _shuffled(value, loop.THREAD + distance * self.stride)
@@ -70,7 +70,7 @@ class Group:
     def _by_warp(
         self, code: ThreadCode, values: Sequence[Scalar], place: int
     ) -> list[list[Scalar]]:
-        """For each value, what the member at `place` in each warp has."""
+        """Returns, for each value, the copy that the member at `place` in each warp holds."""
         groups, scalars = self.shape.groups, code.scalars
         when = open_conditions(self.place - place if place else -self.place)
         posted: list[tuple[SSAValue, DType]] = []
@@ -94,7 +94,7 @@ class Group:
         return found + self._by_warp(code, values[len(posted) :], place)
 
     def _free_buffer(self, dtype: DType) -> SSAValue | None:
-        """None if the type's room is used up, until all threads have read what is in it."""
+        """Returns a shared buffer, or None if all are in use until the next barrier."""
         size, kind = self.warps * self.shape.groups, dtype.scalar_type
         buffers, taken = self._buffers[kind], self._taken[kind]
         if (taken + 1) * size * dtype.bits // 8 > EXCHANGE_BYTES:
@@ -118,7 +118,7 @@ class Group:
     def scan(
         self, code: ThreadCode, terms: Sequence[Scalar], reducer: Reducer, carried: Scalar
     ) -> tuple[list[Scalar], Scalar]:
-        """Each term combined with all before it, starting from `carried`, and then the total."""
+        """Returns the inclusive scan of the terms, starting from `carried`, and the next carry."""
         combine, neutral = reducer.combine, code.neutral(reducer, carried)
         own = list(accumulate(terms, combine))
         total, start = own[-1], carried

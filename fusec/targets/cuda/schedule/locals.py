@@ -12,9 +12,9 @@ from fusec.targets.cuda.schedule.sizes import KernelSizes
 
 BLOCK = variable("block")
 SLOT = variable("slot")
-"""A point's number among those that its block has at a time."""
+"""The index of a point among those that its block works on at a time."""
 SHARED_BYTES = 31 << 10
-"""The rest of a block's 48 KiB is for reductions."""
+"""The shared memory for locals. The rest of a block's 48 KiB is for reductions."""
 
 
 class Locals:
@@ -26,7 +26,7 @@ class Locals:
         self.sizes = sizes
         self.alignment = min(alignment, WIDEST_ACCESS)
         self.scratch: list[loop.Local] = []
-        """Those too large for shared memory. Each block has a stretch of them."""
+        """The locals that are too large for shared memory. Each block has a slice of them."""
 
     def _all(self) -> list[loop.Local]:
         return [op for op in self.kernel.body.ops if isinstance(op, loop.Local)]
@@ -49,7 +49,7 @@ class Locals:
                 op.at = origin + inside
 
     def _bound(self, size: Index, limit: int) -> int | None:
-        """A number within the limit that the size is sure not to exceed."""
+        """Returns a constant upper bound on the size, or None if there is none within the limit."""
         if isinstance(size, int):
             return size if size <= limit else None
         powers = (1 << power for power in range(limit.bit_length()))
@@ -61,12 +61,12 @@ class Locals:
         return local.result
 
     def widest(self, buffer: SSAValue) -> int:
-        """How many elements one access may move."""
+        """Returns how many elements of the buffer one access may move."""
         is_shared = isinstance(buffer.owner, loop.Local) and buffer.owner not in self.scratch
         return 1 if is_shared else self.alignment // item_bytes(buffer)
 
     def drop_unread(self) -> None:
-        """A local whose every load was served from registers needs no memory."""
+        """Erases each local whose loads were all served from registers."""
         for local in self._all():
             users = [use.operation for use in local.result.uses]
             if not any(isinstance(op, loop.Load) for op in users):

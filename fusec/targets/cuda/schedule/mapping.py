@@ -25,7 +25,7 @@ from fusec.targets.cuda.schedule.thread_code import ThreadCode, open_conditions
 MOST_BLOCKS = 1 << 16
 MOST_BLOCKS_WITH_SCRATCH = 512
 ROUNDS_FROM_A_TABLE = 4
-"""A block that has to look its arguments up should then have more to do."""
+"""The factor by which a block's work grows if it must look its arguments up in a table."""
 
 
 class ThreadMapper:
@@ -89,7 +89,8 @@ class ThreadMapper:
         self._emit_nests(code, points)
 
     def _sweep_parts(self, code: ThreadCode, parts: Index) -> None:
-        """Each group is one part. It keeps its column totals to itself until it is done."""
+        """Emits a grid in which each group is one part, and keeps column accumulators in registers.
+        """
         part = code.define(BLOCK * self.shape.groups + self.group.number)
         worker = Site([{loop.PART.text: part, SLOT.text: self.group.number}], (parts - 1 - part,))
         self.rows.start_carrying(code, self.nests, worker)

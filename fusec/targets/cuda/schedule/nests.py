@@ -1,4 +1,4 @@
-"""Questions about nests that both steps of the GPU schedule ask."""
+"""Analyses of nests that both passes of the GPU schedule use."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -18,7 +18,7 @@ def largest(nests: Iterable[loop.Nest]) -> loop.Nest:
 
 
 def is_columnar(nest: loop.Nest, grid: Collection[str]) -> bool:
-    """Whether neighbours in memory belong to different points of the grid."""
+    """Returns whether neighbours in memory belong to different points of the grid."""
     return not nest.loops or list(nest.extents)[-1] in grid
 
 
@@ -27,7 +27,7 @@ def combining_ops(nest: loop.Nest) -> Sequence[loop.Combining]:
 
 
 def combined_loops(nest: loop.Nest, grid: Collection[str]) -> set[str]:
-    """The loops that the nest's reductions, scans and scatters run along."""
+    """Returns the loops that the nest's reductions, scans and scatters run along."""
     for op in combining_ops(nest):
         return nest.extents.keys() - names(op.at) - set(grid if op.is_local else ())
     return set() if nest.serial is None else {nest.serial.text}

@@ -46,7 +46,8 @@ class Rows:
         return Sweep(inner, width, stops=loop.by_name(nest.stops))
 
     def _steps(self, nest: loop.Nest) -> range | None:
-        """Of a nest that is unrolled whole: from the steps that need no mask, to all of them."""
+        """Returns the range from a nest's unmasked steps to all of them, if it is fully unrolled.
+        """
         sweep, group = self._inner_sweep(nest), self.shape.group
         carries = any(map(_is_carried, combining_ops(nest)))
         if self.shape.resident:
@@ -77,7 +78,7 @@ class Rows:
         ]
 
     def start_carrying(self, code: ThreadCode, nests: Sequence[loop.Nest], worker: Site) -> None:
-        """Starts the column totals that run through all of a part's points."""
+        """Initialises the column accumulators, which are carried through all of a part's points."""
         for nest in nests:
             for op in filter(_is_carried, combining_ops(nest)):
                 start = PairedTotal.of(op).identity(code.scalars)
@@ -94,7 +95,8 @@ class Rows:
     def emit(
         self, code: ThreadCode, nest: loop.Nest, points: Sequence[Site]
     ) -> dict[Element, SSAValue]:
-        """Gives what the nest stored that is still in registers."""
+        """Emits the nest, and returns the elements that it stored and that are still in registers.
+        """
         scans: dict[Target, Register] = {}
         reductions: dict[Target, Conditions] = {}
         for op, point in itertools.product(combining_ops(nest), points):
@@ -121,7 +123,7 @@ class Rows:
         return stored
 
     def _total(self, code: ThreadCode, target: Target, terms: Sequence[Scalar]) -> Scalar:
-        """This thread's share of a reduction in an unrolled nest."""
+        """Returns this thread's partial result of a reduction in an unrolled nest."""
         kind, carried = PairedTotal.of(target[0]), self._carried.get(target)
         start = kind.identity(code.scalars) if carried is None else carried.get(code.scalars)
         total = kind.reducer.combine(start, pairwise(terms, kind.reducer))
@@ -137,7 +139,7 @@ class Rows:
         scans: dict[Target, Register],
         targets: Sequence[Target],
     ) -> dict[Target, Scalar]:
-        """A nest that is too long to unroll. Gives this thread's share of each reduction."""
+        """Emits a nest that is too long to unroll, and returns this thread's partial results."""
         totals = {target: PairedTotal.of(target[0]) for target in targets}
         wide = {key: [*map(Register, t.start(code.scalars))] for key, t in totals.items()}
         sweep, group, position = self._inner_sweep(nest), self.shape.group, points[0].lanes[0]

@@ -1,4 +1,4 @@
-"""What is certain of a kernel's sizes in all of its calls."""
+"""Proves facts about a kernel's sizes that hold in all of its calls."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -21,14 +21,17 @@ from fusec.dialects.index import (
 from fusec.dialects.op import Op
 
 LARGEST_NARROW_INDEX = 1 << 30
-"""Half of what an i32 holds, which leaves room for the threads that are past the end."""
+"""The limit for 32-bit indices. It is half an i32's range, for the threads that are past the end.
+"""
 
 
 class KernelSizes:
     def __init__(
         self, symbols: Collection[str], uses: Sequence[tuple[Sizes, Mapping[str, Index]]]
     ) -> None:
-        """`uses` has each call's function, and what it gives for the kernel's `symbols`."""
+        """`uses` has, for each call, its function's sizes and its values for the kernel's
+        `symbols`.
+        """
         self.symbols = frozenset(symbols)
         self.uses = uses
 
@@ -43,7 +46,7 @@ class KernelSizes:
         return all(sizes.at_least(value, limit) for sizes, value in self._each(size))
 
     def units(self, size: Index, unit: int) -> range | None:
-        """How many whole units the size is sure to fill, up to how many it may touch."""
+        """Returns the range from the whole units that the size fills to those that it may touch."""
         examples = [sizes.hinted(value) for sizes, value in self._each(size)]
         known = [example for example in examples if example is not None]
         if len(known) < len(examples):
@@ -54,7 +57,8 @@ class KernelSizes:
         return range(least, most)
 
     def divides(self, divisor: int, index: Index) -> bool:
-        """Whether the index is a multiple, whatever the values of its loop variables."""
+        """Returns whether the divisor divides the index, whatever the values of its loop variables.
+        """
         slopes: dict[Monomial, Index] = defaultdict(int)
         for monomial, scale in terms(index).items():
             fixed = tuple(f for f in monomial if Expr({(f,): 1}).names <= self.symbols)
@@ -78,7 +82,7 @@ class KernelSizes:
 
 
 def _magnitude(index: Index, extents: Mapping[str, Index]) -> Index:
-    """A bound on the absolute value, in terms of sizes."""
+    """Returns a bound on the index's absolute value, in terms of sizes."""
 
     def of_factor(factor: str) -> Index:
         if (whole := Expr({(factor,): 1})).names.isdisjoint(extents):

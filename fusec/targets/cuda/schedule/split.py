@@ -1,4 +1,4 @@
-"""Splits kernels until blocks of threads can run them with no word to each other.
+"""Splits kernels until their blocks of threads need no synchronisation with each other.
 
 Afterwards every nest reduces or scans either all of its inner loops or none, and no reduction
 crosses the grid except through `parts`. Nests stay together wherever that leaves enough blocks.
@@ -61,15 +61,16 @@ from fusec.targets.cuda.schedule.transposing import tile_transposes
 LEAST_PER_PART = 1 << 13
 """The fewest elements that a block reduces to a partial result."""
 MOST_CARRIED_ROWS = 32
-"""Column totals stay in registers for this many rows, which are added one by one. With more they
-would be less accurate than a pairwise sum."""
+"""The most rows that a column accumulator adds one by one. With more, it would be less accurate
+than a pairwise sum.
+"""
 
 Extents = dict[str, Index]
 
 
 @dataclass
 class _Piece:
-    """What will be one kernel."""
+    """The nests that will become one kernel."""
 
     grid: Extents
     nests: list[loop.Nest]
@@ -81,7 +82,7 @@ def _flat(extents: Extents) -> Index:
 
 
 def _with_setups(nests: Sequence[loop.Nest]) -> Iterator[list[loop.Nest]]:
-    """Each nest, after those that only start the totals of its scans."""
+    """Yields each nest, after any nests that only initialise the accumulators of its scans."""
     totals = {op.buffer for nest in nests for op in nest.body.ops if isinstance(op, loop.Scan)}
     unit: list[loop.Nest] = []
     for nest in nests:
@@ -108,7 +109,7 @@ class _Splitter:
         units = list(_with_setups(self.kernel.nests()))
         main = largest(unit[-1] for unit in units)
         if len(units) > 1 and len(self.grid) > 1 and not self.locals and self._crosses(main):
-            # Row and column totals of one matrix: the rows become the points.
+            # The nests reduce one matrix by rows and by columns, so the rows become the points.
             self.grid = {n: e for n, e in self.grid.items() if n != list(main.extents)[-1]}
         stays_whole = len(units) > 1 and self._fills_device(main, self.grid)
         combines: list[loop.Nest] = []
@@ -132,7 +133,7 @@ class _Splitter:
         return not combined_loops(nest, self.grid).isdisjoint(self.grid)
 
     def _blocks_and_share(self, nest: loop.Nest, grid: Extents) -> tuple[Index, Index]:
-        """About how many blocks the nest would have, and how many elements each."""
+        """Returns about how many blocks the nest would have, and how many elements each."""
         run = self.costs.shortest_run
         band = minimum(list(grid.values())[-1], run) if grid and is_columnar(nest, grid) else 1
         inner = product(inner_loops(nest, grid).values())
@@ -144,7 +145,7 @@ class _Splitter:
         return is_quick or self.sizes.at_least(blocks, power_of_two(self.costs.target.cores))
 
     def _fits(self, nest: loop.Nest, main: loop.Nest) -> bool:
-        """Whether the nest can be run by the threads that share a point of the kernel's grid."""
+        """Returns whether the threads that share a point of the kernel's grid can run the nest."""
         inner, combined = inner_loops(nest, self.grid), combined_loops(nest, self.grid)
         if nest.serial is not None:
             return False
@@ -172,7 +173,8 @@ class _Splitter:
         return self._leave_partials(nest, {"p.0": piece.parts} | inner, at)
 
     def _leave_partials(self, nest: loop.Nest, extents: Extents, at: Index) -> loop.Nest:
-        """Sends the nest's reductions to a new array, and gives the nest that combines that."""
+        """Redirects the nest's reductions to partial results, and returns a nest to combine them.
+        """
         combine = loop.Nest.make(location=nest.location, loops=loop.pairs(extents))
         scalars = ScalarBuilder(combine.body)
         for op in combining_ops(nest):
@@ -185,7 +187,8 @@ class _Splitter:
         return combine
 
     def _add_alone(self, nest: loop.Nest, setups: list[loop.Nest], combined: set[str]) -> None:
-        """Every loop that it does not combine along is in its grid."""
+        """Gives the nest a kernel of its own, whose grid is every loop that is not in `combined`.
+        """
         grid = {name: extent for name, extent in nest.extents.items() if name not in combined}
         if setups or nest.serial or not combined or self._fills_device(nest, grid):
             self.pieces.append(_Piece(grid, [*setups, nest]))
@@ -210,7 +213,7 @@ class _Splitter:
         return loop.add_buffer(self.kernel.body, dtype)
 
     def _place(self, local: loop.Local) -> None:
-        """A local that is not confined to the points of one piece goes to memory."""
+        """Moves a local to global memory, unless it is confined to the points of one piece."""
         accesses = [op for use in local.result.uses if isinstance(op := use.operation, loop.Access)]
         nests = {op.parent_op() for op in accesses}
         if any(isinstance(op, loop.Scan) for op in accesses):
@@ -228,7 +231,8 @@ class _Splitter:
         local.result.replace_all_uses_with(buffer)
 
     def build(self, piece: _Piece, symbol: str) -> tuple[loop.Kernel, list[int]]:
-        """Its kernel, and which of the old kernel's buffers that takes."""
+        """Returns the piece's kernel, and the positions of the old kernel's buffers that it takes.
+        """
         kernel = loop.new_kernel(symbol)
         kernel.location = self.kernel.location
         kernel.grid, kernel.parts = loop.pairs(piece.grid), piece.parts
@@ -265,7 +269,7 @@ def _use_immediates(kernel: loop.Kernel, call: host.Call, immediates: Collection
 def _split(
     kernel: loop.Kernel, calls: Sequence[host.Call], waves: dict[Operation, list[host.Launch]]
 ) -> None:
-    """Adds to the launches that will replace each old one. Only a lone call needs temporaries."""
+    """Splits a kernel, and adds its calls to `waves`. Only a lone call can need temporaries."""
     function, givens = function_of(calls[0]), [size_arguments(kernel, call) for call in calls]
     _use_immediates(kernel, calls[0], immediate_arguments(function))
     splitter = _Splitter(kernel, givens[0], Sizes(function))

@@ -1,4 +1,4 @@
-"""Counts through several loops with one number, a vector at a time."""
+"""Linearises several loops into one index, which counts vectors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Sweep:
-    """Vectors of `width` lie along the last loop, which starts at `origin`."""
+    """A linearised loop nest. Vectors of `width` lie along the last loop, starting at `origin`."""
 
     extents: Mapping[str, Index]
     width: int = 1
@@ -45,18 +45,19 @@ class Sweep:
 
     @property
     def has_tail(self) -> bool:
-        """A symbolic length has one in any case, so that one kernel serves every length."""
+        """If true, a remainder loop is needed. A symbolic length always has one, to share a kernel.
+        """
         return self.width > 1 and len(self.extents) == 1 and self.tail().count != 0
 
     def tail(self) -> "Sweep":
-        """What whole vectors leave of a single loop."""
+        """Returns the scalar remainder of a single loop, after its whole vectors."""
         ((name, extent),) = self.extents.items()
         return Sweep({name: extent % self.width}, 1, self.count * self.width)
 
     def site(
         self, code: ThreadCode, number: Index, is_inside: bool, point: Mapping[str, Index] = {}
     ) -> Site:
-        """The vector with this number, which may be past the end unless it `is_inside`."""
+        """Returns the vector with this number, which may be past the end unless `is_inside`."""
         mask: list[Index] = []
         number = code.define(number)
         if not is_inside:

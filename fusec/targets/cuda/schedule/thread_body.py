@@ -20,7 +20,7 @@ Target = tuple[loop.Combining, Index]
 
 
 class ThreadBody:
-    """`carries` holds the running total of each scan."""
+    """Emits copies of a nest's body. `carries` holds the accumulator of each scan."""
 
     def __init__(
         self, code: ThreadCode, nest: loop.Nest, group: Group, carries: Mapping[Target, Register]
@@ -30,13 +30,13 @@ class ThreadBody:
         self.group = group
         self.carries = carries
         self.terms: dict[Target, list[Scalar]] = defaultdict(list)
-        """What is to be reduced."""
+        """The values that each reduction has yet to combine."""
         self.stored: dict[Element, SSAValue] = {}
         self._flags: dict[tuple[loop.Flag, Index], list[Scalar]] = defaultdict(list)
         self._stores: list[tuple[list[SSAValue], list[Element]]] = []
 
     def emit(self, sites: Sequence[Site], writer: Conditions = ()) -> None:
-        """Only threads for which `writer` holds store anything."""
+        """Emits the body for each site. Only threads for which `writer` holds store anything."""
         for load in self._early_loads():
             for site in sites:
                 self.code.load(self._elements(load, site.lanes))
@@ -59,7 +59,7 @@ class ThreadBody:
         return [(op.buffer, substitute(op.at, lane), when) for lane, when in conditions]
 
     def _early_loads(self) -> list[loop.Load]:
-        """Those that wait for nothing in the body."""
+        """Returns the loads that depend on nothing in the body, and so can be hoisted."""
         found, gathered, written = [], set(), set()
         for op in self.nest.body.ops:
             if isinstance(op, loop.Let):
@@ -75,7 +75,7 @@ class ThreadBody:
     def _copy(
         self, op: Operation, operands: list[Sequence[SSAValue]], site: Site, writer: Conditions
     ) -> Sequence[SSAValue]:
-        """Gives the op's result in each lane."""
+        """Emits the op for each lane of the site, and returns its result in each."""
         code, lanes = self.code, site.lanes
         match op:
             case loop.Load():

@@ -1,4 +1,4 @@
-"""Writes the code of one thread, remembering what that thread has at hand already."""
+"""Builds the code of one thread, reusing the values and loads that it already has."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -18,11 +18,11 @@ from fusec.lowering.lanes import lane
 from fusec.targets.cuda.schedule.sizes import KernelSizes
 
 Element = tuple[SSAValue, Index, Conditions]
-"""A buffer, an address in it, and where it is read."""
+"""A buffer, an address in it, and the conditions under which it is accessed."""
 
 
 def open_conditions(*conditions: Index) -> Conditions:
-    """Without those that always hold."""
+    """Returns the distinct conditions, less those that always hold."""
     return tuple(dict.fromkeys(c for c in conditions if not isinstance(c, int) or c < 0))
 
 
@@ -42,7 +42,7 @@ class ThreadCode:
         return variable(f"k{next(self.numbers)}")
 
     def repeat(self, start: Index, stop: Index, step: Index) -> tuple[Self, Expr]:
-        """The code inside a new loop, and the loop's variable."""
+        """Inserts a loop, and returns the builder for its body and its induction variable."""
         op = loop.For.make(var=self.fresh_name(), start=start, stop=stop, step=step)
         inside = copy.copy(self)
         inside.scalars = ScalarBuilder(self.scalars.insert(op).body)
@@ -50,7 +50,7 @@ class ThreadCode:
         return inside, op.var
 
     def define(self, index: Index) -> Index:
-        """A name for an index that is never negative. Equal indices get the same one."""
+        """Returns a name for an index that is never negative. Equal indices get the same name."""
         if isinstance(index, int) or loop.NAME.accepts(index):
             return index
         if index not in self.known:
@@ -66,7 +66,7 @@ class ThreadCode:
         return self.known[value]  # type: ignore[no-any-return]
 
     def compute(self, op: Operation, operands: Sequence[SSAValue], **params: Any) -> SSAValue:
-        """A copy of an op that has no effects."""
+        """Returns the result of a copy of a pure op, reusing an equal copy if there is one."""
         key = op, *operands, *params.values()
         if key not in self.known:
             made = op.create(
@@ -81,7 +81,7 @@ class ThreadCode:
         return self.known[key]  # type: ignore[no-any-return]
 
     def by_lane(self, when: Conditions, lanes: Sequence[Mapping[str, Index]]) -> list[Conditions]:
-        """A condition that changes only between whole vectors is the same one in all lanes."""
+        """Returns each lane's conditions. One that changes only between vectors is made uniform."""
         columns = []
         for condition in when:
             values = [substitute(condition, lane) for lane in lanes]
@@ -134,5 +134,6 @@ class ThreadCode:
             self.scalars.insert(loop.Store.make([value, buffer], at=at, when=when))
 
     def forget(self, buffers: set[SSAValue], but: dict[Element, SSAValue]) -> None:
-        """Other threads may have written to these buffers, except where this one did."""
+        """Drops the remembered elements of buffers that other threads may have written, bar `but`.
+        """
         self.memory = {k: v for k, v in self.memory.items() if k[0] not in buffers} | but

@@ -20,7 +20,7 @@ from fusec.targets.cuda.schedule.nests import combined_loops, inner_loops
 from fusec.targets.cuda.schedule.sizes import KernelSizes
 
 MOST_PARAMETERS = 480
-"""A kernel's parameters may take 4 KiB. More go in a table."""
+"""The most parameters of a kernel, which may take 4 KiB. A kernel with more reads a table."""
 
 
 def _is_split(nest: loop.Nest, kernel: loop.Kernel) -> bool:

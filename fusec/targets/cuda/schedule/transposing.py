@@ -1,6 +1,6 @@
 """Tiles a kernel whose operands lie in different orders, so that all of them are read in rows.
 
-A square of each crosswise operand is first copied into a local, and read from there by columns.
+A square of each transposed operand is first copied into a local, and read from there by columns.
 """
 
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -12,7 +12,7 @@ from fusec.lowering.transposed_access import crosswise_loads
 from fusec.targets.cuda.schedule.nests import combining_ops, item_bytes
 
 SIDE, NARROW_SIDE = 32, 64
-"""For elements of 4 bytes or more, and for smaller ones."""
+"""The side of a tile for elements of 4 bytes or more, and for smaller ones."""
 MOST_TURNED = 4
 
 
