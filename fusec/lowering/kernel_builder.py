@@ -24,7 +24,7 @@ from fusec.fusion.engine.loop_bodies import Bundle, Bundling, is_forwardable
 from fusec.fusion.engine.nests import Nest
 from fusec.fusion.engine.stages import Digit, Stage
 from fusec.fusion.engine.staging import Staging
-from fusec.lowering.totals import Total
+from fusec.lowering.accumulator import Accumulator
 
 Places = dict[Stage | Operation, Indices]
 """Where a stage writes, or a slice of one element reads, in place of where it says."""
@@ -158,21 +158,21 @@ class _BundleBuilder(ElementWalker[Scalar]):
             self._access(loop.Flag, value, write.tensor, written)
             return
         if isinstance(op, PartialSums):
-            kind = Total(reducers.ADD, value.dtype).params | {"spread": op.slots}
+            kind = Accumulator(reducers.ADD, value.dtype).params | {"spread": op.slots}
             if stage.reduced:
                 self._access(loop.Reduce, value, write.tensor, written, **kind)
             else:
                 self._access(loop.Store, value, write.tensor, written)
             return
         if isinstance(op, Contract):
-            kind = Total(reducers.ADD, value.dtype).params | {"lanes": op.lanes}
+            kind = Accumulator(reducers.ADD, value.dtype).params | {"lanes": op.lanes}
             self._access(loop.Reduce, value, write.tensor, written, **kind)
             return
         if isinstance(op, ScatterAdd | AssignAt):
             self._scatter(op, stage, value, index)
             return
         if isinstance(op, Reduction) and stage.reduced:
-            kind = Total(op.reducer, value.dtype, isinstance(op, Sum) and op.plain).params
+            kind = Accumulator(op.reducer, value.dtype, isinstance(op, Sum) and op.plain).params
             self._access(
                 loop.Reduce, value.cast(value.dtype.working), write.tensor, written, **kind
             )
@@ -225,17 +225,17 @@ class _BundleBuilder(ElementWalker[Scalar]):
         at = dot(map(variable, inner), dense_strides(tuple(inner.values())))
         is_float_sum = value.dtype.is_float and op.reducer is reducers.ADD
         dtype = F64 if is_float_sum else value.dtype.working
-        totals = self.owner.local(product(inner.values()), dtype)
+        accumulators = self.owner.local(product(inner.values()), dtype)
 
         setup = loop.Nest.make(location=op.location, loops=loop.pairs(others))
         scalars = ScalarBuilder(setup.body)
         start = scalars.constant(op.reducer.neutral(dtype), dtype)
-        scalars.insert(loop.Store.make([start.value, totals], at=at))
+        scalars.insert(loop.Store.make([start.value, accumulators], at=at))
         self.owner.kernel.body.add_op(setup)
 
-        operands = [value.cast(dtype).value, totals]
+        operands = [value.cast(dtype).value, accumulators]
         scan = loop.Scan.make(
-            operands, [dtype.scalar_type], at=at, **Total(op.reducer, dtype).params
+            operands, [dtype.scalar_type], at=at, **Accumulator(op.reducer, dtype).params
         )
         running = self.scalars.wrap(self.scalars.insert(scan).result, dtype)
         return running.cast(value.dtype.working).cast(value.dtype)

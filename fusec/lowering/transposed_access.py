@@ -1,4 +1,4 @@
-"""Finds the operands that lie across a nest's last loop, as one side of `a + b.T` must."""
+"""Finds transposed accesses: loads that stride along a nest's last loop, as in `a + b.T`."""
 
 from collections.abc import Mapping
 
@@ -6,15 +6,15 @@ from fusec.dialects import loop
 from fusec.dialects.function import estimate
 from fusec.dialects.index import Index, coefficient
 
-SHORTEST_TURNED = 8
+SHORTEST_TRANSPOSED = 8
 
 
-def crosswise_loads(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.Load, str]:
-    """Each load that is contiguous along one of `extents` but not the last loop, and which."""
+def transposed_loads(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.Load, str]:
+    """Returns the loop of `extents` along which each transposed load is contiguous."""
     if not nest.loops or (last := list(nest.extents)[-1]) not in extents:
         return {}
     gathered = nest.gathered
-    long = [name for name, extent in extents.items() if estimate(extent) >= SHORTEST_TURNED]
+    long = [name for name, extent in extents.items() if estimate(extent) >= SHORTEST_TRANSPOSED]
     found: dict[loop.Load, str] = {}
     for op in nest.body.ops:
         if (

@@ -16,7 +16,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_turn = threading.RLock()
+_call_lock = threading.RLock()
 
 
 def _numba_lock() -> Any:
@@ -42,32 +42,32 @@ class ShieldedCall(Generic[T]):
     def __init__(self, work: Callable[[Callable[[], None]], T]) -> None:
         self._work = work
         self._outcome: tuple[Any, BaseException | None] | None = None
-        self._has_let_go = False
-        self._news = SimpleQueue[None]()
+        self._is_caller_released = False
+        self._wakeups = SimpleQueue[None]()
         self._thread = threading.Thread(target=self._run, name="fusec-shield")
         if not _is_inside_numba():
             with suppress(RuntimeError):
                 self._thread.start()
-        self._wait_until(lambda: self._has_let_go)
+        self._wait_until(lambda: self._is_caller_released)
 
-    def _let_go(self) -> None:
-        self._has_let_go = True
-        self._news.put(None)
+    def _release_caller(self) -> None:
+        self._is_caller_released = True
+        self._wakeups.put(None)
 
     def _run(self) -> None:
-        with _turn:
+        with _call_lock:
             try:
-                self._outcome = self._work(self._let_go), None
+                self._outcome = self._work(self._release_caller), None
             except BaseException as error:
                 self._outcome = None, error
-        self._let_go()
+        self._release_caller()
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> None:
         # An interrupted `join` would let the interpreter exit under the thread.
         while not is_ready():
             if self._thread.is_alive():
                 with suppress(Empty):
-                    self._news.get(timeout=1)
+                    self._wakeups.get(timeout=1)
             elif self._outcome is None:  # No thread was started, or the process has forked since.
                 self._run()
             else:
@@ -89,7 +89,7 @@ def shielded(function: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if threading.current_thread() is threading.main_thread():
             return ShieldedCall(lambda _: function(*args, **kwargs)).result()
-        with _turn:
+        with _call_lock:
             return function(*args, **kwargs)
 
     return call
@@ -97,6 +97,6 @@ def shielded(function: Callable[P, T]) -> Callable[P, T]:
 
 def hold_compilers(held: ExitStack) -> None:
     """Waits for shielded calls and numba's compiles to end, and has `held` keep new ones out."""
-    held.enter_context(_turn)
+    held.enter_context(_call_lock)
     if (lock := _numba_lock()) is not None:
         held.enter_context(lock)

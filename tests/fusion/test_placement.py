@@ -56,7 +56,7 @@ def test_the_gpu_s_default_falls_back_and_says_why(gpu, normal, monkeypatch):
     )
     assert "a dot product is a sum" in refusal(x[0], x[1])
     monkeypatch.setattr(cublas, "_library", lambda: None)
-    monkeypatch.setattr(devices, "blas_absence", cublas.absence)
+    monkeypatch.setattr(devices, "blas_absence", cublas.why_missing)
     assert "cuBLAS was not found" in refusal(x, x)
     with pytest.raises(fusec.FusecError, match=r"run: pip install .*nvidia-cublas"):
         fusec.jit(np.matmul, placement={"matmul": "library"})(x, x)

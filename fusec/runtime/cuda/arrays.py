@@ -26,8 +26,7 @@ KNOWN_LAYOUTS = 1 << 14
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """An array's shape, type, strides and device. Equal layouts are one object, for quick look-up.
-    """
+    """An array's shape, type, strides and device. Equal ones are one object, for quick look-up."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

@@ -53,7 +53,7 @@ def _library() -> Any:
         return None
 
 
-def absence() -> str | None:
+def why_missing() -> str | None:
     return f"cuBLAS was not found; run: {install_command('cublas')}" if _library() is None else None
 
 

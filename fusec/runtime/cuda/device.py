@@ -25,8 +25,7 @@ class Device(ABC):
 
     @abstractmethod
     def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
-        """Queues a kernel. `parameters` points to pointers to its arguments, which it copies now.
-        """
+        """Queues a kernel. `parameters` points to pointers to its arguments, copied at once."""
 
     @abstractmethod
     def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:

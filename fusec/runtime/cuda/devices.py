@@ -23,7 +23,7 @@ def ordinal_of(address: int = 0) -> int:
 
 def blas_absence() -> str | None:
     """Returns the reason why no device can `multiply`, or None if they can."""
-    return None if is_simulated() else cublas.absence()
+    return None if is_simulated() else cublas.why_missing()
 
 
 def device_seconds(work: Callable[[], object]) -> float:

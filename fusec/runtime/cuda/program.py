@@ -42,8 +42,7 @@ class CudaProgram(Program):
         return self._loaded[key]
 
     def address_of(self, constant: Data, device: Device) -> int:
-        """Returns a constant's address. It is uploaded once, and serves every plan on any stream.
-        """
+        """Returns a constant's address. It is uploaded once, for every plan on any stream."""
         if (key := (constant, device)) not in self._constants:
             values = np.ascontiguousarray(constant.evaluate())
             memory = Allocation(device, values.nbytes, None)

@@ -67,8 +67,7 @@ def _arithmetic(primitive: Primitive) -> Callable[..., Any]:
 
 
 def _is_alive(thread: Any) -> bool:
-    """Returns whether a thread is alive, after a pause. The simulator's polling would hog the GIL.
-    """
+    """Returns whether a thread is alive, after a pause so that polling does not hog the GIL."""
     if not thread.syncthreads_blocked:
         thread.join(_POLL_SECONDS)
     return threading.Thread.is_alive(thread)
@@ -174,8 +173,7 @@ class Simulator(Device):
             function[blocks, threads](*(np.int64(pointer[0]) for pointer in pointers))
 
     def _matrices(self, dtype: DType, address: int, *axes: tuple[int, int]) -> Array:
-        """Returns a view of device memory. `axes` has each axis's extent, and its step in elements.
-        """
+        """Returns a view of device memory. `axes` has each axis's extent and step in elements."""
         itemsize = dtype.numpy.itemsize
         shape, strides = [n for n, _ in axes], [step * itemsize for _, step in axes]
         nbytes = sum((n - 1) * step * itemsize for n, step in axes) + itemsize

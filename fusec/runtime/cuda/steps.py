@@ -77,8 +77,7 @@ class Steps(DeviceExecutor):
         self.offsets[word - len(self._given)], self.scratch_bytes = start, start + nbytes
 
     def _place_tables(self) -> None:
-        """Reserves the launches' tables side by side in the scratch, so that one step fills them.
-        """
+        """Reserves the launches' tables side by side in the scratch, so one step fills them."""
         for word, table in self._tables.items():
             self._reserve(word, 8 * len(table), 8)
         if self._tables:

@@ -32,7 +32,7 @@ define void @probe(ptr %floats, ptr %bytes, ptr %halves, <64 x i1> %mask) #0 {
 }
 attributes #0 = { "min-legal-vector-width"="512" }
 """
-_SIGNS = {
+_FEATURE_PATTERNS = {
     "avx": "%[yz]mm",
     "avx512f": "%zmm",
     "avx512bw": "vmovdqu8",
@@ -73,7 +73,9 @@ def features_of(name: str, listed: str) -> frozenset[str]:
     # Reference counts free these. After Ctrl-C in llvmlite's `close`, a `with` would do so twice.
     module = binding.parse_assembly(_PROBE, binding.create_context())
     listing = target.create_target_machine(name, listed, opt=0).emit_assembly(module)
-    return frozenset(feature for feature, sign in _SIGNS.items() if re.search(sign, listing))
+    return frozenset(
+        feature for feature, sign in _FEATURE_PATTERNS.items() if re.search(sign, listing)
+    )
 
 
 @cache
@@ -97,7 +99,7 @@ def is_x86() -> bool:
 def described(name: str, listed: str) -> Target:
     """Returns the named description for LLVM's processor, with the instructions that it has."""
     signs = {each[1:]: each[0] for each in listed.split(",") if each}
-    unprobed = {each for each, sign in signs.items() if sign == "+"} - _SIGNS.keys()
+    unprobed = {each for each, sign in signs.items() if sign == "+"} - _FEATURE_PATTERNS.keys()
     features = features_of(name, listed) | unprobed
     instructions = (
         instruction

@@ -92,8 +92,7 @@ class _Access:
             builder.store(_joined(builder, words), self.pointer, align=self.bytes)
 
     def _store_if(self, words: list[ir.Value], condition: ir.Value) -> None:
-        """Emits one predicated store. With a branch, LLVM would sink loads into it, and delay them.
-        """
+        """Emits one predicated store. With a branch, LLVM would sink loads into it."""
         builder, bits, count = self.builder, self.word.width, len(words)
         words = [builder.zext(word, ir.IntType(max(bits, 16))) for word in words]
         operands = [builder.zext(condition, I32), builder.ptrtoint(self.pointer, I64), *words]

@@ -1,11 +1,11 @@
 """Turns each kernel's nests into plain loops, in the order of memory.
 
     for i:                          the loops that every nest starts with
-        total[:] = 0                an accumulator starts just outside its first reduction axis,
+        acc[:] = 0                  an accumulator starts just outside its first reduction axis,
         for k:
             for j:                  and has an element for each kept iteration inside that
-                total[j] += ...
-        out[i, :] = total[:]
+                acc[j] += ...
+        out[i, :] = acc[:]
         for j: ...                  the next nest
 
 The outermost loop stays the kernel's grid, for threads to share, unless a reduction runs along it.
@@ -27,8 +27,8 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, dot, names, product, variable
 from fusec.dialects.scalar import Scalar, ScalarBuilder
 from fusec.dialects.tensors import dense_strides
+from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import kernels
-from fusec.lowering.totals import Total
 
 Extents = Mapping[str, Index]
 
@@ -71,9 +71,12 @@ def _widen(local: loop.Local, extents: Extents) -> None:
 
 def _expand_scan(op: loop.Scan) -> None:
     assert op.parent is not None
-    scalars, total = ScalarBuilder(op.parent, before=op), replace(Total.of(op), plain=True)
-    so_far = total.load(scalars, [op.buffer], op.at)
-    running = total.absorb(so_far, scalars.wrap(op.operands[0], total.dtype))
+    scalars, accumulator = (
+        ScalarBuilder(op.parent, before=op),
+        replace(Accumulator.of(op), plain=True),
+    )
+    so_far = accumulator.load(scalars, [op.buffer], op.at)
+    running = accumulator.absorb(so_far, scalars.wrap(op.operands[0], accumulator.dtype))
     _store(running, [op.buffer], op.at)
     Rewriter.replace_op(op, [], [running[0].value])
 
@@ -110,8 +113,7 @@ class _Scheduler:
         Rewriter.insert_op(self.locals, InsertPoint.at_start(kernel.body))
 
     def _reduction_axes(self, op: loop.Reduce, nest: loop.Nest) -> list[str]:
-        """Returns the reduction axes, outermost first. A local restarts in each shared iteration.
-        """
+        """Returns the reduction axes, outermost first. A local restarts each shared iteration."""
         kept = names(op.at) | (self.shared.keys() if op.is_local else set())
         return [name for name in nest.extents if name not in kept]
 
@@ -126,11 +128,11 @@ class _Scheduler:
 
     def _expand_reduction(self, op: loop.Reduce, nest: loop.Nest) -> None:
         """Replaces a reduction by an accumulator, which is wide for every float sum."""
-        total, axes = replace(Total.of(op), plain=False), self._reduction_axes(op, nest)
+        accumulator, axes = replace(Accumulator.of(op), plain=False), self._reduction_axes(op, nest)
         depth = [*nest.extents].index(axes[0]) if axes else len(nest.extents)
         inner = [*nest.extents.items()][depth:]
         kept = {name: extent for name, extent in inner if name not in axes}
-        buffers = [self._local(product(kept.values()), part) for part in total.parts]
+        buffers = [self._local(product(kept.values()), part) for part in accumulator.parts]
         at = _position(kept)
         outermost: Operation = op
         for _ in inner:
@@ -138,13 +140,13 @@ class _Scheduler:
         assert outermost.parent is not None and op.parent is not None
 
         scalars = _add_loops(ScalarBuilder(outermost.parent, outermost), kept)
-        _store(total.start(scalars), buffers, at)
+        _store(accumulator.start(scalars), buffers, at)
         scalars = ScalarBuilder(op.parent, before=op)
-        term = scalars.wrap(op.operands[0], total.dtype)
-        _store(total.absorb(total.load(scalars, buffers, at), term), buffers, at)
+        term = scalars.wrap(op.operands[0], accumulator.dtype)
+        _store(accumulator.absorb(accumulator.load(scalars, buffers, at), term), buffers, at)
         scalars = _add_loops(ScalarBuilder(outermost.parent, outermost.next_op), kept)
-        finished = total.finish(total.load(scalars, buffers, at))
-        _store([total.rounded(finished, op.buffer)], [op.buffer], op.at)
+        finished = accumulator.finish(accumulator.load(scalars, buffers, at))
+        _store([accumulator.rounded(finished, op.buffer)], [op.buffer], op.at)
         Rewriter.erase_op(op)
 
 

@@ -101,9 +101,9 @@ class KernelWriter(FunctionWriter, ABC):
             elif op.results:
                 self._keep(op.results[0], self._value(op, operands))
             else:
-                self._settle()
+                self._flush_inlined()
                 self._effect(op, operands)
-        self._settle()
+        self._flush_inlined()
 
     def _keep(self, value: SSAValue, text: str) -> None:
         if len(text) <= self.longest_inlined and value.has_one_use():
@@ -111,7 +111,7 @@ class KernelWriter(FunctionWriter, ABC):
         else:
             self.values[value] = self.assign(text)
 
-    def _settle(self) -> None:
+    def _flush_inlined(self) -> None:
         """Assigns each pending expression to a variable, since a store may change what it reads."""
         self.values.update({value: self.assign(text) for value, text in self._inlined.items()})
         self._inlined.clear()

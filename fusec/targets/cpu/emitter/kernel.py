@@ -80,8 +80,7 @@ def scratch_bytes(kernel: loop.Kernel) -> Index:
 
 
 def _order_streamed_stores(builder: Builder) -> None:
-    """Emits a fence on x86, where non-temporal stores could land after the task is reported done.
-    """
+    """Emits a fence on x86, where non-temporal stores could land after the task is seen to end."""
     if builder.target.architecture == "x86_64":
         builder.intrinsic("x86.sse.sfence", [], VOID)
 
@@ -216,8 +215,7 @@ class _BodyEmitter:
         return self.builder.like_operands("arithmetic.fence", value)
 
     def _pair_products(self, *words: Value) -> Value:
-        """Emits sums of pairs of 16-bit products, in the pattern that LLVM makes one instruction.
-        """
+        """Emits sums of pairs of 16-bit products, in a form that LLVM makes one instruction."""
         builder, count = self.builder, 2 * words[0].type.lanes
         halves = (builder.cast("bitcast", x, with_lanes(I16, count)) for x in words)
         wide = (builder.cast("sext", x, with_lanes(I32, count)) for x in halves)

@@ -74,8 +74,7 @@ class MemoryAccess:
         return nullcontext() if self.mask is None else self.builder.when(self.mask)
 
     def _run(self) -> tuple[Value, list[int]] | None:
-        """Returns the start of the memory that a short stride spans, and each lane's place in it.
-        """
+        """Returns the start of the run that a short stride spans, and each lane's place in it."""
         step = self.step
         if not isinstance(step, int) or not self._has_short_step():
             return None
@@ -145,8 +144,7 @@ class MemoryAccess:
         return value
 
     def _load_whole(self, start: Value, places: list[int]) -> Value:
-        """Loads an unmasked run. It reads what lies between the lanes, but nothing past the last.
-        """
+        """Loads an unmasked run. It reads between the lanes, but nothing past the last."""
         builder, length = self.builder, max(places) + 1
         overlap = length - self.lanes
         last = builder.load(self.type, self._element_at(start, overlap), _UNALIGNED)

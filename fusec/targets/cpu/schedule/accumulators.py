@@ -7,9 +7,9 @@ from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import BOOL, BY_NAME, DType
 from fusec.dialects.lanewise import Convert
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, where
+from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.lanes import reduce_lanes
 from fusec.lowering.register import Register
-from fusec.lowering.totals import Total
 
 COUNTED_BLOCK = 63
 """The number of bools or bytes that a lane adds up before it needs a wider type."""
@@ -17,7 +17,7 @@ COUNTED_BLOCK = 63
 
 def counting_type(op: loop.Reduce, data_bits: int) -> DType | None:
     """Returns a narrower type that holds a sum of COUNTED_BLOCK widened bools or bytes, if any."""
-    widening, wide = op.operands[0].owner, Total.of(op).dtype
+    widening, wide = op.operands[0].owner, Accumulator.of(op).dtype
     if op.reducer is not reducers.ADD or wide.is_float or not isinstance(widening, Convert):
         return None
     source = describe(widening.operands[0].type)[0]
@@ -25,20 +25,22 @@ def counting_type(op: loop.Reduce, data_bits: int) -> DType | None:
     return BY_NAME[f"i{bits}"] if bits < wide.bits and not source.is_float else None
 
 
-class Accumulator:
+class LaneAccumulator:
     """A vector register with an accumulator in each lane, in the terms' type or a `narrow` one."""
 
     def __init__(
         self, op: loop.Reduce, scalars: ScalarBuilder, lanes: int, narrow: DType | None = None
     ) -> None:
-        self.reducer, self.dtype = op.reducer, Total.of(op).dtype
-        self.register = Register(Total.of(op).identity(scalars, lanes).cast(narrow or self.dtype))
+        self.reducer, self.dtype = op.reducer, Accumulator.of(op).dtype
+        self.register = Register(
+            Accumulator.of(op).identity(scalars, lanes).cast(narrow or self.dtype)
+        )
 
     def add(self, term: Scalar) -> None:
         so_far = self.register.get(term.builder)
         self.register.set(self.reducer.combine(so_far, term.cast(so_far.dtype)))
 
-    def total(self, scalars: ScalarBuilder, lanes: int) -> Scalar:
+    def result(self, scalars: ScalarBuilder, lanes: int) -> Scalar:
         """Returns the accumulated value, with its lanes combined until `lanes` are left."""
         return reduce_lanes(self.register.get(scalars).cast(self.dtype), self.reducer, lanes)
 
@@ -52,12 +54,12 @@ def _nan_if_either(a: Scalar, b: Scalar) -> Scalar:
 
 _SEEKING_NAN = replace(reducers.OR, combine=_nan_if_either)
 _IGNORING_NAN = {
-    reducers.MAX: replace(reducers.MAX, combine=lambda total, x: where(x > total, x, total)),
-    reducers.MIN: replace(reducers.MIN, combine=lambda total, x: where(x < total, x, total)),
+    reducers.MAX: replace(reducers.MAX, combine=lambda best, x: where(x > best, x, best)),
+    reducers.MIN: replace(reducers.MIN, combine=lambda best, x: where(x < best, x, best)),
 }
 
 
-class _FloatExtreme(Accumulator):
+class _FloatExtreme(LaneAccumulator):
     """A float maximum or minimum that tracks NaN separately, which halves the instructions."""
 
     def __init__(self, op: loop.Reduce, scalars: ScalarBuilder, lanes: int) -> None:
@@ -69,14 +71,14 @@ class _FloatExtreme(Accumulator):
         super().add(term)
         self.nans.set(_nan_if_either(self.nans.get(term.builder), term))
 
-    def total(self, scalars: ScalarBuilder, lanes: int) -> Scalar:
+    def result(self, scalars: ScalarBuilder, lanes: int) -> Scalar:
         nans = reduce_lanes(self.nans.get(scalars), _SEEKING_NAN, lanes)
-        return where(nans.is_nan(), math.nan, super().total(scalars, lanes))
+        return where(nans.is_nan(), math.nan, super().result(scalars, lanes))
 
 
 def accumulator_across_lanes(
     op: loop.Reduce, scalars: ScalarBuilder, lanes: int, data_bits: int
-) -> Accumulator:
-    if op.reducer in _IGNORING_NAN and Total.of(op).dtype.is_float:
+) -> LaneAccumulator:
+    if op.reducer in _IGNORING_NAN and Accumulator.of(op).dtype.is_float:
         return _FloatExtreme(op, scalars, lanes)
-    return Accumulator(op, scalars, lanes, counting_type(op, data_bits))
+    return LaneAccumulator(op, scalars, lanes, counting_type(op, data_bits))

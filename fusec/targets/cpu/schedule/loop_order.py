@@ -14,8 +14,8 @@ from fusec.costs import (
 from fusec.dialects import loop
 from fusec.dialects.function import estimate
 from fusec.dialects.index import Index, ceildiv, coefficient, minimum, names, product, variable
+from fusec.lowering.accumulator import BLOCK
 from fusec.lowering.calls import substitute_all
-from fusec.lowering.totals import BLOCK
 from fusec.targets.cpu.schedule.limits import (
     LONGEST_UNROLLED,
     MOST_COPIES,
@@ -41,15 +41,14 @@ def rows_sharing_a_load(nest: loop.Nest, costs: CostModel) -> str | None:
     accesses = [op for op in nest.body.ops if isinstance(op, loop.Access)]
     along = [names(op.at) for op in accesses if last in names(op.at) and not op.is_local]
     effects = [op for op in accesses if not isinstance(op, loop.Load)]
-    if len(effects) != 1 or not isinstance(total := effects[0], loop.Reduce):
+    if len(effects) != 1 or not isinstance(reduction := effects[0], loop.Reduce):
         return None
     is_shared = {row in used for used in along} == {True, False}
-    return row if is_shared and last not in names(total.at) and not total.resume else None
+    return row if is_shared and last not in names(reduction.at) and not reduction.resume else None
 
 
 def copies_short_runs(nest: loop.Nest) -> bool:
-    """Returns whether the nest only copies short runs that lie far apart, each best as one vector.
-    """
+    """Returns whether the nest only copies short, distant runs, each best as one vector."""
     if len(nest.loops) < 2 or nest.gathered or body_cost(nest) > CHEAP_BODY:
         return False
     *_, row, last = nest.extents
@@ -95,8 +94,7 @@ class LoopOrder:
 
     @property
     def is_tall(self) -> bool:
-        """If true, each lane has more terms than a short sum, so accumulators are kept in memory.
-        """
+        """If true, each lane has more terms than a short sum, so accumulators live in memory."""
         rows = product(self.bounds[name] for name in self.rolled if name in self.reduced)
         return self.vector not in self.reduced and not _at_most(rows, 2 * BLOCK)
 

@@ -16,18 +16,18 @@ FAR, MANY_COLUMNS = 512, 128
 """The least stride and columns that repay transposing an operand that is still in cache."""
 
 
-def is_worth_turning(op: Contract, layouts: LayoutAnalysis) -> bool:
+def is_worth_transposing(op: Contract, layouts: LayoutAnalysis) -> bool:
     """Returns whether the first operand's terms lie far apart, and many panels read them."""
     sizes, source = Sizes(function_around(op)), beneath_views(op.operands[0])
     step, columns = WIDEST_VECTOR + 1, WIDEST_VECTOR  # Further apart than in any panel.
     if isinstance(source, OpResult):
         step, columns = FAR, MANY_COLUMNS
-    last_term = [axis for axis in op.reduced_axes if op.domain[axis] != 1][-1]
-    is_far = sizes.at_least(layouts.step_along(op.operands[0], last_term) or 0, step)
+    last_axis = [axis for axis in op.reduced_axes if op.domain[axis] != 1][-1]
+    is_far = sizes.at_least(layouts.step_along(op.operands[0], last_axis) or 0, step)
     return is_far and sizes.at_least(op.domain[op.long_axes[-1]], columns)
 
 
-def turned(op: Contract, a: Tensor) -> Tensor:
+def with_reduction_axes_last(op: Contract, a: Tensor) -> Tensor:
     """Returns a copy with the reduction axes last, made beneath any views that repeat elements."""
     index = tuple(variable(f"t{axis}") if n != 1 else 0 for axis, n in enumerate(a.shape))
     chain = [(a.value, index)]

@@ -25,9 +25,12 @@ from fusec.dialects.target import MEMORY, VECTOR_BITS
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
-from fusec.targets.cpu.schedule.operand_layouts import is_worth_turning, turned
+from fusec.targets.cpu.schedule.micro_kernel_shape import instructions_per_product, widest_tile
+from fusec.targets.cpu.schedule.operand_layouts import (
+    is_worth_transposing,
+    with_reduction_axes_last,
+)
 from fusec.targets.cpu.schedule.pairs import can_pair, paired
-from fusec.targets.cpu.schedule.register_tiles import instructions_per_product, widest_tile
 from fusec.transforms.constants import folded, is_constant
 from fusec.transforms.contractions import ChooseContractions, is_weight, summed
 from fusec.transforms.layout_analysis import LayoutAnalysis
@@ -123,8 +126,8 @@ class PackColumns(_Packing):
             a, b = (paired(x, op.reduced_axes[-1]) for x in (a, b))
             b = _packed(op, b, lanes)
             return a.apply(Contract, b, axes=op.axes, lanes=lanes, paired=True)
-        if is_worth_turning(op, self.layouts):
-            a = turned(op, a)
+        if is_worth_transposing(op, self.layouts):
+            a = with_reduction_axes_last(op, a)
         if not self._reads_in_place(op):
             return a.apply(Contract, _packed(op, b, lanes), axes=op.axes, lanes=lanes)
         # Short blocks visit the accumulators often, and the copy keeps those in a local.
@@ -138,10 +141,12 @@ class PackColumns(_Packing):
             return False
         step, sizes = self.step_along(op, 1, op.reduced_axes[-1]), Sizes(function_around(op))
         is_narrow = step is not None and sizes.at_most(step, WIDEST_VECTOR)
-        can_stage = len([a for a in op.reduced_axes if op.domain[a] != 1]) == 1
+        can_pack_blocks = len([a for a in op.reduced_axes if op.domain[a] != 1]) == 1
         # With more rows than this, the time to copy the operand is negligible beside the products.
         most_rows = NEGLIGIBLE * costs_of(op).balance(MEMORY)
-        return (is_narrow or can_stage) and sizes.at_most(op.size_along(op.row_axes), most_rows)
+        return (is_narrow or can_pack_blocks) and sizes.at_most(
+            op.size_along(op.row_axes), most_rows
+        )
 
 
 def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:
@@ -151,13 +156,13 @@ def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:
     order = sorted(range(b.rank), key=lambda each: (each == axis, each in op.reduced_axes))
     outer = b.rank - 1 - len(op.reduced_axes)
     rows = b.transpose(order).pad_last(panels * lanes - columns, 0)
-    turn = [*range(outer), b.rank - 1, *range(outer, b.rank - 1), b.rank]
-    packed = rows.reshape((*rows.shape[:-1], panels, lanes)).transpose(turn)
+    permutation = [*range(outer), b.rank - 1, *range(outer, b.rank - 1), b.rank]
+    packed = rows.reshape((*rows.shape[:-1], panels, lanes)).transpose(permutation)
     if is_constant(packed.value):
         packed = folded(packed)
     else:
         packed = packed.apply(Copy, order=tuple(range(packed.rank)))
-    rows = packed.transpose(_inverse(turn)).reshape(rows.shape)
+    rows = packed.transpose(_inverse(permutation)).reshape(rows.shape)
     return rows.slice([0] * b.rank, (*rows.shape[:-1], columns)).transpose(_inverse(order))
 
 

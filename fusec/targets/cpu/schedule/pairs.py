@@ -16,8 +16,7 @@ LIMIT = 1 << 15
 
 
 def _bound(value: SSAValue, depth: int = 3) -> int:
-    """Returns a bound on the magnitude. A quantised operand is a widened one, less its zero point.
-    """
+    """Returns a bound on the magnitude. A quantised operand is widened, less its zero point."""
     op = beneath_views(value).owner
     if isinstance(op, ew.Cast) and not (narrow := op.operand_specs[0].dtype).is_float:
         return 1 << narrow.bits

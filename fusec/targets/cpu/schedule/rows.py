@@ -27,8 +27,8 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.target import L1
 from fusec.dialects.tensors import dense_strides
+from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import substitute_all
-from fusec.lowering.totals import Total
 from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
@@ -62,19 +62,19 @@ def _merge_rows(kernel: loop.Kernel, rows: Sequence[str]) -> None:
     A convolution's pixels are such rows, although its padded input does not walk them as one.
     """
     grid = loop.by_name(kernel.grid)
-    totals = [names(op.at) for op in kernel.walk() if isinstance(op, loop.Reduce)]
-    rows = [name for name in rows if all((name in at) == (rows[-1] in at) for at in totals)]
+    result_axes = [names(op.at) for op in kernel.walk() if isinstance(op, loop.Reduce)]
+    rows = [name for name in rows if all((name in at) == (rows[-1] in at) for at in result_axes)]
     if len(rows) < 2:
         return
-    digits: dict[str, Index] = {}
+    delinearised: dict[str, Index] = {}
     above: Index = 0
     for name, stride in zip(rows, dense_strides(tuple(grid[n] for n in rows)), strict=True):
         position = variable(rows[-1]) // stride
-        digits[name], above = position - above * grid[name], position
+        delinearised[name], above = position - above * grid[name], position
     kernel.grid = loop.pairs(_merged(grid, rows))
     for nest in kernel.nests():
         for op in nest.body.ops:
-            substitute_all(op, digits)
+            substitute_all(op, delinearised)
         nest.loops = loop.pairs(_merged(nest.extents, rows))
 
 
@@ -86,15 +86,19 @@ def _balanced(extent: Index, most: Index, multiple: int) -> Index:
 
 def _add_local(kernel: loop.Kernel, contraction: Contraction, size: Index) -> None:
     reduce = contraction.reduce
-    local = loop.Local.make((), [loop.buffer_type(Total.of(reduce).dtype)], size=size)
+    local = loop.Local.make((), [loop.buffer_type(Accumulator.of(reduce).dtype)], size=size)
     Rewriter.insert_op(local, InsertPoint.at_start(kernel.body))
     reduce.operands = [*reduce.operands[:-1], local.result, reduce.buffer]
 
 
-def make_room(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) -> None:
+def add_contraction_locals(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) -> None:
     """Gives a tiled kernel locals for packed blocks, and for the rounding errors of long sums."""
     for each in contractions_in(kernel):
-        extents, kept, dtype = each.nest.extents, names(each.reduce.at), Total.of(each.reduce).dtype
+        extents, kept, dtype = (
+            each.nest.extents,
+            names(each.reduce.at),
+            Accumulator.of(each.reduce).dtype,
+        )
         terms = product(n for name, n in extents.items() if name not in kept)
         bounds = {name: shape.tile.get(name, n) for name, n in extents.items() if name in kept}
         columns = round_up(bounds.pop(each.columns), each.lanes)
@@ -109,8 +113,7 @@ def make_room(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) -> None:
 def _share_long_sums(
     shape: TileShape, contractions: Sequence[Contraction], rows: Sequence[str], sizes: Sizes
 ) -> None:
-    """Splits the rows of a small result with many terms, such as a Gram matrix, among more tasks.
-    """
+    """Splits the rows of a small result with many terms, as in `x.T @ x`, among more tasks."""
     tasks, costs = product(map(shape.tasks, shape.extents)), costs_of(contractions[0].nest)
     if not rows or not isinstance(tasks, int) or tasks >= costs.target.cores:
         return
@@ -123,7 +126,7 @@ def _share_long_sums(
         shape.tile[row] = _balanced(shape.extents[row], most, height)
 
 
-def _staged_terms(costs: CostModel, rows: Index, sizes: Sizes) -> int:
+def _packed_block_terms(costs: CostModel, rows: Index, sizes: Sizes) -> int:
     """Returns the number of terms in a block that is packed into the first-level cache.
 
     With few rows the time goes on reading the operand, so a block is wide enough to stream well.
@@ -159,9 +162,9 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
             fewest = NEGLIGIBLE * costs.balance(costs.shared_level)
             most = minimum(most, maximum(fitting, fewest))
         tile[row] = _balanced(grid[row], most, math.lcm(*(c.nest.height for c in contractions)))
-    for each in (each for each in contractions if each.needs_staging(grid)):
+    for each in (each for each in contractions if each.needs_block_packing(grid)):
         rows = product(grid[name] for name in _row_axes(kernel, [each]))
-        each.nest.staged = _staged_terms(costs, rows, sizes)
+        each.nest.staged = _packed_block_terms(costs, rows, sizes)
     for axis in {each.columns for each in contractions} & grid.keys():
         lanes = math.lcm(*(each.lanes for each in contractions))
         terms = sum(
@@ -171,10 +174,10 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
         most = min(max(_panel_elements(costs) // terms // lanes, 1) * lanes, WIDEST_VECTOR)
         for each in (each for each in contractions if each.nest.staged):
             widest = costs.capacity(L1) // (
-                each.nest.staged * Total.of(each.reduce).dtype.numpy.itemsize
+                each.nest.staged * Accumulator.of(each.reduce).dtype.numpy.itemsize
             )
             most = maximum(minimum(grid[axis] // costs.fewest_tasks, widest), lanes)
         tile[axis] = _balanced(grid[axis], most, lanes)
-    shape = TileShape(grid, tile, turns=False)
+    shape = TileShape(grid, tile, can_transpose=False)
     _share_long_sums(shape, contractions, _row_axes(kernel, contractions)[-1:], sizes)
     return shape

@@ -93,7 +93,7 @@ class _Streamer:
                 ):
                     # A scattered row cannot be aligned before its position has been loaded.
                     is_scattered = not self.gathered.isdisjoint(names(op.at))
-                    is_cached = op.is_local or is_scattered or self._is_total(op.buffer)
+                    is_cached = op.is_local or is_scattered or self._is_accumulator(op.buffer)
                     op.stream = 0 if is_cached else self._streams(op, nest)
 
     def _streams(self, store: loop.Store, nest: loop.Nest) -> Index:
@@ -116,7 +116,7 @@ class _Streamer:
             is_long = 0  # The vectoriser cannot align these.
         return minimum(IS_LARGE, maximum(is_long, 1 - minimum(misfit, 1)))
 
-    def _is_total(self, buffer: SSAValue) -> bool:
+    def _is_accumulator(self, buffer: SSAValue) -> bool:
         return any(isinstance(use.operation, loop.Combining) for use in buffer.uses)
 
     def _leading(self, loads: list[loop.Load], nest: loop.Nest) -> list[loop.Load]:
@@ -137,8 +137,7 @@ class _Streamer:
         return product(substitute(nest.extents[name], self.origin) for name in loop_names)
 
     def _prefetch(self, load: loop.Load, nest: loop.Nest) -> None:
-        """Prefetches the next tile, or only a short way ahead if a tile is large or is read once.
-        """
+        """Prefetches the next tile, or only a short way ahead if a tile is large or read once."""
         itemsize = loop.element_of(load.buffer).numpy.itemsize
         if any(coefficient(load.at, name.text) is None for name in nest.unroll):
             self._prefetch_rows(load, nest, self.near_bytes // itemsize)

@@ -37,6 +37,7 @@ from fusec.dialects.op import Op
 from fusec.dialects.ranges import without_short_runs
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import (
     calls_by_kernel,
     calls_to,
@@ -46,8 +47,7 @@ from fusec.lowering.calls import (
     size_arguments,
     unshare,
 )
-from fusec.lowering.totals import Total
-from fusec.lowering.transposed_access import crosswise_loads
+from fusec.lowering.transposed_access import transposed_loads
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.locals import widen_local
 from fusec.targets.cpu.schedule.loop_order import LoopOrder, copies_short_runs
@@ -58,7 +58,7 @@ from fusec.targets.cpu.schedule.partials import (
     finishing_nest,
     starting_nest,
 )
-from fusec.targets.cpu.schedule.rows import contraction_tile_shape, make_room
+from fusec.targets.cpu.schedule.rows import add_contraction_locals, contraction_tile_shape
 from fusec.targets.cpu.schedule.tile_shape import TileShape, choose_tile_shape
 from fusec.targets.cpu.schedule.transposing import packing_nest
 from fusec.targets.cpu.schedule.work import estimate_work
@@ -114,12 +114,12 @@ class _Tiler:
                 body.append(top)
                 continue
             body += self._packed_operands(nest, orders[nest])
-            body += self._with_totals(nest, orders[nest])
+            body += self._with_accumulators(nest, orders[nest])
             orders[nest].apply(nest, costs_of(kernel))
         if self.steps is not None:
             self.steps.body.add_ops(body)
             body = [self.steps]
-        kernel.body.add_ops([*locals_, *self.prologue, *_unless_flagged(body)])
+        kernel.body.add_ops([*locals_, *self.prologue, *_with_early_exit(body)])
         counts = {
             str(task): self.shape.tasks(axis) for axis, task in self.task.items() if task != 0
         }
@@ -170,20 +170,22 @@ class _Tiler:
     def _packed_operands(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
         tiled = {name: size for name, size in order.bounds.items() if name in self.shape.tile}
         packing: list[Operation] = []
-        for load, across in crosswise_loads(nest, tiled).items() if self.shape.turns else ():
+        for load, across in (
+            transposed_loads(nest, tiled).items() if self.shape.can_transpose else ()
+        ):
             if not load.is_local:
                 local, filling = packing_nest(load, across, nest, self._held(order))
                 self.prologue.insert(0, local)
                 packing.append(filling)
         return packing
 
-    def _with_totals(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
+    def _with_accumulators(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
         """Returns the nest, between those that initialise and finish its accumulators in memory."""
         before: list[Operation] = []
         after: list[Operation] = []
         kept = {name: n for name, n in nest.extents.items() if name not in order.reduced}
         for op in [op for op in nest.body.ops if isinstance(op, loop.Reduce)]:
-            total = Total.of(op)
+            accumulator = Accumulator.of(op)
             across = [
                 a for a in self.shape.extents if a in order.reduced and not self.shape.is_whole(a)
             ]
@@ -192,17 +194,17 @@ class _Tiler:
                 continue
             if across:
                 buffers, at = self._partials(op, across)
-                start = starting_nest(total, buffers, at, kept)
+                start = starting_nest(accumulator, buffers, at, kept)
                 if self.steps is not None and self.shape.chunked in across:
                     self.prologue.append(start)
                 else:
                     before.append(start)
             elif order.is_tall:
                 bounds = tuple(self._held(order)[name] for name in kept)
-                buffers = [self._local(product(bounds), part) for part in total.parts]
+                buffers = [self._local(product(bounds), part) for part in accumulator.parts]
                 at = dot(map(variable, kept), dense_strides(bounds))
-                before.append(starting_nest(total, buffers, at, kept))
-                after.append(finishing_nest(total, buffers, at, kept, op))
+                before.append(starting_nest(accumulator, buffers, at, kept))
+                after.append(finishing_nest(accumulator, buffers, at, kept, op))
             else:
                 continue
             op.operands = [op.operands[0], *buffers]
@@ -220,17 +222,17 @@ class _Tiler:
 
     def _partials(self, op: loop.Reduce, across: Sequence[str]) -> tuple[list[SSAValue], Index]:
         assert isinstance(op.buffer, BlockArgument)
-        total, result = Total.of(op), self.operands[op.buffer.index]
+        accumulator, result = Accumulator.of(op), self.operands[op.buffer.index]
         counts = tuple(self.shape.tasks(axis) for axis in across)
         slot = dot((self.task[axis] for axis in across), dense_strides(counts))
         # The other slots of a multi-tensor reduction's result belong to other calls.
         start, size = (op.at, 1) if op.spread > 1 else (0, spec_of(result).size)
-        self.partials.append(Partials(total, product(counts), op.buffer, start, size))
-        buffers = [loop.add_buffer(self.kernel.body, part) for part in total.parts]
+        self.partials.append(Partials(accumulator, product(counts), op.buffer, start, size))
+        buffers = [loop.add_buffer(self.kernel.body, part) for part in accumulator.parts]
         return buffers, slot * size + op.at - start
 
 
-def _unless_flagged(body: list[Operation]) -> list[Operation]:
+def _with_early_exit(body: list[Operation]) -> list[Operation]:
     """Skips a tile whose only effect would be to set a flag that is set already."""
     effects = [
         op
@@ -272,7 +274,7 @@ class CpuTile(ModulePass):
     ) -> list[Partials]:
         tiler = _Tiler(kernel, self._shape(kernel, sizes, splits), operands)
         tiler.run()
-        make_room(kernel, tiler.shape, sizes)
+        add_contraction_locals(kernel, tiler.shape, sizes)
         return tiler.partials
 
     def _tile_for_calls(

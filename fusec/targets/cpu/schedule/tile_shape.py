@@ -27,8 +27,8 @@ from fusec.dialects.index import (
     round_up,
 )
 from fusec.dialects.ranges import simplify
-from fusec.lowering.totals import BLOCK
-from fusec.lowering.transposed_access import crosswise_loads
+from fusec.lowering.accumulator import BLOCK
+from fusec.lowering.transposed_access import transposed_loads
 from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
@@ -57,7 +57,7 @@ class TileShape:
     extents: dict[str, Index]
     """The extents of the grid."""
     tile: dict[str, Index]
-    turns: bool
+    can_transpose: bool
     """If true, the tile is small enough in every direction for an operand to be transposed in it.
     """
     chunked: str | None = None
@@ -100,22 +100,22 @@ class _Chooser:
         affordable = power_of_two_within(costs.serial_operations // max(body_cost(main), 1))
         self.stream_elements = min(costs.serial_elements, max(affordable, costs.full_run))
         """The tile of a kernel with one nest, which is only the least work worth a task."""
-        self.turned_side = power_of_two_within(math.isqrt(costs.tile_elements))
+        self.transpose_side = power_of_two_within(math.isqrt(costs.tile_elements))
         """The side of a square tile, in which an operand can be transposed."""
         self.column_band = max(costs.tile_elements // MIN_TILE_ROWS, 1)
         """The columns that a task reduces."""
         self.order = list(self.main)
         reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce) and not op.is_local]
         self.reduced = {axis for op in reductions for axis in grid if axis not in names(op.at)}
-        self.has_wide_totals = any(names(op.at) for op in reductions)
+        self.has_many_results = any(names(op.at) for op in reductions)
         self.slots = min((op.spread for op in reductions), default=1)
         self.reduces_columns = bool(self.reduced) and self.order[-1] not in self.reduced
-        crosswise = [pair for nest in nests for pair in crosswise_loads(nest, grid).items()]
-        self.turned = {axis for _, axis in crosswise} if splits_reductions else set()
-        self.beyond_turned = {
+        strided = [pair for nest in nests for pair in transposed_loads(nest, grid).items()]
+        self.transposed = {axis for _, axis in strided} if splits_reductions else set()
+        self.beyond_transposed = {
             name: run
-            for load, axis in crosswise
-            if isinstance(run := grid[axis], int) and run < self.turned_side
+            for load, axis in strided
+            if isinstance(run := grid[axis], int) and run < self.transpose_side
             for name in grid
             if coefficient(load.at, name) == run
         }
@@ -129,7 +129,7 @@ class _Chooser:
         )
         self.whole = self.reduced
         if splits_reductions:
-            self.whole = set() if self.turned else self._whole_axes()
+            self.whole = set() if self.transposed else self._whole_axes()
 
     def _whole_axes(self) -> set[str]:
         """Returns the reduction axes that one task covers, so that they need no partial results."""
@@ -143,8 +143,7 @@ class _Chooser:
         )
 
     def _is_short(self, axis: str) -> bool:
-        """Returns whether one task can cover the axis. Only a row's length is guarded, not a batch.
-        """
+        """Returns whether one task can cover the axis. Only a row's length gets a guard."""
         extent, is_last = self.grid[axis], axis == self.order[-1]
         if is_last and len(self.grid) > 1:
             return self.sizes.at_most(extent, self.costs.cached_elements)
@@ -167,20 +166,20 @@ class _Chooser:
             is_near = isinstance(extent, int) and extent < longest
             tile[axis] = extent if axis in self.whole or is_near else wanted
             covered = covered * simplify(minimum(tile[axis], extent), {})
-        shape = TileShape(self.grid, tile, turns=bool(self.turned))
+        shape = TileShape(self.grid, tile, can_transpose=bool(self.transposed))
         self._chunk(shape)
         return shape
 
     def _wanted(self, axis: str, covered: Index) -> Index:
         costs, position = self.costs, self.order.index(axis)
         before, after = self.order[:position], self.order[position + 1 :]
-        if self.turned and not after:
-            return self.turned_side
-        if axis in self.turned or (self.turned and axis in self.beyond_turned):
+        if self.transposed and not after:
+            return self.transpose_side
+        if axis in self.transposed or (self.transposed and axis in self.beyond_transposed):
             across = self.main[self.order[-1]]
-            side = self.turned_side * max(self.turned_side // estimate(across), 1)
-            return ceildiv(side, self.beyond_turned.get(axis, 1))
-        if not self.turned.isdisjoint(before):
+            side = self.transpose_side * max(self.transpose_side // estimate(across), 1)
+            return ceildiv(side, self.beyond_transposed.get(axis, 1))
+        if not self.transposed.isdisjoint(before):
             return 1
         if axis in self.continued:
             return ceildiv(costs.full_run, self.main[self.order[-1]])
@@ -198,7 +197,7 @@ class _Chooser:
                 wanted = maximum(wanted, maximum(ceildiv(costs.shortest_run, run), affordable))
             if axis in self.column_axes:
                 wanted = maximum(wanted, WIDEST_VECTOR // 2)
-        if axis in self.reduced and after and self.has_wide_totals and not only_streams:
+        if axis in self.reduced and after and self.has_many_results and not only_streams:
             wanted = maximum(wanted, MIN_TILE_ROWS)
         if axis == self.together and axis not in self.reduced:
             wanted = round_up(wanted, 2 * costs.busy_rows)
@@ -214,10 +213,10 @@ class _Chooser:
         shape.is_spread = self.slots > 1 and self.has_one_nest and len(self.grid) == 1
         most = min(self.slots, MAX_CHUNKS) if shape.is_spread else MAX_CHUNKS
         length = ceildiv(self.grid[axis], maximum(most // others, 1))
-        if self.has_wide_totals and (self.reduces_columns or not self.has_one_nest):
+        if self.has_many_results and (self.reduces_columns or not self.has_one_nest):
             length = maximum(length, NEGLIGIBLE * _PARTIAL_BYTES // ELEMENT_BYTES)
         shape.chunked, shape.chunk = axis, round_up(length, shape.tile[axis])
-        if self.has_one_nest and not self.turned:
+        if self.has_one_nest and not self.transposed:
             shape.tile[axis] = shape.chunk
 
 

@@ -63,7 +63,7 @@ def _zipped(rows: Sequence[Scalar], unit: int) -> Sequence[Scalar]:
     return rows
 
 
-def _turned(rows: Sequence[Scalar]) -> list[Scalar]:
+def _transposed(rows: Sequence[Scalar]) -> list[Scalar]:
     """Returns the columns of a square. Shuffles are cheap within 128 bits, and of whole parts."""
     part = min(128 // max(rows[0].dtype.bits, 8), len(rows))
     groups = [_zipped(rows[at : at + part], 1) for at in range(0, len(rows), part)]
@@ -94,6 +94,6 @@ def emit_packing(nest: loop.Nest, scalars: ScalarBuilder, vector_bits: int) -> N
             assert isinstance(prefetch, loop.Prefetch)
             copy = scalars.insert(prefetch.clone())
             copy.at = substitute(copy.at, {down.text: down + row})
-    for column, value in enumerate(_turned(rows)):
+    for column, value in enumerate(_transposed(rows)):
         at = substitute(store.at, {down.text: down + loop.LANE, across.text: across + column})
         scalars.insert(loop.Store.make([value.value, store.buffer], at=at))

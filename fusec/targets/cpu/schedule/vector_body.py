@@ -19,8 +19,8 @@ from fusec.dialects.index import (
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions, without_short_runs
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, where
+from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.lanes import interleave, lane, scan_lanes, shuffle
-from fusec.lowering.totals import Total
 from fusec.targets.cpu.schedule.lines import elements_per_line
 
 LANE = loop.LANE.text
@@ -153,20 +153,20 @@ class VectorBody:
         return where(self.scalars.wrap(self.scalars.insert(holds).result), value, otherwise)
 
     def _reduce(self, op: loop.Reduce) -> None:
-        total = Total.of(op)
-        term = self._get(op.operands[0], self.lanes).bitcast(total.dtype)
+        accumulator = Accumulator.of(op)
+        term = self._get(op.operands[0], self.lanes).bitcast(accumulator.dtype)
         at = substitute(op.at, self.position)
         if not self._varies(at):
-            term = self._masked(term, total.identity(self.scalars, self.lanes))
+            term = self._masked(term, accumulator.identity(self.scalars, self.lanes))
         self.accumulate(op, at, term)
 
     def _scan(self, op: loop.Scan) -> None:
-        total, reducer = Total.of(op), op.reducer
-        term = self._get(op.operands[0], self.lanes).bitcast(total.dtype)
+        accumulator, reducer = Accumulator.of(op), op.reducer
+        term = self._get(op.operands[0], self.lanes).bitcast(accumulator.dtype)
         at = substitute(op.at, self.position)
         lanes, when = (self.lanes, self.in_use) if self._varies(at) else (1, ())
-        load = loop.Load.make([op.buffer], [value_type(total.dtype, lanes)], at=at, when=when)
-        so_far = self.scalars.wrap(self.scalars.insert(load).result, total.dtype)
+        load = loop.Load.make([op.buffer], [value_type(accumulator.dtype, lanes)], at=at, when=when)
+        so_far = self.scalars.wrap(self.scalars.insert(load).result, accumulator.dtype)
         if lanes == self.lanes:
             running = carried = reducer.combine(so_far, term)
         else:
@@ -178,8 +178,7 @@ class VectorBody:
         self.values[op.result] = running.value
 
     def merge_strided_accesses(self) -> None:
-        """Merges strided accesses that together cover a run of memory, as those of x, y and z do.
-        """
+        """Merges strided accesses that together cover a run of memory, such as x, y and z."""
         for (kind, _, base), group in self.groups.items():
             count, first = len(group), min(group)
             if count == 1 or coefficient(base, LANE) != count or max(group) != first + count - 1:

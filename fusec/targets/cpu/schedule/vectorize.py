@@ -18,14 +18,14 @@ from fusec.dialects.graph.base import concrete
 from fusec.dialects.index import Index, calls, coefficient, minimum, names, substitute, variable
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.dialects.target import target_of
+from fusec.lowering.accumulator import BLOCK, Accumulator
 from fusec.lowering.calls import kernels
 from fusec.lowering.lanes import reduce_lanes
 from fusec.lowering.register import Register
-from fusec.lowering.totals import BLOCK, Total
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.accumulators import (
     COUNTED_BLOCK,
-    Accumulator,
+    LaneAccumulator,
     accumulator_across_lanes,
     counting_type,
 )
@@ -81,8 +81,7 @@ def _scans_for_extremes(op: loop.Access, vector: str) -> bool:
 
 
 def _strided_stores(nest: loop.Nest) -> int:
-    """Returns the most strided stores that the body makes to one buffer, as for a stack's columns.
-    """
+    """Returns the most strided stores that a body makes to one buffer, as a stack does."""
     stores = (op for op in nest.body.ops if isinstance(op, loop.Store))
     apart = (op for op in stores if coefficient(op.at, str(nest.vector)) not in (-1, 0, 1))
     return max(Counter(op.buffer for op in apart).values(), default=0)
@@ -95,7 +94,9 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     accesses = _accesses(nest)
     lanes = min(vector_bits // _data_bits(nest), WIDEST_VECTOR)
     # LLVM keeps more bools than a register has bytes in a scalar each.
-    has_bools = any(isinstance(op, loop.Reduce) and Total.of(op).dtype is BOOL for op in accesses)
+    has_bools = any(
+        isinstance(op, loop.Reduce) and Accumulator.of(op).dtype is BOOL for op in accesses
+    )
     most = vector_bits // 8 if has_bools else WIDEST_VECTOR
     if any(_scans_for_extremes(op, nest.vector.text) for op in accesses):
         most = lanes
@@ -137,7 +138,7 @@ class _NestVectorizer:
         self.extents = nest.extents
         self.positions = _unrolled_positions(nest)
         self.reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
-        self.narrow: dict[Key, Accumulator] = {}
+        self.narrow: dict[Key, LaneAccumulator] = {}
 
         rolled = [name for name in self.extents if variable(name) not in nest.unroll]
         self.vector = "" if nest.vector is None else nest.vector.text
@@ -232,14 +233,16 @@ class _NestVectorizer:
 
     def _within_lanes(self, scalars: ScalarBuilder, first: Index, remaining: Index | None) -> None:
         """Emits one vector of a nest in which each lane has results of its own."""
-        self.narrow = {key: Accumulator(key[0], scalars, self.lanes) for key in self._keys(first)}
+        self.narrow = {
+            key: LaneAccumulator(key[0], scalars, self.lanes) for key in self._keys(first)
+        }
         self._body(self._loops(scalars, self.inner), first, remaining)
         body, last = (
             VectorBody(scalars, self.lanes, remaining, lambda *_: None, {}),
             scalars.block.last_op,
         )
         for (op, at), each in self.narrow.items():
-            _deliver(op, at, each.total(scalars, self.lanes))
+            _store_result(op, at, each.result(scalars, self.lanes))
         while last is not None and (last := last.next_op) is not None:
             if isinstance(last, loop.Access):
                 body.adopt(last, self.lanes > 1)
@@ -247,22 +250,24 @@ class _NestVectorizer:
 
     def _across_lanes(self, scalars: ScalarBuilder, reduced: Sequence[str]) -> None:
         """Emits the reduction axes of a nest whose vector loop is one of them."""
-        widens = any(Total.of(op).widens for op in self.reductions)
+        widens = any(Accumulator.of(op).widens for op in self.reductions)
         span = (BLOCK if widens else COUNTED_BLOCK // len(self.positions)) * self.lanes
         counts = any(counting_type(op, _data_bits(self.nest)) for op in self.reductions)
         is_short = isinstance(self.extent, int) and self.extent <= span
         if (is_short and not reduced) or not (widens or counts):
             self._open_block(scalars)
             self._vectors(self._loops(scalars, reduced), 0, self.extent, self._body)
-            results = {key: each.total(scalars, 1) for key, each in self.narrow.items()}
+            results = {key: each.result(scalars, 1) for key, each in self.narrow.items()}
         else:
-            totals = {key: Total.of(key[0]) for key in self._keys(0)}
+            accumulators = {key: Accumulator.of(key[0]) for key in self._keys(0)}
             # The lanes of a block are folded to one register before they are widened.
             folded = {
                 k: min(self.lanes, self.vector_bits // max(t.dtype.bits, 8))
-                for k, t in totals.items()
+                for k, t in accumulators.items()
             }
-            wide = {k: [*map(Register, t.start(scalars, folded[k]))] for k, t in totals.items()}
+            wide = {
+                k: [*map(Register, t.start(scalars, folded[k]))] for k, t in accumulators.items()
+            }
             inside = self._loops(scalars, reduced)
             start: Index = 0
             if not is_short:
@@ -273,22 +278,24 @@ class _NestVectorizer:
             self._vectors(inside, start, self.extent if is_short else start + span, self._body)
             for key, registers in wide.items():
                 so_far = [register.get(inside) for register in registers]
-                block = self.narrow[key].total(inside, folded[key])
-                updated = totals[key].absorb(so_far, block)
+                block = self.narrow[key].result(inside, folded[key])
+                updated = accumulators[key].absorb(so_far, block)
                 for register, part in zip(registers, updated, strict=True):
                     register.set(part)
-            results = {k: totals[k].finish([r.get(scalars) for r in rs]) for k, rs in wide.items()}
+            results = {
+                k: accumulators[k].finish([r.get(scalars) for r in rs]) for k, rs in wide.items()
+            }
         for (op, at), value in results.items():
-            _deliver(op, at, reduce_lanes(value, op.reducer))
+            _store_result(op, at, reduce_lanes(value, op.reducer))
 
 
-def _deliver(op: loop.Reduce, at: Index, value: Scalar) -> None:
+def _store_result(op: loop.Reduce, at: Index, value: Scalar) -> None:
     """Stores a reduction's value, or adds it to the accumulator in memory."""
-    total, scalars, buffers = Total.of(op), value.builder, op.operands[1:]
+    accumulator, scalars, buffers = Accumulator.of(op), value.builder, op.operands[1:]
     if op.resume:
-        parts = total.absorb(total.load(scalars, buffers, at, value.lanes), value)
+        parts = accumulator.absorb(accumulator.load(scalars, buffers, at, value.lanes), value)
     else:
-        parts = [total.rounded(value, op.buffer)]
+        parts = [accumulator.rounded(value, op.buffer)]
     for part, buffer in zip(parts, buffers, strict=True):
         scalars.insert(loop.Store.make([part.value, buffer], at=at))
 

@@ -91,20 +91,19 @@ def splits_evenly(nest: loop.Nest, width: int, sizes: KernelSizes) -> bool:
 
 
 def resident_elements(nests: Sequence[loop.Nest], grid: Collection[str], target: Target) -> int:
-    """Returns how many elements of a row a thread has registers for, given the rows that are live.
-    """
+    """Returns how many elements of a row a thread has registers for, given the live rows."""
 
     def rows(nest: loop.Nest, kind: type[loop.Access]) -> set[SSAValue]:
         inner, ops = inner_loops(nest, grid), nest.body.ops
         return {op.buffer for op in ops if isinstance(op, kind) and names(op.at) & inner.keys()}
 
-    loads, stores, totals = (
+    loads, stores, accumulators = (
         [rows(nest, kind) for nest in nests] for kind in (loop.Load, loop.Store, loop.Reduce)
     )
     words = 2  # A row and what is computed from it.
     for now in range(len(nests)):
         kept = set().union(*loads[: now + 1], *stores[:now]) & set().union(*loads[now + 1 :])
-        for live in (kept.union(each, *totals) for each in (loads[now], stores[now])):
+        for live in (kept.union(each, *accumulators) for each in (loads[now], stores[now])):
             words = max(words, sum(-(-item_bytes(row) // 4) for row in live))
     return max(target.registers // words, 1)
 

@@ -89,8 +89,7 @@ class ThreadMapper:
         self._emit_nests(code, points)
 
     def _sweep_parts(self, code: ThreadCode, parts: Index) -> None:
-        """Emits a grid in which each group is one part, and keeps column accumulators in registers.
-        """
+        """Emits a grid in which each group is one part, with column accumulators in registers."""
         part = code.define(BLOCK * self.shape.groups + self.group.number)
         worker = Site([{loop.PART.text: part, SLOT.text: self.group.number}], (parts - 1 - part,))
         self.rows.start_carrying(code, self.nests, worker)

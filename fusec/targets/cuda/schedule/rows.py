@@ -13,8 +13,8 @@ from fusec.dialects import loop
 from fusec.dialects.index import Index, names, product, substitute
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar
+from fusec.lowering.accumulator import CompensatedAccumulator
 from fusec.lowering.register import Register
-from fusec.lowering.totals import PairedTotal
 from fusec.targets.cuda.schedule.block_shape import MOST_COPIES, copies_in_flight, splits_evenly
 from fusec.targets.cuda.schedule.groups import Group, pairwise
 from fusec.targets.cuda.schedule.nests import combining_ops, inner_loops, is_columnar
@@ -46,8 +46,7 @@ class Rows:
         return Sweep(inner, width, stops=loop.by_name(nest.stops))
 
     def _steps(self, nest: loop.Nest) -> range | None:
-        """Returns the range from a nest's unmasked steps to all of them, if it is fully unrolled.
-        """
+        """Returns the range from unmasked steps to all steps, if the nest is fully unrolled."""
         sweep, group = self._inner_sweep(nest), self.shape.group
         carries = any(map(_is_carried, combining_ops(nest)))
         if self.shape.resident:
@@ -81,7 +80,7 @@ class Rows:
         """Initialises the column accumulators, which are carried through all of a part's points."""
         for nest in nests:
             for op in filter(_is_carried, combining_ops(nest)):
-                start = PairedTotal.of(op).identity(code.scalars)
+                start = CompensatedAccumulator.of(op).identity(code.scalars)
                 for site in self._unrolled_sites(code, nest, [worker]) or ():
                     places = [substitute(op.at, lane) for lane in site.lanes]
                     self._carried.update({(op, at): Register(start) for at in places})
@@ -95,15 +94,16 @@ class Rows:
     def emit(
         self, code: ThreadCode, nest: loop.Nest, points: Sequence[Site]
     ) -> dict[Element, SSAValue]:
-        """Emits the nest, and returns the elements that it stored and that are still in registers.
-        """
+        """Emits the nest, and returns the elements that it stored and still has in registers."""
         scans: dict[Target, Register] = {}
         reductions: dict[Target, Conditions] = {}
         for op, point in itertools.product(combining_ops(nest), points):
             for at in (substitute(op.at, lane) for lane in point.lanes):
                 if isinstance(op, loop.Scan):
                     (start,) = code.load([(op.buffer, at, ())])
-                    scans[op, at] = Register(code.scalars.wrap(start, PairedTotal.of(op).dtype))
+                    scans[op, at] = Register(
+                        code.scalars.wrap(start, CompensatedAccumulator.of(op).dtype)
+                    )
                 elif not _is_carried(op):
                     reductions[op, at] = open_conditions(*point.mask, -self.group.member)
 
@@ -114,17 +114,22 @@ class Rows:
             body = ThreadBody(code, nest, self.group, scans)
             body.emit(sites)
             stored = body.stored
-            own = {target: self._total(code, target, terms) for target, terms in body.terms.items()}
+            own = {
+                target: self._partial_result(code, target, terms)
+                for target, terms in body.terms.items()
+            }
 
         totals = self.group.reduce(code, [(own[op, at], op.reducer) for op, at in reductions])
         for ((op, at), when), total in zip(reductions.items(), totals, strict=True):
-            stored[op.buffer, at, ()] = value = PairedTotal.of(op).rounded(total, op.buffer).value
+            stored[op.buffer, at, ()] = value = (
+                CompensatedAccumulator.of(op).rounded(total, op.buffer).value
+            )
             code.store([value], [(op.buffer, at, when)])
         return stored
 
-    def _total(self, code: ThreadCode, target: Target, terms: Sequence[Scalar]) -> Scalar:
+    def _partial_result(self, code: ThreadCode, target: Target, terms: Sequence[Scalar]) -> Scalar:
         """Returns this thread's partial result of a reduction in an unrolled nest."""
-        kind, carried = PairedTotal.of(target[0]), self._carried.get(target)
+        kind, carried = CompensatedAccumulator.of(target[0]), self._carried.get(target)
         start = kind.identity(code.scalars) if carried is None else carried.get(code.scalars)
         total = kind.reducer.combine(start, pairwise(terms, kind.reducer))
         if carried is not None:
@@ -140,8 +145,8 @@ class Rows:
         targets: Sequence[Target],
     ) -> dict[Target, Scalar]:
         """Emits a nest that is too long to unroll, and returns this thread's partial results."""
-        totals = {target: PairedTotal.of(target[0]) for target in targets}
-        wide = {key: [*map(Register, t.start(code.scalars))] for key, t in totals.items()}
+        accumulators = {target: CompensatedAccumulator.of(target[0]) for target in targets}
+        wide = {key: [*map(Register, t.start(code.scalars))] for key, t in accumulators.items()}
         sweep, group, position = self._inner_sweep(nest), self.shape.group, points[0].lanes[0]
         passes = [(sweep, 1 if nest.serial else copies_in_flight(nest, self.shape.width))]
         if self.shape.has_tails and sweep.has_tail:
@@ -155,8 +160,13 @@ class Rows:
             body = ThreadBody(inside, nest, self.group, scans)
             body.emit([site.within(point) for site in sites for point in points])
             for target, registers in wide.items():
-                total, so_far = totals[target], [each.get(inside.scalars) for each in registers]
-                parts = total.absorb(so_far, pairwise(body.terms[target], total.reducer))
+                accumulator = accumulators[target]
+                so_far = [each.get(inside.scalars) for each in registers]
+                parts = accumulator.absorb(
+                    so_far, pairwise(body.terms[target], accumulator.reducer)
+                )
                 for register, part in zip(registers, parts, strict=True):
                     register.set(part)
-        return {k: totals[k].finish([r.get(code.scalars) for r in rs]) for k, rs in wide.items()}
+        return {
+            k: accumulators[k].finish([r.get(code.scalars) for r in rs]) for k, rs in wide.items()
+        }

@@ -57,8 +57,7 @@ class KernelSizes:
         return range(least, most)
 
     def divides(self, divisor: int, index: Index) -> bool:
-        """Returns whether the divisor divides the index, whatever the values of its loop variables.
-        """
+        """Returns whether the divisor divides the index, for all values of its loop variables."""
         slopes: dict[Monomial, Index] = defaultdict(int)
         for monomial, scale in terms(index).items():
             fixed = tuple(f for f in monomial if Expr({(f,): 1}).names <= self.symbols)

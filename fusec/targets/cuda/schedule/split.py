@@ -36,6 +36,7 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.tensors import dense_strides
+from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import (
     calls_by_kernel,
     calls_to,
@@ -46,7 +47,6 @@ from fusec.lowering.calls import (
     temporary,
     unshare,
 )
-from fusec.lowering.totals import Total
 from fusec.targets.cuda.description import select_gpu
 from fusec.targets.cuda.schedule.block_shape import MOST_THREADS, THREADS, resident_elements
 from fusec.targets.cuda.schedule.nests import (
@@ -83,11 +83,15 @@ def _flat(extents: Extents) -> Index:
 
 def _with_setups(nests: Sequence[loop.Nest]) -> Iterator[list[loop.Nest]]:
     """Yields each nest, after any nests that only initialise the accumulators of its scans."""
-    totals = {op.buffer for nest in nests for op in nest.body.ops if isinstance(op, loop.Scan)}
+    accumulators = {
+        op.buffer for nest in nests for op in nest.body.ops if isinstance(op, loop.Scan)
+    }
     unit: list[loop.Nest] = []
     for nest in nests:
         unit.append(nest)
-        if not any(isinstance(op, loop.Store) and op.buffer in totals for op in nest.body.ops):
+        if not any(
+            isinstance(op, loop.Store) and op.buffer in accumulators for op in nest.body.ops
+        ):
             yield unit
             unit = []
 
@@ -173,22 +177,20 @@ class _Splitter:
         return self._leave_partials(nest, {"p.0": piece.parts} | inner, at)
 
     def _leave_partials(self, nest: loop.Nest, extents: Extents, at: Index) -> loop.Nest:
-        """Redirects the nest's reductions to partial results, and returns a nest to combine them.
-        """
+        """Redirects the nest's reductions to partial results, and returns their combiner."""
         combine = loop.Nest.make(location=nest.location, loops=loop.pairs(extents))
         scalars = ScalarBuilder(combine.body)
         for op in combining_ops(nest):
-            total = Total.of(op)
-            partials = self._temporary(product(extents.values()), total.dtype)
-            types = [total.dtype.scalar_type]
+            accumulator = Accumulator.of(op)
+            partials = self._temporary(product(extents.values()), accumulator.dtype)
+            types = [accumulator.dtype.scalar_type]
             term = scalars.insert(loop.Load.make([partials], types, at=_flat(extents))).result
-            scalars.insert(loop.Reduce.make([term, op.buffer], at=op.at, **total.params))
+            scalars.insert(loop.Reduce.make([term, op.buffer], at=op.at, **accumulator.params))
             op.operands, op.at = [op.operands[0], partials], at
         return combine
 
     def _add_alone(self, nest: loop.Nest, setups: list[loop.Nest], combined: set[str]) -> None:
-        """Gives the nest a kernel of its own, whose grid is every loop that is not in `combined`.
-        """
+        """Gives the nest a kernel of its own, whose grid is every loop not in `combined`."""
         grid = {name: extent for name, extent in nest.extents.items() if name not in combined}
         if setups or nest.serial or not combined or self._fills_device(nest, grid):
             self.pieces.append(_Piece(grid, [*setups, nest]))
@@ -231,8 +233,7 @@ class _Splitter:
         local.result.replace_all_uses_with(buffer)
 
     def build(self, piece: _Piece, symbol: str) -> tuple[loop.Kernel, list[int]]:
-        """Returns the piece's kernel, and the positions of the old kernel's buffers that it takes.
-        """
+        """Returns the piece's kernel, and which of the old kernel's buffers it takes."""
         kernel = loop.new_kernel(symbol)
         kernel.location = self.kernel.location
         kernel.grid, kernel.parts = loop.pairs(piece.grid), piece.parts

@@ -45,8 +45,7 @@ class Sweep:
 
     @property
     def has_tail(self) -> bool:
-        """If true, a remainder loop is needed. A symbolic length always has one, to share a kernel.
-        """
+        """If true, there is a tail loop. A symbolic length always has one, to share a kernel."""
         return self.width > 1 and len(self.extents) == 1 and self.tail().count != 0
 
     def tail(self) -> "Sweep":

@@ -9,8 +9,8 @@ from fusec.dialects import loop, reducers
 from fusec.dialects.index import Index, names, substitute
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar
+from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.register import Register
-from fusec.lowering.totals import Total
 from fusec.targets.cuda.schedule.groups import Group, pairwise
 from fusec.targets.cuda.schedule.sweeps import Position, Site
 from fusec.targets.cuda.schedule.thread_code import Element, ThreadCode, open_conditions
@@ -117,7 +117,7 @@ class ThreadBody:
     ) -> dict[Target, list[Scalar]]:
         found: dict[Target, list[Scalar]] = defaultdict(list)
         for lane, value in zip(site.lanes, values, strict=True):
-            term = self.code.scalars.wrap(value, Total.of(op).dtype)
+            term = self.code.scalars.wrap(value, Accumulator.of(op).dtype)
             found[op, substitute(op.at, lane)].append(term)
         return found
 

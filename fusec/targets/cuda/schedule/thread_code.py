@@ -134,6 +134,5 @@ class ThreadCode:
             self.scalars.insert(loop.Store.make([value, buffer], at=at, when=when))
 
     def forget(self, buffers: set[SSAValue], but: dict[Element, SSAValue]) -> None:
-        """Drops the remembered elements of buffers that other threads may have written, bar `but`.
-        """
+        """Forgets buffers that other threads may have written, except the elements in `but`."""
         self.memory = {k: v for k, v in self.memory.items() if k[0] not in buffers} | but

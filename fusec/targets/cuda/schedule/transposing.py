@@ -8,12 +8,12 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects import loop
 from fusec.dialects.index import ceildiv, exact_quotient, variable
 from fusec.lowering.calls import substitute_all
-from fusec.lowering.transposed_access import crosswise_loads
+from fusec.lowering.transposed_access import transposed_loads
 from fusec.targets.cuda.schedule.nests import combining_ops, item_bytes
 
 SIDE, NARROW_SIDE = 32, 64
 """The side of a tile for elements of 4 bytes or more, and for smaller ones."""
-MOST_TURNED = 4
+MOST_TRANSPOSED = 4
 
 
 def tile_transposes(kernel: loop.Kernel) -> None:
@@ -22,12 +22,14 @@ def tile_transposes(kernel: loop.Kernel) -> None:
     if others or combining_ops(nest) or list(grid) != list(nest.extents):
         return
     found = {
-        op: axis for op, axis in crosswise_loads(nest, grid).items() if not (op.is_local or op.when)
+        op: axis
+        for op, axis in transposed_loads(nest, grid).items()
+        if not (op.is_local or op.when)
     }
     if not found:
         return
     across, last = next(iter(found.values())), list(grid)[-1]
-    loads = [op for op, axis in found.items() if axis == across][:MOST_TURNED]
+    loads = [op for op, axis in found.items() if axis == across][:MOST_TRANSPOSED]
     side = SIDE if max(item_bytes(op.buffer) for op in loads) >= 4 else NARROW_SIDE
 
     stops, inside = {}, {}

@@ -1,7 +1,7 @@
-"""The running total of a long reduction.
+"""The accumulator of a reduction: its types, and how terms are added to it.
 
 A float sum adds up to BLOCK terms in its own type, which is exact if they are equal.
-Blocks are then added to a wide total whose error does not grow with the length: an f64 for
+Blocks are then added to a wide accumulator whose error does not grow with the length: an f64 for
 f32, and for f64 a pair, the sum and its accumulated rounding error.
 """
 
@@ -22,11 +22,14 @@ BLOCK = 4
 
 
 @dataclass(frozen=True)
-class Total:
+class Accumulator:
+    """Describes an accumulator. Its value is a list of scalars, one for each of `parts`."""
+
     reducer: Reducer
     dtype: DType
     """The type of the terms."""
     plain: bool = False
+    """If true, a float sum is accumulated in its terms' own type."""
 
     @classmethod
     def of(cls, op: loop.Combining) -> Self:
@@ -35,7 +38,7 @@ class Total:
 
     @property
     def params(self) -> dict[str, Any]:
-        """How a loop op says that it combines this way."""
+        """The parameters of a `loop.reduce` or `loop.scan` that has this accumulator."""
         return {"kind": self.reducer.name, "unsigned": self.dtype.kind == "u", "plain": self.plain}
 
     @property
@@ -44,7 +47,7 @@ class Total:
 
     @property
     def parts(self) -> tuple[DType, ...]:
-        """The types that make up the wide form."""
+        """The types of the scalars that make up the accumulator's value."""
         if not self.widens:
             return (self.dtype,)
         return (F64,) if self.dtype is F32 else (F64, F64)
@@ -55,20 +58,20 @@ class Total:
     def start(self, scalars: ScalarBuilder, lanes: int = 1) -> list[Scalar]:
         return [scalars.constant(self.reducer.identity(part), part, lanes) for part in self.parts]
 
-    def absorb(self, total: Sequence[Scalar], term: Scalar) -> list[Scalar]:
-        if len(total) == 1:
-            return [self.reducer.combine(total[0], term.cast(total[0].dtype))]
-        high, error = total
+    def absorb(self, state: Sequence[Scalar], term: Scalar) -> list[Scalar]:
+        if len(state) == 1:
+            return [self.reducer.combine(state[0], term.cast(state[0].dtype))]
+        high, error = state
         rounded = high + term
         # Knuth's two-sum: exactly what the rounding lost.
         seen = rounded - high
         return [rounded, error + ((high - (rounded - seen)) + (term - seen))]
 
-    def finish(self, total: Sequence[Scalar]) -> Scalar:
-        """The total as one value, in the first of the wide types."""
-        if len(total) == 1:
-            return total[0]
-        high, error = total
+    def finish(self, state: Sequence[Scalar]) -> Scalar:
+        """Returns the accumulated value as one scalar, in the type of the first part."""
+        if len(state) == 1:
+            return state[0]
+        high, error = state
         return where(error.is_finite(), high + error, high)
 
     def load(
@@ -89,13 +92,13 @@ class Total:
         ]
 
     def rounded(self, value: Scalar, buffer: SSAValue) -> Scalar:
-        """The finished value in the type of the buffer that it goes to."""
+        """Returns the finished value in the type of the buffer that it goes to."""
         stored = loop.element_of(buffer)
         return value.cast(stored.working).cast(stored)
 
 
-class PairedTotal(Total):
-    """Its wide form is a pair for f32 too, since most GPUs are slow at f64."""
+class CompensatedAccumulator(Accumulator):
+    """An accumulator that is a sum and its error for f32 too, since most GPUs are slow at f64."""
 
     @property
     def parts(self) -> tuple[DType, ...]:
