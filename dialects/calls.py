@@ -18,7 +18,10 @@ def callee_of(call: CallOp) -> FuncOp:
 
 
 def sizes_passed(call: CallOp, callee: FuncOp) -> dict[str, Index]:
-    """The caller's size for each of the callee's. Raises a FusecError if the types do not fit."""
+    """Returns the caller's size for each of the callee's.
+
+    Raises a FusecError if the types do not fit.
+    """
     signature = callee.function_type
     formal = [*map(spec_of, (*signature.inputs, *signature.outputs))]
     actual = [*map(spec_of, (*call.operands, *call.results))]

@@ -48,17 +48,17 @@ def is_boundary(op: Operation) -> bool:
 
 
 def has_boundaries(function: FuncOp) -> bool:
-    """Whether any op but its `func.return` is a boundary."""
+    """Returns whether any op of the function, other than its `func.return`, is a boundary."""
     return any(is_boundary(op) and op.next_op is not None for op in function.body.block.ops)
 
 
 def inner_blocks(op: Operation) -> list[Block]:
-    """The blocks of a loop or a branch. Other ops have none that the host runs."""
+    """Returns the blocks of a loop or a branch. Other ops have none that the host runs."""
     return [x for each in op.regions for x in each.blocks] if isinstance(op, STRUCTURED) else []
 
 
 def blocks_of(function: FuncOp) -> list[Block]:
-    """The function's body and the blocks of its loops and branches, each after its parent."""
+    """Returns the function's body and the blocks of its loops and branches, parents first."""
     blocks = [function.body.block]
     for block in blocks:
         blocks += (inner for op in block.ops if op.regions for inner in inner_blocks(op))
@@ -66,7 +66,7 @@ def blocks_of(function: FuncOp) -> list[Block]:
 
 
 def host_ops(block: Block) -> Iterator[Operation]:
-    """The ops of the block, and of its loops and branches, in the order of the text."""
+    """Yields the ops of the block, and of its loops and branches, in program order."""
     for op in list(block.ops):
         yield op
         for inner in inner_blocks(op) if op.regions else ():
@@ -79,7 +79,7 @@ def terminator_of(block: Block) -> Operation:
 
 
 def ancestor_in(block: Block, op: Operation) -> Operation:
-    """The op of the block that is this op, or holds it."""
+    """Returns the op of the block that is the given op, or that contains it."""
     while op.parent is not block:
         parent = op.parent_op()
         assert parent is not None
@@ -92,14 +92,14 @@ def block_of(value: SSAValue) -> Block | None:
 
 
 def beneath_fences(value: SSAValue) -> SSAValue:
-    """The first tensor that had this one's memory."""
+    """Returns the tensor that first had this value's memory, looking through fences."""
     while isinstance(value, OpResult) and isinstance(value.op, Fence):
         value = value.op.operands[value.index]
     return value
 
 
 def in_place_of(value: SSAValue) -> SSAValue:
-    """The first tensor that had this one's memory, looking through `scf.for` too."""
+    """Returns the tensor that first had this value's memory, through fences and `scf.for`."""
     value = beneath_fences(value)
     if isinstance(value, OpResult) and isinstance(loop := value.op, scf.ForOp):
         block = loop.body.block
@@ -140,7 +140,7 @@ def aliases_of(value: SSAValue, block: Block | None = None) -> set[SSAValue]:
 
 
 def reads_of(op: Operation) -> list[SSAValue]:
-    """The values from outside whose elements the op, or any op inside it, reads."""
+    """Returns the outside values whose elements the op, or any op inside it, reads."""
     if not op.regions:
         return list(op.operands[1:] if isinstance(op, Assign) else op.operands)
     ops = list(walk(op))
@@ -155,7 +155,7 @@ def reads_of(op: Operation) -> list[SSAValue]:
 
 
 def own_sizes(op: Operation) -> set[str]:
-    """The names of the sizes in the op's parameters and result types."""
+    """Returns the names of the sizes in the op's parameters and result types."""
     sizes: list[Index] = [*op.expressions()] if isinstance(op, Op) else []
     sizes += (n for x in op.results if is_sized(x.type) for n in spec_of(x).shape)
     return {name for size in sizes for name in names(size)}
@@ -166,12 +166,12 @@ def sizes_in(op: Operation) -> set[str]:
 
 
 def bound_in(op: Operation) -> set[str]:
-    """The names of the sizes that the op, or any op inside it, binds."""
+    """Returns the names of the sizes that the op, or any op inside it, binds."""
     return {name for x in walk(op) if isinstance(x, ControlOp) for name in x.binds()}
 
 
 def known_value(scalar: SSAValue) -> Index | None:
-    """An integer as an expression of sizes, or a condition as 0 or 1, if no data decides it."""
+    """Returns an integer as an expression of sizes, a condition as 0 or 1, or None for data."""
     op = scalar.owner
     if isinstance(op, arith.ConstantOp) and isinstance(op.value, IntegerAttr):
         return int(op.value.value.data != 0) if scalar.type == i1 else op.value.value.data
@@ -181,13 +181,13 @@ def known_value(scalar: SSAValue) -> Index | None:
 
 
 def trip_span(loop: scf.ForOp) -> Index | None:
-    """The distance from the loop's lower bound to its upper one, unless data decides it."""
+    """Returns the distance from the loop's lower bound to its upper one, unless data decides it."""
     low, high = known_value(loop.lb), known_value(loop.ub)
     return None if low is None or high is None else high - low
 
 
 def fold_decided(op: Operation) -> bool:
-    """Replaces a branch whose condition is known, or a loop of no steps. Says whether it did."""
+    """Folds a branch with a known condition, or a zero-trip loop, and returns whether it did."""
     if isinstance(op, scf.ForOp) and isinstance(span := trip_span(op), int) and span <= 0:
         Rewriter.replace_op(op, [], op.iter_args)
         return True
@@ -210,7 +210,7 @@ class Segment:
     end: Operation
 
     def outputs(self) -> list[SSAValue]:
-        """The values that it defines and that something after it uses."""
+        """Returns the values that the segment defines and that a later op uses."""
         block, own = self.end.parent, set(self.ops)
         assert block is not None
         return [
@@ -230,7 +230,7 @@ def segment_before(end: Operation) -> Segment:
 
 
 def segments_of(block: Block) -> Iterator[Segment]:
-    """Those of the block, and of its loops and branches, in the order of the text.
+    """Yields the segments of the block, and of its loops and branches, in program order.
 
     The caller may rewrite each segment before it asks for the next.
     """

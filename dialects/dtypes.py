@@ -24,9 +24,9 @@ class DType:
     bits: int
     numpy_name: str
     element_type: Attribute
-    """The type in a tensor."""
+    """The xDSL type of an element in a tensor."""
     scalar_type: Attribute
-    """The type in a loop, where integers are signless as `arith` demands."""
+    """The xDSL type of an element in a kernel, where integers are signless as `arith` demands."""
 
     def __repr__(self) -> str:
         return self.name
@@ -50,7 +50,7 @@ class DType:
 
     @property
     def precision(self) -> int:
-        """The significant bits of a float."""
+        """The number of significant bits of a float type."""
         return {"bf16": 8, "f16": 11, "f32": 24, "f64": 53}[self.name]
 
     @property
@@ -66,7 +66,7 @@ class DType:
         return (-np.inf, np.inf) if self.is_float else (False, True)
 
     def round(self, value: Number) -> Number:
-        """The value as this type holds it: floats round and integers wrap."""
+        """Returns the value as this type holds it: floats round and integers wrap."""
         if self.is_float:
             if abs(value) > sys.float_info.max:
                 return math.inf if value > 0 else -math.inf

@@ -11,14 +11,14 @@ from xdsl.ir import Attribute
 
 
 def printable(text: str) -> str:
-    """A user's name, such that it stays on its line and sends no commands to a terminal."""
+    """Escapes a user's name, so that it stays on one line and cannot control a terminal."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 class FusecError(Exception):
-    """Base of every error that a user can cause. The message starts with the place."""
+    """The base of every error that a user can cause. Its message starts with the location."""
 
     def __init__(self, cause: str, place: Attribute | str | None = None) -> None:
         if isinstance(place, Attribute):
@@ -31,7 +31,7 @@ class FusecError(Exception):
             record.append(self)
 
     def at(self, place: Attribute | str | None, cause: str | None = None) -> Self:
-        """An error of the same type and traceback, at another place or with another cause."""
+        """Returns an error of the same type and traceback, with another location or cause."""
         moved = type(self).__new__(type(self))
         FusecError.__init__(moved, self.cause if cause is None else cause, place)
         return moved.with_traceback(self.__traceback__)
@@ -51,7 +51,7 @@ def recorded_errors() -> Iterator[list[FusecError]]:
 
 
 class FusecValueError(FusecError, ValueError):
-    """Each of these classes is also the error that NumPy or Python raises for the same input."""
+    """A FusecError that is also the standard error for the same input, as are the classes below."""
 
 
 class FusecIndexError(FusecError, IndexError):
@@ -96,12 +96,12 @@ ERRORS: dict[type[Exception], type[FusecError]] = {
     ZeroDivisionError: FusecZeroDivisionError,
     AttributeError: FusecAttributeError,
 }
-"""For each standard error, the FusecError that its handlers catch too."""
+"""Maps each standard error to the FusecError that is its subclass."""
 ERRORS_BY_NAME = {standard.__name__: error for standard, error in ERRORS.items()}
 
 
 def located(error: Exception, place: Attribute | str | None) -> FusecError:
-    """Any error as a FusecError of the same kind. One that has a place keeps it."""
+    """Converts any error to a FusecError of the same kind, keeping its location if it has one."""
     if isinstance(error, FusecError):
         return error.at(error.place or place)
     kind = next((ERRORS[base] for base in type(error).__mro__ if base in ERRORS), FusecError)
@@ -109,7 +109,7 @@ def located(error: Exception, place: Attribute | str | None) -> FusecError:
 
 
 def _parts(location: Attribute) -> list[Attribute]:
-    """The location and every location nested in it, outermost first."""
+    """Returns the location and every location nested in it, outermost first."""
     nested: list[Attribute] = []
     if isinstance(location, NameLoc):
         nested = [location.location]
@@ -119,18 +119,18 @@ def _parts(location: Attribute) -> list[Attribute]:
 
 
 def named_place(text: str) -> FileLineColLoc:
-    """A place in a source that has no lines, such as a node of an ONNX model."""
+    """Returns a location in a source that has no lines, such as a node of an ONNX model."""
     return FileLineColLoc(StringAttr(text), IntAttr(0), IntAttr(0))
 
 
 def lines(location: Attribute) -> list[tuple[str, int, int]]:
-    """Each file, line and column that a location covers. A named place has the line 0."""
+    """Returns each file, line and column that a location covers. A named place has the line 0."""
     found = (part for part in _parts(location) if isinstance(part, FileLineColLoc))
     return [(printable(part.filename.data), part.line.data, part.column.data) for part in found]
 
 
 def places(location: Attribute) -> list[str]:
-    """Each `file:line:column`, or named place, that a location covers."""
+    """Returns each `file:line:column`, or named place, that a location covers."""
     return [f"{file}:{line}:{column}" if line else file for file, line, column in lines(location)]
 
 
@@ -139,11 +139,11 @@ def node_place(kind: str, name: str) -> str:
 
 
 def node_names(location: Attribute) -> list[str]:
-    """Those of the nodes of a model that a location covers, as messages show them."""
+    """Returns the names of the model nodes that a location covers, as messages show them."""
     named = (text.partition(" node ")[2] for text, line, _ in lines(location) if not line)
     return [quoted[1:-1] for quoted in named if quoted]
 
 
 def origins(location: Attribute) -> list[str]:
-    """The names of the composites that an op was decomposed from, nearest first."""
+    """Returns the names of the composites that an op was decomposed from, nearest first."""
     return [printable(x.desc.data) for x in _parts(location) if isinstance(x, NameLoc)]

@@ -28,7 +28,7 @@ def functions(module: ModuleOp) -> list[FuncOp]:
 
 
 def entry_function(module: ModuleOp) -> FuncOp:
-    """The only function, or else the one called `main`."""
+    """Returns the only function, or else the one called `main`."""
     found = functions(module)
     if len(found) > 1:
         found = [function for function in found if function.sym_name.data == "main"]
@@ -68,13 +68,13 @@ def result_names(function: FuncOp) -> list[str]:
 
 
 def set_port_names(function: FuncOp, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    """As text, since a model's names may be any at all."""
+    """Records the names of the inputs and outputs as strings, since a model may use any name."""
     _write(function, "graph.inputs", tuple(inputs))
     _write(function, "graph.outputs", tuple(outputs))
 
 
 def is_raisable(function: FuncOp) -> bool:
-    """Returns whether what it spells out may become composites, and so be rounded less often."""
+    """Returns whether its primitives may be raised to composites, which round less often."""
     return bool(_read(function, "graph.raisable", FLAG))
 
 
@@ -104,7 +104,7 @@ def _write(function: FuncOp, key: str, value: Literal) -> None:
 
 
 def argument_strides(function: FuncOp) -> dict[SSAValue, Indices]:
-    """Each argument's strides in elements. They are row-major unless `graph.strides` says not."""
+    """Returns each argument's strides in elements: from `graph.strides`, or else row-major."""
     stated = _read(function, "graph.strides", _STRIDES)
     if stated is None:
         return {arg: dense_strides(spec_of(arg).shape) for arg in function.args}
@@ -118,7 +118,7 @@ def set_argument_strides(function: FuncOp, strides: Sequence[Indices]) -> None:
 
 
 def immediate_arguments(function: FuncOp) -> list[BlockArgument]:
-    """The scalars that `graph.immediates` says are passed by value, rather than in memory."""
+    """Returns the scalar arguments that `graph.immediates` says are passed by value."""
     positions = _read(function, "graph.immediates", INTEGERS) or ()
     found = [arg for arg in function.args if arg.index in positions]
     if len(found) != len(positions) or any(spec_of(arg).rank for arg in found):
@@ -131,22 +131,22 @@ def set_immediate_arguments(function: FuncOp, positions: Sequence[int]) -> None:
 
 
 def preconditions(function: FuncOp) -> Indices:
-    """Expressions of the sizes, from `graph.requires`, that must be at least 0 in any call."""
+    """Returns the constraints in `graph.requires`, which must be at least 0 in any call."""
     stated = _read(function, "graph.requires", INDICES) or ()
     known = {name for arg in function.args for size in spec_of(arg).shape for name in names(size)}
-    if not all(names(slack) <= known for slack in stated):
+    if not all(names(constraint) <= known for constraint in stated):
         raise FusecError("graph.requires names a size that no argument has", function.location)
     return stated
 
 
-def set_preconditions(function: FuncOp, slacks: Sequence[Index]) -> None:
-    if slacks:
-        _write(function, "graph.requires", tuple(sorted(slacks, key=str)))
+def set_preconditions(function: FuncOp, constraints: Sequence[Index]) -> None:
+    if constraints:
+        _write(function, "graph.requires", tuple(sorted(constraints, key=str)))
 
 
 @remembered
 def estimate(size: Index) -> int:
-    """A size to rank choices by. Every symbol counts as moderately large."""
+    """Returns a number for ranking choices by a size. Every symbol counts as `NOMINAL_SIZE`."""
     if isinstance(size, int):
         return size
     return evaluate(size, dict.fromkeys(names(size), NOMINAL_SIZE))
@@ -185,35 +185,42 @@ class Sizes(Solver):
         return self.example(size) if names(size) <= self.hints.keys() else None
 
     def at_most(self, size: Index, limit: int) -> bool:
-        """Returns true only if that is certain, so never for a symbolic size without a hint."""
+        """Returns whether the size is certainly within the limit.
+
+        One that lacks a hint never is.
+        """
         return names(size) <= self.hints.keys() and not self.at_least(size, limit + 1)
 
     def at_least(self, size: Index, limit: int) -> bool:
-        """Without a hint the answer is a guess, on which only speed may depend."""
+        """Returns whether the size reaches the limit.
+
+        Without a hint the answer is a guess, on which only speed may depend.
+        """
         if names(size) and names(size) <= self.hints.keys():
             return self.holds(size - limit)
         return estimate(substitute(size, self.hints)) >= limit
 
 
 def size_constraints(function: FuncOp) -> set[Index]:
-    """Expressions that are at least 0 if the function is valid, and no size is 0 or overflows.
+    """Returns the constraints that hold if the function is valid and no size is 0 or overflows.
 
-    They are those that the arguments decide. `guard-sizes` has the host check the others.
+    Each is an expression of the arguments' sizes that must be at least 0. `guard-sizes` has the
+    host check the other constraints.
     """
     values: list[SSAValue] = list(function.args)
-    slacks: set[Index] = set()
+    constraints: set[Index] = set()
     for op in (inner for x in function.body.ops if not is_boundary(x) for inner in x.walk()):
         values += op.results
         if isinstance(op, GraphOp):
-            slacks.update(slack for slack, _ in op.requirements())
-            slacks.update(MAX_INTEGER + x for each in op.expressions() for x in (each, -each))
+            constraints.update(each for each, _ in op.requirements())
+            constraints.update(MAX_INTEGER + x for each in op.expressions() for x in (each, -each))
     specs = set(map(spec_of, values))
-    slacks.update(MAX_ELEMENTS - spec.size for spec in specs)
+    constraints.update(MAX_ELEMENTS - spec.size for spec in specs)
     sizes = {size for spec in specs for size in spec.shape}
     sizes.update(variable(name) for size in list(sizes) for name in names(size))
     bound = bound_in(function) if has_boundaries(function) else set()
-    slacks.update(size - 1 for size in sizes)
-    return {slack for slack in slacks if names(slack) and bound.isdisjoint(names(slack))}
+    constraints.update(size - 1 for size in sizes)
+    return {each for each in constraints if names(each) and bound.isdisjoint(names(each))}
 
 
 def _retype(value: SSAValue, sizes: Mapping[str, Index]) -> None:

@@ -80,7 +80,7 @@ class BnReluGrad(BnAddReluGrad):
 
 
 class FloatStatusCount(StatusOp):
-    """How many of the operands hold a NaN or an infinity."""
+    """The number of operands that hold a NaN or an infinity."""
 
     name = "fused.float_status_count"
     arity = any_number(1)

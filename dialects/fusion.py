@@ -90,7 +90,7 @@ def set_plan(op: Operation, stages: Sequence[StagePlan]) -> None:
 
 
 def verify_plan(op: Operation) -> None:
-    """Checks the form of an op's pool and plan. Lowering checks that a plan is legal."""
+    """Checks that an op's `pool` and `plan` are well formed. Lowering checks their legality."""
     pool_of(op)
     if PLAN not in op.attributes:
         return
@@ -106,7 +106,7 @@ def verify_plan(op: Operation) -> None:
 
 
 def pool_of(op: Operation) -> int | None:
-    """Returns the number that the sums of one `graph.partial_sums` to come have in common."""
+    """Returns the number of the multi-tensor reduction that a sum is to join, if there is one."""
     if (stated := op.attributes.get(POOL)) is None:
         return None
     if not isinstance(stated, IntegerAttr) or not isinstance(op, Sum):

@@ -64,8 +64,10 @@ class Buffer(Op):
 
     @property
     def capacity(self) -> Index:
-        """The bytes that it takes. A size that turns out to be 0 counts as 1, since kernels clamp
-        an index and then read."""
+        """The buffer's size in bytes.
+
+        An extent of 0 counts as 1, as kernels clamp and then read.
+        """
         spec = spec_of(self.result)
         return product(map(_at_least_one, spec.shape)) * spec.dtype.numpy.itemsize
 

@@ -2,7 +2,7 @@
 
 An `Index` is an `int` when it is constant and an `Expr` otherwise, so static shapes need no
 special code. Expressions are canonical, which makes `==` a sound test of equality. A remainder is
-spelt `a - b*floordiv(a, b)`, so the digits of a reshaped index add up to it again unaided.
+spelt `a - b*floordiv(a, b)`, so a delinearised index linearises to the original with no rule.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ os.register_at_fork(
 
 
 def remembered(function: FunctionT) -> FunctionT:
-    """The layers of a model, and the tensors of a list, all ask the same few questions."""
+    """Memoises a function, since the layers of a model all ask the same few questions."""
     return cast(FunctionT, lru_cache(maxsize=1 << 13, typed=True)(function))
 
 
@@ -80,7 +80,7 @@ class Expr:
         return expression
 
     def __reduce__(self) -> tuple[Callable[..., Expr], tuple[tuple[Call, ...], Terms]]:
-        """Its calls go first, from the inside out, so that pickle meets no deep nesting."""
+        """Pickles the calls first, innermost first, so that pickle meets no deep nesting."""
         return _unpickled, (self.calls, self.terms)
 
     @cached_property
@@ -179,7 +179,7 @@ def is_variable(index: object) -> bool:
 
 
 def least_value(name: str) -> int:
-    """A size is at least 1, unless its name starts with an underscore, which lets it be 0."""
+    """Returns a size's lower bound: 0 if its name starts with an underscore, and else 1."""
     return 0 if name[0] == "_" else 1
 
 
@@ -199,12 +199,12 @@ def names(index: Index) -> frozenset[str]:
 
 
 def calls(index: Index) -> tuple[Call, ...]:
-    """Every call in the expression, once each and innermost first."""
+    """Returns every call in the expression, once each and innermost first."""
     return index.calls if isinstance(index, Expr) else ()
 
 
 def depth(index: Index) -> int:
-    """How deep its calls nest."""
+    """Returns how deeply the expression's calls nest."""
     return max((call.depth for call in calls(index)), default=0)
 
 
@@ -225,7 +225,7 @@ def _dot(left: Indices, right: Indices) -> Index:
 
 
 def _total(summands: Iterable[Index]) -> Index:
-    """It makes no expression of the partial sums."""
+    """Returns the sum, without creating an expression for each partial sum."""
     summed: Terms = {}
     for summand in summands:
         for monomial, scale in terms(summand).items():
@@ -247,7 +247,7 @@ def _divide_monomial(monomial: Monomial, divisor: Monomial) -> Monomial | None:
 
 
 def _long_divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
-    """A quotient and a rest, such that `dividend == quotient*divisor + rest`."""
+    """Returns a quotient and a rest, such that `dividend == quotient*divisor + rest`."""
     if isinstance(dividend, int) and isinstance(divisor, int):
         return divmod(dividend, divisor)
     lead, lead_scale = max(terms(divisor).items(), key=lambda term: (len(term[0]), term[0]))
@@ -267,7 +267,7 @@ def _long_divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
 
 @remembered
 def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
-    """`dividend / divisor` where it is a whole number for all values of the variables."""
+    """Returns `dividend / divisor` if that is whole for all values of the variables, else None."""
     if divisor == 0:
         return None
     quotient, rest = _long_divide(dividend, divisor)
@@ -276,7 +276,7 @@ def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
 
 @remembered
 def floordiv(dividend: Index, divisor: Index) -> Index:
-    """Rounds down. The divisor is a size; an empty one gives 0."""
+    """Returns the quotient, rounded down. The divisor is a size, and a divisor of 0 gives 0."""
     if divisor == 0:
         return 0
     quotient, rest = _long_divide(dividend, divisor)
@@ -286,7 +286,7 @@ def floordiv(dividend: Index, divisor: Index) -> Index:
 
 
 def floordiv_once(dividend: Index, divisor: int) -> Index:
-    """As `floordiv`, but merges with a division of the dividend, so that sizes do not nest."""
+    """Divides as `floordiv` does, but merges with a division in the dividend to avoid nesting."""
     offset = terms(dividend).get((), 0)
     inner = next(reversed(calls(dividend)), None)
     if inner is None or inner.function != "floordiv" or not isinstance(inner.right, int):
@@ -375,7 +375,7 @@ def evaluate(index: Index, values: Mapping[str, int]) -> int:
 
 @remembered
 def coefficient(index: Index, name: str) -> Index | None:
-    """How much the expression grows when the variable grows by 1; None unless it is linear."""
+    """Returns the variable's coefficient, or None unless the expression is linear in it."""
     if name not in names(index):
         return 0
     slope = from_terms(

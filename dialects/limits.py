@@ -4,25 +4,25 @@ from fusec.dialects.errors import FusecError
 
 MAX_RANK = 64
 MAX_ELEMENTS = 1 << 47
-"""Of one tensor, even a view. Its offsets in bytes then stay far from overflowing."""
+"""The most elements in one tensor, even a view. Byte offsets then stay far from overflowing."""
 MAX_TENSOR_BYTES = 1 << 47
-"""Of one tensor in memory."""
+"""The most bytes that one tensor may take in memory."""
 MAX_INTEGER = (1 << 63) - 1
-"""Of an axis, a step, a position or a size."""
+"""The largest axis, step, position or size."""
 WIDEST_INTEGER = 1024
-"""In bits, of any integer in IR text. It may stand for a float."""
+"""The most bits in an integer in IR text, where one may stand for a float."""
 MAX_NESTING = 100
 MAX_LISTED = 1 << 20
-"""The elements of a constant that is written in IR text."""
+"""The most elements in a constant that is written in IR text."""
 MAX_OPS = 1 << 18
-"""What a front end may build for one function, with its loops unrolled and its calls inlined."""
+"""The most ops that a front end may build for one function, after unrolling and inlining."""
 MAX_TERMS = 1 << 14
 MAX_FACTORS = 512
-"""In one term of a size's polynomial, whose coefficient counts as a factor for each bit."""
+"""The most factors in a term of a size's polynomial. Each bit of the coefficient counts as one."""
 MAX_DEPTH = 2 * MAX_NESTING
-"""Of the calls in any formula. A tensor's sizes have MAX_NESTING, and schedules add to that."""
+"""The deepest nesting of calls in any formula. Schedules add to a shape's MAX_NESTING."""
 MAX_FORMULA = 1 << 20
-"""The characters in a `floordiv`, `min` or `max`."""
+"""The most characters in one `floordiv`, `min` or `max`."""
 
 
 def require_within(count: int, limit: int, what: str) -> None:

@@ -117,7 +117,7 @@ def expressions(value: Literal) -> list[Expr]:
 
 @irdl_attr_definition
 class LiteralAttr(Data[Literal]):
-    """Equal by text, so that 0.0 differs from -0.0 and NaN equals itself."""
+    """An op parameter. It compares by text, so that 0.0 differs from -0.0 and NaN equals itself."""
 
     name = "graph.literal"
 

@@ -76,7 +76,7 @@ class Scope(Op):
     has_region = True
 
     def binds(self) -> list[str]:
-        """The names that are defined inside."""
+        """Returns the names that the op defines for its body."""
         return []
 
     def check(self) -> None:
@@ -86,7 +86,7 @@ class Scope(Op):
 
 
 class Kernel(Scope):
-    """Its body runs once for every point of `grid`, in any order and on any thread.
+    """A kernel, whose body runs once for every point of `grid`, in any order and on any thread.
 
     The caller gives the buffers and the `sizes`. Before tiling, the grid is the kernel's outer
     domain, and each nest lists the grid's variables among its own to show the order of memory.
@@ -182,7 +182,7 @@ class Nest(Scope):
 
     @property
     def gathered(self) -> set[str]:
-        """The names of positions that come from data."""
+        """The names of the indices that come from data."""
         return {op.var.text for op in self.body.ops if isinstance(op, Let)}
 
     def binds(self) -> list[str]:
@@ -247,7 +247,7 @@ class Access(Op):
         return isinstance(self.buffer.owner, Local)
 
     def check(self) -> None:
-        """Whatever goes to the buffer, or comes from it, has the type of its elements."""
+        """Checks that each value stored or loaded has the buffer's element type."""
         require_results(self, self.gives_value)
         dtype = element_of(self.buffer)
         for value in (*self.operands[:-1], *self.results):
@@ -317,10 +317,10 @@ class Combining(Access):
 class Reduce(Combining):
     """The element becomes the reduction of the first operand over the iterations that name it.
 
-    With `resume`, the buffers hold a running total in its wide form, which is added to.
-    The total may be `spread` over that many elements from `at` on, which start as zeros.
+    With `resume`, the buffers hold an accumulator in its wide form, which is added to.
+    The accumulator may be `spread` over that many elements from `at` on, which start as zeros.
     With `lanes` it is a contraction's: its operand is a product, which need not be rounded,
-    and earlier buffers are room for the terms that it stages, and then for rounding errors.
+    and earlier buffers are scratch for the packed operand, and then for rounding errors.
     """
 
     name = "loop.reduce"
@@ -336,7 +336,7 @@ class Reduce(Combining):
             is_wide = self.reducer is reducers.ADD and term.is_float and not self.plain
             wanted = ([F64] if term is F32 else [F64, F64]) if is_wide else [term]
         else:
-            # A float total may be rounded to a narrower type as it is stored.
+            # A float accumulator may be rounded to a narrower type as it is stored.
             is_rounded = term.is_float and given[-1].is_float and given[-1].bits <= term.bits
             scratch = [term] * (len(given) - 1) if self.lanes else []
             wanted = [*scratch, given[-1] if is_rounded else term]

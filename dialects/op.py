@@ -252,7 +252,7 @@ def any_number(least: int = 0) -> range:
 
 
 def parse_operands(parser: Parser) -> list[SSAValue]:
-    """Operands without types, which therefore have to be defined already."""
+    """Parses operands without types, which therefore have to be defined already."""
     named = parser.parse_optional_undelimited_comma_separated_list(
         parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
     )

@@ -127,7 +127,7 @@ class _LocatingParser(CheckingParser):
 def parse(
     text: str, name: str = "<string>", context: Context | None = None, first_line: int = 1
 ) -> ModuleOp:
-    """The module that the text holds, not yet verified."""
+    """Returns the module that the text holds, not yet verified."""
     parser, text = None, text.removeprefix("\N{BYTE ORDER MARK}")
     try:
         screen(Input(text, name))

@@ -20,7 +20,7 @@ def placement_named(name: object) -> Placement:
 
 
 def placement_of(op: Operation) -> Placement | None:
-    """The stated one. An op without any is compiled as a native one is."""
+    """Returns the op's stated placement, or None. An op with none is compiled as a native one."""
     if (stated := op.attributes.get(ATTRIBUTE)) is None:
         return None
     return placement_named(stated.data if isinstance(stated, StringAttr) else str(stated))
@@ -34,7 +34,7 @@ def set_placement(op: Operation, placement: Placement | None) -> None:
 
 
 def is_apart(op: Operation) -> bool:
-    """Whether its placement keeps it from being fused, or rewritten, with any other op."""
+    """Returns whether the op's placement keeps it from being fused or rewritten with others."""
     return ATTRIBUTE in op.attributes and placement_of(op) != "native"
 
 
@@ -45,5 +45,5 @@ def reason_apart(op: Operation) -> str:
 
 
 def is_plain(op: Operation) -> bool:
-    """Whether it has no attribute that a rewrite would have to understand."""
+    """Returns whether the op has no attribute that a rewrite would have to understand."""
     return not op.attributes or (op.attributes.keys() == {ATTRIBUTE} and not is_apart(op))

@@ -1,4 +1,4 @@
-"""What follows about an index from the ranges of its variables.
+"""Range analysis: what follows about an index from the bounds of its variables.
 
 A loop variable lies in `[0, extent)`. Every other variable is a size, and is at least its
 `least_value`: programs are specialised before they run on empty arguments.
@@ -29,14 +29,14 @@ from fusec.dialects.index import (
 
 Extents: TypeAlias = Mapping[str, Index]
 Conditions: TypeAlias = tuple[Index, ...]
-"""Holds where every expression is at least 0."""
+"""A conjunction of constraints, which holds where every expression is at least 0."""
 
 MOST_CALLS = 8
-"""A proof takes time exponential in the number of divisions, minima and maxima."""
+"""The most divisions, minima and maxima in a proof, whose time is exponential in their number."""
 
 
 def is_nonnegative(index: Index, extents: Extents) -> bool:
-    """True only if the expression is provably at least 0."""
+    """Returns true only if the expression is provably at least 0."""
     if isinstance(index, int):
         return index >= 0
     if nested := calls(index):
@@ -115,7 +115,7 @@ def _divide(dividend: Index, divisor: Index, extents: Extents) -> Index:
 
 
 def _split_multiples(dividend: Index, divisor: Index) -> tuple[Index, Index]:
-    """The part of the quotient that needs no rounding, and what remains of the dividend."""
+    """Returns the part of the quotient that needs no rounding, and the rest of the dividend."""
     quotient = floordiv(dividend, divisor)
     rounded = [m for m in terms(quotient) if len(m) == 1 and m[0] not in calls(dividend)]
     whole = quotient - from_terms({m: 1 for m in rounded if isinstance(m[0], Call)})
@@ -145,7 +145,7 @@ def _without_short_runs(index: Index, *loops: tuple[str, int]) -> Index:
 
 
 def _coarsened(dividend: Index, divisor: Index, extents: Mapping[str, int]) -> Index:
-    """A dividend with the same quotient, and as few of the loops as can be shown."""
+    """Returns a dividend that has the same quotient and as few loop variables as possible."""
     summands = terms(dividend)
     loops = sorted((x for x in extents if (x,) in summands), key=lambda x: abs(summands[x,]))
     while loops:
@@ -162,7 +162,7 @@ def _coarsened(dividend: Index, divisor: Index, extents: Mapping[str, int]) -> I
 
 
 def undecided(conditions: Conditions, extents: Extents) -> Conditions | None:
-    """The conditions that may go either way, or None if one of them never holds."""
+    """Returns the conditions that may go either way, or None if one of them never holds."""
     return _undecided(conditions, *extents.items()) if conditions else ()
 
 

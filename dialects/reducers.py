@@ -16,16 +16,16 @@ class Reducer:
     ufunc: np.ufunc
     identity: Callable[[DType], Number]
     combine: Callable[[Scalar, Scalar], Scalar]
-    """Takes the running total first."""
+    """The combining function, which takes the accumulator first."""
 
     def neutral(self, dtype: DType) -> Number:
-        """What changes no total. The 0.0 that a sum starts from would change -0.0."""
+        """Returns the value that changes no accumulator. A sum's initial 0.0 would change -0.0."""
         return -0.0 if self.ufunc is np.add else self.identity(dtype)
 
 
-# The new element is the one tested for NaN, which keeps the test off the total's critical path.
-MAX = Reducer("max", np.maximum, lambda dtype: dtype.limits[0], lambda total, x: x.maximum(total))
-MIN = Reducer("min", np.minimum, lambda dtype: dtype.limits[1], lambda total, x: x.minimum(total))
+# Testing the new element for NaN keeps the test off the accumulator's critical path.
+MAX = Reducer("max", np.maximum, lambda dtype: dtype.limits[0], lambda acc, x: x.maximum(acc))
+MIN = Reducer("min", np.minimum, lambda dtype: dtype.limits[1], lambda acc, x: x.minimum(acc))
 ADD = Reducer("add", np.add, lambda _: 0, operator.add)
 MUL = Reducer("mul", np.multiply, lambda _: 1, operator.mul)
 OR = Reducer("or", np.logical_or, lambda _: False, operator.or_)

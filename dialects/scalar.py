@@ -45,7 +45,7 @@ def value_type(dtype: DType, lanes: int) -> Attribute:
 
 
 def describe(type_: Attribute) -> tuple[DType, int]:
-    """The element type and lane count of a scalar or vector type. Integers count as signed."""
+    """Returns the element type and lane count of a scalar or vector type, as if signed."""
     known: dict[str, tuple[DType, int]] = vars(type_)
     if "fusec_lanes" not in known:
         if isinstance(type_, VectorType):
@@ -123,7 +123,7 @@ class Scalar:
         return None
 
     def like(self, other: Operand) -> Scalar:
-        """`other`, or a constant of this type if it is a number."""
+        """Returns `other`, or a constant of this type if it is a number."""
         if isinstance(other, Scalar):
             return other
         return self.builder.constant(other, self.dtype, self.lanes)
@@ -137,7 +137,7 @@ class Scalar:
     def apply(
         self, name: str, *others: Operand, dtype: DType | None = None, **params: str
     ) -> Scalar:
-        """The op of this name, with this value as its first operand."""
+        """Builds the op of this name, with this value as its first operand."""
         dtype = dtype or self.dtype
         op = new_op(
             _OPS[name],
@@ -230,12 +230,12 @@ class Scalar:
         return abs(self) < float("inf")
 
     def fma(self, factor: Operand, addend: Operand) -> Scalar:
-        """`self*factor + addend`, rounded once."""
+        """Returns `self*factor + addend`, rounded once."""
         return self.apply("math.fma", factor, addend)
 
     @property
     def is_zero(self) -> bool:
-        """Whether it is the constant with no bit set."""
+        """Whether the value is a constant with no bit set."""
         op = self.value.owner
         if not isinstance(op, arith.ConstantOp) or not isinstance(
             op.value, FloatAttr | IntegerAttr
@@ -287,12 +287,12 @@ class Scalar:
         return self.apply("loop.convert", dtype=dtype, kind=kind)
 
     def _rounded_to_odd(self) -> Scalar:
-        """An f32 whose last bit is set if any were cut off, so a second rounding is right."""
+        """Rounds an f64 to f32 by round-to-odd, so that a second rounding is correct."""
         bits, cut = self.bitcast(U64), (1 << 29) - 1
         return ((bits | ((bits & cut) + cut)) & ~cut).bitcast(F64).cast(F32)
 
     def _truncate(self, dtype: DType) -> Scalar:
-        """Goes through a signed type, so that small negative numbers wrap as they do in NumPy."""
+        """Converts a float through a signed type, so that small negatives wrap as in NumPy."""
         if dtype is U64:
             wrapped = self._convert("fptosi", I64).bitcast(dtype)
             return where(self < 0, wrapped, self._convert("fptoui", dtype))

@@ -14,7 +14,7 @@ _MARKS = re.compile(
 
 
 def screen(text: Input[str], start: int = 0, stop: int | None = None) -> int:
-    """How deep the brackets nest."""
+    """Returns how deeply the brackets nest, or raises a ParseError for text past a limit."""
     depth = deepest = 0
     previous, content = start, text.content
     for mark in _MARKS.finditer(content, start, len(content) if stop is None else stop):

@@ -56,7 +56,7 @@ def _without_common_factor(gap: Expr) -> Index:
 
 
 def solutions(gap: Expr, order: list[str]) -> list[tuple[str, Index]]:
-    """Returns the definitions of one symbol that make the gap 0, for the symbols in this order."""
+    """Returns the definitions of one symbol that make `gap` 0, trying the symbols in order."""
     reduced = _without_common_factor(gap)
     return [
         (name, value)

@@ -46,7 +46,7 @@ class Target:
     """LLVM's name for the processor. If it is empty, code is generated for this process."""
     vector_bits: int = 256
     registers: int = 16
-    """The vector registers. On a GPU, it is those of each warp while half of them are resident."""
+    """The number of vector registers. On a GPU it is each warp's, with half the warps resident."""
     instructions: tuple[str, ...] = ("float16", "fma", "masked-moves")
     line_bytes: int = 64
     cache_bytes: tuple[int, ...] = (32 << 10, 512 << 10, 32 << 20)

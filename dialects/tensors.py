@@ -128,7 +128,7 @@ def _decode(type_: Attribute) -> Spec:
 
 @lru_cache(maxsize=4096)
 def broadcast_shapes(*shapes: Indices) -> Indices:
-    """NumPy's rule. A symbolic size matches itself and 1, and never stretches."""
+    """Broadcasts by NumPy's rule. A symbolic size matches itself and 1, and never stretches."""
     rank = max(map(len, shapes))
     result: list[Index] = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
@@ -142,13 +142,13 @@ def broadcast_shapes(*shapes: Indices) -> Indices:
 
 @lru_cache(maxsize=4096)
 def broadcast_index(index: Indices, shape: Indices) -> Indices:
-    """Where an operand of this shape is read for one element of a broadcast result."""
+    """Returns the index into an operand of this shape for one element of a broadcast result."""
     trailing = index[len(index) - len(shape) :]
     return tuple(0 if size == 1 else at for at, size in zip(trailing, shape, strict=True))
 
 
 def dense_strides(shape: Indices, order: Sequence[int] | None = None) -> Indices:
-    """Strides in elements, for axes laid out in `order`, slowest first. Row-major by default."""
+    """Returns the strides in elements for axes in `order`, slowest first, or else row-major."""
     return _dense_strides(tuple(shape), None if order is None else tuple(order))
 
 
@@ -163,7 +163,7 @@ def _dense_strides(shape: Indices, order: Sequence[int] | None) -> Indices:
 
 
 def normalize_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
-    """Axes counted from the front, in the given order."""
+    """Returns the axes counted from the front, in the given order."""
     for axis in axes:
         if not -rank <= axis < rank:
             raise FusecAxisError(f"axis {axis} is out of range for rank {rank}")

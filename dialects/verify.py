@@ -92,7 +92,7 @@ def _verify_placement(op: Operation) -> None:
 
 
 def _verify_function(function: FuncOp) -> None:
-    """A function's sizes all come from its arguments, or are bound before their use."""
+    """Checks that each size comes from the function's arguments or is bound before its use."""
     if len(function.body.blocks) != 1:
         raise FusecError("needs a body of exactly one block")
     known = {name for arg in function.args for size in spec_of(arg).shape for name in names(size)}
@@ -102,7 +102,7 @@ def _verify_function(function: FuncOp) -> None:
 
 
 def _verify_sizes(block: Block, known: set[str], taken: set[str]) -> None:
-    """`known` has the sizes that may be used here, and `taken` all that the function has so far."""
+    """Checks that ops use only the `known` sizes, and bind none that is already `taken`."""
     known = set(known)
     for op in block.ops:
         for name in op.binds() if isinstance(op, ControlOp) else ():

@@ -30,7 +30,7 @@ def _require_types(values: Sequence[SSAValue], types: Sequence[Attribute], what:
 
 
 def verify_structured(op: Operation) -> None:
-    """Loops and branches pass on tensors alone, of the same types along every path."""
+    """Checks that a loop or branch passes on only tensors, of the same types on every path."""
     for value in (*op.results, *(op.operands if isinstance(op, scf.WhileOp) else ())):
         if not isinstance(value.type, TensorType):
             raise FusecError(f"only tensors can be passed on, not {value.type}")
@@ -78,7 +78,7 @@ def _verify_assignments(block: Block, is_outermost: bool) -> None:
 
 
 def verify_ownership(function: FuncOp) -> None:
-    """No tensor is assigned twice, and one whose sizes have no names has a single owner."""
+    """Checks that no tensor is assigned twice, and that each unsized one has a single owner."""
     for block in blocks_of(function):
         _verify_assignments(block, block is function.body.block)
         for op in filter(is_boundary, block.ops):

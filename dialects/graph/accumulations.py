@@ -29,7 +29,7 @@ class Pooling(Accumulation):
     arity: ClassVar[int | range] = any_number(1)
 
     def place(self, operand: int) -> Indices:
-        """Where this operand's total goes."""
+        """Returns the index in the result of this operand's accumulator."""
         raise NotImplementedError
 
 

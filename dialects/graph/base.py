@@ -25,17 +25,17 @@ class GraphOp(Op):
     arity: ClassVar[int | range] = 1
     is_primitive: ClassVar[bool] = True
     declares_type: ClassVar[bool] = False
-    """Whether the result type is given, as a reshape's is, rather than inferred."""
+    """If true, the result type is given, as a reshape's is, rather than inferred."""
     has_library_routine: ClassVar[bool] = False
     holds_products: ClassVar[bool] = False
-    """Whether it decomposes into matrix products, which could each be placed on a library."""
+    """If true, the op decomposes into matrix products, each of which a library could run."""
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        """The result types. Raises a FusecError if the operands do not suit the op."""
+        """Returns the result types. Raises a FusecError if the operands do not suit the op."""
         raise NotImplementedError
 
     def evaluate(self, *operands: Array) -> Array:
-        """A primitive's result in NumPy. Every size is concrete by now."""
+        """Computes a primitive's result in NumPy. Every size is concrete by now."""
         raise NotImplementedError
 
     def expand(
@@ -45,9 +45,9 @@ class GraphOp(Op):
         raise NotImplementedError
 
     def requirements(self) -> list[tuple[Index, str]]:
-        """Expressions that must not be negative, each with the complaint if it is.
+        """Returns the op's constraints: expressions that must be at least 0, with error messages.
 
-        Those that depend on a symbolic size are checked when it becomes known.
+        A constraint on a symbolic size is checked when that size becomes known.
         """
         return []
 
@@ -67,7 +67,7 @@ class GraphOp(Op):
         location: LocationAttr | None = None,
         **params: Any,
     ) -> Self:
-        """A checked op. `spec` is for ops that declare their type."""
+        """Creates and checks an op. `spec` is the result type of an op that declares it."""
         op = cls.make(operands, () if spec is None else [tensor_type(spec)], location, **params)
         op.check_form()
         op.set_result_types(map(tensor_type, op._inferred()))
@@ -88,9 +88,9 @@ class GraphOp(Op):
         if self.declares_type and len(self.results) != 1:
             raise FusecError("needs one result type, after a ':'")
         inferred = list(self.infer(*self.operand_specs))
-        for slack, complaint in self.requirements():
+        for constraint, complaint in self.requirements():
             # An op on a size that is bound as the program runs may never be reached.
-            if is_nonnegative(-1 - slack, {}) and all(map(least_value, names(slack))):
+            if is_nonnegative(-1 - constraint, {}) and all(map(least_value, names(constraint))):
                 raise FusecValueError(complaint)
         return inferred
 
@@ -104,7 +104,7 @@ class GraphOp(Op):
 
 
 def require_kind(kinds: str, *operands: Spec) -> None:
-    """All operands have one element type, of one of these kinds."""
+    """Raises a FusecError unless all operands have one element type, of one of these kinds."""
     if len({operand.dtype for operand in operands}) > 1:
         listed = " and ".join(map(str, operands))
         raise FusecError(f"the element types of {listed} differ; add a graph.cast")

@@ -23,15 +23,15 @@ class GraphBuilder:
     insert: Callable[[Operation], object]
     location: LocationAttr | None = None
     known: dict[object, GraphOp] | None = None
-    """If given, only primitives are inserted, and these are used again in place of equal ones."""
+    """A table for common-subexpression elimination. If given, composites are expanded too."""
     size_numbers: Iterator[int] = field(default_factory=count)
-    """These make the names of the sizes that a function binds distinct."""
+    """The counter that gives each size that a function binds a distinct name."""
 
     def results(
         self, op_class: type[GraphOp], *operands: Tensor, spec: Spec | None = None, **params: Any
     ) -> list[Tensor]:
         values = [x.value for x in operands]
-        # By their text, so that 0.0 and -0.0 differ.
+        # Parameters are compared as text, so that 0.0 and -0.0 differ.
         key = op_class, *values, spec, repr(params)
         if (op := self.known.get(key) if self.known else None) is None:
             op = op_class.build(values, spec, self.location, **params)
@@ -145,14 +145,14 @@ class Tensor:
         return self.apply(movement.Slice, start=tuple(start), size=tuple(size), step=steps)
 
     def pad_last(self, count: Index, value: Operand) -> Tensor:
-        """With `count` more elements at the end of the last axis."""
+        """Returns this tensor with `count` copies of `value` appended along the last axis."""
         if count == 0:
             return self
         zeros = (0,) * self.rank
         return self.apply(movement.Pad, value, before=zeros, after=(*zeros[1:], count))
 
     def along(self, axis: int, rank: int) -> Tensor:
-        """This vector, shaped to broadcast along one axis of a tensor of the given rank."""
+        """Returns this vector, shaped to broadcast along one axis of a tensor of the given rank."""
         return self.reshape((*self.shape, *(1,) * (rank - 1 - axis % rank)))
 
     def reduce(self, op_class: type[GraphOp], axes: Sequence[int], keepdims: bool) -> Tensor:
@@ -165,7 +165,7 @@ class Tensor:
         return self.reduce(reductions.Max, axes, keepdims)
 
     def positions(self, axis: int, dtype: DType) -> Tensor:
-        """Each element's position along an axis, shaped to broadcast against this tensor."""
+        """Returns each element's position along an axis, shaped to broadcast with the tensor."""
         return self.builder.iota(self.shape[axis], dtype).along(axis, self.rank)
 
 

@@ -34,7 +34,7 @@ class Composite(GraphOp):
         raise NotImplementedError
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        """Unless a subclass has a rule of its own, the types that the decomposition gives."""
+        """Returns the types that the decomposition gives. A subclass may have its own rule."""
         block = Block(arg_types=map(tensor_type, operands))
         builder = GraphBuilder(block.add_op)
         return [each.spec for each in self.decompose(*(Tensor(builder, x) for x in block.args))]
@@ -42,7 +42,7 @@ class Composite(GraphOp):
     def expand(
         self, insert: Callable[[Operation], object], known: dict[object, GraphOp] | None = None
     ) -> list[SSAValue]:
-        """The new ops name this one in their locations."""
+        """Builds the decomposition, whose ops name this composite in their locations."""
         builder = GraphBuilder(insert, NameLoc(StringAttr(self.name), self.location), known)
         results = self.decompose(*(Tensor(builder, operand) for operand in self.operands))
         return [result.value for result in results]
@@ -93,7 +93,7 @@ class Mean(OverAxes, Composite):
 
 
 def fastest_axis(value: SSAValue, depth: int = 8) -> int:
-    """A guess at the last axis in memory. A convolution's channels, say, are under a transpose."""
+    """Guesses the innermost axis in memory, such as a convolution's transposed channels."""
     op, shape = value.owner, spec_of(value).shape
     if depth and isinstance(op, Transpose):
         return op.permutation.index(fastest_axis(op.operands[0], depth - 1))
@@ -117,7 +117,7 @@ class Var(OverAxes, Composite):
         return [(squares / divisor).cast(self.spec.dtype)]
 
     def _prefers_one_pass(self, x: Tensor) -> bool:
-        """A second pass costs little over a row that is in cache, and much over anything else."""
+        """Returns whether to avoid a second pass, which is cheap only over a row in cache."""
         if x.dtype is F64 or self.count in (0, 1):
             return False
         axes = self.reduced_axes
@@ -130,7 +130,7 @@ class Var(OverAxes, Composite):
         return (deviation * deviation).sum(self.reduced_axes, self.keepdims)
 
     def _in_one_pass(self, x: Tensor) -> Tensor:
-        """Measures from the first element, in f64.
+        """Returns the sum of squared deviations, from data shifted by its first element, in f64.
 
         No element is more than sqrt(count) standard deviations from the mean, so the subtraction
         cancels at most log2(count) of f64's 29 spare bits, and then only for a lone outlier.
@@ -158,7 +158,7 @@ class ArgExtreme(OverAxes, Composite):
         return [self.search(operands[0], I32 if is_short else I64)]
 
     def search(self, x: Tensor, dtype: DType) -> Tensor:
-        """With positions of this type, which must hold the count."""
+        """Returns the extreme's position, searching with indices of a type that holds the count."""
         axes = self.reduced_axes
         is_best = x.equals(x.reduce(self.extreme, axes, keepdims=True))
         if x.dtype.is_float:

@@ -18,7 +18,7 @@ from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes, tenso
 
 
 def _factors(operands: Sequence[SSAValue]) -> Sequence[SSAValue]:
-    """Older IR text may add a flag that allows the result to be skipped, which is dropped."""
+    """Returns the two factors, dropping the flag operand that older IR text may have."""
     has_flag = len(operands) == 3 and operands[2].type == tensor_type(Spec((), BOOL))
     return operands[:2] if has_flag else operands
 
@@ -58,17 +58,17 @@ class Contract(GraphOp):
         return tuple(sorted(normalize_axes(self.axes, len(self.domain))))
 
     def kept(self, per_axis: Indices) -> Indices:
-        """Turns the domain, or an index into it, into the result's."""
+        """Returns the entries of a per-axis tuple for the axes that are not reduced."""
         return tuple(item for axis, item in enumerate(per_axis) if axis not in self.reduced_axes)
 
     @property
     def long_axes(self) -> list[int]:
-        """The kept axes that are longer than 1."""
+        """The result's axes that are longer than 1, numbered as in the domain."""
         return [a for a, size in enumerate(self.domain) if size != 1 and a not in self.reduced_axes]
 
     @property
     def row_axes(self) -> list[int]:
-        """The kept axes along which the second operand is used again."""
+        """The long axes before the last, along which the second operand is reused."""
         return [axis for axis in self.long_axes[:-1] if self.operand_specs[1].shape[axis] == 1]
 
     def size_along(self, axes: Sequence[int]) -> Index:
@@ -87,7 +87,7 @@ class Contract(GraphOp):
         return [Spec(self.kept(self.domain), a.dtype)]
 
     def scalar(self, *operands: Scalar) -> Scalar:
-        """One term."""
+        """Returns one term of the sum."""
         a, b = operands
         return a.apply("loop.pair_products", b) if self.paired else a * b
 
@@ -104,7 +104,7 @@ class Contract(GraphOp):
         long = [axis for axis, size in enumerate(domain) if size != 1]
         arguments: list[Array | list[int]] = []
         for x in operands:
-            # Or NumPy would sum the other operand first, and miss that inf - inf is NaN.
+            # Unless broadcast, einsum sums the other operand first, and misses inf - inf = NaN.
             summed = [domain[a] if a in self.reduced_axes else n for a, n in enumerate(x.shape)]
             x = np.broadcast_to(x, summed)
             own = [number for number, axis in enumerate(long) if x.shape[axis] != 1]

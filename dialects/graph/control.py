@@ -30,14 +30,14 @@ def is_integer(type_: Attribute) -> bool:
 
 
 def is_unsized(type_: Attribute) -> bool:
-    """Whether this is a tensor type with a `?` that has no name, such as `tensor<?x8xf32>`."""
+    """Returns whether the type is a tensor with an unnamed `?`, such as `tensor<?x8xf32>`."""
     if not isinstance(type_, TensorType) or not isinstance(type_.encoding, NoneAttr):
         return False
     return DYNAMIC_INDEX in type_.get_shape()
 
 
 def is_sized(type_: Attribute) -> bool:
-    """Whether this is a tensor type that `spec_of` can read."""
+    """Returns whether this is a tensor type that `spec_of` can read."""
     return isinstance(type_, TensorType) and not is_unsized(type_)
 
 
@@ -46,7 +46,7 @@ def unsized_type(shape: Sequence[int | None], dtype: DType) -> Attribute:
 
 
 def pattern_of(type_: Attribute) -> tuple[tuple[Index | None, ...], DType]:
-    """The shape and the element type of any tensor type. A size that has no name is None."""
+    """Returns the shape and element type of any tensor type. An unnamed size is None."""
     if not is_unsized(type_):
         return spec_of(type_).shape, spec_of(type_).dtype
     assert isinstance(type_, TensorType)
@@ -57,7 +57,7 @@ def pattern_of(type_: Attribute) -> tuple[tuple[Index | None, ...], DType]:
 
 
 def _open_sizes(unsized: Attribute, spec: Spec) -> list[Index]:
-    """The sizes that the spec has where the type has a `?`."""
+    """Returns the sizes that the spec has where the type has a `?`."""
     shape, dtype = pattern_of(unsized)
     pairs = list(zip(shape, spec.shape, strict=False))
     fits = dtype is spec.dtype and len(shape) == spec.rank
@@ -72,7 +72,7 @@ class ControlOp(Op):
     declares_type: ClassVar[bool] = True
 
     def binds(self) -> list[str]:
-        """The sizes that this op defines for the rest of its block."""
+        """Returns the sizes that this op defines for the rest of its block."""
         return []
 
     def check_form(self) -> None:
@@ -223,7 +223,7 @@ class CallHost(ControlOp):
             pattern_of(result.type)
 
     def call(self, operands: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-        """The callee's results, which have the declared types and memory of their own."""
+        """Returns the callee's results, which have the declared types and memory of their own."""
         if self.callee not in HOST_FUNCTIONS:
             raise FusecError(f"no host function is registered as {self.callee!r}", self.location)
         returned = HOST_FUNCTIONS[self.callee](*(x.copy() for x in operands))

@@ -24,10 +24,10 @@ DIVISION_COST, TRANSCENDENTAL_COST = 6, 20
 
 class Elementwise(GraphOp):
     cost: ClassVar[int] = 1
-    """Roughly the instructions per vector. It decides what is worth computing twice."""
+    """The rough number of instructions per vector. It decides what is worth recomputing."""
 
     def scalar(self, *operands: Scalar) -> Scalar:
-        """The op's meaning for one element."""
+        """Builds the op's computation for one element."""
         raise NotImplementedError
 
 
@@ -138,12 +138,12 @@ def _ufunc(
 
 
 def _math(name: str, function: Any, cost: int = TRANSCENDENTAL_COST, op: str = "") -> type[Ufunc]:
-    """A float function that the `math` dialect has."""
+    """Defines an elementwise op for a float function of the `math` dialect."""
     return _ufunc(name, function, FLOATS, lambda x, *y: x.apply(f"math.{op or name}", *y), cost)
 
 
 def _divisor(a: Scalar, b: Scalar) -> Scalar:
-    """`b`, or 1 where the machine's division would trap."""
+    """Returns `b`, or 1 where the machine's division would trap."""
     traps = b.equals(0)
     if a.dtype.kind == "i":
         traps = traps | (b.equals(-1) & a.equals(a.dtype.limits[0]))

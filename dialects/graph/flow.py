@@ -37,7 +37,7 @@ def _insert(builder: GraphBuilder, op: OpT) -> OpT:
 
 @contextmanager
 def _inside(builder: GraphBuilder, block: Block) -> Iterator[None]:
-    """Has the builder, and so every tensor that it has made, build into the block."""
+    """Redirects the builder, and so every tensor that it has made, into the block."""
     outer = builder.insert, builder.known, builder.location
     builder.insert, builder.known = block.add_op, builder.known and dict(builder.known)
     try:
@@ -74,7 +74,7 @@ def _bind(builder: GraphBuilder, integer: SSAValue, stem: str) -> Expr:
 
 
 def size_from(x: Tensor, is_positive: bool = False) -> Expr:
-    """The one element of a tensor, as a size. It is an error if that is negative when it runs."""
+    """Binds a tensor's one element as a size. A negative value is an error at run time."""
     return _bind(x.builder, _integer(x.builder, x), "bound_" if is_positive else "_n")
 
 
@@ -122,7 +122,10 @@ class _Joined:
     dtype: DType
 
     def join(self, other: Spec, local: Collection[str] = ()) -> "_Joined":
-        """Adds a path. The sizes in `local` have no meaning where the paths meet."""
+        """Returns the type widened by another path.
+
+        Sizes in `local` are out of scope at the join.
+        """
         if self.dtype is not other.dtype or len(self.shape) != other.rank:
             raise FusecError(f"a value is {self.type} on one path, and {other} on another")
         pairs = zip(self.shape, other.shape, strict=True)
@@ -142,7 +145,7 @@ class _Joined:
         return _insert(x.builder, control.ForgetShape.make([x.value], [self.type])).result
 
     def restored(self, x: Tensor) -> Tensor:
-        """An unsized type has no names, so a slice restores those that all paths agree on."""
+        """Restores, by a slice, the size names that all paths agree on and an unsized type lost."""
         shape = tuple(a if b is None else b for a, b in zip(x.shape, self.shape, strict=True))
         return x if shape == x.shape else x.slice([0] * x.rank, shape)
 

@@ -18,7 +18,7 @@ FIRST_CAPACITY = 16
 
 
 class _Stacks:
-    """Rows of a known shape are written in place. Others, of sizes from data, are appended."""
+    """A loop's stacked outputs. Rows of known shape are written in place, and others appended."""
 
     def __init__(self, builder: GraphBuilder, states: Sequence[Tensor], body: flow.Body) -> None:
         self.builder = builder

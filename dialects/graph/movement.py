@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
 class Movement(GraphOp):
     def pieces(self, index: Indices) -> list[Piece]:
-        """The first piece whose conditions hold applies; the last applies if none does."""
+        """Returns the cases for one element. The first that holds applies, or else the last."""
         raise NotImplementedError
 
 
@@ -162,14 +162,14 @@ class Window(GraphOp):
 
     def requirements(self) -> list[tuple[Index, str]]:
         whole = self.operand_specs[0]
-        complaint = f"{list(self.window_shape)} elements from {list(self.start)} leave {whole}"
+        message = f"{list(self.window_shape)} elements from {list(self.start)} leave {whole}"
         return [
             # A window whose size is bound as the program runs may be empty, and then fits anywhere.
-            (maximum(slack, -size) if isinstance(slack, int) and slack < 0 else slack, complaint)
+            (maximum(margin, -size) if isinstance(margin, int) and margin < 0 else margin, message)
             for (start, size, step), extent in zip(self.axes, whole.shape, strict=True)
             if size != 0
             for end in (start, start + (size - 1) * step)
-            for slack in (end, extent - 1 - end)
+            for margin in (end, extent - 1 - end)
         ]
 
     def window(self, array: Array) -> Array:
@@ -179,7 +179,7 @@ class Window(GraphOp):
 def window_of(
     array: Array, start: Sequence[int], size: Sequence[int], step: Sequence[int]
 ) -> Array:
-    """A view, even at rank 0."""
+    """Returns a strided slice of the array, as a view even at rank 0."""
     slices: list[Any] = [
         slice(first, stop if (stop := first + count * by) >= 0 else None, by) if count else slice(0)
         for first, count, by in zip(start, size, step, strict=True)
@@ -292,7 +292,7 @@ class Pad(Movement):
     def pieces(self, index: Indices) -> list[Piece]:
         inside = tuple(i - low for i, low in zip(index, self.before, strict=True))
         sizes = zip(inside, self.operand_specs[0].shape, strict=True)
-        conditions = tuple(slack for i, size in sizes for slack in (i, size - 1 - i))
+        conditions = tuple(constraint for i, size in sizes for constraint in (i, size - 1 - i))
         return [Piece(0, inside, conditions), Piece(1, ())]
 
     def evaluate(self, *operands: Array) -> Array:
@@ -322,7 +322,7 @@ class Concat(Movement):
         return [Spec((*before, total, *after), first.dtype)]
 
     def origins(self) -> list[Indices]:
-        """Where each operand's first element lands in the result."""
+        """Returns the index in the result of each operand's first element."""
         origins: list[Indices] = []
         origin: list[Index] = [0] * self.spec.rank
         for operand in self.operand_specs:

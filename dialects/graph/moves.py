@@ -26,7 +26,7 @@ def narrowed(x: Tensor, axis: int, start: Index, length: Index, step: int = 1) -
 
 
 def picked(x: Tensor, axis: int, at: Index) -> Tensor:
-    """Without the axis."""
+    """Returns the slice of x at one position along the axis, without that axis."""
     return narrowed(x, axis, at, 1).reshape(replaced(x.shape, axis))
 
 
@@ -42,19 +42,19 @@ def moved(x: Tensor, source: int, destination: int) -> Tensor:
 
 
 def taken(x: Tensor, axis: int, positions: Tensor, clamp: bool = False) -> Tensor:
-    """With the axes of `positions` in place of `axis`."""
+    """Gathers along the axis, which the axes of `positions` replace, as NumPy's `take` does."""
     rows, count = moved(x, axis, 0).apply(Gather, positions, clamp=clamp), positions.rank
     before = range(count, count + axis)
     return rows.transpose([*before, *range(count), *range(count + axis, rows.rank)])
 
 
 def swapped(x: Tensor) -> Tensor:
-    """With its last two axes exchanged, if it has two."""
+    """Returns x with its last two axes exchanged, if it has two."""
     return x if x.rank < 2 else moved(x, x.rank - 1, x.rank - 2)
 
 
 def tiled(x: Tensor, counts: Sequence[Index]) -> Tensor:
-    """As NumPy's `tile`."""
+    """Returns x repeated `counts` times along its axes, as NumPy's `tile` does."""
     sizes = (*(1,) * (len(counts) - x.rank), *x.shape)
     pairs = list(zip((*(1,) * (x.rank - len(counts)), *counts), sizes, strict=True))
     copies = x.reshape([n for size in sizes for n in (1, size)])
@@ -70,13 +70,13 @@ def repeated(x: Tensor, axis: int, count: Index) -> Tensor:
 
 
 def sliding(x: Tensor, axes: Sequence[int], sizes: Sequence[Index]) -> Tensor:
-    """Every window of these sizes, as new last axes."""
+    """Returns every sliding window of these sizes, with a window's elements as new last axes."""
     ones = (1,) * len(axes)
     return x.apply(Windows, axes=tuple(axes), size=tuple(sizes), step=ones, dilation=ones)
 
 
 def above_diagonal(x: Tensor) -> Tensor:
-    """How far above the main diagonal each element of the last two axes is."""
+    """Returns how far above the main diagonal each element of the last two axes is."""
     return x.positions(-1, I64) - x.positions(-2, I64)
 
 
@@ -87,5 +87,5 @@ def triangle(x: Tensor, diagonal: Operand, is_upper: bool) -> Tensor:
 
 
 def coordinates(positions: Tensor, axis: int) -> list[Tensor]:
-    """Each element's own, but `positions` along the axis."""
+    """Returns the indices for `take_along_axis`: `positions` on the axis, and iotas elsewhere."""
     return [positions if a == axis else positions.positions(a, I64) for a in range(positions.rank)]

@@ -1,4 +1,4 @@
-"""The source of chance for a graph that draws noise: one call to the host in each run."""
+"""Seeds for a graph that draws random numbers: one call to the host in each run."""
 
 import itertools
 import os
@@ -17,7 +17,7 @@ from fusec.dialects.tensors import Spec, tensor_type
 
 CALLEE = "fusec.seeds"
 Seeds = Callable[[], Array]
-"""Returns a random number, and the number of the run."""
+"""A source of seeds, which returns a random number and the number of the run."""
 
 
 def new_series() -> Seeds:

@@ -24,9 +24,9 @@ class Origin:
 
     identity: Hashable = field(default_factory=object)
     reread: Callable[[], Array] | None = field(default=None, compare=False)
-    """Gives the value again once it has been released, or raises a FusecError."""
+    """A function that reads the value again once it is released, or raises a FusecError."""
     is_borrowed: bool = False
-    """Whether the array is a caller's, who may change it at any time."""
+    """If true, the array belongs to a caller, who may change it at any time."""
 
 
 class _BoundName(str):
@@ -53,7 +53,7 @@ class Parameter(Data):
     name = "graph.parameter"
     key = param(TEXT)
     reads: ClassVar[int] = 0
-    """How often any value has been looked at. It tells whether a pass depended on one."""
+    """The number of reads of any parameter's value. It shows whether a pass depended on one."""
 
     @property
     def is_bound(self) -> bool:
@@ -67,7 +67,7 @@ class Parameter(Data):
 
     @property
     def array(self) -> Array:
-        """The very object that the store was given."""
+        """The array that the store was given, and not a copy."""
         Parameter.reads += 1
         return self._bound.array
 
@@ -82,7 +82,7 @@ class Parameter(Data):
         self.key = str(self.key)
 
     def drop_all_references(self) -> None:
-        """An erased op waits for the cycle collector, which its array must not do."""
+        """Releases the array too, since an erased op lives on until the cycle collector runs."""
         super().drop_all_references()
         self.unbind()
 
@@ -108,7 +108,7 @@ def parameter(
 
 
 def derived_key(sources: Iterable[str], recipe: object) -> str:
-    """A key for what the recipe makes of these parameters. It starts as the first one's does."""
+    """Returns the key of a parameter derived by a recipe. Its prefix is the first source's."""
     keys = list(sources)
     digest = hashlib.sha256(repr((keys, recipe)).encode()).hexdigest()
     return f"{''.join(keys[:1]).partition('#')[0]}#{digest[:16]}"
@@ -119,7 +119,7 @@ def parameters_in(root: Operation) -> list[Parameter]:
 
 
 def bind(root: Operation, store: Mapping[str, Array], origins: Mapping[str, Origin] = {}) -> None:
-    """Gives the parameters that the store has their values."""
+    """Binds each parameter whose key is in the store to its value."""
     names: dict[str, _BoundName] = {}
     for op in (op for op in parameters_in(root) if op.key in store):
         key = str(op.key)
@@ -137,7 +137,7 @@ def bind(root: Operation, store: Mapping[str, Array], origins: Mapping[str, Orig
 
 
 def store_of(root: Operation) -> dict[str, Array]:
-    """The parameters in use."""
+    """Returns the value of each parameter that is in use, by key."""
     return {str(op.key): op.evaluate() for op in parameters_in(root)}
 
 

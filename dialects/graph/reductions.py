@@ -51,7 +51,7 @@ class OverAxes(GraphOp):
 
 
 def exact_type(dtype: DType) -> np.dtype[Any]:
-    """What the reference accumulates in, to stand above the rounding of any order of summing."""
+    """Returns the reference's accumulator type, which is wide enough for any order of summing."""
     if dtype is F64:
         return np.dtype(np.longdouble)
     return F64.numpy if dtype.is_float else dtype.numpy

@@ -1,4 +1,4 @@
-"""`x[positions] = updates` and its kin."""
+"""Scatters: `x[positions] = updates`, and the forms that combine with the old elements."""
 
 from collections.abc import Sequence
 

@@ -15,14 +15,17 @@ from fusec.dialects.op import FLAG, INTEGER, param
 from fusec.dialects.tensors import Spec, normalize_axes
 
 LONGEST_RANKED = 32
-"""A row this short, or one of up to twice k, has every pair of its elements compared."""
+"""The longest row in which all pairs are compared. So are rows of up to twice k elements."""
 LONGEST_GROUP = 64
 PAIRS_PER_ELEMENT = 2
-"""Bounds the comparisons among candidates, in proportion to the length of the row."""
+"""The limit on comparisons among candidates, for each element of the row."""
 
 
 def ordered_keys(x: Tensor) -> Tensor:
-    """Integers that compare as the elements do. Zeros are equal, and NaN is the greatest."""
+    """Returns integers that compare as the elements do.
+
+    Zeros are equal, and NaN is the greatest.
+    """
     if not x.dtype.is_float:
         return x
     signed = dtypes.BY_NAME[f"i{x.dtype.working.bits}"]
@@ -36,7 +39,7 @@ def _along_rows(table: Tensor, positions: Tensor) -> Tensor:
 
 
 def _best_by_rank(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
-    """The positions of the k greatest keys. A key's rank is the number that come before it."""
+    """Returns the positions of the k greatest keys, ranking each by the keys that precede it."""
     *rows, count = keys.shape
     rival, rival_at = (x.reshape((*x.shape[:-1], count, 1)) for x in (keys, positions))
     own, own_at = (x.reshape((*x.shape[:-1], 1, count)) for x in (keys, positions))
@@ -47,7 +50,10 @@ def _best_by_rank(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
 
 
 def _best(keys: Tensor, k: Index) -> Tensor:
-    """The k greatest keys lie in the k groups of neighbours that have the greatest maxima."""
+    """Returns the positions of the k greatest keys.
+
+    They lie in the k groups of neighbours that have the greatest maxima.
+    """
     *rows, length = keys.shape
     if (
         not isinstance(length, int)

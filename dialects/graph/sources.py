@@ -1,4 +1,4 @@
-"""Tensors made from nothing."""
+"""Ops that make a tensor from no operands."""
 
 from collections.abc import Sequence
 

@@ -64,7 +64,7 @@ class Assign(GraphOp):
     arity: ClassVar[int | range] = 2
 
     def views(self) -> list[View]:
-        """The ops from the destination back to its argument."""
+        """Returns the view ops from the destination back to its argument."""
         chain: list[View] = []
         value = self.operands[0]
         while isinstance(view := value.owner, Slice | Transpose | Reshape):
@@ -77,7 +77,7 @@ class Assign(GraphOp):
         return (self, *self.views())[-1].operands[0]
 
     def destination(self, index: Indices) -> Indices:
-        """The element of the argument that receives this element of the value."""
+        """Returns the element of the argument that receives this element of the value."""
         for view in self.views():
             index = view.source(index)
         return index

@@ -42,9 +42,9 @@ class Windows(View):
     def requirements(self) -> list[tuple[Index, str]]:
         x = self.operand_specs[0]
         return [
-            (slack, f"a window of {list(self.size)} does not fit {x}")
+            (constraint, f"a window of {list(self.size)} does not fit {x}")
             for axis, size, _, dilation in self.geometry
-            for slack in (size - 1, x.shape[axis] - (size - 1) * dilation - 1)
+            for constraint in (size - 1, x.shape[axis] - (size - 1) * dilation - 1)
         ]
 
     def source(self, index: Indices) -> Indices:

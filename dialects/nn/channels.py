@@ -1,6 +1,6 @@
 """Ops with a value for each channel: batch norm, and biases.
 
-In training, batch norm has two stages, between which workers can pool their statistics.
+In training, batch norm has two stages, between which workers can combine their statistics.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class PerChannel(Composite):
     axis = param(INTEGER, 1)
 
     def check_channels(self, x: Spec, *vectors: Spec) -> None:
-        """The vectors share a type, which is x's or, beside a 16-bit x, may be f32."""
+        """Checks that the vectors have a value for each channel, and x's working type."""
         require_kind(ew.FLOATS, x)
         (axis,) = normalize_axes([self.axis], x.rank)
         require_same(*vectors)
@@ -30,7 +30,7 @@ class PerChannel(Composite):
             raise FusecError(f"{x} needs one value per channel on axis {axis}, got {vectors[0]}")
 
     def statistic(self, x: Spec) -> Spec:
-        """The type of what passes between the stages, which is not rounded to 16 bits."""
+        """Returns the type of a statistic between the stages, which is not rounded to 16 bits."""
         require_kind(ew.FLOATS, x)
         (axis,) = normalize_axes([self.axis], x.rank)
         return Spec((x.shape[axis],), x.dtype.working)
@@ -53,7 +53,7 @@ class BatchNormParams(PerChannel):
     momentum = param(REAL, 0.1)
 
     def normalized(self, x: Tensor, *vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """y and inv_std, from gamma, beta, the mean and the variance."""
+        """Returns y and inv_std, given gamma, beta, the mean and the variance."""
         gamma, beta, mean, variance = (vector.widen() for vector in vectors)
         inv_std = inverse_root(variance, self.epsilon)
         y = (x.widen() - self.spread(mean)) * self.spread(gamma * inv_std) + self.spread(beta)
@@ -95,7 +95,7 @@ class CombineMoments(Composite):
         shares = (counts / total).along(0, 2)
 
         def weighted(rows: Tensor) -> Tensor:
-            """A worker with no data has NaN for its moments."""
+            """Returns the weighted mean, without the workers that have no data and so NaN."""
             return select(shares > 0, rows * shares, 0).sum([0])
 
         mean = weighted(means)
@@ -152,7 +152,7 @@ class BatchNorm(BatchNormParams):
 
 
 class BatchNormGradReduce(PerChannel):
-    """`(dy, x, mean, inv_std)` gives `(dgamma, dbeta, count)`, which workers pool by adding."""
+    """`(dy, x, mean, inv_std)` gives `(dgamma, dbeta, count)`, which workers add together."""
 
     name = "nn.batch_norm_grad_reduce"
     arity = 4

@@ -58,14 +58,18 @@ class Convolving(Windowed):
 
 
 def _needs_channels_last(each: Index, outputs: Index, groups: int) -> bool:
-    """A depthwise convolution's run across lanes. An image's few make one loop with the taps."""
+    """Returns whether x must be copied to channels-last.
+
+    A depthwise convolution's channels run across vector lanes. An image's few channels form one
+    loop with the taps.
+    """
     if each == 1:
         return outputs == groups >= FEW_CHANNELS
     return groups == 1 and estimate(each) < FEW_CHANNELS and estimate(outputs) > 1
 
 
 def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
-    """The channels of the result lie side by side in memory, as those of the next one's x will."""
+    """Returns the convolution as a contraction, channels-last as the next layer will want it."""
     count = len(axes)
     batch, (outputs, each, *window) = x.shape[0], weight.shape
     space = [axis.windows for axis in axes]
@@ -89,7 +93,7 @@ def is_stencil(weight_shape: Sequence[Index], groups: int) -> bool:
 
 
 def _depthwise(x: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
-    """A few taps on one channel are a stencil, which needs no padded copy of x."""
+    """Returns a small depthwise convolution as a stencil, which needs no padded copy of x."""
     count, channels = len(axes), x.shape[1]
     filters = weight.transpose([1, 0, *range(2, 2 + count)])
     filters = filters.apply(Copy, order=channels_last(x.rank))
@@ -122,7 +126,7 @@ class Conv(Convolving):
 class _Phases(NamedTuple):
     """Neighbouring outputs, `width` in each stride, that come from one convolution.
 
-    Those of the first have `taps` weights, `step` apart, the last of which is at `last`.
+    The first phase has `taps` weights, `step` apart, the last of which is at `last`.
     """
 
     width: int
@@ -133,7 +137,10 @@ class _Phases(NamedTuple):
 
 
 def _phases(axis: Axis) -> list[_Phases]:
-    """No weight is made up to fill a gap, as it would turn an infinite x into NaN."""
+    """Returns the polyphase decomposition of a transposed convolution along one axis.
+
+    No zero weight is inserted to fill a gap, as it would turn an infinite x into NaN.
+    """
     size, stride, dilation = axis.size, axis.stride, axis.dilation
     assert isinstance(size, int)
     common, more = math.gcd(stride, dilation), (size - 1) * dilation // stride
@@ -187,7 +194,10 @@ class ConvTranspose(Convolving):
         return self.finished(y, bias)
 
     def _woven(self, x: Tensor, weight: Tensor, chosen: list[_Phases]) -> Tensor:
-        """`[batch, outputs, strides, phases, strides, phases, ...]`, given the first phases."""
+        """Returns the interleaved phases, `[batch, outputs, strides, phases, strides, ...]`.
+
+        `chosen` holds the phases that are fixed so far, for the first axes.
+        """
         axes = self.axes
         if len(chosen) < len(axes):
             first, *rest = (

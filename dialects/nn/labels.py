@@ -18,11 +18,11 @@ from fusec.dialects.tensors import Spec, normalize_axes
 
 MOST_WIDE_TOTALS = 1 << 20
 LONGEST_PLAIN = 16
-"""NumPy's pairwise sum adds as many terms one after the other."""
+"""The longest segment that needs no wide accumulator. NumPy adds as many terms in sequence."""
 
 
 def never_from_the_end(labels: Tensor, count: Index) -> Tensor:
-    """A negative label would count from the end as an index, so it is made out of bounds."""
+    """Returns the labels as indices, with negative ones put out of bounds and not wrapped."""
     labels = labels.cast(I64)
     return select(labels < 0, count, labels)
 
@@ -58,7 +58,10 @@ class OneHot(Composite):
 
 
 def _wide_totals(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
-    """In f64. An f64 is cut in two, so that each part leaves its total half the bits to spare."""
+    """Returns segment sums with f64 accumulators.
+
+    An f64 input is split in two, so that each part leaves its accumulator half the bits to spare.
+    """
     if rows.dtype is not F64:
         return rows.cast(F64).apply(ScatterAdd, positions, length=length)
     is_finite = abs(rows) < math.inf
@@ -68,9 +71,10 @@ def _wide_totals(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
 
 
 def _totals_of_many(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
-    """Wide totals for all would outweigh the result, so only the few long segments get them.
+    """Returns segment sums in which only the few long segments have wide accumulators.
 
-    Those have slots from 1 on. Their totals are then added as further rows.
+    Wide accumulators for all would outweigh the result. Long segments have slots from 1 on, and
+    their sums are then added as further rows.
     """
     count, rank = rows.shape[0], rows.rank
     ones = rows.builder.fill(1, I64, (count,))

@@ -19,14 +19,14 @@ _GOLDEN_64, _GOLDEN_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
 
 
 def _mix_64(x: Tensor) -> Tensor:
-    """The finaliser of Steele, Lea and Flood's SplitMix."""
+    """Applies the finaliser of Steele, Lea and Flood's SplitMix."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     return x ^ (x >> 31)
 
 
 def _mix_32(x: Tensor) -> Tensor:
-    """A bijection with the constants of Wellons's lowbias32."""
+    """Applies a bijective hash with the constants of Wellons's lowbias32."""
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)

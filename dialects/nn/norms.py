@@ -74,7 +74,7 @@ class Normalizing(Composite):
         return x.reduce(Mean, self.row_axes, keepdims=True)
 
     def normalized(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """In the view's shape, with the inverse standard deviation."""
+        """Returns the normalised x in the shape `view`, and the inverse standard deviation."""
         x = x.widen().reshape(self.view)
         if self.centers:
             x = x - self.row_mean(x)

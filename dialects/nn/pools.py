@@ -19,7 +19,10 @@ from fusec.dialects.tensors import Spec
 
 
 def _without_idle_taps(axis: Axis) -> Axis:
-    """A huge window that hangs over the end is one way to spell a global pool."""
+    """Returns the axis without its last taps, if they only ever read padding.
+
+    A huge window that hangs over the end is one way to write a global pool.
+    """
     reach = ceildiv(axis.before + axis.length - 1, axis.dilation) + 1
     if not isinstance(reach, int) or not 0 < reach < estimate(axis.size):
         return axis

@@ -19,7 +19,7 @@ ZEROED_ROWS = ("none", "masked", "undefined")
 
 
 def softmax_and_log_total(x: Tensor, axis: int, zeroed_rows: str) -> tuple[Tensor, Tensor]:
-    """Returns the softmax and the log-sum-exp. That of a row which is zeroed as masked is 0."""
+    """Returns the softmax and the log-sum-exp, which is 0 for a row that is zeroed as masked."""
     if x.spec.size == 0:
         return x, x.sum([axis], keepdims=True)
     shift = x.max([axis], keepdims=True)
@@ -137,7 +137,7 @@ def _check_targets(logits: Spec, targets: Spec) -> None:
 
 
 class _Rows:
-    """What the loss and its gradient both work out, so that together they do so once."""
+    """The per-row values that the loss and its gradient share, so that they are computed once."""
 
     def __init__(self, logits: Tensor) -> None:
         wide = logits.widen()

@@ -1,4 +1,4 @@
-"""What convolutions and poolings share."""
+"""The window geometry that convolutions and pools share."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -105,15 +105,15 @@ class WindowedGrad(Windowed):
             raise FusecValueError(self._misfit())
 
     def requirements(self) -> list[tuple[Index, str]]:
-        """A symbolic size of dy may be spelt in any way, so it is compared as a number."""
+        """Adds constraints that dy has the result's sizes, which may be different expressions."""
         pairs = zip(self.operand_specs[0].shape[2:], self.axes, strict=True)
         gaps = [gap for size, axis in pairs if (gap := size - axis.windows) != 0]
-        equalities = [(slack, self._misfit()) for gap in gaps for slack in (gap, -gap)]
+        equalities = [(constraint, self._misfit()) for gap in gaps for constraint in (gap, -gap)]
         return [*super().requirements(), *equalities]
 
 
 def respelt(x: Tensor, shape: Indices) -> Tensor:
-    """Returns x with a shape that is another spelling of its own."""
+    """Returns x with a shape of equal sizes that are written as other expressions."""
     return x if x.shape == shape else x.slice([0] * x.rank, shape)
 
 
@@ -128,7 +128,7 @@ def per_axis(values: Sequence[T], count: int) -> tuple[T, ...]:
 
 
 def params_of(axes: Sequence[Axis]) -> dict[str, Any]:
-    """Those of a `Windowed` op with these axes that differ from their defaults."""
+    """Returns the non-default parameters of a `Windowed` op with these axes."""
     defaults = {"stride": 1, "dilation": 1, "before": 0, "after": 0}
     stated = {name: tuple(getattr(axis, name) for axis in axes) for name in defaults}
     return {name: values for name, values in stated.items() if set(values) != {defaults[name]}}
@@ -142,7 +142,7 @@ def padded(x: Tensor, axes: list[Axis], value: Operand) -> Tensor:
 
 
 def windows(x: Tensor, axes: list[Axis]) -> Tensor:
-    """Of the last axes."""
+    """Returns the sliding windows over the last axes of x."""
     return x.apply(
         Windows,
         axes=tuple(range(x.rank - len(axes), x.rank)),

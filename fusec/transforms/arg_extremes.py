@@ -44,7 +44,7 @@ class SearchOneBlock(Identity[ArgExtreme]):
 
 
 class NarrowPositions(Identity[ArgExtreme]):
-    """Positions take 32 bits, if the example of a symbolic length lets them."""
+    """Searches with 32-bit positions, if the hint for a symbolic length allows it."""
 
     root = ArgExtreme
 

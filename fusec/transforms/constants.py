@@ -26,11 +26,14 @@ ALIGNMENT = 64
 LONGEST_RECIPE = 64
 
 _derived: WeakValueDictionary[object, Array] = WeakValueDictionary()
-"""So that a weight which many layers or programs share is folded and packed once."""
+"""A cache, so that a weight which many layers or programs share is folded and packed once."""
 
 
 def recipe_of(value: SSAValue) -> list[GraphOp] | None:
-    """The ops that make the value, producers first, if they need no argument and no size."""
+    """Returns a constant's backward slice, producers first, or None for any other value.
+
+    A constant depends on no argument and no symbolic size.
+    """
     found: dict[GraphOp, None] = {}
 
     def visit(op: object, depth: int) -> bool:
@@ -63,7 +66,7 @@ def _recipe(value: SSAValue) -> list[GraphOp]:
 
 
 def value_of(value: SSAValue) -> Array:
-    """A constant's elements, which may be a view of a parameter's."""
+    """Returns a constant's elements, which may be a view of a parameter's."""
     recipe, evaluator = _recipe(value), Evaluator({})
     last_reader = {operand: op for op in recipe for operand in op.operands}
     for op in recipe:
@@ -75,7 +78,7 @@ def value_of(value: SSAValue) -> Array:
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic]) -> Array:
-    """Row-major, and such that no vector of it straddles two cache lines."""
+    """Returns an uninitialised row-major array that starts on a cache line."""
     count = math.prod(shape) * dtype.itemsize
     memory = np.empty(count + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
@@ -89,7 +92,7 @@ def aligned_copy(array: Array) -> Array:
 
 
 def digest_of(array: Array) -> str:
-    """Equal for arrays with the same type, shape and bits."""
+    """Returns a hash of the array's type, shape and bits."""
     digest = hashlib.sha256(repr((array.dtype.name, array.shape)).encode())
     digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
@@ -99,7 +102,7 @@ class Derivation(NamedTuple):
     """How a parameter is made from others, as data that can be pickled."""
 
     ops: list[tuple[str, list[int], dict[str, Any], list[Spec]]]
-    """Each has its name, its operands' numbers among the values, its parameters and its types."""
+    """Each op's name, its operands' value numbers, its parameters and its result types."""
     sources: list[int]
     function: Callable[..., Array]
 
@@ -123,7 +126,7 @@ class Derivation(NamedTuple):
 
 
 Sources = dict[str, Derivation | Callable[[], Array] | Array]
-"""For each parameter, its derivation, or else a way to read it again, or else its value."""
+"""Maps each parameter to its derivation, or else to a way to reread it, or else to its value."""
 _sources: ContextVar[Sources | None] = ContextVar("sources", default=None)
 
 

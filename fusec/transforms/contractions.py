@@ -1,4 +1,4 @@
-"""Keeps as contractions only those that gain from tiles of registers."""
+"""Keeps as contractions only those that gain from a micro-kernel."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,29 +18,29 @@ from fusec.transforms.patterns import Identity, Pattern, PatternPass
 from fusec.transforms.samples import SampleContraction
 
 FEWEST_COLUMNS = 8
-"""Fewer columns leave most of a vector empty."""
+"""The fewest columns that do not leave most of a vector empty."""
 FEWEST_THIN_TERMS = 12
-"""With this many, rows fill a part of each vector sooner than a plain sum does its shuffles."""
+"""The shortest reduction at which part-filled vectors beat the shuffles of a plain sum."""
 LONGEST_UNWIDENED_SUM = 2048
-"""Up to this many terms need no wide accumulator: each lane adds a few hundred at most."""
+"""The longest reduction that needs no wide accumulator: each lane adds a few hundred terms."""
 
 
 def is_weight(op: Contract) -> bool:
-    """Says whether packing the second operand once serves many calls, or many steps of a loop."""
+    """Returns whether packing the second operand once serves many calls or loop iterations."""
     if is_constant(operand := op.operands[1]):
         return True
     return isinstance(op.parent_op(), LOOPS) and block_of(operand) is not op.parent
 
 
 def summed(op: Contract, terms: Tensor, axes: Sequence[int]) -> Tensor:
-    """The sum of a contraction's products, no more exact than its tiles of registers make it."""
+    """Returns the sum of a contraction's products, no more exact than a micro-kernel makes it."""
     sizes, count = Sizes(function_around(op)), op.size_along(op.reduced_axes)
     is_plain = op.spec.dtype.is_float and sizes.at_most(count, LONGEST_UNWIDENED_SUM)
     return terms.apply(Sum, axes=tuple(axes), plain=is_plain)
 
 
 class PutColumnsSecond(Identity[Contract]):
-    """contract(a, b) = contract(b, a). The second is to vary by column, and as little by row."""
+    """contract(a, b) = contract(b, a), so that the second operand varies by column, not by row."""
 
     root = Contract
 
@@ -70,7 +70,7 @@ class ExpandContraction(Identity[Contract]):
 
 
 class ExpandThinContraction(ExpandContraction):
-    """The same, where too little is used again to pay for packing it."""
+    """contract(a, b) = sum(a * b), where there is too little reuse to pay for packing."""
 
     def is_kept(self, op: Contract) -> bool:
         sizes = Sizes(function_around(op))
@@ -98,7 +98,7 @@ class ChooseContractions(PatternPass):
 
 @dataclass(frozen=True)
 class ExpandContractions(PatternPass):
-    """Makes a plain sum of each contraction that is not packed, for a target that has no tiles."""
+    """Makes a plain sum of each unpacked contraction, for a target with no micro-kernel."""
 
     name = "expand-contractions"
 

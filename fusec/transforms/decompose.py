@@ -18,7 +18,7 @@ from fusec.transforms.isolate import isolate_placed
 
 
 def _decompose_block(block: Block) -> None:
-    """What several decompositions work out alike, as an optimiser's do, is built once."""
+    """Decomposes the block's composites, building their common subexpressions only once."""
     known: dict[object, GraphOp] = {}
     for op in list(block.ops):
         if isinstance(op, Composite) and placement_of(op) != "library":

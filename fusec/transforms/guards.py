@@ -102,7 +102,9 @@ def _built(
 
 
 def source_op(value: SSAValue, op_class: type[OpT]) -> OpT | None:
-    """The op that makes a value, even if a `graph.after` stands between. `fuse` takes that in.
+    """Returns the value's producer, looking through any `graph.after`, which `fuse` absorbs.
+
+    `fuse` takes that in.
 
     It may be placed apart, so it must be given to `fuse` or `check_understood`, which say so.
     """
@@ -111,7 +113,7 @@ def source_op(value: SSAValue, op_class: type[OpT]) -> OpT | None:
 
 
 def readers(value: SSAValue) -> list[Operation]:
-    """The ops that read its elements: not those that only wait for it."""
+    """Returns the ops that read the value's elements, and not those that only wait for it."""
     found: list[Operation] = []
     for use in value.uses:
         if not isinstance(op := use.operation, After):
@@ -133,7 +135,7 @@ def _orderings_between(matched: Sequence[GraphOp]) -> list[GraphOp]:
 
 
 def _in_block_order(ops: Sequence[GraphOp]) -> list[GraphOp]:
-    """It looks only as far from the last one as it must."""
+    """Returns the ops in program order, searching outwards from the last no further than needed."""
     anchor, wanted = ops[-1], set(ops) - {ops[-1]}
     for op in wanted:
         if op.parent is not anchor.parent:
@@ -159,7 +161,7 @@ def _check_private(matched: Sequence[GraphOp], replaced: Sequence[SSAValue]) -> 
 
 
 def _displaced_ops(matched: Sequence[GraphOp], operands: Sequence[SSAValue]) -> list[Operation]:
-    """The ops that stand before the match ends but need its results, so must follow the fused op.
+    """Returns the ops amid the match that need its results, and so must follow the fused op.
 
     If the fused op needs one of them in turn, fusing would make a cycle.
     """

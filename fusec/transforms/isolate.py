@@ -18,7 +18,10 @@ from fusec.transforms.patterns import producer
 
 
 def _free_sources(op: GraphOp) -> list[GraphOp]:
-    """The views and fills that its operands are, producers first. Outside they would be stored."""
+    """Returns the views and fills that make the op's operands, producers first.
+
+    They are copied into its region, since outside it they would be stored.
+    """
     found: dict[GraphOp, None] = {}
     for value in op.operands:
         chain: list[GraphOp] = []
@@ -32,7 +35,7 @@ def _free_sources(op: GraphOp) -> list[GraphOp]:
 
 
 def _reshapes_after(op: GraphOp) -> list[GraphOp]:
-    """Those that are all that reads its result, which can be written in their shape."""
+    """Returns the chain of reshapes that alone read the op's result, which can join its region."""
     user = op.result.get_user_of_unique_use() if len(op.results) == 1 else None
     if isinstance(user, Reshape) and user.parent is op.parent and not is_apart(user):
         return [user, *_reshapes_after(user)]
@@ -59,7 +62,7 @@ def _isolate(op: GraphOp) -> None:
 
 
 def _store_first(op: Assign) -> None:
-    """The assignment itself stays in sight of the engine, which orders it after every read."""
+    """Puts a barrier before the assignment, which fusion must still order after every read."""
     barrier = Barrier.build([op.operands[1]], location=op.location)
     Rewriter.insert_op(barrier, InsertPoint.before(op))
     op.operands[1] = barrier.result

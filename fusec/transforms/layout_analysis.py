@@ -43,7 +43,7 @@ from fusec.dialects.tensors import broadcast_index, dense_strides, spec_of
 Layouts = dict[SSAValue, Indices]
 """The strides, in elements, of each tensor that is in memory."""
 Steps = Mapping[str, int]
-"""How many elements an access moves at each step of a loop. Loops that it ignores are absent."""
+"""The stride of an access along each loop, in elements. Loops that it ignores are absent."""
 
 
 def given_layouts(function: FuncOp) -> Layouts:

@@ -1,8 +1,8 @@
 """Chooses the images that are stored channels-last, for every front end.
 
 Most tensors need no choice. A contraction's result is channels-last, other results follow their
-operands (`layout_analysis.py`), and the target turns a contraction's operand where that pays. That
-leaves the ops that spread each element over a window, at a stride. Along a row the vectors of their
+operands (`layout_analysis.py`), and the target transposes a contraction's operand where that pays.
+That leaves the ops that spread each element over a strided window. Along a row the vectors of their
 phases must be interleaved, whereas across channels they are plain loads and stores.
 """
 
@@ -39,7 +39,7 @@ class StoreImagesChannelsLast(Pattern[Windowed]):
 
     def __init__(self) -> None:
         self.layouts = LayoutAnalysis()
-        """It stays true, since each op is rewritten before any reader of its result is."""
+        """The analysis stays valid, since each op is rewritten before any reader of its result."""
 
     def rewrite(self, op: Windowed, rewriter: PatternRewriter) -> None:
         if not _gains_from_channels_last(op):

@@ -13,7 +13,7 @@ def _merge_in(block: Block) -> None:
     known: dict[object, GraphOp] = {}
     for op in list(block.ops):
         if isinstance(op, GraphOp) and op.results and op.attributes.keys() <= {ATTRIBUTE}:
-            # Parameters go by their text, so that 0.0 and -0.0 differ.
+            # Parameters are compared as text, so that 0.0 and -0.0 differ.
             params = repr(sorted(op.stated.items())) if op.properties else ""
             key = type(op), *op.operands, params, spec_of(op.results[0]), placement_of(op)
             first = known.setdefault(key, op)

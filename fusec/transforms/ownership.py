@@ -19,7 +19,7 @@ def _storage(value: SSAValue) -> SSAValue:
 
 
 def _is_borrowed(value: SSAValue) -> bool:
-    """Whether no kernel makes the value."""
+    """Returns whether no kernel produces the value."""
     op = value.owner
     return not isinstance(op, Operation) or isinstance(op, Data) or is_boundary(op)
 

@@ -31,11 +31,11 @@ class Pattern(RewritePattern, Generic[OpT]):
 
     root: ClassVar[type[Operation] | tuple[type[Operation], ...]]
     guards_placement: ClassVar[bool] = False
-    """Whether it refuses ops that are placed apart itself. If not, it is never offered one."""
+    """If true, the pattern itself refuses ops that are placed apart. If false, it sees none."""
 
     @classmethod
     def may_apply(cls, kind: type, *sources: type) -> bool:
-        """Judging by the types of the op, and of those that its operands come from."""
+        """Returns whether the pattern may match, given the types of the op and its producers."""
         return issubclass(kind, cls.root)
 
     def rewrite(self, op: OpT, rewriter: PatternRewriter) -> None:
@@ -56,12 +56,12 @@ class Pattern(RewritePattern, Generic[OpT]):
 
 
 class Identity(Pattern[OpT]):
-    """A rewrite of one op to an equal expression. Whatever its operands wait for, that does."""
+    """A rewrite of one op to an equal expression, which inherits any `graph.after` ordering."""
 
     beside: ClassVar[tuple[type[Operation], ...]] = ()
-    """If given, it can only apply where an operand comes from such an op. That is quick to see."""
+    """If not empty, match only when an operand comes from one of these op types."""
     folds: ClassVar[bool] = False
-    """Whether every operand must."""
+    """If true, match only when all operands come from one of the op types in `beside`."""
 
     @classmethod
     def may_apply(cls, kind: type, *sources: type) -> bool:
@@ -70,7 +70,7 @@ class Identity(Pattern[OpT]):
         return suits and super().may_apply(kind)
 
     def equivalent(self, op: OpT, *operands: Tensor) -> Tensor | None:
-        """The replacement. It builds nothing unless it returns one."""
+        """Returns the replacement, or None. It builds nothing unless it returns one."""
         raise NotImplementedError
 
     def rewrite(self, op: OpT, rewriter: PatternRewriter) -> None:
@@ -83,7 +83,7 @@ class Identity(Pattern[OpT]):
 
 
 def unordered(value: SSAValue) -> tuple[SSAValue, list[SSAValue]]:
-    """What the value is beneath any `graph.after`, and all that those make it wait for."""
+    """Returns the value beneath any `graph.after` ops, and the values that those wait for."""
     awaited: list[SSAValue] = []
     while isinstance(op := value.owner, After):
         value = op.operands[0]
@@ -92,7 +92,7 @@ def unordered(value: SSAValue) -> tuple[SSAValue, list[SSAValue]]:
 
 
 def producer(value: SSAValue | Tensor, op_class: type[OpT]) -> OpT | None:
-    """No rewrite looks through an op that is placed apart."""
+    """Returns the value's producer if it has this class and is not placed apart, else None."""
     owner = (value.value if isinstance(value, Tensor) else value).owner
     return owner if isinstance(owner, op_class) and not is_apart(owner) else None
 
@@ -103,7 +103,7 @@ def users(value: SSAValue) -> list[Operation]:
 
 @lru_cache(maxsize=256)
 def _candidates(*patterns: type) -> dict[object, list[int]]:
-    """Where every pass with these patterns notes which of them suit an op and its sources."""
+    """Returns the cache, shared among passes, of which patterns suit an op and its producers."""
     return {}
 
 
@@ -142,7 +142,7 @@ class _Walker(SelectiveWalker):
 def apply_patterns(
     op: Operation, patterns: Sequence[Pattern[Any]], repeat: bool = True, backwards: bool = False
 ) -> bool:
-    """Rewrites the ops inside `op`, until nothing changes if `repeat`. Says whether any did."""
+    """Rewrites the ops in `op`, to a fixed point if `repeat`, and returns whether any changed."""
     walker = _Walker(_Dispatcher(patterns), apply_recursively=repeat, walk_reverse=backwards)
     return walker.rewrite_region(op.regions[0])
 
@@ -150,7 +150,7 @@ def apply_patterns(
 @dataclass(frozen=True)
 class PatternPass(ModulePass):
     backwards: ClassVar[bool] = False
-    """Whether an op is offered to the patterns before those that it reads."""
+    """If true, an op is offered to the patterns before its producers are."""
     repeats: ClassVar[bool] = True
     """If true, the ops are swept until no pattern applies. If false, each op is offered once."""
 

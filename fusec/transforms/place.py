@@ -30,9 +30,9 @@ from fusec.dialects.placement import (
 from fusec.transforms import remarks
 
 Choices = Mapping[str, str]
-"""A placement for each name: an op's, with or without its dialect, or a model's node's."""
+"""Maps an op's name, with or without its dialect, or a model node's name, to a placement."""
 Absence = Callable[[], str | None]
-"""Says why a library cannot be loaded, if it cannot."""
+"""A function that returns why a library cannot be loaded, or None if it can."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _check_names(choices: Choices, ops: list[GraphOp]) -> None:
 
 
 def _place_parts(placement: Placement, parts: list[GraphOp]) -> None:
-    """Of the ops that one node of a model became, those that do its work."""
+    """Places those ops, among the ones that a model's node became, that do its work."""
     working = [op for op in parts if not isinstance(op, View | Source)] or parts
     if placement == "library":
         working = [op for op in working if op.has_library_routine or op.holds_products] or working
@@ -90,13 +90,13 @@ def _place_parts(placement: Placement, parts: list[GraphOp]) -> None:
 
 
 def _loose_ops(root: Operation) -> list[GraphOp]:
-    """Ops that are in regions already stay as they are."""
+    """Returns the ops outside regions. Those in regions keep their placement."""
     ops = (op for op in root.walk() if isinstance(op, GraphOp))
     return [op for op in ops if not isinstance(op.parent_op(), FusionRegion)]
 
 
 def apply_choices(root: Operation, choices: Choices) -> None:
-    """The narrower choice wins: an op's own, then its node's, then that for its name."""
+    """Places ops as chosen. An op's own placement wins, then its node's, then its name's."""
     check_choices(choices)
     if not choices:
         return
@@ -124,7 +124,7 @@ def _expose_products(op: GraphOp, placement: Placement | None) -> None:
 
 
 def _place_inner_products(root: Operation, choices: Choices, library: Library) -> None:
-    """The products inside a composite go where it is placed, or else where other products do."""
+    """Places a composite's matrix products where it is placed, or else with other products."""
     chosen = next((choices[name] for name in _spellings(MatMul.name) if name in choices), None)
     for op in (each for each in _loose_ops(root) if each.holds_products):
         if placement_of(op) == "library":

@@ -24,13 +24,13 @@ from fusec.transforms.interpreter import Interpreter
 
 
 class Evaluator(Interpreter):
-    """Unless it `widens` them, contractions are added up in their own type, as BLAS does."""
+    """Evaluates ops in NumPy. Without `widens`, contractions sum in their own type, as in BLAS."""
 
     def __init__(self, values: dict[SSAValue, Any], widens: bool = True) -> None:
         super().__init__(values)
         self.widens = widens
         self.assignments: dict[SSAValue, Callable[[Array], None]] = {}
-        """For each tensor that is assigned, what makes the store in its memory."""
+        """Maps each assigned tensor to the function that makes the store in its memory."""
 
     def run(self, ops: Iterable[Operation]) -> None:
         for op in ops:
@@ -50,14 +50,17 @@ class Evaluator(Interpreter):
         return super().run_control(op, operands)
 
     def _assigned(self, tensor: SSAValue) -> Array:
-        """An argument is changed where it lies. Another tensor may share an array, so is not."""
+        """Applies a tensor's pending store: in place for an argument, and else to a copy.
+
+        Any other tensor may share its array.
+        """
         array: Array = self.values[tensor]
         if (store := self.assignments.pop(tensor, None)) is not None:
             store(array := array if _is_argument(tensor) else array.copy())
         return array
 
     def _concrete(self, op: GraphOp) -> GraphOp:
-        """The op as it is at the sizes that are bound now, which it checks."""
+        """Returns the op with the sizes that are now bound substituted, having checked it."""
         if not self.sizes or not (sizes_in(op) or any(names(x.size) for x in op.operand_specs)):
             return op
         arrays = zip(op.operand_specs, map(self.values.__getitem__, op.operands), strict=True)
@@ -118,7 +121,7 @@ def _is_argument(tensor: SSAValue) -> bool:
 def evaluate_concrete(
     function: FuncOp, arrays: Sequence[Array], widens: bool = True
 ) -> list[Array]:
-    """The results of a function whose sizes are all numbers. Assignments take effect at its end."""
+    """Returns the results of a function with concrete sizes. Assignments take effect at its end."""
     evaluator = Evaluator(dict(zip(function.args, arrays, strict=True)), widens)
     *ops, terminator = function.body.ops
     evaluator.run(ops)

@@ -24,7 +24,7 @@ def _sampled_shape(value: SSAValue, axes: Collection[int]) -> Indices:
 
 
 def _steps(value: SSAValue, axes: Collection[int]) -> list[Collection[int]] | None:
-    """The axes to sample of each of its op's operands, if the op can work on samples."""
+    """Returns the axes to sample in each operand, if the value's op can work on samples."""
     op, shape = value.owner, _sampled_shape(value, axes)
     if isinstance(op, Elementwise) and is_plain(op):
         return [[a - len(shape) + x.rank for a in axes] for x in op.operand_specs]

@@ -45,7 +45,7 @@ LARGEST_FOLDED = 256
 
 
 def uniform_value(value: SSAValue | Tensor) -> Number | None:
-    """The number in every element, if the value is a fill."""
+    """Returns the number in every element, if the value is a fill."""
     fill = producer(value, Fill)
     return None if fill is None else fill.number
 

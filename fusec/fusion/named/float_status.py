@@ -32,7 +32,7 @@ class FuseFloatStatusAddN(FusionPattern[GraphOp]):
         if op.spec != STATUS:
             return
         if all(_adds_only_statuses(user) for user in users(op.result)) and op.result.has_one_use():
-            return  # The sum that it is a term of takes it in.
+            return  # The enclosing sum absorbs this one when it is matched.
         matched: dict[GraphOp, None] = {}
         tensors: list[SSAValue] = []
         pending: list[object] = [op]
@@ -41,7 +41,7 @@ class FuseFloatStatusAddN(FusionPattern[GraphOp]):
             if isinstance(term, FloatStatusCount) and term in matched:
                 raise Refusal("a whole count is added to itself")
             if isinstance(term, Fill) and term.number == 0:
-                continue  # Python's sum() starts with one.
+                continue  # Python's sum() starts from a zero.
             if isinstance(term, _STATUSES):
                 tensors += term.operands
             elif isinstance(term, _SUMS) and term not in matched:
@@ -66,7 +66,7 @@ def _adds_only_statuses(op: Operation) -> bool:
 
 
 class FloatStatusCountToFlag(FusionPattern[FloatStatusCount]):
-    """A count that is only ever compared with zero may as well be 0 or 1."""
+    """Replaces a count that is only ever compared with zero by a flag of 0 or 1."""
 
     root = FloatStatusCount
 

@@ -24,7 +24,7 @@ from fusec.transforms.simplify import uniform_value
 COMMUTATIVE = (ew.Add, ew.Mul, ew.And, ew.Or, ew.Xor, ew.Maximum, ew.Minimum, ew.Equal, ew.NotEqual)
 
 Bindings: TypeAlias = "dict[Var | Run | Match, Any]"
-"""A value or a parameter for each Var, bindings for each item of a Run, an op for each Match."""
+"""Maps each Var to a value or parameter, each Run to its items' bindings, each Match to an op."""
 
 
 class Var:
@@ -154,7 +154,10 @@ def _bind_operands(
 
 
 def _is_fill_of(value: SSAValue, number: float) -> bool:
-    """By their text, so that the two zeros differ. Only to a float type is the number rounded."""
+    """Returns whether the value is a fill of the number, which only a float type rounds.
+
+    Floats are compared as text, so that 0.0 and -0.0 differ.
+    """
     found, dtype = uniform_value(value), spec_of(value).dtype
     return repr(found) == repr(dtype.round(number)) if dtype.is_float else found == number
 
@@ -171,7 +174,7 @@ def matched_ops(bound: Bindings) -> dict[GraphOp, Match]:
 
 
 def values_of(pattern: Var | Run, bound: Bindings) -> list[SSAValue]:
-    """What a Var stands for, which within a Run is a value for each item; or a Run's operands."""
+    """Returns a Run's operands, or a Var's value. A Var inside a Run has one for each item."""
     if isinstance(pattern, Run):
         if not isinstance(pattern.each, Var):
             raise TypeError("only a Run of a Var can be an operand; name the Var inside it instead")

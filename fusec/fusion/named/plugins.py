@@ -21,7 +21,7 @@ class Fusion(FusionPattern[GraphOp]):
     """
 
     name: ClassVar[str]
-    """That of its pass."""
+    """The name of the fusion's pass."""
     roots: ClassVar[Sequence[Match]]
     fused: ClassVar[type[GraphOp]]
     operands: ClassVar[Sequence[Var | Run]]
@@ -31,7 +31,7 @@ class Fusion(FusionPattern[GraphOp]):
         cls.root = cls.roots[0].op_class
 
     def _matches(self, count: int, op: GraphOp) -> Iterator[Bindings]:
-        """The ways of binding the first `count` roots."""
+        """Yields each way of binding the first `count` roots."""
         if count == 1:
             yield from self.roots[0].bind_op(op, {})
             return
@@ -61,7 +61,7 @@ class Fusion(FusionPattern[GraphOp]):
 
 
 def add_pass(fusion: type[Fusion]) -> None:
-    """One of the same name is replaced, so that a module can be run again."""
+    """Registers the fusion's pass, replacing any of the same name so that a module can be rerun."""
 
     @dataclass(frozen=True)
     class FusionPass(PatternPass):

@@ -18,15 +18,15 @@ from fusec.lowering.math.floats import (
 
 
 def saturation(x: Scalar) -> float:
-    """The bound on |n|. At its negative end `_scale` multiplies by exact zeros.
+    """Returns the bound on |n|. At its negative end `_scale` multiplies by exact zeros.
 
-    Very negative inputs, as in a masked softmax, so avoid the slow path that underflow takes.
+    Very negative inputs, as in a masked softmax, thus avoid the slow path that underflow takes.
     """
     return 2.0 * bias(x)
 
 
 def _reduce(x: Scalar, offset: int) -> tuple[Scalar, Scalar]:
-    """r, and an integer with n + offset in its lowest bits."""
+    """Returns r, and an integer with n + offset in its lowest bits."""
     high, low = LN2[x.dtype]
     shift = x.like(rounder(x) + offset)
     shifted = x.fma(LOG2_E[x.dtype][0], shift)
@@ -35,7 +35,7 @@ def _reduce(x: Scalar, offset: int) -> tuple[Scalar, Scalar]:
 
 
 def _scale(x: Scalar, exponents: Scalar) -> Scalar:
-    """x 2^n, given n plus twice the bias. 2^n may not be a float, but its two halves are."""
+    """Returns x 2^n, given n plus twice the bias. 2^n may not be a float, but its halves are."""
     half = exponents >> 1
     return x * as_exponent(half, x) * as_exponent(exponents - half, x)
 
@@ -47,7 +47,7 @@ def exp(x: Scalar) -> Scalar:
 
 
 def exp2(x: Scalar, correction: Scalar | None = None) -> Scalar:
-    """2^(x + correction), where the correction is tiny."""
+    """Returns 2^(x + correction), where the correction is tiny."""
     x = at_most(at_least(x, -saturation(x)), saturation(x))
     shift = x.like(rounder(x) + 2 * bias(x))
     shifted = x + shift
@@ -58,7 +58,7 @@ def exp2(x: Scalar, correction: Scalar | None = None) -> Scalar:
 
 
 def _scaled_expm1(x: Scalar, halvings: int) -> Scalar:
-    """expm1(x) / 2^halvings, for an x at which 2^(n - halvings) is a normal float."""
+    """Returns expm1(x) / 2^halvings, for an x at which 2^(n - halvings) is a normal float."""
     r, exponent = _reduce(x, bias(x) - halvings)
     scale = as_exponent(exponent, x)
     linear = scale.fma(r, scale - 0.5**halvings)
@@ -75,25 +75,28 @@ def expm1(x: Scalar) -> Scalar:
 
 
 def _quarter_expm1(x: Scalar) -> Scalar:
-    """The quarter keeps it finite wherever sinh and cosh are."""
+    """Returns expm1(|x|)/4, which is finite wherever sinh and cosh are."""
     return _scaled_expm1(at_most(abs(x), by_width(x, 89.5, 710.6)), 2)
 
 
 def sinh(x: Scalar) -> Scalar:
-    """(e + e/(e + 1))/2 with e = expm1(|x|), in which nothing cancels."""
+    """Computes (e + e/(e + 1))/2 with e = expm1(|x|), in which nothing cancels."""
     quarter = _quarter_expm1(x)
     magnitude = (quarter / (quarter + 0.25)).fma(0.5, quarter + quarter)
     return where(_is_tiny(x), x, with_sign(magnitude, x))
 
 
 def cosh(x: Scalar) -> Scalar:
-    """1 + e^2/(2e + 2) with e = expm1(|x|), which is never below 1."""
+    """Computes 1 + e^2/(2e + 2) with e = expm1(|x|), which is never below 1."""
     quarter = _quarter_expm1(x)
     return quarter.fma(quarter / quarter.fma(0.5, 0.125), 1.0)
 
 
 def tanh(x: Scalar) -> Scalar:
-    """The addition formula on |x| = n log(2)/2 + r, as tanh(n log(2)/2) = (2^n - 1)/(2^n + 1)."""
+    """Applies the addition formula to |x| = n log(2)/2 + r.
+
+    It uses tanh(n log(2)/2) = (2^n - 1)/(2^n + 1).
+    """
     size = at_most(abs(x), by_width(x, 10.0, 20.0))
     shift = x.like(rounder(x) + bias(x))
     shifted = size.fma(2 * LOG2_E[x.dtype][0], shift)
@@ -106,7 +109,7 @@ def tanh(x: Scalar) -> Scalar:
 
 
 def erf(x: Scalar) -> Scalar:
-    """1 - (1 - u/4)^4, as the fourth root of erfc is close to a polynomial on the whole range.
+    """Computes 1 - (1 - u/4)^4, as the fourth root of erfc is everywhere close to a polynomial.
 
     Each squaring is multiplied out, so nothing cancels near 0 and the result never passes 1.
     """

@@ -39,23 +39,23 @@ def bits_of(number: float, like: Scalar) -> int:
 
 
 def rounder(x: Scalar) -> float:
-    """Adding this rounds to a whole number, and leaves that number in the sum's lowest bits."""
+    """Returns the constant whose addition rounds to an integer, left in the sum's lowest bits."""
     return 1.5 * (1 << fraction_bits(x))
 
 
 def as_exponent(bits: Scalar, like: Scalar) -> Scalar:
-    """The power of two whose biased exponent is in the lowest bits."""
+    """Returns the power of two whose biased exponent is in the lowest bits."""
     return (bits << fraction_bits(like)).bitcast(like.dtype)
 
 
 def at_least(x: Scalar, low: float) -> Scalar:
-    """One instruction, which keeps NaN."""
+    """Clamps x from below in one instruction, which keeps NaN."""
     bound = x.like(low)
     return where(x < bound, bound, x)
 
 
 def at_most(x: Scalar, high: float) -> Scalar:
-    """One instruction, which keeps NaN."""
+    """Clamps x from above in one instruction, which keeps NaN."""
     bound = x.like(high)
     return where(x > bound, bound, x)
 
@@ -65,7 +65,7 @@ def with_sign(magnitude: Scalar, sign: Scalar) -> Scalar:
 
 
 def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """Horner's rule. Coefficients come lowest first."""
+    """Evaluates a polynomial by Horner's rule. The coefficients come lowest degree first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.fma(x, coefficient)
@@ -73,7 +73,7 @@ def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 
 def odd_polynomial(x: Scalar, square: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """x + x^3 P(x^2). Adding 0 to the cube keeps the sign of a zero x where P(0) < 0."""
+    """Returns x + x^3 P(x^2). Adding 0 to the cube keeps the sign of a zero x where P(0) < 0."""
     return x.fma(square, 0.0).fma(polynomial(square, coefficients), x)
 
 
@@ -83,7 +83,10 @@ def rarely(
     exact: Callable[..., Sequence[Scalar]],
     *operands: Scalar,
 ) -> list[Scalar]:
-    """`exact(*operands)` where the condition holds, else `usual`. Most vectors skip the branch."""
+    """Returns `exact(*operands)` where the condition holds, else `usual`.
+
+    The slow path is behind a branch, which most vectors skip.
+    """
     builder, cells = condition.builder, [Register(value) for value in usual]
     branch = builder.insert(loop.If.make([reduce_lanes(condition, reducers.OR).value]))
     rare = ScalarBuilder(branch.body)

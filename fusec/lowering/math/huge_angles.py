@@ -11,7 +11,7 @@ from fusec.lowering.math.floats import bias, by_width, fraction_bits, unsigned_b
 
 
 def _window(start: Scalar, last_start: int, count: int) -> list[Scalar]:
-    """Words of 1/(2 pi), from `start` - 64 bits after the point. A barrel shifter picks them."""
+    """Returns words of 1/(2 pi), from `start` - 64 bits after the point, by a barrel shifter."""
     last_word = last_start // 64
     words = [start.like(word) for word in (0, *TURNS_PER_RADIAN)[: last_word + count + 1]]
     for step in (1 << place for place in reversed(range(last_word.bit_length()))):
@@ -26,7 +26,7 @@ def _window(start: Scalar, last_start: int, count: int) -> list[Scalar]:
 
 
 def _high_product(a: Scalar, b: Scalar) -> Scalar:
-    """The upper 64 bits of a*b."""
+    """Returns the upper 64 bits of a*b."""
     mask = a.like(0xFFFFFFFF)
     a_high, a_low, b_high, b_low = a >> 32, a & mask, b >> 32, b & mask
     middle = a_high * b_low + ((a_low * b_low) >> 32)
@@ -34,7 +34,7 @@ def _high_product(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _turns(x: Scalar) -> tuple[Scalar, Scalar | None]:
-    """The fraction of |x|/(2 pi): 64 bits, and for float64 the next 64 too."""
+    """Returns the fraction of |x|/(2 pi): 64 bits, and for float64 the next 64 too."""
     places = fraction_bits(x)
     bits = unsigned_bits(abs(x)).cast(U64)
     whole = (bits & (1 << places) - 1) | 1 << places
@@ -48,7 +48,7 @@ def _turns(x: Scalar) -> tuple[Scalar, Scalar | None]:
 
 
 def _radians(high: Scalar, low: Scalar | None, unit: float) -> Scalar:
-    """The signed fixed-point number `high`.`low`, times `unit` pi/2, as a float64."""
+    """Returns the signed fixed-point number `high`.`low`, times `unit` pi/2, as a float64."""
     first, second = (part * unit for part in HALF_PI[F64][:2])
     if low is None:
         return high.bitcast(I64).cast(F64) * first
@@ -61,7 +61,7 @@ def _radians(high: Scalar, low: Scalar | None, unit: float) -> Scalar:
 
 
 def reduce(x: Scalar, sector_bits: int, quarters: int) -> tuple[Scalar, Scalar]:
-    """r and n such that x + `quarters` pi/2 = r + n 2 pi/2^`sector_bits`, up to whole turns."""
+    """Returns r and n with x + `quarters` pi/2 = r + n 2 pi/2^`sector_bits`, modulo 2 pi."""
     high, low = _turns(x)
     negative = x < 0.0
     high = high + where(negative, high.like(-quarters << 62), quarters << 62)

@@ -11,7 +11,7 @@ def _plus_quarters(angle: Scalar, quarters: Scalar) -> Scalar:
 
 
 def _arc(x: Scalar) -> tuple[Scalar, Scalar]:
-    """Whether |x| is at most 1/2; and asin(|x|) if so, else acos(|x|)/2."""
+    """Returns whether |x| is at most 1/2; and asin(|x|) if so, else acos(|x|)/2."""
     size = abs(x)
     is_small = size <= 0.5
     square = where(is_small, x * x, size.fma(-0.5, 0.5))

@@ -17,12 +17,12 @@ from fusec.lowering.math.floats import (
 
 
 def _exponent_field(bits: Scalar, like: Scalar) -> Scalar:
-    """The n that puts 1 + f between sqrt(1/2) and sqrt(2), in the place of a float's exponent."""
+    """Returns the n that puts 1 + f between sqrt(1/2) and sqrt(2), as an exponent field."""
     return (bits - bits_of(sqrt(0.5), like)) & (-1 << fraction_bits(like))
 
 
 def _count(field: Scalar, like: Scalar) -> Scalar:
-    """n as a float. It goes through 32 bits, as AVX2 cannot convert wider integers."""
+    """Returns n as a float. It goes through 32 bits, as AVX2 cannot convert wider integers."""
     return (field >> fraction_bits(like)).cast(I32).cast(like.dtype)
 
 
@@ -35,13 +35,13 @@ def _split(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def split(x: Scalar) -> tuple[Scalar, Scalar]:
-    """n and f, both exact, for a positive and finite x."""
+    """Returns n and f, both exact, for a positive and finite x."""
     field, f = _split(x)
     return _count(field, x), f
 
 
 def _curvature(f: Scalar) -> tuple[Scalar, Scalar]:
-    """Two factors of log1p(f) - f."""
+    """Returns two factors of log1p(f) - f."""
     if f.dtype is F32:
         return f * f, polynomial(f, LOG[F32])
     # In float64 a division saves a dozen terms: log1p(f) = 2 atanh(s), and 2s = f - sf.
@@ -99,7 +99,7 @@ def log1p(x: Scalar) -> Scalar:
 
 
 def _log1p_or_doubled(near: Scalar, x: Scalar) -> Scalar:
-    """log1p(near), or log(2x) where x is so large that `near` is 2x or has overflowed."""
+    """Returns log1p(near), or log(2x) where x is so large that `near` is 2x or has overflowed."""
     is_far = x > by_width(x, 2.0**26, 2.0**55)
     field, f = _split_successor(where(is_far, x, near))
     field = where(is_far, field + (1 << fraction_bits(x)), field)

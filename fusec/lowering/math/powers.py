@@ -19,13 +19,13 @@ from fusec.lowering.math.logarithms import split
 
 
 def _multiply_add(a: Scalar, b: Scalar | float, addend: Scalar) -> tuple[Scalar, Scalar]:
-    """a*b + addend and its rounding error, where the addend is 0 or outweighs the product."""
+    """Returns a*b + addend and its rounding error. The addend is 0 or outweighs the product."""
     total = a.fma(b, addend)
     return total, a.fma(b, addend - total)
 
 
 def _wide_log2(n: Scalar, f: Scalar) -> tuple[Scalar, Scalar]:
-    """n + log2(1 + f) as the sum of two floats, from log1p(f) = 2 atanh(s) with s = f/(2 + f).
+    """Returns n + log2(1 + f) as two floats, from log1p(f) = 2 atanh(s) with s = f/(2 + f).
 
     The exponent multiplies this sum's error by up to the bias, so it needs that many more bits.
     """
@@ -75,7 +75,7 @@ def ipowi(base: Scalar, exponent: Scalar) -> Scalar:
 
 
 def cbrt(x: Scalar) -> Scalar:
-    """Halley's iteration on x/8^k. Its residual is exact enough that cubes give whole roots."""
+    """Applies Halley's iteration to x/8^k, accurately enough that cubes give whole roots."""
     size = abs(x)
     n, f = split(size)
     shift = x.like(rounder(x) + bias(x))

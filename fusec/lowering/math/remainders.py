@@ -7,7 +7,7 @@ from fusec.lowering.math.floats import rarely
 
 
 def fmod(a: Scalar, b: Scalar) -> Scalar:
-    """While the quotient is a whole number that a float holds, one fused step leaves the rest."""
+    """Returns the remainder by one fused multiply-add, or by a slow path for huge quotients."""
     size, modulus = abs(a), abs(b)
     quotient = (size / modulus).apply("math.trunc")
     rest = (-quotient).fma(modulus, size)

@@ -20,7 +20,10 @@ HALF_TURNS, QUARTER_TURNS = 1, 2
 
 
 def _reduce(x: Scalar, sector_bits: int, quarters: int = 0) -> tuple[Scalar, Scalar]:
-    """As `huge_angles.reduce`, which runs only if a lane needs it. n is in the lowest bits."""
+    """Reduces x as `huge_angles.reduce` does, calling it only if a lane needs it.
+
+    The sector n is in the lowest bits of the second result.
+    """
     width = 4 >> sector_bits
     shift = x.like(rounder(x))
     phase = quarters / width
@@ -49,7 +52,7 @@ def _sin_and_cos(r: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _shifted_sin(x: Scalar, quarters: int) -> Scalar:
-    """sin(x + `quarters` pi/2)."""
+    """Returns sin(x + `quarters` pi/2)."""
     if x.dtype is F32:
         # One polynomial covers half a turn. In float64 its rounding errors would pass 2 ulp.
         r, halves = _reduce(x, HALF_TURNS, quarters)

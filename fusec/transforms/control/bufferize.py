@@ -48,9 +48,9 @@ from fusec.transforms.patterns import apply_patterns
 from fusec.transforms.simplify import AssignWindowOnly
 
 LONGEST_FUSED_CHAIN = 8
-"""Fused updates each add a test to every element. More than this take longer than a copy."""
+"""The longest chain of fused updates that beats a copy. Each adds a test to every element."""
 SMALLEST_UPDATED = 256
-"""A tensor with fewer elements is written whole sooner than a kernel is launched."""
+"""The size up to which rewriting a whole tensor takes less time than launching a kernel."""
 
 
 def _is_small_part(part: SSAValue, whole: SSAValue) -> bool:
@@ -74,7 +74,7 @@ class _SegmentUpdater:
         """The assignment of the whole of each argument that may be updated in place."""
 
     def _ops(self) -> list[Operation]:
-        """The segment as it is now, with the fences that it has gained."""
+        """Returns the segment's current ops, including the fences that it has gained."""
         ops, op = [], self.segment.end.prev_op
         while op is not None and op is not self.first:
             ops.append(op)
@@ -94,7 +94,7 @@ class _SegmentUpdater:
             order_by_fences(self._ops(), self.segment.end)
 
     def _open_arguments(self, updates: list[Update]) -> None:
-        """Moves all that may fail to before the first update of an argument, if it can."""
+        """Moves every op that may fail before the first update of an argument, if it can."""
         ops = self._ops()
         stores = {x.argument: x for x in ops if type(x) is Assign and not x.views()}
         firsts = [x.op for x in updates if x.base in stores and self._gains(x)]
@@ -118,7 +118,7 @@ class _SegmentUpdater:
                 Rewriter.erase_op(store)
 
     def _gains(self, update: Update) -> bool:
-        """Whether a store is quicker than the fused update, which writes the whole tensor."""
+        """Returns whether a store is quicker than the fused update, which writes everything."""
         if isinstance(update.op, Scatter) or is_buffer(update.base):
             return True
         is_small = self.sizes.at_most(spec_of(update.base).size, SMALLEST_UPDATED)
@@ -142,7 +142,7 @@ class _SegmentUpdater:
         return False
 
     def _free(self, update: Update) -> bool:
-        """Has every other reader of the base come before the update, if that can be done."""
+        """Moves all other readers of the base before the update, and returns whether it could."""
         if late_readers(update.base, update.outer, self.order):
             self._keep_parts(update.base, update)
         late = late_readers(update.base, update.outer, self.order)
@@ -151,7 +151,7 @@ class _SegmentUpdater:
         return self.order.move_up(late, update.outer)
 
     def _is_member(self, op: Operation) -> bool:
-        """Whether an op after an update is still in the segment."""
+        """Returns whether an op after an update is still in the segment."""
         return self.order.is_after(self.segment.end, op)
 
     def _keep_parts(self, value: SSAValue, update: Update) -> None:
@@ -172,7 +172,7 @@ class _SegmentUpdater:
 
 
 def _is_fresh(value: SSAValue) -> bool:
-    """Whether the tensor is a row-major copy that has no other use."""
+    """Returns whether the tensor is a row-major copy that has no other use."""
     has_one_use = value.has_one_use()
     if isinstance(value.owner, FusionRegion):
         value = value.owner.yielded[value.owner.results.index(value)]
@@ -181,7 +181,7 @@ def _is_fresh(value: SSAValue) -> bool:
 
 
 def _own_operands(op: Operation, order: Order) -> None:
-    """A call of the host only reads its operands. Every other boundary takes them over."""
+    """Copies each operand that a boundary op cannot take over. A host call only reads its own."""
     taken: set[SSAValue] = set()
     for position, value in enumerate(list(op.operands)):
         if not is_sized(value.type) or (_is_fresh(value) and block_of(value) is op.parent):

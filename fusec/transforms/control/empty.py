@@ -31,7 +31,10 @@ class _ForEmpty(Identity[OpT]):
         self.body, self.bound = function.body.block, bound_in(function)
 
     def may_be_zero(self, size: Index, op: Operation) -> bool:
-        """The sizes that the arguments decide, outside any branch, are checked on entry."""
+        """Returns whether the size may be 0 at the op.
+
+        A size that the arguments decide, outside any branch, is checked on entry.
+        """
         is_late = is_boundary(ancestor_in(self.body, op)) or not self.bound.isdisjoint(names(size))
         return is_late and bool(names(size)) and not is_nonnegative(size - 1, {})
 

@@ -23,7 +23,7 @@ def may_fail(op: Operation) -> bool:
 
 
 def _predecessors(ops: Sequence[Operation]) -> dict[Operation, list[Operation]]:
-    """The ops that each op must follow. They all stand before it already."""
+    """Returns the ops that each op must follow. They all precede it already."""
     stores = {op.argument: op for op in ops if isinstance(op, Assign)}
     before: dict[Operation, list[Operation]] = {}
     checks: list[Operation] = []

@@ -26,13 +26,13 @@ from fusec.dialects.tensors import spec_of
 
 
 def _unless_empty(constraint: Index, count: Index) -> Index:
-    """A constraint that also holds where there is no element to read."""
+    """Returns the constraint, weakened to hold also where `count` is 0."""
     is_decided = is_nonnegative(constraint, {}) or is_nonnegative(count - 1, {})
     return constraint if is_decided else maximum(constraint, -count)
 
 
 def _constraints(op: GraphOp) -> Iterator[tuple[Index, str, str]]:
-    """Each comes with its complaint, and the name of its error."""
+    """Yields each of the op's constraints, with its message and the name of its error."""
     for spec in map(spec_of, op.results):
         for size in spec.shape:
             yield size, f"the shape {list(spec.shape)} has a negative size", "ValueError"

@@ -37,7 +37,7 @@ def _always_runs(block: Block, loop: Operation) -> bool:
 
 
 def _cannot_fail(op: Operation) -> bool:
-    """A composite may hold a check, so only its decomposition moves."""
+    """Returns whether the op is safe to speculate. A composite may hide a check, so it is not."""
     if isinstance(op, FusionRegion):
         return placement_of(op) == "library"
     if not isinstance(op, GraphOp) or not op.has_trait(Pure):

@@ -25,7 +25,7 @@ def _calls_in(function: FuncOp) -> list[CallOp]:
 
 
 def _inline(call: CallOp, callee: FuncOp, taken: set[str]) -> None:
-    """The sizes that the callee binds get names that are not `taken`."""
+    """Inlines one call, renaming the sizes that the callee binds to names that are not `taken`."""
     sizes: dict[str, Index] = sizes_passed(call, callee)
     for name in sorted(bound_in(callee)):
         taken.add(new := next(x for n in count() if (x := f"{name}_{n}") not in taken))
@@ -42,7 +42,7 @@ def _inline(call: CallOp, callee: FuncOp, taken: set[str]) -> None:
 
 
 def inline_calls(module: ModuleOp) -> None:
-    """Erases the functions that are called, too, except `@main`."""
+    """Inlines every call, and erases the functions that were called, except `@main`."""
     lengths: dict[FuncOp, int] = {}
     called: set[FuncOp] = set()
 

@@ -17,19 +17,19 @@ _LEAST_GAP = 1e-6
 
 
 def is_argument(value: SSAValue) -> bool:
-    """Whether the tensor lies in the memory of one of the function's arguments."""
+    """Returns whether the tensor lies in the memory of one of the function's arguments."""
     owner = beneath_fences(value).owner
     return isinstance(owner, Block) and isinstance(owner.parent_op(), FuncOp)
 
 
 def is_buffer(value: SSAValue) -> bool:
-    """Whether the tensor has row-major memory that is its alone."""
+    """Returns whether the tensor has row-major memory that nothing else refers to."""
     owner = value.owner
     return (isinstance(owner, Block) or is_boundary(owner)) and not is_argument(value)
 
 
 def readers_of(value: SSAValue) -> Iterator[Operation]:
-    """The ops that read the tensor's memory, at once or through ops that are repeated for them."""
+    """Yields the ops that read the tensor's memory, directly or through rematerialised ops."""
     seen: set[Operation] = set()
     stack = [value]
     while stack:
@@ -82,12 +82,15 @@ class Order:
         Rewriter.insert_op(ops, InsertPoint.before(point))
 
     def is_after(self, op: Operation, point: Operation) -> bool:
-        """Whether the op, or the one around it in the point's block, comes after the point."""
+        """Returns whether the op, or its ancestor in the point's block, comes after the point."""
         assert point.parent is not None
         return self.position(ancestor_in(point.parent, op)) > self.position(point)
 
     def move_up(self, ops: list[Operation], point: Operation) -> bool:
-        """Moves the ops and what they need to before the point, unless that is it or a boundary."""
+        """Moves the ops and their backward slice before the point, and returns whether it could.
+
+        It cannot if that would move the point itself or a boundary.
+        """
         moved: set[Operation] = set()
         stack = list(ops)
         while stack:
@@ -111,7 +114,7 @@ def _is_inside(op: Operation, block: Block | None) -> bool:
 
 
 def late_readers(value: SSAValue, taker: Operation, order: Order) -> list[Operation] | None:
-    """The readers of the tensor after the op, in the op's block or within the op itself.
+    """Returns the tensor's readers that follow `taker` in its block, or that lie inside it.
 
     It gives None if the tensor is needed after a branch that holds the op, or by a later step.
     """

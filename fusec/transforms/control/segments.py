@@ -39,7 +39,7 @@ from fusec.dialects.placement import is_apart
 
 
 def _replace_constant(op: arith.ConstantOp) -> None:
-    """The host then has one way to get a scalar from the sizes."""
+    """Rewrites a constant as `graph.size` or `graph.holds`, so that the host has one form."""
     value, types = known_value(op.result), op.result_types
     assert value is not None
     if op.result.type == i1:
@@ -49,7 +49,10 @@ def _replace_constant(op: arith.ConstantOp) -> None:
 
 
 def is_repeated(op: object) -> bool:
-    """Whether the op moves no data, or makes far more elements than it reads."""
+    """Returns whether the op is rematerialised in each segment that reads it.
+
+    Such an op moves no data, or makes far more elements than it reads.
+    """
     if not isinstance(op, GraphOp) or is_apart(op) or isinstance(op, After):
         return False
     if isinstance(op, Elementwise):
@@ -96,7 +99,10 @@ def _sink(block: Block) -> None:
 
 
 def _may_lead(reader: Operation, boundary: Operation) -> bool:
-    """The caller must see no assignment until all is done, unless a fence asks for it."""
+    """Returns whether a reader may move before a boundary.
+
+    The caller must see no assignment until all is done, unless a fence asks for it.
+    """
     return not isinstance(reader, Assign) or (
         isinstance(boundary, Fence) and reader.argument in boundary.operands
     )

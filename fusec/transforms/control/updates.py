@@ -29,7 +29,7 @@ from fusec.transforms.patterns import producer
 
 
 def rearranged(value: SSAValue) -> tuple[SSAValue, list[View]]:
-    """The tensor beneath the value's transposes and reshapes, and those, from the last."""
+    """Returns the tensor beneath the value's transposes and reshapes, and those ops, last first."""
     views: list[View] = []
     while (op := producer(value, View)) is not None and isinstance(op, Transpose | Reshape):
         views.append(op)
@@ -38,7 +38,7 @@ def rearranged(value: SSAValue) -> tuple[SSAValue, list[View]]:
 
 
 def cancel(views: Sequence[View]) -> bool:
-    """Whether the views, listed from the last, leave every element where it was."""
+    """Returns whether the views, listed from the last, leave every element where it was."""
     if not views:
         return True
     shape = views[0].spec.shape
@@ -52,7 +52,7 @@ def cancel(views: Sequence[View]) -> bool:
 
 @dataclass
 class Update:
-    """`op` changes the view of `base` that `views` lead to. They are listed from the last.
+    """An update, by `op`, of the view of `base` that `views` lead to. They are listed last first.
 
     `outer` gives the updated tensor, in the form of the last `kept` views. `steps` are the ops from
     `op` to `outer`.
@@ -77,7 +77,7 @@ class Update:
         return self.steps[-1]
 
     def _widen(self) -> bool:
-        """Takes in the `update_slice` that puts the result back where the base was sliced from."""
+        """Absorbs the `update_slice` that puts the result back where the base was sliced from."""
         if (window := producer(self.base, Slice)) is None:
             return False
         path: list[View] = []
@@ -145,7 +145,7 @@ def _store(op: UpdateSlice | Scatter, destination: Tensor) -> None:
 
 
 def store_in_place(update: Update, copies: bool) -> SSAValue:
-    """Gives the updated base. If it `copies` the base first, that is left as it was."""
+    """Replaces the update with a store and returns the new base, which is a copy if `copies`."""
     builder, base = _builder_before(update.outer), update.base
     if copies:
         order = tuple(range(spec_of(base).rank))

@@ -22,7 +22,7 @@ LARGEST_FACTOR = 1 << 20
 
 
 class Term(NamedTuple):
-    """A multiplication by `factor`, or its addition. It is in f64, and has the tensor's rank."""
+    """A scale or a shift by `factor`, which is in f64 and has the tensor's rank."""
 
     is_scale: bool
     factor: Array
@@ -35,7 +35,7 @@ class Step:
 
 
 def composed(terms: Sequence[Term], rank: int) -> tuple[Array, Array]:
-    """The scale and the shift that do what the terms do in turn."""
+    """Returns the one scale and shift that equal the terms applied in turn."""
     scale, shift = np.ones((1,) * rank), np.zeros((1,) * rank)
     with np.errstate(all="ignore"):
         for is_scale, factor in terms:
@@ -85,7 +85,7 @@ def _arithmetic_terms(op: GraphOp, position: int) -> list[Term] | None:
 
 
 def step_of(op: Operation, x: SSAValue) -> Step | None:
-    """What the op does to x, if it only scales and shifts it."""
+    """Returns the scales and shifts that the op applies to x, or None if it does anything else."""
     if not isinstance(op, GraphOp) or not op.results or op.result.type != x.type:
         return None
     terms, position = None, list(op.operands).index(x)
@@ -118,7 +118,7 @@ def _reshaped(factor: Array, old: Indices, new: Indices) -> Array | None:
 
 
 def carried(factor: Array, view: Reshape | Transpose, forwards: bool) -> Array | None:
-    """A factor of the view's operand as one of its result, or the other way round."""
+    """Converts a factor of the view's operand into one of its result, or the reverse."""
     if isinstance(view, Transpose):
         return factor.transpose(view.permutation if forwards else np.argsort(view.permutation))
     shapes = view.operand_specs[0].shape, view.spec.shape

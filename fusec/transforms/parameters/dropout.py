@@ -25,7 +25,7 @@ class RemoveInferenceDropout(FusionPattern[Dropout]):
 
 @dataclass(frozen=True)
 class RemoveDropout(PatternPass):
-    """Removes inference dropout, so that it parts no layer from its scale or bias."""
+    """Removes inference dropout, so that it separates no layer from its scale or bias."""
 
     name = "remove-dropout"
 

@@ -21,9 +21,9 @@ from fusec.transforms.parameters.layers import LAYERS
 from fusec.transforms.patterns import Pattern, PatternPass, Refusal, users
 
 SMALL_BYTES = 1 << 18
-"""A result may always be this large."""
+"""The size up to which a result is folded even if that frees no memory."""
 SMALL_WORK = 1 << 22
-"""And a value on the way to it may have this many elements."""
+"""The number of elements that an intermediate value of a fold may always have."""
 
 
 def _elements(op: GraphOp) -> int:
@@ -35,7 +35,7 @@ def _bytes(op: GraphOp) -> int:
 
 
 def _freed_bytes(recipe: Sequence[GraphOp]) -> int:
-    """Of the weights that only the recipe's last op needs."""
+    """Returns the size of the weights that only the recipe's last op needs."""
     dead: set[Operation] = {recipe[-1]}
     for op in reversed(recipe[:-1]):
         if all(dead.issuperset(users(result)) for result in op.results):
@@ -44,7 +44,7 @@ def _freed_bytes(recipe: Sequence[GraphOp]) -> int:
 
 
 def _final_uses(op: Operation) -> Iterator[Use]:
-    """Where its results, or views and constants made from them, meet the program's arguments."""
+    """Yields the first non-constant uses of the op's results, through views and constants."""
     pending, seen = [op], {op}
     while pending:
         for use in (use for result in pending.pop().results for use in result.uses):
@@ -66,7 +66,7 @@ def _only_integer_layers_read(op: GraphOp) -> bool:
 
 
 def _dequantizes(recipe: Sequence[GraphOp]) -> bool:
-    """Whether it scales integer weights to floats. One integer may hold two of them."""
+    """Returns whether the recipe scales integer weights to floats. One integer may hold two."""
     result = recipe[-1]
     weights = max((op for op in recipe if isinstance(op, Data)), key=_elements)
     return (
@@ -78,7 +78,7 @@ def _dequantizes(recipe: Sequence[GraphOp]) -> bool:
 
 
 class _Fold(Pattern[GraphOp]):
-    """Views stay, since they cost nothing, and so does whatever needs no weights."""
+    """The base of the folding patterns. Views cost nothing and stay, as do ops without weights."""
 
     root = GraphOp
 

@@ -27,7 +27,7 @@ LAYERS = (MatMul, Contract, Conv, ConvTranspose)
 HEADROOM = "headroom"
 """The attribute that says how many times smaller to keep a layer's sums. See `headroom.py`."""
 MOST_HEADROOM = 1 << 12
-"""Small terms underflow this many times sooner, which touches no f32 result above 2^-114."""
+"""The largest headroom. Terms underflow that much sooner, which spares f32 results above 2^-114."""
 
 
 def headroom_of(op: Operation) -> int:
@@ -41,7 +41,7 @@ def headroom_of(op: Operation) -> int:
 
 
 def like(op: GraphOp, operands: Sequence[Tensor], headroom: int = 1) -> Tensor:
-    """The same op, placed alike, on other operands."""
+    """Builds the same op, with the same placement, on other operands."""
     y = operands[0].builder.op(type(op), *operands, **op.stated)
     made = y.value.owner
     assert isinstance(made, GraphOp)
@@ -52,7 +52,7 @@ def like(op: GraphOp, operands: Sequence[Tensor], headroom: int = 1) -> Tensor:
 
 
 def trimmed(factor: Array) -> Array:
-    """Without its first axes of length 1."""
+    """Returns the factor without its leading axes of length 1."""
     while factor.shape[:1] == (1,):
         factor = factor.reshape(factor.shape[1:])
     return factor
@@ -77,29 +77,29 @@ class Layer:
 
     @property
     def bias(self) -> SSAValue | None:
-        """If it is an operand."""
+        """The bias, if the op has it as an operand."""
         return self.op.operands[2] if len(self.op.operands) > 2 else None
 
     @property
     def stacking(self) -> tuple[int, int] | None:
-        """The axes of the weight and of the result along which it can be joined to others."""
+        """The axes of the weight and of the result along which layers can be concatenated."""
         return None
 
     @property
-    def term_axes(self) -> tuple[int, ...]:
-        """The axes of the weight that hold the terms of one element of the result."""
+    def reduction_axes(self) -> tuple[int, ...]:
+        """The reduction axes of the weight."""
         raise NotImplementedError
 
     def for_output(self, factor: Array) -> Array | None:
-        """The factor of the weights that does what this factor of the result does."""
+        """Returns the factor of the weights that equals this factor of the result, if any does."""
         raise NotImplementedError
 
     def for_input(self, factor: Array) -> Array | None:
-        """The same for a factor of x."""
+        """Returns the factor of the weights that equals this factor of x, if any does."""
         raise NotImplementedError
 
     def rebuilt(self, x: Tensor, weight: Tensor, bias: Tensor | None, headroom: int) -> Tensor:
-        """A like layer with other operands. The bias has the shape that `as_bias` gives."""
+        """Builds the same layer on other operands. The bias has the shape that `as_bias` gives."""
         y = like(self.op, (x, weight) if self.weight_position else (weight, x), headroom)
         return y if bias is None else y + bias
 
@@ -107,7 +107,7 @@ class Layer:
         return trimmed(factor)
 
     def _fitted(self, factor: Array) -> Array | None:
-        """None if it would stretch the weights."""
+        """Returns the factor at the weights' rank, or None if it would stretch them."""
         factor, shape = trimmed(factor), self.weight_shape
         pairs = zip(factor.shape[::-1], shape[::-1], strict=False)
         if factor.ndim > len(shape) or any(size not in (1, whole) for size, whole in pairs):
@@ -121,7 +121,7 @@ class _MatMul(Layer):
         return (-1, -1) if self.weight_position else (-2, -2)
 
     @property
-    def term_axes(self) -> tuple[int, ...]:
+    def reduction_axes(self) -> tuple[int, ...]:
         return (-1 - self.weight_position,)
 
     def for_output(self, factor: Array) -> Array | None:
@@ -136,7 +136,7 @@ class _Contraction(Layer):
     op: Contract
 
     @property
-    def term_axes(self) -> tuple[int, ...]:
+    def reduction_axes(self) -> tuple[int, ...]:
         return self.op.reduced_axes
 
     def for_output(self, factor: Array) -> Array | None:
@@ -154,7 +154,7 @@ class _Convolution(Layer):
         return (int(isinstance(self.op, ConvTranspose)), 1) if self.op.groups == 1 else None
 
     @property
-    def term_axes(self) -> tuple[int, ...]:
+    def reduction_axes(self) -> tuple[int, ...]:
         return (int(isinstance(self.op, Conv)), *range(2, self.op.spec.rank))
 
     def for_output(self, factor: Array) -> Array | None:
@@ -164,7 +164,10 @@ class _Convolution(Layer):
         return self._on_axis(factor, int(isinstance(self.op, Conv)))
 
     def _on_axis(self, factor: Array, axis: int) -> Array | None:
-        """Axis 0 of the weights counts channels through all groups, and axis 1 within its own."""
+        """Returns a per-channel factor along one axis of the weights.
+
+        Axis 0 counts channels through all groups, and axis 1 within one group.
+        """
         if factor.size != factor.shape[1]:
             return None
         (rows, _, *window), groups = self.weight_shape, self.op.groups
@@ -181,7 +184,7 @@ class _Convolution(Layer):
 
 
 def _is_weight(value: SSAValue) -> bool:
-    """A constant that is stored, and not stretched from something much smaller."""
+    """Returns whether the value is a stored constant, not broadcast from a much smaller one."""
     if (recipe := recipe_of(value)) is None:
         return False
     stored = sum(concrete([op.spec.size for op in recipe if isinstance(op, Data)]))

@@ -9,15 +9,15 @@ from fusec.transforms.parameters.layers import MOST_HEADROOM
 from fusec.transforms.patterns import Refusal
 
 SUBNORMAL_SHARE = 1 / 16
-"""f16's range is so narrow that a few weights of any real layer lie below it."""
+"""The share of a channel's f16 weights that may be subnormal, as some are in any real layer."""
 _HALF_THE_LAST_STEP = {F16: 2.0**4, BF16: 2.0**119, F32: 2.0**103, F64: 2.0**970}
 """Half the gap below the largest number. A smaller bias cannot bring a sum back into range."""
 _LARGEST_BF16_HEADROOM = 64
-"""Beyond it, the error of rounding a weight to 8 bits could itself overflow."""
+"""The headroom beyond which the error of rounding a weight to 8 bits could itself overflow."""
 
 
 def _limits(dtype: DType) -> np.finfo[np.floating]:
-    """bf16 has the range of f32."""
+    """Returns the limits of the type's range. bf16 has the range of f32."""
     return np.finfo(F16.numpy if dtype is F16 else dtype.working.numpy)
 
 
@@ -35,7 +35,7 @@ def check_scale(scale: Array, dtype: DType) -> None:
 
 
 def headroom_for(scale: Array, earlier: int, dtype: DType) -> int:
-    """The headroom of a layer whose result is scaled. f16 needs none, since it is added in f32."""
+    """Returns the headroom of a layer whose result is scaled. f16, summed in f32, needs none."""
     growth = float(np.abs(scale).max()) * earlier
     if dtype is F16 or growth <= 1:
         return 1
@@ -43,9 +43,9 @@ def headroom_for(scale: Array, earlier: int, dtype: DType) -> int:
 
 
 def scaled(
-    weight: Array, scale: Array, dtype: DType, term_axes: tuple[int, ...], headroom: int
+    weight: Array, scale: Array, dtype: DType, reduction_axes: tuple[int, ...], headroom: int
 ) -> Array:
-    """16-bit weights are multiplied in f32, and rounded once."""
+    """Returns the scaled weights. 16-bit weights are multiplied in f32, and rounded once."""
     working = dtype.working.numpy
     with np.errstate(all="ignore"):
         wide = weight.astype(working, copy=False) * scale.astype(working)
@@ -58,13 +58,16 @@ def scaled(
         if not size.min() >= (least := _least_normal(dtype) * headroom):
             _check_underflow((size < least) & (weight != 0), size, scale, dtype)
         # Large inputs multiply these errors, even where the terms themselves cancel.
-        if dtype is F16 and np.nansum(np.abs(result - wide), term_axes).max() > 0.5:
+        if dtype is F16 and np.nansum(np.abs(result - wide), reduction_axes).max() > 0.5:
             raise Refusal(f"the rounding of the scaled weights could overflow {dtype}")
     return result
 
 
 def _check_underflow(is_tiny: Array, size: Array, scale: Array, dtype: DType) -> None:
-    """A weight that became 0 would make NaN of an infinite x. A subnormal one has lost digits."""
+    """Refuses if the scaled weights underflow.
+
+    A weight that became 0 would make NaN of an infinite x, and a subnormal one has lost digits.
+    """
     if not is_tiny.any():
         return
     within_channel = tuple(axis for axis, length in enumerate(scale.shape) if length == 1)
@@ -80,7 +83,10 @@ def check_headroom(weight: Array, headroom: int, dtype: DType) -> None:
 
 
 def rounded_bias(bias: Array, magnitudes: Array, dtype: DType) -> Array:
-    """`magnitudes` is the sum of those of the bias's terms, which bounds what rounding moves."""
+    """Returns the bias in its type, or refuses if it could overflow.
+
+    `magnitudes` sums the absolute values of the bias's terms, which bounds what rounding moves.
+    """
     with np.errstate(all="ignore"):
         result = bias.astype(dtype.working.numpy).astype(dtype.numpy)
     if not np.isfinite(result).all():
@@ -91,6 +97,6 @@ def rounded_bias(bias: Array, magnitudes: Array, dtype: DType) -> Array:
 
 
 def check_added_bias(scale: Array, bias: Array, dtype: DType) -> None:
-    """A product is rounded before a separate bias is added, so it must not rely on that to fit."""
+    """Refuses if the product, which is rounded before a separate bias is added, could overflow."""
     if ((np.abs(scale) > 1) & (np.abs(bias) > _HALF_THE_LAST_STEP[dtype])).any():
         raise Refusal(f"the scaled product could overflow {dtype} before its bias is added")

@@ -43,7 +43,7 @@ def sole_reader(op: Operation) -> Operation | None:
 
 
 def _is_quantized_next(op: Operation) -> bool:
-    """Whether its result is rounded to whole numbers, clipped first or not."""
+    """Returns whether the op's result is next rounded to integers, with or without clipping."""
     return any(
         _is_quantized_next(reader)
         if isinstance(reader, View | ew.Maximum | ew.Minimum)
@@ -54,7 +54,7 @@ def _is_quantized_next(op: Operation) -> bool:
 
 
 def _was_quantized(value: SSAValue) -> bool:
-    """Whether it is integers as floats, less a zero point or not."""
+    """Returns whether the value is integers cast to floats, with or without a zero point."""
     while isinstance(op := value.owner, View | ew.Sub):
         value = op.operands[0]
     return isinstance(op, ew.Cast) and op.operand_specs[0].dtype.is_integer
@@ -63,11 +63,11 @@ def _was_quantized(value: SSAValue) -> bool:
 def _scaled_weight(layer: Layer, scale: Array, headroom: int, builder: GraphBuilder) -> Tensor:
     weight, dtype = Tensor(builder, layer.weight), layer.op.spec.dtype
     ranges.check_scale(scale, dtype)
-    axes = layer.term_axes
+    axes = layer.reduction_axes
     return derived(
         [weight],
         ("scaled", digest_of(scale), axes, headroom),
-        partial(ranges.scaled, scale=scale, dtype=dtype, term_axes=axes, headroom=headroom),
+        partial(ranges.scaled, scale=scale, dtype=dtype, reduction_axes=axes, headroom=headroom),
     )
 
 
@@ -79,7 +79,7 @@ class LayerPattern(FusionPattern[GraphOp]):
     understood_attributes = (HEADROOM,)
 
     def understood(self, op: GraphOp) -> Sequence[str]:
-        """Layers and views are built again with the parameters that they have."""
+        """Accepts any parameter of a layer or a view, since those are rebuilt unchanged."""
         return list(op.params if isinstance(op, (*LAYERS, View)) else super().understood(op))
 
 
@@ -106,7 +106,7 @@ def _carried_through(views: Sequence[_CROSSED], factor: Array, forwards: bool) -
 
 
 def _at_layer(step: Step, views: Sequence[_CROSSED], layer: Layer) -> Step | None:
-    """The step as it would be before the views, if it is the same throughout each channel."""
+    """Returns the step as it would be before the views, if it is uniform within each channel."""
     terms: list[Term] = []
     for term in step.terms:
         factor = _carried_through(views, term.factor, forwards=False)
@@ -117,7 +117,7 @@ def _at_layer(step: Step, views: Sequence[_CROSSED], layer: Layer) -> Step | Non
 
 
 def _steps_after(layer: Layer) -> tuple[list[Step], list[GraphOp]]:
-    """The steps that can be folded, and all the ops from the layer to the last of them."""
+    """Returns the steps that can be folded, and all the ops from the layer to the last of them."""
     steps: list[Step] = []
     chain: list[GraphOp] = [layer.op]
     while (reader := sole_reader(chain[-1])) is not None:
@@ -172,7 +172,7 @@ class _FoldOutput(_FoldIntoLayer):
     def _folded(
         self, layer: Layer, terms: Sequence[Term], builder: GraphBuilder
     ) -> tuple[Tensor, Tensor | None, int]:
-        """The new weight, bias and headroom.
+        """Returns the new weight, bias and headroom.
 
         The bias is what the steps make of a sum that is +0.0, as any sum of zeros is.
         """

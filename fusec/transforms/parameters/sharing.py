@@ -17,8 +17,8 @@ from fusec.transforms.patterns import Pattern, PatternPass
 SAMPLES = 64
 
 
-def _glance(op: Parameter) -> object:
-    """Nearly always tells two weights apart, without reading them."""
+def _fingerprint(op: Parameter) -> object:
+    """Returns a fingerprint from a few samples, which nearly always tells two weights apart."""
     array = op.array
     positions = np.linspace(0, array.size - 1, min(SAMPLES, array.size), dtype=np.int64)
     return op.spec, array.flat[positions].tobytes()
@@ -41,7 +41,7 @@ class ShareEqualParameters(Pattern[Parameter]):
     def rewrite(self, op: Parameter, rewriter: PatternRewriter) -> None:
         if not op.is_bound:
             return
-        alike = self.alike.setdefault(_glance(op), [])
+        alike = self.alike.setdefault(_fingerprint(op), [])
         # One that has been erased since is no longer bound.
         for other in (each for each in alike if each.is_bound):
             if other.key == op.key:

@@ -52,7 +52,7 @@ def _stored(layer: Layer, axis: int) -> _Stored:
 
 
 def _kind(layer: Layer | None) -> object:
-    """Equal for layers that can be merged, or None."""
+    """Returns a key that is equal for layers that can be merged, or None for one that cannot."""
     if layer is None or layer.stacking is None:
         return None
     placement = placement_of(layer.op) or "native"
@@ -60,7 +60,7 @@ def _kind(layer: Layer | None) -> object:
         return None
     op, axis, rest = layer.op, layer.stacking[0], list(layer.weight_shape)
     del rest[axis]
-    # By what they mean, since a stride of 1 may be stated or not.
+    # Windows are compared by meaning, since a stride of 1 may be stated or not.
     windows = op.axes if isinstance(op, Conv | ConvTranspose) else ()
     others = {name: value for name, value in op.stated.items() if name not in _WINDOW}
     dtype = spec_of(_stored(layer, axis).values).dtype
@@ -69,7 +69,7 @@ def _kind(layer: Layer | None) -> object:
 
 
 def _bias(layer: Layer) -> tuple[GraphOp, Array | None]:
-    """The layer's last op, which may be the addition of its bias, and that bias."""
+    """Returns the layer's last op, which may be the addition of its bias, and that bias."""
     op, reader = layer.op, sole_reader(layer.op)
     if layer.bias is not None:
         return op, value_of(layer.bias)

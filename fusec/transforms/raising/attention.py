@@ -80,7 +80,7 @@ def _zeroing(shares: SSAValue) -> list[GraphOp]:
 
 
 def _ops_after(softmax: Softmax) -> list[GraphOp]:
-    """Returns those from the softmax up to the product with the values, or none."""
+    """Returns the ops from the softmax to the product with the values, or an empty list."""
     ops: list[GraphOp] = [softmax]
     while len(ops) < MOST_STEPS:
         readers = users(shares := ops[-1].result)

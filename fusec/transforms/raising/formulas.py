@@ -22,7 +22,7 @@ from fusec.transforms.patterns import users
 from fusec.transforms.raising.polynomials import Atoms, NoNormalForm, Polynomial
 
 MOST_OPS = 32
-"""No spelling of a composite is longer, so the search from each op takes constant time."""
+"""The most ops in a composite's expansion, so that the search from each op takes constant time."""
 
 REDUCTIONS = (Mean, reductions.Sum, reductions.Max)
 _FUNCTIONS = (ew.Sqrt, ew.Exp, ew.Log, ew.Erf, ew.Tanh)

@@ -41,7 +41,7 @@ class Meaning(NamedTuple):
 
 class RaiseFormula(Pattern[GraphOp]):
     reduction: ClassVar[tuple[type[reductions.OverAxes], ...]] = ()
-    """The nearest such op before the root gives the axes of a row."""
+    """The reduction types whose nearest op before the root gives the axes of a row."""
 
     def meanings(self, op: GraphOp, formulas: Formulas) -> Iterator[Meaning]:
         """Yields what the op could be a part of, the largest first."""
@@ -166,7 +166,7 @@ class RaiseNorm(RaiseFormula):
                 yield Meaning(form, build, weights)
 
     def _built(self, axes: Sequence[int], epsilon: float, x: Tensor, *weights: Tensor) -> Tensor:
-        """The composite's row is its last axes, so any other row is transposed there and back."""
+        """Builds the norm, transposing there and back if the row is not the last axes."""
         order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
         rows, first = x.transpose(order), x.rank - len(axes)
         weights = tuple(each.reshape(rows.shape[first:]) for each in weights)

@@ -14,7 +14,7 @@ from fusec.transforms.patterns import Refusal, users
 def replace_spelling(
     rewriter: PatternRewriter, ops: Sequence[GraphOp], build: Callable[[GraphBuilder], Tensor]
 ) -> None:
-    """The ops are given readers first. If one has a reader outside them, nothing changes."""
+    """Replaces the ops, given readers first, or refuses if an inner one has an outside reader."""
     last, *inner = ops
     for op in inner:
         for reader in (each for each in users(op.result) if each not in ops):
