@@ -54,7 +54,6 @@ class _GuardingTranslator(plan.Translator):
             return [[copy.ctypes.data]]
         if isinstance(op, host.View):
             op = host.Alloc.make((), op.result_types, strides=op.strides, zeroed=op.zeroed)
-        self.is_in_loop = False  # Or there would be room to grow.
         return None if isinstance(op, host.Collect) else super()._op(op)
 
 

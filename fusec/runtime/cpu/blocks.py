@@ -9,7 +9,7 @@ from enum import auto
 
 from fusec._private.cpython import HEADER_WORDS
 from fusec._private.numpy import NumpyArray
-from fusec.dialects.limits import MAX_RANK
+from fusec.dialects.limits import MAX_RANK, MAX_TENSOR_BYTES
 from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
 from fusec.runtime.cpu.state import (
     Flag,
@@ -69,7 +69,22 @@ def _is_small(state: Word, size: Word) -> Word:
     return size.is_below(state[State.TABLE][Table.SMALLEST_LEASED])
 
 
-def _new_block(code: Code, state: Word, size: Word, lease: Word) -> Word:
+@subroutine
+def _lease(code: Code, state: Word, size: Word, refusal: Word) -> Word:
+    """Returns an array of bytes, or 0 after an error. `refusal` raises one that blames an op."""
+    table = state[State.TABLE]
+    with code.when(size.is_below(code.word(MAX_TENSOR_BYTES + 1))):
+        array = call_python(code, state, table[Table.LEASE], size)
+        with code.when(array):
+            code.return_(array)
+        is_full = code.call("PyErr_ExceptionMatches", table[Table.MEMORY_ERROR]) & 0xFFFFFFFF
+        with code.when(is_full.equals(0)):
+            code.return_(0)
+        code.call("PyErr_Clear")
+    return call_python(code, state, refusal, state[Job.FRAME])
+
+
+def _new_block(code: Code, state: Word, size: Word, refusal: Word) -> Word:
     capacity, is_small = Variable(code, 0), _is_small(state, size)
     with code.when(is_small):
         capacity.set(CACHE_LINE)
@@ -81,7 +96,7 @@ def _new_block(code: Code, state: Word, size: Word, lease: Word) -> Word:
     block[Block.ADDRESS] = (block.at(len(Block)) + CACHE_LINE - 1) & -CACHE_LINE
     block[Block.CAPACITY], block[Block.LEASE] = capacity.get(), 0
     with code.when(is_small.equals(0)):
-        block[Block.LEASE] = array = call_python(code, state, lease, state[Job.FRAME])
+        block[Block.LEASE] = array = _lease(code, state, size, refusal)
         with code.when(array.equals(0)):
             code.call("free", block)
             code.return_(0)
@@ -91,15 +106,14 @@ def _new_block(code: Code, state: Word, size: Word, lease: Word) -> Word:
 
 
 @subroutine
-def take_block(code: Code, state: Word, size: Word, lease: Word) -> Word:
-    """Returns the smallest idle block that fits, or a new one, or 0 after an error.
-
-    The block is on no list. `lease` is a Python function of the frame's address.
-    """
+def take_block(code: Code, state: Word, size: Word, refusal: Word) -> Word:
+    """Returns the smallest idle block that fits, or a new one, on no list. 0 is an error."""
     idle = state.at(State.IDLE_BLOCKS)
     link, best, least = Variable(code, idle), Variable(code, 0), Variable(code, -1)
+    largest = Variable(code, 0)
     with code.while_(lambda: link.get()[0]):
         capacity = link.get()[0][Block.CAPACITY]
+        largest.set(largest.get().at_least(capacity))
         with code.when(capacity.is_below(size).equals(0) & capacity.is_below(least.get())):
             best.set(link.get())
             least.set(capacity)
@@ -108,9 +122,11 @@ def take_block(code: Code, state: Word, size: Word, lease: Word) -> Word:
         block = best.get()[0]
         best.get()[0] = block[Block.NEXT]
         code.return_(block)
-    # All idle blocks are too small. A tensor that grows would leave ever more of those behind.
+    # All idle blocks are too small. A tensor that grows would leave ever more of those behind, so
+    # they are freed, and one that has only just outgrown a block gets room for some more steps.
+    has_grown = (largest.get() > size >> 1) & (size > 0)
     free_smaller(code, state, idle, size)
-    return _new_block(code, state, size, lease)
+    return _new_block(code, state, has_grown.choose(size + (size >> 2), size), refusal)
 
 
 def emit_collection(code: Code, state: Word, instruction: Instruction) -> None:
@@ -137,7 +153,7 @@ class Result(Fields):
     SMALL = auto()
     """For an array, its dtype. Otherwise a Python function of the shape and the strides."""
     LARGE = auto()
-    """A Python function of the frame's address. It gives an array's lease, or else the result."""
+    """A Python function of the frame's address: an array's refusal, or else the result's maker."""
 
 
 @subroutine
@@ -157,7 +173,7 @@ def _new_array(code: Code, state: Word, given: Instruction, rank: Word, shape: W
     table, size, dtype = state[State.TABLE], given[Result.SIZE], given[Result.SMALL]
     lease, data, flags = Variable(code, 0), Variable(code, 0), Variable(code, 0)
     with code.when(_is_small(state, size).equals(0)):
-        lease.set(call_python(code, state, given[Result.LARGE], given.frame))
+        lease.set(_lease(code, state, size, given[Result.LARGE]))
         with code.when(lease.get().equals(0)):
             code.return_(0)
         data.set(lease.get()[HEADER_WORDS + NumpyArray.DATA])

@@ -2,23 +2,23 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import numpy as np
 
 from fusec.dialects import host
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError, FusecMemoryError
+from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.control import CallHost, Require, pattern_of
 from fusec.dialects.index import Index, evaluate, names
 from fusec.dialects.limits import MAX_TENSOR_BYTES
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import spec_of
 from fusec.runtime.bytecode import OVERFLOWED, Evaluator, Number, Register
-from fusec.runtime.cpu import recycling, threads
+from fusec.runtime.cpu import threads
 from fusec.runtime.cpu.ir_builder import WORD_BYTES
 
-T = TypeVar("T")
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -65,40 +65,25 @@ def unmet(op: Require, value: Number, known: Names, frame: int) -> NoReturn:
     raise op.failure()
 
 
-def allocate(
-    new: Callable[[int, int], T], op: host.Alloc, size: Number, known: Names, frame: int
-) -> T:
-    """Returns `new(bytes, frame)`, or blames the op if that many cannot be had."""
-    room = "any memory"
-    if 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
-        try:
-            return new(nbytes, frame)
-        except MemoryError:
-            room = "the memory that is left"
+def refuse(op: host.Alloc, size: Number, known: Names, frame: int) -> NoReturn:
+    """Raises the error for memory that cannot be had."""
+    room = "the memory that is left" if 0 <= read(frame, size) <= MAX_TENSOR_BYTES else "any memory"
     shapes = [n for member in op.members for n in spec_of(member.result).shape]
     raise op.too_large(_sizes(frame, known, shapes), room)
 
 
-def lease(nbytes: int, frame: int) -> Array:
-    return recycling.lease(nbytes)
-
-
-def lease_with_room(nbytes: int, frame: int) -> Array:
-    """Leases for a tensor that may grow with each step of a loop."""
-    return recycling.lease(nbytes + nbytes // 4)
-
-
-def lease_scratch(size: Number, frame: int) -> Array:
-    if not 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
-        raise FusecMemoryError("a kernel's working memory is too large for any memory")
-    return recycling.lease(nbytes)
-
-
 def foreign_result(
-    new: Callable[..., object], layout: Sequence[Sequence[Number]], nbytes: int, frame: int
+    new: Callable[..., object],
+    layout: Sequence[Sequence[Number]],
+    size: Number,
+    refusal: Callable[[int], NoReturn],
+    frame: int,
 ) -> object:
     """Returns `new(shape, strides, bytes)`."""
-    return new(*[tuple([read(frame, x) for x in each]) for each in layout], nbytes)
+    if 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
+        with suppress(MemoryError):
+            return new(*[tuple([read(frame, x) for x in each]) for each in layout], nbytes)
+    refusal(frame)
 
 
 def call_host(

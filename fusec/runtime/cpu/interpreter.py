@@ -219,13 +219,13 @@ class _Interpreter:
             lock.write_atomic(0)
         self._end_if(overlaps.get(), NOT_RUN)
 
-    def _take_block(self, size: Word, lease: Word) -> Word:
-        block = blocks.take_block(self.code, self.state, size, lease)
+    def _take_block(self, size: Word, refusal: Word) -> Word:
+        block = blocks.take_block(self.code, self.state, size, refusal)
         self._end_if(block.equals(0), RAISED)
         return block
 
     def _allocate(self, given: Instruction) -> None:
-        """result, bytes, a Python function of the frame that leases a large block"""
+        """result, bytes, a Python function of the frame that raises if they cannot be had"""
         block = self._take_block(given[1], given[2])
         blocks.push(self.state.at(State.USED_BLOCKS), block)
         given[0] = block[Block.ADDRESS]

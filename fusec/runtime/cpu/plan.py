@@ -59,6 +59,8 @@ def _finish(code: Assembler, result_count: int, foreign: Foreign | None) -> Plan
         Table.VARIABLE_COUNT: code.variable_count,
         Table.RESULT_COUNT: result_count,
         Table.SMALLEST_LEASED: recycling.SMALLEST_RECYCLED,
+        Table.LEASE: code.address_of(recycling.lease),
+        Table.MEMORY_ERROR: id(MemoryError),
         Table.NEW_ARRAY: api_function(NEW_FROM_DESCR),
         Table.SET_BASE: api_function(SET_BASE_OBJECT),
         Table.ARRAY_TYPE: id(np.ndarray),

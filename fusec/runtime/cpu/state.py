@@ -51,6 +51,8 @@ class Table(Fields):
     """The first registers hold the results, as Python objects."""
     SMALLEST_LEASED = auto()
     """The number of bytes from which memory is asked of Python."""
+    LEASE = auto()
+    MEMORY_ERROR = auto()
     NEW_ARRAY = auto()
     SET_BASE = auto()
     ARRAY_TYPE = auto()

@@ -9,8 +9,8 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects import host
-from fusec.dialects.control import LOOPS, STRUCTURED, inner_blocks, terminator_of
-from fusec.dialects.errors import FusecError
+from fusec.dialects.control import STRUCTURED, inner_blocks, terminator_of
+from fusec.dialects.errors import FusecError, FusecMemoryError
 from fusec.dialects.function import return_op
 from fusec.dialects.graph import control
 from fusec.dialects.graph.sources import Data
@@ -74,7 +74,7 @@ class Translator:
         self.reserved: set[Number] = {0}
         """The sizes of scratch that are known here to have been reserved."""
         self.mark: Number = 0
-        self.is_in_loop = self.has_written = False
+        self.has_written = False
         self.room = code.reserve(len(Call) * program.most_calls)
         self.threads = code.define(Opcode.COUNT_THREADS)
         self.callbacks: dict[object, int] = {}
@@ -139,7 +139,7 @@ class Translator:
                 self._launch(op, [self._tasks(call) for call in op.calls])
             case host.Gemm():
                 self._multiply(op)
-            case host.Buffer():
+            case host.Alloc() | host.View():
                 return [[self._buffer(op)]]
             case Data():
                 code.kept.append(values := np.require(op.evaluate(), requirements=("C", "A")))
@@ -181,7 +181,7 @@ class Translator:
                 raise FusecError(f"{op.name} cannot be run", op.location)
         return None
 
-    def _buffer(self, op: host.Buffer) -> Number:
+    def _buffer(self, op: host.Alloc | host.View) -> Number:
         if isinstance(op, host.View):
             address = self._word(op.operands[0]) + self.size(op.offset)
         elif op.result in self.results:
@@ -192,29 +192,28 @@ class Translator:
             self.code.emit(Opcode.CLEAR, address, self.size(op.capacity))
         return address
 
-    def _allocate(self, op: host.Buffer, number: int | None = None) -> Number:
-        may_grow = self.is_in_loop and not self._is_given(op.capacity)
-        new, nbytes = (
-            callbacks.lease_with_room if may_grow else callbacks.lease,
-            self.size(op.capacity),
-        )
-        large = self._callback(callbacks.allocate, new, op, nbytes, self.size.names)
-        self.code.emit(Opcode.ALLOCATE, address := self.code.variable(number), nbytes, large)
+    def _allocate(self, op: host.Alloc, number: int | None = None) -> Number:
+        nbytes = self.size(op.capacity)
+        refusal = self._callback(callbacks.refuse, op, nbytes, self.size.names)
+        self.code.emit(Opcode.ALLOCATE, address := self.code.variable(number), nbytes, refusal)
         return address
 
-    def _new_result(self, op: host.Buffer) -> Number:
+    def _refusal(self, what: str, op: Operation) -> int:
+        error = partial(FusecMemoryError, f"there is too little memory for {what}", op.location)
+        return self._callback(callbacks.fail, error)
+
+    def _new_result(self, op: host.Alloc) -> Number:
         code, spec, position = self.code, spec_of(op.result), self.results[op.result]
         shape, nbytes = [*map(self.size, spec.shape)], self.size(spec.nbytes)
-        small: object = spec.dtype.numpy
-        new: object = callbacks.lease
+        refusal = partial(callbacks.refuse, op, nbytes, self.size.names)
         if self.foreign is None:
             strides = [self.size(step) * spec.dtype.numpy.itemsize for step in op.strides]
+            small, large = code.address_of(spec.dtype.numpy), code.address_of(refusal)
         else:
-            steps, small, new_large = self.foreign[position]
-            strides = [*map(self.size, steps)]
-            new = partial(callbacks.foreign_result, new_large, (shape, strides))
-        large = self._callback(callbacks.allocate, new, op, nbytes, self.size.names)
-        makers = code.variable(position), nbytes, code.address_of(small), large
+            steps, new_small, new = self.foreign[position]
+            strides, small = [*map(self.size, steps)], code.address_of(new_small)
+            large = self._callback(callbacks.foreign_result, new, (shape, strides), nbytes, refusal)
+        makers = code.variable(position), nbytes, small, large
         address = code.define(Opcode.NEW_RESULT, *makers, *shape, *strides)
         if self._may_be_empty(op):
             # Kernels get other memory for a result that is empty, since they may read from it.
@@ -228,9 +227,8 @@ class Translator:
     def _reserve(self, per_thread: Number) -> None:
         if per_thread not in self.reserved:
             self.reserved.add(per_thread)
-            total = self.threads * per_thread
-            lease = self._callback(callbacks.lease_scratch, total)
-            self.code.emit(Opcode.RESERVE_SCRATCH, per_thread, total, lease)
+            refusal = self._refusal("the threads' scratch", self.program.function)
+            self.code.emit(Opcode.RESERVE_SCRATCH, per_thread, self.threads * per_thread, refusal)
 
     def _tasks(self, call: host.Call) -> Tasks:
         sizes = [self._checked(call, self.size(size)) for size in call.sizes]
@@ -277,26 +275,23 @@ class Translator:
         results: list[Words] = []
         for result, (source, *shape), (_, dtype) in zip(op.results, given, patterns, strict=True):
             capacity = product(maximum(n, 1) for n in shape) * dtype.numpy.itemsize
-            address = code.define(
-                Opcode.ALLOCATE, capacity, self._callback(callbacks.lease_scratch, capacity)
-            )
+            address = code.define(Opcode.ALLOCATE, capacity, self._refusal("its result", op))
             code.emit(Opcode.COPY, address, source, product(shape) * dtype.numpy.itemsize)
             results.append([address, *(shape[axis] for axis in _open_axes(result))])
         return results
 
     def _structured(self, op: Operation) -> None:
-        outer = self.mark, self.is_in_loop
+        outer = self.mark
         inner = (x for block in inner_blocks(op) for x in block.ops)
         if any(isinstance(x, host.Collect) for x in inner):
             self.mark = self.code.define(Opcode.MARK)
-        self.is_in_loop |= isinstance(op, LOOPS)
         if isinstance(op, scf.ForOp):
             self._for(op)
         elif isinstance(op, scf.WhileOp):
             self._while(op)
         else:
             self._if(op)
-        self.mark, self.is_in_loop = outer
+        self.mark = outer
 
     def _nested(self, block: Block) -> list[Words]:
         outer = set(self.checked), set(self.reserved), self.has_written
