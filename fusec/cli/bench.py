@@ -1,4 +1,4 @@
-"""`fusec bench`: the time of each kernel beside its floor."""
+"""`fusec bench`: the time of each kernel beside its floor, the roofline bound."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,7 +21,7 @@ from fusec.transforms.reference import Evaluator
 
 
 def _alone(region: FusionRegion) -> tuple[FuncOp, list[SSAValue]]:
-    """A function with just this region, and the values that are its arguments."""
+    """Returns a function with just this region, and the values that are its arguments."""
     used = (operand for op in region.body.ops for operand in op.operands)
     captured = list(dict.fromkeys(x for x in used if x.owner not in region.body.ops))
     block = Block(arg_types=[value.type for value in captured])

@@ -16,7 +16,7 @@ from fusec.dialects.solver import Solver
 
 
 def matmul(a: Tensor, b: Tensor, sizes: Solver) -> Tensor:
-    """A vector is a row on the left and a column on the right."""
+    """Returns NumPy's `matmul`. A vector is a row on the left and a column on the right."""
     if min(a.rank, b.rank) == 0:
         raise FusecValueError(f"cannot multiply {a.spec} by {b.spec}: each needs an axis")
     left = a.reshape((1, *a.shape)) if a.rank == 1 else a
@@ -28,20 +28,23 @@ def matmul(a: Tensor, b: Tensor, sizes: Solver) -> Tensor:
 
 
 def _labels(term: str, ellipsis_rank: int) -> list[str]:
-    """The axes of an ellipsis are labelled -1, -2 and so on, from the right."""
+    """Returns the labels of a term's axes.
+
+    Those of an ellipsis are -1, -2 and so on, from the right.
+    """
     before, dots, after = term.partition("...")
     return [*before, *(str(n) for n in range(-ellipsis_rank, 0) if dots), *after]
 
 
 def _spread(x: Tensor, labels: list[str], order: list[str]) -> Tensor:
-    """The operand with an axis for every label in `order`."""
+    """Returns the operand with an axis for every label in `order`."""
     x = x.transpose([labels.index(label) for label in order if label in labels])
     sizes = iter(x.shape)
     return x.reshape([next(sizes) if label in labels else 1 for label in order])
 
 
 def _diagonal(x: Tensor, labels: list[str], sizes: Solver) -> tuple[Tensor, list[str]]:
-    """With one axis for each label."""
+    """Returns the diagonal over any repeated labels, and its distinct labels."""
     distinct = list(dict.fromkeys(labels))
     if distinct == labels:
         return x, labels
@@ -60,7 +63,7 @@ def _diagonal(x: Tensor, labels: list[str], sizes: Solver) -> tuple[Tensor, list
 def _multiplied(
     left: Tensor, right: Tensor, order: list[str], needed: Collection[str], kept: list[str]
 ) -> tuple[Tensor, list[str]]:
-    """The product of two tensors with an axis for each label in `order`, and its own labels.
+    """Returns the product of two tensors with an axis for each label in `order`, and its labels.
 
     If it is a matrix product, the labels that both have and nothing else needs are summed.
     """
@@ -103,16 +106,16 @@ def einsum(subscripts: str, operands: Sequence[Tensor], sizes: Solver) -> Tensor
     ellipsis_rank = max(sum(not label.isalpha() for label in labels) for _, labels in terms)
     kept = _labels(output, ellipsis_rank)
 
-    total, have = terms[0]
+    result, have = terms[0]
     for number in range(len(terms)):
         # Summing a label as soon as no later term has it keeps the products small.
         needed = {*kept, *(label for _, labels in terms[number + 1 :] for label in labels)}
         if number:
             x, labels = terms[number]
             order = list(dict.fromkeys(have + labels))
-            left, right = _spread(total, have, order), _spread(x, labels, order)
+            left, right = _spread(result, have, order), _spread(x, labels, order)
             sizes.align(left.shape, right.shape)
-            total, have = _multiplied(left, right, order, needed, kept)
+            result, have = _multiplied(left, right, order, needed, kept)
         if summed := [axis for axis, label in enumerate(have) if label not in needed]:
-            total, have = total.sum(summed), [label for label in have if label in needed]
-    return total.transpose([have.index(label) for label in kept]).cast(operands[0].dtype)
+            result, have = result.sum(summed), [label for label in have if label in needed]
+    return result.transpose([have.index(label) for label in kept]).cast(operands[0].dtype)
