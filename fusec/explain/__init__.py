@@ -1,1 +1,1 @@
-"""Says what fused, and why the rest did not."""
+"""The report that says what fused, and why the rest did not."""

@@ -41,7 +41,7 @@ class _Analysis:
         self.numbers = {region: number for number, region in enumerate(regions)}
 
     def _value(self, size: Index) -> int:
-        """A size that is known only as the program runs counts as 1."""
+        """Returns a size's value. One that is known only as the program runs counts as 1."""
         return evaluate(size, {name: self.sizes.get(name, 1) for name in names(size)})
 
     def _bytes(self, value: SSAValue) -> int:
@@ -74,7 +74,9 @@ class _Analysis:
         )
 
     def _bytes_read(self, value: SSAValue, region: FusionRegion) -> int:
-        """A tensor that is only sliced or gathered from is not read whole."""
+        """Returns the bytes that the region reads of a tensor, which a slice or gather reads in
+        part.
+        """
         inside = [user for user in users(value) if user.parent is region.body]
         parts = [
             self._bytes(
@@ -85,7 +87,9 @@ class _Analysis:
         return min(sum(parts), self._bytes(value))
 
     def _bytes_unfused(self, ops: list[GraphOp], region: FusionRegion) -> int:
-        """Each value that passes from one of the user's ops to another is written, and read."""
+        """Returns the bytes moved if each value between two of the user's ops were written and
+        read.
+        """
         author = {op: written_as(op)[1] for op in ops}
         reads: set[tuple[Hashable, SSAValue]] = set()
         writes = set(map(beneath_views, region.yielded))

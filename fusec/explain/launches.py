@@ -33,7 +33,7 @@ def _producer(value: SSAValue) -> object:
 
 
 def _describe_waves(region: FusionRegion, packing: Container[Operation]) -> list[str]:
-    """Says for each wave of the region's plan which of the user's ops it works on."""
+    """Returns, for each wave of the region's plan, which of the user's ops it works on."""
     waves: dict[int, dict[str, dict[object, str]]] = defaultdict(lambda: defaultdict(dict))
     for op in region.graph_ops:
         for wave in {stage.wave for stage in plan_of(op)}:

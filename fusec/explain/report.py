@@ -22,7 +22,7 @@ def _number_of(count: int, one: str, many: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    """A DOT string that shows the text as it is."""
+    """Returns a DOT string that shows the text as it is."""
     escaped = text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
     return '"' + "\\n".join(escaped.splitlines()) + '"'
 
@@ -53,9 +53,9 @@ class KernelReport:
     lines: list[str]
     """Where those ops came from, as `file:line`."""
     nodes: list[str]
-    """Or from a source without lines, its nodes."""
+    """The nodes that those ops came from, if the source has no lines."""
     bytes_before: int
-    """What the ops would read and write if each were a kernel."""
+    """The bytes that the ops would read and write if each were a kernel."""
     bytes_read: int
     bytes_written: int
     instructions: int
@@ -150,7 +150,7 @@ class Report:
         return "\n\n".join(sections)
 
     def dot(self) -> str:
-        """The graph in Graphviz's language, with a box around each kernel."""
+        """Returns the graph in Graphviz's language, with a box around each kernel."""
         inside: dict[int | None, list[str]] = {}
         for number, node in enumerate(self.nodes):
             shape = "plaintext" if node.kernel is None else "ellipse"
@@ -166,7 +166,7 @@ class Report:
 
 
 def joined(reports: Iterable[Report]) -> Report:
-    """One report on functions that run one after another."""
+    """Returns one report on functions that run one after another."""
     whole = Report([], [], [], [], [])
     for report in reports:
         first, first_node = len(whole.kernels), len(whole.nodes)

@@ -1,1 +1,1 @@
-"""From fusion regions to loop nests, and from there to tiled and vectorised loops."""
+"""Lowers fusion regions to loop nests, and holds what the targets' schedules share."""

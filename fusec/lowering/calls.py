@@ -27,7 +27,7 @@ def substitute_all(root: Operation, values: Mapping[str, Index]) -> None:
 
 
 def bound_names(kernel: loop.Kernel) -> list[str]:
-    """The names that the kernel's own ops define, in order."""
+    """Returns the names that the kernel's own ops define, in order."""
     found = list(loop.by_name(kernel.grid))
     for op in walk(kernel):
         if isinstance(op, loop.Scope) and op is not kernel:
@@ -151,7 +151,7 @@ def function_of(call: host.Call) -> FuncOp:
 
 
 def may_leave_partials(kernel: loop.Kernel) -> bool:
-    """If so, each of its calls may come to need temporaries and a second kernel."""
+    """Returns whether a call of the kernel may need partial results, and a second kernel."""
     reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce)]
     is_flat = len(kernel.grid) == 1 and len(kernel.nests()) == 1
     return not all(is_flat and op.spread > 1 for op in reductions)

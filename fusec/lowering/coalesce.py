@@ -22,7 +22,7 @@ def coalesce_loops(kernel: loop.Kernel) -> None:
 
 
 def _candidates(loops: Iterable[str]) -> list[tuple[str, str]]:
-    """Neighbours, innermost first, so that a merged loop has the name of its outermost part."""
+    """Returns adjacent pairs, innermost first, so a merged loop takes its outermost part's name."""
     return list(pairwise(loops))[::-1]
 
 

@@ -9,7 +9,7 @@ from fusec.dialects.graph.control import Fence, is_sized
 
 
 def _drop_stationary(loop: scf.ForOp) -> None:
-    """A loop need not carry a tensor that stays in one place."""
+    """Stops a loop from carrying the tensors that it yields unchanged, which stay in one place."""
     block, end = loop.body.block, terminator_of(loop.body.block)
     moving = [
         n for n, x in enumerate(block.args[1:]) if end.operands[n] is not x or not is_sized(x.type)

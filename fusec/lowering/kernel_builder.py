@@ -1,4 +1,4 @@
-"""Builds the kernel for one nest: a loop nest with a scalar body for each bundle."""
+"""Builds the kernel for one nest, with a `loop.nest` for each of its loop bodies."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -20,36 +20,38 @@ from fusec.dialects.ranges import Conditions, simplify
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.fusion.engine.elements import ElementWalker
-from fusec.fusion.engine.loop_bodies import Bundle, Bundling, is_forwardable
+from fusec.fusion.engine.loop_bodies import LoopBodies, LoopBody, is_forwardable
 from fusec.fusion.engine.nests import Nest
-from fusec.fusion.engine.stages import Digit, Stage
+from fusec.fusion.engine.stages import DelinearisedIndex, Stage
 from fusec.fusion.engine.staging import Staging
 from fusec.lowering.accumulator import Accumulator
 
 Places = dict[Stage | Operation, Indices]
-"""Where a stage writes, or a slice of one element reads, in place of where it says."""
+"""Indices that override where a stage writes, or where a slice of one element reads."""
 
 
 class _Local:
     """The part of a tensor that one point of the grid touches."""
 
-    def __init__(self, tensor: SSAValue, digits: Mapping[Digit, Index], strides: Indices) -> None:
-        self.loops = digits
-        # Taking out the highest digit first leaves the lower ones where they were.
-        self.digits = sorted(digits, key=lambda digit: -estimate(digit.unit))
+    def __init__(
+        self, tensor: SSAValue, coordinates: Mapping[DelinearisedIndex, Index], strides: Indices
+    ) -> None:
+        self.loops = coordinates
+        # Removing the most significant coordinate first leaves the lower ones where they were.
+        self.coordinates = sorted(coordinates, key=lambda coordinate: -estimate(coordinate.unit))
         shape = list(spec_of(tensor).shape)
-        for digit in self.digits:
-            shape[digit.axis] = shape[digit.axis] // digit.base
+        for coordinate in self.coordinates:
+            shape[coordinate.axis] = shape[coordinate.axis] // coordinate.base
         order = sorted(range(len(shape)), key=lambda axis: -estimate(strides[axis]))
         self.strides = dense_strides(tuple(shape), order)
         self.size = product(shape)
 
     def address(self, index: Indices) -> Index:
         inside = list(index)
-        # Only as its own digit does a loop of the grid drop out: a skewed read has it twice.
-        for digit, position in self.loops.items():
-            inside[digit.axis] -= digit.unit * position
-        for axis, unit, base in self.digits:
+        # A loop of the grid drops out only as its own coordinate: a skewed read has it twice.
+        for coordinate, position in self.loops.items():
+            inside[coordinate.axis] -= coordinate.unit * position
+        for axis, unit, base in self.coordinates:
             inside[axis] = inside[axis] // (unit * base) * unit + inside[axis] % unit
         return dot(inside, self.strides)
 
@@ -70,25 +72,25 @@ class KernelBuilder:
         """The tensor for each argument, or the gather whose failure it reports."""
         self.inlined = staging.inlined
         self.layouts = staging.layouts
-        self.bundling = Bundling(nest)
-        self.kernel.grid = loop.pairs(self.bundling.grid)
+        self.loop_bodies = LoopBodies(nest)
+        self.kernel.grid = loop.pairs(self.loop_bodies.grid)
         self.locals: dict[SSAValue, tuple[SSAValue, _Local]] = {}
         self.in_memory = in_memory
         self._place_roots(nest, in_memory)
-        for number, bundle in enumerate(self.bundling.bundles):
-            _BundleBuilder(self, bundle, f"g{number}").build()
+        for number, body in enumerate(self.loop_bodies.bodies):
+            _BodyBuilder(self, body, f"g{number}").build()
 
     def _place_roots(self, nest: Nest, in_memory: Collection[SSAValue]) -> None:
-        """A root that a later bundle reads is kept in a local.
+        """Gives a local to each root that a later loop body reads.
 
         If its plan is `local`, that is so even if it goes to memory, where it can then be streamed.
         """
-        bundle_of = self.bundling.bundle_of
+        body_of = self.loop_bodies.body_of
         read_later = {
             dependency.earlier.tensor
             for stage in nest.stages
             for dependency in stage.dependencies
-            if bundle_of.get(dependency.before) is not bundle_of[stage]
+            if body_of.get(dependency.before) is not body_of[stage]
         }
         for stage in nest.stages:
             for root in stage.op.results:
@@ -99,12 +101,12 @@ class KernelBuilder:
                 if root in in_memory and not (stage.plan.local and is_forwardable(stage)):
                     continue
                 assert stage.write is not None
-                names = self.bundling.names[stage]
-                digits = {
-                    stage.write.digits[axis[stage]]: variable(names[axis[stage]])
+                names = self.loop_bodies.names[stage]
+                coordinates = {
+                    stage.write.coordinates[axis[stage]]: variable(names[axis[stage]])
                     for axis in nest.outer
                 }
-                part = _Local(root, digits, self.layouts[root])
+                part = _Local(root, coordinates, self.layouts[root])
                 self.locals[root] = self.local(part.size, spec_of(root).dtype), part
 
     def local(self, size: Index, dtype: DType) -> SSAValue:
@@ -125,19 +127,19 @@ class KernelBuilder:
         return buffer, part.address(index)
 
 
-class _BundleBuilder(ElementWalker[Scalar]):
-    def __init__(self, owner: KernelBuilder, bundle: Bundle, prefix: str) -> None:
-        super().__init__(owner.inlined, dict(bundle.loops), prefix)
+class _BodyBuilder(ElementWalker[Scalar]):
+    def __init__(self, owner: KernelBuilder, body: LoopBody, prefix: str) -> None:
+        super().__init__(owner.inlined, dict(body.loops), prefix)
         self.owner = owner
-        self.bundle = bundle
+        self.body = body
         self.nest = loop.Nest.make(
-            location=bundle.stages[0].op.location, loops=loop.pairs(dict(bundle.loops))
+            location=body.stages[0].op.location, loops=loop.pairs(dict(body.loops))
         )
         self.scalars = ScalarBuilder(self.nest.body)
         self.forwarded: dict[tuple[SSAValue, Indices], Scalar] = {}
 
     def build(self) -> None:
-        for stage in self.bundle.stages:
+        for stage in self.body.stages:
             self.scalars.location = stage.op.location
             self._emit_stage(stage)
         self.owner.kernel.body.add_op(self.nest)
@@ -145,8 +147,8 @@ class _BundleBuilder(ElementWalker[Scalar]):
     def _emit_stage(self, stage: Stage) -> None:
         op, source, write = stage.op, stage.source, stage.write
         assert isinstance(op, GraphOp) and source and write and write.index is not None
-        index = self.owner.bundling.rename(stage, stage.index)
-        written = self.owner.places.get(stage) or self.owner.bundling.rename(stage, write.index)
+        index = self.owner.loop_bodies.rename(stage, stage.index)
+        written = self.owner.places.get(stage) or self.owner.loop_bodies.rename(stage, write.index)
         if source.owner is not op:
             value = self.element(source, index)
         elif isinstance(op, Reduction):
@@ -181,7 +183,7 @@ class _BundleBuilder(ElementWalker[Scalar]):
             # A sum starts from +0.0, even that of one element.
             value = (value.cast(value.dtype.working) + 0).cast(value.dtype)
         if isinstance(op, Scan) and stage.scanned is not None:
-            value = self._scan(op, value, self.owner.bundling.names[stage][stage.scanned])
+            value = self._scan(op, value, self.owner.loop_bodies.names[stage][stage.scanned])
         if op.results and is_forwardable(stage):
             self.forwarded[write.tensor, written] = value
         if write.tensor in self.owner.locals:
@@ -215,12 +217,12 @@ class _BundleBuilder(ElementWalker[Scalar]):
             value = reducer.combine(old, value.cast(old.dtype)).cast(value.dtype)
         self._access(loop.Store, value, tensor, place)
         if stage.scanned is not None:
-            self.nest.serial = variable(self.owner.bundling.names[stage][stage.scanned])
+            self.nest.serial = variable(self.owner.loop_bodies.names[stage][stage.scanned])
 
     def _scan(self, op: Scan, value: Scalar, along: str) -> Scalar:
-        """The running totals live in a local, which a nest of its own first fills."""
-        grid = self.owner.bundling.grid
-        others = {name: extent for name, extent in self.bundle.loops if name != along}
+        """Emits a scan. Its accumulators live in a local, which a nest of its own first fills."""
+        grid = self.owner.loop_bodies.grid
+        others = {name: extent for name, extent in self.body.loops if name != along}
         inner = {name: extent for name, extent in others.items() if name not in grid}
         at = dot(map(variable, inner), dense_strides(tuple(inner.values())))
         is_float_sum = value.dtype.is_float and op.reducer is reducers.ADD

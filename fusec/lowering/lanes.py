@@ -10,7 +10,7 @@ from fusec.dialects.scalar import Scalar, value_type
 
 
 def shuffle(first: Scalar, second: Scalar, picks: Iterable[int]) -> Scalar:
-    """The picked lanes, counted through the first vector and on into the second."""
+    """Returns the picked lanes, counted through the first vector and on into the second."""
     mask = list(picks)
     op = vector.ShuffleOp.create(
         operands=[first.value, second.value],
@@ -38,7 +38,7 @@ def reduce_lanes(value: Scalar, reducer: Reducer, lanes: int = 1) -> Scalar:
 
 
 def scan_lanes(value: Scalar, reducer: Reducer, identity: Scalar) -> Scalar:
-    """Each lane combined with all those before it."""
+    """Returns the inclusive scan of the lanes: each combined with all those before it."""
     distance = 1
     while distance < value.lanes:
         picks = (i - distance if i >= distance else value.lanes + i for i in range(value.lanes))
@@ -48,7 +48,7 @@ def scan_lanes(value: Scalar, reducer: Reducer, identity: Scalar) -> Scalar:
 
 
 def interleave(values: Sequence[Scalar]) -> Scalar:
-    """Lane 0 of each vector, then lane 1 of each, and so on."""
+    """Returns lane 0 of each vector, then lane 1 of each, and so on."""
     lanes, count = values[0].lanes, len(values)
     joined = values[0]
     for value in values[1:]:

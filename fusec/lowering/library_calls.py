@@ -15,7 +15,7 @@ from fusec.transforms.library_operands import as_strided, library_op, operand_co
 def lower_library_call(
     region: FusionRegion, layouts: Layouts, lower: Callable[[FusionRegion], None]
 ) -> None:
-    """Replaces the region with a `host.gemm`. `layouts` learns the result's.
+    """Replaces the region with a `host.gemm`, and adds the result's layout to `layouts`.
 
     `lower` lowers the copy of an operand that BLAS cannot read and that no pass has copied yet.
     """

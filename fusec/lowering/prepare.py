@@ -37,7 +37,7 @@ from fusec.transforms.patterns import apply_patterns
 
 
 def decompose_in_regions(function: FuncOp) -> None:
-    """An op that was not fused becomes a region of its own, even if it is a composite."""
+    """Decomposes composites. One that was not fused first becomes a region of its own."""
     if not any(isinstance(op, Composite) or is_apart(op) for op in walk(function)):
         return
     isolate_placed(function)
@@ -92,7 +92,7 @@ def _wrap_loose_ops(function: FuncOp) -> None:
 
 
 def _forward(old: SSAValue, new: SSAValue) -> None:
-    """Gives `old`'s readers `new`. A region that assigns to `new` has a new hazard to plan for."""
+    """Replaces `old` with `new`. A region that assigns to `new` gains a hazard, so is replanned."""
     for region in {use.operation.parent_op() for use in old.uses}:
         if isinstance(region, FusionRegion) and any(
             isinstance(op, Assign) and op.argument is new for op in region.body.ops
@@ -102,7 +102,7 @@ def _forward(old: SSAValue, new: SSAValue) -> None:
 
 
 def _forward_borrowed_results(region: FusionRegion) -> None:
-    """A value from outside, or one that is yielded again, is used directly by its readers."""
+    """Forwards each result that comes from outside, or is yielded twice, to its readers."""
     first: dict[SSAValue, SSAValue] = {}
     for result, value in zip(region.results, region.yielded, strict=True):
         is_inside = isinstance(value.owner, Operation) and value.owner.parent is region.body
@@ -111,7 +111,7 @@ def _forward_borrowed_results(region: FusionRegion) -> None:
 
 
 def _preserve_assigned_arguments(block: Block) -> None:
-    """An op that reads a tensor after it was assigned gets a copy made beforehand."""
+    """Gives each op that reads a tensor after it was assigned a copy made beforehand."""
     starts: dict[SSAValue, Operation] = {}
     copies: dict[SSAValue, SSAValue] = {}
     start = None

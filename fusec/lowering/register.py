@@ -19,7 +19,7 @@ def _cell_type(dtype: DType, lanes: int) -> Attribute:
 
 
 class Register:
-    """It saves threading values through loops and branches, and LLVM undoes it."""
+    """A variable in a `memref.alloca`, which LLVM promotes. It saves loop-carried values."""
 
     def __init__(self, initial: Scalar) -> None:
         self.dtype: DType = initial.dtype

@@ -1,4 +1,4 @@
-"""The host's side of `graph.check`: it reads the flags in the order of the source program."""
+"""Lowers `graph.check` to host checks, which read their flags in the source program's order."""
 
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -23,7 +23,7 @@ def _ends_wait(op: Operation) -> bool:
 
 
 def order_reports(block: Block) -> None:
-    """Fusion reorders checks, so each waits for the others before the same assignment or boundary.
+    """Restores source order, which fusion loses, among the checks before an assignment or boundary.
 
     A kernel that runs after a failed check is harmless, since every gather clamps its index.
     """

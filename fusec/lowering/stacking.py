@@ -73,7 +73,7 @@ def first_fit(
 
 
 def stacking_of(lifetimes: Sequence[Lifetime], offsets: Sequence[int]) -> Stacking:
-    """Only a new buffer's two neighbours are noted, since the other live ones are in order."""
+    """Returns the stacking of these offsets. It notes each new buffer's two live neighbours."""
     beneath: Stacking = {n: [] for n in sorted(range(len(offsets)), key=offsets.__getitem__)}
     for new, live in _sweep(lifetimes):
         position = bisect(live, offsets[new], key=offsets.__getitem__)
@@ -104,8 +104,10 @@ def _examples(symbols: list[str], hints: dict[str, int]) -> list[dict[str, int]]
 
 
 def choose_stacking(lifetimes: Sequence[Lifetime], hints: dict[str, int]) -> Stacking:
-    """Packs each example in the order of allocation, and largest first. Returns the stacking that
-    wastes least at the example that suits it worst."""
+    """Returns the stacking that wastes least at the example that suits it worst.
+
+    Each example is packed in the order of allocation, and largest first.
+    """
     conflicts, distinct = conflicts_of(lifetimes), {each.size for each in lifetimes}
     symbols = sorted({name for size in distinct for name in names(size)})
     count = min(MOST_PAIRS // (1 + sum(map(len, conflicts))), MOST_EXAMPLES)

@@ -36,7 +36,7 @@ from fusec.transforms.patterns import OpT
 
 
 class _RegionLowering:
-    """Replaces a region with a launch for each wave of its plan. `layouts` learns the results'."""
+    """Replaces a region with a launch for each wave, and adds its results' layouts to `layouts`."""
 
     def __init__(self, region: FusionRegion, layouts: Layouts, symbols: Iterator[str]) -> None:
         self.region = region

@@ -49,14 +49,14 @@ class Dag:
         return sorted(set(self.group_of.values()), key=lambda group: group.position)
 
     def depths(self) -> dict[Group, int]:
-        """The longest path to each group. Groups of equal depth are independent."""
+        """Returns the longest path to each group. Groups of equal depth are independent."""
         depths: dict[Group, int] = {}
         for group in self.groups():
             depths[group] = 1 + max((depths[source] for source in group.before), default=-1)
         return depths
 
     def merge(self, one: Group, other: Group) -> str | None:
-        """Merges two groups, or says why not (Pearce and Kelly's reordering)."""
+        """Merges two groups by Pearce and Kelly's reordering, or returns the reason why not."""
         first, last = sorted((one, other), key=lambda group: group.position)
         window = range(first.position + 1, last.position)
         followers = _reach(first, lambda group: group.after, window)
@@ -88,7 +88,7 @@ class Dag:
 def _reach(
     start: Group, neighbours: Callable[[Group], Iterable[Group]], window: range
 ) -> list[Group] | None:
-    """The groups inside the window that `start` leads to, in order. None if there are too many."""
+    """Returns the groups in the window that `start` reaches, in order, or None if too many."""
     found: set[Group] = set()
     pending = [start] if window else []
     while pending:

@@ -1,13 +1,13 @@
-"""Keeps a pooling op's launch free of stores, so that what must wait for it needs no temporaries.
+"""Rematerialises a multi-tensor reduction's operands, so that later ops need no temporaries.
 
 In LAMB, the norm of an update is needed before the update can be applied:
 
     m, v, g --> new m, new v --> update --> partial sums --> ratio --> new weight
                                     \\__________________________________^
 
-Storing the update would take as much memory as the model. Instead the pooling op gets its own copy
-of the ops that make its operands, and the rest is computed again once the totals are known. So does
-the plain sum of a tensor that is too alone to be pooled.
+Storing the update would take as much memory as the model. Instead the reduction gets its own copy
+of the ops that make its operands, and they are computed again once its results are known. So does
+the plain sum of a tensor that is part of no multi-tensor reduction.
 """
 
 from collections.abc import Collection, Sequence
@@ -30,8 +30,8 @@ from fusec.fusion.engine.policy import CHEAP_IN_ALL
 from fusec.transforms.patterns import users
 
 
-def _cone(value: SSAValue) -> dict[Elementwise, None]:
-    """The elementwise ops of its shape that make a value, producers first, unless they are dear."""
+def _backward_slice(value: SSAValue) -> dict[Elementwise, None]:
+    """Returns the elementwise ops of its shape that make a value, in order, or none if costly."""
     found: dict[Elementwise, None] = {}
     shape, cost = spec_of(value).shape, 0
 
@@ -49,17 +49,19 @@ def _cone(value: SSAValue) -> dict[Elementwise, None]:
     return found if cost <= CHEAP_IN_ALL else {}
 
 
-def _totals_an_update(op: Operation, assigned: Collection[SSAValue], sizes: Sizes) -> bool:
-    """Whether it sums all of a large value that is made from what the function updates in place."""
+def _sums_an_update(op: Operation, assigned: Collection[SSAValue], sizes: Sizes) -> bool:
+    """Returns whether the op sums all of a large value that is made from an assigned argument."""
     if not isinstance(op, Sum) or op.spec.rank:
         return False
-    is_update = any(x in assigned for each in _cone(op.operands[0]) for x in each.operands)
+    is_update = any(
+        x in assigned for each in _backward_slice(op.operands[0]) for x in each.operands
+    )
     return is_update and not sizes.at_most(op.count, costs_of(op).serial_elements)
 
 
-def _downstream(poolings: Sequence[Operation]) -> set[Operation]:
+def _downstream(reductions: Sequence[Operation]) -> set[Operation]:
     found: set[Operation] = set()
-    pending: list[Operation] = list(poolings)
+    pending: list[Operation] = list(reductions)
     while pending:
         for user in (user for result in pending.pop().results for user in users(result)):
             if user not in found:
@@ -71,28 +73,28 @@ def _downstream(poolings: Sequence[Operation]) -> set[Operation]:
 def separate_early_reads(segment: Segment, sizes: Sizes) -> None:
     early: set[Operation] = set()
     assigned = {op.argument for op in segment.ops if isinstance(op, Assign)}
-    poolings = [
+    reductions = [
         op
         for op in segment.ops
-        if isinstance(op, Pooling) or (assigned and _totals_an_update(op, assigned, sizes))
+        if isinstance(op, Pooling) or (assigned and _sums_an_update(op, assigned, sizes))
     ]
-    waiting = _downstream(poolings)
-    for pooling in poolings:
+    waiting = _downstream(reductions)
+    for reduction in reductions:
         operands = []
-        for operand in pooling.operands:
-            cone, renamed = list(_cone(operand)), dict[SSAValue, SSAValue]()
-            if any(user in waiting for op in cone for user in users(op.result)):
-                cone = [op.clone(renamed) for op in cone]
-                Rewriter.insert_op(cone, InsertPoint.before(pooling))
-            early.update(cone)
+        for operand in reduction.operands:
+            backward_slice, renamed = list(_backward_slice(operand)), dict[SSAValue, SSAValue]()
+            if any(user in waiting for op in backward_slice for user in users(op.result)):
+                backward_slice = [op.clone(renamed) for op in backward_slice]
+                Rewriter.insert_op(backward_slice, InsertPoint.before(reduction))
+            early.update(backward_slice)
             operands.append(renamed.get(operand, operand))
-        pooling.operands = operands
+        reduction.operands = operands
     if early:
         _snapshot_scalars(segment.ops, early)
 
 
 def _snapshot_scalars(ops: Sequence[Operation], early: set[Operation]) -> None:
-    """What comes from an assigned scalar, such as a loss scale, is stored for the later readers.
+    """Copies what comes from an assigned scalar, such as a loss scale, for its later readers.
 
     The assignment would otherwise need one more launch, after the last of them.
     """

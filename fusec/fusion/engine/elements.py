@@ -25,7 +25,10 @@ T = TypeVar("T")
 
 
 class ElementWalker(Generic[T]):
-    """`when` lists the conditions under which an element is wanted, and its index is in range."""
+    """Walks one element's backward slice, and leaves what each step does to a subclass.
+
+    `when` lists the conditions under which an element is wanted, and its index is in range.
+    """
 
     def __init__(self, inlined: Container[Operation], extents: Extents, prefix: str) -> None:
         self.inlined = inlined
@@ -63,7 +66,7 @@ class ElementWalker(Generic[T]):
 
     def compute(self, op: GraphOp, index: Indices, when: Conditions = ()) -> T:
         if isinstance(op, (Elementwise, Contract)):
-            return self.apply(op, [self._stretched(x, index, when) for x in op.operands])
+            return self.apply(op, [self._broadcast_element(x, index, when) for x in op.operands])
         if isinstance(op, View):
             at = op.source(index)
             if any(map(calls, at)):
@@ -78,7 +81,7 @@ class ElementWalker(Generic[T]):
         assert isinstance(op, Fill | Iota)
         return self.number(op.value if isinstance(op, Fill) else index[op.axis], op.spec.dtype)
 
-    def _stretched(self, value: SSAValue, index: Indices, when: Conditions) -> T:
+    def _broadcast_element(self, value: SSAValue, index: Indices, when: Conditions) -> T:
         return self.element(value, broadcast_index(index, spec_of(value).shape), when)
 
     def _moved(self, op: Movement, index: Indices, when: Conditions) -> T:
@@ -113,22 +116,22 @@ class ElementWalker(Generic[T]):
     def picked(
         self, op: Indexing, positions: SSAValue, index: Indices, size: Index, when: Conditions = ()
     ) -> Index:
-        """A name for the element of `positions` at this index, once it is known to be in range."""
-        position = self._stretched(positions, index, when)
+        """Returns a name for the element of `positions` at this index, after its bounds check."""
+        position = self._broadcast_element(positions, index, when)
         name = f"{self.prefix}.{len(self.extents)}"
         self.extents[name] = size
         self.bind(op, name, position, when)
         return variable(name)
 
     def scattered(self, op: ScatterAdd | AssignAt, index: Indices) -> Indices:
-        """The element that this element of a scatter's rows goes to."""
+        """Returns the index that this element of a scatter's updates goes to."""
         if isinstance(op, ScatterAdd):
             return self.picked(op, op.operands[1], index[:1], op.length), *index[1:]
         pairs = zip(op.operands[2:], op.operand_specs[0].shape, strict=False)
         return op.destination((*(self.picked(op, x, index[:1], n) for x, n in pairs), *index[1:]))
 
     def _counted(self, positions: SSAValue, index: Indices, size: Index) -> Index | None:
-        """The position itself, if it only counts along an axis that is not too long."""
+        """Returns the position as an index, if it is an iota that cannot go out of range."""
         index = broadcast_index(index, spec_of(positions).shape)
         while isinstance(op := positions.owner, View) and op in self.inlined:
             positions, index = op.operands[0], op.source(index)

@@ -49,7 +49,7 @@ class KernelPlanner:
         return plans
 
     def _inlined_with_locals(self, inlined: set[Operation]) -> set[Operation]:
-        """Only a reduction makes a nest read its rows twice."""
+        """Returns the ops to inline if values may be kept in locals, as only a reduction needs."""
         policy = self.policy.within_a_nest()
         if policy is self.policy or not any(isinstance(op, Reduction) for op in self.ops):
             return inlined
@@ -60,7 +60,7 @@ class KernelPlanner:
         return Partition(stages, self.policy).nests_of(stages)
 
     def _stage_plans(self, nests: Sequence[Nest]) -> Iterator[tuple[Stage, StagePlan]]:
-        """Each nest runs in the first wave after those of all the nests that it needs."""
+        """Yields each stage's plan. A nest runs in the first wave after all that it depends on."""
         wave_of: dict[Stage, int] = {}
         counts: Counter[int] = Counter()
         in_memory = stored_by(nests, self.outputs) if self.policy.keeps_rows else set()

@@ -11,8 +11,8 @@ from fusec.fusion.engine.stages import Dependency, Stage
 
 
 @dataclass(eq=False)
-class Bundle:
-    """Stages with the same loops, each of which needs only this iteration's values."""
+class LoopBody:
+    """A loop body: stages with the same loops, each of which needs only this iteration's values."""
 
     loops: list[tuple[str, Index]]
     combined: frozenset[str] = frozenset()
@@ -24,8 +24,10 @@ def _planned_together(stages: list[Stage]) -> bool:
     return stages[0].plan.body == stages[-1].plan.body
 
 
-class Bundling:
-    """Gives loops common names: `o.k` for the nest's outer axes, and `i.k` by position inside.
+class LoopBodies:
+    """Groups a nest's stages into loop bodies.
+
+    It gives loops common names: `o.k` for the nest's outer axes, and `i.k` by position inside.
 
     Stages share a body where that is legal and `may_share` accepts them, as their plans do.
     """
@@ -38,8 +40,8 @@ class Bundling:
         outer = sorted(nest.outer, key=lambda axis: order.index(axis[nest.main]))
         self.grid = {f"o.{k}": nest.main.extents[axis[nest.main]] for k, axis in enumerate(outer)}
         self.names: dict[Stage, dict[str, str]] = {}
-        self.bundles: list[Bundle] = []
-        self.bundle_of: dict[Stage, Bundle] = {}
+        self.bodies: list[LoopBody] = []
+        self.body_of: dict[Stage, LoopBody] = {}
         for stage in nest.stages:
             shared = {axis[stage]: f"o.{k}" for k, axis in enumerate(outer)}
             inner = [name for name in stage.extents if name not in shared]
@@ -55,21 +57,21 @@ class Bundling:
         loops = [(names[name], extent) for name, extent in stage.extents.items()]
         combined = frozenset(names[name] for name in (*stage.reduced, stage.scanned) if name)
         chosen = None
-        for bundle in reversed(self.bundles):
-            needed = [d for d in stage.dependencies if self.bundle_of.get(d.before) is bundle]
-            fits = bundle.loops == loops and len({combined, bundle.combined} - {frozenset()}) < 2
-            fits = fits and not (stage.columns or bundle.stages[0].columns)
-            fits = fits and self.may_share([*bundle.stages, stage])
+        for body in reversed(self.bodies):
+            needed = [d for d in stage.dependencies if self.body_of.get(d.before) is body]
+            fits = body.loops == loops and len({combined, body.combined} - {frozenset()}) < 2
+            fits = fits and not (stage.columns or body.stages[0].columns)
+            fits = fits and self.may_share([*body.stages, stage])
             if fits and all(map(self._stays_in_iteration, needed)):
-                chosen = bundle
+                chosen = body
             if chosen or needed:
                 break
         if chosen is None:
-            chosen = Bundle(loops)
-            self.bundles.append(chosen)
+            chosen = LoopBody(loops)
+            self.bodies.append(chosen)
         chosen.stages.append(stage)
         chosen.combined |= combined
-        self.bundle_of[stage] = chosen
+        self.body_of[stage] = chosen
 
     def _stays_in_iteration(self, dependency: Dependency) -> bool:
         before, earlier, later = dependency.before, dependency.earlier, dependency.later
@@ -81,8 +83,8 @@ class Bundling:
 
 
 def _streams(stages: list[Stage]) -> int:
-    """The tensors that the stages read through, and that none of them computes."""
-    read = {r.tensor for s in stages for r in s.reads if s.extents.keys() <= r.digits.keys()}
+    """Returns the number of tensors that the stages stream through and none of them computes."""
+    read = {r.tensor for s in stages for r in s.reads if s.extents.keys() <= r.coordinates.keys()}
     return len(read.difference(*(stage.op.results for stage in stages)))
 
 
@@ -90,10 +92,10 @@ def body_numbers(nest: Nest, most_streams: int) -> dict[Stage, int]:
     """Numbers the stages so that no loop body reads more than `most_streams` tensors."""
     if len({read.tensor for stage in nest.stages for read in stage.reads}) <= most_streams:
         return dict.fromkeys(nest.stages, 0)
-    bundles = Bundling(nest, lambda stages: _streams(stages) <= most_streams).bundles
-    return {stage: number for number, bundle in enumerate(bundles) for stage in bundle.stages}
+    bodies = LoopBodies(nest, lambda stages: _streams(stages) <= most_streams).bodies
+    return {stage: number for number, body in enumerate(bodies) for stage in body.stages}
 
 
 def is_forwardable(stage: Stage) -> bool:
-    """Whether the element that an iteration writes is final, and known in that iteration."""
+    """Returns whether the element that an iteration writes is final, and known in it."""
     return not stage.reduced and not isinstance(stage.op, Concat | Accumulation)

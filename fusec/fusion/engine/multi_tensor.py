@@ -1,7 +1,8 @@
-"""Reductions of many whole tensors, as optimisers and overflow checks have them.
+"""Multi-tensor reductions: those of many whole tensors, as in optimisers and overflow checks.
 
-Left alone, each would be a reduction and its own little epilogue. Pooled, all the tensors are read
-in one launch, and one small kernel finishes every total.
+Left alone, each would be a reduction and its own little epilogue. Together, all the tensors are
+read in one launch, and one small kernel finishes every result. The passes call such a group a
+*pool*.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.reductions import AllTrue, AnyTrue, Sum
 from fusec.dialects.placement import is_apart, is_plain
-from fusec.fusion.engine.pool_plans import PlanPools, is_whole, is_worth_pooling
+from fusec.fusion.engine.pool_plans import PlanPools, is_whole, is_worth_grouping
 from fusec.transforms.guards import joined_location
 from fusec.transforms.patterns import Identity, Pattern, PatternPass, producer, users
 
@@ -30,7 +31,7 @@ MOST_SLOTS = 256
 
 
 def _partial_sums(builder: GraphBuilder, tensors: Sequence[SSAValue]) -> Tensor:
-    """With so few slots that one thread adds them all up, and goes on to what follows."""
+    """Returns partial sums with so few slots that one thread adds them and runs what follows."""
     slots = min(max(costs_of(tensors[0]).serial_elements // len(tensors), 2), MOST_SLOTS)
     return builder.op(PartialSums, *(Tensor(builder, x) for x in tensors), slots=slots)
 
@@ -62,7 +63,7 @@ class PoolCombinedTotals(Identity[ew.Ufunc]):
                 tensors.append((found[0].operands[0], found[1]))
             else:
                 others.append(value)
-        if not is_worth_pooling(pooled):
+        if not is_worth_grouping(pooled):
             return None
         builder = operands[0].builder
         builder.location = joined_location([*pooled, op])
@@ -77,7 +78,7 @@ class PoolCombinedTotals(Identity[ew.Ufunc]):
         return total
 
     def _term(self, kind: type[ew.Ufunc], value: SSAValue) -> tuple[GraphOp, bool] | None:
-        """The reduction that gives a term, and whether its operand is to be negated."""
+        """Returns the reduction that gives a term, and whether its operand is to be negated."""
         negation = producer(value, ew.Not) if value.has_one_use() else None
         total = value if negation is None else negation.operands[0]
         op = total.owner

@@ -1,4 +1,4 @@
-"""May we? A nest is stages that run together, one point of their shared outer axes at a time.
+"""The legality of fusion, and nests: stages that run together under shared outer loops.
 
 In a softmax, all three stages share the row, and nothing that they exchange leaves it:
 
@@ -7,7 +7,7 @@ In a softmax, all three stages share the row, and nothing that they exchange lea
         for i: e[i] = exp(x[row, i] - m);  s += e[i]
         for i: y[row, i] = e[i] / s
 
-An axis may be shared if, in every dependency, both accesses have it as the same digit of the
+An axis may be shared if, in every dependency, both accesses have it as the same coordinate of the
 element. Stages with no such axis may still run one after the other, on one thread.
 """
 
@@ -23,7 +23,7 @@ from fusec.dialects.placement import is_apart
 from fusec.fusion.engine.stages import Dependency, Link, Stage
 
 Axis = dict[Stage, str]
-"""One loop of each stage."""
+"""A shared axis, given as the name of one loop of each stage."""
 
 
 @dataclass(eq=False)
@@ -42,10 +42,10 @@ class Nest:
 
     @cached_property
     def op_count(self) -> int:
-        return len({op for stage in self.stages for op in (stage.op, *stage.cone)})
+        return len({op for stage in self.stages for op in (stage.op, *stage.backward_slice)})
 
     def unreduced_loops(self) -> set[str]:
-        """The main stage's outer loops that no stage reduces over."""
+        """Returns the main stage's outer loops that are no stage's reduction axis."""
         return {
             axis[self.main]
             for axis in self.outer
@@ -64,21 +64,21 @@ def dependencies_between(first: Nest, second: Nest) -> list[Dependency]:
 
 
 def agrees(axis: Axis, link: Link) -> bool:
-    """Says whether the axis is the same coordinate of the element at both ends of the link."""
-    digit = link.earlier.digits.get(axis[link.before])
-    return digit is not None and digit == link.later.digits.get(axis[link.after])
+    """Returns whether the axis is the same coordinate of the element at both ends of the link."""
+    coordinate = link.earlier.coordinates.get(axis[link.before])
+    return coordinate is not None and coordinate == link.later.coordinates.get(axis[link.after])
 
 
 def shared_axes(first: Nest, second: Nest, links: Iterable[Link]) -> list[Axis]:
-    """The outer axes that pair up in all of the links."""
+    """Returns the outer axes that pair up in all of the links."""
     candidates = [mine | theirs for mine in first.outer for theirs in second.outer]
     for link in links:
         candidates = [axis for axis in candidates if agrees(axis, link)]
     return candidates
 
 
-def prohibition(first: Nest, second: Nest, dependencies: Iterable[Dependency]) -> str | None:
-    """Why the two may not run as one nest on any axes. Cycles are for the caller to rule out."""
+def why_illegal(first: Nest, second: Nest, dependencies: Iterable[Dependency]) -> str | None:
+    """Returns the reason why the two cannot be one nest, or None. The caller rules out cycles."""
     for op in (first.stages[0].op, second.stages[0].op):
         if isinstance(op, FusionRegion) and is_apart(op) and op.stored:
             return op.stored[0]

@@ -37,7 +37,7 @@ def _saved_bytes(link: Link) -> int:
 
 
 def _sibling_links(stages: Sequence[Stage]) -> list[Link]:
-    """Pairs of stages that stream through the same tensor, neither waiting for the other."""
+    """Returns links between stages that stream through one tensor, for sibling fusion."""
     recent: dict[tuple[SSAValue, bool], list[tuple[Stage, Access]]] = defaultdict(list)
     links: list[Link] = []
     packed = {beneath_views(stage.op.operands[1]) for stage in stages if stage.columns}
@@ -46,7 +46,7 @@ def _sibling_links(stages: Sequence[Stage]) -> list[Link]:
         if stage.columns or not packed.isdisjoint(stage.op.results):
             continue
         for access in (*stage.reads, *filter(None, [stage.write])):
-            if not access.digits:
+            if not access.coordinates:
                 continue
             if estimate(spec_of(access.tensor).size) * NEGLIGIBLE <= estimate(stage.size):
                 continue
@@ -63,7 +63,7 @@ class Partition:
         self.dag = Dag([stage] for stage in stages)
         self.nest_of = {stage: Nest.of(stage) for stage in stages}
         self.reasons: dict[Link, str] = {}
-        """Why each link that is still between two nests was refused."""
+        """The reason for which each link that is still between two nests was refused."""
 
         self.readers = Counter(
             tensor
@@ -71,7 +71,7 @@ class Partition:
             if stage.extents
             for tensor in {r.tensor for r in stage.reads}
         )
-        """How many stages with loops read each tensor."""
+        """The number of stages with loops that read each tensor."""
 
         links: list[Link] = [dependency for stage in stages for dependency in stage.dependencies]
         links = sorted(links + _sibling_links(stages), key=lambda link: -_saved_bytes(link))
@@ -90,18 +90,18 @@ class Partition:
             ]
 
     def _join(self, link: Link) -> str | None:
-        """Joins the nests at the link's ends, or says why not."""
+        """Joins the nests at the link's ends, or returns the reason why not."""
         first, second = self.nest_of[link.before], self.nest_of[link.after]
         dependencies = nests.dependencies_between(first, second)
-        if reason := nests.prohibition(first, second, dependencies):
+        if reason := nests.why_illegal(first, second, dependencies):
             return reason
         outer = nests.shared_axes(first, second, dependencies or [link])
         if not outer and not dependencies:
             return "they read it in different orders"
         groups = self.dag.group_of[link.before], self.dag.group_of[link.after]
         if reason := (
-            self.policy.crowding(link, self.readers[link.earlier.tensor], outer)
-            or self.policy.objection(first, second, outer)
+            self.policy.why_crowded(link, self.readers[link.earlier.tensor], outer)
+            or self.policy.why_unprofitable(first, second, outer)
             or self.dag.merge(*groups)
         ):
             return reason
@@ -115,13 +115,13 @@ class Partition:
         return [self.nest_of[group.stages[0]] for group in groups]
 
     def kernels(self, outputs: Collection[SSAValue]) -> list[list[Stage]]:
-        """The stages of each kernel, in order. Independent and minor nests share a kernel."""
+        """Returns the stages of each kernel in order. Independent and minor nests share one."""
         dag = Dag(group.stages for group in self.dag.groups())
         if self.policy.shares_launch():
             _attach_packing(dag)
-            dag = _side_by_side(dag, outputs)
+            dag = _fuse_horizontally(dag, outputs)
             _attach_minor_groups(dag)
-            dag = _side_by_side(dag, outputs)
+            dag = _fuse_horizontally(dag, outputs)
         return [group.stages for group in dag.groups()]
 
 
@@ -138,7 +138,7 @@ def _largest(group: Group) -> int:
     return max(map(estimate, sizes))
 
 
-def _side_by_side(dag: Dag, outputs: Collection[SSAValue]) -> Dag:
+def _fuse_horizontally(dag: Dag, outputs: Collection[SSAValue]) -> Dag:
     """Merges independent groups, except where that would keep large temporaries alive at once."""
     leaves_temporary = {
         dag.group_of[dependency.before]

@@ -110,7 +110,7 @@ class Planner:
         position = {op: number for number, op in enumerate(ops)}
         plans: dict[Operation, list[StagePlan]] = {}
         for kernel, stages in enumerate(kernels):
-            found = {op for stage in stages for op in (stage.op, *stage.cone)}
+            found = {op for stage in stages for op in (stage.op, *stage.backward_slice)}
             members = sorted(found, key=position.__getitem__)
             plans.update({op: [] for op in members if op not in plans})
             if isinstance(stages[0].op, FusionRegion):
@@ -139,7 +139,7 @@ def _stored_values(kernels: Sequence[Sequence[Stage]], partition: Partition) -> 
 
 
 def _are_final(stages: Sequence[Stage], members: set[Operation]) -> bool:
-    """Says whether the kernel, seen by itself, has just these stages with just these loops."""
+    """Returns whether the kernel, seen by itself, has just these stages with just these loops."""
     guides = (tensor.owner for stage in stages for tensor in stage.guides)
     return members.issuperset(guides) and not any(has_pieces(stage.op) for stage in stages)
 

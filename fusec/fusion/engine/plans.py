@@ -24,7 +24,7 @@ class RegionPlan(NamedTuple):
 
 
 def is_planned(region: FusionRegion) -> bool:
-    """Says whether every op of the region that cannot be inlined has a plan."""
+    """Returns whether every op of the region that cannot be inlined has a plan."""
     ops = region.graph_ops
     required = required_values(ops, region.yielded)
     return all(

@@ -1,4 +1,4 @@
-"""Should we? Decisions that affect only speed. Any answers give a correct program."""
+"""The profitability of fusion: decisions that affect only speed, never correctness."""
 
 from typing import NamedTuple, Self
 
@@ -20,18 +20,18 @@ from fusec.fusion.engine.stages import Dependency, Link, Stage
 MAX_NEST_OPS = 400
 MAX_NEST_STAGES = 64
 MAX_SERIAL_STAGES = 12
-"""Without a shared axis each stage is a loop of its own to compile."""
+"""The most stages with no shared axis in a nest, where each is a loop of its own to compile."""
 MAX_SERIAL_READERS = 3
 MAX_FUSED_PIECES = 16
 CHEAP = 9
 """The cost up to which computing a value again beats storing and loading it."""
 CHEAP_IN_ALL = 48
-"""The same for all the copies of a value read at several offsets, which would go to memory."""
+"""The cost up to which all the copies of a value read at several offsets beat storing it."""
 LOAD_COST = 2
 LOAD_COST_WITHIN_A_NEST = 5
-"""Such that a value made from two tensors is kept, rather than reading both again."""
+"""The cost of a load in a nest, at which a value made from two tensors is kept in a local."""
 MOST_STREAMS = 12
-"""The tensors that a loop on a CPU reads side by side. More would evict each other."""
+"""The most tensors that a loop on a CPU reads side by side. More would evict each other."""
 MAX_SHARED_SIDE, MIN_SHARED_ROWS = 128, 256
 """A matrix this narrow stays in cache, and this many rows keep the threads busy."""
 
@@ -40,20 +40,20 @@ class Demand(NamedTuple):
     """How a value is read."""
 
     readers: int = 0
-    """The places that read it, counted through any views."""
+    """The number of places that read the value, counted through any views."""
     shifted: bool = False
-    """Whether some read it through a view, and so at indices of their own."""
-    stretched: bool = False
-    """Whether each element is read many times."""
+    """If true, some read the value through a view, and so at indices of their own."""
+    is_broadcast: bool = False
+    """If true, each element is read many times, as by a broadcast."""
 
 
-def _open_totals(stages: list[Stage]) -> int:
+def _live_accumulators(stages: list[Stage]) -> int:
     awaited = {dependency.before for stage in stages for dependency in stage.dependencies}
     return sum(bool(stage.reduced) and stage not in awaited for stage in stages)
 
 
 def _reduces_columns(axis: Axis) -> bool:
-    """Whether one stage reduces along what are the columns of another's contraction."""
+    """Returns whether one stage reduces along the columns of another's contraction."""
     loops = axis.items()
     return any(name == s.columns for s, name in loops) and any(
         name in s.reduced for s, name in loops
@@ -71,31 +71,33 @@ class Policy:
         self.load_cost = load_cost
         is_gpu = self.costs.target.is_gpu
         self.keeps_rows = not is_gpu
-        """Whether a nest keeps rows in locals. A GPU's threads have them in registers as it is."""
+        """If true, a nest keeps rows in locals. A GPU's threads have them in registers as it is."""
         self.most_streams = MAX_NEST_OPS if is_gpu else MOST_STREAMS
 
     def within_a_nest(self) -> Self:
-        """The policy for values that would be kept in a local, which is cheaper than memory."""
+        """Returns the policy for values that would be kept in a local, which costs less than
+        memory.
+        """
         load_cost = LOAD_COST_WITHIN_A_NEST if self.keeps_rows else self.load_cost
         return type(self)(self.sizes, self.costs, load_cost)
 
     def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
-        """Whether a value of this cost should be computed wherever it is read."""
-        if demand.stretched and size != 1:
+        """Returns whether a value of this cost should be recomputed wherever it is read."""
+        if demand.is_broadcast and size != 1:
             return cost <= self.load_cost + 1
         if demand.readers <= 1:
             return True
         return cost * demand.readers <= CHEAP_IN_ALL if demand.shifted else cost <= CHEAP
 
-    def crowding(self, link: Link, readers: int, outer: list[Axis]) -> str | None:
-        """Why a link's ends are better left among their many likes, which share one kernel.
+    def why_crowded(self, link: Link, readers: int, outer: list[Axis]) -> str | None:
+        """Returns why a link with many producers or readers should not be fused, or None.
 
         `readers` is the number of loops that read the linked tensor.
         """
         op = link.before.op
         writes_pieces = link.earlier is link.before.write
         if isinstance(op, Pooling) and len(op.operands) > 1 and isinstance(link, Dependency):
-            return "it totals many tensors, so it must be finished first"
+            return "it reduces many tensors, so it must be finished first"
         if writes_pieces and isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES:
             return "it has too many pieces"
         if readers > 1 and any(_reduces_columns(axis) for axis in outer):
@@ -104,18 +106,20 @@ class Policy:
             return "many loops read it, so it must be finished first"
         return None
 
-    def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
-        """Why two nests that may share the `outer` axes should stay apart, if they should."""
+    def why_unprofitable(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
+        """Returns why two nests that may share the `outer` axes should stay apart, or None."""
         costs, stages = self.costs, len(first.stages) + len(second.stages)
         if first.op_count + second.op_count > MAX_NEST_OPS or stages > MAX_NEST_STAGES:
             return "the kernel would be too large to compile quickly"
-        # An accumulator has a register for a block of terms, and one for its wide total.
-        # A GPU's register holds one element, and each thread works on four at a time.
+        # An accumulator has a register for a block of terms, and one for its wide value. A GPU's
+        # register holds one element, and each thread works on four at a time.
         each = 2 * (4 if costs.target.is_gpu else 1)
-        if each * _open_totals([*first.stages, *second.stages]) > costs.target.registers:
-            return "there would be more totals than registers"
+        if each * _live_accumulators([*first.stages, *second.stages]) > costs.target.registers:
+            return "there would be more accumulators than registers"
         if contractions := [stage for stage in (*first.stages, *second.stages) if stage.columns]:
-            reasons = (self._objection_of_contraction(stage, outer) for stage in contractions)
+            reasons = (
+                self._why_contraction_is_unprofitable(stage, outer) for stage in contractions
+            )
             return next(filter(None, reasons), None)
         small, large = sorted((first, second), key=lambda nest: estimate(nest.main.size))
         if len(outer) == len(large.outer) and (outer or large.main.size == 1):
@@ -144,8 +148,11 @@ class Policy:
             return None
         return "there are too few rows to share among threads"
 
-    def _objection_of_contraction(self, stage: Stage, outer: list[Axis]) -> str | None:
-        """It takes any epilogue, and shares whole rows if each task can afford all its columns."""
+    def _why_contraction_is_unprofitable(self, stage: Stage, outer: list[Axis]) -> str | None:
+        """Returns why a contraction should not share the `outer` axes, or None.
+
+        It takes any epilogue, and shares whole rows if each task can afford all its columns.
+        """
         op, unshared = stage.op, stage.extents.keys() - stage.reduced - {a[stage] for a in outer}
         assert isinstance(op, Contract)
         if not unshared:
@@ -153,11 +160,13 @@ class Policy:
         has_pieces = any(isinstance(each.op, Concat) for axis in outer for each in axis)
         if unshared != {stage.columns} or has_pieces:
             return "a contraction is tiled by rows, which its neighbour does not share"
-        turned = beneath_views(op.operands[0]).owner
-        if isinstance(turned, Copy) and any(each.op is turned for axis in outer for each in axis):
+        first_operand = beneath_views(op.operands[0]).owner
+        if isinstance(first_operand, Copy) and any(
+            each.op is first_operand for axis in outer for each in axis
+        ):
             return "the copy of a contraction's operand has tiles of its own"
         if len(op.row_axes) + 1 < len(op.long_axes):
-            return None  # Each of a batch has its own, as in attention.
+            return None  # Each matrix of a batch has its own second operand, as in attention.
         sides = op.size_along(op.reduced_axes), op.size_along(op.long_axes[-1:])
         narrow = [self.sizes.at_most(side, MAX_SHARED_SIDE) for side in sides]
         is_weight = isinstance(beneath_views(op.operands[1]).owner, Data)
@@ -167,10 +176,10 @@ class Policy:
         return "every few rows would read the whole of a contraction's other operand"
 
     def takes_epilogue(self, nest: Nest, epilogue: Nest) -> bool:
-        """Returns whether a little work on a nest's totals joins it, however few rows that leaves.
+        """Returns whether a little work on a nest's reductions joins it, however few rows remain.
 
-        It saves a launch, and a GPU's schedule can split a single loop nest's reduction again.
-        Work that needs other nests' totals too would make this nest wait for those.
+        It saves a launch, and a GPU's schedule can split a single loop nest's reduction again. Work
+        that needs other nests' reductions too would make this nest wait for those.
         """
         if not self.costs.target.is_gpu or len(nest.outer) != len(nest.main.extents):
             return False
@@ -178,7 +187,7 @@ class Policy:
         return not any(stage.reduced for stage in needed.difference(nest.stages, epilogue.stages))
 
     def shares_launch(self) -> bool:
-        """Whether small or independent nests should join another's kernel."""
+        """Returns whether small or independent nests should join another's kernel."""
         return True
 
 
@@ -190,22 +199,22 @@ class FuseEverything(Policy):
     def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
         return True
 
-    def crowding(self, link: Link, readers: int, outer: list[Axis]) -> str | None:
+    def why_crowded(self, link: Link, readers: int, outer: list[Axis]) -> str | None:
         return None
 
-    def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
+    def why_unprofitable(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
         return None
 
 
 class FuseNothing(Policy):
-    """One kernel for each op that computes anything."""
+    """Fuses nothing, which leaves one kernel for each op that computes anything."""
 
     name = "none"
 
     def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
         return False
 
-    def objection(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
+    def why_unprofitable(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:
         return "fusion is switched off"
 
     def shares_launch(self) -> bool:

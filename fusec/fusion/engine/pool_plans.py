@@ -1,4 +1,4 @@
-"""Decides which separate sums share one `graph.partial_sums`, and gives those the same `pool`."""
+"""Decides which sums form one multi-tensor reduction, and gives those the same `pool`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,20 +20,20 @@ from fusec.dialects.placement import is_plain
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.patterns import producer
 
-FEWEST_POOLED = 4
-"""Fewer reductions than this gain more from joining their neighbours."""
+FEWEST_TENSORS = 4
+"""The fewest tensors in a multi-tensor reduction. Fewer gain more from joining their neighbours."""
 
 
 def is_whole(op: object) -> bool:
-    """Says whether the op reduces a tensor to rank 0, in a type that is not rounded on the way."""
+    """Returns whether the op reduces a tensor to rank 0, in a type that needs no final rounding."""
     if not isinstance(op, Reduction) or (isinstance(op, Sum) and op.plain):
         return False
     dtype = op.spec.dtype
     return op.spec.rank == 0 and op.count not in (0, 1) and dtype.working is dtype
 
 
-def is_worth_pooling(reductions: Sequence[Operation]) -> bool:
-    """Reductions of tensors that are made from one tensor are better off as its siblings."""
+def is_worth_grouping(reductions: Sequence[Operation]) -> bool:
+    """Returns whether there are enough distinct source tensors. Sums of one fuse as siblings."""
 
     def origin(value: SSAValue) -> SSAValue:
         while isinstance(op := value.owner, Elementwise):
@@ -43,11 +43,11 @@ def is_worth_pooling(reductions: Sequence[Operation]) -> bool:
             value = alike[0]
         return value
 
-    return len({origin(op.operands[0]) for op in reductions}) >= FEWEST_POOLED
+    return len({origin(op.operands[0]) for op in reductions}) >= FEWEST_TENSORS
 
 
 def _choose_pools(segment: Segment) -> list[list[Operation]]:
-    """Sums that wait for equally many reductions cannot depend on each other."""
+    """Returns groups of sums that wait for equally many reductions, and so are independent."""
     depths: dict[SSAValue, int] = defaultdict(int)
     levels: dict[tuple[int, object], list[Operation]] = defaultdict(list)
     for op in segment.ops:
@@ -57,7 +57,7 @@ def _choose_pools(segment: Segment) -> list[list[Operation]]:
                 levels[depth, op.spec.dtype].append(op)
             depth += 1
         depths.update(dict.fromkeys(op.results, depth))
-    return [sums for sums in levels.values() if is_worth_pooling(sums)]
+    return [sums for sums in levels.values() if is_worth_grouping(sums)]
 
 
 def _gather(pools: Sequence[Sequence[Operation]], segment: Segment) -> None:

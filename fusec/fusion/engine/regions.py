@@ -1,4 +1,4 @@
-"""Do it: patterns that move each op into the `fusion.region` that its plan names.
+"""The mechanics of fusion: patterns that move each op into the region that its plan names.
 
 Ops are visited from last to first, so all the readers of an op are in their regions by its turn:
 

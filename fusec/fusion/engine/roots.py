@@ -36,7 +36,7 @@ INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
 FUSABLE = (*INLINABLE, Reduction, Contract, Scan, Accumulation, Copy, Assign)
 MAX_INLINED_OPS = 100
 MAX_NESTED_RESHAPES = 4
-"""Each one can double the length of an index expression."""
+"""The most reshapes in an inlined value. Each can double the length of an index expression."""
 MAX_INLINED_PIECES = 4
 
 Readings = dict[Operation, list[tuple[SSAValue, bool]]]
@@ -52,23 +52,23 @@ class _Formula(NamedTuple):
 
 
 def _readings(op: Operation) -> list[tuple[SSAValue, bool]]:
-    """What the op reads, and whether it reads each element many times.
+    """Returns each value that the op reads, and whether it reads each element many times.
 
     A repeated operand is read once, unless at different indices, as by a concat or a gather.
     """
     reads = reads_of(op) if isinstance(op, Movement | Gather) else dict.fromkeys(reads_of(op))
-    return [(operand, _stretches(op, operand)) for operand in reads]
+    return [(operand, _broadcasts(op, operand)) for operand in reads]
 
 
 def _read_in_place(op: Contract) -> Sequence[SSAValue]:
-    """The operands that must be in memory, as each element is read many times over.
+    """Returns the operands that must be in memory, as each element is read many times over.
 
     The second can be computed as it is packed.
     """
     return op.operands[: 1 if op.lanes is None else 2]
 
 
-def _stretches(op: Operation, operand: SSAValue) -> bool:
+def _broadcasts(op: Operation, operand: SSAValue) -> bool:
     if isinstance(op, Gather) and operand is op.operands[0]:
         return estimate(op.spec.size) > estimate(spec_of(operand).size)
     if isinstance(op, AssignAt):
@@ -92,13 +92,13 @@ def _demands(readings: Readings, required: Collection[SSAValue]) -> dict[SSAValu
         through = once
         if isinstance(op, Movement) and op.result not in required:
             passed = demands[op.result]
-            through = Demand(passed.readers, True, passed.stretched)
-        for operand, stretches in operands:
+            through = Demand(passed.readers, True, passed.is_broadcast)
+        for operand, broadcasts in operands:
             known = demands.get(operand, unread)
             demands[operand] = Demand(
                 known.readers + through.readers,
                 known.shifted or through.shifted,
-                known.stretched or through.stretched or stretches,
+                known.is_broadcast or through.is_broadcast or broadcasts,
             )
     return demands
 
@@ -147,11 +147,11 @@ def choose_inlined(
         if not isinstance(op, INLINABLE) or op.result in required:
             continue
         cost, op_count, depth, streams = _own_cost(op), 1, 0, set[SSAValue]()
-        for x, stretches in operands:
+        for x, broadcasts in operands:
             read = formulas.get(x) or _Formula(policy.load_cost, 0, 0, {x})
-            cost += min(read.cost, 1) if stretches and isinstance(op, Elementwise) else read.cost
+            cost += min(read.cost, 1) if broadcasts and isinstance(op, Elementwise) else read.cost
             op_count, depth = op_count + read.op_count, max(depth, read.reshapes)
-            if not stretches:
+            if not broadcasts:
                 streams |= read.streams
         depth += _divides_indices(op)
         demand = demands.get(op.result)
@@ -169,14 +169,14 @@ def choose_inlined(
 
 
 def _is_contracted(value: SSAValue) -> bool:
-    """Says whether the value is a contraction's result, or the plain copy that packing adds."""
+    """Returns whether the value is a contraction's result, or the plain copy that packing adds."""
     if isinstance(op := value.owner, Copy) and op.order is None:
         op = op.operands[0].owner
     return isinstance(op, Contract)
 
 
 def _stacks_rows(op: GraphOp) -> bool:
-    """Inlined, it would compute every piece for each of its elements."""
+    """Returns whether the op stacks rows. Inlined, it computes every piece for each element."""
     if not isinstance(op, Concat) or (axis := op.axis % op.spec.rank) == op.spec.rank - 1:
         return False
     return op.spec.shape[axis] == len(op.operands) and op.spec.shape[-1] != 1

@@ -24,8 +24,8 @@ from fusec.dialects.ranges import Extents, simplify
 from fusec.dialects.tensors import spec_of
 
 
-class Digit(NamedTuple):
-    """`index[axis] // unit % base`: a coordinate that an element has whoever accesses it."""
+class DelinearisedIndex(NamedTuple):
+    """A delinearised index, `index[axis] // unit % base`, which is a property of the element."""
 
     axis: int
     unit: Index
@@ -33,8 +33,10 @@ class Digit(NamedTuple):
 
 
 @remembered
-def _digits(index: Indices, shape: Indices, *loops: tuple[str, Index]) -> Mapping[str, Digit]:
-    extents, found = dict(loops), dict[str, Digit]()
+def _coordinates(
+    index: Indices, shape: Indices, *loops: tuple[str, Index]
+) -> Mapping[str, DelinearisedIndex]:
+    extents, found = dict(loops), dict[str, DelinearisedIndex]()
     for axis, at in enumerate(index):
         for name in sorted(names(at) & extents.keys()):
             unit, count = coefficient(at, name), extents[name]
@@ -43,7 +45,7 @@ def _digits(index: Indices, shape: Indices, *loops: tuple[str, Index]) -> Mappin
             if exact_quotient(shape[axis], unit * count) is not None and (
                 at == variable(name) or simplify(at // unit % count, extents) == variable(name)
             ):
-                found.setdefault(name, Digit(axis, unit, count))
+                found.setdefault(name, DelinearisedIndex(axis, unit, count))
     return found
 
 
@@ -56,9 +58,9 @@ class Access:
     extents: Extents = field(default_factory=dict)
 
     @cached_property
-    def digits(self) -> Mapping[str, Digit]:
-        """The loop variables that equal a digit of the element accessed."""
-        return _digits(self.index or (), spec_of(self.tensor).shape, *self.extents.items())
+    def coordinates(self) -> Mapping[str, DelinearisedIndex]:
+        """The loop variables that each equal a delinearised index of the element accessed."""
+        return _coordinates(self.index or (), spec_of(self.tensor).shape, *self.extents.items())
 
 
 @dataclass(eq=False)
@@ -70,8 +72,8 @@ class Stage:
 
     number: int
     op: Operation
-    cone: Sequence[Operation]
-    """The inlined ops that it needs."""
+    backward_slice: Sequence[Operation]
+    """The backward slice: the inlined ops that the stage needs."""
     reads: list[Access]
     write: Access | None = None
     source: SSAValue | None = None
@@ -83,7 +85,7 @@ class Stage:
     """The loop that must run in order."""
     checks_bounds: bool = False
     columns: str | None = None
-    """Of a contraction, the loop that runs across lanes."""
+    """The loop that runs across lanes, if the stage is a contraction."""
     guides: Sequence[SSAValue] = ()
     """The tensors whose producers' loops had a say in how this stage's loops were split."""
     dependencies: list[Dependency] = field(default_factory=list)
@@ -107,7 +109,7 @@ class Stage:
 
 @dataclass(eq=False)
 class Link:
-    """Two stages touch the same tensor."""
+    """A pair of stages that touch the same tensor."""
 
     before: Stage
     after: Stage
@@ -120,4 +122,4 @@ class Dependency(Link):
     """A link in which one access is a write, so their order must be kept."""
 
     is_strict: bool = False
-    """Whether the first stage must end, everywhere, before the second begins."""
+    """If true, the first stage must end, everywhere, before the second begins."""

@@ -67,15 +67,15 @@ class _ReadFinder(ElementWalker[None]):
 
 
 def has_pieces(op: Operation) -> bool:
-    """Says whether the op runs as several stages, one for each operand."""
+    """Returns whether the op runs as several stages, one for each operand."""
     return isinstance(op, Concat | Pooling) and len(op.operands) > 1
 
 
 class Staging:
     """The stages of some ops, in an order in which they can run.
 
-    With `split_pieces`, a concat or a pooling op is a stage for each operand. That is how they run,
-    but an op cannot be shared between regions, so fusion sees them whole.
+    With `split_pieces`, a concat or a multi-tensor reduction is a stage for each operand. That is
+    how they run, but an op cannot be shared between regions, so fusion sees them whole.
     """
 
     def __init__(
@@ -137,31 +137,33 @@ class Staging:
             self._add(op, operand, op.result, _shifted_by(origin))
 
     def _add_opaque(self, op: Operation) -> None:
-        cone, leaves = self._cone(reads_of(op))
+        backward_slice, leaves = self._backward_slice(reads_of(op))
         checks_bounds = any(
             isinstance(x, Check) or (isinstance(x, Indexing) and x.is_checked)
-            for x in (*cone, *op.walk())
+            for x in (*backward_slice, *op.walk())
         )
         reads = [Access(leaf) for leaf in leaves]
-        self.stages.append(Stage(len(self.stages), op, cone, reads, checks_bounds=checks_bounds))
+        self.stages.append(
+            Stage(len(self.stages), op, backward_slice, reads, checks_bounds=checks_bounds)
+        )
         for result in op.results:
             self.layouts[result] = dense_strides(spec_of(result).shape)
         if isinstance(op, Barrier):
             self.layouts[op.result] = self.layouts[op.operands[0]]
 
-    def _cone(self, values: Sequence[SSAValue]) -> tuple[list[Operation], list[SSAValue]]:
-        """The inlined ops that compute these values, and the tensors in memory that they read."""
-        cone: dict[Operation, None] = {}
+    def _backward_slice(self, values: Sequence[SSAValue]) -> tuple[list[Operation], list[SSAValue]]:
+        """Returns the inlined ops that compute these values, and the tensors that those read."""
+        backward_slice: dict[Operation, None] = {}
         leaves: dict[SSAValue, None] = {}
         pending = list(values)
         while pending:
             value = pending.pop()
             if not isinstance(op := value.owner, GraphOp) or op not in self.inlined:
                 leaves[value] = None
-            elif op not in cone:
-                cone[op] = None
+            elif op not in backward_slice:
+                backward_slice[op] = None
                 pending += op.operands
-        return list(cone), list(leaves)
+        return list(backward_slice), list(leaves)
 
     def _add(
         self, op: GraphOp, source: SSAValue, target: SSAValue, place: Callable[[Indices], Indices]
@@ -198,7 +200,9 @@ class Staging:
                 break
             extents, index = _split_loop(extents, index, *split)
 
-        cone, leaves = self._cone(reads_of(op) if scatters or source.owner is op else [source])
+        backward_slice, leaves = self._backward_slice(
+            reads_of(op) if scatters or source.owner is op else [source]
+        )
         reads = [Access(tensor, at, finder.extents) for tensor, at in finder.reads]
         write = Access(target, written, extents)
         self._writes[target] = write
@@ -213,7 +217,7 @@ class Staging:
         stage = Stage(
             len(self.stages),
             op,
-            [*cone, *op.views()] if isinstance(op, Assign) else cone,
+            [*backward_slice, *op.views()] if isinstance(op, Assign) else backward_slice,
             reads + [Access(leaf) for leaf in leaves if leaf in unread],
             write,
             source,
@@ -238,27 +242,31 @@ class Staging:
         return memory_order(extents, [*map(steps, reads)], steps(write))
 
     def _may_guide(self, tensor: SSAValue) -> bool:
-        """Says whether the loops that wrote the tensor may cause or prevent a reader's split."""
+        """Returns whether the loops that wrote the tensor may cause or prevent a reader's split."""
         if (write := self._writes.get(tensor)) is None:
             return False
-        return isinstance(tensor.owner, Contract) or any(x.unit != 1 for x in write.digits.values())
+        return isinstance(tensor.owner, Contract) or any(
+            x.unit != 1 for x in write.coordinates.values()
+        )
 
     def _inherited_splits(
         self, finder: _ReadFinder, extents: Extents
     ) -> Iterator[tuple[str, Index]]:
-        """A loop along an axis that was written by several loops is split alike, to share them."""
+        """Yields the splits that make a loop match the several loops that wrote its axis."""
         for tensor, index in finder.reads:
-            digits = self._writes[tensor].digits.values() if tensor in self._writes else ()
-            for axis, unit, base in digits:
+            coordinates = (
+                self._writes[tensor].coordinates.values() if tensor in self._writes else ()
+            )
+            for axis, unit, base in coordinates:
                 for name in sorted(names(index[axis]) & extents.keys()) if unit != 1 else ():
                     if coefficient(index[axis], name) == 1 and extents[name] == unit * base:
                         yield name, unit
 
     def _loops_of_contractions(self, finder: _ReadFinder) -> Iterator[str]:
-        """Those that can share a contraction's loops, as long as they are not split."""
+        """Yields the loops that can be shared with a contraction, as long as they are not split."""
         for tensor, index in finder.reads:
             if isinstance(tensor.owner, Contract) and tensor in self._writes:
-                for axis, _, base in self._writes[tensor].digits.values():
+                for axis, _, base in self._writes[tensor].coordinates.values():
                     if base == spec_of(tensor).shape[axis]:
                         yield str(index[axis])
 
@@ -294,7 +302,7 @@ def _shifted_by(origin: Indices) -> Callable[[Indices], Indices]:
 
 
 def _splits(finder: _ReadFinder, extents: Extents) -> Iterator[tuple[str, Index]]:
-    """Loops to split in two, with the inner extent, so that a reshape's division disappears."""
+    """Yields each loop to split, with its inner extent, so that a reshape's division disappears."""
     for _, index in finder.reads:
         for call in (call for at in index for call in calls(at) if call.function == "floordiv"):
             for name in sorted(names(call.left) & extents.keys()):

@@ -38,7 +38,7 @@ def _lift_places(nest: Nest, staging: Staging) -> tuple[Places, Arguments]:
         if isinstance(stage.op, PartialSums) and stage.op.result not in read:
             assert stage.write and stage.write.index
             places[stage] = named(stage.write.index[0]), 0
-        for op in stage.cone:
+        for op in stage.backward_slice:
             if isinstance(op, Slice) and op.spec.shape == (1,) and op not in places:
                 table = op.operands[0]
                 if table.owner not in staging.inlined and table not in written:
@@ -57,8 +57,10 @@ def _nest_form(
         form.add(
             stage.index, places.get(stage, stage.write.index), stage.plan.body, stage.plan.local
         )
-        form.add(form.value(stage.source), form.value(stage.write.tensor), len(stage.cone))
-        for op in (stage.op, *stage.cone):
+        form.add(
+            form.value(stage.source), form.value(stage.write.tensor), len(stage.backward_slice)
+        )
+        for op in (stage.op, *stage.backward_slice):
             form.add(form.number(op), op in staging.inlined, places.get(op))
             # Of the many operands of such an op, a stage reads only its source.
             is_piece = op is stage.op and isinstance(op, (Concat, Pooling))
