@@ -156,9 +156,9 @@ class Nest(Scope):
 
     Iterations of the `serial` one may touch the same elements, so they run one at a time.
     The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
-    A nest that only transposes names the loop that runs across the lanes that it stores, `turned`.
-    A contraction's tiles of registers have `height` rows, and it may copy its second operand into
-    a local, `staged` terms at a time.
+    In a nest that only transposes, `transposed` is the loop across the lanes that it stores.
+    A contraction's micro-kernel has `height` rows. It may pack its second operand into a local,
+    `packed_terms` steps of the reduction axis at a time.
 
     For a GPU, a loop also ends at its entry in `stops`, and a nest with `parts` runs only the
     share of its iterations that is numbered `part`.
@@ -168,9 +168,9 @@ class Nest(Scope):
     loops = param(PAIRS, ())
     vector = optional(NAME)
     unroll = param(NAMES, ())
-    turned = optional(NAME)
+    transposed = optional(NAME)
     height = param(INTEGER, 1)
-    staged = param(INTEGER, 0)
+    packed_terms = param(INTEGER, 0)
     serial = optional(NAME)
     stops = param(PAIRS, ())
     part = param(INDEX, 0)

@@ -94,7 +94,7 @@ class _LocatingParser(CheckingParser):
         return region
 
     def parse_optional_str_literal(self) -> str | None:
-        """xDSL prints text beyond ASCII with escapes, and would read that back only as bytes."""
+        """Decodes the escapes that xDSL prints beyond ASCII, which it would read only as bytes."""
         if (data := self.parse_optional_bytes_literal()) is not None:
             return data.decode()
         return super().parse_optional_str_literal()

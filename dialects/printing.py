@@ -9,7 +9,7 @@ from xdsl.printer import Printer
 
 class _LocatingPrinter(Printer):
     def print_operation_type(self, op: Operation) -> None:
-        """xDSL would put a location in the middle of an `scf.while`, and fail to parse that."""
+        """Prints no location inside an `scf.while`, where xDSL would fail to parse it."""
         if isinstance(op, scf.WhileOp):
             self.print_function_type(op.operand_types, op.result_types)
         else:

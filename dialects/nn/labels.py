@@ -16,7 +16,7 @@ from fusec.dialects.index import Index, product
 from fusec.dialects.op import INDEX, INTEGER, param
 from fusec.dialects.tensors import Spec, normalize_axes
 
-MOST_WIDE_TOTALS = 1 << 20
+MOST_WIDE_ACCUMULATORS = 1 << 20
 LONGEST_PLAIN = 16
 """The longest segment that needs no wide accumulator. NumPy adds as many terms in sequence."""
 
@@ -57,7 +57,7 @@ class OneHot(Composite):
         return [select(column.equals(classes), on, off)]
 
 
-def _wide_totals(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
+def _wide_sums(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
     """Returns segment sums with f64 accumulators.
 
     An f64 input is split in two, so that each part leaves its accumulator half the bits to spare.
@@ -70,7 +70,7 @@ def _wide_totals(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
     return first + second
 
 
-def _totals_of_many(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
+def _sums_of_many_segments(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
     """Returns segment sums in which only the few long segments have wide accumulators.
 
     Wide accumulators for all would outweigh the result. Long segments have slots from 1 on, and
@@ -86,7 +86,7 @@ def _totals_of_many(rows: Tensor, positions: Tensor, length: Index) -> Tensor:
     own_slots = slots.apply(Gather, positions, clamp=True)
     # Short segments fill slot 0, which is not used, from a row that stays in cache.
     sources = select(own_slots > 0, own_slots.positions(0, I64), 0)
-    wide = _wide_totals(rows.apply(Gather, sources, clamp=True), own_slots, slot_count)
+    wide = _wide_sums(rows.apply(Gather, sources, clamp=True), own_slots, slot_count)
     short = select(own_slots.along(0, rank) > 0, 0, rows)
     long = select(wide.positions(0, I64) > 0, wide.cast(rows.dtype), 0)
     return short.apply(Concat, long).apply(
@@ -119,15 +119,15 @@ class SegmentSum(Composite):
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         x, labels = operands
         count, size = product(labels.shape), self.spec.size
-        is_small = not isinstance(size, int) or size <= MOST_WIDE_TOTALS
+        is_small = not isinstance(size, int) or size <= MOST_WIDE_ACCUMULATORS
         rows = x.widen().reshape((count, *self.spec.shape[1:]))
         positions = never_from_the_end(labels, self.segments).reshape((count,))
         if not x.dtype.is_float or (isinstance(count, int) and count <= LONGEST_PLAIN):
             totals = rows.apply(ScatterAdd, positions, length=self.segments)
         elif is_small:
-            totals = _wide_totals(rows, positions, self.segments)
+            totals = _wide_sums(rows, positions, self.segments)
         else:
-            totals = _totals_of_many(rows, positions, self.segments)
+            totals = _sums_of_many_segments(rows, positions, self.segments)
         return [totals.cast(x.dtype)]
 
 

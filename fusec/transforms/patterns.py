@@ -58,15 +58,15 @@ class Pattern(RewritePattern, Generic[OpT]):
 class Identity(Pattern[OpT]):
     """A rewrite of one op to an equal expression, which inherits any `graph.after` ordering."""
 
-    beside: ClassVar[tuple[type[Operation], ...]] = ()
+    producers: ClassVar[tuple[type[Operation], ...]] = ()
     """If not empty, match only when an operand comes from one of these op types."""
-    folds: ClassVar[bool] = False
-    """If true, match only when all operands come from one of the op types in `beside`."""
+    needs_all_producers: ClassVar[bool] = False
+    """If true, match only when all operands come from one of the op types in `producers`."""
 
     @classmethod
     def may_apply(cls, kind: type, *sources: type) -> bool:
-        fits = [issubclass(each, (*cls.beside, After)) for each in sources]
-        suits = not cls.beside or (all if cls.folds else any)(fits)
+        fits = [issubclass(each, (*cls.producers, After)) for each in sources]
+        suits = not cls.producers or (all if cls.needs_all_producers else any)(fits)
         return suits and super().may_apply(kind)
 
     def equivalent(self, op: OpT, *operands: Tensor) -> Tensor | None:

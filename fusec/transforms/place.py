@@ -69,7 +69,10 @@ def check_choices(choices: Choices) -> None:
 
 
 def _check_names(choices: Choices, ops: list[GraphOp]) -> None:
-    """An op that this graph lacks may be named, so that one set of choices serves many graphs."""
+    """Raises a FusecError for a name that no op or node has.
+
+    An op that this graph lacks may be named, so that one set of choices serves many graphs.
+    """
     op_names = {op.name for op in (*GRAPH.operations, *NN.operations)}
     op_names.update(USER_OPS, (op.name for op in ops))
     known = {name for op_name in op_names for name in _spellings(op_name)}

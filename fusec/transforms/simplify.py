@@ -64,7 +64,8 @@ def _literal(builder: GraphBuilder, array: Array, spec: Spec) -> Tensor:
 class FoldFills(Identity[GraphOp]):
     """An elementwise op on fills, or a view of one, is a fill."""
 
-    root, beside, folds = (ew.Elementwise, View), (Fill,), True
+    root, producers = (ew.Elementwise, View), (Fill,)
+    needs_all_producers = True
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         numbers = [uniform_value(x) for x in operands]
@@ -79,7 +80,8 @@ class FoldFills(Identity[GraphOp]):
 class FoldConstants(Identity[GraphOp]):
     """A small op on small constants is a constant."""
 
-    root, beside, folds = (ew.Elementwise, Movement, Reduction, Scan), (Constant, Fill), True
+    root, producers = (ew.Elementwise, Movement, Reduction, Scan), (Constant, Fill)
+    needs_all_producers = True
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         sources = [s for x in op.operands if isinstance(s := x.owner, Constant | Fill)]
@@ -130,7 +132,7 @@ class DropOverwritten(Identity[UpdateSlice]):
 class MergeReshapes(Identity[Reshape]):
     """reshape(reshape(x)) = reshape(x)"""
 
-    root, beside = Reshape, (Reshape,)
+    root, producers = Reshape, (Reshape,)
 
     def equivalent(self, op: Reshape, *operands: Tensor) -> Tensor | None:
         inner = _operand_of(operands[0], Reshape)
@@ -140,7 +142,7 @@ class MergeReshapes(Identity[Reshape]):
 class MergeTransposes(Identity[Transpose]):
     """transpose(transpose(x, p), q) = transpose(x, p[q])"""
 
-    root, beside = Transpose, (Transpose,)
+    root, producers = Transpose, (Transpose,)
 
     def equivalent(self, op: Transpose, *operands: Tensor) -> Tensor | None:
         if (inner := producer(operands[0], Transpose)) is None:
@@ -152,7 +154,7 @@ class MergeTransposes(Identity[Transpose]):
 class MergeCopies(Identity[Copy]):
     """copy(copy(x, inner), outer) = copy(x, outer), or copy(x, inner) if outer is not given."""
 
-    root, beside = Copy, (Copy,)
+    root, producers = Copy, (Copy,)
 
     def equivalent(self, op: Copy, *operands: Tensor) -> Tensor | None:
         if (inner := producer(operands[0], Copy)) is None:
@@ -164,7 +166,7 @@ class MergeCopies(Identity[Copy]):
 class MergeLosslessCasts(Identity[ew.Cast]):
     """cast(cast(x, wide), back) = x, where `wide` holds every value of x's type."""
 
-    root, beside = ew.Cast, (ew.Cast,)
+    root, producers = ew.Cast, (ew.Cast,)
 
     def equivalent(self, op: ew.Cast, *operands: Tensor) -> Tensor | None:
         x = _operand_of(operands[0], ew.Cast)
@@ -184,7 +186,7 @@ def _holds_all(wide: DType, narrow: DType) -> bool:
 class DropNeutralOperand(Identity[ew.Ufunc]):
     """x*1 = x/1 = x - 0.0 = x + -0.0 = x, stretched to the result's shape."""
 
-    root, beside = (ew.Add, ew.Sub, ew.Mul, ew.Div), (Fill,)
+    root, producers = (ew.Add, ew.Sub, ew.Mul, ew.Div), (Fill,)
 
     def equivalent(self, op: ew.Ufunc, *operands: Tensor) -> Tensor | None:
         neutral = {ew.Add: -0.0, ew.Sub: 0.0, ew.Mul: 1.0, ew.Div: 1.0}[type(op)]
@@ -198,7 +200,7 @@ class DropNeutralOperand(Identity[ew.Ufunc]):
 class DivideByPowerOfTwo(Identity[ew.Ufunc]):
     """x / 2^k = x * 2^-k, where both are normal numbers."""
 
-    root, beside = ew.Div, (Fill,)
+    root, producers = ew.Div, (Fill,)
 
     def equivalent(self, op: ew.Ufunc, *operands: Tensor) -> Tensor | None:
         x, divisor = operands
@@ -244,7 +246,7 @@ class CancelInvolution(Identity[ew.Ufunc]):
 class SelectKnownBranch(Identity[ew.Select]):
     """select(true, a, b) = a, and select(false, a, b) = b."""
 
-    root, beside = ew.Select, (Fill,)
+    root, producers = ew.Select, (Fill,)
 
     def equivalent(self, op: ew.Select, *operands: Tensor) -> Tensor | None:
         condition = uniform_value(operands[0])

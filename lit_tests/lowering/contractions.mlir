@@ -116,11 +116,11 @@ func.func @rows_of_three_axes(%x: tensor<2x10x30x48xf32>, %w: tensor<48x64xf32>,
 
 // -----
 
-// A computed first operand whose terms lie far apart is turned.
-// FUSED-LABEL:  func.func @turned
-// VECTOR-LABEL: func.func @turned
+// A computed first operand whose terms lie far apart is transposed.
+// FUSED-LABEL:  func.func @transposed_operand
+// VECTOR-LABEL: func.func @transposed_operand
 // VECTOR:       host.alloc {strides = [300, 300, 1]} : tensor<1024x1x300xf32>
-func.func @turned(%x: tensor<300x1024xf32>, %w: tensor<300x256xf32>) -> tensor<1024x256xf32> {
+func.func @transposed_operand(%x: tensor<300x1024xf32>, %w: tensor<300x256xf32>) -> tensor<1024x256xf32> {
   %e = graph.exp %x
   %t = graph.transpose %e {permutation = [1, 0]}
   %y = graph.matmul %t, %w
@@ -142,11 +142,11 @@ func.func @not_turned(%x: tensor<300x1024xf32>, %w: tensor<300x32xf32>) -> tenso
 
 // -----
 
-// An image with its channels first is turned beneath its windows, which are never spelt out.
-// FUSED-LABEL:  func.func @turned_image
-// VECTOR-LABEL: func.func @turned_image
+// An image with its channels first is transposed beneath its windows, which are never spelt out.
+// FUSED-LABEL:  func.func @transposed_operand_image
+// VECTOR-LABEL: func.func @transposed_operand_image
 // VECTOR:       host.alloc {strides = [{{.*}}, 1, 512, 32]} : tensor<2x32x16x16xf32>
-func.func @turned_image(%x: tensor<2x32x16x16xf32>, %w: tensor<64x32x3x3xf32>) -> tensor<2x64x14x14xf32> {
+func.func @transposed_operand_image(%x: tensor<2x32x16x16xf32>, %w: tensor<64x32x3x3xf32>) -> tensor<2x64x14x14xf32> {
   %y = nn.conv %x, %w
   func.return %y : tensor<2x64x14x14xf32>
 }
@@ -155,7 +155,7 @@ func.func @turned_image(%x: tensor<2x32x16x16xf32>, %w: tensor<64x32x3x3xf32>) -
 
 // A few rows do not pay for a packed copy, so each task stages its own part of the matrix.
 // FUSED-LABEL: func.func @few_rows
-// TILED:       staged = 16
+// TILED:       packed_terms = 16
 // TILED-NOT:   loop.kernel
 // TILED:       func.func @few_rows
 func.func @few_rows(%x: tensor<8x2048xf32>, %w: tensor<2048x2048xf32>) -> tensor<8x2048xf32> {

@@ -69,7 +69,7 @@ func.func @main(%x: tensor<32768xf32>) -> tensor<f32> {
 // An operand that lies across the lanes is transposed into a local, a square at a time.
 // CHECK-LABEL: loop.kernel @transpose
 // CHECK-NEXT: %[[SQUARE:.*]] = loop.local {size = 4096}
-// CHECK-NEXT: loop.nest {{.*}}vector = row, turned = column}
+// CHECK-NEXT: loop.nest {{.*}}vector = row, transposed = column}
 // CHECK: loop.store %{{.*}}, %[[SQUARE]][column + 64*row]
 // CHECK: loop.load %[[SQUARE]][column + 64*row]
 loop.kernel @transpose(%x: memref<?xf32>, %y: memref<?xf32>) {grid = [[row, 512], [column, 512]]} do {

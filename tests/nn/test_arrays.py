@@ -75,7 +75,7 @@ def test_segment_sums_of_integers_columns_and_nothing(normal):
 )
 def test_long_segments_stay_accurate(monkeypatch, tmp_path, dtype, segments):
     monkeypatch.setenv("FUSEC_CACHE_DIR", str(tmp_path))  # Stored programs have the usual limit.
-    monkeypatch.setattr(labelled, "MOST_WIDE_TOTALS", 100)
+    monkeypatch.setattr(labelled, "MOST_WIDE_ACCUMULATORS", 100)
     lengths = [0, 20_000, 1, 16, 17, 0, 9000, 18, 3]
     labels = np.random.default_rng(0).permutation(np.repeat(np.arange(9) * 4, lengths))
     x = np.tile(np.array([0.1, -0.7], dtype), (len(labels), 1))

@@ -42,7 +42,7 @@ from fusec.transforms.control.liveness import (
     is_buffer,
     late_readers,
 )
-from fusec.transforms.control.segments import is_repeated, repeat_cheap_ops
+from fusec.transforms.control.segments import is_rematerialized, rematerialize_cheap_ops
 from fusec.transforms.control.updates import Update, cancel, rearranged, split_check, store_in_place
 from fusec.transforms.patterns import apply_patterns
 from fusec.transforms.simplify import AssignWindowOnly
@@ -158,7 +158,7 @@ class _SegmentUpdater:
         """Copies the small views of the base that are read later, as in a swap of two rows."""
         point = update.outer
         for view in [use.operation for use in value.uses]:
-            if not isinstance(view, View) or not is_repeated(view) or view in update.views:
+            if not isinstance(view, View) or not is_rematerialized(view) or view in update.views:
                 continue
             if view.parent is not point.parent or not late_readers(view.result, point, self.order):
                 continue
@@ -222,7 +222,7 @@ def bufferize(function: FuncOp) -> None:
         if not isinstance(boundary, ReturnOp | CallOp | Item):
             _own_operands(boundary, order)
     if has_boundaries(function):
-        repeat_cheap_ops(function)
+        rematerialize_cheap_ops(function)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fusec._private.xdsl import walk
 from fusec.dialects.control import ancestor_in, beneath_fences, block_of, is_boundary
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.storage import Assign, Barrier
-from fusec.transforms.control.segments import is_repeated
+from fusec.transforms.control.segments import is_rematerialized
 
 _LEAST_GAP = 1e-6
 
@@ -42,9 +42,9 @@ def readers_of(value: SSAValue) -> Iterator[Operation]:
                 stack += [region.results[use.index]] if isinstance(op, Yield) else []
                 yield region
                 continue
-            if is_repeated(op) or isinstance(op, Barrier):
+            if is_rematerialized(op) or isinstance(op, Barrier):
                 stack += op.results
-            if not is_repeated(op):
+            if not is_rematerialized(op):
                 yield op
 
 

@@ -48,7 +48,7 @@ def _replace_constant(op: arith.ConstantOp) -> None:
         Rewriter.replace_op(op, Size.make((), types, op.location, value=value))
 
 
-def is_repeated(op: object) -> bool:
+def is_rematerialized(op: object) -> bool:
     """Returns whether the op is rematerialised in each segment that reads it.
 
     Such an op moves no data, or makes far more elements than it reads.
@@ -83,9 +83,9 @@ def _sink(block: Block) -> None:
             if isinstance(op, Check | FusionRegion):
                 effects.append(op)
             read = {x for operand in op.operands for x in sources.get(operand, [operand])}
-            if is_repeated(op):
+            if is_rematerialized(op):
                 sources[op.results[0]] = read
-            for value in () if is_repeated(op) else read:
+            for value in () if is_rematerialized(op) else read:
                 readers.setdefault(value, []).append(op)
         elif op.has_trait(IsTerminator):
             place(pending, op)
@@ -108,18 +108,19 @@ def _may_lead(reader: Operation, boundary: Operation) -> bool:
     )
 
 
-def _repeat_in(segment: Segment) -> None:
+def _rematerialize_in(segment: Segment) -> None:
     own = {inner for op in segment.ops for inner in walk(op)}
     copies: dict[SSAValue, SSAValue] = {}
     for reader in segment.ops:
         stack = [x for inner in walk(reader) for x in inner.operands]
         while stack:
             source = stack[-1].owner
-            if stack[-1] in copies or source in own or not is_repeated(source):
+            if stack[-1] in copies or source in own or not is_rematerialized(source):
                 stack.pop()
                 continue
             assert isinstance(source, Operation)
-            if missing := [x for x in source.operands if x not in copies and is_repeated(x.owner)]:
+            uncopied = (x for x in source.operands if x not in copies)
+            if missing := [x for x in uncopied if is_rematerialized(x.owner)]:
                 stack += missing
             else:
                 Rewriter.insert_op(source.clone(copies), InsertPoint.before(reader))
@@ -128,9 +129,9 @@ def _repeat_in(segment: Segment) -> None:
                 inner.operands = [copies.get(x, x) for x in inner.operands]
 
 
-def repeat_cheap_ops(function: FuncOp) -> None:
+def rematerialize_cheap_ops(function: FuncOp) -> None:
     for segment in list(segments_of(function.body.block)):
-        _repeat_in(segment)
+        _rematerialize_in(segment)
     for op in reversed([*walk(function)]):
         if op.results and not any(x.first_use for x in op.results) and op.has_trait(Pure):
             Rewriter.erase_op(op)
@@ -144,7 +145,7 @@ def form_segments(function: FuncOp) -> None:
             _replace_constant(op)
     for block in blocks_of(function):
         _sink(block)
-    repeat_cheap_ops(function)
+    rematerialize_cheap_ops(function)
 
 
 @dataclass(frozen=True)

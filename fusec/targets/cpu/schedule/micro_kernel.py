@@ -186,7 +186,7 @@ class _Emitter:
         self.row = next(filter(contraction.reuses_panel_along, reversed(self.outer)), "")
         self.height = self.nest.height
         self.errors = list(self.reduce.operands[1:-1])
-        self.packed_block = self.errors.pop(0) if self.nest.staged else None
+        self.packed_block = self.errors.pop(0) if self.nest.packed_terms else None
         self._choose_block()
 
     def _choose_block(self) -> None:
@@ -207,7 +207,7 @@ class _Emitter:
         self.length: Index = most // inside
         if isinstance(extent, int):
             self.length = ceildiv(extent, max(round(extent * inside / most), 1))
-        self.length = self.nest.staged or self.length
+        self.length = self.nest.packed_terms or self.length
         self.block_terms = self.length * inside
 
     def emit(self, scalars: ScalarBuilder) -> None:

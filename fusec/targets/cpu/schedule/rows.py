@@ -102,8 +102,8 @@ def add_contraction_locals(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) 
         terms = product(n for name, n in extents.items() if name not in kept)
         bounds = {name: shape.tile.get(name, n) for name, n in extents.items() if name in kept}
         columns = round_up(bounds.pop(each.columns), each.lanes)
-        if each.nest.staged:
-            _add_local(kernel, each, each.nest.staged * columns)
+        if each.nest.packed_terms:
+            _add_local(kernel, each, each.nest.packed_terms * columns)
         if dtype.is_float and not sizes.at_most(terms, LONGEST_UNCOMPENSATED_SUM):
             rows = [n for name, n in bounds.items() if each.reuses_panel_along(name)][-1:]
             width = each.lanes if each.is_packed else columns
@@ -164,7 +164,7 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
         tile[row] = _balanced(grid[row], most, math.lcm(*(c.nest.height for c in contractions)))
     for each in (each for each in contractions if each.needs_block_packing(grid)):
         rows = product(grid[name] for name in _row_axes(kernel, [each]))
-        each.nest.staged = _packed_block_terms(costs, rows, sizes)
+        each.nest.packed_terms = _packed_block_terms(costs, rows, sizes)
     for axis in {each.columns for each in contractions} & grid.keys():
         lanes = math.lcm(*(each.lanes for each in contractions))
         terms = sum(
@@ -172,9 +172,9 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
             for each in contractions
         )
         most = min(max(_panel_elements(costs) // terms // lanes, 1) * lanes, WIDEST_VECTOR)
-        for each in (each for each in contractions if each.nest.staged):
+        for each in (each for each in contractions if each.nest.packed_terms):
             widest = costs.capacity(L1) // (
-                each.nest.staged * Accumulator.of(each.reduce).dtype.numpy.itemsize
+                each.nest.packed_terms * Accumulator.of(each.reduce).dtype.numpy.itemsize
             )
             most = maximum(minimum(grid[axis] // costs.fewest_tasks, widest), lanes)
         tile[axis] = _balanced(grid[axis], most, lanes)

@@ -156,7 +156,7 @@ class _Streamer:
             if (each.extents, each.vector, each.unroll) == (nest.extents, nest.vector, nest.unroll)
         )
         busiest = max(alike, key=body_cost)
-        if busiest is nest or nest.turned is not None:
+        if busiest is nest or nest.transposed is not None:
             self._add(nest, load, fits * next_tile + (1 - fits) * near, IS_LARGE)
         else:
             self._add(busiest, load, next_tile, minimum(IS_LARGE, fits))

@@ -40,7 +40,7 @@ def packing_nest(
 
     loops = loop.pairs({name: nest.extents[name] for name in (*others, last, across)})
     packing = loop.Nest.make(
-        location=load.location, loops=loops, vector=variable(across), turned=variable(last)
+        location=load.location, loops=loops, vector=variable(across), transposed=variable(last)
     )
     packing.body.add_op(copy := load.clone())
     packing.body.add_op(loop.Store.make([copy.result, local.result], (), load.location, at=at))
@@ -74,8 +74,8 @@ def _transposed(rows: Sequence[Scalar]) -> list[Scalar]:
 def emit_packing(nest: loop.Nest, scalars: ScalarBuilder, vector_bits: int) -> None:
     load, store, *prefetches = nest.body.ops
     assert isinstance(load, loop.Load) and isinstance(store, loop.Store)
-    assert nest.vector is not None and nest.turned is not None
-    across, down, extents = nest.vector, nest.turned, nest.extents
+    assert nest.vector is not None and nest.transposed is not None
+    across, down, extents = nest.vector, nest.transposed, nest.extents
     dtype = loop.element_of(load.buffer)
     side = min(SQUARE, vector_bits // max(dtype.bits, 8))
     for name, extent in extents.items():

@@ -306,7 +306,7 @@ def vectorize(kernel: loop.Kernel) -> None:
         block = Block()
         if contraction := Contraction.of(nest):
             emit_contraction(contraction, ScalarBuilder(block))
-        elif nest.turned is not None:
+        elif nest.transposed is not None:
             emit_packing(nest, ScalarBuilder(block), vector_bits)
         else:
             _NestVectorizer(nest, vector_bits, set(map(str, kernel.sizes))).emit(
