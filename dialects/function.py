@@ -11,7 +11,7 @@ from fusec.dialects.control import bound_in, fold_decided, has_boundaries, inner
 from fusec.dialects.errors import FusecError, origins
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import is_sized
-from fusec.dialects.index import Index, Indices, evaluate, names, remembered, substitute, variable
+from fusec.dialects.index import Index, Indices, evaluate, memoized, names, substitute, variable
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_INTEGER
 from fusec.dialects.literals import Literal, LiteralAttr
 from fusec.dialects.loop import PAIRS, by_name, pairs
@@ -144,7 +144,7 @@ def set_preconditions(function: FuncOp, constraints: Sequence[Index]) -> None:
         _write(function, "graph.requires", tuple(sorted(constraints, key=str)))
 
 
-@remembered
+@memoized
 def estimate(size: Index) -> int:
     """Returns a number for ranking choices by a size. Every symbol counts as `NOMINAL_SIZE`."""
     if isinstance(size, int):

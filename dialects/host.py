@@ -24,9 +24,9 @@ from fusec.dialects.index import (
     is_variable,
     least_value,
     maximum,
+    memoized,
     names,
     product,
-    remembered,
     terms,
 )
 from fusec.dialects.op import (
@@ -48,7 +48,7 @@ from fusec.dialects.op import (
 from fusec.dialects.tensors import spec_of
 
 
-@remembered
+@memoized
 def _at_least_one(size: Index) -> Index:
     """Returns a formula for `max(size, 1)` in which no factor and no coefficient is negative."""
     is_plain = not calls(size) and all(scale > 0 for scale in terms(size).values())

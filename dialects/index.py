@@ -31,7 +31,7 @@ os.register_at_fork(
 )
 
 
-def remembered(function: FunctionT) -> FunctionT:
+def memoized(function: FunctionT) -> FunctionT:
     """Memoises a function, since the layers of a model all ask the same few questions."""
     return cast(FunctionT, lru_cache(maxsize=1 << 13, typed=True)(function))
 
@@ -111,7 +111,7 @@ class Expr:
     def __repr__(self) -> str:
         return self.text
 
-    @remembered
+    @memoized
     def __add__(self, other: Index) -> Index:
         if other == 0:
             return self
@@ -120,7 +120,7 @@ class Expr:
             summed[monomial] = summed.get(monomial, 0) + scale
         return from_terms(summed)
 
-    @remembered
+    @memoized
     def __mul__(self, other: Index) -> Index:
         if other == 1:
             return self
@@ -141,7 +141,7 @@ class Expr:
     def __neg__(self) -> Index:
         return self * -1
 
-    @remembered
+    @memoized
     def __sub__(self, other: Index) -> Index:
         return self + -other
 
@@ -219,7 +219,7 @@ def dot(left: Iterable[Index], right: Iterable[Index]) -> Index:
     return _dot(tuple(left), tuple(right))
 
 
-@remembered
+@memoized
 def _dot(left: Indices, right: Indices) -> Index:
     return _total([a * b for a, b in zip(left, right, strict=True)])
 
@@ -265,7 +265,7 @@ def _long_divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
         quotient, dividend = quotient + step, dividend - step * divisor
 
 
-@remembered
+@memoized
 def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
     """Returns `dividend / divisor` if that is whole for all values of the variables, else None."""
     if divisor == 0:
@@ -274,7 +274,7 @@ def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
     return quotient if rest == 0 else None
 
 
-@remembered
+@memoized
 def floordiv(dividend: Index, divisor: Index) -> Index:
     """Returns the quotient, rounded down. The divisor is a size, and a divisor of 0 gives 0."""
     if divisor == 0:
@@ -360,7 +360,7 @@ def substitute(index: Index, values: Mapping[str, Index]) -> Index:
     return _substituted(index, *[values.get(name) for name in index.names])
 
 
-@remembered
+@memoized
 def _substituted(index: Expr, *given: Index | None) -> Index:
     pairs = zip(index.names, given, strict=True)
     values = {name: value for name, value in pairs if value is not None}
@@ -373,7 +373,7 @@ def evaluate(index: Index, values: Mapping[str, int]) -> int:
     return result
 
 
-@remembered
+@memoized
 def coefficient(index: Index, name: str) -> Index | None:
     """Returns the variable's coefficient, or None unless the expression is linear in it."""
     if name not in names(index):

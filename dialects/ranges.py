@@ -19,9 +19,9 @@ from fusec.dialects.index import (
     floordiv,
     from_terms,
     least_value,
+    memoized,
     names,
     rebuild,
-    remembered,
     substitute,
     terms,
     variable,
@@ -79,7 +79,7 @@ def simplify(index: Index, extents: Extents) -> Index:
     return _simplified(index, *extents.items())
 
 
-@remembered
+@memoized
 def _simplified(index: Index, *loops: tuple[str, Index]) -> Index:
     extents = dict(loops)
 
@@ -133,7 +133,7 @@ def without_short_runs(index: Index, extents: Mapping[str, int]) -> Index:
     return _without_short_runs(index, *extents.items())
 
 
-@remembered
+@memoized
 def _without_short_runs(index: Index, *loops: tuple[str, int]) -> Index:
     extents = dict(loops)
 
@@ -166,7 +166,7 @@ def undecided(conditions: Conditions, extents: Extents) -> Conditions | None:
     return _undecided(conditions, *extents.items()) if conditions else ()
 
 
-@remembered
+@memoized
 def _undecided(conditions: Conditions, *loops: tuple[str, Index]) -> Conditions | None:
     extents, kept = dict(loops), list[Index]()
     for condition in conditions:

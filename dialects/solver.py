@@ -21,8 +21,8 @@ from fusec.dialects.index import (
     calls,
     evaluate,
     least_value,
+    memoized,
     names,
-    remembered,
     substitute,
     terms,
     variable,
@@ -40,7 +40,7 @@ class Solved(BaseException):
         self.definitions = definitions
 
 
-@remembered
+@memoized
 def is_certain(constraint: Index) -> bool:
     """Returns whether the expression is at least 0 for all sizes, even those that are 0."""
     lowered = {name: variable(name) - least_value(name) for name in names(constraint)}

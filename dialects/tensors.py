@@ -17,7 +17,7 @@ from fusec._private.xdsl import TYPE_FIELD
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecAxisError, FusecError, FusecValueError
-from fusec.dialects.index import Expr, Index, Indices, depth, names, product, remembered
+from fusec.dialects.index import Expr, Index, Indices, depth, memoized, names, product
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_NESTING, MAX_RANK, require_within
 from fusec.dialects.literals import parse_index
@@ -152,7 +152,7 @@ def dense_strides(shape: Indices, order: Sequence[int] | None = None) -> Indices
     return _dense_strides(tuple(shape), None if order is None else tuple(order))
 
 
-@remembered
+@memoized
 def _dense_strides(shape: Indices, order: Sequence[int] | None) -> Indices:
     strides: list[Index] = [0] * len(shape)
     step: Index = 1

@@ -23,7 +23,7 @@ class Accumulation(GraphOp):
     pass
 
 
-class Pooling(Accumulation):
+class MultiTensorReduction(Accumulation):
     """A reduction of any number of whole tensors, which are all read in one launch."""
 
     arity: ClassVar[int | range] = any_number(1)
@@ -33,7 +33,7 @@ class Pooling(Accumulation):
         raise NotImplementedError
 
 
-class AnyOf(Pooling):
+class AnyOf(MultiTensorReduction):
     """Whether any element of any operand is true. The operands share one flag, and stop at it."""
 
     name = "graph.any_of"
@@ -70,7 +70,7 @@ class Check(AnyOf):
         return np.asarray(False)
 
 
-class PartialSums(Pooling):
+class PartialSums(MultiTensorReduction):
     """For each operand, a row of `slots` numbers that add up to its sum.
 
     How the sum is divided among them is unspecified but fixed. Each thread or block fills a slot of

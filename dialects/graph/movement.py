@@ -10,7 +10,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecIndexError, FusecValueError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind
 from fusec.dialects.graph.elementwise import ANY
-from fusec.dialects.index import Index, Indices, dot, floordiv, maximum, product, remembered
+from fusec.dialects.index import Index, Indices, dot, floordiv, maximum, memoized, product
 from fusec.dialects.op import FLAG, INDICES, INTEGER, INTEGERS, any_number, optional, param
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.tensors import (
@@ -76,7 +76,7 @@ class Reshape(View):
         return operands[0].reshape(concrete(self.spec.shape))
 
 
-@remembered
+@memoized
 def _reshaped(index: Indices, old_shape: Indices, new_shape: Indices) -> Indices:
     source: list[Index] = []
     for old, new in matching_runs(old_shape, new_shape):
@@ -187,7 +187,7 @@ def window_of(
     return np.asarray(array[(*slices, ...)])
 
 
-@remembered
+@memoized
 def _stepped(index: Indices, start: Indices, steps: Indices) -> Indices:
     return tuple(first + i * step for i, first, step in zip(index, start, steps, strict=True))
 

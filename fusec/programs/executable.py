@@ -112,10 +112,10 @@ class Executable:
             sizes = bind_sizes(self.specs, arrays, self.labels)
         except FusecError as error:
             raise FusecError(error.cause, self.function.location) from None
-        for slack in self.preconditions:
-            if (value := evaluate(slack, sizes)) < 0:
-                cause = f"it is only for sizes at which {slack} is at least 0, and that is {value}"
-                raise FusecError(cause, self.function.location)
+        for constraint in self.preconditions:
+            if (value := evaluate(constraint, sizes)) < 0:
+                cause = f"{constraint} is at least 0, and that is {value}"
+                raise FusecError(f"it is only for sizes at which {cause}", self.function.location)
         return sizes
 
     def specialization(self, arrays: Sequence[Strided], is_exact: bool = False) -> Specialization:

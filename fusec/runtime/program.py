@@ -28,7 +28,7 @@ class Program:
         self.written_arguments = sorted(written)
 
     def suits(self, sizes: Mapping[str, int]) -> bool:
-        return all(evaluate(slack, sizes) >= 0 for slack in self.assumptions)
+        return all(evaluate(constraint, sizes) >= 0 for constraint in self.assumptions)
 
     def from_first_write(self) -> list[Operation]:
         """Returns the ops from the first write to an argument, or from a loop around that."""

@@ -20,7 +20,7 @@ from fusec.costs import (
 )
 from fusec.dialects.control import Segment
 from fusec.dialects.function import Sizes
-from fusec.dialects.graph.accumulations import Pooling
+from fusec.dialects.graph.accumulations import MultiTensorReduction
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import View
 from fusec.dialects.graph.reductions import Sum
@@ -76,7 +76,8 @@ def separate_early_reads(segment: Segment, sizes: Sizes) -> None:
     reductions = [
         op
         for op in segment.ops
-        if isinstance(op, Pooling) or (assigned and _sums_an_update(op, assigned, sizes))
+        if isinstance(op, MultiTensorReduction)
+        or (assigned and _sums_an_update(op, assigned, sizes))
     ]
     waiting = _downstream(reductions)
     for reduction in reductions:

@@ -15,7 +15,7 @@ from xdsl.ir import SSAValue
 
 from fusec.costs import NEGLIGIBLE
 from fusec.dialects.function import estimate
-from fusec.dialects.graph.accumulations import Pooling
+from fusec.dialects.graph.accumulations import MultiTensorReduction
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import spec_of
@@ -146,7 +146,7 @@ def _fuse_horizontally(dag: Dag, outputs: Collection[SSAValue]) -> Dag:
         for dependency in stage.dependencies
         if dag.group_of[dependency.before] is not group
         and not isinstance(stage.op, Assign)
-        and not isinstance(dependency.before.op, Pooling)
+        and not isinstance(dependency.before.op, MultiTensorReduction)
         and (tensor := dependency.earlier.tensor) not in outputs
         and estimate(spec_of(tensor).size) > SMALL_ELEMENTS
     }

@@ -8,7 +8,7 @@ from fusec.costs import (
 )
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, estimate
-from fusec.dialects.graph.accumulations import Pooling
+from fusec.dialects.graph.accumulations import MultiTensorReduction
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Concat, beneath_views
 from fusec.dialects.graph.sources import Data
@@ -96,7 +96,11 @@ class Policy:
         """
         op = link.before.op
         writes_pieces = link.earlier is link.before.write
-        if isinstance(op, Pooling) and len(op.operands) > 1 and isinstance(link, Dependency):
+        if (
+            isinstance(op, MultiTensorReduction)
+            and len(op.operands) > 1
+            and isinstance(link, Dependency)
+        ):
             return "it reduces many tensors, so it must be finished first"
         if writes_pieces and isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES:
             return "it has too many pieces"

@@ -13,7 +13,7 @@ from fusec._private.xdsl import walk
 from fusec.dialects.control import Segment, segments_of
 from fusec.dialects.function import functions
 from fusec.dialects.fusion import set_pool
-from fusec.dialects.graph.accumulations import Pooling
+from fusec.dialects.graph.accumulations import MultiTensorReduction
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.reductions import Reduction, Sum
 from fusec.dialects.placement import is_plain
@@ -53,7 +53,7 @@ def _choose_pools(segment: Segment) -> list[list[Operation]]:
     for op in segment.ops:
         depth = max((depths[x] for inner in walk(op) for x in inner.operands), default=0)
         if is_whole(op) and is_plain(op):
-            if isinstance(op, Sum) and not producer(op.operands[0], Pooling):
+            if isinstance(op, Sum) and not producer(op.operands[0], MultiTensorReduction):
                 levels[depth, op.spec.dtype].append(op)
             depth += 1
         depths.update(dict.fromkeys(op.results, depth))

@@ -14,9 +14,9 @@ from fusec.dialects.index import (
     Indices,
     coefficient,
     exact_quotient,
+    memoized,
     names,
     product,
-    remembered,
     variable,
 )
 from fusec.dialects.lazy import cached_property
@@ -32,7 +32,7 @@ class DelinearisedIndex(NamedTuple):
     base: Index
 
 
-@remembered
+@memoized
 def _coordinates(
     index: Indices, shape: Indices, *loops: tuple[str, Index]
 ) -> Mapping[str, DelinearisedIndex]:

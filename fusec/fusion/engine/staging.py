@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from fusec.dialects.control import reads_of
 from fusec.dialects.dtypes import DType
 from fusec.dialects.function import estimate
-from fusec.dialects.graph.accumulations import Check, Pooling, ScatterAdd
+from fusec.dialects.graph.accumulations import Check, MultiTensorReduction, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
@@ -68,7 +68,7 @@ class _ReadFinder(ElementWalker[None]):
 
 def has_pieces(op: Operation) -> bool:
     """Returns whether the op runs as several stages, one for each operand."""
-    return isinstance(op, Concat | Pooling) and len(op.operands) > 1
+    return isinstance(op, Concat | MultiTensorReduction) and len(op.operands) > 1
 
 
 class Staging:
@@ -119,17 +119,19 @@ class Staging:
             self._add(op, op.result, op.result, op.kept)
         elif isinstance(op, Scan | ScatterAdd):
             self._add(op, op.operands[0], op.result, lambda index: index)
-        elif isinstance(op, Concat | Pooling) and (self.split_pieces or not has_pieces(op)):
+        elif isinstance(op, Concat | MultiTensorReduction) and (
+            self.split_pieces or not has_pieces(op)
+        ):
             self._add_pieces(op)
-        elif isinstance(op, Pooling) or (
+        elif isinstance(op, MultiTensorReduction) or (
             isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES
         ):
             self._add_opaque(op)
         else:
             self._add(op, op.result, op.result, lambda index: index)
 
-    def _add_pieces(self, op: Concat | Pooling) -> None:
-        if isinstance(op, Pooling):
+    def _add_pieces(self, op: Concat | MultiTensorReduction) -> None:
+        if isinstance(op, MultiTensorReduction):
             for number, operand in enumerate(op.operands):
                 self._add(op, operand, op.result, _always(op.place(number)))
             return

@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 
 from fusec.dialects import loop
 from fusec.dialects.fusion import PLAN
-from fusec.dialects.graph.accumulations import PartialSums, Pooling
+from fusec.dialects.graph.accumulations import MultiTensorReduction, PartialSums
 from fusec.dialects.graph.movement import Concat, Indexing, Slice
 from fusec.dialects.index import Index, variable
 from fusec.fusion.engine.nests import Nest
@@ -63,7 +63,7 @@ def _nest_form(
         for op in (stage.op, *stage.backward_slice):
             form.add(form.number(op), op in staging.inlined, places.get(op))
             # Of the many operands of such an op, a stage reads only its source.
-            is_piece = op is stage.op and isinstance(op, (Concat, Pooling))
+            is_piece = op is stage.op and isinstance(op, (Concat, MultiTensorReduction))
             add = form.add_kind if is_piece else form.add_op
             add(op, ignored=(PLAN, "start") if op in places else (PLAN,))
     form.add(*[(staging.layouts.get(x), x in in_memory) for x in form.values])
