@@ -16,10 +16,6 @@ SIDE_BY_SIDE = {
 """Subpackages that must not import each other."""
 RUNNING = {"api", "explain", "programs", "runtime"}
 """The packages that compile and run, which a front end must not import."""
-EXEMPT = {
-    "frontends.torch.backend": RUNNING,
-}
-"""For a module or a package, the packages that it still imports against the rules."""
 
 
 def levels():
@@ -48,11 +44,6 @@ def import_graph():
     return {own: set(imported_by(path.read_text(), paths)) - {own} for own, path in paths.items()}
 
 
-def is_exempt(own, other):
-    packages = (".".join(own[:n]) for n in range(1, len(own) + 1))
-    return any(other[0] in EXEMPT.get(package, ()) for package in packages)
-
-
 def test_imports_point_down():
     level, faults = levels(), []
     for own, others in import_graph().items():
@@ -61,16 +52,13 @@ def test_imports_point_down():
             is_running = own[0] == "frontends" and not RUNNING.isdisjoint(other[:1])
             peers = SIDE_BY_SIDE.get(own[0], set()) if own[:1] == other[:1] else set()
             is_sideways = len(peers & {*own[1:2], *other[1:2]}) == 2
-            if is_sideways or ((is_upward or is_running) and not is_exempt(own, other)):
+            if is_sideways or is_upward or is_running:
                 faults.append(f"{'.'.join(own)} imports {'.'.join(other)}")
     assert not faults
 
 
 def test_no_files_import_each_other():
-    graph = {
-        ".".join(own): [".".join(x) for x in others if not x or not is_exempt(own, x)]
-        for own, others in import_graph().items()
-    }
+    graph = {".".join(own): [".".join(x) for x in others] for own, others in import_graph().items()}
     try:
         TopologicalSorter(graph).prepare()
     except CycleError as error:

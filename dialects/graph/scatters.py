@@ -1,6 +1,7 @@
 """Scatters: `x[positions] = updates`, and the forms that combine with the old elements."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _REDUCERS = {"add": reducers.ADD, "mul": reducers.MUL, "max": reducers.MAX, "min
 class Scattering(Indexing):
     """Updates are made in order, and each replaces its element or is joined to it by `combine`."""
 
-    arity = any_number(3)
+    arity: ClassVar[int | range] = any_number(3)
     combine = param(one_of("replace", *_REDUCERS), "replace")
 
     def reducer(self, dtype: DType) -> Reducer | None:

@@ -25,7 +25,7 @@ from fusec.dialects.parsing import parse, read_text
 from fusec.dialects.printing import text_with_locations
 from fusec.transforms.constants import digest_of
 
-VERSION = 1
+VERSION = 2
 GRAPH_FILE = "model.mlir"
 _MARK = "// fusec saved model "
 _WEIGHTS_NAME = re.compile(r"[\w-][\w.-]*\.safetensors", re.ASCII)

@@ -23,8 +23,8 @@ from fusec.dialects import dtypes
 from fusec.dialects.function import entry_function
 from fusec.dialects.graph.parameters import parameters_in, store_of
 
-VERSION_1 = Path(__file__).parent / "saved_version_1"
-"""It was written by the first release with this format. Never write it again."""
+VERSION_1, VERSION_2 = (Path(__file__).parent / f"saved_version_{n}" for n in (1, 2))
+"""Each was written by the first release with its format. Never write one again."""
 
 SCALED = """
 func.func @main(%x_1: tensor<2x3xf32>) -> tensor<2x3xf32> {
@@ -67,6 +67,18 @@ def test_version_1_still_opens():
     channels = np.einsum("nchw,oc->nohw", x, [[1, 2], [-3, 4]]) + np.reshape([0.5, -1], (2, 1, 1))
     expected = np.maximum(channels, 0).reshape(3, 8) @ np.arange(16.0).reshape(8, 2)
     assert_close(session.run(["logits:0"], {"image/1": x})[0], expected)
+
+
+def test_version_2_still_opens():
+    """It steps through x, and then doubles the last state until its sum reaches 100."""
+    x, state, rows = np.arange(6, dtype=np.float32).reshape(3, 2), np.zeros(2), []
+    for row in x:
+        rows.append(state := state @ [[1, 2], [-1, 3]] + row)
+    while state.sum() < 100:
+        state = 2 * state
+    rows[0] = state
+    assert_close(fusec.compile(VERSION_2)(x, 2), np.array(rows[:2], np.float32))
+    assert fusec.compile(VERSION_2)(x, 0).shape == (0, 2)
 
 
 def test_a_quantized_onnx_model_is_saved_without_its_scales(tmp_path, normal):
@@ -187,10 +199,10 @@ def edit(path, old, new):
 
 
 def test_a_newer_version_is_neither_read_nor_overwritten(folder):
-    (folder / "model.mlir").write_text('// fusec saved model {"version": 2}\nnew syntax')
-    with pytest.raises(fusec.FusecError, match=r"model\.mlir: .* version 2.* upgrade fusec"):
+    (folder / "model.mlir").write_text('// fusec saved model {"version": 3}\nnew syntax')
+    with pytest.raises(fusec.FusecError, match=r"model\.mlir: .* version 3.* upgrade fusec"):
         fusec.compile(folder)
-    with pytest.raises(fusec.FusecError, match="version 2"):
+    with pytest.raises(fusec.FusecError, match="version 3"):
         saved.save(returning(w=np.ones(3)), folder)
 
 

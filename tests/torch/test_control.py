@@ -7,8 +7,8 @@ from torch._higher_order_ops import scan
 from torch_support import assert_same, compiled
 
 import fusec
+from fusec.api.torch import backend
 from fusec.api.torch.assemble import Part
-from fusec.frontends.torch import backend
 
 
 @pytest.fixture

@@ -9,8 +9,7 @@ from torch_support import assert_same, check, compiled
 from traffic import traffic
 
 import fusec
-from fusec.api.torch import assemble
-from fusec.frontends.torch import backend
+from fusec.api.torch import assemble, backend
 
 LENGTH = 4096
 
