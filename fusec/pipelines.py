@@ -68,7 +68,7 @@ class Pipeline(ModulePass):
 
 @dataclass(frozen=True)
 class FoldParameters(Pipeline):
-    """The parameter passes. A graph without parameters keeps the rounding of each of its ops."""
+    """Runs the parameter passes. A graph without parameters keeps the rounding of each op."""
 
     name = "fold-parameters"
 
@@ -86,7 +86,7 @@ class FoldParameters(Pipeline):
 
 @dataclass(frozen=True)
 class PrepareWeights(Pipeline):
-    """All the work on weights, none of which depends on the layout of the arguments."""
+    """Does all the work on weights, none of which depends on the layout of the arguments."""
 
     name = "prepare-weights"
     target: str = "cpu"
@@ -116,8 +116,8 @@ class PrepareWeights(Pipeline):
 class Fuse(Pipeline):
     """Simplifies, folds parameters, applies the named fusions, decomposes, and forms regions.
 
-    With a `target`, contractions take the form that it runs before fusion is decided. Without one
-    they stay as they are, so that any target's lowering can follow.
+    With a `target`, contractions are packed or expanded for it before fusion is decided. Without
+    one they stay as they are, so that any target's lowering can follow.
     """
 
     name = "fuse"
@@ -174,7 +174,7 @@ class Lowering(Pipeline):
 
 @dataclass(frozen=True)
 class ScheduleForCpu(Lowering):
-    """The part of lower-to-cpu that ends with tiled scalar kernels, each distinct."""
+    """Runs the part of lower-to-cpu that ends with tiled, deduplicated scalar kernels."""
 
     name = "schedule-for-cpu"
     target = "cpu"

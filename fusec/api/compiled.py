@@ -22,6 +22,7 @@ from fusec.dialects.tensors import Spec
 from fusec.dialects.verify import verify
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
+from fusec.fusion.engine.planning import check_target
 from fusec.fusion.engine.policy import Policy
 from fusec.programs.cpu_dispatch import CpuDispatcher
 from fusec.programs.cuda_dispatch import CudaDispatcher
@@ -36,20 +37,15 @@ from fusec.transforms.raising.composites import raise_if_allowed
 from fusec.transforms.reference import evaluate_concrete
 
 Source = ModuleOp | str | os.PathLike[str]
-TARGETS: dict[str, Callable[[], Dispatcher]] = {
+DISPATCHERS: dict[str, Callable[[], Dispatcher]] = {
     "cpu": CpuDispatcher,
     "cuda": CudaDispatcher,
     "numba": NumbaDispatcher,
 }
 
 
-def check_target(target: str) -> None:
-    if not isinstance(target, str) or target not in TARGETS:
-        raise FusecError(f"unknown target '{target}' (there are: {', '.join(TARGETS)})")
-
-
 def new_dispatcher(target: str) -> Dispatcher:
-    return TARGETS[target]()
+    return DISPATCHERS[target]()
 
 
 def example_of(argument: Any) -> Strided:

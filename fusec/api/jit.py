@@ -16,7 +16,7 @@ from xdsl.dialects.func import FuncOp
 from fusec._private.numpy import public_class
 from fusec.api import guard_function
 from fusec.api.breaks import run_traced
-from fusec.api.compiled import check_target, example_of
+from fusec.api.compiled import example_of
 from fusec.api.guard_function import MISS
 from fusec.api.variants import GraphCache, GraphCall, Options, Rerun, Variant
 from fusec.collector import paused_collector
@@ -36,6 +36,7 @@ from fusec.frontends.numpy.tracer import (
     TraceTarget,
     trace_call,
 )
+from fusec.fusion.engine.planning import check_target
 from fusec.fusion.engine.policy import Policy
 from fusec.programs import cuda_views as views
 from fusec.runtime.cuda.arrays import describe, is_on_device
@@ -56,7 +57,7 @@ _DEVICES = Devices(
     is_on_device=is_on_device,
     describe=describe,
     example_of=example_of,
-    placeholder=views.stand_in,
+    placeholder=views.placeholder,
     reshaping=views.Reshaping,
     view=views.on_device,
     item=views.on_host,

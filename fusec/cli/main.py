@@ -12,7 +12,7 @@ from xdsl.dialects.func import FuncOp
 
 from fusec import extend
 from fusec.api import saved
-from fusec.api.compiled import CompiledFunction, as_tuple, check_target, load_function
+from fusec.api.compiled import CompiledFunction, as_tuple, load_function
 from fusec.api.onnx.session import InferenceSession
 from fusec.cli import models, parameters
 from fusec.cli.bench import bench
@@ -24,6 +24,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.function import argument_names, result_names
 from fusec.dialects.graph import noise
+from fusec.fusion.engine.planning import check_target
 from fusec.fusion.engine.policy import POLICIES, Policy
 from fusec.progress import progress
 from fusec.runtime.compare import mismatch

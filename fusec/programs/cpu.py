@@ -1,4 +1,4 @@
-"""Compiles a function for the CPU, or finds its lowered form and its kernels in the cache."""
+"""Compiles a function for the CPU, or finds its lowered IR and its kernels in the cache."""
 
 import gc
 from functools import partial
@@ -19,7 +19,7 @@ from fusec.targets.cpu.schedule.vectorize import vectorize
 
 
 def _finish_and_emit(kernel: loop.Kernel, polls: bool, symbol: str) -> str:
-    """The rest of lower-to-cpu, which a kernel that is found in the cache does not need."""
+    """Returns a kernel's LLVM IR, after the passes that a cached kernel does not need."""
     # The collector is paused, and the last kernel's remains would stay scattered over the heap.
     gc.collect(0)
     vectorize(kernel)
@@ -36,7 +36,7 @@ def _compile(kernel: loop.Kernel) -> CompiledKernel:
 
 
 def _polling_address(source: Source, policy: str, symbol: str) -> int:
-    """Returns the address of a form of a kernel that can be stopped within a task.
+    """Returns the address of a version of a kernel that polls for signals within a task.
 
     Polling costs a little in every loop, so it is compiled only when a call has long tasks.
     """

@@ -22,19 +22,21 @@ _MISMATCH = object()
 
 
 def native_filter(executable: Executable) -> Callable[..., object]:
-    """Returns a native test of whether NumPy arguments have the function's types and meet its
-    guards, whatever their layouts. It gives None if they do not."""
+    """Returns a native test of whether NumPy arguments meet the function's types and guards.
+
+    The test ignores their layouts, and returns None if they fail it.
+    """
     constraints = (*executable.preconditions, *executable.guards)
     return entry.runner([(filter_for(executable.specs, constraints),)])
 
 
 class CpuDispatcher:
-    """A function has a plan for each of its programs, and so for each layout that it has met."""
+    """The dispatcher for the CPU. It has a plan for each layout that the function has met."""
 
     def __init__(self, foreign: Foreign | None = None) -> None:
         self.foreign = foreign
         self.plans: list[tuple[Plan, ...]] = [()]
-        """Other threads read the tuple, so it is only replaced."""
+        """A cell that holds the tuple of plans. Other threads read that, so it is only replaced."""
         self._runner = partial(entry.runner, readers=foreign and foreign.readers)
         self.run = self._runner(self.plans)
         self._try = self._runner(self.plans, mismatch=_MISMATCH)
@@ -42,7 +44,7 @@ class CpuDispatcher:
     def plan_and_run(
         self, executable: Executable, arguments: Sequence[Any], layouts: Sequence[Strided] = ()
     ) -> Any:
-        """`layouts` describe the arguments, if those are another library's."""
+        """Runs a plan, which it makes if need be. `layouts` describe another library's tensors."""
         if (results := self._try(*arguments)) is not _MISMATCH:
             return results
         layouts = layouts or [*map(np.asarray, arguments)]
@@ -60,7 +62,7 @@ class CpuDispatcher:
         raise FusecError("a size is past the limit of 64 bits", executable.function.location)
 
     def _plan(self, executable: Executable, layouts: Sequence[Strided], is_exact: bool) -> Plan:
-        """The sizes alone decide the program, so results are the same on any thread."""
+        """Returns a new plan. Sizes alone decide its program, so no result depends on a thread."""
         chosen = executable.specialization(layouts, is_exact)
         program = usual = executable.program(chosen, compile_for_cpu)
         writes_early = partial(interruptible.writes_early, executable.function, usual)

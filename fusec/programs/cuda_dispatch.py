@@ -46,7 +46,7 @@ class ProgramBuilder:
 
 
 def _staged(arguments: Sequence[Any]) -> tuple[list[DeviceArray], tuple[Any, ...]] | None:
-    """The arguments and their plan's key. None if one must first be converted or refused."""
+    """Returns the arguments as device arrays and their plan's key, or None if one is unusable."""
     staged, layouts, low_bits = [], [], 0
     for value in arguments:
         if (kind := type(value)) is not DeviceArray:

@@ -1,4 +1,7 @@
-"""Views of an array on a GPU. NumPy takes them of a stand-in, and the array's library follows."""
+"""Takes views of an array on a GPU.
+
+NumPy takes each view of a placeholder with the same layout, and the array's library repeats it.
+"""
 
 import mmap
 from typing import Any, NamedTuple
@@ -20,8 +23,8 @@ class _Pages(mmap.mmap):
     start: int
 
 
-def stand_in(array: Any) -> Array:
-    """A NumPy array of zeros with the same layout, which takes no memory."""
+def placeholder(array: Any) -> Array:
+    """Returns a NumPy array of zeros with the same layout, which takes no memory."""
     whole = describe(array)
     layout = whole.layout
     low, high = byte_span(layout) if layout.nbytes else (0, 1)
@@ -32,14 +35,14 @@ def stand_in(array: Any) -> Array:
 
 
 def _like(layout: Layout, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
-    """An axis that repeats its elements makes the view read-only, as NumPy's broadcasts are."""
+    """Returns a view's layout. It is read-only if an axis repeats elements, as in NumPy."""
     repeats = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
     is_writeable = layout.is_writeable and not repeats
     return layout_of(shape, layout.dtype, strides, layout.library, layout.device, is_writeable)
 
 
 def _located(view: Array) -> tuple[DeviceArray, DeviceArray]:
-    """The array that a view of a stand-in comes from, and the part of it that the view is."""
+    """Returns the device array behind a view of a placeholder, and the same view of that array."""
     pages: Any = view
     while not isinstance(pages, _Pages):
         pages = pages.obj if isinstance(pages, memoryview) else pages.base
@@ -60,7 +63,7 @@ def _row_major_copy(part: DeviceArray) -> Any:
 
 
 class Reshaping(NamedTuple):
-    """Reshapes a view of a stand-in. Where NumPy would copy the zeros, the device copies."""
+    """Reshapes a view of a placeholder. Where NumPy would copy the zeros, the device copies."""
 
     view: Array
 
@@ -68,11 +71,11 @@ class Reshaping(NamedTuple):
         try:
             return self.view.reshape(shape, copy=False)
         except ValueError:
-            return stand_in(_row_major_copy(_located(self.view)[1])).reshape(shape)
+            return placeholder(_row_major_copy(_located(self.view)[1])).reshape(shape)
 
 
 def on_device(view: Array) -> Any:
-    """The same view of the array itself, or a copy if its library has no such view."""
+    """Returns the same view of the device array, or a copy if its library has no such view."""
     whole, part = _located(view)
     assert whole.layout.library is not None
     taken = whole.layout.library.view(whole, part)
@@ -80,7 +83,7 @@ def on_device(view: Array) -> Any:
 
 
 def on_host(scalar: Any) -> Any:
-    """The value of an array of rank 0. It waits for the stream, as an index has to."""
+    """Returns the value of an array of rank 0, after waiting for its stream."""
     given = describe(scalar)
     value, library = np.zeros((), given.layout.dtype), given.layout.library
     assert library is not None

@@ -1,4 +1,4 @@
-"""What every target's dispatcher does: it finds the program for a call, and runs it."""
+"""The interface of a target's dispatcher, which finds the program for a call and runs it."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -10,7 +10,7 @@ from fusec.dialects.tensors import Strided
 from fusec.programs.executable import Executable
 
 MAX_PLANS = 1024
-"""The shapes that a dispatcher remembers, if it works sizes out in Python."""
+"""The most shapes that a dispatcher remembers, if it works sizes out in Python."""
 
 
 class Dispatcher(Protocol):
@@ -21,10 +21,10 @@ class Dispatcher(Protocol):
         """The function that runs a known plan, and otherwise gives None."""
 
     def plan_and_run(self, executable: Executable, arguments: Sequence[Any]) -> Any:
-        """Gives None if the arguments cannot be used where they lie."""
+        """Makes a plan if need be and runs it, or returns None if the arguments need copies."""
 
     def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:
-        """Runs on private copies of any awkward arguments, and copies the assignments back."""
+        """Runs on copies of any arguments that need them, and copies the assignments back."""
 
 
 class _Shaped(NamedTuple):

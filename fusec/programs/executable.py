@@ -35,14 +35,14 @@ from fusec.targets.cpu.engine import compile_lock
 
 ProgramT = TypeVar("ProgramT", bound=Program)
 Source = Callable[[], FuncOp]
-"""It gives a new copy of the function to compile."""
+"""A function that returns a new copy of the graph to compile."""
 Builder = Callable[[Source, str], ProgramT]
 MAX_LAYOUTS = 256
-"""There is no end to them, since each shape of empty tensor is one."""
+"""The most layouts that are kept. They have no end, since each empty shape is one."""
 
 
 def concrete_copy(function: FuncOp, sizes: dict[str, int]) -> FuncOp:
-    """The function with numbers for its sizes, or the error that they cause."""
+    """Returns a copy with numbers for its sizes, or raises the error that they cause."""
     copy = function.clone()
     substitute_sizes(copy, sizes)
     verify(ModuleOp([copy]))
@@ -68,19 +68,20 @@ def _source(
 
 
 class Specialization(NamedTuple):
-    """The form in which a function is compiled for some arguments."""
+    """A function's sizes, strides and source, as it is compiled for some arguments."""
 
     key: Hashable
     sizes: dict[str, int]
     constraints: frozenset[Index]
-    """They are at least 0 for all arguments with the same strides that this form serves."""
+    """Expressions that are at least 0 for all the arguments that this specialisation serves."""
     source: Source
 
 
 class Executable:
-    """With `uses_hints`, the schedule may depend on the actual sizes, and so be compiled again.
+    """A graph function, and the programs that have been compiled from it.
 
-    It takes over the values of the function's parameters, and prepares them for `target`.
+    It takes over the values of the function's parameters, and prepares them for `target`. With
+    `uses_hints`, the schedule may depend on the actual sizes, and so be compiled again.
     """
 
     def __init__(
@@ -119,7 +120,7 @@ class Executable:
         return sizes
 
     def specialization(self, arrays: Sequence[Strided], is_exact: bool = False) -> Specialization:
-        """Returns the form for these arrays. One that `is_exact` has numbers for its sizes."""
+        """Returns the specialisation for these arrays. With `is_exact`, its sizes are numbers."""
         sizes = self.bind(arrays)
         # Kernels take every size to be positive, so empty tensors get a program of their own.
         is_generic = not is_exact and all(evaluate(x, sizes) >= 0 for x in self.constraints)
@@ -139,12 +140,12 @@ class Executable:
         )
 
     def source_for(self, arrays: Sequence[Strided]) -> tuple[FuncOp, dict[str, int]]:
-        """The function as it would be compiled for these arrays, and its sizes."""
+        """Returns the function as it would be compiled for these arrays, and its sizes."""
         chosen = self.specialization(arrays)
         return chosen.source(), chosen.sizes
 
     def program(self, chosen: Specialization, build: Builder[ProgramT]) -> ProgramT:
-        """Programs are shared between equal values of `build`."""
+        """Returns a program that suits the sizes, and builds it unless an equal `build` has."""
         with compile_lock, paused_collector():
             if len(self.programs) >= MAX_LAYOUTS:
                 self.programs.clear()

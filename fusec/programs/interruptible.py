@@ -29,11 +29,12 @@ from fusec.runtime.cpu.program import CpuProgram
 from fusec.transforms.simplify import Simplify
 
 LONGEST_UNWATCHED_WORK = 4_000_000_000
-"""About 50 ms of one core at best."""
+"""The most work that may follow the first write: about 50 ms of one core at best."""
 WORK_PER_COPIED_BYTE = 100
-"""Less work than this is over in the time of a few copies, and one more would slow it."""
+"""The least work per written byte at which one more copy is not a noticeable cost.
+"""
 BYTES_PER_WORK_OF_A_PART = 32
-"""Stores that take less work than this for each byte of their tensors cannot reach all of them."""
+"""The bytes of a tensor per unit of its stores' work, above which they reach only a part."""
 
 
 def _assign_last(function: FuncOp) -> None:
@@ -77,11 +78,13 @@ def _is_read_again(program: CpuProgram) -> bool:
 
 
 def writes_early(source: FuncOp, program: CpuProgram, given: Evaluator) -> Number:
-    """Returns whether the writes should come last. Only the arguments' sizes decide that, so any
-    work that depends on a size from data is taken to be long.
+    """Returns whether the program writes so early that it needs a version that writes last.
+
+    Only the arguments' sizes decide that, so any work that depends on a size from data is taken to
+    be long.
 
     A scatter, or a write whose result is read, would then need a copy of its whole argument. One
-    that changes a small part stays in place, until that copy is as nothing beside the work.
+    that changes a small part stays in place, until that copy is negligible beside the work.
     """
     if not (after := program.from_first_write()):
         return 0

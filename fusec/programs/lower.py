@@ -10,7 +10,7 @@ from fusec.pipelines import Fuse, Lowering
 
 
 def lower(function: FuncOp, policy: str, lowering: Lowering) -> dict[str, loop.Kernel]:
-    """Makes the function a host program, and gives the kernels that it calls."""
+    """Lowers the function to a host program in place, and returns the kernels that it calls."""
     module = ModuleOp([function])
     for pipeline in (Fuse(policy, lowering.target), lowering):
         pipeline.apply(Context(), module)

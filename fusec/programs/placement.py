@@ -9,7 +9,7 @@ from fusec.transforms.place import Choices, place
 
 
 def place_for(function: FuncOp, choices: Choices, target: str) -> list[str]:
-    """Gives the reasons for which ops did not go to the library that is their default."""
+    """Places the ops, and returns the reasons why any did not go to their default library."""
     absence = {"cpu": blas.absence, "cuda": devices.blas_absence}.get(target, lambda: None)
     with remarks.collect() as collected:
         place(function, choices, target, absence)

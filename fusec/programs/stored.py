@@ -15,7 +15,7 @@ from fusec.targets.cpu.engine import environment
 
 
 class Entry:
-    """The place of a function's lowered form, and of any plain data that goes with that.
+    """The cache entry for a function's lowered IR, and for any plain data that goes with that.
 
     Its key covers all that lowering reads but the code of users' ops and fusions, and the values of
     weights. A function whose lowering may have depended on either has no entry.

@@ -21,11 +21,11 @@ from fusec.transforms import remarks
 from fusec.transforms.constants import Sources, aligned_copy, digest_of
 
 KEPT_BYTES = 1 << 20
-"""Originals that are this small in all are kept, for the reference evaluator."""
+"""The total size up to which the original weights are kept, for the reference evaluator."""
 
 
 def _return_free_memory() -> None:
-    """glibc would keep the holes that the originals leave, which are up to half the weights."""
+    """Trims glibc's heap, which would keep holes of up to half the size of the weights."""
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -35,7 +35,7 @@ def _borrowed(function: FuncOp) -> list[Parameter]:
 
 
 def _renew_origins(function: FuncOp) -> None:
-    """A borrowed array may have changed, so an earlier compile's folds must not be reused."""
+    """Gives borrowed arrays new origins. They may have changed, so old folds must not be reused."""
     origins: dict[Origin, Origin] = {}
     for op in _borrowed(function):
         op.rebind(op.array, origins.setdefault(op.origin, Origin(is_borrowed=True)))
@@ -52,7 +52,7 @@ def _copy_borrowed(function: FuncOp) -> dict[str, Array]:
 
 
 def _while_unchanged(array: Array) -> Callable[[], Array]:
-    """A way to read a borrowed array again, which does not keep it alive."""
+    """Returns a function that reads a borrowed array again, and does not keep it alive."""
     reference, digest = weakref.ref(array), digest_of(array)
 
     def reread() -> Array:
@@ -119,7 +119,7 @@ class Weights:
         _return_free_memory()
 
     def original(self) -> FuncOp:
-        """The function as it was given, if its weights can still be had, and else `prepared`."""
+        """Returns the function as it was given, or `prepared` if its weights are gone."""
         if self._source is self.prepared:
             return self._source
         store = dict(self._survivors)

@@ -13,7 +13,7 @@ NO_SPAN = 1 << 62, -(1 << 62)
 
 
 class Solution(NamedTuple):
-    """A name has the value `(actual - offset) // slope`, for the actual size at `position`."""
+    """The formula for a size name: `(actual - offset) // slope`, for the size at `position`."""
 
     name: str
     position: int
@@ -51,7 +51,7 @@ def solve_sizes(declared: Sequence[tuple[Index, int]]) -> dict[str, int]:
 def bind_sizes(
     specs: Sequence[Spec], arrays: Sequence[Strided], labels: Sequence[str]
 ) -> dict[str, int]:
-    """The symbolic sizes, or an error that names the argument that does not fit."""
+    """Returns the symbolic sizes, or raises an error that names the argument at fault."""
 
     def mismatch(label: str, spec: Spec, array: Strided, detail: str = "") -> FusecError:
         return FusecError(f"{label} must be {spec}{detail}, got {array.dtype}{list(array.shape)}")
@@ -74,7 +74,7 @@ def bind_sizes(
 class Layout(NamedTuple):
     strides: Indices
     constraints: tuple[Index, ...] = ()
-    """They are at least 0 for the arrays with these strides that are described in this way."""
+    """Expressions that are at least 0 for every array that these symbolic strides describe."""
 
 
 def describe_layout(
@@ -115,14 +115,14 @@ def describe_layout(
 
 
 def is_addressable(array: Strided) -> bool:
-    """Whether kernels can use the array as it is: whole elements apart, in native byte order."""
+    """Returns whether the strides are whole elements and the byte order is native."""
     steps = zip(array.strides, array.shape, strict=True)
     is_uneven = any(stride % array.dtype.itemsize for stride, size in steps if size > 1)
     return array.dtype.isnative and (0 in array.shape or not is_uneven)
 
 
 def overlaps_itself(array: Strided) -> bool:
-    """False only if no two elements share memory."""
+    """Returns whether two elements may share memory. Only False is certain."""
     covered = array.dtype.itemsize
     for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if size > 1 and stride < covered:
@@ -132,7 +132,7 @@ def overlaps_itself(array: Strided) -> bool:
 
 
 def byte_span(array: Strided) -> tuple[int, int]:
-    """Where the array's memory starts and ends, from its first element."""
+    """Returns the start and end of the array's memory, in bytes from its first element."""
     if 0 in array.shape:
         return NO_SPAN
     reaches = [stride * (size - 1) for stride, size in zip(array.strides, array.shape, strict=True)]

@@ -24,8 +24,11 @@ OVERFLOWED = -MAX_INTEGER - 1
 
 
 class Opcode(IntEnum):
-    """An arithmetic instruction is the opcode and `result, left, right`. Any other is the opcode,
-    its length in words, and the operands that `cpu/interpreter.py` names."""
+    """The operation of an instruction.
+
+    An arithmetic instruction is the opcode and `result, left, right`. Any other is the opcode, its
+    length in words, and the operands that `cpu/interpreter.py` names.
+    """
 
     ADD = auto()
     MULTIPLY = auto()
@@ -117,7 +120,7 @@ class Register:
 
 
 Number: TypeAlias = int | Register
-"""Code that is written on these serves both for Python's integers and for a plan."""
+"""A constant or a register. Code on these can compute an int now, or emit a plan's code."""
 
 
 def _apply(opcode: Opcode, left: Number, right: Number) -> Number:
@@ -142,7 +145,7 @@ def maximum(left: Number, right: Number) -> Number:
 
 
 def equal(left: Number, right: Number) -> Number:
-    """Returns 1 or 0."""
+    """Returns 1 if the two are equal, and else 0."""
     return 1 if left is right else _apply(Opcode.EQUAL, left, right)
 
 
@@ -178,7 +181,7 @@ class Evaluator:
     def __init__(self, names: dict[str, Number]) -> None:
         self.names = names
         self.known: dict[object, Any] = {}
-        """What has been worked out from these names."""
+        """The values that have been computed from these names, each under its expression."""
 
     def __call__(self, index: Index) -> Number:
         if isinstance(index, int):
@@ -206,7 +209,7 @@ Operand: TypeAlias = Number | Label
 
 
 class Assembler:
-    """The code is a list of chunks, each an instruction and the arithmetic that it enables."""
+    """Builds bytecode as a list of chunks: an instruction, then the arithmetic that it enables."""
 
     def __init__(self) -> None:
         self.kept: list[object] = []

@@ -1,18 +1,18 @@
-"""Whether a compiled result agrees with the reference's."""
+"""Tests whether a compiled result agrees with the reference's."""
 
 import numpy as np
 
 from fusec.dialects.dtypes import BY_NUMPY_NAME, F16, Array
 
 ULPS = 32
-"""The room for sums in another order and for math functions, after some ops have passed it on."""
+"""The tolerance for reordered sums and math functions, after later ops have magnified them."""
 ROUGH_ERRORS = 4
 NARROW_ULPS = 2
-"""16-bit floats are computed in f32, so differ only where that lands near a tie."""
+"""The tolerance for 16-bit floats. They are computed in f32, so differ only near a tie."""
 
 
 def mismatch(actual: Array, expected: Array, rough: Array | None = None) -> str | None:
-    """None if they agree. Integers, NaNs and infinities must be exactly the same.
+    """Returns how the arrays differ, or None. Integers, NaNs and infinities must be equal.
 
     Error is measured against the larger of the element and the tensor's 90th percentile, since a
     sum that cancels has the error of its terms. `rough` is NumPy's result with matrix products in

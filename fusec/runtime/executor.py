@@ -24,8 +24,8 @@ from fusec.dialects.tensors import spec_of
 from fusec.transforms.interpreter import Interpreter
 
 Storage = tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]]
-"""A shape, a type, and strides in bytes."""
-Deaths = Mapping[Operation, Sequence[SSAValue]]
+"""A tensor's shape, its element type, and its strides in bytes."""
+LastUses = Mapping[Operation, Sequence[SSAValue]]
 
 
 def capacity_of(storage: Storage) -> int:
@@ -34,7 +34,7 @@ def capacity_of(storage: Storage) -> int:
     return math.prod(max(size, 1) for size in shape) * dtype.itemsize
 
 
-def deaths_in(function: FuncOp) -> Deaths:
+def last_uses_in(function: FuncOp) -> LastUses:
     """Returns, for each op, the values of its block that nothing after it uses."""
     found = defaultdict(list)
     for block in blocks_of(function):
@@ -51,10 +51,10 @@ def deaths_in(function: FuncOp) -> Deaths:
 class HostExecutor(Interpreter):
     """One call of a program. A target's subclass provides the memory and runs the kernels."""
 
-    def __init__(self, function: FuncOp, deaths: Deaths, sizes: Mapping[str, int]) -> None:
+    def __init__(self, function: FuncOp, last_uses: LastUses, sizes: Mapping[str, int]) -> None:
         super().__init__({}, sizes)
         self.function = function
-        self.deaths = deaths
+        self.last_uses = last_uses
 
     @abstractmethod
     def allocate(self, op: host.Alloc, storage: Storage) -> Any:
@@ -78,7 +78,7 @@ class HostExecutor(Interpreter):
     def run(self, ops: Iterable[Operation]) -> None:
         for op in ops:
             self.values.update(zip(op.results, self._results(op), strict=True))
-            for value in self.deaths.get(op, ()):
+            for value in self.last_uses.get(op, ()):
                 del self.values[value]
 
     def _results(self, op: Operation) -> Sequence[Any]:

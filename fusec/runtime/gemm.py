@@ -1,4 +1,4 @@
-"""A `host.gemm` in the column-major terms of BLAS and cuBLAS.
+"""Restates a `host.gemm` in the column-major terms of BLAS and cuBLAS.
 
 A row-major matrix is its own transpose in those terms, so `c = a @ b` is asked for as
 `c' = b' @ a'`. Everything is counted in elements. Sizes may be integers or a plan's registers, so
@@ -22,7 +22,7 @@ Size: TypeAlias = Any
 
 
 class Axis(NamedTuple):
-    """How far the first operand, the second and the result each move in a step along it."""
+    """A loop, and the strides along it of the first operand, the second and the result."""
 
     extent: Size
     steps: tuple[Size, ...]
@@ -34,13 +34,13 @@ class Matrix(NamedTuple):
 
     @property
     def steps(self) -> tuple[Size, Size]:
-        """From one row to the next, and from one column to the next."""
+        """The stride from one row to the next, and that from one column to the next."""
         is_transposed, leading = self
         return choose(is_transposed, leading, 1), choose(is_transposed, 1, leading)
 
 
 class Gemm(NamedTuple):
-    """For each point of `batch`, a `rows` by `depth` matrix times a `depth` by `columns` one."""
+    """A batched product of a `rows` by `depth` matrix and a `depth` by `columns` one."""
 
     dtype: DType
     rows: Axis
@@ -58,7 +58,7 @@ def _is_column_major(rows: Size, row_step: Size, columns: Size, column_step: Siz
 
 
 def _matrix(rows: Size, row_step: Size, columns: Size, column_step: Size) -> tuple[Size, Matrix]:
-    """Returns whether BLAS can read the matrix, and its form if so."""
+    """Returns whether BLAS can read the matrix, and if so how it is stored."""
     is_plain = _is_column_major(rows, row_step, columns, column_step)
     fits = any_of(is_plain, _is_column_major(columns, column_step, rows, row_step))
     plain, transposed = (
@@ -125,7 +125,7 @@ def gemm_of(op: host.Gemm, size: Callable[[Index], Size]) -> Gemm:
 
 
 def split_batch(gemm: Gemm) -> tuple[Gemm, list[tuple[int, ...]]]:
-    """A product whose batch is one forward axis, and where each call's tensors start, in bytes."""
+    """Returns a product with one forward batch axis, and the byte offsets for each call of it."""
     forward = [axis for axis in gemm.batch if min(axis.steps) >= 0]
     kept = max(forward, default=Axis(1, (0, 0, 0)))
     starts: list[tuple[int, ...]] = [(0, 0, 0)]

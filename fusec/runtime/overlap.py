@@ -21,7 +21,10 @@ def any_overlap(
     written: Collection[int],
     array_at: Callable[[int], Array],
 ) -> bool:
-    """A span is an argument's lowest address, its end and its position. No array is read."""
+    """Returns whether a written argument shares memory with another. No array is read.
+
+    A span is an argument's lowest address, its end and its position.
+    """
     reaching: list[tuple[int, int]] = []
     for low, high, position in sorted(spans):
         reaching = [(end, other) for end, other in reaching if end > low]

@@ -174,7 +174,7 @@ def test_after_a_fork():
 
 
 def test_a_blas_that_keeps_its_threads(normal, monkeypatch):
-    other = blas._load()._replace(hold=0)
+    other = blas._load()._replace(thread_limit=0)
     monkeypatch.setattr(blas, "_load", lambda: other)
     check(np.matmul, normal(2, 300, 200), normal(2, 200, 250))
 

@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from fusec.api.compiled import CompiledFunction, PickledGraph, as_tuple, check_target, load_function
+from fusec.api.compiled import CompiledFunction, PickledGraph, as_tuple, load_function
 from fusec.api.onnx.feeds import checked_feeds
 from fusec.api.onnx.forms import Form
 from fusec.api.onnx.stored import StoredForm
@@ -27,6 +27,7 @@ from fusec.explain.report import Report
 from fusec.frontends.onnx.files import ModelFiles
 from fusec.frontends.onnx.model import Interface, Metadata, Model, Port
 from fusec.frontends.onnx.sizes import WRONG_GUESS, NeedsFeeds
+from fusec.fusion.engine.planning import check_target
 from fusec.fusion.engine.policy import Policy
 from fusec.progress import progress
 from fusec.runtime.cuda import devices

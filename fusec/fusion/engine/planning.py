@@ -46,7 +46,7 @@ TARGETS = ("cpu", "cuda", "numba")
 
 
 def check_target(target: str) -> None:
-    if target not in TARGETS:
+    if not isinstance(target, str) or target not in TARGETS:
         raise FusecError(f"unknown target '{target}' (there are: {', '.join(TARGETS)})")
 
 

@@ -1,4 +1,4 @@
-"""BLAS on the CPU: SciPy's, which a plan calls as it does a kernel.
+"""Calls SciPy's BLAS from a plan, as if it were a kernel.
 
 BLAS's own threads would spin on the cores that fusec's need next, and their number decides how a
 product is cut up and so rounded. OpenBLAS is therefore held to one thread while a call is in it,
@@ -36,27 +36,27 @@ from fusec.runtime.gemm import LARGEST_INT, Axis, Gemm, Matrix, Size, choose_axi
 from fusec.targets.cpu.engine import compile_lock, function_address
 
 MOST_CALLERS = 64
-"""OpenBLAS has working memory for a fixed number of threads."""
+"""The most threads that call BLAS at once. OpenBLAS has working memory for a fixed number."""
 LONGEST_SIDE = 512
 READ_COST = 4
 SMALLEST_BLOCK = 1 << 21
-"""In multiplications. Each block packs its operands again, so blocks are few and large."""
+"""The fewest multiplications in a block. Each packs its operands again, so they are large."""
 LARGEST_BLOCK = 1 << 33
-"""Ctrl-C waits for the blocks that have been started."""
+"""The most multiplications in a block, since Ctrl-C waits for those that have started."""
 
 
 class _Call(Fields):
-    """A kernel's parameters. A `_Loop` for each axis follows: the rows, the columns, the batch."""
+    """The BLAS kernel's parameters. A `_Loop` follows for the rows, the columns and the batch."""
 
     FIRST = auto()
     SECOND = auto()
     RESULT = auto()
     FUNCTION = auto()
     IS_GEMV = auto()
-    """If so there is one column, and the last two leading dimensions step along the vectors."""
-    HOLD = auto()
-    FIRST_FORM = auto()
-    SECOND_FORM = auto()
+    """If 1, there is one column, and the last two leading dimensions are the vectors' strides."""
+    THREAD_LIMIT = auto()
+    FIRST_TRANSPOSE = auto()
+    SECOND_TRANSPOSE = auto()
     DEPTH = auto()
     FIRST_LEADING = auto()
     SECOND_LEADING = auto()
@@ -74,8 +74,8 @@ class _Loop(Fields):
     RESULT_STEP = auto()
 
 
-class _Hold(Fields):
-    """Holds OpenBLAS to one thread. The last caller to leave gives it its own number back."""
+class _Limit(Fields):
+    """The record that keeps OpenBLAS to one thread. The last caller to leave restores its count."""
 
     LOCK = auto()
     CALLERS = auto()
@@ -84,33 +84,37 @@ class _Hold(Fields):
     SET_THREADS = auto()
 
 
-def _emit_hold(code: Code, hold: Word, is_entering: bool) -> None:
-    with code.when(hold):
-        with code.while_(lambda: hold.at(_Hold.LOCK).update_atomic("xchg", 1)):
+def _emit_thread_limit(code: Code, limit: Word, is_entering: bool) -> None:
+    with code.when(limit):
+        with code.while_(lambda: limit.at(_Limit.LOCK).update_atomic("xchg", 1)):
             code.call("sched_yield")
         if is_entering:
-            with code.when(hold[_Hold.CALLERS].equals(0)):
-                hold[_Hold.OWN_THREADS] = code.call(hold[_Hold.GET_THREADS]) & LARGEST_INT
-                code.call(hold[_Hold.SET_THREADS], 1)
-        hold[_Hold.CALLERS] = hold[_Hold.CALLERS] + (1 if is_entering else -1)
-        with code.when(hold[_Hold.CALLERS].equals(0)):
-            code.call(hold[_Hold.SET_THREADS], hold[_Hold.OWN_THREADS])
-        hold.at(_Hold.LOCK).update_atomic("xchg", 0)
+            with code.when(limit[_Limit.CALLERS].equals(0)):
+                limit[_Limit.OWN_THREADS] = code.call(limit[_Limit.GET_THREADS]) & LARGEST_INT
+                code.call(limit[_Limit.SET_THREADS], 1)
+        limit[_Limit.CALLERS] = limit[_Limit.CALLERS] + (1 if is_entering else -1)
+        with code.when(limit[_Limit.CALLERS].equals(0)):
+            code.call(limit[_Limit.SET_THREADS], limit[_Limit.OWN_THREADS])
+        limit.at(_Limit.LOCK).update_atomic("xchg", 0)
 
 
 def _emit_call(code: Code, call: Word, lengths: Word, a: Word, b: Word, c: Word) -> None:
-    """Fortran takes addresses, and that of a little-endian word serves for any narrower type."""
-    function, form = call[_Call.FUNCTION], call.at(_Call.FIRST_FORM)
+    """Emits the call of gemm or gemv on one block.
+
+    Fortran takes addresses, and that of a little-endian word serves for any narrower type.
+    """
+    function, transpose = call[_Call.FUNCTION], call.at(_Call.FIRST_TRANSPOSE)
     rows, depth = lengths.at(0), call.at(_Call.DEPTH)
     rest = (
         *(call.at(_Call.ONE), a, call.at(_Call.FIRST_LEADING), b, call.at(_Call.SECOND_LEADING)),
         *(call.at(_Call.ZERO), c, call.at(_Call.RESULT_LEADING)),
     )
     with code.when(call[_Call.IS_GEMV].equals(0)):
-        code.call(function, form, call.at(_Call.SECOND_FORM), rows, lengths.at(1), depth, *rest)
+        transposes = transpose, call.at(_Call.SECOND_TRANSPOSE)
+        code.call(function, *transposes, rows, lengths.at(1), depth, *rest)
     for letter, stored_shape in (("N", (rows, depth)), ("T", (depth, rows))):
-        with code.when(call[_Call.IS_GEMV] & form[0].equals(ord(letter))):
-            code.call(function, form, *stored_shape, *rest)
+        with code.when(call[_Call.IS_GEMV] & transpose[0].equals(ord(letter))):
+            code.call(function, transpose, *stored_shape, *rest)
 
 
 def _emit_block(code: Code, call: Word, task: Word, lengths: Word) -> None:
@@ -138,43 +142,43 @@ def _emit_kernel(module: ir.Module, symbol: str) -> None:
     with code.count(count) as i:
         call[i] = frame[parameters[i]]
     lengths = code.stack_words(call[_Call.LOOP_COUNT])
-    _emit_hold(code, call[_Call.HOLD], is_entering=True)
+    _emit_thread_limit(code, call[_Call.THREAD_LIMIT], is_entering=True)
     with code.count(end, start=begin) as task:
         _emit_block(code, call, task, lengths)
-    _emit_hold(code, call[_Call.HOLD], is_entering=False)
+    _emit_thread_limit(code, call[_Call.THREAD_LIMIT], is_entering=False)
     code.return_()
 
 
-def _release_in_child(hold: Any) -> None:
-    """The callers were other threads, which a forked process lacks."""
-    if hold[_Hold.CALLERS]:
-        ctypes.CFUNCTYPE(None, ctypes.c_int)(hold[_Hold.SET_THREADS])(hold[_Hold.OWN_THREADS])
-    hold[_Hold.LOCK] = hold[_Hold.CALLERS] = 0
+def _release_in_child(limit: Any) -> None:
+    """Lifts the limit in a forked process, which lacks the threads that were in BLAS."""
+    if limit[_Limit.CALLERS]:
+        ctypes.CFUNCTYPE(None, ctypes.c_int)(limit[_Limit.SET_THREADS])(limit[_Limit.OWN_THREADS])
+    limit[_Limit.LOCK] = limit[_Limit.CALLERS] = 0
 
 
-def _hold_on(library: ctypes.CDLL) -> int:
-    """The address of a `_Hold`, or 0 for a BLAS whose threads cannot be set for all callers."""
+def _thread_limit_of(library: ctypes.CDLL) -> int:
+    """Returns a new `_Limit`'s address, or 0 if the BLAS has no process-wide thread count."""
     for prefix in ("scipy_openblas_", "openblas_"):
         names = "get_parallel", "get_num_threads", "set_num_threads"
         threading, *controls = (getattr(library, prefix + name, None) for name in names)
         uses_openmp = 2
         if threading is not None and all(controls) and threading() != uses_openmp:
-            address = python_api("PyMem_RawCalloc", len(_Hold), WORD_BYTES)
-            hold = (ctypes.c_int64 * len(_Hold)).from_address(address)
-            for field, control in enumerate(controls, _Hold.GET_THREADS):
-                hold[field] = ctypes.c_int64.from_buffer_copy(control).value  # type: ignore[arg-type]
-            os.register_at_fork(after_in_child=lambda: _release_in_child(hold))  # noqa: B023
+            address = python_api("PyMem_RawCalloc", len(_Limit), WORD_BYTES)
+            limit = (ctypes.c_int64 * len(_Limit)).from_address(address)
+            for field, control in enumerate(controls, _Limit.GET_THREADS):
+                limit[field] = ctypes.c_int64.from_buffer_copy(control).value  # type: ignore[arg-type]
+            os.register_at_fork(after_in_child=lambda: _release_in_child(limit))  # noqa: B023
             return address
     return 0
 
 
 class _Blas(NamedTuple):
     functions: dict[str, int]
-    hold: int
+    thread_limit: int
 
 
 def _load() -> _Blas:
-    with compile_lock:  # Two holds would each take the other's one thread for OpenBLAS's own.
+    with compile_lock:  # Two limits would each take the other's one thread for OpenBLAS's own.
         return _load_once()
 
 
@@ -187,7 +191,7 @@ def _load_once() -> _Blas:
         return python_api("PyCapsule_GetPointer", capsule, python_api("PyCapsule_GetName", capsule))
 
     functions = {name: address_of(name) for name in ("sgemm", "dgemm", "sgemv", "dgemv")}
-    return _Blas(functions, _hold_on(ctypes.CDLL(module.__file__)))
+    return _Blas(functions, _thread_limit_of(ctypes.CDLL(module.__file__)))
 
 
 def absence() -> str | None:
@@ -199,7 +203,7 @@ def absence() -> str | None:
 
 
 def _work(rows: Size, columns: Size, depth: Size) -> Size:
-    """A thin product takes as long as reading its operands does."""
+    """Returns the work of a product. A thin one takes as long as reading its operands does."""
     return (rows * columns + (rows + columns) * READ_COST) * depth
 
 
@@ -225,8 +229,11 @@ def _as_one_column(gemm: Gemm) -> Gemm:
 
 
 def _emit_block_shape(module: ir.Module, symbol: str) -> None:
-    """The function halves the longer side until there are a few blocks, and more while they stay
-    large. Its operands are the two sides, which it sets, the extents, the depth and the batch."""
+    """Emits the function that chooses the sides of a block.
+
+    It halves the longer side until there are a few blocks, and further while they stay large. Its
+    operands are the two sides, which it sets, the extents, the depth and the batch.
+    """
     code = Code(module, symbol, 2)
     frame, operands = code.arguments
     rows, columns, depth, blocks = (Variable(code, frame[operands[n]]) for n in range(2, 6))
@@ -259,7 +266,7 @@ def tasks_of(gemm: Gemm, addresses: Sequence[Number], code: Assembler) -> tuple[
     sizes = gemm.depth, gemm.first.leading, *(choose(is_gemv, *pair) for pair in pairs)
     extents = gemm.rows.extent, gemm.columns.extent
     sides: Sequence[Number] = extents
-    if blas.hold:
+    if blas.thread_limit:
         shape, batch = (
             function_address("blocks", _emit_block_shape),
             product(x.extent for x in gemm.batch),
@@ -268,12 +275,13 @@ def tasks_of(gemm: Gemm, addresses: Sequence[Number], code: Assembler) -> tuple[
         code.emit(Opcode.CALL_NATIVE, shape, *sides, *extents, gemm.depth, batch)
     axes = [gemm.rows, gemm.columns, *reversed(gemm.batch)]
     loops = list(zip(axes, [*sides, *(1 for _ in gemm.batch)], strict=True))
-    forms = (choose(x.is_transposed, ord("T"), ord("N")) for x in (gemm.first, gemm.second))
+    transposes = (choose(x.is_transposed, ord("T"), ord("N")) for x in (gemm.first, gemm.second))
     one = int.from_bytes(np.ones((), gemm.dtype.numpy).tobytes(), "little")
-    parameters += [function, is_gemv, blas.hold, *forms, *sizes, one, 0, len(loops)]
+    parameters += [function, is_gemv, blas.thread_limit, *transposes, *sizes, one, 0, len(loops)]
     for axis, block in loops:
         parameters += [axis.extent, block, *(step * itemsize for step in axis.steps)]
     count = product(floordiv(axis.extent + block - 1, block) for axis, block in loops)
-    work, threads = count * _work(sides[0], sides[1], gemm.depth), MOST_CALLERS if blas.hold else 1
+    work = count * _work(sides[0], sides[1], gemm.depth)
+    threads = MOST_CALLERS if blas.thread_limit else 1
     tasks = Tasks(function_address("gemm", _emit_kernel), parameters, count, work, threads)
     return tasks, at_least(LARGEST_INT, reduce(maximum, (*sizes, *extents)))

@@ -1,4 +1,4 @@
-"""The memory that a call allocates as it runs: its temporaries, and its results.
+"""Allocates the memory that a call needs as it runs: its temporaries, and its results.
 
 Blocks in use form a stack. A collection moves those that are no longer reachable to a list of idle
 ones, so the steps of a loop take turns with a few blocks and do not go to the system for more.
@@ -65,13 +65,13 @@ def malloc(code: Code, state: Word, size: Word) -> Word:
 
 
 def _is_small(state: Word, size: Word) -> Word:
-    """A size that has overflowed is not small, so Python gets to report it."""
+    """Returns whether malloc serves this size. Python reports one that has overflowed."""
     return size.is_below(state[State.TABLE][Table.SMALLEST_LEASED])
 
 
 @subroutine
 def _lease(code: Code, state: Word, size: Word, refusal: Word) -> Word:
-    """Returns an array of bytes, or 0 after an error. `refusal` raises one that blames an op."""
+    """Returns an array of bytes, or 0 after an error. `refusal` raises the op's memory error."""
     table = state[State.TABLE]
     with code.when(size.is_below(code.word(MAX_TENSOR_BYTES + 1))):
         array = call_python(code, state, table[Table.LEASE], size)
@@ -107,7 +107,7 @@ def _new_block(code: Code, state: Word, size: Word, refusal: Word) -> Word:
 
 @subroutine
 def take_block(code: Code, state: Word, size: Word, refusal: Word) -> Word:
-    """Returns the smallest idle block that fits, or a new one, on no list. 0 is an error."""
+    """Returns the smallest idle block that fits or a new one, on no list, or 0 after an error."""
     idle = state.at(State.IDLE_BLOCKS)
     link, best, least = Variable(code, idle), Variable(code, 0), Variable(code, -1)
     largest = Variable(code, 0)
@@ -151,9 +151,9 @@ class Result(Fields):
     OBJECT = auto()
     SIZE = auto()
     SMALL = auto()
-    """For an array, its dtype. Otherwise a Python function of the shape and the strides."""
+    """The dtype of a NumPy result, or else a Python function that makes a small result."""
     LARGE = auto()
-    """A Python function of the frame's address: an array's refusal, or else the result's maker."""
+    """A Python function of the frame. It makes a large foreign result, or raises the op's error."""
 
 
 @subroutine

@@ -79,7 +79,7 @@ def foreign_result(
     refusal: Callable[[int], NoReturn],
     frame: int,
 ) -> object:
-    """Returns `new(shape, strides, bytes)`."""
+    """Returns a large result from `new(shape, strides, bytes)`, or raises the op's error."""
     if 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
         with suppress(MemoryError):
             return new(*[tuple([read(frame, x) for x in each]) for each in layout], nbytes)

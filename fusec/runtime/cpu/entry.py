@@ -62,7 +62,7 @@ class _Context(Fields):
 
 
 def _describe_array(code: Code, context: Word, value: Word, record: Word) -> None:
-    """Anything but an array is taken for a scalar, which no plan reads unless its type matches."""
+    """Fills in an `Argument`. Any non-array counts as a scalar, read only if its type matches."""
     array, type_ = value.at(HEADER_WORDS), Variable(code, value[TYPE_WORD])
     with code.either(type_.get().equals(context[_Context.ARRAY_TYPE])) as (then, otherwise):
         with then:
@@ -130,15 +130,15 @@ def _try_plans(code: Code, context: Word, records: Word, count: Word) -> Word:
         table = code.call("PyTuple_GetItem", plan, 0)[HEADER_WORDS + NumpyArray.DATA]
         outcome.set(code.call(table[Table.INTERPRETER], table, records, count))
     code.call("Py_DecRef", plans)
-    for ending, field in (MISMATCH, _Context.MISMATCH), (NOT_RUN, _Context.NOT_RUN):
-        with code.when(outcome.get().equals(ending)):
+    for status, field in (MISMATCH, _Context.MISMATCH), (NOT_RUN, _Context.NOT_RUN):
+        with code.when(outcome.get().equals(status)):
             outcome.set(context[field])
             code.call("Py_IncRef", context[field])
     return outcome.get()
 
 
 def _emit_entry(module: ir.Module, symbol: str) -> None:
-    """The function is a METH_FASTCALL one, whose `self` is a tuple that starts with the context."""
+    """Emits a METH_FASTCALL function, whose `self` is a tuple that starts with the context."""
     code = Code(module, symbol, 3)
     owner, values, count = code.arguments
     records = Variable(code, on_stack := code.stack_words(_MOST_ON_STACK * len(Argument)))

@@ -15,7 +15,7 @@ from fusec.runtime.cpu.threads import LINE_WORDS, Pool
 from fusec.targets.cpu.engine import function_address
 
 _THREAD_NUMBER = Pool.GENERATION
-"""A team has no generations, so that word of its pool holds `omp_get_thread_num`."""
+"""The word of a team's `Pool` that holds `omp_get_thread_num`. A team has no generations."""
 
 
 class OpenMp(NamedTuple):
@@ -51,7 +51,7 @@ def _emit_member(module: ir.Module, symbol: str) -> None:
 def run_on_team(code: Code, state: Word) -> None:
     """Runs every item of the call's job."""
     table, size = state[State.TABLE], state[State.THREADS]
-    team = code.stack_words(size * LINE_WORDS + Pool.FIRST_SEAT)
+    team = code.stack_words(size * LINE_WORDS + Pool.FIRST_SLOT)
     team[Pool.THREADS], team[_THREAD_NUMBER] = size, table[Table.THREAD_NUMBER]
-    threads.emit_seating(code, team, state)
+    threads.emit_partition(code, team, state)
     code.call(table[Table.PARALLEL], table[Table.MEMBER], team, size, 0)

@@ -1,4 +1,4 @@
-"""Ranges of pages, cut from a few large mappings and joined again when they come back.
+"""A best-fit allocator of page ranges, which it cuts from a few large mappings and coalesces.
 
 The smallest range that fits is taken. The lowest would let a training step's gradients split the
 space that its activations leave.
@@ -31,7 +31,7 @@ def _new_segment(size: int) -> mmap.mmap:
 
 
 class Heap:
-    """A position is a segment's number and an offset in it, as one integer.
+    """The free ranges. A position is a segment's number and an offset in it, as one integer.
 
     Anyone may add a range to `returned` at any time. The methods need a lock.
     """

@@ -30,7 +30,7 @@ from fusec.targets.cpu.engine import address_of, request_function
 
 LARGEST_FRAME_ON_STACK = 1 << 12
 WORK_PER_STEP = 1000
-"""What a step of a loop counts as, however little its kernels do."""
+"""The work that a step of a loop counts as, however little its kernels do."""
 WORK_BETWEEN_POLLS = 1_000_000
 
 
@@ -43,7 +43,7 @@ def _checked(operation: str) -> Callable[[Word, Word], Word]:
 
 
 def _divide(left: Word, right: Word) -> Word:
-    """Rounds down, and gives 0 for a divisor of 0. The two cases that trap are kept from it."""
+    """Returns the floored quotient, or 0 for a divisor of 0. It avoids both cases that trap."""
     divisor = (right.equals(0) | left.equals(OVERFLOWED)).choose(1, right)
     quotient = left.signed_quotient(divisor)
     is_rounded_up = (quotient * divisor).differs(left) & ((left ^ divisor) < 0)
@@ -62,7 +62,7 @@ _ARITHMETIC: dict[Opcode, Callable[[Word, Word], Word]] = {
 
 
 class _Interpreter:
-    """Each method that is named after an opcode emits its code, and lists its operands."""
+    """Emits the dispatch loop. Each method that is named after an opcode emits its handler."""
 
     def __init__(self, code: Code, state: Word, arguments: Word, count: Word) -> None:
         self.code, self.state, self.arguments, self.count = code, state, arguments, count
@@ -89,42 +89,46 @@ class _Interpreter:
         is_lost = left.equals(OVERFLOWED) | right.equals(OVERFLOWED)
         given[0] = is_lost.choose(OVERFLOWED, _ARITHMETIC[opcode](left, right))
 
-    def _end_if(self, condition: Word, ending: Word | int) -> None:
+    def _end_if(self, condition: Word, status: Word | int) -> None:
         with self.code.when(condition):
-            self.code.return_(ending)
+            self.code.return_(status)
 
     def _move(self, given: Instruction) -> None:
-        """result, value"""
+        """Copies a register. Operands: result, value."""
         given[0] = given[1]
 
     def _load_byte(self, given: Instruction) -> None:
-        """result, address"""
+        """Loads a byte. Operands: result, address."""
         given[0] = given[1].read_narrow(8)
 
     def _load_word(self, given: Instruction) -> None:
-        """result, address"""
+        """Loads a word. Operands: result, address."""
         given[0] = given[1].read_narrow(64)
 
     def _guard(self, given: Instruction) -> None:
-        """value, least value, a Python function of the frame that raises, or 0 for a mismatch"""
+        """Ends the call if a value is too small.
+
+        Operands: the value, its least, and a Python function of the frame that raises the error. If
+        that function is 0, the plan ends with MISMATCH.
+        """
         with self.code.when(given[0] < given[1]):
             self._end_if(given[2].equals(0), MISMATCH)
             call_python(self.code, self.state, given[2], self.frame)
             self.code.return_(RAISED)
 
     def _jump_unless_less(self, given: Instruction) -> None:
-        """left, right, label"""
+        """Jumps unless `left < right`. Operands: left, right, label."""
         with self.code.when((given[0] < given[1]).equals(0)):
             self.next.set(given.target(2))
 
     def _step(self, given: Instruction) -> None:
-        """counter, step, bound, the label to go to if the counter would reach its bound"""
+        """Advances a counter, and jumps at its bound. Operands: counter, step, bound, label."""
         with self.code.when(given[1].is_below(given[2] - given[0]).equals(0)):
             self.next.set(given.target(3))
         given[0] = given[0] + given[1]
 
     def _repeat(self, given: Instruction) -> None:
-        """label
+        """Takes a loop's back edge, and now and then polls for signals. Operand: label.
 
         No worker is busy here, so the child of a signal handler that forks can carry on.
         """
@@ -144,7 +148,10 @@ class _Interpreter:
         return self.arguments.at(position * len(Argument))
 
     def _match_types(self, given: Instruction) -> None:
-        """for each argument: a result for its address, its type, its rank"""
+        """Ends with MISMATCH unless the arguments have these types and ranks.
+
+        Operands, for each argument: a result for its address, its type, its rank.
+        """
         self._end_if((self.count * 3).differs(given.operand_count), MISMATCH)
         with self.code.count(self.count) as i:
             argument = self._argument(i)
@@ -153,11 +160,11 @@ class _Interpreter:
             given[i * 3] = argument[Argument.DATA]
 
     def _read_extent(self, given: Instruction) -> None:
-        """result, argument, axis"""
+        """Reads a size from an argument's shape. Operands: result, argument, axis."""
         given[0] = self._argument(given[1])[Argument.SHAPE][given[2]]
 
     def _read_stride(self, given: Instruction) -> None:
-        """result, argument, axis"""
+        """Reads one of an argument's strides. Operands: result, argument, axis."""
         given[0] = self._argument(given[1])[Argument.STRIDES][given[2]]
 
     @contextmanager
@@ -169,7 +176,7 @@ class _Interpreter:
             first.set(first.get() + argument[Argument.RANK] + leading)
 
     def _match_shapes(self, given: Instruction) -> None:
-        """for each argument: its shape"""
+        """Ends with MISMATCH unless the operands are the arguments' shapes, in order."""
         with (
             self._each_argument(0) as (argument, first),
             self.code.count(argument[Argument.RANK]) as axis,
@@ -177,9 +184,10 @@ class _Interpreter:
             self._end_if(argument[Argument.SHAPE][axis].differs(given[first + axis]), MISMATCH)
 
     def _match_layouts(self, given: Instruction) -> None:
-        """for each argument: the flags that it needs, its strides
+        """Ends with MISMATCH unless the arguments have these flags and strides.
 
-        The stride of an axis of one element does not matter, nor does any of an empty array.
+        Operands, for each argument: the flags that it needs, then its strides. The stride of an
+        axis of one element does not matter, nor does any of an empty array.
         """
         with self._each_argument(1) as (argument, first):
             flags = argument[Argument.FLAGS] & (given[first] | Flag.SWAPPED)
@@ -192,8 +200,11 @@ class _Interpreter:
             self._end_if(differs.get() > is_empty.get(), MISMATCH)
 
     def _test_overlap(self, given: Instruction) -> None:
-        """the first of some free registers, a record, the number of arguments that are written,
-        and then for each argument, those first: its position, and its span from its address
+        """Ends with NOT_RUN if an argument that is written may overlap another.
+
+        Operands: the first of some free registers, a record, the number of arguments that are
+        written, and then for each argument, those first: its position, and its span from its
+        address.
 
         The test is quadratic, so it is skipped for the spans that passed it last, which the record
         holds after a lock. A thread that finds it locked does without: a mixture of two calls'
@@ -225,21 +236,24 @@ class _Interpreter:
         return block
 
     def _allocate(self, given: Instruction) -> None:
-        """result, bytes, a Python function of the frame that raises if they cannot be had"""
+        """Allocates a block.
+
+        Operands: result, bytes, and a Python function of the frame that raises if there is no room.
+        """
         block = self._take_block(given[1], given[2])
         blocks.push(self.state.at(State.USED_BLOCKS), block)
         given[0] = block[Block.ADDRESS]
 
     def _mark(self, given: Instruction) -> None:
-        """a result that stands for the blocks that are in use"""
+        """Notes which blocks are in use, for a later COLLECT. Operand: result."""
         given[0] = self.state[State.USED_BLOCKS]
 
     def _collect(self, given: Instruction) -> None:
-        """mark, the addresses that are still needed"""
+        """Frees the dead blocks above a mark. Operands: the mark, then the live addresses."""
         blocks.emit_collection(self.code, self.state, given)
 
     def _reserve_scratch(self, given: Instruction) -> None:
-        """bytes for each thread, bytes in all, a function as for ALLOCATE"""
+        """Grows the scratch. Operands: bytes for each thread, bytes in all, ALLOCATE's function."""
         code, state = self.code, self.state
         with code.when(state[Job.SCRATCH_PER_THREAD].is_below(given[0])):
             with code.when(state[State.SCRATCH_BLOCK]):
@@ -250,20 +264,20 @@ class _Interpreter:
             state[Job.SCRATCH], state[Job.SCRATCH_PER_THREAD] = block[Block.ADDRESS], given[0]
 
     def _new_result(self, given: Instruction) -> None:
-        """those of `blocks.Result`"""
+        """Makes a result's Python object. `blocks.Result` lists the operands."""
         self._end_if(blocks.new_result(self.code, self.state, given.address).equals(0), RAISED)
 
     def _clear(self, given: Instruction) -> None:
-        """address, bytes"""
+        """Fills memory with zeros. Operands: address, bytes."""
         count_work(self.code, self.state, given[1])
         self.code.call("memset", given[0], 0, given[1])
 
     def _copy(self, given: Instruction) -> None:
-        """destination, source, bytes"""
+        """Copies memory. Operands: destination, source, bytes."""
         self.code.call("memcpy", given[0], given[1], given[2])
 
     def _count_threads(self, given: Instruction) -> None:
-        """result"""
+        """Finds how many threads the call may use. Operand: result."""
         code, count = self.code, Variable(self.code, self.table[Table.THREADS])
         with code.when(function := self.table[Table.COUNT_THREADS]):
             count.set(integer_in(code, code.call("PyObject_CallNoArgs", function)))
@@ -271,21 +285,22 @@ class _Interpreter:
         given[0] = self.state[State.THREADS] = count.get()
 
     def _launch(self, given: Instruction) -> None:
-        """those of `launch.Limits`, and the calls"""
-        ending = emit_launch(self.code, self.state, given)
-        self._end_if(ending, ending)
+        """Runs kernels. The operands are a `launch.Limits`, and then the calls."""
+        status = emit_launch(self.code, self.state, given)
+        self._end_if(status, status)
 
     def _begin_writes(self, given: Instruction) -> None:
-        """whether a later launch may want the workers
+        """Marks the first write to an argument. Operand: whether a later launch may be parallel.
 
-        They are started now, because that runs Python, and with it any signal handlers.
+        If so the workers are started now, because that runs Python, and with it any signal
+        handlers.
         """
         with self.code.when(self.state[State.HAS_WRITTEN].equals(0) & given[0].differs(0)):
             self._end_if(start_workers(self.code, self.state), RAISED)
         self.state[State.HAS_WRITTEN] = 1
 
     def _call_python(self, given: Instruction) -> None:
-        """a Python function of the frame, whose result is kept alive until the next one's"""
+        """Calls its operand on the frame, and keeps the result alive until the next such call."""
         code, state = self.code, self.state
         result = call_python(code, state, given[0], self.frame)
         self._end_if(result.equals(0), RAISED)
@@ -293,7 +308,7 @@ class _Interpreter:
         state[State.HELD] = result
 
     def _call_native(self, given: Instruction) -> None:
-        """a function of the frame and of the address of the other operands, those operands"""
+        """Calls its first operand on the frame and the address of the other operands."""
         self.code.call(given[0], self.frame, given.operands.at(1))
 
 
@@ -319,7 +334,10 @@ def _pack(code: Code, table: Word, results: Word) -> Word:
 
 
 def _emit_interpreter(module: ir.Module, symbol: str) -> None:
-    """The function returns the results, or 0 after an error, or NOT_RUN or MISMATCH."""
+    """Emits the function that runs a plan.
+
+    That function returns the results, or 0 after an error, or NOT_RUN or MISMATCH.
+    """
     code = Code(module, symbol, 3)
     table, arguments, count = code.arguments
     state, on_stack = code.stack_words(State.END), code.stack_words(LARGEST_FRAME_ON_STACK)
@@ -336,10 +354,10 @@ def _emit_interpreter(module: ir.Module, symbol: str) -> None:
     with code.count(table[Table.RESULT_COUNT]) as i:
         frame[i] = 0
 
-    ending = _execute(code, state, arguments, count)
+    status = _execute(code, state, arguments, count)
     take_gil(code, state)
-    outcome = Variable(code, ending.at_least(0))
-    with code.when(ending.equals(0)):
+    outcome = Variable(code, status.at_least(0))
+    with code.when(status.equals(0)):
         outcome.set(_pack(code, table, frame))
     with code.when(outcome.get() < MISMATCH), code.count(table[Table.RESULT_COUNT]) as i:
         code.call("Py_DecRef", frame[i])
@@ -354,7 +372,7 @@ def _emit_interpreter(module: ir.Module, symbol: str) -> None:
 
 
 def request_interpreter() -> str:
-    """Returns its symbol. LLVM starts on it, unless it is in a cache."""
+    """Returns the interpreter's symbol, and starts to compile it unless it is cached."""
     return request_function(f"interpreter {HEADER_WORDS}", _emit_interpreter)
 
 

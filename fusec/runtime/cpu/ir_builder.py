@@ -1,4 +1,4 @@
-"""A small language over 64-bit words, in which the runtime's native functions are written.
+"""Builds LLVM IR over 64-bit words, for the runtime's own native functions.
 
 numba's Python front end would take about a second to compile them, and has no atomics.
 """
@@ -113,7 +113,7 @@ class Word:
         builder.store_atomic(self.code.value(value), typed, "release", WORD_BYTES)
 
     def update_atomic(self, operation: str, operand: Word | int) -> Word:
-        """LLVM's atomicrmw on the word at this address. Gives its former value."""
+        """Applies LLVM's `atomicrmw` to the word at this address, and returns its former value."""
         builder, value = self.code.builder, self.code.value(operand)
         return Word(self.code, builder.atomic_rmw(operation, self.pointer, value, "seq_cst"))
 

@@ -20,14 +20,14 @@ from fusec.runtime.cpu.state import Instruction, State, Table, call_python, coun
 from fusec.runtime.cpu.threads import MAX_THREADS, Call, Job, Pool
 
 WORK_PER_THREAD = 150_000
-"""About two microseconds: less is not worth handing over."""
+"""The least work that is worth handing to a thread: about two microseconds."""
 WORK_PER_ITEM = 2_000_000
 ITEMS_PER_THREAD = 64
 LONGEST_ITEM = 100_000_000
-"""Signals are handled between items. This is a millisecond at best, and seldom more than fifty."""
+"""The most work between two polls for signals: a millisecond at best, seldom over fifty."""
 MOST_ITEMS = 1 << 18
 LONGEST_TASK = 4_000_000_000
-"""About 50 ms of one core at best. A kernel with longer tasks has to look for signals itself."""
+"""The work, about 50 ms of one core at best, above which a task must poll for signals."""
 
 
 class Limits(Fields):
@@ -35,7 +35,7 @@ class Limits(Fields):
 
     WORK = auto()
     CALLS = auto()
-    """The first of the registers in which there is room for a `Call` for each."""
+    """The first of the registers that have room for a `Call` record for each call."""
     WORK_PER_THREAD = auto()
     LONGEST_TASK = auto()
 
@@ -58,7 +58,7 @@ class Tasks(NamedTuple):
     work: Number
     most_threads: int = MAX_THREADS
     polling: int = 0
-    """A Python function that gives the address of a form of the kernel that polls, or 0."""
+    """A Python function that returns the address of the kernel's polling version, or 0."""
 
     @property
     def operands(self) -> list[Number]:
@@ -93,7 +93,7 @@ def start_workers(code: Code, state: Word) -> Word:
 
 
 def _kernel_for(code: Code, state: Word, launch: Instruction, call: Instruction) -> Word:
-    """Returns the call's kernel, in its polling form if a single task would delay Ctrl-C."""
+    """Returns the call's kernel, or its polling version if a single task would delay Ctrl-C."""
     kernel, longest = Variable(code, call[_Listed.KERNEL]), launch[Limits.LONGEST_TASK]
     is_watched = state[State.HAS_WRITTEN].equals(0) & call[_Listed.POLLING].differs(0)
     with (
@@ -147,15 +147,15 @@ def _run_in_items(code: Code, state: Word, address: Word) -> Word:
             external_pool.run_on_team(code, state)
             is_done.set(1)
         with otherwise:
-            is_done.set(threads.emit_sharing(code, table[Table.POOL], state))
+            is_done.set(threads.emit_run_on_pool(code, table[Table.POOL], state))
     with code.when(is_done.get().equals(0)), code.count(state[Job.COUNT]) as item:
         threads.run_item(code, state, item, 0)
-    return state[Job.ENDING]
+    return state[Job.STATUS]
 
 
 def emit_launch(code: Code, state: Word, launch: Instruction) -> Word:
-    """Returns 0, or how the call ends. A launch with little work calls each kernel directly."""
-    ending, work = Variable(code, 0), launch[Limits.WORK]
+    """Returns 0, RAISED or NOT_RUN. A launch with little work calls each kernel directly."""
+    status, work = Variable(code, 0), launch[Limits.WORK]
     with code.either(work < launch[Limits.WORK_PER_THREAD] * 2) as (then, otherwise):
         with then:
             count_work(code, state, work.at_least(0))
@@ -163,5 +163,5 @@ def emit_launch(code: Code, state: Word, launch: Instruction) -> Word:
                 given = call.operands.at(len(_Listed)), 0, call[_Listed.TASKS], state[Job.SCRATCH]
                 code.call(call[_Listed.KERNEL], launch.frame, *given, state, 0)
         with otherwise:
-            ending.set(_run_in_items(code, state, launch.address))
-    return ending.get()
+            status.set(_run_in_items(code, state, launch.address))
+    return status.get()

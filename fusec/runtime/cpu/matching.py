@@ -1,4 +1,4 @@
-"""The start of a plan: it binds the sizes, and tests whether the plan is for these arguments."""
+"""Emits a plan's guards, which bind the sizes and test whether the plan suits the arguments."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -47,7 +47,7 @@ def split_constraint(constraint: Index) -> tuple[Index, int]:
 
 
 class Matcher:
-    """Emits the tests. A call that fails one, or overflows in one, goes on to the next plan."""
+    """Emits the guards. A call that fails one, or overflows in one, goes on to the next plan."""
 
     def __init__(self, code: Assembler, specs: Sequence[Spec], convention: Convention) -> None:
         self.code, self.specs, self.convention = code, specs, convention
@@ -67,7 +67,7 @@ class Matcher:
             self.size.names[name] = floordiv(actual - self.size(offset), self.size(slope))
 
     def match_layouts(self, strides: Sequence[Indices], assigned: Collection[int]) -> None:
-        """Also binds the names that only the strides have."""
+        """Guards the strides and flags, and binds the names that only the strides have."""
         units = [self.convention.unit(spec.dtype) for spec in self.specs]
         steps = [step if self._has_own_gap(step) else 0 for each in strides for step in each]
         self._solve(
@@ -79,12 +79,15 @@ class Matcher:
         self.code.emit(Opcode.MATCH_LAYOUTS, *operands)
 
     def _has_own_gap(self, stride: Index) -> bool:
-        """Slower axes have multiples of a gap, but one with a single element has any stride."""
+        """Returns whether the stride is the one from which some gap should be read.
+
+        Slower axes have multiples of that gap, but one with a single element has any stride.
+        """
         gaps = names(stride).difference(self.size.names)
         return any(coefficient(stride, gap) in (1, -1) for gap in gaps)
 
     def require(self, constraints: Iterable[Index]) -> None:
-        """Tests that each is at least 0."""
+        """Guards that each constraint is at least 0."""
         bounds: dict[Index, int] = {}
         for value, least in map(split_constraint, constraints):
             bounds[value] = max(least, bounds.get(value, least))

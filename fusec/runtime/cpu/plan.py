@@ -40,7 +40,7 @@ class Conditions(NamedTuple):
     assigned: Sequence[int]
     """The arguments that must be writeable."""
     test: Callable[[Evaluator], Number]
-    """A truth value that must be 1."""
+    """A function of the sizes, whose result must be 1."""
 
 
 Plan = tuple[Array, list[object]]

@@ -1,4 +1,4 @@
-"""A host program with its kernels' machine code, and the work that each call of them is."""
+"""A host program with its kernels' machine code, and an estimate of each call's work."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -37,7 +37,7 @@ class Quantities(NamedTuple):
 
 
 class CpuProgram(Program):
-    """`polling` gives, for a kernel's symbol, the address of a form that looks for signals."""
+    """A program for the CPU. `polling` maps a kernel's symbol to its polling version's address."""
 
     def __init__(
         self, lowered: FuncOp, kernels: Mapping[str, CompiledKernel], polling: Callable[[str], int]
@@ -52,7 +52,7 @@ class CpuProgram(Program):
         self.most_calls = max((len(op.calls) for op in launches), default=1)
 
     def quantities(self, call: host.Call, size: Evaluator) -> Quantities:
-        """Returns the facts about a kernel, for the sizes that a call gives it."""
+        """Returns a kernel's task count, work and scratch, at the sizes that a call gives it."""
         kernel = self.kernels[call.kernel]
         given = tuple(map(size, call.sizes))
         if (key := (kernel, given)) not in size.known:

@@ -23,7 +23,7 @@ IDLE_SECONDS = 1.0
 _BYTE = np.dtype(np.uint8)
 _heap = Heap()
 _lock: Any = threading.RLock()
-"""It is never taken twice, but this kind of lock knows its owner."""
+"""The heap's lock. It is never taken twice, but a reentrant one knows its owner."""
 _has_sweeper = False
 
 
@@ -53,7 +53,7 @@ def _start_sweeper() -> None:
 
 
 def _after_fork() -> None:
-    """Each step of the heap leaves it sound, so a thread that is gone has at worst lost a range."""
+    """Resets the lock. The heap is sound at every step, so a lost thread at worst leaks a range."""
     global _has_sweeper, _lock
     _has_sweeper, _lock = False, threading.RLock()
 

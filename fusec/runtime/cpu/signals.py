@@ -15,9 +15,9 @@ from enum import auto
 from fusec.runtime.cpu.ir_builder import Code, Fields, Variable, Word
 
 INTERVAL_NANOSECONDS = 100_000_000
-"""Taking the GIL from a busy thread takes 5 ms, so it must be rare."""
+"""The time between polls. It is long, as taking the GIL from a busy thread takes 5 ms."""
 RAISED, NOT_RUN = -1, 1
-"""How a call ends early: with Python's error set, or having changed nothing, to be made again."""
+"""The statuses of a call that ends early: with Python's error set, or having changed nothing."""
 
 _main_thread = ctypes.c_ulong(threading.main_thread().ident or 0)
 MAIN_THREAD_ADDRESS = ctypes.addressof(_main_thread)
@@ -26,9 +26,9 @@ os.register_at_fork(after_in_child=lambda: setattr(_main_thread, "value", thread
 
 class Watch(Fields):
     THREAD_STATE = auto()
-    """What releasing the GIL gave, or 0 while the call holds the GIL."""
+    """The result of `PyEval_SaveThread`, or 0 while the call holds the GIL."""
     DEADLINE = auto()
-    """When to look for signals next, or 0 if the call does not look for them."""
+    """The time of the next poll for signals, or 0 if the call does not poll."""
     SECONDS = auto()
     NANOSECONDS = auto()
 
@@ -43,17 +43,17 @@ def emit_start(code: Code, watch: Word) -> None:
 
 
 def emit_poll(code: Code, watch: Word) -> Word:
-    """Gives 0 if the call may go on, and else RAISED or NOT_RUN."""
-    ending = Variable(code, 0)
+    """Runs any handlers that are due. Returns 0 if the call may go on, or RAISED or NOT_RUN."""
+    status = Variable(code, 0)
     with code.when(_now(code, watch) > watch[Watch.DEADLINE]):
         process = code.call("getpid")
         code.call("PyEval_RestoreThread", watch[Watch.THREAD_STATE])
         has_raised = code.call("PyErr_CheckSignals") & 0xFFFFFFFF
         # The child of a handler that forks lacks the workers, and the items that they were running.
         with code.when((code.call("getpid") - process) & 0xFFFFFFFF):
-            ending.set(NOT_RUN)
+            status.set(NOT_RUN)
         with code.when(has_raised):
-            ending.set(RAISED)
+            status.set(RAISED)
         code.call("PyEval_SaveThread")
         emit_start(code, watch)
-    return ending.get()
+    return status.get()

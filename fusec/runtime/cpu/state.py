@@ -14,9 +14,9 @@ from fusec.runtime.cpu.threads import LINE_WORDS
 
 WORK_TO_RELEASE_GIL = 300_000
 WORK_TO_WATCH = 10_000_000
-"""A shorter call is over too soon to be worth looking for signals in."""
+"""The work after which a call polls for signals. A shorter call is over too soon to need it."""
 MISMATCH = 2
-"""How a plan ends if it is not for these arguments. `signals.py` has the other early endings."""
+"""The status of a plan that does not suit the arguments. `signals.py` has the others."""
 
 
 class Argument(Fields):
@@ -40,7 +40,7 @@ class Flag(IntEnum):
 
 
 class Table(Fields):
-    """A plan. It holds every address that differs between processes, as cached code cannot."""
+    """The record of a plan. It holds the per-process addresses, which cached code cannot."""
 
     INTERPRETER = auto()
     CODE = auto()
@@ -48,7 +48,7 @@ class Table(Fields):
     CONSTANT_COUNT = auto()
     VARIABLE_COUNT = auto()
     RESULT_COUNT = auto()
-    """The first registers hold the results, as Python objects."""
+    """The number of results. The first registers hold them, as Python objects."""
     SMALLEST_LEASED = auto()
     """The number of bytes from which memory is asked of Python."""
     LEASE = auto()
@@ -72,7 +72,7 @@ class Table(Fields):
 
 
 class State(IntEnum):
-    """A call. It starts with its `Job`, so the address of either serves for both."""
+    """The record of a call. It starts with its `Job`, so the address of either serves for both."""
 
     WATCH = LINE_WORDS
     TABLE = WATCH + len(Watch)
@@ -86,7 +86,7 @@ class State(IntEnum):
     IDLE_BLOCKS = auto()
     SCRATCH_BLOCK = auto()
     HELD = auto()
-    """What the latest CALL_PYTHON returned."""
+    """The result of the latest CALL_PYTHON, which is kept alive."""
     END = auto()
 
 

@@ -1,8 +1,8 @@
-"""The threads that share a launch.
+"""The work-stealing thread pool that runs a launch.
 
 A job is a list of items, each a range of one kernel's tasks. Every thread starts on its own
-stretch of the list, which keeps the same data in the same core's cache from call to call, and then
-helps with the others'. The caller works too and waits only for items that have been started, so a
+range of the list, which keeps the same data in the same core's cache from call to call, and then
+steals from the others'. The caller works too and waits only for items that have been started, so a
 worker that is slow to wake costs nothing. A caller that finds the workers taken runs alone.
 
 numba's own thread pools abort when called from two threads, or after a fork, or start slowly.
@@ -27,7 +27,7 @@ MAX_THREADS = 1024
 SPINS_BEFORE_SLEEP = 1 << 14
 SPINS_PER_YIELD = 256
 LINE_WORDS = 16
-"""Words that different threads write are this far apart, so that they share no cache line."""
+"""The distance between words that different threads write, which avoids false sharing."""
 
 
 class Call(Fields):
@@ -52,8 +52,8 @@ class Job(Fields):
     SCRATCH_PER_THREAD = auto()
     WATCH = auto()
     """The `Watch` with which the caller looks for signals, or 0."""
-    ENDING = auto()
-    """What `emit_poll` gave. Once it is set, items are passed over."""
+    STATUS = auto()
+    """The status that `emit_poll` returned. Once it is not 0, the remaining items are skipped."""
     WORKING = auto()
     """In a job that has a POLL, the number of threads that are taking items."""
 
@@ -62,14 +62,16 @@ class Pool(IntEnum):
     GENERATION = 0
     JOB = 1
     THREADS = 2
-    """0 until the workers have been started in this process."""
+    """The number of threads, or 0 until the workers have been started in this process."""
     MEMBERS = LINE_WORDS
     """Twice the number of workers in the job, plus 1 while more may join."""
     TAKEN = 2 * LINE_WORDS
-    FIRST_SEAT = 3 * LINE_WORDS
+    FIRST_SLOT = 3 * LINE_WORDS
 
 
-class Seat(Fields):
+class Slot(Fields):
+    """One thread's part of a pool: its range of items, and the lock on which it sleeps."""
+
     NEXT_ITEM = auto()
     END_ITEM = auto()
     ASLEEP = auto()
@@ -77,19 +79,19 @@ class Seat(Fields):
     IS_TAKEN = auto()
 
 
-def _seat(pool: Word, thread: Word) -> Word:
-    return pool.at(thread * LINE_WORDS + Pool.FIRST_SEAT)
+def _slot(pool: Word, thread: Word) -> Word:
+    return pool.at(thread * LINE_WORDS + Pool.FIRST_SLOT)
 
 
 @subroutine
 def poll(code: Code, job: Word, thread: Word) -> Word:
-    """Returns the job's ENDING. No handler may run once one has raised, as an error is set."""
+    """Returns the job's STATUS. No handler may run once one has raised, as an error is set."""
     is_watcher = thread.equals(0) & job[Job.WATCH].differs(0)
-    with code.when(is_watcher), code.when(job[Job.ENDING].equals(0)):
-        ending = emit_poll(code, job[Job.WATCH])
-        with code.when(ending):
-            job.at(Job.ENDING).write_atomic(ending)
-    return job.at(Job.ENDING).read_atomic()
+    with code.when(is_watcher), code.when(job[Job.STATUS].equals(0)):
+        status = emit_poll(code, job[Job.WATCH])
+        with code.when(status):
+            job.at(Job.STATUS).write_atomic(status)
+    return job.at(Job.STATUS).read_atomic()
 
 
 def _call_holding(code: Code, job: Word, item: Word) -> Word:
@@ -105,7 +107,7 @@ def _call_holding(code: Code, job: Word, item: Word) -> Word:
 
 @subroutine
 def run_item(code: Code, job: Word, item: Word, thread: Word) -> None:
-    with code.when(job.at(Job.ENDING).read_atomic().equals(0)):
+    with code.when(job.at(Job.STATUS).read_atomic().equals(0)):
         call = _call_holding(code, job, item)
         tasks, items, own = call[Call.TASKS], call[Call.ITEMS], item - call[Call.FIRST_ITEM]
         begin, end = (tasks // items * n + tasks % items * n // items for n in (own, own + 1))
@@ -117,16 +119,17 @@ def run_item(code: Code, job: Word, item: Word, thread: Word) -> None:
 
 @subroutine
 def emit_drain(code: Code, pool: Word, thread: Word) -> None:
+    """Runs the thread's own items, and then steals the others' until none is left."""
     job, threads = pool[Pool.JOB], pool[Pool.THREADS]
     number, has_long_tasks = Variable(code, 0), job[Job.POLL]
     with code.when(has_long_tasks):
         job.at(Job.WORKING).update_atomic("add", 1)
     with code.count(threads) as distance:
-        seat = _seat(pool, (thread + distance) % threads)
+        slot = _slot(pool, (thread + distance) % threads)
 
         def claim() -> Word:
-            number.set(seat.at(Seat.NEXT_ITEM).update_atomic("add", 1))
-            return number.get() < seat[Seat.END_ITEM]
+            number.set(slot.at(Slot.NEXT_ITEM).update_atomic("add", 1))
+            return number.get() < slot[Slot.END_ITEM]
 
         with code.while_(claim):
             run_item(code, job, number.get(), thread)
@@ -135,7 +138,7 @@ def emit_drain(code: Code, pool: Word, thread: Word) -> None:
         # The others' last items may be long, and only the caller can handle signals meanwhile.
         spins, working = Variable(code, 0), job.at(Job.WORKING).read_atomic
         with code.while_(
-            lambda: thread.equals(0) & working().differs(0) & job[Job.ENDING].equals(0)
+            lambda: thread.equals(0) & working().differs(0) & job[Job.STATUS].equals(0)
         ):
             _spin(code, spins)
             with code.when((spins.get() % SPINS_PER_YIELD).equals(0)):
@@ -149,28 +152,28 @@ def _spin(code: Code, spins: Variable) -> None:
         code.call("sched_yield")
 
 
-def emit_seating(code: Code, pool: Word, job: Word) -> None:
-    """Gives each thread its stretch of the job's items."""
+def emit_partition(code: Code, pool: Word, job: Word) -> None:
+    """Gives each thread its own range of the job's items."""
     count, threads = job[Job.COUNT], pool[Pool.THREADS]
     pool[Pool.JOB] = job
     with code.count(threads) as thread:
-        _seat(pool, thread)[Seat.NEXT_ITEM] = (count * thread + threads - 1) // threads
-        _seat(pool, thread)[Seat.END_ITEM] = (count * (thread + 1) + threads - 1) // threads
+        _slot(pool, thread)[Slot.NEXT_ITEM] = (count * thread + threads - 1) // threads
+        _slot(pool, thread)[Slot.END_ITEM] = (count * (thread + 1) + threads - 1) // threads
 
 
-def emit_sharing(code: Code, pool: Word, job: Word) -> Word:
+def emit_run_on_pool(code: Code, pool: Word, job: Word) -> Word:
     """Runs the job with the workers, unless they are absent or taken. Returns whether it did."""
     is_shared, threads = Variable(code, 0), pool[Pool.THREADS]
     with code.when(threads), code.when(pool.at(Pool.TAKEN).update_atomic("xchg", 1).equals(0)):
         is_shared.set(1)
-        emit_seating(code, pool, job)
+        emit_partition(code, pool, job)
         pool.at(Pool.MEMBERS).update_atomic("add", 1)
         pool.at(Pool.GENERATION).update_atomic("add", 1)
         with code.count(threads, start=1) as thread:
-            seat = _seat(pool, thread)
-            asleep = seat.at(Seat.ASLEEP)
+            slot = _slot(pool, thread)
+            asleep = slot.at(Slot.ASLEEP)
             with code.when(asleep.read_atomic()), code.when(asleep.update_atomic("xchg", 0)):
-                code.call("PyThread_release_lock", seat[Seat.LOCK])
+                code.call("PyThread_release_lock", slot[Slot.LOCK])
         emit_drain(code, pool, code.word(0))
         # In the child of a signal handler that has forked, the bit is clear already.
         pool.at(Pool.MEMBERS).update_atomic("and", ~1)
@@ -184,14 +187,14 @@ def emit_sharing(code: Code, pool: Word, job: Word) -> Word:
 def _emit_worker(module: ir.Module, symbol: str) -> None:
     code = Code(module, symbol, 2)
     pool, thread = code.arguments
-    seat, generation = _seat(pool, thread), pool.at(Pool.GENERATION)
+    slot, generation = _slot(pool, thread), pool.at(Pool.GENERATION)
     seen, spins = Variable(code, 0), Variable(code, 0)
 
-    # A start of the workers that was interrupted is made again, and some seats are taken by then.
-    with code.when(seat.at(Seat.IS_TAKEN).update_atomic("xchg", 1)):
+    # A start of the workers that was interrupted is made again, and some slots are taken by then.
+    with code.when(slot.at(Slot.IS_TAKEN).update_atomic("xchg", 1)):
         code.return_()
-    seat[Seat.LOCK] = code.call("PyThread_allocate_lock")
-    code.call("PyThread_acquire_lock", seat[Seat.LOCK], 1)
+    slot[Slot.LOCK] = code.call("PyThread_allocate_lock")
+    code.call("PyThread_acquire_lock", slot[Slot.LOCK], 1)
 
     def is_idle() -> Word:
         return generation.read_atomic().equals(seen.get())
@@ -201,13 +204,13 @@ def _emit_worker(module: ir.Module, symbol: str) -> None:
         with code.while_(is_idle):
             _spin(code, spins)
             with code.when(spins.get() > SPINS_BEFORE_SLEEP):
-                seat.at(Seat.ASLEEP).update_atomic("xchg", 1)
+                slot.at(Slot.ASLEEP).update_atomic("xchg", 1)
                 # Whoever clears ASLEEP decides: if the caller did, it also releases the lock.
                 must_wait = Variable(code, is_idle())
                 with code.when(must_wait.get().equals(0)):
-                    must_wait.set(seat.at(Seat.ASLEEP).update_atomic("xchg", 0).equals(0))
+                    must_wait.set(slot.at(Slot.ASLEEP).update_atomic("xchg", 0).equals(0))
                 with code.when(must_wait.get()):
-                    code.call("PyThread_acquire_lock", seat[Seat.LOCK], 1)
+                    code.call("PyThread_acquire_lock", slot[Slot.LOCK], 1)
         seen.set(generation.read_atomic())
         with code.when(pool.at(Pool.MEMBERS).update_atomic("add", 2) & 1):
             emit_drain(code, pool, thread)
@@ -234,7 +237,7 @@ def python_api(name: str, *arguments: int) -> int:
     return int(prototype((name, ctypes.pythonapi))(*arguments))
 
 
-_POOL_WORDS = Pool.FIRST_SEAT + MAX_THREADS * LINE_WORDS
+_POOL_WORDS = Pool.FIRST_SLOT + MAX_THREADS * LINE_WORDS
 # Never freed, because workers still run while the interpreter shuts down.
 POOL_ADDRESS = python_api("PyMem_RawCalloc", _POOL_WORDS, WORD_BYTES)
 _pool = (ctypes.c_int64 * _POOL_WORDS).from_address(POOL_ADDRESS)

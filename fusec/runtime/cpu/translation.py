@@ -44,9 +44,9 @@ class ForeignResult(NamedTuple):
 
     strides: Indices
     new_small: Callable[[tuple[int, ...], tuple[int, ...]], object]
-    """It takes the shape and the strides."""
+    """A function of the shape and the strides, which makes a small result."""
     new_large: Callable[[tuple[int, ...], tuple[int, ...], int], object]
-    """It takes the number of bytes too."""
+    """A function of the shape, the strides and the number of bytes, which makes a large one."""
 
 
 def _open_axes(value: SSAValue) -> list[int]:
@@ -56,7 +56,7 @@ def _open_axes(value: SSAValue) -> list[int]:
 
 
 class Translator:
-    """The first registers must have been reserved for the results."""
+    """Translates one program. The first registers must have been reserved for its results."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Translator:
         self.callbacks: dict[object, int] = {}
 
     def translate(self, addresses: Sequence[Number]) -> None:
-        """All that can be allocated is so before the first launch, which may release the GIL."""
+        """Emits the program. It allocates all that it can before a launch may release the GIL."""
         block = self.program.function.body.block
         self.values.update((x, [address]) for x, address in zip(block.args, addresses, strict=True))
         scratch: set[Number] = {0}
@@ -102,7 +102,7 @@ class Translator:
         return all(names(size) <= self.argument_sizes for size in sizes)
 
     def _may_be_empty(self, op: host.Buffer) -> bool:
-        """Without control flow, a plan's guards see to it that no symbolic size is 0."""
+        """Returns whether a symbolic size may be 0. Without control flow, guards forbid that."""
         return self.program.has_boundaries and op.capacity != spec_of(op.result).nbytes
 
     def _callback(self, function: Callable[..., object], *given: object) -> int:
@@ -248,7 +248,7 @@ class Translator:
         cause = "BLAS takes no size or stride of 2^31 or more; place it natively"
         failure = self._callback(callbacks.fail, partial(FusecError, cause, op.location))
         self.code.emit(Opcode.GUARD, fits, 1, failure)
-        # BLAS refuses a product of no terms, whose result has been cleared.
+        # BLAS refuses a depth of 0. The result was allocated as zeros, so the call is skipped.
         tasks = tasks._replace(number=tasks.number * at_least(self.size(op.sizes[-1]), 1))
         self._launch(op, [tasks])
 
@@ -264,7 +264,7 @@ class Translator:
         return at_least(work, 2 * launch.WORK_PER_THREAD)
 
     def _call_host(self, op: control.CallHost) -> list[Words]:
-        """The results are copied to blocks, which are freed and reused as any others are."""
+        """Calls Python, and copies its results to blocks, which are then freed like any other."""
         code, patterns = self.code, [control.pattern_of(x.type) for x in op.results]
         given = [[code.variable() for _ in range(1 + len(shape))] for shape, _ in patterns]
         operands = [*map(self._word, op.operands)]

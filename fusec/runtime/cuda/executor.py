@@ -42,7 +42,7 @@ class DeviceExecutor(HostExecutor):
     """Turns launches and products into the device's terms, for running now or for recording."""
 
     def __init__(self, program: CudaProgram, sizes: Mapping[str, int], device: Device) -> None:
-        super().__init__(program.function, program.deaths, sizes)
+        super().__init__(program.function, program.last_uses, sizes)
         self.program = program
         self.device = device
 

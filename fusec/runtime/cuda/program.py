@@ -12,7 +12,7 @@ from fusec.dialects.graph.control import Bind, BindShape, CallHost, Item
 from fusec.dialects.graph.sources import Data
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation, Device
 from fusec.runtime.cuda.host import upload
-from fusec.runtime.executor import deaths_in
+from fusec.runtime.executor import last_uses_in
 from fusec.runtime.program import Program
 from fusec.targets.python.source import Source
 
@@ -32,7 +32,7 @@ class CudaProgram(Program):
         self.lowered, self.sources = kernels, sources
         self._constants: dict[tuple[Data, Device], Allocation] = {}
         self._loaded: dict[tuple[str, Device], Any] = {}
-        self.deaths = deaths_in(function)
+        self.last_uses = last_uses_in(function)
         self.is_straight = is_straight(function)
 
     def load(self, kernel: loop.Kernel, device: Device) -> Any:

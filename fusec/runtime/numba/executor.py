@@ -67,7 +67,7 @@ def _share(ranges: Sequence[Callable[[], None]]) -> None:
 
 class NumbaExecutor(HostExecutor):
     def __init__(self, program: NumbaProgram, sizes: Mapping[str, int]) -> None:
-        super().__init__(program.function, program.deaths, sizes)
+        super().__init__(program.function, program.last_uses, sizes)
         self.program = program
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:

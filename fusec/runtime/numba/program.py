@@ -10,7 +10,7 @@ from fusec.dialects import host, loop
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, substitute
 from fusec.lowering.calls import size_arguments
-from fusec.runtime.executor import deaths_in
+from fusec.runtime.executor import last_uses_in
 from fusec.runtime.program import Program
 
 
@@ -50,7 +50,7 @@ class NumbaProgram(Program):
             for op in self.ops
             if isinstance(op, Data)
         }
-        self.deaths = deaths_in(function)
+        self.last_uses = last_uses_in(function)
         ops, writing = list(function.body.ops)[:-1], self.from_first_write()
         first = ops.index(writing[0]) if writing else len(ops)
         self.before_writes, self.from_writes = ops[:first], ops[first:]
