@@ -31,7 +31,7 @@ INK, FAINT, BAR, MARK = "#24292f", "#d0d7de", "#2f6fba", "#c2410c"
 
 
 def table(page, heading):
-    """Its rows of cells, the heading first."""
+    """Returns the rows of cells of a table in the manual, the heading first."""
     found = re.search(rf"^\| {heading}\b.*\n(\|.*\n)+", (DOCS / page).read_text(), re.M)
     head, _, *rows = (line[1:-1].split("|") for line in found[0].splitlines())
     return [[cell.strip() for cell in row] for row in (head, *rows)]
@@ -42,7 +42,7 @@ def ratios(cells):
 
 
 def groups():
-    """Each one's title, geometric mean and worst case."""
+    """Yields each group's title, geometric mean and worst case."""
     head, *rows = table("performance.md", "Suite")
     for row in rows:
         mean, worst = ratios(row[head.index(column)] for column in ("All", "Worst"))

@@ -112,7 +112,7 @@ def _jax(workload, arrays, target):
 
 
 def _loop(workload, arrays, target):
-    """Free to reorder sums and assume no NaN, and threaded where there is enough to do."""
+    """Returns a numba loop with fast-math, which is threaded where there is enough to do."""
     import numba
 
     is_large = arrays[0].size > 1000
@@ -144,7 +144,7 @@ BUILDERS = {
 
 
 def _sample(result):
-    """Evenly spread elements of each result, which are enough to tell a wrong program."""
+    """Returns evenly spread elements of each result, which are enough to tell a wrong program."""
     results = result if isinstance(result, tuple | list) else [result]
     arrays = (x if hasattr(x, "cpu") else np.asarray(x) for x in results)
     return [_spread_elements(x) for x in arrays]
@@ -168,7 +168,7 @@ class Contender:
         return workload.peers[0] if self.name == "reference" and not workload.formula else self.name
 
     def prepare(self, workload_name, size):
-        """Makes the first call. Gives its time, the most memory that it added, and its results."""
+        """Makes the first call, and returns its time, its peak memory and its results."""
         self.release()
         workload = WORKLOADS[workload_name]
         self.arrays = workload.inputs(Random(), *workload.sizes[size])
@@ -202,13 +202,13 @@ class Contender:
         from fusec.runtime.cuda.devices import device_seconds
 
         def clock(work):
-            """JAX has a stream of its own, so the second event has to wait for its last result."""
+            """Times the work on the device, up to the last result on JAX's own stream."""
             return device_seconds(lambda: (work(), getattr(self.call, "wait", tuple)()))
 
         return seconds_per_call(self.call, budget, clock)
 
     def floor(self):
-        """From the arrays that go in and come out, and the arithmetic that fusec counts."""
+        """Returns the floor, from the bytes in and out and the arithmetic that fusec counts."""
         from fusec.floor import floor_seconds
 
         result = self.call()

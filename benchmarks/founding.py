@@ -21,7 +21,7 @@ def _sizes(layout):
 
 
 def _geometry(axis):
-    """The axes to reduce, and the shape that lines a vector up with the channels."""
+    """Returns the axes to reduce, and the shape that lines a vector up with the channels."""
     return tuple(a for a in range(4) if a != axis), (-1,) + (1,) * (3 - axis)
 
 
@@ -66,7 +66,7 @@ def _backward(axis, xp):
 
 
 def _channels_first(axis):
-    """Views to and from torch's order of axes, which make NHWC its channels-last format."""
+    """Returns views to and from torch's order of axes, in which NHWC is channels-last."""
     if axis == 1:
         return (lambda x: x), (lambda x: x)
     return (lambda x: x.permute(0, 3, 1, 2)), (lambda x: x.permute(0, 2, 3, 1))

@@ -74,7 +74,7 @@ class Runtime:
         self.loader = LOADERS[name](threads)
 
     def load(self, path, feeds):
-        """The time until there is a first result, and the memory that then stays in use."""
+        """Returns the time until there is a first result, and the memory that then stays in use."""
         baseline, started = resident_bytes(), time.perf_counter()
         self.run = self.loader(str(path))
         self.run(feeds)
@@ -89,7 +89,7 @@ class Runtime:
         return result.ravel()[:: max(result.size // 100_000, 1) | 1].copy()
 
     def floor(self):
-        """For the arithmetic that fusec counts."""
+        """Returns the floor for the arithmetic that fusec counts."""
         from fusec.floor import floor_seconds
 
         kernels = self.run.func.__self__.explain(self.feeds).kernels
@@ -105,7 +105,7 @@ def start(name, options, cache):
 
 
 def measure(model, cases, options, cache):
-    """Prints a row for each case, and gives its speed-up."""
+    """Prints a row for each case, and yields its speed-up."""
     path, first = models.model_path(model), models.feeds(model, *cases[0])
     weights = sum(file.stat().st_size for file in path.parent.iterdir())
     processes = {}

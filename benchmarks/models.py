@@ -18,7 +18,7 @@ import numpy as np
 
 
 def _sentences(batch, length):
-    """Each row has a little more padding than the one before."""
+    """Returns token ids and a mask. Each row has a little more padding than the one before."""
     ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
     mask = np.arange(length) < np.maximum(length - np.arange(batch)[:, None], 1)
     return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
@@ -100,7 +100,7 @@ def _gpt2(path, dynamo=False):
 class Model:
     write: Callable[[Path], None]
     feeds: Callable[[int, int], dict[str, np.ndarray]]
-    """For a batch size and a sequence length, which images ignore."""
+    """A function from a batch size and a sequence length, which images ignore, to the feeds."""
     tolerance: float | None = 1e-4
     """The share of the largest result by which two runtimes may differ."""
 
@@ -122,7 +122,10 @@ MODELS = {
 
 
 def model_path(name):
-    """A model has a folder of its own, for any external data, which appears whole or not at all."""
+    """Returns the model's path, after downloading or exporting it if need be.
+
+    A model has a folder of its own, for any external data, which appears whole or not at all.
+    """
     cache = Path(os.environ.get("FUSEC_MODELS_DIR", "~/.cache/fusec-models")).expanduser()
     if not (cache / name).exists():
         cache.mkdir(parents=True, exist_ok=True)

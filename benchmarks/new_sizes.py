@@ -64,7 +64,7 @@ CASES = {
     "torch, 300 layers": through_torch,
     "ONNX, MiniLM": minilm,
 }
-"""Each gives a function from a size to the call at that size."""
+"""For each row, a builder of a function from a size to the call at that size."""
 
 
 def main():

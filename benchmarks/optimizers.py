@@ -35,9 +35,10 @@ MODELS = {"resnet50": _resnet50(), "bert": _bert_base()}
 
 
 def optimizer(states, models, gradient_type=np.float32):
-    """The arguments are `states` lists of tensors, the weights first, and then the gradients.
+    """Returns a decorator that registers an optimiser's step for each of the models.
 
-    The decorated function, and each spelling, takes those lists and updates them.
+    A step takes `states` lists of tensors, the weights first, and then the gradients. It updates
+    those lists.
     """
 
     def inputs(random, shapes):
@@ -194,7 +195,7 @@ class Lamb:
 
 
 def _unscaled_and_clipped(gradients):
-    """Gives float32 gradients, what to divide them by, and whether any overflowed."""
+    """Returns float32 gradients, what to divide them by, and whether any overflowed."""
     import torch
 
     gradients = [gradient.float() for gradient in gradients]

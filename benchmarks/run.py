@@ -23,7 +23,7 @@ from fusec.stopwatch import format_seconds
 
 NEAR_FLOOR = 0.85
 ON_A_GPU = {"only": "memory|32x256x56|32x56x56|fill_mul small", "peers": PEERS[:3], "minutes": 9}
-"""Defaults. Only the largest cases keep a GPU busy."""
+"""The default options on a GPU, which only the largest cases keep busy."""
 
 
 def check(name, actual, expected, workload):

@@ -31,7 +31,7 @@ CASES = {
         f"FusecOpt(args=[{str(EXAMPLE)!r}, '-p', 'fuse']).run()",
     ),
 }
-"""For each, the imports and the first call."""
+"""For each contender, its imports and its first call."""
 SCRIPT = """
 from time import perf_counter
 start = perf_counter()

@@ -36,7 +36,7 @@ def _spelling(contender, function, *arrays):
 
 
 def case(name, inputs, sizes, function=None, inductor=False, through="jit", **spellings):
-    """Inductor runs only where it has ops to fuse, since elsewhere it calls torch's own kernel."""
+    """Registers a workload. Inductor runs only where it has ops to fuse, or it would be eager."""
     peers = {"numpy": function, "eager": True, "inductor": inductor}
     peers["jax"] = function or "jax" in spellings
     WORKLOADS[name] = Workload(

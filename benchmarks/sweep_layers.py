@@ -34,7 +34,7 @@ case(
 
 
 def convolution(name, image, weight, batch, transposed=False, **params):
-    """The small case is one image of a quarter the length."""
+    """Registers a convolution. Its small case is one image of a quarter the length."""
     channels, *space = image
     small = (1, channels, *(n // 4 for n in space))
     ours = "conv_transpose" if transposed else "conv"

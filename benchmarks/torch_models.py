@@ -23,7 +23,7 @@ from fusec.stopwatch import format_seconds
 
 PEERS = ["eager", "inductor"]
 TOLERANCE = 1e-3
-"""Of the largest logit."""
+"""The error that is allowed, as a share of the largest logit."""
 _ENCODER = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 6}
 _TEXT, _IMAGES = (8, 128), (8, 3, 224, 224)
 MODELS = {
@@ -97,7 +97,7 @@ class Contender:
         return result.logits.detach()
 
     def first_step(self):
-        """Its time, and some of its logits if dropout has not made them random."""
+        """Returns the first step's time, and some logits unless dropout has made them random."""
         started = time.perf_counter()
         logits = self.step()
         seconds = time.perf_counter() - started
@@ -105,7 +105,7 @@ class Contender:
         return seconds, None if self.trains and any(rates) else logits.numpy().ravel()[:9999].copy()
 
     def peak_memory(self):
-        """What two steps add to the process, from a start with no gradients or idle memory."""
+        """Returns the memory that two steps add, from a start with no gradients or idle memory."""
         from fusec.runtime.cpu.recycling import release_idle_memory
 
         self.optimizer.zero_grad()
@@ -129,7 +129,7 @@ class Contender:
 
 
 def measure(model, trains, options, caches):
-    """Prints a row for each contender, and gives the speed-up."""
+    """Prints a row for each contender, and returns the speed-up."""
     folders = {"FUSEC_CACHE_DIR": "fusec", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
     environment = {key: str(Path(caches, folder)) for key, folder in folders.items()}
     processes, firsts = {}, []

@@ -11,7 +11,7 @@ IMAGES = {"1x256x56x56": (1, 256, 56, 56), "32x512x28x28": (32, 512, 28, 28)}
 
 
 def training(inputs, sizes, ours, theirs=None, **options):
-    """`ours` is the function in fusec.nn, and `theirs` takes torch and then the arguments."""
+    """Registers a workload. `ours` is from fusec.nn, and `theirs` takes torch and the arguments."""
 
     def in_torch(*_):
         import torch
@@ -49,7 +49,7 @@ def layer_norm_grad(xp):
 
 @layer_norm_grad.spelt("eager")
 def _(dy, x, gamma):
-    """It is given the statistics that its forward pass would have saved."""
+    """Returns torch's gradient, with the statistics that its forward pass would have saved."""
     import torch
 
     _, mean, inv_std = torch.native_layer_norm(x, gamma.shape, gamma, gamma, EPSILON)

@@ -14,9 +14,9 @@ class Workload:
     suite: str
     sizes: dict[str, tuple]
     inputs: Callable
-    """From a source of random arrays and one of the sizes, to the arguments."""
+    """A function from a source of random arrays and one of the sizes, to the arguments."""
     formula: Callable | None
-    """From an array module (NumPy, torch or jax.numpy) to the function.
+    """A builder that takes an array module (NumPy, torch or jax.numpy) and returns the function.
 
     Without one, results are checked against the first peer's.
     """
@@ -30,9 +30,9 @@ class Workload:
     summary: Callable | None = None
     """What is compared of each result, where contenders draw different random numbers."""
     peers: Sequence[str] = ("eager", "inductor", "jax")
-    """Those that run it, besides any with a spelling of their own."""
+    """The peers that run the workload, besides any with a spelling of their own."""
     through: str = "jit"
-    """How fusec is given it, if not as IR: "jit", "torch" or "onnx"."""
+    """The front end that fusec uses, unless it is given IR: "jit", "torch" or "onnx"."""
     tolerance: float = 1e-3
 
     def spelt(self, contender):

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 import numpy as np
 import pytest
-from cuda_on_cpu import CompiledOnCpu, stand_in
+from cuda_on_cpu import CompiledOnCpu, install_device
 
 import fusec
 from fusec.dialects import parsing
@@ -29,12 +29,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Tests start from an empty kernel cache, and leave the user's alone."""
+    """Gives the tests an empty kernel cache of their own, and applies the options."""
     folder = os.environ["FUSEC_CACHE_DIR"] = tempfile.mkdtemp(prefix="fusec-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     # A background job starts with Ctrl-C ignored, and the calls that it must end are endless.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    config.addinivalue_line("markers", "huge: too slow for the stand-ins for a GPU")
+    config.addinivalue_line("markers", "huge: too slow for an emulated GPU")
     if config.option.vector_bits:
         config.add_cleanup((stack := ExitStack()).close)
         _schedule_for(config.option.vector_bits, stack)
@@ -96,11 +96,11 @@ def pytest_collection_finish():
 
 
 def _device(request, monkeypatch, make):
-    """Makes CUDA the default target. With --gpu it is the real thing."""
+    """Makes CUDA the default target, on an emulated device unless --gpu is given."""
     for name in ("jit", "compile"):
         monkeypatch.setattr(fusec, name, partial(getattr(fusec, name), target="cuda"))
     if not request.config.option.gpu:
-        stand_in(make(), monkeypatch.setattr)
+        install_device(make(), monkeypatch.setattr)
     return devices.device(devices.ordinal_of())
 
 
@@ -109,13 +109,13 @@ _compiled_on_cpu = cache(CompiledOnCpu)
 
 @pytest.fixture
 def gpu(request, monkeypatch):
-    """Without a GPU, what numba compiles for one is run on the CPU."""
+    """Makes CUDA the default target. Without a GPU, what numba compiles for one runs on the CPU."""
     return _device(request, monkeypatch, _compiled_on_cpu)
 
 
 @pytest.fixture
 def simulator(request, monkeypatch):
-    """Without a GPU, numba's simulator runs the kernels' Python source."""
+    """Makes CUDA the default target. Without a GPU, numba's simulator runs the kernels."""
     return _device(request, monkeypatch, Simulator)
 
 

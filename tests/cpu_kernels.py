@@ -1,4 +1,4 @@
-"""The CPU's kernels for a function, without running them."""
+"""Lowers a function to the CPU's kernels, without running them."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from fusec.programs.lower import lower
 
 
 def kernels_of(source, *arguments, lowering=LowerToCpu):
-    """`source` is IR text, or a function of arrays that are all its inputs."""
+    """Returns the kernels of IR text, or of a function of arrays that are all its inputs."""
     text = source if isinstance(source, str) else fusec.jit(source).ir(*arguments)
     executable = fusec.compile(text).executable
     executable.uses_hints = True

@@ -1,4 +1,4 @@
-"""What stands for cuBLAS: C functions with its signatures, which follow its documentation.
+"""A mock of cuBLAS: C functions with its signatures, which follow its documentation.
 
 It shares no code with fusec, and finds each element by the column-major rule.
 """
@@ -28,7 +28,7 @@ GEMM = CFUNCTYPE(
 
 
 def _as_exported(callback):
-    """As a shared library gives it: with no types, until the caller declares them."""
+    """Returns the callback as a shared library would: untyped, until the caller declares it."""
     function = ctypes.CDLL(None)._FuncPtr(ctypes.cast(callback, c_void_p).value)
     function.callback = callback
     return function
@@ -36,7 +36,7 @@ def _as_exported(callback):
 
 class FakeCublas:
     def __init__(self, memory):
-        """`memory(address, offset, nbytes)` gives bytes of the device, or raises."""
+        """Takes `memory(address, offset, nbytes)`, which returns bytes of the device or raises."""
         self.memory = memory
         self.handles, self.calls = {}, []
         self.status = SUCCESS
@@ -69,7 +69,7 @@ class FakeCublas:
         return self.status
 
     def _stored(self, address, kind, leading, stride, count, rows, columns):
-        """The memory, and the position in it of each `[product, row, column]`."""
+        """Returns the memory, and the position in it of each `[product, row, column]`."""
         assert leading >= max(1, rows) and stride >= 0
         product, row, column = np.ogrid[:count, :rows, :columns]
         positions = product * stride + row + column * leading

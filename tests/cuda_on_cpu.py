@@ -28,7 +28,7 @@ CONTEXTS = np.zeros((MOST_THREADS + 1, 1024), np.int64)
 STACKS = np.empty((MOST_THREADS, 1 << 18), np.uint8)
 LINK, STACK, STACK_SIZE = 1, 2, 4
 STORES = [(8, 1), (16, 1), (32, 1), (32, 2), (32, 4), (64, 1), (64, 2)]
-"""The bits of a word, and the words."""
+"""For each kind of store, the bits in a word and the number of words."""
 
 libc = ctypes.CDLL(None)
 
@@ -43,7 +43,7 @@ swapcontext = _c_function("swapcontext", 2)
 
 @numba.njit
 def _run_block(entry, threads, state, contexts, stacks):
-    """Gives whether all threads met at every barrier, and all of a warp's at every shuffle."""
+    """Returns whether all threads met at every barrier, and all of a warp's at every shuffle."""
     own = contexts[-1].ctypes.data
     for thread in range(threads):
         context = contexts[thread]
@@ -74,7 +74,7 @@ def _unary(name, argument, result, body):
 
 
 def _instructions():
-    """The inline PTX, as the header and body of a function for each instruction."""
+    """Returns the header and body of a function that emulates each inline PTX instruction."""
     found = {
         "float @cvt.f32.f16(i16 %x)": "%h = bitcast i16 %x to half \n"
         "%y = fpext half %h to float \n ret float %y",
@@ -100,7 +100,7 @@ def _instructions():
 
 
 def _library():
-    """What NVVM and libdevice would supply."""
+    """Returns LLVM IR for the functions that NVVM and libdevice would supply."""
     parts = [
         f"""
         declare i32 @swapcontext(i64, i64)
@@ -148,7 +148,7 @@ def _library():
 
 
 def _for_cpu(text):
-    """With libdevice's prefix gone, its functions are the C library's."""
+    """Rewrites NVVM's IR for the CPU. libdevice's functions become the C library's."""
     text = re.sub(r"^(target |!nvvm\.annotations).*$| ?addrspace\(\d\)|__nv_", "", text, flags=re.M)
     text = re.sub(r'asm +"(\S+) \$0, \$1;", "[^"]*" *', r"@\1", text)
     text = text.replace("addrspacecast", "bitcast").replace("llvm.nvvm.", "gpu.")
@@ -207,11 +207,11 @@ class CompiledOnCpu(Simulator):
 
 
 def idle_device():
-    """One that does nothing at all."""
+    """Returns a device that does nothing at all."""
     return type("Idle", (Device,), dict.fromkeys(Device.__abstractmethods__, lambda *_: 0))()
 
 
-def stand_in(device, assign=setattr):
-    """Makes it the only device."""
+def install_device(device, assign=setattr):
+    """Makes an emulated device the only one that fusec sees."""
     assign(devices, "is_simulated", lambda: True)
     assign(devices, "device", lambda ordinal: device)

@@ -14,7 +14,7 @@ MOST_STEPS = 16
 
 
 class Cuts(NamedTuple):
-    """How a graph is made smaller than its seed would draw it."""
+    """The ways in which a failing graph has been shrunk from what its seed would draw."""
 
     skipped: tuple[int, ...] = ()
     longest: int = 1 << 30
@@ -25,7 +25,7 @@ UNCUT = Cuts()
 
 
 class Drawing:
-    """Each step has random numbers of its own, so the others stay alike when one is left out."""
+    """The base of the generators. Each step has its own seed, so dropping one changes no other."""
 
     def __init__(self, seed, cuts):
         self.seed, self.cuts = seed, cuts
@@ -40,14 +40,14 @@ class Drawing:
         return min(self.pick(choices), self.cuts.longest)
 
     def steps(self, count):
-        """Whether each step is taken."""
+        """Yields whether each step is taken, after seeding it."""
         for step in range(count):
             self.random.seed(f"{self.seed} {step}")
             yield step not in self.cuts.skipped
         self.random.seed(f"{self.seed} end")
 
     def recent(self, values):
-        """Mostly one of the last three, so that graphs are deep and still have diamonds."""
+        """Picks mostly one of the last three, so that graphs are deep and still have diamonds."""
         return self.pick(values[-3:] if self.chance(0.7) else values)
 
     def shape(self, sizes, ranks, most_elements):
@@ -61,12 +61,12 @@ class Drawing:
         return tuple(1 if self.chance(0.2) else n for n in shape[self.random.randrange(2) :])
 
     def plain_array(self, shape, dtype, number):
-        """Argument `number`, of small whole numbers."""
+        """Returns small whole numbers for argument `number`."""
         rng = np.random.default_rng([self.seed, number])
         return np.asarray(rng.integers(-4, 5, shape)).astype(dtype)
 
     def array(self, shape, dtype, number):
-        """Some have a few special values, and some their type's extremes."""
+        """Returns an argument. Some have a few special values, and some their type's extremes."""
         x, rng = self.plain_array(shape, dtype, number), np.random.default_rng([number, self.seed])
         has_specials, has_extremes = rng.random() < 0.3, rng.random() < 0.2
         if x.size and is_float(x) and has_specials:
@@ -78,15 +78,15 @@ class Drawing:
         return x
 
     def laid_out(self, x, number):
-        """The same values with axes in any order, and with gaps, steps or repeats."""
+        """Returns the same values with axes in any order, and with gaps, steps or repeats."""
         if self.cuts.is_dense:
             return x
         layout = random.Random(f"{self.seed} layout {number}")
         choices = [1] * 12 + [2, -1, -1] + [7, -3] * (x.ndim < 4)
         steps = [layout.choice(choices) for _ in x.shape]
-        slack = [layout.choice([0, 0, 0, 0, 3]) for _ in x.shape]
+        gaps = [layout.choice([0, 0, 0, 0, 3]) for _ in x.shape]
         order = layout.sample(range(x.ndim), x.ndim) if layout.random() < 0.3 else range(x.ndim)
-        full = np.zeros([x.shape[a] * abs(steps[a]) + slack[a] for a in order], x.dtype)
+        full = np.zeros([x.shape[a] * abs(steps[a]) + gaps[a] for a in order], x.dtype)
         full = full.transpose(np.argsort(order))
         copy = full[(*(slice(None, None, step) for step in steps), ...)]
         copy = copy[(*map(slice, x.shape), ...)]
@@ -95,7 +95,7 @@ class Drawing:
 
 
 listeners = []
-"""Each is told what is about to run, in case that ends the process."""
+"""The functions that are told what is about to run, in case that ends the process."""
 
 
 @contextmanager
@@ -114,7 +114,7 @@ def is_float(x):
 
 
 def sums_exactly(x):
-    """Whether every sum of its elements is exact, and so the same in any order."""
+    """Returns whether every sum of the elements is exact, and so the same in any order."""
     if not is_float(x):
         return True
     wide = np.asarray(x, np.float64)
@@ -124,7 +124,7 @@ def sums_exactly(x):
 
 
 def casts_exactly(x, dtype):
-    """A float that does not fit an integer type may become any integer."""
+    """Returns whether the cast is defined. A float out of range may become any integer."""
     return not (is_float(x) and "int" in dtype) or np.all((x >= 0) & (x < 100))
 
 

@@ -20,7 +20,7 @@ class Ball:
     __array_ufunc__ = None
 
     def __init__(self, middle, radius, dtype):
-        """Adds a rounding: a whole epsilon, since the middle has its own where none is wider."""
+        """Adds one rounding. That is a whole epsilon, as the middle may have been rounded too."""
         info, self.middle, self.dtype = ml_dtypes.finfo(dtype), middle, dtype
         radius = radius + float(info.eps) * (abs(middle) + radius) + float(info.smallest_subnormal)
         self.radius = np.where(np.isfinite(middle), radius, 0)
@@ -61,7 +61,7 @@ class Ball:
         return self._like(other) / self
 
     def __pow__(self, count):
-        """`pow` is within 4 ulp."""
+        """Returns the power, given that `pow` is within 4 ulp."""
         power = self.middle**count
         radius = (self.middle + self.radius) ** count - power
         return Ball(power, radius + 4 * float(np.finfo(self.dtype).eps) * power, self.dtype)
@@ -71,13 +71,13 @@ class Ball:
         return Ball(root, np.fmin(self.radius / root, np.sqrt(self.radius)), self.dtype)
 
     def sum(self):
-        """Twice the roundings, each half an epsilon, that a term meets in NumPy's pairwise sum."""
+        """Returns the sum, with twice the roundings that NumPy's pairwise sum gives an element."""
         depth = min(self.middle.size, 16 + math.log2(self.middle.size or 1))
         error = depth * float(np.finfo(self.dtype).eps) * (abs(self.middle) + self.radius).sum()
         return Ball(self.middle.sum(), self.radius.sum() + error, self.dtype)
 
     def assert_holds(self, actual, name):
-        """An infinity is right wherever the ball reaches past the type's largest number."""
+        """Checks that the ball holds `actual`. One that passes the largest float holds inf."""
         largest, actual = float(ml_dtypes.finfo(self.dtype).max), _exact(actual)
         assert actual.shape == self.middle.shape, name
         holds = (abs(actual - self.middle) <= self.radius) | (actual == self.middle)

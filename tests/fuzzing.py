@@ -39,19 +39,19 @@ KINDS = {
     "models-gpu": (0, "random_models", {"target": "cuda"}),
     "mutated-files": (0, "mutated_inputs", {}),
 }
-"""Each one's percentage of the seeds, its module, and the options of that module's `check`."""
+"""For each kind, its percentage of the seeds, its module, and options for that one's `check`."""
 HANG_SECONDS = 900
 GRAPHS_PER_PROCESS = 1000
 
 
 def kind_of(seed):
-    """Kinds come in runs of 50 seeds, so that few processes have to import torch."""
+    """Returns a seed's kind. Kinds come in runs of 50, so few processes have to import torch."""
     kinds = [kind for kind, (share, *_) in KINDS.items() for _ in range(share)]
     return kinds[seed // 50 * 37 % len(kinds)]
 
 
 @cache
-def _stand_in(kind):
+def _emulator(kind):
     if kind == "simulator":
         return import_module("fusec.runtime.cuda.simulator").Simulator()
     return import_module("cuda_on_cpu").CompiledOnCpu()
@@ -77,8 +77,8 @@ def run(kind, seed, cuts=UNCUT):
             assign(launch, "WORK_PER_THREAD", 10)
             assign(launch, "WORK_PER_ITEM", 100)
         if kind == "simulator" or kind.endswith("on-cpu"):
-            import_module("cuda_on_cpu").stand_in(
-                _stand_in(kind.removeprefix("models-").removeprefix("control-")), assign
+            import_module("cuda_on_cpu").install_device(
+                _emulator(kind.removeprefix("models-").removeprefix("control-")), assign
             )
         import_module(module).check(seed, cuts=cuts, **options)
 
@@ -108,7 +108,7 @@ class Child:
         self.process = None
 
     def failure_of(self, *case):
-        """None, or the kind of failure and its report."""
+        """Runs a graph, and returns None or the kind of failure and its report."""
         if self.count % GRAPHS_PER_PROCESS == 0 or not self.process:
             self.stop()
             self.connection, theirs = multiprocessing.Pipe()
@@ -132,7 +132,7 @@ class Child:
 
 
 def shrink(failure_of, failure):
-    """Cuts for as long as the graph fails in the same way. Gives the cuts, and the last report."""
+    """Shrinks the graph while it fails in the same way. Returns the cuts and the last report."""
     cuts = UNCUT
 
     def is_kept(**changes):

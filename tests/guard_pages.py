@@ -15,13 +15,13 @@ from fusec.runtime.arguments import byte_span
 from fusec.runtime.cpu import plan, recycling
 
 POISON = 0xFF
-"""NaN in every float type, so a read of memory that nothing wrote shows in the result."""
+"""A byte that makes NaN in every float type, so that a read of unwritten memory shows."""
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def guarded_bytes(count, at_end):
-    """Bytes that end just before a page that faults, or else start just after one."""
+    """Returns bytes that end just before a page that faults, or else start just after one."""
     page = mmap.PAGESIZE
     size = -(-count // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
@@ -33,7 +33,7 @@ def guarded_bytes(count, at_end):
 
 
 def guarded(x, at_end):
-    """A copy with the same strides, whose last or first byte is next to a page that faults."""
+    """Returns a copy with the same strides, whose last or first byte is next to a guard page."""
     low, high = byte_span(x) if x.size else (0, 0)
     copy = np.ndarray(x.shape, x.dtype, guarded_bytes(high - low, at_end), -low, x.strides)
     copy[...] = x
@@ -59,7 +59,7 @@ class _GuardingTranslator(plan.Translator):
 
 @contextmanager
 def guarded_buffers(function, at_end):
-    """Within it, all memory that a jitted or compiled function allocates on the CPU is guarded.
+    """Puts guard pages by all memory that a jitted or compiled function allocates on the CPU.
 
     It yields the list of that memory.
     """

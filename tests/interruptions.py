@@ -34,7 +34,7 @@ def _function(x):
 
 
 def _watched_call(jitted, target):
-    """Gives the places that it passes, and is interrupted at the target."""
+    """Makes a call that is interrupted at `target`, and returns the places that it passed."""
     places = {}
 
     def watch(frame, event, _):
@@ -55,7 +55,7 @@ def _watched_call(jitted, target):
 
 
 def _in_child(work, *arguments):
-    """Whether it succeeds in a fork of this process."""
+    """Returns whether the work succeeds in a fork of this process."""
     if not (child := os.fork()):
         try:
             work(*arguments)
@@ -86,7 +86,10 @@ def _try_place(target, sender=None):
 
 
 def failing_places(count=None):
-    """Call it before anything has been compiled, so that the runtime's own start is included."""
+    """Returns the places at which an interruption breaks a later call.
+
+    Call it before anything has been compiled, so that the runtime's own start is included.
+    """
     import numba.core.codegen  # noqa: F401  So that each fork need not.
 
     receiver, sender = multiprocessing.Pipe(duplex=False)

@@ -34,7 +34,7 @@ from fusec.dialects.tensors import spec_of
 
 CPU_SECONDS, MORE_BYTES = 30, 4 << 30
 MOST_ELEMENTS = 1 << 22
-"""A valid program may ask for any amount of work, so only small ones are run."""
+"""The largest tensor in a program that is run. A valid one may ask for any amount of work."""
 STAGES = [
     ["fuse", "lower-to-loops", "cpu-tile,cpu-stream,share-kernels", "cpu-vectorize,expand-math"],
     ["fuse", "lower-to-loops", "cuda-split,share-kernels", "cuda-map-threads"],
@@ -44,7 +44,7 @@ OWN_MODELS = Path(__file__).parent / "inputs" / "models.onnxtxt"
 
 
 def command(module, *words):
-    """What it prints, or None if it refuses. A refusal must name the file."""
+    """Runs a command, and returns its output, or None after an error that names the file."""
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         try:
             module.main([*map(str, words)])
@@ -81,7 +81,7 @@ def own_models():
 
 @cache
 def standard_models():
-    """Integer inputs become initializers, so that shapes, axes and positions get changed too."""
+    """Returns onnx's test models by op. Small inputs become initializers, to be mutated too."""
     with warnings.catch_warnings(action="ignore"):
         cases = [case for case in load_model_tests(kind="node") if "expanded" not in case.name]
     by_op = {}
@@ -195,7 +195,7 @@ CHECKS = {
 
 
 class Hang(BaseException):
-    """No Exception, since those may be turned into refusals."""
+    """A timeout. It is no Exception, since fusec may turn those into its own errors."""
 
 
 @contextmanager
@@ -221,7 +221,7 @@ def capped(seconds, more_bytes):
 
 
 def check(seed, kind=None, cuts=None):
-    """A file is not shrunk, as it has at most three changes."""
+    """Checks one mutated file. It is not shrunk, as it has at most three changes."""
     with tempfile.TemporaryDirectory() as folder, capped(CPU_SECONDS, MORE_BYTES):
         try:
             with np.errstate(all="ignore"):

@@ -59,7 +59,7 @@ def _replacement(random, token, tokens):
 
 
 def _change_token(random, text):
-    """Changing it everywhere keeps the types consistent, and so gets further."""
+    """Replaces a token, often everywhere: that keeps types consistent, and so gets further."""
     if not (found := list(_TOKEN.finditer(text))):
         return text
     kind = random.choice(["integer"] * 3 + ["type", "op", "op", "%", "%", "word", "parameter", ""])
@@ -92,7 +92,7 @@ def _change_line(random, text):
 
 
 def mutate_text(random, text):
-    """Gives bytes, which need not be UTF-8."""
+    """Returns the mutated text as bytes, which need not be UTF-8."""
     if random.random() < 0.1:
         return mutate_bytes(random, text.encode())
     for _ in range(random.choice([1, 1, 1, 2, 3])):

@@ -18,7 +18,7 @@ def model(text, opset=20, **weights):
 
 
 def peer(source):
-    """Unoptimised, so that each node means what the standard says."""
+    """Returns an unoptimised onnxruntime session, where each node means what the standard says."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -26,7 +26,7 @@ def peer(source):
 
 
 def imported(source, feeds):
-    """The results of the imported graph in the reference evaluator, which compiles nothing."""
+    """Returns the imported graph's results in the reference evaluator, which compiles nothing."""
     function, arguments = fusec.onnx.InferenceSession(source).compiled_for(feeds)
     return as_tuple(function.reference(*arguments))
 
@@ -50,8 +50,8 @@ def check(source, *calls, tolerance=1e-5, **options):
     return session
 
 
-def check_one_form(source, *calls):
-    """As `check`, where the form that was imported without feeds has to serve all the calls."""
+def check_one_variant(source, *calls):
+    """Runs `check`, and asserts that the general variant has served all the calls."""
     session = check(source, *calls)
-    assert session._forms == [session.general]
+    assert session._variants == [session.general]
     return session

@@ -24,7 +24,7 @@ def _is_repeatable(op):
 
 
 def draw(seed):
-    """An op, a type and one of its samples."""
+    """Returns an op, a type and one of its samples."""
     generator = random.Random(seed)
     while True:
         op, dtype = generator.choice(op_db), generator.choice(DTYPES)
@@ -36,7 +36,7 @@ def draw(seed):
 
 
 def _forward(op, sample, backend):
-    """The sample's tensors, and the op's results."""
+    """Returns the sample's tensors, and the op's results."""
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = {n: x for n, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
 
@@ -74,7 +74,7 @@ def _compare(op, sample, backend):
 
 
 def _tolerances(expected):
-    """torch's own, but a sum that cancels is judged by the size of its neighbours."""
+    """Returns torch's tolerances, but judges a sum that cancels by the size of its neighbours."""
     if not isinstance(expected, torch.Tensor) or not expected.is_floating_point():
         return {}
     rtol, atol = torch.testing._comparison.default_tolerances(expected)
@@ -83,7 +83,7 @@ def _tolerances(expected):
 
 
 def check(seed):
-    """Gives False for a sample that torch's own tracing, with no compiler, does not get right."""
+    """Checks a sample. Returns False if torch's own tracing, with no compiler, gets it wrong."""
     op, dtype, sample = draw(seed)
     try:
         _compare(op, sample, "fusec")

@@ -1,4 +1,4 @@
-"""Random programs of loops, branches, updates and sizes from data, with a NumPy twin of each.
+"""Random programs of loops, branches, updates and sizes from data, checked against NumPy.
 
 A program is drawn as a Python function over a small set of operations. It runs once on `Graph`,
 which builds IR, and once on `Plain`, which is NumPy and shares no code with fusec. Values are
@@ -58,10 +58,10 @@ class Plain:
     def gather(self, x, at):
         return x[at]
 
-    def total(self, x, axis):
+    def sum(self, x, axis):
         return x.sum(axis, x.dtype, keepdims=True)
 
-    def running(self, x, axis):
+    def cumsum(self, x, axis):
         return x.cumsum(axis, x.dtype)
 
     def count(self, x, limit):
@@ -123,10 +123,10 @@ class Graph:
     def gather(self, x, at):
         return x.apply(Gather, at)
 
-    def total(self, x, axis):
+    def sum(self, x, axis):
         return x.sum([axis], keepdims=True)
 
-    def running(self, x, axis):
+    def cumsum(self, x, axis):
         return x.apply(CumSum, axis=axis)
 
     def _count(self, x, limit):
@@ -170,7 +170,7 @@ class Graph:
 
 
 class Program:
-    """`whole` values have the arguments' shape. `loose` ones have any number of rows, even 0."""
+    """A program. `whole` values have the arguments' shape, and `loose` ones 0 or more rows."""
 
     def __init__(self, seed, skipped=()):
         self.skipped = skipped
@@ -200,7 +200,7 @@ class Program:
         return ModuleOp([FuncOp("main", types, Region(block))])
 
     def expected(self):
-        """The results, and then the arguments as the call leaves them."""
+        """Returns the results, and then the arguments as the call leaves them."""
         arguments = self.arguments()
         stores, results = self._run(Plain(), arguments)
         return [*results, *(stores[n] if n in self.assigned else arguments[n] for n in range(3))]
@@ -218,7 +218,7 @@ class Program:
 
 
 def check(seed, target="cpu", cuts=UNCUT):
-    """Some programs are fused and printed first, as by `fusec-opt`, and then compiled from that."""
+    """Checks one program. Some are fused and printed first, as `fusec-opt` would do."""
     drawn = random.Random(f"{seed} options")
     policy, is_fused = drawn.choice(["profit", "profit", "all", "none"]), drawn.random() < 0.2
 
@@ -233,7 +233,7 @@ def check(seed, target="cpu", cuts=UNCUT):
 
 
 def _block(ops, key, whole, loose, row, depth, skipped=()):
-    """Each statement has a generator of its own, so a body is the same at every step."""
+    """Runs a block. Each statement has its own generator, so a body is the same at every step."""
     whole, loose = list(whole), list(loose)
     for number in range(random.Random(key).randint(1, 7 - 2 * depth)):
         if number not in skipped:
@@ -266,7 +266,7 @@ class _Statement:
         ops, x, y = self.ops, self.x, self.y
         choices = [
             lambda: ops.wrap(x + y * 3),
-            lambda: ops.wrap(x + ops.total(y, 0)),
+            lambda: ops.wrap(x + ops.sum(y, 0)),
             lambda: ops.wrap(ops.matmul(ops.wrap(ops.matmul(x, y.transpose([1, 0]))), y)),
             lambda: ops.flip(y),
             lambda: ops.barrier(y),
@@ -287,7 +287,7 @@ class _Statement:
         return self.x
 
     def put_within(self):
-        """An update of a transposed slice, which is then put back."""
+        """Updates a transposed slice, and then puts it back."""
         ops, columns = self.ops, self.x.shape[1]
         window = ops.rows(self.x, 1, 3).transpose([1, 0])
         changed = ops.put(window, [columns - 1, 1], ops.part(self.y, [0, 0], [1, 1]))
@@ -312,19 +312,19 @@ class _Statement:
 
     def use_loose(self):
         ops, x, z = self.ops, self.x, self.drawn.choice(self.loose)
-        turned = z.transpose([1, 0])
+        transposed = z.transpose([1, 0])
         wholes = [
-            lambda: x + ops.total(z, 0),
-            lambda: x + ops.total(ops.total(z, 0), 1),
-            lambda: x + ops.total(ops.wrap(z * ops.total(z, 1)), 0),
-            lambda: ops.matmul(x, ops.wrap(ops.matmul(turned, z))),
-            lambda: ops.matmul(ops.wrap(ops.matmul(x, turned)), z),
+            lambda: x + ops.sum(z, 0),
+            lambda: x + ops.sum(ops.sum(z, 0), 1),
+            lambda: x + ops.sum(ops.wrap(z * ops.sum(z, 1)), 0),
+            lambda: ops.matmul(x, ops.wrap(ops.matmul(transposed, z))),
+            lambda: ops.matmul(ops.wrap(ops.matmul(x, transposed)), z),
             lambda: x + ops.rows(ops.concat(z, self.y), 0, 1),
         ]
         looses = [
-            lambda: z + ops.total(z, 0),
-            lambda: z + ops.total(z, 1),
-            lambda: ops.running(z, self.drawn.randrange(2)),
+            lambda: z + ops.sum(z, 0),
+            lambda: z + ops.sum(z, 1),
+            lambda: ops.cumsum(z, self.drawn.randrange(2)),
             lambda: ops.concat(z, ops.rows(x, 0, 1)),
             lambda: ops.concat(z, self.drawn.choice(self.loose)),
             lambda: ops.gather(x, ops.positions(z, 4)),

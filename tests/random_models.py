@@ -42,7 +42,7 @@ WIDTHS = [1, 2, 3, 7, 8, 8, 9, 12, 16, 16, 17, 24, 32, 33, 40, 64, 65, 100, 130,
 LARGEST = {"N": 3, "S": 150, "T": 70, "H": 19, "W": 22}
 MOST_ELEMENTS = 400_000
 TOLERANCES = {F64: 1e-10, F32: 2e-4, F16: 3e-2, BF16: 2e-1}
-"""Of the largest element. Folds change the rounding, and later layers magnify that."""
+"""The errors allowed, as shares of the largest element. Layers magnify the rounding of folds."""
 
 
 def largest(size):
@@ -141,7 +141,7 @@ class Model(Drawing):
         if largest(terms * columns) > MOST_ELEMENTS:
             return None
         if self.chance(0.3):
-            return x.apply(MatMul, turned(self.weight((columns, terms), terms)))
+            return x.apply(MatMul, transposed(self.weight((columns, terms), terms)))
         shape = self.pick([(terms, columns)] * 8 + [(terms,), (*x.shape[-3:-2], terms, columns)])
         return x.apply(MatMul, self.weight(shape, terms))
 
@@ -163,7 +163,7 @@ class Model(Drawing):
         y = self.pick(self.values)
         if min(x.rank, y.rank) < 2:
             return None
-        a, b = self.pick([(x, turned(y)), (turned(x), y), (x, y)])
+        a, b = self.pick([(x, transposed(y)), (transposed(x), y), (x, y)])
         return a.apply(MatMul, b) * (0.125 if self.dtype.is_float else 1)
 
     def attention(self, x):
@@ -180,7 +180,7 @@ class Model(Drawing):
             .transpose(swap)
             for y in (x, other, other)
         )
-        scores = (q * 0.25).apply(MatMul, turned(k))
+        scores = (q * 0.25).apply(MatMul, transposed(k))
         if largest(scores.spec.size) > MOST_ELEMENTS:
             return None
         if self.chance(0.3):
@@ -300,7 +300,7 @@ class Model(Drawing):
         return {"matmul": "library"} if on_library else placement
 
     def calls(self):
-        """Each call's sizes and arguments."""
+        """Yields each call's sizes and arguments."""
         for number in range(4):
             sizes = {
                 name: self.length([0, 1, 1, 2, 3] if number == 3 else range(1, most + 1))
@@ -318,7 +318,7 @@ class Model(Drawing):
             yield sizes, arrays
 
 
-def turned(x):
+def transposed(x):
     return x.transpose([*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
@@ -360,7 +360,7 @@ def check(seed, target="cpu", cuts=UNCUT, binds_sizes=False):
 
 
 def with_bound_sizes(function):
-    """The function's results for parts of its arguments, whose sizes are more arguments."""
+    """Returns a module that applies the function to slices, whose sizes are more arguments."""
     specs = [Spec(tuple(map(largest, x.shape)), x.dtype) for x in map(spec_of, function.args)]
     block = Block(arg_types=map(tensor_type, [*specs, *[Spec((), I64)] * len(LARGEST)]))
     builder, body = GraphBuilder(block.add_op), function.clone()
@@ -377,7 +377,7 @@ def with_bound_sizes(function):
 
 
 def check_bound_sizes(seed, target="cpu", cuts=UNCUT):
-    """Sizes that come from data may be 0, and no program is specialised for that."""
+    """Checks a model on sizes from data. They may be 0, and no program is specialised for that."""
     model = Model(seed, cuts)
     with described(text := f"seed {seed}, policy {model.policy}\n{model.function}"):
         module = with_bound_sizes(model.function)

@@ -99,7 +99,7 @@ class Graph(Drawing):
         return False
 
     def node(self, op, *inputs, outputs=1, **attributes):
-        """Inputs that are not names become initializers."""
+        """Adds and runs a node. Inputs that are not names become initializers."""
         names = []
         for each in inputs:
             if not isinstance(each, str):

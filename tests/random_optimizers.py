@@ -112,7 +112,7 @@ class Training(Drawing):
         return scope["f"]
 
     def _list(self, role, dtype_of, step=0, scale=1.0):
-        """An array for each tensor. Some are all zeros, where the trust ratios have a case."""
+        """Returns an array for each tensor. Some are all zeros, which trust ratios treat apart."""
         arrays = []
         for shape, dtypes, number in self.tensors:
             rng = np.random.default_rng([number, role, step])
@@ -145,7 +145,7 @@ class Training(Drawing):
         return {"gradients": self._list(1, lambda dtypes: dtypes[1], step, scale), "c": c}
 
     def _updated(self, weight, gradient, state, step, c):
-        """The new weight and state, for a gradient that has been scaled and clipped."""
+        """Returns the new weight and state, for a gradient that has been scaled and clipped."""
         dtype = working(weight)
         w, *state = (Ball.of(x, dtype) for x in (weight, *state))
         decay = c["decay"] if self.decays else 0.01 * (self.method in ("adamw", "lamb"))
@@ -175,7 +175,7 @@ class Training(Drawing):
         return w - direction * c["rate"], m, v
 
     def expected(self, weights, gradients, state, copies, count, scale, streak, c):
-        """The norm, the counters, and each weight with its state, or None for a skipped step."""
+        """Returns the norm, the counters, and each weight with its state unless the step skips."""
         wide = F64 if any(g.dtype == F64 for g in gradients) else F32
         length = norm_of([Ball.of(g, wide) for g in gradients])
         is_finite = all(np.isfinite(g).all() for g in gradients)

@@ -59,7 +59,7 @@ MATH = "exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan sinh cosh tanh"
 MATH += " arcsin arccos arctan arcsinh arccosh arctanh"
 ROUNDED = [f"np.{name}({{}})" for name in MATH.split()]
 ROUNDED += ["nn.erf({})", "np.arctan2({0}, {0} - 1)", "abs({}) ** 1.5", "np.hypot({0}, {0} - 1)"]
-"""These may differ from NumPy's by their own 4 ulp and NumPy's."""
+"""The math functions, which may differ from NumPy's by their own 4 ulp and NumPy's."""
 ROUNDED_STEMS = tuple(formula.partition("{")[0] for formula in ROUNDED)
 COMPOSITES = [
     *(f"nn.{name}({{}})" for name in ("sigmoid", "silu", "softplus", "gelu", "logsumexp")),
@@ -74,24 +74,26 @@ COMPOSITES = [
     "nn.batch_norm_grad({0}[::-1], {0}, {1}, {1}, abs({1}) / 4, axis=-1)[{2}]",
     "nn.clip_by_global_norm([{0}, {1}], 2.0)[0][{2}]",
 ]
-"""Of an array, its first row and a choice of result. They may cancel, so their errors are measured
-against 1 and their largest result."""
+"""Formulas for composites, of an array, its first row and a choice of result.
+
+They may cancel, so their errors are measured against 1 and their largest result.
+"""
 SCALARS = {"scale": 0.5, "count": 3}
 UNFIT = TypeError, ValueError, IndexError, OverflowError, MemoryError, fusec.FusecError
 
 
 def multiplies_exactly(x):
-    """Whether every product of its elements is the same in any order."""
+    """Returns whether every product of the elements is the same in any order."""
     return not is_float(x) or np.isin(np.abs(np.asarray(x, np.float64)), [0, 1]).all()
 
 
 def orders_exactly(x):
-    """ml_dtypes' own reductions lose NaN."""
+    """Returns whether the reference's maximum is right. ml_dtypes' own reductions lose NaN."""
     return x.dtype != ml_dtypes.bfloat16 or not np.isnan(x).any()
 
 
 def skips_bfloat16(function, x):
-    """NumPy's functions for NaN do not know that bfloat16 has one."""
+    """Returns whether this is a `nan` function on bfloat16, whose NaN NumPy does not know."""
     return function.removeprefix("np.").startswith("nan") and x.dtype == ml_dtypes.bfloat16
 
 
@@ -108,7 +110,7 @@ def _unaligned(x):
 
 
 def _field(x):
-    """Its strides are not a multiple of its elements' size."""
+    """Returns a copy whose strides are not a multiple of its elements' size."""
     records = np.zeros(x.shape, [("before", np.uint8), ("x", x.dtype)])
     records["x"] = x
     return records["x"]
@@ -172,7 +174,7 @@ class Program(Drawing):
         return {"np": np, "nn": nn, **SCALARS, **CONDITIONS, **named}
 
     def is_exact_for(self, arguments):
-        """Whether the conditions under which it was drawn hold for other arguments."""
+        """Returns whether the conditions under which it was drawn hold for other arguments."""
         try:
             exec("\n".join([*self.checked_lines, *self.inexact]), self.scope_of(arguments))
         except (AssertionError, *UNFIT):

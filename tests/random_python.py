@@ -190,7 +190,7 @@ OUTSIDE = [
     (["(None if mailbox.empty() else mailbox.get())"], ["mailbox.put({})"]),
     (["next(numbers)", "dice.random()", "generator.integers(9, size=3) * 1.0"], ["dice.seed(1)"]),
 ]
-"""The same, for places that only a graph break can reach."""
+"""Ways to read and write the places that only a graph break can reach."""
 VALUES = [
     *("1.0", "3.0", "2", "0", "True", "None", "'auto'", "np.float64(4)"),
     *("np.full(3, 2.0)", "np.arange(3.0)", "np.ones((1, 3))"),
@@ -284,10 +284,10 @@ class Program(Drawing):
 
 
 def outline(value, seen):
-    """Plain data that shows the types, the values, and which mutable things are one."""
+    """Returns plain data that shows the types, the values, and which mutable objects are one."""
     kind = type(value)
     if kind.__module__.startswith("fusec") or type(kind).__module__.startswith("fusec"):
-        return "a stand-in"
+        return "a tracer"
     if value is None or isinstance(value, int | float | str | np.generic):
         return kind.__name__, repr(value)
     if not isinstance(value, tuple):
@@ -315,7 +315,7 @@ STATE = """(
 
 
 def history(program, jit):
-    """What each call gave and printed, and the state that it left."""
+    """Returns what each call gave and printed, and the state that it left."""
     module = types.ModuleType("world")
     world, events = vars(module), []
     sys.modules[module.__name__] = module  # A dataclass looks for its module.

@@ -117,7 +117,10 @@ def _assert_near(actual, expected, eps):
 
 
 def _fails_without_fusec(drawn, function, error):
-    """AOTAutograd takes a reshape of a changed argument for a view, even where that has gaps."""
+    """Returns whether torch raises the same error with no compiler.
+
+    AOTAutograd takes a reshape of a changed argument for a view, even where that has gaps.
+    """
     torch.compiler.reset()
     try:
         torch.compile(function, backend="aot_eager", dynamic=drawn.is_dynamic)(*drawn.arguments())

@@ -30,7 +30,7 @@ def widened(value):
 
 
 def assert_close(actual, expected, tolerance=2e-6):
-    """Relative to the larger of the element and the typical element."""
+    """Checks each error against the larger of the element and the typical element."""
     for got, wanted in zip(as_tuple(actual), as_tuple(expected), strict=True):
         assert np.shape(got) == np.shape(wanted)
         wanted = np.asarray(wanted, np.float64)
@@ -42,7 +42,7 @@ def assert_close(actual, expected, tolerance=2e-6):
 
 
 def assert_same(actual, expected):
-    """The same types, and the same values down to the signs of zeros."""
+    """Checks that the types are the same, and the values down to the signs of zeros."""
     for got, wanted in zip(as_tuple(actual), as_tuple(expected), strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
         is_zero = np.asarray(wanted == 0)
@@ -64,7 +64,7 @@ def check_close(function, *arguments, kernels=None, tolerance=2e-6):
 
 
 def run_python(source, **environment):
-    """Runs a script in a new process, and gives what it printed."""
+    """Runs a script in a new process, and returns what it printed."""
     command = [sys.executable, "-c", "import numpy as np, fusec\n" + textwrap.dedent(source)]
     done = subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, timeout=120
@@ -74,21 +74,21 @@ def run_python(source, **environment):
 
 
 def record(monkeypatch, owner, name):
-    """A list that grows by the arguments of each call of the method."""
+    """Returns a list that grows by the arguments of each call of the method."""
     calls, method = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or method(*given))
     return calls
 
 
 def tensors(*arrays):
-    """Copies for torch, with floats in float64."""
+    """Returns copies for torch, with floats in float64."""
     import torch
 
     return [torch.from_numpy(np.array(widened(array))) for array in arrays]
 
 
 def gradients(forward, dy, *arrays):
-    """By torch's autograd, in float64."""
+    """Returns the gradients from torch's autograd, in float64."""
     inputs = [each.requires_grad_() for each in tensors(*arrays)]
     forward(*inputs).backward(*tensors(dy))
     return tuple(each.grad.numpy() for each in inputs)
@@ -98,7 +98,7 @@ LARGEST_SMALL_TEMPORARY = 8192
 
 
 def lowered(jitted, *arguments):
-    """The launches that a call takes on the default target, and its temporaries that are large."""
+    """Returns how many launches and large temporaries a call has on the default target."""
     executable = fusec.compile(jitted.ir(*arguments)).executable
     executable.uses_hints = True
     inputs = [*map(np.asarray, graph_inputs(jitted._trace(arguments, {}), arguments, {}))]
@@ -112,8 +112,8 @@ def lowered(jitted, *arguments):
     return launches, sum(size > 8 * LARGEST_SMALL_TEMPORARY for size in nbytes)
 
 
-def check_family(function, arguments, expected, kernels, launches=None):
-    """Jitted and not, against tensors or arrays in float64."""
+def check_jitted_and_plain(function, arguments, expected, kernels, launches=None):
+    """Checks a function, jitted and not, against tensors or arrays in float64."""
     jitted, expected = fusec.jit(function), tuple(map(np.asarray, as_tuple(expected)))
     assert_close(jitted(*arguments), expected, 4e-6)
     assert_close(function(*arguments), expected, 4e-6)

@@ -60,7 +60,7 @@ def succeed(command, *arguments):
 
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch):
-    """The examples, and the files that the manual takes a reader to have."""
+    """Moves to a folder with the examples, and the files that the manual takes a reader to have."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(EXAMPLES)
     (tmp_path / "graph.mlir").write_text(USERS_GRAPH)
@@ -104,7 +104,7 @@ def test_the_chart_is_current():
 
 
 def anchors(page):
-    """As GitHub makes them from headings."""
+    """Returns the anchors that GitHub makes from the page's headings."""
     headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 

@@ -25,7 +25,7 @@ def levels():
 
 
 def imported_by(text, modules):
-    """The modules that any statement imports, in a function or under `TYPE_CHECKING` too."""
+    """Yields the modules that the text imports, in a function or under `TYPE_CHECKING` too."""
     for node in ast.walk(ast.parse(text)):
         assert not getattr(node, "level", 0), "imports are absolute"
         for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
@@ -36,7 +36,7 @@ def imported_by(text, modules):
 
 @cache
 def import_graph():
-    """For each module, as its parts below `fusec`, the others that it imports."""
+    """Returns, for each module as its parts below `fusec`, the others that it imports."""
     paths = {
         tuple(x for x in path.relative_to(PACKAGE).with_suffix("").parts if x != "__init__"): path
         for path in (*PACKAGE.rglob("*.py"), *(PACKAGE / "dialects").rglob("*.py"))

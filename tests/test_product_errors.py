@@ -16,12 +16,13 @@ from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.nn.convolution import Conv
 
 MULTIPLE = 64 * np.finfo(np.float32).eps
-"""Far below the worst case, which needs every rounding to go the same way."""
+"""The error allowed per unit of magnitude, which is far below the worst case.
+"""
 IMAGE, FILTERS = (2, 64, 16, 16), (64, 64, 3, 3)
 
 
 def hard_operands(*shapes):
-    """Sparse, of one sign, of very different scales, with outliers, and near the range's end."""
+    """Yields operands that are sparse, positive, of mixed scales, with outliers, or huge."""
     rng = np.random.default_rng(0)
 
     def normal(shape):
@@ -51,7 +52,7 @@ def hard_operands(*shapes):
 
 
 def assert_proportionate(results, exact, operands):
-    """`exact` computes the results in torch, and must be linear in each operand."""
+    """Checks the results against `exact`, a torch function that is linear in each operand."""
     wide = [torch.from_numpy(each).double() for each in operands]
     expected, magnitudes = exact(*wide), exact(*(each.abs() for each in wide))
     for got, wanted, size in zip(results, expected, magnitudes, strict=True):

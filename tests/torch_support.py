@@ -12,7 +12,7 @@ def compiled(function, dynamic=None, **options):
 
 
 def assert_same(actual, expected, **tolerances):
-    """Values, types and strides."""
+    """Checks that the values, types and strides agree."""
     for a, b in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         torch.testing.assert_close(a, b, equal_nan=True, **tolerances)
         if isinstance(b, torch.Tensor) and b.layout is torch.strided:
@@ -21,7 +21,7 @@ def assert_same(actual, expected, **tolerances):
 
 
 def check(function, *arguments, **options):
-    """Runs both on copies of the arguments, and compares those afterwards too."""
+    """Runs the function compiled and eagerly on copies of the arguments, and compares those too."""
     ours, theirs = copy.deepcopy(arguments), copy.deepcopy(arguments)
     assert_same(compiled(function, **options)(*ours), function(*theirs))
     assert_same(ours, theirs)
@@ -48,7 +48,7 @@ def saved_storages():
 
 @contextmanager
 def unsaved_spoilt(ours, theirs, saved):
-    """For a while, overwrites each of our tensors whose twin in eager is not among the saved."""
+    """Overwrites for a while each of our tensors whose counterpart eager has not saved."""
     storages = [
         a.untyped_storage()
         for a, b in zip(tree_leaves(ours), tree_leaves(theirs), strict=True)

@@ -16,7 +16,7 @@ from fusec.transforms import remarks
 
 
 def model(build, *examples, **weights):
-    """`build` is given a tensor for each example, then each weight by its name."""
+    """Returns a module from `build`, which takes a tensor per example, then weights by name."""
     specs = [
         x if isinstance(x, Spec) else Spec(x.shape, BY_NUMPY_NAME[x.dtype.name]) for x in examples
     ]
@@ -30,7 +30,7 @@ def model(build, *examples, **weights):
 
 
 def folded(module):
-    """A copy after the parameter passes, and what they said."""
+    """Returns a copy after the parameter passes, and their remarks."""
     copy = module.clone()
     with remarks.collect() as said:
         FoldParameters().apply(Context(), copy)
@@ -39,6 +39,6 @@ def folded(module):
 
 
 def op_names(module):
-    """Those that compute something."""
+    """Returns the names of the ops that compute something."""
     names = (op.name for op in module.walk())
     return [n for n in names if n.startswith(("graph.", "nn.")) and n != "graph.parameter"]

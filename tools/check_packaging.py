@@ -27,7 +27,7 @@ OUTSIDE = {name: value for name, value in os.environ.items() if name not in UNSE
 
 
 def pinned(package: str) -> str:
-    """The version that the tests use."""
+    """Returns the requirement for the version of a package that the tests use."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     return next(x for x in project["optional-dependencies"]["dev"] if x.startswith(f"{package}=="))
 
@@ -42,7 +42,7 @@ class Environment:
         subprocess.run([*command, "--quiet", "--no-compile"], env=OUTSIDE, check=True)
 
     def attempt(self, *words: str | Path) -> subprocess.CompletedProcess[str]:
-        """Outside the checkout, with nothing on PATH but the environment's own commands."""
+        """Runs a command outside the checkout, with only the environment's commands on PATH."""
         variables = OUTSIDE | {"PATH": str(self.bin), "FUSEC_CACHE_DIR": str(self.folder / "cache")}
         return subprocess.run(words, cwd=self.folder, env=variables, capture_output=True, text=True)
 
@@ -59,7 +59,7 @@ class Environment:
         self.run("python", JOBS / "core.py")
 
     def hint(self, extra: str) -> list[str]:
-        """The arguments for pip that fusec gives when the extra is missing."""
+        """Returns the arguments for pip that fusec suggests when the extra is missing."""
         complaint = self.attempt("python", JOBS / f"with_{extra}.py").stderr
         if not (found := re.search(r"FusecError: .*run: pip (install .*)", complaint)):
             sys.exit(f"no install command is given for {extra}:\n{complaint}")

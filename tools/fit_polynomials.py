@@ -41,7 +41,7 @@ def rounded(value: Real, precision: int, rounding: str = "n") -> float:
 
 
 def parts(value: Real, precision: int, count: int, rounding: str = "n") -> list[float]:
-    """Floats that add up to the value."""
+    """Returns `count` floats that add up to the value."""
     found: list[float] = []
     for _ in range(count):
         found.append(rounded(value - mp.fsum(found), precision, rounding))
@@ -58,7 +58,7 @@ def _alternating_peaks(errors: list[Real], level: Real, count: int) -> list[int]
 
 
 def remez(xs: Any, ys: Any, weights: Any, terms: int) -> list[Real]:
-    """The exchange algorithm on a grid. Coefficients come lowest first."""
+    """Returns coefficients, lowest first, from the Remez exchange algorithm on a grid."""
     peaks = [(2 * i + 1) * len(xs) // (2 * terms + 2) for i in range(terms + 1)]
     for _ in range(40):
         rows = [
@@ -74,7 +74,7 @@ def remez(xs: Any, ys: Any, weights: Any, terms: int) -> list[Real]:
 
 
 def solve(fit: Fit, precision: int) -> tuple[list[float], float]:
-    """The rounded coefficients, and their error in units of 2^-precision."""
+    """Returns the rounded coefficients, and their error in units of 2^-precision."""
     angles = (mp.pi * (i + 0.5) / GRID_POINTS for i in range(GRID_POINTS))
     xs = np.array([fit.low + (fit.high - fit.low) * (1 - mp.cos(a)) / 2 for a in angles])
     ys = np.array([fit.function(x) for x in xs])
@@ -87,7 +87,7 @@ def solve(fit: Fit, precision: int) -> tuple[list[float], float]:
 
 
 def _odd(formula: str, terms: int, high: Real, function: Function) -> Fit:
-    """function(x) = x + x^3 P(x^2), up to x = high."""
+    """Returns the fit of function(x) = x + x^3 P(x^2), up to x = high."""
     return Fit(
         f"{formula}(x) = x + x^3 P(x^2)",
         terms,
@@ -99,7 +99,7 @@ def _odd(formula: str, terms: int, high: Real, function: Function) -> Fit:
 
 
 def _lowered_sin(x: Real) -> Real:
-    """A fifth of an ulp less at the peak, so that rounding errors never carry it past 1."""
+    """Returns the sine, less a fifth of an ulp at its peak, so that rounding never passes 1."""
     return mp.sin(x) - 0.21 * 2**-24 * (2 * x / mp.pi) ** 9
 
 

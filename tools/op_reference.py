@@ -54,7 +54,7 @@ def _row(op: type[GraphOp]) -> str:
 
 
 def _shared_notes(ops: list[type[GraphOp]]) -> Iterator[str]:
-    """A base class that declares parameters explains them for all of its ops."""
+    """Yields the docstring of each base class that declares parameters for its ops."""
     for base in dict.fromkeys(base for op in ops for base in reversed(op.__mro__)):
         declares = any(isinstance(member, Param) for member in vars(base).values())
         if declares and "name" not in vars(base) and _prose(base):

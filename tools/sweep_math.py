@@ -49,7 +49,10 @@ def reference(name: str, *operands: Array) -> Array:
 
 
 def ulp_errors(found: Array, exact: Array) -> Array:
-    """A wrong sign or a wrong NaN is infinitely wrong. Infinity is the float after the largest."""
+    """Returns each element's error in ulp.
+
+    A wrong sign or a wrong NaN is infinitely wrong. Infinity is the float after the largest.
+    """
     info = np.finfo(found.dtype)
     top = np.ldexp(exact.dtype.type(1), info.maxexp)
     found, exact = np.clip(found.astype(exact.dtype), -top, top), np.clip(exact, -top, top)
@@ -61,7 +64,7 @@ def ulp_errors(found: Array, exact: Array) -> Array:
 
 @numba.njit  # type: ignore[untyped-decorator]
 def _ulp_errors_32(found: Array, exact: Array) -> Array:
-    """`ulp_errors` in one pass, which the four billion cases need."""
+    """Computes `ulp_errors` in one pass, which the four billion cases need."""
     errors = np.empty(len(found))
     bits, found_bits, top = exact.view(np.int64), found.view(np.int32), 2.0**128
     per_ulp = errors.view(np.int64)
@@ -76,7 +79,7 @@ def _ulp_errors_32(found: Array, exact: Array) -> Array:
 
 
 def _spread(rng: np.random.Generator, dtype: DType, count: int) -> Array:
-    """Any bit pattern, and more densely the places where errors peak."""
+    """Draws from all bit patterns, and more densely from the places where errors peak."""
     size = count // 6
     signs = rng.choice([-1.0, 1.0], size)
     groups = [

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from cublas_on_cpu import NOT_SUPPORTED
-from cuda_on_cpu import CompiledOnCpu, stand_in
+from cuda_on_cpu import CompiledOnCpu, install_device
 from support import EXAMPLES, assert_close, assert_same, record, run_python
 
 import fusec
@@ -118,7 +118,7 @@ def test_every_driver_call_is_well_formed(normal, monkeypatch):
     monkeypatch.setattr(driver, "machine_code", machine_code)
     monkeypatch.setattr(driver, "_api", lambda: mock)
     monkeypatch.setattr(cublas, "_library", lambda: mock.cpu.library)
-    stand_in(gpu := driver.Gpu(0), monkeypatch.setattr)
+    install_device(gpu := driver.Gpu(0), monkeypatch.setattr)
 
     def lookup(table, rows):
         return table[rows] + np.float32([1, 2, 4])
@@ -191,7 +191,7 @@ def test_the_command_runs_in_numba_s_simulator():
 
 
 def test_cublas_runs_on_the_caller_s_stream_and_never_waits(normal, monkeypatch):
-    stand_in(device := CompiledOnCpu(), monkeypatch.setattr)
+    install_device(device := CompiledOnCpu(), monkeypatch.setattr)
     x, product = to_device(normal(3, 5, 5)), fusec.jit(lambda x: x @ x[0])
     waits = [record(monkeypatch, device, name) for name in ("download", "synchronize")]
     results = []

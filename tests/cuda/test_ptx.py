@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import random_programs
-from cuda_on_cpu import idle_device, stand_in
+from cuda_on_cpu import idle_device, install_device
 from support import EXAMPLES, record, run_python
 from xdsl.context import Context
 
@@ -31,7 +31,7 @@ def lowered(function):
 @pytest.fixture
 def for_arguments(monkeypatch):
     """Gives the kernels that a call gets, which know its strides and its rough sizes."""
-    stand_in(idle_device(), monkeypatch.setattr)
+    install_device(idle_device(), monkeypatch.setattr)
     emitted = record(monkeypatch, cuda_dispatch, "emit_kernel")
 
     def call(function, *arguments):

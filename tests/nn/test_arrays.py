@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_same, check_family, gradients, lowered
+from support import assert_same, check_jitted_and_plain, gradients, lowered
 
 import fusec
 from fusec import nn
@@ -57,7 +57,9 @@ def test_a_segment_sum_is_the_gradient_of_a_gather(normal, shape, row):
     dy = normal(*shape, *row)
     assert_same(fusec.jit(lambda table, labels: table[labels])(table, labels), table[labels])
     expected = gradients(lambda table: table[labels], dy, table)
-    check_family(lambda dy, labels: nn.segment_sum(dy, labels, 20), [dy, labels], expected, None)
+    check_jitted_and_plain(
+        lambda dy, labels: nn.segment_sum(dy, labels, 20), [dy, labels], expected, None
+    )
 
 
 def test_segment_sums_of_integers_columns_and_nothing(normal):

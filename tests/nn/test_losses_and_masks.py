@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_same, check_family, gradients, run_python, tensors
+from support import assert_same, check_jitted_and_plain, gradients, run_python, tensors
 from torch.nn import functional
 
 import fusec
@@ -30,7 +30,7 @@ def test_cross_entropy_and_its_gradient(normal, kind):
         return functional.cross_entropy(logits, *tensors(targets), reduction="none")
 
     expected = forward(*tensors(logits)), *gradients(forward, dloss, logits)
-    check_family(function, [dloss, logits, labels], expected, kernels=1, launches=1)
+    check_jitted_and_plain(function, [dloss, logits, labels], expected, kernels=1, launches=1)
 
 
 def test_a_confident_mistake_has_its_whole_loss():
@@ -57,10 +57,12 @@ def test_dropout_and_its_gradient(normal):
     def forward(x):
         return x * torch.from_numpy(mask) / 0.75
 
-    check_family(lambda x, seed: nn.dropout(x, 0.25, seed)[0], [x, 7], forward(*tensors(x)), 1)
+    check_jitted_and_plain(
+        lambda x, seed: nn.dropout(x, 0.25, seed)[0], [x, 7], forward(*tensors(x)), 1
+    )
     for given in (mask, 7):
         function = lambda dy, given: nn.dropout_grad(dy, 0.25, given)  # noqa: E731
-        check_family(function, [dy, given], gradients(forward, dy, x), kernels=1)
+        check_jitted_and_plain(function, [dy, given], gradients(forward, dy, x), kernels=1)
     assert_same(fusec.jit(nn.dropout)(np.asfortranarray(x), 0.25, 7), (y, mask))
 
 
@@ -92,7 +94,7 @@ def test_relu_with_a_mask_of_bits(normal, shape):
     bits = np.packbits(np.pad(x.ravel() > 0, (0, -x.size % 32)), bitorder="little")
     assert_same(words, bits.view("<u4"))
     assert (y == np.maximum(x, 0)).all() and len(jitted.explain(x).kernels) == 1
-    check_family(nn.relu_mask_grad, [dy, words], gradients(torch.relu, dy, x), kernels=1)
+    check_jitted_and_plain(nn.relu_mask_grad, [dy, words], gradients(torch.relu, dy, x), kernels=1)
 
 
 def test_dropout_does_not_depend_on_the_thread_count(target):

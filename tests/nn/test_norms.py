@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_close, check_family, gradients, tensors
+from support import assert_close, check_jitted_and_plain, gradients, tensors
 from torch.nn import functional
 
 import fusec
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("target")
 def test_layer_norm_gradient(normal):
     dy, x, gamma = normal(5, 61, 300), normal(5, 61, 300) + 2, normal(300)
     expected = gradients(lambda x, g, b: functional.layer_norm(x, [300], g, b), dy, x, gamma, gamma)
-    check_family(nn.layer_norm_grad, [dy, x, gamma], expected, kernels=1, launches=2)
+    check_jitted_and_plain(nn.layer_norm_grad, [dy, x, gamma], expected, kernels=1, launches=2)
 
 
 def test_layer_norm_gradient_over_two_axes(normal):
@@ -23,7 +23,9 @@ def test_layer_norm_gradient_over_two_axes(normal):
     expected = gradients(
         lambda x, g, b: functional.layer_norm(x, [7, 12], g, b), dy, x, gamma, gamma
     )
-    check_family(lambda *a: nn.layer_norm_grad(*a, axis=1), [dy, x, gamma], expected, kernels=1)
+    check_jitted_and_plain(
+        lambda *a: nn.layer_norm_grad(*a, axis=1), [dy, x, gamma], expected, kernels=1
+    )
 
 
 def test_rms_norm_and_its_gradient(normal):
@@ -32,8 +34,10 @@ def test_rms_norm_and_its_gradient(normal):
     def forward(x, gamma):
         return functional.rms_norm(x, [260], gamma, 1e-5)
 
-    check_family(nn.rms_norm, [x, gamma], forward(*tensors(x, gamma)), kernels=1)
-    check_family(nn.rms_norm_grad, [dy, x, gamma], gradients(forward, dy, x, gamma), kernels=1)
+    check_jitted_and_plain(nn.rms_norm, [x, gamma], forward(*tensors(x, gamma)), kernels=1)
+    check_jitted_and_plain(
+        nn.rms_norm_grad, [dy, x, gamma], gradients(forward, dy, x, gamma), kernels=1
+    )
 
 
 @pytest.mark.parametrize("axis", [1, -1])
@@ -45,8 +49,10 @@ def test_group_norm_and_its_gradient(normal, axis):
         return functional.group_norm(x.movedim(axis, 1), 4, gamma, beta).movedim(1, axis)
 
     expected = forward(*tensors(x, gamma, beta))
-    check_family(lambda x, *w: nn.group_norm(x, 4, *w, axis=axis), [x, gamma, beta], expected, 1)
-    check_family(
+    check_jitted_and_plain(
+        lambda x, *w: nn.group_norm(x, 4, *w, axis=axis), [x, gamma, beta], expected, 1
+    )
+    check_jitted_and_plain(
         lambda dy, x, gamma: nn.group_norm_grad(dy, x, 4, gamma, axis=axis),
         [dy, x, gamma],
         gradients(forward, dy, x, gamma, beta),
@@ -67,7 +73,7 @@ def test_batch_norm_and_its_gradient(normal, training):
         return y, *nn.batch_norm_grad(dy, x, gamma, mean, inv_std, training=training)
 
     expected = forward(*tensors(x, gamma, beta)), *gradients(forward, dy, x, gamma, beta)
-    check_family(both, [dy, x, gamma, beta, *running], expected, kernels=1)
+    check_jitted_and_plain(both, [dy, x, gamma, beta, *running], expected, kernels=1)
 
 
 def test_workers_that_pool_their_statistics_act_as_one(normal):
@@ -107,7 +113,7 @@ def test_bias_add_and_its_gradient(normal, axis):
         return y, (dx := nn.relu_grad(dy, y)), nn.bias_add_grad(dx, axis)
 
     expected = forward(*tensors(x, bias)), *gradients(forward, dy, x, bias)
-    check_family(both, [dy, x, bias], expected, kernels=1)
+    check_jitted_and_plain(both, [dy, x, bias], expected, kernels=1)
 
 
 def test_a_dead_result_costs_nothing(normal):

@@ -1,10 +1,10 @@
-"""Shapes, bounds and counts that come from data. One form serves all their values."""
+"""Shapes, bounds and counts that come from data. One variant serves all their values."""
 
 import itertools
 
 import numpy as np
 import pytest
-from onnx_models import check, check_one_form, model
+from onnx_models import check, check_one_variant, model
 
 import fusec
 
@@ -12,7 +12,9 @@ import fusec
 def test_every_way_to_spell_a_new_shape(normal):
     source = model("g (float[n, 6] x, int64[3] shape) => (float[] y) { y = Reshape(x, shape) }")
     shapes = [(2, 2, 3), (0, -1, 2), (-1, 0, 1), (1, 12, 1), (0, 0, -1)]
-    session = check_one_form(source, *({"x": normal(2, 6), "shape": np.array(s)} for s in shapes))
+    session = check_one_variant(
+        source, *({"x": normal(2, 6), "shape": np.array(s)} for s in shapes)
+    )
     for shape in [(5, 1, 1), (-1, 5, 1), (-2, 1, 6), (-1, -1, 2)]:
         with pytest.raises(fusec.FusecError, match="Reshape node 'y'"):
             session.run(None, {"x": normal(2, 6), "shape": np.array(shape)})
@@ -23,7 +25,7 @@ def test_the_fixed_sizes_of_a_shape_stay_fixed(normal):
         shape = Concat<axis = 0>(rows, rest)
         y = Reshape(x, shape)
     }"""
-    session = check_one_form(model(text, rest=[-1, 2]), {"x": normal(12), "rows": np.array([3])})
+    session = check_one_variant(model(text, rest=[-1, 2]), {"x": normal(12), "rows": np.array([3])})
     (result,) = session.general.compiled.executable.function.function_type.outputs
     assert result.get_shape()[2] == 2
 
@@ -38,7 +40,7 @@ def test_slice_bounds(step, normal):
         {"x": normal(5), "a": np.array([a]), "b": np.array([b])}
         for a, b in itertools.product(bounds, bounds)
     )
-    check_one_form(model(text, zeros=[0], step=[step]), *calls)
+    check_one_variant(model(text, zeros=[0], step=[step]), *calls)
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge"])
@@ -47,7 +49,7 @@ def test_widths_of_padding(mode, normal):
         f'g (float[n, 4] x, int64[4] pads) => (float[] y) {{ y = Pad<mode = "{mode}">(x, pads) }}'
     )
     widths = [(0, 0, 0, 0), (1, 2, 0, 3), (-1, 0, 2, -1), (2, -1, 0, -2)]
-    check_one_form(model(text), *({"x": normal(3, 4), "pads": np.array(w)} for w in widths))
+    check_one_variant(model(text), *({"x": normal(3, 4), "pads": np.array(w)} for w in widths))
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("int64", np.int64), ("float", np.float32)])
@@ -56,7 +58,7 @@ def test_ranges(name, dtype):
     cases = [(0, 5, 1), (2, 9.5, 2.5), (10, 3, -3), (4, 4, 1), (5, 1, 2)]
     calls = [dict(zip(["a", "b", "step"], map(np.array, dtype(x)), strict=True)) for x in cases]
     with pytest.raises(fusec.FusecError, match="the step cannot be 0"):
-        check_one_form(model(text), *calls).run(None, calls[0] | {"step": np.zeros((), dtype)})
+        check_one_variant(model(text), *calls).run(None, calls[0] | {"step": np.zeros((), dtype)})
 
 
 def test_sizes_from_data_broadcast_even_where_one_is_1():
@@ -73,7 +75,7 @@ def test_sizes_from_data_broadcast_even_where_one_is_1():
         ([1, 2, 0], [0, 0, 4]),
         ([0] * 3, [0, 0, 4]),
     ]
-    session = check_one_form(
+    session = check_one_variant(
         model(text), *({"a": np.float32(a), "b": np.float32(b)} for a, b in pairs)
     )
     with pytest.raises(fusec.FusecError, match="Add node 'y': its inputs do not broadcast"):
@@ -90,7 +92,7 @@ def test_two_counts_that_must_be_equal_are_checked():
     calls = [
         {"a": np.float32(x), "b": np.float32(x[::-1])} for x in ([1, 0, 0], [1, 2, 0], [0] * 3)
     ]
-    session = check_one_form(model(text), *calls)
+    session = check_one_variant(model(text), *calls)
     with pytest.raises(fusec.FusecError, match="Concat node 'both': two sizes that must be equal"):
         session.run(None, {"a": np.float32([1, 2, 0]), "b": np.float32([1, 2, 3])})
 
@@ -104,7 +106,7 @@ def test_the_best_of_the_scores_that_pass_a_threshold(normal):
         best, where = TopK(kept, k)
     }"""
     source = model(text, zero=np.float32(0), most=[5])
-    check_one_form(source, *({"x": normal(n)} for n in (40, 6)), {"x": -abs(normal(3))})
+    check_one_variant(source, *({"x": normal(n)} for n in (40, 6)), {"x": -abs(normal(3))})
 
 
 def test_expanding_tiling_and_splitting(normal):
@@ -115,13 +117,13 @@ def test_expanding_tiling_and_splitting(normal):
     }"""
     cases = [([1, 2], [1, 3]), ([3, 1], [0, 1]), ([3, 3], [9, 0])]
     calls = ({"x": normal(3, 1), "shape": np.array(s), "parts": np.array(p)} for s, p in cases)
-    check_one_form(model(text), *calls)
+    check_one_variant(model(text), *calls)
 
 
-def test_an_input_that_lists_axes_has_a_form_for_each_value(normal):
+def test_an_input_that_lists_axes_has_a_variant_for_each_value(normal):
     source = model("g (float[2, 3] x, int64[1] axes) => (float[] y) { y = ReduceSum(x, axes) }")
     session = check(source, *({"x": normal(2, 3), "axes": np.array([a])} for a in (0, 1, 0)))
-    assert len(session._forms) == 2
+    assert len(session._variants) == 2
     feeds = {"x": normal(2, 3), "axes": np.array([0])}
     session.run(None, feeds)
     feeds["axes"][0] = 1
@@ -131,7 +133,7 @@ def test_an_input_that_lists_axes_has_a_form_for_each_value(normal):
 def test_a_rank_that_depends_on_a_count_is_guessed_and_guarded():
     text = "g (float[4] x) => (int64[] y) { found = NonZero(x) y = Squeeze(found) }"
     masks = [1, 1, 0, 1], [0, 0, 0, 0], [0, 0, 1, 0], [1, 0, 1, 0]
-    check_one_form(model(text), *({"x": np.float32(mask)} for mask in masks))
+    check_one_variant(model(text), *({"x": np.float32(mask)} for mask in masks))
 
 
 @pytest.mark.parametrize(
@@ -150,4 +152,4 @@ def test_no_row_may_be_kept(node, normal):
         y = {node}
     }}"""
     calls = ({"x": normal(4, 3), "mask": np.arange(4) < count} for count in (3, 0, 1))
-    check_one_form(model(text, zeros=[0], scale=normal(3)), *calls)
+    check_one_variant(model(text, zeros=[0], scale=normal(3)), *calls)

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from onnx_models import check, check_one_form, model, peer
+from onnx_models import check, check_one_variant, model, peer
 from support import assert_close
 
 import fusec
@@ -30,7 +30,7 @@ def op_names(session):
 
 def test_a_loop_over_a_size_serves_every_length(normal):
     source = model(RUNNING_TOTAL, yes=True, start=normal(3))
-    session = check_one_form(source, *({"x": normal(n, 3)} for n in (4, 1, 1500)))
+    session = check_one_variant(source, *({"x": normal(n, 3)} for n in (4, 1, 1500)))
     assert op_names(session).count("scf.for") == 1
     last, every = session.run(None, {"x": normal(0, 3)})
     assert (last.shape, every.shape) == ((3,), (0, 3))
@@ -51,7 +51,7 @@ def test_recurrent_layers_of_any_length_among_other_ops(op, gates, normal):
     weights = {"w": normal(2, 3 * gates, 3), "r": normal(2, 3 * gates, 3) / 3}
     source = model(text, **weights, b=normal(2, 6 * gates), one=[1])
     calls = [{"x": normal(t, 2, 3), "lengths": np.int32([t, 2])} for t in (3, 70)]
-    report = check_one_form(source, *calls).explain(calls[0])
+    report = check_one_variant(source, *calls).explain(calls[0])
     assert [kernel.number for kernel in report.kernels] == list(range(len(report.kernels)))
     assert any("Sigmoid node 'before'" in kernel.nodes for kernel in report.kernels)
 
@@ -68,14 +68,16 @@ def test_scans_nest_and_run_along_any_axis_in_either_direction(normal):
             }
         >
     }"""
-    check_one_form(model(text, zero=np.float32(0)), {"x": normal(3, 4)}, {"x": normal(2, 5)})
+    check_one_variant(model(text, zero=np.float32(0)), {"x": normal(3, 4)}, {"x": normal(2, 5)})
 
 
 @pytest.mark.parametrize(("length", "loops"), [(2, 0), (37, 1)])
 def test_only_a_very_short_fixed_length_is_unrolled(length, loops, normal):
     text = f'g (float[{length}, 2, 3] x) => (float[] y, float[] h) {{ y, h = RNN<hidden_size = 3, direction = "reverse">(x, w, r) }}'
     source = model(text, w=normal(1, 3, 3), r=normal(1, 3, 3) / 3)
-    assert op_names(check_one_form(source, {"x": normal(length, 2, 3)})).count("scf.for") == loops
+    assert (
+        op_names(check_one_variant(source, {"x": normal(length, 2, 3)})).count("scf.for") == loops
+    )
 
 
 COUNTDOWN = """g (float[n] x, int64 limit, bool go) => (float[] last, float[] every) {
@@ -97,7 +99,7 @@ def countdown(top, limit=2**63 - 1, go=True):
 def test_a_loop_that_ends_on_data_stacks_any_number_of_rows():
     source = model(COUNTDOWN, one=np.float32(1))
     calls = [*map(countdown, (0, 17, 18, 33, 34, 5000)), countdown(99, limit=20)]
-    session = check_one_form(source, *calls)
+    session = check_one_variant(source, *calls)
     for feeds in (countdown(9, limit=0), countdown(9, limit=-1), countdown(9, go=False)):
         last, every = session.run(None, feeds)
         assert (last.tolist(), every.shape) == ([1, 9], (0, 2))
@@ -116,7 +118,7 @@ def test_a_size_may_come_from_a_loop():
         y = Compress(last, large)
     }"""
     source = model(text, yes=True, half=np.float32(0.5), quarter=np.float32(0.25))
-    check_one_form(source, {"x": np.float32([1, 9, 8])}, {"x": np.float32([70, 70, 69, 1e30])})
+    check_one_variant(source, {"x": np.float32([1, 9, 8])}, {"x": np.float32([70, 70, 69, 1e30])})
 
 
 def test_a_carried_tensor_may_grow_and_keeps_its_other_sizes(normal):
@@ -132,7 +134,9 @@ def test_a_carried_tensor_may_grow_and_keeps_its_other_sizes(normal):
         y = Add(grown, x)
     }"""
     calls = [{"x": normal(b, 1), "count": np.array(n)} for b, n in [(2, 3), (1, 1), (3, 1100)]]
-    assert "graph.gather" not in op_names(check_one_form(model(text, yes=True, ones=[1]), *calls))
+    assert "graph.gather" not in op_names(
+        check_one_variant(model(text, yes=True, ones=[1]), *calls)
+    )
 
 
 def test_rows_whose_shape_comes_from_data(normal):
@@ -147,7 +151,7 @@ def test_rows_whose_shape_comes_from_data(normal):
         >
     }"""
     feeds = {"x": np.float32([[1, 0, 2, 0], [0, 0, 3, 4], [5, 6, 7, 0]]), "count": np.array(2)}
-    session = check_one_form(model(text, yes=True, zero=np.float32(0)), feeds)
+    session = check_one_variant(model(text, yes=True, zero=np.float32(0)), feeds)
     with pytest.raises(fusec.FusecError, match=r"Loop node 'rows': .* rows of different shapes"):
         session.run(None, feeds | {"count": np.array(3)})
 
@@ -195,7 +199,7 @@ APPENDING = """g (float[2, n] x) => (float[] y, float[] every) {
 )
 def test_a_sequence_that_a_loop_appends_to_is_a_stack(reader, normal):
     source = model(APPENDING % reader, yes=True, one=np.float32(1), back=-2)
-    check_one_form(source, {"x": normal(2, 3)}, {"x": normal(2, 1) + 1100})
+    check_one_variant(source, {"x": normal(2, 3)}, {"x": normal(2, 1) + 1100})
 
 
 def test_any_other_use_of_such_a_sequence_unrolls_its_loop(normal):
@@ -227,7 +231,7 @@ def test_branches_of_different_ranks_are_decided_at_compile_time(normal):
         >
     }"""
     session = check(model(text, ones=[1], zeros=[0]), *({"x": normal(n, 3)} for n in (2, 1, 5, 1)))
-    assert len(session._forms) == 2
+    assert len(session._variants) == 2
 
 
 def test_each_step_draws_its_own_noise_in_a_saved_model(tmp_path):

@@ -1,4 +1,4 @@
-"""The forms that ops had before opset 11."""
+"""The versions of ops from before opset 11."""
 
 import numpy as np
 import pytest

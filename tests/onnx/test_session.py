@@ -353,7 +353,7 @@ def test_the_commands(lookup, feeds, tmp_path, monkeypatch, capsys):
     assert "whole call" in printed
 
 
-def test_a_saved_model_refuses_the_sizes_that_its_form_does_not_cover(tmp_path, normal):
+def test_a_saved_model_refuses_the_sizes_that_its_variant_does_not_cover(tmp_path, normal):
     text = """g (float[m] x, float[n] t) => (float[] y) {
         length = Shape(t)
         start = Neg(length)

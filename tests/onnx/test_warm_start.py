@@ -1,4 +1,4 @@
-"""A session that finds its general form in the cache imports nothing, and is never stale."""
+"""A session that finds its general variant in the cache imports nothing, and is never stale."""
 
 import os
 import pickle

@@ -23,7 +23,7 @@ class Prepared(base.BackendRep):
         return Prepared, (self.session,)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes a dict, the inputs in order, or the only one."""
+        """Runs the model on a dict of inputs, on a list of them in order, or on the only one."""
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, list | tuple) else [inputs]
             names = [port.name for port in self.session.get_inputs()]

@@ -31,7 +31,7 @@ def _checked(value: Any, port: Port, target: str) -> Any:
 def checked_feeds(
     feeds: Mapping[str, Any], required: Sequence[Port], optional: Sequence[Port], target: str
 ) -> dict[str, Any]:
-    """As arrays."""
+    """Returns the feeds as arrays, or raises an error that names the input at fault."""
     if not isinstance(feeds, Mapping):
         raise FusecError(f"the feeds must be a dict of arrays, got {type(feeds).__name__}")
     ports = {port.name: port for port in (*required, *optional)}

@@ -15,8 +15,8 @@ from xdsl.ir import SSAValue
 
 from fusec.api.compiled import CompiledFunction, PickledGraph, as_tuple, load_function
 from fusec.api.onnx.feeds import checked_feeds
-from fusec.api.onnx.forms import Form
-from fusec.api.onnx.stored import StoredForm
+from fusec.api.onnx.stored import StoredVariant
+from fusec.api.onnx.variants import ModelVariant
 from fusec.api.saved import is_saved
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
@@ -34,7 +34,7 @@ from fusec.runtime.cuda import devices
 from fusec.targets.cpu.engine import compile_lock
 from fusec.transforms.place import check_choices
 
-MOST_FORMS = 32
+MOST_VARIANTS = 32
 PROVIDERS = {"CPUExecutionProvider": "cpu", "CUDAExecutionProvider": "cuda"}
 
 
@@ -47,7 +47,7 @@ def has_gpu() -> bool:
 
 
 def _target_of(providers: Sequence[Any] | None) -> str:
-    """That of the first provider that can be used. As in onnxruntime, the CPU is the last."""
+    """Returns the first usable provider's target. As in onnxruntime, the CPU is the fallback."""
     listed = [providers] if isinstance(providers, str) else providers or ()
     names = [each if isinstance(each, str) else each[0] for each in listed]
     for target in (PROVIDERS[name] for name in names if name in PROVIDERS):
@@ -93,9 +93,9 @@ class InferenceSession:
             CompiledFunction, policy=policy, target=self.target, placement={**placement}
         )
         self._model: Model | ModelFiles | None = None
-        """What further forms are imported from. Files are read only once that is needed."""
+        """The source of further variants. Files are read only once one is needed."""
         self._seeds = noise.new_series()
-        self.general: Form | None = None
+        self.general: ModelVariant | None = None
         """The model with symbolic sizes, unless it cannot be imported without feeds."""
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         if isinstance(path_or_bytes, ModuleOp) or (is_path and is_saved(Path(path_or_bytes))):
@@ -104,21 +104,21 @@ class InferenceSession:
             self._open_files(ModelFiles(Path(path_or_bytes)))
         else:
             self._open_in_memory(path_or_bytes)
-        self._forms: list[Form] = [self.general] if self.general else []
-        """The general one, then the newest. Other threads read the list, so it is only replaced."""
+        self._variants: list[ModelVariant] = [self.general] if self.general else []
+        """The general variant, then the newest. Other threads read it, so it is only replaced."""
         self._positions = {port.name: at for at, port in enumerate(self._interface.outputs)}
 
     def _open_function(self, function: FuncOp) -> None:
         inputs = _ports(argument_names(function), function.args)
         outputs = _ports(result_names(function), return_op(function).operands)
         self._name, self._interface = "the model", Interface(inputs, [], outputs, Metadata())
-        self.general = Form(self._compile(function))
+        self.general = ModelVariant(self._compile(function))
 
     def _open_files(self, files: ModelFiles) -> None:
         self._name, self._model = str(files.path), files
-        stored = StoredForm(files, self._compile, self._compile.keywords)
+        stored = StoredVariant(files, self._compile, self._compile.keywords)
         if (found := stored.read()) is not None:
-            self._interface, self.general = found[0], Form(found[1])
+            self._interface, self.general = found[0], ModelVariant(found[1])
             return
         self._interface = self._read(files).interface
         self._import_general(partial(stored.compile_and_write, self._interface))
@@ -130,7 +130,7 @@ class InferenceSession:
         # The import's own sizes will not do: it may have fixed one that the model leaves open.
         is_fixed = all(type(dim) is int for port in model.inputs for dim in port.shape)
         if self.general and not self.general.guesses and is_fixed and not model.overridable:
-            self._model = None  # No other form is needed, so the original weights can go.
+            self._model = None  # No other variant is needed, so the original weights can go.
 
     def _read(self, source: object) -> Model:
         from fusec.frontends.onnx.reader import read_model  # Only this needs onnx.
@@ -147,18 +147,18 @@ class InferenceSession:
         feeds: Mapping[str, Array] | None,
         build: Callable[[FuncOp], CompiledFunction],
         may_guess: bool = True,
-    ) -> Form:
+    ) -> ModelVariant:
         from fusec.frontends.onnx.importer import import_for
 
         imported = import_for(self._read(self._model), feeds, may_guess=may_guess)
-        return Form(build(imported.function), imported.static_inputs)
+        return ModelVariant(build(imported.function), imported.static_inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         reopen = partial(InferenceSession, **self._compile.keywords)
         if self._model is not None:
             return reopen, (self._read(self._model),)
         # Its ops are placed already.
-        graph = PickledGraph(self._forms[0].compiled)
+        graph = PickledGraph(self._variants[0].compiled)
         return partial(reopen, placement={}), (graph,), {"_interface": self._interface}
 
     def get_inputs(self) -> list[Port]:
@@ -178,7 +178,7 @@ class InferenceSession:
         return {name: {} for name in self.get_providers()}
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """Weights are prepared for one target, so the providers must lead to that."""
+        """Raises an error unless the providers give the target that the weights are packed for."""
         if (target := _target_of(providers)) != PROVIDERS[self.get_providers()[0]]:
             raise FusecError(f"this session runs on {self.target}; open another for {target}")
 
@@ -196,7 +196,10 @@ class InferenceSession:
         user_data: Any,
         run_options: Any = None,
     ) -> None:
-        """Another thread calls `callback(results, user_data, error)`, with "" for no error."""
+        """Runs the model in another thread, which calls `callback(results, user_data, error)`.
+
+        The error is an empty string after a success.
+        """
 
         def work(feeds: Mapping[str, Any]) -> None:
             try:
@@ -222,17 +225,19 @@ class InferenceSession:
             arrays = self._checked(input_feed)
             with progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):
                 with compile_lock:
-                    form = self._imported(arrays, self._compile, may_guess=False)
-                results = list(as_tuple(form.compiled(*(arrays[name] for name in form.names))))
+                    variant = self._imported(arrays, self._compile, may_guess=False)
+                results = list(
+                    as_tuple(variant.compiled(*(arrays[name] for name in variant.names)))
+                )
         return self._select(output_names, results) if output_names else results
 
     def _run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        for form in self._forms:
-            if form.draws_noise:
+        for variant in self._variants:
+            if variant.draws_noise:
                 with noise.drawn_from(self._seeds):
-                    results = form.run_if_planned(input_feed)
+                    results = variant.run_if_planned(input_feed)
             else:
-                results = form.run_if_planned(input_feed)
+                results = variant.run_if_planned(input_feed)
             if results is not None:
                 return results
         self._select(output_names, self._interface.outputs)
@@ -254,17 +259,17 @@ class InferenceSession:
     def compiled_for(self, feeds: Mapping[str, Any]) -> tuple[CompiledFunction, list[Any]]:
         """Returns the function that runs these feeds, and its arguments."""
         arrays = self._checked(feeds)
-        for form in self._forms:
-            if self._model is None or form.suits(arrays):
+        for variant in self._variants:
+            if self._model is None or variant.suits(arrays):
                 break
         else:
             with compile_lock:
-                form = self._imported(arrays, self._compile)
-                others = [each for each in self._forms if each is not self.general]
-                self._forms = [*filter(None, [self.general]), form, *others][:MOST_FORMS]
-        return form.compiled, [arrays[name] for name in form.names]
+                variant = self._imported(arrays, self._compile)
+                others = [each for each in self._variants if each is not self.general]
+                self._variants = [*filter(None, [self.general]), variant, *others][:MOST_VARIANTS]
+        return variant.compiled, [arrays[name] for name in variant.names]
 
     def explain(self, feeds: Mapping[str, Any]) -> Report:
-        """What is fused for feeds like these, and why the rest is not."""
+        """Returns a report of what is fused for feeds like these, and why the rest is not."""
         compiled, arguments = self.compiled_for(feeds)
         return compiled.explain(*arguments)

@@ -1,4 +1,4 @@
-"""Keeps a model's general form in the cache, so that a later session repeats no import or pass.
+"""Caches a model's general variant, so that a later session repeats no import or pass.
 
 An entry has the imported graph, the graph with its weights prepared, and how to make each prepared
 weight from the model's own. The weights themselves stay in the model's files. The key covers the
@@ -31,7 +31,7 @@ from fusec.targets.cpu.engine import environment
 from fusec.transforms.constants import Derivation, Sources, add_leaves, recorded_sources, remade
 
 MOST_INLINE_BYTES = 16 << 20
-"""An entry holds the weights that are not in a file by themselves, up to this size in all."""
+"""The most bytes that an entry holds of weights that cannot be read from the model's files."""
 
 
 class _Entry(NamedTuple):
@@ -43,8 +43,8 @@ class _Entry(NamedTuple):
     checksums: dict[Span, int]
 
 
-class StoredForm:
-    """`build` makes a compiled function, and `options` are all the choices that it depends on."""
+class StoredVariant:
+    """A model's cache entry. `options` are all the choices that `build` depends on."""
 
     def __init__(
         self, files: ModelFiles, build: Callable[[FuncOp], CompiledFunction], options: Any

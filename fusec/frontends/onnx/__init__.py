@@ -1,1 +1,1 @@
-"""The ONNX front end. Only `reader` and `backend` need the onnx package."""
+"""The ONNX front end. Only `reader` imports the onnx package as it loads."""

@@ -1,4 +1,4 @@
-"""What converters build with."""
+"""The context in which converters build ops and ask for compile-time values."""
 
 import hashlib
 from collections import Counter
@@ -48,7 +48,7 @@ class OpenSequence:
     """The loop's items, stacked. Within the loop there is no such tensor."""
     last: tuple[Tensor, ...] = ()
     origin: object = field(default_factory=object)
-    """The same for a sequence and for those that are made by appending to it."""
+    """An identity that a sequence shares with those that are made by appending to it."""
     READERS: ClassVar = {
         "Identity",
         "SequenceInsert",
@@ -86,9 +86,9 @@ class Context:
         self.opset = 0
         self.output_count = 0
         self.node: Node | None = None
-        """These three are those of the node in hand."""
+        """The node being converted. `opset` and `output_count` are its own too."""
         self.open_items: list[Unknown | Expr] = []
-        """The elements that the node in hand has asked for, and that are not numbers."""
+        """The elements that the current node has asked for, and that are not numbers."""
         self.builder = GraphBuilder(self._append)
         sizes.start(self.builder)
         self.statics = Statics(sizes)
@@ -144,7 +144,7 @@ class Context:
         return operands
 
     def _broadcast_length(self, left: Index, right: Index) -> Index:
-        """Of two sizes that only a run decides, either may turn out to be 1."""
+        """Returns the broadcast of two sizes. If a run decides them, either may be 1."""
         sizes = self.sizes
         if left in (1, right) or right == 1 or not sizes.is_local(left, right):
             return right if left == 1 else left
@@ -206,7 +206,7 @@ class Context:
         return self.statics.known(x.value)
 
     def table(self, x: Tensor) -> Tensor:
-        """Returns the tensor itself, worked out once and for all if it can be."""
+        """Returns the tensor as a constant if it is known at compile time, and else unchanged."""
         value = self.known(x)
         return x if value is None or value.dtype == object else self.constant(value.copy())
 
@@ -253,8 +253,10 @@ class Context:
         )
 
     def indices(self, x: Tensor | Sequence[int]) -> list[Index]:
-        """Returns as sizes the elements of a tensor, or of the attribute that it was in older
-        opsets. One that comes from data is bound, and must not be negative when the model runs."""
+        """Returns as sizes the elements of a tensor, or of the attribute that it once was.
+
+        An element that comes from data is bound, and must not be negative when the model runs.
+        """
         return [self._bind(n, 0) if isinstance(n, Unknown) else n for n in self._integers(x)]
 
     def offsets(self, x: Tensor | Sequence[int]) -> list[Index]:
@@ -263,7 +265,7 @@ class Context:
         return [self._bind(n, MAX_ELEMENTS) if isinstance(n, Unknown) else n for n in items]
 
     def unknowns_of(self, inputs: Sequence[Value]) -> list[SSAValue | str]:
-        """Returns the tensors and bound sizes that have kept the node in hand from being static."""
+        """Returns the tensors and bound sizes that have kept the current node from being static."""
         items = [*self.open_items, *(n for x in inputs if isinstance(x, Tensor) for n in x.shape)]
         sizes = (n for n in items if isinstance(n, Expr) and self.sizes.is_bound(n))
         tensors = (item.tensor for item in items if isinstance(item, Unknown))

@@ -19,7 +19,7 @@ from fusec.dialects.graph.parameters import Origin
 
 Buffer = bytes | mmap.mmap
 SMALLEST_DETACHED = 1024
-"""In bytes. Smaller tensors are left to protobuf."""
+"""The size in bytes above which a tensor is read directly, and not by protobuf."""
 NOT_A_MODEL = "is truncated, or is not an ONNX model"
 _CHANGED = "has changed since the model was opened; open it again"
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
@@ -27,7 +27,7 @@ _VARINT, _DELIMITED, _FIXED_WIDTHS = 0, 2, {1: 8, 5: 4}
 
 
 class OpenFile:
-    """It stays open, so that it can still be read after it has been renamed or deleted."""
+    """A file that stays open, so that it can still be read after it is renamed or deleted."""
 
     def __init__(self, path: Path) -> None:
         self.name, self.identity = str(path), object()
@@ -49,7 +49,7 @@ class OpenFile:
         return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b""
 
     def read_into(self, array: Array, offset: int) -> None:
-        """Threads and forked processes share the file's position, so it is not used."""
+        """Fills the array. It leaves alone the file's position, which threads and forks share."""
         rest = array.reshape(-1).view(np.uint8).data
         while rest and (count := os.preadv(self._file.fileno(), [rest], offset)):
             rest, offset = rest[count:], offset + count
@@ -77,7 +77,7 @@ class Stored:
         self.file, self.span = file, span
         self._last: weakref.ref[Array] | None = None
         self._checksums = checksums
-        """Once it is known it decides, whatever has become of the file's size and time."""
+        """The known checksums. Once a weight has one, the file's size and time are ignored."""
 
     @property
     def origin(self) -> Origin:
@@ -112,7 +112,7 @@ class ModelFiles:
         self.external: dict[Path, OpenFile] = {}
         self._located: dict[str | None, OpenFile] = {None: self._own}
         self.checksums: dict[Span, int] = {}
-        """Those of the weights that have been read."""
+        """The checksums of the weights that have been read."""
 
     def digest(self) -> str:
         """Returns a hash of the model's path, and of all its contents but the `Span`s."""
@@ -134,7 +134,7 @@ class ModelFiles:
 
 
 def external_path(model: Path, location: str) -> Path:
-    """Where external data is. A model may not reach outside its folder, even through a link."""
+    """Returns the path of external data. It may not leave the model's folder, even by a link."""
     try:
         path = (model.parent / location).resolve()
     except (OSError, RuntimeError, ValueError) as error:
@@ -160,7 +160,7 @@ def _varint(data: Buffer, at: int) -> tuple[int, int]:
 
 
 def _fields(data: Buffer, span: range) -> Iterator[tuple[int, range, range | None]]:
-    """Each field of a protobuf message: its number, its bytes, and those of any payload."""
+    """Yields each field of a protobuf message: its number, its bytes, and those of any payload."""
     at = span.start
     while at < span.stop:
         start, payload = at, None
@@ -180,7 +180,7 @@ def _fields(data: Buffer, span: range) -> Iterator[tuple[int, range, range | Non
 
 
 def _without(data: Buffer, span: range, number: int) -> tuple[bytes, list[range]]:
-    """A message with one field taken out, and where that field's payloads are."""
+    """Returns a message with one field taken out, and where that field's payloads are."""
     kept: list[bytes] = []
     taken: list[range] = []
     for found, whole, payload in _fields(data, span):
@@ -192,9 +192,10 @@ def _without(data: Buffer, span: range, number: int) -> tuple[bytes, list[range]
 
 
 def take_apart(data: Buffer) -> tuple[bytes, bytes, list[tuple[bytes, range | None]]]:
-    """A model without its graph, the graph without its initializers, and those.
+    """Returns a model without its graph, the graph without its initializers, and those.
 
-    A large one comes without its raw data, but with the place of that. Raises a ValueError.
+    A large initializer comes with the place of its raw data, and not the data. A malformed model
+    raises a ValueError.
     """
     model, graphs = _without(data, range(len(data)), _GRAPH)
     if len(graphs) != 1:

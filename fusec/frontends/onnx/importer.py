@@ -43,7 +43,7 @@ MOST_ATTEMPTS = 1000
 DEEPEST_NESTING = 64
 
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
-"""What Python makes of a node with the wrong number or kind of inputs or attributes."""
+"""The errors that Python raises for the wrong number or kind of inputs or attributes."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _Scope:
     """The attributes of the call, inside a function."""
     depth: int = 0
     is_standard: bool = False
-    """Inside a function of the standard's, whose nodes the user has never seen."""
+    """If true, this is the body of one of the standard's functions, which the user never saw."""
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Import:
 
 
 class _Restart(BaseException):
-    """What has been built cannot be brought up to date, so the import starts again."""
+    """Restarts the import, because the ops so far cannot be brought up to date."""
 
 
 class _Importer:

@@ -29,7 +29,7 @@ ELEMENT_TYPES = {
     13: dtypes.U64,
     16: dtypes.BF16,
 }
-"""By their numbers in `TensorProto.DataType`."""
+"""The supported types, by their numbers in `TensorProto.DataType`."""
 
 
 class Unsupported(FusecError):
@@ -54,7 +54,7 @@ class Weight:
     origin: Origin = field(default_factory=Origin)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """With its value, since the file may not be where it is unpickled."""
+        """Pickles the value too, since the file may not be where it is unpickled."""
         return in_memory, (self.name, self.read())
 
 
@@ -69,9 +69,9 @@ class Port:
     name: str
     dtype: DType
     dims: tuple[int | str | None, ...] | None
-    """None if even the rank is unknown."""
+    """The declared dimensions, or None if even the rank is unknown."""
     is_typed: bool = True
-    """An output may have only a name, as one has that was added to show an inner value."""
+    """False for an output that has only a name, such as one added to show an inner value."""
 
     @property
     def shape(self) -> list[int | str | None]:
@@ -92,7 +92,7 @@ class Reference(NamedTuple):
 @dataclass(frozen=True)
 class Node:
     op: str
-    """With its domain in front, unless that is ONNX's own."""
+    """The op's name, with its domain in front unless that is ONNX's own."""
     label: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -111,12 +111,12 @@ class Graph:
     nodes: tuple[Node, ...]
     weights: Mapping[str, Weight] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """A function's attributes."""
+    """The default values of a function's attributes."""
 
 
 @dataclass(frozen=True)
 class Metadata:
-    """With onnxruntime's names and defaults."""
+    """A model's metadata, with onnxruntime's names and defaults."""
 
     producer_name: str = ""
     graph_name: str = ""
@@ -141,7 +141,7 @@ class Model:
     name: str
     graph: Graph
     inputs: list[Port]
-    """Those that must be fed."""
+    """The inputs that must be fed."""
     overridable: list[Port]
     outputs: list[Port]
     functions: Mapping[str, Graph]
@@ -162,7 +162,10 @@ def _nodes_within(graph: Graph) -> Iterator[Node]:
 
 
 def check_inlining(model: Model) -> None:
-    """Functions that each call the last one twice make a small file into any number of nodes."""
+    """Raises an error if the model's functions recurse, or inline to too many nodes.
+
+    Functions that each call the last one twice make a small file into any number of nodes.
+    """
     calls = {op: [x.op for x in _nodes_within(body)] for op, body in model.functions.items()}
     counts: dict[str, int] = {}
     try:

@@ -1,4 +1,4 @@
-"""Puts a graph's nodes in an order in which they can run. Not every tool writes them so."""
+"""Sorts a graph's nodes topologically. Not every tool writes them in such an order."""
 
 import heapq
 from collections import Counter
@@ -11,7 +11,7 @@ from fusec.frontends.onnx.model import Graph, Node
 
 
 def _reads(node: Node) -> Iterator[str]:
-    """The node's inputs, and the names that its subgraphs take from outside themselves."""
+    """Yields the node's inputs, and the names that its subgraphs capture from outside."""
     yield from filter(None, node.inputs)
     for graph in node.attributes.values():
         if isinstance(graph, Graph):
@@ -23,7 +23,10 @@ def _reads(node: Node) -> Iterator[str]:
 
 
 def in_order(graph: Graph) -> Graph:
-    """Nodes stay in the file's order as far as they can. Subgraphs must be in order already."""
+    """Returns the graph with its nodes sorted, and in the file's order as far as they can be.
+
+    Subgraphs must be in order already.
+    """
     nodes, given = graph.nodes, {*graph.inputs, *graph.weights}
     makers: dict[str, int] = {}
     for at, node in enumerate(nodes):

@@ -39,7 +39,7 @@ except ImportError as missing:
 
 NEWEST_OPSET = 29
 LARGEST_SPARSE_BYTES = 1 << 31
-"""As large as protobuf lets a dense tensor be."""
+"""The most bytes in a sparse tensor once it is dense: protobuf's limit for a dense one."""
 _CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
@@ -47,7 +47,7 @@ Opsets = Mapping[str, int]
 
 
 def _text(name: str | bytes) -> str:
-    """Protobuf gives bytes for a name that is not UTF-8."""
+    """Returns the name as text. Protobuf gives bytes for one that is not UTF-8."""
     return name if isinstance(name, str) else name.decode(errors="backslashreplace")
 
 
@@ -249,7 +249,7 @@ class _Reader:
 
 
 def _is_note(attribute: str) -> bool:
-    """Whether it changes no result: a tool's own, or the first opset's hint to work in place."""
+    """Returns whether an attribute changes no result: a tool's own, or opset 1's in-place hint."""
     return attribute.startswith("__") or attribute == "consumed_inputs"
 
 
@@ -265,7 +265,7 @@ def _byte_count(proto: onnx.TensorProto) -> int:
 
 
 def _is_unchanged(op: str, opset: int) -> bool:
-    """Whether the op is known to mean in this opset what the converters take it to."""
+    """Returns whether the op is known to mean in this opset what the converters take it to."""
     schema = _schema(op, opset) if opset <= onnx.defs.onnx_opset_version() else None
     return schema is not None and schema.since_version <= NEWEST_OPSET
 
@@ -370,7 +370,7 @@ def _standard_function(op: str, opset: int, node: bytes, types: tuple[bytes, ...
 def standard_function(
     node: Node, attributes: Mapping[str, Any], specs: Sequence[Spec | None]
 ) -> Graph:
-    """The body that the standard gives for this node."""
+    """Returns the body that the standard gives for this node."""
     assert node.serialized is not None
     proto = onnx.NodeProto.FromString(node.serialized)
     if any(each.ref_attr_name for each in proto.attribute):

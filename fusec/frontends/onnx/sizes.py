@@ -24,7 +24,7 @@ from fusec.dialects.index import Expr, Index, Indices, names, substitute, variab
 from fusec.dialects.solver import Solved, Solver, solutions
 from fusec.frontends.onnx.model import Port
 
-WRONG_GUESS = "this form of the model is only for the usual values of a size that comes from data"
+WRONG_GUESS = "this variant of the model is only for the usual values of a size from data"
 """The message of a failed guard, after which a session imports the model for that one call."""
 _RESERVED = {*index.FUNCTIONS, "true", "false", "inf", "nan"}
 
@@ -41,7 +41,7 @@ class NeedsValue(Exception):
 
 
 class Equated(BaseException):
-    """Two sizes are checked to be equal from here on, so the node in hand is converted again."""
+    """Converts the current node again, as two sizes are checked to be equal from here on."""
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Scope:
 
 
 class Sizes(Solver):
-    """With feeds, their sizes are the examples. Without, a question that needs one is an error."""
+    """The solver for a model. Any feeds give its example sizes, and without them it has none."""
 
     allows_empty = True
 
@@ -73,7 +73,7 @@ class Sizes(Solver):
         self.guesses = False
         """If true, a bound size is compared as if it were large, and a guard checks the answer."""
         self.is_evaluating = False
-        """Whether some inputs are static, so that the import does a part of the call's own work."""
+        """If true, some inputs are static, so the import does a part of the call's own work."""
         self._symbols: dict[object, Index] = {}
         self.shapes: dict[str, Indices] = {
             port.name: self._shape(port, None if feeds is None else feeds[port.name].shape)
@@ -168,7 +168,7 @@ class Sizes(Solver):
         return self.has_examples and not self.is_bound(size) and super()._is_stretched(size)
 
     def holds(self, constraint: Index, *, is_usual: bool = False) -> bool:
-        """Without feeds, a constraint that `is_usual` is assumed to hold."""
+        """Returns whether the constraint holds. Without feeds, one that `is_usual` is assumed."""
         if (is_true := self.proves(constraint)) or self.proves(-1 - constraint):
             return is_true
         if self.guesses and self.is_bound(constraint):
@@ -247,7 +247,7 @@ class Sizes(Solver):
         raise Equated
 
     def _age(self, name: str) -> tuple[bool, int]:
-        """Bound sizes are numbered in order, and are all newer than the inputs' symbols."""
+        """Returns a sort key. Bound sizes are numbered in order, after all the inputs' symbols."""
         if name in self.examples:
             return False, list(self.examples).index(name)
         return True, int(re.sub(r"\D", "", name))

@@ -31,13 +31,13 @@ from fusec.transforms.reference import Evaluator
 
 MOST_EVALUATED = 1 << 26
 MOST_SYMBOLIC = 1 << 16
-"""Each element that may hold a size takes a call in Python."""
+"""The most elements that may hold sizes, since each takes a call in Python."""
 LONGEST_SHAPE = 32
 
 
 @dataclass(frozen=True)
 class Unknown:
-    """An element that is known only as the model runs: this one of this tensor."""
+    """An element of a tensor, at a row-major position, that is known only as the model runs."""
 
     tensor: SSAValue
     position: int
@@ -55,7 +55,7 @@ def _is_small(value: SSAValue, limit: int = LONGEST_SHAPE) -> bool:
 
 
 def ancestors(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> list[GraphOp]:
-    """The ops that the values need, each after its operands' ops."""
+    """Returns the ops that the values depend on, in topological order."""
     ordered: dict[GraphOp, None] = {}
     stack = [(value, False) for value in reversed(list(values))]
     while stack:
@@ -69,7 +69,7 @@ def ancestors(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> li
 
 
 def _settled(array: Array, op: GraphOp) -> Array:
-    """In the op's own type, unless it is symbolic."""
+    """Returns the array in the op's own type, unless it is symbolic."""
     if any(isinstance(item, Expr | Unknown) for item in array.flat):
         return array
     dtype = op.spec.dtype
@@ -120,8 +120,11 @@ class Statics:
         return quotient
 
     def varies(self, value: SSAValue) -> bool:
-        """Returns whether the value comes from an input, from control flow, or from a tensor that
-        is not worth following because its shape is symbolic."""
+        """Returns whether the value is known only at run time.
+
+        It is if it comes from an input, from control flow, or from a tensor that is not worth
+        following because its shape is symbolic.
+        """
         for op in ancestors([value], self._varies):
             varies = any(self._varies.get(x, True) for x in op.operands)
             varies = varies or Expr in map(type, op.spec.shape)
@@ -141,7 +144,7 @@ class Statics:
         return None if array.dtype == object and Unknown in map(type, array.flat) else array
 
     def evaluate(self, value: SSAValue) -> Array:
-        """Follows shape arithmetic back, so that as few elements as possible are `Unknown`."""
+        """Returns the value. It follows shape arithmetic back, so few elements are `Unknown`."""
         for size in spec_of(value).shape:
             self.sizes.fix(size)
         pending = [value]
@@ -195,7 +198,7 @@ class Statics:
             self.sizes.fix(sum(variable(name) for item in items for name in names(item)))
 
     def _element(self, formula: Callable[..., Any], *items: Any) -> Any:
-        """Returns None for an element that is not known at compile time."""
+        """Returns the formula's result, or None if that is not known at compile time."""
         if Unknown in map(type, items):
             return None
         try:
@@ -206,7 +209,7 @@ class Statics:
             return None
 
     def _symbolic(self, op: GraphOp, operands: list[Array]) -> Array:
-        """Raises an ArithmeticError where the result is no polynomial."""
+        """Evaluates the op on sizes. It raises an ArithmeticError if that gives no polynomial."""
         if isinstance(op, Gather) and all(x.dtype != object for x in operands[1:]):
             return op.evaluate(*operands)
         whole, dtype = [_whole_numbers(x) for x in operands], op.spec.dtype

@@ -21,15 +21,15 @@ from fusec.frontends.onnx.sizes import NeedsValue
 from fusec.frontends.onnx.statics import Unknown
 
 ALWAYS_UNROLLED = 2
-"""A loop of so few steps has about as many kernels either way."""
+"""The most steps that are always unrolled. So few have about as many kernels either way."""
 MOST_UNROLLED = 1024
 
 Step = Callable[..., Sequence[Any]]
-"""From the number of a step and the states, it gives new states and the rows of results."""
+"""A function from a step's number and the states, to new states and the rows of results."""
 
 
 def _in_ir(c: Context, build: Callable[[], list[Tensor]]) -> list[Tensor] | None:
-    """Returns None if the IR cannot hold the node, which then has to be decided at compile time."""
+    """Builds control flow in the IR, or returns None if it must be decided at compile time."""
     if (place := c.builder.location) in c.unrolled:
         return None
     try:
@@ -54,7 +54,7 @@ def _nested(c: Context, body: Step, *arguments: Any, count: Index | None = None)
 
 @converts("If")
 def branch(c: Context, test: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
-    # The sizes of a call decide what they can, since its form is specialised anyway.
+    # The sizes of a call decide what they can, since its variant is specialised anyway.
     is_open = isinstance(c.scalar(test), Unknown) if c.sizes.has_examples else c.known(test) is None
     sides = (partial(_nested, c, side) for side in (then_branch, else_branch))
     if is_open and (results := _in_ir(c, lambda: flow.branch(c.builder, test, *sides))):
@@ -91,7 +91,7 @@ def _is_short(count: object) -> bool:
 def _native_loop(
     c: Context, step: Step, limit: Tensor | None, states: list[Tensor], has_rows: bool
 ) -> list[Tensor]:
-    """The first state is the condition. A loop that never changes it has a trip count."""
+    """Builds a loop whose first state is its condition. If that never changes, it is counted."""
     flag, yes = states[0], c.literal([True], Spec((), BOOL))
     stays_true: list[bool] = []
 

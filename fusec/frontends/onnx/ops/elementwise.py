@@ -50,7 +50,7 @@ def identity(c: Context, x: Value = None) -> Value:
 
 @converts("Cast")
 def cast(c: Context, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "") -> Tensor:
-    """The other attributes are for 8-bit floats."""
+    """Converts the elements. `saturate` and `round_mode` matter only to 8-bit floats."""
     return x.cast(element_type(to))
 
 
@@ -71,7 +71,7 @@ def bit_cast(c: Context, x: Tensor, *, to: int) -> Tensor:
 
 @converts("Div")
 def divide(c: Context, a: Tensor, b: Tensor) -> Tensor:
-    """Integers are truncated."""
+    """Divides, and truncates a quotient of integers."""
     a, b = c.aligned(a, b)
     if a.dtype.is_float:
         return a / b
@@ -135,7 +135,7 @@ def clipped(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
 
 @converts("Clip")
 def clip(c: Context, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    """A bound that is left out is the largest number, so no infinity gets through."""
+    """Clamps x. A bound that is left out is the largest number, so no infinity gets through."""
     if not x.dtype.is_float:
         return clipped(x, low, high)
     largest = float(ml_dtypes.finfo(x.dtype.numpy).max)

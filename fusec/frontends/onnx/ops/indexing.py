@@ -54,7 +54,7 @@ def gather_nd(c: Context, x: Tensor, tuples: Tensor, *, batch_dims: int = 0) -> 
 
 
 def _scatter(c: Context, x: Tensor, at: Sequence[Tensor], updates: Tensor, how: str) -> Tensor:
-    """`x[*at] = updates`, where the positions broadcast."""
+    """Returns x after `x[*at] = updates`, where the positions broadcast."""
     rest = x.shape[len(at) :]
     outer = updates.shape[: updates.rank - len(rest)]
     c.sizes.match(rest, updates.shape[len(outer) :])

@@ -1,4 +1,4 @@
-"""The forms that ops had before opset 11, in terms of today's converters.
+"""Converts the versions of ops from before opset 11, by way of the current converters.
 
 onnx's version converter is not used. It changes what some ops compute, such as `Resize`, makes
 constants of the wrong type for `Clip` and `Pad`, and copies every weight.
@@ -28,7 +28,7 @@ def _integers(c: Context, values: Sequence[int]) -> Tensor:
 
 
 def _starting_at(y: Tensor, axis: int, rank: int) -> Tensor:
-    """Shaped so that its first axis broadcasts along this one."""
+    """Returns y, reshaped so that its first axis broadcasts along `axis`."""
     return y.reshape((*y.shape, *[1] * (rank - axis - y.rank)))
 
 
@@ -56,7 +56,7 @@ for _op in ("RNN", "GRU", "LSTM"):
 
 @converts("PRelu", before=7)
 def parametric_relu(c: Context, x: Tensor, slope: Tensor) -> Tensor:
-    """A vector had a slope for each channel."""
+    """Converts the old PRelu, in which a vector had a slope for each channel."""
     is_per_channel = slope.rank == 1 and x.rank > 1 and slope.shape[0] == x.shape[1]
     return elementwise.parametric_relu(c, x, slope.along(1, x.rank) if is_per_channel else slope)
 
@@ -65,7 +65,7 @@ def parametric_relu(c: Context, x: Tensor, slope: Tensor) -> Tensor:
 def batch_norm(
     c: Context, x: Tensor, *vectors: Tensor, is_test: int = 1, spatial: int = 1, **attributes: Any
 ) -> list[Tensor]:
-    """Unless it was `spatial`, each element of a sample had statistics of its own."""
+    """Converts the old op. Unless `spatial`, each element of a sample had its own statistics."""
     if spatial or vectors[0].rank == 1:
         return norms.batch_norm(c, x, *vectors, **attributes)
     rows = x.reshape((x.shape[0], product(x.shape[1:])))
@@ -75,7 +75,7 @@ def batch_norm(
 
 @converts("Dropout", before=10)
 def dropout(c: Context, x: Tensor, *, is_test: int = 1, ratio: float = 0.5) -> list[Tensor]:
-    """Its mask had the type of its data."""
+    """Converts the old Dropout, whose mask had the type of its data."""
     return [each.cast(x.dtype) for each in elementwise.dropout(c, x)]
 
 
@@ -159,7 +159,7 @@ def upsample(
 
 @converts("ImageScaler")
 def scale_image(c: Context, x: Tensor, *, bias: Sequence[float] = (), scale: float = 1.0) -> Tensor:
-    """An experiment that the standard has dropped. Early models of images start with it."""
+    """Converts an op that the standard has dropped. Early image models start with it."""
     offsets = c.literal(list(bias or [0.0]), Spec((len(bias) or 1,), x.dtype.working))
     scaled, offsets = c.aligned(x.widen() * scale, offsets.along(1, x.rank))
     return (scaled + offsets).cast(x.dtype)

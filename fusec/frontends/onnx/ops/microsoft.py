@@ -109,7 +109,7 @@ def dynamic_matmul(c: Context, a: Tensor, b: Tensor, b_scale: Tensor, *rest: Ten
 
 @converts("com.microsoft.DynamicQuantizeLSTM")
 def dynamic_lstm(c: Context, *operands: Any, **attributes: Any) -> list[Tensor]:
-    """Its weights are stored transposed, with a scale for each direction or each of its columns."""
+    """Converts an LSTM whose weights are transposed, with a scale per direction or column."""
     x, weights, recurrences, *rest, w_scale, w_zero, r_scale, r_zero = operands
 
     def real(stored: Tensor, *numbers: Tensor) -> Tensor:
@@ -150,7 +150,11 @@ def quantized_gemm(
 def _in_floats(
     function: Callable[..., Tensor], count: int, c: Context, *operands: Any, **attributes: Any
 ) -> Tensor:
-    """The operands are `count` quantised tensors, as triples, and the result's scale and zero."""
+    """Dequantises the operands, applies the function, and quantises its result.
+
+    The operands are `count` triples of a tensor, its scale and its zero point, and then the
+    result's scale and zero point.
+    """
     reals = [q.dequantize(c, *operands[at : at + 3]) for at in range(0, 3 * count, 3)]
     if is_last := attributes.pop("channels_last", 0):
         reals = [moved(x, x.rank - 1, 1) for x in reals]
@@ -165,7 +169,7 @@ def _softmax(c: Context, x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
     return along_axis("Softmax", c, x, axis=axis)
 
 
-_REAL_FORMS: dict[str, tuple[Callable[..., Tensor], int]] = {
+_IN_FLOATS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "Add": (lambda c, a, b: c.apply(ew.Add, a, b), 2),
     "Mul": (lambda c, a, b: c.apply(ew.Mul, a, b), 2),
     "Sigmoid": (lambda c, x: x.apply(Sigmoid), 1),
@@ -174,7 +178,7 @@ _REAL_FORMS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "AveragePool": (windowed.average_pool, 1),
     "GlobalAveragePool": (windowed.global_average_pool, 1),
 }
-for _name, (_function, _count) in _REAL_FORMS.items():
+for _name, (_function, _count) in _IN_FLOATS.items():
     converts(f"com.microsoft.QLinear{_name}")(partial(_in_floats, _function, _count))
 
 

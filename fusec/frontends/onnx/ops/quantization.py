@@ -18,7 +18,7 @@ from fusec.frontends.onnx.ops.windowed import conv
 
 
 def spread(c: Context, values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """Scales or zero points, for the whole of x, an axis or blocks, shaped to broadcast with it."""
+    """Shapes scales or zero points to broadcast with x. They are per tensor, axis or block."""
     if values.spec.size == 1:
         return values.reshape(())
     axis = axis_of(x, axis)
@@ -45,7 +45,7 @@ def centered(c: Context, x: Tensor, zero: Tensor | None, axis: int, block_size: 
 
 
 def saturated(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    """Rounded to even, moved by the zero point, and clamped. NaN becomes the least value."""
+    """Rounds to even, adds the zero point, and clamps. NaN becomes the least value."""
     if not dtype.is_integer:
         raise FusecError(f"cannot quantise to {dtype}")
     y = x.widen().apply(ew.Round).cast(F64 if dtype.bits > 16 else x.dtype.working)

@@ -39,7 +39,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "affine": (_affine, 2),
     "scaledtanh": (_scaled_tanh, 2),
 }
-"""With how many of alpha and beta each takes."""
+"""Each activation's converter, and how many of alpha and beta it takes."""
 
 
 def _activation(c: Context, name: str, numbers: dict[str, Iterator[float]]) -> Function:
@@ -56,18 +56,18 @@ class _Direction:
     number: int
     recurrence: Tensor
     bias: Tensor
-    """The recurrence's."""
+    """The bias that is added to the product with `recurrence`."""
     functions: Sequence[Function]
     clip: float | None
     rounded: Function
-    """What becomes of an input or a state before it is multiplied, as when it is quantised."""
+    """The function, such as quantisation, that is applied to an input or state before a product."""
 
     def gate(self, x: Tensor, number: int, axis: int = 1) -> Tensor:
         size = self.recurrence.shape[1]
         return narrowed(x, axis, number * size, size)
 
     def recurred(self, hidden: Tensor, first: int, count: int) -> Tensor:
-        """What the hidden state adds to some neighbouring gates."""
+        """Returns what the hidden state adds to `count` gates, starting from `first`."""
         size = self.recurrence.shape[1]
         weights, bias = (
             narrowed(x, 0, first * size, count * size) for x in (self.recurrence, self.bias)
@@ -80,7 +80,7 @@ class _Direction:
 
 
 Cell = Callable[[_Direction, Tensor, Sequence[Tensor]], list[Tensor]]
-"""From the input's share of the gates and the states, gives new states, the hidden one first."""
+"""A function from the input's part of the gates and the states to new states, hidden first."""
 
 
 def _layer(

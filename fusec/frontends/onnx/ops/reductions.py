@@ -22,9 +22,9 @@ from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts
 from fusec.frontends.onnx.statics import Unknown
 
 Over = Callable[[Tensor, type[GraphOp]], Tensor]
-"""Applies a reduction over the node's axes."""
+"""A function that applies a reduction over the node's axes."""
 LONGEST_OPEN_ROW = 128
-"""Up to this length, `TopK` compares all pairs rather than have a `k` from data made static."""
+"""The longest axis on which `TopK` compares all pairs, so that `k` may come from data."""
 
 
 def _real(x: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ Converter = Callable[[Context, Sequence[Value], Mapping[str, Any]], list[Value]]
 
 CONVERTERS: dict[str, Converter] = {}
 _OLDER: dict[str, tuple[int, Converter]] = {}
-"""For an op that had another form, the opset that ended it, and its converter."""
+"""For an op that had an older version, the opset that ended it, and its converter."""
 
 
 def converter_for(op: str, opset: int) -> Converter:
@@ -28,7 +28,7 @@ def converter_for(op: str, opset: int) -> Converter:
 
 
 def converts(*ops: str, before: int = 0) -> Callable[[F], F]:
-    """With `before`, the function serves only the opsets below that."""
+    """Registers a converter for the ops. With `before`, it serves only the opsets below that."""
 
     def register(function: F) -> F:
         def convert(c: Context, inputs: Sequence[Value], named: Mapping[str, Any]) -> list[Value]:

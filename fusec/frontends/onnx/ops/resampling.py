@@ -24,16 +24,16 @@ from fusec.frontends.onnx.ops.elementwise import clipped
 from fusec.frontends.onnx.ops.registry import converts
 
 TIE = 1e-6
-"""onnxruntime takes a coordinate this near to a half to be one."""
+"""The distance from a half within which onnxruntime takes a coordinate to be a tie."""
 BY_DIRECTION = "by_direction"
 """The rounding before opset 11: up along an axis that shrinks, and down along any other."""
 _REACH = {"linear": 1, "cubic": 2}
 MOST_TAPS = 4096
-"""Each is a few ops."""
+"""The most taps in a filter. Each is a few ops."""
 
 
 def _weight(distance: Tensor, mode: str, a: float = -0.75) -> Tensor:
-    """A triangle, or Keys' cubic."""
+    """Returns the filter's weight at a distance: a triangle, or Keys' cubic."""
     d = abs(distance)
     if mode == "linear":
         return (1 - d).apply(ew.Maximum, 0)
@@ -43,7 +43,7 @@ def _weight(distance: Tensor, mode: str, a: float = -0.75) -> Tensor:
 
 @dataclass(frozen=True)
 class _Stretch:
-    """What becomes of one axis. Its scale is `above / below`."""
+    """The resizing of one axis. Its scale is `above / below`."""
 
     axis: int
     old: Index
@@ -53,7 +53,7 @@ class _Stretch:
     roi: tuple[float, float]
 
     def coordinates(self, c: Context, mode: str, dtype: DType) -> Tensor:
-        """Where each new element lies among the old.
+        """Returns where each new element lies among the old.
 
         Rounding decides which element is nearest, so the order of the steps is onnxruntime's.
         """
@@ -104,7 +104,7 @@ def _scaled_length(c: Context, old: Index, scale: float) -> Index:
 
 
 def _repeats(s: _Stretch, transformation: str, rounding: str) -> int | None:
-    """How often each element appears, if taking the nearest just repeats them all."""
+    """Returns how often each element appears, if taking the nearest just repeats them all."""
     is_plain = transformation == "asymmetric" and rounding == "floor"
     is_plain |= transformation == "half_pixel" and rounding.startswith("round")
     count = s.new // s.old
@@ -115,7 +115,10 @@ def _repeats(s: _Stretch, transformation: str, rounding: str) -> int | None:
 def _interpolated(
     c: Context, x: Tensor, s: _Stretch, at: Tensor, mode: str, a: float, shrink: float, inside: bool
 ) -> Tensor:
-    """With `shrink` below 1 the filter is widened, and with `inside` it ends at the edges."""
+    """Returns x, interpolated along one axis.
+
+    With `shrink` below 1 the filter is widened, and with `inside` it ends at the edges.
+    """
     reach = math.ceil(_REACH[mode] / shrink)
     require_within(2 * reach, MOST_TAPS, "the width of the filter")
     taps = [at.apply(ew.Floor) + offset for offset in range(1 - reach, reach + 1)]
@@ -165,7 +168,7 @@ def _stretches(
 
 
 def _keeps_shape(c: Context, stretches: Sequence[_Stretch]) -> Tensor | None:
-    """Whether the scales are all too near 1 to change a length. None if that cannot be."""
+    """Returns a flag for whether no scale changes a length, or None if that cannot be so."""
     if not all(isinstance(s.above, float) and s.above < 2 for s in stretches):
         return None
     gaps = [s.new - s.old for s in stretches]

@@ -17,7 +17,7 @@ from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts
 
 ENDLESS = (1 << 31) - 1
-"""Exporters write "to the end" as a bound at least this far away."""
+"""The least bound of a slice that exporters use to mean "to the end"."""
 
 
 def _sizes_from_data(c: Context, x: Tensor, given: list[Index], allows_zero: bool) -> list[Index]:
@@ -130,7 +130,7 @@ def split(
 
 
 def _bound(c: Context, at: Index, size: Index, low: int, high: Index) -> Index:
-    """A slice's start or end, counted from the front and clamped."""
+    """Returns a slice's start or end, counted from the front and clamped."""
     if isinstance(size, Expr) and isinstance(at, int) and abs(at) >= ENDLESS:
         return high if at > 0 else low
     if c.sizes.is_bound(at, size):
@@ -183,7 +183,7 @@ def slice_(
 
 
 def _margin(c: Context, x: Tensor, axis: int, first: Index, width: Index, mode: str) -> Tensor:
-    """What stands at `width` positions from `first`, which lie outside x."""
+    """Returns the padding at `width` positions from `first`, which lie outside x."""
     at, length = c.iota(width) + first, x.shape[axis]
     if mode == "wrap":
         at = at.apply(ew.Remainder, length)

@@ -1,4 +1,4 @@
-"""Softmax and its kin."""
+"""Softmax, log-softmax and hardmax."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ _ROW_FUNCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 
 def along_axis(name: str, c: Context, x: Tensor, *, axis: int | None = None) -> Tensor:
-    """Before opset 13, a row is all the axes from `axis` on."""
+    """Applies a function to each row. Before opset 13, a row is all the axes from `axis` on."""
     is_old = c.opset < 13
     axis = axis_of(x, (1 if is_old else -1) if axis is None else axis)
     rows = x.reshape((*x.shape[:axis], product(x.shape[axis:]))) if is_old else x

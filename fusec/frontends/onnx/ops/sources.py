@@ -60,7 +60,7 @@ def random_normal(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Tensor:
-    """By Box and Muller's method."""
+    """Draws normal noise by the Box-Muller transform."""
     wanted, bits = element_type(dtype), Spec(tuple(shape), U32)
     first, second = (
         (c.seed(seed).apply(RandomBits, spec=bits).cast(wanted.working) + 0.5) * 2.0**-32

@@ -15,7 +15,7 @@ LONGEST_TRANSFORM = 4096
 
 
 def _transformed(c: Context, x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
-    """Along the last axis but one, which is cut to `length` or continued with zeros."""
+    """Returns the DFT along the last axis but one, which is cut or zero-padded to `length`."""
     if length > LONGEST_TRANSFORM:
         raise Unsupported(f"unsupported ops: transforms of more than {LONGEST_TRANSFORM} points")
     if length < 1 or (parts := c.sizes.fix(x.shape[-1])) not in (1, 2):

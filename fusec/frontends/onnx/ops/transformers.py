@@ -42,7 +42,7 @@ def skip_rms_norm(
     *,
     epsilon: float = 1e-12,
 ) -> list[Value]:
-    """Its second and third outputs are only for training."""
+    """Returns the norm, two unset outputs that only training needs, and the sum."""
     total = biased(c, c.apply(ew.Add, x, skip), bias)
     return [norms.rms_norm(c, total, gamma, epsilon=epsilon), None, None, total]
 
@@ -63,7 +63,7 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Tensor]:
-    """Its second output is the number of tokens in each row that are not masked."""
+    """Returns the norm, the number of unmasked tokens in each row, and the sum."""
     places = taken(position_table, 0, positions or c.iota(tokens.shape[1]))
     total = c.apply(ew.Add, taken(token_table, 0, tokens), places)
     if segments is not None and segment_table is not None:
@@ -75,7 +75,10 @@ def embed_layer_norm(
 
 
 def _is_seen(c: Context, mask: Tensor, keys: Tensor) -> Tensor:
-    """A mask is a flag for each key or each score, or each row's end and then perhaps its start."""
+    """Returns which keys are not masked.
+
+    A mask is a flag for each key or each score, or each row's end and then perhaps its start.
+    """
     if mask.rank > 3:
         raise Unsupported("unsupported ops: com.microsoft.Attention with a mask of rank 4")
     if mask.rank > 1:
@@ -103,7 +106,7 @@ def _attend(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:
-    """`projected` has the queries, keys and values side by side. Gives the output and the cache."""
+    """Returns the output and the cache. `projected` has queries, keys and values side by side."""
     if do_rotary or past_present_share_buffer:
         raise Unsupported(
             "unsupported ops: com.microsoft.Attention that rotates or shares its past"

@@ -1,4 +1,4 @@
-"""A form is a model compiled for the feeds that meet some conditions."""
+"""A variant is a model compiled for the feeds that pass its guards."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,8 +18,8 @@ def _same(value: Any, expected: Array) -> bool:
     return is_alike and value.tobytes() == expected.tobytes()
 
 
-class Form:
-    """The function's own types and preconditions say which sizes it is for."""
+class ModelVariant:
+    """One compiled import. Its types, preconditions and static inputs say which calls it serves."""
 
     def __init__(self, compiled: CompiledFunction, static_inputs: Mapping[str, Array] = {}) -> None:
         self.compiled, self.static_inputs = compiled, static_inputs
@@ -29,7 +29,7 @@ class Form:
 
     @property
     def guesses(self) -> bool:
-        """Whether a guard may find, as it runs, that this form does not suit a call."""
+        """Whether a guard may find, during a run, that this variant does not suit the call."""
         ops = self.compiled.executable.function.walk()
         return any(isinstance(op, Require) and op.message == WRONG_GUESS for op in ops)
 
