@@ -98,6 +98,12 @@ def beneath_fences(value: SSAValue) -> SSAValue:
     return value
 
 
+def is_argument(value: SSAValue) -> bool:
+    """Returns whether the tensor lies in the memory of one of the function's arguments."""
+    owner = beneath_fences(value).owner
+    return isinstance(owner, Block) and isinstance(owner.parent_op(), FuncOp)
+
+
 def in_place_of(value: SSAValue) -> SSAValue:
     """Returns the tensor that first had this value's memory, through fences and `scf.for`."""
     value = beneath_fences(value)
@@ -219,14 +225,6 @@ class Segment:
             for result in op.results
             if any(ancestor_in(block, use.operation) not in own for use in result.uses)
         ]
-
-
-def segment_before(end: Operation) -> Segment:
-    ops, op = [], end.prev_op
-    while op is not None and not is_boundary(op):
-        ops.append(op)
-        op = op.prev_op
-    return Segment(ops[::-1], end)
 
 
 def segments_of(block: Block) -> Iterator[Segment]:

@@ -17,11 +17,9 @@ from fusec.dialects.dtypes import U8
 from fusec.dialects.errors import ERRORS_BY_NAME, FusecError, FusecMemoryError
 from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.index import (
-    Expr,
     Index,
     calls,
     evaluate,
-    is_variable,
     least_value,
     maximum,
     memoized,
@@ -35,8 +33,8 @@ from fusec.dialects.op import (
     INDICES,
     INTEGER,
     INTEGERS,
+    SIZE_NAME,
     TEXT,
-    Kind,
     Op,
     any_number,
     list_of,
@@ -119,7 +117,7 @@ class Define(ControlOp):
     """Gives the expression `value` the name `size`, for the rest of the block."""
 
     name = "host.define"
-    size = param(Kind[Expr]("the name of a size", is_variable))
+    size = param(SIZE_NAME)
     value = param(INDEX)
 
     def binds(self) -> list[str]:

@@ -17,7 +17,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from fusec._private.xdsl import LeanOperation, new_op
 from fusec.dialects.errors import FusecError
-from fusec.dialects.index import Expr, Index, Indices
+from fusec.dialects.index import Expr, Index, Indices, is_variable
 from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.literals import (
     Literal,
@@ -58,6 +58,7 @@ INTEGER = Kind[int]("an integer", _is_word)
 REAL = Kind[float]("a number", lambda v: type(v) in (int, float))
 TEXT = Kind[str]("a string", lambda v: isinstance(v, str))
 INDEX = Kind[Index]("an integer or a size", lambda v: type(v) is Expr or _is_word(v))
+SIZE_NAME = Kind[Expr]("the name of a size", is_variable)
 NUMBER = Kind[Index | float]("a number or a size", lambda v: isinstance(v, int | float | Expr))
 INTEGERS = list_of("a list of integers", INTEGER)
 INDICES: Kind[Indices] = list_of("a list of integers or sizes", INDEX)

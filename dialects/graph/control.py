@@ -15,14 +15,12 @@ from xdsl.traits import MemoryWriteEffect, Pure
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, I64, Array, DType
 from fusec.dialects.errors import ERRORS_BY_NAME, FusecError
-from fusec.dialects.index import Expr, Index, evaluate, is_variable
-from fusec.dialects.op import INDEX, TEXT, Kind, Op, any_number, one_of, param
+from fusec.dialects.index import Index, evaluate, is_variable
+from fusec.dialects.op import INDEX, SIZE_NAME, TEXT, Op, any_number, one_of, param
 from fusec.dialects.tensors import Spec, spec_of
 
 HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """The Python functions that `graph.call_host` may name."""
-
-_NAME = Kind[Expr]("the name of a size", is_variable)
 
 
 def is_integer(type_: Attribute) -> bool:
@@ -132,7 +130,7 @@ class Bind(ControlOp):
     name = "graph.bind"
     declares_type = False
     arity = 1
-    size = param(_NAME)
+    size = param(SIZE_NAME)
 
     def binds(self) -> list[str]:
         return [self.size.text]

@@ -25,6 +25,7 @@ from fusec.fusion.engine.nests import Nest
 from fusec.fusion.engine.stages import DelinearisedIndex, Stage
 from fusec.fusion.engine.staging import Staging
 from fusec.lowering.accumulator import Accumulator
+from fusec.lowering.loop_nests import iteration_number
 
 Places = dict[Stage | Operation, Indices]
 """Indices that override where a stage writes, or where a slice of one element reads."""
@@ -224,7 +225,7 @@ class _BodyBuilder(ElementWalker[Scalar]):
         grid = self.owner.loop_bodies.grid
         others = {name: extent for name, extent in self.body.loops if name != along}
         inner = {name: extent for name, extent in others.items() if name not in grid}
-        at = dot(map(variable, inner), dense_strides(tuple(inner.values())))
+        at = iteration_number(inner)
         is_float_sum = value.dtype.is_float and op.reducer is reducers.ADD
         dtype = F64 if is_float_sum else value.dtype.working
         accumulators = self.owner.local(product(inner.values()), dtype)

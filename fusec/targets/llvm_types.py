@@ -1,4 +1,6 @@
-"""The llvmlite types of fusec's elements and vectors."""
+"""The llvmlite types of fusec's elements and vectors, and calls typed by their operands."""
+
+from collections.abc import Sequence
 
 from llvmlite import ir
 
@@ -22,3 +24,11 @@ def with_lanes(element: ir.Type, lanes: int) -> ir.Type:
 
 def lanes_of(value: ir.Value) -> int:
     return value.type.count if isinstance(value.type, ir.VectorType) else 1
+
+
+def call_by_name(
+    builder: ir.IRBuilder, name: str, result: ir.Type, operands: Sequence[ir.Value]
+) -> ir.Value:
+    """Emits a call to an intrinsic or an external function, which is declared at its first use."""
+    module, signature = builder.module, ir.FunctionType(result, [x.type for x in operands])
+    return builder.call(module.globals.get(name) or ir.Function(module, signature, name), operands)

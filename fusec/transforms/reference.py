@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from fusec.dialects.control import beneath_fences, is_boundary, sizes_in
+from fusec.dialects.control import is_argument, is_boundary, sizes_in
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.function import substitute_in_op
@@ -56,7 +56,7 @@ class Evaluator(Interpreter):
         """
         array: Array = self.values[tensor]
         if (store := self.assignments.pop(tensor, None)) is not None:
-            store(array := array if _is_argument(tensor) else array.copy())
+            store(array := array if is_argument(tensor) else array.copy())
         return array
 
     def _concrete(self, op: GraphOp) -> GraphOp:
@@ -111,11 +111,6 @@ class Evaluator(Interpreter):
         if isinstance(op, Contract):
             return [op.evaluate(*operands, widens=self.widens)]
         return [np.asarray(op.evaluate(*operands))]
-
-
-def _is_argument(tensor: SSAValue) -> bool:
-    tensor = beneath_fences(tensor)
-    return isinstance(tensor.owner, Block) and isinstance(tensor.owner.parent_op(), FuncOp)
 
 
 def evaluate_concrete(

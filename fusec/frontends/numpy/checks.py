@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from fusec.dialects.dtypes import F64, I64, U64, DType
+from fusec.dialects.dtypes import F64, I64, DType
 from fusec.dialects.errors import FusecIndexError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.accumulations import Check
-from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Broadcast, Gather, Reshape, Transpose
+from fusec.dialects.graph.positions import from_the_front, is_outside
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Constant, Fill, Iota
 from fusec.dialects.index import Index
@@ -57,12 +58,6 @@ def forbid_misfit(x: Tensor, dtype: DType) -> None:
     forbid(failed, OverflowError, f"a number is out of bounds for {dtype.numpy}")
 
 
-def is_outside(positions: Tensor, start: Index, stop: Index) -> Tensor:
-    """Returns whether each integer is outside `range(start, stop)`, by one comparison."""
-    offsets = (positions.cast(I64) - start).bitcast(U64)
-    return offsets.apply(ew.GreaterEqual, stop - start)
-
-
 def out_of_bounds(position: int, size: int) -> FusecIndexError:
     return FusecIndexError(f"index {position} is out of bounds for an axis of size {size}")
 
@@ -102,9 +97,7 @@ def _from_the_front(table: Tensor, index_arrays: Sequence[Tensor]) -> Iterator[T
     for index_array, size in zip(index_arrays, table.shape, strict=False):
         extremes = _known_extremes(index_array)
         if index_array.dtype.kind == "i" and not (extremes and is_nonnegative(extremes[0], {})):
-            index_array = select(
-                index_array < 0, index_array.cast(I64) + size, index_array.cast(I64)
-            )
+            index_array = from_the_front(index_array, size)
         yield index_array
 
 

@@ -9,7 +9,8 @@ from fusec.dialects.errors import FusecTypeError, FusecValueError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
-from fusec.frontends.numpy.checks import forbid, is_outside
+from fusec.dialects.graph.positions import is_outside
+from fusec.frontends.numpy.checks import forbid
 from fusec.frontends.numpy.functions import where
 from fusec.frontends.numpy.operands import (
     as_array,

@@ -12,9 +12,10 @@ from fusec.dialects.errors import (
     FusecValueError,
     FusecZeroDivisionError,
 )
+from fusec.dialects.graph.positions import is_outside
 from fusec.dialects.nn.labels import SegmentSum
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.checks import forbid, is_outside
+from fusec.frontends.numpy.checks import forbid
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.creation import array, full, linspace
 from fusec.frontends.numpy.functions import where

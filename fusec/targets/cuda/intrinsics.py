@@ -1,21 +1,22 @@
 """Emits the primitives in NVVM's dialect of LLVM IR."""
 
-from typing import Any
-
 from llvmlite import ir
 
 from fusec.dialects.dtypes import BOOL, F32
-from fusec.targets.llvm_types import I8, I32, I64, VOID, element_type, lanes_of, with_lanes
+from fusec.targets.llvm_types import (
+    I8,
+    I32,
+    I64,
+    VOID,
+    call_by_name,
+    element_type,
+    lanes_of,
+    with_lanes,
+)
 from fusec.targets.python.intrinsics import emit_instruction
 from fusec.targets.python.primitives import Primitive
 
 _GLOBAL_MEMORY = 1
-
-
-def _library_call(builder: ir.IRBuilder, name: str, result: ir.Type, operands: Any) -> ir.Value:
-    """Emits a call to a function of NVIDIA's libdevice, which NVVM inlines."""
-    module, signature = builder.module, ir.FunctionType(result, [x.type for x in operands])
-    return builder.call(module.globals.get(name) or ir.Function(module, signature, name), operands)
 
 
 def _lanes(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
@@ -131,7 +132,5 @@ def emit_primitive(
             return [builder.asm(signature, f"cvt.{form[0]} $0, $1;", form[1], operands, False)]
         case "truncate":
             target = {"i32": "int", "i64": "ll", "ui64": "ull"}[dtype.name]
-            return [
-                _library_call(builder, f"__nv_{operands[0].type}2{target}_rz", result, operands)
-            ]
-    return [_library_call(builder, f"__nv_{kind}{'f' * (dtype is F32)}", result, operands)]
+            return [call_by_name(builder, f"__nv_{operands[0].type}2{target}_rz", result, operands)]
+    return [call_by_name(builder, f"__nv_{kind}{'f' * (dtype is F32)}", result, operands)]

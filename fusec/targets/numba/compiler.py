@@ -18,7 +18,7 @@ from fusec._private.numba import load_jitted, njit_processor, save_jitted
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.targets import cache as disk
-from fusec.targets.llvm_types import element_type
+from fusec.targets.llvm_types import call_by_name, element_type
 from fusec.targets.python.intrinsics import as_intrinsic, emit_instruction
 from fusec.targets.python.primitives import Primitive
 from fusec.targets.python.source import Source, python_function, type_name
@@ -43,8 +43,7 @@ def _emit_primitive(builder: ir.IRBuilder, primitive: Primitive, operands: list[
             name = f"llvm.fpto{'s' if primitive.dtype.kind == 'i' else 'u'}i.sat"
             overloads += given
     name = ".".join([name, *(each.intrinsic_name for each in overloads)])
-    module, signature = builder.module, ir.FunctionType(result, given)
-    return builder.call(module.globals.get(name) or ir.Function(module, signature, name), operands)
+    return call_by_name(builder, name, result, operands)
 
 
 @cache

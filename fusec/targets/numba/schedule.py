@@ -11,7 +11,7 @@
 The outermost loop stays the kernel's grid, for threads to share, unless a reduction runs along it.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -24,25 +24,12 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects import loop
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
-from fusec.dialects.index import Index, dot, names, product, variable
+from fusec.dialects.index import Index, names, product
+from fusec.dialects.ranges import Extents
 from fusec.dialects.scalar import Scalar, ScalarBuilder
-from fusec.dialects.tensors import dense_strides
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import kernels
-
-Extents = Mapping[str, Index]
-
-
-def _position(extents: Extents) -> Index:
-    """Returns the row-major number of an iteration of these loops."""
-    return dot(map(variable, extents), dense_strides(tuple(extents.values())))
-
-
-def _add_loops(scalars: ScalarBuilder, extents: Extents) -> ScalarBuilder:
-    """Inserts nested loops, and returns a builder for the innermost body."""
-    for name, extent in extents.items():
-        scalars = ScalarBuilder(scalars.insert(loop.For.make(var=variable(name), stop=extent)).body)
-    return scalars
+from fusec.lowering.loop_nests import add_loops, iteration_number
 
 
 def _store(values: Iterable[Scalar], buffers: Iterable[SSAValue], at: Index) -> None:
@@ -66,7 +53,7 @@ def _widen(local: loop.Local, extents: Extents) -> None:
     local.size *= count
     for op in (use.operation for use in local.result.uses):
         assert isinstance(op, loop.Access)
-        op.at = op.at * count + _position(extents)
+        op.at = op.at * count + iteration_number(extents)
 
 
 def _expand_scan(op: loop.Scan) -> None:
@@ -98,11 +85,11 @@ class _Scheduler:
         tasks = {name: n for name, n in [*self.shared.items()][:1] if self._is_parallel(name)}
         kernel.grid = loop.pairs(tasks)
         outer = {name: n for name, n in self.shared.items() if name not in tasks}
-        inside = _add_loops(ScalarBuilder(kernel.body), outer)
+        inside = add_loops(ScalarBuilder(kernel.body), outer)
         for nest in self.nests:
             nest.detach()
             own = {name: n for name, n in nest.extents.items() if name not in self.shared}
-            body = _add_loops(inside, own).block
+            body = add_loops(inside, own).block
             ops = [nest.body.detach_op(op) for op in list(nest.body.ops)]
             body.add_ops(ops)
             for op in ops:
@@ -133,18 +120,18 @@ class _Scheduler:
         inner = [*nest.extents.items()][depth:]
         kept = {name: extent for name, extent in inner if name not in axes}
         buffers = [self._local(product(kept.values()), part) for part in accumulator.parts]
-        at = _position(kept)
+        at = iteration_number(kept)
         outermost: Operation = op
         for _ in inner:
             outermost = outermost.parent_op() or outermost
         assert outermost.parent is not None and op.parent is not None
 
-        scalars = _add_loops(ScalarBuilder(outermost.parent, outermost), kept)
+        scalars = add_loops(ScalarBuilder(outermost.parent, outermost), kept)
         _store(accumulator.start(scalars), buffers, at)
         scalars = ScalarBuilder(op.parent, before=op)
         term = scalars.wrap(op.operands[0], accumulator.dtype)
         _store(accumulator.absorb(accumulator.load(scalars, buffers, at), term), buffers, at)
-        scalars = _add_loops(ScalarBuilder(outermost.parent, outermost.next_op), kept)
+        scalars = add_loops(ScalarBuilder(outermost.parent, outermost.next_op), kept)
         finished = accumulator.finish(accumulator.load(scalars, buffers, at))
         _store([accumulator.rounded(finished, op.buffer)], [op.buffer], op.at)
         Rewriter.erase_op(op)

@@ -23,6 +23,7 @@ from fusec.dialects.control import (
     block_of,
     has_boundaries,
     host_ops,
+    is_argument,
     is_boundary,
     reads_of,
     segments_of,
@@ -38,7 +39,6 @@ from fusec.dialects.tensors import spec_of
 from fusec.transforms.control.fences import may_fail, order_by_fences
 from fusec.transforms.control.liveness import (
     Order,
-    is_argument,
     is_buffer,
     late_readers,
 )

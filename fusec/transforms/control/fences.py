@@ -11,11 +11,12 @@ from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
+from fusec.dialects.control import is_argument
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.control import Fence
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.storage import Assign
-from fusec.transforms.control.liveness import is_argument, readers_of
+from fusec.transforms.control.liveness import readers_of
 
 
 def may_fail(op: Operation) -> bool:

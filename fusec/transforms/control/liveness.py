@@ -3,23 +3,16 @@
 from collections.abc import Iterator
 
 from xdsl.dialects import scf
-from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
-from fusec.dialects.control import ancestor_in, beneath_fences, block_of, is_boundary
+from fusec.dialects.control import ancestor_in, block_of, is_argument, is_boundary
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.transforms.control.segments import is_rematerialized
 
 _LEAST_GAP = 1e-6
-
-
-def is_argument(value: SSAValue) -> bool:
-    """Returns whether the tensor lies in the memory of one of the function's arguments."""
-    owner = beneath_fences(value).owner
-    return isinstance(owner, Block) and isinstance(owner.parent_op(), FuncOp)
 
 
 def is_buffer(value: SSAValue) -> bool:

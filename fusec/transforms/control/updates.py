@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.dialects.dtypes import I64, U64
 from fusec.dialects.graph.accumulations import Check
-from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
+from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.control import Fence
 from fusec.dialects.graph.movement import Gather, Reshape, Slice, Transpose, UpdateSlice, View
+from fusec.dialects.graph.positions import from_the_front, is_outside
 from fusec.dialects.graph.scatters import AssignAt, Scatter
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.index import Indices, product, variable
@@ -122,13 +122,11 @@ def split_check(op: Gather | Scatter) -> None:
     sizes = op.operand_specs[0].shape
     for number, size in zip(range(first, len(op.operands)), sizes, strict=False):
         given = Tensor(builder, op.operands[number])
-        positions, least = given.cast(I64), -size if given.dtype.kind == "i" else 0
-        span = builder.fill(size - least, I64).bitcast(U64)
-        is_outside = ~((positions - least).bitcast(U64) < span)
+        least = -size if given.dtype.kind == "i" else 0
         if not is_empty:
-            is_outside.apply(Check, message=op.complaint, error="IndexError")
+            is_outside(given, least, size).apply(Check, message=op.complaint, error="IndexError")
         if isinstance(op, Gather) and least != 0:
-            op.operands[number] = select(positions < 0, positions + size, positions).value
+            op.operands[number] = from_the_front(given, size).value
     op.set_params({"clamp" if isinstance(op, Gather) else "unchecked": True})
 
 

@@ -44,6 +44,7 @@ from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
 from fusec.dialects.target import L1, Target
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.accumulator import Accumulator
+from fusec.lowering.loop_nests import add_loop
 from fusec.lowering.register import Register
 from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
@@ -155,12 +156,6 @@ class _Body(VectorBody):
             self.accumulator.set(so_far + self._get(term, self.lanes))
 
 
-def _loop(scalars: ScalarBuilder, name: str, stop: Index, start: Index = 0) -> ScalarBuilder:
-    return ScalarBuilder(
-        scalars.insert(loop.For.make(var=variable(name), start=start, stop=stop)).body
-    )
-
-
 class _Piece(NamedTuple):
     """Some of a panel's columns, which make one vector."""
 
@@ -212,7 +207,7 @@ class _Emitter:
 
     def emit(self, scalars: ScalarBuilder) -> None:
         for name in self.outer:
-            scalars = scalars if name == self.row else _loop(scalars, name, self.extents[name])
+            scalars = scalars if name == self.row else add_loop(scalars, name, self.extents[name])
         if self.contraction.is_packed:
             for panel in self._panels(scalars):
                 self._rows(self._blocks(panel))
@@ -250,7 +245,7 @@ class _Emitter:
         extent = self.extents[self.columns]
         if (whole := extent // self.lanes) != 0:
             self.first, self.remaining = variable(self.columns) * self.lanes, None
-            yield _loop(scalars, self.columns, whole)
+            yield add_loop(scalars, self.columns, whole)
         if (rest := extent - whole * self.lanes) != 0:
             self.first, self.remaining = whole * self.lanes, rest
             yield ScalarBuilder(scalars.insert(loop.If.make(when=(rest - 1,))).body)
@@ -258,20 +253,20 @@ class _Emitter:
     def _blocks(self, scalars: ScalarBuilder) -> ScalarBuilder:
         *around, split = self.reduction_axes[: self.split + 1]
         for name in around:
-            scalars = _loop(scalars, name, self.extents[name])
+            scalars = add_loop(scalars, name, self.extents[name])
         count = ceildiv(self.extents[split], self.length)
         self.block = 0 if count == 1 else variable(f"{split}.block")
         strides = dense_strides((*(self.extents[name] for name in around), count))
         self.blocks_before = dot((*map(variable, around), self.block), strides)
-        return scalars if count == 1 else _loop(scalars, f"{split}.block", count)
+        return scalars if count == 1 else add_loop(scalars, f"{split}.block", count)
 
     def _reduction_loops(self, scalars: ScalarBuilder) -> ScalarBuilder:
         """Inserts the loops over one block of the reduction axes, and returns their body."""
         split, *innermost = self.reduction_axes[self.split :]
         start = self.block * self.length
-        scalars = _loop(scalars, split, minimum(start + self.length, self.extents[split]), start)
+        scalars = add_loop(scalars, split, minimum(start + self.length, self.extents[split]), start)
         for name in innermost:
-            scalars = _loop(scalars, name, self.extents[name])
+            scalars = add_loop(scalars, name, self.extents[name])
         return scalars
 
     def _rows(self, scalars: ScalarBuilder) -> None:
@@ -293,7 +288,7 @@ class _Emitter:
                 first = start * height + (tile - start) * side
                 rows = [first + row for row in range(side)]
                 is_exact = full * height + shortened * short == extent or stop != count
-                inside = _loop(scalars, self.row, stop, start)
+                inside = add_loop(scalars, self.row, stop, start)
                 self._tile(
                     inside, rows, tile, None if is_exact and isinstance(extent, int) else extent
                 )

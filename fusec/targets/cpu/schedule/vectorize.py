@@ -21,6 +21,7 @@ from fusec.dialects.target import target_of
 from fusec.lowering.accumulator import BLOCK, Accumulator
 from fusec.lowering.calls import kernels
 from fusec.lowering.lanes import reduce_lanes
+from fusec.lowering.loop_nests import add_loops
 from fusec.lowering.register import Register
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.accumulators import (
@@ -177,10 +178,7 @@ class _NestVectorizer:
         self._body(ScalarBuilder(edge.body), var, end - var)
 
     def _loops(self, scalars: ScalarBuilder, loop_names: Sequence[str]) -> ScalarBuilder:
-        for name in loop_names:
-            op = loop.For.make(var=variable(name), stop=self.extents[name])
-            scalars = ScalarBuilder(scalars.insert(op).body)
-        return scalars
+        return add_loops(scalars, {name: self.extents[name] for name in loop_names})
 
     def _vectors(
         self,

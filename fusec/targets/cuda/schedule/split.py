@@ -27,7 +27,6 @@ from fusec.dialects.function import Sizes, immediate_arguments
 from fusec.dialects.index import (
     Index,
     ceildiv,
-    dot,
     maximum,
     minimum,
     product,
@@ -35,7 +34,6 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.scalar import ScalarBuilder
-from fusec.dialects.tensors import dense_strides
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import (
     calls_by_kernel,
@@ -47,6 +45,7 @@ from fusec.lowering.calls import (
     temporary,
     unshare,
 )
+from fusec.lowering.loop_nests import iteration_number
 from fusec.targets.cuda.description import select_gpu
 from fusec.targets.cuda.schedule.block_shape import MOST_THREADS, THREADS, resident_elements
 from fusec.targets.cuda.schedule.nests import (
@@ -75,10 +74,6 @@ class _Piece:
     grid: Extents
     nests: list[loop.Nest]
     parts: Index | None = None
-
-
-def _flat(extents: Extents) -> Index:
-    return dot(map(variable, extents), dense_strides(tuple(extents.values())))
 
 
 def _with_setups(nests: Sequence[loop.Nest]) -> Iterator[list[loop.Nest]]:
@@ -168,12 +163,12 @@ class _Splitter:
     def _leave_partials_by_point(self, nest: loop.Nest, piece: _Piece) -> loop.Nest:
         inner = inner_loops(nest, self.grid)
         if inner.keys() <= combined_loops(nest, self.grid):
-            return self._leave_partials(nest, self.grid, _flat(self.grid))
+            return self._leave_partials(nest, self.grid, iteration_number(self.grid))
         points = product(self.grid.values())
         piece.parts = maximum(
             ceildiv(points, MOST_CARRIED_ROWS), minimum(points, self.wanted_blocks)
         )
-        at = loop.PART * product(inner.values()) + _flat(inner)
+        at = loop.PART * product(inner.values()) + iteration_number(inner)
         return self._leave_partials(nest, {"p.0": piece.parts} | inner, at)
 
     def _leave_partials(self, nest: loop.Nest, extents: Extents, at: Index) -> loop.Nest:
@@ -184,7 +179,9 @@ class _Splitter:
             accumulator = Accumulator.of(op)
             partials = self._temporary(product(extents.values()), accumulator.dtype)
             types = [accumulator.dtype.scalar_type]
-            term = scalars.insert(loop.Load.make([partials], types, at=_flat(extents))).result
+            term = scalars.insert(
+                loop.Load.make([partials], types, at=iteration_number(extents))
+            ).result
             scalars.insert(loop.Reduce.make([term, op.buffer], at=op.at, **accumulator.params))
             op.operands, op.at = [op.operands[0], partials], at
         return combine
@@ -208,7 +205,9 @@ class _Splitter:
             for op in reductions:
                 op.at += nest.part
         else:
-            self.pieces.append(_Piece(grid, [self._leave_partials(nest, shares, _flat(shares))]))
+            self.pieces.append(
+                _Piece(grid, [self._leave_partials(nest, shares, iteration_number(shares))])
+            )
 
     def _temporary(self, size: Index, dtype: DType) -> SSAValue:
         self.allocations.append(temporary(substitute(size, self.given), dtype))
@@ -225,7 +224,7 @@ class _Splitter:
             return
         if any(piece.grid == self.grid and nests <= set(piece.nests) for piece in self.pieces):
             return
-        points, point = product(self.grid.values()), _flat(self.grid)
+        points, point = product(self.grid.values()), iteration_number(self.grid)
         buffer = self._temporary(points * local.size, loop.element_of(local.result))
         across = is_columnar(largest(n for n in nests if isinstance(n, loop.Nest)), self.grid)
         for op in accesses:
