@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
-from fusec.dialects.graph.movement import Concat, Pad, UpdateSlice
-from fusec.dialects.graph.moves import narrowed
+from fusec.dialects.graph.movement import Concat, Pad
+from fusec.dialects.graph.moves import narrowed, updated
 from fusec.dialects.index import Index, maximum
 
 FIRST_CAPACITY = 16
@@ -34,8 +34,9 @@ class _Stacks:
     def with_rows(
         self, stacks: Sequence[Tensor], rows: Sequence[Tensor], at: Index
     ) -> list[Tensor]:
+        rows = [row.reshape((1, *row.shape)) for row in rows]
         return [
-            (_written if in_place else _appended)(stack, row.reshape((1, *row.shape)), at)
+            updated(stack, 0, at, row) if in_place else _appended(stack, row, at)
             for stack, row, in_place in zip(stacks, rows, self.in_place, strict=True)
         ]
 
@@ -52,10 +53,6 @@ class _Stacks:
 
         pairs = zip(stacks, self.in_place, strict=True)
         return [resized(stack) if in_place else stack for stack, in_place in pairs]
-
-
-def _written(stack: Tensor, row: Tensor, at: Index) -> Tensor:
-    return stack.apply(UpdateSlice, row, start=(at, *(0,) * (stack.rank - 1)))
 
 
 def _appended(stack: Tensor, row: Tensor, at: Index) -> Tensor:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from fusec.dialects.dtypes import I64
 from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.graph.elementwise import GreaterEqual, LessEqual
-from fusec.dialects.graph.movement import Concat, Gather
+from fusec.dialects.graph.movement import Concat, Gather, UpdateSlice
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.index import Index, product
 
@@ -28,6 +28,12 @@ def narrowed(x: Tensor, axis: int, start: Index, length: Index, step: int = 1) -
 def picked(x: Tensor, axis: int, at: Index) -> Tensor:
     """Returns the slice of x at one position along the axis, without that axis."""
     return narrowed(x, axis, at, 1).reshape(replaced(x.shape, axis))
+
+
+def updated(x: Tensor, axis: int, start: Index, part: Tensor, step: Index = 1) -> Tensor:
+    """Returns x with `part` in place of its slice from `start` along the axis."""
+    steps = None if step == 1 else replaced([1] * x.rank, axis, step)
+    return x.apply(UpdateSlice, part, start=replaced([0] * x.rank, axis, start), step=steps)
 
 
 def stacked(parts: Sequence[Tensor], axis: int) -> Tensor:

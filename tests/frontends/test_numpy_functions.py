@@ -270,6 +270,17 @@ def test_the_padding_around_one_repeated_element(target, dtype):
     check_exact(lambda x: np.pad(np.repeat(x, 2), 2), np.ones(1, dtype))
 
 
+@pytest.mark.parametrize("mode", ["edge", "wrap", "reflect", "symmetric"])
+def test_margins_that_fit_the_array_and_margins_that_are_longer(normal, mode):
+    def margins(x):
+        return np.pad(x, (2, 0), mode), np.pad(x, (len(x) - 1, 11), mode)
+
+    jitted = fusec.jit(margins, strict=True)
+    for x in map(normal, (40, 3, 1)):
+        for actual, expected in zip(jitted(x), margins(x), strict=True):
+            np.testing.assert_array_equal(actual, expected)
+
+
 def test_a_symbolic_size_that_must_be_one(normal):
     def f(x):
         out = np.zeros((1, 20), x.dtype)

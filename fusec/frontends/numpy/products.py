@@ -7,12 +7,8 @@ import numpy as np
 
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecTypeError, FusecValueError
-from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.movement import Concat, Pad
-from fusec.dialects.graph.moves import narrowed, picked, sliding
-from fusec.dialects.index import Index
-from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS
-from fusec.frontends import products
+from fusec.dialects.graph import products
+from fusec.dialects.nn.correlation import correlated
 from fusec.frontends.numpy.operands import as_array, as_tensor, common_type, deliver
 from fusec.frontends.numpy.rearranging import diagonal, stack
 from fusec.frontends.numpy.registry import implements
@@ -83,33 +79,11 @@ def kron(a: Any, b: Any) -> Any:
     return blocks.reshape([m * n for m, n in zip(left.shape, right.shape, strict=True)])
 
 
-def _inside(x: Tensor, taps: Tensor) -> Tensor:
-    """Returns the correlation where all taps lie inside x. A few taps are unrolled as a stencil."""
-    (length,), (count,), shapes = x.shape, taps.shape, current_trace().shapes
-    if not shapes.holds(MOST_UNROLLED_TAPS - count):
-        return (sliding(x, [0], [count]) * taps).sum([1])
-    positions = range(shapes.fix(count))
-    terms = (narrowed(x, 0, at, length - count + 1) * picked(taps, 0, at) for at in positions)
-    return sum(terms, x.like(0))
-
-
-def _overhanging(x: Tensor, taps: Tensor, before: Index, after: Index) -> Tensor:
-    """Returns the correlation where taps hang over an end of x.
-
-    Such a tap is left out, and not multiplied by 0, as it may be infinite.
-    """
-    values, is_inside = (
-        sliding(each.apply(Pad, 0, before=(before,), after=(after,)), [0], taps.shape)
-        for each in (x, x.builder.fill(True, BOOL, x.shape))
-    )
-    return select(is_inside, values * taps, 0).sum([1])
-
-
 def _correlated(a: Any, v: Any, mode: str) -> Any:
     """Returns the correlation of `a` with `v`, which must be no longer."""
     dtype = common_type(a, v)
     x, taps = (as_tensor(each, I64 if dtype is BOOL else dtype.working) for each in (a, v))
-    (length,), (count,) = x.shape, taps.shape
+    (count,) = taps.shape
     margins = {
         "valid": (0, 0),
         "same": (count // 2, count - 1 - count // 2),
@@ -120,12 +94,7 @@ def _correlated(a: Any, v: Any, mode: str) -> Any:
             f"needs arrays that are not empty, and a mode among {', '.join(margins)}"
         )
     before, after = margins[mode]
-    parts = [_inside(x, taps)]
-    if before != 0:
-        parts.insert(0, _overhanging(narrowed(x, 0, 0, count - 1), taps, before, 0))
-    if after != 0:
-        parts.append(_overhanging(narrowed(x, 0, length - count + 1, count - 1), taps, 0, after))
-    return deliver(x.builder.op(Concat, *parts).cast(dtype), None)
+    return deliver(correlated(x, taps, before, after, current_trace().shapes).cast(dtype), None)
 
 
 def _vectors(*arrays: Any) -> list[Any]:

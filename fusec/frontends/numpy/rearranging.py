@@ -9,6 +9,7 @@ import numpy as np
 
 from fusec.dialects.dtypes import I64
 from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, FusecValueError
+from fusec.dialects.graph import padding
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Pad
 from fusec.dialects.graph.moves import above_diagonal, repeated, replaced, sliding, tiled
@@ -151,23 +152,6 @@ def _as_numpy_scalar(value: Any) -> Any:
     return on_host(np.dtype(kind).type, value) if (kind := weak_type(value)) else value
 
 
-def _margins(x: TracedArray, axis: int, before: Any, after: Any, mode: str) -> list[TracedArray]:
-    if (size := x.shape[axis]) == 0:
-        raise FusecValueError(f"an empty axis cannot be padded in mode '{mode}'")
-    if mode == "edge":
-        ends = (x[_along(axis, slice(1))], before), (x[_along(axis, slice(-1, None))], after)
-        shape = x.shape
-        return [np.broadcast_to(end, (*shape[:axis], n, *shape[axis + 1 :])) for end, n in ends]  # type: ignore[misc]
-    skip = int(mode == "reflect")
-    if before + skip > size or after + skip > size:
-        positions = np.pad(np.arange(int(size)), (int(before), int(after)), mode)  # type: ignore[call-overload]
-        return [x[_along(axis, part)] for part in (positions[:before], positions[before + size :])]
-    if mode == "wrap":
-        return [x[_along(axis, slice(size - before, None))], x[_along(axis, slice(after))]]
-    parts = slice(skip, before + skip), slice(size - after - skip, size - skip)
-    return [np.flip(x[_along(axis, part)], axis) for part in parts]
-
-
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     x = as_array(array)
@@ -185,7 +169,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         )
     if mode != "constant" and (np.iterable(constant_values) or constant_values != 0):
         raise FusecValueError(f"np.pad takes no constant_values in mode '{mode}'")
-    if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):
+    if mode not in ("constant", *padding.MODES):
         raise FusecError(f"np.pad's mode '{mode}' is not supported")
     for axis, (before, after) in enumerate(widths):
         if before == 0 and after == 0:
@@ -198,9 +182,12 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
                     [width if a == axis else (0, 0) for a in range(x.ndim)],
                     constant_values=value,
                 )
+        elif x.shape[axis] == 0:
+            raise FusecValueError(f"an empty axis cannot be padded in mode '{mode}'")
         else:
-            low, high = _margins(x, axis, before, after, mode)
-            x = concatenate([low, x, high], axis)
+            low, high = [0 if width == 0 else as_size(width) for width in (before, after)]
+            holds = current_trace().shapes.holds
+            x = TracedArray.new(padding.extended(x.tensor, axis, low, high, mode, holds))
     return deliver(x.tensor, None)
 
 

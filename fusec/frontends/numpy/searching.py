@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import F64, I32, I64
+from fusec.dialects.dtypes import F64, I64
 from fusec.dialects.errors import FusecTypeError, FusecValueError
-from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.positions import is_outside
+from fusec.dialects.graph.searching import insertion_points, piecewise_linear, sorts_before
 from fusec.frontends.numpy.checks import forbid
 from fusec.frontends.numpy.functions import where
 from fusec.frontends.numpy.operands import (
@@ -24,30 +23,6 @@ from fusec.frontends.numpy.registry import implements
 from fusec.frontends.numpy.trace import current_trace
 
 
-def _sorts_before(a: Tensor, b: Tensor) -> Tensor:
-    """Returns whether each `a` sorts before `b`, with NaN last."""
-    return ~(a.apply(ew.GreaterEqual, b) | a.apply(ew.IsNan)) if a.dtype.is_float else a < b
-
-
-def _search(table: Tensor, x: Tensor, is_right: bool) -> Tensor:
-    """Returns insertion points, by a branchless binary search.
-
-    One trace serves tables up to the next power of two.
-    """
-    if table.rank != 1:
-        raise FusecValueError(f"the table must have one axis, not {table.rank}")
-    (length,), shapes = table.shape, current_trace().shapes
-    bits = shapes.example(length).bit_length()
-    shapes.holds((1 << bits) - 1 - length)
-    found = x.builder.fill(0, I32 if bits < 31 else I64, x.shape)
-    for bit in reversed(range(bits)):
-        further = found + (1 << bit)
-        entry = table.apply(Gather, further - 1, clamp=True)
-        is_passed = ~_sorts_before(x, entry) if is_right else _sorts_before(entry, x)
-        found = select(is_passed, further, found)
-    return found.apply(ew.Minimum, length)
-
-
 @implements(np.searchsorted)
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     if side not in ("left", "right"):
@@ -60,7 +35,8 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
         require_same_shape(table, order, "the table and its sorter")
         forbid(is_outside(order, 0, table.spec.size), ValueError, "the sorter is out of range")
         table = table.apply(Gather, order)
-    return deliver(_search(table, as_tensor(v, dtype), side == "right").cast(I64), None)
+    found = insertion_points(table, as_tensor(v, dtype), side == "right", current_trace().shapes)
+    return deliver(found.cast(I64), None)
 
 
 @implements(np.digitize)
@@ -70,7 +46,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
         raise FusecValueError(f"the bins must have one axis, not {edges.ndim}")
     earlier, later = edges[:-1].tensor, edges[1:].tensor
     rises, falls = (
-        deliver(_sorts_before(*pair), None).any() for pair in ((earlier, later), (later, earlier))
+        deliver(sorts_before(*pair), None).any() for pair in ((earlier, later), (later, earlier))
     )
     forbid(as_tensor(rises & falls), ValueError, "the bins must only rise, or only fall")
     found = searchsorted(where(falls, edges[::-1], edges), x, side)
@@ -83,20 +59,8 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     require_same_shape(knots, values, "xp and fp")
     if knots.shape == (0,):
         raise FusecValueError("xp and fp must not be empty")
-    after = _search(knots, at, is_right=True)
-    x0, y0, x1, y1 = (
-        table.apply(Gather, position, clamp=True)
-        for position in (after - 1, after)
-        for table in (knots, values)
-    )
-    slope = (y1 - y0) / (x1 - x0)
-    y = slope * (at - x0) + y0
-    # As NumPy does for infinite values, it tries from the other end, and then for a level line.
-    y = select(y.apply(ew.IsNan), slope * (at - x1) + y1, y)
-    y = select((y.apply(ew.IsNan) & y0.equals(y1)) | at.equals(x0), y0, y)
-    y = select(after.equals(0), y0 if left is None else as_tensor(left, F64), y)
-    y = select(at > x1, y1 if right is None else as_tensor(right, F64), y)
-    return deliver(y if knots.shape == (1,) else select(at.apply(ew.IsNan), at, y), None)
+    ends = [None if end is None else as_tensor(end, F64) for end in (left, right)]
+    return deliver(piecewise_linear(at, knots, values, ends, current_trace().shapes), None)
 
 
 @implements(np.isin)

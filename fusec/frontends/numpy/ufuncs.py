@@ -9,10 +9,10 @@ import numpy as np
 from fusec.dialects.dtypes import BOOL, F64, I64, U64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import products
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.nn.activations import Sigmoid, Softplus
-from fusec.frontends import products
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid, only_where
 from fusec.frontends.numpy.numbers import Number

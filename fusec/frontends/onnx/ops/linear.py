@@ -2,9 +2,9 @@
 
 from fusec.dialects.dtypes import F64
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import products
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.moves import swapped
-from fusec.frontends import products
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.registry import converts
 

@@ -8,8 +8,7 @@ import torch
 from fusec.dialects.dtypes import I64
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.movement import UpdateSlice
-from fusec.dialects.graph.moves import picked
+from fusec.dialects.graph.moves import picked, updated
 from fusec.dialects.index import Index
 from fusec.dialects.ranges import is_nonnegative
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -71,8 +70,7 @@ def scan(
         results = body(*states[:count], *(picked(x, 0, at) for x in xs), *closed)
         rows = zip(states[count:], _tensors(site, results[count:], count), strict=True)
         return results[:count] + [
-            stack.apply(UpdateSlice, row.reshape((1, *row.shape)), start=(at, *[0] * row.rank))
-            for stack, row in rows
+            updated(stack, 0, at, row.reshape((1, *row.shape))) for stack, row in rows
         ]
 
     stacks = [site.builder.fill(0, x.dtype, x.shape) for x in site.specs[count:] if x is not None]

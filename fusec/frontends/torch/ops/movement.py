@@ -5,8 +5,8 @@ from typing import Any
 
 from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.graph.composites import Flip
-from fusec.dialects.graph.movement import Concat, Pad, UpdateSlice
-from fusec.dialects.graph.moves import narrowed, replaced, tiled, triangle
+from fusec.dialects.graph.movement import Concat, Pad
+from fusec.dialects.graph.moves import narrowed, replaced, tiled, triangle, updated
 from fusec.dialects.index import Index, Indices, maximum, minimum
 from fusec.dialects.ranges import is_nonnegative
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -84,11 +84,8 @@ def unbind(site: Site, x: Tensor, axis: int) -> list[Tensor]:
 
 
 def _updated(x: Tensor, part: Tensor, axis: int, start: Index, step: Index = 1) -> Tensor:
-    if part.shape == x.shape:
-        return part.cast(x.dtype)
-    starts = replaced([0] * x.rank, axis, start)
-    steps = None if step == 1 else replaced([1] * x.rank, axis, step)
-    return x.apply(UpdateSlice, part.cast(x.dtype), start=starts, step=steps)
+    part = part.cast(x.dtype)
+    return part if part.shape == x.shape else updated(x, axis, start, part, step)
 
 
 @converts("slice_scatter")

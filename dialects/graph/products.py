@@ -1,4 +1,4 @@
-"""NumPy's `matmul` and `einsum`, which are ONNX's too.
+"""Products of tensors of any rank, by the rules of NumPy's `matmul` and `einsum`.
 
 Einstein summation becomes matrix products where it has any, and else products and sums.
 """

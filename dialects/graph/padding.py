@@ -1,0 +1,69 @@
+"""Padding with a tensor's own elements.
+
+edge        a a | a b c d | d d
+wrap        c d | a b c d | a b
+reflect     c b | a b c d | c b
+symmetric   b a | a b c d | d c
+"""
+
+from collections.abc import Callable
+
+from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.composites import Flip
+from fusec.dialects.graph.movement import Concat
+from fusec.dialects.graph.moves import narrowed, replaced, taken
+from fusec.dialects.index import Index
+
+MODES = ("edge", "wrap", "reflect", "symmetric")
+
+
+def _sliced_margin(x: Tensor, axis: int, width: Index, mode: str, is_after: bool) -> Tensor:
+    """Returns a margin that takes no element of x twice, or that repeats an edge."""
+    length = x.shape[axis]
+    if mode == "edge":
+        edge = narrowed(x, axis, length - 1 if is_after else 0, 1)
+        return edge.broadcast_to(replaced(x.shape, axis, width))
+    if mode == "wrap":
+        return narrowed(x, axis, 0 if is_after else length - width, width)
+    skip = int(mode == "reflect")
+    start = length - width - skip if is_after else skip
+    return narrowed(x, axis, start, width).apply(Flip, axes=(axis,))
+
+
+def _gathered_margin(x: Tensor, axis: int, width: Index, mode: str, is_after: bool) -> Tensor:
+    """Returns a margin of any width."""
+    length = x.shape[axis]
+    at = x.builder.iota(width) + (length if is_after else -width)
+    if mode == "wrap":
+        at = at.apply(ew.Remainder, length)
+    elif mode == "reflect":
+        period = at.like(2 * length - 2).apply(ew.Maximum, 1)
+        at = at.like(length - 1) - abs(at.apply(ew.Remainder, period) - (length - 1))
+    elif mode == "symmetric":
+        at = at.apply(ew.Remainder, 2 * length)
+        at = at.apply(ew.Minimum, at.like(2 * length - 1) - at)
+    return taken(x, axis, at, clamp=True)
+
+
+def extended(
+    x: Tensor, axis: int, before: Index, after: Index, mode: str, holds: Callable[[Index], bool]
+) -> Tensor:
+    """Returns x with a margin at each end of the axis.
+
+    `holds` says whether an expression may be taken to be at least 0. A margin that is thus known to
+    fit in x is a slice of it, and any other is a gather.
+    """
+    if mode not in MODES:
+        raise FusecError(f"there is no mode {mode!r}")
+
+    def margin(width: Index, is_after: bool) -> list[Tensor]:
+        if width == 0:
+            return []
+        needed = 1 if mode == "edge" else width + int(mode == "reflect")
+        fits = holds(width - 1) and holds(x.shape[axis] - needed)
+        return [(_sliced_margin if fits else _gathered_margin)(x, axis, width, mode, is_after)]
+
+    first, *rest = *margin(before, is_after=False), x, *margin(after, is_after=True)
+    return first.apply(Concat, *rest, axis=axis) if rest else x
