@@ -8,7 +8,6 @@ symmetric   b a | a b c d | d c
 
 from collections.abc import Callable
 
-from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Flip
@@ -48,21 +47,24 @@ def _gathered_margin(x: Tensor, axis: int, width: Index, mode: str, is_after: bo
 
 
 def extended(
-    x: Tensor, axis: int, before: Index, after: Index, mode: str, holds: Callable[[Index], bool]
+    x: Tensor,
+    axis: int,
+    before: Index,
+    after: Index,
+    mode: str,
+    holds: Callable[[Index], bool] | None = None,
 ) -> Tensor:
-    """Returns x with a margin at each end of the axis.
+    """Returns x with a margin at each end of the axis, in one of the `MODES`.
 
     `holds` says whether an expression may be taken to be at least 0. A margin that is thus known to
     fit in x is a slice of it, and any other is a gather.
     """
-    if mode not in MODES:
-        raise FusecError(f"there is no mode {mode!r}")
 
     def margin(width: Index, is_after: bool) -> list[Tensor]:
         if width == 0:
             return []
         needed = 1 if mode == "edge" else width + int(mode == "reflect")
-        fits = holds(width - 1) and holds(x.shape[axis] - needed)
+        fits = holds and holds(width - 1) and holds(x.shape[axis] - needed)
         return [(_sliced_margin if fits else _gathered_margin)(x, axis, width, mode, is_after)]
 
     first, *rest = *margin(before, is_after=False), x, *margin(after, is_after=True)

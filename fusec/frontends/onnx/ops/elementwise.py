@@ -8,8 +8,9 @@ import ml_dtypes
 from fusec.dialects.dtypes import BOOL, F64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.arithmetic import clipped, truncated_quotient
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.graph.builder import Operand, Tensor, select
+from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import AddN
 from fusec.dialects.nn import activations
 from fusec.frontends.onnx.context import Context, Value
@@ -75,7 +76,7 @@ def divide(c: Context, a: Tensor, b: Tensor) -> Tensor:
     a, b = c.aligned(a, b)
     if a.dtype.is_float:
         return a / b
-    return (a - a.apply(ew.Fmod, b) if a.dtype.kind == "i" else a).apply(ew.FloorDiv, b)
+    return truncated_quotient(a, b)
 
 
 @converts("Mod")
@@ -125,12 +126,6 @@ def is_inf(c: Context, x: Tensor, *, detect_negative: int = 1, detect_positive: 
     if detect_negative or detect_positive:
         return x.equals(math.inf if detect_positive else -math.inf)
     return c.builder.fill(False, BOOL, x.shape)
-
-
-def clipped(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
-    for op_class, bound in ((ew.Maximum, low), (ew.Minimum, high)):
-        x = x if bound is None else x.apply(op_class, x.like(bound).reshape(()))
-    return x
 
 
 @converts("Clip")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.dtypes import F32, I64
+from fusec.dialects.graph.arithmetic import clipped
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.moves import tiled
 from fusec.dialects.index import product
@@ -81,7 +82,7 @@ def dropout(c: Context, x: Tensor, *, is_test: int = 1, ratio: float = 0.5) -> l
 
 @converts("Clip", before=11)
 def clip(c: Context, x: Tensor, *, min: float = -_LARGEST, max: float = _LARGEST) -> Tensor:
-    return elementwise.clipped(x, min, max)
+    return clipped(x, min, max)
 
 
 @converts("Pad", before=11)

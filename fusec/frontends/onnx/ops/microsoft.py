@@ -5,10 +5,12 @@ from functools import partial
 from typing import Any
 
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.arithmetic import clipped
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.moves import moved, swapped
 from fusec.dialects.index import product
 from fusec.dialects.nn.activations import Gelu, Sigmoid
+from fusec.dialects.nn.quantization import quantized_dynamically, saturated, spread
 from fusec.frontends.onnx.context import Context, Value
 from fusec.frontends.onnx.ops import elementwise, recurrent, shapes, windowed
 from fusec.frontends.onnx.ops import quantization as q
@@ -70,7 +72,7 @@ def fused_conv(
 ) -> list[Value]:
     y = biased(c, windowed.conv(c, x, weight, *filter(None, [bias]), **geometry), addend)
     if activation == "Clip":
-        return [elementwise.clipped(y, *activation_params)]
+        return [clipped(y, *activation_params)]
     return _activated(
         c, y, activation, dict(zip(("alpha", "beta"), activation_params, strict=False))
     )
@@ -97,13 +99,13 @@ def integer_matmul_to_float(
     bias: Tensor | None = None,
 ) -> Tensor:
     y = q.integer_matmul(c, a, b, a_zero, b_zero)
-    factor = q.spread(c, a_scale, y, -1).widen() * q.spread(c, b_scale, y, -1).widen()
+    factor = spread(c.sizes, a_scale, y, -1).widen() * spread(c.sizes, b_scale, y, -1).widen()
     return biased(c, (y.cast(factor.dtype) * factor).cast(a_scale.dtype), bias)
 
 
 @converts("com.microsoft.DynamicQuantizeMatMul")
 def dynamic_matmul(c: Context, a: Tensor, b: Tensor, b_scale: Tensor, *rest: Tensor) -> Tensor:
-    a, a_scale, a_zero = q.quantize_dynamically(c, a)
+    a, a_scale, a_zero = quantized_dynamically(a)
     return integer_matmul_to_float(c, a, b, a_scale, b_scale, a_zero, *rest)
 
 
@@ -117,7 +119,7 @@ def dynamic_lstm(c: Context, *operands: Any, **attributes: Any) -> list[Tensor]:
         return swapped(q.dequantize(c, stored, *rows))
 
     def rounded(x: Tensor) -> Tensor:
-        return q.dequantize(c, *q.quantize_dynamically(c, x))
+        return q.dequantize(c, *quantized_dynamically(x))
 
     reals = real(weights, w_scale, w_zero), real(recurrences, r_scale, r_zero)
     return recurrent.lstm(c, x, *reals, *rest, rounded=rounded, **attributes)
@@ -140,11 +142,11 @@ def quantized_gemm(
 ) -> Tensor:
     a, b = swapped(a) if transA else a, swapped(b) if transB else b
     y = biased(c, q.integer_matmul(c, a, b, a_zero, b_zero), bias)
-    factor = alpha * a_scale.reshape(()) * q.spread(c, b_scale, y, -1)
+    factor = alpha * a_scale.reshape(()) * spread(c.sizes, b_scale, y, -1)
     if not quantized:
         return y.cast(factor.dtype) * factor
     scale, zero = quantized
-    return q.saturated(y.cast(factor.dtype) * (factor / scale.reshape(())), zero, zero.dtype)
+    return saturated(y.cast(factor.dtype) * (factor / scale.reshape(())), zero, zero.dtype)
 
 
 def _in_floats(

@@ -8,11 +8,12 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow, reductions, selection
+from fusec.dialects.graph.arithmetic import accumulated
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import ArgMax, ArgMin, Flip, Mean
 from fusec.dialects.graph.movement import Pad
-from fusec.dialects.graph.moves import narrowed, replaced
+from fusec.dialects.graph.moves import narrowed
 from fusec.dialects.graph.selection import TopK
 from fusec.dialects.nn.softmax import LogSumExp
 from fusec.dialects.tensors import normalize_axes
@@ -110,14 +111,7 @@ def _scan(
     reverse: int = 0,
 ) -> Tensor:
     axis = axis_of(x, c.number(along))
-    y = x.apply(Flip, axes=(axis,)) if reverse else x
-    if exclusive:
-        zeros = (0,) * x.rank
-        neutral = int(op_class is reductions.CumProd)
-        y = y.apply(Pad, neutral, before=replaced(zeros, axis, 1), after=zeros)
-        y = narrowed(y, axis, 0, x.shape[axis])
-    y = y.apply(op_class, axis=axis)
-    return y.apply(Flip, axes=(axis,)) if reverse else y
+    return accumulated(op_class, x, axis, bool(exclusive), bool(reverse))
 
 
 for _name in _FORMULAS:

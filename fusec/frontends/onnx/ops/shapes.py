@@ -5,11 +5,11 @@ from itertools import accumulate, pairwise
 
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.errors import FusecError
-from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat, Pad
-from fusec.dialects.graph.moves import narrowed, replaced, taken, tiled
+from fusec.dialects.graph.moves import narrowed, replaced, tiled
+from fusec.dialects.graph.padding import extended
 from fusec.dialects.index import Expr, Index, ceildiv, exact_quotient, product
 from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
@@ -182,19 +182,6 @@ def slice_(
     return x.slice(start, size, step)
 
 
-def _margin(c: Context, x: Tensor, axis: int, first: Index, width: Index, mode: str) -> Tensor:
-    """Returns the padding at `width` positions from `first`, which lie outside x."""
-    at, length = c.iota(width) + first, x.shape[axis]
-    if mode == "wrap":
-        at = at.apply(ew.Remainder, length)
-    elif mode == "reflect":
-        period = at.like(2 * length - 2).apply(ew.Maximum, 1)
-        at = at.like(length - 1) - abs(at.apply(ew.Remainder, period) - (length - 1))
-    elif mode != "edge":
-        raise FusecError(f"there is no mode {mode!r}")
-    return taken(x, axis, at, clamp=True)
-
-
 def _added(c: Context, width: Index) -> Index:
     if c.sizes.is_bound(width):
         return c.sizes.named(c.sizes.maximum(width, 0))
@@ -231,9 +218,9 @@ def pad(
     for axis, start, lost in cuts:
         x = narrowed(x, axis, start, x.shape[axis] - lost)
     for axis in (a for a in chosen if mode != "constant" and (before[a] or after[a])):
-        head = _margin(c, x, axis, -before[axis], before[axis], mode)
-        tail = _margin(c, x, axis, x.shape[axis], after[axis], mode)
-        x = concat(c, head, x, tail, axis=axis)
+        if mode not in ("edge", "wrap", "reflect"):
+            raise FusecError(f"there is no mode {mode!r}")
+        x = extended(x, axis, before[axis], after[axis], mode)
     return x
 
 

@@ -10,8 +10,9 @@ from fusec.dialects.dtypes import BY_NUMPY_NAME, F64, I64, U32
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow
-from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.moves import above_diagonal, picked, triangle
+from fusec.dialects.graph.positions import from_the_front
 from fusec.dialects.index import Expr, Index, ceildiv
 from fusec.dialects.nn.labels import OneHot
 from fusec.dialects.nn.masks import RandomBits
@@ -130,7 +131,6 @@ def trilu(c: Context, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> 
 @converts("OneHot")
 def one_hot(c: Context, labels: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
     (count,) = c.indices(depth.cast(I64))
-    labels = labels.cast(I64)
-    labels = select(labels < 0, labels + count, labels)
+    labels = from_the_front(labels.cast(I64), count)
     off, on = (picked(values, 0, at) for at in (0, 1))
     return c.builder.op(OneHot, labels, on, off, depth=count, axis=axis)

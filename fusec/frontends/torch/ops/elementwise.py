@@ -9,6 +9,7 @@ import torch
 from fusec._private.aot_autograd import inductor_prims
 from fusec.dialects.dtypes import BOOL, F16, F32, F64
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.arithmetic import truncated_quotient
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.nn import activations
@@ -39,10 +40,14 @@ def _rounding(op: type[GraphOp], site: Site, x: Tensor) -> Tensor:
     return x.apply(op) if x.dtype.is_float else x
 
 
-def _remainder(op: type[GraphOp], site: Site, a: Operand, b: Operand) -> Tensor:
+def _division_operands(site: Site, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
     is_safe = site.spec.dtype.is_float or (isinstance(b, int) and site.spec.dtype.round(b) != 0)
     require(is_safe, "dividing an integer by zero must raise an error")
-    return _direct(op, site, *(site.operand(x, site.spec.dtype) for x in (a, b)))
+    return site.operand(a, site.spec.dtype), site.operand(b, site.spec.dtype)
+
+
+def _remainder(op: type[GraphOp], site: Site, a: Operand, b: Operand) -> Tensor:
+    return _direct(op, site, *_division_operands(site, a, b))
 
 
 def _comparison(op: type[GraphOp], site: Site, a: Operand, b: Operand) -> Tensor:
@@ -117,7 +122,7 @@ def div(site: Site, a: Operand, b: Operand, mode: str | None) -> Tensor:
         return _remainder(ew.FloorDiv, site, a, b)
     if site.spec.dtype.is_float:
         return _direct(ew.Div, site, a, b).apply(ew.BY_NAME["trunc"])
-    return _remainder(ew.FloorDiv, site, site.operand(a) - _remainder(ew.Fmod, site, a, b), b)
+    return truncated_quotient(*_division_operands(site, a, b))
 
 
 @converts("remainder.Tensor|Scalar")
