@@ -67,5 +67,5 @@ def extended(
         fits = holds and holds(width - 1) and holds(x.shape[axis] - needed)
         return [(_sliced_margin if fits else _gathered_margin)(x, axis, width, mode, is_after)]
 
-    first, *rest = *margin(before, is_after=False), x, *margin(after, is_after=True)
+    first, *rest = [*margin(before, is_after=False), x, *margin(after, is_after=True)]
     return first.apply(Concat, *rest, axis=axis) if rest else x

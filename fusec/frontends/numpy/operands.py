@@ -16,7 +16,7 @@ from fusec.dialects.errors import (
 )
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat
-from fusec.dialects.graph.moves import stacked
+from fusec.dialects.graph.moves import replaced, stacked
 from fusec.dialects.index import Index, Indices
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.numpy.array import TracedArray
@@ -153,8 +153,7 @@ def aligned(*tensors: Tensor) -> Sequence[Tensor]:
 
 def require_same_shape(first: Tensor, second: Tensor, names: str) -> None:
     shapes = current_trace().shapes
-    for sizes in zip(first.shape, second.shape, strict=False):
-        shapes.unify(*sizes)
+    shapes.match(first.shape, second.shape)
     if first.shape != second.shape:
         listed = " and ".join(str([*map(shapes.example, x.shape)]) for x in (first, second))
         raise FusecValueError(f"{names} must have one shape, not {listed}")
@@ -186,16 +185,13 @@ def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
     first, *others = tensors
     (axis,) = normalize_axes([axis], first.rank)
     for other in others:
-        for position, sizes in enumerate(zip(first.shape, other.shape, strict=False)):
-            if position != axis:
-                current_trace().shapes.unify(*sizes)
+        current_trace().shapes.match(replaced(first.shape, axis), replaced(other.shape, axis))
     return first.apply(Concat, *others, axis=axis)
 
 
 def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
     for other in tensors[1:]:
-        for sizes in zip(tensors[0].shape, other.shape, strict=False):
-            current_trace().shapes.unify(*sizes)
+        current_trace().shapes.match(tensors[0].shape, other.shape)
     return stacked(tensors, normalize_axes([axis], tensors[0].rank + 1)[0])
 
 

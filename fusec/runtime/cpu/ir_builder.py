@@ -13,7 +13,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from fusec.targets.llvm_types import I32, I64, POINTER
+from fusec.targets.llvm_types import I32, I64, POINTER, call_by_name
 
 WORD_BYTES = 8
 
@@ -157,12 +157,7 @@ class Code:
         return Word(self, self.builder.call(self.builder.inttoptr(callee.value, signature), values))
 
     def _external(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
-        module, signature = (
-            self.function.module,
-            ir.FunctionType(result, [x.type for x in operands]),
-        )
-        callee = module.globals.get(name) or ir.Function(module, signature, name)
-        return self.builder.call(callee, operands)
+        return call_by_name(self.builder, name, result, operands)
 
     def stack_words(self, count: Word | int) -> Word:
         return Word(self, self.builder.ptrtoint(self.builder.alloca(I64, self.value(count)), I64))
