@@ -67,5 +67,5 @@ def extended(
         fits = holds and holds(width - 1) and holds(x.shape[axis] - needed)
         return [(_sliced_margin if fits else _gathered_margin)(x, axis, width, mode, is_after)]
 
-    first, *rest = [*margin(before, is_after=False), x, *margin(after, is_after=True)]
-    return first.apply(Concat, *rest, axis=axis) if rest else x
+    parts = [*margin(before, is_after=False), x, *margin(after, is_after=True)]
+    return x.builder.op(Concat, *parts, axis=axis) if len(parts) > 1 else x
