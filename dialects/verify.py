@@ -97,6 +97,8 @@ def _verify_function(function: FuncOp) -> None:
         raise FusecError("needs a body of exactly one block")
     known = {name for arg in function.args for size in spec_of(arg).shape for name in names(size)}
     known.update(n for s in argument_strides(function).values() for step in s for n in names(step))
+    for result_type in function.function_type.outputs:
+        spec_of(result_type)
     _verify_sizes(function.body.block, known, set(known))
     verify_ownership(function)
 

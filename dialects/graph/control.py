@@ -3,6 +3,7 @@
 No kernel computes them. They pass through lowering unchanged, and the host program runs them.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -15,7 +16,7 @@ from xdsl.traits import MemoryWriteEffect, Pure
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, I64, Array, DType
 from fusec.dialects.errors import ERRORS_BY_NAME, FusecError
-from fusec.dialects.index import Index, evaluate, is_variable
+from fusec.dialects.index import Index, evaluate, is_variable, names
 from fusec.dialects.op import INDEX, SIZE_NAME, TEXT, Op, any_number, one_of, param
 from fusec.dialects.tensors import Spec, spec_of
 
@@ -149,8 +150,11 @@ class Require(ControlOp):
     message = param(TEXT)
     error = param(one_of(*ERRORS_BY_NAME), "ValueError")
 
-    def failure(self) -> FusecError:
-        return ERRORS_BY_NAME[self.error](self.message, self.location)
+    def failure(self, sizes: Mapping[str, int]) -> FusecError:
+        """Returns the error, with the values of the sizes that its message names."""
+        named = sorted(names(self.constraint).intersection(re.findall(r"\w+", self.message)))
+        detail = f", with {', '.join(f'{x} = {sizes[x]}' for x in named)}" if named else ""
+        return ERRORS_BY_NAME[self.error](self.message + detail, self.location)
 
 
 class ForgetShape(ControlOp):
@@ -228,7 +232,8 @@ class CallHost(ControlOp):
         if not self.results:
             return []
         is_many = isinstance(returned, tuple | list) and len(self.results) > 1
-        arrays = [np.array(x, order="C") for x in (returned if is_many else [returned])]
+        given = map(np.asarray, returned if is_many else [returned])
+        arrays = [x.astype(x.dtype.newbyteorder("="), order="C") for x in given]
         if len(arrays) != len(self.results):
             cause = f"{self.callee!r} must give {len(self.results)} results, and gave {len(arrays)}"
             raise FusecError(cause, self.location)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusec.dialects import reducers
 from fusec.dialects.dtypes import BOOL, Array, DType
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecIndexError
 from fusec.dialects.graph.base import require_same
 from fusec.dialects.graph.movement import Gather, Indexing
 from fusec.dialects.graph.storage import Assign
@@ -33,6 +33,8 @@ class Scattering(Indexing):
         require_same(*Gather.make().infer(x, *positions), updates)
 
     def checked(self, positions: Array, size: int) -> Array:
+        if size == 0:
+            raise FusecIndexError(self.complaint)
         if self.is_checked:
             return super().checked(positions, size)
         wrapped = positions.astype(np.int64) + size * (positions < 0)

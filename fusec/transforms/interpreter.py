@@ -72,7 +72,7 @@ class Interpreter(ABC):
                 return [int(self.read(operands[0]))]
             case control.Require():
                 if self.size(op.constraint) < 0:
-                    raise op.failure()
+                    raise op.failure(self.sizes)
                 return []
             case control.Bind():
                 self._bind(op, operands)

@@ -50,13 +50,15 @@ def copy_borrowed_values(function: FuncOp) -> None:
 
 
 def localize_destinations(function: FuncOp) -> None:
-    """Copies the views that an assignment writes through into its region.
+    """Gives each assignment its own copies of the views that it writes through, in its block.
 
-    Outside it they would be computed as tensors of their own, and take the store themselves.
+    A view that lies elsewhere, or that is read too, may be computed as a tensor of its own, which
+    would then take the store.
     """
     for op in list(walk(function)):
-        if isinstance(op, Assign) and any(view.parent is not op.parent for view in op.views()):
+        views = op.views() if isinstance(op, Assign) else []
+        if any(view.parent is not op.parent or not view.result.has_one_use() for view in views):
             renamed: dict[SSAValue, SSAValue] = {}
-            copies = [view.clone(renamed) for view in reversed(op.views())]
+            copies = [view.clone(renamed) for view in reversed(views)]
             Rewriter.insert_op(copies, InsertPoint.before(op))
             op.operands[0] = renamed[op.operands[0]]

@@ -29,6 +29,25 @@ func.func @carried(%x: !all, %v: !row) -> !all {
   func.return %y : !all
 }
 
+// The reshapes around an update cancel, so the loop still keeps its tensor.
+// HOST-LABEL:  @through_a_reshape(
+// HOST:        scf.for %i = %c0 to %c9 step %c1 {
+// HOST-NOT:    host.alloc
+// HOST:        func.return
+func.func @through_a_reshape(%x: !all, %v: tensor<3xf32>) -> !all {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c9 = arith.constant 9 : index
+  %y = scf.for %i = %c0 to %c9 step %c1 iter_args(%a = %x) -> (!all) {
+    graph.bind %i {size = _i}
+    %flat = graph.reshape %a : tensor<64000xf32>
+    %updated = graph.update_slice %flat, %v {start = [_i]}
+    %b = graph.reshape %updated : !all
+    scf.yield %b : !all
+  }
+  func.return %y : !all
+}
+
 // Both caches are updated where they lie, behind one fence, and are then read.
 // CHECK-LABEL: @caches(
 // CHECK-NOT:   graph.copy

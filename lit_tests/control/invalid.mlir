@@ -71,6 +71,14 @@ func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
 
 // -----
 
+// expected-error @+1 {{func.func: expected a tensor, got index}}
+func.func @returns_a_scalar() -> index {
+  %n = graph.size {value = 3} : index
+  func.return %n : index
+}
+
+// -----
+
 !vector = tensor<?xf32, #graph.dims<N>>
 func.func @pair(%a: !vector, %b: !vector) {
   func.return

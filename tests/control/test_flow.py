@@ -39,7 +39,9 @@ def test_a_size_from_data_is_checked(runs, target):
         np.testing.assert_array_equal(part, x[1 : 1 + count])
         assert total == part.sum()
     for count, line in ((-1, 5), (5, 6), (1 << 62, 6)):
-        with pytest.raises(FusecError, match=f":{line}:3"):
+        with pytest.raises(
+            FusecError, match=f":{line}:3.*_n = {count}" if runs == "__call__" else f":{line}:3"
+        ):
             function(x, count)
 
 

@@ -65,3 +65,27 @@ def test_a_bad_index_before_or_after_the_update_leaves_the_argument_as_it_was(at
     with pytest.raises(IndexError, match="out of bounds"):
         fusec.compile(CACHE)(memory, new, np.array([at]), np.array([0, pick]))
     assert not memory.any()
+
+
+def push(queue, ends, x):
+    queue[ends[0]] = x
+    ends[0] += 1
+
+
+def push_and_keep(queue, ends, x):
+    old = queue[:1].copy()
+    queue[ends[:1]] = x
+    ends[:1] = 2
+    queue[0] = old[0] + ends[1]
+
+
+@pytest.mark.parametrize("policy", ["profit", "none", "all"])
+@pytest.mark.parametrize("function", [push, push_and_keep])
+def test_a_view_that_is_both_read_and_assigned_takes_the_store(function, policy):
+    ours, theirs = ([np.zeros(1000, np.int64), np.array([0, 5])] for _ in range(2))
+    jitted = fusec.jit(function, policy=policy)
+    for x in (7, 8, 9):
+        jitted(*ours, x)
+        function(*theirs, x)
+    for given, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(given, expected)

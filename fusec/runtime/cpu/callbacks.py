@@ -57,12 +57,10 @@ def overflow(op: Op, known: Names, frame: int) -> NoReturn:
 
 
 def unmet(op: Require, value: Number, known: Names, frame: int) -> NoReturn:
-    if (
-        read(frame, value) == OVERFLOWED
-        and evaluate(op.constraint, _sizes(frame, known, [op.constraint])) >= 0
-    ):
+    sizes = _sizes(frame, known, [op.constraint])
+    if read(frame, value) == OVERFLOWED and evaluate(op.constraint, sizes) >= 0:
         overflow(op, known, frame)
-    raise op.failure()
+    raise op.failure(sizes)
 
 
 def refuse(op: host.Alloc, size: Number, known: Names, frame: int) -> NoReturn:

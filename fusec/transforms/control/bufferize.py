@@ -44,6 +44,7 @@ from fusec.transforms.control.liveness import (
 )
 from fusec.transforms.control.segments import is_rematerialized, rematerialize_cheap_ops
 from fusec.transforms.control.updates import Update, cancel, rearranged, split_check, store_in_place
+from fusec.transforms.ownership import localize_destinations
 from fusec.transforms.patterns import apply_patterns
 from fusec.transforms.simplify import AssignWindowOnly
 
@@ -184,6 +185,9 @@ def _own_operands(op: Operation, order: Order) -> None:
     """Copies each operand that a boundary op cannot take over. A host call only reads its own."""
     taken: set[SSAValue] = set()
     for position, value in enumerate(list(op.operands)):
+        source, views = rearranged(value)
+        if views and cancel(views):  # An update through a reshape leaves these.
+            op.operands[position] = value = source
         if not is_sized(value.type) or (_is_fresh(value) and block_of(value) is op.parent):
             continue
         if isinstance(op, Fence) and (is_buffer(value) or is_argument(value)):
@@ -212,6 +216,7 @@ def bufferize(function: FuncOp) -> None:
     for op in updates:
         if isinstance(op, Scatter) and isinstance(region := op.parent_op(), FusionRegion):
             _dissolve(region)
+    localize_destinations(function)
     body, sizes = function.body.block, Sizes(function)
     for segment in list(segments_of(body)) if updates else ():
         _SegmentUpdater(segment, sizes).run()
