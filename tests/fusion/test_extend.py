@@ -15,7 +15,8 @@ from fusec.extend import REAL, Composite, Fusion, Match, Run, Var, graph, nn, sp
 
 def test_the_walk_through(tmp_path, normal):
     page = (ROOT / "docs/extending.md").read_text()
-    code, text, commands = re.findall(r"```\w+\n(.*?)```", page, re.S)
+    (section,) = (part for part in page.split("\n## ") if part.startswith("A walk-through"))
+    code, text, commands = re.findall(r"```\w+\n(.*?)```", section, re.S)
     (tmp_path / "swish.py").write_text(code)
     (tmp_path / "gate.mlir").write_text(text)
     assert len([line for line in code.splitlines() if line]) <= 20

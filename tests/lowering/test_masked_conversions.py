@@ -51,9 +51,9 @@ def moves(source, target, cases):
 def run(kernel, *arrays):
     text = llvm_ir_of(kernel, "SYMBOL")
     address = engine.address_of(engine.request(text, lambda name: text.replace("SYMBOL", name)))
-    bases, parameters = np.array([x.ctypes.data for x in arrays]), np.array([0, 0, 1, 0])
+    frame, parameters = np.array([x.ctypes.data for x in arrays]), np.arange(len(arrays))
     prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
-    prototype(address)(bases.ctypes.data, parameters.ctypes.data, 0, 1, 0)
+    prototype(address)(frame.ctypes.data, parameters.ctypes.data, 0, 1, 0)
 
 
 def first_lanes(count):

@@ -19,13 +19,14 @@ from fusec.api.torch import calls
 from fusec.api.torch.assemble import call_for, steps_of
 from fusec.frontends.torch.schedule import Schedule
 from fusec.frontends.torch.support import refusals
+from fusec.programs import cpu
 
 
 @pytest.fixture
 def programs(monkeypatch):
     """Grows by one for each function that is compiled."""
-    built, build = [], calls.CpuProgram
-    monkeypatch.setattr(calls, "CpuProgram", lambda *given: built.append(1) or build(*given))
+    built, build = [], cpu.CpuProgram
+    monkeypatch.setattr(cpu, "CpuProgram", lambda *given: built.append(1) or build(*given))
     return built
 
 
@@ -227,8 +228,17 @@ def test_a_compiled_optimizer_is_one_part(foreach, capsys):
 
 
 def test_work_runs_on_torchs_threads(monkeypatch):
-    plans, make = [], calls.GuestPlan
-    monkeypatch.setattr(calls, "GuestPlan", lambda *given: plans.append(given[3:]) or make(*given))
+    counts, pools, make = [], [], calls.CpuDispatcher
+
+    def dispatcher(foreign):
+        def count_threads():
+            counts.append(foreign.count_threads())
+            return counts[-1]
+
+        pools.append(foreign.openmp)
+        return make(foreign._replace(count_threads=count_threads))
+
+    monkeypatch.setattr(calls, "CpuDispatcher", dispatcher)
     run, x, original = (
         compiled(lambda x: x.softmax(0)),
         torch.randn(900, 700),
@@ -240,8 +250,8 @@ def test_work_runs_on_torchs_threads(monkeypatch):
         torch.set_num_threads(original)
     assert_same(results[0], x.softmax(0))
     assert torch.equal(*results)
-    assert [count for count, _ in plans] == [1, 3]
-    assert sys.platform != "linux" or all(openmp for _, openmp in plans)
+    assert counts == [1, 3]
+    assert sys.platform != "linux" or all(pools)
 
 
 def test_without_openmp_fusecs_own_threads_serve(monkeypatch):
