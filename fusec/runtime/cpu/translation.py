@@ -86,7 +86,7 @@ class Translator:
         scratch: set[Number] = {0}
         for alloc in (x.owner for x in self.results):
             assert isinstance(alloc, host.Alloc)
-            if self._is_given(alloc.capacity) and not self._may_be_empty(alloc):
+            if self._is_given(*spec_of(alloc.result).shape) and not self._may_be_empty(alloc):
                 self._new_result(alloc)
         for op in block.ops:
             for call in op.calls if isinstance(op, host.Launch) else ():
