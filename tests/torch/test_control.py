@@ -116,6 +116,18 @@ def test_parts_with_different_bodies_are_not_shared():
         assert_same(compiled(f)(x), x + step)
 
 
+def test_a_branch_s_result_is_copied_to_an_argument_at_any_size():
+    def f(a, b):
+        a.copy_(torch.cond(a.sum() > 0, lambda a, b: a + 1, lambda a, b: b * 2, (a, b)))
+
+    function = compiled(f)
+    for n, sign in ((6, 1), (9, 1), (4, -1)):
+        a, b = sign * torch.rand(n, n), torch.rand(n, n)
+        expected = a + 1 if sign > 0 else b * 2
+        function(a, b)
+        assert_same(a, expected)
+
+
 def test_only_the_branch_that_is_taken_can_raise():
     def f(x, at):
         return torch.cond(at.max() < 9, lambda: x[at], lambda: x[:1] * 0, ())

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import is_nested_int
+from torch.fx.experimental.symbolic_shapes import is_nested_int, optimization_hint
 
 from fusec._private.torch import is_zero_tensor
 from fusec.dialects import dtypes
@@ -47,8 +47,12 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 
 def example(size: int | torch.SymInt) -> int:
-    """Returns the size in the call that is being compiled. Asking adds no guard."""
-    return size if isinstance(size, int) else int(size.node.hint or 1)
+    """Returns the size in the call that is being compiled. Asking adds no guard.
+
+    A size that came from data has no hint of its own, even once torch knows it to equal another.
+    It is worked out from its symbols, so that all the examples agree.
+    """
+    return size if isinstance(size, int) else int(optimization_hint(size, fallback=1) or 1)
 
 
 def bound_integers(inputs: Iterable[Any]) -> None:
