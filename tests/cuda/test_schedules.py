@@ -11,6 +11,7 @@ from support import EXAMPLES, assert_close, assert_same, check_close, check_exac
 import fusec
 from fusec import nn
 from fusec.runtime.compare import mismatch
+from fusec.targets.cuda.schedule.locals import Locals
 
 
 def softmax(x, axis=-1):
@@ -89,6 +90,16 @@ def test_kernel_on_many_blocks(gpu, normal, name):
     jitted = fusec.jit(function)
     assert_close(jitted(*arguments), function(*(x.astype(np.float64) for x in arguments)), 4e-6)
     assert_same(jitted(*arguments), jitted(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("a row too long for registers", 0), ("a row kept in global memory", 1)]
+)
+def test_only_a_costly_row_is_kept_in_global_memory(simulator, normal, name, count, monkeypatch):
+    function, (shape,), _ = KERNELS[name]
+    placed = record(monkeypatch, Locals, "drop_unread")
+    fusec.jit(function).explain(normal(*shape))
+    assert [len(each.scratch) for (each,) in placed] == [count]
 
 
 @pytest.mark.parametrize("length", [45, 1500])

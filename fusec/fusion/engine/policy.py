@@ -147,8 +147,9 @@ class Policy:
             if self.sizes.at_most(row, costs.tallest_column):
                 return None
             return "it spans columns too tall to stay in cache, so it must be finished first"
-        is_cached = self.sizes.at_most(row, costs.cached_elements)
-        if is_cached or self.sizes.at_least(rows, costs.fewest_tasks):
+        # A row may have one core to itself if it stays in cache, or is too short to share.
+        is_short = self.sizes.at_most(row, max(costs.cached_elements, costs.serial_elements))
+        if is_short or self.sizes.at_least(rows, costs.fewest_tasks):
             return None
         return "there are too few rows to share among threads"
 
