@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block
 
+from fusec.dialects.control import LOOPS, inner_blocks
 from fusec.dialects.dtypes import BF16, Array
 from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.function import argument_names
@@ -16,6 +18,8 @@ from fusec.dialects.tensors import Spec, spec_of
 
 DEFAULT_ELEMENTS = 1 << 20
 """The rough limit on an argument's elements, which sets the symbolic sizes that are not given."""
+DEFAULT_STEPS = 1 << 10
+"""The rough limit on the steps of loops over such sizes, which `--check` runs one by one."""
 SIGNATURES = (np.lib.format.MAGIC_PREFIX, b"PK\x03\x04", b"PK\x05\x06")
 """The first bytes of a .npy file, a .npz file and an empty .npz file."""
 
@@ -69,6 +73,11 @@ def read_inputs(function: FuncOp, paths: Sequence[Path]) -> list[Array]:
     return list(map(_native, arrays))
 
 
+def _loop_depth(block: Block) -> int:
+    depths = (isinstance(op, LOOPS) + _loop_depth(x) for op in block.ops for x in inner_blocks(op))
+    return max(depths, default=0)
+
+
 def choose_sizes(function: FuncOp, given: Mapping[str, int]) -> dict[str, int]:
     specs = [spec_of(argument) for argument in function.args]
     symbols = sorted({name for spec in specs for size in spec.shape for name in names(size)})
@@ -76,11 +85,13 @@ def choose_sizes(function: FuncOp, given: Mapping[str, int]) -> dict[str, int]:
         raise FusecError(
             f"there is no size '{name}' (there are: {', '.join(symbols) or 'none'})", "--size"
         )
+    depth = _loop_depth(function.body.block)
     # Odd sizes exercise the tails of vector loops.
     for default in (1_000_003, 100_003, 10_007, 1009, 101, 33, 5):
         sizes = dict.fromkeys(symbols, default) | dict(given)
         open_specs = [spec for spec in specs if names(spec.size) - given.keys()]
-        if sum(evaluate(spec.size, sizes) for spec in open_specs) <= DEFAULT_ELEMENTS * 4:
+        elements = sum(evaluate(spec.size, sizes) for spec in open_specs)
+        if elements <= DEFAULT_ELEMENTS * 4 and default**depth <= DEFAULT_STEPS * 4:
             break
     return sizes
 
