@@ -15,9 +15,9 @@ from xdsl.traits import MemoryWriteEffect, Pure
 
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, I64, Array, DType
-from fusec.dialects.errors import ERRORS_BY_NAME, FusecError
+from fusec.dialects.errors import ERRORS_BY_NAME, FusecError, FusecValueError
 from fusec.dialects.index import Index, evaluate, is_variable, names
-from fusec.dialects.op import INDEX, SIZE_NAME, TEXT, Op, any_number, one_of, param
+from fusec.dialects.op import FLAG, INDEX, SIZE_NAME, TEXT, Op, any_number, one_of, param
 from fusec.dialects.tensors import Spec, spec_of
 
 HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -141,20 +141,29 @@ class Bind(ControlOp):
             raise FusecError(f"takes an i64 or an index, got {self.operands[0].type}")
 
 
+class WrongGuess(FusecValueError):
+    """A guard has found that the call is not of the kind that the function was made for."""
+
+
 class Require(ControlOp):
-    """Raises an `error` with the `message` unless the expression `constraint` is at least 0."""
+    """Raises an `error` with the `message` unless the expression `constraint` is at least 0.
+
+    With `is_guess`, it guards what a front end assumed, and a failure asks for another import.
+    """
 
     name = "graph.require"
     declares_type = False
     constraint = param(INDEX)
     message = param(TEXT)
     error = param(one_of(*ERRORS_BY_NAME), "ValueError")
+    is_guess = param(FLAG, False)
 
     def failure(self, sizes: Mapping[str, int]) -> FusecError:
         """Returns the error, with the values of the sizes that its message names."""
         named = sorted(names(self.constraint).intersection(re.findall(r"\w+", self.message)))
         detail = f", with {', '.join(f'{x} = {sizes[x]}' for x in named)}" if named else ""
-        return ERRORS_BY_NAME[self.error](self.message + detail, self.location)
+        kind = WrongGuess if self.is_guess else ERRORS_BY_NAME[self.error]
+        return kind(self.message + detail, self.location)
 
 
 class ForgetShape(ControlOp):

@@ -22,11 +22,12 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, return_op
 from fusec.dialects.graph import noise
+from fusec.dialects.graph.control import WrongGuess
 from fusec.dialects.tensors import spec_of
 from fusec.explain.report import Report
 from fusec.frontends.onnx.files import ModelFiles
 from fusec.frontends.onnx.model import Interface, Metadata, Model, Port
-from fusec.frontends.onnx.sizes import WRONG_GUESS, NeedsFeeds
+from fusec.frontends.onnx.sizes import NeedsFeeds
 from fusec.fusion.engine.planning import check_target
 from fusec.fusion.engine.policy import Policy
 from fusec.progress import progress
@@ -219,8 +220,8 @@ class InferenceSession:
         """Returns the named outputs, or all of them."""
         try:
             results = self._run(output_names, input_feed)
-        except FusecError as error:
-            if error.cause != WRONG_GUESS or self._model is None:
+        except WrongGuess:
+            if self._model is None:
                 raise
             arrays = self._checked(input_feed)
             with progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):

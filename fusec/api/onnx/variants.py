@@ -10,7 +10,6 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names
 from fusec.dialects.graph.control import CallHost, Require
-from fusec.frontends.onnx.sizes import WRONG_GUESS
 
 
 def _same(value: Any, expected: Array) -> bool:
@@ -31,7 +30,7 @@ class ModelVariant:
     def guesses(self) -> bool:
         """Whether a guard may find, during a run, that this variant does not suit the call."""
         ops = self.compiled.executable.function.walk()
-        return any(isinstance(op, Require) and op.message == WRONG_GUESS for op in ops)
+        return any(isinstance(op, Require) and op.is_guess for op in ops)
 
     def _arguments(self, feeds: Mapping[str, Any]) -> list[Any] | None:
         try:

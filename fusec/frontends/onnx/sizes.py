@@ -24,8 +24,6 @@ from fusec.dialects.index import Expr, Index, Indices, names, substitute, variab
 from fusec.dialects.solver import Solved, Solver, solutions
 from fusec.frontends.onnx.model import Port
 
-WRONG_GUESS = "this variant of the model is only for the usual values of a size from data"
-"""The message of a failed guard, after which a session imports the model for that one call."""
 _RESERVED = {*index.FUNCTIONS, "true", "false", "inf", "nan"}
 
 
@@ -173,7 +171,9 @@ class Sizes(Solver):
             return is_true
         if self.guesses and self.is_bound(constraint):
             is_true = estimate(constraint) >= 0
-            flow.require(self.builder, constraint if is_true else -1 - constraint, WRONG_GUESS)
+            guess = constraint if is_true else -1 - constraint
+            message = "this variant of the model is only for the usual values of a size from data"
+            flow.require(self.builder, guess, message, is_guess=True)
             return is_true
         if is_usual and not self.has_examples and not self.is_bound(constraint):
             self.assume(constraint)
