@@ -33,8 +33,13 @@ def _sliced_margin(x: Tensor, axis: int, width: Index, mode: str, is_after: bool
 
 def _gathered_margin(x: Tensor, axis: int, width: Index, mode: str, is_after: bool) -> Tensor:
     """Returns a margin of any width."""
+    return continued(x, axis, x.shape[axis] if is_after else -width, width, mode)
+
+
+def continued(x: Tensor, axis: int, start: Index, count: Index, mode: str) -> Tensor:
+    """Returns `count` elements from `start` along the axis, continued without end both ways."""
     length = x.shape[axis]
-    at = x.builder.iota(width) + (length if is_after else -width)
+    at = x.builder.iota(count) + start
     if mode == "wrap":
         at = at.apply(ew.Remainder, length)
     elif mode == "reflect":

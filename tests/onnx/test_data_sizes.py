@@ -52,6 +52,17 @@ def test_widths_of_padding(mode, normal):
     check_one_variant(model(text), *({"x": normal(3, 4), "pads": np.array(w)} for w in widths))
 
 
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_widths_of_padding_on_many_axes(mode, normal):
+    """Each axis's length has a name, so the formulas do not grow with the rank."""
+    text = f"""g (float[2, 3, 2, 3, 4] x, int64[10] pads) => (float[] y) {{
+        y = Pad<mode = "{mode}">(x, pads)
+    }}"""
+    run, x = fusec.onnx.Backend.prepare(model(text)).run, normal(2, 3, 2, 3, 4)
+    for pads in np.random.default_rng(0).integers(4, size=(3, 2, 5)):
+        np.testing.assert_array_equal(run([x, pads.ravel()])[0], np.pad(x, pads.T, mode))
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("int64", np.int64), ("float", np.float32)])
 def test_ranges(name, dtype):
     text = f"g ({name} a, {name} b, {name} step) => ({name}[] y) {{ y = Range(a, b, step) }}"

@@ -9,7 +9,7 @@ from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat, Pad
 from fusec.dialects.graph.moves import narrowed, replaced, tiled
-from fusec.dialects.graph.padding import extended
+from fusec.dialects.graph.padding import continued, extended
 from fusec.dialects.index import Expr, Index, ceildiv, exact_quotient, product
 from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
@@ -182,15 +182,23 @@ def slice_(
     return x.slice(start, size, step)
 
 
-def _added(c: Context, width: Index) -> Index:
-    if c.sizes.is_bound(width):
-        return c.sizes.named(c.sizes.maximum(width, 0))
-    return width if c.sizes.holds(width, is_usual=True) else 0
+def _padded_by_data(
+    c: Context, x: Tensor, axis: int, widths: Sequence[Index], mode: str, filler: Tensor | int
+) -> Tensor:
+    """Pads one axis by widths that a run decides. A negative width cuts elements off.
 
-
-def _removed(c: Context, width: Index) -> Index:
-    """Returns how many elements a width of padding cuts off, which it does if it is negative."""
-    return _added(c, -width) if c.sizes.is_bound(width) else _added(c, width) - width
+    The new length gets a name, or the terms of the result's size would multiply with each axis.
+    """
+    length = flow.named(c.builder, x.shape[axis] + sum(widths))
+    before, after = (c.sizes.named(c.sizes.maximum(width, 0)) for width in widths)
+    low, high = (c.sizes.named(c.sizes.maximum(-width, 0)) for width in widths)
+    if mode == "constant":
+        margins = [replaced([0] * x.rank, axis, width) for width in (before, after)]
+        return narrowed(
+            x.apply(Pad, filler, before=margins[0], after=margins[1]), axis, low, length
+        )
+    kept = narrowed(x, axis, low, c.sizes.named(x.shape[axis] - low - high))
+    return continued(kept, axis, -before, length, mode)
 
 
 @converts("Pad")
@@ -204,22 +212,25 @@ def pad(
     mode: str = "constant",
 ) -> Tensor:
     chosen = normalize_axes(range(x.rank) if axes is None else c.integers(axes), x.rank)
+    if mode not in ("constant", "edge", "wrap", "reflect"):
+        raise FusecError(f"there is no mode {mode!r}")
     widths = c.offsets(pads)
+    filler = 0 if value is None or value.spec.size == 0 else value.reshape(())
     before: list[Index] = [0] * x.rank
     after: list[Index] = [0] * x.rank
     cuts: list[tuple[int, Index, Index]] = []
     for axis, *pair in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
-        before[axis], after[axis] = (_added(c, width) for width in pair)
-        low, high = (_removed(c, width) for width in pair)
+        if c.sizes.is_bound(*pair):
+            x = _padded_by_data(c, x, axis, pair, mode, filler)
+            continue
+        before[axis], after[axis] = (n if c.sizes.holds(n, is_usual=True) else 0 for n in pair)
+        low, high = before[axis] - pair[0], after[axis] - pair[1]
         cuts.append((axis, low, low + high))
     if mode == "constant":
-        filler = 0 if value is None or value.spec.size == 0 else value.reshape(())
         x = x.apply(Pad, filler, before=tuple(before), after=tuple(after))
     for axis, start, lost in cuts:
         x = narrowed(x, axis, start, x.shape[axis] - lost)
     for axis in (a for a in chosen if mode != "constant" and (before[a] or after[a])):
-        if mode not in ("edge", "wrap", "reflect"):
-            raise FusecError(f"there is no mode {mode!r}")
         x = extended(x, axis, before[axis], after[axis], mode)
     return x
 
