@@ -30,6 +30,14 @@ class Composite(GraphOp):
 
     is_primitive = False
 
+    @property
+    def holds_control_flow(self) -> bool:
+        """Whether the decomposition has loops or branches, and so cannot lie in one region.
+
+        They may bind no size, since its name could be taken.
+        """
+        return False
+
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         raise NotImplementedError
 

@@ -1,41 +1,38 @@
-"""The greatest elements of each row, found by comparisons that all run side by side."""
+"""The greatest elements of each row.
+
+For a few of a fixed length, comparisons all run side by side. Other cases take loops.
+"""
 
 from collections.abc import Sequence
 
-from fusec.dialects import dtypes
 from fusec.dialects.dtypes import I32, I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import flow
 from fusec.dialects.graph.base import require_kind
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
-from fusec.dialects.graph.movement import Gather
-from fusec.dialects.index import Index
-from fusec.dialects.op import FLAG, INTEGER, param
+from fusec.dialects.graph.moves import moved, narrowed, replaced
+from fusec.dialects.graph.sorting import (
+    along_rows,
+    best_by_selection,
+    best_by_sorting,
+    ordered_keys,
+)
+from fusec.dialects.index import Index, floordiv, minimum
+from fusec.dialects.op import FLAG, INDEX, INTEGER, param
 from fusec.dialects.tensors import Spec, normalize_axes
 
+LONGEST_ROW = (1 << 30) - 1
+FEW = 128
+"""The greatest k that a loop finds one by one, without sorting."""
+MOST_RANKED = 1024
+"""The greatest k for which comparing pairs of candidates beats a sort, if the length is fixed."""
 LONGEST_RANKED = 32
 """The longest row in which all pairs are compared. So are rows of up to twice k elements."""
 LONGEST_GROUP = 64
 PAIRS_PER_ELEMENT = 2
 """The limit on comparisons among candidates, for each element of the row."""
-
-
-def ordered_keys(x: Tensor) -> Tensor:
-    """Returns integers that compare as the elements do.
-
-    Zeros are equal, and NaN is the greatest.
-    """
-    if not x.dtype.is_float:
-        return x
-    signed = dtypes.BY_NAME[f"i{x.dtype.working.bits}"]
-    bits, greatest = (x.widen() + 0.0).bitcast(signed), signed.limits[1]
-    return select(x.apply(ew.IsNan), greatest, select(bits < 0, bits ^ greatest, bits))
-
-
-def _along_rows(table: Tensor, positions: Tensor) -> Tensor:
-    rows = [positions.positions(axis, I64) for axis in range(table.rank - 1)]
-    return table.apply(Gather, *rows, positions, clamp=True)
 
 
 def _best_by_rank(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
@@ -49,17 +46,13 @@ def _best_by_rank(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
     return select(ranks.equals(wanted), own_at, 0).sum([-1])
 
 
-def _best(keys: Tensor, k: Index) -> Tensor:
+def _best_without_loops(keys: Tensor, length: int, k: int) -> Tensor:
     """Returns the positions of the k greatest keys.
 
     They lie in the k groups of neighbours that have the greatest maxima.
     """
-    *rows, length = keys.shape
-    if (
-        not isinstance(length, int)
-        or not isinstance(k, int)
-        or length <= max(LONGEST_RANKED, 2 * k)
-    ):
+    rows = keys.shape[:-1]
+    if length <= max(LONGEST_RANKED, 2 * k):
         return _best_by_rank(keys, keys.positions(-1, I32), k)
     # A larger group leaves fewer maxima, but more candidates, whose pairs are all compared.
     size = 2
@@ -69,55 +62,104 @@ def _best(keys: Tensor, k: Index) -> Tensor:
         and (2 * size * k) ** 2 <= PAIRS_PER_ELEMENT * length
     ):
         size *= 2
-    padded = keys.pad_last(-length % size, keys.dtype.limits[0])
-    groups = padded.reshape((*rows, padded.shape[-1] // size, size))
-    chosen = _best(groups.max([-1]), k).reshape((*rows, k, 1))
+    count = -(-length // size)
+    groups = keys.pad_last(-length % size, keys.dtype.limits[0]).reshape((*rows, count, size))
+    chosen = _best_without_loops(groups.max([-1]), count, k).reshape((*rows, k, 1))
     positions = (chosen * size + groups.positions(-1, I32)).reshape((*rows, k * size))
-    found = select(positions < length, _along_rows(keys, positions), keys.dtype.limits[0])
+    found = select(positions < length, along_rows(keys, positions), keys.dtype.limits[0])
     return _best_by_rank(found, positions, k)
 
 
-def top_k(x: Tensor, k: Index, axis: int, largest: bool) -> list[Tensor]:
-    """Returns what `TopK` does. If k or the axis is symbolic, it compares every pair in a row."""
-    order = [each for each in range(x.rank) if each != axis % x.rank]
-    order.append(axis % x.rank)
-    x = x.transpose(order)
-    keys = ordered_keys(x)
-    positions = _best(keys if largest else ~keys, k)
-    back = [order.index(each) for each in range(x.rank)]
-    values = _along_rows(x if isinstance(x.shape[-1], int) else x.pad_last(1, 0), positions)
-    return [each.transpose(back) for each in (values, positions.cast(I64))]
+def _best_by_loop(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
+    if isinstance(k, int):
+        return (best_by_selection if k <= FEW else best_by_sorting)(keys, positions, k)
+    return flow.branch(
+        keys.builder,
+        FEW - k,
+        lambda: [best_by_selection(keys, positions, k)],
+        lambda: [best_by_sorting(keys, positions, k)],
+    )[0]
+
+
+def _best_of_groups(keys: Tensor, k: Index) -> Tensor:
+    """Returns the positions of the k greatest keys, for any length and k.
+
+    They lie in the k whole groups that have the greatest maxima, or after the last whole group.
+    """
+    *rows, length = keys.shape
+    # The maxima and the candidates are fewest in all for the square root of the ratio, which two
+    # lines approximate. The size is at most the ratio, so there are at least k groups.
+    ratio = floordiv(length, k)
+    size = minimum(minimum(ratio // 4 + 1, ratio // 32 + 4), LONGEST_GROUP)
+    count = floordiv(length, size)
+    groups = narrowed(keys, len(rows), 0, count * size).reshape((*rows, count, size))
+    maxima = groups.max([-1])
+    chosen = _best_by_loop(maxima, maxima.positions(-1, I32), k).pad_last(1, count)
+    positions = chosen.reshape((*rows, k + 1, 1)) * size + groups.positions(-1, I32)
+    positions = positions.reshape((*rows, (k + 1) * size))
+    positions = narrowed(positions, len(rows), 0, k * size + length - count * size)
+    return _best_by_loop(along_rows(keys, positions), positions, k)
+
+
+def _needs_loops(length: Index, k: Index) -> bool:
+    if not isinstance(length, int):
+        return True
+    return k > MOST_RANKED if isinstance(k, int) else length > FEW
+
+
+def _best(keys: Tensor, k: Index) -> Tensor:
+    length, positions = keys.shape[-1], keys.positions(-1, I32)
+    if not _needs_loops(length, k):
+        if isinstance(length, int) and isinstance(k, int):
+            return _best_without_loops(keys, length, k)
+        return _best_by_rank(keys, positions, k)
+    if k == length or (isinstance(ratio := floordiv(length, k), int) and ratio < 4):
+        return best_by_sorting(keys, positions, k)
+    return _best_of_groups(keys, k)
 
 
 class TopK(Composite):
     """The `k` greatest elements along `axis`, greatest first, and their `i64` positions.
 
     Equal elements come in the order of their positions, and NaN is the greatest. With `largest`
-    false it is the least ones, least first. The axis has a fixed length, below 2^30. The work
-    grows with the square of `k`.
+    false it is the least ones, least first. The axis is shorter than 2^30. The work is linear in
+    its length n for a `k` of up to 128, and at most O(n log^2 n), as for a whole sort.
     """
 
     name = "graph.top_k"
-    k = param(INTEGER)
+    k = param(INDEX)
     axis = param(INTEGER, -1)
     largest = param(FLAG, True)
+
+    @property
+    def holds_control_flow(self) -> bool:
+        return _needs_loops(self.operand_specs[0].shape[self.axis], self.k)
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        length = self.operand_specs[0].shape[self.axis]
+        return [
+            (self.k, "k cannot be negative"),
+            (length - self.k, "k is more than the length of the axis"),
+            (LONGEST_ROW - length, "the axis must be shorter than 2^30"),
+        ]
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         (x,) = operands
         require_kind(ew.NUMBERS, x)
         (axis,) = normalize_axes([self.axis], x.rank)
-        if not isinstance(length := x.shape[axis], int) or length >= 1 << 30:
-            raise FusecError(f"the length of axis {axis} of {x} must be a number below 2^30")
-        if not 1 <= self.k <= length:
-            raise FusecError(f"k must be from 1 to {length}, not {self.k}")
-        shape = (*x.shape[:axis], self.k, *x.shape[axis + 1 :])
+        if isinstance(self.k, int) and self.k < 0:
+            raise FusecError(f"k must be from 0 to {x.shape[axis]}, not {self.k}")
+        shape = replaced(x.shape, axis, self.k)
         return [Spec(shape, x.dtype), Spec(shape, I64)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         (x,) = operands
-        if x.spec.size == 0:
+        if x.spec.size == 0 or self.k == 0:
             return [x.builder.fill(0, each.dtype, each.shape) for each in self.infer(x.spec)]
-        return top_k(x, self.k, self.axis, self.largest)
+        axis, last = self.axis % x.rank, x.rank - 1
+        keys = ordered_keys(x := moved(x, axis, last))
+        positions = _best(keys if self.largest else ~keys, self.k)
+        return [moved(each, last, axis) for each in (along_rows(x, positions), positions.cast(I64))]
 
 
 OPS = (TopK,)

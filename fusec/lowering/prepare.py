@@ -42,7 +42,7 @@ def decompose_in_regions(function: FuncOp) -> None:
         return
     isolate_placed(function)
     for op in host_ops(function.body.block):
-        if isinstance(op, Composite):
+        if isinstance(op, Composite) and not op.holds_control_flow:
             _wrap(op)
     decompose(function)
 

@@ -9,6 +9,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec._private.xdsl import walk
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import After, Reshape, View
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Data, Fill
@@ -69,11 +70,30 @@ def _store_first(op: Assign) -> None:
     set_placement(op, None)
 
 
+def _surround(op: Composite) -> None:
+    """Puts barriers around a composite whose loops no region can hold."""
+    for position, value in enumerate(op.operands):
+        Rewriter.insert_op(
+            barrier := Barrier.build([value], location=op.location), InsertPoint.before(op)
+        )
+        op.operands[position] = barrier.result
+    for result in op.results:
+        uses = list(result.uses)
+        Rewriter.insert_op(
+            barrier := Barrier.build([result], location=op.location), InsertPoint.after(op)
+        )
+        for use in uses:
+            use.operation.operands[use.index] = barrier.result
+    set_placement(op, None)
+
+
 def isolate_placed(root: Operation) -> None:
     for op in [each for each in walk(root) if is_apart(each)]:
         if isinstance(op, Assign):
             _store_first(op)
         elif isinstance(op, Data | Barrier | Scatter | FusionRegion):
             continue  # No kernel computes the first two, and fences keep a scatter apart.
+        elif isinstance(op, Composite) and op.holds_control_flow:
+            _surround(op)
         elif isinstance(op, GraphOp) and not isinstance(op.parent_op(), FusionRegion):
             _isolate(op)

@@ -3,29 +3,23 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from fusec.dialects.dtypes import F64, I64
-from fusec.dialects.errors import FusecError
-from fusec.dialects.function import estimate
+from fusec.dialects.dtypes import F64
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph import flow, reductions, selection
+from fusec.dialects.graph import reductions
 from fusec.dialects.graph.arithmetic import accumulated
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import ArgMax, ArgMin, Flip, Mean
 from fusec.dialects.graph.movement import Pad
-from fusec.dialects.graph.moves import narrowed
 from fusec.dialects.graph.selection import TopK
 from fusec.dialects.nn.softmax import LogSumExp
 from fusec.dialects.tensors import normalize_axes
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.elementwise import divide
 from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts
-from fusec.frontends.onnx.statics import Unknown
 
 Over = Callable[[Tensor, type[GraphOp]], Tensor]
 """A function that applies a reduction over the node's axes."""
-LONGEST_OPEN_ROW = 128
-"""The longest axis on which `TopK` compares all pairs, so that `k` may come from data."""
 
 
 def _real(x: Tensor) -> Tensor:
@@ -126,15 +120,5 @@ converts("CumProd")(partial(_scan, reductions.CumProd))
 def top_k(
     c: Context, x: Tensor, count: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
-    length = x.shape[axis := axis_of(x, axis)]
-    is_open = isinstance(k := c.scalar(count), Unknown) or c.sizes.is_bound(k)
-    if c.sizes.is_bound(length) or (is_open and estimate(length) <= LONGEST_OPEN_ROW):
-        (k,) = c.indices(count)
-        flow.require(c.builder, length - k, "k is more than the length of the axis")
-        return selection.top_k(x, k, axis, bool(largest))
-    k = c.number(count)
-    if not 0 <= k <= c.sizes.fix(x.shape[axis]):
-        raise FusecError(f"cannot take {k} elements from axis {axis} of {x.spec}")
-    if k == 0:
-        return [none := narrowed(x, axis, 0, 0), none.cast(I64)]
+    (k,), axis = c.indices(count), axis_of(x, axis)
     return c.builder.results(TopK, x, k=k, axis=axis, largest=bool(largest))

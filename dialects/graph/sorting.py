@@ -1,0 +1,102 @@
+"""Sorting along a last axis of any length, by loops whose bodies are compiled once.
+
+The loops count in tensors and bind no size, so a composite's decomposition may use them.
+"""
+
+from collections.abc import Sequence
+
+from fusec.dialects import dtypes
+from fusec.dialects.dtypes import I32, I64
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import flow
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.movement import Gather
+from fusec.dialects.graph.moves import narrowed
+from fusec.dialects.index import Index
+
+_POSITION_BITS = 31
+_POSITION_MASK = (1 << _POSITION_BITS) - 1
+
+
+def ordered_keys(x: Tensor) -> Tensor:
+    """Returns integers that compare as the elements do.
+
+    Zeros are equal, and NaN is the greatest.
+    """
+    if not x.dtype.is_float:
+        return x
+    signed = dtypes.BY_NAME[f"i{x.dtype.working.bits}"]
+    bits, greatest = (x.widen() + 0.0).bitcast(signed), signed.limits[1]
+    return select(x.apply(ew.IsNan), greatest, select(bits < 0, bits ^ greatest, bits))
+
+
+def along_rows(table: Tensor, positions: Tensor) -> Tensor:
+    """Returns the elements at these positions of the last axis, which must be in range."""
+    rows = [table.positions(axis, I64) for axis in range(table.rank - 1)]
+    return table.apply(Gather, *rows, positions, clamp=True)
+
+
+def _words(keys: Tensor, positions: Tensor) -> list[Tensor]:
+    """Returns one or two words for each element, whose lexicographic order has no ties.
+
+    Of equal keys, the earlier is the greater. The last word is never the greatest `i64`.
+    """
+    earliness = (_POSITION_MASK - 1 - positions).cast(I64)
+    if keys.dtype.bits > 32:
+        return [keys, earliness.broadcast_to(keys.shape)]
+    return [(keys.cast(I64) << _POSITION_BITS) | earliness]
+
+
+def _position(words: Sequence[Tensor]) -> Tensor:
+    return _POSITION_MASK - 1 - (words[-1] & _POSITION_MASK).cast(I32)
+
+
+def _is_less(left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
+    is_less = left[0] < right[0]
+    if len(left) == 1:
+        return is_less
+    return is_less | (left[0].equals(right[0]) & _is_less(left[1:], right[1:]))
+
+
+def best_by_sorting(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
+    """Returns the positions of the k greatest keys, by a bitonic sort in O(n log^2 n).
+
+    Each step is one layer of the network. Every comparator moves the greater element forwards, so
+    those that reach past the end are left out, and the length need not be a power of two.
+    """
+    length, one = keys.shape[-1], keys.builder.fill(1, I32)
+
+    def layer(run: Tensor, distance: Tensor, *words: Tensor) -> list[Tensor]:
+        # A merge of two sorted runs first compares mirror images, and then ever closer pairs.
+        own = keys.positions(-1, I32)
+        partner = own ^ select(distance.equals(run), 2 * run - 1, distance)
+        partner = select(partner < length, partner, own)
+        rivals = [along_rows(word, partner) for word in words]
+        swaps = _is_less(words, rivals).equals(own < partner)
+        merged = [select(swaps, *pair) for pair in zip(rivals, words, strict=True)]
+        run = select(is_last := distance.equals(1), 2 * run, run)
+        return [run, select(is_last, run, distance >> 1), *merged]
+
+    states = [one, one, *_words(keys, positions)]
+    last = flow.while_loop(keys.builder, states, lambda run, *_: run < length, layer)
+    return narrowed(_position(last), keys.rank - 1, 0, k)
+
+
+def best_by_selection(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
+    """Returns the positions of the k greatest keys, by a selection sort that stops after k steps.
+
+    Each step finds the greatest element that is less than the one before, so the work is O(k n).
+    """
+    builder, rows, words = keys.builder, keys.shape[:-1], _words(keys, positions)
+
+    def step(count: Tensor, found: Tensor, *previous: Tensor) -> list[Tensor]:
+        is_eligible, best = _is_less(words, previous), []
+        for word in words:
+            best.append(select(is_eligible, word, word.dtype.limits[0]).max([-1], keepdims=True))
+            is_eligible &= word.equals(best[-1])
+        found = select(found.positions(-1, I32).equals(count), _position(best), found)
+        return [count + 1, found, *best]
+
+    above_all = [builder.fill(word.dtype.limits[1], word.dtype, (*rows, 1)) for word in words]
+    states = [builder.fill(0, I32), builder.fill(0, I32, (*rows, k)), *above_all]
+    return flow.while_loop(builder, states, lambda count, *_: count < k, step)[1]
