@@ -9,59 +9,48 @@ from collections.abc import Sequence
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
-from fusec.dialects.graph.movement import Concat, Pad
+from fusec.dialects.graph.movement import Pad
 from fusec.dialects.graph.moves import narrowed, updated
-from fusec.dialects.index import Index, maximum
+from fusec.dialects.index import Index, maximum, minimum
 
 FIRST_CAPACITY = 16
 """The number of rows that a stack has room for before it first doubles."""
 
 
 class _Stacks:
-    """A loop's stacked outputs. Rows of known shape are written in place, and others appended."""
+    """A loop's stacked outputs.
+
+    If the shape of a row is known only inside the loop, the first step is peeled to learn it.
+    """
 
     def __init__(self, builder: GraphBuilder, states: Sequence[Tensor], body: flow.Body) -> None:
         self.builder = builder
         self.rows = flow.extra_results(builder, states, body)
-        self.in_place = [None not in shape for shape, _ in self.rows]
+        self.is_peeled = any(None in shape for shape, _ in self.rows)
 
     def empty(self, capacity: Index) -> list[Tensor]:
         return [
-            self.builder.fill(0, dtype, (capacity if in_place else 0, *(n or 0 for n in shape)))
-            for (shape, dtype), in_place in zip(self.rows, self.in_place, strict=True)
+            self.builder.fill(0, dtype, (capacity, *(n or 0 for n in shape)))
+            for shape, dtype in self.rows
         ]
 
-    def with_rows(
-        self, stacks: Sequence[Tensor], rows: Sequence[Tensor], at: Index
-    ) -> list[Tensor]:
-        rows = [row.reshape((1, *row.shape)) for row in rows]
-        return [
-            updated(stack, 0, at, row) if in_place else _appended(stack, row, at)
-            for stack, row, in_place in zip(stacks, rows, self.in_place, strict=True)
-        ]
 
-    def resized(self, stacks: Sequence[Tensor], kept: Index, spare: Index = 0) -> list[Tensor]:
-        """Returns the first rows of each stack, followed by room for more."""
-
-        def resized(stack: Tensor) -> Tensor:
-            stack, zeros = narrowed(stack, 0, 0, kept), (0,) * stack.rank
-            return (
-                stack
-                if spare == 0
-                else stack.apply(Pad, 0, before=zeros, after=(spare, *zeros[1:]))
-            )
-
-        pairs = zip(stacks, self.in_place, strict=True)
-        return [resized(stack) if in_place else stack for stack, in_place in pairs]
+def _as_stack(row: Tensor) -> Tensor:
+    return row.reshape((1, *row.shape))
 
 
-def _appended(stack: Tensor, row: Tensor, at: Index) -> Tensor:
-    for old, new in zip(stack.shape[1:], row.shape[1:], strict=True):
-        flow.require_equal(
-            row.builder, at * old, at * new, "its steps give rows of different shapes"
-        )
-    earlier = narrowed(stack.reshape([stack.spec.size]), 0, 0, at * row.spec.size)
-    return earlier.reshape((at, *row.shape[1:])).apply(Concat, row)
+def _with_row(stack: Tensor, row: Tensor, at: Index) -> Tensor:
+    if row.shape != (shape := stack.shape[1:]):
+        for old, new in zip(shape, row.shape, strict=True):
+            flow.require_equal(row.builder, old, new, "its steps give rows of different shapes")
+        row = row.slice([0] * row.rank, shape)
+    return updated(stack, 0, at, _as_stack(row))
+
+
+def _resized(stack: Tensor, kept: Index, spare: Index = 0) -> Tensor:
+    """Returns the first rows of a stack, followed by room for more."""
+    stack, zeros = narrowed(stack, 0, 0, kept), (0,) * stack.rank
+    return stack if spare == 0 else stack.apply(Pad, 0, before=zeros, after=(spare, *zeros[1:]))
 
 
 def scan(
@@ -69,13 +58,24 @@ def scan(
 ) -> list[Tensor]:
     """Takes `count` steps, and returns the last states and then the stacks."""
     stacks, first = _Stacks(builder, states, body), len(states)
+    done = minimum(count, 1) if stacks.is_peeled else 0
 
-    def step(at: Index, *carried: Tensor) -> list[Tensor]:
+    def first_step(at: Index, *carried: Tensor) -> list[Tensor]:
         given = body(at, *carried[:first])
-        return [*given[:first], *stacks.with_rows(carried[first:], given[first:], at)]
+        return [*given[:first], *map(_as_stack, given[first:])]
 
-    last = flow.for_loop(builder, count, [*states, *stacks.empty(count)], step)
-    return [*last[:first], *(narrowed(stack, 0, 0, count) for stack in last[first:])]
+    def step(number: Index, *carried: Tensor) -> list[Tensor]:
+        at = flow.named(builder, number + 1) if stacks.is_peeled else number
+        given = body(at, *carried[:first])
+        pairs = zip(carried[first:], given[first:], strict=True)
+        return [*given[:first], *(_with_row(stack, row, at) for stack, row in pairs)]
+
+    if stacks.is_peeled:
+        start = flow.for_loop(builder, done, [*states, *stacks.empty(0)], first_step)
+        start[first:] = (_resized(stack, done, count - done) for stack in start[first:])
+    else:
+        start = [*states, *stacks.empty(count)]
+    return flow.for_loop(builder, count - done, start, step)
 
 
 def scan_while(
@@ -90,8 +90,12 @@ def scan_while(
 
     def step(count: Tensor, *carried: Tensor) -> list[Tensor]:
         given = body(at := flow.size_from(count), *carried[:first])
-        rows = stacks.with_rows(carried[first:], given[first:], at) if stacks else []
-        return [count + 1, *given[:first], *rows]
+        pairs = zip(carried[first:], given[first:], strict=has_rows)
+        return [count + 1, *given[:first], *(_with_row(stack, row, at) for stack, row in pairs)]
+
+    def first_step(count: Tensor, *carried: Tensor) -> list[Tensor]:
+        given = body(flow.size_from(count), *carried[:first])
+        return [count + 1, *given[:first], *map(_as_stack, given[first:])]
 
     def goes_on(count: Tensor, flag: Tensor, *rest: Tensor) -> Tensor:
         return flag
@@ -102,7 +106,7 @@ def scan_while(
 
     def double_and_fill(count: Tensor, *carried: Tensor) -> list[Tensor]:
         spare = maximum(filled := flow.size_from(count), FIRST_CAPACITY)
-        grown = stacks.resized(carried[first:], filled, spare)
+        grown = [_resized(stack, filled, spare) for stack in carried[first:]]
         return flow.while_loop(
             builder,
             [count, *carried[:first], *grown],
@@ -110,5 +114,11 @@ def scan_while(
             step,
         )
 
-    count, *last = flow.while_loop(builder, [*start, *stacks.empty(0)], goes_on, double_and_fill)
-    return [*last[:first], *stacks.resized(last[first:], flow.size_from(count))]
+    start += stacks.empty(0)
+    if stacks.is_peeled:
+        start = flow.while_loop(
+            builder, start, lambda count, flag, *rest: flag & (count < 1), first_step
+        )
+    count, *last = flow.while_loop(builder, start, goes_on, double_and_fill)
+    filled = flow.size_from(count)
+    return [*last[:first], *(_resized(stack, filled) for stack in last[first:])]

@@ -19,9 +19,9 @@ from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow, noise
 from fusec.dialects.graph.base import GraphOp, concrete
-from fusec.dialects.graph.builder import GraphBuilder, Tensor
-from fusec.dialects.graph.movement import Concat
-from fusec.dialects.graph.moves import picked, taken
+from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
+from fusec.dialects.graph.movement import Concat, Pad
+from fusec.dialects.graph.moves import narrowed, picked, replaced, taken
 from fusec.dialects.graph.parameters import Origin, parameter
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.index import Expr, Index, Indices
@@ -47,6 +47,8 @@ class OpenSequence:
     rows: Tensor | None
     """The loop's items, stacked. Within the loop there is no such tensor."""
     last: tuple[Tensor, ...] = ()
+    previous: Tensor | None = None
+    """Within the loop, the last item as the step began, if the loop carries it."""
     origin: object = field(default_factory=object)
     """An identity that a sequence shares with those that are made by appending to it."""
     READERS: ClassVar = {
@@ -76,6 +78,14 @@ def listed(builder: GraphBuilder, items: Sequence[Any], spec: Spec) -> Tensor:
         return builder.op(Constant, spec=spec, values=tuple(items))
     parts = (builder.fill(item, spec.dtype, (1,)) for item in items)
     return builder.op(Concat, *parts).reshape(spec.shape)
+
+
+def _lengthened(x: Tensor, axis: int, length: Index) -> Tensor:
+    """Returns the tensor, followed along the axis by zeros up to the length."""
+    if length == x.shape[axis]:
+        return x
+    zeros = (0,) * x.rank
+    return x.apply(Pad, 0, before=zeros, after=replaced(zeros, axis, length - x.shape[axis]))
 
 
 class Context:
@@ -128,6 +138,20 @@ class Context:
         built: T = self.sizes.scope.memo[key]
         return built
 
+    def require(self, constraint: Index, message: str) -> None:
+        """Raises an error unless the constraint holds, at run time if it cannot be decided now."""
+        if isinstance(constraint, int) and constraint < 0:
+            raise FusecError(message)
+        if not self.sizes.proves(constraint):
+            flow.require(self.builder, constraint, message)
+
+    def nonempty(self, x: Tensor, axis: int) -> Tensor:
+        """Returns the tensor, with one element of 0 along the axis if it turns out to have none."""
+        size = x.shape[axis]
+        if size != 0 and not self.sizes.is_bound(size):
+            return x
+        return _lengthened(x, axis, self.sizes.maximum(size, 1))
+
     def apply(self, op_class: type[GraphOp], *operands: Tensor) -> Tensor:
         """Builds an op whose operands broadcast."""
         return self.builder.op(op_class, *self.aligned(*operands))
@@ -162,8 +186,18 @@ class Context:
             if size not in (1, length) and self.sizes.is_local(size, length):
                 gaps = (size - 1) * (size - length)
                 flow.require_equal(self.builder, gaps, 0, "its inputs do not broadcast")
-                x = taken(x, axis, self.iota(length) * self.sizes.minimum(size - 1, 1))
+                x = self._stretched_axis(x, axis, length)
         return x
+
+    def _stretched_axis(self, x: Tensor, axis: int, length: Index) -> Tensor:
+        """Returns the tensor with this length along an axis whose size is either that or 1."""
+        size, minimum = x.shape[axis], self.sizes.minimum
+        if any(later != 1 for later in x.shape[axis + 1 :]):
+            return taken(x, axis, self.iota(length) * minimum(size - 1, 1))
+        # A gather along the innermost axis would load each element by itself.
+        whole = _lengthened(narrowed(x, axis, 0, minimum(size, length)), axis, length)
+        first = _lengthened(narrowed(x, axis, 0, minimum(size, 1)), axis, 1)
+        return select(self.builder.fill(size, I64).equals(1), first, whole)
 
     def iota(self, length: Index, dtype: DType = I64) -> Tensor:
         return self.builder.iota(length, dtype)

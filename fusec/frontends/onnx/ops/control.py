@@ -120,18 +120,30 @@ def _native_loop(
 
 
 def _loop_with_sequences(
-    c: Context, step: Step, limit: Tensor | None, states: list[Any], has_rows: bool
+    c: Context,
+    step: Step,
+    limit: Tensor | None,
+    states: list[Any],
+    has_rows: bool,
+    looks_back: bool,
 ) -> list[Any]:
-    """Stacks, as rows, the items of each sequence to which a step only appends one."""
+    """Stacks, as rows, the items of each sequence to which a step only appends one.
+
+    With `looks_back`, the last item of each is carried too, so that a step may read it.
+    """
     growing = [at for at, x in enumerate(states) if isinstance(x, tuple)]
     tensors = [x for x in states if not isinstance(x, tuple)]
     if not all(isinstance(x, Tensor) for x in tensors):
         raise NeedsValue
+    recalled = [at for at in growing if looks_back and states[at]]
+    count = len(tensors)
+    tensors += (states[at][-1] for at in recalled)
 
     def on_tensors(number: Index, *carried: Tensor) -> list[Tensor]:
-        rest = iter(carried)
+        rest, previous = iter(carried), dict(zip(recalled, carried[count:], strict=True))
         inputs: list[Any] = [
-            OpenSequence(x, None) if isinstance(x, tuple) else next(rest) for x in states
+            OpenSequence(x, None, previous=previous.get(at)) if at in growing else next(rest)
+            for at, x in enumerate(states)
         ]
         given = list(step(number, *inputs))
         for old, new in ((inputs[at], given[at]) for at in growing):
@@ -142,6 +154,7 @@ def _loop_with_sequences(
             ):
                 raise NeedsValue
         kept = [x for at, x in enumerate(given) if at not in growing]
+        kept[count:count] = (given[at].last[0] for at in recalled)
         return [*kept, *(given[at].last[0] for at in growing)]
 
     if growing:  # Unlike the rows of a stack, the items of a sequence may differ in shape.
@@ -149,6 +162,7 @@ def _loop_with_sequences(
         if any(None in shape for shape, _ in rows[-len(growing) :]):
             raise NeedsValue
     results: list[Any] = _native_loop(c, on_tensors, limit, tensors, has_rows or bool(growing))
+    del results[count : len(tensors)]
     for at, stack in zip(growing, [results.pop() for _ in growing][::-1], strict=True):
         results.insert(at, OpenSequence(states[at], stack))
     return results
@@ -178,8 +192,11 @@ def loop(
     states: list[Any] = [(condition or yes).reshape(()), *initial]
     count = None if limit is None or (known := c.known(limit)) is None else known.item()
     build = partial(_loop_with_sequences, c, step, limit, states, has_rows)
-    if (condition or not _is_short(count)) and (results := _in_ir(c, build)):
-        return results[1:]
+    if condition or not _is_short(count):
+        has_items = any(isinstance(x, tuple) and x for x in initial)
+        for looks_back in (False, True) if has_items else (False,):
+            if results := _in_ir(c, partial(build, looks_back)):
+                return results[1:]
     return _unrolled(c, step, states, has_rows, goes_on)[1:]
 
 

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from fusec.dialects.dtypes import I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.accumulations import Check
+from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.moves import moved, narrowed, picked, stacked, swapped
 from fusec.dialects.nn.activations import Relu, Sigmoid, Softplus
 from fusec.dialects.nn.recurrent import (
@@ -81,6 +83,10 @@ def _layer(
     functions = [_activation(c, name, numbers) for name in activations or [*usual] * 2]
     zeros = c.builder.fill(0, x.dtype.working, (x.shape[1], size))
 
+    if lengths is not None:
+        is_invalid = (lengths < 0) | (lengths.cast(I64) > x.shape[0])
+        is_invalid.apply(Check, message="a sequence's length is negative, or more than X has steps")
+
     passes: list[list[Tensor]] = []
     for number, is_reversed in enumerate(orders[direction]):
         bias = (
@@ -108,6 +114,8 @@ def _layer(
         *states, outputs = control.scanned(
             c, partial(step, cell, own, state_count), states, scanned
         )
+        if lengths is not None:  # As in onnxruntime, an empty sequence ends in states of 0.
+            states = [select(lengths.along(0, 2) > 0, each, 0) for each in states]
         passes.append([moved(control.ordered(outputs, is_reversed), 0, layout), *states])
     every, *last = zip(*passes, strict=True)
     results = stacked(every, 1 + layout), *(stacked(parts, layout) for parts in last)

@@ -114,7 +114,10 @@ def resize(
         at = s.coordinates(c.builder, how, F64 if y.dtype is F64 and mode != "nearest" else F32)
         at = at if is_same is None else select(is_same, c.iota(s.new, at.dtype), at)
         is_outside = is_outside | ((at < 0) | (at > s.old - 1)).along(s.axis, x.rank)
+        if s.old == 0 or c.sizes.is_bound(s.old):
+            c.require(s.old - c.sizes.minimum(s.new, 1), "an empty axis cannot be made longer")
         if mode != "nearest":
+            y = c.nonempty(y, s.axis)
             shrink = min(_number(c, s.above) / _number(c, s.below), 1) if antialias else 1
             y = interpolated(
                 y, s, at.cast(F64), mode, cubic_coeff_a, shrink, bool(exclude_outside), c.table
@@ -122,7 +125,8 @@ def resize(
         elif count := repeat_count(s, how, rounding):
             y = repeated(y, s.axis, count)
         else:
-            y = taken(y, s.axis, c.table(nearest(at, rounding).cast(I64)), clamp=True)
+            positions = c.table(nearest(at, rounding).cast(I64))
+            y = taken(c.nonempty(y, s.axis), s.axis, positions, clamp=True)
     y = select(is_outside, extrapolation_value, y) if crops else y
     if y.dtype.is_float and not x.dtype.is_float:
         y = clipped(y.apply(ew.Round), *x.dtype.limits)

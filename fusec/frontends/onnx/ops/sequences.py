@@ -8,7 +8,7 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.moves import moved, picked, replaced, stacked, taken
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.dialects.tensors import Spec, normalize_axes
-from fusec.frontends.onnx.context import Context, OpenSequence, Value
+from fusec.frontends.onnx.context import Context, OpenSequence, Subgraph, Value
 from fusec.frontends.onnx.ops.registry import axis_of, converts
 from fusec.frontends.onnx.ops.shapes import concat, cut
 
@@ -22,6 +22,14 @@ def _parts(items: Tensors | OpenSequence) -> list[Tensor]:
     if items.rows is None:
         raise items.refusal()
     return [*_parts(items.first), items.rows, *_parts(items.last)]
+
+
+def _position(c: Context, items: Tensors, at: Tensor | None) -> int:
+    """Returns the position of an item, counted from the front. The default is the last item."""
+    position = -1 if at is None else int(c.number(at))
+    if not -len(items) <= position < len(items):
+        raise FusecError(f"there is no position {position} in a sequence of {len(items)}")
+    return position % len(items)
 
 
 @converts("SequenceConstruct")
@@ -42,10 +50,13 @@ def sequence_length(c: Context, items: Tensors | OpenSequence) -> Tensor:
 @converts("SequenceAt")
 def sequence_at(c: Context, items: Tensors | OpenSequence, at: Tensor) -> Tensor:
     if isinstance(items, OpenSequence):
+        newest = items.last[-1] if items.last else items.previous
+        if newest is not None and (known := c.known(at)) is not None and known.item() == -1:
+            return c.conformed(newest)
         if len({run.shape[1:] for run in _parts(items)}) > 1:
             raise items.refusal()
         return taken(concat(c, *_parts(items), axis=0), 0, at.reshape(()))
-    return items[int(c.number(at))]
+    return items[_position(c, items, at)]
 
 
 @converts("SequenceInsert")
@@ -64,7 +75,19 @@ def sequence_insert(
 
 @converts("SequenceErase")
 def sequence_erase(c: Context, items: Tensors, at: Tensor | None = None) -> Tensors:
-    return replaced(items, range(len(items))[-1 if at is None else c.number(at)])
+    return replaced(items, _position(c, items, at))
+
+
+@converts("SequenceMap")
+def sequence_map(
+    c: Context, items: Tensors, *others: Tensors | Tensor, body: Subgraph
+) -> list[Tensors]:
+    count = c.output_count
+    columns = [items, *(x if isinstance(x, tuple) else (x,) * len(items) for x in others)]
+    if len(lengths := set(map(len, columns))) > 1:
+        raise FusecError(f"its sequences have the lengths {sorted(lengths)}")
+    results = [body(*arguments) for arguments in zip(*columns, strict=True)]
+    return [tuple(given[number] for given in results) for number in range(count)]
 
 
 @converts("SplitToSequence")
@@ -75,8 +98,10 @@ def split_to_sequence(
     if split is not None and split.rank:
         return tuple(cut(c, x, axis, c.indices(split)))
     total, each = c.sizes.fix(x.shape[axis]), 1 if split is None else c.number(split)
+    if each < 1:
+        raise FusecError(f"a part cannot have the length {each}")
     require_within(total // each, MAX_OPS // 2, "the length of the sequence")
-    if split is None and not keepdims:
+    if each == 1 and not keepdims:  # Unlike the standard, onnxruntime heeds it beside `split` too.
         return tuple(picked(x, axis, at) for at in range(total))
     return tuple(cut(c, x, axis, [min(each, total - at) for at in range(0, total, each)]))
 

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from fusec.dialects.dtypes import BOOL
+from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import flow
-from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Concat, Pad
-from fusec.dialects.graph.moves import narrowed, replaced, tiled
+from fusec.dialects.graph.moves import narrowed, picked, replaced, tiled
 from fusec.dialects.graph.padding import continued, extended
 from fusec.dialects.index import Expr, Index, ceildiv, exact_quotient, product
 from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts
+from fusec.frontends.onnx.statics import Unknown
 
 ENDLESS = (1 << 31) - 1
 """The least bound of a slice that exporters use to mean "to the end"."""
@@ -30,10 +31,12 @@ def _sizes_from_data(c: Context, x: Tensor, given: list[Index], allows_zero: boo
         is_copied = axis < x.rank and not allows_zero
         copied = solver.if_negative(magnitude - 1, x.shape[axis], magnitude) if is_copied else None
         sizes[axis] = magnitude if copied is None else solver.named(copied)
+    flags = [solver.named(solver.if_negative(given[axis], 1, 0)) for axis in open_axes]
+    c.require(1 - given.count(-1) - sum(flags), "only one size may be -1")
     if -1 not in given:
+        c.require(product(sizes) - sum(flags), "a size of -1 cannot be worked out beside one of 0")
         rest = solver.named(x.spec.size // product(sizes))
-        for axis in open_axes:
-            is_inferred = solver.named(solver.if_negative(given[axis], 1, 0))
+        for axis, is_inferred in zip(open_axes, flags, strict=True):
             sizes[axis] = solver.named(sizes[axis] + is_inferred * (rest - sizes[axis]))
     return sizes
 
@@ -149,6 +152,20 @@ def _bound(c: Context, at: Index, size: Index, low: int, high: Index) -> Index:
     return c.sizes.maximum(at + size, low) if at < 0 else c.sizes.minimum(at, high)
 
 
+def _ends(c: Context, ends: Tensor, strides: Sequence[int]) -> list[Index]:
+    """Returns a slice's ends. As in onnxruntime, the largest integers mean "all" backwards too."""
+    lasts = c.offsets(ends)
+    for at, (item, by) in enumerate(zip(c.elements(ends), strides, strict=True)):
+        if by < 0 and isinstance(item, Unknown):
+            end = picked(ends.reshape([len(lasts)]), 0, at).cast(I64)
+            (lasts[at],) = c.offsets(
+                select(end.equals(ENDLESS) | end.equals(MAX_INTEGER), -MAX_INTEGER, end)
+            )
+        elif by < 0 and item in (ENDLESS, MAX_INTEGER):
+            lasts[at] = -MAX_INTEGER
+    return lasts
+
+
 @converts("Slice")
 def slice_(
     c: Context,
@@ -158,16 +175,15 @@ def slice_(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    firsts, lasts = c.offsets(starts), c.offsets(ends)
+    firsts = c.offsets(starts)
     chosen = normalize_axes(range(len(firsts)) if axes is None else c.integers(axes), x.rank)
     strides = [1] * len(firsts) if steps is None else c.integers(steps)
+    lasts = _ends(c, ends, strides)
     start: list[Index] = [0] * x.rank
     size, step = list(x.shape), [1] * x.rank
     for axis, first, last, by in zip(chosen, firsts, lasts, strides, strict=True):
         if by == 0:
             raise FusecError("a step cannot be 0")
-        if by < 0 and last in (ENDLESS, MAX_INTEGER):
-            last = -last  # To onnxruntime these mean "to the end" in either direction.
         length = x.shape[axis]
         high = length if by > 0 else length - 1
         first = _bound(c, first, length, 0, high)
@@ -180,6 +196,10 @@ def slice_(
         by = max(min(by, ENDLESS), -ENDLESS)
         start[axis], size[axis], step[axis] = first, ceildiv(distance, abs(by)), by
     return x.slice(start, size, step)
+
+
+def _require_edge(c: Context, kept: Index, axis: int, mode: str) -> None:
+    c.require(kept - 1, f"the mode {mode!r} needs an element along axis {axis}")
 
 
 def _padded_by_data(
@@ -197,6 +217,7 @@ def _padded_by_data(
         return narrowed(
             x.apply(Pad, filler, before=margins[0], after=margins[1]), axis, low, length
         )
+    _require_edge(c, x.shape[axis] - low - high, axis, mode)
     kept = narrowed(x, axis, low, c.sizes.named(x.shape[axis] - low - high))
     return continued(kept, axis, -before, length, mode)
 
@@ -220,6 +241,7 @@ def pad(
     after: list[Index] = [0] * x.rank
     cuts: list[tuple[int, Index, Index]] = []
     for axis, *pair in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
+        c.require(x.shape[axis] + sum(pair), f"it removes more elements than axis {axis} has")
         if c.sizes.is_bound(*pair):
             x = _padded_by_data(c, x, axis, pair, mode, filler)
             continue
@@ -231,6 +253,7 @@ def pad(
     for axis, start, lost in cuts:
         x = narrowed(x, axis, start, x.shape[axis] - lost)
     for axis in (a for a in chosen if mode != "constant" and (before[a] or after[a])):
+        _require_edge(c, x.shape[axis], axis, mode)
         x = extended(x, axis, before[axis], after[axis], mode)
     return x
 

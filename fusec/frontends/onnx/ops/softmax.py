@@ -24,7 +24,11 @@ def along_axis(name: str, c: Context, x: Tensor, *, axis: int | None = None) -> 
     is_old = c.opset < 13
     axis = axis_of(x, (1 if is_old else -1) if axis is None else axis)
     rows = x.reshape((*x.shape[:axis], product(x.shape[axis:]))) if is_old else x
-    return _ROW_FUNCTIONS[name](rows, axis).cast(x.dtype).reshape(x.shape)
+    if name == "Hardmax":  # An empty row has no greatest element.
+        y = _ROW_FUNCTIONS[name](c.nonempty(rows, axis), axis).slice([0] * rows.rank, rows.shape)
+    else:
+        y = _ROW_FUNCTIONS[name](rows, axis)
+    return y.cast(x.dtype).reshape(x.shape)
 
 
 for _name in _ROW_FUNCTIONS:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import BY_NUMPY_NAME, F64, I64, U32
+from fusec.dialects.dtypes import BY_NUMPY_NAME, F64, I64, U32, U64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow
-from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.moves import above_diagonal, picked, triangle
 from fusec.dialects.graph.positions import from_the_front
 from fusec.dialects.index import Expr, Index, ceildiv
@@ -89,10 +89,12 @@ def _range_length(c: Context, start: Tensor, limit: Tensor, delta: Tensor) -> In
         has_step = flow.size_from(delta.apply(ew.NotEqual, 0))
         flow.require(c.builder, has_step - 1, "the step cannot be 0")
     if start.dtype.is_float:
-        count = ((limit - start).cast(F64) / delta.cast(F64)).apply(ew.Ceil)
-    else:
-        count = -(start.cast(I64) - limit.cast(I64)).apply(ew.FloorDiv, delta.cast(I64))
-    return flow.size_from(count.apply(ew.Maximum, 0))
+        count = ((limit.cast(F64) - start.cast(F64)) / delta.cast(F64)).apply(ew.Ceil)
+        return flow.size_from(count.apply(ew.Maximum, 0))
+    low, high = select(delta > 0, start, limit), select(delta > 0, limit, start)
+    # Only an unsigned integer holds every distance between two signed ones.
+    distance, stride = high.cast(U64) - low.cast(U64), abs(delta.cast(I64)).cast(U64)
+    return flow.size_from(select(low < high, (distance - 1).apply(ew.FloorDiv, stride) + 1, 0))
 
 
 @converts("Range")

@@ -1,6 +1,7 @@
 """Convolutions and pools."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from fusec.dialects.dtypes import I64
@@ -95,7 +96,12 @@ def conv_transpose(
             total = (axis.length - 1) * axis.stride + axis.span + extra - wanted
             before, after = _halves(total, auto_pad) if c.sizes.holds(total) else (0, total)
         axes[number] = axis._replace(before=before, after=after - extra)
-    return x.apply(ConvTranspose, weight, *bias, groups=group, **params_of(axes))
+    filled = reduce(c.nonempty, range(2, x.rank), x)
+    y = filled.apply(ConvTranspose, weight, *bias, groups=group, **params_of(axes))
+    for number, axis in enumerate(axes, 2):
+        excess = (filled.shape[number] - axis.length) * axis.stride
+        y = narrowed(y, number, 0, y.shape[number] - excess)
+    return y
 
 
 def _pool_params(
