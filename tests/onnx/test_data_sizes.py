@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_models import check, check_one_variant, model
+from onnx_models import check, check_one_variant, model, peer
 
 import fusec
 
@@ -164,3 +164,75 @@ def test_no_row_may_be_kept(node, normal):
     }}"""
     calls = ({"x": normal(4, 3), "mask": np.arange(4) < count} for count in (3, 0, 1))
     check_one_variant(model(text, zeros=[0], scale=normal(3)), *calls)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("int64", np.int64), ("int32", np.int32)])
+def test_a_backward_slice_to_the_largest_integer_runs_to_the_start(name, dtype, normal):
+    text = f"g (float[n] x, {name}[1] b) => (float[] y) {{ y = Slice(x, back, b, zeros, back) }}"
+    ends = [np.iinfo(dtype).max, np.iinfo(dtype).max - 1, (1 << 31) - 1, 1]
+    source = model(text, back=dtype([-1]), zeros=dtype([0]))
+    check_one_variant(source, *({"x": normal(5), "b": dtype([end])} for end in ends))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "cases"),
+    [
+        ("float", np.float32, [(0.1, 0.4, 0.1), (-0.1, 1, 0.1), (-1e-9, 1, 0.25)]),
+        ("int64", np.int64, [(1 - 2**63, 2**63 - 1, 2**62), (2**63 - 1, 1 - 2**63, 1)]),
+    ],
+)
+def test_the_length_of_a_range_is_neither_rounded_nor_wrapped(name, dtype, cases):
+    text = f"g ({name} a, {name} b, {name} step) => ({name}[] y) {{ y = Range(a, b, step) }}"
+    calls = [dict(zip(["a", "b", "step"], map(np.array, dtype(x)), strict=True)) for x in cases]
+    check_one_variant(model(text), *calls)
+
+
+@pytest.mark.parametrize(
+    ("node", "rows", "sizes", "message"),
+    [
+        ("Reshape(x, sizes)", 0, [-1, -1], "only one size may be -1"),
+        ("Reshape(x, sizes)", 0, [0, -1], "cannot be worked out beside one of 0"),
+        ("Pad(x, sizes, , zeros)", 5, [-3, -3], "removes more elements than axis 0 has"),
+        ('Pad<mode = "edge">(x, sizes, , zeros)', 5, [-5, 1], "needs an element along axis 0"),
+    ],
+)
+def test_sizes_that_are_refused(node, rows, sizes, message, normal):
+    source = model(f"g (float[n, 3] x, int64[2] sizes) => (float[] y) {{ y = {node} }}", zeros=[0])
+    feeds = {"x": normal(rows, 3), "sizes": np.array(sizes)}
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        peer(source).run(None, feeds)
+    with pytest.raises(fusec.FusecError, match=message):
+        fusec.onnx.InferenceSession(source).run(None, feeds)
+
+
+def test_an_innermost_axis_that_may_stretch_is_not_gathered(normal):
+    text = """g (float[2, n] x, int64[1] end, float[2, m] w) => (float[] y) {
+        part = Slice(x, zeros, end, ones)
+        y = Add(part, w)
+    }"""
+    cases = [(20, 20), (1, 20), (20, 1), (0, 1), (1, 1)]
+    calls = ({"x": normal(2, 30), "end": np.array([n]), "w": normal(2, m)} for n, m in cases)
+    session = check_one_variant(model(text, zeros=[0], ones=[1]), *calls)
+    assert "graph.gather" not in [
+        op.name for op in session.general.compiled.executable.function.walk()
+    ]
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Resize(kept, , scales)",
+        'Resize<mode = "linear">(kept, , scales)',
+        "Hardmax(kept)",
+        "ConvTranspose<strides = [2]>(kept, w)",
+    ],
+)
+def test_no_column_may_be_kept(node, normal):
+    text = f"""g (float[1, 2, n] x, bool[n] mask) => (float[] y) {{
+        kept = Compress<axis = 2>(x, mask)
+        y = {node}
+    }}"""
+    source = model(text, scales=np.float32([1, 1, 1.5]), w=normal(2, 2, 3))
+    check_one_variant(
+        source, *({"x": normal(1, 2, 5), "mask": np.arange(5) < n} for n in (4, 0, 2))
+    )

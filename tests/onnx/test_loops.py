@@ -262,3 +262,69 @@ def test_the_commands_saving_and_pickling(tmp_path, capsys):
     expected = tuple(peer(source).run(None, feeds))
     for function in (fusec.compile(tmp_path / "saved"), fusec.compile(path)):
         assert_close(pickle.loads(pickle.dumps(function))(*feeds.values()), expected)
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_sequences_of_no_steps_and_of_impossible_lengths(op, gates, normal):
+    text = f"""g (float[t, 2, 3] x, int32[2] lengths) => (float[] y, float[] last) {{
+        y, last = {op}<hidden_size = 3>(x, w, r, , lengths, h)
+    }}"""
+    source = model(text, w=normal(1, 3 * gates, 3), r=normal(1, 3 * gates, 3), h=normal(1, 2, 3))
+    session = check_one_variant(source, {"x": normal(4, 2, 3), "lengths": np.int32([2, 0])})
+    for lengths in ([5, 1], [1, -1]):
+        with pytest.raises(fusec.FusecError, match="a sequence's length is negative, or more"):
+            session.run(None, {"x": normal(4, 2, 3), "lengths": np.int32(lengths)})
+
+
+@pytest.mark.parametrize("more", ["Identity(go)", "Less(i, last)"])
+def test_rows_that_are_sliced_by_the_counter_are_written_in_place(more, normal):
+    text = f"""g (float[n] x, int64 count) => (float[] rows) {{
+        rows = Loop(count, yes) <
+            body = step (int64 i, bool go) => (bool more, float[] row) {{
+                more = {more}
+                start = Unsqueeze(i, zeros)
+                end = Add(start, width)
+                row = Slice(x, start, end)
+            }}
+        >
+    }}"""
+    source = model(text, yes=True, zeros=[0], width=[4], last=40)
+    calls = ({"x": normal(60), "count": np.array(n)} for n in (1, 2, 18, 50))
+    session = check_one_variant(source, *calls)
+    assert "graph.update_slice" in op_names(session)
+    assert len(session.run(None, {"x": normal(60), "count": np.array(0)})[0]) == 0
+    with pytest.raises(fusec.FusecError, match="rows of different shapes"):
+        session.run(None, {"x": normal(6), "count": np.array(5)})
+
+
+def test_a_step_may_read_the_last_item_of_its_sequence(normal):
+    text = """g (float[n] x, int64 count) => (float[] y, float[] total, float[] rows) {
+        start = SequenceConstruct(x)
+        items, total, rows = Loop(count, yes, start, x) <
+            body = step (int64 i, bool go, seq(float[]) s, float[] a) => (bool more, seq(float[]) t, float[] b, float[] old) {
+                more = Identity(go)
+                old = SequenceAt(s, back)
+                new = Cos(old)
+                t = SequenceInsert(s, new)
+                newest = SequenceAt(t, back)
+                b = Max(a, newest)
+            }
+        >
+        y = ConcatFromSequence<axis = 0, new_axis = 1>(items)
+    }"""
+    calls = ({"x": normal(3), "count": np.array(n)} for n in (1, 4, 1100))
+    check_one_variant(model(text, yes=True, back=-1), *calls)
+
+
+def test_unbinding_and_mapping_a_sequence(normal):
+    text = """g (float[4, 3] x, float[3] w, int64 at) => (float[] y) {
+        rows = SplitToSequence<keepdims = 0>(x, one)
+        sums = SequenceMap(rows, w, rows) <
+            body = each (float[] a, float[] b, float[] c) => (float[] d) { d = Sum(a, b, c) }
+        >
+        y = SequenceAt(sums, at)
+    }"""
+    feeds = {"x": normal(4, 3), "w": normal(3)}
+    session = check(model(text, one=1), *(feeds | {"at": np.array(at)} for at in (1, -4)))
+    with pytest.raises(fusec.FusecError, match="no position 4 in a sequence of 4"):
+        session.run(None, feeds | {"at": np.array(4)})

@@ -139,10 +139,13 @@ class Context:
         return built
 
     def require(self, constraint: Index, message: str) -> None:
-        """Raises an error unless the constraint holds, at run time if it cannot be decided now."""
+        """Checks a constraint on numbers now, and one on bound sizes at run time.
+
+        One on the inputs' sizes alone is left to the ops' own guards.
+        """
         if isinstance(constraint, int) and constraint < 0:
             raise FusecError(message)
-        if not self.sizes.proves(constraint):
+        if self.sizes.is_local(constraint) and not self.sizes.proves(constraint):
             flow.require(self.builder, constraint, message)
 
     def nonempty(self, x: Tensor, axis: int) -> Tensor:
