@@ -95,8 +95,10 @@ def _may_follow(op: Operation, constraint: Index) -> bool:
     return op.has_trait(Pure)
 
 
-def require_equal(builder: GraphBuilder, left: Index, right: Index, message: str) -> None:
-    require(builder, minimum(left - right, right - left), message)
+def require_equal(
+    builder: GraphBuilder, left: Index, right: Index, message: str, **params: Any
+) -> None:
+    require(builder, minimum(left - right, right - left), message, **params)
 
 
 def named(builder: GraphBuilder, size: Index) -> Expr:

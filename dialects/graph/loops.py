@@ -1,7 +1,8 @@
 """Loops that stack a row from every step.
 
 A body is called as `body(i, *states)`, and gives the new states and then the rows. A stack is a
-carried tensor in which each step replaces one row, which bufferization does in place.
+carried tensor in which each step replaces one row, which bufferization does in place. All the rows
+of a stack must have one shape, and with `is_guess` the check of that is the guard of a guess.
 """
 
 from collections.abc import Sequence
@@ -39,10 +40,11 @@ def _as_stack(row: Tensor) -> Tensor:
     return row.reshape((1, *row.shape))
 
 
-def _with_row(stack: Tensor, row: Tensor, at: Index) -> Tensor:
+def _with_row(stack: Tensor, row: Tensor, at: Index, is_guess: bool) -> Tensor:
     if row.shape != (shape := stack.shape[1:]):
         for old, new in zip(shape, row.shape, strict=True):
-            flow.require_equal(row.builder, old, new, "its steps give rows of different shapes")
+            message = "its steps give rows of different shapes"
+            flow.require_equal(row.builder, old, new, message, is_guess=is_guess)
         row = row.slice([0] * row.rank, shape)
     return updated(stack, 0, at, _as_stack(row))
 
@@ -54,7 +56,11 @@ def _resized(stack: Tensor, kept: Index, spare: Index = 0) -> Tensor:
 
 
 def scan(
-    builder: GraphBuilder, count: Index, states: Sequence[Tensor], body: flow.Body
+    builder: GraphBuilder,
+    count: Index,
+    states: Sequence[Tensor],
+    body: flow.Body,
+    is_guess: bool = False,
 ) -> list[Tensor]:
     """Takes `count` steps, and returns the last states and then the stacks."""
     stacks, first = _Stacks(builder, states, body), len(states)
@@ -68,7 +74,7 @@ def scan(
         at = flow.named(builder, number + 1) if stacks.is_peeled else number
         given = body(at, *carried[:first])
         pairs = zip(carried[first:], given[first:], strict=True)
-        return [*given[:first], *(_with_row(stack, row, at) for stack, row in pairs)]
+        return [*given[:first], *(_with_row(stack, row, at, is_guess) for stack, row in pairs)]
 
     if stacks.is_peeled:
         start = flow.for_loop(builder, done, [*states, *stacks.empty(0)], first_step)
@@ -79,7 +85,11 @@ def scan(
 
 
 def scan_while(
-    builder: GraphBuilder, states: Sequence[Tensor], body: flow.Body, has_rows: bool
+    builder: GraphBuilder,
+    states: Sequence[Tensor],
+    body: flow.Body,
+    has_rows: bool,
+    is_guess: bool = False,
 ) -> list[Tensor]:
     """Takes steps while the first state is true, and returns the last states and the stacks.
 
@@ -91,7 +101,11 @@ def scan_while(
     def step(count: Tensor, *carried: Tensor) -> list[Tensor]:
         given = body(at := flow.size_from(count), *carried[:first])
         pairs = zip(carried[first:], given[first:], strict=has_rows)
-        return [count + 1, *given[:first], *(_with_row(stack, row, at) for stack, row in pairs)]
+        return [
+            count + 1,
+            *given[:first],
+            *(_with_row(stack, row, at, is_guess) for stack, row in pairs),
+        ]
 
     def first_step(count: Tensor, *carried: Tensor) -> list[Tensor]:
         given = body(flow.size_from(count), *carried[:first])

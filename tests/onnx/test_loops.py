@@ -328,3 +328,33 @@ def test_unbinding_and_mapping_a_sequence(normal):
     session = check(model(text, one=1), *(feeds | {"at": np.array(at)} for at in (1, -4)))
     with pytest.raises(fusec.FusecError, match="no position 4 in a sequence of 4"):
         session.run(None, feeds | {"at": np.array(4)})
+
+
+FRAMES = """g (float[n] x, int64 count, bool wanted) => (float[] y) {
+    empty = SequenceEmpty()
+    items = Loop(count, yes, empty) <
+        body = step (int64 i, bool go, seq(float[]) s) => (bool more, seq(float[]) t) {
+            more = Identity(go)
+            start = Unsqueeze(i, zeros)
+            end = Add(start, width)
+            frame = Slice(x, start, end)
+            t = SequenceInsert(s, frame)
+        }
+    >
+    y = If(wanted) <
+        then_branch = a () => (float[] b) { b = ConcatFromSequence<axis = 0, new_axis = %d>(items) },
+        else_branch = c () => (float[] d) { d = %s }
+    >
+}"""
+
+
+def test_items_that_could_differ_in_shape_are_a_stack_if_they_get_stacked(normal):
+    def feeds(length, count, wanted=True):
+        return {"x": normal(length), "count": np.array(count), "wanted": np.array(wanted)}
+
+    weights = {"yes": True, "zeros": [0], "width": [4]}
+    source = model(FRAMES % (1, "Unsqueeze(x, zeros)"), **weights)
+    session = check_one_variant(source, feeds(9, 3), feeds(1200, 1100), feeds(5, 4, wanted=False))
+    with pytest.raises(fusec.FusecError, match="ConcatFromSequence node 'b'"):
+        session.run(None, feeds(5, 4))
+    check(model(FRAMES % (0, "Identity(x)"), **weights), feeds(5, 4))

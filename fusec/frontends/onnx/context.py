@@ -28,7 +28,7 @@ from fusec.dialects.index import Expr, Index, Indices
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_OPS, require_within
 from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx.model import Node, Weight
-from fusec.frontends.onnx.sizes import NeedsValue, Sizes
+from fusec.frontends.onnx.sizes import NeedsUnrolling, NeedsValue, Sizes
 from fusec.frontends.onnx.statics import Statics, Unknown
 
 LARGEST_LITERAL = 64
@@ -49,6 +49,10 @@ class OpenSequence:
     last: tuple[Tensor, ...] = ()
     previous: Tensor | None = None
     """Within the loop, the last item as the step began, if the loop carries it."""
+    place: Attribute | None = None
+    """After the loop, the place of its node."""
+    is_guess: bool = False
+    """If true, the loop's items could differ in shape, and a guard checks that they do not."""
     origin: object = field(default_factory=object)
     """An identity that a sequence shares with those that are made by appending to it."""
     READERS: ClassVar = {
@@ -59,9 +63,9 @@ class OpenSequence:
         "ConcatFromSequence",
     }
 
-    def refusal(self) -> NeedsValue:
+    def refusal(self) -> BaseException:
         """Returns the exception that has the loop unrolled."""
-        return NeedsValue() if self.rows is None else NeedsValue(self.rows.value)
+        return NeedsValue() if self.rows is None else NeedsUnrolling(self.place)
 
 
 Value: TypeAlias = Tensor | tuple[Tensor, ...] | OpenSequence | None
@@ -89,10 +93,14 @@ def _lengthened(x: Tensor, axis: int, length: Index) -> Tensor:
 
 
 class Context:
-    def __init__(self, block: Block, sizes: Sizes, unrolled: set[Attribute | None]) -> None:
+    def __init__(
+        self, block: Block, sizes: Sizes, unrolled: set[Attribute | None], may_guess: bool
+    ) -> None:
         self.block, self.sizes = block, sizes
         self.unrolled = unrolled
         """The places of the nodes whose steps or branches have to be decided at compile time."""
+        self.may_guess = may_guess
+        """If false, a guess has turned out wrong for the call that this import is for."""
         self.opset = 0
         self.output_count = 0
         self.node: Node | None = None

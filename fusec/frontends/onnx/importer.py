@@ -36,7 +36,7 @@ from fusec.frontends.onnx.context import LARGEST_LITERAL, Context, OpenSequence,
 from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupported, Weight, in_memory
 from fusec.frontends.onnx.ops import converter_for
 from fusec.frontends.onnx.reader import read_model, standard_function
-from fusec.frontends.onnx.sizes import Equated, NeedsFeeds, NeedsValue, Sizes
+from fusec.frontends.onnx.sizes import Equated, NeedsFeeds, NeedsUnrolling, NeedsValue, Sizes
 from fusec.frontends.onnx.statics import backward_slice
 
 MOST_ATTEMPTS = 1000
@@ -157,8 +157,9 @@ class _Importer:
         and fixes symbolic sizes.
         """
         ops, arguments, symbols = backward_slice(self.context.block, needed)
-        if self.may_guess and self.sizes.is_bound(*map(variable, symbols)):
-            self.sizes.guesses, self.may_guess = True, False
+        is_bound = self.sizes.is_bound(*map(variable, symbols))
+        if self.may_guess and is_bound and not self.sizes.guesses:
+            self.sizes.guesses = True
             raise _Restart
         if places := {op.location for op in ops if isinstance(op, STRUCTURED)} - self.unrolled:
             self.unrolled |= places
@@ -248,7 +249,7 @@ class _Importer:
         block = Block(arg_types=map(tensor_type, specs))
         self.function = FuncOp("main", (block.arg_types, []), Region(block))
         self.function.location = named_place(self.model.name)
-        context = self.context = Context(block, self.sizes, self.unrolled)
+        context = self.context = Context(block, self.sizes, self.unrolled, self.may_guess)
         self.node_count = 0
         values: dict[str, Value | Weight] = dict(self.model.graph.weights)
         for port, argument in zip(self.inputs, block.args, strict=True):
@@ -300,6 +301,8 @@ def _settled(importer: _Importer) -> Import:
         with suppress(_Restart, Solved):
             try:
                 return Import(importer.build(), importer.static_inputs)
+            except NeedsUnrolling as needed:
+                importer.unrolled.add(needed.place)
             except (Unsupported, NeedsFeeds):
                 raise
             except FusecError as error:

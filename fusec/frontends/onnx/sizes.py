@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, SSAValue
 
 from fusec.dialects import index
 from fusec.dialects.dtypes import Array
@@ -36,6 +36,13 @@ class NeedsValue(Exception):
 
     def __init__(self, *needed: SSAValue | str) -> None:
         self.needed = needed
+
+
+class NeedsUnrolling(BaseException):
+    """Restarts the import, with the loop at this place unrolled."""
+
+    def __init__(self, place: Attribute | None) -> None:
+        self.place = place
 
 
 class Equated(BaseException):

@@ -89,7 +89,12 @@ def _is_short(count: object) -> bool:
 
 
 def _native_loop(
-    c: Context, step: Step, limit: Tensor | None, states: list[Tensor], has_rows: bool
+    c: Context,
+    step: Step,
+    limit: Tensor | None,
+    states: list[Tensor],
+    has_rows: bool,
+    is_guess: bool,
 ) -> list[Tensor]:
     """Builds a loop whose first state is its condition. If that never changes, it is counted."""
     flag, yes = states[0], c.literal([True], Spec((), BOOL))
@@ -109,14 +114,16 @@ def _native_loop(
     if limit is None or not all(stays_true):
         first = flag if limit is None else flag & (limit > 0)
         return loops.scan_while(
-            c.builder, [first, *states[1:]], partial(_nested, c, tested), has_rows
+            c.builder, [first, *states[1:]], partial(_nested, c, tested), has_rows, is_guess
         )
     count = c.scalar(limit) if (known := c.known(flag)) is not None and known.item() else None
     if count is None or isinstance(count, Unknown):
         count = flow.size_from(select(flag, limit.apply(ew.Maximum, 0), 0))
     count = c.sizes.named(c.sizes.maximum(count, 0))
     body = partial(_nested, c, counted, count=count)
-    return [flag, *(loops.scan if has_rows else flow.for_loop)(c.builder, count, states[1:], body)]
+    if has_rows:
+        return [flag, *loops.scan(c.builder, count, states[1:], body, is_guess)]
+    return [flag, *flow.for_loop(c.builder, count, states[1:], body)]
 
 
 def _loop_with_sequences(
@@ -157,14 +164,18 @@ def _loop_with_sequences(
         kept[count:count] = (given[at].last[0] for at in recalled)
         return [*kept, *(given[at].last[0] for at in growing)]
 
+    place, is_guess = c.builder.location, False
     if growing:  # Unlike the rows of a stack, the items of a sequence may differ in shape.
         rows = flow.extra_results(c.builder, tensors, partial(_nested, c, on_tensors))
-        if any(None in shape for shape, _ in rows[-len(growing) :]):
+        is_guess = any(None in shape for shape, _ in rows[-len(growing) :])
+        if is_guess and not c.may_guess:
             raise NeedsValue
-    results: list[Any] = _native_loop(c, on_tensors, limit, tensors, has_rows or bool(growing))
+    results: list[Any] = _native_loop(
+        c, on_tensors, limit, tensors, has_rows or bool(growing), is_guess
+    )
     del results[count : len(tensors)]
     for at, stack in zip(growing, [results.pop() for _ in growing][::-1], strict=True):
-        results.insert(at, OpenSequence(states[at], stack))
+        results.insert(at, OpenSequence(states[at], stack, place=place, is_guess=is_guess))
     return results
 
 

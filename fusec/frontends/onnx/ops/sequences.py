@@ -15,11 +15,14 @@ from fusec.frontends.onnx.ops.shapes import concat, cut
 Tensors = tuple[Tensor, ...]
 
 
-def _parts(items: Tensors | OpenSequence) -> list[Tensor]:
-    """Returns the items in runs, each of which has them along its first axis."""
+def _parts(items: Tensors | OpenSequence, needs_one_shape: bool = False) -> list[Tensor]:
+    """Returns the items in runs, each of which has them along its first axis.
+
+    A guess that the items have one shape is kept only for a reader that needs them to.
+    """
     if not isinstance(items, OpenSequence):
         return [stacked([x], 0) for x in items]
-    if items.rows is None:
+    if items.rows is None or (items.is_guess and not needs_one_shape):
         raise items.refusal()
     return [*_parts(items.first), items.rows, *_parts(items.last)]
 
@@ -110,7 +113,9 @@ def split_to_sequence(
 def concat_sequence(
     c: Context, items: Tensors | OpenSequence, *, axis: int, new_axis: int = 0
 ) -> Tensor:
-    runs = _parts(items)
+    runs = _parts(items, needs_one_shape=bool(new_axis))
+    if not runs:
+        raise FusecError("the sequence is empty")
     (axis,) = normalize_axes([axis], runs[0].rank - (not new_axis))
     runs = [moved(run, 0, axis) for run in runs]
     if not new_axis:
