@@ -21,7 +21,7 @@ from fusec.dialects.index import names
 from fusec.dialects.op import Op
 from fusec.dialects.placement import is_apart, placement_of
 from fusec.dialects.tensors import spec_of
-from fusec.dialects.verify_control import verify_ownership, verify_structured
+from fusec.dialects.verify_control import fault_in, verify_ownership, verify_structured
 from fusec.dialects.verify_launches import verify_launches
 
 
@@ -30,14 +30,10 @@ def verify(module: ModuleOp) -> None:
     verify_launches(module)
 
 
-def _fail(op: Operation, cause: str) -> FusecError:
-    return FusecError(f"{op.name}: {cause}", op.location)
-
-
 def _verify_op(op: Operation, defined: set[SSAValue]) -> None:
     for operand in op.operands:
         if operand not in defined:
-            raise _fail(op, f"%{operand.name_hint or 'value'} is used before its definition")
+            raise fault_in(op, f"%{operand.name_hint or 'value'} is used before its definition")
     inside = set() if op.has_trait(IsolatedFromAbove) else defined
     for region in op.regions:
         for block in region.blocks:
@@ -59,13 +55,13 @@ def _verify_op(op: Operation, defined: set[SSAValue]) -> None:
         if isinstance(op, loop.Kernel):
             _verify_names(op, {loop.LANE.text})
     except VerifyException as error:
-        raise _fail(op, str(error)) from None
+        raise fault_in(op, str(error)) from None
     except FusecError as error:
-        raise (error if error.place else _fail(op, error.cause)) from None
+        raise (error if error.place else fault_in(op, error.cause)) from None
     except Exception as error:
         if isinstance(op, Op):
             raise
-        raise _fail(op, f"it is malformed ({error!r})") from None  # As xDSL's own ops say so.
+        raise fault_in(op, f"it is malformed ({error!r})") from None  # As xDSL's own ops say so.
 
 
 def _verify_block(parent: Operation, block: Block, defined: set[SSAValue]) -> None:
@@ -78,7 +74,7 @@ def _verify_block(parent: Operation, block: Block, defined: set[SSAValue]) -> No
     defined.difference_update(local)
     terminated = block.last_op is not None and block.last_op.has_trait(IsTerminator)
     if not terminated and not parent.has_trait(NoTerminator):
-        raise _fail(parent, "its body must end in a return or a yield")
+        raise fault_in(parent, "its body must end in a return or a yield")
 
 
 def _verify_placement(op: Operation) -> None:
@@ -109,12 +105,12 @@ def _verify_sizes(block: Block, known: set[str], taken: set[str]) -> None:
     for op in block.ops:
         for name in op.binds() if isinstance(op, ControlOp) else ():
             if name in taken or "." in name:
-                raise _fail(op, f"the size {name} is defined already, or has a '.'")
+                raise fault_in(op, f"the size {name} is defined already, or has a '.'")
             known.add(name)
             taken.add(name)
         if isinstance(op, (Op, *STRUCTURED)):
             for name in sorted(own_sizes(op) - known):
-                raise _fail(op, f"the size {name} is not a dimension of any argument, nor bound")
+                raise fault_in(op, f"the size {name} is not a dimension of any argument, nor bound")
         for inner in (x for region in op.regions for x in region.blocks):
             _verify_sizes(inner, known, taken)
 
@@ -128,4 +124,4 @@ def _verify_names(op: Operation, bound: set[str]) -> None:
             _verify_names(inner, bound)
     if isinstance(op, Op):
         for name in sorted({name for e in op.expressions() for name in e.names} - bound):
-            raise _fail(op, f"'{name}' is neither a loop variable nor a size")
+            raise fault_in(op, f"'{name}' is neither a loop variable nor a size")

@@ -55,7 +55,7 @@ def verify_structured(op: Operation) -> None:
         _require_types(end.operands, op.result_types, "what it yields")
 
 
-def _fail(op: Operation, cause: str) -> FusecError:
+def fault_in(op: Operation, cause: str) -> FusecError:
     return FusecError(f"{op.name}: {cause}", op.location)
 
 
@@ -64,17 +64,17 @@ def _verify_assignments(block: Block, is_outermost: bool) -> None:
     ended: set[SSAValue] = set()
     for op in block.ops:
         if ended and any(x in ended for inner in walk(op) for x in inner.operands):
-            raise _fail(op, "it uses a tensor that a graph.fence has ended")
+            raise fault_in(op, "it uses a tensor that a graph.fence has ended")
         if isinstance(op, Fence):
             ended.update(op.operands)
         for inner in () if is_boundary(op) else op.walk():
             if isinstance(inner, Assign) and assigned.setdefault(inner.argument, inner) != inner:
-                raise _fail(inner, "this argument is already assigned")
+                raise fault_in(inner, "this argument is already assigned")
     for tensor, op in assigned.items():
         is_argument = is_outermost and beneath_fences(tensor).owner is block
         is_buffer = isinstance(tensor.owner, Block) or is_boundary(tensor.owner)
         if not is_argument and not (is_buffer and tensor in ended):
-            raise _fail(op, "the destination must be an argument, outside any loop or branch")
+            raise fault_in(op, "the destination must be an argument, outside any loop or branch")
 
 
 def verify_ownership(function: FuncOp) -> None:
@@ -85,4 +85,4 @@ def verify_ownership(function: FuncOp) -> None:
             for value in (x for x in op.operands if is_unsized(x.type)):
                 owners = sum(not isinstance(x.operation, Collect) for x in value.uses)
                 if owners > 1 or block_of(value) is not block:
-                    raise _fail(op, f"a {value.type} can be used only once, in its own block")
+                    raise fault_in(op, f"a {value.type} can be used only once, in its own block")
