@@ -92,5 +92,6 @@ class Interpreter(ABC):
     def _bind(self, op: control.ControlOp, values: Sequence[int]) -> None:
         for name, value in zip(op.binds(), values, strict=True):
             if value < (least := least_value(name)):
-                raise FusecValueError(f"the size {name} must be at least {least}", op.location)
+                cause = f"the size {name} must be at least {least}, with {name} = {value}"
+                raise FusecValueError(cause, op.location)
             self.sizes[name] = value
