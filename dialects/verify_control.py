@@ -9,10 +9,10 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fusec._private.xdsl import walk
 from fusec.dialects.control import (
-    beneath_fences,
     block_of,
     blocks_of,
     inner_blocks,
+    is_argument,
     is_boundary,
     known_value,
     terminator_of,
@@ -71,9 +71,8 @@ def _verify_assignments(block: Block, is_outermost: bool) -> None:
             if isinstance(inner, Assign) and assigned.setdefault(inner.argument, inner) != inner:
                 raise fault_in(inner, "this argument is already assigned")
     for tensor, op in assigned.items():
-        is_argument = is_outermost and beneath_fences(tensor).owner is block
         is_buffer = isinstance(tensor.owner, Block) or is_boundary(tensor.owner)
-        if not is_argument and not (is_buffer and tensor in ended):
+        if not (is_outermost and is_argument(tensor)) and not (is_buffer and tensor in ended):
             raise fault_in(op, "the destination must be an argument, outside any loop or branch")
 
 

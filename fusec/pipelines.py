@@ -84,6 +84,12 @@ class FoldParameters(Pipeline):
             super().apply(ctx, op)
 
 
+def _opening_passes() -> Sequence[ModulePass]:
+    """Returns the passes that `prepare-weights` and `fuse` both start with."""
+    before = InlineCalls(), RaiseWhereAllowed(), GuardSizes(), Simplify()
+    return [*before, *(each() for each in plugins.PASSES), FoldParameters(), ApplyHeadroom()]
+
+
 @dataclass(frozen=True)
 class PrepareWeights(Pipeline):
     """Does all the work on weights, none of which depends on the layout of the arguments."""
@@ -93,18 +99,7 @@ class PrepareWeights(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         packing = [CpuPackWeights()] if self.target == "cpu" else []
-        fusions = (each() for each in plugins.PASSES)
-        return [
-            SetTarget(target=self.target),
-            InlineCalls(),
-            RaiseWhereAllowed(),
-            GuardSizes(),
-            Simplify(),
-            *fusions,
-            FoldParameters(),
-            ApplyHeadroom(),
-            *packing,
-        ]
+        return [SetTarget(target=self.target), *_opening_passes(), *packing]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         super().apply(ctx, op)
@@ -144,18 +139,7 @@ class Fuse(Pipeline):
             Bufferize(),
             FuseRegions(self.policy, self.target or PlanFusion.target),
         )
-        return [
-            SetTarget(self.processor, self.target),
-            InlineCalls(),
-            RaiseWhereAllowed(),
-            GuardSizes(),
-            Simplify(),
-            *(each() for each in plugins.PASSES),
-            FoldParameters(),
-            ApplyHeadroom(),
-            *named,
-            *general,
-        ]
+        return [SetTarget(self.processor, self.target), *_opening_passes(), *named, *general]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         check_target(self.target or PlanFusion.target)

@@ -85,8 +85,9 @@ def _sink(block: Block) -> None:
             read = {x for operand in op.operands for x in sources.get(operand, [operand])}
             if is_rematerialized(op):
                 sources[op.results[0]] = read
-            for value in () if is_rematerialized(op) else read:
-                readers.setdefault(value, []).append(op)
+            else:
+                for value in read:
+                    readers.setdefault(value, []).append(op)
         elif op.has_trait(IsTerminator):
             place(pending, op)
         elif not isinstance(op, Size | Holds | Bind | Require):
