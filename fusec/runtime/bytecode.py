@@ -8,7 +8,9 @@ safe because arithmetic never traps: an overflow gives OVERFLOWED, which spreads
 
 from __future__ import annotations
 
+import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from enum import IntEnum, auto
 from functools import reduce
@@ -52,6 +54,7 @@ class Opcode(IntEnum):
     READ_STRIDE = auto()
     MATCH_SHAPES = auto()
     MATCH_LAYOUTS = auto()
+    MATCH_BOUNDS = auto()
     TEST_OVERLAP = auto()
 
     ALLOCATE = auto()
@@ -82,10 +85,12 @@ _FOLDS: dict[Opcode, Callable[[int, int], int]] = {
 class Register:
     """A word of the frame. `chunk` is the place in the code from which it has its value."""
 
-    __slots__ = ("assembler", "chunk", "number")
+    __slots__ = ("assembler", "bound", "chunk", "number")
 
     def __init__(self, assembler: Assembler, number: int, chunk: int) -> None:
         self.assembler, self.number, self.chunk = assembler, number, chunk
+        self.bound: float = math.inf
+        """The most that its magnitude can be, once the plan's guards have passed."""
 
     def __add__(self, other: Number) -> Number:
         if other == OVERFLOWED:  # As in the end of a slice that runs backwards.
@@ -121,6 +126,24 @@ class Register:
 
 Number: TypeAlias = int | Register
 """A constant or a register. Code on these can compute an int now, or emit a plan's code."""
+
+
+def _bound(value: Number) -> float:
+    bound = value.bound if isinstance(value, Register) else abs(value)
+    return bound if bound <= MAX_INTEGER else math.inf
+
+
+def may_overflow(value: Number) -> bool:
+    """Returns whether the value may be OVERFLOWED, even after the plan's guards have passed."""
+    return _bound(value) == math.inf
+
+
+def _bound_of_result(opcode: Opcode, left: Number, right: Number) -> float:
+    if may_overflow(left) or may_overflow(right):
+        return math.inf
+    if opcode in (Opcode.ADD, Opcode.MULTIPLY):
+        return _FOLDS[opcode](int(_bound(left)), int(_bound(right)))
+    return max(_bound(left), _bound(right), 1)
 
 
 def _apply(opcode: Opcode, left: Number, right: Number) -> Number:
@@ -195,10 +218,11 @@ class Evaluator:
         return self.known[index]  # type: ignore[no-any-return]
 
     def _polynomial(self, index: Index) -> Number:
-        total: Number = 0
+        """Returns the sum of the terms. Those with one coefficient share its multiplication."""
+        sums: dict[int, Number] = defaultdict(int)
         for monomial, scale in reversed(terms(index).items()):
-            total += product(map(self.names.__getitem__, monomial)) * scale
-        return total
+            sums[scale] += product(map(self.names.__getitem__, monomial))
+        return sum(total * scale for scale, total in sums.items())
 
 
 class Label:
@@ -244,6 +268,7 @@ class Assembler:
         if (result := self._values.get(key := (opcode, left, right))) is None:
             chunk = max(self._floor, getattr(left, "chunk", 0), getattr(right, "chunk", 0))
             result = self._values[key] = Register(self, self.reserve(1), chunk)
+            result.bound = _bound_of_result(opcode, left, right)
             self._chunks[chunk] += (
                 opcode,
                 result.number,

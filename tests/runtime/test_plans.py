@@ -179,6 +179,16 @@ def test_the_steps_of_a_loop_take_turns_with_a_few_blocks(length, monkeypatch):
     assert counts[0] == counts[1]
 
 
+def test_small_temporaries_serve_the_next_call_and_large_ones_do_not(normal, monkeypatch):
+    jitted = fusec.jit(lambda x: fusec.barrier(x * 2).max())
+    leases = record(monkeypatch, recycling, "lease")
+    for length, expected in (30_000, 0), (300_000, 1):
+        jitted(normal(length))
+        leases.clear()
+        x = normal(length)
+        assert (jitted(x), len(leases)) == (2 * x.max(), expected)
+
+
 GROWING = """
 func.func @main(%x: tensor<1024xf32>, %k: tensor<i64>) -> tensor<?xf32, #graph.dims<_m>> {
   %zero = arith.constant 0 : i64

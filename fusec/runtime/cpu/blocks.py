@@ -2,13 +2,15 @@
 
 Blocks in use form a stack. A collection moves those that are no longer reachable to a list of idle
 ones, so the steps of a loop take turns with a few blocks and do not go to the system for more.
-Small blocks come from malloc, and large ones are leased through Python (`recycling.py`).
+Small blocks come from malloc, and large ones are leased through Python (`recycling.py`). A call's
+arena and scratch stay as *spares* for the next call, unless that lease is negligible beside them.
 """
 
 from enum import auto
 
 from fusec._private.cpython import HEADER_WORDS
 from fusec._private.numpy import NumpyArray
+from fusec.costs import NEGLIGIBLE
 from fusec.dialects.limits import MAX_RANK, MAX_TENSOR_BYTES
 from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
 from fusec.runtime.cpu.state import (
@@ -20,8 +22,12 @@ from fusec.runtime.cpu.state import (
     integer_in,
     take_gil,
 )
-from fusec.runtime.cpu.threads import Job
+from fusec.runtime.cpu.threads import Job, python_api
 from fusec.targets.cpu.description import CACHE_LINE
+
+_SPARED_LISTS = State.USED_BLOCKS, State.SCRATCH_BLOCK
+SPARES_ADDRESS = python_api("PyMem_RawCalloc", len(_SPARED_LISTS), WORD_BYTES)
+"""The words that each hold the spare from one of those lists, or 0. They are never freed."""
 
 
 class Block(Fields):
@@ -69,6 +75,30 @@ def _is_small(state: Word, size: Word) -> Word:
     return size.is_below(state[State.TABLE][Table.SMALLEST_LEASED])
 
 
+def _is_spared(state: Word, size: Word) -> Word:
+    """Returns whether a block of this size would be leased, at a cost that would be noticed."""
+    least = state[State.TABLE][Table.SMALLEST_LEASED]
+    return (size > least - 1) & (size < least * NEGLIGIBLE)
+
+
+def emit_keep_spares(code: Code, state: Word) -> None:
+    """Exchanges the call's latest block and its scratch for the spares, if they are worth it."""
+    for position, field in enumerate(_SPARED_LISTS):
+        block = state[field]
+        with code.when(block), code.when(_is_spared(state, block[Block.CAPACITY])):
+            state[field] = block[Block.NEXT]
+            old = state[State.TABLE][Table.SPARES].at(position).update_atomic("xchg", block)
+            with code.when(old):
+                push(state.at(State.IDLE_BLOCKS), old)
+
+
+def _take_spares(code: Code, state: Word) -> None:
+    for position in range(len(_SPARED_LISTS)):
+        spare = state[State.TABLE][Table.SPARES].at(position).update_atomic("xchg", 0)
+        with code.when(spare):
+            push(state.at(State.IDLE_BLOCKS), spare)
+
+
 @subroutine
 def _lease(code: Code, state: Word, size: Word, refusal: Word) -> Word:
     """Returns an array of bytes, or 0 after an error. `refusal` raises the op's memory error."""
@@ -109,6 +139,8 @@ def _new_block(code: Code, state: Word, size: Word, refusal: Word) -> Word:
 def take_block(code: Code, state: Word, size: Word, refusal: Word) -> Word:
     """Returns the smallest idle block that fits or a new one, on no list, or 0 after an error."""
     idle = state.at(State.IDLE_BLOCKS)
+    with code.when(_is_spared(state, size)):
+        _take_spares(code, state)
     link, best, least = Variable(code, idle), Variable(code, 0), Variable(code, -1)
     largest = Variable(code, 0)
     with code.while_(lambda: link.get()[0]):

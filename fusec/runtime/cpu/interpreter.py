@@ -199,6 +199,11 @@ class _Interpreter:
                 is_empty.set(is_empty.get() | extent.equals(0))
             self._end_if(differs.get() > is_empty.get(), MISMATCH)
 
+    def _match_bounds(self, given: Instruction) -> None:
+        """Ends with MISMATCH if a value is out of range. Operands, for each: value, least, most."""
+        with self.code.count(given.operand_count, step=3) as i:
+            self._end_if((given[i] < given[i + 1]) | (given[i] > given[i + 2]), MISMATCH)
+
     def _test_overlap(self, given: Instruction) -> None:
         """Ends with NOT_RUN if an argument that is written may overlap another.
 
@@ -359,6 +364,7 @@ def _emit_interpreter(module: ir.Module, symbol: str) -> None:
     outcome = Variable(code, status.at_least(0))
     with code.when(status.equals(0)):
         outcome.set(_pack(code, table, frame))
+        blocks.emit_keep_spares(code, state)
     with code.when(outcome.get() < MISMATCH), code.count(table[Table.RESULT_COUNT]) as i:
         code.call("Py_DecRef", frame[i])
     lists = code.count(code.word(State.SCRATCH_BLOCK + 1), start=State.USED_BLOCKS)

@@ -91,8 +91,17 @@ class Matcher:
         bounds: dict[Index, int] = {}
         for value, least in map(split_constraint, constraints):
             bounds[value] = max(least, bounds.get(value, least))
-        for value in sorted(bounds, key=str):
-            self.require_at_least(self.size(value), bounds[value])
+        operands: list[Number] = []
+        for index in sorted(bounds, key=str, reverse=True):
+            if index not in bounds:
+                continue  # It is the negation of an earlier one, and gave that its upper bound.
+            least, most = bounds.pop(index), -bounds.pop(-index, -MAX_INTEGER)
+            if isinstance(number := self.size(index), Register):
+                number.bound = min(number.bound, max(abs(least), abs(most)))
+            if isinstance(number, Register) or not least <= number <= most:
+                operands += number, least, most
+        if operands:
+            self.code.emit(Opcode.MATCH_BOUNDS, *operands)
 
     def require_at_least(self, value: Number, least: int) -> None:
         if isinstance(value, Register) or value < least:

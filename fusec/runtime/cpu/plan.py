@@ -11,7 +11,7 @@ from fusec.dialects.function import argument_strides
 from fusec.dialects.index import Index
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.runtime.bytecode import Assembler, Evaluator, Number, Opcode
-from fusec.runtime.cpu import callbacks, recycling, threads
+from fusec.runtime.cpu import blocks, callbacks, recycling, threads
 from fusec.runtime.cpu.entry import Readers
 from fusec.runtime.cpu.external_pool import OpenMp
 from fusec.runtime.cpu.interpreter import interpreter_address
@@ -60,6 +60,7 @@ def _finish(code: Assembler, result_count: int, foreign: Foreign | None) -> Plan
         Table.RESULT_COUNT: result_count,
         Table.SMALLEST_LEASED: recycling.SMALLEST_RECYCLED,
         Table.LEASE: code.address_of(recycling.lease),
+        Table.SPARES: blocks.SPARES_ADDRESS,
         Table.MEMORY_ERROR: id(MemoryError),
         Table.NEW_ARRAY: api_function(NEW_FROM_DESCR),
         Table.SET_BASE: api_function(SET_BASE_OBJECT),

@@ -2,7 +2,8 @@
 
 A call starts with the GIL, releases it once it has done some work, and takes it back whenever it
 needs Python. Nothing counts on the GIL to keep other threads out, since a free-threaded Python has
-none: all that a call changes is its own, but for one record that has a lock.
+none: all that a call changes is its own, but for one record that has a lock, and the spare blocks,
+which it exchanges atomically.
 """
 
 from enum import IntEnum, auto
@@ -52,6 +53,8 @@ class Table(Fields):
     SMALLEST_LEASED = auto()
     """The number of bytes from which memory is asked of Python."""
     LEASE = auto()
+    SPARES = auto()
+    """The address of the words that hold blocks from one call to the next."""
     MEMORY_ERROR = auto()
     NEW_ARRAY = auto()
     SET_BASE = auto()

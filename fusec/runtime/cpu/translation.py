@@ -26,6 +26,7 @@ from fusec.runtime.bytecode import (
     Opcode,
     at_least,
     maximum,
+    may_overflow,
     product,
 )
 from fusec.runtime.cpu import blas, callbacks, launch
@@ -112,8 +113,7 @@ class Translator:
         return self.values[value][0]
 
     def _checked(self, op: Op, value: Number) -> Number:
-        is_fine = OVERFLOWED < value < -OVERFLOWED if isinstance(value, int) else False
-        if not is_fine and value not in self.checked:
+        if may_overflow(value) and value not in self.checked:
             self.checked.add(value)
             failure = self._callback(callbacks.overflow, op, self.size.names)
             self.code.emit(Opcode.GUARD, value, OVERFLOWED + 1, failure)
