@@ -11,8 +11,9 @@ A size that a boundary binds is not an SSA value, so nothing may move up across 
 `sizes_in` shows that it does not depend on it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import IntegerAttr, i1
@@ -33,7 +34,7 @@ from fusec.dialects.graph.control import (
     is_sized,
 )
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.index import Index, names
+from fusec.dialects.index import Index, names, variable
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import spec_of
 
@@ -78,13 +79,19 @@ def terminator_of(block: Block) -> Operation:
     return block.last_op
 
 
+def find_ancestor_in(block: Block | None, op: Operation) -> Operation | None:
+    """Returns the op of the block that is the given op or that contains it, if there is one."""
+    around: Operation | None = op
+    while around is not None and around.parent is not block:
+        around = around.parent_op()
+    return around
+
+
 def ancestor_in(block: Block, op: Operation) -> Operation:
-    """Returns the op of the block that is the given op, or that contains it."""
-    while op.parent is not block:
-        parent = op.parent_op()
-        assert parent is not None
-        op = parent
-    return op
+    """Returns what `find_ancestor_in` does, for an op that is known to lie inside the block."""
+    ancestor = find_ancestor_in(block, op)
+    assert ancestor is not None
+    return ancestor
 
 
 def block_of(value: SSAValue) -> Block | None:
@@ -160,6 +167,18 @@ def reads_of(op: Operation) -> list[SSAValue]:
     ]
 
 
+def last_uses(block: Block, inherited: Iterable[SSAValue] = ()) -> dict[Operation, list[SSAValue]]:
+    """Returns, for each op, the values of the block or of `inherited` that no later op uses."""
+    last: dict[SSAValue, Operation] = dict.fromkeys((*inherited, *block.args), terminator_of(block))
+    for op in block.ops:
+        last.update((x, op) for inner in walk(op) for x in inner.operands if x in last)
+        last.update(dict.fromkeys(op.results, op))
+    found: dict[Operation, list[SSAValue]] = {op: [] for op in block.ops}
+    for value, user in last.items():
+        found[user].append(value)
+    return found
+
+
 def own_sizes(op: Operation) -> set[str]:
     """Returns the names of the sizes in the op's parameters and result types."""
     sizes: list[Index] = [*op.expressions()] if isinstance(op, Op) else []
@@ -174,6 +193,15 @@ def sizes_in(op: Operation) -> set[str]:
 def bound_in(op: Operation) -> set[str]:
     """Returns the names of the sizes that the op, or any op inside it, binds."""
     return {name for x in walk(op) if isinstance(x, ControlOp) for name in x.binds()}
+
+
+def new_size_names(op: Operation, taken: set[str]) -> dict[str, Index]:
+    """Returns, for a copy of the op, a new name for each size that it binds, and takes those."""
+    renamed: dict[str, Index] = {}
+    for name in sorted(bound_in(op)):
+        taken.add(new := next(x for n in count() if (x := f"{name}_{n}") not in taken))
+        renamed[name] = variable(new)
+    return renamed
 
 
 def known_value(scalar: SSAValue) -> Index | None:
@@ -192,6 +220,15 @@ def trip_span(loop: scf.ForOp) -> Index | None:
     return None if low is None or high is None else high - low
 
 
+def replace_with_block(op: Operation, block: Block, arguments: Sequence[SSAValue] = ()) -> None:
+    """Replaces the op with the block's ops, and its results with the terminator's operands."""
+    end = terminator_of(block)
+    Rewriter.inline_block(block, InsertPoint.before(op), arguments)
+    results = list(end.operands)
+    Rewriter.erase_op(end)
+    Rewriter.replace_op(op, [], results)
+
+
 def fold_decided(op: Operation) -> bool:
     """Folds a branch with a known condition, or a zero-trip loop, and returns whether it did."""
     if isinstance(op, scf.ForOp) and isinstance(span := trip_span(op), int) and span <= 0:
@@ -199,12 +236,10 @@ def fold_decided(op: Operation) -> bool:
         return True
     if not isinstance(op, scf.IfOp) or (condition := known_value(op.cond)) is None:
         return False
-    results: list[SSAValue] = []
-    for block in (op.true_region if condition else op.false_region).blocks:
-        results = list(terminator_of(block).operands)
-        Rewriter.erase_op(terminator_of(block))
-        Rewriter.insert_op([block.detach_op(x) for x in list(block.ops)], InsertPoint.before(op))
-    Rewriter.replace_op(op, [], results)
+    if blocks := (op.true_region if condition else op.false_region).blocks:
+        replace_with_block(op, blocks[0])
+    else:
+        Rewriter.erase_op(op)
     return True
 
 

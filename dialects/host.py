@@ -13,9 +13,10 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
-from fusec.dialects.dtypes import U8
+from fusec.dialects.dtypes import BOOL, U8
 from fusec.dialects.errors import ERRORS_BY_NAME, FusecError, FusecMemoryError
 from fusec.dialects.graph.control import ControlOp
+from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import (
     Index,
     calls,
@@ -43,7 +44,7 @@ from fusec.dialects.op import (
     param,
     parse_operands,
 )
-from fusec.dialects.tensors import spec_of
+from fusec.dialects.tensors import Spec, spec_of
 
 
 @memoized
@@ -198,6 +199,13 @@ class Gemm(Op):
         lengths = [len(self.offsets), *map(len, self.strides)]
         if len(self.sizes) < 3 or lengths != [2, *[len(self.sizes) - 1] * 2]:
             raise FusecError("needs three sizes or more, and each operand's offset and strides")
+        a, b, c = map(spec_of, self.operands)
+        if self.results or not a.dtype.is_float or not a.dtype is b.dtype is c.dtype:
+            raise FusecError(f"takes floats of one type and has no result, got {a}, {b} and {c}")
+        if isinstance(excess := c.size - product(self.sizes[:-1]), int) and excess:
+            raise FusecError(f"a product of shape {list(self.sizes[:-1])} cannot be stored in {c}")
+        if isinstance(self.operands[2].owner, Data):
+            raise FusecError("operand 2 is a constant, so it cannot be written")
 
 
 class Check(Op):
@@ -211,6 +219,11 @@ class Check(Op):
     message = param(TEXT)
     error = param(one_of(*ERRORS_BY_NAME), "IndexError")
     order = optional(INTEGER)
+
+    def check(self) -> None:
+        flag, wanted = spec_of(self.operands[0]), Spec((), BOOL)
+        if self.results or flag != wanted:
+            raise FusecError(f"takes {wanted} and has no result, got {flag}")
 
     def failure(self) -> FusecError:
         return ERRORS_BY_NAME[self.error](self.message, self.location)

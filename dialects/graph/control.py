@@ -8,7 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType, NoneAttr, TensorType, i1, i64
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    IndexType,
+    LocationAttr,
+    NoneAttr,
+    TensorType,
+    i1,
+    i64,
+)
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import traits_def
 from xdsl.traits import MemoryWriteEffect, Pure
@@ -16,7 +24,7 @@ from xdsl.traits import MemoryWriteEffect, Pure
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, I64, Array, DType
 from fusec.dialects.errors import ERRORS_BY_NAME, FusecError, FusecValueError
-from fusec.dialects.index import Index, evaluate, is_variable, names
+from fusec.dialects.index import Index, evaluate, is_variable, least_value, names, variable
 from fusec.dialects.op import FLAG, INDEX, SIZE_NAME, TEXT, Op, any_number, one_of, param
 from fusec.dialects.tensors import Spec, spec_of
 
@@ -157,6 +165,13 @@ class Require(ControlOp):
     message = param(TEXT)
     error = param(one_of(*ERRORS_BY_NAME), "ValueError")
     is_guess = param(FLAG, False)
+
+    @classmethod
+    def of_bound_size(cls, name: str, location: LocationAttr) -> Self:
+        """Returns the check that a size, which has just been bound, is not below its range."""
+        least = least_value(name)
+        message = f"the size {name} must be at least {least}"
+        return cls.make((), (), location, constraint=variable(name) - least, message=message)
 
     def failure(self, sizes: Mapping[str, int]) -> FusecError:
         """Returns the error, with the values of the sizes that its message names."""

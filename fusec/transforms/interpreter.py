@@ -12,9 +12,9 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects.control import known_value
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError, FusecValueError
+from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import control
-from fusec.dialects.index import Index, evaluate, least_value
+from fusec.dialects.index import Index, evaluate
 
 
 class Interpreter(ABC):
@@ -75,11 +75,11 @@ class Interpreter(ABC):
                     raise op.failure(self.sizes)
                 return []
             case control.Bind():
-                self._bind(op, operands)
+                self.bind(op, operands)
                 return []
             case control.BindShape():
                 shape, _ = control.pattern_of(op.operands[0].type)
-                self._bind(
+                self.bind(
                     op, [n for n, x in zip(operands[0].shape, shape, strict=True) if x is None]
                 )
                 return operands
@@ -89,9 +89,6 @@ class Interpreter(ABC):
                 return [*map(self.adopt, op.call([*map(self.read, operands)], self.sizes))]
         raise FusecError(f"{op.name} cannot be evaluated", op.location)
 
-    def _bind(self, op: control.ControlOp, values: Sequence[int]) -> None:
-        for name, value in zip(op.binds(), values, strict=True):
-            if value < (least := least_value(name)):
-                cause = f"the size {name} must be at least {least}, with {name} = {value}"
-                raise FusecValueError(cause, op.location)
-            self.sizes[name] = value
+    def bind(self, op: control.ControlOp, values: Sequence[int]) -> None:
+        """Gives values to the sizes that the op binds."""
+        self.sizes.update(zip(op.binds(), values, strict=True))

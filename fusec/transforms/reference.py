@@ -1,13 +1,23 @@
 """Runs a graph in NumPy, one op at a time. It defines what compiled code must compute."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
+from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from fusec.dialects.control import is_argument, is_boundary, sizes_in
+from fusec.dialects.control import (
+    LOOPS,
+    is_argument,
+    is_boundary,
+    last_uses,
+    sizes_in,
+    terminator_of,
+)
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.function import substitute_in_op
@@ -16,11 +26,30 @@ from fusec.dialects.graph import control
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.movement import Reshape
+from fusec.dialects.graph.movement import UpdateSlice, View
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.index import names
+from fusec.dialects.index import least_value, names
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.transforms.interpreter import Interpreter
+
+GraphOpT = TypeVar("GraphOpT", bound=GraphOp)
+
+
+def _through(views: Sequence[View], array: Array) -> Array:
+    for view in views:
+        array = view.evaluate(array)
+    return array
+
+
+def _store(op: Assign, views: Sequence[View], values: Sequence[Array], array: Array) -> None:
+    if np.may_share_memory(window := _through(views, array), array):
+        op.store(window, *values)
+        return
+    # NumPy has copied for a reshape, so the store goes by positions.
+    positions = _through(views, np.arange(array.size).reshape(array.shape))
+    op.store(window := np.array(window), *values)
+    array.flat[positions] = window
 
 
 class Evaluator(Interpreter):
@@ -31,35 +60,94 @@ class Evaluator(Interpreter):
         self.widens = widens
         self.assignments: dict[SSAValue, Callable[[Array], None]] = {}
         """Maps each assigned tensor to the function that makes the store in its memory."""
+        self._last_uses: dict[Operation, list[SSAValue]] = {}
+        self._own: WeakValueDictionary[int, Array] = WeakValueDictionary()
+        """The arrays that updates have made, by `id`. Only `values` can refer to their memory."""
+
+    def run_block(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
+        """Runs a block, and lets go of each of its values after the last use."""
+        if (end := terminator_of(block)) not in self._last_uses:
+            parent = block.parent_op()
+            inherited = self._last_uses.get(parent, ()) if isinstance(parent, scf.IfOp) else ()
+            self._last_uses |= last_uses(block, inherited)
+        passed = super().run_block(block, arguments)
+        self._release(self._last_uses[end])
+        return passed
+
+    def _release(self, values: Iterable[SSAValue]) -> None:
+        for value in values:
+            if not is_argument(value):  # A store to an argument may still be pending.
+                self.values.pop(value, None)
 
     def run(self, ops: Iterable[Operation]) -> None:
         for op in ops:
             if is_boundary(op):
                 results = self.run_control(op, [self.values[x] for x in op.operands])
-                self.values.update(zip(op.results, results, strict=True))
-                continue
-            try:
-                with np.errstate(all="ignore"):
-                    self.values.update(zip(op.results, self._results(op), strict=True))
-            except FusecError as error:
-                raise error.at(error.place or op.location) from None
+            else:
+                try:
+                    with np.errstate(all="ignore"):
+                        results = self._results(op)
+                except FusecError as error:
+                    raise error.at(error.place or op.location) from None
+            self.values.update(zip(op.results, results, strict=True))
+            self._release(self._last_uses.get(op, ()))
 
     def run_control(self, op: Operation, operands: Sequence[Any]) -> Sequence[Any]:
         if isinstance(op, control.Fence):
-            return [*map(self._assigned, op.operands)]
+            return [self._assigned(tensor, op) for tensor in op.operands]
+        if isinstance(op, LOOPS):  # It takes over the operands that its steps do not name.
+            named = {x for region in op.regions for inner in region.walk() for x in inner.operands}
+            self._release(x for x in self._last_uses.get(op, ()) if x not in named)
         return super().run_control(op, operands)
 
-    def _assigned(self, tensor: SSAValue) -> Array:
-        """Applies a tensor's pending store: in place for an argument, and else to a copy.
+    def bind(self, op: control.ControlOp, values: Sequence[int]) -> None:
+        """Binds sizes and checks them, since `guard-sizes` has not run."""
+        super().bind(op, values)
+        for name in op.binds():
+            if self.sizes[name] < least_value(name):
+                raise control.Require.of_bound_size(name, op.location).failure(self.sizes)
 
-        Any other tensor may share its array.
+    def _writable(self, tensor: SSAValue, op: Operation) -> Array:
+        """Returns the tensor's elements in memory that the op may overwrite.
+
+        That is the tensor's own memory, if an earlier update made it and the op is its last use.
+        Other values that lie there get copies, unless those would be larger than the tensor.
         """
         array: Array = self.values[tensor]
-        if (store := self.assignments.pop(tensor, None)) is not None:
-            store(array := array if is_argument(tensor) else array.copy())
+        is_own = id(array if array.base is None else array.base) in self._own
+        if is_own and array.flags.writeable and tensor in self._last_uses.get(op, ()):
+            others = {
+                value: x
+                for value, x in self.values.items()
+                if value is not tensor
+                and isinstance(x, np.ndarray)
+                and np.may_share_memory(x, array)
+            }
+            if sum(x.size for x in others.values()) < array.size:
+                self.values.update({value: x.copy("K") for value, x in others.items()})
+                return array
+        array = array.copy()
+        self._own[id(array)] = array
         return array
 
-    def _concrete(self, op: GraphOp) -> GraphOp:
+    def _assigned(self, tensor: SSAValue, fence: control.Fence) -> Array:
+        """Makes a tensor's pending store, if it has one, and returns the tensor."""
+        array: Array = self.values[tensor]
+        if (store := self.assignments.pop(tensor, None)) is not None:
+            store(array := array if is_argument(tensor) else self._writable(tensor, fence))
+        return array
+
+    def _updated(self, op: UpdateSlice | Scatter) -> Array:
+        concrete = self._concrete(op)
+        array = self._writable(op.operands[0], op)
+        given = [self.values[x] for x in op.operands[1:]]
+        if isinstance(concrete, UpdateSlice):
+            concrete.window(array)[...] = given[0]
+        else:
+            concrete.store(array, *given)
+        return array
+
+    def _concrete(self, op: GraphOpT) -> GraphOpT:
         """Returns the op with the sizes that are now bound substituted, having checked it."""
         if not self.sizes or not (sizes_in(op) or any(names(x.size) for x in op.operand_specs)):
             return op
@@ -83,23 +171,12 @@ class Evaluator(Interpreter):
             return [self.values[value] for value in op.yielded]
         assert isinstance(op, GraphOp)
         if isinstance(op, Assign):
-            views, assign = [*map(self._concrete, reversed(op.views()))], op
+            views = [*map(self._concrete, reversed(op.views()))]
             values = [x.copy() for x in operands[1:]]
-
-            def store(array: Array) -> None:
-                # NumPy may copy for a reshape, so such a store goes by positions.
-                window = whole = array
-                if any(isinstance(view, Reshape) for view in views):
-                    window = whole = np.arange(array.size).reshape(array.shape)
-                for view in views:
-                    window = view.evaluate(window)
-                target = window if whole is array else np.array(array.flat[window])
-                assign.store(target, *values)
-                if whole is not array:
-                    array.flat[window] = target
-
-            self.assignments[op.argument] = store
+            self.assignments[op.argument] = partial(_store, op, views, values)
             return []
+        if isinstance(op, UpdateSlice | Scatter):
+            return [self._updated(op)]
         op = self._concrete(op)
         if isinstance(op, Composite):
             block = Block()
@@ -117,10 +194,8 @@ def evaluate_concrete(
     function: FuncOp, arrays: Sequence[Array], widens: bool = True
 ) -> list[Array]:
     """Returns the results of a function with concrete sizes. Assignments take effect at its end."""
-    evaluator = Evaluator(dict(zip(function.args, arrays, strict=True)), widens)
-    *ops, terminator = function.body.ops
-    evaluator.run(ops)
-    results = [evaluator.values[value].copy("K") for value in terminator.operands]
+    evaluator = Evaluator({}, widens)
+    results = [x.copy("K") for x in evaluator.run_block(function.body.block, arrays)]
     for tensor, store in evaluator.assignments.items():
         store(evaluator.values[tensor])
     return results

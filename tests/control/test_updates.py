@@ -5,6 +5,9 @@ import pytest
 
 import fusec
 from fusec.dialects import dtypes
+from fusec.dialects.function import entry_function
+from fusec.dialects.parsing import parse
+from fusec.transforms.reference import evaluate_concrete
 
 UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -89,3 +92,42 @@ def test_a_view_that_is_both_read_and_assigned_takes_the_store(function, policy)
         function(*theirs, x)
     for given, expected in zip(ours, theirs, strict=True):
         np.testing.assert_array_equal(given, expected)
+
+
+ROTATIONS = """
+!rows = tensor<1024x256xf32>
+func.func @main(%x: !rows, %steps: tensor<i64>) -> !rows {
+  %c0 = arith.constant 0 : i64
+  %c1 = arith.constant 1 : i64
+  %n = graph.item %steps : i64
+  %y = scf.for %i = %c0 to %n step %c1 iter_args(%a = %x) -> (!rows) : i64 {
+    graph.bind %i {size = _i}
+    %first = graph.slice %a {start = [0, 0], size = [1, 256]}
+    %other = graph.slice %a {start = [_i, 0], size = [1, 256]}
+    %b = graph.update_slice %a, %other {start = [0, 0]}
+    %is_late = graph.holds {constraint = _i - 1} : i1
+    %c = scf.if %is_late -> (!rows) {
+      %at = graph.fill {value = _i} : tensor<1xi64>
+      %swapped = graph.scatter %b, %first, %at
+      scf.yield %swapped : !rows
+    } else {
+      scf.yield %b : !rows
+    }
+    scf.yield %c : !rows
+  }
+  func.return %y : !rows
+}"""
+
+
+def test_the_reference_copies_a_tensor_once_for_all_its_updates(normal):
+    copied = []
+
+    class Watched(np.ndarray):
+        def copy(self, *order):
+            copied.append(self.size)
+            return super().copy(*order)
+
+    x, function = normal(1024, 256), entry_function(parse(ROTATIONS))
+    (y,) = evaluate_concrete(function, [x.view(Watched), np.array(20)])
+    np.testing.assert_array_equal(y, np.concatenate([x[19:20], x[:19], x[20:]]))
+    assert copied.count(x.size) == 2  # The other one is the result's.

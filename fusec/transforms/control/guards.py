@@ -20,7 +20,7 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import Bind, ControlOp, Require
 from fusec.dialects.graph.movement import Gather, Window
 from fusec.dialects.graph.scatters import Scatter
-from fusec.dialects.index import Index, least_value, maximum, names, product, variable
+from fusec.dialects.index import Index, least_value, maximum, names, product
 from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.tensors import spec_of
 
@@ -52,23 +52,23 @@ def _guard_block(block: Block, is_conditional: bool) -> None:
     binders: dict[str, tuple[int, Operation]] = {}
     guards: dict[Operation | None, list[Require]] = {}
 
-    def add(op: Operation, constraint: Index, message: str, error: str = "ValueError") -> None:
-        binder = max((binders[n] for n in names(constraint) if n in binders), default=(0, None))[1]
-        if constraint not in stated and (binder or is_conditional):
-            stated.add(constraint)
-            guard = Require.make(
-                (), (), op.location, constraint=constraint, message=message, error=error
-            )
-            guards.setdefault(binder, []).append(guard)
+    def binder_of(constraint: Index) -> Operation | None:
+        return max((binders[n] for n in names(constraint) if n in binders), default=(0, None))[1]
+
+    def add(guard: Require) -> None:
+        if guard.constraint not in stated:
+            stated.add(guard.constraint)
+            guards.setdefault(binder_of(guard.constraint), []).append(guard)
 
     for position, op in enumerate(block.ops):
         for name in op.binds() if isinstance(op, ControlOp) else ():
             binders[name] = position, op
-            if (least := least_value(name)) or isinstance(op, Bind):
-                add(op, variable(name) - least, f"the size {name} must be at least {least}")
+            if least_value(name) or isinstance(op, Bind):
+                add(Require.of_bound_size(name, op.location))
         for constraint, complaint, error in _constraints(op) if isinstance(op, GraphOp) else ():
-            if not is_nonnegative(constraint, {}):
-                add(op, constraint, f"{op.name}: {complaint}", error)
+            if (is_conditional or binder_of(constraint)) and not is_nonnegative(constraint, {}):
+                failure = {"message": f"{op.name}: {complaint}", "error": error}
+                add(Require.make((), (), op.location, constraint=constraint, **failure))
     for binder, added in guards.items():
         # The program's own checks have the better messages, so they go first.
         following = block.first_op if binder is None else binder.next_op

@@ -1,20 +1,17 @@
 """Replaces each `func.call` with the body of the function that it calls."""
 
 from dataclasses import dataclass
-from itertools import count
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from fusec.dialects.calls import callee_of, sizes_passed
-from fusec.dialects.control import bound_in, host_ops, sizes_in
+from fusec.dialects.control import host_ops, new_size_names, replace_with_block, sizes_in
 from fusec.dialects.errors import FusecError
-from fusec.dialects.function import functions, return_op, substitute_sizes
-from fusec.dialects.index import Index, variable
+from fusec.dialects.function import functions, substitute_sizes
 from fusec.dialects.limits import MAX_NESTING, MAX_OPS
 from fusec.dialects.tensors import spec_of
 from fusec.transforms import remarks
@@ -25,19 +22,9 @@ def _calls_in(function: FuncOp) -> list[CallOp]:
 
 
 def _inline(call: CallOp, callee: FuncOp, taken: set[str]) -> None:
-    """Inlines one call, renaming the sizes that the callee binds to names that are not `taken`."""
-    sizes: dict[str, Index] = sizes_passed(call, callee)
-    for name in sorted(bound_in(callee)):
-        taken.add(new := next(x for n in count() if (x := f"{name}_{n}") not in taken))
-        sizes[name] = variable(new)
     copy = callee.clone()
-    substitute_sizes(copy, sizes)
-    for argument, operand in zip(copy.args, call.arguments, strict=True):
-        argument.replace_all_uses_with(operand)
-    results: list[SSAValue] = list(return_op(copy).operands)
-    Rewriter.erase_op(return_op(copy))
-    block = copy.body.block
-    Rewriter.replace_op(call, [block.detach_op(op) for op in list(block.ops)], results)
+    substitute_sizes(copy, sizes_passed(call, callee) | new_size_names(callee, taken))
+    replace_with_block(call, copy.body.block, call.arguments)
     remarks.record_fired("InlineCall")
 
 

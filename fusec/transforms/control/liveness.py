@@ -7,7 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
-from fusec.dialects.control import ancestor_in, block_of, is_argument, is_boundary
+from fusec.dialects.control import ancestor_in, block_of, find_ancestor_in, is_argument, is_boundary
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.transforms.control.segments import is_rematerialized
@@ -99,13 +99,6 @@ class Order:
         return True
 
 
-def _is_inside(op: Operation, block: Block | None) -> bool:
-    around: Operation | None = op
-    while around is not None and around.parent is not block:
-        around = around.parent_op()
-    return around is not None
-
-
 def late_readers(value: SSAValue, taker: Operation, order: Order) -> list[Operation] | None:
     """Returns the tensor's readers that follow `taker` in its block, or that lie inside it.
 
@@ -113,16 +106,12 @@ def late_readers(value: SSAValue, taker: Operation, order: Order) -> list[Operat
     """
     readers = [op for op in readers_of(value) if op is not taker]
     point = taker
-    late = [
-        ancestor_in(taker.parent, op)
-        for op in readers
-        if taker.parent is not None and _is_inside(op, taker.parent)
-        if ancestor_in(taker.parent, op) is taker or order.is_after(op, taker)
-    ]
+    beside = filter(None, (find_ancestor_in(taker.parent, op) for op in readers))
+    late = [op for op in beside if op is taker or order.is_after(op, taker)]
     while point.parent is not block_of(value):
         if not isinstance(around := point.parent_op(), scf.IfOp):
             return None
         point = around
-        if any(_is_inside(op, point.parent) and order.is_after(op, point) for op in readers):
+        if any(find_ancestor_in(point.parent, op) and order.is_after(op, point) for op in readers):
             return None
     return late
