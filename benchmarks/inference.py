@@ -90,10 +90,10 @@ class Runtime:
 
     def floor(self):
         """Returns the floor for the arithmetic that fusec counts."""
-        from fusec.floor import floor_seconds
+        from fusec.floor import floor_seconds, operations_in_call
 
-        kernels = self.run.func.__self__.explain(self.feeds).kernels
-        return floor_seconds(0, 0, sum(kernel.instructions for kernel in kernels), "cpu")
+        operations = operations_in_call(*self.run.func.__self__.compiled_for(self.feeds))
+        return floor_seconds(0, 0, operations, "cpu")
 
     def time(self, budget):
         return seconds_per_call(partial(self.run, self.feeds), budget)

@@ -14,6 +14,13 @@ from functools import cache, cached_property
 
 from xdsl.ir import Operation, SSAValue
 
+from fusec.dialects.graph.accumulations import Accumulation
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.composites import MatMul
+from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.reductions import Reduction, Scan
+from fusec.dialects.index import Index, product
 from fusec.dialects.target import L1, MEMORY, Target, target_of
 
 ELEMENT_BYTES = 4
@@ -29,6 +36,18 @@ def power_of_two(value: float) -> int:
 def power_of_two_within(value: float) -> int:
     """Returns the largest power of two that does not exceed a capacity, and at least 1."""
     return 1 << max(int(value).bit_length() - 1, 0)
+
+
+def operations_of(op: GraphOp) -> Index:
+    """Returns the number of operations in an op's arithmetic. Moving data takes none."""
+    if isinstance(op, Elementwise):
+        return op.cost * op.spec.size
+    if isinstance(op, Contract):
+        return product(op.domain)
+    if isinstance(op, MatMul):
+        return op.spec.size * op.operand_specs[0].shape[-1]
+    combines = isinstance(op, Reduction | Scan | Accumulation)
+    return sum(spec.size for spec in op.operand_specs) if combines else 0
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,21 @@
-"""Measures the floor, a roofline bound: the least time that some work could take on the host."""
+"""Measures the floor, a roofline bound: the least time that some work could take on the host.
 
-from collections.abc import Callable
+Work is counted as the cost model counts it. Only the rates differ, which are measured here.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
 
 from fusec.api.compiled import CompiledFunction, compile
 from fusec.dialects.dtypes import Array
+from fusec.explain.work import count_work
+from fusec.pipelines import Fuse
 from fusec.runtime.cuda.devices import device_seconds
 from fusec.runtime.cuda.host import to_device
 from fusec.stopwatch import Work, seconds_per_call, wall_seconds
@@ -63,8 +70,8 @@ def _seconds_per_byte(working_set: int, target: str) -> tuple[float, float, floa
 
 
 @cache
-def _seconds_per_instruction(target: str) -> float:
-    """Returns the time of one instruction, in independent chains of multiplies and adds."""
+def _seconds_per_operation(target: str) -> float:
+    """Returns the time of one operation, in independent chains of multiplies and adds."""
     lines = []
     for chain in range(_PEAK_CHAINS):
         lines += [f"%k{chain} = graph.fill {{value = {chain + 2}}} : tensor<f32>"]
@@ -78,7 +85,7 @@ def _seconds_per_instruction(target: str) -> float:
     return seconds / (size * (_PEAK_CHAINS * (_PEAK_DEPTH + 2) - 1))
 
 
-def floor_seconds(bytes_read: int, bytes_written: int, instructions: int, target: str) -> float:
+def floor_seconds(bytes_read: int, bytes_written: int, operations: int, target: str) -> float:
     """Returns the longer of the times to move the bytes and to do the arithmetic.
 
     The floor is the machine's, so the numba target has that of the vector code.
@@ -87,4 +94,11 @@ def floor_seconds(bytes_read: int, bytes_written: int, instructions: int, target
     read, write, copy = _seconds_per_byte(bytes_read + bytes_written, target)
     paired = min(bytes_read, bytes_written)
     moving = 2 * paired * copy + (bytes_read - paired) * read + (bytes_written - paired) * write
-    return max(moving, instructions * _seconds_per_instruction(target))
+    return max(moving, operations * _seconds_per_operation(target))
+
+
+def operations_in_call(compiled: CompiledFunction, arrays: Sequence[Array]) -> int:
+    """Returns the operations of one call, with the sizes and trip counts that its data gives."""
+    function, sizes = compiled.executable.source_for(arrays)
+    Fuse(compiled.executable.policy, compiled.target).apply(Context(), ModuleOp([function]))
+    return sum(work.operations for work in count_work(function, arrays, sizes))

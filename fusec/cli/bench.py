@@ -13,11 +13,11 @@ from fusec.dialects.function import substitute_sizes
 from fusec.dialects.fusion import FusionRegion
 from fusec.explain.analysis import explain
 from fusec.explain.report import format_bytes
+from fusec.explain.work import Work, WorkCounter
 from fusec.floor import BENCHES, floor_seconds
 from fusec.progress import progress
 from fusec.runtime.cpu.threads import thread_count
 from fusec.stopwatch import format_seconds, seconds_per_call, wall_seconds
-from fusec.transforms.reference import Evaluator
 
 
 def _alone(region: FusionRegion) -> tuple[FuncOp, list[SSAValue]]:
@@ -28,6 +28,14 @@ def _alone(region: FusionRegion) -> tuple[FuncOp, list[SSAValue]]:
     copy = region.clone(dict(zip(captured, block.args, strict=True)))
     block.add_ops([copy, ReturnOp(*copy.results)])
     return FuncOp("main", (block.arg_types, region.result_types), Region(block)), captured
+
+
+def _floor_of(runs: Sequence[Work], target: str) -> float:
+    """Returns the floor of all a kernel's runs, at the rates for the working set of a mean one."""
+    if not runs:
+        return 0
+    read, written, operations = (sum(each) // len(runs) for each in zip(*runs, strict=True))
+    return len(runs) * floor_seconds(read, written, operations, target)
 
 
 def _row(name: str, launches: int, moved: int, seconds: float | None, floor: float) -> str:
@@ -52,10 +60,10 @@ def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
     report = explain(function, sizes, policy, target=target)
     regions = (op for op in host_ops(function.body.block) if isinstance(op, FusionRegion))
     kernels, launches = dict(zip(regions, report.kernels, strict=True)), report.launches_by_kernel()
-    evaluator = Evaluator(dict(zip(function.args, arrays, strict=True)))
-    evaluator.sizes.update(sizes)
+    evaluator = WorkCounter(function, arrays, sizes)
 
     def measure(region: FusionRegion) -> float:
+        evaluator.count(region)
         alone, captured = _alone(region)
         substitute_sizes(alone, evaluator.sizes)
         part = CompiledFunction(alone, policy, target)
@@ -64,6 +72,7 @@ def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
         return whole if len(kernels) == 1 else timed(partial(part, *map(place, inputs)))
 
     floors: list[float] = []
+    moves: list[int] = []
     titles = "launches", "moves", "time", "floor", "floor/time"
     print("".join(f"{title:>12}" for title in titles))
     for op in list(function.body.ops)[:-1]:
@@ -71,11 +80,11 @@ def bench(compiled: CompiledFunction, arrays: Sequence[Array]) -> None:
         seconds = measure(op) if isinstance(op, FusionRegion) else None
         if seconds is None:
             evaluator.run([op])
-        for kernel in (kernels[x] for x in op.walk() if isinstance(x, FusionRegion)):
-            work = kernel.bytes_read, kernel.bytes_written, kernel.instructions
-            floors.append(floor_seconds(*work, target))
+        for region in (x for x in op.walk() if isinstance(x, FusionRegion)):
+            kernel, runs = kernels[region], evaluator.runs[region]
+            floors.append(_floor_of(runs, target))
+            moves.append(sum(run.bytes_read + run.bytes_written for run in runs))
             title = " in ".join([kernel.title, *reversed(kernel.within)])
             count = len(launches[kernel.number])
-            print(_row(title, count, kernel.bytes_after, seconds, floors[-1]))
-    moved = sum(kernel.bytes_after for kernel in report.kernels)
-    print(_row("whole call", len(report.launches), moved, whole, sum(floors)))
+            print(_row(title, count, moves[-1], seconds, floors[-1]))
+    print(_row("whole call", len(report.launches), sum(moves), whole, sum(floors)))

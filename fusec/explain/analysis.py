@@ -11,25 +11,20 @@ from fusec.dialects.control import host_ops, inner_blocks, reads_of
 from fusec.dialects.errors import lines, printable
 from fusec.dialects.function import argument_names, return_op
 from fusec.dialects.fusion import FusionRegion
-from fusec.dialects.graph.accumulations import Accumulation
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.graph.composites import MatMul
-from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.control import Fence, is_sized
-from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Gather, Slice, View, beneath_views
-from fusec.dialects.graph.reductions import Reduction, Scan
+from fusec.dialects.graph.movement import View, beneath_views
 from fusec.dialects.graph.sources import Fill
-from fusec.dialects.graph.storage import Assign, Barrier
-from fusec.dialects.index import Index, evaluate, names, product, substitute
+from fusec.dialects.graph.storage import Barrier
+from fusec.dialects.index import substitute
 from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.explain.launches import launches_of
 from fusec.explain.report import Boundary, KernelReport, Node, Report
 from fusec.explain.sources import at_place, enclosing, written_as
+from fusec.explain.work import value_at, work_of
 from fusec.pipelines import Fuse
 from fusec.transforms import remarks
-from fusec.transforms.patterns import users
 
 
 class _Analysis:
@@ -40,12 +35,8 @@ class _Analysis:
         regions = [op for op in self.ops if isinstance(op, FusionRegion)]
         self.numbers = {region: number for number, region in enumerate(regions)}
 
-    def _value(self, size: Index) -> int:
-        """Returns a size's value. One that is known only as the program runs counts as 1."""
-        return evaluate(size, {name: self.sizes.get(name, 1) for name in names(size)})
-
     def _bytes(self, value: SSAValue) -> int:
-        return self._value(spec_of(value).nbytes)
+        return value_at(spec_of(value).nbytes, self.sizes)
 
     def _describe(self, value: SSAValue) -> str:
         if not is_sized(value.type):
@@ -56,9 +47,7 @@ class _Analysis:
     def kernel(self, region: FusionRegion) -> KernelReport:
         ops = [op for op in region.graph_ops if not isinstance(op, View | Fill)] or region.graph_ops
         sources = dict.fromkeys(at[:2] for op in ops for at in lines(op.location))
-        assigned = [op.operands[1] for op in ops if isinstance(op, Assign)]
-        written = sum(map(self._bytes, [*region.results, *assigned]))
-        read = sum(self._bytes_read(value, region) for value in set(reads_of(region)))
+        read, written, operations = work_of(region, self.sizes)
         return KernelReport(
             self.numbers[region],
             list(map(printable, region.fuses)),
@@ -68,23 +57,10 @@ class _Analysis:
             max(self._bytes_unfused(ops, region), read + written),
             read,
             written,
-            sum(map(self._instructions, ops)),
+            operations,
             placement_of(region) or "native",
             enclosing(region),
         )
-
-    def _bytes_read(self, value: SSAValue, region: FusionRegion) -> int:
-        """Returns the bytes that the region reads of a tensor, which a slice or gather reads in
-        part.
-        """
-        inside = [user for user in users(value) if user.parent is region.body]
-        parts = [
-            self._bytes(
-                op.result if isinstance(op, Slice | Gather) and op.operands[0] is value else value
-            )
-            for op in inside
-        ]
-        return min(sum(parts), self._bytes(value))
 
     def _bytes_unfused(self, ops: list[GraphOp], region: FusionRegion) -> int:
         """Returns the bytes moved if each value between two of the user's ops were written and
@@ -105,16 +81,6 @@ class _Analysis:
                 if source.owner in author:
                     writes.add(source)
         return total + sum(map(self._bytes, writes))
-
-    def _instructions(self, op: GraphOp) -> int:
-        if isinstance(op, MatMul):
-            return self._value(op.spec.size * op.operand_specs[0].shape[-1])
-        if isinstance(op, Elementwise):
-            return op.cost * self._value(op.spec.size)
-        if isinstance(op, Contract):
-            return self._value(product(op.domain))
-        is_counted = isinstance(op, Reduction | Scan | Accumulation)
-        return sum(self._value(spec.size) for spec in op.operand_specs) if is_counted else 0
 
     def _readers(self, value: SSAValue) -> set[int | None]:
         """Returns the numbers of the kernels that read the value, and None if control flow does."""
