@@ -51,6 +51,7 @@ from fusec.transforms.parameters.sharing import ShareParameters
 from fusec.transforms.parameters.siblings import MergeLayers
 from fusec.transforms.place import Place
 from fusec.transforms.raising.composites import RaiseComposites, RaiseWhereAllowed
+from fusec.transforms.scatters import ExpandScatters
 from fusec.transforms.simplify import Simplify
 
 PREPARED = "graph.prepared"
@@ -125,6 +126,7 @@ class Fuse(Pipeline):
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
         general = (
             BlockArgExtremes(),
+            ExpandScatters(),
             ChooseLayouts(),
             Decompose(),
             GuardEmptyTensors(),
@@ -222,6 +224,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
+    ExpandScatters,
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),

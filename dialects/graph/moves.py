@@ -6,7 +6,8 @@ from typing import TypeVar
 from fusec.dialects.dtypes import I64
 from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.graph.elementwise import GreaterEqual, LessEqual
-from fusec.dialects.graph.movement import Concat, Gather, UpdateSlice
+from fusec.dialects.graph.indexing import Indexed
+from fusec.dialects.graph.movement import Concat, UpdateSlice
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.index import Index, product
 
@@ -49,9 +50,7 @@ def moved(x: Tensor, source: int, destination: int) -> Tensor:
 
 def taken(x: Tensor, axis: int, positions: Tensor, clamp: bool = False) -> Tensor:
     """Gathers along the axis, which the axes of `positions` replace, as NumPy's `take` does."""
-    rows, count = moved(x, axis, 0).apply(Gather, positions, clamp=clamp), positions.rank
-    before = range(count, count + axis)
-    return rows.transpose([*before, *range(count), *range(count + axis, rows.rank)])
+    return Indexed(x, {axis: positions}).gather(clamp=clamp)
 
 
 def swapped(x: Tensor) -> Tensor:

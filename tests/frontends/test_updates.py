@@ -138,3 +138,37 @@ def test_a_constant_at_a_changing_index_can_steer_the_function():
     jitted, x = fusec.jit(f), np.arange(4.0)
     for n in (1, 2, -1, 1):
         assert_same(jitted(x, n), f(x, n))
+
+
+FUSED_SCATTERS = """
+z[[0, -1, 0]] = x[:3] + 1; z[:, [[2], [-2]]] = 5
+z[np.arange(len(z)), at] -= 1
+z[at[: z.shape[1]], np.arange(z.shape[1])] = x[0]
+np.put_along_axis(z.reshape(len(z), 2, 3), np.tile(at[:, None, None] % 2, 3), -0.0, 1)
+np.maximum.at(z, (np.arange(len(z)), at), np.nan); np.add.at(z, (range(7), at), x[:, 0])
+np.fill_diagonal(z, 7); np.fill_diagonal(z.T[1:], x[1, :2])
+"""
+
+
+@pytest.mark.parametrize("statements", FUSED_SCATTERS.strip().splitlines())
+def test_a_scatter_to_listed_rows_or_to_each_line_fuses(statements):
+    scope = {"np": np}
+    exec(f"def f(x, at): z = x * 2; {statements}; return z + 1", scope)
+    jitted, x, at = fusec.jit(f := scope["f"]), fresh()[:7, :6], np.array([5, -1, 0, 2, -6, 3, 3])
+    assert_same(jitted(x, at), f(x, at))
+    ops = [op for kernel in jitted.explain(x, at).kernels for op in kernel.ops]
+    assert ops and not any("assign_at" in op or "scatter" in op for op in ops)
+
+
+def test_a_fused_scatter_checks_its_positions():
+    fused = fusec.compile("""
+    func.func @main(%x: tensor<2x3xf32>, %v: tensor<2xf32>, %j: tensor<2xi8>) -> tensor<2x3xf32> {
+      %i = graph.iota : tensor<2xi64>
+      %y = graph.scatter %x, %v, %i, %j
+      func.return %y : tensor<2x3xf32>
+    }""")
+    x, v = np.zeros((2, 3), np.float32), np.float32([1, 2])
+    assert fused(x, v, np.int8([-3, 2])).tolist() == [[1, 0, 0], [0, 0, 2]]
+    for outside in (3, -4):
+        with pytest.raises(IndexError, match="out of bounds"):
+            fused(x, v, np.int8([0, outside]))

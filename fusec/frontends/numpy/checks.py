@@ -9,9 +9,9 @@ from fusec.dialects.errors import FusecIndexError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.indexing import Indexed
 from fusec.dialects.graph.movement import Broadcast, Gather, Reshape, Transpose
 from fusec.dialects.graph.positions import from_the_front, is_outside
-from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Constant, Fill, Iota
 from fusec.dialects.index import Index
 from fusec.dialects.ranges import is_nonnegative
@@ -101,17 +101,9 @@ def _from_the_front(table: Tensor, index_arrays: Sequence[Tensor]) -> Iterator[T
         yield index_array
 
 
-def gathered(table: Tensor, index_arrays: Sequence[Tensor]) -> Tensor:
+def gathered(indexed: Indexed) -> Tensor:
     """Returns a gather whose indices `require_in_bounds` has seen, and so are not checked again."""
-    if 0 in table.shape or any(x.spec.size == 0 for x in index_arrays):
+    table, index_arrays = indexed.table, indexed.positions
+    if 0 in table.shape or 0 in indexed.shape:
         return table.apply(Gather, *index_arrays)
     return table.apply(Gather, *_from_the_front(table, index_arrays), clamp=True)
-
-
-def scattered(
-    table: Tensor, index_arrays: Sequence[Tensor], updates: Tensor, combine: str
-) -> Tensor:
-    """Returns a scatter whose indices `require_in_bounds` has seen."""
-    if updates.spec.size == 0:
-        return table
-    return table.apply(Scatter, updates, *index_arrays, combine=combine, unchecked=True)

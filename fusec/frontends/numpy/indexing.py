@@ -2,20 +2,19 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import BOOL, I64, U64
+from fusec.dialects.dtypes import BOOL, I64, U64, DType
 from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, FusecValueError
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.sources import Iota
+from fusec.dialects.graph.indexing import Indexed
 from fusec.dialects.index import Index, Indices, ceildiv
 from fusec.dialects.ranges import simplify
 from fusec.dialects.tensors import broadcast_shapes
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.checks import gathered, out_of_bounds, require_in_bounds, scattered
+from fusec.frontends.numpy.checks import gathered, out_of_bounds, require_in_bounds
 from fusec.frontends.numpy.creation import arange
 from fusec.frontends.numpy.numbers import as_size
 from fusec.frontends.numpy.operands import (
@@ -35,7 +34,6 @@ from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import DynamicSliced, Sliced
 from fusec.frontends.numpy.views import reshaped, transpose
 
-LONGEST_ASSIGNED_LIST = 32
 _COMBINES = {
     np.add: "add",
     np.subtract: "add",
@@ -150,30 +148,8 @@ def _check_index_arrays(index_arrays: dict[int, Tensor], shape: Sequence[Index])
         require_in_bounds(index_array, shape[axis])
 
 
-@dataclass
-class _Indexed:
-    """A view for the basic part of a key, and index arrays for some axes of that view."""
-
-    view: TracedArray
-    index_arrays: dict[int, Tensor] = field(default_factory=dict)
-    picked_at: int = 0
-    """The axis of the result at which the axes of the index arrays start."""
-
-    @property
-    def order(self) -> list[int]:
-        return [
-            *self.index_arrays,
-            *(a for a in range(self.view.ndim) if a not in self.index_arrays),
-        ]
-
-    def result_order(self, rank: int) -> list[int]:
-        """Returns the permutation from a gather's axes (index arrays' first) to NumPy's."""
-        count = rank - (self.view.ndim - len(self.index_arrays))
-        others = list(range(count, rank))
-        return [*others[: self.picked_at], *range(count), *others[self.picked_at :]]
-
-
-def _select(x: TracedArray, key: Any) -> _Indexed:
+def _select(x: TracedArray, key: Any) -> tuple[TracedArray, Indexed | None]:
+    """Returns a view for the basic part of a key, and any index arrays for axes of that view."""
     entries = _entries(key, x.tensor.shape)
     windows: list[tuple[Index, Index, int]] = []
     shape: list[Index] = []
@@ -222,9 +198,12 @@ def _select(x: TracedArray, key: Any) -> _Indexed:
     if positions := tuple(picked.values()):
         identities = tuple(at.node if isinstance(at, TracedArray) else at for at in positions)
         x = x.viewed(DynamicSliced(tuple(picked), identities, positions), x.element_strides)
-    are_adjacent = bool(advanced) and max(advanced) - min(advanced) < len(advanced)
     view = x if tuple(shape) == x.tensor.shape and not x.is_scalar else reshaped(x, shape)
-    return _Indexed(view, index_arrays, min(advanced.values()) if are_adjacent else 0)
+    if not index_arrays:
+        return view, None
+    # Integers count as index arrays, and an ellipsis separates them even if it stands for no axis.
+    are_adjacent = max(advanced) - min(advanced) < len(advanced)
+    return view, Indexed(view.tensor, index_arrays, min(advanced.values()) if are_adjacent else 0)
 
 
 def _masked(x: TracedArray, key: Any, known_too: bool) -> Selection | None:
@@ -236,7 +215,7 @@ def _masked(x: TracedArray, key: Any, known_too: bool) -> Selection | None:
     if not known_too and (not is_traced(given) or as_array(given).known_value() is not None):
         return None
     mask, before, after = as_tensor(given), entries[: arrays[0]], entries[arrays[0] + 1 :]
-    view = _select(x, (*before, *[slice(None)] * mask.rank, *after)).view
+    view, _ = _select(x, (*before, *[slice(None)] * mask.rank, *after))
     first = sum(map(adds_axis, before))
     if any(entry is Ellipsis for entry in before):
         first = view.ndim - mask.rank - sum(map(adds_axis, after))
@@ -260,19 +239,17 @@ def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
     if (selection := _masked(x, key, known_too=False)) is not None:
         selection.whole = TracedArray.new(selection.whole.tensor, [selection.whole], scalar=False)
         return selection
-    indexed = _select(x, key)
-    if indexed.index_arrays:
-        table = indexed.view.tensor.transpose(indexed.order)
-        picked = gathered(table, list(indexed.index_arrays.values()))
-        return TracedArray.new(picked.transpose(indexed.result_order(picked.rank)))
+    view, indexed = _select(x, key)
+    if indexed is not None:
+        return TracedArray.new(indexed.from_rows(gathered(indexed)))
     has_ellipsis = _has_ellipsis(key)
-    if indexed.view.ndim == 0 and (x.is_scalar or not has_ellipsis):
-        return TracedArray.new(indexed.view.tensor, scalar=not has_ellipsis)
-    return TracedArray(x.storage, x.node, x.element_strides) if indexed.view is x else indexed.view
+    if view.ndim == 0 and (x.is_scalar or not has_ellipsis):
+        return TracedArray.new(view.tensor, scalar=not has_ellipsis)
+    return TracedArray(x.storage, x.node, x.element_strides) if view is x else view
 
 
-def _assigned(value: Any, like: Tensor) -> Tensor:
-    return broadcasted(without_leading_ones(as_tensor(value, like.dtype), like.rank), like.shape)
+def _assigned(value: Any, dtype: DType, shape: Indices) -> Tensor:
+    return broadcasted(without_leading_ones(as_tensor(value, dtype), len(shape)), shape)
 
 
 def set_item(x: TracedArray, key: Any, value: Any) -> None:
@@ -282,14 +259,13 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
             raise FusecTypeError("a mask of every axis takes a value of one axis at most")
         old = selection.whole.tensor
         new = as_tensor(selection.spread(value), old.dtype)
-        new = new if new.rank == 0 else _assigned(selection.spread(value), old)
+        new = new if new.rank == 0 else _assigned(selection.spread(value), old.dtype, old.shape)
         selection.whole.overwrite(select(selection.condition, new, old))
         return
-    indexed = _select(x, key)
-    view = indexed.view
-    if indexed.index_arrays:
-        if not (_set_listed(indexed, value) or _set_one_in_each_row(indexed, value)):
-            _scatter(indexed, _updates(indexed, value), "replace")
+    view, indexed = _select(x, key)
+    if indexed is not None:
+        values = _assigned(value, view.tensor.dtype, indexed.shape)
+        view.overwrite(indexed.scatter(values, unchecked=True))
     else:
         # A boolean element takes the truth of an array of one element, where a number refuses it.
         is_number = view.ndim == 0 and not _has_ellipsis(key) and view.dtype != bool
@@ -298,73 +274,19 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
                 f"a sequence of {rank_of(value)} axes does not fit in {view.ndim}"
             )
         require_fit(value, view.tensor.dtype)
-        view.overwrite(_assigned(value, view.tensor))
+        view.overwrite(_assigned(value, view.tensor.dtype, view.tensor.shape))
 
 
 def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
     """Traces `ufunc.at`."""
     if type(x) is not TracedArray:
         raise FusecError(UNTRACED_DESTINATION)
-    if (
-        _masked(x, key, known_too=False) is not None
-        or not (indexed := _select(x, key)).index_arrays
-    ):
+    view, indexed = (x, None) if _masked(x, key, known_too=False) is not None else _select(x, key)
+    if indexed is None:
         x[key] = ufunc(x[key], *values).astype(x.dtype)
         return
     if ufunc not in _COMBINES or not np.can_cast(np.result_type(x, *values), x.dtype, "same_kind"):
         raise FusecError(f"{ufunc.__name__}.at is not supported for an array of {x.dtype}")
-    updates = _updates(indexed, values[0])
-    _scatter(indexed, -updates if ufunc is np.subtract else updates, _COMBINES[ufunc])
-
-
-def _updates(indexed: _Indexed, value: Any) -> Tensor:
-    """Returns the value as a gather would give it, with the index arrays' axes first."""
-    table = indexed.view.tensor.transpose(indexed.order)
-    picked = gathered(table, list(indexed.index_arrays.values()))
-    order = indexed.result_order(picked.rank)
-    return _assigned(value, picked.transpose(order)).transpose(np.argsort(order).tolist())
-
-
-def _scatter(indexed: _Indexed, updates: Tensor, combine: str) -> None:
-    table, at = transpose(indexed.view, indexed.order), list(indexed.index_arrays.values())
-    table.overwrite(scattered(table.tensor, at, updates, combine))
-
-
-def _set_listed(indexed: _Indexed, value: Any) -> bool:
-    """Tries to trace `x[[0, -1]] = value` as updates of slices, and returns whether it could.
-
-    These can fuse with the op that makes x.
-    """
-    index_array, *others = indexed.index_arrays.values()
-    if others or index_array.rank != 1:
-        return False
-    if current_trace().shapes.example(index_array.spec.size) > LONGEST_ASSIGNED_LIST:
-        return False
-    if (positions := TracedArray.new(index_array).known_value()) is None:
-        return False
-    table, rows = transpose(indexed.view, indexed.order), TracedArray.new(_updates(indexed, value))
-    for number, position in enumerate(positions.tolist()):
-        table[position] = rows[number]
-    return True
-
-
-def _set_one_in_each_row(indexed: _Indexed, value: Any) -> bool:
-    """Tries to trace `x[np.arange(n), columns] = value` as an elementwise op, which can fuse.
-
-    Returns whether it could.
-    """
-    if indexed.view.storage.source is not None:
-        return False
-    old = indexed.view.tensor
-    index_arrays = aligned(*indexed.index_arrays.values())
-    rows, columns = index_arrays[0], index_arrays[-1]
-    if not len(index_arrays) == old.rank == 2 or not isinstance(rows.value.owner, Iota):
-        return False
-    current_trace().shapes.unify(rows.spec.size, old.shape[0])
-    if rows.shape != old.shape[:1] or broadcast_shapes(rows.shape, columns.shape) != rows.shape:
-        return False
-    column = old.positions(1, I64)
-    chosen = gathered(column, [broadcasted(columns, rows.shape)]).along(0, 2)
-    values = _assigned(value, rows.cast(old.dtype)).along(0, 2)
-    indexed.view.overwrite(select(column.equals(chosen), values, old))
-    return True
+    updates = _assigned(values[0], view.tensor.dtype, indexed.shape)
+    updates = -updates if ufunc is np.subtract else updates
+    view.overwrite(indexed.scatter(updates, combine=_COMBINES[ufunc], unchecked=True))

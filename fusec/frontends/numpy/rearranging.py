@@ -12,12 +12,11 @@ from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, F
 from fusec.dialects.graph import padding
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Pad
-from fusec.dialects.graph.moves import above_diagonal, repeated, replaced, sliding, tiled
+from fusec.dialects.graph.moves import repeated, replaced, sliding, tiled, triangle
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.frontends.numpy import operands
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.conversions import Converted
-from fusec.frontends.numpy.functions import where
 from fusec.frontends.numpy.numbers import as_size, on_host
 from fusec.frontends.numpy.operands import (
     as_array,
@@ -243,20 +242,20 @@ def tile(A: Any, reps: Any) -> Any:
     return TracedArray.new(tiled(as_tensor(A), operands.as_shape(reps)), scalar=False)
 
 
-def _triangle(m: Any, k: Any, keeps: np.ufunc) -> Any:
-    x = as_array(m)
-    matrix = as_array(np.broadcast_to(x, (*x.shape, *x.shape))) if x.ndim == 1 else x
-    return where(keeps(deliver(above_diagonal(matrix.tensor), None), k), matrix, x.dtype.type(0))
+def _triangle(m: Any, k: Any, is_upper: bool) -> Any:
+    x = as_tensor(m)
+    matrix = x.broadcast_to(x.shape * 2) if x.rank == 1 else x
+    return deliver(triangle(matrix, as_tensor(k, I64), is_upper), None)
 
 
 @implements(np.tril)
 def tril(m: Any, k: Any = 0) -> Any:
-    return _triangle(m, k, np.less_equal)
+    return _triangle(m, k, is_upper=False)
 
 
 @implements(np.triu)
 def triu(m: Any, k: Any = 0) -> Any:
-    return _triangle(m, k, np.greater_equal)
+    return _triangle(m, k, is_upper=True)
 
 
 @implements(np.diagonal)
@@ -290,12 +289,8 @@ def fill_diagonal(a: Any, val: Any) -> None:
         raise FusecValueError("a diagonal needs two axes, or more that are equally long")
     line = deliver(current_trace().builder.iota(as_size(min(a.shape))), None)
     val = deliver(as_tensor(val, a.tensor.dtype), None)
-    if val.size == 0:
-        return
-    if a.ndim == 2 and val.size == 1:
-        a[deliver(above_diagonal(a.tensor).equals(0), None)] = np.reshape(val, ())
-    else:
-        a[(line,) * a.ndim] = take(val, line, mode="wrap")
+    if val.size != 0:
+        a[(line,) * a.ndim] = val.reshape(()) if val.size == 1 else take(val, line, mode="wrap")
 
 
 @implements(np.block)

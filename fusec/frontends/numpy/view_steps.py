@@ -10,9 +10,10 @@ import numpy as np
 
 from fusec.dialects.dtypes import I64
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.indexing import Indexed
 from fusec.dialects.graph.movement import UpdateSlice, window_of
 from fusec.dialects.index import Indices
-from fusec.frontends.numpy.checks import gathered, scattered
+from fusec.frontends.numpy.checks import gathered
 from fusec.frontends.numpy.guards import Source, call, expression, tuple_of
 from fusec.frontends.numpy.positions import Position
 from fusec.frontends.numpy.trace import Trace
@@ -137,31 +138,24 @@ class DynamicSliced(Step):
     positions: tuple[Any, ...] = field(compare=False)
     """The position on each axis: a `Position`, or a traced scalar for a slice of length 1."""
 
-    def _order(self, whole: Tensor) -> list[int]:
-        return [*self.axes, *(axis for axis in range(whole.rank) if axis not in self.axes)]
-
-    def _index_arrays(self) -> list[Tensor]:
-        index_arrays = []
-        for number, position in enumerate(self.positions):
+    def _indexed(self, whole: Tensor) -> Indexed:
+        index_arrays = {}
+        for number, (axis, position) in enumerate(zip(self.axes, self.positions, strict=True)):
             start = position.tensor.reshape([1])
             if type(position) is not Position:
                 start = start.cast(I64)
             elif position.length > 1:
                 start += start.builder.iota(position.length, start.dtype)
-            index_arrays.append(start.along(number, len(self.axes)))
-        return index_arrays
+            index_arrays[axis] = start.along(number, len(self.axes))
+        return Indexed(whole, index_arrays, first=0)
 
     def read(self, whole: Tensor) -> Tensor:
-        order = self._order(whole)
-        rows = gathered(whole.transpose(order), self._index_arrays())
-        return rows.transpose(np.argsort(order).tolist())
+        indexed = self._indexed(whole)
+        return indexed.from_table(gathered(indexed))
 
     def write(self, whole: Tensor, part: Tensor) -> Tensor:
-        order = self._order(whole)
-        table = scattered(
-            whole.transpose(order), self._index_arrays(), part.transpose(order), "replace"
-        )
-        return table.transpose(np.argsort(order).tolist())
+        indexed = self._indexed(whole)
+        return indexed.scatter(part.transpose(indexed.table_order), unchecked=True)
 
     def replay_at(self, whole: Source, scalar_source: Callable[[Any], Source]) -> Source:
         for axis, position in zip(self.axes, self.positions, strict=True):

@@ -58,8 +58,8 @@ def _is_small_part(part: SSAValue, whole: SSAValue) -> bool:
     return 2 * estimate(spec_of(part).size) <= estimate(spec_of(whole).size)
 
 
-def _starts_long_chain(update: Update) -> bool:
-    op: Operation | None = update.outer
+def starts_long_chain(first: Operation) -> bool:
+    op: Operation | None = first
     for _ in range(LONGEST_FUSED_CHAIN):
         uses = op.results[0].uses if op else ()
         following = (x.operation for x in uses if x.index == 0)
@@ -124,7 +124,7 @@ class _SegmentUpdater:
             return True
         is_small = self.sizes.at_most(spec_of(update.base).size, SMALLEST_UPDATED)
         is_part = _is_small_part(update.op.operands[1], update.base)
-        return is_part and (not is_small or _starts_long_chain(update))
+        return is_part and (not is_small or starts_long_chain(update.outer))
 
     def _store(self, op: UpdateSlice | Scatter) -> bool:
         update = Update.of(op)
@@ -137,7 +137,7 @@ class _SegmentUpdater:
                 store.operands[0], self.final_stores[updated] = updated, store
                 self.order.move([store], self.segment.end)
             return True
-        if isinstance(op, Scatter) or (self._gains(update) and _starts_long_chain(update)):
+        if isinstance(op, Scatter) or (self._gains(update) and starts_long_chain(update.outer)):
             store_in_place(update, copies=True)
             return True
         return False

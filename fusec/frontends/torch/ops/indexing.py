@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from fusec.dialects.dtypes import I32, I64
 from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.builder import Operand, Tensor, select
+from fusec.dialects.graph.indexing import Indexed
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.moves import coordinates, replaced
-from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.index import Index
 from fusec.dialects.nn.labels import never_from_the_end
-from fusec.dialects.tensors import broadcast_shapes
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
 
@@ -34,27 +31,15 @@ def embedding_backward(
     return rows.apply(ScatterAdd, positions, length=length)
 
 
-class _Indexed:
-    """The operands of `x[indices]` for a gather or a scatter, which have the indexed axes first."""
-
-    def __init__(self, x: Tensor, indices: Sequence[Tensor | None]) -> None:
-        given = {axis: each for axis, each in enumerate(indices) if each is not None}
-        require(all(each.dtype in (I32, I64) for each in given.values()), "an index is a mask")
-        self.positions = [*given.values()]
-        self.table_order = [*given, *(axis for axis in range(x.rank) if axis not in given)]
-        self.table = x.transpose(self.table_order)
-        outer = broadcast_shapes(*(each.shape for each in self.positions))
-        self.shape = (*outer, *self.table.shape[len(given) :])
-        # Neighbouring indices leave their axes where they stood.
-        first = min(given) if max(given) - min(given) < len(given) else 0
-        axes, count = range(len(self.shape)), len(outer)
-        self.order = [*axes[count : count + first], *axes[:count], *axes[count + first :]]
+def _indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Indexed:
+    given = {axis: each for axis, each in enumerate(indices) if each is not None}
+    require(all(each.dtype in (I32, I64) for each in given.values()), "an index is a mask")
+    return Indexed(x, given)
 
 
 @converts("index.Tensor", "_unsafe_index.Tensor")
 def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    indexed = _Indexed(x, indices)
-    return indexed.table.apply(Gather, *indexed.positions).transpose(indexed.order)
+    return _indexed(x, indices).gather()
 
 
 @converts("index_put", "_unsafe_index_put")
@@ -62,15 +47,7 @@ def index_put(
     site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulates: bool
 ) -> Tensor:
     require(values.dtype is x.dtype, "its values have another type")
-    indexed = _Indexed(x, indices)
-    updates = values.broadcast_to([indexed.shape[axis] for axis in indexed.order])
-    updated = indexed.table.apply(
-        Scatter,
-        updates.transpose(np.argsort(indexed.order).tolist()),
-        *indexed.positions,
-        combine="add" if accumulates else "replace",
-    )
-    return updated.transpose(np.argsort(indexed.table_order).tolist())
+    return _indexed(x, indices).scatter(values, combine="add" if accumulates else "replace")
 
 
 def _along(x: Tensor, axis: int, positions: Tensor) -> list[Tensor | None]:
