@@ -20,8 +20,7 @@ from fusec._private.torch import (
 )
 from fusec.api.torch.calls import CpuCall, CudaCall, layout_of
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError, FusecIndexError
-from fusec.dialects.graph.movement import Gather
+from fusec.dialects.errors import FusecIndexError
 from fusec.frontends.torch.aliasing import bases
 from fusec.frontends.torch.nodes import ASSIGN, aten, is_item
 from fusec.frontends.torch.parts import Part
@@ -166,9 +165,7 @@ def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[An
             return Interpreter(module).boxed_run(arguments)
         try:
             return forward(arguments)
-        except FusecError as error:
-            if error.cause != Gather.complaint:
-                raise
+        except FusecIndexError as error:
             raise OutOfBoundsError(error.cause, error.place) from None
 
     return boxed(run)

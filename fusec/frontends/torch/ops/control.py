@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from fusec.dialects.dtypes import I64
-from fusec.dialects.graph import flow
+from fusec.dialects.graph import flow, loops
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.moves import picked, updated
+from fusec.dialects.graph.moves import picked
 from fusec.dialects.index import Index
 from fusec.dialects.ranges import is_nonnegative
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -67,15 +67,10 @@ def scan(
     count = len(initial)
 
     def step(at: Index, *states: Tensor) -> list[Tensor]:
-        results = body(*states[:count], *(picked(x, 0, at) for x in xs), *closed)
-        rows = zip(states[count:], _tensors(site, results[count:], count), strict=True)
-        return results[:count] + [
-            updated(stack, 0, at, row.reshape((1, *row.shape))) for stack, row in rows
-        ]
+        results = body(*states, *(picked(x, 0, at) for x in xs), *closed)
+        return results[:count] + _tensors(site, results[count:], count)
 
-    stacks = [site.builder.fill(0, x.dtype, x.shape) for x in site.specs[count:] if x is not None]
-    results = flow.for_loop(site.builder, xs[0].shape[0], [*initial, *stacks], step)
-    return _in_their_places(site, results)
+    return _in_their_places(site, loops.scan(site.builder, xs[0].shape[0], initial, step))
 
 
 @converts(higher_order.map_impl)

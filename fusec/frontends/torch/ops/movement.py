@@ -6,7 +6,7 @@ from typing import Any
 from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.movement import Concat, Pad
-from fusec.dialects.graph.moves import narrowed, replaced, tiled, triangle, updated
+from fusec.dialects.graph.moves import narrowed, picked, replaced, swapped, tiled, triangle, updated
 from fusec.dialects.index import Index, Indices, maximum, minimum
 from fusec.dialects.ranges import is_nonnegative
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -55,7 +55,7 @@ def transpose(site: Site, x: Tensor, a: int, b: int) -> Tensor:
 
 @converts("t", "t_copy")
 def t(site: Site, x: Tensor) -> Tensor:
-    return transpose(site, x, 0, 1)
+    return swapped(x)
 
 
 @converts("slice.Tensor", "slice_copy.Tensor")
@@ -65,7 +65,7 @@ def slice_(site: Site, x: Tensor, axis: int, start: Index | None, end: Any, step
 
 @converts("select.int", "select_copy.int")
 def select_(site: Site, x: Tensor, axis: int, at: Index) -> Tensor:
-    return narrowed(x, axis, _position(at, x.shape[axis]), 1).reshape(site.spec.shape)
+    return picked(x, axis, _position(at, x.shape[axis]))
 
 
 @converts("split.Tensor", "split_with_sizes", "unsafe_split.Tensor")
@@ -80,7 +80,7 @@ def split(site: Site, x: Tensor, sizes: Any, axis: int) -> list[Tensor]:
 
 @converts("unbind.int")
 def unbind(site: Site, x: Tensor, axis: int) -> list[Tensor]:
-    return [select_(site, x, axis, at) for at in range(len(site.specs))]
+    return [picked(x, axis, at) for at in range(len(site.specs))]
 
 
 def _updated(x: Tensor, part: Tensor, axis: int, start: Index, step: Index = 1) -> Tensor:
@@ -114,7 +114,7 @@ def flip(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @converts("repeat")
 def repeat(site: Site, x: Tensor, counts: Indices) -> Tensor:
-    return tiled(x, counts).reshape(site.spec.shape)
+    return tiled(x, counts)
 
 
 @converts("constant_pad_nd")

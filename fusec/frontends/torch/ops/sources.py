@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from fusec.dialects.dtypes import F64, I64
+from fusec.dialects.dtypes import F64
 from fusec.dialects.graph.builder import Operand, Tensor
-from fusec.dialects.graph.sources import Iota
-from fusec.dialects.tensors import Spec
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
 
@@ -32,7 +30,7 @@ def ones(site: Site, *_: Any) -> Tensor:
 
 @converts("arange.start_step")
 def arange(site: Site, start: Operand, end: Operand, step: Operand, *_: Any) -> Tensor:
-    positions = site.builder.op(Iota, spec=Spec(site.spec.shape, I64))
+    positions = site.builder.iota(site.spec.shape[0])
     if site.spec.dtype.is_float:
         return positions.cast(F64) * step + start
     require(not any(isinstance(x, float) for x in (start, end, step)), "its bounds are not whole")
