@@ -21,10 +21,6 @@ def current_raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-def has_bfloat16_instructions() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported())
-
-
 def has_float16_instructions() -> bool:
     return bool(torch.cpu._is_amx_fp16_supported())
 

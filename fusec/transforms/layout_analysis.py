@@ -58,12 +58,17 @@ def given_layouts(function: FuncOp) -> Layouts:
     return layouts
 
 
+def convolution_order(weight_shape: Indices, groups: int) -> tuple[int, ...] | None:
+    """Returns the order of a convolution's result, unless it is a stencil and follows its image."""
+    return None if is_stencil(weight_shape, groups) else channels_last(len(weight_shape))
+
+
 def fixed_layout(op: Operation) -> Indices | None:
     """Returns the strides of the op's result, if they do not depend on those of its operands."""
     if isinstance(op, Copy) and op.order is not None:
         return dense_strides(op.spec.shape, op.order)
-    if isinstance(op, Conv) and not is_stencil(op.operand_specs[1].shape, op.groups):
-        return dense_strides(op.spec.shape, channels_last(op.spec.rank))
+    if isinstance(op, Conv) and (order := convolution_order(op.operand_specs[1].shape, op.groups)):
+        return dense_strides(op.spec.shape, order)
     return dense_strides(op.spec.shape) if isinstance(op, Contract | Accumulation) else None
 
 

@@ -4,6 +4,9 @@ Most tensors need no choice. A contraction's result is channels-last, other resu
 operands (`layout_analysis.py`), and the target transposes a contraction's operand where that pays.
 That leaves the ops that spread each element over a strided window. Along a row the vectors of their
 phases must be interleaved, whereas across channels they are plain loads and stores.
+
+A front end that must fix a layout outside any function, where no pass can see it, asks
+`order_around_convolution`.
 """
 
 from collections.abc import Sequence
@@ -12,6 +15,7 @@ from typing import Any
 
 from xdsl.pattern_rewriter import PatternRewriter
 
+from fusec.dialects.dtypes import DType
 from fusec.dialects.function import Sizes, estimate, function_around
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.storage import Copy
@@ -19,16 +23,33 @@ from fusec.dialects.nn.convolution import ConvTranspose
 from fusec.dialects.nn.convolution_gradients import ConvInputGrad
 from fusec.dialects.nn.pool_gradients import MaxPoolGrad, PoolGrad
 from fusec.dialects.nn.windowed import Windowed, channels_last
-from fusec.dialects.target import target_of
-from fusec.transforms.layout_analysis import LayoutAnalysis
+from fusec.dialects.target import Target, target_of
+from fusec.dialects.tensors import Spec
+from fusec.transforms.layout_analysis import LayoutAnalysis, convolution_order
 from fusec.transforms.patterns import Pattern, PatternPass
+
+
+def _fewest_channels(dtype: DType, target: Target) -> int:
+    """Returns the fewest channels with which vectors should run across them, and not along rows."""
+    return target.lanes(dtype.working.bits)
+
+
+def order_around_convolution(weight: Spec, groups: int, target: Target) -> tuple[int, ...] | None:
+    """Returns the order in which to store the images that a convolution or its gradient reads.
+
+    That is the order of its own result, so a chain of them transposes nothing. A stencil keeps any
+    order, and None means that it gains nothing from another.
+    """
+    if (order := convolution_order(weight.shape, groups)) is not None:
+        return order
+    return channels_last(weight.rank) if groups >= _fewest_channels(weight.dtype, target) else None
 
 
 def _gains_from_channels_last(op: Windowed) -> bool:
     target, row = target_of(op), op.axes[-1]
-    lanes = target.lanes(op.spec.dtype.working.bits)
+    fewest = _fewest_channels(op.spec.dtype, target)
     channels = op.operand_specs[0].shape[1], op.spec.shape[1]
-    fills_vectors = all(Sizes(function_around(op)).at_least(each, lanes) for each in channels)
+    fills_vectors = all(Sizes(function_around(op)).at_least(each, fewest) for each in channels)
     return not target.is_gpu and fills_vectors and 1 < row.stride < estimate(row.span)
 
 

@@ -17,6 +17,9 @@ from torch_support import assert_same, check, compiled, small_convnet
 import fusec
 from fusec.api.torch import calls
 from fusec.api.torch.assemble import call_for, steps_of
+from fusec.costs import cost_model
+from fusec.dialects.target import GENERIC
+from fusec.frontends.torch.placement import Placer
 from fusec.frontends.torch.schedule import Schedule
 from fusec.frontends.torch.support import refusals
 from fusec.programs import cpu
@@ -327,7 +330,8 @@ def test_parts_on_a_gpu_go_to_the_cuda_target():
     """The tensors are fake, so nothing runs."""
     with FakeTensorMode():
         graph = make_fx(lambda x: (x @ x).relu() + 1)(torch.empty(4, 4, device="cuda")).graph
-    product, part = steps_of(graph, Schedule(graph, refusals(graph, "auto")))
+    placer = Placer(cost_model(GENERIC))
+    product, part = steps_of(graph, Schedule(graph, refusals(graph, placer), placer))
     assert product.target is torch.ops.aten.mm.default
     assert call_for(part).compiled.target == "cuda"
 

@@ -20,17 +20,20 @@ from fusec.api.torch import report
 from fusec.api.torch.assemble import assemble, compile_ahead, steps_of
 from fusec.api.torch.options import Options, read_options
 from fusec.collector import paused_collector
+from fusec.costs import cost_model
 from fusec.frontends.torch import aliasing, saving, seeds, unused
 from fusec.frontends.torch.decompositions import decompositions
 from fusec.frontends.torch.kinks import eager_derivatives
-from fusec.frontends.torch.layouts import keep_channels_last
+from fusec.frontends.torch.layouts import apply_layouts
 from fusec.frontends.torch.losses import join_cross_entropies
 from fusec.frontends.torch.nodes import arguments_of, aten
+from fusec.frontends.torch.placement import Placer
 from fusec.frontends.torch.pruning import tied_gradients
 from fusec.frontends.torch.schedule import Schedule, hoist_assignments
 from fusec.frontends.torch.support import refusals, symbol_sources
 from fusec.frontends.torch.updates import store_updates
 from fusec.frontends.torch.values import bound_integers, example, value_of
+from fusec.targets.cpu.description import default_cpu
 
 _graph_numbers = count()
 _RETURNED = "fusec_returned_count"
@@ -54,7 +57,7 @@ def _prepare(module: GraphModule) -> set[str]:
     """Makes the rewrites that need both passes in one graph, and names what eager saves."""
     _drop_unread_operands(module.graph)
     module.graph.eliminate_dead_code()
-    keep_channels_last(module.graph)
+    apply_layouts(module.graph, default_cpu())
     saved = saving.saved_by_eager(module.graph)
     join_cross_entropies(module.graph)
     module.graph.eliminate_dead_code()
@@ -101,9 +104,10 @@ def _compile(name: str, options: Options, module: GraphModule) -> Callable[..., 
         aliasing.detach_returned_views(graph, returned)
         seeds.seed_dropouts(graph)
         hoist_assignments(graph)
-        refused = refusals(graph, options.products)
+        placer = Placer(cost_model(default_cpu()), options.products)
+        refused = refusals(graph, placer)
         store_updates(graph, refused, set(aliasing.returned_by(graph, returned_count)))
-        steps = steps_of(graph, Schedule(graph, refused), returned)
+        steps = steps_of(graph, Schedule(graph, refused, placer), returned)
         if options.explain:
             print(report.describe(name, steps, refused, _example_sizes(graph)))
         if options.mlir_dir is not None:

@@ -1,7 +1,7 @@
-"""Keeps the tensors between convolutions channels-last, the layout that fusec's own give.
+"""Stores the tensors around convolutions in the order that `transforms/layouts.py` chooses.
 
-Inside a part, `choose-layouts` decides. This is for what no pass can see: the tensors that are
-saved for the backward pass, and those that torch's own kernels read, which are faster so too.
+Inside a part, the passes apply that choice. This applies it to what no pass can see: the tensors
+that are saved for the backward pass, and those that torch's own kernels read.
 
 Any op that could tell, and the caller, gets a copy with the strides that torch traced. Inside a
 fused part such a copy costs nothing.
@@ -10,20 +10,30 @@ fused part such a copy costs nothing.
 import torch
 from torch.fx import Graph, Node
 
-from fusec.dialects.nn.windowed import channels_last
-from fusec.frontends.torch.nodes import add_before, aten, is_item, is_mutation, propagate_fake_value
+from fusec.dialects.target import Target
+from fusec.dialects.tensors import Spec
+from fusec.frontends.torch.nodes import (
+    CONVOLUTIONS,
+    Convolution,
+    add_before,
+    aten,
+    convolution_of,
+    is_item,
+    is_mutation,
+    propagate_fake_value,
+)
 from fusec.frontends.torch.values import (
+    DTYPES,
     Unsupported,
     is_tensor,
     memory_order,
+    shape_of,
     strides_of,
     tensors_of,
     value_of,
 )
+from fusec.transforms.layouts import order_around_convolution
 
-_CHANNELS_LAST = channels_last(4)
-_IMAGES = {aten.convolution.default: 1, aten.convolution_backward.default: 2}
-"""The number of leading operands of each op that are images."""
 _INDIFFERENT = {
     *(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training),
     *(aten.native_batch_norm_backward, aten.convolution, aten.convolution_backward),
@@ -35,7 +45,7 @@ _INDIFFERENT = {
 
 
 def _takes_any_strides(node: Node) -> bool:
-    if any(x.ndim > 4 for x in tensors_of(node)) and node.target not in _IMAGES:
+    if any(x.ndim > 4 for x in tensors_of(node)) and node.target not in CONVOLUTIONS:
         return False  # Its strides would follow an image's, and only images get theirs back.
     if is_item(node) or getattr(node.target, "overloadpacket", None) in _INDIFFERENT:
         return True
@@ -57,14 +67,28 @@ def _in_order(reader: Node, x: Node, order: tuple[int, ...]) -> Node:
     return add_before(reader, aten.permute.default, transposed, [*map(order.index, range(4))])
 
 
-def _wants_channels_last(node: Node) -> bool:
-    return node.target in _IMAGES and all(
-        x.ndim == 4 and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
-        for x in tensors_of(node.all_input_nodes[0])
-    )
+def _can_be_reordered(convolution: Convolution) -> bool:
+    """Returns whether torch's own kernel for the op has a form for another order."""
+    weight = value_of(convolution.weight)
+    return weight.ndim == 4 and weight.is_cpu and weight.dtype in (torch.float32, torch.bfloat16)
 
 
-def keep_channels_last(graph: Graph) -> None:
+def _chosen_order(convolution: Convolution, target: Target) -> tuple[int, ...] | None:
+    weight = value_of(convolution.weight)
+    spec = Spec(shape_of(weight), DTYPES[weight.dtype])
+    return order_around_convolution(spec, convolution.groups, target)
+
+
+def apply_layouts(graph: Graph, target: Target) -> None:
+    """Gives all the convolutions one order, since changing it between two costs a transpose."""
+    convolutions = {
+        node: each
+        for node in graph.nodes
+        if (each := convolution_of(node)) and _can_be_reordered(each)
+    }
+    orders = (_chosen_order(each, target) for each in convolutions.values())
+    if (chosen := next(filter(None, orders), None)) is None:
+        return
     traced: dict[Node, tuple[int, ...]] = {}
     """The order that each image had, if it may have another now."""
     changed: set[Node] = set()
@@ -80,17 +104,16 @@ def keep_channels_last(graph: Graph) -> None:
 
     for node in list(graph.nodes):
         is_changed = not changed.isdisjoint(node.all_input_nodes)
-        if not (is_changed or node.target in _IMAGES):
+        if not (is_changed or node.target in CONVOLUTIONS):
             continue
         if not is_item(node) and not (_takes_any_strides(node) and _is_plain(node)):
             for x in [x for x in node.all_input_nodes if x in traced]:
                 give(node, x, traced[x])
             continue
-        if _wants_channels_last(node):
-            for x in dict.fromkeys(node.args[: _IMAGES[node.target]]):
-                assert isinstance(x, Node)
-                if memory_order(value_of(x)) != _CHANNELS_LAST:
-                    give(node, x, _CHANNELS_LAST)
+        if node in convolutions:
+            for x in dict.fromkeys(convolutions[node].images):
+                if memory_order(value_of(x)) != chosen:
+                    give(node, x, chosen)
                     is_changed = True
         if is_changed and any(x.ndim == 4 for x in tensors_of(node)):
             if is_tensor(node):

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -15,6 +15,9 @@ from fusec.frontends.torch.values import SYMBOLIC, tensors_of, value_of
 
 aten = torch.ops.aten
 ASSIGN = aten.copy_.default
+CONVOLUTIONS = {aten.convolution.default, aten.convolution_backward.default}
+ATTENTION_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
+ATTENTION = {ATTENTION_FORWARD, aten._scaled_dot_product_flash_attention_for_cpu_backward.default}
 _SIZES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
@@ -35,6 +38,28 @@ def arguments_of(node: Node) -> list[Any]:
         return list(node.args)
     rest = schema.arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+class Convolution(NamedTuple):
+    """The arguments that a convolution shares with its gradients."""
+
+    images: list[Node]
+    """The input, which in a gradient follows dy."""
+    weight: Node
+    stride: list[int]
+    groups: int
+    gradients: list[bool]
+    """Whether the op gives the gradient of the input, of the weight, and of the bias."""
+
+
+def convolution_of(node: Node) -> Convolution | None:
+    if node.target is aten.convolution.default:
+        x, weight, _, stride, *_, groups = arguments_of(node)
+        return Convolution([x], weight, stride, groups, [False] * 3)
+    if node.target is aten.convolution_backward.default:
+        dy, x, weight, _, stride, *_, groups, gradients = arguments_of(node)
+        return Convolution([dy, x], weight, stride, groups, gradients)
+    return None
 
 
 def source_line(node: Node) -> tuple[str, int] | None:

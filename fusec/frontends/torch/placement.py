@@ -1,88 +1,133 @@
-"""Decides whether a matrix product, a convolution or attention is faster in fusec or in torch.
+"""Decides which ops are faster in torch than in fusec, and which are worth a part of their own.
 
-The rule is calibrated with benchmarks/torch_products.py. A tie goes to fusec, which can fuse.
+A tie goes to fusec, which can fuse. benchmarks/torch_products.py times both sides.
 """
 
 import math
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch.fx import Node
 
-from fusec._private.torch import has_bfloat16_instructions, has_float16_instructions
+from fusec._private.torch import has_float16_instructions
+from fusec.costs import ELEMENT_BYTES, NEGLIGIBLE, CostModel, power_of_two
 from fusec.dialects.nn.convolution import is_stencil
-from fusec.frontends.torch.nodes import arguments_of, aten
-from fusec.frontends.torch.values import example, value_of
+from fusec.dialects.target import MEMORY
+from fusec.frontends.torch.nodes import (
+    ATTENTION,
+    ATTENTION_FORWARD,
+    CONVOLUTIONS,
+    Convolution,
+    arguments_of,
+    aten,
+    convolution_of,
+)
+from fusec.frontends.torch.updates import is_scatter
+from fusec.frontends.torch.values import memory_order, shape_of, value_of
 
 MATMULS = {aten.mm.default, aten.addmm.default}
-BATCHED = {aten.bmm.default, aten.baddbmm.default}
-CONVOLUTIONS = {aten.convolution.default, aten.convolution_backward.default}
-_ATTENTION_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
-ATTENTION = {
-    _ATTENTION_FORWARD,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
-}
-PRODUCTS = MATMULS | BATCHED | CONVOLUTIONS | ATTENTION
-MOST_KEYS = 512
+PRODUCTS = {*MATMULS, aten.bmm.default, aten.baddbmm.default, *CONVOLUTIONS, *ATTENTION}
+HANDOVER_CYCLES = 20_000
+"""The time that Python takes to leave a part, start one of torch's ops and call the next part."""
+TORCH_KEY_BLOCK = 512
+"""The keys that torch's attention takes at a time. It can skip or forget only whole blocks."""
 
 
-def shape_of(node: Node) -> list[int]:
-    return [*map(example, value_of(node).shape)]
+def _shape(node: Node) -> tuple[int, ...]:
+    return shape_of(value_of(node))
 
 
-def _factors(node: Node) -> list[Node]:
-    first = node.target in (aten.addmm.default, aten.baddbmm.default)
-    return arguments_of(node)[first : first + 2]
-
-
-def multiplications(node: Node) -> int:
+def _multiplications(node: Node) -> int:
     """Returns the multiplications in a layer's matrix product or convolution, and else 0."""
     if node.target in MATMULS:
-        a, b = map(shape_of, _factors(node))
-        return math.prod(a) * b[-1]
-    if node.target in CONVOLUTIONS:
-        is_forward, operands = node.target is aten.convolution.default, arguments_of(node)
-        y, weight = (node, operands[1]) if is_forward else (operands[0], operands[2])
-        return math.prod(shape_of(y)) * math.prod(shape_of(weight)[1:])
+        second = arguments_of(node)[2 if node.target is aten.addmm.default else 1]
+        return math.prod(_shape(node)) * _shape(second)[0]
+    if convolution := convolution_of(node):
+        y = convolution.images[0] if any(convolution.gradients) else node
+        return math.prod(_shape(y)) * math.prod(_shape(convolution.weight)[1:])
     return 0
 
 
-def _has_own_instructions(dtype: torch.dtype) -> bool:
-    """Returns whether the CPU has instructions for a 16-bit type. fusec multiplies it as f32."""
-    if dtype is torch.bfloat16:
-        return has_bfloat16_instructions()
-    return dtype is torch.float16 and has_float16_instructions()
-
-
-def _slow_convolution(node: Node) -> str | None:
-    is_forward, operands = node.target is aten.convolution.default, arguments_of(node)
-    weight, _, stride, *_, groups = operands[1:] if is_forward else operands[2:-1]
-    outputs, each, *window = shape_of(weight)
-    is_depthwise = (outputs, each) == (groups, 1)
-    if len(window) > 2 or (groups > 1 and not is_depthwise):
+def _slow_convolution(convolution: Convolution) -> str | None:
+    weight, groups = _shape(convolution.weight), convolution.groups
+    (outputs, each, *window), (gives_dx, gives_dw, _) = weight, convolution.gradients
+    if len(window) > 2 or (groups > 1 and (outputs, each) != (groups, 1)):
         return "torch is faster on volumes and groups"
-    unrolls = is_stencil(shape_of(weight), groups)
-    if not (is_forward or unrolls) and operands[-1][0] and max(stride) > 1 and max(window) > 1:
+    if is_stencil(weight, groups):
+        is_channels_last = memory_order(value_of(convolution.images[-1]))[-1] == 1
+        reason = "torch is faster at the gradient of small depthwise filters, channels-last"
+        return reason if gives_dw and is_channels_last else None
+    if gives_dx and max(convolution.stride) > 1 and max(window) > 1:
         return "torch is faster at the input's gradient across a stride"
-    if not is_forward and unrolls and operands[-1][1]:
-        return "torch is faster at the gradient of small depthwise filters"
     return None
 
 
-def why_torch_is_faster(node: Node, products: str) -> str | None:
-    if node.target not in PRODUCTS or products == "fusec":
-        return None
-    if products == "torch":
-        return "the option 'products' says so"
-    first = value_of(node.all_input_nodes[0])
-    if not first.is_cpu:
-        return "on a GPU, products go to torch's libraries"
-    if _has_own_instructions(first.dtype):
-        return f"torch uses this processor's instructions for {first.dtype}"
-    if node.target in ATTENTION:
-        keys = arguments_of(node)[1 if node.target is _ATTENTION_FORWARD else 2]
-        return (
-            "on long sequences torch is faster and needs less memory"
-            if shape_of(keys)[-2] > MOST_KEYS
-            else None
-        )
-    return _slow_convolution(node) if node.target in CONVOLUTIONS else None
+@dataclass(frozen=True)
+class Placer:
+    """Answers from the sizes of the call that is being compiled."""
+
+    costs: CostModel
+    """The model of the CPU, which runs Python whatever device the tensors are on."""
+    products: str = "auto"
+    """The user's option of that name."""
+
+    @property
+    def handover(self) -> float:
+        return self.costs.cycles(HANDOVER_CYCLES)
+
+    def is_large_product(self, node: Node) -> bool:
+        """Returns whether a handover is negligible beside the op, though two threads share it."""
+        least = self.costs.operations_in(2 * NEGLIGIBLE * self.handover)
+        return _multiplications(node) >= power_of_two(least)
+
+    def why_torch_is_faster(self, node: Node) -> str | None:
+        if is_scatter(node):
+            return self._slow_scatter(node)
+        if node.target not in PRODUCTS or self.products == "fusec":
+            return None
+        if self.products == "torch":
+            return "the option 'products' says so"
+        first = value_of(node.all_input_nodes[0])
+        if not first.is_cpu:
+            return "on a GPU, products go to torch's libraries"
+        if self._has_instructions_for(first.dtype):
+            return f"torch uses this processor's instructions for {first.dtype}"
+        if convolution := convolution_of(node):
+            return _slow_convolution(convolution)
+        return self._slow_attention(node) if node.target in ATTENTION else None
+
+    def _has_instructions_for(self, dtype: torch.dtype) -> bool:
+        """Returns whether torch can multiply a 16-bit type directly. fusec multiplies it as f32."""
+        if dtype is torch.bfloat16:
+            return self.costs.target.has("dot-bf16")
+        return dtype is torch.float16 and has_float16_instructions()
+
+    def _slow_attention(self, node: Node) -> str | None:
+        """Within one of its blocks of keys, torch does the same work as fusec, in the same memory.
+
+        Beyond that, fusec keeps up only where it stores no scores either. That is the forward op
+        with several heads, as long as a row of scores stays in a core's cache.
+        """
+        is_forward, operands = node.target is ATTENTION_FORWARD, arguments_of(node)
+        *heads, keys, _ = _shape(operands[1 if is_forward else 2])
+        if keys <= TORCH_KEY_BLOCK:
+            return None
+        if not is_forward or math.prod(heads) == 1 or keys > self.costs.cached_elements:
+            return "on long sequences torch needs less memory"
+        is_causal = operands[4]
+        return "on long sequences torch skips what a causal mask hides" if is_causal else None
+
+    def _slow_scatter(self, node: Node) -> str | None:
+        """fusec visits the positions on one thread, and loads and stores a cache line for each.
+
+        torch shares them among threads, but first needs a handover and a copy of the whole tensor.
+        """
+        given = node.args[1] if isinstance(node.args[1], list | tuple) else [node.args[2]]
+        count = math.prod(np.broadcast_shapes(*(_shape(x) for x in given if isinstance(x, Node))))
+        line_bytes = self.costs.target.line_bytes
+        is_few = count <= power_of_two(self.handover / self.costs.transfer(2 * line_bytes, MEMORY))
+        is_sparse = count * line_bytes <= math.prod(_shape(node)) * ELEMENT_BYTES
+        if is_few or (is_sparse and value_of(node).is_cpu):
+            return None
+        return "torch shares this many positions among threads"

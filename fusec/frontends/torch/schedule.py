@@ -20,12 +20,10 @@ from fusec.frontends.torch.nodes import (
     readers,
     schema_of,
 )
-from fusec.frontends.torch.placement import multiplications
+from fusec.frontends.torch.placement import Placer
 from fusec.frontends.torch.updates import is_update
 from fusec.frontends.torch.values import SYMBOLIC, is_tensor, tensors_of, value_of
 
-LARGE_PRODUCT = 1 << 23
-"""The number of multiplications that take about ten times as long as calling a part does."""
 Step = Node | list[Node]
 
 
@@ -47,8 +45,8 @@ def owner(node: Node) -> Node:
 
 
 class Schedule:
-    def __init__(self, graph: Graph, refused: Container[Node]) -> None:
-        self.refused = refused
+    def __init__(self, graph: Graph, refused: Container[Node], placer: Placer) -> None:
+        self.refused, self.placer = refused, placer
         self.free: set[Node] = set()
         self.reads: dict[Node, list[Node]] = {}
         """The values in memory that each op reads, through any free ops."""
@@ -91,7 +89,7 @@ class Schedule:
         run: list[Node] = []
         after_product: set[Node] = set()
         for node in ops:
-            is_large = multiplications(node) >= LARGE_PRODUCT
+            is_large = self.placer.is_large_product(node)
             follows = any(owner(x) in after_product for x in self.reads[node])
             mutates = node in self.refused and is_mutation(node)
             if mutates or (is_large and follows):

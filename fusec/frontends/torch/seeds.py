@@ -10,8 +10,7 @@ from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusec._private.aot_autograd import functionalize_rng_ops
-from fusec.frontends.torch.nodes import add_before, arguments_of, aten
-from fusec.frontends.torch.placement import ATTENTION
+from fusec.frontends.torch.nodes import ATTENTION, add_before, arguments_of, aten
 from fusec.frontends.torch.values import value_of
 
 

@@ -26,10 +26,10 @@ from fusec.frontends.torch.nodes import (
     name_of,
 )
 from fusec.frontends.torch.ops.registry import CONVERTERS, require
-from fusec.frontends.torch.placement import why_torch_is_faster
+from fusec.frontends.torch.placement import Placer
 from fusec.frontends.torch.scalars import has_unfit_number
 from fusec.frontends.torch.seeds import draw_seeds
-from fusec.frontends.torch.updates import may_close_gaps, why_torch_scatters_faster
+from fusec.frontends.torch.updates import may_close_gaps
 from fusec.frontends.torch.values import (
     Unsupported,
     index_of,
@@ -140,20 +140,20 @@ def _check_numbers(node: Node) -> None:
     require(not is_unfit, "a number may not fit its tensors' type")
 
 
-def _check_subgraphs(node: Node, products: str, known: Set[str]) -> None:
+def _check_subgraphs(node: Node, placer: Placer, known: Set[str]) -> None:
     for subgraph in (attribute_of(x).graph for x in node.all_input_nodes if is_subgraph(x)):
         require(not any(map(is_mutation, subgraph.nodes)), "its body changes a tensor in place")
         inside = {*known, *_carried_sizes(subgraph)}
-        for inner, reason in _refusals(subgraph, products, inside).items():
+        for inner, reason in _refusals(subgraph, placer, inside).items():
             require(is_size_arithmetic(inner), f"its body has {name_of(inner)}: {reason}")
 
 
-def refusals(graph: Graph, products: str) -> dict[Node, str]:
+def refusals(graph: Graph, placer: Placer) -> dict[Node, str]:
     """Returns the reason for each op that fusec does not take."""
-    return _refusals(graph, products, symbol_sources(graph).keys())
+    return _refusals(graph, placer, symbol_sources(graph).keys())
 
 
-def _refusals(graph: Graph, products: str, known: Set[str]) -> dict[Node, str]:
+def _refusals(graph: Graph, placer: Placer, known: Set[str]) -> dict[Node, str]:
     found = {}
     tried: dict[str, str | None] = {}
     for node in graph.nodes:
@@ -162,11 +162,11 @@ def _refusals(graph: Graph, products: str, known: Set[str]) -> dict[Node, str]:
         try:
             require(node.target is not draw_seeds, "dropout follows torch's generator")
             require(node.target in CONVERTERS, "fusec has no such op")
-            _check_subgraphs(node, products, known)
+            _check_subgraphs(node, placer, known)
             _check_tensors(node, known)
             _check_order(node)
             _check_numbers(node)
-            reason = why_torch_is_faster(node, products) or why_torch_scatters_faster(node)
+            reason = placer.why_torch_is_faster(node)
             if reason is None:
                 key = signature(node, lambda x: spec_of(value_of(x)))
                 reason = tried[key] = tried[key] if key in tried else _try(node)

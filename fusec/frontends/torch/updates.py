@@ -9,14 +9,12 @@
 The schedule keeps each update in one part with its `copy_`, so no version of x is a part's result.
 """
 
-import math
 from collections.abc import Container
 
-import numpy as np
 from torch.fx import Graph, Node
 
 from fusec.frontends.torch.nodes import ASSIGN, aten, is_item, is_mutation, is_view, readers
-from fusec.frontends.torch.values import example, value_of
+from fusec.frontends.torch.values import value_of
 
 _SCATTERS = {
     *(aten.index_put, aten._unsafe_index_put, aten.index_copy, aten.index_add, aten.index_fill),
@@ -24,14 +22,15 @@ _SCATTERS = {
 }
 _UPDATES = {*_SCATTERS, aten.slice_scatter, aten.select_scatter}
 _READING_STRIDES = {aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy}
-FEW_POSITIONS = 1024
-"""The number of positions that fusec visits in about the time that torch takes to start an op."""
-ELEMENTS_PER_POSITION = 16
-"""The number of elements that torch's op copies in about the time that fusec visits a position."""
 
 
 def _packet(node: Node) -> object:
     return getattr(node.target, "overloadpacket", None)
+
+
+def is_scatter(node: Node) -> bool:
+    """Returns whether the node is an update that takes its positions from a tensor."""
+    return _packet(node) in _SCATTERS
 
 
 def is_update(node: Node) -> bool:
@@ -55,18 +54,6 @@ def _exposes_operand(user: Node, aliases: Container[Node]) -> bool:
 def may_close_gaps(node: Node) -> bool:
     """Returns whether a result may be dense, though torch gives it the gaps of a view."""
     return (is_update(node) or node.target is aten.copy.default) and not _is_exposed(node)
-
-
-def why_torch_scatters_faster(node: Node) -> str | None:
-    if _packet(node) not in _SCATTERS:
-        return None
-    given = node.args[1] if isinstance(node.args[1], list | tuple) else [node.args[2]]
-    shapes = ([*map(example, value_of(x).shape)] for x in given if isinstance(x, Node))
-    count, whole = math.prod(np.broadcast_shapes(*shapes)), value_of(node)
-    is_sparse = count * ELEMENTS_PER_POSITION <= math.prod(map(example, whole.shape))
-    if count <= FEW_POSITIONS or (is_sparse and whole.is_cpu):
-        return None
-    return "torch shares this many positions among threads"
 
 
 def _layout(node: Node) -> str:

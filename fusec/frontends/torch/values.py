@@ -55,6 +55,11 @@ def example(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else int(optimization_hint(size, fallback=1) or 1)
 
 
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Returns the shape in the call that is being compiled."""
+    return tuple(map(example, tensor.shape))
+
+
 def bound_integers(inputs: Iterable[Any]) -> None:
     """Has Dynamo guard that each integer argument is small enough to be passed as a size."""
     for x in inputs:
@@ -154,7 +159,7 @@ def strides_of(tensor: torch.Tensor, may_close_gaps: bool = False) -> Indices:
     """Returns the strides of a tensor that fills its memory, as a kernel's results all do."""
     if any(isinstance(n, torch.SymInt) and n.node.hint is None for n in tensor.shape):
         raise Unsupported("a size depends on data")
-    order, sizes = memory_order(tensor), tuple(map(example, tensor.shape))
+    order, sizes = memory_order(tensor), shape_of(tensor)
     actual = zip(sizes, map(example, tensor.stride()), dense_strides(sizes, order), strict=True)
     has_gaps = example(tensor.storage_offset()) or any(n != 1 and a != b for n, a, b in actual)
     if has_gaps and not may_close_gaps:

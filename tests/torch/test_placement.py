@@ -1,0 +1,125 @@
+"""What stays in torch for speed, and how images lie, on processors that need not be this one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch_support import assert_same, check, compiled
+
+from fusec.costs import cost_model
+from fusec.frontends.torch.layouts import apply_layouts
+from fusec.frontends.torch.nodes import ATTENTION_FORWARD, aten
+from fusec.frontends.torch.placement import Placer
+from fusec.frontends.torch.values import memory_order, value_of
+from fusec.targets.cpu.processors import ZEN3, ZEN5
+
+on_both = pytest.mark.parametrize("target", [ZEN3, ZEN5], ids=lambda target: target.name)
+
+
+def traced(op, function, *shapes, dtype=torch.float32):
+    """Returns the op's node in the function's graph."""
+    with FakeTensorMode():
+        graph = make_fx(function)(*(torch.empty(shape, dtype=dtype) for shape in shapes)).graph
+    (node,) = graph.find_nodes(op="call_function", target=op)
+    return node
+
+
+def stays_in_torch(target, node):
+    return Placer(cost_model(target)).why_torch_is_faster(node) is not None
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("heads", "keys", "is_causal", "stays"),
+    [
+        (4, 512, True, False),
+        (4, 513, True, True),
+        (4, 4096, False, False),
+        (1, 4096, False, True),
+        (4, 1 << 17, False, True),
+    ],
+)
+def test_attention(target, heads, keys, is_causal, stays):
+    def attend(x):
+        return ATTENTION_FORWARD(x, x, x, is_causal=is_causal)
+
+    assert stays_in_torch(target, traced(ATTENTION_FORWARD, attend, (1, heads, keys, 64))) == stays
+
+
+def test_long_attention_stores_no_scores(capsys):
+    operands = torch.randn(1, 4, 600, 8), torch.randn(1, 2, 700, 8), torch.randn(600, 700)
+
+    def attend(q, k, mask):
+        return F.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True)
+
+    check(attend, *operands, explain=True)
+    report = capsys.readouterr().out
+    assert "ops in torch: 0" in report
+    assert "1 kernel in" in report
+
+
+def test_torchs_gradient_of_long_attention_reads_fusecs_results():
+    mask = torch.rand(5, 600) > 0.3
+    mask[2] = False
+    operands = [torch.randn(2, 2, length, 8, requires_grad=True) for length in (5, 600, 600)]
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    results = compiled(attend)(*operands), attend(*operands)
+    assert_same(*([y, torch.autograd.grad(y, operands, y)] for y in results))
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("count", "length", "stays"), [(1024, 9, False), (1025, 16399, True), (1025, 16400, False)]
+)
+def test_scatters(target, count, length, stays):
+    def scatter(x, values):
+        return x.scatter_add(0, values.long(), values)
+
+    node = traced(aten.scatter_add.default, scatter, length, count)
+    assert stays_in_torch(target, node) == stays
+
+
+def test_bfloat16_products_stay_where_there_are_instructions_for_them():
+    node = traced(aten.mm.default, torch.mm, (8, 8), (8, 8), dtype=torch.bfloat16)
+    assert [stays_in_torch(target, node) for target in (ZEN3, ZEN5)] == [False, True]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_stencils_weight_gradient_follows_the_images_layout(layout):
+    def gradient(x, weight):
+        x = x.contiguous(memory_format=layout)
+        geometry = [1, 1], [1, 1], [1, 1], False, [0, 0], 3
+        return aten.convolution_backward(x, x, weight, None, *geometry, [False, True, False])
+
+    node = traced(aten.convolution_backward.default, gradient, (2, 3, 9, 9), (3, 1, 3, 3))
+    assert stays_in_torch(ZEN5, node) == (layout is torch.channels_last)
+
+
+@pytest.mark.parametrize(("target", "rows"), [(ZEN3, 64), (ZEN5, 128)], ids=["zen3", "zen5"])
+def test_a_large_product_grows_with_the_processors_speed(target, rows):
+    nodes = (traced(aten.mm.default, torch.mm, (n, 128), (128, 512)) for n in (rows - 1, rows))
+    assert [*map(Placer(cost_model(target)).is_large_product, nodes)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "groups", "is_last"),
+    [(ZEN5, 3, 1, True), (ZEN5, 16, 16, True), (ZEN5, 8, 8, False), (ZEN3, 8, 8, True)],
+)
+def test_a_stencil_is_channels_last_only_if_they_fill_a_vector(target, channels, groups, is_last):
+    shapes = (2, channels, 9, 9), (channels, channels // groups, 3, 3)
+    node = traced(aten.convolution.default, lambda x, w: F.conv2d(x, w, groups=groups), *shapes)
+    apply_layouts(node.graph, target)
+    assert (memory_order(value_of(node))[-1] == 1) == is_last
+
+
+def test_a_narrow_stencil_takes_the_order_of_its_neighbours():
+    def layers(x, depthwise, dense):
+        return F.conv2d(F.conv2d(x, depthwise, groups=3).relu(), dense)
+
+    node = traced(aten.relu.default, layers, (2, 3, 9, 9), (3, 1, 3, 3), (8, 3, 1, 1))
+    apply_layouts(node.graph, ZEN5)
+    assert memory_order(value_of(node)) == (0, 2, 3, 1)
