@@ -221,7 +221,25 @@ def for_loop(
     builder: GraphBuilder, count: Tensor | Index, states: Sequence[Tensor], body: Body
 ) -> list[Tensor]:
     """Replaces the states `count` times with `body(i, *states)`, where `i` is a size."""
-    block, types = _loop_body(builder, states, body, [i64])
+    return _counted(builder, count, states, *_loop_body(builder, states, body, [i64]))
+
+
+def repeat(
+    builder: GraphBuilder, count: Index, states: Sequence[Tensor], body: Body
+) -> list[Tensor]:
+    """Replaces the states `count` times with `body(*states)`. It binds no counter."""
+    block, types = _loop_body(builder, states, body)
+    block.insert_arg(i64, 0)
+    return _counted(builder, count, states, block, types)
+
+
+def _counted(
+    builder: GraphBuilder,
+    count: Tensor | Index,
+    states: Sequence[Tensor],
+    block: Block,
+    types: Sequence[_Joined],
+) -> list[Tensor]:
     initial = _passed(types, states)
     high, low, step = (_integer(builder, each) for each in (count, 0, 1))
     loop = _insert(builder, scf.ForOp(low, high, step, initial, block))

@@ -3,7 +3,7 @@
 For a few of a fixed length, comparisons all run side by side. Other cases take loops.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fusec.dialects.dtypes import I32, I64
 from fusec.dialects.errors import FusecError
@@ -12,14 +12,15 @@ from fusec.dialects.graph import flow
 from fusec.dialects.graph.base import require_kind
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
-from fusec.dialects.graph.moves import moved, narrowed, replaced
+from fusec.dialects.graph.moves import moved, narrowed, replaced, swapped
 from fusec.dialects.graph.sorting import (
     along_rows,
     best_by_selection,
     best_by_sorting,
     ordered_keys,
 )
-from fusec.dialects.index import Index, floordiv, minimum
+from fusec.dialects.graph.storage import Copy
+from fusec.dialects.index import Index, floordiv, minimum, product
 from fusec.dialects.op import FLAG, INDEX, INTEGER, param
 from fusec.dialects.tensors import Spec, normalize_axes
 
@@ -30,9 +31,14 @@ MOST_RANKED = 1024
 """The greatest k for which comparing pairs of candidates beats a sort, if the length is fixed."""
 LONGEST_RANKED = 32
 """The longest row in which all pairs are compared. So are rows of up to twice k elements."""
+FEWEST_SHORT_ROWS = 8
+"""The fewest rows, of up to `FEW` elements, that are worth transposing to fill a vector."""
 LONGEST_GROUP = 64
 PAIRS_PER_ELEMENT = 2
 """The limit on comparisons among candidates, for each element of the row."""
+
+Keys = Callable[[Tensor], Tensor]
+"""A function from elements to keys. Computing a key again costs less than storing it."""
 
 
 def _best_by_rank(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
@@ -81,24 +87,31 @@ def _best_by_loop(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
     )[0]
 
 
-def _best_of_groups(keys: Tensor, k: Index) -> Tensor:
+def _best_of_groups(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
     """Returns the positions of the k greatest keys, for any length and k.
 
     They lie in the k whole groups that have the greatest maxima, or after the last whole group.
     """
-    *rows, length = keys.shape
+    *rows, length = x.shape
     # The maxima and the candidates are fewest in all for the square root of the ratio, which two
     # lines approximate. The size is at most the ratio, so there are at least k groups.
     ratio = floordiv(length, k)
     size = minimum(minimum(ratio // 4 + 1, ratio // 32 + 4), LONGEST_GROUP)
     count = floordiv(length, size)
-    groups = narrowed(keys, len(rows), 0, count * size).reshape((*rows, count, size))
+    groups = narrowed(keys_of(x), len(rows), 0, count * size).reshape((*rows, count, size))
     maxima = groups.max([-1])
     chosen = _best_by_loop(maxima, maxima.positions(-1, I32), k).pad_last(1, count)
     positions = chosen.reshape((*rows, k + 1, 1)) * size + groups.positions(-1, I32)
     positions = positions.reshape((*rows, (k + 1) * size))
     positions = narrowed(positions, len(rows), 0, k * size + length - count * size)
-    return _best_by_loop(along_rows(keys, positions), positions, k)
+    return _best_by_loop(keys_of(along_rows(x, positions)), positions, k)
+
+
+def _best_of_short_rows(keys: Tensor, k: Index) -> Tensor:
+    """Returns the positions of the k greatest keys, with a row in each lane of a vector."""
+    *rows, length = keys.shape
+    columns = swapped(keys.reshape((product(rows), length))).apply(Copy, order=(0, 1))
+    return swapped(best_by_selection(columns, columns.positions(0, I32), k, 0)).reshape((*rows, k))
 
 
 def _needs_loops(length: Index, k: Index) -> bool:
@@ -107,15 +120,23 @@ def _needs_loops(length: Index, k: Index) -> bool:
     return k > MOST_RANKED if isinstance(k, int) else length > FEW
 
 
-def _best(keys: Tensor, k: Index) -> Tensor:
-    length, positions = keys.shape[-1], keys.positions(-1, I32)
+def _best(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
+    length, rows, positions = x.shape[-1], product(x.shape[:-1]), x.positions(-1, I32)
     if not _needs_loops(length, k):
         if isinstance(length, int) and isinstance(k, int):
-            return _best_without_loops(keys, length, k)
-        return _best_by_rank(keys, positions, k)
+            return _best_without_loops(keys_of(x), length, k)
+        return _best_by_rank(keys_of(x), positions, k)
     if k == length or (isinstance(ratio := floordiv(length, k), int) and ratio < 4):
-        return best_by_sorting(keys, positions, k)
-    return _best_of_groups(keys, k)
+        return best_by_sorting(keys_of(x), positions, k)
+    margins = FEW - length, FEW - k, rows - FEWEST_SHORT_ROWS
+    if any(isinstance(margin, int) and margin < 0 for margin in margins):
+        return _best_of_groups(x, keys_of, k)
+    return flow.branch(
+        x.builder,
+        minimum(FEW - length, rows - FEWEST_SHORT_ROWS),
+        lambda: [_best_of_short_rows(keys_of(x), k)],
+        lambda: [_best_of_groups(x, keys_of, k)],
+    )[0]
 
 
 class TopK(Composite):
@@ -157,8 +178,8 @@ class TopK(Composite):
         if x.spec.size == 0 or self.k == 0:
             return [x.builder.fill(0, each.dtype, each.shape) for each in self.infer(x.spec)]
         axis, last = self.axis % x.rank, x.rank - 1
-        keys = ordered_keys(x := moved(x, axis, last))
-        positions = _best(keys if self.largest else ~keys, self.k)
+        x = moved(x, axis, last)
+        positions = _best(x, ordered_keys if self.largest else lambda y: ~ordered_keys(y), self.k)
         return [moved(each, last, axis) for each in (along_rows(x, positions), positions.cast(I64))]
 
 

@@ -1,6 +1,6 @@
 """Sorting along a last axis of any length, by loops whose bodies are compiled once.
 
-The loops count in tensors and bind no size, so a composite's decomposition may use them.
+The loops bind no size, so a composite's decomposition may use them.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from fusec.dialects.dtypes import I32, I64
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.movement import Gather
-from fusec.dialects.graph.moves import narrowed
+from fusec.dialects.graph.movement import Concat, Gather
+from fusec.dialects.graph.moves import narrowed, replaced
 from fusec.dialects.index import Index
 
 _POSITION_BITS = 31
@@ -82,21 +82,22 @@ def best_by_sorting(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
     return narrowed(_position(last), keys.rank - 1, 0, k)
 
 
-def best_by_selection(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
+def best_by_selection(keys: Tensor, positions: Tensor, k: Index, axis: int = -1) -> Tensor:
     """Returns the positions of the k greatest keys, by a selection sort that stops after k steps.
 
     Each step finds the greatest element that is less than the one before, so the work is O(k n).
     """
-    builder, rows, words = keys.builder, keys.shape[:-1], _words(keys, positions)
+    builder, words, axis = keys.builder, _words(keys, positions), axis % keys.rank
 
-    def step(count: Tensor, found: Tensor, *previous: Tensor) -> list[Tensor]:
+    def step(found: Tensor, *previous: Tensor) -> list[Tensor]:
         is_eligible, best = _is_less(words, previous), []
         for word in words:
-            best.append(select(is_eligible, word, word.dtype.limits[0]).max([-1], keepdims=True))
+            best.append(select(is_eligible, word, word.dtype.limits[0]).max([axis], keepdims=True))
             is_eligible &= word.equals(best[-1])
-        found = select(found.positions(-1, I32).equals(count), _position(best), found)
-        return [count + 1, found, *best]
+        # The new position enters at the end, so the loop needs no counter.
+        longer = found.apply(Concat, _position(best), axis=axis)
+        return [narrowed(longer, axis, 1, k), *best]
 
-    above_all = [builder.fill(word.dtype.limits[1], word.dtype, (*rows, 1)) for word in words]
-    states = [builder.fill(0, I32), builder.fill(0, I32, (*rows, k)), *above_all]
-    return flow.while_loop(builder, states, lambda count, *_: count < k, step)[1]
+    one_each, k_each = (replaced(keys.shape, axis, count) for count in (1, k))
+    above_all = [builder.fill(word.dtype.limits[1], word.dtype, one_each) for word in words]
+    return flow.repeat(builder, k, [builder.fill(0, I32, k_each), *above_all], step)[0]

@@ -106,3 +106,15 @@ def test_the_op_takes_a_symbolic_length(normal, options):
     for length in (3, 1001):
         x = tied(normal, (2, length), np.float32)
         assert_best(function(x), x, 3, 1, True)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("int64", np.int64)])
+def test_many_short_rows(normal, name, dtype):
+    text = f"""g ({name}[a, 3, n] x, int64[1] k) => ({name}[] best, int64[] at) {{
+        best, at = TopK(x, k)
+    }}"""
+    session = fusec.onnx.InferenceSession(model(text))
+    for rows, length in [(3, 1), (30, 7), (3, 128), (3, 129)]:
+        x = tied(normal, (rows, 3, length), dtype)
+        for k in (0, 1, length // 2, length):
+            assert_best(session.run(None, {"x": x, "k": np.array([k])}), x, k, 2, True)
