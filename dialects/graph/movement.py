@@ -10,7 +10,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecIndexError, FusecValueError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind
 from fusec.dialects.graph.elementwise import ANY
-from fusec.dialects.index import Index, Indices, dot, floordiv, maximum, memoized, product
+from fusec.dialects.index import Index, Indices, dot, floordiv, maximum, memoized, minimum, product
 from fusec.dialects.op import FLAG, INDICES, INTEGER, INTEGERS, any_number, optional, param
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.tensors import (
@@ -135,6 +135,45 @@ class Broadcast(View):
 
     def evaluate(self, *operands: Array) -> Array:
         return np.broadcast_to(operands[0], concrete(self.spec.shape))
+
+
+class DynamicBroadcast(Movement):
+    """Broadcasts to the declared shape, where only the run decides which sizes are 1.
+
+    The rank stays. Each size of the operand must turn out to be either 1 or the result's.
+    """
+
+    name = "graph.dynamic_broadcast"
+    declares_type = True
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        _require_rank(operands[0], shape=self.spec.shape)
+        return [Spec(self.spec.shape, operands[0].dtype)]
+
+    def requirements(self) -> list[tuple[Index, str]]:
+        (x,) = self.operand_specs
+        gaps = (broadcast_gap(*pair) for pair in zip(x.shape, self.spec.shape, strict=True))
+        message = f"{x} does not broadcast to {list(self.spec.shape)}"
+        return [(minimum(gap, -gap), message) for gap in gaps]
+
+    def pieces(self, index: Indices) -> list[Piece]:
+        old = self.operand_specs[0].shape
+        sizes = list(zip(index, old, self.spec.shape, strict=True))
+        at = tuple(i if size == new else i * minimum(size - 1, 1) for i, size, new in sizes)
+        last = max((axis for axis, size in enumerate(old) if size != 1), default=None)
+        if last is None or old[last] == self.spec.shape[last]:
+            return [Piece(0, at)]
+        # Along the innermost axis, a stride that may be 0 or 1 would load each element by itself.
+        whole, first = ((*at[:last], i, *at[last + 1 :]) for i in (index[last], 0))
+        return [Piece(0, whole, (old[last] - 2,)), Piece(0, first)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.broadcast_to(operands[0], concrete(self.spec.shape))
+
+
+def broadcast_gap(size: Index, length: Index) -> Index:
+    """Returns an expression that is 0 where the size broadcasts to the length."""
+    return (size - 1) * (size - length)
 
 
 class Window(GraphOp):
@@ -414,4 +453,7 @@ class After(View):
         return operands[0]
 
 
-OPS = (Reshape, Transpose, Broadcast, Slice, Sample, UpdateSlice, Pad, Concat, Gather, After)
+OPS = (
+    *(Reshape, Transpose, Broadcast, DynamicBroadcast, Slice, Sample),
+    *(UpdateSlice, Pad, Concat, Gather, After),
+)

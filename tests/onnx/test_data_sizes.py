@@ -236,3 +236,17 @@ def test_no_column_may_be_kept(node, normal):
     check_one_variant(
         source, *({"x": normal(1, 2, 5), "mask": np.arange(5) < n} for n in (4, 0, 2))
     )
+
+
+def test_any_axis_of_either_operand_may_stretch_after_an_expand(normal):
+    text = """g (float[a, b] x, int64[2] shape, float[c, d] w) => (float[] y) {
+        wide = Expand(x, shape)
+        y = Add(wide, w)
+    }"""
+    shapes = [(3, 70), (1, 70), (3, 1), (1, 1)]
+    calls = (
+        {"x": normal(*x), "shape": np.array(shape), "w": normal(*w)}
+        for x, shape, w in itertools.product(shapes, repeat=3)
+    )
+    empty = {"x": normal(1, 70), "shape": np.array([0, 1]), "w": normal(1, 1)}
+    check_one_variant(model(text), *calls, empty)

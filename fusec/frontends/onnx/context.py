@@ -19,9 +19,9 @@ from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow, noise
 from fusec.dialects.graph.base import GraphOp, concrete
-from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
-from fusec.dialects.graph.movement import Concat, Pad
-from fusec.dialects.graph.moves import narrowed, picked, replaced, taken
+from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.movement import Concat, DynamicBroadcast, Pad, broadcast_gap
+from fusec.dialects.graph.moves import picked, replaced
 from fusec.dialects.graph.parameters import Origin, parameter
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.index import Expr, Index, Indices
@@ -82,14 +82,6 @@ def listed(builder: GraphBuilder, items: Sequence[Any], spec: Spec) -> Tensor:
         return builder.op(Constant, spec=spec, values=tuple(items))
     parts = (builder.fill(item, spec.dtype, (1,)) for item in items)
     return builder.op(Concat, *parts).reshape(spec.shape)
-
-
-def _lengthened(x: Tensor, axis: int, length: Index) -> Tensor:
-    """Returns the tensor, followed along the axis by zeros up to the length."""
-    if length == x.shape[axis]:
-        return x
-    zeros = (0,) * x.rank
-    return x.apply(Pad, 0, before=zeros, after=replaced(zeros, axis, length - x.shape[axis]))
 
 
 class Context:
@@ -161,7 +153,8 @@ class Context:
         size = x.shape[axis]
         if size != 0 and not self.sizes.is_bound(size):
             return x
-        return _lengthened(x, axis, self.sizes.maximum(size, 1))
+        zeros, missing = (0,) * x.rank, self.sizes.maximum(size, 1) - size
+        return x.apply(Pad, 0, before=zeros, after=replaced(zeros, axis, missing)) if missing else x
 
     def apply(self, op_class: type[GraphOp], *operands: Tensor) -> Tensor:
         """Builds an op whose operands broadcast."""
@@ -188,27 +181,27 @@ class Context:
             sizes.unify(left, right)
         if not all(may_stretch):
             return right if may_stretch[0] else left
-        left, right = sorted((left, right), key=str)
-        length = sizes.minimum(left * right, sizes.maximum(left, right))
-        return sizes.resolved(self.once(length, lambda: flow.named(self.builder, length)))
+        if (key := frozenset((left, right))) not in sizes.scope.memo:
+            length = flow.named(
+                self.builder, sizes.minimum(left * right, sizes.maximum(left, right))
+            )
+            # Broadcasting the result with either size again changes nothing.
+            pairs = key, frozenset((length, left)), frozenset((length, right))
+            sizes.scope.memo.update(dict.fromkeys(pairs, length))
+        return sizes.resolved(sizes.scope.memo[key])
 
     def _stretched(self, x: Tensor, lengths: Indices) -> Tensor:
+        shape = list(x.shape)
         for axis, (size, length) in enumerate(zip(x.shape, lengths, strict=True)):
             if size not in (1, length) and self.sizes.is_local(size, length):
-                gaps = (size - 1) * (size - length)
-                flow.require_equal(self.builder, gaps, 0, "its inputs do not broadcast")
-                x = self._stretched_axis(x, axis, length)
-        return x
-
-    def _stretched_axis(self, x: Tensor, axis: int, length: Index) -> Tensor:
-        """Returns the tensor with this length along an axis whose size is either that or 1."""
-        size, minimum = x.shape[axis], self.sizes.minimum
-        if any(later != 1 for later in x.shape[axis + 1 :]):
-            return taken(x, axis, self.iota(length) * minimum(size - 1, 1))
-        # A gather along the innermost axis would load each element by itself.
-        whole = _lengthened(narrowed(x, axis, 0, minimum(size, length)), axis, length)
-        first = _lengthened(narrowed(x, axis, 0, minimum(size, 1)), axis, 1)
-        return select(self.builder.fill(size, I64).equals(1), first, whole)
+                gap = broadcast_gap(size, length)
+                flow.require_equal(self.builder, gap, 0, "its inputs do not broadcast")
+                shape[axis] = length
+        return (
+            x
+            if tuple(shape) == x.shape
+            else x.apply(DynamicBroadcast, spec=Spec(tuple(shape), x.dtype))
+        )
 
     def iota(self, length: Index, dtype: DType = I64) -> Tensor:
         return self.builder.iota(length, dtype)
