@@ -4,6 +4,7 @@ The device does nothing, and the tensors are on the CPU but say otherwise. On a 
 its time for each launch: `run.py --target cuda` times whole calls.
 """
 
+import ctypes
 from functools import partial
 
 import torch
@@ -37,7 +38,9 @@ def step(weights, gradients, rate):
 
 
 def main():
-    idle = type("Idle", (Device,), dict.fromkeys(Device.__abstractmethods__, lambda *_: None))()
+    idle = type("Idle", (Device,), dict.fromkeys(Device.__abstractmethods__, lambda *_: 0))()
+    # This C function returns 0, which is success, for the kernel handle 0.
+    idle.launcher = ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value
     devices.device = lambda ordinal: idle
     torch._C._cuda_getCurrentRawStream = lambda ordinal: 0
     tensors = [[ones(100 + n) for n in range(100)] for _ in range(2)]

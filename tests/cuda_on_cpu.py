@@ -16,7 +16,7 @@ from llvmlite import binding
 
 from fusec.runtime.cuda import cublas, devices
 from fusec.runtime.cuda.device import Device
-from fusec.runtime.cuda.simulator import Simulator
+from fusec.runtime.cuda.simulator import LAUNCHER, Simulator
 from fusec.targets.cuda.compiler import to_llvm
 
 MOST_THREADS, WARP = 512, 32
@@ -199,16 +199,32 @@ class CompiledOnCpu(Simulator):
             self.engines[key].finalize_object()
         return self.engines[key].get_function_address("enter")
 
-    def launch(self, kernel, blocks, threads, parameters, stream):
+    def _launch(self, kernel, blocks, threads, parameters):
         STATE[PARAMETERS] = parameters
         for block in range(blocks):
             STATE[BLOCK] = block
             assert _run_block(kernel, threads, STATE, CONTEXTS, STACKS), "threads diverged"
 
 
+def address_of(function):
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+_DO_NOTHING = LAUNCHER(lambda *_: 0)
+
+
 def idle_device():
     """Returns a device that does nothing at all."""
-    return type("Idle", (Device,), dict.fromkeys(Device.__abstractmethods__, lambda *_: 0))()
+    members = dict.fromkeys(Device.__abstractmethods__, lambda *_: 0)
+    return type("Idle", (Device,), members | {"launcher": address_of(_DO_NOTHING)})()
+
+
+def record_launches(monkeypatch, device):
+    """Returns a list that grows by the stream of each launch, for plans that are made from now."""
+    streams, launch = [], LAUNCHER(device.launcher)
+    device.recorder = LAUNCHER(lambda *given: streams.append(given[8]) or launch(*given))
+    monkeypatch.setattr(device, "launcher", address_of(device.recorder))
+    return streams
 
 
 def install_device(device, assign=setattr):

@@ -41,7 +41,7 @@ def guarded(x, at_end):
     return copy
 
 
-class _GuardingTranslator(plan.Translator):
+class _GuardingTranslator(plan.CpuTranslator):
     """Gives each temporary and constant pages of its own, and never reuses any."""
 
     def __init__(self, *arguments, at_end):
@@ -82,7 +82,7 @@ def guarded_buffers(function, at_end):
 
     forget_plans()
     with (
-        mock.patch.object(plan, "Translator", partial(_GuardingTranslator, at_end=at_end)),
+        mock.patch.object(plan, "CpuTranslator", partial(_GuardingTranslator, at_end=at_end)),
         mock.patch.multiple(recycling, lease=lease, SMALLEST_RECYCLED=0),
     ):
         yield leased

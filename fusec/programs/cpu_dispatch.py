@@ -1,4 +1,4 @@
-"""Keeps a function's plans, and makes one for arguments that none of them matches."""
+"""Makes a plan for a call on the CPU that none of a function's plans matches."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.errors import FusecError
 from fusec.dialects.tensors import Strided
 from fusec.programs import interruptible
 from fusec.programs.cpu import compile_for_cpu
-from fusec.programs.executable import MAX_LAYOUTS, Executable
+from fusec.programs.executable import Executable
+from fusec.programs.native_dispatch import MISMATCH, NativeDispatcher
 from fusec.runtime.arguments import is_addressable
 from fusec.runtime.bytecode import Evaluator, equal
 from fusec.runtime.cpu import entry
 from fusec.runtime.cpu.plan import Conditions, Foreign, Plan, filter_for, plan_for
-
-_MISMATCH = object()
 
 
 def native_filter(executable: Executable) -> Callable[..., object]:
@@ -30,36 +28,22 @@ def native_filter(executable: Executable) -> Callable[..., object]:
     return entry.runner([(filter_for(executable.specs, constraints),)])
 
 
-class CpuDispatcher:
-    """The dispatcher for the CPU. It has a plan for each layout that the function has met."""
-
+class CpuDispatcher(NativeDispatcher):
     def __init__(self, foreign: Foreign | None = None) -> None:
-        self.foreign = foreign
-        self.plans: list[tuple[Plan, ...]] = [()]
-        """A cell that holds the tuple of plans. Other threads read that, so it is only replaced."""
-        self._runner = partial(entry.runner, readers=foreign and foreign.readers)
-        self.run = self._runner(self.plans)
-        self._try = self._runner(self.plans, mismatch=_MISMATCH)
+        super().__init__(foreign.readers if foreign else None)
+        self.foreign, self.run = foreign, self._run
 
     def plan_and_run(
         self, executable: Executable, arguments: Sequence[Any], layouts: Sequence[Strided] = ()
     ) -> Any:
         """Runs a plan, which it makes if need be. `layouts` describe another library's tensors."""
-        if (results := self._try(*arguments)) is not _MISMATCH:
+        if (results := self._try(*arguments)) is not MISMATCH:
             return results
         layouts = layouts or [*map(np.asarray, arguments)]
         if executable.needs_copies(layouts):
             return None
-        # A plan works in 64 bits. If that is too few for some formula, its sizes become numbers.
-        for is_exact in (False, True):
-            plan = self._plan(executable, layouts, is_exact)
-            self.plans[0] = *self.plans[0][1 - MAX_LAYOUTS :], plan
-            if (
-                results := self._runner([(plan,)], mismatch=_MISMATCH)(*arguments)
-            ) is not _MISMATCH:
-                return results
-            self.plans[0] = tuple(each for each in self.plans[0] if each is not plan)
-        raise FusecError("a size is past the limit of 64 bits", executable.function.location)
+        make_plan = partial(self._plan, executable, layouts)
+        return self._add_and_run(executable, make_plan, lambda runner: runner(*arguments))
 
     def _plan(self, executable: Executable, layouts: Sequence[Strided], is_exact: bool) -> Plan:
         """Returns a new plan. Sizes alone decide its program, so no result depends on a thread."""

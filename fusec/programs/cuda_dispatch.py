@@ -1,8 +1,8 @@
 """Finds the plan for a call on a GPU, or makes one."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,18 +17,22 @@ from fusec.dialects.tensors import Spec, tensor_type
 from fusec.fusion.engine.policy import Policy
 from fusec.lowering.buffers import plan_buffers
 from fusec.pipelines import LowerToCuda
-from fusec.programs.dispatch import MAX_PLANS
-from fusec.programs.executable import Executable, Source
+from fusec.programs.executable import MAX_LAYOUTS, Executable, Source
 from fusec.programs.lower import lower
+from fusec.programs.native_dispatch import MISMATCH, NativeDispatcher
+from fusec.runtime.bytecode import Number, equal
+from fusec.runtime.cpu.plan import Plan
 from fusec.runtime.cuda import devices, host
-from fusec.runtime.cuda.arrays import DeviceArray, Layout, describe, libraries
-from fusec.runtime.cuda.plan import InterpretedPlan, Plan, RecordedPlan
-from fusec.runtime.cuda.program import CudaProgram, is_straight
-from fusec.runtime.cuda.steps import ALIGNMENT
+from fusec.runtime.cuda.arrays import DeviceArray, describe, libraries
+from fusec.runtime.cuda.call import Call
+from fusec.runtime.cuda.plan import READERS, plan_for
+from fusec.runtime.cuda.program import CudaProgram
 from fusec.targets.cuda.emitter import emit_kernel
 from fusec.targets.cuda.schedule.block_shape import WIDEST_ACCESS
 
 _ON_HOST = (np.ndarray, float, int)
+ALIGNMENT = 256
+"""The alignment of temporaries in bytes, which is that of the driver's own allocations."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,14 @@ class ProgramBuilder:
     def __call__(self, source: Source, policy: str) -> CudaProgram:
         set_immediate_arguments(function := source(), self.immediates)
         kernels = lower(function, policy, LowerToCuda(policy, self.alignment))
-        if is_straight(function):
-            plan_buffers(function, ALIGNMENT, clears_together=True)
+        plan_buffers(function, ALIGNMENT, clears_together=True)
         sources = {symbol: emit_kernel(kernel) for symbol, kernel in kernels.items()}
         return CudaProgram(function, kernels, sources)
 
 
-def _staged(arguments: Sequence[Any]) -> tuple[list[DeviceArray], tuple[Any, ...]] | None:
-    """Returns the arguments as device arrays and their plan's key, or None if one is unusable."""
-    staged, layouts, low_bits = [], [], 0
+def _staged(arguments: Sequence[Any]) -> list[DeviceArray] | None:
+    """Returns the arguments as device arrays, or None if one is unusable."""
+    staged = []
     for value in arguments:
         if (kind := type(value)) is not DeviceArray:
             if kind in libraries:
@@ -60,38 +63,25 @@ def _staged(arguments: Sequence[Any]) -> tuple[list[DeviceArray], tuple[Any, ...
             else:
                 return None
         staged.append(value)
-        layouts.append(layout := value.layout)
-        low_bits |= value.address & layout.alignment_mask
-    return staged, (*layouts, low_bits == 0)
+    return staged
 
 
-def _run(plan: Plan, arguments: Sequence[DeviceArray]) -> Any:
-    if plan.written and plan.overlaps(arguments):
-        return None
-    results = plan.run(arguments)
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-class CudaDispatcher:
+class CudaDispatcher(NativeDispatcher):
     def __init__(self) -> None:
-        self.plans: dict[Hashable, Plan] = {}
+        super().__init__(READERS)
 
     def run(self, *arguments: Any) -> Any:
-        if (found := _staged(arguments)) is None or (plan := self.plans.get(found[1])) is None:
-            return None
-        return _run(plan, found[0])
+        staged = _staged(arguments)
+        return None if staged is None else Call(staged).run(self._run)
 
     def plan_and_run(self, executable: Executable, arguments: Sequence[Any]) -> Any:
-        found = _staged(arguments)
-        assert found is not None
-        if (plan := self.plans.get(key := found[1])) is None:
-            *layouts, is_aligned = key
-            if executable.needs_copies(layouts):
-                return None
-            if len(self.plans) >= MAX_PLANS:
-                self.plans.clear()
-            self.plans[key] = plan = _plan(executable, layouts, is_aligned)
-        return _run(plan, found[0])  # Another thread may have cleared the plans by now.
+        staged = _staged(arguments)
+        assert staged is not None
+        if (results := Call(staged).run(self._try)) is not MISMATCH:
+            return results
+        if executable.needs_copies([x.layout for x in staged]):
+            return None
+        return self._add_and_run(executable, partial(_plan, executable, staged), Call(staged).run)
 
     def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:
         copies = list(arguments)
@@ -107,7 +97,8 @@ class CudaDispatcher:
         return result
 
 
-def _plan(executable: Executable, layouts: Sequence[Layout], is_aligned: bool) -> Plan:
+def _plan(executable: Executable, arguments: Sequence[DeviceArray], is_exact: bool) -> Plan:
+    layouts = [x.layout for x in arguments]
     ordinals = sorted({layout.device for layout in layouts} - {host.HOST})
     if len(ordinals) > 1:
         cause = f"the arrays must be on one GPU, but are on {ordinals[0]} and {ordinals[1]}"
@@ -118,13 +109,31 @@ def _plan(executable: Executable, layouts: Sequence[Layout], is_aligned: bool) -
         for position, layout in enumerate(layouts)
         if layout.library is None and not layout.shape and position not in executable.assigned
     )
-    builder = ProgramBuilder(WIDEST_ACCESS if is_aligned else 1, immediates)
-    program, sizes = executable.program_for(layouts, builder)
-    kind = RecordedPlan if program.is_straight else InterpretedPlan
-    return kind(program, sizes, layouts, ordinal)
+    vectors = [
+        position
+        for position, (spec, layout) in enumerate(zip(executable.specs, layouts, strict=True))
+        if layout.library is not None and spec.nbytes != layout.dtype.itemsize
+    ]
+    is_aligned = partial(_are_aligned, vectors)
+    was_aligned = is_aligned([x.address for x in arguments])
+    chosen = executable.specialization(layouts, is_exact)
+    builder = ProgramBuilder(WIDEST_ACCESS if was_aligned else 1, immediates)
+    return plan_for(
+        executable.program(chosen, builder),
+        layouts,
+        ordinal,
+        chosen.constraints,
+        lambda addresses: equal(is_aligned(addresses), was_aligned),
+    )
 
 
-@lru_cache(MAX_PLANS)
+def _are_aligned(positions: Sequence[int], addresses: Sequence[Number]) -> Number:
+    """Returns whether kernels may use their widest accesses on the arguments at these positions."""
+    chosen = [addresses[position] for position in positions]
+    return equal(sum(x - x // WIDEST_ACCESS * WIDEST_ACCESS for x in chosen), 0)
+
+
+@lru_cache(MAX_LAYOUTS)
 def _mover(spec: Spec, assigns: bool) -> tuple[Executable, CudaDispatcher]:
     block = Block(arg_types=[tensor_type(spec)] * (1 + assigns))
     op = Assign.build(block.args[::-1]) if assigns else Copy.build(block.args)

@@ -54,10 +54,9 @@ def _located(view: Array) -> tuple[DeviceArray, DeviceArray]:
 def _row_major_copy(part: DeviceArray) -> Any:
     given, library = part.layout, part.layout.library
     assert library is not None
-    strides = tuple(step * given.dtype.itemsize for step in dense_strides(given.shape))
-    layout = layout_of(given.shape, given.dtype, strides, library, given.device)
-    with devices.device(layout.device):
-        copy, _ = library.empty(part, layout, library.stream(part))
+    steps: Any = dense_strides(given.shape)
+    with devices.device(given.device):
+        copy, _ = library.empty(part, given.dtype, given.shape, steps, library.stream(part))
     move(part, describe(copy))
     return copy
 

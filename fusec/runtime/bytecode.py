@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum, auto
 from functools import reduce
 from typing import Any, TypeAlias
@@ -23,6 +23,7 @@ from fusec.dialects.index import Index, calls, terms
 from fusec.dialects.limits import MAX_INTEGER
 
 OVERFLOWED = -MAX_INTEGER - 1
+WORD_BYTES = 8
 
 
 class Opcode(IntEnum):
@@ -67,8 +68,10 @@ class Opcode(IntEnum):
 
     COUNT_THREADS = auto()
     LAUNCH = auto()
+    LAUNCH_ON_GPU = auto()
     BEGIN_WRITES = auto()
     CALL_PYTHON = auto()
+    CALL_METHOD = auto()
     CALL_NATIVE = auto()
 
 
@@ -289,6 +292,18 @@ class Assembler:
         """Emits an instruction whose first operand is its result, and returns that."""
         self.emit(opcode, result := self.variable(), *operands)
         return result
+
+    def extend(self, result: Register, operands: Sequence[Number]) -> bool:
+        """Appends operands to the instruction that defines `result`, unless one is not yet known.
+
+        It returns whether it did.
+        """
+        if any(isinstance(x, Register) and x.chunk >= result.chunk for x in operands):
+            return False
+        words = self._chunks[result.chunk]
+        words[words[1] : words[1]] = map(self.number_of, operands)
+        words[1] += len(operands)
+        return True
 
     def place(self, label: Label) -> None:
         label.chunk = len(self._chunks)

@@ -124,16 +124,12 @@ def gemm_of(op: host.Gemm, size: Callable[[Index], Size]) -> Gemm:
     )
 
 
-def split_batch(gemm: Gemm) -> tuple[Gemm, list[tuple[int, ...]]]:
-    """Returns a product with one forward batch axis, and the byte offsets for each call of it."""
-    forward = [axis for axis in gemm.batch if min(axis.steps) >= 0]
-    kept = max(forward, default=Axis(1, (0, 0, 0)))
-    starts: list[tuple[int, ...]] = [(0, 0, 0)]
-    for axis in (each for each in gemm.batch if each is not kept):
-        steps = [step * gemm.dtype.numpy.itemsize for step in axis.steps]
-        starts = [
-            tuple(at + position * step for at, step in zip(start, steps, strict=True))
-            for start in starts
-            for position in range(axis.extent)
-        ]
-    return gemm._replace(batch=(kept,)), starts
+def split_batch(gemm: Gemm) -> tuple[Axis, list[Axis]]:
+    """Returns the longest batch axis that runs forwards, for a strided call, and the others."""
+    kept, others = Axis(1, (0, 0, 0)), []
+    for axis in gemm.batch:
+        is_forward = all_of(*(at_least(step, 0) for step in axis.steps))
+        is_better = all_of(is_forward, at_least(axis.extent, kept.extent))
+        others.append(choose_axis(is_better, kept, axis))
+        kept = choose_axis(is_better, axis, kept)
+    return kept, [axis for axis in others if axis.extent != 1]

@@ -6,8 +6,9 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from fusec.dialects import host
-from fusec.dialects.control import aliases_of, ancestor_in, host_ops
+from fusec.dialects.control import STRUCTURED, aliases_of, ancestor_in, host_ops
 from fusec.dialects.function import Sizes
+from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.index import evaluate
 
 
@@ -16,6 +17,10 @@ class Program:
         self.function = lowered
         self.assumptions = Sizes(lowered).assumptions
         self.ops = list(host_ops(lowered.body.block))
+        self.has_boundaries = any(
+            isinstance(op, (*STRUCTURED, ControlOp)) and not isinstance(op, host.Define)
+            for op in self.ops
+        )
         owners = {alias: arg.index for arg in lowered.args for alias in aliases_of(arg)}
         self.writers: dict[Operation, list[host.Call]] = {}
         """The launches that write to an argument, each with its calls that do."""

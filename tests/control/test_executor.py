@@ -1,4 +1,4 @@
-"""The targets whose host programs are run from Python: numba's, and the GPU's."""
+"""Host programs on the other two targets: numba's, and the GPU's."""
 
 import tracemalloc
 
@@ -9,6 +9,7 @@ from support import assert_close, assert_same, record
 
 import fusec
 from fusec.dialects.graph.control import HOST_FUNCTIONS
+from fusec.programs import cuda_dispatch
 from fusec.programs.dispatch import MAX_PLANS
 from fusec.runtime.cuda.host import to_device, to_host
 
@@ -128,3 +129,24 @@ def test_no_table_grows_with_the_sizes(monkeypatch):
         assert function(np.ones(n, np.float32))[-1] == -1
     assert len(function._dispatcher.known) <= MAX_PLANS
     assert sum(map(len, function.executable.programs.values())) == 1
+
+
+def test_one_plan_serves_a_gpu_at_every_size(gpu, normal, monkeypatch):
+    function, w = fusec.jit(lambda x, w: np.maximum(x @ w, 0)[:, ::2] + 1), normal(8, 16)
+    plans = record(monkeypatch, cuda_dispatch, "plan_for")
+    for rows in range(20, 30):
+        x = normal(rows, 3, 8)
+        assert_close(to_host(function(to_device(x), w)), np.maximum(x @ w, 0)[:, ::2] + 1)
+    assert len(plans) == 1
+
+
+def test_a_loop_on_a_gpu_frees_each_step_s_memory(gpu, monkeypatch):
+    function, x = fusec.compile(GROWING), np.ones(4, np.float32)
+    function(x, 1)
+    taken, freed = (record(monkeypatch, gpu, name) for name in ("allocate", "free"))
+    live, allocate = [], gpu.allocate
+    monkeypatch.setattr(
+        gpu, "allocate", lambda *given: live.append(len(taken) - len(freed)) or allocate(*given)
+    )
+    assert_same(function(x, 30), grown(x, 30))
+    assert len(taken) >= 30 and max(live) <= 5

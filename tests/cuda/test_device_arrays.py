@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cuda_on_cpu import record_launches
 from support import EXAMPLES, assert_same, record
 
 import fusec
@@ -113,11 +114,11 @@ def test_overlap_is_checked_on_every_call(gpu, normal, second, step):
 
 
 def test_work_goes_on_the_first_array_s_stream_and_is_ordered_with_the_others(gpu, monkeypatch):
-    launches, orders = (record(monkeypatch, gpu, name) for name in ("launch", "order"))
+    launches, orders = record_launches(monkeypatch, gpu), record(monkeypatch, gpu, "order")
     x = to_device(np.ones(8, np.float32))
     legacy, per_thread = (view(x, 0, (8,), (1,), stream=stream) for stream in (1, 2))
     result = jit(np.add)(per_thread, legacy)
-    assert [launch[-1] for launch in launches] == [2]
+    assert launches == [2]
     assert orders == [(1, 2), (2, 1)]
     assert result.__cuda_array_interface__["stream"] == 2
     assert_same(to_host(result), np.full(8, 2, np.float32))
@@ -215,7 +216,7 @@ def test_torch_tensors(gpu, torch_tensor, normal, monkeypatch):
         return x - x.max(-1, keepdims=True), x > 0
 
     (make, stream), x = torch_tensor, normal(40, 12)
-    launches, state = record(monkeypatch, gpu, "launch"), make(np.zeros(3, np.int32))
+    launches, state = record_launches(monkeypatch, gpu), make(np.zeros(3, np.int32))
     for dtype in (torch.float32, torch.bfloat16):
         given, version = make(x).to(dtype).T, state._version
         centred, positive = step(given, state)
@@ -223,7 +224,7 @@ def test_torch_tensors(gpu, torch_tensor, normal, monkeypatch):
         assert torch.equal(positive, given > 0)
         assert state._version > version
     assert state.tolist() == [2, 2, 2]
-    assert {launch[-1] for launch in launches} == {stream}
+    assert set(launches) == {stream}
     with pytest.raises(fusec.FusecError, match="requires a gradient"):
         step(make(x).requires_grad_(), state)
 
@@ -271,10 +272,10 @@ def cupy(gpu, request, monkeypatch):
 
 
 def test_cupy_arrays(gpu, cupy, normal, monkeypatch):
-    x, launches = normal(3000, 20), record(monkeypatch, gpu, "launch")
+    x, launches = normal(3000, 20), record_launches(monkeypatch, gpu)
     result = jit(lambda x: x.max(0))(cupy.asarray(x))
     assert type(result) is cupy.ndarray
     assert_same(result.get(), x.max(0))
-    assert {launch[-1] for launch in launches} == {cupy.cuda.get_current_stream().ptr}
+    assert set(launches) == {cupy.cuda.get_current_stream().ptr}
     row = jit(lambda x: x[7])(given := cupy.asarray(x))
     assert type(row) is cupy.ndarray and row.data.ptr == given.data.ptr + x[:7].nbytes

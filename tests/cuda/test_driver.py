@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import gc
 import os
 import subprocess
 import sys
@@ -9,14 +10,14 @@ import sys
 import numpy as np
 import pytest
 from cublas_on_cpu import NOT_SUPPORTED
-from cuda_on_cpu import CompiledOnCpu, install_device
+from cuda_on_cpu import CompiledOnCpu, address_of, install_device
 from support import EXAMPLES, assert_close, assert_same, record, run_python
 
 import fusec
 from fusec.floor import BENCHES
-from fusec.runtime.cuda import cublas, driver
+from fusec.runtime.cuda import cublas, devices, driver
 from fusec.runtime.cuda.host import to_device
-from fusec.runtime.cuda.simulator import SimulatedArray
+from fusec.runtime.cuda.simulator import LAUNCHER, SimulatedArray
 from fusec.targets.cuda import toolkit
 
 SCALE = EXAMPLES / "fill_mul_scale.mlir"
@@ -35,6 +36,7 @@ class MockDriver:
             sources,
         )
         self.contexts, self.calls = [], []
+        self.launcher, self.status, self.captured = LAUNCHER(self._launch), 0, None
 
     def __getattr__(self, name):
         real = getattr(self.real, name)
@@ -46,7 +48,7 @@ class MockDriver:
             with pytest.raises(RuntimeError, match=r"driver|libcuda|not found"):
                 real(*arguments)
             self.calls.append(name)
-            assert self.contexts or name.startswith(("cuDevice", "cuCtx")), "no context"
+            assert self.contexts or name.startswith(("cuDevice", "cuCtx", "cuGet")), "no context"
             work = getattr(type(self), f"_{name}", lambda *_: None)
             return self.real.CUresult.CUDA_SUCCESS, work(self, *arguments)
 
@@ -76,9 +78,19 @@ class MockDriver:
     def _cuModuleGetFunction(self, module, name):
         return self.real.CUfunction(int(module))
 
-    def _cuLaunchKernel(self, function, blocks, y, z, threads, j, k, shared, stream, words, extra):
-        assert (y, z, j, k, shared, extra) == (1, 1, 1, 1, 0, 0)
-        self.cpu.launch(int(function), blocks, threads, words, stream)
+    def _cuGetProcAddress(self, name, version, flags):
+        assert name == b"cuLaunchKernel"
+        return address_of(self.launcher)
+
+    def _launch(self, function, blocks, y, z, threads, j, k, shared, stream, words, extra):
+        if not self.contexts or (y, z, j, k, shared, extra) != (1, 1, 1, 1, 0, 0):
+            return self.real.CUresult.CUDA_ERROR_INVALID_VALUE
+        return self.status or self.cpu._launch_from_plan(
+            function, blocks, y, z, threads, j, k, shared, stream, words, extra
+        )
+
+    def _cuStreamIsCapturing(self, stream):
+        return self.real.CUstreamCaptureStatus(int(self.captured is not None))
 
     def _cuMemPoolCreate(self, properties):
         return self.real.CUmemoryPool(128)
@@ -94,6 +106,8 @@ class MockDriver:
 
     def _cuMemcpyHtoDAsync(self, *arguments):
         self.cpu.upload(*arguments)
+        if self.captured is not None:
+            self.captured.append((arguments, ctypes.string_at(*arguments[1:3])))
 
     def _cuMemcpyDtoHAsync(self, *arguments):
         self.cpu.download(*arguments)
@@ -105,8 +119,8 @@ class MockDriver:
         return 2.0
 
 
-@without_a_driver
-def test_every_driver_call_is_well_formed(normal, monkeypatch):
+@pytest.fixture
+def mock(monkeypatch):
     sources, compile_ = {}, driver.machine_code
 
     def machine_code(source, threads, capability):
@@ -118,8 +132,12 @@ def test_every_driver_call_is_well_formed(normal, monkeypatch):
     monkeypatch.setattr(driver, "machine_code", machine_code)
     monkeypatch.setattr(driver, "_api", lambda: mock)
     monkeypatch.setattr(cublas, "_library", lambda: mock.cpu.library)
-    install_device(gpu := driver.Gpu(0), monkeypatch.setattr)
+    install_device(driver.Gpu(0), monkeypatch.setattr)
+    return mock
 
+
+@without_a_driver
+def test_every_driver_call_is_well_formed(mock, normal):
     def lookup(table, rows):
         return table[rows] + np.float32([1, 2, 4])
 
@@ -127,9 +145,30 @@ def test_every_driver_call_is_well_formed(normal, monkeypatch):
     assert_same(fusec.jit(lookup, target="cuda")(table, rows), lookup(table, rows))
     assert_close(fusec.jit(np.matmul, target="cuda")(table, table.T), table @ table.T)
     assert len(mock.cpu.library.calls) == 1
-    assert BENCHES["cuda"].clock(lambda: gpu.order(1, 2)) == 0.002
+    assert BENCHES["cuda"].clock(lambda: devices.device(0).order(1, 2)) == 0.002
     assert mock.contexts == []
     assert {"cuMemsetD8Async", "cuMemFreeAsync", "cuStreamWaitEvent"} <= set(mock.calls)
+
+
+@without_a_driver
+def test_a_launch_that_fails_is_an_error(mock):
+    mock.status = mock.real.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+    with pytest.raises(fusec.FusecError, match="reported CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
+        fusec.jit(np.negative, target="cuda")(np.ones(3))
+    assert mock.contexts == []
+
+
+@without_a_driver
+def test_a_table_that_a_graph_has_captured_outlives_the_call(mock, normal):
+    devices.device(0).array = SimulatedArray
+    negate = fusec.jit(lambda arrays: [-x for x in arrays])
+    first, second = ([to_device(normal(n)) for n in (3, 5, 7)] for _ in range(2))
+    mock.captured = []
+    negate(first)
+    negate(second)
+    gc.collect()
+    assert len(mock.captured) == 2
+    assert all(ctypes.string_at(*given[1:3]) == table for given, table in mock.captured)
 
 
 def command(*words, **environment):

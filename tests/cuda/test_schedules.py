@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import random_programs
+from cuda_on_cpu import record_launches
 from support import EXAMPLES, assert_close, assert_same, check_close, check_exact, record
 
 import fusec
@@ -65,7 +66,7 @@ KERNELS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernel_in_the_simulator(simulator, normal, name, monkeypatch):
     function, shapes, count = KERNELS[name]
-    launches = record(monkeypatch, simulator, "launch")
+    launches = record_launches(monkeypatch, simulator)
     check_close(function, *(normal(*shape) for shape in shapes))
     assert len(launches) == count
 
@@ -146,7 +147,7 @@ def test_a_table_of_tensors_is_one_launch(simulator, normal, monkeypatch):
     shapes = [(3, 7), (130, 131), (64,), (5, 4), (2049,)]
     weights, gradients = ([normal(*shape) for shape in shapes] for _ in range(2))
     expected = [w - 0.5 * g for w, g in zip(weights, gradients, strict=True)]
-    launches = record(monkeypatch, simulator, "launch")
+    launches = record_launches(monkeypatch, simulator)
     step(weights, gradients, 0.5)
     assert_same(tuple(weights), tuple(expected))
     assert len(launches) == 1
@@ -155,7 +156,7 @@ def test_a_table_of_tensors_is_one_launch(simulator, normal, monkeypatch):
 def test_the_overflow_check_reads_all_tensors_in_one_launch(simulator, normal, monkeypatch):
     tensors = [normal(1 + 97 * n) for n in range(32)]
     tensors[0][0], tensors[17][-1] = np.nan, np.inf
-    launches = record(monkeypatch, simulator, "launch")
+    launches = record_launches(monkeypatch, simulator)
     assert fusec.compile(EXAMPLES / "float_status_addn.mlir")(*tensors) == 2
     assert len(launches) == 2  # The second counts the flags.
 

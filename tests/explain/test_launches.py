@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support import assert_close, record
+from cuda_on_cpu import record_launches
+from support import assert_close
 
 import fusec
 from fusec.dialects import host
@@ -50,14 +51,14 @@ def test_the_launches_are_those_of_the_program_that_runs(normal, name):
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_gpu_is_given_as_many_launches_as_are_listed(normal, name, gpu, monkeypatch):
     compiled, shape = compiled_for(name, "cuda")
-    launches = record(monkeypatch, gpu, "launch")
+    launches = record_launches(monkeypatch, gpu)
     compiled(x := normal(*shape))
     assert len(launches) == len(compiled.explain(x).launches)
 
 
 def test_a_launch_in_a_loop_runs_at_each_step(normal, gpu, monkeypatch):
     compiled = fusec.compile(RECURRENCE, target="cuda", placement={"matmul": "native"})
-    launches = record(monkeypatch, gpu, "launch")
+    launches = record_launches(monkeypatch, gpu)
     compiled(*(arrays := (normal(1, 70), normal(70, 70))))
     assert len(launches) == sum(5 if x.within else 1 for x in compiled.explain(*arrays).launches)
 

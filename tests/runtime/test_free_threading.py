@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 import fusec
 from fusec.programs import cpu_dispatch as dispatch
-from fusec.programs import cuda_dispatch
+from fusec.programs import native_dispatch
 from fusec.runtime.cpu import entry
 
 ACCUMULATE = """
@@ -67,8 +67,7 @@ def test_addresses_that_another_thread_is_recording_are_not_trusted(is_locked):
 
 
 def test_threads_call_while_others_clear_the_plans(target, monkeypatch):
-    monkeypatch.setattr(cuda_dispatch, "MAX_PLANS", 2)
-    monkeypatch.setattr(dispatch, "MAX_LAYOUTS", 2)
+    monkeypatch.setattr(native_dispatch, "MAX_LAYOUTS", 2)
     compiled = fusec.compile(ACCUMULATE)
 
     def work(number):

@@ -23,13 +23,13 @@ from fusec.programs.cpu_dispatch import CpuDispatcher
 from fusec.programs.executable import Executable
 from fusec.runtime.cpu.entry import Readers
 from fusec.runtime.cpu.external_pool import find_openmp
-from fusec.runtime.cpu.matching import Convention
 from fusec.runtime.cpu.plan import Foreign
 from fusec.runtime.cpu.threads import thread_count
 from fusec.runtime.cpu.translation import ForeignResult
+from fusec.runtime.matching import Convention
 
 _openmp = cache(lambda: find_openmp(extension_path()))
-_CONVENTION = Convention(TORCH_DTYPES.__getitem__, counts_bytes=False)
+_CONVENTION = Convention(lambda _, dtype: TORCH_DTYPES[dtype], counts_bytes=False)
 _READERS = Readers(
     torch.Tensor.data_ptr, attrgetter("dtype"), attrgetter("shape"), torch.Tensor.stride
 )

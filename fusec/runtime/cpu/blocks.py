@@ -14,7 +14,6 @@ from fusec.costs import NEGLIGIBLE
 from fusec.dialects.limits import MAX_RANK, MAX_TENSOR_BYTES
 from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
 from fusec.runtime.cpu.state import (
-    Flag,
     Instruction,
     State,
     Table,
@@ -23,6 +22,7 @@ from fusec.runtime.cpu.state import (
     take_gil,
 )
 from fusec.runtime.cpu.threads import Job, python_api
+from fusec.runtime.matching import Flag
 from fusec.targets.cpu.description import CACHE_LINE
 
 _SPARED_LISTS = State.USED_BLOCKS, State.SCRATCH_BLOCK

@@ -17,11 +17,11 @@ from fusec.runtime.cpu.signals import NOT_RUN
 from fusec.runtime.cpu.state import (
     MISMATCH,
     Argument,
-    Flag,
     Table,
     integer_in,
 )
 from fusec.runtime.cpu.threads import python_api
+from fusec.runtime.matching import Flag
 from fusec.targets.cpu.engine import function_address
 
 MAX_ARGUMENTS = 1 << 15

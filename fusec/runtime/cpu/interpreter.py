@@ -12,11 +12,11 @@ from fusec.runtime.cpu import blocks
 from fusec.runtime.cpu.blocks import Block
 from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Variable, Word, subroutine
 from fusec.runtime.cpu.launch import emit_launch, start_workers
-from fusec.runtime.cpu.signals import NOT_RUN, RAISED, Watch, emit_poll
+from fusec.runtime.cpu.signals import RAISED, Watch, emit_poll
 from fusec.runtime.cpu.state import (
     MISMATCH,
+    WORK_TO_RELEASE_GIL,
     Argument,
-    Flag,
     Instruction,
     State,
     Table,
@@ -26,6 +26,7 @@ from fusec.runtime.cpu.state import (
     take_gil,
 )
 from fusec.runtime.cpu.threads import Job
+from fusec.runtime.matching import Flag
 from fusec.targets.cpu.engine import address_of, request_function
 
 LARGEST_FRAME_ON_STACK = 1 << 12
@@ -59,6 +60,39 @@ _ARITHMETIC: dict[Opcode, Callable[[Word, Word], Word]] = {
     Opcode.MAXIMUM: Word.at_least,
     Opcode.EQUAL: lambda left, right: left.equals(right),
 }
+
+
+@subroutine
+def _queue_kernel(code: Code, address: Word, frame: Word) -> Word:
+    """Makes the call that a LAUNCH_ON_GPU describes, and returns the driver's status."""
+    given, first = Instruction(address, frame), 6
+    pointers = code.stack_words(count := given.operand_count - first)
+    with code.count(count) as i:
+        pointers[i] = frame.at(given.operands[i + first])
+    shape = given[3], 1, 1, given[4], 1, 1
+    return code.call(given[0], given[2], *shape, 0, given[5], pointers, 0) & 0xFFFFFFFF
+
+
+@subroutine
+def _apply(code: Code, address: Word, frame: Word) -> Word:
+    """Makes the call that a CALL_METHOD describes, and returns 0 if that raises."""
+    given = Instruction(address, frame)
+    arguments = code.call("PyTuple_New", count := given.operand_count - 2)
+    with code.when(arguments.equals(0)):
+        code.return_(0)
+    code.call("Py_IncRef", given[2])
+    code.call("PyTuple_SetItem", arguments, 0, given[2])
+    with code.count(count, start=1) as i:
+        code.call("PyTuple_SetItem", arguments, i, code.call("PyLong_FromLongLong", given[i + 2]))
+    result = Variable(code, 0)
+    with code.when(code.call("PyErr_Occurred").equals(0)):
+        result.set(code.call("PyObject_CallObject", given[1], arguments))
+    code.call("Py_DecRef", arguments)
+    with code.when(result.get()):
+        with code.when(code.call("PyIndex_Check", result.get()) & 0xFFFFFFFF):
+            given[0] = code.call("PyLong_AsLongLong", result.get())
+        code.call("Py_DecRef", result.get())
+    return result.get()
 
 
 class _Interpreter:
@@ -142,7 +176,8 @@ class _Interpreter:
             self._end_if(emit_poll(code, watch).equals(RAISED), RAISED)
 
     def _return(self, given: Instruction) -> None:
-        self.code.return_(0)
+        """Ends the plan. Operand: its status."""
+        self.code.return_(given[0])
 
     def _argument(self, position: Word) -> Word:
         return self.arguments.at(position * len(Argument))
@@ -205,35 +240,35 @@ class _Interpreter:
             self._end_if((given[i] < given[i + 1]) | (given[i] > given[i + 2]), MISMATCH)
 
     def _test_overlap(self, given: Instruction) -> None:
-        """Ends with NOT_RUN if an argument that is written may overlap another.
+        """Finds whether an argument that is written may overlap another.
 
-        Operands: the first of some free registers, a record, the number of arguments that are
-        written, and then for each argument, those first: its position, and its span from its
+        Operands: result, the first of some free registers, a record, the number of arguments that
+        are written, and then for each argument, those first: its position, and its span from its
         address.
 
         The test is quadratic, so it is skipped for the spans that passed it last, which the record
         holds after a lock. A thread that finds it locked does without: a mixture of two calls'
         spans has passed no test.
         """
-        code, spans, lock = self.code, self.frame.at(given.operands[0]), given[1]
+        code, spans, lock = self.code, self.frame.at(given.operands[1]), given[2]
         count = given.operand_count // 3 - 1
         with code.count(count) as i:
-            argument = self._argument(given[i * 3 + 3])
+            argument = self._argument(given[i * 3 + 4])
             start = (argument[Argument.FLAGS] & Flag.SCALAR).choose(0, argument[Argument.DATA])
-            spans[i * 2], spans[i * 2 + 1] = start + given[i * 3 + 4], start + given[i * 3 + 5]
+            spans[i * 2], spans[i * 2 + 1] = start + given[i * 3 + 5], start + given[i * 3 + 6]
         has_lock, size = lock.update_atomic("xchg", 1).equals(0), count * 2 * WORD_BYTES
         is_new, overlaps = Variable(code, 1), Variable(code, 0)
         with code.when(has_lock):
             is_new.set(code.call("memcmp", spans, lock.at(1), size) & 0xFFFFFFFF)
         with code.when(is_new.get()):
-            with code.count(given[2]) as i, code.count(count, start=i + 1) as j:
+            with code.count(given[3]) as i, code.count(count, start=i + 1) as j:
                 meets = (spans[i * 2] < spans[j * 2 + 1]) & (spans[j * 2] < spans[i * 2 + 1])
                 overlaps.set(overlaps.get() | meets)
             with code.when(has_lock & overlaps.get().equals(0)):
                 code.call("memcpy", lock.at(1), spans, size)
         with code.when(has_lock):
             lock.write_atomic(0)
-        self._end_if(overlaps.get(), NOT_RUN)
+        given[0] = overlaps.get()
 
     def _take_block(self, size: Word, refusal: Word) -> Word:
         block = blocks.take_block(self.code, self.state, size, refusal)
@@ -294,6 +329,19 @@ class _Interpreter:
         status = emit_launch(self.code, self.state, given)
         self._end_if(status, status)
 
+    def _launch_on_gpu(self, given: Instruction) -> None:
+        """Queues a kernel, unless it has no blocks. The driver may wait, so the GIL is released.
+
+        Operands: a C function like cuLaunchKernel, a Python function that raises the error for its
+        status, the kernel, its blocks, its threads, the stream, and then the parameters.
+        """
+        code = self.code
+        with code.when(given[3] > 0):
+            count_work(code, self.state, WORK_TO_RELEASE_GIL)
+            with code.when(status := _queue_kernel(code, given.address, self.frame)):
+                call_python(code, self.state, given[1], status)
+                code.return_(RAISED)
+
     def _begin_writes(self, given: Instruction) -> None:
         """Marks the first write to an argument. Operand: whether a later launch may be parallel.
 
@@ -311,6 +359,14 @@ class _Interpreter:
         self._end_if(result.equals(0), RAISED)
         code.call("Py_DecRef", state[State.HELD])
         state[State.HELD] = result
+
+    def _call_method(self, given: Instruction) -> None:
+        """Calls a Python function on an object and some integers, for an integer or None.
+
+        Operands: result, the function, the object, and then the integers.
+        """
+        take_gil(self.code, self.state)
+        self._end_if(_apply(self.code, given.address, self.frame).equals(0), RAISED)
 
     def _call_native(self, given: Instruction) -> None:
         """Calls its first operand on the frame and the address of the other operands."""

@@ -13,9 +13,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from fusec.runtime.bytecode import WORD_BYTES as WORD_BYTES
 from fusec.targets.llvm_types import I32, I64, POINTER, call_by_name
-
-WORD_BYTES = 8
 
 
 class Fields(IntEnum):

@@ -10,16 +10,16 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.function import argument_strides
 from fusec.dialects.index import Index
 from fusec.dialects.tensors import Spec, spec_of
-from fusec.runtime.bytecode import Assembler, Evaluator, Number, Opcode
-from fusec.runtime.cpu import blocks, callbacks, recycling, threads
+from fusec.runtime.bytecode import Assembler, Evaluator, Label, Number, Opcode
+from fusec.runtime.cpu import blocks, recycling, threads
 from fusec.runtime.cpu.entry import Readers
 from fusec.runtime.cpu.external_pool import OpenMp
 from fusec.runtime.cpu.interpreter import interpreter_address
-from fusec.runtime.cpu.matching import NUMPY, Convention, Matcher
 from fusec.runtime.cpu.program import CpuProgram
-from fusec.runtime.cpu.signals import MAIN_THREAD_ADDRESS
+from fusec.runtime.cpu.signals import MAIN_THREAD_ADDRESS, NOT_RUN
 from fusec.runtime.cpu.state import Table
-from fusec.runtime.cpu.translation import ForeignResult, Translator
+from fusec.runtime.cpu.translation import CpuTranslator, ForeignResult
+from fusec.runtime.matching import NUMPY, Convention, Matcher
 
 
 class Foreign(NamedTuple):
@@ -47,7 +47,20 @@ Plan = tuple[Array, list[object]]
 """A `Table`, and all that it points to."""
 
 
-def _finish(code: Assembler, result_count: int, foreign: Foreign | None) -> Plan:
+def _start_workers(frame: int) -> None:
+    threads.start_workers()
+
+
+def refuse_if(code: Assembler, condition: Number) -> None:
+    """Ends the plan with NOT_RUN if the condition holds, so that the caller takes copies."""
+    code.emit(Opcode.JUMP_UNLESS_LESS, 0, condition, otherwise := Label())
+    code.emit(Opcode.RETURN, NOT_RUN)
+    code.place(otherwise)
+
+
+def finish(code: Assembler, result_count: int = 0, foreign: Foreign | None = None) -> Plan:
+    """Ends the code, and returns its plan."""
+    code.emit(Opcode.RETURN, 0)
     words, constants = code.finish()
     code.kept += words, constants
     openmp = foreign and foreign.openmp
@@ -70,7 +83,7 @@ def _finish(code: Assembler, result_count: int, foreign: Foreign | None) -> Plan
         Table.COUNT_THREADS: code.address_of(foreign.count_threads) if foreign else 0,
         Table.MAIN_THREAD: MAIN_THREAD_ADDRESS,
         Table.POOL: threads.POOL_ADDRESS,
-        Table.START_WORKERS: code.address_of(callbacks.start_workers),
+        Table.START_WORKERS: code.address_of(_start_workers),
         Table.PARALLEL: openmp.parallel if openmp else 0,
         Table.THREAD_NUMBER: openmp.thread_number if openmp else 0,
         Table.MEMBER: openmp.member if openmp else 0,
@@ -89,14 +102,14 @@ def plan_for(program: CpuProgram, conditions: Conditions, foreign: Foreign | Non
     matcher.require_at_least(conditions.test(matcher.size), 1)
     code.stop_hoisting()
     if program.written_arguments:
-        matcher.test_overlap(strides, set(program.written_arguments))
+        written = set(program.written_arguments)
+        refuse_if(code, matcher.test_overlap(dict(enumerate(strides)), written))
     results = foreign.results if foreign else None
-    Translator(program, code, matcher.size, results).translate(matcher.addresses)
-    return _finish(code, result_count, foreign)
+    CpuTranslator(program, code, matcher.size, results).translate(matcher.addresses)
+    return finish(code, result_count, foreign)
 
 
 def filter_for(specs: Sequence[Spec], constraints: Iterable[Index]) -> Plan:
     """Returns a plan that does nothing, for arrays of these types in any layout."""
     Matcher(code := Assembler(), specs, NUMPY).require(constraints)
-    code.emit(Opcode.RETURN)
-    return _finish(code, 0, None)
+    return finish(code)

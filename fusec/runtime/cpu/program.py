@@ -9,8 +9,6 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from fusec.dialects import host
-from fusec.dialects.control import STRUCTURED
-from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.index import Index, product
 from fusec.runtime.bytecode import Evaluator, Number
 from fusec.runtime.program import Program
@@ -44,10 +42,6 @@ class CpuProgram(Program):
     ) -> None:
         super().__init__(lowered)
         self.kernels, self.polling = kernels, polling
-        self.has_boundaries = any(
-            isinstance(op, (*STRUCTURED, ControlOp)) and not isinstance(op, host.Define)
-            for op in self.ops
-        )
         launches = (op for op in self.ops if isinstance(op, host.Launch))
         self.most_calls = max((len(op.calls) for op in launches), default=1)
 

@@ -8,7 +8,6 @@ which it exchanges atomically.
 
 from enum import IntEnum, auto
 
-from fusec._private.numpy import WRITEABLE_FLAG
 from fusec.runtime.cpu.ir_builder import Code, Fields, Word, subroutine
 from fusec.runtime.cpu.signals import Watch, emit_start
 from fusec.runtime.cpu.threads import LINE_WORDS
@@ -32,12 +31,6 @@ class Argument(Fields):
     FLAGS = auto()
     NUMBER = auto()
     """The value of a Python int or bool, which DATA then points to."""
-
-
-class Flag(IntEnum):
-    SCALAR = 1
-    SWAPPED = 2
-    WRITEABLE = WRITEABLE_FLAG
 
 
 class Table(Fields):

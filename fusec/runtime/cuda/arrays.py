@@ -22,6 +22,14 @@ from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation
 
 _INTERFACE = "__cuda_array_interface__"
 KNOWN_LAYOUTS = 1 << 14
+Shape = tuple[int, ...]
+
+
+_kinds: dict[object, object] = {}
+
+
+def _kind(*fields: object) -> object:
+    return _kinds.setdefault(fields, fields)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +43,11 @@ class Layout:
     """The library that owns the array, or None for an array on the host."""
     device: int
     is_writeable: bool = True
+
+    @cached_property
+    def kind(self) -> object:
+        """One object for all layouts that differ only in shape and strides, which a plan tests."""
+        return _kind(self.dtype, self.library, self.device, self.is_writeable)
 
     @cached_property
     def steps(self) -> tuple[int, ...]:
@@ -52,13 +65,15 @@ class Layout:
             c_contiguous=is_dense or not self.nbytes, writeable=self.is_writeable
         )
 
-    @cached_property
-    def alignment_mask(self) -> int:
-        """The bits of the address that must be 0 for kernels to use their widest accesses."""
-        return 15 if self.library is not None and self.nbytes > self.dtype.itemsize else 0
-
 
 layout_of = lru_cache(KNOWN_LAYOUTS)(Layout)
+
+
+def stepped_layout(
+    dtype: np.dtype[Any], shape: Shape, steps: Shape, library: Library | None, device: int
+) -> Layout:
+    """Returns the layout whose strides, counted in elements, are `steps`."""
+    return layout_of(shape, dtype, tuple(step * dtype.itemsize for step in steps), library, device)
 
 
 class DeviceArray(NamedTuple):
@@ -98,15 +113,18 @@ class Library:
     def stream(self, array: DeviceArray) -> int:
         return array.stream or DEFAULT_STREAM
 
-    def scratch(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
-        """Allocates memory, and returns the object that keeps it alive and its address."""
-        device, kept = devices.device(layout.device), getattr(like.owner, "stream", None)
-        memory = Allocation(device, layout.nbytes, stream, kept)
+    def scratch(self, like: DeviceArray, nbytes: int, stream: int) -> tuple[Any, int]:
+        """Allocates on the device of `like`. It returns the memory's owner, and its address."""
+        device, kept = devices.device(like.layout.device), getattr(like.owner, "stream", None)
+        memory = Allocation(device, nbytes, stream, kept)
         return memory, memory.address
 
-    def empty(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
-        """Allocates an array, and returns it and its address."""
-        memory, address = self.scratch(like, layout, stream)
+    def empty(
+        self, like: DeviceArray, dtype: np.dtype[Any], shape: Shape, steps: Shape, stream: int
+    ) -> tuple[Any, int]:
+        """Allocates a dense array, and returns it and its address."""
+        layout = stepped_layout(dtype, shape, steps, self, like.layout.device)
+        memory, address = self.scratch(like, layout.nbytes, stream)
         return self._array(like._replace(layout=layout, address=address), memory, stream), address
 
     def view(self, whole: DeviceArray, part: DeviceArray) -> Any:
@@ -137,13 +155,16 @@ class _CuPy(Library):
     def stream(self, array: DeviceArray) -> int:
         return int(self.cupy.cuda.get_current_stream(array.layout.device).ptr)
 
-    def scratch(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
-        memory = self.cupy.cuda.alloc(layout.nbytes)
+    def scratch(self, like: DeviceArray, nbytes: int, stream: int) -> tuple[Any, int]:
+        memory = self.cupy.cuda.alloc(nbytes)
         return memory, memory.ptr
 
-    def empty(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
-        memory, address = self.scratch(like, layout, stream)
-        return self.cupy.ndarray(layout.shape, layout.dtype, memory, layout.strides), address
+    def empty(
+        self, like: DeviceArray, dtype: np.dtype[Any], shape: Shape, steps: Shape, stream: int
+    ) -> tuple[Any, int]:
+        memory, address = self.scratch(like, math.prod(shape) * dtype.itemsize, stream)
+        strides = tuple(step * dtype.itemsize for step in steps)
+        return self.cupy.ndarray(shape, dtype, memory, strides), address
 
     def view(self, whole: DeviceArray, part: DeviceArray) -> Any:
         memory = whole.owner.data + (part.address - whole.address)
@@ -163,9 +184,7 @@ class _Torch(Library):
             raise FusecError("a tensor is on the CPU; move it to the GPU, or pass a NumPy array")
         if (name := str(dtype).removeprefix("torch.")) not in dtypes.BY_NUMPY_NAME:
             raise FusecError(f"tensors of {name} are not supported")
-        element = dtypes.BY_NUMPY_NAME[name].numpy
-        strides = tuple(step * element.itemsize for step in steps)
-        return layout_of(tuple(shape), element, strides, self, device)
+        return stepped_layout(dtypes.BY_NUMPY_NAME[name].numpy, tuple(shape), steps, self, device)
 
     def describe(self, array: Any) -> DeviceArray:
         if array.requires_grad and self.torch.is_grad_enabled():
@@ -178,12 +197,15 @@ class _Torch(Library):
     def stream(self, array: DeviceArray) -> int:
         return self._current_stream(array.layout.device)
 
-    def empty(self, like: DeviceArray, layout: Layout, stream: int) -> tuple[Any, int]:
-        dtype = self._dtype(layout.dtype)
-        tensor = like.owner.new_empty_strided(layout.shape, layout.steps, dtype=dtype)
+    def scratch(self, like: DeviceArray, nbytes: int, stream: int) -> tuple[Any, int]:
+        tensor = like.owner.new_empty_strided((nbytes,), (1,), dtype=self.torch.uint8)
         return tensor, tensor.data_ptr()
 
-    scratch = empty
+    def empty(
+        self, like: DeviceArray, dtype: np.dtype[Any], shape: Shape, steps: Shape, stream: int
+    ) -> tuple[Any, int]:
+        tensor = like.owner.new_empty_strided(shape, steps, dtype=self._dtype(dtype))
+        return tensor, tensor.data_ptr()
 
     def view(self, whole: DeviceArray, part: DeviceArray) -> Any:
         layout = part.layout

@@ -2,14 +2,15 @@
 
 import ctypes
 import threading
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from typing import Any
 
-from fusec.dialects.dtypes import BF16, F16, F32, F64
+from fusec.dialects.dtypes import BF16, F16, F32, F64, DType
 from fusec.dialects.errors import FusecError
 from fusec.extras import install_command
-from fusec.runtime.gemm import Gemm
+from fusec.runtime.cuda.device import Matrices
 from fusec.targets.cuda import toolkit
 
 MOST_HANDLES = 32
@@ -86,19 +87,16 @@ class Cublas:
             handles[stream] = handle
         return handles[stream]
 
-    def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:
-        (batch,), kind = gemm.batch, _DATA_TYPES[gemm.dtype]
-        scalar, compute = (c_double, _COMPUTE_64F) if gemm.dtype is F64 else (c_float, _COMPUTE_32F)
+    def multiply(
+        self, dtype: DType, shape: Sequence[int], operands: Sequence[Matrices], stream: int
+    ) -> None:
+        (count, *sizes), (a, b, c), kind = shape, operands, _DATA_TYPES[dtype]
+        scalar, compute = (c_double, _COMPUTE_64F) if dtype is F64 else (c_float, _COMPUTE_32F)
         with self._lock:
             status = self._library.cublasGemmStridedBatchedEx_64(
-                self._handle(stream),
-                *(gemm.first.is_transposed, gemm.second.is_transposed),
-                *(gemm.rows.extent, gemm.columns.extent, gemm.depth),
-                byref(scalar(1)),
-                *(first, kind, gemm.first.leading, batch.steps[0]),
-                *(second, kind, gemm.second.leading, batch.steps[1]),
-                byref(scalar(0)),
-                *(result, kind, gemm.result_leading, batch.steps[2]),
-                *(batch.extent, compute, _GEMM_DEFAULT),
+                *(self._handle(stream), a[1], b[1], *sizes),
+                *(byref(scalar(1)), a[0], kind, *a[2:], b[0], kind, *b[2:]),
+                *(byref(scalar(0)), c[0], kind, *c[2:]),
+                *(count, compute, _GEMM_DEFAULT),
             )
         self._check(status)

@@ -2,16 +2,22 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
-from fusec.runtime.gemm import Gemm
+from fusec.dialects.dtypes import DType
 from fusec.targets.python.source import Source
 
 DEFAULT_STREAM = 0
+Matrices = Sequence[int]
+"""Column-major matrices: their address, whether they are transposed, their leading dimension, and
+the stride from one to the next."""
 
 
 class Device(ABC):
+    launcher: int
+    """The address of a C function like `cuLaunchKernel`, which plans call directly."""
+
     @abstractmethod
     def __enter__(self) -> None:
         """Makes this the calling thread's device, as the methods below need it to be."""
@@ -20,16 +26,21 @@ class Device(ABC):
     def __exit__(self, *exception: object) -> None: ...
 
     @abstractmethod
-    def load(self, source: Source, threads: int) -> Any:
-        """Returns the kernel, compiled and ready to launch."""
+    def load(self, source: Source, threads: int) -> int:
+        """Returns the handle of the kernel, compiled and ready to launch."""
 
     @abstractmethod
-    def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
-        """Queues a kernel. `parameters` points to pointers to its arguments, copied at once."""
+    def raise_launch_error(self, status: int) -> NoReturn:
+        """Raises the error for a status, other than 0, that the launcher has returned."""
 
     @abstractmethod
-    def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:
-        """Has the library multiply the matrices at these addresses. The batch has one axis."""
+    def multiply(
+        self, dtype: DType, shape: Sequence[int], operands: Sequence[Matrices], stream: int
+    ) -> None:
+        """Has the library multiply the first two operands into the third.
+
+        The shape is the number of products, and their rows, columns and depth.
+        """
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: int) -> int:

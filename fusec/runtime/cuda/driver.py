@@ -1,15 +1,16 @@
 """A real GPU, through the CUDA driver. It uses the primary context, as torch, CuPy and numba do."""
 
+import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
+from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.lazy import cached_property
 from fusec.runtime.cuda.cublas import Cublas
-from fusec.runtime.cuda.device import DEFAULT_STREAM, Device
-from fusec.runtime.gemm import Gemm
+from fusec.runtime.cuda.device import DEFAULT_STREAM, Device, Matrices
 from fusec.targets.cuda import toolkit
 from fusec.targets.cuda.compiler import machine_code
 from fusec.targets.python.source import Source
@@ -19,13 +20,17 @@ POOLED_BYTES = 1 << 30
 """The bytes that the idle pool keeps for later calls."""
 
 
-def _checked(outcome: tuple[Any, ...]) -> Any:
-    """Returns the result of a call of the bindings, or raises an error for its status."""
-    if (status := outcome[0]) == 0:
-        return outcome[-1]
+def _error(status: Any) -> FusecError:
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise FusecError("the GPU is out of memory")
-    raise FusecError(f"the CUDA driver reported {status.name}")
+        return FusecError("the GPU is out of memory")
+    return FusecError(f"the CUDA driver reported {status.name}")
+
+
+def _checked(outcome: tuple[Any, ...]) -> Any:
+    """Returns the first result of a call of the bindings, or raises an error for its status."""
+    if outcome[0] != 0:
+        raise _error(outcome[0])
+    return outcome[1] if len(outcome) > 1 else None
 
 
 @cache
@@ -76,7 +81,12 @@ class Gpu(Device):
         self._context = _checked(api.cuDevicePrimaryCtxRetain(device))
         self._context_handle = int(self._context)
         self._entries = _Entries()
-        self._kernels: dict[tuple[str, int], Any] = {}
+        self._kernels: dict[tuple[str, int], int] = {}
+        self._captured: list[object] = []
+        """The memory that CUDA graphs upload from, whenever they are replayed."""
+        self.launcher = int(
+            _checked(api.cuGetProcAddress(b"cuLaunchKernel", OLDEST_CUDA * 1000, 0))
+        )
 
     def __enter__(self) -> None:
         is_other = int(self.api.cuCtxGetCurrent()[1] or 0) != self._context_handle
@@ -88,23 +98,24 @@ class Gpu(Device):
         if self._entries.pushed.pop():
             _checked(self.api.cuCtxPopCurrent())
 
-    def load(self, source: Source, threads: int) -> Any:
+    def load(self, source: Source, threads: int) -> int:
         if (key := (str(source), threads)) not in self._kernels:
             image, entry = machine_code(source, threads, self.capability)
             module = _checked(self.api.cuModuleLoadData(image))
-            self._kernels[key] = _checked(self.api.cuModuleGetFunction(module, entry.encode()))
+            self._kernels[key] = int(_checked(self.api.cuModuleGetFunction(module, entry.encode())))
         return self._kernels[key]
 
-    def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
-        shape = blocks, 1, 1, threads, 1, 1
-        _checked(self.api.cuLaunchKernel(kernel, *shape, 0, stream, parameters, 0))
+    def raise_launch_error(self, status: int) -> NoReturn:
+        raise _error(self.api.CUresult(status))
 
     @cached_property
     def _cublas(self) -> Cublas:
         return Cublas()
 
-    def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:
-        self._cublas.multiply(gemm, first, second, result, stream)
+    def multiply(
+        self, dtype: DType, shape: Sequence[int], operands: Sequence[Matrices], stream: int
+    ) -> None:
+        self._cublas.multiply(dtype, shape, operands, stream)
 
     @cached_property
     def _pool(self) -> Any:
@@ -130,6 +141,9 @@ class Gpu(Device):
         _checked(self.api.cuMemsetD8Async(address, 0, nbytes, stream))
 
     def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
+        if _checked(self.api.cuStreamIsCapturing(stream)):
+            self._captured.append(copy := ctypes.create_string_buffer(nbytes))
+            host = ctypes.memmove(copy, host, nbytes)
         _checked(self.api.cuMemcpyHtoDAsync(address, host, nbytes, stream))
 
     def download(self, host: int, address: int, nbytes: int, stream: int) -> None:

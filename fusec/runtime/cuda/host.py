@@ -42,6 +42,11 @@ def stage(value: Any) -> DeviceArray:
     return DeviceArray(layout, bits, Staged(array, dense))
 
 
+def nothing_on(ordinal: int) -> DeviceArray:
+    """Returns an array that only names a device, for allocations that follow no argument."""
+    return DeviceArray(layout_of((0,), np.dtype(np.uint8), (1,), ANY_LIBRARY, ordinal), 0, None)
+
+
 def upload(device: Device, address: int, array: Array, stream: int) -> None:
     if array.nbytes:
         device.upload(address, array.ctypes.data, array.nbytes, stream)
@@ -60,9 +65,10 @@ def to_device(array: Array) -> Any:
     """Returns a copy on the current device, as a numba array."""
     staged, ordinal = stage(array), devices.ordinal_of()
     given = staged.layout
-    layout = layout_of(given.shape, given.dtype, given.strides, ANY_LIBRARY, ordinal)
     with (device := devices.device(ordinal)):
-        copy, address = ANY_LIBRARY.empty(staged, layout, DEFAULT_STREAM)
+        copy, address = ANY_LIBRARY.empty(
+            nothing_on(ordinal), given.dtype, given.shape, given.steps, DEFAULT_STREAM
+        )
         upload(device, address, staged.owner.dense, DEFAULT_STREAM)
     return copy
 

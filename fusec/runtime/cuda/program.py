@@ -1,27 +1,16 @@
 """A function lowered for a GPU, and translated to numba's Python."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from fusec.dialects import loop
-from fusec.dialects.control import STRUCTURED
-from fusec.dialects.graph.control import Bind, BindShape, CallHost, Item
 from fusec.dialects.graph.sources import Data
 from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation, Device
 from fusec.runtime.cuda.host import upload
-from fusec.runtime.executor import last_uses_in
 from fusec.runtime.program import Program
 from fusec.targets.python.source import Source
-
-_DYNAMIC = (*STRUCTURED, Item, CallHost, Bind, BindShape)
-
-
-def is_straight(function: FuncOp) -> bool:
-    """Returns whether the arguments' sizes decide all that a call queues."""
-    return not any(isinstance(op, _DYNAMIC) for op in function.body.ops)
 
 
 class CudaProgram(Program):
@@ -31,11 +20,9 @@ class CudaProgram(Program):
         super().__init__(function)
         self.lowered, self.sources = kernels, sources
         self._constants: dict[tuple[Data, Device], Allocation] = {}
-        self._loaded: dict[tuple[str, Device], Any] = {}
-        self.last_uses = last_uses_in(function)
-        self.is_straight = is_straight(function)
+        self._loaded: dict[tuple[str, Device], int] = {}
 
-    def load(self, kernel: loop.Kernel, device: Device) -> Any:
+    def load(self, kernel: loop.Kernel, device: Device) -> int:
         if (key := (kernel.symbol, device)) not in self._loaded:
             assert kernel.threads is not None
             self._loaded[key] = device.load(self.sources[kernel.symbol], kernel.threads)

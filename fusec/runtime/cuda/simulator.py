@@ -9,18 +9,18 @@ import bisect
 import ctypes
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from fusec._private.numba_cuda import extend_simulator, simulated, simulated_thread_number
 from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.simt import WARP
-from fusec.runtime.cuda.device import Device
-from fusec.runtime.gemm import Gemm, Matrix
+from fusec.runtime.cuda.device import Device, Matrices
+from fusec.runtime.gemm import Matrix
 from fusec.stopwatch import wall_seconds
 from fusec.targets.cuda import toolkit
 from fusec.targets.python.primitives import Primitive
@@ -31,6 +31,10 @@ _ALIGNMENT = 256
 _SECONDS_TO_CONVERGE = 60
 _POLL_SECONDS = 2e-3
 _ONE_LAUNCH = threading.Lock()
+LAUNCHER = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_int64, *[ctypes.c_uint] * 7, *[ctypes.c_int64] * 3
+)
+"""The type of `cuLaunchKernel`."""
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
@@ -103,6 +107,10 @@ class Simulator(Device):
         self._memory: dict[int, Array] = {}
         self._starts: list[int] = []
         self._warps: list[_Warp] = []
+        self._kernels: list[tuple[Any, int]] = []
+        self._errors: list[BaseException] = []
+        self._launcher = LAUNCHER(self._launch_from_plan)
+        self.launcher = ctypes.c_int64.from_buffer(self._launcher).value
         toolkit.numba_cuda()
 
     def __enter__(self) -> None:
@@ -155,44 +163,53 @@ class Simulator(Device):
         function = python_function(source, self._primitive, self._function, modules)
         return simulated(function, True) if "cuda." in source.text else function
 
-    def load(self, source: Source, threads: int) -> Any:
+    def load(self, source: Source, threads: int) -> int:
         kernel = self._function(source)
 
         def quietly(*words: np.int64) -> None:
             with np.errstate(all="ignore"):
                 kernel(*words)
 
-        return simulated(quietly, False), len(source.parameters)
+        self._kernels.append(loaded := (simulated(quietly, False), len(source.parameters)))
+        return self._kernels.index(loaded)
 
-    def launch(self, kernel: Any, blocks: int, threads: int, parameters: int, stream: int) -> None:
-        function, count = kernel
+    def _launch_from_plan(self, kernel: int, *arguments: int) -> int:
+        blocks, _, _, threads, _, _, _, _, parameters, _ = arguments
+        try:
+            with _ONE_LAUNCH:
+                self._launch(kernel, blocks, threads, parameters)
+        except BaseException as error:  # It cannot pass through the plan's native code.
+            self._errors.append(error)
+            return 1
+        return 0
+
+    def raise_launch_error(self, status: int) -> NoReturn:
+        raise self._errors.pop()
+
+    def _launch(self, kernel: int, blocks: int, threads: int, parameters: int) -> None:
+        """Runs a kernel. `parameters` points to pointers to its arguments."""
+        function, count = self._kernels[kernel]
         pointers = (ctypes.POINTER(ctypes.c_int64) * count).from_address(parameters)
-        with _ONE_LAUNCH:
-            self._warps = [_Warp() for _ in range(threads // WARP)]
-            extend_simulator(self._shuffle, _is_alive)
-            function[blocks, threads](*(np.int64(pointer[0]) for pointer in pointers))
+        self._warps = [_Warp() for _ in range(threads // WARP)]
+        extend_simulator(self._shuffle, _is_alive)
+        function[blocks, threads](*(np.int64(pointer[0]) for pointer in pointers))
 
-    def _matrices(self, dtype: DType, address: int, *axes: tuple[int, int]) -> Array:
-        """Returns a view of device memory. `axes` has each axis's extent and step in elements."""
+    def _matrices(self, dtype: DType, matrices: Matrices, *shape: int) -> Array:
+        """Returns a view of device memory."""
+        address, is_transposed, leading, step = matrices
         itemsize = dtype.numpy.itemsize
-        shape, strides = [n for n, _ in axes], [step * itemsize for _, step in axes]
-        nbytes = sum((n - 1) * step * itemsize for n, step in axes) + itemsize
+        strides = [each * itemsize for each in (step, *Matrix(is_transposed, leading).steps)]
+        nbytes = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + itemsize
         return np.ndarray(shape, dtype.numpy, self._bytes(address, 0, nbytes), strides=strides)
 
-    def multiply(self, gemm: Gemm, first: int, second: int, result: int, stream: int) -> None:
-        (batch,), rows, columns = gemm.batch, gemm.rows.extent, gemm.columns.extent
-        forms = gemm.first, gemm.second, Matrix(False, gemm.result_leading)
-        shapes = (rows, gemm.depth), (gemm.depth, columns), (rows, columns)
-        a, b, c = (
-            self._matrices(
-                gemm.dtype, at, (batch.extent, step), *zip(shape, form.steps, strict=True)
-            )
-            for at, step, shape, form in zip(
-                (first, second, result), batch.steps, shapes, forms, strict=True
-            )
-        )
+    def multiply(
+        self, dtype: DType, shape: Sequence[int], operands: Sequence[Matrices], stream: int
+    ) -> None:
+        (count, rows, columns, depth), (first, second, result) = shape, operands
+        a = self._matrices(dtype, first, count, rows, depth).astype(dtype.working.numpy)
+        b = self._matrices(dtype, second, count, depth, columns).astype(dtype.working.numpy)
         with np.errstate(all="ignore"):
-            c[...] = a.astype(gemm.dtype.working.numpy) @ b.astype(gemm.dtype.working.numpy)
+            self._matrices(dtype, result, count, rows, columns)[...] = a @ b
 
     def allocate(self, nbytes: int, stream: int) -> int:
         raw = np.full(nbytes + _ALIGNMENT, _GARBAGE, np.uint8)

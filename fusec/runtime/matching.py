@@ -1,10 +1,12 @@
 """Emits a plan's guards, which bind the sizes and test whether the plan suits the arguments."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusec._private.numpy import WRITEABLE_FLAG
 from fusec.dialects.dtypes import DType
 from fusec.dialects.index import Index, Indices, coefficient, names, terms
 from fusec.dialects.limits import MAX_INTEGER
@@ -21,13 +23,19 @@ from fusec.runtime.bytecode import (
     maximum,
     minimum,
 )
-from fusec.runtime.cpu.state import Flag
+
+
+class Flag(IntEnum):
+    SCALAR = 1
+    SWAPPED = 2
+    WRITEABLE = WRITEABLE_FLAG
 
 
 class Convention(NamedTuple):
     """How a library's arrays state their element type, and the unit of their strides."""
 
-    type_of: Callable[[DType], object]
+    type_of: Callable[[int, DType], object]
+    """A function of an argument's position and element type, which gives the object to expect."""
     counts_bytes: bool
 
     def unit(self, dtype: DType) -> int:
@@ -35,7 +43,7 @@ class Convention(NamedTuple):
         return dtype.numpy.itemsize if self.counts_bytes else 1
 
 
-NUMPY = Convention(lambda dtype: dtype.numpy.type, counts_bytes=True)
+NUMPY = Convention(lambda _, dtype: dtype.numpy.type, counts_bytes=True)
 
 
 def split_constraint(constraint: Index) -> tuple[Index, int]:
@@ -53,7 +61,7 @@ class Matcher:
         self.code, self.specs, self.convention = code, specs, convention
         self.size = Evaluator({})
         self.addresses = [code.variable() for _ in specs]
-        types = (code.address_of(convention.type_of(spec.dtype)) for spec in specs)
+        types = (code.address_of(convention.type_of(n, x.dtype)) for n, x in enumerate(specs))
         rows = zip(self.addresses, types, (spec.rank for spec in specs), strict=True)
         code.emit(Opcode.MATCH_TYPES, *(operand for row in rows for operand in row))
         self._axes = [(n, axis) for n, spec in enumerate(specs) for axis in range(spec.rank)]
@@ -107,9 +115,9 @@ class Matcher:
         if isinstance(value, Register) or value < least:
             self.code.emit(Opcode.GUARD, value, least, 0)
 
-    def test_overlap(self, strides: Sequence[Indices], written: Collection[int]) -> None:
-        """Refuses a call in which an argument that is written may overlap another."""
-        positions = [n for n, spec in enumerate(self.specs) if 0 not in spec.shape]
+    def test_overlap(self, strides: Mapping[int, Indices], written: Collection[int]) -> Number:
+        """Returns whether an argument that is written may overlap another that has `strides`."""
+        positions = [n for n in strides if 0 not in self.specs[n].shape]
         operands: list[Number] = []
         for n in sorted(positions, key=lambda n: n not in written):
             low: Number = 0
@@ -124,4 +132,4 @@ class Matcher:
         self.code.kept.append(record)
         spans = self.code.variable(self.code.reserve(2 * len(positions)))
         count = len(set(positions).intersection(written))
-        self.code.emit(Opcode.TEST_OVERLAP, spans, record.ctypes.data, count, *operands)
+        return self.code.define(Opcode.TEST_OVERLAP, spans, record.ctypes.data, count, *operands)

@@ -15,9 +15,7 @@ from fusec.dialects.index import Index, evaluate, names
 from fusec.dialects.limits import MAX_TENSOR_BYTES
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import spec_of
-from fusec.runtime.bytecode import OVERFLOWED, Evaluator, Number, Register
-from fusec.runtime.cpu import threads
-from fusec.runtime.cpu.ir_builder import WORD_BYTES
+from fusec.runtime.bytecode import OVERFLOWED, WORD_BYTES, Evaluator, Number, Register
 
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -44,10 +42,6 @@ def fail(error: Callable[[], FusecError], frame: int) -> NoReturn:
 
 def polling(address_of: Callable[[str], int], symbol: str, frame: int) -> int:
     return address_of(symbol)
-
-
-def start_workers(frame: int) -> None:
-    threads.start_workers()
 
 
 def overflow(op: Op, known: Names, frame: int) -> NoReturn:
