@@ -12,7 +12,7 @@ from fusec.dialects.lane_types import (
     require_same,
     require_same_lanes,
 )
-from fusec.dialects.op import Op, one_of, param
+from fusec.dialects.op import FLAG, Op, one_of, param
 
 
 class Lanewise(Op):
@@ -46,10 +46,11 @@ class Compare(Lanewise):
 
 
 class Select(Lanewise):
-    """`arith.select`."""
+    """`arith.select`. If its condition is `rare`, it may become a branch that is predicted."""
 
     name = "loop.select"
     arity = 3
+    rare = param(FLAG, False)
 
     def check(self) -> None:
         require_element(self.operands[0], BOOL, "the condition")

@@ -56,7 +56,7 @@ def describe(type_: Attribute) -> tuple[DType, int]:
 
 
 @cache
-def _properties(name: str, *params: tuple[str, str]) -> dict[str, Attribute]:
+def _properties(name: str, *params: tuple[str, str | bool]) -> dict[str, Attribute]:
     op_class = _OPS[name]
     if not issubclass(op_class, IRDLOperation):
         return {key: LiteralAttr(value) for key, value in params}
@@ -135,7 +135,7 @@ class Scalar:
         return Scalar(self.builder, self.builder.insert(op).results[0], self.dtype, lanes)
 
     def apply(
-        self, name: str, *others: Operand, dtype: DType | None = None, **params: str
+        self, name: str, *others: Operand, dtype: DType | None = None, **params: str | bool
     ) -> Scalar:
         """Builds the op of this name, with this value as its first operand."""
         dtype = dtype or self.dtype
@@ -303,8 +303,8 @@ class Scalar:
 Operand: TypeAlias = Scalar | Number
 
 
-def where(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
+def where(condition: Scalar, if_true: Operand, if_false: Operand, **params: bool) -> Scalar:
     typed = if_true if isinstance(if_true, Scalar) else if_false
     assert isinstance(typed, Scalar), "one branch must have a type"
     branches = typed.like(if_true), typed.like(if_false)
-    return condition.apply("loop.select", *branches, dtype=typed.dtype)
+    return condition.apply("loop.select", *branches, dtype=typed.dtype, **params)

@@ -38,7 +38,7 @@ class Scattering(Indexing):
         if self.is_checked:
             return super().checked(positions, size)
         wrapped = positions.astype(np.int64) + size * (positions < 0)
-        return np.where((wrapped < 0) | (wrapped >= size), size - 1, wrapped)
+        return np.where((wrapped < 0) | (wrapped >= size), 0, wrapped)
 
     def store(self, window: Array, *values: Array) -> None:
         updates, *positions = values
@@ -57,7 +57,7 @@ class Scatter(Scattering):
     """`(x, updates, i, j, ...)`: x, with the updates in place of `x[i, j, ...]`.
 
     The positions are read as a gather's are, and the updates have the shape of that gather. If it
-    is `unchecked`, a position outside the axis raises no error, and stands for the last one.
+    is `unchecked`, a position outside the axis raises no error, and stands for the first one.
     """
 
     name = "graph.scatter"

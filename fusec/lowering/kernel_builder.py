@@ -278,15 +278,15 @@ class _BodyBuilder(ElementWalker[Scalar]):
     def bind(self, op: Indexing, name: str, position: Scalar, when: Conditions) -> None:
         size = self.number(self.extents[name], I64)
         signed = position.cast(I64)
-        if position.dtype.kind == "i" and (op.is_checked or isinstance(op, AssignAt)):
-            signed = where(signed < 0, signed + size, signed)
-        if isinstance(op, AssignAt):
-            safe = signed.bitcast(U64).minimum((size - 1).bitcast(U64)).bitcast(I64)
-        elif op.is_checked:
+        if op.is_checked or isinstance(op, AssignAt):
+            if position.dtype.kind == "i":
+                signed = where(signed < 0, signed + size, signed)
             is_outside = signed.bitcast(U64) >= size.bitcast(U64)
-            flag = self.owner.argument(op)
-            self.scalars.insert(loop.Flag.make([is_outside.value, flag], at=0, when=when))
-            safe = where(is_outside, 0, signed)
+            if op.is_checked:
+                flag = self.owner.argument(op)
+                self.scalars.insert(loop.Flag.make([is_outside.value, flag], at=0, when=when))
+            # With a predicted branch, the address need not wait for the comparison.
+            safe = where(is_outside, 0, signed, rare=not op.is_checked)
         else:
             safe = signed.maximum(0).minimum(size - 1)
         self.scalars.insert(

@@ -172,7 +172,7 @@ class _BodyEmitter:
                 kind = "fcmp" if describe(op.operands[0].type)[0].is_float else "icmp"
                 return builder.compare(f"{kind} {op.predicate}", *operands)
             case lanewise.Select():
-                return builder.select(*operands)
+                return builder.select(*operands, is_rare=op.rare)
             case lanewise.Convert():
                 converted = builder.cast(op.kind, operands[0], _llvm_type(op.result.type))
                 if op.kind.startswith("fpto"):  # A number out of range would give poison.

@@ -12,6 +12,8 @@ from llvmlite import ir
 from fusec.dialects.dtypes import U16, DType
 from fusec.targets import llvm_types
 
+_RARELY_TRUE = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+
 
 class Type:
     """An LLVM type. Equal types are one object."""
@@ -148,8 +150,11 @@ class Function:
         """Emits a pure instruction whose syntax states the type of each operand."""
         return self.pure(type_, f"{operation} {_listed(operands)}")
 
-    def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
-        return self.apply("select", if_true.type, condition, if_true, if_false)
+    def select(
+        self, condition: Value, if_true: Value, if_false: Value, *, is_rare: bool = False
+    ) -> Value:
+        operands = _listed((condition, if_true, if_false))
+        return self.pure(if_true.type, f"select {operands}{_RARELY_TRUE * is_rare}")
 
     def with_lane(self, vector: Value, lane: int, value: Value) -> Value:
         return self.pure(vector.type, f"insertelement {vector.text}, {value.text}, i32 {lane}")
@@ -242,7 +247,7 @@ class Function:
     @contextmanager
     def when(self, condition: Value, is_rare: bool = False) -> Iterator[None]:
         body, done = self._new_block(), self._new_block()
-        self._branch(condition, body, done, ', !prof !{!"branch_weights", i32 1, i32 99}' * is_rare)
+        self._branch(condition, body, done, _RARELY_TRUE * is_rare)
         with self._arm(body, done):
             yield
             self.write(f"br label %{done}")
