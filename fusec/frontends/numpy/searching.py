@@ -6,9 +6,11 @@ import numpy as np
 
 from fusec.dialects.dtypes import F64, I64
 from fusec.dialects.errors import FusecTypeError, FusecValueError
+from fusec.dialects.graph.compaction import coordinates_at
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.positions import is_outside
 from fusec.dialects.graph.searching import insertion_points, piecewise_linear, sorts_before
+from fusec.dialects.index import product
 from fusec.frontends.numpy.checks import forbid
 from fusec.frontends.numpy.functions import where
 from fusec.frontends.numpy.operands import (
@@ -75,8 +77,8 @@ def unravel_index(indices: Any, shape: Any) -> Any:
     flat = as_tensor(indices)
     if flat.dtype.is_float:
         raise FusecTypeError("the indices must be integers")
-    grid = flat.builder.fill(0, I64, sizes)
-    lines = (grid.positions(axis, I64).broadcast_to(sizes) for axis in range(grid.rank))
-    at = flat.cast(I64)
-    forbid(is_outside(at, 0, grid.spec.size), ValueError, "an index is out of bounds for the shape")
-    return tuple(deliver(x.reshape([grid.spec.size]).apply(Gather, at), None) for x in lines)
+    if not all(map(current_trace().shapes.holds, sizes)):
+        raise FusecValueError("a size of the shape is negative")
+    complaint = "an index is out of bounds for the shape"
+    forbid(is_outside(flat, 0, product(sizes)), ValueError, complaint)
+    return tuple(deliver(x, None) for x in coordinates_at(flat, sizes))
