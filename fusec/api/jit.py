@@ -26,6 +26,7 @@ from fusec.frontends.numpy.capture.natives import models
 from fusec.frontends.numpy.devices import Devices
 from fusec.frontends.numpy.frames import function_location
 from fusec.frontends.numpy.guards import Guards
+from fusec.frontends.numpy.shapes import Shapes
 from fusec.frontends.numpy.trace import active_trace
 from fusec.frontends.numpy.tracer import (
     Arguments,
@@ -170,9 +171,11 @@ class JitFunction(Generic[P, R]):
         return TraceTarget(self.traced_function, location, _DEVICES)
 
     def _trace(self, args: Arguments, kwargs: Keywords) -> Traced | Fallback:
-        is_general = len(self._variants) >= MAX_SPECIALISED
+        longest_static = 1 if len(self._variants) >= MAX_SPECIALISED else None
+        earlier = (x.specialised_sizes for x in self._variants if isinstance(x, Variant))
         with paused_collector():
-            return trace_call(self._subject, args, kwargs, is_general)
+            shapes = Shapes(longest_static, set[int]().union(*earlier))
+            return trace_call(self._subject, args, kwargs, shapes)
 
     def _graphs(self, args: Arguments, kwargs: Keywords) -> tuple[list[GraphCall], list[str]]:
         """Returns the graphs that a call would run, and any reason for not reusing them."""

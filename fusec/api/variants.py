@@ -102,6 +102,7 @@ class Variant(_Kernels):
             *traced.shapes.assumptions,
             *(maximum(x, -x) - 1 for x in traced.shapes.inequalities),
         ]
+        self.specialised_sizes = traced.shapes.specialised
         self.input_bytes = traced.input_bytes
         on_error = id if traced.is_pure or traced.is_on_device else _rerun_after
         self.call = guard_function.for_trace(traced, self.dispatcher.run, self.run_slowly, on_error)

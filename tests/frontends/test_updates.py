@@ -172,3 +172,49 @@ def test_a_fused_scatter_checks_its_positions():
     for outside in (3, -4):
         with pytest.raises(IndexError, match="out of bounds"):
             fused(x, v, np.int8([0, outside]))
+
+
+SIZED = """
+x[:n] += 1; y = x[n:] * 2
+y = x[-n:] - x[1 : n + 1]
+y = x[n:2:-2] + 1
+y = np.outer(np.arange(n), x[:3]) + np.zeros((n, 3))
+y = np.pad(x[:n].reshape(n, -1), [(0, 30 - n), (0, 0)]).sum(1)
+"""
+
+
+@pytest.mark.parametrize("statements", SIZED.strip().splitlines())
+def test_a_changing_integer_becomes_a_size(statements):
+    scope = {"np": np}
+    exec(f"def f(x, n): {statements}; return y", scope)
+    jitted, ours, theirs = fusec.jit(f := scope["f"]), np.arange(24.0), np.arange(24.0)
+    for n in (7, 8, 9, 22, 10, 7, 21):
+        assert_same(jitted(ours, n), f(theirs, n))
+    assert_same(ours, theirs)
+    assert len(jitted._variants) == 2
+
+
+def test_a_changing_bound_is_clamped_as_numpy_clamps_it(target):
+    def f(x, n):
+        x[:n] += 1
+        return x[n:]
+
+    jitted, ours, theirs = fusec.jit(f), np.zeros(9), np.zeros(9)
+    for n in (3, 4, 12, 10, 9, 0, -4, -3, -20, 5, 1 << 70):
+        assert_same(jitted(ours, n), f(theirs, n))
+        assert_same(ours, theirs)
+
+
+def test_an_integer_that_stays_the_same_stays_a_number():
+    jitted = fusec.jit(lambda x, fixed, n: x[:fixed].sum() + x[:n].sum())
+    jitted(x := np.ones(40), 5, 6)
+    assert "size = [5]" in (text := jitted.ir(x, 5, 7)) and "size = [7]" not in text
+
+
+def test_a_changing_size_cannot_be_negative():
+    jitted = fusec.jit(lambda x, n: np.zeros(n) + np.zeros(len(x) - n).sum())
+    for n in (3, 4):
+        jitted(np.ones(9), n)
+    for n in (-4, 12):
+        with pytest.raises(ValueError, match="negative size"):
+            jitted(np.ones(9), n)

@@ -18,7 +18,7 @@ from fusec.dialects.graph.storage import Copy
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid_non_finite
 from fusec.frontends.numpy.conversions import Converted
-from fusec.frontends.numpy.numbers import as_size, is_scalar, on_host
+from fusec.frontends.numpy.numbers import is_scalar, on_host
 from fusec.frontends.numpy.operands import (
     as_array,
     as_shape,
@@ -159,7 +159,7 @@ def arange(*bounds: Any, **options: Any) -> Any:
         and options.keys() <= {"dtype"}
         and bounds[0] > 0
     ):
-        return TracedArray.new(current_trace().builder.iota(as_size(bounds[0]), dtype))
+        return TracedArray.new(current_trace().builder.iota(as_shape(bounds)[0], dtype))
     return _made_by_numpy(np.arange, *bounds, **options)
 
 

@@ -32,19 +32,21 @@ from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.ufuncs import call_ufunc
 
 
-def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:
-    """Returns the value with real arrays and numbers in place of tracers.
+def _is_known(value: Any) -> bool:
+    """Returns whether the value depends on no array. Unlike `_known`, this specialises nothing."""
+    if type(value) in (list, tuple):
+        return all(map(_is_known, value))
+    if type(value) is TracedArray:
+        return current_trace().known_slice(value.tensor.value) is not None
+    return type(value) is not Converted
 
-    Raises LookupError if one is not a constant.
-    """
+
+def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:
+    """Returns the value with real arrays and numbers in place of tracers."""
     if type(value) in (list, tuple):
         return type(value)(_known(each, copies) for each in value)
-    if type(value) is Converted:
-        raise LookupError
     if type(value) is TracedArray:
-        if (known := value.known_value()) is None:
-            raise LookupError
-        copies.append((value, np.array(known)))
+        copies.append((value, np.array(value.known_value())))
         return copies[-1][1]
     return value.specialise() if type(value) is Number else value
 
@@ -52,8 +54,10 @@ def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:
 def _call_on_known(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls NumPy on constant operands.
 
-    Raises LookupError if the result is a view, which would not follow later writes.
+    Raises LookupError if one is not, or if the result is a view, which would not follow writes.
     """
+    if not _is_known([*args, *kwargs.values()]):
+        raise LookupError
     copies: list[tuple[TracedArray, Array]] = []
     args, kwargs = _known(tuple(args), copies), {k: _known(x, copies) for k, x in kwargs.items()}
     before = [copy.tobytes() for _, copy in copies]

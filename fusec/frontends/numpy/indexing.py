@@ -28,7 +28,7 @@ from fusec.frontends.numpy.operands import (
     require_fit,
     without_leading_ones,
 )
-from fusec.frontends.numpy.positions import Position, dynamic_index, dynamic_window
+from fusec.frontends.numpy.positions import Position, dynamic_index, dynamic_size, dynamic_window
 from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection, adds_axis
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import DynamicSliced, Sliced
@@ -51,26 +51,24 @@ def _is_mask(entry: Any) -> bool:
     return _is_array(entry) and as_tensor(entry).dtype is BOOL
 
 
-def _bound(value: Any, extent: Index, default: Index, low: Index, high: Index) -> Index:
+def _bound(position: Index, extent: Index, low: Index, high: Index) -> Index:
     """Returns one end of a slice, counted from the front and clamped."""
-    if value is None:
-        return default
-    holds, position = current_trace().shapes.holds, as_size(value)
+    holds = current_trace().shapes.holds
     if not holds(position):
         position += extent
     return low if not holds(position - low) else position if holds(high - position) else high
 
 
-def _window(key: slice, extent: Index) -> tuple[Index, Index, int]:
-    """Returns the start, size and step that a slice picks."""
-    step = 1 if key.step is None else operator.index(key.step)
+def _window(key: slice, shape: Indices, axis: int) -> tuple[Index, Index, int]:
+    """Returns the start, size and step that a slice of the axis picks."""
+    extent, step = shape[axis], 1 if key.step is None else operator.index(key.step)
     if step == 0:
         raise FusecValueError("a slice step cannot be zero")
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
     first, last = (low, high) if step > 0 else (high, low)
     start, stop = (
-        _bound(key.start, extent, first, low, high),
-        _bound(key.stop, extent, last, low, high),
+        default if end is None else _bound(dynamic_size(end, axis, len(shape)), extent, low, high)
+        for end, default in ((key.start, first), (key.stop, last))
     )
     distance = stop - start if step > 0 else start - stop
     if not current_trace().shapes.holds(distance - 1):
@@ -170,7 +168,7 @@ def _select(x: TracedArray, key: Any) -> tuple[TracedArray, Indexed | None]:
                 picked[axis] = moving
                 shape.append(moving.length)
             else:
-                windows[axis] = _window(entry, extent)
+                windows[axis] = _window(entry, x.tensor.shape, axis)
                 shape.append(windows[axis][1])
             continue
         advanced[position] = len(shape)

@@ -22,7 +22,8 @@ from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid_misfit
 from fusec.frontends.numpy.conversions import Converted
-from fusec.frontends.numpy.numbers import Number, as_size, on_host
+from fusec.frontends.numpy.numbers import Number, on_host
+from fusec.frontends.numpy.positions import dynamic_size
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 
 UNTRACED_DESTINATION = "a traced value cannot be written to this array; make it with np.zeros_like"
@@ -205,7 +206,10 @@ def divided(total: Index, divisor: Index) -> Index:
 
 
 def as_shape(shape: Any) -> Indices:
-    return tuple(map(as_size, shape if np.iterable(shape) else [shape]))
+    """Returns the sizes. A negative one is a number, which is an error or the -1 of a reshape."""
+    given, shapes = list(shape) if np.iterable(shape) else [shape], current_trace().shapes
+    sizes = (dynamic_size(size, axis, len(given)) for axis, size in enumerate(given))
+    return tuple(size if shapes.holds(size) else shapes.fix(size) for size in sizes)
 
 
 def as_axes(axis: Any, rank: int) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
-"""Python integers as positions in an array, which may change from call to call with no new trace.
+"""Python integers as positions and sizes, which may change from call to call with no new trace.
 
-The guard function checks the bounds, and gives the graph the position as a scalar.
+For a position, the guard function checks the bounds and gives the graph a scalar. For a size, it
+gives the graph an array of that length, which has no memory and is never read.
 """
 
 from dataclasses import dataclass, field
@@ -8,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import I64, U64
+from fusec.dialects.dtypes import I64, U8, U64
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.index import Index
 from fusec.dialects.tensors import Spec
 from fusec.frontends.numpy.guards import Source, expression
-from fusec.frontends.numpy.numbers import Number
+from fusec.frontends.numpy.numbers import Number, as_size
+from fusec.frontends.numpy.shapes import LONGEST_CHANGING
 from fusec.frontends.numpy.trace import current_trace
 
 LONGEST_WINDOW = 32
@@ -21,6 +23,7 @@ LONGEST_WINDOW = 32
 
 A longer one is specialised to its bounds, since only then are its rows shared among threads.
 """
+_BLANK = np.broadcast_to(np.uint8(0), LONGEST_CHANGING)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,26 @@ def _may_change(value: Any) -> bool:
     if type(value) is not Number or value.is_specialised or value.size_expression is not None:
         return False
     return isinstance(value.example, int | np.integer)
+
+
+def dynamic_size(value: Any, axis: int, rank: int) -> Index:
+    """Returns an integer as a length or a slice's bound on an axis, symbolic if it changes."""
+    trace = current_trace()
+    if not _may_change(value) or trace.is_on_device:
+        return as_size(value)
+    example = int(value.example)
+    if isinstance(size := trace.shapes.for_integer(example, axis, rank), int):
+        return as_size(value)
+    if (first := trace.size_integers.get(example)) is None:
+        trace.size_integers[example] = value.source
+        length = expression("int({})" if example > 0 else "-int({})", value.source)
+        trace.guards.require(expression("0 < {} <= {}", length, LONGEST_CHANGING))
+        blank, shape = expression("{}[:{}]", _BLANK, length), (size if example > 0 else -size,)
+        trace.declare_sizes(blank, shape)
+        trace.input(blank, Spec(shape, U8), "size")
+    elif first is not value.source:
+        trace.guards.require(expression("{} == {}", value.source, first))
+    return size
 
 
 def _guarded(start: Number, length: int, extent: Index, is_slice: bool) -> Position | None:

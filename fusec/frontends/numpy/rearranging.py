@@ -161,7 +161,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     if any(width < 0 for pair in widths for width in pair):
         raise FusecValueError("a width of padding cannot be negative")
     if mode == "constant" and not np.iterable(constant_values):
-        before, after = (tuple(as_size(pair[side]) for pair in widths) for side in (0, 1))
+        before, after = (operands.as_shape([pair[side] for pair in widths]) for side in (0, 1))
         filler = as_element(_as_numpy_scalar(constant_values), x.tensor.dtype)
         return TracedArray.new(
             x.tensor.apply(Pad, filler, before=before, after=after), scalar=False

@@ -4,7 +4,7 @@ Equal sizes share a symbol. If the function turns out to relate two sizes, or to
 number, that is noted here and the function is traced again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from fusec.dialects.index import Expr, Index, Indices, substitute
 from fusec.dialects.solver import Solved, Solver
@@ -17,6 +17,10 @@ LONGEST_STATIC_ROW = 128
 Its loop is then unrolled, or has a fixed tail.
 """
 LONGEST_STATIC_AXIS = 16
+LONGEST_CHANGING = 1 << 31
+"""The greatest Python integer that may become a symbolic size."""
+MOST_CHANGING = 8
+"""The most integers that get symbols of their own, since relating two costs a new attempt."""
 LONGEST_FORMULA = 700
 """The longest expression for a size, in characters.
 
@@ -25,11 +29,18 @@ It keeps a size within the limits on nesting.
 
 
 class Shapes(Solver):
-    """The symbolic sizes of a trace. `longest_static` replaces the usual limits, for every axis."""
+    """The symbolic sizes of a trace. `longest_static` replaces the usual limits, for every axis.
 
-    def __init__(self, longest_static: int | None = None) -> None:
+    `earlier` has the `specialised` integers of the function's earlier traces.
+    """
+
+    def __init__(self, longest_static: int | None = None, earlier: Collection[int] = ()) -> None:
         super().__init__()
         self.longest_static = longest_static
+        self.earlier = earlier
+        self.specialised: set[int] = set()
+        """The Python integers that the trace uses as sizes, and guards by their values."""
+        self._changing = 0
         self.is_revised = False
         """True if Solved has been raised, which a bare `except` would have swallowed."""
         self.size_of: dict[int, Index] = {}
@@ -50,6 +61,22 @@ class Shapes(Solver):
                 self.size_of[size] = self.new_symbol(size)
             self.holds(self.size_of[size] - self._longest_static(axis, len(shape)) - 1)
         return tuple(self.size_of[size] for size in shape)
+
+    def for_integer(self, value: int, axis: int, rank: int) -> Index:
+        """Returns the size for a Python integer that is a length or a bound on this axis.
+
+        It stays a number until it has been seen to change, and wherever an array's size would.
+        """
+        length = abs(value)
+        if self.earlier and value not in self.earlier and length <= LONGEST_CHANGING:
+            is_new = length > self._longest_static(axis, rank) and length not in self.size_of
+            if is_new and self._changing < MOST_CHANGING:
+                self._changing += 1
+                self.size_of[length] = self.new_symbol(length)
+            if isinstance(size := self.size_of.get(length), Expr):
+                return size if value > 0 else -size
+        self.specialised.add(value)
+        return value
 
     def fix_if_unrolled(self, size: Index) -> None:
         """Specialises a short innermost loop, which is fast only with a constant length."""

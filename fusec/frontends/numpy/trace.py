@@ -127,6 +127,8 @@ class Trace:
 
         A guard can make constants of them.
         """
+        self.size_integers: dict[int, Source] = {}
+        """The Python integers that are symbolic sizes, by their values."""
         self.input_storages: dict[Any, None] = {}
         """The storages that the graph uses, which must outlive the arrays that they hold."""
 
@@ -199,13 +201,13 @@ class Trace:
                 pending += op.operands
         return [op for op in self.block.ops if op in needed and isinstance(op, Op)]
 
+    def known_slice(self, value: SSAValue) -> list[Op] | None:
+        """Returns the ops that compute a value, if it depends on no array."""
+        return self.backward_slice(value, ChainMap[SSAValue, Any](self.constants, self.positions))
+
     def known_value(self, value: SSAValue) -> Array | None:
         """Returns the contents of a value that depends on no array, and guards that they recur."""
-        if (
-            ops := self.backward_slice(
-                value, ChainMap[SSAValue, Any](self.constants, self.positions)
-            )
-        ) is None:
+        if (ops := self.known_slice(value)) is None:
             return None
         for op in ops:
             for size in (*op.expressions(), *(n for x in op.results for n in spec_of(x).shape)):

@@ -212,10 +212,9 @@ def _after_error(trace: Trace, error: Exception, was_caught: bool) -> Fallback:
 
 
 def trace_call(
-    subject: TraceTarget, args: Arguments, kwargs: Keywords, is_general: bool
+    subject: TraceTarget, args: Arguments, kwargs: Keywords, shapes: Shapes
 ) -> Traced | Fallback:
-    """Traces a call, and has no effects. A general trace leaves short axes symbolic too."""
-    shapes = Shapes(longest_static=1 if is_general else None)
+    """Traces a call, and has no effects."""
     shares_numbers = False
     while True:
         shapes.is_revised = False
