@@ -37,12 +37,16 @@ def step(weights, gradients, rate):
         weight -= rate * gradient
 
 
-def main():
+def install_idle_device():
     idle = type("Idle", (Device,), dict.fromkeys(Device.__abstractmethods__, lambda *_: 0))()
     # This C function returns 0, which is success, for the kernel handle 0.
     idle.launcher = ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value
     devices.device = lambda ordinal: idle
     torch._C._cuda_getCurrentRawStream = lambda ordinal: 0
+
+
+def main():
+    install_idle_device()
     tensors = [[ones(100 + n) for n in range(100)] for _ in range(2)]
     calls = {
         "compiled, one launch": partial(

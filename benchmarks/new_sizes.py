@@ -3,7 +3,8 @@
     python benchmarks/new_sizes.py [--only PATTERN] [--sizes N]
 
 The kernels are compiled beforehand, so the difference is what a size costs for being new. The
-rows for torch and MiniLM need the `bench` extra.
+rows for torch and MiniLM need the `bench` extra. The GPU is the one of cuda_overhead.py, which does
+nothing.
 """
 
 import argparse
@@ -36,9 +37,17 @@ def jitted():
     return lambda length: partial(function, rows(length))
 
 
-def compiled():
-    function = fusec.compile(fusec.jit(chain).ir(rows(SMALLEST)))
+def compiled(target="cpu"):
+    function = fusec.compile(fusec.jit(chain).ir(rows(SMALLEST)), target)
     return lambda length: partial(function, rows(length))
+
+
+def on_an_idle_gpu():
+    from cuda_overhead import install_idle_device, ones
+
+    install_idle_device()
+    function = fusec.jit(chain)
+    return lambda length: partial(function, ones(length, 8))
 
 
 def through_torch():
@@ -61,6 +70,8 @@ def minilm():
 CASES = {
     "fusec.jit, 300 kernels": jitted,
     "fusec.compile, 300 kernels": compiled,
+    "numba target, 300 kernels": partial(compiled, "numba"),
+    "idle GPU, 300 kernels": on_an_idle_gpu,
     "torch, 300 layers": through_torch,
     "ONNX, MiniLM": minilm,
 }

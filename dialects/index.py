@@ -367,10 +367,34 @@ def _substituted(index: Expr, *given: Index | None) -> Index:
     return rebuild(index, lambda call: not call.names.isdisjoint(values), call_function, values)
 
 
+ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
+    "floordiv": lambda dividend, divisor: dividend // divisor if divisor else 0,
+    "min": min,
+    "max": max,
+}
+
+
 def evaluate(index: Index, values: Mapping[str, int]) -> int:
-    result = substitute(index, values)
-    assert isinstance(result, int), f"{result} has unbound variables"
-    return result
+    """Returns the value, given one for each name. It builds no expression and fills no table."""
+    if isinstance(index, int):
+        return index
+    if index.calls:
+        values = {name: values[name] for name in index.names}
+        for call in index.calls:
+            operands = _polynomial(call.left, values), _polynomial(call.right, values)
+            values[call] = ON_INTEGERS[call.function](*operands)
+    return _polynomial(index, values)
+
+
+def _polynomial(index: Index, values: Mapping[str, int]) -> int:
+    if isinstance(index, int):
+        return index
+    total = 0
+    for monomial, term in index.terms.items():
+        for factor in monomial:
+            term *= values[factor]
+        total += term
+    return total
 
 
 @memoized

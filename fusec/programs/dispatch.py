@@ -9,8 +9,8 @@ from fusec.dialects.index import evaluate
 from fusec.dialects.tensors import Strided
 from fusec.programs.executable import Executable
 
-MAX_PLANS = 1024
-"""The most shapes that a dispatcher remembers, if it works sizes out in Python."""
+MAX_SHAPES = 1024
+"""The most shapes for which a test that is made in Python remembers its answer."""
 
 
 class Dispatcher(Protocol):
@@ -35,7 +35,7 @@ class _Shaped(NamedTuple):
 def python_filter(executable: Executable) -> Callable[[Sequence[Strided]], bool]:
     """Returns a test of whether arrays have the function's types and meet its guards."""
 
-    @lru_cache(MAX_PLANS)
+    @lru_cache(MAX_SHAPES)
     def accepts(*arrays: Any) -> bool:
         try:
             sizes = executable.bind(arrays)

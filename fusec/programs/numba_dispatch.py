@@ -9,7 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 from fusec.dialects.control import LOOPS
 from fusec.dialects.dtypes import Array
 from fusec.pipelines import LowerToNumba
-from fusec.programs.dispatch import MAX_PLANS
+from fusec.programs.dispatch import MAX_SHAPES
 from fusec.programs.executable import Executable, Source
 from fusec.programs.interruptible import with_late_writes
 from fusec.programs.lower import lower
@@ -65,7 +65,7 @@ class NumbaDispatcher:
         arrays = [*map(np.asarray, arguments)]
         if executable.needs_copies(arrays) or not all(x.flags.aligned for x in arrays):
             return None
-        if len(self.known) >= MAX_PLANS:
+        if len(self.known) >= MAX_SHAPES:
             self.known.clear()
         self.known[_key(arguments, arrays)] = found = executable.program_for(arrays, _compile)
         return _run(*found, arrays)

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusec.dialects.dtypes import Array
-from fusec.dialects.index import Index, calls, terms
+from fusec.dialects.index import ON_INTEGERS, Index, calls, terms
 from fusec.dialects.limits import MAX_INTEGER
 
 OVERFLOWED = -MAX_INTEGER - 1
@@ -78,7 +78,7 @@ class Opcode(IntEnum):
 _FOLDS: dict[Opcode, Callable[[int, int], int]] = {
     Opcode.ADD: operator.add,
     Opcode.MULTIPLY: operator.mul,
-    Opcode.DIVIDE: lambda a, b: a // b if b else 0,
+    Opcode.DIVIDE: ON_INTEGERS["floordiv"],
     Opcode.MINIMUM: min,
     Opcode.MAXIMUM: max,
     Opcode.EQUAL: lambda a, b: int(a == b),

@@ -1,6 +1,6 @@
 """Runs control flow in Python: the `scf` ops, and the ops that join sizes and tensors to them.
 
-The reference evaluator and the executor of host programs both build on it.
+The reference evaluator and the numba target's executor both build on it.
 """
 
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ from fusec.dialects.index import Index, evaluate
 
 
 class Interpreter(ABC):
-    """A scalar is a Python number, and a tensor is anything with a `shape`."""
+    """A scalar is a Python number, and a tensor is a NumPy array."""
 
     def __init__(self, values: dict[SSAValue, Any], sizes: Mapping[str, int] = {}) -> None:
         self.values = values
@@ -29,11 +29,7 @@ class Interpreter(ABC):
     def run(self, ops: Iterable[Operation]) -> None:
         """Runs the ops, and adds their results to `values`."""
 
-    def read(self, tensor: Any) -> Array:
-        """Returns the elements of a tensor."""
-        return tensor  # type: ignore[no-any-return]
-
-    def adopt(self, array: Array) -> Any:
+    def adopt(self, array: Array) -> Array:
         """Returns a tensor for a row-major array that nothing else refers to."""
         return array
 
@@ -69,7 +65,7 @@ class Interpreter(ABC):
             case control.Holds():
                 return [self.size(op.constraint) >= 0]
             case control.Item():
-                return [int(self.read(operands[0]))]
+                return [int(operands[0])]
             case control.Require():
                 if self.size(op.constraint) < 0:
                     raise op.failure(self.sizes)
@@ -86,7 +82,7 @@ class Interpreter(ABC):
             case control.ForgetShape():
                 return operands
             case control.CallHost():
-                return [*map(self.adopt, op.call([*map(self.read, operands)], self.sizes))]
+                return [*map(self.adopt, op.call(operands, self.sizes))]
         raise FusecError(f"{op.name} cannot be evaluated", op.location)
 
     def bind(self, op: control.ControlOp, values: Sequence[int]) -> None:

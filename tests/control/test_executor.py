@@ -10,7 +10,7 @@ from support import assert_close, assert_same, record
 import fusec
 from fusec.dialects.graph.control import HOST_FUNCTIONS
 from fusec.programs import cuda_dispatch
-from fusec.programs.dispatch import MAX_PLANS
+from fusec.programs.dispatch import MAX_SHAPES
 from fusec.runtime.cuda.host import to_device, to_host
 
 
@@ -125,9 +125,9 @@ def test_no_table_grows_with_the_sizes(monkeypatch):
     kind = "tensor<?xf32, #graph.dims<N>>"
     text = f"func.func @main(%x: {kind}) -> {kind} {{ %y = graph.neg %x func.return %y : {kind} }}"
     function = fusec.compile(text, "numba")
-    for n in range(1, MAX_PLANS + 9):
+    for n in range(1, MAX_SHAPES + 9):
         assert function(np.ones(n, np.float32))[-1] == -1
-    assert len(function._dispatcher.known) <= MAX_PLANS
+    assert len(function._dispatcher.known) <= MAX_SHAPES
     assert sum(map(len, function.executable.programs.values())) == 1
 
 

@@ -1,27 +1,35 @@
-"""Runs a program of the numba target on NumPy arrays.
+"""Runs a program of the numba target on NumPy arrays, one op at a time.
+
+It needs no native runtime: it works out each size as it goes, and lets go of an array after its
+last use.
 
 Kernels release the GIL, so Python's threads share a long launch. They live only as long as that
 launch, which keeps it sound under concurrent calls and after a fork, as numba's own pools are not.
 """
 
+import math
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from xdsl.ir import Operation
 
 from fusec.dialects import host
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
+from fusec.dialects.limits import MAX_TENSOR_BYTES
+from fusec.dialects.tensors import spec_of
 from fusec.runtime.cpu.threads import thread_count
-from fusec.runtime.executor import HostExecutor, Storage, capacity_of
 from fusec.runtime.numba.program import NumbaProgram
+from fusec.transforms.interpreter import Interpreter
 
 WORK_PER_RANGE = 1 << 22
 """This many scalar ops take about a millisecond, which is worth the start of a thread."""
@@ -45,11 +53,9 @@ def interrupts_deferred() -> Iterator[None]:
             handler(signal.SIGINT, frames[0])
 
 
-def _empty(storage: Storage) -> Array:
-    shape, dtype, strides = storage
-    if 0 in shape:
-        return np.ndarray(shape, dtype, np.zeros(capacity_of(storage), np.uint8))
-    return np.ndarray(shape, dtype, strides=strides)
+def _with_room(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Returns an empty array with the memory that `host.Buffer.capacity` promises to kernels."""
+    return np.ndarray(shape, dtype, np.zeros(math.prod(max(size, 1) for size in shape), dtype))
 
 
 def _share(ranges: Sequence[Callable[[], None]]) -> None:
@@ -65,10 +71,10 @@ def _share(ranges: Sequence[Callable[[], None]]) -> None:
             pool.shutdown(cancel_futures=True)
 
 
-class NumbaExecutor(HostExecutor):
+class NumbaExecutor(Interpreter):
     def __init__(self, program: NumbaProgram, sizes: Mapping[str, int]) -> None:
-        super().__init__(program.function, program.last_uses, sizes)
-        self.program = program
+        super().__init__({}, sizes)
+        self.program, self.function = program, program.function
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:
         """Runs the program. An interrupted call has updated all the written arguments, or none."""
@@ -79,17 +85,45 @@ class NumbaExecutor(HostExecutor):
                 self.run(self.program.from_writes)
         return [self.values[x] for x in return_op(self.function).operands]
 
-    def allocate(self, op: host.Alloc, storage: Storage) -> Array:
-        array = _empty(storage)
+    def run(self, ops: Iterable[Operation]) -> None:
+        for op in ops:
+            self.values.update(zip(op.results, self._results(op), strict=True))
+            for value in self.program.last_uses.get(op, ()):
+                del self.values[value]
+
+    def _results(self, op: Operation) -> Sequence[Any]:
+        match op:
+            case host.Launch():
+                self.launch(op)
+            case host.Alloc():
+                return [self._allocate(op)]
+            case Data():
+                return [self.program.constants[op]]
+            case host.Gemm():
+                if all(map(self.size, op.sizes)):
+                    self._multiply(op)
+            case host.Check():
+                if self.values[op.operands[0]]:
+                    raise op.failure()
+            case _:
+                return self.run_control(op, [self.values[x] for x in op.operands])
+        return ()
+
+    def _allocate(self, op: host.Alloc) -> Array:
+        spec = spec_of(op.result)
+        shape, dtype = [*map(self.size, spec.shape)], spec.dtype.numpy
+        if math.prod(shape) * dtype.itemsize > MAX_TENSOR_BYTES:
+            raise op.too_large(self.sizes)
+        if 0 in shape:
+            return _with_room(shape, dtype)
+        strides = [self.size(step) * dtype.itemsize for step in op.strides]
+        array: Array = np.ndarray(shape, dtype, strides=strides)
         if op.zeroed:
             array.fill(0)
         return array
 
     def adopt(self, array: Array) -> Array:
-        return array if array.size else _empty((array.shape, array.dtype, array.strides))
-
-    def constant(self, op: Data) -> Array:
-        return self.program.constants[op]
+        return array if array.size else _with_room(array.shape, array.dtype)
 
     def launch(self, op: host.Launch) -> None:
         ranges: list[Callable[[], None]] = []
@@ -110,7 +144,7 @@ class NumbaExecutor(HostExecutor):
         for run in ranges:
             run()
 
-    def multiply(self, op: host.Gemm) -> None:
+    def _multiply(self, op: host.Gemm) -> None:
         *batch, rows, columns, depth = map(self.size, op.sizes)
         *operands, result = (self.values[x] for x in op.operands)
         shapes = (*batch, rows, depth), (*batch, depth, columns)
