@@ -211,6 +211,13 @@ def test_an_integer_that_stays_the_same_stays_a_number():
     assert "size = [5]" in (text := jitted.ir(x, 5, 7)) and "size = [7]" not in text
 
 
+def test_a_long_window_that_moves_keeps_its_length():
+    jitted, x = fusec.jit(lambda x, n, k: x[n : n + k] * 2), np.arange(200.0)
+    for n in (3, 50, 120):
+        assert_same(jitted(x, n, 64), x[n : n + 64] * 2)
+    assert len(jitted._variants) == 2 and "size = [64]" in jitted.ir(x, 9, 64)
+
+
 def test_a_changing_size_cannot_be_negative():
     jitted = fusec.jit(lambda x, n: np.zeros(n) + np.zeros(len(x) - n).sum())
     for n in (3, 4):

@@ -28,7 +28,7 @@ from fusec.frontends.numpy.operands import (
     require_fit,
     without_leading_ones,
 )
-from fusec.frontends.numpy.positions import Position, dynamic_index, dynamic_size, dynamic_window
+from fusec.frontends.numpy.positions import Position, dynamic_bounds, dynamic_index, dynamic_window
 from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection, adds_axis
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import DynamicSliced, Sliced
@@ -67,8 +67,8 @@ def _window(key: slice, shape: Indices, axis: int) -> tuple[Index, Index, int]:
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
     first, last = (low, high) if step > 0 else (high, low)
     start, stop = (
-        default if end is None else _bound(dynamic_size(end, axis, len(shape)), extent, low, high)
-        for end, default in ((key.start, first), (key.stop, last))
+        default if end is None else _bound(end, extent, low, high)
+        for end, default in zip(dynamic_bounds(key, axis, len(shape)), (first, last), strict=True)
     )
     distance = stop - start if step > 0 else start - stop
     if not current_trace().shapes.holds(distance - 1):

@@ -14,7 +14,7 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.index import Index
 from fusec.dialects.tensors import Spec
 from fusec.frontends.numpy.guards import Source, expression
-from fusec.frontends.numpy.numbers import Number, as_size
+from fusec.frontends.numpy.numbers import Number, as_size, on_host
 from fusec.frontends.numpy.shapes import LONGEST_CHANGING
 from fusec.frontends.numpy.trace import current_trace
 
@@ -72,6 +72,19 @@ def dynamic_size(value: Any, axis: int, rank: int) -> Index:
     return size
 
 
+def _distance(start: Any, stop: Any) -> int:
+    return int(stop) - int(start)
+
+
+def dynamic_bounds(key: slice, axis: int, rank: int) -> list[Index | None]:
+    """Returns a slice's start and stop. The length of one that only moves stays a number."""
+    if not (_may_change(key.start) and _may_change(key.stop)):
+        return [None if x is None else dynamic_size(x, axis, rank) for x in (key.start, key.stop)]
+    distance = on_host(_distance, key.start, key.stop)
+    start = dynamic_size(key.start, axis, rank)
+    return [start, start + dynamic_size(distance, axis, rank)]
+
+
 def _guarded(start: Number, length: int, extent: Index, is_slice: bool) -> Position | None:
     trace, at = current_trace(), int(start.example)
     size = trace.shapes.example(extent)
@@ -94,7 +107,7 @@ def dynamic_window(key: slice, extent: Index) -> Position | None:
     """Returns the position of a short slice such as `n : n + 4`, unless it has to be clamped."""
     if key.step is not None or not (_may_change(key.start) and _may_change(key.stop)):
         return None
-    length = int(key.stop.example) - int(key.start.example)
+    length = _distance(key.start.example, key.stop.example)
     if not 0 < length <= LONGEST_WINDOW:
         return None
     if (position := _guarded(key.start, length, extent, is_slice=True)) is not None:
