@@ -35,6 +35,7 @@ from fusec.dialects.graph.control import (
 )
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Index, names, variable
+from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.op import Op
 from fusec.dialects.tensors import spec_of
 
@@ -218,6 +219,11 @@ def trip_span(loop: scf.ForOp) -> Index | None:
     """Returns the distance from the loop's lower bound to its upper one, unless data decides it."""
     low, high = known_value(loop.lb), known_value(loop.ub)
     return None if low is None or high is None else high - low
+
+
+def is_zero_trip_guard(op: Operation | None) -> bool:
+    """Returns whether the op is a loop whose step is so long that it takes at most one."""
+    return isinstance(op, scf.ForOp) and known_value(op.step) == MAX_INTEGER
 
 
 def replace_with_block(op: Operation, block: Block, arguments: Sequence[SSAValue] = ()) -> None:

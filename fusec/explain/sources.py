@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from fusec.dialects.control import STRUCTURED
+from fusec.dialects.control import STRUCTURED, is_zero_trip_guard
 from fusec.dialects.errors import origins, places
 
 
@@ -24,6 +24,8 @@ def enclosing(op: Operation) -> list[str]:
     """Returns a description of each loop and branch around the op, the outermost first."""
     if not isinstance(parent := op.parent_op(), STRUCTURED):
         return []
+    if is_zero_trip_guard(parent):
+        return enclosing(parent)
     is_first = op.parent_region() is parent.regions[0]
     if isinstance(parent, scf.IfOp):
         part = "the first branch of the if" if is_first else "the second branch of the if"

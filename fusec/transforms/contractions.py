@@ -7,7 +7,7 @@ from typing import Any
 from xdsl.ir import Operation
 
 from fusec.costs import costs_of
-from fusec.dialects.control import LOOPS, block_of
+from fusec.dialects.control import LOOPS, block_of, is_zero_trip_guard
 from fusec.dialects.function import Sizes, function_around
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
@@ -29,7 +29,8 @@ def is_weight(op: Contract) -> bool:
     """Returns whether packing the second operand once serves many calls or loop iterations."""
     if is_constant(operand := op.operands[1]):
         return True
-    return isinstance(op.parent_op(), LOOPS) and block_of(operand) is not op.parent
+    repeats = isinstance(loop := op.parent_op(), LOOPS) and not is_zero_trip_guard(loop)
+    return repeats and block_of(operand) is not op.parent
 
 
 def summed(op: Contract, terms: Tensor, axes: Sequence[int]) -> Tensor:

@@ -5,6 +5,7 @@ import pytest
 from guard_pages import guarded
 from random_control import Program, check
 from random_models import check_bound_sizes
+from support import assert_close
 
 import fusec
 from fusec import FusecError
@@ -136,3 +137,48 @@ def test_a_size_from_data_may_be_zero(placement, normal, target):
 @pytest.mark.parametrize("seed", [12, 19, 31, 40])
 def test_random_model_with_sizes_from_data(seed):
     check_bound_sizes(seed)
+
+
+HUGE_INVARIANT = """
+    %ramp = graph.iota : tensor<?xf32, #graph.dims<_n>>
+    %sums = graph.cumsum %ramp {axis = 0}
+    %most = graph.max %sums
+    %square = graph.matmul %w, %w
+    %scaled = graph.mul %square, %most
+    %next = graph.matmul %a, %scaled"""
+LOOPS = {
+    "for": f"""
+  %c0 = arith.constant 0 : i64
+  %c1 = arith.constant 1 : i64
+  %steps = graph.item %count : i64
+  %y = scf.for %i = %c0 to %steps step %c1 iter_args(%a = %x) -> (!m) : i64 {{{HUGE_INVARIANT}
+    scf.yield %next : !m
+  }}""",
+    "while": f"""
+  %zero = graph.fill {{value = 0}} : !count
+  %one = graph.fill {{value = 1}} : !count
+  %y, %end = scf.while (%b = %x, %i = %zero) : (!m, !count) -> (!m, !count) {{
+    %is_less = graph.lt %i, %count
+    %goes_on = graph.item %is_less : i1
+    scf.condition(%goes_on) %b, %i : !m, !count
+  }} do {{
+  ^bb0(%a: !m, %j: !count):{HUGE_INVARIANT}
+    %following = graph.add %j, %one
+    scf.yield %next, %following : !m, !count
+  }}""",
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_that_takes_no_step_does_none_of_its_work(loop, normal, target):
+    function = fusec.compile(f"""
+    !m = tensor<16x16xf32>
+    !count = tensor<i64>
+    func.func @main(%x: !m, %w: !m, %count: !count, %length: !count) -> !m {{
+      %n = graph.item %length : i64
+      graph.bind %n {{size = _n}}{LOOPS[loop]}
+      func.return %y : !m
+    }}""")
+    x, w = normal(16, 16), normal(16, 16) / 4
+    np.testing.assert_array_equal(function(x, w, 0, 1 << 46), x)
+    assert_close(function(x, w, 2, 3), x @ (3 * w @ w) @ (3 * w @ w), 1e-5)
