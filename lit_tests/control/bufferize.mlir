@@ -135,16 +135,16 @@ func.func @still_needed(%x: !all, %new: !row) -> !all {
   func.return %change : !all
 }
 
-// A check of the updated value could fail after the store.
+// A check whose result is used cannot wait for the store to be undone.
 // CHECK-LABEL: @checked_afterwards(
 // CHECK-NOT:   graph.fence
 // CHECK:       func.return
-func.func @checked_afterwards(%x: !all, %new: !row) {
+func.func @checked_afterwards(%x: !all, %new: !row) -> tensor<i1> {
   %y = graph.update_slice %x, %new {start = [7, 0]}
   graph.assign %x, %y
   %bad = graph.is_nan %y
   %0 = graph.check %bad {message = "not a number"}
-  func.return
+  func.return %0 : tensor<i1>
 }
 
 // The second loop takes over the first one's result. The third needs a copy, as its body reads it.
@@ -167,4 +167,34 @@ func.func @handed_on(%x: !all) -> !all {
     scf.yield %b : !all
   }
   func.return %third : !all
+}
+
+// The gather's check depends on the store, so the store is undone before that check fails.
+// CHECK-LABEL: @undone(
+// CHECK:       %[[OLD:.*]] = graph.copy
+// CHECK:       graph.assign
+// CHECK:       graph.fence %x
+// CHECK:       %[[BAD:.*]] = graph.any_of
+// CHECK:       graph.select %[[BAD]], %[[OLD]]
+// CHECK:       graph.fence
+// CHECK-NEXT:  graph.check %[[BAD]]
+// CHECK-NEXT:  func.return
+func.func @undone(%x: tensor<100000xi64>, %v: tensor<2xi64>) -> tensor<2xi64> {
+  %y = graph.update_slice %x, %v {start = [1]}
+  %at = graph.slice %y {start = [0], size = [2]}
+  %found = graph.gather %y, %at
+  graph.assign %x, %y
+  func.return %found : tensor<2xi64>
+}
+
+// A small argument is written after the check instead.
+// CHECK-LABEL: @too_small_to_undo(
+// CHECK-NOT:   graph.fence
+// CHECK:       func.return
+func.func @too_small_to_undo(%x: tensor<1000xi64>, %v: tensor<2xi64>) -> tensor<2xi64> {
+  %y = graph.update_slice %x, %v {start = [1]}
+  %at = graph.slice %y {start = [0], size = [2]}
+  %found = graph.gather %y, %at
+  graph.assign %x, %y
+  func.return %found : tensor<2xi64>
 }

@@ -4,10 +4,12 @@ Kernels give each result new memory. An op may instead take over its operand's i
 (`liveness.py`) that nothing reads afterwards. Where it cannot, it gets a copy, which usually fuses
 with the op that makes the operand.
 
-An argument is updated in place only if the function assigns all of it anyway, and only once
-nothing can fail, so that an error leaves the caller's arrays as they were.
+An argument is updated in place only if the function assigns all of it anyway. An error must
+leave the caller's arrays as they were, so checks come first, or else the stores can be undone
+(`rollback.py`).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -18,6 +20,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
+from fusec.costs import costs_of
 from fusec.dialects.control import (
     Segment,
     block_of,
@@ -30,6 +33,7 @@ from fusec.dialects.control import (
 )
 from fusec.dialects.function import Sizes, estimate, functions
 from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.control import CallHost, Fence, Item, is_sized
 from fusec.dialects.graph.movement import Gather, UpdateSlice, View
 from fusec.dialects.graph.scatters import Scatter
@@ -42,6 +46,7 @@ from fusec.transforms.control.liveness import (
     is_buffer,
     late_readers,
 )
+from fusec.transforms.control.rollback import Rollback
 from fusec.transforms.control.segments import is_rematerialized, rematerialize_cheap_ops
 from fusec.transforms.control.updates import Update, cancel, rearranged, split_check, store_in_place
 from fusec.transforms.ownership import localize_destinations
@@ -67,12 +72,46 @@ def starts_long_chain(first: Operation) -> bool:
     return op is not None
 
 
+def _checked_by(op: Operation) -> Sequence[SSAValue]:
+    """Returns the values that decide whether the op fails."""
+    if not may_fail(op):
+        return ()
+    return op.operands[1:] if isinstance(op, Gather) else reads_of(op)
+
+
+def _feeding_checks(ops: list[Operation]) -> set[SSAValue]:
+    """Returns the values on which it depends whether any of the ops fails."""
+    found: set[SSAValue] = set()
+    for op in reversed(ops):
+        found.update(_checked_by(op) if found.isdisjoint(op.results) else reads_of(op))
+    return found
+
+
+def _dependents(sources: list[Operation], ops: list[Operation]) -> list[Operation]:
+    """Returns the ops that read the results of the sources, directly or not."""
+    reached, found = {x for op in sources for x in op.results}, []
+    for op in ops:
+        if not reached.isdisjoint(reads_of(op)):
+            reached.update(op.results)
+            found.append(op)
+    return found
+
+
+def _can_defer(checks: list[Operation], ops: list[Operation]) -> bool:
+    """Returns whether the checks, and so every assignment, can move to the end of the ops."""
+    regions = (op for op in ops if isinstance(op, FusionRegion))
+    if any(isinstance(x, Assign) for region in regions for x in region.body.ops):
+        return False
+    return all(isinstance(op, Check) and op.result.first_use is None for op in checks)
+
+
 class _SegmentUpdater:
     def __init__(self, segment: Segment, sizes: Sizes) -> None:
         self.segment, self.sizes, self.order = segment, sizes, Order()
         self.first = segment.ops[0].prev_op
         self.final_stores: dict[SSAValue, Assign] = {}
         """The assignment of the whole of each argument that may be updated in place."""
+        self.rollback: Rollback | None = None
 
     def _ops(self) -> list[Operation]:
         """Returns the segment's current ops, including the fences that it has gained."""
@@ -92,25 +131,39 @@ class _SegmentUpdater:
         stored = [op.parent is not None and self._store(op) for op in updates]
         if any(stored):
             self._close_arguments()
+            if self.rollback is not None:
+                self.rollback.undo_stores(self._ops())
             order_by_fences(self._ops(), self.segment.end)
+            if self.rollback is not None:
+                self.rollback.finish()
 
     def _open_arguments(self, updates: list[Update]) -> None:
-        """Moves every op that may fail before the first update of an argument, if it can."""
+        """Moves the ops that may fail before the first update of an argument, or defers them."""
         ops = self._ops()
         stores = {x.argument: x for x in ops if type(x) is Assign and not x.views()}
-        firsts = [x.op for x in updates if x.base in stores and self._gains(x)]
-        if not firsts:
+        firsts = [x for x in updates if x.base in stores and self._gains(x)]
+        feeding = _feeding_checks(ops) if firsts else set()
+        # To copy a small argument is quicker than to undo its updates.
+        most = len(updates) * costs_of(ops[0]).tile_elements
+        for x in firsts:
+            if x.op.result in feeding and self.sizes.at_most(spec_of(x.base).size, most):
+                stores.pop(x.base, None)
+        if not (opening := [x.op for x in firsts if x.base in stores]):
             return
-        updated = {x for op in firsts for x in op.results}
-        for op in ops:
-            if not updated.isdisjoint(reads_of(op)):
-                updated.update(op.results)
-                if isinstance(op, Gather) and updated.isdisjoint(op.operands[1:]):
-                    split_check(op)
-        checks = [op for op in self._ops() if may_fail(op)]
-        if updated.isdisjoint(x for op in checks for x in reads_of(op)):
-            self.order.move_up(checks, firsts[0])
-            self.final_stores = stores
+        for op in _dependents([*opening], ops):
+            if isinstance(op, Gather):
+                split_check(op)
+        ops = self._ops()
+        late = [op for op in _dependents([*opening], ops) if may_fail(op)]
+        if late and not _can_defer(late, ops):
+            return
+        if late:  # The checks that follow keep their turn.
+            following = ops[ops.index(late[0]) :]
+            deferred = [x for x in following if isinstance(x, Check) and not x.result.first_use]
+            self.rollback, late = Rollback(deferred, self.segment.end), [*deferred]
+            self.order = Order()
+        self.order.move_up([op for op in ops if may_fail(op) and op not in late], opening[0])
+        self.final_stores = stores
 
     def _close_arguments(self) -> None:
         for argument, store in self.final_stores.items():

@@ -97,18 +97,18 @@ class Update:
         return True
 
 
-def _builder_before(op: Operation) -> GraphBuilder:
+def builder_before(op: Operation) -> GraphBuilder:
     return GraphBuilder(lambda new: Rewriter.insert_op(new, InsertPoint.before(op)), op.location)
 
 
-def _through(views: Sequence[View], base: SSAValue, builder: GraphBuilder) -> SSAValue:
+def through(views: Sequence[View], base: SSAValue, builder: GraphBuilder) -> SSAValue:
     for view in reversed(views):
         builder.insert(copy := view.clone({view.operands[0]: base}))
         base = copy.result
     return base
 
 
-def _fenced(value: SSAValue, builder: GraphBuilder) -> SSAValue:
+def fenced(value: SSAValue, builder: GraphBuilder) -> SSAValue:
     builder.insert(fence := Fence.make([value], [value.type], builder.location))
     return fence.result
 
@@ -117,7 +117,7 @@ def split_check(op: Gather | Scatter) -> None:
     """Makes the op's test of its positions a `graph.check`, which can come before any store."""
     if not op.is_checked:
         return
-    builder, first = _builder_before(op), 2 if isinstance(op, Scatter) else 1
+    builder, first = builder_before(op), 2 if isinstance(op, Scatter) else 1
     is_empty = (op.operand_specs[1] if isinstance(op, Scatter) else op.spec).size == 0
     sizes = op.operand_specs[0].shape
     for number, size in zip(range(first, len(op.operands)), sizes, strict=False):
@@ -144,13 +144,13 @@ def _store(op: UpdateSlice | Scatter, destination: Tensor) -> None:
 
 def store_in_place(update: Update, copies: bool) -> SSAValue:
     """Replaces the update with a store and returns the new base, which is a copy if `copies`."""
-    builder, base = _builder_before(update.outer), update.base
+    builder, base = builder_before(update.outer), update.base
     if copies:
         order = tuple(range(spec_of(base).rank))
-        base = _fenced(Tensor(builder, base).apply(Copy, order=order).value, builder)
-    _store(update.op, Tensor(builder, _through(update.views, base, builder)))
-    base = _fenced(base, builder)
-    result = _through(update.views[len(update.views) - update.kept :], base, builder)
+        base = fenced(Tensor(builder, base).apply(Copy, order=order).value, builder)
+    _store(update.op, Tensor(builder, through(update.views, base, builder)))
+    base = fenced(base, builder)
+    result = through(update.views[len(update.views) - update.kept :], base, builder)
     update.outer.results[0].replace_all_uses_with(result)
     for step in reversed(update.steps):
         Rewriter.erase_op(step)
