@@ -1,7 +1,7 @@
 """Every pass by name, and the named pipelines."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from xdsl.context import Context
@@ -152,10 +152,21 @@ class Fuse(Pipeline):
 
 @dataclass(frozen=True)
 class Lowering(Pipeline):
-    """The base of the pipelines that follow `fuse`. `policy` is for regions that have no plan."""
+    """The base of the pipelines that follow `fuse`. `policy` is for regions that have no plan.
+
+    With `fused`, the input must be just as `fuse` has left it for this target.
+    """
 
     target: ClassVar[str]
     policy: str = Policy.name
+    fused: bool = field(default=False, kw_only=True)
+
+    def to_loops(self) -> LowerToLoops:
+        return LowerToLoops(self.policy, self.target, self.fused)
+
+    def after_fusion(self) -> Sequence[ModulePass]:
+        """Returns `fuse` for this target, and then this lowering."""
+        return [Fuse(self.policy, self.target), replace(self, fused=True)]
 
 
 @dataclass(frozen=True)
@@ -168,9 +179,10 @@ class ScheduleForCpu(Lowering):
     processor: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
-        to_loops = CpuPack(self.vector_bits), LowerToLoops(self.policy, self.target)
+        is_packed = self.fused and self.vector_bits is None
+        packing = [] if is_packed else [CpuPack(self.vector_bits)]
         target = SetTarget(self.processor, "cpu")
-        return [target, *to_loops, CpuTile(), CpuStream(), ShareKernels()]
+        return [target, *packing, self.to_loops(), CpuTile(), CpuStream(), ShareKernels()]
 
 
 @dataclass(frozen=True)
@@ -183,7 +195,7 @@ class LowerToCpu(Lowering):
     processor: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
-        schedule = ScheduleForCpu(self.policy, self.vector_bits, self.processor)
+        schedule = ScheduleForCpu(self.policy, self.vector_bits, self.processor, fused=self.fused)
         return [*schedule.passes(), CpuVectorize(), ExpandMath()]
 
 
@@ -197,8 +209,7 @@ class LowerToCuda(Lowering):
     processor: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
-        to_loops = LowerToLoops(self.policy, self.target)
-        target = SetTarget(self.processor, "cuda")
+        target, to_loops = SetTarget(self.processor, "cuda"), self.to_loops()
         return [target, to_loops, CudaSplit(), ShareKernels(), CudaMapThreads(self.alignment)]
 
 
@@ -210,14 +221,38 @@ class LowerToNumba(Lowering):
     target = "numba"
 
     def passes(self) -> Sequence[ModulePass]:
-        return [LowerToLoops(self.policy, self.target), NumbaLoops(), ShareKernels()]
+        return [self.to_loops(), NumbaLoops(), ShareKernels()]
 
 
 LOWERINGS = {each.target: each for each in (ScheduleForCpu, LowerToCuda, LowerToNumba)}
 """For each target, the pipeline after which its launches and kernels are settled."""
+BUFFER_PLANNERS = {"cpu": PlanBuffers(), "cuda": PlanBuffers(alignment=256, clears_together=True)}
+"""The pass that plans a call's memory. The numba target leaves that to NumPy."""
+
+
+@dataclass(frozen=True)
+class Compile(ModulePass):
+    """Runs every pass that `fusec.compile` does, and so gives the program that a call runs."""
+
+    name = "compile"
+    target: str = "cpu"
+    policy: str = Policy.name
+    processor: str | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        check_target(target := self.target)
+        passes: list[ModulePass] = [SetTarget(self.processor, target), Place(target)]
+        if any(each.is_bound for each in parameters_in(op)):
+            passes.append(PrepareWeights(target))
+        passes += (LowerToCpu if target == "cpu" else LOWERINGS[target])(self.policy).after_fusion()
+        if target in BUFFER_PLANNERS:
+            passes.append(BUFFER_PLANNERS[target])
+        for each in passes:
+            each.apply(ctx, op)
+
 
 PASSES: tuple[type[ModulePass], ...] = (
-    *(SetTarget, Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda, LowerToNumba),
+    *(SetTarget, Compile, Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda, LowerToNumba),
     *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters, ApplyHeadroom),
     *(RaiseComposites, PrepareWeights, CpuPackWeights),

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from fusec.api.guard_function import graph_inputs
 from fusec.dialects import host
 from fusec.dialects.index import evaluate
 from fusec.dialects.tensors import spec_of
-from fusec.pipelines import LowerToCuda, ScheduleForCpu
+from fusec.fusion.engine.kernel_plans import KernelPlanner
+from fusec.pipelines import LowerToCuda, LowerToLoops, ScheduleForCpu
 from fusec.programs.lower import lower
 
 ROOT = Path(__file__).parent.parent
@@ -78,6 +80,18 @@ def record(monkeypatch, owner, name):
     calls, method = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or method(*given))
     return calls
+
+
+def forbid_planning_in_lowering(assign):
+    """Makes a compile fail if lowering has to plan a region. `assign` sets an attribute."""
+    lower_to_loops = LowerToLoops.apply
+
+    def apply(self, context, module):
+        refusal = AssertionError("lowering had to plan a region")
+        with mock.patch.object(KernelPlanner, "plan", side_effect=refusal):
+            lower_to_loops(self, context, module)
+
+    assign(LowerToLoops, "apply", apply)
 
 
 def tensors(*arrays):

@@ -76,7 +76,7 @@ def launches_of(fused: ModuleOp, policy: str, target: str) -> list[Launch]:
 
     kernels: dict[Attribute, int | None] = {}
     works: dict[Attribute, str] = {}
-    for each in LOWERINGS[target](policy).passes():
+    for each in LOWERINGS[target](policy, fused=True).passes():
         each.apply(Context(), module)
         for number, op in enumerate(_launch_ops(module) if isinstance(each, LowerToLoops) else ()):
             kernel, tag = numbers.get(op.location), _tag(op, number)

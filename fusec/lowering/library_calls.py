@@ -1,31 +1,18 @@
 """Lowers a region that is placed on a library to a call of it, on the operands where they lie."""
 
-from collections.abc import Callable
-
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host
-from fusec.dialects.fusion import FusionRegion, Yield
+from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.transforms.layout_analysis import Layouts
-from fusec.transforms.library_operands import as_strided, library_op, operand_copies
+from fusec.transforms.library_operands import as_strided, library_op
 
 
-def lower_library_call(
-    region: FusionRegion, layouts: Layouts, lower: Callable[[FusionRegion], None]
-) -> None:
-    """Replaces the region with a `host.gemm`, and adds the result's layout to `layouts`.
-
-    `lower` lowers the copy of an operand that BLAS cannot read and that no pass has copied yet.
-    """
+def lower_library_call(region: FusionRegion, layouts: Layouts) -> None:
+    """Replaces the region with a `host.gemm`, and adds the result's layout to `layouts`."""
     op = library_op(region)
-    for position, ops in operand_copies(op, layouts.__getitem__):
-        copying = FusionRegion.make(types=ops[-1].result_types, location=region.location)
-        copying.body.add_ops([*ops, Yield.make(ops[-1].results)])
-        Rewriter.insert_op(copying, InsertPoint.before(region))
-        op.operands[position] = copying.result
-        lower(copying)
     sizes = (*op.spec.shape, op.operand_specs[0].shape[-1])
     found = (as_strided(op, n, layouts.__getitem__) for n in range(len(op.operands)))
     operands = [] if 0 in sizes else [each for each in found if each is not None]

@@ -5,26 +5,23 @@ value on entry wherever it is read.
 """
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
 from fusec.dialects.control import (
     STRUCTURED,
     TERMINATORS,
-    blocks_of,
     host_ops,
-    is_boundary,
-    reads_of,
 )
 from fusec.dialects.errors import FusecError
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.control import ControlOp, Fence
+from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.graph.sources import Data
-from fusec.dialects.graph.storage import Assign, Barrier, Copy
+from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.placement import is_apart
 from fusec.transforms.contractions import ExpandContraction
 from fusec.transforms.control.bufferize import bufferize
@@ -32,7 +29,11 @@ from fusec.transforms.control.guards import guard_sizes
 from fusec.transforms.control.segments import form_segments
 from fusec.transforms.decompose import decompose
 from fusec.transforms.isolate import isolate_placed
-from fusec.transforms.ownership import copy_borrowed_values, localize_destinations
+from fusec.transforms.ownership import (
+    copy_borrowed_values,
+    copy_overwritten_tensors,
+    localize_destinations,
+)
 from fusec.transforms.patterns import apply_patterns
 
 
@@ -47,11 +48,15 @@ def decompose_in_regions(function: FuncOp) -> None:
     decompose(function)
 
 
-def prepare(function: FuncOp) -> None:
+def legalize(function: FuncOp) -> None:
+    """Runs those passes of `fuse` that no function can be lowered without."""
     guard_sizes(function)
     decompose_in_regions(function)
     form_segments(function)
     bufferize(function)
+
+
+def prepare(function: FuncOp) -> None:
     for op in list(walk(function)):
         if isinstance(op, Barrier):
             _forward(op.result, op.operands[0])
@@ -70,8 +75,7 @@ def prepare(function: FuncOp) -> None:
         if isinstance(op, FusionRegion):
             _forward_borrowed_results(op)
     copy_borrowed_values(function)
-    for block in blocks_of(function):
-        _preserve_assigned_arguments(block)
+    copy_overwritten_tensors(function)
     _wrap_loose_ops(function)
 
 
@@ -108,22 +112,3 @@ def _forward_borrowed_results(region: FusionRegion) -> None:
         is_inside = isinstance(value.owner, Operation) and value.owner.parent is region.body
         if (source := first.setdefault(value, result) if is_inside else value) is not result:
             _forward(result, source)
-
-
-def _preserve_assigned_arguments(block: Block) -> None:
-    """Gives each op that reads a tensor after it was assigned a copy made beforehand."""
-    starts: dict[SSAValue, Operation] = {}
-    copies: dict[SSAValue, SSAValue] = {}
-    start = None
-    for op in list(block.ops):
-        start = None if is_boundary(op) else start or op
-        is_reader = starts and not isinstance(op, Fence)
-        for stale in starts.keys() & reads_of(op) if is_reader else ():
-            if stale not in copies:
-                copy = Copy.build([stale], location=op.location)
-                Rewriter.insert_op(copy, InsertPoint.before(starts[stale]))
-                copies[stale] = copy.result
-            for inner in op.walk():
-                inner.operands = [copies[stale] if x is stale else x for x in inner.operands]
-        if start is not None:
-            starts.update({x.argument: start for x in op.walk() if isinstance(x, Assign)})

@@ -28,7 +28,7 @@ from fusec.lowering.control import erase_fences
 from fusec.lowering.deduplication.nests import kernels_for
 from fusec.lowering.deduplication.regions import RegionTable
 from fusec.lowering.library_calls import lower_library_call
-from fusec.lowering.prepare import prepare
+from fusec.lowering.prepare import legalize, prepare
 from fusec.lowering.reports import order_reports, report_of
 from fusec.transforms.control.inline import inline_calls
 from fusec.transforms.layout_analysis import Layouts, given_layouts
@@ -99,16 +99,13 @@ def _lower_regions(function: FuncOp, planner: Planner, symbols: Iterator[str]) -
     layouts = given_layouts(function)
     regions = [op for op in host_ops(function.body.block) if isinstance(op, FusionRegion)]
     table = RegionTable(regions, layouts, lambda x: _RegionLowering(x, layouts, symbols).run())
-
-    def lower(region: FusionRegion) -> None:
-        if placement_of(region) == "library":
-            lower_library_call(region, layouts, lower)
-        else:
-            planner.plan_region(region, layouts)
-            table.lower(region)
-
     for region in regions:
-        lower(region)
+        for copying in planner.plan_region(region, layouts):
+            table.lower(copying)
+        if placement_of(region) == "library":
+            lower_library_call(region, layouts)
+        else:
+            table.lower(region)
 
 
 @dataclass(frozen=True)
@@ -116,18 +113,23 @@ class LowerToLoops(ModulePass):
     """Carries out each region's plan, as launches of loop nests.
 
     An op outside any region gets a region of its own. A region that has no plan for the `target`
-    is first given one, as by `plan-fusion` with this `policy`.
+    is first given one, as by `plan-fusion` with this `policy`. With `fused`, the input must be just
+    as `fuse` has left it, and the passes that `fuse` has run are not run again.
     """
 
     name = "lower-to-loops"
     policy: str = PlanFusion.policy
     target: str = PlanFusion.target
+    fused: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         symbols = (f"kernel{number}" for number in count())
-        inline_calls(op)
+        if not self.fused:
+            inline_calls(op)
         for function in functions(op):
             planner = Planner(function, self.policy, self.target)
+            if not self.fused:
+                legalize(function)
             prepare(function)
             _lower_regions(function, planner, symbols)
             forget_plans(function)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.movement import View
 from fusec.dialects.graph.storage import Copy
@@ -19,6 +20,7 @@ from fusec.transforms.layout_analysis import LayoutAnalysis
 from fusec.transforms.patterns import Pattern, PatternPass
 
 StridesOf = Callable[[SSAValue], Indices]
+UNREADABLE = "the library cannot read it as it lies"
 
 
 class Strided(NamedTuple):
@@ -86,6 +88,18 @@ def operand_copies(op: GraphOp, strides_of: StridesOf) -> Iterator[tuple[int, li
             order = tuple(range(spec_of(value).rank))
             copy = Copy.build([renamed.get(value, value)], location=op.location, order=order)
             yield position, [*views, copy]
+
+
+def copy_operands_apart(region: FusionRegion, strides_of: StridesOf) -> list[FusionRegion]:
+    """Copies each operand that BLAS cannot read in a new region, and returns those regions."""
+    added = []
+    for position, ops in operand_copies(call := library_op(region), strides_of):
+        copying = FusionRegion.make((), ops[-1].result_types, region.location, stored=(UNREADABLE,))
+        copying.body.add_ops([*ops, Yield.make(ops[-1].results)])
+        Rewriter.insert_op(copying, InsertPoint.before(region))
+        call.operands[position] = copying.result
+        added.append(copying)
+    return added
 
 
 class CopyLibraryOperand(Pattern[FusionRegion]):

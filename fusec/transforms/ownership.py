@@ -1,12 +1,13 @@
 """Gives each result, and each assigned value, memory of its own."""
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
-from fusec.dialects.control import in_place_of, is_boundary
+from fusec.dialects.control import blocks_of, in_place_of, is_boundary, reads_of
 from fusec.dialects.function import return_op
+from fusec.dialects.graph.control import Fence
 from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier, Copy
@@ -47,6 +48,35 @@ def copy_borrowed_values(function: FuncOp) -> None:
         if _is_borrowed(value) or value in returned:
             _copy_operand(terminator, position)
         returned.add(value)
+
+
+def copy_overwritten_tensors(function: FuncOp, within_segments: bool = True) -> None:
+    """Gives each op that reads a tensor after it was assigned a copy made beforehand.
+
+    Without `within_segments`, it leaves the readers that fusion will put before the assignment.
+    """
+    for block in blocks_of(function):
+        _copy_overwritten_in(block, within_segments)
+
+
+def _copy_overwritten_in(block: Block, within_segments: bool) -> None:
+    starts: dict[SSAValue, Operation] = {}
+    copies: dict[SSAValue, SSAValue] = {}
+    start = None
+    for op in list(block.ops):
+        start = None if is_boundary(op) else start or op
+        is_reader = starts and not isinstance(op, Fence)
+        for stale in dict.fromkeys(reads_of(op)) if is_reader else ():
+            if stale not in starts or (starts[stale] is start and not within_segments):
+                continue
+            if stale not in copies:
+                copy = Copy.build([stale], location=op.location)
+                Rewriter.insert_op(copy, InsertPoint.before(starts[stale]))
+                copies[stale] = copy.result
+            for inner in walk(op):
+                inner.operands = [copies[stale] if x is stale else x for x in inner.operands]
+        if start is not None:
+            starts.update({x.argument: start for x in walk(op) if isinstance(x, Assign)})
 
 
 def localize_destinations(function: FuncOp) -> None:

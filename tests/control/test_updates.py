@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+from support import assert_same
+from xdsl.context import Context
 
 import fusec
-from fusec.dialects import dtypes
+from fusec.dialects import dtypes, host
 from fusec.dialects.function import entry_function
 from fusec.dialects.parsing import parse
+from fusec.pipelines import Compile
 from fusec.transforms.reference import evaluate_concrete
 
 UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -131,3 +134,48 @@ def test_the_reference_copies_a_tensor_once_for_all_its_updates(normal):
     (y,) = evaluate_concrete(function, [x.view(Watched), np.array(20)])
     np.testing.assert_array_equal(y, np.concatenate([x[19:20], x[:19], x[20:]]))
     assert copied.count(x.size) == 2  # The other one is the result's.
+
+
+LINKS = """
+!links = tensor<100000xi64>
+!two = tensor<2xi64>
+func.func @main(%links: !links, %log: !two, %at: !two, %to: !two) -> !two {
+  %a = graph.scatter %links, %to, %at {combine = "add"}
+  %b = graph.update_slice %a, %at {start = [2]}
+  %head = graph.slice %b {start = [0], size = [2]}
+  %c = graph.scatter %b, %at, %head
+  %next = graph.gather %c, %to
+  %found = graph.gather %c, %next
+  graph.assign %log, %head
+  graph.assign %links, %c
+  func.return %found : !two
+}"""
+
+
+def follow(links, log, at, to):
+    np.add.at(links, at, to)
+    links[2:4] = at
+    log[:] = links[:2]
+    links[log] = at
+    return links[links[to]]
+
+
+@pytest.mark.parametrize("policy", ["profit", "none"])
+def test_an_update_on_which_an_index_depends_is_made_in_place_or_undone(policy, target):
+    function, big = fusec.compile(LINKS, policy=policy), 100000
+    ours = [np.arange(big)[::-1].copy(), np.zeros(2, np.int64)]
+    ours[0][:2], ours[0][9] = (5, -6), big
+    for at, to in ([0, 0], [big - 1, 1]), ([1, -1], [9, 3]), ([big, 0], [1, 1]):
+        before = [x.copy() for x in ours]
+        with pytest.raises(IndexError, match="out of bounds"):
+            function(*ours, np.array(at), np.array(to))
+        assert_same(tuple(ours), tuple(before))
+    given = np.array([0, -3]), np.array([2, -1])
+    assert_same((function(*ours, *given), *ours), (follow(*before, *given), *before))
+
+
+def test_such_an_update_needs_no_large_temporary():
+    module = parse(LINKS)
+    Compile().apply(Context(), module)
+    allocated = [op for op in module.walk() if isinstance(op, host.Alloc)]
+    assert max(op.capacity for op in allocated) < 4096

@@ -8,6 +8,7 @@ a value that was to be computed in several loops of a nest is better kept in a l
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
@@ -24,6 +25,11 @@ from fusec.fusion.engine.staging import Staging
 from fusec.transforms.layout_analysis import Layouts
 
 
+class _Candidate(NamedTuple):
+    nests: Sequence[Nest]
+    layouts: Layouts
+
+
 @dataclass(frozen=True)
 class KernelPlanner:
     ops: Sequence[Operation]
@@ -35,14 +41,20 @@ class KernelPlanner:
     def plan(
         self, inlined: set[Operation], nests: Sequence[Nest] | None = None
     ) -> dict[Operation, list[StagePlan]]:
-        """Returns the plan of each root. `nests` are those for `inlined`, if they are known."""
-        chosen = nests
+        """Returns the plan of each root, and records the outputs' layouts in `layouts`.
+
+        `nests` are those for `inlined`, if they are known.
+        """
+        chosen = known = _Candidate(nests, self.layouts) if nests else None
         if (fewer := self._inlined_with_locals(inlined)) != inlined:
             chosen = self._nests_for(fewer)
             # A value is worth keeping only if it stays within its nest.
-            if len(chosen) > 1 and len(nests := nests or self._nests_for(inlined)) < len(chosen):
-                chosen = nests
-        stages = dict(self._stage_plans(chosen or self._nests_for(inlined)))
+            if len(chosen.nests) > 1:
+                known = known or self._nests_for(inlined)
+                chosen = known if len(known.nests) < len(chosen.nests) else chosen
+        nests, layouts = chosen or self._nests_for(inlined)
+        self.layouts.update({x: layouts[x] for x in self.outputs if x in layouts})
+        stages = dict(self._stage_plans(nests))
         plans: dict[Operation, list[StagePlan]] = {}
         for stage in sorted(stages, key=lambda stage: stage.number):
             plans.setdefault(stage.op, []).append(stages[stage])
@@ -55,9 +67,10 @@ class KernelPlanner:
             return inlined
         return choose_inlined(self.ops, self.outputs, policy)
 
-    def _nests_for(self, inlined: Collection[Operation]) -> list[Nest]:
-        stages = Staging.of_kernel(self.ops, inlined, self.layouts).stages
-        return Partition(stages, self.policy).nests_of(stages)
+    def _nests_for(self, inlined: Collection[Operation]) -> _Candidate:
+        staging = Staging.of_kernel(self.ops, inlined, self.layouts)
+        nests = Partition(staging.stages, self.policy).nests_of(staging.stages)
+        return _Candidate(nests, staging.layouts)
 
     def _stage_plans(self, nests: Sequence[Nest]) -> Iterator[tuple[Stage, StagePlan]]:
         """Yields each stage's plan. A nest runs in the first wave after all that it depends on."""

@@ -16,15 +16,18 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec._private.xdsl import walk
 from fusec.costs import cost_model
-from fusec.dialects.control import Segment, host_ops, segments_of
+from fusec.dialects.control import Segment, has_boundaries, host_ops, segments_of
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, functions
 from fusec.dialects.fusion import FusionRegion, StagePlan, set_plan
 from fusec.dialects.graph.sources import Data
+from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.literals import LiteralAttr
+from fusec.dialects.placement import placement_of
 from fusec.dialects.target import GENERIC_GPU, target_of
 from fusec.fusion.engine.early_reads import separate_early_reads
 from fusec.fusion.engine.kernel_plans import KernelPlanner
@@ -36,7 +39,12 @@ from fusec.fusion.engine.stages import Stage
 from fusec.fusion.engine.staging import Staging, has_pieces
 from fusec.transforms.isolate import isolate_placed
 from fusec.transforms.layout_analysis import Layouts, given_layouts
-from fusec.transforms.ownership import copy_borrowed_values, localize_destinations
+from fusec.transforms.library_operands import copy_operands_apart
+from fusec.transforms.ownership import (
+    copy_borrowed_values,
+    copy_overwritten_tensors,
+    localize_destinations,
+)
 
 RETURNED = "it is a result"
 CROSSES_BOUNDARY = "it is needed by control flow, or after it"
@@ -79,24 +87,38 @@ class Planner:
         function.attributes[PLANNED_FOR] = LiteralAttr(target)
 
     def plan_function(self) -> None:
-        isolate_placed(self.function)
-        localize_destinations(self.function)
-        copy_borrowed_values(self.function)
-        for segment in segments_of(self.function.body.block):
-            separate_early_reads(segment, Sizes(self.function))
-        layouts = given_layouts(self.function)
-        for segment in segments_of(self.function.body.block):
+        function = self.function
+        isolate_placed(function)
+        _clear_the_way(function)
+        localize_destinations(function)
+        copy_borrowed_values(function)
+        if has_boundaries(function):
+            copy_overwritten_tensors(function, within_segments=False)
+        for segment in segments_of(function.body.block):
+            separate_early_reads(segment, Sizes(function))
+        layouts = given_layouts(function)
+        for segment in segments_of(function.body.block):
             self._plan_segment(segment, layouts)
 
-    def plan_region(self, region: FusionRegion, layouts: Layouts) -> None:
-        """Plans the inside of a region of primitives, unless it has a whole plan already."""
+    def plan_region(self, region: FusionRegion, layouts: Layouts) -> list[FusionRegion]:
+        """Plans the inside of a region of primitives, unless it has a whole plan already.
+
+        It returns the regions that it has put before a library's, to copy operands for that.
+        """
+        if placement_of(region) == "library":
+            copies = copy_operands_apart(region, layouts.__getitem__)
+            for each in copies:
+                self.plan_region(each, layouts)
+            return copies
         ops = region.graph_ops
-        if is_planned(region) or not all(isinstance(op, FUSABLE) for op in ops):
-            return
-        planner = KernelPlanner(ops, region.yielded, self.policy, layouts)
-        plans = planner.plan(choose_inlined(ops, region.yielded, self.policy))
-        for op in ops:
-            set_plan(op, plans.get(op, ()))
+        if not is_planned(region) and all(isinstance(op, FUSABLE) for op in ops):
+            planner = KernelPlanner(ops, region.yielded, self.policy, layouts)
+            plans = planner.plan(choose_inlined(ops, region.yielded, self.policy))
+            for op in ops:
+                set_plan(op, plans.get(op, ()))
+            pairs = zip(region.results, region.yielded, strict=True)
+            layouts.update({result: layouts[x] for result, x in pairs if x in layouts})
+        return []
 
     def _plan_segment(self, segment: Segment, layouts: Layouts) -> None:
         ops = [op for op in segment.ops if not isinstance(op, Data)]
@@ -109,22 +131,44 @@ class Planner:
 
         position = {op: number for number, op in enumerate(ops)}
         plans: dict[Operation, list[StagePlan]] = {}
+        # The partition's layouts may prove wrong for a kernel that is worked out afresh.
+        mistaken: set[SSAValue] = set()
         for kernel, stages in enumerate(kernels):
             found = {op for stage in stages for op in (stage.op, *stage.backward_slice)}
             members = sorted(found, key=position.__getitem__)
+            results = [x for op in members for x in op.results if x in stored]
+            assumed = {x: layouts.get(x) for x in results}
+            if isinstance(first := stages[0].op, FusionRegion):
+                plans.update({copy: [] for copy in self.plan_region(first, layouts)})
             plans.update({op: [] for op in members if op not in plans})
-            if isinstance(stages[0].op, FusionRegion):
-                self.plan_region(stages[0].op, layouts)
-            elif isinstance(stages[0].op, FUSABLE):
-                results = [x for op in members for x in op.results if x in stored]
+            if isinstance(first, Barrier):
+                layouts[first.result] = layouts[first.operands[0]]
+            elif isinstance(first, FUSABLE):
                 planner = KernelPlanner(members, results, self.policy, layouts)
-                nests = partition.nests_of(stages) if _are_final(stages, found) else None
+                nests = partition.nests_of(stages) if _are_final(stages, found, mistaken) else None
                 for op, planned in planner.plan(found & inlined, nests).items():
                     why = stored.get(op.results[0]) if op.results else None
                     for stage in planned:
                         plans[op].append(stage._replace(kernel=kernel, stored=why))
                         why = None
+            mistaken.update(x for x in results if layouts.get(x) != assumed[x])
         _record(plans, ops, segment.end)
+
+
+def _clear_the_way(function: FuncOp) -> None:
+    """Takes constants and barriers out of regions, and drops the barriers on assigned tensors.
+
+    Those would hide a read that must come before the assignment.
+    """
+    ops = [op for op in walk(function) if isinstance(op, Data | Barrier | Assign)]
+    assigned = {op.argument for op in ops if isinstance(op, Assign)}
+    for op in ops:
+        region = op.parent_op()
+        is_inside = isinstance(region, FusionRegion)
+        if isinstance(op, Barrier) and (is_inside or op.operands[0] in assigned):
+            Rewriter.replace_op(op, [], op.operands)
+        elif isinstance(op, Data) and isinstance(region, FusionRegion):
+            Rewriter.insert_op(region.body.detach_op(op), InsertPoint.before(region))
 
 
 def _stored_values(kernels: Sequence[Sequence[Stage]], partition: Partition) -> dict[SSAValue, str]:
@@ -138,8 +182,10 @@ def _stored_values(kernels: Sequence[Sequence[Stage]], partition: Partition) -> 
     return stored
 
 
-def _are_final(stages: Sequence[Stage], members: set[Operation]) -> bool:
+def _are_final(stages: Sequence[Stage], members: set[Operation], mistaken: set[SSAValue]) -> bool:
     """Returns whether the kernel, seen by itself, has just these stages with just these loops."""
+    if mistaken and any(x.tensor in mistaken for stage in stages for x in stage.reads):
+        return False
     guides = (tensor.owner for stage in stages for tensor in stage.guides)
     return members.issuperset(guides) and not any(has_pieces(stage.op) for stage in stages)
 
