@@ -62,3 +62,29 @@ func.func @by_hand(%x: !t) -> !t {
   }
   func.return %y : !t
 }
+
+// -----
+
+// Together, two gathers read more elements than their table has, so it is computed once.
+// CHECK-LABEL: func.func @shared_table
+// CHECK-NEXT:    graph.mul {{.*}} #fusion.plan
+func.func @shared_table(%x: tensor<100xf32>, %w: tensor<100xf32>, %i: tensor<80xi64>, %j: tensor<80xi64>) -> tensor<80xf32> {
+  %t = graph.mul %x, %w
+  %a = graph.gather %t, %i
+  %b = graph.gather %t, %j
+  %y = graph.add %a, %b
+  func.return %y : tensor<80xf32>
+}
+
+// -----
+
+// These read fewer, so each computes the elements that it wants.
+// CHECK-LABEL: func.func @sparsely_read_table
+// CHECK-NEXT:    graph.mul %x, %w : tensor
+func.func @sparsely_read_table(%x: tensor<100xf32>, %w: tensor<100xf32>, %i: tensor<40xi64>, %j: tensor<40xi64>) -> tensor<40xf32> {
+  %t = graph.mul %x, %w
+  %a = graph.gather %t, %i
+  %b = graph.gather %t, %j
+  %y = graph.add %a, %b
+  func.return %y : tensor<40xf32>
+}

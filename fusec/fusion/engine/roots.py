@@ -4,6 +4,7 @@ Every other value is computed where it is read, at the reader's index.
 """
 
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
@@ -70,7 +71,10 @@ def _read_in_place(op: Contract) -> Sequence[SSAValue]:
 
 def _broadcasts(op: Operation, operand: SSAValue) -> bool:
     if isinstance(op, Gather) and operand is op.operands[0]:
-        return estimate(op.spec.size) > estimate(spec_of(operand).size)
+        # Gathers that share a table, as the taps of a filter do, count together.
+        gathers = (use.operation for use in operand.uses if use.index == 0)
+        counts = (estimate(each.spec.size) for each in gathers if isinstance(each, Gather))
+        return any(total > estimate(spec_of(operand).size) for total in accumulate(counts))
     if isinstance(op, AssignAt):
         return spec_of(operand).size != op.operand_specs[1].size
     if isinstance(op, ScatterAdd):
