@@ -16,6 +16,7 @@ from fusec.dialects.index import Index, maximum, minimum
 
 FIRST_CAPACITY = 16
 """The number of rows that a stack has room for before it first doubles."""
+UNEQUAL_ROWS = "its steps give rows of different shapes"
 
 
 class _Stacks:
@@ -43,8 +44,7 @@ def _as_stack(row: Tensor) -> Tensor:
 def _with_row(stack: Tensor, row: Tensor, at: Index, is_guess: bool) -> Tensor:
     if row.shape != (shape := stack.shape[1:]):
         for old, new in zip(shape, row.shape, strict=True):
-            message = "its steps give rows of different shapes"
-            flow.require_equal(row.builder, old, new, message, is_guess=is_guess)
+            flow.require_equal(row.builder, old, new, UNEQUAL_ROWS, is_guess=is_guess)
         row = row.slice([0] * row.rank, shape)
     return updated(stack, 0, at, _as_stack(row))
 

@@ -10,7 +10,7 @@ from functools import reduce
 from fusec.dialects.dtypes import F64, I64, DType
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.arithmetic import clipped
-from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
+from fusec.dialects.graph.builder import GraphBuilder, Operand, Tensor, select
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.moves import picked, taken
 from fusec.dialects.index import Index
@@ -39,9 +39,9 @@ class Stretch:
     axis: int
     old: Index
     new: Index
-    above: Index | float
+    above: Operand
     below: Index
-    roi: tuple[float, float]
+    roi: tuple[Operand, Operand]
 
     def coordinates(self, builder: GraphBuilder, mode: str, dtype: DType) -> Tensor:
         """Returns where each new element lies among the old.
@@ -50,11 +50,11 @@ class Stretch:
         """
         at = builder.iota(self.new, dtype)
         old, new = at.like(self.old), at.like(self.new)
-        last, scale = old - 1, at.like(self.above) / at.like(self.below)
+        last, scale = old - 1, at.like(self.above).cast(dtype) / at.like(self.below)
         if mode == "align_corners":
             return select(new > 1, at * last / (new - 1), 0)
         if mode == "tf_crop_and_resize":
-            start, end = map(at.like, self.roi)
+            start, end = (at.like(each).cast(dtype) for each in self.roi)
             spread = start * last + at * (end - start) * last / (new - 1)
             return select(new > 1, spread, (start + end) * 0.5 * last)
         if mode == "asymmetric":

@@ -5,8 +5,11 @@ import itertools
 import numpy as np
 import pytest
 from onnx_models import check, check_one_variant, model, peer
+from support import record
 
 import fusec
+from fusec.frontends.onnx import importer
+from fusec.runtime.program import Program
 
 
 def test_every_way_to_spell_a_new_shape(normal):
@@ -141,12 +144,6 @@ def test_an_input_that_lists_axes_has_a_variant_for_each_value(normal):
     assert session.run(None, feeds)[0].shape == (2, 1)
 
 
-def test_a_rank_that_depends_on_a_count_is_guessed_and_guarded():
-    text = "g (float[4] x) => (int64[] y) { found = NonZero(x) y = Squeeze(found) }"
-    masks = [1, 1, 0, 1], [0, 0, 0, 0], [0, 0, 1, 0], [1, 0, 1, 0]
-    check_one_variant(model(text), *({"x": np.float32(mask)} for mask in masks))
-
-
 @pytest.mark.parametrize(
     "node",
     [
@@ -250,3 +247,97 @@ def test_any_axis_of_either_operand_may_stretch_after_an_expand(normal):
     )
     empty = {"x": normal(1, 70), "shape": np.array([0, 1]), "w": normal(1, 1)}
     check_one_variant(model(text), *calls, empty)
+
+
+def test_a_wrong_guess_is_imported_once(monkeypatch):
+    text = """g (float[n] a, float[n] b) => (int64[] y, int64[] z) {
+        found = NonZero(a)
+        y = Squeeze(found)
+        others = NonZero(b)
+        z = Squeeze(others)
+    }"""
+    made = record(monkeypatch, importer, "import_for")
+    masks = [1, 1, 0], [0, 0, 1], [0, 0, 0], [0, 2, 0], [1, 2, 3]
+    pairs = itertools.product(masks, masks)
+    check(model(text), *({"a": np.float32(a), "b": np.float32(b)} for a, b in pairs))
+    assert len(made) == 4
+
+
+def test_a_branch_whose_rank_comes_from_data_is_imported_once_for_each_side(normal, monkeypatch):
+    text = """g (float[n, 3] x) => (float[] y) {
+        total = ReduceSum<keepdims = 0>(x)
+        test = Greater(total, zero)
+        y = If(test) <
+            then_branch = yes () => (float[] a) { a = ReduceMax<keepdims = 0>(x, zeros) },
+            else_branch = no () => (float[] b) { b = Neg(x) }
+        >
+    }"""
+    made = record(monkeypatch, importer, "import_for")
+    calls = ({"x": abs(normal(n, 3)) * (-1) ** n} for n in range(1, 8))
+    check(model(text, zero=np.float32(0), zeros=[0]), *calls)
+    assert len(made) == 2
+
+
+def test_a_guess_that_the_model_cannot_follow_is_no_error(normal):
+    text = """g (float[2, 3] x) => (float[] y) {
+        total = ReduceSum<keepdims = 0>(x)
+        test = Greater(total, zero)
+        z = If(test) <
+            then_branch = yes () => (float[] a) { a = Identity(total) },
+            else_branch = no () => (float[] b) { b = Neg(x) }
+        >
+        y = ReduceSum(z, ones)
+    }"""
+    check(model(text, zero=np.float32(0), ones=[1]), {"x": -abs(normal(2, 3))})
+
+
+def test_a_guess_may_differ_between_the_steps_of_a_loop(monkeypatch):
+    text = """g (float[3, 2] x) => (int64[] y) {
+        y = Scan(x) <num_scan_inputs = 1, body = step (float[2] row) => (int64[] rank) {
+            found = NonZero(row)
+            squeezed = Squeeze(found)
+            shape = Shape(squeezed)
+            rank = Size(shape)
+        }>
+    }"""
+    made, feeds = (
+        record(monkeypatch, importer, "import_for"),
+        {"x": np.float32([[1, 1], [0, 1], [1, 1]])},
+    )
+    session, count = check(model(text), feeds), len(made)
+    assert session.run(None, feeds)[0].tolist() == [1, 0, 1]
+    assert len(made) == count
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_step_of_a_slice(axis, normal):
+    text = """g (float[n, m] x, int64[1] a, int64[1] b, int64[1] step) => (float[] y) {
+        y = Slice(x, a, b, axes, step)
+    }"""
+    bounds = [-(1 << 63), -7, -1, 0, 2, 5, (1 << 63) - 1]
+    calls = [
+        {"x": normal(5, 5), "a": np.array([a]), "b": np.array([b]), "step": np.array([step])}
+        for a, b, step in itertools.product(bounds, bounds, [1, 2, -1, -3, 1 << 40])
+    ]
+    session = check_one_variant(model(text, axes=[axis]), *calls)
+    with pytest.raises(fusec.FusecError, match="Slice node 'y': a step cannot be 0"):
+        session.run(None, calls[0] | {"step": np.array([0])})
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge"])
+def test_a_width_whose_sign_depends_on_a_size(mode, normal, monkeypatch):
+    text = f"""g (float[n] x, float[9] table) => (float[] y) {{
+        length = Shape(x)
+        width = Sub(length, five)
+        pads = Concat<axis = 0>(width, width)
+        y = Pad<mode = "{mode}">(table, pads)
+    }}"""
+    compiles = record(monkeypatch, Program, "__init__")
+    check(model(text, five=[5]), *({"x": normal(n), "table": normal(9)} for n in (8, 1, 4, 5, 6)))
+    assert len(compiles) == 1
+
+
+def test_the_step_between_frames(normal):
+    text = "g (float[2, n, 1] x, int64 step) => (float[] y) { y = STFT(x, step, window) }"
+    calls = ({"x": normal(2, n, 1), "step": np.array(s)} for n, s in [(40, 8), (16, 3), (33, 1)])
+    check_one_variant(model(text, window=normal(16)), *calls)

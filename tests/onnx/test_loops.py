@@ -326,7 +326,7 @@ def test_unbinding_and_mapping_a_sequence(normal):
     }"""
     feeds = {"x": normal(4, 3), "w": normal(3)}
     session = check(model(text, one=1), *(feeds | {"at": np.array(at)} for at in (1, -4)))
-    with pytest.raises(fusec.FusecError, match="no position 4 in a sequence of 4"):
+    with pytest.raises(fusec.FusecError, match="SequenceAt node 'y'"):
         session.run(None, feeds | {"at": np.array(4)})
 
 
@@ -354,7 +354,70 @@ def test_items_that_could_differ_in_shape_are_a_stack_if_they_get_stacked(normal
 
     weights = {"yes": True, "zeros": [0], "width": [4]}
     source = model(FRAMES % (1, "Unsqueeze(x, zeros)"), **weights)
-    session = check_one_variant(source, feeds(9, 3), feeds(1200, 1100), feeds(5, 4, wanted=False))
+    session = check_one_variant(source, feeds(9, 3), feeds(1200, 1100))
+    assert session.run(None, feeds(5, 4, wanted=False))[0].shape == (1, 5)
     with pytest.raises(fusec.FusecError, match="ConcatFromSequence node 'b'"):
         session.run(None, feeds(5, 4))
     check(model(FRAMES % (0, "Identity(x)"), **weights), feeds(5, 4))
+
+
+OVER_PARTS = """g (float[n, m] x, int64[%s] split) => (float[] y) {
+    parts = %s
+    count = SequenceLength(parts)
+    y = Loop(count, yes) <
+        body = step (int64 i, bool go) => (bool more, float total) {
+            more = Identity(go)
+            part = SequenceAt(parts, i)
+            waves = Sin(part)
+            total = ReduceSum<keepdims = 0>(waves)
+        }
+    >
+}"""
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "SplitToSequence<keepdims = 0>(x)",
+        "SplitToSequence<axis = 1>(x)",
+        "SplitToSequence(x, three)",
+        "SplitToSequence(x, split)",
+    ],
+)
+def test_a_loop_over_the_parts_of_a_tensor_stays_a_loop(node, normal):
+    source = model((OVER_PARTS % ("", node)).replace("int64[]", "int64"), yes=True, three=3)
+    calls = ({"x": normal(n, 5), "split": np.array(n % 3 + 1)} for n in (7, 1, 6, 1100))
+    assert "scf.for" in op_names(check_one_variant(source, *calls))
+
+
+@pytest.mark.parametrize("count", ["3", "k"])
+def test_a_loop_over_parts_of_listed_lengths_stays_a_loop(count, normal):
+    source = model(OVER_PARTS % (count, "SplitToSequence(x, split)"), yes=True)
+    calls = [{"x": normal(sum(s), 2), "split": np.array(s)} for s in ([1, 4, 2], [3, 0, 1])]
+    session = check_one_variant(source, *calls)
+    with pytest.raises(fusec.FusecError, match="SplitToSequence node 'parts'"):
+        session.run(None, calls[0] | {"split": np.array([1, 1, 1])})
+
+
+def test_maps_over_the_rows_of_a_tensor_are_loops(normal):
+    text = """g (float[n, 3] x) => (float[] y, float[] last) {
+        rows = SplitToSequence<keepdims = 0>(x)
+        waves = SequenceMap(rows) <body = f (float[] a) => (float[] b) { b = Sin(a) }>
+        sums = SequenceMap(waves, rows) <
+            body = h (float[] c, float[] d) => (float[] e) { e = Add(c, d) }
+        >
+        y = ConcatFromSequence<axis = 0>(sums)
+        last = SequenceAt(rows, back)
+    }"""
+    check_one_variant(model(text, back=-1), *({"x": normal(n, 3)} for n in (4, 1, 1100)))
+
+
+def test_a_fed_position_among_items_of_one_shape(normal):
+    text = """g (float[n] a, float[n] b, int64 at) => (float[] y) {
+        items = SequenceConstruct(a, b)
+        y = SequenceAt(items, at)
+    }"""
+    calls = [{"a": normal(3), "b": normal(3), "at": np.array(at)} for at in (0, 1, -1, -2)]
+    session = check_one_variant(model(text), *calls)
+    with pytest.raises(fusec.FusecError, match="the position is outside the sequence"):
+        session.run(None, calls[0] | {"at": np.array(-3)})

@@ -25,8 +25,7 @@ def compiles(request, monkeypatch):
 def test_equal_to_onnxruntime_at_every_size_after_one_compile(name, compiles):
     path = models["model_path"](name)
     session, expected = fusec.onnx.InferenceSession(path), peer(path)
-    # The shortest sentence that piper is given has five ids.
-    for batch, length in [(1, 16), (3, 37), (1, 5 if name == "piper" else 1)]:
+    for batch, length in [(1, 16), (3, 37), (1, 4), (1, 1)]:
         feeds = models["feeds"](name, batch, length)
         (got,), (wanted,) = session.run(None, feeds), expected.run(None, feeds)
         if "quantized" in name:

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from onnx_models import check, check_import, model
+from onnx_models import check, check_import, check_one_variant, model
 
 import fusec
 
@@ -90,3 +90,49 @@ def test_an_image_that_keeps_its_shape_is_copied():
     text = 'g (float[1, 1, h, w] x) => (float[] y) { y = Resize<mode = "linear">(x, , s) }'
     calls = [{"x": image(*shape)} for shape in [(5, 7), (5, 8), (16, 3)]]
     assert check(model(text, s=np.float32([1, 1, 1.125, 1.125])), *calls).general
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (19, "Resize(x, , s)"),
+        (19, 'Resize<mode = "linear">(x, , s)'),
+        (19, 'Resize<mode = "cubic", coordinate_transformation_mode = "asymmetric">(x, , s)'),
+        (10, "Resize(x, s)"),
+    ],
+)
+def test_one_variant_serves_any_fed_scales(opset, node):
+    source = model(f"g (float[n, c, h, w] x, float[4] s) => (float[] y) {{ y = {node} }}", opset)
+    pairs = [*zip(SCALES, SCALES[::-1], strict=True), (1, 1), (1.01, 1.02)]
+    calls = [{"x": image(9 + n, 30), "s": np.float32([1, 1, *s])} for n, s in enumerate(pairs)]
+    with pytest.raises(fusec.FusecError, match="needs positive scales"):
+        check_one_variant(source, *calls).run(None, calls[0] | {"s": np.float32([1, 1, 0, 2])})
+
+
+def test_an_axis_whose_fed_scale_is_1_mixes_nothing(normal):
+    text = (
+        'g (float[n, h, w, c] x, float[4] s) => (float[] y) { y = Resize<mode = "linear">(x, , s) }'
+    )
+    calls = [{"x": normal(2, 5, 6, 3), "s": np.float32([1, s, 2, 1])} for s in (2, 0.7, 1.5)]
+    session = check(model(text), *calls)
+    assert len(session._variants) == 2
+    calls[0]["x"][1], calls[0]["x"][0, ..., 2] = np.inf, np.inf
+    assert np.isfinite(session.run(None, calls[0])[0][0, ..., :2]).all()
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Resize<axes = [2, 3]>(x, , odd)",
+        'Resize<axes = [2, 3], keep_aspect_ratio_policy = "not_larger">(x, , , sizes)',
+        'Resize<coordinate_transformation_mode = "tf_crop_and_resize", mode = "linear">(x, roi, s)',
+    ],
+)
+def test_one_variant_serves_any_image_and_window(node):
+    text = f"g (float[1, 1, h, w] x, float[8] roi) => (float[] y) {{ y = {node} }}"
+    source = model(text, odd=np.float32([0.7, 1.3]), sizes=[20, 31], s=np.float32([1, 1, 2, 2]))
+    calls = (
+        {"x": image(h, w), "roi": np.float32([0, 0, 1 / h, -0.1, 1, 1, 0.9, 3 / w])}
+        for h, w in [(10, 10), (7, 33), (50, 4)]
+    )
+    check_one_variant(source, *calls)

@@ -16,7 +16,7 @@ from xdsl.ir import SSAValue
 from fusec.api.compiled import CompiledFunction, PickledGraph, as_tuple, load_function
 from fusec.api.onnx.feeds import checked_feeds
 from fusec.api.onnx.stored import StoredVariant
-from fusec.api.onnx.variants import ModelVariant
+from fusec.api.onnx.variants import ModelVariant, Refuted
 from fusec.api.saved import is_saved
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
@@ -147,12 +147,12 @@ class InferenceSession:
         self,
         feeds: Mapping[str, Array] | None,
         build: Callable[[FuncOp], CompiledFunction],
-        may_guess: bool = True,
+        refuted: Refuted = (),
     ) -> ModelVariant:
         from fusec.frontends.onnx.importer import import_for
 
-        imported = import_for(self._read(self._model), feeds, may_guess=may_guess)
-        return ModelVariant(build(imported.function), imported.static_inputs)
+        imported = import_for(self._read(self._model), feeds, refuted)
+        return ModelVariant(build(imported.function), imported.static_inputs, refuted)
 
     def __reduce__(self) -> tuple[Any, ...]:
         reopen = partial(InferenceSession, **self._compile.keywords)
@@ -218,22 +218,22 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Array]:
         """Returns the named outputs, or all of them."""
-        try:
-            results = self._run(output_names, input_feed)
-        except WrongGuess:
-            if self._model is None:
-                raise
-            arrays = self._checked(input_feed)
-            with progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):
-                with compile_lock:
-                    variant = self._imported(arrays, self._compile, may_guess=False)
-                results = list(
-                    as_tuple(variant.compiled(*(arrays[name] for name in variant.names)))
-                )
-        return self._select(output_names, results) if output_names else results
+        refuted: Refuted = ()
+        while True:
+            try:
+                results = self._run(output_names, input_feed, refuted)
+                return self._select(output_names, results) if output_names else results
+            except WrongGuess as error:
+                if self._model is None or refuted.count(str(error)) > 1:
+                    raise
+                refuted += (str(error),)
 
-    def _run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+    def _run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], refuted: Refuted
+    ) -> list[Any]:
         for variant in self._variants:
+            if variant.refuted != refuted:
+                continue
             if variant.draws_noise:
                 with noise.drawn_from(self._seeds):
                     results = variant.run_if_planned(input_feed)
@@ -243,7 +243,7 @@ class InferenceSession:
                 return results
         self._select(output_names, self._interface.outputs)
         with progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):
-            compiled, arguments = self.compiled_for(input_feed)
+            compiled, arguments = self.compiled_for(input_feed, refuted)
             return list(as_tuple(compiled(*arguments)))
 
     def _select(self, names: Sequence[str] | None, results: list[Any]) -> list[Any]:
@@ -257,15 +257,17 @@ class InferenceSession:
         inputs, overridable, *_ = self._interface
         return checked_feeds(feeds, inputs, overridable, self.target)
 
-    def compiled_for(self, feeds: Mapping[str, Any]) -> tuple[CompiledFunction, list[Any]]:
+    def compiled_for(
+        self, feeds: Mapping[str, Any], refuted: Refuted = ()
+    ) -> tuple[CompiledFunction, list[Any]]:
         """Returns the function that runs these feeds, and its arguments."""
         arrays = self._checked(feeds)
         for variant in self._variants:
-            if self._model is None or variant.suits(arrays):
+            if self._model is None or (variant.refuted == refuted and variant.suits(arrays)):
                 break
         else:
             with compile_lock:
-                variant = self._imported(arrays, self._compile)
+                variant = self._imported(arrays, self._compile, refuted)
                 others = [each for each in self._variants if each is not self.general]
                 self._variants = [*filter(None, [self.general]), variant, *others][:MOST_VARIANTS]
         return variant.compiled, [arrays[name] for name in variant.names]

@@ -11,6 +11,9 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names
 from fusec.dialects.graph.control import CallHost, Require
 
+Refuted = tuple[str, ...]
+"""The errors of the guards that a call has failed so far. A variant serves calls with its own."""
+
 
 def _same(value: Any, expected: Array) -> bool:
     is_alike = isinstance(value, np.ndarray) and value.shape == expected.shape
@@ -20,8 +23,13 @@ def _same(value: Any, expected: Array) -> bool:
 class ModelVariant:
     """One compiled import. Its types, preconditions and static inputs say which calls it serves."""
 
-    def __init__(self, compiled: CompiledFunction, static_inputs: Mapping[str, Array] = {}) -> None:
-        self.compiled, self.static_inputs = compiled, static_inputs
+    def __init__(
+        self,
+        compiled: CompiledFunction,
+        static_inputs: Mapping[str, Array] = {},
+        refuted: Refuted = (),
+    ) -> None:
+        self.compiled, self.static_inputs, self.refuted = compiled, static_inputs, refuted
         function = compiled.executable.function
         self.names = argument_names(function)
         self.draws_noise = any(isinstance(op, CallHost) for op in function.body.ops)

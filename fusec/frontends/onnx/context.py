@@ -60,6 +60,7 @@ class OpenSequence:
         "SequenceInsert",
         "SequenceAt",
         "SequenceLength",
+        "SequenceMap",
         "ConcatFromSequence",
     }
 
@@ -68,7 +69,22 @@ class OpenSequence:
         return NeedsValue() if self.rows is None else NeedsUnrolling(self.place)
 
 
-Value: TypeAlias = Tensor | tuple[Tensor, ...] | OpenSequence | None
+@dataclass(frozen=True)
+class SplitSequence:
+    """The parts of a tensor. Each is sliced where it is read, so its position may be a size."""
+
+    length: Index
+    item: Callable[[Index], Tensor]
+    READERS: ClassVar = {"Identity", "SequenceAt", "SequenceLength", "SequenceMap"}
+
+    def items(self, sizes: Sizes) -> tuple[Tensor, ...]:
+        """Returns all the parts, which fixes their number."""
+        require_within(count := sizes.fix(self.length), MAX_OPS // 2, "the length of a sequence")
+        return tuple(map(self.item, range(count)))
+
+
+Items: TypeAlias = tuple[Tensor, ...] | OpenSequence | SplitSequence
+Value: TypeAlias = Tensor | Items | None
 """A tensor, a sequence of them, or an optional that is empty."""
 Subgraph: TypeAlias = Callable[..., list[Any]]
 """A node's graph attribute. Each call builds its ops again, on the given values."""
@@ -85,14 +101,10 @@ def listed(builder: GraphBuilder, items: Sequence[Any], spec: Spec) -> Tensor:
 
 
 class Context:
-    def __init__(
-        self, block: Block, sizes: Sizes, unrolled: set[Attribute | None], may_guess: bool
-    ) -> None:
+    def __init__(self, block: Block, sizes: Sizes, unrolled: set[Attribute | None]) -> None:
         self.block, self.sizes = block, sizes
         self.unrolled = unrolled
         """The places of the nodes whose steps or branches have to be decided at compile time."""
-        self.may_guess = may_guess
-        """If false, a guess has turned out wrong for the call that this import is for."""
         self.opset = 0
         self.output_count = 0
         self.node: Node | None = None
@@ -147,6 +159,10 @@ class Context:
             raise FusecError(message)
         if self.sizes.is_local(constraint) and not self.sizes.proves(constraint):
             flow.require(self.builder, constraint, message)
+
+    def check(self, flag: Tensor, message: str) -> None:
+        """Has the program raise an error, before it goes on, unless the flag is true."""
+        flow.require(self.builder, flow.size_from(flag) - 1, message)
 
     def nonempty(self, x: Tensor, axis: int) -> Tensor:
         """Returns the tensor, with one element of 0 along the axis if it turns out to have none."""
@@ -243,10 +259,14 @@ class Context:
     def known(self, x: Tensor) -> Array | None:
         return self.statics.known(x.value)
 
+    def numbers(self, x: Tensor) -> Array | None:
+        """Returns the value, if it is known at compile time and holds no symbolic size."""
+        value = self.known(x)
+        return None if value is None or value.dtype == object else value
+
     def table(self, x: Tensor) -> Tensor:
         """Returns the tensor as a constant if it is known at compile time, and else unchanged."""
-        value = self.known(x)
-        return x if value is None or value.dtype == object else self.constant(value.copy())
+        return x if (value := self.numbers(x)) is None else self.constant(value.copy())
 
     def seed(self, stated: float | None) -> Tensor:
         """Returns a number that differs between runs, steps of loops, and nodes' requests.
@@ -273,7 +293,8 @@ class Context:
         self.open_items += (item for item in items if isinstance(item, Unknown | Expr))
         return [self.sizes.resolved(item) if isinstance(item, Expr) else item for item in items]
 
-    def _integers(self, x: Tensor | Sequence[int]) -> list[Index | Unknown]:
+    def integer_items(self, x: Tensor | Sequence[Index | Unknown]) -> list[Index | Unknown]:
+        """Returns the elements of a tensor that must hold integers. It binds none of them."""
         if isinstance(x, Tensor) and not x.dtype.is_integer:
             raise FusecError(f"needs integers, got {x.spec}")
         return self.elements(x) if isinstance(x, Tensor) else list(x)
@@ -295,11 +316,11 @@ class Context:
 
         An element that comes from data is bound, and must not be negative when the model runs.
         """
-        return [self._bind(n, 0) if isinstance(n, Unknown) else n for n in self._integers(x)]
+        return [self._bind(n, 0) if isinstance(n, Unknown) else n for n in self.integer_items(x)]
 
-    def offsets(self, x: Tensor | Sequence[int]) -> list[Index]:
+    def offsets(self, x: Tensor | Sequence[Index | Unknown]) -> list[Index]:
         """Returns what `indices` does, but an element that comes from data may be negative."""
-        items = self._integers(x)
+        items = self.integer_items(x)
         return [self._bind(n, MAX_ELEMENTS) if isinstance(n, Unknown) else n for n in items]
 
     def unknowns_of(self, inputs: Sequence[Value]) -> list[SSAValue | str]:
@@ -316,7 +337,7 @@ class Context:
 
     def integers(self, x: Tensor | Sequence[int]) -> list[int]:
         """Returns elements, such as axes, that must be known at compile time."""
-        return [*map(self._static, self._integers(x))]
+        return [*map(self._static, self.integer_items(x))]
 
     def array(self, x: Tensor) -> Array:
         """Returns a value that must be known at compile time."""

@@ -1,5 +1,6 @@
 """Builds a graph function from a model."""
 
+import itertools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
@@ -32,7 +33,14 @@ from fusec.dialects.index import Index, variable
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.dialects.solver import Solved
 from fusec.dialects.tensors import Spec, tensor_type
-from fusec.frontends.onnx.context import LARGEST_LITERAL, Context, OpenSequence, Value, listed
+from fusec.frontends.onnx.context import (
+    LARGEST_LITERAL,
+    Context,
+    OpenSequence,
+    SplitSequence,
+    Value,
+    listed,
+)
 from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupported, Weight, in_memory
 from fusec.frontends.onnx.ops import converter_for
 from fusec.frontends.onnx.reader import read_model, standard_function
@@ -70,10 +78,8 @@ class _Restart(BaseException):
 
 
 class _Importer:
-    def __init__(
-        self, model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None, may_guess: bool
-    ) -> None:
-        self.model, self.sizes, self.feeds, self.may_guess = model, sizes, feeds, may_guess
+    def __init__(self, model: Model, sizes: Sizes, feeds: Mapping[str, Array] | None) -> None:
+        self.model, self.sizes, self.feeds = model, sizes, feeds
         self.inputs = [x for x in (*model.inputs, *model.overridable) if x.name in sizes.shapes]
         self.static_inputs: dict[str, Array] = {}
         self.unrolled: set[Attribute | None] = set()
@@ -111,7 +117,7 @@ class _Importer:
 
     def _convert_until_settled(self, node: Node, scope: _Scope) -> dict[str, Value]:
         """Converts a node again whenever it shows sizes to be equal."""
-        location = self.context.builder.location
+        location, self.sizes.guess_numbers = self.context.builder.location, itertools.count(1)
         for _ in range(MOST_ATTEMPTS):
             self.context.builder.location = location
             try:
@@ -131,7 +137,7 @@ class _Importer:
     def _substitute(self, definitions: Mapping[str, Index], scope: _Scope) -> None:
         """Replaces symbols in the ops so far. A return op tracks the values as they are retyped."""
         tensors = {n: x for n, x in scope.values.items() if isinstance(x, Tensor)}
-        if any(isinstance(x, tuple | OpenSequence) for x in scope.values.values()):
+        if any(isinstance(x, tuple | OpenSequence | SplitSequence) for x in scope.values.values()):
             raise _Restart
         self.context.block.add_op(end := ReturnOp(*(x.value for x in tensors.values())))
         try:
@@ -153,14 +159,9 @@ class _Importer:
     def _make_static(self, needed: Sequence[SSAValue | str]) -> None:
         """Removes the nearest reason why some values are not known at compile time.
 
-        In order, it guesses how bound sizes compare, unrolls control flow, makes inputs static,
-        and fixes symbolic sizes.
+        In order, it unrolls control flow, makes inputs static, and fixes symbolic sizes.
         """
         ops, arguments, symbols = backward_slice(self.context.block, needed)
-        is_bound = self.sizes.is_bound(*map(variable, symbols))
-        if self.may_guess and is_bound and not self.sizes.guesses:
-            self.sizes.guesses = True
-            raise _Restart
         if places := {op.location for op in ops if isinstance(op, STRUCTURED)} - self.unrolled:
             self.unrolled |= places
             raise _Restart
@@ -205,9 +206,11 @@ class _Importer:
 
     def _convert(self, node: Node, scope: _Scope) -> dict[str, Value]:
         inputs = [self._look_up(name, scope) for name in node.inputs]
-        for x in inputs:
+        for at, x in enumerate(inputs):
             if isinstance(x, OpenSequence) and node.op not in x.READERS:
                 raise x.refusal()
+            if isinstance(x, SplitSequence) and node.op not in x.READERS:
+                inputs[at] = x.items(self.sizes)
         self.context.open_items.clear()
         wanted = max((n for n, name in enumerate(node.outputs, 1) if name), default=0)
         try:
@@ -249,7 +252,7 @@ class _Importer:
         block = Block(arg_types=map(tensor_type, specs))
         self.function = FuncOp("main", (block.arg_types, []), Region(block))
         self.function.location = named_place(self.model.name)
-        context = self.context = Context(block, self.sizes, self.unrolled, self.may_guess)
+        context = self.context = Context(block, self.sizes, self.unrolled)
         self.node_count = 0
         values: dict[str, Value | Weight] = dict(self.model.graph.weights)
         for port, argument in zip(self.inputs, block.args, strict=True):
@@ -303,9 +306,14 @@ def _settled(importer: _Importer) -> Import:
                 return Import(importer.build(), importer.static_inputs)
             except NeedsUnrolling as needed:
                 importer.unrolled.add(needed.place)
-            except (Unsupported, NeedsFeeds):
+            except NeedsFeeds:
                 raise
             except FusecError as error:
+                if sizes.has_guessed:  # The fault may lie on a path that the call does not take.
+                    sizes.may_guess = False
+                    continue
+                if isinstance(error, Unsupported):
+                    raise
                 # Only with numbers for its sizes is the model known to be at fault.
                 if feeds is None and sizes.symbols:
                     raise NeedsFeeds(error.cause, error.place) from error.__cause__
@@ -315,14 +323,17 @@ def _settled(importer: _Importer) -> Import:
 
 
 def import_for(
-    model: Model, feeds: Mapping[str, Array] | None, is_final: bool = False, may_guess: bool = True
+    model: Model,
+    feeds: Mapping[str, Array] | None,
+    refuted: Sequence[str] = (),
+    is_final: bool = False,
 ) -> Import:
     """Returns as general a function as it can. Without feeds, it may raise NeedsFeeds."""
     overridden = [port for port in model.overridable if port.name in (feeds or {})]
     try:
         with paused_collector():
-            sizes = Sizes([*model.inputs, *overridden], feeds, is_final)
-            return _settled(_Importer(model, sizes, feeds, may_guess))
+            sizes = Sizes([*model.inputs, *overridden], feeds, is_final, refuted)
+            return _settled(_Importer(model, sizes, feeds))
     except FusecError as error:
         place = ", ".join(filter(None, (model.name, error.place)))
         raise type(error)(error.cause, place) from error.__cause__

@@ -17,9 +17,9 @@ from xdsl.ir import Attribute, SSAValue
 from fusec.dialects import index
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.function import estimate
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import GraphBuilder
+from fusec.dialects.graph.control import WrongGuess
 from fusec.dialects.index import Expr, Index, Indices, names, substitute, variable
 from fusec.dialects.solver import Solved, Solver, solutions
 from fusec.frontends.onnx.model import Port
@@ -69,14 +69,21 @@ class Sizes(Solver):
     allows_empty = True
 
     def __init__(
-        self, ports: Sequence[Port], feeds: Mapping[str, Array] | None, is_final: bool = False
+        self,
+        ports: Sequence[Port],
+        feeds: Mapping[str, Array] | None,
+        is_final: bool = False,
+        refuted: Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.has_examples = feeds is not None
         self.is_final = is_final
         """If true, no session can import the model again, so more is left to run time."""
-        self.guesses = False
-        """If true, a bound size is compared as if it were large, and a guard checks the answer."""
+        self.refuted = refuted
+        """The errors that the guards of earlier variants have raised for this call."""
+        self.may_guess = True
+        self.guess_numbers = itertools.count(1)
+        """The numbers that tell the current node's guesses apart."""
         self.is_evaluating = False
         """If true, some inputs are static, so the import does a part of the call's own work."""
         self._symbols: dict[object, Index] = {}
@@ -88,7 +95,7 @@ class Sizes(Solver):
 
     def start(self, builder: GraphBuilder) -> None:
         """Begins an import. Of earlier ones, only the definitions of the inputs' sizes stay."""
-        self.builder, self.scope = builder, Scope()
+        self.builder, self.scope, self.has_guessed = builder, Scope(), False
         self.assumptions.clear()
 
     def _shape(self, port: Port, actual: tuple[int, ...] | None) -> Indices:
@@ -176,21 +183,40 @@ class Sizes(Solver):
         """Returns whether the constraint holds. Without feeds, one that `is_usual` is assumed."""
         if (is_true := self.proves(constraint)) or self.proves(-1 - constraint):
             return is_true
-        if self.guesses and self.is_bound(constraint):
-            is_true = estimate(constraint) >= 0
-            guess = constraint if is_true else -1 - constraint
-            message = "this variant of the model is only for the usual values of a size from data"
-            flow.require(self.builder, guess, message, is_guess=True)
-            return is_true
         if is_usual and not self.has_examples and not self.is_bound(constraint):
             self.assume(constraint)
             return True
         return super().holds(constraint)
 
+    def refutations(self, message: str) -> int:
+        """Returns how often the current node's guard with this message has failed for the call."""
+        return self.refuted.count(str(WrongGuess(message, self.builder.location)))
+
+    def guess(self, constraint: Index, usual: bool, subject: str) -> bool:
+        """Returns whether a constraint on bound sizes holds, and has the program check the answer.
+
+        The answer is the usual one, or the other once that is refuted. If both are, the constraint
+        differs between the steps of a loop, and is no matter for a guess.
+        """
+        if self.proves(constraint) or self.proves(-1 - constraint) or not self.is_bound(constraint):
+            return self.holds(constraint)
+        if (key := ("guess", constraint)) not in self.scope.memo:
+            message = f"this variant is for another {subject} (guess {next(self.guess_numbers)})"
+            if not self.may_guess or (count := self.refutations(message)) > 1:
+                raise NeedsValue(*names(constraint))
+            self.has_guessed, self.scope.memo[key] = True, usual != bool(count)
+            guard = constraint if self.scope.memo[key] else -1 - constraint
+            flow.require(self.builder, guard, message, is_guess=True)
+        return bool(self.scope.memo[key])
+
+    def guess_one(self, size: Index) -> bool:
+        """Returns whether a size that decides a rank is 1. A bound one is guessed not to be."""
+        if not self.is_bound(size):
+            return self.equal(size, 1)
+        return not self.guess(self.maximum(size - 1, 1 - size) - 1, True, "rank")
+
     def equal(self, left: Index, right: Index) -> bool:
         gap = left - right
-        if self.guesses and self.is_bound(gap) and estimate(gap) != 0:
-            return not self.holds(self.maximum(gap, -gap) - 1)
         if self.proves(-1 - gap) or not (self.holds(-gap) and self.holds(gap)):
             return False
         self.unify(left, right)

@@ -11,6 +11,7 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow, loops
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Flip
+from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.moves import moved, picked, stacked
 from fusec.dialects.index import Index
 from fusec.dialects.tensors import Spec
@@ -41,12 +42,8 @@ def _in_ir(c: Context, build: Callable[[], list[Tensor]]) -> list[Tensor] | None
 
 def _nested(c: Context, body: Step, *arguments: Any, count: Index | None = None) -> list[Tensor]:
     """Builds a branch, which takes no arguments, or a step, whose first is its number."""
-    try:
-        with c.sizes.nested(arguments[0] if arguments else None, count):
-            results = list(body(*arguments))
-    finally:
-        if c.sizes.guesses:  # Their guards are in this block, which may not run.
-            c.forget_sizes()
+    with c.sizes.nested(arguments[0] if arguments else None, count):
+        results = list(body(*arguments))
     if not all(isinstance(x, Tensor) for x in results):
         raise NeedsValue
     return results
@@ -59,6 +56,11 @@ def branch(c: Context, test: Tensor, *, then_branch: Subgraph, else_branch: Subg
     sides = (partial(_nested, c, side) for side in (then_branch, else_branch))
     if is_open and (results := _in_ir(c, lambda: flow.branch(c.builder, test, *sides))):
         return results
+    # A saved model could not follow a wrong guess, and a loop's steps would refute either.
+    if isinstance(c.scalar(test), Unknown) and not (c.sizes.is_final or c.sizes.scope.counters):
+        (flag,) = c.indices(test.cast(I64))
+        usual = not isinstance(beneath_views(test.value).owner, ew.Equal)
+        return (then_branch if c.sizes.guess(flag - 1, usual, "branch") else else_branch)()
     return (then_branch if c.number(test) else else_branch)()
 
 
@@ -168,7 +170,7 @@ def _loop_with_sequences(
     if growing:  # Unlike the rows of a stack, the items of a sequence may differ in shape.
         rows = flow.extra_results(c.builder, tensors, partial(_nested, c, on_tensors))
         is_guess = any(None in shape for shape, _ in rows[-len(growing) :])
-        if is_guess and not c.may_guess:
+        if is_guess and c.sizes.refutations(loops.UNEQUAL_ROWS):
             raise NeedsValue
     results: list[Any] = _native_loop(
         c, on_tensors, limit, tensors, has_rows or bool(growing), is_guess

@@ -1,14 +1,27 @@
 """Sequences and optionals, which exist only while a model is imported."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import flow
+from fusec.dialects.graph.arithmetic import accumulated
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.moves import moved, picked, replaced, stacked, taken
-from fusec.dialects.limits import MAX_OPS, require_within
+from fusec.dialects.graph.moves import moved, narrowed, picked, replaced, stacked, taken
+from fusec.dialects.graph.reductions import CumSum
+from fusec.dialects.index import Index, ceildiv, exact_quotient, minimum
 from fusec.dialects.tensors import Spec, normalize_axes
-from fusec.frontends.onnx.context import Context, OpenSequence, Subgraph, Value
+from fusec.frontends.onnx.context import (
+    Context,
+    Items,
+    OpenSequence,
+    SplitSequence,
+    Subgraph,
+    Value,
+)
+from fusec.frontends.onnx.ops.control import loop
 from fusec.frontends.onnx.ops.registry import axis_of, converts
 from fusec.frontends.onnx.ops.shapes import concat, cut
 
@@ -27,12 +40,27 @@ def _parts(items: Tensors | OpenSequence, needs_one_shape: bool = False) -> list
     return [*_parts(items.first), items.rows, *_parts(items.last)]
 
 
-def _position(c: Context, items: Tensors, at: Tensor | None) -> int:
-    """Returns the position of an item, counted from the front. The default is the last item."""
-    position = -1 if at is None else int(c.number(at))
-    if not -len(items) <= position < len(items):
-        raise FusecError(f"there is no position {position} in a sequence of {len(items)}")
-    return position % len(items)
+def _length(items: Items) -> Index:
+    if isinstance(items, OpenSequence):
+        return sum(run.shape[0] for run in _parts(items))
+    return len(items) if isinstance(items, tuple) else items.length
+
+
+def _require(c: Context, constraint: Index, message: str) -> None:
+    """Checks a constraint, even one on the inputs' sizes alone, for which no op has a guard."""
+    if isinstance(constraint, int):
+        c.require(constraint, message)
+    elif not c.sizes.proves(constraint):
+        flow.require(c.builder, constraint, message)
+
+
+def _position(c: Context, length: Index, at: Index) -> Index:
+    """Returns the position of an item, counted from the front."""
+    is_known = isinstance(at, int) and isinstance(length, int)
+    message = f"there is no position {at} in a sequence of {length}" if is_known else None
+    for margin in (at + length, length - 1 - at):
+        _require(c, margin, message or "the position is outside the sequence")
+    return c.sizes.named(at + c.sizes.if_negative(at, length, 0))
 
 
 @converts("SequenceConstruct")
@@ -46,12 +74,12 @@ def empty_sequence(c: Context, *, dtype: int = 1) -> Tensors:
 
 
 @converts("SequenceLength")
-def sequence_length(c: Context, items: Tensors | OpenSequence) -> Tensor:
-    return c.literal([sum(run.shape[0] for run in _parts(items))], Spec((), I64))
+def sequence_length(c: Context, items: Items) -> Tensor:
+    return c.literal([_length(items)], Spec((), I64))
 
 
 @converts("SequenceAt")
-def sequence_at(c: Context, items: Tensors | OpenSequence, at: Tensor) -> Tensor:
+def sequence_at(c: Context, items: Items, at: Tensor) -> Tensor:
     if isinstance(items, OpenSequence):
         newest = items.last[-1] if items.last else items.previous
         if newest is not None and (known := c.known(at)) is not None and known.item() == -1:
@@ -59,7 +87,11 @@ def sequence_at(c: Context, items: Tensors | OpenSequence, at: Tensor) -> Tensor
         if len({run.shape[1:] for run in _parts(items)}) > 1:
             raise items.refusal()
         return taken(concat(c, *_parts(items), axis=0), 0, at.reshape(()))
-    return items[_position(c, items, at)]
+    if isinstance(items, SplitSequence):
+        return items.item(_position(c, items.length, *c.offsets(at)))
+    if c.numbers(at) is None and len({x.spec for x in items}) == 1:
+        return picked(stacked(items, 0), 0, _position(c, len(items), *c.offsets(at)))
+    return items[c.sizes.fix(_position(c, len(items), c.number(at)))]
 
 
 @converts("SequenceInsert")
@@ -78,35 +110,67 @@ def sequence_insert(
 
 @converts("SequenceErase")
 def sequence_erase(c: Context, items: Tensors, at: Tensor | None = None) -> Tensors:
-    return replaced(items, _position(c, items, at))
+    return replaced(items, c.sizes.fix(_position(c, len(items), c.number(at) if at else -1)))
 
 
 @converts("SequenceMap")
-def sequence_map(
-    c: Context, items: Tensors, *others: Tensors | Tensor, body: Subgraph
-) -> list[Tensors]:
-    count = c.output_count
-    columns = [items, *(x if isinstance(x, tuple) else (x,) * len(items) for x in others)]
-    if len(lengths := set(map(len, columns))) > 1:
-        raise FusecError(f"its sequences have the lengths {sorted(lengths)}")
-    results = [body(*arguments) for arguments in zip(*columns, strict=True)]
-    return [tuple(given[number] for given in results) for number in range(count)]
+def sequence_map(c: Context, *operands: Items | Tensor, body: Subgraph) -> list[Any]:
+    count, sequences = c.output_count, [x for x in operands if not isinstance(x, Tensor)]
+    length = _length(sequences[0])
+    for other in map(_length, sequences):
+        _require(c, minimum(length - other, other - length), "its sequences differ in length")
+
+    def step(number: Tensor, flag: Tensor, *results: Tensors | OpenSequence) -> list[Value]:
+        made = body(*(x if isinstance(x, Tensor) else sequence_at(c, x, number) for x in operands))
+        return [flag, *map(partial(sequence_insert, c), results, made)]
+
+    results: list[Any] = [()] * count
+    if not all(isinstance(x, tuple) for x in sequences):
+        return loop(c, c.literal([length], Spec((), I64)), None, *results, body=step)
+    for number in range(c.sizes.fix(length)):
+        _, *results = step(at := c.literal([number], Spec((), I64)), at, *results)
+    return results
+
+
+def _listed_parts(c: Context, x: Tensor, axis: int, lengths: Tensor) -> SplitSequence:
+    """Returns the parts that have these lengths."""
+    starts = accumulated(CumSum, lengths, 0, exclusive=True, reverse=False)
+    parts = cut(c, x, axis, c.indices(lengths)) if isinstance(lengths.shape[0], int) else None
+    if parts is None:
+        is_whole = lengths.sum([0]).equals(x.shape[axis]) & (lengths < 0).cast(I64).sum([0]).equals(
+            0
+        )
+        c.check(is_whole, f"its parts do not make up axis {axis}")
+
+    def item(at: Index) -> Tensor:
+        if parts and isinstance(at, int):
+            return c.conformed(parts[at])
+        start, length = (flow.size_from(picked(each, 0, at)) for each in (starts, lengths))
+        return narrowed(c.conformed(x), axis, start, length)
+
+    return SplitSequence(lengths.shape[0], item)
 
 
 @converts("SplitToSequence")
 def split_to_sequence(
     c: Context, x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Tensors:
+) -> SplitSequence:
     axis = axis_of(x, axis)
     if split is not None and split.rank:
-        return tuple(cut(c, x, axis, c.indices(split)))
-    total, each = c.sizes.fix(x.shape[axis]), 1 if split is None else c.number(split)
-    if each < 1:
-        raise FusecError(f"a part cannot have the length {each}")
-    require_within(total // each, MAX_OPS // 2, "the length of the sequence")
-    if each == 1 and not keepdims:  # Unlike the standard, onnxruntime heeds it beside `split` too.
-        return tuple(picked(x, axis, at) for at in range(total))
-    return tuple(cut(c, x, axis, [min(each, total - at) for at in range(0, total, each)]))
+        return _listed_parts(c, x, axis, split)
+    total, (each,) = x.shape[axis], c.indices([1] if split is None else split)
+    _require(c, each - 1, "a part must have a length of at least 1")
+    # Unlike the standard, onnxruntime heeds `keepdims` beside `split` too.
+    drops_axis = not keepdims and c.sizes.guess_one(each)
+
+    def item(at: Index) -> Tensor:
+        if drops_axis:
+            return c.conformed(picked(x, axis, at))
+        is_even = exact_quotient(total, each) is not None
+        length = each if is_even else c.sizes.named(minimum(each, total - at * each))
+        return c.conformed(narrowed(x, axis, at * each, length))
+
+    return SplitSequence(ceildiv(total, each), item)
 
 
 @converts("ConcatFromSequence")

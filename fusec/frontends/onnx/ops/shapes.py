@@ -5,14 +5,18 @@ from itertools import accumulate, pairwise
 
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import flow
+from fusec.dialects.graph.arithmetic import clipped
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Concat, Pad
-from fusec.dialects.graph.moves import narrowed, picked, replaced, tiled
+from fusec.dialects.graph.moves import narrowed, picked, replaced, taken, tiled
 from fusec.dialects.graph.padding import continued, extended
+from fusec.dialects.graph.positions import from_the_front
 from fusec.dialects.index import Expr, Index, ceildiv, exact_quotient, product
 from fusec.dialects.limits import MAX_INTEGER
-from fusec.dialects.tensors import broadcast_shapes, normalize_axes
+from fusec.dialects.ranges import is_nonnegative
+from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts
 from fusec.frontends.onnx.statics import Unknown
@@ -66,7 +70,7 @@ def flatten(c: Context, x: Tensor, *, axis: int = 1) -> Tensor:
 def squeeze(c: Context, x: Tensor, axes: Integers | None = None) -> Tensor:
     dropped = normalize_axes(() if axes is None else c.integers(axes), x.rank)
     if not dropped:  # onnxruntime takes an empty list to be a missing one.
-        return x.reshape([size for size in x.shape if not c.sizes.equal(size, 1)])
+        dropped = tuple(a for a, n in enumerate(x.shape) if c.sizes.guess_one(n))
     for axis in dropped:
         c.sizes.unify(x.shape[axis], 1)
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
@@ -152,18 +156,32 @@ def _bound(c: Context, at: Index, size: Index, low: int, high: Index) -> Index:
     return c.sizes.maximum(at + size, low) if at < 0 else c.sizes.minimum(at, high)
 
 
-def _ends(c: Context, ends: Tensor, strides: Sequence[int]) -> list[Index]:
-    """Returns a slice's ends. As in onnxruntime, the largest integers mean "all" backwards too."""
-    lasts = c.offsets(ends)
-    for at, (item, by) in enumerate(zip(c.elements(ends), strides, strict=True)):
-        if by < 0 and isinstance(item, Unknown):
-            end = picked(ends.reshape([len(lasts)]), 0, at).cast(I64)
-            (lasts[at],) = c.offsets(
-                select(end.equals(ENDLESS) | end.equals(MAX_INTEGER), -MAX_INTEGER, end)
-            )
-        elif by < 0 and item in (ENDLESS, MAX_INTEGER):
-            lasts[at] = -MAX_INTEGER
-    return lasts
+def _sliced_by_data(
+    c: Context, x: Tensor, axis: int, start: Tensor, end: Tensor, step: Tensor
+) -> Tensor:
+    """Slices one axis, with bounds that kernels work out, as they depend on the step's sign."""
+    length, is_backward, by = start.like(x.shape[axis]), step < 0, c.scalar(step)
+    end = select(is_backward & (end.equals(ENDLESS) | end.equals(MAX_INTEGER)), -MAX_INTEGER, end)
+    high, step = length - is_backward.cast(I64), clipped(step, -ENDLESS, ENDLESS)
+    first = clipped(from_the_front(start, x.shape[axis]), 0, high)
+    last = clipped(from_the_front(end, x.shape[axis]), high - length, high)
+    if not isinstance(by, int):
+        c.check(~step.equals(0), "a step cannot be 0")
+    distance = select(is_backward, first - last, last - first).apply(ew.Maximum, 0)
+    count = flow.size_from((distance + abs(step) - 1).apply(ew.FloorDiv, abs(step)))
+
+    def strided(stride: int) -> Tensor:
+        return narrowed(x, axis, flow.size_from(first.apply(ew.Maximum, 0)), count, stride)
+
+    def gathered() -> Tensor:
+        return taken(x, axis, first + c.iota(count) * step)
+
+    if isinstance(by, int):
+        return strided(max(by, -ENDLESS))
+    if any(later != 1 for later in x.shape[axis + 1 :]):
+        return gathered()
+    # A gather along the innermost axis loads each element by itself.
+    return flow.branch(c.builder, step.equals(1), lambda: [strided(1)], lambda: [gathered()])[0]
 
 
 @converts("Slice")
@@ -175,16 +193,23 @@ def slice_(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    firsts = c.offsets(starts)
-    chosen = normalize_axes(range(len(firsts)) if axes is None else c.integers(axes), x.rank)
-    strides = [1] * len(firsts) if steps is None else c.integers(steps)
-    lasts = _ends(c, ends, strides)
+    count = len(c.elements(starts))
+    chosen = normalize_axes(range(count) if axes is None else c.integers(axes), x.rank)
+    lists = starts, ends, steps or c.literal([1] * count, Spec((count,), I64))
     start: list[Index] = [0] * x.rank
     size, step = list(x.shape), [1] * x.rank
-    for axis, first, last, by in zip(chosen, firsts, lasts, strides, strict=True):
-        if by == 0:
+    for number, (axis, *items) in enumerate(zip(chosen, *map(c.integer_items, lists), strict=True)):
+        if (by := items[2]) == 0:
             raise FusecError("a step cannot be 0")
-        length = x.shape[axis]
+        if not isinstance(by, int) or (by < 0 and isinstance(items[1], Unknown)):
+            if x.shape[axis] != 0:
+                bounds = (picked(each.reshape([count]), 0, number).cast(I64) for each in lists)
+                x = _sliced_by_data(c, x, axis, *bounds)
+                size[axis] = x.shape[axis]
+            continue
+        (first, last), length = c.offsets(items[:2]), x.shape[axis]
+        if by < 0 and last in (ENDLESS, MAX_INTEGER):  # onnxruntime takes these to mean "all".
+            last = -MAX_INTEGER
         high = length if by > 0 else length - 1
         first = _bound(c, first, length, 0, high)
         last = _bound(c, last, length, 0 if by > 0 else -1, high)
@@ -198,28 +223,11 @@ def slice_(
     return x.slice(start, size, step)
 
 
-def _require_edge(c: Context, kept: Index, axis: int, mode: str) -> None:
-    c.require(kept - 1, f"the mode {mode!r} needs an element along axis {axis}")
-
-
-def _padded_by_data(
-    c: Context, x: Tensor, axis: int, widths: Sequence[Index], mode: str, filler: Tensor | int
-) -> Tensor:
-    """Pads one axis by widths that a run decides. A negative width cuts elements off.
-
-    The new length gets a name, or the terms of the result's size would multiply with each axis.
-    """
-    length = flow.named(c.builder, x.shape[axis] + sum(widths))
-    before, after = (c.sizes.named(c.sizes.maximum(width, 0)) for width in widths)
-    low, high = (c.sizes.named(c.sizes.maximum(-width, 0)) for width in widths)
-    if mode == "constant":
-        margins = [replaced([0] * x.rank, axis, width) for width in (before, after)]
-        return narrowed(
-            x.apply(Pad, filler, before=margins[0], after=margins[1]), axis, low, length
-        )
-    _require_edge(c, x.shape[axis] - low - high, axis, mode)
-    kept = narrowed(x, axis, low, c.sizes.named(x.shape[axis] - low - high))
-    return continued(kept, axis, -before, length, mode)
+def _margin(c: Context, width: Index) -> Index:
+    """Returns the padding that a width adds. What it lacks of the width is then cut off."""
+    if not c.sizes.is_bound(width) and is_nonnegative(width, {}):
+        return width if c.sizes.holds(width, is_usual=True) else 0
+    return c.sizes.named(c.sizes.maximum(width, 0))
 
 
 @converts("Pad")
@@ -238,23 +246,28 @@ def pad(
     widths = c.offsets(pads)
     filler = 0 if value is None or value.spec.size == 0 else value.reshape(())
     before: list[Index] = [0] * x.rank
-    after: list[Index] = [0] * x.rank
-    cuts: list[tuple[int, Index, Index]] = []
-    for axis, *pair in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
-        c.require(x.shape[axis] + sum(pair), f"it removes more elements than axis {axis} has")
-        if c.sizes.is_bound(*pair):
-            x = _padded_by_data(c, x, axis, pair, mode, filler)
+    after, start, shape = list(before), list(before), list(x.shape)
+    for axis, low, high in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
+        length = x.shape[axis] + low + high
+        c.require(length, f"it removes more elements than axis {axis} has")
+        # Without a name, the terms of the result's size would multiply with each axis.
+        shape[axis] = flow.named(c.builder, length) if c.sizes.is_bound(low, high) else length
+        before[axis], after[axis] = _margin(c, low), _margin(c, high)
+        start[axis] = before[axis] - low
+        if mode == "constant":
             continue
-        before[axis], after[axis] = (n if c.sizes.holds(n, is_usual=True) else 0 for n in pair)
-        low, high = before[axis] - pair[0], after[axis] - pair[1]
-        cuts.append((axis, low, low + high))
+        kept = length - before[axis] - after[axis]
+        if before[axis] or after[axis]:
+            c.require(kept - 1, f"the mode {mode!r} needs an element along axis {axis}")
+        has_known_signs = isinstance(kept - x.shape[axis], int) and not c.sizes.is_bound(low, high)
+        x = narrowed(x, axis, start[axis], c.sizes.named(kept))
+        if has_known_signs:
+            x = extended(x, axis, before[axis], after[axis], mode, c.sizes.proves)
+        else:
+            x = continued(x, axis, -before[axis], shape[axis], mode)
     if mode == "constant":
         x = x.apply(Pad, filler, before=tuple(before), after=tuple(after))
-    for axis, start, lost in cuts:
-        x = narrowed(x, axis, start, x.shape[axis] - lost)
-    for axis in (a for a in chosen if mode != "constant" and (before[a] or after[a])):
-        _require_edge(c, x.shape[axis], axis, mode)
-        x = extended(x, axis, before[axis], after[axis], mode)
+        x = x if x.shape == tuple(shape) else x.slice(start, shape)
     return x
 
 

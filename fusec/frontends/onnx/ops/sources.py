@@ -86,8 +86,7 @@ def _whole(number: Any) -> Any:
 
 def _range_length(c: Context, start: Tensor, limit: Tensor, delta: Tensor) -> Index:
     if c.known(delta) is None:
-        has_step = flow.size_from(delta.apply(ew.NotEqual, 0))
-        flow.require(c.builder, has_step - 1, "the step cannot be 0")
+        c.check(delta.apply(ew.NotEqual, 0), "the step cannot be 0")
     if start.dtype.is_float:
         count = ((limit.cast(F64) - start.cast(F64)) / delta.cast(F64)).apply(ew.Ceil)
         return flow.size_from(count.apply(ew.Maximum, 0))

@@ -2,7 +2,7 @@
 
 from fusec.dialects.graph import fourier
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.moves import moved
+from fusec.dialects.graph.moves import moved, taken
 from fusec.dialects.graph.windows import Windows
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import Unsupported
@@ -47,7 +47,13 @@ def stft(
 ) -> Tensor:
     x = x.reshape((*x.shape, 1)) if x.rank == 2 else x
     size = c.number(length) if length else c.sizes.fix(window.shape[0] if window else x.shape[1])
-    frames = x.apply(Windows, axes=(1,), size=(size,), step=(c.number(step),), dilation=(1,))
+    (hop,) = c.indices(step)
+    if isinstance(hop, int):
+        frames = x.apply(Windows, axes=(1,), size=(size,), step=(hop,), dilation=(1,))
+    else:
+        c.require(hop - 1, "the step between frames must be at least 1")
+        starts = c.iota(c.sizes.named((x.shape[1] - size) // hop + 1)) * hop
+        frames = moved(taken(x, 1, starts.along(0, 2) + c.iota(size)), 2, 3)
     if window is not None:
         frames, window = c.aligned(frames, window)
         frames = frames.widen() * window.widen()
