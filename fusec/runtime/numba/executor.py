@@ -88,7 +88,7 @@ class NumbaExecutor(Interpreter):
     def run(self, ops: Iterable[Operation]) -> None:
         for op in ops:
             self.values.update(zip(op.results, self._results(op), strict=True))
-            for value in self.program.last_uses.get(op, ()):
+            for value in self.program.last_uses[op]:
                 del self.values[value]
 
     def _results(self, op: Operation) -> Sequence[Any]:

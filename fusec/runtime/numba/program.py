@@ -1,16 +1,13 @@
 """A function lowered to plain loops, and compiled by numba."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
 
-from fusec._private.xdsl import walk
 from fusec.dialects import host, loop
-from fusec.dialects.control import blocks_of
+from fusec.dialects.control import blocks_of, last_uses
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, substitute
 from fusec.lowering.calls import size_arguments
@@ -35,20 +32,6 @@ def _compiled_call(
     return CompiledCall(function, tasks, substitute(kernel.work, given))
 
 
-def _last_uses(function: FuncOp) -> Mapping[Operation, Sequence[SSAValue]]:
-    """Returns, for each op, the values of its block that nothing after it uses."""
-    found = defaultdict(list)
-    for block in blocks_of(function):
-        last: dict[SSAValue, Operation | None] = dict.fromkeys(block.args)
-        for op in block.ops:
-            last.update((x, op) for inner in walk(op) for x in inner.operands if x in last)
-            last.update(dict.fromkeys(op.results, op))
-        for value, user in last.items():
-            if user is not None:
-                found[user].append(value)
-    return dict(found)
-
-
 class NumbaProgram(Program):
     def __init__(
         self,
@@ -67,7 +50,9 @@ class NumbaProgram(Program):
             for op in self.ops
             if isinstance(op, Data)
         }
-        self.last_uses = _last_uses(function)
+        self.last_uses = {
+            op: dead for x in blocks_of(function) for op, dead in last_uses(x).items()
+        }
         ops, writing = list(function.body.ops)[:-1], self.from_first_write()
         first = ops.index(writing[0]) if writing else len(ops)
         self.before_writes, self.from_writes = ops[:first], ops[first:]
