@@ -55,6 +55,21 @@ def _resized(stack: Tensor, kept: Index, spare: Index = 0) -> Tensor:
     return stack if spare == 0 else stack.apply(Pad, 0, before=zeros, after=(spare, *zeros[1:]))
 
 
+def appended(buffer: Tensor, filled: Tensor, x: Tensor) -> list[Tensor]:
+    """Writes the elements of x after the first `filled` of a vector, which doubles if it must.
+
+    It returns the vector and the new count, so a loop can collect tensors of different sizes.
+    """
+    at, size = flow.size_from(filled), x.spec.size
+    (buffer,) = flow.branch(
+        x.builder,
+        buffer.shape[0] - at - size,
+        lambda: [buffer],
+        lambda: [_resized(buffer, at, at + size)],
+    )
+    return [updated(buffer, 0, at, x.reshape([size])), filled + size]
+
+
 def scan(
     builder: GraphBuilder,
     count: Index,

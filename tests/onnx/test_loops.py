@@ -348,17 +348,16 @@ FRAMES = """g (float[n] x, int64 count, bool wanted) => (float[] y) {
 }"""
 
 
-def test_items_that_could_differ_in_shape_are_a_stack_if_they_get_stacked(normal):
+def test_items_that_could_differ_in_length_are_a_stack_if_they_get_stacked(normal):
     def feeds(length, count, wanted=True):
         return {"x": normal(length), "count": np.array(count), "wanted": np.array(wanted)}
 
     weights = {"yes": True, "zeros": [0], "width": [4]}
     source = model(FRAMES % (1, "Unsqueeze(x, zeros)"), **weights)
-    session = check_one_variant(source, feeds(9, 3), feeds(1200, 1100))
-    assert session.run(None, feeds(5, 4, wanted=False))[0].shape == (1, 5)
+    session = check_one_variant(source, feeds(9, 3), feeds(1200, 1100), feeds(5, 4, wanted=False))
     with pytest.raises(fusec.FusecError, match="ConcatFromSequence node 'b'"):
         session.run(None, feeds(5, 4))
-    check(model(FRAMES % (0, "Identity(x)"), **weights), feeds(5, 4))
+    check_one_variant(model(FRAMES % (0, "Identity(x)"), **weights), feeds(5, 4))
 
 
 OVER_PARTS = """g (float[n, m] x, int64[%s] split) => (float[] y) {
@@ -421,3 +420,53 @@ def test_a_fed_position_among_items_of_one_shape(normal):
     session = check_one_variant(model(text), *calls)
     with pytest.raises(fusec.FusecError, match="the position is outside the sequence"):
         session.run(None, calls[0] | {"at": np.array(-3)})
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_parts_of_different_lengths_are_joined_in_a_loop(axis, normal):
+    text = f"""g (float[n, m] x) => (float[] y, float[] z, int64 count) {{
+        parts = SplitToSequence<axis = {axis}>(x, three)
+        shares, waves = SequenceMap(parts) <body = f (float[] a) => (float[] b, float[] c) {{
+            b = Softmax<axis = {axis}>(a)
+            c = Sin(a)
+        }}>
+        y = ConcatFromSequence<axis = {axis}>(shares)
+        longer = SequenceInsert(waves, x)
+        z = ConcatFromSequence<axis = {axis}>(longer)
+        count = SequenceLength(longer)
+    }}"""
+    shapes = [(7, 8), (1, 1), (6, 6), (4000, 2), (2, 4000)]
+    check_one_variant(model(text, three=3), *({"x": normal(*shape)} for shape in shapes))
+
+
+def test_items_that_could_differ_along_two_axes_are_guessed_not_to(normal):
+    text = (FRAMES % (1, "Unsqueeze(x, zeros)")).replace("float[n] x", "float[n, m] x")
+    text = text.replace("start = Unsqueeze(i, zeros)", "start = Expand(i, two)")
+    source = model(text, yes=True, zeros=[0], two=[2], width=[4, 3])
+    calls = [
+        {"x": normal(n, 9), "count": np.array(4), "wanted": np.array(n > 5)} for n in (9, 5, 8, 5)
+    ]
+    assert len(check(source, *calls)._variants) == 2
+
+
+@pytest.mark.parametrize("new_axis", [0, 1])
+def test_a_loop_may_append_empty_items_or_none(new_axis):
+    text = f"""g (float[n, 3] x, float[2] head, int64 count) => (float[] y) {{
+        start = SequenceConstruct(head)
+        items = Loop(count, yes, start) <
+            body = step (int64 i, bool go, seq(float[]) s) => (bool more, seq(float[]) t) {{
+                more = Identity(go)
+                row = Gather(x, i)
+                is_kept = Cast<to = 9>(row)
+                kept = Compress(row, is_kept)
+                t = SequenceInsert(s, kept)
+            }}
+        >
+        y = ConcatFromSequence<axis = 0, new_axis = {new_axis}>(items)
+    }}"""
+    feeds = {
+        "x": np.float32([[1, 0, 2], [0, 3, 4], [0, 0, 0], [5, 6, 7]]),
+        "head": np.float32([8, 9]),
+    }
+    calls = (feeds | {"count": np.array(n)} for n in range(3 if new_axis else 5))
+    check_one_variant(model(text, yes=True), *calls)

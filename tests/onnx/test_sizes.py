@@ -206,3 +206,24 @@ def test_a_size_that_is_solved_is_substituted_without_starting_again(normal, mon
     feeds = {"x": normal(2, 3, 4), "old": normal(2, 5, 4), "mask": normal(2, 8)}
     check_import(model(DECODER, **NUMBERS), feeds)
     assert len(builds) == 1
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_margins_are_slices_unless_they_are_wider_than_the_axis(mode, normal):
+    source = model(f'g (float[n] x) => (float[] y) {{ y = Pad<mode = "{mode}">(x, w) }}', w=[3, 2])
+    session = fusec.onnx.InferenceSession(source)
+    assert "graph.gather" not in str(session.general.compiled.executable.function)
+    for x in map(normal, (9, 4, 3, 2, 1)):
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], np.pad(x, (3, 2), mode))
+
+
+def test_padding_to_a_multiple_compiles_once(normal, compiles):
+    text = """g (float[n] x) => (float[] y) {
+        length = Shape(x)
+        negated = Neg(length)
+        missing = Mod(negated, four)
+        pads = Concat<axis = 0>(zeros, missing)
+        y = Pad<mode = "reflect">(x, pads)
+    }"""
+    check(model(text, **NUMBERS), *({"x": normal(n)} for n in (5, 8, 7, 12)))
+    assert len(compiles) == 1

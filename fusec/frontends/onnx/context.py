@@ -53,6 +53,11 @@ class OpenSequence:
     """After the loop, the place of its node."""
     is_guess: bool = False
     """If true, the loop's items could differ in shape, and a guard checks that they do not."""
+    joined: tuple[int, Tensor] | None = None
+    """If the items could differ along one axis only, that axis and their concatenation along it.
+
+    `rows` then has the length of each.
+    """
     origin: object = field(default_factory=object)
     """An identity that a sequence shares with those that are made by appending to it."""
     READERS: ClassVar = {
@@ -164,10 +169,12 @@ class Context:
         """Has the program raise an error, before it goes on, unless the flag is true."""
         flow.require(self.builder, flow.size_from(flag) - 1, message)
 
+    def may_be_empty(self, size: Index) -> bool:
+        return size == 0 or self.sizes.is_bound(size)
+
     def nonempty(self, x: Tensor, axis: int) -> Tensor:
         """Returns the tensor, with one element of 0 along the axis if it turns out to have none."""
-        size = x.shape[axis]
-        if size != 0 and not self.sizes.is_bound(size):
+        if not self.may_be_empty(size := x.shape[axis]):
             return x
         zeros, missing = (0,) * x.rank, self.sizes.maximum(size, 1) - size
         return x.apply(Pad, 0, before=zeros, after=replaced(zeros, axis, missing)) if missing else x
@@ -299,10 +306,16 @@ class Context:
             raise FusecError(f"needs integers, got {x.spec}")
         return self.elements(x) if isinstance(x, Tensor) else list(x)
 
+    def element(self, item: Index | Unknown) -> Tensor:
+        """Returns one of the `integer_items` as an `i64` of rank 0."""
+        if not isinstance(item, Unknown):
+            return self.builder.fill(item, I64)
+        whole = Tensor(self.builder, item.tensor)
+        return picked(whole.reshape([whole.spec.size]), 0, item.position).cast(I64)
+
     def _bind(self, item: Unknown, bias: int) -> Index:
         def bind() -> Index:
-            whole = Tensor(self.builder, item.tensor)
-            x = picked(whole.reshape([whole.spec.size]), 0, item.position).cast(I64)
+            x = self.element(item)
             if bias:
                 x = x.apply(ew.Maximum, -bias).apply(ew.Minimum, bias) + bias
             return flow.size_from(x) - bias

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,8 @@ from fusec.dialects.graph import flow, loops
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.movement import beneath_views
-from fusec.dialects.graph.moves import moved, picked, stacked
-from fusec.dialects.index import Index
+from fusec.dialects.graph.moves import moved, narrowed, picked, stacked
+from fusec.dialects.index import Index, product
 from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx.context import Context, OpenSequence, Subgraph, Value
 from fusec.frontends.onnx.model import Unsupported
@@ -128,6 +129,41 @@ def _native_loop(
     return [flag, *flow.for_loop(c.builder, count, states[1:], body)]
 
 
+def _collected(
+    c: Context, step: Step, limit: Tensor | None, states: list[Tensor], has_rows: bool, count: int
+) -> tuple[list[Any], list[OpenSequence]]:
+    """Builds a loop whose last `count` rows are items of sequences, which may differ in shape.
+
+    Items that could differ along one axis are joined along it. Others are guessed not to differ.
+    """
+    if not count:
+        return _native_loop(c, step, limit, states, has_rows, is_guess=False), []
+    types = flow.extra_results(c.builder, states, partial(_nested, c, step))
+    shapes = {at: types[at][0] for at in range(-count, 0)}
+    axes = {at: shape.index(None) for at, shape in shapes.items() if shape.count(None) == 1}
+    is_guess = any(shape.count(None) > 1 for shape in shapes.values())
+    if is_guess and c.sizes.refutations(loops.UNEQUAL_ROWS):
+        raise NeedsValue
+    first = len(states)
+
+    def joining(number: Index, *carried: Tensor) -> list[Tensor]:
+        given, buffers, grown = list(step(number, *carried[:first])), iter(carried[first:]), []
+        for at, axis in axes.items():
+            grown += loops.appended(next(buffers), next(buffers), moved(given[at], axis, 0))
+            given[at] = c.builder.fill(given[at].shape[axis], I64)
+        return [*given[:first], *grown, *given[first:]]
+
+    fill = c.builder.fill
+    empty = [x for at in axes for x in (fill(0, types[at][1], (0,)), fill(0, I64))]
+    results = _native_loop(c, joining, limit, [*states, *empty], True, is_guess)
+    made = [OpenSequence((), rows, is_guess=is_guess) for rows in results[-count:]]
+    for (at, axis), buffer in zip(axes.items(), results[first::2], strict=False):
+        shape = (flow.size_from(results[at].sum([0])), *(n for n in shapes[at] if n is not None))
+        whole = narrowed(buffer, 0, 0, product(shape)).reshape(shape)
+        made[at] = replace(made[at], joined=(axis, moved(whole, 0, axis)))
+    return [*results[:first], *results[first + len(empty) : -count]], made
+
+
 def _loop_with_sequences(
     c: Context,
     step: Step,
@@ -166,18 +202,11 @@ def _loop_with_sequences(
         kept[count:count] = (given[at].last[0] for at in recalled)
         return [*kept, *(given[at].last[0] for at in growing)]
 
-    place, is_guess = c.builder.location, False
-    if growing:  # Unlike the rows of a stack, the items of a sequence may differ in shape.
-        rows = flow.extra_results(c.builder, tensors, partial(_nested, c, on_tensors))
-        is_guess = any(None in shape for shape, _ in rows[-len(growing) :])
-        if is_guess and c.sizes.refutations(loops.UNEQUAL_ROWS):
-            raise NeedsValue
-    results: list[Any] = _native_loop(
-        c, on_tensors, limit, tensors, has_rows or bool(growing), is_guess
-    )
+    place = c.builder.location
+    results, made = _collected(c, on_tensors, limit, tensors, has_rows, len(growing))
     del results[count : len(tensors)]
-    for at, stack in zip(growing, [results.pop() for _ in growing][::-1], strict=True):
-        results.insert(at, OpenSequence(states[at], stack, place=place, is_guess=is_guess))
+    for at, items in zip(growing, made, strict=True):
+        results.insert(at, replace(items, first=states[at], place=place))
     return results
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import F32, I64
+from fusec.dialects.dtypes import F32
 from fusec.dialects.graph.arithmetic import clipped
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.moves import tiled
@@ -18,14 +18,10 @@ from fusec.dialects.index import product
 from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx.context import Context, Value
 from fusec.frontends.onnx.model import Unsupported
-from fusec.frontends.onnx.ops import elementwise, norms, reductions, resampling, shapes
+from fusec.frontends.onnx.ops import elementwise, norms, resampling, shapes
 from fusec.frontends.onnx.ops.registry import CONVERTERS, axis_of, converts
 
 _LARGEST = float(np.finfo(np.float32).max)
-
-
-def _integers(c: Context, values: Sequence[int]) -> Tensor:
-    return c.literal(list(values), Spec((len(values),), I64))
 
 
 def _starting_at(y: Tensor, axis: int, rank: int) -> Tensor:
@@ -95,25 +91,7 @@ def pad(
     pads: Sequence[int] = (),
     value: float = 0.0,
 ) -> Tensor:
-    return shapes.pad(c, x, _integers(c, pads or paddings), x.like(value), mode=mode)
-
-
-@converts("Slice", before=10)
-def slice_(
-    c: Context, x: Tensor, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = ()
-) -> Tensor:
-    chosen = axes or range(len(starts))
-    return shapes.slice_(c, x, *(_integers(c, each) for each in (starts, ends, chosen)))
-
-
-@converts("TopK", before=10)
-def top_k(c: Context, x: Tensor, *, k: int, axis: int = -1) -> list[Tensor]:
-    return reductions.top_k(c, x, _integers(c, [k]), axis=axis)
-
-
-@converts("Reshape", before=5)
-def reshape(c: Context, x: Tensor, *, shape: Sequence[int] = ()) -> Tensor:
-    return shapes.reshape(c, x, _integers(c, shape))
+    return shapes.pad(c, x, pads or paddings, x.like(value), mode=mode)
 
 
 @converts("Concat", before=4)

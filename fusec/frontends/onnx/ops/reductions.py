@@ -65,16 +65,11 @@ def _reduce(
         chosen = range(x.rank)
 
     def over(terms: Tensor, op_class: type[GraphOp]) -> Tensor:
-        if op_class in (reductions.Max, reductions.Min) and 0 in (x.shape[a] for a in chosen):
-            kept = [1 if a in chosen else n for a, n in enumerate(x.shape)]
-            terms = c.builder.fill(x.dtype.limits[op_class is reductions.Min], x.dtype, tuple(kept))
-        elif op_class in (reductions.Max, reductions.Min):
-            # An axis whose length comes from data may be empty, and then gives the neutral value.
-            extra = [int(a in chosen and c.sizes.is_bound(n)) for a, n in enumerate(x.shape)]
-            neutral, zeros = x.dtype.limits[op_class is reductions.Min], (0,) * x.rank
-            terms = (
-                terms.apply(Pad, neutral, before=zeros, after=tuple(extra)) if any(extra) else terms
-            )
+        # An empty axis gives the neutral value, and one whose length is bound may be empty.
+        extra = tuple(int(a in chosen and c.may_be_empty(n)) for a, n in enumerate(x.shape))
+        if op_class in (reductions.Max, reductions.Min) and any(extra):
+            neutral = x.dtype.limits[op_class is reductions.Min]
+            terms = terms.apply(Pad, neutral, before=(0,) * x.rank, after=extra)
         return terms.reduce(op_class, chosen, bool(keepdims)) if chosen else terms
 
     return _FORMULAS[name](c, x, over).cast(x.dtype)
@@ -118,7 +113,7 @@ converts("CumProd")(partial(_scan, reductions.CumProd))
 
 @converts("TopK")
 def top_k(
-    c: Context, x: Tensor, count: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    c: Context, x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
-    (k,), axis = c.indices(count), axis_of(x, axis)
-    return c.builder.results(TopK, x, k=k, axis=axis, largest=bool(largest))
+    (count,), axis = c.indices([k] if isinstance(k, int) else k), axis_of(x, axis)
+    return c.builder.results(TopK, x, k=count, axis=axis, largest=bool(largest))

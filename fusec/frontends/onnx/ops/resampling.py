@@ -157,7 +157,7 @@ def resize(
         at = s.coordinates(c.builder, how, F64 if y.dtype is F64 and mode != "nearest" else F32)
         at = at if is_same is None else select(is_same, c.iota(s.new, at.dtype), at)
         is_outside = is_outside | ((at < 0) | (at > s.old - 1)).along(s.axis, x.rank)
-        if s.old == 0 or c.sizes.is_bound(s.old):
+        if c.may_be_empty(s.old):
             c.require(s.old - c.sizes.minimum(s.new, 1), "an empty axis cannot be made longer")
         if mode == "nearest":
             y = _nearest_elements(c, y, s, at, how, nearest_mode)

@@ -28,21 +28,38 @@ from fusec.frontends.onnx.ops.shapes import concat, cut
 Tensors = tuple[Tensor, ...]
 
 
-def _parts(items: Tensors | OpenSequence, needs_one_shape: bool = False) -> list[Tensor]:
-    """Returns the items in runs, each of which has them along its first axis.
-
-    A guess that the items have one shape is kept only for a reader that needs them to.
-    """
+def _parts(items: Tensors | OpenSequence) -> list[Tensor]:
+    """Returns the items in runs, each of which has them along its first axis."""
     if not isinstance(items, OpenSequence):
         return [stacked([x], 0) for x in items]
-    if items.rows is None or (items.is_guess and not needs_one_shape):
+    if items.rows is None or items.is_guess or items.joined:
         raise items.refusal()
     return [*_parts(items.first), items.rows, *_parts(items.last)]
 
 
+def _for_concat(c: Context, items: OpenSequence, axis: int, new_axis: bool) -> OpenSequence:
+    """Returns the items as rows of one shape that have the same concatenation, if it can."""
+    if items.joined is None or (lengths := items.rows) is None:
+        return replace(items, is_guess=False) if new_axis else items
+    along, whole = items.joined
+    if new_axis:
+        count, others = lengths.shape[0], (*items.first, *items.last)
+        each = others[0].shape[along] if others else c.sizes.named(whole.shape[along] // count)
+        c.check((~lengths.equals(each)).cast(I64).sum([0]).equals(0), "its items differ in shape")
+        rows = narrowed(whole, along, 0, count * each)
+        rows = moved(rows.reshape(replaced(whole.shape, along, count, each)), along, 0)
+    elif axis_of(whole, axis) == along:
+        rows = stacked([whole], 0)
+    else:
+        return items
+    return replace(items, rows=rows, joined=None, is_guess=False)
+
+
 def _length(items: Items) -> Index:
     if isinstance(items, OpenSequence):
-        return sum(run.shape[0] for run in _parts(items))
+        if items.rows is None or items.is_guess:
+            raise items.refusal()
+        return len(items.first) + items.rows.shape[0] + len(items.last)
     return len(items) if isinstance(items, tuple) else items.length
 
 
@@ -177,8 +194,9 @@ def split_to_sequence(
 def concat_sequence(
     c: Context, items: Tensors | OpenSequence, *, axis: int, new_axis: int = 0
 ) -> Tensor:
-    runs = _parts(items, needs_one_shape=bool(new_axis))
-    if not runs:
+    if isinstance(items, OpenSequence):
+        items = _for_concat(c, items, axis, bool(new_axis))
+    if not (runs := _parts(items)):
         raise FusecError("the sequence is empty")
     (axis,) = normalize_axes([axis], runs[0].rank - (not new_axis))
     runs = [moved(run, 0, axis) for run in runs]

@@ -1,6 +1,7 @@
 """Ops that rearrange a tensor by its shape, or by lists of sizes."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 from fusec.dialects.dtypes import BOOL, I64
@@ -10,13 +11,13 @@ from fusec.dialects.graph import flow
 from fusec.dialects.graph.arithmetic import clipped
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Concat, Pad
-from fusec.dialects.graph.moves import narrowed, picked, replaced, taken, tiled
+from fusec.dialects.graph.moves import narrowed, replaced, taken, tiled
 from fusec.dialects.graph.padding import continued, extended
 from fusec.dialects.graph.positions import from_the_front
 from fusec.dialects.index import Expr, Index, ceildiv, exact_quotient, product
 from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.ranges import is_nonnegative
-from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes
+from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.ops.registry import Integers, axis_of, converts
 from fusec.frontends.onnx.statics import Unknown
@@ -46,7 +47,7 @@ def _sizes_from_data(c: Context, x: Tensor, given: list[Index], allows_zero: boo
 
 
 @converts("Reshape")
-def reshape(c: Context, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+def reshape(c: Context, x: Tensor, shape: Integers = (), *, allowzero: int = 0) -> Tensor:
     sizes = c.offsets(shape)
     sizes = [x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(sizes)]
     if any(c.sizes.is_bound(n) and not c.sizes.proves(n) for n in sizes):
@@ -188,23 +189,22 @@ def _sliced_by_data(
 def slice_(
     c: Context,
     x: Tensor,
-    starts: Tensor,
-    ends: Tensor,
-    axes: Tensor | None = None,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    count = len(c.elements(starts))
-    chosen = normalize_axes(range(count) if axes is None else c.integers(axes), x.rank)
-    lists = starts, ends, steps or c.literal([1] * count, Spec((count,), I64))
+    count = len(c.integer_items(starts))
+    chosen = normalize_axes(c.integers(axes) if axes else range(count), x.rank)
+    lists = starts, ends, steps or [1] * count
     start: list[Index] = [0] * x.rank
     size, step = list(x.shape), [1] * x.rank
-    for number, (axis, *items) in enumerate(zip(chosen, *map(c.integer_items, lists), strict=True)):
+    for axis, *items in zip(chosen, *map(c.integer_items, lists), strict=True):
         if (by := items[2]) == 0:
             raise FusecError("a step cannot be 0")
         if not isinstance(by, int) or (by < 0 and isinstance(items[1], Unknown)):
             if x.shape[axis] != 0:
-                bounds = (picked(each.reshape([count]), 0, number).cast(I64) for each in lists)
-                x = _sliced_by_data(c, x, axis, *bounds)
+                x = _sliced_by_data(c, x, axis, *map(c.element, items))
                 size[axis] = x.shape[axis]
             continue
         (first, last), length = c.offsets(items[:2]), x.shape[axis]
@@ -230,11 +230,18 @@ def _margin(c: Context, width: Index) -> Index:
     return c.sizes.named(c.sizes.maximum(width, 0))
 
 
+def _fits(c: Context, room: Index) -> bool:
+    """Returns whether a margin is no wider than its axis, as it must be in most frameworks."""
+    if c.sizes.is_final or c.sizes.is_local(room):
+        return c.sizes.proves(room)
+    return c.sizes.holds(room, is_usual=True)
+
+
 @converts("Pad")
 def pad(
     c: Context,
     x: Tensor,
-    pads: Tensor,
+    pads: Integers,
     value: Tensor | None = None,
     axes: Tensor | None = None,
     *,
@@ -259,10 +266,9 @@ def pad(
         kept = length - before[axis] - after[axis]
         if before[axis] or after[axis]:
             c.require(kept - 1, f"the mode {mode!r} needs an element along axis {axis}")
-        has_known_signs = isinstance(kept - x.shape[axis], int) and not c.sizes.is_bound(low, high)
         x = narrowed(x, axis, start[axis], c.sizes.named(kept))
-        if has_known_signs:
-            x = extended(x, axis, before[axis], after[axis], mode, c.sizes.proves)
+        if isinstance(low, int) and isinstance(high, int):
+            x = extended(x, axis, before[axis], after[axis], mode, partial(_fits, c))
         else:
             x = continued(x, axis, -before[axis], shape[axis], mode)
     if mode == "constant":
