@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fusec.collector import tenured_objects
+
 if TYPE_CHECKING:
     from fusec import extend, nn, onnx
     from fusec.api.compiled import compile
@@ -22,11 +24,12 @@ _HOMES = {
 
 
 def _load(name: str) -> Any:
-    if name in ("extend", "nn", "onnx"):
-        return import_module(f"fusec.{name}")
-    if name not in _HOMES:
+    is_module = name in ("extend", "nn", "onnx")
+    if not is_module and name not in _HOMES:
         raise AttributeError(f"module 'fusec' has no attribute '{name}'")
-    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    with tenured_objects():
+        module = import_module(f"fusec.{name}" if is_module else _HOMES[name])
+    globals()[name] = value = module if is_module else getattr(module, name)
     return value
 
 

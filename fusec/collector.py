@@ -38,3 +38,17 @@ def paused_collector() -> Iterator[None]:
     finally:
         gc.enable()
         _pausing_threads.discard(threading.get_ident())
+
+
+@contextmanager
+def tenured_objects() -> Iterator[None]:
+    """Pauses the collector, and then moves all that is new to its oldest generation, unscanned.
+
+    That suits an import, whose objects all live on. Freezing and thawing them makes the move, so it
+    is left out if the program has frozen objects of its own.
+    """
+    with paused_collector():
+        yield
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
