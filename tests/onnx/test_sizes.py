@@ -227,3 +227,12 @@ def test_padding_to_a_multiple_compiles_once(normal, compiles):
     }"""
     check(model(text, **NUMBERS), *({"x": normal(n)} for n in (5, 8, 7, 12)))
     assert len(compiles) == 1
+
+
+def test_a_size_that_the_first_import_fixed_wrongly_is_no_error(normal):
+    text = """g (float[n] x) => (float[] y, float[] z) {
+        a, b = Split<num_outputs = 2>(x)
+        y = Add(b, two)
+        z = Add(x, five)
+    }"""
+    check(model(text, two=normal(2), five=normal(5)), {"x": normal(5)})

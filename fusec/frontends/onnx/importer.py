@@ -314,8 +314,9 @@ def _settled(importer: _Importer) -> Import:
                     continue
                 if isinstance(error, Unsupported):
                     raise
-                # Only with numbers for its sizes is the model known to be at fault.
-                if feeds is None and sizes.symbols:
+                # Only with a call's sizes is the model known to be at fault. Without them, the
+                # solver may have picked the wrong one of several solutions.
+                if feeds is None and sizes.examples:
                     raise NeedsFeeds(error.cause, error.place) from error.__cause__
                 sizes.fix(sum(map(variable, sizes.symbols)))
                 raise
