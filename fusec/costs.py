@@ -24,6 +24,7 @@ from fusec.dialects.index import Index, product
 from fusec.dialects.target import L1, MEMORY, Target, target_of
 
 ELEMENT_BYTES = 4
+PAGE_BYTES = 4096
 NEGLIGIBLE = 8
 """An overhead is negligible beside work that takes this many times as long."""
 
@@ -83,6 +84,22 @@ class CostModel:
         """Returns the number of operations that take as long as moving an element from a level."""
         return self.operations_in(self.transfer(ELEMENT_BYTES, level))
 
+    def round_trip(self, level: int) -> int:
+        """Returns the operations that take as long as storing an element and loading it back.
+
+        A store to a cache first fetches its line. One to memory is streamed, and does not.
+        """
+        return self.balance(level) * (2 if level == MEMORY else 3)
+
+    @property
+    def operations_per_store(self) -> float:
+        """The operations that could be issued in the time of one store."""
+        return self.target.arithmetic_units / self.target.store_units
+
+    def rows_to_amortize(self, level: int) -> int:
+        """Returns the rows of a product beside which reading its other operand is negligible."""
+        return NEGLIGIBLE * self.balance(level)
+
     # Caches
 
     @property
@@ -116,10 +133,22 @@ class CostModel:
         """The elements that one loop nest can leave for the next in the first-level cache."""
         return power_of_two_within(self.capacity(L1) / ELEMENT_BYTES)
 
+    def elements_within(self, level: int) -> int:
+        """Returns the most elements that stay in a level of cache, with as many results."""
+        return power_of_two_within(self.capacity(level) / (2 * ELEMENT_BYTES))
+
     @cached_property
     def cached_elements(self) -> int:
-        """The longest row that stays in a core's own cache, together with the row of results."""
-        return power_of_two_within(self.capacity(self.private_level) / (2 * ELEMENT_BYTES))
+        """The longest row that stays in a core's own cache."""
+        return self.elements_within(self.private_level)
+
+    @property
+    def streams(self) -> int:
+        """The most tensors that a loop can read side by side without their evicting each other.
+
+        Large tensors start at the same place in a page, for which the cache has this many lines.
+        """
+        return max(self.target.cache_bytes[L1] // PAGE_BYTES, 1)
 
     @cached_property
     def shortest_run(self) -> int:
@@ -144,6 +173,11 @@ class CostModel:
     def sharing_time(self) -> float:
         """The time above which work gains from a second thread: half of it pays for a launch."""
         return 2 * self.launch
+
+    @property
+    def task_operations(self) -> int:
+        """The operations beside which it is negligible to share them out."""
+        return self.operations_in(NEGLIGIBLE * self.sharing_time)
 
     @cached_property
     def serial_operations(self) -> int:

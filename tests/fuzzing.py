@@ -75,8 +75,7 @@ def run(kind, seed, cuts=UNCUT):
             target = replace(target, cache_bytes=(256, 1024, 2048))
         stack.enter_context(description.scheduling_for(target))
         if drawn.random() < 0.3:
-            assign(launch, "WORK_PER_THREAD", 10)
-            assign(launch, "WORK_PER_ITEM", 100)
+            assign(launch, "grain", lambda: (10, 100))
         if kind == "simulator" or kind.endswith("on-cpu"):
             import_module("cuda_on_cpu").install_device(
                 _emulator(kind.removeprefix("models-").removeprefix("control-")), assign

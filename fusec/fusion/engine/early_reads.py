@@ -15,9 +15,7 @@ from collections.abc import Collection, Sequence
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.costs import (
-    costs_of,
-)
+from fusec.costs import costs_of
 from fusec.dialects.control import Segment
 from fusec.dialects.function import Sizes
 from fusec.dialects.graph.accumulations import MultiTensorReduction
@@ -26,8 +24,10 @@ from fusec.dialects.graph.movement import View
 from fusec.dialects.graph.reductions import Sum
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import spec_of
-from fusec.fusion.engine.policy import CHEAP_IN_ALL
 from fusec.transforms.patterns import users
+
+MOST_REPEATED = 48
+"""The most operations for each element that are done twice to save a temporary's memory."""
 
 
 def _backward_slice(value: SSAValue) -> dict[Elementwise, None]:
@@ -40,13 +40,13 @@ def _backward_slice(value: SSAValue) -> dict[Elementwise, None]:
         op = each.owner
         if isinstance(op, Elementwise) and op not in found and op.spec.shape == shape:
             cost += op.cost
-            if cost <= CHEAP_IN_ALL:
+            if cost <= MOST_REPEATED:
                 for operand in op.operands:
                     visit(operand)
                 found[op] = None
 
     visit(value)
-    return found if cost <= CHEAP_IN_ALL else {}
+    return found if cost <= MOST_REPEATED else {}
 
 
 def _sums_an_update(op: Operation, assigned: Collection[SSAValue], sizes: Sizes) -> bool:

@@ -2,10 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from fusec.costs import (
-    NEGLIGIBLE,
-    CostModel,
-)
+from fusec.costs import NEGLIGIBLE, CostModel, power_of_two
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.graph.accumulations import MultiTensorReduction
@@ -14,6 +11,7 @@ from fusec.dialects.graph.movement import Concat, beneath_views
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, exact_quotient, product
+from fusec.dialects.target import L1, MEMORY
 from fusec.fusion.engine.nests import Axis, Nest
 from fusec.fusion.engine.stages import Dependency, Link, Stage
 
@@ -23,17 +21,8 @@ MAX_SERIAL_STAGES = 12
 """The most stages with no shared axis in a nest, where each is a loop of its own to compile."""
 MAX_SERIAL_READERS = 3
 MAX_FUSED_PIECES = 16
-CHEAP = 9
-"""The cost up to which computing a value again beats storing and loading it."""
-CHEAP_IN_ALL = 48
-"""The cost up to which all the copies of a value read at several offsets beat storing it."""
-LOAD_COST = 2
-LOAD_COST_WITHIN_A_NEST = 5
-"""The cost of a load in a nest, at which a value made from two tensors is kept in a local."""
-MOST_STREAMS = 12
-"""The most tensors that a loop on a CPU reads side by side. More would evict each other."""
-MAX_SHARED_SIDE, MIN_SHARED_ROWS = 128, 256
-"""A matrix this narrow stays in cache, and this many rows keep the threads busy."""
+MAX_SHARED_SIDE = 128
+"""The longest side of a contraction's operand at which its rows may be shared with a neighbour."""
 
 
 class Demand(NamedTuple):
@@ -65,29 +54,48 @@ class Policy:
 
     name = "profit"
 
-    def __init__(self, sizes: Sizes, costs: CostModel, load_cost: int = LOAD_COST) -> None:
+    def __init__(self, sizes: Sizes, costs: CostModel, has_locals: bool = False) -> None:
         self.sizes = sizes
         self.costs = costs
-        self.load_cost = load_cost
         is_gpu = self.costs.target.is_gpu
         self.keeps_rows = not is_gpu
         """If true, a nest keeps rows in locals. A GPU's threads have them in registers as it is."""
-        self.most_streams = MAX_NEST_OPS if is_gpu else MOST_STREAMS
+        self.most_streams = MAX_NEST_OPS if is_gpu else costs.streams
+        self.load_cost = costs.balance(costs.private_level)
+        """The cost, in operations, of loading an element that was used a moment ago."""
+        # A GPU is planned once, and most of what it keeps stays within a multiprocessor.
+        level = costs.private_level if has_locals or is_gpu else costs.shared_level
+        self.reload_cost = costs.balance(level)
+        """The cost of loading an element that an earlier loop has used."""
+        self.keeping_cost: float = costs.round_trip(level)
+        """The cost of storing an element and loading it in a later loop."""
+        if has_locals:  # A local's lines are in the nearest cache already, so none is fetched.
+            self.keeping_cost = costs.operations_per_store + self.load_cost
 
     def within_a_nest(self) -> Self:
-        """Returns the policy for values that would be kept in a local, which costs less than
-        memory.
-        """
-        load_cost = LOAD_COST_WITHIN_A_NEST if self.keeps_rows else self.load_cost
-        return type(self)(self.sizes, self.costs, load_cost)
+        """Returns the policy for values that would be kept in a local, and not in memory."""
+        return type(self)(self.sizes, self.costs, has_locals=self.keeps_rows)
 
-    def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
-        """Returns whether a value of this cost should be recomputed wherever it is read."""
+    def recomputes(self, cost: int, streams: int, size: Index, demand: Demand) -> bool:
+        """Returns whether computing a value wherever it is read is quicker than keeping it.
+
+        `cost` is that of one element, with a load from each of `streams` tensors at `load_cost`.
+        """
         if demand.is_broadcast and size != 1:
-            return cost <= self.load_cost + 1
+            return cost <= self.load_cost + 1  # One operation can be issued beside a load.
         if demand.readers <= 1:
             return True
-        return cost * demand.readers <= CHEAP_IN_ALL if demand.shifted else cost <= CHEAP
+        if not demand.shifted:
+            # Readers in one loop share a copy, so what is at stake is a copy in a later loop.
+            return cost + streams * (self.reload_cost - self.load_cost) <= self.keeping_cost
+        # Each reader has a copy. Their loads hit the nearest cache, beside the arithmetic.
+        costs = self.costs
+        each = max(cost - streams * self.load_cost, streams * costs.balance(L1))
+        extra = (demand.readers - 1) * each
+        return extra <= costs.round_trip(costs.shared_level) or (
+            extra <= costs.round_trip(MEMORY)
+            and self.sizes.at_least(size, costs.elements_within(costs.shared_level))
+        )
 
     def why_crowded(self, link: Link, readers: int, outer: list[Axis]) -> str | None:
         """Returns why a link with many producers or readers should not be fused, or None.
@@ -176,7 +184,9 @@ class Policy:
         narrow = [self.sizes.at_most(side, MAX_SHARED_SIDE) for side in sides]
         is_weight = isinstance(beneath_views(op.operands[1]).owner, Data)
         is_small = all(narrow) if is_weight else any(narrow)
-        if is_small and self.sizes.at_least(op.size_along(op.row_axes), MIN_SHARED_ROWS):
+        task = self.costs.rows_to_amortize(self.costs.shared_level)
+        fewest_rows = power_of_two(task * self.costs.target.cores)
+        if is_small and self.sizes.at_least(op.size_along(op.row_axes), fewest_rows):
             return None
         return "every few rows would read the whole of a contraction's other operand"
 
@@ -201,7 +211,7 @@ class FuseEverything(Policy):
 
     name = "all"
 
-    def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
+    def recomputes(self, cost: int, streams: int, size: Index, demand: Demand) -> bool:
         return True
 
     def why_crowded(self, link: Link, readers: int, outer: list[Axis]) -> str | None:
@@ -216,7 +226,7 @@ class FuseNothing(Policy):
 
     name = "none"
 
-    def recomputes(self, cost: int, size: Index, demand: Demand) -> bool:
+    def recomputes(self, cost: int, streams: int, size: Index, demand: Demand) -> bool:
         return False
 
     def why_unprofitable(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:

@@ -30,7 +30,7 @@ from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.tensors import spec_of
-from fusec.fusion.engine.policy import CHEAP, Demand, Policy
+from fusec.fusion.engine.policy import Demand, Policy
 from fusec.transforms.layout_analysis import stored_beneath
 
 INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
@@ -153,7 +153,8 @@ def choose_inlined(
         cost, op_count, depth, streams = _own_cost(op), 1, 0, set[SSAValue]()
         for x, broadcasts in operands:
             read = formulas.get(x) or _Formula(policy.load_cost, 0, 0, {x})
-            cost += min(read.cost, 1) if broadcasts and isinstance(op, Elementwise) else read.cost
+            is_repeated = broadcasts and isinstance(op, Elementwise)
+            cost += min(read.cost, _varies_in_a_row(x)) if is_repeated else read.cost
             op_count, depth = op_count + read.op_count, max(depth, read.reshapes)
             if not broadcasts:
                 streams |= read.streams
@@ -164,12 +165,19 @@ def choose_inlined(
         if demand and demand.readers > 1 and isinstance(op, Elementwise):
             # An epilogue costs next to nothing, and the readers then have one tensor to read.
             fits &= not any(map(_is_contracted, streams))
-        fits &= cost <= CHEAP or not _stacks_rows(op)
+        fits &= cost <= policy.keeping_cost or not _stacks_rows(op)
         fits &= is_free or len(streams) < policy.most_streams - 1
-        if demand is None or (fits and (is_free or policy.recomputes(cost, op.spec.size, demand))):
+        if demand and fits and not is_free:
+            fits = policy.recomputes(cost, len(streams), op.spec.size, demand)
+        if demand is None or fits:
             inlined.add(op)
             formulas[op.result] = _Formula(cost, op_count, depth, streams)
     return inlined
+
+
+def _varies_in_a_row(value: SSAValue) -> bool:
+    """Returns whether a broadcast operand needs a load in the inner loop, and not a register."""
+    return spec_of(value).shape[-1:] not in ((), (1,))
 
 
 def _is_contracted(value: SSAValue) -> bool:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from enum import auto
 from typing import NamedTuple
 
+from fusec.costs import cost_model
 from fusec.runtime.bytecode import Number
 from fusec.runtime.cpu import external_pool, threads
 from fusec.runtime.cpu.ir_builder import (
@@ -18,11 +19,10 @@ from fusec.runtime.cpu.ir_builder import (
 from fusec.runtime.cpu.signals import RAISED, Watch
 from fusec.runtime.cpu.state import Instruction, State, Table, call_python, count_work, integer_in
 from fusec.runtime.cpu.threads import MAX_THREADS, Call, Job, Pool
+from fusec.targets.cpu.description import default_cpu
 
-WORK_PER_THREAD = 150_000
-"""The least work that is worth handing to a thread: about two microseconds."""
-WORK_PER_ITEM = 2_000_000
 ITEMS_PER_THREAD = 64
+"""The most items for each thread. None then waits for over 1/64 of an even launch."""
 LONGEST_ITEM = 100_000_000
 """The most work between two polls for signals: a millisecond at best, seldom over fifty."""
 MOST_ITEMS = 1 << 18
@@ -37,7 +37,14 @@ class Limits(Fields):
     CALLS = auto()
     """The first of the registers that have room for a `Call` record for each call."""
     WORK_PER_THREAD = auto()
+    WORK_PER_ITEM = auto()
     LONGEST_TASK = auto()
+
+
+def grain() -> tuple[int, int]:
+    """Returns the least work that is worth a thread, and the least that is worth another item."""
+    costs = cost_model(default_cpu())
+    return costs.operations_in(costs.launch), costs.task_operations
 
 
 class _Listed(Fields):
@@ -110,7 +117,8 @@ def _kernel_for(code: Code, state: Word, launch: Instruction, call: Instruction)
 def _cut(code: Code, state: Word, launch: Instruction, team: Word) -> None:
     """Fills in the job's calls."""
     total = launch[Limits.WORK]
-    wanted = team * (total // (team * WORK_PER_ITEM)).at_least(1).at_most(ITEMS_PER_THREAD)
+    each = total // team // launch[Limits.WORK_PER_ITEM]
+    wanted = team * each.at_least(1).at_most(ITEMS_PER_THREAD)
     wanted = wanted.at_least((total // LONGEST_ITEM).at_most(MOST_ITEMS))
     share = (total // wanted).at_least(1)
     state[Job.CALLS] = calls = launch.frame.at(launch.operands[Limits.CALLS])

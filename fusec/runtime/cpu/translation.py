@@ -153,11 +153,12 @@ class CpuTranslator(Translator):
 
     def _run(self, op: Op, calls: Sequence[Tasks]) -> None:
         work = self._checked(op, sum(call.work for call in calls))
-        limits = work, self.code.variable(self.room), launch.WORK_PER_THREAD, launch.LONGEST_TASK
+        limits = work, self.code.variable(self.room), *launch.grain(), launch.LONGEST_TASK
         self.code.emit(Opcode.LAUNCH, *limits, *(x for call in calls for x in call.operands))
 
     def _wants_workers(self) -> Number:
         if self.program.has_boundaries:
             return 1
         work = self.program.work_of(self.program.from_first_write(), self.size)
-        return at_least(work, 2 * launch.WORK_PER_THREAD)
+        per_thread, _ = launch.grain()
+        return at_least(work, 2 * per_thread)

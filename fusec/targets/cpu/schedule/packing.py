@@ -143,7 +143,7 @@ class PackColumns(_Packing):
         is_narrow = step is not None and sizes.at_most(step, WIDEST_VECTOR)
         can_pack_blocks = len([a for a in op.reduced_axes if op.domain[a] != 1]) == 1
         # With more rows than this, the time to copy the operand is negligible beside the products.
-        most_rows = NEGLIGIBLE * costs_of(op).balance(MEMORY)
+        most_rows = costs_of(op).rows_to_amortize(MEMORY)
         return (is_narrow or can_pack_blocks) and sizes.at_most(
             op.size_along(op.row_axes), most_rows
         )

@@ -7,7 +7,6 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.costs import (
     ELEMENT_BYTES,
-    NEGLIGIBLE,
     CostModel,
     costs_of,
     power_of_two,
@@ -25,7 +24,7 @@ from fusec.dialects.index import (
     round_up,
     variable,
 )
-from fusec.dialects.target import L1
+from fusec.dialects.target import L1, MEMORY
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import substitute_all
@@ -35,8 +34,6 @@ from fusec.targets.cpu.schedule.limits import (
 from fusec.targets.cpu.schedule.micro_kernel import LONGEST_BLOCK, Contraction, contractions_in
 from fusec.targets.cpu.schedule.tile_shape import TileShape
 
-TASK_ROWS = 144
-"""The most rows in a task, which is about as wide as the widest panel."""
 LONGEST_UNCOMPENSATED_SUM = 5000
 """The most terms of a plain sum. A longer one carries each block's rounding error into the next."""
 
@@ -143,7 +140,7 @@ def _panel_elements(costs: CostModel) -> int:
 
     A longer task would only keep the other threads waiting for the last one.
     """
-    return power_of_two(costs.operations_in(NEGLIGIBLE * costs.sharing_time) / TASK_ROWS)
+    return power_of_two(costs.task_operations / costs.rows_to_amortize(MEMORY))
 
 
 def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
@@ -155,11 +152,11 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
     tile: dict[str, Index] = dict.fromkeys(grid, 1)
     nearest_cache = power_of_two_within(costs.target.cache_bytes[L1])
     for row in _row_axes(kernel, contractions)[-1:]:
-        most: Index = TASK_ROWS
+        most: Index = costs.rows_to_amortize(MEMORY)  # Each task reads its own panels.
         for each in (each for each in contractions if each.columns not in grid):
             fitting = nearest_cache // ELEMENT_BYTES // each.nest.extents[each.columns]
             # Each task reads the whole second operand, which must be negligible beside its rows.
-            fewest = NEGLIGIBLE * costs.balance(costs.shared_level)
+            fewest = costs.rows_to_amortize(costs.shared_level)
             most = minimum(most, maximum(fitting, fewest))
         tile[row] = _balanced(grid[row], most, math.lcm(*(c.nest.height for c in contractions)))
     for each in (each for each in contractions if each.needs_block_packing(grid)):

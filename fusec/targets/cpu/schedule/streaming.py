@@ -48,7 +48,6 @@ from fusec.lowering.calls import (
 )
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.micro_kernel import Contraction, contractions_in
-from fusec.targets.cpu.schedule.tile_shape import tile_room
 from fusec.targets.cpu.schedule.work import body_cost
 
 IS_LARGE = variable("is.large")
@@ -148,7 +147,8 @@ class _Streamer:
         distance = self.costs.tile_elements * ELEMENT_BYTES // itemsize
         tile = self._elements(nest, [name for name in nest.extents if name in names(load.at)])
         step = coefficient(load.at, self.tile_loops[-1]) or 0
-        fits = minimum(tile_room(self.costs) // itemsize // tile, 1) if step != 0 else 0
+        room = self.costs.capacity(self.costs.private_level)
+        fits = minimum(room // itemsize // tile, 1) if step != 0 else 0
         next_tile, near = step * ceildiv(distance, tile), self._near(load, nest, distance)
         alike = (
             each

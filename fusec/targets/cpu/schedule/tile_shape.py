@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from fusec.costs import (
     ELEMENT_BYTES,
     NEGLIGIBLE,
-    CostModel,
     costs_of,
     power_of_two_within,
 )
@@ -41,15 +40,8 @@ SIDE_BY_SIDE = 16
 """The rows that a tile reads at once, where it takes a short piece of each in turn."""
 MAX_CHUNKS = 64
 """The most partial results of a reduction. It is fixed, so that no sum depends on the threads."""
-LARGEST_TILE_BYTES = 1 << 18
-"""The most of one tensor that a tile is grown to. Several share a cache, so more was no faster."""
 _PARTIAL_BYTES = 4 * 8
 """The traffic of a wide partial result, which is cleared, read, written, and read again."""
-
-
-def tile_room(costs: CostModel) -> int:
-    """Returns the bytes of one tensor that a tile can keep in the core's own cache."""
-    return min(costs.capacity(costs.private_level), LARGEST_TILE_BYTES)
 
 
 @dataclass
@@ -192,8 +184,7 @@ class _Chooser:
                 wanted = minimum(wanted, self.column_band)
             if not set(before) <= self.grid.keys():
                 run = product(self.main[name] for name in after)
-                room = tile_room(costs) // (2 * ELEMENT_BYTES)  # The results take as much again.
-                affordable = minimum(ceildiv(costs.full_run, run), room // covered)
+                affordable = minimum(ceildiv(costs.full_run, run), costs.cached_elements // covered)
                 wanted = maximum(wanted, maximum(ceildiv(costs.shortest_run, run), affordable))
             if axis in self.column_axes:
                 wanted = maximum(wanted, WIDEST_VECTOR // 2)
