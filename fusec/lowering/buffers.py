@@ -147,9 +147,7 @@ class _BlockPlanner:
                 live[result] = max(self.last_use(x, position) for x in members)
 
 
-def plan_buffers(
-    function: FuncOp, alignment: int = ALIGNMENT, clears_together: bool = False
-) -> None:
+def _plan_buffers(function: FuncOp, alignment: int, clears_together: bool) -> None:
     ops = list(host_ops(function.body.block))
     if any(isinstance(op, host.View | host.Collect) for op in ops):
         return
@@ -181,4 +179,7 @@ class PlanBuffers(ModulePass):
         if self.alignment < 1:
             raise FusecError(f"the alignment must be at least 1, not {self.alignment}")
         for function in functions(op):
-            plan_buffers(function, self.alignment, self.clears_together)
+            self.plan(function)
+
+    def plan(self, function: FuncOp) -> None:
+        _plan_buffers(function, self.alignment, self.clears_together)

@@ -5,10 +5,9 @@ from functools import partial
 
 from fusec.dialects import loop
 from fusec.dialects.index import product
-from fusec.lowering.buffers import plan_buffers
 from fusec.lowering.deduplication.canonical import fingerprint
 from fusec.lowering.math.expand import expand_math
-from fusec.pipelines import ScheduleForCpu
+from fusec.pipelines import BUFFER_PLANNERS, ScheduleForCpu
 from fusec.programs.executable import Source
 from fusec.programs.lower import lower
 from fusec.programs.stored import Entry
@@ -56,6 +55,6 @@ def compile_for_cpu(source: Source, policy: str) -> CpuProgram:
     else:
         lowered = lower(function, policy, ScheduleForCpu(policy))
         kernels = {symbol: _compile(lowered.pop(symbol)) for symbol in list(lowered)}
-        plan_buffers(function)
+        BUFFER_PLANNERS["cpu"].plan(function)
         entry.write(function, kernels)
     return CpuProgram(function, kernels, partial(_polling_address, source, policy))

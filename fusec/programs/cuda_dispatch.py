@@ -15,8 +15,7 @@ from fusec.dialects.function import set_immediate_arguments
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.fusion.engine.policy import Policy
-from fusec.lowering.buffers import plan_buffers
-from fusec.pipelines import LowerToCuda
+from fusec.pipelines import BUFFER_PLANNERS, LowerToCuda
 from fusec.programs.executable import MAX_LAYOUTS, Executable, Source
 from fusec.programs.lower import lower
 from fusec.programs.native_dispatch import MISMATCH, NativeDispatcher
@@ -31,8 +30,6 @@ from fusec.targets.cuda.emitter import emit_kernel
 from fusec.targets.cuda.schedule.block_shape import WIDEST_ACCESS
 
 _ON_HOST = (np.ndarray, float, int)
-ALIGNMENT = 256
-"""The alignment of temporaries in bytes, which is that of the driver's own allocations."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class ProgramBuilder:
     def __call__(self, source: Source, policy: str) -> CudaProgram:
         set_immediate_arguments(function := source(), self.immediates)
         kernels = lower(function, policy, LowerToCuda(policy, self.alignment))
-        plan_buffers(function, ALIGNMENT, clears_together=True)
+        BUFFER_PLANNERS["cuda"].plan(function)
         sources = {symbol: emit_kernel(kernel) for symbol, kernel in kernels.items()}
         return CudaProgram(function, kernels, sources)
 

@@ -29,6 +29,7 @@ from fusec.dialects.control import (
     is_argument,
     is_boundary,
     reads_of,
+    replace_with_block,
     segments_of,
 )
 from fusec.dialects.function import Sizes, estimate, functions
@@ -257,18 +258,13 @@ def _own_operands(op: Operation, order: Order) -> None:
         op.operands[position] = copy.result
 
 
-def _dissolve(region: FusionRegion) -> None:
-    results = region.yielded
-    Rewriter.replace_op(region, [region.body.detach_op(op) for op in region.graph_ops], results)
-
-
 def bufferize(function: FuncOp) -> None:
     updates = [op for op in walk(function) if isinstance(op, UpdateSlice | Scatter)]
     if not updates and not has_boundaries(function):
         return
     for op in updates:
         if isinstance(op, Scatter) and isinstance(region := op.parent_op(), FusionRegion):
-            _dissolve(region)
+            replace_with_block(region, region.body)
     localize_destinations(function)
     body, sizes = function.body.block, Sizes(function)
     for segment in list(segments_of(body)) if updates else ():
