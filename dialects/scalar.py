@@ -303,8 +303,9 @@ class Scalar:
 Operand: TypeAlias = Scalar | Number
 
 
-def where(condition: Scalar, if_true: Operand, if_false: Operand, **params: bool) -> Scalar:
+def where(condition: Scalar, if_true: Operand, if_false: Operand, rare: bool = False) -> Scalar:
     typed = if_true if isinstance(if_true, Scalar) else if_false
     assert isinstance(typed, Scalar), "one branch must have a type"
     branches = typed.like(if_true), typed.like(if_false)
+    params = {"rare": True} if rare else {}  # A default that is stored would be printed.
     return condition.apply("loop.select", *branches, dtype=typed.dtype, **params)

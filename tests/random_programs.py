@@ -388,7 +388,7 @@ def _outcome(program, jitted, ours, expected, theirs):
     return actual, None
 
 
-def _judge(program, target, first, second):
+def _judge(program, target, first, second, arguments):
     """Raises the error of whichever outcome departs from the reference, and says which that is.
 
     The reference allows a math function some ulp, but both targets must give it the same bits.
@@ -400,7 +400,9 @@ def _judge(program, target, first, second):
         verdict += " does too." if error and plain_error else " agrees with it."
         (error or plain_error).add_note(verdict)
         raise error or plain_error
-    if any(line.startswith(ROUNDED_STEMS) for line in program.inexact):
+    # On the numba target, a call that writes may run in NumPy if an argument is unaligned.
+    is_compiled = all(x.flags.aligned for x in arguments)
+    if is_compiled and any(line.startswith(ROUNDED_STEMS) for line in program.inexact):
         with described(f"The {target} and numba targets differ, within the reference's tolerance."):
             assert_identical(actual[-1], plain[-1])
 
@@ -429,4 +431,5 @@ def check(
                     first = _outcome(program, jitted, ours, *reference)
                 if second_opinion or first[1]:
                     again = program.arguments(resized, place)
-                    _judge(program, target, first, _outcome(program, plain, again, *reference))
+                    second = _outcome(program, plain, again, *reference)
+                    _judge(program, target, first, second, again)

@@ -5,7 +5,6 @@ value on entry wherever it is read.
 """
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
@@ -32,6 +31,7 @@ from fusec.transforms.isolate import isolate_placed
 from fusec.transforms.ownership import (
     copy_borrowed_values,
     copy_overwritten_tensors,
+    forward,
     localize_destinations,
 )
 from fusec.transforms.patterns import apply_patterns
@@ -59,7 +59,7 @@ def legalize(function: FuncOp) -> None:
 def prepare(function: FuncOp) -> None:
     for op in list(walk(function)):
         if isinstance(op, Barrier):
-            _forward(op.result, op.operands[0])
+            forward(op.result, op.operands[0])
             Rewriter.erase_op(op)
         elif isinstance(op, Assign) and not isinstance(op.parent_op(), FusionRegion):
             _wrap(op)
@@ -71,9 +71,6 @@ def prepare(function: FuncOp) -> None:
         if isinstance(op, Data):
             op.detach()
             Rewriter.insert_op(op, InsertPoint.at_start(function.body.block))
-    for op in host_ops(function.body.block):
-        if isinstance(op, FusionRegion):
-            _forward_borrowed_results(op)
     copy_borrowed_values(function)
     copy_overwritten_tensors(function)
     _wrap_loose_ops(function)
@@ -93,22 +90,3 @@ def _wrap_loose_ops(function: FuncOp) -> None:
             raise FusecError(f"{op.name} cannot be compiled", op.location)
         if isinstance(op, GraphOp) and not isinstance(op, Data):
             _wrap(op)
-
-
-def _forward(old: SSAValue, new: SSAValue) -> None:
-    """Replaces `old` with `new`. A region that assigns to `new` gains a hazard, so is replanned."""
-    for region in {use.operation.parent_op() for use in old.uses}:
-        if isinstance(region, FusionRegion) and any(
-            isinstance(op, Assign) and op.argument is new for op in region.body.ops
-        ):
-            region.forget_plan()
-    old.replace_all_uses_with(new)
-
-
-def _forward_borrowed_results(region: FusionRegion) -> None:
-    """Forwards each result that comes from outside, or is yielded twice, to its readers."""
-    first: dict[SSAValue, SSAValue] = {}
-    for result, value in zip(region.results, region.yielded, strict=True):
-        is_inside = isinstance(value.owner, Operation) and value.owner.parent is region.body
-        if (source := first.setdefault(value, result) if is_inside else value) is not result:
-            _forward(result, source)

@@ -5,8 +5,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
-from fusec.dialects.control import blocks_of, in_place_of, is_boundary, reads_of
+from fusec.dialects.control import blocks_of, host_ops, in_place_of, is_boundary, reads_of
 from fusec.dialects.function import return_op
+from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.control import Fence
 from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Data
@@ -31,11 +32,33 @@ def _copy_operand(op: Operation, position: int) -> None:
     op.operands[position] = copy.result
 
 
+def forward(old: SSAValue, new: SSAValue) -> None:
+    """Replaces `old` with `new`. A region that assigns to `new` gains a hazard, so is replanned."""
+    for region in {use.operation.parent_op() for use in old.uses}:
+        if isinstance(region, FusionRegion) and any(
+            isinstance(op, Assign) and op.argument is new for op in region.body.ops
+        ):
+            region.forget_plan()
+    old.replace_all_uses_with(new)
+
+
+def _forward_borrowed_results(region: FusionRegion) -> None:
+    """Forwards each result that comes from outside, or is yielded twice, to its readers."""
+    first: dict[SSAValue, SSAValue] = {}
+    for result, value in zip(region.results, region.yielded, strict=True):
+        is_inside = isinstance(value.owner, Operation) and value.owner.parent is region.body
+        if (source := first.setdefault(value, result) if is_inside else value) is not result:
+            forward(result, source)
+
+
 def copy_borrowed_values(function: FuncOp) -> None:
     """Copies arguments, constants and repeats that are returned, and arguments that are assigned.
 
     The second lets two arguments be swapped: both are read before either is written.
     """
+    for region in host_ops(function.body.block):
+        if isinstance(region, FusionRegion):
+            _forward_borrowed_results(region)
     stores = [op for op in walk(function) if isinstance(op, Assign)]
     assigned = {op.argument for op in stores}
     for op in stores:

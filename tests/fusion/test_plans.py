@@ -94,6 +94,23 @@ def test_fusion_is_decided_once(target_name, policy, placement, normal, request,
         program(normal, target=target_name, policy=policy, placement={"matmul": placement})
 
 
+def test_a_region_that_yields_a_value_twice_is_planned_before_lowering(monkeypatch):
+    forbid_planning_in_lowering(monkeypatch.setattr)
+    function = fusec.compile(
+        """
+        !t = tensor<3xf32>
+        func.func @main(%x: !t) -> (!t, !t) {
+          %a, %b = fusion.region : !t, !t do {
+            %y = graph.neg %x
+            fusion.yield %y, %y
+          }
+          func.return %a, %b : !t, !t
+        }"""
+    )
+    first, second = function(np.ones(3, np.float32))
+    assert first.tolist() == second.tolist() == [-1] * 3 and not np.shares_memory(first, second)
+
+
 def test_fusion_is_decided_once_under_torch(monkeypatch):
     import torch
 
