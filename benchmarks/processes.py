@@ -31,11 +31,24 @@ class Process:
         self.process = context.Process(target=_serve, args=(make, theirs, environment))
         self.process.start()
 
-    def ask(self, *request):
-        os.kill(self.process.pid, signal.SIGCONT)
-        self.connection.send(request)
-        answer = self.connection.recv()
+    def pause(self):
         os.kill(self.process.pid, signal.SIGSTOP)
+
+    def resume(self):
+        os.kill(self.process.pid, signal.SIGCONT)
+
+    def send(self, *request):
+        self.resume()
+        self.connection.send(request)
+
+    def receive(self):
+        self.resume()
+        answer = self.connection.recv()
+        self.pause()
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+    def ask(self, *request):
+        self.send(*request)
+        return self.receive()

@@ -19,12 +19,13 @@ def _missing(cause: str) -> FusecError:
 
 def load(name: str) -> Any:
     """Imports a module of numba-cuda, or of the NVIDIA bindings that it depends on."""
+    # numba-cuda still refers to this name, which NumPy 2.5 has removed. It does so in a module
+    # that it imports late, so the name is needed even if the user has imported numba.cuda.
+    vars(np).setdefault("row_stack", np.vstack)
     if name in sys.modules:
         return sys.modules[name]
     if find_spec("numba_cuda") is None:
         raise _missing("it is not installed")
-    # numba-cuda still refers to this name, which NumPy 2.5 has removed.
-    vars(np).setdefault("row_stack", np.vstack)
     try:
         return import_module(name)
     except ImportError as error:
