@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,9 +12,10 @@ from support import EXAMPLES, assert_same, record
 
 import fusec
 from fusec.api.jit import jit
-from fusec.runtime.cuda import arrays
+from fusec.runtime.cuda import arrays, driver
 from fusec.runtime.cuda.device import Allocation
 from fusec.runtime.cuda.host import to_device, to_host
+from fusec.targets.cuda import toolkit
 
 SCALE = EXAMPLES / "fill_mul_scale.mlir"
 
@@ -119,7 +121,7 @@ def test_work_goes_on_the_first_array_s_stream_and_is_ordered_with_the_others(gp
     legacy, per_thread = (view(x, 0, (8,), (1,), stream=stream) for stream in (1, 2))
     result = jit(np.add)(per_thread, legacy)
     assert launches == [2]
-    assert orders == [(1, 2), (2, 1)]
+    assert orders == [(0, 2), (2, 0)]
     assert result.__cuda_array_interface__["stream"] == 2
     assert_same(to_host(result), np.full(8, 2, np.float32))
 
@@ -185,6 +187,34 @@ def test_a_view_that_is_returned_shares_memory_as_numpy_s_does(gpu, normal, take
         jit(increment)(whole)
         increment(x)
         assert_same(to_host(read(ours)), theirs)
+
+
+@pytest.fixture
+def numba_arrays(gpu, request, monkeypatch):
+    """Makes results numba's own arrays, which need no more than a context's name."""
+    cuda = toolkit.numba_cuda()
+    if not request.config.option.gpu:
+        monkeypatch.setattr(toolkit.load("numba.cuda.api"), "current_context", lambda: gpu)
+        monkeypatch.setattr(gpu, "array", partial(driver.Gpu.array, gpu))
+        unchecked = cuda.from_cuda_array_interface.__wrapped__
+        monkeypatch.setattr(cuda, "from_cuda_array_interface", unchecked)
+    return cuda
+
+
+def test_a_broadcast_numba_array_is_read_with_its_own_strides(numba_arrays, normal):
+    row = to_device(x := normal(6))
+    interface = view(row, 0, (4, 6), (0, 1), stream=None).__cuda_array_interface__
+    repeated = numba_arrays.from_cuda_array_interface(interface, row)
+    assert_same(to_host(jit(np.negative)(repeated)), -np.broadcast_to(x, (4, 6)))
+
+
+def test_a_result_exports_a_true_interface(numba_arrays, normal):
+    repeated, dense = jit(lambda x: (np.broadcast_to(x, (4, 6)), -x))(to_device(normal(6)))
+    assert numba_arrays.devicearray.is_cuda_ndarray(repeated)
+    for array, strides, is_read_only in (repeated, (0, 4), True), (dense, (4,), False):
+        interface = array.__cuda_array_interface__
+        assert (interface["strides"], interface["stream"]) == (strides, 1)
+        assert interface["data"][1] is is_read_only
 
 
 def test_views_of_a_result_share_its_memory(gpu, normal):

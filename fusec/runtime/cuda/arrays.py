@@ -18,7 +18,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.tensors import dense_strides
 from fusec.runtime.cuda import devices
-from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation
+from fusec.runtime.cuda.device import DEFAULT_STREAM, LEGACY_STREAM, Allocation
 
 _INTERFACE = "__cuda_array_interface__"
 KNOWN_LAYOUTS = 1 << 14
@@ -88,6 +88,10 @@ class DeviceArray(NamedTuple):
         return self.layout.shape
 
 
+def _is_numba(array: object) -> bool:
+    return hasattr(type(array), "__cuda_ndarray__")
+
+
 class Library:
     """An adapter for any library with the CUDA array interface. Its results are numba's arrays."""
 
@@ -97,7 +101,8 @@ class Library:
         # The interface has no name for bfloat16.
         dtype = np.dtype(array.dtype if "V" in str(interface["typestr"]) else interface["typestr"])
         dense = (step * dtype.itemsize for step in dense_strides(shape))
-        strides = tuple(interface.get("strides") or dense)
+        # numba's interface says that a broadcast array is dense.
+        strides = tuple(array.strides if _is_numba(array) else interface.get("strides") or dense)
         if interface.get("mask") is not None:
             raise FusecError("a masked array is not supported")
         if not dtype.isnative or any(each % dtype.itemsize for each in (address, *strides)):
@@ -105,7 +110,10 @@ class Library:
         layout = layout_of(
             shape, dtype, strides, self, self._ordinal(array, address), not is_read_only
         )
-        return DeviceArray(layout, address, array, interface.get("stream") or DEFAULT_STREAM)
+        stream = int(interface.get("stream") or LEGACY_STREAM)
+        return DeviceArray(
+            layout, address, array, DEFAULT_STREAM if stream == LEGACY_STREAM else stream
+        )
 
     def _ordinal(self, array: Any, address: int) -> int:
         return devices.ordinal_of(address)
@@ -134,10 +142,10 @@ class Library:
     def _array(self, like: DeviceArray, memory: object, stream: int) -> Any:
         layout, data = like.layout, (like.address, not like.layout.is_writeable)
         interface = {"version": 3, "shape": layout.shape, "strides": layout.strides}
-        interface |= {"typestr": layout.dtype, "data": data, "stream": stream or None}
+        interface |= {"typestr": layout.dtype, "data": data, "stream": stream or LEGACY_STREAM}
         array = devices.device(layout.device).array(interface, memory)
-        if type(like.owner) is type(array) and hasattr(array, "stream"):
-            array.stream = like.owner.stream
+        if _is_numba(like.owner):
+            array.stream = like.owner.stream  # This keeps the stream alive.
         return array
 
     def note_written(self, arrays: list[Any]) -> None:

@@ -9,6 +9,8 @@ from fusec.dialects.dtypes import DType
 from fusec.targets.python.source import Source
 
 DEFAULT_STREAM = 0
+LEGACY_STREAM = 1
+"""The default stream's name in the array interface, where None says that no work is queued."""
 Matrices = Sequence[int]
 """Column-major matrices: their address, whether they are transposed, their leading dimension, and
 the stride from one to the next."""

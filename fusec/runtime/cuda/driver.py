@@ -10,7 +10,7 @@ from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.lazy import cached_property
 from fusec.runtime.cuda.cublas import Cublas
-from fusec.runtime.cuda.device import DEFAULT_STREAM, Device, Matrices
+from fusec.runtime.cuda.device import DEFAULT_STREAM, LEGACY_STREAM, Device, Matrices
 from fusec.targets.cuda import toolkit
 from fusec.targets.cuda.compiler import machine_code
 from fusec.targets.python.source import Source
@@ -58,6 +58,25 @@ def ordinal_of(address: int) -> int:
     api = _api()
     attribute = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(_checked(api.cuPointerGetAttribute(attribute, address)))
+
+
+@cache
+def _exporting(base: type) -> type:
+    """Returns a subclass of numba's array whose interface is true.
+
+    numba's own hides strides of 0, names no stream for the default one, and is never read-only.
+    """
+
+    class DeviceNDArray(base):  # type: ignore[misc]
+        is_read_only = False
+
+        @property
+        def __cuda_array_interface__(self) -> dict[str, Any]:
+            given = super().__cuda_array_interface__
+            data, stream = (given["data"][0], self.is_read_only), given["stream"] or LEGACY_STREAM
+            return {**given, "strides": tuple(self.strides), "data": data, "stream": stream}
+
+    return DeviceNDArray
 
 
 class _Entries(threading.local):
@@ -178,4 +197,8 @@ class Gpu(Device):
         return float(milliseconds) / 1000
 
     def array(self, interface: dict[str, Any], owner: object) -> Any:
-        return toolkit.numba_cuda().from_cuda_array_interface(interface, owner, sync=False)
+        if interface["stream"] == LEGACY_STREAM:
+            interface = interface | {"stream": None}  # numba's copies then wait, as users expect.
+        array = toolkit.numba_cuda().from_cuda_array_interface(interface, owner, sync=False)
+        array.__class__, array.is_read_only = _exporting(array.__class__), interface["data"][1]
+        return array
