@@ -60,7 +60,7 @@ class CpuDispatcher(NativeDispatcher):
             executable.assigned,
             lambda size: equal(writes_early(size), is_late),
         )
-        return plan_for(program, conditions, self.foreign)
+        return plan_for(program, conditions, self.foreign and self.foreign.at(chosen.fixed))
 
     def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:
         copies = [

@@ -75,6 +75,8 @@ class Specialization(NamedTuple):
     constraints: frozenset[Index]
     """Expressions that are at least 0 for all the arguments that this specialisation serves."""
     source: Source
+    fixed: dict[str, int]
+    """The sizes that are numbers in the source, and so have no name in its program."""
 
 
 class Executable:
@@ -135,9 +137,8 @@ class Executable:
         strides = tuple(layout.strides for layout in layouts)
         hints = dict(sizes) if self.uses_hints and is_generic else {}
         source = partial(_source, self.function, self.weights, strides, fixed, hints)
-        return Specialization(
-            (strides, tuple(fixed.items())), sizes, frozenset(constraints), source
-        )
+        key = strides, tuple(fixed.items())
+        return Specialization(key, sizes, frozenset(constraints), source, fixed)
 
     def source_for(self, arrays: Sequence[Strided]) -> tuple[FuncOp, dict[str, int]]:
         """Returns the function as it would be compiled for these arrays, and its sizes."""

@@ -188,3 +188,16 @@ def test_many_positions_are_left_to_torch(capsys):
     at = torch.randint(0, 64, (64, 64))
     check(lambda x, at: x.scatter_add(1, at, x), torch.ones(64, 64), at, explain=True)
     assert "aten.scatter_add x1: torch shares this many" in capsys.readouterr().out
+
+
+def test_a_slice_may_be_empty_at_some_sizes():
+    def f(a, n):
+        before = a * 1
+        a[1 : n // 2] = 2
+        a[n::2] *= 2
+        return before, a[n:].T + 1
+
+    function = compiled(f, dynamic=True)
+    for n in (3, 8, 6):
+        theirs = (ours := torch.randn(8, 5)).clone()
+        assert_same((function(ours, n), ours), (f(theirs, n), theirs))

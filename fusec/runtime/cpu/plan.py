@@ -1,6 +1,6 @@
 """Makes a plan: the bytecode that runs a program at any size, and the table that describes it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from fusec._private.numpy import NEW_FROM_DESCR, SET_BASE_OBJECT, api_function
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import argument_strides
-from fusec.dialects.index import Index
+from fusec.dialects.index import Index, substitute
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.runtime.bytecode import Assembler, Evaluator, Label, Number, Opcode
 from fusec.runtime.cpu import blocks, recycling, threads
@@ -30,6 +30,14 @@ class Foreign(NamedTuple):
     results: Sequence[ForeignResult]
     count_threads: Callable[[], int]
     openmp: OpenMp | None
+
+    def at(self, fixed: Mapping[str, int]) -> "Foreign":
+        """Returns the same for a program that has numbers in place of these sizes."""
+        results = [
+            x._replace(strides=tuple(substitute(step, fixed) for step in x.strides))
+            for x in self.results
+        ]
+        return self._replace(results=results)
 
 
 class Conditions(NamedTuple):
