@@ -91,11 +91,25 @@ def old_value_read_by_torch(cache, new, at, n):
     return old, doubled
 
 
+def read_in_a_loop(cache, new, at, n):
+    def step(count, total):
+        return count + 1, total + cache.index_select(1, at + count)
+
+    cache[:, at] = new
+    return torch.while_loop(lambda count, _: count < 3, step, (torch.tensor(0), new * 2))
+
+
+def read_for_a_branch(cache, new, at, n):
+    cache[:, n] = new[:, 0]
+    row = cache[:, 5] * 2
+    return torch.cond(new.sum() > 0, lambda: row + 1, lambda: row - 1)
+
+
 @pytest.mark.parametrize(
     "update",
     [
         *(index_copy, indexed, accumulated, filled, scattered, sliced, selected, returned_view),
-        *(attended, layer_by_layer, old_value_read_by_torch),
+        *(attended, layer_by_layer, old_value_read_by_torch, read_in_a_loop, read_for_a_branch),
     ],
 )
 def test_an_update_of_an_input_copies_none_of_the_rest(update, stored_bytes):

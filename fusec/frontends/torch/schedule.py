@@ -16,6 +16,7 @@ from fusec.frontends.torch.nodes import (
     is_item,
     is_mutation,
     is_size_arithmetic,
+    is_subgraph,
     is_view,
     readers,
     schema_of,
@@ -85,16 +86,24 @@ class Schedule:
 
         Such a product's operand is stored in any case. The cut lets memory be freed layer by
         layer, and makes equal parts of equal layers, which are compiled once.
+
+        It also cuts before control flow that needs an updated input. A part writes to its inputs
+        only after its last loop or branch, which would therefore have to read a copy.
         """
         run: list[Node] = []
         after_product: set[Node] = set()
+        after_store: set[Node] = set()
         for node in ops:
             is_large = self.placer.is_large_product(node)
             follows = any(owner(x) in after_product for x in self.reads[node])
             mutates = node in self.refused and is_mutation(node)
-            if mutates or (is_large and follows):
+            needs_store = any(owner(x) in after_store for x in self.reads[node])
+            is_control = node not in self.refused and any(map(is_subgraph, node.all_input_nodes))
+            if mutates or (is_large and follows) or (is_control and needs_store):
                 yield run
-                run, after_product = [], set()
+                run, after_product, after_store = [], set(), set()
+            elif needs_store or node.target is ASSIGN:
+                after_store.add(node)
             run.append(node)
             if is_large or follows:
                 after_product.add(node)
