@@ -100,7 +100,7 @@ def read_in_a_loop(cache, new, at, n):
 
 
 def read_for_a_branch(cache, new, at, n):
-    cache[:, n] = new[:, 0]
+    cache[:, n : n + 2] = new
     row = cache[:, 5] * 2
     return torch.cond(new.sum() > 0, lambda: row + 1, lambda: row - 1)
 
