@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import starmap
 from operator import setitem
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -49,16 +49,16 @@ class CpuDispatcher(NativeDispatcher):
         """Returns a new plan. Sizes alone decide its program, so no result depends on a thread."""
         chosen = executable.specialization(layouts, is_exact)
         program = usual = executable.program(chosen, compile_for_cpu)
-        writes_early = partial(interruptible.writes_early, executable.function, usual)
-        if is_late := writes_early(Evaluator({**chosen.sizes})):
-            source = partial(interruptible.with_late_writes, chosen.source)
+        needed = partial(interruptible.writes_needed, executable.function, usual)
+        if writes := interruptible.Writes(cast(int, needed(Evaluator({**chosen.sizes})))):
+            source = partial(interruptible.with_late_writes, chosen.source, writes)
             program = executable.program(
-                chosen._replace(key=(chosen.key, "late"), source=source), compile_for_cpu
+                chosen._replace(key=(chosen.key, writes), source=source), compile_for_cpu
             )
         conditions = Conditions(
             (*chosen.constraints, *usual.assumptions),
             executable.assigned,
-            lambda size: equal(writes_early(size), is_late),
+            lambda size: equal(needed(size), writes.value),
         )
         return plan_for(program, conditions, self.foreign and self.foreign.at(chosen.fixed))
 

@@ -1,31 +1,35 @@
 """Compiles a function again, for the sizes at which Ctrl-C would otherwise have long to wait.
 
 A launch cannot be interrupted once the call has begun to write to an argument, or it would leave
-that half-written. So where much work would follow the first write, the new values are computed into
-temporaries, as NumPy's are, and only their copying has to be waited for.
+that half-written. So where much work would follow the first write, that work goes first. The new
+values are computed into temporaries, as NumPy's are, and only their storing has to be waited for.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from enum import IntEnum
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host
-from fusec.dialects.control import sizes_in
+from fusec.dialects.control import is_boundary, reads_of, sizes_in
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.function import NOMINAL_SIZE, return_op
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.graph.movement import After
+from fusec.dialects.graph.control import is_sized
+from fusec.dialects.graph.movement import After, Gather, UpdateSlice
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.runtime.bytecode import Evaluator, Number, all_of, at_least, choose
 from fusec.runtime.cpu.program import CpuProgram
+from fusec.transforms.control.fences import may_fail
+from fusec.transforms.control.updates import Update, split_check
 from fusec.transforms.simplify import Simplify
 
 LONGEST_UNWATCHED_WORK = 4_000_000_000
@@ -37,8 +41,39 @@ BYTES_PER_WORK_OF_A_PART = 32
 """The bytes of a tensor per unit of its stores' work, above which they reach only a part."""
 
 
-def _assign_last(function: FuncOp) -> None:
-    """Makes every assignment wait behind one barrier, which waits for all that is computed."""
+class Writes(IntEnum):
+    """When a program writes to its arguments."""
+
+    EARLY = 0
+    AFTER_OTHER_WORK = 1
+    """Updates stay in place, and wait for all that does not need their results."""
+    LAST = 2
+    """All new values are computed first, so an update that is read has a copy of its argument."""
+
+
+def _first_updates(function: FuncOp) -> list[UpdateSlice | Scatter]:
+    """Returns the updates that start from an argument which is assigned as a whole."""
+    ops = function.body.ops
+    assigned = {op.operands[0] for op in ops if isinstance(op, Assign) and not op.views()}
+    updates = (op for op in ops if isinstance(op, UpdateSlice | Scatter))
+    return [op for op in updates if Update.of(op).base in assigned]
+
+
+def _needing(updates: Sequence[Operation], function: FuncOp) -> list[Operation]:
+    """Returns the updates, the assignments, and the ops that must follow the updates."""
+    reached, found, keeps_order = {op.results[0] for op in updates}, [], False
+    for op in list(function.body.ops)[:-1]:
+        is_reached = op in updates or not reached.isdisjoint(reads_of(op))
+        if is_reached or keeps_order or isinstance(op, Assign):
+            reached.update(op.results)
+            found.append(op)
+        # Errors keep their order, and no op can pass the boundary that names one of its sizes.
+        keeps_order |= is_reached and (may_fail(op) or is_boundary(op))
+    return found
+
+
+def _write_last(function: FuncOp, updates: Sequence[UpdateSlice | Scatter]) -> None:
+    """Makes the assignments and these updates wait behind one barrier, for all other work."""
     end = return_op(function)
 
     def add(op: GraphOp) -> SSAValue:
@@ -46,22 +81,44 @@ def _assign_last(function: FuncOp) -> None:
         Rewriter.insert_op(op, InsertPoint.before(end))
         return op.result
 
-    assigns = [op for op in function.body.ops if isinstance(op, Assign)]
-    values = [add(Barrier.build([op.operands[1]])) for op in assigns]
+    for op in list(function.body.ops) if updates else ():
+        if isinstance(op, Scatter | Gather):
+            split_check(op)
+    late = _needing(updates, function)
+    made_late = {x for op in late for x in op.results}
+    stores = [op for op in late if op in updates or isinstance(op, Assign)]
+    values = {
+        op: add(Barrier.build([op.operands[1]])) for op in stores if op.operands[1] not in made_late
+    }
+    read = (x for op in (*late, end) if op not in values for x in reads_of(op))
+    awaited = dict.fromkeys(x for x in read if x not in made_late and is_sized(x.type))
     token = add(Fill.build((), Spec((), BOOL), value=False))
-    token = add(Barrier.build([add(After.build([token, *values, *end.operands]))]))
-    for op, value in zip(assigns, values, strict=True):
-        op.operands[1] = add(After.build([value, token]))
+    token = add(Barrier.build([add(After.build([token, *values.values(), *awaited]))]))
+    for op in late:
+        if op in values:
+            op.operands[1] = add(After.build([values[op], token]))
         op.detach()
         Rewriter.insert_op(op, InsertPoint.before(end))
 
 
-def with_late_writes(source: Callable[[], FuncOp]) -> FuncOp:
+def with_late_writes(source: Callable[[], FuncOp], writes: Writes = Writes.LAST) -> FuncOp:
     # This narrows an assignment to the part that changes, which a barrier would hide.
     Simplify().apply(Context(), ModuleOp([function := source()]))
     function.detach()
-    _assign_last(function)
+    _write_last(function, _first_updates(function) if writes is Writes.AFTER_OTHER_WORK else ())
     return function
+
+
+def _tied_to(updated: Collection[SSAValue], program: CpuProgram) -> list[Operation]:
+    """Returns the calls and products that write to these arguments, or need what one wrote."""
+    reached, found = set[SSAValue](), list[Operation]()
+    for op in program.from_first_write():
+        for each in op.calls if isinstance(op, host.Launch) else [op]:
+            writes = isinstance(each, host.Call) and any(x in updated for x in each.written)
+            if writes or not reached.isdisjoint(each.operands):
+                reached.update(each.written if isinstance(each, host.Call) else each.operands[-1:])
+                found.append(each)
+    return found
 
 
 def _is_read_again(program: CpuProgram) -> bool:
@@ -77,23 +134,24 @@ def _is_read_again(program: CpuProgram) -> bool:
     return False
 
 
-def writes_early(source: FuncOp, program: CpuProgram, given: Evaluator) -> Number:
-    """Returns whether the program writes so early that it needs a version that writes last.
+def writes_needed(source: FuncOp, program: CpuProgram, given: Evaluator) -> Number:
+    """Returns the `Writes` of the version that should run in place of this program.
 
     Only the arguments' sizes decide that, so any work that depends on a size from data is taken to
     be long.
 
-    A scatter, or a write whose result is read, would then need a copy of its whole argument. One
-    that changes a small part stays in place, until that copy is negligible beside the work.
+    If little of the work needs the updates, the rest goes first. Otherwise a scatter, or a write
+    whose result is read, needs a copy of its whole argument. One that changes a small part stays
+    in place, until that copy is negligible beside the work.
     """
     if not (after := program.from_first_write()):
-        return 0
+        return Writes.EARLY.value
     is_from_data = program.has_boundaries and any(
         sizes_in(op) - given.names.keys() for op in after if isinstance(op, host.Launch | host.Gemm)
     )
     size = Evaluator(defaultdict(lambda: NOMINAL_SIZE, given.names)) if is_from_data else given
-    arguments = (program.function.args[n] for n in program.written_arguments)
-    nbytes = sum(size(spec_of(x).nbytes) for x in arguments)
+    arguments = {n: program.function.args[n] for n in program.written_arguments}
+    nbytes = sum(size(spec_of(x).nbytes) for x in arguments.values())
     work = program.work_of(after, size)
 
     def outweighs(per_byte: int) -> Number:
@@ -101,7 +159,18 @@ def writes_early(source: FuncOp, program: CpuProgram, given: Evaluator) -> Numbe
 
     is_long = 1 if is_from_data else outweighs(WORK_PER_COPIED_BYTE)
     if not _is_read_again(program) and not any(isinstance(op, Scatter) for op in source.body.ops):
-        return is_long
+        return is_long * Writes.LAST.value
     storing = program.work_of((x for calls in program.writers.values() for x in calls), size)
     is_small_part = at_least(nbytes // BYTES_PER_WORK_OF_A_PART, storing)
-    return choose(is_small_part, outweighs(WORK_PER_COPIED_BYTE**2), is_long)
+    copies = choose(is_small_part, outweighs(WORK_PER_COPIED_BYTE**2), is_long)
+    bases = {Update.of(op).base for op in _first_updates(source)}
+    if not (updated := [x for n, x in arguments.items() if source.args[n] in bases]):
+        return copies * Writes.LAST.value
+    tied = program.work_of(_tied_to(updated, program), size)
+    copied = sum(size(spec_of(x).nbytes) for x in arguments.values() if x not in updated)
+    can_wait = all_of(
+        at_least(LONGEST_UNWATCHED_WORK, tied),
+        at_least(work, LONGEST_UNWATCHED_WORK),
+        at_least(work // WORK_PER_COPIED_BYTE, tied + copied),
+    )
+    return choose(can_wait, Writes.AFTER_OTHER_WORK.value, copies * Writes.LAST.value)

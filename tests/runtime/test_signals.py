@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -13,11 +14,14 @@ import fuzzing
 import numpy as np
 import pytest
 from support import ROOT, assert_close, record, run_python
+from traffic import traffic
 
 import fusec
 from fusec import barrier
+from fusec.dialects.tensors import spec_of
 from fusec.programs import cpu_dispatch as dispatch
 from fusec.programs import interruptible
+from fusec.runtime.arguments import bind_sizes
 from fusec.runtime.cpu import launch
 from fusec.runtime.cpu.heap import Heap
 from fusec.targets.cpu.emitter import polling
@@ -33,7 +37,7 @@ def signalled(action):
     def handle(_, frame):
         nonlocal last
         before, last = last, (frame, frame.f_lasti)
-        if before == last and frame.f_code.co_name == "plan_and_run":
+        if before == last and "plan_and_run" in frame.f_code.co_qualname:
             action()
 
     def plan_and_start(*given, plan_for=dispatch.plan_for):
@@ -132,6 +136,39 @@ def test_an_interrupted_call_has_written_nothing():
     jitted, steps, velocity = fusec.jit(advance), np.zeros((), int), np.zeros_like(ENDLESS)
     interrupt(jitted, steps, velocity, ENDLESS)
     assert steps == 0 and not velocity.any()
+
+
+def unread(cache, n, a):
+    cache[n] = 1
+    cache[n + 1] += cache[n]
+    cache[:2] = 5
+    a += 1
+    return density(a)
+
+
+def read(cache, n, a):
+    cache[n] = 1
+    return density(a + cache[0])
+
+
+@pytest.mark.parametrize("function", [unread, read])
+def test_ctrl_c_ends_a_call_that_starts_with_an_update(function, monkeypatch):
+    late = record(monkeypatch, interruptible, "with_late_writes")
+    interrupt(fusec.jit(function), cache := np.zeros(100_000), 3, a := ENDLESS.copy())
+    assert not cache.any() and (a == ENDLESS).all()
+    graph = interruptible.with_late_writes(*late[0])
+    sizes = bind_sizes([spec_of(graph.args[0])], [cache], ["cache"])
+    stored = traffic(graph, defaultdict(lambda: 10, sizes)).stored
+    assert (stored >= cache.nbytes) == (function is read)
+
+
+@pytest.mark.parametrize("writes", [1, 2])
+@pytest.mark.parametrize("function", [unread, read])
+def test_late_updates_store_the_same(function, writes, monkeypatch):
+    monkeypatch.setattr(interruptible, "writes_needed", lambda *_: writes)
+    ours, theirs = ((np.arange(900.0), 3, np.linspace(0, 1, 50)) for _ in range(2))
+    assert_close(fusec.jit(function)(*ours), function(*theirs))
+    assert (ours[0] == theirs[0]).all() and (ours[2] == theirs[2]).all()
 
 
 COUNTING = """
@@ -282,7 +319,7 @@ def test_many_arrays_can_be_written_late(monkeypatch):
         for number, x in enumerate(arrays):
             x += number
 
-    monkeypatch.setattr(interruptible, "writes_early", lambda *_: 1)
+    monkeypatch.setattr(interruptible, "writes_needed", lambda *_: 2)
     add_up(arrays := [np.zeros(5) for _ in range(20)])
     assert (np.arange(20) == np.stack(arrays).T).all()
 

@@ -36,7 +36,7 @@ from fusec.dialects.function import Sizes, estimate, functions
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.control import CallHost, Fence, Item, is_sized
-from fusec.dialects.graph.movement import Gather, UpdateSlice, View
+from fusec.dialects.graph.movement import After, Gather, UpdateSlice, View
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.placement import is_apart
@@ -141,7 +141,9 @@ class _SegmentUpdater:
     def _open_arguments(self, updates: list[Update]) -> None:
         """Moves the ops that may fail before the first update of an argument, or defers them."""
         ops = self._ops()
-        stores = {x.argument: x for x in ops if type(x) is Assign and not x.views()}
+        whole = (x for x in ops if type(x) is Assign and not x.views())
+        # An update in place would come before the values for which such an assignment waits.
+        stores = {x.argument: x for x in whole if not isinstance(x.operands[1].owner, After)}
         firsts = [x for x in updates if x.base in stores and self._gains(x)]
         feeding = _feeding_checks(ops) if firsts else set()
         # To copy a small argument is quicker than to undo its updates.
