@@ -27,6 +27,7 @@ from fusec.lowering.calls import calls_to
 from fusec.lowering.control import erase_fences
 from fusec.lowering.deduplication.nests import kernels_for
 from fusec.lowering.deduplication.regions import RegionTable
+from fusec.lowering.deduplication.unrolled import merge_unrolled
 from fusec.lowering.library_calls import lower_library_call
 from fusec.lowering.prepare import legalize, prepare
 from fusec.lowering.reports import order_reports, report_of
@@ -136,3 +137,4 @@ class LowerToLoops(ModulePass):
             erase_fences(function)
             for block in blocks_of(function):
                 order_reports(block)
+        merge_unrolled(op)

@@ -9,5 +9,5 @@ first kernel of each form. It is consulted before each costly step, so that a du
       regions.py            nests.py           kernels.py           kernels.py
 
 A kernel that is built can also have numbers lifted out of it, as arguments (`lifting.py`), so that
-more kernels share its form.
+more kernels share its form. `unrolled.py` does so across launches, for the steps of unrolled loops.
 """
