@@ -23,7 +23,8 @@ from fusec.dialects.index import Index, Indices, variable
 from fusec.dialects.ranges import simplify
 from fusec.dialects.tensors import broadcast_index
 from fusec.transforms.constants import recipe_of, value_of
-from fusec.transforms.control.bufferize import LONGEST_FUSED_CHAIN, starts_long_chain
+from fusec.transforms.control.bufferize import starts_long_chain
+from fusec.transforms.control.chains import LONGEST_FUSED_CHAIN
 from fusec.transforms.control.liveness import is_buffer
 from fusec.transforms.patterns import Identity, Pattern, PatternPass, producer
 

@@ -8,7 +8,8 @@ In a softmax, all three stages share the row, and nothing that they exchange lea
         for i: y[row, i] = e[i] / s
 
 An axis may be shared if, in every dependency, both accesses have it as the same coordinate of the
-element. Stages with no such axis may still run one after the other, on one thread.
+element, which for an assignment may count from the start of its window. Stages with no such axis
+may still run one after the other, on one thread.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 
 from fusec.dialects.function import estimate
 from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.graph.storage import Assign
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.placement import is_apart
 from fusec.fusion.engine.stages import Dependency, Link, Stage
@@ -63,10 +65,18 @@ def dependencies_between(first: Nest, second: Nest) -> list[Dependency]:
     ]
 
 
+def _same_window(axis: Axis, link: Link) -> bool:
+    """Returns whether a read and the assignment after it step through one window together."""
+    if type(link.after.op) is not Assign or link.later is not link.after.write:
+        return False
+    return not link.earlier.runs(axis[link.before]).isdisjoint(link.later.runs(axis[link.after]))
+
+
 def agrees(axis: Axis, link: Link) -> bool:
     """Returns whether the axis is the same coordinate of the element at both ends of the link."""
     coordinate = link.earlier.coordinates.get(axis[link.before])
-    return coordinate is not None and coordinate == link.later.coordinates.get(axis[link.after])
+    is_same = coordinate is not None and coordinate == link.later.coordinates.get(axis[link.after])
+    return is_same or _same_window(axis, link)
 
 
 def shared_axes(first: Nest, second: Nest, links: Iterable[Link]) -> list[Axis]:

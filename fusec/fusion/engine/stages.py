@@ -62,6 +62,15 @@ class Access:
         """The loop variables that each equal a delinearised index of the element accessed."""
         return _coordinates(self.index or (), spec_of(self.tensor).shape, *self.extents.items())
 
+    def runs(self, name: str) -> set[tuple[int, Index, int, Index]]:
+        """Returns the axis, start, step and length of each run that this loop alone walks."""
+        return {
+            (axis, at - step * variable(name), step, self.extents[name])
+            for axis, at in enumerate(self.index or ())
+            if names(at) & self.extents.keys() == {name}
+            and isinstance(step := coefficient(at, name), int)
+        }
+
 
 @dataclass(eq=False)
 class Stage:

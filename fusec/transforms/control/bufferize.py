@@ -41,6 +41,7 @@ from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.placement import is_apart
 from fusec.dialects.tensors import spec_of
+from fusec.transforms.control.chains import LONGEST_FUSED_CHAIN, join_long_chains
 from fusec.transforms.control.fences import may_fail, order_by_fences
 from fusec.transforms.control.liveness import (
     Order,
@@ -54,8 +55,6 @@ from fusec.transforms.ownership import localize_destinations
 from fusec.transforms.patterns import apply_patterns
 from fusec.transforms.simplify import AssignWindowOnly
 
-LONGEST_FUSED_CHAIN = 8
-"""The longest chain of fused updates that beats a copy. Each adds a test to every element."""
 SMALLEST_UPDATED = 256
 """The size up to which rewriting a whole tensor takes less time than launching a kernel."""
 
@@ -107,8 +106,10 @@ def _can_defer(checks: list[Operation], ops: list[Operation]) -> bool:
 
 
 class _SegmentUpdater:
-    def __init__(self, segment: Segment, sizes: Sizes) -> None:
+    def __init__(self, segment: Segment, sizes: Sizes, chained: set[Operation]) -> None:
         self.segment, self.sizes, self.order = segment, sizes, Order()
+        self.chained = chained
+        """The updates of long pointwise chains, which are stored whatever their size."""
         self.first = segment.ops[0].prev_op
         self.final_stores: dict[SSAValue, Assign] = {}
         """The assignment of the whole of each argument that may be updated in place."""
@@ -176,7 +177,7 @@ class _SegmentUpdater:
 
     def _gains(self, update: Update) -> bool:
         """Returns whether a store is quicker than the fused update, which writes everything."""
-        if isinstance(update.op, Scatter) or is_buffer(update.base):
+        if isinstance(update.op, Scatter) or is_buffer(update.base) or update.op in self.chained:
             return True
         is_small = self.sizes.at_most(spec_of(update.base).size, SMALLEST_UPDATED)
         is_part = _is_small_part(update.op.operands[1], update.base)
@@ -193,7 +194,8 @@ class _SegmentUpdater:
                 store.operands[0], self.final_stores[updated] = updated, store
                 self.order.move([store], self.segment.end)
             return True
-        if isinstance(op, Scatter) or (self._gains(update) and starts_long_chain(update.outer)):
+        is_long = op in self.chained or (self._gains(update) and starts_long_chain(update.outer))
+        if isinstance(op, Scatter) or is_long:
             store_in_place(update, copies=True)
             return True
         return False
@@ -269,8 +271,9 @@ def bufferize(function: FuncOp) -> None:
             replace_with_block(region, region.body)
     localize_destinations(function)
     body, sizes = function.body.block, Sizes(function)
+    chained = join_long_chains(updates, sizes)
     for segment in list(segments_of(body)) if updates else ():
-        _SegmentUpdater(segment, sizes).run()
+        _SegmentUpdater(segment, sizes, chained).run()
     if updates:
         apply_patterns(function, [AssignWindowOnly(is_early=False)])
     order = Order()
