@@ -24,6 +24,7 @@ from fusec.dialects.graph.movement import (
     After,
     Broadcast,
     Concat,
+    DynamicBroadcast,
     Movement,
     Pad,
     Reshape,
@@ -137,6 +138,16 @@ class MergeReshapes(Identity[Reshape]):
     def equivalent(self, op: Reshape, *operands: Tensor) -> Tensor | None:
         inner = _operand_of(operands[0], Reshape)
         return inner and inner.reshape(op.spec.shape)
+
+
+class MergeDynamicBroadcasts(Identity[DynamicBroadcast]):
+    """dynamic_broadcast(dynamic_broadcast(x)) = dynamic_broadcast(x)"""
+
+    root, producers = DynamicBroadcast, (DynamicBroadcast,)
+
+    def equivalent(self, op: DynamicBroadcast, *operands: Tensor) -> Tensor | None:
+        inner = _operand_of(operands[0], DynamicBroadcast)
+        return inner and inner.apply(DynamicBroadcast, spec=op.spec)
 
 
 class MergeTransposes(Identity[Transpose]):
@@ -313,6 +324,7 @@ class Simplify(ModulePass):
             DropNoOp(),
             DropOverwritten(),
             MergeReshapes(),
+            MergeDynamicBroadcasts(),
             MergeTransposes(),
             MergeCopies(),
             MergeLosslessCasts(),

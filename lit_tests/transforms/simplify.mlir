@@ -102,3 +102,13 @@ func.func @assigns_a_window(%x: tensor<100xf32>, %part: tensor<2xf32>) {
   graph.assign %x, %new
   func.return
 }
+
+// CHECK-LABEL: func.func @dynamic_broadcasts
+// CHECK-NEXT: %[[WIDE:.*]] = graph.dynamic_broadcast %x : tensor<?xf32, #graph.dims<C>>
+// CHECK-NEXT: func.return %[[WIDE]]
+func.func @dynamic_broadcasts(%x: tensor<?xf32, #graph.dims<A>>, %b: tensor<?xf32, #graph.dims<B>>,
+    %c: tensor<?xf32, #graph.dims<C>>) -> tensor<?xf32, #graph.dims<C>> {
+  %once = graph.dynamic_broadcast %x : tensor<?xf32, #graph.dims<B>>
+  %twice = graph.dynamic_broadcast %once : tensor<?xf32, #graph.dims<C>>
+  func.return %twice : tensor<?xf32, #graph.dims<C>>
+}
