@@ -381,12 +381,16 @@ class Holds(Op):
 
 
 class Let(Op):
-    """Names an i64 value from 0 up to `extent`, so that later index expressions can use it."""
+    """Names an i64 value from 0 up to `extent`, so that later index expressions can use it.
+
+    If `may_be_close`, loads test whether the lanes' values lie close together.
+    """
 
     name = "loop.let"
     arity = 1
     var = param(NAME)
     extent = optional(INDEX)
+    may_be_close = param(FLAG, False)
 
     def check(self) -> None:
         require_results(self, 0)

@@ -24,6 +24,8 @@ INSTRUCTIONS = {
     "masked-moves": "loads and stores some lanes of a vector of 32-bit or 64-bit elements",
     "narrow-masked-moves": "does the same for 8-bit and 16-bit elements",
     "mask-registers": "has registers for masks, which make masked stores and gathers fast",
+    "permute-256": "picks any of eight 32-bit lanes, by positions in another vector",
+    "permute-512": "does the same for sixteen",
     "float16": "converts between f16 and f32",
     "fma": "multiplies and adds with one rounding",
     "dot-i8": "adds four products of 8-bit integers into each 32-bit lane",
@@ -47,7 +49,7 @@ class Target:
     vector_bits: int = 256
     registers: int = 16
     """The number of vector registers. On a GPU it is each warp's, with half the warps resident."""
-    instructions: tuple[str, ...] = ("float16", "fma", "masked-moves")
+    instructions: tuple[str, ...] = ("float16", "fma", "masked-moves", "permute-256")
     line_bytes: int = 64
     cache_bytes: tuple[int, ...] = (32 << 10, 512 << 10, 32 << 20)
     """The size of each level of data cache, nearest first. All cores share the last."""

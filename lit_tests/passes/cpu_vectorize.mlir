@@ -60,3 +60,67 @@ loop.kernel @scalar(%x: memref<?xf32>, %y: memref<?xf32>) {work = 6144} do {
     loop.store %element, %y[i]
   }
 }
+
+// -----
+
+// Cheap rows get a version for data in cache, and within it one whose conditions hold.
+// CHECK-LABEL: loop.kernel @versions
+// CHECK-NEXT: loop.if {when = [-_large]}
+// CHECK-NEXT: loop.if {when = [W - 2]}
+// CHECK: loop.store %{{.*}}, %y[i + lane + 64*r]{{$}}
+// CHECK: loop.if {when = [1 - W]}
+// CHECK: loop.if {when = [_large - 1]}
+// CHECK: stream = _large
+loop.kernel @versions(%x: memref<?xf32>, %y: memref<?xf32>) {sizes = [W, _large], work = 7000} do {
+  loop.nest {loops = [[r, 16], [i, 64]], vector = i} do {
+    %whole = loop.load %x[i] {when = [W - 2]} : f32
+    %first = loop.load %x[0] : f32
+    %is_wide = loop.holds {when = [W - 2]} : i1
+    %element = loop.select %is_wide, %whole, %first : f32
+    loop.store %element, %y[64*r + i] {stream = _large}
+  }
+}
+
+// -----
+
+// Near miss: one long row has no version.
+// CHECK-LABEL: loop.kernel @flat
+// CHECK-NOT: loop.if
+// CHECK: stream = _large
+loop.kernel @flat(%x: memref<?xf32>, %y: memref<?xf32>) {sizes = [_large], work = 7000} do {
+  loop.nest {loops = [[i, 1024]], vector = i} do {
+    %element = loop.load %x[i] : f32
+    loop.store %element, %y[i] {stream = _large}
+  }
+}
+
+// -----
+
+// Rows that gather at the same positions go inside the vector loop.
+// CHECK-LABEL: loop.kernel @shared_positions
+// CHECK-NEXT: loop.for {var = i,
+// CHECK-NEXT: loop.for {var = r,
+// CHECK: loop.let {{.*}}may_be_close = true
+loop.kernel @shared_positions(%x: memref<?xf32>, %at: memref<?xi64>, %y: memref<?xf32>) {work = 7000} do {
+  loop.nest {loops = [[r, 16], [i, 128]], vector = i} do {
+    %position = loop.load %at[i] : i64
+    loop.let %position {var = p, extent = 50}
+    %element = loop.load %x[50*r + p] : f32
+    loop.store %element, %y[128*r + i]
+  }
+}
+
+// -----
+
+// Near miss: each row has positions of its own.
+// CHECK-LABEL: loop.kernel @own_positions
+// CHECK-NEXT: loop.for {var = r,
+// CHECK-NOT: may_be_close
+loop.kernel @own_positions(%x: memref<?xf32>, %at: memref<?xi64>, %y: memref<?xf32>) {work = 7000} do {
+  loop.nest {loops = [[r, 16], [i, 128]], vector = i} do {
+    %position = loop.load %at[128*r + i] : i64
+    loop.let %position {var = p, extent = 50}
+    %element = loop.load %x[50*r + p] : f32
+    loop.store %element, %y[128*r + i]
+  }
+}

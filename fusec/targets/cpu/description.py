@@ -22,7 +22,9 @@ _PROBE = """
 define void @probe(ptr %floats, ptr %bytes, ptr %halves, <64 x i1> %mask) #0 {
   %x = load <16 x float>, ptr %floats
   %y = fadd <16 x float> %x, %x
-  store <16 x float> %y, ptr %floats
+  %bits = bitcast <16 x float> %y to <16 x i32>
+  %z = mul <16 x i32> %bits, %bits
+  store <16 x i32> %z, ptr %floats
   call void @llvm.masked.store(<64 x i8> zeroinitializer, ptr %bytes, <64 x i1> %mask)
   %h = load half, ptr %halves
   %f = fpext half %h to float
@@ -34,6 +36,7 @@ attributes #0 = { "min-legal-vector-width"="512" }
 """
 _FEATURE_PATTERNS = {
     "avx": "%[yz]mm",
+    "avx2": "vpmulld.*%[yz]mm",
     "avx512f": "%zmm",
     "avx512bw": "vmovdqu8",
     "f16c": "vcvtph2ps|vcvtsh2ss|fcvt",
@@ -44,12 +47,15 @@ _NEEDED_FEATURES = {
     "masked-moves": ("avx",),
     "narrow-masked-moves": ("avx512bw",),
     "mask-registers": ("avx512f",),
+    "permute-256": ("avx2",),
+    "permute-512": ("avx512f",),
     "float16": ("f16c",),
     "fma": ("fma",),
     "dot-i8": ("avx512f avx512vnni", "avx avxvnni", "dotprod"),
     "dot-bf16": ("avx512f avx512bf16", "bf16"),
 }
 """For each kind of instruction, the sets of LLVM's features of which any one provides it."""
+_NOT_EMULATED = ("float16", "permute-256", "permute-512")
 _chosen: list[Target] = []
 
 
@@ -134,8 +140,8 @@ def host() -> Target:
 
 @cache
 def _runnable(target: Target) -> Target:
-    """Adapts a description to the host. LLVM emulates any vector or mask, but not f16 in line."""
-    kept = (each for each in target.instructions if each != "float16" or host().has(each))
+    """Adapts a description to the host. LLVM emulates any vector or mask."""
+    kept = (each for each in target.instructions if each not in _NOT_EMULATED or host().has(each))
     return replace(target, architecture=architecture(), llvm_name="", instructions=tuple(kept))
 
 

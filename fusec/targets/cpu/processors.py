@@ -22,7 +22,10 @@ AVX512 = replace(
     llvm_name="x86-64-v4",
     vector_bits=512,
     registers=32,
-    instructions=("float16", "fma", "mask-registers", "masked-moves", "narrow-masked-moves"),
+    instructions=(
+        *("float16", "fma", "mask-registers", "masked-moves", "narrow-masked-moves"),
+        *("permute-256", "permute-512"),
+    ),
     cache_bytes=(32 << 10, 1 << 20, 32 << 20),
     bandwidths=(128, 64, 24, 8),
     latencies=(4, 14, 46, 400),

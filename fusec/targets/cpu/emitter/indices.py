@@ -30,6 +30,15 @@ class Builder(Function):
     def names(self) -> dict[str, Value]:
         return {}
 
+    @cached_property
+    def extents(self) -> dict[str, Index]:
+        """The bound on each position from data whose lanes may lie close together."""
+        return {}
+
+    def varying(self, index: Index) -> set[str]:
+        """Returns the index's names whose values differ from lane to lane."""
+        return {x for x in names(index) if x == LANE.text or self.names[x].type.lanes > 1}
+
     def let(self, name: str, value: Value) -> None:
         if name in self.names:
             stale = [k for k in self.known if isinstance(k, tuple) and name in names(k[0])]
@@ -39,7 +48,7 @@ class Builder(Function):
 
     def lane_step(self, index: Index) -> Index | None:
         """Returns the index's stride from lane to lane, or None if it has no single one."""
-        if any(self.names[name].type.lanes > 1 for name in names(index) - LANE.names):
+        if self.varying(index) - LANE.names:
             return None
         return coefficient(index, LANE.text)
 

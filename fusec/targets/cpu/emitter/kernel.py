@@ -15,6 +15,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, round_up
 from fusec.dialects.scalar import describe
 from fusec.dialects.target import target_of
+from fusec.targets.cpu.emitter.gathers import load
 from fusec.targets.cpu.emitter.indices import Builder
 from fusec.targets.cpu.emitter.memory import MemoryAccess
 from fusec.targets.cpu.emitter.polling import POLL_TYPES, Poller
@@ -121,7 +122,7 @@ class _BodyEmitter:
             lanes = describe(op.result.type)[1]
         match op:
             case loop.Load():
-                return MemoryAccess(builder, op, operands[-1], lanes).load()
+                return load(MemoryAccess(builder, op, operands[-1], lanes))
             case loop.Store():
                 MemoryAccess(builder, op, operands[-1], lanes).store(operands[0])
             case loop.Flag():
@@ -134,6 +135,8 @@ class _BodyEmitter:
                 return builder.holds(op.when, lanes) or builder.spread(I1(1), lanes)
             case loop.Let():
                 builder.let(op.var.text, operands[0])
+                if op.may_be_close and op.extent is not None:
+                    builder.extents[op.var.text] = op.extent
             case loop.For():
                 start, stop, step = map(builder.index, (op.start, op.stop, op.step))
                 with builder.loop(start, stop, step) as counter:

@@ -19,8 +19,8 @@ from fusec.targets.cpu.emitter.text import (
     with_lanes,
     zeros,
 )
+from fusec.targets.cpu.schedule.steps import LONGEST_SHUFFLED_STEP, likely_steps
 
-LONGEST_SHUFFLED_STEP = 4
 _ZEROS = "@zeros = internal global [4096 x i8] zeroinitializer"
 _UNALIGNED = ", align 1"
 
@@ -30,7 +30,11 @@ def _always_holds(condition: Index) -> bool:
 
 
 class MemoryAccess:
-    def __init__(self, builder: Builder, op: loop.Access, buffer: Value, lanes: int) -> None:
+    """Emits one access. `step` is the value that a symbolic stride has been found to have."""
+
+    def __init__(
+        self, builder: Builder, op: loop.Access, buffer: Value, lanes: int, step: int | None = None
+    ) -> None:
         self.builder = builder
         self.op = op
         self.buffer = buffer
@@ -42,7 +46,7 @@ class MemoryAccess:
         self.has_masked_moves = self.target.has(moves)
         self.element = I8 if self.dtype is BOOL else element_type(self.dtype)
         self.type = with_lanes(self.element, lanes)
-        self.step = 0 if lanes == 1 else builder.lane_step(op.at)
+        self.step = 0 if lanes == 1 else step or builder.lane_step(op.at)
         # A load that no lane wants reads zeros from elsewhere. That needs no branch, and a masked
         # load is very slow where its memory is not mapped.
         is_run = isinstance(op, loop.Load) and (self.step == 0 or self._has_short_step())
@@ -126,6 +130,24 @@ class MemoryAccess:
         self.builder.intrinsic("memcpy", [POINTER, POINTER, I64], VOID, *ends, size, I1(0))
 
     def load(self) -> Value:
+        value = self._load_by_cases(likely_steps(self.step))
+        if self.dtype is BOOL:
+            return self.builder.compare("icmp ne", value, zeros(self.type))
+        return value
+
+    def _load_by_cases(self, steps: list[int]) -> Value:
+        """Tests the stride against each of these. It never changes, so the branches predict."""
+        if not steps or self.step is None:
+            return self._load()
+        builder, (first, *others) = self.builder, steps
+        self.address()  # Outside the branches, LLVM advances it by an addition.
+        return builder.either(
+            builder.compare("icmp eq", builder.index(self.step), I64(first)),
+            lambda: MemoryAccess(builder, self.op, self.buffer, self.lanes, first)._load(),
+            lambda: self._load_by_cases(others),
+        )
+
+    def _load(self) -> Value:
         builder = self.builder
         if self.step == 0:
             value = builder.spread(self._load_one(), self.lanes)
@@ -139,8 +161,6 @@ class MemoryAccess:
             value = self._masked_load("gather", self._addresses(), self._active)
         else:
             value = self._one_by_one(self._each_address())
-        if self.dtype is BOOL:
-            return builder.compare("icmp ne", value, zeros(self.type))
         return value
 
     def _load_whole(self, start: Value, places: list[int]) -> Value:
@@ -158,8 +178,16 @@ class MemoryAccess:
 
     def _load_part(self, start: Value, places: list[int]) -> Value:
         builder = self.builder
-        if self.has_masked_moves or (stretch := self._stretch()) is None:
+        is_plain = self.has_masked_moves and self.step == 1
+        if is_plain or (stretch := self._stretch()) is None:
             run = self._masked_load("load", start, self._placed(self._active, places))
+        elif self.has_masked_moves:
+            # LLVM may move the lanes of a mask apart one by one, so this one has no gaps.
+            inside = loop.LANE - stretch[0]
+            length = self.lanes * abs(places[1] - places[0])
+            mask = builder.holds((inside, stretch[1] - 1 - inside), length)
+            assert mask is not None
+            run = self._masked_load("load", start, mask)
         else:
             type_ = with_lanes(self.element, max(places) + 1)
             cell, is_part = builder.alloca(type_), self._is_part(stretch[1], type_.lanes)

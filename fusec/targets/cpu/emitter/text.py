@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
@@ -163,6 +163,13 @@ class Function:
         type_ = with_lanes(first.type.element, len(picks))
         return self.apply("shufflevector", type_, first, second, integers(I32, picks))
 
+    def joined(self, parts: Sequence[Value]) -> Value:
+        """Returns the lanes of the vectors in order. Their number is a power of two."""
+        if (half := len(parts) // 2) == 0:
+            return parts[0]
+        low, high = self.joined(parts[:half]), self.joined(parts[half:])
+        return self.shuffle(low, high, range(2 * low.type.lanes))
+
     def resized(self, value: Value, lanes: int) -> Value:
         """Returns the first `lanes` lanes of the value, followed by zeros if there are too few."""
         if lanes == value.type.lanes:
@@ -260,6 +267,16 @@ class Function:
             with self._arm(arm, done):
                 yield arm == arms[0]
                 self.write(f"br label %{done}")
+
+    def either(
+        self, condition: Value, if_true: Callable[[], Value], if_false: Callable[[], Value]
+    ) -> Value:
+        """Emits an if-else, and returns the value that the branch which is taken has built."""
+        incoming: list[str] = []
+        for is_true in self.both_ways(condition):
+            value = if_true() if is_true else if_false()
+            incoming.append(f"[{value.name}, %{self._label}]")
+        return self.effect(value.type, f"phi {value.type.text} {', '.join(incoming)}")
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: Value) -> Iterator[Value]:

@@ -35,9 +35,8 @@ def find_interior(nest: loop.Nest, lanes: int, sizes: set[str]) -> Interior | No
     extent = nest.extents[vector]
     if isinstance(extent, int) and extent < 3 * lanes:
         return None
-    inner = {name.text for name in nest.unroll} | {
-        op.var.text for op in ops if isinstance(op, loop.Let)
-    }
+    loops = list(nest.extents)
+    inner = {*loops[loops.index(vector) + 1 :], *map(str, nest.unroll), *nest.gathered}
 
     def typical(index: Index) -> int:
         return evaluate(index, {name: _HUGE if name in sizes else 0 for name in names(index)})

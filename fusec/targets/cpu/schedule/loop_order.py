@@ -14,6 +14,7 @@ from fusec.costs import (
 from fusec.dialects import loop
 from fusec.dialects.function import estimate
 from fusec.dialects.index import Index, ceildiv, coefficient, minimum, names, product, variable
+from fusec.dialects.op import Op
 from fusec.lowering.accumulator import BLOCK
 from fusec.lowering.calls import substitute_all
 from fusec.targets.cpu.schedule.limits import (
@@ -45,6 +46,23 @@ def rows_sharing_a_load(nest: loop.Nest, costs: CostModel) -> str | None:
         return None
     is_shared = {row in used for used in along} == {True, False}
     return row if is_shared and last not in names(reduction.at) and not reduction.resume else None
+
+
+def shared_positions(nest: loop.Nest) -> list[loop.Let]:
+    """Returns the positions from data that change along a row, and are the same in the next."""
+    rolled = [name for name in nest.extents if variable(name) not in nest.unroll]
+    if not nest.gathered or len(rolled) < 2 or nest.vector is None:
+        return []
+    vector = nest.vector.text
+    row = [name for name in rolled if name != vector][-1]
+    inputs: dict[object, set[str]] = {}  # The names that each value or position depends on.
+    for op in nest.body.ops:
+        own = [x for each in op.expressions() for x in names(each)] if isinstance(op, Op) else []
+        used = set(own).union(*(inputs.get(x, ()) for x in (*own, *op.operands)))
+        defined = [op.var.text] if isinstance(op, loop.Let) else op.results
+        inputs.update(dict.fromkeys(defined, used))
+    lets = (op for op in nest.body.ops if isinstance(op, loop.Let))
+    return [op for op in lets if inputs[op.var.text] & {vector, row} == {vector}]
 
 
 def copies_short_runs(nest: loop.Nest) -> bool:

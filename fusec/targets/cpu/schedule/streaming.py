@@ -48,6 +48,7 @@ from fusec.lowering.calls import (
 )
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.micro_kernel import Contraction, contractions_in
+from fusec.targets.cpu.schedule.steps import likeliest_step
 from fusec.targets.cpu.schedule.work import body_cost
 
 IS_LARGE = variable("is.large")
@@ -68,7 +69,7 @@ class _Streamer:
         self.gathered = {name for nest in self.nests for name in nest.gathered}
 
     def _unit_step(self, op: loop.Access, nest: loop.Nest) -> int | None:
-        step = None if nest.vector is None else coefficient(op.at, nest.vector.text)
+        step = None if nest.vector is None else likeliest_step(coefficient(op.at, str(nest.vector)))
         return step if isinstance(step, int) and 0 < abs(step) <= self.longest_step else None
 
     def run(self) -> None:
@@ -93,7 +94,7 @@ class _Streamer:
                     # A scattered row cannot be aligned before its position has been loaded.
                     is_scattered = not self.gathered.isdisjoint(names(op.at))
                     is_cached = op.is_local or is_scattered or self._is_accumulator(op.buffer)
-                    op.stream = 0 if is_cached else self._streams(op, nest)
+                    op.stream = 0 if is_cached or self._is_minor(nest) else self._streams(op, nest)
 
     def _streams(self, store: loop.Store, nest: loop.Nest) -> Index:
         """Returns 1 where the store should bypass the caches, and otherwise 0.
@@ -105,15 +106,23 @@ class _Streamer:
         steps = (
             coefficient(store.at, name) for name in sorted(names(store.at) & self.origin.keys())
         )
-        misfit = sum(
+        misfits = [
             step * itemsize % self.line_bytes
             for step in steps
             if step and estimate(step) > self.longest_step
-        )
+        ]
+        never_fits = any(isinstance(each, int) and each for each in misfits)
+        fits = 0 if never_fits else 1 - minimum(sum(misfits), 1)
         is_long = run // (NEGLIGIBLE * 2 * self.line_bytes)  # It has a line at each end.
         if any(isinstance(op, loop.Combining) for op in nest.body.ops) or nest.unroll:
             is_long = 0  # The vectoriser cannot align these.
-        return minimum(IS_LARGE, maximum(is_long, 1 - minimum(misfit, 1)))
+        suits = maximum(is_long, fits)
+        return 0 if suits == 0 else minimum(IS_LARGE, suits)
+
+    def _is_minor(self, nest: loop.Nest) -> bool:
+        """Returns whether the nest is negligible beside another, as one for the rows' totals is."""
+        counts = {each: estimate(self._elements(each, list(each.extents))) for each in self.nests}
+        return counts[nest] * NEGLIGIBLE <= max(counts.values())
 
     def _is_accumulator(self, buffer: SSAValue) -> bool:
         return any(isinstance(use.operation, loop.Combining) for use in buffer.uses)
@@ -176,7 +185,8 @@ class _Streamer:
         vector = str(nest.vector)
         row = [name for name in nest.extents if variable(name) not in nest.unroll][-1]
         if row == vector or not (row_step := coefficient(load.at, row)):
-            return distance if (self._unit_step(load, nest) or 0) > 0 else -distance
+            step = coefficient(load.at, vector) or 0
+            return distance * maximum(minimum(step, 1), -1)
         # Several rows are read side by side, so what comes next is the rows below them.
         rows = self._elements(nest, [row])
         return row_step * rows * ceildiv(distance, rows * self._elements(nest, [vector]))

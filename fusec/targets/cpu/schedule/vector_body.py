@@ -22,6 +22,7 @@ from fusec.dialects.scalar import Scalar, ScalarBuilder, describe, value_type, w
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.lanes import interleave, lane, scan_lanes, shuffle
 from fusec.targets.cpu.schedule.lines import elements_per_line
+from fusec.targets.cpu.schedule.steps import likeliest_step
 
 LANE = loop.LANE.text
 Accumulate = Callable[[loop.Reduce, Index, Scalar], None]
@@ -64,10 +65,7 @@ class VectorBody:
             if op.when not in guards:
                 guards[op.when] = self.scalars.insert(loop.If.make(when=op.when))
             at = substitute(op.at, position)
-            step, per_line = (
-                coefficient(at, LANE),
-                elements_per_line(op.buffer),
-            )
+            step, per_line = likeliest_step(coefficient(at, LANE)), elements_per_line(op.buffer)
             assert isinstance(step, int)
             for offset in range(0, step * self.lanes, per_line if step > 0 else -per_line):
                 line = substitute(at, {LANE: 0}) + offset

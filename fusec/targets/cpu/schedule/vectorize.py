@@ -36,9 +36,12 @@ from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
 from fusec.targets.cpu.schedule.lines import elements_per_line
+from fusec.targets.cpu.schedule.loop_order import shared_positions
 from fusec.targets.cpu.schedule.micro_kernel import Contraction, emit_contraction
+from fusec.targets.cpu.schedule.steps import likely_steps
 from fusec.targets.cpu.schedule.transposing import emit_packing
 from fusec.targets.cpu.schedule.vector_body import VectorBody
+from fusec.targets.cpu.schedule.versioning import add_versions
 from fusec.targets.cpu.schedule.work import body_cost
 
 WIDENING_COSTS = (400, 30)
@@ -71,6 +74,10 @@ def _data_bits(nest: loop.Nest) -> int:
     """Returns the width of the widest elements that differ from lane to lane."""
     accesses = _accesses(nest)
     varying = [op for op in accesses if str(nest.vector) in names(op.at)] or accesses
+    last, combines = nest.loops[-1][0], any(isinstance(op, loop.Combining) for op in accesses)
+    if last not in (nest.vector, *nest.unroll) and not combines:
+        # Positions that serve every row of an inner loop are loaded once, outside it.
+        varying = [op for op in varying if last.text in names(op.at)] or varying
     data = [op.results[0] if op.results else op.operands[0] for op in varying]
     return max(8, *(describe(value.type)[0].working.bits for value in data))
 
@@ -101,6 +108,8 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     most = vector_bits // 8 if has_bools else WIDEST_VECTOR
     if any(_scans_for_extremes(op, nest.vector.text) for op in accesses):
         most = lanes
+    if any(likely_steps(coefficient(op.at, nest.vector.text)) for op in accesses):
+        most = lanes  # A load is emitted once for each of its likely strides.
     cost = body_cost(nest)
     extent = nest.extents[nest.vector.text]
     streamed = [op for op in accesses if isinstance(op, loop.Store) and op.stream != 0]
@@ -171,11 +180,11 @@ class _NestVectorizer:
         """Emits the interior's loop, and one masked copy of the body that both edges share."""
         var, side = variable(self.vector), variable(f"{self.vector}.side")
         middle = loop.For.make(var=var, start=interior.start, stop=interior.stop, step=self.lanes)
-        self._body(ScalarBuilder(scalars.insert(middle).body), var, None)
+        self._body(self._loops(ScalarBuilder(scalars.insert(middle).body), self.inner), var, None)
         end = interior.start + side * (self.extent - interior.start)
         edge = loop.For.make(var=var, start=side * interior.stop, stop=end, step=self.lanes)
         scalars.insert(loop.For.make(var=side, stop=2)).body.add_op(edge)
-        self._body(ScalarBuilder(edge.body), var, end - var)
+        self._body(self._loops(ScalarBuilder(edge.body), self.inner), var, end - var)
 
     def _loops(self, scalars: ScalarBuilder, loop_names: Sequence[str]) -> ScalarBuilder:
         return add_loops(scalars, {name: self.extents[name] for name in loop_names})
@@ -300,6 +309,7 @@ def _store_result(op: loop.Reduce, at: Index, value: Scalar) -> None:
 
 def vectorize(kernel: loop.Kernel) -> None:
     vector_bits = target_of(kernel).vector_bits
+    add_versions(kernel)
     for nest in kernel.nests():
         block = Block()
         if contraction := Contraction.of(nest):
@@ -307,6 +317,8 @@ def vectorize(kernel: loop.Kernel) -> None:
         elif nest.transposed is not None:
             emit_packing(nest, ScalarBuilder(block), vector_bits)
         else:
+            for position in shared_positions(nest):
+                position.may_be_close = True  # Any other is too seldom so to repay the test.
             _NestVectorizer(nest, vector_bits, set(map(str, kernel.sizes))).emit(
                 ScalarBuilder(block)
             )

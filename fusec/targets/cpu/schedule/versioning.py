@@ -1,0 +1,78 @@
+"""Loop versioning: simpler copies of a nest, for the sizes that need less than the general one.
+
+A nest that may stream aligns each row, and tests for each cache line whether to stream it. One that
+may broadcast its last axis makes two loads and picks one. That doubles the time of a cheap body on
+short rows. It hardly slows any other, so no other is worth compiling twice.
+"""
+
+from collections.abc import Iterable
+from functools import reduce
+
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects import loop
+from fusec.dialects.index import Index, minimum, names
+from fusec.targets.cpu.schedule.loop_order import CHEAP_BODY, shared_positions
+from fusec.targets.cpu.schedule.work import body_cost
+
+
+def _streamed_stores(nest: loop.Nest) -> list[loop.Store]:
+    return [op for op in nest.body.ops if isinstance(op, loop.Store) and op.stream != 0]
+
+
+def _copy_where(nest: loop.Nest, conditions: Iterable[Index]) -> loop.Nest:
+    """Returns a copy of the nest, which runs in its place where all the conditions hold."""
+    margin, copy = reduce(minimum, dict.fromkeys(conditions)), nest.clone()
+    special, general = loop.If.make(when=(margin,)), loop.If.make(when=(-1 - margin,))
+    Rewriter.insert_op([special, general], InsertPoint.before(nest))
+    nest.detach()
+    special.body.add_op(copy)
+    general.body.add_op(nest)
+    return copy
+
+
+def _without_streaming(nest: loop.Nest) -> loop.Nest:
+    """Returns a copy for data that stays in cache, or the nest if no size decides that."""
+    switches = [op.stream for op in _streamed_stores(nest)]
+    if not switches or not all(map(names, switches)):
+        return nest
+    switches += (c + 1 for op in nest.body.ops if isinstance(op, loop.Prefetch) for c in op.when)
+    copy = _copy_where(nest, (-each for each in switches))
+    for store in _streamed_stores(copy):
+        store.stream = 0
+    for prefetch in [op for op in copy.body.ops if isinstance(op, loop.Prefetch)]:
+        Rewriter.erase_op(prefetch)
+    return copy
+
+
+def _add_unconditional_copy(nest: loop.Nest, sizes: set[str]) -> None:
+    tested = (each for op in nest.body.ops if isinstance(op, loop.Holds) for each in op.when)
+    if conditions := [each for each in tested if names(each) <= sizes]:
+        for op in _copy_where(nest, conditions).body.ops:
+            if isinstance(op, loop.Access | loop.Holds):
+                op.when = tuple(0 if each in conditions else each for each in op.when)
+
+
+def _put_rows_innermost(nest: loop.Nest) -> None:
+    """Has each vector of positions loaded and checked once, if all the rows gather at them.
+
+    The rows of a tile are then written side by side, which suits only data that stays in cache.
+    """
+    *outer, row, last = nest.loops
+    streams = _streamed_stores(nest) or any(isinstance(op, loop.Prefetch) for op in nest.body.ops)
+    if not streams and last[0] == nest.vector and nest.serial is None and shared_positions(nest):
+        nest.loops = (*outer, last, row)
+
+
+def _only_moves_rows(nest: loop.Nest) -> bool:
+    is_cheap = body_cost(nest) <= CHEAP_BODY and len(nest.loops) - len(nest.unroll) > 1
+    return is_cheap and not any(isinstance(op, loop.Combining) for op in nest.body.ops)
+
+
+def add_versions(kernel: loop.Kernel) -> None:
+    """Versions a kernel that does little but move rows."""
+    if len(nests := kernel.nests()) != 1 or not _only_moves_rows(nests[0]):
+        return
+    nest = _without_streaming(nests[0])
+    _put_rows_innermost(nest)
+    _add_unconditional_copy(nest, set(map(str, kernel.sizes)))
