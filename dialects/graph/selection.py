@@ -4,6 +4,7 @@ For a few of a fixed length, comparisons all run side by side. Other cases take 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from fusec.dialects.dtypes import I32, I64
 from fusec.dialects.errors import FusecError
@@ -12,7 +13,8 @@ from fusec.dialects.graph import flow
 from fusec.dialects.graph.base import require_kind
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
-from fusec.dialects.graph.moves import moved, narrowed, replaced, swapped
+from fusec.dialects.graph.movement import Gather
+from fusec.dialects.graph.moves import coordinates, moved, narrowed, replaced, swapped
 from fusec.dialects.graph.sorting import (
     along_rows,
     best_by_selection,
@@ -76,15 +78,18 @@ def _best_without_loops(keys: Tensor, length: int, k: int) -> Tensor:
     return _best_by_rank(found, positions, k)
 
 
+def _either(
+    x: Tensor, margin: Index, then: Callable[[], Tensor], other: Callable[[], Tensor]
+) -> Tensor:
+    """Returns `then()` where the margin is at least 0, and else `other()`."""
+    if isinstance(margin, int):
+        return then() if margin >= 0 else other()
+    return flow.branch(x.builder, margin, lambda: [then()], lambda: [other()])[0]
+
+
 def _best_by_loop(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
-    if isinstance(k, int):
-        return (best_by_selection if k <= FEW else best_by_sorting)(keys, positions, k)
-    return flow.branch(
-        keys.builder,
-        FEW - k,
-        lambda: [best_by_selection(keys, positions, k)],
-        lambda: [best_by_sorting(keys, positions, k)],
-    )[0]
+    ways = (partial(best, keys, positions, k) for best in (best_by_selection, best_by_sorting))
+    return _either(keys, FEW - k, *ways)
 
 
 def _best_of_groups(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
@@ -93,18 +98,23 @@ def _best_of_groups(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
     They lie in the k whole groups that have the greatest maxima, or after the last whole group.
     """
     *rows, length = x.shape
-    # The maxima and the candidates are fewest in all for the square root of the ratio, which two
-    # lines approximate. The size is at most the ratio, so there are at least k groups.
+    # The maxima and the candidates are fewest in all for the square root of the ratio. Two lines
+    # run somewhat above that, since a maximum costs more than a candidate. The size is at most the
+    # ratio, so there are at least k groups.
     ratio = floordiv(length, k)
-    size = minimum(minimum(ratio // 4 + 1, ratio // 32 + 4), LONGEST_GROUP)
+    size = minimum(minimum(ratio // 4 + 1, ratio // 22 + 12), LONGEST_GROUP)
     count = floordiv(length, size)
     groups = narrowed(keys_of(x), len(rows), 0, count * size).reshape((*rows, count, size))
     maxima = groups.max([-1])
     chosen = _best_by_loop(maxima, maxima.positions(-1, I32), k).pad_last(1, count)
-    positions = chosen.reshape((*rows, k + 1, 1)) * size + groups.positions(-1, I32)
-    positions = positions.reshape((*rows, (k + 1) * size))
-    positions = narrowed(positions, len(rows), 0, k * size + length - count * size)
-    return _best_by_loop(keys_of(along_rows(x, positions)), positions, k)
+    # Groups are gathered whole, as runs of memory, so padding fills the last.
+    padded = narrowed(x.pad_last(size, 0), len(rows), 0, (count + 1) * size)
+    table = padded.reshape((*rows, count + 1, size))
+    found = keys_of(table.apply(Gather, *coordinates(chosen, len(rows)), clamp=True))
+    positions = chosen.reshape((*rows, k + 1, 1)) * size + found.positions(-1, I32)
+    found = select(positions < length, found, found.dtype.limits[0])
+    flat = (*rows, (k + 1) * size)
+    return _best_by_loop(found.reshape(flat), positions.reshape(flat), k)
 
 
 def _best_of_short_rows(keys: Tensor, k: Index) -> Tensor:
@@ -128,15 +138,17 @@ def _best(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
         return _best_by_rank(keys_of(x), positions, k)
     if k == length or (isinstance(ratio := floordiv(length, k), int) and ratio < 4):
         return best_by_sorting(keys_of(x), positions, k)
-    margins = FEW - length, FEW - k, rows - FEWEST_SHORT_ROWS
-    if any(isinstance(margin, int) and margin < 0 for margin in margins):
+
+    def ranked() -> Tensor:
+        return _best_by_rank(keys_of(x), positions, k)
+
+    def of_short_rows() -> Tensor:
+        many = rows - FEWEST_SHORT_ROWS
+        return _either(x, many, lambda: _best_of_short_rows(keys_of(x), k), ranked)
+
+    if isinstance(k, int) and k > FEW:
         return _best_of_groups(x, keys_of, k)
-    return flow.branch(
-        x.builder,
-        minimum(FEW - length, rows - FEWEST_SHORT_ROWS),
-        lambda: [_best_of_short_rows(keys_of(x), k)],
-        lambda: [_best_of_groups(x, keys_of, k)],
-    )[0]
+    return _either(x, FEW - length, of_short_rows, lambda: _best_of_groups(x, keys_of, k))
 
 
 class TopK(Composite):
