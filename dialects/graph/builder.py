@@ -139,7 +139,7 @@ class Tensor:
         return self.apply(movement.Transpose, permutation=tuple(permutation))
 
     def slice(
-        self, start: Sequence[Index], size: Sequence[Index], step: Sequence[int] = ()
+        self, start: Sequence[Index], size: Sequence[Index], step: Sequence[Index] = ()
     ) -> Tensor:
         steps = tuple(step) if any(each != 1 for each in step) else None
         return self.apply(movement.Slice, start=tuple(start), size=tuple(size), step=steps)

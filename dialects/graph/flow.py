@@ -19,6 +19,7 @@ from fusec.dialects.dtypes import BOOL, I64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import control
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.elementwise import Maximum
 from fusec.dialects.index import Expr, Index, minimum, names, variable
 from fusec.dialects.tensors import Spec, tensor_type
 
@@ -76,6 +77,15 @@ def _bind(builder: GraphBuilder, integer: SSAValue, stem: str) -> Expr:
 def size_from(x: Tensor, is_positive: bool = False) -> Expr:
     """Binds a tensor's one element as a size. A negative value is an error at run time."""
     return _bind(x.builder, _integer(x.builder, x), "bound_" if is_positive else "_n")
+
+
+def step_from(x: Tensor) -> Index:
+    """Binds a tensor's one element, of either sign, as the step of a slice.
+
+    It is spelt as 1 plus a difference of sizes, so that layouts and schedules estimate it as 1.
+    """
+    above, below = (size_from(each.apply(Maximum, 0)) for each in (x - 1, 1 - x))
+    return 1 + above - below
 
 
 def require(builder: GraphBuilder, constraint: Index, message: str, **params: Any) -> None:

@@ -180,18 +180,18 @@ class Window(GraphOp):
     """The slice is the elements `start + i*step`. Steps default to 1, and may be negative."""
 
     start = param(INDICES)
-    step = optional(INTEGERS)
+    step = optional(INDICES)
 
     @property
     def window_shape(self) -> Indices:
         raise NotImplementedError
 
     @property
-    def steps(self) -> tuple[int, ...]:
+    def steps(self) -> Indices:
         return (1,) * len(self.start) if self.step is None else self.step
 
     @property
-    def axes(self) -> list[tuple[Index, Index, int]]:
+    def axes(self) -> list[tuple[Index, Index, Index]]:
         return list(zip(self.start, self.window_shape, self.steps, strict=True))
 
     def check_window(self, whole: Spec) -> None:
@@ -202,7 +202,8 @@ class Window(GraphOp):
     def requirements(self) -> list[tuple[Index, str]]:
         whole = self.operand_specs[0]
         message = f"{list(self.window_shape)} elements from {list(self.start)} leave {whole}"
-        return [
+        symbolic = (step for step in self.steps if not isinstance(step, int))
+        return [(maximum(step, -step) - 1, "a step cannot be 0") for step in symbolic] + [
             # A window whose size is bound as the program runs may be empty, and then fits anywhere.
             (maximum(margin, -size) if isinstance(margin, int) and margin < 0 else margin, message)
             for (start, size, step), extent in zip(self.axes, whole.shape, strict=True)
@@ -212,7 +213,7 @@ class Window(GraphOp):
         ]
 
     def window(self, array: Array) -> Array:
-        return window_of(array, concrete(self.start), concrete(self.window_shape), self.steps)
+        return window_of(array, *map(concrete, (self.start, self.window_shape, self.steps)))
 
 
 def window_of(
@@ -232,7 +233,7 @@ def _stepped(index: Indices, start: Indices, steps: Indices) -> Indices:
 
 
 class Slice(Window, View):
-    """`size` elements along each axis, from `start`, `step` apart."""
+    """`size` elements along each axis, from `start`, `step` apart. A step may be symbolic."""
 
     name = "graph.slice"
     size = param(INDICES)
@@ -291,12 +292,15 @@ class UpdateSlice(Window, Movement):
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         require_kind(ANY, *operands)
         self.check_window(operands[0])
+        if not all(isinstance(step, int) for step in self.steps):
+            raise FusecError(f"the steps must be numbers, got {list(self.steps)}")
         return [operands[0]]
 
     def pieces(self, index: Indices) -> list[Piece]:
         inside: list[Index] = []
         conditions: list[Index] = []
-        for i, (start, size, step) in zip(index, self.axes, strict=True):
+        axes = zip(index, self.start, self.window_shape, concrete(self.steps), strict=True)
+        for i, start, size, step in axes:
             distance = i - start if step > 0 else start - i
             inside.append(floordiv(distance, abs(step)))
             conditions += [distance, (size - 1) * abs(step) - distance, -(distance % abs(step))]

@@ -19,7 +19,7 @@ def replaced(items: Sequence[T], axis: int, *new: T) -> tuple[T, ...]:
     return (*items[:axis], *new, *items[axis + 1 :])
 
 
-def narrowed(x: Tensor, axis: int, start: Index, length: Index, step: int = 1) -> Tensor:
+def narrowed(x: Tensor, axis: int, start: Index, length: Index, step: Index = 1) -> Tensor:
     if (start, length, step) == (0, x.shape[axis], 1):
         return x
     starts, steps = replaced([0] * x.rank, axis, start), replaced([1] * x.rank, axis, step)

@@ -11,7 +11,7 @@ from fusec.dialects.graph import flow
 from fusec.dialects.graph.arithmetic import clipped
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Concat, Pad
-from fusec.dialects.graph.moves import narrowed, replaced, taken, tiled
+from fusec.dialects.graph.moves import narrowed, replaced, tiled
 from fusec.dialects.graph.padding import continued, extended
 from fusec.dialects.graph.positions import from_the_front
 from fusec.dialects.index import Expr, Index, ceildiv, exact_quotient, product
@@ -163,26 +163,15 @@ def _sliced_by_data(
     """Slices one axis, with bounds that kernels work out, as they depend on the step's sign."""
     length, is_backward, by = start.like(x.shape[axis]), step < 0, c.scalar(step)
     end = select(is_backward & (end.equals(ENDLESS) | end.equals(MAX_INTEGER)), -MAX_INTEGER, end)
-    high, step = length - is_backward.cast(I64), clipped(step, -ENDLESS, ENDLESS)
+    high, step = length - is_backward.cast(I64), clipped(step, -1 - length, length + 1)
     first = clipped(from_the_front(start, x.shape[axis]), 0, high)
     last = clipped(from_the_front(end, x.shape[axis]), high - length, high)
     if not isinstance(by, int):
         c.check(~step.equals(0), "a step cannot be 0")
     distance = select(is_backward, first - last, last - first).apply(ew.Maximum, 0)
     count = flow.size_from((distance + abs(step) - 1).apply(ew.FloorDiv, abs(step)))
-
-    def strided(stride: int) -> Tensor:
-        return narrowed(x, axis, flow.size_from(first.apply(ew.Maximum, 0)), count, stride)
-
-    def gathered() -> Tensor:
-        return taken(x, axis, first + c.iota(count) * step)
-
-    if isinstance(by, int):
-        return strided(max(by, -ENDLESS))
-    if any(later != 1 for later in x.shape[axis + 1 :]):
-        return gathered()
-    # A gather along the innermost axis loads each element by itself.
-    return flow.branch(c.builder, step.equals(1), lambda: [strided(1)], lambda: [gathered()])[0]
+    stride = max(by, -ENDLESS) if isinstance(by, int) else flow.step_from(step)
+    return narrowed(x, axis, flow.size_from(first.apply(ew.Maximum, 0)), count, stride)
 
 
 @converts("Slice")
