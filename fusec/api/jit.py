@@ -174,7 +174,7 @@ class JitFunction(Generic[P, R]):
         longest_static = 1 if len(self._variants) >= MAX_SPECIALISED else None
         earlier = (x.specialised_sizes for x in self._variants if isinstance(x, Variant))
         with paused_collector():
-            shapes = Shapes(longest_static, set[int]().union(*earlier))
+            shapes = Shapes(longest_static, earlier)
             return trace_call(self._subject, args, kwargs, shapes)
 
     def _graphs(self, args: Arguments, kwargs: Keywords) -> tuple[list[GraphCall], list[str]]:

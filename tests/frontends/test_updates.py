@@ -194,6 +194,36 @@ def test_a_changing_integer_becomes_a_size(statements):
     assert len(jitted._variants) == 2
 
 
+@pytest.mark.parametrize(
+    ("expression", "most_traces"),
+    [
+        ("M[:, n : n + 4] * 2", 2),
+        ("M[:, n : n + 8 : 2].sum(1)", 2),
+        ("M[:, :n] * 2", 5),
+        *((f"np.pad(M, n, mode='{mode}')", 2) for mode in ("edge", "reflect", "wrap")),
+        ("M.ravel()[: 4 * n].reshape(-1, n) * 2", 5),
+        ("M.ravel()[: 4 * n].reshape(n, -1) * 2", 2),
+        ("M.ravel()[: n * (n + 50)].reshape(n, -1).sum(1)", 5),
+    ],
+)
+def test_a_changing_integer_stops_tracing(expression, most_traces):
+    f = eval(f"lambda M, n: {expression}", {"np": np})
+    jitted, M = fusec.jit(f, strict=True), np.arange(10_000.0).reshape(50, 200)
+    for n in range(9, 40):
+        assert_same(jitted(M, n), f(M, n))
+    assert len(jitted._variants) <= most_traces
+
+
+def test_a_changing_size_must_divide_the_array():
+    jitted, x = fusec.jit(lambda x, n: x.reshape(n, -1).sum(1)), np.arange(5040.0)
+    for n in (4, 5, 6, 7):
+        assert_same(jitted(x, n), x.reshape(n, -1).sum(1))
+    assert len(jitted._variants) == 2
+    for n in (11, 0):
+        with pytest.raises(ValueError, match="do not divide"):
+            jitted(x, n)
+
+
 def test_a_changing_bound_is_clamped_as_numpy_clamps_it(target):
     def f(x, n):
         x[:n] += 1

@@ -4,6 +4,7 @@ For a position, the guard function checks the bounds and gives the graph a scala
 gives the graph an array of that length, which has no memory and is never read.
 """
 
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 
 from fusec.dialects.dtypes import I64, U8, U64
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.index import Index
+from fusec.dialects.index import Index, exact_quotient, names
 from fusec.dialects.tensors import Spec
 from fusec.frontends.numpy.guards import Source, expression
-from fusec.frontends.numpy.numbers import Number, as_size, on_host
+from fusec.frontends.numpy.numbers import Number, as_size, from_size, on_host
 from fusec.frontends.numpy.shapes import LONGEST_CHANGING
 from fusec.frontends.numpy.trace import current_trace
 
@@ -72,6 +73,25 @@ def dynamic_size(value: Any, axis: int, rank: int) -> Index:
     return size
 
 
+def dynamic_quotient(total: Index, divisor: Index, axis: int, rank: int) -> Index | None:
+    """Returns the -1 of a reshape whose other sizes have a changing integer, or else None.
+
+    No formula gives that quotient, so each call works it out, as one more changing integer.
+    """
+    shapes = current_trace().shapes
+    count, by = shapes.example(total), shapes.example(divisor)
+    if by <= 0 or count % by:
+        return None
+    if shapes.changing.isdisjoint(names(divisor)):
+        if by in shapes.specialised:  # A later trace can then tell whether the quotient changed.
+            shapes.specialised.add(count // by)
+        return None
+    if isinstance(exact := exact_quotient(total, divisor), int) or isinstance(total, int):
+        return exact
+    quotient = on_host(operator.floordiv, from_size(total), from_size(divisor))
+    return dynamic_size(quotient, axis, rank)
+
+
 def _distance(start: Any, stop: Any) -> int:
     return int(stop) - int(start)
 
@@ -81,7 +101,7 @@ def dynamic_bounds(key: slice, axis: int, rank: int) -> list[Index | None]:
     if not (_may_change(key.start) and _may_change(key.stop)):
         return [None if x is None else dynamic_size(x, axis, rank) for x in (key.start, key.stop)]
     distance = on_host(_distance, key.start, key.stop)
-    start = dynamic_size(key.start, axis, rank)
+    start = dynamic_size(key.start, 0, 1)  # No loop is the quicker for knowing where it starts.
     return [start, start + dynamic_size(distance, axis, rank)]
 
 

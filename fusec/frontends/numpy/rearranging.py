@@ -28,6 +28,7 @@ from fusec.frontends.numpy.operands import (
     divided,
     weak_type,
 )
+from fusec.frontends.numpy.positions import dynamic_size
 from fusec.frontends.numpy.registry import implements
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 from fusec.frontends.numpy.view_steps import Derived
@@ -184,7 +185,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         elif x.shape[axis] == 0:
             raise FusecValueError(f"an empty axis cannot be padded in mode '{mode}'")
         else:
-            low, high = [0 if width == 0 else as_size(width) for width in (before, after)]
+            low, high = (0 if n == 0 else dynamic_size(n, axis, x.ndim) for n in (before, after))
             holds = current_trace().shapes.holds
             x = TracedArray.new(padding.extended(x.tensor, axis, low, high, mode, holds))
     return deliver(x.tensor, None)

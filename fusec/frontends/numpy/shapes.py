@@ -4,7 +4,7 @@ Equal sizes share a symbol. If the function turns out to relate two sizes, or to
 number, that is noted here and the function is traced again.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fusec.dialects.index import Expr, Index, Indices, substitute
 from fusec.dialects.solver import Solved, Solver
@@ -19,6 +19,8 @@ Its loop is then unrolled, or has a fixed tail.
 LONGEST_STATIC_AXIS = 16
 LONGEST_CHANGING = 1 << 31
 """The greatest Python integer that may become a symbolic size."""
+MOST_SHORT_LENGTHS = 4
+"""The most traces for the values of an integer that is a short axis's length."""
 MOST_CHANGING = 8
 """The most integers that get symbols of their own, since relating two costs a new attempt."""
 LONGEST_FORMULA = 700
@@ -31,16 +33,21 @@ It keeps a size within the limits on nesting.
 class Shapes(Solver):
     """The symbolic sizes of a trace. `longest_static` replaces the usual limits, for every axis.
 
-    `earlier` has the `specialised` integers of the function's earlier traces.
+    `earlier` has the `specialised` integers of each of the function's earlier traces.
     """
 
-    def __init__(self, longest_static: int | None = None, earlier: Collection[int] = ()) -> None:
+    def __init__(
+        self, longest_static: int | None = None, earlier: Iterable[Iterable[int]] = ()
+    ) -> None:
         super().__init__()
         self.longest_static = longest_static
-        self.earlier = earlier
+        distinct = set(map(frozenset, earlier))
+        self.earlier = frozenset[int]().union(*distinct)
+        self._keeps_short = len(distinct) < MOST_SHORT_LENGTHS
         self.specialised: set[int] = set()
         """The Python integers that the trace uses as sizes, and guards by their values."""
-        self._changing = 0
+        self.changing: set[str] = set()
+        """The symbols that stand for Python integers."""
         self.is_revised = False
         """True if Solved has been raised, which a bare `except` would have swallowed."""
         self.size_of: dict[int, Index] = {}
@@ -65,14 +72,16 @@ class Shapes(Solver):
     def for_integer(self, value: int, axis: int, rank: int) -> Index:
         """Returns the size for a Python integer that is a length or a bound on this axis.
 
-        It stays a number until it has been seen to change, and wherever an array's size would.
+        It stays a number until it has been seen to change. Where an array's size would be a number,
+        so are its first few values.
         """
         length = abs(value)
         if self.earlier and value not in self.earlier and length <= LONGEST_CHANGING:
-            is_new = length > self._longest_static(axis, rank) and length not in self.size_of
-            if is_new and self._changing < MOST_CHANGING:
-                self._changing += 1
-                self.size_of[length] = self.new_symbol(length)
+            longest = self._longest_static(axis, rank) if self._keeps_short else 1
+            is_new = length > longest and length not in self.size_of
+            if is_new and len(self.changing) < MOST_CHANGING:
+                self.size_of[length] = symbol = self.new_symbol(length)
+                self.changing.add(symbol.text)
             if isinstance(size := self.size_of.get(length), Expr):
                 return size if value > 0 else -size
         self.specialised.add(value)

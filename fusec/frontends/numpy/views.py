@@ -22,6 +22,7 @@ from fusec.frontends.numpy.operands import (
     broadcasted,
     divided,
 )
+from fusec.frontends.numpy.positions import dynamic_quotient
 from fusec.frontends.numpy.registry import implements
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import Broadcasted, Derived, Reshaped, Transposed
@@ -91,7 +92,9 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
     if order != "C":
         raise FusecError(f"reshaping in order '{order}' is not supported")
     if sizes.count(-1) == 1:
-        sizes[sizes.index(-1)] = divided(x.tensor.spec.size, -product(sizes))
+        axis, total, divisor = sizes.index(-1), x.tensor.spec.size, -product(sizes)
+        quotient = dynamic_quotient(total, divisor, axis, len(sizes))
+        sizes[axis] = divided(total, divisor) if quotient is None else quotient
     shapes.unify(x.tensor.spec.size, product(sizes))
     return reshaped(x, sizes)
 
