@@ -16,6 +16,8 @@ _DESIGNATOR = re.compile(
     r"expected-(?P<kind>error|warning|remark|note)(?P<is_regex>-re)? *"
     r"(?:@(?P<where>[+-]\d{1,9}|above|below|unknown))? *\{\{(?P<text>.*)\}\}\s*$"
 )
+_ATTEMPT = re.compile(r"(?<=//)\s*expected-(?:error|warning|remark|note)|expected-[\w-]+ *[@{]")
+"""Text that is meant as an expectation. Ignoring a malformed one would let its test pass."""
 _BLOCK = re.compile(r"\{\{(.*?)\}\}")
 
 
@@ -56,8 +58,14 @@ class Expectations:
 
     def __init__(self, text: str, name: str, first_line: int) -> None:
         self._place = re.compile(rf"{re.escape(printable(name))}:(\d+)(?::\d+)?")
-        matches = enumerate(map(_DESIGNATOR.search, text.split("\n")), first_line)
-        found = {line: match for line, match in matches if match}
+        found: dict[int, re.Match[str]] = {}
+        for line, each in enumerate(text.split("\n"), first_line):
+            if match := _DESIGNATOR.search(each):
+                found[line] = match
+            elif match := _ATTEMPT.search(each):
+                column = each.index("expected-", match.start()) + 1
+                cause = "this comment must have the form 'expected-error [@line] {{text}}'"
+                raise FusecError(cause, f"{printable(name)}:{line}:{column}")
         self.all: list[Expectation] = []
         for line, match in found.items():
             place, where = f"{printable(name)}:{line}:{match.start() + 1}", match["where"] or "0"

@@ -62,8 +62,8 @@ def _op_in_hand(error: Exception) -> Operation | None:
 
 
 @contextmanager
-def _reporting(module: ModuleOp, step: str, is_trusted: bool) -> Iterator[None]:
-    """Reports a failure of a step as a FusecError with its place.
+def _reporting(module: ModuleOp, kind: str, step: str, is_trusted: bool) -> Iterator[None]:
+    """Reports a failure of a step as a FusecError with its place, or else with the step's name.
 
     A pass can take any graph that verifies, but a kernel only as the pass before it leaves one.
     So on kernels that were read from text, whatever goes wrong is blamed on that text.
@@ -75,7 +75,7 @@ def _reporting(module: ModuleOp, step: str, is_trusted: bool) -> Iterator[None]:
     except MemoryError:
         raise
     except FusecError as error:
-        raise FusecError(error.cause, error.place or module.location) from None
+        raise FusecError(error.cause, error.place or f"the {kind} {step}") from None
     except Exception as error:
         if is_trusted:
             raise
@@ -127,6 +127,16 @@ class FusecOpt(xDSLOptMain):
         for each in plugins.PASSES:
             self.available_passes[each.name] = partial(lambda x: x, each)
         self.passes: list[ModulePass] = []
+        self.option_error: FusecError | None = None
+        """The error in the options, which each piece reports if its comments may expect it."""
+        try:
+            self._read_options()
+        except FusecError as error:
+            if not self.args.verify_diagnostics:
+                raise
+            self.option_error = error
+
+    def _read_options(self) -> None:
         try:
             for spec in parse_pipeline(flatten_pipeline(self.args.passes or "")):
                 if spec.name not in self.available_passes:
@@ -155,7 +165,7 @@ class FusecOpt(xDSLOptMain):
         parameters.bind_option(prog, self.args.parameters)
         for each in self.passes:
             started = time.perf_counter()
-            with _reporting(prog, each.name, is_trusted):
+            with _reporting(prog, "pass", each.name, is_trusted):
                 each.apply(self.ctx, prog)
             if self.args.time_passes:
                 print(f"{each.name}: {time.perf_counter() - started:.4f} s", file=sys.stderr)
@@ -168,10 +178,12 @@ class FusecOpt(xDSLOptMain):
             verify(module)
 
     def _compile(self, text: str, name: str, first_line: int) -> str:
+        if self.option_error:
+            raise self.option_error
         module = parse(text, name, self.ctx, first_line)
         is_trusted = _is_graph(module)
         self.apply_passes(module)
-        with _reporting(module, f"-t {self.args.target}", is_trusted):
+        with _reporting(module, "option", f"-t {self.args.target}", is_trusted):
             return self.output_resulting_program(module)
 
     def _process(self, text: str, name: str, first_line: int, said: remarks.Remarks) -> str:

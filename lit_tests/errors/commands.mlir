@@ -14,9 +14,9 @@ func.func @main(%x: tensor<?xf32, #graph.dims<N>>) -> tensor<f32> {
 }
 
 // PASS:    {{^}}error: --pass-pipeline: unknown pass 'fuse-fil-mul' (did you mean 'fuse-fill-mul'?)
-// POLICY:  {{^}}error: {{.*}}commands.mlir:1:1: unknown fusion policy 'some'
+// POLICY:  {{^}}error: the pass fuse: unknown fusion policy 'some'
 // SYNTAX:  {{^}}error: --pass-pipeline:
-// TARGET:  {{^}}error: {{.*}}commands.mlir:1:1: there are no kernels
+// TARGET:  {{^}}error: the option -t llvm-ir: there are no kernels
 // MISSING: {{^}}error: {{.*}}.missing: No such file or directory
 // EMPTY:   {{^}}error: {{.*}}commands.mlir:12:3: graph.max: has no answer for an empty axis
 // DEVICE:  {{^}}error: unknown target 'tpu'

@@ -76,9 +76,28 @@ def test_below_skips_other_comments(errors_of):
     assert errors_of(*lines) == ['error: a.mlir:2:4: expected error "other" was not produced']
 
 
-def test_an_error_without_a_line(errors_of):
-    options = "-p", "place{native=exp unfused=exp}"
-    assert errors_of("// expected-error @unknown {{placed both}}", GOOD, options=options) == []
+@pytest.mark.parametrize(
+    ("passes", "text"),
+    [
+        ("place{native=exp unfused=exp}", "placed both"),
+        ("fuse{policy=x}", "unknown fusion policy"),
+        ("fuse{polcy=all}", "polcy"),
+        ("lower-to-cpu{vector_bits=3}", "vector-bits"),
+    ],
+)
+def test_an_error_without_a_line(passes, text, errors_of):
+    comment = "// expected-error @unknown {{" + text + "}}"
+    assert errors_of(comment, GOOD, options=["-p", passes]) == []
+    assert len(errors_of(GOOD, options=["-p", passes])) == 1
+
+
+@pytest.mark.parametrize(
+    "rest", ["error {x}", "error: x", "error {{x}} y", "error @next {{x}}", "eror {{x}}"]
+)
+def test_a_malformed_comment_is_an_error(rest, errors_of):
+    (error,) = errors_of(GOOD, f"// expected-{rest}")
+    assert error.startswith("error: a.mlir:2:4: this comment must have the form")
+    assert errors_of(GOOD, "// It has no expected-error comment.") == []
 
 
 def test_a_refusal_is_a_remark(errors_of):
