@@ -175,10 +175,11 @@ class Require(ControlOp):
 
     def failure(self, sizes: Mapping[str, int]) -> FusecError:
         """Returns the error, with the values of the sizes that its message names."""
+        if self.is_guess:  # The importer knows a refuted guess by its exact text.
+            return WrongGuess(self.message, self.location)
         named = sorted(names(self.constraint).intersection(re.findall(r"\w+", self.message)))
         detail = f", with {', '.join(f'{x} = {sizes[x]}' for x in named)}" if named else ""
-        kind = WrongGuess if self.is_guess else ERRORS_BY_NAME[self.error]
-        return kind(self.message + detail, self.location)
+        return ERRORS_BY_NAME[self.error](self.message + detail, self.location)
 
 
 class ForgetShape(ControlOp):

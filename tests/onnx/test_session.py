@@ -368,6 +368,15 @@ def test_a_saved_model_refuses_the_sizes_that_its_variant_does_not_cover(tmp_pat
     check(path, empty)
 
 
+def test_a_saved_model_says_which_guess_it_cannot_follow(tmp_path):
+    text = "g (float[n] x) => (int64[] y) { found = NonZero(x) y = Squeeze(found) }"
+    (path := tmp_path / "m.onnx").write_bytes(model(text))
+    assert status_of("optimize", path, "-o", tmp_path / "saved") == 0
+    with pytest.raises(fusec.FusecError, match=r"Squeeze node 'y': .* is 1, .* original ONNX"):
+        InferenceSession(tmp_path / "saved").run(None, feeds := {"x": np.float32([0, 1, 0])})
+    check(path, feeds)
+
+
 def test_an_input_of_unknown_rank_needs_a_file(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "m.onnx").write_bytes(model("g (float[] x) => (float[] y) { y = Neg(x) }"))

@@ -26,6 +26,8 @@ from fusec.frontends.onnx.model import Port
 
 _RESERVED = {*index.FUNCTIONS, "true", "false", "inf", "nan"}
 
+_NEEDS_SOURCE = "which only an InferenceSession on the original ONNX model can follow"
+
 
 class NeedsFeeds(FusecError):
     """The import cannot go on without the inputs of a call."""
@@ -192,16 +194,18 @@ class Sizes(Solver):
         """Returns how often the current node's guard with this message has failed for the call."""
         return self.refuted.count(str(WrongGuess(message, self.builder.location)))
 
-    def guess(self, constraint: Index, usual: bool, subject: str) -> bool:
+    def guess(self, constraint: Index, usual: bool, surprise: str) -> bool:
         """Returns whether a constraint on bound sizes holds, and has the program check the answer.
 
         The answer is the usual one, or the other once that is refuted. If both are, the constraint
-        differs between the steps of a loop, and is no matter for a guess.
+        differs between the steps of a loop, and is no matter for a guess. `surprise` says what
+        has happened if the usual answer is wrong, for a model that cannot be imported again.
         """
         if self.proves(constraint) or self.proves(-1 - constraint) or not self.is_bound(constraint):
             return self.holds(constraint)
         if (key := ("guess", constraint)) not in self.scope.memo:
-            message = f"this variant is for another {subject} (guess {next(self.guess_numbers)})"
+            number = next(self.guess_numbers)
+            message = f"{surprise}{f' (check {number})' * (number > 1)}, {_NEEDS_SOURCE}"
             if not self.may_guess or (count := self.refutations(message)) > 1:
                 raise NeedsValue(*names(constraint))
             self.has_guessed, self.scope.memo[key] = True, usual != bool(count)
@@ -213,7 +217,8 @@ class Sizes(Solver):
         """Returns whether a size that decides a rank is 1. A bound one is guessed not to be."""
         if not self.is_bound(size):
             return self.equal(size, 1)
-        return not self.guess(self.maximum(size - 1, 1 - size) - 1, True, "rank")
+        surprise = "a size that comes from data is 1, so the result would lose that axis"
+        return not self.guess(self.maximum(size - 1, 1 - size) - 1, True, surprise)
 
     def equal(self, left: Index, right: Index) -> bool:
         gap = left - right

@@ -61,7 +61,8 @@ def branch(c: Context, test: Tensor, *, then_branch: Subgraph, else_branch: Subg
     if isinstance(c.scalar(test), Unknown) and not (c.sizes.is_final or c.sizes.scope.counters):
         (flag,) = c.indices(test.cast(I64))
         usual = not isinstance(beneath_views(test.value).owner, ew.Equal)
-        return (then_branch if c.sizes.guess(flag - 1, usual, "branch") else else_branch)()
+        surprise = "these inputs take the other branch"
+        return (then_branch if c.sizes.guess(flag - 1, usual, surprise) else else_branch)()
     return (then_branch if c.number(test) else else_branch)()
 
 

@@ -59,7 +59,7 @@ def _guesses_unchanged(c: Context, x: Tensor, axis: int, is_unchanged: Tensor) -
     """
     if x.rank < 3 or axis > 1 or not c.sizes.may_guess or c.sizes.is_final:
         return False
-    return c.sizes.guess(flow.size_from(is_unchanged) - 1, True, "choice of axes")
+    return c.sizes.guess(flow.size_from(is_unchanged) - 1, True, f"these inputs resize axis {axis}")
 
 
 def _by_scales(c: Context, x: Tensor, axes: Sequence[int], scales: list[Any]) -> list[Resized]:
