@@ -59,6 +59,9 @@ np.concatenate([x, x], dtype=int) | np.asarray(x, "f4", copy=False)
 x[None].sum(0, out=np.zeros((2, 4)))
 np.average(x[None], 0, x) | np.histogram(x, 2, (0, np.inf))
 np.block([[x], x]) | np.diag(x[None, :, None])
+np.zeros(True) | x.reshape(True, -1) | x[None].sum(True) | x[None].argmax(True) | np.pad(x, True)
+np.zeros(2.0) | x.reshape(2.0, -1) | np.tile(x, None) | np.diff(x, None) | np.stack([x, x], 1.0)
+x < 10**400 | (x > 1) < 2**64
 """
 
 
@@ -122,6 +125,34 @@ def test_a_number_is_checked_on_every_call():
         with pytest.raises(error):
             store(k, value)
     assert k.tolist() == [-128, 0]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "u8"])
+def test_an_integer_of_any_size_may_be_compared(dtype):
+    def compare(a, n):
+        return a < n, np.less_equal(n, a), a == n, a != 2**70
+
+    jitted, a = jit(compare, strict=True), np.array([0, 3, np.iinfo(dtype).max], dtype)
+    for n in (3, -1, 256, 2**63, 2**64 - 1, 2**64, 2**64 + 1, -(2**63) - 1, -(10**400)):
+        np.testing.assert_array_equal(jitted(a, n), compare(a, n), strict=True)
+
+
+def test_ufunc_at_with_values_that_the_array_cannot_hold():
+    at, jitted = np.array([0, 1, 1]), jit(lambda ufunc, a, at, values: ufunc.at(a, at, values))
+    with pytest.raises(fusec.FusecError, match=r"add\.at would work in float64 .* values to uint8"):
+        jitted(np.add, np.zeros(2, "u1"), at, 0.6)
+    ours, theirs, values = np.int8([100, 0]), np.int8([100, 0]), np.array([300, 1, 2])
+    jitted(np.maximum, ours, at, values)
+    np.maximum.at(theirs, at, values)
+    assert (ours == theirs).all()
+
+
+@pytest.mark.parametrize("target", ["cpu", "numba"])
+def test_a_result_for_which_there_is_no_memory(target):
+    outer = jit(lambda x: x[:, None] + x)
+    with pytest.raises(MemoryError, match=r":\d+:\d+: .* too large") as raised:
+        fusec.compile(outer.ir(x := np.broadcast_to(1.0, 3 << 21)), target=target)(x)
+    assert isinstance(raised.value, fusec.FusecError)
 
 
 def test_one_bad_element_among_many_on_every_thread():

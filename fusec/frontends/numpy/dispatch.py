@@ -11,7 +11,7 @@ import numpy as np
 
 from fusec._private.numpy import NO_VALUE
 from fusec.dialects.dtypes import Array
-from fusec.dialects.errors import FusecError
+from fusec.dialects.errors import FusecError, FusecTypeError
 from fusec.dialects.tensors import Strided
 from fusec.frontends.numpy import indexing, products, reductions, statistics  # noqa: F401
 from fusec.frontends.numpy.array import TracedArray
@@ -21,7 +21,7 @@ from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.trust import is_proxy
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.guards import Source
-from fusec.frontends.numpy.new_layouts import lay_out
+from fusec.frontends.numpy.new_layouts import lay_out, numpys_type_error
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.operands import as_array, as_tensor
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS
@@ -140,7 +140,14 @@ class Dispatch:
 
     def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-            return lay_out(self._function(function, args, kwargs), function, args, kwargs)
+            try:
+                result = self._function(function, args, kwargs)
+            except FusecError as error:
+                is_of_types = isinstance(error.__cause__, TypeError)
+                if is_of_types and (refusal := numpys_type_error(function, args, kwargs)):
+                    raise FusecTypeError(str(refusal)) from None
+                raise
+            return lay_out(result, function, args, kwargs)
 
         return _traced_or_real(function, traced, args, kwargs)
 

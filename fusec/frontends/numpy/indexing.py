@@ -14,7 +14,7 @@ from fusec.dialects.index import Index, Indices, ceildiv
 from fusec.dialects.ranges import simplify
 from fusec.dialects.tensors import broadcast_shapes
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.checks import gathered, out_of_bounds, require_in_bounds
+from fusec.frontends.numpy.checks import forbid_misfit, gathered, out_of_bounds, require_in_bounds
 from fusec.frontends.numpy.creation import arange
 from fusec.frontends.numpy.numbers import as_size
 from fusec.frontends.numpy.operands import (
@@ -283,8 +283,16 @@ def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
     if indexed is None:
         x[key] = ufunc(x[key], *values).astype(x.dtype)
         return
-    if ufunc not in _COMBINES or not np.can_cast(np.result_type(x, *values), x.dtype, "same_kind"):
-        raise FusecError(f"{ufunc.__name__}.at is not supported for an array of {x.dtype}")
+    name = f"{ufunc.__name__}.at"
+    if ufunc not in _COMBINES:
+        known = ", ".join(each.__name__ for each in _COMBINES)
+        raise FusecError(f"{name} is not supported with index arrays (these are: {known})")
+    if not np.can_cast(working := np.result_type(x, *values), x.dtype, "same_kind"):
+        cause = f"{name} would work in {working} and cast to {x.dtype} after each update"
+        raise FusecError(f"{cause}, which is not supported; cast the values to {x.dtype} first")
+    if ufunc in (np.maximum, np.minimum) and working != x.dtype and x.dtype.kind in "iu":
+        # NumPy compares before it wraps a value, so the plain function takes any that would wrap.
+        forbid_misfit(as_tensor(values[0]), view.tensor.dtype)
     updates = _assigned(values[0], view.tensor.dtype, indexed.shape)
     updates = -updates if ufunc is np.subtract else updates
     view.overwrite(indexed.scatter(updates, combine=_COMBINES[ufunc], unchecked=True))

@@ -1,11 +1,13 @@
 """Gives a new array the layout that NumPy would, which decides whether reshaping it makes a view.
 
 Each of NumPy's functions has its own rule, so NumPy is asked, about small arrays laid out alike.
+It is asked in the same way whether a call that cannot be traced is one that it refuses too.
 """
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,6 +78,25 @@ def _small(value: Any) -> Any:
     return min(value, _LARGEST_COUNT) if type(value) is int else value
 
 
+def _on_small(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Callable[[], Any]:
+    return partial(function, *_small(tuple(args)), **{k: _small(x) for k, x in kwargs.items()})
+
+
+def numpys_type_error(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> TypeError | None:
+    """Returns the TypeError that NumPy raises for arguments of these types, if there is one."""
+    with suppress(Exception), np.errstate(all="ignore"):
+        call = _on_small(function, args, kwargs)
+        try:
+            call()
+        except TypeError as error:
+            return error
+    return None
+
+
 def lay_out(
     result: Any,
     function: Callable[..., Any],
@@ -97,7 +118,7 @@ def lay_out(
             if function is operator.getitem:
                 real = _small(args[0])[_small_key(args[1])]
             else:
-                real = function(*_small(tuple(args)), **{k: _small(x) for k, x in kwargs.items()})
+                real = _on_small(function, args, kwargs)()
             if real.ndim == result.ndim:
                 return TracedArray.ordered(result.tensor, _order(real.strides))
     return result

@@ -1,6 +1,7 @@
 """Turns whatever NumPy accepts as an array into a value of the graph."""
 
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -101,6 +102,8 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     elif type(value) is Number:
         tensor = value.tensor()
     elif weak is not None and dtype is not None:
+        if dtype.is_float and weak is int and abs(value) > sys.float_info.max:
+            raise FusecOverflowError("the Python integer is too large to convert to a float")
         tensor = trace.builder.fill(value, dtype)
     elif is_traced(value):
         common = dtype or common_type(*_leaves(value), weak=False)
@@ -205,19 +208,28 @@ def divided(total: Index, divisor: Index) -> Index:
     return shapes.divide(total, divisor)
 
 
+def _unless_bool(value: Any) -> Any:
+    if type(value) is bool:
+        raise FusecTypeError(f"a size or an axis must be an integer, not {value}")
+    return value
+
+
+def as_integer(value: Any) -> int:
+    """Returns an axis or a length. Unlike Python, NumPy takes no bool for one."""
+    return operator.index(_unless_bool(value))
+
+
 def as_shape(shape: Any) -> Indices:
     """Returns the sizes. A negative one is a number, which is an error or the -1 of a reshape."""
     given, shapes = list(shape) if np.iterable(shape) else [shape], current_trace().shapes
-    sizes = (dynamic_size(size, axis, len(given)) for axis, size in enumerate(given))
+    sizes = (dynamic_size(_unless_bool(size), axis, len(given)) for axis, size in enumerate(given))
     return tuple(size if shapes.holds(size) else shapes.fix(size) for size in sizes)
 
 
 def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(rank))
-    return normalize_axes(
-        [operator.index(a) for a in (axis if np.iterable(axis) else [axis])], rank
-    )
+    return normalize_axes([*map(as_integer, axis if np.iterable(axis) else [axis])], rank)
 
 
 def deliver(

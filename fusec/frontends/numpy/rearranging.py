@@ -22,6 +22,7 @@ from fusec.frontends.numpy.operands import (
     as_array,
     as_axes,
     as_element,
+    as_integer,
     as_tensor,
     common_type,
     deliver,
@@ -55,7 +56,7 @@ def concatenate(
     tensors = _joined(arrays, dtype, casting)
     if axis is None:
         tensors, axis = [x.reshape([x.spec.size]) for x in tensors], 0
-    return deliver(operands.concatenate(tensors, operator.index(axis)), out, casting=casting)
+    return deliver(operands.concatenate(tensors, as_integer(axis)), out, casting=casting)
 
 
 @implements(np.stack)
@@ -316,7 +317,7 @@ def block(arrays: Any) -> Any:
 @implements(np.lib.stride_tricks.sliding_window_view)
 def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
     whole = as_array(x)
-    axes, sizes = as_axes(axis, whole.ndim), tuple(map(operator.index, _listed(window_shape)))
+    axes, sizes = as_axes(axis, whole.ndim), tuple(map(as_integer, _listed(window_shape)))
     for along, length in zip(axes, sizes, strict=True):
         if whole.shape[along] < length:
             raise FusecValueError(f"a window of {length} is longer than axis {along}")

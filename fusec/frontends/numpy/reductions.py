@@ -17,6 +17,7 @@ from fusec.frontends.numpy.operands import (
     as_array,
     as_axes,
     as_element,
+    as_integer,
     as_mask,
     as_tensor,
     broadcasted,
@@ -97,9 +98,9 @@ def accumulate(
     x = x.cast(_accumulator_type(x, dtype, out)) if ufunc in _ARITHMETIC or dtype else x
     if x.dtype is BOOL:
         scan = _SCANS[np.maximum if ufunc in (np.add, np.maximum) else np.minimum]
-        running = x.cast(U8).apply(scan, axis=operator.index(axis)).cast(BOOL)
+        running = x.cast(U8).apply(scan, axis=as_integer(axis)).cast(BOOL)
     else:
-        running = x.apply(_SCANS[ufunc], axis=operator.index(axis))
+        running = x.apply(_SCANS[ufunc], axis=as_integer(axis))
     return deliver(running, out, [a], "unsafe")
 
 
@@ -192,7 +193,7 @@ def _arg_extreme(
     keepdims: bool = False,
 ) -> Any:
     x = as_tensor(a)
-    axes = as_axes(axis if axis is None else operator.index(axis), x.rank)
+    axes = as_axes(axis if axis is None else as_integer(axis), x.rank)
     if out is not None and not np.can_cast(out.dtype, np.intp):
         raise FusecTypeError(f"positions cannot be stored in an array of {out.dtype}")
     return deliver(x.reduce(op_class, axes, bool(keepdims)), out)

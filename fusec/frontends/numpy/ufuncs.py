@@ -165,6 +165,13 @@ def _compare_integers(name: str, inputs: Sequence[Any]) -> Tensor:
     )
 
 
+def _compare_out_of_range(ufunc: np.ufunc, inputs: Sequence[Any]) -> Tensor:
+    """Compares an array with a Python integer that its type cannot hold, so only a sign matters."""
+    signs = [(1 if x > 0 else -1) if weak_type(x) else 0 for x in inputs]
+    array = as_tensor(inputs[signs.index(0)])
+    return array.builder.fill(bool(ufunc(*signs)), BOOL, array.shape)
+
+
 def _power(base: Tensor, exponent: Tensor, written: Any, is_scalar: bool) -> Tensor:
     """Returns the power. The commonest Python exponents are specialised to cheaper ops."""
     is_number = weak_type(written) is not None
@@ -184,8 +191,11 @@ def _result(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any) ->
     types = [dtype_of(each) for each in _loop_types(ufunc, inputs, dtype, casting)]
     if name in _COMPARISONS and types[0].is_integer:
         low, high = types[0].limits
-        if types[0] is not types[1] or any(weak_type(x) and not low <= x <= high for x in inputs):
+        if types[0] is not types[1]:
             return _compare_integers(name, inputs)
+        has_integers = any(not weak_type(x) and type_witness(x).kind != "b" for x in inputs)
+        if has_integers and any(weak_type(x) and not low <= x <= high for x in inputs):
+            return _compare_out_of_range(ufunc, inputs)
     operands = [as_tensor(x, each) for x, each in zip(inputs, types, strict=True)]
     if name in _PRODUCTS:
         return _PRODUCTS[name](*operands)

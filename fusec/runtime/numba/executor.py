@@ -112,12 +112,15 @@ class NumbaExecutor(Interpreter):
     def _allocate(self, op: host.Alloc) -> Array:
         spec = spec_of(op.result)
         shape, dtype = [*map(self.size, spec.shape)], spec.dtype.numpy
-        if math.prod(shape) * dtype.itemsize > MAX_TENSOR_BYTES:
+        if math.prod(max(size, 1) for size in shape) * dtype.itemsize > MAX_TENSOR_BYTES:
             raise op.too_large(self.sizes)
-        if 0 in shape:
-            return _with_room(shape, dtype)
-        strides = [self.size(step) * dtype.itemsize for step in op.strides]
-        array: Array = np.ndarray(shape, dtype, strides=strides)
+        try:
+            if 0 in shape:
+                return _with_room(shape, dtype)
+            strides = [self.size(step) * dtype.itemsize for step in op.strides]
+            array: Array = np.ndarray(shape, dtype, strides=strides)
+        except MemoryError:
+            raise op.too_large(self.sizes, "the memory that is left") from None
         if op.zeroed:
             array.fill(0)
         return array
