@@ -95,6 +95,8 @@ class Kernel(Scope):
     For a GPU, the points may be dealt among `parts` workers, each with its own value of `part`.
     Once `threads` is set, a point is a block of that many, each with its own value of `thread`,
     and all indices fit `index_bits`. A `tabled` kernel runs all its calls in a launch at once.
+    Each `cluster` of consecutive blocks shares its barriers and its locals. Such a local is cut
+    into equal stretches, and a block stores only to its own.
     """
 
     name = "loop.kernel"
@@ -105,6 +107,7 @@ class Kernel(Scope):
     work = optional(INDEX)
     parts = optional(INDEX)
     threads = optional(INTEGER)
+    cluster = param(INTEGER, 1)
     index_bits = param(INTEGER, 64)
     tabled = param(FLAG, False)
 
@@ -266,11 +269,13 @@ class Store(Access):
     """Writes its first operand.
 
     Where the size `stream` is not 0 and the address suits, the write bypasses the caches.
+    On a GPU, a store that `adds` adds an integer to the element, atomically.
     """
 
     name = "loop.store"
     arity = 2
     stream = param(INDEX, 0)
+    adds = param(FLAG, False)
 
 
 class Flag(Access):
@@ -318,14 +323,18 @@ class Reduce(Combining):
     """The element becomes the reduction of the first operand over the iterations that name it.
 
     With `resume`, the buffers hold an accumulator in its wide form, which is added to.
+    A `running` sum is part of a scan, so it is -0.0 if all its terms are.
     The accumulator may be `spread` over that many elements from `at` on, which start as zeros.
-    With `lanes` it is a contraction's: its operand is a product, which need not be rounded,
-    and earlier buffers are scratch for the packed operand, and then for rounding errors.
+    One that `contracts` is a contraction's: its operand, if a product, need not be rounded.
+    With `lanes` it is a micro-kernel's, and earlier buffers are scratch for the packed operand,
+    and then for rounding errors.
     """
 
     name = "loop.reduce"
     arity = range(2, 5)
     resume = param(FLAG, False)
+    running = param(FLAG, False)
+    contracts = param(FLAG, False)
     spread = param(INTEGER, 1)
     lanes = optional(INTEGER)
 

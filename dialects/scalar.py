@@ -303,7 +303,7 @@ class Scalar:
 Operand: TypeAlias = Scalar | Number
 
 
-def where(condition: Scalar, if_true: Operand, if_false: Operand, rare: bool = False) -> Scalar:
+def where(condition: Scalar, if_true: Operand, if_false: Operand, *, rare: bool = False) -> Scalar:
     typed = if_true if isinstance(if_true, Scalar) else if_false
     assert isinstance(typed, Scalar), "one branch must have a type"
     branches = typed.like(if_true), typed.like(if_false)

@@ -1,22 +1,28 @@
 """The `simt` dialect: what the threads of a GPU block do together.
 
-It is used in a `loop.kernel` that has `threads`. There a `loop.local` is shared by the block.
+It is used in a `loop.kernel` that has `threads`. There a `loop.local` is shared by the block, or by
+its cluster if the kernel has those.
 """
 
 from xdsl.ir import Dialect
 
 from fusec.dialects import loop
+from fusec.dialects.dtypes import BOOL
 from fusec.dialects.errors import FusecError
 from fusec.dialects.lane_types import lanes_in, require_element, require_results, require_same
-from fusec.dialects.op import INDEX, Op, any_number, param
+from fusec.dialects.op import INDEX, Op, any_number, one_of, param
 
 WARP = 32
 
 
 class Barrier(Op):
-    """Waits for all the block's threads, and makes their stores visible to each other."""
+    """Waits for all the threads that share the locals. They then see each other's stores.
+
+    In a cluster it is much quicker if it `orders` only the stores to locals, or none.
+    """
 
     name = "simt.barrier"
+    orders = param(one_of("all", "locals", "none"), "all")
 
     def check(self) -> None:
         require_results(self, 0)
@@ -36,6 +42,25 @@ class Shuffle(Op):
         dtype, lanes = lanes_in(self.result)
         if lanes != 1 or dtype.bits < 32:
             raise FusecError(f"moves a scalar of 32 or 64 bits, not {self.result.type}")
+
+
+class EachLane(loop.Scope):
+    """Runs its body in the whole warp, once for each of its threads whose operand is true.
+
+    `var` is that thread's place in the warp, and rises. The whole warp must take part.
+    """
+
+    name = "simt.each_lane"
+    arity = 1
+    var = param(loop.NAME)
+
+    def binds(self) -> list[str]:
+        return [self.var.text]
+
+    def check(self) -> None:
+        super().check()
+        if lanes_in(self.operands[0]) != (BOOL, 1):
+            raise FusecError(f"its operand must be an i1, not {self.operands[0].type}")
 
 
 class Pack(Op):
@@ -66,4 +91,4 @@ class Immediate(Op):
             raise FusecError(f"gives a scalar, not {self.result.type}")
 
 
-SIMT = Dialect("simt", [Barrier, Shuffle, Pack, Immediate])
+SIMT = Dialect("simt", [Barrier, Shuffle, EachLane, Pack, Immediate])

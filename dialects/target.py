@@ -74,6 +74,8 @@ class Target:
     The host's figure is not detected, so that results never depend on the number of threads.
     """
     threads_per_core: int = 1
+    cluster: int = 1
+    """The most blocks of a GPU that can wait for each other, and share their shared memory."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -93,6 +95,8 @@ class Target:
             return f"vector-bits must be 128, 256 or 512, not {self.vector_bits}"
         if self.line_bytes not in (16, 32, 64, 128, 256):
             return "line_bytes must be a power of two from 16 to 256"
+        if self.cluster not in (1, 2, 4, 8):
+            return "cluster must be a power of two up to 8"
         if levels < 2 or {len(self.bandwidths), len(self.latencies)} != {levels + 1}:
             return "bandwidths and latencies must be those of two or more caches, and of memory"
         return None
@@ -141,6 +145,7 @@ GENERIC_GPU = Target(
     launch_nanoseconds=4000,
     cores=132,
     threads_per_core=2048,
+    cluster=8,
 )
 """The GPU for a module that names none. A vector is a warp, and a core is a multiprocessor."""
 

@@ -212,6 +212,9 @@ class LowerToCuda(Lowering):
         target, to_loops = SetTarget(self.processor, "cuda"), self.to_loops()
         return [target, to_loops, CudaSplit(), ShareKernels(), CudaMapThreads(self.alignment)]
 
+    def after_fusion(self) -> Sequence[ModulePass]:
+        return [SetTarget(self.processor, "cuda"), *super().after_fusion()]
+
 
 @dataclass(frozen=True)
 class LowerToNumba(Lowering):

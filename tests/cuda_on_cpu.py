@@ -2,7 +2,7 @@
 
 numba's simulator runs the Python source, so it cannot see how numba types it, and it is slow. This
 takes the LLVM IR that NVVM would be given, and runs each thread as a coroutine. A warp runs alone
-until its next barrier, so a missing barrier gives a wrong result.
+until its next barrier, so a missing barrier gives a wrong result. A cluster runs as one block.
 """
 
 import ctypes
@@ -19,13 +19,13 @@ from fusec.runtime.cuda.device import Device
 from fusec.runtime.cuda.simulator import LAUNCHER, Simulator
 from fusec.targets.cuda.compiler import to_llvm
 
-MOST_THREADS, WARP = 512, 32
-THREAD, BLOCK, REASON, PARAMETERS = range(4)
+MOST_THREADS, WARP = 8192, 32
+THREAD, IN_BLOCK, BLOCK, REASON, PARAMETERS = range(5)
 FINISHED, AT_BARRIER, AT_SHUFFLE = range(3)
-STATE = np.zeros(4, np.int64)
+STATE = np.zeros(5, np.int64)
 CONTEXTS = np.zeros((MOST_THREADS + 1, 1024), np.int64)
 """A ucontext_t for each thread, and last the scheduler's."""
-STACKS = np.empty((MOST_THREADS, 1 << 18), np.uint8)
+STACKS = np.empty((MOST_THREADS, 1 << 17), np.uint8)
 LINK, STACK, STACK_SIZE = 1, 2, 4
 STORES = [(8, 1), (16, 1), (32, 1), (32, 2), (32, 4), (64, 1), (64, 2)]
 """For each kind of store, the bits in a word and the number of words."""
@@ -42,16 +42,16 @@ swapcontext = _c_function("swapcontext", 2)
 
 
 @numba.njit
-def _run_block(entry, threads, state, contexts, stacks):
+def _run_cluster(entry, number, blocks, each, state, contexts, stacks):
     """Returns whether all threads met at every barrier, and all of a warp's at every shuffle."""
-    own = contexts[-1].ctypes.data
+    own, threads = contexts[-1].ctypes.data, blocks * each
     for thread in range(threads):
         context = contexts[thread]
         getcontext(context.ctypes.data)
         context[LINK], context[STACK] = own, stacks[thread].ctypes.data
         context[STACK_SIZE] = stacks.shape[1]
         makecontext(context.ctypes.data, entry, 0)
-    order = np.arange(threads)[:: 1 if state[BLOCK] % 2 else -1].copy()
+    order = np.arange(threads)[:: 1 if number % 2 else -1].copy()
     reasons = np.full(threads, AT_BARRIER)
     while (reasons == AT_BARRIER).all():
         for start in range(0, threads, WARP):
@@ -60,6 +60,7 @@ def _run_block(entry, threads, state, contexts, stacks):
             while (reasons[warp] == AT_SHUFFLE).all():
                 for thread in warp:
                     state[THREAD], state[REASON] = thread, FINISHED
+                    state[BLOCK], state[IN_BLOCK] = number * blocks + thread // each, thread % each
                     swapcontext(own, contexts[thread].ctypes.data)
                     reasons[thread] = state[REASON]
     return (reasons == FINISHED).all()
@@ -81,6 +82,8 @@ def _instructions():
         "i16 @cvt.rn.f16.f32(float %x)": "%h = fptrunc float %x to half \n"
         "%y = bitcast half %h to i16 \n ret i16 %y",
     }
+    found["i64 @mapa(i64 %x, i32 %rank)"] = "ret i64 %x"
+    found["void @barrier.cluster()"] = "call void @gpu.barrier0() \n ret void"
     for name, kind in (("f32", "float"), ("f64", "double")):
         found[f"{kind} @selp.{name}(i32 %if, {kind} %a, {kind} %b)"] = (
             f"%is = icmp ne i32 %if, 0 \n %y = select i1 %is, {kind} %a, {kind} %b \n ret {kind} %y"
@@ -127,10 +130,24 @@ def _library():
           call void @pause(i64 {AT_SHUFFLE})
           %pair = insertvalue {{i32, i1}} zeroinitializer, i32 %y, 0
           ret {{i32, i1}} %pair
+        }}
+        define i32 @gpu.vote.ballot.sync(i32 %mask, i1 %x) {{
+          %thread = load i32, {_word(THREAD)}
+          %mine = getelementptr i32, ptr @words, i32 %thread
+          %word = zext i1 %x to i32
+          store i32 %word, ptr %mine
+          call void @pause(i64 {AT_SHUFFLE})
+          %warp = and i32 %thread, -32
+          %first = getelementptr i32, ptr @words, i32 %warp
+          %all = load <32 x i32>, ptr %first, align 4
+          call void @pause(i64 {AT_SHUFFLE})
+          %bits = trunc <32 x i32> %all to <32 x i1>
+          %y = bitcast <32 x i1> %bits to i32
+          ret i32 %y
         }}""",
         *(f"define {header} {{ {body} }}" for header, body in _instructions().items()),
     ]
-    for name, field in (("tid", THREAD), ("ctaid", BLOCK)):
+    for name, field in (("tid", IN_BLOCK), ("ctaid", BLOCK)):
         for axis, value in (
             ("x", f"load i32, {_word(field)}"),
             *((a, "add i32 0, 0") for a in "yz"),
@@ -153,6 +170,7 @@ def _for_cpu(text):
     text = re.sub(r'asm +"(\S+) \$0, \$1;", "[^"]*" *', r"@\1", text)
     text = text.replace("addrspacecast", "bitcast").replace("llvm.nvvm.", "gpu.")
     text = re.sub(r'asm +(?:sideeffect)? *".* (st\.global\S+|selp\S+) .*" *(?=\()', r"@\1", text)
+    text = re.sub(r'asm +(?:sideeffect)? *".*(mapa|barrier\.cluster).*" *(?=\()', r"@\1", text)
     return "\n".join([text, *(f"declare {header}" for header in _instructions())])
 
 
@@ -180,7 +198,7 @@ def _machine():
 class CompiledOnCpu(Simulator):
     def __init__(self):
         super().__init__()
-        self.engines = {}
+        self.engines, self.clusters = {}, {}
         self.library = cublas.declare(FakeCublas(self._bytes))
         self.multiply = cublas.Cublas(self.library).multiply
 
@@ -197,13 +215,15 @@ class CompiledOnCpu(Simulator):
             module.link_in(binding.parse_assembly(_library()))
             self.engines[key] = binding.create_mcjit_compiler(module, _machine()())
             self.engines[key].finalize_object()
-        return self.engines[key].get_function_address("enter")
+        self.clusters[entry := self.engines[key].get_function_address("enter")] = source.cluster
+        return entry
 
     def _launch(self, kernel, blocks, threads, parameters):
-        STATE[PARAMETERS] = parameters
-        for block in range(blocks):
-            STATE[BLOCK] = block
-            assert _run_block(kernel, threads, STATE, CONTEXTS, STACKS), "threads diverged"
+        STATE[PARAMETERS], cluster = parameters, self.clusters[kernel]
+        assert blocks % cluster == 0
+        for number in range(blocks // cluster):
+            met = _run_cluster(kernel, number, cluster, threads, STATE, CONTEXTS, STACKS)
+            assert met, "threads diverged"
 
 
 def address_of(function):
@@ -214,8 +234,9 @@ _DO_NOTHING = LAUNCHER(lambda *_: 0)
 
 
 def idle_device():
-    """Returns a device that does nothing at all."""
+    """Returns a device that does nothing, and whose memory reads as zeros."""
     members = dict.fromkeys(Device.__abstractmethods__, lambda *_: 0)
+    members["download"] = lambda self, host, _, nbytes, stream: ctypes.memset(host, 0, nbytes)
     return type("Idle", (Device,), members | {"launcher": address_of(_DO_NOTHING)})()
 
 

@@ -75,11 +75,13 @@ class Sum(Reduction):
     """The sum. Its order is unspecified but fixed.
 
     It is as accurate as a pairwise sum, unless it is `plain`: added up in its own type throughout.
+    One that `contracts` is what is left of a `graph.contract`, and may be computed as that is.
     """
 
     name = "graph.sum"
     reducer = reducers.ADD
     plain = param(FLAG, False)
+    contracts = param(FLAG, False)
 
 
 class Prod(Reduction):

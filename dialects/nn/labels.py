@@ -14,6 +14,7 @@ from fusec.dialects.graph.movement import Concat, Gather
 from fusec.dialects.graph.reductions import CumSum
 from fusec.dialects.index import Index, product
 from fusec.dialects.op import INDEX, INTEGER, param
+from fusec.dialects.target import target_of
 from fusec.dialects.tensors import Spec, normalize_axes
 
 MOST_WIDE_ACCUMULATORS = 1 << 20
@@ -124,7 +125,7 @@ class SegmentSum(Composite):
         positions = never_from_the_end(labels, self.segments).reshape((count,))
         if not x.dtype.is_float or (isinstance(count, int) and count <= LONGEST_PLAIN):
             totals = rows.apply(ScatterAdd, positions, length=self.segments)
-        elif is_small:
+        elif is_small or target_of(self).is_gpu:  # A GPU would fill slot 0 one row at a time.
             totals = _wide_sums(rows, positions, self.segments)
         else:
             totals = _sums_of_many_segments(rows, positions, self.segments)

@@ -69,6 +69,18 @@ def simulated_thread_number() -> int:
     return int(current_thread().thread_id)  # type: ignore[attr-defined]
 
 
+def place_in_cluster(threads: int, cluster: int) -> None:
+    """Renumbers the calling thread, whose simulated block stands for a cluster of smaller ones."""
+    thread: Any = current_thread()
+    rank, thread.threadIdx.x = divmod(thread.thread_id, threads)
+    thread.blockIdx.x = thread.blockIdx.x * cluster + rank
+
+
+def simulated_barrier() -> None:
+    """Waits for the other threads of the simulated block."""
+    current_thread().syncthreads()  # type: ignore[attr-defined]
+
+
 def extend_simulator(shuffle: Callable[..., Any], is_alive: Callable[[Thread], bool]) -> None:
     """Gives the simulator `cuda.shfl_sync`, and replaces the test with which it polls threads."""
     import_module("numba.cuda.simulator.kernelapi").FakeCUDAModule.shfl_sync = shuffle

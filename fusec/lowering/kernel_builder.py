@@ -176,6 +176,7 @@ class _BodyBuilder(ElementWalker[Scalar]):
             return
         if isinstance(op, Reduction) and stage.reduced:
             kind = Accumulator(op.reducer, value.dtype, isinstance(op, Sum) and op.plain).params
+            kind["contracts"] = isinstance(op, Sum) and op.contracts
             self._access(
                 loop.Reduce, value.cast(value.dtype.working), write.tensor, written, **kind
             )

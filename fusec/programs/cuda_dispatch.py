@@ -26,6 +26,7 @@ from fusec.runtime.cuda.arrays import DeviceArray, describe, libraries
 from fusec.runtime.cuda.call import Call
 from fusec.runtime.cuda.plan import READERS, plan_for
 from fusec.runtime.cuda.program import CudaProgram
+from fusec.targets.cuda.description import nearest_gpu
 from fusec.targets.cuda.emitter import emit_kernel
 from fusec.targets.cuda.schedule.block_shape import WIDEST_ACCESS
 
@@ -36,10 +37,11 @@ _ON_HOST = (np.ndarray, float, int)
 class ProgramBuilder:
     alignment: int
     immediates: tuple[int, ...]
+    processor: str
 
     def __call__(self, source: Source, policy: str) -> CudaProgram:
         set_immediate_arguments(function := source(), self.immediates)
-        kernels = lower(function, policy, LowerToCuda(policy, self.alignment))
+        kernels = lower(function, policy, LowerToCuda(policy, self.alignment, self.processor))
         BUFFER_PLANNERS["cuda"].plan(function)
         sources = {symbol: emit_kernel(kernel) for symbol, kernel in kernels.items()}
         return CudaProgram(function, kernels, sources)
@@ -114,7 +116,8 @@ def _plan(executable: Executable, arguments: Sequence[DeviceArray], is_exact: bo
     is_aligned = partial(_are_aligned, vectors)
     was_aligned = is_aligned([x.address for x in arguments])
     chosen = executable.specialization(layouts, is_exact)
-    builder = ProgramBuilder(WIDEST_ACCESS if was_aligned else 1, immediates)
+    processor = nearest_gpu(devices.device(ordinal).capability).name
+    builder = ProgramBuilder(WIDEST_ACCESS if was_aligned else 1, immediates, processor)
     return plan_for(
         executable.program(chosen, builder),
         layouts,

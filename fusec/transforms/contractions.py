@@ -13,6 +13,7 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.reductions import Sum
+from fusec.dialects.target import target_of
 from fusec.transforms.constants import is_constant
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 from fusec.transforms.samples import SampleContraction
@@ -37,7 +38,7 @@ def summed(op: Contract, terms: Tensor, axes: Sequence[int]) -> Tensor:
     """Returns the sum of a contraction's products, no more exact than a micro-kernel makes it."""
     sizes, count = Sizes(function_around(op)), op.size_along(op.reduced_axes)
     is_plain = op.spec.dtype.is_float and sizes.at_most(count, LONGEST_UNWIDENED_SUM)
-    return terms.apply(Sum, axes=tuple(axes), plain=is_plain)
+    return terms.apply(Sum, axes=tuple(axes), plain=is_plain, contracts=target_of(op).is_gpu)
 
 
 class PutColumnsSecond(Identity[Contract]):

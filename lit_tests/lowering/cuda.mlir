@@ -74,8 +74,8 @@ func.func @columns(%x: tensor<100000x64xf32>) -> tensor<64xf32> {
 
 // -----
 
-// Four tiles, whose rows are padded by one element, pass through shared memory.
-// CHECK:       loop.local {size = 4224}
+// Two tiles, whose rows are padded by one element, pass through shared memory.
+// CHECK:       loop.local {size = 2112}
 // CHECK:       loop.load {{.*}} : vector<4xf32>
 // CHECK:       simt.barrier
 // CHECK:       simt.pack

@@ -15,6 +15,7 @@ from fusec.dialects.parsing import parse
 from fusec.lowering.calls import kernels
 from fusec.pipelines import Fuse, LowerToCuda
 from fusec.programs import cuda_dispatch
+from fusec.targets.cuda import toolkit
 from fusec.targets.cuda.compiler import assemble, machine_code, to_ptx
 from fusec.targets.cuda.emitter import emit_kernel
 
@@ -148,6 +149,20 @@ def test_indices_are_wide_where_they_might_not_fit(for_arguments):
 def test_other_generations(for_arguments, capability):
     (kernel,) = for_arguments(nn.softmax, np.zeros((100, 1000), np.float16))
     assert f".target sm_{capability[0]}{capability[1]}" in checked_ptx(kernel, capability)
+
+
+def test_numpy_may_lack_a_name_that_numba_cuda_reads_late(monkeypatch):
+    toolkit.numba_cuda()
+    monkeypatch.delitem(vars(np), "row_stack")
+    toolkit.load("numba.cuda")
+    assert np.row_stack is np.vstack
+
+
+def test_a_cluster_is_refused_for_a_gpu_that_has_none(for_arguments):
+    (kernel,) = for_arguments(nn.softmax, np.zeros((64, 50_000), np.float32))
+    assert f".reqnctapercluster {kernel.cluster}" in checked_ptx(kernel)
+    with pytest.raises(fusec.FusecError, match="needs clusters of blocks"):
+        checked_ptx(kernel, (8, 0))
 
 
 def test_a_second_process_compiles_nothing():

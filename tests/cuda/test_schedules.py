@@ -1,5 +1,6 @@
 """Each kind of kernel that the GPU schedule makes, run in numba's simulator and as compiled."""
 
+from dataclasses import replace
 from functools import partial
 
 import ml_dtypes
@@ -11,7 +12,10 @@ from support import EXAMPLES, assert_close, assert_same, check_close, check_exac
 
 import fusec
 from fusec import nn
+from fusec.programs import cuda_dispatch
 from fusec.runtime.compare import mismatch
+from fusec.targets.cuda.description import A100, GPUS, nearest_gpu
+from fusec.targets.cuda.schedule import split
 from fusec.targets.cuda.schedule.locals import Locals
 
 
@@ -35,6 +39,12 @@ def rotate(x):
     return np.concatenate([-second, first], -1) * x
 
 
+def scatter_rows(x):
+    totals = np.zeros((7, x.shape[1]), x.dtype)
+    np.add.at(totals, np.arange(len(x)) ** 2 % 7, x)
+    return totals
+
+
 # A function, the shapes of its arguments, and the launches that it takes.
 KERNELS = {
     "vectors with a tail": (lambda x: x * 2 + 1, [(4099,)], 1),
@@ -46,10 +56,10 @@ KERNELS = {
     "a row for part of a warp": (softmax, [(21, 50)], 1),
     "a row for a warp": (softmax, [(11, 500)], 1),
     "a row for several warps": (softmax, [(3, 1031)], 1),
-    "a row too long for registers": (lambda x: x - x.mean(-1, keepdims=True), [(2, 17_001)], 1),
-    "a row kept in global memory": (softmax, [(2, 17_004)], 1),
+    "a row for a cluster": (softmax, [(2, 17_004)], 1),
+    "a row passed between a cluster's blocks": (reversed_weights, [(2, 17_001)], 1),
     "a row passed through shared memory": (reversed_weights, [(5, 260)], 1),
-    "too few long rows": (lambda x: x - x.max(-1, keepdims=True), [(1, 33_003)], 3),
+    "too few long rows": (lambda x: x - x.max(-1, keepdims=True), [(1, 133_003)], 3),
     "columns": (partial(softmax, axis=1), [(2, 37, 36)], 1),
     "column sums by many blocks": (lambda x: x.sum(0), [(2111, 20)], 2),
     "a whole sum by many blocks": (lambda x: (x.sum(), x.max(), np.abs(x).mean()), [(40_003,)], 2),
@@ -59,6 +69,9 @@ KERNELS = {
     "transposed in vectors": (lambda a, b: a.T + b, [(36, 132), (132, 36)], 1),
     "scan of rows": (lambda x: np.cumsum(x, 1), [(2, 2500)], 1),
     "scan of columns": (lambda x: np.cumsum(x, 0), [(70, 9)], 1),
+    "scan of a few long rows": (lambda x: np.cumsum(x * 2, 1) - x, [(2, 9001)], 3),
+    "scan of a few long columns": (lambda x: np.maximum.accumulate(x), [(701, 20)], 3),
+    "scatter": (scatter_rows, [(150, 8)], 1),
     "product": (lambda a, b: a @ b + 1, [(5, 33), (33, 12)], 1),
 }
 
@@ -93,14 +106,85 @@ def test_kernel_on_many_blocks(gpu, normal, name):
     assert_same(jitted(*arguments), jitted(*arguments))
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("a row too long for registers", 0), ("a row kept in global memory", 1)]
-)
-def test_only_a_costly_row_is_kept_in_global_memory(simulator, normal, name, count, monkeypatch):
-    function, (shape,), _ = KERNELS[name]
+def centred(x):
+    return x - x.mean(-1, keepdims=True)
+
+
+@pytest.mark.parametrize(("function", "count"), [(centred, 0), (softmax, 1)])
+def test_only_a_costly_row_is_kept_in_global_memory(gpu, normal, function, count, monkeypatch):
+    monkeypatch.setattr(cuda_dispatch, "nearest_gpu", lambda _: A100)  # It has no clusters.
     placed = record(monkeypatch, Locals, "drop_unread")
-    fusec.jit(function).explain(normal(*shape))
+    fusec.jit(function).explain(normal(2, 17_004))
     assert [len(each.scratch) for (each,) in placed] == [count]
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+@pytest.mark.parametrize("function", [centred, softmax, reversed_weights])
+def test_rows_too_long_for_a_block(gpu, normal, capability, function, monkeypatch):
+    if gpu.capability < capability:
+        pytest.skip("this GPU has no clusters")
+    monkeypatch.setattr(cuda_dispatch, "nearest_gpu", lambda _: nearest_gpu(capability))
+    loads = record(monkeypatch, gpu, "load")
+    check_close(function, normal(3, 17_004))
+    assert (max(source.cluster for source, _ in loads) > 1) == (capability >= (9, 0))
+
+
+def test_irregular_rows_loop_in_a_cluster(gpu, normal):
+    def scaled(x, scale):
+        return (x - x.mean((1, 2), keepdims=True)) * scale[:, None]
+
+    check_close(scaled, normal(2, 7, 3001), normal(7))
+
+
+@pytest.mark.parametrize("shape", [(8193,), (40_002,), (3, 10_243), (1999, 3), (2, 999, 40)])
+def test_a_scan_in_parts_is_exact(gpu, shape, monkeypatch):
+    x, axis = np.arange(np.prod(shape)).reshape(shape) % 7 - 2, int(np.argmax(shape))
+    launches = record_launches(monkeypatch, gpu)
+    check_exact(lambda x: np.cumsum(x, axis), x)
+    assert len(launches) == 3
+    check_exact(lambda x: np.minimum.accumulate(x[::-1] - np.cumsum(x, axis) // 9, axis), x)
+
+
+def test_a_scan_in_parts_keeps_negative_zeros_and_works_in_place(gpu):
+    def accumulate(x):
+        x[...] = np.cumsum(x)
+
+    x = np.full(20_001, -0.0, np.float32)
+    x[[15_000, 19_000]] = 1, np.nan
+    expected = np.cumsum(x)
+    fusec.jit(accumulate)(x)
+    assert_same(x, expected)
+
+
+@pytest.mark.parametrize("columns", [(), (3,), (132,), (600,)])
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.int8])
+def test_a_scatter_updates_each_element_in_order(gpu, normal, columns, dtype):
+    def add_and_assign(sums, lasts, at, rows):
+        np.add.at(sums, at, rows)
+        lasts[at] = rows
+
+    at, rows = (normal(700) * 9).astype(int), (normal(700, *columns) * 30).astype(dtype)
+    ours, theirs = ([np.ones((2100, *columns), dtype) for _ in range(2)] for _ in range(2))
+    fusec.jit(add_and_assign)(*ours, at, rows)
+    add_and_assign(*theirs, at, rows)
+    assert_same(tuple(ours), tuple(theirs))
+    at[-1] = 2100
+    with pytest.raises(IndexError):
+        fusec.jit(add_and_assign)(*ours, at, rows)
+
+
+def test_a_histogram_of_integers_is_atomic(simulator, normal, monkeypatch):
+    at, loads = np.abs(normal(600) * 3).astype(int), record(monkeypatch, simulator, "load")
+    count = fusec.jit(lambda at: nn.segment_sum(np.ones_like(at), at, 20))
+    assert_same(count(at), np.bincount(at, minlength=20))
+    assert any("atomic_add" in source.text for source, _ in loads)
+
+
+def test_a_filter_has_a_thread_for_each_result(gpu, normal, monkeypatch):
+    x, w = np.rint(normal(1, 1, 370, 370)), np.rint(normal(1, 1, 5, 5))
+    loads = record(monkeypatch, gpu, "load")
+    assert_same(fusec.jit(nn.conv)(x, w), fusec.jit(nn.conv, target="cpu")(x, w))
+    assert not any("shfl" in source.text for source, _ in loads)
 
 
 @pytest.mark.parametrize("length", [45, 1500])
@@ -122,6 +206,15 @@ def test_random_program_in_the_simulator(simulator, seed):
 
 @pytest.mark.parametrize("seed", range(2010, 2040))
 def test_random_program_as_compiled(gpu, seed):
+    random_programs.check(seed, ("profit", "all")[seed % 2], "cuda")
+
+
+@pytest.mark.parametrize("seed", range(3000, 3020))
+def test_random_program_on_a_tiny_gpu(gpu, seed, monkeypatch):
+    """Its few registers and short parts bring clusters and cut scans down to small arrays."""
+    tiny = replace(nearest_gpu(gpu.capability), registers=2)
+    monkeypatch.setitem(GPUS, tiny.name, tiny)
+    monkeypatch.setattr(split, "LEAST_PER_PART", 128)
     random_programs.check(seed, ("profit", "all")[seed % 2], "cuda")
 
 

@@ -45,3 +45,17 @@ def test_the_simulator_numbers_its_threads_and_takes_extensions(monkeypatch):
     exec(source, scope := names | {"numbers": numbers})
     numba_cuda.simulated(scope["kernel"], False)[1, 4]()
     assert list(numbers) == [0, 1, 2, 3] and polled
+
+
+def test_a_simulated_block_can_stand_for_a_cluster():
+    seen, total = np.zeros((4, 2), int), np.zeros((4, 2), int)
+    source = """def kernel():
+        private.place_in_cluster(2, 2)
+        block, thread = cuda.blockIdx.x, cuda.threadIdx.x
+        seen[block, thread] = 1 + 2 * block + thread
+        private.simulated_barrier()
+        total[block, thread] = seen[block // 2 * 2 :][:2].sum()"""
+    scope = {"cuda": toolkit.numba_cuda(), "private": numba_cuda, "seen": seen, "total": total}
+    exec(source, scope)
+    numba_cuda.simulated(scope["kernel"], False)[2, 4]()
+    assert list(total.flat) == [10] * 4 + [26] * 4

@@ -5,9 +5,10 @@ from typing import NamedTuple, Self
 from fusec.costs import NEGLIGIBLE, CostModel, power_of_two
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, estimate
-from fusec.dialects.graph.accumulations import MultiTensorReduction
+from fusec.dialects.graph.accumulations import MultiTensorReduction, ScatterAdd
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Concat, beneath_views
+from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, exact_quotient, product
@@ -39,6 +40,10 @@ class Demand(NamedTuple):
 def _live_accumulators(stages: list[Stage]) -> int:
     awaited = {dependency.before for stage in stages for dependency in stage.dependencies}
     return sum(bool(stage.reduced) and stage not in awaited for stage in stages)
+
+
+def _scatters(stage: Stage) -> bool:
+    return isinstance(stage.op, ScatterAdd | AssignAt) and stage.scanned is not None
 
 
 def _reduces_columns(axis: Axis) -> bool:
@@ -128,6 +133,8 @@ class Policy:
         each = 2 * (4 if costs.target.is_gpu else 1)
         if each * _live_accumulators([*first.stages, *second.stages]) > costs.target.registers:
             return "there would be more accumulators than registers"
+        if costs.target.is_gpu and any(map(_scatters, (*first.stages, *second.stages))):
+            return "a scatter is shared among threads by its positions, so it runs by itself"
         if contractions := [stage for stage in (*first.stages, *second.stages) if stage.columns]:
             reasons = (
                 self._why_contraction_is_unprofitable(stage, outer) for stage in contractions
@@ -155,8 +162,9 @@ class Policy:
             if self.sizes.at_most(row, costs.tallest_column):
                 return None
             return "it spans columns too tall to stay in cache, so it must be finished first"
-        # A row may have one core to itself if it stays in cache, or is too short to share.
-        is_short = self.sizes.at_most(row, max(costs.cached_elements, costs.serial_elements))
+        # A row may have one core, or cluster, if it stays in cache or is too short to share.
+        longest = max(costs.cached_elements * costs.target.cluster, costs.serial_elements)
+        is_short = self.sizes.at_most(row, longest)
         if is_short or self.sizes.at_least(rows, costs.fewest_tasks):
             return None
         return "there are too few rows to share among threads"

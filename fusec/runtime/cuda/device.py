@@ -19,6 +19,8 @@ the stride from one to the next."""
 class Device(ABC):
     launcher: int
     """The address of a C function like `cuLaunchKernel`, which plans call directly."""
+    capability = 9, 0
+    """The compute capability. A stand-in acts as an H100."""
 
     @abstractmethod
     def __enter__(self) -> None:

@@ -1,8 +1,9 @@
 """numba's simulator as a device, for NUMBA_ENABLE_CUDASIM=1. It runs the source that a GPU gets.
 
-The simulator has a Python thread for each of a block's threads. It lacks shuffles and the
-primitives, which are supplied here, as is cuBLAS. Device memory is host memory that starts as
-garbage, and an access that is misaligned, or outside the array that it started from, is an error.
+The simulator has a Python thread for each of a block's threads, and a cluster runs as one block. It
+lacks shuffles and the primitives, which are supplied here, as is cuBLAS. Device memory is host
+memory that starts as garbage, and an access that is misaligned, or outside the array that it
+started from, is an error.
 """
 
 import bisect
@@ -16,7 +17,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fusec._private.numba_cuda import extend_simulator, simulated, simulated_thread_number
+from fusec._private.numba_cuda import (
+    extend_simulator,
+    place_in_cluster,
+    simulated,
+    simulated_barrier,
+    simulated_thread_number,
+)
 from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.simt import WARP
 from fusec.runtime.cuda.device import Device, Matrices
@@ -30,7 +37,7 @@ _GARBAGE = 0xA5
 _ALIGNMENT = 256
 _SECONDS_TO_CONVERGE = 60
 _POLL_SECONDS = 2e-3
-_ONE_LAUNCH = threading.Lock()
+_ONE_LAUNCH, _ONE_ADDITION = threading.Lock(), threading.Lock()
 LAUNCHER = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_int64, *[ctypes.c_uint] * 7, *[ctypes.c_int64] * 3
 )
@@ -66,6 +73,10 @@ def _arithmetic(primitive: Primitive) -> Callable[..., Any]:
         "widen": lambda bits: np.float32(bits.view(np.float16)),
         "narrow": lambda x: np.float16(x).view(np.uint16),
         "fma": _fma,
+        "first_set": lambda bits: (int(bits) & -int(bits)).bit_length() - 1,
+        "load_shared": lambda array, at: tuple(array[at + n] for n in range(primitive.lanes)),
+        "in_block": lambda array, rank: array,
+        **dict.fromkeys(("meet", "meet_locals", "meet_all"), simulated_barrier),
     }
     return own.get(primitive.kind.removeprefix("opaque_")) or getattr(np, primitive.kind)
 
@@ -85,12 +96,13 @@ class _Warp:
         self.turns = [0] * WARP
         self.barrier = threading.Barrier(WARP)
 
-    def shuffle(self, lane: int, value: Any, source: int) -> Any:
+    def exchange(self, lane: int, value: Any) -> list[Any]:
+        """Returns the value that each thread gives."""
         self.turns[lane] ^= 1
         row = self.rows[self.turns[lane]]
         row[lane] = value
         self.barrier.wait(_SECONDS_TO_CONVERGE)
-        return row[source % WARP]
+        return row
 
 
 class SimulatedArray:
@@ -107,7 +119,7 @@ class Simulator(Device):
         self._memory: dict[int, Array] = {}
         self._starts: list[int] = []
         self._warps: list[_Warp] = []
-        self._kernels: list[tuple[Any, int]] = []
+        self._kernels: list[tuple[Any, Source]] = []
         self._errors: list[BaseException] = []
         self._launcher = LAUNCHER(self._launch_from_plan)
         self.launcher = ctypes.c_int64.from_buffer(self._launcher).value
@@ -119,9 +131,15 @@ class Simulator(Device):
     def __exit__(self, *exception: object) -> None:
         pass
 
-    def _shuffle(self, mask: int, value: Any, source: Any) -> Any:
+    def _exchange(self, value: Any) -> list[Any]:
         warp, lane = divmod(simulated_thread_number(), WARP)
-        return self._warps[warp].shuffle(lane, value, int(source))
+        return self._warps[warp].exchange(lane, value)
+
+    def _shuffle(self, mask: int, value: Any, source: Any) -> Any:
+        return self._exchange(value)[int(source) % WARP]
+
+    def _ballot(self, condition: Any) -> Any:
+        return np.uint32(sum(bool(x) << lane for lane, x in enumerate(self._exchange(condition))))
 
     def _bytes(self, base: int, offset: int, nbytes: int) -> Array:
         starts = self._starts
@@ -153,10 +171,17 @@ class Simulator(Device):
         if all(values[primitive.lanes :]):
             self._elements(primitive, address, index)[:] = values[: primitive.lanes]
 
+    def _add(self, primitive: Primitive, address: Any, index: Any, *values: Any) -> None:
+        if all(values[1:]):
+            with _ONE_ADDITION:
+                self._elements(primitive, address, index)[:] += values[0]
+
     def _primitive(self, primitive: Primitive) -> Callable[..., Any]:
-        if primitive.kind in ("load", "read", "store"):
-            return partial(self._store if primitive.kind == "store" else self._load, primitive)
-        return _arithmetic(primitive)
+        accesses: dict[str, Callable[..., Any]] = {"load": self._load, "read": self._load}
+        accesses |= {"store": self._store, "atomic_add": self._add}
+        if primitive.kind in accesses:
+            return partial(accesses[primitive.kind], primitive)
+        return self._ballot if primitive.kind == "ballot" else _arithmetic(primitive)
 
     def _function(self, source: Source) -> Any:
         modules = {"cuda": toolkit.numba_cuda()}
@@ -167,10 +192,11 @@ class Simulator(Device):
         kernel = self._function(source)
 
         def quietly(*words: np.int64) -> None:
+            place_in_cluster(threads, source.cluster)
             with np.errstate(all="ignore"):
                 kernel(*words)
 
-        self._kernels.append(loaded := (simulated(quietly, False), len(source.parameters)))
+        self._kernels.append(loaded := (simulated(quietly, False), source))
         return self._kernels.index(loaded)
 
     def _launch_from_plan(self, kernel: int, *arguments: int) -> int:
@@ -188,8 +214,11 @@ class Simulator(Device):
 
     def _launch(self, kernel: int, blocks: int, threads: int, parameters: int) -> None:
         """Runs a kernel. `parameters` points to pointers to its arguments."""
-        function, count = self._kernels[kernel]
-        pointers = (ctypes.POINTER(ctypes.c_int64) * count).from_address(parameters)
+        function, source = self._kernels[kernel]
+        pointers = (ctypes.POINTER(ctypes.c_int64) * len(source.parameters)).from_address(
+            parameters
+        )
+        blocks, threads = blocks // source.cluster, threads * source.cluster
         self._warps = [_Warp() for _ in range(threads // WARP)]
         extend_simulator(self._shuffle, _is_alive)
         function[blocks, threads](*(np.int64(pointer[0]) for pointer in pointers))

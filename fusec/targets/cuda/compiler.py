@@ -12,12 +12,16 @@ from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.targets import cache as disk
 from fusec.targets.cuda import toolkit
+from fusec.targets.cuda.description import FIRST_WITH_CLUSTERS
 from fusec.targets.cuda.intrinsics import emit_primitive
+from fusec.targets.cuda.schedule.block_shape import MOST_THREADS, WIDEST_ACCESS
 from fusec.targets.python.intrinsics import Emit, as_intrinsic
 from fusec.targets.python.primitives import Primitive
 from fusec.targets.python.source import Source, python_function, type_name
 
 Capability = tuple[int, int]
+MOST_SPILT_BYTES = 64
+_SHARED_MEMORY = 3
 
 
 def _numba_type(dtype: DType) -> Any:
@@ -36,12 +40,16 @@ def _python_function(source: Source) -> Any:
 @cache
 def _primitive(primitive: Primitive) -> Any:
     types, result = toolkit.numba_cuda().types, _numba_type(primitive.dtype)
-    if primitive.kind == "store":
+    if primitive.kind in ("store", "atomic_add", "meet", "meet_locals", "meet_all"):
         result = types.void
+    elif primitive.kind == "in_block":
+        result = types.CPointer(result)
     elif primitive.lanes > 1:
         result = types.UniTuple(result, primitive.lanes)
 
-    def emit(context: Any, builder: Any, _: Any, operands: list[Any]) -> Any:
+    def emit(context: Any, builder: Any, given: Any, operands: list[Any]) -> Any:
+        if primitive.kind in ("in_block", "load_shared"):
+            operands[0] = context.make_array(given[0])(context, builder, operands[0]).data
         results = emit_primitive(builder, primitive, operands) or [context.get_dummy_value()]
         return results[0] if len(results) == 1 else context.make_tuple(builder, result, results)
 
@@ -85,6 +93,8 @@ def to_llvm(source: Source, threads: int, capability: Capability) -> Any:
         raise FusecError(
             f"compute capability {capability[0]}.{capability[1]} is not one of {listed}"
         )
+    if source.cluster > 1 and capability < FIRST_WITH_CLUSTERS:
+        raise FusecError("the kernel needs clusters of blocks; lower it with processor=a100")
     function = _python_function(source)
     signature = tuple(map(_numba_type, source.parameters))
     library, entry = compile_kernel(function, signature, capability, threads)
@@ -93,11 +103,21 @@ def to_llvm(source: Source, threads: int, capability: Capability) -> Any:
             _keep_loops_rolled(each)
         else:
             each.attributes.add("alwaysinline")
+    # The source cannot ask for this alignment, since the simulator would refuse it.
+    for variable in (each for module in library.modules for each in module.global_values):
+        if getattr(variable, "addrspace", None) == _SHARED_MEMORY:
+            variable.align = WIDEST_ACCESS
     return library
 
 
 def to_ptx(source: Source, threads: int, capability: Capability) -> str:
-    return str(to_llvm(source, threads, capability).get_asm_str(capability))
+    ptx = str(to_llvm(source, threads, capability).get_asm_str(capability))
+    # A kernel that states its cluster is launched like any other.
+    return _directed(ptx, f".reqnctapercluster {source.cluster}") if source.cluster > 1 else ptx
+
+
+def _directed(ptx: str, directive: str) -> str:
+    return ptx.replace("\n.maxntid", f"\n{directive}\n.maxntid")
 
 
 def entry_name(ptx: str) -> str:
@@ -126,10 +146,22 @@ def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
     return bytes(cubin), log.decode()
 
 
+def _with_two_blocks(ptx: str, capability: Capability) -> bytes | None:
+    """Returns code of which a multiprocessor holds two blocks, or None if that spills too much.
+
+    Then one block can wait for memory while the other waits at a barrier.
+    """
+    image, log = assemble(_directed(ptx, ".minnctapersm 2"), capability)
+    spilt = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    return image if spilt <= MOST_SPILT_BYTES else None
+
+
 def machine_code(source: Source, threads: int, capability: Capability) -> tuple[bytes, str]:
     """Returns the kernel's machine code and entry name, from the kernel cache if they are there."""
     key = disk.key_of(toolkit.versions(), capability, threads, str(source))
     if (stored := disk.read(key)) is None:
         ptx = to_ptx(source, threads, capability)
-        disk.write(key, stored := marshal.dumps((assemble(ptx, capability)[0], entry_name(ptx))))
+        image = _with_two_blocks(ptx, capability) if threads == MOST_THREADS else None
+        stored = marshal.dumps((image or assemble(ptx, capability)[0], entry_name(ptx)))
+        disk.write(key, stored)
     return marshal.loads(stored)  # type: ignore[no-any-return]

@@ -16,8 +16,15 @@ A100 = replace(
     gigahertz=1.4,
     arithmetic_units=2,
     cores=108,
+    cluster=1,
 )
 GPUS = {each.name: each for each in (H100, A100)}
+FIRST_WITH_CLUSTERS = (9, 0)
+
+
+def nearest_gpu(capability: tuple[int, int]) -> Target:
+    """Returns the description whose code suits a GPU of this compute capability."""
+    return H100 if capability >= FIRST_WITH_CLUSTERS else A100
 
 
 def select_gpu(module: ModuleOp) -> Target:

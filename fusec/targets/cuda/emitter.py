@@ -10,7 +10,7 @@ from xdsl.dialects import arith, vector
 from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects import lanewise, loop, simt
-from fusec.dialects.dtypes import F16, F32, F64, I64
+from fusec.dialects.dtypes import BOOL, F16, F32, F64, I64, U32
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Call, Index, names, substitute, terms
 from fusec.dialects.ranges import Conditions
@@ -20,10 +20,16 @@ from fusec.targets.python.source import Source, sides_of, type_name
 from fusec.targets.python.writer import KernelWriter, dtype_of, literal, unsigned_type
 
 ENTRY = "fusec_kernel"
+_MEETINGS: dict[str, Kind] = {"all": "meet_all", "locals": "meet_locals", "none": "meet"}
 
 
 def _is_zero(value: SSAValue) -> bool:
     return isinstance(op := value.owner, arith.ConstantOp) and op.value.value.data == 0  # type: ignore[union-attr]
+
+
+def _size_of(local: SSAValue) -> Index:
+    assert isinstance(local.owner, loop.Local)
+    return local.owner.size
 
 
 class _Writer(KernelWriter):
@@ -89,7 +95,15 @@ class _Writer(KernelWriter):
 
     def _effect(self, op: Operation, operands: list[str]) -> None:
         if isinstance(op, simt.Barrier):
-            self.line("cuda.syncthreads()")
+            meet = Primitive(_MEETINGS[op.orders], BOOL)
+            self.line("cuda.syncthreads()" if self.source.cluster == 1 else self.call(meet))
+        elif isinstance(op, simt.EachLane):
+            bits = self.assign(self.call(Primitive("ballot", U32), *operands))
+            with self.indented(f"while {bits}:"):
+                first = self.call(Primitive("first_set", U32), bits)
+                self.define(op.var.text, self.index_variable(first))
+                self.line(f"{bits} = uint32({bits} & ({bits} - uint32(1)))")
+                self.block(op.body)
         else:
             super()._effect(op, operands)
 
@@ -108,7 +122,8 @@ class _Writer(KernelWriter):
         buffer, at = self._address(op)
         dtype, lanes = describe(op.operands[0].type)
         if not op.is_local:
-            store = Primitive("store", held_as(dtype), lanes)
+            adds = isinstance(op, loop.Store) and op.adds
+            store = Primitive("atomic_add" if adds else "store", held_as(dtype), lanes)
             self.line(self.call(store, buffer, at, value, *filter(None, [condition])))
         elif condition:
             with self.indented(f"if {condition}:"):
@@ -120,6 +135,11 @@ class _Writer(KernelWriter):
         (buffer, at), condition = self._address(op), self.holds(op.when)
         dtype, lanes = describe(op.result.type)
         if op.is_local:
+            if self.source.cluster > 1:
+                owner = self.index(op.at * self.source.cluster // _size_of(op.buffer))
+                buffer = self.call(Primitive("in_block", held_as(dtype)), buffer, owner)
+            if lanes > 1 and not condition:
+                return self.call(Primitive("load_shared", held_as(dtype), lanes), buffer, at)
             element = f"{buffer}[uint32({at})]"
             return f"{element} if {condition} else {literal(0, dtype)}" if condition else element
         kind: Kind = "read" if op.buffer in self.unchanging else "load"
@@ -171,7 +191,10 @@ def emit_kernel(kernel: loop.Kernel) -> Source:
     buffers = kernel.body.args
     count = len(buffers) + len(kernel.sizes)
     parameters = [f"p{number}" for number in range(2 if kernel.tabled else count)]
-    writer = _Writer(Source(ENTRY, [I64] * len(parameters)), parameters, kernel.index_bits)
+    source = Source(ENTRY, [I64] * len(parameters), cluster=kernel.cluster)
+    writer = _Writer(source, parameters, kernel.index_bits)
+    if kernel.cluster > 1:
+        writer.line(f"# In clusters of {kernel.cluster} blocks.")
     words, first = _look_up_call(writer, count) if kernel.tabled else (writer.parameters, None)
     writer.values.update(zip(buffers, words, strict=False))
     writer.unchanging.update(set(buffers) - loop.written_buffers(kernel))

@@ -3,6 +3,7 @@
 from llvmlite import ir
 
 from fusec.dialects.dtypes import BOOL, F32
+from fusec.targets.cuda.schedule.block_shape import WIDEST_ACCESS
 from fusec.targets.llvm_types import (
     I8,
     I32,
@@ -17,6 +18,13 @@ from fusec.targets.python.intrinsics import emit_instruction
 from fusec.targets.python.primitives import Primitive
 
 _GLOBAL_MEMORY = 1
+_TRUE = ir.IntType(1)(1)
+_MEET = "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
+_BARRIERS = {
+    "meet": _MEET,
+    "meet_locals": f"fence.release.sync_restrict::shared::cta.cluster; {_MEET}",
+    "meet_all": _MEET.replace("relaxed", "release"),
+}
 
 
 def _lanes(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
@@ -92,6 +100,10 @@ class _Access:
         else:
             builder.store(_joined(builder, words), self.pointer, align=self.bytes)
 
+    def add(self, value: ir.Value, condition: ir.Value = _TRUE) -> None:
+        with self.builder.if_then(condition):
+            self.builder.atomic_rmw("add", self.pointer, value, "monotonic")
+
     def _store_if(self, words: list[ir.Value], condition: ir.Value) -> None:
         """Emits one predicated store. With a branch, LLVM would sink loads into it."""
         builder, bits, count = self.builder, self.word.width, len(words)
@@ -118,6 +130,27 @@ def emit_primitive(
         case "store":
             _Access(builder, primitive, *operands[:2]).store(operands[2:])
             return []
+        case "atomic_add":
+            _Access(builder, primitive, *operands[:2]).add(*operands[2:])
+            return []
+        case "meet" | "meet_locals" | "meet_all":
+            builder.asm(ir.FunctionType(VOID, []), _BARRIERS[kind], "~{memory}", [], True)
+            return []
+        case "load_shared":
+            first = builder.gep(operands[0], [operands[1]], inbounds=True)
+            pointer = builder.bitcast(first, with_lanes(result, primitive.lanes).as_pointer())
+            alignment = min(primitive.lanes * dtype.numpy.itemsize, WIDEST_ACCESS)
+            return _lanes(builder, builder.load(pointer, align=alignment))
+        case "in_block":
+            pointer, rank = operands
+            given = [builder.ptrtoint(pointer, I64), builder.trunc(rank, I32)]
+            signature = ir.FunctionType(I64, [I64, I32])
+            mapped = builder.asm(signature, "mapa.u64 $0, $1, $2;", "=l,l,r", given, False)
+            return [builder.inttoptr(mapped, pointer.type)]
+        case "ballot":
+            return [call_by_name(builder, "llvm.nvvm.vote.ballot.sync", I32, [I32(-1), *operands])]
+        case "first_set":
+            return [builder.cttz(operands[0], _TRUE)]
         case "quotient" | "remainder" | "bitcast" | "select":
             return [emit_instruction(builder, primitive, operands)]
         case "opaque_select":

@@ -10,6 +10,14 @@ Kind = Literal[
     "load",
     "read",
     "store",
+    "atomic_add",
+    "load_shared",
+    "in_block",
+    "meet",
+    "meet_locals",
+    "meet_all",
+    "ballot",
+    "first_set",
     "quotient",
     "remainder",
     "select",
@@ -42,7 +50,11 @@ class Primitive:
     - `pointer(address)` gives a pointer that Python can subscript.
     - `load(address, index[, condition])` gives an element or a tuple of `lanes`, in one aligned
       access, and zeros where the condition is false. `read` is for memory that does not change.
-    - `store(address, index, *lanes[, condition])`.
+    - `store(address, index, *lanes[, condition])`. `atomic_add` takes the same, with one lane.
+    - `load_shared(array, index)` gives a tuple of `lanes` from a shared array.
+    - `in_block(array, rank)` points to a shared array as that block of the cluster has it.
+    - `meet()` is a cluster's barrier. `meet_locals()` and `meet_all()` also order those stores.
+    - `ballot(condition)` has a bit for each thread of the warp. `first_set(bits)` finds the lowest.
     - `select(condition, if_true, if_false)`. NVVM turns one beside a zero into a minimum, which
       has the other zero's sign, so there it is an `opaque_select`.
     - `quotient` and `remainder` round towards zero. `truncate` saturates a float to an integer.

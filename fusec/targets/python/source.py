@@ -27,6 +27,8 @@ class Source:
     primitives: set[Primitive] = field(default_factory=set)
     functions: dict[str, "Source"] = field(default_factory=dict)
     """The math functions. Each is written once however often it is used, which compiles faster."""
+    cluster: int = 1
+    """The number of a GPU's blocks that must run together."""
 
     def __str__(self) -> str:
         return "\n\n".join([*map(str, self.functions.values()), self.text])

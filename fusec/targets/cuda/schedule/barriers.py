@@ -8,15 +8,18 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects import loop, simt
 
 
-def place_barriers(block: Block, phases: Mapping[Operation, int]) -> None:
-    """Inserts barriers in `block`, the body of the loop over points. Each op in it has a phase.
+def place_barriers(
+    block: Block, phases: Mapping[Operation, int], repeats: bool, is_cluster: bool
+) -> None:
+    """Inserts barriers in `block`, which does the work of some points. Each op in it has a phase.
 
     Within a phase no thread touches what another writes. A write and a load of one buffer in
-    different phases need a barrier between them, and so does a local that the next points reuse.
+    different phases need a barrier between them. So does a local, if the block `repeats` for other
+    points. A cluster's blocks end together, since each may be reading another's locals.
     """
     touched: dict[tuple[SSAValue, bool], int] = {}
     for op in list(block.ops):
-        if isinstance(op, simt.Barrier):
+        if isinstance(op, simt.Barrier) and op.orders == "all":
             touched.clear()
         accesses = [
             (inner.buffer, not isinstance(inner, loop.Load))
@@ -29,5 +32,5 @@ def place_barriers(block: Block, phases: Mapping[Operation, int]) -> None:
             touched.clear()
         for access in accesses:
             touched.setdefault(access, phases[op])
-    if any(isinstance(buffer.owner, loop.Local) for buffer, _ in touched):
-        block.add_op(simt.Barrier.make())
+    if (repeats or is_cluster) and any(isinstance(x.owner, loop.Local) for x, _ in touched):
+        block.add_op(simt.Barrier.make(orders="all" if repeats else "none"))

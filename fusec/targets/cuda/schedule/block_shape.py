@@ -2,6 +2,7 @@
 
 A *group* of threads shares each point. In a kernel of rows its members are neighbours, and each
 takes vectors along the row. In a *columnar* kernel neighbours take neighbouring vectors of points.
+A row that one block has too few registers for is shared by a *cluster* of blocks.
 The choice depends on shapes and the target's description alone, so results repeat bit for bit.
 """
 
@@ -10,11 +11,9 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from fusec.costs import (
-    power_of_two,
-)
+from fusec.costs import power_of_two
 from fusec.dialects import loop
-from fusec.dialects.index import Index, coefficient, names, product, substitute
+from fusec.dialects.index import Index, coefficient, names, product, substitute, variable
 from fusec.dialects.simt import WARP
 from fusec.dialects.target import Target, target_of
 from fusec.targets.cuda.schedule.nests import (
@@ -26,7 +25,10 @@ from fusec.targets.cuda.schedule.nests import (
 )
 from fusec.targets.cuda.schedule.sizes import KernelSizes
 
+BLOCK = variable("block")
 THREADS, MOST_THREADS = 256, 512
+ROW_THREADS = 128
+"""The fewest threads in a block of rows. A small block waits at its barriers for few others."""
 WIDEST_ACCESS, WIDEST_VECTOR = 16, 8
 """The widest access in bytes, and the widest vector in elements."""
 SECTOR = 32
@@ -38,12 +40,15 @@ MOST_COPIES = 4
 ELEMENTS_PER_THREAD = 16
 """A thread's least share of a row. With less, the cross-thread reduction costs more than the rest.
 """
+MOST_RESIDENT = 32
+"""The most elements of a row that a thread keeps. Each has its own copy of the kernel's code."""
 LONGEST_PRIVATE_ROW = 8
 
 
 @dataclass(frozen=True)
 class BlockShape:
     threads: int
+    """The threads of a block, or of a whole cluster."""
     group: int
     is_columnar: bool
     width: int
@@ -54,6 +59,20 @@ class BlockShape:
     """If true, a single loop that is not whole vectors may end with a scalar remainder loop."""
     resident: int
     """The most vectors of a row that a thread keeps between nests. It is 0 if none need keeping."""
+
+    @property
+    def cluster(self) -> int:
+        return max(self.threads // MOST_THREADS, 1)
+
+    @property
+    def block(self) -> Index:
+        """The number of this thread's block, or of its cluster."""
+        return BLOCK // self.cluster
+
+    @property
+    def thread(self) -> Index:
+        """This thread's place among the `threads`."""
+        return BLOCK % self.cluster * (self.threads // self.cluster) + loop.THREAD
 
     @property
     def groups(self) -> int:
@@ -77,10 +96,22 @@ def streams(nest: loop.Nest) -> list[loop.Access]:
     ]
 
 
-def copies_in_flight(nest: loop.Nest, width: int) -> int:
-    """Returns how many vectors the body should be unrolled for, to hide the latency of memory."""
-    moved = width * sum(item_bytes(op.buffer) for op in streams(nest))
-    return min(max(BYTES_IN_FLIGHT // max(moved, 1), 1), MOST_COPIES)
+def copies_in_flight(nest: loop.Nest, width: int, nbytes: int = BYTES_IN_FLIGHT) -> int:
+    """Returns how many vectors of the body move this many bytes, to hide the latency of memory.
+
+    Loads from one buffer count once, since the neighbours in a stencil come from the cache.
+    """
+    moved = width * sum(item_bytes(x) for x, _ in {(op.buffer, op.name) for op in streams(nest)})
+    return max(nbytes // max(moved, 1), 1)
+
+
+def copies_in_loop(nest: loop.Nest, shape: BlockShape) -> int:
+    """Returns the copies for a loop along a row. Rows may be few, so each thread asks for more."""
+    elements = 2 * MOST_COPIES
+    if has_scan([nest]):  # A copy of a group's scan has its own shuffles and barriers.
+        elements = 4 * MOST_COPIES if shape.group == 1 else MOST_COPIES
+    most = max(elements // shape.width, MOST_COPIES)
+    return min(copies_in_flight(nest, shape.width, 2 * BYTES_IN_FLIGHT), most)
 
 
 def splits_evenly(nest: loop.Nest, width: int, sizes: KernelSizes) -> bool:
@@ -105,7 +136,17 @@ def resident_elements(nests: Sequence[loop.Nest], grid: Collection[str], target:
         kept = set().union(*loads[: now + 1], *stores[:now]) & set().union(*loads[now + 1 :])
         for live in (kept.union(each, *accumulators) for each in (loads[now], stores[now])):
             words = max(words, sum(-(-item_bytes(row) // 4) for row in live))
-    return max(target.registers // words, 1)
+    return min(max(target.registers // words, 1), MOST_RESIDENT)
+
+
+def has_scan(nests: Sequence[loop.Nest]) -> bool:
+    return any(isinstance(op, loop.Scan) for nest in nests for op in combining_ops(nest))
+
+
+def longest_resident_row(nests: Sequence[loop.Nest], grid: Collection[str], target: Target) -> int:
+    """Returns the most elements of a row that one block, or one cluster, keeps in registers."""
+    blocks = 1 if has_scan(nests) else target.cluster
+    return blocks * MOST_THREADS * resident_elements(nests, grid, target)
 
 
 class _Chooser:
@@ -113,6 +154,8 @@ class _Chooser:
         self.kernel = kernel
         self.sizes = sizes
         self.target = target_of(kernel)
+        self.plenty = power_of_two(self.target.threads / 2)
+        """The threads that it takes to hide the latency of memory."""
         self.nests = kernel.nests()
         self.grid = loop.by_name(kernel.grid)
         self.main = largest(self.nests)
@@ -122,18 +165,19 @@ class _Chooser:
         self.keeps_rows = len(self.long_nests) > 1 or kernel.parts is not None
         self.has_tails = not (self.long_nests if self.is_columnar else self.keeps_rows)
         self.item = max((item_bytes(op.buffer) for op in streams(self.main)), default=4)
+        self.scans = has_scan(self.nests)
         self.is_narrow = (
             self.is_columnar
+            and self.main.serial is None
             and bool(self.long_nests)
             and sizes.at_most(product(self.grid.values()), power_of_two(self.target.cores) * WARP)
         )
         """If true, there are enough blocks only if each takes fewer columns than a warp would."""
-        self.width = 1 if self.is_narrow else self._width(min(widest // self.item, WIDEST_VECTOR))
+        is_scalar = self.is_narrow or (self.is_columnar and self.scans)
+        self.width = 1 if is_scalar else self._width(min(widest // self.item, WIDEST_VECTOR))
 
     def _width(self, width: int) -> int:
-        """Returns the widest vector, up to `width`, for which at least half the accesses are
-        aligned.
-        """
+        """Returns the widest vector, up to `width`, that leaves half the accesses aligned."""
         if not self.main.loops or is_columnar(self.main, self.grid) != self.is_columnar:
             return 1
         last = list(self.main.extents)[-1]
@@ -141,6 +185,8 @@ class _Chooser:
             return 1
         may_have_tail = self.has_tails and len(self.grid if self.is_columnar else self.inner) == 1
         accesses = streams(self.main)
+        if any(isinstance(op, loop.Store) and coefficient(op.at, last) != 1 for op in accesses):
+            return 1  # A warp's stores would be spread over still more sectors.
         starts = [substitute(op.at, {last: 0}) for op in accesses if coefficient(op.at, last) == 1]
         while width > 1:
             aligned = sum(self.sizes.divides(width, start) for start in starts)
@@ -151,30 +197,47 @@ class _Chooser:
             width //= 2
         return max(width, 1)
 
-    def _power_of_two(self, size: Index, unit: int, most: int) -> int:
-        """Returns the least power of two of units that hold the size, up to `most`."""
-        count = 1
-        while count < most and not self.sizes.at_most(size, count * unit):
-            count *= 2
-        return count
+    def _is_irregular(self, nest: loop.Nest) -> bool:
+        """Returns whether each element of a row needs registers for an index of its own."""
+        is_deep = len(inner_loops(nest, self.grid)) > 1
+        return is_deep and (self.width == 1 or not splits_evenly(nest, self.width, self.sizes))
+
+    def _resident_in_cluster(self, resident: int) -> int:
+        """Returns the vectors that a thread keeps, if even the largest cluster is short of them.
+
+        Reading a row once is worth having a multiprocessor to itself, but not spilling indices.
+        """
+        if any(map(self._is_irregular, self.nests)):
+            return 1
+        return min(resident * 3 // 2, MOST_RESIDENT // self.width)
+
+    def _slides(self) -> bool:
+        """Returns whether neighbouring points read neighbouring elements, as a filter's do."""
+        last = list(self.grid)[-1:]
+        steps = (coefficient(op.at, name) for op in streams(self.main) for name in last)
+        return not self.keeps_rows and bool(last) and set(steps) <= {0, 1}
 
     def _column_group(self, length: Index, resident: int) -> int:
         points = product(self.grid.values())
-        plenty = power_of_two(self.target.threads / 2)  # Half of them hide the latency of memory.
-        is_plenty = self.sizes.seems_at_least(points, plenty * self.width)
+        is_plenty = self.sizes.seems_at_least(points, self.plenty * self.width)
         if is_plenty and not self.keeps_rows:
+            return 1
+        # A group that shares a scan waits at two barriers in every step.
+        if self.scans and self.sizes.seems_at_least(points, self.plenty // 8):
             return 1
         run = SECTOR if self.is_narrow else self.target.line_bytes
         beside = min(max(run // (self.item * self.width), 1), WARP)
         columns = list(self.grid.values())[-1] if self.grid else 1
-        most = THREADS // self._power_of_two(columns, self.width, beside)
+        most = THREADS // self.sizes.power_of_two(columns, self.width, beside)
         if names(length) and not self.keeps_rows:
             return most
         each = resident if is_plenty else min(resident, MOST_COPIES)
-        return self._power_of_two(length, each, most)
+        return self.sizes.power_of_two(length, each, most)
 
     def _row_group(self, length: Index, resident: int) -> int:
         """Returns the threads for a row. A symbolic length gets few guards, to recompile less."""
+        if self._slides() and self.sizes.seems_at_least(product(self.grid.values()), self.plenty):
+            return 1
         if names(length) and not self.keeps_rows:
             return WARP if self.sizes.at_most(length, WARP * self.target.registers) else THREADS
         if self.sizes.at_most(length, LONGEST_PRIVATE_ROW):
@@ -182,22 +245,27 @@ class _Chooser:
         each = MOST_COPIES
         if any(map(combining_ops, self.nests)):
             each = max(ELEMENTS_PER_THREAD // self.width, each)
-        fewest = self._power_of_two(length, self.width, 2 * SECTOR // (self.item * self.width))
-        most = MOST_THREADS if self.keeps_rows else THREADS
-        return max(self._power_of_two(length, self.width * min(each, resident), most), fewest)
+        fewest = self.sizes.power_of_two(length, self.width, 2 * SECTOR // (self.item * self.width))
+        group = max(
+            self.sizes.power_of_two(length, self.width * min(each, resident), THREADS), fewest
+        )
+        if not self.keeps_rows or group < THREADS:
+            return group
+        is_alone = self.kernel.parts is not None or self.scans
+        most = MOST_THREADS * (1 if is_alone else self.target.cluster)
+        return max(self.sizes.power_of_two(length, self.width * resident, most), group)
 
     def shape(self) -> BlockShape:
         if not self.long_nests:
-            copies = copies_in_flight(self.main, self.width) if self.grid else 1
+            copies = min(copies_in_flight(self.main, self.width), MOST_COPIES) if self.grid else 1
             return BlockShape(THREADS, 1, True, self.width, copies, True, 0)
         if any(nest.serial for nest in self.nests):
             width = self.width if self.is_columnar else 1
             return BlockShape(WARP, 1, self.is_columnar, width, 1, False, 0)
         resident = MOST_COPIES
         if self.keeps_rows:
-            resident = max(
-                resident_elements(self.long_nests, self.grid, self.target) // self.width, 1
-            )
+            elements = resident_elements(self.long_nests, self.grid, self.target)
+            resident = max(elements // self.width, 1)
         choose = self._column_group if self.is_columnar else self._row_group
         group = choose(product(self.inner.values()), resident)
         along = 1 if self.is_columnar else self.width
@@ -212,10 +280,16 @@ class _Chooser:
                 for nest in self.long_nests
             )
         )
-        copies = min(copies_in_flight(self.main, self.width), resident) if is_short else 1
+        most = min(resident, MOST_COPIES) if is_short else 1
+        copies = min(copies_in_flight(self.main, self.width), most)
         resident = resident if self.keeps_rows else 0
+        if group > MOST_THREADS:
+            resident = self._resident_in_cluster(resident)
+        is_small = group > 1 and self.kernel.parts is None
+        if self.is_columnar:  # A scan of columns may have few threads, for many multiprocessors.
+            is_small = self.scans and group == 1
         return BlockShape(
-            max(group, THREADS),
+            max(group, ROW_THREADS if is_small else THREADS),
             group,
             self.is_columnar,
             self.width,

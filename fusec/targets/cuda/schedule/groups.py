@@ -46,7 +46,7 @@ class Group:
     new_shared: Callable[[Index, DType], SSAValue]
 
     def __post_init__(self) -> None:
-        size, groups, thread = self.shape.group, self.shape.groups, loop.THREAD
+        size, groups, thread = self.shape.group, self.shape.groups, self.shape.thread
         self.stride = groups if self.shape.is_columnar else 1
         """The distance between the thread numbers of consecutive members."""
         self.in_warp = min(max(simt.WARP // self.stride, 1), size)
@@ -70,7 +70,10 @@ class Group:
     def _by_warp(
         self, code: ThreadCode, values: Sequence[Scalar], place: int
     ) -> list[list[Scalar]]:
-        """Returns, for each value, the copy that the member at `place` in each warp holds."""
+        """Returns, for each value, the copy that the member at `place` in each warp holds.
+
+        In a cluster there are too many, so a warp's threads get a share of them each.
+        """
         groups, scalars = self.shape.groups, code.scalars
         when = open_conditions(self.place - place if place else -self.place)
         posted: list[tuple[SSAValue, DType]] = []
@@ -80,8 +83,9 @@ class Group:
                 break
             code.store([word.value], [(buffer, self.warp * groups + self.number, when)])
             posted.append((buffer, value.dtype))
-        scalars.insert(simt.Barrier.make())
-        places = [warp * groups + self.number for warp in range(self.warps)]
+        scalars.insert(self._barrier())
+        first, step = (self.place, simt.WARP) if self.shape.cluster > 1 else (0, 1)
+        places = [(first + warp) * groups + self.number for warp in range(0, self.warps, step)]
         found = [
             [scalars.wrap(code.load([(buffer, at, ())])[0]).cast(dtype) for at in places]
             for buffer, dtype in posted
@@ -89,9 +93,12 @@ class Group:
         code.forget({buffer for buffer, _ in posted}, but={})
         if len(posted) == len(values):
             return found
-        scalars.insert(simt.Barrier.make())
+        scalars.insert(self._barrier())
         self._taken.clear()
         return found + self._by_warp(code, values[len(posted) :], place)
+
+    def _barrier(self) -> simt.Barrier:
+        return simt.Barrier.make(orders="locals" if self.shape.cluster > 1 else "all")
 
     def _free_buffer(self, dtype: DType) -> SSAValue | None:
         """Returns a shared buffer, or None if all are in use until the next barrier."""
@@ -104,15 +111,19 @@ class Group:
         self._taken[kind] += 1
         return buffers[taken]
 
+    def _within_warp(self, total: Scalar, reducer: Reducer) -> Scalar:
+        """Returns the reduction over the warp's members, which only the first of them has."""
+        for power in reversed(range(self.in_warp.bit_length() - 1)):
+            total = reducer.combine(total, self._of_member(total, 1 << power))
+        return total
+
     def reduce(self, code: ThreadCode, terms: Sequence[tuple[Scalar, Reducer]]) -> list[Scalar]:
-        totals = []
-        for total, reducer in terms:
-            for power in reversed(range(self.in_warp.bit_length() - 1)):
-                total = reducer.combine(total, self._of_member(total, 1 << power))
-            totals.append(total)
+        totals, reducers = [self._within_warp(*term) for term in terms], [r for _, r in terms]
         if self.warps > 1 and totals:
-            each = zip(self._by_warp(code, totals, 0), terms, strict=True)
-            return [pairwise(parts, reducer) for parts, (_, reducer) in each]
+            totals = [*map(pairwise, self._by_warp(code, totals, 0), reducers)]
+            if self.shape.cluster == 1:
+                return totals
+            totals = [*map(self._within_warp, totals, reducers)]
         return [self._of_member(t, -self.place) if self.in_warp > 1 else t for t in totals]
 
     def scan(

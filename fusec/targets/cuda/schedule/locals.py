@@ -10,7 +10,6 @@ from fusec.targets.cuda.schedule.block_shape import WIDEST_ACCESS, BlockShape
 from fusec.targets.cuda.schedule.nests import item_bytes
 from fusec.targets.cuda.schedule.sizes import KernelSizes
 
-BLOCK = variable("block")
 SLOT = variable("slot")
 """The index of a point among those that its block works on at a time."""
 SHARED_BYTES = 31 << 10
@@ -26,23 +25,28 @@ class Locals:
         self.sizes = sizes
         self.alignment = min(alignment, WIDEST_ACCESS)
         self.scratch: list[loop.Local] = []
-        """The locals that are too large for shared memory. Each block has a slice of them."""
+        """The locals that are not in shared memory. Each block has a slice of them."""
+        self.has_long_rows = False
+        self._lanes: dict[SSAValue, int] = {}
 
     def _all(self) -> list[loop.Local]:
         return [op for op in self.kernel.body.ops if isinstance(op, loop.Local)]
 
-    def widen(self) -> None:
+    def widen(self, room: int = SHARED_BYTES) -> None:
         """Gives each of a block's points its own part, with neighbouring threads side by side."""
-        points, room = self.shape.points, SHARED_BYTES
+        points = self.shape.points
         for local in self._all():
             each, item = local.size, item_bytes(local.result)
             origin: Index = 0
-            if (most := self._bound(each, room // (points * item))) is not None:
+            most = self._bound(each, room // (points * item))
+            self.has_long_rows |= most is None
+            # A block of a cluster could not store all over a shared local.
+            if most is not None and self.shape.cluster == 1:
                 local.size = most * points
                 room -= most * points * item
             else:
                 self.scratch.append(local)
-                local.size, origin = each * points, BLOCK * each * points
+                local.size, origin = each * points, self.shape.block * each * points
             for op in (use.operation for use in local.result.uses):
                 assert isinstance(op, loop.Access)
                 inside = op.at * points + SLOT if self.shape.is_columnar else SLOT * each + op.at
@@ -55,15 +59,17 @@ class Locals:
         powers = (1 << power for power in range(limit.bit_length()))
         return next((power for power in powers if self.sizes.at_most(size, power)), None)
 
-    def new_shared(self, size: Index, dtype: DType) -> SSAValue:
+    def new_shared(self, size: Index, dtype: DType, lanes: int = 1) -> SSAValue:
+        """Returns a buffer in shared memory, which may be loaded `lanes` elements at a time."""
         local = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
         self.kernel.body.add_op(local)
+        self._lanes[local.result] = lanes
         return local.result
 
     def widest(self, buffer: SSAValue) -> int:
         """Returns how many elements of the buffer one access may move."""
         is_shared = isinstance(buffer.owner, loop.Local) and buffer.owner not in self.scratch
-        return 1 if is_shared else self.alignment // item_bytes(buffer)
+        return self._lanes.get(buffer, 1) if is_shared else self.alignment // item_bytes(buffer)
 
     def drop_unread(self) -> None:
         """Erases each local whose loads were all served from registers."""

@@ -13,9 +13,10 @@ from fusec.dialects import loop
 from fusec.dialects.index import Index, names, product, substitute
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar
+from fusec.dialects.simt import WARP
 from fusec.lowering.accumulator import CompensatedAccumulator
 from fusec.lowering.register import Register
-from fusec.targets.cuda.schedule.block_shape import MOST_COPIES, copies_in_flight, splits_evenly
+from fusec.targets.cuda.schedule.block_shape import MOST_COPIES, copies_in_loop, splits_evenly
 from fusec.targets.cuda.schedule.groups import Group, pairwise
 from fusec.targets.cuda.schedule.nests import combining_ops, inner_loops, is_columnar
 from fusec.targets.cuda.schedule.sizes import KernelSizes
@@ -28,6 +29,12 @@ def _is_carried(op: loop.Combining) -> bool:
     return loop.PART.text in names(op.at)
 
 
+def _start(code: ThreadCode, op: loop.Combining, kind: CompensatedAccumulator) -> list[Scalar]:
+    start = kind.start(code.scalars)
+    is_running = isinstance(op, loop.Reduce) and op.running
+    return [code.neutral(op.reducer, part) for part in start] if is_running else start
+
+
 class Rows:
     def __init__(self, grid: Mapping[str, Index], group: Group, sizes: KernelSizes) -> None:
         self.grid = grid
@@ -37,10 +44,17 @@ class Rows:
         self._carried: dict[Target, Register] = {}
         self._carried_sites: list[tuple[loop.Combining, list[Index], Conditions]] = []
 
+    @property
+    def _is_lockstep(self) -> bool:
+        """If true, threads that wait for each other share one point, and so one trip count."""
+        return not self.shape.is_columnar and (self.shape.group == WARP or self.shape.groups == 1)
+
     def _inner_sweep(self, nest: loop.Nest) -> Sweep:
         inner, width = inner_loops(nest, self.grid), self.shape.width
         is_along = not self.shape.is_columnar and not is_columnar(nest, self.grid)
-        may_have_tail = len(inner) == 1 and self.shape.has_tails
+        may_have_tail = (
+            len(inner) == 1 and self.shape.has_tails and (not nest.stops or self._is_lockstep)
+        )
         if not is_along or not (may_have_tail or splits_evenly(nest, width, self.sizes)):
             width = 1
         return Sweep(inner, width, stops=loop.by_name(nest.stops))
@@ -54,6 +68,7 @@ class Rows:
             fits = carries or self.sizes.at_most(sweep.count * sweep.width, most * group)
         else:
             is_whole = sweep.count * sweep.width == product(sweep.extents.values())
+            is_whole &= not nest.stops or splits_evenly(nest, sweep.width, self.sizes)
             fits = is_whole and isinstance(sweep.count, int) and sweep.count <= MOST_COPIES * group
         return (
             self.sizes.units(sweep.count, group)
@@ -130,7 +145,7 @@ class Rows:
     def _partial_result(self, code: ThreadCode, target: Target, terms: Sequence[Scalar]) -> Scalar:
         """Returns this thread's partial result of a reduction in an unrolled nest."""
         kind, carried = CompensatedAccumulator.of(target[0]), self._carried.get(target)
-        start = kind.identity(code.scalars) if carried is None else carried.get(code.scalars)
+        start = _start(code, target[0], kind)[0] if carried is None else carried.get(code.scalars)
         total = kind.reducer.combine(start, pairwise(terms, kind.reducer))
         if carried is not None:
             carried.set(total)
@@ -146,9 +161,14 @@ class Rows:
     ) -> dict[Target, Scalar]:
         """Emits a nest that is too long to unroll, and returns this thread's partial results."""
         accumulators = {target: CompensatedAccumulator.of(target[0]) for target in targets}
-        wide = {key: [*map(Register, t.start(code.scalars))] for key, t in accumulators.items()}
+        wide = {
+            target: [*map(Register, _start(code, target[0], accumulator))]
+            for target, accumulator in accumulators.items()
+        }
         sweep, group, position = self._inner_sweep(nest), self.shape.group, points[0].lanes[0]
-        passes = [(sweep, 1 if nest.serial else copies_in_flight(nest, self.shape.width))]
+        if sweep.stops and len(sweep.extents) == 1 and self._is_lockstep:
+            sweep = sweep.stopped(position)
+        passes = [(sweep, 1 if nest.serial else copies_in_loop(nest, self.shape))]
         if self.shape.has_tails and sweep.has_tail:
             passes.append((sweep.tail(), 1))
         for sweep, copies in passes:

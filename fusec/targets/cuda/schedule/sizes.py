@@ -19,6 +19,7 @@ from fusec.dialects.index import (
     terms,
 )
 from fusec.dialects.op import Op
+from fusec.targets.cuda.schedule.nests import inner_loops
 
 LARGEST_NARROW_INDEX = 1 << 30
 """The limit for 32-bit indices. It is half an i32's range, for the threads that are past the end.
@@ -44,6 +45,13 @@ class KernelSizes:
 
     def seems_at_least(self, size: Index, limit: int) -> bool:
         return all(sizes.at_least(value, limit) for sizes, value in self._each(size))
+
+    def power_of_two(self, size: Index, unit: int, most: int) -> int:
+        """Returns the least power of two of units that hold the size, up to `most`."""
+        count = 1
+        while count < most and not self.at_most(size, count * unit):
+            count *= 2
+        return count
 
     def units(self, size: Index, unit: int) -> range | None:
         """Returns the range from the whole units that the size fills to those that it may touch."""
@@ -75,7 +83,7 @@ class KernelSizes:
                 extents[let.var.text] = let.extent
             used = {e for op in nest.walk() if isinstance(op, Op) for e in op.expressions()}
             divided = {side for e in used for call in calls(e) for side in (call.left, call.right)}
-            bounds += [product(extent for name, extent in nest.loops if name != nest.part)]
+            bounds += [points, product(inner_loops(nest, loop.by_name(kernel.grid)).values())]
             bounds += [_magnitude(each, extents) for each in sorted(used | divided, key=str)]
         return all(self.at_most(bound, LARGEST_NARROW_INDEX) for bound in dict.fromkeys(bounds))
 

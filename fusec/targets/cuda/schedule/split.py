@@ -8,7 +8,7 @@ in a fixed order.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -16,10 +16,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.costs import (
-    costs_of,
-    power_of_two,
-)
+from fusec.costs import costs_of, power_of_two
 from fusec.dialects import host, loop, simt
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
@@ -47,7 +44,12 @@ from fusec.lowering.calls import (
 )
 from fusec.lowering.loop_nests import iteration_number
 from fusec.targets.cuda.description import select_gpu
-from fusec.targets.cuda.schedule.block_shape import MOST_THREADS, THREADS, resident_elements
+from fusec.targets.cuda.schedule.block_shape import (
+    MOST_THREADS,
+    THREADS,
+    longest_resident_row,
+    resident_elements,
+)
 from fusec.targets.cuda.schedule.nests import (
     combined_loops,
     combining_ops,
@@ -55,6 +57,9 @@ from fusec.targets.cuda.schedule.nests import (
     is_columnar,
     largest,
 )
+from fusec.targets.cuda.schedule.products import SIDE, TILE_THREADS, Product
+from fusec.targets.cuda.schedule.scans import can_cut, cut_scan
+from fusec.targets.cuda.schedule.scatters import make_atomic
 from fusec.targets.cuda.schedule.transposing import tile_transposes
 
 LEAST_PER_PART = 1 << 13
@@ -63,6 +68,8 @@ MOST_CARRIED_ROWS = 32
 """The most rows that a column accumulator adds one by one. With more, it would be less accurate
 than a pairwise sum.
 """
+
+SHARE = variable("p.1")
 
 Extents = dict[str, Index]
 
@@ -110,11 +117,14 @@ class _Splitter:
         if len(units) > 1 and len(self.grid) > 1 and not self.locals and self._crosses(main):
             # The nests reduce one matrix by rows and by columns, so the rows become the points.
             self.grid = {n: e for n, e in self.grid.items() if n != list(main.extents)[-1]}
-        stays_whole = len(units) > 1 and self._fills_device(main, self.grid)
+        stays_whole = len(units) > 1 and (
+            self._fills_device(main, self.grid) or self._fits_cluster(main)
+        )
         combines: list[loop.Nest] = []
         for *setups, nest in units:
             is_minor = not inner_loops(nest, self.grid)
             if not (stays_whole or is_minor) or not self._fits(nest, main):
+                make_atomic(nest)
                 self._add_alone(nest, setups, combined_loops(nest, self.grid))
                 continue
             if not self.pieces or self.pieces[-1].grid != self.grid:
@@ -133,6 +143,8 @@ class _Splitter:
 
     def _blocks_and_share(self, nest: loop.Nest, grid: Extents) -> tuple[Index, Index]:
         """Returns about how many blocks the nest would have, and how many elements each."""
+        if (work := Product.of(nest, grid)) is not None:
+            return ceildiv(work.tiles() * TILE_THREADS, THREADS), work.depth * SIDE
         run = self.costs.shortest_run
         band = minimum(list(grid.values())[-1], run) if grid and is_columnar(nest, grid) else 1
         inner = product(inner_loops(nest, grid).values())
@@ -142,6 +154,15 @@ class _Splitter:
         blocks, each = self._blocks_and_share(nest, grid)
         is_quick = self.sizes.at_most(each, self.costs.serial_elements)
         return is_quick or self.sizes.at_least(blocks, power_of_two(self.costs.target.cores))
+
+    def _fits_cluster(self, main: loop.Nest) -> bool:
+        """Returns whether a row fits in registers. If so, one launch is best, even for one row."""
+        nests = self.kernel.nests()
+        long = [nest for nest in nests if inner_loops(nest, self.grid)]
+        if is_columnar(main, self.grid) or len(long) < 2 or any(map(self._crosses, nests)):
+            return False
+        longest = longest_resident_row(nests, self.grid, self.costs.target)
+        return self.sizes.at_most(product(inner_loops(main, self.grid).values()), longest)
 
     def _fits(self, nest: loop.Nest, main: loop.Nest) -> bool:
         """Returns whether the threads that share a point of the kernel's grid can run the nest."""
@@ -182,13 +203,18 @@ class _Splitter:
             term = scalars.insert(
                 loop.Load.make([partials], types, at=iteration_number(extents))
             ).result
-            scalars.insert(loop.Reduce.make([term, op.buffer], at=op.at, **accumulator.params))
+            params = replace(accumulator, plain=False).params
+            scalars.insert(loop.Reduce.make([term, op.buffer], at=op.at, **params))
             op.operands, op.at = [op.operands[0], partials], at
         return combine
 
     def _add_alone(self, nest: loop.Nest, setups: list[loop.Nest], combined: set[str]) -> None:
         """Gives the nest a kernel of its own, whose grid is every loop not in `combined`."""
         grid = {name: extent for name, extent in nest.extents.items() if name not in combined}
+        if setups and len(combined) == 1 and (length := self._scan_part(nest, grid)) is not None:
+            cut = cut_scan(nest, setups, grid, length, SHARE, self._temporary)
+            self.pieces += [_Piece(*each) for each in cut]
+            return
         if setups or nest.serial or not combined or self._fills_device(nest, grid):
             self.pieces.append(_Piece(grid, [*setups, nest]))
             return
@@ -197,7 +223,7 @@ class _Splitter:
         reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
         if (slots := min(op.spread for op in reductions)) > 1:
             nest.parts = minimum(nest.parts, slots)
-        nest.part = variable("p.1")
+        nest.part = SHARE
         nest.loops = ((nest.part, nest.parts), *nest.loops)
         shares = {nest.part.text: nest.parts} | grid
         self.pieces.append(_Piece(shares, [nest]))
@@ -208,6 +234,19 @@ class _Splitter:
             self.pieces.append(
                 _Piece(grid, [self._leave_partials(nest, shares, iteration_number(shares))])
             )
+
+    def _scan_part(self, nest: loop.Nest, grid: Extents) -> Index | None:
+        """Returns the length of the parts to cut a scan into, or None to leave it whole."""
+        blocks, each = self._blocks_and_share(nest, grid)
+        across = is_columnar(nest, grid)
+        enough = power_of_two(self.costs.target.cores) * (4 if across else 1)
+        if self.sizes.at_most(each, LEAST_PER_PART) or self.sizes.at_least(blocks, enough):
+            return None
+        if not can_cut(nest):
+            return None
+        unit = simt.WARP if across else LEAST_PER_PART // 4
+        parts = ceildiv(self.wanted_blocks, maximum(blocks, 1))
+        return unit * maximum(ceildiv(product(inner_loops(nest, grid).values()), unit * parts), 1)
 
     def _temporary(self, size: Index, dtype: DType) -> SSAValue:
         self.allocations.append(temporary(substitute(size, self.given), dtype))

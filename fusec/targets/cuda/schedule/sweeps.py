@@ -48,6 +48,11 @@ class Sweep:
         """If true, there is a tail loop. A symbolic length always has one, to share a kernel."""
         return self.width > 1 and len(self.extents) == 1 and self.tail().count != 0
 
+    def stopped(self, point: Mapping[str, Index]) -> "Sweep":
+        """Returns the sweep whose loops end at their stops for this point, and so need no mask."""
+        ends = {n: minimum(self.extents[n], substitute(x, point)) for n, x in self.stops.items()}
+        return Sweep({**self.extents, **ends}, self.width, self.origin)
+
     def tail(self) -> "Sweep":
         """Returns the scalar remainder of a single loop, after its whole vectors."""
         ((name, extent),) = self.extents.items()

@@ -31,17 +31,24 @@ class ThreadBody:
         self.carries = carries
         self.terms: dict[Target, list[Scalar]] = defaultdict(list)
         """The values that each reduction has yet to combine."""
+        self.lanes: list[Position] = []
+        """The position of each copy, with the indices that it has gathered."""
         self.stored: dict[Element, SSAValue] = {}
         self._flags: dict[tuple[loop.Flag, Index], list[Scalar]] = defaultdict(list)
         self._stores: list[tuple[list[SSAValue], list[Element]]] = []
 
-    def emit(self, sites: Sequence[Site], writer: Conditions = ()) -> None:
-        """Emits the body for each site. Only threads for which `writer` holds store anything."""
+    def start_loads(self, sites: Sequence[Site]) -> None:
+        """Emits the loads that need nothing else of the body, unless they have been emitted."""
         for load in self._early_loads():
             for site in sites:
                 self.code.load(self._elements(load, site.lanes))
+
+    def emit(self, sites: Sequence[Site], writer: Conditions = ()) -> None:
+        """Emits the body for each site. Only threads for which `writer` holds store anything."""
+        self.start_loads(sites)
         for site in sites:
             lanes = [dict(lane) for lane in site.lanes]
+            self.lanes += lanes
             values: dict[SSAValue, Sequence[SSAValue]] = {}
             for op in self.nest.body.ops:
                 self.code.scalars.location = op.location
@@ -80,6 +87,12 @@ class ThreadBody:
         match op:
             case loop.Load():
                 return code.load(self._elements(op, lanes))
+            case loop.Store() if op.adds:
+                for x, (buffer, at, when) in zip(
+                    operands[0], self._elements(op, lanes), strict=True
+                ):
+                    when = open_conditions(*when, *site.mask, *writer)
+                    code.scalars.insert(loop.Store.make([x, buffer], at=at, when=when, adds=True))
             case loop.Store():
                 elements = self._elements(op, lanes)
                 self.stored.update(zip(elements, operands[0], strict=True))

@@ -41,13 +41,17 @@ class ThreadCode:
     def fresh_name(self) -> Expr:
         return variable(f"k{next(self.numbers)}")
 
-    def repeat(self, start: Index, stop: Index, step: Index) -> tuple[Self, Expr]:
-        """Inserts a loop, and returns the builder for its body and its induction variable."""
-        op = loop.For.make(var=self.fresh_name(), start=start, stop=stop, step=step)
+    def enter(self, op: loop.Scope) -> Self:
+        """Inserts an op with a body, and returns the builder for that."""
         inside = copy.copy(self)
         inside.scalars = ScalarBuilder(self.scalars.insert(op).body)
         inside.known, inside.memory = dict(self.known), dict(self.memory)
-        return inside, op.var
+        return inside
+
+    def repeat(self, start: Index, stop: Index, step: Index) -> tuple[Self, Expr]:
+        """Inserts a loop, and returns the builder for its body and its induction variable."""
+        op = loop.For.make(var=self.fresh_name(), start=start, stop=stop, step=step)
+        return self.enter(op), op.var
 
     def define(self, index: Index) -> Index:
         """Returns a name for an index that is never negative. Equal indices get the same name."""
