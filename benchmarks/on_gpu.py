@@ -12,16 +12,15 @@ class Worker:
     name = "a worker"
 
     def prepare(self, name, *case):
-        self.contender = Contender(name, "cuda")
-        return self.contender.prepare(*case)
+        self.name, self.contender = name, Contender(name, "cuda")
+        return self.contender.prepare(*case)[-1]
 
-    def measure(self, budget, lists_kernels):
-        contender, self.contender = self.contender, None
-        figures = {"kernels": kernel_times(contender.call)} if lists_kernels else {}
-        figures["seconds"] = contender.time(budget)
-        if contender.name == "fusec":
+    def measure(self, budget):
+        contender, figures = self.contender, {}
+        if self.name != "reference":
+            figures = {"seconds": contender.time(budget), "kernels": kernel_times(contender.call)}
+        if self.name == "fusec":
             figures["floor"] = contender.floor()
-        contender.release()
         return figures
 
 
@@ -32,13 +31,13 @@ def kernel_times(call, calls=4):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(calls):
             call()
-        torch.cuda.synchronize()
+        getattr(call, "wait", torch.cuda.synchronize)()
     events = [each for each in profile.events() if each.device_type.name == "CUDA"]
     events.sort(key=lambda each: each.time_range.start)
     return [(each.name, each.device_time / 1e6) for each in events[-(len(events) // calls) :]]
 
 
-def measure_all(workers, cases, budget, lists_kernels, is_late):
+def measure_all(workers, cases, budget, is_late):
     """Yields each case and its contenders' figures. `cases` maps a case to those contenders.
 
     A contender that fails has its error in place of figures.
@@ -57,12 +56,11 @@ def measure_all(workers, cases, budget, lists_kernels, is_late):
             worker.pause()
         for worker, name, case in map(busy.pop, ready):
             try:
-                first, _, results = worker.receive()
-                found[case][name] = worker.ask("measure", budget, lists_kernels)
-                found[case][name] |= {"first_call": first, "results": results}
-            except RuntimeError as error:
+                found[case][name] = {"results": worker.receive()} | worker.ask("measure", budget)
+            except (RuntimeError, EOFError) as error:
                 found[case][name] = error
-            idle.append(worker)
+            if not isinstance(found[case][name], EOFError):
+                idle.append(worker)
             if len(found[case]) == len(cases[case]):
                 yield case, found.pop(case)
         for worker, *_ in busy.values():

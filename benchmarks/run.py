@@ -13,36 +13,45 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
+import on_gpu
 from contenders import OURS, PEERS, WORKLOADS, Contender, applies
 from processes import Process
 
 from fusec.stopwatch import format_seconds
 
 NEAR_FLOOR = 0.85
-ON_A_GPU = {"only": "memory|32x256x56|32x56x56|fill_mul small", "peers": PEERS[:3], "minutes": 9}
+ON_A_GPU = {"only": "memory|32x|tensors|x30522|200x256", "peers": PEERS[:3], "minutes": 9}
 """The default options on a GPU, which only the largest cases keep busy."""
 
 
-def check(name, actual, expected, workload):
+def mistake(actual, expected, workload):
+    """Returns how the results differ from the expected ones, or None if they agree."""
     summary, tolerance = workload.summary, workload.tolerance
     for pair in zip(actual, expected, strict=True):
         got, wanted = map(summary, pair) if summary else pair
         if not np.allclose(got, wanted, tolerance, tolerance * np.abs(wanted).mean()):
-            raise SystemExit(f"{name} is wrong by {np.abs(got - wanted).max()}")
+            return f"is wrong by {np.abs(got - wanted).max()}"
+    return None
+
+
+def new_row(workload, size):
+    row = {"workload": workload.name, "suite": workload.suite, "size": size}
+    return row | {"first_call": {}, "memory": {}}
 
 
 def measure(processes, workload, size, options):
     *_, expected = processes["reference"].ask("prepare", workload.name, size)
     processes["reference"].ask("release")
     names = [name for name in processes if name != "reference" and applies(name, workload)]
-    row = {"workload": workload.name, "suite": workload.suite, "size": size}
-    row |= {"first_call": {}, "memory": {}}
+    row = new_row(workload, size)
     for name in names:
         first, memory, results = processes[name].ask("prepare", workload.name, size)
-        check(f"{name} on {workload.name} {size}", results, expected, workload)
+        if wrong := mistake(results, expected, workload):
+            raise SystemExit(f"{name} on {workload.name} {size} {wrong}")
         row["first_call"][name], row["memory"][name] = first, memory
     rounds = [
         {n: processes[n].ask("time", options.budget) for n in names} for _ in range(options.rounds)
@@ -52,6 +61,31 @@ def measure(processes, workload, size, options):
     for name in names:
         processes[name].ask("release")
     return row
+
+
+def rows_on_cpu(start, names, cases, options, is_late):
+    processes = {n: start(partial(Contender, n, "cpu"), n) for n in (*names, "reference")}
+    return (measure(processes, *case, options) for case in cases if not is_late())
+
+
+def rows_on_gpu(start, names, cases, options, is_late):
+    """Yields a row for each case that fusec gets right. A contender that fails is left out."""
+    workers = [start(on_gpu.Worker, "shared") for _ in range(max(options.threads - 1, 1))]
+    contenders = {
+        (workload.name, size): ["reference", *(n for n in names if applies(n, workload))]
+        for workload, size in cases
+    }
+    budget = options.budget * options.rounds
+    for (name, size), found in on_gpu.measure_all(workers, contenders, budget, is_late):
+        workload, expected = WORKLOADS[name], found.pop("reference")
+        for contender, figures in list(found.items()):
+            wrong = next((repr(x) for x in (expected, figures) if isinstance(x, Exception)), None)
+            if wrong := wrong or mistake(figures["results"], expected["results"], workload):
+                print(f"{contender} on {name} {size} {wrong}", flush=True)
+                del found[contender]
+        if "fusec" in found:
+            columns = {c: {n: each[c] for n, each in found.items()} for c in ("seconds", "kernels")}
+            yield new_row(workload, size) | columns | {"floor": found["fusec"]["floor"]}
 
 
 def speedup(row):
@@ -71,8 +105,11 @@ def print_row(cells):
 def show(row, names):
     times = [format_seconds(row["seconds"][n]) if n in row["seconds"] else "-" for n in names]
     ratios = f"{speedup(row):.2f}x", format_seconds(row["floor"]), f"{of_floor(row):.0%}"
-    memory = "-" if (added := row["memory"]["fusec"]) is None else f"{added / 1e6:.1f} MB"
-    costs = format_seconds(row["first_call"]["fusec"]), memory
+    if "kernels" in row:
+        ours = row["kernels"]["fusec"]
+        costs = str(len(ours)), format_seconds(sum(seconds for _, seconds in ours))
+    else:
+        costs = format_seconds(row["first_call"]["fusec"]), f"{row['memory']['fusec'] / 1e6:.1f} MB"
     print_row([row["workload"], row["size"], *times, *ratios, *costs])
 
 
@@ -88,22 +125,26 @@ def summarize(suite, rows):
             slower = statistics.geometric_mean(
                 r["seconds"][name] / r["seconds"]["fusec"] for r in timed
             )
-            # Later sizes of a workload reuse its kernels, so only the first is a cold start.
-            cold = {row["workload"]: row["first_call"][name] for row in reversed(timed)}
-            first = statistics.median(cold.values())
-            theirs, ours = (sum(r["memory"][n] or 0 for r in timed) for n in (name, "fusec"))
-            memory = f"{theirs / ours:.2f}x its peak memory, " if ours else ""
-            print(
-                f"  {name:9} {slower:5.2f}x fusec's time, {memory}"
-                f"median first call {format_seconds(first)}"
-            )
+            print(f"  {name:9} {slower:5.2f}x fusec's time{costs_of(name, timed)}")
+
+
+def costs_of(name, rows):
+    if not rows[0]["first_call"]:
+        return ""
+    # Later sizes of a workload reuse its kernels, so only the first is a cold start.
+    cold = {row["workload"]: row["first_call"][name] for row in reversed(rows)}
+    first = format_seconds(statistics.median(cold.values()))
+    theirs, ours = (sum(row["memory"][n] for row in rows) for n in (name, "fusec"))
+    memory = f", {theirs / ours:.2f}x its peak memory" if ours else ""
+    return f"{memory}, median first call {first}"
 
 
 def environment(name, options, folder):
     threads = ("FUSEC", "OMP", "NUMBA", "NUMEXPR")
+    count = options.threads if options.target == "cpu" else 1
     caches = ("FUSEC", "TORCHINDUCTOR", "TRITON")
     return {
-        **{f"{prefix}_NUM_THREADS": str(options.threads) for prefix in threads},
+        **{f"{prefix}_NUM_THREADS": str(count) for prefix in threads},
         **{f"{prefix}_CACHE_DIR": f"{folder}/{name}" for prefix in caches},
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "JAX_PLATFORMS": options.target,
@@ -130,35 +171,36 @@ def main():
 
     names, rows = [*OURS, *["backend"] * options.backend, *options.peers], []
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
-    with tempfile.TemporaryDirectory() as empty:
-        processes = {
-            name: Process(
-                partial(Contender, name, options.target), environment(name, options, empty)
-            )
-            for name in (*names, "reference")
-        }
-        try:
-            print_row(
-                ["workload", "size", *names, "speed-up", "floor", "of floor", "1st call", "memory"]
-            )
-            for workload in WORKLOADS.values():
-                for size in workload.sizes:
-                    chosen = re.search(options.only, f"{workload.name} {size}")
-                    if not chosen or options.suite not in (None, workload.suite):
-                        continue
-                    if time.monotonic() > deadline:
-                        print_row([workload.name, size, "out of time"])
-                    else:
-                        rows.append(measure(processes, workload, size, options))
-                        show(rows[-1], names)
-        finally:
-            for process in processes.values():
-                process.process.kill()
-    for suite in dict.fromkeys(row["suite"] for row in rows if options.peers):
-        summarize(suite, [row for row in rows if row["suite"] == suite])
+    cases = [
+        (workload, size)
+        for workload in WORKLOADS.values()
+        for size in workload.sizes
+        if re.search(options.only, f"{workload.name} {size}")
+        and options.suite in (None, workload.suite)
+    ]
+    produce, costs = rows_on_cpu, ["1st call", "memory"]
+    if options.target == "cuda":
+        produce, costs = rows_on_gpu, ["launches", "busy"]
+    with tempfile.TemporaryDirectory() as empty, ExitStack() as stack:
+
+        def start(make, name):
+            process = Process(make, environment(name, options, empty))
+            stack.callback(process.process.kill)
+            return process
+
+        print_row(["workload", "size", *names, "speed-up", "floor", "of floor", *costs])
+        for row in produce(start, names, cases, options, lambda: time.monotonic() > deadline):
+            rows.append(row)
+            show(row, names)
+    compared = [row for row in rows if not np.isnan(speedup(row))]
+    for suite in dict.fromkeys(row["suite"] for row in compared):
+        summarize(suite, [row for row in compared if row["suite"] == suite])
     if options.json:
         with open(options.json, "w") as file:
             json.dump(rows, file, indent=1)
+    return (
+        f"{missing} cases failed or ran out of time" if (missing := len(cases) - len(rows)) else 0
+    )
 
 
 if __name__ == "__main__":
