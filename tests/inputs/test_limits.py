@@ -118,9 +118,9 @@ MODELS = {
     "list of sizes": ("a = Expand(one, huge) y = Reshape(x, a)", "", "past the limit of 65,536"),
     "parts": ("y = Split<num_outputs = 100000000000>(x)", "", "but it has 1 outputs"),
     "sequence": (
-        "a = Expand(one, huge) s = SplitToSequence(a) y = Neg(x)",
+        "a = Expand(one, huge) s = SplitToSequence(a) y = ConcatFromSequence<axis = 0>(s)",
         "",
-        "length of the seq",
+        "length of a seq",
     ),
     "filter": ('y = Resize<mode = "linear", antialias = 1>(x, , tiny)', "", "width of the filter"),
 }
