@@ -1,6 +1,7 @@
 """Measures cases on a GPU. They compile side by side, on every core, and are timed one by one."""
 
 from collections import defaultdict, deque
+from functools import cache
 from multiprocessing.connection import wait
 
 from contenders import Contender
@@ -13,7 +14,9 @@ class Worker:
 
     def prepare(self, name, *case):
         self.name, self.contender = name, Contender(name, "cuda")
-        return self.contender.prepare(*case)[-1]
+        results = self.contender.prepare(*case)[-1]
+        _start_profiler()
+        return results
 
     def measure(self, budget):
         contender, figures = self.contender, {}
@@ -22,6 +25,12 @@ class Worker:
         if self.name == "fusec":
             figures["floor"] = contender.floor()
         return figures
+
+
+@cache
+def _start_profiler():
+    """Pays for the profiler's first use while the other workers can still run."""
+    kernel_times(tuple)
 
 
 def kernel_times(call, calls=4):

@@ -2,7 +2,7 @@
 // RUN: fusec-opt %s --split-input-file -p 'fuse,lower-to-cuda{alignment=4}' | filecheck %s --check-prefix=UNALIGNED
 // UNALIGNED-NOT: vector<4xf32>
 
-// A grid-stride loop over vectors, then one over the tail. An unknown size needs 64-bit indices.
+// An unknown size needs 64-bit indices, and a grid-stride loop over vectors and one over the tail.
 // CHECK:      loop.kernel {{.*}}threads = 256} do
 // CHECK:        loop.for {{.*}}start = 512*block
 // CHECK-COUNT-2:  loop.load {{.*}} : vector<4xf32>
