@@ -96,6 +96,53 @@ def test_the_cuda_target(lookup, feeds, gpu):
         session.set_providers(["CPUExecutionProvider", "CUDAExecutionProvider"])
 
 
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda n: {"providers": [("CUDAExecutionProvider", {"device_id": n})]},
+        lambda n: {
+            "providers": ["Other", "CUDAExecutionProvider"],
+            "provider_options": [{}, {"device_id": str(n)}],
+        },
+    ],
+)
+def test_device_id_chooses_the_gpu(lookup, feeds, gpu, monkeypatch, choose):
+    current, used = [0], []
+
+    class Numbered:
+        """Makes one device serve as GPUs 0 and 1."""
+
+        def __init__(self, ordinal):
+            if ordinal > 1:
+                raise fusec.FusecError("no such GPU")
+            self.ordinal = ordinal
+
+        def __enter__(self):
+            current.append(self.ordinal)
+            gpu.__enter__()
+
+        def __exit__(self, *exception):
+            current.pop()
+            gpu.__exit__()
+
+        def __getattr__(self, name):
+            used.append(self.ordinal)
+            return getattr(gpu, name)
+
+    monkeypatch.setattr(devices, "device", Numbered)
+    monkeypatch.setattr(devices, "ordinal_of", lambda: current[-1])
+    session = check(lookup, feeds, **choose(1))
+    for each in session, pickle.loads(pickle.dumps(session)):
+        assert each.get_provider_options() == {"CUDAExecutionProvider": {"device_id": "1"}}
+        each.run(None, feeds)
+    assert set(used) == {1}
+    with pytest.raises(fusec.FusecError, match="open another for GPU 0"):
+        session.set_providers(**choose(0))
+    for ordinal, message in (2, "no such GPU"), (-1, "must be the number of a GPU"):
+        with pytest.raises(fusec.FusecError, match=message):
+            InferenceSession(lookup, **choose(ordinal))
+
+
 def test_without_a_gpu_the_providers_lead_to_the_cpu(lookup, feeds, monkeypatch):
     def absent(*given):
         raise fusec.FusecError("no GPU")

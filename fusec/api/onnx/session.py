@@ -4,8 +4,9 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -39,24 +40,42 @@ MOST_VARIANTS = 32
 PROVIDERS = {"CPUExecutionProvider": "cpu", "CUDAExecutionProvider": "cuda"}
 
 
-def has_gpu() -> bool:
+def has_gpu(ordinal: int | None = None) -> bool:
     try:
-        devices.device(devices.ordinal_of())
+        devices.device(devices.ordinal_of() if ordinal is None else ordinal)
     except FusecError:
         return False
     return True
 
 
-def _target_of(providers: Sequence[Any] | None) -> str:
-    """Returns the first usable provider's target. As in onnxruntime, the CPU is the fallback."""
+def _device_id(options: Mapping[str, Any] | None) -> int | None:
+    if (given := (options or {}).get("device_id")) is None:
+        return None
+    if not str(given).isdecimal():
+        raise FusecError(f"device_id must be the number of a GPU, got {given!r}")
+    if not has_gpu(ordinal := int(given)) and has_gpu():
+        raise FusecError(f"device_id is {ordinal}, but there is no such GPU")
+    return ordinal
+
+
+def _provider_of(
+    providers: Sequence[Any] | None, options: Sequence[Any] | None
+) -> tuple[str, int | None]:
+    """Returns the first usable provider's target, and any GPU that it names.
+
+    As in onnxruntime, the CPU is the fallback.
+    """
     listed = [providers] if isinstance(providers, str) else providers or ()
-    names = [each if isinstance(each, str) else each[0] for each in listed]
-    for target in (PROVIDERS[name] for name in names if name in PROVIDERS):
-        if target == "cpu" or has_gpu():
-            return target
-    if names:
+    apart = chain(options if isinstance(options, Sequence) else [options], repeat(None))
+    pairs = [(x, y) if isinstance(x, str) else x for x, y in zip(listed, apart, strict=False)]
+    for name, given in pairs:
+        if PROVIDERS.get(name) == "cpu":
+            return "cpu", None
+        if name in PROVIDERS and has_gpu(ordinal := _device_id(given)):
+            return "cuda", ordinal
+    if names := [name for name, _ in pairs]:
         warnings.warn(f"none of the providers {names} can be used, so the CPU is", stacklevel=3)
-    return "cpu"
+    return "cpu", None
 
 
 def _ports(names: Sequence[str], values: Sequence[SSAValue]) -> list[Port]:
@@ -87,7 +106,9 @@ class InferenceSession:
         enable_fallback: Any = None,
     ) -> None:
         self._options = sess_options
-        self.target = target or _target_of(providers)
+        is_open = target is None or (target == "cuda" and has_gpu())
+        chosen, self._ordinal = _provider_of(providers if is_open else None, provider_options)
+        self.target = target or chosen
         check_target(self.target)
         check_choices(placement)
         self._compile = partial(
@@ -155,7 +176,8 @@ class InferenceSession:
         return ModelVariant(build(imported.function), imported.static_inputs, refuted)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        reopen = partial(InferenceSession, **self._compile.keywords)
+        providers = [*self.get_provider_options().items()]
+        reopen = partial(InferenceSession, providers=providers, **self._compile.keywords)
         if self._model is not None:
             return reopen, (self._read(self._model),)
         # Its ops are placed already.
@@ -176,12 +198,16 @@ class InferenceSession:
         return [name for name, target in PROVIDERS.items() if target == device]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {name: {} for name in self.get_providers()}
+        options = {} if self._ordinal is None else {"device_id": str(self._ordinal)}
+        return dict.fromkeys(self.get_providers(), options)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Raises an error unless the providers give the target that the weights are packed for."""
-        if (target := _target_of(providers)) != PROVIDERS[self.get_providers()[0]]:
+        target, ordinal = _provider_of(providers, provider_options)
+        if target != PROVIDERS[self.get_providers()[0]]:
             raise FusecError(f"this session runs on {self.target}; open another for {target}")
+        if ordinal is not None and ordinal != (self._ordinal or 0):
+            raise FusecError(f"this session has its GPU already; open another for GPU {ordinal}")
 
     def get_session_options(self) -> Any:
         return self._options
@@ -242,7 +268,9 @@ class InferenceSession:
             if results is not None:
                 return results
         self._select(output_names, self._interface.outputs)
-        with progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):
+        # A plan for NumPy's arrays stays on the device that was current when it was made.
+        device = nullcontext() if self._ordinal is None else devices.device(self._ordinal)
+        with device, progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):
             compiled, arguments = self.compiled_for(input_feed, refuted)
             return list(as_tuple(compiled(*arguments)))
 
