@@ -1,7 +1,8 @@
 """What fusec needs of torch's tensors, ops and autograd engine beyond their public API."""
 
+import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensor
@@ -10,15 +11,44 @@ from torch.utils._pytree import tree_leaves
 
 __all__ = ["FakeTensor", "tree_leaves"]
 
+_TENSOR_WORDS = 26
+"""The most words in a TensorImpl, as its header asserts."""
+
 
 def extension_path() -> str:
     """Returns the path of torch's extension module, which links its OpenMP runtime."""
     return str(torch._C.__file__)
 
 
-def current_raw_stream(device: int) -> int:
-    """Returns the handle of a GPU's current stream. The public way takes longer than a launch."""
-    return torch._C._cuda_getCurrentRawStream(device)
+class CudaFunctions(NamedTuple):
+    """Only a build for CUDA has these. Each public counterpart takes as long as a launch."""
+
+    current_device: Callable[[], int]
+    current_stream: Callable[[int], int]
+    empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+    """It makes a plain tensor on the current device."""
+
+
+def cuda_functions() -> CudaFunctions:
+    guards: Any = torch._C._dynamo.guards
+    return CudaFunctions(
+        torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, guards._empty_strided_cuda
+    )
+
+
+def unusual_keys() -> tuple[int, int] | None:
+    """Returns where a tensor's dispatch keys lie, and those that give its memory another meaning.
+
+    The place is a word of the TensorImpl, whose address follows the header of the Python object.
+    The result is None if tensors are laid out otherwise.
+    """
+    sample, keys = torch._C.TensorBase.__new__(torch.Tensor), torch._C.DispatchKey
+    if ctypes.c_int64.from_address(id(sample) + object.__basicsize__).value != sample._cdata:
+        return None
+    words = (ctypes.c_uint64 * _TENSOR_WORDS).from_address(sample._cdata)
+    own, unusual = torch._C._dispatch_keys(sample), (keys.Negative, keys.ZeroTensor, keys.Python)
+    mask = sum(torch._C.DispatchKeySet(key).raw_repr() for key in unusual)
+    return next(((n, mask) for n, word in enumerate(words) if word == own.raw_repr()), None)
 
 
 def has_float16_instructions() -> bool:

@@ -137,11 +137,7 @@ class Breaks:
         self._drawn_bytes, self._overlaps = 0, Overlaps()
         for storage, source in results.storages:
             (real,) = evaluate([source])
-            if is_on_device(real):
-                described = describe(real)
-                storage.bind(described.layout, source_of(described))
-            else:
-                storage.bind(real, source_of(real))
+            storage.bind(describe(real).layout if is_on_device(real) else real, source_of(real))
         if self.has_stores and not is_last:
             self._adopt(results)
         return list(reals)

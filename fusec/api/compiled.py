@@ -31,7 +31,7 @@ from fusec.programs.executable import Executable, concrete_copy
 from fusec.programs.numba_dispatch import NumbaDispatcher
 from fusec.programs.placement import place_for
 from fusec.runtime.arguments import Strided
-from fusec.runtime.cuda.arrays import DeviceArray, describe, is_on_device
+from fusec.runtime.cuda.arrays import DeviceArray, describe, is_known, is_on_device
 from fusec.transforms.control.inline import inline_calls
 from fusec.transforms.raising.composites import raise_if_allowed
 from fusec.transforms.reference import evaluate_concrete
@@ -49,7 +49,7 @@ def new_dispatcher(target: str) -> Dispatcher:
 
 
 def example_of(argument: Any) -> Strided:
-    return argument.layout if type(argument) is DeviceArray else np.asarray(argument)
+    return describe(argument).layout if is_known(argument) else np.asarray(argument)
 
 
 def _read_module(path: Path) -> ModuleOp:

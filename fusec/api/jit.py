@@ -56,7 +56,7 @@ With fewer it runs unjitted, which is quicker than tracing.
 _UNDECORATED = "._undecorated"
 _DEVICES = Devices(
     is_on_device=is_on_device,
-    describe=describe,
+    layout_of=lambda array: describe(array).layout,
     example_of=example_of,
     placeholder=views.placeholder,
     reshaping=views.Reshaping,

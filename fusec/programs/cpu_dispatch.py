@@ -30,7 +30,7 @@ def native_filter(executable: Executable) -> Callable[..., object]:
 
 class CpuDispatcher(NativeDispatcher):
     def __init__(self, foreign: Foreign | None = None) -> None:
-        super().__init__(foreign.readers if foreign else None)
+        super().__init__(entry.Reading.TENSORS if foreign else entry.Reading.ARRAYS)
         self.foreign, self.run = foreign, self._run
 
     def plan_and_run(

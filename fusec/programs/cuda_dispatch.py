@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region
 
@@ -20,17 +19,16 @@ from fusec.programs.executable import MAX_LAYOUTS, Executable, Source
 from fusec.programs.lower import lower
 from fusec.programs.native_dispatch import MISMATCH, NativeDispatcher
 from fusec.runtime.bytecode import Number, equal
+from fusec.runtime.cpu.entry import Reading
 from fusec.runtime.cpu.plan import Plan
 from fusec.runtime.cuda import devices, host
-from fusec.runtime.cuda.arrays import DeviceArray, describe, libraries
-from fusec.runtime.cuda.call import Call
-from fusec.runtime.cuda.plan import READERS, plan_for
+from fusec.runtime.cuda.arrays import DeviceArray, describe, is_known
+from fusec.runtime.cuda.call import with_call
+from fusec.runtime.cuda.plan import plan_for
 from fusec.runtime.cuda.program import CudaProgram
 from fusec.targets.cuda.description import nearest_gpu
 from fusec.targets.cuda.emitter import emit_kernel
 from fusec.targets.cuda.schedule.block_shape import WIDEST_ACCESS
-
-_ON_HOST = (np.ndarray, float, int)
 
 
 @dataclass(frozen=True)
@@ -47,42 +45,22 @@ class ProgramBuilder:
         return CudaProgram(function, kernels, sources)
 
 
-def _staged(arguments: Sequence[Any]) -> list[DeviceArray] | None:
-    """Returns the arguments as device arrays, or None if one is unusable."""
-    staged = []
-    for value in arguments:
-        if (kind := type(value)) is not DeviceArray:
-            if kind in libraries:
-                try:
-                    value = libraries[kind].describe(value)
-                except FusecError:
-                    return None
-            elif kind in _ON_HOST or isinstance(value, np.generic):
-                value = host.stage(value)
-            else:
-                return None
-        staged.append(value)
-    return staged
-
-
 class CudaDispatcher(NativeDispatcher):
     def __init__(self) -> None:
-        super().__init__(READERS)
-
-    def run(self, *arguments: Any) -> Any:
-        staged = _staged(arguments)
-        return None if staged is None else Call(staged).run(self._run)
+        super().__init__(Reading.FOR_GPU)
+        self.run = with_call(self._run)
 
     def plan_and_run(self, executable: Executable, arguments: Sequence[Any]) -> Any:
-        staged = _staged(arguments)
-        assert staged is not None
-        if (results := Call(staged).run(self._try)) is not MISMATCH:
+        staged = [*map(host.described, arguments)]
+        if (results := with_call(self._try)(*staged)) is not MISMATCH:
             return results
         if executable.needs_copies([x.layout for x in staged]):
             return None
-        return self._add_and_run(executable, partial(_plan, executable, staged), Call(staged).run)
+        make_plan = partial(_plan, executable, staged)
+        return self._add_and_run(executable, make_plan, lambda runner: with_call(runner)(*staged))
 
     def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:
+        arguments = [describe(x) if is_known(x) else x for x in arguments]
         copies = list(arguments)
         for position in executable.assigned:
             given = arguments[position]
@@ -122,6 +100,7 @@ def _plan(executable: Executable, arguments: Sequence[DeviceArray], is_exact: bo
         executable.program(chosen, builder),
         layouts,
         ordinal,
+        executable.assigned,
         chosen.constraints,
         lambda addresses: equal(is_aligned(addresses), was_aligned),
     )

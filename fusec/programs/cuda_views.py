@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusec.dialects.dtypes import Array
+from fusec.dialects.dtypes import BY_NUMPY_NAME, Array
 from fusec.dialects.tensors import dense_strides
 from fusec.programs.cuda_dispatch import move
 from fusec.runtime.arguments import byte_span
 from fusec.runtime.cuda import devices
-from fusec.runtime.cuda.arrays import DeviceArray, Layout, describe, layout_of
+from fusec.runtime.cuda.arrays import DeviceArray, Layout, describe, is_on_device, layout_of
+from fusec.runtime.cuda.host import to_host
 
 
 class _Pages(mmap.mmap):
@@ -56,7 +57,7 @@ def _row_major_copy(part: DeviceArray) -> Any:
     assert library is not None
     steps: Any = dense_strides(given.shape)
     with devices.device(given.device):
-        copy, _ = library.empty(part, given.dtype, given.shape, steps, library.stream(part))
+        copy, _ = library.empty(part.site, BY_NUMPY_NAME[given.dtype.name], given.shape, steps)
     move(part, describe(copy))
     return copy
 
@@ -83,9 +84,4 @@ def on_device(view: Array) -> Any:
 
 def on_host(scalar: Any) -> Any:
     """Returns the value of an array of rank 0, after waiting for its stream."""
-    given = describe(scalar)
-    value, library = np.zeros((), given.layout.dtype), given.layout.library
-    assert library is not None
-    with (device := devices.device(given.layout.device)):
-        device.download(value.ctypes.data, given.address, value.nbytes, library.stream(given))
-    return value[()]
+    return (to_host(scalar) if is_on_device(scalar) else scalar)[()]

@@ -15,10 +15,10 @@ MISMATCH = object()
 class NativeDispatcher:
     """The base of the dispatchers that have a plan for each layout that the function has met."""
 
-    def __init__(self, readers: entry.Readers | None) -> None:
+    def __init__(self, reading: entry.Reading) -> None:
         self.plans: list[tuple[Plan, ...]] = [()]
         """A cell that holds the tuple of plans. Other threads read that, so it is only replaced."""
-        self._runner = partial(entry.runner, readers=readers)
+        self._runner = partial(entry.runner, reading=reading)
         self._run = self._runner(self.plans)
         self._try = self._runner(self.plans, mismatch=MISMATCH)
 

@@ -42,6 +42,7 @@ class Opcode(IntEnum):
     EQUAL = auto()
 
     MOVE = auto()
+    LOCATE = auto()
     LOAD_BYTE = auto()
     LOAD_WORD = auto()
     GUARD = auto()
@@ -72,6 +73,8 @@ class Opcode(IntEnum):
     BEGIN_WRITES = auto()
     CALL_PYTHON = auto()
     CALL_METHOD = auto()
+    CALL_ON_WORDS = auto()
+    CALL_DRIVER = auto()
     CALL_NATIVE = auto()
 
 

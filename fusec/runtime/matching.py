@@ -34,8 +34,8 @@ class Flag(IntEnum):
 class Convention(NamedTuple):
     """How a library's arrays state their element type, and the unit of their strides."""
 
-    type_of: Callable[[int, DType], object]
-    """A function of an argument's position and element type, which gives the object to expect."""
+    type_of: Callable[[int, DType], int]
+    """A function of an argument's position and element type, which gives the word to expect."""
     counts_bytes: bool
 
     def unit(self, dtype: DType) -> int:
@@ -43,7 +43,7 @@ class Convention(NamedTuple):
         return dtype.numpy.itemsize if self.counts_bytes else 1
 
 
-NUMPY = Convention(lambda _, dtype: dtype.numpy.type, counts_bytes=True)
+NUMPY = Convention(lambda _, dtype: id(dtype.numpy.type), counts_bytes=True)
 
 
 def split_constraint(constraint: Index) -> tuple[Index, int]:
@@ -61,7 +61,7 @@ class Matcher:
         self.code, self.specs, self.convention = code, specs, convention
         self.size = Evaluator({})
         self.addresses = [code.variable() for _ in specs]
-        types = (code.address_of(convention.type_of(n, x.dtype)) for n, x in enumerate(specs))
+        types = (convention.type_of(n, x.dtype) for n, x in enumerate(specs))
         rows = zip(self.addresses, types, (spec.rank for spec in specs), strict=True)
         code.emit(Opcode.MATCH_TYPES, *(operand for row in rows for operand in row))
         self._axes = [(n, axis) for n, spec in enumerate(specs) for axis in range(spec.rank)]

@@ -1,5 +1,6 @@
 """Arrays that are on the device already: no copies, the caller's stream, and no waiting."""
 
+import ctypes
 import gc
 import sys
 from functools import partial
@@ -8,11 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from cuda_on_cpu import record_launches
-from support import EXAMPLES, assert_same, record
+from support import EXAMPLES, assert_same, record, run_python
 
 import fusec
 from fusec.api.jit import jit
-from fusec.runtime.cuda import arrays, driver
+from fusec.dialects.graph.control import HOST_FUNCTIONS
+from fusec.runtime.cpu import tensors
+from fusec.runtime.cuda import arrays, driver, host
 from fusec.runtime.cuda.device import Allocation
 from fusec.runtime.cuda.host import to_device, to_host
 from fusec.targets.cuda import toolkit
@@ -45,6 +48,11 @@ def test_jit_picks_the_target_and_neither_copies_nor_waits(gpu, normal, monkeypa
     assert result["same"] is arguments[0]
     assert_same((to_host(result["z"]), to_host(result["total"])[()]), (x * 0.25 + y, x.max()))
     assert type(function(x, y, 2.0)["z"]) is np.ndarray
+
+
+def test_a_python_number_is_read_back_from_any_library(gpu):
+    x = to_device(np.float32([1, 2.5]))
+    assert jit(lambda x: (float(x.sum()), int(x.max()), x[0].item()))(x) == (3.5, 2, 1.0)
 
 
 def test_results_go_back_in_and_are_never_overwritten(gpu, normal):
@@ -223,18 +231,31 @@ def test_views_of_a_result_share_its_memory(gpu, normal):
     assert_same(to_host(whole), x * 2 + np.float32([[0], [1], [0]]))
 
 
-@pytest.fixture
+def host_memory(address, offset, nbytes):
+    return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address + offset), np.uint8)
+
+
+@pytest.fixture(params=["plain", "subclass"])
 def torch_tensor(gpu, request, monkeypatch):
-    """Without a GPU, a tensor on the CPU says that it is on one, whose stream is 7."""
+    """Without a GPU, tensors on the CPU say that they are on one, whose stream is 7."""
     torch = pytest.importorskip("torch")
+    kind = torch.Tensor if request.param == "plain" else type("Subclass", (torch.Tensor,), {})
     if request.config.option.gpu:
         stream = torch.cuda.Stream()
         with torch.cuda.stream(stream):
-            yield (lambda x: torch.from_numpy(x).cuda()), stream.cuda_stream
+            yield (lambda x: torch.from_numpy(x).cuda().as_subclass(kind)), stream.cuda_stream
         return
-    pretending = type("Pretending", (torch.Tensor,), {"is_cuda": True, "get_device": lambda _: 0})
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 7, raising=False)
-    yield (lambda x: torch.from_numpy(x).clone().as_subclass(pretending)), 7
+    from fusec._private import torch as private
+
+    functions = (lambda: 0), (lambda _: 7), torch._C._dynamo.guards._empty_strided_cpu
+    monkeypatch.setattr(private, "cuda_functions", lambda: functions)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
+    monkeypatch.setattr(gpu.library, "memory", host_memory)
+    monkeypatch.setattr(arrays._Torch, "device_type", tensors.CPU)
+    yield (lambda x: torch.from_numpy(x).clone().as_subclass(kind)), 7
+    arrays.libraries.clear()
+    arrays._library.cache_clear()
 
 
 def test_torch_tensors(gpu, torch_tensor, normal, monkeypatch):
@@ -259,6 +280,87 @@ def test_torch_tensors(gpu, torch_tensor, normal, monkeypatch):
         step(make(x).requires_grad_(), state)
 
 
+def test_a_known_call_reads_tensors_and_numbers_natively(torch_tensor, normal, monkeypatch):
+    import torch
+
+    @jit
+    def step(weights, gradients, rate, count, shift):
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight -= rate * gradient
+        return weights[0] * count + shift
+
+    make, values = torch_tensor[0], [[normal(n, 3) for n in (5, 6, 7)] for _ in range(2)]
+    weights, gradients = ([make(x) for x in each] for each in values)
+    numbers = -0.5, -3, 1.5
+    step(weights, gradients, 0.0, *numbers[1:])
+    described, version = record(monkeypatch, host, "described"), weights[2]._version
+    with torch.no_grad():
+        weights[1].requires_grad_()
+        result = step(weights, gradients, *numbers)
+    assert described == [] and type(result) is type(weights[0])
+    assert weights[2]._version > version
+    assert result.tolist() == step.traced_function(*values, *numbers).tolist()
+    assert [x.tolist() for x in weights] == [x.tolist() for x in values[0]]
+
+
+@pytest.mark.parametrize(
+    ("number", "name"), [(np.float16(-1.5), "f16"), (np.int8(-3), "i8"), (np.uint16(9), "ui16")]
+)
+def test_a_narrow_number_is_read_natively(gpu, number, name, monkeypatch):
+    # Its object has padding, which the native entry passes on with the value.
+    add = fusec.compile(f"""!vector = tensor<4x{name}>
+    func.func @main(%x: !vector, %n: tensor<{name}>) -> !vector {{
+      %y = graph.add %x, %n
+      func.return %y : !vector
+    }}""")
+    x = to_device(np.ones(4, number.dtype))
+    add(x, number)
+    described = record(monkeypatch, host, "described")
+    assert to_host(add(x, number)).tolist() == [1 + number] * 4 and len(described) == 1
+
+
+def test_python_reads_tensors_if_torch_has_no_exchange_interface(torch_tensor, monkeypatch):
+    assert tensors._reader_of(object) == 0
+    monkeypatch.setattr(tensors, "TORCH", np.zeros_like(tensors.TORCH))
+    monkeypatch.setattr(tensors, "enable", lambda: False)
+    double, x = jit(lambda x: x + x), torch_tensor[0](np.arange(5))
+    double(x)
+    described = record(monkeypatch, host, "described")
+    assert double(x).tolist() == [0, 2, 4, 6, 8] and len(described) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x.requires_grad_(), "requires a gradient"),
+        (lambda x: x._neg_view(), "lazily negated"),
+        (lambda x: x.as_subclass(sys.modules["torch"].Tensor).to_sparse(), "sparse"),
+        (lambda x: x.untyped_storage().resize_(0) is None or x, "no memory"),
+        (lambda x: x.cfloat(), "complex64 are not supported"),
+        (lambda x: x.view(sys.modules["torch"].uint4), "uint4 are not supported"),
+    ],
+)
+def test_a_known_call_still_refuses_a_tensor(torch_tensor, change, message):
+    make, double = torch_tensor[0], jit(lambda x: x + x)
+    x = make(np.ones(16, np.uint8 if "uint" in message else np.float32))
+    double(x)
+    with pytest.raises(fusec.FusecError, match=message):
+        double(change(x))
+
+
+def test_a_known_call_still_sees_types_strides_alignment_and_overlap(torch_tensor):
+    make, x = torch_tensor[0], np.arange(101, dtype=np.float32)
+    double, add_into = jit(lambda x: x + x), jit(lambda a, b: np.add(a, b, out=a))
+    for dtype in np.float32, np.int32, np.uint8, np.bool_:
+        for part in np.s_[:48], np.s_[1:49], np.s_[:96:2]:
+            given = x.astype(dtype)
+            assert double(make(given)[part]).tolist() == (given + given)[part].tolist()
+    whole = make(x)
+    add_into(whole[:48], whole[48:96])
+    with pytest.raises(fusec.FusecError, match="overlaps another"):
+        add_into(whole[:48], whole[4:52])
+
+
 def test_views_of_torch_tensors(gpu, torch_tensor, normal):
     given = torch_tensor[0](x := normal(5, 6))[1:]
     part, backwards = jit(lambda x: (x.T[2:, 1], x[::-1]))(given)
@@ -266,6 +368,134 @@ def test_views_of_torch_tensors(gpu, torch_tensor, normal):
     assert backwards.tolist() == x[:0:-1].tolist()
     x[2, 2:] += 1
     assert given.tolist() == x[1:].tolist()
+
+
+@pytest.fixture
+def capture(gpu, torch_tensor, request, monkeypatch):
+    """Captures some work, and returns a function that replays it and gives its result.
+
+    Without a GPU, the device only says that it is capturing, and a replay is another call.
+    """
+    import torch
+
+    def on_gpu(work):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = work()
+        return lambda: graph.replay() or result
+
+    def emulated(work):
+        with monkeypatch.context() as patch:
+            patch.setattr(gpu, "is_capturing", lambda stream: True)
+            patch.setattr(gpu, "queue_assertion", lambda *_: None)
+            work()
+        return work
+
+    return on_gpu if request.config.option.gpu else emulated
+
+
+@pytest.mark.parametrize("is_warm", [True, False])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        pytest.param(lambda *xs: [x * 2 for x in xs], [(300,), (500,), (700,)], id="table"),
+        pytest.param(lambda x: [x.sum(0)], [(3000, 20)], id="temporary"),
+        pytest.param(lambda x, w: [x @ w + 1], [(64, 48), (48, 32)], id="cublas"),
+        pytest.param(lambda x, at: [x[at.astype(int)]], [(8, 16), (40,)], id="indexing"),
+        pytest.param(lambda x: [x + np.float32([1, 2, 4])], [(50, 3)], id="constant"),
+    ],
+)
+def test_a_cuda_graph_replays_a_call(torch_tensor, capture, function, shapes, is_warm):
+    make, jitted, random = torch_tensor[0], jit(function), np.random.default_rng(0)
+
+    def draw():
+        return [random.integers(0, 8, shape).astype(np.float32) for shape in shapes]
+
+    given = [*map(make, draw())]
+    if is_warm:
+        jitted(*given)
+    replay = capture(lambda: jitted(*given))
+    for values in draw(), draw():
+        jitted(*map(make, draw()))  # This has other addresses, and so another table.
+        for tensor, value in zip(given, values, strict=True):
+            tensor.copy_(make(value))
+        assert [x.tolist() for x in replay()] == [x.tolist() for x in function(*values)]
+
+
+def test_a_cuda_graph_outlives_functions_that_are_dropped_during_it(torch_tensor, capture):
+    x = torch_tensor[0](np.zeros((50, 3), np.float32))
+    functions = [jit(lambda x: x + np.float32([1, 2, 4]))]
+    numba_arrays = [functions[0](to_device(np.ones((50, 3), np.float32)))]
+
+    def work():
+        result = jit(lambda x: x + np.float32([8, 16, 32]))(x)
+        functions.clear()
+        numba_arrays.clear()
+        gc.collect()
+        return result
+
+    replay = capture(work)
+    jit(lambda x: x + np.float32([3, 5, 7]))(x)
+    gc.collect()
+    assert replay().tolist() == [[8, 16, 32]] * 50
+
+
+COUNTED = """func.func @main(%n: tensor<i64>) -> tensor<?xf32, #graph.dims<_n>> {
+  %count = graph.item %n : i64
+  graph.bind %count {size = _n}
+  %y = graph.iota : tensor<?xf32, #graph.dims<_n>>
+  func.return %y : tensor<?xf32, #graph.dims<_n>>
+}"""
+CALLING = """func.func @main(%n: tensor<i64>) -> tensor<i64> {
+  %y = graph.call_host %n {callee = "test.same"} : tensor<i64>
+  func.return %y : tensor<i64>
+}"""
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: partial(jit(np.add), np.arange(3)), "copies NumPy arrays"),
+        (lambda: jit(lambda n: float(n + 1)), "Python needs the value"),
+        (lambda: fusec.compile(COUNTED), "depends on data"),
+        (lambda: fusec.compile(CALLING), "calls Python"),
+    ],
+)
+def test_a_call_that_waits_is_refused_and_the_capture_goes_on(
+    torch_tensor, capture, build, cause, monkeypatch
+):
+    monkeypatch.setitem(HOST_FUNCTIONS, "test.same", lambda x: x)
+    n, function, errors = torch_tensor[0](np.array(3)), build(), []
+    function(n)
+
+    def work():
+        try:
+            function(n)
+        except fusec.FusecError as error:
+            errors.append(str(error))
+        return jit(np.negative)(n)
+
+    assert capture(work)().tolist() == -3
+    assert len(errors) == 1 and "CUDA graph cannot capture" in errors[0] and cause in errors[0]
+
+
+def test_a_bad_index_in_a_replay_fails_an_assertion(gpu, request):
+    if not request.config.option.gpu:
+        pytest.skip("it needs a GPU")
+    script = """
+        import os, torch
+        table, rows = torch.ones(8, 4, device="cuda"), torch.zeros(5, dtype=int, device="cuda")
+        look_up = fusec.jit(lambda table, rows: table[rows])
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            look_up(table, rows)
+        rows += 8
+        try:
+            graph.replay()
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(0)
+    """
+    assert "device-side assert" in run_python(script)
 
 
 @pytest.fixture

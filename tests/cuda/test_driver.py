@@ -6,6 +6,7 @@ import gc
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +25,12 @@ SCALE = EXAMPLES / "fill_mul_scale.mlir"
 without_a_driver = pytest.mark.skipif(
     ctypes.util.find_library("cuda") is not None, reason="this machine has a driver"
 )
+CAPTURED = 77
+UNSAFE_IN_CAPTURE = {
+    *("cuMemAlloc", "cuMemAllocFromPoolAsync", "cuMemFree", "cuMemFreeAsync", "cuMemPoolCreate"),
+    *("cuCtxSynchronize", "cuStreamSynchronize", "cuMemcpyDtoHAsync", "cuModuleLoadData"),
+    "cuMemcpyHtoDAsync",
+}
 
 
 class MockDriver:
@@ -36,7 +43,15 @@ class MockDriver:
             sources,
         )
         self.contexts, self.calls = [], []
-        self.launcher, self.status, self.captured = LAUNCHER(self._launch), 0, None
+        self.status, self.is_capturing = 0, False
+        """Whether the stream CAPTURED is being captured."""
+        self.mode = self.real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        word = ctypes.c_int64
+        self.exported = {
+            b"cuLaunchKernel": LAUNCHER(self._launch),
+            b"cuMemsetD8Async": ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 4)(self._clear),
+            b"cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(word))(self._current),
+        }
 
     def __getattr__(self, name):
         real = getattr(self.real, name)
@@ -49,6 +64,9 @@ class MockDriver:
                 real(*arguments)
             self.calls.append(name)
             assert self.contexts or name.startswith(("cuDevice", "cuCtx", "cuGet")), "no context"
+            if self.is_capturing and name in UNSAFE_IN_CAPTURE:
+                assert self.mode.name.endswith("RELAXED") and name != "cuCtxSynchronize"
+                assert CAPTURED not in arguments[-1:]
             work = getattr(type(self), f"_{name}", lambda *_: None)
             return self.real.CUresult.CUDA_SUCCESS, work(self, *arguments)
 
@@ -73,14 +91,32 @@ class MockDriver:
         return self.contexts.pop()
 
     def _cuModuleLoadData(self, image):
-        return self.real.CUmodule(self.cpu.load(*self.sources[image]))
+        return self.real.CUmodule(
+            self.cpu.load(*self.sources[image]) if image in self.sources else 8
+        )
 
     def _cuModuleGetFunction(self, module, name):
         return self.real.CUfunction(int(module))
 
     def _cuGetProcAddress(self, name, version, flags):
-        assert name == b"cuLaunchKernel"
-        return address_of(self.launcher)
+        return address_of(self.exported[name])
+
+    def _current(self, context):
+        context[0] = int(self._cuCtxGetCurrent())
+        return 0
+
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        former, self.mode = self.mode, mode
+        return former
+
+    def _cuStreamCreate(self, flags):
+        return self.real.CUstream(512)
+
+    def _cuMemAlloc(self, nbytes):
+        return self._cuMemAllocFromPoolAsync(nbytes, None, 0)
+
+    def _cuMemFree(self, address):
+        self.cpu.free(address, 0)
 
     def _launch(self, function, blocks, y, z, threads, j, k, shared, stream, words, extra):
         if not self.contexts or (y, z, j, k, shared, extra) != (1, 1, 1, 1, 0, 0):
@@ -90,7 +126,7 @@ class MockDriver:
         )
 
     def _cuStreamIsCapturing(self, stream):
-        return self.real.CUstreamCaptureStatus(int(self.captured is not None))
+        return self.real.CUstreamCaptureStatus(self.is_capturing and stream == CAPTURED)
 
     def _cuMemPoolCreate(self, properties):
         return self.real.CUmemoryPool(128)
@@ -101,13 +137,13 @@ class MockDriver:
     def _cuMemFreeAsync(self, address, stream):
         self.cpu.free(address, stream)
 
-    def _cuMemsetD8Async(self, address, value, nbytes, stream):
+    def _clear(self, address, value, nbytes, stream):
+        self.calls.append("cuMemsetD8Async")
         ctypes.memset(address, value, nbytes)
+        return self.status
 
     def _cuMemcpyHtoDAsync(self, *arguments):
         self.cpu.upload(*arguments)
-        if self.captured is not None:
-            self.captured.append((arguments, ctypes.string_at(*arguments[1:3])))
 
     def _cuMemcpyDtoHAsync(self, *arguments):
         self.cpu.download(*arguments)
@@ -146,7 +182,7 @@ def test_every_driver_call_is_well_formed(mock, normal):
     assert_close(fusec.jit(np.matmul, target="cuda")(table, table.T), table @ table.T)
     assert len(mock.cpu.library.calls) == 1
     assert BENCHES["cuda"].clock(lambda: devices.device(0).order(1, 2)) == 0.002
-    assert mock.contexts == []
+    assert mock.contexts == [] and mock.mode.name.endswith("GLOBAL")
     assert {"cuMemsetD8Async", "cuMemFreeAsync", "cuStreamWaitEvent"} <= set(mock.calls)
 
 
@@ -158,17 +194,67 @@ def test_a_launch_that_fails_is_an_error(mock):
     assert mock.contexts == []
 
 
+@pytest.fixture
+def captured(mock):
+    """Starts a capture, and returns a function that puts an array on the captured stream."""
+    devices.device(0).array, mock.is_capturing = SimulatedArray, True
+
+    def make(x, stream=CAPTURED):
+        array = to_device(x)
+        return SimulatedArray(array.__cuda_array_interface__ | {"stream": stream}, array)
+
+    return make
+
+
 @without_a_driver
-def test_a_table_that_a_graph_has_captured_outlives_the_call(mock, normal):
-    devices.device(0).array = SimulatedArray
-    negate = fusec.jit(lambda arrays: [-x for x in arrays])
-    first, second = ([to_device(normal(n)) for n in (3, 5, 7)] for _ in range(2))
-    mock.captured = []
-    negate(first)
-    negate(second)
+def test_what_a_graph_has_captured_outlives_the_call_and_the_function(mock, captured, normal):
+    shift = fusec.jit(lambda arrays: [x + np.float32([1, 2, 4]) for x in arrays])
+    first, second = ([captured(normal(n, 3)) for n in (30, 50, 70)] for _ in range(2))
     gc.collect()
-    assert len(mock.captured) == 2
-    assert all(ctypes.string_at(*given[1:3]) == table for given, table in mock.captured)
+    mock.calls = []
+    shift(first)
+    shift(second)
+    # The constant and each table are copied at once, so no replay reads the host's memory.
+    assert mock.calls.count("cuMemcpyHtoDAsync") == 3
+    mock.is_capturing, mock.calls = False, []
+    del shift
+    gc.collect()
+    assert not {"cuMemFree", "cuMemFreeAsync"} & set(mock.calls)
+
+
+@without_a_driver
+def test_memory_is_freed_only_after_a_capture(mock, captured, normal, monkeypatch):
+    x, shift = captured(normal(3)), fusec.jit(lambda x: x + np.float32([1, 2, 4]))
+    mock.is_capturing = False
+    result, spare = shift(x), shift(x)
+    gc.collect()
+    mock.is_capturing, mock.calls = True, []
+    del result
+    cuda = SimpleNamespace(is_initialized=lambda: True)
+    cuda.is_current_stream_capturing = lambda: mock.is_capturing
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    del shift
+    gc.collect()
+    assert not {"cuMemFree", "cuMemFreeAsync"} & set(mock.calls)
+    mock.is_capturing = False
+    del spare
+    assert (mock.calls.count("cuMemFreeAsync"), mock.calls.count("cuMemFree")) == (2, 1)
+
+
+@without_a_driver
+def test_a_captured_check_is_left_to_the_device(mock, captured, normal):
+    table, rows = captured(normal(5, 3)), captured(np.array([4, 0]))
+    fusec.jit(lambda table, rows: table[rows] @ table.T)(table, rows)
+    assert mock.calls.count("cuLaunchKernel") == 1 and len(mock.cpu.library.calls) == 1
+
+
+@without_a_driver
+def test_a_capture_waits_for_no_other_stream(mock, captured, normal):
+    ours, other, add = captured(normal(3)), captured(normal(3), stream=5), fusec.jit(np.add)
+    add(ours, other)
+    with pytest.raises(fusec.FusecError, match=r"cannot capture .* another stream"):
+        add(other, ours)
+    assert "cuStreamWaitEvent" not in mock.calls and mock.contexts == []
 
 
 def command(*words, **environment):

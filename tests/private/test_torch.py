@@ -1,5 +1,6 @@
 """torch's internals are as `fusec._private.torch` and `aot_autograd` take them to be."""
 
+import ctypes
 import inspect
 from pathlib import Path
 
@@ -36,6 +37,21 @@ def test_what_is_asked_of_the_build_and_the_processor():
     # Only a build for CUDA has the function, but every build declares it.
     stubs = Path(torch.__file__).parent / "_C" / "__init__.pyi"
     assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in stubs.read_text()
+    assert "def _cuda_getDevice() -> _int" in stubs.read_text()
+    assert torch._C._dynamo.guards._empty_strided_cuda
+    made = torch._C._dynamo.guards._empty_strided_cpu((2, 3), (1, 2), torch.int8)
+    assert (made.shape, made.stride(), made.dtype) == ((2, 3), (1, 2), torch.int8)
+
+
+def test_a_tensor_s_dispatch_keys_can_be_read_from_its_memory():
+    (word, unusual), x = private.unusual_keys(), torch.ones(2)
+
+    def is_unusual(tensor):
+        return bool(ctypes.c_uint64.from_address(tensor._cdata + 8 * word).value & unusual)
+
+    assert not any(map(is_unusual, (x, x[1:], torch.nn.Parameter(x))))
+    fake = FakeTensorMode().from_tensor(x)
+    assert all(map(is_unusual, (x._neg_view(), torch._efficientzerotensor(2), fake)))
 
 
 def test_schemas_and_python_kernels_of_ops():

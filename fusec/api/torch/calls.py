@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,18 +20,15 @@ from fusec.fusion.engine.policy import Policy
 from fusec.programs.cpu import compile_for_cpu
 from fusec.programs.cpu_dispatch import CpuDispatcher
 from fusec.programs.executable import Executable
-from fusec.runtime.cpu.entry import Readers
 from fusec.runtime.cpu.external_pool import find_openmp
 from fusec.runtime.cpu.plan import Foreign
+from fusec.runtime.cpu.tensors import CPU, kind_of
 from fusec.runtime.cpu.threads import thread_count
 from fusec.runtime.cpu.translation import ForeignResult
 from fusec.runtime.matching import Convention
 
 _openmp = cache(lambda: find_openmp(extension_path()))
-_CONVENTION = Convention(lambda _, dtype: TORCH_DTYPES[dtype], counts_bytes=False)
-_READERS = Readers(
-    torch.Tensor.data_ptr, attrgetter("dtype"), attrgetter("shape"), torch.Tensor.stride
-)
+_CONVENTION = Convention(lambda _, dtype: kind_of(dtype, CPU), counts_bytes=False)
 
 
 def layout_of(tensor: torch.Tensor) -> Array:
@@ -58,7 +54,8 @@ class CpuCall:
             for value, result in zip(return_op(function).operands, results, strict=True)
         ]
         count = torch.get_num_threads if _openmp() else _count_threads
-        self.dispatcher = CpuDispatcher(Foreign(_CONVENTION, _READERS, made, count, _openmp()))
+        foreign = Foreign(_CONVENTION, torch.Tensor.data_ptr, made, count, _openmp())
+        self.dispatcher = CpuDispatcher(foreign)
         self._run = self.dispatcher.run
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -9,8 +9,7 @@ from fusec.dialects.tensors import Strided
 
 class Devices(NamedTuple):
     is_on_device: Callable[[Any], bool]
-    describe: Callable[[Any], Any]
-    """Returns a GPU array in the form that a graph takes it, which has the array as its `owner`."""
+    layout_of: Callable[[Any], Strided]
     example_of: Callable[[Any], Strided]
     """Returns the shape, type and strides of any argument of a graph."""
     placeholder: Callable[[Any], Array]

@@ -127,7 +127,9 @@ class Results:
             self._arrays.append((value, source := Source("{}", is_late=True)))
             return self._new(value, source)
         if kind is Converted:
-            return call(value.kind, self._source(value.array), late=True)
+            scalar = self._source(value.array)
+            on_host = call(self.trace.devices.item, scalar) if self.trace.is_on_device else scalar
+            return call(value.kind, on_host, late=True)
         if kind is Selection:
             raise FusecError(UNKNOWN_LENGTH, value.location)
         if is_proxy(value):
@@ -217,8 +219,7 @@ class Results:
 
     def _base(self, storage: Storage) -> Source:
         if storage.source is not None:
-            is_described = not isinstance(storage.example, np.ndarray)
-            return storage.source.attribute("owner") if is_described else storage.source
+            return storage.source
         if storage not in self._bases:
             self._bases[storage] = self._output(storage.value)
         return self._bases[storage]

@@ -1,25 +1,23 @@
 """The native function behind every call: it describes the arguments and tries each plan."""
 
 import ctypes
-from collections.abc import Callable
-from enum import auto
+from collections.abc import Callable, Sequence
+from enum import IntEnum, auto
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from fusec._private.cpython import HEADER_WORDS, METH_FASTCALL, TYPE_WORD
 from fusec._private.numpy import BYTE_ORDER_OFFSET, NumpyArray
+from fusec.dialects.errors import FusecError
+from fusec.extras import install_command
+from fusec.runtime.cpu import tensors
 from fusec.runtime.cpu.interpreter import request_interpreter
 from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
 from fusec.runtime.cpu.signals import NOT_RUN
-from fusec.runtime.cpu.state import (
-    MISMATCH,
-    Argument,
-    Table,
-    integer_in,
-)
+from fusec.runtime.cpu.state import MISMATCH, Argument, Table
 from fusec.runtime.cpu.threads import python_api
 from fusec.runtime.matching import Flag
 from fusec.targets.cpu.engine import function_address
@@ -36,31 +34,41 @@ _SAME_TYPES = {
 }
 
 
-class Readers(NamedTuple):
-    """The functions that describe a tensor of another library. Its strides are in elements."""
+class Reading(IntEnum):
+    """What the arguments of an entry are."""
 
-    address: Callable[[Any], int]
-    dtype: Callable[[Any], object]
-    shape: Callable[[Any], tuple[int, ...]]
-    strides: Callable[[Any], tuple[int, ...]]
+    ARRAYS = auto()
+    TENSORS = auto()
+    """torch's tensors, whose strides are in elements."""
+    FOR_GPU = auto()
+    """Tensors, scalars, whose bits stand in for their address, and last an object for the rest.
+
+    That object's `read(position)` gives None, or the argument's `packed_layout` and its address.
+    """
+
+
+def packed_layout(kind: int, flags: int, shape: Sequence[int], steps: Sequence[int]) -> bytes:
+    return np.array([kind, flags, len(shape), *shape, *steps], np.int64).tobytes()
 
 
 class _Context(Fields):
-    """The Python objects that the function needs. The pairs of _SAME_TYPES follow."""
+    """What the function needs, mostly Python objects. The pairs of _SAME_TYPES follow."""
 
     PLANS = auto()
     """A list whose one item is the tuple of plans, each a tuple that starts with its `Table`."""
     MISMATCH = auto()
     NOT_RUN = auto()
-    ADDRESS = auto()
-    DTYPE = auto()
-    SHAPE = auto()
-    STRIDES = auto()
+    READ = auto()
+    SCALAR_TYPE = auto()
     ARRAY_TYPE = auto()
+    FLOAT_TYPE = auto()
     INT_TYPE = auto()
     BOOL_TYPE = auto()
+    READING = auto()
+    TORCH = auto()
 
 
+@subroutine
 def _describe_array(code: Code, context: Word, value: Word, record: Word) -> None:
     """Fills in an `Argument`. Any non-array counts as a scalar, read only if its type matches."""
     array, type_ = value.at(HEADER_WORDS), Variable(code, value[TYPE_WORD])
@@ -91,31 +99,63 @@ def _describe_array(code: Code, context: Word, value: Word, record: Word) -> Non
     record[Argument.TYPE] = type_.get()
 
 
-@subroutine
-def _unpack(code: Code, integers: Word, words: Word, count: Word) -> None:
-    """Copies the ints of a tuple to the words."""
-    with code.count(count) as i:
-        words[i] = code.call("PyLong_AsLongLong", code.call("PyTuple_GetItem", integers, i))
-    code.call("Py_DecRef", integers)
+def _describe_scalar(code: Code, context: Word, value: Word, record: Word) -> Word:
+    """Describes a number that is passed by value, and returns whether this is one."""
+    type_, is_scalar = value[TYPE_WORD], Variable(code, 0)
+    with code.count(code.word(_Context.BOOL_TYPE + 1), start=_Context.FLOAT_TYPE) as field:
+        is_scalar.set(is_scalar.get() | type_.equals(context[field]))
+    is_numpy = code.call("PyType_IsSubtype", type_, context[_Context.SCALAR_TYPE]) & 0xFFFFFFFF
+    with code.when(is_scalar.get() | is_numpy):
+        _describe_array(code, context, value, record)
+        record[Argument.DATA] = record[Argument.DATA][0]
+    return is_scalar.get() | is_numpy
 
 
-def _describe_tensor(code: Code, context: Word, value: Word, record: Word) -> None:
-    def read(reader: _Context) -> Word:
-        return code.call("PyObject_CallOneArg", context[reader], value)
+def _describe_in_python(code: Code, context: Word, call: Word, i: Word, record: Word) -> None:
+    record[Argument.TYPE] = record[Argument.RANK] = 0
+    code.call("PyErr_Clear")  # Python gives a better error than torch's reader has.
+    with code.when(position := code.call("PyLong_FromLongLong", i)):
+        pair = code.call("PyObject_CallMethodObjArgs", call, context[_Context.READ], position, 0)
+        with code.when(pair), code.when(pair.differs(context[_Context.NOT_RUN])):
+            words = code.call("PyBytes_AsString", code.call("PyTuple_GetItem", pair, 0))
+            address = code.call("PyLong_AsLongLong", code.call("PyTuple_GetItem", pair, 1))
+            record[Argument.DATA], record[Argument.TYPE] = address, words[0]
+            record[Argument.FLAGS], record[Argument.RANK] = words[1], words[2]
+            record[Argument.SHAPE], record[Argument.STRIDES] = words.at(3), words.at(words[2] + 3)
+        code.call("Py_DecRef", pair)
+        code.call("Py_DecRef", position)
 
-    record[Argument.TYPE] = dtype = read(_Context.DTYPE)
-    code.call("Py_DecRef", dtype)  # Only its address is needed.
-    record[Argument.FLAGS] = Flag.WRITEABLE
-    integers = Variable(code, dtype)
-    for reader, field in (_Context.SHAPE, Argument.SHAPE), (_Context.STRIDES, Argument.STRIDES):
-        with code.when(integers.get()):
-            integers.set(read(reader))
-        with code.when(integers.get()):
-            record[Argument.RANK] = rank = code.call("PyTuple_Size", integers.get())
-            record[field] = words = code.stack_words(rank.at_least(0))
-            _unpack(code, integers.get(), words, rank)
-    with code.when(integers.get()):
-        record[Argument.DATA] = integer_in(code, read(_Context.ADDRESS))
+
+def _describe_for_gpu(code: Code, context: Word, values: Word, count: Word, records: Word) -> Word:
+    torch, call, error = context[_Context.TORCH], values[count - 1], Variable(code, 0)
+    has_grad = tensors.is_grad_enabled(code, torch)
+    with code.count(count - 1) as i, code.when(error.get().equals(0)):
+        value, record = values[i], records.at(i * len(Argument))
+        is_plain = tensors.describe_if_plain(code, torch, value, record, has_grad)
+        with (
+            code.when(is_plain.equals(0)),
+            code.when(_describe_scalar(code, context, value, record).equals(0)),
+        ):
+            _describe_in_python(code, context, call, i, record)
+            error.set(code.call("PyErr_Occurred"))
+    last = records.at((count - 1) * len(Argument))
+    last[Argument.DATA], last[Argument.TYPE] = call, call[TYPE_WORD]
+    last[Argument.RANK] = last[Argument.FLAGS] = 0
+    return error.get()
+
+
+def _describe(code: Code, context: Word, values: Word, count: Word, records: Word) -> Word:
+    """Fills in an `Argument` for each value, and returns whether an error has been raised."""
+    error = Variable(code, 0)
+    with code.switch(context[_Context.READING]) as case:
+        with case(Reading.ARRAYS), code.count(count) as i:
+            _describe_array(code, context, values[i], records.at(i * len(Argument)))
+        with case(Reading.TENSORS), code.count(count) as i, code.when(error.get().equals(0)):
+            record = records.at(i * len(Argument))
+            error.set(tensors.describe(code, context[_Context.TORCH], values[i], record).equals(0))
+        with case(Reading.FOR_GPU):
+            error.set(_describe_for_gpu(code, context, values, count, records))
+    return error.get()
 
 
 def _try_plans(code: Code, context: Word, records: Word, count: Word) -> Word:
@@ -147,16 +187,8 @@ def _emit_entry(module: ir.Module, symbol: str) -> None:
         records.set(code.call("malloc", count * len(Argument) * WORD_BYTES))
         with code.when(records.get().equals(0)):
             code.return_(code.call("PyErr_NoMemory"))
-    error, result = Variable(code, 0), Variable(code, 0)
-    with code.count(count) as i, code.when(error.get().equals(0)):
-        record = records.get().at(i * len(Argument))
-        with code.either(context[_Context.ADDRESS]) as (then, otherwise):
-            with then:
-                _describe_tensor(code, context, values[i], record)
-                error.set(code.call("PyErr_Occurred"))
-            with otherwise:
-                _describe_array(code, context, values[i], record)
-    with code.when(error.get().equals(0)):
+    result = Variable(code, 0)
+    with code.when(_describe(code, context, values, count, records.get()).equals(0)):
         result.set(_try_plans(code, context, records.get(), count))
     with code.when(records.get().differs(on_stack)):
         code.call("free", records.get())
@@ -180,15 +212,16 @@ def _method() -> ctypes.Array[ctypes.c_int64]:
 
 
 def runner(
-    plans: list[tuple[Any, ...]], readers: Readers | None = None, mismatch: object = None
+    plans: list[tuple[Any, ...]], reading: Reading = Reading.ARRAYS, mismatch: object = None
 ) -> Callable[..., Any]:
     """Returns a function that runs the first plan in `plans[0]` that matches its arguments.
 
     That function returns `mismatch` if none does. It returns None, having done nothing, if an
     argument that would be written may overlap another, or a signal handler has forked.
     """
-    pairs = (each for pair in _SAME_TYPES.items() for each in pair)
-    objects = plans, mismatch, None, *(readers or Readers._fields), np.ndarray, int, bool, *pairs
-    context = np.array([*map(id, objects)], np.int64)
-    context[_Context.ADDRESS] *= readers is not None
+    if reading is Reading.TENSORS and not tensors.enable():
+        raise FusecError(f"this version of torch is not supported; run: {install_command('torch')}")
+    objects = plans, mismatch, None, "read", np.generic, np.ndarray, float, int, bool
+    pairs = (id(each) for pair in _SAME_TYPES.items() for each in pair)
+    context = np.array([*map(id, objects), reading, tensors.TORCH.ctypes.data, *pairs], np.int64)
     return _new_function(_method(), (context, objects), None)  # type: ignore[no-any-return]

@@ -74,25 +74,48 @@ def _queue_kernel(code: Code, address: Word, frame: Word) -> Word:
 
 
 @subroutine
-def _apply(code: Code, address: Word, frame: Word) -> Word:
-    """Makes the call that a CALL_METHOD describes, and returns 0 if that raises."""
-    given = Instruction(address, frame)
-    arguments = code.call("PyTuple_New", count := given.operand_count - 2)
-    with code.when(arguments.equals(0)):
-        code.return_(0)
-    code.call("Py_IncRef", given[2])
-    code.call("PyTuple_SetItem", arguments, 0, given[2])
-    with code.count(count, start=1) as i:
-        code.call("PyTuple_SetItem", arguments, i, code.call("PyLong_FromLongLong", given[i + 2]))
+def _apply(code: Code, function: Word, words: Word, objects: Word, count: Word, out: Word) -> Word:
+    """Calls a Python function on words, of which the first are objects and the rest integers.
+
+    It stores any integer that this returns at `out`, and returns 0 if it raises.
+    """
+    with code.count(count, start=objects) as i:
+        words[i] = code.call("PyLong_FromLongLong", words[i])
     result = Variable(code, 0)
     with code.when(code.call("PyErr_Occurred").equals(0)):
-        result.set(code.call("PyObject_CallObject", given[1], arguments))
-    code.call("Py_DecRef", arguments)
+        result.set(code.call("PyObject_VectorcallDict", function, words, count, 0))
+    with code.count(count, start=objects) as i:
+        code.call("Py_DecRef", words[i])
     with code.when(result.get()):
         with code.when(code.call("PyIndex_Check", result.get()) & 0xFFFFFFFF):
-            given[0] = code.call("PyLong_AsLongLong", result.get())
+            out[0] = code.call("PyLong_AsLongLong", result.get())
         code.call("Py_DecRef", result.get())
     return result.get()
+
+
+def _gather(code: Code, given: Instruction, first: int, words: Word) -> None:
+    with code.count(given.operand_count - first) as i:
+        words[i] = given[i + first]
+
+
+@subroutine
+def _call_method(code: Code, address: Word, frame: Word) -> Word:
+    given, first = Instruction(address, frame), 3
+    _gather(code, given, first, words := code.stack_words(count := given.operand_count - first))
+    return _apply(code, given[1], words, given[2], count, frame.at(given.operands[0]))
+
+
+@subroutine
+def _call_on_words(code: Code, address: Word, frame: Word) -> Word:
+    given, first, words = Instruction(address, frame), 3, code.stack_words(3)
+    array = code.call("malloc", nbytes := (given.operand_count - first) * WORD_BYTES)
+    with code.when(array.equals(0)):
+        code.return_(code.call("PyErr_NoMemory"))
+    _gather(code, given, first, array)
+    words[0], words[1], words[2] = given[2], array, nbytes
+    result = _apply(code, given[1], words, 1, 3, frame.at(given.operands[0]))
+    code.call("free", array)
+    return result
 
 
 class _Interpreter:
@@ -130,6 +153,10 @@ class _Interpreter:
     def _move(self, given: Instruction) -> None:
         """Copies a register. Operands: result, value."""
         given[0] = given[1]
+
+    def _locate(self, given: Instruction) -> None:
+        """Takes a register's address. Operands: result, register."""
+        given[0] = self.frame.at(given.operands[1])
 
     def _load_byte(self, given: Instruction) -> None:
         """Loads a byte. Operands: result, address."""
@@ -361,12 +388,29 @@ class _Interpreter:
         state[State.HELD] = result
 
     def _call_method(self, given: Instruction) -> None:
-        """Calls a Python function on an object and some integers, for an integer or None.
+        """Calls a Python function on some objects and integers, for an integer or None.
 
-        Operands: result, the function, the object, and then the integers.
+        Operands: result, the function, the number of objects, the objects, and then the integers.
         """
         take_gil(self.code, self.state)
-        self._end_if(_apply(self.code, given.address, self.frame).equals(0), RAISED)
+        self._end_if(_call_method(self.code, given.address, self.frame).equals(0), RAISED)
+
+    def _call_on_words(self, given: Instruction) -> None:
+        """Calls a Python function on an object, and the address and bytes of an array of words.
+
+        Operands: result, the function, the object, and then the words.
+        """
+        take_gil(self.code, self.state)
+        self._end_if(_call_on_words(self.code, given.address, self.frame).equals(0), RAISED)
+
+    def _call_driver(self, given: Instruction) -> None:
+        """Calls a C function for its status.
+
+        Operands: result, whether it may wait and so needs the GIL released, the function, and four
+        arguments, of which it may ignore some.
+        """
+        count_work(self.code, self.state, given[1] * WORK_TO_RELEASE_GIL)
+        given[0] = self.code.call(*(given[n] for n in range(2, 7))) & 0xFFFFFFFF
 
     def _call_native(self, given: Instruction) -> None:
         """Calls its first operand on the frame and the address of the other operands."""

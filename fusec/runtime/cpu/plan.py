@@ -12,7 +12,6 @@ from fusec.dialects.index import Index, substitute
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.runtime.bytecode import Assembler, Evaluator, Label, Number, Opcode
 from fusec.runtime.cpu import blocks, recycling, threads
-from fusec.runtime.cpu.entry import Readers
 from fusec.runtime.cpu.external_pool import OpenMp
 from fusec.runtime.cpu.interpreter import interpreter_address
 from fusec.runtime.cpu.program import CpuProgram
@@ -26,7 +25,7 @@ class Foreign(NamedTuple):
     """How a plan runs for another library: on its tensors, and on its OpenMP threads if any."""
 
     convention: Convention
-    readers: Readers
+    address_of: Callable[[Any], int]
     results: Sequence[ForeignResult]
     count_threads: Callable[[], int]
     openmp: OpenMp | None
@@ -86,7 +85,7 @@ def finish(code: Assembler, result_count: int = 0, foreign: Foreign | None = Non
         Table.NEW_ARRAY: api_function(NEW_FROM_DESCR),
         Table.SET_BASE: api_function(SET_BASE_OBJECT),
         Table.ARRAY_TYPE: id(np.ndarray),
-        Table.ADDRESS_OF: code.address_of(foreign.readers.address) if foreign else 0,
+        Table.ADDRESS_OF: code.address_of(foreign.address_of) if foreign else 0,
         Table.THREADS: threads.thread_count(),
         Table.COUNT_THREADS: code.address_of(foreign.count_threads) if foreign else 0,
         Table.MAIN_THREAD: MAIN_THREAD_ADDRESS,

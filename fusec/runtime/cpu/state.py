@@ -24,7 +24,7 @@ class Argument(Fields):
 
     DATA = auto()
     TYPE = auto()
-    """The address of an object that stands for its element type."""
+    """A word that stands for its element type, and for any library and device."""
     RANK = auto()
     SHAPE = auto()
     STRIDES = auto()

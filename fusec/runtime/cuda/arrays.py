@@ -14,22 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusec.dialects import dtypes
+from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.tensors import dense_strides
+from fusec.runtime.cpu import tensors
+from fusec.runtime.cpu.entry import packed_layout
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.device import DEFAULT_STREAM, LEGACY_STREAM, Allocation
+from fusec.runtime.matching import Flag
 
 _INTERFACE = "__cuda_array_interface__"
 KNOWN_LAYOUTS = 1 << 14
 Shape = tuple[int, ...]
-
-
-_kinds: dict[object, object] = {}
-
-
-def _kind(*fields: object) -> object:
-    return _kinds.setdefault(fields, fields)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +42,15 @@ class Layout:
     is_writeable: bool = True
 
     @cached_property
-    def kind(self) -> object:
-        """One object for all layouts that differ only in shape and strides, which a plan tests."""
-        return _kind(self.dtype, self.library, self.device, self.is_writeable)
+    def kind(self) -> int:
+        """The word that plans test, for the type, the library and the device. 0 suits no plan."""
+        if (dtype := dtypes.BY_NUMPY_NAME.get(self.dtype.name)) is None:
+            return 0
+        return self.library.kind(dtype, self.device) if self.library else id(dtype.numpy.type)
+
+    @cached_property
+    def record(self) -> bytes:
+        return packed_layout(self.kind, Flag.WRITEABLE * self.is_writeable, self.shape, self.steps)
 
     @cached_property
     def steps(self) -> tuple[int, ...]:
@@ -87,6 +90,26 @@ class DeviceArray(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.layout.shape
 
+    @property
+    def site(self) -> Site:
+        """Where memory for an array like this comes from."""
+        site, layout = Site(), self.layout
+        assert layout.library is not None
+        site.like, site.ordinal = self.owner, layout.device
+        site.stream = layout.library.stream(layout.device, self)
+        return site
+
+
+class Site:
+    """Where to allocate: beside an array if there is one, on a device, and for a stream."""
+
+    like: Any
+    ordinal: int
+    stream: int
+
+
+_kinds: dict[object, object] = {}
+
 
 def _is_numba(array: object) -> bool:
     return hasattr(type(array), "__cuda_ndarray__")
@@ -118,31 +141,32 @@ class Library:
     def _ordinal(self, array: Any, address: int) -> int:
         return devices.ordinal_of(address)
 
-    def stream(self, array: DeviceArray) -> int:
-        return array.stream or DEFAULT_STREAM
+    def kind(self, dtype: DType, ordinal: int) -> int:
+        return id(_kinds.setdefault(key := (self, dtype, ordinal), key))
 
-    def scratch(self, like: DeviceArray, nbytes: int, stream: int) -> tuple[Any, int]:
-        """Allocates on the device of `like`. It returns the memory's owner, and its address."""
-        device, kept = devices.device(like.layout.device), getattr(like.owner, "stream", None)
-        memory = Allocation(device, nbytes, stream, kept)
+    def stream(self, ordinal: int, array: DeviceArray | None) -> int:
+        return (array and array.stream) or DEFAULT_STREAM
+
+    def scratch(self, site: Site, nbytes: int) -> tuple[Any, int]:
+        """Allocates memory, and returns its owner and its address."""
+        kept = getattr(site.like, "stream", None)
+        memory = Allocation(devices.device(site.ordinal), nbytes, site.stream, kept)
         return memory, memory.address
 
-    def empty(
-        self, like: DeviceArray, dtype: np.dtype[Any], shape: Shape, steps: Shape, stream: int
-    ) -> tuple[Any, int]:
+    def empty(self, site: Site, dtype: DType, shape: Shape, steps: Shape) -> tuple[Any, int]:
         """Allocates a dense array, and returns it and its address."""
-        layout = stepped_layout(dtype, shape, steps, self, like.layout.device)
-        memory, address = self.scratch(like, layout.nbytes, stream)
-        return self._array(like._replace(layout=layout, address=address), memory, stream), address
+        layout = stepped_layout(dtype.numpy, shape, steps, self, site.ordinal)
+        memory, address = self.scratch(site, layout.nbytes)
+        return self._array(DeviceArray(layout, address, site.like, site.stream), memory), address
 
     def view(self, whole: DeviceArray, part: DeviceArray) -> Any:
         """Returns an array for a part of the whole's memory, or None if the library cannot."""
-        return self._array(part, whole.owner, self.stream(whole))
+        return self._array(part, whole.owner)
 
-    def _array(self, like: DeviceArray, memory: object, stream: int) -> Any:
+    def _array(self, like: DeviceArray, memory: object) -> Any:
         layout, data = like.layout, (like.address, not like.layout.is_writeable)
         interface = {"version": 3, "shape": layout.shape, "strides": layout.strides}
-        interface |= {"typestr": layout.dtype, "data": data, "stream": stream or LEGACY_STREAM}
+        interface |= {"typestr": layout.dtype, "data": data, "stream": like.stream or LEGACY_STREAM}
         array = devices.device(layout.device).array(interface, memory)
         if _is_numba(like.owner):
             array.stream = like.owner.stream  # This keeps the stream alive.
@@ -160,19 +184,18 @@ class _CuPy(Library):
         layout = layout_of(array.shape, array.dtype, array.strides, self, array.device.id)
         return DeviceArray(layout, array.data.ptr, array)
 
-    def stream(self, array: DeviceArray) -> int:
-        return int(self.cupy.cuda.get_current_stream(array.layout.device).ptr)
+    def stream(self, ordinal: int, array: DeviceArray | None) -> int:
+        return int(self.cupy.cuda.get_current_stream(ordinal).ptr)
 
-    def scratch(self, like: DeviceArray, nbytes: int, stream: int) -> tuple[Any, int]:
+    def scratch(self, site: Site, nbytes: int) -> tuple[Any, int]:
         memory = self.cupy.cuda.alloc(nbytes)
         return memory, memory.ptr
 
-    def empty(
-        self, like: DeviceArray, dtype: np.dtype[Any], shape: Shape, steps: Shape, stream: int
-    ) -> tuple[Any, int]:
-        memory, address = self.scratch(like, math.prod(shape) * dtype.itemsize, stream)
-        strides = tuple(step * dtype.itemsize for step in steps)
-        return self.cupy.ndarray(shape, dtype, memory, strides), address
+    def empty(self, site: Site, dtype: DType, shape: Shape, steps: Shape) -> tuple[Any, int]:
+        itemsize = dtype.numpy.itemsize
+        memory, address = self.scratch(site, math.prod(shape) * itemsize)
+        strides = tuple([step * itemsize for step in steps])
+        return self.cupy.ndarray(shape, dtype.numpy, memory, strides), address
 
     def view(self, whole: DeviceArray, part: DeviceArray) -> Any:
         memory = whole.owner.data + (part.address - whole.address)
@@ -180,12 +203,19 @@ class _CuPy(Library):
 
 
 class _Torch(Library):
-    def __init__(self) -> None:
-        from fusec._private.torch import current_raw_stream
+    """The native entry reads a plain tensor by itself. `describe` is for others, and for errors."""
 
-        self.torch, self._current_stream = import_module("torch"), current_raw_stream
+    device_type = tensors.CUDA
+
+    def __init__(self) -> None:
+        from fusec._private.torch import cuda_functions
+
+        self.torch = torch = import_module("torch")
+        self._current_device, self._current_stream, self._empty = cuda_functions()
+        self._plain = torch.Tensor, torch.nn.Parameter
+        self._dtypes = {name: getattr(torch, name) for name in dtypes.BY_NUMPY_NAME}
+        tensors.enable()
         self._layout = lru_cache(KNOWN_LAYOUTS)(self._new_layout)
-        self._dtype = lru_cache(lambda dtype: getattr(self.torch, dtype.name))
 
     def _new_layout(self, shape: Any, steps: tuple[int, ...], dtype: Any, device: int) -> Layout:
         if device < 0:
@@ -200,19 +230,24 @@ class _Torch(Library):
         if array.is_neg() or array.layout is not self.torch.strided:
             raise FusecError("a sparse or lazily negated tensor is not supported")
         layout = self._layout(array.shape, array.stride(), array.dtype, array.get_device())
-        return tuple.__new__(DeviceArray, (layout, array.data_ptr(), array, None))  # It is quicker.
+        if not (address := array.data_ptr()) and layout.nbytes:
+            raise FusecError("a tensor has elements but no memory")
+        return DeviceArray(layout, address, array)
 
-    def stream(self, array: DeviceArray) -> int:
-        return self._current_stream(array.layout.device)
+    def kind(self, dtype: DType, ordinal: int) -> int:
+        return tensors.kind_of(dtype, self.device_type, ordinal)
 
-    def scratch(self, like: DeviceArray, nbytes: int, stream: int) -> tuple[Any, int]:
-        tensor = like.owner.new_empty_strided((nbytes,), (1,), dtype=self.torch.uint8)
-        return tensor, tensor.data_ptr()
+    def stream(self, ordinal: int, array: DeviceArray | None) -> int:
+        return self._current_stream(ordinal)
 
-    def empty(
-        self, like: DeviceArray, dtype: np.dtype[Any], shape: Shape, steps: Shape, stream: int
-    ) -> tuple[Any, int]:
-        tensor = like.owner.new_empty_strided(shape, steps, dtype=self._dtype(dtype))
+    def scratch(self, site: Site, nbytes: int) -> tuple[Any, int]:
+        return self.empty(site, dtypes.U8, (nbytes,), (1,))
+
+    def empty(self, site: Site, dtype: DType, shape: Shape, steps: Shape) -> tuple[Any, int]:
+        if type(site.like) in self._plain and site.ordinal == self._current_device():
+            tensor = self._empty(shape, steps, self._dtypes[dtype.numpy_name])
+        else:
+            tensor = site.like.new_empty_strided(shape, steps, dtype=self._dtypes[dtype.numpy_name])
         return tensor, tensor.data_ptr()
 
     def view(self, whole: DeviceArray, part: DeviceArray) -> Any:
@@ -249,6 +284,11 @@ def is_on_device(value: Any) -> bool:
     return inspect.getattr_static(value, _INTERFACE, None) is not None and hasattr(
         value, _INTERFACE
     )
+
+
+def is_known(value: Any) -> bool:
+    """Returns whether an array of this type has been on a device. This one may not be."""
+    return type(value) is DeviceArray or type(value) in libraries
 
 
 @lru_cache

@@ -1,27 +1,31 @@
 """The part of a call on a GPU that needs Python: streams, memory and copies.
 
-A plan calls these methods with integers that it has computed. Memory comes from the library of the
-first argument on the device, and goes back in the stream's order, so it need only live until the
-work that uses it is queued.
+A plan calls just those methods that it needs, with integers that it has computed. Memory comes from
+the library of the first argument on the device, and goes back in the stream's order, so it need
+only live until the work that uses it is queued.
 """
 
-import struct
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from xdsl.ir import Operation
 
 from fusec.dialects.dtypes import Array, DType
+from fusec.dialects.errors import FusecError
+from fusec.dialects.host import Check
 from fusec.runtime.cuda import devices, host
 from fusec.runtime.cuda.arrays import (
     ANY_LIBRARY,
     DeviceArray,
     Layout,
     Library,
-    layout_of,
+    Site,
     stepped_layout,
 )
+from fusec.runtime.cuda.device import not_capturable, upload_for_any_stream
 from fusec.runtime.cuda.overlap import has_overlap
 
 QUEUED_BYTES = 1 << 16
@@ -37,6 +41,7 @@ class Residence:
         ordinal: int,
         by_value: Collection[int],
         written: Collection[int],
+        result_count: int,
     ) -> None:
         self.ordinal, self.device = ordinal, devices.device(ordinal)
         on_device = {n: each.library for n, each in enumerate(layouts) if each.library is not None}
@@ -51,76 +56,116 @@ class Residence:
         self.written_by_library: dict[Library, list[int]] = defaultdict(list)
         for position in sorted(self.written & on_device.keys()):
             self.written_by_library[on_device[position]].append(position)
-
-    def overlaps(self, call: "Call") -> bool:
-        return has_overlap(call.arguments, self.written)
-
-    def begin(self, call: "Call") -> int:
-        """Makes the device current and waits for the arguments, and returns the call's stream."""
-        arguments, leader = call.arguments, self.leader
-        call.like = like = host.nothing_on(self.ordinal) if leader is None else arguments[leader]
-        call.stream = stream = self.library.stream(like)
-        self.device.__enter__()
-        call.residence = self
-        if self.followers:
-            streams = {each.stream(arguments[n]) for n, each in self.followers.items()}
-            call.other_streams = streams - {stream}
-            for other in call.other_streams:
-                self.device.order(other, stream)
-        # Writes are noted before the work, since a call that fails may write too.
-        for library, positions in self.written_by_library.items():
-            library.note_written([arguments[position].owner for position in positions])
-        return stream
+        self.pack: Any = itemgetter(*range(result_count)) if result_count else tuple
 
 
-class Call:
+def with_call(runner: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that gives the results, or what the runner gives if it runs no plan."""
+
+    def run(*arguments: Any) -> Any:
+        call = Call()  # An `__init__` would take a tenth of the whole call's time.
+        call.arguments, call.described, call.is_entered = [*arguments], {}, False
+        try:
+            outcome = runner(*arguments, call)
+            return call.residence.pack(call.results) if outcome == () else outcome
+        finally:
+            if call.is_entered:
+                call.leave()
+
+    return run
+
+
+class Call(Site):
     """The state of one call. A plan gets it as a last argument, whose address is the object's."""
 
-    layout = layout_of((), np.dtype(object), (), None, host.HOST)
+    arguments: list[Any]
+    described: dict[int, DeviceArray]
+    """The arguments that the native entry could not read by itself."""
+    is_entered: bool
     residence: Residence
-    like: DeviceArray
-    stream: int
+    results: dict[int, Any]
+    memory: list[tuple[Any, int]]
+    """The owner and address of each temporary, in the order of allocation."""
+    held: dict[object, Any]
+    """Other memory, each piece under a key that a later piece may take over."""
     other_streams: Collection[int] = ()
 
-    def __init__(self, arguments: Sequence[DeviceArray]) -> None:
-        self.address, self.arguments = id(self), arguments
-        self.results: dict[int, Any] = {}
-        self.memory: list[tuple[Any, int]] = []
-        """The owner and address of each temporary, in the order of allocation."""
-        self.held: dict[object, Any] = {}
-        """Other memory, each piece under a key that a later piece may take over."""
-
-    def run(self, runner: Callable[..., Any]) -> Any:
-        """Returns the results, or else what the runner gives if it runs no plan."""
+    def read(self, position: int) -> tuple[bytes, int] | None:
+        """Describes an argument for the native entry. It returns None for an unusable one."""
         try:
-            outcome = runner(*self.arguments, self)
-            return self._finish() if outcome == () else outcome
-        finally:
-            if (residence := vars(self).get("residence")) is not None:
-                for other in self.other_streams:
-                    residence.device.order(self.stream, other)
-                residence.device.__exit__()
+            self.described[position] = array = host.described(self.arguments[position])
+        except FusecError:
+            return None
+        self.arguments[position] = array.owner
+        return array.layout.record, array.address
 
-    def _finish(self) -> Any:
-        residence, results = self.residence, self.results
-        if residence.leader is None:
-            results = {n: self._download(x.address, x.layout) for n, x in results.items()}
-        if residence.uploads:
-            for position in residence.written.intersection(residence.uploads):
-                (layout, _, owner, _), (_, address) = self.arguments[position], self.held[position]
-                owner.given[...] = self._download(address, layout)
-        return results[0] if len(results) == 1 else tuple(results[n] for n in range(len(results)))
+    def _described(self, position: int) -> DeviceArray:
+        return self.described.get(position) or host.described(self.arguments[position])
+
+    def overlaps(self, written: Collection[int]) -> bool:
+        return has_overlap([*map(self._described, range(len(self.arguments)))], written)
+
+    def begin(self, residence: Residence) -> int:
+        """Returns the call's stream."""
+        self.residence, self.ordinal, leader = residence, residence.ordinal, residence.leader
+        self.results, self.memory, self.held = {}, [], {}
+        self.like = None if leader is None else self.arguments[leader]
+        self.stream = residence.library.stream(self.ordinal, self.described.get(leader))  # type: ignore[arg-type]
+        return self.stream
+
+    def enter(self) -> None:
+        self.residence.device.__enter__()
+        self.is_entered = True
+
+    def leave(self) -> None:
+        device = self.residence.device
+        try:
+            for other in self.other_streams:
+                device.order(self.stream, other)
+        finally:
+            device.__exit__()
+
+    def refuse_capture(self, cause: str, op: Operation) -> None:
+        if self.residence.device.is_capturing(self.stream):
+            raise not_capturable(cause, op.location)
+
+    def keep_if_captured(self, owner: object) -> None:
+        """Keeps memory that a CUDA graph reads, since it may outlive the function."""
+        if self.residence.device.is_capturing(self.stream):
+            self.residence.device.keep(owner)
+
+    def follow_streams(self) -> None:
+        """Orders the call with the arguments' other streams, which a CUDA graph cannot wait for."""
+        device, followers = self.residence.device, self.residence.followers.items()
+        streams = {each.stream(self.ordinal, self.described.get(n)) for n, each in followers}
+        if (others := streams - {self.stream}) and not device.is_capturing(self.stream):
+            if any(map(device.is_capturing, others)):
+                raise not_capturable("its first array on the GPU belongs to another stream")
+            self.other_streams = others
+            for other in others:
+                device.order(other, self.stream)
+
+    def note_written(self, library: Library, positions: Sequence[int]) -> None:
+        arguments = self.arguments
+        library.note_written([arguments[position] for position in positions])
+
+    def download_results(self) -> None:
+        self.results = {n: self._download(x.address, x.layout) for n, x in self.results.items()}
+
+    def download_argument(self, position: int) -> None:
+        (layout, _, owner, _), (_, address) = self.described[position], self.held[position]
+        owner.given[...] = self._download(address, layout)
 
     def _download(self, address: int, layout: Layout) -> Array:
         return host.download(self.residence.device, address, layout, self.stream)
 
     def _hold(self, key: object, nbytes: int) -> int:
-        self.held[key] = _, address = self.residence.library.scratch(self.like, nbytes, self.stream)
+        self.held[key] = _, address = self.residence.library.scratch(self, nbytes)
         return address
 
     def upload_argument(self, position: int) -> int:
         """Copies a NumPy array to the device, and returns its address there."""
-        array = self.arguments[position].owner.dense
+        array = self.described[position].owner.dense
         address = self._hold(position, array.nbytes)
         host.upload(self.residence.device, address, array, self.stream)
         return address
@@ -128,21 +173,21 @@ class Call:
     def wait(self) -> None:
         self.residence.device.synchronize(self.stream)
 
-    def new_result(self, position: int, *axes: int, dtype: np.dtype[Any]) -> int:
+    def new_result(self, dtype: DType, position: int, rank: int, *axes: int) -> int:
         """Makes a result, and returns its address. `axes` has its shape, then its strides."""
-        residence, rank = self.residence, len(axes) // 2
-        shape, steps = axes[:rank], axes[rank:]
-        if residence.leader is None:
-            layout = stepped_layout(dtype, shape, steps, None, host.HOST)
-            address = self._hold(("result", position), layout.nbytes)
-            self.results[position] = DeviceArray(layout, address, None)
-        else:
-            made = residence.library.empty(self.like, dtype, shape, steps, self.stream)
-            self.results[position], address = made
+        made = self.residence.library.empty(self, dtype, axes[:rank], axes[rank:])
+        self.results[position], address = made
+        return address
+
+    def new_host_result(self, dtype: DType, position: int, rank: int, *axes: int) -> int:
+        """Makes room on the device for a result that `download_results` gives to NumPy."""
+        layout = stepped_layout(dtype.numpy, axes[:rank], axes[rank:], None, host.HOST)
+        address = self._hold(("result", position), layout.nbytes)
+        self.results[position] = DeviceArray(layout, address, None)
         return address
 
     def allocate(self, nbytes: int) -> int:
-        self.memory.append(made := self.residence.library.scratch(self.like, nbytes, self.stream))
+        self.memory.append(made := self.residence.library.scratch(self, nbytes))
         return made[1]
 
     def mark(self) -> int:
@@ -151,35 +196,42 @@ class Call:
     def collect(self, mark: int, *kept: int) -> None:
         self.memory[mark:] = [each for each in self.memory[mark:] if each[1] in kept]
 
-    def clear(self, address: int, nbytes: int) -> None:
-        self.residence.device.clear(address, nbytes, self.stream)
-
     def upload(self, address: int, source: int, nbytes: int) -> None:
-        if nbytes:
-            self.residence.device.upload(address, source, nbytes, self.stream)
+        for start in range(0, nbytes, QUEUED_BYTES):
+            count = min(nbytes - start, QUEUED_BYTES)
+            self.residence.device.upload(address + start, source + start, count, self.stream)
 
-    def upload_tables(self, *words: int) -> int:
+    def upload_tables(self, source: int, nbytes: int) -> int:
         """Puts the words on the device, in place of the last such, and returns their address."""
-        table = np.frombuffer(struct.pack(f"{len(words)}q", *words), np.uint8)
-        address = self._hold("tables", table.size)
-        for start in range(0, table.size, QUEUED_BYTES):
-            piece = table[start : start + QUEUED_BYTES]
-            host.upload(self.residence.device, address + start, piece, self.stream)
+        if (device := self.residence.device).is_capturing(self.stream):
+            # Every replay has the same addresses and sizes, so the graph needs no copy of its own.
+            device.keep(memory := upload_for_any_stream(device, source, nbytes))
+            return memory.address
+        self.upload(address := self._hold("tables", nbytes), source, nbytes)
         return address
 
-    def download(self, address: int, nbytes: int, *, key: object) -> int:
+    def download(self, key: object, address: int, nbytes: int) -> int:
         """Waits for a copy of device memory, and returns its address on the host."""
         self.held[key] = copy = np.empty(max(nbytes, 1), np.uint8)
         if nbytes:
             self.residence.device.download(copy.ctypes.data, address, nbytes, self.stream)
         return copy.ctypes.data
 
-    def spill(self, bits: int, *, key: object) -> int:
+    def check(self, op: Check, flag: int) -> None:
+        """Raises the op's error if the flag is set. In a CUDA graph the device asserts instead."""
+        if self.residence.device.is_capturing(self.stream):
+            self.residence.device.queue_assertion(flag, str(op.failure()), self.stream)
+            return
+        self.download(op, flag, 1)
+        if self.held[op][0]:
+            raise op.failure()
+
+    def spill(self, key: object, bits: int) -> int:
         """Returns an address on the host that holds an argument that was passed by value."""
         self.held[key] = copy = np.array(bits, np.int64)
         return copy.ctypes.data
 
-    def multiply(self, *numbers: int, dtype: DType) -> None:
+    def multiply(self, dtype: DType, *numbers: int) -> None:
         """Queues a product. The numbers are its shape, and then each operand's `Matrices`."""
         operands = numbers[4:8], numbers[8:12], numbers[12:]
         self.residence.device.multiply(dtype, numbers[:4], operands, self.stream)

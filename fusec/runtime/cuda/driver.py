@@ -1,18 +1,20 @@
 """A real GPU, through the CUDA driver. It uses the primary context, as torch, CuPy and numba do."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.lazy import cached_property
+from fusec.runtime.cuda import assertion
 from fusec.runtime.cuda.cublas import Cublas
 from fusec.runtime.cuda.device import DEFAULT_STREAM, LEGACY_STREAM, Device, Matrices
 from fusec.targets.cuda import toolkit
-from fusec.targets.cuda.compiler import machine_code
+from fusec.targets.cuda.compiler import assemble, machine_code
 from fusec.targets.python.source import Source
 
 OLDEST_CUDA = 13
@@ -81,7 +83,8 @@ def _exporting(base: type) -> type:
 
 class _Entries(threading.local):
     def __init__(self) -> None:
-        self.pushed: list[bool] = []
+        self.stack: list[tuple[bool, Any]] = []
+        """For each entry, whether it pushed the context, and the former mode of capture."""
 
 
 class Gpu(Device):
@@ -98,38 +101,70 @@ class Gpu(Device):
         )
         self.capability = major, minor
         self._context = _checked(api.cuDevicePrimaryCtxRetain(device))
-        self._context_handle = int(self._context)
+        self.context = int(self._context)
         self._entries = _Entries()
-        self._kernels: dict[tuple[str, int], int] = {}
-        self._captured: list[object] = []
-        """The memory that CUDA graphs upload from, whenever they are replayed."""
-        self.launcher = int(
-            _checked(api.cuGetProcAddress(b"cuLaunchKernel", OLDEST_CUDA * 1000, 0))
+        self._kernels: dict[object, int] = {}
+        self.launcher, self.clearer, self.context_reader = (
+            int(_checked(api.cuGetProcAddress(name, OLDEST_CUDA * 1000, 0)))
+            for name in (b"cuLaunchKernel", b"cuMemsetD8Async", b"cuCtxGetCurrent")
         )
 
     def __enter__(self) -> None:
-        is_other = int(self.api.cuCtxGetCurrent()[1] or 0) != self._context_handle
-        if is_other:
-            _checked(self.api.cuCtxPushCurrent(self._context))
-        self._entries.pushed.append(is_other)
+        api = self.api
+        if is_other := int(api.cuCtxGetCurrent()[1] or 0) != self.context:
+            _checked(api.cuCtxPushCurrent(self._context))
+        relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = _checked(api.cuThreadExchangeStreamCaptureMode(relaxed))
+        self._entries.stack.append((is_other, mode))
 
     def __exit__(self, *exception: object) -> None:
-        if self._entries.pushed.pop():
+        has_pushed, mode = self._entries.stack.pop()
+        self.api.cuThreadExchangeStreamCaptureMode(mode)
+        if has_pushed:
             _checked(self.api.cuCtxPopCurrent())
 
-    def load(self, source: Source, threads: int) -> int:
-        if (key := (str(source), threads)) not in self._kernels:
-            image, entry = machine_code(source, threads, self.capability)
+    def _kernel(self, key: object, build: Callable[[], tuple[bytes, str]]) -> int:
+        if key not in self._kernels:
+            image, entry = build()
             module = _checked(self.api.cuModuleLoadData(image))
             self._kernels[key] = int(_checked(self.api.cuModuleGetFunction(module, entry.encode())))
         return self._kernels[key]
+
+    def load(self, source: Source, threads: int) -> int:
+        build = partial(machine_code, source, threads, self.capability)
+        return self._kernel((str(source), threads), build)
+
+    def queue_assertion(self, flag: int, message: str, stream: int) -> None:
+        def build() -> tuple[bytes, str]:
+            return assemble(assertion.ptx_for(message), self.capability)[0], assertion.ENTRY
+
+        kernel, parameters = self._kernel(message, build), ((flag,), (ctypes.c_void_p,))
+        _checked(self.api.cuLaunchKernel(kernel, *[1] * 6, 0, stream, parameters, 0))
+
+    def is_capturing(self, stream: int) -> bool:
+        status, state = self.api.cuStreamIsCapturing(stream)
+        # The default stream cannot be used while a stream that it waits for is captured.
+        if status and status.name == "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT":
+            return True
+        return bool(_checked((status, state)))
+
+    def may_free(self, stream: int) -> bool:
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        if cuda and cuda.is_initialized() and cuda.is_current_stream_capturing():
+            return False
+        return not self.is_capturing(stream)
+
+    @cached_property
+    def own_stream(self) -> int:
+        flag = self.api.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return int(_checked(self.api.cuStreamCreate(int(flag))))
 
     def raise_launch_error(self, status: int) -> NoReturn:
         raise _error(self.api.CUresult(status))
 
     @cached_property
     def _cublas(self) -> Cublas:
-        return Cublas()
+        return Cublas(within=self)
 
     def multiply(
         self, dtype: DType, shape: Sequence[int], operands: Sequence[Matrices], stream: int
@@ -156,13 +191,17 @@ class Gpu(Device):
     def free(self, address: int, stream: int) -> None:
         _checked(self.api.cuMemFreeAsync(address, stream))
 
+    def reserve(self, nbytes: int) -> int:
+        return int(_checked(self.api.cuMemAlloc(nbytes)))
+
+    def release(self, address: int) -> None:
+        # This waits by itself. A wait for the context would end a capture on another thread.
+        _checked(self.api.cuMemFree(address))
+
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         _checked(self.api.cuMemsetD8Async(address, 0, nbytes, stream))
 
     def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
-        if _checked(self.api.cuStreamIsCapturing(stream)):
-            self._captured.append(copy := ctypes.create_string_buffer(nbytes))
-            host = ctypes.memmove(copy, host, nbytes)
         _checked(self.api.cuMemcpyHtoDAsync(address, host, nbytes, stream))
 
     def download(self, host: int, address: int, nbytes: int, stream: int) -> None:

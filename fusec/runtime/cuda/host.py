@@ -1,15 +1,24 @@
 """Arrays and numbers on the host, as arguments and results of a program on a GPU."""
 
-import struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusec.dialects.dtypes import Array
+from fusec.dialects.dtypes import BY_NUMPY_NAME, Array
+from fusec.dialects.errors import FusecError
 from fusec.runtime.arguments import byte_span
 from fusec.runtime.cuda import devices
-from fusec.runtime.cuda.arrays import ANY_LIBRARY, DeviceArray, Layout, describe, layout_of
-from fusec.runtime.cuda.device import DEFAULT_STREAM, Device
+from fusec.runtime.cuda.arrays import (
+    ANY_LIBRARY,
+    DeviceArray,
+    Layout,
+    Site,
+    describe,
+    is_known,
+    is_on_device,
+    layout_of,
+)
+from fusec.runtime.cuda.device import DEFAULT_STREAM, Device, not_capturable
 
 HOST = -1
 
@@ -25,15 +34,8 @@ class Staged(NamedTuple):
     """The contiguous array that is copied to the device."""
 
 
-_FLOAT, _AS_INTEGER = struct.Struct("d"), struct.Struct("q")
-_FLOAT_LAYOUT = layout_of((), np.dtype(float), (), None, HOST, False)
-
-
 def stage(value: Any) -> DeviceArray:
     """Describes a host value by the layout of its dense copy. A scalar's address is its bits."""
-    if type(value) is float:
-        (bits,) = _AS_INTEGER.unpack(_FLOAT.pack(value))
-        return DeviceArray(_FLOAT_LAYOUT, bits, None)
     array = np.asarray(value)
     dense = _dense(array)
     is_writeable = array is value and array.flags.writeable
@@ -42,9 +44,13 @@ def stage(value: Any) -> DeviceArray:
     return DeviceArray(layout, bits, Staged(array, dense))
 
 
-def nothing_on(ordinal: int) -> DeviceArray:
-    """Returns an array that only names a device, for allocations that follow no argument."""
-    return DeviceArray(layout_of((0,), np.dtype(np.uint8), (1,), ANY_LIBRARY, ordinal), 0, None)
+def described(value: Any) -> DeviceArray:
+    """Describes an argument of a plan, on the device or on the host."""
+    if type(value) in (np.ndarray, float, int, bool) or isinstance(value, np.generic):
+        return stage(value)
+    if is_known(value) or is_on_device(value):
+        return describe(value)
+    raise FusecError(f"expected an array or a number, got {type(value).__name__}")
 
 
 def upload(device: Device, address: int, array: Array, stream: int) -> None:
@@ -63,19 +69,19 @@ def download(device: Device, address: int, layout: Layout, stream: int) -> Array
 
 def to_device(array: Array) -> Any:
     """Returns a copy on the current device, as a numba array."""
-    staged, ordinal = stage(array), devices.ordinal_of()
-    given = staged.layout
-    with (device := devices.device(ordinal)):
-        copy, address = ANY_LIBRARY.empty(
-            nothing_on(ordinal), given.dtype, given.shape, given.steps, DEFAULT_STREAM
-        )
+    staged, site = stage(array), Site()
+    given, dtype = staged.layout, BY_NUMPY_NAME[array.dtype.name]
+    site.like, site.ordinal, site.stream = None, devices.ordinal_of(), DEFAULT_STREAM
+    with (device := devices.device(site.ordinal)):
+        copy, address = ANY_LIBRARY.empty(site, dtype, given.shape, given.steps)
         upload(device, address, staged.owner.dense, DEFAULT_STREAM)
     return copy
 
 
 def to_host(array: Any) -> Array:
-    """Returns a NumPy copy of an array that is on a device."""
+    """Returns a NumPy copy of an array that is on a device, after waiting for its stream."""
     source = describe(array)
-    assert source.layout.library is not None
     with (device := devices.device(source.layout.device)):
-        return download(device, source.address, source.layout, source.layout.library.stream(source))
+        if device.is_capturing(stream := source.site.stream):
+            raise not_capturable("Python needs the value of an array")
+        return download(device, source.address, source.layout, stream)

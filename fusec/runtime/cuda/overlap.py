@@ -24,7 +24,7 @@ def _geometry(argument: DeviceArray) -> Array:
 def has_overlap(arguments: Sequence[DeviceArray], written: Collection[int]) -> bool:
     spans = []
     for position, (layout, address, owner, _) in enumerate(arguments):
-        if layout.nbytes and owner is not None:
+        if layout.nbytes:
             if not layout.library and position in written and overlaps_itself(owner.given):
                 return True
             low, high = byte_span(layout if layout.library else owner.given)

@@ -7,8 +7,7 @@ from xdsl.dialects.func import FuncOp
 
 from fusec.dialects import loop
 from fusec.dialects.graph.sources import Data
-from fusec.runtime.cuda.device import DEFAULT_STREAM, Allocation, Device
-from fusec.runtime.cuda.host import upload
+from fusec.runtime.cuda.device import Allocation, Device, upload_for_any_stream
 from fusec.runtime.program import Program
 from fusec.targets.python.source import Source
 
@@ -32,8 +31,6 @@ class CudaProgram(Program):
         """Returns a constant's address. It is uploaded once, for every plan on any stream."""
         if (key := (constant, device)) not in self._constants:
             values = np.ascontiguousarray(constant.evaluate())
-            memory = Allocation(device, values.nbytes, None)
-            upload(device, memory.address, values, DEFAULT_STREAM)
-            device.synchronize(DEFAULT_STREAM)
+            memory = upload_for_any_stream(device, values.ctypes.data, values.nbytes)
             self._constants.setdefault(key, memory)
         return self._constants[key].address

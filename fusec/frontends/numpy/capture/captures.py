@@ -165,9 +165,7 @@ class Captures:
             return None
         self.trace.is_on_device = True
         self.guard(source, "type({}) is {}", kind)
-        return make(
-            devices.example_of(devices.describe(value)), call(devices.describe, source), name
-        )
+        return make(devices.layout_of(value), source, name)
 
     def _code(self, value: Any) -> Any:
         """Returns the tracer for code that is guarded by identity, or ABSENT for other values."""
