@@ -15,6 +15,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import on_gpu
@@ -24,7 +25,7 @@ from processes import Process
 from fusec.stopwatch import format_seconds
 
 NEAR_FLOOR = 0.85
-ON_A_GPU = {"only": "memory|32x|tensors|x30522|200x256", "peers": PEERS[:3], "minutes": 9}
+ON_A_GPU = {"only": " (memory|32x|tensors|200x256)|x30522", "peers": PEERS[:3], "minutes": 9}
 """The default options on a GPU, which only the largest cases keep busy."""
 
 
@@ -73,7 +74,8 @@ def rows_on_gpu(start, names, cases, options, is_late):
     workers = [start(on_gpu.Worker, "shared") for _ in range(max(options.threads - 1, 1))]
     contenders = {
         (workload.name, size): ["reference", *(n for n in names if applies(n, workload))]
-        for workload, size in cases
+        # Optimisers go first, since the peers compile them for longest.
+        for workload, size in sorted(cases, key=lambda case: "tensors" not in case[1])
     }
     budget = options.budget * options.rounds
     for (name, size), found in on_gpu.measure_all(workers, contenders, budget, is_late):
@@ -161,7 +163,7 @@ def main():
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--budget", type=float, default=0.08, help="seconds of timing in a round")
-    parser.add_argument("--json", help="also write every figure to this file")
+    parser.add_argument("--json", type=Path, help="also write every figure to this file")
     parser.add_argument("--target", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--minutes", type=float, default=np.inf, help="start no case after this")
     if parser.parse_args().target == "cuda":
@@ -192,12 +194,11 @@ def main():
         for row in produce(start, names, cases, options, lambda: time.monotonic() > deadline):
             rows.append(row)
             show(row, names)
+            if options.json:
+                options.json.write_text(json.dumps(rows, indent=1))
     compared = [row for row in rows if not np.isnan(speedup(row))]
     for suite in dict.fromkeys(row["suite"] for row in compared):
         summarize(suite, [row for row in compared if row["suite"] == suite])
-    if options.json:
-        with open(options.json, "w") as file:
-            json.dump(rows, file, indent=1)
     return (
         f"{missing} cases failed or ran out of time" if (missing := len(cases) - len(rows)) else 0
     )
