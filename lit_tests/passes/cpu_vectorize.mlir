@@ -124,3 +124,43 @@ loop.kernel @own_positions(%x: memref<?xf32>, %at: memref<?xi64>, %y: memref<?xf
     loop.store %element, %y[128*r + i]
   }
 }
+
+// -----
+
+// The edge of a loop of unknown length takes one register at a time.
+// CHECK-LABEL: loop.kernel @open_edge
+// CHECK-NEXT: loop.for {var = i, stop = 32*floordiv(N, 32), step = 32}
+// CHECK: loop.for {var = i, start = 32*floordiv(N, 32), stop = N, step = 8}
+// CHECK-NEXT: loop.load %x[i + lane] {when = [{{.*}}]} : vector<8xf32>
+loop.kernel @open_edge(%x: memref<?xf32>, %y: memref<?xf32>) {sizes = [N], work = 7000} do {
+  loop.nest {loops = [[i, N]], vector = i} do {
+    %element = loop.load %x[i] : f32
+    loop.store %element, %y[i]
+  }
+}
+
+// -----
+
+// Where the run gives the width of the padding, the interior is the data and not the padding.
+// CHECK-LABEL: loop.kernel @padded
+// CHECK-NEXT: loop.for {var = i, start = {{.*}}Before{{.*}}, stop =
+// CHECK-NEXT: loop.load %x[{{.*}}] {when = [0, 0]}
+loop.kernel @padded(%x: memref<?xf32>, %y: memref<?xf32>) {sizes = [N, Before, M], work = 7000} do {
+  loop.nest {loops = [[i, M]], vector = i} do {
+    %element = loop.load %x[i - Before] {when = [i - Before, Before + N - 1 - i]} : f32
+    loop.store %element, %y[i]
+  }
+}
+
+// -----
+
+// Near miss: a few elements make no interior, wherever they lie.
+// CHECK-LABEL: loop.kernel @mostly_padding
+// CHECK-NEXT: loop.for {var = i,
+// CHECK-NEXT: loop.load %x[{{.*}}] {when = [-1, 0]}
+loop.kernel @mostly_padding(%x: memref<?xf32>, %y: memref<?xf32>) {sizes = [Before, M], work = 7000} do {
+  loop.nest {loops = [[i, M]], vector = i} do {
+    %element = loop.load %x[i - Before] {when = [i - Before, Before + 2 - i]} : f32
+    loop.store %element, %y[i]
+  }
+}

@@ -124,6 +124,20 @@ def test_a_resize_between_paddings(small_caches, normal, mode):
     check_one_variant(model(text, pads=[0, 0, 1, 2, 0, 0, 2, 1]), *calls)
 
 
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
+def test_fed_padding_of_any_width(small_caches, normal, mode):
+    text = f"""g (float[n, m] x, int64[4] pads) => (float[] y) {{
+        y = Pad<mode = "{mode}">(x, pads)
+    }}"""
+    calls = (
+        {"x": guarded(normal(*shape), at_end), "pads": np.array([1, before, 2, after])}
+        for shape in [(3, 41), (3, 77), (150, 256), (90, 1001)]
+        for before, after in [(0, 0), (3, 5), (8, 8), (40, 1), (-3, 17), (9, -2)]
+        for at_end in (False, True)
+    )
+    check_one_variant(model(text), *calls)
+
+
 def test_broadcasts_in_and_out_of_cache(small_caches, normal):
     text = """g (float[a, b, c] x, int64[3] shape, float[d, e, f] w) => (float[] y) {
         wide = Expand(x, shape)

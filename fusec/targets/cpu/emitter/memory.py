@@ -259,17 +259,28 @@ class MemoryAccess:
         return max(min([*known, self.lanes]), 0) if known == counts else None
 
     def _store_part(self, run: Value, start: Value) -> None:
-        builder, is_native = self.builder, self.has_masked_moves
+        builder, stretch = self.builder, self._stretch()
+        is_fast = self.has_masked_moves and self.has_mask_registers
         count = self._leading_lanes() if self.step == 1 else None
-        if count is not None and not (is_native and self.has_mask_registers):
+        if count is not None and not is_fast:
             if count:
                 builder.store(builder.resized(run, count), start, _UNALIGNED)
-        elif is_native or (stretch := self._stretch()) is None:
-            mask = self._placed(self._active, [*range(self.lanes)][::-1])
-            self._masked_store("store", run, start, mask)
+        elif is_fast or stretch is None:
+            self._store_active(run, start)
         else:
-            builder.store(run, cell := builder.alloca(run.type))
-            self._copy(start, cell, *stretch)
+            # An edge often fills its vector, and a plain store is then many times faster.
+            for is_part in builder.both_ways(self._is_part(stretch[1], self.lanes)):
+                if not is_part:
+                    builder.store(run, start, _UNALIGNED)
+                elif self.has_masked_moves:
+                    self._store_active(run, start)
+                else:
+                    builder.store(run, cell := builder.alloca(run.type))
+                    self._copy(start, cell, *stretch)
+
+    def _store_active(self, run: Value, start: Value) -> None:
+        mask = self._placed(self._active, [*range(self.lanes)][::-1])
+        self._masked_store("store", run, start, mask)
 
     def _masked_store(self, kind: str, value: Value, address: Value, mask: Value) -> None:
         """Emits a masked store or scatter. LLVM must never learn that a lane of a store is active.

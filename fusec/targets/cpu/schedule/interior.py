@@ -41,15 +41,27 @@ def find_interior(nest: loop.Nest, lanes: int, sizes: set[str]) -> Interior | No
     def typical(index: Index) -> int:
         return evaluate(index, {name: _HUGE if name in sizes else 0 for name in names(index)})
 
+    masked = [op for op in ops if isinstance(op, loop.Access | loop.Holds)]
+    slopes = {
+        condition: slope
+        for op in masked
+        for condition in op.when
+        if (slope := coefficient(condition, vector)) in (1, -1) and not names(condition) & inner
+    }
+
+    def holds_at(condition: Index, point: int) -> bool:
+        return typical(substitute(condition, {vector: point})) >= 0
+
+    # The interior lies around the middle, unless that is padding of a width that the run gives.
+    loads = [[c for c in op.when if c in slopes] for op in masked if isinstance(op, loop.Load)]
+    starts = [-typical(c) for each in loads for c in each if slopes[c] == 1 and names(c) & sizes]
+    points = [typical(extent) // 2, *(start + _HUGE // 2 for start in starts)]
+    busy = (at for at in points for each in loads if each and all(holds_at(c, at) for c in each))
+    point = next(busy, points[0])
+
     interior = Interior(0, extent)
-    for condition in dict.fromkeys(
-        c for op in ops if isinstance(op, loop.Access | loop.Holds) for c in op.when
-    ):
-        slope = coefficient(condition, vector)
-        if slope not in (1, -1) or names(condition) & inner:
-            continue
-        rest = substitute(condition, {vector: 0})
-        holds = typical(substitute(condition, {vector: typical(extent) // 2})) >= 0
+    for condition, slope in slopes.items():
+        rest, holds = substitute(condition, {vector: 0}), holds_at(condition, point)
         turning_point = -rest if slope == 1 else rest + 1
         if holds == (slope == 1):
             interior.start = maximum(interior.start, turning_point)
@@ -62,6 +74,7 @@ def find_interior(nest: loop.Nest, lanes: int, sizes: set[str]) -> Interior | No
         (store := next(streamed, None)) is not None
         and coefficient(store.at, vector) == 1
         and not nest.unroll
+        and loops[-1] == vector
     ):
         per_line = elements_per_line(store.buffer)
         interior.start += store.stream * (

@@ -49,6 +49,7 @@ from fusec.lowering.calls import (
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.micro_kernel import Contraction, contractions_in
 from fusec.targets.cpu.schedule.steps import likeliest_step
+from fusec.targets.cpu.schedule.versioning import takes_rows_innermost
 from fusec.targets.cpu.schedule.work import body_cost
 
 IS_LARGE = variable("is.large")
@@ -114,7 +115,8 @@ class _Streamer:
         never_fits = any(isinstance(each, int) and each for each in misfits)
         fits = 0 if never_fits else 1 - minimum(sum(misfits), 1)
         is_long = run // (NEGLIGIBLE * 2 * self.line_bytes)  # It has a line at each end.
-        if any(isinstance(op, loop.Combining) for op in nest.body.ops) or nest.unroll:
+        combines = any(isinstance(op, loop.Combining) for op in nest.body.ops)
+        if combines or nest.unroll or takes_rows_innermost(self.kernel):
             is_long = 0  # The vectoriser cannot align these.
         suits = maximum(is_long, fits)
         return 0 if suits == 0 else minimum(IS_LARGE, suits)

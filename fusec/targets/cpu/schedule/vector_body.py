@@ -28,6 +28,10 @@ LANE = loop.LANE.text
 Accumulate = Callable[[loop.Reduce, Index, Scalar], None]
 
 
+def is_padded(buffer: SSAValue) -> bool:
+    return isinstance(buffer.owner, loop.Local) and buffer.owner.padded
+
+
 class VectorBody:
     """Builds the vector copies of a body. Values that are the same in every lane stay scalars.
 
@@ -141,8 +145,7 @@ class VectorBody:
 
     def stored_in(self, buffer: SSAValue) -> Conditions:
         """Returns the mask that a store to this buffer needs."""
-        is_padded = isinstance(buffer.owner, loop.Local) and buffer.owner.padded
-        return () if is_padded and not self.edge else self.in_use
+        return () if is_padded(buffer) and not self.edge else self.in_use
 
     def _masked(self, value: Scalar, otherwise: Scalar) -> Scalar:
         if not self.in_use:

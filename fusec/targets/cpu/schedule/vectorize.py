@@ -15,7 +15,15 @@ from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import concrete
-from fusec.dialects.index import Index, calls, coefficient, minimum, names, substitute, variable
+from fusec.dialects.index import (
+    Index,
+    calls,
+    coefficient,
+    minimum,
+    names,
+    substitute,
+    variable,
+)
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.dialects.target import target_of
 from fusec.lowering.accumulator import BLOCK, Accumulator
@@ -40,7 +48,7 @@ from fusec.targets.cpu.schedule.loop_order import shared_positions
 from fusec.targets.cpu.schedule.micro_kernel import Contraction, emit_contraction
 from fusec.targets.cpu.schedule.steps import likely_steps
 from fusec.targets.cpu.schedule.transposing import emit_packing
-from fusec.targets.cpu.schedule.vector_body import VectorBody
+from fusec.targets.cpu.schedule.vector_body import VectorBody, is_padded
 from fusec.targets.cpu.schedule.versioning import add_versions
 from fusec.targets.cpu.schedule.work import body_cost
 
@@ -130,6 +138,20 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     return lanes
 
 
+def _edge_lanes(nest: loop.Nest, lanes: int, vector_bits: int) -> int:
+    """Returns the lanes of a masked vector, at the edge of a loop whose length only the run knows.
+
+    A register costs as much with no lane in use as with all, so an edge takes one at a time.
+    """
+    needs_whole_vectors = any(
+        isinstance(op, loop.Combining) or (isinstance(op, loop.Store) and is_padded(op.buffer))
+        for op in nest.body.ops
+    )
+    if needs_whole_vectors or isinstance(nest.extents.get(str(nest.vector), 1), int):
+        return lanes
+    return min(lanes, vector_bits // _data_bits(nest))
+
+
 def _unrolled_positions(nest: loop.Nest) -> list[dict[str, Index]]:
     extents = {name.text: nest.extents[name.text] for name in nest.unroll}
     points = itertools.product(*map(range, concrete(list(extents.values()))))
@@ -145,6 +167,9 @@ class _NestVectorizer:
         self.interior = None if self.period else find_interior(nest, lanes, sizes)
         self.nest = nest
         self.lanes = lanes
+        self.edge_lanes = lanes if self.period else _edge_lanes(nest, lanes, vector_bits)
+        if self.interior is None and self.edge_lanes < lanes:
+            self.interior = Interior(0, nest.extents[str(nest.vector)] // lanes * lanes)
         self.extents = nest.extents
         self.positions = _unrolled_positions(nest)
         self.reductions = [op for op in nest.body.ops if isinstance(op, loop.Reduce)]
@@ -181,9 +206,13 @@ class _NestVectorizer:
         var, side = variable(self.vector), variable(f"{self.vector}.side")
         middle = loop.For.make(var=var, start=interior.start, stop=interior.stop, step=self.lanes)
         self._body(self._loops(ScalarBuilder(scalars.insert(middle).body), self.inner), var, None)
-        end = interior.start + side * (self.extent - interior.start)
-        edge = loop.For.make(var=var, start=side * interior.stop, stop=end, step=self.lanes)
-        scalars.insert(loop.For.make(var=side, stop=2)).body.add_op(edge)
+        if interior.start == 0:
+            start, end = interior.stop, self.extent
+        else:
+            scalars = ScalarBuilder(scalars.insert(loop.For.make(var=side, stop=2)).body)
+            start = side * interior.stop
+            end = interior.start + side * (self.extent - interior.start)
+        edge = scalars.insert(loop.For.make(var=var, start=start, stop=end, step=self.edge_lanes))
         self._body(self._loops(ScalarBuilder(edge.body), self.inner), var, end - var)
 
     def _loops(self, scalars: ScalarBuilder, loop_names: Sequence[str]) -> ScalarBuilder:
@@ -232,7 +261,8 @@ class _NestVectorizer:
             self.narrow[op, at].add(term)
 
         decided = self.interior.decided if self.interior and remaining is None else {}
-        body = VectorBody(scalars, self.lanes, remaining, accumulate, decided, bool(self.interior))
+        lanes = self.lanes if remaining is None else self.edge_lanes
+        body = VectorBody(scalars, lanes, remaining, accumulate, decided, bool(self.interior))
         body.prefetch(self.nest, self._at(first)[0])
         for position in self._at(first):
             body.copy(self.nest, position)

@@ -53,26 +53,31 @@ def _add_unconditional_copy(nest: loop.Nest, sizes: set[str]) -> None:
                 op.when = tuple(0 if each in conditions else each for each in op.when)
 
 
-def _put_rows_innermost(nest: loop.Nest) -> None:
-    """Has each vector of positions loaded and checked once, if all the rows gather at them.
-
-    The rows of a tile are then written side by side, which suits only data that stays in cache.
-    """
-    *outer, row, last = nest.loops
-    streams = _streamed_stores(nest) or any(isinstance(op, loop.Prefetch) for op in nest.body.ops)
-    if not streams and last[0] == nest.vector and nest.serial is None and shared_positions(nest):
-        nest.loops = (*outer, last, row)
-
-
-def _only_moves_rows(nest: loop.Nest) -> bool:
+def _only_moves_rows(kernel: loop.Kernel) -> bool:
+    if len(nests := kernel.nests()) != 1:
+        return False
+    (nest,) = nests
     is_cheap = body_cost(nest) <= CHEAP_BODY and len(nest.loops) - len(nest.unroll) > 1
     return is_cheap and not any(isinstance(op, loop.Combining) for op in nest.body.ops)
 
 
+def takes_rows_innermost(kernel: loop.Kernel) -> bool:
+    """Returns whether a tile's rows go inside the vector loop, as all gather at the same positions.
+
+    Each vector of positions is then loaded and checked once.
+    """
+    if not _only_moves_rows(kernel):
+        return False
+    (nest,) = kernel.nests()
+    return nest.loops[-1][0] == nest.vector and nest.serial is None and bool(shared_positions(nest))
+
+
 def add_versions(kernel: loop.Kernel) -> None:
     """Versions a kernel that does little but move rows."""
-    if len(nests := kernel.nests()) != 1 or not _only_moves_rows(nests[0]):
+    if not _only_moves_rows(kernel):
         return
-    nest = _without_streaming(nests[0])
-    _put_rows_innermost(nest)
-    _add_unconditional_copy(nest, set(map(str, kernel.sizes)))
+    (nest,) = kernel.nests()
+    if takes_rows_innermost(kernel):
+        *outer, row, last = nest.loops
+        nest.loops = (*outer, last, row)
+    _add_unconditional_copy(_without_streaming(nest), set(map(str, kernel.sizes)))
