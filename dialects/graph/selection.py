@@ -19,6 +19,7 @@ from fusec.dialects.graph.sorting import (
     along_rows,
     best_by_selection,
     best_by_sorting,
+    best_by_threshold,
     ordered_keys,
 )
 from fusec.dialects.graph.storage import Copy
@@ -27,14 +28,20 @@ from fusec.dialects.op import FLAG, INDEX, INTEGER, param
 from fusec.dialects.tensors import Spec, normalize_axes
 
 LONGEST_ROW = (1 << 30) - 1
-FEW = 128
-"""The greatest k that a loop finds one by one, without sorting."""
+FEW = 16
+"""The greatest k that a loop finds one by one in a long row. For more it finds a threshold."""
+LONGEST_WITHOUT_LOOPS = 128
+"""The longest row of a fixed length in which all pairs are compared, for a symbolic k."""
+SHORT = 256
+"""The longest row of a symbolic length that is not cut into groups."""
 MOST_RANKED = 1024
 """The greatest k for which comparing pairs of candidates beats a sort, if the length is fixed."""
+LONGEST_RANKED_RESULT = 512
+"""The greatest k for which comparing pairs beats a sort, once a threshold has found the best."""
 LONGEST_RANKED = 32
 """The longest row in which all pairs are compared. So are rows of up to twice k elements."""
 FEWEST_SHORT_ROWS = 8
-"""The fewest rows, of up to `FEW` elements, that are worth transposing to fill a vector."""
+"""The fewest rows, of up to `SHORT` elements, that are worth transposing to fill a vector."""
 LONGEST_GROUP = 64
 PAIRS_PER_ELEMENT = 2
 """The limit on comparisons among candidates, for each element of the row."""
@@ -87,9 +94,26 @@ def _either(
     return flow.branch(x.builder, margin, lambda: [then()], lambda: [other()])[0]
 
 
-def _best_by_loop(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
-    ways = (partial(best, keys, positions, k) for best in (best_by_selection, best_by_sorting))
-    return _either(keys, FEW - k, *ways)
+def _places_of_best(keys: Tensor, k: Index) -> Tensor:
+    """Returns the places of the k greatest keys, in some order."""
+    return _either(
+        keys,
+        FEW - k,
+        lambda: best_by_selection(keys, keys.positions(-1, I32), k),
+        lambda: best_by_threshold(keys, k),
+    )
+
+
+def _best_in_order(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
+    """Returns the positions of the k greatest keys. Those must increase, if k is more than few."""
+
+    def of_many() -> Tensor:
+        places = best_by_threshold(keys, k)
+        best = along_rows(keys, places), along_rows(positions, places)
+        ways = (partial(order, *best, k) for order in (_best_by_rank, best_by_sorting))
+        return _either(keys, LONGEST_RANKED_RESULT - k, *ways)
+
+    return _either(keys, FEW - k, lambda: best_by_selection(keys, positions, k), of_many)
 
 
 def _best_of_groups(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
@@ -106,7 +130,7 @@ def _best_of_groups(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
     count = floordiv(length, size)
     groups = narrowed(keys_of(x), len(rows), 0, count * size).reshape((*rows, count, size))
     maxima = groups.max([-1])
-    chosen = _best_by_loop(maxima, maxima.positions(-1, I32), k).pad_last(1, count)
+    chosen = _places_of_best(maxima, k).pad_last(1, count)
     # Groups are gathered whole, as runs of memory, so padding fills the last.
     padded = narrowed(x.pad_last(size, 0), len(rows), 0, (count + 1) * size)
     table = padded.reshape((*rows, count + 1, size))
@@ -114,7 +138,7 @@ def _best_of_groups(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
     positions = chosen.reshape((*rows, k + 1, 1)) * size + found.positions(-1, I32)
     found = select(positions < length, found, found.dtype.limits[0])
     flat = (*rows, (k + 1) * size)
-    return _best_by_loop(found.reshape(flat), positions.reshape(flat), k)
+    return _best_in_order(found.reshape(flat), positions.reshape(flat), k)
 
 
 def _best_of_short_rows(keys: Tensor, k: Index) -> Tensor:
@@ -127,7 +151,7 @@ def _best_of_short_rows(keys: Tensor, k: Index) -> Tensor:
 def _needs_loops(length: Index, k: Index) -> bool:
     if not isinstance(length, int):
         return True
-    return k > MOST_RANKED if isinstance(k, int) else length > FEW
+    return k > MOST_RANKED if isinstance(k, int) else length > LONGEST_WITHOUT_LOOPS
 
 
 def _best(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
@@ -146,9 +170,9 @@ def _best(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
         many = rows - FEWEST_SHORT_ROWS
         return _either(x, many, lambda: _best_of_short_rows(keys_of(x), k), ranked)
 
-    if isinstance(k, int) and k > FEW:
+    if isinstance(k, int) and k > SHORT // 2:
         return _best_of_groups(x, keys_of, k)
-    return _either(x, FEW - length, of_short_rows, lambda: _best_of_groups(x, keys_of, k))
+    return _either(x, SHORT - length, of_short_rows, lambda: _best_of_groups(x, keys_of, k))
 
 
 class TopK(Composite):
@@ -156,7 +180,7 @@ class TopK(Composite):
 
     Equal elements come in the order of their positions, and NaN is the greatest. With `largest`
     false it is the least ones, least first. The axis is shorter than 2^30. The work is linear in
-    its length n for a `k` of up to 128, and at most O(n log^2 n), as for a whole sort.
+    its length, apart from sorting the results.
     """
 
     name = "graph.top_k"

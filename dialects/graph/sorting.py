@@ -12,6 +12,7 @@ from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Concat, Gather
 from fusec.dialects.graph.moves import narrowed, replaced
+from fusec.dialects.graph.reductions import CumSum
 from fusec.dialects.index import Index
 
 _POSITION_BITS = 31
@@ -101,3 +102,37 @@ def best_by_selection(keys: Tensor, positions: Tensor, k: Index, axis: int = -1)
     one_each, k_each = (replaced(keys.shape, axis, count) for count in (1, k))
     above_all = [builder.fill(word.dtype.limits[1], word.dtype, one_each) for word in words]
     return flow.repeat(builder, k, [builder.fill(0, I32, k_each), *above_all], step)[0]
+
+
+def _kth_greatest(keys: Tensor, k: Index) -> Tensor:
+    """Returns the k-th greatest key of each row, which it finds a bit at a time, from the top."""
+    builder, dtype = keys.builder, keys.dtype
+
+    def step(bound: Tensor, bit: Tensor) -> list[Tensor]:
+        higher = bound + (bit.like(1) << bit)  # A signed type's top bit wraps its least value to 0.
+        count = (~(keys < higher)).cast(I32).sum([-1], keepdims=True)
+        return [select(count < k, bound, higher), bit - 1]
+
+    least = builder.fill(dtype.limits[0], dtype, (*keys.shape[:-1], 1))
+    return flow.repeat(builder, dtype.bits, [least, builder.fill(dtype.bits - 1, dtype)], step)[0]
+
+
+def best_by_threshold(keys: Tensor, k: Index) -> Tensor:
+    """Returns the places of the k greatest keys in increasing order, by a radix selection in O(n).
+
+    Of keys that equal the k-th, the earliest are taken.
+    """
+    builder, (*rows, length) = keys.builder, keys.shape
+    threshold = _kth_greatest(keys, k)
+    is_above, is_tied = (keys > threshold).cast(I32), keys.equals(threshold).cast(I32)
+    above, tied = (each.apply(CumSum, axis=len(rows)) for each in (is_above, is_tied))
+    taken = above + tied.apply(ew.Minimum, above.like(k) - is_above.sum([-1], keepdims=True))
+
+    def halve(place: Tensor, span: Tensor) -> list[Tensor]:
+        # This is a binary search for the place at which each count is first exceeded.
+        further = place + (half := span >> 1)
+        is_exceeded = along_rows(taken, further - 1) > place.positions(-1, I32)
+        return [select(is_exceeded, place, further), span - half]
+
+    states = [builder.fill(0, I32, (*rows, k)), builder.fill(length, I32)]
+    return flow.while_loop(builder, states, lambda _, span: span > 1, halve)[0]
