@@ -470,3 +470,21 @@ def test_a_loop_may_append_empty_items_or_none(new_axis):
     }
     calls = (feeds | {"count": np.array(n)} for n in range(3 if new_axis else 5))
     check_one_variant(model(text, yes=True), *calls)
+
+
+def test_a_stack_of_no_steps_keeps_its_rows_shape(normal):
+    text = """g (int64 count, float[n, 2] x) => (float[] y, int64[] found, float[] mean) {
+        y, found = Loop(count, yes) <
+            body = step (int64 i, bool go) => (bool on, float[] row, int64[] at) {
+                on = Identity(go)
+                number = Cast<to = 1>(i)
+                row = Add(x, number)
+                at = NonZero(row)
+            }
+        >
+        mean = ReduceMean<keepdims = 0>(y, first)
+    }"""
+    session = fusec.onnx.InferenceSession(model(text, yes=True, first=[0]))
+    y, found, mean = session.run(None, {"count": np.array(0), "x": normal(3, 2)})
+    assert (y.shape, found.shape) == ((0, 3, 2), (0, 2, 0))
+    np.testing.assert_array_equal(mean, np.full((3, 2), np.nan, np.float32), strict=True)
