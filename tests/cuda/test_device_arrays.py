@@ -357,8 +357,9 @@ def test_a_known_call_still_sees_types_strides_alignment_and_overlap(torch_tenso
             assert double(make(given)[part]).tolist() == (given + given)[part].tolist()
     whole = make(x)
     add_into(whole[:48], whole[48:96])
-    with pytest.raises(fusec.FusecError, match="overlaps another"):
-        add_into(whole[:48], whole[4:52])
+    for _ in range(2):  # Spans that have failed the test must not be remembered as passing it.
+        with pytest.raises(fusec.FusecError, match="overlaps another"):
+            add_into(whole[:48], whole[4:52])
 
 
 def test_views_of_torch_tensors(gpu, torch_tensor, normal):

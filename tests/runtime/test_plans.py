@@ -1,5 +1,6 @@
 """One plan serves every size: its arithmetic, its guards, and the memory of its loops."""
 
+import ctypes
 import gc
 import sys
 import tracemalloc
@@ -18,6 +19,9 @@ from fusec.dialects.index import evaluate, floordiv, maximum, minimum, variable
 from fusec.dialects.tensors import Spec
 from fusec.programs import cpu, cpu_dispatch
 from fusec.runtime.cpu import entry, plan, recycling
+from fusec.runtime.cpu.ir_builder import Code
+from fusec.runtime.cpu.spans import any_written_span_meets
+from fusec.targets.cpu.engine import function_address
 
 
 def python_calls(function, *arguments):
@@ -113,6 +117,24 @@ def test_native_arithmetic_is_that_of_the_algebra(formula, n, m):
     for value in (exact - 1, exact, exact + 1):
         only = plan.filter_for([Spec((N, M), I64)], [formula - value, value - formula])
         assert (entry.runner([(only,)])(x) is not None) == (value == exact)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 40])
+def test_native_spans_meet_where_their_pairs_do(count):
+    def emit(module, symbol):
+        code = Code(module, symbol, 2)
+        code.return_(any_written_span_meets(code, *code.arguments))
+
+    native = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(function_address("test of spans", emit))
+    random, answers = np.random.default_rng(0), set()
+    for _ in range(300):
+        starts = random.integers(0, 3 * count**2, count)
+        ends, is_written = starts + random.integers(1, 6, count), random.integers(0, 2, count)
+        meet = (starts[:, None] < ends) & (starts < ends[:, None]) & ~np.eye(count, dtype=bool)
+        spans = np.stack([starts, ends * 2 + is_written], 1)
+        answers.add(expected := meet[is_written == 1].any())
+        assert native(spans.ctypes.data, count) == expected
+    assert answers == {False, count > 1}
 
 
 def test_a_formula_that_overflows_on_the_way_still_gives_its_value():

@@ -13,6 +13,7 @@ from fusec.runtime.cpu.blocks import Block
 from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Variable, Word, subroutine
 from fusec.runtime.cpu.launch import emit_launch, start_workers
 from fusec.runtime.cpu.signals import RAISED, Watch, emit_poll
+from fusec.runtime.cpu.spans import any_written_span_meets
 from fusec.runtime.cpu.state import (
     MISMATCH,
     WORK_TO_RELEASE_GIL,
@@ -273,7 +274,7 @@ class _Interpreter:
         are written, and then for each argument, those first: its position, and its span from its
         address.
 
-        The test is quadratic, so it is skipped for the spans that passed it last, which the record
+        The test sorts, so it is skipped for the spans that passed it last, which the record
         holds after a lock. A thread that finds it locked does without: a mixture of two calls'
         spans has passed no test.
         """
@@ -282,17 +283,18 @@ class _Interpreter:
         with code.count(count) as i:
             argument = self._argument(given[i * 3 + 4])
             start = (argument[Argument.FLAGS] & Flag.SCALAR).choose(0, argument[Argument.DATA])
-            spans[i * 2], spans[i * 2 + 1] = start + given[i * 3 + 5], start + given[i * 3 + 6]
+            spans[i * 2] = start + given[i * 3 + 5]
+            spans[i * 2 + 1] = (start + given[i * 3 + 6]) * 2 + (i < given[3])
         has_lock, size = lock.update_atomic("xchg", 1).equals(0), count * 2 * WORD_BYTES
         is_new, overlaps = Variable(code, 1), Variable(code, 0)
         with code.when(has_lock):
             is_new.set(code.call("memcmp", spans, lock.at(1), size) & 0xFFFFFFFF)
         with code.when(is_new.get()):
-            with code.count(given[3]) as i, code.count(count, start=i + 1) as j:
-                meets = (spans[i * 2] < spans[j * 2 + 1]) & (spans[j * 2] < spans[i * 2 + 1])
-                overlaps.set(overlaps.get() | meets)
-            with code.when(has_lock & overlaps.get().equals(0)):
+            with code.when(has_lock):
                 code.call("memcpy", lock.at(1), spans, size)
+            overlaps.set(any_written_span_meets(code, spans, count))
+            with code.when(has_lock & overlaps.get()):
+                lock[1] = OVERFLOWED
         with code.when(has_lock):
             lock.write_atomic(0)
         given[0] = overlaps.get()
