@@ -44,6 +44,7 @@ _FLOATS, _DOUBLES = (c_float * 2)(1, 0), (c_double * 2)(1, 0)
 _IN_FLOAT = _COMPUTE_32F, addressof(_FLOATS), addressof(_FLOATS) + sizeof(c_float)
 _IN_DOUBLE = _COMPUTE_64F, addressof(_DOUBLES), addressof(_DOUBLES) + sizeof(c_double)
 """The type of computation, and the addresses of its 1 and its 0."""
+_NO_CONTEXT = nullcontext()
 _GEMM_ARITY = 23
 _pack = struct.Struct(f"{1 + _GEMM_ARITY}q").pack
 
@@ -97,8 +98,8 @@ class Cublas:
     def __init__(
         self, library: Any = None, within: AbstractContextManager[Any] | None = None
     ) -> None:
-        """Takes a context in which to make handles, which allocate even during a capture."""
-        self._library, self._within = library or _library(), within or nullcontext()
+        """Takes a context for each stream's first product, which may allocate during a capture."""
+        self._library, self._within = library or _library(), within or _NO_CONTEXT
         self._gemm = cast(self._library.cublasGemmStridedBatchedEx_64, c_void_p).value
         self._call = _trampoline()
         self._handles: dict[int, int] = {}
@@ -111,8 +112,7 @@ class Cublas:
 
     def _new_handle(self) -> int:
         handle, math = c_void_p(), _MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
-        with self._within:
-            self._check(self._library.cublasCreate_v2(byref(handle)))
+        self._check(self._library.cublasCreate_v2(byref(handle)))
         self._check(self._library.cublasSetMathMode(handle, math))
         return handle.value or 0
 
@@ -130,7 +130,7 @@ class Cublas:
         count, rows, columns, depth = shape
         (a, a_is_turned, lda, a_step), (b, b_is_turned, ldb, b_step), (c, _, ldc, c_step) = operands
         kind, (compute, one, zero) = _DATA_TYPES[dtype], _IN_DOUBLE if dtype is F64 else _IN_FLOAT
-        with self._lock:
+        with self._lock, _NO_CONTEXT if stream in self._handles else self._within:
             handle = self._handles.get(stream) or self._assign_handle(stream)
             words = _pack(
                 self._gemm, handle, a_is_turned, b_is_turned, rows, columns, depth,
