@@ -94,5 +94,7 @@ class CudaCall:
         self.compiled = CompiledFunction(function, Policy.name, "cuda")
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[Any]:
-        with torch.no_grad():
+        if not torch.is_grad_enabled():  # Entering no_grad takes as long as a small call.
             return as_tuple(self.compiled(*tensors))
+        with torch.no_grad():
+            return self(*tensors)
