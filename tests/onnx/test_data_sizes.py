@@ -8,6 +8,8 @@ from onnx_models import check, check_one_variant, model, peer
 from support import record
 
 import fusec
+from fusec.dialects.graph.reductions import CumSum
+from fusec.dialects.index import evaluate, names
 from fusec.frontends.onnx import importer
 from fusec.runtime.program import Program
 
@@ -341,3 +343,28 @@ def test_the_step_between_frames(normal):
     text = "g (float[2, n, 1] x, int64 step) => (float[] y) { y = STFT(x, step, window) }"
     calls = ({"x": normal(2, n, 1), "step": np.array(s)} for n, s in [(40, 8), (16, 3), (33, 1)])
     check_one_variant(model(text, window=normal(16)), *calls)
+
+
+def test_nonzero_of_any_density(target):
+    source = model("g (float[n, m] x) => (int64[] y) { y = NonZero(x) }")
+    draws = np.random.default_rng(0).random((37, 131), np.float32)
+    sparse = [draws * (draws < density) for density in (0, 0.002, 0.1, 1)]
+    ends = np.zeros((4, 16), np.float32)
+    ends[0, :3] = ends[-1, -1] = np.nan
+    check(source, *({"x": x} for x in (*sparse, ends, ends[1:, :5].copy())), target=target)
+
+
+def test_nonzero_of_a_tensor_that_turns_out_empty():
+    text = """g (float[n] x) => (int64[] y) {
+        first = NonZero(x)
+        y = NonZero(first)
+    }"""
+    check_one_variant(model(text), *({"x": np.float32(x)} for x in ([0, 0], [1, 0], [1] * 40)))
+
+
+def test_nonzero_compacts_only_the_blocks_that_hold_something():
+    session = fusec.onnx.InferenceSession(model("g (float[n] x) => (int64[] y) { y = NonZero(x) }"))
+    function, _ = session.compiled_for({"x": np.ones(4, np.float32)})
+    scans = [op.spec.size for op in function.executable.function.walk() if isinstance(op, CumSum)]
+    sizes = {name: 100 if name[0] == "_" else 1_000_000 for x in scans for name in names(x)}
+    assert 0 < sum(evaluate(size, sizes) for size in scans) < 100_000
