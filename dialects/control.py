@@ -112,6 +112,12 @@ def is_argument(value: SSAValue) -> bool:
     return isinstance(owner, Block) and isinstance(owner.parent_op(), FuncOp)
 
 
+def is_buffer(value: SSAValue) -> bool:
+    """Returns whether the tensor has row-major memory that nothing else refers to."""
+    owner = value.owner
+    return (isinstance(owner, Block) or is_boundary(owner)) and not is_argument(value)
+
+
 def in_place_of(value: SSAValue) -> SSAValue:
     """Returns the tensor that first had this value's memory, through fences and `scf.for`."""
     value = beneath_fences(value)

@@ -36,6 +36,7 @@ from fusec.transforms.arg_extremes import BlockArgExtremes
 from fusec.transforms.contractions import ChooseContractions, ExpandContractions
 from fusec.transforms.control.bufferize import Bufferize
 from fusec.transforms.control.empty import GuardEmptyTensors
+from fusec.transforms.control.growth import ReserveGrowth
 from fusec.transforms.control.guards import GuardSizes
 from fusec.transforms.control.hoist import HoistInvariants
 from fusec.transforms.control.inline import InlineCalls
@@ -125,6 +126,7 @@ class Fuse(Pipeline):
         contractions = {None: (), "cpu": (CpuPack(),)}.get(self.target, (ExpandContractions(),))
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
         general = (
+            ReserveGrowth(),
             BlockArgExtremes(),
             ExpandScatters(),
             ChooseLayouts(),
@@ -262,7 +264,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
-    ExpandScatters,
+    *(ExpandScatters, ReserveGrowth),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),

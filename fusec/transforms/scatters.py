@@ -6,7 +6,7 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from fusec.dialects.control import is_argument
+from fusec.dialects.control import is_argument, is_buffer
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.function import Sizes, function_around
 from fusec.dialects.graph import elementwise as ew
@@ -25,7 +25,6 @@ from fusec.dialects.tensors import broadcast_index
 from fusec.transforms.constants import recipe_of, value_of
 from fusec.transforms.control.bufferize import starts_long_chain
 from fusec.transforms.control.chains import LONGEST_FUSED_CHAIN
-from fusec.transforms.control.liveness import is_buffer
 from fusec.transforms.patterns import Identity, Pattern, PatternPass, producer
 
 

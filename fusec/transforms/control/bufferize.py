@@ -1,7 +1,7 @@
 """Decides which tensors share memory: updates are made in place, and loops own what they carry.
 
 Kernels give each result new memory. An op may instead take over its operand's if that is a buffer
-(`liveness.py`) that nothing reads afterwards. Where it cannot, it gets a copy, which usually fuses
+that nothing reads afterwards (`liveness.py`). Where it cannot, it gets a copy, which usually fuses
 with the op that makes the operand.
 
 An argument is updated in place only if the function assigns all of it anyway. An error must
@@ -28,6 +28,7 @@ from fusec.dialects.control import (
     host_ops,
     is_argument,
     is_boundary,
+    is_buffer,
     reads_of,
     replace_with_block,
     segments_of,
@@ -43,11 +44,7 @@ from fusec.dialects.placement import is_apart
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.control.chains import LONGEST_FUSED_CHAIN, join_long_chains
 from fusec.transforms.control.fences import may_fail, order_by_fences
-from fusec.transforms.control.liveness import (
-    Order,
-    is_buffer,
-    late_readers,
-)
+from fusec.transforms.control.liveness import Order, late_readers
 from fusec.transforms.control.rollback import Rollback
 from fusec.transforms.control.segments import is_rematerialized, rematerialize_cheap_ops
 from fusec.transforms.control.updates import Update, cancel, rearranged, split_check, store_in_place

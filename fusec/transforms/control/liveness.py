@@ -3,22 +3,16 @@
 from collections.abc import Iterator
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
-from fusec.dialects.control import ancestor_in, block_of, find_ancestor_in, is_argument, is_boundary
+from fusec.dialects.control import ancestor_in, block_of, find_ancestor_in, is_boundary
 from fusec.dialects.fusion import FusionRegion, Yield
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.transforms.control.segments import is_rematerialized
 
 _LEAST_GAP = 1e-6
-
-
-def is_buffer(value: SSAValue) -> bool:
-    """Returns whether the tensor has row-major memory that nothing else refers to."""
-    owner = value.owner
-    return (isinstance(owner, Block) or is_boundary(owner)) and not is_argument(value)
 
 
 def readers_of(value: SSAValue) -> Iterator[Operation]:

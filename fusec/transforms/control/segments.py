@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects import arith
+from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import ModuleOp, i1
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -22,6 +22,7 @@ from fusec.dialects.control import (
     blocks_of,
     has_boundaries,
     is_boundary,
+    is_buffer,
     known_value,
     reads_of,
     segments_of,
@@ -91,12 +92,18 @@ def _sink(block: Block) -> None:
         elif op.has_trait(IsTerminator):
             place(pending, op)
         elif not isinstance(op, Size | Holds | Bind | Require):
-            # The boundary may take its operands' memory over, once nothing else needs it.
             others = (
-                x for value in op.operands for x in readers.pop(value, ()) if _may_lead(x, op)
+                x for value in _taken_by(op) for x in readers.pop(value, ()) if _may_lead(x, op)
             )
             place([*effects, *(x.owner for x in reads_of(op)), *others], op)
             effects.clear()
+
+
+def _taken_by(boundary: Operation) -> list[SSAValue]:
+    """Returns the tensors whose memory a boundary may take over, once nothing else needs them."""
+    if not isinstance(boundary, scf.IfOp):
+        return list(boundary.operands)
+    return [x for op in filter(is_boundary, walk(boundary)) for x in op.operands if is_buffer(x)]
 
 
 def _may_lead(reader: Operation, boundary: Operation) -> bool:
