@@ -88,3 +88,7 @@ def test_an_update_of_a_large_window_needs_no_temporary(window, normal):
 def test_an_update_from_another_window_reads_the_old_elements(step, normal):
     M, x = normal(2, 2), normal(400_000)
     assert len(check(unrolled(step, 1), M, x).explain(M, x).launches) == 2
+
+
+def test_steps_of_different_lengths_on_each_target(normal, target):
+    check(unrolled("x[k:] -= k + 2; M[k, k:] *= 3", 60), normal(60, 140), normal(200))
