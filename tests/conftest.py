@@ -15,7 +15,7 @@ from fusec.dialects import parsing
 from fusec.fusion.named import plugins
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.simulator import Simulator
-from fusec.targets.cpu import description, processors
+from fusec.targets.cpu import description, processors, workers
 
 WIDTHS = {128: processors.SSE, 256: processors.ZEN3, 512: processors.ZEN5}
 
@@ -34,6 +34,7 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     # A background job starts with Ctrl-C ignored, and the calls that it must end are endless.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    workers.PATIENCE = float("inf")  # The tests keep every core busy as it is.
     config.addinivalue_line("markers", "huge: too slow for an emulated GPU")
     if config.option.vector_bits:
         config.add_cleanup((stack := ExitStack()).close)

@@ -18,7 +18,8 @@ from fusec.runtime.cpu.ir_builder import (
 )
 from fusec.runtime.cpu.signals import RAISED, Watch
 from fusec.runtime.cpu.state import Instruction, State, Table, call_python, count_work, integer_in
-from fusec.runtime.cpu.threads import MAX_THREADS, Call, Job, Pool
+from fusec.runtime.cpu.threads import Call, Job, Pool
+from fusec.targets.cpu.cores import MAX_THREADS
 from fusec.targets.cpu.description import default_cpu
 
 ITEMS_PER_THREAD = 64

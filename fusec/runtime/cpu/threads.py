@@ -17,13 +17,11 @@ from functools import cache
 
 from llvmlite import ir
 
-from fusec.dialects.errors import FusecError
 from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Fields, Variable, Word, subroutine
 from fusec.runtime.cpu.signals import emit_poll
-from fusec.targets.cpu.cores import core_count, run_on, usable_cores
+from fusec.targets.cpu.cores import MAX_THREADS, run_on, usable_cores, wanted_threads
 from fusec.targets.cpu.engine import compile_lock, function_address
 
-MAX_THREADS = 1024
 SPINS_BEFORE_SLEEP = 1 << 14
 SPINS_PER_YIELD = 256
 LINE_WORDS = 16
@@ -218,17 +216,9 @@ def _emit_worker(module: ir.Module, symbol: str) -> None:
     code.return_()
 
 
-def _wanted_threads() -> int:
-    if not (chosen := os.environ.get("FUSEC_NUM_THREADS")):
-        return min(core_count(), MAX_THREADS)
-    if not chosen.strip().isdecimal() or not 1 <= int(chosen) <= MAX_THREADS:
-        raise FusecError(f"FUSEC_NUM_THREADS must be from 1 to {MAX_THREADS}, not '{chosen}'")
-    return int(chosen)
-
-
 @cache
 def thread_count() -> int:
-    return _wanted_threads()
+    return wanted_threads()
 
 
 def python_api(name: str, *arguments: int) -> int:
@@ -251,7 +241,7 @@ def start_workers() -> None:
         address, cores = function_address("worker", _emit_worker), usable_cores()
         work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(address)
         # A forked child may have fewer cores than its parent. Plans have no scratch for more.
-        count = min(thread_count(), _wanted_threads())
+        count = min(thread_count(), wanted_threads())
         with suppress(RuntimeError):  # Those that do start take the work of those that cannot.
             for thread in range(1, count):
                 worker = threading.Thread(None, work, "fusec", (POOL_ADDRESS, thread), daemon=True)

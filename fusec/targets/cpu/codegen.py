@@ -4,12 +4,14 @@ Kernels arrive vectorised and typed, so they enter numba below its Python front 
 library.
 """
 
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
 from fusec.dialects.target import Target
 from fusec.targets.cpu import description
+from fusec.targets.cpu.workers import WORKERS
 from fusec.targets.shield import ShieldedCall, shielded
 
 if TYPE_CHECKING:
@@ -23,6 +25,17 @@ def _compiler(name: str, features: str) -> "Compiler":
     return Compiler(name, features)
 
 
+def _object_code(
+    text: str,
+    keep: Callable[[bytes], None],
+    is_kernel: bool,
+    on_long_call: Callable[[], None] = lambda: None,
+) -> bytes:
+    code: bytes = _compiler(*description.processor()).object_code(text, is_kernel, on_long_call)
+    keep(code)
+    return code
+
+
 def start_compiling(
     text: str, keep: Callable[[bytes], None] = lambda code: None, is_kernel: bool = True
 ) -> ShieldedCall[bytes]:
@@ -34,13 +47,22 @@ def start_compiling(
     sooner, and each of numba's many short calls into LLVM would wait 5 ms to get the GIL back.
     """
 
+    asked = time.monotonic()
+
     def work(let_caller_go: Callable[[], None]) -> bytes:
-        compiler = _compiler(*description.processor())
-        code: bytes = compiler.object_code(text, is_kernel, let_caller_go)
-        keep(code)
-        return code
+        WORKERS.count_wait(time.monotonic() - asked)
+        return _object_code(text, keep, is_kernel, let_caller_go)
 
     return ShieldedCall(work)
+
+
+def start_compiling_anywhere(
+    text: str, keep: Callable[[bytes], None], is_kernel: bool
+) -> Callable[[], bytes]:
+    """Starts to compile in a free worker, or else here. Returns a call that waits for the code."""
+    if not is_kernel or (job := WORKERS.offer(description.processor(), text, keep)) is None:
+        return start_compiling(text, keep, is_kernel).result
+    return lambda: WORKERS.result(job) or shielded(_object_code)(text, keep, is_kernel)
 
 
 @cache

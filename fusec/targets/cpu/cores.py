@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from fusec.dialects.errors import FusecError
+
+MAX_THREADS = 1024
 PROCESS = Path("/proc/self")
 _OPENMP_LIBRARY = re.compile(r"/.*/lib[gi]?omp[^/\n]*\.so[\d.]*$", re.MULTILINE)
 
@@ -84,6 +87,15 @@ def usable_cores() -> set[int]:
 
 def core_count() -> int:
     return min([len(usable_cores()), *_quotas()])
+
+
+def wanted_threads() -> int:
+    """Returns how many cores fusec may keep busy."""
+    if not (chosen := os.environ.get("FUSEC_NUM_THREADS")):
+        return min(core_count(), MAX_THREADS)
+    if not chosen.strip().isdecimal() or not 1 <= int(chosen) <= MAX_THREADS:
+        raise FusecError(f"FUSEC_NUM_THREADS must be from 1 to {MAX_THREADS}, not '{chosen}'")
+    return int(chosen)
 
 
 def run_on(cores: set[int], thread: int = 0) -> None:

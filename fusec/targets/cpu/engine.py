@@ -85,8 +85,8 @@ def request(identity: str, source: Callable[[str], str], is_kernel: bool = True)
         symbol = symbol_of(identity)
         if not is_available(symbol):
             keep = partial(disk.write, symbol)
-            compiling = codegen.start_compiling(source(symbol), keep, is_kernel)
-            _unlinked[symbol] = lambda: linker.link(symbol, compiling.result())
+            code = codegen.start_compiling_anywhere(source(symbol), keep, is_kernel)
+            _unlinked[symbol] = lambda: linker.link(symbol, code())
             compiled_count += 1
         return symbol
 
