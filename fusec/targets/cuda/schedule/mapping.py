@@ -43,7 +43,7 @@ class ThreadMapper:
         first, *others = self.nests
         is_alone = kernel.parts is None and not any(inner_loops(x, self.grid) for x in others)
         self.product = Product.of(first, self.grid) if is_alone else None
-        self.tile = self.product and choose_tile(self.product, sizes, target_of(kernel))
+        self.tile = choose_tile(self.product, sizes, target_of(kernel)) if self.product else None
         if self.tile is None:
             self.shape = shape = choose_block_shape(kernel, sizes, alignment)
         else:
