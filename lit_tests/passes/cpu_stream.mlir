@@ -2,9 +2,8 @@
 
 // Data that outgrows the caches is prefetched, and its results bypass them.
 // CHECK-LABEL: loop.kernel @large
-// CHECK: loop.store {{.*}}stream = {{.*}}is.large
-// CHECK-NEXT: loop.prefetch %x[i + 8192*task + 2048] {when = [is.large - 1]}
-// CHECK: host.call {{.*}}sizes = [1]
+// CHECK: loop.store {{.*}}stream = 1}
+// CHECK-NEXT: loop.prefetch %x[i + 8192*task + 2048] {when = [0]}
 loop.kernel @large(%x: memref<?xf32>, %y: memref<?xf32>) {grid = [[task, 512]], work = 25165824} do {
   loop.nest {loops = [[i, 8192]], vector = i} do {
     %element = loop.load %x[8192*task + i] : f32
@@ -76,4 +75,23 @@ builtin.module attributes {target.description = #target.description<{cache_bytes
     }
     func.return
   }
+}
+
+// -----
+
+// Where only the run knows the size, an argument decides.
+// CHECK-LABEL: loop.kernel @any_size
+// CHECK: loop.store {{.*}}stream = {{.*}}is.large
+// CHECK-NEXT: loop.prefetch %x[i + 8192*task + 2048] {when = [is.large - 1]}
+loop.kernel @any_size(%x: memref<?xf32>, %y: memref<?xf32>) {sizes = [N], grid = [[task, N]], work = 49152*N} do {
+  loop.nest {loops = [[i, 8192]], vector = i} do {
+    %element = loop.load %x[8192*task + i] : f32
+    loop.store %element, %y[8192*task + i]
+  }
+}
+func.func @main(%x: tensor<?x8192xf32, #graph.dims<N>>, %y: tensor<?x8192xf32, #graph.dims<N>>) {
+  host.launch do {
+    host.call %x, %y {kernel = "any_size", sizes = [N], writes = [1]}
+  }
+  func.return
 }

@@ -3,7 +3,7 @@
 A core that waits for its hardware prefetcher gets about half the bandwidth that it could, and an
 ordinary store first reads the line that it is about to overwrite. So loads are prefetched, and
 results that the kernel does not read again bypass the caches. Both would slow a small problem, so
-they hang on a size argument, and one kernel serves either case.
+they hang on a size argument, unless every call is known to be large.
 """
 
 from collections.abc import Sequence
@@ -56,8 +56,9 @@ IS_LARGE = variable("is.large")
 
 
 class _Streamer:
-    def __init__(self, kernel: loop.Kernel) -> None:
+    def __init__(self, kernel: loop.Kernel, is_large: Index) -> None:
         self.kernel = kernel
+        self.is_large = is_large
         self.costs = costs = costs_of(kernel)
         self.line_bytes = costs.target.line_bytes
         self.longest_step = self.line_bytes // 8
@@ -119,7 +120,7 @@ class _Streamer:
         if combines or nest.unroll or takes_rows_innermost(self.kernel):
             is_long = 0  # The vectoriser cannot align these.
         suits = maximum(is_long, fits)
-        return 0 if suits == 0 else minimum(IS_LARGE, suits)
+        return 0 if suits == 0 else minimum(self.is_large, suits)
 
     def _is_minor(self, nest: loop.Nest) -> bool:
         """Returns whether the nest is negligible beside another, as one for the rows' totals is."""
@@ -153,7 +154,9 @@ class _Streamer:
             self._prefetch_rows(load, nest, self.near_bytes // itemsize)
             return
         if all(each is nest or len(each.extents) < len(nest.extents) for each in self.nests):
-            self._add(nest, load, self._near(load, nest, self.near_bytes // itemsize), IS_LARGE)
+            self._add(
+                nest, load, self._near(load, nest, self.near_bytes // itemsize), self.is_large
+            )
             return
         distance = self.costs.tile_elements * ELEMENT_BYTES // itemsize
         tile = self._elements(nest, [name for name in nest.extents if name in names(load.at)])
@@ -168,10 +171,10 @@ class _Streamer:
         )
         busiest = max(alike, key=body_cost)
         if busiest is nest or nest.transposed is not None:
-            self._add(nest, load, fits * next_tile + (1 - fits) * near, IS_LARGE)
+            self._add(nest, load, fits * next_tile + (1 - fits) * near, self.is_large)
         else:
-            self._add(busiest, load, next_tile, minimum(IS_LARGE, fits))
-            self._add(nest, load, near, minimum(IS_LARGE, 1 - fits))
+            self._add(busiest, load, next_tile, minimum(self.is_large, fits))
+            self._add(nest, load, near, minimum(self.is_large, 1 - fits))
 
     def _prefetch_rows(self, load: loop.Load, nest: loop.Nest, distance: int) -> None:
         """Prefetches short rows that are read together as one run. Long ones need no help."""
@@ -181,7 +184,9 @@ class _Streamer:
         starts = (load.at - length * each - variable(vector) for each in clamped)
         if any(names(start).isdisjoint((row, vector)) for start in starts):
             run = substitute(load.at, {row: 0, vector: height * (variable(vector) + length)})
-            self._add(nest, load, run - load.at + distance, minimum(IS_LARGE, distance // length))
+            self._add(
+                nest, load, run - load.at + distance, minimum(self.is_large, distance // length)
+            )
 
     def _near(self, load: loop.Load, nest: loop.Nest, distance: int) -> Index:
         vector = str(nest.vector)
@@ -231,8 +236,9 @@ def _is_large(launch: host.Launch, function: FuncOp) -> Index:
     size = sum(spec_of(tensor).nbytes for tensor in touched)
     costs = costs_of(launch)
     cached = costs.capacity(costs.shared_level)
-    if Sizes(function).at_most(size, cached - 1):
-        return 0
+    sizes = Sizes(function)
+    if sizes.hinted(size) is not None:
+        return int(sizes.at_least(size, cached))
     return minimum(size // cached, 1)
 
 
@@ -253,7 +259,7 @@ class CpuStream(ModulePass):
         is_large = {launch: _is_large(launch, function) for function, launch in launches(op)}
         for kernel, own in uses.items():
             given = {call: {IS_LARGE.text: is_large[launch_of(call)]} for call in own}
-            may_be_large = any(each[IS_LARGE.text] != 0 for each in given.values())
-            if may_be_large and _is_freshly_tiled(kernel) and not contractions_in(kernel):
+            answers = {each[IS_LARGE.text] for each in given.values()}
+            if answers - {0} and _is_freshly_tiled(kernel) and not contractions_in(kernel):
                 with changing(kernel, own, given.__getitem__):
-                    _Streamer(kernel).run()
+                    _Streamer(kernel, 1 if answers == {1} else IS_LARGE).run()

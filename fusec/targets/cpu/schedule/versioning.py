@@ -34,9 +34,11 @@ def _copy_where(nest: loop.Nest, conditions: Iterable[Index]) -> loop.Nest:
 def _without_streaming(nest: loop.Nest) -> loop.Nest:
     """Returns a copy for data that stays in cache, or the nest if no size decides that."""
     switches = [op.stream for op in _streamed_stores(nest)]
-    if not switches or not all(map(names, switches)):
+    if not switches:
         return nest
     switches += (c + 1 for op in nest.body.ops if isinstance(op, loop.Prefetch) for c in op.when)
+    if not all(map(names, switches)):
+        return nest
     copy = _copy_where(nest, (-each for each in switches))
     for store in _streamed_stores(copy):
         store.stream = 0
