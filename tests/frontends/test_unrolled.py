@@ -92,3 +92,9 @@ def test_an_update_from_another_window_reads_the_old_elements(step, normal):
 
 def test_steps_of_different_lengths_on_each_target(normal, target):
     check(unrolled("x[k:] -= k + 2; M[k, k:] *= 3", 60), normal(60, 140), normal(200))
+
+
+def test_a_step_of_a_stencil_stores_once(normal):
+    f = unrolled("x[1:-1] = 0.5 * (x[2:] + x[:-2])", 12)
+    traced = check(f, M := normal(2, 2), x := normal(100_000))._trace((M, x), {})
+    assert traffic(traced.graph, traced.shapes.examples).stored <= 13 * x.nbytes

@@ -22,6 +22,7 @@ from fusec.dialects.graph.movement import (
     Gather,
     Movement,
     Reshape,
+    UpdateSlice,
     View,
 )
 from fusec.dialects.graph.reductions import Reduction, Scan
@@ -144,6 +145,13 @@ def choose_inlined(
     """Returns the ops that are not roots."""
     required = required_values(ops, outputs)
     readings = {op: _readings(op) for op in ops}
+    inlined = _inlined(readings, required, policy)
+    # An update that is kept reads its part once, though its own readers were counted for that.
+    kept = {op.result for op in ops if isinstance(op, UpdateSlice) and op not in inlined}
+    return inlined if kept <= required else _inlined(readings, required | kept, policy)
+
+
+def _inlined(readings: Readings, required: Collection[SSAValue], policy: Policy) -> set[Operation]:
     demands = _demands(readings, required)
     inlined: set[Operation] = set()
     formulas: dict[SSAValue, _Formula] = {}
