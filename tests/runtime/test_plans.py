@@ -37,12 +37,12 @@ def python_calls(function, *arguments):
 
 def test_a_new_size_runs_the_same_python_as_a_known_one(normal, monkeypatch):
     jitted = fusec.jit(lambda x: (x - x.mean(0)).max(1))
-    jitted(normal(200, 4))
+    jitted(normal(300, 4))
     planned, known = (
         record(monkeypatch, cpu_dispatch, "plan_for"),
-        python_calls(jitted, normal(200, 4)),
+        python_calls(jitted, normal(300, 4)),
     )
-    for n in range(201, 260):
+    for n in range(301, 360):
         x = normal(n, 4)
         assert python_calls(jitted, x) == known
         assert_close(jitted(x), (x - x.mean(0, np.float64)).max(1))
