@@ -43,11 +43,12 @@ def compiled(target="cpu"):
 
 
 def on_an_idle_gpu():
-    from cuda_overhead import install_idle_device, ones
+    import torch
+    from cuda_overhead import install_idle_device
 
     install_idle_device()
     function = fusec.jit(chain)
-    return lambda length: partial(function, ones(length, 8))
+    return lambda length: partial(function, torch.ones(length, 8))
 
 
 def through_torch():
@@ -71,9 +72,9 @@ CASES = {
     "fusec.jit, 300 kernels": jitted,
     "fusec.compile, 300 kernels": compiled,
     "numba target, 300 kernels": partial(compiled, "numba"),
-    "idle GPU, 300 kernels": on_an_idle_gpu,
     "torch, 300 layers": through_torch,
     "ONNX, MiniLM": minilm,
+    "idle GPU, 300 kernels": on_an_idle_gpu,  # It comes last, since it changes every tensor.
 }
 """For each row, a builder of a function from a size to the call at that size."""
 

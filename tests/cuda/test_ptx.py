@@ -165,6 +165,13 @@ def test_a_cluster_is_refused_for_a_gpu_that_has_none(for_arguments):
         checked_ptx(kernel, (8, 0))
 
 
+def test_the_assemblers_refusals_are_explained():
+    with pytest.raises(fusec.FusecError, match=r"NVVM is newer.*nvidia-nvvm==\d+\.\d+\.\*"):
+        assemble(".version 9.99\n.target sm_90\n.address_size 64\n", HOPPER)
+    with pytest.raises(fusec.FusecError, match=r"could not assemble a kernel: .*nonsense"):
+        assemble(".version 8.0\n.target sm_90\n.address_size 64\nnonsense", HOPPER)
+
+
 def test_a_second_process_compiles_nothing():
     (kernel,) = lowered((EXAMPLES / "fill_mul_scale.mlir").read_text())
     image, entry = machine_code(emit_kernel(kernel), kernel.threads, HOPPER)

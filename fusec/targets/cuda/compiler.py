@@ -126,6 +126,16 @@ def entry_name(ptx: str) -> str:
     return found[1]
 
 
+def _not_assembled(log: str, release: tuple[int, int]) -> FusecError:
+    number = f"{release[0]}.{release[1]}"
+    if "Unsupported .version" not in log:
+        return FusecError(f"nvJitLink {number} could not assemble a kernel: {log}")
+    return FusecError(
+        f"NVVM is newer than nvJitLink {number}, which cannot assemble its code; "
+        f"run: pip install 'nvidia-nvvm=={number}.*'"
+    )
+
+
 def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
     """Returns the machine code, and the assembler's log of the registers and memory that it uses.
 
@@ -141,6 +151,10 @@ def assemble(ptx: str, capability: Capability) -> tuple[bytes, str]:
         link.get_linked_cubin(handle, cubin)
         log = bytearray(link.get_info_log_size(handle))
         link.get_info_log(handle, log)
+    except link.nvJitLinkError:
+        log = bytearray(link.get_error_log_size(handle))
+        link.get_error_log(handle, log)
+        raise _not_assembled(log.decode().strip("\0\n"), link.version()) from None
     finally:
         link.destroy(handle)
     return bytes(cubin), log.decode()

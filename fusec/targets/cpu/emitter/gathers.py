@@ -33,7 +33,7 @@ def load(access: MemoryAccess) -> Value:
 
 def _width(access: MemoryAccess) -> int | None:
     """Returns the lanes of the widest permutation that suits the access."""
-    if not access.has_masked_moves or access.dtype.bits > 32:
+    if not access.has_masked_moves or access.dtype.bits > 32 or access.lanes.bit_count() > 1:
         return None
     fitting = (n for n in _PERMUTATIONS if access.lanes % n == 0 and n <= access.target.lanes())
     return next((n for n in fitting if access.target.has(_PERMUTATIONS[n][0])), None)
