@@ -24,6 +24,7 @@ from fusec.explain.report import Boundary, KernelReport, Node, Report
 from fusec.explain.sources import at_place, enclosing, written_as
 from fusec.explain.work import value_at, work_of
 from fusec.pipelines import Fuse
+from fusec.programs.cuda_dispatch import current_processor
 from fusec.transforms import remarks
 
 
@@ -141,8 +142,9 @@ def explain(
 
     `refusals` are those of passes that have run already.
     """
+    processor = current_processor() if target == "cuda" else None
     with remarks.collect() as collected:
-        Fuse(policy, target).apply(Context(), module := ModuleOp([function]))
+        Fuse(policy, target, processor).apply(Context(), module := ModuleOp([function]))
     analysis, latest = _Analysis(function, sizes), collected.refusals.values()
     return Report(
         [analysis.kernel(region) for region in analysis.numbers],

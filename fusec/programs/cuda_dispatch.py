@@ -94,8 +94,7 @@ def _plan(executable: Executable, arguments: Sequence[DeviceArray], is_exact: bo
     is_aligned = partial(_are_aligned, vectors)
     was_aligned = is_aligned([x.address for x in arguments])
     chosen = executable.specialization(layouts, is_exact)
-    processor = nearest_gpu(devices.device(ordinal).capability).name
-    builder = ProgramBuilder(WIDEST_ACCESS if was_aligned else 1, immediates, processor)
+    builder = ProgramBuilder(WIDEST_ACCESS if was_aligned else 1, immediates, _processor(ordinal))
     return plan_for(
         executable.program(chosen, builder),
         layouts,
@@ -104,6 +103,18 @@ def _plan(executable: Executable, arguments: Sequence[DeviceArray], is_exact: bo
         chosen.constraints,
         lambda addresses: equal(is_aligned(addresses), was_aligned),
     )
+
+
+def _processor(ordinal: int) -> str:
+    return nearest_gpu(devices.device(ordinal).capability).name
+
+
+def current_processor() -> str | None:
+    """Returns the name of the description of the calling thread's GPU, or None if it has none."""
+    try:
+        return _processor(devices.ordinal_of())
+    except FusecError:
+        return None
 
 
 def _are_aligned(positions: Sequence[int], addresses: Sequence[Number]) -> Number:

@@ -111,10 +111,10 @@ def centred(x):
 
 
 @pytest.mark.parametrize(("function", "count"), [(centred, 0), (softmax, 1)])
-def test_only_a_costly_row_is_kept_in_global_memory(gpu, normal, function, count, monkeypatch):
+def test_only_a_costly_row_is_kept_in_global_memory(gpu, function, count, monkeypatch):
     monkeypatch.setattr(cuda_dispatch, "nearest_gpu", lambda _: A100)  # It has no clusters.
     placed = record(monkeypatch, Locals, "drop_unread")
-    fusec.jit(function).explain(normal(2, 17_004))
+    fusec.jit(function).explain(np.empty((500, 17_004), np.float32))
     assert [len(each.scratch) for (each,) in placed] == [count]
 
 
@@ -136,7 +136,7 @@ def test_irregular_rows_loop_in_a_cluster(gpu, normal):
     check_close(scaled, normal(2, 7, 3001), normal(7))
 
 
-@pytest.mark.parametrize("shape", [(8193,), (40_002,), (3, 10_243), (1999, 3), (2, 999, 40)])
+@pytest.mark.parametrize("shape", [(8193,), (40_002,), (3, 10_243), (2999, 3), (2, 999, 40)])
 def test_a_scan_in_parts_is_exact(gpu, shape, monkeypatch):
     x, axis = np.arange(np.prod(shape)).reshape(shape) % 7 - 2, int(np.argmax(shape))
     launches = record_launches(monkeypatch, gpu)
