@@ -15,7 +15,7 @@ from fusec import nn
 from fusec.programs import cuda_dispatch
 from fusec.runtime.compare import mismatch
 from fusec.targets.cuda.description import A100, GPUS, nearest_gpu
-from fusec.targets.cuda.schedule import split
+from fusec.targets.cuda.schedule import scatters, split
 from fusec.targets.cuda.schedule.locals import Locals
 
 
@@ -71,7 +71,7 @@ KERNELS = {
     "scan of columns": (lambda x: np.cumsum(x, 0), [(70, 9)], 1),
     "scan of a few long rows": (lambda x: np.cumsum(x * 2, 1) - x, [(2, 9001)], 3),
     "scan of a few long columns": (lambda x: np.maximum.accumulate(x), [(701, 20)], 3),
-    "scatter": (scatter_rows, [(150, 8)], 1),
+    "scatter": (scatter_rows, [(150, 8)], 3),
     "product": (lambda a, b: a @ b + 1, [(5, 33), (33, 12)], 1),
 }
 
@@ -79,6 +79,7 @@ KERNELS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernel_in_the_simulator(simulator, normal, name, monkeypatch):
     function, shapes, count = KERNELS[name]
+    monkeypatch.setattr(scatters, "OWNERS", {4: 5})  # Each is 32 of Python's threads here.
     launches = record_launches(monkeypatch, simulator)
     check_close(function, *(normal(*shape) for shape in shapes))
     assert len(launches) == count

@@ -48,3 +48,15 @@ def test_the_picture_boxes_each_kernel_and_quotes_names(normal):
     key = 'a"]; b'
     picture = fusec.jit(lambda tree: tree[key] + 1).explain({key: normal(3)}).dot()
     assert '[label="tree[\'a\\"]; b\']\\nf32[3]"' in picture
+
+
+def test_a_tensor_that_is_stored_for_an_update_says_so(normal):
+    def totals_by_row(x, rows):
+        totals = np.tanh(x[:7])
+        np.add.at(totals, rows, x)
+        return totals
+
+    report = fusec.jit(totals_by_row).explain(normal(50, 8), np.arange(50) % 7)
+    assert [each.reason for each in report.boundaries] == [
+        "it is needed by an update in place, or after it"
+    ]

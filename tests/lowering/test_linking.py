@@ -56,11 +56,11 @@ def test_code_for_features_that_the_processor_lacks_is_refused():
     ("name", "listed", "features"),
     [
         ("generic", "", ""),
-        ("x86-64", "+avx2", "avx"),
-        ("haswell", "", "avx f16c fma"),
-        ("knl", "", "avx f16c fma avx512f"),
-        ("sapphirerapids", "", "avx f16c fma avx512f avx512bw"),
-        ("znver4", "-avx512f", "avx f16c fma"),
+        ("x86-64", "+avx2", "avx avx2"),
+        ("haswell", "", "avx avx2 f16c fma"),
+        ("knl", "", "avx avx2 f16c fma avx512f"),
+        ("sapphirerapids", "", "avx avx2 f16c fma avx512f avx512bw"),
+        ("znver4", "-avx512f", "avx avx2 f16c fma"),
         ("znver4", "-avx", ""),
     ],
 )

@@ -24,6 +24,7 @@ from fusec.dialects.control import Segment, has_boundaries, host_ops, segments_o
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, functions
 from fusec.dialects.fusion import FusionRegion, StagePlan, set_plan
+from fusec.dialects.graph.control import CallHost, Fence
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.literals import LiteralAttr
@@ -46,7 +47,12 @@ from fusec.transforms.ownership import (
     localize_destinations,
 )
 
-RETURNED = "it is a result"
+STORED_FOR: dict[type, str] = {
+    ReturnOp: "it is a result",
+    Fence: "it is needed by an update in place, or after it",
+    CallHost: "it is needed by a call to the host, or after it",
+}
+"""Why a segment's outputs are stored, by the kind of op that ends it."""
 CROSSES_BOUNDARY = "it is needed by control flow, or after it"
 PLANNED_FOR = "fusion.target"
 """The attribute of a function that names the target for which its plans were made."""
@@ -126,7 +132,7 @@ class Planner:
         inlined = choose_inlined(ops, outputs, self.policy)
         partition = Partition(Staging(ops, inlined, layouts).stages, self.policy)
         kernels = partition.kernels(outputs)
-        reason = RETURNED if isinstance(segment.end, ReturnOp) else CROSSES_BOUNDARY
+        reason = STORED_FOR.get(type(segment.end), CROSSES_BOUNDARY)
         stored = dict.fromkeys(outputs, reason) | _stored_values(kernels, partition)
 
         position = {op: number for number, op in enumerate(ops)}
