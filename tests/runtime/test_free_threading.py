@@ -54,14 +54,19 @@ def test_a_call_that_gives_up_lets_go_of_its_plans():
     assert (sys.getrefcount(plans), sys.getrefcount(plans[0])) == references
 
 
+def span_of(array, is_written=False):
+    start, end = byte_bounds(array)
+    return start, 2 * end + is_written
+
+
 @pytest.mark.parametrize("is_locked", [False, True])
 def test_addresses_that_another_thread_is_recording_are_not_trusted(is_locked):
     dispatcher, x, y = planned(), ones(), ones()
     assert dispatcher.run(x, y, 0) is not None
     (((_, kept),),) = dispatcher.plans
-    spans = [0, *byte_bounds(x), *byte_bounds(y)]
+    spans = [0, *span_of(x, is_written=True), *span_of(y)]
     (record,) = (each for each in kept if type(each) is np.ndarray and [*each[:5]] == spans)
-    record[0], record[3:5] = is_locked, byte_bounds(x)
+    record[0], record[3:5] = is_locked, span_of(x)
     assert (dispatcher.run(x, x, 0) is None) == is_locked
     assert record[0] == is_locked
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -13,10 +13,13 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.tensors import dense_strides
+from fusec.dialects.index import Index, Indices
+from fusec.dialects.tensors import Strided, dense_strides
 from fusec.frontends.numpy.conversions import Converted, formatted
+from fusec.frontends.numpy.guards import Source
 from fusec.frontends.numpy.numbers import from_size
 from fusec.frontends.numpy.storage import Storage, View
+from fusec.frontends.numpy.strides import element_strides, generalised
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import Step
 
@@ -30,17 +33,43 @@ _METHODS = (
 class TracedArray(NDArrayOperatorsMixin):
     """The tracer for a NumPy array or scalar.
 
-    `element_strides` are those that NumPy's array would have, for the example sizes.
     `is_scalar` is true for a NumPy scalar, which unlike an array of rank 0 is immutable.
     """
 
     def __init__(
-        self, storage: Storage, node: View | None, strides: Sequence[int], is_scalar: bool = False
+        self, storage: Storage, node: View | None, strides: Sequence[Index], is_scalar: bool = False
     ) -> None:
         self.storage = storage
         self.node = node or storage.root
-        self.element_strides = tuple(strides)
+        self._strides = tuple(strides)
+        self._is_input = False
         self.is_scalar = is_scalar
+
+    @property
+    def symbolic_strides(self) -> Indices:
+        """Returns the strides in elements that NumPy's array would have."""
+        if self._is_input:  # An input gets symbols for its sizes only once it is used.
+            numbers, shapes = cast(Sequence[int], self._strides), current_trace().shapes
+            self._strides, self._is_input = generalised(numbers, self.tensor.shape, shapes), False
+        return self._strides
+
+    @property
+    def element_strides(self) -> tuple[int, ...]:
+        """Returns those strides at the example sizes."""
+        shapes = current_trace().shapes
+        strides = tuple(map(shapes.example, self.symbolic_strides))
+        if len(set(map(abs, strides))) < len(strides):
+            # A size of 0 or 1 can hide the order of two axes, which other sizes would show.
+            for size in (n for n in self.tensor.shape if shapes.example(n) < 2):
+                shapes.assume(1 - size)
+        return strides
+
+    @classmethod
+    def of_input(cls, example: Strided, source: Source, name: str = "") -> TracedArray:
+        (storage := Storage(current_trace(), name=name)).bind(example, source)
+        array = cls(storage, None, element_strides(example))
+        array._is_input = True
+        return array
 
     @classmethod
     def new(
@@ -54,11 +83,10 @@ class TracedArray(NDArrayOperatorsMixin):
     @classmethod
     def ordered(cls, value: Tensor, order: Sequence[int], scalar: bool = True) -> TracedArray:
         """Returns a new array whose axes lie in memory in that order, slowest first."""
-        trace = current_trace()
-        strides = map(trace.shapes.example, dense_strides(value.shape, order))
-        return cls(Storage(trace, value), None, list(strides), scalar and value.rank == 0)
+        strides = dense_strides(value.shape, order)
+        return cls(Storage(current_trace(), value), None, strides, scalar and value.rank == 0)
 
-    def viewed(self, step: Step, strides: Sequence[int]) -> TracedArray:
+    def viewed(self, step: Step, strides: Sequence[Index]) -> TracedArray:
         storage = Storage(self.storage.trace, self.tensor) if self.is_scalar else self.storage
         node = (storage.root if self.is_scalar else self.node).then(step, self.tensor.shape)
         return TracedArray(storage, node, strides, self.is_scalar and not strides)
@@ -93,7 +121,7 @@ class TracedArray(NDArrayOperatorsMixin):
             raise FusecError("this array cannot be given that shape without a copy")
         if self.storage.source is not None and not self.node.depth:
             raise current_trace().give_up("the shape of the caller's array is assigned to")
-        self.node, self.element_strides = reshaped.node, reshaped.element_strides
+        self.node, self._strides = reshaped.node, reshaped.symbolic_strides
 
     @property
     def ndim(self) -> int:

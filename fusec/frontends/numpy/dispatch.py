@@ -1,6 +1,5 @@
 """Routes each call that NumPy hands to a tracer."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -26,7 +25,6 @@ from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.operands import as_array, as_tensor
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS
 from fusec.frontends.numpy.selections import Selection
-from fusec.frontends.numpy.storage import Storage
 from fusec.frontends.numpy.substitution import traceable_copy
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.ufuncs import call_ufunc
@@ -109,12 +107,7 @@ class Dispatch:
         self.in_numpy: list[Any] = []
 
     def input_array(self, example: Strided, source: Source, name: str = "") -> TracedArray:
-        # Strides that are no multiple of an element keep their proportions only in a finer unit.
-        unit = math.gcd(example.dtype.itemsize, *example.strides) or 1
-        strides = [stride // unit for stride in example.strides]
-        storage = Storage(current_trace(), name=name)
-        storage.bind(example, source)
-        return TracedArray(storage, None, strides)
+        return TracedArray.of_input(example, source, name)
 
     def get_item(self, x: TracedArray, key: Any) -> Any:
         def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

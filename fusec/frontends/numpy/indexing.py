@@ -190,12 +190,11 @@ def _select(x: TracedArray, key: Any) -> tuple[TracedArray, Indexed | None]:
     if any(
         window != (0, extent, 1) for window, extent in zip(windows, x.tensor.shape, strict=True)
     ):
-        x = x.viewed(
-            Sliced(start, size, step), [a * b for a, b in zip(x.element_strides, step, strict=True)]
-        )
+        strides = [a * b for a, b in zip(x.symbolic_strides, step, strict=True)]
+        x = x.viewed(Sliced(start, size, step), strides)
     if positions := tuple(picked.values()):
         identities = tuple(at.node if isinstance(at, TracedArray) else at for at in positions)
-        x = x.viewed(DynamicSliced(tuple(picked), identities, positions), x.element_strides)
+        x = x.viewed(DynamicSliced(tuple(picked), identities, positions), x.symbolic_strides)
     view = x if tuple(shape) == x.tensor.shape and not x.is_scalar else reshaped(x, shape)
     if not index_arrays:
         return view, None
@@ -243,7 +242,7 @@ def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
     has_ellipsis = _has_ellipsis(key)
     if view.ndim == 0 and (x.is_scalar or not has_ellipsis):
         return TracedArray.new(view.tensor, scalar=not has_ellipsis)
-    return TracedArray(x.storage, x.node, x.element_strides) if view is x else view
+    return TracedArray(x.storage, x.node, x.symbolic_strides) if view is x else view
 
 
 def _assigned(value: Any, dtype: DType, shape: Indices) -> Tensor:

@@ -107,10 +107,10 @@ def lay_out(
 
     From row-major operands, only indexing gives another layout.
     """
-    if type(result) is not TracedArray or not 1 < len(result.element_strides) <= _HIGHEST_RANK:
+    if type(result) is not TracedArray:
         return result
     operands = list(_arrays_in([*args, *kwargs.values()]))
-    if result.storage in [x.storage for x in operands]:
+    if result.storage in [x.storage for x in operands] or not 1 < result.ndim <= _HIGHEST_RANK:
         return result
     if function is operator.getitem or not all(map(_is_plain, operands)):
         # Small operands do not suit every call. The result then stays as it was guessed.

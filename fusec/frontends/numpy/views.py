@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, product
-from fusec.dialects.tensors import broadcast_shapes, dense_strides
+from fusec.dialects.tensors import broadcast_shapes
 from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.guards import call, expression
 from fusec.frontends.numpy.numbers import from_size
 from fusec.frontends.numpy.operands import (
     aligned,
@@ -24,6 +24,7 @@ from fusec.frontends.numpy.operands import (
 )
 from fusec.frontends.numpy.positions import dynamic_quotient
 from fusec.frontends.numpy.registry import implements
+from fusec.frontends.numpy.strides import after_reshape, are_row_major, nesting
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import Broadcasted, Derived, Reshaped, Transposed
 
@@ -34,34 +35,19 @@ The two lowest flags say whether an array is row-major, and whether it is column
 """
 
 
-def _layout_only(x: TracedArray) -> Array:
-    """Returns an array that has x's layout but no memory.
-
-    It is kept in no variable, where a debugger that shows locals would read its elements.
-    """
-    shape = [*map(current_trace().shapes.example, x.tensor.shape)]
-    return as_strided(np.empty(1, np.uint8), shape, x.element_strides)
-
-
 def derived(x: TracedArray, step: Derived) -> TracedArray:
-    step.read(x.tensor)  # So that any error is fusec's.
-    return x.viewed(step, step.take(_layout_only(x)).strides)
-
-
-def _strides_after_reshape(x: TracedArray, shape: Sequence[Index]) -> Sequence[int] | None:
-    """Returns the strides of a reshaped view, or None if the reshape has to copy."""
-    try:
-        return (
-            _layout_only(x)
-            .reshape([*map(current_trace().shapes.example, shape)], copy=False)
-            .strides
-        )
-    except ValueError:
-        return None
+    """Returns the view. Each of its strides is a sum of x's, and NumPy shows of which."""
+    strides: list[Index] = [0] * step.read(x.tensor).rank
+    shape = [*map(current_trace().shapes.example, x.tensor.shape)]
+    for unit, stride in zip(np.eye(x.ndim, dtype=int), x.symbolic_strides, strict=True):
+        # This array has no memory, so it is kept in no variable for a debugger to read.
+        counts = step.take(as_strided(np.empty(1, np.uint8), shape, unit)).strides
+        strides = [total + count * stride for total, count in zip(strides, counts, strict=True)]
+    return x.viewed(step, strides)
 
 
 def _guard_contiguity(x: TracedArray) -> None:
-    """Guards on the contiguity flags of the inputs that x's layout comes from."""
+    """Guards on the contiguity, or else the nesting, of the inputs that x's layout comes from."""
     trace = current_trace()
     if x.storage.source is not None:
         inputs = [x.storage]
@@ -71,14 +57,21 @@ def _guard_contiguity(x: TracedArray) -> None:
         source, example = storage.source, storage.example
         assert source is not None and isinstance(example, np.ndarray)
         if all(check.template != _CONTIGUITY for check in source.checks):
-            trace.guards.check(source, _CONTIGUITY, example.flags.num & 3)
+            trace.guards.check(source, _CONTIGUITY, flags := example.flags.num & 3)
+            if not flags:
+                actual = call(nesting, source)
+                trace.guards.require(expression("{} == {}", actual, nesting(example)))
 
 
 def reshaped(x: TracedArray, shape: Sequence[Index]) -> TracedArray:
+    trace, value = current_trace(), x.tensor.reshape(shape)
     if [n for n in shape if n != 1] != [n for n in x.tensor.shape if n != 1]:
-        current_trace().relies_on_layout = True
-    value = x.tensor.reshape(shape)
-    if (strides := _strides_after_reshape(x, shape)) is None:
+        trace.relies_on_layout = True
+    # Two reshapes are replayed as one, which would hide that the first has to copy.
+    if x.storage.source is not None and isinstance(x.node.step, Reshaped):
+        _guard_contiguity(x)
+    strides = after_reshape(x.tensor.shape, x.symbolic_strides, tuple(shape), trace.shapes)
+    if strides is None:
         _guard_contiguity(x)
         return TracedArray.new(value, scalar=False)
     return x.viewed(Reshaped(tuple(shape)), strides)
@@ -108,10 +101,8 @@ def ravel(a: Any, order: str = "C") -> Any:
 def is_row_major(x: TracedArray) -> bool:
     trace = current_trace()
     trace.relies_on_layout = True
-    shape = [*map(trace.shapes.example, x.tensor.shape)]
     _guard_contiguity(x)
-    strides = zip(x.element_strides, dense_strides(tuple(shape)), shape, strict=True)
-    return 0 in shape or all(step == dense for step, dense, size in strides if size != 1)
+    return are_row_major(x.tensor.shape, x.symbolic_strides, trace.shapes)
 
 
 def contiguous(x: TracedArray) -> TracedArray:
@@ -137,7 +128,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     permutation = as_axes(axes, x.ndim)[:: -1 if axes is None else 1]
     if len(permutation) != x.ndim:
         raise FusecValueError(f"{len(permutation)} axes do not permute an array of rank {x.ndim}")
-    return x.viewed(Transposed(permutation), [x.element_strides[axis] for axis in permutation])
+    return x.viewed(Transposed(permutation), [x.symbolic_strides[axis] for axis in permutation])
 
 
 @implements(np.swapaxes)
@@ -167,7 +158,7 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     broadcasted(x.tensor, sizes)
     strides = [
         0 if size == 1 else step
-        for size, step in zip(x.tensor.shape, x.element_strides, strict=True)
+        for size, step in zip(x.tensor.shape, x.symbolic_strides, strict=True)
     ]
     return x.viewed(Broadcasted(sizes), [0] * (len(sizes) - x.ndim) + strides)
 
