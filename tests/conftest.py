@@ -16,6 +16,7 @@ from fusec.fusion.named import plugins
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.simulator import Simulator
 from fusec.targets.cpu import description, processors, workers
+from fusec.targets.cuda.schedule import scatters
 
 WIDTHS = {128: processors.SSE, 256: processors.ZEN3, 512: processors.ZEN5}
 
@@ -102,6 +103,8 @@ def _device(request, monkeypatch, make):
         monkeypatch.setattr(fusec, name, partial(getattr(fusec, name), target="cuda"))
     if not request.config.option.gpu:
         install_device(make(), monkeypatch.setattr)
+        # Each owner reads all of a scatter's positions, and here they take turns.
+        monkeypatch.setattr(scatters, "OWNERS", dict.fromkeys(scatters.OWNERS, 5))
     return devices.device(devices.ordinal_of())
 
 

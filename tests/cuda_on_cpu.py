@@ -20,54 +20,109 @@ from fusec.runtime.cuda.simulator import LAUNCHER, Simulator
 from fusec.targets.cuda.compiler import to_llvm
 
 MOST_THREADS, WARP = 8192, 32
-THREAD, IN_BLOCK, BLOCK, REASON, PARAMETERS = range(5)
+THREAD, IN_BLOCK, BLOCK, REASON, PARAMETERS, KERNEL, STARTED = range(7)
 FINISHED, AT_BARRIER, AT_SHUFFLE = range(3)
-STATE = np.zeros(5, np.int64)
-CONTEXTS = np.zeros((MOST_THREADS + 1, 1024), np.int64)
-"""A ucontext_t for each thread, and last the scheduler's."""
+STATE = np.zeros(7, np.int64)
+JUMPS = np.zeros((MOST_THREADS + 1, 64), np.int64)
+"""A jmp_buf for each thread, and last the scheduler's."""
 STACKS = np.empty((MOST_THREADS, 1 << 17), np.uint8)
-LINK, STACK, STACK_SIZE = 1, 2, 4
+CONTEXT = np.zeros(1024, np.int64)
+STACK, STACK_SIZE = 2, 4
+"""A ucontext_t, and the words of it that give its stack."""
 STORES = [(8, 1), (16, 1), (32, 1), (32, 2), (32, 4), (64, 1), (64, 2)]
 """For each kind of store, the bits in a word and the number of words."""
 
 libc = ctypes.CDLL(None)
 
 
-def _c_function(name, arity):
-    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * arity)((name, libc))
+def _word(field):
+    return f"ptr inttoptr (i64 {STATE[field:].ctypes.data} to ptr)"
 
 
-getcontext, makecontext = _c_function("getcontext", 1), _c_function("makecontext", 3)
-swapcontext = _c_function("swapcontext", 2)
+@cache
+def _machine():
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = binding.get_host_cpu_features().flatten()
+    target = binding.Target.from_default_triple()
+    return lambda: target.create_target_machine(binding.get_host_cpu_name(), features, opt=1)
+
+
+def _switch(name, jump):
+    return f"""
+    define i32 @{name}(i64 %from, i64 %to) noinline {{
+      %resumed = call i32 @_setjmp(i64 %from)
+      %is_first = icmp eq i32 %resumed, 0
+      br i1 %is_first, label %leave, label %back
+    leave:
+      call void {jump}
+      unreachable
+    back:
+      ret i32 0
+    }}"""
+
+
+# `swapcontext` makes a system call, so a context only starts a coroutine, and jumps do the rest.
+_COROUTINES = f"""
+    declare i32 @_setjmp(i64) returns_twice
+    declare void @_longjmp(i64, i32)
+    declare void @setcontext(i64)
+    {_switch("start", "@setcontext(i64 %to)")}
+    {_switch("resume", "@_longjmp(i64 %to, i32 1)")}
+    define void @pause(i64 %reason) {{
+      store i64 %reason, {_word(REASON)}
+      %thread = load i64, {_word(THREAD)}
+      %offset = mul i64 %thread, {JUMPS.strides[0]}
+      %own = add i64 %offset, {JUMPS.ctypes.data}
+      call i32 @resume(i64 %own, i64 {JUMPS[-1].ctypes.data})
+      ret void
+    }}
+    define void @run_kernels() {{
+      br label %again
+    again:
+      call void @pause(i64 {FINISHED})
+      %kernel = load ptr, {_word(KERNEL)}
+      call void %kernel()
+      br label %again
+    }}"""
+_coroutines = binding.create_mcjit_compiler(binding.parse_assembly(_COROUTINES), _machine()())
+_coroutines.finalize_object()
+PAUSE, RUN_KERNELS = map(_coroutines.get_function_address, ("pause", "run_kernels"))
+
+
+def _c_function(place, arity):
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * arity)(place)
+
+
+getcontext = _c_function(("getcontext", libc), 1)
+makecontext = _c_function(("makecontext", libc), 3)
+start, resume = (_c_function(_coroutines.get_function_address(n), 2) for n in ("start", "resume"))
 
 
 @numba.njit
-def _run_cluster(entry, number, blocks, each, state, contexts, stacks):
+def _run_cluster(number, blocks, each, state, jumps, context, stacks):
     """Returns whether all threads met at every barrier, and all of a warp's at every shuffle."""
-    own, threads = contexts[-1].ctypes.data, blocks * each
-    for thread in range(threads):
-        context = contexts[thread]
+    own, threads = jumps[-1].ctypes.data, blocks * each
+    for thread in range(state[STARTED], threads):
         getcontext(context.ctypes.data)
-        context[LINK], context[STACK] = own, stacks[thread].ctypes.data
-        context[STACK_SIZE] = stacks.shape[1]
-        makecontext(context.ctypes.data, entry, 0)
+        context[STACK], context[STACK_SIZE] = stacks[thread].ctypes.data, stacks.shape[1]
+        makecontext(context.ctypes.data, RUN_KERNELS, 0)
+        state[THREAD] = thread
+        start(own, context.ctypes.data)
+        state[STARTED] = thread + 1
     order = np.arange(threads)[:: 1 if number % 2 else -1].copy()
     reasons = np.full(threads, AT_BARRIER)
     while (reasons == AT_BARRIER).all():
-        for start in range(0, threads, WARP):
-            warp = order[start : start + WARP]
+        for first in range(0, threads, WARP):
+            warp = order[first : first + WARP]
             reasons[warp] = AT_SHUFFLE
             while (reasons[warp] == AT_SHUFFLE).all():
                 for thread in warp:
-                    state[THREAD], state[REASON] = thread, FINISHED
+                    state[THREAD] = thread
                     state[BLOCK], state[IN_BLOCK] = number * blocks + thread // each, thread % each
-                    swapcontext(own, contexts[thread].ctypes.data)
+                    resume(own, jumps[thread].ctypes.data)
                     reasons[thread] = state[REASON]
     return (reasons == FINISHED).all()
-
-
-def _word(field):
-    return f"ptr inttoptr (i64 {STATE[field:].ctypes.data} to ptr)"
 
 
 def _unary(name, argument, result, body):
@@ -106,14 +161,9 @@ def _library():
     """Returns LLVM IR for the functions that NVVM and libdevice would supply."""
     parts = [
         f"""
-        declare i32 @swapcontext(i64, i64)
         @words = global [{MOST_THREADS} x i32] zeroinitializer
         define void @pause(i64 %reason) {{
-          store i64 %reason, {_word(REASON)}
-          %thread = load i64, {_word(THREAD)}
-          %offset = mul i64 %thread, {CONTEXTS.strides[0]}
-          %context = add i64 %offset, {CONTEXTS.ctypes.data}
-          call i32 @swapcontext(i64 %context, i64 {CONTEXTS[-1].ctypes.data})
+          call void inttoptr (i64 {PAUSE} to ptr)(i64 %reason)
           ret void
         }}
         define void @gpu.barrier0() {{ call void @pause(i64 {AT_BARRIER}) \n ret void }}
@@ -186,15 +236,6 @@ def _entry(name, count):
     return "\n".join([*head, f"%all = load ptr, {_word(PARAMETERS)}", *fetches, *tail])
 
 
-@cache
-def _machine():
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    features = binding.get_host_cpu_features().flatten()
-    target = binding.Target.from_default_triple()
-    return lambda: target.create_target_machine(binding.get_host_cpu_name(), features, opt=1)
-
-
 class CompiledOnCpu(Simulator):
     def __init__(self):
         super().__init__()
@@ -219,11 +260,12 @@ class CompiledOnCpu(Simulator):
         return entry
 
     def _launch(self, kernel, blocks, threads, parameters):
-        STATE[PARAMETERS], cluster = parameters, self.clusters[kernel]
+        STATE[KERNEL], STATE[PARAMETERS], cluster = kernel, parameters, self.clusters[kernel]
         assert blocks % cluster == 0
         for number in range(blocks // cluster):
-            met = _run_cluster(kernel, number, cluster, threads, STATE, CONTEXTS, STACKS)
-            assert met, "threads diverged"
+            if not _run_cluster(number, cluster, threads, STATE, JUMPS, CONTEXT, STACKS):
+                STATE[STARTED] = 0  # Some coroutines are stuck inside the kernel.
+                raise AssertionError("threads diverged")
 
 
 def address_of(function):

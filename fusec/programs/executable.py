@@ -18,7 +18,7 @@ from fusec.dialects.function import (
     substitute_sizes,
 )
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.index import Index, Indices, evaluate
+from fusec.dialects.index import Index, Indices, evaluate, names
 from fusec.dialects.tensors import Strided, spec_of
 from fusec.dialects.verify import verify
 from fusec.fusion.engine.policy import check_policy
@@ -117,7 +117,8 @@ class Executable:
             raise FusecError(error.cause, self.function.location) from None
         for constraint in self.preconditions:
             if (value := evaluate(constraint, sizes)) < 0:
-                cause = f"{constraint} is at least 0, and that is {value}"
+                given = ", ".join(f"{name} = {sizes[name]}" for name in sorted(names(constraint)))
+                cause = f"{constraint} is at least 0, and with {given} that is {value}"
                 raise FusecError(f"it is only for sizes at which {cause}", self.function.location)
         return sizes
 

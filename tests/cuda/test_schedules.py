@@ -15,7 +15,7 @@ from fusec import nn
 from fusec.programs import cuda_dispatch
 from fusec.runtime.compare import mismatch
 from fusec.targets.cuda.description import A100, GPUS, nearest_gpu
-from fusec.targets.cuda.schedule import scatters, split
+from fusec.targets.cuda.schedule import split
 from fusec.targets.cuda.schedule.locals import Locals
 
 
@@ -79,7 +79,6 @@ KERNELS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernel_in_the_simulator(simulator, normal, name, monkeypatch):
     function, shapes, count = KERNELS[name]
-    monkeypatch.setattr(scatters, "OWNERS", {4: 5})  # Each is 32 of Python's threads here.
     launches = record_launches(monkeypatch, simulator)
     check_close(function, *(normal(*shape) for shape in shapes))
     assert len(launches) == count
