@@ -96,7 +96,7 @@ class Policy:
         # Each reader has a copy. Their loads hit the nearest cache, beside the arithmetic.
         costs = self.costs
         each = max(cost - streams * self.load_cost, streams * costs.balance(L1))
-        extra = (demand.readers - 1) * each
+        extra = (demand.readers - 1) * (each - costs.balance(L1))  # A kept one is loaded too.
         return extra <= costs.round_trip(costs.shared_level) or (
             extra <= costs.round_trip(MEMORY)
             and self.sizes.at_least(size, costs.elements_within(costs.shared_level))
