@@ -167,6 +167,12 @@ class Solver:
         """Returns the exact quotient, as for the -1 of a reshape."""
         if (quotient := index.exact_quotient(total, divisor)) is not None:
             return quotient
+        # A symbol that both share, such as the batch, has no part in what must divide.
+        if isinstance(divisor, Expr):
+            number = math.gcd(*divisor.terms.values())
+            rest = index.exact_quotient(total, divisor // number)
+            if isinstance(rest, Expr):
+                total, divisor = rest, number
         if isinstance(divisor, int) and isinstance(total, Expr) and divisor:
             self._make_multiple(total, divisor // math.gcd(divisor, *total.terms.values()))
         elements, parts = self.example(total), self.example(divisor)

@@ -54,6 +54,10 @@ def test_a_size_becomes_a_multiple_where_that_is_enough():
         solver_of(7).divide(A, 2)
 
 
+def test_a_symbol_that_a_division_cancels_stays_free():
+    assert list(definitions(solver_of(3, 128).divide, 49 * A * B, 32 * A)) == ["N1"]
+
+
 def test_only_a_size_that_is_stretched_becomes_1():
     assert definitions(solver_of(1, 4).align, (A,), (2, B)) == {"N0": 1}
     assert definitions(solver_of(1, 1).align, (A,), (B,)) == {"N1": A}

@@ -48,6 +48,12 @@ def rotate(q, cos):
     return q * cos + np.concatenate([-second, first], -1)
 
 
+def smoothed_slope(u):
+    padded = np.pad(u, 1)
+    slope = padded[:, 2:] - padded[:, :-2]
+    return slope[:-2] + 2 * slope[1:-1] + slope[2:]
+
+
 def laplacian(u):
     padded = np.pad(u, 1, "edge")
     return padded[2:, 1:-1] + padded[:-2, 1:-1] + np.roll(u, 1, 1) + np.roll(u, -1, 1) - 4 * u
@@ -72,6 +78,7 @@ BLOCKS = {
     "batch norm, channels last": (lambda x: channel_norm(x, (0, 1)), [(9, 500, 20)], 2),
     "rotary embedding": (rotate, [(3, 50, 64), (50, 64)], 1),
     "stencil": (laplacian, [(131, 257)], 1),
+    "stencil of a stencil": (smoothed_slope, [(131, 257)], 1),
     "shared intermediate": (swish_and_gate, [(1000,)], 1),
     "siblings": (lambda x: (x.sum(), x.min(), x.max(), (x * x).mean()), [(100_003,)], 1),
     "row and column": (lambda x: (x.sum(0), x.sum(1)), [(1003, 2051)], 1),
