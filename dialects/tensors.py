@@ -147,6 +147,11 @@ def broadcast_index(index: Indices, shape: Indices) -> Indices:
     return tuple(0 if size == 1 else at for at, size in zip(trailing, shape, strict=True))
 
 
+def regroups(old: Sequence[Index], new: Sequence[Index]) -> bool:
+    """Returns whether a reshape merges or splits axes, and does not only add or drop ones of 1."""
+    return [n for n in old if n != 1] != [n for n in new if n != 1]
+
+
 def dense_strides(shape: Indices, order: Sequence[int] | None = None) -> Indices:
     """Returns the strides in elements for axes in `order`, slowest first, or else row-major."""
     return _dense_strides(tuple(shape), None if order is None else tuple(order))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from fusec.dialects.index import Index, Indices, product
 from fusec.dialects.solver import Solver
-from fusec.dialects.tensors import Strided, dense_strides
+from fusec.dialects.tensors import Strided, dense_strides, regroups
 
 
 def element_strides(array: Strided) -> list[int]:
@@ -75,7 +75,7 @@ def are_row_major(shape: Indices, strides: Indices, solver: Solver) -> bool:
 
 def after_reshape(old: Indices, strides: Indices, new: Indices, solver: Solver) -> Indices | None:
     """Returns the strides of a reshaped view, or None if the reshape has to copy."""
-    if [n for n in old if n != 1] == [n for n in new if n != 1]:
+    if not regroups(old, new):
         kept = (stride for size, stride in zip(old, strides, strict=True) if size != 1)
         return tuple(1 if size == 1 else next(kept) for size in new)
     if _is_always_row_major(old, strides):

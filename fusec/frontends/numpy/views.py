@@ -10,7 +10,7 @@ from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, product
-from fusec.dialects.tensors import broadcast_shapes
+from fusec.dialects.tensors import broadcast_shapes, regroups
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.guards import call, expression
 from fusec.frontends.numpy.numbers import from_size
@@ -65,7 +65,7 @@ def _guard_contiguity(x: TracedArray) -> None:
 
 def reshaped(x: TracedArray, shape: Sequence[Index]) -> TracedArray:
     trace, value = current_trace(), x.tensor.reshape(shape)
-    if [n for n in shape if n != 1] != [n for n in x.tensor.shape if n != 1]:
+    if regroups(x.tensor.shape, shape):
         trace.relies_on_layout = True
     # Two reshapes are replayed as one, which would hide that the first has to copy.
     if x.storage.source is not None and isinstance(x.node.step, Reshaped):

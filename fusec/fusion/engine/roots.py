@@ -30,7 +30,7 @@ from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.graph.windows import Windows
-from fusec.dialects.tensors import spec_of
+from fusec.dialects.tensors import regroups, spec_of
 from fusec.fusion.engine.policy import Demand, Policy
 from fusec.transforms.layout_analysis import stored_beneath
 
@@ -203,10 +203,7 @@ def _stacks_rows(op: GraphOp) -> bool:
 
 
 def _divides_indices(op: GraphOp) -> bool:
-    if not isinstance(op, Reshape):
-        return False
-    old, new = ([n for n in spec.shape if n != 1] for spec in (op.operand_specs[0], op.spec))
-    return old != new
+    return isinstance(op, Reshape) and regroups(op.operand_specs[0].shape, op.spec.shape)
 
 
 def _own_cost(op: GraphOp) -> int:
