@@ -55,6 +55,15 @@ def _without_common_factor(gap: Expr) -> Index:
     return index.exact_quotient(gap, factor) or gap
 
 
+def _cancelled(total: Index, divisor: Index) -> tuple[Index, Index]:
+    """Returns both without the divisor's symbols, such as the batch, if the total has them too."""
+    if isinstance(divisor, Expr):
+        number = math.gcd(*divisor.terms.values())
+        if isinstance(rest := index.exact_quotient(total, divisor // number), Expr):
+            return rest, number
+    return total, divisor
+
+
 def solutions(gap: Expr, order: list[str]) -> list[tuple[str, Index]]:
     """Returns the definitions of one symbol that make `gap` 0, trying the symbols in order."""
     reduced = _without_common_factor(gap)
@@ -167,18 +176,13 @@ class Solver:
         """Returns the exact quotient, as for the -1 of a reshape."""
         if (quotient := index.exact_quotient(total, divisor)) is not None:
             return quotient
-        # A symbol that both share, such as the batch, has no part in what must divide.
-        if isinstance(divisor, Expr):
-            number = math.gcd(*divisor.terms.values())
-            rest = index.exact_quotient(total, divisor // number)
-            if isinstance(rest, Expr):
-                total, divisor = rest, number
-        if isinstance(divisor, int) and isinstance(total, Expr) and divisor:
-            self._make_multiple(total, divisor // math.gcd(divisor, *total.terms.values()))
+        rest, by = _cancelled(total, divisor)
+        if isinstance(by, int) and isinstance(rest, Expr) and by:
+            self._make_multiple(rest, by // math.gcd(by, *rest.terms.values()))
         elements, parts = self.example(total), self.example(divisor)
         if parts == 0 or elements % parts:
             raise FusecError(f"{elements} elements do not divide by {parts}")
-        return self.fix(variable(self._newest_first(divisor if names(divisor) else total)[0]))
+        return self.fix(variable(self._newest_first(by if names(by) else rest)[0]))
 
     def match(self, left: Indices, right: Indices) -> None:
         for pair in zip(left, right, strict=False):

@@ -56,6 +56,8 @@ def test_a_size_becomes_a_multiple_where_that_is_enough():
 
 def test_a_symbol_that_a_division_cancels_stays_free():
     assert list(definitions(solver_of(3, 128).divide, 49 * A * B, 32 * A)) == ["N1"]
+    with pytest.raises(FusecError, match="390 elements do not divide by 96"):
+        solver_of(3, 130).divide(A * B, 32 * A)
 
 
 def test_only_a_size_that_is_stretched_becomes_1():
