@@ -11,7 +11,7 @@ from fusec.dialects.errors import FusecError, FusecIndexError
 from fusec.dialects.graph.base import require_same
 from fusec.dialects.graph.movement import Gather, Indexing
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.op import FLAG, any_number, one_of, param
+from fusec.dialects.op import FLAG, INTEGER, any_number, one_of, param
 from fusec.dialects.reducers import Reducer
 from fusec.dialects.tensors import Spec
 
@@ -79,21 +79,31 @@ class Scatter(Scattering):
 class AssignAt(Scattering, Assign):
     """`(x, rows, i, j, ...)`: the store that `bufferize` makes of a scatter.
 
-    It assigns as `graph.assign` does. The positions are vectors, and are unchecked.
+    It assigns as `graph.assign` does. The positions are vectors, and are unchecked. All operands
+    may start with the same `batch` axes, along which the scatters are independent.
     """
 
     name = "graph.assign_at"
     traits = Assign.traits
+    batch = param(INTEGER, 0)
 
     @property
     def is_checked(self) -> bool:
         return False
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        self.check_operands(*operands)
-        if any(x.shape != operands[1].shape[:1] or x.rank != 1 for x in operands[2:]):
-            raise FusecError(f"{operands[1]} needs one position for each row")
+        x, rows, *positions = operands
+        if self.batch < 0 or x.shape[: self.batch] != rows.shape[: self.batch]:
+            raise FusecError(f"{x} and {rows} must start with the same {self.batch} axes")
+        self.check_operands(*(Spec(each.shape[self.batch :], each.dtype) for each in operands))
+        leading = rows.shape[: self.batch + 1]
+        if any(each.shape != leading or each.rank != self.batch + 1 for each in positions):
+            raise FusecError(f"{rows} needs one position for each row")
         return self._no_results()
+
+    def store(self, window: Array, *values: Array) -> None:
+        counted = np.indices(values[1].shape, sparse=True)[: self.batch]
+        super().store(window, values[0], *counted, *values[1:])
 
 
 OPS = (Scatter, AssignAt)

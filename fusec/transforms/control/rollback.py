@@ -18,6 +18,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects.control import beneath_fences, is_argument
+from fusec.dialects.dtypes import I64
 from fusec.dialects.graph.accumulations import AnyOf, Check
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.control import Fence
@@ -57,14 +58,16 @@ class _Undo:
         self.store, builder = store, builder_before(store)
         window = Tensor(builder, through(store.views(), store.argument, builder))
         self.positions: list[SSAValue] = []
-        for given, size in zip(store.operands[2:], window.shape, strict=False):
+        self.batch = store.batch if isinstance(store, AssignAt) else 0
+        for given, size in zip(store.operands[2:], window.shape[self.batch :], strict=False):
             at = from_the_front(Tensor(builder, given), size)
             self.positions.append(select(is_outside(at, 0, size), size - 1, at).apply(Copy).value)
         self.saved = self._read(window).apply(Copy).value
 
     def _read(self, window: Tensor) -> Tensor:
         positions = [Tensor(window.builder, x) for x in self.positions]
-        return window.apply(Gather, *positions, clamp=True) if positions else window
+        counted = (positions[0].positions(axis, I64) for axis in range(self.batch))
+        return window.apply(Gather, *counted, *positions, clamp=True) if positions else window
 
     def make(self, tensor: SSAValue, failed: SSAValue, end: Operation) -> SSAValue:
         """Puts the elements back in the tensor if `failed`, and returns it after that store."""
@@ -73,7 +76,8 @@ class _Undo:
         window = Tensor(builder, through(self.store.views(), tensor, builder))
         condition, saved, *at = (Tensor(builder, x) for x in (failed, self.saved, *self.positions))
         values = select(condition, saved, self._read(window))
-        builder.results(AssignAt if at else Assign, window, values, *at)
+        params = {"batch": self.batch} if self.batch else {}
+        builder.results(AssignAt if at else Assign, window, values, *at, **params)
         return fenced(tensor, builder)
 
 
