@@ -3,7 +3,7 @@
 from xdsl.irdl import traits_def
 from xdsl.traits import Pure
 
-from fusec.dialects.dtypes import BOOL, I32
+from fusec.dialects.dtypes import BOOL, F32, F64, I32, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.lane_types import (
     lanes_in,
@@ -85,6 +85,22 @@ class RemF(Lanewise):
             raise FusecError(f"takes floats, not {self.result.type}")
 
 
+class Scale(Lanewise):
+    """`x * 2^n`, rounded once. `n` is a float that holds a whole number. Vectors fill 512 bits."""
+
+    name = "loop.scale"
+    arity = 2
+
+    def check(self) -> None:
+        require_same(*self.operands, self.result, roles="the operands and the result")
+        if not self.suits(*lanes_in(self.result)):
+            raise FusecError(f"takes multiples of 512 bits of f32 or f64, not {self.result.type}")
+
+    @staticmethod
+    def suits(dtype: DType, lanes: int) -> bool:
+        return dtype in (F32, F64) and dtype.bits * lanes % 512 == 0 and lanes.bit_count() == 1
+
+
 class PairProducts(Lanewise):
     """Each i32 holds two i16. Gives the product of the low ones plus that of the high ones."""
 
@@ -96,4 +112,4 @@ class PairProducts(Lanewise):
         require_element(self.result, I32, "the result")
 
 
-OPS = (Compare, Select, Convert, RemF, PairProducts)
+OPS = (Compare, Select, Convert, RemF, Scale, PairProducts)

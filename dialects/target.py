@@ -28,6 +28,7 @@ INSTRUCTIONS = {
     "permute-512": "does the same for sixteen",
     "float16": "converts between f16 and f32",
     "fma": "multiplies and adds with one rounding",
+    "scale-512": "multiplies each float of a 512-bit vector by a power of two, with one rounding",
     "dot-i8": "adds four products of 8-bit integers into each 32-bit lane",
     "dot-bf16": "adds two products of bf16 into each f32 lane",
 }

@@ -1,9 +1,28 @@
 // RUN: fusec-opt %s --split-input-file -p 'set-target{processor=avx2},expand-math' | filecheck %s --check-prefixes=CHECK,AVX2
 // RUN: fusec-opt %s --split-input-file -p 'set-target{processor=sse},expand-math' | filecheck %s --check-prefixes=CHECK,SSE
+// RUN: fusec-opt %s --split-input-file -p 'set-target{processor=avx512},expand-math' | filecheck %s --check-prefix=AVX512
+
+// AVX-512 scales by a power of two in one instruction, but only in whole registers.
+// AVX512-LABEL: loop.kernel @scaled
+// AVX512: loop.scale {{.*}} : vector<16xf32>
+// AVX512-LABEL: loop.kernel @exp
+// AVX512-NOT: loop.scale
+// CHECK-LABEL: loop.kernel @scaled
+// CHECK-NOT: loop.scale
+loop.kernel @scaled(%x: memref<?xf32>, %y: memref<?xf32>) do {
+  %v = loop.load %x[lane] : vector<16xf32>
+  %e = math.exp %v : vector<16xf32>
+  loop.store %e, %y[lane]
+}
+
+// -----
 
 // CHECK-LABEL: loop.kernel @exp
 // CHECK-NOT: math.exp
-// CHECK: math.fma {{.*}} : vector<8xf32>
+// AVX2: math.fma {{.*}} : vector<8xf32>
+// SSE-NOT: math.fma
+// SSE: arith.mulf {{.*}} : vector<8xf64>
+// SSE-NOT: math.fma
 // CHECK-NOT: math.exp
 // CHECK: loop.store
 loop.kernel @exp(%x: memref<?xf32>, %y: memref<?xf32>) do {

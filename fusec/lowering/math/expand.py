@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -9,13 +10,14 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from fusec.dialects.dtypes import BF16, F16
+from fusec.dialects.dtypes import BF16, F16, F64
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.dialects.target import target_of
 from fusec.lowering.math import (
     exponentials,
     inverse_trigonometry,
     logarithms,
+    multiply_adds,
     narrow_floats,
     powers,
     remainders,
@@ -53,7 +55,9 @@ EXPANSIONS: dict[str, Expansion] = {
 }
 
 
-def expansion_of(op: Operation, has_float16: bool) -> Expansion | None:
+def expansion_of(op: Operation, has_float16: bool, has_fma: bool = True) -> Expansion | None:
+    if op.name == "loop.remf" and not has_fma and describe(op.results[0].type)[0] is F64:
+        return None  # An emulated multiply-add could overflow, and a remainder must be exact.
     if op.name == "arith.extf" and describe(op.operands[0].type)[0] is BF16:
         return narrow_floats.from_bfloat16
     if op.name == "arith.truncf" and describe(op.results[0].type)[0] is BF16:
@@ -66,9 +70,16 @@ def expansion_of(op: Operation, has_float16: bool) -> Expansion | None:
 
 
 def expand_math(root: Operation) -> None:
-    has_float16 = target_of(root).has("float16")
+    target = target_of(root)
+    has_fma = target.has("fma")
+    _expand(root, partial(expansion_of, has_float16=target.has("float16"), has_fma=has_fma))
+    if not has_fma:
+        _expand(root, lambda op: multiply_adds.fma if op.name == "math.fma" else None)
+
+
+def _expand(root: Operation, choose: Callable[[Operation], Expansion | None]) -> None:
     for op in list(root.walk()):
-        if (expansion := expansion_of(op, has_float16)) is not None:
+        if (expansion := choose(op)) is not None:
             assert op.parent is not None
             scalars = ScalarBuilder(op.parent, before=op)
             result = expansion(*map(scalars.wrap, op.operands))

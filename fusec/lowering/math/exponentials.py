@@ -1,6 +1,8 @@
 """Exponentials: x = n log(2) + r, so exp(x) = 2^n exp(r) with a small r."""
 
+from fusec.dialects.lanewise import Scale
 from fusec.dialects.scalar import Scalar, where
+from fusec.dialects.target import target_of
 from fusec.lowering.math.coefficients import ERF, EXP, EXP2, EXPM1, LN2, LOG2_E, TANH
 from fusec.lowering.math.floats import (
     as_exponent,
@@ -25,13 +27,13 @@ def saturation(x: Scalar) -> float:
     return 2.0 * bias(x)
 
 
-def _reduce(x: Scalar, offset: int) -> tuple[Scalar, Scalar]:
-    """Returns r, and an integer with n + offset in its lowest bits."""
+def _reduce(x: Scalar, offset: int) -> tuple[Scalar, Scalar, Scalar]:
+    """Returns r, n, and an integer with n + offset in its lowest bits."""
     high, low = LN2[x.dtype]
     shift = x.like(rounder(x) + offset)
     shifted = x.fma(LOG2_E[x.dtype][0], shift)
     n = shifted - shift
-    return n.fma(-low, n.fma(-high, x)), unsigned_bits(shifted)
+    return n.fma(-low, n.fma(-high, x)), n, unsigned_bits(shifted)
 
 
 def _scale(x: Scalar, exponents: Scalar) -> Scalar:
@@ -42,7 +44,12 @@ def _scale(x: Scalar, exponents: Scalar) -> Scalar:
 
 def exp(x: Scalar) -> Scalar:
     limit = saturation(x) * LN2[x.dtype][0]
-    r, exponents = _reduce(at_most(at_least(x, -limit), limit), 2 * bias(x))
+    if Scale.suits(x.dtype, x.lanes) and target_of(x.value).has("scale-512"):
+        # One instruction scales, with the same rounding. Its mask stands in for the lower clamp.
+        r, n, _ = _reduce(at_most(x, limit), 2 * bias(x))
+        vanishes = x < -(bias(x) + fraction_bits(x) + 2) * LN2[x.dtype][0]
+        return where(vanishes, 0, polynomial(r, (1.0, *EXP[x.dtype])).apply(Scale.name, n))
+    r, _, exponents = _reduce(at_most(at_least(x, -limit), limit), 2 * bias(x))
     return _scale(polynomial(r, (1.0, *EXP[x.dtype])), exponents)
 
 
@@ -59,7 +66,7 @@ def exp2(x: Scalar, correction: Scalar | None = None) -> Scalar:
 
 def _scaled_expm1(x: Scalar, halvings: int) -> Scalar:
     """Returns expm1(x) / 2^halvings, for an x at which 2^(n - halvings) is a normal float."""
-    r, exponent = _reduce(x, bias(x) - halvings)
+    r, _, exponent = _reduce(x, bias(x) - halvings)
     scale = as_exponent(exponent, x)
     linear = scale.fma(r, scale - 0.5**halvings)
     return scale.fma(r * r * polynomial(r, EXPM1[x.dtype]), linear)

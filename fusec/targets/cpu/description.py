@@ -49,13 +49,14 @@ _NEEDED_FEATURES = {
     "mask-registers": ("avx512f",),
     "permute-256": ("avx2",),
     "permute-512": ("avx512f",),
+    "scale-512": ("avx512f",),
     "float16": ("f16c",),
     "fma": ("fma",),
     "dot-i8": ("avx512f avx512vnni", "avx avxvnni", "dotprod"),
     "dot-bf16": ("avx512f avx512bf16", "bf16"),
 }
 """For each kind of instruction, the sets of LLVM's features of which any one provides it."""
-_NOT_EMULATED = ("float16", "permute-256", "permute-512")
+_NOT_EMULATED = ("float16", "permute-256", "permute-512", "scale-512")
 _chosen: list[Target] = []
 
 

@@ -24,7 +24,7 @@ AVX512 = replace(
     registers=32,
     instructions=(
         *("float16", "fma", "mask-registers", "masked-moves", "narrow-masked-moves"),
-        *("permute-256", "permute-512"),
+        *("permute-256", "permute-512", "scale-512"),
     ),
     cache_bytes=(32 << 10, 1 << 20, 32 << 20),
     bandwidths=(128, 64, 24, 8),

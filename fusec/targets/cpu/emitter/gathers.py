@@ -57,14 +57,10 @@ class _Windows:
         builder = self.builder = access.builder
         positions = builder.names[name]
         latest = builder.index(maximum(builder.extents[name] - width, 0))
-        firsts = (builder.resized(each, 1) for each in self._registers(positions))
+        firsts = (builder.resized(each, 1) for each in builder.split(positions, width))
         self.starts = [builder.like_operands("smin", first, latest) for first in firsts]
         origins = builder.joined([builder.spread(start, width) for start in self.starts])
-        self.picks = self._registers(self._masked(builder.binary("sub", positions, origins)))
-
-    def _registers(self, value: Value) -> list[Value]:
-        starts = range(0, value.type.lanes, self.width)
-        return [self.builder.shuffle(value, value, range(at, at + self.width)) for at in starts]
+        self.picks = builder.split(self._masked(builder.binary("sub", positions, origins)), width)
 
     def _masked(self, value: Value) -> Value:
         mask = self.access.mask

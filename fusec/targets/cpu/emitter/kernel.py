@@ -181,6 +181,8 @@ class _BodyEmitter:
                 if op.kind.startswith("fpto"):  # A number out of range would give poison.
                     return builder.apply("freeze", converted.type, converted)
                 return converted
+            case lanewise.Scale():
+                return self._scale(operands[0], operands[1], describe(op.result.type)[0].bits)
             case lanewise.PairProducts():
                 return self._pair_products(*operands)
             case vector.BroadcastOp():
@@ -216,6 +218,16 @@ class _BodyEmitter:
 
     def _fenced(self, value: Value) -> Value:
         return self.builder.like_operands("arithmetic.fence", value)
+
+    def _scale(self, value: Value, exponent: Value, bits: int) -> Value:
+        """Emits `vscalef` for each register. LLVM's `ldexp` would convert the exponent."""
+        builder = self.builder
+        kind, every_lane = ("ps", I16(-1)) if bits == 32 else ("pd", I8(-1))
+        name, as_usual = f"x86.avx512.mask.scalef.{kind}.512", I32(4)
+        pairs = zip(*(builder.split(x, 512 // bits) for x in (value, exponent)), strict=True)
+        return builder.joined(
+            [builder.intrinsic(name, [], x.type, x, n, x, every_lane, as_usual) for x, n in pairs]
+        )
 
     def _pair_products(self, *words: Value) -> Value:
         """Emits sums of pairs of 16-bit products, in a form that LLVM makes one instruction."""

@@ -163,6 +163,11 @@ class Function:
         type_ = with_lanes(first.type.element, len(picks))
         return self.apply("shufflevector", type_, first, second, integers(I32, picks))
 
+    def split(self, value: Value, lanes: int) -> list[Value]:
+        """Returns the vector in parts of this many lanes."""
+        starts = range(0, value.type.lanes, lanes)
+        return [self.shuffle(value, value, range(at, at + lanes)) for at in starts]
+
     def joined(self, parts: Sequence[Value]) -> Value:
         """Returns the lanes of the vectors in order. Their number is a power of two."""
         if (half := len(parts) // 2) == 0:
