@@ -219,4 +219,6 @@ class Contender:
         elif hasattr(self.call.func, "explain"):  # Through torch.compile only bytes are counted.
             kernels = self.call.func.explain(*self.arrays).kernels
             read = min(read, sum(kernel.bytes_read for kernel in kernels))
-        return floor_seconds(read, written, sum(k.instructions for k in kernels), self.target)
+        operations = sum(kernel.instructions for kernel in kernels)
+        multiply_adds = sum(kernel.multiply_adds for kernel in kernels)
+        return floor_seconds(read, written, operations, self.target, multiply_adds)

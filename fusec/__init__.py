@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from fusec.api.jit import jit
     from fusec.dialects.errors import FusecError
     from fusec.nn import barrier
+    from fusec.profiling import profile
 
-__all__ = ["FusecError", "barrier", "compile", "extend", "jit", "nn", "onnx"]
+__all__ = ["FusecError", "barrier", "compile", "extend", "jit", "nn", "onnx", "profile"]
 
 # Loaded on first use, so that the tools that only rewrite IR never import numba.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "barrier": "fusec.nn",
     "jit": "fusec.api.jit",
     "compile": "fusec.api.compiled",
+    "profile": "fusec.profiling",
 }
 
 

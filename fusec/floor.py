@@ -3,6 +3,8 @@
 Work is counted as the cost model counts it. Only the rates differ, which are measured here.
 """
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,12 +18,37 @@ from fusec.api.compiled import CompiledFunction, compile
 from fusec.dialects.dtypes import Array
 from fusec.explain.work import count_work
 from fusec.pipelines import Fuse
+from fusec.runtime import observing
+from fusec.runtime.cpu.peak import multiply_adds_per_second
+from fusec.runtime.cpu.threads import thread_count
 from fusec.runtime.cuda.devices import device_seconds
 from fusec.runtime.cuda.host import to_device
+from fusec.runtime.observing import Site
 from fusec.stopwatch import Work, seconds_per_call, wall_seconds
 
 _VECTOR = "tensor<?xf32, #graph.dims<N>>"
 _PEAK_CHAINS, _PEAK_DEPTH = 8, 16
+_SMALLEST_SET, _LARGEST_SET = 14, 28
+"""The range of working sets that are measured, as powers of two. Rates are level beyond it."""
+_FEWEST_SAMPLES, _SAMPLING_SECONDS = 5, 0.015
+
+
+class _KernelClock:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def begin(self, site: Site) -> None:
+        pass
+
+    def end(self, site: Site, sizes: tuple[int, ...], seconds: float) -> None:
+        self.seconds += seconds
+
+
+def _kernel_seconds(call: Work) -> float:
+    """Returns the time that a call spends in its kernels, which no profile gets to see."""
+    with observing.here(clock := _KernelClock(), is_private=True):
+        call()
+    return clock.seconds
 
 
 @dataclass(frozen=True)
@@ -42,8 +69,12 @@ BENCHES = {
 BENCHES["numba"] = BENCHES["cpu"]
 
 
-def _best_seconds(call: Work, target: str) -> float:
-    return min(seconds_per_call(call, 0.04, BENCHES[target].clock) for _ in range(4))
+def _best_seconds(call: Work, clock: Callable[[Work], float]) -> float:
+    samples = [clock(call)]
+    deadline = time.perf_counter() + _SAMPLING_SECONDS
+    while len(samples) < _FEWEST_SAMPLES or time.perf_counter() < deadline:
+        samples.append(clock(call))
+    return min(samples)
 
 
 @cache
@@ -54,19 +85,31 @@ def _compiled(body: str, result: str, target: str) -> CompiledFunction:
 
 def _time_graph(target: str, body: str, size: int, result: str = _VECTOR) -> float:
     x = BENCHES[target].place(np.ones(size, np.float32))
-    return _best_seconds(partial(_compiled(body, result, target), x), target)
+    call = partial(_compiled(body, result, target), x)
+    if target == "cpu":
+        return _best_seconds(call, _kernel_seconds)
+    with observing.here(None, is_private=True):  # Timing each launch would leave the GPU idle.
+        return seconds_per_call(call, _SAMPLING_SECONDS, device_seconds)
 
 
 @cache
-def _seconds_per_byte(working_set: int, target: str) -> tuple[float, float, float]:
+def _measure_bytes(working_set: int, target: str) -> tuple[float, float, float]:
     """Returns the time per byte of a read, a write, and a copy with both directions counted."""
-    whole, half = (max(working_set // share, 1) for share in (4, 8))
+    whole, half = working_set // 4, working_set // 8
     read = _time_graph(target, "%y = graph.sum %x", whole, "tensor<f32>")
     write = _time_graph(target, f"%y = graph.fill {{value = 1}} : {_VECTOR}", whole)
     copy = _time_graph(target, "%y = graph.copy %x", half)
     if target == "cpu":
-        copy = min(copy, _best_seconds(partial(np.copyto, *np.ones((2, half), np.float32)), target))
-    return read / (4 * whole), write / (4 * whole), copy / (4 * whole)
+        by_numpy = partial(np.copyto, *np.ones((2, half), np.float32))
+        copy = min(copy, _best_seconds(by_numpy, wall_seconds))
+    return read / working_set, write / working_set, copy / working_set
+
+
+def _seconds_per_byte(working_set: int, target: str) -> list[float]:
+    """Interpolates between the rates at the nearest powers of two."""
+    power = min(max(math.log2(working_set), _SMALLEST_SET), _LARGEST_SET)
+    below, above = (_measure_bytes(1 << n, target) for n in (math.floor(power), math.ceil(power)))
+    return [low + (high - low) * (power % 1) for low, high in zip(below, above, strict=True)]
 
 
 @cache
@@ -85,16 +128,34 @@ def _seconds_per_operation(target: str) -> float:
     return seconds / (size * (_PEAK_CHAINS * (_PEAK_DEPTH + 2) - 1))
 
 
-def floor_seconds(bytes_read: int, bytes_written: int, operations: int, target: str) -> float:
+@cache
+def _seconds_per_multiply_add(target: str) -> float:
+    """Returns the time of one term of a product.
+
+    A CPU may have adders beside its multiply-add units, so that other operations are quicker.
+    """
+    if target == "cuda":
+        return _seconds_per_operation(target)
+    return 1 / multiply_adds_per_second(thread_count())
+
+
+def floor_seconds(
+    bytes_read: int, bytes_written: int, operations: int, target: str, multiply_adds: int = 0
+) -> float:
     """Returns the longer of the times to move the bytes and to do the arithmetic.
 
-    The floor is the machine's, so the numba target has that of the vector code.
+    `multiply_adds` says how many of the operations are the terms of products. The floor is the
+    machine's, so the numba target has that of the vector code.
     """
-    target = "cpu" if target == "numba" else target
-    read, write, copy = _seconds_per_byte(bytes_read + bytes_written, target)
-    paired = min(bytes_read, bytes_written)
-    moving = 2 * paired * copy + (bytes_read - paired) * read + (bytes_written - paired) * write
-    return max(moving, operations * _seconds_per_operation(target))
+    target, times = "cpu" if target == "numba" else target, [0.0]
+    if bytes_read or bytes_written:
+        read, write, copy = _seconds_per_byte(bytes_read + bytes_written, target)
+        both = min(bytes_read, bytes_written)
+        times.append(2 * both * copy + (bytes_read - both) * read + (bytes_written - both) * write)
+    if operations:
+        fused = _seconds_per_multiply_add(target)
+        times += multiply_adds * fused, operations * min(_seconds_per_operation(target), fused)
+    return max(times)
 
 
 def operations_in_call(compiled: CompiledFunction, arrays: Sequence[Array]) -> int:

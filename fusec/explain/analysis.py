@@ -8,12 +8,12 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.control import host_ops, inner_blocks, reads_of
-from fusec.dialects.errors import lines, printable
+from fusec.dialects.errors import printable
 from fusec.dialects.function import argument_names, return_op
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import Fence, is_sized
-from fusec.dialects.graph.movement import View, beneath_views
+from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Barrier
 from fusec.dialects.index import substitute
@@ -21,10 +21,11 @@ from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.explain.launches import launches_of
 from fusec.explain.report import Boundary, KernelReport, Node, Report
-from fusec.explain.sources import at_place, enclosing, written_as
-from fusec.explain.work import value_at, work_of
+from fusec.explain.work import value_at, work_at
 from fusec.pipelines import Fuse
 from fusec.programs.cuda_dispatch import current_processor
+from fusec.programs.sources import at_place, written_as
+from fusec.programs.summaries import summarize, working_ops
 from fusec.transforms import remarks
 
 
@@ -46,21 +47,21 @@ class _Analysis:
         return str(Spec(tuple(substitute(n, self.sizes) for n in spec.shape), spec.dtype))
 
     def kernel(self, region: FusionRegion) -> KernelReport:
-        ops = [op for op in region.graph_ops if not isinstance(op, View | Fill)] or region.graph_ops
-        sources = dict.fromkeys(at[:2] for op in ops for at in lines(op.location))
-        read, written, operations = work_of(region, self.sizes)
+        summary = summarize(region, self.numbers[region])
+        read, written, operations, multiply_adds = work_at(summary.work, self.sizes)
         return KernelReport(
-            self.numbers[region],
-            list(map(printable, region.fuses)),
-            list({key: name for name, key in map(written_as, ops)}.values()),
-            [f"{file}:{line}" for file, line in sorted(sources) if line],
-            [name for name, line in sources if not line],
-            max(self._bytes_unfused(ops, region), read + written),
+            summary.number,
+            list(summary.fusions),
+            list(summary.ops),
+            list(summary.lines),
+            list(summary.nodes),
+            max(self._bytes_unfused(working_ops(region), region), read + written),
             read,
             written,
             operations,
             placement_of(region) or "native",
-            enclosing(region),
+            list(summary.within),
+            multiply_adds,
         )
 
     def _bytes_unfused(self, ops: list[GraphOp], region: FusionRegion) -> int:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, NameLoc, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
 from fusec._private.xdsl import walk
@@ -14,9 +14,9 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Copy
 from fusec.explain.report import Launch, counted
-from fusec.explain.sources import enclosing, written_as
 from fusec.lowering.to_loops import LowerToLoops
 from fusec.pipelines import LOWERINGS
+from fusec.programs.sources import enclosing, tag, written_as
 
 LIBRARY = "calls the library"
 COPY = "copies a tensor"
@@ -58,12 +58,6 @@ def _jobs(op: host.Launch | host.Gemm, target: str) -> Iterator[list[str]]:
         yield symbols
 
 
-def _tag(op: Operation, number: int) -> Attribute:
-    """Gives the op a location of its own, which every launch that is made from it inherits."""
-    op.location = NameLoc(StringAttr(f"{op.name} {number}"), op.location)
-    return op.location
-
-
 def launches_of(fused: ModuleOp, policy: str, target: str) -> list[Launch]:
     """Returns the launches in the order of the program. Kernels are numbered as its regions are."""
     module = fused.clone()
@@ -72,16 +66,16 @@ def launches_of(fused: ModuleOp, policy: str, target: str) -> list[Launch]:
     packing = {op for op in sources if isinstance(op, Copy) and op.order is not None}
     waves: dict[int | None, Iterator[str]] = {None: iter(())}
     waves.update(enumerate(iter(_describe_waves(region, packing)) for region in regions))
-    numbers = {_tag(region, number): number for number, region in enumerate(regions)}
+    numbers = {tag(region, number): number for number, region in enumerate(regions)}
 
     kernels: dict[Attribute, int | None] = {}
     works: dict[Attribute, str] = {}
     for each in LOWERINGS[target](policy, fused=True).passes():
         each.apply(Context(), module)
         for number, op in enumerate(_launch_ops(module) if isinstance(each, LowerToLoops) else ()):
-            kernel, tag = numbers.get(op.location), _tag(op, number)
-            kernels[tag] = kernel
-            works[tag] = LIBRARY if isinstance(op, host.Gemm) else next(waves[kernel], COPY)
+            kernel, own = numbers.get(op.location), tag(op, number)
+            kernels[own] = kernel
+            works[own] = LIBRARY if isinstance(op, host.Gemm) else next(waves[kernel], COPY)
 
     found: list[Launch] = []
     for op in _launch_ops(module):

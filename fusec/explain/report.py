@@ -17,6 +17,14 @@ def counted(names: Iterable[str]) -> str:
     return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
 
 
+def format_lines(lines: Iterable[str]) -> str:
+    """Returns some `file:line`s with each file named once."""
+    by_file: dict[str, list[str]] = {}
+    for file, _, line in (place.rpartition(":") for place in lines):
+        by_file.setdefault(file, []).append(line)
+    return "; ".join(f"{file}:{','.join(numbers)}" for file, numbers in by_file.items())
+
+
 def _number_of(count: int, one: str, many: str) -> str:
     return f"{count} {one if count == 1 else many}"
 
@@ -63,6 +71,8 @@ class KernelReport:
     placement: str
     within: list[str]
     """The loops and branches around it, the outermost first. Bytes are for one step."""
+    multiply_adds: int = 0
+    """The terms of its products and convolutions, which are among the `instructions`."""
 
     @property
     def bytes_after(self) -> int:
@@ -77,10 +87,7 @@ class KernelReport:
         return self.describe([])
 
     def describe(self, launches: Sequence[Launch]) -> str:
-        by_file: dict[str, list[str]] = {}
-        for file, _, line in (place.rpartition(":") for place in self.lines):
-            by_file.setdefault(file, []).append(line)
-        source = "; ".join(f"{file}:{','.join(lines)}" for file, lines in by_file.items())
+        source = format_lines(self.lines)
         moved = f"{format_bytes(self.bytes_before)} unfused, {format_bytes(self.bytes_after)} fused"
         below = f"\n{'':10}".join
         rows = {"ops": counted(self.ops), "source": source, "nodes": below(self.nodes)}

@@ -6,30 +6,20 @@ as much of it as decides those.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from fusec._private.xdsl import walk
-from fusec.costs import operations_of
-from fusec.dialects.control import reads_of
 from fusec.dialects.dtypes import Array
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.control import CallHost, Item
-from fusec.dialects.graph.movement import Gather, Slice
-from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Index, evaluate, names
 from fusec.dialects.tensors import spec_of
-from fusec.transforms.patterns import users
+from fusec.programs.summaries import summarize
+from fusec.runtime.observing import Work
 from fusec.transforms.reference import Evaluator
-
-
-class Work(NamedTuple):
-    bytes_read: int
-    bytes_written: int
-    operations: int
 
 
 def value_at(size: Index, sizes: Mapping[str, int]) -> int:
@@ -37,27 +27,8 @@ def value_at(size: Index, sizes: Mapping[str, int]) -> int:
     return evaluate(size, {name: sizes.get(name, 1) for name in names(size)})
 
 
-def work_of(region: FusionRegion, sizes: Mapping[str, int]) -> Work:
-    """Returns the work of running a region once."""
-
-    def nbytes(value: SSAValue) -> int:
-        return value_at(spec_of(value).nbytes, sizes)
-
-    def bytes_read(value: SSAValue) -> int:
-        """Returns the bytes read of a tensor, which a slice or a gather reads only in part."""
-        parts = (
-            op.result if isinstance(op, Slice | Gather) and op.operands[0] is value else value
-            for op in users(value)
-            if op.parent is region.body
-        )
-        return min(sum(map(nbytes, parts)), nbytes(value))
-
-    assigned = [op.operands[1] for op in region.graph_ops if isinstance(op, Assign)]
-    return Work(
-        sum(map(bytes_read, set(reads_of(region)))),
-        sum(map(nbytes, [*region.results, *assigned])),
-        sum(value_at(operations_of(op), sizes) for op in region.graph_ops),
-    )
+def work_at(work: Work[Index], sizes: Mapping[str, int]) -> Work[int]:
+    return Work(*(value_at(each, sizes) for each in work))
 
 
 class WorkCounter(Evaluator):
@@ -67,12 +38,12 @@ class WorkCounter(Evaluator):
         copies = (np.copy(x) for x in arrays)  # The function may assign to its arguments.
         super().__init__(dict(zip(function.args, copies, strict=True)), widens=False)
         self.sizes.update(sizes)
-        self.runs: dict[FusionRegion, list[Work]] = defaultdict(list)
+        self.runs: dict[FusionRegion, list[Work[int]]] = defaultdict(list)
         self.computes = True
         """If false, the regions that follow give zeros, since nothing depends on their values."""
 
     def count(self, region: FusionRegion) -> None:
-        self.runs[region].append(work_of(region, self.sizes))
+        self.runs[region].append(work_at(summarize(region, 0).work, self.sizes))
 
     def run(self, ops: Iterable[Operation]) -> None:
         for op in ops:
@@ -86,7 +57,9 @@ class WorkCounter(Evaluator):
                 self.values[result] = np.broadcast_to(zero, [*map(self.size, spec.shape)])
 
 
-def count_work(function: FuncOp, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Work]:
+def count_work(
+    function: FuncOp, arrays: Sequence[Array], sizes: Mapping[str, int]
+) -> list[Work[int]]:
     """Returns the work of each run of a region, in one call of a fused function."""
     counter, (*ops, _) = WorkCounter(function, arrays, sizes), function.body.ops
     reads_data = [any(isinstance(x, Item | CallHost) for x in walk(op)) for op in ops]

@@ -70,6 +70,7 @@ class Opcode(IntEnum):
     COUNT_THREADS = auto()
     LAUNCH = auto()
     LAUNCH_ON_GPU = auto()
+    OBSERVE = auto()
     BEGIN_WRITES = auto()
     CALL_PYTHON = auto()
     CALL_METHOD = auto()

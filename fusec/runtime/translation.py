@@ -1,7 +1,8 @@
 """Translates the ops of a host program to bytecode."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from xdsl.dialects import scf
@@ -30,6 +31,7 @@ from fusec.runtime.bytecode import (
     product,
 )
 from fusec.runtime.matching import split_constraint
+from fusec.runtime.observing import Sites
 from fusec.runtime.program import Program
 
 Words = Sequence[Number]
@@ -45,8 +47,9 @@ def _open_axes(value: SSAValue) -> list[int]:
 class Translator(ABC):
     """Translates sizes and control flow. A target's subclass provides memory and launches."""
 
-    def __init__(self, program: Program, code: Assembler, size: Evaluator) -> None:
-        self.program, self.code, self.size = program, code, size
+    def __init__(self, program: Program, code: Assembler, size: Evaluator, sites: Sites) -> None:
+        self.program, self.code, self.size, self.sites = program, code, size, sites
+        self.observer = code.address_of(sites)
         self.values: dict[SSAValue, Words] = {}
         self.results = {x: n for n, x in enumerate(return_op(program.function).operands)}
         self.argument_sizes = set(size.names)
@@ -124,6 +127,14 @@ class Translator(ABC):
             self.code.emit(Opcode.GUARD, value, OVERFLOWED + 1, failure)
         return value
 
+    @contextmanager
+    def _observed(self, op: Operation) -> Iterator[None]:
+        number = len(self.sites.ops)
+        self.sites.ops.append(op)
+        self.code.emit(Opcode.OBSERVE, self.observer, number, 0)
+        yield
+        self.code.emit(Opcode.OBSERVE, self.observer, number, 1)
+
     def _block(self, block: Block) -> list[Words]:
         """Translates all but the terminator, and returns that op's operands."""
         for op in block.ops:
@@ -138,9 +149,11 @@ class Translator(ABC):
         code, size = self.code, self.size
         match op:
             case host.Launch():
-                self._launch(op)
+                with self._observed(op):
+                    self._launch(op)
             case host.Gemm():
-                self._multiply(op)
+                with self._observed(op):
+                    self._multiply(op)
             case host.Alloc() | host.View():
                 return [[self._buffer(op)]]
             case Data():
@@ -190,7 +203,8 @@ class Translator(ABC):
         else:
             address = self._allocate(self.size(op.capacity), self._too_large(op, op.capacity))
         if op.zeroed:
-            self._clear(address, self.size(op.capacity))
+            with self._observed(op) if spec_of(op.result).size != 1 else nullcontext():
+                self._clear(address, self.size(op.capacity))
         return address
 
     def _too_large(self, op: host.Alloc, nbytes: Index) -> int:

@@ -26,8 +26,9 @@ func.func @main(%x: tensor<1000xf32>) -> tensor<1000xf32> {
 // LLVM: fmul <16 x float>
 // ASM:  kernel0:
 
-// BENCH:      moves time floor floor/time
-// BENCH-NEXT: 8 kB {{.*}} kernel 0 (fused.scale)
+// BENCH:      lost time floor floor/time calls kernel
+// BENCH-NEXT: % 1 kernel 0 (fused.scale): fused.scale
+// BENCH-NEXT: shapes: 1000xf32 -> 1000xf32
 
 // EXPLAIN:      kernel 0 (fused.scale)
 // EXPLAIN-NEXT: ops: fused.scale

@@ -12,7 +12,7 @@ from fusec.runtime.cpu import blocks
 from fusec.runtime.cpu.blocks import Block
 from fusec.runtime.cpu.ir_builder import WORD_BYTES, Code, Variable, Word, subroutine
 from fusec.runtime.cpu.launch import emit_launch, start_workers
-from fusec.runtime.cpu.signals import RAISED, Watch, emit_poll
+from fusec.runtime.cpu.signals import RAISED, Watch, emit_poll, now
 from fusec.runtime.cpu.spans import any_written_span_meets
 from fusec.runtime.cpu.state import (
     MISMATCH,
@@ -117,6 +117,27 @@ def _call_on_words(code: Code, address: Word, frame: Word) -> Word:
     result = _apply(code, given[1], words, 1, 3, frame.at(given.operands[0]))
     code.call("free", array)
     return result
+
+
+@subroutine
+def _call_observers(code: Code, state: Word, address: Word) -> Word:
+    """Carries out an OBSERVE, and returns 0 or RAISED.
+
+    A signal handler may raise within the observers. Once an argument has been written, the call
+    goes on unobserved, and raises that error when its writes are complete.
+    """
+    given, words = Instruction(address, state[Job.FRAME]), code.stack_words(4)
+    words[3] = now(code, state.at(State.WATCH)) - state[State.OBSERVED_AT]
+    words[0], words[1], words[2] = given[1], given[2], given.frame
+    take_gil(code, state)
+    with code.when(_apply(code, given[0], words, 0, 4, words).equals(0)):
+        with code.when(state[State.HAS_WRITTEN].equals(0)):
+            code.return_(RAISED)
+        code.call("PyErr_Fetch", *(state.at(State.DEFERRED_ERROR + n) for n in range(3)))
+        state[State.OBSERVED_AT] = 0
+        code.return_(0)
+    state[State.OBSERVED_AT] = now(code, state.at(State.WATCH))
+    return code.word(0)
 
 
 class _Interpreter:
@@ -371,6 +392,14 @@ class _Interpreter:
                 call_python(code, self.state, given[1], status)
                 code.return_(RAISED)
 
+    def _observe(self, given: Instruction) -> None:
+        """Tells any observers that a launch begins or has ended.
+
+        Operands: an `observing.Sites`, the launch's number in that, and whether it has ended.
+        """
+        with self.code.when(self.state[State.OBSERVED_AT]):
+            self._end_if(_call_observers(self.code, self.state, given.address), RAISED)
+
     def _begin_writes(self, given: Instruction) -> None:
         """Marks the first write to an argument. Operand: whether a later launch may be parallel.
 
@@ -460,9 +489,13 @@ def _emit_interpreter(module: ir.Module, symbol: str) -> None:
     state[State.TABLE], state[Job.FRAME] = table, (frame := memory.get().at(constant_count))
     with code.count(table[Table.RESULT_COUNT]) as i:
         frame[i] = 0
+    state[State.OBSERVED_AT] = table[Table.OBSERVERS][0]
 
     status = _execute(code, state, arguments, count)
     take_gil(code, state)
+    with code.when(state[State.DEFERRED_ERROR]):
+        code.call("PyErr_Restore", *(state[State.DEFERRED_ERROR + n] for n in range(3)))
+    status = state[State.DEFERRED_ERROR].choose(RAISED, status)
     outcome = Variable(code, status.at_least(0))
     with code.when(status.equals(0)):
         outcome.set(_pack(code, table, frame))

@@ -1,5 +1,6 @@
 """Makes a plan: the bytecode that runs a program at any size, and the table that describes it."""
 
+import ctypes
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.function import argument_strides
 from fusec.dialects.index import Index, substitute
 from fusec.dialects.tensors import Spec, spec_of
+from fusec.runtime import observing
 from fusec.runtime.bytecode import Assembler, Evaluator, Label, Number, Opcode
 from fusec.runtime.cpu import blocks, recycling, threads
 from fusec.runtime.cpu.external_pool import OpenMp
@@ -94,6 +96,7 @@ def finish(code: Assembler, result_count: int = 0, foreign: Foreign | None = Non
         Table.PARALLEL: openmp.parallel if openmp else 0,
         Table.THREAD_NUMBER: openmp.thread_number if openmp else 0,
         Table.MEMBER: openmp.member if openmp else 0,
+        Table.OBSERVERS: ctypes.addressof(observing.COUNT),
     }
     return np.array([table[field] for field in Table], np.int64), code.kept
 

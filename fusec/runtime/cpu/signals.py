@@ -33,19 +33,19 @@ class Watch(Fields):
     NANOSECONDS = auto()
 
 
-def _now(code: Code, watch: Word) -> Word:
+def now(code: Code, watch: Word) -> Word:
     code.call("clock_gettime", time.CLOCK_MONOTONIC, watch.at(Watch.SECONDS))
     return watch[Watch.SECONDS] * 1_000_000_000 + watch[Watch.NANOSECONDS]
 
 
 def emit_start(code: Code, watch: Word) -> None:
-    watch[Watch.DEADLINE] = _now(code, watch) + INTERVAL_NANOSECONDS
+    watch[Watch.DEADLINE] = now(code, watch) + INTERVAL_NANOSECONDS
 
 
 def emit_poll(code: Code, watch: Word) -> Word:
     """Runs any handlers that are due. Returns 0 if the call may go on, or RAISED or NOT_RUN."""
     status = Variable(code, 0)
-    with code.when(_now(code, watch) > watch[Watch.DEADLINE]):
+    with code.when(now(code, watch) > watch[Watch.DEADLINE]):
         process = code.call("getpid")
         code.call("PyEval_RestoreThread", watch[Watch.THREAD_STATE])
         has_raised = code.call("PyErr_CheckSignals") & 0xFFFFFFFF

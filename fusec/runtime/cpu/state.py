@@ -65,6 +65,8 @@ class Table(Fields):
     """OpenMP's function that starts a team, or 0 if fusec's own pool is used."""
     THREAD_NUMBER = auto()
     MEMBER = auto()
+    OBSERVERS = auto()
+    """The address of the number of observers."""
 
 
 class State(IntEnum):
@@ -83,7 +85,11 @@ class State(IntEnum):
     SCRATCH_BLOCK = auto()
     HELD = auto()
     """The result of the latest CALL_PYTHON, which is kept alive."""
-    END = auto()
+    OBSERVED_AT = auto()
+    """The time at which the latest OBSERVE ended, or 0 if the call is not observed."""
+    DEFERRED_ERROR = auto()
+    """The first of three words for an error from an observer, which waits until the call ends."""
+    END = DEFERRED_ERROR + 3
 
 
 @subroutine

@@ -20,6 +20,7 @@ from fusec.runtime.cpu.launch import Tasks
 from fusec.runtime.cpu.program import CpuProgram
 from fusec.runtime.cpu.threads import Call
 from fusec.runtime.gemm import gemm_of, operands_of
+from fusec.runtime.observing import Sites
 from fusec.runtime.translation import Translator, Words
 
 
@@ -45,7 +46,7 @@ class CpuTranslator(Translator):
         size: Evaluator,
         foreign: Sequence[ForeignResult] | None,
     ) -> None:
-        super().__init__(program, code, size)
+        super().__init__(program, code, size, Sites(size.names, "cpu"))
         self.foreign = foreign
         self.reserved: set[Number] = {0}
         """The sizes of scratch that are known here to have been reserved."""

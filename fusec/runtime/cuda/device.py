@@ -87,8 +87,8 @@ class Device(ABC):
         """Makes one stream wait for what another has queued so far. The host does not wait."""
 
     @abstractmethod
-    def seconds(self, work: Callable[[], object]) -> float:
-        """Returns the time between events on the default stream, before and after the work."""
+    def start_timer(self, stream: int) -> Callable[[], float]:
+        """Returns a function that waits for the stream, and gives the seconds since now."""
 
     @abstractmethod
     def array(self, interface: dict[str, Any], owner: object) -> Any:

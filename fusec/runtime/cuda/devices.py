@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 from fusec.runtime.cuda import cublas, driver
-from fusec.runtime.cuda.device import Device
+from fusec.runtime.cuda.device import DEFAULT_STREAM, Device
 from fusec.runtime.cuda.simulator import Simulator
 from fusec.targets.cuda.toolkit import is_simulated
 
@@ -29,4 +29,7 @@ def blas_absence() -> str | None:
 def device_seconds(work: Callable[[], object]) -> float:
     """Returns the current device's time for what the work queues on the default stream."""
     with (current := device(ordinal_of())):
-        return current.seconds(work)
+        current.synchronize()
+        stop = current.start_timer(DEFAULT_STREAM)
+        work()
+        return stop()

@@ -12,7 +12,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.lazy import cached_property
 from fusec.runtime.cuda import assertion
 from fusec.runtime.cuda.cublas import Cublas
-from fusec.runtime.cuda.device import DEFAULT_STREAM, LEGACY_STREAM, Device, Matrices
+from fusec.runtime.cuda.device import LEGACY_STREAM, Device, Matrices
 from fusec.targets.cuda import toolkit
 from fusec.targets.cuda.compiler import assemble, machine_code
 from fusec.targets.python.source import Source
@@ -224,16 +224,17 @@ class Gpu(Device):
         _checked(self.api.cuStreamWaitEvent(later, event, 0))
         _checked(self.api.cuEventDestroy(event))
 
-    def seconds(self, work: Callable[[], object]) -> float:
-        self.synchronize()
-        start = self._event(DEFAULT_STREAM, is_timed=True)
-        work()
-        end = self._event(DEFAULT_STREAM, is_timed=True)
-        _checked(self.api.cuEventSynchronize(end))
-        milliseconds = _checked(self.api.cuEventElapsedTime(start, end))
-        for event in (start, end):
-            _checked(self.api.cuEventDestroy(event))
-        return float(milliseconds) / 1000
+    def start_timer(self, stream: int) -> Callable[[], float]:
+        start = self._event(stream, is_timed=True)
+
+        def stop() -> float:
+            _checked(self.api.cuEventSynchronize(end := self._event(stream, is_timed=True)))
+            milliseconds = _checked(self.api.cuEventElapsedTime(start, end))
+            for event in (start, end):
+                _checked(self.api.cuEventDestroy(event))
+            return float(milliseconds) / 1000
+
+        return stop
 
     def array(self, interface: dict[str, Any], owner: object) -> Any:
         if interface["stream"] == LEGACY_STREAM:

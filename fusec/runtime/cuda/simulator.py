@@ -10,6 +10,7 @@ import bisect
 import ctypes
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
@@ -28,7 +29,6 @@ from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.simt import WARP
 from fusec.runtime.cuda.device import Device, Matrices
 from fusec.runtime.gemm import Matrix
-from fusec.stopwatch import wall_seconds
 from fusec.targets.cuda import toolkit
 from fusec.targets.python.primitives import Primitive
 from fusec.targets.python.source import Source, python_function
@@ -265,8 +265,9 @@ class Simulator(Device):
     def order(self, earlier: int, later: int) -> None:
         """All work is done as it is queued."""
 
-    def seconds(self, work: Callable[[], object]) -> float:
-        return wall_seconds(work)
+    def start_timer(self, stream: int) -> Callable[[], float]:
+        started = time.perf_counter()
+        return lambda: time.perf_counter() - started
 
     def array(self, interface: dict[str, Any], owner: object) -> Any:
         return SimulatedArray(interface, owner)

@@ -29,6 +29,7 @@ from fusec.runtime.bytecode import (
     equal,
 )
 from fusec.runtime.cuda.call import Call, Residence
+from fusec.runtime.cuda.observing import GpuSites
 from fusec.runtime.cuda.program import CudaProgram
 from fusec.runtime.gemm import Matrix, gemm_of, operands_of, split_batch
 from fusec.runtime.translation import Translator, Words
@@ -38,6 +39,7 @@ class CudaTranslator(Translator):
     """Translates one program. `call` is the register that holds the `Call`."""
 
     program: CudaProgram
+    sites: GpuSites
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class CudaTranslator(Translator):
         residence: Residence,
         call: Number,
     ) -> None:
-        super().__init__(program, code, size)
+        super().__init__(program, code, size, GpuSites(size.names, residence.device))
         self.residence, self.device, self.call = residence, residence.device, call
         self.by_value = set(immediate_arguments(program.function))
         self.stream: Number = 0
@@ -88,7 +90,7 @@ class CudaTranslator(Translator):
     def _begin(self) -> None:
         """Emits what comes before any work. A capture is refused here, while it is intact."""
         residence, ops = self.residence, [*self.program.function.walk()]
-        self.stream = self.ask(Call.begin, given=[residence])
+        self.stream = self.sites.stream = self.ask(Call.begin, given=[residence])
         obstacle = self._obstacle_to_capture(ops)
         waits = obstacle or any(isinstance(op, host.Check) for op in ops)
         with self._when(1 if waits or residence.followers else self._is_in_other_context()):

@@ -27,8 +27,10 @@ from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.limits import MAX_TENSOR_BYTES
 from fusec.dialects.tensors import spec_of
+from fusec.runtime import observing
 from fusec.runtime.cpu.threads import thread_count
 from fusec.runtime.numba.program import NumbaProgram
+from fusec.stopwatch import wall_seconds
 from fusec.transforms.interpreter import Interpreter
 
 WORK_PER_RANGE = 1 << 22
@@ -94,20 +96,27 @@ class NumbaExecutor(Interpreter):
     def _results(self, op: Operation) -> Sequence[Any]:
         match op:
             case host.Launch():
-                self.launch(op)
+                self._observed(self.launch, op)
             case host.Alloc():
                 return [self._allocate(op)]
             case Data():
                 return [self.program.constants[op]]
             case host.Gemm():
                 if all(map(self.size, op.sizes)):
-                    self._multiply(op)
+                    self._observed(self._multiply, op)
             case host.Check():
                 if self.values[op.operands[0]]:
                     raise op.failure()
             case _:
                 return self.run_control(op, [self.values[x] for x in op.operands])
         return ()
+
+    def _observed(self, run: Callable[[Any], None], op: Operation) -> None:
+        if not observing.COUNT.value:
+            return run(op)
+        observing.begin(site := self.program.site_of(op))
+        seconds = wall_seconds(partial(run, op))
+        observing.end(site, self.sizes, seconds)
 
     def _allocate(self, op: host.Alloc) -> Array:
         spec = spec_of(op.result)

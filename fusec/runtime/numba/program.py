@@ -1,6 +1,7 @@
 """A function lowered to plain loops, and compiled by numba."""
 
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from fusec.dialects.control import blocks_of, last_uses
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, substitute
 from fusec.lowering.calls import size_arguments
+from fusec.runtime.observing import Site
 from fusec.runtime.program import Program
 
 
@@ -53,6 +55,7 @@ class NumbaProgram(Program):
         self.last_uses = {
             op: dead for x in blocks_of(function) for op, dead in last_uses(x).items()
         }
+        self.site_of = cache(partial(Site.of, target="numba"))
         ops, writing = list(function.body.ops)[:-1], self.from_first_write()
         first = ops.index(writing[0]) if writing else len(ops)
         self.before_writes, self.from_writes = ops[:first], ops[first:]

@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation
+from xdsl.dialects.builtin import NameLoc, StringAttr
+from xdsl.ir import Attribute, Operation
 
 from fusec.dialects.control import STRUCTURED, is_zero_trip_guard
 from fusec.dialects.errors import origins, places
@@ -14,6 +15,12 @@ def written_as(op: Operation) -> tuple[str, Hashable]:
     composites = origins(op.location)
     names = [name for name in composites if not name.startswith("fused.")] or composites
     return (names[-1], (names[-1], *places(op.location))) if names else (op.name, op)
+
+
+def tag(op: Operation, number: int) -> Attribute:
+    """Gives the op a location of its own, which every launch that is made from it inherits."""
+    op.location = NameLoc(StringAttr(f"{op.name} {number}"), op.location)
+    return op.location
 
 
 def at_place(op: Operation) -> str:

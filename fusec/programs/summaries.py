@@ -1,0 +1,95 @@
+"""Summarises each kernel before it is lowered: where it comes from, and what work it does."""
+
+from collections.abc import Sequence
+
+from xdsl.ir import Operation, SSAValue
+
+from fusec.costs import operations_of
+from fusec.dialects import host
+from fusec.dialects.control import reads_of
+from fusec.dialects.dtypes import F64
+from fusec.dialects.errors import lines, printable
+from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.composites import MatMul
+from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import Gather, Slice, View
+from fusec.dialects.graph.sources import Fill
+from fusec.dialects.graph.storage import Assign
+from fusec.dialects.index import Index, Indices, minimum, product
+from fusec.dialects.tensors import spec_of
+from fusec.programs.sources import enclosing, written_as
+from fusec.runtime.observing import Product, Summary, Work
+from fusec.transforms.patterns import users
+
+
+def working_ops(region: FusionRegion) -> list[GraphOp]:
+    """Returns the ops of a region that are worth naming."""
+    ops = region.graph_ops
+    return [op for op in ops if not isinstance(op, View | Fill)] or ops
+
+
+def _bytes_read(value: SSAValue, region: FusionRegion) -> Index:
+    """Returns the bytes read of a tensor, which a slice or a gather reads only in part."""
+    parts: Index = 0
+    for op in (op for op in users(value) if op.parent is region.body):
+        if not isinstance(op, Slice | Gather) or op.operands[0] is not value:
+            return spec_of(value).nbytes
+        parts += op.spec.nbytes
+    return minimum(parts, spec_of(value).nbytes)
+
+
+def _operations(op: GraphOp) -> Index:
+    count = operations_of(op)
+    return 2 * count if count != 0 and op.operand_specs[-1].dtype is F64 else count
+
+
+def _product(op: Contract | MatMul) -> Product:
+    if isinstance(op, MatMul):
+        *batch, rows, columns = 1, 1, *op.spec.shape
+        return Product(product(batch), rows, op.operand_specs[0].shape[-1:], columns)
+    (a, b), domain = (x.shape for x in op.operand_specs), op.domain
+    rows = op.size_along([n for n in op.long_axes if b[n] == 1])
+    columns = op.size_along([n for n in op.long_axes if a[n] == 1])
+    count = op.size_along([n for n in op.long_axes if 1 not in (a[n], b[n])])
+    terms = [*(domain[n] for n in op.reduced_axes), 1 + op.paired]
+    return Product(count, rows, tuple(n for n in terms if n != 1) or (1,), columns)
+
+
+def _tensors(values: Sequence[SSAValue]) -> tuple[tuple[Indices, str], ...]:
+    return tuple((x.shape, x.dtype.name) for x in map(spec_of, values) if x.size != 1)
+
+
+def summarize(region: FusionRegion, number: int) -> Summary:
+    ops, everything = working_ops(region), region.graph_ops
+    locations = {id(op.location): op.location for op in ops}.values()
+    sources = dict.fromkeys(at[:2] for location in locations for at in lines(location))
+    read = [*dict.fromkeys(reads_of(region))]
+    written = [*region.results, *(op.operands[1] for op in everything if isinstance(op, Assign))]
+    products = [op for op in everything if isinstance(op, Contract | MatMul)]
+    work = Work[Index](
+        sum(_bytes_read(value, region) for value in read),
+        sum(spec_of(value).nbytes for value in written),
+        sum(map(_operations, everything)),
+        sum(map(_operations, products)),
+    )
+    return Summary(
+        number,
+        tuple(map(printable, region.fuses)),
+        tuple({key: name for name, key in map(written_as, ops)}.values()),
+        tuple(f"{file}:{line}" for file, line in sorted(sources) if line),
+        tuple(name for name, line in sources if not line),
+        tuple(enclosing(region)),
+        tuple(map(_product, products)),
+        _tensors(read),
+        _tensors(written),
+        work,
+    )
+
+
+def summarize_copy(launch: Operation) -> Summary:
+    """Returns the summary of a launch that belongs to no kernel, since lowering has added it."""
+    written = [x for op in launch.walk() if isinstance(op, host.Call) for x in op.written]
+    nbytes, tensors = sum(spec_of(x).nbytes for x in written), _tensors(written)
+    within, work = tuple(enclosing(launch)), Work(nbytes, nbytes, 0, 0)
+    return Summary(ops=("copy",), within=within, reads=tensors, writes=tensors, work=work)
