@@ -127,8 +127,9 @@ class ElementWalker(Generic[T]):
         """Returns the index that this element of a scatter's updates goes to."""
         if isinstance(op, ScatterAdd):
             return self.picked(op, op.operands[1], index[:1], op.length), *index[1:]
-        pairs = zip(op.operands[2:], op.operand_specs[0].shape, strict=False)
-        return op.destination((*(self.picked(op, x, index[:1], n) for x, n in pairs), *index[1:]))
+        pairs = zip(op.operands[2:], op.operand_specs[0].shape[op.batch :], strict=False)
+        picked = (self.picked(op, x, index[: op.batch + 1], n) for x, n in pairs)
+        return op.destination((*index[: op.batch], *picked, *index[op.batch + 1 :]))
 
     def _counted(self, positions: SSAValue, index: Indices, size: Index) -> Index | None:
         """Returns the position as an index, if it is an iota that cannot go out of range."""

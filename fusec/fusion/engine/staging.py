@@ -176,6 +176,7 @@ class Staging:
         index: Indices = tuple(0 if n == 1 else variable(f"i.{a}") for a, n in enumerate(shape))
         scatters = isinstance(op, ScatterAdd | AssignAt)
         in_order = op.axis if isinstance(op, Scan) else 0 if scatters else None
+        in_order = op.batch if isinstance(op, AssignAt) else in_order
         scanned = None if in_order is None or shape[in_order] == 1 else str(index[in_order])
         columns = (
             str(index[op.long_axes[-1]]) if isinstance(op, Contract) and op.long_axes else None
