@@ -147,7 +147,7 @@ def floor_seconds(
     `multiply_adds` says how many of the operations are the terms of products. The floor is the
     machine's, so the numba target has that of the vector code.
     """
-    target, times = "cpu" if target == "numba" else target, [0.0]
+    target, times = "cuda" if target == "cuda" else "cpu", [0.0]
     if bytes_read or bytes_written:
         read, write, copy = _seconds_per_byte(bytes_read + bytes_written, target)
         both = min(bytes_read, bytes_written)

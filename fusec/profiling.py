@@ -57,13 +57,14 @@ class KernelProfile:
     numbers: list[int]
     """The number that `explain` gives to each of the kernels."""
     target: str
+    """"cpu", "cuda" or "numba", or "torch" for an op that the back end has left to torch."""
 
     @property
     def title(self) -> str:
         """The kernel's name in the table."""
         fusions = f" ({', '.join(self.fusions)})" if self.fusions else ""
         number = f"kernel {self.numbers[0]}{fusions}: " if self.numbers else ""
-        return number + counted(self.ops)
+        return ("in torch: " if self.target == "torch" else number) + counted(self.ops)
 
     @property
     def lost(self) -> float:

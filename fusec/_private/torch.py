@@ -2,17 +2,59 @@
 
 import ctypes
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["FakeTensor", "tree_leaves"]
 
 _TENSOR_WORDS = 26
 """The most words in a TensorImpl, as its header asserts."""
+_RESIZABLE_BYTE, _ALLOCATOR_WORD = 57, 9
+"""Where a StorageImpl says whether it can be resized, and what allocates its next memory."""
+
+_guards: Any = torch._C._dynamo.guards
+empty_strided_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+empty_strided_cpu = _guards._empty_strided_cpu
+"""`torch.empty_strided` without the dispatcher, in half the time."""
+profiler_range: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast
+"""`record_function` in a twentieth of the time."""
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def _storage_fields(storage: torch.UntypedStorage) -> tuple[ctypes.c_uint8, ctypes.c_uint64]:
+    address = storage._cdata
+    flag = ctypes.c_uint8.from_address(address + _RESIZABLE_BYTE)
+    return flag, ctypes.c_uint64.from_address(address + 8 * _ALLOCATOR_WORD)
+
+
+@cache
+def resizing() -> Callable[[torch.Tensor], None] | None:
+    """Returns a function that lets a new tensor on foreign memory be resized.
+
+    A resize then moves it to torch's own memory, and drops the foreign. The result is None if
+    storages are laid out otherwise.
+    """
+    own = empty_strided_cpu((1,), (1,), torch.uint8)
+    with _disable_current_modes():  # This may run as a graph is traced.
+        foreign = torch.frombuffer(bytearray(1), dtype=torch.uint8)
+    found = [[x.value for x in _storage_fields(each.untyped_storage())] for each in (own, foreign)]
+    if not (allocator := found[0][1]) or found != [[1, allocator], [0, 0]]:
+        return None
+
+    def allow_resizing(tensor: torch.Tensor) -> None:
+        is_resizable, next_allocator = _storage_fields(tensor.untyped_storage())
+        next_allocator.value, is_resizable.value = allocator, 1
+
+    return allow_resizing
 
 
 def extension_path() -> str:
@@ -30,9 +72,8 @@ class CudaFunctions(NamedTuple):
 
 
 def cuda_functions() -> CudaFunctions:
-    guards: Any = torch._C._dynamo.guards
     return CudaFunctions(
-        torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, guards._empty_strided_cuda
+        torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, _guards._empty_strided_cuda
     )
 
 

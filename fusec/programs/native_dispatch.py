@@ -22,6 +22,10 @@ class NativeDispatcher:
         self._run = self._runner(self.plans)
         self._try = self._runner(self.plans, mismatch=MISMATCH)
 
+    def runner_with(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns a native function that runs a known plan, and otherwise calls `fallback`."""
+        return self._runner(self.plans, fallback=fallback)
+
     def _add_and_run(
         self,
         executable: Executable,

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -62,20 +61,6 @@ def refuse(op: host.Alloc, size: Number, known: Names, frame: int) -> NoReturn:
     room = "the memory that is left" if 0 <= read(frame, size) <= MAX_TENSOR_BYTES else "any memory"
     shapes = [n for member in op.members for n in spec_of(member.result).shape]
     raise op.too_large(_sizes(frame, known, shapes), room)
-
-
-def foreign_result(
-    new: Callable[..., object],
-    layout: Sequence[Sequence[Number]],
-    size: Number,
-    refusal: Callable[[int], NoReturn],
-    frame: int,
-) -> object:
-    """Returns a large result from `new(shape, strides, bytes)`, or raises the op's error."""
-    if 0 <= (nbytes := read(frame, size)) <= MAX_TENSOR_BYTES:
-        with suppress(MemoryError):
-            return new(*[tuple([read(frame, x) for x in each]) for each in layout], nbytes)
-    refusal(frame)
 
 
 def call_host(

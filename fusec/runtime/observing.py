@@ -6,7 +6,7 @@ So code that is compiled already, or comes from the cache, can be observed as it
 
 import ctypes
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -102,6 +102,7 @@ _everywhere: list[Observer] = []
 class _Own(threading.local):
     observers: tuple[Observer, ...] = ()
     is_private = False
+    relabel: Callable[[Site], Site] | None = None
 
 
 _own = _Own()
@@ -143,6 +144,16 @@ def here(observer: Observer | None, is_private: bool = False) -> Iterator[None]:
         _own.observers, _own.is_private = outer
 
 
+@contextmanager
+def relabelled(relabel: Callable[[Site], Site]) -> Iterator[None]:
+    """Changes the sites whose ends this thread reports, for a program that has several uses."""
+    outer, _own.relabel = _own.relabel, relabel
+    try:
+        yield
+    finally:
+        _own.relabel = outer
+
+
 def begin(site: Site) -> None:
     for observer in observers():
         observer.begin(site)
@@ -151,6 +162,7 @@ def begin(site: Site) -> None:
 def end(site: Site, sizes: Mapping[str, int], seconds: float) -> None:
     """Reports a launch. A size that has no value where it runs counts as 1."""
     values = tuple([sizes.get(name, 1) for name in site.size_names])
+    site = site if _own.relabel is None else _own.relabel(site)
     for observer in observers():
         observer.end(site, values, seconds)
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,20 +17,22 @@ from fusec._private.torch import (
     has_storage,
     is_fake_mode_active,
     is_forward_mode_active,
+    is_profiling,
     is_zero_tensor,
 )
-from fusec.api.torch.calls import CpuCall, CudaCall, layout_of
+from fusec.api.torch import observed
+from fusec.api.torch.calls import Call, CpuCall, CudaCall, layout_of
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecIndexError
 from fusec.frontends.torch.aliasing import bases
-from fusec.frontends.torch.nodes import ASSIGN, aten, is_item
+from fusec.frontends.torch.nodes import ASSIGN, aten, is_item, place_name
 from fusec.frontends.torch.parts import Part
 from fusec.frontends.torch.pruning import is_tangent
 from fusec.frontends.torch.schedule import Schedule, owner
 from fusec.frontends.torch.support import symbol_sources
 from fusec.frontends.torch.values import value_of
+from fusec.runtime import observing
 
-Call = CpuCall | CudaCall
 _calls: WeakValueDictionary[object, Call] = WeakValueDictionary()
 
 
@@ -39,9 +42,9 @@ class OutOfBoundsError(FusecIndexError, RuntimeError):
 
 def _new_call(part: Part) -> Call:
     function = part.function()
-    if part.device.type == "cuda":
-        return CudaCall(function)
-    return CpuCall(function, part.results)
+    call = CudaCall(function) if part.device.type == "cuda" else CpuCall(function, part.results)
+    call.places = [*map(place_name, part.nodes)]
+    return call
 
 
 def call_for(part: Part) -> Call:
@@ -61,7 +64,7 @@ def compile_ahead(steps: list[Node | Part], sizes: Mapping[str, int]) -> None:
     A call with others compiles its own program.
     """
     for part in (step for step in steps if isinstance(step, Part)):
-        if not isinstance(call := call_for(part), CudaCall):
+        if isinstance(call := call_for(part), CpuCall):
             call.compile_ahead(traced_layouts(part, sizes))
 
 
@@ -89,6 +92,7 @@ class _Assembly:
         self.graph = Graph()
         self.symbols = symbol_sources(source)
         self.values: dict[Node, Node] = {}
+        self.parts: dict[Node, observed.Renames] = {}
         for node in source.find_nodes(op="placeholder"):
             self.value(node)
 
@@ -114,13 +118,12 @@ class _Assembly:
         return self.graph.call_function(size_carrier, (length, device))
 
     def add_part(self, part: Part) -> None:
-        call = call_for(part).__call__
-
-        def fused(*tensors: torch.Tensor) -> Any:
-            return call(*tensors)
-
+        call = call_for(part)
+        fused: Any = partial(call.run)  # FX needs a name, and a Python function would add a frame.
+        fused.__name__, fused.__module__ = "fused", __name__
         carriers = [self._carrier(symbol, part.device) for symbol in part.symbols]
         results = self.graph.call_function(fused, (*map(self.value, part.inputs), *carriers))
+        self.parts[results] = dict(zip(call.places, map(place_name, part.nodes), strict=True))
         for number, node in enumerate(part.outputs):
             self.values[node] = self.graph.call_function(operator.getitem, (results, number))
         for node in (op for op in part.ops if op.target is ASSIGN):
@@ -141,30 +144,42 @@ def _needs_torch(arguments: list[Any], gradients: Sequence[int]) -> bool:
     return is_fake_mode_active()
 
 
+def _function_of(module: GraphModule, graph: Graph) -> Callable[[list[Any]], Any]:
+    graph.set_codegen(BoxedCodeGen())
+    return GraphModule(module, graph).forward
+
+
 def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[Any]], Any]:
     """Returns the function that runs the steps.
 
     It empties its list of arguments, so each is freed after its last use.
     """
-    assembly = _Assembly(module.graph)
+    assembly, in_torch = _Assembly(module.graph), dict[Node, Node]()
     for step in steps:
         if isinstance(step, Part):
             assembly.add_part(step)
         else:
-            assembly.value(step)
+            in_torch[assembly.value(step)] = step
             for item in filter(is_item, step.users):
                 assembly.value(item)
     assembly.value(module.graph.output_node())
-    assembly.graph.set_codegen(BoxedCodeGen())
-    forward = GraphModule(module, assembly.graph).forward
+    forward = _function_of(module, assembly.graph)
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
     gradients = [n for n, x in inputs if is_tangent(x)]
+
+    @cache
+    def instrumented() -> Callable[[list[Any]], Any]:
+        return _function_of(module, observed.instrumented(assembly.graph, assembly.parts, in_torch))
 
     def run(arguments: list[Any]) -> Any:
         if _needs_torch(arguments, gradients):
             return Interpreter(module).boxed_run(arguments)
         try:
-            return forward(arguments)
+            chosen = instrumented() if observing.COUNT.value else forward
+            if is_profiling():
+                with observed.in_torch_trace():
+                    return chosen(arguments)
+            return chosen(arguments)
         except FusecIndexError as error:
             raise OutOfBoundsError(error.cause, error.place) from None
 

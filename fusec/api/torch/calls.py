@@ -1,6 +1,6 @@
 """Calls a part's function on torch's tensors, where they lie."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,7 @@ from xdsl.dialects.func import FuncOp
 
 from fusec._private.torch import extension_path
 from fusec.api.compiled import CompiledFunction, as_tuple
-from fusec.api.torch.memory import allocators
+from fusec.api.torch.memory import foreign_result
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
 from fusec.dialects.tensors import spec_of
@@ -24,7 +24,6 @@ from fusec.runtime.cpu.external_pool import find_openmp
 from fusec.runtime.cpu.plan import Foreign
 from fusec.runtime.cpu.tensors import CPU, kind_of
 from fusec.runtime.cpu.threads import thread_count
-from fusec.runtime.cpu.translation import ForeignResult
 from fusec.runtime.matching import Convention
 
 _openmp = cache(lambda: find_openmp(extension_path()))
@@ -46,27 +45,32 @@ def _count_threads() -> int:
     return thread_count() if torch.get_num_threads() > 1 else 1
 
 
-class CpuCall:
+class Call:
+    """A part's compiled function, which equal parts share."""
+
+    run: Callable[..., Sequence[Any]]
+    places: Sequence[str] = ()
+    """The `place_name` of each node of the part that the function was made from."""
+
+
+class CpuCall(Call):
     def __init__(self, function: FuncOp, results: Sequence[Result]) -> None:
         self.executable = Executable(function, Policy.name)
         made = [
-            ForeignResult(result.strides, *allocators(spec_of(value).dtype, result.is_the_callers))
+            foreign_result(result, spec_of(value).dtype)
             for value, result in zip(return_op(function).operands, results, strict=True)
         ]
         count = torch.get_num_threads if _openmp() else _count_threads
         foreign = Foreign(_CONVENTION, torch.Tensor.data_ptr, made, count, _openmp())
         self.dispatcher = CpuDispatcher(foreign)
-        self._run = self.dispatcher.run
-
-    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        results: Sequence[torch.Tensor] | None = self._run(*tensors)
-        return self._plan_and_run(tensors) if results is None else results
+        self.run = self.dispatcher.runner_with(self._plan_and_run)
+        """The function that a graph calls, with no Python on its way to a known plan."""
 
     def compile_ahead(self, layouts: Sequence[Array]) -> None:
         if not self.executable.needs_copies(layouts):
             self.executable.program_for(layouts, compile_for_cpu)
 
-    def _plan_and_run(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def _plan_and_run(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         specs, layouts, results = self.executable.specs, [*map(layout_of, tensors)], None
         if all(x.dtype == spec.dtype.numpy for x, spec in zip(layouts, specs, strict=True)):
             results = self.dispatcher.plan_and_run(self.executable, tensors, layouts)
@@ -83,18 +87,19 @@ class CpuCall:
             x.to(TORCH_DTYPES[spec.dtype], copy=position in assigned)
             for position, (x, spec) in enumerate(zip(tensors, specs, strict=True))
         ]
-        results = self(*copies)
+        results: Sequence[torch.Tensor] = self.run(*copies)
         for position in assigned:
             tensors[position].data.copy_(copies[position])
         return results
 
 
-class CudaCall:
+class CudaCall(Call):
     def __init__(self, function: FuncOp) -> None:
         self.compiled = CompiledFunction(function, Policy.name, "cuda")
+        self.run = self._run
 
-    def __call__(self, *tensors: torch.Tensor) -> Sequence[Any]:
+    def _run(self, *tensors: torch.Tensor) -> Sequence[Any]:
         if not torch.is_grad_enabled():  # Entering no_grad takes as long as a small call.
             return as_tuple(self.compiled(*tensors))
         with torch.no_grad():
-            return self(*tensors)
+            return self._run(*tensors)

@@ -1,7 +1,6 @@
 """Shows what became of a graph: as text, and as IR."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from fusec.api.torch.assemble import traced_layouts
 from fusec.dialects.errors import FusecError
 from fusec.dialects.printing import text_with_locations
 from fusec.explain.analysis import explain
-from fusec.frontends.torch.nodes import name_of
+from fusec.frontends.torch.nodes import module_of, name_of
 from fusec.frontends.torch.parts import Part
 from fusec.fusion.engine.policy import Policy
 from fusec.programs.executable import Executable
@@ -26,11 +25,7 @@ def _as_compiled(part: Part, sizes: Mapping[str, int]) -> tuple[FuncOp, dict[str
 
 def _modules(part: Part) -> str:
     """Returns the names of the innermost modules that the part's ops came from."""
-    stacks = (
-        op.meta.get("nn_module_stack") or op.meta.get("fwd_nn_module_stack") for op in part.ops
-    )
-    paths = (list(stack.values())[-1][0] for stack in stacks if stack)
-    return ", ".join(dict.fromkeys(re.sub(r"^L\[.*?\]\.?", "", path) for path in paths))
+    return ", ".join(dict.fromkeys(filter(None, map(module_of, part.ops))))
 
 
 def describe(

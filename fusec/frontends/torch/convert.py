@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx import GraphModule, Node
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, LocationAttr, StringAttr
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    FileLineColLoc,
+    FusedLoc,
+    IntAttr,
+    LocationAttr,
+    NoneAttr,
+    StringAttr,
+)
 
 from fusec.dialects.errors import named_place
 from fusec.dialects.graph import flow
@@ -23,6 +31,7 @@ from fusec.frontends.torch.nodes import (
     is_subgraph,
     map_nodes,
     name_of,
+    place_name,
     source_line,
 )
 from fusec.frontends.torch.ops.registry import CONVERTERS, Site, require
@@ -66,9 +75,11 @@ def result_specs(node: Node) -> list[Spec | None]:
 
 
 def location_of(node: Node) -> LocationAttr:
+    name = place_name(node)
     if (line := source_line(node)) is None:
-        return named_place(name_of(node))
-    return FileLineColLoc(StringAttr(line[0]), IntAttr(line[1]), IntAttr(1))
+        return named_place(name)
+    place = FileLineColLoc(StringAttr(line[0]), IntAttr(line[1]), IntAttr(1))
+    return FusedLoc(ArrayAttr([place, named_place(name)]), NoneAttr()) if name else place
 
 
 def _elements(constant: Node) -> list[Any]:

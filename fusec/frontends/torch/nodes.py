@@ -68,6 +68,21 @@ def source_line(node: Node) -> tuple[str, int] | None:
     return (frames[-1][0], int(frames[-1][1])) if frames else None
 
 
+def module_of(node: Node) -> str:
+    """Returns the path of the innermost module that a node came from, which the root lacks."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    path = list(stack.values())[-1][0] if stack else ""
+    return ".".join(re.findall(r"\w+", re.sub(r"^L\[.*?\]|\b_modules\b|\bgetattr\b", "", path)))
+
+
+def place_name(node: Node) -> str:
+    """Returns the name of a node's module, after that of its op if it has no source line."""
+    module = module_of(node)
+    if source_line(node) is None:
+        return name_of(node) + (f" in module {module}" if module else "")
+    return module and f"module {module}"
+
+
 def is_item(node: Node) -> bool:
     """Returns whether the node picks one of an op's results."""
     return node.target is operator.getitem

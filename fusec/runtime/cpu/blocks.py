@@ -99,19 +99,30 @@ def _take_spares(code: Code, state: Word) -> None:
             push(state.at(State.IDLE_BLOCKS), spare)
 
 
+def _is_possible(code: Code, size: Word) -> Word:
+    return size.is_below(code.word(MAX_TENSOR_BYTES + 1))
+
+
 @subroutine
-def _lease(code: Code, state: Word, size: Word, refusal: Word) -> Word:
-    """Returns an array of bytes, or 0 after an error. `refusal` raises the op's memory error."""
-    table = state[State.TABLE]
-    with code.when(size.is_below(code.word(MAX_TENSOR_BYTES + 1))):
-        array = call_python(code, state, table[Table.LEASE], size)
-        with code.when(array):
-            code.return_(array)
-        is_full = code.call("PyErr_ExceptionMatches", table[Table.MEMORY_ERROR]) & 0xFFFFFFFF
-        with code.when(is_full.equals(0)):
+def _refuse(code: Code, state: Word, refusal: Word) -> Word:
+    """Has `refusal` raise the op's memory error, unless another kind has been raised. Returns 0."""
+    take_gil(code, state)
+    with code.when(code.call("PyErr_Occurred")):
+        is_full = code.call("PyErr_ExceptionMatches", state[State.TABLE][Table.MEMORY_ERROR])
+        with code.when((is_full & 0xFFFFFFFF).equals(0)):
             code.return_(0)
         code.call("PyErr_Clear")
     return call_python(code, state, refusal, state[Job.FRAME])
+
+
+@subroutine
+def _lease(code: Code, state: Word, size: Word, refusal: Word) -> Word:
+    """Returns an array of bytes, or 0 after an error."""
+    with code.when(_is_possible(code, size)):
+        array = call_python(code, state, state[State.TABLE][Table.LEASE], size)
+        with code.when(array):
+            code.return_(array)
+    return _refuse(code, state, refusal)
 
 
 def _new_block(code: Code, state: Word, size: Word, refusal: Word) -> Word:
@@ -182,10 +193,12 @@ class Result(Fields):
     ADDRESS = auto()
     OBJECT = auto()
     SIZE = auto()
-    SMALL = auto()
-    """The dtype of a NumPy result, or else a Python function that makes a small result."""
-    LARGE = auto()
-    """A Python function of the frame. It makes a large foreign result, or raises the op's error."""
+    REFUSAL = auto()
+    """A Python function of the frame, which raises the op's error if there is too little memory."""
+    DTYPE = auto()
+    NEW_SMALL = auto()
+    """This and the next are the functions of a `ForeignResult`, or 0 for a NumPy array."""
+    NEW_LARGE = auto()
 
 
 @subroutine
@@ -202,10 +215,10 @@ def _tuple_of(code: Code, words: Word, count: Word) -> Word:
 
 
 def _new_array(code: Code, state: Word, given: Instruction, rank: Word, shape: Word) -> None:
-    table, size, dtype = state[State.TABLE], given[Result.SIZE], given[Result.SMALL]
+    table, size, dtype = state[State.TABLE], given[Result.SIZE], given[Result.DTYPE]
     lease, data, flags = Variable(code, 0), Variable(code, 0), Variable(code, 0)
     with code.when(_is_small(state, size).equals(0)):
-        lease.set(_lease(code, state, size, given[Result.LARGE]))
+        lease.set(_lease(code, state, size, given[Result.REFUSAL]))
         with code.when(lease.get().equals(0)):
             code.return_(0)
         data.set(lease.get()[HEADER_WORDS + NumpyArray.DATA])
@@ -224,20 +237,23 @@ def _new_array(code: Code, state: Word, given: Instruction, rank: Word, shape: W
 
 
 def _new_foreign(code: Code, state: Word, given: Instruction, rank: Word, shape: Word) -> None:
-    with code.either(_is_small(state, given[Result.SIZE])) as (then, otherwise):
+    size, arguments = given[Result.SIZE], code.stack_words(3)
+    is_small = _is_small(state, size)
+    arguments[0] = _tuple_of(code, shape, rank)
+    arguments[1] = _tuple_of(code, shape.at(rank), rank)
+    with code.either(is_small) as (then, otherwise):
         with then:
-            sizes, strides = _tuple_of(code, shape, rank), _tuple_of(code, shape.at(rank), rank)
-            pair = code.stack_words(2)
-            pair[0], pair[1] = sizes, strides
-            with code.when(sizes.differs(0) & strides.differs(0)):
-                new = code.call("PyObject_VectorcallDict", given[Result.SMALL], pair, 2, 0)
-                given[Result.OBJECT] = new
-            code.call("Py_DecRef", sizes)
-            code.call("Py_DecRef", strides)
+            arguments[2] = given[Result.DTYPE]
+            code.call("Py_IncRef", arguments[2])
         with otherwise:
-            given[Result.OBJECT] = call_python(code, state, given[Result.LARGE], given.frame)
+            arguments[2] = code.call("PyLong_FromLongLong", size)
+    with code.when(_is_possible(code, size) & code.call("PyErr_Occurred").equals(0)):
+        new = is_small.choose(given[Result.NEW_SMALL], given[Result.NEW_LARGE])
+        given[Result.OBJECT] = code.call("PyObject_VectorcallDict", new, arguments, 3, 0)
+    with code.count(code.word(3)) as i:
+        code.call("Py_DecRef", arguments[i])
     with code.when(given[Result.OBJECT].equals(0)):
-        code.return_(0)
+        code.return_(_refuse(code, state, given[Result.REFUSAL]))
     address_of = state[State.TABLE][Table.ADDRESS_OF]
     address = integer_in(code, code.call("PyObject_CallOneArg", address_of, given[Result.OBJECT]))
     with code.when(address.equals(-1)):

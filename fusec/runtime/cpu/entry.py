@@ -66,6 +66,8 @@ class _Context(Fields):
     BOOL_TYPE = auto()
     READING = auto()
     TORCH = auto()
+    FALLBACK = auto()
+    """A Python function that makes the calls that no plan has run, or None."""
 
 
 @subroutine
@@ -192,6 +194,10 @@ def _emit_entry(module: ir.Module, symbol: str) -> None:
         result.set(_try_plans(code, context, records.get(), count))
     with code.when(records.get().differs(on_stack)):
         code.call("free", records.get())
+    none, fallback = context[_Context.NOT_RUN], context[_Context.FALLBACK]
+    with code.when(result.get().equals(none) & fallback.differs(none)):
+        code.call("Py_DecRef", none)
+        result.set(code.call("PyObject_VectorcallDict", fallback, values, count, 0))
     code.return_(result.get())
 
 
@@ -212,16 +218,20 @@ def _method() -> ctypes.Array[ctypes.c_int64]:
 
 
 def runner(
-    plans: list[tuple[Any, ...]], reading: Reading = Reading.ARRAYS, mismatch: object = None
+    plans: list[tuple[Any, ...]],
+    reading: Reading = Reading.ARRAYS,
+    mismatch: object = None,
+    fallback: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Returns a function that runs the first plan in `plans[0]` that matches its arguments.
 
     That function returns `mismatch` if none does. It returns None, having done nothing, if an
-    argument that would be written may overlap another, or a signal handler has forked.
+    argument that would be written may overlap another, or a signal handler has forked. With a
+    `fallback`, it calls that in place of returning None.
     """
     if reading is Reading.TENSORS and not tensors.enable():
         raise FusecError(f"this version of torch is not supported; run: {install_command('torch')}")
     objects = plans, mismatch, None, "read", np.generic, np.ndarray, float, int, bool
     pairs = (id(each) for pair in _SAME_TYPES.items() for each in pair)
-    context = np.array([*map(id, objects), reading, tensors.TORCH.ctypes.data, *pairs], np.int64)
-    return _new_function(_method(), (context, objects), None)  # type: ignore[no-any-return]
+    words = *map(id, objects), reading, tensors.TORCH.ctypes.data, id(fallback), *pairs
+    return _new_function(_method(), (np.array(words, np.int64), objects, fallback), None)  # type: ignore[no-any-return]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
@@ -28,8 +28,9 @@ class ForeignResult(NamedTuple):
     """How another library makes a result. Strides are in elements."""
 
     strides: Indices
-    new_small: Callable[[tuple[int, ...], tuple[int, ...]], object]
-    """A function of the shape and the strides, which makes a small result."""
+    dtype: object
+    new_small: Callable[[tuple[int, ...], tuple[int, ...], Any], object]
+    """A function of the shape, the strides and `dtype`, which makes a small result."""
     new_large: Callable[[tuple[int, ...], tuple[int, ...], int], object]
     """A function of the shape, the strides and the number of bytes, which makes a large one."""
 
@@ -102,16 +103,15 @@ class CpuTranslator(Translator):
     def _new_result(self, op: host.Alloc) -> Number:
         code, spec, position = self.code, spec_of(op.result), self.results[op.result]
         shape, nbytes = [*map(self.size, spec.shape)], self.size(spec.nbytes)
-        refusal = partial(callbacks.refuse, op, nbytes, self.size.names)
+        refusal = self._too_large(op, spec.nbytes)
         if self.foreign is None:
             strides = [self.size(step) * spec.dtype.numpy.itemsize for step in op.strides]
-            small, large = code.address_of(spec.dtype.numpy), code.address_of(refusal)
+            makers = [code.address_of(spec.dtype.numpy), 0, 0]
         else:
-            steps, new_small, new = self.foreign[position]
-            strides, small = [*map(self.size, steps)], code.address_of(new_small)
-            large = self._callback(callbacks.foreign_result, new, (shape, strides), nbytes, refusal)
-        makers = code.variable(position), nbytes, small, large
-        address = code.define(Opcode.NEW_RESULT, *makers, *shape, *strides)
+            steps, *objects = self.foreign[position]
+            strides, makers = [*map(self.size, steps)], [*map(code.address_of, objects)]
+        leading = code.variable(position), nbytes, refusal, *makers
+        address = code.define(Opcode.NEW_RESULT, *leading, *shape, *strides)
         if self._may_be_empty(op):
             # Kernels get other memory for a result that is empty, since they may read from it.
             code.emit(Opcode.JUMP_UNLESS_LESS, nbytes, 1, done := Label())
