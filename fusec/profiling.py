@@ -149,7 +149,7 @@ def _shortened(line: str) -> str:
 
 
 def _cells(*cells: object) -> str:
-    return "".join(f"{cell:>{width}}" for cell, width in zip(cells, (9, 9, 9, 11, 7), strict=True))
+    return " ".join(f"{cell:>{n}}" for cell, n in zip(cells, (8, 8, 8, 10, 6), strict=True))
 
 
 def _figures(rows: Sequence[KernelProfile], steps: int) -> str:
@@ -157,6 +157,14 @@ def _figures(rows: Sequence[KernelProfile], steps: int) -> str:
     times = (format_seconds(x / steps) for x in (max(seconds - floor, 0), seconds, floor))
     calls = f"{sum(row.calls for row in rows) / steps:.1f}".removesuffix(".0")
     return _cells(*times, f"{floor / seconds if seconds else 1:.0%}", calls)
+
+
+def _rate(row: KernelProfile) -> str:
+    count, unit = row.bytes_read + row.bytes_written, "GB/s"
+    if row.bound == "arithmetic":
+        count = row.multiply_adds or row.operations
+        unit = "G multiply-adds/s" if row.multiply_adds else "G operations/s"
+    return f"{count / row.seconds * 1e-9:.3g} {unit}" if count and row.seconds else ""
 
 
 def _describe(row: KernelProfile, steps: int) -> str:
@@ -167,6 +175,7 @@ def _describe(row: KernelProfile, steps: int) -> str:
     details = {
         "product": _some(row.products),
         "shapes": shapes if row.reads or row.writes else "",
+        "rate": _rate(row),
         "launches": " + ".join(launches) if len(launches) > 1 else "",
         "source": format_lines(map(_shortened, row.lines)),
         "nodes": _some(row.nodes),
@@ -183,7 +192,7 @@ class Profile:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may run a kernel too.
         self._runs: dict[tuple[Site, tuple[int, ...]], tuple[int, float]] = {}
         self._started = time.perf_counter()
         self._ended: float | None = None

@@ -95,7 +95,7 @@ class Observer(Protocol):
 
 COUNT = ctypes.c_int64(0)
 """The number of observers of all threads, which each native call reads once."""
-_lock = threading.Lock()
+_lock = threading.RLock()
 _everywhere: list[Observer] = []
 
 

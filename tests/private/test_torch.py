@@ -39,7 +39,7 @@ def test_what_is_asked_of_the_build_and_the_processor():
     assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in stubs.read_text()
     assert "def _cuda_getDevice() -> _int" in stubs.read_text()
     assert torch._C._dynamo.guards._empty_strided_cuda
-    made = torch._C._dynamo.guards._empty_strided_cpu((2, 3), (1, 2), torch.int8)
+    made = private.empty_strided_cpu((2, 3), (1, 2), torch.int8)
     assert (made.shape, made.stride(), made.dtype) == ((2, 3), (1, 2), torch.int8)
 
 
@@ -52,6 +52,19 @@ def test_a_tensor_s_dispatch_keys_can_be_read_from_its_memory():
     assert not any(map(is_unusual, (x, x[1:], torch.nn.Parameter(x))))
     fake = FakeTensorMode().from_tensor(x)
     assert all(map(is_unusual, (x._neg_view(), torch._efficientzerotensor(2), fake)))
+
+
+def test_a_tensor_on_foreign_memory_can_be_made_resizable():
+    x = torch.frombuffer(bytearray(b"ab"), dtype=torch.uint8)
+    private.resizing()(x)
+    assert x.resize_(1000)[:2].tolist() == [97, 98]
+
+
+def test_ranges_in_the_profiler():
+    assert not private.is_profiling()
+    with torch.profiler.profile() as trace, private.profiler_range("mine"):
+        assert private.is_profiling()
+    assert "mine" in [event.name for event in trace.events()]
 
 
 def test_schemas_and_python_kernels_of_ops():
