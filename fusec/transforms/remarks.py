@@ -15,6 +15,7 @@ from fusec.dialects.errors import places
 class Remarks:
     fired: Counter[str] = field(default_factory=Counter)
     refusals: dict[Operation, str] = field(default_factory=dict)
+    slow_paths: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         counts = (f"{count:6d} {name}" for name, count in sorted(self.fired.items()))
@@ -37,6 +38,12 @@ def collect() -> Iterator[Remarks]:
 def record_fired(pattern: str, count: int = 1) -> None:
     if (remarks := _active.get()) is not None:
         remarks.fired[pattern] += count
+
+
+def record_slow_path(what: str) -> None:
+    """Notes that the kernel at hand does something the slow way, which `explain` then shows."""
+    if (remarks := _active.get()) is not None:
+        remarks.slow_paths.append(what)
 
 
 def record_refusal(pattern: str, op: Operation, reason: str) -> None:
