@@ -121,12 +121,16 @@ MODELS = {
 }
 
 
+def cache_folder():
+    return Path(os.environ.get("FUSEC_MODELS_DIR", "~/.cache/fusec-models")).expanduser()
+
+
 def model_path(name):
     """Returns the model's path, after downloading or exporting it if need be.
 
     A model has a folder of its own, for any external data, which appears whole or not at all.
     """
-    cache = Path(os.environ.get("FUSEC_MODELS_DIR", "~/.cache/fusec-models")).expanduser()
+    cache = cache_folder()
     if not (cache / name).exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:

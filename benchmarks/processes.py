@@ -25,11 +25,12 @@ def _serve(make, connection, environment):
 class Process:
     """A contender that is stopped between requests, so that its idle threads cannot spin."""
 
-    def __init__(self, make, environment):
+    def __init__(self, make, environment, method="spawn"):
         self.connection, theirs = multiprocessing.Pipe()
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context(method)
         self.process = context.Process(target=_serve, args=(make, theirs, environment))
         self.process.start()
+        theirs.close()  # A crash of the contender then ends the wait for its answer.
 
     def pause(self):
         os.kill(self.process.pid, signal.SIGSTOP)
