@@ -7,26 +7,26 @@
 // AVX2: graph.contract %a, %{{[0-9]+}} {axes = [2], lanes = 16}
 // AVX512: graph.copy {{.*}} : tensor<1x2x256x64xf32>
 // AVX512: graph.contract %a, %{{[0-9]+}} {axes = [2], lanes = 64}
-func.func @many_rows(%a: tensor<500x1x256xf32>, %b: tensor<1x128x256xf32>) -> tensor<500x128xf32> {
+func.func @many_rows(%a: tensor<2000x1x256xf32>, %b: tensor<1x128x256xf32>) -> tensor<2000x128xf32> {
   %y = graph.contract %a, %b {axes = [2]}
-  func.return %y : tensor<500x128xf32>
+  func.return %y : tensor<2000x128xf32>
 }
 
 // -----
 
 // These rows pay for a copy only where arithmetic is slow beside memory.
-// CHECK-LABEL: func.func @hundred_rows
+// CHECK-LABEL: func.func @thousand_rows
 // AVX2: graph.copy {{.*}} : tensor<1x32x256x16xf32>
 // AVX512-NOT: graph.copy
 // AVX512: graph.contract %a, %b {axes = [1], lanes = 64}
-func.func @hundred_rows(%a: tensor<100x256x1xf32>, %b: tensor<1x256x512xf32>) -> tensor<100x512xf32> {
+func.func @thousand_rows(%a: tensor<1000x256x1xf32>, %b: tensor<1x256x512xf32>) -> tensor<1000x512xf32> {
   %y = graph.contract %a, %b {axes = [1]}
-  func.return %y : tensor<100x512xf32>
+  func.return %y : tensor<1000x512xf32>
 }
 
 // -----
 
-// Three vectors take fewer instructions than four, of which one would be padding.
+// Three vectors hold these columns.
 // CHECK-LABEL: func.func @odd_columns
 // CHECK-NOT: graph.pad
 // AVX2: lanes = 16

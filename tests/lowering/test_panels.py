@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from cpu_kernels import kernels_of
 from support import assert_close
-from xdsl.dialects import math
 
 import fusec
 from fusec.dialects import loop
@@ -37,12 +36,12 @@ SIZES = [(291, 320, 864), (70, 50, 41), (99, 37, 130), (9, 300, 93), (80, 64, 72
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_no_load_of_a_panel_gathers(sizes, vector_bits):
-    ops = (op for kernel in kernels_of(*gated(*sizes)) for op in kernel.walk())
-    products = [op for op in ops if isinstance(op, math.FmaOp)]
-    assert products
-    for op in products:
+    ops = kernels_of(*gated(*sizes))[-1].walk()
+    loads = [op for op in ops if isinstance(op, loop.Load) and describe(op.result.type)[1] > 1]
+    assert loads
+    for op in loads:
         assert describe(op.result.type)[1].bit_count() == 1
-        assert coefficient(op.operands[1].owner.at, loop.LANE.text) == 1
+        assert coefficient(op.at, loop.LANE.text) == 1
 
 
 def test_a_tile_of_one_panel_divides_nothing(schedule_for):

@@ -5,22 +5,26 @@
             for each few rows:
                 for each term:          acc[row, :] += a[row, term] * b[term, :]
 
-Where the second operand is not packed beforehand, the blocks are shorter and go around the panels.
-Terms that lie far apart would evict each other, so each block of those is first packed into a
-local. In a long sum, the rounding error of adding one block is carried into the next.
+Where the second operand is not packed beforehand, the blocks go around the panels. Terms that lie
+far apart would evict each other, and a transposed operand has no vectors of columns, so each block
+of a panel is then first packed into a local. While one block is multiplied, the next is prefetched.
+In a long sum, the rounding error of adding one block is carried into the next.
+
+A few rows would take longer to pack the operand than to multiply it. They read it in place, in
+*passes* over all the panels for a few terms each, and keep their accumulators in the local.
 
 An element's terms are added in the same order wherever it lies in a tile.
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from fusec.costs import (
-    ELEMENT_BYTES,
     NEGLIGIBLE,
     CostModel,
     costs_of,
@@ -29,9 +33,10 @@ from fusec.costs import (
 from fusec.dialects import loop
 from fusec.dialects.index import (
     Index,
+    calls,
     ceildiv,
     coefficient,
-    dot,
+    maximum,
     minimum,
     names,
     round_up,
@@ -42,19 +47,20 @@ from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
 from fusec.dialects.target import L1, Target
-from fusec.dialects.tensors import dense_strides
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.loop_nests import add_loop
 from fusec.lowering.register import Register
-from fusec.targets.cpu.schedule.limits import (
-    WIDEST_VECTOR,
-)
+from fusec.targets.cpu.schedule.blocks import Blocks
+from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.micro_kernel_shape import tile_height
+from fusec.targets.cpu.schedule.transposing import SQUARE, emit_packing
 from fusec.targets.cpu.schedule.vector_body import VectorBody
 
 LONGEST_BLOCK = 384
 """The most terms that are added one after the other. More would lose too much to rounding."""
+PASS_TERMS = 4
+"""The terms in a pass. A processor's prefetcher does not keep up with more runs of memory."""
 
 
 def _shortest_block(target: Target) -> int:
@@ -105,6 +111,15 @@ class Contraction:
         )
 
     @property
+    def streamed_load(self) -> loop.Load | None:
+        """The load of the first operand in a tiled kernel, if no task rereads the last one's."""
+        load, kernel = self.product.operands[0].owner, self.nest.parent_op()
+        if isinstance(load, loop.Load) and isinstance(kernel, loop.Kernel):
+            is_new = any(task.text in names(load.at) for task, _ in kernel.grid[-1:])
+            return load if is_new and self.columns not in names(load.at) else None
+        return None
+
+    @property
     def reduction_step(self) -> Index:
         """The stride of a panel along the reduction axis. In a packed operand it equals `lanes`."""
         load, last_axis = self.panel_load, list(self.nest.extents)[-2]
@@ -114,11 +129,22 @@ class Contraction:
     def is_packed(self) -> bool:
         return self.reduction_step == self.lanes
 
-    def needs_block_packing(self, grid: Collection[str]) -> bool:
+    @property
+    def column_step(self) -> Index:
+        """The stride of a panel from column to column."""
+        load = self.panel_load
+        return (load and coefficient(load.at, self.columns)) or 1
+
+    @property
+    def is_transposed(self) -> bool:
+        """If true, the second operand is contiguous along its terms, and not its columns."""
+        return self.reduction_step == 1 and self.column_step != 1
+
+    @property
+    def needs_block_packing(self) -> bool:
         step, load = self.reduction_step, self.product.operands[1].owner
-        reduction_axes = self.nest.extents.keys() - names(self.reduce.at) - {*grid}
         is_near = isinstance(step, int) and abs(step) <= WIDEST_VECTOR
-        return len(reduction_axes) == 1 and isinstance(load, loop.Load) and not is_near
+        return isinstance(load, loop.Load) and (self.is_transposed or not is_near)
 
     def tallest_tile(self, costs: CostModel) -> int:
         lanes = costs.target.lanes(max(Accumulator.of(self.reduce).dtype.bits, 32))
@@ -137,6 +163,7 @@ class _Body(VectorBody):
     """A vector body that fuses the multiplication into the addition."""
 
     accumulator: Register
+    has_fma: bool
     packed_load: tuple[Operation, Scalar] | None = None
     """The load of the second operand, and the value from the packed block that replaces it."""
 
@@ -151,7 +178,7 @@ class _Body(VectorBody):
         if so_far.dtype.is_float:
             assert isinstance(term.owner, Operation)
             a, b = (self._get(operand, self.lanes) for operand in term.owner.operands)
-            self.accumulator.set(a.fma(b, so_far))
+            self.accumulator.set(a.fma(b, so_far) if self.has_fma else a * b + so_far)
         else:
             self.accumulator.set(so_far + self._get(term, self.lanes))
 
@@ -167,7 +194,13 @@ class _Piece(NamedTuple):
 
 class _Emitter:
     first: Index
+    """The first column of the panel."""
+    width: int
+    """The columns of the panel, with the padding of its last vector."""
     remaining: Index | None
+    """The columns in use, if the panel is a partial one."""
+    first_term: Index
+    """The first term of the pass."""
 
     def __init__(self, contraction: Contraction) -> None:
         self.contraction = contraction
@@ -177,136 +210,178 @@ class _Emitter:
         self.dtype = Accumulator.of(self.reduce).dtype
         self.columns = contraction.columns
         self.outer = [n for n in self.extents if n in names(self.reduce.at) - {self.columns}]
-        self.reduction_axes = [n for n in self.extents if n not in (*self.outer, self.columns)]
         self.row = next(filter(contraction.reuses_panel_along, reversed(self.outer)), "")
-        self.height = self.nest.height
+        self.row_count, self.height = self.extents.get(self.row, 1), self.nest.height
+        self.register_lanes = self.costs.target.lanes(max(self.dtype.bits, 32))
         self.errors = list(self.reduce.operands[1:-1])
-        self.packed_block = self.errors.pop(0) if self.nest.packed_terms else None
-        self._choose_block()
+        local = self.errors.pop(0) if self.nest.packed_terms else None
+        in_passes = self.nest.packed_terms == PASS_TERMS
+        self.packed_block, self.sums = (None, local) if in_passes else (local, None)
+        self.blocks = self._choose_blocks()
+        self.blocks_before = self.blocks.before + self.reduce.resume
 
-    def _choose_block(self) -> None:
-        """Chooses a block: the innermost reduction axes that fit in cache, and part of the next."""
+    def _choose_blocks(self) -> Blocks:
+        """Chooses blocks of which a panel's part fits in the first-level cache."""
+        kept = (*self.outer, self.columns)
+        terms = {name: extent for name, extent in self.extents.items() if name not in kept}
+        if self.sums:
+            return Blocks(terms, LONGEST_BLOCK, PASS_TERMS)
+        if self.packed_block:
+            multiple = SQUARE if self.contraction.is_transposed else 1
+            return Blocks(terms, self.nest.packed_terms, multiple)
         target, step = self.costs.target, self.contraction.reduction_step
-        most = min(_shortest_block(target), LONGEST_BLOCK)
+        most = _shortest_block(target)
         if isinstance(step, int):
             room = power_of_two_within(target.cache_bytes[L1])
-            fitting = room // (abs(step) * self.dtype.numpy.itemsize)
-            most = min(max(fitting, most), LONGEST_BLOCK)
-        self.split, inside = len(self.reduction_axes) - 1, 1
-        while self.split > 0:
-            extent = self.extents[self.reduction_axes[self.split]]
-            if not isinstance(extent, int) or inside * extent > most:
-                break
-            self.split, inside = self.split - 1, inside * extent
-        extent = self.extents[self.reduction_axes[self.split]]
-        self.length: Index = most // inside
-        if isinstance(extent, int):
-            self.length = ceildiv(extent, max(round(extent * inside / most), 1))
-        self.length = self.nest.packed_terms or self.length
-        self.block_terms = self.length * inside
+            most = max(room // (abs(step) * self.dtype.numpy.itemsize), most)
+        return Blocks(terms, min(most, LONGEST_BLOCK))
 
     def emit(self, scalars: ScalarBuilder) -> None:
         for name in self.outer:
             scalars = scalars if name == self.row else add_loop(scalars, name, self.extents[name])
-        if self.contraction.is_packed:
+        if self.sums:
+            self._block_in_passes(self.blocks.add_loops(scalars), self.sums)
+        elif self.contraction.is_packed:
             for panel in self._panels(scalars):
-                self._rows(self._blocks(panel))
+                self._rows(self.blocks.add_loops(panel))
         else:
-            block = self._blocks(scalars)
-            for panel in self._panels(self._reduction_loops(block)) if self.packed_block else ():
+            for panel in self._panels(self.blocks.add_loops(scalars)):
                 self._pack_block(panel)
-            for panel in self._panels(block):
                 self._rows(panel)
 
-    def _packed_at(self, lane: Index) -> Index:
-        term = variable(self.reduction_axes[0]) - self.block * self.length
-        return self.first * self.length + term * self.lanes + lane
+    def _block_in_passes(self, scalars: ScalarBuilder, sums: SSAValue) -> None:
+        for inside, row, piece in self._each_vector(scalars):
+            start = self._carried_error(inside, row, piece)
+            inside.insert(loop.Store.make([start.value, sums], at=self._kept_at(row, piece)))
+        each_pass, self.first_term = self.blocks.add_parts(scalars, PASS_TERMS)
+        for panel in self._panels(each_pass):
+            self._rows(panel)
+        for inside, row, piece in self._each_vector(scalars):
+            in_use = self._body(inside, piece).stored_in(self.reduce.buffer)
+            self._store_result(self._sum_so_far(inside, row, piece), row, piece, (), in_use)
+
+    def _each_vector(self, scalars: ScalarBuilder) -> Iterator[tuple[ScalarBuilder, Index, _Piece]]:
+        """Yields a body that runs for each row, with that row, for each piece of the columns."""
+        row = variable(self.row) if self.row else 0
+        for panel in self._panels(scalars):
+            inside = add_loop(panel, self.row, self.row_count) if self.row else panel
+            yield from ((inside, row, piece) for piece in self._pieces())
+
+    def _sum_so_far(self, scalars: ScalarBuilder, row: Index, piece: _Piece) -> Scalar:
+        assert self.sums is not None
+        type_, at = value_type(self.dtype, piece.lanes), self._kept_at(row, piece)
+        load = scalars.insert(loop.Load.make([self.sums], [type_], at=at))
+        return scalars.wrap(load.result, self.dtype)
 
     def _pack_block(self, scalars: ScalarBuilder) -> None:
         load = self.contraction.panel_load
-        assert load is not None and self.packed_block is not None
-        position = {self.columns: self.first + loop.LANE}
-        at = substitute(load.at, position)
+        if load is None or self.packed_block is None:
+            return
+        if self.contraction.is_transposed:
+            self._transpose_block(scalars, load, self.packed_block)
+            return
+        scalars = self.blocks.add_terms(scalars)
+        for piece in self._pieces():
+            position = {self.columns: self.first + piece.lane}
+            at = substitute(load.at, position)
+            when = tuple(substitute(each, position) for each in load.when)
+            if piece.remaining is not None:
+                when += (piece.remaining - 1 - loop.LANE,)
+            type_ = value_type(self.dtype, piece.lanes)
+            value = scalars.insert(loop.Load.make([load.buffer], [type_], at=at, when=when))
+            place = self.blocks.term * self.lanes + piece.lane
+            scalars.insert(loop.Store.make([value.result, self.packed_block], at=place))
+
+    def _transpose_block(self, scalars: ScalarBuilder, load: loop.Load, local: SSAValue) -> None:
+        """Packs a block in squares, which may spill past the last term but not the last column."""
+        blocks = self.blocks
+        last, start, stop = blocks.axis, blocks.start, blocks.stop
+        for name, extent in blocks.inner.items():
+            scalars = add_loop(scalars, last, stop, start)
+            last, start, stop = name, 0, extent
+        column, term = variable(f"{self.columns}.packed"), variable(f"{last}.packed")
+        position = {self.columns: self.first + column, last: start + term}
         when = tuple(substitute(each, position) for each in load.when)
         if self.remaining is not None:
-            when += (self.remaining - 1 - loop.LANE,)
-        type_ = value_type(self.dtype, self.lanes)
-        value = scalars.insert(loop.Load.make([load.buffer], [type_], at=at, when=when))
-        scalars.insert(
-            loop.Store.make([value.result, self.packed_block], at=self._packed_at(loop.LANE))
-        )
-        lead = max(self.costs.prefetch_bytes // (self.costs.shortest_run * ELEMENT_BYTES), 1)
-        ahead = substitute(at, {loop.LANE.text: 0}) + lead * self.contraction.reduction_step
-        for column in range(0, self.lanes, elements_per_line(load.buffer)):
-            scalars.insert(loop.Prefetch.make([load.buffer], at=ahead + column))
+            when += (self.remaining - 1 - column,)
+        loops = (column, self.width), (term, stop - start)
+        nest = loop.Nest.make(loops=loops, vector=term, transposed=column)
+        at = substitute(load.at, position)
+        copy = loop.Load.make([load.buffer], [load.result.type], at=at, when=when)
+        place = substitute(self.blocks.term, position) * self.lanes + column
+        nest.body.add_ops([copy, loop.Store.make([copy.result, local], at=place)])
+        side = math.gcd(self.lanes, self.register_lanes)
+        emit_packing(nest, scalars, side * max(self.dtype.bits, 8))
+        nest.erase()
+
+    def _last_columns(self) -> int | None:
+        """Returns the columns of the partial panel, if only the last of some tiles has one."""
+        extent = self.extents[self.columns]
+        for name in names(extent):
+            side = substitute(extent, {name: 0})
+            for call in calls(extent) if isinstance(side, int) and side % self.lanes == 0 else ():
+                for rest in (call.left, call.right):
+                    total = rest + side * variable(name)
+                    if isinstance(total, int) and extent == minimum(side, rest):
+                        return total % self.lanes
+        return None
 
     def _panels(self, scalars: ScalarBuilder) -> Iterator[ScalarBuilder]:
         """Yields the body of the loop over whole panels, then that of the last, partial panel."""
-        extent = self.extents[self.columns]
+        extent, self.width = self.extents[self.columns], self.lanes
         if (whole := extent // self.lanes) != 0:
             self.first, self.remaining = variable(self.columns) * self.lanes, None
             yield add_loop(scalars, self.columns, whole)
-        if (rest := extent - whole * self.lanes) != 0:
-            self.first, self.remaining = whole * self.lanes, rest
-            yield ScalarBuilder(scalars.insert(loop.If.make(when=(rest - 1,))).body)
-
-    def _blocks(self, scalars: ScalarBuilder) -> ScalarBuilder:
-        *around, split = self.reduction_axes[: self.split + 1]
-        for name in around:
-            scalars = add_loop(scalars, name, self.extents[name])
-        count = ceildiv(self.extents[split], self.length)
-        self.block = 0 if count == 1 else variable(f"{split}.block")
-        strides = dense_strides((*(self.extents[name] for name in around), count))
-        self.blocks_before = dot((*map(variable, around), self.block), strides)
-        return scalars if count == 1 else add_loop(scalars, f"{split}.block", count)
-
-    def _reduction_loops(self, scalars: ScalarBuilder) -> ScalarBuilder:
-        """Inserts the loops over one block of the reduction axes, and returns their body."""
-        split, *innermost = self.reduction_axes[self.split :]
-        start = self.block * self.length
-        scalars = add_loop(scalars, split, minimum(start + self.length, self.extents[split]), start)
-        for name in innermost:
-            scalars = add_loop(scalars, name, self.extents[name])
-        return scalars
+        if (rest := extent - whole * self.lanes) == 0:
+            return
+        self.first, self.remaining = whole * self.lanes, self._last_columns() or rest
+        if isinstance(self.remaining, int):
+            self.width = min(self.remaining + -self.remaining % self.register_lanes, self.lanes)
+        elif self.lanes % (4 * self.register_lanes) == 0:
+            # Half a panel still keeps the processor busy, and wastes less.
+            self.width, half = self.lanes // 2, variable(self.columns)
+            self.first, self.remaining = self.first + half * self.width, rest - half * self.width
+            yield add_loop(scalars, self.columns, ceildiv(rest, self.width))
+            return
+        yield ScalarBuilder(scalars.insert(loop.If.make(when=(rest - 1,))).body)
 
     def _rows(self, scalars: ScalarBuilder) -> None:
         """Emits full tiles of rows, and then short ones, so that few rows are left over."""
         if not self.row:
             self._tile(scalars, [0], 0)
             return
-        extent, height = self.extents[self.row], self.height
-        count = ceildiv(extent, height)
-        short = self.costs.busy_rows
-        shortened: Index = 0
-        if isinstance(extent, int) and extent < height:
-            short, shortened = extent, 1
-        elif short < height and (self.remaining is None or isinstance(extent, int)):
-            shortened = minimum((count * height - extent) // (height - short), count)
-        tile, full = variable(self.row), count - shortened
-        for start, stop, side in ((0, full, height), (full, count, short)):
-            if start != stop:
-                first = start * height + (tile - start) * side
-                rows = [first + row for row in range(side)]
-                is_exact = full * height + shortened * short == extent or stop != count
-                inside = add_loop(scalars, self.row, stop, start)
-                self._tile(
-                    inside, rows, tile, None if is_exact and isinstance(extent, int) else extent
-                )
+        extent, height = self.row_count, self.height
+        short, count = min(self.costs.busy_rows, height), ceildiv(extent, height)
+        is_rare = self.remaining is not None and not isinstance(extent, int)
+        full: Index = 0
+        if is_rare or short == height or (isinstance(extent, int) and extent < height):
+            short = min(extent, height) if isinstance(extent, int) else height
+        else:
+            # Each short tile in the place of a full one takes away some of the rows to spare.
+            spare = count * height - extent
+            replaced = spare // (height - short)
+            is_ragged = minimum(spare, 1) - minimum(replaced, 1)
+            full = maximum(count - replaced - is_ragged * (math.lcm(height, short) // height), 0)
+        tile, rest = variable(self.row), extent - full * height
+        if full != 0:
+            rows = [tile * height + row for row in range(height)]
+            self._tile(add_loop(scalars, self.row, full), rows, tile)
+        if rest != 0:
+            rows = [full * height + tile * short + row for row in range(short)]
+            inside = add_loop(scalars, self.row, ceildiv(rest, short))
+            self._tile(inside, rows, full + tile, None if rest % short == 0 else extent)
 
     def _tile(
         self, scalars: ScalarBuilder, rows: Sequence[Index], number: Index, end: Index | None = None
     ) -> None:
         """Emits one micro-kernel. A row past the `end` repeats the last, and is not stored."""
         pieces = self._pieces()
-        accumulators = [
-            [Register(self._carried_error(scalars, row, piece)) for row in rows] for piece in pieces
-        ]
-        self._prefetch_for_epilogue(scalars, rows)
-        inside = self._reduction_loops(scalars)
+        initial = self._sum_so_far if self.sums else self._carried_error
+        accumulators = [[Register(initial(scalars, row, x)) for row in rows] for x in pieces]
+        real = [x if end is None or not n else minimum(x, end - 1) for n, x in enumerate(rows)]
+        inside = self._terms_of_pass(scalars) if self.sums else self._terms(scalars, real, number)
         bodies = [self._body(inside, piece) for piece in pieces]
-        self._prefetch(inside, number)
-        for position, row in enumerate(rows):
-            clamped = row if end is None or not position else minimum(row, end - 1)
+        for position, clamped in enumerate(real):
             for piece, body, registers in zip(pieces, bodies, accumulators, strict=True):
                 body.accumulator = registers[position]
                 body.copy(self.nest, {self.columns: self.first + piece.lane, self.row: clamped})
@@ -314,9 +389,12 @@ class _Emitter:
             is_real = () if end is None or not position else (end - 1 - row,)
             for piece, body, registers in zip(pieces, bodies, accumulators, strict=True):
                 accumulator = registers[position].get(scalars)
-                self._store_result(
-                    accumulator, row, piece, is_real, body.stored_in(self.reduce.buffer)
-                )
+                if self.sums:
+                    at = self._kept_at(row, piece)
+                    scalars.insert(loop.Store.make([accumulator.value, self.sums], at=at))
+                else:
+                    in_use = body.stored_in(self.reduce.buffer)
+                    self._store_result(accumulator, row, piece, is_real, in_use)
 
     def _pieces(self) -> list[_Piece]:
         """Splits a panel into powers of two, such as 48 columns into 32 and 16.
@@ -324,25 +402,26 @@ class _Emitter:
         LLVM would take a vector of any other length apart, lane by lane, at every term.
         """
         pieces, offset = [], 0
-        while offset < self.lanes:
-            lanes = 1 << (self.lanes - offset).bit_length() - 1
+        while offset < self.width:
+            lanes = 1 << (self.width - offset).bit_length() - 1
             remaining = None if self.remaining is None else self.remaining - offset
-            if not isinstance(remaining, int) or remaining > 0:
-                is_whole = isinstance(remaining, int) and remaining >= lanes
-                pieces.append(_Piece(offset + loop.LANE, lanes, None if is_whole else remaining))
+            is_whole = isinstance(remaining, int) and remaining >= lanes
+            pieces.append(_Piece(offset + loop.LANE, lanes, None if is_whole else remaining))
             offset += lanes
         return pieces
 
     def _body(self, scalars: ScalarBuilder, piece: _Piece) -> _Body:
         body = _Body(scalars, piece.lanes, piece.remaining, lambda *_: None, {})
+        body.has_fma = self.costs.target.has("fma")
         if self.packed_block and (replaced := self.contraction.panel_load):
-            type_, at = value_type(self.dtype, piece.lanes), self._packed_at(piece.lane)
+            type_ = value_type(self.dtype, piece.lanes)
+            at = self.blocks.term * self.lanes + piece.lane
             load = scalars.insert(loop.Load.make([self.packed_block], [type_], at=at))
             body.packed_load = replaced, scalars.wrap(load.result, self.dtype)
         return body
 
-    def _error_at(self, row: Index, piece: _Piece) -> Index:
-        """Returns a rounding error's address. Only panels under way at once need a place."""
+    def _kept_at(self, row: Index, piece: _Piece) -> Index:
+        """Returns an address in a local. Only panels under way at once need a place."""
         if self.contraction.is_packed:
             return row * self.lanes + piece.lane
         return row * round_up(self.extents[self.columns], self.lanes) + self.first + piece.lane
@@ -352,7 +431,7 @@ class _Emitter:
         zero = scalars.constant(0, self.dtype, piece.lanes)
         if not self.errors:
             return zero
-        at, when = self._error_at(row, piece), (self.blocks_before - 2,)
+        at, when = self._kept_at(row, piece), (self.blocks_before - 2,)
         load = loop.Load.make(self.errors, [zero.value.type], at=at, when=when)
         return scalars.wrap(scalars.insert(load).result)
 
@@ -381,7 +460,7 @@ class _Emitter:
                     later.wrap(accumulator.value) - later.wrap(load.result)
                 )
                 kept = where(lost.is_finite(), lost, 0)
-                place = self._error_at(row, piece)
+                place = self._kept_at(row, piece)
                 later.insert(loop.Store.make([kept.value, *self.errors], at=place))
         scalars.insert(loop.Store.make([accumulator.value, buffer], at=at, when=in_use))
 
@@ -396,23 +475,81 @@ class _Emitter:
                 position = {self.row: row, self.columns: self.first + column}
                 scalars.insert(op.clone()).at = substitute(op.at, position)
 
-    def _prefetch(self, scalars: ScalarBuilder, tile: Index) -> None:
-        """Prefetches this tile's share of the next block, since all of it would stall one tile."""
-        if (load := self.contraction.panel_load) is None:
-            return
-        per_line, step = elements_per_line(load.buffer), self.contraction.reduction_step
-        at = substitute(load.at, {self.columns: self.first}) + self.block_terms * step
-        if self.contraction.is_packed:
-            split, *innermost = self.reduction_axes[self.split :]
-            position = variable(split) - self.block * self.length
-            for name in innermost:
-                position = position * self.extents[name] + variable(name)
-            tiles = ceildiv(self.extents.get(self.row, 1), self.height)
-            pace = minimum(ceildiv(step, tiles), per_line)
-            at += (tile * self.block_terms + position) * pace - position * step
-        else:
-            at += minimum(tile, max(self.lanes // per_line, 1) - 1) * per_line
-        scalars.insert(loop.Prefetch.make([load.buffer], at=at, level=2))
+    def _terms_of_pass(self, scalars: ScalarBuilder) -> ScalarBuilder:
+        """Inserts the loop over a pass, which prefetches the same columns of a later one."""
+        scalars = self.blocks.add_terms(scalars, self.first_term, PASS_TERMS)
+        load = self.contraction.panel_load
+        assert load is not None
+        run = self.extents[self.columns] * loop.element_of(load.buffer).numpy.itemsize
+        lead = round_up(ceildiv(self.costs.prefetch_bytes, run), PASS_TERMS)
+        at = substitute(load.at, {self.columns: self.first})
+        _prefetch_run(scalars, load, at + lead * self.contraction.reduction_step, self.width, 1)
+        return scalars
+
+    def _terms(self, scalars: ScalarBuilder, rows: Sequence[Index], tile: Index) -> ScalarBuilder:
+        """Inserts a tile's loops over a block, with its share of the prefetches for the next.
+
+        All at once they would stall the tile, so they are spread among its terms.
+        """
+        self._prefetch_for_epilogue(scalars, rows)
+        load, step = self.contraction.panel_load, self.contraction.reduction_step
+        tiles, blocks = ceildiv(self.row_count, self.height), self.blocks
+        if load is not None and self.packed_block:
+            return self._terms_with_runs_ahead(scalars, load, tile, tiles)
+        scalars = self._terms_with_rows_ahead(scalars, rows)
+        if load is not None:
+            pace = minimum(ceildiv(step, tiles), elements_per_line(load.buffer))
+            ahead = (blocks.terms - blocks.term) * step + (tile * blocks.terms + blocks.term) * pace
+            at = substitute(load.at, {self.columns: self.first}) + ahead
+            _prefetch_run(scalars, load, at, 1, level=2)
+        return scalars
+
+    def _terms_with_runs_ahead(
+        self, scalars: ScalarBuilder, load: loop.Load, tile: Index, tiles: Index
+    ) -> ScalarBuilder:
+        """Prefetches the runs that the next block will be packed from, one every few terms.
+
+        After the last block comes the first of the next task, whose columns follow this one's.
+        """
+        blocks, contraction = self.blocks, self.contraction
+        count, length, step = blocks.terms, self.width, contraction.reduction_step
+        if contraction.is_transposed:
+            count, length, step = self.lanes, blocks.terms, contraction.column_step
+        share = ceildiv(count, tiles)
+        steps = ceildiv(blocks.stop - blocks.start, share)
+        scalars = add_loop(scalars, "run", share)
+        origin = {self.columns: self.first, blocks.axis: blocks.start}
+        at = substitute(load.at, origin | dict.fromkeys(blocks.inner, 0))
+        at += blocks.to_next(load.at, self.extents[self.columns] * contraction.column_step)
+        at += minimum(tile * share + variable("run"), count - 1) * step
+        _prefetch_run(scalars, load, at, length + 1, level=2)  # It need not start at a line.
+        return blocks.add_terms(scalars, blocks.start + variable("run") * steps, steps)
+
+    def _terms_with_rows_ahead(
+        self, scalars: ScalarBuilder, rows: Sequence[Index]
+    ) -> ScalarBuilder:
+        """Prefetches the next tile's rows of the first operand, if each task has new ones."""
+        blocks, load = self.blocks, self.contraction.streamed_load
+        step = None if load is None else coefficient(load.at, self.row)
+        if load is None or not step or blocks.inner or coefficient(load.at, blocks.axis) != 1:
+            return blocks.add_terms(scalars)
+        per_line = elements_per_line(load.buffer)
+        scalars, first = blocks.add_parts(scalars, per_line)
+        # After a block's last tile comes the next block's first, and then the next task's.
+        below = rows[0] + len(rows)
+        is_last = minimum(maximum(below + 1 - self.row_count, 0), 1)
+        onwards = blocks.to_next(load.at, self.row_count * step) - below * step
+        for row in rows:
+            at = substitute(load.at, {blocks.axis: first, self.row: row})
+            _prefetch_run(scalars, load, at + len(rows) * step + is_last * onwards, 1, level=2)
+        return blocks.add_terms(scalars, first, per_line)
+
+
+def _prefetch_run(
+    scalars: ScalarBuilder, load: loop.Load, at: Index, length: int, level: int
+) -> None:
+    for offset in range(0, length, elements_per_line(load.buffer)):
+        scalars.insert(loop.Prefetch.make([load.buffer], at=at + offset, level=level))
 
 
 def emit_contraction(contraction: Contraction, scalars: ScalarBuilder) -> None:

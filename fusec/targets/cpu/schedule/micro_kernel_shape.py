@@ -18,9 +18,3 @@ def widest_tile(costs: CostModel, lanes: int) -> int:
     while vectors > 1 and tile_height(costs, vectors) < costs.busy_rows:
         vectors //= 2
     return vectors
-
-
-def instructions_per_product(costs: CostModel, vectors: int) -> float:
-    """Returns the instructions that a tile issues for each multiply-add, with its loads."""
-    rows = tile_height(costs, vectors)
-    return (rows * vectors + rows + vectors) / (rows * vectors)

@@ -2,6 +2,7 @@
 
 from xdsl.ir import OpResult
 
+from fusec.costs import NEGLIGIBLE, PAGE_BYTES, costs_of
 from fusec.dialects.function import Sizes, estimate, function_around
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
@@ -10,14 +11,34 @@ from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import names, variable
 from fusec.dialects.tensors import spec_of
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
+from fusec.targets.cpu.schedule.micro_kernel_shape import tile_height, widest_tile
 from fusec.transforms.layout_analysis import LayoutAnalysis
 
 FAR, MANY_COLUMNS = 512, 128
 """The least stride and columns that repay transposing an operand that is still in cache."""
 
 
+def _is_read_in_time(op: Contract, layouts: LayoutAnalysis) -> bool:
+    """Returns whether the first operand is a transposed matrix that costs little to read as it is.
+
+    The rows of a tile then share one line for each term. Lines that are a large power of two apart
+    evict each other, and only a wide tile has enough arithmetic to hide the wait for them.
+    """
+    terms = [axis for axis in op.reduced_axes if op.domain[axis] != 1]
+    steps = [layouts.step_along(op.operands[0], axis) for axis in (*op.row_axes, *terms)]
+    if len(terms) != 1 or len(steps) != 2 or steps[0] != 1:
+        return False
+    costs, bits = costs_of(op), max(op.spec.dtype.bits, 32)
+    vectors = widest_tile(costs, costs.target.lanes(bits))
+    cycles = vectors * tile_height(costs, vectors) / costs.target.arithmetic_units
+    evicts = not isinstance(steps[1], int) or steps[1] * bits // 8 % (PAGE_BYTES // NEGLIGIBLE) == 0
+    return not evicts or 2 * cycles > costs.target.latencies[costs.private_level]
+
+
 def is_worth_transposing(op: Contract, layouts: LayoutAnalysis) -> bool:
     """Returns whether the first operand's terms lie far apart, and many panels read them."""
+    if _is_read_in_time(op, layouts):
+        return False
     sizes, source = Sizes(function_around(op)), beneath_views(op.operands[0])
     step, columns = WIDEST_VECTOR + 1, WIDEST_VECTOR  # Further apart than in any panel.
     if isinstance(source, OpResult):

@@ -5,6 +5,7 @@ here. Anything else is packed on each call, by a copy that is fused and hoisted 
 any other op, unless too few rows would use the copy.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,17 +16,17 @@ from xdsl.ir import Operation
 
 from fusec._private.xdsl import walk
 from fusec.costs import NEGLIGIBLE, costs_of, power_of_two
-from fusec.dialects.function import Sizes, estimate, function_around, functions
+from fusec.dialects.function import Sizes, function_around, functions
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import Index, ceildiv, round_up
+from fusec.dialects.index import Index, ceildiv
 from fusec.dialects.target import MEMORY, VECTOR_BITS
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
-from fusec.targets.cpu.schedule.micro_kernel_shape import instructions_per_product, widest_tile
+from fusec.targets.cpu.schedule.micro_kernel_shape import widest_tile
 from fusec.targets.cpu.schedule.operand_layouts import (
     is_worth_transposing,
     with_reduction_axes_last,
@@ -110,11 +111,10 @@ class PackColumns(_Packing):
             if 2 * columns <= each and costs.target.vector_bits > min(VECTOR_BITS):
                 return each // 2  # Half a register does the same work, with half the padding.
 
-            def instructions(vectors: int) -> float:
-                padded = estimate(round_up(columns, vectors * each))
-                return padded * instructions_per_product(costs, vectors)
-
-            return each * min(range(most, 0, -1), key=instructions)
+            vectors = math.ceil(columns / each)
+            # A last panel that is narrower doubles the code, so one a vector short may be better.
+            widths = [n for n in range(most, most // 2, -1) if vectors % n == 0]
+            return each * min(next(iter(widths), most), vectors)
         sizes = Sizes(function_around(op))
         return each * next((n for n in (1, 2) if sizes.at_most(columns, n * each)), most)
 
@@ -128,25 +128,25 @@ class PackColumns(_Packing):
             return a.apply(Contract, b, axes=op.axes, lanes=lanes, paired=True)
         if is_worth_transposing(op, self.layouts):
             a = with_reduction_axes_last(op, a)
-        if not self._reads_in_place(op):
-            return a.apply(Contract, _packed(op, b, lanes), axes=op.axes, lanes=lanes)
-        # Short blocks visit the accumulators often, and the copy keeps those in a local.
-        return a.apply(Contract, b, axes=op.axes, lanes=lanes).apply(Copy)
+        b = b if self._reads_in_place(op) else _packed(op, b, lanes)
+        return a.apply(Contract, b, axes=op.axes, lanes=lanes)
 
     def _reads_in_place(self, op: Contract) -> bool:
         source = beneath_views(op.operands[1]).owner
         if isinstance(source, Operation) or is_weight(op):
             return False
-        if self.step_along(op, 1, op.long_axes[-1]) != 1:
+        terms = [axis for axis in op.reduced_axes if op.domain[axis] != 1]
+        step, sizes = self.step_along(op, 1, terms[-1]), Sizes(function_around(op))
+        column_step = self.step_along(op, 1, op.long_axes[-1])
+        if step is None or column_step is None or 1 not in (step, column_step):
             return False
-        step, sizes = self.step_along(op, 1, op.reduced_axes[-1]), Sizes(function_around(op))
-        is_narrow = step is not None and sizes.at_most(step, WIDEST_VECTOR)
-        can_pack_blocks = len([a for a in op.reduced_axes if op.domain[a] != 1]) == 1
+        if len(terms) > 1 and not (column_step == 1 and sizes.at_most(step, WIDEST_VECTOR)):
+            return False
         # With more rows than this, the time to copy the operand is negligible beside the products.
         most_rows = costs_of(op).rows_to_amortize(MEMORY)
-        return (is_narrow or can_pack_blocks) and sizes.at_most(
-            op.size_along(op.row_axes), most_rows
-        )
+        if len(op.row_axes) + 1 == len(op.long_axes):
+            most_rows *= NEGLIGIBLE
+        return not sizes.at_least(op.size_along(op.row_axes), most_rows + 1)
 
 
 def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:

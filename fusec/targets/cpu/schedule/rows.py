@@ -24,6 +24,7 @@ from fusec.dialects.index import (
     round_up,
     variable,
 )
+from fusec.dialects.ranges import Extents
 from fusec.dialects.target import L1, MEMORY
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.accumulator import Accumulator
@@ -31,8 +32,14 @@ from fusec.lowering.calls import substitute_all
 from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
-from fusec.targets.cpu.schedule.micro_kernel import LONGEST_BLOCK, Contraction, contractions_in
+from fusec.targets.cpu.schedule.micro_kernel import (
+    LONGEST_BLOCK,
+    PASS_TERMS,
+    Contraction,
+    contractions_in,
+)
 from fusec.targets.cpu.schedule.tile_shape import TileShape
+from fusec.targets.cpu.schedule.transposing import SQUARE
 
 LONGEST_UNCOMPENSATED_SUM = 5000
 """The most terms of a plain sum. A longer one carries each block's rounding error into the next."""
@@ -75,7 +82,7 @@ def _merge_rows(kernel: loop.Kernel, rows: Sequence[str]) -> None:
         nest.loops = loop.pairs(_merged(nest.extents, rows))
 
 
-def _balanced(extent: Index, most: Index, multiple: int) -> Index:
+def balanced(extent: Index, most: Index, multiple: int) -> Index:
     """Returns the side of the fewest tiles, all about equal, that are not much over `most`."""
     side = round_up(ceildiv(extent, ceildiv(extent, most)), multiple)
     return extent if isinstance(spare := side - extent, int) and spare >= 0 else side
@@ -91,48 +98,31 @@ def _add_local(kernel: loop.Kernel, contraction: Contraction, size: Index) -> No
 def add_contraction_locals(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) -> None:
     """Gives a tiled kernel locals for packed blocks, and for the rounding errors of long sums."""
     for each in contractions_in(kernel):
-        extents, kept, dtype = (
-            each.nest.extents,
-            names(each.reduce.at),
-            Accumulator.of(each.reduce).dtype,
-        )
-        terms = product(n for name, n in extents.items() if name not in kept)
-        bounds = {name: shape.tile.get(name, n) for name, n in extents.items() if name in kept}
-        columns = round_up(bounds.pop(each.columns), each.lanes)
-        if each.nest.packed_terms:
-            _add_local(kernel, each, each.nest.packed_terms * columns)
+        kept, dtype = names(each.reduce.at), Accumulator.of(each.reduce).dtype
+        bounds = {name: shape.tile.get(name, n) for name, n in each.nest.extents.items()}
+        terms = product(n for name, n in bounds.items() if name not in kept)
+        columns = each.lanes if each.is_packed else round_up(bounds[each.columns], each.lanes)
+        rows = [n for name, n in bounds.items() if name in kept and each.reuses_panel_along(name)]
+        accumulators = (product(rows[-1:]) + each.nest.height) * columns
+        if each.nest.packed_terms == PASS_TERMS:
+            _add_local(kernel, each, accumulators)
+        elif each.nest.packed_terms:
+            _add_local(kernel, each, (each.nest.packed_terms + SQUARE) * each.lanes)
         if dtype.is_float and not sizes.at_most(terms, LONGEST_UNCOMPENSATED_SUM):
-            rows = [n for name, n in bounds.items() if each.reuses_panel_along(name)][-1:]
-            width = each.lanes if each.is_packed else columns
-            _add_local(kernel, each, (product(rows) + each.nest.height) * width)
+            _add_local(kernel, each, accumulators)
 
 
-def _share_long_sums(
-    shape: TileShape, contractions: Sequence[Contraction], rows: Sequence[str], sizes: Sizes
-) -> None:
-    """Splits the rows of a small result with many terms, as in `x.T @ x`, among more tasks."""
-    tasks, costs = product(map(shape.tasks, shape.extents)), costs_of(contractions[0].nest)
-    if not rows or not isinstance(tasks, int) or tasks >= costs.target.cores:
-        return
-    products = sum(product(each.nest.extents.values()) for each in contractions)
-    if sizes.at_least(
-        products, power_of_two(costs.operations_in(costs.fewest_tasks * costs.launch))
-    ):
-        (row,), height = rows, math.lcm(*(each.nest.height for each in contractions))
-        most = ceildiv(shape.tile[row], ceildiv(costs.target.cores, tasks))
-        shape.tile[row] = _balanced(shape.extents[row], most, height)
+def _packed_terms(each: Contraction, grid: Extents, rows: Index, sizes: Sizes) -> int:
+    """Returns the terms of a block that fills the first-level cache, or those of a pass.
 
-
-def _packed_block_terms(costs: CostModel, rows: Index, sizes: Sizes) -> int:
-    """Returns the number of terms in a block that is packed into the first-level cache.
-
-    With few rows the time goes on reading the operand, so a block is wide enough to stream well.
-    With more it goes on visits to the accumulators, so a block is one panel wide, and longer.
+    Passes are for rows so few that their arithmetic takes less time than reading memory does.
     """
-    # The copy overlaps with no arithmetic, and its data passes through every level in turn.
-    reading = sum(map(costs.balance, range(len(costs.target.bandwidths))))
-    columns = costs.shortest_run if sizes.at_most(rows, reading) else WIDEST_VECTOR
-    return min(max(costs.capacity(L1) // (columns * ELEMENT_BYTES), 1), LONGEST_BLOCK)
+    costs, itemsize = costs_of(each.nest), Accumulator.of(each.reduce).dtype.numpy.itemsize
+    axes = each.nest.extents.keys() - names(each.reduce.at) - grid.keys()
+    if not each.is_transposed and len(axes) == 1 and sizes.at_most(rows, costs.balance(MEMORY) - 1):
+        return PASS_TERMS
+    fitting = costs.target.cache_bytes[L1] // (each.lanes * itemsize)
+    return max(power_of_two_within(min(fitting, LONGEST_BLOCK)), SQUARE)
 
 
 def _panel_elements(costs: CostModel) -> int:
@@ -143,38 +133,70 @@ def _panel_elements(costs: CostModel) -> int:
     return power_of_two(costs.task_operations / costs.rows_to_amortize(MEMORY))
 
 
+def _task_columns(contractions: Sequence[Contraction], grid: Extents, axis: str) -> Index:
+    """Returns the columns of a task. Passes take runs that are long enough to stream well."""
+    costs, lanes = costs_of(contractions[0].nest), math.lcm(*(each.lanes for each in contractions))
+    terms = sum(
+        estimate(product(n for name, n in each.nest.extents.items() if name not in grid))
+        for each in contractions
+    )
+    widest = min(_panel_elements(costs) // terms, WIDEST_VECTOR)
+    if packed := {each.nest.packed_terms for each in contractions} - {0}:
+        widest = costs.full_run // 2 if packed == {PASS_TERMS} else WIDEST_VECTOR
+    panels: Index = widest // lanes
+    if packed:
+        others = product(
+            grid[name] for name in grid.keys() - {axis} if _is_batch(contractions, name)
+        )
+        panels = minimum(grid[axis] * others // (costs.fewest_tasks * lanes), panels)
+    return balanced(grid[axis], maximum(panels, 1) * lanes, lanes)
+
+
+def _is_batch(contractions: Sequence[Contraction], name: str) -> bool:
+    return not all(each.reuses_panel_along(name) for each in contractions)
+
+
+def _task_rows(contractions: Sequence[Contraction], shape: TileShape, row: str) -> Index:
+    """Returns the rows of a task: few enough for the threads to finish together.
+
+    Each task reads its own panels, and may pack them, which must be negligible beside its rows.
+    """
+    costs, extent = costs_of(contractions[0].nest), shape.extents[row]
+    packed = {each.nest.packed_terms for each in contractions} - {0}
+    if PASS_TERMS in packed:
+        return extent
+    most: Index = costs.rows_to_amortize(MEMORY) * (4 if packed else 1)
+    fewest = costs.rows_to_amortize(costs.shared_level)
+    nearest_cache = power_of_two_within(costs.target.cache_bytes[L1])
+    for each in (each for each in contractions if each.columns not in shape.extents):
+        fitting = nearest_cache // ELEMENT_BYTES // each.nest.extents[each.columns]
+        most = minimum(most, maximum(fitting, fewest))
+    others = product(shape.tasks(axis) for axis in shape.extents if axis != row)
+    # The last task to finish keeps the other threads waiting for half its time, on average.
+    count = minimum(ceildiv(2 * costs.target.cores, others), extent // fewest)
+    count = maximum(count, ceildiv(extent, most))
+    # An idle core is worse than any overhead, so a small result with many terms is cut finer.
+    heights = [each.nest.height for each in contractions]
+    work = sum(product(each.nest.extents.values()) for each in contractions)
+    busy = minimum(work // costs.operations_in(costs.launch), costs.target.cores)
+    count = maximum(count, minimum(busy // others, extent // max(heights)))
+    count += count % 2 * minimum(count - 1, 1)  # An even number is shared out better.
+    multiple = math.lcm(*(math.gcd(height, costs.busy_rows) for height in heights))
+    return balanced(extent, ceildiv(extent, count), multiple)
+
+
 def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
     contractions, costs = contractions_in(kernel), costs_of(kernel)
-    for each in contractions:
-        each.nest.height = each.tallest_tile(costs)
     _merge_rows(kernel, _row_axes(kernel, contractions))
     grid = loop.by_name(kernel.grid)
-    tile: dict[str, Index] = dict.fromkeys(grid, 1)
-    nearest_cache = power_of_two_within(costs.target.cache_bytes[L1])
-    for row in _row_axes(kernel, contractions)[-1:]:
-        most: Index = costs.rows_to_amortize(MEMORY)  # Each task reads its own panels.
-        for each in (each for each in contractions if each.columns not in grid):
-            fitting = nearest_cache // ELEMENT_BYTES // each.nest.extents[each.columns]
-            # Each task reads the whole second operand, which must be negligible beside its rows.
-            fewest = costs.rows_to_amortize(costs.shared_level)
-            most = minimum(most, maximum(fitting, fewest))
-        tile[row] = _balanced(grid[row], most, math.lcm(*(c.nest.height for c in contractions)))
-    for each in (each for each in contractions if each.needs_block_packing(grid)):
-        rows = product(grid[name] for name in _row_axes(kernel, [each]))
-        each.nest.packed_terms = _packed_block_terms(costs, rows, sizes)
+    shape = TileShape(grid, dict.fromkeys(grid, 1), can_transpose=False)
+    for each in contractions:
+        each.nest.height = each.tallest_tile(costs)
+        if each.needs_block_packing:
+            rows = product(grid[name] for name in _row_axes(kernel, [each]))
+            each.nest.packed_terms = _packed_terms(each, grid, rows, sizes)
     for axis in {each.columns for each in contractions} & grid.keys():
-        lanes = math.lcm(*(each.lanes for each in contractions))
-        terms = sum(
-            estimate(product(n for name, n in each.nest.extents.items() if name not in grid))
-            for each in contractions
-        )
-        most = min(max(_panel_elements(costs) // terms // lanes, 1) * lanes, WIDEST_VECTOR)
-        for each in (each for each in contractions if each.nest.packed_terms):
-            widest = costs.capacity(L1) // (
-                each.nest.packed_terms * Accumulator.of(each.reduce).dtype.numpy.itemsize
-            )
-            most = maximum(minimum(grid[axis] // costs.fewest_tasks, widest), lanes)
-        tile[axis] = _balanced(grid[axis], most, lanes)
-    shape = TileShape(grid, tile, can_transpose=False)
-    _share_long_sums(shape, contractions, _row_axes(kernel, contractions)[-1:], sizes)
+        shape.tile[axis] = _task_columns(contractions, grid, axis)
+    for row in _row_axes(kernel, contractions)[-1:]:
+        shape.tile[row] = _task_rows(contractions, shape, row)
     return shape
