@@ -75,11 +75,15 @@ class Compiler(JITCPUCodegen):  # type: ignore[misc]
 
     @classmethod
     def cross(cls, triple: str, name: str) -> "Compiler":
-        """Returns a compiler for any architecture. numba sets itself up only for the host's."""
+        """Returns a compiler for any architecture. numba sets itself up only for the host's.
+
+        Its listings have LLVM's comments, which name each block and mark loops and spills.
+        """
         compiler = cls("generic", "")
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
         compiler._tm = binding.Target.from_triple(triple).create_target_machine(name, opt=3)
+        compiler._tm.set_asm_verbosity(True)
         compiler._data_layout = str(compiler._tm.target_data)
         return compiler
 

@@ -4,6 +4,7 @@ from functools import partial, reduce
 
 from fusec.dialects.index import (
     Call,
+    Expr,
     Index,
     Monomial,
     coefficient,
@@ -41,7 +42,8 @@ class Builder(Function):
 
     def let(self, name: str, value: Value) -> None:
         if name in self.names:
-            stale = [k for k in self.known if isinstance(k, tuple) and name in names(k[0])]
+            keys = (key for key in self.known if isinstance(key, tuple))
+            stale = [k for k in keys if any(isinstance(x, Expr) and name in x.names for x in k)]
             for key in stale:
                 del self.known[key]
         self.names[name] = value

@@ -9,6 +9,7 @@ address, and then each size. `scratch` is private to the calling thread.
 from xdsl.dialects import arith, math, memref, vector
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from fusec._private.xdsl import walk
 from fusec.dialects import lanewise, loop
 from fusec.dialects.dtypes import F16
 from fusec.dialects.errors import FusecError
@@ -37,8 +38,9 @@ from fusec.targets.cpu.emitter.text import (
 )
 
 LARGEST_STACK_SCRATCH = 1 << 16
-_BODY_ATTRIBUTES = 'noinline nounwind "min-legal-vector-width"="512"'
-"""The attributes of a body. The last has LLVM use the widest registers, whatever its tuning."""
+_BODY_ATTRIBUTES = 'noinline nounwind "no-builtins" "min-legal-vector-width"="512"'
+"""The attributes of a body. LLVM must not turn the copy of a short row into a call of `memcpy`, and
+must use the widest registers, whatever its tuning."""
 
 _BINARY = {
     **{f"arith.{op}f": f"f{op}" for op in ("add", "sub", "mul", "div")},
@@ -86,9 +88,16 @@ def _order_streamed_stores(builder: Builder) -> None:
         builder.intrinsic("x86.sse.sfence", [], VOID)
 
 
+def scope_names(kernel: loop.Kernel) -> dict[Operation, str]:
+    """Names the kernel, its loops and its branches. The assembly's comments keep these names."""
+    scopes = (op for op in walk(kernel) if isinstance(op, loop.Scope))
+    return {op: f"{op.name.removeprefix('loop.')}{n}" for n, op in enumerate(scopes)}
+
+
 class _BodyEmitter:
     def __init__(self, kernel: loop.Kernel, builder: Builder, polls: bool) -> None:
         self.builder = builder
+        self.scopes, self.written = scope_names(kernel), loop.written_buffers(kernel)
         builder.target = target_of(kernel)
         buffers = [*kernel.body.args, *(local.result for local in _local_offsets(kernel)[0])]
         self.values: dict[SSAValue, Value] = dict(zip(buffers, builder.arguments, strict=False))
@@ -96,7 +105,7 @@ class _BodyEmitter:
         self.poller = Poller(builder, *builder.arguments[-2:]) if polls else None
         builder.names.update(zip(map(str, kernel.sizes), sizes, strict=True))
 
-        with builder.loop(begin, end, I64(1)) as task:
+        with builder.loop(begin, end, I64(1), self.scopes[kernel]) as task:
             grid = list(loop.by_name(kernel.grid).items())
             for name, extent in reversed(grid[1:]):
                 count = builder.index(extent)
@@ -122,7 +131,7 @@ class _BodyEmitter:
             lanes = describe(op.result.type)[1]
         match op:
             case loop.Load():
-                return load(MemoryAccess(builder, op, operands[-1], lanes))
+                return self._load(op, operands[-1], lanes)
             case loop.Store():
                 MemoryAccess(builder, op, operands[-1], lanes).store(operands[0])
             case loop.Flag():
@@ -139,7 +148,7 @@ class _BodyEmitter:
                     builder.extents[op.var.text] = op.extent
             case loop.For():
                 start, stop, step = map(builder.index, (op.start, op.stop, op.step))
-                with builder.loop(start, stop, step) as counter:
+                with builder.loop(start, stop, step, self.scopes[op]) as counter:
                     builder.let(op.var.text, counter)
                     self._block(op.body)
                 if self.poller is not None:
@@ -148,13 +157,21 @@ class _BodyEmitter:
                 condition = builder.holds(op.when, 1) or I1(1)
                 if operands:
                     condition = builder.binary("and", condition, *operands)
-                with builder.when(condition):
+                with builder.when(condition, scope=self.scopes[op]):
                     self._block(op.body)
             case loop.Local():
                 pass
             case _:
                 return self._value_op(op, operands)
         return None
+
+    def _load(self, op: loop.Load, buffer: Value, lanes: int) -> Value:
+        """Emits a load, or reuses an equal one. LLVM could not merge two that have branches."""
+        builder, key = self.builder, (op.at, *op.when, buffer.name, lanes)
+        if op.buffer in self.written or (value := builder.known.get(key)) is None:
+            value = load(MemoryAccess(builder, op, buffer, lanes))
+            builder.known[key] = value
+        return value
 
     def _value_op(self, op: Operation, operands: list[Value]) -> Value | None:
         builder, name = self.builder, op.name

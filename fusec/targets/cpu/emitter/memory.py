@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
+from fusec.costs import PAGE_BYTES
 from fusec.dialects import loop
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.index import Index, maximum, minimum, round_up, substitute
@@ -129,6 +130,16 @@ class MemoryAccess:
         size = self.builder.index(length * self.dtype.numpy.itemsize)
         self.builder.intrinsic("memcpy", [POINTER, POINTER, I64], VOID, *ends, size, I1(0))
 
+    def _copy_without_a_call(
+        self, target: Value, source: Value, first: Index, length: Index, limit: int
+    ) -> None:
+        """Emits a move for each bit of a length below `limit`. A call would spill every vector."""
+        builder = self.builder
+        for size in (1 << bit for bit in range((limit - 1).bit_length())):
+            bit = builder.binary("and", builder.index(length), I64(size))
+            with builder.when(builder.compare("icmp ne", bit, I64(0))):
+                self._copy(target, source, first + length // (2 * size) * (2 * size), size)
+
     def load(self) -> Value:
         value = self._load_by_cases(likely_steps(self.step))
         if self.dtype is BOOL:
@@ -189,13 +200,35 @@ class MemoryAccess:
             assert mask is not None
             run = self._masked_load("load", start, mask)
         else:
-            type_ = with_lanes(self.element, max(places) + 1)
-            cell, is_part = builder.alloca(type_), self._is_part(stretch[1], type_.lanes)
-            with builder.when(is_part):
-                builder.store(zeros(type_), cell)
-                self._copy(cell, start, *stretch)
-            run = builder.load(type_, builder.select(is_part, cell, start), _UNALIGNED)
+            return self._load_unmasked(start, places, *stretch)
         return run if self.step == 1 else builder.shuffle(run, run, places)
+
+    def _load_unmasked(self, start: Value, places: list[int], first: Index, length: Index) -> Value:
+        """Loads part of a run on a processor that has no masked load.
+
+        A run that lies in one page with an active element cannot fault, so it is loaded whole and
+        then masked. Any other is copied to the stack, as is a part of known length.
+        """
+        builder, type_ = self.builder, with_lanes(self.element, max(places) + 1)
+        source = cell = builder.alloca(type_)
+        if isinstance(first, int) and isinstance(length, int):
+            builder.store(zeros(type_), cell)
+            self._copy(cell, start, first, length)
+        else:
+            source = self._or_zeros(
+                builder.compare("icmp sgt", builder.index(length), I64(0)), start
+            )
+            offset = builder.binary(
+                "and", builder.cast("ptrtoint", source, I64), I64(PAGE_BYTES - 1)
+            )
+            last_safe = I64(PAGE_BYTES - type_.lanes * self.dtype.numpy.itemsize)
+            may_fault = builder.compare("icmp sgt", offset, last_safe)
+            with builder.when(may_fault, is_rare=True):
+                self._copy(cell, start, first, length)
+            source = builder.select(may_fault, cell, source)
+        run = builder.apply("freeze", type_, builder.load(type_, source, _UNALIGNED))
+        value = run if self.step == 1 else builder.shuffle(run, run, places)
+        return builder.select(self._active, value, zeros(self.type))
 
     def _one_by_one(self, addresses: Iterable[Value]) -> Value:
         value = zeros(self.type)
@@ -276,7 +309,7 @@ class MemoryAccess:
                     self._store_active(run, start)
                 else:
                     builder.store(run, cell := builder.alloca(run.type))
-                    self._copy(start, cell, *stretch)
+                    self._copy_without_a_call(start, cell, *stretch, self.lanes)
 
     def _store_active(self, run: Value, start: Value) -> None:
         mask = self._placed(self._active, [*range(self.lanes)][::-1])

@@ -12,6 +12,8 @@ from llvmlite import ir
 from fusec.dialects.dtypes import U16, DType
 from fusec.targets import llvm_types
 
+RARE = "rare"
+"""The scope of the blocks that seldom run."""
 _RARELY_TRUE = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
@@ -105,6 +107,7 @@ class Function:
         self._header = f"define {'internal ' * is_internal}void {self.name}({listed}) {attributes}"
         self._numbers = count()
         self._blocks: dict[str, list[str]] = {}
+        self._label = ""
         self._cells = self._blocks[self._new_block()]
         self._trues: dict[int, Value] = {}
         self._enter(self._new_block())
@@ -116,8 +119,10 @@ class Function:
         blocks.insert(1, "  br label %b1")
         return "\n".join([self._header + " {", *blocks, "}\n"])
 
-    def _new_block(self) -> str:
-        self._blocks[label := f"b{len(self._blocks)}"] = []
+    def _new_block(self, scope: str = "") -> str:
+        """Adds a block. Its label ends with the name of its scope, by default the current one's."""
+        scope = scope or self._label.partition(".")[2]
+        self._blocks[label := f"b{len(self._blocks)}{'.' * bool(scope)}{scope}"] = []
         return label
 
     def _enter(self, label: str) -> None:
@@ -257,8 +262,8 @@ class Function:
         self._enter(following)
 
     @contextmanager
-    def when(self, condition: Value, is_rare: bool = False) -> Iterator[None]:
-        body, done = self._new_block(), self._new_block()
+    def when(self, condition: Value, is_rare: bool = False, scope: str = "") -> Iterator[None]:
+        body, done = self._new_block(RARE if is_rare else scope), self._new_block()
         self._branch(condition, body, done, _RARELY_TRUE * is_rare)
         with self._arm(body, done):
             yield
@@ -284,8 +289,8 @@ class Function:
         return self.effect(value.type, f"phi {value.type.text} {', '.join(incoming)}")
 
     @contextmanager
-    def loop(self, start: Value, stop: Value, step: Value) -> Iterator[Value]:
-        entry, body, done = self._label, self._new_block(), self._new_block()
+    def loop(self, start: Value, stop: Value, step: Value, scope: str = "") -> Iterator[Value]:
+        entry, body, done = self._label, self._new_block(scope), self._new_block()
         self._branch(self.compare("icmp slt", start, stop), body, done)
         with self._arm(body, done):
             yield (counter := self._fresh(I64))
