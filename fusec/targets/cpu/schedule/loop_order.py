@@ -5,6 +5,7 @@ reduction axes. Either the vector loop is among them, and the lanes are combined
 go inside it, a block of rows at a time, and each lane has a result of its own.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -13,8 +14,18 @@ from fusec.costs import (
 )
 from fusec.dialects import loop
 from fusec.dialects.function import estimate
-from fusec.dialects.index import Index, ceildiv, coefficient, minimum, names, product, variable
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    coefficient,
+    minimum,
+    names,
+    product,
+    terms,
+    variable,
+)
 from fusec.dialects.op import Op
+from fusec.dialects.target import target_of
 from fusec.lowering.accumulator import BLOCK
 from fusec.lowering.calls import substitute_all
 from fusec.targets.cpu.schedule.limits import (
@@ -22,6 +33,7 @@ from fusec.targets.cpu.schedule.limits import (
     MOST_COPIES,
     MOST_UNROLLED_STORES,
 )
+from fusec.targets.cpu.schedule.steps import LONGEST_SHUFFLED_STEP
 from fusec.targets.cpu.schedule.work import body_cost
 
 CHEAP_BODY = 40
@@ -65,19 +77,39 @@ def shared_positions(nest: loop.Nest) -> list[loop.Let]:
     return [op for op in lets if inputs[op.var.text] & {vector, row} == {vector}]
 
 
+def _gathers_if_unrolled(nest: loop.Nest, row: str, last: str, length: int) -> int:
+    """Returns the accesses that would take each lane by itself, with the rows across the lanes."""
+    moves = [op for op in nest.body.ops if isinstance(op, loop.Load | loop.Store)]
+    places: dict[tuple[object, ...], set[int]] = defaultdict(set)
+    keys = [(type(op), op.buffer, op.at - terms(op.at).get((), 0)) for op in moves]
+    for op, key in zip(moves, keys, strict=True):
+        if isinstance(step := coefficient(op.at, last), int) and not op.when:
+            places[key].update(terms(op.at).get((), 0) + step * n for n in range(length))
+    steps = (coefficient(op.at, row) for op in moves)
+    # Accesses that together cover a run are merged, and a short stride is a shuffle.
+    return sum(
+        step != len(places[key]) and (step is None or abs(estimate(step)) > LONGEST_SHUFFLED_STEP)
+        for op, key, step in zip(moves, keys, steps, strict=True)
+        if last in names(op.at) and not op.is_local
+    )
+
+
 def copies_short_runs(nest: loop.Nest) -> bool:
-    """Returns whether the nest only copies short, distant runs, each best as one vector."""
-    if len(nest.loops) < 2 or nest.gathered or body_cost(nest) > CHEAP_BODY:
+    """Returns whether the nest's short rows lie apart, so that each is best as one vector."""
+    if len(nest.loops) < 2 or nest.gathered:
         return False
     *_, row, last = nest.extents
     length = estimate(nest.extents[last])
-    stores = [op for op in nest.body.ops if isinstance(op, loop.Store | loop.Combining)]
-    return length > 2 and all(
-        isinstance(op, loop.Store)
-        and coefficient(op.at, last) == 1
-        and estimate(coefficient(op.at, row) or 0) > MOST_COPIES
-        for op in stores
-    )
+    accesses = [op for op in nest.body.ops if isinstance(op, loop.Access)]
+    steps = [coefficient(op.at, last) for op in accesses]
+    if not 2 < length <= LONGEST_UNROLLED or any(isinstance(x, loop.Combining) for x in accesses):
+        return False
+    if not all(isinstance(step, int) and abs(step) <= LONGEST_SHUFFLED_STEP for step in steps):
+        return False
+    # Per row, gathers cost two instructions a lane, where short vectors waste their other lanes.
+    lanes = target_of(nest).lanes()
+    wasted = body_cost(nest) * (-length % lanes) / lanes
+    return 2 * length * _gathers_if_unrolled(nest, row, last, length) > wasted
 
 
 @dataclass
