@@ -161,7 +161,8 @@ class Nest(Scope):
     The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
     In a nest that only transposes, `transposed` is the loop across the lanes that it stores.
     A contraction's micro-kernel has `height` rows. It may pack its second operand into a local,
-    `packed_terms` steps of the reduction axis at a time.
+    `packed_terms` steps of the reduction axis at a time. Consecutive nests that have a `swept` loop
+    and the same `sweep` number may go along those loops together, a block at a time.
 
     For a GPU, a loop also ends at its entry in `stops`, and a nest with `parts` runs only the
     share of its iterations that is numbered `part`.
@@ -175,6 +176,8 @@ class Nest(Scope):
     height = param(INTEGER, 1)
     packed_terms = param(INTEGER, 0)
     serial = optional(NAME)
+    swept = optional(NAME)
+    sweep = param(INTEGER, 0)
     stops = param(PAIRS, ())
     part = param(INDEX, 0)
     parts = param(INDEX, 1)
@@ -327,7 +330,8 @@ class Reduce(Combining):
     The accumulator may be `spread` over that many elements from `at` on, which start as zeros.
     One that `contracts` is a contraction's: its operand, if a product, need not be rounded.
     With `lanes` it is a micro-kernel's, and earlier buffers are scratch for the packed operand,
-    and then for rounding errors.
+    and then for rounding errors. Swept nests may read an `online` maximum before it is final, if
+    each `online` sum is then multiplied by `exp(old - new)` whenever that maximum grows.
     """
 
     name = "loop.reduce"
@@ -335,13 +339,14 @@ class Reduce(Combining):
     resume = param(FLAG, False)
     running = param(FLAG, False)
     contracts = param(FLAG, False)
+    online = param(FLAG, False)
     spread = param(INTEGER, 1)
     lanes = optional(INTEGER)
 
     def check(self) -> None:
         require_results(self, 0)
         term, given = self._term_type(), [*map(element_of, self.operands[1:])]
-        if self.resume:
+        if self.resume and not self.lanes:
             is_wide = self.reducer is reducers.ADD and term.is_float and not self.plain
             wanted = ([F64] if term is F32 else [F64, F64]) if is_wide else [term]
         else:
@@ -406,6 +411,19 @@ class Let(Op):
         require_element(self.operands[0], I64, "the operand")
 
 
+class Bounds(Op):
+    """Says that, for this point of the grid, the swept nests have an effect only from the first
+    operand up to the second."""
+
+    name = "loop.bounds"
+    arity = 2
+
+    def check(self) -> None:
+        require_results(self, 0)
+        for bound in self.operands:
+            require_element(bound, I64, "a bound")
+
+
 class Define(Op):
     """Names the value of an index expression, which is never negative."""
 
@@ -443,7 +461,7 @@ LOOP = Dialect(
     [
         *(Kernel, Nest, For, If, Local),
         *(Load, Store, Flag, Prefetch, Reduce, Scan),
-        *(Position, Holds, Let, Define),
+        *(Position, Holds, Let, Bounds, Define),
         *lanewise.OPS,
     ],
 )

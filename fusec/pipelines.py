@@ -33,6 +33,7 @@ from fusec.targets.cuda.schedule.threads import CudaMapThreads
 from fusec.targets.numba.schedule import NumbaLoops
 from fusec.targets.selection import SetTarget
 from fusec.transforms.arg_extremes import BlockArgExtremes
+from fusec.transforms.attention import BoundAttention
 from fusec.transforms.contractions import ChooseContractions, ExpandContractions
 from fusec.transforms.control.bufferize import Bufferize
 from fusec.transforms.control.empty import GuardEmptyTensors
@@ -130,6 +131,7 @@ class Fuse(Pipeline):
             BlockArgExtremes(),
             ExpandScatters(),
             ChooseLayouts(),
+            *([BoundAttention()] if self.target == "cpu" else []),
             Decompose(),
             GuardEmptyTensors(),
             HoistInvariants(),  # This shows which operands are worth packing only once.
@@ -264,7 +266,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
-    *(ExpandScatters, ReserveGrowth),
+    *(BoundAttention, ExpandScatters, ReserveGrowth),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),

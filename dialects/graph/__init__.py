@@ -4,6 +4,7 @@ from xdsl.ir import Dialect
 
 from fusec.dialects.graph import (
     accumulations,
+    blockwise,
     composites,
     contraction,
     control,
@@ -27,6 +28,7 @@ GRAPH = Dialect(
         *sources.OPS,
         *parameters.OPS,
         *elementwise.OPS,
+        *blockwise.OPS,
         *movement.OPS,
         *windows.OPS,
         *reductions.OPS,

@@ -30,6 +30,11 @@ class GraphOp(Op):
     holds_products: ClassVar[bool] = False
     """If true, the op decomposes into matrix products, each of which a library could run."""
 
+    @property
+    def is_mergeable(self) -> bool:
+        """Whether an equal op on the same operands should take this one's place."""
+        return True
+
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         """Returns the result types. Raises a FusecError if the operands do not suit the op."""
         raise NotImplementedError

@@ -40,7 +40,7 @@ class GraphBuilder:
                 op.drop_all_references()
                 return [Tensor(self, result) for result in expanded]
             self.insert(op)
-            if self.known is not None and op.results:
+            if self.known is not None and op.results and op.is_mergeable:
                 self.known[key] = op
         return [Tensor(self, result) for result in op.results]
 

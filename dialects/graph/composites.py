@@ -14,12 +14,12 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
-from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.contraction import BLOCKED, Contract
 from fusec.dialects.graph.movement import Sample, Transpose
 from fusec.dialects.graph.moves import swapped
 from fusec.dialects.graph.reductions import OverAxes
 from fusec.dialects.index import Expr, maximum, product
-from fusec.dialects.op import INTEGER, INTEGERS, any_number, param
+from fusec.dialects.op import INTEGER, INTEGERS, any_number, optional, param
 from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes, spec_of, tensor_type
 
 LONGEST_CACHED_ROW = 1 << 18
@@ -193,11 +193,15 @@ class ArgMin(ArgExtreme):
 
 
 class MatMul(Composite):
-    """The matrix product over the last two axes. The other axes broadcast."""
+    """The matrix product over the last two axes. The other axes broadcast.
+
+    `blocked` is passed on to `graph.contract`.
+    """
 
     name = "graph.matmul"
     arity = 2
     has_library_routine = True
+    blocked = optional(BLOCKED)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         a, b = operands
@@ -213,7 +217,7 @@ class MatMul(Composite):
         rows = a.widen().reshape((*ones[a.rank :], *a.shape[:-1], 1, a.shape[-1]))
         columns = swapped(b.widen())
         columns = columns.reshape((*ones[b.rank :], *b.shape[:-2], 1, *columns.shape[-2:]))
-        return [rows.apply(Contract, columns, axes=(-1,)).cast(a.dtype)]
+        return [rows.apply(Contract, columns, axes=(-1,), blocked=self.blocked).cast(a.dtype)]
 
 
 OPS = (Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul)

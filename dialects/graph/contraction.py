@@ -12,9 +12,11 @@ from fusec.dialects.graph.base import GraphOp, concrete, require_kind
 from fusec.dialects.graph.elementwise import NUMBERS
 from fusec.dialects.index import Index, Indices, product
 from fusec.dialects.lazy import cached_property
-from fusec.dialects.op import FLAG, INTEGER, INTEGERS, optional, param
+from fusec.dialects.op import FLAG, INTEGER, INTEGERS, one_of, optional, param
 from fusec.dialects.scalar import Scalar
 from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes, tensor_type
+
+BLOCKED = one_of("rows", "terms")
 
 
 def _factors(operands: Sequence[SSAValue]) -> Sequence[SSAValue]:
@@ -31,6 +33,9 @@ class Contract(GraphOp):
     them at a time once the second operand has been packed for that. Not for 16-bit floats.
 
     If the operands are `paired`, each i32 of theirs holds two terms of 16 bits.
+
+    One that is `blocked` belongs to a chain of products whose middle is too large to store. The
+    chain works on a block of this one's `"rows"` at a time, or of its `"terms"`.
     """
 
     name = "graph.contract"
@@ -38,6 +43,11 @@ class Contract(GraphOp):
     axes = param(INTEGERS)
     lanes = optional(INTEGER)
     paired = param(FLAG, False)
+    blocked = optional(BLOCKED)
+
+    @property
+    def is_mergeable(self) -> bool:
+        return self.blocked is None  # A result that two chains shared would have to be stored.
 
     @classmethod
     def from_syntax(

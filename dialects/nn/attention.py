@@ -7,18 +7,25 @@ Neither op has the scores as an operand or a result, so a lowering is free never
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
-from fusec.dialects.dtypes import BOOL
+from fusec.dialects.dtypes import BOOL, F64, I64
 from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
+from fusec.dialects.graph.blockwise import Bounded, ShiftedExp
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite, MatMul
-from fusec.dialects.graph.moves import above_diagonal, repeated, replaced, swapped
+from fusec.dialects.graph.moves import repeated, replaced, swapped
 from fusec.dialects.index import Index, Indices, exact_quotient
+from fusec.dialects.nn import visibility
+from fusec.dialects.nn.masks import check_dropout_rate, drawn, dropped
 from fusec.dialects.nn.softmax import ZEROED_ROWS, softmax_and_log_total
 from fusec.dialects.op import FLAG, INDEX, REAL, any_number, one_of, optional, param
+from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.tensors import Spec, broadcast_shapes
+
+T = TypeVar("T")
 
 
 def _group_size(q: Spec, x: Spec) -> Index | None:
@@ -49,6 +56,10 @@ def _summed_like(dx: Tensor, x: Tensor, q: Tensor) -> Tensor:
     return (dx.sum(shared) if shared else dx).reshape(x.shape).cast(x.dtype)
 
 
+def _by_rows(a: Tensor, b: Tensor) -> Tensor:
+    return a.apply(MatMul, b, blocked="rows")
+
+
 def is_row_flag(mask: Spec) -> bool:
     return mask.dtype is BOOL and mask.shape[-1:] in ((), (1,))
 
@@ -60,6 +71,9 @@ class Attending(Composite):
     float mask is added, and where an `i1` mask is false the score becomes `masked_score`. With
     `causal`, query `i` then sees only the keys up to `past + i`. `zeroed_rows` is softmax's, or
     `"given"`: the last mask is then an `i1` that is true for the rows whose softmax is zeroed.
+
+    With a `dropout` rate, a seed follows the masks, and the softmax goes through `nn.dropout`. With
+    `bounded`, the decomposition works out which keys each query sees, so kernels can skip the rest.
     """
 
     holds_products = True
@@ -68,9 +82,22 @@ class Attending(Composite):
     causal = param(FLAG, False)
     past = param(INDEX, 0)
     zeroed_rows = param(one_of(*ZEROED_ROWS, "given"), "masked")
+    dropout = param(REAL, 0.0)
+    bounded = param(FLAG, False)
 
-    def result_specs(self, q: Spec, k: Spec, v: Spec, *masks: Spec) -> list[Spec]:
+    def inputs(self, operands: Sequence[T]) -> Sequence[T]:
+        """Returns the operands of the forward op."""
+        return operands
+
+    def masks(self, operands: Sequence[T]) -> Sequence[T]:
+        return self.inputs(operands)[3 : -1 if self.dropout else None]
+
+    def result_specs(self, operands: Sequence[Spec]) -> list[Spec]:
         """Returns the types of the output and of the log-sum-exp."""
+        (q, k, v, *rest), masks = self.inputs(operands), self.masks(operands)
+        check_dropout_rate(self.dropout)
+        if self.dropout and (not rest or rest[-1].rank or not rest[-1].dtype.is_integer):
+            raise FusecError("with dropout, needs an integer seed of rank 0 after the masks")
         require_kind(ew.FLOATS, q, k, v)
         if min(q.rank, k.rank, v.rank) < 2:
             raise FusecValueError(f"needs two axes in each of {q}, {k} and {v}")
@@ -95,22 +122,44 @@ class Attending(Composite):
             return x * (1 / math.sqrt(max(width, 1)))
         return x * (1 / x.like(width).sqrt())
 
-    def score_masks(self, masks: Sequence[Tensor]) -> Sequence[Tensor]:
+    def score_masks(self, masks: Sequence[T]) -> Sequence[T]:
         return masks[:-1] if self.zeroed_rows == "given" else masks
 
-    def zeroed(self, shares: Tensor, masks: Sequence[Tensor]) -> Tensor:
-        return select(masks[-1], 0, shares) if self.zeroed_rows == "given" else shares
-
-    def scores(self, q: Tensor, k: Tensor, masks: Sequence[Tensor]) -> Tensor:
-        scores = self.scaled(q.widen().apply(MatMul, swapped(_for_each_head(k, q))), q.shape[-1])
-        for mask in self.score_masks(masks):
+    def _masked(self, scores: Tensor, masks: Sequence[Tensor]) -> Tensor:
+        for mask in masks:
             if mask.dtype is BOOL:
                 scores = select(mask, scores, self.masked_score)
             else:
                 scores = scores + mask.cast(scores.dtype)
         if self.causal:
-            scores = select(above_diagonal(scores) > self.past, -math.inf, scores)
+            is_later = scores.positions(-1, I64) > scores.positions(-2, I64) + self.past
+            scores = select(is_later, -math.inf, scores)
         return scores
+
+    def scores(self, operands: Sequence[Tensor], *gradient: Tensor) -> Tensor:
+        """Returns the masked scores. In a gradient, their weights also multiply dy."""
+        (q, k, v, *_), masks = self.inputs(operands), self.score_masks(self.masks(operands))
+        scores = self.scaled(_by_rows(q.widen(), swapped(_for_each_head(k, q))), q.shape[-1])
+        masked = self._masked(scores, masks)
+        if not self.bounded or 0 in (scores.spec.size, q.spec.size, v.spec.size):
+            return masked
+        unscaled = visibility.greatest_term(q, k)
+        others = [unscaled, visibility.greatest_term(v, *gradient) * self.dropout_scale]
+        margin = visibility.margin_for(self.scaled(unscaled, q.shape[-1]), others)
+        if self.causal and not masks and is_nonnegative(self.past, {}):
+            return masked.apply(Bounded, *visibility.causal_range(scores, self.past, margin))
+        zeros = q.builder.fill(0, scores.dtype, scores.shape[-1 - self.causal :])
+        return masked.apply(Bounded, *visibility.masked_range(self._masked(zeros, masks), margin))
+
+    @property
+    def dropout_scale(self) -> float:
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0
+
+    def dropped(self, x: Tensor, scores: Tensor, operands: Sequence[Tensor]) -> Tensor:
+        if not self.dropout:
+            return x
+        rate = x.builder.fill(self.dropout, F64)
+        return dropped(x, drawn(scores, self.inputs(operands)[-1], rate), rate)
 
 
 class Attention(Attending):
@@ -120,57 +169,77 @@ class Attention(Attending):
     arity = any_number(3)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        return self.result_specs(*operands)
+        return self.result_specs(operands)
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        q, k, v, *masks = operands
-        shares, log_total = softmax_and_log_total(self.scores(q, k, masks), -1, self.zeroed_rows)
-        y = self.zeroed(shares, masks).apply(MatMul, _for_each_head(v, q))
-        return [y.cast(q.dtype), log_total.reshape(shares.shape[:-1])]
+        """Divides by the total last, so the products need not wait for the end of the row."""
+        (q, _, v, *_), scores, rule = operands, self.scores(operands), self.zeroed_rows
+        if scores.spec.size == 0:
+            return [_by_rows(scores, _for_each_head(v, q)).cast(q.dtype), scores.sum([-1])]
+        flag = self.masks(operands)[-1] if rule == "given" else None
+        kept = scores if flag is None else select(flag, -math.inf, scores)
+        shift = kept.max([-1], keepdims=True)
+        weights = kept.apply(ShiftedExp, shift, only_finite=rule == "undefined")
+        total = weights.sum([-1], keepdims=True)
+        is_finite = shift.apply(ew.IsFinite)
+        log_total = select(is_finite, shift + total.apply(ew.Log), math.nan)
+        if flag is not None:
+            _, log_total = softmax_and_log_total(scores, -1, rule)
+        elif rule == "masked":
+            log_total = select(flag := shift.equals(-math.inf), 0, log_total)
+        elif rule == "undefined":
+            flag = ~is_finite
+        y = _by_rows(self.dropped(weights, scores, operands), _for_each_head(v, q))
+        y = y * (1 / (total if flag is None else select(flag, 1, total)))
+        return [y.cast(q.dtype), log_total.reshape(scores.shape[:-1])]
 
 
 class AttentionGrad(Attending):
     """`(dy, q, k, v, *masks)` gives `(dq, dk, dv)`.
 
-    With `saved`, both results of `nn.attention` follow the masks, and spare it the softmax.
+    With `saved`, both results of `nn.attention` come last, and spare it the softmax.
     """
 
     name = "nn.attention_grad"
     arity = any_number(4)
     saved = param(FLAG, False)
 
+    def inputs(self, operands: Sequence[T]) -> Sequence[T]:
+        return operands[1 : -2 if self.saved else None]
+
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        dy, *given = operands
-        if self.saved and len(given) < 5:
+        if self.saved and len(operands) < 6:
             raise FusecError("with saved, needs the results of nn.attention as its last operands")
-        results = self.result_specs(*(given[:-2] if self.saved else given))
-        require_same(results[0], dy)
-        for expected, actual in zip(results, given[-2:] if self.saved else (), strict=False):
+        results = self.result_specs(operands)
+        require_same(results[0], operands[0])
+        for expected, actual in zip(results, operands[-2:] if self.saved else (), strict=False):
             require_same(expected, actual)
-        return given[:3]
+        return operands[1:4]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        dy, q, k, v, *masks = operands
+        (dy, q, k, v, *_), masks = operands, self.masks(operands)
         dy = dy.widen()
+        scores = self.scores(operands, dy)
         if self.saved:
-            *masks, y, log_total = masks
-            shares = self.scores(q, k, masks) - log_total.reshape((*log_total.shape, 1))
-            shares = shares.apply(ew.Exp)
+            y, log_total = operands[-2:]
+            shares = (scores - log_total.reshape((*log_total.shape, 1))).apply(ew.Exp)
             if self.zeroed_rows == "undefined":
                 shares = select(shares.apply(ew.IsNan), 0, shares)
         else:
-            shares, _ = softmax_and_log_total(self.scores(q, k, masks), -1, self.zeroed_rows)
-        shares = self.zeroed(shares, masks)
-        dshares = dy.apply(MatMul, swapped(_for_each_head(v, q)))
+            shares, _ = softmax_and_log_total(scores, -1, self.zeroed_rows)
+        if self.zeroed_rows == "given":
+            shares = select(masks[-1], 0, shares)
+        dshares = self.dropped(_by_rows(dy, swapped(_for_each_head(v, q))), scores, operands)
         mean = (dy * y.widen() if self.saved else shares * dshares).sum([-1], keepdims=True)
         dscores = self.scaled(shares * (dshares - mean), q.shape[-1])
         for mask in self.score_masks(masks):
             if mask.dtype is BOOL and self.masked_score != -math.inf:
                 dscores = select(mask, dscores, 0)
+        shares = self.dropped(shares, scores, operands)
         return [
-            _summed_like(dscores.apply(MatMul, _for_each_head(k, q)), q, q),
-            _summed_like(swapped(dscores).apply(MatMul, q.widen()), k, q),
-            _summed_like(swapped(shares).apply(MatMul, dy), v, q),
+            _summed_like(_by_rows(dscores, _for_each_head(k, q)), q, q),
+            _summed_like(swapped(dscores).apply(MatMul, q.widen(), blocked="terms"), k, q),
+            _summed_like(swapped(shares).apply(MatMul, dy, blocked="terms"), v, q),
         ]
 
 

@@ -62,6 +62,21 @@ def check_dropout_rate(rate: float) -> None:
         raise FusecError(f"the rate must be from 0 to 1, not {rate}")
 
 
+def drawn(x: Tensor, seed: Tensor, rate: Tensor) -> Tensor:
+    """Returns the mask of the elements that dropout keeps. The rate is an `f64`."""
+    bits = seed.apply(RandomBits, spec=Spec(x.shape, U32))
+    threshold = (rate * (1 << 32)).apply(ew.Round)
+    # No ui32 is a threshold that drops everything, so for that the bits are cleared.
+    keeps_any = threshold < 1 << 32
+    bits = bits & select(keeps_any, bits.like((1 << 32) - 1), 0)
+    return bits.apply(ew.GreaterEqual, select(keeps_any, threshold, 1).cast(U32))
+
+
+def dropped(x: Tensor, mask: Tensor, rate: Tensor) -> Tensor:
+    scale = select(rate < 1, 1 / (1 - rate), 0).cast(x.dtype.working)
+    return select(mask, x.widen() * scale, 0).cast(x.dtype)
+
+
 class Dropping(Composite):
     """The rate is a parameter, or else a last operand of rank 0, which is not checked."""
 
@@ -79,18 +94,6 @@ class Dropping(Composite):
         if self.rate is None:
             return operands[2].cast(F64)
         return operands[0].builder.fill(self.rate, F64)
-
-    def drawn(self, x: Tensor, seed: Tensor, rate: Tensor) -> Tensor:
-        bits = seed.apply(RandomBits, spec=Spec(x.shape, U32))
-        threshold = (rate * (1 << 32)).apply(ew.Round)
-        # No ui32 is a threshold that drops everything, so for that the bits are cleared.
-        keeps_any = threshold < 1 << 32
-        bits = bits & select(keeps_any, bits.like((1 << 32) - 1), 0)
-        return bits.apply(ew.GreaterEqual, select(keeps_any, threshold, 1).cast(U32))
-
-    def dropped(self, x: Tensor, mask: Tensor, rate: Tensor) -> Tensor:
-        scale = select(rate < 1, 1 / (1 - rate), 0).cast(x.dtype.working)
-        return select(mask, x.widen() * scale, 0).cast(x.dtype)
 
 
 class Dropout(Dropping):
@@ -117,8 +120,8 @@ class Dropout(Dropping):
         x, seed, *_ = operands
         if self.is_idle:
             return [x, x.builder.fill(True, BOOL, x.shape)]
-        mask = self.drawn(x, seed, rate := self.rate_from(operands))
-        return [self.dropped(x, mask, rate), mask]
+        mask = drawn(x, seed, rate := self.rate_from(operands))
+        return [dropped(x, mask, rate), mask]
 
 
 class DropoutGrad(Dropping):
@@ -135,8 +138,8 @@ class DropoutGrad(Dropping):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         (dy, given, *_), rate = operands, self.rate_from(operands)
-        mask = given if given.dtype is BOOL else self.drawn(dy, given, rate)
-        return [self.dropped(dy, mask, rate)]
+        mask = given if given.dtype is BOOL else drawn(dy, given, rate)
+        return [dropped(dy, mask, rate)]
 
 
 def words_for(x: Spec) -> Spec:

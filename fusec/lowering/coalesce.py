@@ -31,7 +31,7 @@ def _merge(nests: Sequence[loop.Nest], slow: str, fast: str) -> bool:
     ops = [op for nest in nests for op in nest.body.ops if isinstance(op, Op)]
     if not all((slow, fast) in pairwise(nest.extents) for nest in nests):
         return False
-    if any(str(nest.serial) in (slow, fast) for nest in nests):
+    if any({str(nest.serial), str(nest.swept)} & {slow, fast} for nest in nests):
         return False
     extent = nests[0].extents[fast]
     merged: dict[str, Index] = {slow: 0, fast: variable(slow)}

@@ -10,6 +10,7 @@ from fusec.dialects.dtypes import BOOL, F64, I64, U64, DType
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import AnyOf, PartialSums, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.blockwise import Bounded
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Indexing
@@ -20,10 +21,11 @@ from fusec.dialects.ranges import Conditions, simplify
 from fusec.dialects.scalar import Scalar, ScalarBuilder, where
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.fusion.engine.elements import ElementWalker
-from fusec.fusion.engine.loop_bodies import LoopBodies, LoopBody, is_forwardable
+from fusec.fusion.engine.loop_bodies import LoopBodies, LoopBody, is_forwardable, planned_together
 from fusec.fusion.engine.nests import Nest
 from fusec.fusion.engine.stages import DelinearisedIndex, Stage
 from fusec.fusion.engine.staging import Staging
+from fusec.fusion.engine.sweeps import find_sweeps
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.loop_nests import iteration_number
 
@@ -73,13 +75,18 @@ class KernelBuilder:
         """The tensor for each argument, or the gather whose failure it reports."""
         self.inlined = staging.inlined
         self.layouts = staging.layouts
-        self.loop_bodies = LoopBodies(nest)
+        nest, self.sweeps = find_sweeps(nest, in_memory)
+        self.sweep_of = {stage: sweep for sweep in self.sweeps for stage in sweep.loops}
+        self.loop_bodies = LoopBodies(nest, self._may_share)
         self.kernel.grid = loop.pairs(self.loop_bodies.grid)
         self.locals: dict[SSAValue, tuple[SSAValue, _Local]] = {}
         self.in_memory = in_memory
         self._place_roots(nest, in_memory)
         for number, body in enumerate(self.loop_bodies.bodies):
             _BodyBuilder(self, body, f"g{number}").build()
+
+    def _may_share(self, stages: list[Stage]) -> bool:
+        return planned_together(stages) and len({*map(self.sweep_of.get, stages)}) == 1
 
     def _place_roots(self, nest: Nest, in_memory: Collection[SSAValue]) -> None:
         """Gives a local to each root that a later loop body reads.
@@ -136,6 +143,10 @@ class _BodyBuilder(ElementWalker[Scalar]):
         self.nest = loop.Nest.make(
             location=body.stages[0].op.location, loops=loop.pairs(dict(body.loops))
         )
+        self.sweep = owner.sweep_of.get(first := body.stages[0])
+        if self.sweep:
+            self.nest.sweep = owner.sweeps.index(self.sweep)
+            self.nest.swept = variable(owner.loop_bodies.names[first][self.sweep.loops[first]])
         self.scalars = ScalarBuilder(self.nest.body)
         self.forwarded: dict[tuple[SSAValue, Indices], Scalar] = {}
 
@@ -157,6 +168,7 @@ class _BodyBuilder(ElementWalker[Scalar]):
         else:
             value = self.compute(op, index)
 
+        online = {"online": True} if self.sweep and op in self.sweep.online else {}
         if isinstance(op, AnyOf):
             self._access(loop.Flag, value, write.tensor, written)
             return
@@ -168,7 +180,7 @@ class _BodyBuilder(ElementWalker[Scalar]):
                 self._access(loop.Store, value, write.tensor, written)
             return
         if isinstance(op, Contract):
-            kind = Accumulator(reducers.ADD, value.dtype).params | {"lanes": op.lanes}
+            kind = Accumulator(reducers.ADD, value.dtype).params | {"lanes": op.lanes} | online
             self._access(loop.Reduce, value, write.tensor, written, **kind)
             return
         if isinstance(op, ScatterAdd | AssignAt):
@@ -176,7 +188,7 @@ class _BodyBuilder(ElementWalker[Scalar]):
             return
         if isinstance(op, Reduction) and stage.reduced:
             kind = Accumulator(op.reducer, value.dtype, isinstance(op, Sum) and op.plain).params
-            kind["contracts"] = isinstance(op, Sum) and op.contracts
+            kind |= {"contracts": isinstance(op, Sum) and op.contracts} | online
             self._access(
                 loop.Reduce, value.cast(value.dtype.working), write.tensor, written, **kind
             )
@@ -247,7 +259,16 @@ class _BodyBuilder(ElementWalker[Scalar]):
     def compute(self, op: GraphOp, index: Indices, when: Conditions = ()) -> Scalar:
         if op in self.owner.places:
             return self.load(op.operands[0], self.owner.places[op], when)
+        if isinstance(op, Bounded):
+            self._state_bounds(op, index, when)
+            return self.element(op.operands[0], index, when)
         return super().compute(op, index, when)
+
+    def _state_bounds(self, op: Bounded, index: Indices, when: Conditions) -> None:
+        sweep, swept = self.sweep, self.nest.swept
+        if sweep and sweep.bounded is op and swept is not None and index[-1] == swept and not when:
+            bounds = (self._broadcast_element(x, index, when) for x in op.operands[1:])
+            self.scalars.insert(loop.Bounds.make([each.value for each in bounds]))
 
     def load(self, tensor: SSAValue, index: Indices, when: Conditions) -> Scalar:
         if (tensor, index) in self.forwarded:

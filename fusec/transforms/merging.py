@@ -17,7 +17,7 @@ def _merge_in(block: Block) -> None:
             params = repr(sorted(op.stated.items())) if op.properties else ""
             key = type(op), *op.operands, params, spec_of(op.results[0]), placement_of(op)
             first = known.setdefault(key, op)
-            if first is not op:
+            if first is not op and op.is_mergeable:
                 Rewriter.replace_op(op, [], first.results)
 
 

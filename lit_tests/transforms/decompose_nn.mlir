@@ -10,7 +10,7 @@
 // CHECK:       %[[SCALED:.*]] = graph.mul %[[PRODUCT]], %[[SCALE]]
 // CHECK:       %[[BIASED:.*]] = graph.add %[[SCALED]], %bias
 // CHECK:       graph.select %seen, %[[BIASED]]
-// CHECK:       graph.exp
+// CHECK:       graph.shifted_exp
 // CHECK-NOT:   graph.log
 // CHECK:       graph.contract
 // PLACED-LABEL: @attention(

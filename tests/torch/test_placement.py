@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch_support import assert_same, check, compiled
 
 from fusec.costs import cost_model
 from fusec.frontends.torch.layouts import apply_layouts
-from fusec.frontends.torch.nodes import ATTENTION_FORWARD, aten
+from fusec.frontends.torch.nodes import aten
 from fusec.frontends.torch.placement import Placer
 from fusec.frontends.torch.values import memory_order, value_of
 from fusec.targets.cpu.processors import ZEN3, ZEN5
@@ -27,48 +26,6 @@ def traced(op, function, *shapes, dtype=torch.float32):
 
 def stays_in_torch(target, node):
     return Placer(cost_model(target)).why_torch_is_faster(node) is not None
-
-
-@on_both
-@pytest.mark.parametrize(
-    ("heads", "keys", "is_causal", "stays"),
-    [
-        (4, 512, True, False),
-        (4, 513, True, True),
-        (4, 4096, False, False),
-        (1, 4096, False, True),
-        (4, 1 << 17, False, True),
-    ],
-)
-def test_attention(target, heads, keys, is_causal, stays):
-    def attend(x):
-        return ATTENTION_FORWARD(x, x, x, is_causal=is_causal)
-
-    assert stays_in_torch(target, traced(ATTENTION_FORWARD, attend, (1, heads, keys, 64))) == stays
-
-
-def test_long_attention_stores_no_scores(capsys):
-    operands = torch.randn(1, 4, 600, 8), torch.randn(1, 2, 700, 8), torch.randn(600, 700)
-
-    def attend(q, k, mask):
-        return F.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True)
-
-    check(attend, *operands, explain=True)
-    report = capsys.readouterr().out
-    assert "ops in torch: 0" in report
-    assert "1 kernel in" in report
-
-
-def test_torchs_gradient_of_long_attention_reads_fusecs_results():
-    mask = torch.rand(5, 600) > 0.3
-    mask[2] = False
-    operands = [torch.randn(2, 2, length, 8, requires_grad=True) for length in (5, 600, 600)]
-
-    def attend(q, k, v):
-        return F.scaled_dot_product_attention(q, k, v, mask)
-
-    results = compiled(attend)(*operands), attend(*operands)
-    assert_same(*([y, torch.autograd.grad(y, operands, y)] for y in results))
 
 
 @on_both

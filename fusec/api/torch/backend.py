@@ -23,6 +23,7 @@ from fusec.collector import paused_collector
 from fusec.costs import cost_model
 from fusec.frontends.torch import aliasing, saving, seeds, unused
 from fusec.frontends.torch.decompositions import decompositions
+from fusec.frontends.torch.dropped_attention import attention_with_dropout
 from fusec.frontends.torch.kinks import eager_derivatives
 from fusec.frontends.torch.layouts import apply_layouts
 from fusec.frontends.torch.losses import join_cross_entropies
@@ -169,7 +170,7 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     try:
-        with eager_derivatives(), tied_gradients():
+        with eager_derivatives(), tied_gradients(), attention_with_dropout():
             compiled = trace_and_compile(module, inputs)
     except RuntimeError as error:
         # Eager misses a derivative only if it is asked for one. Subclasses are signals to Dynamo.

@@ -16,7 +16,6 @@ from fusec.dialects.nn.convolution import is_stencil
 from fusec.dialects.target import MEMORY
 from fusec.frontends.torch.nodes import (
     ATTENTION,
-    ATTENTION_FORWARD,
     CONVOLUTIONS,
     Convolution,
     arguments_of,
@@ -30,8 +29,6 @@ MATMULS = {aten.mm.default, aten.addmm.default}
 PRODUCTS = {*MATMULS, aten.bmm.default, aten.baddbmm.default, *CONVOLUTIONS, *ATTENTION}
 HANDOVER_CYCLES = 20_000
 """The time that Python takes to leave a part, start one of torch's ops and call the next part."""
-TORCH_KEY_BLOCK = 512
-"""The keys that torch's attention takes at a time. It can skip or forget only whole blocks."""
 
 
 def _shape(node: Node) -> tuple[int, ...]:
@@ -95,28 +92,13 @@ class Placer:
             return f"torch uses this processor's instructions for {first.dtype}"
         if convolution := convolution_of(node):
             return _slow_convolution(convolution)
-        return self._slow_attention(node) if node.target in ATTENTION else None
+        return None
 
     def _has_instructions_for(self, dtype: torch.dtype) -> bool:
         """Returns whether torch can multiply a 16-bit type directly. fusec multiplies it as f32."""
         if dtype is torch.bfloat16:
             return self.costs.target.has("dot-bf16")
         return dtype is torch.float16 and has_float16_instructions()
-
-    def _slow_attention(self, node: Node) -> str | None:
-        """Within one of its blocks of keys, torch does the same work as fusec, in the same memory.
-
-        Beyond that, fusec keeps up only where it stores no scores either. That is the forward op
-        with several heads, as long as a row of scores stays in a core's cache.
-        """
-        is_forward, operands = node.target is ATTENTION_FORWARD, arguments_of(node)
-        *heads, keys, _ = _shape(operands[1 if is_forward else 2])
-        if keys <= TORCH_KEY_BLOCK:
-            return None
-        if not is_forward or math.prod(heads) == 1 or keys > self.costs.cached_elements:
-            return "on long sequences torch needs less memory"
-        is_causal = operands[4]
-        return "on long sequences torch skips what a causal mask hides" if is_causal else None
 
     def _slow_scatter(self, node: Node) -> str | None:
         """fusec visits the positions on one thread, and loads and stores a cache line for each.

@@ -10,8 +10,9 @@ from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusec._private.aot_autograd import functionalize_rng_ops
+from fusec.frontends.torch.dropped_attention import FORWARD, SEEDS
 from fusec.frontends.torch.nodes import ATTENTION, add_before, arguments_of, aten
-from fusec.frontends.torch.values import value_of
+from fusec.frontends.torch.values import tensors_of, value_of
 
 
 def random_ops(graph: Graph) -> list[Node]:
@@ -57,7 +58,7 @@ def seeded_dropout(x: torch.Tensor, seed: torch.Tensor, rate: float) -> Any:
 
 def draw_seeds(count: int, device: torch.device) -> Any:
     """Returns random seeds. Each is a tensor of its own, so that equal layers make equal parts."""
-    return torch.randint((1 << 63) - 1, (count,), device=device).unbind()
+    return torch.randint(SEEDS, (count,), device=device).unbind()
 
 
 def seed_dropouts(graph: Graph) -> None:
@@ -67,12 +68,19 @@ def seed_dropouts(graph: Graph) -> None:
         x, _, training = arguments_of(node)
         if training is not False:
             by_device.setdefault(value_of(x).device, []).append(node)
+    for node in graph.find_nodes(op="call_function", target=FORWARD):
+        if (seed := arguments_of(node)[4]).target is aten.randint.default:
+            by_device.setdefault(value_of(seed).device, []).append(seed)
+    position = {node: number for number, node in enumerate(graph.nodes)}
     for device, nodes in by_device.items():
-        with graph.inserting_before(nodes[0]):
+        with graph.inserting_before(first := min(nodes, key=position.__getitem__)):
             seeds = graph.call_function(draw_seeds, (len(nodes), device))
-            with value_of(nodes[0])[0].fake_mode:
+            with tensors_of(first)[0].fake_mode:
                 seeds.meta["val"] = draw_seeds(len(nodes), device)
         for number, node in enumerate(nodes):
+            if node.target is aten.randint.default:
+                node.target, node.args, node.kwargs = operator.getitem, (seeds, number), {}
+                continue
             x, rate, _ = arguments_of(node)
             seed = add_before(node, operator.getitem, seeds, number)
             node.target, node.args, node.kwargs = seeded_dropout, (x, seed, rate), {}

@@ -20,7 +20,7 @@ class LoopBody:
     stages: list[Stage] = field(default_factory=list)
 
 
-def _planned_together(stages: list[Stage]) -> bool:
+def planned_together(stages: list[Stage]) -> bool:
     return stages[0].plan.body == stages[-1].plan.body
 
 
@@ -33,7 +33,7 @@ class LoopBodies:
     """
 
     def __init__(
-        self, nest: Nest, may_share: Callable[[list[Stage]], bool] = _planned_together
+        self, nest: Nest, may_share: Callable[[list[Stage]], bool] = planned_together
     ) -> None:
         self.may_share = may_share
         order = list(nest.main.extents)

@@ -176,22 +176,24 @@ class Policy:
         """
         op, unshared = stage.op, stage.extents.keys() - stage.reduced - {a[stage] for a in outer}
         assert isinstance(op, Contract)
+        operands = [beneath_views(x).owner for x in op.operands]
+        neighbours = {each.op for axis in outer for each in axis}
+        if any(axis[stage] in stage.reduced for axis in outer):
+            is_packed_here = operands[1] in neighbours
+            return "a contraction's second operand is packed first" if is_packed_here else None
         if not unshared:
             return None
         has_pieces = any(isinstance(each.op, Concat) for axis in outer for each in axis)
         if unshared != {stage.columns} or has_pieces:
             return "a contraction is tiled by rows, which its neighbour does not share"
-        first_operand = beneath_views(op.operands[0]).owner
-        if isinstance(first_operand, Copy) and any(
-            each.op is first_operand for axis in outer for each in axis
-        ):
+        if isinstance(operands[0], Copy) and operands[0] in neighbours:
             return "the copy of a contraction's operand has tiles of its own"
         if len(op.row_axes) + 1 < len(op.long_axes):
             return None  # Each matrix of a batch has its own second operand, as in attention.
         sides = op.size_along(op.reduced_axes), op.size_along(op.long_axes[-1:])
         narrow = [self.sizes.at_most(side, MAX_SHARED_SIDE) for side in sides]
-        is_weight = isinstance(beneath_views(op.operands[1]).owner, Data)
-        is_small = all(narrow) if is_weight else any(narrow)
+        is_weight = isinstance(operands[1], Data)
+        is_small = op.blocked is not None or (all(narrow) if is_weight else any(narrow))
         task = self.costs.rows_to_amortize(self.costs.shared_level)
         fewest_rows = power_of_two(task * self.costs.target.cores)
         if is_small and self.sizes.at_least(op.size_along(op.row_axes), fewest_rows):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.fusion import StagePlan
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.index import (
     Index,
     Indices,
@@ -62,6 +63,10 @@ class Access:
         """The loop variables that each equal a delinearised index of the element accessed."""
         return _coordinates(self.index or (), spec_of(self.tensor).shape, *self.extents.items())
 
+    def follows(self, name: str) -> bool:
+        """Returns whether the element may change along the loop."""
+        return self.index is None or any(name in names(at) for at in self.index)
+
     def runs(self, name: str) -> set[tuple[int, Index, int, Index]]:
         """Returns the axis, start, step and length of each run that this loop alone walks."""
         return {
@@ -108,7 +113,8 @@ class Stage:
     @property
     def shareable(self) -> list[str]:
         """The loops that may be outer axes of a nest."""
-        whole = self.reduced if self.columns else {self.scanned}
+        has_whole_sums = isinstance(self.op, Contract) and self.op.blocked != "terms"
+        whole = self.reduced if self.columns and has_whole_sums else {self.scanned}
         return [name for name in self.extents if name not in whole]
 
     @property

@@ -4,6 +4,7 @@ from typing import Any
 
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.nn.attention import Attention, AttentionGrad
+from fusec.frontends.torch import dropped_attention
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
 
@@ -28,3 +29,17 @@ def attention_backward(site: Site, *arguments: Any) -> list[Tensor]:
     masks, params = _options(*options)
     operands = dy, q, k, v, *masks, y, logsumexp
     return site.builder.results(AttentionGrad, *operands, saved=True, **params)
+
+
+@converts(dropped_attention.FORWARD)
+def with_dropout(site: Site, *arguments: Any) -> list[Tensor]:
+    *operands, rate, causal, scale = arguments
+    given = (x for x in operands if x is not None)
+    return site.builder.results(Attention, *given, dropout=rate, causal=causal, scale=scale)
+
+
+@converts(dropped_attention.BACKWARD)
+def with_dropout_backward(site: Site, *arguments: Any) -> list[Tensor]:
+    *operands, rate, causal, scale = arguments
+    params = {"dropout": rate, "causal": causal, "scale": scale, "saved": True}
+    return site.builder.results(AttentionGrad, *(x for x in operands if x is not None), **params)

@@ -126,10 +126,10 @@ class PackColumns(_Packing):
             a, b = (paired(x, op.reduced_axes[-1]) for x in (a, b))
             b = _packed(op, b, lanes)
             return a.apply(Contract, b, axes=op.axes, lanes=lanes, paired=True)
-        if is_worth_transposing(op, self.layouts):
+        if op.blocked != "terms" and is_worth_transposing(op, self.layouts):
             a = with_reduction_axes_last(op, a)
         b = b if self._reads_in_place(op) else _packed(op, b, lanes)
-        return a.apply(Contract, b, axes=op.axes, lanes=lanes)
+        return a.apply(Contract, b, axes=op.axes, lanes=lanes, blocked=op.blocked)
 
     def _reads_in_place(self, op: Contract) -> bool:
         source = beneath_views(op.operands[1]).owner

@@ -49,6 +49,7 @@ from fusec.lowering.calls import (
 )
 from fusec.lowering.transposed_access import transposed_loads
 from fusec.targets.cpu.description import select_cpu
+from fusec.targets.cpu.schedule.blocked import adjust_tile_shape, summed_axes
 from fusec.targets.cpu.schedule.locals import widen_local
 from fusec.targets.cpu.schedule.loop_order import LoopOrder, copies_short_runs
 from fusec.targets.cpu.schedule.micro_kernel import contractions_in
@@ -59,6 +60,7 @@ from fusec.targets.cpu.schedule.partials import (
     starting_nest,
 )
 from fusec.targets.cpu.schedule.rows import add_contraction_locals, contraction_tile_shape
+from fusec.targets.cpu.schedule.sweep import Sweep, prepare_sweeps
 from fusec.targets.cpu.schedule.tile_shape import TileShape, choose_tile_shape
 from fusec.targets.cpu.schedule.transposing import packing_nest
 from fusec.targets.cpu.schedule.work import estimate_work
@@ -70,8 +72,10 @@ class _Tiler:
         kernel: loop.Kernel,
         shape: TileShape,
         operands: Sequence[SSAValue],
+        sweeps: Sequence[Sweep],
     ) -> None:
         self.kernel = kernel
+        self.sweeps = sweeps
         self.shape = shape
         self.operands = operands
         """The tensors of one call. The other calls reduce into tensors of the same sizes."""
@@ -88,6 +92,7 @@ class _Tiler:
             self.steps = loop.For.make(var=var, stop=ceildiv(stop, shape.tile[axis]))
             self.origin[axis] += var * shape.tile[axis]
         self.prologue: list[Operation] = []
+        self.tile_start: list[Operation] = []
 
     def _extent(self, axis: str, origin: Index, size: Index) -> Index:
         extent = self.shape.extents[axis]
@@ -97,6 +102,7 @@ class _Tiler:
         kernel, nests = self.kernel, self.kernel.nests()
         kernel.work = estimate_work(nests)
         columns = {each.nest: each.columns for each in contractions_in(kernel)}
+        summed = {x.nest: summed_axes(x.reduce, self.shape) for x in contractions_in(kernel)}
         orders = {nest: self._order(nest) for nest in nests if nest not in columns}
         vectors = columns | {nest: order.vector for nest, order in orders.items()}
         locals_ = [op for op in kernel.body.ops if isinstance(op, loop.Local)]
@@ -105,17 +111,21 @@ class _Tiler:
         for local in locals_:
             widen_local(local, self.shape, vectors)
             local.detach()
-        body: list[Operation] = []
+        tiled: dict[loop.Nest, list[Operation]] = {}
         for nest in nests:
             top = kernel.body.find_ancestor_op_in_block(nest)
             assert top is not None
             top.detach()
             if nest in columns:
-                body.append(top)
+                self._sum_across_tiles(nest, summed[nest])
+                tiled[nest] = [top]
                 continue
-            body += self._packed_operands(nest, orders[nest])
-            body += self._with_accumulators(nest, orders[nest])
+            tiled[nest] = self._packed_operands(nest, orders[nest])
+            tiled[nest] += self._with_accumulators(nest, orders[nest])
             orders[nest].apply(nest, costs_of(kernel))
+        for sweep in self.sweeps:
+            sweep.wrap(tiled)
+        body = [*self.tile_start, *(op for ops in tiled.values() for op in ops)]
         if self.steps is not None:
             self.steps.body.add_ops(body)
             body = [self.steps]
@@ -215,6 +225,22 @@ class _Tiler:
                 LoopOrder(bounds_of, frozenset(), order.uneven).apply(helper, costs_of(self.kernel))
         return [*before, nest, *after]
 
+    def _sum_across_tiles(self, nest: loop.Nest, axes: Sequence[str]) -> None:
+        """Has a contraction that sums along these axes of the grid add each tile to its result."""
+        across = [axis for axis in axes if not self.shape.is_whole(axis)]
+        if not across and not (axes and nest.swept is not None):  # A sweep may skip some blocks.
+            return
+        op = nest.body.last_op
+        assert isinstance(op, loop.Reduce)
+        op.plain = op.resume = True
+        if any(self.shape.tasks(axis) != 1 for axis in across):
+            buffers, op.at = self._partials(op, across)
+            op.operands = [op.operands[0], *buffers]
+        kept = {name: n for name, n in nest.extents.items() if name in names(op.at)}
+        start = starting_nest(Accumulator.of(op), [op.buffer], op.at, kept)
+        LoopOrder(kept, frozenset(), (), may_unroll=False).apply(start, costs_of(self.kernel))
+        (self.prologue if self.shape.chunked in across else self.tile_start).append(start)
+
     def _local(self, size: Index, dtype: DType) -> SSAValue:
         local = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
         self.prologue.insert(0, local)
@@ -264,17 +290,19 @@ class CpuTile(ModulePass):
     name = "cpu-tile"
     vector_bits: int | None = None
 
-    def _shape(self, kernel: loop.Kernel, sizes: Sizes, splits: bool) -> TileShape:
-        if contractions_in(kernel):
-            return contraction_tile_shape(kernel, sizes)
-        return choose_tile_shape(kernel, sizes, splits)
-
     def _tile(
         self, kernel: loop.Kernel, operands: Sequence[SSAValue], sizes: Sizes, splits: bool
     ) -> list[Partials]:
-        tiler = _Tiler(kernel, self._shape(kernel, sizes, splits), operands)
+        sweeps = prepare_sweeps(kernel, sizes)
+        if contractions_in(kernel):
+            adjust_tile_shape(kernel, shape := contraction_tile_shape(kernel, sizes), sweeps)
+        else:
+            shape = choose_tile_shape(kernel, sizes, splits)
+        tiler = _Tiler(kernel, shape, operands, sweeps)
         tiler.run()
-        add_contraction_locals(kernel, tiler.shape, sizes)
+        add_contraction_locals(kernel, shape, sizes)
+        for sweep in sweeps:
+            sweep.finish()
         return tiler.partials
 
     def _tile_for_calls(

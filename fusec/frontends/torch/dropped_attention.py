@@ -1,0 +1,135 @@
+"""Traces attention with dropout as one op, whose gradient draws the same mask from the same seed.
+
+torch's own CPU kernel has no dropout, so it would spell such attention out, and save the scores.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from xdsl.ir import Block
+
+from fusec._private.aot_autograd import DispatchKey, FunctionalTensor
+from fusec._private.torch import forget_dispatch
+from fusec.dialects.nn.attention import Attending, Attention, AttentionGrad
+from fusec.dialects.tensors import tensor_type
+from fusec.frontends.torch.values import spec_of
+from fusec.transforms.reference import Evaluator
+
+_WHOLE = torch.ops.aten.scaled_dot_product_attention.default
+SEEDS = (1 << 63) - 1
+
+
+def _evaluate(op_class: type[Attending], *operands: Tensor | None, **params: Any) -> list[Tensor]:
+    """Runs the op in NumPy. That is for calls that fusec cannot take, which need the same mask."""
+    tensors = [x for x in operands if x is not None]
+    arguments = Block(arg_types=[tensor_type(spec_of(x)) for x in tensors]).args
+    op = op_class.build(arguments, None, None, **params)
+    arrays = (x.numpy(force=True) for x in tensors)
+    (evaluator := Evaluator(dict(zip(arguments, arrays, strict=True)), widens=False)).run([op])
+    return [torch.tensor(evaluator.values[x].copy()) for x in op.results]
+
+
+@torch.library.custom_op("fusec::attention", mutates_args=())
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    seed: Tensor,
+    rate: float,
+    causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    params = {"dropout": rate, "causal": causal, "scale": scale}
+    y, log_total = _evaluate(Attention, q, k, v, mask, seed, **params)
+    return y, log_total
+
+
+@torch.library.custom_op("fusec::attention_backward", mutates_args=())
+def attention_backward(
+    dy: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    seed: Tensor,
+    y: Tensor,
+    log_total: Tensor,
+    rate: float,
+    causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    params = {"dropout": rate, "causal": causal, "scale": scale, "saved": True}
+    slopes = _evaluate(AttentionGrad, dy, q, k, v, mask, seed, y, log_total, **params)
+    dq, dk, dv = (torch.empty_like(x).copy_(dx) for x, dx in zip((q, k, v), slopes, strict=True))
+    return dq, dk, dv
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.mark_non_differentiable(output[1])
+    ctx.options = inputs[5:]
+
+
+def _backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *attention_backward(dy, *ctx.saved_tensors, *ctx.options), *[None] * 5
+
+
+attention.register_fake(
+    lambda q, k, v, *_: (q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(q.shape[:-1]))
+)
+attention_backward.register_fake(lambda dy, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))))
+attention.register_autograd(_backward, setup_context=_save)
+FORWARD, BACKWARD = torch.ops.fusec.attention.default, torch.ops.fusec.attention_backward.default
+
+
+def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """Returns whether the tensors are plain, and q has every axis of the result."""
+    tensors = [x for x in (q, k, v, mask) if x is not None]
+    if not all(type(x) is FunctionalTensor and x.is_cpu for x in tensors):
+        return False
+    if q.dtype not in (torch.float32, torch.float64) or (mask is not None and mask.requires_grad):
+        return False
+    pairs = [(q.shape[:-3], x.shape[:-3]) for x in (k, v)]
+    return q.ndim == k.ndim == v.ndim and all(
+        statically_known_true(fact)
+        for fact in (
+            *(x.numel() > 0 for x in tensors),
+            *(a == b for pair in pairs for a, b in zip(*pair, strict=True)),
+            *(q.shape[-3] >= x.shape[-3] for x in (k, v) if q.ndim > 2),
+        )
+    )
+
+
+def _traced(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    rate: float = 0.0,
+    causal: bool = False,
+    **options: Any,
+) -> Any:
+    if not (isinstance(rate, float) and 0 < rate < 1 and _suits(q, k, v, mask)):
+        return _WHOLE.decompose(q, k, v, mask, rate, causal, **options)
+    if mask is not None and mask.dtype is torch.bool:  # As in eager, a hidden NaN then spreads.
+        mask = torch.where(mask, 0.0, q.new_full((), -math.inf))
+    seed = torch.randint(SEEDS, (), device=q.device)
+    return attention(q, k, v, mask, seed, rate, causal, options.get("scale"))[0]
+
+
+@contextmanager
+def attention_with_dropout() -> Iterator[None]:
+    """Has tracing use these ops."""
+    try:
+        with patch.dict(_WHOLE.py_kernels, {DispatchKey.AutogradCPU: _traced}):
+            forget_dispatch(_WHOLE)
+            yield
+    finally:
+        forget_dispatch(_WHOLE)

@@ -1,0 +1,129 @@
+"""Attention over blocks of keys, against torch in float64 and against the reference evaluator."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_close, gradients, tensors
+
+import fusec
+from fusec import nn
+from fusec.dialects import host, loop
+from fusec.dialects.function import substitute_sizes
+from fusec.dialects.index import evaluate
+from fusec.dialects.tensors import spec_of
+from fusec.pipelines import ScheduleForCpu
+from fusec.programs.lower import lower
+from fusec.transforms.reference import evaluate_concrete
+
+QUERIES, KEYS = 301, 1131
+AHEAD = np.arange(KEYS) - np.arange(QUERIES)[:, None]
+WINDOW = (AHEAD > 500) & (AHEAD < 700)
+WINDOW[7] = False
+PADDING = np.where(np.arange(KEYS) < np.array([70, 1000]).reshape(2, 1, 1, 1), -1e4, 0)
+CASES = {
+    "causal, in groups": ((2, 4), (2, 2), None, True),
+    "a sliding window, and one head of keys": ((1, 12), (1, 1), WINDOW, False),
+    "padding on the left": ((2, 2), (2, 2), PADDING.astype(np.float32), False),
+    "one head": ((), (), None, False),
+}
+
+
+def schedule(compiled, *arrays):
+    """Returns the kernels of a call, and the elements in its largest tensor or local."""
+    function, sizes = compiled.executable.source_for(arrays)
+    kernels = list(lower(function, compiled.executable.policy, ScheduleForCpu()).values())
+    counts = [spec_of(op.result).size for op in function.walk() if isinstance(op, host.Alloc)]
+    return kernels, max(evaluate(count, sizes) for count in counts)
+
+
+def bounded_sweeps(kernel):
+    return sum(isinstance(op, loop.Let) for op in kernel.walk()) // 2
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_both_passes_store_no_scores(normal, case):
+    heads, shared, mask, is_causal = CASES[case]
+    q, dy = normal(*heads, QUERIES, 24), normal(*heads, QUERIES, 40)
+    k, v = normal(*shared, KEYS, 24), normal(*shared, KEYS, 40)
+    masks = [] if mask is None else [mask]
+
+    def by_torch(*operands):
+        options = {"is_causal": is_causal, "enable_gqa": bool(heads)}
+        return F.scaled_dot_product_attention(*operands, *tensors(*masks), **options)
+
+    def both(*arrays):
+        *operands, dy = arrays
+        y = nn.attention(*operands, is_causal=is_causal)
+        return y, *nn.attention_grad(dy, *operands, is_causal=is_causal)
+
+    compiled = fusec.compile(fusec.jit(both).ir(q, k, v, *masks, dy))
+    expected = by_torch(*tensors(q, k, v)).numpy(), *gradients(by_torch, dy, q, k, v)
+    assert_close(compiled(q, k, v, *masks, dy), expected, 1e-5)
+    kernels, largest = schedule(compiled, q, k, v, *masks, dy)
+    assert sum(map(bounded_sweeps, kernels)) == (2 if heads else 0)
+    assert largest < np.prod(heads) * QUERIES * KEYS
+
+
+def text(params, mask="f32", queries="?", dims=", #graph.dims<Q>"):
+    x = f"tensor<2x{queries}x16xf32{dims}>"
+    kv, rows = "tensor<2x?x16xf32, #graph.dims<K>>", f"tensor<2x{queries}xf32{dims}>"
+    return f"""
+    func.func @main(%dy: {x}, %q: {x}, %k: {kv}, %v: {kv},
+                    %mask: tensor<?x{mask}, #graph.dims<K>>, %seed: tensor<i64>)
+        -> ({x}, {rows}, {x}, {kv}, {kv}) {{
+      %y, %l = nn.attention %q, %k, %v, {params[0]} {{bounded = true, {params[1]}}}
+      %dq, %dk, %dv = nn.attention_grad %dy, %q, %k, %v, {params[0]}, %y, %l
+          {{bounded = true, saved = true, {params[1]}}}
+      func.return %y, %l, %dq, %dk, %dv : {x}, {rows}, {x}, {kv}, {kv}
+    }}"""
+
+
+def check_against_reference(compiled, *arrays):
+    function, _ = compiled.executable.source_for(arrays)
+    substitute_sizes(function, compiled.executable.bind(arrays))
+    with np.errstate(all="ignore"):
+        expected = evaluate_concrete(function, arrays)
+    for got, wanted in zip(compiled(*arrays), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        ("%mask, %seed", "causal = true, past = K - Q, dropout = 0.25"),
+        ("%mask", 'zeroed_rows = "undefined"'),
+    ],
+)
+def test_what_is_skipped_could_change_nothing(normal, params):
+    """One program takes any lengths, and special values in the places that are hidden."""
+    compiled, seed = fusec.compile(text(params)), np.int64(5)
+    for queries, keys in ((1, 1), (70, 3), (67, 1100)):
+        operands = [normal(2, n, 16) for n in (queries, queries, keys, keys)]
+        mask = np.where(np.arange(keys) % 1000 < 700, -1e4, 0).astype(np.float32)
+        check_against_reference(compiled, *operands, mask, seed)
+    for number, value in ((0, np.inf), (1, np.nan), (2, np.nan), (2, 1e5), (3, np.inf)):
+        spoilt = [x.copy() for x in operands]
+        spoilt[number][1, 5, 0] = value
+        if value == 1e5:  # The score outweighs its mask, but only the forward pass is accurate.
+            y, *_ = compiled(*spoilt, mask, seed)
+            assert not np.allclose(y, compiled(*operands, mask, seed)[0], atol=0.1)
+        else:
+            check_against_reference(compiled, *spoilt, mask, seed)
+    for value in (-np.inf, np.finfo(np.float32).min):
+        check_against_reference(compiled, *operands, np.full(keys, value, np.float32), seed)
+
+
+@pytest.mark.parametrize("policy", ["all", "none"])
+def test_any_legal_fusion_is_right(normal, policy):
+    source = text(("%mask", "causal = true"), "i1", 150, "")
+    operands = [normal(2, n, 16) for n in (150, 150, 200, 200)]
+    compiled = fusec.compile(source, policy=policy)
+    check_against_reference(compiled, *operands, normal(200) > -1, np.int64(0))
+
+
+def test_a_maximum_that_keeps_growing(normal, vector_bits):
+    q, v = np.ones((2, 40, 8), np.float32), normal(2, 3000, 8)
+    k = np.broadcast_to(np.linspace(-90, 90, 3000, dtype=np.float32)[:, None], v.shape).copy()
+    expected = torch.softmax(tensors(q @ k.mT)[0], -1).numpy() @ v
+    assert_close(fusec.jit(nn.attention)(q, k, v, scale=1), expected, 1e-4)

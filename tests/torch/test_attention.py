@@ -1,0 +1,58 @@
+"""Attention through `torch.compile`, at lengths that take several blocks, and with dropout."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+from torch_support import assert_same, compiled
+
+RATE = 0.25
+
+
+def test_long_attention_and_its_gradient_stay_in_fusec(capsys):
+    shapes = (1, 4, 600, 8), (1, 2, 700, 8), (1, 2, 700, 8)
+    operands = [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    results = compiled(attend, explain=True)(*operands), attend(*operands)
+    assert_same(*([y, torch.autograd.grad(y, operands, y)] for y in results))
+    assert capsys.readouterr().out.count("ops in torch: 0") == 2
+
+
+def dropping(q, k, v, mask):
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=RATE)
+
+
+def checkpointed(*operands):
+    return checkpoint(dropping, *operands, use_reentrant=False) * 1
+
+
+@pytest.mark.parametrize("function", [dropping, checkpointed])
+def test_dropout_saves_no_scores_and_repeats_its_mask(function):
+    """Values that are an identity matrix make the result show which weights were kept."""
+    q, k = (torch.randn(2, 3, n, 8, requires_grad=True) for n in (50, 40))
+    v, mask = torch.eye(40).repeat(2, 3, 1, 1).requires_grad_(), torch.rand(50, 40) > 0.1
+    run, saved = compiled(function), []
+    torch.manual_seed(1)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        y = run(q, k, v, mask)
+    assert sum(x.shape == y.shape for x in saved) <= 1
+
+    kept = y != 0
+    assert kept[..., mask].float().mean().item() == pytest.approx(1 - RATE, abs=0.02)
+    shares = (q @ k.mT / 8**0.5).masked_fill(~mask, -torch.inf).softmax(-1)
+    results, dy = (y, shares * kept / (1 - RATE) @ v), torch.randn(y.shape)
+    torch.testing.assert_close(*([x, torch.autograd.grad(x, (q, k, v), dy)] for x in results))
+    assert not torch.equal(run(q, k, v, mask), y)
+    torch.manual_seed(1)
+    assert torch.equal(run(q, k, v, mask), y)
+
+
+def test_a_gradient_that_torch_runs_has_the_same_mask():
+    q = torch.randn(1, 2, 9, 8, requires_grad=True)
+    y, dys = compiled(dropping)(q, q, q, None), torch.randn(2, 1, 2, 9, 8)
+    (together,) = torch.autograd.grad(y, q, dys, retain_graph=True, is_grads_batched=True)
+    apart = [torch.autograd.grad(y, q, dy, retain_graph=True)[0] for dy in dys]
+    torch.testing.assert_close(together, torch.stack(apart))
