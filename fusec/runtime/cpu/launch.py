@@ -6,6 +6,7 @@ from enum import auto
 from typing import NamedTuple
 
 from fusec.costs import cost_model
+from fusec.dialects.target import MEMORY
 from fusec.runtime.bytecode import Number
 from fusec.runtime.cpu import external_pool, threads
 from fusec.runtime.cpu.ir_builder import (
@@ -21,6 +22,7 @@ from fusec.runtime.cpu.state import Instruction, State, Table, call_python, coun
 from fusec.runtime.cpu.threads import Call, Job, Pool
 from fusec.targets.cpu.cores import MAX_THREADS
 from fusec.targets.cpu.description import default_cpu
+from fusec.targets.cpu.schedule.work import ACCESS_COST
 
 ITEMS_PER_THREAD = 64
 """The most items for each thread. None then waits for over 1/64 of an even launch."""
@@ -39,6 +41,7 @@ class Limits(Fields):
     """The first of the registers that have room for a `Call` record for each call."""
     WORK_PER_THREAD = auto()
     WORK_PER_ITEM = auto()
+    WORK_TO_STAY_SHARED = auto()
     LONGEST_TASK = auto()
 
 
@@ -46,6 +49,21 @@ def grain() -> tuple[int, int]:
     """Returns the least work that is worth a thread, and the least that is worth another item."""
     costs = cost_model(default_cpu())
     return costs.operations_in(costs.launch), costs.task_operations
+
+
+def work_to_stay_shared() -> int:
+    """Returns the least work that is worth a thread once the call has shared a launch.
+
+    The operands are then likely to lie in several cores' caches. One thread alone would fetch them
+    at about the speed of memory, and the others would have to fetch them back.
+    """
+    slowdown = cost_model(default_cpu()).balance(MEMORY) // ACCESS_COST
+    return max(grain()[0] // max(slowdown, 1), 1)
+
+
+def _work_per_thread(state: Word, launch: Instruction) -> Word:
+    limits = launch[Limits.WORK_TO_STAY_SHARED], launch[Limits.WORK_PER_THREAD]
+    return state[State.HAS_SHARED].choose(*limits)
 
 
 class _Listed(Fields):
@@ -141,7 +159,7 @@ def _cut(code: Code, state: Word, launch: Instruction, team: Word) -> None:
 @subroutine
 def _run_in_items(code: Code, state: Word, address: Word) -> Word:
     launch, table = Instruction(address, state[Job.FRAME]), state[State.TABLE]
-    team = (launch[Limits.WORK] // launch[Limits.WORK_PER_THREAD]).at_least(1)
+    team = (launch[Limits.WORK] // _work_per_thread(state, launch)).at_least(1)
     team = team.at_most(state[State.THREADS])
     _cut(code, state, launch, team)
     is_parallel, may_stop = (team > 1) & (state[Job.COUNT] > 1), state[State.HAS_WRITTEN].equals(0)
@@ -157,6 +175,7 @@ def _run_in_items(code: Code, state: Word, address: Word) -> Word:
             is_done.set(1)
         with otherwise:
             is_done.set(threads.emit_run_on_pool(code, table[Table.POOL], state))
+    state[State.HAS_SHARED] = state[State.HAS_SHARED] | is_done.get()
     with code.when(is_done.get().equals(0)), code.count(state[Job.COUNT]) as item:
         threads.run_item(code, state, item, 0)
     return state[Job.STATUS]
@@ -165,7 +184,7 @@ def _run_in_items(code: Code, state: Word, address: Word) -> Word:
 def emit_launch(code: Code, state: Word, launch: Instruction) -> Word:
     """Returns 0, RAISED or NOT_RUN. A launch with little work calls each kernel directly."""
     status, work = Variable(code, 0), launch[Limits.WORK]
-    with code.either(work < launch[Limits.WORK_PER_THREAD] * 2) as (then, otherwise):
+    with code.either(work < _work_per_thread(state, launch) * 2) as (then, otherwise):
         with then:
             count_work(code, state, work.at_least(0))
             with _each_call(code, launch) as call:

@@ -80,6 +80,8 @@ class State(IntEnum):
     NEXT_POLL = auto()
     """The work after which a loop next looks at the clock."""
     HAS_WRITTEN = auto()
+    HAS_SHARED = auto()
+    """Whether a launch has run on several threads."""
     USED_BLOCKS = auto()
     IDLE_BLOCKS = auto()
     SCRATCH_BLOCK = auto()
@@ -88,8 +90,10 @@ class State(IntEnum):
     OBSERVED_AT = auto()
     """The time at which the latest OBSERVE ended, or 0 if the call is not observed."""
     DEFERRED_ERROR = auto()
-    """The first of three words for an error from an observer, which waits until the call ends."""
-    END = DEFERRED_ERROR + 3
+    """The type of an error from an observer, which waits until the call ends."""
+    DEFERRED_VALUE = auto()
+    DEFERRED_TRACEBACK = auto()
+    END = auto()
 
 
 @subroutine

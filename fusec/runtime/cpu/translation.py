@@ -154,7 +154,8 @@ class CpuTranslator(Translator):
 
     def _run(self, op: Op, calls: Sequence[Tasks]) -> None:
         work = self._checked(op, sum(call.work for call in calls))
-        limits = work, self.code.variable(self.room), *launch.grain(), launch.LONGEST_TASK
+        grain = *launch.grain(), launch.work_to_stay_shared()
+        limits = work, self.code.variable(self.room), *grain, launch.LONGEST_TASK
         self.code.emit(Opcode.LAUNCH, *limits, *(x for call in calls for x in call.operands))
 
     def _wants_workers(self) -> Number:

@@ -9,6 +9,8 @@ from fusec.dialects.graph.elementwise import DIVISION_COST, TRANSCENDENTAL_COST
 from fusec.dialects.index import Index, product
 from fusec.targets.cpu.schedule.micro_kernel import Contraction
 
+ACCESS_COST = 3
+"""The operations that a load or a store counts as."""
 _CHEAP_MATH = {"absf", "ceil", "copysign", "floor", "fma", "roundeven", "trunc"}
 
 
@@ -18,7 +20,9 @@ def op_cost(op: Operation) -> int:
         return DIVISION_COST
     if (dialect == "math" and name not in _CHEAP_MATH) or name.startswith(("div", "rem")):
         return TRANSCENDENTAL_COST
-    return 0 if name in ("constant", "prefetch") else 3 if isinstance(op, loop.Access) else 1
+    if name in ("constant", "prefetch"):
+        return 0
+    return ACCESS_COST if isinstance(op, loop.Access) else 1
 
 
 def body_cost(nest: loop.Nest) -> int:
