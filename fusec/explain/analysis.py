@@ -21,6 +21,7 @@ from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.explain.launches import launches_of
 from fusec.explain.report import Boundary, KernelReport, Node, Report
+from fusec.explain.slow_paths import products_as_sums
 from fusec.explain.work import value_at, work_at
 from fusec.pipelines import Fuse
 from fusec.programs.cuda_dispatch import current_processor
@@ -30,8 +31,8 @@ from fusec.transforms import remarks
 
 
 class _Analysis:
-    def __init__(self, function: FuncOp, sizes: Mapping[str, int]) -> None:
-        self.function = function
+    def __init__(self, function: FuncOp, sizes: Mapping[str, int], target: str) -> None:
+        self.function, self.target = function, target
         self.sizes = sizes
         self.ops = list(host_ops(function.body.block))
         regions = [op for op in self.ops if isinstance(op, FusionRegion)]
@@ -62,6 +63,7 @@ class _Analysis:
             placement_of(region) or "native",
             list(summary.within),
             multiply_adds,
+            products_as_sums(region, self.sizes) if self.target == "cpu" else [],
         )
 
     def _bytes_unfused(self, ops: list[GraphOp], region: FusionRegion) -> int:
@@ -146,7 +148,7 @@ def explain(
     processor = current_processor() if target == "cuda" else None
     with remarks.collect() as collected:
         Fuse(policy, target, processor).apply(Context(), module := ModuleOp([function]))
-    analysis, latest = _Analysis(function, sizes), collected.refusals.values()
+    analysis, latest = _Analysis(function, sizes, target), collected.refusals.values()
     return Report(
         [analysis.kernel(region) for region in analysis.numbers],
         [boundary for region in analysis.numbers for boundary in analysis.boundaries(region)],

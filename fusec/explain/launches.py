@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from functools import cache, partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -14,6 +15,8 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Copy
 from fusec.explain.report import Launch, counted
+from fusec.explain.slow_paths import in_machine_code
+from fusec.lowering import calls
 from fusec.lowering.to_loops import LowerToLoops
 from fusec.pipelines import LOWERINGS
 from fusec.programs.sources import enclosing, tag, written_as
@@ -77,8 +80,15 @@ def launches_of(fused: ModuleOp, policy: str, target: str) -> list[Launch]:
             kernels[own] = kernel
             works[own] = LIBRARY if isinstance(op, host.Gemm) else next(waves[kernel], COPY)
 
+    compiled = calls.kernels(module)
+    slow_paths = cache(lambda symbol: in_machine_code(compiled[symbol]) if target == "cpu" else [])
+
+    def of_job(symbols: list[str]) -> list[str]:
+        return [what for symbol in symbols for what in slow_paths(symbol)]
+
     found: list[Launch] = []
     for op in _launch_ops(module):
         kernel, work = kernels[op.location], works.pop(op.location, SEQUEL)
-        found += (Launch(kernel, work, calls, enclosing(op)) for calls in _jobs(op, target))
+        for job in _jobs(op, target):
+            found.append(Launch(kernel, work, job, enclosing(op), partial(of_job, job)))
     return found

@@ -1,7 +1,7 @@
 """The report, as data, as text and as a picture."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 
@@ -46,6 +46,8 @@ class Launch:
     """The symbol of the compiled function for each loop nest that it runs."""
     within: list[str]
     """The loops and branches around it, the outermost first."""
+    slow_paths: Callable[[], list[str]] = field(default=list, compare=False, repr=False)
+    """A function that describes its slow paths. It takes as long as the rest of the report."""
 
     def __str__(self) -> str:
         return self.work + (f" ({len(self.calls)} nests)" if len(self.calls) > 1 else "")
@@ -73,6 +75,8 @@ class KernelReport:
     """The loops and branches around it, the outermost first. Bytes are for one step."""
     multiply_adds: int = 0
     """The terms of its products and convolutions, which are among the `instructions`."""
+    plain_products: list[str] = field(default_factory=list)
+    """A description of each product that is a plain sum, though it reuses both operands."""
 
     @property
     def bytes_after(self) -> int:
@@ -136,6 +140,18 @@ class Report:
             found[launch.kernel].append(launch)
         return found
 
+    @property
+    def slow_paths(self) -> list[str]:
+        """Each fallback of the CPU's kernels, as from a vector load to a gather."""
+        found = [(kernel.number, x) for kernel in self.kernels for x in kernel.plain_products]
+        found += (
+            (launch.kernel, x)
+            for launch in self.launches
+            if launch.kernel is not None
+            for x in launch.slow_paths()
+        )
+        return [f"kernel {number}: {what}" for number, what in sorted(set(found))]
+
     def __str__(self) -> str:
         before = format_bytes(sum(kernel.bytes_before for kernel in self.kernels))
         after = format_bytes(sum(kernel.bytes_after for kernel in self.kernels))
@@ -152,6 +168,8 @@ class Report:
             sections.append("\n".join(["Other launches:", *map(str, by_kernel[None])]))
         if self.boundaries:
             sections.append("\n".join(["Not fused:", *map(str, self.boundaries)]))
+        if slow_paths := self.slow_paths:
+            sections.append("\n".join(["Slow paths:", *slow_paths]))
         if self.refusals:
             sections.append("\n".join(["Near misses:", *self.refusals]))
         return "\n\n".join(sections)

@@ -46,8 +46,8 @@ def _operations(op: GraphOp) -> Index:
 
 def _product(op: Contract | MatMul) -> Product:
     if isinstance(op, MatMul):
-        *batch, rows, columns = 1, 1, *op.spec.shape
-        return Product(product(batch), rows, op.operand_specs[0].shape[-1:], columns)
+        shape = 1, 1, *op.spec.shape
+        return Product(product(shape[:-2]), shape[-2], op.operand_specs[0].shape[-1:], shape[-1])
     (a, b), domain = (x.shape for x in op.operand_specs), op.domain
     rows = op.size_along([n for n in op.long_axes if b[n] == 1])
     columns = op.size_along([n for n in op.long_axes if a[n] == 1])

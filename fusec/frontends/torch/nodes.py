@@ -20,6 +20,7 @@ ATTENTION_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 ATTENTION = {ATTENTION_FORWARD, aten._scaled_dot_product_flash_attention_for_cpu_backward.default}
 _SIZES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_PATH_SYNTAX = re.compile(r"\bL\['args'\]\[0\]|\b[LG]\[.*?\]|\b_modules\b|\bgetattr\b")
 
 
 def schema_of(node: Node) -> Any:
@@ -71,8 +72,9 @@ def source_line(node: Node) -> tuple[str, int] | None:
 def module_of(node: Node) -> str:
     """Returns the path of the innermost module that a node came from, which the root lacks."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    path = list(stack.values())[-1][0] if stack else ""
-    return ".".join(re.findall(r"\w+", re.sub(r"^L\[.*?\]|\b_modules\b|\bgetattr\b", "", path)))
+    # A library may wrap a plain function in a global module, which is no part of the model.
+    paths = [path for path, _ in (stack or {}).values() if "__import_" not in path]
+    return ".".join(re.findall(r"\w+", _PATH_SYNTAX.sub("", paths[-1]))) if paths else ""
 
 
 def place_name(node: Node) -> str:
