@@ -21,6 +21,7 @@ from fusec.targets.cpu.emitter.text import (
     zeros,
 )
 from fusec.targets.cpu.schedule.steps import LONGEST_SHUFFLED_STEP, likely_steps
+from fusec.transforms.remarks import record_slow_path
 
 _ZEROS = "@zeros = internal global [4096 x i8] zeroinitializer"
 _UNALIGNED = ", align 1"
@@ -166,13 +167,24 @@ class MemoryAccess:
                 value = builder.select(self.mask, value, zeros(self.type))
         elif run := self._run():
             value = self._load_whole(*run) if self.mask is None else self._load_part(*run)
-        elif self.mask is None and self.step is not None:
-            value = self._one_by_one(self.address(self.step * lane) for lane in range(self.lanes))
-        elif self.has_mask_registers:
-            value = self._masked_load("gather", self._addresses(), self._active)
         else:
-            value = self._one_by_one(self._each_address())
+            value = self._gather()
         return value
+
+    def _gather(self) -> Value:
+        self._record_slow_path("load")
+        if self.mask is None and self.step is not None:
+            return self._one_by_one(self.address(self.step * lane) for lane in range(self.lanes))
+        if self.has_mask_registers:
+            return self._masked_load("gather", self._addresses(), self._active)
+        return self._one_by_one(self._each_address())
+
+    def _record_slow_path(self, kind: str) -> None:
+        cause = "its addresses are uneven or come from data"
+        if self.step is not None:
+            cause = f"its elements are {self.step if isinstance(self.step, int) else 'a row'} apart"
+        if not likely_steps(self.step):
+            record_slow_path(f"a {kind} takes each lane by itself, as {cause}")
 
     def _load_whole(self, start: Value, places: list[int]) -> Value:
         """Loads an unmasked run. It reads between the lanes, but nothing past the last."""
@@ -278,7 +290,13 @@ class MemoryAccess:
         elif self.has_mask_registers and (run := self._run()):
             mask = self._placed(self._active, run[1])
             self._masked_store("store", self._placed(value, run[1]), run[0], mask)
-        elif self.step is not None and (count := self._leading_lanes()) is not None:
+        else:
+            self._scatter(value)
+
+    def _scatter(self, value: Value) -> None:
+        builder = self.builder
+        self._record_slow_path("store")
+        if self.step is not None and (count := self._leading_lanes()) is not None:
             for lane in range(count):
                 one = builder.apply("extractelement", self.element, value, I32(lane))
                 builder.store(one, self.address(self.step * lane), _UNALIGNED)
