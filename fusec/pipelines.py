@@ -26,6 +26,7 @@ from fusec.lowering.to_loops import LowerToLoops
 from fusec.targets.cpu.schedule.packing import CpuPack
 from fusec.targets.cpu.schedule.streaming import CpuStream
 from fusec.targets.cpu.schedule.tile import CpuTile
+from fusec.targets.cpu.schedule.unit_strides import CpuUnitStrides
 from fusec.targets.cpu.schedule.vectorize import CpuVectorize
 from fusec.targets.cpu.schedule.weights import CpuPackWeights
 from fusec.targets.cuda.schedule.split import CudaSplit
@@ -186,7 +187,8 @@ class ScheduleForCpu(Lowering):
         is_packed = self.fused and self.vector_bits is None
         packing = [] if is_packed else [CpuPack(self.vector_bits)]
         target = SetTarget(self.processor, "cpu")
-        return [target, *packing, self.to_loops(), CpuTile(), CpuStream(), ShareKernels()]
+        tiling = CpuTile(), CpuStream(), CpuUnitStrides()
+        return [target, *packing, self.to_loops(), *tiling, ShareKernels()]
 
 
 @dataclass(frozen=True)
@@ -268,6 +270,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
     *(BoundAttention, ExpandScatters, ReserveGrowth),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
-    *(CpuPack, LowerToLoops, CpuTile, CpuStream, ShareKernels, CpuVectorize, ExpandMath),
+    *(CpuPack, LowerToLoops, CpuTile, CpuStream, CpuUnitStrides),
+    *(ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
 )

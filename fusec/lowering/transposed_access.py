@@ -9,8 +9,13 @@ from fusec.dialects.index import Index, coefficient
 SHORTEST_TRANSPOSED = 8
 
 
-def transposed_loads(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.Load, str]:
-    """Returns the loop of `extents` along which each transposed load is contiguous."""
+def transposed_loads(
+    nest: loop.Nest, extents: Mapping[str, Index], *, irregular: bool = False
+) -> dict[loop.Load, str]:
+    """Returns the loop of `extents` along which each transposed load is contiguous.
+
+    With `irregular`, a load counts too if it has no single stride along the last loop.
+    """
     if not nest.loops or (last := list(nest.extents)[-1]) not in extents:
         return {}
     gathered = nest.gathered
@@ -23,6 +28,6 @@ def transposed_loads(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop
             and last in long
         ):
             step = coefficient(op.at, last)
-            if step is not None and abs(estimate(step)) > 1:
+            if irregular if step is None else abs(estimate(step)) > 1:
                 found.update((op, name) for name in long if coefficient(op.at, name) == 1)
     return found

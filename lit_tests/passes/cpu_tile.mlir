@@ -68,7 +68,7 @@ func.func @main(%x: tensor<32768xf32>) -> tensor<f32> {
 
 // An operand that lies across the lanes is transposed into a local, a square at a time.
 // CHECK-LABEL: loop.kernel @transpose
-// CHECK-NEXT: %[[SQUARE:.*]] = loop.local {size = 4096}
+// CHECK-NEXT: %[[SQUARE:.*]] = loop.local {size = 4096, padded = true}
 // CHECK-NEXT: loop.nest {{.*}}vector = row, transposed = column}
 // CHECK: loop.store %{{.*}}, %[[SQUARE]][column + 64*row]
 // CHECK: loop.load %[[SQUARE]][column + 64*row]
@@ -90,7 +90,7 @@ func.func @main(%x: tensor<512x512xf32>) -> tensor<512x512xf32> {
 
 // The square shrinks with the first-level cache.
 // CHECK-LABEL: loop.kernel @small_cache
-// CHECK-NEXT: loop.local {size = 1024}
+// CHECK-NEXT: loop.local {size = 1024, padded = true}
 builtin.module attributes {target.description = #target.description<{cache_bytes = [8192, 524288, 33554432]}>} {
   loop.kernel @small_cache(%x: memref<?xf32>, %y: memref<?xf32>) {grid = [[row, 512], [column, 512]]} do {
     loop.nest {loops = [[row, 512], [column, 512]]} do {

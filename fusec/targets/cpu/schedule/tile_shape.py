@@ -102,7 +102,7 @@ class _Chooser:
         self.has_many_results = any(names(op.at) for op in reductions)
         self.slots = min((op.spread for op in reductions), default=1)
         self.reduces_columns = bool(self.reduced) and self.order[-1] not in self.reduced
-        strided = [pair for nest in nests for pair in transposed_loads(nest, grid).items()]
+        strided = [x for n in nests for x in transposed_loads(n, grid, irregular=True).items()]
         self.transposed = {axis for _, axis in strided} if splits_reductions else set()
         self.beyond_transposed = {
             name: run

@@ -10,6 +10,7 @@ from fusec.dialects import loop
 from fusec.dialects.index import (
     Index,
     dot,
+    exact_quotient,
     product,
     round_up,
     substitute,
@@ -35,7 +36,7 @@ def packing_nest(
     sides = tuple(
         bounds[name] if name in others else round_up(bounds[name], SQUARE) for name in order
     )
-    local = loop.Local.make((), [load.buffer.type], load.location, size=product(sides))
+    local = loop.Local.make((), [load.buffer.type], load.location, size=product(sides), padded=True)
     at = dot(map(variable, order), dense_strides(sides))
 
     loops = loop.pairs({name: nest.extents[name] for name in (*others, last, across)})
@@ -44,8 +45,27 @@ def packing_nest(
     )
     packing.body.add_op(copy := load.clone())
     packing.body.add_op(loop.Store.make([copy.result, local.result], (), load.location, at=at))
-    load.operands, load.at = [local.result], at
+    load.operands, load.at, load.when = [local.result], at, ()
     return local, packing
+
+
+def unpacking_nest(
+    store: loop.Store, across: str, nest: loop.Nest, bounds: Mapping[str, Index]
+) -> tuple[loop.Local, loop.Nest]:
+    """Redirects the store of a nest with two loops to a new local, and returns the local and the
+    nest that empties it.
+    """
+    last, location = str(nest.vector), store.location
+    local = loop.Local.make((), [store.buffer.type], location, size=bounds[across] * bounds[last])
+    at = variable(across) * bounds[last] + variable(last)
+    unpacking = loop.Nest.make(
+        location=location, loops=nest.loops, vector=nest.vector, transposed=variable(across)
+    )
+    load = loop.Load.make([local.result], [store.operands[0].type], location, at=at)
+    copy = loop.Store.make([load.result, store.buffer], (), location, at=store.at, when=store.when)
+    unpacking.body.add_ops([load, copy])
+    store.operands, store.at, store.when = [store.operands[0], local.result], at, ()
+    return local, unpacking
 
 
 def _zipped(rows: Sequence[Scalar], unit: int) -> Sequence[Scalar]:
@@ -71,7 +91,10 @@ def _transposed(rows: Sequence[Scalar]) -> list[Scalar]:
     return [column for group in zip(*columns, strict=True) for column in group]
 
 
-def emit_packing(nest: loop.Nest, scalars: ScalarBuilder, vector_bits: int) -> None:
+def emit_packing(
+    nest: loop.Nest, scalars: ScalarBuilder, vector_bits: int, has_room: bool = True
+) -> None:
+    """Emits a nest that only transposes. If its target `has_room`, squares are stored whole."""
     load, store, *prefetches = nest.body.ops
     assert isinstance(load, loop.Load) and isinstance(store, loop.Store)
     assert nest.vector is not None and nest.transposed is not None
@@ -82,18 +105,24 @@ def emit_packing(nest: loop.Nest, scalars: ScalarBuilder, vector_bits: int) -> N
         step = side if variable(name) in (across, down) else 1
         op = scalars.insert(loop.For.make(var=variable(name), stop=extent, step=step))
         scalars = ScalarBuilder(op.body)
+    inside = tuple(
+        extents[name.text] - 1 - name
+        for name in (down, across)
+        if exact_quotient(extents[name.text], side) is None
+    )
     rows: list[Scalar] = []
     for row in range(side):
         position = {down.text: down + row, across.text: across + loop.LANE}
-        inside = extents[down.text] - 1 - down, extents[across.text] - 1 - across
         at = substitute(load.at, position)
-        when = tuple(substitute(each, position) for each in (*inside, *load.when))
-        read = loop.Load.make([load.buffer], [value_type(dtype, side)], at=at, when=when)
+        masks = tuple(substitute(each, position) for each in (*inside, *load.when))
+        read = loop.Load.make([load.buffer], [value_type(dtype, side)], at=at, when=masks)
         rows.append(scalars.wrap(scalars.insert(read).result))
         for prefetch in prefetches:
             assert isinstance(prefetch, loop.Prefetch)
             copy = scalars.insert(prefetch.clone())
             copy.at = substitute(copy.at, {down.text: down + row})
+    masks = () if has_room else (*inside, *store.when)
     for column, value in enumerate(_transposed(rows)):
-        at = substitute(store.at, {down.text: down + loop.LANE, across.text: across + column})
-        scalars.insert(loop.Store.make([value.value, store.buffer], at=at))
+        position = {down.text: down + loop.LANE, across.text: across + column}
+        at, when = substitute(store.at, position), [substitute(x, position) for x in masks]
+        scalars.insert(loop.Store.make([value.value, store.buffer], at=at, when=tuple(when)))

@@ -345,7 +345,8 @@ def vectorize(kernel: loop.Kernel) -> None:
         if contraction := Contraction.of(nest):
             emit_contraction(contraction, ScalarBuilder(block))
         elif nest.transposed is not None:
-            emit_packing(nest, ScalarBuilder(block), vector_bits)
+            has_room = is_padded(_accesses(nest)[-1].buffer)
+            emit_packing(nest, ScalarBuilder(block), vector_bits, has_room)
         else:
             for position in shared_positions(nest):
                 position.may_be_close = True  # Any other is too seldom so to repay the test.

@@ -1,0 +1,224 @@
+"""Rewrites tiled nests so that neighbouring lanes touch neighbouring elements.
+
+A convolution's epilogue shows both of the ways in which they may not. Its loop runs over the pixels
+of several images, and its accumulators lie by pixel where its result lies by channel:
+
+    for c, for p:    y[floordiv(p, HW)*C*HW + c*HW + p % HW] = f(sums[p*C + c])
+
+Index-set splitting cuts the loop where the quotient changes, which leaves a run of memory in each
+piece. What is then contiguous along another loop is transposed in registers, a strip at a time.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.costs import costs_of
+from fusec.dialects import loop
+from fusec.dialects.function import estimate
+from fusec.dialects.index import (
+    Call,
+    Expr,
+    Index,
+    call_function,
+    calls,
+    ceildiv,
+    coefficient,
+    exact_quotient,
+    maximum,
+    minimum,
+    names,
+    rebuild,
+    round_up,
+    substitute,
+    variable,
+)
+from fusec.dialects.op import Op
+from fusec.lowering.calls import bound_names, kernels, substitute_all
+from fusec.lowering.transposed_access import SHORTEST_TRANSPOSED
+from fusec.targets.cpu.description import select_cpu
+from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
+from fusec.targets.cpu.schedule.steps import LONGEST_SHUFFLED_STEP, likely_steps
+from fusec.targets.cpu.schedule.transposing import SQUARE, packing_nest, unpacking_nest
+
+
+def _moves(nest: loop.Nest) -> list[loop.Load | loop.Store]:
+    return [op for op in nest.body.ops if isinstance(op, loop.Load | loop.Store)]
+
+
+def _is_a_map(nest: loop.Nest) -> bool:
+    """Returns whether the nest's iterations are independent, and its last loop is the vector's."""
+    if nest.vector is None or nest.transposed is not None or nest.serial is not None:
+        return False
+    combines = any(isinstance(op, loop.Combining) for op in nest.body.ops)
+    return nest.loops[-1][0] == nest.vector and not combines
+
+
+def _wrap(nest: loop.Nest, var: Expr, stop: Index, start: Index = 0) -> None:
+    Rewriter.insert_op(
+        around := loop.For.make(var=var, start=start, stop=stop), InsertPoint.before(nest)
+    )
+    nest.detach()
+    around.body.add_op(nest)
+
+
+def _restrict(nest: loop.Nest, name: str, start: Index, count: Index, step: int = 1) -> None:
+    """Has one of the nest's loops take only `count` of its iterations, from `start`."""
+    for op in nest.body.ops:
+        substitute_all(op, {name: start + step * variable(name)})
+    nest.loops = loop.pairs(nest.extents | {name: count})
+
+
+class _Rewriter:
+    def __init__(self, kernel: loop.Kernel, nest: loop.Nest, origin: Mapping[str, Index]) -> None:
+        self.kernel, self.nest, self.vector = kernel, nest, str(nest.vector)
+        self.lengths = {name: estimate(substitute(n, origin)) for name, n in nest.extents.items()}
+        """The typical extent of each loop, which is that in the first tile."""
+
+    def _divisions(self) -> Iterator[Call]:
+        """Yields the divisions of the vector loop that would leave an access with no stride."""
+        inner = self.nest.extents.keys() | self.nest.gathered
+        for op, call in ((x, each) for x in _moves(self.nest) for each in calls(x.at)):
+            if call.function != "floordiv" or coefficient(call.left, self.vector) != 1:
+                continue
+            base, period = call.left - variable(self.vector), call.right
+            if inner & (names(base) | names(period)):
+                continue
+            if not isinstance(period, int):
+                is_wanted = estimate(period) > LONGEST_SHUFFLED_STEP
+            elif period <= LONGEST_SHUFFLED_STEP:
+                is_wanted = not any(self._is_transposed(op, name) for name in self._long_loops())
+            else:
+                # The vectoriser picks a width that divides a power of two, which needs no pieces.
+                is_power = period.bit_count() == 1
+                is_wanted = not is_power or exact_quotient(base, min(period, WIDEST_VECTOR)) is None
+            if is_wanted:
+                yield call
+
+    def split(self) -> None:
+        """Splits the vector loop by each divisor, the least first."""
+        number = 0
+        while call := min(self._divisions(), key=lambda x: estimate(x.right), default=None):
+            piece, number = variable(f"{self.vector}.piece{number}"), number + 1
+            if isinstance(call.right, int) and call.right <= LONGEST_SHUFFLED_STEP:
+                self._split_into_phases(call.right, piece)
+            else:
+                self._split_by(call, piece)
+        for store in _moves(self.nest) if number else ():
+            if isinstance(store, loop.Store) and isinstance(
+                local := store.buffer.owner, loop.Local
+            ):
+                local.padded = False  # A piece's last vector may end anywhere in a row.
+
+    def _split_into_phases(self, period: int, phase: Expr) -> None:
+        """Makes a piece of the iterations with each remainder, as a quotient soon changes."""
+        nest, extent = self.nest, self.nest.extents[self.vector]
+        for store in _moves(nest):
+            if isinstance(store, loop.Store):
+                store.stream = 0
+        _wrap(nest, phase, period)
+        is_even = exact_quotient(extent, period) is not None
+        count = ceildiv(extent if is_even else extent - phase, period)
+        _restrict(nest, self.vector, phase, count, period)
+        self.lengths[self.vector] //= period
+
+    def _split_by(self, call: Call, quotient: Expr) -> None:
+        """Makes a piece of the iterations with each quotient."""
+        nest, period = self.nest, call.right
+        base, extent = call.left - variable(self.vector), nest.extents[self.vector]
+
+        def within_piece(function: str, left: Index, right: Index) -> Index:
+            """Writes any division by a multiple of the period in terms of the quotient."""
+            if function == "floordiv" and self.vector not in names(left - call.left):
+                shift, ratio = (exact_quotient(x, period) for x in (left - call.left, right))
+                if shift is not None and ratio is not None:
+                    return (quotient + shift) // ratio
+            return call_function(function, left, right)
+
+        for op in nest.body.ops:
+            if isinstance(op, Op):
+                op.map_expressions(
+                    lambda x: rebuild(x, lambda each: self.vector in each.names, within_piece, {})
+                )
+        _wrap(nest, quotient, (base + extent - 1) // period + 1, base // period)
+        start = maximum(quotient * period - base, 0)
+        stop = minimum((quotient + 1) * period - base, extent)
+        _restrict(nest, self.vector, start, maximum(stop - start, 0))
+        self.lengths[self.vector] = min(self.lengths[self.vector], estimate(period))
+
+    def _long_loops(self) -> list[str]:
+        """Returns the loops that could be a side of a square, or none if the vector's is short."""
+        long = [name for name, n in self.lengths.items() if n >= SHORTEST_TRANSPOSED]
+        return long if self.vector in long else []
+
+    def _is_transposed(self, op: loop.Load | loop.Store, across: str) -> bool:
+        step = coefficient(op.at, self.vector)
+        if likely_steps(step) or coefficient(op.at, across) != 1:
+            return False
+        if isinstance(step, int) and abs(step) <= LONGEST_SHUFFLED_STEP:
+            return False
+        if any(each.names & self.nest.gathered for each in op.expressions()):
+            return False
+        # The access moves out of the nest, so it must be in no order with another.
+        others = (x for x in _moves(self.nest) if x is not op and x.buffer is op.buffer)
+        return not any(isinstance(op, loop.Store) or isinstance(x, loop.Store) for x in others)
+
+    def transpose(self) -> None:
+        """Passes the accesses that are contiguous along another loop through locals."""
+        nest = self.nest
+        long = self._long_loops()
+        found = {
+            name: [op for op in _moves(nest) if self._is_transposed(op, name)] for name in long
+        }
+        if not any(found.values()):
+            return
+        across = max(found, key=lambda name: len(found[name]))
+        for name, extent in nest.extents.items():
+            if name not in (across, self.vector):
+                _wrap(nest, variable(name), extent)
+        nest.loops = loop.pairs({name: nest.extents[name] for name in (across, self.vector)})
+        widest = round_up(max(costs_of(nest).tile_elements // SQUARE, 1), WIDEST_VECTOR)
+        bounds = {
+            across: self._strip(across, SQUARE),
+            self.vector: self._strip(self.vector, widest),
+        }
+        for op in found[across]:
+            if isinstance(op, loop.Load):
+                local, moving = packing_nest(op, across, nest, bounds)
+                Rewriter.insert_op(moving, InsertPoint.before(nest))
+            else:
+                local, moving = unpacking_nest(op, across, nest, bounds)
+                Rewriter.insert_op(moving, InsertPoint.after(nest))
+            Rewriter.insert_op(local, InsertPoint.at_start(self.kernel.body))
+
+    def _strip(self, name: str, length: Index) -> Index:
+        """Strip-mines a loop, and returns the most iterations in a strip."""
+        extent, strip = self.nest.extents[name], variable(f"{name}.strip")
+        if isinstance(extent, int) and minimum(extent, length) == extent:
+            return extent
+        _wrap(self.nest, strip, ceildiv(extent, length))
+        is_even = exact_quotient(extent, length) is not None
+        count = length if is_even else minimum(extent - strip * length, length)
+        _restrict(self.nest, name, strip * length, count)
+        return length
+
+
+@dataclass(frozen=True)
+class CpuUnitStrides(ModulePass):
+    """Splits and transposes the nests of tiled kernels that would otherwise gather or scatter."""
+
+    name = "cpu-unit-strides"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        select_cpu(op)
+        for kernel in kernels(op).values():
+            if kernel.work is not None:
+                origin = dict.fromkeys(bound_names(kernel), 0)
+                for nest in filter(_is_a_map, kernel.nests()):
+                    rewriter = _Rewriter(kernel, nest, origin)
+                    rewriter.split()
+                    rewriter.transpose()
