@@ -139,15 +139,24 @@ def _seconds_per_multiply_add(target: str) -> float:
     return 1 / multiply_adds_per_second(thread_count())
 
 
+def _machine(target: str) -> str:
+    """The floor is the machine's, so numba's kernels and torch's have that of the vector code."""
+    return "cuda" if target == "cuda" else "cpu"
+
+
+def fetch_seconds(nbytes: int, working_set: int, target: str) -> float:
+    """Returns the time to read one part of a working set that is read over and over."""
+    return nbytes and nbytes * _seconds_per_byte(working_set, _machine(target))[0]
+
+
 def floor_seconds(
     bytes_read: int, bytes_written: int, operations: int, target: str, multiply_adds: int = 0
 ) -> float:
     """Returns the longer of the times to move the bytes and to do the arithmetic.
 
-    `multiply_adds` says how many of the operations are the terms of products. The floor is the
-    machine's, so the numba target has that of the vector code.
+    `multiply_adds` says how many of the operations are the terms of products.
     """
-    target, times = "cuda" if target == "cuda" else "cpu", [0.0]
+    target, times = _machine(target), [0.0]
     if bytes_read or bytes_written:
         read, write, copy = _seconds_per_byte(bytes_read + bytes_written, target)
         both = min(bytes_read, bytes_written)

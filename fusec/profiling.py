@@ -13,7 +13,7 @@ from fusec.dialects.errors import FusecValueError
 from fusec.dialects.index import Index, Indices, product
 from fusec.explain.report import counted, format_lines
 from fusec.explain.work import value_at, work_at
-from fusec.floor import floor_seconds
+from fusec.floor import fetch_seconds, floor_seconds
 from fusec.runtime import observing
 from fusec.runtime.observing import Product, Site, Summary, Work
 from fusec.stopwatch import format_seconds
@@ -110,12 +110,23 @@ class _Totals:
     def _named(self, sizes: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.site.size_names, sizes, strict=True))
 
+    def _floors(self, sizes: Mapping[str, int]) -> tuple[float, float]:
+        """Returns the least times for one call's memory traffic, and for its arithmetic."""
+        summary, target = self.site.summary, self.site.target
+        read, written, operations, multiply_adds = work_at(summary.work, sizes)
+        own, whole = (
+            value_at(x, sizes) for x in (summary.bytes_fetched, summary.bytes_fetched_by_all)
+        )
+        moving = max(floor_seconds(read, written, 0, target), fetch_seconds(own, whole, target))
+        return moving, floor_seconds(0, 0, operations, target, multiply_adds)
+
     def row(self) -> KernelProfile:
         summary, target = self.site.summary, self.site.target
         works = [(work_at(summary.work, self._named(x)), n) for x, n in self.calls.items()]
         total = Work(*(sum(work[field] * n for work, n in works) for field in range(4)))
-        floor = sum(n * floor_seconds(*x[:3], target, x.multiply_adds) for x, n in works)
-        moving = sum(n * floor_seconds(*x[:2], 0, target) for x, n in works)
+        floors = [(*self._floors(self._named(x)), n) for x, n in self.calls.items()]
+        floor = sum(max(moving, computing) * n for moving, computing, n in floors)
+        moving = sum(moving * n for moving, _, n in floors)
         sizes = self._named(max(self.seconds, key=self.seconds.__getitem__))
         return KernelProfile(
             ops=list(summary.ops),

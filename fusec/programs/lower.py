@@ -13,7 +13,7 @@ from fusec.dialects.fusion import FusionRegion
 from fusec.lowering.calls import kernels
 from fusec.pipelines import Lowering
 from fusec.programs.sources import tag
-from fusec.programs.summaries import summarize, summarize_copy
+from fusec.programs.summaries import summarize_all, summarize_copy
 from fusec.runtime.observing import set_summary
 
 
@@ -27,7 +27,7 @@ def lower(function: FuncOp, policy: str, lowering: Lowering) -> dict[str, loop.K
     for pipeline in fusion:
         pipeline.apply(Context(), module)
     regions = [op for op in host_ops(body) if isinstance(op, FusionRegion)]
-    summaries = [summarize(region, number) for number, region in enumerate(regions)]
+    summaries = summarize_all(function, regions)
     numbers = {tag(region, number): number for number, region in enumerate(regions)}
     del regions
     rest.apply(Context(), module)

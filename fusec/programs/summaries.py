@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from fusec.costs import operations_of
@@ -14,9 +15,9 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Gather, Slice, View
-from fusec.dialects.graph.sources import Fill
+from fusec.dialects.graph.sources import Data, Fill
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.index import Index, Indices, minimum, product
+from fusec.dialects.index import Index, Indices, minimum, names, product
 from fusec.dialects.tensors import spec_of
 from fusec.programs.sources import enclosing, written_as
 from fusec.runtime.observing import Product, Summary, Work
@@ -85,6 +86,25 @@ def summarize(region: FusionRegion, number: int) -> Summary:
         _tensors(written),
         work,
     )
+
+
+def summarize_all(function: FuncOp, regions: Sequence[FusionRegion]) -> list[Summary]:
+    """Returns the summaries of a function's regions, with what each fetches from outside it.
+
+    A loop may find its operands in cache, and a branch may not run, so neither counts.
+    """
+    given = {name for x in function.args for size in spec_of(x).shape for name in names(size)}
+    unread = {*function.args, *(op.result for op in function.body.ops if isinstance(op, Data))}
+    fetched: list[Index] = []
+    for region in regions:
+        unread -= (first := unread.intersection(reads_of(region)))
+        sizes = (_bytes_read(x, region) for x in first if region.parent_op() is function)
+        fetched.append(sum(size for size in sizes if names(size) <= given))
+    total = sum(fetched)
+    return [
+        summarize(region, number)._replace(bytes_fetched=own, bytes_fetched_by_all=total)
+        for number, (region, own) in enumerate(zip(regions, fetched, strict=True))
+    ]
 
 
 def summarize_copy(launch: Operation) -> Summary:

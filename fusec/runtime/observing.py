@@ -56,9 +56,14 @@ class Summary(NamedTuple):
     """The shape and type of each tensor that it reads, but for scalars."""
     writes: tuple[tuple[Indices, str], ...] = ()
     work: Work[Index] = Work(0, 0, 0, 0)
+    bytes_fetched: Index = 0
+    """The bytes of arguments and weights that it is the first in a call to read."""
+    bytes_fetched_by_all: Index = 0
+    """The same for the whole call, which decides the cache that the next call finds them in."""
 
     def size_names(self) -> list[str]:
         sizes = [*self.work, *(n for shape, _ in (*self.reads, *self.writes) for n in shape)]
+        sizes += self.bytes_fetched, self.bytes_fetched_by_all
         sizes += (n for x in self.products for n in (x.batch, x.rows, *x.terms, x.columns))
         return sorted({name for size in sizes for name in names(size)})
 

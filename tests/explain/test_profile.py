@@ -116,6 +116,21 @@ def test_equal_layers_share_a_row_that_names_their_nodes(rates, normal, tmp_path
         assert len(rows) < 3
 
 
+def test_inputs_that_outgrow_a_cache_together_are_fetched_at_the_speed_of_memory(
+    rates, monkeypatch
+):
+    @fusec.jit
+    def chain(x, y):
+        first = fusec.barrier(-x)
+        second = fusec.barrier(first + y)
+        return second * y
+
+    monkeypatch.setattr(floor, "_seconds_per_byte", lambda n, _: (100 if n == 800 else 1, 1, 1))
+    rows = profiled(chain, *np.ones((2, 100), "f4")).kernels
+    floors = {row.ops[0]: row.floor for row in rows}
+    assert floors == {"graph.neg": 400 * 100, "graph.add": 400 * 100, "graph.mul": 1200}
+
+
 def test_threads_and_nested_profiles_lose_no_call(rates):
     jitted, x = fusec.jit(double), np.ones(100_000, "f4")
     with fusec.profile() as outer:

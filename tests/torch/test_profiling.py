@@ -19,7 +19,8 @@ class Block(torch.nn.Module):
 
 
 def test_each_use_of_a_part_has_its_own_module_and_torch_s_ops_have_rows(monkeypatch):
-    monkeypatch.setattr(profiling, "floor_seconds", lambda *_: 0)
+    for name in "floor_seconds", "fetch_seconds":
+        monkeypatch.setattr(profiling, name, lambda *_: 0)
     model, x = (
         torch.nn.Sequential(Block(), Block(), Block()),
         torch.randn(30, 7, requires_grad=True),
