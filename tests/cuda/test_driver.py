@@ -15,6 +15,7 @@ from cuda_on_cpu import CompiledOnCpu, address_of, install_device
 from support import EXAMPLES, assert_close, assert_same, record, run_python
 
 import fusec
+from fusec import profiling
 from fusec.floor import BENCHES
 from fusec.runtime.cuda import cublas, devices, driver
 from fusec.runtime.cuda.host import to_device
@@ -246,6 +247,19 @@ def test_a_captured_check_is_left_to_the_device(mock, captured, normal):
     table, rows = captured(normal(5, 3)), captured(np.array([4, 0]))
     fusec.jit(lambda table, rows: table[rows] @ table.T)(table, rows)
     assert mock.calls.count("cuLaunchKernel") == 1 and len(mock.cpu.library.calls) == 1
+
+
+@without_a_driver
+def test_a_profile_has_the_device_s_time_of_each_launch_that_is_not_captured(
+    mock, request, normal, monkeypatch
+):
+    for name in "floor_seconds", "fetch_seconds":
+        monkeypatch.setattr(profiling, name, lambda *_: 0)
+    negate = fusec.jit(np.negative, target="cuda")
+    with fusec.profile() as recorded:
+        negate(normal(3))
+        negate(request.getfixturevalue("captured")(normal(3)))
+    assert [(row.calls, row.seconds) for row in recorded.kernels] == [(1, pytest.approx(0.002))]
 
 
 @without_a_driver

@@ -22,6 +22,8 @@ def count(totals, at):
     ("function", "arguments", "expected"),
     [
         (outer_sum, (ones(30, 5), ones(5, 3)), "a product of 30 x 5 x 3 is a plain sum"),
+        (np.take, (ones(1000), np.arange(900)), "a load takes each lane by itself"),
+        (lambda x: x[::7] + 1, (ones(7000),), "a load takes each lane by itself"),
         (count, (ones(100), np.arange(90)), "a loop takes one element at a time, as its steps"),
     ],
 )
