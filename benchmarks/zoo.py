@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -74,7 +75,6 @@ def measure(name, architecture, mode, options, stack):
     caches = options.caches or stack.enter_context(tempfile.TemporaryDirectory())
     environment = {
         "FUSEC_CACHE_DIR": str(Path(caches, "fusec")),
-        "KINETO_LOG_LEVEL": "6",  # torch's profiler would announce each start and stop.
         "FUSEC_NUM_THREADS": str(options.threads),
         "TORCHINDUCTOR_CACHE_DIR": str(Path(caches, "inductor")),
     }
@@ -107,11 +107,14 @@ def measure(name, architecture, mode, options, stack):
             [process.ask("time", options.budget) for process in timed.values()]
             for _ in range(options.rounds)
         ]
-        in_torch, kernels = map(timed["fusec"].ask, ("ops_in_torch", "kernels"))
+        rows = timed["fusec"].ask("kernels")
     times = [*map(statistics.median, zip(*rounds, strict=True))]
     for each, seconds in zip(timed, times, strict=True):
         figures[each]["seconds"] = seconds
     speedup = min(times[1:]) / times[0] if peers else None
+    kernels, in_torch = [x for x in rows if x["target"] != "torch"], Counter()
+    for row in (x for x in rows if x["target"] == "torch"):
+        in_torch[row["title"].removeprefix("in torch: aten.")] += row["seconds"]
     return {"speedup": speedup, "contenders": figures, "in_torch": in_torch, "kernels": kernels}
 
 
@@ -134,6 +137,9 @@ def show(case, listed):
     if (total := sum(case["in_torch"].values())) > NOTABLE * step:
         ops = (f"{op} {format_seconds(t)}" for op, t in case["in_torch"].items() if t > step / 100)
         print(f"   in torch    {format_seconds(total):>8}  ", ", ".join(ops))
+    seconds, floor = (sum(x[key] for x in case["kernels"]) for key in ("seconds", "floor"))
+    if seconds:
+        print(f"   in kernels  {format_seconds(seconds):>8}   {floor / seconds:4.0%} of the floor")
     for rank, kernel in enumerate(case["kernels"]):
         if (flagged := is_flagged(kernel, step)) or rank < listed:
             seconds, floor = kernel["seconds"], kernel["floor"]

@@ -8,7 +8,6 @@ import re
 import statistics
 import time
 import warnings
-from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +24,7 @@ from fusec.runtime.cpu.recycling import release_idle_memory
 DROPOUT = 1e-9
 """The rate of every dropout. Masks are drawn and applied as usual, but results can be compared."""
 SAMPLES, PROFILED_STEPS = 20_000, 3
+_FIELDS = "title", "target", "products", "reads", "writes", "nodes"
 
 
 def _sample(x):
@@ -99,17 +99,14 @@ class Contender:
             times.append(time.perf_counter() - started)
         return statistics.median(times)
 
-    def ops_in_torch(self):
-        return {}
-
     def kernels(self):
-        """Returns each kernel's time and floor in one step."""
+        """Returns the time and the floor of each kernel, and of each op left to torch."""
         with fusec.profile() as profile:
             for _ in range(PROFILED_STEPS):
                 self.step()
         return [
             {
-                **{field: getattr(x, field) for field in ("title", "products", "reads", "writes")},
+                **{field: getattr(x, field) for field in _FIELDS},
                 "seconds": x.seconds / PROFILED_STEPS,
                 "floor": x.floor / PROFILED_STEPS,
             }
@@ -142,19 +139,14 @@ class TorchContender(Contender):
             return F.mse_loss(result, target), result.detach()
         return F.cross_entropy(result.flatten(0, -2), target.flatten()), result.detach()
 
-    def _passes(self):
+    def step(self):
         if not self.trains:
             with torch.no_grad():
                 return self.run(*self.inputs)
         self.optimizer.zero_grad()
         loss, result = self.run(*self.inputs)
         loss.backward()
-        return result
-
-    def step(self):
-        result = self._passes()
-        if self.trains:
-            self.optimizer.step()
+        self.optimizer.step()
         return result
 
     def gradients(self):
@@ -164,19 +156,6 @@ class TorchContender(Contender):
     def forget(self):
         self.network.zero_grad()
         super().forget()
-
-    def ops_in_torch(self):
-        """Returns the seconds that each of torch's own ops takes in the passes of one step."""
-        with torch.autograd.profiler.profile() as profile:
-            self._passes()
-        seconds = Counter()
-        for event in profile.function_events:
-            parent = event.cpu_parent
-            while parent is not None and not parent.name.startswith("aten::"):
-                parent = parent.cpu_parent
-            if parent is None and event.name.startswith("aten::"):
-                seconds[event.name.removeprefix("aten::")] += event.cpu_time_total / 1e6
-        return dict(seconds.most_common())
 
 
 class OnnxContender(Contender):
