@@ -27,6 +27,21 @@ def check(function, *arguments, **options):
     assert_same(ours, theirs)
 
 
+def check_gradients(function, *arguments, **options):
+    """Compares the results, and the gradients of a weighted sum of them, in float32's error."""
+
+    def run(version):
+        inputs = [x.clone().requires_grad_(x.is_floating_point()) for x in arguments]
+        results = tree_leaves(version(*inputs))
+        loss = sum((y * torch.arange(y.numel()).view(y.shape).cos()).sum() for y in results)
+        return results, torch.autograd.grad(loss, [x for x in inputs if x.requires_grad])
+
+    (ours, our_slopes), (theirs, slopes) = run(compiled(function, **options)), run(function)
+    assert_same(ours, theirs, rtol=1e-4, atol=1e-5)
+    for a, b in zip(our_slopes, slopes, strict=True):
+        torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-5 * b.abs().max().item())
+
+
 @contextmanager
 def saved_storages():
     """Collects the address of each storage that autograd saves."""

@@ -69,7 +69,7 @@ def test_a_large_product_grows_with_the_processors_speed(target, rows):
 def test_a_stencil_is_channels_last_only_if_they_fill_a_vector(target, channels, groups, is_last):
     shapes = (2, channels, 9, 9), (channels, channels // groups, 3, 3)
     node = traced(aten.convolution.default, lambda x, w: F.conv2d(x, w, groups=groups), *shapes)
-    apply_layouts(node.graph, target)
+    apply_layouts(node.graph, Placer(cost_model(target)))
     assert (memory_order(value_of(node))[-1] == 1) == is_last
 
 
@@ -78,5 +78,5 @@ def test_a_narrow_stencil_takes_the_order_of_its_neighbours():
         return F.conv2d(F.conv2d(x, depthwise, groups=3).relu(), dense)
 
     node = traced(aten.relu.default, layers, (2, 3, 9, 9), (3, 1, 3, 3), (8, 3, 1, 1))
-    apply_layouts(node.graph, ZEN5)
+    apply_layouts(node.graph, Placer(cost_model(ZEN5)))
     assert memory_order(value_of(node)) == (0, 2, 3, 1)

@@ -25,7 +25,7 @@ from fusec.frontends.torch import aliasing, saving, seeds, unused
 from fusec.frontends.torch.decompositions import decompositions
 from fusec.frontends.torch.dropped_attention import attention_with_dropout
 from fusec.frontends.torch.kinks import eager_derivatives
-from fusec.frontends.torch.layouts import apply_layouts
+from fusec.frontends.torch.layouts import apply_layouts, let_views_copy
 from fusec.frontends.torch.losses import join_cross_entropies
 from fusec.frontends.torch.nodes import arguments_of, aten
 from fusec.frontends.torch.placement import Placer
@@ -54,11 +54,15 @@ def _drop_unread_operands(graph: Graph) -> None:
             node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
 
 
-def _prepare(module: GraphModule) -> set[str]:
+def _placer(options: Options) -> Placer:
+    return Placer(cost_model(default_cpu()), options.products)
+
+
+def _prepare(module: GraphModule, options: Options) -> set[str]:
     """Makes the rewrites that need both passes in one graph, and names what eager saves."""
     _drop_unread_operands(module.graph)
     module.graph.eliminate_dead_code()
-    apply_layouts(module.graph, default_cpu())
+    apply_layouts(module.graph, _placer(options))
     saved = saving.saved_by_eager(module.graph)
     join_cross_entropies(module.graph)
     module.graph.eliminate_dead_code()
@@ -66,8 +70,8 @@ def _prepare(module: GraphModule) -> set[str]:
     return saved
 
 
-def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
-    allowed, count = _prepare(joint), options["num_fwd_outputs"]
+def _partition(chosen: Options, joint: GraphModule, inputs: Any, **options: Any) -> Any:
+    allowed, count = _prepare(joint, chosen), options["num_fwd_outputs"]
     aliasing.forbid_stale_recomputation(joint.graph)
     # A parameter is free to save only if it needs no copy.
     names = [node.name for node in joint.graph.find_nodes(op="placeholder")]
@@ -103,9 +107,10 @@ def _compile(name: str, options: Options, module: GraphModule) -> Callable[..., 
     with paused_collector():
         returned = aliasing.returned_by(graph, returned_count)
         aliasing.detach_returned_views(graph, returned)
+        let_views_copy(graph)
         seeds.seed_dropouts(graph)
         hoist_assignments(graph)
-        placer = Placer(cost_model(default_cpu()), options.products)
+        placer = _placer(options)
         refused = refusals(graph, placer)
         store_updates(graph, refused, set(aliasing.returned_by(graph, returned_count)))
         steps = steps_of(graph, Schedule(graph, refused, placer), returned)
@@ -119,7 +124,7 @@ def _compile(name: str, options: Options, module: GraphModule) -> Callable[..., 
 
 
 def _compile_inference(name: str, options: Options, module: GraphModule, inputs: Any) -> Any:
-    _prepare(module)
+    _prepare(module, options)
     aliasing.disable_unneeded_safeguards()
     return _compile(name, options, module)
 
@@ -165,7 +170,7 @@ def compile_graph(
         fw_compiler=partial(after_tracing, compile_forward),
         bw_compiler=partial(_compile_backward, f"{name}_backward", chosen),
         inference_compiler=partial(after_tracing, _compile_inference, f"{name}_inference", chosen),
-        partition_fn=partial(after_tracing, _partition),
+        partition_fn=partial(after_tracing, _partition, chosen),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )

@@ -30,7 +30,7 @@ def _start(start: Index | None, length: Index) -> Index:
     return at if at is start else maximum(at, 0)
 
 
-@converts("view", "_unsafe_view", "unsqueeze", "squeeze.|dim|dims", "alias", "detach")
+@converts("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze.|dim|dims", "alias", "detach")
 @converts("view_copy", "unsqueeze_copy", "squeeze_copy.|dim|dims", "alias_copy", "detach_copy")
 def reshape(site: Site, x: Tensor, *_: Any) -> Tensor:
     return x.reshape(site.spec.shape)
