@@ -334,8 +334,13 @@ class Pad(Movement):
 
     def pieces(self, index: Indices) -> list[Piece]:
         inside = tuple(i - low for i, low in zip(index, self.before, strict=True))
-        sizes = zip(inside, self.operand_specs[0].shape, strict=True)
-        conditions = tuple(constraint for i, size in sizes for constraint in (i, size - 1 - i))
+        sizes = zip(inside, self.operand_specs[0].shape, self.before, self.after, strict=True)
+        conditions = tuple(
+            constraint
+            for i, size, low, high in sizes
+            for constraint, width in ((i, low), (size - 1 - i, high))
+            if width != 0
+        )
         return [Piece(0, inside, conditions), Piece(1, ())]
 
     def evaluate(self, *operands: Array) -> Array:

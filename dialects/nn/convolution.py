@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import ClassVar, NamedTuple
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import estimate
@@ -11,7 +12,8 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.movement import Concat, Pad
+from fusec.dialects.graph.movement import Concat
+from fusec.dialects.graph.moves import moved, narrowed, repeated
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, Indices, ceildiv, exact_quotient, maximum, product
 from fusec.dialects.nn.windowed import (
@@ -25,8 +27,11 @@ from fusec.dialects.nn.windowed import (
 from fusec.dialects.op import INTEGER, param
 from fusec.dialects.tensors import Spec
 
-T = TypeVar("T")
 FEW_CHANNELS = 8
+CHANNEL_BLOCK = 16
+"""The channels in the widest register."""
+WIDEST_GROUP = 32
+"""The most outputs of a group that shares vectors with others. More fill a panel alone."""
 
 
 class Convolving(Windowed):
@@ -57,24 +62,55 @@ class Convolving(Windowed):
         return [y.cast(self.spec.dtype)]
 
 
-def _needs_channels_last(each: Index, outputs: Index, groups: int) -> bool:
-    """Returns whether x must be copied to channels-last.
+def is_stencil(weight_shape: Sequence[Index], groups: int) -> bool:
+    """Returns whether the convolution is depthwise, with few enough taps to spell out."""
+    outputs, each, *window = weight_shape
+    is_small = estimate(product(window)) <= MOST_UNROLLED_TAPS
+    return is_small and groups > 1 and (outputs, each) == (groups, 1)
 
-    A depthwise convolution's channels run across vector lanes. An image's few channels form one
-    loop with the taps.
-    """
-    if each == 1:
-        return outputs == groups >= FEW_CHANNELS
-    return groups == 1 and estimate(each) < FEW_CHANNELS and estimate(outputs) > 1
+
+def is_channelwise(weight_shape: Sequence[Index], groups: int) -> bool:
+    """Returns whether the groups are so small that a vector should span several."""
+    outputs, each, *_ = weight_shape
+    width = outputs // groups
+    if groups == 1 or not isinstance(width, int) or not isinstance(each, int) or not each * width:
+        return False
+    fits = width <= WIDEST_GROUP and math.lcm(width, CHANNEL_BLOCK) <= 4 * CHANNEL_BLOCK
+    return fits and each <= 4 * width and groups * width >= FEW_CHANNELS
+
+
+def has_few_outputs(weight_shape: Sequence[Index], groups: int) -> bool:
+    """Returns whether the outputs would leave most of a vector empty, unlike the channels."""
+    outputs, each, *window = map(estimate, weight_shape)
+    return groups == 1 and 0 < outputs < FEW_CHANNELS <= each and math.prod(window) > 1
+
+
+def arranged(x: Tensor, weight_shape: Sequence[Index], groups: int) -> Tensor:
+    """Returns x in the layout that `convolved` needs, which must be given before any padding."""
+    needs_lanes = is_channelwise(weight_shape, groups) and not is_stencil(weight_shape, groups)
+    return x.apply(Copy, order=channels_last(x.rank)) if needs_lanes else x
 
 
 def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
-    """Returns the convolution as a contraction, channels-last as the next layer will want it."""
+    """Returns the convolution. All but a stencil are channels-last, as the next layer wants."""
+    if is_stencil(weight.shape, groups) and x.spec.size != 0:
+        return _stencil(x, weight, axes)
+    if is_channelwise(weight.shape, groups):
+        return _channelwise(x, weight, axes, groups)
+    is_small = estimate(product(weight.shape[2:])) <= 4 * MOST_UNROLLED_TAPS
+    if has_few_outputs(weight.shape, groups) and is_small and {a.stride for a in axes} == {1}:
+        return _shifted_products(x, weight, axes)
+    return _dense(x, weight, axes, groups)
+
+
+def _dense(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
+    """Returns a contraction for each group, with its outputs as the columns."""
     count = len(axes)
     batch, (outputs, each, *window) = x.shape[0], weight.shape
     space = [axis.windows for axis in axes]
     x = padded(x, axes, 0)
-    if _needs_channels_last(each, outputs, groups):
+    if groups == 1 and 1 < estimate(each) < FEW_CHANNELS and estimate(outputs) > 1:
+        # An image's few channels form one loop with the taps.
         x = x.apply(Copy, order=channels_last(x.rank))
     patches = windows(x, axes).reshape((batch, groups, 1, each, *space, *window))
     inside = range(4 + count, 4 + 2 * count)
@@ -85,27 +121,54 @@ def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tenso
     return y.reshape((batch, *space, outputs)).transpose([0, count + 1, *range(1, count + 1)])
 
 
-def is_stencil(weight_shape: Sequence[Index], groups: int) -> bool:
-    """Returns whether the convolution is depthwise, with few enough taps to spell out."""
-    outputs, each, *window = weight_shape
-    is_small = estimate(product(window)) <= MOST_UNROLLED_TAPS
-    return is_small and groups > 1 and (outputs, each) == (groups, 1)
+def channelwise_patches(x: Tensor, axes: list[Axis], groups: int, outputs: Index) -> Tensor:
+    """Returns what each output reads: `[batch, *space, outputs, *taps]`.
+
+    A group's channels count as taps. They come before the last ones, which slide along a row.
+    """
+    x = windows(padded(x, axes, 0), axes)
+    count, (batch, channels, *rest) = len(axes), x.shape
+    x = repeated(x.reshape((batch, groups, channels // groups, *rest)), 1, outputs // groups)
+    *taps, last = range(3 + count, x.rank)
+    return x.transpose([0, *range(3, 3 + count), 1, *taps, 2, last])
 
 
-def _depthwise(x: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
-    """Returns a small depthwise convolution as a stencil, which needs no padded copy of x."""
-    count, channels = len(axes), x.shape[1]
-    filters = weight.transpose([1, 0, *range(2, 2 + count)])
-    filters = filters.apply(Copy, order=channels_last(x.rank))
+def _channelwise(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
+    """Returns one contraction, with the outputs of all groups as the columns."""
+    count, patches = len(axes), channelwise_patches(x, axes, groups, weight.shape[0])
+    filters = moved(weight, 1, count)
+    filters = filters.reshape((*(1,) * (1 + count), *filters.shape))
+    y = patches.apply(Contract, filters, axes=tuple(range(2 + count, patches.rank)))
+    return moved(y, count + 1, 1)
+
+
+def _taps(x: Tensor, axes: list[Axis]) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    """Yields each tap, with the elements of x that it reads."""
     x = padded(x, axes, 0)
     shape, steps = (*x.shape[:2], *(a.windows for a in axes)), (1, 1, *(a.stride for a in axes))
-    terms = (
-        x.slice((0, 0, *(at * a.dilation for at, a in zip(tap, axes, strict=True))), shape, steps)
-        * filters.slice((0, 0, *tap), (1, channels, *(1,) * count))
-        for tap in itertools.product(*(range(estimate(axis.size)) for axis in axes))
-    )
+    for tap in itertools.product(*(range(estimate(axis.size)) for axis in axes)):
+        start = (at * axis.dilation for at, axis in zip(tap, axes, strict=True))
+        yield tap, x.slice((0, 0, *start), shape, steps)
+
+
+def _stencil(x: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
+    """Returns a small depthwise convolution as elementwise ops, which suit any layout."""
+    filters = weight.transpose([1, 0, *range(2, x.rank)]).apply(Copy, order=channels_last(x.rank))
+    shape = (1, x.shape[1], *(1,) * len(axes))
     # A sum starts from +0.0.
-    return sum(terms, x.like(0))
+    return sum((read * filters.slice((0, 0, *at), shape) for at, read in _taps(x, axes)), x.like(0))
+
+
+def _shifted_products(x: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
+    """Multiplies each pixel by all taps at once, as the columns, and then shifts and adds those."""
+    outputs, each, *window = weight.shape
+    filters = weight.transpose([*range(2, x.rank), 0, 1])
+    filters = filters.reshape((outputs * product(window), each, *(1,) * len(axes)))
+    products = _dense(x, filters, [Axis(a.length, 1, 1, 1, 0, 0) for a in axes], 1)
+    products = products.apply(Copy, order=tuple(range(x.rank)))
+    reads = (read for _, read in _taps(products, axes))
+    y = sum((narrowed(z, 1, n * outputs, outputs) for n, z in enumerate(reads)), x.like(0))
+    return y.apply(Copy, order=channels_last(x.rank))
 
 
 class Conv(Convolving):
@@ -118,44 +181,56 @@ class Conv(Convolving):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         x, weight, *bias = operands
-        if is_stencil(weight.shape, self.groups) and self.spec.size != 0:
-            return self.finished(_depthwise(x.widen(), weight.widen(), self.axes), bias)
-        return self.finished(convolved(x.widen(), weight.widen(), self.axes, self.groups), bias)
+        x = arranged(x.widen(), weight.shape, self.groups)
+        return self.finished(convolved(x, weight.widen(), self.axes, self.groups), bias)
 
 
 class _Phases(NamedTuple):
     """Neighbouring outputs, `width` in each stride, that come from one convolution.
 
-    The first phase has `taps` weights, `step` apart, the last of which is at `last`.
+    The first phase has `taps` weights, `step` apart, the last of which is at `last`. Its first
+    window starts at element `start` of x, which is in the padding if it is negative.
     """
 
     width: int
     last: int
     taps: int
     step: int
-    axis: Axis
+    dilation: int
+    start: int
+
+    def length(self, strides: Index) -> Index:
+        """Returns the elements of x that this many windows cover."""
+        return strides + (self.taps - 1) * self.dilation
 
 
-def _phases(axis: Axis) -> list[_Phases]:
-    """Returns the polyphase decomposition of a transposed convolution along one axis.
+class _Polyphase(NamedTuple):
+    """A transposed convolution along one axis, for `strides` strides after the first `skipped`
+    elements of the uncut result.
+    """
+
+    skipped: int
+    strides: Index
+    phases: list[_Phases]
+
+
+def _polyphase(axis: Axis, length: Index, may_merge: bool) -> _Polyphase:
+    """Returns the polyphase decomposition for a result of this length.
 
     No zero weight is inserted to fill a gap, as it would turn an infinite x into NaN.
     """
     size, stride, dilation = axis.size, axis.stride, axis.dilation
     assert isinstance(size, int)
-    common, more = math.gcd(stride, dilation), (size - 1) * dilation // stride
-    is_even = dilation == 1 and size % stride == 0
-    found: list[_Phases] = []
-    for phase in range(1 if is_even else stride):
-        taps = [tap for tap in range(size) if tap * dilation % stride == phase]
-        nearest, furthest = (end(taps, default=0) * dilation // stride for end in (min, max))
-        plain = Axis(axis.length, len(taps), 1, dilation // common, furthest, more - nearest)
-        found.append(
-            _Phases(
-                stride if is_even else 1, max(taps, default=0), len(taps), stride // common, plain
-            )
-        )
-    return found
+    width = stride if may_merge and dilation == 1 and size % stride == 0 else 1
+    skipped = axis.before // width * width if isinstance(axis.before, int) else 0
+    common, phases = math.gcd(stride, dilation), list[_Phases]()
+    for at in range(skipped, skipped + stride, width):
+        taps = [tap for tap in range(size) if (at - tap * dilation) % stride == 0]
+        last = max(taps, default=0)
+        start = (at - last * dilation) // stride
+        phases.append(_Phases(width, last, len(taps), stride // common, dilation // common, start))
+    needed = length + axis.before - skipped
+    return _Polyphase(skipped, ceildiv(maximum(needed, 1), stride), phases)
 
 
 class ConvTranspose(Convolving):
@@ -183,31 +258,38 @@ class ConvTranspose(Convolving):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         x, weight, *bias = operands
-        woven = self._woven(x.widen(), weight.widen(), [])
-        space = map(product, zip(woven.shape[2::2], woven.shape[3::2], strict=True))
-        y = woven.reshape((*woven.shape[:2], *space))
-        start = (0, 0, *(maximum(axis.before, 0) for axis in self.axes))
-        low = (0, 0, *(maximum(-axis.before, 0) for axis in self.axes))
-        ends = zip(start, self.spec.shape, low, y.shape, strict=True)
-        high = tuple(maximum(at + wanted - added - have, 0) for at, wanted, added, have in ends)
-        y = y.apply(Pad, 0, before=low, after=high).slice(start, self.spec.shape)
+        (channels, each, *_), groups = weight.shape, self.groups
+        form = groups * each, channels // groups
+        # Merged phases would come between the channels of neighbouring groups.
+        may_merge = not is_channelwise(form, groups)
+        splits = [
+            _polyphase(*pair, may_merge) for pair in zip(self.axes, self._lengths(), strict=True)
+        ]
+        largest = [max(p.taps for p in split.phases) for split in splits]
+        frame = [*map(_frame, self.axes, splits)]
+        x = padded(arranged(x.widen(), (*form, *largest), groups), frame, 0)
+        first, *rest = (
+            self._phase(x, weight.widen(), frame, splits, chosen)
+            for chosen in itertools.product(*(split.phases for split in splits))
+        )
+        y = _woven(first.apply(Concat, *rest, axis=first.rank - 1) if rest else first, splits)
+        gaps = [axis.before - split.skipped for axis, split in zip(self.axes, splits, strict=True)]
+        y = padded(y, [Axis(0, 1, 1, 1, maximum(-gap, 0), 0) for gap in gaps], 0)
+        y = y.slice((0, 0, *(maximum(gap, 0) for gap in gaps)), self.spec.shape)
         return self.finished(y, bias)
 
-    def _woven(self, x: Tensor, weight: Tensor, chosen: list[_Phases]) -> Tensor:
-        """Returns the interleaved phases, `[batch, outputs, strides, phases, strides, ...]`.
-
-        `chosen` holds the phases that are fixed so far, for the first axes.
-        """
-        axes = self.axes
-        if len(chosen) < len(axes):
-            first, *rest = (
-                self._woven(x, weight, [*chosen, p]) for p in _phases(axes[len(chosen)])
-            )
-            return first.apply(Concat, *rest, axis=3 + 2 * len(chosen))
-        count, groups, (channels, each, *_) = len(axes), self.groups, weight.shape
-        strides = [axis.length - 1 + ceildiv(axis.span, axis.stride) for axis in axes]
-        phases = [p.width for p in chosen]
-        shape = (x.shape[0], groups * each, *_alternating(strides, phases))
+    def _phase(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        frame: Sequence[Axis],
+        splits: Sequence[_Polyphase],
+        chosen: Sequence[_Phases],
+    ) -> Tensor:
+        """Returns `[batch, outputs, *widths, *strides, 1]` for one choice of each axis's phases."""
+        count, groups, (channels, each, *_) = len(chosen), self.groups, weight.shape
+        strides, widths = [split.strides for split in splits], [p.width for p in chosen]
+        shape = (x.shape[0], groups * each, *widths, *strides, 1)
         if not all(p.taps for p in chosen):
             return x.builder.fill(0, x.dtype, shape)
         for number, p in enumerate(chosen):
@@ -220,14 +302,31 @@ class ConvTranspose(Convolving):
         weight = weight.reshape((groups, channels // groups, *weight.shape[1:]))
         weight = weight.transpose([0, *range(4, weight.rank, 2), 2, 1, *range(3, weight.rank, 2)])
         weight = weight.reshape((product(weight.shape[: count + 2]), *weight.shape[count + 2 :]))
-        y = convolved(x, weight, [p.axis for p in chosen], groups)
-        y = y.reshape((x.shape[0], groups, *phases, each, *strides))
-        spatial = _alternating(range(count + 3, y.rank), range(2, count + 2))
-        return y.transpose([0, 1, count + 2, *spatial]).reshape(shape)
+        axes = [
+            Axis(p.length(n), p.taps, 1, p.dilation, 0, 0)
+            for p, n in zip(chosen, strides, strict=True)
+        ]
+        starts = (axis.before + p.start for axis, p in zip(frame, chosen, strict=True))
+        x = x.slice((0, 0, *starts), (*x.shape[:2], *(axis.length for axis in axes)))
+        y = convolved(x, weight, axes, groups).reshape((shape[0], groups, *widths, each, *strides))
+        return moved(y, count + 2, 2).reshape(shape)
 
 
-def _alternating(first: Sequence[T], second: Sequence[T]) -> list[T]:
-    return [item for pair in zip(first, second, strict=True) for item in pair]
+def _frame(axis: Axis, split: _Polyphase) -> Axis:
+    """Returns the axis with the padding that serves all of its phases."""
+    phases = [p for p in split.phases if p.taps]
+    end = reduce(maximum, (p.start + p.length(split.strides) for p in phases))
+    before = max(0, *(-p.start for p in phases))
+    return axis._replace(before=before, after=maximum(end - axis.length, 0))
+
+
+def _woven(y: Tensor, splits: Sequence[_Polyphase]) -> Tensor:
+    """Interleaves `[batch, outputs, *widths, *strides, phases]` into an image."""
+    count = len(splits)
+    y = y.reshape((*y.shape[:-1], *(len(split.phases) for split in splits)))
+    order = [2 + part * count + axis for axis in range(count) for part in (1, 2, 0)]
+    y = y.transpose([0, 1, *order])
+    return y.reshape((*y.shape[:2], *(product(y.shape[at : at + 3]) for at in range(2, y.rank, 3))))
 
 
 OPS = (Conv, ConvTranspose)

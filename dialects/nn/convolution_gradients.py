@@ -1,16 +1,22 @@
 """The gradients of a convolution, which are convolutions and contractions themselves."""
 
-import itertools
 from collections.abc import Sequence
 
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.movement import UpdateSlice
+from fusec.dialects.graph.moves import moved
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import Indices
-from fusec.dialects.nn.convolution import Conv, Convolving, ConvTranspose, is_stencil
+from fusec.dialects.index import Indices, product
+from fusec.dialects.nn.convolution import (
+    Conv,
+    Convolving,
+    ConvTranspose,
+    channelwise_patches,
+    has_few_outputs,
+    is_channelwise,
+)
 from fusec.dialects.nn.windowed import (
     Axis,
     WindowedGrad,
@@ -22,29 +28,23 @@ from fusec.dialects.nn.windowed import (
 )
 from fusec.dialects.tensors import Spec
 
+FEWEST_USES = 16
+"""The pixels for each tap, beside which it is negligible to store an image's own sums."""
+
 
 class ConvGrad(WindowedGrad, Convolving):
     arity = 3
 
 
-def _transposed_stencil(dy: Tensor, weight: Tensor, axes: list[Axis]) -> Tensor:
-    """Adds each of a few depthwise taps' share of dy where that tap reads."""
-    order = channels_last(dy.rank)
-    filters = weight.transpose([1, 0, *range(2, dy.rank)]).apply(Copy, order=order)
-    zeros = dy.builder.fill(0, dy.dtype, (*dy.shape[:2], *(axis.padded for axis in axes)))
-    total, steps = zeros, (1, 1, *(axis.stride for axis in axes))
-    for tap in itertools.product(*(range(estimate(axis.size)) for axis in axes)):
-        share = dy * filters.slice((0, 0, *tap), (1, dy.shape[1], *(1,) * len(axes)))
-        start = (0, 0, *(at * axis.dilation for at, axis in zip(tap, axes, strict=True)))
-        total = total + zeros.apply(UpdateSlice, share, start=start, step=steps)
-    start, space = zip(*((axis.before, axis.length) for axis in axes), strict=True)
-    # It is stored, since each of its readers would otherwise test every tap again.
-    return total.slice((0, 0, *start), (*dy.shape[:2], *space)).apply(Copy, order=order)
+def _reversed(axis: Axis) -> Axis:
+    """Returns how the flipped window moves over dy, for a stride of 1."""
+    before, after = axis.span - 1 - axis.before, axis.span - 1 - axis.after
+    return axis._replace(length=axis.windows, before=before, after=after)
 
 
 def _is_reversible(axis: Axis) -> bool:
     """Returns whether the gradient along the axis is a convolution with the flipped window."""
-    margins = axis.span - 1 - axis.before, axis.span - 1 - axis.after
+    margins = _reversed(axis).before, _reversed(axis).after
     return axis.stride == 1 and all(isinstance(each, int) and each >= 0 for each in margins)
 
 
@@ -62,8 +62,6 @@ class ConvInputGrad(ConvGrad):
         dy, weight, axes = dy.widen(), weight.widen(), self.axes
         if all(map(_is_reversible, axes)):
             dx = self._with_flipped_window(dy, weight)
-        elif is_stencil(weight.shape, self.groups):
-            dx = _transposed_stencil(dy, weight, axes)
         else:
             cut = [
                 a._replace(after=(count - 1) * a.stride + a.span - a.before - a.length)
@@ -78,10 +76,27 @@ class ConvInputGrad(ConvGrad):
         flipped = flipped.transpose([0, 2, 1, *range(3, flipped.rank)])
         flipped = flipped.reshape((groups * each, outputs // groups, *window))
         flipped = flipped.apply(Flip, axes=tuple(range(2, flipped.rank)))
-        axes = [
-            a._replace(before=a.span - 1 - a.before, after=a.span - 1 - a.after) for a in self.axes
-        ]
-        return dy.apply(Conv, flipped, groups=groups, **params_of(axes))
+        return dy.apply(Conv, flipped, groups=groups, **params_of([*map(_reversed, self.axes)]))
+
+
+def _channelwise_filters(dy: Tensor, x: Tensor, axes: list[Axis], groups: int) -> Tensor:
+    """Returns the gradient of small groups' filters.
+
+    A large image has a sum of its own, so that a task can read it from end to end.
+    """
+    count, (batch, outputs, *space) = len(axes), dy.shape
+    patches = channelwise_patches(x.apply(Copy, order=channels_last(x.rank)), axes, groups, outputs)
+    taps, pixels = range(2 + count, patches.rank), range(1, count + 1)
+    is_apart = estimate(product(space)) >= FEWEST_USES * estimate(
+        product(patches.shape[2 + count :])
+    )
+    first = 0 if is_apart else count + 2
+    patches = moved(patches.transpose([0, *taps, count + 1, *pixels]), 0, first)
+    slopes = dy.apply(Copy, order=channels_last(dy.rank))
+    slopes = moved(slopes.reshape((batch, *(1,) * (count + 1), outputs, *space)), 0, first)
+    totals = patches.apply(Contract, slopes, axes=tuple(range(2 + count + is_apart, patches.rank)))
+    totals = totals.sum([0]) if is_apart else totals
+    return totals.transpose([count + 1, count - 1, *range(count - 1), count])
 
 
 class ConvWeightGrad(ConvGrad):
@@ -97,6 +112,14 @@ class ConvWeightGrad(ConvGrad):
         """Sums over the batch and space, for `[groups, *window, channels, outputs]`."""
         dy, x, weight = operands
         dy, axes, groups = respelt(dy.widen(), self.forward_spec().shape), self.axes, self.groups
+        if is_channelwise(weight.shape, groups):
+            return [_channelwise_filters(dy, x.widen(), axes, groups).cast(weight.dtype)]
+        if has_few_outputs(weight.shape, groups) and all(map(_is_reversible, axes)):
+            # With the two images' roles exchanged, the channels of x are the columns.
+            like, params = moved(weight.widen(), 1, 0), params_of([*map(_reversed, axes)])
+            flipped = x.widen().apply(ConvWeightGrad, dy, like, **params)
+            totals = moved(flipped, 1, 0).apply(Flip, axes=tuple(range(2, x.rank)))
+            return [totals.cast(weight.dtype)]
         count, (batch, outputs, *space), each = len(axes), dy.shape, weight.shape[1]
         shape: Indices = (batch, groups, each, 1, *space, *self.window)
         patches = windows(padded(x.widen(), axes, 0), axes).reshape(shape)

@@ -107,6 +107,11 @@ def layout_following(shape: Indices, index: Indices, order: Sequence[str]) -> In
     return dense_strides(shape, sorted(range(len(ranks)), key=ranks.__getitem__))
 
 
+def is_channelwise(op: Contract) -> bool:
+    """Returns whether both operands vary by column, as those of a depthwise convolution do."""
+    return any(all(x.shape[axis] != 1 for x in op.operand_specs) for axis in op.long_axes[-1:])
+
+
 def stored_beneath(value: SSAValue) -> SSAValue:
     """Returns the tensor in memory that a contraction reads for this operand.
 

@@ -13,11 +13,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.dialects.dtypes import DType
 from fusec.dialects.function import Sizes, estimate, function_around
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import Pad, View, beneath_views
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.nn.convolution import ConvTranspose
 from fusec.dialects.nn.convolution_gradients import ConvInputGrad
@@ -25,8 +28,8 @@ from fusec.dialects.nn.pool_gradients import MaxPoolGrad, PoolGrad
 from fusec.dialects.nn.windowed import Windowed, channels_last
 from fusec.dialects.target import Target, target_of
 from fusec.dialects.tensors import Spec
-from fusec.transforms.layout_analysis import LayoutAnalysis, convolution_order
-from fusec.transforms.patterns import Pattern, PatternPass
+from fusec.transforms.layout_analysis import LayoutAnalysis, convolution_order, stored_beneath
+from fusec.transforms.patterns import Identity, Pattern, PatternPass, users
 
 
 def _fewest_channels(dtype: DType, target: Target) -> int:
@@ -71,6 +74,37 @@ class StoreImagesChannelsLast(Pattern[Windowed]):
             long_axes = [axis for axis in self.layouts.order(x.value) if x.shape[axis] != 1]
             if long_axes[-1:] != [1]:
                 op.operands[position] = x.apply(Copy, order=channels_last(x.rank)).value
+
+
+def _is_read_by_contractions(value: SSAValue) -> bool:
+    """Returns whether only packed contractions read the value, through views and padding."""
+    return all(
+        _is_read_by_contractions(op.result)
+        if isinstance(op, View | Pad)
+        else isinstance(op, Contract) and op.lanes is not None
+        for op in users(value)
+    )
+
+
+class ReadImageInPlace(Identity[Copy]):
+    """copy(x, order) = x, if x lies in that order already, and only contractions read the copy.
+
+    A convolution asks for the copy as it is decomposed, which may be before layouts are known.
+    """
+
+    root = Copy
+
+    def __init__(self, layouts: LayoutAnalysis) -> None:
+        self.layouts = layouts
+
+    def equivalent(self, op: Copy, *operands: Tensor) -> Tensor | None:
+        (x,) = operands
+        if op.order != channels_last(x.rank) or not _is_read_by_contractions(op.result):
+            return None
+        stored = beneath_views(x.value)
+        if stored is not stored_beneath(x.value) or isinstance(stored.owner, Pad):
+            return None
+        return x if self.layouts.step_along(x.value, 1) == 1 else None
 
 
 @dataclass(frozen=True)

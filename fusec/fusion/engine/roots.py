@@ -21,6 +21,7 @@ from fusec.dialects.graph.movement import (
     Concat,
     Gather,
     Movement,
+    Pad,
     Reshape,
     UpdateSlice,
     View,
@@ -32,7 +33,7 @@ from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.tensors import regroups, spec_of
 from fusec.fusion.engine.policy import Demand, Policy
-from fusec.transforms.layout_analysis import stored_beneath
+from fusec.transforms.layout_analysis import is_channelwise, stored_beneath
 
 INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
 FUSABLE = (*INLINABLE, Reduction, Contract, Scan, Accumulation, Copy, Assign)
@@ -68,6 +69,13 @@ def _read_in_place(op: Contract) -> Sequence[SSAValue]:
     The second can be computed as it is packed.
     """
     return op.operands[: 1 if op.lanes is None else 2]
+
+
+def _stored_for(op: Contract, operand: SSAValue) -> SSAValue:
+    """Returns the tensor in memory behind an operand. A channelwise kernel does its own padding."""
+    stored = stored_beneath(operand)
+    pads = is_channelwise(op) and op.lanes is not None and operand is op.operands[0]
+    return stored.owner.operands[0] if pads and isinstance(stored.owner, Pad) else stored
 
 
 def _broadcasts(op: Operation, operand: SSAValue) -> bool:
@@ -131,7 +139,7 @@ def required_values(ops: Sequence[Operation], outputs: Collection[SSAValue]) -> 
         elif isinstance(op, Assign) or not isinstance(op, FUSABLE):
             required.update(reads_of(op))
         if isinstance(op, Contract):
-            required.update(map(stored_beneath, _read_in_place(op)))
+            required.update(_stored_for(op, x) for x in _read_in_place(op))
         if isinstance(op, After):
             required.update(op.operands[1:])
         if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:

@@ -18,8 +18,9 @@ An element's terms are added in the same order wherever it lies in a tile.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
@@ -31,11 +32,13 @@ from fusec.costs import (
     power_of_two_within,
 )
 from fusec.dialects import loop
+from fusec.dialects.function import estimate
 from fusec.dialects.index import (
     Index,
     calls,
     ceildiv,
     coefficient,
+    exact_quotient,
     maximum,
     minimum,
     names,
@@ -51,11 +54,16 @@ from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.loop_nests import add_loop
 from fusec.lowering.register import Register
 from fusec.targets.cpu.schedule.blocks import Blocks
+from fusec.targets.cpu.schedule.channelwise import (
+    SharingBody,
+    Slide,
+    sliding_height,
+    unrolled_terms,
+)
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.micro_kernel_shape import tile_height
 from fusec.targets.cpu.schedule.transposing import SQUARE, emit_packing
-from fusec.targets.cpu.schedule.vector_body import VectorBody
 
 LONGEST_BLOCK = 384
 """The most terms that are added one after the other. More would lose too much to rounding."""
@@ -103,12 +111,30 @@ class Contraction:
         assert isinstance(op, Operation)
         return op
 
+    def load_of(self, operand: int) -> loop.Load | None:
+        ops = _backward_slice(self.product.operands[operand])
+        return next((op for op in ops if isinstance(op, loop.Load)), None)
+
     @property
     def panel_load(self) -> loop.Load | None:
-        return next(
-            (op for op in _backward_slice(self.product.operands[1]) if isinstance(op, loop.Load)),
-            None,
-        )
+        return self.load_of(1)
+
+    @property
+    def is_channelwise(self) -> bool:
+        """If true, the first operand varies by column too."""
+        load = self.load_of(0)
+        return load is not None and self.columns in names(load.at)
+
+    @property
+    def is_irregular(self) -> bool:
+        """If true, the first operand has no one stride along the columns, as with small groups."""
+        load = self.load_of(0)
+        return load is not None and coefficient(load.at, self.columns) is None
+
+    def row_extents(self, grid: Collection[str]) -> list[Index]:
+        """Returns the extent of each loop along which the second operand is reused."""
+        kept, extents = names(self.reduce.at).union(grid) - {self.columns}, self.nest.extents
+        return [n for name, n in extents.items() if name in kept and self.reuses_panel_along(name)]
 
     @property
     def streamed_load(self) -> loop.Load | None:
@@ -144,11 +170,16 @@ class Contraction:
     def needs_block_packing(self) -> bool:
         step, load = self.reduction_step, self.product.operands[1].owner
         is_near = isinstance(step, int) and abs(step) <= WIDEST_VECTOR
-        return isinstance(load, loop.Load) and (self.is_transposed or not is_near)
+        is_plain = isinstance(load, loop.Load) and not self.is_channelwise
+        return is_plain and (self.is_transposed or not is_near)
 
-    def tallest_tile(self, costs: CostModel) -> int:
+    def tallest_tile(self, costs: CostModel, grid: Collection[str]) -> int:
         lanes = costs.target.lanes(max(Accumulator.of(self.reduce).dtype.bits, 32))
-        return tile_height(costs, -(-self.lanes // lanes))
+        vectors = -(-self.lanes // lanes)
+        if not self.is_channelwise:
+            return tile_height(costs, vectors)
+        terms = list(self.nest.extents.values())[-2]
+        return sliding_height(costs, vectors, self.row_extents(grid), terms, self.is_irregular)
 
     def reuses_panel_along(self, name: str) -> bool:
         ops = (op for op in _backward_slice(self.product.operands[1]) if isinstance(op, Op))
@@ -159,7 +190,7 @@ def contractions_in(kernel: loop.Kernel) -> list[Contraction]:
     return [*filter(None, map(Contraction.of, kernel.nests()))]
 
 
-class _Body(VectorBody):
+class _Body(SharingBody):
     """A vector body that fuses the multiplication into the addition."""
 
     accumulator: Register
@@ -201,6 +232,8 @@ class _Emitter:
     """The columns in use, if the panel is a partial one."""
     first_term: Index
     """The first term of the pass."""
+    accumulators: list[list[Register]]
+    """The tile's accumulator for each piece and row."""
 
     def __init__(self, contraction: Contraction) -> None:
         self.contraction = contraction
@@ -378,6 +411,7 @@ class _Emitter:
         pieces = self._pieces()
         initial = self._sum_so_far if self.sums else self._carried_error
         accumulators = [[Register(initial(scalars, row, x)) for row in rows] for x in pieces]
+        self.accumulators = accumulators
         real = [x if end is None or not n else minimum(x, end - 1) for n, x in enumerate(rows)]
         inside = self._terms_of_pass(scalars) if self.sums else self._terms(scalars, real, number)
         bodies = [self._body(inside, piece) for piece in pieces]
@@ -402,8 +436,10 @@ class _Emitter:
         LLVM would take a vector of any other length apart, lane by lane, at every term.
         """
         pieces, offset = [], 0
+        # Each register of an irregular operand has a shuffle or a broadcast of its own.
+        widest = self.register_lanes if self.contraction.is_irregular else self.width
         while offset < self.width:
-            lanes = 1 << (self.width - offset).bit_length() - 1
+            lanes = 1 << min(self.width - offset, widest).bit_length() - 1
             remaining = None if self.remaining is None else self.remaining - offset
             is_whole = isinstance(remaining, int) and remaining >= lanes
             pieces.append(_Piece(offset + loop.LANE, lanes, None if is_whole else remaining))
@@ -411,7 +447,7 @@ class _Emitter:
         return pieces
 
     def _body(self, scalars: ScalarBuilder, piece: _Piece) -> _Body:
-        body = _Body(scalars, piece.lanes, piece.remaining, lambda *_: None, {})
+        body = _Body(scalars, piece.lanes, piece.remaining)
         body.has_fma = self.costs.target.has("fma")
         if self.packed_block and (replaced := self.contraction.panel_load):
             type_ = value_type(self.dtype, piece.lanes)
@@ -545,6 +581,57 @@ class _Emitter:
         return blocks.add_terms(scalars, first, per_line)
 
 
+class _SlidingEmitter(_Emitter):
+    """Emits a channelwise contraction, as `channelwise.py` describes."""
+
+    def _rows(self, scalars: ScalarBuilder) -> None:
+        """Emits only full tiles. The last moves back, as rows that repeat could share no loads."""
+        extent, height = self.row_count, self.height
+        tile = variable(self.row) if self.row else 0
+        self.first_new_row = first = tile * height
+        if exact_quotient(extent, height) is None:
+            first = maximum(minimum(first, extent - height), 0)
+        inside = add_loop(scalars, self.row, ceildiv(extent, height)) if self.row else scalars
+        end = None if isinstance(extent, int) and extent >= height else extent
+        self._tile(inside, [first + row for row in range(height)], tile, end)
+
+    def _store_result(
+        self,
+        accumulator: Scalar,
+        row: Index,
+        piece: _Piece,
+        is_real: Conditions,
+        in_use: Conditions,
+    ) -> None:
+        is_new = () if isinstance(gap := row - self.first_new_row, int) else (gap,)
+        super()._store_result(accumulator, row, piece, (*is_real, *is_new), in_use)
+
+    def _terms(self, scalars: ScalarBuilder, rows: Sequence[Index], tile: Index) -> ScalarBuilder:
+        """Emits the terms a few at a time, where no edge is in the way, and a loop for the rest."""
+        blocks, load = self.blocks, self.contraction.load_of(0)
+        assert load is not None
+        self._prefetch_for_epilogue(scalars, rows)
+        name, start, stop, longest = blocks.axis, blocks.start, blocks.stop, blocks.length
+        for inner, extent in blocks.inner.items():
+            scalars = add_loop(scalars, name, stop, start)
+            name, start, stop, longest = inner, 0, extent, estimate(extent)
+        step, first = unrolled_terms(longest), variable(f"{name}.first")
+        steps = scalars.insert(loop.For.make(var=first, start=start, stop=stop, step=step))
+        scalars, whole = ScalarBuilder(steps.body), [rows[0] + n for n in range(len(rows))]
+        slide = Slide(load, self.row, whole, name, [first + n for n in range(step)])
+        when = slide.interior(self.contraction.is_packed, {self.columns, *self.nest.gathered})
+        when += () if exact_quotient(stop - start, step) else (stop - first - step,)
+        when += () if rows[-1] == whole[-1] else (rows[-1] - whole[-1],)
+        inside = ScalarBuilder(scalars.insert(loop.If.make(when=when)).body)
+        for piece, registers in zip(self._pieces(), self.accumulators, strict=True):
+            (body := self._body(inside, piece)).known = when
+            for number, position in slide.positions():
+                body.accumulator = registers[number]
+                body.copy(self.nest, {self.columns: self.first + piece.lane, **position})
+        otherwise = scalars.insert(loop.If.make(when=(-1 - reduce(minimum, when, 0),)))
+        return add_loop(ScalarBuilder(otherwise.body), name, minimum(first + step, stop), first)
+
+
 def _prefetch_run(
     scalars: ScalarBuilder, load: loop.Load, at: Index, length: int, level: int
 ) -> None:
@@ -553,4 +640,4 @@ def _prefetch_run(
 
 
 def emit_contraction(contraction: Contraction, scalars: ScalarBuilder) -> None:
-    _Emitter(contraction).emit(scalars)
+    (_SlidingEmitter if contraction.is_channelwise else _Emitter)(contraction).emit(scalars)

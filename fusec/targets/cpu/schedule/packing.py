@@ -16,7 +16,7 @@ from xdsl.ir import Operation
 
 from fusec._private.xdsl import walk
 from fusec.costs import NEGLIGIBLE, costs_of, power_of_two
-from fusec.dialects.function import Sizes, function_around, functions
+from fusec.dialects.function import Sizes, estimate, function_around, functions
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
@@ -25,6 +25,7 @@ from fusec.dialects.index import Index, ceildiv
 from fusec.dialects.target import MEMORY, VECTOR_BITS
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.targets.cpu.description import select_cpu
+from fusec.targets.cpu.schedule.channelwise import panel_lanes
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.micro_kernel_shape import widest_tile
 from fusec.targets.cpu.schedule.operand_layouts import (
@@ -34,7 +35,8 @@ from fusec.targets.cpu.schedule.operand_layouts import (
 from fusec.targets.cpu.schedule.pairs import can_pair, paired
 from fusec.transforms.constants import folded, is_constant
 from fusec.transforms.contractions import ChooseContractions, is_weight, summed
-from fusec.transforms.layout_analysis import LayoutAnalysis
+from fusec.transforms.layout_analysis import LayoutAnalysis, is_channelwise
+from fusec.transforms.layouts import ReadImageInPlace
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
 
@@ -99,6 +101,19 @@ class PackTheSmaller(_Packing):
         kept = op.kept(tuple(range(len(order))))
         swapped = b.apply(Contract, a, axes=op.axes)
         return swapped.transpose([kept.index(axis) for axis in op.kept(tuple(order))])
+
+
+class PackChannelwise(_Packing):
+    """Where both operands vary by column, filters are packed, and an image is read in place."""
+
+    def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
+        if op.lanes is not None or not is_channelwise(op):
+            return None
+        (a, b), lanes = operands, panel_lanes(op)
+        rows, terms = (estimate(op.size_along(axes)) for axes in (op.row_axes, op.reduced_axes))
+        if is_weight(op) or rows >= terms or self.step_along(op, 1, op.long_axes[-1]) != 1:
+            b = _packed(op, b, lanes)
+        return a.apply(Contract, b, axes=op.axes, lanes=lanes)
 
 
 class PackColumns(_Packing):
@@ -179,7 +194,8 @@ class CpuPack(PatternPass):
 
     def patterns(self) -> Sequence[Pattern[Any]]:
         layouts = LayoutAnalysis()
-        packing = (each(layouts) for each in (DotFewRows, PackTheSmaller, PackColumns))
+        kinds = ReadImageInPlace, PackChannelwise, DotFewRows, PackTheSmaller, PackColumns
+        packing = (each(layouts) for each in kinds)
         return [*ChooseContractions().patterns(), *packing]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:

@@ -17,6 +17,7 @@ from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
     Index,
     ceildiv,
+    exact_quotient,
     maximum,
     minimum,
     names,
@@ -58,6 +59,12 @@ def _merged(loops: dict[str, Index], rows: Sequence[str]) -> dict[str, Index]:
 def _row_axes(kernel: loop.Kernel, contractions: Sequence[Contraction]) -> list[str]:
     grid = loop.by_name(kernel.grid)
     return [name for name in grid if all(each.reuses_panel_along(name) for each in contractions)]
+
+
+def _may_merge_rows(each: Contraction, grid: Extents) -> bool:
+    """Returns whether a tile's rows would still slide together, if they need to."""
+    last = each.row_extents(grid)[-1:] if each.is_channelwise else []
+    return all(exact_quotient(each.nest.height, extent) for extent in last)
 
 
 def _merge_rows(kernel: loop.Kernel, rows: Sequence[str]) -> None:
@@ -182,16 +189,34 @@ def _task_rows(contractions: Sequence[Contraction], shape: TileShape, row: str) 
     count = maximum(count, minimum(busy // others, extent // max(heights)))
     count += count % 2 * minimum(count - 1, 1)  # An even number is shared out better.
     multiple = math.lcm(*(math.gcd(height, costs.busy_rows) for height in heights))
+    multiple = math.lcm(
+        multiple, *(each.nest.height for each in contractions if each.is_channelwise)
+    )
     return balanced(extent, ceildiv(extent, count), multiple)
+
+
+def _widen_tasks(contractions: Sequence[Contraction], shape: TileShape) -> None:
+    """Gives a channelwise task more columns. It reads data of its own, best in long runs."""
+    costs, lanes = costs_of(contractions[0].nest), math.lcm(*(each.lanes for each in contractions))
+    for axis in {each.columns for each in contractions} & shape.extents.keys():
+        others = [name for name in shape.extents if name != axis]
+        rows = min(estimate(product(shape.tile[x] for x in others)), costs.rows_to_amortize(MEMORY))
+        most: Index = max(2 * costs.tile_elements // rows, lanes)
+        if isinstance(tasks := product(map(shape.tasks, others)), int):
+            most = minimum(most, ceildiv(shape.extents[axis], ceildiv(costs.target.cores, tasks)))
+        shape.tile[axis] = balanced(shape.extents[axis], most, lanes)
 
 
 def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
     contractions, costs = contractions_in(kernel), costs_of(kernel)
-    _merge_rows(kernel, _row_axes(kernel, contractions))
+    grid = loop.by_name(kernel.grid)
+    for each in contractions:
+        each.nest.height = each.tallest_tile(costs, grid)
+    if all(_may_merge_rows(each, grid) for each in contractions):
+        _merge_rows(kernel, _row_axes(kernel, contractions))
     grid = loop.by_name(kernel.grid)
     shape = TileShape(grid, dict.fromkeys(grid, 1), can_transpose=False)
     for each in contractions:
-        each.nest.height = each.tallest_tile(costs)
         if each.needs_block_packing:
             rows = product(grid[name] for name in _row_axes(kernel, [each]))
             each.nest.packed_terms = _packed_terms(each, grid, rows, sizes)
@@ -199,4 +224,6 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
         shape.tile[axis] = _task_columns(contractions, grid, axis)
     for row in _row_axes(kernel, contractions)[-1:]:
         shape.tile[row] = _task_rows(contractions, shape, row)
+    if all(each.is_channelwise for each in contractions):
+        _widen_tasks(contractions, shape)
     return shape
