@@ -371,6 +371,24 @@ class Scan(Combining):
         require_same(self.operands[0], self.result, roles="the term and the result")
 
 
+class Sort(Op):
+    """Sorts the `length` elements from `at` on, as `graph.sort` does. It is a kernel's only op.
+
+    The points of the grid have consecutive rows.
+    """
+
+    name = "loop.sort"
+    arity = 1
+    subscript = "at"
+    at = param(INDEX)
+    length = param(INDEX)
+
+    def check(self) -> None:
+        require_results(self, 0)
+        if element_of(self.operands[0]) is not F64:
+            raise FusecError(f"its buffer must hold f64, but is {self.operands[0].type}")
+
+
 class Position(Op):
     """An index expression as an integer."""
 
@@ -440,8 +458,8 @@ def written_buffers(kernel: Kernel) -> set[SSAValue]:
     return {
         buffer
         for op in kernel.walk()
-        if isinstance(op, Store | Flag | Combining)
-        for buffer in op.operands[1:]
+        if isinstance(op, Store | Flag | Combining | Sort)
+        for buffer in (op.operands if isinstance(op, Sort) else op.operands[1:])
     }
 
 
@@ -460,7 +478,7 @@ LOOP = Dialect(
     "loop",
     [
         *(Kernel, Nest, For, If, Local),
-        *(Load, Store, Flag, Prefetch, Reduce, Scan),
+        *(Load, Store, Flag, Prefetch, Reduce, Scan, Sort),
         *(Position, Holds, Let, Bounds, Define),
         *lanewise.OPS,
     ],

@@ -24,6 +24,7 @@ from fusec.lowering.deduplication.kernels import ShareKernels
 from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.to_loops import LowerToLoops
 from fusec.targets.cpu.schedule.packing import CpuPack
+from fusec.targets.cpu.schedule.sorting import CpuSort
 from fusec.targets.cpu.schedule.streaming import CpuStream
 from fusec.targets.cpu.schedule.tile import CpuTile
 from fusec.targets.cpu.schedule.unit_strides import CpuUnitStrides
@@ -56,6 +57,7 @@ from fusec.transforms.place import Place
 from fusec.transforms.raising.composites import RaiseComposites, RaiseWhereAllowed
 from fusec.transforms.scatters import ExpandScatters
 from fusec.transforms.simplify import Simplify
+from fusec.transforms.sorts import ExpandSorts, IsolateSorts
 
 PREPARED = "graph.prepared"
 
@@ -134,6 +136,7 @@ class Fuse(Pipeline):
             ChooseLayouts(),
             *([BoundAttention()] if self.target == "cpu" else []),
             Decompose(),
+            *([ExpandSorts()] if self.target == "cuda" else []),
             GuardEmptyTensors(),
             HoistInvariants(),  # This shows which operands are worth packing only once.
             ChooseContractions(),
@@ -144,6 +147,7 @@ class Fuse(Pipeline):
             FormSegments(),
             PoolTotals(),
             Bufferize(),
+            IsolateSorts(),
             FuseRegions(self.policy, self.target or PlanFusion.target),
         )
         return [SetTarget(self.processor, self.target), *_opening_passes(), *named, *general]
@@ -187,7 +191,7 @@ class ScheduleForCpu(Lowering):
         is_packed = self.fused and self.vector_bits is None
         packing = [] if is_packed else [CpuPack(self.vector_bits)]
         target = SetTarget(self.processor, "cpu")
-        tiling = CpuTile(), CpuStream(), CpuUnitStrides()
+        tiling = CpuSort(), CpuTile(), CpuStream(), CpuUnitStrides()
         return [target, *packing, self.to_loops(), *tiling, ShareKernels()]
 
 
@@ -273,4 +277,5 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, CpuUnitStrides),
     *(ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
+    *(ExpandSorts, IsolateSorts, CpuSort),
 )

@@ -40,7 +40,8 @@ def _insert(builder: GraphBuilder, op: OpT) -> OpT:
 def _inside(builder: GraphBuilder, block: Block) -> Iterator[None]:
     """Redirects the builder, and so every tensor that it has made, into the block."""
     outer = builder.insert, builder.known, builder.location
-    builder.insert, builder.known = block.add_op, builder.known and dict(builder.known)
+    builder.insert = block.add_op
+    builder.known = None if builder.known is None else dict(builder.known)
     try:
         yield
     except BaseException:

@@ -1,10 +1,12 @@
 """The greatest elements of each row.
 
-For a few of a fixed length, comparisons all run side by side. Other cases take loops.
+The k greatest lie in the k groups of neighbours that have the greatest maxima. So only the maxima
+are ordered, and then the elements of those groups, the *candidates*. For very few of a fixed
+length, all pairs are compared side by side, which fuses with other ops. Any other case is sorted.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from fusec.dialects.dtypes import I32, I64
 from fusec.dialects.errors import FusecError
@@ -14,37 +16,32 @@ from fusec.dialects.graph.base import require_kind
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import Gather
-from fusec.dialects.graph.moves import coordinates, moved, narrowed, replaced, swapped
+from fusec.dialects.graph.moves import coordinates, moved, narrowed, replaced
 from fusec.dialects.graph.sorting import (
+    LONGEST_ROW,
+    WHOLE_VECTOR,
     along_rows,
-    best_by_selection,
-    best_by_sorting,
-    best_by_threshold,
     ordered_keys,
+    sorted_positions,
 )
-from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import Index, floordiv, minimum, product
+from fusec.dialects.index import Index, floordiv
 from fusec.dialects.op import FLAG, INDEX, INTEGER, param
+from fusec.dialects.target import target_of
 from fusec.dialects.tensors import Spec, normalize_axes
 
-LONGEST_ROW = (1 << 30) - 1
-FEW = 16
-"""The greatest k that a loop finds one by one in a long row. For more it finds a threshold."""
-LONGEST_WITHOUT_LOOPS = 128
-"""The longest row of a fixed length in which all pairs are compared, for a symbolic k."""
-SHORT = 256
-"""The longest row of a symbolic length that is not cut into groups."""
-MOST_RANKED = 1024
-"""The greatest k for which comparing pairs of candidates beats a sort, if the length is fixed."""
-LONGEST_RANKED_RESULT = 512
-"""The greatest k for which comparing pairs beats a sort, once a threshold has found the best."""
+MOST_RANKED = 2
+"""The greatest k for which comparing pairs beats a sort, in a row of more than a vector's words."""
+MOST_RANKED_ON_A_GPU = 1024
+"""The same for a GPU, whose sort takes a launch for each layer."""
 LONGEST_RANKED = 32
 """The longest row in which all pairs are compared. So are rows of up to twice k elements."""
-FEWEST_SHORT_ROWS = 8
-"""The fewest rows, of up to `SHORT` elements, that are worth transposing to fill a vector."""
 LONGEST_GROUP = 64
 PAIRS_PER_ELEMENT = 2
 """The limit on comparisons among candidates, for each element of the row."""
+FEWEST_GROUPED = 128
+"""The elements whose sorting takes as long as the further kernels that groups need."""
+GROUPS_FOR_ANY_RATIO = (8, 16)
+"""The sizes of groups, and of groups of those, where the length or k is symbolic."""
 
 Keys = Callable[[Tensor], Tensor]
 """A function from elements to keys. Computing a key again costs less than storing it."""
@@ -61,7 +58,7 @@ def _best_by_rank(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
     return select(ranks.equals(wanted), own_at, 0).sum([-1])
 
 
-def _best_without_loops(keys: Tensor, length: int, k: int) -> Tensor:
+def _best_by_pairs(keys: Tensor, length: int, k: int) -> Tensor:
     """Returns the positions of the k greatest keys.
 
     They lie in the k groups of neighbours that have the greatest maxima.
@@ -79,100 +76,63 @@ def _best_without_loops(keys: Tensor, length: int, k: int) -> Tensor:
         size *= 2
     count = -(-length // size)
     groups = keys.pad_last(-length % size, keys.dtype.limits[0]).reshape((*rows, count, size))
-    chosen = _best_without_loops(groups.max([-1]), count, k).reshape((*rows, k, 1))
+    chosen = _best_by_pairs(groups.max([-1]), count, k).reshape((*rows, k, 1))
     positions = (chosen * size + groups.positions(-1, I32)).reshape((*rows, k * size))
     found = select(positions < length, along_rows(keys, positions), keys.dtype.limits[0])
     return _best_by_rank(found, positions, k)
 
 
-def _either(
-    x: Tensor, margin: Index, then: Callable[[], Tensor], other: Callable[[], Tensor]
-) -> Tensor:
-    """Returns `then()` where the margin is at least 0, and else `other()`."""
-    if isinstance(margin, int):
-        return then() if margin >= 0 else other()
-    return flow.branch(x.builder, margin, lambda: [then()], lambda: [other()])[0]
+def _group_sizes(length: Index, k: Index) -> Sequence[int]:
+    """Returns the size of the groups, and then that of any groups of their maxima.
+
+    The maxima and the candidates are fewest in all for the square root of `length / k`. A maximum
+    costs more than a candidate, so the size is a power of two above that.
+    """
+    if k == length:
+        return ()
+    if not isinstance(ratio := floordiv(length, k), int):
+        return GROUPS_FOR_ANY_RATIO
+    return [1 << math.isqrt(2 * ratio).bit_length()]
 
 
-def _places_of_best(keys: Tensor, k: Index) -> Tensor:
-    """Returns the places of the k greatest keys, in some order."""
-    return _either(
-        keys,
-        FEW - k,
-        lambda: best_by_selection(keys, keys.positions(-1, I32), k),
-        lambda: best_by_threshold(keys, k),
-    )
-
-
-def _best_in_order(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
-    """Returns the positions of the k greatest keys. Those must increase, if k is more than few."""
-
-    def of_many() -> Tensor:
-        places = best_by_threshold(keys, k)
-        best = along_rows(keys, places), along_rows(positions, places)
-        ways = (partial(order, *best, k) for order in (_best_by_rank, best_by_sorting))
-        return _either(keys, LONGEST_RANKED_RESULT - k, *ways)
-
-    return _either(keys, FEW - k, lambda: best_by_selection(keys, positions, k), of_many)
-
-
-def _best_of_groups(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
+def _best_of_groups(x: Tensor, keys_of: Keys, k: Index, sizes: Sequence[int]) -> Tensor:
     """Returns the positions of the k greatest keys, for any length and k.
 
     They lie in the k whole groups that have the greatest maxima, or after the last whole group.
     """
-    *rows, length = x.shape
-    # The maxima and the candidates are fewest in all for the square root of the ratio. Two lines
-    # run somewhat above that, since a maximum costs more than a candidate. The size is at most the
-    # ratio, so there are at least k groups.
-    ratio = floordiv(length, k)
-    size = minimum(minimum(ratio // 4 + 1, ratio // 22 + 12), LONGEST_GROUP)
+    (*rows, length), size = x.shape, sizes[0]
     count = floordiv(length, size)
     groups = narrowed(keys_of(x), len(rows), 0, count * size).reshape((*rows, count, size))
-    maxima = groups.max([-1])
-    chosen = _places_of_best(maxima, k).pad_last(1, count)
+    chosen = _best_by_sorting(groups.max([-1]), lambda keys: keys, k, sizes[1:]).pad_last(1, count)
     # Groups are gathered whole, as runs of memory, so padding fills the last.
     padded = narrowed(x.pad_last(size, 0), len(rows), 0, (count + 1) * size)
     table = padded.reshape((*rows, count + 1, size))
-    found = keys_of(table.apply(Gather, *coordinates(chosen, len(rows)), clamp=True))
+    found = table.apply(Gather, *coordinates(chosen, len(rows)), clamp=True)
     positions = chosen.reshape((*rows, k + 1, 1)) * size + found.positions(-1, I32)
-    found = select(positions < length, found, found.dtype.limits[0])
-    flat = (*rows, (k + 1) * size)
-    return _best_in_order(found.reshape(flat), positions.reshape(flat), k)
+
+    def keys_at(at: Tensor, elements: Tensor | None = None) -> Tensor:
+        keys = keys_of(along_rows(x, at) if elements is None else elements)
+        return select(at < length, keys, keys.dtype.limits[0])
+
+    candidates = keys_at(positions, found), positions.apply(ew.Minimum, length)
+    keys, positions = (each.reshape((*rows, (k + 1) * size)) for each in candidates)
+    return sorted_positions(keys, positions, k, keys_at)
 
 
-def _best_of_short_rows(keys: Tensor, k: Index) -> Tensor:
-    """Returns the positions of the k greatest keys, with a row in each lane of a vector."""
-    *rows, length = keys.shape
-    columns = swapped(keys.reshape((product(rows), length))).apply(Copy, order=(0, 1))
-    return swapped(best_by_selection(columns, columns.positions(0, I32), k, 0)).reshape((*rows, k))
+def _best_by_sorting(x: Tensor, keys_of: Keys, k: Index, sizes: Sequence[int]) -> Tensor:
+    """Returns the positions of the k greatest keys. Groups are used if they halve the row."""
+    margin = x.shape[-1] - FEWEST_GROUPED - 2 * sizes[0] * k if sizes else -1
 
+    def grouped() -> list[Tensor]:
+        return [_best_of_groups(x, keys_of, k, sizes)]
 
-def _needs_loops(length: Index, k: Index) -> bool:
-    if not isinstance(length, int):
-        return True
-    return k > MOST_RANKED if isinstance(k, int) else length > LONGEST_WITHOUT_LOOPS
+    def whole() -> list[Tensor]:
+        positions = x.positions(-1, I32)
+        return [sorted_positions(keys_of(x), positions, k, lambda at: keys_of(along_rows(x, at)))]
 
-
-def _best(x: Tensor, keys_of: Keys, k: Index) -> Tensor:
-    length, rows, positions = x.shape[-1], product(x.shape[:-1]), x.positions(-1, I32)
-    if not _needs_loops(length, k):
-        if isinstance(length, int) and isinstance(k, int):
-            return _best_without_loops(keys_of(x), length, k)
-        return _best_by_rank(keys_of(x), positions, k)
-    if k == length or (isinstance(ratio := floordiv(length, k), int) and ratio < 4):
-        return best_by_sorting(keys_of(x), positions, k)
-
-    def ranked() -> Tensor:
-        return _best_by_rank(keys_of(x), positions, k)
-
-    def of_short_rows() -> Tensor:
-        many = rows - FEWEST_SHORT_ROWS
-        return _either(x, many, lambda: _best_of_short_rows(keys_of(x), k), ranked)
-
-    if isinstance(k, int) and k > SHORT // 2:
-        return _best_of_groups(x, keys_of, k)
-    return _either(x, SHORT - length, of_short_rows, lambda: _best_of_groups(x, keys_of, k))
+    if isinstance(margin, int):
+        return (grouped() if margin >= 0 else whole())[0]
+    return flow.branch(x.builder, margin, grouped, whole)[0]
 
 
 class TopK(Composite):
@@ -190,7 +150,15 @@ class TopK(Composite):
 
     @property
     def holds_control_flow(self) -> bool:
-        return _needs_loops(self.operand_specs[0].shape[self.axis], self.k)
+        return self._ranked_sizes() is None  # On a GPU a sort is a loop.
+
+    def _ranked_sizes(self) -> tuple[int, int] | None:
+        """Returns the length and k, if comparing pairs is the quicker way for them."""
+        length, k = self.operand_specs[0].shape[self.axis], self.k
+        if not isinstance(length, int) or not isinstance(k, int):
+            return None
+        most = MOST_RANKED_ON_A_GPU if target_of(self).is_gpu else MOST_RANKED
+        return (length, k) if k <= most or length <= WHOLE_VECTOR else None
 
     def requirements(self) -> list[tuple[Index, str]]:
         length = self.operand_specs[0].shape[self.axis]
@@ -215,7 +183,11 @@ class TopK(Composite):
             return [x.builder.fill(0, each.dtype, each.shape) for each in self.infer(x.spec)]
         axis, last = self.axis % x.rank, x.rank - 1
         x = moved(x, axis, last)
-        positions = _best(x, ordered_keys if self.largest else lambda y: ~ordered_keys(y), self.k)
+        keys_of: Keys = ordered_keys if self.largest else lambda y: ~ordered_keys(y)
+        if (sizes := self._ranked_sizes()) is None:
+            positions = _best_by_sorting(x, keys_of, self.k, _group_sizes(x.shape[-1], self.k))
+        else:
+            positions = _best_by_pairs(keys_of(x), *sizes)
         return [moved(each, last, axis) for each in (along_rows(x, positions), positions.cast(I64))]
 
 

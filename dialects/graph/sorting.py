@@ -1,22 +1,50 @@
-"""Sorting along a last axis of any length, by loops whose bodies are compiled once.
+"""Sorting along a last axis of any length.
 
-The loops bind no size, so a composite's decomposition may use them.
+An element's key and its position are packed into one *word*, so words have no ties, and their order
+is that of a stable sort. A word is a positive f64, since every processor can take the greater of
+two vectors of those in one instruction.
+
+    0 | 32 bits of key, plus an offset that makes the float normal | 30 bits of position, inverted
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from fusec.dialects import dtypes
-from fusec.dialects.dtypes import I32, I64
+from fusec.dialects.dtypes import F64, I32, I64, U32, Array
+from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph import flow
+from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.movement import Concat, Gather
-from fusec.dialects.graph.moves import narrowed, replaced
-from fusec.dialects.graph.reductions import CumSum
-from fusec.dialects.index import Index
+from fusec.dialects.graph.movement import Gather
+from fusec.dialects.graph.moves import narrowed
+from fusec.dialects.index import Index, round_up
+from fusec.dialects.target import VECTOR_BITS
+from fusec.dialects.tensors import Spec
 
-_POSITION_BITS = 31
-_POSITION_MASK = (1 << _POSITION_BITS) - 1
+POSITION_BITS = 30
+LONGEST_ROW = (1 << POSITION_BITS) - 1
+WHOLE_VECTOR = max(VECTOR_BITS) // F64.bits
+"""Rows of words are padded to a multiple of this, so that no load or store needs a mask."""
+_LEAST_NORMAL = 1 << 52
+
+
+class Sort(GraphOp):
+    """Each row of `f64` in decreasing order. It is the primitive beneath `graph.top_k`.
+
+    The elements must be positive or +0. A row with a negative number or NaN is unspecified.
+    """
+
+    name = "graph.sort"
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        if operands[0].dtype is not F64 or operands[0].rank == 0:
+            raise FusecError(f"takes rows of f64, got {operands[0]}")
+        return operands
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.sort(operands[0])[..., ::-1].copy()
 
 
 def ordered_keys(x: Tensor) -> Tensor:
@@ -37,102 +65,28 @@ def along_rows(table: Tensor, positions: Tensor) -> Tensor:
     return table.apply(Gather, *rows, positions, clamp=True)
 
 
-def _words(keys: Tensor, positions: Tensor) -> list[Tensor]:
-    """Returns one or two words for each element, whose lexicographic order has no ties.
+def _by_words(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
+    """Returns the positions of the k greatest keys, which have at most 32 bits."""
+    offset = _LEAST_NORMAL - (int(keys.dtype.limits[0]) << POSITION_BITS) + LONGEST_ROW
+    words = (keys.cast(I64) << POSITION_BITS) + offset - positions.cast(I64)
+    length = keys.shape[-1]
+    padded = words.bitcast(F64).pad_last(round_up(length, WHOLE_VECTOR) - length, 0)
+    best = narrowed(padded.apply(Sort), keys.rank - 1, 0, k)
+    return (~best.bitcast(I64) & LONGEST_ROW).cast(I32)
 
-    Of equal keys, the earlier is the greater. The last word is never the greatest `i64`.
+
+def sorted_positions(
+    keys: Tensor, positions: Tensor, k: Index, keys_at: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Returns the positions of the k greatest keys. `keys_at` gives the keys at any positions.
+
+    Keys of 64 bits are sorted by their low halves, and then by their high ones.
     """
-    earliness = (_POSITION_MASK - 1 - positions).cast(I64)
-    if keys.dtype.bits > 32:
-        return [keys, earliness.broadcast_to(keys.shape)]
-    return [(keys.cast(I64) << _POSITION_BITS) | earliness]
+    if keys.dtype.bits <= 32:
+        return _by_words(keys, positions, k)
+    order = _by_words(keys.cast(U32), positions, keys.shape[-1])
+    high = (keys_at(order) >> 32).cast(U32 if keys.dtype.kind == "u" else I32)
+    return along_rows(order, _by_words(high, high.positions(-1, I32), k))
 
 
-def _position(words: Sequence[Tensor]) -> Tensor:
-    return _POSITION_MASK - 1 - (words[-1] & _POSITION_MASK).cast(I32)
-
-
-def _is_less(left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
-    is_less = left[0] < right[0]
-    if len(left) == 1:
-        return is_less
-    return is_less | (left[0].equals(right[0]) & _is_less(left[1:], right[1:]))
-
-
-def best_by_sorting(keys: Tensor, positions: Tensor, k: Index) -> Tensor:
-    """Returns the positions of the k greatest keys, by a bitonic sort in O(n log^2 n).
-
-    Each step is one layer of the network. Every comparator moves the greater element forwards, so
-    those that reach past the end are left out, and the length need not be a power of two.
-    """
-    length, one = keys.shape[-1], keys.builder.fill(1, I32)
-
-    def layer(run: Tensor, distance: Tensor, *words: Tensor) -> list[Tensor]:
-        # A merge of two sorted runs first compares mirror images, and then ever closer pairs.
-        own = keys.positions(-1, I32)
-        partner = own ^ select(distance.equals(run), 2 * run - 1, distance)
-        partner = select(partner < length, partner, own)
-        rivals = [along_rows(word, partner) for word in words]
-        swaps = _is_less(words, rivals).equals(own < partner)
-        merged = [select(swaps, *pair) for pair in zip(rivals, words, strict=True)]
-        run = select(is_last := distance.equals(1), 2 * run, run)
-        return [run, select(is_last, run, distance >> 1), *merged]
-
-    states = [one, one, *_words(keys, positions)]
-    last = flow.while_loop(keys.builder, states, lambda run, *_: run < length, layer)
-    return narrowed(_position(last), keys.rank - 1, 0, k)
-
-
-def best_by_selection(keys: Tensor, positions: Tensor, k: Index, axis: int = -1) -> Tensor:
-    """Returns the positions of the k greatest keys, by a selection sort that stops after k steps.
-
-    Each step finds the greatest element that is less than the one before, so the work is O(k n).
-    """
-    builder, words, axis = keys.builder, _words(keys, positions), axis % keys.rank
-
-    def step(found: Tensor, *previous: Tensor) -> list[Tensor]:
-        is_eligible, best = _is_less(words, previous), []
-        for word in words:
-            best.append(select(is_eligible, word, word.dtype.limits[0]).max([axis], keepdims=True))
-            is_eligible &= word.equals(best[-1])
-        # The new position enters at the end, so the loop needs no counter.
-        longer = found.apply(Concat, _position(best), axis=axis)
-        return [narrowed(longer, axis, 1, k), *best]
-
-    one_each, k_each = (replaced(keys.shape, axis, count) for count in (1, k))
-    above_all = [builder.fill(word.dtype.limits[1], word.dtype, one_each) for word in words]
-    return flow.repeat(builder, k, [builder.fill(0, I32, k_each), *above_all], step)[0]
-
-
-def _kth_greatest(keys: Tensor, k: Index) -> Tensor:
-    """Returns the k-th greatest key of each row, which it finds a bit at a time, from the top."""
-    builder, dtype = keys.builder, keys.dtype
-
-    def step(bound: Tensor, bit: Tensor) -> list[Tensor]:
-        higher = bound + (bit.like(1) << bit)  # A signed type's top bit wraps its least value to 0.
-        count = (~(keys < higher)).cast(I32).sum([-1], keepdims=True)
-        return [select(count < k, bound, higher), bit - 1]
-
-    least = builder.fill(dtype.limits[0], dtype, (*keys.shape[:-1], 1))
-    return flow.repeat(builder, dtype.bits, [least, builder.fill(dtype.bits - 1, dtype)], step)[0]
-
-
-def best_by_threshold(keys: Tensor, k: Index) -> Tensor:
-    """Returns the places of the k greatest keys in increasing order, by a radix selection in O(n).
-
-    Of keys that equal the k-th, the earliest are taken.
-    """
-    builder, (*rows, length) = keys.builder, keys.shape
-    threshold = _kth_greatest(keys, k)
-    is_above, is_tied = (keys > threshold).cast(I32), keys.equals(threshold).cast(I32)
-    above, tied = (each.apply(CumSum, axis=len(rows)) for each in (is_above, is_tied))
-    taken = above + tied.apply(ew.Minimum, above.like(k) - is_above.sum([-1], keepdims=True))
-
-    def halve(place: Tensor, span: Tensor) -> list[Tensor]:
-        # This is a binary search for the place at which each count is first exceeded.
-        further = place + (half := span >> 1)
-        is_exceeded = along_rows(taken, further - 1) > place.positions(-1, I32)
-        return [select(is_exceeded, place, further), span - half]
-
-    states = [builder.fill(0, I32, (*rows, k)), builder.fill(length, I32)]
-    return flow.while_loop(builder, states, lambda _, span: span > 1, halve)[0]
+OPS = (Sort,)

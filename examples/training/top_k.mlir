@@ -1,7 +1,7 @@
 // The five likeliest of a thousand classes.
 // RUN: fusec explain %s | filecheck %s
 // RUN: fusec run %s --check
-// CHECK: {{^}}1 kernel
+// CHECK: {{^}}5 kernels
 
 !best = tensor<?x5xf32, #graph.dims<N>>
 !classes = tensor<?x5xi64, #graph.dims<N>>

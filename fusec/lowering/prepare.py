@@ -35,6 +35,7 @@ from fusec.transforms.ownership import (
     localize_destinations,
 )
 from fusec.transforms.patterns import apply_patterns
+from fusec.transforms.sorts import expand_sorts, isolate_sorts
 
 
 def decompose_in_regions(function: FuncOp) -> None:
@@ -48,10 +49,12 @@ def decompose_in_regions(function: FuncOp) -> None:
     decompose(function)
 
 
-def legalize(function: FuncOp) -> None:
+def legalize(function: FuncOp, target: str) -> None:
     """Runs those passes of `fuse` that no function can be lowered without."""
     guard_sizes(function)
     decompose_in_regions(function)
+    if target == "cuda":
+        expand_sorts(function)
     form_segments(function)
     bufferize(function)
 
@@ -63,6 +66,7 @@ def prepare(function: FuncOp) -> None:
             Rewriter.erase_op(op)
         elif isinstance(op, Assign) and not isinstance(op.parent_op(), FusionRegion):
             _wrap(op)
+    isolate_sorts(function)
     localize_destinations(function)
     _wrap_loose_ops(function)
     if any(isinstance(op, Contract) for op in walk(function)):

@@ -18,6 +18,7 @@ from fusec.dialects.function import function_around, functions
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation, Check
 from fusec.dialects.graph.movement import Indexing
+from fusec.dialects.graph.sorting import Sort
 from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.fusion.engine.nests import Nest
@@ -31,6 +32,7 @@ from fusec.lowering.deduplication.unrolled import merge_unrolled
 from fusec.lowering.library_calls import lower_library_call
 from fusec.lowering.prepare import legalize, prepare
 from fusec.lowering.reports import order_reports, report_of
+from fusec.lowering.sorts import lower_sort
 from fusec.transforms.control.inline import inline_calls
 from fusec.transforms.layout_analysis import Layouts, given_layouts
 from fusec.transforms.patterns import OpT
@@ -105,6 +107,8 @@ def _lower_regions(function: FuncOp, planner: Planner, symbols: Iterator[str]) -
             table.lower(copying)
         if placement_of(region) == "library":
             lower_library_call(region, layouts)
+        elif isinstance(sort := region.body.first_op, Sort):
+            lower_sort(region, sort, next(symbols))
         else:
             table.lower(region)
 
@@ -130,7 +134,7 @@ class LowerToLoops(ModulePass):
         for function in functions(op):
             planner = Planner(function, self.policy, self.target)
             if not self.fused:
-                legalize(function)
+                legalize(function, self.target)
             prepare(function)
             _lower_regions(function, planner, symbols)
             forget_plans(function)

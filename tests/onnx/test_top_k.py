@@ -48,7 +48,7 @@ def test_any_k_of_any_length(normal, name, dtype, axis, largest):
     session = fusec.onnx.InferenceSession(source)
     x = np.moveaxis(tied(normal, (3, LENGTHS[-1]), dtype), 1, axis).copy()
     for length in LENGTHS:
-        for k in {min(each, length) for each in (0, 1, 16, 17, 512, 513, length // 2, length)}:
+        for k in {min(each, length) for each in (0, 1, 2, 17, length // 17, length // 2, length)}:
             for rows in (0, 3):
                 ends = np.array((rows, length) if axis else (length, rows))
                 results = session.run(None, {"x": x, "ends": ends, "k": np.array([k])})
@@ -72,7 +72,7 @@ def test_a_whole_sort_can_be_compiled_for_every_length(normal, tmp_path, name, d
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, np.uint8, np.int64])
-def test_a_threshold_is_found_at_either_end_of_the_type(normal, dtype):
+def test_keys_are_ordered_at_either_end_of_the_type(normal, dtype):
     """The reference evaluator runs the decomposition, so that no type needs a compile."""
     name = f"{np.dtype(dtype).kind.replace('u', 'ui')}{8 * np.dtype(dtype).itemsize}"
     function = fusec.compile(f"""func.func @main(%x: tensor<3x?x{name}, #graph.dims<N>>)
@@ -80,7 +80,7 @@ def test_a_threshold_is_found_at_either_end_of_the_type(normal, dtype):
       %best, %at = graph.top_k %x {{k = 150}}
       func.return %best, %at : tensor<3x150x{name}>, tensor<3x150xi64>
     }}""")
-    for length in (150, 151, 1003):
+    for length in (150, 151, 3003):
         x = tied(normal, (3, length), dtype)
         x[1], x[2] = np.nanmin(x), np.nanmax(x)
         assert_best(function.reference(x), x, 150, 1, True)

@@ -21,6 +21,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from fusec.costs import costs_of
 from fusec.dialects import loop
 from fusec.dialects.dtypes import DType
 from fusec.dialects.errors import FusecError
@@ -30,6 +31,7 @@ from fusec.dialects.scalar import Scalar, ScalarBuilder
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import kernels
 from fusec.lowering.loop_nests import add_loops, iteration_number
+from fusec.lowering.sorting_loops import Sorter, word_operations
 
 
 def _store(values: Iterable[Scalar], buffers: Iterable[SSAValue], at: Index) -> None:
@@ -66,6 +68,13 @@ def _expand_scan(op: loop.Scan) -> None:
     running = accumulator.absorb(so_far, scalars.wrap(op.operands[0], accumulator.dtype))
     _store(running, [op.buffer], op.at)
     Rewriter.replace_op(op, [], [running[0].value])
+
+
+def _expand_sort(kernel: loop.Kernel, op: loop.Sort) -> None:
+    costs = costs_of(kernel)
+    Sorter(kernel, costs, 1, op.at, op.length).sort_pieces()
+    kernel.work = product(loop.by_name(kernel.grid).values()) * op.length * word_operations(costs)
+    Rewriter.erase_op(op)
 
 
 class _Scheduler:
@@ -147,4 +156,7 @@ class NumbaLoops(ModulePass):
         for kernel in kernels(op).values():
             if kernel.work is not None or kernel.threads is not None or kernel.parts is not None:
                 raise FusecError("the kernel has been scheduled already", kernel.location)
-            _Scheduler(kernel).run()
+            if isinstance(sort := kernel.body.first_op, loop.Sort):
+                _expand_sort(kernel, sort)
+            else:
+                _Scheduler(kernel).run()

@@ -227,7 +227,7 @@ class _SegmentUpdater:
                 Rewriter.insert_op(copy, InsertPoint.after(view))
 
 
-def _is_fresh(value: SSAValue) -> bool:
+def is_fresh(value: SSAValue) -> bool:
     """Returns whether the tensor is a row-major copy that has no other use."""
     has_one_use = value.has_one_use()
     if isinstance(value.owner, FusionRegion):
@@ -243,7 +243,7 @@ def _own_operands(op: Operation, order: Order) -> None:
         source, views = rearranged(value)
         if views and cancel(views):  # An update through a reshape leaves these.
             op.operands[position] = value = source
-        if not is_sized(value.type) or (_is_fresh(value) and block_of(value) is op.parent):
+        if not is_sized(value.type) or (is_fresh(value) and block_of(value) is op.parent):
             continue
         if isinstance(op, Fence) and (is_buffer(value) or is_argument(value)):
             continue
