@@ -24,6 +24,7 @@ from fusec.lowering.deduplication.kernels import ShareKernels
 from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.to_loops import LowerToLoops
 from fusec.targets.cpu.schedule.packing import CpuPack
+from fusec.targets.cpu.schedule.scatters import CpuShareScatters
 from fusec.targets.cpu.schedule.sorting import CpuSort
 from fusec.targets.cpu.schedule.streaming import CpuStream
 from fusec.targets.cpu.schedule.tile import CpuTile
@@ -191,7 +192,7 @@ class ScheduleForCpu(Lowering):
         is_packed = self.fused and self.vector_bits is None
         packing = [] if is_packed else [CpuPack(self.vector_bits)]
         target = SetTarget(self.processor, "cpu")
-        tiling = CpuSort(), CpuTile(), CpuStream(), CpuUnitStrides()
+        tiling = CpuSort(), CpuShareScatters(), CpuTile(), CpuStream(), CpuUnitStrides()
         return [target, *packing, self.to_loops(), *tiling, ShareKernels()]
 
 
@@ -277,5 +278,5 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, CpuUnitStrides),
     *(ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
-    *(ExpandSorts, IsolateSorts, CpuSort),
+    *(ExpandSorts, IsolateSorts, CpuSort, CpuShareScatters),
 )

@@ -16,3 +16,8 @@ def from_the_front(positions: Tensor, size: Index) -> Tensor:
     """Returns the positions as `i64`, with the negative ones counted from the end of the axis."""
     wide = positions.cast(I64)
     return select(positions < 0, wide + size, wide)
+
+
+def unsigned(positions: Tensor) -> Tensor:
+    """Returns the positions as `u64`. A negative one is then out of bounds, not from the end."""
+    return positions.cast(I64).bitcast(U64)

@@ -79,17 +79,19 @@ class Scatter(Scattering):
 class AssignAt(Scattering, Assign):
     """`(x, rows, i, j, ...)`: the store that `bufferize` makes of a scatter.
 
-    It assigns as `graph.assign` does. The positions are vectors, and are unchecked. All operands
-    may start with the same `batch` axes, along which the scatters are independent.
+    It assigns as `graph.assign` does. The positions are vectors. All operands may start with the
+    same `batch` axes, along which the scatters are independent. With `checks`, a position outside
+    the axis is an error, which is raised once the stores have been made.
     """
 
     name = "graph.assign_at"
     traits = Assign.traits
     batch = param(INTEGER, 0)
+    checks = param(FLAG, False)
 
     @property
     def is_checked(self) -> bool:
-        return False
+        return self.checks
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         x, rows, *positions = operands

@@ -11,6 +11,7 @@ from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.movement import Concat, Gather
+from fusec.dialects.graph.positions import unsigned
 from fusec.dialects.graph.reductions import CumSum
 from fusec.dialects.index import Index, product
 from fusec.dialects.op import INDEX, INTEGER, param
@@ -91,7 +92,7 @@ def _sums_of_many_segments(rows: Tensor, positions: Tensor, length: Index) -> Te
     short = select(own_slots.along(0, rank) > 0, 0, rows)
     long = select(wide.positions(0, I64) > 0, wide.cast(rows.dtype), 0)
     return short.apply(Concat, long).apply(
-        ScatterAdd, positions.apply(Concat, owners), length=length
+        ScatterAdd, positions.apply(Concat, unsigned(owners)), length=length
     )
 
 
@@ -122,7 +123,7 @@ class SegmentSum(Composite):
         count, size = product(labels.shape), self.spec.size
         is_small = not isinstance(size, int) or size <= MOST_WIDE_ACCUMULATORS
         rows = x.widen().reshape((count, *self.spec.shape[1:]))
-        positions = never_from_the_end(labels, self.segments).reshape((count,))
+        positions = unsigned(labels).reshape((count,))
         if not x.dtype.is_float or (isinstance(count, int) and count <= LONGEST_PLAIN):
             totals = rows.apply(ScatterAdd, positions, length=self.segments)
         elif is_small or target_of(self).is_gpu:  # A GPU would fill slot 0 one row at a time.

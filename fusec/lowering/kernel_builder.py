@@ -308,7 +308,7 @@ class _BodyBuilder(ElementWalker[Scalar]):
                 flag = self.owner.argument(op)
                 self.scalars.insert(loop.Flag.make([is_outside.value, flag], at=0, when=when))
             # With a predicted branch, the address need not wait for the comparison.
-            safe = where(is_outside, 0, signed, rare=not op.is_checked)
+            safe = where(is_outside, 0, signed, rare=isinstance(op, AssignAt | ScatterAdd))
         else:
             safe = signed.maximum(0).minimum(size - 1)
         self.scalars.insert(

@@ -21,6 +21,7 @@ from fusec.dialects.dtypes import F64, I64
 from fusec.dialects.index import Index, exact_quotient, minimum, variable
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type
 from fusec.dialects.target import L1
+from fusec.lowering.loop_nests import name_value, value_of
 from fusec.lowering.sorting_network import Network, merging_layers, sorting_layers
 
 LAYERS = 3
@@ -35,13 +36,10 @@ class _Code:
         self.scalars, self.numbers = scalars, numbers
 
     def value(self, index: Index) -> Scalar:
-        position = loop.Position.make((), [I64.scalar_type], at=index)
-        return self.scalars.wrap(self.scalars.insert(position).result)
+        return value_of(self.scalars, index)
 
     def named(self, value: Scalar) -> Index:
-        var = variable(f"v.{next(self.numbers)}")
-        self.scalars.insert(loop.Let.make([value.value], var=var))
-        return var
+        return name_value(value, f"v.{next(self.numbers)}")
 
     def power(self, exponent: Index) -> Index:
         return self.named(self.value(1) << self.value(exponent))

@@ -17,15 +17,13 @@ from fusec.dialects.graph.moves import narrowed, replaced, updated
 from fusec.dialects.graph.parameters import Parameter
 from fusec.dialects.graph.positions import from_the_front, is_outside
 from fusec.dialects.graph.scatters import Scatter
-from fusec.dialects.graph.sources import Iota
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Index, Indices, variable
-from fusec.dialects.ranges import simplify
-from fusec.dialects.tensors import broadcast_index
 from fusec.transforms.constants import recipe_of, value_of
+from fusec.transforms.control.batches import counted
 from fusec.transforms.control.bufferize import starts_long_chain
 from fusec.transforms.control.chains import LONGEST_FUSED_CHAIN
-from fusec.transforms.patterns import Identity, Pattern, PatternPass, producer
+from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
 
 def _listed_rows(op: Scatter, positions: Tensor) -> list[Index] | None:
@@ -60,15 +58,6 @@ class UpdateListedRows(Identity[Scatter]):
         return x
 
 
-def _counted(positions: Tensor, index: Indices, extents: dict[str, Index]) -> Index | None:
-    """Returns the position at this index as an expression, if the positions view an iota."""
-    value, index = positions.value, broadcast_index(index, positions.shape)
-    while (view := producer(value, View)) is not None:
-        value, index = view.operands[0], view.source(index)
-    iota = producer(value, Iota)
-    return simplify(index[iota.axis], extents) if iota and iota.spec.dtype is I64 else None
-
-
 def _axis_of_lines(shape: Indices, outer: Indices, positions: Sequence[Tensor]) -> int | None:
     """Returns an axis along which each line of the tensor gets one update, in row-major order.
 
@@ -76,7 +65,7 @@ def _axis_of_lines(shape: Indices, outer: Indices, positions: Sequence[Tensor]) 
     """
     extents = {f"i.{axis}": size for axis, size in enumerate(outer)}
     index = tuple(0 if size == 1 else variable(name) for name, size in extents.items())
-    found = [(_counted(x, index, extents), n) for x, n in zip(positions, shape, strict=True)]
+    found = [(counted(x, index, extents), n) for x, n in zip(positions, shape, strict=True)]
     wanted = [pair for pair in zip(index, outer, strict=True) if pair != (0, 1)]
     for axis in reversed(range(len(shape))):
         if [pair for pair in replaced(found, axis) if pair != (0, 1)] == wanted:

@@ -143,8 +143,8 @@ def test_only_the_branch_that_is_taken_can_raise():
     ("function", "reason"),
     [
         (
-            lambda x: torch.cond(x.sum() > 0, lambda: x.sort().values, lambda: x + 1, ()),
-            "cond x1: its body has aten.sort: fusec has no such op",
+            lambda x: torch.cond(x.sum() > 0, lambda: x.cummax(0).values, lambda: x + 1, ()),
+            "cond x1: its body has aten.cummax: fusec has no such op",
         ),
         (
             lambda x: torch.cond(x.sum() > 0, lambda: x[:2] * 2, lambda: x + 1, ()),

@@ -40,12 +40,12 @@ def test_importing_fusec_does_not_import_torch():
 
 def test_a_missing_op_runs_in_torch_between_parts_as_large_as_possible(capsys):
     def chains(x, y):
-        return x.exp().sort().values * 2, y.sin().sort().values + x.cos()
+        return x.exp().cummax(0).values * 2, y.sin().cummax(0).values + x.cos()
 
     check(chains, torch.randn(4, 9), torch.randn(4, 9), explain=True)
     report = capsys.readouterr().out
     assert "fused parts: 2, ops in torch: 2" in report
-    assert "aten.sort x2: fusec has no such op" in report
+    assert "aten.cummax x2: fusec has no such op" in report
 
 
 def test_a_graph_with_no_derivative_runs_as_in_eager():
@@ -176,7 +176,7 @@ def test_graph_breaks_and_mutated_inputs():
         old = x.clone()
         x.copy_(y)
         y.copy_(old)
-        z[1:].mul_(x.sort().values[1:])
+        z[1:].mul_(x.cummax(0).values[1:])
         if z.sum() > -1000:
             z.add_(z.flip(0))
         return old + z

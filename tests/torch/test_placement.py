@@ -30,13 +30,15 @@ def stays_in_torch(target, node):
 
 @on_both
 @pytest.mark.parametrize(
-    ("count", "length", "stays"), [(1024, 9, False), (1025, 16399, True), (1025, 16400, False)]
+    ("device", "count", "stays"),
+    [("cpu", 1 << 20, False), ("cuda", 1024, False), ("cuda", 1025, True)],
 )
-def test_scatters(target, count, length, stays):
+def test_scatters(target, device, count, stays):
     def scatter(x, values):
         return x.scatter_add(0, values.long(), values)
 
-    node = traced(aten.scatter_add.default, scatter, length, count)
+    node = traced(aten.scatter_add.default, scatter, 9, count)
+    node.args[0].meta["val"].fake_device = torch.device(device)
     assert stays_in_torch(target, node) == stays
 
 

@@ -198,12 +198,6 @@ def test_a_bad_position_raises_and_writes_nothing(update, at):
     assert isinstance(caught.value, fusec.FusecError) and not arguments[0].any()
 
 
-def test_many_positions_are_left_to_torch(capsys):
-    at = torch.randint(0, 64, (64, 64))
-    check(lambda x, at: x.scatter_add(1, at, x), torch.ones(64, 64), at, explain=True)
-    assert "aten.scatter_add x1: torch shares this many" in capsys.readouterr().out
-
-
 def test_a_slice_may_be_empty_at_some_sizes():
     def f(a, n):
         before = a * 1

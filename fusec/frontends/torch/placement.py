@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from fusec._private.torch import has_float16_instructions
-from fusec.costs import ELEMENT_BYTES, NEGLIGIBLE, CostModel, power_of_two
+from fusec.costs import NEGLIGIBLE, CostModel, power_of_two
 from fusec.dialects.nn.convolution import is_stencil
 from fusec.dialects.target import MEMORY
 from fusec.frontends.torch.nodes import (
@@ -27,6 +27,7 @@ from fusec.frontends.torch.values import memory_order, shape_of, value_of
 
 MATMULS = {aten.mm.default, aten.addmm.default}
 PRODUCTS = {*MATMULS, aten.bmm.default, aten.baddbmm.default, *CONVOLUTIONS, *ATTENTION}
+SORTS = {aten.sort.default, aten.sort.stable, aten.topk.default}
 HANDOVER_CYCLES = 20_000
 """The time that Python takes to leave a part, start one of torch's ops and call the next part."""
 
@@ -79,8 +80,8 @@ class Placer:
         return _multiplications(node) >= power_of_two(least)
 
     def why_torch_is_faster(self, node: Node) -> str | None:
-        if is_scatter(node):
-            return self._slow_scatter(node)
+        if is_scatter(node) or node.target in SORTS:
+            return None if value_of(node.all_input_nodes[0]).is_cpu else self._slow_on_a_gpu(node)
         if node.target not in PRODUCTS or self.products == "fusec":
             return None
         if self.products == "torch":
@@ -100,16 +101,12 @@ class Placer:
             return self.costs.target.has("dot-bf16")
         return dtype is torch.float16 and has_float16_instructions()
 
-    def _slow_scatter(self, node: Node) -> str | None:
-        """fusec visits the positions on one thread, and loads and stores a cache line for each.
-
-        torch shares them among threads, but first needs a handover and a copy of the whole tensor.
-        """
+    def _slow_on_a_gpu(self, node: Node) -> str | None:
+        """There, a sort takes a launch for each layer, and a scatter of floats has no atomics."""
+        if node.target in SORTS:
+            return "on a GPU, sorting goes to torch"
         given = node.args[1] if isinstance(node.args[1], list | tuple) else [node.args[2]]
         count = math.prod(np.broadcast_shapes(*(_shape(x) for x in given if isinstance(x, Node))))
-        line_bytes = self.costs.target.line_bytes
-        is_few = count <= power_of_two(self.handover / self.costs.transfer(2 * line_bytes, MEMORY))
-        is_sparse = count * line_bytes <= math.prod(_shape(node)) * ELEMENT_BYTES
-        if is_few or (is_sparse and value_of(node).is_cpu):
-            return None
-        return "torch shares this many positions among threads"
+        each = self.costs.transfer(2 * self.costs.target.line_bytes, MEMORY)
+        is_few = count <= power_of_two(self.handover / each)
+        return None if is_few else "on a GPU, torch updates this many positions in any order"

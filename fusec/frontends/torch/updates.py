@@ -18,7 +18,7 @@ from fusec.frontends.torch.values import value_of
 
 _SCATTERS = {
     *(aten.index_put, aten._unsafe_index_put, aten.index_copy, aten.index_add, aten.index_fill),
-    *(aten.scatter, aten.scatter_add),
+    *(aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_reduce),
 }
 _UPDATES = {*_SCATTERS, aten.slice_scatter, aten.select_scatter}
 _READING_STRIDES = {aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy}

@@ -276,7 +276,8 @@ class Staging:
     def _link(self) -> None:
         writers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)
         readers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)
-        checkers = [stage for stage in self.stages if stage.checks_bounds]
+        # A store checks its own positions only in a function that assigns no argument.
+        checkers = [x for x in self.stages if x.checks_bounds and not isinstance(x.op, AssignAt)]
         for stage in self.stages:
             for read in stage.reads:
                 stage.dependencies += [

@@ -33,7 +33,7 @@ from fusec.dialects.control import (
     replace_with_block,
     segments_of,
 )
-from fusec.dialects.function import Sizes, estimate, functions
+from fusec.dialects.function import Sizes, estimate, functions, return_op
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.control import CallHost, Fence, Item, is_sized
@@ -103,10 +103,14 @@ def _can_defer(checks: list[Operation], ops: list[Operation]) -> bool:
 
 
 class _SegmentUpdater:
-    def __init__(self, segment: Segment, sizes: Sizes, chained: set[Operation]) -> None:
+    def __init__(
+        self, segment: Segment, sizes: Sizes, chained: set[Operation], checks_first: bool
+    ) -> None:
         self.segment, self.sizes, self.order = segment, sizes, Order()
         self.chained = chained
         """The updates of long pointwise chains, which are stored whatever their size."""
+        self.checks_first = checks_first
+        """If false, no store reaches the caller, so a scatter may check positions as it stores."""
         self.first = segment.ops[0].prev_op
         self.final_stores: dict[SSAValue, Assign] = {}
         """The assignment of the whole of each argument that may be updated in place."""
@@ -123,7 +127,7 @@ class _SegmentUpdater:
     def run(self) -> None:
         updates = [op for op in self.segment.ops if isinstance(op, UpdateSlice | Scatter)]
         for op in updates:
-            if isinstance(op, Scatter):
+            if isinstance(op, Scatter) and (self.checks_first or op.spec.size == 0):
                 split_check(op)
         if updates and isinstance(self.segment.end, ReturnOp):
             self._open_arguments([Update.of(op) for op in updates])
@@ -259,6 +263,16 @@ def _own_operands(op: Operation, order: Order) -> None:
         op.operands[position] = copy.result
 
 
+def _drop_final_copies(function: FuncOp) -> None:
+    """Returns a tensor that was updated in place itself, where a row-major copy of it would be."""
+    for value in return_op(function).operands:
+        if isinstance(copy := value.owner, Copy) and is_fresh(value):
+            source, views = rearranged(copy.operands[0])
+            is_last = not any(isinstance(use.operation, Fence) for use in source.uses)
+            if isinstance(source.owner, Fence) and is_buffer(source) and is_last and cancel(views):
+                Rewriter.replace_op(copy, [], [source])
+
+
 def bufferize(function: FuncOp) -> None:
     updates = [op for op in walk(function) if isinstance(op, UpdateSlice | Scatter)]
     if not updates and not has_boundaries(function):
@@ -269,9 +283,11 @@ def bufferize(function: FuncOp) -> None:
     localize_destinations(function)
     body, sizes = function.body.block, Sizes(function)
     chained = join_long_chains(updates, sizes)
+    checks_first = any(isinstance(op, Assign) for op in walk(function))
     for segment in list(segments_of(body)) if updates else ():
-        _SegmentUpdater(segment, sizes, chained).run()
+        _SegmentUpdater(segment, sizes, chained, checks_first).run()
     if updates:
+        _drop_final_copies(function)
         apply_patterns(function, [AssignWindowOnly(is_early=False)])
     order = Order()
     for boundary in filter(is_boundary, host_ops(body)):

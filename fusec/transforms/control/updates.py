@@ -17,14 +17,26 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.control import Fence
-from fusec.dialects.graph.movement import Gather, Reshape, Slice, Transpose, UpdateSlice, View
+from fusec.dialects.graph.elementwise import Bitcast, Cast
+from fusec.dialects.graph.movement import (
+    Broadcast,
+    Gather,
+    Reshape,
+    Slice,
+    Transpose,
+    UpdateSlice,
+    View,
+)
+from fusec.dialects.graph.moves import narrowed
 from fusec.dialects.graph.positions import from_the_front, is_outside
 from fusec.dialects.graph.scatters import AssignAt, Scatter
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.index import Indices, product, variable
 from fusec.dialects.ranges import simplify
+from fusec.dialects.target import target_of
 from fusec.dialects.tensors import broadcast_shapes, spec_of
 from fusec.transforms import remarks
+from fusec.transforms.control.batches import independent_axes
 from fusec.transforms.patterns import producer
 
 
@@ -113,6 +125,19 @@ def fenced(value: SSAValue, builder: GraphBuilder) -> SSAValue:
     return fence.result
 
 
+def _distinct(x: Tensor) -> Tensor:
+    """Returns the elements without their broadcast copies, from casts of their own.
+
+    A cast that checks and stores shared would go to memory, since fences come between them.
+    """
+    if (op := producer(x, Broadcast)) is not None:
+        return _distinct(Tensor(x.builder, op.operands[0]))
+    if (cast := producer(x, Cast) or producer(x, Bitcast)) is None:
+        return x
+    source = _distinct(Tensor(x.builder, cast.operands[0]))
+    return source.cast(x.dtype) if isinstance(cast, Cast) else source.bitcast(x.dtype)
+
+
 def split_check(op: Gather | Scatter) -> None:
     """Makes the op's test of its positions a `graph.check`, which can come before any store."""
     if not op.is_checked:
@@ -124,7 +149,8 @@ def split_check(op: Gather | Scatter) -> None:
         given = Tensor(builder, op.operands[number])
         least = -size if given.dtype.kind == "i" else 0
         if not is_empty:
-            is_outside(given, least, size).apply(Check, message=op.complaint, error="IndexError")
+            failed = is_outside(_distinct(given), least, size)
+            failed.apply(Check, message=op.complaint, error="IndexError")
         if isinstance(op, Gather) and least != 0:
             op.operands[number] = from_the_front(given, size).value
     op.set_params({"clamp" if isinstance(op, Gather) else "unchecked": True})
@@ -136,10 +162,40 @@ def _store(op: UpdateSlice | Scatter, destination: Tensor) -> None:
     if isinstance(op, UpdateSlice):
         builder.results(Assign, destination.slice(op.start, values.shape, op.steps), values)
     elif values.spec.size != 0 and destination.spec.size != 0:
-        outer = broadcast_shapes(*(x.shape for x in positions))
-        rows = values.reshape((product(outer), *values.shape[len(outer) :]))
-        listed = (x.broadcast_to(outer).reshape([product(outer)]) for x in positions)
-        builder.results(AssignAt, destination, rows, *listed, combine=op.combine)
+        _store_rows(op, destination, values, positions)
+
+
+def _arranged(x: Tensor, before: Sequence[int], after: Sequence[int], count: int) -> Tensor:
+    """Returns x with some of its first `count` axes moved before the others, and some after."""
+    others = (axis for axis in range(count) if axis not in (*before, *after))
+    return x.transpose([*before, *others, *after, *range(count, x.rank)])
+
+
+def _store_rows(op: Scatter, x: Tensor, values: Tensor, positions: Sequence[Tensor]) -> None:
+    """Builds a scatter's store, with one axis for all those that must be visited in order.
+
+    Any other axis is a batch axis, or an axis of the rows if no position changes along it.
+    """
+    outer = broadcast_shapes(*(each.shape for each in positions))
+    # A GPU shares a scatter among its warps by the destinations, whatever the positions are.
+    axes = {} if target_of(op).is_gpu else independent_axes(x.shape, outer, positions)
+    for along, axis in axes.items():
+        x = narrowed(x, axis, 0, outer[along])
+    kept = [_distinct(each) for axis, each in enumerate(positions) if axis not in axes.values()]
+    varying = broadcast_shapes((1,) * len(outer), *(each.shape for each in kept))
+    columns = [axis for axis in axes if varying[axis] == 1]
+    batch = [axis for axis in axes if axis not in columns]
+    count = product(size for axis, size in enumerate(outer) if axis not in axes)
+    listed = (*(outer[axis] for axis in batch), count)
+
+    x = _arranged(x, [axes[a] for a in batch], [axes[a] for a in columns], len(positions))
+    rows = _arranged(values, batch, columns, len(outer))
+    rows = rows.reshape((*listed, *rows.shape[len(outer) - len(columns) :]))
+    shape = [1 if axis in columns else size for axis, size in enumerate(outer)]
+    vectors = (_arranged(each.broadcast_to(shape), batch, (), len(outer)) for each in kept)
+    params = {name: n for name, n in (("batch", len(batch)), ("checks", op.is_checked)) if n}
+    operands = x, rows, *(each.reshape(listed) for each in vectors)
+    x.builder.results(AssignAt, *operands, combine=op.combine, **params)
 
 
 def store_in_place(update: Update, copies: bool) -> SSAValue:

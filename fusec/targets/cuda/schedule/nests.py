@@ -2,13 +2,11 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import Rewriter
+from xdsl.ir import SSAValue
 
 from fusec.dialects import loop
 from fusec.dialects.function import estimate
 from fusec.dialects.index import Index, names, product
-from fusec.dialects.op import Op
 
 
 def inner_loops(nest: loop.Nest, grid: Collection[str]) -> dict[str, Index]:
@@ -33,21 +31,6 @@ def combined_loops(nest: loop.Nest, grid: Collection[str]) -> set[str]:
     for op in combining_ops(nest):
         return nest.extents.keys() - names(op.at) - set(grid if op.is_local else ())
     return set() if nest.serial is None else {nest.serial.text}
-
-
-def backward_slice(nest: loop.Nest, wanted: Collection[Operation]) -> tuple[loop.Nest, set[str]]:
-    """Returns a copy of the nest with only these ops and what they need, and the names it uses."""
-    copy = nest.clone()
-    values: set[SSAValue] = set()
-    used: set[str] = set()
-    for op, twin in reversed([*zip(nest.body.ops, copy.body.ops, strict=True)]):
-        is_named = isinstance(op, loop.Let) and op.var.text in used
-        if op in wanted or is_named or not values.isdisjoint(op.results):
-            values.update(op.operands)
-            used.update(*map(names, op.expressions() if isinstance(op, Op) else ()))
-        else:
-            Rewriter.erase_op(twin)
-    return copy, used
 
 
 def item_bytes(buffer: SSAValue) -> int:

@@ -12,7 +12,8 @@ from fusec.dialects.index import Index, ceildiv, coefficient, names, product
 from fusec.dialects.simt import WARP
 from fusec.dialects.target import Target
 from fusec.lowering.accumulator import Accumulator
-from fusec.targets.cuda.schedule.nests import backward_slice, inner_loops
+from fusec.lowering.loop_nests import backward_slice
+from fusec.targets.cuda.schedule.nests import inner_loops
 from fusec.targets.cuda.schedule.sizes import KernelSizes
 
 SIDE, LONG_SIDE, THIN_SIDE = 64, 128, 256

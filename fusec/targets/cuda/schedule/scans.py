@@ -16,8 +16,8 @@ from fusec.dialects.index import Expr, Index, ceildiv, product, variable
 from fusec.dialects.scalar import ScalarBuilder, where
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import substitute_all
-from fusec.lowering.loop_nests import iteration_number
-from fusec.targets.cuda.schedule.nests import backward_slice, combining_ops
+from fusec.lowering.loop_nests import backward_slice, iteration_number
+from fusec.targets.cuda.schedule.nests import combining_ops
 
 Extents = dict[str, Index]
 Piece = tuple[Extents, list[loop.Nest]]

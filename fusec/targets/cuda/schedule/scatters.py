@@ -16,9 +16,10 @@ from xdsl.rewriter import Rewriter
 from fusec.dialects import loop, simt
 from fusec.dialects.index import Index, ceildiv, names
 from fusec.dialects.simt import WARP
+from fusec.lowering.loop_nests import backward_slice
 from fusec.targets.cuda.schedule.block_shape import BLOCK, THREADS
 from fusec.targets.cuda.schedule.groups import Group
-from fusec.targets.cuda.schedule.nests import backward_slice, combining_ops, inner_loops, item_bytes
+from fusec.targets.cuda.schedule.nests import combining_ops, inner_loops, item_bytes
 from fusec.targets.cuda.schedule.sizes import KernelSizes
 from fusec.targets.cuda.schedule.sweeps import Sweep
 from fusec.targets.cuda.schedule.thread_body import ThreadBody
