@@ -86,3 +86,11 @@ def test_rows_that_threads_share_are_updated_in_order():
         at[4321] = bad
         with pytest.raises(fusec.FusecError, match="out of bounds"):
             function(x, at, new)
+
+
+def test_a_histogram_has_eagers_bins_at_their_edges(capsys):
+    edges = torch.linspace(-0.3, 1.1, 71)
+    x = torch.stack([edges, edges.nextafter(edges + 1), edges.nextafter(edges - 1), edges * 3])
+    x[3, :2] = torch.tensor([torch.nan, torch.inf])
+    check(lambda x: x.histc(70, -0.3, 1.1), x, explain=True)
+    assert "ops in torch: 0" in capsys.readouterr().out

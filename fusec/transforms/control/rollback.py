@@ -13,6 +13,7 @@ it replaces, and the checks wait until the stores have been undone, from the las
 import operator
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -76,7 +77,7 @@ class _Undo:
         window = Tensor(builder, through(self.store.views(), tensor, builder))
         condition, saved, *at = (Tensor(builder, x) for x in (failed, self.saved, *self.positions))
         values = select(condition, saved, self._read(window))
-        params = {"batch": self.batch} if self.batch else {}
+        params: dict[str, Any] = {"batch": self.batch} if self.batch else {}
         builder.results(AssignAt if at else Assign, window, values, *at, **params)
         return fenced(tensor, builder)
 

@@ -10,6 +10,7 @@ become the views that the store goes through.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -193,7 +194,8 @@ def _store_rows(op: Scatter, x: Tensor, values: Tensor, positions: Sequence[Tens
     rows = rows.reshape((*listed, *rows.shape[len(outer) - len(columns) :]))
     shape = [1 if axis in columns else size for axis, size in enumerate(outer)]
     vectors = (_arranged(each.broadcast_to(shape), batch, (), len(outer)) for each in kept)
-    params = {name: n for name, n in (("batch", len(batch)), ("checks", op.is_checked)) if n}
+    given: dict[str, Any] = {"batch": len(batch), "checks": op.is_checked}
+    params = {name: value for name, value in given.items() if value}
     operands = x, rows, *(each.reshape(listed) for each in vectors)
     x.builder.results(AssignAt, *operands, combine=op.combine, **params)
 

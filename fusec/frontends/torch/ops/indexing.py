@@ -1,16 +1,17 @@
 """Ops that take positions from a tensor, and the sorts that give them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from fusec.dialects import reducers
-from fusec.dialects.dtypes import BOOL, I32, I64, U8, U64
+from fusec.dialects.dtypes import BOOL, F32, F64, I32, I64, U8, U64
 from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.builder import Operand, Tensor, select
-from fusec.dialects.graph.elementwise import Maximum
+from fusec.dialects.graph.elementwise import GreaterEqual, Maximum, Minimum
 from fusec.dialects.graph.indexing import Indexed
 from fusec.dialects.graph.movement import Gather
-from fusec.dialects.graph.moves import coordinates, replaced
+from fusec.dialects.graph.moves import coordinates, narrowed, replaced
 from fusec.dialects.graph.positions import unsigned
 from fusec.dialects.graph.selection import TopK
 from fusec.dialects.index import Index
@@ -162,6 +163,20 @@ def gather(site: Site, x: Tensor, axis: int, positions: Tensor, *_: Any) -> Tens
     require(x.rank and x.rank == positions.rank, "an operand has rank 0")
     places = coordinates(unsigned(positions), axis % x.rank)
     return x.apply(Gather, *places)
+
+
+@converts("histc")
+def histc(site: Site, x: Tensor, bins: Index, low: Any, high: Any) -> Tensor:
+    """Counts the elements in equal bins. Those outside the range go to one more, which is cut."""
+    require(x.dtype in (F32, F64), "its elements are not float32 or float64")
+    is_given = isinstance(low, int | float) and isinstance(high, int | float)
+    require(is_given and 0 < x.dtype.round(high) - x.dtype.round(low) < math.inf, "it has no range")
+    x = x.reshape((x.spec.size,))
+    found = ((x - low) * bins / (x.like(high) - low)).cast(I64).apply(Minimum, bins - 1)
+    is_inside = x.apply(GreaterEqual, low) & ~(x > high)
+    ones = site.builder.fill(1, I64, x.shape)
+    counts = ones.apply(ScatterAdd, unsigned(select(is_inside, found, bins)), length=bins + 1)
+    return narrowed(counts, 0, 0, bins)
 
 
 @converts("topk")
