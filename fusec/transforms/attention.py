@@ -47,7 +47,8 @@ class SkipHiddenKeys(Pattern[Attending]):
         if op.bounded or not (op.causal or op.score_masks(op.masks(op.operands))):
             return
         _check_profit(op)
-        builder, params = GraphBuilder(rewriter.insert, op.location), op.stated | {"bounded": True}
+        builder = GraphBuilder(rewriter.insert, op.location)
+        params: dict[str, Any] = op.stated | {"bounded": True}
         operands = [Tensor(builder, x) for x in op.operands]
         if isinstance(op, AttentionGrad) and not params.pop("saved", False):
             if op.zeroed_rows != "masked" or operands[0].dtype.working is not operands[0].dtype:

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusec._private.aot_autograd import functionalize_rng_ops
+from fusec._private.aot_autograd import detect_fake_mode, functionalize_rng_ops
 from fusec.frontends.torch.dropped_attention import FORWARD, SEEDS
 from fusec.frontends.torch.nodes import ATTENTION, add_before, arguments_of, aten
 from fusec.frontends.torch.values import tensors_of, value_of
@@ -75,7 +75,7 @@ def seed_dropouts(graph: Graph) -> None:
     for device, nodes in by_device.items():
         with graph.inserting_before(first := min(nodes, key=position.__getitem__)):
             seeds = graph.call_function(draw_seeds, (len(nodes), device))
-            with tensors_of(first)[0].fake_mode:
+            with detect_fake_mode(tensors_of(first)):  # type: ignore[union-attr]
                 seeds.meta["val"] = draw_seeds(len(nodes), device)
         for number, node in enumerate(nodes):
             if node.target is aten.randint.default:

@@ -89,7 +89,8 @@ class Sweep:
         """The rows of a tile, which reads two operands in full. More would skip fewer blocks."""
         row_bytes = sum(loop.element_of(x).numpy.itemsize for x in self.rows) or 1
         room = costs.capacity(costs.private_level) // (self.height * row_bytes)
-        self.block = round_up(power_of_two_within(room), math.lcm(self.unit, WIDEST_VECTOR))
+        multiple = math.lcm(self.unit, WIDEST_VECTOR)
+        self.block = math.ceil(power_of_two_within(room) / multiple) * multiple
         self.bounds = _extract_bounds(nests)
         self.factor: SSAValue | None = None
         """The local that holds what the latest block's maximum does to the online sums."""
