@@ -7,19 +7,22 @@ the same for all of its elements, so the gradient is a small pool over dy:
 """
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from fusec.dialects.dtypes import I64
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
+from fusec.dialects.graph.base import require_same
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.index import ceildiv, product
-from fusec.dialects.nn.pools import Averaging, MaxPoolIndices, Pool, reduce_taps
+from fusec.dialects.nn.pools import Averaging, MaxPoolIndices, Pool, position_type, reduce_taps
 from fusec.dialects.nn.windowed import Axis, WindowedGrad, padded, respelt, windows
 from fusec.dialects.tensors import Spec
 
 
 class PoolGrad(WindowedGrad, Pool):
-    kinds, arity = ew.FLOATS, 2
+    kinds = ew.FLOATS
+    arity: ClassVar[int | range] = 2
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         self.check_gradient()
@@ -52,18 +55,27 @@ class PoolGrad(WindowedGrad, Pool):
 
 
 class MaxPoolGrad(PoolGrad):
-    """`(dy, x)`: dy goes to the elements that `nn.max_pool_indices` chooses."""
+    """`(dy, x[, indices])`: dy goes to the elements that `nn.max_pool_indices` chooses.
+
+    If those `indices` are given, it needs only the shape of x.
+    """
 
     name = "nn.max_pool_grad"
+    arity = range(2, 4)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        require_same(Spec(operands[0].shape, I64), *operands[2:])
+        return super().infer(*operands)
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        dy, x = operands
-        chosen = self.covering(x.apply(MaxPoolIndices, **self.stated))
+        dy, x, *given = operands
+        indices = given[0] if given else x.apply(MaxPoolIndices, **self.stated)
+        chosen = self.covering(indices.cast(position_type(product(x.shape[2:]))))
         position = chosen.like(0)
         for number, axis in enumerate(self.axes):
             block = chosen.positions(2 + 2 * number, I64)
             along = block * axis.stride + self.phases(chosen, number) - axis.before
-            position = position * axis.length + along
+            position = position * axis.length + along.cast(chosen.dtype)
         return [self.gathered(select(chosen.equals(position), self.covering(dy.widen()), 0))]
 
 

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
-from fusec.dialects.dtypes import I64
+from fusec.dialects.dtypes import I32, I64, DType
 from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.builder import Operand, Tensor, select
-from fusec.dialects.index import Indices, ceildiv, maximum, minimum, product
+from fusec.dialects.index import Index, Indices, ceildiv, maximum, minimum, product
 from fusec.dialects.nn.windowed import MOST_UNROLLED_TAPS, Axis, Windowed, padded, windows
 from fusec.dialects.op import FLAG, INTEGERS, param
 from fusec.dialects.tensors import Spec
@@ -27,6 +27,11 @@ def _without_idle_taps(axis: Axis) -> Axis:
     if not isinstance(reach, int) or not 0 < reach < estimate(axis.size):
         return axis
     return axis._replace(size=reach, after=axis.after - (axis.size - reach) * axis.dilation)
+
+
+def position_type(count: Index) -> DType:
+    """Returns a type that counts this far. A vector holds twice as many of the narrower one."""
+    return I32 if isinstance(count, int) and count < I32.limits[1] else I64
 
 
 def reduce_taps(
@@ -97,22 +102,31 @@ class MaxPool(Pool):
 
 
 class MaxPoolIndices(Pool):
-    """Where in its channel, in row-major order, each window's first maximum or first NaN is."""
+    """Where in its channel, in row-major order, each window's first maximum or first NaN is.
+
+    With `last_nan`, it is the last NaN that counts.
+    """
 
     name = "nn.max_pool_indices"
     kinds = ew.NUMBERS
+    last_nan = param(FLAG, False)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         return [Spec(self.forward_spec().shape, I64)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         (x,), axes = operands, self.useful_axes
-        y, count = x.apply(MaxPool, **self.stated), product(x.shape[2:])
-        candidates = windows(padded(x.builder.iota(count).reshape(x.shape[2:]), axes, count), axes)
+        params = {name: value for name, value in self.stated.items() if name != "last_nan"}
+        y, count = x.apply(MaxPool, **params), product(x.shape[2:])
+        positions = x.builder.iota(count, position_type(count)).reshape(x.shape[2:])
+        candidates = windows(padded(positions, axes, count), axes)
         values = windows(padded(x, axes, 0), axes)
-        is_best = values.equals(y.reshape((*y.shape, *(1,) * len(axes)))) | ~values.equals(values)
-        best = select(is_best, candidates, count)
-        return [reduce_taps(best, len(axes), reductions.Min, ew.Minimum)]
+        best = select(values.equals(y.reshape((*y.shape, *(1,) * len(axes)))), candidates, count)
+        if x.dtype.is_float:
+            # The complement of a later position is less.
+            best = select(values.equals(values), best, ~candidates if self.last_nan else candidates)
+        least = reduce_taps(best, len(axes), reductions.Min, ew.Minimum)
+        return [(least.apply(ew.Maximum, ~least) if self.last_nan else least).cast(I64)]
 
 
 class Averaging(Pool):

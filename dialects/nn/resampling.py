@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -23,7 +23,7 @@ MOST_TAPS = 4096
 """The most taps in a filter. Each is a few ops."""
 
 
-def _weight(distance: Tensor, mode: str, a: float = -0.75) -> Tensor:
+def filter_weight(distance: Tensor, mode: str, a: float = -0.75) -> Tensor:
     """Returns the filter's weight at a distance: a triangle, or Keys' cubic."""
     d = abs(distance)
     if mode == "linear":
@@ -107,18 +107,25 @@ def interpolated(
     reach = math.ceil(_REACH[mode] / shrink)
     require_within(2 * reach, MOST_TAPS, "the width of the filter")
     taps = [at.apply(ew.Floor) + offset for offset in range(1 - reach, reach + 1)]
-    weights = [_weight((tap - at) * shrink, mode, a) for tap in taps]
+    weights = [filter_weight((tap - at) * shrink, mode, a) for tap in taps]
     if inside:
         weights = [
             select((t < 0) | (t > s.old - 1), 0, w) for t, w in zip(taps, weights, strict=True)
         ]
     total = reduce(operator.add, weights)
-    terms = (
-        taken(x, s.axis, folded(tap.cast(I64)), clamp=True)
-        * folded((weight / total).cast(x.dtype)).along(s.axis, x.rank)
-        for tap, weight in zip(taps, weights, strict=True)
-    )
-    return reduce(Tensor.__add__, terms)
+    pairs = zip(taps, weights, strict=True)
+    tables = ((folded(tap.cast(I64)), folded((w / total).cast(x.dtype))) for tap, w in pairs)
+    return weighted_taps(x, s.axis, tables)
+
+
+def weighted_taps(x: Tensor, axis: int, taps: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
+    """Returns the sum of x at each vector of positions along the axis, times any weights."""
+
+    def term(positions: Tensor, weights: Tensor | None) -> Tensor:
+        values = taken(x, axis, positions, clamp=True)
+        return values if weights is None else values * weights.along(axis, x.rank)
+
+    return reduce(Tensor.__add__, itertools.starmap(term, taps))
 
 
 def _reflected(at: Tensor, length: Index, align_corners: bool) -> Tensor:
@@ -149,7 +156,7 @@ def grid_sampled(
             found = [(at.apply(ew.Round), at.like(1))]
         else:
             near = (at.apply(ew.Floor) + n for n in range(1 - _REACH[mode], _REACH[mode] + 1))
-            found = [(tap, _weight(tap - at, mode)) for tap in near]
+            found = [(tap, filter_weight(tap - at, mode)) for tap in near]
         if padding_mode == "reflection":
             return [(_reflected(tap, length, align_corners), weight) for tap, weight in found]
         return found

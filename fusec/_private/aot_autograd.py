@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table, get_decompositions
-from torch._decomp.decompositions import pw_cast_for_opmath
+from torch._decomp.decompositions import pw_cast_for_opmath, upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
@@ -21,7 +21,7 @@ from torch._functorch.partitioners import functionalize_rng_ops, min_cut_remater
 from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
 from torch._inductor import inductor_prims
-from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.graph import _BoxedCodeGen as BoxedCodeGen
 
@@ -46,6 +46,8 @@ __all__ = [
     "min_cut_rematerialization_partition",
     "pw_cast_for_opmath",
     "rand_ops",
+    "suggest_memory_format",
+    "upsample_compute_output_size",
 ]
 
 BoxedT = TypeVar("BoxedT", bound=Callable[[list[Any]], Any])

@@ -69,7 +69,7 @@ class StoreImagesChannelsLast(Pattern[Windowed]):
         if not _gains_from_channels_last(op):
             return
         builder = GraphBuilder(rewriter.insert, op.location)
-        for position in range(2 if isinstance(op, MaxPoolGrad) else 1):
+        for position in (0, len(op.operands) - 1) if isinstance(op, MaxPoolGrad) else (0,):
             x = Tensor(builder, op.operands[position])
             long_axes = [axis for axis in self.layouts.order(x.value) if x.shape[axis] != 1]
             if long_axes[-1:] != [1]:

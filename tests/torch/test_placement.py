@@ -47,17 +47,6 @@ def test_bfloat16_products_stay_where_there_are_instructions_for_them():
     assert [stays_in_torch(target, node) for target in (ZEN3, ZEN5)] == [False, True]
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_stencils_weight_gradient_follows_the_images_layout(layout):
-    def gradient(x, weight):
-        x = x.contiguous(memory_format=layout)
-        geometry = [1, 1], [1, 1], [1, 1], False, [0, 0], 3
-        return aten.convolution_backward(x, x, weight, None, *geometry, [False, True, False])
-
-    node = traced(aten.convolution_backward.default, gradient, (2, 3, 9, 9), (3, 1, 3, 3))
-    assert stays_in_torch(ZEN5, node) == (layout is torch.channels_last)
-
-
 @pytest.mark.parametrize(("target", "rows"), [(ZEN3, 64), (ZEN5, 128)], ids=["zen3", "zen5"])
 def test_a_large_product_grows_with_the_processors_speed(target, rows):
     nodes = (traced(aten.mm.default, torch.mm, (n, 128), (128, 512)) for n in (rows - 1, rows))

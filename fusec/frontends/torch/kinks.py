@@ -14,6 +14,7 @@ from torch import Tensor, where
 from fusec._private.aot_autograd import DispatchKey, pw_cast_for_opmath
 from fusec._private.torch import forget_dispatch
 from fusec.frontends.torch.nodes import aten
+from fusec.frontends.torch.upsampling import python_kernels
 from fusec.frontends.torch.values import example
 
 LONGEST_STEP = 64
@@ -76,11 +77,15 @@ DECOMPOSITIONS = {op: pw_cast_for_opmath(each) for op, each in _ALL.items()}
 
 @contextmanager
 def eager_derivatives() -> Iterator[None]:
-    """Makes tracing use eager's derivatives for the shrinks, and not their decompositions'."""
+    """Makes tracing use eager's derivatives for the shrinks and upsampling, which it decomposes."""
+    shrinks = (
+        (op.default, DispatchKey.Autograd, None) for op in (aten.hardshrink, aten.softshrink)
+    )
     with ExitStack() as stack:
-        for op in aten.hardshrink.default, aten.softshrink.default:
+        for op, key, kernel in (*shrinks, *python_kernels()):
             stack.callback(forget_dispatch, op)
             stack.enter_context(patch.dict(op.py_kernels))
-            op.py_kernels.pop(DispatchKey.Autograd, None)
+            op.py_kernels.pop(key, None)
+            op.py_kernels.update({key: kernel} if kernel else {})
             forget_dispatch(op)
         yield

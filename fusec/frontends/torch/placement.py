@@ -12,18 +12,16 @@ from torch.fx import Node
 
 from fusec._private.torch import has_float16_instructions
 from fusec.costs import NEGLIGIBLE, CostModel, power_of_two
-from fusec.dialects.nn.convolution import is_stencil
 from fusec.dialects.target import MEMORY
 from fusec.frontends.torch.nodes import (
     ATTENTION,
     CONVOLUTIONS,
-    Convolution,
     arguments_of,
     aten,
     convolution_of,
 )
 from fusec.frontends.torch.updates import is_scatter
-from fusec.frontends.torch.values import memory_order, shape_of, value_of
+from fusec.frontends.torch.values import shape_of, value_of
 
 MATMULS = {aten.mm.default, aten.addmm.default}
 PRODUCTS = {*MATMULS, aten.bmm.default, aten.baddbmm.default, *CONVOLUTIONS, *ATTENTION}
@@ -45,20 +43,6 @@ def _multiplications(node: Node) -> int:
         y = convolution.images[0] if any(convolution.gradients) else node
         return math.prod(_shape(y)) * math.prod(_shape(convolution.weight)[1:])
     return 0
-
-
-def _slow_convolution(convolution: Convolution) -> str | None:
-    weight, groups = _shape(convolution.weight), convolution.groups
-    (outputs, each, *window), (gives_dx, gives_dw, _) = weight, convolution.gradients
-    if len(window) > 2 or (groups > 1 and (outputs, each) != (groups, 1)):
-        return "torch is faster on volumes and groups"
-    if is_stencil(weight, groups):
-        is_channels_last = memory_order(value_of(convolution.images[-1]))[-1] == 1
-        reason = "torch is faster at the gradient of small depthwise filters, channels-last"
-        return reason if gives_dw and is_channels_last else None
-    if gives_dx and max(convolution.stride) > 1 and max(window) > 1:
-        return "torch is faster at the input's gradient across a stride"
-    return None
 
 
 @dataclass(frozen=True)
@@ -91,8 +75,6 @@ class Placer:
             return "on a GPU, products go to torch's libraries"
         if self._has_instructions_for(first.dtype):
             return f"torch uses this processor's instructions for {first.dtype}"
-        if convolution := convolution_of(node):
-            return _slow_convolution(convolution)
         return None
 
     def _has_instructions_for(self, dtype: torch.dtype) -> bool:

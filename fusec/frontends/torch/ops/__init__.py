@@ -12,5 +12,6 @@ from fusec.frontends.torch.ops import (  # noqa: F401
     pools,
     products,
     reductions,
+    resampling,
     sources,
 )
