@@ -1,5 +1,6 @@
 // RUN: fusec-opt %s -p bufferize | fusec-opt | filecheck %s
 // RUN: fusec-opt %s -p 'set-target{target=cuda},bufferize' | filecheck %s --check-prefix=GPU
+// RUN: fusec-opt %s -p fuse | filecheck %s --check-prefix=FUSED
 // GPU-NOT: batch =
 
 // Each row is a scatter of its own. The store checks its positions, and its tensor is the result.
@@ -47,4 +48,15 @@ func.func @in_an_argument(%x: tensor<4x9xf32>, %new: tensor<4x6xf32>, %at: tenso
   %y = graph.scatter %x, %new, %rows, %at
   graph.assign %x, %y
   func.return
+}
+
+// A store that may fail half-way in any case takes a gather into its loop.
+// FUSED-LABEL: func.func @messages
+// FUSED:         graph.gather %x, %from : tensor<9x8xf32>
+// FUSED-NOT:     fusion.region
+// FUSED:         graph.assign_at
+func.func @messages(%x: tensor<4x8xf32>, %from: tensor<9xi64>, %to: tensor<9xi64>) -> tensor<4x8xf32> {
+  %sent = graph.gather %x, %from
+  %y = graph.scatter %x, %sent, %to {combine = "add"}
+  func.return %y : tensor<4x8xf32>
 }

@@ -89,3 +89,21 @@ def test_a_batch_of_scatters_is_undone_if_a_later_index_is_bad():
     assert not x.any()
     function(x, at, np.ones((3, 2), np.int64))
     assert (x[0, 7], x[1, -1], x[2, 2], x.sum()) == (2, 1, 1, 6)
+
+
+def test_a_gather_in_a_scatters_loop_is_checked(target):
+    function = fusec.compile("""func.func @main(%x: tensor<50x96xi32>,
+        %from: tensor<?xi64, #graph.dims<N>>,
+        %to: tensor<?xi64, #graph.dims<N>>) -> tensor<50x96xi32> {
+      %sent = graph.gather %x, %from
+      %y = graph.scatter %x, %sent, %to {combine = "add"}
+      func.return %y : tensor<50x96xi32>
+    }""")
+    random = np.random.default_rng(0)
+    x, edges = random.integers(99, size=(50, 96), dtype=np.int32), random.integers(-50, 50, (2, 90))
+    np.add.at(expected := x.copy(), edges[1], x[edges[0]])
+    assert_same(function(x, *edges), expected)
+    for side in range(2):
+        (bad := edges.copy())[side, 77] = 50
+        with pytest.raises(IndexError, match="out of bounds"):
+            function(x, *bad)

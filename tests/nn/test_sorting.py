@@ -35,6 +35,12 @@ def test_rows_of_every_length(normal, target):
     check(function, np.arange(70_000.0).reshape(-1, 2).T % 3)
 
 
+def test_short_rows_on_each_target(normal, target):
+    function = sorting([2, "N"], target=target)
+    for length in (1, 2, 3, 8, 9, 37):
+        check(function, np.abs(normal(2, length)).astype(np.float64))
+
+
 @pytest.mark.parametrize("shape", [(1,), (2, 3, 5), (4, 27), (64,), (2, 0), (40_000,)])
 def test_rows_of_a_fixed_length(normal, shape):
     check(sorting(shape), np.abs(normal(*shape)).astype(np.float64))

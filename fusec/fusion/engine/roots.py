@@ -119,11 +119,13 @@ def _demands(readings: Readings, required: Collection[SSAValue]) -> dict[SSAValu
 def _read_before_stores(ops: Sequence[Operation]) -> set[SSAValue]:
     """Returns the values that could not be computed in a store's own loop.
 
-    Inlined there, they would read a tensor that is being assigned, or fail half-way.
+    Inlined there, they would read a tensor that is being assigned, or fail half-way. A store that
+    checks its own positions may fail half-way as it is.
     """
+    may_stop = all(op.is_checked for op in ops if isinstance(op, AssignAt))
     found = {op.argument for op in ops if isinstance(op, Assign)}
     for op in ops:
-        may_fail = isinstance(op, Gather) and op.is_checked
+        may_fail = isinstance(op, Gather) and op.is_checked and not may_stop
         if may_fail or (isinstance(op, INLINABLE) and not found.isdisjoint(op.operands)):
             found.update(op.results)
     return found

@@ -54,13 +54,15 @@ class _RowScatter:
     serial: str
     store: loop.Store
     probe: loop.Nest
-    """The part of the nest that finds an update's position."""
+    """The part of the nest that finds the rows that an update reads and writes."""
 
     @classmethod
     def of(cls, kernel: loop.Kernel) -> Self | None:
         """Returns the scatter, if the kernel is one whose every position moves a whole row."""
         nest = kernel.body.first_op
-        if not isinstance(nest, loop.Nest) or nest.next_op is not None or len(nest.loops) < 2:
+        if not isinstance(nest, loop.Nest) or nest.next_op is not None:
+            return None
+        if nest.serial is None or len(nest.loops) < 2:
             return None
         serial, *columns = nest.extents
         accesses = [op for op in nest.body.ops if isinstance(op, loop.Access)]
@@ -73,9 +75,11 @@ class _RowScatter:
         if any(op.at != store.at for op in accesses if op.buffer in stored):
             return None
         lets = (op for op in nest.body.ops if isinstance(op, loop.Let))
-        probe, used = backward_slice(nest, [op for op in lets if op.var.text in names(store.at)])
+        of_rows = [op for op in lets if backward_slice(nest, [op])[1].isdisjoint(columns)]
+        probe, _ = backward_slice(nest, of_rows)
+        is_row = (nest.gathered - probe.gathered).isdisjoint(names(store.at))
         is_run = coefficient(store.at, columns[-1]) == 1
-        return cls(nest, serial, store, probe) if is_run and used.isdisjoint(columns) else None
+        return cls(nest, serial, store, probe) if is_row and is_run else None
 
     @property
     def columns(self) -> dict[str, Index]:
@@ -171,8 +175,8 @@ class CpuShareScatters(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         select_cpu(op)
         for kernel, calls in calls_by_kernel(op).items():
-            if kernel.work is None and (scatter := _RowScatter.of(kernel)) is not None:
-                if owners := scatter.owners(costs_of(kernel), Sizes(function_of(calls[0]))):
-                    with changing(kernel, calls):
-                        scatter.share(kernel, owners)
-                scatter.probe.drop_all_references()
+            if kernel.work is not None or (scatter := _RowScatter.of(kernel)) is None:
+                continue
+            if owners := scatter.owners(costs_of(kernel), Sizes(function_of(calls[0]))):
+                with changing(kernel, calls):
+                    scatter.share(kernel, owners)
