@@ -163,3 +163,14 @@ func.func @attention(%q: tensor<2x5x8xf16>, %k: tensor<2x8x7xf16>, %v: tensor<2x
   %y = graph.matmul %safe, %v
   func.return %y : tensor<2x5x3xf16>
 }
+
+// A weight for each group becomes one for each channel.
+// CHECK-LABEL: @group_norm(
+// CHECK:       %y = nn.group_norm %x, %{{.*}} {{.*}}groups = 2
+// CHECK-NEXT:  func.return %y
+func.func @group_norm(%x: tensor<3x6x5x7xf32>, %gamma: tensor<2xf32>) -> tensor<3x6x5x7xf32> {
+  %grouped = graph.reshape %x : tensor<3x2x105xf32>
+  %unit = nn.group_norm %grouped, %gamma {groups = 2}
+  %y = graph.reshape %unit : tensor<3x6x5x7xf32>
+  func.return %y : tensor<3x6x5x7xf32>
+}

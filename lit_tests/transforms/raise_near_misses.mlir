@@ -263,3 +263,22 @@ func.func @attention_with_another_filler(%q: tensor<7x7xf32>, %k: tensor<7x7xf32
   %y = graph.matmul %safe, %v
   func.return %y : tensor<7x7xf32>
 }
+
+// A group ends in the middle of a channel.
+// CHECK-LABEL: @groups_that_split_a_channel(
+// CHECK:       nn.group_norm %grouped
+func.func @groups_that_split_a_channel(%x: tensor<3x5x4xf32>) -> (tensor<3x5x4xf32>) {
+  %grouped = graph.reshape %x : tensor<3x2x10xf32>
+  %unit = nn.group_norm %grouped {groups = 2}
+  %y = graph.reshape %unit : tensor<3x5x4xf32>
+  func.return %y : tensor<3x5x4xf32>
+}
+
+// CHECK-LABEL: @groups_across_samples(
+// CHECK:       nn.group_norm %grouped
+func.func @groups_across_samples(%x: tensor<4x6x5xf32>) -> (tensor<4x6x5xf32>) {
+  %grouped = graph.reshape %x : tensor<2x3x20xf32>
+  %unit = nn.group_norm %grouped {groups = 3}
+  %y = graph.reshape %unit : tensor<4x6x5xf32>
+  func.return %y : tensor<4x6x5xf32>
+}

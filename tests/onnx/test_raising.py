@@ -90,6 +90,15 @@ def test_a_spelling_with_any_operand_exchanged_keeps_its_meaning(normal, case):
             op.operands[position] = old
 
 
+def test_a_group_norm_of_a_reshaped_image_reads_the_image_itself(normal):
+    text = """g (float[n, 6, 5, 7] x) => (float[n, 6, 5, 7] y) { grouped = Reshape(x, groups)
+        unit = InstanceNormalization(grouped, gamma, beta)  shape = Shape(x)  y = Reshape(unit, shape) }"""
+    weights = {"groups": np.array([0, 2, -1]), "gamma": normal(2), "beta": normal(2)}
+    session = check(model(text, 17, **weights), feeds := {"x": normal(3, 6, 5, 7)})
+    ops = session.compiled_for(feeds)[0].executable.weights.original().walk()
+    assert [op.spec.rank for op in ops if op.name == "nn.group_norm"] == [4]
+
+
 @pytest.mark.parametrize("is_saved", [False, True])
 def test_a_float16_layer_norm_survives_an_outlier(normal, tmp_path, is_saved):
     x = normal(1, 2, 768).astype(np.float16)

@@ -17,6 +17,7 @@ from fusec.dialects.function import functions, is_raisable, set_raisable
 from fusec.transforms.patterns import Pattern, PatternPass, apply_patterns
 from fusec.transforms.raising import functions as rules
 from fusec.transforms.raising.attention import RaiseAttention
+from fusec.transforms.raising.groups import RaiseGroupNorm
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class RaiseComposites(PatternPass):
             rules.RaiseLogSoftmax(),
             rules.RaiseLayerNorm(),
             rules.RaiseRmsNorm(),
+            RaiseGroupNorm(),
             rules.RaiseGelu(),
             rules.RaiseTanhGelu(),
             *([RaiseAttention()] if self.attention else []),
