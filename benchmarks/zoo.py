@@ -201,7 +201,8 @@ def main():
     import_everything(options.peers)
     cases = []
     for name, architecture in runpy.run_path(str(options.models))["MODELS"].items():
-        for mode in (mode for mode in PEERS if re.search(options.only, f"{name} {mode}")):
+        modes = [mode for mode in PEERS if mode != "onnx" or architecture.exports]
+        for mode in (mode for mode in modes if re.search(options.only, f"{name} {mode}")):
             print(f"{name} {mode}: ", end="", flush=True)
             cases.append(case := {"model": name, "mode": mode})
             try:

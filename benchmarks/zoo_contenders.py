@@ -14,6 +14,7 @@ from pathlib import Path
 import inference
 import models
 import numpy as np
+import onnxruntime
 import torch
 import torch.nn.functional as F
 from processes import resident_bytes
@@ -195,7 +196,8 @@ class Exporter:
             with warnings.catch_warnings(action="ignore"):
                 try:
                     write(dynamo=False, opset_version=20)
-                except RuntimeError:  # The newer exporter takes more models, but is slower.
+                    onnxruntime.InferenceSession(scratch)  # It writes some invalid models.
+                except Exception:  # The newer exporter takes more models, but is slower.
                     write(dynamo=True, external_data=False, verbose=False)
             scratch.rename(path)
         feeds = {name: x.numpy() for name, x in self.network.feeds.items()}

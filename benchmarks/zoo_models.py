@@ -17,6 +17,8 @@ class Architecture(NamedTuple):
     build: Callable[[], nn.Module]
     inputs: dict[str, Callable[[], torch.Tensor]]
     """A function that makes each argument, by its name in `forward`. The first is positional."""
+    exports: bool = True
+    """Whether torch can export it to ONNX."""
 
 
 def floats(*shape):
@@ -81,7 +83,7 @@ MODELS = {
         "OlmoeForCausalLM",
         text(3, 97),
         **DECODER | {"intermediate_size": 216, "num_experts": 6, "num_experts_per_tok": 2},
-    ),
+    )._replace(exports=False),
     # Encoders, and encoders with decoders.
     "bert": hf("BertForSequenceClassification", _PADDED, **TEXT_ENCODER),
     "deberta": hf(
