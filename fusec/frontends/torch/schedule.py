@@ -6,9 +6,12 @@
 Views, constants and arithmetic on sizes are free: they are repeated wherever they are needed.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from itertools import accumulate
 
+import torch
 from torch.fx import Graph, Node
 
 from fusec.frontends.torch.nodes import (
@@ -22,8 +25,9 @@ from fusec.frontends.torch.nodes import (
     schema_of,
 )
 from fusec.frontends.torch.placement import Placer
+from fusec.frontends.torch.pruning import is_tangent
 from fusec.frontends.torch.updates import is_update
-from fusec.frontends.torch.values import SYMBOLIC, is_tensor, tensors_of, value_of
+from fusec.frontends.torch.values import SYMBOLIC, is_tensor, shape_of, tensors_of, value_of
 
 Step = Node | list[Node]
 
@@ -48,6 +52,7 @@ def owner(node: Node) -> Node:
 class Schedule:
     def __init__(self, graph: Graph, refused: Container[Node], placer: Placer) -> None:
         self.refused, self.placer = refused, placer
+        self.is_backward = any(map(is_tangent, graph.find_nodes(op="placeholder")))
         self.free: set[Node] = set()
         self.reads: dict[Node, list[Node]] = {}
         """The values in memory that each op reads, through any free ops."""
@@ -81,32 +86,70 @@ class Schedule:
             waits += [x for x in readers(node.all_input_nodes[0]) if x is not node]
         return waits
 
-    def _runs(self, ops: list[Node]) -> Iterator[list[Node]]:
-        """Cuts before a large product that needs another, and around torch's own mutations.
+    def _dependent_products(self, ops: list[Node]) -> list[int]:
+        """Returns the position of each large product that needs one since the last such."""
+        positions: list[int] = []
+        after_product: set[Node] = set()
+        for position, node in enumerate(ops):
+            is_large = self.placer.is_large_product(node)
+            follows = any(owner(x) in after_product for x in self.reads[node])
+            if is_large and follows:
+                positions.append(position)
+                after_product = set()
+            if is_large or follows:
+                after_product.add(node)
+        return positions
 
-        Such a product's operand is stored in any case. The cut lets memory be freed layer by
-        layer, and makes equal parts of equal layers, which are compiled once.
+    def _crossing_bytes(self, ops: list[Node]) -> list[int]:
+        """Returns the bytes that would cross a cut before each op."""
+        position = {node: number for number, node in enumerate(ops)}
+        last_read = {x: position[node] for node in ops for x in self.reads[node]}
+        changes = [0] * (len(ops) + 1)
+        for x, last in last_read.items():
+            if owner(x) in position and x.target is not ASSIGN:
+                size = sum(math.prod(shape_of(t)) * t.element_size() for t in _strided(x))
+                changes[position[owner(x)] + 1] += size
+                changes[last + 1] -= size
+        return [*accumulate(changes)]
+
+    def _cuts(self, ops: list[Node]) -> set[int]:
+        """Returns the positions before which a part ends, so that a model's layers are parts.
+
+        Equal parts are compiled once. A backward pass is cut before each product that needs
+        another, since a part frees its saved tensors only as it ends. A forward pass is cut only
+        where less crosses than between the products on either side, as it does between blocks.
+        """
+        products = self._dependent_products(ops)
+        if self.is_backward or not products:
+            return set(products)
+        crossing = self._crossing_bytes(ops)
+        large = [n for n, node in enumerate(ops) if self.placer.is_large_product(node)]
+        previous = dict(zip(large[1:], large, strict=False))
+        # Of equal places the last is best, since a product then keeps the ops that follow it.
+        places = [min(range(n, previous[n], -1), key=crossing.__getitem__) for n in products]
+        widths = [math.inf, *(crossing[n] for n in places), math.inf]
+        return {n for i, n in enumerate(places) if crossing[n] <= min(widths[i : i + 3])}
+
+    def _runs(self, ops: list[Node]) -> Iterator[list[Node]]:
+        """Cuts between layers, and around torch's own mutations.
 
         It also cuts before control flow that needs an updated input. A part writes to its inputs
         only after its last loop or branch, which would therefore have to read a copy.
         """
         run: list[Node] = []
-        after_product: set[Node] = set()
         after_store: set[Node] = set()
-        for node in ops:
-            is_large = self.placer.is_large_product(node)
-            follows = any(owner(x) in after_product for x in self.reads[node])
+        cuts = self._cuts(ops)
+        for position, node in enumerate(ops):
             mutates = node in self.refused and is_mutation(node)
             needs_store = any(owner(x) in after_store for x in self.reads[node])
             is_control = node not in self.refused and any(map(is_subgraph, node.all_input_nodes))
-            if mutates or (is_large and follows) or (is_control and needs_store):
+            if mutates or position in cuts or (is_control and needs_store):
                 yield run
-                run, after_product, after_store = [], set(), set()
-            elif needs_store or node.target is ASSIGN:
+                run, after_store = [], set()
+                needs_store = False
+            if needs_store or node.target is ASSIGN:
                 after_store.add(node)
             run.append(node)
-            if is_large or follows:
-                after_product.add(node)
             if mutates:
                 yield run
                 run = []
@@ -156,6 +199,10 @@ class Schedule:
             if latest[node] == level[node] or (any(beside) and not is_update(node)):
                 kept.add(node)
         level.update(sink(kept))
+
+
+def _strided(node: Node) -> list[torch.Tensor]:
+    return [x for x in tensors_of(node) if x.layout is torch.strided and not x.is_nested]
 
 
 def _has_effect(node: Node) -> bool:
