@@ -161,8 +161,9 @@ class Nest(Scope):
     The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
     In a nest that only transposes, `transposed` is the loop across the lanes that it stores.
     A contraction's micro-kernel has `height` rows. It may pack its second operand into a local,
-    `packed_terms` steps of the reduction axis at a time. Consecutive nests that have a `swept` loop
-    and the same `sweep` number may go along those loops together, a block at a time.
+    `packed_terms` steps of the reduction axis at a time, or else read it in passes of `pass_terms`.
+    Consecutive nests that have a `swept` loop and the same `sweep` number may go along those loops
+    together, a block at a time.
 
     For a GPU, a loop also ends at its entry in `stops`, and a nest with `parts` runs only the
     share of its iterations that is numbered `part`.
@@ -175,6 +176,7 @@ class Nest(Scope):
     transposed = optional(NAME)
     height = param(INTEGER, 1)
     packed_terms = param(INTEGER, 0)
+    pass_terms = param(INTEGER, 0)
     serial = optional(NAME)
     swept = optional(NAME)
     sweep = param(INTEGER, 0)

@@ -155,12 +155,12 @@ func.func @transposed_operand_image(%x: tensor<2x32x16x16xf32>, %w: tensor<64x32
 
 // A few rows do not pay for a packed copy, so they read the matrix in passes of four terms.
 // FUSED-LABEL: func.func @few_rows
-// TILED:       packed_terms = 4}
+// TILED:       pass_terms = 4}
 // TILED-NOT:   loop.kernel
 // TILED:       func.func @few_rows
-func.func @few_rows(%x: tensor<4x2048xf32>, %w: tensor<2048x2048xf32>) -> tensor<4x2048xf32> {
+func.func @few_rows(%x: tensor<4x2048xf32>, %w: tensor<2048x4096xf32>) -> tensor<4x4096xf32> {
   %y = graph.matmul %x, %w
-  func.return %y : tensor<4x2048xf32>
+  func.return %y : tensor<4x4096xf32>
 }
 
 // -----

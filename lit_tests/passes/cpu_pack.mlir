@@ -38,11 +38,10 @@ func.func @odd_columns(%a: tensor<500x256x1xf32>, %b: tensor<1x256x48xf32>) -> t
 
 // -----
 
-// A few long dot products become a sum, and nothing is packed.
+// A few long dot products take tiles of four columns, and nothing is packed.
 // CHECK-LABEL: func.func @long_dots
 // CHECK-NOT: graph.copy
-// CHECK: %[[TERMS:.*]] = graph.mul
-// CHECK-NEXT: graph.sum %[[TERMS]] {axes = [-1], plain = true}
+// CHECK: graph.contract %a, %b {axes = [2], lanes = 4}
 func.func @long_dots(%a: tensor<2x1x1024xf32>, %b: tensor<1x100x1024xf32>) -> tensor<2x100xf32> {
   %y = graph.contract %a, %b {axes = [2]}
   func.return %y : tensor<2x100xf32>
@@ -50,11 +49,71 @@ func.func @long_dots(%a: tensor<2x1x1024xf32>, %b: tensor<1x100x1024xf32>) -> te
 
 // -----
 
-// Near miss: short ones stay a contraction.
+// Near miss: short ones take whole panels.
 // CHECK-LABEL: func.func @short_dots
-// CHECK-NOT: graph.sum
-// CHECK: graph.contract {{.*}}lanes =
+// AVX2: graph.contract {{.*}}lanes = 16
+// AVX512: graph.contract {{.*}}lanes = 64
 func.func @short_dots(%a: tensor<2x1x64xf32>, %b: tensor<1x100x64xf32>) -> tensor<2x100xf32> {
   %y = graph.contract %a, %b {axes = [2]}
   func.return %y : tensor<2x100xf32>
+}
+
+// -----
+
+// A small result with many terms is a batch of partial products.
+// CHECK-LABEL: func.func @long_sum
+// CHECK: %[[PARTS:.*]] = graph.contract {{.*}} : tensor<8x48x48xf32>
+// CHECK-NEXT: graph.sum %[[PARTS]] {axes = [0]}
+// CHECK-NOT: graph.contract
+func.func @long_sum(%a: tensor<4000x48x1xf32>, %b: tensor<4000x1x48xf32>) -> tensor<48x48xf32> {
+  %y = graph.contract %a, %b {axes = [0]}
+  func.return %y : tensor<48x48xf32>
+}
+
+// -----
+
+// Near miss: this result has tiles enough for the threads.
+// CHECK-LABEL: func.func @large_result
+// CHECK-NOT: graph.sum
+// CHECK: func.return
+func.func @large_result(%a: tensor<4000x200x1xf32>, %b: tensor<4000x1x256xf32>) -> tensor<200x256xf32> {
+  %y = graph.contract %a, %b {axes = [0]}
+  func.return %y : tensor<200x256xf32>
+}
+
+// -----
+
+// A large transposed matrix changes places with its few columns.
+// CHECK-LABEL: func.func @few_columns
+// CHECK: graph.contract {{.*}} : tensor<9x2000xf32>
+func.func @few_columns(%a: tensor<500x2000x1xf32>, %b: tensor<500x1x9xf32>) -> tensor<2000x9xf32> {
+  %y = graph.contract %a, %b {axes = [0]}
+  func.return %y : tensor<2000x9xf32>
+}
+
+// -----
+
+// Near miss: with few terms, transposing the result would cost too much.
+// CHECK-LABEL: func.func @few_terms
+// CHECK: graph.contract {{.*}} : tensor<50000x9xf32>
+func.func @few_terms(%a: tensor<20x50000x1xf32>, %b: tensor<20x1x9xf32>) -> tensor<50000x9xf32> {
+  %y = graph.contract %a, %b {axes = [0]}
+  func.return %y : tensor<50000x9xf32>
+}
+
+// -----
+
+// A copy that states the layout that a product has anyway is dropped. One that changes it stays.
+// CHECK-LABEL: func.func @stated_layout
+// CHECK-NEXT: %p = graph.contract
+// CHECK-NEXT: %q = graph.contract
+// CHECK-NEXT: %other = graph.copy %q
+// CHECK-NEXT: func.return %p, %other
+!y = tensor<50x64xf32>
+func.func @stated_layout(%a: tensor<50x20x1xf32>, %b: tensor<1x20x64xf32>, %c: tensor<1x20x64xf32>) -> (!y, !y) {
+  %p = graph.contract %a, %b {axes = [1]}
+  %same = graph.copy %p {order = [0, 1]}
+  %q = graph.contract %a, %c {axes = [1]}
+  %other = graph.copy %q {order = [1, 0]}
+  func.return %same, %other : !y, !y
 }

@@ -10,7 +10,7 @@ from fusec.dialects import host
 
 SOURCES = {
     "partial sums": ("graph.sum %a", (1000, 300), "f32"),
-    "packing": ("graph.matmul %a, %a", (200, 200), "200x200xf32"),
+    "packing": ("graph.matmul %a, %b", (200, 200), "200x200xf32"),
     "rows": ("nn.softmax %a", (50, 300), "50x300xf32"),
     "columns": ("nn.softmax %a {axis = 0}", (3000, 20), "3000x20xf32"),
 }
@@ -31,7 +31,7 @@ func.func @main(%first: !row, %w: tensor<70x70xf32>) -> !row {
 def compiled_for(name, target):
     body, shape, result = SOURCES[name]
     source = f"""func.func @main(%a: tensor<{shape[0]}x{shape[1]}xf32>) -> tensor<{result}> {{
-        %y = {body}  func.return %y : tensor<{result}> }}"""
+        %b = graph.neg %a  %y = {body}  func.return %y : tensor<{result}> }}"""
     return fusec.compile(source, target=target, placement={"matmul": "native"}), shape
 
 

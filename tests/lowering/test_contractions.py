@@ -86,6 +86,61 @@ def test_operands_in_any_layout(operands):
     check_close(lambda a, b: np.tanh(a @ b / 8), *operands(), tolerance=4e-6)
 
 
+THIN = {
+    "dots, with a partial panel and vector": lambda: (normal(5, 1101), normal(39, 1101).T),
+    "dots of several tiles": lambda: (normal(9, 300), normal(42, 300).T),
+    "dots of a copy, swapped": lambda: (normal(2, 45, 300), normal(2, 300, 3)),
+    "passes": lambda: (normal(7, 403), normal(403, 301)),
+    "parts and a remainder": lambda: (normal(2503, 45).T, normal(2503, 37)),
+    "swapped": lambda: (normal(1100, 500).T, normal(1100, 9)),
+    "transposed blocks": lambda: (normal(41, 301), normal(83, 301).T),
+}
+
+
+@pytest.mark.parametrize("name", THIN)
+@pytest.mark.parametrize("is_static", [False, True])
+def test_thin_products(name, is_static, schedule_for):
+    schedule_for(512 if is_static else 256)
+    a, b = THIN[name]()
+    a[..., 1, -1], b[..., -1, 2] = np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        expected = a.astype(np.float64) @ b
+    x, w, y = (f"tensor<{'x'.join(map(str, each.shape))}xf32>" for each in (a, b, expected))
+    text = f"""func.func @main(%x: {x}, %w: {w}) -> {y} {{
+      %y = graph.matmul %x, %w
+      func.return %y : {y}
+    }}"""
+    product = fusec.compile(text) if is_static else fusec.jit(lambda a, b: a @ b)
+    assert_close(product(a, b), expected, 4e-6)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_error_of_a_few_rows_does_not_grow_with_the_length(is_transposed):
+    a = np.full((2, 30_000), 0.1, np.float32)
+    b = np.ones((30_000, 520), np.float32, order="F" if is_transposed else "C")
+    check_close(lambda a, b: a @ b, a, b, tolerance=4e-6)
+
+
+def test_a_chain_with_weights_is_one_kernel_and_rounds_alike():
+    def chain(rows):
+        x = f"tensor<{rows}x24xf32>"
+        text = f"""func.func @main(%x: {x}) -> {x} {{
+          %up = graph.parameter {{key = "up"}} : tensor<24x700xf32>
+          %down = graph.parameter {{key = "down"}} : tensor<700x24xf32>
+          %a = graph.matmul %x, %up
+          %h = nn.relu %a
+          %y = graph.matmul %h, %down
+          func.return %y : {x}
+        }}"""
+        return fusec.compile(text, parameters={"up": up, "down": down})
+
+    x, up, down = normal(600, 24), normal(24, 700), normal(700, 24)
+    many, few = chain(600), chain(20)
+    assert (len(many.explain(x).kernels), len(few.explain(x[:20]).kernels)) == (1, 2)
+    assert_close(many(x), np.maximum(x.astype(np.float64) @ up, 0) @ down, 4e-6)
+    assert_same(few(x[:20]), many(x)[:20])
+
+
 @pytest.mark.parametrize(("rows", "columns"), [(8, 8), (9, 70), (77, 21)])
 @pytest.mark.usefixtures("vector_bits")
 def test_the_error_does_not_grow_with_the_length(rows, columns):

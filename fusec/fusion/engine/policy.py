@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Self
 
+from xdsl.ir import Operation
+
 from fusec.costs import NEGLIGIBLE, CostModel, power_of_two
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, estimate
@@ -22,8 +24,6 @@ MAX_SERIAL_STAGES = 12
 """The most stages with no shared axis in a nest, where each is a loop of its own to compile."""
 MAX_SERIAL_READERS = 3
 MAX_FUSED_PIECES = 16
-MAX_SHARED_SIDE = 128
-"""The longest side of a contraction's operand at which its rows may be shared with a neighbour."""
 
 
 class Demand(NamedTuple):
@@ -35,6 +35,11 @@ class Demand(NamedTuple):
     """If true, some read the value through a view, and so at indices of their own."""
     is_broadcast: bool = False
     """If true, each element is read many times, as by a broadcast."""
+
+
+def fewest_shared_rows(costs: CostModel) -> int:
+    """Returns the rows that give each core a task, if a task has all of a product's columns."""
+    return power_of_two(costs.rows_to_amortize(costs.shared_level) * costs.target.cores)
 
 
 def _live_accumulators(stages: list[Stage]) -> int:
@@ -190,15 +195,31 @@ class Policy:
             return "the copy of a contraction's operand has tiles of its own"
         if len(op.row_axes) + 1 < len(op.long_axes):
             return None  # Each matrix of a batch has its own second operand, as in attention.
-        sides = op.size_along(op.reduced_axes), op.size_along(op.long_axes[-1:])
-        narrow = [self.sizes.at_most(side, MAX_SHARED_SIDE) for side in sides]
-        is_weight = isinstance(operands[1], Data)
-        is_small = op.blocked is not None or (all(narrow) if is_weight else any(narrow))
-        task = self.costs.rows_to_amortize(self.costs.shared_level)
-        fewest_rows = power_of_two(task * self.costs.target.cores)
-        if is_small and self.sizes.at_least(op.size_along(op.row_axes), fewest_rows):
+        fewest_rows = fewest_shared_rows(self.costs)
+        is_cheap = op.blocked is not None or self._is_cheap_to_reread(op)
+        if is_cheap and self.sizes.at_least(op.size_along(op.row_axes), fewest_rows):
             return None
         return "every few rows would read the whole of a contraction's other operand"
+
+    def _is_cheap_to_reread(self, op: Contract) -> bool:
+        """Returns whether reading the second operand for each task costs less than fusion saves.
+
+        Weights are read for nothing if they stay in the core's cache.
+        """
+        costs, sizes, source = self.costs, self.sizes, beneath_views(op.operands[1]).owner
+        terms, columns = op.size_along(op.reduced_axes), op.size_along(op.long_axes[-1:])
+        room = costs.capacity(costs.private_level) // op.spec.dtype.numpy.itemsize
+        if isinstance(source, Data):
+            # A task's rows of the middle stay there too.
+            longest = room // costs.rows_to_amortize(costs.shared_level)
+            return sizes.at_most(terms * columns, room) and sizes.at_most(terms + columns, longest)
+        # Each element that is not stored saves a round trip. For each, a task reads one side of
+        # the operand, in a negligible share of the time that it takes to multiply it.
+        # An argument may be packed again by each task, which takes several times as long.
+        is_one_panel = op.lanes is None or sizes.at_most(columns, op.lanes)
+        share = NEGLIGIBLE if is_one_panel or isinstance(source, Operation) else 2
+        side = power_of_two(share * costs.round_trip(costs.shared_level))
+        return sizes.at_most(terms, side) or sizes.at_most(columns, side)
 
     def takes_epilogue(self, nest: Nest, epilogue: Nest) -> bool:
         """Returns whether a little work on a nest's reductions joins it, however few rows remain.

@@ -21,9 +21,9 @@ from xdsl.ir import Operation, SSAValue
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.blockwise import Bounded, ShiftedExp
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.movement import View
+from fusec.dialects.graph.movement import View, beneath_views
 from fusec.dialects.graph.reductions import Max, Reduction, Sum
-from fusec.dialects.graph.sources import Fill
+from fusec.dialects.graph.sources import Data, Fill
 from fusec.dialects.graph.storage import Copy
 from fusec.fusion.engine.nests import Nest
 from fusec.fusion.engine.stages import Dependency, Stage
@@ -74,6 +74,8 @@ def _suits(stage: Stage, loop: str, nest: Nest, in_memory: Collection[SSAValue])
         return False
     is_local = stage.op.results[0] not in in_memory
     if isinstance(op := stage.op, Contract):
+        if isinstance(beneath_views(op.operands[1]).owner, Data) and loop in stage.reduced:
+            return False  # With weights, the order of a sum does not depend on what is fused.
         if op.lanes is None or loop in stage.reduced:
             return stage.reduced == {loop} and op.lanes is not None
         is_row = inner - stage.reduced == {loop} == {stage.columns}

@@ -47,7 +47,7 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.op import Op
-from fusec.dialects.ranges import Conditions
+from fusec.dialects.ranges import Conditions, Extents
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
 from fusec.dialects.target import L1, Target
 from fusec.lowering.accumulator import Accumulator
@@ -60,6 +60,13 @@ from fusec.targets.cpu.schedule.channelwise import (
     sliding_height,
     unrolled_terms,
 )
+from fusec.targets.cpu.schedule.dots import (
+    DOT_COLUMNS,
+    can_take_dots,
+    dot_rows,
+    emit_dots,
+    multiply_add,
+)
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.micro_kernel_shape import tile_height
@@ -67,8 +74,6 @@ from fusec.targets.cpu.schedule.transposing import SQUARE, emit_packing
 
 LONGEST_BLOCK = 384
 """The most terms that are added one after the other. More would lose too much to rounding."""
-PASS_TERMS = 4
-"""The terms in a pass. A processor's prefetcher does not keep up with more runs of memory."""
 
 
 def _shortest_block(target: Target) -> int:
@@ -156,6 +161,11 @@ class Contraction:
         return self.reduction_step == self.lanes
 
     @property
+    def goes_by_panels(self) -> bool:
+        """If true, each panel is finished before the next. Otherwise each block is."""
+        return self.is_packed or self.takes_dots
+
+    @property
     def column_step(self) -> Index:
         """The stride of a panel from column to column."""
         load = self.panel_load
@@ -167,17 +177,28 @@ class Contraction:
         return self.reduction_step == 1 and self.column_step != 1
 
     @property
+    def takes_dots(self) -> bool:
+        """If true, the lanes run along the terms, as `dots.py` describes."""
+        if self.lanes != DOT_COLUMNS or not self.is_transposed or self.is_channelwise:
+            return False
+        a, b = (each.owner for each in self.product.operands)
+        if not isinstance(a, loop.Load) or not isinstance(b, loop.Load):
+            return False
+        suits = can_take_dots(costs_of(self.nest), loop.element_of(a.buffer))
+        return suits and coefficient(a.at, list(self.nest.extents)[-2]) == 1
+
+    @property
     def needs_block_packing(self) -> bool:
         step, load = self.reduction_step, self.product.operands[1].owner
         is_near = isinstance(step, int) and abs(step) <= WIDEST_VECTOR
         is_plain = isinstance(load, loop.Load) and not self.is_channelwise
-        return is_plain and (self.is_transposed or not is_near)
+        return is_plain and not self.takes_dots and (self.is_transposed or not is_near)
 
     def tallest_tile(self, costs: CostModel, grid: Collection[str]) -> int:
         lanes = costs.target.lanes(max(Accumulator.of(self.reduce).dtype.bits, 32))
         vectors = -(-self.lanes // lanes)
         if not self.is_channelwise:
-            return tile_height(costs, vectors)
+            return dot_rows(costs) if self.takes_dots else tile_height(costs, vectors)
         terms = list(self.nest.extents.values())[-2]
         return sliding_height(costs, vectors, self.row_extents(grid), terms, self.is_irregular)
 
@@ -209,7 +230,7 @@ class _Body(SharingBody):
         if so_far.dtype.is_float:
             assert isinstance(term.owner, Operation)
             a, b = (self._get(operand, self.lanes) for operand in term.owner.operands)
-            self.accumulator.set(a.fma(b, so_far) if self.has_fma else a * b + so_far)
+            self.accumulator.set(multiply_add(a, b, so_far, self.has_fma))
         else:
             self.accumulator.set(so_far + self._get(term, self.lanes))
 
@@ -247,18 +268,16 @@ class _Emitter:
         self.row_count, self.height = self.extents.get(self.row, 1), self.nest.height
         self.register_lanes = self.costs.target.lanes(max(self.dtype.bits, 32))
         self.errors = list(self.reduce.operands[1:-1])
-        local = self.errors.pop(0) if self.nest.packed_terms else None
-        in_passes = self.nest.packed_terms == PASS_TERMS
-        self.packed_block, self.sums = (None, local) if in_passes else (local, None)
-        self.blocks = self._choose_blocks()
+        self.packed_block = self.errors.pop(0) if self.nest.packed_terms else None
+        self.sums = self.errors.pop(0) if self.nest.pass_terms else None
+        kept = (*self.outer, self.columns)
+        self.blocks = self._choose_blocks({a: n for a, n in self.extents.items() if a not in kept})
         self.blocks_before = self.blocks.before + self.reduce.resume
 
-    def _choose_blocks(self) -> Blocks:
+    def _choose_blocks(self, terms: Extents) -> Blocks:
         """Chooses blocks of which a panel's part fits in the first-level cache."""
-        kept = (*self.outer, self.columns)
-        terms = {name: extent for name, extent in self.extents.items() if name not in kept}
         if self.sums:
-            return Blocks(terms, LONGEST_BLOCK, PASS_TERMS)
+            return Blocks(terms, LONGEST_BLOCK, self.nest.pass_terms)
         if self.packed_block:
             multiple = SQUARE if self.contraction.is_transposed else 1
             return Blocks(terms, self.nest.packed_terms, multiple)
@@ -274,7 +293,7 @@ class _Emitter:
             scalars = scalars if name == self.row else add_loop(scalars, name, self.extents[name])
         if self.sums:
             self._block_in_passes(self.blocks.add_loops(scalars), self.sums)
-        elif self.contraction.is_packed:
+        elif self.contraction.goes_by_panels:
             for panel in self._panels(scalars):
                 self._rows(self.blocks.add_loops(panel))
         else:
@@ -286,7 +305,7 @@ class _Emitter:
         for inside, row, piece in self._each_vector(scalars):
             start = self._carried_error(inside, row, piece)
             inside.insert(loop.Store.make([start.value, sums], at=self._kept_at(row, piece)))
-        each_pass, self.first_term = self.blocks.add_parts(scalars, PASS_TERMS)
+        each_pass, self.first_term = self.blocks.add_parts(scalars, self.nest.pass_terms)
         for panel in self._panels(each_pass):
             self._rows(panel)
         for inside, row, piece in self._each_vector(scalars):
@@ -458,7 +477,7 @@ class _Emitter:
 
     def _kept_at(self, row: Index, piece: _Piece) -> Index:
         """Returns an address in a local. Only panels under way at once need a place."""
-        if self.contraction.is_packed:
+        if self.contraction.goes_by_panels:
             return row * self.lanes + piece.lane
         return row * round_up(self.extents[self.columns], self.lanes) + self.first + piece.lane
 
@@ -513,11 +532,11 @@ class _Emitter:
 
     def _terms_of_pass(self, scalars: ScalarBuilder) -> ScalarBuilder:
         """Inserts the loop over a pass, which prefetches the same columns of a later one."""
-        scalars = self.blocks.add_terms(scalars, self.first_term, PASS_TERMS)
+        scalars = self.blocks.add_terms(scalars, self.first_term, self.nest.pass_terms)
         load = self.contraction.panel_load
         assert load is not None
         run = self.extents[self.columns] * loop.element_of(load.buffer).numpy.itemsize
-        lead = round_up(ceildiv(self.costs.prefetch_bytes, run), PASS_TERMS)
+        lead = round_up(ceildiv(self.costs.prefetch_bytes, run), self.nest.pass_terms)
         at = substitute(load.at, {self.columns: self.first})
         _prefetch_run(scalars, load, at + lead * self.contraction.reduction_step, self.width, 1)
         return scalars
@@ -632,6 +651,42 @@ class _SlidingEmitter(_Emitter):
         return add_loop(ScalarBuilder(otherwise.body), name, minimum(first + step, stop), first)
 
 
+class _DotEmitter(_Emitter):
+    """Emits tiles of dot products, as `dots.py` describes."""
+
+    def _choose_blocks(self, terms: Extents) -> Blocks:
+        """Chooses blocks whose columns stay in the first-level cache, with the next block's."""
+        fitting = self.costs.capacity(L1) // (2 * self.lanes * self.dtype.numpy.itemsize)
+        return Blocks(terms, power_of_two_within(fitting), self.register_lanes)
+
+    def _tile(
+        self, scalars: ScalarBuilder, rows: Sequence[Index], number: Index, end: Index | None = None
+    ) -> None:
+        a, b, (piece,) = self.contraction.load_of(0), self.contraction.panel_load, self._pieces()
+        assert a is not None and b is not None
+        count = self.lanes if self.remaining is None else self.remaining
+        offsets = range(count if isinstance(count, int) else self.lanes)
+        columns = [{self.columns: self.first + minimum(n, count - 1)} for n in offsets]
+        real = [{self.row: x if end is None else minimum(x, end - 1)} for x in rows]
+        blocks, tiles = self.blocks, ceildiv(self.row_count, self.height)
+
+        def prefetch(inside: ScalarBuilder) -> None:
+            """Prefetches this tile's share of the next block, which may be the next panel's."""
+            pace = ceildiv(self.register_lanes, tiles)
+            share = (number * blocks.terms + blocks.term) // self.register_lanes * pace
+            ahead = blocks.to_next(b.at, self.lanes * self.contraction.column_step)
+            for position in columns:
+                at = substitute(b.at, position) - blocks.term + share + ahead
+                _prefetch_run(inside, b, at, 1, level=1)
+
+        sums = emit_dots(scalars, blocks, (a, real), (b, columns), prefetch)
+        in_use = self._body(scalars, piece).stored_in(self.reduce.buffer)
+        for row, total in zip(rows, sums, strict=True):
+            if self.errors:
+                total += self._carried_error(scalars, row, piece)
+            self._store_result(total, row, piece, () if end is None else (end - 1 - row,), in_use)
+
+
 def _prefetch_run(
     scalars: ScalarBuilder, load: loop.Load, at: Index, length: int, level: int
 ) -> None:
@@ -640,4 +695,5 @@ def _prefetch_run(
 
 
 def emit_contraction(contraction: Contraction, scalars: ScalarBuilder) -> None:
-    (_SlidingEmitter if contraction.is_channelwise else _Emitter)(contraction).emit(scalars)
+    other = _DotEmitter if contraction.takes_dots else _Emitter
+    (_SlidingEmitter if contraction.is_channelwise else other)(contraction).emit(scalars)

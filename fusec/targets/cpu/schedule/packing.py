@@ -15,13 +15,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from fusec._private.xdsl import walk
-from fusec.costs import NEGLIGIBLE, costs_of, power_of_two
+from fusec.costs import NEGLIGIBLE, costs_of
 from fusec.dialects.function import Sizes, estimate, function_around, functions
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import Index, ceildiv
+from fusec.dialects.index import ceildiv
 from fusec.dialects.target import MEMORY, VECTOR_BITS
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.targets.cpu.description import select_cpu
@@ -33,77 +33,15 @@ from fusec.targets.cpu.schedule.operand_layouts import (
     with_reduction_axes_last,
 )
 from fusec.targets.cpu.schedule.pairs import can_pair, paired
+from fusec.targets.cpu.schedule.thin_products import Packing, SplitTerms, SwapOperands, TakeDots
 from fusec.transforms.constants import folded, is_constant
-from fusec.transforms.contractions import ChooseContractions, is_weight, summed
-from fusec.transforms.layout_analysis import LayoutAnalysis, is_channelwise
+from fusec.transforms.contractions import ChooseContractions, is_weight
+from fusec.transforms.layout_analysis import LayoutAnalysis, fixed_layout, is_channelwise
 from fusec.transforms.layouts import ReadImageInPlace
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
 
-class _Packing(Identity[Contract]):
-    root = Contract
-
-    def __init__(self, layouts: LayoutAnalysis) -> None:
-        self.layouts = layouts
-
-    def step_along(self, op: Contract, operand: int, axis: int) -> Index | None:
-        return self.layouts.step_along(op.operands[operand], axis)
-
-
-class DotFewRows(_Packing):
-    """Rewrites a few long vectors by a matrix's rows as a plain sum, which packs nothing large."""
-
-    def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
-        if op.lanes is not None or is_constant(op.operands[0]) or is_weight(op):
-            return None
-        if (len(op.long_axes), len(op.row_axes), len(op.reduced_axes)) != (2, 1, 1):
-            return None
-        sizes, (terms,) = Sizes(function_around(op)), op.reduced_axes
-        if operands[0].shape[op.long_axes[1]] != 1:
-            return None
-        # Adding up the lanes takes a step for each halving, which must be negligible.
-        lanes = costs_of(op).target.lanes()
-        shortest = power_of_two(NEGLIGIBLE * lanes * (lanes.bit_length() - 1))
-        if not sizes.at_least(op.domain[terms], shortest):
-            return None
-        together = costs_of(op).busy_rows
-        for few, many in ((1, 0), (0, 1)):
-            inner, outer = op.long_axes[few], op.long_axes[many]
-            most = 2 * together if sizes.at_most(op.domain[outer], 2 * together) else together
-            if sizes.at_most(op.domain[inner], most) and self.step_along(op, many, terms) == 1:
-                ones = (a for a in range(len(op.domain)) if a not in (outer, inner, terms))
-                order = [*ones, outer, inner, terms]
-                vectors = operands[few].transpose(order)
-                if self.step_along(op, few, terms) != 1:
-                    vectors = vectors.apply(Copy, order=tuple(range(len(order))))
-                dots = summed(op, operands[many].transpose(order) * vectors, [-1])
-                return dots.transpose([order.index(a) for a in range(len(order)) if a != terms])
-        return None
-
-
-class PackTheSmaller(_Packing):
-    """a @ b.T = (b @ a.T).T, where the rows of a fit one panel, and b has many."""
-
-    def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
-        if op.lanes is not None or len(op.long_axes) != 2 or len(op.row_axes) != 1:
-            return None
-        rows, columns = op.long_axes
-        if self.step_along(op, 1, op.reduced_axes[-1]) != 1 or is_weight(op):
-            return None
-        sizes, count = Sizes(function_around(op)), op.domain[rows]
-        if not sizes.at_most(count, WIDEST_VECTOR) or not sizes.at_least(count, 2):
-            return None
-        many = costs_of(op).fewest_tasks * WIDEST_VECTOR
-        if operands[0].shape[columns] != 1 or not sizes.at_least(op.domain[columns], many):
-            return None
-        order = [{rows: columns, columns: rows}.get(a, a) for a in range(len(op.domain))]
-        a, b = (x.transpose(order) for x in operands)
-        kept = op.kept(tuple(range(len(order))))
-        swapped = b.apply(Contract, a, axes=op.axes)
-        return swapped.transpose([kept.index(axis) for axis in op.kept(tuple(order))])
-
-
-class PackChannelwise(_Packing):
+class PackChannelwise(Packing):
     """Where both operands vary by column, filters are packed, and an image is read in place."""
 
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
@@ -116,7 +54,7 @@ class PackChannelwise(_Packing):
         return a.apply(Contract, b, axes=op.axes, lanes=lanes)
 
 
-class PackColumns(_Packing):
+class PackColumns(Packing):
     def _lanes(self, op: Contract) -> int:
         """Returns the width of panel that takes the fewest instructions, padding included."""
         costs = costs_of(op)
@@ -159,9 +97,26 @@ class PackColumns(_Packing):
             return False
         # With more rows than this, the time to copy the operand is negligible beside the products.
         most_rows = costs_of(op).rows_to_amortize(MEMORY)
-        if len(op.row_axes) + 1 == len(op.long_axes):
+        # A batch of products with few terms may share short tasks with a softmax.
+        is_batch = len(op.row_axes) + 1 < len(op.long_axes)
+        is_long = not is_batch or sizes.at_least(op.size_along(terms), 2 * most_rows)
+        if op.blocked is None and is_long:
             most_rows *= NEGLIGIBLE
         return not sizes.at_least(op.size_along(op.row_axes), most_rows + 1)
+
+
+class StoreInPlace(Identity[Copy]):
+    """copy(contract(a, b)) = contract(a, b), where the copy only states the layout that it has."""
+
+    root, producers = Copy, (Contract,)
+
+    def equivalent(self, op: Copy, *operands: Tensor) -> Tensor | None:
+        (x,) = operands
+        if not isinstance(product := x.value.owner, Contract) or not x.value.has_one_use():
+            return None
+        if product.lanes is None or product.blocked or product.parent is not op.parent:
+            return None
+        return x if op.order is not None and fixed_layout(op) == fixed_layout(product) else None
 
 
 def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:
@@ -194,9 +149,10 @@ class CpuPack(PatternPass):
 
     def patterns(self) -> Sequence[Pattern[Any]]:
         layouts = LayoutAnalysis()
-        kinds = ReadImageInPlace, PackChannelwise, DotFewRows, PackTheSmaller, PackColumns
+        thin = TakeDots, SplitTerms, SwapOperands
+        kinds = ReadImageInPlace, PackChannelwise, *thin, PackColumns
         packing = (each(layouts) for each in kinds)
-        return [*ChooseContractions().patterns(), *packing]
+        return [*ChooseContractions().patterns(), *packing, StoreInPlace()]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         select_cpu(op, self.vector_bits)

@@ -30,12 +30,12 @@ from fusec.dialects.target import L1, MEMORY
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import substitute_all
+from fusec.targets.cpu.schedule.dots import MOST_RUNS
 from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
 from fusec.targets.cpu.schedule.micro_kernel import (
     LONGEST_BLOCK,
-    PASS_TERMS,
     Contraction,
     contractions_in,
 )
@@ -108,10 +108,10 @@ def add_contraction_locals(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) 
         kept, dtype = names(each.reduce.at), Accumulator.of(each.reduce).dtype
         bounds = {name: shape.tile.get(name, n) for name, n in each.nest.extents.items()}
         terms = product(n for name, n in bounds.items() if name not in kept)
-        columns = each.lanes if each.is_packed else round_up(bounds[each.columns], each.lanes)
+        columns = each.lanes if each.goes_by_panels else round_up(bounds[each.columns], each.lanes)
         rows = [n for name, n in bounds.items() if name in kept and each.reuses_panel_along(name)]
         accumulators = (product(rows[-1:]) + each.nest.height) * columns
-        if each.nest.packed_terms == PASS_TERMS:
+        if each.nest.pass_terms:
             _add_local(kernel, each, accumulators)
         elif each.nest.packed_terms:
             _add_local(kernel, each, (each.nest.packed_terms + SQUARE) * each.lanes)
@@ -119,17 +119,22 @@ def add_contraction_locals(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) 
             _add_local(kernel, each, accumulators)
 
 
-def _packed_terms(each: Contraction, grid: Extents, rows: Index, sizes: Sizes) -> int:
-    """Returns the terms of a block that fills the first-level cache, or those of a pass.
+def _choose_reading(each: Contraction, grid: Extents, sizes: Sizes) -> None:
+    """Has the second operand packed in blocks that fill the first-level cache, or read in passes.
 
     Passes are for rows so few that their arithmetic takes less time than reading memory does.
     """
     costs, itemsize = costs_of(each.nest), Accumulator.of(each.reduce).dtype.numpy.itemsize
-    axes = each.nest.extents.keys() - names(each.reduce.at) - grid.keys()
+    extents, rows = each.nest.extents, product(each.row_extents(grid))
+    axes = extents.keys() - names(each.reduce.at) - grid.keys()
     if not each.is_transposed and len(axes) == 1 and sizes.at_most(rows, costs.balance(MEMORY) - 1):
-        return PASS_TERMS
-    fitting = costs.target.cache_bytes[L1] // (each.lanes * itemsize)
-    return max(power_of_two_within(min(fitting, LONGEST_BLOCK)), SQUARE)
+        # From a cache, longer passes are better: they visit the accumulators less often.
+        size = product(n for name, n in extents.items() if not each.reuses_panel_along(name))
+        is_cached = sizes.at_most(size * itemsize, costs.capacity(costs.shared_level))
+        each.nest.pass_terms = 2 * MOST_RUNS if is_cached else MOST_RUNS
+    else:
+        fitting = costs.capacity(L1) // (each.lanes * itemsize)
+        each.nest.packed_terms = max(min(fitting, LONGEST_BLOCK) // SQUARE, 1) * SQUARE
 
 
 def _panel_elements(costs: CostModel) -> int:
@@ -148,10 +153,12 @@ def _task_columns(contractions: Sequence[Contraction], grid: Extents, axis: str)
         for each in contractions
     )
     widest = min(_panel_elements(costs) // terms, WIDEST_VECTOR)
-    if packed := {each.nest.packed_terms for each in contractions} - {0}:
-        widest = costs.full_run // 2 if packed == {PASS_TERMS} else WIDEST_VECTOR
+    is_in_place = any(each.needs_block_packing or each.takes_dots for each in contractions)
+    if is_in_place:
+        in_passes = all(each.nest.pass_terms for each in contractions)
+        widest = costs.full_run // 2 if in_passes else WIDEST_VECTOR
     panels: Index = widest // lanes
-    if packed:
+    if is_in_place:
         others = product(
             grid[name] for name in grid.keys() - {axis} if _is_batch(contractions, name)
         )
@@ -169,9 +176,9 @@ def _task_rows(contractions: Sequence[Contraction], shape: TileShape, row: str) 
     Each task reads its own panels, and may pack them, which must be negligible beside its rows.
     """
     costs, extent = costs_of(contractions[0].nest), shape.extents[row]
-    packed = {each.nest.packed_terms for each in contractions} - {0}
-    if PASS_TERMS in packed:
+    if any(each.nest.pass_terms for each in contractions):
         return extent
+    packed = any(each.nest.packed_terms for each in contractions)
     most: Index = costs.rows_to_amortize(MEMORY) * (4 if packed else 1)
     fewest = costs.rows_to_amortize(costs.shared_level)
     nearest_cache = power_of_two_within(costs.target.cache_bytes[L1])
@@ -218,8 +225,7 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
     shape = TileShape(grid, dict.fromkeys(grid, 1), can_transpose=False)
     for each in contractions:
         if each.needs_block_packing:
-            rows = product(grid[name] for name in _row_axes(kernel, [each]))
-            each.nest.packed_terms = _packed_terms(each, grid, rows, sizes)
+            _choose_reading(each, grid, sizes)
     for axis in {each.columns for each in contractions} & grid.keys():
         shape.tile[axis] = _task_columns(contractions, grid, axis)
     for row in _row_axes(kernel, contractions)[-1:]:
