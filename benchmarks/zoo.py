@@ -114,7 +114,7 @@ def measure(name, architecture, mode, options, stack):
     speedup = min(times[1:]) / times[0] if peers else None
     kernels, in_torch = [x for x in rows if x["target"] != "torch"], Counter()
     for row in (x for x in rows if x["target"] == "torch"):
-        in_torch[row["title"].removeprefix("in torch: aten.")] += row["seconds"]
+        in_torch[row["title"].removeprefix("in torch: ").removeprefix("aten.")] += row["seconds"]
     return {"speedup": speedup, "contenders": figures, "in_torch": in_torch, "kernels": kernels}
 
 

@@ -131,6 +131,8 @@ class TorchContender(Contender):
             parameters = self.network.train().parameters()
             self.optimizer = torch.optim.SGD(parameters, 1e-4, 0.9, fused=True)
             run = self._loss
+        # Dynamo otherwise leaves recurrent layers to eager. Inductor would unroll them.
+        torch._dynamo.config.allow_rnn = name in ("fusec", "aot_eager")
         self.run = run if name == "eager" else torch.compile(run, backend=name)
 
     def _loss(self, *inputs):

@@ -106,6 +106,7 @@ MODELS = {
         vocab_size=3001,
     ),
     "vit": hf("ViTForImageClassification", images(3, 176), **ENCODER, image_size=176),
+    "torch-encoder": own(networks.transformer_encoder, 3, 109, 320),
     "mlp-mixer": own(networks.mlp_mixer, 3, 3, 182, 182),
     # Convolutional networks.
     "resnet": hf(

@@ -119,6 +119,13 @@ def mlp_mixer(patches=169, width=264):
     return nn.Sequential(*layers, nn.LayerNorm(width), Apply(torch.mean, 1), nn.Linear(width, 37))
 
 
+def transformer_encoder():
+    layer = nn.TransformerEncoderLayer(320, 5, 1096, batch_first=True)
+    return nn.Sequential(
+        nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), nn.Linear(320, 37)
+    )
+
+
 def video_resnet():
     def block(inputs, outputs, stride):
         return Residual(

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Flip
-from fusec.dialects.graph.movement import Concat
+from fusec.dialects.graph.movement import Concat, Pad
 from fusec.dialects.graph.moves import narrowed, replaced, taken
 from fusec.dialects.index import Index
 
@@ -74,3 +74,21 @@ def extended(
 
     parts = [*margin(before, is_after=False), x, *margin(after, is_after=True)]
     return x.builder.op(Concat, *parts, axis=axis) if len(parts) > 1 else x
+
+
+def folded(dy: Tensor, axis: int, before: Index, after: Index, mode: str) -> Tensor:
+    """Returns the gradient of `extended`, in the mode "edge" or "reflect", for margins that fit."""
+    length = dy.shape[axis] - before - after
+    dx, none = narrowed(dy, axis, before, length), (0,) * dy.rank
+    for width, is_after in (before, False), (after, True):
+        if width == 0:
+            continue
+        margin = narrowed(dy, axis, before + length if is_after else 0, width)
+        if mode == "edge":
+            margin, near = margin.sum([axis]).reshape(replaced(dy.shape, axis, 1)), 0
+        else:
+            margin, near = margin.apply(Flip, axes=(axis,)), 1
+        far = length - near - margin.shape[axis]
+        low, high = (replaced(none, axis, n) for n in ((far, near) if is_after else (near, far)))
+        dx = dx + margin.apply(Pad, 0, before=low, after=high)
+    return dx

@@ -8,7 +8,7 @@ import torch
 
 from fusec._private.aot_autograd import decomposition_table, get_decompositions
 from fusec._private.torch import schema_of_op
-from fusec.frontends.torch import kinks
+from fusec.frontends.torch import kinks, layers
 from fusec.frontends.torch.nodes import aten
 from fusec.frontends.torch.scalars import has_unfit_number
 
@@ -21,7 +21,7 @@ mish_backward mse_loss mse_loss_backward mv nan_to_num nansum native_group_norm_
 new_ones new_zeros norm _prelu_kernel _prelu_kernel_backward rad2deg roll rsub select_backward sgn
 sigmoid_backward silu_backward slice_backward smooth_l1_loss softplus softplus_backward stack std
 std_mean tanh_backward threshold xlogy _fused_rms_norm _fused_rms_norm_backward pixel_shuffle
-pixel_unshuffle
+pixel_unshuffle channel_shuffle
 """
 _FOR_EACH = """
 abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log maximum minimum mul neg pow
@@ -88,8 +88,9 @@ def _if_fusible(op: Any, decomposition: Callable[..., Any], *arguments: Any, **o
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     own = get_decompositions([getattr(aten, name) for name in _TORCHS_OWN.split()])
+    own |= kinks.DECOMPOSITIONS | layers.DECOMPOSITIONS
     table: dict[Any, Callable[..., Any]] = {
-        op: partial(_if_fusible, op, each) for op, each in {**own, **kinks.DECOMPOSITIONS}.items()
+        op: partial(_if_fusible, op, each) for op, each in own.items()
     }
     for name in _FOR_EACH.split():
         packet = getattr(aten, f"_foreach_{name}")

@@ -156,13 +156,16 @@ class Schedule:
         yield run
 
     def _ordered(self, run: list[Node]) -> Iterator[Step]:
-        """Yields the steps in order. Parts have the even levels, and torch's ops the odd ones."""
+        """Yields the steps in order. Parts have the even levels, and torch's ops the odd ones.
+
+        Those start at -1, so an op that needs no part, such as a random draw, splits none.
+        """
         inside = set(run)
         waits = {node: [x for x in self._waits_for(node) if x in inside] for node in run}
         level: dict[Node, int] = {}
-        last_effect = 0
+        last_effect = -1
         for node in run:
-            earliest = max((level.get(x, 0) for x in waits[node]), default=0)
+            earliest = max((level.get(x, 0) for x in waits[node]), default=-1)
             if node not in self.refused:
                 level[node] = earliest + earliest % 2
             elif _has_effect(node):

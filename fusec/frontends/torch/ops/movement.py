@@ -1,12 +1,15 @@
 """Views, and ops that only rearrange elements. Result shapes are taken from torch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.movement import Concat, Pad
 from fusec.dialects.graph.moves import narrowed, picked, replaced, swapped, tiled, triangle, updated
+from fusec.dialects.graph.padding import extended, folded
+from fusec.dialects.graph.windows import Windows
 from fusec.dialects.index import Index, Indices, maximum, minimum
 from fusec.dialects.ranges import is_nonnegative
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -127,6 +130,37 @@ def pad(site: Site, x: Tensor, widths: Indices, value: Operand) -> Tensor:
     if (low, high) == (before, after):
         return padded
     return padded.slice([-minimum(width, 0) for width in before], site.spec.shape)
+
+
+def _margins(x: Tensor, widths: Indices) -> list[tuple[int, Index, Index]]:
+    """Returns each padded axis, with its widths. torch has checked that they fit."""
+    require(all(isinstance(n, int) and n >= 0 for n in widths), "a width may be negative")
+    return [*zip(reversed(range(x.rank)), widths[::2], widths[1::2], strict=False)]
+
+
+def _extended(mode: str, site: Site, x: Tensor, widths: Indices) -> Tensor:
+    for margins in _margins(x, widths):
+        x = extended(x, *margins, mode, lambda _: True)
+    return x
+
+
+def _folded(mode: str, site: Site, dy: Tensor, x: Tensor, widths: Indices) -> Tensor:
+    dy = dy.widen()
+    for margins in _margins(x, widths):
+        dy = folded(dy, *margins, mode)
+    return dy
+
+
+for _name, _mode in ("reflection", "reflect"), ("replication", "edge"):
+    for _rank in (1, 2, 3):
+        converts(f"{_name}_pad{_rank}d")(partial(_extended, _mode))
+        converts(f"{_name}_pad{_rank}d_backward")(partial(_folded, _mode))
+
+
+@converts("unfold")
+def unfold(site: Site, x: Tensor, axis: int, size: Index, step: Index) -> Tensor:
+    require(x.rank and isinstance(step, int), "its operand has rank 0, or its step may change")
+    return x.apply(Windows, axes=(axis % x.rank,), size=(size,), step=(step,), dilation=(1,))
 
 
 @converts("tril")

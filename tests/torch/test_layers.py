@@ -1,0 +1,96 @@
+"""Layers that torch has one op for, and that fusec takes apart."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call
+from torch_support import assert_same, check, check_gradients, compiled
+
+
+@pytest.fixture
+def stays_in_fusec(capsys):
+    yield
+    report = capsys.readouterr().out
+    assert "fused parts" in report and "In torch:" not in report
+
+
+def check_layer(layer, *inputs, **options):
+    names, weights = zip(*layer.named_parameters(), strict=True)
+
+    def run(*tensors):
+        x, *states = tensors[len(names) :]
+        given = [tuple(states)] if len(states) > 1 else states
+        return functional_call(layer, dict(zip(names, tensors, strict=False)), (x, *given))
+
+    with torch._dynamo.config.patch(allow_rnn=True):
+        check_gradients(run, *(each.detach() for each in weights), *inputs, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "states"),
+    [
+        (nn.LSTM, {"bidirectional": True, "batch_first": True}, [(2, 5, 4)] * 2),
+        (nn.GRU, {"num_layers": 2}, [(2, 3, 4)]),
+        (nn.RNN, {"bias": False}, []),
+        (nn.RNN, {"nonlinearity": "relu"}, []),
+    ],
+)
+def test_a_recurrent_layer_is_a_loop(kind, settings, states, stays_in_fusec):
+    check_layer(kind(6, 4, **settings), *map(torch.randn, [(5, 3, 6), *states]), explain=True)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_an_lstm_with_projections_is_traced_by_torch():
+    layer, x = nn.LSTM(3, 4, proj_size=2), torch.randn(1, 2, 3)
+    with torch._dynamo.config.patch(allow_rnn=True), torch.no_grad():
+        assert_same(compiled(layer)(x), layer(x))
+
+
+@pytest.mark.parametrize("is_padding", [False, True])
+def test_an_encoder_layer_in_inference(is_padding, stays_in_fusec):
+    settings = {"norm_first": True, "activation": "gelu"} if is_padding else {}
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, **settings).eval()
+    # The first sample, or the first query, sees no key.
+    hidden = torch.ones(3 if is_padding else 5, 5, dtype=torch.bool).triu()
+    masks = {"src_key_padding_mask" if is_padding else "src_mask": hidden}
+    with torch.no_grad():
+        check(lambda x: layer(x, **masks), torch.randn(3, 5, 8), explain=True)
+
+
+def test_pads_with_a_tensors_own_elements(stays_in_fusec):
+    def pads(x):
+        cases = (3, 0), (1, 3, 2, 2), (0, 1, 1, 0, 1, 1)
+        return [
+            F.pad(x if len(widths) > 2 else x[0], widths, mode)
+            for widths in cases
+            for mode in ("reflect", "replicate")
+        ]
+
+    check_gradients(pads, torch.randn(2, 2, 3, 4), explain=True)
+
+
+def test_weight_norm_and_a_loss_for_each_pixel(stays_in_fusec):
+    def losses(v, first, last, labels):
+        x = torch._weight_norm(v, first, 0) + torch._weight_norm(v, last, 3)
+        return [F.cross_entropy(x, labels, ignore_index=1, reduction=r) for r in ("mean", "none")]
+
+    scales = torch.randn(2, 1, 1, 1), torch.randn(1, 1, 1, 5)
+    check_gradients(
+        losses, torch.randn(2, 3, 4, 5), *scales, torch.randint(3, (2, 4, 5)), explain=True
+    )
+
+
+def test_windows_and_a_shuffle(stays_in_fusec):
+    check(
+        lambda x: F.channel_shuffle(x, 2).unfold(-1, 3, 2) + 1, torch.randn(2, 6, 8), explain=True
+    )
+
+
+def test_a_random_draw_splits_no_part(capsys):
+    def layer(x):
+        y = x.exp()
+        return x.sin(), y, y * (torch.rand(3, 1) < 2)
+
+    check(layer, torch.randn(3, 4), explain=True)
+    assert "fused parts: 1, ops in torch: 1" in capsys.readouterr().out
