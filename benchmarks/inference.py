@@ -93,7 +93,7 @@ class Runtime:
         from fusec.floor import floor_seconds, operations_in_call
 
         operations = operations_in_call(*self.run.func.__self__.compiled_for(self.feeds))
-        return floor_seconds(0, 0, operations, "cpu")
+        return floor_seconds(0, 0, operations, "cpu", operations)
 
     def time(self, budget):
         return seconds_per_call(partial(self.run, self.feeds), budget)
