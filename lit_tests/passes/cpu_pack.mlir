@@ -117,3 +117,20 @@ func.func @stated_layout(%a: tensor<50x20x1xf32>, %b: tensor<1x20x64xf32>, %c: t
   %other = graph.copy %q {order = [1, 0]}
   func.return %same, %other : !y, !y
 }
+
+// -----
+
+// A second operand that is stored in any case is packed by each task. Another is computed packed.
+// CHECK-LABEL: func.func @computed
+// CHECK: graph.contract %a, %kept
+// CHECK: graph.copy
+// CHECK: graph.contract %a, %{{[0-9]+}}
+!b = tensor<1x100x256xf32>
+!y = tensor<200x256xf32>
+func.func @computed(%a: tensor<200x100x1xf32>, %b: !b) -> (!b, !y, !y) {
+  %kept = graph.exp %b
+  %p = graph.contract %a, %kept {axes = [1]}
+  %other = graph.tanh %b
+  %q = graph.contract %a, %other {axes = [1]}
+  func.return %kept, %p, %q : !b, !y, !y
+}

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple, Self
 
-from xdsl.ir import Operation
-
 from fusec.costs import NEGLIGIBLE, CostModel, power_of_two
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, estimate
@@ -215,9 +213,9 @@ class Policy:
             return sizes.at_most(terms * columns, room) and sizes.at_most(terms + columns, longest)
         # Each element that is not stored saves a round trip. For each, a task reads one side of
         # the operand, in a negligible share of the time that it takes to multiply it.
-        # An argument may be packed again by each task, which takes several times as long.
+        # One that has no packed copy is packed by each task, which takes several times as long.
         is_one_panel = op.lanes is None or sizes.at_most(columns, op.lanes)
-        share = NEGLIGIBLE if is_one_panel or isinstance(source, Operation) else 2
+        share = NEGLIGIBLE if is_one_panel or isinstance(source, Copy) else 2
         side = power_of_two(share * costs.round_trip(costs.shared_level))
         return sizes.at_most(terms, side) or sizes.at_most(columns, side)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Operation
 
 from fusec._private.xdsl import walk
@@ -19,7 +20,7 @@ from fusec.costs import NEGLIGIBLE, costs_of
 from fusec.dialects.function import Sizes, estimate, function_around, functions
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.movement import beneath_views
+from fusec.dialects.graph.movement import View, beneath_views
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import ceildiv
 from fusec.dialects.target import MEMORY, VECTOR_BITS
@@ -36,7 +37,12 @@ from fusec.targets.cpu.schedule.pairs import can_pair, paired
 from fusec.targets.cpu.schedule.thin_products import Packing, SplitTerms, SwapOperands, TakeDots
 from fusec.transforms.constants import folded, is_constant
 from fusec.transforms.contractions import ChooseContractions, is_weight
-from fusec.transforms.layout_analysis import LayoutAnalysis, fixed_layout, is_channelwise
+from fusec.transforms.layout_analysis import (
+    LayoutAnalysis,
+    fixed_layout,
+    is_channelwise,
+    stored_beneath,
+)
 from fusec.transforms.layouts import ReadImageInPlace
 from fusec.transforms.patterns import Identity, Pattern, PatternPass
 
@@ -69,7 +75,7 @@ class PackColumns(Packing):
             widths = [n for n in range(most, most // 2, -1) if vectors % n == 0]
             return each * min(next(iter(widths), most), vectors)
         sizes = Sizes(function_around(op))
-        return each * next((n for n in (1, 2) if sizes.at_most(columns, n * each)), most)
+        return each * next((n for n in range(1, most) if sizes.at_most(columns, n * each)), most)
 
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
         if op.lanes is not None:
@@ -85,8 +91,7 @@ class PackColumns(Packing):
         return a.apply(Contract, b, axes=op.axes, lanes=lanes, blocked=op.blocked)
 
     def _reads_in_place(self, op: Contract) -> bool:
-        source = beneath_views(op.operands[1]).owner
-        if isinstance(source, Operation) or is_weight(op):
+        if is_weight(op) or not _is_stored_anyway(op):
             return False
         terms = [axis for axis in op.reduced_axes if op.domain[axis] != 1]
         step, sizes = self.step_along(op, 1, terms[-1]), Sizes(function_around(op))
@@ -117,6 +122,28 @@ class StoreInPlace(Identity[Copy]):
         if product.lanes is None or product.blocked or product.parent is not op.parent:
             return None
         return x if op.order is not None and fixed_layout(op) == fixed_layout(product) else None
+
+
+def _is_stored_anyway(op: Contract) -> bool:
+    """Returns whether the second operand is in memory, so that packing would be one more pass.
+
+    Otherwise it is computed as it is packed.
+    """
+    source = beneath_views(op.operands[1])
+    if not isinstance(source.owner, Operation):
+        return True
+    if op.blocked is not None or stored_beneath(op.operands[1]) is not source:
+        return False
+    readers, pending = set[Operation](), [source]
+    while pending:
+        for user in (use.operation for use in pending.pop().uses):
+            if isinstance(user, View):
+                pending.append(user.result)
+            else:
+                readers.add(user)
+    return isinstance(source.owner, Contract) or any(
+        isinstance(x, Contract | Copy | ReturnOp) for x in readers - {op}
+    )
 
 
 def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:
