@@ -6,17 +6,27 @@ the same for all of its elements, so the gradient is a small pool over dy:
     element = block * stride + phase        window = block - (covering - 1) + tap
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import ClassVar
 
 from fusec.dialects.dtypes import I64
+from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
+from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.base import require_same
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.index import ceildiv, product
 from fusec.dialects.nn.pools import Averaging, MaxPoolIndices, Pool, position_type, reduce_taps
-from fusec.dialects.nn.windowed import Axis, WindowedGrad, padded, respelt, windows
+from fusec.dialects.nn.windowed import (
+    MOST_UNROLLED_TAPS,
+    Axis,
+    WindowedGrad,
+    padded,
+    respelt,
+    windows,
+)
 from fusec.dialects.tensors import Spec
 
 
@@ -43,10 +53,10 @@ class PoolGrad(WindowedGrad, Pool):
         """Returns each element's position in its block, along one axis of space."""
         return taps.builder.iota(self.axes[number].stride).along(3 + 2 * number, taps.rank)
 
-    def gathered(self, terms: Tensor) -> Tensor:
-        """Adds up the taps, and returns the image that the blocks make, without its padding."""
+    def gathered(self, term: Callable[..., Tensor], *taps: Tensor) -> Tensor:
+        """Adds up the terms, and returns the image that the blocks make, without its padding."""
         axes = self.axes
-        total = reduce_taps(terms, len(axes), reductions.Sum, ew.Add)
+        total = reduce_taps(taps, len(axes), reductions.Sum, ew.Add, term)
         pairs = [(n, axis.stride) for n, axis in zip(total.shape[2::2], axes, strict=True)]
         total = total.broadcast_to((*total.shape[:2], *(n for pair in pairs for n in pair)))
         image = total.reshape((*total.shape[:2], *map(product, pairs)))
@@ -70,13 +80,32 @@ class MaxPoolGrad(PoolGrad):
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         dy, x, *given = operands
         indices = given[0] if given else x.apply(MaxPoolIndices, **self.stated)
+        overlap = product(ceildiv(axis.span, axis.stride) for axis in self.useful_axes)
+        if estimate(overlap) > MOST_UNROLLED_TAPS:
+            return [self._scattered(respelt(dy.widen(), indices.shape), indices)]
         chosen = self.covering(indices.cast(position_type(product(x.shape[2:]))))
         position = chosen.like(0)
         for number, axis in enumerate(self.axes):
             block = chosen.positions(2 + 2 * number, I64)
             along = block * axis.stride + self.phases(chosen, number) - axis.before
             position = position * axis.length + along.cast(chosen.dtype)
-        return [self.gathered(select(chosen.equals(position), self.covering(dy.widen()), 0))]
+
+        def term(slope: Tensor, chosen: Tensor, position: Tensor) -> Tensor:
+            return select(chosen.equals(position), slope, 0)
+
+        return [self.gathered(term, self.covering(dy.widen()), chosen, position)]
+
+    def _scattered(self, dy: Tensor, indices: Tensor) -> Tensor:
+        """Adds each of dy where it belongs, which takes one step however many windows overlap."""
+        shape, size = self.spec.shape, dy.spec.size
+        planes = dy.builder.iota(product(shape[:2])).reshape((*shape[:2], *(1,) * (dy.rank - 2)))
+        count = product(shape[2:])
+        places = planes * count + indices.apply(ew.Minimum, count - 1)
+        slopes = select(indices < count, dy, 0)  # A window of nothing but padding has no element.
+        total = slopes.reshape([size]).apply(
+            ScatterAdd, places.reshape([size]), length=self.spec.size
+        )
+        return total.reshape(shape).cast(self.spec.dtype)
 
 
 class AvgPoolGrad(PoolGrad, Averaging):
@@ -87,14 +116,20 @@ class AvgPoolGrad(PoolGrad, Averaging):
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         dy = respelt(operands[0].widen(), self.forward_spec().shape)
         terms, axes = self.covering(dy / self.counts(dy)), self.useful_axes
+        masks: list[Tensor] = []
         for number, axis in enumerate(axes):
             if axis.dilation > 1 or axis.span % axis.stride != 0:
                 tap = terms.positions(number - len(axes), I64)
                 last = terms.shape[number - len(axes)] - 1
                 offset = (last - tap) * axis.stride + self.phases(terms, number)
                 is_read = offset.apply(ew.Remainder, axis.dilation).equals(0)
-                terms = select(is_read & (offset < axis.span), terms, 0)
-        return [self.gathered(terms)]
+                mask = is_read & (offset < axis.span)
+                masks.append(mask.reshape((*(1,) * (terms.rank - mask.rank), *mask.shape)))
+
+        def term(share: Tensor, *masks: Tensor) -> Tensor:
+            return select(reduce(Tensor.__and__, masks), share, 0) if masks else share
+
+        return [self.gathered(term, terms, *masks)]
 
 
 OPS = (MaxPoolGrad, AvgPoolGrad)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from fusec.dialects.dtypes import I32, I64, DType
@@ -35,16 +35,28 @@ def position_type(count: Index) -> DType:
 
 
 def reduce_taps(
-    taps: Tensor, count: int, reduction: type[GraphOp], combine: type[GraphOp]
+    operands: Sequence[Tensor],
+    count: int,
+    reduction: type[GraphOp],
+    combine: type[GraphOp],
+    term: Callable[..., Tensor] = lambda tap: tap,
 ) -> Tensor:
-    """Reduces the last `count` axes. A few taps are combined one by one, which is elementwise."""
-    shape, sizes = taps.shape[:-count], [*map(estimate, taps.shape[-count:])]
+    """Reduces `term(*operands)` over the last `count` axes, along which the operands broadcast.
+
+    A few taps are worked out and combined one by one, which is elementwise.
+    """
+    sizes = [*map(estimate, operands[0].shape[-count:])]
     if math.prod(sizes) > MOST_UNROLLED_TAPS:
-        return taps.reduce(reduction, range(len(shape), taps.rank), keepdims=False)
-    each = (
-        taps.slice((*(0,) * len(shape), *tap), (*shape, *(1,) * count)).reshape(shape)
-        for tap in itertools.product(*map(range, sizes))
-    )
+        terms = term(*operands)
+        return terms.reduce(reduction, range(terms.rank - count, terms.rank), keepdims=False)
+
+    def at(x: Tensor, tap: Sequence[int]) -> Tensor:
+        shape = x.shape[:-count]
+        start = [0 if size == 1 else n for n, size in zip(tap, x.shape[-count:], strict=True)]
+        return x.slice((*(0,) * len(shape), *start), (*shape, *(1,) * count)).reshape(shape)
+
+    taps = itertools.product(*map(range, sizes))
+    each = (term(*(at(x, tap) for x in operands)) for tap in taps)
     return functools.reduce(lambda so_far, tap: so_far.apply(combine, tap), each)
 
 
@@ -88,7 +100,7 @@ class Pool(Windowed):
     def pooled(self, x: Tensor, axes: list[Axis], filler: Operand) -> Tensor:
         axes = [*map(_without_idle_taps, axes)]
         taps = windows(padded(x, axes, filler), axes)
-        return reduce_taps(taps, len(axes), self.reduction, self.combine)
+        return reduce_taps([taps], len(axes), self.reduction, self.combine)
 
 
 class MaxPool(Pool):
@@ -120,12 +132,17 @@ class MaxPoolIndices(Pool):
         y, count = x.apply(MaxPool, **params), product(x.shape[2:])
         positions = x.builder.iota(count, position_type(count)).reshape(x.shape[2:])
         candidates = windows(padded(positions, axes, count), axes)
-        values = windows(padded(x, axes, 0), axes)
-        best = select(values.equals(y.reshape((*y.shape, *(1,) * len(axes)))), candidates, count)
-        if x.dtype.is_float:
+        values = windows(padded(x, axes, x.dtype.limits[0]), axes)
+
+        def rank(value: Tensor, best: Tensor, position: Tensor) -> Tensor:
+            if_number = select(value.equals(best), position, count)
+            if not x.dtype.is_float:
+                return if_number
             # The complement of a later position is less.
-            best = select(values.equals(values), best, ~candidates if self.last_nan else candidates)
-        least = reduce_taps(best, len(axes), reductions.Min, ew.Minimum)
+            return select(value.equals(value), if_number, ~position if self.last_nan else position)
+
+        taps = values, y.reshape((*y.shape, *(1,) * len(axes))), candidates
+        least = reduce_taps(taps, len(axes), reductions.Min, ew.Minimum, rank)
         return [(least.apply(ew.Maximum, ~least) if self.last_nan else least).cast(I64)]
 
 

@@ -63,7 +63,7 @@ def _block_sums(x: Tensor, counts: Sequence[Index]) -> Tensor:
     """Returns the sums of blocks of these sizes along the last axes."""
     pairs = zip(x.shape[-len(counts) :], counts, strict=True)
     blocks = windows(x, [Axis(length, n, estimate(n), 1, 0, 0) for length, n in pairs])
-    return reduce_taps(blocks, len(counts), reductions.Sum, ew.Add)
+    return reduce_taps([blocks], len(counts), reductions.Sum, ew.Add)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.control import Fence, is_sized
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Movement, Reshape, Transpose, View, beneath_views
+from fusec.dialects.graph.movement import Gather, Movement, Reshape, Transpose, View, beneath_views
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Data, Fill, Iota
 from fusec.dialects.graph.storage import Barrier, Copy
@@ -131,6 +131,8 @@ def _reads(op: Operation, index: Indices) -> Iterator[tuple[SSAValue, Indices]]:
     """Yields each tensor that the op reads for one element, beneath its views, with the index."""
     if isinstance(op, Movement):
         reads = [(op.operands[piece.operand], piece.at) for piece in op.pieces(index)]
+    elif isinstance(op, Gather):
+        reads = [(op.operands[0], index)]
     else:
         reads = [(x, broadcast_index(index, spec_of(x).shape)) for x in op.operands]
     for value, at in reads:
@@ -184,6 +186,8 @@ class LayoutAnalysis:
             return [op.yielded[value.index]]
         if isinstance(op, Barrier | Fence):
             return [op.operands[value.index]]
+        if isinstance(op, Gather) and [x.rank for x in op.operand_specs[1:]] == [1]:
+            return [beneath_views(op.operands[0])]
         follows = isinstance(op, Elementwise | Movement | Copy | Reduction | Scan | Composite)
         return [*map(beneath_views, op.operands)] if follows and fixed_layout(op) is None else ()
 
