@@ -81,10 +81,35 @@ def test_weight_norm_and_a_loss_for_each_pixel(stays_in_fusec):
     )
 
 
-def test_windows_and_a_shuffle(stays_in_fusec):
-    check(
-        lambda x: F.channel_shuffle(x, 2).unfold(-1, 3, 2) + 1, torch.randn(2, 6, 8), explain=True
-    )
+def test_a_channel_shuffle(stays_in_fusec):
+    check(lambda x: F.channel_shuffle(x, 2) + 1, torch.randn(2, 6, 8), explain=True)
+
+
+def test_windows_and_their_sums(stays_in_fusec):
+    def windows(x):
+        geometry = {"kernel_size": (3, 2), "dilation": (1, 2), "padding": (1, 0), "stride": (2, 1)}
+        return F.fold(F.unfold(x, **geometry).sin(), (5, 6), **geometry), x.unfold(2, 3, 2) + 1
+
+    check_gradients(windows, torch.randn(2, 3, 5, 6), explain=True)
+
+
+def test_ops_that_name_strides(stays_in_fusec):
+    def pooled(x):
+        y = x.sin()
+        y[:, 1] *= 2
+        return F.adaptive_avg_pool1d(y.mT, 1) + 1, y.mT.as_strided((6, 4), (1, 6)) + 1
+
+    check_gradients(pooled, torch.randn(2, 3, 4), explain=True)
+
+
+@pytest.mark.parametrize(("strides", "offset"), [((2, 1), 0), ((1, 1), None)])
+def test_strides_that_do_more_than_rearrange_stay_in_torch(strides, offset):
+    def read(x):
+        return x.as_strided((3, 2), strides, offset) + 1
+
+    run, memory = compiled(read), torch.randn(9)
+    for x in memory[:6], memory[2:8]:
+        assert_same(run(x), read(x))
 
 
 def test_a_random_draw_splits_no_part(capsys):

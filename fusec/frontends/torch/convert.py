@@ -26,6 +26,7 @@ from fusec.dialects.tensors import Spec
 from fusec.frontends.torch import ops  # noqa: F401
 from fusec.frontends.torch.nodes import (
     arguments_of,
+    aten,
     attribute_of,
     is_item,
     is_subgraph,
@@ -35,6 +36,7 @@ from fusec.frontends.torch.nodes import (
     source_line,
 )
 from fusec.frontends.torch.ops.registry import CONVERTERS, Site, require
+from fusec.frontends.torch.ops.strided import memory_of_operand
 from fusec.frontends.torch.values import (
     Unsupported,
     constraint_of,
@@ -116,6 +118,8 @@ def signature(node: Node, name: Callable[[Node], object]) -> str:
     if is_item(node):
         return f"{name(node.all_input_nodes[0])}[{node.args[1]}]"
     operands = _operand_signatures(node, name)
+    if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
+        operands = operands, memory_of_operand(node)
     return f"{name_of(node)}{operands}{result_specs(node)}{used_results(node)}"
 
 

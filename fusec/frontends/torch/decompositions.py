@@ -21,7 +21,7 @@ mish_backward mse_loss mse_loss_backward mv nan_to_num nansum native_group_norm_
 new_ones new_zeros norm _prelu_kernel _prelu_kernel_backward rad2deg roll rsub select_backward sgn
 sigmoid_backward silu_backward slice_backward smooth_l1_loss softplus softplus_backward stack std
 std_mean tanh_backward threshold xlogy _fused_rms_norm _fused_rms_norm_backward pixel_shuffle
-pixel_unshuffle channel_shuffle
+pixel_unshuffle channel_shuffle new_empty new_empty_strided
 """
 _FOR_EACH = """
 abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log maximum minimum mul neg pow

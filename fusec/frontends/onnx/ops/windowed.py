@@ -7,14 +7,14 @@ from typing import Any
 from fusec.dialects.dtypes import I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Mean
-from fusec.dialects.graph.moves import moved, narrowed, taken
+from fusec.dialects.graph.moves import narrowed, taken
 from fusec.dialects.index import Index, Indices, ceildiv, product
+from fusec.dialects.nn import columns
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.nn.pools import AvgPool, MaxPool, MaxPoolIndices
-from fusec.dialects.nn.windowed import Axis, params_of, windows
+from fusec.dialects.nn.windowed import Axis, params_of
 from fusec.frontends.onnx.context import Context
 from fusec.frontends.onnx.model import Unsupported
 from fusec.frontends.onnx.ops.registry import converts
@@ -173,15 +173,6 @@ def columns_to_image(
 ) -> Tensor:
     window = c.integers(block_shape)
     axes = _axes(c, tuple(c.indices(image_shape)), window, **geometry)
-    frame, count = [axis.padded for axis in axes], len(axes)
-    unpadded = [axis._replace(length=axis.padded, before=0, after=0) for axis in axes]
-    targets = windows(c.iota(product(frame)).reshape(frame), unpadded)
-    targets = targets.transpose([*range(count, 2 * count), *range(count)])
     c.sizes.unify(x.shape[2], product(axis.windows for axis in axes))
     planes = x.shape[0], c.sizes.divide(x.shape[1], product(window))
-    rows = moved(x.widen().reshape((*planes, targets.spec.size)), 2, 0)
-    totals = rows.apply(ScatterAdd, targets.reshape([targets.spec.size]), length=product(frame))
-    image = moved(totals, 0, 2).reshape((*planes, *frame))
-    for number, axis in enumerate(axes):
-        image = narrowed(image, 2 + number, axis.before, axis.length)
-    return image.cast(x.dtype)
+    return columns.columns_to_image(x, planes, axes)

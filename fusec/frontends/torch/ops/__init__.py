@@ -14,4 +14,6 @@ from fusec.frontends.torch.ops import (  # noqa: F401
     reductions,
     resampling,
     sources,
+    strided,
+    windows,
 )

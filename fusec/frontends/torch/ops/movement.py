@@ -9,7 +9,6 @@ from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.movement import Concat, Pad
 from fusec.dialects.graph.moves import narrowed, picked, replaced, swapped, tiled, triangle, updated
 from fusec.dialects.graph.padding import extended, folded
-from fusec.dialects.graph.windows import Windows
 from fusec.dialects.index import Index, Indices, maximum, minimum
 from fusec.dialects.ranges import is_nonnegative
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -155,12 +154,6 @@ for _name, _mode in ("reflection", "reflect"), ("replication", "edge"):
     for _rank in (1, 2, 3):
         converts(f"{_name}_pad{_rank}d")(partial(_extended, _mode))
         converts(f"{_name}_pad{_rank}d_backward")(partial(_folded, _mode))
-
-
-@converts("unfold")
-def unfold(site: Site, x: Tensor, axis: int, size: Index, step: Index) -> Tensor:
-    require(x.rank and isinstance(step, int), "its operand has rank 0, or its step may change")
-    return x.apply(Windows, axes=(axis % x.rank,), size=(size,), step=(step,), dilation=(1,))
 
 
 @converts("tril")

@@ -18,7 +18,7 @@ def full(site: Site, like: Any, value: Operand, *_: Any) -> Tensor:
     return filled(site, value)
 
 
-@converts("zeros", "zeros_like", "zero")
+@converts("zeros", "zeros_like", "zero", "empty.memory_format", "empty_strided")
 def zeros(site: Site, *_: Any) -> Tensor:
     return filled(site, 0)
 
@@ -33,6 +33,9 @@ def arange(site: Site, start: Operand, end: Operand, step: Operand, *_: Any) -> 
     positions = site.builder.iota(site.spec.shape[0])
     if site.spec.dtype.is_float:
         return positions.cast(F64) * step + start
+    start, end, step = (
+        int(x) if isinstance(x, float) and x % 1 == 0 else x for x in (start, end, step)
+    )
     require(not any(isinstance(x, float) for x in (start, end, step)), "its bounds are not whole")
     return positions * step + start
 
