@@ -175,7 +175,9 @@ class Case:
         total = power_of_two(read + written)
         scale = total / (read + written)
         read = round(read * scale)
-        floor = floor_seconds(read, total - read, round(self.operations * scale), "cpu")
+        operations = round(self.operations * scale)
+        multiply_adds = 0 if self.kind.startswith("sum") else operations
+        floor = floor_seconds(read, total - read, operations, "cpu", multiply_adds)
         return Timing(seconds, floor / scale)
 
 
