@@ -397,13 +397,16 @@ class _Emitter:
             return
         yield ScalarBuilder(scalars.insert(loop.If.make(when=(rest - 1,))).body)
 
+    def _short_height(self) -> int:
+        return min(self.costs.busy_rows, self.height)
+
     def _rows(self, scalars: ScalarBuilder) -> None:
         """Emits full tiles of rows, and then short ones, so that few rows are left over."""
         if not self.row:
             self._tile(scalars, [0], 0)
             return
         extent, height = self.row_count, self.height
-        short, count = min(self.costs.busy_rows, height), ceildiv(extent, height)
+        short, count = self._short_height(), ceildiv(extent, height)
         is_rare = self.remaining is not None and not isinstance(extent, int)
         full: Index = 0
         if is_rare or short == height or (isinstance(extent, int) and extent < height):
@@ -654,6 +657,10 @@ class _SlidingEmitter(_Emitter):
 class _DotEmitter(_Emitter):
     """Emits tiles of dot products, as `dots.py` describes."""
 
+    def _short_height(self) -> int:
+        """Returns a height below the full one. Every row has accumulators enough for its units."""
+        return max(min(self.costs.busy_rows, self.height - 1), 1)
+
     def _choose_blocks(self, terms: Extents) -> Blocks:
         """Chooses blocks whose columns stay in the first-level cache, with the next block's."""
         fitting = self.costs.capacity(L1) // (2 * self.lanes * self.dtype.numpy.itemsize)
@@ -671,10 +678,13 @@ class _DotEmitter(_Emitter):
         blocks, tiles = self.blocks, ceildiv(self.row_count, self.height)
 
         def prefetch(inside: ScalarBuilder) -> None:
-            """Prefetches this tile's share of the next block, which may be the next panel's."""
+            """Prefetches this tile's share of the next block, or of the next panel."""
             pace = ceildiv(self.register_lanes, tiles)
             share = (number * blocks.terms + blocks.term) // self.register_lanes * pace
-            ahead = blocks.to_next(b.at, self.lanes * self.contraction.column_step)
+            next_panel = self.lanes * self.contraction.column_step
+            # Where a panel has few blocks, the next would be too near to hide memory's latency.
+            is_long = minimum(maximum(blocks.count - 2, 0), 1)
+            ahead = next_panel + is_long * (blocks.to_next(b.at, next_panel) - next_panel)
             for position in columns:
                 at = substitute(b.at, position) - blocks.term + share + ahead
                 _prefetch_run(inside, b, at, 1, level=1)

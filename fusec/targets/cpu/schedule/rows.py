@@ -122,18 +122,20 @@ def add_contraction_locals(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) 
 def _choose_reading(each: Contraction, grid: Extents, sizes: Sizes) -> None:
     """Has the second operand packed in blocks that fill the first-level cache, or read in passes.
 
-    Passes are for rows so few that their arithmetic takes less time than reading memory does.
+    Passes are for two tiles of rows, or so few that they take less time than reading memory does.
     """
     costs, itemsize = costs_of(each.nest), Accumulator.of(each.reduce).dtype.numpy.itemsize
     extents, rows = each.nest.extents, product(each.row_extents(grid))
     axes = extents.keys() - names(each.reduce.at) - grid.keys()
-    if not each.is_transposed and len(axes) == 1 and sizes.at_most(rows, costs.balance(MEMORY) - 1):
+    most_rows = max(costs.balance(MEMORY) - 1, 2 * each.nest.height)
+    if not each.is_transposed and len(axes) == 1 and sizes.at_most(rows, most_rows):
         # From a cache, longer passes are better: they visit the accumulators less often.
         size = product(n for name, n in extents.items() if not each.reuses_panel_along(name))
         is_cached = sizes.at_most(size * itemsize, costs.capacity(costs.shared_level))
         each.nest.pass_terms = 2 * MOST_RUNS if is_cached else MOST_RUNS
     else:
-        fitting = costs.capacity(L1) // (each.lanes * itemsize)
+        # A narrow panel's block is no longer, as the lines that it is packed from may conflict.
+        fitting = costs.capacity(L1) // max(each.lanes * itemsize, WIDEST_VECTOR * ELEMENT_BYTES)
         each.nest.packed_terms = max(min(fitting, LONGEST_BLOCK) // SQUARE, 1) * SQUARE
 
 
