@@ -5,6 +5,7 @@ run, so results repeat bit for bit.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fusec.costs import (
@@ -139,15 +140,17 @@ class _Chooser:
         extent, is_last = self.grid[axis], axis == self.order[-1]
         if is_last and len(self.grid) > 1:
             return self.sizes.at_most(extent, self.costs.cached_elements)
-        limit = self.costs.cached_elements if is_last else self.costs.tallest_column
-        return self.has_one_nest and isinstance(extent, int) and extent <= limit
+        inner = self.order[self.order.index(axis) :]
+        terms = product(self.grid[name] for name in inner if name in self.reduced)
+        limit = self.costs.tallest_column if self.reduces_columns else self.costs.cached_elements
+        return self.has_one_nest and isinstance(terms, int) and terms <= limit
 
     def shape(self) -> TileShape:
         """Grows the box from the fastest axis outwards, until it holds enough elements."""
         covered = product(extent for name, extent in self.main.items() if name not in self.grid)
         tile: dict[str, Index] = {}
         for axis, extent in reversed(self.grid.items()):
-            wanted = simplify(self._wanted(axis, covered), {})
+            wanted = simplify(self._wanted(axis, covered, self._terms_in(tile)), {})
             if isinstance(wanted, int) and wanted > WIDEST_VECTOR:
                 wanted = round_up(wanted, WIDEST_VECTOR)
             longest = (
@@ -162,7 +165,12 @@ class _Chooser:
         self._chunk(shape)
         return shape
 
-    def _wanted(self, axis: str, covered: Index) -> Index:
+    def _terms_in(self, tile: Mapping[str, Index]) -> Index:
+        """Returns the terms that some of a tile's axes give each result, at the least."""
+        sides = (minimum(tile[axis], self.grid[axis]) for axis in tile if axis in self.reduced)
+        return product(side for side in sides if isinstance(side, int))
+
+    def _wanted(self, axis: str, covered: Index, terms: Index) -> Index:
         costs, position = self.costs, self.order.index(axis)
         before, after = self.order[:position], self.order[position + 1 :]
         if self.transposed and not after:
@@ -185,11 +193,14 @@ class _Chooser:
             if not set(before) <= self.grid.keys():
                 run = product(self.main[name] for name in after)
                 affordable = minimum(ceildiv(costs.full_run, run), costs.cached_elements // covered)
+                affordable = minimum(affordable, ceildiv(self.grid[axis], costs.target.cores))
                 wanted = maximum(wanted, maximum(ceildiv(costs.shortest_run, run), affordable))
+                if run != 1:  # So few bands should be equal. Those of whole vectors cannot be.
+                    wanted = ceildiv(self.grid[axis], ceildiv(self.grid[axis], wanted))
             if axis in self.column_axes:
                 wanted = maximum(wanted, WIDEST_VECTOR // 2)
         if axis in self.reduced and after and self.has_many_results and not only_streams:
-            wanted = maximum(wanted, MIN_TILE_ROWS)
+            wanted = maximum(wanted, ceildiv(MIN_TILE_ROWS, terms))
         if axis == self.together and axis not in self.reduced:
             wanted = round_up(wanted, 2 * costs.busy_rows)
         return wanted
@@ -205,7 +216,8 @@ class _Chooser:
         most = min(self.slots, MAX_CHUNKS) if shape.is_spread else MAX_CHUNKS
         length = ceildiv(self.grid[axis], maximum(most // others, 1))
         if self.has_many_results and (self.reduces_columns or not self.has_one_nest):
-            length = maximum(length, NEGLIGIBLE * _PARTIAL_BYTES // ELEMENT_BYTES)
+            terms = self._terms_in({name: n for name, n in shape.tile.items() if name != axis})
+            length = maximum(length, ceildiv(NEGLIGIBLE * _PARTIAL_BYTES // ELEMENT_BYTES, terms))
         shape.chunked, shape.chunk = axis, round_up(length, shape.tile[axis])
         if self.has_one_nest and not self.transposed:
             shape.tile[axis] = shape.chunk
