@@ -41,7 +41,7 @@ func.func @main(%x: tensor<4194304xf32>, %y: tensor<4194304xf32>) {
 
 // Near miss: small data.
 // CHECK-LABEL: loop.kernel @small
-// CHECK-NOT: is.large
+// CHECK-NOT: largeness
 // CHECK: func.return
 loop.kernel @small(%x: memref<?xf32>, %y: memref<?xf32>) {grid = [[task, 128]], work = 6291456} do {
   loop.nest {loops = [[i, 8192]], vector = i} do {
@@ -60,7 +60,7 @@ func.func @main(%x: tensor<1048576xf32>, %y: tensor<1048576xf32>) {
 
 // Near miss: the first case, on a processor whose cache holds it.
 // CHECK-LABEL: loop.kernel @large_cache
-// CHECK-NOT: is.large
+// CHECK-NOT: largeness
 // CHECK: func.return
 builtin.module attributes {target.description = #target.description<{cache_bytes = [32768, 524288, 268435456]}>} {
   loop.kernel @large_cache(%x: memref<?xf32>, %y: memref<?xf32>) {grid = [[task, 512]], work = 25165824} do {
@@ -81,8 +81,8 @@ builtin.module attributes {target.description = #target.description<{cache_bytes
 
 // Where only the run knows the size, an argument decides.
 // CHECK-LABEL: loop.kernel @any_size
-// CHECK: loop.store {{.*}}stream = {{.*}}is.large
-// CHECK-NEXT: loop.prefetch %x[i + 8192*task + 2048] {when = [is.large - 1]}
+// CHECK: loop.store {{.*}}stream = {{.*}}largeness
+// CHECK-NEXT: loop.prefetch %x[i + 8192*task + 2048] {when = [min(1, largeness) - 1]}
 loop.kernel @any_size(%x: memref<?xf32>, %y: memref<?xf32>) {sizes = [N], grid = [[task, N]], work = 49152*N} do {
   loop.nest {loops = [[i, 8192]], vector = i} do {
     %element = loop.load %x[8192*task + i] : f32

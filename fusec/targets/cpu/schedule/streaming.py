@@ -3,7 +3,8 @@
 A core that waits for its hardware prefetcher gets about half the bandwidth that it could, and an
 ordinary store first reads the line that it is about to overwrite. So loads are prefetched, and
 results that the kernel does not read again bypass the caches. Both would slow a small problem, so
-they hang on a size argument, unless every call is known to be large.
+they hang on a size argument, unless every call is known to be large. Stores start to bypass the
+caches later than loads are prefetched, since the next kernel would find a cached result.
 """
 
 from collections.abc import Sequence
@@ -52,13 +53,14 @@ from fusec.targets.cpu.schedule.steps import likeliest_step
 from fusec.targets.cpu.schedule.versioning import takes_rows_innermost
 from fusec.targets.cpu.schedule.work import body_cost
 
-IS_LARGE = variable("is.large")
+LARGENESS = variable("largeness")
+"""A size that is 1 if loads should be prefetched, and 2 if stores should bypass the caches too."""
 
 
 class _Streamer:
-    def __init__(self, kernel: loop.Kernel, is_large: Index) -> None:
+    def __init__(self, kernel: loop.Kernel, largeness: Index) -> None:
         self.kernel = kernel
-        self.is_large = is_large
+        self.is_large, self.is_huge = minimum(largeness, 1), largeness // 2
         self.costs = costs = costs_of(kernel)
         self.line_bytes = costs.target.line_bytes
         self.longest_step = self.line_bytes // 8
@@ -120,7 +122,7 @@ class _Streamer:
         if combines or nest.unroll or takes_rows_innermost(self.kernel):
             is_long = 0  # The vectoriser cannot align these.
         suits = maximum(is_long, fits)
-        return 0 if suits == 0 else minimum(self.is_large, suits)
+        return 0 if 0 in (suits, self.is_huge) else minimum(self.is_huge, suits)
 
     def _is_minor(self, nest: loop.Nest) -> bool:
         """Returns whether the nest is negligible beside another, as one for the rows' totals is."""
@@ -230,16 +232,16 @@ def _is_freshly_tiled(kernel: loop.Kernel) -> bool:
     return kernel.work is not None and bool(kernel.nests()) and not is_streamed
 
 
-def _is_large(launch: host.Launch, function: FuncOp) -> Index:
-    """Returns 1 at the sizes at which the launch's tensors outgrow the caches, and otherwise 0."""
+def _largeness(launch: host.Launch, function: FuncOp) -> Index:
+    """Returns how many times, up to 2, the launch's tensors fill what the shared cache keeps."""
     touched = {operand for call in launch.calls for operand in call.operands}
     size = sum(spec_of(tensor).nbytes for tensor in touched)
     costs = costs_of(launch)
     cached = costs.capacity(costs.shared_level)
     sizes = Sizes(function)
     if sizes.hinted(size) is not None:
-        return int(sizes.at_least(size, cached))
-    return minimum(size // cached, 1)
+        return 1 + sizes.at_least(size, 2 * cached) if sizes.at_least(size, cached) else 0
+    return minimum(size // cached, 2)
 
 
 @dataclass(frozen=True)
@@ -256,10 +258,11 @@ class CpuStream(ModulePass):
             for last in contractions_in(kernel)[-1:]:
                 nests = kernel.nests()
                 _prefetch_epilogue(last, nests[nests.index(last.nest) + 1 :])
-        is_large = {launch: _is_large(launch, function) for function, launch in launches(op)}
+        largeness = {launch: _largeness(launch, function) for function, launch in launches(op)}
         for kernel, own in uses.items():
-            given = {call: {IS_LARGE.text: is_large[launch_of(call)]} for call in own}
-            answers = {each[IS_LARGE.text] for each in given.values()}
+            given = {call: {LARGENESS.text: largeness[launch_of(call)]} for call in own}
+            answers = {each[LARGENESS.text] for each in given.values()}
             if answers - {0} and _is_freshly_tiled(kernel) and not contractions_in(kernel):
                 with changing(kernel, own, given.__getitem__):
-                    _Streamer(kernel, 1 if answers == {1} else IS_LARGE).run()
+                    known = next(iter(answers)) if answers in ({1}, {2}) else LARGENESS
+                    _Streamer(kernel, known).run()
