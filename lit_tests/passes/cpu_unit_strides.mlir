@@ -57,3 +57,65 @@ loop.kernel @unchanged(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
     loop.store %s, %y[48*p + c]
   }
 }
+
+// -----
+
+// Each part of a concatenation gets a nest, which loads that part alone.
+// CHECK-LABEL: loop.kernel @parts
+// CHECK: loops = {{\[\[}}r, 9], [c, 40]]
+// CHECK-NEXT: loop.load %x[c + 40*r] : f32
+// CHECK-NOT: loop.load
+// CHECK: loops = {{\[\[}}r, 9], [c, 30]]
+// CHECK-NOT: loop.load %x
+// CHECK: loop.load %z[c + 30*r] : f32
+loop.kernel @parts(%x: memref<?xf32>, %z: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
+  loop.nest {loops = [[r, 9], [c, 70]], vector = c} do {
+    %v = loop.load %x[40*r + c] {when = [39 - c]} : f32
+    %w = loop.load %z[30*r + c - 40] {when = [c - 40]} : f32
+    %s = arith.addf %v, %w : f32
+    loop.store %s, %y[70*r + c]
+  }
+}
+
+// -----
+
+// Near miss: a narrow border is left to the vectoriser's edges.
+// CHECK-LABEL: loop.kernel @border
+// CHECK: when = [c - 2]
+loop.kernel @border(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
+  loop.nest {loops = [[r, 9], [c, 70]], vector = c} do {
+    %v = loop.load %x[68*r + c - 2] {when = [c - 2]} : f32
+    loop.store %v, %y[70*r + c]
+  }
+}
+
+// -----
+
+// A group's mean is expanded, its channels get accumulators, and the two loops become one.
+// CHECK-LABEL: loop.kernel @groups
+// CHECK: loop.store {{.*}}, %[[MEANS:.*]][c + 6*g]
+// CHECK: loops = {{\[\[}}p.block, 25], [c, 48], [p, {{.*}}]], vector = c
+// CHECK: loop.load %[[MEANS]][c]
+// CHECK: loop.reduce {{.*}}, %[[SUMS:.*]][c] {kind = "add", resume = true}
+// CHECK: loop.load %[[SUMS]][c + 6*g] : f64
+// CHECK: loop.reduce {{.*}}, %y[g]
+loop.kernel @groups(%x: memref<?xf32>, %m: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
+  loop.nest {loops = [[g, 8], [p, 100], [c, 6]], vector = c} do {
+    %v = loop.load %x[48*p + 6*g + c] : f32
+    %mean = loop.load %m[g] : f32
+    %d = arith.subf %v, %mean : f32
+    loop.reduce %d, %y[g] {kind = "add"}
+  }
+}
+
+// -----
+
+// Near miss: with few pixels, expanding would cost as much as it saves.
+// CHECK-LABEL: loop.kernel @few_pixels
+// CHECK-NOT: loop.local
+loop.kernel @few_pixels(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
+  loop.nest {loops = [[g, 8], [p, 3], [c, 6]], vector = c} do {
+    %v = loop.load %x[48*p + 6*g + c] : f32
+    loop.reduce %v, %y[g] {kind = "add"}
+  }
+}

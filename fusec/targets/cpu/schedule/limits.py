@@ -8,3 +8,5 @@ LONGEST_UNROLLED, MOST_COPIES = 8, 16
 """The longest loop that is unrolled, and the most copies of a body that unrolling makes."""
 MOST_UNROLLED_STORES = 32
 """More stores to one buffer would be interleaved in a shuffle that takes LLVM too long."""
+MOST_PARTS = 4
+"""The most copies of a nest that are made for the parts in which its conditions differ."""

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from fusec.costs import (
+    NEGLIGIBLE,
     CostModel,
 )
 from fusec.dialects import loop
@@ -28,12 +29,14 @@ from fusec.dialects.op import Op
 from fusec.dialects.target import target_of
 from fusec.lowering.accumulator import BLOCK
 from fusec.lowering.calls import substitute_all
+from fusec.targets.cpu.schedule.grouped_runs import grouped_run, has_groups
 from fusec.targets.cpu.schedule.limits import (
     LONGEST_UNROLLED,
     MOST_COPIES,
     MOST_UNROLLED_STORES,
 )
 from fusec.targets.cpu.schedule.steps import LONGEST_SHUFFLED_STEP
+from fusec.targets.cpu.schedule.subnests import kernel_of
 from fusec.targets.cpu.schedule.work import body_cost
 
 CHEAP_BODY = 40
@@ -95,7 +98,13 @@ def _gathers_if_unrolled(nest: loop.Nest, row: str, last: str, length: int) -> i
 
 
 def copies_short_runs(nest: loop.Nest) -> bool:
-    """Returns whether the nest's short rows lie apart, so that each is best as one vector."""
+    """Returns whether the nest's short rows are best not unrolled, as when they lie apart."""
+    if has_groups(nest, loop.by_name(kernel_of(nest).grid)):
+        return True
+    if (run := grouped_run(nest)) is not None:
+        repeats = estimate(product(nest.extents[name] for name in run.repeating))
+        if repeats >= NEGLIGIBLE:
+            return True  # They will be collapsed.
     if len(nest.loops) < 2 or nest.gathered:
         return False
     *_, row, last = nest.extents

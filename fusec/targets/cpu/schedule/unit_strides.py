@@ -7,6 +7,7 @@ of several images, and its accumulators lie by pixel where its result lies by ch
 
 Index-set splitting cuts the loop where the quotient changes, which leaves a run of memory in each
 piece. What is then contiguous along another loop is transposed in registers, a strip at a time.
+A loop is also cut where its conditions change, and collapsed into the next if it is short.
 """
 
 from collections.abc import Iterator, Mapping
@@ -38,16 +39,25 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.op import Op
-from fusec.lowering.calls import bound_names, kernels, substitute_all
+from fusec.dialects.scalar import ScalarBuilder
+from fusec.dialects.target import target_of
+from fusec.lowering.calls import bound_names, kernels
 from fusec.lowering.transposed_access import SHORTEST_TRANSPOSED
 from fusec.targets.cpu.description import select_cpu
-from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
+from fusec.targets.cpu.schedule.collapsing import collapse
+from fusec.targets.cpu.schedule.limits import MOST_PARTS, WIDEST_VECTOR
+from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.steps import LONGEST_SHUFFLED_STEP, likely_steps
+from fusec.targets.cpu.schedule.subnests import (
+    add_local,
+    hoist,
+    mask_last_vectors,
+    moves_in,
+    restrict,
+    strip_mine,
+    wrap,
+)
 from fusec.targets.cpu.schedule.transposing import SQUARE, packing_nest, unpacking_nest
-
-
-def _moves(nest: loop.Nest) -> list[loop.Load | loop.Store]:
-    return [op for op in nest.body.ops if isinstance(op, loop.Load | loop.Store)]
 
 
 def _is_a_map(nest: loop.Nest) -> bool:
@@ -58,31 +68,74 @@ def _is_a_map(nest: loop.Nest) -> bool:
     return nest.loops[-1][0] == nest.vector and not combines
 
 
-def _wrap(nest: loop.Nest, var: Expr, stop: Index, start: Index = 0) -> None:
-    Rewriter.insert_op(
-        around := loop.For.make(var=var, start=start, stop=stop), InsertPoint.before(nest)
-    )
-    nest.detach()
-    around.body.add_op(nest)
+def _lengths(nest: loop.Nest, origin: Mapping[str, Index]) -> dict[str, int]:
+    """Returns the typical extent of each loop, which is that in the first tile."""
+    return {name: estimate(substitute(n, origin)) for name, n in nest.extents.items()}
 
 
-def _restrict(nest: loop.Nest, name: str, start: Index, count: Index, step: int = 1) -> None:
-    """Has one of the nest's loops take only `count` of its iterations, from `start`."""
-    for op in nest.body.ops:
-        substitute_all(op, {name: start + step * variable(name)})
-    nest.loops = loop.pairs(nest.extents | {name: count})
+def _turning_points(nest: loop.Nest) -> dict[Index, tuple[Index, bool]]:
+    """Returns where along the vector loop each condition changes, and its new value."""
+    vector, inner = str(nest.vector), nest.extents.keys() | nest.gathered
+    masked = (op for op in nest.body.ops if isinstance(op, loop.Access | loop.Holds))
+    found: dict[Index, tuple[Index, bool]] = {}
+    for condition in (each for op in masked for each in op.when):
+        slope, rest = coefficient(condition, vector), substitute(condition, {vector: 0})
+        if slope in (1, -1) and inner.isdisjoint(names(rest)):
+            found[condition] = (-rest, True) if slope == 1 else (rest + 1, False)
+    return found
+
+
+def _decide(nest: loop.Nest, decided: Mapping[Index, bool]) -> None:
+    """Gives conditions their values, and drops the accesses that are then never made."""
+    for op in list(nest.body.ops):
+        if isinstance(op, loop.Access | loop.Holds):
+            op.when = tuple(-1 if x in decided else x for x in op.when if not decided.get(x))
+        if isinstance(op, loop.Load | loop.Store) and -1 in op.when:
+            scalars = ScalarBuilder(nest.body, before=op)
+            zeros = [scalars.constant(0, loop.element_of(op.buffer)).value for _ in op.results]
+            Rewriter.replace_op(op, [], zeros)
+
+
+def _split_by_conditions(
+    nest: loop.Nest, origin: Mapping[str, Index], most: int
+) -> list[loop.Nest]:
+    """Returns up to `most` nests in place of one whose vector loop has long parts that differ.
+
+    Each part of a concatenation then has an interior, in which it alone is computed.
+    """
+    vector, points = str(nest.vector), _turning_points(nest)
+    extent, lanes = nest.extents[vector], target_of(nest).lanes()
+    streamed = [op for op in moves_in(nest) if isinstance(op, loop.Store) and op.stream != 0]
+
+    def suits(cut: Index) -> bool:
+        is_long = min(estimate(substitute(x, origin)) for x in (cut, extent - cut)) >= lanes
+        lines = (exact_quotient(cut, elements_per_line(op.buffer)) for op in streamed)
+        return is_long and None not in lines
+
+    cut = next((place for place, _ in points.values() if suits(place)), None)
+    if cut is None or most < 2:
+        return [nest]
+    mask_last_vectors(nest)
+    Rewriter.insert_op(second := nest.clone(), InsertPoint.after(nest))
+    gaps = {x: (gap, new) for x, (at, new) in points.items() if isinstance(gap := at - cut, int)}
+    _decide(nest, {x: not new for x, (gap, new) in gaps.items() if gap >= 0})
+    _decide(second, {x: new for x, (gap, new) in gaps.items() if gap <= 0})
+    inside = minimum(maximum(cut, 0), extent)
+    restrict(nest, vector, 0, inside)
+    restrict(second, vector, inside, extent - inside)
+    first = _split_by_conditions(nest, origin, most - 1)
+    return first + _split_by_conditions(second, origin, most - len(first))
 
 
 class _Rewriter:
-    def __init__(self, kernel: loop.Kernel, nest: loop.Nest, origin: Mapping[str, Index]) -> None:
-        self.kernel, self.nest, self.vector = kernel, nest, str(nest.vector)
-        self.lengths = {name: estimate(substitute(n, origin)) for name, n in nest.extents.items()}
-        """The typical extent of each loop, which is that in the first tile."""
+    def __init__(self, nest: loop.Nest, origin: Mapping[str, Index]) -> None:
+        self.nest, self.vector = nest, str(nest.vector)
+        self.lengths = _lengths(nest, origin)
 
     def _divisions(self) -> Iterator[Call]:
         """Yields the divisions of the vector loop that would leave an access with no stride."""
         inner = self.nest.extents.keys() | self.nest.gathered
-        for op, call in ((x, each) for x in _moves(self.nest) for each in calls(x.at)):
+        for op, call in ((x, each) for x in moves_in(self.nest) for each in calls(x.at)):
             if call.function != "floordiv" or coefficient(call.left, self.vector) != 1:
                 continue
             base, period = call.left - variable(self.vector), call.right
@@ -108,22 +161,19 @@ class _Rewriter:
                 self._split_into_phases(call.right, piece)
             else:
                 self._split_by(call, piece)
-        for store in _moves(self.nest) if number else ():
-            if isinstance(store, loop.Store) and isinstance(
-                local := store.buffer.owner, loop.Local
-            ):
-                local.padded = False  # A piece's last vector may end anywhere in a row.
+        if number:
+            mask_last_vectors(self.nest)
 
     def _split_into_phases(self, period: int, phase: Expr) -> None:
         """Makes a piece of the iterations with each remainder, as a quotient soon changes."""
         nest, extent = self.nest, self.nest.extents[self.vector]
-        for store in _moves(nest):
+        for store in moves_in(nest):
             if isinstance(store, loop.Store):
                 store.stream = 0
-        _wrap(nest, phase, period)
+        wrap(nest, phase, period)
         is_even = exact_quotient(extent, period) is not None
         count = ceildiv(extent if is_even else extent - phase, period)
-        _restrict(nest, self.vector, phase, count, period)
+        restrict(nest, self.vector, phase, count, period)
         self.lengths[self.vector] //= period
 
     def _split_by(self, call: Call, quotient: Expr) -> None:
@@ -144,10 +194,10 @@ class _Rewriter:
                 op.map_expressions(
                     lambda x: rebuild(x, lambda each: self.vector in each.names, within_piece, {})
                 )
-        _wrap(nest, quotient, (base + extent - 1) // period + 1, base // period)
+        wrap(nest, quotient, (base + extent - 1) // period + 1, base // period)
         start = maximum(quotient * period - base, 0)
         stop = minimum((quotient + 1) * period - base, extent)
-        _restrict(nest, self.vector, start, maximum(stop - start, 0))
+        restrict(nest, self.vector, start, maximum(stop - start, 0))
         self.lengths[self.vector] = min(self.lengths[self.vector], estimate(period))
 
     def _long_loops(self) -> list[str]:
@@ -164,7 +214,7 @@ class _Rewriter:
         if any(each.names & self.nest.gathered for each in op.expressions()):
             return False
         # The access moves out of the nest, so it must be in no order with another.
-        others = (x for x in _moves(self.nest) if x is not op and x.buffer is op.buffer)
+        others = (x for x in moves_in(self.nest) if x is not op and x.buffer is op.buffer)
         return not any(isinstance(op, loop.Store) or isinstance(x, loop.Store) for x in others)
 
     def transpose(self) -> None:
@@ -172,19 +222,16 @@ class _Rewriter:
         nest = self.nest
         long = self._long_loops()
         found = {
-            name: [op for op in _moves(nest) if self._is_transposed(op, name)] for name in long
+            name: [op for op in moves_in(nest) if self._is_transposed(op, name)] for name in long
         }
         if not any(found.values()):
             return
         across = max(found, key=lambda name: len(found[name]))
-        for name, extent in nest.extents.items():
-            if name not in (across, self.vector):
-                _wrap(nest, variable(name), extent)
-        nest.loops = loop.pairs({name: nest.extents[name] for name in (across, self.vector)})
+        hoist(nest, [name for name in nest.extents if name not in (across, self.vector)])
         widest = round_up(max(costs_of(nest).tile_elements // SQUARE, 1), WIDEST_VECTOR)
         bounds = {
-            across: self._strip(across, SQUARE),
-            self.vector: self._strip(self.vector, widest),
+            across: strip_mine(nest, across, SQUARE),
+            self.vector: strip_mine(nest, self.vector, widest),
         }
         for op in found[across]:
             if isinstance(op, loop.Load):
@@ -193,18 +240,7 @@ class _Rewriter:
             else:
                 local, moving = unpacking_nest(op, across, nest, bounds)
                 Rewriter.insert_op(moving, InsertPoint.after(nest))
-            Rewriter.insert_op(local, InsertPoint.at_start(self.kernel.body))
-
-    def _strip(self, name: str, length: Index) -> Index:
-        """Strip-mines a loop, and returns the most iterations in a strip."""
-        extent, strip = self.nest.extents[name], variable(f"{name}.strip")
-        if isinstance(extent, int) and minimum(extent, length) == extent:
-            return extent
-        _wrap(self.nest, strip, ceildiv(extent, length))
-        is_even = exact_quotient(extent, length) is not None
-        count = length if is_even else minimum(extent - strip * length, length)
-        _restrict(self.nest, name, strip * length, count)
-        return length
+            add_local(nest, local)
 
 
 @dataclass(frozen=True)
@@ -216,9 +252,12 @@ class CpuUnitStrides(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         select_cpu(op)
         for kernel in kernels(op).values():
-            if kernel.work is not None:
-                origin = dict.fromkeys(bound_names(kernel), 0)
-                for nest in filter(_is_a_map, kernel.nests()):
-                    rewriter = _Rewriter(kernel, nest, origin)
-                    rewriter.split()
-                    rewriter.transpose()
+            origin = dict.fromkeys(bound_names(kernel), 0)
+            for nest in kernel.nests() if kernel.work is not None else ():
+                if collapse(nest, _lengths(nest, origin)):
+                    origin = dict.fromkeys(bound_names(kernel), 0)
+                if _is_a_map(nest):
+                    for part in _split_by_conditions(nest, origin, MOST_PARTS):
+                        rewriter = _Rewriter(part, origin)
+                        rewriter.split()
+                        rewriter.transpose()

@@ -1,0 +1,42 @@
+"""Nests that are split, collapsed or transposed in strips give the results of NumPy."""
+
+import numpy as np
+import pytest
+from support import assert_close
+
+import fusec
+
+
+@pytest.mark.parametrize("shape", [(3, 20, 7, 9), (2, 5, 17, 19), (5, 33, 1, 1)], ids=str)
+def test_an_epilogue_in_pieces_and_strips(shape, vector_bits, normal):
+    x, weight = normal(shape[0], 24, *shape[2:]), normal(shape[1] + 16, 24, 1, 1)
+    other = normal(shape[0], len(weight), *shape[2:])
+    expected = np.einsum("nchw,oc->nohw", x.astype(np.float64), weight[..., 0, 0]) * other
+    found = fusec.jit(lambda x, w, y: np.multiply(fusec.nn.conv(x, w), y, order="C"))
+    assert_close(found(x, weight, other), expected, 1e-5)
+
+
+def grouped(x, groups):
+    x = x.reshape(len(x), -1, groups, x.shape[-1] // groups)
+    centred = x - x.mean((1, 3), keepdims=True)
+    return centred / np.sqrt((centred * centred).mean((1, 3), keepdims=True)), x.max((1, 3))
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "dtype"), [(48, 8, "f4"), (2100, 105, "f4"), (30, 3, "f8")]
+)
+def test_groups_of_channels(channels, groups, dtype, normal):
+    x = normal(2, 7, 9, channels, dtype=dtype) + 3
+    found = fusec.jit(lambda x: grouped(x, groups))(x)
+    for actual, wanted in zip(found, grouped(x.astype(np.float64), groups), strict=True):
+        assert_close(actual, wanted, 1e-5)
+
+
+def test_parts_of_a_row_at_any_widths(normal):
+    def joined(x, y):
+        return np.concatenate([x, y / 3, -x], 1) + 1
+
+    compiled = fusec.jit(joined)
+    for widths in (40, 30), (17, 100), (2, 3), (70, 2):
+        x, y = (normal(9, width) for width in widths)
+        np.testing.assert_array_equal(compiled(x, y), joined(x, y))
