@@ -26,8 +26,10 @@ from fusec.dialects.graph.parameters import parameter
 from fusec.dialects.graph.reductions import Max, Sum
 from fusec.dialects.index import variable
 from fusec.dialects.nn.activations import Gelu, Relu, Sigmoid, Silu
+from fusec.dialects.nn.channels import BatchNorm
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
-from fusec.dialects.nn.norms import LayerNorm, RmsNorm
+from fusec.dialects.nn.convolution_gradients import ConvInputGrad, ConvWeightGrad
+from fusec.dialects.nn.norms import GroupNorm, LayerNorm, RmsNorm
 from fusec.dialects.nn.pools import AvgPool, MaxPool
 from fusec.dialects.nn.softmax import LogSoftmax, Softmax
 from fusec.dialects.target import set_target
@@ -52,8 +54,9 @@ class Layer(Drawing):
         self.dtype = self.pick([F32] * 9 + [F64, F16, BF16])
         self.symbolic_share, self.has_hints = self.pick([0, 0.5, 1]), self.chance(0.5)
         products = [self.dense, self.dense, self.gated, self.batched]
-        windows = [self.conv, self.conv, self.conv, self.pool]
-        main = self.pick([*products, *windows, self.reduction, self.reduction, self.norm])
+        windows = [self.conv, self.conv, self.conv, self.conv_gradient, self.pool]
+        reductions = [self.reduction, self.reduction, self.norm, self.image_norm]
+        main = self.pick([*products, *windows, *reductions])
         self.kind = main.__name__
         y = main()
         for _ in range(self.pick([0, 1, 2, 3]) if y.dtype.is_float else 0):
@@ -120,20 +123,32 @@ class Layer(Drawing):
     def image(self, channels, axes=2):
         batch = self.size([1, 2, 3])
         space = [self.size(SIDES if axes > 1 else ROWS) for _ in range(axes)]
+        return self.image_of(batch, channels, *space)
+
+    def image_of(self, batch, channels, *space):
+        """Returns an argument whose channels lie first or last in memory."""
         if self.chance(0.5):
             return self.input(batch, channels, *space)
+        axes = len(space)
         return self.argument(batch, *space, channels).transpose([0, axes + 1, *range(1, axes + 1)])
 
-    def conv(self):
+    def conv(self, ops=(*[Conv] * 6, ConvTranspose)):
         channels, axes = self.pick([3, *CHANNELS]), self.pick([2, 2, 2, 1])
         x, side = self.image(channels, axes), self.pick([1, 3, 3, 3, 5, 7])
         groups = self.pick([1, 1, 1, 1, math.gcd(channels, 2), channels if channels > 3 else 1])
         outputs = channels if groups == channels else self.pick(CHANNELS)
-        op = ConvTranspose if self.chance(0.15) else Conv
+        op = self.pick(ops)
         leading = (outputs, channels // groups) if op is Conv else (channels, outputs // groups)
         padding = (self.pick([0, side // 2, side // 2]),) * axes
         params = {"stride": (self.pick([1, 1, 2]),) * axes, "before": padding, "after": padding}
         return x.apply(op, self.weight(*leading, *(side,) * axes), groups=groups, **params)
+
+    def conv_gradient(self):
+        op = (y := self.conv([Conv])).value.owner
+        operands = (Tensor(self.builder, each) for each in op.operands)
+        dy = self.image_of(*y.shape)
+        params = {name: getattr(op, name) for name in ("stride", "before", "after", "groups")}
+        return dy.apply(self.pick([ConvInputGrad, ConvWeightGrad]), *operands, **params)
 
     def pool(self):
         side, stride = self.pick([(2, 2), (3, 2), (3, 1)])
@@ -157,6 +172,13 @@ class Layer(Drawing):
         if self.chance(0.5):
             return x.apply(self.pick([Softmax, LogSoftmax]), axis=self.pick([-1, -1, -2]))
         return x.apply(self.pick([LayerNorm, RmsNorm])) * self.weight(x.shape[-1])
+
+    def image_norm(self):
+        x = self.conv() if self.chance(0.3) else self.image(self.pick(CHANNELS))
+        if self.chance(0.5):
+            return x.apply(GroupNorm, groups=math.gcd(x.shape[1], 8))
+        vectors = (self.argument(x.shape[1]) for _ in range(4))
+        return self.builder.results(BatchNorm, x, *vectors)[0]
 
     def __str__(self):
         hints = "known" if self.has_hints else "unknown"

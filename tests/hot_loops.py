@@ -5,6 +5,7 @@ that each loop and branch is taken at given sizes. LLVM's comments on the assemb
 each block came from, which loop it is in, and which moves are spills.
 """
 
+import math
 import random
 import re
 import sys
@@ -16,11 +17,13 @@ from xdsl.context import Context
 from fusec.costs import NEGLIGIBLE
 from fusec.dialects import host, loop
 from fusec.dialects.index import evaluate, names
-from fusec.lowering.calls import calls_by_kernel, size_arguments
+from fusec.lowering.calls import calls_by_kernel, kernels, launch_of, size_arguments
 from fusec.targets.cpu.codegen import assembly
 from fusec.targets.cpu.emitter.kernel import llvm_ir_of, scope_names
 
 SAMPLES = 48
+LONGEST_SERIAL = 1_000_000
+"""The most instructions that may be left to one thread. They take about 100 microseconds."""
 _X86_FLOAT = r"v?(add|sub|mul|div|min|max|sqrt|u?comi|cmp\w*|fn?m(add|sub)\d+)s[sd]\s"
 FAULTS = {
     "x86_64": {
@@ -92,6 +95,8 @@ class Loop:
 
     name: str
     architecture: str
+    tasks: int = 0
+    """The tasks of the smallest launch that runs the loop."""
     lines: list[tuple[str, float]] = field(default_factory=list)
 
     def slow(self, kind):
@@ -142,6 +147,15 @@ def _number(scope):
     return int(re.sub(r"\D", "", scope) or sys.maxsize)
 
 
+def _tasks(launch, by_symbol, sizes):
+    count = 0
+    for call in launch.calls:
+        kernel = by_symbol[call.kernel]
+        given = {name: _value(x, sizes) for name, x in size_arguments(kernel, call).items()}
+        count += math.prod(_value(extent, given) for _, extent in kernel.grid)
+    return count
+
+
 def loops_of(module, target, sizes):
     """Returns the loops of every kernel in a module that has been lowered for the target."""
     known = dict(sizes)
@@ -151,8 +165,9 @@ def loops_of(module, target, sizes):
     loops = []
     for kernel, calls in calls_by_kernel(module).items():
         listing = assembly(llvm_ir_of(kernel, kernel.symbol), target)
+        tasks = min(_tasks(launch_of(call), kernels(module), known) for call in calls)
         for each in loops_in(listing, scope_counts(kernel, calls, known), target.architecture):
-            each.name = f"{kernel.symbol}, {each.name}"
+            each.name, each.tasks = f"{kernel.symbol}, {each.name}", tasks
             loops.append(each)
     return loops
 
@@ -168,6 +183,9 @@ def cliffs(loops):
         times = [each.slow(kind) for each in loops]
         if sum(times) * NEGLIGIBLE > total:
             found.append((kind, loops[times.index(max(times))], sum(times) / total))
+    serial = [each for each in loops if each.tasks == 1]
+    if (time := sum(each.time for each in serial)) > max(LONGEST_SERIAL, total / NEGLIGIBLE):
+        found.append(("one thread", max(serial, key=lambda each: each.time), time / total))
     return found
 
 

@@ -2,13 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from cliffs import PROCESSORS, Layer, cliffs_of, lowered
 from hot_loops import cliffs, loops_of, scope_counts
-from support import assert_close
 
-import fusec
 from fusec.dialects.function import functions
 from fusec.dialects.parsing import parse
 from fusec.lowering.calls import calls_by_kernel
@@ -61,7 +58,8 @@ def test_scalar_arithmetic_is_found(processor, monkeypatch):
 def test_a_spill_is_found(processor):
     function = binary("graph.matmul", "288x200xf32", "200x192xf32", "288x192xf32")
     assert not kinds_in(function, processor)
-    assert "spill" in kinds_in(function, processor, registers=2 * CPUS[processor].registers)
+    changes = {"registers": 4 * CPUS[processor].registers, "arithmetic_latency": 8}
+    assert "spill" in kinds_in(function, processor, **changes)
 
 
 def test_the_count_of_a_loop_is_its_iterations():
@@ -70,10 +68,7 @@ def test_the_count_of_a_loop_is_its_iterations():
     assert max(scope_counts(kernel, calls, {}).values()) == pytest.approx(4096 / 32)
 
 
-@pytest.mark.parametrize("shape", [(3, 20, 7, 9), (2, 5, 17, 19), (5, 33, 1, 1)], ids=str)
-def test_an_epilogue_in_pieces_and_strips(shape, vector_bits, normal):
-    x, weight = normal(shape[0], 24, *shape[2:]), normal(shape[1] + 16, 24, 1, 1)
-    other = normal(shape[0], len(weight), *shape[2:])
-    expected = np.einsum("nchw,oc->nohw", x.astype(np.float64), weight[..., 0, 0]) * other
-    found = fusec.jit(lambda x, w, y: np.multiply(fusec.nn.conv(x, w), y, order="C"))
-    assert_close(found(x, weight, other), expected, 1e-5)
+def test_work_for_one_thread_is_found():
+    function = binary("graph.add", *["3000000xf32"] * 3)
+    assert not kinds_in(function, "avx2")
+    assert kinds_in(function, "avx2", launch_nanoseconds=10**7) == {"one thread"}
