@@ -162,9 +162,12 @@ class Policy:
                 return None
             return "its reader needs elements from all over it, so it must be finished first"
         if list(main.extents)[-1] in kept:
-            if self.sizes.at_most(row, costs.tallest_column):
+            if not self.sizes.at_most(row, costs.tallest_column):
+                return "it spans columns too tall to stay in cache, so it must be finished first"
+            is_wide = costs.target.is_gpu or self.sizes.at_least(rows, 2 * costs.shortest_run)
+            if is_wide or not self.sizes.at_least(main.size, costs.cached_elements + 1):
                 return None
-            return "it spans columns too tall to stay in cache, so it must be finished first"
+            return "there are too few columns to share among threads"
         # A row may have one core, or cluster, if it stays in cache or is too short to share.
         longest = max(costs.cached_elements * costs.target.cluster, costs.serial_elements)
         is_short = self.sizes.at_most(row, longest)
