@@ -13,7 +13,7 @@ from fusec.dialects.graph.accumulations import Check, MultiTensorReduction, Scat
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Concat, Indexing
+from fusec.dialects.graph.movement import Concat, Gather, Indexing
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.storage import Assign, Barrier
@@ -29,7 +29,7 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.ranges import Conditions, Extents
-from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.dialects.tensors import broadcast_index, dense_strides, spec_of
 from fusec.fusion.engine.elements import ElementWalker
 from fusec.fusion.engine.policy import MAX_FUSED_PIECES
 from fusec.fusion.engine.roots import FUSABLE
@@ -49,6 +49,17 @@ class _ReadFinder(ElementWalker[None]):
         super().__init__(inlined, extents, prefix)
         self.reads: dict[tuple[SSAValue, Indices], None] = {}
         self.checks_bounds = False
+        self.follows: dict[str, Index] = {}
+        """For each gathered position, the sum of the loops along which it changes."""
+
+    def picked(
+        self, op: Indexing, positions: SSAValue, index: Indices, size: Index, when: Conditions = ()
+    ) -> Index:
+        name = super().picked(op, positions, index, size, when)
+        if isinstance(op, Gather):
+            at = sum(broadcast_index(index, spec_of(positions).shape))
+            self.follows[str(name)] = substitute(at, self.follows)
+        return name
 
     def load(self, tensor: SSAValue, index: Indices, when: Conditions) -> None:
         self.reads[tensor, index] = None
@@ -209,7 +220,7 @@ class Staging:
         reads = [Access(tensor, at, finder.extents) for tensor, at in finder.reads]
         write = Access(target, written, extents)
         self._writes[target] = write
-        order = self._loop_order(extents, reads, write)
+        order = self._loop_order(extents, reads, write, finder.follows)
         kept = {name for at in written for name in names(at)} | {scanned}
         if columns:
             order = sorted(extents, key=lambda name: (name == columns, name not in kept))
@@ -234,11 +245,16 @@ class Staging:
         )
         self.stages.append(stage)
 
-    def _loop_order(self, extents: Extents, reads: Sequence[Access], write: Access) -> list[str]:
+    def _loop_order(
+        self, extents: Extents, reads: Sequence[Access], write: Access, follows: dict[str, Index]
+    ) -> list[str]:
         def steps(access: Access) -> Steps:
             if access.index is None or access.tensor not in self.layouts:
                 return {}
-            return steps_of(dot(access.index, self.layouts[access.tensor]), extents)
+            address = dot(access.index, self.layouts[access.tensor])
+            # A gather's result lies as its table does, with its new loops for the gathered axis.
+            new = {name: at for name, at in follows.items() if names(at).isdisjoint(names(address))}
+            return steps_of(substitute(address, new), extents)
 
         if len(extents) < 2:
             return list(extents)
