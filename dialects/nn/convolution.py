@@ -75,8 +75,9 @@ def is_channelwise(weight_shape: Sequence[Index], groups: int) -> bool:
     width = outputs // groups
     if groups == 1 or not isinstance(width, int) or not isinstance(each, int) or not each * width:
         return False
-    fits = width <= WIDEST_GROUP and math.lcm(width, CHANNEL_BLOCK) <= 4 * CHANNEL_BLOCK
-    return fits and each <= 4 * width and groups * width >= FEW_CHANNELS
+    # A register's groups must read their channels from one short run, unless it holds only one.
+    run = math.ceil((CHANNEL_BLOCK - 1) / width) * each if width % CHANNEL_BLOCK else 0
+    return width <= WIDEST_GROUP and run < 4 * CHANNEL_BLOCK and groups * width >= FEW_CHANNELS
 
 
 def has_few_outputs(weight_shape: Sequence[Index], groups: int) -> bool:

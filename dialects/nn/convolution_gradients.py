@@ -30,6 +30,8 @@ from fusec.dialects.tensors import Spec
 
 FEWEST_USES = 16
 """The pixels for each tap, beside which it is negligible to store an image's own sums."""
+FEWEST_PIXELS = 512
+"""The terms beside which it is negligible to store a sum and read it again."""
 
 
 class ConvGrad(WindowedGrad, Convolving):
@@ -79,24 +81,36 @@ class ConvInputGrad(ConvGrad):
         return dy.apply(Conv, flipped, groups=groups, **params_of([*map(_reversed, self.axes)]))
 
 
-def _channelwise_filters(dy: Tensor, x: Tensor, axes: list[Axis], groups: int) -> Tensor:
-    """Returns the gradient of small groups' filters.
+def _over_pixels(patches: Tensor, slopes: Tensor, count: int, is_apart: bool) -> Tensor:
+    """Contracts the last axes: the batch, and `count` of space.
 
-    A large image has a sum of its own, so that a task can read it from end to end.
+    If `is_apart`, each image has a sum of its own. A task then reads one image, which stays in its
+    core's cache, and not all of them.
     """
-    count, (batch, outputs, *space) = len(axes), dy.shape
-    patches = channelwise_patches(x.apply(Copy, order=channels_last(x.rank)), axes, groups, outputs)
-    taps, pixels = range(2 + count, patches.rank), range(1, count + 1)
-    is_apart = estimate(product(space)) >= FEWEST_USES * estimate(
-        product(patches.shape[2 + count :])
-    )
-    first = 0 if is_apart else count + 2
-    patches = moved(patches.transpose([0, *taps, count + 1, *pixels]), 0, first)
-    slopes = dy.apply(Copy, order=channels_last(dy.rank))
-    slopes = moved(slopes.reshape((batch, *(1,) * (count + 1), outputs, *space)), 0, first)
-    totals = patches.apply(Contract, slopes, axes=tuple(range(2 + count + is_apart, patches.rank)))
-    totals = totals.sum([0]) if is_apart else totals
+    batch = patches.rank - count - 1
+    if not is_apart:
+        return patches.apply(Contract, slopes, axes=tuple(range(batch, patches.rank)))
+    patches, slopes = (moved(each, batch, 0) for each in (patches, slopes))
+    return patches.apply(Contract, slopes, axes=tuple(range(batch + 1, patches.rank))).sum([0])
+
+
+def _channelwise_filters(dy: Tensor, x: Tensor, axes: list[Axis], groups: int) -> Tensor:
+    """Returns the gradient of small groups' filters, with the outputs of all as the columns."""
+    count, (_, outputs, *space), order = len(axes), dy.shape, channels_last(x.rank)
+    patches = channelwise_patches(x.apply(Copy, order=order), axes, groups, outputs)
+    taps = estimate(product(patches.shape[2 + count :]))
+    patches = patches.transpose([*range(2 + count, patches.rank), count + 1, *range(count + 1)])
+    slopes = moved(dy.apply(Copy, order=order), 1, 0)
+    slopes = slopes.reshape((*(1,) * (count + 1), *slopes.shape))
+    totals = _over_pixels(patches, slopes, count, estimate(product(space)) >= FEWEST_USES * taps)
     return totals.transpose([count + 1, count - 1, *range(count - 1), count])
+
+
+def _has_small_sums(dy: Tensor, x: Tensor, weight: Tensor) -> bool:
+    """Returns whether a wide sum for each image takes little time, and no more memory than it."""
+    pixels, each = product(dy.shape[2:]), product(dy.shape[1:]) + product(x.shape[1:])
+    is_long = isinstance(pixels, int) and pixels >= FEWEST_PIXELS
+    return is_long and dy.shape[0] != 1 and 2 * estimate(weight.spec.size) <= estimate(each)
 
 
 class ConvWeightGrad(ConvGrad):
@@ -128,7 +142,7 @@ class ConvWeightGrad(ConvGrad):
         slopes = dy.reshape((batch, groups, outputs // groups, *space))
         slopes = slopes.transpose([1, 2, 0, *range(3, slopes.rank)])
         slopes = slopes.reshape((groups, *(1,) * (count + 1), *slopes.shape[1:]))
-        totals = patches.apply(Contract, slopes, axes=tuple(range(3 + count, patches.rank)))
+        totals = _over_pixels(patches, slopes, count, _has_small_sums(dy, x, weight))
         totals = totals.transpose([0, count + 2, count + 1, *range(1, count + 1)])
         return [totals.reshape(weight.shape).cast(weight.dtype)]
 

@@ -14,6 +14,7 @@ CASES = {
     "strided": ((1, 19, 12, 14), (19, 1, 5, 5), {"padding": 2, "stride": 2}),
     "multiplier": ((2, 9, 7, 11), (27, 1, 3, 2), {"padding": (1, 0), "dilation": 2}),
     "groups": ((2, 20, 6, 13), (20, 4, 3, 3), {"padding": 1}),
+    "groups that fill no register": ((1, 35, 4, 9), (35, 5, 3, 3), {"padding": 1}),
     "narrowing groups": ((1, 24, 3, 4, 5), (12, 4, 2, 3, 3), {"padding": 1, "stride": (1, 2, 1)}),
 }
 

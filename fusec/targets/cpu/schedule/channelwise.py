@@ -38,7 +38,7 @@ from fusec.dialects.index import (
     substitute,
     terms,
 )
-from fusec.dialects.ranges import Conditions, simplify
+from fusec.dialects.ranges import Conditions, simplify, without_short_runs
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type
 from fusec.lowering.lanes import shuffle
 from fusec.targets.cpu.schedule.limits import LONGEST_UNROLLED, WIDEST_VECTOR
@@ -54,6 +54,17 @@ def unrolled_terms(count: Index) -> int:
         return LONGEST_UNROLLED // 2
     lengths = range(LONGEST_UNROLLED, LONGEST_UNROLLED // 2, -1)
     return min(count, min(lengths, key=lambda length: count % length))
+
+
+def is_multiple(extent: Index, step: int) -> bool:
+    """Returns whether the step divides an extent, which may be the lesser of two."""
+    if exact_quotient(extent, step) is not None:
+        return True
+    return any(
+        extent == minimum(call.left, call.right)
+        and all(is_multiple(side, step) for side in (call.left, call.right))
+        for call in calls(extent)
+    )
 
 
 def sliding_height(
@@ -87,16 +98,31 @@ def _period(op: Contract) -> int:
     return math.lcm(*(each for each in divisors if isinstance(each, int)))
 
 
+def _fewest_lanes(each: int, period: int, registers: int) -> int:
+    """Returns the columns of whole periods that best fill a few registers of `each` lanes."""
+    if (exact := math.lcm(each, period)) <= min(
+        registers // LONGEST_UNROLLED * each, WIDEST_VECTOR
+    ):
+        return exact
+    most = max(min(registers // LONGEST_UNROLLED * each, WIDEST_VECTOR), period + -period % each)
+    if period > WIDEST_VECTOR:
+        return each
+    widths = [lanes - lanes % period for lanes in range(each, most + 1, each) if lanes >= period]
+    fullest = max(width / (width + -width % each) for width in widths)
+    full_enough = fullest * (1 - 1 / NEGLIGIBLE)
+    return next(width for width in widths if width / (width + -width % each) > full_enough)
+
+
 def panel_lanes(op: Contract) -> int:
-    """Returns the width of a panel: whole registers, and whole groups of columns."""
+    """Returns the width of a panel: whole groups of columns, in nearly whole registers."""
     costs, columns = costs_of(op), op.domain[op.long_axes[-1]]
     each, period = costs.target.lanes(max(op.spec.dtype.bits, 32)), _period(op)
-    least = math.lcm(each, period) if math.lcm(each, period) <= WIDEST_VECTOR else each
+    least = _fewest_lanes(each, period, costs.target.registers)
     rows = [op.domain[axis] for axis in op.row_axes]
     count = [op.domain[axis] for axis in op.reduced_axes if op.domain[axis] != 1][-1]
 
     def height(lanes: int) -> int:
-        return sliding_height(costs, lanes // each, rows, count, period > 1)
+        return sliding_height(costs, -(-lanes // each), rows, count, period > 1)
 
     def suits(lanes: int) -> bool:
         wasted = estimate(-columns % lanes) - estimate(-columns % least)
@@ -188,10 +214,12 @@ class SharingBody(VectorBody):
 
     def __init__(self, scalars: ScalarBuilder, lanes: int, remaining: Index | None) -> None:
         super().__init__(scalars, lanes, remaining, lambda *_: None, {})
+        self.used = lanes
+        """A bound on the lanes in use."""
         self.loaded: dict[tuple[SSAValue, Index, Conditions], Scalar] = {}
 
     def _placed(self, index: Index) -> Index:
-        placed = super()._placed(index)
+        placed = without_short_runs(substitute(index, self.position), {LANE: self.used})
         return _canonical(placed) if calls(placed) else placed
 
     def _copy_op(self, op: Operation) -> None:
@@ -208,7 +236,7 @@ class SharingBody(VectorBody):
         lanes, places = self.lanes if self._varies(at, *when) else 1, None
         is_irregular = coefficient(at, LANE) is None and names(at) & self.varying_names == {LANE}
         if is_irregular and not self._varies(*when):
-            places = places_in_run(at, lanes)
+            places = places_in_run(at, self.used)
         if places is not None:
             last = lanes - 1 if self.remaining is None else minimum(self.remaining, lanes) - 1
             start = substitute(at, {LANE: 0})
@@ -219,4 +247,8 @@ class SharingBody(VectorBody):
         type_ = value_type(loop.element_of(buffer), lanes)
         load = self.scalars.insert(loop.Load.make([buffer], [type_], at=at, when=when))
         value = self.scalars.wrap(load.result)
-        return value if places is None else shuffle(value, value, places)
+        return (
+            value
+            if places is None
+            else shuffle(value, value, places + [0] * (self.lanes - self.used))
+        )

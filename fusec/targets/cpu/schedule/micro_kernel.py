@@ -38,7 +38,6 @@ from fusec.dialects.index import (
     calls,
     ceildiv,
     coefficient,
-    exact_quotient,
     maximum,
     minimum,
     names,
@@ -57,6 +56,7 @@ from fusec.targets.cpu.schedule.blocks import Blocks
 from fusec.targets.cpu.schedule.channelwise import (
     SharingBody,
     Slide,
+    is_multiple,
     sliding_height,
     unrolled_terms,
 )
@@ -384,7 +384,7 @@ class _Emitter:
         if (whole := extent // self.lanes) != 0:
             self.first, self.remaining = variable(self.columns) * self.lanes, None
             yield add_loop(scalars, self.columns, whole)
-        if (rest := extent - whole * self.lanes) == 0:
+        if (rest := extent - whole * self.lanes) == 0 or self._last_columns() == 0:
             return
         self.first, self.remaining = whole * self.lanes, self._last_columns() or rest
         if isinstance(self.remaining, int):
@@ -458,10 +458,8 @@ class _Emitter:
         LLVM would take a vector of any other length apart, lane by lane, at every term.
         """
         pieces, offset = [], 0
-        # Each register of an irregular operand has a shuffle or a broadcast of its own.
-        widest = self.register_lanes if self.contraction.is_irregular else self.width
         while offset < self.width:
-            lanes = 1 << min(self.width - offset, widest).bit_length() - 1
+            lanes = 1 << (self.width - offset).bit_length() - 1
             remaining = None if self.remaining is None else self.remaining - offset
             is_whole = isinstance(remaining, int) and remaining >= lanes
             pieces.append(_Piece(offset + loop.LANE, lanes, None if is_whole else remaining))
@@ -519,7 +517,7 @@ class _Emitter:
                 )
                 kept = where(lost.is_finite(), lost, 0)
                 place = self._kept_at(row, piece)
-                later.insert(loop.Store.make([kept.value, *self.errors], at=place))
+                later.insert(loop.Store.make([kept.value, *self.errors], at=place, when=in_use))
         scalars.insert(loop.Store.make([accumulator.value, buffer], at=at, when=in_use))
 
     def _prefetch_for_epilogue(self, scalars: ScalarBuilder, rows: Sequence[Index]) -> None:
@@ -611,10 +609,10 @@ class _SlidingEmitter(_Emitter):
         extent, height = self.row_count, self.height
         tile = variable(self.row) if self.row else 0
         self.first_new_row = first = tile * height
-        if exact_quotient(extent, height) is None:
-            first = maximum(minimum(first, extent - height), 0)
+        is_exact = is_multiple(extent, height)
+        first = first if is_exact else maximum(minimum(first, extent - height), 0)
         inside = add_loop(scalars, self.row, ceildiv(extent, height)) if self.row else scalars
-        end = None if isinstance(extent, int) and extent >= height else extent
+        end = None if is_exact or (isinstance(extent, int) and extent >= height) else extent
         self._tile(inside, [first + row for row in range(height)], tile, end)
 
     def _store_result(
@@ -626,7 +624,25 @@ class _SlidingEmitter(_Emitter):
         in_use: Conditions,
     ) -> None:
         is_new = () if isinstance(gap := row - self.first_new_row, int) else (gap,)
+        # Even in a padded local, the lanes beyond a piece may be the next panel's.
+        in_use = () if piece.remaining is None else (piece.remaining - 1 - loop.LANE,)
         super()._store_result(accumulator, row, piece, (*is_real, *is_new), in_use)
+
+    def _body(self, scalars: ScalarBuilder, piece: _Piece) -> _Body:
+        body = super()._body(scalars, piece)
+        body.used = min(piece.lanes, self.width - estimate(piece.lane - loop.LANE))
+        return body
+
+    def _pieces(self) -> list[_Piece]:
+        """Makes a piece of each register of an irregular operand, as it has its own shuffle."""
+        if not self.contraction.is_irregular:
+            return super()._pieces()
+        lanes, pieces = self.register_lanes, list[_Piece]()
+        columns = self.width if self.remaining is None else self.remaining
+        for offset in range(0, self.width, lanes):
+            is_whole = isinstance(rest := columns - offset, int) and rest >= lanes
+            pieces.append(_Piece(offset + loop.LANE, lanes, None if is_whole else rest))
+        return pieces
 
     def _terms(self, scalars: ScalarBuilder, rows: Sequence[Index], tile: Index) -> ScalarBuilder:
         """Emits the terms a few at a time, where no edge is in the way, and a loop for the rest."""
@@ -642,7 +658,7 @@ class _SlidingEmitter(_Emitter):
         scalars, whole = ScalarBuilder(steps.body), [rows[0] + n for n in range(len(rows))]
         slide = Slide(load, self.row, whole, name, [first + n for n in range(step)])
         when = slide.interior(self.contraction.is_packed, {self.columns, *self.nest.gathered})
-        when += () if exact_quotient(stop - start, step) else (stop - first - step,)
+        when += () if is_multiple(stop - start, step) else (stop - first - step,)
         when += () if rows[-1] == whole[-1] else (rows[-1] - whole[-1],)
         inside = ScalarBuilder(scalars.insert(loop.If.make(when=when)).body)
         for piece, registers in zip(self._pieces(), self.accumulators, strict=True):
