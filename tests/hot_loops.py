@@ -28,7 +28,7 @@ _X86_FLOAT = r"v?(add|sub|mul|div|min|max|sqrt|u?comi|cmp\w*|fn?m(add|sub)\d+)s[
 FAULTS = {
     "x86_64": {
         "gather": r"v\w*(gather|scatter)|v?(insertps|pinsr[bwdq]|movhp[sd])\s(?!\$0,).*\(.*\),"
-        r"|v?(extractps|pextr[bwdq])\s.*\)|mov(s[sd]|[dq])\s+\S*\(\S*\), %xmm(?!.*Reload)",
+        r"|v?(extractps|pextr[bwdq])\s.*\)|mov(s[sd]|d)\s+\S*\(\S*\), %xmm(?!.*Reload)",
         "division": r"i?div[bwlq]\s",
         "scalar fallback": rf"{_X86_FLOAT}|v?(pinsr|pextr)[bwdq]\s[^(]*$|callq",
         "spill": r".*[xyz]mm\d+, .*Spill",

@@ -1,4 +1,4 @@
-"""Finds transposed accesses: loads that stride along a nest's last loop, as in `a + b.T`."""
+"""Finds transposed accesses: those that stride along a nest's last loop, as in `a + b.T`."""
 
 from collections.abc import Mapping
 
@@ -9,25 +9,32 @@ from fusec.dialects.index import Index, coefficient
 SHORTEST_TRANSPOSED = 8
 
 
-def transposed_loads(
-    nest: loop.Nest, extents: Mapping[str, Index], *, irregular: bool = False
-) -> dict[loop.Load, str]:
-    """Returns the loop of `extents` along which each transposed load is contiguous.
+def transposed_moves(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.Access, str]:
+    """Returns the loop of `extents` along which each transposed load or store is contiguous.
 
-    With `irregular`, a load counts too if it has no single stride along the last loop.
+    One that has no single stride along the last loop counts too.
     """
     if not nest.loops or (last := list(nest.extents)[-1]) not in extents:
         return {}
     gathered = nest.gathered
     long = [name for name, extent in extents.items() if estimate(extent) >= SHORTEST_TRANSPOSED]
-    found: dict[loop.Load, str] = {}
+    found: dict[loop.Access, str] = {}
     for op in nest.body.ops:
         if (
-            isinstance(op, loop.Load)
+            isinstance(op, loop.Load | loop.Store)
             and not any(each.names & gathered for each in op.expressions())
             and last in long
         ):
             step = coefficient(op.at, last)
-            if irregular if step is None else abs(estimate(step)) > 1:
+            if step is None or abs(estimate(step)) > 1:
                 found.update((op, name) for name in long if coefficient(op.at, name) == 1)
     return found
+
+
+def transposed_loads(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.Load, str]:
+    """Returns those of the `transposed_moves` that are loads with a single stride."""
+    return {
+        op: name
+        for op, name in transposed_moves(nest, extents).items()
+        if isinstance(op, loop.Load) and coefficient(op.at, list(nest.extents)[-1]) is not None
+    }

@@ -179,16 +179,18 @@ class _Streamer:
             self._add(nest, load, near, minimum(self.is_large, 1 - fits))
 
     def _prefetch_rows(self, load: loop.Load, nest: loop.Nest, distance: int) -> None:
-        """Prefetches short rows that are read together as one run. Long ones need no help."""
+        """Prefetches rows that are read together: short ones as one run, and long ones each."""
         vector, row = str(nest.vector), nest.unroll[0].text
         length, height = nest.extents[vector], nest.extents[row]
         clamped = (Expr({(call,): 1}) for call in calls(load.at))
         starts = (load.at - length * each - variable(vector) for each in clamped)
         if any(names(start).isdisjoint((row, vector)) for start in starts):
             run = substitute(load.at, {row: 0, vector: height * (variable(vector) + length)})
-            self._add(
-                nest, load, run - load.at + distance, minimum(self.is_large, distance // length)
-            )
+            is_short = minimum(distance // length, 1)
+            self._add(nest, load, run - load.at + distance, minimum(self.is_large, is_short))
+            for each in range(height) if isinstance(height, int) else ():
+                ahead = substitute(load.at, {row: each}) - load.at + distance // height
+                self._add(nest, load, ahead, minimum(self.is_large, 1 - is_short))
 
     def _near(self, load: loop.Load, nest: loop.Nest, distance: int) -> Index:
         vector = str(nest.vector)

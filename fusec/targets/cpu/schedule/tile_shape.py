@@ -28,7 +28,7 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.ranges import simplify
 from fusec.lowering.accumulator import BLOCK
-from fusec.lowering.transposed_access import transposed_loads
+from fusec.lowering.transposed_access import transposed_moves
 from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
@@ -103,14 +103,14 @@ class _Chooser:
         self.has_many_results = any(names(op.at) for op in reductions)
         self.slots = min((op.spread for op in reductions), default=1)
         self.reduces_columns = bool(self.reduced) and self.order[-1] not in self.reduced
-        strided = [x for n in nests for x in transposed_loads(n, grid, irregular=True).items()]
+        strided = [x for nest in nests for x in transposed_moves(nest, grid).items()]
         self.transposed = {axis for _, axis in strided} if splits_reductions else set()
         self.beyond_transposed = {
             name: run
-            for load, axis in strided
+            for op, axis in strided
             if isinstance(run := grid[axis], int) and run < self.transpose_side
             for name in grid
-            if coefficient(load.at, name) == run
+            if coefficient(op.at, name) == run
         }
         """The axes along which a transposed operand goes on from a short run, and the run's length.
         """

@@ -62,10 +62,12 @@ class VectorBody:
         self.groups: dict[tuple[type, SSAValue, Index], dict[int, list[loop.Access]]] = {}
         """Unconditional loads and stores whose addresses differ by constants."""
 
-    def prefetch(self, nest: loop.Nest, position: Mapping[str, Index]) -> None:
-        """Prefetches each cache line that the vector spans."""
+    def prefetch(self, nest: loop.Nest, position: Mapping[str, Index], late: bool = False) -> None:
+        """Prefetches each cache line that the vector spans. A gathered address is known `late`."""
         guards: dict[Conditions, loop.If] = {}
         for op in (op for op in nest.body.ops if isinstance(op, loop.Prefetch)):
+            if names(op.at).isdisjoint(nest.gathered) == late:
+                continue
             if op.when not in guards:
                 guards[op.when] = self.scalars.insert(loop.If.make(when=op.when))
             at = substitute(op.at, position)
@@ -83,6 +85,8 @@ class VectorBody:
             self.scalars.location = op.location
             if not isinstance(op, loop.Prefetch):
                 self._copy_op(op)
+        if self.copies == 1:
+            self.prefetch(nest, self.position, late=True)
 
     def _varies(self, *expressions: Index) -> bool:
         return any(not self.varying_names.isdisjoint(names(each)) for each in expressions)
