@@ -273,7 +273,7 @@ class ConvTranspose(Convolving):
             self._phase(x, weight.widen(), frame, splits, chosen)
             for chosen in itertools.product(*(split.phases for split in splits))
         )
-        y = _woven(first.apply(Concat, *rest, axis=first.rank - 1) if rest else first, splits)
+        y = _woven(first.apply(Concat, *rest, axis=first.rank - 2) if rest else first, splits)
         gaps = [axis.before - split.skipped for axis, split in zip(self.axes, splits, strict=True)]
         y = padded(y, [Axis(0, 1, 1, 1, maximum(-gap, 0), 0) for gap in gaps], 0)
         y = y.slice((0, 0, *(maximum(gap, 0) for gap in gaps)), self.spec.shape)
@@ -287,10 +287,10 @@ class ConvTranspose(Convolving):
         splits: Sequence[_Polyphase],
         chosen: Sequence[_Phases],
     ) -> Tensor:
-        """Returns `[batch, outputs, *widths, *strides, 1]` for one choice of each axis's phases."""
+        """Returns `[batch, *strides, *widths, 1, outputs]` for one choice of each axis's phases."""
         count, groups, (channels, each, *_) = len(chosen), self.groups, weight.shape
         strides, widths = [split.strides for split in splits], [p.width for p in chosen]
-        shape = (x.shape[0], groups * each, *widths, *strides, 1)
+        shape = (x.shape[0], *strides, *widths, 1, groups * each)
         if not all(p.taps for p in chosen):
             return x.builder.fill(0, x.dtype, shape)
         for number, p in enumerate(chosen):
@@ -310,7 +310,9 @@ class ConvTranspose(Convolving):
         starts = (axis.before + p.start for axis, p in zip(frame, chosen, strict=True))
         x = x.slice((0, 0, *starts), (*x.shape[:2], *(axis.length for axis in axes)))
         y = convolved(x, weight, axes, groups).reshape((shape[0], groups, *widths, each, *strides))
-        return moved(y, count + 2, 2).reshape(shape)
+        return y.transpose(
+            [0, *range(count + 3, y.rank), *range(2, count + 2), 1, count + 2]
+        ).reshape(shape)
 
 
 def _frame(axis: Axis, split: _Polyphase) -> Axis:
@@ -322,11 +324,11 @@ def _frame(axis: Axis, split: _Polyphase) -> Axis:
 
 
 def _woven(y: Tensor, splits: Sequence[_Polyphase]) -> Tensor:
-    """Interleaves `[batch, outputs, *widths, *strides, phases]` into an image."""
+    """Interleaves `[batch, *strides, *widths, phases, outputs]` into an image."""
     count = len(splits)
-    y = y.reshape((*y.shape[:-1], *(len(split.phases) for split in splits)))
-    order = [2 + part * count + axis for axis in range(count) for part in (1, 2, 0)]
-    y = y.transpose([0, 1, *order])
+    y = y.reshape((*y.shape[:-2], *(len(split.phases) for split in splits), y.shape[-1]))
+    order = [1 + part * count + axis for axis in range(count) for part in (0, 2, 1)]
+    y = y.transpose([0, y.rank - 1, *order])
     return y.reshape((*y.shape[:2], *(product(y.shape[at : at + 3]) for at in range(2, y.rank, 3))))
 
 
