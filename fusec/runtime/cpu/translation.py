@@ -23,6 +23,10 @@ from fusec.runtime.gemm import gemm_of, operands_of
 from fusec.runtime.observing import Sites
 from fusec.runtime.translation import Translator, Words
 
+SCRATCH_GAP = 32 << 10
+"""The bytes after each thread's scratch. A prefetcher runs this far on, and would take the lines
+that the next thread is writing."""
+
 
 class ForeignResult(NamedTuple):
     """How another library makes a result. Strides are in elements."""
@@ -125,7 +129,8 @@ class CpuTranslator(Translator):
         if per_thread not in self.reserved:
             self.reserved.add(per_thread)
             refusal = self._refusal("the threads' scratch", self.program.function)
-            self.code.emit(Opcode.RESERVE_SCRATCH, per_thread, self.threads * per_thread, refusal)
+            stride = per_thread + SCRATCH_GAP
+            self.code.emit(Opcode.RESERVE_SCRATCH, stride, self.threads * stride, refusal)
 
     def _tasks(self, call: host.Call) -> Tasks:
         sizes = [self._checked(call, self.size(size)) for size in call.sizes]
