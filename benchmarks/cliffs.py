@@ -170,15 +170,13 @@ class Case:
         if not self.kind.startswith("conv"):
             np.testing.assert_allclose(result, KINDS[self.kind].on_arrays(*arrays), rtol=1e-3)
         seconds = min(seconds_per_call(call, budget / 2) for _ in range(2))
-        # The rates are measured once for each power of two.
-        read, written = sum(x.nbytes for x in arrays), result.nbytes
-        total = power_of_two(read + written)
-        scale = total / (read + written)
-        read = round(read * scale)
-        operations = round(self.operations * scale)
-        multiply_adds = 0 if self.kind.startswith("sum") else operations
-        floor = floor_seconds(read, total - read, operations, "cpu", multiply_adds)
-        return Timing(seconds, floor / scale)
+        read, multiply_adds = (
+            sum(x.nbytes for x in arrays),
+            self.operations * ("sum" not in self.kind),
+        )
+        return Timing(
+            seconds, floor_seconds(read, result.nbytes, self.operations, "cpu", multiply_adds)
+        )
 
 
 def drawn(rng, kinds):

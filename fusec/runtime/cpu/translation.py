@@ -130,7 +130,8 @@ class CpuTranslator(Translator):
             self.reserved.add(per_thread)
             refusal = self._refusal("the threads' scratch", self.program.function)
             stride = per_thread + SCRATCH_GAP
-            self.code.emit(Opcode.RESERVE_SCRATCH, stride, self.threads * stride, refusal)
+            total = (self.threads - 1) * stride + per_thread
+            self.code.emit(Opcode.RESERVE_SCRATCH, stride, total, refusal)
 
     def _tasks(self, call: host.Call) -> Tasks:
         sizes = [self._checked(call, self.size(size)) for size in call.sizes]

@@ -29,6 +29,8 @@ class Blocks:
             even = math.ceil(self.extent / count)
             self.length = min(even + -even % multiple, self.length) if multiple else even
         self.terms = self.length * inside
+        self.first_terms = minimum(self.length, self.extent) * inside
+        """The terms of the first block, which is shorter if it is the only one."""
         self.count = ceildiv(self.extent, self.length)
         self.number: Index = 0 if self.count == 1 else variable(f"{self.axis}.block")
         self.start = self.number * self.length

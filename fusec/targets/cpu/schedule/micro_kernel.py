@@ -568,9 +568,8 @@ class _Emitter:
         After the last block comes the first of the next task, whose columns follow this one's.
         """
         blocks, contraction = self.blocks, self.contraction
-        count, length, step = blocks.terms, self.width, contraction.reduction_step
-        if contraction.is_transposed:
-            count, length, step = self.lanes, blocks.terms, contraction.column_step
+        across = (blocks.first_terms, contraction.reduction_step)
+        count, step = (self.lanes, contraction.column_step) if contraction.is_transposed else across
         share = ceildiv(count, tiles)
         steps = ceildiv(blocks.stop - blocks.start, share)
         scalars = add_loop(scalars, "run", share)
@@ -578,7 +577,9 @@ class _Emitter:
         at = substitute(load.at, origin | dict.fromkeys(blocks.inner, 0))
         at += blocks.to_next(load.at, self.extents[self.columns] * contraction.column_step)
         at += minimum(tile * share + variable("run"), count - 1) * step
-        _prefetch_run(scalars, load, at, length + 1, level=2)  # It need not start at a line.
+        # A run need not start at a line, so it may end in one more.
+        length = (blocks.first_terms if contraction.is_transposed else self.width) + 1
+        _prefetch_run(scalars, load, at, length, level=2)
         return blocks.add_terms(scalars, blocks.start + variable("run") * steps, steps)
 
     def _terms_with_rows_ahead(
@@ -714,9 +715,13 @@ class _DotEmitter(_Emitter):
 
 
 def _prefetch_run(
-    scalars: ScalarBuilder, load: loop.Load, at: Index, length: int, level: int
+    scalars: ScalarBuilder, load: loop.Load, at: Index, length: Index, level: int
 ) -> None:
-    for offset in range(0, length, elements_per_line(load.buffer)):
+    per_line = elements_per_line(load.buffer)
+    if not isinstance(length, int):
+        scalars = add_loop(scalars, "line", ceildiv(length, per_line))
+        at, length = at + variable("line") * per_line, 1
+    for offset in range(0, length, per_line):
         scalars.insert(loop.Prefetch.make([load.buffer], at=at + offset, level=level))
 
 
