@@ -1,8 +1,8 @@
 """Lays a contraction's second operand out in the order in which it is read.
 
 That is a *panel* of columns at a time, each as wide as the micro-kernel. Weights are packed once,
-here. Anything else is packed on each call, by a copy that is fused and hoisted out of loops like
-any other op, unless too few rows would use the copy.
+here. An operand that is in memory is left for each task to pack, unless very many rows use it. Any
+other is packed on each call, by a copy that is fused and hoisted out of loops like any other op.
 """
 
 import math
@@ -62,7 +62,7 @@ class PackChannelwise(Packing):
 
 class PackColumns(Packing):
     def _lanes(self, op: Contract) -> int:
-        """Returns the width of panel that takes the fewest instructions, padding included."""
+        """Returns the widest panel that the registers hold and the columns fill."""
         costs = costs_of(op)
         each = costs.target.lanes(max(op.spec.dtype.bits, 32))
         most, columns = widest_tile(costs, each), op.size_along(op.long_axes[-1:])
