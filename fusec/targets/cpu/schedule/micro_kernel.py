@@ -667,7 +667,7 @@ class _SlidingEmitter(_Emitter):
             for number, position in slide.positions():
                 body.accumulator = registers[number]
                 body.copy(self.nest, {self.columns: self.first + piece.lane, **position})
-        otherwise = scalars.insert(loop.If.make(when=(-1 - reduce(minimum, when, 0),)))
+        otherwise = scalars.insert(loop.If.make(when=(-1 - reduce(minimum, (0, *when)),)))
         return add_loop(ScalarBuilder(otherwise.body), name, minimum(first + step, stop), first)
 
 

@@ -163,7 +163,7 @@ class SwapOperands(_Thin):
             and sizes.at_least(op.domain[terms], costs.rows_to_amortize(MEMORY))
             and sizes.at_least(operands[0].spec.size, costs.target.cores * costs.cached_elements)
         )
-        return _swapped(op, *operands) if suits else None
+        return _swapped(op, operands[0], operands[1]) if suits else None
 
 
 class SplitTerms(_Thin):
