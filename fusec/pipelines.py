@@ -23,6 +23,7 @@ from fusec.lowering.buffers import PlanBuffers
 from fusec.lowering.deduplication.kernels import ShareKernels
 from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.to_loops import LowerToLoops
+from fusec.targets.cpu.schedule.gathers import CpuPrefetchGathers
 from fusec.targets.cpu.schedule.packing import CpuPack
 from fusec.targets.cpu.schedule.scatters import CpuShareScatters
 from fusec.targets.cpu.schedule.sorting import CpuSort
@@ -193,7 +194,7 @@ class ScheduleForCpu(Lowering):
         packing = [] if is_packed else [CpuPack(self.vector_bits)]
         target = SetTarget(self.processor, "cpu")
         tiling = CpuSort(), CpuShareScatters(), CpuTile(), CpuStream(), CpuUnitStrides()
-        return [target, *packing, self.to_loops(), *tiling, ShareKernels()]
+        return [target, *packing, self.to_loops(), *tiling, CpuPrefetchGathers(), ShareKernels()]
 
 
 @dataclass(frozen=True)
@@ -278,5 +279,5 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(CpuPack, LowerToLoops, CpuTile, CpuStream, CpuUnitStrides),
     *(ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
-    *(ExpandSorts, IsolateSorts, CpuSort, CpuShareScatters),
+    *(ExpandSorts, IsolateSorts, CpuSort, CpuShareScatters, CpuPrefetchGathers),
 )
