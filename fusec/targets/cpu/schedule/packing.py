@@ -27,7 +27,6 @@ from fusec.dialects.target import MEMORY, VECTOR_BITS
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.channelwise import panel_lanes
-from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.micro_kernel_shape import widest_tile
 from fusec.targets.cpu.schedule.operand_layouts import (
     is_worth_transposing,
@@ -98,7 +97,7 @@ class PackColumns(Packing):
         column_step = self.step_along(op, 1, op.long_axes[-1])
         if step is None or column_step is None or 1 not in (step, column_step):
             return False
-        if len(terms) > 1 and not (column_step == 1 and sizes.at_most(step, WIDEST_VECTOR)):
+        if len(terms) > 1 and column_step != 1:
             return False
         # With more rows than this, the time to copy the operand is negligible beside the products.
         most_rows = costs_of(op).rows_to_amortize(MEMORY)
