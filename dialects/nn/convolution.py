@@ -30,7 +30,7 @@ from fusec.dialects.tensors import Spec
 FEW_CHANNELS = 8
 CHANNEL_BLOCK = 16
 """The channels in the widest register."""
-WIDEST_GROUP = 32
+WIDEST_GROUP = 2 * CHANNEL_BLOCK - 1
 """The most outputs of a group that shares vectors with others. More fill a panel alone."""
 
 

@@ -110,7 +110,7 @@ def _has_small_sums(dy: Tensor, x: Tensor, weight: Tensor) -> bool:
     """Returns whether a wide sum for each image takes little time, and no more memory than it."""
     pixels, each = product(dy.shape[2:]), product(dy.shape[1:]) + product(x.shape[1:])
     is_long = isinstance(pixels, int) and pixels >= FEWEST_PIXELS
-    return is_long and dy.shape[0] != 1 and 2 * estimate(weight.spec.size) <= estimate(each)
+    return is_long and 2 * estimate(weight.spec.size) <= estimate(each)
 
 
 class ConvWeightGrad(ConvGrad):
@@ -123,7 +123,7 @@ class ConvWeightGrad(ConvGrad):
         return operands[2:]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        """Sums over the batch and space, for `[groups, *window, channels, outputs]`."""
+        """Sums over the batch and space, with the outputs as the columns."""
         dy, x, weight = operands
         dy, axes, groups = respelt(dy.widen(), self.forward_spec().shape), self.axes, self.groups
         if is_channelwise(weight.shape, groups):
@@ -137,13 +137,15 @@ class ConvWeightGrad(ConvGrad):
         count, (batch, outputs, *space), each = len(axes), dy.shape, weight.shape[1]
         shape: Indices = (batch, groups, each, 1, *space, *self.window)
         patches = windows(padded(x.widen(), axes, 0), axes).reshape(shape)
-        pixels = range(4, 4 + count)
-        patches = patches.transpose([1, *range(4 + count, patches.rank), 2, 3, 0, *pixels])
+        # Rows in the order of x are read fastest, and those in the weight's are stored fastest.
+        is_small, taps = _has_small_sums(dy, x, weight), range(4 + count, patches.rank)
+        rows = [*taps, 2] if is_small else [2, *taps]
+        patches = patches.transpose([1, *rows, 3, 0, *range(4, 4 + count)])
         slopes = dy.reshape((batch, groups, outputs // groups, *space))
         slopes = slopes.transpose([1, 2, 0, *range(3, slopes.rank)])
         slopes = slopes.reshape((groups, *(1,) * (count + 1), *slopes.shape[1:]))
-        totals = _over_pixels(patches, slopes, count, _has_small_sums(dy, x, weight))
-        totals = totals.transpose([0, count + 2, count + 1, *range(1, count + 1)])
+        totals = _over_pixels(patches, slopes, count, is_small and batch != 1)
+        totals = totals.transpose([0, count + 2, *(1 + rows.index(at) for at in (2, *taps))])
         return [totals.reshape(weight.shape).cast(weight.dtype)]
 
 

@@ -2,8 +2,8 @@
 
 Most tensors need no choice. A contraction's result is channels-last, other results follow their
 operands (`layout_analysis.py`), and the target transposes a contraction's operand where that pays.
-That leaves the ops that spread each element over a strided window. Along a row the vectors of their
-phases must be interleaved, whereas across channels they are plain loads and stores.
+That leaves the convolutions that spread each element over a strided window. Each of their phases
+reads the image, so it is transposed once for all. A depthwise one is as fast in any layout.
 
 A front end that must fix a layout outside any function, where no pass can see it, asks
 `order_around_convolution`.
@@ -22,10 +22,9 @@ from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Pad, View, beneath_views
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.nn.convolution import ConvTranspose
+from fusec.dialects.nn.convolution import Convolving, ConvTranspose
 from fusec.dialects.nn.convolution_gradients import ConvInputGrad
-from fusec.dialects.nn.pool_gradients import MaxPoolGrad, PoolGrad
-from fusec.dialects.nn.windowed import Windowed, channels_last
+from fusec.dialects.nn.windowed import channels_last
 from fusec.dialects.target import Target, target_of
 from fusec.dialects.tensors import Spec
 from fusec.transforms.layout_analysis import LayoutAnalysis, convolution_order, stored_beneath
@@ -48,32 +47,31 @@ def order_around_convolution(weight: Spec, groups: int, target: Target) -> tuple
     return channels_last(weight.rank) if groups >= _fewest_channels(weight.dtype, target) else None
 
 
-def _gains_from_channels_last(op: Windowed) -> bool:
+def _gains_from_channels_last(op: Convolving) -> bool:
     target, row = target_of(op), op.axes[-1]
     fewest = _fewest_channels(op.spec.dtype, target)
     channels = op.operand_specs[0].shape[1], op.spec.shape[1]
     fills_vectors = all(Sizes(function_around(op)).at_least(each, fewest) for each in channels)
-    return not target.is_gpu and fills_vectors and 1 < row.stride < estimate(row.span)
+    overlaps = 1 < row.stride < estimate(row.span)
+    return not target.is_gpu and fills_vectors and overlaps and op.groups != channels[0]
 
 
-class StoreImagesChannelsLast(Pattern[Windowed]):
+class StoreImagesChannelsLast(Pattern[Convolving]):
     """f(x) = f(copy(x, channels last)), where f spreads x over strided windows that overlap."""
 
-    root = (ConvTranspose, ConvInputGrad, PoolGrad)
+    root = (ConvTranspose, ConvInputGrad)
 
     def __init__(self) -> None:
         self.layouts = LayoutAnalysis()
         """The analysis stays valid, since each op is rewritten before any reader of its result."""
 
-    def rewrite(self, op: Windowed, rewriter: PatternRewriter) -> None:
+    def rewrite(self, op: Convolving, rewriter: PatternRewriter) -> None:
         if not _gains_from_channels_last(op):
             return
-        builder = GraphBuilder(rewriter.insert, op.location)
-        for position in (0, len(op.operands) - 1) if isinstance(op, MaxPoolGrad) else (0,):
-            x = Tensor(builder, op.operands[position])
-            long_axes = [axis for axis in self.layouts.order(x.value) if x.shape[axis] != 1]
-            if long_axes[-1:] != [1]:
-                op.operands[position] = x.apply(Copy, order=channels_last(x.rank)).value
+        x = Tensor(GraphBuilder(rewriter.insert, op.location), op.operands[0])
+        long_axes = [axis for axis in self.layouts.order(x.value) if x.shape[axis] != 1]
+        if long_axes[-1:] != [1]:
+            op.operands[0] = x.apply(Copy, order=channels_last(x.rank)).value
 
 
 def _is_read_by_contractions(value: SSAValue) -> bool:

@@ -9,10 +9,10 @@ func.func @strided(%dy: tensor<2x16x4xf32>, %x: tensor<2x16x9xf32>, %w: tensor<1
   func.return %dx : tensor<2x16x9xf32>
 }
 
-// CHECK-LABEL: @maximum(
-// CHECK-COUNT-2: graph.copy
-func.func @maximum(%dy: tensor<2x16x4xf32>, %x: tensor<2x16x9xf32>) -> tensor<2x16x9xf32> {
-  %dx = nn.max_pool_grad %dy, %x {size = [3], stride = [2]}
+// CHECK-LABEL: @depthwise(
+// CHECK-NOT:   graph.copy
+func.func @depthwise(%dy: tensor<2x16x4xf32>, %x: tensor<2x16x9xf32>, %w: tensor<16x1x3xf32>) -> tensor<2x16x9xf32> {
+  %dx = nn.conv_input_grad %dy, %x, %w {stride = [2], groups = 16}
   func.return %dx : tensor<2x16x9xf32>
 }
 
@@ -34,7 +34,7 @@ func.func @few_channels(%x: tensor<2x16x7xf32>, %w: tensor<16x3x3xf32>) -> tenso
 
 // CHECK-LABEL: @no_overlap(
 // CHECK-NOT:   graph.copy
-func.func @no_overlap(%dy: tensor<2x16x4xf32>, %x: tensor<2x16x8xf32>) -> tensor<2x16x8xf32> {
-  %dx = nn.max_pool_grad %dy, %x {size = [2], stride = [2]}
+func.func @no_overlap(%dy: tensor<2x16x4xf32>, %x: tensor<2x16x8xf32>, %w: tensor<16x16x2xf32>) -> tensor<2x16x8xf32> {
+  %dx = nn.conv_input_grad %dy, %x, %w {stride = [2]}
   func.return %dx : tensor<2x16x8xf32>
 }

@@ -41,8 +41,8 @@ def _window(count: int, size: Any, stride: Any, padding: Any, ceil: bool) -> dic
 
 
 def _dilated(count: int, *options: Any) -> dict[str, Any]:
-    *geometry, dilation, ceil = options
-    return {"dilation": per_axis(dilation, count), **_window(count, *geometry, ceil)}
+    size, stride, padding, dilation, ceil = options
+    return {"dilation": per_axis(dilation, count), **_window(count, size, stride, padding, ceil)}
 
 
 def _maxima(x: Tensor, params: dict[str, Any]) -> list[Tensor]:

@@ -100,13 +100,15 @@ def _period(op: Contract) -> int:
 
 def _fewest_lanes(each: int, period: int, registers: int) -> int:
     """Returns the columns of whole periods that best fill a few registers of `each` lanes."""
+    if period > WIDEST_VECTOR or (
+        period % each == 0 and period // each * LONGEST_UNROLLED > 2 * registers
+    ):
+        return each  # A whole period would leave no registers for rows.
     if (exact := math.lcm(each, period)) <= min(
         registers // LONGEST_UNROLLED * each, WIDEST_VECTOR
     ):
         return exact
     most = max(min(registers // LONGEST_UNROLLED * each, WIDEST_VECTOR), period + -period % each)
-    if period > WIDEST_VECTOR:
-        return each
     widths = [lanes - lanes % period for lanes in range(each, most + 1, each) if lanes >= period]
     fullest = max(width / (width + -width % each) for width in widths)
     full_enough = fullest * (1 - 1 / NEGLIGIBLE)
@@ -127,7 +129,8 @@ def panel_lanes(op: Contract) -> int:
     def suits(lanes: int) -> bool:
         wasted = estimate(-columns % lanes) - estimate(-columns % least)
         is_tall = height(lanes) * NEGLIGIBLE >= height(least) * (NEGLIGIBLE - 1)
-        return is_tall and lanes <= WIDEST_VECTOR and wasted * NEGLIGIBLE <= estimate(columns)
+        fits = lanes <= min(WIDEST_VECTOR, each * costs.target.registers // LONGEST_UNROLLED)
+        return is_tall and fits and wasted * NEGLIGIBLE <= estimate(columns)
 
     return next(filter(suits, (4 * least, 2 * least)), least)
 

@@ -204,15 +204,21 @@ def _task_rows(contractions: Sequence[Contraction], shape: TileShape, row: str) 
     return balanced(extent, ceildiv(extent, count), multiple)
 
 
-def _widen_tasks(contractions: Sequence[Contraction], shape: TileShape) -> None:
+def _widen_tasks(contractions: Sequence[Contraction], shape: TileShape, sizes: Sizes) -> None:
     """Gives a channelwise task more columns. It reads data of its own, best in long runs."""
     costs, lanes = costs_of(contractions[0].nest), math.lcm(*(each.lanes for each in contractions))
     for axis in {each.columns for each in contractions} & shape.extents.keys():
         others = [name for name in shape.extents if name != axis]
         rows = min(estimate(product(shape.tile[x] for x in others)), costs.rows_to_amortize(MEMORY))
         most: Index = max(2 * costs.tile_elements // rows, lanes)
-        if isinstance(tasks := product(map(shape.tasks, others)), int):
-            most = minimum(most, ceildiv(shape.extents[axis], ceildiv(costs.target.cores, tasks)))
+        tasks, cores = product(map(shape.tasks, others)), costs.target.cores
+        if not sizes.at_least(tasks, cores):
+            most = minimum(
+                most,
+                ceildiv(
+                    shape.extents[axis], ceildiv(cores, tasks) if isinstance(tasks, int) else cores
+                ),
+            )
         shape.tile[axis] = balanced(shape.extents[axis], most, lanes)
 
 
@@ -233,5 +239,5 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
     for row in _row_axes(kernel, contractions)[-1:]:
         shape.tile[row] = _task_rows(contractions, shape, row)
     if all(each.is_channelwise for each in contractions):
-        _widen_tasks(contractions, shape)
+        _widen_tasks(contractions, shape, sizes)
     return shape
