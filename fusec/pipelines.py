@@ -21,6 +21,7 @@ from fusec.fusion.named.fill_mul import FuseFillMultiply
 from fusec.fusion.named.float_status import FuseFloatStatus
 from fusec.lowering.buffers import PlanBuffers
 from fusec.lowering.deduplication.kernels import ShareKernels
+from fusec.lowering.equal_buffers import MergeEqualBuffers
 from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.to_loops import LowerToLoops
 from fusec.targets.cpu.schedule.gathers import CpuPrefetchGathers
@@ -194,7 +195,15 @@ class ScheduleForCpu(Lowering):
         packing = [] if is_packed else [CpuPack(self.vector_bits)]
         target = SetTarget(self.processor, "cpu")
         tiling = CpuSort(), CpuShareScatters(), CpuTile(), CpuStream(), CpuUnitStrides()
-        return [target, *packing, self.to_loops(), *tiling, CpuPrefetchGathers(), ShareKernels()]
+        return [
+            target,
+            *packing,
+            self.to_loops(),
+            MergeEqualBuffers(),
+            *tiling,
+            CpuPrefetchGathers(),
+            ShareKernels(),
+        ]
 
 
 @dataclass(frozen=True)
@@ -276,7 +285,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
     *(BoundAttention, ExpandScatters, ReserveGrowth),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
-    *(CpuPack, LowerToLoops, CpuTile, CpuStream, CpuUnitStrides),
+    *(CpuPack, LowerToLoops, MergeEqualBuffers, CpuTile, CpuStream, CpuUnitStrides),
     *(ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
     *(ExpandSorts, IsolateSorts, CpuSort, CpuShareScatters, CpuPrefetchGathers),
