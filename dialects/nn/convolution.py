@@ -215,6 +215,12 @@ class _Polyphase(NamedTuple):
     phases: list[_Phases]
 
 
+def _spread(axis: Axis) -> Axis:
+    """Gives one element a stride of its whole window, so that no tap multiplies padding."""
+    is_single = axis.length == 1 and axis.dilation == 1 and isinstance(axis.size, int)
+    return axis._replace(stride=estimate(axis.size)) if is_single else axis
+
+
 def _polyphase(axis: Axis, length: Index, may_merge: bool) -> _Polyphase:
     """Returns the polyphase decomposition for a result of this length.
 
@@ -263,18 +269,17 @@ class ConvTranspose(Convolving):
         form = groups * each, channels // groups
         # Merged phases would come between the channels of neighbouring groups.
         may_merge = not is_channelwise(form, groups)
-        splits = [
-            _polyphase(*pair, may_merge) for pair in zip(self.axes, self._lengths(), strict=True)
-        ]
+        axes = [*map(_spread, self.axes)] if may_merge else self.axes
+        splits = [_polyphase(*pair, may_merge) for pair in zip(axes, self._lengths(), strict=True)]
         largest = [max(p.taps for p in split.phases) for split in splits]
-        frame = [*map(_frame, self.axes, splits)]
+        frame = [*map(_frame, axes, splits)]
         x = padded(arranged(x.widen(), (*form, *largest), groups), frame, 0)
         first, *rest = (
             self._phase(x, weight.widen(), frame, splits, chosen)
             for chosen in itertools.product(*(split.phases for split in splits))
         )
         y = _woven(first.apply(Concat, *rest, axis=first.rank - 2) if rest else first, splits)
-        gaps = [axis.before - split.skipped for axis, split in zip(self.axes, splits, strict=True)]
+        gaps = [axis.before - split.skipped for axis, split in zip(axes, splits, strict=True)]
         y = padded(y, [Axis(0, 1, 1, 1, maximum(-gap, 0), 0) for gap in gaps], 0)
         y = y.slice((0, 0, *(maximum(gap, 0) for gap in gaps)), self.spec.shape)
         return self.finished(y, bias)

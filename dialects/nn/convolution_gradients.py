@@ -62,7 +62,9 @@ class ConvInputGrad(ConvGrad):
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         dy, x, weight = operands
         dy, weight, axes = dy.widen(), weight.widen(), self.axes
-        if all(map(_is_reversible, axes)):
+        # For one window, all but one tap of the flipped window would read padding.
+        is_single = any(a.windows == 1 and a.length != 1 and a.size != 1 for a in axes)
+        if all(map(_is_reversible, axes)) and not is_single:
             dx = self._with_flipped_window(dy, weight)
         else:
             cut = [

@@ -13,6 +13,7 @@ CONVOLUTIONS = {
     "padding beyond the window": ((1, 3, 5, 4), (4, 3, 2, 1), {"padding": 2}),
     "stencil": ((2, 9, 8, 9), (9, 1, 3, 3), {"groups": 9, "padding": 1, "stride": (2, 3)}),
     "strided line": ((3, 17, 131), (18, 17, 4), {"stride": 3, "padding": 2, "dilation": 2}),
+    "one window": ((3, 4, 5, 4), (9, 4, 5, 4), {}),
     "few outputs": ((2, 9, 23, 24), (2, 9, 3, 2), {"padding": (1, 0)}),
     "volume": ((1, 2, 4, 5, 6), (3, 2, 2, 3, 1), {"stride": (1, 2, 2)}),
 }
