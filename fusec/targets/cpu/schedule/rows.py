@@ -189,13 +189,18 @@ def _task_rows(contractions: Sequence[Contraction], shape: TileShape, row: str) 
         most = minimum(most, maximum(fitting, fewest))
     others = product(shape.tasks(axis) for axis in shape.extents if axis != row)
     # The last task to finish keeps the other threads waiting for half its time, on average.
-    count = minimum(ceildiv(2 * costs.target.cores, others), extent // fewest)
+    amortizing = costs.rows_to_amortize(MEMORY)
+    count = minimum(
+        ceildiv(2 * costs.target.cores, others), extent // (amortizing if packed else fewest)
+    )
+    # Threads that share out rows, and not columns, find the last kernel's in their own caches.
+    count = maximum(count, minimum(2 * extent // amortizing, 2))
     count = maximum(count, ceildiv(extent, most))
     # An idle core is worse than any overhead, so a small result with many terms is cut finer.
     heights = [each.nest.height for each in contractions]
     work = sum(product(each.nest.extents.values()) for each in contractions)
     busy = minimum(work // costs.operations_in(costs.launch), costs.target.cores)
-    count = maximum(count, minimum(busy // others, extent // max(heights)))
+    count = maximum(count, minimum(ceildiv(busy, others), extent // max(heights)))
     count += count % 2 * minimum(count - 1, 1)  # An even number is shared out better.
     multiple = math.lcm(*(math.gcd(height, costs.busy_rows) for height in heights))
     multiple = math.lcm(
