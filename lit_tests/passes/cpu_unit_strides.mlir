@@ -119,3 +119,20 @@ loop.kernel @few_pixels(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
     loop.reduce %v, %y[g] {kind = "add"}
   }
 }
+
+// -----
+
+// A short loop that fills the gaps of a strided store is unrolled, and so is a divisor's.
+// CHECK-LABEL: loop.kernel @interleaved
+// CHECK: loops = {{\[\[}}c, 58], [half, 2]], vector = c, unroll = [half]
+// CHECK: loops = {{\[\[}}c, 50], [c.piece0, 2]], vector = c, unroll = [c.piece0]
+loop.kernel @interleaved(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
+  loop.nest {loops = [[half, 2], [c, 58]], vector = c} do {
+    %v = loop.load %x[58*half + c] : f32
+    loop.store %v, %y[2*c + half]
+  }
+  loop.nest {loops = [[c, 100]], vector = c} do {
+    %v = loop.load %x[floordiv(c + 1, 2)] : f32
+    loop.store %v, %y[c]
+  }
+}

@@ -4,6 +4,7 @@
 // CHECK-LABEL: loop.kernel @twice
 // CHECK: loop.store
 // CHECK-NOT: loop.store
+// CHECK: loop.kernel @next
 // CHECK: %[[SAVED:.*]] = host.alloc {strides = [4, 1]}
 // CHECK-NOT: host.alloc
 // CHECK: host.call %x, %[[SAVED]] {kernel = "twice", writes = [1]}
@@ -37,7 +38,7 @@ func.func @main(%x: tensor<12xf32>) -> tensor<3x4xf32> {
 // -----
 
 // Near misses: other addresses, a second result, and a buffer that is updated later.
-// CHECK-LABEL: func.func @main
+// CHECK-LABEL: func.func @near_misses
 // CHECK: host.call %x, %kept, %reversed, %result, %updated {
 loop.kernel @apart(%x: memref<?xf32>, %a: memref<?xf32>, %b: memref<?xf32>, %c: memref<?xf32>, %d: memref<?xf32>) do {
   loop.nest {loops = [[i, 12]]} do {
@@ -54,7 +55,7 @@ loop.kernel @update(%d: memref<?xf32>) do {
     loop.store %v, %d[1]
   }
 }
-func.func @main(%x: tensor<12xf32>) -> (tensor<12xf32>, tensor<12xf32>) {
+func.func @near_misses(%x: tensor<12xf32>) -> (tensor<12xf32>, tensor<12xf32>) {
   %kept = host.alloc {strides = [1]} : tensor<12xf32>
   %reversed = host.alloc {strides = [1]} : tensor<12xf32>
   %result = host.alloc {strides = [1]} : tensor<12xf32>

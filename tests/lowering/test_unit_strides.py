@@ -40,3 +40,15 @@ def test_parts_of_a_row_at_any_widths(normal):
     for widths in (40, 30), (17, 100), (2, 3), (70, 2):
         x, y = (normal(9, width) for width in widths)
         np.testing.assert_array_equal(compiled(x, y), joined(x, y))
+
+
+@pytest.mark.parametrize("width", [29, 50])
+def test_interleaved_rows_and_phases(width, vector_bits, normal):
+    def moved(x, y):
+        shuffled = np.concatenate([x, -y], 1).reshape(-1, 2, width).transpose(0, 2, 1).copy()
+        doubled = np.repeat(x, 2, 1)
+        return shuffled, doubled[:, 1:-1] + 1, doubled[:, 1:] * 2
+
+    x, y = normal(9, width), normal(9, width)
+    for actual, wanted in zip(fusec.jit(moved)(x, y), moved(x, y), strict=True):
+        np.testing.assert_array_equal(actual, wanted)

@@ -45,7 +45,12 @@ from fusec.lowering.calls import bound_names, kernels
 from fusec.lowering.transposed_access import SHORTEST_TRANSPOSED
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.collapsing import collapse
-from fusec.targets.cpu.schedule.limits import MOST_PARTS, WIDEST_VECTOR
+from fusec.targets.cpu.schedule.limits import (
+    LONGEST_UNROLLED,
+    MOST_PARTS,
+    MOST_UNROLLED_STORES,
+    WIDEST_VECTOR,
+)
 from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.steps import LONGEST_SHUFFLED_STEP, likely_steps
 from fusec.targets.cpu.schedule.subnests import (
@@ -170,8 +175,10 @@ class _Rewriter:
         for store in moves_in(nest):
             if isinstance(store, loop.Store):
                 store.stream = 0
-        wrap(nest, phase, period)
-        is_even = exact_quotient(extent, period) is not None
+        if is_even := exact_quotient(extent, period) is not None:
+            nest.loops = (*nest.loops[:-1], (phase, period), nest.loops[-1])
+        else:
+            wrap(nest, phase, period)
         count = ceildiv(extent if is_even else extent - phase, period)
         restrict(nest, self.vector, phase, count, period)
         self.lengths[self.vector] //= period
@@ -242,6 +249,21 @@ class _Rewriter:
                 Rewriter.insert_op(moving, InsertPoint.after(nest))
             add_local(nest, local)
 
+    def interleave(self) -> None:
+        """Unrolls a short loop that fills the gaps between an access's lanes, to merge them."""
+        nest = self.nest
+        stores = sum(isinstance(op, loop.Store) for op in moves_in(nest))
+        for name, extent in list(nest.extents.items())[:-1]:
+            if not isinstance(extent, int) or not 1 < extent <= LONGEST_UNROLLED:
+                continue
+            steps = (
+                (coefficient(x.at, self.vector), coefficient(x.at, name)) for x in moves_in(nest)
+            )
+            if (extent, 1) in steps and extent * stores <= MOST_UNROLLED_STORES:
+                others = (each for each in nest.loops if each[0].text != name)
+                nest.loops, nest.unroll = (*others, (variable(name), extent)), (variable(name),)
+                return
+
 
 @dataclass(frozen=True)
 class CpuUnitStrides(ModulePass):
@@ -261,3 +283,4 @@ class CpuUnitStrides(ModulePass):
                         rewriter = _Rewriter(part, origin)
                         rewriter.split()
                         rewriter.transpose()
+                        rewriter.interleave()
