@@ -81,6 +81,20 @@ def test_weight_norm_and_a_loss_for_each_pixel(stays_in_fusec):
     )
 
 
+def test_instance_norm_of_values_far_from_zero(stays_in_fusec):
+    def norms(x, weight, bias):
+        return F.instance_norm(x + 30, weight=weight, bias=bias), F.instance_norm(x[0].mT, eps=0.1)
+
+    check_gradients(norms, torch.randn(2, 3, 4, 5), torch.randn(3), torch.randn(3), explain=True)
+
+
+def test_instance_norm_keeps_running_statistics():
+    def norm(x, mean, var):
+        return F.instance_norm(x, mean, var)
+
+    check(norm, torch.randn(2, 3, 5), torch.zeros(3), torch.ones(3))
+
+
 def test_a_channel_shuffle(stays_in_fusec):
     check(lambda x: F.channel_shuffle(x, 2) + 1, torch.randn(2, 6, 8), explain=True)
 

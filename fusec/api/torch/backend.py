@@ -30,7 +30,7 @@ from fusec.frontends.torch.losses import join_cross_entropies
 from fusec.frontends.torch.nodes import arguments_of, aten
 from fusec.frontends.torch.placement import Placer
 from fusec.frontends.torch.pruning import tied_gradients
-from fusec.frontends.torch.recurrent import scan_recurrent_layers
+from fusec.frontends.torch.replacements import replace_calls
 from fusec.frontends.torch.schedule import Schedule, hoist_assignments
 from fusec.frontends.torch.support import refusals, symbol_sources
 from fusec.frontends.torch.updates import store_updates
@@ -154,7 +154,7 @@ def compile_graph(
     inline_invoke_subgraph(module)
     for each in module.modules():
         if isinstance(each, GraphModule):
-            scan_recurrent_layers(each)
+            replace_calls(each)
             each.recompile()
 
     def after_tracing(step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

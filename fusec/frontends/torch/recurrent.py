@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import GraphModule
 
 Tensors = Sequence[Tensor]
 
@@ -146,14 +145,12 @@ def _direction(cell: Cell, x: Tensor, weights: Tensors, states: Tensors) -> Any:
 def _suits(x: Tensor, initial: Any) -> bool:
     """Returns whether the sequence is not packed, and its layers have no projections."""
     states = [initial] if isinstance(initial, Tensor) else initial
-    is_packed = states[0].dtype is torch.int64
-    is_wide = x.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
-    return bool(x.is_cpu and is_wide and not is_packed and states[0].shape == states[-1].shape)
+    return bool(states[0].dtype is x.dtype and states[0].shape == states[-1].shape)
 
 
-def _layers(function: Any, x: Tensor, *arguments: Any) -> Any:
-    if not _suits(x, arguments[0]):
-        return function(x, *arguments)
+def _layers(function: Any, x: Tensor, *arguments: Any, **named: Any) -> Any:
+    if named or not _suits(x, arguments[0]):
+        return NotImplemented
     initial, weights, has_biases, depth, dropout, trains, is_both_ways, is_batch_first = arguments
     initial, count = [initial] if isinstance(initial, Tensor) else initial, 4 if has_biases else 2
     x = x.transpose(0, 1) if is_batch_first else x
@@ -170,10 +167,4 @@ def _layers(function: Any, x: Tensor, *arguments: Any) -> Any:
     return x.transpose(0, 1) if is_batch_first else x, *map(torch.stack, zip(*last, strict=True))
 
 
-def scan_recurrent_layers(module: GraphModule) -> None:
-    """Replaces the recurrent layers in a graph from Dynamo."""
-    for function in _CELLS:
-        for node in module.graph.find_nodes(op="call_function", target=function):
-            if not node.kwargs:
-                node.target = layers = partial(_layers, function)
-                layers.__name__, layers.__module__ = function.__name__, __name__  # type: ignore[attr-defined]
+REPLACEMENTS = {function: partial(_layers, function) for function in _CELLS}

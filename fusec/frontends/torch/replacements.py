@@ -1,0 +1,64 @@
+"""Replaces calls in Dynamo's graph that autograd would take apart in a way that hinders fusion."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fusec._private.aot_autograd import FunctionalTensor
+from fusec.frontends.torch import recurrent
+
+
+def _instance_norm(
+    x: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """torch's own merges the batch with the channels, which no channels-last image allows."""
+    weights = [each for each in (weight, bias) if each is not None]
+    is_tracked = not use_input_stats or running_mean is not None or running_var is not None
+    if is_tracked or x.numel() == 0 or any(each.dtype != x.dtype for each in weights):
+        return NotImplemented
+    x, along_channels = x.contiguous(), (-1, *[1] * (x.ndim - 2))
+    var, mean = torch.var_mean(x, [*range(2, x.ndim)], correction=0, keepdim=True)
+    scale = (var + eps).rsqrt()
+    y = (x - mean) * (scale if weight is None else scale * weight.reshape(along_channels))
+    return y if bias is None else y + bias.reshape(along_channels)
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    F.instance_norm: _instance_norm,
+    **recurrent.REPLACEMENTS,
+}
+"""Each takes the function's arguments, and gives `NotImplemented` for those that it leaves."""
+
+
+def _is_plain(x: object) -> bool:
+    """Returns whether x is a traced tensor of wide floats on the CPU, which nothing will narrow."""
+    is_wide = type(x) is FunctionalTensor and x.dtype in (torch.float32, torch.float64)
+    return is_wide and x.is_cpu and not torch.is_autocast_enabled("cpu")  # type: ignore[attr-defined]
+
+
+def _replaced(function: Any) -> Callable[..., Any]:
+    def call(*arguments: Any, **named: Any) -> Any:
+        if arguments and _is_plain(arguments[0]):
+            result = _REPLACEMENTS[function](*arguments, **named)
+            if result is not NotImplemented:
+                return result
+        return function(*arguments, **named)
+
+    return call
+
+
+def replace_calls(module: GraphModule) -> None:
+    for function in _REPLACEMENTS:
+        for node in module.graph.find_nodes(op="call_function", target=function):
+            node.target = _replaced(function)
