@@ -99,9 +99,12 @@ class NormGrad(Normalizing):
     arity: ClassVar[int | range] = 3
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        dy, x, gamma, *_ = operands
+        dy, x, gamma, *saved = operands
         require_same(dy, x)
         self.check_weights(gamma)
+        shape = tuple(1 if axis in self.row_axes else n for axis, n in enumerate(self.view))
+        if saved and [(s.shape, s.dtype.working) for s in saved] != [(shape, x.dtype.working)] * 2:
+            raise FusecError(f"{x} needs a mean and an inv_std of type {Spec(shape, x.dtype)}")
         return [x, *[gamma] * (1 + self.centers)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
@@ -109,7 +112,7 @@ class NormGrad(Normalizing):
         dy = dy.widen().reshape(self.view)
         if saved:
             mean_of_x, inv_std = (each.widen() for each in saved)
-            normalized = (x.widen() - mean_of_x) * inv_std
+            normalized = (x.widen().reshape(self.view) - mean_of_x) * inv_std
         else:
             normalized, inv_std = self.normalized(x)
         weights = self.spread(gamma)
@@ -188,13 +191,6 @@ class LayerNormGrad(NormGrad):
     name = "nn.layer_norm_grad"
     arity = range(3, 6)
 
-    def infer(self, *operands: Spec) -> Sequence[Spec]:
-        x, saved = self.x_spec, operands[3:]
-        shape = (*x.shape[: self.first_axis], *(1,) * len(self.row_axes))
-        if saved and [(s.shape, s.dtype.working) for s in saved] != [(shape, x.dtype.working)] * 2:
-            raise FusecError(f"{x} needs a mean and an inv_std of type {Spec(shape, x.dtype)}")
-        return super().infer(*operands)
-
 
 class RmsNormGrad(NormGrad):
     """`(dy, x, gamma)` gives `(dx, dgamma)`."""
@@ -204,9 +200,14 @@ class RmsNormGrad(NormGrad):
 
 
 class GroupNormGrad(InGroups, NormGrad):
-    """`(dy, x, gamma)` gives `(dx, dgamma, dbeta)`."""
+    """`(dy, x, gamma[, mean, inv_std])` gives `(dx, dgamma, dbeta)`.
+
+    Statistics that are given have x's shape with the channels split into groups, and 1 for the
+    axes of a row.
+    """
 
     name = "nn.group_norm_grad"
+    arity = range(3, 6)
 
 
 OPS = (LayerNorm, RmsNorm, GroupNorm, LayerNormGrad, RmsNormGrad, GroupNormGrad)

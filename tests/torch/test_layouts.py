@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch_support import check_gradients
+from torch_support import assert_same, check_gradients, compiled
 
 from fusec.costs import cost_model
 from fusec.frontends.torch.layouts import apply_layouts
@@ -41,6 +42,19 @@ def test_an_image_reaches_the_next_convolution_without_a_copy(between, extent):
     assert value_of(last.args[0]).stride(1) == 1
 
 
+def test_torch_can_run_a_reordered_graph():
+    """It does so for tensors with tangents, and its own kernels then choose other strides."""
+
+    def layers(x, weight):
+        y = F.group_norm(F.conv1d(x, weight).tanh(), 2)
+        return F.conv1d(F.layer_norm(y.mT.reshape(-1, 6), (6,)).view(2, 7, 6).mT, weight)
+
+    x, weight, run = torch.randn(2, 6, 7), torch.randn(6, 6, 1), compiled(layers)
+    run(x, weight)
+    with forward_ad.dual_level():
+        assert_same(run(x, weight), layers(x, weight))
+
+
 def test_an_update_of_an_input_keeps_its_layout():
     def layer(x, weight):
         return x.slice_scatter(F.conv2d(x, weight), 1, 0, 2)
@@ -61,6 +75,7 @@ def test_results_and_gradients_are_eagers(extent, options):
     def layers(x, weight):
         y = conv(x, weight)
         z = BETWEEN["tokens"](conv(shuffled(BETWEEN["chunks"](y)).tanh(), weight))
+        z = F.group_norm(z[..., 1:] + 1, 3)
         # torch runs the last two ops, and one of them reads the strides.
         return y, y[:, 1:], z.flatten(2).i0(), z.as_strided((4, 3), (5, 2))
 

@@ -25,7 +25,7 @@ from fusec.frontends.torch import aliasing, saving, seeds, unused
 from fusec.frontends.torch.decompositions import decompositions
 from fusec.frontends.torch.dropped_attention import attention_with_dropout
 from fusec.frontends.torch.kinks import eager_derivatives
-from fusec.frontends.torch.layouts import apply_layouts, let_views_copy
+from fusec.frontends.torch.layouts import accept_any_strides, apply_layouts
 from fusec.frontends.torch.losses import join_cross_entropies
 from fusec.frontends.torch.nodes import arguments_of, aten
 from fusec.frontends.torch.placement import Placer
@@ -108,7 +108,7 @@ def _compile(name: str, options: Options, module: GraphModule) -> Callable[..., 
     with paused_collector():
         returned = aliasing.returned_by(graph, returned_count)
         aliasing.detach_returned_views(graph, returned)
-        let_views_copy(graph)
+        accept_any_strides(graph)
         seeds.seed_dropouts(graph)
         hoist_assignments(graph)
         placer = _placer(options)

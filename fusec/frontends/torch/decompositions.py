@@ -17,7 +17,7 @@ addcdiv addcmul addr aminmax binary_cross_entropy_backward binary_cross_entropy_
 count_nonzero deg2rad dot elu floor_divide frac glu glu_backward hardshrink hardsigmoid
 hardsigmoid_backward hardswish heaviside huber_loss huber_loss_backward isneginf isposinf leaky_relu
 leaky_relu_backward lerp log_sigmoid_backward logaddexp logit logit_backward masked_fill mish
-mish_backward mse_loss mse_loss_backward mv nan_to_num nansum native_group_norm_backward new_full
+mish_backward mse_loss mse_loss_backward mv nan_to_num nansum new_full
 new_ones new_zeros norm _prelu_kernel _prelu_kernel_backward rad2deg roll rsub select_backward sgn
 sigmoid_backward silu_backward slice_backward smooth_l1_loss softplus softplus_backward stack std
 std_mean tanh_backward threshold xlogy _fused_rms_norm _fused_rms_norm_backward pixel_shuffle

@@ -27,6 +27,10 @@ from fusec.frontends.torch.nodes import (
     is_view,
     propagate_fake_value,
 )
+from fusec.frontends.torch.ops.norms import (
+    group_norm_backward_of_any_strides,
+    group_norm_of_any_strides,
+)
 from fusec.frontends.torch.ops.registry import CONVERTERS
 from fusec.frontends.torch.placement import Placer
 from fusec.frontends.torch.updates import is_update
@@ -57,14 +61,25 @@ _ON_ROWS = _packets("""
 addmm bmm mm native_layer_norm native_layer_norm_backward _softmax _softmax_backward_data
 """)
 """The ops that take any strides, and whose results are best left row-major."""
-_INDIFFERENT = _ON_ROWS | _packets("""
+_GROUP_NORMS = _packets("native_group_norm native_group_norm_backward")
+_INDIFFERENT = (
+    _ON_ROWS
+    | _GROUP_NORMS
+    | _packets("""
 _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
 native_batch_norm_backward convolution convolution_backward max_pool2d_with_indices
 max_pool2d_with_indices_backward max_pool3d_with_indices max_pool3d_with_indices_backward avg_pool2d
 avg_pool2d_backward avg_pool3d avg_pool3d_backward _adaptive_avg_pool2d cat constant_pad_nd mean sum
 var_mean _to_copy where hardtanh threshold_backward native_dropout native_dropout_backward sym_size
 """)
-_MAY_COPY = "fusec_may_copy"
+)
+_FOR_ANY_STRIDES = {
+    aten.view.default: aten.reshape.default,
+    aten.native_group_norm.default: group_norm_of_any_strides,
+    aten.native_group_norm_backward.default: group_norm_backward_of_any_strides,
+}
+"""What takes the place of an op that would refuse a chosen order, were torch to run it."""
+_IS_REORDERED = "fusec_is_reordered"
 
 
 def _packet(node: Node) -> object:
@@ -196,7 +211,6 @@ class _Reordering:
             reshaped = x.reshape(value_of(node).shape)
         if reshaped.untyped_storage() is not x.untyped_storage():
             self._give(node, operand, tuple(range(x.ndim)))
-        node.meta[_MAY_COPY] = True
 
     def visit(self, node: Node) -> None:
         changed = [x for x in node.all_input_nodes if x in self.changed]
@@ -215,7 +229,9 @@ class _Reordering:
                     self._give(node, x, order)
             if _packet(node) in _RESHAPES:
                 self._keep_a_view(node)
-            propagate_fake_value(node)
+            node.meta[_IS_REORDERED] = True
+            if _packet(node) not in _GROUP_NORMS:  # torch's rule would refuse the strides too.
+                propagate_fake_value(node)
         if _is_free_to_choose(node):
             self._choose_orders(node)
         # If torch runs an op, it may follow its operands where the fake value does not.
@@ -245,8 +261,8 @@ def apply_layouts(graph: Graph, placer: Placer) -> None:
             reordering.visit(node)
 
 
-def let_views_copy(graph: Graph) -> None:
-    """Makes a reshape of each view of a tensor whose chosen order torch's ops may ignore."""
+def accept_any_strides(graph: Graph) -> None:
+    """Lets the ops that read a reordered tensor run in torch, whose strides may be any."""
     for node in graph.nodes:
-        if node.meta.get(_MAY_COPY) and _packet(node) in _RESHAPES:
-            node.target = aten.reshape.default
+        if node.meta.get(_IS_REORDERED):
+            node.target = _FOR_ANY_STRIDES.get(node.target, node.target)

@@ -25,13 +25,10 @@ def _instance_norm(
     """torch's own merges the batch with the channels, which no channels-last image allows."""
     weights = [each for each in (weight, bias) if each is not None]
     is_tracked = not use_input_stats or running_mean is not None or running_var is not None
-    if is_tracked or x.numel() == 0 or any(each.dtype != x.dtype for each in weights):
+    is_unusual = len(weights) == 1 or any(each.dtype != x.dtype for each in weights)
+    if is_tracked or is_unusual or x.numel() == 0:
         return NotImplemented
-    x, along_channels = x.contiguous(), (-1, *[1] * (x.ndim - 2))
-    var, mean = torch.var_mean(x, [*range(2, x.ndim)], correction=0, keepdim=True)
-    scale = (var + eps).rsqrt()
-    y = (x - mean) * (scale if weight is None else scale * weight.reshape(along_channels))
-    return y if bias is None else y + bias.reshape(along_channels)
+    return F.group_norm(x.contiguous(), x.shape[1], weight, bias, eps)
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {

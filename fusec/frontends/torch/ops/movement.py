@@ -8,7 +8,7 @@ from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.graph.composites import Flip
 from fusec.dialects.graph.movement import Concat, Pad
 from fusec.dialects.graph.moves import narrowed, picked, replaced, swapped, tiled, triangle, updated
-from fusec.dialects.graph.padding import extended, folded
+from fusec.dialects.graph.padding import continued, folded
 from fusec.dialects.index import Index, Indices, maximum, minimum
 from fusec.dialects.ranges import is_nonnegative
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -138,8 +138,8 @@ def _margins(x: Tensor, widths: Indices) -> list[tuple[int, Index, Index]]:
 
 
 def _extended(mode: str, site: Site, x: Tensor, widths: Indices) -> Tensor:
-    for margins in _margins(x, widths):
-        x = extended(x, *margins, mode, lambda _: True)
+    for axis, before, after in _margins(x, widths):
+        x = continued(x, axis, -before, before + x.shape[axis] + after, mode)
     return x
 
 

@@ -8,11 +8,13 @@ from fusec.dialects.index import Indices
 from fusec.dialects.nn.channels import BatchNorm, BatchNormGrad
 from fusec.dialects.nn.norms import (
     GroupNorm,
+    GroupNormGrad,
     LayerNorm,
     LayerNormGrad,
     inverse_root,
     row_statistics,
 )
+from fusec.frontends.torch.nodes import aten
 from fusec.frontends.torch.ops.registry import Site, converts
 
 
@@ -84,7 +86,15 @@ def layer_norm_backward(
     return site.builder.results(LayerNormGrad, *operands, axis=axis)
 
 
-@converts("native_group_norm")
+def group_norm_of_any_strides(x: Any, *rest: Any) -> Any:
+    return aten.native_group_norm(x.contiguous(), *rest)
+
+
+def group_norm_backward_of_any_strides(dy: Any, x: Any, *rest: Any) -> Any:
+    return aten.native_group_norm_backward(dy.contiguous(), x.contiguous(), *rest)
+
+
+@converts("native_group_norm", group_norm_of_any_strides)
 def group_norm(site: Site, x: Tensor, gamma: Any, beta: Any, *rest: Any) -> list[Tensor]:
     groups, epsilon = rest[-2:]
     weights = [] if gamma is None and beta is None else _weights(x, x.shape[1:2], gamma, beta)
@@ -93,3 +103,13 @@ def group_norm(site: Site, x: Tensor, gamma: Any, beta: Any, *rest: Any) -> list
     grouped = x.widen().reshape((batch, groups, channels // groups, *space))
     statistics = row_statistics(grouped, range(2, grouped.rank), epsilon)
     return [y, *(each.reshape((batch, groups)) for each in statistics)]
+
+
+@converts("native_group_norm_backward", group_norm_backward_of_any_strides)
+def group_norm_backward(
+    site: Site, dy: Tensor, x: Tensor, mean: Tensor, inv_std: Tensor, gamma: Any, *rest: Any
+) -> list[Tensor]:
+    groups = rest[-2]
+    saved = (each.reshape((x.shape[0], groups, *[1] * (x.rank - 1))) for each in (mean, inv_std))
+    operands = dy.widen(), x.widen(), _or_filled(x, x.shape[1:2], gamma, 1), *saved
+    return site.builder.results(GroupNormGrad, *operands, groups=groups)
