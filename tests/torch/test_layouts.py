@@ -24,6 +24,9 @@ BETWEEN = {
     "chunks": lambda y: torch.cat(y.chunk(2, 1)[::-1], 1),
     "shuffle": shuffled,
     "group norm": lambda y: F.group_norm(y, 2),
+    "pad and pool": lambda y: getattr(F, f"avg_pool{y.ndim - 2}d")(
+        F.pad(y, (1, 1) * (y.ndim - 2), "reflect"), 3, 1
+    ),
     "tokens": lambda y: F.layer_norm(y.flatten(2).mT, (6,)).mT.reshape(y.shape),
     "no view": lambda y: y.view(2, -1).sin().view(y.shape),
 }

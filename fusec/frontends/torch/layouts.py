@@ -9,6 +9,7 @@ fused part such a copy costs nothing.
 """
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,6 +26,7 @@ from fusec.frontends.torch.nodes import (
     is_item,
     is_mutation,
     is_view,
+    name_of,
     propagate_fake_value,
 )
 from fusec.frontends.torch.ops.norms import (
@@ -62,17 +64,15 @@ addmm bmm mm native_layer_norm native_layer_norm_backward _softmax _softmax_back
 """)
 """The ops that take any strides, and whose results are best left row-major."""
 _GROUP_NORMS = _packets("native_group_norm native_group_norm_backward")
-_INDIFFERENT = (
-    _ON_ROWS
-    | _GROUP_NORMS
-    | _packets("""
+_OTHERS = _packets("""
 _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
-native_batch_norm_backward convolution convolution_backward max_pool2d_with_indices
-max_pool2d_with_indices_backward max_pool3d_with_indices max_pool3d_with_indices_backward avg_pool2d
-avg_pool2d_backward avg_pool3d avg_pool3d_backward _adaptive_avg_pool2d cat constant_pad_nd mean sum
-var_mean _to_copy where hardtanh threshold_backward native_dropout native_dropout_backward sym_size
+native_batch_norm_backward convolution convolution_backward cat constant_pad_nd flip index_select
+mean sum amax amin var var_mean linalg_vector_norm _log_softmax _log_softmax_backward_data _to_copy
+where hardtanh threshold_backward native_dropout native_dropout_backward sym_size
 """)
-)
+_ON_PIXELS = re.compile(r"aten\.(_?adaptive_)?(avg_pool|max_pool|\w+tion_pad|upsample_[a-z]+)\dd")
+"""The names of the pools, pads and upsamplings, and of their gradients."""
+_INDIFFERENT = _ON_ROWS | _GROUP_NORMS | _OTHERS
 _FOR_ANY_STRIDES = {
     aten.view.default: aten.reshape.default,
     aten.native_group_norm.default: group_norm_of_any_strides,
@@ -103,6 +103,7 @@ def _indifferent_ops(graph: Graph) -> set[Node]:
         else:
             is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
             is_known = is_pointwise or is_item(node) or _packet(node) in _INDIFFERENT
+            is_known = is_known or _ON_PIXELS.match(name_of(node)) is not None
             takes_any = is_known and not is_mutation(node) and _is_plain(node)
         if takes_any:
             found.add(node)
