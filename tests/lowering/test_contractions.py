@@ -121,6 +121,17 @@ def test_the_error_of_a_few_rows_does_not_grow_with_the_length(is_transposed):
     check_close(lambda a, b: a @ b, a, b, tolerance=4e-6)
 
 
+def test_a_sum_that_is_cut_into_parts_may_be_too_short_for_them():
+    x, w = "tensor<5x?xf32, #graph.dims<K>>", "tensor<?x7xf32, #graph.dims<K>>"
+    product = fusec.compile(f"""func.func @main(%x: {x}, %w: {w}) -> tensor<5x7xf32> {{
+      %y = graph.matmul %x, %w
+      func.return %y : tensor<5x7xf32>
+    }}""")
+    for terms in 100_003, 9, 8, 1:
+        a, b = normal(5, terms), normal(terms, 7)
+        assert_close(product(a, b), a.astype(np.float64) @ b, 4e-6)
+
+
 def test_a_chain_with_weights_is_one_kernel_and_rounds_alike():
     def chain(rows):
         x = f"tensor<{rows}x24xf32>"

@@ -10,12 +10,14 @@ Each reads its large operand once, in place and in long runs.
 from xdsl.ir import Operation
 
 from fusec.costs import NEGLIGIBLE, costs_of, power_of_two
+from fusec.dialects.dtypes import I64
 from fusec.dialects.function import Sizes, estimate, function_around
-from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, ceildiv, exact_quotient, product, substitute
+from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.target import L1, MEMORY
 from fusec.fusion.engine.policy import fewest_shared_rows
 from fusec.targets.cpu.schedule.dots import DOT_COLUMNS, can_take_dots, dot_rows
@@ -183,6 +185,8 @@ class SplitTerms(_Thin):
         result = parts[0].apply(Contract, parts[1], axes=axes).sum([0])
         if count * length == extent:
             return result
+        if not is_nonnegative(length - 1, {}):  # The parts may be empty, and a tile needs a term.
+            result = select(result.builder.fill(length, I64) > 0, result, 0)
         a, b = (_along(x, axis, count * length, extent - count * length) for x in operands)
         return result + a.apply(Contract, b, axes=op.axes)
 
