@@ -52,3 +52,24 @@ def test_interleaved_rows_and_phases(width, vector_bits, normal):
     x, y = normal(9, width), normal(9, width)
     for actual, wanted in zip(fusec.jit(moved)(x, y), moved(x, y), strict=True):
         np.testing.assert_array_equal(actual, wanted)
+
+
+def test_transposed_moves_beside_reductions(vector_bits, normal):
+    text = """
+    !t = tensor<3x70x40xf32>
+    func.func @main(%x: !t, %y: tensor<3x40x70xf32>) -> (!t, tensor<40xf32>) {
+      %turned = graph.transpose %y {permutation = [0, 2, 1]}
+      %sum = graph.add %x, %turned
+      %mean = graph.mean %sum {axes = [2], keepdims = true}
+      %centred = graph.sub %sum, %mean
+      %stored = graph.copy %centred {order = [0, 2, 1]}
+      %total = graph.sum %centred {axes = [0, 1]}
+      func.return %stored, %total : !t, tensor<40xf32>
+    }"""
+    x, y = normal(3, 70, 40), normal(3, 40, 70)
+    wide = x.astype(np.float64) + y.transpose(0, 2, 1)
+    centred = wide - wide.mean(2, keepdims=True)
+    for actual, wanted in zip(
+        fusec.compile(text)(x, y), (centred, centred.sum((0, 1))), strict=True
+    ):
+        assert_close(actual, wanted, 1e-4)

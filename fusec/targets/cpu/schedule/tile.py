@@ -47,7 +47,7 @@ from fusec.lowering.calls import (
     size_arguments,
     unshare,
 )
-from fusec.lowering.transposed_access import transposed_loads
+from fusec.lowering.transposed_access import transposed_loads, transposed_moves
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.blocked import adjust_tile_shape, summed_axes
 from fusec.targets.cpu.schedule.locals import widen_local
@@ -62,7 +62,7 @@ from fusec.targets.cpu.schedule.partials import (
 from fusec.targets.cpu.schedule.rows import add_contraction_locals, contraction_tile_shape
 from fusec.targets.cpu.schedule.sweep import Sweep, prepare_sweeps
 from fusec.targets.cpu.schedule.tile_shape import TileShape, choose_tile_shape
-from fusec.targets.cpu.schedule.transposing import packing_nest
+from fusec.targets.cpu.schedule.transposing import deferring_nest, is_deferrable, packing_nest
 from fusec.targets.cpu.schedule.work import estimate_work
 
 
@@ -121,7 +121,8 @@ class _Tiler:
                 tiled[nest] = [top]
                 continue
             tiled[nest] = self._packed_operands(nest, orders[nest])
-            tiled[nest] += self._with_accumulators(nest, orders[nest])
+            deferred = self._deferred_stores(nest, orders[nest])
+            tiled[nest] += [*self._with_accumulators(nest, orders[nest]), *deferred]
             orders[nest].apply(nest, costs_of(kernel))
         for sweep in self.sweeps:
             sweep.wrap(tiled)
@@ -177,17 +178,38 @@ class _Tiler:
             for name, bound in order.bounds.items()
         }
 
-    def _packed_operands(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
+    def _transposable(self, nest: loop.Nest, order: LoopOrder) -> dict[str, Index]:
+        """Returns the loops along which an access may be transposed for the whole tile.
+
+        A nest without reductions has any others transposed later, a strip at a time.
+        """
+        size = product(self._held(order).values())
+        fits = isinstance(size, int) and size <= costs_of(self.kernel).cached_elements
+        reduces = any(isinstance(op, loop.Reduce) for op in nest.body.ops)
+        if fits and reduces and not order.unrolled and nest.swept is None:
+            return dict(order.bounds)
         tiled = {name: size for name, size in order.bounds.items() if name in self.shape.tile}
+        return tiled if self.shape.can_transpose else {}
+
+    def _packed_operands(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
         packing: list[Operation] = []
-        for load, across in (
-            transposed_loads(nest, tiled).items() if self.shape.can_transpose else ()
-        ):
+        for load, across in transposed_loads(nest, self._transposable(nest, order)).items():
             if not load.is_local:
                 local, filling = packing_nest(load, across, nest, self._held(order))
                 self.prologue.insert(0, local)
                 packing.append(filling)
         return packing
+
+    def _deferred_stores(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
+        """Moves a reducing nest's transposed stores into nests of their own, and returns those."""
+        copying: list[Operation] = []
+        if any(isinstance(op, loop.Reduce) for op in nest.body.ops):
+            for op in transposed_moves(nest, self._transposable(nest, order)):
+                if isinstance(op, loop.Store) and is_deferrable(op, nest):
+                    local, emptying = deferring_nest(op, nest, self._held(order))
+                    self.prologue.insert(0, local)
+                    copying.append(emptying)
+        return copying
 
     def _with_accumulators(self, nest: loop.Nest, order: LoopOrder) -> list[Operation]:
         """Returns the nest, between those that initialise and finish its accumulators in memory."""

@@ -5,7 +5,7 @@ run, so results repeat bit for bit.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from fusec.costs import (
@@ -81,6 +81,14 @@ def _continuing_axes(nest: loop.Nest) -> set[str]:
     return found
 
 
+def _terms_within(op: loop.Reduce, grid: Collection[str]) -> int:
+    """Returns the product of the known extents of the loops that the op reduces within a point."""
+    nest = op.parent_op()
+    assert isinstance(nest, loop.Nest)
+    loops = (n for name, n in nest.extents.items() if name not in grid and name not in names(op.at))
+    return max(math.prod(n for n in loops if isinstance(n, int)), 1)
+
+
 class _Chooser:
     def __init__(self, kernel: loop.Kernel, sizes: Sizes, splits_reductions: bool) -> None:
         self.sizes = sizes
@@ -100,6 +108,9 @@ class _Chooser:
         self.order = list(self.main)
         reductions = [op for op in kernel.walk() if isinstance(op, loop.Reduce) and not op.is_local]
         self.reduced = {axis for op in reductions for axis in grid if axis not in names(op.at)}
+        inner_terms = (_terms_within(op, grid) for op in reductions if names(op.at))
+        self.inner_terms = min(inner_terms, default=1)
+        """The terms that one point of the grid gives each result, at the least."""
         self.has_many_results = any(names(op.at) for op in reductions)
         self.slots = min((op.spread for op in reductions), default=1)
         self.reduces_columns = bool(self.reduced) and self.order[-1] not in self.reduced
@@ -168,7 +179,7 @@ class _Chooser:
     def _terms_in(self, tile: Mapping[str, Index]) -> Index:
         """Returns the terms that some of a tile's axes give each result, at the least."""
         sides = (minimum(tile[axis], self.grid[axis]) for axis in tile if axis in self.reduced)
-        return product(side for side in sides if isinstance(side, int))
+        return self.inner_terms * product(side for side in sides if isinstance(side, int))
 
     def _wanted(self, axis: str, covered: Index, terms: Index) -> Index:
         costs, position = self.costs, self.order.index(axis)
@@ -195,10 +206,11 @@ class _Chooser:
                 affordable = minimum(ceildiv(costs.full_run, run), costs.cached_elements // covered)
                 affordable = minimum(affordable, ceildiv(self.grid[axis], costs.target.cores))
                 wanted = maximum(wanted, maximum(ceildiv(costs.shortest_run, run), affordable))
-                if run != 1:  # So few bands should be equal. Those of whole vectors cannot be.
+                is_vector = run == 1 or axis in self.column_axes
+                if not is_vector:  # So few bands should be equal. Those of whole vectors cannot be.
                     wanted = ceildiv(self.grid[axis], ceildiv(self.grid[axis], wanted))
             if axis in self.column_axes:
-                wanted = maximum(wanted, WIDEST_VECTOR // 2)
+                wanted = round_up(wanted, WIDEST_VECTOR // 2)
         if axis in self.reduced and after and self.has_many_results and not only_streams:
             wanted = maximum(wanted, ceildiv(MIN_TILE_ROWS, terms))
         if axis == self.together and axis not in self.reduced:

@@ -11,6 +11,7 @@ from fusec.dialects.index import (
     Index,
     dot,
     exact_quotient,
+    names,
     product,
     round_up,
     substitute,
@@ -49,6 +50,15 @@ def packing_nest(
     return local, packing
 
 
+def _redirect(store: loop.Store, local: loop.Local, at: Index, copying: loop.Nest) -> None:
+    """Has the store write to the local, and the empty nest make the store from there."""
+    location = store.location
+    load = loop.Load.make([local.result], [store.operands[0].type], location, at=at)
+    copy = loop.Store.make([load.result, store.buffer], (), location, at=store.at, when=store.when)
+    copying.body.add_ops([load, copy])
+    store.operands, store.at, store.when = [store.operands[0], local.result], at, ()
+
+
 def unpacking_nest(
     store: loop.Store, across: str, nest: loop.Nest, bounds: Mapping[str, Index]
 ) -> tuple[loop.Local, loop.Nest]:
@@ -61,11 +71,29 @@ def unpacking_nest(
     unpacking = loop.Nest.make(
         location=location, loops=nest.loops, vector=nest.vector, transposed=variable(across)
     )
-    load = loop.Load.make([local.result], [store.operands[0].type], location, at=at)
-    copy = loop.Store.make([load.result, store.buffer], (), location, at=store.at, when=store.when)
-    unpacking.body.add_ops([load, copy])
-    store.operands, store.at, store.when = [store.operands[0], local.result], at, ()
+    _redirect(store, local, at, unpacking)
     return local, unpacking
+
+
+def is_deferrable(store: loop.Store, nest: loop.Nest) -> bool:
+    """Returns whether each iteration stores to its own element, which no other op touches."""
+    accesses = (op for op in nest.body.ops if isinstance(op, loop.Access))
+    is_alone = all(op is store or op.buffer is not store.buffer for op in accesses)
+    is_whole = not store.when and nest.extents.keys() <= names(store.at)
+    return is_alone and is_whole and nest.serial is None
+
+
+def deferring_nest(
+    store: loop.Store, nest: loop.Nest, bounds: Mapping[str, Index]
+) -> tuple[loop.Local, loop.Nest]:
+    """Redirects the store to a new local in the order of the nest's loops, and returns the local
+    and a nest that copies it out.
+    """
+    sides, location = tuple(bounds.get(name, 1) for name in nest.extents), store.location
+    local = loop.Local.make((), [store.buffer.type], location, size=product(sides))
+    copying = loop.Nest.make(location=location, loops=nest.loops, vector=nest.loops[-1][0])
+    _redirect(store, local, dot(map(variable, nest.extents), dense_strides(sides)), copying)
+    return local, copying
 
 
 def _zipped(rows: Sequence[Scalar], unit: int) -> Sequence[Scalar]:
