@@ -122,14 +122,17 @@ def test_the_error_of_a_few_rows_does_not_grow_with_the_length(is_transposed):
 
 
 def test_a_sum_that_is_cut_into_parts_may_be_too_short_for_them():
-    x, w = "tensor<5x?xf32, #graph.dims<K>>", "tensor<?x7xf32, #graph.dims<K>>"
-    product = fusec.compile(f"""func.func @main(%x: {x}, %w: {w}) -> tensor<5x7xf32> {{
-      %y = graph.matmul %x, %w
-      func.return %y : tensor<5x7xf32>
+    dy, x = (f"tensor<2x{n}x?x?xf32, #graph.dims<H, W>>" for n in (4, 3))
+    weight = "tensor<4x3x3x3xf32>"
+    gradient = fusec.compile(f"""func.func @main(%dy: {dy}, %x: {x}, %w: {weight}) -> {weight} {{
+      %dw = nn.conv_weight_grad %dy, %x, %w {{before = [1, 1], after = [1, 1]}} : {weight}
+      func.return %dw : {weight}
     }}""")
-    for terms in 100_003, 9, 8, 1:
-        a, b = normal(5, terms), normal(terms, 7)
-        assert_close(product(a, b), a.astype(np.float64) @ b, 4e-6)
+    for size in 40, 9, 8, 1:
+        dy, x = (normal(2, size, size, n).transpose(0, 3, 1, 2) for n in (4, 3))
+        images = (torch.from_numpy(each).double() for each in (x, dy))
+        expected = torch.nn.grad.conv2d_weight(next(images), (4, 3, 3, 3), next(images), padding=1)
+        assert_close(gradient(dy, x, normal(4, 3, 3, 3)), expected.numpy(), 4e-6)
 
 
 def test_a_chain_with_weights_is_one_kernel_and_rounds_alike():
