@@ -6,7 +6,9 @@ Neither op has the scores as an operand or a result, so a lowering is free never
 """
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import TypeVar
 
 from fusec.dialects.dtypes import BOOL, F64, I64
@@ -74,6 +76,8 @@ class Attending(Composite):
 
     With a `dropout` rate, a seed follows the masks, and the softmax goes through `nn.dropout`. With
     `bounded`, the decomposition works out which keys each query sees, so kernels can skip the rest.
+    With `split`, the log-sum-exp is two values that add up to it: the greatest score, and the rest.
+    Their sum would lose the rest where a large mask covers a whole row.
     """
 
     holds_products = True
@@ -84,6 +88,7 @@ class Attending(Composite):
     zeroed_rows = param(one_of(*ZEROED_ROWS, "given"), "masked")
     dropout = param(REAL, 0.0)
     bounded = param(FLAG, False)
+    split = param(FLAG, False)
 
     def inputs(self, operands: Sequence[T]) -> Sequence[T]:
         """Returns the operands of the forward op."""
@@ -113,7 +118,8 @@ class Attending(Composite):
         if self.zeroed_rows == "given" and not (masks and is_row_flag(masks[-1])):
             raise FusecError("needs a last mask of i1, with one element for each row of scores")
         batch = broadcast_shapes(rows[:-1], _batch_of(q, v))
-        return [Spec((*batch, rows[-1], v.shape[-1]), q.dtype), Spec(rows, q.dtype.working)]
+        logs = [Spec(rows, q.dtype.working)] * (1 + self.split)
+        return [Spec((*batch, rows[-1], v.shape[-1]), q.dtype), *logs]
 
     def scaled(self, x: Tensor, width: Index) -> Tensor:
         if self.scale is not None:
@@ -175,29 +181,34 @@ class Attention(Attending):
         """Divides by the total last, so the products need not wait for the end of the row."""
         (q, _, v, *_), scores, rule = operands, self.scores(operands), self.zeroed_rows
         if scores.spec.size == 0:
-            return [_by_rows(scores, _for_each_head(v, q)).cast(q.dtype), scores.sum([-1])]
-        flag = self.masks(operands)[-1] if rule == "given" else None
-        kept = scores if flag is None else select(flag, -math.inf, scores)
-        shift = kept.max([-1], keepdims=True)
-        weights = kept.apply(ShiftedExp, shift, only_finite=rule == "undefined")
-        total = weights.sum([-1], keepdims=True)
-        is_finite = shift.apply(ew.IsFinite)
-        log_total = select(is_finite, shift + total.apply(ew.Log), math.nan)
-        if flag is not None:
-            _, log_total = softmax_and_log_total(scores, -1, rule)
-        elif rule == "masked":
-            log_total = select(flag := shift.equals(-math.inf), 0, log_total)
-        elif rule == "undefined":
-            flag = ~is_finite
+            y = _by_rows(scores, _for_each_head(v, q))
+            return [y.cast(q.dtype), *[scores.sum([-1])] * (1 + self.split)]
+        is_given = rule == "given"
+        kept = select(self.masks(operands)[-1], -math.inf, scores) if is_given else scores
+        shift, weights, total = self._weights(kept)
+        if is_given:
+            is_zeroed = self.masks(operands)[-1]
+        else:
+            is_zeroed = shift.equals(-math.inf) if rule == "masked" else ~shift.apply(ew.IsFinite)
         y = _by_rows(self.dropped(weights, scores, operands), _for_each_head(v, q))
-        y = y * (1 / (total if flag is None else select(flag, 1, total)))
-        return [y.cast(q.dtype), log_total.reshape(scores.shape[:-1])]
+        y = y * (1 / (total if rule == "none" else select(is_zeroed, 1, total)))
+        shift, _, total = self._weights(scores) if is_given else (shift, weights, total)
+        rest = select(shift.apply(ew.IsFinite), total.apply(ew.Log), math.nan)
+        logs = [shift, rest] if self.split else [shift + rest]
+        logs = [select(is_zeroed, 0, x) if rule == "masked" else x for x in logs]
+        return [y.cast(q.dtype), *(x.reshape(scores.shape[:-1]) for x in logs)]
+
+    def _weights(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns each row's greatest score, the exponentials that it shifts, and their total."""
+        shift = scores.max([-1], keepdims=True)
+        weights = scores.apply(ShiftedExp, shift, only_finite=self.zeroed_rows == "undefined")
+        return shift, weights, weights.sum([-1], keepdims=True)
 
 
 class AttentionGrad(Attending):
     """`(dy, q, k, v, *masks)` gives `(dq, dk, dv)`.
 
-    With `saved`, both results of `nn.attention` come last, and spare it the softmax.
+    With `saved`, the results of `nn.attention` come last, and spare it the softmax.
     """
 
     name = "nn.attention_grad"
@@ -205,14 +216,17 @@ class AttentionGrad(Attending):
     saved = param(FLAG, False)
 
     def inputs(self, operands: Sequence[T]) -> Sequence[T]:
-        return operands[1 : -2 if self.saved else None]
+        return operands[1 : -2 - self.split if self.saved else None]
+
+    def saved_results(self, operands: Sequence[T]) -> Sequence[T]:
+        return operands[1 + len(self.inputs(operands)) :]
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        if self.saved and len(operands) < 6:
+        if self.saved and len(operands) < 6 + self.split:
             raise FusecError("with saved, needs the results of nn.attention as its last operands")
         results = self.result_specs(operands)
         require_same(results[0], operands[0])
-        for expected, actual in zip(results, operands[-2:] if self.saved else (), strict=False):
+        for expected, actual in zip(results, self.saved_results(operands), strict=False):
             require_same(expected, actual)
         return operands[1:4]
 
@@ -221,8 +235,9 @@ class AttentionGrad(Attending):
         dy = dy.widen()
         scores = self.scores(operands, dy)
         if self.saved:
-            y, log_total = operands[-2:]
-            shares = (scores - log_total.reshape((*log_total.shape, 1))).apply(ew.Exp)
+            y, *logs = self.saved_results(operands)
+            shares = reduce(operator.sub, (x.reshape((*x.shape, 1)) for x in logs), scores)
+            shares = shares.apply(ew.Exp)
             if self.zeroed_rows == "undefined":
                 shares = select(shares.apply(ew.IsNan), 0, shares)
         else:

@@ -50,11 +50,18 @@ class SkipHiddenKeys(Pattern[Attending]):
         builder = GraphBuilder(rewriter.insert, op.location)
         params: dict[str, Any] = op.stated | {"bounded": True}
         operands = [Tensor(builder, x) for x in op.operands]
-        if isinstance(op, AttentionGrad) and not params.pop("saved", False):
+        if isinstance(op, Attention) and not any(x.uses for x in op.results[1:]):
+            # Only the split form is exact enough for a gradient, which may then share this op.
+            y, *_ = builder.results(Attention, *operands, **params | {"split": True})
+            rewriter.replace(op, [], [y.value, *[None] * len(op.results[1:])])
+            return
+        if isinstance(op, AttentionGrad) and not op.saved:
             if op.zeroed_rows != "masked" or operands[0].dtype.working is not operands[0].dtype:
                 return
+            params.pop("saved", None)
+            params["split"] = True
             operands += builder.results(Attention, *operands[1:], **params)
-        params |= {"saved": True} if isinstance(op, AttentionGrad) else {}
+            params["saved"] = True
         rewriter.replace(op, [], [x.value for x in builder.results(type(op), *operands, **params)])
 
 

@@ -114,6 +114,12 @@ def test_what_is_skipped_could_change_nothing(normal, params):
         check_against_reference(compiled, *operands, np.full(keys, value, np.float32), seed)
 
 
+def test_the_gradient_of_a_row_that_a_large_mask_covers(normal):
+    q, k, v, dy = (normal(4, 300, 16) for _ in range(4))
+    _, _, dv = fusec.jit(nn.attention_grad)(dy, q, k, v, np.full(300, -1e30, np.float32))
+    assert_close(dv, np.broadcast_to(dy.mean(1, np.float64, keepdims=True), dv.shape), 1e-5)
+
+
 @pytest.mark.parametrize("policy", ["all", "none"])
 def test_any_legal_fusion_is_right(normal, policy):
     source = text(("%mask", "causal = true"), "i1", 150, "")

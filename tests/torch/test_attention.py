@@ -30,11 +30,11 @@ def checkpointed(*operands):
 
 
 @pytest.mark.parametrize("function", [dropping, checkpointed])
-def test_dropout_saves_no_scores_and_repeats_its_mask(function):
+def test_dropout_saves_no_scores_and_repeats_its_mask(function, capsys):
     """Values that are an identity matrix make the result show which weights were kept."""
     q, k = (torch.randn(2, 3, n, 8, requires_grad=True) for n in (50, 40))
     v, mask = torch.eye(40).repeat(2, 3, 1, 1).requires_grad_(), torch.rand(50, 40) > 0.1
-    run, saved = compiled(function), []
+    run, saved = compiled(function, explain=True), []
     torch.manual_seed(1)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         y = run(q, k, v, mask)
@@ -45,6 +45,7 @@ def test_dropout_saves_no_scores_and_repeats_its_mask(function):
     shares = (q @ k.mT / 8**0.5).masked_fill(~mask, -torch.inf).softmax(-1)
     results, dy = (y, shares * kept / (1 - RATE) @ v), torch.randn(y.shape)
     torch.testing.assert_close(*([x, torch.autograd.grad(x, (q, k, v), dy)] for x in results))
+    assert "fusec.attention" not in capsys.readouterr().out
     assert not torch.equal(run(q, k, v, mask), y)
     torch.manual_seed(1)
     assert torch.equal(run(q, k, v, mask), y)
@@ -56,3 +57,25 @@ def test_a_gradient_that_torch_runs_has_the_same_mask():
     (together,) = torch.autograd.grad(y, q, dys, retain_graph=True, is_grads_batched=True)
     apart = [torch.autograd.grad(y, q, dy, retain_graph=True)[0] for dy in dys]
     torch.testing.assert_close(together, torch.stack(apart))
+
+
+def test_other_shapes_save_no_scores_and_survive_a_wholly_masked_row():
+    q, k, v = (torch.randn(2, *shape, requires_grad=True) for shape in ((9, 8), (64, 8), (64, 5)))
+    mask, saved = torch.zeros(9, 64).index_fill(0, torch.tensor(3), torch.finfo().min), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        y = compiled(lambda *x: F.scaled_dot_product_attention(*x))(q, k, v, mask)
+    assert (2, 9, 64) not in [x.shape for x in saved]
+    results = y, F.scaled_dot_product_attention(q, k, v, mask)
+    torch.testing.assert_close(*([x, torch.autograd.grad(x, (q, k, v), y)] for x in results))
+
+
+def test_causal_attention_reads_no_key_after_its_last_query():
+    q, k, v = (torch.randn(1, 2, length, 8) for length in (16, 40, 40))
+    k[:, :, 16:] = v[:, :, 16:] = torch.nan
+    operands = [x.requires_grad_() for x in (q, k, v)]
+
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, is_causal=True)
+
+    results = compiled(attend, dynamic=True)(*operands), attend(q, k[:, :, :16], v[:, :, :16])
+    torch.testing.assert_close(*([y, torch.autograd.grad(y, operands, y)] for y in results))

@@ -94,3 +94,14 @@ def test_a_histogram_has_eagers_bins_at_their_edges(capsys):
     x[3, :2] = torch.tensor([torch.nan, torch.inf])
     check(lambda x: x.histc(70, -0.3, 1.1), x, explain=True)
     assert "ops in torch: 0" in capsys.readouterr().out
+
+
+def test_sums_of_16_bit_floats_keep_growing():
+    x, rows = torch.zeros(1, 64, dtype=torch.bfloat16), torch.ones(5000, 64, dtype=torch.bfloat16)
+
+    def add(x, positions, rows):
+        return x.index_add(0, positions, rows), x.scatter_add(
+            0, positions[:, None].expand(-1, 64), rows
+        )
+
+    check(add, x, torch.zeros(5000, dtype=torch.long), rows)

@@ -23,7 +23,6 @@ from fusec.collector import paused_collector
 from fusec.costs import cost_model
 from fusec.frontends.torch import aliasing, saving, seeds, unused
 from fusec.frontends.torch.decompositions import decompositions
-from fusec.frontends.torch.dropped_attention import attention_with_dropout
 from fusec.frontends.torch.kinks import eager_derivatives
 from fusec.frontends.torch.layouts import accept_any_strides, apply_layouts
 from fusec.frontends.torch.losses import join_cross_entropies
@@ -35,6 +34,7 @@ from fusec.frontends.torch.schedule import Schedule, hoist_assignments
 from fusec.frontends.torch.support import refusals, symbol_sources
 from fusec.frontends.torch.updates import store_updates
 from fusec.frontends.torch.values import bound_integers, example, value_of
+from fusec.frontends.torch.whole_attention import attention_kept_whole
 from fusec.targets.cpu.description import default_cpu
 
 _graph_numbers = count()
@@ -177,7 +177,7 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     try:
-        with eager_derivatives(), tied_gradients(), attention_with_dropout():
+        with eager_derivatives(), tied_gradients(), attention_kept_whole():
             compiled = trace_and_compile(module, inputs)
     except RuntimeError as error:
         # Eager misses a derivative only if it is asked for one. Subclasses are signals to Dynamo.

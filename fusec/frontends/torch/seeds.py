@@ -10,9 +10,9 @@ from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusec._private.aot_autograd import detect_fake_mode, functionalize_rng_ops
-from fusec.frontends.torch.dropped_attention import FORWARD, SEEDS
 from fusec.frontends.torch.nodes import ATTENTION, add_before, arguments_of, aten
 from fusec.frontends.torch.values import tensors_of, value_of
+from fusec.frontends.torch.whole_attention import BACKWARD, FORWARD, SEEDS
 
 
 def random_ops(graph: Graph) -> list[Node]:
@@ -45,7 +45,15 @@ def replay_recomputed_draws(
         functionalize_rng_ops(joint, forward, backward, sum(map(is_sym_node, arguments())))
         for node in arguments():
             node.target = node.name
+    _describe_replayed_seeds(backward.graph)
     backward.recompile()
+
+
+def _describe_replayed_seeds(backward: Graph) -> None:
+    """Gives a type to each seed of attention that torch draws again, and has left without one."""
+    for node in backward.find_nodes(op="call_function", target=BACKWARD):
+        if (seed := arguments_of(node)[5]) and not tensors_of(seed):
+            seed.meta["val"] = tensors_of(node)[0].new_empty((), dtype=torch.int64)
 
 
 def seeded_dropout(x: torch.Tensor, seed: torch.Tensor, rate: float) -> Any:
@@ -69,7 +77,7 @@ def seed_dropouts(graph: Graph) -> None:
         if training is not False:
             by_device.setdefault(value_of(x).device, []).append(node)
     for node in graph.find_nodes(op="call_function", target=FORWARD):
-        if (seed := arguments_of(node)[4]).target is aten.randint.default:
+        if (seed := arguments_of(node)[4]) and seed.target is aten.randint.default:
             by_device.setdefault(value_of(seed).device, []).append(seed)
     position = {node: number for number, node in enumerate(graph.nodes)}
     for device, nodes in by_device.items():

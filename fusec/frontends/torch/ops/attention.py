@@ -3,8 +3,10 @@
 from typing import Any
 
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.moves import narrowed, updated
+from fusec.dialects.index import minimum
 from fusec.dialects.nn.attention import Attention, AttentionGrad
-from fusec.frontends.torch import dropped_attention
+from fusec.frontends.torch import whole_attention
 from fusec.frontends.torch.ops.registry import Site, converts, require
 
 
@@ -17,29 +19,41 @@ def _options(
     return [] if mask is None else [mask], {"causal": bool(is_causal), "scale": scale}
 
 
+def _seen(q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor], is_causal: bool) -> list[Tensor]:
+    """Cuts off the keys after a causal mask's last query, which eager never reads."""
+    count = minimum(q.shape[-2], k.shape[-2]) if is_causal else k.shape[-2]
+    masks = [x if x.shape[-1] == 1 else narrowed(x, -1, 0, count) for x in masks]
+    return [q, narrowed(k, -2, 0, count), narrowed(v, -2, 0, count), *masks]
+
+
 @converts("_scaled_dot_product_flash_attention_for_cpu")
 def attention(site: Site, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> list[Tensor]:
     masks, params = _options(*options)
-    return site.builder.results(Attention, q, k, v, *masks, **params)
+    return site.builder.results(Attention, *_seen(q, k, v, masks, params["causal"]), **params)
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu_backward")
 def attention_backward(site: Site, *arguments: Any) -> list[Tensor]:
     dy, q, k, v, y, logsumexp, *options = arguments
     masks, params = _options(*options)
-    operands = dy, q, k, v, *masks, y, logsumexp
+    operands = dy, *_seen(q, k, v, masks, params["causal"]), y, logsumexp
+    dq, *others = site.builder.results(AttentionGrad, *operands, saved=True, **params)
+    if others[0].shape != k.shape:
+        others = [
+            updated(x.builder.fill(0, x.dtype, x.shape), 2, 0, dx)
+            for x, dx in zip((k, v), others, strict=True)
+        ]
+    return [dq, *others]
+
+
+@converts(whole_attention.FORWARD)
+def whole(site: Site, *arguments: Any) -> list[Tensor]:
+    operands = (x for x in arguments[:-3] if x is not None)
+    return site.builder.results(Attention, *operands, **whole_attention.params_of(*arguments[-3:]))
+
+
+@converts(whole_attention.BACKWARD)
+def whole_backward(site: Site, *arguments: Any) -> list[Tensor]:
+    operands = (x for x in arguments[:-3] if x is not None)
+    params = whole_attention.params_of(*arguments[-3:])
     return site.builder.results(AttentionGrad, *operands, saved=True, **params)
-
-
-@converts(dropped_attention.FORWARD)
-def with_dropout(site: Site, *arguments: Any) -> list[Tensor]:
-    *operands, rate, causal, scale = arguments
-    given = (x for x in operands if x is not None)
-    return site.builder.results(Attention, *given, dropout=rate, causal=causal, scale=scale)
-
-
-@converts(dropped_attention.BACKWARD)
-def with_dropout_backward(site: Site, *arguments: Any) -> list[Tensor]:
-    *operands, rate, causal, scale = arguments
-    params = {"dropout": rate, "causal": causal, "scale": scale, "saved": True}
-    return site.builder.results(AttentionGrad, *(x for x in operands if x is not None), **params)

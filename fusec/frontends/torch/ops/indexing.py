@@ -50,6 +50,8 @@ def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 def _put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, combine: str) -> Tensor:
     require(values.dtype is x.dtype, "its values have another type")
+    if combine in ("add", "mul"):  # A sum in 16 bits would stop growing at 256 or 2,048.
+        x, values = x.widen(), values.widen()
     return _indexed(x, indices).scatter(values, combine=combine)
 
 
@@ -66,7 +68,7 @@ def _reduce_at(
     """Returns x with the values reduced into it. An element that gets none stays as it is."""
     require(reduction in _COMBINES, f"it reduces by {reduction}")
     require(x.dtype is not BOOL, "it reduces bools")
-    combine = _COMBINES[reduction]
+    combine, x, values = _COMBINES[reduction], x.widen(), values.widen()
     if not includes_self:
         x = _put(x, indices, x.like(reducers.BY_NAME[combine].identity(x.dtype)), "replace")
     totals = _put(x, indices, values, combine)

@@ -1,6 +1,7 @@
-"""Traces attention with dropout as one op, whose gradient draws the same mask from the same seed.
+"""Traces as one op the attention that torch would spell out, saving the scores.
 
-torch's own CPU kernel has no dropout, so it would spell such attention out, and save the scores.
+torch's own CPU kernel takes no dropout, only four axes, and values as wide as the keys. With
+dropout, this op's gradient draws the same mask from the same seed.
 """
 
 import math
@@ -25,6 +26,10 @@ _WHOLE = torch.ops.aten.scaled_dot_product_attention.default
 SEEDS = (1 << 63) - 1
 
 
+def params_of(rate: float, causal: bool, scale: float | None) -> dict[str, Any]:
+    return {"dropout": rate, "causal": causal, "scale": scale, "split": True}
+
+
 def _evaluate(op_class: type[Attending], *operands: Tensor | None, **params: Any) -> list[Tensor]:
     """Runs the op in NumPy. That is for calls that fusec cannot take, which need the same mask."""
     tensors = [x for x in operands if x is not None]
@@ -41,14 +46,13 @@ def attention(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
-    seed: Tensor,
+    seed: Tensor | None,
     rate: float,
     causal: bool,
     scale: float | None,
-) -> tuple[Tensor, Tensor]:
-    params = {"dropout": rate, "causal": causal, "scale": scale}
-    y, log_total = _evaluate(Attention, q, k, v, mask, seed, **params)
-    return y, log_total
+) -> tuple[Tensor, Tensor, Tensor]:
+    y, shift, rest = _evaluate(Attention, q, k, v, mask, seed, **params_of(rate, causal, scale))
+    return y, shift, rest
 
 
 @torch.library.custom_op("fusec::attention_backward", mutates_args=())
@@ -58,32 +62,36 @@ def attention_backward(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
-    seed: Tensor,
+    seed: Tensor | None,
     y: Tensor,
-    log_total: Tensor,
+    shift: Tensor,
+    rest: Tensor,
     rate: float,
     causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    params = {"dropout": rate, "causal": causal, "scale": scale, "saved": True}
-    slopes = _evaluate(AttentionGrad, dy, q, k, v, mask, seed, y, log_total, **params)
+    operands = dy, q, k, v, mask, seed, y, shift, rest
+    slopes = _evaluate(AttentionGrad, *operands, saved=True, **params_of(rate, causal, scale))
     dq, dk, dv = (torch.empty_like(x).copy_(dx) for x, dx in zip((q, k, v), slopes, strict=True))
     return dq, dk, dv
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:5], *output)
-    ctx.mark_non_differentiable(output[1])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.options = inputs[5:]
 
 
-def _backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     return *attention_backward(dy, *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
-attention.register_fake(
-    lambda q, k, v, *_: (q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(q.shape[:-1]))
-)
+def _fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    rows = q.shape[:-1]
+    return q.new_empty(*rows, v.shape[-1]), q.new_empty(rows), q.new_empty(rows)
+
+
+attention.register_fake(_fake)
 attention_backward.register_fake(lambda dy, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))))
 attention.register_autograd(_backward, setup_context=_save)
 FORWARD, BACKWARD = torch.ops.fusec.attention.default, torch.ops.fusec.attention_backward.default
@@ -107,6 +115,13 @@ def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     )
 
 
+def _misfits(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool = False, **_: Any) -> bool:
+    """Returns whether torch's kernel certainly does not take these shapes."""
+    if q.ndim != 4 or statically_known_true(q.shape[-1] != v.shape[-1]):
+        return True
+    return not enable_gqa and statically_known_true(q.shape[1] != k.shape[1])
+
+
 def _traced(
     q: Tensor,
     k: Tensor,
@@ -116,16 +131,17 @@ def _traced(
     causal: bool = False,
     **options: Any,
 ) -> Any:
-    if not (isinstance(rate, float) and 0 < rate < 1 and _suits(q, k, v, mask)):
+    is_given = isinstance(rate, int | float) and 0 <= rate < 1
+    if not (is_given and _suits(q, k, v, mask) and (rate or _misfits(q, k, v, **options))):
         return _WHOLE.decompose(q, k, v, mask, rate, causal, **options)
     if mask is not None and mask.dtype is torch.bool:  # As in eager, a hidden NaN then spreads.
         mask = torch.where(mask, 0.0, q.new_full((), -math.inf))
-    seed = torch.randint(SEEDS, (), device=q.device)
-    return attention(q, k, v, mask, seed, rate, causal, options.get("scale"))[0]
+    seed = torch.randint(SEEDS, (), device=q.device) if rate else None
+    return attention(q, k, v, mask, seed, float(rate), causal, options.get("scale"))[0]
 
 
 @contextmanager
-def attention_with_dropout() -> Iterator[None]:
+def attention_kept_whole() -> Iterator[None]:
     """Has tracing use these ops."""
     try:
         with patch.dict(_WHOLE.py_kernels, {DispatchKey.AutogradCPU: _traced}):
