@@ -17,6 +17,7 @@ from fusec.dialects.graph import reductions
 from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.base import require_same
 from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.moves import moved
 from fusec.dialects.index import ceildiv, product
 from fusec.dialects.nn.pools import Averaging, MaxPoolIndices, Pool, position_type, reduce_taps
 from fusec.dialects.nn.windowed import (
@@ -56,7 +57,12 @@ class PoolGrad(WindowedGrad, Pool):
     def gathered(self, term: Callable[..., Tensor], *taps: Tensor) -> Tensor:
         """Adds up the terms, and returns the image that the blocks make, without its padding."""
         axes = self.axes
-        total = reduce_taps(taps, len(axes), reductions.Sum, ew.Add, term)
+        # Nothing that is read orders the phases, so they would be stored inside the last axis.
+        last = 1 + 2 * len(axes)
+        total = reduce_taps(
+            [moved(x, 1, last) for x in taps], len(axes), reductions.Sum, ew.Add, term
+        )
+        total = moved(total, last, 1)
         pairs = [(n, axis.stride) for n, axis in zip(total.shape[2::2], axes, strict=True)]
         total = total.broadcast_to((*total.shape[:2], *(n for pair in pairs for n in pair)))
         image = total.reshape((*total.shape[:2], *map(product, pairs)))
@@ -89,6 +95,8 @@ class MaxPoolGrad(PoolGrad):
             block = chosen.positions(2 + 2 * number, I64)
             along = block * axis.stride + self.phases(chosen, number) - axis.before
             position = position * axis.length + along.cast(chosen.dtype)
+
+        position = position.reshape((*(1,) * (chosen.rank - position.rank), *position.shape))
 
         def term(slope: Tensor, chosen: Tensor, position: Tensor) -> Tensor:
             return select(chosen.equals(position), slope, 0)

@@ -73,7 +73,14 @@ def fixed_layout(op: Operation) -> Indices | None:
 
 
 def steps_of(address: Index, extents: Extents) -> Steps:
-    return {name: abs(estimate(step)) for name in extents if (step := coefficient(address, name))}
+    """Returns each loop's step. Where a reshape divides a loop, it is the first that counts."""
+    steps = {name: coefficient(address, name) for name in extents}
+    for name in [name for name, step in steps.items() if step is None]:
+        origin = dict.fromkeys(extents, 0)
+        start = substitute(address, origin)
+        moves = (substitute(address, origin | {name: 1 << n}) - start for n in range(4))
+        steps[name] = next(filter(None, moves), None)
+    return {name: abs(estimate(step)) for name, step in steps.items() if step}
 
 
 def memory_order(extents: Extents, reads: Sequence[Steps], write: Steps) -> list[str]:
@@ -142,14 +149,6 @@ def _reads(op: Operation, index: Indices) -> Iterator[tuple[SSAValue, Indices]]:
             yield value, at
 
 
-def _first_steps(address: Index, extents: Extents) -> Steps:
-    """Returns the first step of each loop, which is what counts where a reshape divides it."""
-    origin = dict.fromkeys(extents, 0)
-    start = substitute(address, origin)
-    steps = {name: substitute(address, origin | {name: 1}) - start for name in extents}
-    return {name: abs(estimate(step)) for name, step in steps.items() if step != 0}
-
-
 class LayoutAnalysis:
     """Predicts the layout that each tensor gets if it is stored. One object serves one pass."""
 
@@ -212,6 +211,6 @@ class LayoutAnalysis:
         domain = op.operand_specs[0].shape if isinstance(op, Reduction) else shape
         extents = {f"i.{axis}": size for axis, size in enumerate(domain) if size != 1}
         index = tuple(0 if size == 1 else variable(f"i.{a}") for a, size in enumerate(domain))
-        reads = [_first_steps(dot(at, self._known[x]), extents) for x, at in _reads(op, index)]
+        reads = [steps_of(dot(at, self._known[x]), extents) for x, at in _reads(op, index)]
         written = op.drop_reduced(index, 0) if isinstance(op, Reduction) else index
         return layout_following(shape, written, memory_order(extents, reads, {}))

@@ -46,7 +46,7 @@ func.func @conv_input_grad(%dy: tensor<2x16x8xf32>, %x: tensor<2x8x10xf32>, %w: 
 
 // CHECK-LABEL: @conv_weight_grad(
 // CHECK:       graph.windows %x
-// CHECK:       graph.contract {{.*}} : tensor<1x3x8x16xf32>
+// CHECK:       graph.contract {{.*}} : tensor<1x8x3x16xf32>
 func.func @conv_weight_grad(%dy: tensor<2x16x4xf32>, %x: tensor<2x8x10xf32>, %w: tensor<16x8x3xf32>) -> tensor<16x8x3xf32> {
   %dw = nn.conv_weight_grad %dy, %x, %w {stride = [2]}
   func.return %dw : tensor<16x8x3xf32>

@@ -29,7 +29,7 @@ _DECOMPOSING = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 def _with_sizes(op: Any, x: torch.Tensor, size: Any, *options: Any) -> Any:
     """Calls the op for a size or for scales. torch's own code for that would fix symbolic sizes."""
     *flags, scales = options
-    size = upsample_compute_output_size(x.shape, size, scales)
+    size = upsample_compute_output_size(x.shape, size, scales)  # type: ignore[no-untyped-call]
     return op(x, size, *flags, *(scales or [None] * len(size)))
 
 

@@ -57,6 +57,16 @@ def _reduces_columns(axis: Axis) -> bool:
     )
 
 
+def _run_across(stages: list[Stage], outer: list[Axis]) -> bool:
+    """Returns whether the largest stages have different shared loops innermost, and share not all.
+
+    The unshared loops fill a tile, which leaves no room to transpose in it.
+    """
+    most = max(estimate(stage.size) for stage in stages)
+    large = [x for x in stages if estimate(x.size) == most and len(x.extents) > len(outer)]
+    return sum(any(axis[x] == list(x.extents)[-1] for x in large) for axis in outer) > 1
+
+
 class Policy:
     """Fuses where that saves time, by the costs of the target."""
 
@@ -143,13 +153,17 @@ class Policy:
                 self._why_contraction_is_unprofitable(stage, outer) for stage in contractions
             )
             return next(filter(None, reasons), None)
+        if not costs.target.is_gpu and _run_across([*first.stages, *second.stages], outer):
+            return "they run along different axes, and a tile would be too narrow for both"
         small, large = sorted((first, second), key=lambda nest: estimate(nest.main.size))
         if len(outer) == len(large.outer) and (outer or large.main.size == 1):
             return None
         main = large.main
         kept = [axis[main] for axis in outer]
         is_negligible = estimate(small.main.size) * NEGLIGIBLE <= estimate(main.size)
-        if is_negligible and not large.unreduced_loops() <= set(kept):
+        # A whole sum has no loop that it must keep, but a table along one should not take the rest.
+        needed = large.unreduced_loops() or {axis[main] for axis in large.outer if outer}
+        if is_negligible and not needed <= set(kept):
             return "each element is read all over the next kernel, so it must be finished first"
         if is_negligible and self.takes_epilogue(large, small):
             return None

@@ -22,7 +22,7 @@ def unfold_backward(site: Site, dy: Tensor, shape: Indices, axis: int, *window: 
     require(shape and all(isinstance(n, int) for n in window), "its windows may change")
     axis %= len(shape)
     others = (*shape[:axis], *shape[axis + 1 :])
-    along = Axis(shape[axis], *window, 1, 0, 0)
+    along = Axis(shape[axis], window[0], window[1], 1, 0, 0)
     rows = columns_to_image(moved(dy, axis, dy.rank - 1), (1, product(others)), [along])
     return moved(rows.reshape((*others, shape[axis])), len(others), axis)
 
