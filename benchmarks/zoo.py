@@ -31,7 +31,7 @@ from zoo_contenders import Exporter, OnnxContender, TorchContender
 from fusec.stopwatch import format_seconds
 
 TORCH_PEERS = ["eager", "inductor"]
-PEERS = {"training": TORCH_PEERS, "inference": TORCH_PEERS, "onnx": inference.PEERS}
+PEERS = {"training": TORCH_PEERS, "inference": [*TORCH_PEERS, "frozen"], "onnx": inference.PEERS}
 TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-2
 """The error that is allowed, as a share of a tensor's root mean square.
 
@@ -181,7 +181,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--only", default="", help="a regular expression for 'bert training|inference|onnx'")
-    add("--peers", nargs="*", choices=peers, default=peers)
+    add("--peers", nargs="*", choices=[*peers, "frozen"], default=peers)
     add("--models", default=Path(__file__).with_name("zoo_models.py"), help="a file with `MODELS`")
     add("--json", type=Path, help="a file for every figure")
     add("--kernels", type=int, default=0, help="how many to list, by the time lost to the floor")

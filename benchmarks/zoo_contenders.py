@@ -133,7 +133,8 @@ class TorchContender(Contender):
             run = self._loss
         # Dynamo otherwise leaves recurrent layers to eager. Inductor would unroll them.
         torch._dynamo.config.allow_rnn = name in ("fusec", "aot_eager")
-        self.run = run if name == "eager" else torch.compile(run, backend=name)
+        settings = {"options": {"freezing": True}} if name == "frozen" else {"backend": name}
+        self.run = run if name == "eager" else torch.compile(run, **settings)
 
     def _loss(self, *inputs):
         *inputs, target = inputs

@@ -14,12 +14,12 @@ _KEY_PADDING = 1
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch.addmm(bias, x.flatten(0, -2), weight.t()).unflatten(0, x.shape[:-1])
+    return torch.addmm(bias, x.flatten(0, -2), weight.t()).view(*x.shape[:-1], -1)
 
 
 def _attend(packed: Tensor, heads: int, mask: Tensor | None, mask_type: int | None) -> Tensor:
     """Any element of the mask but 0 hides a key, and a query that sees none gives NaN."""
-    q, k, v = packed.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+    q, k, v = packed.view(*packed.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4).unbind()
     if mask is None:
         y = ATTENTION_FORWARD(q, k, v)[0]
     else:

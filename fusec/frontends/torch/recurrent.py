@@ -139,7 +139,7 @@ def _direction(cell: Cell, x: Tensor, weights: Tensors, states: Tensors) -> Any:
     bias = biases[1] if biases else x.new_zeros(len(on_hidden))
     operands = given, on_hidden, bias, *states
     trains = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-    return _Recurrence.apply(cell, trains, *operands)  # type: ignore[no-untyped-call]
+    return _Recurrence.apply(cell, trains, *operands)
 
 
 def _suits(x: Tensor, initial: Any) -> bool:
