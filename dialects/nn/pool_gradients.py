@@ -18,6 +18,7 @@ from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.base import require_same
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.moves import moved
+from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import ceildiv, product
 from fusec.dialects.nn.pools import Averaging, MaxPoolIndices, Pool, position_type, reduce_taps
 from fusec.dialects.nn.windowed import (
@@ -96,6 +97,8 @@ class MaxPoolGrad(PoolGrad):
             along = block * axis.stride + self.phases(chosen, number) - axis.before
             position = position * axis.length + along.cast(chosen.dtype)
 
+        # Stored, it leaves the sum short enough to be worked out where it is read.
+        position = position.apply(Copy, order=tuple(range(position.rank)))
         position = position.reshape((*(1,) * (chosen.rank - position.rank), *position.shape))
 
         def term(slope: Tensor, chosen: Tensor, position: Tensor) -> Tensor:
