@@ -58,6 +58,14 @@ def test_torch_can_run_a_reordered_graph():
         assert_same(run(x, weight), layers(x, weight))
 
 
+def test_a_vector_needs_no_copy():
+    with FakeTensorMode():
+        x, weight = torch.empty(2, 6, 5, 7), torch.empty(6, 6, 1, 1)
+        graph = make_fx(lambda x, w: F.conv2d(x, w).sum([0, 2, 3]))(x, weight).graph
+    apply_layouts(graph, Placer(cost_model(ZEN5)))
+    assert graph.output_node().args[0].target is aten.sum.dim_IntList
+
+
 def test_an_update_of_an_input_keeps_its_layout():
     def layer(x, weight):
         return x.slice_scatter(F.conv2d(x, weight), 1, 0, 2)

@@ -235,6 +235,8 @@ class _Reordering:
                 propagate_fake_value(node)
         if _is_free_to_choose(node):
             self._choose_orders(node)
+        if not is_view(node) and all(x.ndim < 2 for x in tensors_of(node)):
+            return  # A vector has only one order.
         # If torch runs an op, it may follow its operands where the fake value does not.
         if _strides(node) != old[0] or (takes_any and _packet(node) not in _ON_ROWS):
             self.changed.add(node)
