@@ -136,3 +136,16 @@ loop.kernel @interleaved(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
     loop.store %v, %y[c]
   }
 }
+
+// -----
+
+// Three taps are too few for a square, so their loop is joined with that of the channels.
+// CHECK-LABEL: loop.kernel @taps
+// CHECK: transposed = o
+// CHECK-NEXT: loop.load %x[c + 16*c.strip + 192*o]
+loop.kernel @taps(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
+  loop.nest {loops = [[tap, 3], [c, 64], [o, 48]], vector = o} do {
+    %v = loop.load %x[192*o + 3*c + tap] : f32
+    loop.store %v, %y[3072*tap + 48*c + o]
+  }
+}

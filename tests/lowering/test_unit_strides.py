@@ -73,3 +73,12 @@ def test_transposed_moves_beside_reductions(vector_bits, normal):
         fusec.compile(text)(x, y), (centred, centred.sum((0, 1))), strict=True
     ):
         assert_close(actual, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("width", [2, 3, 7])
+def test_short_groups_are_transposed_together(width, normal):
+    def moved(x, scale):
+        return (x * scale[:, None]).transpose(1, 2, 0).copy()
+
+    x, scale = normal(50, 11, width), normal(11)
+    np.testing.assert_array_equal(fusec.jit(moved)(x, scale), moved(x, scale))

@@ -10,6 +10,7 @@ piece. What is then contiguous along another loop is transposed in registers, a 
 A loop is also cut where its conditions change, and collapsed into the next if it is short.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -41,7 +42,7 @@ from fusec.dialects.index import (
 from fusec.dialects.op import Op
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.target import target_of
-from fusec.lowering.calls import bound_names, kernels
+from fusec.lowering.calls import bound_names, kernels, substitute_all
 from fusec.lowering.transposed_access import SHORTEST_TRANSPOSED
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.collapsing import collapse
@@ -224,6 +225,27 @@ class _Rewriter:
         others = (x for x in moves_in(self.nest) if x is not op and x.buffer is op.buffer)
         return not any(isinstance(op, loop.Store) or isinstance(x, loop.Store) for x in others)
 
+    def join_short_loops(self) -> None:
+        """Joins a loop that is too short to transpose with the one that goes on where it ends."""
+        nest = self.nest
+        *rows, _ = extents = nest.extents
+        for op, (short, outer) in itertools.product(
+            moves_in(nest), itertools.permutations(rows, 2)
+        ):
+            width = extents[short]
+            if not isinstance(width, int) or width >= SHORTEST_TRANSPOSED:
+                continue
+            is_long = min(self.lengths[outer] * width, self.lengths[self.vector]) >= SQUARE
+            is_run = coefficient(op.at, outer) == width and self._is_transposed(op, short)
+            if is_long and is_run and coefficient(op.at, self.vector) != width:
+                joined = variable(outer)
+                for each in nest.body.ops:
+                    substitute_all(each, {outer: joined // width, short: joined % width})
+                del extents[short], self.lengths[short]
+                nest.loops = loop.pairs(extents | {outer: extents[outer] * width})
+                self.lengths[outer] *= width
+                return
+
     def transpose(self) -> None:
         """Passes the accesses that are contiguous along another loop through locals."""
         nest = self.nest
@@ -282,5 +304,6 @@ class CpuUnitStrides(ModulePass):
                     for part in _split_by_conditions(nest, origin, MOST_PARTS):
                         rewriter = _Rewriter(part, origin)
                         rewriter.split()
+                        rewriter.join_short_loops()
                         rewriter.transpose()
                         rewriter.interleave()
