@@ -137,8 +137,8 @@ def show(case, listed):
     if (total := sum(case["in_torch"].values())) > NOTABLE * step:
         ops = (f"{op} {format_seconds(t)}" for op, t in case["in_torch"].items() if t > step / 100)
         print(f"   in torch    {format_seconds(total):>8}  ", ", ".join(ops))
-    seconds, floor = (sum(x[key] for x in case["kernels"]) for key in ("seconds", "floor"))
-    if seconds:
+    if seconds := sum(x["seconds"] for x in case["kernels"]):
+        floor = sum(min(x["floor"], x["seconds"]) for x in case["kernels"])
         print(f"   in kernels  {format_seconds(seconds):>8}   {floor / seconds:4.0%} of the floor")
     for rank, kernel in enumerate(case["kernels"]):
         if (flagged := is_flagged(kernel, step)) or rank < listed:
