@@ -14,10 +14,10 @@ from fusec.dialects.dtypes import I64
 from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
-from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.base import require_same
 from fusec.dialects.graph.builder import Tensor, select
-from fusec.dialects.graph.moves import moved
+from fusec.dialects.graph.moves import coordinates, moved
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import ceildiv, product
 from fusec.dialects.nn.pools import Averaging, MaxPoolIndices, Pool, position_type, reduce_taps
@@ -80,6 +80,12 @@ class MaxPoolGrad(PoolGrad):
     name = "nn.max_pool_grad"
     arity = range(2, 4)
 
+    @property
+    def holds_control_flow(self) -> bool:
+        """Whether so many windows overlap that it scatters, which takes a fence."""
+        overlap = product(ceildiv(axis.span, axis.stride) for axis in self.useful_axes)
+        return estimate(overlap) > MOST_UNROLLED_TAPS
+
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         require_same(Spec(operands[0].shape, I64), *operands[2:])
         return super().infer(*operands)
@@ -87,8 +93,7 @@ class MaxPoolGrad(PoolGrad):
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         dy, x, *given = operands
         indices = given[0] if given else x.apply(MaxPoolIndices, **self.stated)
-        overlap = product(ceildiv(axis.span, axis.stride) for axis in self.useful_axes)
-        if estimate(overlap) > MOST_UNROLLED_TAPS:
+        if self.holds_control_flow:
             return [self._scattered(respelt(dy.widen(), indices.shape), indices)]
         chosen = self.covering(indices.cast(position_type(product(x.shape[2:]))))
         position = chosen.like(0)
@@ -108,15 +113,13 @@ class MaxPoolGrad(PoolGrad):
 
     def _scattered(self, dy: Tensor, indices: Tensor) -> Tensor:
         """Adds each of dy where it belongs, which takes one step however many windows overlap."""
-        shape, size = self.spec.shape, dy.spec.size
-        planes = dy.builder.iota(product(shape[:2])).reshape((*shape[:2], *(1,) * (dy.rank - 2)))
-        count = product(shape[2:])
-        places = planes * count + indices.apply(ew.Minimum, count - 1)
+        planes, count = dy.shape[:2], product(self.spec.shape[2:])
+        dy, indices = (x.reshape((*planes, product(x.shape[2:]))) for x in (dy, indices))
         slopes = select(indices < count, dy, 0)  # A window of nothing but padding has no element.
-        total = slopes.reshape([size]).apply(
-            ScatterAdd, places.reshape([size]), length=self.spec.size
-        )
-        return total.reshape(shape).cast(self.spec.dtype)
+        places = coordinates(indices.apply(ew.Minimum, count - 1), 2)
+        zeros = dy.builder.fill(0, dy.dtype, (*planes, count))
+        total = zeros.apply(Scatter, slopes, *places, combine="add", unchecked=True)
+        return total.reshape(self.spec.shape).cast(self.spec.dtype)
 
 
 class AvgPoolGrad(PoolGrad, Averaging):

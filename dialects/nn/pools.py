@@ -102,6 +102,19 @@ class Pool(Windowed):
         taps = windows(padded(x, axes, filler), axes)
         return reduce_taps([taps], len(axes), self.reduction, self.combine)
 
+    def passes(self) -> list[list[Axis]]:
+        """Returns the axes of each pool in a chain that has the same maxima as this one.
+
+        Large windows that overlap take one axis at a time, the last first, and so share work.
+        """
+        axes = self.useful_axes
+        is_large = estimate(product(axis.size for axis in axes)) > MOST_UNROLLED_TAPS
+        if not is_large or not any(axis.stride < estimate(axis.span) for axis in axes):
+            return [axes]
+        before = [Axis(axis.length, 1, 1, 1, 0, 0) for axis in axes]
+        after = [Axis(axis.windows, 1, 1, 1, 0, 0) for axis in axes]
+        return [[*before[:n], axes[n], *after[n + 1 :]] for n in reversed(range(len(axes)))]
+
 
 class MaxPool(Pool):
     """The greatest element of each window, or NaN if there is one."""
@@ -110,7 +123,10 @@ class MaxPool(Pool):
     kinds, reduction, combine = ew.NUMBERS, reductions.Max, ew.Maximum
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        return [self.pooled(operands[0], self.axes, self.spec.dtype.limits[0])]
+        (y,) = operands
+        for axes in self.passes():
+            y = self.pooled(y, axes, y.dtype.limits[0])
+        return [y]
 
 
 class MaxPoolIndices(Pool):
@@ -120,19 +136,15 @@ class MaxPoolIndices(Pool):
     """
 
     name = "nn.max_pool_indices"
-    kinds = ew.NUMBERS
+    kinds, reduction, combine = ew.NUMBERS, reductions.Max, ew.Maximum
     last_nan = param(FLAG, False)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         return [Spec(self.forward_spec().shape, I64)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        (x,), axes = operands, self.useful_axes
-        params = {name: value for name, value in self.stated.items() if name != "last_nan"}
-        y, count = x.apply(MaxPool, **params), product(x.shape[2:])
+        (x,), count = operands, product(operands[0].shape[2:])
         positions = x.builder.iota(count, position_type(count)).reshape(x.shape[2:])
-        candidates = windows(padded(positions, axes, count), axes)
-        values = windows(padded(x, axes, x.dtype.limits[0]), axes)
 
         def rank(value: Tensor, best: Tensor, position: Tensor) -> Tensor:
             if_number = select(value.equals(best), position, count)
@@ -141,9 +153,14 @@ class MaxPoolIndices(Pool):
             # The complement of a later position is less.
             return select(value.equals(value), if_number, ~position if self.last_nan else position)
 
-        taps = values, y.reshape((*y.shape, *(1,) * len(axes))), candidates
-        least = reduce_taps(taps, len(axes), reductions.Min, ew.Minimum, rank)
-        return [(least.apply(ew.Maximum, ~least) if self.last_nan else least).cast(I64)]
+        for axes in self.passes():
+            candidates = windows(padded(positions, axes, count), axes)
+            values = windows(padded(x, axes, x.dtype.limits[0]), axes)
+            x = self.pooled(x, axes, x.dtype.limits[0])
+            taps = values, x.reshape((*x.shape, *(1,) * len(axes))), candidates
+            least = reduce_taps(taps, len(axes), reductions.Min, ew.Minimum, rank)
+            positions = least.apply(ew.Maximum, ~least) if self.last_nan else least
+        return [positions.cast(I64)]
 
 
 class Averaging(Pool):
