@@ -93,6 +93,7 @@ def test_no_other_module_overrides_a_private_method():
         members = vars(importlib.import_module(name)).values()
         for kind in (x for x in members if isinstance(x, type) and x.__module__ == name):
             methods = {key for key, x in vars(kind).items() if is_private(key) and callable(x)}
+            methods.discard("_backward_cls")  # torch's metaclass adds it to any autograd function.
             for base in (x for x in kind.__mro__ if x.__module__.split(".")[0] != "fusec"):
                 own = (x for x in methods & vars(base).keys() if not x.endswith("_"))
                 overridden += [f"{name}.{kind.__name__}.{method}" for method in own]
