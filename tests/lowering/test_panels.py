@@ -14,7 +14,7 @@ from fusec.dialects.scalar import describe
 from fusec.pipelines import ScheduleForCpu
 from fusec.targets.cpu.codegen import assembly
 from fusec.targets.cpu.emitter.kernel import llvm_ir_of
-from fusec.targets.cpu.schedule.micro_kernel import contractions_in
+from fusec.targets.cpu.schedule.contraction import contractions_in
 
 
 def gated(rows, terms, columns, dtype="f32"):

@@ -11,7 +11,7 @@ from fusec.costs import costs_of
 from fusec.dialects import loop
 from fusec.dialects.index import ceildiv, maximum, names, product, round_up
 from fusec.dialects.target import MEMORY
-from fusec.targets.cpu.schedule.micro_kernel import contractions_in
+from fusec.targets.cpu.schedule.contraction import contractions_in
 from fusec.targets.cpu.schedule.rows import LONGEST_UNCOMPENSATED_SUM, balanced
 from fusec.targets.cpu.schedule.sweep import Sweep
 from fusec.targets.cpu.schedule.tile_shape import TileShape

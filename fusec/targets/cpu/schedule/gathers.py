@@ -29,7 +29,7 @@ from fusec.lowering.calls import (
 )
 from fusec.lowering.loop_nests import backward_slice
 from fusec.targets.cpu.description import select_cpu
-from fusec.targets.cpu.schedule.micro_kernel import contractions_in
+from fusec.targets.cpu.schedule.contraction import contractions_in
 
 
 def _limits(call: host.Call) -> dict[str, Index]:

@@ -14,10 +14,10 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.tensors import dense_strides
+from fusec.targets.cpu.schedule.contraction import Contraction
 from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
-from fusec.targets.cpu.schedule.micro_kernel import Contraction
 from fusec.targets.cpu.schedule.tile_shape import TileShape
 
 

@@ -16,28 +16,22 @@ A few rows would take longer to pack the operand than to multiply it. They read 
 An element's terms are added in the same order wherever it lies in a tile.
 """
 
-import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from fusec.costs import (
     NEGLIGIBLE,
-    CostModel,
     costs_of,
     power_of_two_within,
 )
 from fusec.dialects import loop
-from fusec.dialects.function import estimate
 from fusec.dialects.index import (
     Index,
     calls,
     ceildiv,
-    coefficient,
     maximum,
     minimum,
     names,
@@ -45,7 +39,6 @@ from fusec.dialects.index import (
     substitute,
     variable,
 )
-from fusec.dialects.op import Op
 from fusec.dialects.ranges import Conditions, Extents
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
 from fusec.dialects.target import L1, Target
@@ -55,21 +48,12 @@ from fusec.lowering.register import Register
 from fusec.targets.cpu.schedule.blocks import Blocks
 from fusec.targets.cpu.schedule.channelwise import (
     SharingBody,
-    Slide,
-    is_multiple,
-    sliding_height,
-    unrolled_terms,
 )
+from fusec.targets.cpu.schedule.contraction import Contraction
 from fusec.targets.cpu.schedule.dots import (
-    DOT_COLUMNS,
-    can_take_dots,
-    dot_rows,
-    emit_dots,
     multiply_add,
 )
-from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
-from fusec.targets.cpu.schedule.lines import elements_per_line
-from fusec.targets.cpu.schedule.micro_kernel_shape import tile_height
+from fusec.targets.cpu.schedule.prefetching import Prefetcher
 from fusec.targets.cpu.schedule.transposing import SQUARE, emit_packing
 
 LONGEST_BLOCK = 384
@@ -82,136 +66,7 @@ def _shortest_block(target: Target) -> int:
     return round(NEGLIGIBLE * (units / target.load_units + 1 + units / target.store_units))
 
 
-def _backward_slice(value: SSAValue) -> list[Operation]:
-    op = value.owner
-    if not isinstance(op, Operation) or isinstance(op, loop.Local):
-        return []
-    return [*(each for operand in op.operands for each in _backward_slice(operand)), op]
-
-
-@dataclass
-class Contraction:
-    """A nest that ends with a `loop.reduce` that has `lanes`. Its last loop is the columns."""
-
-    nest: loop.Nest
-    reduce: loop.Reduce
-
-    @staticmethod
-    def of(nest: loop.Nest) -> "Contraction | None":
-        last = nest.body.last_op
-        return Contraction(nest, last) if isinstance(last, loop.Reduce) and last.lanes else None
-
-    @property
-    def lanes(self) -> int:
-        assert self.reduce.lanes is not None
-        return self.reduce.lanes
-
-    @property
-    def columns(self) -> str:
-        return list(self.nest.extents)[-1]
-
-    @property
-    def product(self) -> Operation:
-        op = self.reduce.operands[0].owner
-        assert isinstance(op, Operation)
-        return op
-
-    def load_of(self, operand: int) -> loop.Load | None:
-        ops = _backward_slice(self.product.operands[operand])
-        return next((op for op in ops if isinstance(op, loop.Load)), None)
-
-    @property
-    def panel_load(self) -> loop.Load | None:
-        return self.load_of(1)
-
-    @property
-    def is_channelwise(self) -> bool:
-        """If true, the first operand varies by column too."""
-        load = self.load_of(0)
-        return load is not None and self.columns in names(load.at)
-
-    @property
-    def is_irregular(self) -> bool:
-        """If true, the first operand has no one stride along the columns, as with small groups."""
-        load = self.load_of(0)
-        return load is not None and coefficient(load.at, self.columns) is None
-
-    def row_extents(self, grid: Collection[str]) -> list[Index]:
-        """Returns the extent of each loop along which the second operand is reused."""
-        kept, extents = names(self.reduce.at).union(grid) - {self.columns}, self.nest.extents
-        return [n for name, n in extents.items() if name in kept and self.reuses_panel_along(name)]
-
-    @property
-    def streamed_load(self) -> loop.Load | None:
-        """The load of the first operand in a tiled kernel, if no task rereads the last one's."""
-        load, kernel = self.product.operands[0].owner, self.nest.parent_op()
-        if isinstance(load, loop.Load) and isinstance(kernel, loop.Kernel):
-            is_new = any(task.text in names(load.at) for task, _ in kernel.grid[-1:])
-            return load if is_new and self.columns not in names(load.at) else None
-        return None
-
-    @property
-    def reduction_step(self) -> Index:
-        """The stride of a panel along the reduction axis. In a packed operand it equals `lanes`."""
-        load, last_axis = self.panel_load, list(self.nest.extents)[-2]
-        return (load and coefficient(load.at, last_axis)) or self.lanes
-
-    @property
-    def is_packed(self) -> bool:
-        return self.reduction_step == self.lanes
-
-    @property
-    def goes_by_panels(self) -> bool:
-        """If true, each panel is finished before the next. Otherwise each block is."""
-        return self.is_packed or self.takes_dots
-
-    @property
-    def column_step(self) -> Index:
-        """The stride of a panel from column to column."""
-        load = self.panel_load
-        return (load and coefficient(load.at, self.columns)) or 1
-
-    @property
-    def is_transposed(self) -> bool:
-        """If true, the second operand is contiguous along its terms, and not its columns."""
-        return self.reduction_step == 1 and self.column_step != 1
-
-    @property
-    def takes_dots(self) -> bool:
-        """If true, the lanes run along the terms, as `dots.py` describes."""
-        if self.lanes != DOT_COLUMNS or not self.is_transposed or self.is_channelwise:
-            return False
-        a, b = (each.owner for each in self.product.operands)
-        if not isinstance(a, loop.Load) or not isinstance(b, loop.Load):
-            return False
-        suits = can_take_dots(costs_of(self.nest), loop.element_of(a.buffer))
-        return suits and coefficient(a.at, list(self.nest.extents)[-2]) == 1
-
-    @property
-    def needs_block_packing(self) -> bool:
-        step, load = self.reduction_step, self.product.operands[1].owner
-        is_near = isinstance(step, int) and abs(step) <= WIDEST_VECTOR
-        is_plain = isinstance(load, loop.Load) and not self.is_channelwise
-        return is_plain and not self.takes_dots and (self.is_transposed or not is_near)
-
-    def tallest_tile(self, costs: CostModel, grid: Collection[str]) -> int:
-        lanes = costs.target.lanes(max(Accumulator.of(self.reduce).dtype.bits, 32))
-        vectors = -(-self.lanes // lanes)
-        if not self.is_channelwise:
-            return dot_rows(costs) if self.takes_dots else tile_height(costs, vectors)
-        terms = list(self.nest.extents.values())[-2]
-        return sliding_height(costs, vectors, self.row_extents(grid), terms, self.is_irregular)
-
-    def reuses_panel_along(self, name: str) -> bool:
-        ops = (op for op in _backward_slice(self.product.operands[1]) if isinstance(op, Op))
-        return not any(name in each.names for op in ops for each in op.expressions())
-
-
-def contractions_in(kernel: loop.Kernel) -> list[Contraction]:
-    return [*filter(None, map(Contraction.of, kernel.nests()))]
-
-
-class _Body(SharingBody):
+class ProductBody(SharingBody):
     """A vector body that fuses the multiplication into the addition."""
 
     accumulator: Register
@@ -235,7 +90,7 @@ class _Body(SharingBody):
             self.accumulator.set(so_far + self._get(term, self.lanes))
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     """Some of a panel's columns, which make one vector."""
 
     lane: Index
@@ -244,7 +99,7 @@ class _Piece(NamedTuple):
     remaining: Index | None
 
 
-class _Emitter:
+class MicroKernel:
     first: Index
     """The first column of the panel."""
     width: int
@@ -312,14 +167,14 @@ class _Emitter:
             in_use = self._body(inside, piece).stored_in(self.reduce.buffer)
             self._store_result(self._sum_so_far(inside, row, piece), row, piece, (), in_use)
 
-    def _each_vector(self, scalars: ScalarBuilder) -> Iterator[tuple[ScalarBuilder, Index, _Piece]]:
+    def _each_vector(self, scalars: ScalarBuilder) -> Iterator[tuple[ScalarBuilder, Index, Piece]]:
         """Yields a body that runs for each row, with that row, for each piece of the columns."""
         row = variable(self.row) if self.row else 0
         for panel in self._panels(scalars):
             inside = add_loop(panel, self.row, self.row_count) if self.row else panel
             yield from ((inside, row, piece) for piece in self._pieces())
 
-    def _sum_so_far(self, scalars: ScalarBuilder, row: Index, piece: _Piece) -> Scalar:
+    def _sum_so_far(self, scalars: ScalarBuilder, row: Index, piece: Piece) -> Scalar:
         assert self.sums is not None
         type_, at = value_type(self.dtype, piece.lanes), self._kept_at(row, piece)
         load = scalars.insert(loop.Load.make([self.sums], [type_], at=at))
@@ -435,7 +290,7 @@ class _Emitter:
         accumulators = [[Register(initial(scalars, row, x)) for row in rows] for x in pieces]
         self.accumulators = accumulators
         real = [x if end is None or not n else minimum(x, end - 1) for n, x in enumerate(rows)]
-        inside = self._terms_of_pass(scalars) if self.sums else self._terms(scalars, real, number)
+        inside = self._terms(scalars, real, number)
         bodies = [self._body(inside, piece) for piece in pieces]
         for position, clamped in enumerate(real):
             for piece, body, registers in zip(pieces, bodies, accumulators, strict=True):
@@ -452,7 +307,17 @@ class _Emitter:
                     in_use = body.stored_in(self.reduce.buffer)
                     self._store_result(accumulator, row, piece, is_real, in_use)
 
-    def _pieces(self) -> list[_Piece]:
+    @property
+    def prefetcher(self) -> Prefetcher:
+        return Prefetcher(self.contraction, self.blocks, self.row, self.first, self.width)
+
+    def _terms(self, scalars: ScalarBuilder, rows: Sequence[Index], tile: Index) -> ScalarBuilder:
+        """Inserts a tile's loops over a block or a pass, and returns their body."""
+        if self.sums:
+            return self.prefetcher.terms_of_pass(scalars, self.first_term)
+        return self.prefetcher.terms(scalars, rows, tile)
+
+    def _pieces(self) -> list[Piece]:
         """Splits a panel into powers of two, such as 48 columns into 32 and 16.
 
         LLVM would take a vector of any other length apart, lane by lane, at every term.
@@ -462,12 +327,12 @@ class _Emitter:
             lanes = 1 << (self.width - offset).bit_length() - 1
             remaining = None if self.remaining is None else self.remaining - offset
             is_whole = isinstance(remaining, int) and remaining >= lanes
-            pieces.append(_Piece(offset + loop.LANE, lanes, None if is_whole else remaining))
+            pieces.append(Piece(offset + loop.LANE, lanes, None if is_whole else remaining))
             offset += lanes
         return pieces
 
-    def _body(self, scalars: ScalarBuilder, piece: _Piece) -> _Body:
-        body = _Body(scalars, piece.lanes, piece.remaining)
+    def _body(self, scalars: ScalarBuilder, piece: Piece) -> ProductBody:
+        body = ProductBody(scalars, piece.lanes, piece.remaining)
         body.has_fma = self.costs.target.has("fma")
         if self.packed_block and (replaced := self.contraction.panel_load):
             type_ = value_type(self.dtype, piece.lanes)
@@ -476,13 +341,13 @@ class _Emitter:
             body.packed_load = replaced, scalars.wrap(load.result, self.dtype)
         return body
 
-    def _kept_at(self, row: Index, piece: _Piece) -> Index:
+    def _kept_at(self, row: Index, piece: Piece) -> Index:
         """Returns an address in a local. Only panels under way at once need a place."""
         if self.contraction.goes_by_panels:
             return row * self.lanes + piece.lane
         return row * round_up(self.extents[self.columns], self.lanes) + self.first + piece.lane
 
-    def _carried_error(self, scalars: ScalarBuilder, row: Index, piece: _Piece) -> Scalar:
+    def _carried_error(self, scalars: ScalarBuilder, row: Index, piece: Piece) -> Scalar:
         """Returns a block's initial value: the rounding error of adding the block before it."""
         zero = scalars.constant(0, self.dtype, piece.lanes)
         if not self.errors:
@@ -495,7 +360,7 @@ class _Emitter:
         self,
         accumulator: Scalar,
         row: Index,
-        piece: _Piece,
+        piece: Piece,
         is_real: Conditions,
         in_use: Conditions,
     ) -> None:
@@ -519,212 +384,3 @@ class _Emitter:
                 place = self._kept_at(row, piece)
                 later.insert(loop.Store.make([kept.value, *self.errors], at=place, when=in_use))
         scalars.insert(loop.Store.make([accumulator.value, buffer], at=at, when=in_use))
-
-    def _prefetch_for_epilogue(self, scalars: ScalarBuilder, rows: Sequence[Index]) -> None:
-        wanted = [op for op in self.nest.body.ops if isinstance(op, loop.Prefetch)]
-        if not wanted:
-            return
-        if self.blocks_before != 0:
-            scalars = ScalarBuilder(scalars.insert(loop.If.make(when=(-self.blocks_before,))).body)
-        for op, row in itertools.product(wanted, rows):
-            for column in range(0, self.lanes, elements_per_line(op.buffer)):
-                position = {self.row: row, self.columns: self.first + column}
-                scalars.insert(op.clone()).at = substitute(op.at, position)
-
-    def _terms_of_pass(self, scalars: ScalarBuilder) -> ScalarBuilder:
-        """Inserts the loop over a pass, which prefetches the same columns of a later one."""
-        scalars = self.blocks.add_terms(scalars, self.first_term, self.nest.pass_terms)
-        load = self.contraction.panel_load
-        assert load is not None
-        run = self.extents[self.columns] * loop.element_of(load.buffer).numpy.itemsize
-        lead = round_up(ceildiv(self.costs.prefetch_bytes, run), self.nest.pass_terms)
-        at = substitute(load.at, {self.columns: self.first})
-        _prefetch_run(scalars, load, at + lead * self.contraction.reduction_step, self.width, 1)
-        return scalars
-
-    def _terms(self, scalars: ScalarBuilder, rows: Sequence[Index], tile: Index) -> ScalarBuilder:
-        """Inserts a tile's loops over a block, with its share of the prefetches for the next.
-
-        All at once they would stall the tile, so they are spread among its terms.
-        """
-        self._prefetch_for_epilogue(scalars, rows)
-        load, step = self.contraction.panel_load, self.contraction.reduction_step
-        tiles, blocks = ceildiv(self.row_count, self.height), self.blocks
-        if load is not None and self.packed_block:
-            return self._terms_with_runs_ahead(scalars, load, tile, tiles)
-        scalars = self._terms_with_rows_ahead(scalars, rows)
-        if load is not None:
-            pace = minimum(ceildiv(step, tiles), elements_per_line(load.buffer))
-            ahead = (blocks.terms - blocks.term) * step + (tile * blocks.terms + blocks.term) * pace
-            at = substitute(load.at, {self.columns: self.first}) + ahead
-            _prefetch_run(scalars, load, at, 1, level=2)
-        return scalars
-
-    def _terms_with_runs_ahead(
-        self, scalars: ScalarBuilder, load: loop.Load, tile: Index, tiles: Index
-    ) -> ScalarBuilder:
-        """Prefetches the runs that the next block will be packed from, one every few terms.
-
-        After the last block comes the first of the next task, whose columns follow this one's.
-        """
-        blocks, contraction = self.blocks, self.contraction
-        across = (blocks.first_terms, contraction.reduction_step)
-        count, step = (self.lanes, contraction.column_step) if contraction.is_transposed else across
-        share = ceildiv(count, tiles)
-        steps = ceildiv(blocks.stop - blocks.start, share)
-        scalars = add_loop(scalars, "run", share)
-        origin = {self.columns: self.first, blocks.axis: blocks.start}
-        at = substitute(load.at, origin | dict.fromkeys(blocks.inner, 0))
-        at += blocks.to_next(load.at, self.extents[self.columns] * contraction.column_step)
-        at += minimum(tile * share + variable("run"), count - 1) * step
-        # A run need not start at a line, so it may end in one more.
-        length = (blocks.first_terms if contraction.is_transposed else self.width) + 1
-        _prefetch_run(scalars, load, at, length, level=2)
-        return blocks.add_terms(scalars, blocks.start + variable("run") * steps, steps)
-
-    def _terms_with_rows_ahead(
-        self, scalars: ScalarBuilder, rows: Sequence[Index]
-    ) -> ScalarBuilder:
-        """Prefetches the next tile's rows of the first operand, if each task has new ones."""
-        blocks, load = self.blocks, self.contraction.streamed_load
-        step = None if load is None else coefficient(load.at, self.row)
-        if load is None or not step or blocks.inner or coefficient(load.at, blocks.axis) != 1:
-            return blocks.add_terms(scalars)
-        per_line = elements_per_line(load.buffer)
-        scalars, first = blocks.add_parts(scalars, per_line)
-        # After a block's last tile comes the next block's first, and then the next task's.
-        below = rows[0] + len(rows)
-        is_last = minimum(maximum(below + 1 - self.row_count, 0), 1)
-        onwards = blocks.to_next(load.at, self.row_count * step) - below * step
-        for row in rows:
-            at = substitute(load.at, {blocks.axis: first, self.row: row})
-            _prefetch_run(scalars, load, at + len(rows) * step + is_last * onwards, 1, level=2)
-        return blocks.add_terms(scalars, first, per_line)
-
-
-class _SlidingEmitter(_Emitter):
-    """Emits a channelwise contraction, as `channelwise.py` describes."""
-
-    def _rows(self, scalars: ScalarBuilder) -> None:
-        """Emits only full tiles. The last moves back, as rows that repeat could share no loads."""
-        extent, height = self.row_count, self.height
-        tile = variable(self.row) if self.row else 0
-        self.first_new_row = first = tile * height
-        is_exact = is_multiple(extent, height)
-        first = first if is_exact else maximum(minimum(first, extent - height), 0)
-        inside = add_loop(scalars, self.row, ceildiv(extent, height)) if self.row else scalars
-        end = None if is_exact or (isinstance(extent, int) and extent >= height) else extent
-        self._tile(inside, [first + row for row in range(height)], tile, end)
-
-    def _store_result(
-        self,
-        accumulator: Scalar,
-        row: Index,
-        piece: _Piece,
-        is_real: Conditions,
-        in_use: Conditions,
-    ) -> None:
-        is_new = () if isinstance(gap := row - self.first_new_row, int) else (gap,)
-        # Even in a padded local, the lanes beyond a piece may be the next panel's.
-        in_use = () if piece.remaining is None else (piece.remaining - 1 - loop.LANE,)
-        super()._store_result(accumulator, row, piece, (*is_real, *is_new), in_use)
-
-    def _body(self, scalars: ScalarBuilder, piece: _Piece) -> _Body:
-        body = super()._body(scalars, piece)
-        body.used = min(piece.lanes, self.width - estimate(piece.lane - loop.LANE))
-        return body
-
-    def _pieces(self) -> list[_Piece]:
-        """Makes a piece of each register of an irregular operand, as it has its own shuffle."""
-        if not self.contraction.is_irregular:
-            return super()._pieces()
-        lanes, pieces = self.register_lanes, list[_Piece]()
-        columns = self.width if self.remaining is None else self.remaining
-        for offset in range(0, self.width, lanes):
-            is_whole = isinstance(rest := columns - offset, int) and rest >= lanes
-            pieces.append(_Piece(offset + loop.LANE, lanes, None if is_whole else rest))
-        return pieces
-
-    def _terms(self, scalars: ScalarBuilder, rows: Sequence[Index], tile: Index) -> ScalarBuilder:
-        """Emits the terms a few at a time, where no edge is in the way, and a loop for the rest."""
-        blocks, load = self.blocks, self.contraction.load_of(0)
-        assert load is not None
-        self._prefetch_for_epilogue(scalars, rows)
-        name, start, stop, longest = blocks.axis, blocks.start, blocks.stop, blocks.length
-        for inner, extent in blocks.inner.items():
-            scalars = add_loop(scalars, name, stop, start)
-            name, start, stop, longest = inner, 0, extent, estimate(extent)
-        step, first = unrolled_terms(longest), variable(f"{name}.first")
-        steps = scalars.insert(loop.For.make(var=first, start=start, stop=stop, step=step))
-        scalars, whole = ScalarBuilder(steps.body), [rows[0] + n for n in range(len(rows))]
-        slide = Slide(load, self.row, whole, name, [first + n for n in range(step)])
-        when = slide.interior(self.contraction.is_packed, {self.columns, *self.nest.gathered})
-        when += () if is_multiple(stop - start, step) else (stop - first - step,)
-        when += () if rows[-1] == whole[-1] else (rows[-1] - whole[-1],)
-        inside = ScalarBuilder(scalars.insert(loop.If.make(when=when)).body)
-        for piece, registers in zip(self._pieces(), self.accumulators, strict=True):
-            (body := self._body(inside, piece)).known = when
-            for number, position in slide.positions():
-                body.accumulator = registers[number]
-                body.copy(self.nest, {self.columns: self.first + piece.lane, **position})
-        otherwise = scalars.insert(loop.If.make(when=(-1 - reduce(minimum, (0, *when)),)))
-        return add_loop(ScalarBuilder(otherwise.body), name, minimum(first + step, stop), first)
-
-
-class _DotEmitter(_Emitter):
-    """Emits tiles of dot products, as `dots.py` describes."""
-
-    def _short_height(self) -> int:
-        """Returns a height below the full one. Every row has accumulators enough for its units."""
-        return max(min(self.costs.busy_rows, self.height - 1), 1)
-
-    def _choose_blocks(self, terms: Extents) -> Blocks:
-        """Chooses blocks whose columns stay in the first-level cache, with the next block's."""
-        fitting = self.costs.capacity(L1) // (2 * self.lanes * self.dtype.numpy.itemsize)
-        return Blocks(terms, power_of_two_within(fitting), self.register_lanes)
-
-    def _tile(
-        self, scalars: ScalarBuilder, rows: Sequence[Index], number: Index, end: Index | None = None
-    ) -> None:
-        a, b, (piece,) = self.contraction.load_of(0), self.contraction.panel_load, self._pieces()
-        assert a is not None and b is not None
-        count = self.lanes if self.remaining is None else self.remaining
-        offsets = range(count if isinstance(count, int) else self.lanes)
-        columns = [{self.columns: self.first + minimum(n, count - 1)} for n in offsets]
-        real = [{self.row: x if end is None else minimum(x, end - 1)} for x in rows]
-        blocks, tiles = self.blocks, ceildiv(self.row_count, self.height)
-
-        def prefetch(inside: ScalarBuilder) -> None:
-            """Prefetches this tile's share of the next block, or of the next panel."""
-            pace = ceildiv(self.register_lanes, tiles)
-            share = (number * blocks.terms + blocks.term) // self.register_lanes * pace
-            next_panel = self.lanes * self.contraction.column_step
-            # Where a panel has few blocks, the next would be too near to hide memory's latency.
-            is_long = minimum(maximum(blocks.count - 2, 0), 1)
-            ahead = next_panel + is_long * (blocks.to_next(b.at, next_panel) - next_panel)
-            for position in columns:
-                at = substitute(b.at, position) - blocks.term + share + ahead
-                _prefetch_run(inside, b, at, 1, level=1)
-
-        sums = emit_dots(scalars, blocks, (a, real), (b, columns), prefetch)
-        in_use = self._body(scalars, piece).stored_in(self.reduce.buffer)
-        for row, total in zip(rows, sums, strict=True):
-            if self.errors:
-                total += self._carried_error(scalars, row, piece)
-            self._store_result(total, row, piece, () if end is None else (end - 1 - row,), in_use)
-
-
-def _prefetch_run(
-    scalars: ScalarBuilder, load: loop.Load, at: Index, length: Index, level: int
-) -> None:
-    per_line = elements_per_line(load.buffer)
-    if not isinstance(length, int):
-        scalars = add_loop(scalars, "line", ceildiv(length, per_line))
-        at, length = at + variable("line") * per_line, 1
-    for offset in range(0, length, per_line):
-        scalars.insert(loop.Prefetch.make([load.buffer], at=at + offset, level=level))
-
-
-def emit_contraction(contraction: Contraction, scalars: ScalarBuilder) -> None:
-    other = _DotEmitter if contraction.takes_dots else _Emitter
-    (_SlidingEmitter if contraction.is_channelwise else other)(contraction).emit(scalars)

@@ -30,15 +30,12 @@ from fusec.dialects.target import L1, MEMORY
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import substitute_all
+from fusec.targets.cpu.schedule.contraction import Contraction, contractions_in
 from fusec.targets.cpu.schedule.dots import MOST_RUNS
 from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
-from fusec.targets.cpu.schedule.micro_kernel import (
-    LONGEST_BLOCK,
-    Contraction,
-    contractions_in,
-)
+from fusec.targets.cpu.schedule.micro_kernel import LONGEST_BLOCK
 from fusec.targets.cpu.schedule.tile_shape import TileShape
 from fusec.targets.cpu.schedule.transposing import SQUARE
 

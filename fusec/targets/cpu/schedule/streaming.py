@@ -48,7 +48,7 @@ from fusec.lowering.calls import (
     launches,
 )
 from fusec.targets.cpu.description import select_cpu
-from fusec.targets.cpu.schedule.micro_kernel import Contraction, contractions_in
+from fusec.targets.cpu.schedule.contraction import Contraction, contractions_in
 from fusec.targets.cpu.schedule.steps import likeliest_step
 from fusec.targets.cpu.schedule.versioning import takes_rows_innermost
 from fusec.targets.cpu.schedule.work import body_cost

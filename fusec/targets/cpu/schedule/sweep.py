@@ -28,9 +28,9 @@ from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import substitute_all
 from fusec.lowering.loop_nests import add_loop, add_loops, iteration_number
 from fusec.lowering.register import Register
+from fusec.targets.cpu.schedule.contraction import Contraction
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.lines import elements_per_line
-from fusec.targets.cpu.schedule.micro_kernel import Contraction
 from fusec.targets.cpu.schedule.partials import finishing_nest, starting_nest
 
 

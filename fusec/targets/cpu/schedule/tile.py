@@ -50,9 +50,9 @@ from fusec.lowering.calls import (
 from fusec.lowering.transposed_access import transposed_loads, transposed_moves
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.blocked import adjust_tile_shape, summed_axes
+from fusec.targets.cpu.schedule.contraction import contractions_in
 from fusec.targets.cpu.schedule.locals import widen_local
 from fusec.targets.cpu.schedule.loop_order import LoopOrder, copies_short_runs
-from fusec.targets.cpu.schedule.micro_kernel import contractions_in
 from fusec.targets.cpu.schedule.partials import (
     Partials,
     combining_kernel,

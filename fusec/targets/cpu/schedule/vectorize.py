@@ -38,6 +38,7 @@ from fusec.targets.cpu.schedule.accumulators import (
     accumulator_across_lanes,
     counting_type,
 )
+from fusec.targets.cpu.schedule.contraction import Contraction
 from fusec.targets.cpu.schedule.interior import Interior, find_interior
 from fusec.targets.cpu.schedule.limits import (
     MOST_INTERLEAVED,
@@ -45,7 +46,7 @@ from fusec.targets.cpu.schedule.limits import (
 )
 from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.loop_order import shared_positions
-from fusec.targets.cpu.schedule.micro_kernel import Contraction, emit_contraction
+from fusec.targets.cpu.schedule.micro_kernel_variants import emit_contraction
 from fusec.targets.cpu.schedule.steps import likely_steps
 from fusec.targets.cpu.schedule.transposing import emit_packing
 from fusec.targets.cpu.schedule.vector_body import VectorBody, is_padded

@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 from fusec.dialects import loop
 from fusec.dialects.graph.elementwise import DIVISION_COST, TRANSCENDENTAL_COST
 from fusec.dialects.index import Index, product
-from fusec.targets.cpu.schedule.micro_kernel import Contraction
+from fusec.targets.cpu.schedule.contraction import Contraction
 
 ACCESS_COST = 3
 """The operations that a load or a store counts as."""

@@ -1,0 +1,138 @@
+"""Emits a micro-kernel's loops over terms, with prefetches for what its next tiles will read."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusec.costs import (
+    costs_of,
+)
+from fusec.dialects import loop
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    coefficient,
+    maximum,
+    minimum,
+    round_up,
+    substitute,
+    variable,
+)
+from fusec.dialects.scalar import ScalarBuilder
+from fusec.lowering.loop_nests import add_loop
+from fusec.targets.cpu.schedule.blocks import Blocks
+from fusec.targets.cpu.schedule.contraction import Contraction
+from fusec.targets.cpu.schedule.lines import elements_per_line
+
+
+@dataclass
+class Prefetcher:
+    """The prefetches of one panel, which has `width` columns from `first` on."""
+
+    contraction: Contraction
+    blocks: Blocks
+    row: str
+    first: Index
+    width: int
+
+    def __post_init__(self) -> None:
+        contraction = self.contraction
+        self.nest, self.columns, self.lanes = (
+            contraction.nest,
+            contraction.columns,
+            contraction.lanes,
+        )
+        self.row_count = self.nest.extents.get(self.row, 1)
+        self.blocks_before = self.blocks.before + contraction.reduce.resume
+
+    def for_epilogue(self, scalars: ScalarBuilder, rows: Sequence[Index]) -> None:
+        wanted = [op for op in self.nest.body.ops if isinstance(op, loop.Prefetch)]
+        if not wanted:
+            return
+        if self.blocks_before != 0:
+            scalars = ScalarBuilder(scalars.insert(loop.If.make(when=(-self.blocks_before,))).body)
+        for op, row in itertools.product(wanted, rows):
+            for column in range(0, self.lanes, elements_per_line(op.buffer)):
+                position = {self.row: row, self.columns: self.first + column}
+                scalars.insert(op.clone()).at = substitute(op.at, position)
+
+    def terms_of_pass(self, scalars: ScalarBuilder, first_term: Index) -> ScalarBuilder:
+        """Inserts the loop over a pass, which prefetches the same columns of a later one."""
+        scalars = self.blocks.add_terms(scalars, first_term, self.nest.pass_terms)
+        load = self.contraction.panel_load
+        assert load is not None
+        run = self.nest.extents[self.columns] * loop.element_of(load.buffer).numpy.itemsize
+        lead = round_up(ceildiv(costs_of(self.nest).prefetch_bytes, run), self.nest.pass_terms)
+        at = substitute(load.at, {self.columns: self.first})
+        prefetch_run(scalars, load, at + lead * self.contraction.reduction_step, self.width, 1)
+        return scalars
+
+    def terms(self, scalars: ScalarBuilder, rows: Sequence[Index], tile: Index) -> ScalarBuilder:
+        """Inserts a tile's loops over a block, with its share of the prefetches for the next.
+
+        All at once they would stall the tile, so they are spread among its terms.
+        """
+        self.for_epilogue(scalars, rows)
+        load, step = self.contraction.panel_load, self.contraction.reduction_step
+        tiles, blocks = ceildiv(self.row_count, self.nest.height), self.blocks
+        if load is not None and self.nest.packed_terms:
+            return self._terms_with_runs_ahead(scalars, load, tile, tiles)
+        scalars = self._terms_with_rows_ahead(scalars, rows)
+        if load is not None:
+            pace = minimum(ceildiv(step, tiles), elements_per_line(load.buffer))
+            ahead = (blocks.terms - blocks.term) * step + (tile * blocks.terms + blocks.term) * pace
+            at = substitute(load.at, {self.columns: self.first}) + ahead
+            prefetch_run(scalars, load, at, 1, level=2)
+        return scalars
+
+    def _terms_with_runs_ahead(
+        self, scalars: ScalarBuilder, load: loop.Load, tile: Index, tiles: Index
+    ) -> ScalarBuilder:
+        """Prefetches the runs that the next block will be packed from, one every few terms.
+
+        After the last block comes the first of the next task, whose columns follow this one's.
+        """
+        blocks, contraction = self.blocks, self.contraction
+        across = (blocks.first_terms, contraction.reduction_step)
+        count, step = (self.lanes, contraction.column_step) if contraction.is_transposed else across
+        share = ceildiv(count, tiles)
+        steps = ceildiv(blocks.stop - blocks.start, share)
+        scalars = add_loop(scalars, "run", share)
+        origin = {self.columns: self.first, blocks.axis: blocks.start}
+        at = substitute(load.at, origin | dict.fromkeys(blocks.inner, 0))
+        at += blocks.to_next(load.at, self.nest.extents[self.columns] * contraction.column_step)
+        at += minimum(tile * share + variable("run"), count - 1) * step
+        # A run need not start at a line, so it may end in one more.
+        length = (blocks.first_terms if contraction.is_transposed else self.width) + 1
+        prefetch_run(scalars, load, at, length, level=2)
+        return blocks.add_terms(scalars, blocks.start + variable("run") * steps, steps)
+
+    def _terms_with_rows_ahead(
+        self, scalars: ScalarBuilder, rows: Sequence[Index]
+    ) -> ScalarBuilder:
+        """Prefetches the next tile's rows of the first operand, if each task has new ones."""
+        blocks, load = self.blocks, self.contraction.streamed_load
+        step = None if load is None else coefficient(load.at, self.row)
+        if load is None or not step or blocks.inner or coefficient(load.at, blocks.axis) != 1:
+            return blocks.add_terms(scalars)
+        per_line = elements_per_line(load.buffer)
+        scalars, first = blocks.add_parts(scalars, per_line)
+        # After a block's last tile comes the next block's first, and then the next task's.
+        below = rows[0] + len(rows)
+        is_last = minimum(maximum(below + 1 - self.row_count, 0), 1)
+        onwards = blocks.to_next(load.at, self.row_count * step) - below * step
+        for row in rows:
+            at = substitute(load.at, {blocks.axis: first, self.row: row})
+            prefetch_run(scalars, load, at + len(rows) * step + is_last * onwards, 1, level=2)
+        return blocks.add_terms(scalars, first, per_line)
+
+
+def prefetch_run(
+    scalars: ScalarBuilder, load: loop.Load, at: Index, length: Index, level: int
+) -> None:
+    per_line = elements_per_line(load.buffer)
+    if not isinstance(length, int):
+        scalars = add_loop(scalars, "line", ceildiv(length, per_line))
+        at, length = at + variable("line") * per_line, 1
+    for offset in range(0, length, per_line):
+        scalars.insert(loop.Prefetch.make([load.buffer], at=at + offset, level=level))
