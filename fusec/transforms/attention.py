@@ -52,7 +52,8 @@ class SkipHiddenKeys(Pattern[Attending]):
         operands = [Tensor(builder, x) for x in op.operands]
         if isinstance(op, Attention) and not any(x.uses for x in op.results[1:]):
             # Only the split form is exact enough for a gradient, which may then share this op.
-            y, *_ = builder.results(Attention, *operands, **params | {"split": True})
+            params["split"] = True
+            y, *_ = builder.results(Attention, *operands, **params)
             rewriter.replace(op, [], [y.value, *[None] * len(op.results[1:])])
             return
         if isinstance(op, AttentionGrad) and not op.saved:

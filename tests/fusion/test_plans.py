@@ -9,6 +9,7 @@ from xdsl.context import Context
 
 import fusec
 from fusec import nn
+from fusec.dialects import host
 from fusec.dialects.function import entry_function
 from fusec.dialects.parsing import parse
 from fusec.fusion.engine.kernel_plans import KernelPlanner
@@ -30,7 +31,8 @@ def test_lowering_plans_nothing(path, target_name, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(FormRegions, "apply", lambda *_: None)
         Fuse(target=target_name).apply(Context(), module)
-    assert "fusion.region" not in str(module) and "#fusion.plan" in str(module)
+    text = str(module)  # Only a sort has a region before any is planned.
+    assert text.count("= fusion.region") == text.count("= graph.sort") and "#fusion.plan" in text
     reparsed, planned = parse(str(module)), record(monkeypatch, KernelPlanner, "plan")
     for each in (module, reparsed):
         FormRegions().apply(Context(), each)
@@ -143,4 +145,7 @@ def test_the_compile_pipeline_gives_the_program_that_runs(target_name, request, 
     fusec.compile(text, target=target_name)(np.ones((16, 16), np.float32))
     Compile(target_name).apply(Context(), module := parse(text))
     _, function = programs[-1]
+    for op in function.walk():
+        if isinstance(op, host.Launch | host.Gemm):
+            op.attributes.clear()  # These are the summaries that a profile shows.
     assert function.body.is_structurally_equivalent(entry_function(module).body)

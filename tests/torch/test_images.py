@@ -30,6 +30,7 @@ def test_max_pools_choose_among_ties_and_nans_as_eager_does(capsys):
     def pools(x):
         image = F.max_pool2d(x, 3, 2, 1, return_indices=True)
         volume = F.max_pool3d(x, 2, ceil_mode=True)
+        image += F.max_pool2d(x, (5, 6), 1, 2, return_indices=True)
         return *image, volume, F.max_pool1d(x[0], 3, 1), F.adaptive_max_pool2d(x, (1, 2))
 
     x = torch.randn(2, 3, 7, 10).round()

@@ -37,11 +37,8 @@ class Prefetcher:
 
     def __post_init__(self) -> None:
         contraction = self.contraction
-        self.nest, self.columns, self.lanes = (
-            contraction.nest,
-            contraction.columns,
-            contraction.lanes,
-        )
+        self.nest, self.columns = contraction.nest, contraction.columns
+        self.lanes = contraction.lanes
         self.row_count = self.nest.extents.get(self.row, 1)
         self.blocks_before = self.blocks.before + contraction.reduce.resume
 

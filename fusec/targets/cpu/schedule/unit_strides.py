@@ -178,6 +178,7 @@ class _Rewriter:
                 store.stream = 0
         if is_even := exact_quotient(extent, period) is not None:
             nest.loops = (*nest.loops[:-1], (phase, period), nest.loops[-1])
+            self.lengths[phase.text] = period
         else:
             wrap(nest, phase, period)
         count = ceildiv(extent if is_even else extent - phase, period)
