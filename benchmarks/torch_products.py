@@ -64,7 +64,7 @@ def cases():
     volume, weight = torch.randn(2, 32, 16, 16, 16), torch.randn(64, 32, 3, 3, 3)
     geometry = [1] * 3, [1] * 3, [1] * 3, False, [0] * 3, 1
     yield from _convolutions("over a volume", volume, weight, geometry, torch.randn)
-    for length in (128, 512, 1024, 2048):
+    for length in (128, 512, 2047, 8192):
         q, k, v, dy = torch.randn(4, max(1024 // length, 1), length, 6, 64).transpose(2, 3)
         forward = aten._scaled_dot_product_flash_attention_for_cpu
         backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
