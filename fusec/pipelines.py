@@ -24,6 +24,7 @@ from fusec.lowering.deduplication.kernels import ShareKernels
 from fusec.lowering.equal_buffers import MergeEqualBuffers
 from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.to_loops import LowerToLoops
+from fusec.targets.cpu.schedule.collapsing import CpuCollapse
 from fusec.targets.cpu.schedule.gathers import CpuPrefetchGathers
 from fusec.targets.cpu.schedule.packing import CpuPack
 from fusec.targets.cpu.schedule.scatters import CpuShareScatters
@@ -194,13 +195,14 @@ class ScheduleForCpu(Lowering):
         is_packed = self.fused and self.vector_bits is None
         packing = [] if is_packed else [CpuPack(self.vector_bits)]
         target = SetTarget(self.processor, "cpu")
-        tiling = CpuSort(), CpuShareScatters(), CpuTile(), CpuStream(), CpuUnitStrides()
+        tiling = CpuSort(), CpuShareScatters(), CpuTile(), CpuCollapse(), CpuStream()
         return [
             target,
             *packing,
             self.to_loops(),
             MergeEqualBuffers(),
             *tiling,
+            CpuUnitStrides(),
             CpuPrefetchGathers(),
             ShareKernels(),
         ]
@@ -285,7 +287,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
     *(BoundAttention, ExpandScatters, ReserveGrowth),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
-    *(CpuPack, LowerToLoops, MergeEqualBuffers, CpuTile, CpuStream, CpuUnitStrides),
+    *(CpuPack, LowerToLoops, MergeEqualBuffers, CpuTile, CpuCollapse, CpuStream, CpuUnitStrides),
     *(ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
     *(ExpandSorts, IsolateSorts, CpuSort, CpuShareScatters, CpuPrefetchGathers),

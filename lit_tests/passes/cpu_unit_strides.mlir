@@ -91,37 +91,6 @@ loop.kernel @border(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
 
 // -----
 
-// A group's mean is expanded, its channels get accumulators, and the two loops become one.
-// CHECK-LABEL: loop.kernel @groups
-// CHECK: loop.store {{.*}}, %[[MEANS:.*]][c + 6*g]
-// CHECK: loops = {{\[\[}}p.block, 25], [c, 48], [p, {{.*}}]], vector = c
-// CHECK: loop.load %[[MEANS]][c]
-// CHECK: loop.reduce {{.*}}, %[[SUMS:.*]][c] {kind = "add", resume = true}
-// CHECK: loop.load %[[SUMS]][c + 6*g] : f64
-// CHECK: loop.reduce {{.*}}, %y[g]
-loop.kernel @groups(%x: memref<?xf32>, %m: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
-  loop.nest {loops = [[g, 8], [p, 100], [c, 6]], vector = c} do {
-    %v = loop.load %x[48*p + 6*g + c] : f32
-    %mean = loop.load %m[g] : f32
-    %d = arith.subf %v, %mean : f32
-    loop.reduce %d, %y[g] {kind = "add"}
-  }
-}
-
-// -----
-
-// Near miss: with few pixels, expanding would cost as much as it saves.
-// CHECK-LABEL: loop.kernel @few_pixels
-// CHECK-NOT: loop.local
-loop.kernel @few_pixels(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
-  loop.nest {loops = [[g, 8], [p, 3], [c, 6]], vector = c} do {
-    %v = loop.load %x[48*p + 6*g + c] : f32
-    loop.reduce %v, %y[g] {kind = "add"}
-  }
-}
-
-// -----
-
 // A short loop that fills the gaps of a strided store is unrolled, and so is a divisor's.
 // CHECK-LABEL: loop.kernel @interleaved
 // CHECK: loops = {{\[\[}}c, 58], [half, 2]], vector = c, unroll = [half]

@@ -32,6 +32,29 @@ def test_groups_of_channels(channels, groups, dtype, normal):
         assert_close(actual, wanted, 1e-5)
 
 
+def standardized(x):
+    centred = x - x.mean((0, 2), keepdims=True)
+    return centred, centred / np.sqrt((centred * centred).mean((0, 2), keepdims=True))
+
+
+@pytest.mark.parametrize(("channels", "pixels", "most"), [(141, 49, 9), (259, 196, 57)])
+def test_bands_of_channels_at_any_batch(channels, pixels, most, normal):
+    image = f"tensor<?x{channels}x{pixels}xf32, #graph.dims<N>>"
+    compiled = fusec.compile(f"""func.func @main(%x: {image}) -> ({image}, {image}) {{
+      %mean = graph.mean %x {{axes = [0, 2], keepdims = true}}
+      %centred = graph.sub %x, %mean
+      %squares = graph.mul %centred, %centred
+      %variance = graph.mean %squares {{axes = [0, 2], keepdims = true}}
+      %deviation = graph.sqrt %variance
+      %y = graph.div %centred, %deviation
+      func.return %centred, %y : {image}, {image}
+    }}""")
+    for batch in 1, 7, most:
+        x = normal(batch, channels, pixels) + 3
+        for actual, wanted in zip(compiled(x), standardized(x.astype(np.float64)), strict=True):
+            assert_close(actual, wanted, 1e-5)
+
+
 def test_parts_of_a_row_at_any_widths(normal):
     def joined(x, y):
         return np.concatenate([x, y / 3, -x], 1) + 1

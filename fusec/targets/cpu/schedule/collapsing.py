@@ -1,4 +1,4 @@
-"""Collapses a nest's last two loops where the last is too short or uneven to fill vectors.
+"""Collapses a nest's last two loops where the last is too short to fill vectors or cache lines.
 
 A channels-last group norm walks each pixel's channels as one run, but as two loops, since its
 statistics are those of a group:
@@ -7,25 +7,53 @@ statistics are those of a group:
 
 Such an operand is first expanded into a local, with a copy for each channel, and serves every
 pixel. A reduction likewise keeps an accumulator for each channel, and combines a group's at last.
+
+A large channels-first batch norm has the same form, with a channel as the group and an image as the
+pixel. Collapsed, it reads each image's band of channels as one run, and stores whole cache lines.
 """
 
-import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.costs import NEGLIGIBLE, costs_of
-from fusec.dialects import loop
+from fusec.dialects import host, loop
 from fusec.dialects.dtypes import DType
-from fusec.dialects.index import variable
+from fusec.dialects.function import Sizes, estimate
+from fusec.dialects.index import Index, coefficient, names, product, substitute, variable
 from fusec.dialects.scalar import ScalarBuilder
+from fusec.dialects.tensors import spec_of
 from fusec.lowering.accumulator import Accumulator
-from fusec.lowering.calls import substitute_all
-from fusec.targets.cpu.schedule.grouped_runs import grouped_run
+from fusec.lowering.calls import (
+    bound_names,
+    calls_by_kernel,
+    function_of,
+    size_arguments,
+    substitute_all,
+)
+from fusec.targets.cpu.description import select_cpu
+from fusec.targets.cpu.schedule.grouped_runs import (
+    GroupedRun,
+    grouped_run,
+    groups_in_a_run,
+    wastes_lanes,
+)
 from fusec.targets.cpu.schedule.loop_order import LoopOrder
 from fusec.targets.cpu.schedule.partials import starting_nest
-from fusec.targets.cpu.schedule.subnests import add_local, hoist, mask_last_vectors, strip_mine
+from fusec.targets.cpu.schedule.subnests import (
+    add_local,
+    copy_where,
+    hoist,
+    kernel_of,
+    mask_last_vectors,
+    moves_in,
+    strip_mine,
+)
 
 
 class _Collapser:
@@ -34,7 +62,7 @@ class _Collapser:
         self.costs = costs_of(nest)
         self.width = width = nest.extents[member]
         assert isinstance(width, int)
-        self.most = strip_mine(nest, group, max(self.costs.full_run // width, 1)) * width
+        self.most = strip_mine(nest, group, groups_in_a_run(nest, width)) * width
         self.pair = {name: nest.extents[name] for name in (group, member)}
         self.run = {member: nest.extents[group] * width}
         self.at = variable(group) * width + variable(member)
@@ -82,14 +110,48 @@ class _Collapser:
         mask_last_vectors(nest)
 
 
-def collapse(nest: loop.Nest, lengths: Mapping[str, int]) -> bool:
-    """Collapses the nest if it suits, and says whether. `lengths` are its typical extents."""
-    if nest.vector is None or nest.unroll or nest.transposed is not None:
-        return False
-    if (run := grouped_run(nest)) is None or run.member != nest.vector.text:
-        return False
-    if math.prod(lengths[name] for name in run.repeating) < NEGLIGIBLE:
-        return False
+def _lies_apart(nest: loop.Nest, run: GroupedRun, origin: Mapping[str, Index]) -> bool:
+    """Returns whether the tile has several groups, and gaps between its runs of them."""
+    groups = estimate(substitute(nest.extents[run.group], origin))
+    walks = (op for op in moves_in(nest) if op not in run.by_group and not op.is_local)
+    steps = (coefficient(op.at, run.repeating[-1]) or 0 for op in walks)
+    return groups > 1 and any(estimate(step) > groups * run.width for step in steps)
+
+
+def _fewest_repeats(nest: loop.Nest, run: GroupedRun, call: host.Call, repeats: int) -> int:
+    """Returns the repeats from which collapsing pays, given their typical number in the call.
+
+    A loop that fills its vectors gains only once its stores bypass the caches.
+    """
+    if wastes_lanes(nest, run.width):
+        return NEGLIGIBLE
+    costs, sizes = costs_of(nest), Sizes(function_of(call))
+    nbytes = sum(spec_of(tensor).nbytes for tensor in set(call.operands))
+    each = max(estimate(substitute(nbytes, sizes.hints)) // max(repeats, 1), 1)
+    return max(costs.target.cache_bytes[costs.shared_level] // each, NEGLIGIBLE)
+
+
+def _version_to_collapse(nest: loop.Nest, call: host.Call) -> loop.Nest | None:
+    """Returns the nest if it should be collapsed, or a copy for the sizes at which it should."""
+    if nest.unroll or nest.transposed is not None:
+        return None
+    if (run := grouped_run(nest)) is None or run.member != str(nest.vector):
+        return None
+    kernel, sizes = kernel_of(nest), Sizes(function_of(call))
+    origin = dict.fromkeys(bound_names(kernel), 0)
+    if not wastes_lanes(nest, run.width) and not _lies_apart(nest, run, origin):
+        return None
+    own = substitute(product(nest.extents[name] for name in run.repeating), origin)
+    repeats = substitute(own, size_arguments(kernel, call))
+    fewest = _fewest_repeats(nest, run, call, estimate(substitute(repeats, sizes.hints)))
+    if sizes.hinted(repeats) is None and len(names(repeats)) == 1:  # A batch is often of one.
+        return copy_where(nest, [own - fewest])
+    return nest if sizes.at_least(repeats, fewest) else None
+
+
+def _collapse(nest: loop.Nest) -> None:
+    run = grouped_run(nest)  # A version has ops of its own.
+    assert run is not None
     pair = run.group, run.member
     hoist(nest, [name for name in nest.extents if name not in (*pair, *run.repeating)])
     collapser = _Collapser(nest, *pair)
@@ -99,4 +161,17 @@ def collapse(nest: loop.Nest, lengths: Mapping[str, int]) -> bool:
         elif isinstance(op, loop.Reduce):
             collapser.accumulate_by_member(op)
     collapser.finish(any(isinstance(op, loop.Reduce) for op in run.by_group))
-    return True
+
+
+@dataclass(frozen=True)
+class CpuCollapse(ModulePass):
+    """Makes one loop of two that walk a run of memory together, in the nests of tiled kernels."""
+
+    name = "cpu-collapse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        select_cpu(op)
+        for kernel, calls in calls_by_kernel(op).items():
+            for nest in kernel.nests() if kernel.work is not None else ():
+                if (version := _version_to_collapse(nest, calls[0])) is not None:
+                    _collapse(version)

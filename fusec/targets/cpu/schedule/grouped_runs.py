@@ -1,20 +1,23 @@
 """Finds two loops that walk one run of memory, but that a few accesses keep from being one."""
 
+import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from fusec.costs import NEGLIGIBLE
+from fusec.costs import NEGLIGIBLE, costs_of
 from fusec.dialects import loop
 from fusec.dialects.function import estimate
 from fusec.dialects.index import Index, coefficient, names, product
 from fusec.dialects.op import Op
 from fusec.dialects.target import target_of
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
+from fusec.targets.cpu.schedule.lines import elements_per_line
 
 
 class GroupedRun(NamedTuple):
     group: str
     member: str
+    width: int
     by_group: list[loop.Access]
     """The loads and reductions that do not follow the run."""
     repeating: list[str]
@@ -54,20 +57,34 @@ def _run_along(nest: loop.Nest, group: str, member: str, width: int) -> GroupedR
         return None
     is_run = any(coefficient(op.at, member) == 1 for op in accesses if op not in apart)
     is_whole = all(op in apart for op in reductions)
-    return GroupedRun(group, member, apart, repeating) if is_run and is_whole else None
+    return GroupedRun(group, member, width, apart, repeating) if is_run and is_whole else None
 
 
 def grouped_run(nest: loop.Nest) -> GroupedRun | None:
-    """Returns the run that ends with the nest's last loop, if that loop alone suits no vector."""
+    """Returns the run that ends with the nest's last loop, if that loop is a short one."""
     if len(nest.loops) < 3 or nest.serial is not None:
         return None
     *outer, member = nest.extents
     width = nest.extents[member]
-    if not isinstance(width, int) or width >= WIDEST_VECTOR:
-        return None
-    if width % target_of(nest).lanes() == 0:
+    if not isinstance(width, int) or width >= costs_of(nest).full_run:
         return None
     return next(filter(None, (_run_along(nest, x, member, width) for x in reversed(outer))), None)
+
+
+def wastes_lanes(nest: loop.Nest, width: int) -> bool:
+    """Returns whether a loop of this length spends much of its time in a partial vector."""
+    return width < WIDEST_VECTOR and width % target_of(nest).lanes() != 0
+
+
+def groups_in_a_run(nest: loop.Nest, width: int) -> int:
+    """Returns the groups that make about a full run, of whole cache lines if it takes few more."""
+    full = costs_of(nest).full_run
+    moves = (op for op in nest.body.ops if isinstance(op, loop.Load | loop.Store))
+    per_line = max((elements_per_line(op.buffer) for op in moves), default=1)
+    unit = per_line // math.gcd(per_line, width)
+    if 2 * unit * width > NEGLIGIBLE * full:
+        unit = 1
+    return max(full // (unit * width), 1) * unit
 
 
 def has_groups(nest: loop.Nest, grid: Collection[str]) -> bool:

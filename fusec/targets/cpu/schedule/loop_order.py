@@ -29,7 +29,7 @@ from fusec.dialects.op import Op
 from fusec.dialects.target import target_of
 from fusec.lowering.accumulator import BLOCK
 from fusec.lowering.calls import substitute_all
-from fusec.targets.cpu.schedule.grouped_runs import grouped_run, has_groups
+from fusec.targets.cpu.schedule.grouped_runs import grouped_run, has_groups, wastes_lanes
 from fusec.targets.cpu.schedule.limits import (
     LONGEST_UNROLLED,
     MOST_COPIES,
@@ -101,7 +101,7 @@ def copies_short_runs(nest: loop.Nest) -> bool:
     """Returns whether the nest's short rows are best not unrolled, as when they lie apart."""
     if has_groups(nest, loop.by_name(kernel_of(nest).grid)):
         return True
-    if (run := grouped_run(nest)) is not None:
+    if (run := grouped_run(nest)) is not None and wastes_lanes(nest, run.width):
         repeats = estimate(product(nest.extents[name] for name in run.repeating))
         if repeats >= NEGLIGIBLE:
             return True  # They will be collapsed.

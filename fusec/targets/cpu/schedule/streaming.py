@@ -155,6 +155,9 @@ class _Streamer:
         if any(coefficient(load.at, name.text) is None for name in nest.unroll):
             self._prefetch_rows(load, nest, self.near_bytes // itemsize)
             return
+        if (ahead := self._rows_ahead(load, nest, self.near_bytes // itemsize)) is not None:
+            self._add(nest, load, ahead, self.is_large)
+            return
         if all(each is nest or len(each.extents) < len(nest.extents) for each in self.nests):
             self._add(
                 nest, load, self._near(load, nest, self.near_bytes // itemsize), self.is_large
@@ -177,6 +180,21 @@ class _Streamer:
         else:
             self._add(busiest, load, next_tile, minimum(self.is_large, fits))
             self._add(nest, load, near, minimum(self.is_large, 1 - fits))
+
+    def _rows_ahead(self, load: loop.Load, nest: loop.Nest, distance: int) -> Index | None:
+        """Returns the offset of a later row of this tile, if its rows are long runs far apart.
+
+        Such rows may all fall in a few sets of the cache, which then could not keep the next tile.
+        """
+        loops, vector = list(nest.extents), str(nest.vector)
+        if nest.unroll or len(self.nests) == 1 or (place := loops.index(vector)) == 0:
+            return None
+        run, step = self._elements(nest, [vector]), coefficient(load.at, loops[place - 1]) or 0
+        together = self._elements(nest, loops[place + 1 :])
+        is_far = estimate(step) >= NEGLIGIBLE * estimate(run * together)
+        if not is_far or estimate(run) < self.costs.shortest_run:
+            return None
+        return step * ceildiv(distance, run * together)
 
     def _prefetch_rows(self, load: loop.Load, nest: loop.Nest, distance: int) -> None:
         """Prefetches rows that are read together: short ones as one run, and long ones each."""

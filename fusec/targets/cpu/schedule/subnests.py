@@ -1,6 +1,7 @@
 """Narrows a tiled nest to some of its iterations, with loops around it for the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -20,6 +21,17 @@ def wrap(nest: loop.Nest, var: Expr, stop: Index, start: Index = 0) -> None:
     Rewriter.insert_op(around, InsertPoint.before(nest))
     nest.detach()
     around.body.add_op(nest)
+
+
+def copy_where(nest: loop.Nest, conditions: Iterable[Index]) -> loop.Nest:
+    """Returns a copy of the nest, which runs in its place where all the conditions hold."""
+    margin, copy = reduce(minimum, dict.fromkeys(conditions)), nest.clone()
+    special, general = loop.If.make(when=(margin,)), loop.If.make(when=(-1 - margin,))
+    Rewriter.insert_op([special, general], InsertPoint.before(nest))
+    nest.detach()
+    special.body.add_op(copy)
+    general.body.add_op(nest)
+    return copy
 
 
 def hoist(nest: loop.Nest, loop_names: Sequence[str]) -> None:

@@ -29,6 +29,7 @@ from fusec.dialects.index import (
 from fusec.dialects.ranges import simplify
 from fusec.lowering.accumulator import BLOCK
 from fusec.lowering.transposed_access import transposed_moves
+from fusec.targets.cpu.schedule.grouped_runs import groups_in_a_run, has_groups
 from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
@@ -96,6 +97,7 @@ class _Chooser:
         nests = kernel.nests()
         self.has_one_nest = len(nests) == 1
         main = max(nests, key=lambda nest: estimate(product(nest.extents.values())))
+        self.main_nest = main
         self.costs = costs = costs_of(kernel)
         self.main, self.together = main.extents, rows_sharing_a_load(main, costs)
         affordable = power_of_two_within(costs.serial_operations // max(body_cost(main), 1))
@@ -181,6 +183,18 @@ class _Chooser:
         sides = (minimum(tile[axis], self.grid[axis]) for axis in tile if axis in self.reduced)
         return self.inner_terms * product(side for side in sides if isinstance(side, int))
 
+    def _band(self, axis: str) -> int | None:
+        """Returns the groups in a tile, if this axis is theirs and many rows repeat their run."""
+        if not has_groups(self.main_nest, self.grid) or axis != self.order[-2]:
+            return None
+        width, costs = estimate(self.main[self.order[-1]]), self.costs
+        if axis in self.reduced or width >= costs.full_run:
+            return None
+        band = groups_in_a_run(self.main_nest, width)
+        has_tasks = estimate(self.grid[axis]) >= band * costs.target.cores
+        rows = product(self.main[name] for name in self.order[:-2] if name not in self.grid)
+        return band if has_tasks and self.sizes.at_least(rows, NEGLIGIBLE) else None
+
     def _wanted(self, axis: str, covered: Index, terms: Index) -> Index:
         costs, position = self.costs, self.order.index(axis)
         before, after = self.order[:position], self.order[position + 1 :]
@@ -196,6 +210,8 @@ class _Chooser:
             return ceildiv(costs.full_run, self.main[self.order[-1]])
         if after and not self.continued.isdisjoint(before):
             return SIDE_BY_SIDE if len(after) == 1 else 1
+        if band := self._band(axis):
+            return band
         only_streams = self.has_one_nest and not self.reduces_columns
         wanted = ceildiv(self.stream_elements if only_streams else costs.tile_elements, covered)
         if axis == list(self.grid)[-1]:

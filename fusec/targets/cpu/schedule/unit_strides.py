@@ -7,7 +7,7 @@ of several images, and its accumulators lie by pixel where its result lies by ch
 
 Index-set splitting cuts the loop where the quotient changes, which leaves a run of memory in each
 piece. What is then contiguous along another loop is transposed in registers, a strip at a time.
-A loop is also cut where its conditions change, and collapsed into the next if it is short.
+A loop is also cut where its conditions change.
 """
 
 import itertools
@@ -45,7 +45,6 @@ from fusec.dialects.target import target_of
 from fusec.lowering.calls import bound_names, kernels, substitute_all
 from fusec.lowering.transposed_access import SHORTEST_TRANSPOSED
 from fusec.targets.cpu.description import select_cpu
-from fusec.targets.cpu.schedule.collapsing import collapse
 from fusec.targets.cpu.schedule.limits import (
     LONGEST_UNROLLED,
     MOST_PARTS,
@@ -299,8 +298,6 @@ class CpuUnitStrides(ModulePass):
         for kernel in kernels(op).values():
             origin = dict.fromkeys(bound_names(kernel), 0)
             for nest in kernel.nests() if kernel.work is not None else ():
-                if collapse(nest, _lengths(nest, origin)):
-                    origin = dict.fromkeys(bound_names(kernel), 0)
                 if _is_a_map(nest):
                     for part in _split_by_conditions(nest, origin, MOST_PARTS):
                         rewriter = _Rewriter(part, origin)

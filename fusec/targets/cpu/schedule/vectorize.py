@@ -19,6 +19,7 @@ from fusec.dialects.index import (
     Index,
     calls,
     coefficient,
+    exact_quotient,
     minimum,
     names,
     substitute,
@@ -122,7 +123,9 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     cost = body_cost(nest)
     extent = nest.extents[nest.vector.text]
     streamed = [op for op in accesses if isinstance(op, loop.Store) and op.stream != 0]
-    if streamed and not any(isinstance(op, loop.Combining) for op in accesses):
+    combining = (op for op in accesses if isinstance(op, loop.Combining))
+    has_tail = exact_quotient(extent, WIDEST_VECTOR) is None
+    if streamed and all(has_tail and nest.vector.text in names(op.at) for op in combining):
         # A wider masked store at the edge would touch lines that are being streamed.
         per_line = elements_per_line(streamed[0].buffer)
         return per_line if per_line <= min(4 * lanes, WIDEST_VECTOR) else lanes

@@ -5,30 +5,17 @@ may broadcast its last axis makes two loads and picks one. That doubles the time
 short rows. It hardly slows any other, so no other is worth compiling twice.
 """
 
-from collections.abc import Iterable
-from functools import reduce
-
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import Rewriter
 
 from fusec.dialects import loop
-from fusec.dialects.index import Index, minimum, names
+from fusec.dialects.index import names
 from fusec.targets.cpu.schedule.loop_order import CHEAP_BODY, shared_positions
+from fusec.targets.cpu.schedule.subnests import copy_where
 from fusec.targets.cpu.schedule.work import body_cost
 
 
 def _streamed_stores(nest: loop.Nest) -> list[loop.Store]:
     return [op for op in nest.body.ops if isinstance(op, loop.Store) and op.stream != 0]
-
-
-def _copy_where(nest: loop.Nest, conditions: Iterable[Index]) -> loop.Nest:
-    """Returns a copy of the nest, which runs in its place where all the conditions hold."""
-    margin, copy = reduce(minimum, dict.fromkeys(conditions)), nest.clone()
-    special, general = loop.If.make(when=(margin,)), loop.If.make(when=(-1 - margin,))
-    Rewriter.insert_op([special, general], InsertPoint.before(nest))
-    nest.detach()
-    special.body.add_op(copy)
-    general.body.add_op(nest)
-    return copy
 
 
 def _without_streaming(nest: loop.Nest) -> loop.Nest:
@@ -39,7 +26,7 @@ def _without_streaming(nest: loop.Nest) -> loop.Nest:
     switches += (c + 1 for op in nest.body.ops if isinstance(op, loop.Prefetch) for c in op.when)
     if not all(map(names, switches)):
         return nest
-    copy = _copy_where(nest, (-each for each in switches))
+    copy = copy_where(nest, (-each for each in switches))
     for store in _streamed_stores(copy):
         store.stream = 0
     for prefetch in [op for op in copy.body.ops if isinstance(op, loop.Prefetch)]:
@@ -50,7 +37,7 @@ def _without_streaming(nest: loop.Nest) -> loop.Nest:
 def _add_unconditional_copy(nest: loop.Nest, sizes: set[str]) -> None:
     tested = (each for op in nest.body.ops if isinstance(op, loop.Holds) for each in op.when)
     if conditions := [each for each in tested if names(each) <= sizes]:
-        for op in _copy_where(nest, conditions).body.ops:
+        for op in copy_where(nest, conditions).body.ops:
             if isinstance(op, loop.Access | loop.Holds):
                 op.when = tuple(0 if each in conditions else each for each in op.when)
 
