@@ -44,6 +44,7 @@ from fusec.targets.cpu.schedule.grouped_runs import (
     wastes_lanes,
 )
 from fusec.targets.cpu.schedule.loop_order import LoopOrder
+from fusec.targets.cpu.schedule.padded_runs import collapse_padded_run
 from fusec.targets.cpu.schedule.partials import starting_nest
 from fusec.targets.cpu.schedule.subnests import (
     add_local,
@@ -173,5 +174,6 @@ class CpuCollapse(ModulePass):
         select_cpu(op)
         for kernel, calls in calls_by_kernel(op).items():
             for nest in kernel.nests() if kernel.work is not None else ():
+                collapse_padded_run(nest)
                 if (version := _version_to_collapse(nest, calls[0])) is not None:
                     _collapse(version)

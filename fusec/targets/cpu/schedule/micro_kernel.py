@@ -41,8 +41,9 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.ranges import Conditions, Extents
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
-from fusec.dialects.target import L1, Target
+from fusec.dialects.target import L1, VECTOR_BITS, Target
 from fusec.lowering.accumulator import Accumulator
+from fusec.lowering.lanes import shuffle
 from fusec.lowering.loop_nests import add_loop
 from fusec.lowering.register import Register
 from fusec.targets.cpu.schedule.blocks import Blocks
@@ -90,6 +91,28 @@ class ProductBody(SharingBody):
             self.accumulator.set(so_far + self._get(term, self.lanes))
 
 
+class _PairingBody(ProductBody):
+    """A body for half a register of columns, in which two rows in turn share a multiply-add."""
+
+    waiting: Scalar | None = None
+    """The first operand of the pair's first row."""
+
+    def _reduce(self, op: loop.Reduce) -> None:
+        so_far, lanes = self.accumulator.get(self.scalars), self.lanes
+        product = op.operands[0].owner
+        assert isinstance(product, Operation)
+        if so_far.lanes == lanes:
+            super()._reduce(op)
+        elif self.waiting is None:
+            self.waiting = self._get(product.operands[0], 2 * lanes)
+        else:
+            a, b = self._get(product.operands[0], 2 * lanes), self._get(product.operands[1], lanes)
+            a = shuffle(self.waiting, a, [*range(lanes), *range(3 * lanes, 4 * lanes)])
+            b = shuffle(b, b, [*range(lanes)] * 2)
+            self.accumulator.set(multiply_add(a, b, so_far, self.has_fma))
+            self.waiting = None
+
+
 class Piece(NamedTuple):
     """Some of a panel's columns, which make one vector."""
 
@@ -97,6 +120,26 @@ class Piece(NamedTuple):
     """The place of each lane in the panel."""
     lanes: int
     remaining: Index | None
+    is_paired: bool = False
+    """If true, it is half a register, and the accumulators of two rows share one."""
+
+
+def _accumulators(piece: Piece, initial: Sequence[Scalar]) -> list[Register]:
+    """Returns the register of each row."""
+    if not piece.is_paired:
+        return [*map(Register, initial)]
+    pairs = zip(initial[::2], initial[1::2], strict=False)
+    shared = [Register(shuffle(low, high, range(2 * piece.lanes))) for low, high in pairs]
+    alone = map(Register, initial[2 * len(shared) :])
+    return [*(each for each in shared for _ in range(2)), *alone]
+
+
+def _part_of_row(accumulator: Scalar, piece: Piece, position: int) -> Scalar:
+    """Returns the lanes of an accumulator that belong to the row at this position in its tile."""
+    if accumulator.lanes == piece.lanes:
+        return accumulator
+    first = position % 2 * piece.lanes
+    return shuffle(accumulator, accumulator, range(first, first + piece.lanes))
 
 
 class MicroKernel:
@@ -262,7 +305,7 @@ class MicroKernel:
             return
         extent, height = self.row_count, self.height
         short, count = self._short_height(), ceildiv(extent, height)
-        is_rare = self.remaining is not None and not isinstance(extent, int)
+        is_rare = self.remaining is not None and self.first != 0 and not isinstance(extent, int)
         full: Index = 0
         if is_rare or short == height or (isinstance(extent, int) and extent < height):
             short = min(extent, height) if isinstance(extent, int) else height
@@ -287,7 +330,9 @@ class MicroKernel:
         """Emits one micro-kernel. A row past the `end` repeats the last, and is not stored."""
         pieces = self._pieces()
         initial = self._sum_so_far if self.sums else self._carried_error
-        accumulators = [[Register(initial(scalars, row, x)) for row in rows] for x in pieces]
+        accumulators = [
+            _accumulators(x, [initial(scalars, row, x) for row in rows]) for x in pieces
+        ]
         self.accumulators = accumulators
         real = [x if end is None or not n else minimum(x, end - 1) for n, x in enumerate(rows)]
         inside = self._terms(scalars, real, number)
@@ -299,7 +344,7 @@ class MicroKernel:
         for position, row in enumerate(rows):
             is_real = () if end is None or not position else (end - 1 - row,)
             for piece, body, registers in zip(pieces, bodies, accumulators, strict=True):
-                accumulator = registers[position].get(scalars)
+                accumulator = _part_of_row(registers[position].get(scalars), piece, position)
                 if self.sums:
                     at = self._kept_at(row, piece)
                     scalars.insert(loop.Store.make([accumulator.value, self.sums], at=at))
@@ -322,17 +367,32 @@ class MicroKernel:
 
         LLVM would take a vector of any other length apart, lane by lane, at every term.
         """
-        pieces, offset = [], 0
-        while offset < self.width:
-            lanes = 1 << (self.width - offset).bit_length() - 1
+        pieces, offset, half = [], 0, self.register_lanes // 2 * self._pairs_rows()
+        width = self.width - half
+        while offset < width:
+            lanes = 1 << (width - offset).bit_length() - 1
             remaining = None if self.remaining is None else self.remaining - offset
             is_whole = isinstance(remaining, int) and remaining >= lanes
-            pieces.append(Piece(offset + loop.LANE, lanes, None if is_whole else remaining))
+            remaining = None if is_whole else remaining
+            pieces.append(Piece(offset + loop.LANE, lanes, remaining, lanes == half))
             offset += lanes
         return pieces
 
+    def _pairs_rows(self) -> bool:
+        """Returns whether the panel ends in half a register, which two rows could share.
+
+        That takes a blend of their broadcasts, which only a wider panel has in registers anyway.
+        The narrowest registers have no halves that are vectors themselves.
+        """
+        if not isinstance(self.remaining, int) or self.remaining < self.register_lanes:
+            return False
+        has_halves = self.costs.target.vector_bits > min(VECTOR_BITS)
+        suits = has_halves and self.dtype.is_float and not self.contraction.is_channelwise
+        return suits and 2 * (self.width - self.remaining) >= self.register_lanes
+
     def _body(self, scalars: ScalarBuilder, piece: Piece) -> ProductBody:
-        body = ProductBody(scalars, piece.lanes, piece.remaining)
+        kind = _PairingBody if piece.is_paired else ProductBody
+        body = kind(scalars, piece.lanes, piece.remaining)
         body.has_fma = self.costs.target.has("fma")
         if self.packed_block and (replaced := self.contraction.panel_load):
             type_ = value_type(self.dtype, piece.lanes)

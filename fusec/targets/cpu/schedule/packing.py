@@ -27,7 +27,8 @@ from fusec.dialects.target import MEMORY, VECTOR_BITS
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.channelwise import panel_lanes
-from fusec.targets.cpu.schedule.micro_kernel_shape import widest_tile
+from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
+from fusec.targets.cpu.schedule.micro_kernel_shape import tile_height, widest_tile
 from fusec.targets.cpu.schedule.operand_layouts import (
     is_worth_transposing,
     with_reduction_axes_last,
@@ -70,6 +71,9 @@ class PackColumns(Packing):
                 return each // 2  # Half a register does the same work, with half the padding.
 
             vectors = math.ceil(columns / each)
+            is_busy = vectors * tile_height(costs, max(vectors, 1)) >= costs.chains
+            if vectors == most + 1 and is_busy and each * vectors <= WIDEST_VECTOR:
+                return each * vectors  # A last panel of one vector would leave units idle.
             # A last panel that is narrower doubles the code, so one a vector short may be better.
             widths = [n for n in range(most, most // 2, -1) if vectors % n == 0]
             return each * min(next(iter(widths), most), vectors)

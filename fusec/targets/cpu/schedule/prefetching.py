@@ -14,6 +14,7 @@ from fusec.dialects.index import (
     coefficient,
     maximum,
     minimum,
+    names,
     round_up,
     substitute,
     variable,
@@ -75,12 +76,19 @@ class Prefetcher:
         if load is not None and self.nest.packed_terms:
             return self._terms_with_runs_ahead(scalars, load, tile, tiles)
         scalars = self._terms_with_rows_ahead(scalars, rows)
-        if load is not None:
+        if load is not None and not self._is_only_block(load):
             pace = minimum(ceildiv(step, tiles), elements_per_line(load.buffer))
             ahead = (blocks.terms - blocks.term) * step + (tile * blocks.terms + blocks.term) * pace
             at = substitute(load.at, {self.columns: self.first}) + ahead
             prefetch_run(scalars, load, at, 1, level=2)
         return scalars
+
+    def _is_only_block(self, load: loop.Load) -> bool:
+        """Returns whether every tile of every task reads the same block of the second operand."""
+        extents = self.nest.extents
+        own = {self.columns, self.blocks.axis, *self.blocks.inner}
+        is_narrow = isinstance(extents[self.columns], int) and extents[self.columns] <= self.lanes
+        return is_narrow and self.blocks.before == 0 and names(load.at) <= own
 
     def _terms_with_runs_ahead(
         self, scalars: ScalarBuilder, load: loop.Load, tile: Index, tiles: Index

@@ -7,6 +7,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.costs import (
     ELEMENT_BYTES,
+    NEGLIGIBLE,
     CostModel,
     costs_of,
     power_of_two,
@@ -17,6 +18,7 @@ from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
     Index,
     ceildiv,
+    coefficient,
     exact_quotient,
     maximum,
     minimum,
@@ -41,6 +43,8 @@ from fusec.targets.cpu.schedule.transposing import SQUARE
 
 LONGEST_UNCOMPENSATED_SUM = 5000
 """The most terms of a plain sum. A longer one carries each block's rounding error into the next."""
+ROW_ADDRESS_CYCLES = 8
+"""The time to find a row's address by two divisions."""
 
 
 def _merged(loops: dict[str, Index], rows: Sequence[str]) -> dict[str, Index]:
@@ -62,6 +66,27 @@ def _may_merge_rows(each: Contraction, grid: Extents) -> bool:
     """Returns whether a tile's rows would still slide together, if they need to."""
     last = each.row_extents(grid)[-1:] if each.is_channelwise else []
     return all(exact_quotient(each.nest.height, extent) for extent in last)
+
+
+def _keeps_lines(each: Contraction, grid: Extents, rows: Sequence[str], sizes: Sizes) -> bool:
+    """Returns whether the last loop of rows, such as a line of pixels, should not be merged.
+
+    A merged row's address takes divisions, and a line ends in a tile that is not full. With few
+    terms, the divisions cost more.
+    """
+    load, extents, costs = each.load_of(0), each.nest.extents, costs_of(each.nest)
+    if load is None or len(rows) < 2 or each.is_channelwise or not each.is_packed:
+        return False
+    steps, line = [coefficient(load.at, name) for name in rows[-2:]], extents[rows[-1]]
+    kept = names(each.reduce.at).union(grid)
+    terms = product(n for name, n in extents.items() if name not in kept)
+    if steps[1] is None or steps[0] == steps[1] * line or not isinstance(terms, int):
+        return False
+    time = costs.compute(terms * each.lanes, Accumulator.of(each.reduce).dtype.bits)
+    share = costs.cycles(ROW_ADDRESS_CYCLES) / time
+    spare = -line % costs.busy_rows if isinstance(line, int) else costs.busy_rows // 2
+    shortest = max(math.ceil(spare / share), 2 * each.nest.height)
+    return share * NEGLIGIBLE**2 > 1 and terms <= LONGEST_BLOCK and sizes.at_least(line, shortest)
 
 
 def _merge_rows(kernel: loop.Kernel, rows: Sequence[str]) -> None:
@@ -229,8 +254,10 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
     grid = loop.by_name(kernel.grid)
     for each in contractions:
         each.nest.height = each.tallest_tile(costs, grid)
+    rows = _row_axes(kernel, contractions)
+    keeps_lines = all(_keeps_lines(each, grid, rows, sizes) for each in contractions)
     if all(_may_merge_rows(each, grid) for each in contractions):
-        _merge_rows(kernel, _row_axes(kernel, contractions))
+        _merge_rows(kernel, rows[:-1] if keeps_lines else rows)
     grid = loop.by_name(kernel.grid)
     shape = TileShape(grid, dict.fromkeys(grid, 1), can_transpose=False)
     for each in contractions:
@@ -238,8 +265,12 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
             _choose_reading(each, grid, sizes)
     for axis in {each.columns for each in contractions} & grid.keys():
         shape.tile[axis] = _task_columns(contractions, grid, axis)
-    for row in _row_axes(kernel, contractions)[-1:]:
+    for row in rows[-1:]:
         shape.tile[row] = _task_rows(contractions, shape, row)
+    if keeps_lines and isinstance(line := grid[rows[-1]], int):
+        count = ceildiv(costs.rows_to_amortize(MEMORY), line)
+        shape.tile[rows[-1]] = balanced(line, 2 * costs.rows_to_amortize(MEMORY), 2 * costs.chains)
+        shape.tile[rows[-2]] = balanced(grid[rows[-2]], count, 1)
     if all(each.is_channelwise for each in contractions):
         _widen_tasks(contractions, shape, sizes)
     return shape
