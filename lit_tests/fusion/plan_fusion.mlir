@@ -88,3 +88,25 @@ func.func @sparsely_read_table(%x: tensor<100xf32>, %w: tensor<100xf32>, %i: ten
   %y = graph.add %a, %b
   func.return %y : tensor<40xf32>
 }
+
+// -----
+
+// The groups of one channels-last image would be one task, so their statistics are finished first.
+// CHECK-LABEL: func.func @one_image
+// CHECK: too few columns to share among threads
+func.func @one_image(%x: tensor<1x4096x8x7xf32>) -> tensor<1x4096x8x7xf32> {
+  %m = graph.max %x {axes = [1, 3], keepdims = true}
+  %y = graph.sub %x, %m
+  func.return %y : tensor<1x4096x8x7xf32>
+}
+
+// -----
+
+// Near miss: each image is a task.
+// CHECK-LABEL: func.func @four_images
+// CHECK-NOT: too few columns
+func.func @four_images(%x: tensor<4x4096x8x7xf32>) -> tensor<4x4096x8x7xf32> {
+  %m = graph.max %x {axes = [1, 3], keepdims = true}
+  %y = graph.sub %x, %m
+  func.return %y : tensor<4x4096x8x7xf32>
+}

@@ -2,16 +2,17 @@
 
 from typing import NamedTuple, Self
 
-from fusec.costs import NEGLIGIBLE, CostModel, power_of_two
+from fusec.costs import NEGLIGIBLE, CostModel, operations_of, power_of_two
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.graph.accumulations import MultiTensorReduction, ScatterAdd
+from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Concat, beneath_views
 from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import Index, exact_quotient, product
+from fusec.dialects.index import Index, exact_quotient, names, product, substitute
 from fusec.dialects.target import L1, MEMORY
 from fusec.fusion.engine.nests import Axis, Nest
 from fusec.fusion.engine.stages import Dependency, Link, Stage
@@ -43,6 +44,13 @@ def fewest_shared_rows(costs: CostModel) -> int:
 def _live_accumulators(stages: list[Stage]) -> int:
     awaited = {dependency.before for stage in stages for dependency in stage.dependencies}
     return sum(bool(stage.reduced) and stage not in awaited for stage in stages)
+
+
+def _cost_per_element(stages: list[Stage], main: Stage) -> int:
+    """Returns the stages' operations per iteration of the main one. A wide one counts twice."""
+    ops = {op for x in stages for op in (x.op, *x.backward_slice) if isinstance(op, GraphOp)}
+    work = sum(estimate(operations_of(op)) * max(op.spec.dtype.bits // 32, 1) for op in ops)
+    return max(work // max(estimate(main.size), 1), 1)
 
 
 def _scatters(stage: Stage) -> bool:
@@ -175,12 +183,15 @@ class Policy:
             if looping <= MAX_SERIAL_STAGES and self.sizes.at_most(row, costs.serial_elements):
                 return None
             return "its reader needs elements from all over it, so it must be finished first"
+        cost = _cost_per_element([*first.stages, *second.stages], main)
         if list(main.extents)[-1] in kept:
             if not self.sizes.at_most(row, costs.tallest_column):
                 return "it spans columns too tall to stay in cache, so it must be finished first"
             is_wide = costs.target.is_gpu or self.sizes.at_least(rows, 2 * costs.shortest_run)
-            if is_wide or not self.sizes.at_least(main.size, costs.cached_elements + 1):
+            if is_wide or not self._is_worth_sharing(main.size, cost):
                 return None
+            return "there are too few columns to share among threads"
+        if self._is_one_band(main, kept, cost):
             return "there are too few columns to share among threads"
         # A row may have one core, or cluster, if it stays in cache or is too short to share.
         longest = max(costs.cached_elements * costs.target.cluster, costs.serial_elements)
@@ -188,6 +199,33 @@ class Policy:
         if is_short or self.sizes.at_least(rows, costs.fewest_tasks):
             return None
         return "there are too few rows to share among threads"
+
+    def _is_one_band(self, main: Stage, kept: list[str], cost: int) -> bool:
+        """Returns whether the shared loops make one task of much work, as they cut only short runs.
+
+        The groups of a single channels-last image do. An unknown batch counts as one if reading
+        the data again would be negligible beside `cost`, the operations for each element.
+        """
+        costs, loops = self.costs, list(main.extents)
+        first = next(place for place, name in enumerate(loops) if name not in kept)
+        band = next((place for place in range(first, len(loops)) if loops[place] in kept), None)
+        if band is None or costs.target.is_gpu:
+            return False
+        batch, width = (
+            product(main.extents[x] for x in run) for run in (loops[:first], loops[band:])
+        )
+        if self.sizes.at_least(width, 2 * costs.shortest_run):
+            return False
+        is_unknown = self.sizes.hinted(batch) is None
+        if is_unknown and cost >= NEGLIGIBLE * costs.balance(MEMORY):
+            batch = substitute(batch, dict.fromkeys(names(batch), 1))
+        size = product(main.extents[name] for name in loops[first:])
+        return not self.sizes.at_least(batch, 2) and self._is_worth_sharing(size, cost)
+
+    def _is_worth_sharing(self, size: Index, cost: int) -> bool:
+        """Returns whether threads would save this many elements more than a few launches cost."""
+        most = min(self.costs.cached_elements, self.costs.task_operations // cost)
+        return self.sizes.at_least(size, most + 1)
 
     def _why_contraction_is_unprofitable(self, stage: Stage, outer: list[Axis]) -> str | None:
         """Returns why a contraction should not share the `outer` axes, or None.
