@@ -25,3 +25,17 @@ func.func @wide(%x: tensor<2x64x20x40xf32>, %w: tensor<25x64x3x3xf32>) -> tensor
   %y = nn.conv %x, %w {before = [1, 1], after = [1, 1]}
   func.return %y : tensor<2x25x20x40xf32>
 }
+
+// -----
+
+// Each of a tile's taps reads a line of its own, so a block has 4 of the 16 lines of pixels, and
+// the next block of x is prefetched as well as that of dy.
+// CHECK-LABEL:  func.func @weight_gradient
+// VECTOR:       loop.for {var = {{i[0-9]+}}.block, stop = 4}
+// VECTOR:       loop.prefetch %[[FIRST:[0-9]+]][{{.*}}floordiv
+// VECTOR:       loop.load %[[FIRST]][{{.*}} : f32
+// VECTOR-LABEL: func.func @weight_gradient
+func.func @weight_gradient(%dy: tensor<2x64x16x16xf32>, %x: tensor<2x128x33x33xf32>, %w: tensor<64x128x3x3xf32>) -> tensor<64x128x3x3xf32> attributes {graph.strides = #graph.literal<[[16384, 1, 1024, 64], [139392, 1, 4224, 128], [1152, 9, 3, 1]]>} {
+  %dw = nn.conv_weight_grad %dy, %x, %w {stride = [2, 2]}
+  func.return %dw : tensor<64x128x3x3xf32>
+}

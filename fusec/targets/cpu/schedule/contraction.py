@@ -10,6 +10,7 @@ from fusec.costs import (
     costs_of,
 )
 from fusec.dialects import loop
+from fusec.dialects.function import estimate
 from fusec.dialects.index import (
     Index,
     coefficient,
@@ -26,6 +27,7 @@ from fusec.targets.cpu.schedule.dots import (
     dot_rows,
 )
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
+from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.micro_kernel_shape import tile_height
 
 
@@ -96,6 +98,15 @@ class Contraction:
             is_new = any(task.text in names(load.at) for task, _ in kernel.grid[-1:])
             return load if is_new and self.columns not in names(load.at) else None
         return None
+
+    @property
+    def scattered_load(self) -> loop.Load | None:
+        """The load of the first operand, if each term is in another cache line than the last."""
+        load, last_axis = self.product.operands[0].owner, list(self.nest.extents)[-2]
+        if not isinstance(load, loop.Load) or self.is_channelwise:
+            return None
+        step = coefficient(load.at, last_axis) or 0
+        return load if estimate(step) >= elements_per_line(load.buffer) else None
 
     @property
     def reduction_step(self) -> Index:

@@ -28,6 +28,7 @@ from fusec.costs import (
     power_of_two_within,
 )
 from fusec.dialects import loop
+from fusec.dialects.function import estimate
 from fusec.dialects.index import (
     Index,
     calls,
@@ -43,6 +44,7 @@ from fusec.dialects.ranges import Conditions, Extents
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
 from fusec.dialects.target import L1, VECTOR_BITS, Target
 from fusec.lowering.accumulator import Accumulator
+from fusec.lowering.calls import bound_names
 from fusec.lowering.lanes import shuffle
 from fusec.lowering.loop_nests import add_loop
 from fusec.lowering.register import Register
@@ -54,7 +56,9 @@ from fusec.targets.cpu.schedule.contraction import Contraction
 from fusec.targets.cpu.schedule.dots import (
     multiply_add,
 )
+from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.prefetching import Prefetcher
+from fusec.targets.cpu.schedule.subnests import kernel_of
 from fusec.targets.cpu.schedule.transposing import SQUARE, emit_packing
 
 LONGEST_BLOCK = 384
@@ -182,9 +186,23 @@ class MicroKernel:
         target, step = self.costs.target, self.contraction.reduction_step
         most = _shortest_block(target)
         if isinstance(step, int):
-            room = power_of_two_within(target.cache_bytes[L1])
-            most = max(room // (abs(step) * self.dtype.numpy.itemsize), most)
+            room, each = target.cache_bytes[L1], abs(step) * self.dtype.numpy.itemsize
+            if self._has_a_line_for_each_row():
+                most = max(room // (each + self.height * target.line_bytes), most)
+            else:
+                most = max(power_of_two_within(room) // each, most)
         return Blocks(terms, min(most, LONGEST_BLOCK))
+
+    def _has_a_line_for_each_row(self) -> bool:
+        """Returns whether the first operand takes a cache line for each row and term of a tile.
+
+        Later tiles read the rest of those lines, so they too must stay in the cache.
+        """
+        if (load := self.contraction.scattered_load) is None or not self.row:
+            return False
+        origin = dict.fromkeys(bound_names(kernel_of(self.nest)), 0)
+        first, second = (substitute(load.at, origin | {self.row: n}) for n in (0, 1))
+        return abs(estimate(second - first)) >= elements_per_line(load.buffer)
 
     def emit(self, scalars: ScalarBuilder) -> None:
         for name in self.outer:

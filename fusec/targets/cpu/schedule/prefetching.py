@@ -76,12 +76,25 @@ class Prefetcher:
         if load is not None and self.nest.packed_terms:
             return self._terms_with_runs_ahead(scalars, load, tile, tiles)
         scalars = self._terms_with_rows_ahead(scalars, rows)
+        self._scattered_terms_ahead(scalars, rows[0] + tile % len(rows))
         if load is not None and not self._is_only_block(load):
             pace = minimum(ceildiv(step, tiles), elements_per_line(load.buffer))
             ahead = (blocks.terms - blocks.term) * step + (tile * blocks.terms + blocks.term) * pace
             at = substitute(load.at, {self.columns: self.first}) + ahead
             prefetch_run(scalars, load, at, 1, level=2)
         return scalars
+
+    def _scattered_terms_ahead(self, scalars: ScalarBuilder, row: Index) -> None:
+        """Prefetches a row of the first operand's next block, if each term has a line of its own.
+
+        Neighbouring rows share those lines, so one row of each tile covers most of the block.
+        """
+        blocks, load = self.blocks, self.contraction.scattered_load
+        if load is None or not self.row or blocks.before == 0:
+            return
+        onwards = sum(coefficient(load.at, name) or 0 for name in list(blocks.around)[-1:])
+        at = substitute(load.at, {self.row: row}) + blocks.to_next(load.at, onwards)
+        prefetch_run(scalars, load, at, 1, level=2)
 
     def _is_only_block(self, load: loop.Load) -> bool:
         """Returns whether every tile of every task reads the same block of the second operand."""
