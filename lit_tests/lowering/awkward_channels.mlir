@@ -35,7 +35,18 @@ func.func @wide(%x: tensor<2x64x20x40xf32>, %w: tensor<25x64x3x3xf32>) -> tensor
 // VECTOR:       loop.prefetch %[[FIRST:[0-9]+]][{{.*}}floordiv
 // VECTOR:       loop.load %[[FIRST]][{{.*}} : f32
 // VECTOR-LABEL: func.func @weight_gradient
-func.func @weight_gradient(%dy: tensor<2x64x16x16xf32>, %x: tensor<2x128x33x33xf32>, %w: tensor<64x128x3x3xf32>) -> tensor<64x128x3x3xf32> attributes {graph.strides = #graph.literal<[[16384, 1, 1024, 64], [139392, 1, 4224, 128], [1152, 9, 3, 1]]>} {
-  %dw = nn.conv_weight_grad %dy, %x, %w {stride = [2, 2]}
+func.func @weight_gradient(%dy: tensor<2x64x16x16xf32>, %x: tensor<2x128x32x32xf32>, %w: tensor<64x128x3x3xf32>) -> tensor<64x128x3x3xf32> attributes {graph.strides = #graph.literal<[[16384, 1, 1024, 64], [131072, 1, 4096, 128], [1152, 9, 3, 1]]>} {
+  %dw = nn.conv_weight_grad %dy, %x, %w {stride = [2, 2], before = [1, 1]}
   func.return %dw : tensor<64x128x3x3xf32>
+}
+
+// -----
+
+// A pointwise layer's image is read where it lies, although its terms have three axes.
+// CHECK-NOT:    transposed
+// CHECK:        loop.nest {{.*}}height
+// CHECK-LABEL:  func.func @pointwise_gradient
+func.func @pointwise_gradient(%dy: tensor<2x64x8x8xf32>, %x: tensor<2x144x8x8xf32>, %w: tensor<64x144x1x1xf32>) -> tensor<64x144x1x1xf32> attributes {graph.strides = #graph.literal<[[4096, 1, 512, 64], [9216, 1, 1152, 144], [144, 1, 1, 1]]>} {
+  %dw = nn.conv_weight_grad %dy, %x, %w
+  func.return %dw : tensor<64x144x1x1xf32>
 }

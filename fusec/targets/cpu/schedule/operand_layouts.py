@@ -25,8 +25,8 @@ def _is_read_in_time(op: Contract, layouts: LayoutAnalysis) -> bool:
     evict each other, and only a wide tile has enough arithmetic to hide the wait for them.
     """
     terms = [axis for axis in op.reduced_axes if op.domain[axis] != 1]
-    steps = [layouts.step_along(op.operands[0], axis) for axis in (*op.row_axes, *terms)]
-    if len(terms) != 1 or len(steps) != 2 or steps[0] != 1:
+    steps = [layouts.step_along(op.operands[0], axis) for axis in (*op.row_axes, *terms[-1:])]
+    if not terms or len(steps) != 2 or steps[0] != 1:
         return False
     costs, bits = costs_of(op), max(op.spec.dtype.bits, 32)
     vectors = widest_tile(costs, costs.target.lanes(bits))
