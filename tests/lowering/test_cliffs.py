@@ -15,7 +15,11 @@ from fusec.targets.cpu.schedule import vectorize
 each_processor = pytest.mark.parametrize("processor", PROCESSORS)
 
 
-@pytest.mark.parametrize("seed", range(140))
+RARE = 383, 2171, 2246, 2259, 2264
+"""Seeds of rarer layers: norms of one image, filters with few taps, and a tiny gradient."""
+
+
+@pytest.mark.parametrize("seed", [*range(140), *RARE])
 def test_a_random_layer_has_no_cliff(seed):
     layer = Layer(seed)
     found = cliffs_of(layer, PROCESSORS[seed % len(PROCESSORS)])

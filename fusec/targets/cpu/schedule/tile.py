@@ -73,7 +73,9 @@ class _Tiler:
         shape: TileShape,
         operands: Sequence[SSAValue],
         sweeps: Sequence[Sweep],
+        sizes: Sizes,
     ) -> None:
+        self.sizes = sizes
         self.kernel = kernel
         self.sweeps = sweeps
         self.shape = shape
@@ -184,10 +186,11 @@ class _Tiler:
         A nest without reductions has any others transposed later, a strip at a time.
         """
         size = product(self._held(order).values())
-        fits = isinstance(size, int) and size <= costs_of(self.kernel).cached_elements
         reduces = any(isinstance(op, loop.Reduce) for op in nest.body.ops)
-        if fits and reduces and not order.unrolled and nest.swept is None:
-            return dict(order.bounds)
+        if reduces and not order.unrolled and nest.swept is None:
+            is_wanted = bool(transposed_moves(nest, order.bounds))  # No other needs a guard.
+            if is_wanted and self.sizes.at_most(size, costs_of(self.kernel).cached_elements):
+                return dict(order.bounds)
         tiled = {name: size for name, size in order.bounds.items() if name in self.shape.tile}
         return tiled if self.shape.can_transpose else {}
 
@@ -320,7 +323,7 @@ class CpuTile(ModulePass):
             adjust_tile_shape(kernel, shape := contraction_tile_shape(kernel, sizes), sweeps)
         else:
             shape = choose_tile_shape(kernel, sizes, splits)
-        tiler = _Tiler(kernel, shape, operands, sweeps)
+        tiler = _Tiler(kernel, shape, operands, sweeps, sizes)
         tiler.run()
         add_contraction_locals(kernel, shape, sizes)
         for sweep in sweeps:

@@ -28,12 +28,13 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.ranges import simplify
 from fusec.lowering.accumulator import BLOCK
-from fusec.lowering.transposed_access import transposed_moves
+from fusec.lowering.transposed_access import SHORTEST_TRANSPOSED, transposed_moves
 from fusec.targets.cpu.schedule.grouped_runs import groups_in_a_run, has_groups
 from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
 from fusec.targets.cpu.schedule.loop_order import rows_sharing_a_load
+from fusec.targets.cpu.schedule.subnests import moves_in
 from fusec.targets.cpu.schedule.work import body_cost
 
 MIN_TILE_ROWS = 2 * BLOCK
@@ -80,6 +81,17 @@ def _continuing_axes(nest: loop.Nest) -> set[str]:
                 if isinstance(run, int) and run <= WIDEST_VECTOR:
                     found.update(name for name in outer if coefficient(op.at, name) == run)
     return found
+
+
+def _short_runs(nest: loop.Nest) -> set[str]:
+    """Returns the short outer loops along which a strided access is contiguous, as a filter's taps.
+
+    A tile that has all of such a loop can join it with the next, and transpose the two.
+    """
+    *outer, last = (extents := nest.extents) or [""]
+    short = [x for x in outer if estimate(extents[x]) < SHORTEST_TRANSPOSED]
+    strided = [op.at for op in moves_in(nest) if estimate(coefficient(op.at, last) or 0) > 1]
+    return {name for name in short for at in strided if coefficient(at, name) == 1}
 
 
 def _terms_within(op: loop.Reduce, grid: Collection[str]) -> int:
@@ -133,6 +145,7 @@ class _Chooser:
         self.continued = (
             _continuing_axes(nests[0]) if self.has_one_nest and not reductions else set()
         )
+        self.short_runs = _short_runs(main) & grid.keys() - self.reduced
         self.whole = self.reduced
         if splits_reductions:
             self.whole = set() if self.transposed else self._whole_axes()
@@ -172,7 +185,8 @@ class _Chooser:
                 else self.costs.shortest_run * (axis == self.order[-1])
             )
             is_near = isinstance(extent, int) and extent < longest
-            tile[axis] = extent if axis in self.whole or is_near else wanted
+            is_whole = axis in self.whole or axis in self.short_runs
+            tile[axis] = extent if is_whole or is_near else wanted
             covered = covered * simplify(minimum(tile[axis], extent), {})
         shape = TileShape(self.grid, tile, can_transpose=bool(self.transposed))
         self._chunk(shape)
