@@ -110,3 +110,14 @@ func.func @four_images(%x: tensor<4x4096x8x7xf32>) -> tensor<4x4096x8x7xf32> {
   %y = graph.sub %x, %m
   func.return %y : tensor<4x4096x8x7xf32>
 }
+
+// -----
+
+// A narrow piece of a concatenation shares the rows of a wide one, as they fill the same lines.
+// CHECK-LABEL: func.func @narrow_piece
+// CHECK-NEXT: graph.concat {{.*}}shared = ["i.0"]{{.*}}shared = ["i.0"]
+// CHECK-NOT: nest = 1
+func.func @narrow_piece(%x: tensor<5000x100xf32>, %z: tensor<5000x5xf32>) -> tensor<5000x105xf32> {
+  %y = graph.concat %x, %z {axis = 1}
+  func.return %y : tensor<5000x105xf32>
+}

@@ -79,6 +79,36 @@ loop.kernel @parts(%x: memref<?xf32>, %z: memref<?xf32>, %y: memref<?xf32>) {wor
 
 // -----
 
+// Rows that come from different loads are cut apart too, however few they are.
+// CHECK-LABEL: loop.kernel @mirrored_rows
+// CHECK: loops = {{\[\[}}r, 2], [c, 70]]
+// CHECK-NEXT: loop.load %x[c + 140 - 70*r] : f32
+// CHECK-NOT: loop.load
+// CHECK: loops = {{\[\[}}r, 7], [c, 70]]
+// CHECK: loop.load %x[c + 70*r] : f32
+loop.kernel @mirrored_rows(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
+  loop.nest {loops = [[r, 9], [c, 70]], vector = c} do {
+    %v = loop.load %x[140 - 70*r + c] {when = [1 - r]} : f32
+    %w = loop.load %x[70*r + c - 140] {when = [r - 2]} : f32
+    %s = arith.addf %v, %w : f32
+    loop.store %s, %y[70*r + c]
+  }
+}
+
+// -----
+
+// Near miss: rows of padding have no load to save.
+// CHECK-LABEL: loop.kernel @padded_rows
+// CHECK: when = [r - 2]
+loop.kernel @padded_rows(%x: memref<?xf32>, %y: memref<?xf32>) {work = 1} do {
+  loop.nest {loops = [[r, 9], [c, 70]], vector = c} do {
+    %v = loop.load %x[70*r + c - 140] {when = [r - 2]} : f32
+    loop.store %v, %y[70*r + c]
+  }
+}
+
+// -----
+
 // Near miss: a narrow border is left to the vectoriser's edges.
 // CHECK-LABEL: loop.kernel @border
 // CHECK: when = [c - 2]

@@ -55,6 +55,16 @@ def test_bands_of_channels_at_any_batch(channels, pixels, most, normal):
             assert_close(actual, wanted, 1e-5)
 
 
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+def test_rows_from_different_loads_at_any_sizes(mode, normal):
+    def padded(x):
+        return np.pad(x, [(0, 0), (3, 2), (1, 3)], mode)
+
+    compiled = fusec.jit(padded)
+    for shape in (5, 56, 56), (2, 301, 70), (3, 4, 5):
+        np.testing.assert_array_equal(compiled(x := normal(*shape)), padded(x))
+
+
 def test_parts_of_a_row_at_any_widths(normal):
     def joined(x, y):
         return np.concatenate([x, y / 3, -x], 1) + 1

@@ -169,6 +169,8 @@ class Policy:
         main = large.main
         kept = [axis[main] for axis in outer]
         is_negligible = estimate(small.main.size) * NEGLIGIBLE <= estimate(main.size)
+        if small.main.op is main.op and not costs.target.is_gpu:
+            is_negligible = False  # The pieces of a concatenation fill the same cache lines.
         # A whole sum has no loop that it must keep, but a table along one should not take the rest.
         needed = large.unreduced_loops() or {axis[main] for axis in large.outer if outer}
         if is_negligible and not needed <= set(kept):

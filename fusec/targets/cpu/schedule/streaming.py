@@ -79,7 +79,7 @@ class _Streamer:
     def run(self) -> None:
         loaded: set[SSAValue] = set()
         leading: list[tuple[loop.Load, loop.Nest]] = []
-        for nest in self.nests:
+        for nest in sorted(self.nests, key=self._is_minor):  # A minor one skips most lines.
             loads = [op for op in nest.body.ops if isinstance(op, loop.Load)]
             fresh = [op for op in loads if op.buffer not in loaded]
             leading += [(load, nest) for load in self._leading(fresh, nest)]

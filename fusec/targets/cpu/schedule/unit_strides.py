@@ -52,6 +52,7 @@ from fusec.targets.cpu.schedule.limits import (
     WIDEST_VECTOR,
 )
 from fusec.targets.cpu.schedule.lines import elements_per_line
+from fusec.targets.cpu.schedule.loop_order import CHEAP_BODY
 from fusec.targets.cpu.schedule.steps import LONGEST_SHUFFLED_STEP, likely_steps
 from fusec.targets.cpu.schedule.subnests import (
     add_local,
@@ -63,6 +64,7 @@ from fusec.targets.cpu.schedule.subnests import (
     wrap,
 )
 from fusec.targets.cpu.schedule.transposing import SQUARE, packing_nest, unpacking_nest
+from fusec.targets.cpu.schedule.work import body_cost
 
 
 def _is_a_map(nest: loop.Nest) -> bool:
@@ -78,13 +80,13 @@ def _lengths(nest: loop.Nest, origin: Mapping[str, Index]) -> dict[str, int]:
     return {name: estimate(substitute(n, origin)) for name, n in nest.extents.items()}
 
 
-def _turning_points(nest: loop.Nest) -> dict[Index, tuple[Index, bool]]:
-    """Returns where along the vector loop each condition changes, and its new value."""
-    vector, inner = str(nest.vector), nest.extents.keys() | nest.gathered
+def _turning_points(nest: loop.Nest, name: str) -> dict[Index, tuple[Index, bool]]:
+    """Returns where along one loop each condition changes, and its new value."""
+    inner = nest.extents.keys() | nest.gathered
     masked = (op for op in nest.body.ops if isinstance(op, loop.Access | loop.Holds))
     found: dict[Index, tuple[Index, bool]] = {}
     for condition in (each for op in masked for each in op.when):
-        slope, rest = coefficient(condition, vector), substitute(condition, {vector: 0})
+        slope, rest = coefficient(condition, name), substitute(condition, {name: 0})
         if slope in (1, -1) and inner.isdisjoint(names(rest)):
             found[condition] = (-rest, True) if slope == 1 else (rest + 1, False)
     return found
@@ -101,33 +103,46 @@ def _decide(nest: loop.Nest, decided: Mapping[Index, bool]) -> None:
             Rewriter.replace_op(op, [], zeros)
 
 
+def _cuts(nest: loop.Nest, origin: Mapping[str, Index]) -> Iterator[tuple[str, Index]]:
+    """Yields the loops and places where a cut pays: between long parts of the vector loop, or
+    between the rows of a cheap body that take their elements from different loads.
+    """
+    vector, lanes = str(nest.vector), target_of(nest).lanes()
+    streamed = [op for op in moves_in(nest) if isinstance(op, loop.Store) and op.stream != 0]
+    for cut, _ in _turning_points(nest, vector).values():
+        parts = cut, nest.extents[vector] - cut
+        is_long = min(estimate(substitute(x, origin)) for x in parts) >= lanes
+        lines = (exact_quotient(cut, elements_per_line(op.buffer)) for op in streamed)
+        if is_long and None not in lines:
+            yield vector, cut
+    loads = [op for op in moves_in(nest) if isinstance(op, loop.Load)]
+    if body_cost(nest) > CHEAP_BODY or nest.unroll:
+        return
+    for name in list(nest.extents)[:-1]:
+        points = _turning_points(nest, name)
+        turns = [points[each] for op in loads for each in op.when if each in points]
+        yield from ((name, cut) for cut, new in turns if (cut, not new) in turns)
+
+
 def _split_by_conditions(
     nest: loop.Nest, origin: Mapping[str, Index], most: int
 ) -> list[loop.Nest]:
-    """Returns up to `most` nests in place of one whose vector loop has long parts that differ.
+    """Returns up to `most` nests in place of one whose loops have parts that differ.
 
     Each part of a concatenation then has an interior, in which it alone is computed.
     """
-    vector, points = str(nest.vector), _turning_points(nest)
-    extent, lanes = nest.extents[vector], target_of(nest).lanes()
-    streamed = [op for op in moves_in(nest) if isinstance(op, loop.Store) and op.stream != 0]
-
-    def suits(cut: Index) -> bool:
-        is_long = min(estimate(substitute(x, origin)) for x in (cut, extent - cut)) >= lanes
-        lines = (exact_quotient(cut, elements_per_line(op.buffer)) for op in streamed)
-        return is_long and None not in lines
-
-    cut = next((place for place, _ in points.values() if suits(place)), None)
-    if cut is None or most < 2:
+    if most < 2 or (found := next(_cuts(nest, origin), None)) is None:
         return [nest]
+    name, cut = found
+    points, extent = _turning_points(nest, name), nest.extents[name]
     mask_last_vectors(nest)
     Rewriter.insert_op(second := nest.clone(), InsertPoint.after(nest))
     gaps = {x: (gap, new) for x, (at, new) in points.items() if isinstance(gap := at - cut, int)}
     _decide(nest, {x: not new for x, (gap, new) in gaps.items() if gap >= 0})
     _decide(second, {x: new for x, (gap, new) in gaps.items() if gap <= 0})
     inside = minimum(maximum(cut, 0), extent)
-    restrict(nest, vector, 0, inside)
-    restrict(second, vector, inside, extent - inside)
+    restrict(nest, name, 0, inside)
+    restrict(second, name, inside, extent - inside)
     first = _split_by_conditions(nest, origin, most - 1)
     return first + _split_by_conditions(second, origin, most - len(first))
 
