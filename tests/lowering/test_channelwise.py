@@ -7,6 +7,7 @@ from support import assert_close, gradients, tensors
 
 import fusec
 from fusec import nn
+from fusec.targets.cpu import description
 
 CASES = {
     "depthwise": ((2, 40, 9, 19), (40, 1, 5, 5), {"padding": 2}),
@@ -57,3 +58,19 @@ def test_padding_meets_an_infinite_weight():
 
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(fusec.jit(convolve)(x, weight), convolve(x, weight))
+
+
+def test_a_last_row_that_is_loaded_as_part_of_one_long_vector(normal, schedule_for, monkeypatch):
+    """LLVM 22 moved two of its pixels, where the processor had wider vectors than the schedule."""
+    if not description.is_x86() or description.host().vector_bits < 256:
+        pytest.skip("it needs AVX2")
+    schedule_for(128)
+    monkeypatch.setattr(description, "processor", lambda: ("x86-64-v3", ""))
+    image, filters, result = (f"tensor<{each}xf64>" for each in ("2x6x6x14", "6x1x3x3", "2x6x3x7"))
+    convolve = fusec.compile(f"""func.func @main(%x: {image}, %w: {filters}) -> {result} {{
+      %y = nn.conv %x, %w {{stride = [2, 2], before = [1, 1], after = [1, 1], groups = 6}}
+      func.return %y : {result}
+    }}""")
+    x, weight = normal(2, 6, 6, 14, dtype="f8"), normal(6, 1, 3, 3, dtype="f8")
+    expected = F.conv2d(*tensors(x, weight), stride=2, padding=1, groups=6).detach().numpy()
+    assert_close(convolve(x, weight), expected, 1e-14)

@@ -137,9 +137,13 @@ class MemoryAccess:
         """Emits a move for each bit of a length below `limit`. A call would spill every vector."""
         builder = self.builder
         for size in (1 << bit for bit in range((limit - 1).bit_length())):
-            bit = builder.binary("and", builder.index(length), I64(size))
-            with builder.when(builder.compare("icmp ne", bit, I64(0))):
-                self._copy(target, source, first + length // (2 * size) * (2 * size), size)
+            place = first + length // (2 * size) * (2 * size)
+            if not isinstance(length, int):
+                bit = builder.binary("and", builder.index(length), I64(size))
+                with builder.when(builder.compare("icmp ne", bit, I64(0))):
+                    self._copy(target, source, place, size)
+            elif length & size:
+                self._copy(target, source, place, size)
 
     def load(self) -> Value:
         value = self._load_by_cases(likely_steps(self.step))
@@ -225,7 +229,9 @@ class MemoryAccess:
         source = cell = builder.alloca(type_)
         if isinstance(first, int) and isinstance(length, int):
             builder.store(zeros(type_), cell)
-            self._copy(cell, start, first, length)
+            # One copy would become a vector of that length. Unless that is a power of two, LLVM 22
+            # may take the wrong elements when it joins two parts from the vector's middle.
+            self._copy_without_a_call(cell, start, first, length, length + 1)
         else:
             source = self._or_zeros(
                 builder.compare("icmp sgt", builder.index(length), I64(0)), start
