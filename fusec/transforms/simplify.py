@@ -38,7 +38,8 @@ from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Constant, Fill
 from fusec.dialects.graph.storage import Assign, Copy
-from fusec.dialects.tensors import Spec, spec_of
+from fusec.dialects.index import product
+from fusec.dialects.tensors import Spec, broadcast_shapes, spec_of
 from fusec.transforms.merging import merge_equal_ops
 from fusec.transforms.patterns import Identity, Pattern, apply_patterns, producer
 
@@ -225,6 +226,22 @@ class DivideByPowerOfTwo(Identity[ew.Ufunc]):
         return x * x.builder.fill(1 / number, x.dtype, divisor.shape)
 
 
+class ComputeBeforeBroadcast(Identity[ew.Ufunc]):
+    """f(broadcast(x), y) = broadcast(f(x, y)), where f is costly and then has fewer elements.
+
+    The gradient of a mean is such. It would otherwise be stored, in a layout that nothing chose.
+    """
+
+    root, producers = ew.Ufunc, (Broadcast,)
+
+    def equivalent(self, op: ew.Ufunc, *operands: Tensor) -> Tensor | None:
+        first, *rest = narrow = [_operand_of(x, Broadcast) or x for x in operands]
+        shape = broadcast_shapes(*(x.shape for x in narrow))
+        if op.cost <= 1 or product(shape) == op.spec.size:
+            return None
+        return first.apply(type(op), *rest).broadcast_to(op.spec.shape)
+
+
 class ExpandSmallPower(Identity[ew.Ufunc]):
     """pow(x, k) in multiplications, for a small whole k. It stays within pow's 4 ulp."""
 
@@ -331,6 +348,7 @@ class Simplify(ModulePass):
             DropNeutralOperand(),
             DivideByPowerOfTwo(),
             ExpandSmallPower(),
+            ComputeBeforeBroadcast(),
             CancelInvolution(),
             SelectKnownBranch(),
             DropPassedCheck(),

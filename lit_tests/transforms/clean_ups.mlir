@@ -75,3 +75,17 @@ func.func @middle_is_returned(%x: !t) -> (tensor<4xf32>, !t) {
   %back = graph.cast %wide : !t
   func.return %wide, %back : tensor<4xf32>, !t
 }
+
+// -----
+
+// The gradient of a mean divides once for each row. An operand of the full size keeps its division.
+// CHECK-LABEL: func.func @before_broadcast
+// CHECK:         %[[SHARE:.*]] = graph.div %dy, %n : tensor<4x1xf32>
+// CHECK-NEXT:    graph.broadcast %[[SHARE]] : tensor<4x9xf32>
+// CHECK-NEXT:    graph.div %{{.*}}, %x : tensor<4x9xf32>
+func.func @before_broadcast(%dy: tensor<4x1xf32>, %n: tensor<f32>, %x: tensor<4x9xf32>) -> (tensor<4x9xf32>, tensor<4x9xf32>) {
+  %0 = graph.broadcast %dy : tensor<4x9xf32>
+  %1 = graph.div %0, %n
+  %2 = graph.div %0, %x
+  func.return %1, %2 : tensor<4x9xf32>, tensor<4x9xf32>
+}

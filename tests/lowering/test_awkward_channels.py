@@ -40,3 +40,11 @@ def test_rows_that_share_a_register_stay_apart(normal, rows, terms, dtype):
     result = fusec.jit(lambda a, b: a @ b)(a, b)
     np.testing.assert_allclose(result, a.astype("f8") @ b, atol=2e-6 * terms**0.5 * 4)
     np.testing.assert_array_equal(result[:, -1], result[:, 0])
+
+
+def test_a_mean_s_gradient_that_is_divided_before_its_broadcast(normal):
+    def share(dy):
+        return np.broadcast_to(dy, (2, 19, 3, 5)) / np.float32(15)
+
+    dy = normal(2, 19, 1, 1)
+    np.testing.assert_array_equal(fusec.jit(share)(dy), share(dy), strict=True)
