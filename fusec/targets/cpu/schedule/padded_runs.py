@@ -48,10 +48,10 @@ def collapse_padded_run(nest: loop.Nest) -> None:
         is_store = isinstance(op, loop.Store)
         if (is_store and op.when) or (steps != (width, 1) and (is_store or steps != (0, 0))):
             return
-    for op in masked:
-        op.when = tuple(each for x in op.when if (each := conditions[x]) is not None)
-    for op in ops:
-        substitute_all(op, {outer: 0})
+    for guarded in masked:
+        guarded.when = tuple(new for x in guarded.when if (new := conditions[x]) is not None)
+    for each in ops:
+        substitute_all(each, {outer: 0})
     extents[inner] = extents.pop(outer) * width
     nest.loops, nest.vector, nest.unroll = loop.pairs(extents), variable(inner), ()
     mask_last_vectors(nest)

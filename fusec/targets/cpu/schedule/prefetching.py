@@ -98,9 +98,9 @@ class Prefetcher:
 
     def _is_only_block(self, load: loop.Load) -> bool:
         """Returns whether every tile of every task reads the same block of the second operand."""
-        extents = self.nest.extents
+        columns = self.nest.extents[self.columns]
         own = {self.columns, self.blocks.axis, *self.blocks.inner}
-        is_narrow = isinstance(extents[self.columns], int) and extents[self.columns] <= self.lanes
+        is_narrow = isinstance(columns, int) and columns <= self.lanes
         return is_narrow and self.blocks.before == 0 and names(load.at) <= own
 
     def _terms_with_runs_ahead(
