@@ -49,7 +49,8 @@ def _live_accumulators(stages: list[Stage]) -> int:
 def _cost_per_element(stages: list[Stage], main: Stage) -> int:
     """Returns the stages' operations per iteration of the main one. A wide one counts twice."""
     ops = {op for x in stages for op in (x.op, *x.backward_slice) if isinstance(op, GraphOp)}
-    work = sum(estimate(operations_of(op)) * max(op.spec.dtype.bits // 32, 1) for op in ops)
+    computing = (op for op in ops if op.results)  # An assignment has no type of its own.
+    work = sum(estimate(operations_of(op)) * max(op.spec.dtype.bits // 32, 1) for op in computing)
     return max(work // max(estimate(main.size), 1), 1)
 
 
