@@ -97,3 +97,25 @@ func.func @main(%x: tensor<?x200704xf32, #graph.dims<N>>, %y: tensor<1024xf32>) 
   }
   func.return
 }
+
+// -----
+
+// Four distant rows of three tensors would evict each other, so rows are taken one at a time.
+// CHECK-LABEL: loop.kernel @many_streams
+// CHECK: loops = {{\[\[}}p.block, 64], [c, 784], [p, {{.*}}]], vector = c
+!t = tensor<64x200704xf32>
+loop.kernel @many_streams(%x: memref<?xf32>, %w: memref<?xf32>, %z: memref<?xf32>, %y: memref<?xf32>) {grid = [[task, 256]], work = 1} do {
+  loop.nest {loops = [[g, 4], [p, 64], [c, 196]], vector = c} do {
+    %a = loop.load %x[200704*p + 784*task + 196*g + c] : f32
+    %b = loop.load %w[200704*p + 784*task + 196*g + c] : f32
+    %v = arith.mulf %a, %b : f32
+    loop.store %v, %z[200704*p + 784*task + 196*g + c]
+    loop.reduce %v, %y[4*task + g] {kind = "add"}
+  }
+}
+func.func @main(%x: !t, %w: !t, %z: !t, %y: tensor<1024xf32>) {
+  host.launch do {
+    host.call %x, %w, %z, %y {kernel = "many_streams", writes = [2, 3]}
+  }
+  func.return
+}

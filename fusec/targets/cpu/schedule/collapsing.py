@@ -28,7 +28,7 @@ from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import Index, coefficient, names, product, substitute, variable
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.tensors import spec_of
-from fusec.lowering.accumulator import Accumulator
+from fusec.lowering.accumulator import BLOCK, Accumulator
 from fusec.lowering.calls import (
     bound_names,
     calls_by_kernel,
@@ -98,6 +98,12 @@ class _Collapser:
         Rewriter.insert_op(combining, InsertPoint.after(self.nest))
         op.operands, op.at, op.resume = [op.operands[0], *buffers], self.at, True
 
+    def _block_rows(self, row: str) -> int:
+        """Returns the rows to read side by side: one, if a block would be too many streams."""
+        steps = (coefficient(op.at, row) or 0 for op in moves_in(self.nest) if not op.is_local)
+        streams = sum(estimate(step) > self.most for step in steps)
+        return BLOCK if streams * BLOCK <= self.costs.streams else 1
+
     def finish(self, reduces: bool) -> None:
         nest = self.nest
         for op in nest.body.ops:
@@ -107,7 +113,8 @@ class _Collapser:
         if reduces:
             # With no bound on its rows, the order is that for accumulators in memory.
             bounds = {name: variable(name) for name in nest.extents}
-            LoopOrder(bounds, frozenset(others), (), may_unroll=False).apply(nest, self.costs)
+            order = LoopOrder(bounds, frozenset(others), (), may_unroll=False)
+            order.apply(nest, self.costs, self._block_rows(list(others)[-1]))
         mask_last_vectors(nest)
 
 

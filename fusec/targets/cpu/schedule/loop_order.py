@@ -157,7 +157,8 @@ class LoopOrder:
         rows = product(self.bounds[name] for name in self.rolled if name in self.reduced)
         return self.vector not in self.reduced and not _at_most(rows, 2 * BLOCK)
 
-    def apply(self, nest: loop.Nest, costs: CostModel) -> None:
+    def apply(self, nest: loop.Nest, costs: CostModel, block_rows: int = BLOCK) -> None:
+        """Orders the nest. A tall one adds `block_rows` rows in registers at a time."""
         extents = nest.extents
         rows = [name for name in self.rolled if name in self.reduced]
         order = [name for name in self.rolled if name not in self.reduced] + rows
@@ -165,11 +166,11 @@ class LoopOrder:
         if self.is_tall:
             row, block = rows[-1], f"{rows[-1]}.block"
             order = [block if name == row else name for name in self.rolled] + [row]
-            start = variable(block) * BLOCK
+            start = variable(block) * block_rows
             for op in nest.body.ops:
                 substitute_all(op, {row: start + variable(row)})
-            extents[block] = ceildiv(extents[row], BLOCK)
-            extents[row] = minimum(extents[row] - start, BLOCK)
+            extents[block] = ceildiv(extents[row], block_rows)
+            extents[row] = minimum(extents[row] - start, block_rows)
         elif not self.unrolled and shared in order and shared not in rows:
             # A row past the end repeats the last one.
             block, self.unrolled = f"{shared}.block", [shared]
