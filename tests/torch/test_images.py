@@ -82,3 +82,13 @@ def test_an_infinite_gradient_reaches_only_what_was_read():
     x, dy = torch.randn(1, 1, 9, requires_grad=True), torch.ones(1, 1, 20)
     dy[0, 0, [0, 11]] = torch.inf
     assert_same(*(torch.autograd.grad(f(x), x, dy) for f in (compiled(resize), resize)))
+
+
+def test_upsampling_an_empty_batch():
+    def resized(x):
+        modes = "nearest", "nearest-exact", "bilinear", "bicubic"
+        others = F.interpolate(x[:, 0], 7), F.interpolate(x[:, None], scale_factor=2)
+        return *(F.interpolate(x, (7, 3), mode=mode) for mode in modes), *others
+
+    x = torch.randn(0, 3, 4, 5, requires_grad=True)
+    assert_same(compiled(resized)(x), resized(x))

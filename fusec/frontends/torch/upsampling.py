@@ -41,6 +41,13 @@ def _empty_gradient(dy: torch.Tensor, size: Any, shape: Sequence[int], *_: Any) 
     return torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=layout)
 
 
+def _empty_result(describe: Callable[..., Any], x: torch.Tensor, size: Any, *options: Any) -> Any:
+    """Describes a result, also for an empty batch, on which torch's own code fails."""
+    if x.numel() == 0:
+        return x.new_empty((*x.shape[:2], *size))
+    return describe(x, size, *options)
+
+
 def python_kernels() -> Iterator[tuple[Any, Any, Callable[..., Any] | None]]:
     """Yields an op, a dispatch key and the kernel to trace with, or None for the native one."""
     for name in MODES:
@@ -48,4 +55,6 @@ def python_kernels() -> Iterator[tuple[Any, Any, Callable[..., Any] | None]]:
         for key in _DECOMPOSING:
             yield packet.default, key, None
             yield packet.vec, key, partial(_with_sizes, packet.default)
+        if (describe := packet.default.py_kernels.get(DispatchKey.Meta)) is not None:
+            yield packet.default, DispatchKey.Meta, partial(_empty_result, describe)
         yield getattr(aten, f"{name}_backward").default, DispatchKey.Meta, _empty_gradient
