@@ -10,6 +10,7 @@ from support import as_tuple, assert_same
 
 import fusec
 from fusec import nn
+from fusec.targets.cpu import description, processors
 from fusec.targets.cpu.description import default_cpu
 
 
@@ -60,3 +61,21 @@ def test_every_buffer_of_a_call_is_guarded(at_end):
     assert (temporary.view("f4") == 2).all()
     for buffer in (result, temporary):
         assert (buffer.ctypes.data + buffer.nbytes * at_end) % mmap.PAGESIZE == 0
+
+
+def test_an_edge_that_leaves_a_register_empty(schedule_for, monkeypatch):
+    """LLVM 22 loaded that register without its mask, which ends the process here."""
+    if not description.is_x86() or description.host().vector_bits < 256:
+        pytest.skip("it needs AVX2")
+    schedule_for(processors.AVX2)
+    monkeypatch.setattr(description, "processor", lambda: ("x86-64-v3", ""))
+    text = """!t = tensor<1x6x22x26xf32>
+    func.func @main(%dy: !t) -> !t {
+      %dx = nn.avg_pool_grad %dy, %dy {size = [3, 3], stride = [1, 1], before = [1, 1],
+                                       after = [1, 1], counts_padding = true}
+      func.return %dx : !t
+    }"""
+    dy = (np.arange(22 * 26 * 6, dtype="f4") % 7 * 9).reshape(1, 22, 26, 6).transpose(0, 3, 1, 2)
+    padded = np.pad(dy / 9, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    expected = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3)).sum((4, 5))
+    np.testing.assert_array_equal(fusec.compile(text, policy="all")(guarded(dy, True)), expected)

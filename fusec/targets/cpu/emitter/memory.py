@@ -1,12 +1,12 @@
 """Emits loads and stores as the instructions that suit their stride from lane to lane."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from fusec.costs import PAGE_BYTES
 from fusec.dialects import loop
-from fusec.dialects.dtypes import BOOL
-from fusec.dialects.index import Index, maximum, minimum, round_up, substitute
+from fusec.dialects.dtypes import BOOL, F32, F64
+from fusec.dialects.index import Index, maximum, minimum, names, round_up, substitute
 from fusec.targets.cpu.emitter.indices import Builder
 from fusec.targets.cpu.emitter.text import (
     I1,
@@ -207,17 +207,36 @@ class MemoryAccess:
         builder = self.builder
         is_plain = self.has_masked_moves and self.step == 1
         if is_plain or (stretch := self._stretch()) is None:
-            run = self._masked_load("load", start, self._placed(self._active, places))
+            mask = self._hidden(self._placed(self._active, places), self.masking)
+            run = self._masked_load("load", start, mask)
         elif self.has_masked_moves:
             # LLVM may move the lanes of a mask apart one by one, so this one has no gaps.
             inside = loop.LANE - stretch[0]
             length = self.lanes * abs(places[1] - places[0])
-            mask = builder.holds((inside, stretch[1] - 1 - inside), length)
-            assert mask is not None
-            run = self._masked_load("load", start, mask)
+            within = builder.holds(bounds := (inside, stretch[1] - 1 - inside), length)
+            assert within is not None
+            run = self._masked_load("load", start, self._hidden(within, bounds))
         else:
             return self._load_unmasked(start, places, *stretch)
         return run if self.step == 1 else builder.shuffle(run, run, places)
+
+    def _hidden(self, mask: Value, conditions: Sequence[Index]) -> Value:
+        """Returns a load's mask, which LLVM cannot see into if it could then go wrong.
+
+        Where one condition rules out a whole register and another is unknown, LLVM 22 loads that
+        register without a mask, unless the processor has mask registers.
+        """
+        builder, lanes, bits = self.builder, mask.type.lanes, self.dtype.bits
+        deciding = [each for each in conditions if not _always_holds(each)]
+        is_known = all(names(each) <= {loop.LANE.text} for each in deciding)
+        is_safe = is_known or len(deciding) < 2 or lanes * bits <= self.target.vector_bits
+        if is_safe or self.has_mask_registers or not self.has_masked_moves:
+            return mask
+        words = builder.cast("sext", mask, with_lanes(I64 if bits == 64 else I32, lanes))
+        floats = with_lanes(element_type(F64 if bits == 64 else F32), lanes)
+        fenced = builder.like_operands("arithmetic.fence", builder.cast("bitcast", words, floats))
+        signs = builder.cast("bitcast", fenced, words.type)
+        return builder.compare("icmp slt", signs, zeros(words.type))
 
     def _load_unmasked(self, start: Value, places: list[int], first: Index, length: Index) -> Value:
         """Loads part of a run on a processor that has no masked load.
