@@ -15,6 +15,7 @@ from fusec.dialects import parsing
 from fusec.fusion.named import plugins
 from fusec.runtime.cuda import devices
 from fusec.runtime.cuda.simulator import Simulator
+from fusec.stack import with_room
 from fusec.targets.cpu import description, processors, workers
 from fusec.targets.cuda.schedule import scatters
 
@@ -94,7 +95,13 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     """Spares the cycle collector from walking torch and every test, time after time."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000, 20, 100)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Gives each test room on the stack. Without it a fifth of the time goes to the kernel."""
+    pyfuncitem.obj = partial(with_room, pyfuncitem.obj)
 
 
 def _device(request, monkeypatch, make):

@@ -52,7 +52,9 @@ def command(module, *words):
             status = stop.code
     if status == 0:
         return out.getvalue()
-    is_placed = re.match(r"error: (\S*\.(mlir|onnx|safetensors)\b|.* node )", err.getvalue())
+    is_placed = re.match(
+        r"error: (\S*\.(mlir|onnx|safetensors)\b|.* node |the option -t )", err.getvalue()
+    )
     assert status == 1 and is_placed, err.getvalue()
     return None
 

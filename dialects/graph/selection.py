@@ -121,7 +121,8 @@ def _best_of_groups(x: Tensor, keys_of: Keys, k: Index, sizes: Sequence[int]) ->
 
 def _best_by_sorting(x: Tensor, keys_of: Keys, k: Index, sizes: Sequence[int]) -> Tensor:
     """Returns the positions of the k greatest keys. Groups are used if they halve the row."""
-    margin = x.shape[-1] - FEWEST_GROUPED - 2 * sizes[0] * k if sizes else -1
+    is_short = isinstance(length := x.shape[-1], int) and length < FEWEST_GROUPED
+    margin = length - FEWEST_GROUPED - 2 * sizes[0] * k if sizes and not is_short else -1
 
     def grouped() -> list[Tensor]:
         return [_best_of_groups(x, keys_of, k, sizes)]

@@ -31,6 +31,7 @@ from fusec.runtime.arguments import (
 )
 from fusec.runtime.cpu import entry
 from fusec.runtime.program import Program
+from fusec.stack import with_room
 from fusec.targets.cpu.engine import compile_lock
 
 ProgramT = TypeVar("ProgramT", bound=Program)
@@ -153,7 +154,7 @@ class Executable:
                 self.programs.clear()
             known = self.programs.setdefault((chosen.key, build), [])
             if (program := next((x for x in known if x.suits(chosen.sizes)), None)) is None:
-                known.append(program := build(chosen.source, self.policy))
+                known.append(program := with_room(build, chosen.source, self.policy))
         return program
 
     def program_for(

@@ -35,6 +35,7 @@ from fusec.frontends.torch.support import refusals, symbol_sources
 from fusec.frontends.torch.updates import store_updates
 from fusec.frontends.torch.values import bound_integers, example, value_of
 from fusec.frontends.torch.whole_attention import attention_kept_whole
+from fusec.stack import with_room
 from fusec.targets.cpu.description import default_cpu
 
 _graph_numbers = count()
@@ -178,7 +179,7 @@ def compile_graph(
     )
     try:
         with eager_derivatives(), tied_gradients(), attention_kept_whole():
-            compiled = trace_and_compile(module, inputs)
+            compiled = with_room(trace_and_compile, module, inputs)
     except RuntimeError as error:
         # Eager misses a derivative only if it is asked for one. Subclasses are signals to Dynamo.
         if is_traced or type(error) not in (RuntimeError, NotImplementedError):

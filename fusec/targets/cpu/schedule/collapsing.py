@@ -101,7 +101,7 @@ class _Collapser:
     def _block_rows(self, row: str) -> int:
         """Returns the rows to read side by side: one, if a block would be too many streams."""
         steps = (coefficient(op.at, row) or 0 for op in moves_in(self.nest) if not op.is_local)
-        streams = sum(estimate(step) > self.most for step in steps)
+        streams = sum(estimate(step) > estimate(self.most) for step in steps)
         return BLOCK if streams * BLOCK <= self.costs.streams else 1
 
     def finish(self, reduces: bool) -> None:

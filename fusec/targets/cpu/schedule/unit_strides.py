@@ -40,6 +40,7 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.op import Op
+from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.target import target_of
 from fusec.lowering.calls import bound_names, kernels, substitute_all
@@ -217,6 +218,8 @@ class _Rewriter:
                 op.map_expressions(
                     lambda x: rebuild(x, lambda each: self.vector in each.names, within_piece, {})
                 )
+        if not is_nonnegative(period - 1, {}):  # Even beside an empty tensor, the loop must run.
+            period = maximum(period, 1)
         wrap(nest, quotient, (base + extent - 1) // period + 1, base // period)
         start = maximum(quotient * period - base, 0)
         stop = minimum((quotient + 1) * period - base, extent)
