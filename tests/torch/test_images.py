@@ -92,3 +92,28 @@ def test_upsampling_an_empty_batch():
 
     x = torch.randn(0, 3, 4, 5, requires_grad=True)
     assert_same(compiled(resized)(x), resized(x))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_write_through_windows_keeps_what_they_miss(trains):
+    def double(x):
+        (y := x + 0).unfold(1, 2, 2).mul_(2)
+        return y
+
+    x = torch.ones(1, 5, requires_grad=trains)
+    with pytest.warns(UserWarning, match="unfold"):
+        assert_same(compiled(double)(x), double(x))
+
+
+def test_a_padded_volume_keeps_its_layout():
+    def pad(x):
+        return F.pad(x, (1,) * 6, "reflect")
+
+    x = torch.randn(2, 3, 2, 2, 2).contiguous(memory_format=torch.channels_last_3d)
+    assert_same(compiled(pad)(x), pad(x))
+
+
+def test_an_output_padding_that_eager_refuses():
+    transposed = compiled(lambda x: F.conv_transpose2d(x, x, None, 2, 0, 2))
+    with pytest.raises(RuntimeError, match="output padding"):
+        transposed(torch.randn(2, 2, 3, 3))

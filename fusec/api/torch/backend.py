@@ -62,6 +62,7 @@ def _placer(options: Options) -> Placer:
 
 def _prepare(module: GraphModule, options: Options) -> set[str]:
     """Makes the rewrites that need both passes in one graph, and names what eager saves."""
+    aliasing.check_writes(module.graph)
     _drop_unread_operands(module.graph)
     module.graph.eliminate_dead_code()
     apply_layouts(module.graph, _placer(options))
@@ -180,9 +181,10 @@ def compile_graph(
     try:
         with eager_derivatives(), tied_gradients(), attention_kept_whole():
             compiled = with_room(trace_and_compile, module, inputs)
-    except RuntimeError as error:
+    except (RuntimeError, aliasing.WritesThroughWindows) as error:
         # Eager misses a derivative only if it is asked for one. Subclasses are signals to Dynamo.
-        if is_traced or type(error) not in (RuntimeError, NotImplementedError):
+        is_missing = not is_traced and type(error) in (RuntimeError, NotImplementedError)
+        if isinstance(error, RuntimeError) and not is_missing:
             raise
         cause = str(error).partition("\n")[0]
         warnings.warn(f"fusec leaves {name} to torch, which cannot trace it: {cause}", stacklevel=2)

@@ -26,6 +26,19 @@ def bases(node: Node) -> Iterator[Node]:
         yield (node := node.all_input_nodes[0])
 
 
+class WritesThroughWindows(Exception):
+    """Raised for a graph in which AOTAutograd has misread a write to a view from `unfold`."""
+
+
+def check_writes(graph: Graph) -> None:
+    """Refuses such a graph. torch rebuilds the view's base with `unfold`'s gradient, which makes
+    zeros of the elements that no window covers.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.unfold_backward.default):
+        if node.meta.get("partitioner_tag") not in ("is_backward", "must_be_in_backward"):
+            raise WritesThroughWindows("it writes through a view from unfold")
+
+
 def _changed_inputs(joint: Graph) -> list[Node]:
     """Returns the inputs that the graph writes, or whose new value it returns to be written."""
     outputs = joint.output_node().meta["desc"]

@@ -9,7 +9,7 @@ from fusec.dialects.index import maximum
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.nn.convolution_gradients import ConvInputGrad, ConvWeightGrad
 from fusec.dialects.nn.windowed import Axis, params_of, per_axis
-from fusec.frontends.torch.ops.registry import Site, converts
+from fusec.frontends.torch.ops.registry import Site, converts, require
 
 
 def _axes(x: Tensor, weight: Tensor, *options: Any) -> list[Axis]:
@@ -17,7 +17,10 @@ def _axes(x: Tensor, weight: Tensor, *options: Any) -> list[Axis]:
     stride, padding, dilation = (per_axis(each, x.rank - 2) for each in geometry)
     after = padding
     if is_transposed:
-        after = tuple(map(operator.sub, padding, per_axis(added, x.rank - 2)))
+        added = per_axis(added, x.rank - 2)
+        is_valid = all(n < max(steps) for n, *steps in zip(added, stride, dilation, strict=True))
+        require(is_valid, "its output padding is too wide")
+        after = tuple(map(operator.sub, padding, added))
     return list(map(Axis, x.shape[2:], weight.shape[2:], stride, dilation, padding, after))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusec.dialects.dtypes import I64
+from fusec.dialects.dtypes import I64, U8
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.index import Index
@@ -17,6 +17,7 @@ NONE, MEAN = 0, 1
 class _Labels:
     def __init__(self, x: Tensor, labels: Tensor, weights: Tensor | None, ignored: Index) -> None:
         require(x.rank == 2, "it has no batch")
+        require(labels.dtype in (I64, U8), "torch refuses labels of this type")
         self.is_ignored = labels.cast(I64).equals(ignored)
         self.classes = select(self.is_ignored, 0, never_from_the_end(labels, x.shape[1]))
         self.weights = x.builder.fill(1, x.dtype.working)

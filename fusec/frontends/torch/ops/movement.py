@@ -12,6 +12,7 @@ from fusec.dialects.graph.padding import continued, folded
 from fusec.dialects.index import Index, Indices, maximum, minimum
 from fusec.dialects.ranges import is_nonnegative
 from fusec.frontends.torch.ops.registry import Site, converts, require
+from fusec.frontends.torch.values import value_of
 
 
 def _position(at: Index, length: Index) -> Index:
@@ -138,6 +139,9 @@ def _margins(x: Tensor, widths: Indices) -> list[tuple[int, Index, Index]]:
 
 
 def _extended(mode: str, site: Site, x: Tensor, widths: Indices) -> Tensor:
+    is_returned = any(user.op == "output" for user in site.node.users)
+    if is_returned and x.rank == 5:  # torch traces a row-major result, where eager keeps the order.
+        require(value_of(site.node.all_input_nodes[0]).is_contiguous(), "it is channels-last")
     for axis, before, after in _margins(x, widths):
         x = continued(x, axis, -before, before + x.shape[axis] + after, mode)
     return x
