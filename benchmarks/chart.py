@@ -18,12 +18,13 @@ SUITES = {
     "sweep": "Sweep of features and shapes",
 }
 TABLES = [
-    # A title, the page, how its table's heading starts, and what its rows' names hold.
-    ("Training ops", "performance.md", "Family", ""),
-    ("Optimiser steps", "performance.md", "Optimiser step", ""),
-    ("ONNX models", "performance.md", "Batch x length", ""),
-    ("torch.compile, training", "torch.md", "Model", "training"),
-    ("torch.compile, inference", "torch.md", "Model", "inference"),
+    # A title, the page, how its table's heading starts, and the one column to take, if not all.
+    ("Training ops", "performance.md", "Family", None),
+    ("Optimiser steps", "performance.md", "Optimiser step", None),
+    ("Pretrained ONNX models", "performance.md", "Batch x length", None),
+    ("Unseen models, ONNX", "torch.md", "Model", "ONNX"),
+    ("Unseen models, torch training", "torch.md", "Model", "Training"),
+    ("Unseen models, torch inference", "torch.md", "Model", "Inference"),
 ]
 WIDTH, LEFT, RIGHT, TOP, ROW = 760, 230, 30, 64, 28
 TICKS = 0.25, 0.5, 1, 2, 4, 8
@@ -47,8 +48,11 @@ def groups():
     for row in rows:
         mean, worst = ratios(row[head.index(column)] for column in ("All", "Worst"))
         yield SUITES[row[0].split("`")[1]], mean, worst
-    for title, page, heading, word in TABLES:
-        cases = [x for name, *row in table(page, heading)[1:] if word in name for x in ratios(row)]
+    for title, page, heading, column in TABLES:
+        head, *rows = table(page, heading)
+        cases = [
+            x for row in rows for x in ratios([row[head.index(column)]] if column else row[1:])
+        ]
         yield title, statistics.geometric_mean(cases), min(cases)
 
 
