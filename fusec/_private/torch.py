@@ -92,8 +92,11 @@ def unusual_keys() -> tuple[int, int] | None:
     return next(((n, mask) for n, word in enumerate(words) if word == own.raw_repr()), None)
 
 
-def has_float16_instructions() -> bool:
-    return bool(torch.cpu._is_amx_fp16_supported())
+def has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Returns whether torch multiplies the type in AMX's tiles on this processor."""
+    if dtype is torch.bfloat16:
+        return bool(torch.cpu._is_amx_tile_supported())
+    return dtype is torch.float16 and bool(torch.cpu._is_amx_fp16_supported())
 
 
 def schema_of_op(op: object) -> Any:

@@ -33,7 +33,8 @@ def test_what_is_asked_of_tensors_and_modes():
 
 def test_what_is_asked_of_the_build_and_the_processor():
     assert Path(private.extension_path()).suffix in (".so", ".pyd")
-    assert private.has_float16_instructions() in (False, True)
+    assert {*map(private.has_matrix_unit, (torch.bfloat16, torch.float16))} <= {False, True}
+    assert not private.has_matrix_unit(torch.float32)
     # Only a build for CUDA has the function, but every build declares it.
     stubs = Path(torch.__file__).parent / "_C" / "__init__.pyi"
     assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in stubs.read_text()

@@ -42,9 +42,19 @@ def test_scatters(target, device, count, stays):
     assert stays_in_torch(target, node) == stays
 
 
-def test_bfloat16_products_stay_where_there_are_instructions_for_them():
-    node = traced(aten.mm.default, torch.mm, (8, 8), (8, 8), dtype=torch.bfloat16)
-    assert [stays_in_torch(target, node) for target in (ZEN3, ZEN5)] == [False, True]
+@pytest.mark.parametrize(
+    ("has_amx", "rows", "width", "stays"),
+    [
+        (False, 64, 2048, False),
+        (True, 64, 2048, True),
+        (True, 4, 2048, False),
+        (True, 64, 8, False),
+    ],
+)
+def test_only_a_matrix_unit_takes_16_bit_products(monkeypatch, has_amx, rows, width, stays):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
+    node = traced(aten.mm.default, torch.mm, (rows, width), (width, width), dtype=torch.bfloat16)
+    assert stays_in_torch(ZEN5, node) == stays
 
 
 @pytest.mark.parametrize(("target", "rows"), [(ZEN3, 64), (ZEN5, 128)], ids=["zen3", "zen5"])

@@ -7,10 +7,9 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch.fx import Node
 
-from fusec._private.torch import has_float16_instructions
+from fusec._private.torch import has_matrix_unit
 from fusec.costs import NEGLIGIBLE, CostModel, power_of_two
 from fusec.dialects.target import MEMORY
 from fusec.frontends.torch.nodes import (
@@ -28,6 +27,8 @@ PRODUCTS = {*MATMULS, aten.bmm.default, aten.baddbmm.default, *CONVOLUTIONS, *AT
 SORTS = {aten.sort.default, aten.sort.stable, aten.topk.default}
 HANDOVER_CYCLES = 20_000
 """The time that Python takes to leave a part, start one of torch's ops and call the next part."""
+TILE_ROWS = 16
+"""The rows in a tile of a matrix unit. A product with fewer is bound by reading its weights."""
 
 
 def _shape(node: Node) -> tuple[int, ...]:
@@ -43,6 +44,10 @@ def _multiplications(node: Node) -> int:
         y = convolution.images[0] if any(convolution.gradients) else node
         return math.prod(_shape(y)) * math.prod(_shape(convolution.weight)[1:])
     return 0
+
+
+def _fills_tiles(node: Node) -> bool:
+    return node.target not in MATMULS or _shape(node)[0] >= TILE_ROWS
 
 
 @dataclass(frozen=True)
@@ -73,15 +78,9 @@ class Placer:
         first = value_of(node.all_input_nodes[0])
         if not first.is_cpu:
             return "on a GPU, products go to torch's libraries"
-        if self._has_instructions_for(first.dtype):
-            return f"torch uses this processor's instructions for {first.dtype}"
+        if has_matrix_unit(first.dtype) and self.is_large_product(node) and _fills_tiles(node):
+            return f"torch multiplies {first.dtype} in this processor's matrix unit"
         return None
-
-    def _has_instructions_for(self, dtype: torch.dtype) -> bool:
-        """Returns whether torch can multiply a 16-bit type directly. fusec multiplies it as f32."""
-        if dtype is torch.bfloat16:
-            return self.costs.target.has("dot-bf16")
-        return dtype is torch.float16 and has_float16_instructions()
 
     def _slow_on_a_gpu(self, node: Node) -> str | None:
         """There, a sort takes a launch for each layer, and a scatter of floats has no atomics."""
