@@ -49,6 +49,10 @@ def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
     return x.widen() if count is None else repeated(x.widen(), -3, count)
 
 
+def _is_in_use(x: Tensor, lengths: Tensor, axis: int) -> Tensor:
+    return x.positions(axis, I64) < lengths.cast(I64)
+
+
 def _summed_like(dx: Tensor, x: Tensor, q: Tensor) -> Tensor:
     """Returns the gradient of x, added up over the heads and batch items that shared it."""
     if (count := _group_size(q.spec, x.spec)) is not None:
@@ -60,6 +64,10 @@ def _summed_like(dx: Tensor, x: Tensor, q: Tensor) -> Tensor:
 
 def _by_rows(a: Tensor, b: Tensor) -> Tensor:
     return a.apply(MatMul, b, blocked="rows")
+
+
+def is_lengths(mask: Spec) -> bool:
+    return mask.dtype.is_integer and all(size == 1 for size in mask.shape[-3:])
 
 
 def is_row_flag(mask: Spec) -> bool:
@@ -74,6 +82,10 @@ class Attending(Composite):
     `causal`, query `i` then sees only the keys up to `past + i`. `zeroed_rows` is softmax's, or
     `"given"`: the last mask is then an `i1` that is true for the rows whose softmax is zeroed.
 
+    An integer mask, of size 1 along its last three axes, is the number of keys in use. Later keys
+    and values may hold anything, NaN included. With `softcap`, a score is first made
+    `softcap * tanh(score / softcap)`.
+
     With a `dropout` rate, a seed follows the masks, and the softmax goes through `nn.dropout`. With
     `bounded`, the decomposition works out which keys each query sees, so kernels can skip the rest.
     With `split`, the log-sum-exp is two values that add up to it: the greatest score, and the rest.
@@ -82,6 +94,7 @@ class Attending(Composite):
 
     holds_products = True
     scale = optional(REAL)
+    softcap = optional(REAL)
     masked_score = param(REAL, -math.inf)
     causal = param(FLAG, False)
     past = param(INDEX, 0)
@@ -104,6 +117,8 @@ class Attending(Composite):
         if self.dropout and (not rest or rest[-1].rank or not rest[-1].dtype.is_integer):
             raise FusecError("with dropout, needs an integer seed of rank 0 after the masks")
         require_kind(ew.FLOATS, q, k, v)
+        if self.softcap is not None and not 0 < self.softcap < math.inf:
+            raise FusecError(f"'softcap' must be positive and finite, not {self.softcap}")
         if min(q.rank, k.rank, v.rank) < 2:
             raise FusecValueError(f"needs two axes in each of {q}, {k} and {v}")
         if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
@@ -111,8 +126,10 @@ class Attending(Composite):
         rows = (*broadcast_shapes(q.shape[:-2], _batch_of(q, k)), q.shape[-2])
         scores = Spec((*rows, k.shape[-2]), q.dtype)
         for mask in masks:
-            if not (mask.dtype is BOOL or mask.dtype.is_float):
-                raise FusecError(f"a mask has i1 or float elements, unlike {mask}")
+            if not (mask.dtype is BOOL or mask.dtype.is_float or is_lengths(mask)):
+                raise FusecError(
+                    f"a mask has i1 or float elements, or one length for all heads, unlike {mask}"
+                )
             if broadcast_shapes(mask.shape, scores.shape) != scores.shape:
                 raise FusecValueError(f"the mask {mask} does not broadcast to the scores {scores}")
         if self.zeroed_rows == "given" and not (masks and is_row_flag(masks[-1])):
@@ -135,6 +152,8 @@ class Attending(Composite):
         for mask in masks:
             if mask.dtype is BOOL:
                 scores = select(mask, scores, self.masked_score)
+            elif mask.dtype.is_integer:
+                scores = select(_is_in_use(scores, mask, -1), scores, -math.inf)
             else:
                 scores = scores + mask.cast(scores.dtype)
         if self.causal:
@@ -142,20 +161,42 @@ class Attending(Composite):
             scores = select(is_later, -math.inf, scores)
         return scores
 
-    def scores(self, operands: Sequence[Tensor], *gradient: Tensor) -> Tensor:
-        """Returns the masked scores. In a gradient, their weights also multiply dy."""
-        (q, k, v, *_), masks = self.inputs(operands), self.score_masks(self.masks(operands))
+    def factors(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """Returns q, k and v, with zeros for the keys and values that are not in use."""
+        q, *cache = self.inputs(operands)[:3]
+        for lengths in (x for x in self.masks(operands) if x.dtype.is_integer):
+            cache = [select(_is_in_use(x, lengths, -2), x, 0) for x in cache]
+        return [q, *cache]
+
+    def _capped(self, q: Tensor, k: Tensor) -> Tensor:
+        """Returns the scores before the masks, as shares of any `softcap`."""
         scores = self.scaled(_by_rows(q.widen(), swapped(_for_each_head(k, q))), q.shape[-1])
+        return scores if self.softcap is None else (scores * (1 / self.softcap)).apply(ew.Tanh)
+
+    def scores(self, operands: Sequence[Tensor], *gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the masked scores, and those of `_capped`.
+
+        In a gradient, the weights of the scores also multiply dy.
+        """
+        (q, k, v), masks = self.factors(operands), self.score_masks(self.masks(operands))
+        capped = self._capped(q, k)
+        scores = capped if self.softcap is None else capped * self.softcap
         masked = self._masked(scores, masks)
         if not self.bounded or 0 in (scores.spec.size, q.spec.size, v.spec.size):
-            return masked
+            return masked, capped
         unscaled = visibility.greatest_term(q, k)
         others = [unscaled, visibility.greatest_term(v, *gradient) * self.dropout_scale]
         margin = visibility.margin_for(self.scaled(unscaled, q.shape[-1]), others)
         if self.causal and not masks and is_nonnegative(self.past, {}):
-            return masked.apply(Bounded, *visibility.causal_range(scores, self.past, margin))
-        zeros = q.builder.fill(0, scores.dtype, scores.shape[-1 - self.causal :])
-        return masked.apply(Bounded, *visibility.masked_range(self._masked(zeros, masks), margin))
+            bounds = visibility.causal_range(scores, self.past, margin)
+        else:
+            bounds = visibility.masked_range(self.bias(q, k, masks), margin)
+        return masked.apply(Bounded, *bounds), capped
+
+    def bias(self, q: Tensor, k: Tensor, masks: Sequence[Tensor]) -> Tensor:
+        """Returns what the masks make of scores of 0."""
+        shape = (q.shape[-2], k.shape[-2])[-1 - self.causal :]
+        return self._masked(q.builder.fill(0, q.dtype.working, shape), masks)
 
     @property
     def dropout_scale(self) -> float:
@@ -179,7 +220,8 @@ class Attention(Attending):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         """Divides by the total last, so the products need not wait for the end of the row."""
-        (q, _, v, *_), scores, rule = operands, self.scores(operands), self.zeroed_rows
+        (q, _, v), (scores, _) = self.factors(operands), self.scores(operands)
+        rule = self.zeroed_rows
         if scores.spec.size == 0:
             y = _by_rows(scores, _for_each_head(v, q))
             return [y.cast(q.dtype), *[scores.sum([-1])] * (1 + self.split)]
@@ -231,9 +273,8 @@ class AttentionGrad(Attending):
         return operands[1:4]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        (dy, q, k, v, *_), masks = operands, self.masks(operands)
-        dy = dy.widen()
-        scores = self.scores(operands, dy)
+        dy, (q, k, v), masks = operands[0].widen(), self.factors(operands), self.masks(operands)
+        scores, capped = self.scores(operands, dy)
         if self.saved:
             y, *logs = self.saved_results(operands)
             shares = reduce(operator.sub, (x.reshape((*x.shape, 1)) for x in logs), scores)
@@ -247,14 +288,17 @@ class AttentionGrad(Attending):
         dshares = self.dropped(_by_rows(dy, swapped(_for_each_head(v, q))), scores, operands)
         mean = (dy * y.widen() if self.saved else shares * dshares).sum([-1], keepdims=True)
         dscores = self.scaled(shares * (dshares - mean), q.shape[-1])
+        if self.softcap is not None:
+            dscores *= 1 - capped * capped
         for mask in self.score_masks(masks):
             if mask.dtype is BOOL and self.masked_score != -math.inf:
                 dscores = select(mask, dscores, 0)
         shares = self.dropped(shares, scores, operands)
+        _, keys, values = self.inputs(operands)[:3]
         return [
             _summed_like(_by_rows(dscores, _for_each_head(k, q)), q, q),
-            _summed_like(swapped(dscores).apply(MatMul, q.widen(), blocked="terms"), k, q),
-            _summed_like(swapped(shares).apply(MatMul, dy, blocked="terms"), v, q),
+            _summed_like(swapped(dscores).apply(MatMul, q.widen(), blocked="terms"), keys, q),
+            _summed_like(swapped(shares).apply(MatMul, dy, blocked="terms"), values, q),
         ]
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 from support import assert_close, gradients, tensors
 
@@ -35,6 +36,26 @@ def test_both_passes(normal, case):
     expected = by_torch(*tensors(q, k, v)).numpy(), *gradients(by_torch, dy, q, k, v)
     for function in (both, fusec.jit(both)):
         assert_close(function(dy, q, k, v, *masks), expected, 4e-6)
+
+
+def test_softcap_and_keys_that_are_not_in_use(normal):
+    q, k, v, dy = normal(3, 4, 5, 8), normal(3, 2, 11, 8), normal(3, 2, 11, 6), normal(3, 4, 5, 6)
+    lengths = np.array([11, 1, 6], np.int32)
+    unused = np.arange(11) >= lengths.reshape(3, 1, 1, 1)
+
+    def by_torch(q, k, v):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        scores = 0.8 * (q @ k.mT / 8**0.5 / 0.8).tanh()
+        return scores.masked_fill(torch.from_numpy(unused), -np.inf).softmax(-1) @ v
+
+    def both(dy, q, k, v, lengths):
+        options = {"softcap": 0.8, "key_lengths": lengths}
+        return nn.attention(q, k, v, **options), *nn.attention_grad(dy, q, k, v, **options)
+
+    expected = by_torch(*tensors(q, k, v)).numpy(), *gradients(by_torch, dy, q, k, v)
+    k, v = (np.where(unused.mT, np.nan, x) for x in (k, v))
+    for function in (both, fusec.jit(both)):
+        assert_close(function(dy, q, k, v, lengths), expected, 4e-6)
 
 
 def test_float16_scores_do_not_overflow(normal):
