@@ -99,9 +99,17 @@ class Runtime:
         return seconds_per_call(partial(self.run, self.feeds), budget)
 
 
-def start(name, options, cache):
-    environment = {"FUSEC_NUM_THREADS": str(options.threads), "FUSEC_CACHE_DIR": cache}
+def start(name, options, **environment):
+    environment["FUSEC_NUM_THREADS"] = str(options.threads)
     return Process(partial(Runtime, name, options.threads), environment)
+
+
+def median_times(processes, options):
+    rounds = [
+        [each.ask("time", options.budget) for each in processes.values()]
+        for _ in range(options.rounds)
+    ]
+    return [*map(statistics.median, zip(*rounds, strict=True))]
 
 
 def measure(model, cases, options, cache):
@@ -111,7 +119,7 @@ def measure(model, cases, options, cache):
     processes = {}
     try:
         for title in ("fusec, cold", "fusec", *options.peers):
-            processes[title] = start(title.partition(",")[0], options, cache)
+            processes[title] = start(title.partition(",")[0], options, FUSEC_CACHE_DIR=cache)
             seconds, memory = processes[title].ask("load", path, first)
             print(f"{model} in {title}: first result in {format_seconds(seconds)},", end=" ")
             print(f"memory {memory / weights:.2f}x the file's {weights / 1e6:.0f} MB")
@@ -123,11 +131,7 @@ def measure(model, cases, options, cache):
                 assert ours.shape == result.shape
                 if (tolerance := models.MODELS[model].tolerance) is not None:
                     np.testing.assert_allclose(ours, result, 0, tolerance * np.abs(result).max())
-            rounds = [
-                [each.ask("time", options.budget) for each in processes.values()]
-                for _ in range(options.rounds)
-            ]
-            times = [*map(statistics.median, zip(*rounds, strict=True))]
+            times = median_times(processes, options)
             speedup = min(times[1:], default=np.nan) / times[0]
             cells = (f"{n} {format_seconds(t):>8}" for n, t in zip(processes, times, strict=True))
             ratios = (
@@ -141,23 +145,39 @@ def measure(model, cases, options, cache):
             each.process.kill()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", default="", help="a regular expression for 'model 8x128'")
+def argument_parser(doc, row):
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
+    parser.add_argument("--only", default="", help=f"a regular expression for rows, as '{row}'")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--budget", type=float, default=0.3, help="seconds of timing in a round")
-    options = parser.parse_args()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
-    speedups = []
-    for model, cases in CASES.items():
-        if chosen := [(b, n) for b, n in cases if re.search(options.only, f"{model} {b}x{n}")]:
-            with tempfile.TemporaryDirectory() as cache:
-                speedups += measure(model, chosen, options, cache)
+    return parser
+
+
+def use_cores(count):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
+def chosen_sizes(options, title, sizes):
+    return [(b, n) for b, n in sizes if re.search(options.only, f"{title} {b}x{n}")]
+
+
+def print_summary(options, speedups):
     if options.peers and speedups:
         mean, worst = statistics.geometric_mean(speedups), min(speedups)
         print(f"\n{mean:.2f}x the faster peer (geometric mean), worst {worst:.2f}x")
+
+
+def main():
+    options = argument_parser(__doc__, "minilm 8x128").parse_args()
+    use_cores(options.threads)
+    speedups = []
+    for model, cases in CASES.items():
+        if chosen := chosen_sizes(options, model, cases):
+            with tempfile.TemporaryDirectory() as cache:
+                speedups += measure(model, chosen, options, cache)
+    print_summary(options, speedups)
 
 
 if __name__ == "__main__":

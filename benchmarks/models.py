@@ -89,6 +89,33 @@ def _resnet(path, dynamo=False):
     export(model, _images(2, 0), "logits", path, dynamo)
 
 
+def _bert(path):
+    """Writes a BERT with random weights, whose sizes are not MiniLM's."""
+    import torch
+    from transformers import BertConfig, BertModel
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 640, "intermediate_size": 2080, "num_attention_heads": 10}
+    model = BertModel(BertConfig(num_hidden_layers=3, **sizes), add_pooling_layer=False)
+    export(model, _sentence_pairs(2, 9), "last_hidden_state", path)
+
+
+def _mobilenet(path):
+    """Writes a MobileNetV2 with random weights, and the statistics of one batch in its norms."""
+    import torch
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    torch.manual_seed(0)
+    model = MobileNetV2ForImageClassification(MobileNetV2Config(tf_padding=False, num_labels=1000))
+    for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
+        norm.momentum = 1
+        # Without a bias, random layers amplify any error, so that int8 would give only noise.
+        torch.nn.init.uniform_(norm.bias, 0.5, 2.5)
+    with torch.no_grad():
+        model.train()(torch.from_numpy(_images(4, 0)["pixel_values"]))
+    export(model, _images(2, 0), "logits", path)
+
+
 def _gpt2(path, dynamo=False):
     from transformers import AutoModelForCausalLM
 
@@ -112,6 +139,8 @@ MODELS = {
     "minilm": Model(partial(_minilm, "onnx/model.onnx"), _sentence_pairs),
     "minilm-quantized": Model(partial(_minilm, "onnx/model_quantized.onnx"), _sentence_pairs),
     "resnet-50": Model(_resnet, _images),
+    "bert-small": Model(_bert, _sentence_pairs),
+    "mobilenet": Model(_mobilenet, _images),
     "distilgpt2": Model(_gpt2, _sentences),
     "resnet-50-dynamo": Model(partial(_resnet, dynamo=True), _images),
     "distilgpt2-dynamo": Model(partial(_gpt2, dynamo=True), _sentences),
@@ -125,8 +154,8 @@ def cache_folder():
     return Path(os.environ.get("FUSEC_MODELS_DIR", "~/.cache/fusec-models")).expanduser()
 
 
-def model_path(name):
-    """Returns the model's path, after downloading or exporting it if need be.
+def cached(name, write):
+    """Returns a model's path, after calling `write` with a path if the model is not there yet.
 
     A model has a folder of its own, for any external data, which appears whole or not at all.
     """
@@ -135,9 +164,13 @@ def model_path(name):
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             (folder := Path(scratch, name)).mkdir()
-            MODELS[name].write(folder / "model.onnx")
+            write(folder / "model.onnx")
             folder.rename(cache / name)
     return cache / name / "model.onnx"
+
+
+def model_path(name):
+    return cached(name, MODELS[name].write)
 
 
 def feeds(name, batch, length):
