@@ -8,8 +8,8 @@ from typing import ClassVar
 from xdsl.dialects.builtin import NameLoc, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
-from fusec.dialects.dtypes import F64, I32, I64, DType
-from fusec.dialects.errors import FusecValueError
+from fusec.dialects.dtypes import F64, I8, I32, I64, U8, DType
+from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
@@ -19,7 +19,7 @@ from fusec.dialects.graph.movement import Sample, Transpose
 from fusec.dialects.graph.moves import swapped
 from fusec.dialects.graph.reductions import OverAxes
 from fusec.dialects.index import Expr, maximum, product
-from fusec.dialects.op import INTEGER, INTEGERS, any_number, optional, param
+from fusec.dialects.op import FLAG, INTEGER, INTEGERS, any_number, optional, param
 from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes, spec_of, tensor_type
 
 LONGEST_CACHED_ROW = 1 << 18
@@ -220,4 +220,29 @@ class MatMul(Composite):
         return [rows.apply(Contract, columns, axes=(-1,), blocked=self.blocked).cast(a.dtype)]
 
 
-OPS = (Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul)
+class Unpack(Composite):
+    """The integers of 2 or 4 `bits` in each `ui8`, lowest first, along a longer last axis.
+
+    They come as `i8` if they are `signed`, and otherwise as `ui8`.
+    """
+
+    name = "graph.unpack"
+    bits = param(INTEGER, 4)
+    signed = param(FLAG, False)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        (x,) = operands
+        if x.dtype is not U8 or not x.rank:
+            raise FusecError(f"takes ui8 elements along at least one axis, got {x}")
+        if self.bits not in (2, 4):
+            raise FusecError(f"'bits' must be 2 or 4, not {self.bits}")
+        return [Spec((*x.shape[:-1], x.shape[-1] * (8 // self.bits)), I8 if self.signed else U8)]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        (x,) = operands
+        above = 8 - self.bits - x.builder.iota(8 // self.bits, U8) * self.bits
+        at_top = (x.reshape((*x.shape, 1)) << above).cast(self.spec.dtype)
+        return [(at_top >> 8 - self.bits).reshape(self.spec.shape)]
+
+
+OPS = (Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul, Unpack)

@@ -15,6 +15,7 @@ from fusec.dialects.nn import (
     optimizers,
     pool_gradients,
     pools,
+    quantization,
     softmax,
 )
 
@@ -32,5 +33,6 @@ _MODULES = (
     masks,
     optimizers,
     checks,
+    quantization,
 )
 NN = Dialect("nn", [op for module in _MODULES for op in module.OPS])

@@ -1,30 +1,72 @@
 """Affine quantisation, in which an integer q stands for `(q - zero) * scale`."""
 
-from fusec.dialects.dtypes import F64, I32, U8, DType
+from collections.abc import Sequence
+
+from fusec.dialects.dtypes import F64, I8, I32, U8, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.arithmetic import clipped
+from fusec.dialects.graph.base import require_kind
 from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.moves import narrowed, repeated, replaced
 from fusec.dialects.index import ceildiv
+from fusec.dialects.op import INTEGER, param
 from fusec.dialects.solver import Solver
-from fusec.dialects.tensors import normalize_axes
+from fusec.dialects.tensors import Spec, normalize_axes
 
 
-def spread(sizes: Solver, values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def broadcastable(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Shapes scales or zero points to broadcast with x. They are per tensor, axis or block."""
     if values.spec.size == 1:
         return values.reshape(())
     (axis,) = normalize_axes([axis], x.rank)
-    if block_size:
-        count = ceildiv(x.shape[axis], block_size)
-        whole = repeated(values.reshape(replaced(values.shape, axis, count)), axis, block_size)
-        values = narrowed(whole, axis, 0, x.shape[axis])
-    elif values.rank == 1:
-        values = values.along(axis, x.rank)
+    if not block_size:
+        return values.along(axis, x.rank) if values.rank == 1 else values
+    if values.rank != x.rank:
+        raise FusecError(f"the scales and zero points of blocks of {x.spec} need its rank")
+    count = ceildiv(x.shape[axis], block_size)
+    whole = repeated(values.reshape(replaced(values.shape, axis, count)), axis, block_size)
+    return narrowed(whole, axis, 0, x.shape[axis])
+
+
+def spread(sizes: Solver, values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """Does `broadcastable`, and makes the sizes that must agree equal."""
+    values = broadcastable(values, x, axis, block_size)
     sizes.align(x.shape, values.shape)
     return values
+
+
+class Dequantize(Composite):
+    """`(q - zero) * scale`, in the scale's working type. The zero point may be left out.
+
+    A scale or zero point has one element, is a vector along `axis`, or has the rank of q and
+    broadcasts. With a `block_size`, it has an entry for each block of that many along `axis`.
+    """
+
+    name = "nn.dequantize"
+    arity = range(2, 4)
+    axis = param(INTEGER, 1)
+    block_size = param(INTEGER, 0)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        q, scale, *zero = operands
+        require_kind(ew.FLOATS, scale)
+        for integers in (q, *zero):
+            require_kind(ew.INTEGERS, integers)
+        if self.block_size < 0:
+            raise FusecError(f"'block_size' cannot be negative, got {self.block_size}")
+        (result,) = super().infer(*operands)
+        if result.shape != q.shape:
+            raise FusecError(f"the scale and zero point must broadcast to {q}")
+        return [result]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        q = operands[0]
+        scale, *zero = (broadcastable(x, q, self.axis, self.block_size) for x in operands[1:])
+        integers = q.cast(I32) - zero[0].cast(I32) if zero else q.cast(I32)
+        return [integers.cast(scale.dtype.working) * scale.widen()]
 
 
 def centered(
@@ -68,8 +110,26 @@ def dequantized(
     sizes: Solver, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int = 0
 ) -> Tensor:
     """Returns the numbers that the integers stand for, in the scale's working type."""
-    factor = spread(sizes, scale, x, axis, block_size).widen()
-    return centered(sizes, x, zero, axis, block_size).cast(factor.dtype) * factor
+    given = [scale] if zero is None else [scale, zero]
+    for values in given:
+        spread(sizes, values, x, axis, block_size)
+    return x.apply(Dequantize, *given, axis=axis, block_size=block_size)
+
+
+def rounded_in_blocks(x: Tensor, block_size: int) -> Tensor:
+    """Returns x rounded to `i8` times a scale for each block of its last axis.
+
+    The largest magnitude in a block becomes 127. A block with NaN or an infinity becomes NaN.
+    """
+    *others, length = x.shape
+    count = ceildiv(length, block_size)
+    blocks = x.widen().pad_last(count * block_size - length, 0)
+    blocks = blocks.reshape((*others, count, block_size))
+    largest = abs(blocks).max([-1], keepdims=True)
+    q = saturated(blocks * select(largest > 0, 127 / largest, 0), None, I8)
+    q = narrowed(q.reshape((*others, count * block_size)), -1, 0, length)
+    scale = (largest / 127).reshape((*others, count))
+    return q.apply(Dequantize, scale, axis=-1, block_size=block_size)
 
 
 def quantized_dynamically(x: Tensor) -> list[Tensor]:
@@ -81,3 +141,6 @@ def quantized_dynamically(x: Tensor) -> list[Tensor]:
     scale = select(high.equals(low), 1, (high - low) / 255)
     zero = saturated(-low / scale, None, U8)
     return [saturated(x / scale, zero, U8), scale, zero]
+
+
+OPS = (Dequantize,)
