@@ -81,9 +81,10 @@ class FoldParameters(Pipeline):
     """Runs the parameter passes. A graph without parameters keeps the rounding of each op."""
 
     name = "fold-parameters"
+    target: str = "cpu"
 
     def passes(self) -> Sequence[ModulePass]:
-        constants = RemoveDropout(), FoldDequantize(), FoldConstants()
+        constants = RemoveDropout(), FoldDequantize(self.target), FoldConstants()
         scales = FoldIntoConv(), FoldIntoMatMul()
         # A scale that several layers read has one reader once they are merged.
         return [*constants, *scales, MergeLayers(), *scales, ShareParameters()]
@@ -94,10 +95,10 @@ class FoldParameters(Pipeline):
             super().apply(ctx, op)
 
 
-def _opening_passes() -> Sequence[ModulePass]:
+def _opening_passes(target: str) -> Sequence[ModulePass]:
     """Returns the passes that `prepare-weights` and `fuse` both start with."""
     before = InlineCalls(), RaiseWhereAllowed(), GuardSizes(), Simplify()
-    return [*before, *(each() for each in plugins.PASSES), FoldParameters(), ApplyHeadroom()]
+    return [*before, *(each() for each in plugins.PASSES), FoldParameters(target), ApplyHeadroom()]
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class PrepareWeights(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         packing = [CpuPackWeights()] if self.target == "cpu" else []
-        return [SetTarget(target=self.target), *_opening_passes(), *packing]
+        return [SetTarget(target=self.target), *_opening_passes(self.target), *packing]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         super().apply(ctx, op)
@@ -154,7 +155,8 @@ class Fuse(Pipeline):
             IsolateSorts(),
             FuseRegions(self.policy, self.target or PlanFusion.target),
         )
-        return [SetTarget(self.processor, self.target), *_opening_passes(), *named, *general]
+        opening = _opening_passes(self.target or "cpu")
+        return [SetTarget(self.processor, self.target), *opening, *named, *general]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         check_target(self.target or PlanFusion.target)

@@ -12,10 +12,12 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from fusec.dialects.dtypes import Array
-from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.composites import Unpack
 from fusec.dialects.graph.movement import After
 from fusec.dialects.graph.parameters import Origin, Parameter, derived_key, parameter
+from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Barrier
 from fusec.dialects.index import Expr
 from fusec.dialects.listing import OPS
@@ -57,6 +59,11 @@ def recipe_of(value: SSAValue) -> list[GraphOp] | None:
 
 def is_constant(value: SSAValue) -> bool:
     return recipe_of(value) is not None
+
+
+def stored_elements(recipe: Iterable[GraphOp]) -> int:
+    """Returns how many numbers a constant's weights hold. A packed byte holds several."""
+    return sum(concrete([op.spec.size for op in recipe if isinstance(op, Data | Unpack)]))
 
 
 def _recipe(value: SSAValue) -> list[GraphOp]:

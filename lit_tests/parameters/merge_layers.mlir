@@ -29,7 +29,7 @@ func.func @query_key_value(%x: !x) -> (!x, !x, !x) {
 // CHECK-LABEL: @integers_stay_narrow
 // CHECK-NEXT:  graph.parameter {{.*}} : tensor<4x8xi8>
 // CHECK-NEXT:  graph.cast
-// CHECK-NEXT:  graph.parameter {{.*}} : tensor<8xi32>
+// CHECK-NEXT:  graph.parameter {{.*}} : tensor<1x8xi32>
 // CHECK-NEXT:  graph.sub
 // CHECK-NEXT:  graph.matmul
 // CHECK-NEXT:  graph.slice

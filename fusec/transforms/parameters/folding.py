@@ -11,13 +11,20 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
-from fusec.dialects.graph.movement import Gather, View
+from fusec.dialects.graph.movement import View
 from fusec.dialects.graph.sources import Data, Source
 from fusec.dialects.graph.storage import Copy
+from fusec.dialects.nn.quantization import Dequantize
 from fusec.dialects.placement import is_plain
 from fusec.dialects.tensors import spec_of
-from fusec.transforms.constants import folded, is_constant, recipe_of
+from fusec.transforms.constants import folded, is_constant, recipe_of, stored_elements
 from fusec.transforms.parameters.layers import LAYERS
+from fusec.transforms.parameters.narrow import (
+    is_as_table,
+    is_as_weight,
+    is_widened,
+    uses_beyond_widening,
+)
 from fusec.transforms.patterns import Pattern, PatternPass, Refusal, users
 
 SMALL_BYTES = 1 << 18
@@ -57,7 +64,12 @@ def _final_uses(op: Operation) -> Iterator[Use]:
 
 
 def _is_table(op: GraphOp) -> bool:
-    return any(isinstance(use.operation, Gather) and use.index == 0 for use in _final_uses(op))
+    return any(map(is_as_table, _final_uses(op)))
+
+
+def _widens_a_weight(op: GraphOp) -> bool:
+    """Returns whether the op widens a weight, or its scales or zero points, for a layer."""
+    return is_widened(op.result) and any(map(is_as_weight, uses_beyond_widening(op.result)))
 
 
 def _only_integer_layers_read(op: GraphOp) -> bool:
@@ -68,6 +80,8 @@ def _only_integer_layers_read(op: GraphOp) -> bool:
 def _dequantizes(recipe: Sequence[GraphOp]) -> bool:
     """Returns whether the recipe scales integer weights to floats. One integer may hold two."""
     result = recipe[-1]
+    if any(isinstance(op, Dequantize) and op.spec.size == result.spec.size for op in recipe):
+        return result.spec.dtype.is_float
     weights = max((op for op in recipe if isinstance(op, Data)), key=_elements)
     return (
         weights.spec.dtype.is_integer
@@ -90,7 +104,7 @@ class _Fold(Pattern[GraphOp]):
             return
         if (recipe := recipe_of(op.result)) is None or not all(map(is_plain, recipe)):
             return
-        stored = sum(_elements(each) for each in recipe if isinstance(each, Data))
+        stored = stored_elements(recipe)
         if not stored or max(map(_elements, recipe)) > max(SMALL_WORK, 2 * stored):
             return
         if self.applies(op, recipe):
@@ -107,18 +121,23 @@ class _Fold(Pattern[GraphOp]):
 class FoldDequantizedWeights(_Fold):
     """(cast(q) - zero_point) * scale, in any spelling, becomes floats if q is a weight."""
 
+    def __init__(self, widens_in_registers: bool) -> None:
+        self.widens_in_registers = widens_in_registers
+
     def applies(self, op: GraphOp, recipe: Sequence[GraphOp]) -> bool:
         if not _dequantizes(recipe):
             return False
         if _is_table(op):
             raise Refusal("a gather reads only some rows of it, so it stays quantised")
-        return True
+        return not (self.widens_in_registers and _widens_a_weight(op))
 
 
 class FoldConstantExpression(_Fold):
     """An op on weights becomes a parameter, if that is small or replaces as many bytes."""
 
     def applies(self, op: GraphOp, recipe: Sequence[GraphOp]) -> bool:
+        if _widens_a_weight(op) or (is_widened(op.result) and _is_table(op)):
+            return False
         if _bytes(op) <= _freed_bytes(recipe):
             return True
         if _bytes(op) > SMALL_BYTES:
@@ -129,13 +148,14 @@ class FoldConstantExpression(_Fold):
 
 @dataclass(frozen=True)
 class FoldDequantize(PatternPass):
-    """Dequantises constant weights. Activations keep their rounding."""
+    """Dequantises the weights that the target's kernels cannot read narrow."""
 
     name = "fold-dequantize"
     backwards = True
+    target: str = "cpu"
 
     def patterns(self) -> Sequence[Pattern[Any]]:
-        return [FoldDequantizedWeights()]
+        return [FoldDequantizedWeights(self.target == "cpu")]
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,10 @@ from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.sources import Data
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.placement import placement_of, set_placement
 from fusec.dialects.tensors import spec_of
-from fusec.transforms.constants import is_constant, recipe_of
+from fusec.transforms.constants import is_constant, recipe_of, stored_elements
 
 LAYERS = (MatMul, Contract, Conv, ConvTranspose)
 HEADROOM = "headroom"
@@ -187,8 +186,7 @@ def _is_weight(value: SSAValue) -> bool:
     """Returns whether the value is a stored constant, not broadcast from a much smaller one."""
     if (recipe := recipe_of(value)) is None:
         return False
-    stored = sum(concrete([op.spec.size for op in recipe if isinstance(op, Data)]))
-    return 0 < math.prod(concrete(spec_of(value).shape)) <= 2 * stored
+    return 0 < math.prod(concrete(spec_of(value).shape)) <= 2 * stored_elements(recipe)
 
 
 def layer_of(op: object) -> Layer | None:

@@ -31,6 +31,7 @@ from fusec.transforms.guards import FusionPattern, Understood, joined_location
 from fusec.transforms.parameters import ranges
 from fusec.transforms.parameters.affine import Step, Term, carried, composed, step_of
 from fusec.transforms.parameters.layers import HEADROOM, LAYERS, Layer, headroom_of, layer_of
+from fusec.transforms.parameters.narrow import is_widened
 from fusec.transforms.patterns import Pattern, PatternPass, Refusal, users
 
 _CROSSED = Reshape | Transpose
@@ -62,6 +63,8 @@ def _was_quantized(value: SSAValue) -> bool:
 
 def _scaled_weight(layer: Layer, scale: Array, headroom: int, builder: GraphBuilder) -> Tensor:
     weight, dtype = Tensor(builder, layer.weight), layer.op.spec.dtype
+    if is_widened(layer.weight):
+        raise Refusal("the weights are stored in a narrower type, which a scale would widen")
     ranges.check_scale(scale, dtype)
     axes = layer.reduction_axes
     return derived(

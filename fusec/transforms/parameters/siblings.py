@@ -5,50 +5,28 @@ x @ w1 + b1, x @ w2 + b2  =  the two slices of  x @ [w1 w2] + [b1 b2]
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.rewriter import InsertPoint
 
 from fusec.dialects.dtypes import Array, DType
-from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.placement import ATTRIBUTE, is_plain, placement_of
-from fusec.dialects.tensors import spec_of
-from fusec.transforms.constants import derived, stored_beside, value_of
+from fusec.transforms.constants import stored_beside, value_of
 from fusec.transforms.guards import joined_location
 from fusec.transforms.parameters import ranges
 from fusec.transforms.parameters.affine import step_of
+from fusec.transforms.parameters.joining import joinable_form, joined_weights
 from fusec.transforms.parameters.layers import HEADROOM, Layer, headroom_of, layer_of, trimmed
 from fusec.transforms.parameters.scaling import LayerPattern, sole_reader
-from fusec.transforms.patterns import Pattern, PatternPass, producer, users
+from fusec.transforms.patterns import Pattern, PatternPass, users
 
 _WINDOW = ("stride", "dilation", "before", "after")
-
-
-class _Stored(NamedTuple):
-    """A weight as `cast(values) - zero_point`, so that what is stored narrow stays narrow."""
-
-    values: SSAValue
-    zero_point: SSAValue | None = None
-
-
-def _stored(layer: Layer, axis: int) -> _Stored:
-    weight, zero_point = layer.weight, None
-    if (sub := producer(weight, ew.Sub)) is not None and sub.operands[0].type == weight.type:
-        weight, zero_point = sub.operands
-        shape = spec_of(zero_point).shape
-        padded = (1,) * (len(layer.weight_shape) - len(shape)) + shape
-        if padded[axis] != spec_of(zero_point).size:
-            return _Stored(layer.weight)
-    cast = producer(weight, ew.Cast)
-    return _Stored(layer.weight) if cast is None else _Stored(cast.operands[0], zero_point)
 
 
 def _kind(layer: Layer | None) -> object:
@@ -58,13 +36,13 @@ def _kind(layer: Layer | None) -> object:
     placement = placement_of(layer.op) or "native"
     if placement == "unfused" or layer.op.attributes.keys() - {ATTRIBUTE, HEADROOM}:
         return None
-    op, axis, rest = layer.op, layer.stacking[0], list(layer.weight_shape)
-    del rest[axis]
+    op = layer.op
+    if (storage := joinable_form(layer.weight, layer.stacking[0])) is None:
+        return None
     # Windows are compared by meaning, since a stride of 1 may be stated or not.
     windows = op.axes if isinstance(op, Conv | ConvTranspose) else ()
     others = {name: value for name, value in op.stated.items() if name not in _WINDOW}
-    dtype = spec_of(_stored(layer, axis).values).dtype
-    form = layer.weight_position, rest, windows, others, dtype
+    form = layer.weight_position, storage, windows, others
     return type(op), op.parent, placement, layer.x, *form
 
 
@@ -84,28 +62,10 @@ def _bias(layer: Layer) -> tuple[GraphOp, Array | None]:
     return op, None
 
 
-def _joined_vectors(
-    vectors: Sequence[Array | None], widths: Sequence[int], neutral: float, dtype: DType
-) -> Array:
-    parts = [np.array(neutral) if each is None else each for each in vectors]
+def _joined_biases(biases: Sequence[Array | None], widths: Sequence[int], dtype: DType) -> Array:
+    parts = [np.array(-0.0) if each is None else each for each in biases]
     stretched = (np.broadcast_to(x.reshape(-1), n) for x, n in zip(parts, widths, strict=True))
     return np.concatenate([each.astype(dtype.numpy) for each in stretched])
-
-
-def _joined(axis: int, *parts: Array) -> Array:
-    return np.concatenate(parts, axis)
-
-
-def _joined_weight(layers: Sequence[Layer], axis: int, builder: GraphBuilder) -> Tensor:
-    stored, dtype = [_stored(layer, axis) for layer in layers], layers[0].op.spec.dtype
-    parts = [Tensor(builder, each.values) for each in stored]
-    weight = derived(parts, ("joined", axis), partial(_joined, axis)).cast(dtype)
-    if all(each.zero_point is None for each in stored):
-        return weight
-    points = [None if each.zero_point is None else value_of(each.zero_point) for each in stored]
-    joined = _joined_vectors(points, [layer.weight_shape[axis] for layer in layers], 0, dtype)
-    joined = joined.reshape(-1, *(1,) * (weight.rank - 1 - axis % weight.rank))
-    return weight - stored_beside(parts, "zero points", joined)
 
 
 class MergeLayersOfOneInput(LayerPattern):
@@ -135,10 +95,11 @@ class MergeLayersOfOneInput(LayerPattern):
         rewriter.insertion_point = InsertPoint.before(first.op)
         builder = GraphBuilder(rewriter.insert, joined_location(matched))
         widths = concrete([layer.op.spec.shape[axis] for layer in layers])
-        weight, bias = _joined_weight(layers, weight_axis, builder), None
+        weights = [Tensor(builder, layer.weight) for layer in layers]
+        weight, bias = joined_weights(weights, weight_axis), None
         if any(each is not None for each in biases):
             shape = [-1 if each == axis % spec.rank else 1 for each in range(spec.rank)]
-            joined = _joined_vectors(biases, widths, -0.0, spec.dtype)
+            joined = _joined_biases(biases, widths, spec.dtype)
             joined = trimmed(joined.reshape(shape)) if axis < 0 else joined
             bias = stored_beside([weight], "bias", joined)
         y = first.rebuilt(Tensor(builder, first.x), weight, bias, headroom)
