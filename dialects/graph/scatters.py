@@ -30,7 +30,9 @@ class Scattering(Indexing):
         return _REDUCERS.get(self.combine)
 
     def check_operands(self, x: Spec, updates: Spec, *positions: Spec) -> None:
-        require_same(*Gather.make().infer(x, *positions), updates)
+        (rows,) = Gather.make().infer(x, *positions)
+        is_wider = np.can_cast(x.dtype.numpy, updates.dtype.numpy) and self.combine != "replace"
+        require_same(Spec(rows.shape, updates.dtype) if is_wider else rows, updates)
 
     def checked(self, positions: Array, size: int) -> Array:
         if size == 0:
@@ -47,7 +49,7 @@ class Scattering(Indexing):
         at = np.broadcast_arrays(*map(self.checked, positions, window.shape))
         rows = updates.reshape((at[0].size, *updates.shape[at[0].ndim :]))
         flat = tuple(each.ravel() for each in at)
-        if (reducer := self.reducer(self.operand_specs[0].dtype)) is not None:
+        if (reducer := self.reducer(self.operand_specs[1].dtype)) is not None:
             reducer.ufunc.at(window, flat, rows)
         else:
             window[flat] = rows
@@ -58,6 +60,8 @@ class Scatter(Scattering):
 
     The positions are read as a gather's are, and the updates have the shape of that gather. If it
     is `unchecked`, a position outside the axis raises no error, and stands for the first one.
+    Updates that are combined may have a wider type than x. Each is combined in that type, and the
+    result is cast to the type of x.
     """
 
     name = "graph.scatter"

@@ -227,8 +227,9 @@ class _BodyBuilder(ElementWalker[Scalar]):
         tensor, place = stage.write.tensor, self.scattered(op, index)
         reducer = op.reducer if isinstance(op, ScatterAdd) else op.reducer(value.dtype)
         if reducer is not None:
-            old = self.load(tensor, place, ()).cast(value.dtype.working)
-            value = reducer.combine(old, value.cast(old.dtype)).cast(value.dtype)
+            old, working = self.load(tensor, place, ()), value.dtype.working
+            combined = reducer.combine(old.cast(working), value.cast(working))
+            value = combined.cast(value.dtype).cast(old.dtype)
         self._access(loop.Store, value, tensor, place)
         if stage.scanned is not None:
             self.nest.serial = variable(self.owner.loop_bodies.names[stage][stage.scanned])

@@ -99,7 +99,7 @@ class SelectOneInEachLine(Identity[Scatter]):
         x, updates, *positions = operands
         if not 1 < x.rank == len(positions) or 0 in (*x.shape, *updates.shape):
             return None
-        if x.dtype is BOOL and op.combine != "replace":
+        if updates.dtype is BOOL and op.combine != "replace":
             return None
         axis = _axis_of_lines(x.shape, updates.shape, positions)
         if axis is None or _may_stay_in_place(op):
@@ -111,7 +111,8 @@ class SelectOneInEachLine(Identity[Scatter]):
             failed.apply(Check, message=op.complaint, error="IndexError")
         chosen = select(failed, 0, from_the_front(given, size))
         new = updates.reshape(lines)
-        new = new if op.combine == "replace" else x.apply(_COMBINES[op.combine], new)
+        if op.combine != "replace":
+            new = x.cast(new.dtype).apply(_COMBINES[op.combine], new).cast(x.dtype)
         return select(x.positions(axis, I64).equals(chosen), new, x)
 
 

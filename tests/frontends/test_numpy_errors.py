@@ -137,14 +137,31 @@ def test_an_integer_of_any_size_may_be_compared(dtype):
         np.testing.assert_array_equal(jitted(a, n), compare(a, n), strict=True)
 
 
-def test_ufunc_at_with_values_that_the_array_cannot_hold():
-    at, jitted = np.array([0, 1, 1]), jit(lambda ufunc, a, at, values: ufunc.at(a, at, values))
-    with pytest.raises(fusec.FusecError, match=r"add\.at would work in float64 .* values to uint8"):
-        jitted(np.add, np.zeros(2, "u1"), at, 0.6)
-    ours, theirs, values = np.int8([100, 0]), np.int8([100, 0]), np.array([300, 1, 2])
-    jitted(np.maximum, ours, at, values)
-    np.maximum.at(theirs, at, values)
-    assert (ours == theirs).all()
+@pytest.mark.parametrize("target", ["cpu", "numba"])
+@pytest.mark.parametrize(
+    ("ufunc", "dtype", "values"),
+    [
+        (np.add, "f4", 2**-24 + 2**-50),
+        (np.subtract, "f2", np.float32([-(2**-11) - 2**-23, 7e4, -1])),
+        (np.multiply, "f4", [1 + 2**-24 + 2**-50, 1e-46, 1e40]),
+        (np.add, "u1", 0.6),
+        (np.subtract, "u1", 1000),
+        (np.maximum, "i1", np.array([300, 1, 2])),
+        (np.add, "?", np.array([-1, 1, 2])),
+    ],
+)
+def test_ufunc_at_combines_in_the_wider_type(ufunc, dtype, values, target):
+    def update(a, at, values):
+        listed, sliced, lines = a.copy(), a.copy(), np.stack([a, a, a])
+        ufunc.at(listed, at, values)
+        ufunc.at(sliced, slice(None), values)
+        ufunc.at(lines, (np.arange(3), at), values)
+        return listed, sliced, lines
+
+    given = np.array([1, 60000 if dtype == "f2" else 100, 3], dtype), np.array([0, 1, 1]), values
+    actual = jit(update, strict=True, target=target)(*given)
+    for ours, theirs in zip(actual, update(*given), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 @pytest.mark.parametrize("target", ["cpu", "numba"])

@@ -14,7 +14,7 @@ from fusec.dialects.index import Index, Indices, ceildiv
 from fusec.dialects.ranges import simplify
 from fusec.dialects.tensors import broadcast_shapes
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.checks import forbid_misfit, gathered, out_of_bounds, require_in_bounds
+from fusec.frontends.numpy.checks import gathered, out_of_bounds, require_in_bounds
 from fusec.frontends.numpy.creation import arange
 from fusec.frontends.numpy.numbers import as_size
 from fusec.frontends.numpy.operands import (
@@ -23,9 +23,11 @@ from fusec.frontends.numpy.operands import (
     as_array,
     as_tensor,
     broadcasted,
+    common_type,
     is_traced,
     rank_of,
     require_fit,
+    weak_type,
     without_leading_ones,
 )
 from fusec.frontends.numpy.positions import Position, dynamic_bounds, dynamic_index, dynamic_window
@@ -279,19 +281,20 @@ def update_at(ufunc: np.ufunc, x: Any, key: Any, *values: Any) -> None:
     if type(x) is not TracedArray:
         raise FusecError(UNTRACED_DESTINATION)
     view, indexed = (x, None) if _masked(x, key, known_too=False) is not None else _select(x, key)
+    # Here NumPy gives even a Python number a type of its own, and casts after each update.
+    working = common_type(x, *values, weak=False)
     if indexed is None:
-        x[key] = ufunc(x[key], *values).astype(x.dtype)
+        typed = (
+            as_array(each).astype(working.numpy) if weak_type(each) else each for each in values
+        )
+        x[key] = ufunc(x[key], *typed).astype(x.dtype)
         return
     name = f"{ufunc.__name__}.at"
     if ufunc not in _COMBINES:
         known = ", ".join(each.__name__ for each in _COMBINES)
         raise FusecError(f"{name} is not supported with index arrays (these are: {known})")
-    if not np.can_cast(working := np.result_type(x, *values), x.dtype, "same_kind"):
-        cause = f"{name} would work in {working} and cast to {x.dtype} after each update"
-        raise FusecError(f"{cause}, which is not supported; cast the values to {x.dtype} first")
-    if ufunc in (np.maximum, np.minimum) and working != x.dtype and x.dtype.kind in "iu":
-        # NumPy compares before it wraps a value, so the plain function takes any that would wrap.
-        forbid_misfit(as_tensor(values[0]), view.tensor.dtype)
-    updates = _assigned(values[0], view.tensor.dtype, indexed.shape)
+    updates = _assigned(values[0], working, indexed.shape)
+    if working.is_integer and x.tensor.dtype.is_integer and _COMBINES[ufunc] in ("add", "mul"):
+        updates = updates.cast(x.tensor.dtype)  # Integers wrap alike before and after these.
     updates = -updates if ufunc is np.subtract else updates
     view.overwrite(indexed.scatter(updates, combine=_COMBINES[ufunc], unchecked=True))
