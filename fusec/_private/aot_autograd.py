@@ -14,7 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd import graph_capture_wrappers
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import functionalize_rng_ops, min_cut_rematerialization_partition
@@ -23,6 +23,7 @@ from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_
 from torch._inductor import inductor_prims
 from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import Node
 from torch.fx.graph import _BoxedCodeGen as BoxedCodeGen
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "DispatchKey",
     "FunctionalTensor",
     "InputMutationAOTOutput",
+    "PlainAOTInput",
     "SubclassCreationMeta",
     "TracingContext",
     "aot_autograd",
@@ -57,3 +59,9 @@ def boxed(function: BoxedT) -> BoxedT:
     """Tells AOTAutograd that the function takes its arguments as one list, which it may empty."""
     function._boxed_call = True  # type: ignore[attr-defined]
     return function
+
+
+def is_module_buffer(placeholder: Node) -> bool:
+    """Returns whether Dynamo took one of its graph's inputs from a module's buffers."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return source is not None and source.name.rpartition("[")[0].endswith("._buffers")

@@ -1,10 +1,12 @@
 """What fusec needs of torch's tensors, ops and autograd engine beyond their public API."""
 
 import ctypes
+import operator
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad, profiler
@@ -24,6 +26,18 @@ empty_strided_cpu = _guards._empty_strided_cpu
 """`torch.empty_strided` without the dispatcher, in half the time."""
 profiler_range: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast
 """`record_function` in a twentieth of the time."""
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""The number of changes in place that autograd has counted. An inference tensor has none."""
+
+
+def bits_of(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """Returns a tensor's memory as integers, unseen by any mode.
+
+    `Tensor.numpy` would forbid resizing the tensor from then on.
+    """
+    kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    with _disable_current_modes():
+        return np.from_dlpack(tensor.detach().view(kinds[tensor.element_size()]))
 
 
 def is_profiling() -> bool:

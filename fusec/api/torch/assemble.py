@@ -21,7 +21,8 @@ from fusec._private.torch import (
     is_zero_tensor,
 )
 from fusec.api.torch import observed
-from fusec.api.torch.calls import Call, CpuCall, CudaCall, layout_of
+from fusec.api.torch.calls import Call, CpuCall, CudaCall, frozen_executable, layout_of
+from fusec.api.torch.freezing import Weight, Weights
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecIndexError
 from fusec.frontends.torch.aliasing import bases
@@ -31,6 +32,8 @@ from fusec.frontends.torch.pruning import is_tangent
 from fusec.frontends.torch.schedule import Schedule, owner
 from fusec.frontends.torch.support import symbol_sources
 from fusec.frontends.torch.values import value_of
+from fusec.fusion.engine.policy import Policy
+from fusec.programs.executable import Executable
 from fusec.runtime import observing
 
 _calls: WeakValueDictionary[object, Call] = WeakValueDictionary()
@@ -40,32 +43,54 @@ class OutOfBoundsError(FusecIndexError, RuntimeError):
     """A bad index. Eager raises IndexError for one in some ops, and RuntimeError in others."""
 
 
-def _new_call(part: Part) -> Call:
-    function = part.function()
-    call = CudaCall(function) if part.device.type == "cuda" else CpuCall(function, part.results)
+def frozen_arguments(part: Part, weights: Weights) -> dict[int, Weight]:
+    """Returns the weights that a part takes as constants, by their positions among its inputs."""
+    inputs = part.inputs if part.device.type == "cpu" else ()
+    return {position: weights[x] for position, x in enumerate(inputs) if x in weights}
+
+
+def _arguments(part: Part, weights: Weights) -> list[Node]:
+    frozen = frozen_arguments(part, weights)
+    return [x for position, x in enumerate(part.inputs) if position not in frozen]
+
+
+def _new_call(part: Part, frozen: Mapping[int, Weight]) -> Call:
+    call: Call
+    if frozen:
+        unfrozen = call_for(part, {})
+        assert isinstance(unfrozen, CpuCall)
+        call = CpuCall(frozen_executable(unfrozen.executable.function, frozen), part.results)
+        call.places, call.unfrozen = unfrozen.places, unfrozen
+        return call
+    if part.device.type == "cuda":
+        call = CudaCall(part.function())
+    else:
+        call = CpuCall(Executable(part.function(), Policy.name), part.results)
     call.places = [*map(place_name, part.nodes)]
     return call
 
 
-def call_for(part: Part) -> Call:
-    if (call := _calls.get(key := part.key())) is None:
-        call = _calls[key] = _new_call(part)
+def call_for(part: Part, weights: Weights) -> Call:
+    frozen = frozen_arguments(part, weights)
+    key = part.key(), *((position, x.origin) for position, x in frozen.items())
+    if (call := _calls.get(key)) is None:
+        call = _calls[key] = _new_call(part, frozen)
     return call
 
 
-def traced_layouts(part: Part, sizes: Mapping[str, int]) -> list[Array]:
-    layouts = [layout_of(value_of(x)) for x in part.inputs]
+def traced_layouts(part: Part, sizes: Mapping[str, int], weights: Weights) -> list[Array]:
+    layouts = [layout_of(value_of(x)) for x in _arguments(part, weights)]
     return layouts + [np.broadcast_to(False, sizes[symbol]) for symbol in part.symbols]
 
 
-def compile_ahead(steps: list[Node | Part], sizes: Mapping[str, int]) -> None:
+def compile_ahead(steps: list[Node | Part], sizes: Mapping[str, int], weights: Weights) -> None:
     """Compiles each part for the strides that torch traced.
 
     A call with others compiles its own program.
     """
     for part in (step for step in steps if isinstance(step, Part)):
-        if isinstance(call := call_for(part), CpuCall):
-            call.compile_ahead(traced_layouts(part, sizes))
+        if isinstance(call := call_for(part, weights), CpuCall):
+            call.compile_ahead(traced_layouts(part, sizes, weights))
 
 
 def steps_of(graph: Graph, schedule: Schedule, returned: Sequence[Node] = ()) -> list[Node | Part]:
@@ -117,12 +142,13 @@ class _Assembly:
             length = self.graph.call_function(operator.neg, (length,))
         return self.graph.call_function(size_carrier, (length, device))
 
-    def add_part(self, part: Part) -> None:
-        call = call_for(part)
+    def add_part(self, part: Part, weights: Weights) -> None:
+        call = call_for(part, weights)
         fused: Any = partial(call.run)  # FX needs a name, and a Python function would add a frame.
         fused.__name__, fused.__module__ = "fused", __name__
         carriers = [self._carrier(symbol, part.device) for symbol in part.symbols]
-        results = self.graph.call_function(fused, (*map(self.value, part.inputs), *carriers))
+        arguments = *map(self.value, _arguments(part, weights)), *carriers
+        results = self.graph.call_function(fused, arguments)
         self.parts[results] = dict(zip(call.places, map(place_name, part.nodes), strict=True))
         for number, node in enumerate(part.outputs):
             self.values[node] = self.graph.call_function(operator.getitem, (results, number))
@@ -149,7 +175,9 @@ def _function_of(module: GraphModule, graph: Graph) -> Callable[[list[Any]], Any
     return GraphModule(module, graph).forward
 
 
-def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[Any]], Any]:
+def assemble(
+    module: GraphModule, steps: list[Node | Part], weights: Weights
+) -> Callable[[list[Any]], Any]:
     """Returns the function that runs the steps.
 
     It empties its list of arguments, so each is freed after its last use.
@@ -157,7 +185,7 @@ def assemble(module: GraphModule, steps: list[Node | Part]) -> Callable[[list[An
     assembly, in_torch = _Assembly(module.graph), dict[Node, Node]()
     for step in steps:
         if isinstance(step, Part):
-            assembly.add_part(step)
+            assembly.add_part(step, weights)
         else:
             in_torch[assembly.value(step)] = step
             for item in filter(is_item, step.users):

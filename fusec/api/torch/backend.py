@@ -1,12 +1,12 @@
 """`torch.compile(model, backend="fusec")`."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from itertools import chain, count
 from typing import Any
 
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from fusec._private.aot_autograd import (
     TracingContext,
@@ -18,6 +18,7 @@ from fusec._private.aot_autograd import (
 )
 from fusec.api.torch import report
 from fusec.api.torch.assemble import assemble, compile_ahead, steps_of
+from fusec.api.torch.freezing import FrozenGraph, Run, Weights
 from fusec.api.torch.options import Options, read_options
 from fusec.collector import paused_collector
 from fusec.costs import cost_model
@@ -34,6 +35,7 @@ from fusec.frontends.torch.schedule import Schedule, hoist_assignments
 from fusec.frontends.torch.support import refusals, symbol_sources
 from fusec.frontends.torch.updates import store_updates
 from fusec.frontends.torch.values import bound_integers, example, value_of
+from fusec.frontends.torch.weights import frozen_inputs, weight_positions
 from fusec.frontends.torch.whole_attention import attention_kept_whole
 from fusec.stack import with_room
 from fusec.targets.cpu.description import default_cpu
@@ -102,10 +104,14 @@ def _example_sizes(graph: Graph) -> dict[str, int]:
     return sizes
 
 
-def _compile(name: str, options: Options, module: GraphModule) -> Callable[..., Any]:
+def _compile(
+    name: str, options: Options, module: GraphModule, weights: Container[int] = ()
+) -> Callable[..., Any]:
+    """Compiles one pass. `weights` says which inputs of Dynamo's graph may be frozen."""
     # torch keeps the graph that it gave.
-    graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    graph, copies = Graph(), dict[Node, Node]()
+    graph.output(graph.graph_copy(module.graph, copies))
+    frozen = [copies[x] for x in frozen_inputs(module.graph, weights)] if weights else []
     returned_count, module = module.meta.get(_RETURNED), GraphModule(module, graph)
     with paused_collector():
         returned = aliasing.returned_by(graph, returned_count)
@@ -117,19 +123,32 @@ def _compile(name: str, options: Options, module: GraphModule) -> Callable[..., 
         refused = refusals(graph, placer)
         store_updates(graph, refused, set(aliasing.returned_by(graph, returned_count)))
         steps = steps_of(graph, Schedule(graph, refused, placer), returned)
-        if options.explain:
-            print(report.describe(name, steps, refused, _example_sizes(graph)))
+        sizes, is_explained = _example_sizes(graph), not options.explain
         if options.mlir_dir is not None:
-            report.write_parts(name, steps, options.mlir_dir, _example_sizes(graph))
-        run = assemble(module, steps)
-        compile_ahead(steps, _example_sizes(graph))
-        return run
+            report.write_parts(name, steps, options.mlir_dir, sizes)
+
+    def bind(weights: Weights) -> Run:
+        nonlocal is_explained
+        with paused_collector():
+            run = assemble(module, steps, weights)
+            if not is_explained:
+                print(report.describe(name, steps, refused, sizes, weights))
+                is_explained = True
+            compile_ahead(steps, sizes, weights)
+            return run
+
+    if not frozen:
+        return bind({})
+    positions = {x: n for n, x in enumerate(graph.find_nodes(op="placeholder"))}
+    return FrozenGraph({x: positions[x] for x in frozen}, partial(with_room, bind)).function()
 
 
-def _compile_inference(name: str, options: Options, module: GraphModule, inputs: Any) -> Any:
+def _compile_inference(
+    name: str, options: Options, weights: Container[int], module: GraphModule, inputs: Any
+) -> Any:
     _prepare(module, options)
     aliasing.disable_unneeded_safeguards()
-    return _compile(name, options, module)
+    return _compile(name, options, module, weights)
 
 
 def _compile_backward(name: str, options: Options, module: GraphModule, inputs: Any) -> Any:
@@ -152,6 +171,7 @@ def compile_graph(
     chosen, name = read_options(options or {}), f"graph{next(_graph_numbers)}"
     is_traced, metadata = False, None
     bound_integers(inputs)
+    weights = weight_positions(module, inputs) if chosen.freeze else ()
     # Equal regions make equal parts, which are compiled once in any case.
     inline_invoke_subgraph(module)
     for each in module.modules():
@@ -173,7 +193,9 @@ def compile_graph(
     trace_and_compile = aot_autograd(
         fw_compiler=partial(after_tracing, compile_forward),
         bw_compiler=partial(_compile_backward, f"{name}_backward", chosen),
-        inference_compiler=partial(after_tracing, _compile_inference, f"{name}_inference", chosen),
+        inference_compiler=partial(
+            after_tracing, _compile_inference, f"{name}_inference", chosen, weights
+        ),
         partition_fn=partial(after_tracing, _partition, chosen),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,

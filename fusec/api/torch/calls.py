@@ -1,7 +1,7 @@
 """Calls a part's function on torch's tensors, where they lie."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,12 @@ from xdsl.dialects.func import FuncOp
 
 from fusec._private.torch import extension_path
 from fusec.api.compiled import CompiledFunction, as_tuple
+from fusec.api.torch.freezing import Weight
 from fusec.api.torch.memory import foreign_result
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
+from fusec.dialects.graph.builder import GraphBuilder
+from fusec.dialects.graph.parameters import parameter, parameters_in
 from fusec.dialects.tensors import spec_of
 from fusec.frontends.torch.parts import Result
 from fusec.frontends.torch.values import DTYPES, TORCH_DTYPES, example
@@ -51,11 +54,13 @@ class Call:
     run: Callable[..., Sequence[Any]]
     places: Sequence[str] = ()
     """The `place_name` of each node of the part that the function was made from."""
+    unfrozen: "Call | None" = None
+    """The call that this one was made from, by freezing some arguments."""
 
 
 class CpuCall(Call):
-    def __init__(self, function: FuncOp, results: Sequence[Result]) -> None:
-        self.executable = Executable(function, Policy.name)
+    def __init__(self, executable: Executable, results: Sequence[Result]) -> None:
+        self.executable, function = executable, executable.function
         made = [
             foreign_result(result, spec_of(value).dtype)
             for value, result in zip(return_op(function).operands, results, strict=True)
@@ -91,6 +96,27 @@ class CpuCall(Call):
         for position in assigned:
             tensors[position].data.copy_(copies[position])
         return results
+
+
+def frozen_executable(function: FuncOp, weights: Mapping[int, Weight]) -> Executable:
+    """Returns the function with weights in place of the arguments at their positions.
+
+    Its prepared weights are named by their order, so equal layers share a lowered function.
+    """
+    function = function.clone()
+    block = function.body.block
+    builder = GraphBuilder(partial(block.insert_op_before, existing_op=block.first_op))
+    for argument, weight in [(block.args[n], weight) for n, weight in weights.items()]:
+        frozen = parameter(builder, weight.name, weight.array, weight.origin)
+        argument.replace_all_uses_with(frozen.value)
+        block.erase_arg(argument)
+    function.update_function_type()
+    executable, names = Executable(function, Policy.name), dict[str, str]()
+    for op in parameters_in(executable.weights.prepared):
+        array, origin = op.array, op.origin
+        op.key = names.setdefault(op.key, f"weight{len(names)}")
+        op.rebind(array, origin)
+    return executable
 
 
 class CudaCall(Call):

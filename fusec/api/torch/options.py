@@ -13,6 +13,7 @@ _PLACE = "torch.compile"
 @dataclass(frozen=True)
 class Options:
     explain: bool = False
+    freeze: bool = False
     mlir_dir: str | os.PathLike[str] | None = None
     products: str = "auto"
 
@@ -25,6 +26,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
     options = Options(**given)
     for name, is_valid, wanted in (
         ("explain", isinstance(options.explain, bool), "True or False"),
+        ("freeze", isinstance(options.freeze, bool), "True or False"),
         ("mlir_dir", isinstance(options.mlir_dir, str | os.PathLike | None), "a path"),
         ("products", options.products in ("auto", "fusec", "torch"), "'auto', 'fusec' or 'torch'"),
     ):

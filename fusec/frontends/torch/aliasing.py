@@ -39,7 +39,7 @@ def check_writes(graph: Graph) -> None:
             raise WritesThroughWindows("it writes through a view from unfold")
 
 
-def _changed_inputs(joint: Graph) -> list[Node]:
+def changed_inputs(joint: Graph) -> list[Node]:
     """Returns the inputs that the graph writes, or whose new value it returns to be written."""
     outputs = joint.output_node().meta["desc"]
     later = [x.mutated_input for x in outputs if isinstance(x, InputMutationAOTOutput)]
@@ -52,7 +52,7 @@ def forbid_stale_recomputation(joint: Graph) -> None:
 
     A checkpointed op keeps its policy, since in eager too it reads the changed input.
     """
-    for changed in _changed_inputs(joint):
+    for changed in changed_inputs(joint):
         for reader in readers(changed):
             if tensors_of(reader) and not is_mutation(reader):
                 reader.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
