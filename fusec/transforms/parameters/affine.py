@@ -43,7 +43,8 @@ def composed(terms: Sequence[Term], rank: int) -> tuple[Array, Array]:
     return scale, shift
 
 
-def _factor(value: SSAValue, rank: int) -> Array | None:
+def factor_of(value: SSAValue, rank: int) -> Array | None:
+    """Returns a small constant in f64, at this rank, or None for any other value."""
     while isinstance(value.owner, Broadcast):
         value = value.owner.operands[0]
     size = spec_of(value).size
@@ -62,7 +63,7 @@ def _factor(value: SSAValue, rank: int) -> Array | None:
 def _per_channel_terms(op: PerChannel) -> list[Term] | None:
     rank = op.spec.rank
     shape = [-1 if axis == op.axis % rank else 1 for axis in range(rank)]
-    vectors = [_factor(operand, 1) for operand in op.operands[1:]]
+    vectors = [factor_of(operand, 1) for operand in op.operands[1:]]
     factors = [vector.reshape(shape) for vector in vectors if vector is not None]
     if len(factors) < len(vectors):
         return None
@@ -74,7 +75,7 @@ def _per_channel_terms(op: PerChannel) -> list[Term] | None:
 
 
 def _arithmetic_terms(op: GraphOp, position: int) -> list[Term] | None:
-    if (factor := _factor(op.operands[1 - position], op.spec.rank)) is None:
+    if (factor := factor_of(op.operands[1 - position], op.spec.rank)) is None:
         return None
     if isinstance(op, ew.Add | ew.Mul):
         return [Term(isinstance(op, ew.Mul), factor)]
