@@ -43,7 +43,7 @@ def _onnxruntime(threads):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     return lambda path: partial(onnxruntime.InferenceSession(path, options).run, None)
 
 

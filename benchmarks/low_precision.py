@@ -36,12 +36,15 @@ CASES = {
 
 
 def _quantize(model, form, path):
+    import onnx
     from onnxruntime import quantization
 
     logging.disable(logging.WARNING)
     kind, activations, scales = form.split("-")
     types = {"u8": quantization.QuantType.QUInt8, "s8": quantization.QuantType.QInt8}
-    source, per_channel = models.model_path(model), scales == "channel"
+    source, per_channel = onnx.load(models.model_path(model)), scales == "channel"
+    if per_channel and source.opset_import[0].version < 13:
+        source = onnx.version_converter.convert_version(source, 13)
     if kind == "dynamic":
         quantization.quantize_dynamic(source, path, per_channel=per_channel)
         return
@@ -74,11 +77,18 @@ def measure(model, form, sizes, options):
     """Prints a row for each size, and yields its speed-up."""
     path, exact, processes = quantized_path(model, form), _exact(model, sizes), {}
     try:
-        print(f"{model} {form}: first result", end="")
+        print(f"{model} {form}, first result:", end="")
         for name in ("fusec", *options.peers):
             processes[name] = inference.start(name, options)
-            seconds, _ = processes[name].ask("load", path, models.feeds(model, *sizes[0]))
-            print(f", {name} {format_seconds(seconds)}", end="")
+            try:
+                seconds, _ = processes[name].ask("load", path, models.feeds(model, *sizes[0]))
+            except RuntimeError:
+                if name == "fusec":
+                    raise
+                processes.pop(name).process.kill()  # OpenVINO lacks some of onnxruntime's ops.
+                print(f"   {name} cannot load it", end="")
+            else:
+                print(f"   {name} {format_seconds(seconds)}", end="")
         print()
         for size, wanted in zip(sizes, exact, strict=True):
             results = [p.ask("prepare", models.feeds(model, *size)) for p in processes.values()]

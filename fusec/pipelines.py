@@ -58,6 +58,7 @@ from fusec.transforms.parameters.scaling import FoldIntoConv, FoldIntoMatMul
 from fusec.transforms.parameters.sharing import ShareParameters
 from fusec.transforms.parameters.siblings import MergeLayers
 from fusec.transforms.place import Place
+from fusec.transforms.quantized.passes import FoldQdq
 from fusec.transforms.raising.composites import RaiseComposites, RaiseWhereAllowed
 from fusec.transforms.scatters import ExpandScatters
 from fusec.transforms.simplify import Simplify
@@ -84,7 +85,7 @@ class FoldParameters(Pipeline):
     target: str = "cpu"
 
     def passes(self) -> Sequence[ModulePass]:
-        constants = RemoveDropout(), FoldDequantize(self.target), FoldConstants()
+        constants = RemoveDropout(), FoldQdq(), FoldDequantize(self.target), FoldConstants()
         scales = FoldIntoConv(), FoldIntoMatMul()
         # A scale that several layers read has one reader once they are merged.
         return [*constants, *scales, MergeLayers(), *scales, ShareParameters()]
@@ -281,7 +282,7 @@ class Compile(ModulePass):
 
 PASSES: tuple[type[ModulePass], ...] = (
     *(SetTarget, Compile, Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda, LowerToNumba),
-    *(FoldParameters, RemoveDropout, FoldDequantize, FoldConstants),
+    *(FoldParameters, RemoveDropout, FoldQdq, FoldDequantize, FoldConstants),
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters, ApplyHeadroom),
     *(RaiseComposites, PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),

@@ -1,14 +1,15 @@
 """Affine quantisation, in which an integer q stands for `(q - zero) * scale`."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
-from fusec.dialects.dtypes import F64, I8, I32, U8, DType
+from fusec.dialects.dtypes import F64, I8, I32, I64, U8, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.arithmetic import clipped
 from fusec.dialects.graph.base import require_kind
-from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.moves import narrowed, repeated, replaced
 from fusec.dialects.index import ceildiv
@@ -38,35 +39,65 @@ def spread(sizes: Solver, values: Tensor, x: Tensor, axis: int, block_size: int 
     return values
 
 
-class Dequantize(Composite):
-    """`(q - zero) * scale`, in the scale's working type. The zero point may be left out.
+class Scaled(Composite):
+    """The operands are a tensor, a scale, and a zero point that may be left out.
 
-    A scale or zero point has one element, is a vector along `axis`, or has the rank of q and
+    A scale or zero point has one element, is a vector along `axis`, or has the tensor's rank and
     broadcasts. With a `block_size`, it has an entry for each block of that many along `axis`.
     """
 
-    name = "nn.dequantize"
     arity = range(2, 4)
+    kinds: ClassVar[str]
     axis = param(INTEGER, 1)
     block_size = param(INTEGER, 0)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        q, scale, *zero = operands
+        x, scale, *zero = operands
+        require_kind(self.kinds, x)
         require_kind(ew.FLOATS, scale)
-        for integers in (q, *zero):
-            require_kind(ew.INTEGERS, integers)
+        for each in zero:
+            require_kind(ew.INTEGERS, each)
         if self.block_size < 0:
             raise FusecError(f"'block_size' cannot be negative, got {self.block_size}")
         (result,) = super().infer(*operands)
-        if result.shape != q.shape:
-            raise FusecError(f"the scale and zero point must broadcast to {q}")
+        if result.shape != x.shape:
+            raise FusecError(f"the scale and zero point must broadcast to {x}")
         return [result]
 
+    def beside(self, x: Tensor, values: Tensor) -> Tensor:
+        return broadcastable(values, x, self.axis, self.block_size)
+
+
+class Dequantize(Scaled):
+    """`(q - zero) * scale`, in the scale's working type."""
+
+    name = "nn.dequantize"
+    kinds = ew.INTEGERS
+
+    def centered(self, *operands: Tensor) -> Tensor:
+        """Returns `q - zero`, as `i32`."""
+        q, _, *zero = operands
+        return q.cast(I32) - self.beside(q, *zero).cast(I32) if zero else q.cast(I32)
+
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
-        q = operands[0]
-        scale, *zero = (broadcastable(x, q, self.axis, self.block_size) for x in operands[1:])
-        integers = q.cast(I32) - zero[0].cast(I32) if zero else q.cast(I32)
-        return [integers.cast(scale.dtype.working) * scale.widen()]
+        scale = self.beside(*operands[:2]).widen()
+        return [self.centered(*operands).cast(scale.dtype) * scale]
+
+
+class Quantize(Scaled):
+    """`round(x / scale) + zero`, clamped to the declared integer type.
+
+    The division is in the type of x. Ties round to even, and NaN becomes the least value.
+    """
+
+    name = "nn.quantize"
+    kinds = ew.FLOATS
+    declares_type = True
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        x = operands[0]
+        scale, *zero = (self.beside(x, each) for each in operands[1:])
+        return [saturated(x / scale.cast(x.dtype), zero[0] if zero else None, self.spec.dtype)]
 
 
 def centered(
@@ -86,10 +117,32 @@ def saturated(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """Rounds to even, adds the zero point, and clamps. NaN becomes the least value."""
     if not dtype.is_integer:
         raise FusecError(f"cannot quantise to {dtype}")
-    y = x.widen().apply(ew.Round).cast(F64 if dtype.bits > 16 else x.dtype.working)
-    y = y if zero is None else y + zero.cast(y.dtype)
-    low, high = dtype.limits
-    return select(y > low, select(y < high, y, high), low).cast(dtype)
+    x, (low, high) = x.widen(), dtype.limits
+    zero = x.builder.fill(0, dtype) if zero is None else zero
+    if max(dtype.bits, zero.dtype.bits) > 16:
+        return _clamped(x.apply(ew.Round).cast(F64) + zero.cast(F64), low, high).cast(dtype)
+    x = _clamped(x, low - zero.cast(x.dtype), high - zero.cast(x.dtype))
+    # Adding a number whose last bit is worth 1 rounds x, and leaves the integer in the low bits.
+    # An odd zero point cannot go with that number, since it would turn the ties the other way.
+    odd, shift = zero & 1, 3 << (x.dtype.precision - 2)
+    bits = (x + (shift + (zero - odd).cast(x.dtype))).bitcast(I64 if x.dtype is F64 else I32)
+    return (bits + odd.cast(bits.dtype)).cast(dtype)
+
+
+def _clamped(x: Tensor, low: Operand, high: Operand) -> Tensor:
+    """Clamps x, in which NaN becomes `low`. Processors have an instruction for each bound."""
+    x = select(x > low, x, low)
+    return select(x < high, x, high)
+
+
+def _aligned(
+    sizes: Solver, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int
+) -> list[Tensor]:
+    """Returns the scale and any zero point, having made their sizes agree with those of x."""
+    given = [scale] if zero is None else [scale, zero]
+    for values in given:
+        spread(sizes, values, x, axis, block_size)
+    return given
 
 
 def quantized(
@@ -102,17 +155,16 @@ def quantized(
     block_size: int = 0,
 ) -> Tensor:
     """Returns the integers that stand for x. The division by the scale is in the type of x."""
-    ratio = x / spread(sizes, scale, x, axis, block_size).cast(x.dtype)
-    return saturated(ratio, zero and spread(sizes, zero, x, axis, block_size), dtype)
+    scale = scale if scale.dtype.is_float else scale.cast(x.dtype)
+    given = _aligned(sizes, x, scale, zero, axis, block_size)
+    return x.apply(Quantize, *given, spec=Spec(x.shape, dtype), axis=axis, block_size=block_size)
 
 
 def dequantized(
     sizes: Solver, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int = 0
 ) -> Tensor:
     """Returns the numbers that the integers stand for, in the scale's working type."""
-    given = [scale] if zero is None else [scale, zero]
-    for values in given:
-        spread(sizes, values, x, axis, block_size)
+    given = _aligned(sizes, x, scale, zero, axis, block_size)
     return x.apply(Dequantize, *given, axis=axis, block_size=block_size)
 
 
@@ -143,4 +195,4 @@ def quantized_dynamically(x: Tensor) -> list[Tensor]:
     return [saturated(x / scale, zero, U8), scale, zero]
 
 
-OPS = (Dequantize,)
+OPS = (Dequantize, Quantize)

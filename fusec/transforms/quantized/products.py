@@ -1,0 +1,161 @@
+"""Products of two dequantised tensors become products of their integers.
+
+    ((a - za) * sa) @ ((b - zb) * sb) = ((a - za) @ (b - zb)) * (sa * sb)
+
+That holds where neither scale varies along the terms of a sum. It changes only rounding: the terms
+and their sum are now exact, where each was rounded.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter
+
+from fusec.dialects.dtypes import I32, Array
+from fusec.dialects.function import Sizes, function_around
+from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph.base import GraphOp, concrete
+from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.composites import MatMul
+from fusec.dialects.graph.movement import After, Reshape, Transpose, View
+from fusec.dialects.index import Index, product
+from fusec.dialects.nn.convolution import Conv
+from fusec.dialects.nn.quantization import Dequantize
+from fusec.dialects.target import target_of
+from fusec.dialects.tensors import Spec, spec_of
+from fusec.transforms.constants import is_constant, stored_beside, value_of
+from fusec.transforms.parameters import ranges
+from fusec.transforms.parameters.affine import carried
+from fusec.transforms.parameters.layers import like, trimmed
+from fusec.transforms.patterns import Pattern, Refusal, producer
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """A dequantised tensor, and the views through which a product reads it."""
+
+    source: Dequantize
+    views: list[View]
+
+    def scale(self) -> Array:
+        """Returns the scale as a factor of what the product reads."""
+        op = self.source
+        if not is_constant(op.operands[1]):
+            raise Refusal("a scale is not a constant, so it may be infinite")
+        given = value_of(op.operands[1]).astype(np.float64)
+        if (given < 0).any():
+            raise Refusal("a scale is negative, which would turn a sum of 0.0 into -0.0")
+        shape = () if given.size == 1 else given.shape
+        scale: Array | None = given.reshape((1,) * (op.spec.rank - len(shape)) + shape)
+        scale = np.moveaxis(scale, -1, op.axis) if len(shape) == 1 else scale
+        for view in self.views:
+            if scale.size == 1:
+                scale = scale.reshape((1,) * view.spec.rank)
+            elif isinstance(view, Reshape | Transpose):
+                scale = carried(scale, view, forwards=True)
+            else:
+                scale = None
+            if scale is None:
+                raise Refusal(f"the scales cannot be followed through {view.name}")
+        return scale
+
+    def magnitude(self) -> int:
+        """Returns a bound on the magnitude of the integers less their zero points."""
+        (q, _, *zero), least, most = self.source.operands, 0, 0
+        if (dtype := spec_of(q).dtype).bits != 8:
+            raise Refusal(f"{dtype} has more than 8 bits")
+        for each in zero:
+            known = value_of(each) if is_constant(each) else np.array(spec_of(each).dtype.limits)
+            least, most = int(known.min()), int(known.max())
+        low, high = dtype.limits
+        return int(max(high - least, most - low))
+
+    def integers(self, builder: GraphBuilder) -> Tensor:
+        x = self.source.centered(*(Tensor(builder, each) for each in self.source.operands))
+        for view in self.views:
+            x = x.apply(type(view), spec=Spec(view.spec.shape, I32), **view.stated)
+        return x
+
+
+def _operand(value: SSAValue) -> _Operand | None:
+    """Looks for a dequantisation beneath views, and beneath casts between floats."""
+    views: list[View] = []
+    while (op := producer(value, GraphOp)) is not None and op.spec.dtype.is_float:
+        if isinstance(op, Dequantize):
+            return None if op.block_size or op.spec.size == 0 else _Operand(op, views[::-1])
+        if isinstance(op, After) or not isinstance(op, View | ew.Cast):
+            break
+        views += [op] if isinstance(op, View) else []
+        value = op.operands[0]
+    return None
+
+
+class _Sums(NamedTuple):
+    """The number of terms in each of a product's sums, and the scale of each operand's terms."""
+
+    count: Index
+    scales: tuple[Array, Array]
+
+
+def _check_uniform(scale: Array, *axes: int) -> None:
+    if any(scale.shape[axis] > 1 for axis in axes):
+        raise Refusal("a scale varies along the terms of a sum")
+
+
+class _FormIntegerProduct(Pattern[GraphOp]):
+    def sums(self, op: GraphOp, a: Array, b: Array) -> _Sums:
+        """Converts the operands' scales into factors of the result, or refuses."""
+        raise NotImplementedError
+
+    def rewrite(self, op: GraphOp, rewriter: PatternRewriter) -> None:
+        a, b = map(_operand, op.operands[:2])
+        if a is None or b is None:
+            return
+        if target_of(op).is_gpu:
+            raise Refusal("a GPU multiplies floats faster")
+        largest_term, dtype = a.magnitude() * b.magnitude(), op.spec.dtype.working
+        count, (first, second) = self.sums(op, a.scale(), b.scale())
+        most_terms = int(I32.limits[1]) // largest_term
+        if not Sizes(function_around(op)).at_most(count, most_terms):
+            raise Refusal(f"its sums have {count} terms, and over {most_terms} could overflow")
+        with np.errstate(all="ignore"):
+            scale = trimmed(first * second)
+        ranges.check_scale(scale, dtype)
+
+        builder = GraphBuilder(rewriter.insert, op.location)
+        if scale.size == 1:
+            factor = builder.fill(scale.item(), dtype)
+        else:
+            scales = [Tensor(builder, each.source.operands[1]) for each in (a, b)]
+            factor = stored_beside(scales, "scales", scale.astype(dtype.numpy))
+        y = like(op, [a.integers(builder), b.integers(builder)]).cast(dtype) * factor
+        for bias in op.operands[2:]:
+            y += Tensor(builder, bias).widen().along(1, y.rank)
+        rewriter.replace(op, [], [y.cast(op.spec.dtype).value])
+
+
+class FormIntegerMatMul(_FormIntegerProduct):
+    """The scales may vary by row of the first operand, by column of the second, and by matrix."""
+
+    root = MatMul
+
+    def sums(self, op: GraphOp, a: Array, b: Array) -> _Sums:
+        _check_uniform(a, -1)
+        _check_uniform(b, -2)
+        return _Sums(op.operand_specs[0].shape[-1], (a, b))
+
+
+class FormIntegerConv(_FormIntegerProduct):
+    """The scales may vary by image and by output, and in a depthwise convolution by channel."""
+
+    root = Conv
+
+    def sums(self, op: GraphOp, a: Array, b: Array) -> _Sums:
+        (outputs, each, *window), space = op.operand_specs[1].shape, range(2, op.spec.rank)
+        _check_uniform(a, *space, *([] if each == 1 else [1]))
+        _check_uniform(b, 1, *space)
+        if a.shape[1] > 1:
+            a = a.repeat(concrete([outputs])[0] // a.shape[1], axis=1)
+        return _Sums(product((each, *window)), (a, b.swapaxes(0, 1)))

@@ -1,0 +1,78 @@
+// RUN: fusec-opt %s -p fold-qdq | filecheck %s
+
+// CHECK-LABEL: @linear
+// CHECK-NOT: nn.dequantize
+// CHECK: %[[SUM:.*]] = graph.matmul {{.*}} : tensor<5x2xi32>
+// CHECK: %[[REAL:.*]] = graph.cast %[[SUM]] : tensor<5x2xf32>
+// CHECK: graph.mul %[[REAL]]
+func.func @linear(%q: tensor<5x4xui8>, %w: tensor<2x4xi8>) -> tensor<5x2xf32> {
+  %s = graph.fill {value = 0.5} : tensor<f32>
+  %z = graph.fill {value = 3} : tensor<ui8>
+  %scales = graph.constant {values = [0.25, 2.0]} : tensor<2xf32>
+  %x = nn.dequantize %q, %s, %z
+  %rows = nn.dequantize %w, %scales {axis = 0}
+  %columns = graph.transpose %rows {permutation = [1, 0]}
+  %y = graph.matmul %x, %columns
+  func.return %y : tensor<5x2xf32>
+}
+
+// CHECK-LABEL: @convolution
+// CHECK: graph.fill {value = 0.25}
+// CHECK: nn.conv {{.*}} : tensor<1x2x4x4xi32>
+// CHECK: graph.add
+func.func @convolution(%q: tensor<1x3x4x4xi8>, %w: tensor<2x3x1x1xi8>, %bias: tensor<2xf32>) -> tensor<1x2x4x4xf32> {
+  %s = graph.fill {value = 0.5} : tensor<f32>
+  %x = nn.dequantize %q, %s
+  %filters = nn.dequantize %w, %s
+  %y = nn.conv %x, %filters, %bias
+  func.return %y : tensor<1x2x4x4xf32>
+}
+
+// CHECK-LABEL: @moves
+// CHECK-NOT: f32
+// CHECK: nn.max_pool %q
+// CHECK-NOT: f32
+// CHECK: func.return
+func.func @moves(%q: tensor<1x3x4x4xi8>) -> tensor<1x24xi8> {
+  %s = graph.fill {value = 0.1} : tensor<f32>
+  %x = nn.dequantize %q, %s
+  %pooled = nn.max_pool %x {size = [2, 2], stride = [2, 2]}
+  %flat = graph.reshape %pooled : tensor<1x12xf32>
+  %twice = graph.concat %flat, %flat {axis = 1}
+  %y = nn.quantize %twice, %s : tensor<1x24xi8>
+  func.return %y : tensor<1x24xi8>
+}
+
+// CHECK-LABEL: @other_scale
+// CHECK: nn.dequantize
+// CHECK: nn.max_pool {{.*}}xf32>
+// CHECK: nn.quantize
+func.func @other_scale(%q: tensor<1x3x4x4xi8>) -> tensor<1x3x3x3xi8> {
+  %s = graph.fill {value = 0.1} : tensor<f32>
+  %t = graph.fill {value = 0.2} : tensor<f32>
+  %x = nn.dequantize %q, %s
+  %pooled = nn.max_pool %x {size = [2, 2]}
+  %y = nn.quantize %pooled, %t : tensor<1x3x3x3xi8>
+  func.return %y : tensor<1x3x3x3xi8>
+}
+
+// CHECK-LABEL: @may_pool_nan
+// CHECK: nn.max_pool {{.*}}xf32>
+func.func @may_pool_nan(%q: tensor<1x1x4xi8>, %any: tensor<1x1x4xf32>) -> tensor<1x1x7xi8> {
+  %s = graph.fill {value = 0.1} : tensor<f32>
+  %x = nn.dequantize %q, %s
+  %both = graph.concat %x, %any {axis = 2}
+  %pooled = nn.max_pool %both {size = [2]}
+  %y = nn.quantize %pooled, %s : tensor<1x1x7xi8>
+  func.return %y : tensor<1x1x7xi8>
+}
+
+// CHECK-LABEL: @round_trip_overflows
+// CHECK: nn.dequantize
+// CHECK: nn.quantize
+func.func @round_trip_overflows(%q: tensor<4xi8>) -> tensor<4xi8> {
+  %s = graph.fill {value = 1.0e37} : tensor<f32>
+  %x = nn.dequantize %q, %s
+  %y = nn.quantize %x, %s : tensor<4xi8>
+  func.return %y : tensor<4xi8>
+}
