@@ -33,13 +33,14 @@ func.func @convolution(%q: tensor<1x3x4x4xi8>, %w: tensor<2x3x1x1xi8>, %bias: te
 // CHECK: nn.max_pool %q
 // CHECK-NOT: f32
 // CHECK: func.return
-func.func @moves(%q: tensor<1x3x4x4xi8>) -> tensor<1x24xi8> {
+func.func @moves(%q: tensor<1x3x4x4xi8>, %p: tensor<1x12xi8>) -> tensor<1x24xi8> {
   %s = graph.fill {value = 0.1} : tensor<f32>
   %x = nn.dequantize %q, %s
   %pooled = nn.max_pool %x {size = [2, 2], stride = [2, 2]}
   %flat = graph.reshape %pooled : tensor<1x12xf32>
-  %twice = graph.concat %flat, %flat {axis = 1}
-  %y = nn.quantize %twice, %s : tensor<1x24xi8>
+  %other = nn.dequantize %p, %s
+  %both = graph.concat %flat, %other {axis = 1}
+  %y = nn.quantize %both, %s : tensor<1x24xi8>
   func.return %y : tensor<1x24xi8>
 }
 

@@ -61,12 +61,13 @@ def _moved(op: GraphOp) -> Sequence[SSAValue]:
 
 def _sources(value: SSAValue) -> Iterator[SSAValue]:
     """Yields the tensors that the value's elements are chosen from."""
-    pending = [value]
+    pending, seen = [value], {value}
     while pending:
         if (op := _move(value := pending.pop())) is None:
             yield value
         else:
-            pending += _moved(op)
+            pending += (x for x in _moved(op) if x not in seen)
+            seen.update(_moved(op))
 
 
 def _has_no_nan(value: SSAValue) -> bool:

@@ -25,9 +25,9 @@ from fusec.dialects.nn.convolution import Conv
 from fusec.dialects.nn.quantization import Dequantize
 from fusec.dialects.target import target_of
 from fusec.dialects.tensors import Spec, spec_of
-from fusec.transforms.constants import is_constant, stored_beside, value_of
+from fusec.transforms.constants import stored_beside
 from fusec.transforms.parameters import ranges
-from fusec.transforms.parameters.affine import carried
+from fusec.transforms.parameters.affine import carried, factor_of
 from fusec.transforms.parameters.layers import like, trimmed
 from fusec.transforms.patterns import Pattern, Refusal, producer
 
@@ -42,14 +42,14 @@ class _Operand:
     def scale(self) -> Array:
         """Returns the scale as a factor of what the product reads."""
         op = self.source
-        if not is_constant(op.operands[1]):
+        if (scale := factor_of(op.operands[1], op.spec.rank)) is None:
             raise Refusal("a scale is not a constant, so it may be infinite")
-        given = value_of(op.operands[1]).astype(np.float64)
-        if (given < 0).any():
+        if (scale < 0).any():
             raise Refusal("a scale is negative, which would turn a sum of 0.0 into -0.0")
-        shape = () if given.size == 1 else given.shape
-        scale: Array | None = given.reshape((1,) * (op.spec.rank - len(shape)) + shape)
-        scale = np.moveaxis(scale, -1, op.axis) if len(shape) == 1 else scale
+        if scale.size == 1:
+            scale = scale.reshape((1,) * op.spec.rank)
+        elif op.operand_specs[1].rank == 1:
+            scale = np.moveaxis(scale, -1, op.axis)
         for view in self.views:
             if scale.size == 1:
                 scale = scale.reshape((1,) * view.spec.rank)
@@ -67,7 +67,8 @@ class _Operand:
         if (dtype := spec_of(q).dtype).bits != 8:
             raise Refusal(f"{dtype} has more than 8 bits")
         for each in zero:
-            known = value_of(each) if is_constant(each) else np.array(spec_of(each).dtype.limits)
+            known = factor_of(each, 0)
+            known = np.array(spec_of(each).dtype.limits) if known is None else known
             least, most = int(known.min()), int(known.max())
         low, high = dtype.limits
         return int(max(high - least, most - low))
