@@ -17,6 +17,30 @@ def model(text, opset=20, **weights):
     return parsed.SerializeToString()
 
 
+def single_node(op, inputs, feeds, outputs=1, **attributes):
+    """Returns a model of one of onnxruntime's ops. Inputs that are not fed are initializers, and
+    None is one that is left out. The first axis of each feed is dynamic."""
+    helper, names = onnx.helper, [f"y{n}" for n in range(outputs)]
+    given = " ".join("" if x is None else name for name, x in inputs.items()).rstrip().split(" ")
+    node = helper.make_node(op, given, names, domain="com.microsoft", **attributes)
+    ports = [
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(x.dtype), [None, *x.shape[1:]][: x.ndim]
+        )
+        for name, x in feeds.items()
+    ]
+    weights = [
+        onnx.numpy_helper.from_array(np.asarray(inputs[name]), name)
+        for name in given
+        if name and name not in feeds
+    ]
+    graph = helper.make_graph(
+        [node], "g", ports, [onnx.ValueInfoProto(name=x) for x in names], weights
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+
+
 def peer(source):
     """Returns an unoptimised onnxruntime session, where each node means what the standard says."""
     options = onnxruntime.SessionOptions()

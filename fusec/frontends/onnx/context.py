@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
@@ -28,6 +28,7 @@ from fusec.dialects.index import Expr, Index, Indices
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_OPS, require_within
 from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx.model import Node, Weight
+from fusec.frontends.onnx.narrow import unpacked
 from fusec.frontends.onnx.sizes import NeedsUnrolling, NeedsValue, Sizes
 from fusec.frontends.onnx.statics import Statics, Unknown
 
@@ -146,7 +147,8 @@ class Context:
         shape = tuple(map(self.sizes.resolved, x.shape))
         if shape == x.shape:
             return x
-        return self.once((x.value, shape), lambda: x.slice([0] * x.rank, shape))
+        sliced = self.once((x.value, shape), lambda: x.slice([0] * x.rank, shape))
+        return replace(x, value=sliced.value)
 
     def once(self, key: object, build: Callable[[], T]) -> T:
         """Builds a size or a tensor, unless this block or one around it has it under this key."""
@@ -261,7 +263,8 @@ class Context:
     def weight(self, weight: Weight) -> Tensor:
         if weight not in self._constants:
             self._constants[weight] = self.constant(weight.read(), weight.name, weight.origin)
-        return self._constants[weight]
+        stored = self._constants[weight]
+        return stored if weight.packed is None else unpacked(stored, *weight.packed)
 
     def known(self, x: Tensor) -> Array | None:
         return self.statics.known(x.value)

@@ -4,7 +4,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -42,6 +42,7 @@ from fusec.frontends.onnx.context import (
     listed,
 )
 from fusec.frontends.onnx.model import Graph, Model, Node, Reference, Unsupported, Weight, in_memory
+from fusec.frontends.onnx.narrow import carried, refuse_narrow
 from fusec.frontends.onnx.ops import converter_for
 from fusec.frontends.onnx.reader import read_model, standard_function
 from fusec.frontends.onnx.sizes import Equated, NeedsFeeds, NeedsUnrolling, NeedsValue, Sizes
@@ -150,8 +151,8 @@ class _Importer:
             raise _Restart from None
         if any(isinstance(each, int) for each in self.sizes.assumptions):
             raise _Restart
-        for name, value in zip(tensors, end.operands, strict=True):
-            scope.values[name] = Tensor(self.context.builder, value)
+        for (name, x), value in zip(tensors.items(), end.operands, strict=True):
+            scope.values[name] = replace(x, value=value)
         Rewriter.erase_op(end)
         self.sizes.substitute_in_scope(definitions)
         self.context.forget_sizes()
@@ -189,7 +190,7 @@ class _Importer:
             ChainMap(own, outer.values), outer.passed, outer.depth + 1, outer.is_standard
         )
         location = self.context.builder.location
-        results = self.run(graph, scope)
+        refuse_narrow(results := self.run(graph, scope), "a subgraph's outputs")
         self.context.builder.location = location
         return results
 
@@ -233,12 +234,14 @@ class _Importer:
     ) -> Sequence[Value]:
         function = self.model.functions.get(node.op)
         if node.serialized is not None:
+            refuse_narrow(inputs, node.op)
             specs = [x.spec if isinstance(x, Tensor) else None for x in inputs]
             function = standard_function(node, attributes, specs)
         if function is None:
             self.context.opset, self.context.output_count = node.opset, len(node.outputs)
             self.context.node = node
-            return converter_for(node.op, node.opset)(self.context, inputs, attributes)
+            results = converter_for(node.op, node.opset)(self.context, inputs, attributes)
+            return carried(node.op, inputs, results)
         values: dict[str, Value | Weight] = dict.fromkeys(function.inputs)
         values.update(zip(function.inputs, inputs, strict=False))
         is_standard = scope.is_standard or node.serialized is not None
@@ -259,6 +262,7 @@ class _Importer:
             values[port.name] = Tensor(context.builder, argument)
         values.update({name: in_memory(name, x) for name, x in self.static_inputs.items()})
         outputs = self.run(self.model.graph, _Scope(values, {}))
+        refuse_narrow(outputs, "a model's outputs")
 
         results = []
         for port, x in zip(self.model.outputs, outputs, strict=True):

@@ -32,6 +32,27 @@ ELEMENT_TYPES = {
 """The supported types, by their numbers in `TensorProto.DataType`."""
 
 
+class NarrowType(NamedTuple):
+    """A type of integers with fewer than 8 bits, and the type that holds each one in the IR."""
+
+    bits: int
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return f"{self.dtype.numpy_name[:-1]}{self.bits}"
+
+
+Packed = tuple[NarrowType, tuple[int, ...]]
+NARROW_TYPES = {
+    21: NarrowType(4, dtypes.U8),
+    22: NarrowType(4, dtypes.I8),
+    25: NarrowType(2, dtypes.U8),
+    26: NarrowType(2, dtypes.I8),
+}
+"""The types that work inside a model, but not as its inputs or outputs."""
+
+
 class Unsupported(FusecError):
     """The model may be valid, but uses something that fusec lacks."""
 
@@ -52,14 +73,16 @@ class Weight:
     name: str
     read: Callable[[], Array]
     origin: Origin = field(default_factory=Origin)
+    packed: Packed | None = None
+    """If `read` gives the bytes of narrow integers, their type and shape."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the value too, since the file may not be where it is unpickled."""
-        return in_memory, (self.name, self.read())
+        return in_memory, (self.name, self.read(), self.packed)
 
 
-def in_memory(name: str, array: Array) -> Weight:
-    return Weight(name, lambda: array)
+def in_memory(name: str, array: Array, packed: Packed | None = None) -> Weight:
+    return Weight(name, lambda: array, packed=packed)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from fusec.extras import install_command
 from fusec.frontends.onnx import files
 from fusec.frontends.onnx.model import (
     ELEMENT_TYPES,
+    NARROW_TYPES,
     Graph,
     Metadata,
     Model,
@@ -126,7 +128,18 @@ class _Reader:
             return self.port(proto)
         return Port(_text(proto.name), ELEMENT_TYPES[onnx.TensorProto.FLOAT], None, is_typed=False)
 
-    def weight(self, proto: onnx.TensorProto, name: str) -> Weight:
+    def weight(
+        self, proto: onnx.TensorProto, name: str, home: bytes | None = None, at: range | None = None
+    ) -> Weight:
+        """Returns a tensor. With `at`, its raw data is there: in `home`, or the model's file."""
+        packed = None
+        if narrow := NARROW_TYPES.get(proto.data_type):
+            _check_dims(_text(name), proto.dims)
+            packed, proto = (narrow, tuple(proto.dims)), _as_bytes(proto, narrow.bits)
+        read = self._attached(proto, name) if at is None else self._detached(proto, home, at)
+        return replace(read, packed=packed)
+
+    def _attached(self, proto: onnx.TensorProto, name: str) -> Weight:
         name = _text(name)
         if not self._is_supported(proto.data_type):
             return in_memory(name, np.zeros(()))
@@ -134,8 +147,8 @@ class _Reader:
             if proto.data_location != onnx.TensorProto.EXTERNAL:
                 return in_memory(name, onnx.numpy_helper.to_array(proto))
             if 0 in proto.dims:  # It needs no file, and its writer may have made none.
-                return self.detached(proto, b"", range(0))
-            return self.detached(proto, *self._external(proto))
+                return self._detached(proto, b"", range(0))
+            return self._detached(proto, *self._external(proto))
         except (ValueError, TypeError) as error:
             raise FusecError(f"the tensor {name!r} is malformed: {error}") from None
 
@@ -152,7 +165,7 @@ class _Reader:
             raise FusecError(f"{cause}; is it truncated?", file.name)
         return location, range(start, stop)
 
-    def detached(self, proto: onnx.TensorProto, home: bytes | str | None, at: range) -> Weight:
+    def _detached(self, proto: onnx.TensorProto, home: bytes | str | None, at: range) -> Weight:
         """Returns a tensor whose raw data is in these bytes, or in the file at this location."""
         name = _text(proto.name)
         if not self._is_supported(proto.data_type):
@@ -170,7 +183,7 @@ class _Reader:
 
     def _sparse(self, proto: onnx.SparseTensorProto, name: str) -> Weight:
         name = _text(name)
-        values, at = (self.weight(each, name).read() for each in (proto.values, proto.indices))
+        values, at = (self._attached(each, name).read() for each in (proto.values, proto.indices))
         _check_dims(name, proto.dims)
         size = math.prod(proto.dims) * values.itemsize
         require_within(size, LARGEST_SPARSE_BYTES, f"the number of bytes in {name!r}, made dense,")
@@ -194,7 +207,8 @@ class _Reader:
             return proto.s.decode(errors="replace")
         if proto.type == proto.STRINGS:
             return tuple(each.decode(errors="replace") for each in proto.strings)
-        if proto.type == proto.INT and proto.name in _TYPE_ATTRIBUTES and proto.i:
+        is_type = proto.type == proto.INT and proto.name in _TYPE_ATTRIBUTES
+        if is_type and proto.i and proto.i not in NARROW_TYPES:
             self._is_supported(proto.i)
         value = onnx.helper.get_attribute_value(proto)
         return tuple(value) if isinstance(value, list) else value
@@ -260,6 +274,18 @@ def _check_dims(name: str, dims: Sequence[int]) -> None:
         raise FusecError(f"the tensor {name!r} is malformed: {error}") from None
 
 
+def _as_bytes(proto: onnx.TensorProto, bits: int) -> onnx.TensorProto:
+    """Returns a tensor of narrow integers as bytes. It keeps rows that fill whole bytes."""
+    result, each = onnx.TensorProto(), 8 // bits
+    result.CopyFrom(proto)
+    result.data_type = onnx.TensorProto.UINT8
+    if proto.dims and proto.dims[-1] % each == 0:
+        result.dims[-1] //= each
+    else:
+        result.dims[:] = [-(-math.prod(proto.dims) // each)]
+    return result
+
+
 def _byte_count(proto: onnx.TensorProto) -> int:
     return math.prod(proto.dims) * ELEMENT_TYPES[proto.data_type].numpy.itemsize
 
@@ -297,10 +323,7 @@ def _read(name: str, given: files.ModelFiles | bytes) -> Model:
     opsets = _opsets(proto.opset_import)
     local = {_qualified(each.domain, each.name, each.overload): each for each in proto.functions}
     reader = _Reader(source, local)
-    weights = [
-        reader.weight(tensor, tensor.name) if at is None else reader.detached(tensor, home, at)
-        for tensor, at in initializers
-    ]
+    weights = [reader.weight(tensor, tensor.name, home, at) for tensor, at in initializers]
     graph = reader.graph(proto.graph, opsets, weights)
     inputs = [reader.port(each) for each in proto.graph.input]
     model = Model(

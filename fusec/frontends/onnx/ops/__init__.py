@@ -1,8 +1,11 @@
 """A converter for each ONNX op, other than those that are imported from the standard's bodies."""
 
 from fusec.frontends.onnx.ops import (  # noqa: F401  Each registers its own.
+    attention,
+    blocks,
     control,
     elementwise,
+    grouped_attention,
     indexing,
     legacy,
     linear,

@@ -14,7 +14,8 @@ from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import AddN
 from fusec.dialects.nn import activations
 from fusec.frontends.onnx.context import Context, Value
-from fusec.frontends.onnx.model import Unsupported, element_type
+from fusec.frontends.onnx.model import NARROW_TYPES, Unsupported, element_type
+from fusec.frontends.onnx.narrow import Narrow, widened, wrapped
 from fusec.frontends.onnx.ops.registry import converts
 
 _SAME_NAMES = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log
@@ -52,14 +53,14 @@ def identity(c: Context, x: Value = None) -> Value:
 @converts("Cast")
 def cast(c: Context, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "") -> Tensor:
     """Converts the elements. `saturate` and `round_mode` matter only to 8-bit floats."""
-    return x.cast(element_type(to))
+    return wrapped(x, NARROW_TYPES[to]) if to in NARROW_TYPES else widened(x).cast(element_type(to))
 
 
 @converts("CastLike")
 def cast_like(
     c: Context, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = ""
 ) -> Tensor:
-    return x.cast(like.dtype)
+    return wrapped(x, like.type) if isinstance(like, Narrow) else widened(x).cast(like.dtype)
 
 
 @converts("BitCast")

@@ -7,8 +7,9 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import compaction
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.indexing import Indexed
 from fusec.dialects.graph.movement import Gather
-from fusec.dialects.graph.moves import coordinates, picked, replaced, stacked, taken
+from fusec.dialects.graph.moves import coordinates, moved, picked, replaced, stacked, taken
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.index import product
 from fusec.frontends.onnx.context import Context
@@ -103,13 +104,13 @@ def tensor_scatter(
 ) -> Tensor:
     axis = axis_of(cache, axis)
     c.sizes.match(replaced(cache.shape, axis), replaced(update.shape, axis))
-    offsets = cache.positions(axis, I64)
+    items, places = c.iota(cache.shape[0]).along(0, 2), c.iota(update.shape[axis])
     if starts is not None:
-        offsets = c.apply(ew.Sub, offsets, starts.along(0, cache.rank))
+        c.sizes.match(starts.shape, cache.shape)
+        places = places + starts.along(0, 2)
     if {"linear": False, "circular": True}[mode]:
-        offsets = offsets.apply(ew.Remainder, cache.shape[axis])
-    new = update.apply(Gather, *coordinates(offsets.broadcast_to(cache.shape), axis), clamp=True)
-    return select((offsets > -1) & (offsets < update.shape[axis]), new, cache)
+        places = places.apply(ew.Remainder, cache.shape[axis])
+    return Indexed(cache, {0: items, axis: places}).scatter(moved(update, axis, 1))
 
 
 @converts("ReverseSequence")

@@ -13,7 +13,8 @@ from fusec.dialects.nn.quantization import (
     spread,
 )
 from fusec.frontends.onnx.context import Context
-from fusec.frontends.onnx.model import element_type
+from fusec.frontends.onnx.model import NARROW_TYPES, element_type
+from fusec.frontends.onnx.narrow import Narrow, clamped
 from fusec.frontends.onnx.ops.linear import matmul
 from fusec.frontends.onnx.ops.registry import converts
 from fusec.frontends.onnx.ops.windowed import conv
@@ -32,9 +33,12 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else U8
+    narrow = zero.type if isinstance(zero, Narrow) else NARROW_TYPES.get(output_dtype)
+    typed = narrow or zero
+    dtype = typed.dtype if typed else element_type(output_dtype) if output_dtype else U8
     real = element_type(precision) if precision else scale.dtype if scale.dtype.is_float else F32
-    return quantized(c.sizes, x.cast(real), scale, zero, dtype, axis, block_size)
+    q = quantized(c.sizes, x.cast(real), scale, zero, dtype, axis, block_size)
+    return clamped(q, narrow) if narrow else q
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")

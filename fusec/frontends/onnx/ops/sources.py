@@ -35,6 +35,8 @@ def constant(c: Context, **attributes: Any) -> Tensor:
 
 @converts("ConstantOfShape")
 def constant_of_shape(c: Context, shape: Tensor, *, value: Weight | None = None) -> Tensor:
+    if value is not None and value.packed:
+        raise Unsupported(f"unsupported types: {value.packed[0].name} in ConstantOfShape")
     element = np.zeros((), np.float32) if value is None else value.read()
     dtype = BY_NUMPY_NAME[element.dtype.name]
     return c.builder.fill(element.item(), dtype, tuple(c.indices(shape)))
