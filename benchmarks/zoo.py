@@ -1,6 +1,7 @@
-"""Times a zoo of architectures in float32: trained and run through torch, and run through ONNX.
+"""Times a zoo of architectures: trained and run through torch, and run through ONNX.
 
     python benchmarks/zoo.py [--only PATTERN] [--peers NAME ...] [--json FILE] [--models FILE]
+                             [--precision f32|bf16|autocast] [--freeze]
 
 It needs Linux, a C++ compiler for Inductor, and the `bench` extra. docs/torch.md has the method.
 """
@@ -45,8 +46,11 @@ def _size(x):
     return float(np.sqrt(np.mean(np.square(x, dtype=np.float64))))
 
 
-def check(ours, expected):
-    """Raises an error unless the result and every gradient agree with eager's."""
+def check(ours, expected, rounded=None):
+    """Raises an error unless the result and every gradient agree with eager's in float32.
+
+    `rounded` is what eager gives in a lower precision, twice whose error is allowed too.
+    """
     if ours.keys() != expected.keys():
         raise RuntimeError(f"only one side has a gradient for {ours.keys() ^ expected.keys()}")
     # A gradient that is 0 in exact arithmetic, such as a bias's before a norm, is all rounding.
@@ -54,6 +58,7 @@ def check(ours, expected):
     for name, x in expected.items():
         error, size = _size(ours[name] - x), _size(x)
         allowed = TOLERANCE * size if name == "result" else GRADIENT_TOLERANCE * (size + noise)
+        allowed += 2 * _size(rounded[name] - x) if rounded else 0
         if not error <= allowed:
             raise RuntimeError(f"{name} is wrong by {error:.2g}, at a size of {size:.2g}")
 
@@ -89,7 +94,8 @@ def measure(name, architecture, mode, options, stack):
         path, feeds, expected = start(Exporter, architecture).ask("export", name)
         kind, arguments, others = OnnxContender, (path, feeds), []
     else:
-        kind, arguments = TorchContender, (architecture, mode == "training")
+        trains = mode == "training"
+        kind, arguments = TorchContender, (architecture, trains, options.precision, options.freeze)
         # `aot_eager` compiles nothing, so its first step is what any back end's starts from.
         others = ["eager", *(["aot_eager"] if "inductor" in peers or options.tracing else [])]
     processes, figures, samples = {}, {}, {}
@@ -97,7 +103,11 @@ def measure(name, architecture, mode, options, stack):
         processes[each] = start(kind, each, *arguments, options.threads)
         wall, spent, samples[each] = processes[each].ask("first_step")
         figures[each] = {"first_step": wall, "first_step_cpu": spent}
-    check(samples["fusec"], expected if mode == "onnx" else samples["eager"])
+    if mode == "onnx" or options.precision == "f32":
+        check(samples["fusec"], expected if mode == "onnx" else samples["eager"])
+    else:
+        exact = start(kind, "eager", architecture, trains, "f32", False, options.threads)
+        check(samples["fusec"], exact.ask("first_step")[2], samples["eager"])
 
     timed = {each: processes[each] for each in ("fusec", *peers)}
     for each, process in timed.items() if mode != "onnx" else ():
@@ -168,8 +178,9 @@ def import_everything(peers):
     """
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
+    has_inductor = "inductor" in peers or "frozen" in peers
     modules = ["fusec.api.torch.backend", "fusec.onnx", "numba", "torch.onnx"]
-    for name in [*modules, *(["torch._inductor.compile_fx"] if "inductor" in peers else [])]:
+    for name in [*modules, *(["torch._inductor.compile_fx"] if has_inductor else [])]:
         importlib.import_module(name)
     layer = torch.nn.Linear(2, 2)
     torch.compile(layer, backend="aot_eager")(torch.ones(2)).sum().backward()
@@ -183,6 +194,8 @@ def main():
     add("--only", default="", help="a regular expression for 'bert training|inference|onnx'")
     add("--peers", nargs="*", choices=[*peers, "frozen"], default=peers)
     add("--models", default=Path(__file__).with_name("zoo_models.py"), help="a file with `MODELS`")
+    add("--precision", choices=["f32", "bf16", "autocast"], default="f32", help="of torch's modes")
+    add("--freeze", action="store_true", help="freeze fusec's weights in inference")
     add("--json", type=Path, help="a file for every figure")
     add("--kernels", type=int, default=0, help="how many to list, by the time lost to the floor")
     add("--tracing", action="store_true", help="time tracing alone, even without Inductor")
@@ -201,7 +214,8 @@ def main():
     import_everything(options.peers)
     cases = []
     for name, architecture in runpy.run_path(str(options.models))["MODELS"].items():
-        modes = [mode for mode in PEERS if mode != "onnx" or architecture.exports]
+        exports = architecture.exports and options.precision == "f32"
+        modes = [mode for mode in PEERS if mode != "onnx" or exports]
         for mode in (mode for mode in modes if re.search(options.only, f"{name} {mode}")):
             print(f"{name} {mode}: ", end="", flush=True)
             cases.append(case := {"model": name, "mode": mode})

@@ -29,7 +29,7 @@ _FIELDS = "title", "target", "products", "reads", "writes", "nodes"
 
 
 def _sample(x):
-    x = np.asarray(x).ravel()
+    x = np.asarray(x.float() if isinstance(x, torch.Tensor) else x).ravel()
     return x[:: max(x.size // SAMPLES, 1) | 1].copy()
 
 
@@ -116,10 +116,11 @@ class Contender:
 
 
 class TorchContender(Contender):
-    def __init__(self, name, architecture, trains, threads):
+    def __init__(self, name, architecture, trains, precision, freezes, threads):
         torch.set_num_threads(threads)
         self.name, self.trains, self.network = name, trains, Network(architecture).eval()
         self.inputs = list(self.network.feeds.values())
+        self.autocast = partial(torch.autocast, "cpu", enabled=precision == "autocast")
         run = self.network
         if trains:
             with torch.no_grad():
@@ -131,9 +132,14 @@ class TorchContender(Contender):
             parameters = self.network.train().parameters()
             self.optimizer = torch.optim.SGD(parameters, 1e-4, 0.9, fused=True)
             run = self._loss
+        if precision == "bf16":
+            self.network.bfloat16()
+            self.inputs = [x.bfloat16() if x.is_floating_point() else x for x in self.inputs]
         # Dynamo otherwise leaves recurrent layers to eager. Inductor would unroll them.
         torch._dynamo.config.allow_rnn = name in ("fusec", "aot_eager")
         settings = {"options": {"freezing": True}} if name == "frozen" else {"backend": name}
+        if name == "fusec":
+            settings["options"] = {"freeze": freezes}
         self.run = run if name == "eager" else torch.compile(run, **settings)
 
     def _loss(self, *inputs):
@@ -145,10 +151,11 @@ class TorchContender(Contender):
 
     def step(self):
         if not self.trains:
-            with torch.no_grad():
+            with torch.no_grad(), self.autocast():
                 return self.run(*self.inputs)
         self.optimizer.zero_grad()
-        loss, result = self.run(*self.inputs)
+        with self.autocast():
+            loss, result = self.run(*self.inputs)
         loss.backward()
         self.optimizer.step()
         return result
