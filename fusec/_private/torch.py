@@ -26,6 +26,8 @@ empty_strided_cpu = _guards._empty_strided_cpu
 """`torch.empty_strided` without the dispatcher, in half the time."""
 profiler_range: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast
 """`record_function` in a twentieth of the time."""
+encoder_layer_forward = torch._transformer_encoder_layer_fwd
+"""What `nn.TransformerEncoderLayer` calls in inference."""
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 """The number of changes in place that autograd has counted. An inference tensor has none."""
 

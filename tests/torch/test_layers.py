@@ -40,6 +40,32 @@ def test_a_recurrent_layer_is_a_loop(kind, settings, states, stays_in_fusec):
     check_layer(kind(6, 4, **settings), *map(torch.randn, [(5, 3, 6), *states]), explain=True)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_under_autocast(kind, stays_in_fusec):
+    layer, x, results = kind(6, 4), torch.randn(5, 3, 6), []
+    for run, is_cast in (compiled(layer, explain=True), True), (layer, False):
+        with torch._dynamo.config.patch(allow_rnn=True), torch.autocast("cpu", enabled=is_cast):
+            y = run(x)[0]
+        results.append([y, *torch.autograd.grad(y.float().square().sum(), [*layer.parameters()])])
+    # Eager's GRU adds its state, which stays in float32.
+    assert results[0][0].dtype is (torch.float32 if kind is nn.GRU else torch.bfloat16)
+    for ours, exact in zip(*results, strict=True):
+        assert (ours - exact).norm() <= 2**-6 * exact.norm()
+
+
+@pytest.mark.parametrize("is_norm_first", [False, True])
+def test_encoder_layers_under_autocast(is_norm_first, stays_in_fusec):
+    settings = {"batch_first": True, "norm_first": is_norm_first}
+    layers = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 12, **settings) for _ in range(2)))
+    x = torch.randn(3, 5, 8)
+    with torch.no_grad():
+        exact = layers.eval()(x)
+        with torch.autocast("cpu"):
+            ours, theirs = compiled(layers, explain=True)(x), layers(x)
+    assert ours.dtype is theirs.dtype is torch.bfloat16
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
+
+
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_an_lstm_with_projections_is_traced_by_torch():
     layer, x = nn.LSTM(3, 4, proj_size=2), torch.randn(1, 2, 3)

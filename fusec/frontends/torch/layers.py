@@ -30,7 +30,7 @@ def _attend(packed: Tensor, heads: int, mask: Tensor | None, mask_type: int | No
     return y.transpose(1, 2).flatten(2)  # type: ignore[no-any-return]
 
 
-def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Any:
+def encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Any:
     """Decomposes what `nn.TransformerEncoderLayer` calls in inference."""
     if not x.is_cpu or x.is_nested or x.numel() == 0:
         return NotImplemented
@@ -43,10 +43,11 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Any:
         lambda x: _linear(activation(_linear(x, *up)), *down),
     ]
     for block, weights in zip(blocks, norms, strict=True):
-        if is_norm_first:
-            x = block(aten.native_layer_norm(x, [width], *weights, epsilon)[0]) + x
-        else:
-            x = aten.native_layer_norm(block(x) + x, [width], *weights, epsilon)[0]
+        y = block(aten.native_layer_norm(x, [width], *weights, epsilon)[0] if is_norm_first else x)
+        y = (y + x).to(
+            y.dtype
+        )  # torch adds in place, so the sum keeps the type that autocast gave.
+        x = y if is_norm_first else aten.native_layer_norm(y, [width], *weights, epsilon)[0]
     return x
 
 
@@ -84,7 +85,7 @@ def _pixel_loss_backward(dloss: Tensor, x: Tensor, labels: Tensor, *options: Any
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    aten._transformer_encoder_layer_fwd.default: encoder_layer,
     aten._weight_norm_interface.default: _weight_norm,
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten.nll_loss2d_forward.default: _pixel_loss,

@@ -1,7 +1,8 @@
 """Traces `nn.LSTM`, `nn.GRU` and `nn.RNN` as scans, where torch would unroll them or call oneDNN.
 
 Only the product with the hidden state is inside the loop, in either pass. The input's product and
-the gradients of the weights are each one product over all the steps.
+the gradients of the weights are each one product over all the steps. With 16-bit weights, the
+states and gates are still in float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -107,7 +108,7 @@ class _Recurrence(torch.autograd.Function):
 
         def step(*arguments: Tensor) -> Tensors:
             *old, row, weight, bias = arguments
-            recurred = torch.addmm(bias, old[0], weight.t())
+            recurred = torch.addmm(bias, old[0].to(weight.dtype), weight.t()).to(row.dtype)
             gates = [row + recurred] if cell.is_summed else [row, recurred]
             new = cell.forward(*gates, *old)
             return [*new, new[0], *([gates[-1], *old] if trains else [])]
@@ -125,19 +126,25 @@ class _Recurrence(torch.autograd.Function):
             (dhidden, *dother), (drow, *inputs, weight) = arguments[:count], arguments[count:]
             slopes = ctx.cell.backward([dhidden + drow, *dother], *inputs)
             dgates, (dhidden, *dother) = slopes[:-count], slopes[-count:]
-            return [dhidden + dgates[-1] @ weight, *dother, *dgates]
+            return [dhidden + dgates[-1].to(weight.dtype) @ weight, *dother, *dgates]
 
         results = _scan(step, dlast, [x.flip(0) for x in (dy, *saved)], weight)
         dgates = [x.flip(0) for x in results[count:]]
-        dweight = dgates[-1].flatten(0, 1).t() @ saved[-count].flatten(0, 1)
+        drecurred, hidden = (x.flatten(0, 1).to(weight.dtype) for x in (dgates[-1], saved[-count]))
+        dweight = drecurred.t() @ hidden
         return None, None, dgates[0], dweight, dgates[-1].sum([0, 1]), *results[:count]
 
 
 def _direction(cell: Cell, x: Tensor, weights: Tensors, states: Tensors) -> Any:
     on_input, on_hidden, *biases = weights
-    given = F.linear(x, on_input, *biases[:1])
+    given, wide = F.linear(x, on_input, *biases[:1]), torch.promote_types(x.dtype, torch.float32)
     bias = biases[1] if biases else x.new_zeros(len(on_hidden))
-    operands = given, on_hidden, bias, *states
+    operands = (
+        given.to(wide),
+        on_hidden.to(given.dtype),
+        bias.to(given.dtype),
+        *(state.to(wide) for state in states),
+    )
     trains = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
     return _Recurrence.apply(cell, trains, *operands)
 
@@ -145,7 +152,23 @@ def _direction(cell: Cell, x: Tensor, weights: Tensors, states: Tensors) -> Any:
 def _suits(x: Tensor, initial: Any) -> bool:
     """Returns whether the sequence is not packed, and its layers have no projections."""
     states = [initial] if isinstance(initial, Tensor) else initial
-    return bool(states[0].dtype is x.dtype and states[0].shape == states[-1].shape)
+    is_alike = states[0].dtype is x.dtype or (_is_cast(x) and _is_cast(states[0]))
+    return bool(is_alike and states[0].shape == states[-1].shape)
+
+
+def _is_cast(x: Tensor) -> bool:
+    is_narrow = x.is_floating_point() and x.dtype is not torch.float64
+    return is_narrow and torch.is_autocast_enabled("cpu")
+
+
+def _result_type(function: Any, state: Tensor) -> torch.dtype:
+    """Returns eager's. Autocast narrows the products, and the whole of an LSTM in oneDNN."""
+    if not _is_cast(state):
+        return state.dtype
+    narrow = torch.get_autocast_dtype("cpu")
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    adds_state = function is torch.gru or (function is torch.lstm and not has_onednn)
+    return torch.promote_types(narrow, state.dtype) if adds_state else narrow
 
 
 def _layers(function: Any, x: Tensor, *arguments: Any, **named: Any) -> Any:
@@ -155,6 +178,7 @@ def _layers(function: Any, x: Tensor, *arguments: Any, **named: Any) -> Any:
     initial, count = [initial] if isinstance(initial, Tensor) else initial, 4 if has_biases else 2
     x = x.transpose(0, 1) if is_batch_first else x
     last: list[Tensors] = []
+    dtype = _result_type(function, initial[-1])
     for layer in range(depth):
         x = F.dropout(x, dropout, trains) if layer and dropout else x
         outputs = []
@@ -162,8 +186,8 @@ def _layers(function: Any, x: Tensor, *arguments: Any, **named: Any) -> Any:
             own, states = weights[count * len(last) :][:count], [s[len(last)] for s in initial]
             y, *ends = _direction(_CELLS[function], x.flip(0) if is_reversed else x, own, states)
             outputs.append(y.flip(0) if is_reversed else y)
-            last.append(ends)
-        x = torch.cat(outputs, 2)
+            last.append([end.to(dtype) for end in ends])
+        x = torch.cat(outputs, 2).to(dtype)
     return x.transpose(0, 1) if is_batch_first else x, *map(torch.stack, zip(*last, strict=True))
 
 

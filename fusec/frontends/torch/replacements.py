@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fusec._private.aot_autograd import FunctionalTensor
-from fusec.frontends.torch import recurrent
+from fusec._private.torch import encoder_layer_forward
+from fusec.frontends.torch import layers, recurrent
 
 
 def _instance_norm(
@@ -26,22 +27,28 @@ def _instance_norm(
     weights = [each for each in (weight, bias) if each is not None]
     is_tracked = not use_input_stats or running_mean is not None or running_var is not None
     is_unusual = len(weights) == 1 or any(each.dtype != x.dtype for each in weights)
-    if is_tracked or is_unusual or x.numel() == 0:
+    is_narrow = x.element_size() < 4 or torch.is_autocast_enabled("cpu")
+    if is_tracked or is_unusual or is_narrow or x.numel() == 0:
         return NotImplemented
     return F.group_norm(x.contiguous(), x.shape[1], weight, bias, eps)
 
 
+def _encoder_layer(*arguments: Any) -> Any:
+    """Autocast reaches the products inside torch's op in eager, but not when it is traced."""
+    return layers.encoder_layer(*arguments) if torch.is_autocast_enabled("cpu") else NotImplemented
+
+
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.instance_norm: _instance_norm,
+    encoder_layer_forward: _encoder_layer,
     **recurrent.REPLACEMENTS,
 }
 """Each takes the function's arguments, and gives `NotImplemented` for those that it leaves."""
 
 
 def _is_plain(x: object) -> bool:
-    """Returns whether x is a traced tensor of wide floats on the CPU, which nothing will narrow."""
-    is_wide = type(x) is FunctionalTensor and x.dtype in (torch.float32, torch.float64)
-    return is_wide and x.is_cpu and not torch.is_autocast_enabled("cpu")  # type: ignore[attr-defined]
+    """Returns whether x is a traced tensor of floats on the CPU."""
+    return type(x) is FunctionalTensor and x.is_floating_point() and x.is_cpu
 
 
 def _replaced(function: Any) -> Callable[..., Any]:
