@@ -17,8 +17,8 @@ func.func @linear(%q: tensor<5x4xui8>, %w: tensor<2x4xi8>) -> tensor<5x2xf32> {
 }
 
 // CHECK-LABEL: @convolution
-// CHECK: graph.fill {value = 0.25}
 // CHECK: nn.conv {{.*}} : tensor<1x2x4x4xi32>
+// CHECK: graph.fill {value = 0.25}
 // CHECK: graph.add
 func.func @convolution(%q: tensor<1x3x4x4xi8>, %w: tensor<2x3x1x1xi8>, %bias: tensor<2xf32>) -> tensor<1x2x4x4xf32> {
   %s = graph.fill {value = 0.5} : tensor<f32>
@@ -26,6 +26,33 @@ func.func @convolution(%q: tensor<1x3x4x4xi8>, %w: tensor<2x3x1x1xi8>, %bias: te
   %filters = nn.dequantize %w, %s
   %y = nn.conv %x, %filters, %bias
   func.return %y : tensor<1x2x4x4xf32>
+}
+
+// The bias and the quantiser's scale go into one scale and one shift.
+// CHECK-LABEL: @requantized
+// CHECK: graph.matmul {{.*}} : tensor<2x2xi32>
+// CHECK: graph.fill {value = 0.5}
+// CHECK: graph.fill {value = 6.0}
+// CHECK: %[[ONE:.*]] = graph.fill {value = 1.0}
+// CHECK: nn.quantize %{{.*}}, %[[ONE]]
+func.func @requantized(%q: tensor<2x2xi8>) -> tensor<2x2xi8> {
+  %s = graph.fill {value = 0.5} : tensor<f32>
+  %bias = graph.fill {value = 3.0} : tensor<f32>
+  %x = nn.dequantize %q, %s
+  %product = graph.matmul %x, %x
+  %biased = graph.add %product, %bias
+  %y = nn.quantize %biased, %s : tensor<2x2xi8>
+  func.return %y : tensor<2x2xi8>
+}
+
+// CHECK-LABEL: @also_read_as_floats
+// CHECK: nn.quantize %{{.*}}, %s
+func.func @also_read_as_floats(%q: tensor<2x2xi8>) -> (tensor<2x2xi8>, tensor<2x2xf32>) {
+  %s = graph.fill {value = 0.5} : tensor<f32>
+  %x = nn.dequantize %q, %s
+  %product = graph.matmul %x, %x
+  %y = nn.quantize %product, %s : tensor<2x2xi8>
+  func.return %y, %product : tensor<2x2xi8>, tensor<2x2xf32>
 }
 
 // CHECK-LABEL: @moves

@@ -55,6 +55,21 @@ def test_convolutions(dtype, zero, channels, filters, geometry):
     assert not refusals(session, calls[0])
 
 
+def test_a_requantised_result_is_the_nearest_level_to_the_exact_one():
+    text = """m (uint8[n, 16] q) => (int8[n, 40] y) {
+        x = DequantizeLinear(q, s, z)
+        weight = DequantizeLinear(w, ws)
+        real = Gemm<alpha = 2.0>(x, weight, b)
+        y = QuantizeLinear(real, s, yz)
+    }"""
+    s, q, w, ws = scales(), integers(U8, 99, 16), integers(I8, 16, 40), scales(40) / 9
+    weights = {"s": s, "z": U8(120), "w": w, "ws": ws, "b": scales(40) * 30, "yz": I8(-5)}
+    (y,) = fusec.onnx.InferenceSession(model(text, **weights)).run(None, {"q": q})
+    exact = np.clip(2 * (q - 120.0) @ w * ws + weights["b"] / s - 5, -128, 127)
+    assert abs(y - exact).max() < 0.5001
+    assert (y.min(), y.max()) == (-128, 127)
+
+
 def test_a_depthwise_convolution_may_scale_each_channel_of_its_image():
     text = """m (uint8[2, 6, 5, 5] q) => (float[2, 12, 3, 3] y) {
         x = DequantizeLinear(q, s, z)

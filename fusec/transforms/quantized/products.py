@@ -6,6 +6,7 @@ That holds where neither scale varies along the terms of a sum. It changes only 
 and their sum are now exact, where each was rounded.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ from fusec.transforms.parameters import ranges
 from fusec.transforms.parameters.affine import carried, factor_of
 from fusec.transforms.parameters.layers import like, trimmed
 from fusec.transforms.patterns import Pattern, Refusal, producer
+from fusec.transforms.quantized.requantizing import requantization
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,16 @@ class _Operand:
         return int(max(high - least, most - low))
 
     def integers(self, builder: GraphBuilder) -> Tensor:
-        x = self.source.centered(*(Tensor(builder, each) for each in self.source.operands))
+        """Builds the integers less their zero points. One zero point for all goes last."""
+        q, *rest = (Tensor(builder, each) for each in self.source.operands)
+        zero = factor_of(rest[1].value, 0) if rest[1:] else np.zeros(())
+        if zero is None or zero.min() < zero.max():
+            return self._viewed(self.source.centered(q, *rest))
+        return self._viewed(q).cast(I32) - int(zero.max())
+
+    def _viewed(self, x: Tensor) -> Tensor:
         for view in self.views:
-            x = x.apply(type(view), spec=Spec(view.spec.shape, I32), **view.stated)
+            x = x.apply(type(view), spec=Spec(view.spec.shape, x.dtype), **view.stated)
         return x
 
 
@@ -122,19 +131,32 @@ class _FormIntegerProduct(Pattern[GraphOp]):
         if not Sizes(function_around(op)).at_most(count, most_terms):
             raise Refusal(f"its sums have {count} terms, and over {most_terms} could overflow")
         with np.errstate(all="ignore"):
-            scale = trimmed(first * second)
-        ranges.check_scale(scale, dtype)
+            ranges.check_scale(scale := first * second, dtype)
+        self._replace(op, (a, b), scale, rewriter)
 
-        builder = GraphBuilder(rewriter.insert, op.location)
-        if scale.size == 1:
-            factor = builder.fill(scale.item(), dtype)
-        else:
-            scales = [Tensor(builder, each.source.operands[1]) for each in (a, b)]
-            factor = stored_beside(scales, "scales", scale.astype(dtype.numpy))
-        y = like(op, [a.integers(builder), b.integers(builder)]).cast(dtype) * factor
-        for bias in op.operands[2:]:
-            y += Tensor(builder, bias).widen().along(1, y.rank)
-        rewriter.replace(op, [], [y.cast(op.spec.dtype).value])
+    def _replace(
+        self, op: GraphOp, operands: Sequence[_Operand], scale: Array, rewriter: PatternRewriter
+    ) -> None:
+        builder, dtype = GraphBuilder(rewriter.insert, op.location), op.spec.dtype.working
+        scales = [Tensor(builder, each.source.operands[1]) for each in operands]
+
+        def stored(role: str, factor: Array) -> Tensor:
+            if factor.size == 1:
+                return builder.fill(factor.item(), dtype)
+            return stored_beside(scales, role, trimmed(factor).astype(dtype.numpy))
+
+        y = like(op, [each.integers(builder) for each in operands]).cast(dtype)
+        if (folded := requantization(op, scale)) is None:
+            y *= stored("scales", scale)
+            for bias in op.operands[2:]:
+                y += Tensor(builder, bias).widen().along(1, y.rank)
+            rewriter.replace(op, [], [y.cast(op.spec.dtype).value])
+            return
+        y *= stored("scales", folded.scale)
+        y = y + stored("bias", folded.shift) if folded.shift.any() else y
+        folded.quantizer.operands = [y.value, y.like(1).value, *folded.quantizer.operands[2:]]
+        for each in reversed(folded.skipped):
+            rewriter.erase(each)
 
 
 class FormIntegerMatMul(_FormIntegerProduct):
