@@ -29,16 +29,26 @@ class Origin:
     """If true, the array belongs to a caller, who may change it at any time."""
 
 
-class _BoundName(str):
-    """A name that holds on to its array, which thus lives as long as some op has that name."""
+class BoundName(str):
+    """A name that holds on to its array, which thus lives as long as some op has that name.
 
-    array: Array
+    A *deferred* one has no array yet, and asks its origin for the value whenever that is needed.
+    """
+
+    held: Array | None
     origin: Origin
 
-    def __new__(cls, name: str, array: Array, origin: Origin | None) -> Self:
+    def __new__(cls, name: str, array: Array | None, origin: Origin | None) -> Self:
         bound = super().__new__(cls, name)
-        bound.array, bound.origin = array, origin or Origin(is_borrowed=True)
+        bound.held, bound.origin = array, origin or Origin(is_borrowed=True)
         return bound
+
+    @property
+    def array(self) -> Array:
+        if self.held is not None:
+            return self.held
+        assert self.origin.reread is not None
+        return self.origin.reread()
 
 
 def _spec_of(array: Array) -> Spec:
@@ -57,11 +67,15 @@ class Parameter(Data):
 
     @property
     def is_bound(self) -> bool:
-        return isinstance(self.key, _BoundName)
+        return isinstance(self.key, BoundName)
 
     @property
-    def _bound(self) -> _BoundName:
-        if not isinstance(self.key, _BoundName):
+    def is_deferred(self) -> bool:
+        return isinstance(self.key, BoundName) and self.key.held is None
+
+    @property
+    def bound(self) -> BoundName:
+        if not isinstance(self.key, BoundName):
             raise FusecError(f"no value was given for the parameter {self.key!r}", self.location)
         return self.key
 
@@ -69,14 +83,19 @@ class Parameter(Data):
     def array(self) -> Array:
         """The array that the store was given, and not a copy."""
         Parameter.reads += 1
-        return self._bound.array
+        return self.bound.array
 
     @property
     def origin(self) -> Origin:
-        return self._bound.origin
+        return self.bound.origin
 
-    def rebind(self, array: Array, origin: Origin) -> None:
-        self.key = _BoundName(str(self.key), array, origin)
+    def check_value(self, given: Spec) -> None:
+        if given != self.spec:
+            cause = f"the parameter {str(self.key)!r} is {given}, not {self.spec}"
+            raise FusecError(cause, self.location)
+
+    def rebind(self, array: Array | None, origin: Origin) -> None:
+        self.key = BoundName(str(self.key), array, origin)
 
     def unbind(self) -> None:
         self.key = str(self.key)
@@ -104,7 +123,12 @@ def parameter(
 
     An array with no origin is borrowed.
     """
-    return builder.op(Parameter, spec=_spec_of(array), key=_BoundName(key, array, origin))
+    return builder.op(Parameter, spec=_spec_of(array), key=BoundName(key, array, origin))
+
+
+def deferred_parameter(builder: GraphBuilder, key: str, spec: Spec, origin: Origin) -> Tensor:
+    """Adds a parameter whose value is not read or computed until it is needed."""
+    return builder.op(Parameter, spec=spec, key=BoundName(key, None, origin))
 
 
 def derived_key(sources: Iterable[str], recipe: object) -> str:
@@ -120,7 +144,7 @@ def parameters_in(root: Operation) -> list[Parameter]:
 
 def bind(root: Operation, store: Mapping[str, Array], origins: Mapping[str, Origin] = {}) -> None:
     """Binds each parameter whose key is in the store to its value."""
-    names: dict[str, _BoundName] = {}
+    names: dict[str, BoundName] = {}
     for op in (op for op in parameters_in(root) if op.key in store):
         key = str(op.key)
         try:
@@ -130,10 +154,9 @@ def bind(root: Operation, store: Mapping[str, Array], origins: Mapping[str, Orig
             raise FusecError(
                 f"the parameter {key!r} cannot be used: {error}", op.location
             ) from None
-        if given != op.spec:
-            raise FusecError(f"the parameter {key!r} is {given}, not {op.spec}", op.location)
+        op.check_value(given)
         native = array.astype(given.dtype.numpy, copy=False)
-        op.key = names.setdefault(key, _BoundName(key, native, origins.get(key)))
+        op.key = names.setdefault(key, BoundName(key, native, origins.get(key)))
 
 
 def store_of(root: Operation) -> dict[str, Array]:

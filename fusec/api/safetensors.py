@@ -1,9 +1,9 @@
 """Binds parameters to the tensors of a safetensors file, and writes such files."""
 
-import os
-from collections.abc import Collection, Mapping
-from functools import partial
+import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -13,20 +13,14 @@ from xdsl.ir import Operation
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, Array
 from fusec.dialects.errors import FusecError, printable
-from fusec.dialects.graph.parameters import Origin, bind, parameters_in
-from fusec.transforms.constants import aligned_empty
+from fusec.dialects.graph.parameters import Origin, Parameter, parameters_in
+from fusec.dialects.tensors import Spec
+from fusec.frontends.onnx.files import OpenFile, Span, Stored
 
 METADATA = "__metadata__"
 """The one name that no tensor can have."""
-LARGEST_COPIED = 32 << 20
-"""The most bytes of a tensor that is copied to aligned memory.
 
-The allocator reuses a buffer up to this size, so a copy from it costs little.
-"""
-
-_TYPES = ["BOOL" if x is BOOL else x.name.upper().replace("UI", "U") for x in dtypes.ALL]
-
-Version = tuple[int, ...]
+_TYPES = {"BOOL" if x is BOOL else x.name.upper().replace("UI", "U"): x for x in dtypes.ALL}
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -40,66 +34,48 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
         raise OSError(str(error)) from None
 
 
-def _version(path: Path) -> Version:
-    """Returns a stamp that changes whenever the file does.
-
-    It includes the time of the last status change, which cannot be set back.
-    """
-    if not path.is_file():
-        path.stat()
-        raise FusecError("it is not a regular file")
-    with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _tensor(file: safe_open, name: str) -> Array:
-    if (type_name := file.get_slice(name).get_dtype()) not in _TYPES:
-        raise FusecError(f"{name!r} has the type {type_name}, not one of {', '.join(_TYPES)}")
-    array: Array = file.get_tensor(name)
-    if array.dtype == bool:  # Kernels take a boolean to be 0 or 1.
-        return np.not_equal(array.view(np.uint8), 0, out=array)
-    if array.nbytes > LARGEST_COPIED:
-        return array
-    (aligned := aligned_empty(array.shape, array.dtype))[...] = array
-    return aligned
-
-
-def _read(
-    path: Path, wanted: Collection[str], version: Version | None = None
-) -> tuple[dict[str, Array], Version]:
-    """Returns the wanted tensors, and the version of the file that they are all from.
-
-    Each has memory of its own. A mapped file would change under them, or crash once cut short.
-    """
+def _header(file: OpenFile, path: Path) -> tuple[dict[str, Any], int]:
+    """Returns the file's table of tensors, and the offset of their data."""
     try:
-        if (before := _version(path)) == (version or before):
-            with safe_open(path, "numpy", backend="pread") as file:
-                found = {name: _tensor(file, name) for name in file.offset_keys() if name in wanted}
-            if _version(path) == before:
-                return found, before
-        raise FusecError("it has changed since it was opened")
+        with safe_open(path, "numpy", backend="pread"):  # Opening it checks the table.
+            file.read_into(length := np.empty(1, "<u8"), 0)
+            file.read_into(text := np.empty(min(int(length[0]), file.size), np.uint8), 8)
+        return json.loads(text.tobytes()), 8 + len(text)
     except OSError as error:
-        cause = error.strerror or str(error)
+        raise FusecError(error.strerror or str(error)) from None
     except (SafetensorError, ValueError, OverflowError) as error:
         cause = f"it is truncated, or is not a safetensors file: {printable(str(error))}"
-    except FusecError as error:
-        cause = error.cause
-    raise FusecError(cause, str(path))
+        raise FusecError(cause) from None
 
 
-def _reread(path: Path, version: Version, key: str) -> Array:
-    return _read(path, [key], version)[0][key]
+def _span(name: str, entry: Mapping[str, Any], start: int) -> Span:
+    if (type_name := entry["dtype"]) not in _TYPES:
+        raise FusecError(f"{name!r} has the type {type_name}, not one of {', '.join(_TYPES)}")
+    return Span(None, start + entry["data_offsets"][0], tuple(entry["shape"]), _TYPES[type_name])
+
+
+def _bind(op: Parameter, stored: Stored) -> None:
+    op.check_value(Spec(stored.span.shape, stored.span.dtype))
+    if op.spec.dtype is BOOL:  # Kernels take a boolean to be 0 or 1.
+        op.rebind(stored().view(np.uint8).astype(bool), Origin(stored.origin.identity))
+    else:
+        op.rebind(None, stored.origin)
 
 
 def bind_file(root: Operation, path: Path) -> None:
-    """Gives the parameters the values that the file has for them. Each must have one."""
-    store, version = _read(path, {op.key for op in parameters_in(root)})
-    for op in parameters_in(root):
-        if op.key not in store and not op.is_bound:
-            raise FusecError(f"it lacks the parameter {op.key!r}", str(path))
-    origins = {key: Origin(reread=partial(_reread, path.absolute(), version, key)) for key in store}
+    """Binds the parameters to the file's tensors, which are read when they are needed.
+
+    Each is read into memory of its own. A mapped file would change under it, or crash once cut
+    short. Every parameter must have a value by the end.
+    """
+    file, checksums, stored = OpenFile(path), dict[Span, int](), dict[str, Stored]()
     try:
-        bind(root, store, origins)
+        header, start = _header(file, path)
+        for op in parameters_in(root):
+            if (key := str(op.key)) in header and key != METADATA:
+                new = Stored(file, _span(key, header[key], start), checksums)
+                _bind(op, stored.setdefault(key, new))
+            elif not op.is_bound:
+                raise FusecError(f"it lacks the parameter {key!r}")
     except FusecError as error:
         raise FusecError(error.cause, str(path)) from None

@@ -69,7 +69,7 @@ def load(path: Path) -> ModuleOp:
     graph = path / GRAPH_FILE if path.is_dir() else path
     if not graph.exists():
         raise FusecError(f"not a saved model: it has no {GRAPH_FILE}", str(path))
-    # The lock keeps a writer from deleting the weights before they are read.
+    # The lock keeps a writer from deleting the weights before they are opened.
     with writing.locked(graph.parent, exclusive=False):
         text = read_text(graph)
         weights = graph.with_name(_weights_name(text, graph))

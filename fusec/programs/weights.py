@@ -15,10 +15,13 @@ from xdsl.dialects.func import FuncOp
 from fusec.collector import paused_collector
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.base import concrete
 from fusec.dialects.graph.parameters import Origin, Parameter, bind, parameters_in
 from fusec.pipelines import PrepareWeights
+from fusec.programs.loading import load_parameters
 from fusec.transforms import remarks
-from fusec.transforms.constants import Sources, aligned_copy, digest_of
+from fusec.transforms.constants import Sources, aligned_copy, deferred_folds, digest_of
+from fusec.transforms.parameters.sharing import ShareParameters
 
 KEPT_BYTES = 1 << 20
 """The total size up to which the original weights are kept, for the reference evaluator."""
@@ -95,8 +98,9 @@ class Weights:
 
     def _prepare(self, target: str) -> None:
         bound = [op for op in parameters_in(self._source) if op.is_bound]
-        is_small = sum({str(op.key): op.array.nbytes for op in bound}.values()) <= KEPT_BYTES
+        is_small = sum(concrete([*{op.key: op.spec.nbytes for op in bound}.values()])) <= KEPT_BYTES
         if is_small:
+            load_parameters(self._source)
             _copy_borrowed(self._source)
         _renew_origins(self._source)
         self.prepared = self._source.clone()
@@ -104,11 +108,16 @@ class Weights:
         self._survivors = {} if is_small else WeakValueDictionary()
         self._rereads = {str(op.key): op.origin.reread for op in bound}
         for op in bound:
-            if not op.origin.is_borrowed:
+            if not op.origin.is_borrowed and not op.is_deferred:
                 self._survivors[str(op.key)] = op.array
             op.unbind()
         with remarks.collect() as said, paused_collector():
-            PrepareWeights(target).apply(Context(), ModuleOp([self.prepared]))
+            with deferred_folds():
+                PrepareWeights(target).apply(Context(), module := ModuleOp([self.prepared]))
+            load_parameters(module)
+            kept = (op for op in parameters_in(module) if op.is_bound and op.origin.reread)
+            self._survivors.update({str(op.key): op.array for op in kept})
+            ShareParameters().apply(Context(), module)
         self.prepared.detach()
         self.refusals = list(said.refusals.values())
         # Folding and packing have copied most arrays already, and those are not copied again.

@@ -2,36 +2,47 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import Unpack
 from fusec.dialects.graph.movement import After
-from fusec.dialects.graph.parameters import Origin, Parameter, derived_key, parameter
-from fusec.dialects.graph.sources import Data
+from fusec.dialects.graph.parameters import (
+    BoundName,
+    Origin,
+    Parameter,
+    deferred_parameter,
+    derived_key,
+    parameter,
+)
+from fusec.dialects.graph.sources import Data, Source
 from fusec.dialects.graph.storage import Barrier
 from fusec.dialects.index import Expr
 from fusec.dialects.listing import OPS
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
+from fusec.transforms.pieces import DIVISIBLE, evaluate_into
 from fusec.transforms.reference import Evaluator
 
 ALIGNMENT = 64
 LONGEST_RECIPE = 64
+LARGEST_EAGER = 1 << 16
+"""The size in bytes up to which a fold is not worth deferring."""
 
 _derived: WeakValueDictionary[object, Array] = WeakValueDictionary()
 """A cache, so that a weight which many layers or programs share is folded and packed once."""
 
 
-def recipe_of(value: SSAValue) -> list[GraphOp] | None:
+def recipe_of(value: SSAValue, longest: int = LONGEST_RECIPE) -> list[GraphOp] | None:
     """Returns a constant's backward slice, producers first, or None for any other value.
 
     A constant depends on no argument and no symbolic size.
@@ -41,7 +52,7 @@ def recipe_of(value: SSAValue) -> list[GraphOp] | None:
     def visit(op: object, depth: int) -> bool:
         if op in found:
             return True
-        if not isinstance(op, GraphOp) or isinstance(op, After | Barrier) or depth > LONGEST_RECIPE:
+        if not isinstance(op, GraphOp) or isinstance(op, After | Barrier) or depth > longest:
             return False
         for result in op.results:
             if Expr in map(type, spec_of(result).shape):
@@ -67,7 +78,7 @@ def stored_elements(recipe: Iterable[GraphOp]) -> int:
 
 
 def _recipe(value: SSAValue) -> list[GraphOp]:
-    recipe = recipe_of(value)
+    recipe = recipe_of(value, 2 * LONGEST_RECIPE)  # A constant may have been built upon.
     assert recipe is not None, "the value is not a constant"
     return recipe
 
@@ -105,36 +116,71 @@ def digest_of(array: Array) -> str:
     return digest.hexdigest()
 
 
+def _stored(value: SSAValue) -> Array:
+    """Returns a constant's elements in new memory."""
+    spec = spec_of(value)
+    result = aligned_empty(concrete(spec.shape), spec.dtype.numpy)
+    evaluate_into(result, _recipe(value), value, value_of)
+    return result
+
+
 class Derivation(NamedTuple):
     """How a parameter is made from others, as data that can be pickled."""
 
     ops: list[tuple[str, list[int], dict[str, Any], list[Spec]]]
     """Each op's name, its operands' value numbers, its parameters and its result types."""
     sources: list[int]
-    function: Callable[..., Array]
+    function: Callable[..., Array] | None
+    """A function of the sources' values. Without one, the parameter is the only source's value."""
 
     @property
-    def keys(self) -> list[str]:
-        return [stated["key"] for name, _, stated, _ in self.ops if name == Parameter.name]
+    def inputs(self) -> dict[str, Spec]:
+        return {x["key"]: specs[0] for name, _, x, specs in self.ops if name == Parameter.name}
 
-    def computed(self, arrays: Mapping[str, Array]) -> Array:
-        """Returns the parameter's value, given the values of those that it is made from."""
-        evaluator, values = Evaluator({}), list[SSAValue]()
+    def computed(self, inputs: Mapping[str, BoundName]) -> Array:
+        """Returns the parameter's value, given those that it is made from."""
+        block, values = Block(), list[SSAValue]()
         for name, operands, stated, specs in self.ops:
             kind = OPS[name]
             assert issubclass(kind, GraphOp)
-            op = kind.make([values[n] for n in operands], [*map(tensor_type, specs)], **stated)
-            if kind is Parameter:
-                evaluator.values[op.result] = arrays[stated["key"]]
-            else:
-                evaluator.run([op])
+            params = {"key": inputs[stated["key"]]} if kind is Parameter else stated
+            op = kind.make([values[n] for n in operands], [*map(tensor_type, specs)], **params)
+            block.add_op(op)
             values += op.results
-        return aligned_copy(self.function(*(evaluator.values[values[n]] for n in self.sources)))
+        try:
+            if self.function is None:
+                return _stored(values[self.sources[0]])
+            return aligned_copy(self.function(*(value_of(values[n]) for n in self.sources)))
+        finally:
+            block.drop_all_references()
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """Computes a derived parameter, unless some program holds its value already."""
+
+    key: str
+    derivation: Derivation
+    inputs: Mapping[str, BoundName]
+
+    @property
+    def identity(self) -> Hashable:
+        return self.key, *(each.origin.identity for each in self.inputs.values())
+
+    @property
+    def is_done(self) -> bool:
+        return self.identity in _derived
+
+    def __call__(self) -> Array:
+        if (array := _derived.get(self.identity)) is None:
+            array = _derived[self.identity] = self.derivation.computed(self.inputs)
+        return array
 
 
 Sources = dict[str, Derivation | Callable[[], Array] | Array]
 """Maps each parameter to its derivation, or else to a way to reread it, or else to its value."""
 _sources: ContextVar[Sources | None] = ContextVar("sources", default=None)
+_defers: ContextVar[bool] = ContextVar("defers", default=False)
 
 
 @contextmanager
@@ -147,47 +193,62 @@ def recorded_sources() -> Iterator[Sources]:
         _sources.reset(token)
 
 
+@contextmanager
+def deferred_folds() -> Iterator[None]:
+    """Defers the large folds within it that cannot fail. `loading.load_parameters` does them."""
+    token = _defers.set(True)
+    try:
+        yield
+    finally:
+        _defers.reset(token)
+
+
 def add_leaves(sources: Sources, parameters: Iterable[Parameter]) -> None:
     for op in parameters:
         sources.setdefault(str(op.key), op.origin.reread or op.array)
 
 
-def remade(key: str, sources: Sources, origins: Mapping[str, Origin]) -> tuple[Array, Origin]:
-    """Returns a recorded parameter's value and origin. Later passes share a derived one."""
+def remade(key: str, sources: Sources, origins: Mapping[str, Origin]) -> BoundName:
+    """Returns a recorded parameter, deferred. `origins` are those of the ones that are reread."""
     if not isinstance(source := sources[key], Derivation):
-        return source() if callable(source) else source, origins.get(key) or Origin()
-    inputs = {each: remade(each, sources, origins) for each in source.keys}
-    identity = key, *(inputs[each][1].identity for each in source.keys)
-    array = _derived[identity] = source.computed({name: x for name, (x, _) in inputs.items()})
-    return array, Origin(identity)
+        return BoundName(key, None if callable(source) else source, origins.get(key) or Origin())
+    derive = Derived(key, source, {each: remade(each, sources, origins) for each in source.inputs})
+    return BoundName(key, None, Origin(derive.identity, derive))
 
 
 def _unbound(op: GraphOp) -> dict[str, Any]:
     return {"key": str(op.key)} if isinstance(op, Parameter) else op.stated
 
 
+def _may_wait(recipe: Sequence[GraphOp]) -> bool:
+    is_large = max(concrete([op.spec.nbytes for op in recipe])) > LARGEST_EAGER
+    return is_large and all(isinstance(op, (Source, *DIVISIBLE)) for op in recipe)
+
+
 def _new_parameter(
-    sources: Sequence[Tensor], method: object, how: Callable[..., Array] | Array
+    sources: Sequence[Tensor], method: object, how: Callable[..., Array] | Array | None
 ) -> Tensor:
     recipe = list(dict.fromkeys(op for x in sources for op in _recipe(x.value)))
     values: list[SSAValue] = [x for op in recipe for x in op.results]
     numbers = {x: number for number, x in enumerate(values)}
-    text = [(op.name, [numbers[x] for x in op.operands], op.stated, op.spec) for op in recipe]
+    ops = [
+        (op.name, [numbers[x] for x in op.operands], _unbound(op), [*map(spec_of, op.results)])
+        for op in recipe
+    ]
     parameters = [op for op in recipe if isinstance(op, Parameter)]
-    outputs = [numbers[x.value] for x in sources]
-    key = derived_key((op.key for op in parameters), (text, outputs, method))
-    identity = key, *(op.origin.identity for op in parameters)
-    if (array := _derived.get(identity)) is None:
-        value = how(*(value_of(x.value) for x in sources)) if callable(how) else how
-        array = _derived[identity] = aligned_copy(value)
-    if (recorded := _sources.get()) is not None and callable(how):
+    outputs, builder = [numbers[x.value] for x in sources], sources[0].builder
+    key = derived_key((op.key for op in parameters), (ops, outputs, method))
+    if isinstance(how, np.ndarray):  # The key covers its bits.
+        return parameter(builder, key, _derived.setdefault(key, aligned_copy(how)), Origin(key))
+    derive = Derived(key, Derivation(ops, outputs, how), {str(x.key): x.bound for x in parameters})
+    if how is None and _defers.get() and _may_wait(recipe):
+        result = deferred_parameter(builder, key, sources[0].spec, Origin(derive.identity, derive))
+    else:
+        result = parameter(builder, key, derive(), Origin(derive.identity))
+    if (recorded := _sources.get()) is not None:
         add_leaves(recorded, parameters)
-        ops = [
-            (op.name, operands, _unbound(op), [*map(spec_of, op.results)])
-            for op, (_, operands, *_) in zip(recipe, text, strict=True)
-        ]
-        recorded[key] = Derivation(ops, outputs, how)
-    return parameter(sources[0].builder, key, array, Origin(identity))
+        recorded[key] = derive.derivation
+    return result
 
 
 def derived(sources: Sequence[Tensor], method: object, function: Callable[..., Array]) -> Tensor:
@@ -205,4 +266,4 @@ def stored_beside(sources: Sequence[Tensor], role: str, array: Array) -> Tensor:
 
 def folded(x: Tensor) -> Tensor:
     """Returns a new parameter with the value of a constant."""
-    return derived([x], "value", np.asarray)
+    return _new_parameter([x], "value", None)

@@ -81,7 +81,7 @@ def test_version_2_still_opens():
     assert fusec.compile(VERSION_2)(x, 0).shape == (0, 2)
 
 
-def test_a_quantized_onnx_model_is_saved_without_its_scales(tmp_path, normal):
+def test_a_quantized_onnx_model_is_saved_narrow(tmp_path, normal):
     q, zero = np.arange(-6, 6, dtype=np.int8).reshape(3, 4), np.int8([1, -2, 3, 0])
     weights = {"q": q, "scale": normal(4), "zero": zero, "unused": normal(9)}
     nodes = [
@@ -99,8 +99,9 @@ def test_a_quantized_onnx_model_is_saved_without_its_scales(tmp_path, normal):
     assert command("optimize", source, "-o", folder) == 0
     source.unlink()
 
-    (stored,) = safetensors.torch.load_file(weights_file(folder)).values()
-    assert_same(stored.numpy(), (q - zero) * weights["scale"])
+    stored = safetensors.torch.load_file(weights_file(folder))
+    assert stored.keys() == {"q", "scale", "zero"}
+    assert_same(stored["q"].numpy(), q)
     printed = run_python(f"""
         import sys
         sys.modules["onnx"] = None
@@ -109,7 +110,7 @@ def test_a_quantized_onnx_model_is_saved_without_its_scales(tmp_path, normal):
         print(session.run(['"ø"'], feeds)[0].tolist())
         print(session.explain(feeds))
     """)
-    assert json.loads(printed.splitlines()[0]) == stored.tolist()
+    assert json.loads(printed.splitlines()[0]) == ((q - zero) * weights["scale"]).tolist()
     assert "MatMul node '/dense'" in printed
 
 
@@ -252,13 +253,13 @@ def test_only_the_tensors_in_use_need_a_known_type(tmp_path):
 
 @pytest.mark.parametrize("damage", ["overwritten", "cut"])
 def test_weights_outlive_a_change_to_their_file(folder, damage):
-    (op,) = parameters_in(saved.load(folder))
-    assert_same(op.origin.reread(), np.arange(100.0))
+    compiled, (op,) = fusec.compile(folder), parameters_in(saved.load(folder))
+    assert_same(op.array.copy(), np.arange(100.0))
     status = (path := weights_file(folder)).stat()
     while path.stat().st_ctime_ns == status.st_ctime_ns:  # The file system's clock is coarse.
         path.write_bytes(path.read_bytes()[:-800] + bytes(800 * (damage == "overwritten")))
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert_same(op.array, np.arange(100.0))
+    assert_same(compiled(), np.arange(100.0))
     with pytest.raises(fusec.FusecError, match="has changed since"):
         op.origin.reread()
 

@@ -1,7 +1,6 @@
 """Weights are folded and packed once, and the originals are released."""
 
 import gc
-import shutil
 import tracemalloc
 import weakref
 
@@ -83,7 +82,7 @@ def test_loading_takes_little_more_than_the_weights(weights, tmp_path, no_collec
         steady, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held(compiled) <= steady < 1.25 * BYTES and peak < 1.75 * BYTES
+    assert held(compiled) <= steady < 1.25 * BYTES and peak < 1.4 * BYTES
 
 
 def test_the_reference_uses_the_originals_while_they_can_be_had(weights, normal, tmp_path):
@@ -95,7 +94,9 @@ def test_the_reference_uses_the_originals_while_they_can_be_had(weights, normal,
         unfolded = np.maximum((unfolded.astype(float) @ w).astype(np.float32) * np.float32(0.06), 0)
     assert_same(from_memory.reference(x), unfolded)
     assert_same(from_file.reference(x), unfolded)
-    shutil.rmtree(folder)
+    (weights_file,) = folder.glob("*.safetensors")
+    weights_file.write_bytes(b"")
+    gc.collect()  # The last reference may still hold what it read.
     assert not np.array_equal(from_file.reference(x), unfolded)
     assert_close(from_file.reference(x), unfolded, 1e-5)
 

@@ -7,7 +7,6 @@ rest of the model, and the entry applies only if each weight still has the check
 
 import pickle
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -19,13 +18,13 @@ from fusec.api.compiled import CompiledFunction
 from fusec.collector import paused_collector
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.graph.parameters import bind, parameters_in
+from fusec.dialects.graph.parameters import parameters_in
 from fusec.dialects.listing import Listing, built, listed
 from fusec.frontends.onnx.files import ModelFiles, Span, Stored
 from fusec.frontends.onnx.model import Interface
 from fusec.fusion.named import plugins
+from fusec.programs.loading import load_parameters
 from fusec.programs.weights import Prepared
-from fusec.runtime.cpu.threads import thread_count
 from fusec.targets import cache
 from fusec.targets.cpu.engine import environment
 from fusec.transforms.constants import Derivation, Sources, add_leaves, recorded_sources, remade
@@ -85,22 +84,16 @@ class StoredVariant:
 
     def _prepared(self, entry: _Entry) -> Prepared:
         self.files.checksums.update(entry.checksums)
-        stored = {span: self.files.stored(span) for span in entry.checksums}
+        spans = [*entry.checksums, *(x for x in entry.weights.values() if isinstance(x, Span))]
+        stored = {span: self.files.stored(span) for span in spans}
         sources: Sources = {
             key: stored[x] if isinstance(x, Span) else x for key, x in entry.weights.items()
         }
         origins = {key: x.origin for key, x in sources.items() if isinstance(x, Stored)}
         function = built(entry.prepared)
-        keys = list(dict.fromkeys(op.key for op in parameters_in(function)))
-        with ThreadPoolExecutor(thread_count()) as pool:
-            made = dict(
-                zip(keys, pool.map(lambda key: remade(key, sources, origins), keys), strict=True)
-            )
-        for each in stored.values():
-            each.check()
-        bind(
-            function,
-            {key: x for key, (x, _) in made.items()},
-            {key: x for key, (_, x) in made.items()},
-        )
+        for op in parameters_in(function):
+            op.key = remade(op.key, sources, origins)
+        load_parameters(function)
+        for span in entry.checksums:
+            stored[span].check()
         return Prepared(function, entry.refusals, sources)

@@ -25,7 +25,10 @@ def _fingerprint(op: Parameter) -> object:
 
 
 class ShareEqualParameters(Pattern[Parameter]):
-    """A parameter with the same type and bits as an earlier one takes its key."""
+    """A parameter with the same type and bits as an earlier one takes its key.
+
+    Deferred ones are left until they are loaded.
+    """
 
     root = Parameter
 
@@ -39,7 +42,7 @@ class ShareEqualParameters(Pattern[Parameter]):
         return self.digests[op]
 
     def rewrite(self, op: Parameter, rewriter: PatternRewriter) -> None:
-        if not op.is_bound:
+        if not op.is_bound or op.is_deferred:
             return
         alike = self.alike.setdefault(_fingerprint(op), [])
         # One that has been erased since is no longer bound.
