@@ -1,6 +1,6 @@
 """Facts about a `func.func` that are not ops: argument layouts, and what is known of its sizes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -223,26 +223,30 @@ def size_constraints(function: FuncOp) -> set[Index]:
     return {each for each in constraints if names(each) and bound.isdisjoint(names(each))}
 
 
-def _retype(value: SSAValue, sizes: Mapping[str, Index]) -> None:
+def _retype(value: SSAValue, change: Callable[[Index], Index]) -> None:
     if is_sized(value.type):
         spec = spec_of(value)
-        shape = tuple(substitute(size, sizes) for size in spec.shape)
+        shape = tuple(map(change, spec.shape))
         if shape != spec.shape:
             Rewriter.replace_value_with_new_type(value, tensor_type(Spec(shape, spec.dtype)))
 
 
-def substitute_in_op(op: Operation, sizes: Mapping[str, Index]) -> None:
-    """Replaces sizes in the op's parameters, its results, and its blocks' arguments."""
+def _map_in_op(op: Operation, change: Callable[[Index], Index]) -> None:
     if isinstance(op, Op):
-        op.map_expressions(lambda expression: substitute(expression, sizes))
+        op.map_expressions(change)
     try:
         for value in (*op.results, *(x for block in inner_blocks(op) for x in block.args)):
-            _retype(value, sizes)
+            _retype(value, change)
     except FusecError as error:
         raise FusecError(f"{op.name}: {error.cause}", op.location) from None
 
 
-def _substitute_in_block(block: Block, sizes: Mapping[str, Index]) -> None:
+def substitute_in_op(op: Operation, sizes: Mapping[str, Index]) -> None:
+    """Replaces sizes in the op's parameters, its results, and its blocks' arguments."""
+    _map_in_op(op, lambda size: substitute(size, sizes))
+
+
+def _map_in_block(block: Block, change: Callable[[Index], Index]) -> None:
     op = block.first_op
     while op is not None:
         previous = op.prev_op
@@ -250,15 +254,20 @@ def _substitute_in_block(block: Block, sizes: Mapping[str, Index]) -> None:
         if op.regions and fold_decided(op):
             op = block.first_op if previous is None else previous.next_op
             continue
-        substitute_in_op(op, sizes)
+        _map_in_op(op, change)
         for inner in (x for region in op.regions for x in region.blocks):
-            _substitute_in_block(inner, sizes)
+            _map_in_block(inner, change)
         op = op.next_op
 
 
-def substitute_sizes(function: FuncOp, sizes: Mapping[str, Index]) -> None:
-    """Replaces symbolic sizes throughout. The result needs verifying again."""
+def map_sizes(function: FuncOp, change: Callable[[Index], Index]) -> None:
+    """Changes every expression of sizes in the body. The result needs verifying again."""
     for argument in function.args:
-        _retype(argument, sizes)
-    _substitute_in_block(function.body.block, sizes)
+        _retype(argument, change)
+    _map_in_block(function.body.block, change)
     function.update_function_type()
+
+
+def substitute_sizes(function: FuncOp, sizes: Mapping[str, Index]) -> None:
+    """Replaces symbolic sizes throughout, as `map_sizes` does."""
+    map_sizes(function, lambda size: substitute(size, sizes))
