@@ -24,6 +24,7 @@ from torch._inductor import inductor_prims
 from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Node
+from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule
 from torch.fx.graph import _BoxedCodeGen as BoxedCodeGen
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "DispatchKey",
     "FunctionalTensor",
     "InputMutationAOTOutput",
+    "LazyGraphModule",
     "PlainAOTInput",
     "SubclassCreationMeta",
     "TracingContext",

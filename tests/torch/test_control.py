@@ -16,7 +16,7 @@ def graphs(monkeypatch):
     """Grows by the kinds of the steps of each graph that is compiled."""
     kinds = []
     monkeypatch.setattr(
-        backend, "compile_ahead", lambda steps, _: kinds.append([*map(type, steps)])
+        backend, "compile_ahead", lambda steps, *_: kinds.append([*map(type, steps)])
     )
     return kinds
 

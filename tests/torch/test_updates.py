@@ -19,7 +19,7 @@ def stored_bytes(monkeypatch):
     """Grows by the bytes that the kernels of each compiled graph store."""
     counts = []
 
-    def compile_ahead(steps, sizes):
+    def compile_ahead(steps, sizes, weights):
         parts = [step for step in steps if isinstance(step, assemble.Part)]
         counts.append(sum(traffic(part.function(), sizes).stored for part in parts))
 

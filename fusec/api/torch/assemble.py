@@ -72,7 +72,7 @@ def _new_call(part: Part, frozen: Mapping[int, Weight]) -> Call:
 
 def call_for(part: Part, weights: Weights) -> Call:
     frozen = frozen_arguments(part, weights)
-    key = part.key(), *((position, x.origin) for position, x in frozen.items())
+    key = part.key, *((position, x.origin) for position, x in frozen.items())
     if (call := _calls.get(key)) is None:
         call = _calls[key] = _new_call(part, frozen)
     return call

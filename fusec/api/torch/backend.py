@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from fusec._private.aot_autograd import (
+    LazyGraphModule,
     TracingContext,
     aot_autograd,
     config,
@@ -22,7 +23,7 @@ from fusec.api.torch.freezing import FrozenGraph, Run, Weights
 from fusec.api.torch.options import Options, read_options
 from fusec.collector import paused_collector
 from fusec.costs import cost_model
-from fusec.frontends.torch import aliasing, saving, seeds, unused
+from fusec.frontends.torch import aliasing, caches, saving, seeds, unused
 from fusec.frontends.torch.decompositions import decompositions
 from fusec.frontends.torch.kinks import eager_derivatives
 from fusec.frontends.torch.layouts import accept_any_strides, apply_layouts
@@ -65,18 +66,20 @@ def _placer(options: Options) -> Placer:
 def _prepare(module: GraphModule, options: Options) -> set[str]:
     """Makes the rewrites that need both passes in one graph, and names what eager saves."""
     aliasing.check_writes(module.graph)
+    caches.drop_empty_operands(module.graph)
+    caches.equate_keys_and_values(module.graph)
     _drop_unread_operands(module.graph)
     module.graph.eliminate_dead_code()
     apply_layouts(module.graph, _placer(options))
     saved = saving.saved_by_eager(module.graph)
     join_cross_entropies(module.graph)
     module.graph.eliminate_dead_code()
-    module.recompile()
     return saved
 
 
 def _partition(chosen: Options, joint: GraphModule, inputs: Any, **options: Any) -> Any:
     allowed, count = _prepare(joint, chosen), options["num_fwd_outputs"]
+    joint.recompile()
     aliasing.forbid_stale_recomputation(joint.graph)
     # A parameter is free to save only if it needs no copy.
     names = [node.name for node in joint.graph.find_nodes(op="placeholder")]
@@ -112,7 +115,7 @@ def _compile(
     graph, copies = Graph(), dict[Node, Node]()
     graph.output(graph.graph_copy(module.graph, copies))
     frozen = [copies[x] for x in frozen_inputs(module.graph, weights)] if weights else []
-    returned_count, module = module.meta.get(_RETURNED), GraphModule(module, graph)
+    returned_count, module = module.meta.get(_RETURNED), LazyGraphModule(module, graph)
     with paused_collector():
         returned = aliasing.returned_by(graph, returned_count)
         aliasing.detach_returned_views(graph, returned)
@@ -201,7 +204,7 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     try:
-        with eager_derivatives(), tied_gradients(), attention_kept_whole():
+        with paused_collector(), eager_derivatives(), tied_gradients(), attention_kept_whole():
             compiled = with_room(trace_and_compile, module, inputs)
     except (RuntimeError, aliasing.WritesThroughWindows) as error:
         # Eager misses a derivative only if it is asked for one. Subclasses are signals to Dynamo.

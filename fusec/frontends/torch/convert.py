@@ -38,10 +38,12 @@ from fusec.frontends.torch.nodes import (
 from fusec.frontends.torch.ops.registry import CONVERTERS, Site, require
 from fusec.frontends.torch.ops.strided import memory_of_operand
 from fusec.frontends.torch.values import (
+    Renaming,
     Unsupported,
     constraint_of,
     index_of,
     is_tensor,
+    renamed,
     spec_of,
     tensors_of,
     value_of,
@@ -94,33 +96,37 @@ def _subgraph_signature(module: GraphModule) -> list[object]:
     lines: list[object] = []
     for node in module.graph.nodes:
         if node.op == "output":
-            lines.append(_operand_signatures(node, str))
+            lines.append(_operand_signatures(node, str, {}))
         elif node.op == "placeholder":
             lines.append((node.name, carried_size(node)))
         elif node.op == "get_attr" and is_tensor(node):
             lines.append((node.name, spec_of(value_of(node)), _elements(node)))
         elif tensors_of(node):
-            lines.append((node.name, signature(node, str), source_line(node)))
+            lines.append((node.name, signature(node, str, {}), source_line(node)))
     return lines
 
 
-def _operand_signatures(node: Node, name: Callable[[Node], object]) -> object:
+def _operand_signatures(node: Node, name: Callable[[Node], object], symbols: Renaming) -> object:
     def of(x: Node) -> object:
         if is_subgraph(x):
-            return _subgraph_signature(attribute_of(x))
-        return [name(x)] if is_tensor(x) else size_of(x, node)
+            return _subgraph_signature(attribute_of(x)), symbols
+        return [name(x)] if is_tensor(x) else substitute(size_of(x, node), symbols)
 
     return map_nodes(arguments_of(node), of)
 
 
-def signature(node: Node, name: Callable[[Node], object]) -> str:
-    """Returns text that is equal for nodes that convert alike, if their operands' names are."""
+def signature(node: Node, name: Callable[[Node], object], symbols: Renaming) -> str:
+    """Returns text that is equal for nodes that convert alike, if their operands' names are.
+
+    What keeps torch's own symbols is followed by the renaming, and so equals nothing with others.
+    """
     if is_item(node):
         return f"{name(node.all_input_nodes[0])}[{node.args[1]}]"
-    operands = _operand_signatures(node, name)
+    operands = _operand_signatures(node, name, symbols)
     if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
-        operands = operands, memory_of_operand(node)
-    return f"{name_of(node)}{operands}{result_specs(node)}{used_results(node)}"
+        operands = operands, memory_of_operand(node), symbols
+    specs = [spec and renamed(spec, symbols) for spec in result_specs(node)]
+    return f"{name_of(node)}{operands}{specs}{used_results(node)}"
 
 
 def _conformed(x: Tensor, spec: Spec) -> Tensor:
@@ -162,7 +168,7 @@ class Scope:
         return substitute(size, self.carried) if self.carried and names(size) else size
 
     def _spec(self, spec: Spec) -> Spec:
-        return Spec(tuple(map(self._size, spec.shape)), spec.dtype) if self.carried else spec
+        return renamed(spec, self.carried)
 
     def _operands(self, node: Node, builder: GraphBuilder) -> Any:
         def operand(x: Node) -> Any:

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -63,10 +64,15 @@ def convolution_of(node: Node) -> Convolution | None:
     return None
 
 
+@lru_cache(maxsize=1024)
+def _last_frame(trace: str) -> tuple[str, int] | None:
+    frames = _FRAME.findall(trace)
+    return (frames[-1][0], int(frames[-1][1])) if frames else None
+
+
 def source_line(node: Node) -> tuple[str, int] | None:
     """Returns the innermost line of the user's code."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return (frames[-1][0], int(frames[-1][1])) if frames else None
+    return _last_frame(node.meta.get("stack_trace") or "")
 
 
 def module_of(node: Node) -> str:

@@ -11,13 +11,22 @@ from xdsl.ir import Block, Region
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.storage import Assign, Copy
-from fusec.dialects.index import Indices, variable
+from fusec.dialects.index import Indices, names, substitute, variable
+from fusec.dialects.lazy import cached_property
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.frontends.torch.convert import Scope, location_of, signature
 from fusec.frontends.torch.nodes import ASSIGN, is_item, source_line
 from fusec.frontends.torch.support import symbols_of
 from fusec.frontends.torch.updates import may_close_gaps
-from fusec.frontends.torch.values import memory_order, spec_of, strides_of, tensors_of, value_of
+from fusec.frontends.torch.values import (
+    memory_order,
+    numbered,
+    renamed,
+    spec_of,
+    strides_of,
+    tensors_of,
+    value_of,
+)
 
 
 class Result(NamedTuple):
@@ -55,8 +64,10 @@ class Part:
         self.results = [
             Result(strides_of(value_of(x), may_close_gaps(x)), x in returned) for x in self.outputs
         ]
-        given = {size for spec in self.specs for size in spec.shape}
-        needed = sorted({name for node in self.nodes for name in symbols_of(node)})
+        given = [size for spec in self.specs for size in spec.shape]
+        used = *map(names, given), *map(symbols_of, self.nodes)
+        needed = dict.fromkeys(name for each in used for name in sorted(each))
+        self._renaming = numbered(needed)
         self.symbols = [name for name in needed if variable(name) not in given]
         self.specs += [Spec((variable(name),), BOOL) for name in self.symbols]
 
@@ -70,15 +81,19 @@ class Part:
         self.nodes.append(node)
         self._numbers[node] = len(self._numbers)
 
+    @cached_property
     def key(self) -> tuple[object, ...]:
-        """Returns a key that is equal for parts with the same function."""
-        number = self._numbers.__getitem__
+        """A key that is equal for parts with the same function, but for symbols' names."""
+        number, symbols = self._numbers.__getitem__, self._renaming
+        results = [
+            (*(substitute(n, symbols) for n in x.strides), x.is_the_callers) for x in self.results
+        ]
         return (
             self.device.type,
-            *((signature(node, number), source_line(node)) for node in self.nodes),
+            *((signature(node, number, symbols), source_line(node)) for node in self.nodes),
             tuple(map(number, self.inputs)),
-            tuple(self.specs),
-            *zip(map(number, self.outputs), self.results, strict=True),
+            tuple(renamed(spec, symbols) for spec in self.specs),
+            *zip(map(number, self.outputs), results, strict=True),
         )
 
     def function(self) -> FuncOp:

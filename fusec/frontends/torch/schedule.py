@@ -8,12 +8,14 @@ Views, constants and arithmetic on sizes are free: they are repeated wherever th
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from itertools import accumulate
 
 import torch
 from torch.fx import Graph, Node
 
+from fusec.costs import NEGLIGIBLE
+from fusec.dialects.target import MEMORY
 from fusec.frontends.torch.nodes import (
     ASSIGN,
     is_item,
@@ -24,8 +26,9 @@ from fusec.frontends.torch.nodes import (
     readers,
     schema_of,
 )
-from fusec.frontends.torch.placement import Placer
+from fusec.frontends.torch.placement import PRODUCTS, Placer
 from fusec.frontends.torch.pruning import is_tangent
+from fusec.frontends.torch.repeats import Repeat, repeats_in
 from fusec.frontends.torch.updates import is_update
 from fusec.frontends.torch.values import SYMBOLIC, is_tensor, shape_of, tensors_of, value_of
 
@@ -50,8 +53,12 @@ def owner(node: Node) -> Node:
 
 
 class Schedule:
-    def __init__(self, graph: Graph, refused: Container[Node], placer: Placer) -> None:
-        self.refused, self.placer = refused, placer
+    """The steps of a graph. The `constant` nodes are free, since each part folds those it needs."""
+
+    def __init__(
+        self, graph: Graph, refused: Container[Node], placer: Placer, constant: Container[Node] = ()
+    ) -> None:
+        self.refused, self.placer, self.constant = refused, placer, constant
         self.is_backward = any(map(is_tangent, graph.find_nodes(op="placeholder")))
         self.free: set[Node] = set()
         self.reads: dict[Node, list[Node]] = {}
@@ -66,6 +73,8 @@ class Schedule:
         self.steps = [step for run in self._runs(ops) for step in self._ordered(run)]
 
     def _is_free(self, node: Node) -> bool:
+        if node in self.constant:
+            return True
         if is_item(node):
             return node.all_input_nodes[0] in self.free
         if isinstance(value_of(node), SYMBOLIC):
@@ -107,7 +116,7 @@ class Schedule:
         changes = [0] * (len(ops) + 1)
         for x, last in last_read.items():
             if owner(x) in position and x.target is not ASSIGN:
-                size = sum(math.prod(shape_of(t)) * t.element_size() for t in _strided(x))
+                size = _bytes_of(x)
                 changes[position[owner(x)] + 1] += size
                 changes[last + 1] -= size
         return [*accumulate(changes)]
@@ -116,19 +125,52 @@ class Schedule:
         """Returns the positions before which a part ends, so that a model's layers are parts.
 
         Equal parts are compiled once. A backward pass is cut before each product that needs
-        another, since a part frees its saved tensors only as it ends. A forward pass is cut only
-        where less crosses than between the products on either side, as it does between blocks.
+        another, since a part frees its saved tensors only as it ends.
         """
-        products = self._dependent_products(ops)
-        if self.is_backward or not products:
-            return set(products)
+        if self.is_backward:
+            return set(self._dependent_products(ops))
+        if not any(node.target in PRODUCTS for node in ops):
+            return set()
         crossing = self._crossing_bytes(ops)
+        cuts = self._cuts_between_blocks(ops, crossing)
+        for repeat in repeats_in([*map(_likeness, ops)]):
+            cuts.update(self._cuts_between_layers(ops, repeat, crossing, cuts))
+        return cuts
+
+    def _cuts_between_blocks(self, ops: list[Node], crossing: list[int]) -> set[int]:
+        """Returns the places where less crosses than between the large products on either side."""
+        products = self._dependent_products(ops)
         large = [n for n, node in enumerate(ops) if self.placer.is_large_product(node)]
         previous = dict(zip(large[1:], large, strict=False))
         # Of equal places the last is best, since a product then keeps the ops that follow it.
         places = [min(range(n, previous[n], -1), key=crossing.__getitem__) for n in products]
         widths = [math.inf, *(crossing[n] for n in places), math.inf]
         return {n for i, n in enumerate(places) if crossing[n] <= min(widths[i : i + 3])}
+
+    def _cuts_between_layers(
+        self, ops: list[Node], repeat: Repeat, crossing: list[int], cuts: Container[int]
+    ) -> range:
+        """Returns the places around equal layers whose products take long only to read weights.
+
+        That is how a language model works out one token. A part gets as many layers as make its
+        handover negligible, though two threads read.
+        """
+        start, stop, period = repeat
+        first, second = (
+            {x for node in ops[n : n + period] if node.target in PRODUCTS for x in self.reads[node]}
+            for n in (start, start + period)
+        )
+        reading = self.placer.costs.transfer(sum(map(_bytes_of, first - second)), MEMORY)
+        length = period * math.ceil(2 * NEGLIGIBLE * self.placer.handover / (reading or 1))
+        if not reading or 2 * length > stop - start:
+            return range(0)
+
+        def cost(offset: int) -> tuple[int, bool, bool]:
+            # The last of neighbouring equal places lets a product keep the ops that follow it.
+            n = start + (offset or period)
+            return crossing[n], crossing[n + 1] == crossing[n], n not in cuts
+
+        return range(start + min(range(period), key=cost), stop + 1, length)
 
     def _runs(self, ops: list[Node]) -> Iterator[list[Node]]:
         """Cuts between layers, and around torch's own mutations.
@@ -206,6 +248,16 @@ class Schedule:
 
 def _strided(node: Node) -> list[torch.Tensor]:
     return [x for x in tensors_of(node) if x.layout is torch.strided and not x.is_nested]
+
+
+def _bytes_of(node: Node) -> int:
+    return sum(math.prod(shape_of(x)) * x.element_size() for x in _strided(node))
+
+
+def _likeness(node: Node) -> Hashable:
+    """Returns what an op shares with its counterparts in equal layers, whose symbols may differ."""
+    sizes = (n for x in _strided(node) for n in x.shape if isinstance(n, int))
+    return node.target, node.meta.get("stack_trace"), *sizes
 
 
 def _has_effect(node: Node) -> bool:

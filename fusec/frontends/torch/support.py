@@ -31,9 +31,12 @@ from fusec.frontends.torch.scalars import has_unfit_number
 from fusec.frontends.torch.seeds import draw_seeds
 from fusec.frontends.torch.updates import may_close_gaps
 from fusec.frontends.torch.values import (
+    Renaming,
     Unsupported,
     index_of,
     is_tensor,
+    numbered,
+    renamed,
     spec_of,
     strides_of,
     tensors_of,
@@ -93,7 +96,8 @@ def _free_symbols(subgraph: Graph) -> set[str]:
     return used - _carried_sizes(subgraph)
 
 
-def _check_tensors(node: Node, known: Set[str]) -> None:
+def _check_tensors(node: Node, known: Set[str]) -> set[str]:
+    """Refuses an op whose tensors fusec cannot describe, and returns its symbols."""
     require(tensors_of(node), "torch has not described its result")
     require(is_tensor(node) or all(map(is_item, node.users)), "its results are used as a list")
     results = [value_of(node)] if is_tensor(node) else value_of(node)
@@ -103,10 +107,12 @@ def _check_tensors(node: Node, known: Set[str]) -> None:
     devices = {x.device for x in tensors}
     require(len(devices) == 1, "its tensors are on several devices")
     require(devices.pop().type in ("cpu", "cuda"), "fusec has no target for its device")
-    unknown = symbols_of(node) - known
+    symbols = symbols_of(node)
+    unknown = symbols - known
     require(not any(name.startswith("_") for name in unknown), "a size depends on data")
     require(not unknown, "a size does not follow from the graph's inputs")
     require(all(spec_of(x).size != 0 for x in tensors), "a tensor is empty")
+    return symbols
 
 
 def _try(node: Node) -> str | None:
@@ -119,6 +125,10 @@ def _try(node: Node) -> str | None:
     except (Unsupported, FusecError) as refusal:
         return getattr(refusal, "cause", str(refusal))
     return None
+
+
+def _form_of(node: Node, symbols: Renaming) -> str:
+    return signature(node, lambda x: renamed(spec_of(value_of(x)), symbols), symbols)
 
 
 def _check_order(node: Node) -> None:
@@ -163,12 +173,12 @@ def _refusals(graph: Graph, placer: Placer, known: Set[str]) -> dict[Node, str]:
             require(node.target is not draw_seeds, "dropout follows torch's generator")
             require(node.target in CONVERTERS, "fusec has no such op")
             _check_subgraphs(node, placer, known)
-            _check_tensors(node, known)
+            symbols = _check_tensors(node, known)
             _check_order(node)
             _check_numbers(node)
             reason = placer.why_torch_is_faster(node)
             if reason is None:
-                key = signature(node, lambda x: spec_of(value_of(x)))
+                key = _form_of(node, numbered(sorted(symbols)))
                 reason = tried[key] = tried[key] if key in tried else _try(node)
         except Unsupported as refusal:
             reason = str(refusal)

@@ -1,6 +1,6 @@
 """What torch knows of a graph's values, in fusec's terms."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -17,6 +17,7 @@ from fusec.dialects.index import (
     maximum,
     minimum,
     product,
+    substitute,
     variable,
 )
 from fusec.dialects.limits import MAX_ELEMENTS
@@ -25,6 +26,7 @@ from fusec.dialects.tensors import Spec, dense_strides
 DTYPES = {getattr(torch, dtype.numpy_name): dtype for dtype in dtypes.ALL}
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Renaming = Mapping[str, Index]
 
 
 class Unsupported(Exception):
@@ -142,6 +144,15 @@ def spec_of(tensor: torch.Tensor) -> Spec:
     if tensor.is_neg() or is_zero_tensor(tensor):
         raise Unsupported("a tensor's memory does not hold its values")
     return Spec(tuple(map(index_of, tensor.shape)), DTYPES[tensor.dtype])
+
+
+def numbered(symbols: Iterable[str]) -> Renaming:
+    """Returns a renaming of symbols by their order. Each layer's cache has a symbol of its own."""
+    return {name: variable(f"n{number}") for number, name in enumerate(symbols)}
+
+
+def renamed(spec: Spec, symbols: Renaming) -> Spec:
+    return Spec(tuple(substitute(n, symbols) for n in spec.shape), spec.dtype) if symbols else spec
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -27,6 +27,7 @@ _DIRECT: dict[str, type[GraphOp]] = {
     "bitwise_not": ew.Not,
     "copysign.Tensor|Scalar": ew.BY_NAME["copysign"],
     "div.Tensor|Scalar": ew.Div,
+    "true_divide.Tensor": ew.Div,
     "prims::div": ew.Div,
     "pow.Tensor_Tensor|Scalar": ew.Pow,
 }
