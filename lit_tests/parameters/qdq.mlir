@@ -1,4 +1,4 @@
-// RUN: fusec-opt %s -p fold-qdq | filecheck %s
+// RUN: fusec-opt %s -p 'set-target{processor=zen5},fold-qdq' | filecheck %s
 
 // CHECK-LABEL: @linear
 // CHECK-NOT: nn.dequantize
@@ -53,6 +53,18 @@ func.func @also_read_as_floats(%q: tensor<2x2xi8>) -> (tensor<2x2xi8>, tensor<2x
   %product = graph.matmul %x, %x
   %y = nn.quantize %product, %s : tensor<2x2xi8>
   func.return %y, %product : tensor<2x2xi8>, tensor<2x2xf32>
+}
+
+// CHECK-LABEL: @signed_between_layers
+// CHECK: graph.fill {value = 123} : tensor<ui8>
+// CHECK: nn.quantize {{.*}} : tensor<4xui8>
+// CHECK: nn.quantize {{.*}} : tensor<4xi8>
+func.func @signed_between_layers(%x: tensor<4xf32>, %s: tensor<f32>) -> (tensor<4xf32>, tensor<4xi8>) {
+  %z = graph.fill {value = -5} : tensor<i8>
+  %private = nn.quantize %x, %s, %z : tensor<4xi8>
+  %y = nn.dequantize %private, %s, %z
+  %returned = nn.quantize %y, %s, %z : tensor<4xi8>
+  func.return %y, %returned : tensor<4xf32>, tensor<4xi8>
 }
 
 // CHECK-LABEL: @moves
