@@ -63,7 +63,17 @@ def test_narrow_floats_round_at_every_op(dtype):
 
 
 def _narrow(a, b):
-    return a * a + b, np.sqrt(a) / b, (a.astype(np.float32) * np.float32(1.001)).astype(a.dtype)
+    scaled = (a.astype(np.float32) * np.float32(1.001)).astype(a.dtype)
+    return a * a + b, np.sqrt(a) / b, scaled, np.maximum(-a, abs(b))
+
+
+def test_a_nan_with_a_long_payload_stays_nan_in_bfloat16():
+    def narrowed(a, x):
+        wide = a.astype(np.float32)
+        return (wide + x).astype(a.dtype), np.where(a > 0, x, wide).astype(a.dtype)
+
+    x = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001]).view(np.float32)
+    assert np.isnan(np.float32(fusec.jit(narrowed)(np.ones(3, ml_dtypes.bfloat16), x))).all()
 
 
 def test_float64_rounds_to_float16_once():

@@ -60,6 +60,33 @@ loop.kernel @float16(%x: memref<?xf16>, %y: memref<?xf32>) do {
 
 // -----
 
+// Only a value that may come from any f32 is tested for NaN, and only arithmetic is rounded.
+// CHECK-LABEL: loop.kernel @to_bfloat16
+// CHECK: arith.negf
+// CHECK-NOT: arith.addi
+// CHECK: arith.mulf
+// CHECK-NOT: loop.compare
+// CHECK: arith.addi
+// CHECK-NOT: loop.compare
+// CHECK: arith.addf
+// CHECK: loop.compare
+loop.kernel @to_bfloat16(%x: memref<?xbf16>, %any: memref<?xf32>, %y: memref<?xbf16>) do {
+  %v = loop.load %x[lane] : vector<8xbf16>
+  %w = arith.extf %v : vector<8xbf16> to vector<8xf32>
+  %negated = arith.negf %w : vector<8xf32>
+  %a = arith.truncf %negated : vector<8xf32> to vector<8xbf16>
+  loop.store %a, %y[lane]
+  %square = arith.mulf %w, %w : vector<8xf32>
+  %b = arith.truncf %square : vector<8xf32> to vector<8xbf16>
+  loop.store %b, %y[lane + 8]
+  %wide = loop.load %any[lane] : vector<8xf32>
+  %sum = arith.addf %w, %wide : vector<8xf32>
+  %c = arith.truncf %sum : vector<8xf32> to vector<8xbf16>
+  loop.store %c, %y[lane + 16]
+}
+
+// -----
+
 // One from bf16 is a shift on any target.
 // CHECK-LABEL: loop.kernel @bfloat16
 // CHECK: %[[BITS:.*]] = arith.shli

@@ -72,7 +72,9 @@ def expansion_of(op: Operation, has_float16: bool, has_fma: bool = True) -> Expa
 def expand_math(root: Operation) -> None:
     target = target_of(root)
     has_fma = target.has("fma")
-    _expand(root, partial(expansion_of, has_float16=target.has("float16"), has_fma=has_fma))
+    usual = partial(expansion_of, has_float16=target.has("float16"), has_fma=has_fma)
+    shorter = {} if target.is_gpu else narrow_floats.shorter_roundings(root)
+    _expand(root, lambda op: shorter.get(op) or usual(op))
     if not has_fma:
         _expand(root, lambda op: multiply_adds.fma if op.name == "math.fma" else None)
 
