@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fusec.api.onnx.binding import IOBinding
 from fusec.api.onnx.session import InferenceSession
+from fusec.api.onnx.values import OrtValue
 
 if TYPE_CHECKING:
     from fusec.api.onnx.backend import Backend
 
-__all__ = ["Backend", "InferenceSession"]
+__all__ = ["Backend", "IOBinding", "InferenceSession", "OrtValue"]
 
 
 def _load(name: str) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusec.api.compiled import as_array
+from fusec.api.onnx.values import array_of
 from fusec.dialects.errors import FusecError
 from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx.model import Port
@@ -15,7 +16,7 @@ def _listed(names: Sequence[object]) -> str:
 
 def _checked(value: Any, port: Port, target: str) -> Any:
     label = f"the input {port.name!r}"
-    array: Any = as_array(value, Spec((), port.dtype), label, target)
+    array: Any = as_array(array_of(value), Spec((), port.dtype), label, target)
     layout = getattr(array, "layout", array)
     if layout.dtype != port.dtype.numpy:
         raise FusecError(f"{label} must be {port.dtype.numpy}, got {layout.dtype}")

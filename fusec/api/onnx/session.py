@@ -14,10 +14,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from fusec.api.compiled import CompiledFunction, PickledGraph, as_tuple, load_function
+from fusec.api.compiled import CompiledFunction, PickledGraph, load_function
+from fusec.api.onnx.binding import IOBinding
 from fusec.api.onnx.feeds import checked_feeds
 from fusec.api.onnx.stored import StoredVariant
-from fusec.api.onnx.variants import ModelVariant, Refuted
+from fusec.api.onnx.values import OrtValue, array_of, is_ort_value
+from fusec.api.onnx.variants import Aliases, ModelVariant, Refuted
 from fusec.api.saved import is_saved
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
@@ -244,35 +246,69 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Array]:
         """Returns the named outputs, or all of them."""
+        results = self._results(output_names, input_feed, frozenset())
+        return self._select(output_names, results) if output_names else results
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[OrtValue]:
+        return [*map(OrtValue, self.run(output_names, input_dict_ort_values))]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self._interface)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Runs on the bound inputs. An output in the buffer of an input updates it in place."""
+        if getattr(iobinding, "interface", None) is not self._interface:
+            raise FusecError("the binding must come from this session's io_binding()")
+        iobinding.store(self._results(None, iobinding.feeds, iobinding.aliases()))
+
+    def _results(
+        self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], aliases: Aliases
+    ) -> list[Any]:
         refuted: Refuted = ()
         while True:
             try:
-                results = self._run(output_names, input_feed, refuted)
-                return self._select(output_names, results) if output_names else results
+                return self._run(output_names, feeds, aliases, refuted)
             except WrongGuess as error:
                 if self._model is None or refuted.count(str(error)) > 1:
                     raise
                 refuted += (str(error),)
 
     def _run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], refuted: Refuted
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        aliases: Aliases,
+        refuted: Refuted,
     ) -> list[Any]:
-        for variant in self._variants:
-            if variant.refuted != refuted:
+        for each in self._variants:
+            variant = each.aliased.get(aliases) if aliases else each
+            if variant is None or variant.refuted != refuted:
                 continue
             if variant.draws_noise:
                 with noise.drawn_from(self._seeds):
-                    results = variant.run_if_planned(input_feed)
+                    results = variant.run_if_planned(feeds)
             else:
-                results = variant.run_if_planned(input_feed)
+                results = variant.run_if_planned(feeds)
             if results is not None:
                 return results
+        if isinstance(feeds, Mapping) and any(map(is_ort_value, feeds.values())):
+            arrays = {name: array_of(x) for name, x in feeds.items()}
+            return self._run(output_names, arrays, aliases, refuted)
         self._select(output_names, self._interface.outputs)
         # A plan for NumPy's arrays stays on the device that was current when it was made.
         device = nullcontext() if self._ordinal is None else devices.device(self._ordinal)
         with device, progress(f"compiling {self._name}"), noise.drawn_from(self._seeds):
-            compiled, arguments = self.compiled_for(input_feed, refuted)
-            return list(as_tuple(compiled(*arguments)))
+            variant = self._variant_for(arrays := self._checked(feeds), refuted)
+            if aliases:
+                with compile_lock:
+                    aliased = variant.with_aliases(aliases, partial(self._compile, placement={}))
+                variant = aliased if aliased.suits(arrays) else variant
+            return variant.run(arrays)
 
     def _select(self, names: Sequence[str] | None, results: list[Any]) -> list[Any]:
         try:
@@ -285,11 +321,7 @@ class InferenceSession:
         inputs, overridable, *_ = self._interface
         return checked_feeds(feeds, inputs, overridable, self.target)
 
-    def compiled_for(
-        self, feeds: Mapping[str, Any], refuted: Refuted = ()
-    ) -> tuple[CompiledFunction, list[Any]]:
-        """Returns the function that runs these feeds, and its arguments."""
-        arrays = self._checked(feeds)
+    def _variant_for(self, arrays: Mapping[str, Any], refuted: Refuted) -> ModelVariant:
         for variant in self._variants:
             if self._model is None or (variant.refuted == refuted and variant.suits(arrays)):
                 break
@@ -298,6 +330,13 @@ class InferenceSession:
                 variant = self._imported(arrays, self._compile, refuted)
                 others = [each for each in self._variants if each is not self.general]
                 self._variants = [*filter(None, [self.general]), variant, *others][:MOST_VARIANTS]
+        return variant
+
+    def compiled_for(
+        self, feeds: Mapping[str, Any], refuted: Refuted = ()
+    ) -> tuple[CompiledFunction, list[Any]]:
+        """Returns the function that runs these feeds, and its arguments."""
+        variant = self._variant_for(arrays := self._checked(feeds), refuted)
         return variant.compiled, [arrays[name] for name in variant.names]
 
     def explain(self, feeds: Mapping[str, Any]) -> Report:

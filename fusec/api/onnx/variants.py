@@ -1,18 +1,22 @@
 """A variant is a model compiled for the feeds that pass its guards."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from xdsl.dialects.func import FuncOp
 
-from fusec.api.compiled import CompiledFunction, example_of
+from fusec.api.compiled import CompiledFunction, as_tuple, example_of
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.function import argument_names
+from fusec.dialects.function import argument_names, result_names
 from fusec.dialects.graph.control import CallHost, Require
+from fusec.transforms.aliasing import alias_results
 
 Refuted = tuple[str, ...]
 """The errors of the guards that a call has failed so far. A variant serves calls with its own."""
+Aliases = frozenset[tuple[str, str]]
+"""The outputs that a call wants in the memory of inputs, each with that input."""
 
 
 def _same(value: Any, expected: Array) -> bool:
@@ -33,6 +37,24 @@ class ModelVariant:
         function = compiled.executable.function
         self.names = argument_names(function)
         self.draws_noise = any(isinstance(op, CallHost) for op in function.body.ops)
+        self.aliased: dict[Aliases, ModelVariant] = {}
+        """The forms of this variant that store outputs in inputs."""
+        self._stored: list[tuple[int, str]] = []
+        """The position of each output that is stored, in order, and the input that takes it."""
+
+    def with_aliases(
+        self, aliases: Aliases, build: Callable[[FuncOp], CompiledFunction]
+    ) -> "ModelVariant":
+        """Returns the form that stores what outputs it can. It shares the prepared weights."""
+        if aliases not in self.aliased:
+            function = self.compiled.executable.weights.prepared.clone()
+            outputs = result_names(function)
+            variant = self
+            if stored := alias_results(function, dict(sorted(aliases))):
+                variant = ModelVariant(build(function), self.static_inputs, self.refuted)
+                variant._stored = sorted((outputs.index(y), x) for y, x in stored.items())
+            self.aliased[aliases] = variant
+        return self.aliased[aliases]
 
     @property
     def guesses(self) -> bool:
@@ -64,4 +86,13 @@ class ModelVariant:
         arguments = self._arguments(feeds)
         if arguments is None or (result := self.compiled.run_planned(*arguments)) is None:
             return None
-        return list(result) if type(result) is tuple else [result]
+        return self._outputs(result, feeds)
+
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        return self._outputs(self.compiled(*(feeds[name] for name in self.names)), feeds)
+
+    def _outputs(self, result: Any, feeds: Mapping[str, Any]) -> list[Any]:
+        outputs = list(as_tuple(result))
+        for position, name in self._stored:
+            outputs.insert(position, feeds[name])
+        return outputs

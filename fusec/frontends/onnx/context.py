@@ -22,11 +22,12 @@ from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.movement import Concat, DynamicBroadcast, Pad, broadcast_gap
 from fusec.dialects.graph.moves import picked, replaced
-from fusec.dialects.graph.parameters import Origin, parameter
+from fusec.dialects.graph.parameters import Origin, deferred_parameter, parameter
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.index import Expr, Index, Indices
 from fusec.dialects.limits import MAX_ELEMENTS, MAX_OPS, require_within
 from fusec.dialects.tensors import Spec
+from fusec.frontends.onnx.files import Stored
 from fusec.frontends.onnx.model import Node, Weight
 from fusec.frontends.onnx.narrow import unpacked
 from fusec.frontends.onnx.sizes import NeedsUnrolling, NeedsValue, Sizes
@@ -104,6 +105,11 @@ def listed(builder: GraphBuilder, items: Sequence[Any], spec: Spec) -> Tensor:
         return builder.op(Constant, spec=spec, values=tuple(items))
     parts = (builder.fill(item, spec.dtype, (1,)) for item in items)
     return builder.op(Concat, *parts).reshape(spec.shape)
+
+
+def _is_literal(spec: Spec) -> bool:
+    (size,) = concrete([spec.size])
+    return size <= 1 or (spec.dtype is I64 and size <= LARGEST_LITERAL)
 
 
 class Context:
@@ -251,18 +257,31 @@ class Context:
     ) -> Tensor:
         """Returns a parameter, unless the array is a single number or looks like a shape."""
         spec = Spec(array.shape, dtypes.BY_NUMPY_NAME[array.dtype.name])
-        if array.size <= 1 or (spec.dtype is I64 and array.size <= LARGEST_LITERAL):
+        if _is_literal(spec):
             return self.literal(array.ravel().tolist(), spec)
-        key = name or f"table.{hashlib.sha256(array.tobytes()).hexdigest()[:16]}"
-        while key in self._keys:  # Subgraphs and functions have names of their own.
-            key = f"{key}.{len(self._keys)}"
-        self._keys.add(key)
+        key = self._new_key(name or f"table.{hashlib.sha256(array.tobytes()).hexdigest()[:16]}")
         with self._outermost():
             return parameter(self.builder, key, array, origin or Origin())
 
+    def _new_key(self, key: str) -> str:
+        while key in self._keys:  # Subgraphs and functions have names of their own.
+            key = f"{key}.{len(self._keys)}"
+        self._keys.add(key)
+        return key
+
+    def _stored(self, weight: Weight) -> Tensor:
+        """Returns a weight as it is stored. One that lies in a file is not read yet."""
+        if isinstance(read := weight.read, Stored) and weight.name:
+            spec = Spec(read.span.shape, read.span.dtype)
+            if not _is_literal(spec):
+                with self._outermost():
+                    key = self._new_key(weight.name)
+                    return deferred_parameter(self.builder, key, spec, weight.origin)
+        return self.constant(read(), weight.name, weight.origin)
+
     def weight(self, weight: Weight) -> Tensor:
         if weight not in self._constants:
-            self._constants[weight] = self.constant(weight.read(), weight.name, weight.origin)
+            self._constants[weight] = self._stored(weight)
         stored = self._constants[weight]
         return stored if weight.packed is None else unpacked(stored, *weight.packed)
 

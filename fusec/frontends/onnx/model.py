@@ -30,6 +30,7 @@ ELEMENT_TYPES = {
     16: dtypes.BF16,
 }
 """The supported types, by their numbers in `TensorProto.DataType`."""
+TYPE_CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
 
 
 class NarrowType(NamedTuple):

@@ -19,6 +19,7 @@ from fusec.frontends.onnx import files
 from fusec.frontends.onnx.model import (
     ELEMENT_TYPES,
     NARROW_TYPES,
+    TYPE_CODES,
     Graph,
     Metadata,
     Model,
@@ -42,7 +43,6 @@ except ImportError as missing:
 NEWEST_OPSET = 29
 LARGEST_SPARSE_BYTES = 1 << 31
 """The most bytes in a sparse tensor once it is dense: protobuf's limit for a dense one."""
-_CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 Opsets = Mapping[str, int]
@@ -362,7 +362,9 @@ def _type_proto(spec: Spec | None) -> bytes:
     if spec is None:
         return b""
     shape = [size if isinstance(size, int) else str(size) for size in spec.shape]
-    return bytes(onnx.helper.make_tensor_type_proto(_CODES[spec.dtype], shape).SerializeToString())
+    return bytes(
+        onnx.helper.make_tensor_type_proto(TYPE_CODES[spec.dtype], shape).SerializeToString()
+    )
 
 
 @lru_cache(maxsize=256)

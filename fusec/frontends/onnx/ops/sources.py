@@ -18,7 +18,7 @@ from fusec.dialects.nn.labels import OneHot
 from fusec.dialects.nn.masks import RandomBits
 from fusec.dialects.tensors import Spec
 from fusec.frontends.onnx.context import Context
-from fusec.frontends.onnx.model import ELEMENT_TYPES, Unsupported, Weight, element_type
+from fusec.frontends.onnx.model import TYPE_CODES, Unsupported, Weight, element_type
 from fusec.frontends.onnx.ops.registry import converts
 from fusec.frontends.onnx.statics import Unknown
 
@@ -75,8 +75,7 @@ def random_normal(
 
 @converts("RandomNormalLike")
 def random_normal_like(c: Context, x: Tensor, *, dtype: int = 0, **moments: float) -> Tensor:
-    code = dtype or next(code for code, each in ELEMENT_TYPES.items() if each is x.dtype)
-    return random_normal(c, shape=x.shape, dtype=code, **moments)
+    return random_normal(c, shape=x.shape, dtype=dtype or TYPE_CODES[x.dtype], **moments)
 
 
 def _whole(number: Any) -> Any:
