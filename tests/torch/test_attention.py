@@ -51,12 +51,26 @@ def test_dropout_saves_no_scores_and_repeats_its_mask(function, capsys):
     assert torch.equal(run(q, k, v, mask), y)
 
 
-def test_a_gradient_that_torch_runs_has_the_same_mask():
-    q = torch.randn(1, 2, 9, 8, requires_grad=True)
-    y, dys = compiled(dropping)(q, q, q, None), torch.randn(2, 1, 2, 9, 8)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_that_torch_runs_has_the_same_mask(dtype):
+    q = torch.randn(1, 2, 9, 8, dtype=dtype, requires_grad=True)
+    y, dys = compiled(dropping)(q, q, q, None), torch.randn(2, 1, 2, 9, 8, dtype=dtype)
     (together,) = torch.autograd.grad(y, q, dys, retain_graph=True, is_grads_batched=True)
     apart = [torch.autograd.grad(y, q, dy, retain_graph=True)[0] for dy in dys]
     torch.testing.assert_close(together, torch.stack(apart))
+
+
+def test_dropout_under_autocast_saves_no_scores():
+    q, k = (torch.randn(2, 3, n, 8).bfloat16().float().requires_grad_() for n in (50, 40))
+    v, saved = torch.eye(40).repeat(2, 3, 1, 1).requires_grad_(), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
+    with hooks, torch.autocast("cpu"):
+        y = compiled(dropping)(q, k, v, None)
+    assert y.dtype is torch.bfloat16 and sum(x.shape == y.shape for x in saved) <= 1
+    exact, dy = (q @ k.mT / 8**0.5).softmax(-1) * (y != 0) / (1 - RATE) @ v, torch.randn(y.shape)
+    results = ([x, *torch.autograd.grad(x, (q, k, v), dy)] for x in (y, exact))
+    for ours, wanted in zip(*results, strict=True):
+        assert (ours - wanted).norm() <= 2**-7 * wanted.norm()
 
 
 def test_other_shapes_save_no_scores_and_survive_a_wholly_masked_row():

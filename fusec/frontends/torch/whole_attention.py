@@ -16,10 +16,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from xdsl.ir import Block
 
 from fusec._private.aot_autograd import DispatchKey, FunctionalTensor
-from fusec._private.torch import forget_dispatch
+from fusec._private.torch import bits_of, forget_dispatch
 from fusec.dialects.nn.attention import Attending, Attention, AttentionGrad
 from fusec.dialects.tensors import tensor_type
-from fusec.frontends.torch.values import spec_of
+from fusec.frontends.torch.values import DTYPES, spec_of
 from fusec.transforms.reference import Evaluator
 
 _WHOLE = torch.ops.aten.scaled_dot_product_attention.default
@@ -35,9 +35,12 @@ def _evaluate(op_class: type[Attending], *operands: Tensor | None, **params: Any
     tensors = [x for x in operands if x is not None]
     arguments = Block(arg_types=[tensor_type(spec_of(x)) for x in tensors]).args
     op = op_class.build(arguments, None, None, **params)
-    arrays = (x.numpy(force=True) for x in tensors)
+    arrays = (bits_of(x.resolve_neg()).view(DTYPES[x.dtype].numpy) for x in tensors)
     (evaluator := Evaluator(dict(zip(arguments, arrays, strict=True)), widens=False)).run([op])
-    return [torch.tensor(evaluator.values[x].copy()) for x in op.results]
+    results = (evaluator.values[x].copy() for x in op.results)
+    return [
+        torch.tensor(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name)) for x in results
+    ]
 
 
 @torch.library.custom_op("fusec::attention", mutates_args=())
@@ -87,8 +90,8 @@ def _backward(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    rows = q.shape[:-1]
-    return q.new_empty(*rows, v.shape[-1]), q.new_empty(rows), q.new_empty(rows)
+    rows, wide = q.shape[:-1], torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty(*rows, v.shape[-1]), *(q.new_empty(rows, dtype=wide) for _ in range(2))
 
 
 attention.register_fake(_fake)
@@ -102,7 +105,8 @@ def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     tensors = [x for x in (q, k, v, mask) if x is not None]
     if not all(type(x) is FunctionalTensor and x.is_cpu for x in tensors):
         return False
-    if q.dtype not in (torch.float32, torch.float64) or (mask is not None and mask.requires_grad):
+    is_float = q.dtype is k.dtype is v.dtype and q.is_floating_point() and q.dtype in DTYPES
+    if not is_float or (mask is not None and mask.requires_grad):
         return False
     pairs = [(q.shape[:-3], x.shape[:-3]) for x in (k, v)]
     return q.ndim == k.ndim == v.ndim and all(
