@@ -93,6 +93,15 @@ def test_equal_layers_are_lowered_once(monkeypatch, tmp_path, packed):
     assert len(packed) == 4 and len(lowered) == 2
 
 
+def test_autocast_narrows_a_weight_once_for_all_its_uses(packed):
+    model, x = nn.Sequential(*[Gated(256)] * 3), torch.randn(256, 256)
+    with torch.autocast("cpu"):
+        ours, theirs = frozen(model)(x), model(x)
+    assert (ours - model(x)).norm() <= 2 * (theirs - model(x)).norm()
+    matrices = {id(array): array.size for arrays in packed for array in arrays if array.ndim > 1}
+    assert len(packed) > 1 and sum(matrices.values()) == 3 * 256 * 512
+
+
 def fused_step(model):
     for weight in model.parameters():
         weight.grad = torch.ones_like(weight)

@@ -36,7 +36,7 @@ from fusec.frontends.torch.schedule import Schedule, hoist_assignments
 from fusec.frontends.torch.support import refusals, symbol_sources
 from fusec.frontends.torch.updates import store_updates
 from fusec.frontends.torch.values import bound_integers, example, value_of
-from fusec.frontends.torch.weights import frozen_inputs, weight_positions
+from fusec.frontends.torch.weights import constant_ops, frozen_inputs, weight_positions
 from fusec.frontends.torch.whole_attention import attention_kept_whole
 from fusec.stack import with_room
 from fusec.targets.cpu.description import default_cpu
@@ -125,7 +125,8 @@ def _compile(
         placer = _placer(options)
         refused = refusals(graph, placer)
         store_updates(graph, refused, set(aliasing.returned_by(graph, returned_count)))
-        steps = steps_of(graph, Schedule(graph, refused, placer), returned)
+        schedule = Schedule(graph, refused, placer, constant_ops(graph, frozen, refused))
+        steps = steps_of(graph, schedule, returned)
         sizes, is_explained = _example_sizes(graph), not options.explain
         if options.mlir_dir is not None:
             report.write_parts(name, steps, options.mlir_dir, sizes)

@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fusec._private.aot_autograd import PlainAOTInput, is_module_buffer
 from fusec.frontends.torch.aliasing import changed_inputs
-from fusec.frontends.torch.nodes import is_item
+from fusec.frontends.torch.nodes import aten, is_view
 from fusec.frontends.torch.values import DTYPES, tensors_of, value_of
 
 
@@ -47,13 +47,10 @@ def frozen_inputs(graph: Graph, positions: Container[int]) -> list[Node]:
 
 
 def constant_ops(graph: Graph, frozen: Iterable[Node], refused: Container[Node]) -> set[Node]:
-    """Returns the ops in fusec that depend only on frozen weights, such as autocast's casts."""
+    """Returns the casts of frozen weights, as autocast makes, and the views among them."""
     known = set(inputs := set(frozen))
-    for node in graph.nodes:
-        operands = node.all_input_nodes
-        if node.op != "call_function" or not operands or not known.issuperset(operands):
-            continue
-        is_pure = node not in refused and not node.is_impure()
-        if is_item(node) or (is_pure and _has_fixed_shapes(node)):
+    for node in graph.nodes if inputs else ():
+        is_cheap = node.target is aten._to_copy.default or is_view(node)
+        if is_cheap and node not in refused and known.issuperset(node.all_input_nodes):
             known.add(node)
     return known - inputs
