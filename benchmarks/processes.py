@@ -3,7 +3,10 @@
 import multiprocessing
 import os
 import re
+import shlex
 import signal
+import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -53,3 +56,24 @@ class Process:
     def ask(self, *request):
         self.send(*request)
         return self.receive()
+
+
+def add_while_timing(parser):
+    parser.add_argument(
+        "--while-timing",
+        metavar="COMMAND",
+        help="a command that quiets a shared machine. It gets the contenders' process ids, "
+        "prints a line when timing may start, and has its input closed afterwards",
+    )
+
+
+@contextmanager
+def timing(command, processes):
+    """Keeps the `--while-timing` command running."""
+    if command is None:
+        yield
+        return
+    arguments = [*shlex.split(command), *(str(each.process.pid) for each in processes)]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as guard:
+        guard.stdout.readline()
+        yield

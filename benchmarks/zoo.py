@@ -12,13 +12,11 @@ import json
 import os
 import re
 import runpy
-import shlex
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +24,7 @@ import inference
 import numpy as np
 import torch
 import transformers
-from processes import Process
+from processes import Process, add_while_timing, timing
 from zoo_contenders import Exporter, OnnxContender, TorchContender
 
 from fusec.stopwatch import format_seconds
@@ -61,18 +59,6 @@ def check(ours, expected, rounded=None):
         allowed += 2 * _size(rounded[name] - x) if rounded else 0
         if not error <= allowed:
             raise RuntimeError(f"{name} is wrong by {error:.2g}, at a size of {size:.2g}")
-
-
-@contextmanager
-def timing(command, processes):
-    """Keeps the `--while-timing` command running."""
-    if command is None:
-        yield
-        return
-    arguments = [*shlex.split(command), *(str(each.process.pid) for each in processes)]
-    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as guard:
-        guard.stdout.readline()
-        yield
 
 
 def measure(name, architecture, mode, options, stack):
@@ -203,12 +189,7 @@ def main():
     add("--rounds", type=int, default=3)
     add("--budget", type=float, default=0.2, help="seconds of timing in a round")
     add("--caches", help="a folder that keeps both compilers' caches between runs")
-    add(
-        "--while-timing",
-        metavar="COMMAND",
-        help="a command that quiets a shared machine. It gets the contenders' process ids, "
-        "prints a line when timing may start, and has its input closed afterwards",
-    )
+    add_while_timing(parser)
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     import_everything(options.peers)
