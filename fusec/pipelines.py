@@ -54,6 +54,7 @@ from fusec.transforms.library_operands import CopyLibraryOperands
 from fusec.transforms.parameters.dropout import RemoveDropout
 from fusec.transforms.parameters.folding import FoldConstants, FoldDequantize
 from fusec.transforms.parameters.headroom import ApplyHeadroom
+from fusec.transforms.parameters.quantizing import QuantizeWeights
 from fusec.transforms.parameters.scaling import FoldIntoConv, FoldIntoMatMul
 from fusec.transforms.parameters.sharing import ShareParameters
 from fusec.transforms.parameters.siblings import MergeLayers
@@ -284,7 +285,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(SetTarget, Compile, Fuse, ScheduleForCpu, LowerToCpu, LowerToCuda, LowerToNumba),
     *(FoldParameters, RemoveDropout, FoldQdq, FoldDequantize, FoldConstants),
     *(FoldIntoConv, FoldIntoMatMul, MergeLayers, ShareParameters, ApplyHeadroom),
-    *(RaiseComposites, PrepareWeights, CpuPackWeights),
+    *(RaiseComposites, QuantizeWeights, PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),

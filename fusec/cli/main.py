@@ -14,7 +14,7 @@ from fusec import extend
 from fusec.api import saved
 from fusec.api.compiled import CompiledFunction, as_tuple, load_function
 from fusec.api.onnx.session import InferenceSession
-from fusec.cli import models, parameters
+from fusec.cli import models, parameters, quantize
 from fusec.cli.bench import bench
 from fusec.cli.errors import exit_with
 from fusec.cli.inputs import choose_sizes, random_inputs, read_inputs
@@ -50,12 +50,12 @@ def _parser() -> argparse.ArgumentParser:
     add("file", type=Path, help="a .mlir or .onnx file, or a folder that optimize saved")
     add("--load", type=Path, action="append", default=[], help="a Python file of ops and fusions")
     parameters.add_option(model)
-
-    common = argparse.ArgumentParser(add_help=False, parents=[model])
-    add = common.add_argument
     add("inputs", type=Path, nargs="*", help=".npy or .npz files; random data if there are none")
     add("--size", type=_size, action="append", default=[], metavar="N=32", help="for random data")
     add("--seed", type=int, default=0, help="for random data")
+
+    common = argparse.ArgumentParser(add_help=False, parents=[model])
+    add = common.add_argument
     add("--target", default="cpu", help="where to run: cpu, cuda or numba")
     add("--policy", default=Policy.name, choices=POLICIES, help="how much to fuse")
     add(
@@ -77,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("bench", parents=[common], help="time each kernel beside its floor")
     saving = commands.add_parser("optimize", parents=[model], help="fold the weights, and save")
     saving.add_argument("-o", "--output", type=Path, required=True, help="the folder to save in")
+    quantize.add_options(saving)
     return parser
 
 
@@ -157,12 +158,15 @@ def _function(options: argparse.Namespace) -> FuncOp:
     return function
 
 
-def _arrays(function: FuncOp, options: argparse.Namespace, is_model: bool) -> list[Array]:
+def _arrays(
+    function: FuncOp, options: argparse.Namespace, is_model: bool, draw: int = 0
+) -> list[Array]:
     if options.inputs:
         return read_inputs(function, options.inputs)
+    sizes, seed = dict(options.size), abs(options.seed) + draw
     if is_model:
-        return models.random_feeds(function, dict(options.size), abs(options.seed))
-    return random_inputs(function, choose_sizes(function, dict(options.size)), abs(options.seed))
+        return models.random_feeds(function, sizes, seed)
+    return random_inputs(function, choose_sizes(function, sizes), seed)
 
 
 def _call(options: argparse.Namespace) -> tuple[CompiledFunction, list[Array]]:
@@ -200,7 +204,7 @@ def _files_read(options: argparse.Namespace) -> Iterator[Path]:
     The model comes last, since an ONNX model must be read to find its external data.
     """
     given = parameters.files_of(options.parameters)
-    yield from (*options.load, *given, *getattr(options, "inputs", ()))
+    yield from (*options.load, *given, *options.inputs)
     if saved.is_saved(options.file):
         # Optimising a saved model in place gives the same model, unless it gets other weights.
         is_in_place = options.command == "optimize" and not given
@@ -214,13 +218,23 @@ def _files_read(options: argparse.Namespace) -> Iterator[Path]:
         yield from read_model(options.file).external_files
 
 
+def _optimize(options: argparse.Namespace) -> None:
+    chosen, quantization = quantize.chosen_pass(options), None
+    saved.check_destination(options.output)
+    protect_inputs(_files_read(options), saved.replaced_in(options.output))
+    function = _function(options)
+    if chosen is not None:
+        draws = range(1 if options.inputs else 2)
+        inputs = [_arrays(function, options, is_model=True, draw=draw) for draw in draws]
+        quantization = quantize.Quantization(chosen, inputs, bool(options.inputs))
+    optimize(function, options.output, quantization)
+
+
 def _command(options: argparse.Namespace) -> int:
     for path in options.load:
         extend.load(path)
     if options.command == "optimize":
-        saved.check_destination(options.output)
-        protect_inputs(_files_read(options), saved.replaced_in(options.output))
-        optimize(_function(options), options.output)
+        _optimize(options)
         return 0
     check_target(options.target)
     if options.command == "run" and options.output is not None:
@@ -243,9 +257,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     # argparse stops collecting the input files at the first option.
     options, rest = parser.parse_known_args(arguments)
-    takes_inputs = options.command != "optimize"
-    if unknown := [word for word in rest if word.startswith("-") or not takes_inputs]:
+    if unknown := [word for word in rest if word.startswith("-")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    if takes_inputs:
-        options.inputs += map(Path, rest)
+    options.inputs += map(Path, rest)
     exit_with(lambda: _command(options), str(options.file))
