@@ -14,7 +14,7 @@ from fusec.programs.cpu import compile_for_cpu
 from fusec.programs.executable import Executable
 from fusec.programs.native_dispatch import MISMATCH, NativeDispatcher
 from fusec.runtime.arguments import is_addressable
-from fusec.runtime.bytecode import Evaluator, equal
+from fusec.runtime.bytecode import Evaluator, Number, equal
 from fusec.runtime.cpu import entry
 from fusec.runtime.cpu.plan import Conditions, Foreign, Plan, filter_for, plan_for
 
@@ -49,7 +49,12 @@ class CpuDispatcher(NativeDispatcher):
         """Returns a new plan. Sizes alone decide its program, so no result depends on a thread."""
         chosen = executable.specialization(layouts, is_exact)
         program = usual = executable.program(chosen, compile_for_cpu)
-        needed = partial(interruptible.writes_needed, executable.function, usual)
+
+        def needed(size: Evaluator) -> Number:
+            if not executable.defers_writes:
+                return interruptible.Writes.EARLY.value
+            return interruptible.writes_needed(executable.function, usual, size)
+
         if writes := interruptible.Writes(cast(int, needed(Evaluator({**chosen.sizes})))):
             source = partial(interruptible.with_late_writes, chosen.source, writes)
             program = executable.program(

@@ -1,24 +1,30 @@
 """A graph function that can be called: it is compiled for each layout that it meets."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 
 from fusec.collector import paused_collector
 from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.function import (
     Sizes,
     argument_names,
+    map_sizes,
     preconditions,
     set_argument_strides,
     size_constraints,
-    substitute_sizes,
 )
+from fusec.dialects.graph.control import is_sized
+from fusec.dialects.graph.elementwise import Cast
+from fusec.dialects.graph.movement import Concat, Pad, Transpose
 from fusec.dialects.graph.storage import Assign
-from fusec.dialects.index import Index, Indices, evaluate, names
+from fusec.dialects.index import Index, Indices, evaluate, names, substitute
+from fusec.dialects.ranges import simplify
 from fusec.dialects.tensors import Strided, spec_of
 from fusec.dialects.verify import verify
 from fusec.fusion.engine.policy import check_policy
@@ -43,12 +49,30 @@ MAX_LAYOUTS = 256
 
 
 def concrete_copy(function: FuncOp, sizes: dict[str, int]) -> FuncOp:
-    """Returns a copy with numbers for its sizes, or raises the error that they cause."""
-    copy = function.clone()
-    substitute_sizes(copy, sizes)
+    """Returns a copy with numbers for these sizes, or raises the error that they cause."""
+
+    def settled(size: Index) -> Index:
+        return size if (changed := substitute(size, sizes)) == size else simplify(changed, {})
+
+    map_sizes(copy := function.clone(), settled)
     verify(ModuleOp([copy]))
     copy.detach()
     return copy
+
+
+def _only_joins_empty_tensors(function: FuncOp) -> bool:
+    """Returns whether each empty tensor is an argument that is joined to others, as a cache is."""
+
+    def is_empty(value: SSAValue) -> bool:
+        return is_sized(value.type) and 0 in spec_of(value).shape
+
+    for op in function.body.walk():
+        if any(map(is_empty, op.results)):
+            if not isinstance(op, Cast | Transpose):
+                return False
+        elif any(map(is_empty, op.operands)) and not isinstance(op, Concat | Pad):
+            return False
+    return True
 
 
 def _source(
@@ -108,6 +132,11 @@ class Executable:
         self.guards: Sequence[Index] = ()
         """The caller's own constraints on sizes. A plan matches no call that breaks one, unless
         it was made for that call's very shapes."""
+        self.defers_writes = True
+        """If false, Ctrl-C waits for any amount of work that follows a write to an argument."""
+        self._constraints_with: dict[frozenset[str], set[Index] | None] = {
+            frozenset(): self.constraints
+        }
         self.weights = Weights(function, target)
         self.programs: dict[object, list[Any]] = {}
 
@@ -123,21 +152,46 @@ class Executable:
                 raise FusecError(f"it is only for sizes at which {cause}", self.function.location)
         return sizes
 
+    def _constraints_without(self, empty: frozenset[str]) -> set[Index] | None:
+        """Returns the constraints on the other sizes, if they can stay symbolic beside these 0s."""
+        if empty not in self._constraints_with:
+            found = None
+            with suppress(FusecError):
+                copy = concrete_copy(self.function, dict.fromkeys(empty, 0))
+                found = size_constraints(copy) if _only_joins_empty_tensors(copy) else None
+            self._constraints_with[empty] = found
+        return self._constraints_with[empty]
+
+    def symbolic_constraints(self, sizes: Mapping[str, int]) -> set[Index] | None:
+        """Returns the constraints of a program whose sizes other than 0 are symbolic.
+
+        Kernels take every such size to be positive, so it returns None for most empty tensors.
+        """
+        empty = {name: 0 for name, size in sizes.items() if size == 0}
+        own = self._constraints_without(frozenset(empty))
+        if own is None or any(evaluate(x, sizes) < 0 for x in own):
+            return None
+        if empty and any(evaluate(x, sizes) < 0 for x in self.guards):
+            return None
+        return {substitute(x, empty) for x in (*own, *self.preconditions, *self.guards)}
+
     def specialization(self, arrays: Sequence[Strided], is_exact: bool = False) -> Specialization:
         """Returns the specialisation for these arrays. With `is_exact`, its sizes are numbers."""
         sizes = self.bind(arrays)
-        # Kernels take every size to be positive, so empty tensors get a program of their own.
-        is_generic = not is_exact and all(evaluate(x, sizes) >= 0 for x in self.constraints)
-        fixed = {} if is_generic else dict(sizes)
+        generic = None if is_exact else self.symbolic_constraints(sizes)
+        fixed = {name: size for name, size in sizes.items() if generic is None or size == 0}
+        shapes = ([substitute(size, fixed) for size in spec.shape] for spec in self.specs)
         layouts = [
-            describe_layout(x, spec.shape if is_generic else x.shape, sizes, n in self.assigned)
-            for n, (x, spec) in enumerate(zip(arrays, self.specs, strict=True))
+            describe_layout(x, tuple(shape), sizes, n in self.assigned)
+            for n, (x, shape) in enumerate(zip(arrays, shapes, strict=True))
         ]
-        constraints = {x for layout in layouts for x in layout.constraints}
-        if is_generic:
-            constraints.update(self.constraints, self.preconditions, self.guards)
+        constraints = {x for layout in layouts for x in layout.constraints} | (generic or set())
         strides = tuple(layout.strides for layout in layouts)
-        hints = dict(sizes) if self.uses_hints and is_generic else {}
+        hints = {
+            n: x
+            for n, x in sizes.items()
+            if self.uses_hints and generic is not None and n not in fixed
+        }
         source = partial(_source, self.function, self.weights, strides, fixed, hints)
         key = strides, tuple(fixed.items())
         return Specialization(key, sizes, frozenset(constraints), source, fixed)

@@ -3,11 +3,12 @@
 import numpy as np
 import onnxruntime
 import pytest
-from onnx_models import model, peer
-from support import assert_close
+from onnx_models import check, model, peer
+from support import assert_close, record
 
 import fusec
 from fusec.onnx import InferenceSession, OrtValue
+from fusec.runtime.program import Program
 
 DOUBLE = model("g (float[n, 2] x) => (float[n, 2] y, float[n, 2] z) { y = Add(x, x)\n z = Neg(x) }")
 LAYER = """
@@ -159,3 +160,24 @@ def test_mistakes_are_named(normal):
     binding.bind_ortvalue_output("y", short)
     with pytest.raises(fusec.FusecError, match=r"'y' is float32\[3, 2\], but its buffer is"):
         session.run_with_iobinding(binding)
+
+
+def test_an_empty_cache_takes_no_import_and_one_program(normal, monkeypatch):
+    source = model("""g (float[2, p, 3] past, float[2, n, 3] x) => (float[2, ?, 3] present, float y) {
+        present = Concat<axis = 1>(past, x)
+        y = ReduceMax<keepdims = 0>(present)
+    }""")
+    programs = record(monkeypatch, Program, "__init__")
+    sizes = [(0, 4), (0, 7), (2, 1), (0, 1), (5, 2)]
+    calls = [{"past": normal(2, p, 3), "x": normal(2, n, 3)} for p, n in sizes]
+    session = check(source, *calls)
+    assert (session._variants, len(programs)) == ([session.general], 2)
+    check(source, calls[0], target="numba")
+
+
+def test_an_empty_input_that_is_not_only_joined_is_imported_again(normal):
+    source = model("""g (float[p] past, float[n] x) => (float[?] present, float y) {
+        present = Concat<axis = 0>(past, x)
+        y = ReduceMax<keepdims = 0>(past)
+    }""")
+    assert len(check(source, {"past": normal(0), "x": normal(3)})._variants) == 2

@@ -1,5 +1,7 @@
 """Published models against onnxruntime. They are downloaded, so these need `--models`."""
 
+import importlib
+import itertools
 import runpy
 
 import numpy as np
@@ -58,3 +60,31 @@ def test_kokoro_equals_onnxruntime_on_either_side_of_its_spectrum(compiles):
         for ours, theirs, tolerance in zip(got, wanted, (1e-4, 1e-4, 2e-2), strict=True):
             assert abs(ours - theirs).max() < tolerance * abs(theirs).max()
     assert len(compiles) == 1
+
+
+@pytest.fixture
+def decoders(compiles, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module("decoders")
+
+
+@pytest.mark.parametrize("capacity", [0, 64])
+def test_smollm2_gives_the_tokens_of_transformers(decoders, capacity):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    prompt = decoders.prose(21)
+    reference = AutoModelForCausalLM.from_pretrained(decoders.MODEL, dtype="float32")
+    expected = reference.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
+    session = fusec.onnx.InferenceSession(decoders.decoder_path("f32"))
+    tokens = decoders.Decoder(fusec.onnx, session, capacity).greedy(prompt)
+    assert [*prompt, *itertools.islice(tokens, 24)] == expected[0].tolist()
+
+
+def test_smollm2_in_int4_has_the_perplexity_that_it_has_in_onnxruntime(decoders):
+    path, text = decoders.decoder_path("int4"), decoders.prose(256)
+    ours, theirs = (
+        decoders.Decoder(None, session).perplexity(text)
+        for session in (fusec.onnx.InferenceSession(path), peer(path))
+    )
+    assert ours == pytest.approx(theirs, rel=0.01)

@@ -52,6 +52,8 @@ class ModelVariant:
             variant = self
             if stored := alias_results(function, dict(sorted(aliases))):
                 variant = ModelVariant(build(function), self.static_inputs, self.refuted)
+                # To store last would take a copy of each cache, and a compile of its own.
+                variant.compiled.executable.defers_writes = False
                 variant._stored = sorted((outputs.index(y), x) for y, x in stored.items())
             self.aliased[aliases] = variant
         return self.aliased[aliases]
@@ -75,11 +77,12 @@ class ModelVariant:
     def suits(self, feeds: Mapping[str, Any]) -> bool:
         if (arguments := self._arguments(feeds)) is None:
             return False
+        executable = self.compiled.executable
         try:
-            sizes = self.compiled.executable.bind([*map(example_of, arguments)])
+            sizes = executable.bind([*map(example_of, arguments)])
         except FusecError:
             return False
-        return all(sizes.values())
+        return all(sizes.values()) or executable.symbolic_constraints(sizes) is not None
 
     def run_if_planned(self, feeds: Mapping[str, Any]) -> list[Any] | None:
         """Returns None unless the feeds suit, and arrays of their layout have been run before."""
