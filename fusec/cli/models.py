@@ -38,7 +38,9 @@ def _usual_sizes(function: FuncOp) -> dict[str, int]:
         is_image = is_image and not isinstance(spec.shape[3], int)
         for axis, size in enumerate(spec.shape):
             usual = BATCH if axis == 0 else IMAGE_SIDE if is_image else LENGTH
-            sizes = dict.fromkeys(names(size), usual) | sizes
+            # A decoder starts with an empty cache, which then suits a mask of the usual length.
+            is_cache = spec.dtype.is_float and str(size).startswith("past_")
+            sizes = dict.fromkeys(names(size), 0 if is_cache else usual) | sizes
     return sizes
 
 

@@ -46,8 +46,6 @@ def chosen_pass(options: argparse.Namespace) -> QuantizeWeights | None:
                 given = "input files" if name == "inputs" else f"--{name.replace('_', '-')}"
                 raise FusecError(f"{given} can only be used with --quantize")
         return None
-    if options.block_size and options.quantize == "int8" and not options.activations:
-        raise FusecError("int8 weights have blocks only with --activations", "--block-size")
     bits, keep = BITS[options.quantize], tuple(options.keep)
     return QuantizeWeights(bits, options.block_size, bool(options.activations), keep)
 

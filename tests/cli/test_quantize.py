@@ -59,11 +59,14 @@ def product(x, w):
     return x.apply(MatMul, w)
 
 
-@pytest.mark.parametrize(("kind", "bits", "most"), [("int8", 8.25, 0.008), ("int4", 4.5, 0.085)])
+@pytest.mark.parametrize(
+    ("kind", "bits", "most"),
+    [("int8", 8.25, 0.008), ("int8 --block-size 32", 8.5, 0.006), ("int4", 4.5, 0.085)],
+)
 def test_the_report_is_true_of_the_saved_model(optimize, normal, tmp_path, kind, bits, most):
     w, x = normal(128, 160), normal(50, 128)
     np.save(given := tmp_path / "x.npy", x)
-    status, printed = optimize(model(product, ROWS, w=w), "--quantize", kind, given)
+    status, printed = optimize(model(product, ROWS, w=w), "--quantize", *kind.split(), given)
     stored = stored_in(tmp_path / "q")
     assert status == 0 and sum(each.nbytes for each in stored) == w.size * bits / 8
     y, seen = fusec.compile(tmp_path / "q")(x), widened(*stored).T
@@ -137,7 +140,6 @@ def test_activations_are_rounded_only_if_asked(optimize, normal, tmp_path):
         ("--quantize int8", "weight of 'w', of which 2 elements are NaN or infinite"),
         ("--quantize int8 --keep w --keep v*", r"cannot keep 'v\*'"),
         ("--quantize int8 --size M=3", "there is no size 'M'"),
-        ("--quantize int8 --block-size 32", "blocks only with --activations"),
         ("--activations int8", "--activations can only be used with --quantize"),
         ("x.npy", "input files can only be used with --quantize"),
     ],

@@ -166,7 +166,8 @@ class _Quantizer:
         if not has_product or len(terms) > 1 or block_size < min(BLOCK_SIZES):
             return _Format(8)
         bits = 8 if is_sensitive else self.options.bits
-        return _Format(bits, block_size if bits == 4 or self.options.activations else None)
+        has_blocks = bits == 4 or self.options.activations or self.options.block_size
+        return _Format(bits, block_size if has_blocks else None)
 
     def _tied(self, matrix: Array) -> tuple[_Format, Rounded] | None:
         """Returns what became of an equal table, if there is one."""
