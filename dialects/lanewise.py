@@ -3,7 +3,8 @@
 from xdsl.irdl import traits_def
 from xdsl.traits import Pure
 
-from fusec.dialects.dtypes import BOOL, F32, F64, I32, DType
+from fusec.dialects.dots import DOT, DOTS
+from fusec.dialects.dtypes import BOOL, F32, F64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.lane_types import (
     lanes_in,
@@ -101,15 +102,29 @@ class Scale(Lanewise):
         return dtype in (F32, F64) and dtype.bits * lanes % 512 == 0 and lanes.bit_count() == 1
 
 
-class PairProducts(Lanewise):
-    """Each i32 holds two i16. Gives the product of the low ones plus that of the high ones."""
+class Dot(Lanewise):
+    """The first operand plus, in each lane, the products of a group of lanes of the other two.
 
-    name = "loop.pair_products"
-    arity = 2
+    The second may have just one group, for every lane. Integers wrap, and floats may be flushed.
+    """
+
+    name = "loop.dot"
+    arity = 3
+    kind = param(DOT)
+
+    def check_form(self) -> None:
+        Op.check_form(self)
+        require_results(self, 1)
 
     def check(self) -> None:
-        require_same(*self.operands, self.result, roles="the operands and the result")
-        require_element(self.result, I32, "the result")
+        (so_far, a, b), kind = self.operands, DOTS[self.kind]
+        require_same(so_far, self.result, roles="the first operand and the result")
+        require_element(so_far, kind.accumulator, "the first operand")
+        require_element(a, kind.first, "the second operand")
+        require_element(b, kind.second, "the third operand")
+        count = lanes_in(so_far)[1] * kind.group
+        if lanes_in(b)[1] != count or lanes_in(a)[1] not in (count, kind.group):
+            raise FusecError(f"needs {kind.group} lanes of each factor for a lane of the result")
 
 
-OPS = (Compare, Select, Convert, RemF, Scale, PairProducts)
+OPS = (Compare, Select, Convert, RemF, Scale, Dot)

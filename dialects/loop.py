@@ -17,6 +17,7 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
 from fusec.dialects import dtypes, lanewise, reducers
+from fusec.dialects.dots import DOT
 from fusec.dialects.dtypes import BOOL, F32, F64, I64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, variable
@@ -332,8 +333,9 @@ class Reduce(Combining):
     The accumulator may be `spread` over that many elements from `at` on, which start as zeros.
     One that `contracts` is a contraction's: its operand, if a product, need not be rounded.
     With `lanes` it is a micro-kernel's, and earlier buffers are scratch for the packed operand,
-    and then for rounding errors. Swept nests may read an `online` maximum before it is final, if
-    each `online` sum is then multiplied by `exp(old - new)` whenever that maximum grows.
+    and then for rounding errors. It may multiply with a `dot` instruction. Swept nests may read an
+    `online` maximum before it is final, if each `online` sum is then multiplied by
+    `exp(old - new)` whenever that maximum grows.
     """
 
     name = "loop.reduce"
@@ -344,6 +346,7 @@ class Reduce(Combining):
     online = param(FLAG, False)
     spread = param(INTEGER, 1)
     lanes = optional(INTEGER)
+    dot = optional(DOT)
 
     def check(self) -> None:
         require_results(self, 0)
@@ -354,7 +357,7 @@ class Reduce(Combining):
         else:
             # A float accumulator may be rounded to a narrower type as it is stored.
             is_rounded = term.is_float and given[-1].is_float and given[-1].bits <= term.bits
-            scratch = [term] * (len(given) - 1) if self.lanes else []
+            scratch = [*given[:-1][:1], *[term] * (len(given) - 2)] if self.lanes else []
             wanted = [*scratch, given[-1] if is_rounded else term]
         if [x.scalar_type for x in given] != [x.scalar_type for x in wanted]:
             raise FusecError(f"terms of {term} need buffers of {wanted}, got {given}")

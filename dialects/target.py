@@ -29,7 +29,9 @@ INSTRUCTIONS = {
     "float16": "converts between f16 and f32",
     "fma": "multiplies and adds with one rounding",
     "scale-512": "multiplies each float of a 512-bit vector by a power of two, with one rounding",
-    "dot-i8": "adds four products of 8-bit integers into each 32-bit lane",
+    "dot-i7": "adds two products of an unsigned and a signed byte into each 16-bit lane",
+    "dot-i8": "adds four such products into each 32-bit lane",
+    "dot-signed-i8": "does the same for signed bytes",
     "dot-bf16": "adds two products of bf16 into each f32 lane",
 }
 L1, MEMORY = 0, -1
@@ -50,7 +52,7 @@ class Target:
     vector_bits: int = 256
     registers: int = 16
     """The number of vector registers. On a GPU it is each warp's, with half the warps resident."""
-    instructions: tuple[str, ...] = ("float16", "fma", "masked-moves", "permute-256")
+    instructions: tuple[str, ...] = ("dot-i7", "float16", "fma", "masked-moves", "permute-256")
     line_bytes: int = 64
     cache_bytes: tuple[int, ...] = (32 << 10, 512 << 10, 32 << 20)
     """The size of each level of data cache, nearest first. All cores share the last."""

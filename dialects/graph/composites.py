@@ -8,7 +8,7 @@ from typing import ClassVar
 from xdsl.dialects.builtin import NameLoc, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
-from fusec.dialects.dtypes import F64, I8, I32, I64, U8, DType
+from fusec.dialects.dtypes import BF16, F64, I8, I32, I64, U8, DType
 from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
@@ -50,8 +50,18 @@ class Composite(GraphOp):
     def expand(
         self, insert: Callable[[Operation], object], known: dict[object, GraphOp] | None = None
     ) -> list[SSAValue]:
-        """Builds the decomposition, whose ops name this composite in their locations."""
-        builder = GraphBuilder(insert, NameLoc(StringAttr(self.name), self.location), known)
+        """Builds the decomposition, whose ops name this composite in their locations.
+
+        The products of an op on bf16 may flush subnormals. Those of values cast to f32 never do.
+        """
+        is_bf16 = all(x.dtype is BF16 for x in self.operand_specs[:2])
+
+        def insert_marked(op: Operation) -> None:
+            if is_bf16 and isinstance(op, Contract):
+                op.flushes = True
+            insert(op)
+
+        builder = GraphBuilder(insert_marked, NameLoc(StringAttr(self.name), self.location), known)
         results = self.decompose(*(Tensor(builder, operand) for operand in self.operands))
         return [result.value for result in results]
 
@@ -195,13 +205,14 @@ class ArgMin(ArgExtreme):
 class MatMul(Composite):
     """The matrix product over the last two axes. The other axes broadcast.
 
-    `blocked` is passed on to `graph.contract`.
+    `blocked` and `flushes` are passed on to `graph.contract`.
     """
 
     name = "graph.matmul"
     arity = 2
     has_library_routine = True
     blocked = optional(BLOCKED)
+    flushes = param(FLAG, False)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         a, b = operands
@@ -217,7 +228,7 @@ class MatMul(Composite):
         rows = a.widen().reshape((*ones[a.rank :], *a.shape[:-1], 1, a.shape[-1]))
         columns = swapped(b.widen())
         columns = columns.reshape((*ones[b.rank :], *b.shape[:-2], 1, *columns.shape[-2:]))
-        return [rows.apply(Contract, columns, axes=(-1,), blocked=self.blocked).cast(a.dtype)]
+        return [rows.apply(Contract, columns, axes=(-1,), **self.stated).cast(a.dtype)]
 
 
 class Unpack(Composite):

@@ -12,10 +12,10 @@ from fusec.dialects.graph.base import require_kind
 from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.moves import narrowed, repeated, replaced
-from fusec.dialects.index import ceildiv
+from fusec.dialects.index import Indices, ceildiv
 from fusec.dialects.op import INTEGER, param
 from fusec.dialects.solver import Solver
-from fusec.dialects.tensors import Spec, normalize_axes
+from fusec.dialects.tensors import Spec, broadcast_index, normalize_axes
 
 
 def broadcastable(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -63,6 +63,15 @@ class Scaled(Composite):
         if result.shape != x.shape:
             raise FusecError(f"the scale and zero point must broadcast to {x}")
         return [result]
+
+    def parameter_index(self, operand: int, index: Indices) -> Indices:
+        """Returns where the scale or the zero point of one element is."""
+        spec = self.operand_specs[operand]
+        if spec.size == 1:
+            return (0,) * spec.rank
+        if self.block_size:
+            index = replaced(index, self.axis, index[self.axis] // self.block_size)
+        return broadcast_index((index[self.axis],) if spec.rank == 1 else index, spec.shape)
 
     def beside(self, x: Tensor, values: Tensor) -> Tensor:
         return broadcastable(values, x, self.axis, self.block_size)

@@ -180,7 +180,8 @@ class _BodyBuilder(ElementWalker[Scalar]):
                 self._access(loop.Store, value, write.tensor, written)
             return
         if isinstance(op, Contract):
-            kind = Accumulator(reducers.ADD, value.dtype).params | {"lanes": op.lanes} | online
+            kind = Accumulator(reducers.ADD, value.dtype).params | online
+            kind |= {"lanes": op.lanes, "dot": op.dot}
             self._access(loop.Reduce, value, write.tensor, written, **kind)
             return
         if isinstance(op, ScatterAdd | AssignAt):

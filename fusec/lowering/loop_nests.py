@@ -47,6 +47,14 @@ def backward_slice(nest: loop.Nest, wanted: Collection[Operation]) -> tuple[loop
     return copy, used
 
 
+def producers_of(value: SSAValue) -> list[Operation]:
+    """Returns the ops of a nest's body that compute a value, in an order in which they can run."""
+    op = value.owner
+    if not isinstance(op, Operation) or isinstance(op, loop.Local):
+        return []
+    return [*dict.fromkeys(each for x in op.operands for each in producers_of(x)), op]
+
+
 def value_of(scalars: ScalarBuilder, index: Index) -> Scalar:
     return scalars.wrap(scalars.insert(loop.Position.make((), [I64.scalar_type], at=index)).result)
 

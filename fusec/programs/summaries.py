@@ -49,11 +49,11 @@ def _product(op: Contract | MatMul) -> Product:
     if isinstance(op, MatMul):
         shape = 1, 1, *op.spec.shape
         return Product(product(shape[:-2]), shape[-2], op.operand_specs[0].shape[-1:], shape[-1])
-    (a, b), domain = (x.shape for x in op.operand_specs), op.domain
+    (a, b), domain = (x.shape for x in op.operand_specs[:2]), op.domain
     rows = op.size_along([n for n in op.long_axes if b[n] == 1])
     columns = op.size_along([n for n in op.long_axes if a[n] == 1])
     count = op.size_along([n for n in op.long_axes if 1 not in (a[n], b[n])])
-    terms = [*(domain[n] for n in op.reduced_axes), 1 + op.paired]
+    terms = [domain[n] for n in op.reduced_axes]
     return Product(count, rows, tuple(n for n in terms if n != 1) or (1,), columns)
 
 

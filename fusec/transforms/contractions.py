@@ -31,7 +31,7 @@ def is_weight(op: Contract) -> bool:
     if is_constant(operand := op.operands[1]):
         return True
     repeats = isinstance(loop := op.parent_op(), LOOPS) and not is_zero_trip_guard(loop)
-    return repeats and block_of(operand) is not op.parent
+    return repeats and block_of(beneath_views(operand)) is not op.parent
 
 
 def summed(op: Contract, terms: Tensor, axes: Sequence[int]) -> Tensor:
@@ -47,11 +47,11 @@ class PutColumnsSecond(Identity[Contract]):
     root = Contract
 
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
-        if not op.long_axes or op.lanes is not None:
+        if not op.long_axes or op.lanes is not None or op.dot or op.decodes:
             return None
         *others, last = op.long_axes
         a, b = ((x.shape[last] != 1, sum(x.shape[i] == 1 for i in others)) for x in operands)
-        return operands[1].apply(Contract, operands[0], axes=op.axes) if a > b else None
+        return op.restated(*operands[::-1], blocked=None) if a > b else None
 
 
 class ExpandContraction(Identity[Contract]):
@@ -61,11 +61,12 @@ class ExpandContraction(Identity[Contract]):
 
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
         is_empty = 0 in op.domain or op.size_along(op.reduced_axes) == 1 or not op.long_axes
-        if not is_empty and (op.lanes is not None or self.is_kept(op)):
+        if not is_empty and not op.paired and (op.lanes is not None or self.is_kept(op)):
             return None
-        a, b = operands
-        terms = (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16) if op.paired else a * b
-        return terms.sum(op.reduced_axes) if is_empty else summed(op, terms, op.reduced_axes)
+        a, b, *_ = operands
+        if op.is_mixed:
+            return Tensor(a.builder, op.expand(a.builder.insert)[0])
+        return (a * b).sum(op.reduced_axes) if is_empty else summed(op, a * b, op.reduced_axes)
 
     def is_kept(self, op: Contract) -> bool:
         return False

@@ -116,7 +116,8 @@ def layout_following(shape: Indices, index: Indices, order: Sequence[str]) -> In
 
 def is_channelwise(op: Contract) -> bool:
     """Returns whether both operands vary by column, as those of a depthwise convolution do."""
-    return any(all(x.shape[axis] != 1 for x in op.operand_specs) for axis in op.long_axes[-1:])
+    a, b, *_ = op.operand_specs
+    return any(1 not in (a.shape[axis], b.shape[axis]) for axis in op.long_axes[-1:])
 
 
 def stored_beneath(value: SSAValue) -> SSAValue:

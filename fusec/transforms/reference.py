@@ -178,7 +178,7 @@ class Evaluator(Interpreter):
         if isinstance(op, UpdateSlice | Scatter):
             return [self._updated(op)]
         op = self._concrete(op)
-        if isinstance(op, Composite):
+        if isinstance(op, Composite) or (isinstance(op, Contract) and op.is_mixed):
             block = Block()
             results = op.expand(block.add_op)
             inner = Evaluator(dict(zip(op.operands, operands, strict=True)), self.widens)

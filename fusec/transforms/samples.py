@@ -31,7 +31,7 @@ def _steps(value: SSAValue, axes: Collection[int]) -> list[Collection[int]] | No
     if isinstance(op, Contract) and is_plain(op):
         kept = op.kept(tuple(range(len(op.domain))))
         sampled = [axis for axis in range(len(op.domain)) if axis in map(kept.__getitem__, axes)]
-        return [sampled] * 2 if set(op.long_axes[-1:]).isdisjoint(sampled) else None
+        return [sampled] * len(op.operands) if set(op.long_axes[-1:]).isdisjoint(sampled) else None
     if isinstance(op, (Reshape, Transpose)):
         index = op.source(tuple(0 if n == 1 else variable(f"i{a}") for a, n in enumerate(shape)))
         fixed = [axis for axis, at in enumerate(index) if at == 0]

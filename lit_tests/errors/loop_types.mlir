@@ -224,8 +224,8 @@ loop.kernel @k(%f: memref<?xf32>, %i: memref<?xi64>) do {
 
 loop.kernel @k(%f: memref<?xf32>, %i: memref<?xi64>) do {
   %n = loop.load %i[0] : i64
-  // expected-error @below {{the result must have elements of i32}}
-  %y = loop.pair_products %n, %n : i64
+  // expected-error @below {{the first operand must have elements of i32}}
+  %y = loop.dot %n, %n, %n {kind = "i16"} : i64
 }
 
 // -----

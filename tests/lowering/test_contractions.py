@@ -8,7 +8,6 @@ from support import assert_close, assert_same, check_close, lowered, run_python
 
 import fusec
 from fusec import nn
-from fusec.dialects.graph.contraction import Contract
 
 
 def normal(*shape):
@@ -218,41 +217,6 @@ def test_batch_statistics_are_taken_in_the_epilogue():
     jitted = fusec.jit(statistics)
     assert_close(jitted(x, w), (y.mean((0, 2, 3)) + 40000, y.var((0, 2, 3))), 2e-5)
     assert lowered(jitted, x, w)[1] == 1  # The padded x, and no y.
-
-
-def quantized(weights, zero_point):
-    return f"""
-    func.func @main(%x: tensor<?x70xui8, #graph.dims<M>>, %zero: tensor<{zero_point}>)
-        -> tensor<?x40xi32, #graph.dims<M>> {{
-      %w = graph.parameter {{key = "w"}} : tensor<70x40x{weights}>
-      %wide = graph.cast %w : tensor<70x40xi32>
-      %a = graph.cast %x : tensor<?x70xi32, #graph.dims<M>>
-      %z = graph.cast %zero : tensor<i32>
-      %centred = graph.sub %a, %z
-      %y = graph.matmul %centred, %wide
-      func.return %y : tensor<?x40xi32, #graph.dims<M>>
-    }}"""
-
-
-@pytest.mark.parametrize(
-    ("weights", "zero_point", "pairs"),
-    [
-        (np.int8, np.uint8(255), True),
-        (np.uint16, np.uint8(3), False),
-        (np.int8, np.int16(-32768), False),
-    ],
-)
-@pytest.mark.usefixtures("vector_bits")
-def test_only_integers_that_fit_16_bits_are_paired(weights, zero_point, pairs):
-    names = {"int8": "i8", "uint8": "ui8", "int16": "i16", "uint16": "ui16"}
-    limits, random = np.iinfo(weights), np.random.default_rng(0)
-    w = random.integers(limits.min, limits.max, (70, 40), weights, endpoint=True)
-    text = quantized(names[w.dtype.name], names[zero_point.dtype.name])
-    compiled = fusec.compile(text, parameters={"w": w})
-    assert [op.paired for op in prepared_ops(compiled, Contract)] == [pairs]
-    for rows in (0, 1, 23):
-        x = random.integers(0, 256, (rows, 70), np.uint8)
-        assert_same(compiled(x, zero_point), (x.astype(np.int32) - zero_point) @ w.astype(np.int32))
 
 
 def test_bits_do_not_depend_on_the_threads():

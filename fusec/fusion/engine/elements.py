@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from xdsl.ir import Operation, SSAValue
 
-from fusec.dialects.dtypes import I64, DType
+from fusec.dialects.dtypes import I32, I64, DType
 from fusec.dialects.graph.accumulations import ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.contraction import Contract
@@ -66,7 +66,9 @@ class ElementWalker(Generic[T]):
 
     def compute(self, op: GraphOp, index: Indices, when: Conditions = ()) -> T:
         if isinstance(op, (Elementwise, Contract)):
-            return self.apply(op, [self._broadcast_element(x, index, when) for x in op.operands])
+            operands = [self._broadcast_element(x, index, when) for x in op.operands]
+            counters = op.counters(index) if isinstance(op, Contract) else ()
+            return self.apply(op, [*operands, *(self.number(n, I32) for n in counters)])
         if isinstance(op, View):
             at = op.source(index)
             if any(map(calls, at)):

@@ -68,7 +68,7 @@ def _read_in_place(op: Contract) -> Sequence[SSAValue]:
 
     The second can be computed as it is packed.
     """
-    return op.operands[: 1 if op.lanes is None else 2]
+    return op.operands[:1] if op.lanes is None else op.operands
 
 
 def _stored_for(op: Contract, operand: SSAValue) -> SSAValue:

@@ -192,6 +192,10 @@ class Staging:
         columns = (
             str(index[op.long_axes[-1]]) if isinstance(op, Contract) and op.long_axes else None
         )
+        # A micro-kernel takes neighbouring terms together, so they stay in one loop.
+        grouped = None
+        if isinstance(op, Contract) and (op.dot or op.nibbles):
+            grouped = str(index[op.reduced_axes[-1]])
         guides: list[SSAValue] = []
         while True:
             finder = _ReadFinder(self.inlined, extents, f"g{len(self.stages)}")
@@ -208,7 +212,7 @@ class Staging:
             if not splits:
                 break
             guides += (tensor for tensor, _ in finder.reads if self._may_guide(tensor))
-            whole = {scanned, columns, *self._loops_of_contractions(finder)}
+            whole = {scanned, columns, grouped, *self._loops_of_contractions(finder)}
             split = next((s for s in splits if s[0] not in whole), None)
             if split is None:
                 break

@@ -47,7 +47,9 @@ def merge_similar(calls: Sequence[Invocation]) -> list[Invocation]:
     groups = Table[dict[loop.Kernel, list[Index]]]()
     for kernel in counts:
         numbers, steps = take_numbers(kernel)
-        (form := kernel_form(kernel)).add(steps)
+        has_dots = any(isinstance(op, loop.Reduce) and op.dot for op in kernel.walk())
+        # A dot instruction needs to know which terms lie together.
+        (form := kernel_form(kernel)).add(tuple(numbers) if has_dots else steps)
         groups.share(form, dict)[0][kernel] = numbers
     merged: dict[loop.Kernel, Invocation] = {}
     for group in groups:

@@ -52,7 +52,9 @@ _NEEDED_FEATURES = {
     "scale-512": ("avx512f",),
     "float16": ("f16c",),
     "fma": ("fma",),
-    "dot-i8": ("avx512f avx512vnni", "avx avxvnni", "dotprod"),
+    "dot-i7": ("avx2",),
+    "dot-i8": ("avx512f avx512vnni", "avx avxvnni"),
+    "dot-signed-i8": ("dotprod",),
     "dot-bf16": ("avx512f avx512bf16", "bf16"),
 }
 """For each kind of instruction, the sets of LLVM's features of which any one provides it."""

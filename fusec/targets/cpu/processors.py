@@ -23,7 +23,7 @@ AVX512 = replace(
     vector_bits=512,
     registers=32,
     instructions=(
-        *("float16", "fma", "mask-registers", "masked-moves", "narrow-masked-moves"),
+        *("dot-i7", "float16", "fma", "mask-registers", "masked-moves", "narrow-masked-moves"),
         *("permute-256", "permute-512", "scale-512"),
     ),
     cache_bytes=(32 << 10, 1 << 20, 32 << 20),
@@ -62,7 +62,7 @@ NEOVERSE_V2 = replace(
     NEON,
     name="neoverse-v2",
     llvm_name="neoverse-v2",
-    instructions=("dot-bf16", "dot-i8", "float16", "fma"),
+    instructions=("dot-bf16", "dot-signed-i8", "float16", "fma"),
     cache_bytes=(64 << 10, 2 << 20, 36 << 20),
     bandwidths=(48, 32, 16, 8),
     gigahertz=2.8,

@@ -47,8 +47,7 @@ class ZeroEmptyContraction(_ForEmpty[Contract]):
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
         if not self.may_be_zero(terms := op.size_along(op.reduced_axes), op):
             return None
-        a, b = operands
-        return select(a.builder.fill(terms, I64) > 0, a.apply(Contract, b, **op.stated), 0)
+        return select(operands[0].builder.fill(terms, I64) > 0, op.restated(*operands), 0)
 
 
 class PadEmptySample(_ForEmpty[Sample]):

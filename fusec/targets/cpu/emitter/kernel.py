@@ -16,6 +16,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, round_up
 from fusec.dialects.scalar import describe
 from fusec.dialects.target import target_of
+from fusec.targets.cpu.emitter.dot_products import emit_dot
 from fusec.targets.cpu.emitter.gathers import load
 from fusec.targets.cpu.emitter.indices import Builder
 from fusec.targets.cpu.emitter.memory import MemoryAccess
@@ -200,8 +201,8 @@ class _BodyEmitter:
                 return converted
             case lanewise.Scale():
                 return self._scale(operands[0], operands[1], describe(op.result.type)[0].bits)
-            case lanewise.PairProducts():
-                return self._pair_products(*operands)
+            case lanewise.Dot():
+                return emit_dot(builder, op.kind, *operands)
             case vector.BroadcastOp():
                 return builder.spread(operands[0], describe(op.results[0].type)[1])
             case vector.ShuffleOp():
@@ -246,15 +247,6 @@ class _BodyEmitter:
             [builder.intrinsic(name, [], x.type, x, n, x, every_lane, as_usual) for x, n in pairs]
         )
 
-    def _pair_products(self, *words: Value) -> Value:
-        """Emits sums of pairs of 16-bit products, in a form that LLVM makes one instruction."""
-        builder, count = self.builder, 2 * words[0].type.lanes
-        halves = (builder.cast("bitcast", x, with_lanes(I16, count)) for x in words)
-        wide = (builder.cast("sext", x, with_lanes(I32, count)) for x in halves)
-        products = builder.binary("mul", *wide)
-        low, high = (builder.shuffle(products, products, range(at, count, 2)) for at in (0, 1))
-        return builder.binary("add", low, high)
-
     def _shuffle(self, first: Value, second: Value, picks: list[int]) -> Value:
         """Emits a shuffle, with the second vector resized since LLVM wants two of one length."""
         return self.builder.shuffle(first, self.builder.resized(second, first.type.lanes), picks)
@@ -266,7 +258,7 @@ def _body_attributes(kernel: loop.Kernel) -> str:
     It takes a register, which a contraction's micro-kernel cannot spare.
     """
     kept = (op.value.owner for op in kernel.walk() if isinstance(op, memref.StoreOp))
-    has_tiles = any(isinstance(op, math.FmaOp) for op in kept)
+    has_tiles = any(isinstance(op, math.FmaOp | lanewise.Dot) for op in kept)
     aligned = f"alignstack({target_of(kernel).line_bytes}) {_BODY_ATTRIBUTES}"
     return _BODY_ATTRIBUTES if has_tiles else aligned
 

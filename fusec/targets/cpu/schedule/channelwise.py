@@ -14,7 +14,7 @@ That also makes it cheap to test each load against the image's edges, so nothing
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
@@ -41,6 +41,7 @@ from fusec.dialects.index import (
 from fusec.dialects.ranges import Conditions, simplify, without_short_runs
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type
 from fusec.lowering.lanes import shuffle
+from fusec.lowering.loop_nests import producers_of
 from fusec.targets.cpu.schedule.limits import LONGEST_UNROLLED, WIDEST_VECTOR
 from fusec.targets.cpu.schedule.vector_body import LANE, VectorBody
 
@@ -221,6 +222,13 @@ class SharingBody(VectorBody):
         """A bound on the lanes in use."""
         self.loaded: dict[tuple[SSAValue, Index, Conditions], Scalar] = {}
 
+    def evaluate(self, value: SSAValue, position: Mapping[str, Index]) -> Scalar:
+        """Copies only what computes one value of the body, and returns that in every lane."""
+        self.position = dict(position)
+        for op in producers_of(value):
+            self._copy_op(op)
+        return self._get(value, self.lanes)
+
     def _placed(self, index: Index) -> Index:
         placed = without_short_runs(substitute(index, self.position), {LANE: self.used})
         return _canonical(placed) if calls(placed) else placed
@@ -255,3 +263,14 @@ class SharingBody(VectorBody):
             if places is None
             else shuffle(value, value, places + [0] * (self.lanes - self.used))
         )
+
+
+def evaluated(
+    scalars: ScalarBuilder,
+    value: SSAValue,
+    position: Mapping[str, Index],
+    lanes: int,
+    remaining: Index | None = None,
+) -> Scalar:
+    """Emits one value of a nest's body, with its loop variables replaced."""
+    return SharingBody(scalars, lanes, remaining).evaluate(value, position)

@@ -8,23 +8,29 @@ Nothing is packed or padded, so a few rows read the other operand at the speed o
 
 from collections.abc import Callable, Iterator, Sequence
 
+from xdsl.ir import SSAValue
+
 from fusec.costs import CostModel
 from fusec.dialects import loop, reducers
+from fusec.dialects.dots import DOTS
 from fusec.dialects.dtypes import DType
-from fusec.dialects.index import Index, substitute, variable
-from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type
+from fusec.dialects.index import Index, variable
+from fusec.dialects.scalar import Scalar, ScalarBuilder
 from fusec.dialects.target import target_of
+from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.lanes import reduce_lanes, shuffle
 from fusec.lowering.loop_nests import add_loop
 from fusec.lowering.register import Register
 from fusec.targets.cpu.schedule.blocks import Blocks
+from fusec.targets.cpu.schedule.channelwise import evaluated
+from fusec.targets.cpu.schedule.transposing import MEMBER
 
 MOST_RUNS = 4
 """The most runs of memory that a processor's prefetcher keeps up with at full speed."""
 DOT_COLUMNS = MOST_RUNS
 Position = dict[str, Index]
-Runs = tuple[loop.Load, Sequence[Position]]
-"""An operand's load, and the position of each of a tile's rows or columns."""
+Runs = tuple[SSAValue, Sequence[Position]]
+"""An operand, and the position of each of a tile's rows or columns."""
 
 
 def can_take_dots(costs: CostModel, dtype: DType) -> bool:
@@ -59,10 +65,10 @@ def _sums_of_lanes(vectors: Sequence[Scalar]) -> Scalar:
 
 def _vectors(
     scalars: ScalarBuilder, blocks: Blocks, lanes: int
-) -> Iterator[tuple[ScalarBuilder, Position, Index | None]]:
+) -> Iterator[tuple[ScalarBuilder, tuple[str, Index], Index | None]]:
     """Yields the body for whole vectors of terms, and then that for a partial one.
 
-    Each comes with each lane's term, and the number of lanes in use.
+    Each comes with the loop and its first step, and the number of lanes in use.
     """
     name, start, stop = blocks.axis, blocks.start, blocks.stop
     for inner, extent in blocks.inner.items():
@@ -70,44 +76,40 @@ def _vectors(
         name, start, stop = inner, 0, extent
     whole = start + (stop - start) // lanes * lanes
     steps = loop.For.make(var=variable(name), start=start, stop=whole, step=lanes)
-    yield ScalarBuilder(scalars.insert(steps).body), {name: steps.var + loop.LANE}, None
+    yield ScalarBuilder(scalars.insert(steps).body), (name, steps.var), None
     extent = blocks.inner.get(name, blocks.extent)
     if extent % lanes != 0 or (not blocks.inner and blocks.length % lanes):
         rest = scalars.insert(loop.If.make(when=(stop - whole - 1,)))
-        yield ScalarBuilder(rest.body), {name: whole + loop.LANE}, stop - whole
-
-
-def _loaded(
-    scalars: ScalarBuilder, load: loop.Load, position: Position, lanes: int, remaining: Index | None
-) -> Scalar:
-    when = tuple(substitute(each, position) for each in load.when)
-    when += () if remaining is None else (remaining - 1 - loop.LANE,)
-    at, type_ = substitute(load.at, position), value_type(loop.element_of(load.buffer), lanes)
-    return scalars.wrap(
-        scalars.insert(loop.Load.make([load.buffer], [type_], at=at, when=when)).result
-    )
+        yield ScalarBuilder(rest.body), (name, whole), stop - whole
 
 
 def emit_dots(
     scalars: ScalarBuilder,
     blocks: Blocks,
+    reduce: loop.Reduce,
     rows: Runs,
     columns: Runs,
     prefetch: Callable[[ScalarBuilder], None],
 ) -> list[Scalar]:
     """Emits a block's dot products, and returns a vector of them for each row."""
-    target, dtype = target_of(rows[0]), loop.element_of(rows[0].buffer)
-    lanes = target.lanes(dtype.bits)
+    target, dtype = target_of(reduce), Accumulator.of(reduce).dtype
+    lanes, group = target.lanes(dtype.bits), DOTS[reduce.dot].group if reduce.dot else 1
     zero = scalars.constant(0, dtype, lanes)
     sums = [[Register(zero) for _ in columns[1]] for _ in rows[1]]
 
-    for inside, along, remaining in _vectors(scalars, blocks, lanes):
+    for inside, (name, first), remaining in _vectors(scalars, blocks, lanes):
         if remaining is None:
             prefetch(inside)
-        left = [_loaded(inside, rows[0], each | along, lanes, remaining) for each in rows[1]]
+        along = {name: first + loop.LANE // group, MEMBER: loop.LANE % group}
+        shape = lanes * group, None if remaining is None else remaining * group
+        left = [evaluated(inside, rows[0], each | along, *shape) for each in rows[1]]
         for column, position in enumerate(columns[1]):
-            b = _loaded(inside, columns[0], position | along, lanes, remaining)
+            b = evaluated(inside, columns[0], position | along, *shape)
             for a, registers in zip(left, sums, strict=True):
                 so_far = registers[column].get(inside)
-                registers[column].set(multiply_add(a, b, so_far, target.has("fma")))
+                registers[column].set(
+                    so_far.apply("loop.dot", a, b, kind=reduce.dot)
+                    if reduce.dot
+                    else multiply_add(a, b, so_far, target.has("fma"))
+                )
     return [_sums_of_lanes([each.get(scalars) for each in registers]) for registers in sums]

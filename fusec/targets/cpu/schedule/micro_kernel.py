@@ -16,9 +16,9 @@ A few rows would take longer to pack the operand than to multiply it. They read 
 An element's terms are added in the same order wherever it lies in a tile.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterator, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
@@ -45,21 +45,25 @@ from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
 from fusec.dialects.target import L1, VECTOR_BITS, Target
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import bound_names
-from fusec.lowering.lanes import shuffle
-from fusec.lowering.loop_nests import add_loop
+from fusec.lowering.lanes import interleave, shuffle
+from fusec.lowering.loop_nests import add_loop, producers_of
 from fusec.lowering.register import Register
 from fusec.targets.cpu.schedule.blocks import Blocks
 from fusec.targets.cpu.schedule.channelwise import (
     SharingBody,
+    evaluated,
 )
 from fusec.targets.cpu.schedule.contraction import Contraction
+from fusec.targets.cpu.schedule.dot_products import DotProducts, groups_of_columns
 from fusec.targets.cpu.schedule.dots import (
     multiply_add,
 )
 from fusec.targets.cpu.schedule.lines import elements_per_line
+from fusec.targets.cpu.schedule.pieces import Piece
 from fusec.targets.cpu.schedule.prefetching import Prefetcher
 from fusec.targets.cpu.schedule.subnests import kernel_of
-from fusec.targets.cpu.schedule.transposing import SQUARE, emit_packing
+from fusec.targets.cpu.schedule.transposing import MEMBER, SQUARE, emit_packing
+from fusec.targets.cpu.schedule.vector_body import is_padded
 
 LONGEST_BLOCK = 384
 """The most terms that are added one after the other. More would lose too much to rounding."""
@@ -78,11 +82,13 @@ class ProductBody(SharingBody):
     has_fma: bool
     packed_load: tuple[Operation, Scalar] | None = None
     """The load of the second operand, and the value from the packed block that replaces it."""
+    copied: Container[Operation] = ()
+    """The ops whose last copies still hold, as those of the second operand do from row to row."""
 
     def _copy_op(self, op: Operation) -> None:
         if self.packed_load and op is self.packed_load[0]:
             self.values[op.results[0]] = self.packed_load[1].value
-        else:
+        elif op not in self.copied:
             super()._copy_op(op)
 
     def _reduce(self, op: loop.Reduce) -> None:
@@ -117,35 +123,6 @@ class _PairingBody(ProductBody):
             self.waiting = None
 
 
-class Piece(NamedTuple):
-    """Some of a panel's columns, which make one vector."""
-
-    lane: Index
-    """The place of each lane in the panel."""
-    lanes: int
-    remaining: Index | None
-    is_paired: bool = False
-    """If true, it is half a register, and the accumulators of two rows share one."""
-
-
-def _accumulators(piece: Piece, initial: Sequence[Scalar]) -> list[Register]:
-    """Returns the register of each row."""
-    if not piece.is_paired:
-        return [*map(Register, initial)]
-    pairs = zip(initial[::2], initial[1::2], strict=False)
-    shared = [Register(shuffle(low, high, range(2 * piece.lanes))) for low, high in pairs]
-    alone = map(Register, initial[2 * len(shared) :])
-    return [*(each for each in shared for _ in range(2)), *alone]
-
-
-def _part_of_row(accumulator: Scalar, piece: Piece, position: int) -> Scalar:
-    """Returns the lanes of an accumulator that belong to the row at this position in its tile."""
-    if accumulator.lanes == piece.lanes:
-        return accumulator
-    first = position % 2 * piece.lanes
-    return shuffle(accumulator, accumulator, range(first, first + piece.lanes))
-
-
 class MicroKernel:
     first: Index
     """The first column of the panel."""
@@ -159,6 +136,7 @@ class MicroKernel:
     """The tile's accumulator for each piece and row."""
 
     def __init__(self, contraction: Contraction) -> None:
+        contraction.group_terms()
         self.contraction = contraction
         self.costs = costs_of(contraction.nest)
         self.nest, self.reduce, self.lanes = contraction.nest, contraction.reduce, contraction.lanes
@@ -178,20 +156,23 @@ class MicroKernel:
 
     def _choose_blocks(self, terms: Extents) -> Blocks:
         """Chooses blocks of which a panel's part fits in the first-level cache."""
+        contraction = self.contraction
+        longest = LONGEST_BLOCK // (1 if contraction.run else contraction.step)
+        longest = longest if self.dtype.is_float else LONGEST_BLOCK
         if self.sums:
-            return Blocks(terms, LONGEST_BLOCK, self.nest.pass_terms)
+            return Blocks(terms, longest, self.nest.pass_terms)
         if self.packed_block:
-            multiple = SQUARE if self.contraction.is_transposed else 1
+            multiple = SQUARE if contraction.is_transposed else 1
             return Blocks(terms, self.nest.packed_terms, multiple)
-        target, step = self.costs.target, self.contraction.reduction_step
-        most = _shortest_block(target)
+        target, step = self.costs.target, contraction.reduction_step
+        most = max(_shortest_block(target) * contraction.group // contraction.step, 1)
         if isinstance(step, int):
-            room, each = target.cache_bytes[L1], abs(step) * self.dtype.numpy.itemsize
+            room, each = target.cache_bytes[L1], abs(step) * contraction.panel_type.numpy.itemsize
             if self._has_a_line_for_each_row():
                 most = max(room // (each + self.height * target.line_bytes), most)
             else:
                 most = max(power_of_two_within(room) // each, most)
-        return Blocks(terms, min(most, LONGEST_BLOCK))
+        return Blocks(terms, min(most, longest))
 
     def _has_a_line_for_each_row(self) -> bool:
         """Returns whether the first operand takes a cache line for each row and term of a tile.
@@ -225,8 +206,7 @@ class MicroKernel:
         for panel in self._panels(each_pass):
             self._rows(panel)
         for inside, row, piece in self._each_vector(scalars):
-            in_use = self._body(inside, piece).stored_in(self.reduce.buffer)
-            self._store_result(self._sum_so_far(inside, row, piece), row, piece, (), in_use)
+            self._store_result(self._sum_so_far(inside, row, piece), row, piece, ())
 
     def _each_vector(self, scalars: ScalarBuilder) -> Iterator[tuple[ScalarBuilder, Index, Piece]]:
         """Yields a body that runs for each row, with that row, for each piece of the columns."""
@@ -248,17 +228,14 @@ class MicroKernel:
         if self.contraction.is_transposed:
             self._transpose_block(scalars, load, self.packed_block)
             return
-        scalars = self.blocks.add_terms(scalars)
+        scalars, group = self.blocks.add_terms(scalars), self.contraction.group
         for piece in self._pieces():
-            position = {self.columns: self.first + piece.lane}
-            at = substitute(load.at, position)
-            when = tuple(substitute(each, position) for each in load.when)
-            if piece.remaining is not None:
-                when += (piece.remaining - 1 - loop.LANE,)
-            type_ = value_type(self.dtype, piece.lanes)
-            value = scalars.insert(loop.Load.make([load.buffer], [type_], at=at, when=when))
-            place = self.blocks.term * self.lanes + piece.lane
-            scalars.insert(loop.Store.make([value.result, self.packed_block], at=place))
+            positions = [{self.columns: self.first + piece.lane, MEMBER: n} for n in range(group)]
+            rows = [
+                evaluated(scalars, load.result, x, piece.lanes, piece.remaining) for x in positions
+            ]
+            value, at = (interleave(rows) if group > 1 else rows[0]).value, self._packed_at(piece)
+            scalars.insert(loop.Store.make([value, self.packed_block], at=at))
 
     def _transpose_block(self, scalars: ScalarBuilder, load: loop.Load, local: SSAValue) -> None:
         """Packs a block in squares, which may spill past the last term but not the last column."""
@@ -277,9 +254,9 @@ class MicroKernel:
         at = substitute(load.at, position)
         copy = loop.Load.make([load.buffer], [load.result.type], at=at, when=when)
         place = substitute(self.blocks.term, position) * self.lanes + column
-        nest.body.add_ops([copy, loop.Store.make([copy.result, local], at=place)])
-        side = math.gcd(self.lanes, self.register_lanes)
-        emit_packing(nest, scalars, side * max(self.dtype.bits, 8))
+        group, side = self.contraction.group, math.gcd(self.lanes, self.register_lanes)
+        nest.body.add_ops([copy, loop.Store.make([copy.result, local], at=place * group)])
+        emit_packing(nest, scalars, side * group * max(self.contraction.panel_type.bits, 8), group)
         nest.erase()
 
     def _last_columns(self) -> int | None:
@@ -348,27 +325,59 @@ class MicroKernel:
         """Emits one micro-kernel. A row past the `end` repeats the last, and is not stored."""
         pieces = self._pieces()
         initial = self._sum_so_far if self.sums else self._carried_error
-        accumulators = [
-            _accumulators(x, [initial(scalars, row, x) for row in rows]) for x in pieces
-        ]
+        accumulators = [x.accumulators([initial(scalars, row, x) for row in rows]) for x in pieces]
         self.accumulators = accumulators
         real = [x if end is None or not n else minimum(x, end - 1) for n, x in enumerate(rows)]
-        inside = self._terms(scalars, real, number)
-        bodies = [self._body(inside, piece) for piece in pieces]
-        for position, clamped in enumerate(real):
-            for piece, body, registers in zip(pieces, bodies, accumulators, strict=True):
-                body.accumulator = registers[position]
-                body.copy(self.nest, {self.columns: self.first + piece.lane, self.row: clamped})
+        self._multiply(self._terms(scalars, real, number), real, pieces)
         for position, row in enumerate(rows):
             is_real = () if end is None or not position else (end - 1 - row,)
-            for piece, body, registers in zip(pieces, bodies, accumulators, strict=True):
-                accumulator = _part_of_row(registers[position].get(scalars), piece, position)
+            for piece, registers in zip(pieces, accumulators, strict=True):
+                accumulator = piece.part_of_row(registers[position].get(scalars), position)
                 if self.sums:
                     at = self._kept_at(row, piece)
                     scalars.insert(loop.Store.make([accumulator.value, self.sums], at=at))
                 else:
-                    in_use = body.stored_in(self.reduce.buffer)
-                    self._store_result(accumulator, row, piece, is_real, in_use)
+                    self._store_result(accumulator, row, piece, is_real)
+
+    def _multiply(
+        self, scalars: ScalarBuilder, rows: Sequence[Index], pieces: Sequence[Piece]
+    ) -> None:
+        """Adds one step's terms to the tile's accumulators."""
+        contraction = self.contraction
+        if self.reduce.dot:
+            dots = DotProducts(contraction, [{self.row: x} for x in rows], pieces, self._groups)
+            if contraction.run:
+                dots.add_run(scalars, self.accumulators, self.first, self.costs.target.has("fma"))
+            else:
+                dots.add(scalars, self.accumulators)
+            return
+        bodies = [self._body(scalars, piece) for piece in pieces]
+        second = set(producers_of(contraction.factor(1)))
+        for member, (number, row) in itertools.product(range(contraction.step), enumerate(rows)):
+            for piece, body, registers in zip(pieces, bodies, self.accumulators, strict=True):
+                body.accumulator, body.copied = registers[number], second if number else set()
+                position = {self.columns: self.first + piece.lane, self.row: row, MEMBER: member}
+                body.copy(self.nest, position)
+
+    def _groups(self, scalars: ScalarBuilder, piece: Piece, member: Index) -> Scalar:
+        """Returns a piece of the second operand, with a group of terms for each column."""
+        contraction = self.contraction
+        if self.packed_block is None:
+            return groups_of_columns(contraction, scalars, self.first, piece, member)
+        body = ProductBody(scalars, piece.lanes * contraction.group, None)
+        body.packed_load = self._packed_load(scalars, piece)
+        return body.evaluate(contraction.factor(1), {})
+
+    def _packed_at(self, piece: Piece) -> Index:
+        return (self.blocks.term * self.lanes + piece.offset) * self.contraction.group + loop.LANE
+
+    def _packed_load(self, scalars: ScalarBuilder, piece: Piece) -> tuple[Operation, Scalar] | None:
+        contraction = self.contraction
+        if self.packed_block is None or (replaced := contraction.panel_load) is None:
+            return None
+        type_ = value_type(contraction.panel_type, piece.lanes * contraction.group)
+        load = loop.Load.make([self.packed_block], [type_], at=self._packed_at(piece))
+        return replaced, scalars.wrap(scalars.insert(load).result)
 
     @property
     def prefetcher(self) -> Prefetcher:
@@ -392,7 +401,7 @@ class MicroKernel:
             remaining = None if self.remaining is None else self.remaining - offset
             is_whole = isinstance(remaining, int) and remaining >= lanes
             remaining = None if is_whole else remaining
-            pieces.append(Piece(offset + loop.LANE, lanes, remaining, lanes == half))
+            pieces.append(Piece(offset, lanes, remaining, lanes == half))
             offset += lanes
         return pieces
 
@@ -405,18 +414,15 @@ class MicroKernel:
         if not isinstance(self.remaining, int) or self.remaining < self.register_lanes:
             return False
         has_halves = self.costs.target.vector_bits > min(VECTOR_BITS)
-        suits = has_halves and self.dtype.is_float and not self.contraction.is_channelwise
+        is_plain = not self.contraction.is_channelwise and not self.reduce.dot
+        suits = has_halves and self.dtype.is_float and is_plain
         return suits and 2 * (self.width - self.remaining) >= self.register_lanes
 
     def _body(self, scalars: ScalarBuilder, piece: Piece) -> ProductBody:
         kind = _PairingBody if piece.is_paired else ProductBody
         body = kind(scalars, piece.lanes, piece.remaining)
         body.has_fma = self.costs.target.has("fma")
-        if self.packed_block and (replaced := self.contraction.panel_load):
-            type_ = value_type(self.dtype, piece.lanes)
-            at = self.blocks.term * self.lanes + piece.lane
-            load = scalars.insert(loop.Load.make([self.packed_block], [type_], at=at))
-            body.packed_load = replaced, scalars.wrap(load.result, self.dtype)
+        body.packed_load = self._packed_load(scalars, piece)
         return body
 
     def _kept_at(self, row: Index, piece: Piece) -> Index:
@@ -434,14 +440,14 @@ class MicroKernel:
         load = loop.Load.make(self.errors, [zero.value.type], at=at, when=when)
         return scalars.wrap(scalars.insert(load).result)
 
+    def _in_use(self, piece: Piece) -> Conditions:
+        """Returns the mask that a store of the result needs."""
+        return () if is_padded(self.reduce.buffer) else piece.in_use
+
     def _store_result(
-        self,
-        accumulator: Scalar,
-        row: Index,
-        piece: Piece,
-        is_real: Conditions,
-        in_use: Conditions,
+        self, accumulator: Scalar, row: Index, piece: Piece, is_real: Conditions
     ) -> None:
+        in_use = self._in_use(piece)
         scalars, buffer = accumulator.builder, self.reduce.buffer
         at = substitute(self.reduce.at, {self.columns: self.first + piece.lane, self.row: row})
         if is_real:

@@ -30,7 +30,8 @@ from fusec.targets.cpu.schedule.contraction import Contraction
 from fusec.targets.cpu.schedule.dots import (
     emit_dots,
 )
-from fusec.targets.cpu.schedule.micro_kernel import MicroKernel, Piece, ProductBody
+from fusec.targets.cpu.schedule.micro_kernel import MicroKernel, ProductBody
+from fusec.targets.cpu.schedule.pieces import Piece
 from fusec.targets.cpu.schedule.prefetching import prefetch_run
 
 
@@ -48,22 +49,19 @@ class _SlidingEmitter(MicroKernel):
         end = None if is_exact or (isinstance(extent, int) and extent >= height) else extent
         self._tile(inside, [first + row for row in range(height)], tile, end)
 
+    def _in_use(self, piece: Piece) -> Conditions:
+        """Even in a padded local, the lanes beyond a piece may be the next panel's."""
+        return piece.in_use
+
     def _store_result(
-        self,
-        accumulator: Scalar,
-        row: Index,
-        piece: Piece,
-        is_real: Conditions,
-        in_use: Conditions,
+        self, accumulator: Scalar, row: Index, piece: Piece, is_real: Conditions
     ) -> None:
         is_new = () if isinstance(gap := row - self.first_new_row, int) else (gap,)
-        # Even in a padded local, the lanes beyond a piece may be the next panel's.
-        in_use = () if piece.remaining is None else (piece.remaining - 1 - loop.LANE,)
-        super()._store_result(accumulator, row, piece, (*is_real, *is_new), in_use)
+        super()._store_result(accumulator, row, piece, (*is_real, *is_new))
 
     def _body(self, scalars: ScalarBuilder, piece: Piece) -> ProductBody:
         body = super()._body(scalars, piece)
-        body.used = min(piece.lanes, self.width - estimate(piece.lane - loop.LANE))
+        body.used = min(piece.lanes, self.width - piece.offset)
         return body
 
     def _pieces(self) -> list[Piece]:
@@ -74,7 +72,7 @@ class _SlidingEmitter(MicroKernel):
         columns = self.width if self.remaining is None else self.remaining
         for offset in range(0, self.width, lanes):
             is_whole = isinstance(rest := columns - offset, int) and rest >= lanes
-            pieces.append(Piece(offset + loop.LANE, lanes, None if is_whole else rest))
+            pieces.append(Piece(offset, lanes, None if is_whole else rest))
         return pieces
 
     def _terms(self, scalars: ScalarBuilder, rows: Sequence[Index], tile: Index) -> ScalarBuilder:
@@ -112,14 +110,15 @@ class _DotEmitter(MicroKernel):
 
     def _choose_blocks(self, terms: Extents) -> Blocks:
         """Chooses blocks whose columns stay in the first-level cache, with the next block's."""
-        fitting = self.costs.capacity(L1) // (2 * self.lanes * self.dtype.numpy.itemsize)
+        each = self.contraction.panel_type.numpy.itemsize * self.contraction.step
+        fitting = self.costs.capacity(L1) // (2 * self.lanes * each)
         return Blocks(terms, power_of_two_within(fitting), self.register_lanes)
 
     def _tile(
         self, scalars: ScalarBuilder, rows: Sequence[Index], number: Index, end: Index | None = None
     ) -> None:
-        a, b, (piece,) = self.contraction.load_of(0), self.contraction.panel_load, self._pieces()
-        assert a is not None and b is not None
+        contraction, b, (piece,) = self.contraction, self.contraction.panel_load, self._pieces()
+        assert b is not None
         count = self.lanes if self.remaining is None else self.remaining
         offsets = range(count if isinstance(count, int) else self.lanes)
         columns = [{self.columns: self.first + minimum(n, count - 1)} for n in offsets]
@@ -135,15 +134,15 @@ class _DotEmitter(MicroKernel):
             is_long = minimum(maximum(blocks.count - 2, 0), 1)
             ahead = next_panel + is_long * (blocks.to_next(b.at, next_panel) - next_panel)
             for position in columns:
-                at = substitute(b.at, position) - blocks.term + share + ahead
+                at = substitute(b.at, position) + (share - blocks.term) * contraction.step + ahead
                 prefetch_run(inside, b, at, 1, level=1)
 
-        sums = emit_dots(scalars, blocks, (a, real), (b, columns), prefetch)
-        in_use = self._body(scalars, piece).stored_in(self.reduce.buffer)
+        runs = (contraction.factor(0), real), (contraction.factor(1), columns)
+        sums = emit_dots(scalars, blocks, self.reduce, *runs, prefetch)
         for row, total in zip(rows, sums, strict=True):
             if self.errors:
                 total += self._carried_error(scalars, row, piece)
-            self._store_result(total, row, piece, () if end is None else (end - 1 - row,), in_use)
+            self._store_result(total, row, piece, () if end is None else (end - 1 - row,))
 
 
 def emit_contraction(contraction: Contraction, scalars: ScalarBuilder) -> None:

@@ -8,11 +8,12 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import After, View, beneath_views
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import names, variable
+from fusec.dialects.index import Index, names, variable
 from fusec.dialects.tensors import spec_of
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.micro_kernel_shape import tile_height, widest_tile
 from fusec.transforms.layout_analysis import LayoutAnalysis
+from fusec.transforms.patterns import Identity
 
 FAR, MANY_COLUMNS = 512, 128
 """The least stride and columns that repay transposing an operand that is still in cache."""
@@ -64,3 +65,15 @@ def with_reduction_axes_last(op: Contract, a: Tensor) -> Tensor:
         a.builder.insert(view := above.owner.clone({above.owner.operands[0]: value}))
         value = view.result
     return Tensor(a.builder, value)
+
+
+class Packing(Identity[Contract]):
+    """The base of the patterns that choose by the layouts of a contraction's operands."""
+
+    root = Contract
+
+    def __init__(self, layouts: LayoutAnalysis) -> None:
+        self.layouts = layouts
+
+    def step_along(self, op: Contract, operand: int, axis: int) -> Index | None:
+        return self.layouts.step_along(op.operands[operand], axis)

@@ -5,7 +5,6 @@ here. An operand that is in memory is left for each task to pack, unless very ma
 other is packed on each call, by a copy that is fused and hoisted out of loops like any other op.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,25 +16,27 @@ from xdsl.ir import Operation
 
 from fusec._private.xdsl import walk
 from fusec.costs import NEGLIGIBLE, costs_of
+from fusec.dialects.dots import DOTS
 from fusec.dialects.function import Sizes, estimate, function_around, functions
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import View, beneath_views
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import ceildiv
-from fusec.dialects.target import MEMORY, VECTOR_BITS
+from fusec.dialects.index import exact_quotient
+from fusec.dialects.target import MEMORY
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.channelwise import panel_lanes
-from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
-from fusec.targets.cpu.schedule.micro_kernel_shape import tile_height, widest_tile
+from fusec.targets.cpu.schedule.integer_products import UseIntegerDots
+from fusec.targets.cpu.schedule.narrow_operands import ReadNarrow, UseFloatDots
 from fusec.targets.cpu.schedule.operand_layouts import (
+    Packing,
     is_worth_transposing,
     with_reduction_axes_last,
 )
-from fusec.targets.cpu.schedule.pairs import can_pair, paired
-from fusec.targets.cpu.schedule.thin_products import Packing, SplitTerms, SwapOperands, TakeDots
-from fusec.transforms.constants import folded, is_constant
+from fusec.targets.cpu.schedule.panels import in_panels, panel_width
+from fusec.targets.cpu.schedule.quantized_weights import PackQuantized
+from fusec.targets.cpu.schedule.thin_products import SplitTerms, SwapOperands, TakeDots
 from fusec.transforms.contractions import ChooseContractions, is_weight
 from fusec.transforms.layout_analysis import (
     LayoutAnalysis,
@@ -53,47 +54,26 @@ class PackChannelwise(Packing):
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
         if op.lanes is not None or not is_channelwise(op):
             return None
-        (a, b), lanes = operands, panel_lanes(op)
+        (a, b, *others), lanes = operands, panel_lanes(op)
         rows, terms = (estimate(op.size_along(axes)) for axes in (op.row_axes, op.reduced_axes))
         if is_weight(op) or rows >= terms or self.step_along(op, 1, op.long_axes[-1]) != 1:
             b = _packed(op, b, lanes)
-        return a.apply(Contract, b, axes=op.axes, lanes=lanes)
+        return op.restated(a, b, *others, lanes=lanes, blocked=None)
 
 
 class PackColumns(Packing):
-    def _lanes(self, op: Contract) -> int:
-        """Returns the widest panel that the registers hold and the columns fill."""
-        costs = costs_of(op)
-        each = costs.target.lanes(max(op.spec.dtype.bits, 32))
-        most, columns = widest_tile(costs, each), op.size_along(op.long_axes[-1:])
-        if isinstance(columns, int):
-            if 2 * columns <= each and costs.target.vector_bits > min(VECTOR_BITS):
-                return each // 2  # Half a register does the same work, with half the padding.
-
-            vectors = math.ceil(columns / each)
-            is_busy = vectors * tile_height(costs, max(vectors, 1)) >= costs.chains
-            if vectors == most + 1 and is_busy and each * vectors <= WIDEST_VECTOR:
-                return each * vectors  # A last panel of one vector would leave units idle.
-            # A last panel that is narrower doubles the code, so one a vector short may be better.
-            widths = [n for n in range(most, most // 2, -1) if vectors % n == 0]
-            return each * min(next(iter(widths), most), vectors)
-        sizes = Sizes(function_around(op))
-        return each * next((n for n in range(1, most) if sizes.at_most(columns, n * each)), most)
-
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
         if op.lanes is not None:
             return None
-        (a, b), lanes = operands, self._lanes(op)
-        if can_pair(op):
-            a, b = (paired(x, op.reduced_axes[-1]) for x in (a, b))
-            b = _packed(op, b, lanes)
-            return a.apply(Contract, b, axes=op.axes, lanes=lanes, paired=True)
-        if op.blocked != "terms" and is_worth_transposing(op, self.layouts):
+        (a, b, *others), lanes = operands, panel_width(op)
+        if op.blocked != "terms" and not op.dot and is_worth_transposing(op, self.layouts):
             a = with_reduction_axes_last(op, a)
         b = b if self._reads_in_place(op) else _packed(op, b, lanes)
-        return a.apply(Contract, b, axes=op.axes, lanes=lanes, blocked=op.blocked)
+        return op.restated(a, b, *others, lanes=lanes)
 
     def _reads_in_place(self, op: Contract) -> bool:
+        if op.blocked == "streamed":
+            return not is_weight(op)
         if is_weight(op) or not _is_stored_anyway(op):
             return False
         terms = [axis for axis in op.reduced_axes if op.domain[axis] != 1]
@@ -150,24 +130,9 @@ def _is_stored_anyway(op: Contract) -> bool:
 
 
 def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:
-    """Returns a view of a packed copy, with the operand's shape and values."""
-    axis = op.long_axes[-1]
-    columns, panels = b.shape[axis], ceildiv(b.shape[axis], lanes)
-    order = sorted(range(b.rank), key=lambda each: (each == axis, each in op.reduced_axes))
-    outer = b.rank - 1 - len(op.reduced_axes)
-    rows = b.transpose(order).pad_last(panels * lanes - columns, 0)
-    permutation = [*range(outer), b.rank - 1, *range(outer, b.rank - 1), b.rank]
-    packed = rows.reshape((*rows.shape[:-1], panels, lanes)).transpose(permutation)
-    if is_constant(packed.value):
-        packed = folded(packed)
-    else:
-        packed = packed.apply(Copy, order=tuple(range(packed.rank)))
-    rows = packed.transpose(_inverse(permutation)).reshape(rows.shape)
-    return rows.slice([0] * b.rank, (*rows.shape[:-1], columns)).transpose(_inverse(order))
-
-
-def _inverse(permutation: list[int]) -> list[int]:
-    return [permutation.index(axis) for axis in range(len(permutation))]
+    group = DOTS[op.dot].group if op.dot else 1
+    is_whole = exact_quotient(b.shape[op.reduced_axes[-1]], group) is not None
+    return in_panels(b, op.long_axes[-1], op.reduced_axes, lanes, group if is_whole else 1)
 
 
 @dataclass(frozen=True)
@@ -180,7 +145,8 @@ class CpuPack(PatternPass):
     def patterns(self) -> Sequence[Pattern[Any]]:
         layouts = LayoutAnalysis()
         thin = TakeDots, SplitTerms, SwapOperands
-        kinds = ReadImageInPlace, PackChannelwise, *thin, PackColumns
+        narrow, dots = (PackQuantized, ReadNarrow), (UseFloatDots, UseIntegerDots)
+        kinds = ReadImageInPlace, *narrow, PackChannelwise, *thin, *dots, PackColumns
         packing = (each(layouts) for each in kinds)
         return [*ChooseContractions().patterns(), *packing, StoreInPlace()]
 

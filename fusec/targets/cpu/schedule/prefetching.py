@@ -24,6 +24,7 @@ from fusec.lowering.loop_nests import add_loop
 from fusec.targets.cpu.schedule.blocks import Blocks
 from fusec.targets.cpu.schedule.contraction import Contraction
 from fusec.targets.cpu.schedule.lines import elements_per_line
+from fusec.targets.cpu.schedule.transposing import MEMBER
 
 
 @dataclass
@@ -62,7 +63,9 @@ class Prefetcher:
         run = self.nest.extents[self.columns] * loop.element_of(load.buffer).numpy.itemsize
         lead = round_up(ceildiv(costs_of(self.nest).prefetch_bytes, run), self.nest.pass_terms)
         at = substitute(load.at, {self.columns: self.first})
-        prefetch_run(scalars, load, at + lead * self.contraction.reduction_step, self.width, 1)
+        at += lead * self.contraction.reduction_step
+        for member in range(self.contraction.step):
+            prefetch_run(scalars, load, substitute(at, {MEMBER: member}), self.width, 1)
         return scalars
 
     def terms(self, scalars: ScalarBuilder, rows: Sequence[Index], tile: Index) -> ScalarBuilder:
@@ -101,7 +104,7 @@ class Prefetcher:
         columns = self.nest.extents[self.columns]
         own = {self.columns, self.blocks.axis, *self.blocks.inner}
         is_narrow = isinstance(columns, int) and columns <= self.lanes
-        return is_narrow and self.blocks.before == 0 and names(load.at) <= own
+        return is_narrow and self.blocks.before == 0 and names(load.at) <= own | {MEMBER}
 
     def _terms_with_runs_ahead(
         self, scalars: ScalarBuilder, load: loop.Load, tile: Index, tiles: Index
@@ -111,7 +114,8 @@ class Prefetcher:
         After the last block comes the first of the next task, whose columns follow this one's.
         """
         blocks, contraction = self.blocks, self.contraction
-        across = (blocks.first_terms, contraction.reduction_step)
+        terms = blocks.first_terms * contraction.step
+        across = (terms, contraction.reduction_step // contraction.step)
         count, step = (self.lanes, contraction.column_step) if contraction.is_transposed else across
         share = ceildiv(count, tiles)
         steps = ceildiv(blocks.stop - blocks.start, share)
@@ -121,7 +125,7 @@ class Prefetcher:
         at += blocks.to_next(load.at, self.nest.extents[self.columns] * contraction.column_step)
         at += minimum(tile * share + variable("run"), count - 1) * step
         # A run need not start at a line, so it may end in one more.
-        length = (blocks.first_terms if contraction.is_transposed else self.width) + 1
+        length = (terms if contraction.is_transposed else self.width) + 1
         prefetch_run(scalars, load, at, length, level=2)
         return blocks.add_terms(scalars, blocks.start + variable("run") * steps, steps)
 
@@ -131,9 +135,10 @@ class Prefetcher:
         """Prefetches the next tile's rows of the first operand, if each task has new ones."""
         blocks, load = self.blocks, self.contraction.streamed_load
         step = None if load is None else coefficient(load.at, self.row)
-        if load is None or not step or blocks.inner or coefficient(load.at, blocks.axis) != 1:
+        each = self.contraction.step
+        if load is None or not step or blocks.inner or coefficient(load.at, blocks.axis) != each:
             return blocks.add_terms(scalars)
-        per_line = elements_per_line(load.buffer)
+        per_line = max(elements_per_line(load.buffer) // each, 1)
         scalars, first = blocks.add_parts(scalars, per_line)
         # After a block's last tile comes the next block's first, and then the next task's.
         below = rows[0] + len(rows)
@@ -148,7 +153,7 @@ class Prefetcher:
 def prefetch_run(
     scalars: ScalarBuilder, load: loop.Load, at: Index, length: Index, level: int
 ) -> None:
-    per_line = elements_per_line(load.buffer)
+    per_line, at = elements_per_line(load.buffer), substitute(at, {MEMBER: 0})
     if not isinstance(length, int):
         scalars = add_loop(scalars, "line", ceildiv(length, per_line))
         at, length = at + variable("line") * per_line, 1

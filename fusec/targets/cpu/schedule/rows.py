@@ -14,6 +14,7 @@ from fusec.costs import (
     power_of_two_within,
 )
 from fusec.dialects import loop
+from fusec.dialects.dtypes import DType
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import (
     Index,
@@ -117,9 +118,8 @@ def balanced(extent: Index, most: Index, multiple: int) -> Index:
     return extent if isinstance(spare := side - extent, int) and spare >= 0 else side
 
 
-def _add_local(kernel: loop.Kernel, contraction: Contraction, size: Index) -> None:
-    reduce = contraction.reduce
-    local = loop.Local.make((), [loop.buffer_type(Accumulator.of(reduce).dtype)], size=size)
+def _add_local(kernel: loop.Kernel, reduce: loop.Reduce, size: Index, dtype: DType) -> None:
+    local = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
     Rewriter.insert_op(local, InsertPoint.at_start(kernel.body))
     reduce.operands = [*reduce.operands[:-1], local.result, reduce.buffer]
 
@@ -134,11 +134,12 @@ def add_contraction_locals(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) 
         rows = [n for name, n in bounds.items() if name in kept and each.reuses_panel_along(name)]
         accumulators = (product(rows[-1:]) + each.nest.height) * columns
         if each.nest.pass_terms:
-            _add_local(kernel, each, accumulators)
+            _add_local(kernel, each.reduce, accumulators, dtype)
         elif each.nest.packed_terms:
-            _add_local(kernel, each, (each.nest.packed_terms + SQUARE) * each.lanes)
+            size = (each.nest.packed_terms + SQUARE) * each.lanes * each.group
+            _add_local(kernel, each.reduce, size, each.panel_type)
         if dtype.is_float and not sizes.at_most(terms, LONGEST_UNCOMPENSATED_SUM):
-            _add_local(kernel, each, accumulators)
+            _add_local(kernel, each.reduce, accumulators, dtype)
 
 
 def _choose_reading(each: Contraction, grid: Extents, sizes: Sizes) -> None:
@@ -146,7 +147,7 @@ def _choose_reading(each: Contraction, grid: Extents, sizes: Sizes) -> None:
 
     Passes are for two tiles of rows, or so few that they take less time than reading memory does.
     """
-    costs, itemsize = costs_of(each.nest), Accumulator.of(each.reduce).dtype.numpy.itemsize
+    costs, itemsize = costs_of(each.nest), each.panel_type.numpy.itemsize
     extents, rows = each.nest.extents, product(each.row_extents(grid))
     axes = extents.keys() - names(each.reduce.at) - grid.keys()
     most_rows = max(costs.balance(MEMORY) - 1, 2 * each.nest.height)
@@ -154,11 +155,12 @@ def _choose_reading(each: Contraction, grid: Extents, sizes: Sizes) -> None:
         # From a cache, longer passes are better: they visit the accumulators less often.
         size = product(n for name, n in extents.items() if not each.reuses_panel_along(name))
         is_cached = sizes.at_most(size * itemsize, costs.capacity(costs.shared_level))
-        each.nest.pass_terms = 2 * MOST_RUNS if is_cached else MOST_RUNS
+        each.nest.pass_terms = (2 * MOST_RUNS if is_cached else MOST_RUNS) // each.group
     else:
         # A narrow panel's block is no longer, as the lines that it is packed from may conflict.
-        fitting = costs.capacity(L1) // max(each.lanes * itemsize, WIDEST_VECTOR * ELEMENT_BYTES)
-        each.nest.packed_terms = max(min(fitting, LONGEST_BLOCK) // SQUARE, 1) * SQUARE
+        each_step = max(each.lanes * each.group * itemsize, WIDEST_VECTOR * ELEMENT_BYTES)
+        steps = min(costs.capacity(L1) // each_step, LONGEST_BLOCK // each.group)
+        each.nest.packed_terms = max(steps // SQUARE, 1) * SQUARE
 
 
 def _panel_elements(costs: CostModel) -> int:

@@ -7,6 +7,8 @@
 Each reads its large operand once, in place and in long runs.
 """
 
+from typing import Any
+
 from xdsl.ir import Operation
 
 from fusec.costs import NEGLIGIBLE, costs_of, power_of_two
@@ -15,6 +17,7 @@ from fusec.dialects.function import Sizes, estimate, function_around
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
+from fusec.dialects.graph.moves import narrowed
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, ceildiv, exact_quotient, product, substitute
 from fusec.dialects.ranges import is_nonnegative
@@ -22,22 +25,10 @@ from fusec.dialects.target import L1, MEMORY
 from fusec.fusion.engine.policy import fewest_shared_rows
 from fusec.targets.cpu.schedule.dots import DOT_COLUMNS, can_take_dots, dot_rows
 from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
+from fusec.targets.cpu.schedule.narrow_operands import has_bf16_dot
+from fusec.targets.cpu.schedule.operand_layouts import Packing
 from fusec.transforms.constants import is_constant
 from fusec.transforms.contractions import is_weight
-from fusec.transforms.layout_analysis import LayoutAnalysis
-from fusec.transforms.patterns import Identity
-
-
-class Packing(Identity[Contract]):
-    """The base of the patterns that choose by the layouts of a contraction's operands."""
-
-    root = Contract
-
-    def __init__(self, layouts: LayoutAnalysis) -> None:
-        self.layouts = layouts
-
-    def step_along(self, op: Contract, operand: int, axis: int) -> Index | None:
-        return self.layouts.step_along(op.operands[operand], axis)
 
 
 class _Thin(Packing):
@@ -48,7 +39,7 @@ class _Thin(Packing):
         """
         if is_constant(op.operands[0]) or is_weight(op):
             return False
-        if op.lanes is not None or op.blocked or not op.row_axes:
+        if op.lanes is not None or op.blocked or op.dot or op.decodes or not op.row_axes:
             return False
         return op.operand_specs[0].shape[op.long_axes[-1]] == 1 and not self._may_share_rows(op)
 
@@ -96,11 +87,11 @@ class _Thin(Packing):
         return axis if suits else None
 
 
-def _swapped(op: Contract, a: Tensor, b: Tensor, lanes: int | None = None) -> Tensor:
+def _swapped(op: Contract, a: Tensor, b: Tensor, **changes: Any) -> Tensor:
     """a @ b = (b.T @ a.T).T"""
     rows, columns = op.row_axes[0], op.long_axes[-1]
     order = [{rows: columns, columns: rows}.get(axis, axis) for axis in range(a.rank)]
-    result = b.transpose(order).apply(Contract, a.transpose(order), axes=op.axes, lanes=lanes)
+    result = op.restated(b.transpose(order), a.transpose(order), **changes)
     kept = op.kept(tuple(range(a.rank)))
     return result.transpose([kept.index(axis) for axis in op.kept(tuple(order))])
 
@@ -128,9 +119,10 @@ class TakeDots(_Thin):
             if self.step_along(op, few, terms) != 1:
                 order = sorted(range(len(op.domain)), key=lambda axis: axis == terms)
                 pair[few] = pair[few].apply(Copy, order=tuple(order))
+            dot = "bf16" if has_bf16_dot(op) and exact_quotient(op.domain[terms], 2) else None
             if few:
-                return _swapped(op, pair[0], pair[1], DOT_COLUMNS)
-            return pair[0].apply(Contract, pair[1], axes=op.axes, lanes=DOT_COLUMNS)
+                return _swapped(op, pair[0], pair[1], lanes=DOT_COLUMNS, dot=dot)
+            return op.restated(*pair, lanes=DOT_COLUMNS, dot=dot)
         return None
 
     def _are_few(self, op: Contract, axis: int, operand: int) -> bool:
@@ -141,7 +133,9 @@ class TakeDots(_Thin):
         sizes, costs, count = Sizes(function_around(op)), costs_of(op), op.domain[axis]
         if sizes.at_most(count, max(dot_rows(costs) * (1 + operand), costs.busy_rows)):
             return True
-        nbytes = count * op.size_along(op.reduced_axes) * op.spec.dtype.numpy.itemsize
+        nbytes = (
+            count * op.size_along(op.reduced_axes) * op.operand_specs[operand].dtype.numpy.itemsize
+        )
         is_thin = sizes.at_most(count, 2 * costs.balance(MEMORY))
         return is_thin and sizes.at_most(nbytes, costs.target.cache_bytes[L1])
 
@@ -182,22 +176,17 @@ class SplitTerms(_Thin):
         length = exact_quotient(extent, count) or (extent - 1) // count
         parts = [_in_parts(x, axis, count, length) for x in operands]
         axes = tuple(each + 1 for each in op.reduced_axes)
-        result = parts[0].apply(Contract, parts[1], axes=axes).sum([0])
+        result = op.restated(*parts, axes=axes).sum([0])
         if count * length == extent:
             return result
         if not is_nonnegative(length - 1, {}):  # The parts may be empty, and a tile needs a term.
             result = select(result.builder.fill(length, I64) > 0, result, 0)
-        a, b = (_along(x, axis, count * length, extent - count * length) for x in operands)
-        return result + a.apply(Contract, b, axes=op.axes)
-
-
-def _along(x: Tensor, axis: int, start: Index, length: Index) -> Tensor:
-    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
-    return x.slice([start * (each == axis) for each in range(x.rank)], shape)
+        rest = (narrowed(x, axis, count * length, extent - count * length) for x in operands)
+        return result + op.restated(*rest)
 
 
 def _in_parts(x: Tensor, axis: int, count: int, length: Index) -> Tensor:
     """Returns a view with a new first axis, which counts through equal parts of an old one."""
     shape = (*x.shape[:axis], count, length, *x.shape[axis + 1 :])
-    parts = _along(x, axis, 0, count * length).reshape(shape)
+    parts = narrowed(x, axis, 0, count * length).reshape(shape)
     return parts.transpose([axis, *(each for each in range(parts.rank) if each != axis)])

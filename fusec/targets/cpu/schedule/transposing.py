@@ -23,6 +23,8 @@ from fusec.lowering.lanes import shuffle
 
 SQUARE = 16
 """The side of the largest square."""
+MEMBER = "member"
+"""The variable that counts through neighbouring terms which a micro-kernel takes together."""
 
 
 def packing_nest(
@@ -111,46 +113,50 @@ def _zipped(rows: Sequence[Scalar], unit: int) -> Sequence[Scalar]:
     return rows
 
 
-def _transposed(rows: Sequence[Scalar]) -> list[Scalar]:
+def _transposed(rows: Sequence[Scalar], group: int) -> list[Scalar]:
     """Returns the columns of a square. Shuffles are cheap within 128 bits, and of whole parts."""
-    part = min(128 // max(rows[0].dtype.bits, 8), len(rows))
-    groups = [_zipped(rows[at : at + part], 1) for at in range(0, len(rows), part)]
-    columns = [_zipped(alike, part) for alike in zip(*groups, strict=True)]
-    return [column for group in zip(*columns, strict=True) for column in group]
+    part = min(128 // (group * max(rows[0].dtype.bits, 8)), len(rows))
+    bands = [_zipped(rows[at : at + part], group) for at in range(0, len(rows), part)]
+    columns = [_zipped(alike, part * group) for alike in zip(*bands, strict=True)]
+    return [column for band in zip(*columns, strict=True) for column in band]
 
 
 def emit_packing(
-    nest: loop.Nest, scalars: ScalarBuilder, vector_bits: int, has_room: bool = True
+    nest: loop.Nest, scalars: ScalarBuilder, vector_bits: int, group: int = 1, has_room: bool = True
 ) -> None:
-    """Emits a nest that only transposes. If its target `has_room`, squares are stored whole."""
+    """Emits a nest that only transposes. If its target `has_room`, squares are stored whole.
+
+    A `group` of neighbouring elements, through which the load's `MEMBER` counts, moves as one.
+    """
     load, store, *prefetches = nest.body.ops
     assert isinstance(load, loop.Load) and isinstance(store, loop.Store)
     assert nest.vector is not None and nest.transposed is not None
     across, down, extents = nest.vector, nest.transposed, nest.extents
     dtype = loop.element_of(load.buffer)
-    side = min(SQUARE, vector_bits // max(dtype.bits, 8))
+    side = min(SQUARE, vector_bits // (group * max(dtype.bits, 8)))
+    lane, member = loop.LANE // group, loop.LANE % group
     for name, extent in extents.items():
         step = side if variable(name) in (across, down) else 1
         op = scalars.insert(loop.For.make(var=variable(name), stop=extent, step=step))
         scalars = ScalarBuilder(op.body)
     inside = tuple(
-        extents[name.text] - 1 - name
+        (extents[name.text] - name) * group - 1 - (member if name == across else 0)
         for name in (down, across)
         if exact_quotient(extents[name.text], side) is None
     )
     rows: list[Scalar] = []
     for row in range(side):
-        position = {down.text: down + row, across.text: across + loop.LANE}
+        position = {down.text: down + row, across.text: across + lane, MEMBER: member}
         at = substitute(load.at, position)
         masks = tuple(substitute(each, position) for each in (*inside, *load.when))
-        read = loop.Load.make([load.buffer], [value_type(dtype, side)], at=at, when=masks)
+        read = loop.Load.make([load.buffer], [value_type(dtype, side * group)], at=at, when=masks)
         rows.append(scalars.wrap(scalars.insert(read).result))
         for prefetch in prefetches:
             assert isinstance(prefetch, loop.Prefetch)
             copy = scalars.insert(prefetch.clone())
             copy.at = substitute(copy.at, {down.text: down + row})
     masks = () if has_room else (*inside, *store.when)
-    for column, value in enumerate(_transposed(rows)):
-        position = {down.text: down + loop.LANE, across.text: across + column}
-        at, when = substitute(store.at, position), [substitute(x, position) for x in masks]
+    for column, value in enumerate(_transposed(rows, group)):
+        position = {down.text: down + lane, across.text: across + column}
+        at, when = substitute(store.at, position) + member, [substitute(x, position) for x in masks]
         scalars.insert(loop.Store.make([value.value, store.buffer], at=at, when=tuple(when)))

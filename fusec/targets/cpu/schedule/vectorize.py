@@ -350,7 +350,7 @@ def vectorize(kernel: loop.Kernel) -> None:
             emit_contraction(contraction, ScalarBuilder(block))
         elif nest.transposed is not None:
             has_room = is_padded(_accesses(nest)[-1].buffer)
-            emit_packing(nest, ScalarBuilder(block), vector_bits, has_room)
+            emit_packing(nest, ScalarBuilder(block), vector_bits, has_room=has_room)
         else:
             for position in shared_positions(nest):
                 position.may_be_close = True  # Any other is too seldom so to repay the test.

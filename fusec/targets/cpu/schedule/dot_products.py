@@ -1,0 +1,94 @@
+"""Emits a micro-kernel's steps with dot instructions, which take a *group* of terms in each lane.
+
+    for each group of terms:        acc[row, :] += dot(a[row, group], b[group, :])
+
+A panel holds the groups of its columns one after the other, so a vector of them is one load.
+A contraction with scales adds each run of terms as integers, and scales that sum into its floats.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from fusec.dialects import loop
+from fusec.dialects.dots import DOTS
+from fusec.dialects.dtypes import F32, I32
+from fusec.dialects.index import Index, variable
+from fusec.dialects.scalar import Scalar, ScalarBuilder
+from fusec.lowering.lanes import interleave
+from fusec.lowering.register import Register
+from fusec.targets.cpu.schedule.channelwise import evaluated
+from fusec.targets.cpu.schedule.contraction import Contraction
+from fusec.targets.cpu.schedule.dots import multiply_add
+from fusec.targets.cpu.schedule.pieces import Piece
+from fusec.targets.cpu.schedule.transposing import MEMBER
+
+Position = Mapping[str, Index]
+Columns = Callable[[ScalarBuilder, Piece, Index], Scalar]
+"""Gives a vector of the second operand's groups, from the given member of a step on."""
+
+
+def groups_of_columns(
+    contraction: Contraction, scalars: ScalarBuilder, first: Index, piece: Piece, member: Index
+) -> Scalar:
+    """Reads a piece's groups from the operand itself, whose panel starts at column `first`."""
+    group, b = contraction.group, contraction.factor(1)
+    if not contraction.is_interleaved:
+        at = [{contraction.columns: first + piece.lane, MEMBER: member + n} for n in range(group)]
+        return interleave([evaluated(scalars, b, x, piece.lanes, piece.remaining) for x in at])
+    column = first + piece.offset + loop.LANE // group
+    position = {contraction.columns: column, MEMBER: member + loop.LANE % group}
+    remaining = None if piece.remaining is None else piece.remaining * group
+    return evaluated(scalars, b, position, piece.lanes * group, remaining)
+
+
+class DotProducts:
+    """Emits one step of a tile, whose `rows` are positions in the nest."""
+
+    def __init__(
+        self,
+        contraction: Contraction,
+        rows: Sequence[Position],
+        pieces: Sequence[Piece],
+        columns: Columns,
+    ) -> None:
+        self.contraction, self.rows, self.pieces, self.columns = contraction, rows, pieces, columns
+
+    def add(
+        self, scalars: ScalarBuilder, sums: Sequence[Sequence[Register]], first: Index = 0
+    ) -> None:
+        """Adds the terms that one load of the second operand holds to each piece's sums."""
+        contraction, kind = self.contraction, self.contraction.reduce.dot
+        assert kind is not None
+        for offset in range(0, contraction.loaded_terms, DOTS[kind].group):
+            columns = [self.columns(scalars, piece, first + offset) for piece in self.pieces]
+            for number, row in enumerate(self.rows):
+                position = {**row, MEMBER: first + offset + loop.LANE}
+                a = evaluated(scalars, contraction.factor(0), position, contraction.group)
+                for b, registers in zip(columns, sums, strict=True):
+                    so_far = registers[number].get(scalars)
+                    registers[number].set(so_far.apply("loop.dot", a, b, kind=kind))
+
+    def add_run(
+        self,
+        scalars: ScalarBuilder,
+        accumulators: Sequence[Sequence[Register]],
+        first_column: Index,
+        has_fma: bool,
+    ) -> None:
+        """Adds a run of terms as integers, and then adds those sums times their scales."""
+        contraction, run = self.contraction, self.contraction.run
+        assert run is not None
+        starts = [
+            scalars.constant(0, I32) if run.start is None else evaluated(scalars, run.start, row, 1)
+            for row in self.rows
+        ]
+        sums = [[Register(x.spread(piece.lanes)) for x in starts] for piece in self.pieces]
+        first = variable(f"{MEMBER}.first")
+        steps = loop.For.make(var=first, stop=contraction.step, step=contraction.loaded_terms)
+        self.add(ScalarBuilder(scalars.insert(steps).body), sums, first)
+        for piece, parts, totals in zip(self.pieces, sums, accumulators, strict=True):
+            position = {contraction.columns: first_column + piece.lane}
+            scale = evaluated(scalars, run.scale, position, piece.lanes, piece.remaining)
+            for row, part, total in zip(self.rows, parts, totals, strict=True):
+                both = evaluated(scalars, run.row_scale, row, piece.lanes) * scale
+                converted = part.get(scalars).cast(F32)
+                total.set(multiply_add(converted, both, total.get(scalars), has_fma))
