@@ -9,7 +9,7 @@ from xdsl.dialects.func import Func, FuncOp
 from xdsl.dialects.scf import Scf
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
 
-from fusec._private.xdsl import append, new_op
+from fusec._private.xdsl import append, new_op, walk
 from fusec.dialects.errors import places
 from fusec.dialects.fused import FUSED
 from fusec.dialects.fusion import FUSION
@@ -34,6 +34,11 @@ class Listing(NamedTuple):
     location: LocationAttr
     regions: "list[list[tuple[list[Attribute], list[Listing]]]]"
     """The argument types and the ops of each block of each region."""
+
+
+def is_listable(root: FuncOp) -> bool:
+    """Returns whether a function has no op of a user's, which a listing could not build."""
+    return all(OPS.get(op.name) is type(op) for op in walk(root))
 
 
 def listed(root: FuncOp) -> Listing:

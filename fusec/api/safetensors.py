@@ -34,24 +34,50 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
         raise OSError(str(error)) from None
 
 
-def _header(file: OpenFile, path: Path) -> tuple[dict[str, Any], int]:
-    """Returns the file's table of tensors, and the offset of their data."""
-    try:
-        with safe_open(path, "numpy", backend="pread"):  # Opening it checks the table.
-            file.read_into(length := np.empty(1, "<u8"), 0)
-            file.read_into(text := np.empty(min(int(length[0]), file.size), np.uint8), 8)
-        return json.loads(text.tobytes()), 8 + len(text)
-    except OSError as error:
-        raise FusecError(error.strerror or str(error)) from None
-    except (SafetensorError, ValueError, OverflowError) as error:
-        cause = f"it is truncated, or is not a safetensors file: {printable(str(error))}"
-        raise FusecError(cause) from None
+class TensorFile:
+    """An open file, whose tensors are read when they are needed.
 
+    Each is read into memory of its own. A mapped file would change under it, or crash once cut
+    short.
+    """
 
-def _span(name: str, entry: Mapping[str, Any], start: int) -> Span:
-    if (type_name := entry["dtype"]) not in _TYPES:
-        raise FusecError(f"{name!r} has the type {type_name}, not one of {', '.join(_TYPES)}")
-    return Span(None, start + entry["data_offsets"][0], tuple(entry["shape"]), _TYPES[type_name])
+    def __init__(self, path: Path) -> None:
+        self._file = file = OpenFile(path)
+        self.checksums: dict[Span, int] = {}
+        try:
+            with safe_open(path, "numpy", backend="pread"):  # Opening it checks its table.
+                file.read_into(length := np.empty(1, "<u8"), 0)
+                file.read_into(text := np.empty(min(int(length[0]), file.size), np.uint8), 8)
+            self.table: dict[str, Any] = json.loads(text.tobytes())
+        except OSError as error:
+            raise FusecError(error.strerror or str(error), file.name) from None
+        except (SafetensorError, ValueError, OverflowError) as error:
+            cause = f"it is truncated, or is not a safetensors file: {printable(str(error))}"
+            raise FusecError(cause, file.name) from None
+        self.table.pop(METADATA, None)
+        self._start = 8 + len(text)
+
+    def stored(self, span: Span) -> Stored:
+        return Stored(self._file, span, self.checksums)
+
+    def _span(self, name: str) -> Span:
+        entry = self.table[name]
+        if (type_name := entry["dtype"]) not in _TYPES:
+            raise FusecError(f"{name!r} has the type {type_name}, not one of {', '.join(_TYPES)}")
+        offset = self._start + entry["data_offsets"][0]
+        return Span(None, offset, tuple(entry["shape"]), _TYPES[type_name])
+
+    def bind(self, root: Operation) -> None:
+        """Gives the parameters the values that the file has for them. Each must have one."""
+        readers: dict[str, Stored] = {}
+        try:
+            for op in parameters_in(root):
+                if (key := str(op.key)) in self.table:
+                    _bind(op, readers.setdefault(key, self.stored(self._span(key))))
+                elif not op.is_bound:
+                    raise FusecError(f"it lacks the parameter {key!r}")
+        except FusecError as error:
+            raise FusecError(error.cause, self._file.name) from None
 
 
 def _bind(op: Parameter, stored: Stored) -> None:
@@ -63,19 +89,4 @@ def _bind(op: Parameter, stored: Stored) -> None:
 
 
 def bind_file(root: Operation, path: Path) -> None:
-    """Binds the parameters to the file's tensors, which are read when they are needed.
-
-    Each is read into memory of its own. A mapped file would change under it, or crash once cut
-    short. Every parameter must have a value by the end.
-    """
-    file, checksums, stored = OpenFile(path), dict[Span, int](), dict[str, Stored]()
-    try:
-        header, start = _header(file, path)
-        for op in parameters_in(root):
-            if (key := str(op.key)) in header and key != METADATA:
-                new = Stored(file, _span(key, header[key], start), checksums)
-                _bind(op, stored.setdefault(key, new))
-            elif not op.is_bound:
-                raise FusecError(f"it lacks the parameter {key!r}")
-    except FusecError as error:
-        raise FusecError(error.cause, str(path)) from None
+    TensorFile(path).bind(root)

@@ -64,18 +64,34 @@ def is_saved(path: Path) -> bool:
     return False
 
 
+class SavedFiles:
+    """The text of a saved model, and its open file of weights."""
+
+    def __init__(self, path: Path) -> None:
+        self._graph = graph = path / GRAPH_FILE if path.is_dir() else path
+        if not graph.exists():
+            raise FusecError(f"not a saved model: it has no {GRAPH_FILE}", str(path))
+        # The lock keeps a writer from deleting the weights before they are opened.
+        with writing.locked(graph.parent, exclusive=False):
+            self._text = read_text(graph)
+            self._weights = safetensors.TensorFile(
+                graph.with_name(_weights_name(self._text, graph))
+            )
+        self.checksums, self.stored = self._weights.checksums, self._weights.stored
+
+    def digest(self) -> str:
+        """Returns a hash of the model's path, and of all its contents but the weights' values."""
+        whole = ascii((str(self._graph), self._text, self._weights.table))
+        return hashlib.sha256(whole.encode()).hexdigest()
+
+    def module(self) -> ModuleOp:
+        """Returns the model with its parameters bound, not yet verified."""
+        self._weights.bind(module := parse(self._text, str(self._graph)))
+        return module
+
+
 def load(path: Path) -> ModuleOp:
-    """Returns the model with its parameters bound, not yet verified."""
-    graph = path / GRAPH_FILE if path.is_dir() else path
-    if not graph.exists():
-        raise FusecError(f"not a saved model: it has no {GRAPH_FILE}", str(path))
-    # The lock keeps a writer from deleting the weights before they are opened.
-    with writing.locked(graph.parent, exclusive=False):
-        text = read_text(graph)
-        weights = graph.with_name(_weights_name(text, graph))
-        module = parse(text, str(graph))
-        safetensors.bind_file(module, weights)
-    return module
+    return SavedFiles(path).module()
 
 
 def _with_storable_keys(function: FuncOp) -> tuple[FuncOp, dict[str, Array]]:

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
-from fusec._private.xdsl import walk
 from fusec.dialects.graph.parameters import Parameter, parameters_in
-from fusec.dialects.listing import OPS, built, canonical, listed
+from fusec.dialects.listing import built, canonical, is_listable, listed
 from fusec.fusion.named import plugins
 from fusec.targets import cache
 from fusec.targets.cpu.engine import environment
@@ -23,8 +22,7 @@ class Entry:
 
     def __init__(self, function: FuncOp, policy: str) -> None:
         source = canonical(listed(function))
-        has_foreign_ops = any(OPS.get(op.name) is not type(op) for op in walk(function))
-        self.is_possible = not plugins.PASSES and not has_foreign_ops
+        self.is_possible = not plugins.PASSES and is_listable(function)
         parameters = parameters_in(function)
         bound = [op.is_bound for op in parameters]
         self.key = cache.key_of(environment(), np.__version__, policy, source, bound)

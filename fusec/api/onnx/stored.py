@@ -1,4 +1,4 @@
-"""Caches a model's general variant, so that a later session repeats no import or pass.
+"""Caches a model's general variant, so that a later session repeats no import, parse or pass.
 
 An entry has the imported graph, the graph with its weights prepared, and how to make each prepared
 weight from the model's own. The weights themselves stay in the model's files. The key covers the
@@ -15,11 +15,12 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from fusec.api.compiled import CompiledFunction
+from fusec.api.saved import SavedFiles
 from fusec.collector import paused_collector
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.parameters import parameters_in
-from fusec.dialects.listing import Listing, built, listed
+from fusec.dialects.listing import Listing, built, is_listable, listed
 from fusec.frontends.onnx.files import ModelFiles, Span, Stored
 from fusec.frontends.onnx.model import Interface
 from fusec.fusion.named import plugins
@@ -46,11 +47,14 @@ class StoredVariant:
     """A model's cache entry. `options` are all the choices that `build` depends on."""
 
     def __init__(
-        self, files: ModelFiles, build: Callable[[FuncOp], CompiledFunction], options: Any
+        self,
+        files: ModelFiles | SavedFiles,
+        build: Callable[[FuncOp], CompiledFunction],
+        options: Any,
     ) -> None:
         self.files, self.build, self.key = files, build, None
         with suppress(metadata.PackageNotFoundError):
-            versions = metadata.version("onnx"), np.__version__
+            versions = isinstance(files, ModelFiles) and metadata.version("onnx"), np.__version__
             if not plugins.PASSES:  # No key covers the code of users' fusions.
                 self.key = cache.key_of(environment(), versions, options, files.digest())
 
@@ -61,7 +65,7 @@ class StoredVariant:
         weights = compiled.executable.weights
         add_leaves(sources, parameters_in(weights.prepared))
         inline = sum(x.nbytes for x in sources.values() if isinstance(x, np.ndarray))
-        if self.key is not None and inline <= MOST_INLINE_BYTES:
+        if self.key is not None and inline <= MOST_INLINE_BYTES and is_listable(function):
             spans: Any = {key: x.span if isinstance(x, Stored) else x for key, x in sources.items()}
             graphs = listed(function), listed(weights.prepared)
             entry = _Entry(interface, *graphs, weights.refusals, spans, self.files.checksums)
