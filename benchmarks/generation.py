@@ -66,6 +66,7 @@ class Contender:
         load = transformers.AutoModelForCausalLM.from_pretrained
         self.name, self.model = name, load(options.model, dtype=dtype, **layers)
         self.text = transformers.AutoTokenizer.from_pretrained(options.model)(TEXT).input_ids
+        self.model.generation_config.eos_token_id = None
         self.settings = {"do_sample": False}
         if cache == "static":
             self.settings |= {"cache_implementation": cache, "max_cache_len": options.capacity}
@@ -78,7 +79,7 @@ class Contender:
     def _generate(self, length, count, **settings):
         """Returns the time that the prompt and each later token took, and the result."""
         ids = torch.from_numpy(np.resize(self.text, (1, length)))
-        settings |= {"max_new_tokens": count, "min_new_tokens": count, **self.settings}
+        settings |= {"max_new_tokens": count, **self.settings}
         settings |= {"attention_mask": torch.ones_like(ids), "logits_processor": [clock := Clock()]}
         result = self.model.generate(ids, **settings)
         return np.diff(clock.times), result
