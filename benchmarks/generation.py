@@ -96,9 +96,9 @@ class Contender:
             times, _ = self._generate(length, count)
         return times[0], np.median(times[1:])
 
-    def peak_memory(self, length, count):
+    def peak_memory(self, length):
         Path("/proc/self/clear_refs").write_text("5")
-        self._generate(length, count)
+        self._generate(length, WARMING_TOKENS)
         return resident_bytes("VmHWM")
 
     def floors(self, length, count):
@@ -160,12 +160,13 @@ def measure(cache, dtype, options, stack):
 
     lengths = range(options.prompt, options.prompt + options.rounds)
     middle = statistics.median_low(lengths)
+    for name, process in processes.items():
+        figures[name]["peak_bytes"] = process.ask("peak_memory", options.prompt - 1)
     with timing(options.while_timing, processes.values()):
         rounds = [[x.ask("time", n, options.tokens) for x in processes.values()] for n in lengths]
         floors = processes[options.contenders[0]].ask("floors", middle, options.tokens)
-    for (name, process), times in zip(processes.items(), np.median(rounds, 0), strict=True):
-        peak = process.ask("peak_memory", middle, WARMING_TOKENS)
-        figures[name] |= {"prompt": times[0], "token": times[1], "peak_bytes": peak}
+    for name, (prompt, token) in zip(processes, np.median(rounds, 0), strict=True):
+        figures[name] |= {"prompt": prompt, "token": token}
     return {"contenders": figures, "floor": dict(zip(("prompt", "token"), floors, strict=True))}
 
 
