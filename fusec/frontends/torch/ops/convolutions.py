@@ -28,7 +28,8 @@ def _axes(x: Tensor, weight: Tensor, *options: Any) -> list[Axis]:
 def convolution(site: Site, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
     (*options, groups), operands = rest, [x, weight] if bias is None else [x, weight, bias]
     kind, params = ConvTranspose if options[3] else Conv, params_of(_axes(x, weight, *options))
-    return site.builder.op(kind, *map(site.operand, operands), groups=groups, **params)
+    operands = [each.cast(site.spec.dtype) for each in operands]
+    return site.builder.op(kind, *operands, groups=groups, **params)
 
 
 @converts("convolution_backward")

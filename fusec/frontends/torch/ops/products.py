@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from fusec.dialects.dtypes import BF16
 from fusec.dialects.graph.builder import Operand, Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.frontends.torch.ops.registry import Site, converts, require
@@ -13,7 +14,8 @@ def matmul(site: Site, a: Tensor, b: Tensor) -> Tensor:
 @converts("addmm", "baddbmm")
 def addmm(site: Site, c: Tensor, a: Tensor, b: Tensor, beta: Operand, alpha: Operand) -> Tensor:
     require(alpha != 0, "its factors must go unread")
-    y = a.widen().apply(MatMul, b.widen())
+    # The product is not rounded before c is added.
+    y = a.widen().apply(MatMul, b.widen(), flushes=a.dtype is b.dtype is BF16)
     y = y if alpha == 1 else y * site.operand(alpha)
     if beta == 0:
         return y
