@@ -110,6 +110,43 @@ class Bitcast(Elementwise):
         return operands[0].bitcast(self.spec.dtype)
 
 
+class Saturate(Elementwise):
+    """A float rounded to even, plus an integer, and clamped to that integer's type.
+
+    NaN becomes the least value.
+    """
+
+    name = "graph.saturate"
+    arity = 2
+    cost = 5
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        x, offset = operands
+        require_kind(FLOATS, x)
+        require_kind(INTEGERS, offset)
+        if offset.dtype.bits > 32:
+            raise FusecError(f"takes integers of up to 32 bits, got {offset}")
+        return [Spec(broadcast_shapes(x.shape, offset.shape), offset.dtype)]
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x, offset), (low, high) = operands, self.spec.dtype.limits
+        y = np.rint(x.astype(np.float64)) + offset
+        return np.asarray(np.fmin(np.fmax(y, low), high), self.spec.dtype.numpy)
+
+    def scalar(self, *operands: Scalar) -> Scalar:
+        (x, offset), dtype = operands, self.spec.dtype
+        x = x.cast(dtypes.F64 if dtype.bits > 16 else x.dtype.working)
+        low, high = (limit - offset.cast(x.dtype) for limit in dtype.limits)
+        x = where(x > low, x, low)
+        x = where(x < high, x, high)
+        # Adding a number whose last bit is worth 1 rounds x, and leaves the integer in the low
+        # bits. An odd offset cannot go with that number, as it would turn ties the other way.
+        odd, shift = offset & 1, 3 << (x.dtype.precision - 2)
+        rounded = x + ((offset - odd).cast(x.dtype) + shift)
+        bits = rounded.bitcast(dtypes.BY_NAME[f"i{x.dtype.bits}"])
+        return (bits + odd.cast(bits.dtype)).cast(dtype)
+
+
 UFUNCS: list[type[Ufunc]] = []
 
 
@@ -302,4 +339,4 @@ class Pow(Ufunc):
 
 
 BY_NAME = {op.name.removeprefix("graph."): op for op in UFUNCS}
-OPS: tuple[type[GraphOp], ...] = (Select, Cast, Bitcast, Pow, *UFUNCS)
+OPS: tuple[type[GraphOp], ...] = (Select, Cast, Bitcast, Saturate, Pow, *UFUNCS)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from fusec.dialects.dtypes import F64, I8, I32, I64, U8, DType
+from fusec.dialects.dtypes import I8, I32, U8, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import reductions
 from fusec.dialects.graph.arithmetic import clipped
 from fusec.dialects.graph.base import require_kind
-from fusec.dialects.graph.builder import Operand, Tensor, select
+from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.moves import narrowed, repeated, replaced
 from fusec.dialects.index import Indices, ceildiv
@@ -126,22 +126,9 @@ def saturated(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """Rounds to even, adds the zero point, and clamps. NaN becomes the least value."""
     if not dtype.is_integer:
         raise FusecError(f"cannot quantise to {dtype}")
-    x, (low, high) = x.widen(), dtype.limits
-    zero = x.builder.fill(0, dtype) if zero is None else zero
-    if max(dtype.bits, zero.dtype.bits) > 16:
-        return _clamped(x.apply(ew.Round).cast(F64) + zero.cast(F64), low, high).cast(dtype)
-    x = _clamped(x, low - zero.cast(x.dtype), high - zero.cast(x.dtype))
-    # Adding a number whose last bit is worth 1 rounds x, and leaves the integer in the low bits.
-    # An odd zero point cannot go with that number, since it would turn the ties the other way.
-    odd, shift = zero & 1, 3 << (x.dtype.precision - 2)
-    bits = (x + (shift + (zero - odd).cast(x.dtype))).bitcast(I64 if x.dtype is F64 else I32)
-    return (bits + odd.cast(bits.dtype)).cast(dtype)
-
-
-def _clamped(x: Tensor, low: Operand, high: Operand) -> Tensor:
-    """Clamps x, in which NaN becomes `low`. Processors have an instruction for each bound."""
-    x = select(x > low, x, low)
-    return select(x < high, x, high)
+    if zero is not None and zero.dtype is not dtype:
+        raise FusecError(f"a zero point for {dtype} cannot be {zero.spec}")
+    return x.apply(ew.Saturate, x.builder.fill(0, dtype) if zero is None else zero)
 
 
 def _aligned(

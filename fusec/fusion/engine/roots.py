@@ -14,7 +14,7 @@ from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import Accumulation, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.elementwise import Elementwise, Saturate
 from fusec.dialects.graph.movement import (
     After,
     Broadcast,
@@ -180,8 +180,9 @@ def _inlined(readings: Readings, required: Collection[SSAValue], policy: Policy)
         demand = demands.get(op.result)
         is_free = isinstance(op, (View, Fill, Iota))
         fits = op_count <= MAX_INLINED_OPS and depth <= MAX_NESTED_RESHAPES
-        if demand and demand.readers > 1 and isinstance(op, Elementwise):
-            # An epilogue costs next to nothing, and the readers then have one tensor to read.
+        if demand and isinstance(op, Elementwise) and (demand.readers > 1 or type(op) is Saturate):
+            # An epilogue costs next to nothing, and the readers then have one tensor to read, or a
+            # narrower one.
             fits &= not any(map(_is_contracted, streams))
         fits &= cost <= policy.keeping_cost or not _stacks_rows(op)
         fits &= is_free or len(streams) < policy.most_streams - 1
