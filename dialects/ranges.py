@@ -17,6 +17,7 @@ from fusec.dialects.index import (
     coefficient,
     exact_quotient,
     floordiv,
+    floordiv_once,
     from_terms,
     least_value,
     memoized,
@@ -138,8 +139,11 @@ def _without_short_runs(index: Index, *loops: tuple[str, int]) -> Index:
     extents = dict(loops)
 
     def apply(function: str, left: Index, right: Index) -> Index:
-        left = _coarsened(left, right, extents) if function == "floordiv" else left
-        return call_function(function, left, right)
+        if function != "floordiv":
+            return call_function(function, left, right)
+        if isinstance(right, int) and (once := floordiv_once(left, right)) != floordiv(left, right):
+            return without_short_runs(once, extents)
+        return floordiv(_coarsened(left, right, extents), right)
 
     return rebuild(index, lambda call: not call.names.isdisjoint(extents), apply, {})
 
