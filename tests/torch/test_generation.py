@@ -15,8 +15,13 @@ from fusec.frontends.torch.parts import Part
 _TOKENS = {"vocab_size": 61, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 STATIC = {"cache_implementation": "static"}
 _LLAMA = {
-    "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, **_TOKENS,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    **_TOKENS,
 }
 
 
@@ -80,7 +85,9 @@ def check_generation(ours, eager, feeds, **options):
 
 
 def test_equal_layers_compile_once_and_a_second_prompt_compiles_nothing(steps):
-    model = llama(hidden_size=256, intermediate_size=1024, num_hidden_layers=3, initializer_range=0.05)
+    model = llama(
+        hidden_size=256, intermediate_size=1024, num_hidden_layers=3, initializer_range=0.05
+    )
     ours = with_fusec(model, dynamic=True)
     check_generation(ours, model, prompts(7))
     check_generation(ours, model, prompts(12))
