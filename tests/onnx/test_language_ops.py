@@ -67,6 +67,14 @@ def test_packed_zero_points_follow_their_groups(normal):
     assert_close(imported(source, feeds)[0], expected, 1e-5)
 
 
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_a_product_with_a_codebook(normal, quant_type):
+    feeds = {"x": normal(3, 21)}
+    inputs = feeds | {"b": random_bytes(74), "scales": normal(10)}
+    options = {"K": 21, "N": 7, "block_size": 16, "quant_type": quant_type}
+    check(single_node("MatMulBnb4", inputs, feeds, **options), feeds)
+
+
 def test_weights_of_the_wrong_size_are_named(normal):
     feeds = {"x": normal(2, 32)}
     inputs = feeds | {"b": random_bytes(4, 1, 8), "scales": normal(4)}

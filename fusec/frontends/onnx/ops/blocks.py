@@ -1,5 +1,7 @@
 """onnxruntime's ops on weights that are quantised in blocks, several to a byte."""
 
+import numpy as np
+
 from fusec.dialects.dtypes import U8
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
@@ -18,6 +20,13 @@ from fusec.frontends.onnx.ops.registry import axis_of, converts
 
 INT8_ACTIVATIONS = 4
 """The `accuracy_level` at which a model lets its activations be rounded to 8 bits."""
+_FP4_MAGNITUDES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_NF4 = (
+    *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+)
+CODEBOOKS = {0: (*_FP4_MAGNITUDES, *-_FP4_MAGNITUDES), 1: _NF4}
+"""The number that each code stands for, in bitsandbytes' two formats."""
 
 
 def _unpacked(x: Tensor, bits: int) -> Tensor:
@@ -87,6 +96,30 @@ def matmul_n_bits(
         if accuracy_level == INT8_ACTIVATIONS and block_size:
             terms = rounded_in_blocks(x, block_size)
     return biased(c, matmul(c, terms, swapped(matrix)), bias and bias.widen()).cast(x.dtype)
+
+
+@converts("com.microsoft.MatMulBnb4")
+def matmul_bnb4(
+    c: Context,
+    x: Tensor,
+    weights: Tensor,
+    scales: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tensor:
+    """Multiplies by codes of 4 bits, high half first, whose blocks run on across the rows."""
+    _check_blocks(4, block_size)
+    pairs = _require_size(weights, "B", 1, ceildiv(N * K, 2)).reshape((weights.spec.size, 1))
+    codes = narrowed(_unpacked(pairs, 4), 1, 1, 2, -1).reshape((2 * weights.spec.size,))
+    numbers = c.constant(np.array(CODEBOOKS[quant_type], np.float32))
+    flat = taken(numbers, 0, narrowed(codes, 0, 0, N * K), clamp=True)
+    matrix = (flat * spread(c.sizes, scales.widen(), flat, 0, block_size)).reshape((N, K))
+    return matmul(c, x.widen(), swapped(matrix) if transB else matrix).cast(x.dtype)
 
 
 @converts("com.microsoft.GatherBlockQuantized")
