@@ -6,8 +6,12 @@ import pickle
 import onnx
 import pytest
 from onnx_models import check, model, peer
+from safetensors.numpy import load_file, save_file
 from support import assert_close, record, run_python
 
+import fusec.onnx
+from fusec.api import saved
+from fusec.api.compiled import load_function
 from fusec.dialects.graph.parameters import store_of
 from fusec.frontends.onnx import importer
 from fusec.onnx import InferenceSession
@@ -88,3 +92,15 @@ def test_a_warm_session_outlives_its_file(write, normal):
     assert_close(
         pickle.loads(pickle.dumps(session)).run(None, feeds)[0], expected.run(None, feeds)[0], 1e-5
     )
+
+
+def test_a_saved_model_is_parsed_again_only_if_it_has_changed(write, normal, tmp_path, monkeypatch):
+    feeds, folder = {"x": normal(5, 1, 32)}, tmp_path / "saved"
+    saved.save(load_function(path := write()), folder)
+    (expected,), parses = check(path, feeds).run(None, feeds), record(monkeypatch, saved, "parse")
+    for _ in range(2):
+        assert_close(fusec.onnx.InferenceSession(folder).run(None, feeds)[0], expected)
+    assert len(parses) == 1
+    (weights,) = folder.glob("*.safetensors")
+    save_file({key: 0 * x for key, x in load_file(weights).items()}, weights)
+    assert not fusec.onnx.InferenceSession(folder).run(None, feeds)[0].any()

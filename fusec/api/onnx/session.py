@@ -20,7 +20,7 @@ from fusec.api.onnx.feeds import checked_feeds
 from fusec.api.onnx.stored import StoredVariant
 from fusec.api.onnx.values import OrtValue, array_of, is_ort_value
 from fusec.api.onnx.variants import Aliases, ModelVariant, Refuted
-from fusec.api.saved import is_saved
+from fusec.api.saved import SavedFiles, is_saved
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import argument_names, result_names, return_op
@@ -87,6 +87,12 @@ def _ports(names: Sequence[str], values: Sequence[SSAValue]) -> list[Port]:
     ]
 
 
+def _interface_of(function: FuncOp) -> Interface:
+    inputs = _ports(argument_names(function), function.args)
+    outputs = _ports(result_names(function), return_op(function).operands)
+    return Interface(inputs, [], outputs, Metadata())
+
+
 class InferenceSession:
     """Runs an ONNX model, and is called as onnxruntime's class of this name is.
 
@@ -122,8 +128,11 @@ class InferenceSession:
         self.general: ModelVariant | None = None
         """The model with symbolic sizes, unless it cannot be imported without feeds."""
         is_path = isinstance(path_or_bytes, str | os.PathLike)
-        if isinstance(path_or_bytes, ModuleOp) or (is_path and is_saved(Path(path_or_bytes))):
-            self._open_function(load_function(Path(path_or_bytes) if is_path else path_or_bytes))
+        if isinstance(path_or_bytes, ModuleOp):
+            function = load_function(path_or_bytes)
+            self._open_compiled(_interface_of(function), self._compile(function))
+        elif is_path and is_saved(Path(path_or_bytes)):
+            self._open_saved(SavedFiles(Path(path_or_bytes)))
         elif is_path:
             self._open_files(ModelFiles(Path(path_or_bytes)))
         else:
@@ -132,11 +141,15 @@ class InferenceSession:
         """The general variant, then the newest. Other threads read it, so it is only replaced."""
         self._positions = {port.name: at for at, port in enumerate(self._interface.outputs)}
 
-    def _open_function(self, function: FuncOp) -> None:
-        inputs = _ports(argument_names(function), function.args)
-        outputs = _ports(result_names(function), return_op(function).operands)
-        self._name, self._interface = "the model", Interface(inputs, [], outputs, Metadata())
-        self.general = ModelVariant(self._compile(function))
+    def _open_compiled(self, interface: Interface, compiled: CompiledFunction) -> None:
+        self._name, self._interface, self.general = "the model", interface, ModelVariant(compiled)
+
+    def _open_saved(self, files: SavedFiles) -> None:
+        stored = StoredVariant(files, self._compile, self._compile.keywords)
+        if (found := stored.read()) is None:
+            interface = _interface_of(function := load_function(files.module()))
+            found = interface, stored.compile_and_write(interface, function)
+        self._open_compiled(*found)
 
     def _open_files(self, files: ModelFiles) -> None:
         self._name, self._model = str(files.path), files
