@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import ClassVar, NamedTuple
 
+from fusec.dialects.dots import DOTS
+from fusec.dialects.dtypes import I32
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
@@ -28,6 +30,7 @@ from fusec.dialects.op import INTEGER, param
 from fusec.dialects.tensors import Spec
 
 FEW_CHANNELS = 8
+DOT_GROUP = DOTS["i8"].group
 CHANNEL_BLOCK = 16
 """The channels in the widest register."""
 WIDEST_GROUP = 2 * CHANNEL_BLOCK - 1
@@ -62,9 +65,14 @@ class Convolving(Windowed):
         return [y.cast(self.spec.dtype)]
 
 
-def is_stencil(weight_shape: Sequence[Index], groups: int) -> bool:
-    """Returns whether the convolution is depthwise, with few enough taps to spell out."""
-    outputs, each, *window = weight_shape
+def is_stencil(weight: Spec, groups: int) -> bool:
+    """Returns whether the convolution is depthwise, with few enough taps to spell out.
+
+    Integers are stored narrow, and a stencil would widen each of them again for every tap.
+    """
+    if weight.dtype.is_integer and is_channelwise(weight.shape, groups):
+        return False
+    outputs, each, *window = weight.shape
     is_small = estimate(product(window)) <= MOST_UNROLLED_TAPS
     return is_small and groups > 1 and (outputs, each) == (groups, 1)
 
@@ -88,13 +96,14 @@ def has_few_outputs(weight_shape: Sequence[Index], groups: int) -> bool:
 
 def arranged(x: Tensor, weight_shape: Sequence[Index], groups: int) -> Tensor:
     """Returns x in the layout that `convolved` needs, which must be given before any padding."""
-    needs_lanes = is_channelwise(weight_shape, groups) and not is_stencil(weight_shape, groups)
+    weight = Spec(tuple(weight_shape), x.dtype)
+    needs_lanes = is_channelwise(weight_shape, groups) and not is_stencil(weight, groups)
     return x.apply(Copy, order=channels_last(x.rank)) if needs_lanes else x
 
 
 def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     """Returns the convolution. All but a stencil are channels-last, as the next layer wants."""
-    if is_stencil(weight.shape, groups) and x.spec.size != 0:
+    if is_stencil(weight.spec, groups) and x.spec.size != 0:
         return _stencil(x, weight, axes)
     if is_channelwise(weight.shape, groups):
         return _channelwise(x, weight, axes, groups)
@@ -106,6 +115,8 @@ def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tenso
 
 def _dense(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     """Returns a contraction for each group, with its outputs as the columns."""
+    if weight.dtype is I32 and isinstance(each := weight.shape[1], int) and each % DOT_GROUP:
+        x, weight, axes = _in_whole_groups(x, weight, axes, groups)
     count = len(axes)
     batch, (outputs, each, *window) = x.shape[0], weight.shape
     space = [axis.windows for axis in axes]
@@ -120,6 +131,17 @@ def _dense(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     filters = filters.reshape((*(1,) * (1 + count), groups, outputs // groups, *window, each))
     y = patches.apply(Contract, filters, axes=tuple(range(3 + count, patches.rank)))
     return y.reshape((batch, *space, outputs)).transpose([0, count + 1, *range(1, count + 1)])
+
+
+def _in_whole_groups(
+    x: Tensor, weight: Tensor, axes: list[Axis], groups: int
+) -> tuple[Tensor, Tensor, list[Axis]]:
+    """Adds channels of zeros, so that a dot instruction can take the terms a group at a time."""
+    batch, channels, *space = x.shape
+    x = x.reshape((batch, groups, each := channels // groups, *space))
+    more = [Axis(0, 1, 1, 1, 0, -each % DOT_GROUP), *[Axis(0, 1, 1, 1, 0, 0)] * len(axes)]
+    x, weight = padded(x, more, 0), padded(weight, more, 0)
+    return x.reshape((batch, groups * weight.shape[1], *space)), weight, axes
 
 
 def channelwise_patches(x: Tensor, axes: list[Axis], groups: int, outputs: Index) -> Tensor:

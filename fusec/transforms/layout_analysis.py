@@ -38,7 +38,7 @@ from fusec.dialects.nn.convolution import Conv, is_stencil
 from fusec.dialects.nn.windowed import channels_last
 from fusec.dialects.placement import placement_of
 from fusec.dialects.ranges import Extents
-from fusec.dialects.tensors import broadcast_index, dense_strides, spec_of
+from fusec.dialects.tensors import Spec, broadcast_index, dense_strides, spec_of
 
 Layouts = dict[SSAValue, Indices]
 """The strides, in elements, of each tensor that is in memory."""
@@ -58,16 +58,16 @@ def given_layouts(function: FuncOp) -> Layouts:
     return layouts
 
 
-def convolution_order(weight_shape: Indices, groups: int) -> tuple[int, ...] | None:
+def convolution_order(weight: Spec, groups: int) -> tuple[int, ...] | None:
     """Returns the order of a convolution's result, unless it is a stencil and follows its image."""
-    return None if is_stencil(weight_shape, groups) else channels_last(len(weight_shape))
+    return None if is_stencil(weight, groups) else channels_last(weight.rank)
 
 
 def fixed_layout(op: Operation) -> Indices | None:
     """Returns the strides of the op's result, if they do not depend on those of its operands."""
     if isinstance(op, Copy) and op.order is not None:
         return dense_strides(op.spec.shape, op.order)
-    if isinstance(op, Conv) and (order := convolution_order(op.operand_specs[1].shape, op.groups)):
+    if isinstance(op, Conv) and (order := convolution_order(op.operand_specs[1], op.groups)):
         return dense_strides(op.spec.shape, order)
     return dense_strides(op.spec.shape) if isinstance(op, Contract | Accumulation) else None
 

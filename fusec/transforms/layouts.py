@@ -42,7 +42,7 @@ def order_around_convolution(weight: Spec, groups: int, target: Target) -> tuple
     That is the order of its own result, so a chain of them transposes nothing. A stencil keeps any
     order, and None means that it gains nothing from another.
     """
-    if (order := convolution_order(weight.shape, groups)) is not None:
+    if (order := convolution_order(weight, groups)) is not None:
         return order
     return channels_last(weight.rank) if groups >= _fewest_channels(weight.dtype, target) else None
 

@@ -28,6 +28,7 @@ from fusec.targets.cpu.schedule.narrow_operands import (
 )
 from fusec.targets.cpu.schedule.operand_layouts import Packing
 from fusec.transforms.constants import folded, is_constant, value_of
+from fusec.transforms.layout_analysis import is_channelwise
 from fusec.transforms.patterns import producer
 
 
@@ -122,19 +123,38 @@ class UseIntegerDots(Packing):
 
     def _product(self, op: Contract, kind: str, a: _Stored, b: _Stored) -> Tensor:
         factors = in_groups(op, a.elements, b.elements, DOTS[kind].group, self.layouts)
-        y = op.restated(*factors, accumulator=I32.name, dot=kind)
+        return _corrected(op, op.restated(*factors, accumulator=I32.name, dot=kind), a, b)
 
-        def total(x: Tensor) -> Tensor:
-            return x.cast(I32).sum(op.reduced_axes, keepdims=True)
 
-        def kept(x: Tensor) -> Tensor:
-            return _settled(x).reshape(op.kept(x.shape))
+class ReadBytesChannelwise(Packing):
+    """Has a channelwise product widen its image's bytes in registers, and its filters' `i16`."""
 
+    def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
+        if op.lanes is not None or op.is_mixed or op.spec.dtype is not I32:
+            return None
+        a, b = operands
+        if not (is_channelwise(op) and (image := _Centred.of(op, a.value)) and _fits(b.value, I16)):
+            return None
+        first = image.stored_as(spec_of(image.inner.base).dtype, a)
+        second = _Stored(cast_in_memory(b, I16), None)
+        y = op.restated(first.elements, second.elements, accumulator=I32.name)
+        return _corrected(op, y, first, second)
+
+
+def _corrected(op: Contract, y: Tensor, a: _Stored, b: _Stored) -> Tensor:
+    """Takes the zero points' share out of the products of the stored elements."""
+
+    def total(x: Tensor) -> Tensor:
+        return x.cast(I32).sum(op.reduced_axes, keepdims=True)
+
+    def kept(x: Tensor) -> Tensor:
+        return _settled(x).reshape(op.kept(x.shape))
+
+    if b.zero is not None:
+        y -= kept(b.zero) * kept(total(a.elements))
+    if a.zero is not None:
+        sums = total(b.elements)
         if b.zero is not None:
-            y -= kept(b.zero) * kept(total(a.elements))
-        if a.zero is not None:
-            sums = total(b.elements)
-            if b.zero is not None:
-                sums -= b.zero * op.size_along(op.reduced_axes)
-            y -= kept(a.zero * _settled(sums))
-        return y
+            sums -= b.zero * op.size_along(op.reduced_axes)
+        y -= kept(a.zero * _settled(sums))
+    return y
