@@ -148,6 +148,8 @@ class Contract(GraphOp):
         require_kind(NUMBERS if dtype.is_float and not self.decodes else WHOLE, b)
         for role, operand in others.items():
             require_kind(_ROLES[role], operand)
+        if "zero" in others and others["zero"].dtype.bits > 8:
+            raise FusecError(f"a 'zero' must have 8 bits, got {others['zero']}")
         if ("scale" in others) != (dtype.is_float and self.decodes):
             raise FusecError("a decoded operand has a 'scale' exactly if the accumulator is f32")
         if ("start" in others and not has_runs) or (self.rounds_to and has_runs):
@@ -187,11 +189,14 @@ class Contract(GraphOp):
         if not self.dot and not self.decodes:
             return b.cast(self.spec.dtype)
         is_signed, b = b.dtype.kind == "i", b.cast(DOTS[self.dot].second if self.dot else I32)
-        if self.nibbles:
-            low, above = others["half"].cast(b.dtype) * 4, b.dtype.bits - 4
-            b = b << above - low >> above if is_signed else b >> low & 15
-        if "zero" in others:
-            b -= others["zero"].cast(b.dtype)
+        low = others["half"].cast(b.dtype) * 4 if self.nibbles else None
+        if low is not None and not self.dot and "scale" in others:
+            b = _float_of_nibble(b, low, is_signed, others.get("zero"))
+        else:
+            if low is not None:
+                above = b.dtype.bits - 4
+                b = b << above - low >> above if is_signed else b >> low & 15
+            b = b - others["zero"].cast(b.dtype) if "zero" in others else b
         if "scale" in others and "row_scale" not in others:
             b = b.cast(F32) * others["scale"].cast(F32)
         return b.cast(BY_NAME[self.rounds_to]).cast(F32) if self.rounds_to else b
@@ -253,6 +258,17 @@ class Contract(GraphOp):
             arguments += [x.squeeze(), own]
         kept = [long.index(axis) for axis in self.long_axes]
         return np.asarray(np.einsum(*arguments, kept, optimize=True))
+
+
+def _float_of_nibble(x: Value, low: Value, is_signed: bool, zero: Value | None) -> Value:
+    """Returns the four bits from `low` on, less the zero point, with no shift or conversion.
+
+    They are put into a power of two that is so large that bit `low` of it is worth 1.
+    """
+    power, sign = 150 - low << 23, 8 * is_signed
+    origin = power.bitcast(F32) + sign
+    origin = origin if zero is None else origin + zero.cast(F32)
+    return (x & low.like(15) << low ^ (power | low.like(sign) << low)).bitcast(F32) - origin
 
 
 def _scaled(term: Value, others: dict[str, Value]) -> Value:

@@ -20,6 +20,11 @@ def add_loop(scalars: ScalarBuilder, name: str, stop: Index, start: Index = 0) -
     return ScalarBuilder(scalars.insert(op).body)
 
 
+def add_branch(scalars: ScalarBuilder, *when: Index) -> ScalarBuilder:
+    """Inserts a branch for where all the conditions hold, and returns a builder for its body."""
+    return ScalarBuilder(scalars.insert(loop.If.make(when=when)).body)
+
+
 def add_loops(scalars: ScalarBuilder, extents: Extents) -> ScalarBuilder:
     """Inserts nested loops, and returns a builder for the innermost body."""
     for name, extent in extents.items():

@@ -18,6 +18,7 @@ from fusec.dialects.index import (
     calls,
     ceildiv,
     coefficient,
+    dot,
     exact_quotient,
     names,
     substitute,
@@ -25,6 +26,7 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import without_short_runs
+from fusec.dialects.tensors import dense_strides
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.loop_nests import producers_of
 from fusec.targets.cpu.schedule.channelwise import sliding_height
@@ -33,6 +35,10 @@ from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.micro_kernel_shape import tile_height
 from fusec.targets.cpu.schedule.transposing import MEMBER
+
+LOAD, HALF = "load", "half"
+"""With `MEMBER`, these count a step's terms: the loads of a run, and the halves of their bytes."""
+STEP_START: dict[str, Index] = dict.fromkeys((LOAD, HALF, MEMBER), 0)
 
 
 def _operands_of(value: SSAValue) -> tuple[SSAValue, ...]:
@@ -97,8 +103,8 @@ class Contraction:
     @property
     def run(self) -> Run | None:
         """The parts of a term, if integer products are added to floats."""
-        term, dot = self.reduce.operands[0], self.reduce.dot
-        if not dot or DOTS[dot].accumulator is Accumulator.of(self.reduce).dtype:
+        term, kind = self.reduce.operands[0], self.reduce.dot
+        if not kind or DOTS[kind].accumulator is Accumulator.of(self.reduce).dtype:
             return None
         (total,), (row_scale, scale) = map(_operands_of, _operands_of(term))
         if not isinstance(total.owner, arith.AddiOp):
@@ -134,6 +140,22 @@ class Contraction:
         load = self.panel_load
         return loop.element_of(load.buffer) if load else Accumulator.of(self.reduce).dtype
 
+    @property
+    def widens_panels(self) -> bool:
+        """If true, a packed operand must be widened before any instruction can multiply it."""
+        is_narrow = self.panel_type.bits < Accumulator.of(self.reduce).dtype.bits
+        return is_narrow and self.is_packed and not self.reduce.dot and not self.is_channelwise
+
+    @property
+    def block_type(self) -> DType:
+        """The type in which a block of the second operand is packed into a local."""
+        return Accumulator.of(self.reduce).dtype if self.widens_panels else self.panel_type
+
+    @property
+    def is_dense(self) -> bool:
+        """If true, a few idle rows would take long beside reading the second operand once."""
+        return self.panel_type.bits * self.group < 32 or self.run is not None
+
     def group_terms(self) -> None:
         """Has the last reduction loop take a run of terms, or all those of a load, in each step."""
         axis, extents = self.last_term, self.nest.extents
@@ -145,13 +167,15 @@ class Contraction:
             return
         count = ceildiv(extents[axis], self.step)
         is_dropped = count == 1 and len(extents.keys() - names(self.reduce.at)) > 1
-        term = variable(MEMBER) + (0 if is_dropped else variable(axis) * self.step)
+        inner = {LOAD: step // self.loaded_terms, HALF: self.loaded_terms // self.group}
+        inner[MEMBER] = self.group
+        counters = (variable(name) * (extent > 1) for name, extent in inner.items())
+        term = dot(counters, dense_strides(tuple(inner.values())))
+        term += 0 if is_dropped else variable(axis) * step
         for op in (op for op in self.nest.body.ops if isinstance(op, Op)):
             if isinstance(op, loop.Load) and exact_quotient(extents[axis], self.step) is None:
                 op.when += (extents[axis] - 1 - variable(axis),) * (axis in names(op.at))
-            op.map_expressions(
-                lambda x: without_short_runs(substitute(x, {axis: term}), {MEMBER: self.step})
-            )
+            op.map_expressions(lambda x: without_short_runs(substitute(x, {axis: term}), inner))
         extents[axis] = count
         self.nest.loops = loop.pairs(
             {name: n for name, n in extents.items() if name != axis or not is_dropped}
@@ -232,6 +256,8 @@ class Contraction:
     def tallest_tile(self, costs: CostModel, grid: Collection[str]) -> int:
         lanes = costs.target.lanes(max(Accumulator.of(self.reduce).dtype.bits, 32))
         vectors = -(-self.lanes // lanes)
+        if self.run:  # Each vector of integers has one of floats beside it.
+            return max((costs.target.registers - 2) // (2 * vectors), 1)
         if not self.is_channelwise:
             return dot_rows(costs) if self.takes_dots else tile_height(costs, vectors)
         terms = list(self.nest.extents.values())[-2]

@@ -9,33 +9,34 @@ A contraction with scales adds each run of terms as integers, and scales that su
 from collections.abc import Callable, Mapping, Sequence
 
 from fusec.dialects import loop
-from fusec.dialects.dots import DOTS
 from fusec.dialects.dtypes import F32, I32
-from fusec.dialects.index import Index, variable
+from fusec.dialects.index import Index
 from fusec.dialects.scalar import Scalar, ScalarBuilder
 from fusec.lowering.lanes import interleave
+from fusec.lowering.loop_nests import add_loop
 from fusec.lowering.register import Register
 from fusec.targets.cpu.schedule.channelwise import evaluated
-from fusec.targets.cpu.schedule.contraction import Contraction
+from fusec.targets.cpu.schedule.contraction import HALF, LOAD, Contraction
 from fusec.targets.cpu.schedule.dots import multiply_add
 from fusec.targets.cpu.schedule.pieces import Piece
 from fusec.targets.cpu.schedule.transposing import MEMBER
 
 Position = Mapping[str, Index]
-Columns = Callable[[ScalarBuilder, Piece, Index], Scalar]
-"""Gives a vector of the second operand's groups, from the given member of a step on."""
+Columns = Callable[[ScalarBuilder, Piece, int], Scalar]
+"""Gives a vector of the second operand's groups, from the given half of its bytes."""
 
 
 def groups_of_columns(
-    contraction: Contraction, scalars: ScalarBuilder, first: Index, piece: Piece, member: Index
+    contraction: Contraction, scalars: ScalarBuilder, first: Index, piece: Piece, half: int
 ) -> Scalar:
     """Reads a piece's groups from the operand itself, whose panel starts at column `first`."""
     group, b = contraction.group, contraction.factor(1)
     if not contraction.is_interleaved:
-        at = [{contraction.columns: first + piece.lane, MEMBER: member + n} for n in range(group)]
+        column = {contraction.columns: first + piece.lane, HALF: half}
+        at = (column | {MEMBER: member} for member in range(group))
         return interleave([evaluated(scalars, b, x, piece.lanes, piece.remaining) for x in at])
-    column = first + piece.offset + loop.LANE // group
-    position = {contraction.columns: column, MEMBER: member + loop.LANE % group}
+    lane = first + piece.offset + loop.LANE // group
+    position = {contraction.columns: lane, HALF: half, MEMBER: loop.LANE % group}
     remaining = None if piece.remaining is None else piece.remaining * group
     return evaluated(scalars, b, position, piece.lanes * group, remaining)
 
@@ -52,16 +53,14 @@ class DotProducts:
     ) -> None:
         self.contraction, self.rows, self.pieces, self.columns = contraction, rows, pieces, columns
 
-    def add(
-        self, scalars: ScalarBuilder, sums: Sequence[Sequence[Register]], first: Index = 0
-    ) -> None:
+    def add(self, scalars: ScalarBuilder, sums: Sequence[Sequence[Register]]) -> None:
         """Adds the terms that one load of the second operand holds to each piece's sums."""
         contraction, kind = self.contraction, self.contraction.reduce.dot
         assert kind is not None
-        for offset in range(0, contraction.loaded_terms, DOTS[kind].group):
-            columns = [self.columns(scalars, piece, first + offset) for piece in self.pieces]
+        for half in range(contraction.loaded_terms // contraction.group):
+            columns = [self.columns(scalars, piece, half) for piece in self.pieces]
             for number, row in enumerate(self.rows):
-                position = {**row, MEMBER: first + offset + loop.LANE}
+                position = {**row, HALF: half, MEMBER: loop.LANE}
                 a = evaluated(scalars, contraction.factor(0), position, contraction.group)
                 for b, registers in zip(columns, sums, strict=True):
                     so_far = registers[number].get(scalars)
@@ -82,9 +81,7 @@ class DotProducts:
             for row in self.rows
         ]
         sums = [[Register(x.spread(piece.lanes)) for x in starts] for piece in self.pieces]
-        first = variable(f"{MEMBER}.first")
-        steps = loop.For.make(var=first, stop=contraction.step, step=contraction.loaded_terms)
-        self.add(ScalarBuilder(scalars.insert(steps).body), sums, first)
+        self.add(add_loop(scalars, LOAD, contraction.step // contraction.loaded_terms), sums)
         for piece, parts, totals in zip(self.pieces, sums, accumulators, strict=True):
             position = {contraction.columns: first_column + piece.lane}
             scale = evaluated(scalars, run.scale, position, piece.lanes, piece.remaining)

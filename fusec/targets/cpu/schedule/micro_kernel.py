@@ -16,9 +16,11 @@ A few rows would take longer to pack the operand than to multiply it. They read 
 An element's terms are added in the same order wherever it lies in a tile.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Container, Iterator, Sequence
+from typing import Self
 
 from xdsl.ir import Operation, SSAValue
 
@@ -46,14 +48,14 @@ from fusec.dialects.target import L1, VECTOR_BITS, Target
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import bound_names
 from fusec.lowering.lanes import interleave, shuffle
-from fusec.lowering.loop_nests import add_loop, producers_of
+from fusec.lowering.loop_nests import add_branch, add_loop, producers_of
 from fusec.lowering.register import Register
 from fusec.targets.cpu.schedule.blocks import Blocks
 from fusec.targets.cpu.schedule.channelwise import (
     SharingBody,
     evaluated,
 )
-from fusec.targets.cpu.schedule.contraction import Contraction
+from fusec.targets.cpu.schedule.contraction import HALF, Contraction
 from fusec.targets.cpu.schedule.dot_products import DotProducts, groups_of_columns
 from fusec.targets.cpu.schedule.dots import (
     multiply_add,
@@ -80,15 +82,11 @@ class ProductBody(SharingBody):
 
     accumulator: Register
     has_fma: bool
-    packed_load: tuple[Operation, Scalar] | None = None
-    """The load of the second operand, and the value from the packed block that replaces it."""
     copied: Container[Operation] = ()
     """The ops whose last copies still hold, as those of the second operand do from row to row."""
 
     def _copy_op(self, op: Operation) -> None:
-        if self.packed_load and op is self.packed_load[0]:
-            self.values[op.results[0]] = self.packed_load[1].value
-        elif op not in self.copied:
+        if op not in self.copied:
             super()._copy_op(op)
 
     def _reduce(self, op: loop.Reduce) -> None:
@@ -163,7 +161,8 @@ class MicroKernel:
             return Blocks(terms, longest, self.nest.pass_terms)
         if self.packed_block:
             multiple = SQUARE if contraction.is_transposed else 1
-            return Blocks(terms, self.nest.packed_terms, multiple)
+            steps = self.nest.packed_terms * contraction.group // contraction.step
+            return Blocks(terms, steps, multiple)
         target, step = self.costs.target, contraction.reduction_step
         most = max(_shortest_block(target) * contraction.group // contraction.step, 1)
         if isinstance(step, int):
@@ -188,11 +187,30 @@ class MicroKernel:
     def emit(self, scalars: ScalarBuilder) -> None:
         for name in self.outer:
             scalars = scalars if name == self.row else add_loop(scalars, name, self.extents[name])
+        contraction, count = self.contraction, self.row_count
+        if contraction.is_packed and contraction.is_dense and not contraction.is_channelwise:
+            # Widening a block into a local takes about as long as two rows do by themselves.
+            few = 2 if contraction.widens_panels else 1
+            if not isinstance(count, int) or count <= few:
+                self._row_by_row().emit_panels(add_branch(scalars, few - count))
+            if isinstance(count, int) and count <= few:
+                return
+            scalars = add_branch(scalars, count - few - 1)
+        self.emit_panels(scalars)
+
+    def _row_by_row(self) -> Self:
+        """Returns this micro-kernel with tiles of one row, which read the panels themselves."""
+        single = copy.copy(self)
+        single.height, single.packed_block = 1, None
+        return single
+
+    def emit_panels(self, scalars: ScalarBuilder) -> None:
         if self.sums:
             self._block_in_passes(self.blocks.add_loops(scalars), self.sums)
         elif self.contraction.goes_by_panels:
             for panel in self._panels(scalars):
-                self._rows(self.blocks.add_loops(panel))
+                self._pack_block(block := self.blocks.add_loops(panel))
+                self._rows(block)
         else:
             for panel in self._panels(self.blocks.add_loops(scalars)):
                 self._pack_block(panel)
@@ -228,14 +246,14 @@ class MicroKernel:
         if self.contraction.is_transposed:
             self._transpose_block(scalars, load, self.packed_block)
             return
-        scalars, group = self.blocks.add_terms(scalars), self.contraction.group
-        for piece in self._pieces():
-            positions = [{self.columns: self.first + piece.lane, MEMBER: n} for n in range(group)]
-            rows = [
-                evaluated(scalars, load.result, x, piece.lanes, piece.remaining) for x in positions
-            ]
-            value, at = (interleave(rows) if group > 1 else rows[0]).value, self._packed_at(piece)
-            scalars.insert(loop.Store.make([value, self.packed_block], at=at))
+        contraction, scalars = self.contraction, self.blocks.add_terms(scalars)
+        group, source = contraction.group, self._packed_value
+        for half, piece in itertools.product(range(contraction.step // group), self._pieces()):
+            column = {self.columns: self.first + piece.lane, HALF: half}
+            positions = (column | {MEMBER: member} for member in range(group))
+            rows = [evaluated(scalars, source, x, piece.lanes, piece.remaining) for x in positions]
+            value, at = interleave(rows) if group > 1 else rows[0], self._packed_at(piece, half)
+            scalars.insert(loop.Store.make([value.value, self.packed_block], at=at))
 
     def _transpose_block(self, scalars: ScalarBuilder, load: loop.Load, local: SSAValue) -> None:
         """Packs a block in squares, which may spill past the last term but not the last column."""
@@ -252,10 +270,10 @@ class MicroKernel:
         loops = (column, self.width), (term, stop - start)
         nest = loop.Nest.make(loops=loops, vector=term, transposed=column)
         at = substitute(load.at, position)
-        copy = loop.Load.make([load.buffer], [load.result.type], at=at, when=when)
+        read = loop.Load.make([load.buffer], [load.result.type], at=at, when=when)
         place = substitute(self.blocks.term, position) * self.lanes + column
         group, side = self.contraction.group, math.gcd(self.lanes, self.register_lanes)
-        nest.body.add_ops([copy, loop.Store.make([copy.result, local], at=place * group)])
+        nest.body.add_ops([read, loop.Store.make([read.result, local], at=place * group)])
         emit_packing(nest, scalars, side * group * max(self.contraction.panel_type.bits, 8), group)
         nest.erase()
 
@@ -288,7 +306,7 @@ class MicroKernel:
             self.first, self.remaining = self.first + half * self.width, rest - half * self.width
             yield add_loop(scalars, self.columns, ceildiv(rest, self.width))
             return
-        yield ScalarBuilder(scalars.insert(loop.If.make(when=(rest - 1,))).body)
+        yield add_branch(scalars, rest - 1)
 
     def _short_height(self) -> int:
         return min(self.costs.busy_rows, self.height)
@@ -353,35 +371,51 @@ class MicroKernel:
             return
         bodies = [self._body(scalars, piece) for piece in pieces]
         second = set(producers_of(contraction.factor(1)))
-        for member, (number, row) in itertools.product(range(contraction.step), enumerate(rows)):
+        for half, (number, row) in itertools.product(range(contraction.step), enumerate(rows)):
             for piece, body, registers in zip(pieces, bodies, self.accumulators, strict=True):
                 body.accumulator, body.copied = registers[number], second if number else set()
-                position = {self.columns: self.first + piece.lane, self.row: row, MEMBER: member}
+                if not number:
+                    self._read_block(body, piece, half)
+                position = {self.columns: self.first + piece.lane, self.row: row, HALF: half}
                 body.copy(self.nest, position)
 
-    def _groups(self, scalars: ScalarBuilder, piece: Piece, member: Index) -> Scalar:
+    def _groups(self, scalars: ScalarBuilder, piece: Piece, half: int) -> Scalar:
         """Returns a piece of the second operand, with a group of terms for each column."""
         contraction = self.contraction
         if self.packed_block is None:
-            return groups_of_columns(contraction, scalars, self.first, piece, member)
+            return groups_of_columns(contraction, scalars, self.first, piece, half)
         body = ProductBody(scalars, piece.lanes * contraction.group, None)
-        body.packed_load = self._packed_load(scalars, piece)
+        self._read_block(body, piece, half)
         return body.evaluate(contraction.factor(1), {})
 
-    def _packed_at(self, piece: Piece) -> Index:
-        return (self.blocks.term * self.lanes + piece.offset) * self.contraction.group + loop.LANE
+    @property
+    def _packed_value(self) -> SSAValue:
+        """The value of the nest's body that a packed block holds."""
+        contraction, load = self.contraction, self.contraction.panel_load
+        return contraction.factor(1) if contraction.widens_panels or load is None else load.result
 
-    def _packed_load(self, scalars: ScalarBuilder, piece: Piece) -> tuple[Operation, Scalar] | None:
-        contraction = self.contraction
-        if self.packed_block is None or (replaced := contraction.panel_load) is None:
-            return None
-        type_ = value_type(contraction.panel_type, piece.lanes * contraction.group)
-        load = loop.Load.make([self.packed_block], [type_], at=self._packed_at(piece))
-        return replaced, scalars.wrap(scalars.insert(load).result)
+    def _packed_at(self, piece: Piece, half: int) -> Index:
+        step, group = self.contraction.step, self.contraction.group
+        start = (self.blocks.term * step + half * group) * self.lanes
+        return start + piece.offset * group + loop.LANE
+
+    def _read_block(self, body: ProductBody, piece: Piece, half: int) -> None:
+        """Has the body take the second operand from the packed block, if there is one."""
+        if self.packed_block is None:
+            return
+        type_, at = (
+            value_type(self.contraction.block_type, body.lanes),
+            self._packed_at(piece, half),
+        )
+        load = body.scalars.insert(loop.Load.make([self.packed_block], [type_], at=at))
+        body.values[self._packed_value] = load.result
+        body.copied = set(producers_of(self._packed_value))
 
     @property
     def prefetcher(self) -> Prefetcher:
-        return Prefetcher(self.contraction, self.blocks, self.row, self.first, self.width)
+        return Prefetcher(
+            self.contraction, self.blocks, self.row, self.height, self.first, self.width
+        )
 
     def _terms(self, scalars: ScalarBuilder, rows: Sequence[Index], tile: Index) -> ScalarBuilder:
         """Inserts a tile's loops over a block or a pass, and returns their body."""
@@ -422,7 +456,6 @@ class MicroKernel:
         kind = _PairingBody if piece.is_paired else ProductBody
         body = kind(scalars, piece.lanes, piece.remaining)
         body.has_fma = self.costs.target.has("fma")
-        body.packed_load = self._packed_load(scalars, piece)
         return body
 
     def _kept_at(self, row: Index, piece: Piece) -> Index:
@@ -451,7 +484,7 @@ class MicroKernel:
         scalars, buffer = accumulator.builder, self.reduce.buffer
         at = substitute(self.reduce.at, {self.columns: self.first + piece.lane, self.row: row})
         if is_real:
-            scalars = ScalarBuilder(scalars.insert(loop.If.make(when=is_real)).body)
+            scalars = add_branch(scalars, *is_real)
         accumulator = block = scalars.wrap(accumulator.value)
         if self.blocks_before != 0:
             when = (self.blocks_before - 1, *in_use)
@@ -460,7 +493,7 @@ class MicroKernel:
             )
             accumulator += scalars.wrap(load.result)
             if self.errors:
-                later = ScalarBuilder(scalars.insert(loop.If.make(when=when[:1])).body)
+                later = add_branch(scalars, when[0])
                 lost = later.wrap(block.value) - (
                     later.wrap(accumulator.value) - later.wrap(load.result)
                 )

@@ -20,9 +20,10 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.scalar import ScalarBuilder
+from fusec.dialects.target import MEMORY
 from fusec.lowering.loop_nests import add_loop
 from fusec.targets.cpu.schedule.blocks import Blocks
-from fusec.targets.cpu.schedule.contraction import Contraction
+from fusec.targets.cpu.schedule.contraction import STEP_START, Contraction
 from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.transposing import MEMBER
 
@@ -34,6 +35,7 @@ class Prefetcher:
     contraction: Contraction
     blocks: Blocks
     row: str
+    height: int
     first: Index
     width: int
 
@@ -75,9 +77,11 @@ class Prefetcher:
         """
         self.for_epilogue(scalars, rows)
         load, step = self.contraction.panel_load, self.contraction.reduction_step
-        tiles, blocks = ceildiv(self.row_count, self.nest.height), self.blocks
-        if load is not None and self.nest.packed_terms:
+        tiles, blocks = ceildiv(self.row_count, self.height), self.blocks
+        if load is not None and self.nest.packed_terms and not self.contraction.is_packed:
             return self._terms_with_runs_ahead(scalars, load, tile, tiles)
+        if load is not None and self.height == 1 and self.contraction.is_packed:
+            return self._terms_with_panel_ahead(scalars, load)
         scalars = self._terms_with_rows_ahead(scalars, rows)
         self._scattered_terms_ahead(scalars, rows[0] + tile % len(rows))
         if load is not None and not self._is_only_block(load):
@@ -85,6 +89,17 @@ class Prefetcher:
             ahead = (blocks.terms - blocks.term) * step + (tile * blocks.terms + blocks.term) * pace
             at = substitute(load.at, {self.columns: self.first}) + ahead
             prefetch_run(scalars, load, at, 1, level=2)
+        return scalars
+
+    def _terms_with_panel_ahead(self, scalars: ScalarBuilder, load: loop.Load) -> ScalarBuilder:
+        """Prefetches all that a later step will read, as one row alone cannot hide the wait."""
+        scalars, step = self.blocks.add_terms(scalars), self.contraction.reduction_step
+        lead = (
+            costs_of(self.nest).bytes_in_flight(MEMORY)
+            // self.contraction.panel_type.numpy.itemsize
+        )
+        at = substitute(load.at, {self.columns: self.first})
+        prefetch_run(scalars, load, at + lead, step, level=1)
         return scalars
 
     def _scattered_terms_ahead(self, scalars: ScalarBuilder, row: Index) -> None:
@@ -104,7 +119,7 @@ class Prefetcher:
         columns = self.nest.extents[self.columns]
         own = {self.columns, self.blocks.axis, *self.blocks.inner}
         is_narrow = isinstance(columns, int) and columns <= self.lanes
-        return is_narrow and self.blocks.before == 0 and names(load.at) <= own | {MEMBER}
+        return is_narrow and self.blocks.before == 0 and names(load.at) <= own | STEP_START.keys()
 
     def _terms_with_runs_ahead(
         self, scalars: ScalarBuilder, load: loop.Load, tile: Index, tiles: Index
@@ -153,7 +168,7 @@ class Prefetcher:
 def prefetch_run(
     scalars: ScalarBuilder, load: loop.Load, at: Index, length: Index, level: int
 ) -> None:
-    per_line, at = elements_per_line(load.buffer), substitute(at, {MEMBER: 0})
+    per_line, at = elements_per_line(load.buffer), substitute(at, STEP_START)
     if not isinstance(length, int):
         scalars = add_loop(scalars, "line", ceildiv(length, per_line))
         at, length = at + variable("line") * per_line, 1

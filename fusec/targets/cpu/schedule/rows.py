@@ -137,7 +137,7 @@ def add_contraction_locals(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) 
             _add_local(kernel, each.reduce, accumulators, dtype)
         elif each.nest.packed_terms:
             size = (each.nest.packed_terms + SQUARE) * each.lanes * each.group
-            _add_local(kernel, each.reduce, size, each.panel_type)
+            _add_local(kernel, each.reduce, size, each.block_type)
         if dtype.is_float and not sizes.at_most(terms, LONGEST_UNCOMPENSATED_SUM):
             _add_local(kernel, each.reduce, accumulators, dtype)
 
@@ -147,11 +147,16 @@ def _choose_reading(each: Contraction, grid: Extents, sizes: Sizes) -> None:
 
     Passes are for two tiles of rows, or so few that they take less time than reading memory does.
     """
-    costs, itemsize = costs_of(each.nest), each.panel_type.numpy.itemsize
+    costs, itemsize = costs_of(each.nest), each.block_type.numpy.itemsize
     extents, rows = each.nest.extents, product(each.row_extents(grid))
     axes = extents.keys() - names(each.reduce.at) - grid.keys()
     most_rows = max(costs.balance(MEMORY) - 1, 2 * each.nest.height)
-    if not each.is_transposed and len(axes) == 1 and sizes.at_most(rows, most_rows):
+    if (
+        not each.is_transposed
+        and not each.is_packed
+        and len(axes) == 1
+        and sizes.at_most(rows, most_rows)
+    ):
         # From a cache, longer passes are better: they visit the accumulators less often.
         size = product(n for name, n in extents.items() if not each.reuses_panel_along(name))
         is_cached = sizes.at_most(size * itemsize, costs.capacity(costs.shared_level))
@@ -263,7 +268,7 @@ def contraction_tile_shape(kernel: loop.Kernel, sizes: Sizes) -> TileShape:
     grid = loop.by_name(kernel.grid)
     shape = TileShape(grid, dict.fromkeys(grid, 1), can_transpose=False)
     for each in contractions:
-        if each.needs_block_packing:
+        if each.needs_block_packing or each.widens_panels:
             _choose_reading(each, grid, sizes)
     for axis in {each.columns for each in contractions} & grid.keys():
         shape.tile[axis] = _task_columns(contractions, grid, axis)
