@@ -8,6 +8,7 @@
 """
 
 from collections.abc import Mapping
+from functools import cache
 
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -75,7 +76,7 @@ def alias_results(function: FuncOp, pairs: Mapping[str, str]) -> dict[str, str]:
         return settled.get(size, size)
 
     if settled:
-        map_sizes(function, lambda size: rebuild(size, lambda _: True, apply, {}))
+        map_sizes(function, cache(lambda size: rebuild(size, lambda _: True, apply, {})))
     for size, own in settled.items():
         _require(function, own - size, "an output is longer than the input that it is bound to")
     end = return_op(function)

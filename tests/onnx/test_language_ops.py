@@ -10,13 +10,14 @@ from support import assert_close
 import fusec
 
 N, K, BLOCK = 24, 80, 32
+SHUFFLED = np.arange(K, dtype=np.int32) % 3
 
 
 def random_bytes(*shape):
     return np.random.default_rng(sum(shape)).integers(0, 256, shape, np.uint8)
 
 
-def n_bits(normal, bits=4, zeros=None, groups=False, dtype=np.float32, **attributes):
+def n_bits(normal, bits=4, zeros=None, groups=None, dtype=np.float32, **attributes):
     count = -(-K // BLOCK)
     weights = {
         "b": random_bytes(N, count, BLOCK * bits // 8),
@@ -26,7 +27,7 @@ def n_bits(normal, bits=4, zeros=None, groups=False, dtype=np.float32, **attribu
             "packed": random_bytes(N, -(-count * bits // 8)),
             "float": (normal(N, count) + 2 ** (bits - 1)).astype(dtype),
         }[zeros],
-        "groups": np.int32(np.arange(K) % count) if groups else None,
+        "groups": groups,
         "bias": normal(N).astype(dtype),
     }
     feeds = {"x": normal(2, 3, K).astype(dtype)}
@@ -44,8 +45,9 @@ def test_a_product_with_narrow_weights(normal, bits, zeros):
     ("options", "tolerance"),
     [
         ({"zeros": "float"}, 1e-5),
-        ({"zeros": "float", "groups": True}, 1e-5),
-        ({"groups": True}, 1e-5),
+        ({"zeros": "float", "groups": SHUFFLED}, 1e-5),
+        ({"groups": SHUFFLED}, 1e-5),
+        ({"groups": np.arange(K, dtype=np.int32) // BLOCK}, 1e-5),
         ({"dtype": np.float16}, 1e-2),
         ({"accuracy_level": 4}, 1e-4),
         ({"accuracy_level": 4, "zeros": "packed", "bits": 8}, 1e-4),
@@ -57,7 +59,7 @@ def test_the_options_of_that_product(normal, options, tolerance):
 
 def test_packed_zero_points_follow_their_groups(normal):
     """onnxruntime ignores packed zero points beside g_idx, so it is given them as floats."""
-    source, feeds = n_bits(normal, zeros="packed", groups=True)
+    source, feeds = n_bits(normal, zeros="packed", groups=SHUFFLED)
     proto = onnx.load_from_string(source)
     (zeros,) = (x for x in proto.graph.initializer if x.name == "zeros")
     packed = onnx.numpy_helper.to_array(zeros)

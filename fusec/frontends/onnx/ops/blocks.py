@@ -47,6 +47,12 @@ def _check_blocks(bits: int, block_size: int) -> None:
         raise FusecError(f"a block of {block_size} does not fill whole bytes")
 
 
+def _is_in_order(c: Context, groups: Tensor, count: int, block_size: int) -> bool:
+    """Returns whether each term's group is just its block, as GPTQ has it unless it reorders."""
+    known = c.numbers(groups)
+    return known is not None and np.array_equal(known[:count], np.arange(count) // block_size)
+
+
 @converts("com.microsoft.MatMulNBits")
 def matmul_n_bits(
     c: Context,
@@ -82,7 +88,7 @@ def matmul_n_bits(
     else:
         zeros = _require_size(zeros, "zero_points", N, ceildiv(count * bits, 8))
         zeros = narrowed(_unpacked(zeros, bits), 1, 0, count)
-    if groups is not None:
+    if groups is not None and not _is_in_order(c, groups, K, block_size):
         at, block_size = narrowed(groups, 0, 0, K), 0
         scales, zeros = (taken(each, 1, at) if each.rank else each for each in (scales, zeros))
     terms = x.widen()
