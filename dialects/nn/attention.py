@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import TypeVar
 
-from fusec.dialects.dtypes import BOOL, F64, I64
+from fusec.dialects.dtypes import BOOL, F64, I32, I64
 from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import require_kind, require_same
@@ -53,6 +53,12 @@ def _is_in_use(x: Tensor, lengths: Tensor, axis: int) -> Tensor:
     return x.positions(axis, I64) < lengths.cast(I64)
 
 
+def _cleared(x: Tensor, is_kept: Tensor) -> Tensor:
+    """Returns `select(is_kept, x, 0)`, as one bitwise op that a micro-kernel can do as it loads."""
+    bits = x.bitcast(I64 if x.dtype is F64 else I32)
+    return (bits & select(is_kept, bits.like(-1), 0)).bitcast(x.dtype)
+
+
 def _summed_like(dx: Tensor, x: Tensor, q: Tensor) -> Tensor:
     """Returns the gradient of x, added up over the heads and batch items that shared it."""
     if (count := _group_size(q.spec, x.spec)) is not None:
@@ -60,10 +66,6 @@ def _summed_like(dx: Tensor, x: Tensor, q: Tensor) -> Tensor:
     own = (*(1,) * (dx.rank - x.rank), *x.shape)
     shared = [axis for axis, size in enumerate(own) if size != dx.shape[axis]]
     return (dx.sum(shared) if shared else dx).reshape(x.shape).cast(x.dtype)
-
-
-def _by_rows(a: Tensor, b: Tensor) -> Tensor:
-    return a.apply(MatMul, b, blocked="rows")
 
 
 def is_lengths(mask: Spec) -> bool:
@@ -88,6 +90,8 @@ class Attending(Composite):
 
     With a `dropout` rate, a seed follows the masks, and the softmax goes through `nn.dropout`. With
     `bounded`, the decomposition works out which keys each query sees, so kernels can skip the rest.
+    With `cached`, k and v are read where they lie, and keys are skipped by the masks alone, so a
+    NaN in a hidden one need not spread.
     With `split`, the log-sum-exp is two values that add up to it: the greatest score, and the rest.
     Their sum would lose the rest where a large mask covers a whole row.
     """
@@ -101,6 +105,7 @@ class Attending(Composite):
     zeroed_rows = param(one_of(*ZEROED_ROWS, "given"), "masked")
     dropout = param(REAL, 0.0)
     bounded = param(FLAG, False)
+    cached = param(FLAG, False)
     split = param(FLAG, False)
 
     def inputs(self, operands: Sequence[T]) -> Sequence[T]:
@@ -138,6 +143,9 @@ class Attending(Composite):
         logs = [Spec(rows, q.dtype.working)] * (1 + self.split)
         return [Spec((*batch, rows[-1], v.shape[-1]), q.dtype), *logs]
 
+    def by_rows(self, a: Tensor, b: Tensor) -> Tensor:
+        return a.apply(MatMul, b, blocked="streamed" if self.cached else "rows")
+
     def scaled(self, x: Tensor, width: Index) -> Tensor:
         if self.scale is not None:
             return x * self.scale
@@ -165,12 +173,12 @@ class Attending(Composite):
         """Returns q, k and v, with zeros for the keys and values that are not in use."""
         q, *cache = self.inputs(operands)[:3]
         for lengths in (x for x in self.masks(operands) if x.dtype.is_integer):
-            cache = [select(_is_in_use(x, lengths, -2), x, 0) for x in cache]
+            cache = [_cleared(x.widen(), _is_in_use(x, lengths, -2)) for x in cache]
         return [q, *cache]
 
     def _capped(self, q: Tensor, k: Tensor) -> Tensor:
         """Returns the scores before the masks, as shares of any `softcap`."""
-        scores = self.scaled(_by_rows(q.widen(), swapped(_for_each_head(k, q))), q.shape[-1])
+        scores = self.scaled(self.by_rows(q.widen(), swapped(_for_each_head(k, q))), q.shape[-1])
         return scores if self.softcap is None else (scores * (1 / self.softcap)).apply(ew.Tanh)
 
     def scores(self, operands: Sequence[Tensor], *gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,14 +187,20 @@ class Attending(Composite):
         In a gradient, the weights of the scores also multiply dy.
         """
         (q, k, v), masks = self.factors(operands), self.score_masks(self.masks(operands))
+        k = (
+            self.inputs(operands)[1] if self.cached and not gradient else k
+        )  # Its scores are masked.
         capped = self._capped(q, k)
         scores = capped if self.softcap is None else capped * self.softcap
         masked = self._masked(scores, masks)
         if not self.bounded or 0 in (scores.spec.size, q.spec.size, v.spec.size):
             return masked, capped
-        unscaled = visibility.greatest_term(q, k)
-        others = [unscaled, visibility.greatest_term(v, *gradient) * self.dropout_scale]
-        margin = visibility.margin_for(self.scaled(unscaled, q.shape[-1]), others)
+        if self.cached:
+            margin = visibility.margin_of_masks(q, masks)
+        else:
+            unscaled = visibility.greatest_term(q, k)
+            others = [unscaled, visibility.greatest_term(v, *gradient) * self.dropout_scale]
+            margin = visibility.margin_for(self.scaled(unscaled, q.shape[-1]), others)
         if self.causal and not masks and is_nonnegative(self.past, {}):
             bounds = visibility.causal_range(scores, self.past, margin)
         else:
@@ -223,7 +237,7 @@ class Attention(Attending):
         (q, _, v), (scores, _) = self.factors(operands), self.scores(operands)
         rule = self.zeroed_rows
         if scores.spec.size == 0:
-            y = _by_rows(scores, _for_each_head(v, q))
+            y = self.by_rows(scores, _for_each_head(v, q))
             return [y.cast(q.dtype), *[scores.sum([-1])] * (1 + self.split)]
         is_given = rule == "given"
         kept = select(self.masks(operands)[-1], -math.inf, scores) if is_given else scores
@@ -232,7 +246,7 @@ class Attention(Attending):
             is_zeroed = self.masks(operands)[-1]
         else:
             is_zeroed = shift.equals(-math.inf) if rule == "masked" else ~shift.apply(ew.IsFinite)
-        y = _by_rows(self.dropped(weights, scores, operands), _for_each_head(v, q))
+        y = self.by_rows(self.dropped(weights, scores, operands), _for_each_head(v, q))
         y = y * (1 / (total if rule == "none" else select(is_zeroed, 1, total)))
         shift, _, total = self._weights(scores) if is_given else (shift, weights, total)
         rest = select(shift.apply(ew.IsFinite), total.apply(ew.Log), math.nan)
@@ -285,7 +299,7 @@ class AttentionGrad(Attending):
             shares, _ = softmax_and_log_total(scores, -1, self.zeroed_rows)
         if self.zeroed_rows == "given":
             shares = select(masks[-1], 0, shares)
-        dshares = self.dropped(_by_rows(dy, swapped(_for_each_head(v, q))), scores, operands)
+        dshares = self.dropped(self.by_rows(dy, swapped(_for_each_head(v, q))), scores, operands)
         mean = (dy * y.widen() if self.saved else shares * dshares).sum([-1], keepdims=True)
         dscores = self.scaled(shares * (dshares - mean), q.shape[-1])
         if self.softcap is not None:
@@ -296,7 +310,7 @@ class AttentionGrad(Attending):
         shares = self.dropped(shares, scores, operands)
         _, keys, values = self.inputs(operands)[:3]
         return [
-            _summed_like(_by_rows(dscores, _for_each_head(k, q)), q, q),
+            _summed_like(self.by_rows(dscores, _for_each_head(k, q)), q, q),
             _summed_like(swapped(dscores).apply(MatMul, q.widen(), blocked="terms"), keys, q),
             _summed_like(swapped(shares).apply(MatMul, dy, blocked="terms"), values, q),
         ]

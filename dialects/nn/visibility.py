@@ -2,12 +2,15 @@
 
 A key is hidden only if leaving it out changes no result. Its weight must be exactly 0, and whatever
 that weight multiplies must be finite. Both follow from the greatest magnitudes of the operands.
+A cache is too large to search for those, so its keys are hidden by the masks alone.
 """
 
 import math
 from collections.abc import Sequence
 
-from fusec.dialects.dtypes import I32, I64
+import numpy as np
+
+from fusec.dialects.dtypes import F16, I32, I64
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.reductions import Min
@@ -30,6 +33,13 @@ def margin_for(scores: Tensor, others: Sequence[Tensor]) -> Tensor:
     scores and on what the weights multiply. It is not finite unless all of those are.
     """
     return sum((4 * each * 0 for each in others), start=4 * abs(scores) + UNDERFLOW)
+
+
+def margin_of_masks(q: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    """Returns a margin that only `-inf`, or about the lowest number of a type, exceeds."""
+    types = (x.dtype for x in (q, *masks) if x.dtype.is_float)
+    greatest = min(float(np.finfo((x if x is F16 else x.working).numpy).max) for x in types)
+    return q.builder.fill(0.9 * greatest, q.dtype.working)
 
 
 def causal_range(scores: Tensor, past: Index, margin: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,17 +6,27 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.costs import NEGLIGIBLE, costs_of
 from fusec.dialects.function import Sizes, estimate, function_around
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import Broadcast, Reshape
+from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import product
 from fusec.dialects.nn.attention import Attending, Attention, AttentionGrad
+from fusec.dialects.placement import is_plain
 from fusec.dialects.target import MEMORY
-from fusec.dialects.tensors import broadcast_shapes
+from fusec.dialects.tensors import broadcast_shapes, spec_of
+from fusec.transforms.cached_attention import GroupHeads, ReadCacheInPlace, ShareRepeatedHeads
+from fusec.transforms.layout_analysis import LayoutAnalysis
 from fusec.transforms.merging import merge_equal_ops
 from fusec.transforms.patterns import Pattern, PatternPass, Refusal, apply_patterns
+
+MOST_STEPS = 6
+"""The most ops between a bias and the attention that reads it."""
 
 
 def _check_profit(op: Attending) -> None:
@@ -44,7 +54,7 @@ class SkipHiddenKeys(Pattern[Attending]):
     root = (Attention, AttentionGrad)
 
     def rewrite(self, op: Attending, rewriter: PatternRewriter) -> None:
-        if op.bounded or not (op.causal or op.score_masks(op.masks(op.operands))):
+        if op.bounded or op.cached or not (op.causal or op.score_masks(op.masks(op.operands))):
             return
         _check_profit(op)
         builder = GraphBuilder(rewriter.insert, op.location)
@@ -66,6 +76,42 @@ class SkipHiddenKeys(Pattern[Attending]):
         rewriter.replace(op, [], [x.value for x in builder.results(type(op), *operands, **params)])
 
 
+class LayOutMasksByRows(Pattern[Attending]):
+    """Copies a bias that the batch shares, if its rows do not lie together.
+
+    A table of relative positions gives such a bias, with the heads innermost.
+    """
+
+    root = (Attention, AttentionGrad)
+
+    def __init__(self) -> None:
+        self.layouts = LayoutAnalysis()
+
+    def rewrite(self, op: Attending, rewriter: PatternRewriter) -> None:
+        builder, keys = GraphBuilder(rewriter.insert, op.location), op.inputs(op.operands)[1]
+        length = spec_of(keys).shape[-2]
+        scores = estimate(op.result_specs(op.operand_specs)[1].size * length)
+
+        def by_rows(value: SSAValue, depth: int) -> SSAValue:
+            spec, source = spec_of(value), value.owner
+            if spec.shape[-1:] != (length,) or length == 1 or not depth:
+                return value
+            is_apart = self.layouts.step_along(value, spec.rank - 1) not in (0, 1, None)
+            if is_apart and 2 * estimate(spec.size) <= scores:
+                return Tensor(builder, value).apply(Copy, order=tuple(range(spec.rank))).value
+            if not isinstance(source, Elementwise | Broadcast | Reshape) or not is_plain(source):
+                return value
+            changed = {x: by_rows(x, depth - 1) for x in source.operands}
+            if all(old is new for old, new in changed.items()):
+                return value
+            builder.insert(twin := source.clone(changed))
+            return twin.result
+
+        masks = {x: by_rows(x, MOST_STEPS) for x in op.score_masks(op.masks(op.operands))}
+        if any(old is not new for old, new in masks.items()):
+            rewriter.replace(op, op.clone(masks))
+
+
 @dataclass(frozen=True)
 class BoundAttention(PatternPass):
     """Has masked attention find the keys that each query sees, where the CPU gains from that."""
@@ -73,8 +119,10 @@ class BoundAttention(PatternPass):
     name = "bound-attention"
 
     def patterns(self) -> Sequence[Pattern[Any]]:
-        return [SkipHiddenKeys()]
+        return [ShareRepeatedHeads(), ReadCacheInPlace(), SkipHiddenKeys(), LayOutMasksByRows()]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if apply_patterns(op, self.patterns()):
+        has_changed = apply_patterns(op, self.patterns())
+        # Grouping moves the queries to another axis, so it comes last, and once.
+        if apply_patterns(op, [GroupHeads()], repeat=False) or has_changed:
             merge_equal_ops(op)  # The function may have had the forward op already.

@@ -84,6 +84,8 @@ class ExpandThinContraction(ExpandContraction):
                 and sizes.at_least(op.size_along(op.reduced_axes), FEWEST_THIN_TERMS)
                 and (is_weight(op) or sizes.at_least(rows, FEWEST_COLUMNS))
             )
+        if op.blocked == "streamed":
+            return True
         is_given = not isinstance(beneath_views(op.operands[1]).owner, Operation)
         fewest_rows = 2 if is_given else costs_of(op).busy_rows
         return is_weight(op) or sizes.at_least(rows, fewest_rows)

@@ -4,17 +4,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled_programs import check_against_reference, schedule
 from support import assert_close, gradients, tensors
 
 import fusec
 from fusec import nn
-from fusec.dialects import host, loop
-from fusec.dialects.function import substitute_sizes
-from fusec.dialects.index import evaluate
-from fusec.dialects.tensors import spec_of
-from fusec.pipelines import ScheduleForCpu
-from fusec.programs.lower import lower
-from fusec.transforms.reference import evaluate_concrete
+from fusec.dialects import loop
 
 QUERIES, KEYS = 301, 1131
 AHEAD = np.arange(KEYS) - np.arange(QUERIES)[:, None]
@@ -27,14 +22,6 @@ CASES = {
     "padding on the left": ((2, 2), (2, 2), PADDING.astype(np.float32), False),
     "one head": ((), (), None, False),
 }
-
-
-def schedule(compiled, *arrays):
-    """Returns the kernels of a call, and the elements in its largest tensor or local."""
-    function, sizes = compiled.executable.source_for(arrays)
-    kernels = list(lower(function, compiled.executable.policy, ScheduleForCpu()).values())
-    counts = [spec_of(op.result).size for op in function.walk() if isinstance(op, host.Alloc)]
-    return kernels, max(evaluate(count, sizes) for count in counts)
 
 
 def bounded_sweeps(kernel):
@@ -77,15 +64,6 @@ def text(params, mask="f32", queries="?", dims=", #graph.dims<Q>"):
           {{bounded = true, saved = true, {params[1]}}}
       func.return %y, %l, %dq, %dk, %dv : {x}, {rows}, {x}, {kv}, {kv}
     }}"""
-
-
-def check_against_reference(compiled, *arrays):
-    function, _ = compiled.executable.source_for(arrays)
-    substitute_sizes(function, compiled.executable.bind(arrays))
-    with np.errstate(all="ignore"):
-        expected = evaluate_concrete(function, arrays)
-    for got, wanted in zip(compiled(*arrays), expected, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

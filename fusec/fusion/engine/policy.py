@@ -251,6 +251,8 @@ class Policy:
             return "the copy of a contraction's operand has tiles of its own"
         if len(op.row_axes) + 1 < len(op.long_axes):
             return None  # Each matrix of a batch has its own second operand, as in attention.
+        if op.blocked == "streamed":
+            return None  # Threads can share its sweep.
         fewest_rows = fewest_shared_rows(self.costs)
         is_cheap = op.blocked is not None or self._is_cheap_to_reread(op)
         if is_cheap and self.sizes.at_least(op.size_along(op.row_axes), fewest_rows):

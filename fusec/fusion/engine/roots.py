@@ -3,7 +3,7 @@
 Every other value is computed where it is read, at the reader's index.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from fusec.dialects.graph.movement import (
     Reshape,
     UpdateSlice,
     View,
+    beneath_views,
 )
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.scatters import AssignAt
@@ -66,9 +67,29 @@ def _readings(op: Operation) -> list[tuple[SSAValue, bool]]:
 def _read_in_place(op: Contract) -> Sequence[SSAValue]:
     """Returns the operands that must be in memory, as each element is read many times over.
 
-    The second can be computed as it is packed.
+    The second can be computed as it is packed, or as it is streamed.
     """
+    if op.blocked == "streamed" and not op.decodes:
+        return op.operands[:1]
     return op.operands[:1] if op.lanes is None else op.operands
+
+
+def _streamed_from(value: SSAValue) -> Iterator[SSAValue]:
+    """Yields the tensors that must be in memory for an operand to be computed as it is streamed.
+
+    That may take elementwise ops, and may pick among the pieces of a concatenation.
+    """
+    pending, seen = [value], set[SSAValue]()
+    while pending:
+        if (value := beneath_views(pending.pop())) in seen:
+            continue
+        seen.add(value)
+        if isinstance(op := value.owner, Elementwise):
+            pending += op.operands
+        elif isinstance(op, Concat):
+            yield from map(beneath_views, op.operands)
+        elif not isinstance(op, Fill | Iota):
+            yield value
 
 
 def _stored_for(op: Contract, operand: SSAValue) -> SSAValue:
@@ -142,6 +163,8 @@ def required_values(ops: Sequence[Operation], outputs: Collection[SSAValue]) -> 
             required.update(reads_of(op))
         if isinstance(op, Contract):
             required.update(_stored_for(op, x) for x in _read_in_place(op))
+        if isinstance(op, Contract) and op.blocked == "streamed":
+            required.update(_streamed_from(op.operands[1]))
         if isinstance(op, After):
             required.update(op.operands[1:])
         if isinstance(op, Concat) and len(op.operands) > MAX_INLINED_PIECES:

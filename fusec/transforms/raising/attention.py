@@ -3,21 +3,24 @@
     q @ k  ->  * or / numbers  ->  + and select masks  ->  softmax  ->  zero some rows  ->  @ v
 
 Any step but the softmax and the products may be missing, and casts may stand between them. Factors
-of q and k stay where they are, since they cost less there than on the scores.
+of q and k stay where they are, since they cost less there than on the scores. A cache of keys is
+the exception, as its factor would take a pass of its own.
 """
 
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.composites import MatMul
+from fusec.dialects.graph.movement import Concat, UpdateSlice, beneath_views
 from fusec.dialects.graph.moves import swapped
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.nn.attention import Attention, is_row_flag
 from fusec.dialects.nn.softmax import Softmax
 from fusec.dialects.placement import is_plain
@@ -108,6 +111,17 @@ def _scale_of(steps: list[_Step]) -> float:
     return scale
 
 
+def _unscaled_cache(keys: SSAValue) -> tuple[SSAValue, float]:
+    """Returns the keys without a numeric factor, and that factor, if they come from a cache."""
+    if isinstance(op := keys.owner, ew.Mul) and is_plain(op):
+        for x, other in (op.operands, op.operands[::-1]):
+            is_cache = isinstance(beneath_views(x).owner, Block | Concat | Scatter | UpdateSlice)
+            factor = number_in(other)
+            if is_cache and factor and math.isfinite(factor) and spec_of(x) == op.spec:
+                return x, factor
+    return keys, 1.0
+
+
 def _masked_score(steps: list[_Step]) -> float:
     fills = [number_in(step.other) for step in steps if isinstance(step.op, ew.Select)]
     if len(set(fills)) > 1:
@@ -157,10 +171,12 @@ class RaiseAttention(Pattern[Softmax]):
         added = [step.other for step in steps if isinstance(step.op, ew.Add)]
         if any(x.owner in ops for x in (after[-1].operands[1], *added, *flags)):
             raise Refusal("the values or a mask are made from the scores")
-        params: dict[str, Any] = {"scale": _scale_of(steps), "masked_score": _masked_score(steps)}
+        keys, factor = _unscaled_cache(first.operands[1])
+        scale = _scale_of(steps) * factor
+        params: dict[str, Any] = {"scale": scale, "masked_score": _masked_score(steps)}
 
         def build(builder: GraphBuilder) -> Tensor:
-            q, k, v = (Tensor(builder, x) for x in (*first.operands, after[-1].operands[1]))
+            q, k, v = (Tensor(builder, x) for x in (first.operands[0], keys, after[-1].operands[1]))
             if q.dtype is not v.dtype:
                 q, k, v = q.widen(), k.widen(), v.widen()
             operands = (

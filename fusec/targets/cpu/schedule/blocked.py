@@ -30,6 +30,8 @@ def adjust_tile_shape(kernel: loop.Kernel, shape: TileShape, sweeps: Sequence[Sw
     rows = [axis for axis in grid if sweeps and shape.tile[axis] != 1][-1:]
     for axis in {*rows, *(axis for axis in summed if shape.tile[axis] == 1)}:
         shape.tile[axis] = balanced(grid[axis], max(most, height), height)
+    for sweep in sweeps:
+        sweep.choose_parts(product(map(shape.tasks, grid)))
     for axis in [axis for axis in summed if not shape.is_whole(axis)][-1:]:
         others = product(shape.tasks(each) for each in grid if each != axis)
         chunks = maximum(

@@ -233,6 +233,8 @@ def _prefetch_epilogue(contraction: Contraction, later: Sequence[loop.Nest]) -> 
     nest, kept = contraction.nest, names(contraction.reduce.at)
     loops = {name: extent for name, extent in nest.extents.items() if name in kept}
     for epilogue in (each for each in later if each.extents == loops):
+        if epilogue.parent is None or not epilogue.parent.is_ancestor(nest):
+            continue  # It has a loop or a condition of its own.
         gathered = epilogue.gathered
         for op in epilogue.body.ops:
             if not isinstance(op, (loop.Load, loop.Store)) or op.is_local:

@@ -316,9 +316,13 @@ class CpuTile(ModulePass):
     vector_bits: int | None = None
 
     def _tile(
-        self, kernel: loop.Kernel, operands: Sequence[SSAValue], sizes: Sizes, splits: bool
+        self,
+        kernel: loop.Kernel,
+        operands: Sequence[SSAValue],
+        sizes: Sizes,
+        splits: bool,
+        sweeps: Sequence[Sweep] = (),
     ) -> list[Partials]:
-        sweeps = prepare_sweeps(kernel, sizes)
         if contractions_in(kernel):
             adjust_tile_shape(kernel, shape := contraction_tile_shape(kernel, sizes), sweeps)
         else:
@@ -340,7 +344,8 @@ class CpuTile(ModulePass):
         sizes = Sizes(function_of(calls[0]))
         arguments = [([*call.operands], size_arguments(kernel, call)) for call in calls]
         uses: dict[Partials, list[tuple[host.Call, list[SSAValue]]]] = defaultdict(list)
-        for partials in self._tile(kernel, calls[0].operands, sizes, splits=True):
+        sweeps = prepare_sweeps(kernel, sizes)
+        for partials in self._tile(kernel, calls[0].operands, sizes, True, sweeps):
             for call, (operands, given) in zip(calls, arguments, strict=True):
                 allocations = (own := partials.in_call(given)).allocations(call.location)
                 Rewriter.insert_op(allocations, InsertPoint.before(launch_of(call)))
@@ -355,6 +360,9 @@ class CpuTile(ModulePass):
             for (call, _), second_call in zip(users, second_calls, strict=True):
                 second_call.location = call.location
                 combining[launch_of(call)].body.add_op(second_call)
+        for sweep in (each for each in sweeps if each.saved):
+            for call, (operands, given) in zip(calls, arguments, strict=True):
+                combining[launch_of(call)].body.add_op(sweep.merging_call(call, operands, given))
         replace_calls(kernel, calls, arguments)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
