@@ -13,12 +13,12 @@ from fusec.api.compiled import CompiledFunction, as_tuple
 from fusec.api.torch.freezing import Weight
 from fusec.api.torch.memory import foreign_result
 from fusec.dialects.dtypes import Array
-from fusec.dialects.function import return_op
+from fusec.dialects.function import return_op, set_argument_strides
 from fusec.dialects.graph.builder import GraphBuilder
 from fusec.dialects.graph.parameters import parameter, parameters_in
-from fusec.dialects.tensors import spec_of
-from fusec.frontends.torch.parts import Result
-from fusec.frontends.torch.values import DTYPES, TORCH_DTYPES, example
+from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.frontends.torch.parts import Part, Result
+from fusec.frontends.torch.values import DTYPES, TORCH_DTYPES, example, memory_order, value_of
 from fusec.fusion.engine.policy import Policy
 from fusec.programs.cpu import compile_for_cpu
 from fusec.programs.cpu_dispatch import CpuDispatcher
@@ -98,8 +98,8 @@ class CpuCall(Call):
         return results
 
 
-def frozen_executable(function: FuncOp, weights: Mapping[int, Weight]) -> Executable:
-    """Returns the function with weights in place of the arguments at their positions.
+def frozen_executable(function: FuncOp, part: Part, weights: Mapping[int, Weight]) -> Executable:
+    """Returns a part's function, with weights in place of the arguments at their positions.
 
     Its prepared weights are named by their order, so equal layers share a lowered function.
     """
@@ -111,6 +111,10 @@ def frozen_executable(function: FuncOp, weights: Mapping[int, Weight]) -> Execut
         argument.replace_all_uses_with(frozen.value)
         block.erase_arg(argument)
     function.update_function_type()
+    # Packing would otherwise copy a channels-last image, which it takes to be row-major.
+    orders = [*(memory_order(value_of(x)) for x in part.inputs), *[(0,)] * len(part.symbols)]
+    strides = [dense_strides(x.shape, order) for x, order in zip(part.specs, orders, strict=True)]
+    set_argument_strides(function, [x for n, x in enumerate(strides) if n not in weights])
     executable, names = Executable(function, Policy.name), dict[str, str]()
     for op in parameters_in(executable.weights.prepared):
         array, origin = op.array, op.origin

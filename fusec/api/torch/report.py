@@ -26,7 +26,7 @@ def _as_compiled(part: Part, sizes: Mapping[str, int]) -> FuncOp:
 
 
 def _explained(part: Part, sizes: Mapping[str, int], weights: Weights) -> str:
-    executable = frozen_executable(part.function(), frozen_arguments(part, weights))
+    executable = frozen_executable(part.function(), part, frozen_arguments(part, weights))
     source = executable.source_for(traced_layouts(part, sizes, weights))
     return str(explain(*source, Policy.name, executable.weights.refusals))
 
