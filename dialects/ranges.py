@@ -17,7 +17,6 @@ from fusec.dialects.index import (
     coefficient,
     exact_quotient,
     floordiv,
-    floordiv_once,
     from_terms,
     least_value,
     memoized,
@@ -141,8 +140,14 @@ def _without_short_runs(index: Index, *loops: tuple[str, int]) -> Index:
     def apply(function: str, left: Index, right: Index) -> Index:
         if function != "floordiv":
             return call_function(function, left, right)
-        if isinstance(right, int) and (once := floordiv_once(left, right)) != floordiv(left, right):
-            return without_short_runs(once, extents)
+        for inner in calls(left) if isinstance(right, int) else ():
+            if inner.function != "floordiv" or inner.names.isdisjoint(extents):
+                continue
+            if isinstance(inner.right, int) and inner.right > 0 and terms(left).get((inner,)) == 1:
+                # (k + a // m) // n = (k*m + a) // (m*n)
+                rest = left - from_terms({(inner,): 1})
+                merged = floordiv(rest * inner.right + inner.left, inner.right * right)
+                return without_short_runs(merged, extents)
         return floordiv(_coarsened(left, right, extents), right)
 
     return rebuild(index, lambda call: not call.names.isdisjoint(extents), apply, {})

@@ -107,6 +107,7 @@ def test_short_runs_are_dropped_only_where_no_quotient_changes(scales, divisor, 
 def test_a_run_within_one_panel_leaves_its_division():
     assert without_short_runs((96 * M + i + 32) // 48, {"i": 16}) == 2 * M
     assert without_short_runs((64 * M + i // 4 + 32) // 64, {"i": 128}) == M
+    assert "i" not in without_short_runs((32 * M + i // 4) // 64, {"i": 128}).names
     assert without_short_runs((16 * M + i) // 48, {"i": 16}) == 16 * M // 48
     assert "i" in without_short_runs((96 * M + i + 33) // 48, {"i": 16}).names
 

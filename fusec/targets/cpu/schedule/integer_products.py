@@ -16,6 +16,7 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.sources import Data, Fill
+from fusec.dialects.graph.storage import Copy
 from fusec.dialects.target import target_of
 from fusec.dialects.tensors import broadcast_index, spec_of
 from fusec.targets.cpu.schedule.movements import Arrangement, Moved, loops_over
@@ -156,5 +157,8 @@ def _corrected(op: Contract, y: Tensor, a: _Stored, b: _Stored) -> Tensor:
         sums = total(b.elements)
         if b.zero is not None:
             sums -= b.zero * op.size_along(op.reduced_axes)
-        y -= kept(a.zero * _settled(sums))
+        share = a.zero * _settled(sums)
+        if not is_constant(sums.value):  # It is read along the columns, however b lies.
+            share = share.apply(Copy, order=tuple(range(share.rank)))
+        y -= kept(share)
     return y
