@@ -16,9 +16,9 @@ from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
 from fusec.dialects.graph.contraction import BLOCKED, Contract
 from fusec.dialects.graph.movement import Sample, Transpose
-from fusec.dialects.graph.moves import swapped
+from fusec.dialects.graph.moves import picked, swapped
 from fusec.dialects.graph.reductions import OverAxes
-from fusec.dialects.index import Expr, maximum, product
+from fusec.dialects.index import Expr, exact_quotient, maximum, product
 from fusec.dialects.op import FLAG, INTEGER, INTEGERS, any_number, optional, param
 from fusec.dialects.tensors import Spec, broadcast_shapes, normalize_axes, spec_of, tensor_type
 
@@ -231,6 +231,33 @@ class MatMul(Composite):
         return [rows.apply(Contract, columns, axes=(-1,), **self.stated).cast(a.dtype)]
 
 
+def _in_a_byte(bits: int) -> int:
+    if bits not in (2, 4):
+        raise FusecError(f"'bits' must be 2 or 4, not {bits}")
+    return 8 // bits
+
+
+class Pack(Composite):
+    """The low 2 or 4 `bits` of 8-bit integers, joined in `ui8` as `graph.unpack` reads them."""
+
+    name = "graph.pack"
+    bits = param(INTEGER, 4)
+
+    def infer(self, *operands: Spec) -> Sequence[Spec]:
+        (x,), count = operands, _in_a_byte(self.bits)
+        length = exact_quotient(x.shape[-1], count) if x.rank else None
+        if x.dtype not in (I8, U8) or length is None:
+            raise FusecError(f"takes i8 or ui8 elements in rows of a multiple of {count}, got {x}")
+        return [Spec((*x.shape[:-1], length), U8)]
+
+    def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
+        count, mask = _in_a_byte(self.bits), (1 << self.bits) - 1
+        runs = operands[0].reshape((*self.spec.shape, count))
+        fields = (picked(runs, -1, n).cast(U8) & mask for n in range(count))
+        placed = (x << n * self.bits if n else x for n, x in enumerate(fields))
+        return [functools.reduce(operator.or_, placed)]
+
+
 class Unpack(Composite):
     """The integers of 2 or 4 `bits` in each `ui8`, lowest first, along a longer last axis.
 
@@ -245,9 +272,8 @@ class Unpack(Composite):
         (x,) = operands
         if x.dtype is not U8 or not x.rank:
             raise FusecError(f"takes ui8 elements along at least one axis, got {x}")
-        if self.bits not in (2, 4):
-            raise FusecError(f"'bits' must be 2 or 4, not {self.bits}")
-        return [Spec((*x.shape[:-1], x.shape[-1] * (8 // self.bits)), I8 if self.signed else U8)]
+        shape = (*x.shape[:-1], x.shape[-1] * _in_a_byte(self.bits))
+        return [Spec(shape, I8 if self.signed else U8)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         (x,) = operands
@@ -256,4 +282,4 @@ class Unpack(Composite):
         return [(at_top >> 8 - self.bits).reshape(self.spec.shape)]
 
 
-OPS = (Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul, Unpack)
+OPS = (Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul, Pack, Unpack)

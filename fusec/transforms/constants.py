@@ -137,8 +137,9 @@ class Derivation(NamedTuple):
     def inputs(self) -> dict[str, Spec]:
         return {x["key"]: specs[0] for name, _, x, specs in self.ops if name == Parameter.name}
 
-    def computed(self, inputs: Mapping[str, BoundName]) -> Array:
-        """Returns the parameter's value, given those that it is made from."""
+    @contextmanager
+    def built(self, inputs: Mapping[str, BoundName]) -> Iterator[list[SSAValue]]:
+        """Gives the sources as ops for a while, on the parameters that they are made from."""
         block, values = Block(), list[SSAValue]()
         for name, operands, stated, specs in self.ops:
             kind = OPS[name]
@@ -148,11 +149,15 @@ class Derivation(NamedTuple):
             block.add_op(op)
             values += op.results
         try:
-            if self.function is None:
-                return _stored(values[self.sources[0]])
-            return aligned_copy(self.function(*(value_of(values[n]) for n in self.sources)))
+            yield [values[n] for n in self.sources]
         finally:
             block.drop_all_references()
+
+    def computed(self, inputs: Mapping[str, BoundName]) -> Array:
+        with self.built(inputs) as sources:
+            if self.function is None:
+                return _stored(*sources)
+            return aligned_copy(self.function(*map(value_of, sources)))
 
 
 @dataclass(frozen=True, eq=False)

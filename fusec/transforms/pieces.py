@@ -13,7 +13,7 @@ from xdsl.ir import Block, SSAValue
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.base import GraphOp, concrete
-from fusec.dialects.graph.composites import Unpack
+from fusec.dialects.graph.composites import Pack, Unpack
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import (
     Broadcast,
@@ -31,9 +31,10 @@ from fusec.dialects.tensors import spec_of
 
 PIECE_BYTES = 1 << 19
 """The size of a piece of the largest value, which stays in cache and is worth a call of NumPy."""
+LONGEST_UNROLLED = 4
 DIVISIBLE = (
     *(Elementwise, Broadcast, Transpose, Reshape, Slice, Pad, Concat),
-    *(Reduction, Unpack, Dequantize),
+    *(Reduction, Pack, Unpack, Dequantize),
 )
 """The ops that have a rule. None of them can fail."""
 
@@ -49,6 +50,14 @@ class _Range(NamedTuple):
 
 def _shape(value: SSAValue) -> tuple[int, ...]:
     return concrete(spec_of(value).shape)
+
+
+def _elementwise(op: Elementwise, operands: list[Array], shape: tuple[int, ...]) -> Array:
+    """Evaluates the op. NumPy is slow to broadcast along a short last axis, so that is unrolled."""
+    if not 1 < shape[-1] <= LONGEST_UNROLLED or all(x.shape in (shape, ()) for x in operands):
+        return op.evaluate(*operands)
+    stretched = [np.broadcast_to(x, shape) for x in operands]
+    return np.stack([op.evaluate(*(x[..., n] for x in stretched)) for n in range(shape[-1])], -1)
 
 
 class _Pieces:
@@ -74,7 +83,9 @@ class _Pieces:
     def _by_rule(self, op: GraphOp, at: _Range) -> Array | None:
         x, shape = op.operands[0], replaced(_shape(op.result), at.axis, at.stop - at.start)
         if isinstance(op, Elementwise):
-            return op.evaluate(*(self._stretched(each, at, len(shape)) for each in op.operands))
+            return _elementwise(
+                op, [self._stretched(x, at, len(shape)) for x in op.operands], shape
+            )
         if isinstance(op, Broadcast):
             return np.broadcast_to(self._stretched(x, at, len(shape)), shape)
         if isinstance(op, Transpose):

@@ -27,6 +27,7 @@ from fusec.dialects.graph.movement import (
     View,
     beneath_views,
 )
+from fusec.dialects.graph.parameters import Parameter
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Fill, Iota
@@ -34,7 +35,9 @@ from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.tensors import regroups, spec_of
 from fusec.fusion.engine.policy import Demand, Policy
+from fusec.transforms.constants import recipe_of
 from fusec.transforms.layout_analysis import is_channelwise, stored_beneath
+from fusec.transforms.parameters.narrow import is_as_table
 
 INLINABLE = (Elementwise, Movement, Gather, Fill, Iota)
 FUSABLE = (*INLINABLE, Reduction, Contract, Scan, Accumulation, Copy, Assign)
@@ -184,8 +187,23 @@ def choose_inlined(
     return inlined if kept <= required else _inlined(readings, required | kept, policy)
 
 
+def _decoded_tables(readings: Readings) -> set[Operation]:
+    """Returns the ops on weights that only gathers need, which read few of their elements.
+
+    Folding has left these, so they are too large to be worth storing, on every call all the more.
+    """
+    found = set[Operation]()
+    for op in reversed(readings):
+        if isinstance(op, INLINABLE) and (uses := op.result.uses):
+            is_gathered = all(is_as_table(use) or use.operation in found for use in uses)
+            recipe = recipe_of(op.result) if is_gathered else None
+            if any(isinstance(each, Parameter) for each in recipe or ()):
+                found.add(op)
+    return found
+
+
 def _inlined(readings: Readings, required: Collection[SSAValue], policy: Policy) -> set[Operation]:
-    demands = _demands(readings, required)
+    demands, tables = _demands(readings, required), _decoded_tables(readings)
     inlined: set[Operation] = set()
     formulas: dict[SSAValue, _Formula] = {}
     for op, operands in readings.items():
@@ -211,7 +229,7 @@ def _inlined(readings: Readings, required: Collection[SSAValue], policy: Policy)
         fits &= is_free or len(streams) < policy.most_streams - 1
         if demand and fits and not is_free:
             fits = policy.recomputes(cost, len(streams), op.spec.size, demand)
-        if demand is None or fits:
+        if demand is None or fits or (op in tables and op_count <= MAX_INLINED_OPS):
             inlined.add(op)
             formulas[op.result] = _Formula(cost, op_count, depth, streams)
     return inlined

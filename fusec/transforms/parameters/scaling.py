@@ -23,7 +23,7 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.movement import Reshape, Transpose, View
+from fusec.dialects.graph.movement import Reshape, Transpose, View, beneath_views
 from fusec.dialects.nn.channels import BatchNorm, BiasAdd
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.transforms.constants import derived, digest_of, stored_beside, value_of
@@ -31,7 +31,7 @@ from fusec.transforms.guards import FusionPattern, Understood, joined_location
 from fusec.transforms.parameters import ranges
 from fusec.transforms.parameters.affine import Step, Term, carried, composed, step_of
 from fusec.transforms.parameters.layers import HEADROOM, LAYERS, Layer, headroom_of, layer_of
-from fusec.transforms.parameters.narrow import is_widened
+from fusec.transforms.parameters.narrow import is_as_table, is_widened, uses_beyond_widening
 from fusec.transforms.patterns import Pattern, PatternPass, Refusal, users
 
 _CROSSED = Reshape | Transpose
@@ -65,6 +65,8 @@ def _scaled_weight(layer: Layer, scale: Array, headroom: int, builder: GraphBuil
     weight, dtype = Tensor(builder, layer.weight), layer.op.spec.dtype
     if is_widened(layer.weight):
         raise Refusal("the weights are stored in a narrower type, which a scale would widen")
+    if any(map(is_as_table, uses_beyond_widening(beneath_views(layer.weight)))):
+        raise Refusal("the weights are also a table, which would then be held twice")
     ranges.check_scale(scale, dtype)
     axes = layer.reduction_axes
     return derived(
