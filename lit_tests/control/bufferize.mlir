@@ -198,3 +198,30 @@ func.func @too_small_to_undo(%x: tensor<1000xi64>, %v: tensor<2xi64>) -> tensor<
   graph.assign %x, %y
   func.return %found : tensor<2xi64>
 }
+
+// A new cache is laid out as it is returned, so it is not copied once more.
+// CHECK-LABEL: @new_cache(
+// CHECK:       graph.copy {{.*}} : tensor<3x1000x64xf32>
+// CHECK:       graph.assign_at
+// CHECK-NOT:   graph.copy
+// CHECK:       func.return
+func.func @new_cache(%rows: tensor<9x3x64xf32>, %at: tensor<9xi64>) -> tensor<3x1000x64xf32> {
+  %zeros = graph.fill {value = 0.0} : tensor<1000x3x64xf32>
+  %y = graph.scatter %zeros, %rows, %at
+  %back = graph.transpose %y {permutation = [1, 0, 2]}
+  %cache = graph.copy %back {order = [0, 1, 2]}
+  func.return %cache : tensor<3x1000x64xf32>
+}
+
+// Rows that the transpose would turn into columns are stored as rows.
+// CHECK-LABEL: @rows_stay_contiguous(
+// CHECK:       graph.copy {{.*}} : tensor<1000x64xf32>
+// CHECK:       graph.assign_at
+// CHECK:       graph.copy {{.*}} : tensor<64x1000xf32>
+func.func @rows_stay_contiguous(%rows: tensor<9x64xf32>, %at: tensor<9xi64>) -> tensor<64x1000xf32> {
+  %zeros = graph.fill {value = 0.0} : !all
+  %y = graph.scatter %zeros, %rows, %at
+  %back = graph.transpose %y {permutation = [1, 0]}
+  %copy = graph.copy %back {order = [0, 1]}
+  func.return %copy : tensor<64x1000xf32>
+}

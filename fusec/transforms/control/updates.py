@@ -200,8 +200,27 @@ def _store_rows(op: Scatter, x: Tensor, values: Tensor, positions: Sequence[Tens
     x.builder.results(AssignAt, *operands, combine=op.combine, **params)
 
 
+def _laid_out_for_reader(update: Update) -> Update:
+    """Returns the update with its base in the order of the one transpose that reads its result.
+
+    An update along an inner axis lies between two transposes, and a fill absorbs the first. A
+    transpose that moves the last axis is left alone, since the rows would no longer be contiguous.
+    """
+    op = update.op
+    reader = op.result.get_user_of_unique_use()
+    if update.views or not isinstance(reader, Transpose):
+        return update
+    if (order := reader.permutation)[-1:] != (len(order) - 1,):
+        return update
+    base = Tensor(builder_before(op), update.base).transpose(order)
+    op.operands[0] = (back := base.transpose([*map(order.index, range(len(order)))])).value
+    views = rearranged(back.value)[1][:1]
+    return Update(op, base.value, views, len(views), [op])
+
+
 def store_in_place(update: Update, copies: bool) -> SSAValue:
     """Replaces the update with a store and returns the new base, which is a copy if `copies`."""
+    update = _laid_out_for_reader(update) if copies else update
     builder, base = builder_before(update.outer), update.base
     if copies:
         order = tuple(range(spec_of(base).rank))
