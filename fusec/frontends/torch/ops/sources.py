@@ -18,7 +18,7 @@ def full(site: Site, like: Any, value: Operand, *_: Any) -> Tensor:
     return filled(site, value)
 
 
-@converts("zeros", "zeros_like", "zero", "empty.memory_format", "empty_strided")
+@converts("zeros", "zeros_like", "zero", "empty.memory_format", "empty_like", "empty_strided")
 def zeros(site: Site, *_: Any) -> Tensor:
     return filled(site, 0)
 
