@@ -74,6 +74,11 @@ class Contract(GraphOp):
         return first.apply(Contract, *others, **self.stated | changes)
 
     @property
+    def group(self) -> int:
+        """The terms that one instruction multiplies in each lane."""
+        return DOTS[self.dot].group if self.dot else 1
+
+    @property
     def is_mixed(self) -> bool:
         """Whether the operands may differ in type from the result, or hold several terms each."""
         return self.accumulator is not None or self.paired
@@ -165,7 +170,7 @@ class Contract(GraphOp):
 
     def _check_runs(self, b: Spec, constant: list[Spec]) -> None:
         """Checks the last axis, along which the `constant` operands must not vary."""
-        length, unit = self.domain[-1:], DOTS[self.dot].group if self.dot else 1
+        length, unit = self.domain[-1:], self.group
         if self.nibbles is not None and (self.nibbles != unit or b.dtype.bits != 8):
             raise FusecError(f"'nibbles' must be {unit} here, and needs bytes")
         multiple = unit * (2 if self.nibbles else 1)

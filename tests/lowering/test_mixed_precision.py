@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import random_products
 import torch
 from support import assert_same
 from weighted import model
@@ -263,3 +264,8 @@ def test_the_reference_evaluates_a_packed_product(rounds):
         **weights,
     )
     assert_product(evaluate_concrete(function.executable.weights.prepared, [x])[0], x, floats)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_products(seed):
+    random_products.check(seed)

@@ -21,6 +21,7 @@ from fusec.dialects.index import (
     dot,
     exact_quotient,
     names,
+    product,
     substitute,
     variable,
 )
@@ -101,6 +102,10 @@ class Contraction:
         return DOTS[self.reduce.dot].group if self.reduce.dot else 1
 
     @property
+    def operations(self) -> Index:
+        return ceildiv(product(self.nest.extents.values()), self.group)
+
+    @property
     def run(self) -> Run | None:
         """The parts of a term, if integer products are added to floats."""
         term, kind = self.reduce.operands[0], self.reduce.dot
@@ -109,8 +114,8 @@ class Contraction:
         (total,), (row_scale, scale) = map(_operands_of, _operands_of(term))
         if not isinstance(total.owner, arith.AddiOp):
             return Run(total, None, row_scale, scale)
-        product, once = _operands_of(total)
-        return Run(product, _operands_of(once)[1], row_scale, scale)
+        products, once = _operands_of(total)
+        return Run(products, _operands_of(once)[1], row_scale, scale)
 
     @property
     def product(self) -> Operation:

@@ -16,7 +16,6 @@ from xdsl.ir import Operation
 
 from fusec._private.xdsl import walk
 from fusec.costs import NEGLIGIBLE, costs_of
-from fusec.dialects.dots import DOTS
 from fusec.dialects.function import Sizes, estimate, function_around, functions
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
@@ -130,9 +129,8 @@ def _is_stored_anyway(op: Contract) -> bool:
 
 
 def _packed(op: Contract, b: Tensor, lanes: int) -> Tensor:
-    group = DOTS[op.dot].group if op.dot else 1
-    is_whole = exact_quotient(b.shape[op.reduced_axes[-1]], group) is not None
-    return in_panels(b, op.long_axes[-1], op.reduced_axes, lanes, group if is_whole else 1)
+    is_whole = exact_quotient(b.shape[op.reduced_axes[-1]], op.group) is not None
+    return in_panels(b, op.long_axes[-1], op.reduced_axes, lanes, op.group if is_whole else 1)
 
 
 @dataclass(frozen=True)

@@ -181,9 +181,10 @@ def _task_columns(contractions: Sequence[Contraction], grid: Extents, axis: str)
     costs, lanes = costs_of(contractions[0].nest), math.lcm(*(each.lanes for each in contractions))
     terms = sum(
         estimate(product(n for name, n in each.nest.extents.items() if name not in grid))
+        / each.group
         for each in contractions
     )
-    widest = min(_panel_elements(costs) // terms, WIDEST_VECTOR)
+    widest = min(int(_panel_elements(costs) / terms), WIDEST_VECTOR)
     is_in_place = any(each.needs_block_packing or each.takes_dots for each in contractions)
     if is_in_place:
         in_passes = all(each.nest.pass_terms for each in contractions)
@@ -227,7 +228,7 @@ def _task_rows(contractions: Sequence[Contraction], shape: TileShape, row: str) 
     count = maximum(count, ceildiv(extent, most))
     # An idle core is worse than any overhead, so a small result with many terms is cut finer.
     heights = [each.nest.height for each in contractions]
-    work = sum(product(each.nest.extents.values()) for each in contractions)
+    work = sum(each.operations for each in contractions)
     busy = minimum(work // costs.operations_in(costs.launch), costs.target.cores)
     count = maximum(count, minimum(ceildiv(busy, others), extent // max(heights)))
     count += count % 2 * minimum(count - 1, 1)  # An even number is shared out better.

@@ -31,5 +31,10 @@ def body_cost(nest: loop.Nest) -> int:
     return sum(map(op_cost, nest.body.ops))
 
 
+def _iterations(nest: loop.Nest) -> Index:
+    contraction = Contraction.of(nest)
+    return contraction.operations if contraction else product(nest.extents.values())
+
+
 def estimate_work(nests: Iterable[loop.Nest]) -> Index:
-    return sum(product(nest.extents.values()) * body_cost(nest) for nest in nests)
+    return sum(_iterations(nest) * body_cost(nest) for nest in nests)
