@@ -7,7 +7,7 @@
 // AVX2: graph.cast %a : tensor<50x64xf32>
 // AVX2-NOT: graph.cast
 // AVX2: graph.contract {{.*}}accumulator = "f32"
-// AVX2-NOT: dot
+// AVX2-NOT: dot =
 // AVX512-NOT: graph.cast
 // AVX512: graph.contract {{.*}}dot = "bf16"
 // ARM: graph.contract {{.*}}dot = "bf16"
@@ -21,7 +21,7 @@ func.func @bf16(%a: tensor<50x64xbf16>, %b: tensor<64x128xbf16>) -> tensor<50x12
 // Near miss: an f32 product keeps its subnormals, which the instruction would flush.
 // CHECK-LABEL: func.func @cast_to_f32
 // CHECK: graph.contract {{.*}}accumulator = "f32"
-// CHECK-NOT: dot
+// CHECK-NOT: dot =
 func.func @cast_to_f32(%a: tensor<50x64xbf16>, %b: tensor<64x128xbf16>) -> tensor<50x128xf32> {
   %x = graph.cast %a : tensor<50x64xf32>
   %w = graph.cast %b : tensor<64x128xf32>
@@ -68,7 +68,7 @@ func.func @zero_for_each_term(%a: tensor<50x64xui8>, %zero: tensor<64xui8>, %b: 
 // Near miss: these integers fit no instruction.
 // CHECK-LABEL: func.func @too_wide
 // CHECK: graph.contract
-// CHECK-NOT: dot
+// CHECK-NOT: dot =
 func.func @too_wide(%a: tensor<50x64xui16>, %b: tensor<64x128xi8>) -> tensor<50x128xi32> {
   %x = graph.cast %a : tensor<50x64xi32>
   %w = graph.cast %b : tensor<64x128xi32>

@@ -44,8 +44,9 @@ def can_group(op: Contract, group: int) -> bool:
         return False
     index = loops_over(op.operand_specs[0].shape)[1]
     name = str(index[axis])
-    if [coefficient(at, name) for at in a.source(index) if name in names(at)] != [1]:
-        return False
+    is_run = [coefficient(at, name) for at in a.source(index) if name in names(at)] == [1]
+    if not is_run and a.repeats:
+        return False  # Any other operand can be stored with its terms together.
     # Padding a copy must add little, and the copy must not repeat elements.
     may_pad = axis == len(op.domain) - 1 and estimate(count) > 2 * group and op.blocked is None
     return exact_quotient(count, group) is not None or (may_pad and not (a.repeats or b.repeats))

@@ -26,7 +26,7 @@ from fusec.dialects.target import MEMORY
 from fusec.lowering.prepare import decompose_in_regions
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.channelwise import panel_lanes
-from fusec.targets.cpu.schedule.integer_products import UseIntegerDots
+from fusec.targets.cpu.schedule.integer_products import ReadBytesChannelwise, UseIntegerDots
 from fusec.targets.cpu.schedule.narrow_operands import ReadNarrow, UseFloatDots
 from fusec.targets.cpu.schedule.operand_layouts import (
     Packing,
@@ -143,7 +143,8 @@ class CpuPack(PatternPass):
     def patterns(self) -> Sequence[Pattern[Any]]:
         layouts = LayoutAnalysis()
         thin = TakeDots, SplitTerms, SwapOperands
-        narrow, dots = (PackQuantized, ReadNarrow), (UseFloatDots, UseIntegerDots)
+        narrow = PackQuantized, ReadNarrow, ReadBytesChannelwise
+        dots = UseFloatDots, UseIntegerDots
         kinds = ReadImageInPlace, *narrow, PackChannelwise, *thin, *dots, PackColumns
         packing = (each(layouts) for each in kinds)
         return [*ChooseContractions().patterns(), *packing, StoreInPlace()]

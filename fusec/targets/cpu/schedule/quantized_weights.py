@@ -15,10 +15,10 @@ from fusec.dialects.dots import DOTS
 from fusec.dialects.dtypes import F32, I8, I32, U8, Array
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.composites import Unpack
+from fusec.dialects.graph.composites import Pack, Unpack
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Concat, View
-from fusec.dialects.graph.moves import picked, repeated
+from fusec.dialects.graph.moves import repeated, replaced, swapped
 from fusec.dialects.index import Indices, calls, ceildiv, variable
 from fusec.dialects.nn.quantization import Dequantize
 from fusec.dialects.target import Target, target_of
@@ -198,9 +198,9 @@ class PackQuantized(Packing):
         *outer, length = q.shape
         if weights.bits == 4 and length % (2 * group) == 0:
             runs = q.reshape((*outer, length // (2 * group), 2, group))
-            low, high = (picked(runs, -2, half) for half in (0, 1))
-            pairs = (low & 15 | high << 4).reshape((*outer, length // 2))
-            pairs = in_panels(pairs, columns, terms, lanes, group).reshape(low.shape)
+            pairs = swapped(runs).apply(Pack).cast(q.dtype).reshape((*outer, length // 2))
+            pairs = in_panels(pairs, columns, terms, lanes, group)
+            pairs = pairs.reshape(replaced(runs.shape, -2))
             q = repeated(pairs, pairs.rank - 2, 2).reshape(q.shape)
             params["nibbles"] = group
         else:

@@ -13,9 +13,10 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.packing import CpuPack
-from fusec.transforms.constants import is_constant
+from fusec.transforms.constants import deferred_folds, is_constant
 from fusec.transforms.parameters.layers import LAYERS
-from fusec.transforms.patterns import Pattern, PatternPass
+from fusec.transforms.parameters.tables import GatherFromPacked
+from fusec.transforms.patterns import Pattern, PatternPass, apply_patterns
 
 
 def _has_weights(op: GraphOp) -> bool:
@@ -55,4 +56,6 @@ class CpuPackWeights(PatternPass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         select_cpu(op)
-        super().apply(ctx, op)
+        with deferred_folds():  # A deferred copy shows how it is made.
+            super().apply(ctx, op)
+        apply_patterns(op, [GatherFromPacked(op)])
