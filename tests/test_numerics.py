@@ -64,7 +64,14 @@ def test_narrow_floats_round_at_every_op(dtype):
 
 def _narrow(a, b):
     scaled = (a.astype(np.float32) * np.float32(1.001)).astype(a.dtype)
-    return a * a + b, np.sqrt(a) / b, scaled, np.maximum(-a, abs(b))
+    return (
+        a * a + b,
+        np.sqrt(a) / b,
+        scaled,
+        np.maximum(-a, abs(b)),
+        a * a.dtype.type(4),
+        a * a.dtype.type(0.25),
+    )
 
 
 def test_a_nan_with_a_long_payload_stays_nan_in_bfloat16():

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import ClassVar, NamedTuple
 
 from fusec.dialects.dots import DOTS
-from fusec.dialects.dtypes import I32
+from fusec.dialects.dtypes import BF16, I32
 from fusec.dialects.errors import FusecError
 from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
@@ -27,6 +27,7 @@ from fusec.dialects.nn.windowed import (
     windows,
 )
 from fusec.dialects.op import INTEGER, param
+from fusec.dialects.target import target_of
 from fusec.dialects.tensors import Spec
 
 FEW_CHANNELS = 8
@@ -116,7 +117,7 @@ def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tenso
 def _dense(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     """Returns a contraction for each group, with its outputs as the columns."""
     if weight.dtype is I32 and isinstance(each := weight.shape[1], int) and each % DOT_GROUP:
-        x, weight, axes = _in_whole_groups(x, weight, axes, groups)
+        x, weight = _in_whole_groups(x, weight, axes, groups)
     count = len(axes)
     batch, (outputs, each, *window) = x.shape[0], weight.shape
     space = [axis.windows for axis in axes]
@@ -135,13 +136,13 @@ def _dense(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
 
 def _in_whole_groups(
     x: Tensor, weight: Tensor, axes: list[Axis], groups: int
-) -> tuple[Tensor, Tensor, list[Axis]]:
+) -> tuple[Tensor, Tensor]:
     """Adds channels of zeros, so that a dot instruction can take the terms a group at a time."""
     batch, channels, *space = x.shape
     x = x.reshape((batch, groups, each := channels // groups, *space))
     more = [Axis(0, 1, 1, 1, 0, -each % DOT_GROUP), *[Axis(0, 1, 1, 1, 0, 0)] * len(axes)]
     x, weight = padded(x, more, 0), padded(weight, more, 0)
-    return x.reshape((batch, groups * weight.shape[1], *space)), weight, axes
+    return x.reshape((batch, groups * weight.shape[1], *space)), weight
 
 
 def channelwise_patches(x: Tensor, axes: list[Axis], groups: int, outputs: Index) -> Tensor:
@@ -204,6 +205,10 @@ class Conv(Convolving):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         x, weight, *bias = operands
+        each = weight.shape[1]
+        is_odd = self.groups == 1 and isinstance(each, int) and each > 1 and each % 2
+        if is_odd and x.dtype is BF16 and target_of(self).has("dot-bf16"):
+            x, weight = _in_whole_groups(x, weight, self.axes, 1)
         x = arranged(x.widen(), weight.shape, self.groups)
         return self.finished(convolved(x, weight.widen(), self.axes, self.groups), bias)
 

@@ -16,6 +16,7 @@ from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec._private.xdsl import walk
 from fusec.dialects.dtypes import BOOL, Array, DType, Number
+from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.base import GraphOp
@@ -39,9 +40,10 @@ from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Constant, Fill
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.index import product
+from fusec.dialects.placement import is_plain
 from fusec.dialects.tensors import Spec, broadcast_shapes, spec_of
 from fusec.transforms.merging import merge_equal_ops
-from fusec.transforms.patterns import Identity, Pattern, apply_patterns, producer
+from fusec.transforms.patterns import Identity, Pattern, apply_patterns, producer, users
 
 LARGEST_FOLDED = 256
 
@@ -185,6 +187,31 @@ class MergeLosslessCasts(Identity[ew.Cast]):
         if x is None or x.dtype is not op.spec.dtype:
             return None
         return x if _holds_all(operands[0].dtype, x.dtype) else None
+
+
+class NarrowBeforeSlicing(Identity[ew.Cast]):
+    """cast(slice(x)) = slice(cast(x)), where all of x is narrowed so, and can be stored narrow."""
+
+    root, producers = ew.Cast, (Slice,)
+
+    def equivalent(self, op: ew.Cast, *operands: Tensor) -> Tensor | None:
+        dtype, part = op.spec.dtype, producer(operands[0], Slice)
+        if part is None or not dtype.is_float or dtype.bits >= part.spec.dtype.bits:
+            return None
+        x = Tensor(operands[0].builder, part.operands[0])
+        casts = [
+            reader
+            for user in users(x.value)
+            for reader in (users(user.result) if isinstance(user, Slice) else [user])
+        ]
+        sizes = [
+            each.spec.size
+            for each in casts
+            if isinstance(each, ew.Cast) and each.spec.dtype is dtype and is_plain(each)
+        ]
+        if len(sizes) < len(casts) or estimate(sum(sizes)) < estimate(x.spec.size):
+            return None
+        return x.cast(dtype).apply(Slice, **part.stated)
 
 
 def _holds_all(wide: DType, narrow: DType) -> bool:
@@ -345,6 +372,7 @@ class Simplify(ModulePass):
             MergeTransposes(),
             MergeCopies(),
             MergeLosslessCasts(),
+            NarrowBeforeSlicing(),
             DropNeutralOperand(),
             DivideByPowerOfTwo(),
             ExpandSmallPower(),

@@ -112,3 +112,28 @@ func.func @dynamic_broadcasts(%x: tensor<?xf32, #graph.dims<A>>, %b: tensor<?xf3
   %twice = graph.dynamic_broadcast %once : tensor<?xf32, #graph.dims<C>>
   func.return %twice : tensor<?xf32, #graph.dims<C>>
 }
+
+// CHECK-LABEL: func.func @narrows_before_slicing
+// CHECK-NEXT: %[[NARROW:.*]] = graph.cast %x : tensor<8xbf16>
+// CHECK-NEXT: graph.slice %[[NARROW]] {start = [0], size = [4]}
+// CHECK-NEXT: graph.slice %[[NARROW]] {start = [4], size = [4]}
+func.func @narrows_before_slicing(%x: tensor<8xf32>) -> (tensor<4xbf16>, tensor<4xbf16>) {
+  %first = graph.slice %x {start = [0], size = [4]}
+  %second = graph.slice %x {start = [4], size = [4]}
+  %a = graph.cast %first : tensor<4xbf16>
+  %b = graph.cast %second : tensor<4xbf16>
+  func.return %a, %b : tensor<4xbf16>, tensor<4xbf16>
+}
+
+// CHECK-LABEL: func.func @narrows_only_a_part
+// CHECK-NOT: tensor<8xbf16>
+// CHECK: func.return
+func.func @narrows_only_a_part(%x: tensor<8xf32>, %y: tensor<8xf32>)
+    -> (tensor<4xbf16>, tensor<4xf32>, tensor<4xbf16>) {
+  %first = graph.slice %x {start = [0], size = [4]}
+  %wide = graph.slice %x {start = [4], size = [4]}
+  %half = graph.slice %y {start = [0], size = [4]}
+  %a = graph.cast %first : tensor<4xbf16>
+  %b = graph.cast %half : tensor<4xbf16>
+  func.return %a, %wide, %b : tensor<4xbf16>, tensor<4xf32>, tensor<4xbf16>
+}

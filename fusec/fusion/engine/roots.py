@@ -221,7 +221,7 @@ def _inlined(readings: Readings, required: Collection[SSAValue], policy: Policy)
         demand = demands.get(op.result)
         is_free = isinstance(op, (View, Fill, Iota))
         fits = op_count <= MAX_INLINED_OPS and depth <= MAX_NESTED_RESHAPES
-        if demand and isinstance(op, Elementwise) and (demand.readers > 1 or type(op) is Saturate):
+        if demand and isinstance(op, Elementwise) and (demand.readers > 1 or _ends_narrow(op)):
             # An epilogue costs next to nothing, and the readers then have one tensor to read, or a
             # narrower one.
             fits &= not any(map(_is_contracted, streams))
@@ -233,6 +233,12 @@ def _inlined(readings: Readings, required: Collection[SSAValue], policy: Policy)
             inlined.add(op)
             formulas[op.result] = _Formula(cost, op_count, depth, streams)
     return inlined
+
+
+def _ends_narrow(op: Elementwise) -> bool:
+    """Returns whether the op quantises, or gives narrow elements that another kernel will pad."""
+    is_padded = any(isinstance(use.operation, Pad) for use in op.result.uses)
+    return type(op) is Saturate or (is_padded and op.spec.dtype.bits < 32)
 
 
 def _varies_in_a_row(value: SSAValue) -> bool:

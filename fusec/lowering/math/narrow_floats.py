@@ -33,11 +33,24 @@ def to_bfloat16(x: Scalar) -> Scalar:
     return _high_half(where(x.is_nan(), bits | 0x400000, _rounded(bits)))
 
 
+def _is_whole_power_of_two(value: SSAValue) -> bool:
+    while isinstance(op := value.owner, Operation) and op.name in (
+        "vector.broadcast",
+        "arith.extf",
+    ):
+        value = op.operands[0]
+    if not isinstance(op, ConstantOp) or not isinstance(op.value, FloatAttr):
+        return False
+    fraction, exponent = math.frexp(op.value.value.data)
+    return fraction == 0.5 and exponent > 0
+
+
 def shorter_roundings(root: Operation) -> dict[Operation, Callable[[Scalar], Scalar]]:
     """Returns an expansion for each conversion to bf16 that needs less than `to_bfloat16`.
 
-    A choice among bf16 values needs no rounding. Arithmetic on them needs no test for NaN: a CPU
-    gives an operand's NaN or its default one, and neither has a bit in the low half.
+    A choice among bf16 values needs no rounding, nor does doubling one any number of times.
+    Arithmetic on them needs no test for NaN: a CPU gives an operand's NaN or its default one, and
+    neither has a bit in the low half.
     """
     exact: set[SSAValue] = set()
     has_short_nans: set[SSAValue] = set()
@@ -58,7 +71,8 @@ def shorter_roundings(root: Operation) -> dict[Operation, Callable[[Scalar], Sca
                 has_short_nans.update(op.results)
         elif op.name in _CHOOSING or op.name in _ARITHMETIC:
             operands = op.operands[_CHOOSING.get(op.name, 0) :]
-            if op.name in _CHOOSING and exact.issuperset(operands):
+            is_doubling = op.name == "arith.mulf" and any(map(_is_whole_power_of_two, operands))
+            if (op.name in _CHOOSING or is_doubling) and exact.issuperset(operands):
                 exact.update(op.results)
             if has_short_nans.issuperset(operands):
                 has_short_nans.update(op.results)
