@@ -91,7 +91,8 @@ class Attending(Composite):
     With a `dropout` rate, a seed follows the masks, and the softmax goes through `nn.dropout`. With
     `bounded`, the decomposition works out which keys each query sees, so kernels can skip the rest.
     With `cached`, k and v are read where they lie, and keys are skipped by the masks alone, so a
-    NaN in a hidden one need not spread.
+    NaN in a hidden one need not spread. With `narrow`, the softmax's weights and their gradient
+    are rounded to the type of q before they are multiplied.
     With `split`, the log-sum-exp is two values that add up to it: the greatest score, and the rest.
     Their sum would lose the rest where a large mask covers a whole row.
     """
@@ -106,6 +107,7 @@ class Attending(Composite):
     dropout = param(REAL, 0.0)
     bounded = param(FLAG, False)
     cached = param(FLAG, False)
+    narrow = param(FLAG, False)
     split = param(FLAG, False)
 
     def inputs(self, operands: Sequence[T]) -> Sequence[T]:
@@ -145,6 +147,10 @@ class Attending(Composite):
 
     def by_rows(self, a: Tensor, b: Tensor) -> Tensor:
         return a.apply(MatMul, b, blocked="streamed" if self.cached else "rows")
+
+    def rounded(self, weights: Tensor) -> Tensor:
+        """Returns the first operand of a product with k, v, q or dy."""
+        return weights.cast(self.operand_specs[0].dtype).widen() if self.narrow else weights
 
     def scaled(self, x: Tensor, width: Index) -> Tensor:
         if self.scale is not None:
@@ -246,7 +252,8 @@ class Attention(Attending):
             is_zeroed = self.masks(operands)[-1]
         else:
             is_zeroed = shift.equals(-math.inf) if rule == "masked" else ~shift.apply(ew.IsFinite)
-        y = self.by_rows(self.dropped(weights, scores, operands), _for_each_head(v, q))
+        kept = self.rounded(self.dropped(weights, scores, operands))
+        y = self.by_rows(kept, _for_each_head(v, q))
         y = y * (1 / (total if rule == "none" else select(is_zeroed, 1, total)))
         shift, _, total = self._weights(scores) if is_given else (shift, weights, total)
         rest = select(shift.apply(ew.IsFinite), total.apply(ew.Log), math.nan)
@@ -307,7 +314,8 @@ class AttentionGrad(Attending):
         for mask in self.score_masks(masks):
             if mask.dtype is BOOL and self.masked_score != -math.inf:
                 dscores = select(mask, dscores, 0)
-        shares = self.dropped(shares, scores, operands)
+        shares = self.rounded(self.dropped(shares, scores, operands))
+        dscores = self.rounded(dscores)
         _, keys, values = self.inputs(operands)[:3]
         return [
             _summed_like(self.by_rows(dscores, _for_each_head(k, q)), q, q),

@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.costs import NEGLIGIBLE, costs_of
+from fusec.dialects.dtypes import BF16
 from fusec.dialects.function import Sizes, estimate, function_around
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.elementwise import Elementwise
@@ -76,6 +77,21 @@ class SkipHiddenKeys(Pattern[Attending]):
         rewriter.replace(op, [], [x.value for x in builder.results(type(op), *operands, **params)])
 
 
+class RoundWeights(Pattern[Attending]):
+    """Sets `narrow` where that puts every product on the bf16 dot instruction, as torch does."""
+
+    root = (Attention, AttentionGrad)
+
+    def rewrite(self, op: Attending, rewriter: PatternRewriter) -> None:
+        costs, q = costs_of(op), op.inputs(op.operand_specs)[0]
+        if op.narrow or q.dtype is not BF16 or not costs.target.has("dot-bf16"):
+            return
+        # Fewer queries wait for memory, and would gain nothing for what they lose.
+        if Sizes(function_around(op)).at_least(q.shape[-2], costs.balance(MEMORY)):
+            (twin := op.clone()).narrow = True
+            rewriter.replace(op, twin)
+
+
 class LayOutMasksByRows(Pattern[Attending]):
     """Copies a bias that the batch shares, if its rows do not lie together.
 
@@ -119,7 +135,8 @@ class BoundAttention(PatternPass):
     name = "bound-attention"
 
     def patterns(self) -> Sequence[Pattern[Any]]:
-        return [ShareRepeatedHeads(), ReadCacheInPlace(), SkipHiddenKeys(), LayOutMasksByRows()]
+        keys = ShareRepeatedHeads(), ReadCacheInPlace(), SkipHiddenKeys()
+        return [*keys, RoundWeights(), LayOutMasksByRows()]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         has_changed = apply_patterns(op, self.patterns())

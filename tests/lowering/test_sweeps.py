@@ -1,15 +1,19 @@
 """Attention over blocks of keys, against torch in float64 and against the reference evaluator."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from compiled_programs import check_against_reference, schedule
+from ml_dtypes import bfloat16
 from support import assert_close, gradients, tensors
 
 import fusec
 from fusec import nn
 from fusec.dialects import loop
+from fusec.targets.cpu import processors
 
 QUERIES, KEYS = 301, 1131
 AHEAD = np.arange(KEYS) - np.arange(QUERIES)[:, None]
@@ -104,6 +108,32 @@ def test_any_legal_fusion_is_right(normal, policy):
     operands = [normal(2, n, 16) for n in (150, 150, 200, 200)]
     compiled = fusec.compile(source, policy=policy)
     check_against_reference(compiled, *operands, normal(200) > -1, np.int64(0))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_bfloat16_dots_at_odd_lengths(normal, schedule_for, is_causal):
+    """The error is that of rounding each weight, and the result, to bfloat16."""
+    schedule_for(processors.ZEN5)
+    x, kv = "tensor<2x?x16xbf16, #graph.dims<Q>>", "tensor<2x?x16xbf16, #graph.dims<K>>"
+    causal = f"causal = {str(is_causal).lower()}"
+    compiled = fusec.compile(f"""
+    func.func @main(%dy: {x}, %q: {x}, %k: {kv}, %v: {kv}) -> ({x}, {x}, {kv}, {kv}) {{
+      %y, %l = nn.attention %q, %k, %v {{{causal}}}
+      %dq, %dk, %dv = nn.attention_grad %dy, %q, %k, %v, %y, %l {{saved = true, {causal}}}
+      func.return %y, %dq, %dk, %dv : {x}, {x}, {kv}, {kv}
+    }}""")
+    by_torch = partial(F.scaled_dot_product_attention, is_causal=is_causal)
+    for queries, keys in ((1, 2), (3, 1), (169, 513), (90, 130)):
+        arrays = [normal(2, n, 16).astype(bfloat16) for n in (queries, queries, keys, keys)]
+        wide = [each.astype(np.float64) for each in arrays]
+        expected = by_torch(*tensors(*wide[1:])).numpy(), *gradients(by_torch, *wide)
+        for got, wanted in zip(compiled(*arrays), expected, strict=True):
+            assert abs(got.astype(np.float64) - wanted).max() <= 2**-6 * max(abs(wanted).max(), 0.5)
+    kernels, _ = schedule(compiled, *arrays)
+    products = [
+        x for each in kernels for x in each.walk() if isinstance(x, loop.Reduce) and x.lanes
+    ]
+    assert [each.dot for each in products] == ["bf16"] * 7
 
 
 def test_a_maximum_that_keeps_growing(normal, vector_bits):

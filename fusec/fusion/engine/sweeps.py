@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from fusec.dialects.dtypes import BF16, F32
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.blockwise import Bounded, ShiftedExp
 from fusec.dialects.graph.contraction import Contract
@@ -91,6 +92,8 @@ def _is_linear(op: Operation, scaled: Collection[SSAValue]) -> bool:
     if isinstance(op, ew.Select):
         others = (x.owner for x in op.operands[1:] if x not in scaled)
         return all(isinstance(each, Fill) and each.value == 0 for each in others)
+    if isinstance(op, ew.Cast):  # It rounds alike at any scale, if the type has the range.
+        return op.spec.dtype in (BF16, F32)
     return sum(which) == 1 and isinstance(op, ew.Mul | Contract | Sum | View | Copy)
 
 

@@ -76,6 +76,8 @@ def with_best_dot(
     """
     if has_bf16_dot(op) and can_group(op, DOTS["bf16"].group):
         return *in_groups(op, a, b, DOTS["bf16"].group, layouts), "bf16"
+    if has_bf16_dot(op) and op.blocked and producer(Moved.of(a.value).base, ew.Cast):
+        return a, b, "bf16"  # The first is rounded into a local, which `local_pairs.py` arranges.
     return cast_in_memory(a, op.spec.dtype), b, None
 
 

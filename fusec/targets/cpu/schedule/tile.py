@@ -51,6 +51,7 @@ from fusec.lowering.transposed_access import transposed_loads, transposed_moves
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.blocked import adjust_tile_shape, summed_axes
 from fusec.targets.cpu.schedule.contraction import contractions_in
+from fusec.targets.cpu.schedule.local_pairs import pair_local_terms
 from fusec.targets.cpu.schedule.locals import widen_local
 from fusec.targets.cpu.schedule.loop_order import LoopOrder, copies_short_runs
 from fusec.targets.cpu.schedule.partials import (
@@ -332,6 +333,7 @@ class CpuTile(ModulePass):
         add_contraction_locals(kernel, shape, sizes)
         for sweep in sweeps:
             sweep.finish()
+        pair_local_terms(kernel)
         return tiler.partials
 
     def _tile_for_calls(
