@@ -112,6 +112,22 @@ def test_the_longest_sum_does_not_overflow(terms, is_refused):
     assert bool(refusals(session, feeds)) == is_refused
 
 
+@pytest.mark.parametrize(
+    ("zero", "axis", "is_refused"), [(-128, 1, False), (0, 1, True), (-128, 0, True)]
+)
+def test_probabilities_bound_a_sum_of_any_length(zero, axis, is_refused):
+    text = f"""m (float[3, n] scores, int8[n, 20] q) => (float[3, 20] y) {{
+        shares = Softmax<axis = {axis}>(scores)
+        rounded = QuantizeLinear(shares, s, z)
+        x = DequantizeLinear(rounded, s, z)
+        values = DequantizeLinear(q, scales)
+        y = MatMul(x, values)
+    }}"""
+    source = model(text, s=np.float32(1 / 255), z=I8(zero), scales=scales(20))
+    feeds = {"scores": scales(3, 45) * 300, "q": integers(I8, 45, 20)}
+    assert bool(refusals(check(source, feeds), feeds)) == is_refused
+
+
 def test_moves_between_equal_scales_are_exact():
     text = """m (uint8[n, 4, 6, 6] q, float[n, 2, 5, 5] other) => (uint8[n, 6, 5, 5] y) {
         x = DequantizeLinear(q, s, z)

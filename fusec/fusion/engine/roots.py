@@ -247,10 +247,13 @@ def _varies_in_a_row(value: SSAValue) -> bool:
 
 
 def _is_contracted(value: SSAValue) -> bool:
-    """Returns whether the value is a contraction's result, or the plain copy that packing adds."""
+    """Returns whether the value is a contraction's result, or the plain copy that packing adds.
+
+    Rounded integers that are kept count too, since one epilogue may round twice.
+    """
     if isinstance(op := value.owner, Copy) and op.order is None:
         op = op.operands[0].owner
-    return isinstance(op, Contract)
+    return isinstance(op, Contract | Saturate)
 
 
 def _stacks_rows(op: GraphOp) -> bool:

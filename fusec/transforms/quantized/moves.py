@@ -15,11 +15,11 @@ from xdsl.ir import SSAValue
 from fusec.dialects.dtypes import DType
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.movement import After, Concat, Gather, Pad, View
+from fusec.dialects.graph.movement import After, Concat, Gather, Pad, Reshape, Transpose, View
 from fusec.dialects.nn.pools import MaxPool
 from fusec.dialects.nn.quantization import Dequantize, Quantize
 from fusec.dialects.tensors import Spec
-from fusec.transforms.patterns import Identity, producer
+from fusec.transforms.patterns import Identity, producer, users
 from fusec.transforms.simplify import uniform_value
 
 _MOVES = (View, Pad, Concat, Gather, MaxPool)
@@ -94,6 +94,7 @@ class CancelRequantize(Identity[Quantize]):
 class QuantizeBeforeMove(Identity[Quantize]):
     """quantize(move(x)) = move(quantize(x)), where the quantisation then cancels for some source.
 
+    It also goes before a reshape or a transpose, and so into the loops that compute x.
     A max pool must meet no NaN, which wins among floats and would lose as the least integer.
     """
 
@@ -104,7 +105,8 @@ class QuantizeBeforeMove(Identity[Quantize]):
         if (move := _move(x.value)) is None or (levels := _levels(op)) is None:
             return None
         sources = [*_sources(x.value)]
-        if levels not in map(_levels_of, sources):
+        is_free = isinstance(move, Reshape | Transpose) and len(users(x.value)) == 1
+        if not is_free and levels not in map(_levels_of, sources):
             return None
         if isinstance(move, MaxPool) and not all(map(_has_no_nan, sources)):
             return None

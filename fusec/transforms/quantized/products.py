@@ -6,6 +6,7 @@ That holds where neither scale varies along the terms of a sum. It changes only 
 and their sum are now exact, where each was rounded.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,7 +24,8 @@ from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.movement import After, Reshape, Transpose, View
 from fusec.dialects.index import Index, product
 from fusec.dialects.nn.convolution import Conv
-from fusec.dialects.nn.quantization import Dequantize
+from fusec.dialects.nn.quantization import Dequantize, Quantize
+from fusec.dialects.nn.softmax import Softmax
 from fusec.dialects.target import target_of
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.transforms.constants import stored_beside
@@ -32,6 +34,7 @@ from fusec.transforms.parameters.affine import carried, factor_of
 from fusec.transforms.parameters.layers import like, trimmed
 from fusec.transforms.patterns import Pattern, Refusal, producer
 from fusec.transforms.quantized.requantizing import requantization
+from fusec.transforms.simplify import uniform_value
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,22 @@ class _Operand:
         low, high = dtype.limits
         return int(max(high - least, most - low))
 
+    def row_total(self) -> float:
+        """Returns a bound on the magnitudes along the last axis added up, for any length.
+
+        Rounded probabilities have one: they add up to 1, and rounding at most doubles each.
+        """
+        q, _, *zero = self.source.operands
+        if self.views or (quantizer := producer(_same_rows(q), Quantize)) is None:
+            return math.inf
+        x, scale, *own_zero = quantizer.operands
+        zeros = [uniform_value(each[0]) if each else 0 for each in (zero, own_zero)]
+        # NaN becomes the least integer, which must therefore stand for 0.
+        if zeros != [spec_of(q).dtype.limits[0]] * 2 or not _is_probabilities(x):
+            return math.inf
+        level = spec_of(x).dtype.round(uniform_value(scale) or 0)
+        return 4 / level if level > 0 else math.inf  # The rest is room for errors of rounding.
+
     def integers(self, builder: GraphBuilder) -> Tensor:
         """Builds the integers less their zero points. One zero point for all goes last."""
         q, *rest = (Tensor(builder, each) for each in self.source.operands)
@@ -87,6 +106,21 @@ class _Operand:
         for view in self.views:
             x = x.apply(type(view), spec=Spec(view.spec.shape, x.dtype), **view.stated)
         return x
+
+
+def _same_rows(value: SSAValue) -> SSAValue:
+    """Returns the value beneath any reshapes that leave its last axis alone."""
+    while (op := producer(value, Reshape)) and op.operand_specs[0].shape[-1:] == op.spec.shape[-1:]:
+        value = op.operands[0]
+    return value
+
+
+def _is_probabilities(value: SSAValue) -> bool:
+    """Returns whether the value is a softmax along the last axis, perhaps with some zeroed."""
+    if (select := producer(value, ew.Select)) and uniform_value(select.operands[1]) == 0:
+        value = select.operands[2] if select.operands[2].type == value.type else value
+    softmax = producer(_same_rows(value), Softmax)
+    return softmax is not None and softmax.axis % softmax.spec.rank == softmax.spec.rank - 1
 
 
 def _operand(value: SSAValue) -> _Operand | None:
@@ -128,7 +162,8 @@ class _FormIntegerProduct(Pattern[GraphOp]):
         largest_term, dtype = a.magnitude() * b.magnitude(), op.spec.dtype.working
         count, (first, second) = self.sums(op, a.scale(), b.scale())
         most_terms = int(I32.limits[1]) // largest_term
-        if not Sizes(function_around(op)).at_most(count, most_terms):
+        is_small = isinstance(op, MatMul) and a.row_total() * b.magnitude() <= I32.limits[1]
+        if not is_small and not Sizes(function_around(op)).at_most(count, most_terms):
             raise Refusal(f"its sums have {count} terms, and over {most_terms} could overflow")
         with np.errstate(all="ignore"):
             ranges.check_scale(scale := first * second, dtype)
