@@ -61,6 +61,7 @@ from fusec.transforms.parameters.siblings import MergeLayers
 from fusec.transforms.place import Place
 from fusec.transforms.quantized.passes import FoldQdq
 from fusec.transforms.raising.composites import RaiseComposites, RaiseWhereAllowed
+from fusec.transforms.result_copies import DropResultCopies
 from fusec.transforms.scatters import ExpandScatters
 from fusec.transforms.simplify import Simplify
 from fusec.transforms.sorts import ExpandSorts, IsolateSorts
@@ -154,6 +155,7 @@ class Fuse(Pipeline):
             FormSegments(),
             PoolTotals(),
             Bufferize(),
+            DropResultCopies(),
             IsolateSorts(),
             FuseRegions(self.policy, self.target or PlanFusion.target),
         )
@@ -289,7 +291,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
-    *(BoundAttention, ExpandScatters, ReserveGrowth),
+    *(BoundAttention, DropResultCopies, ExpandScatters, ReserveGrowth),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, MergeEqualBuffers, CpuTile, CpuCollapse, CpuStream, CpuUnitStrides),
     *(ShareKernels, CpuVectorize, ExpandMath),

@@ -351,17 +351,24 @@ class Pad(Movement):
         return padded
 
 
+def require_order(order: Sequence[int] | None, x: Spec) -> None:
+    if order is not None and sorted(order) != list(range(x.rank)):
+        raise FusecError(f"{list(order)} is not an order of the axes of {x}")
+
+
 class Concat(Movement):
-    """Joins the operands along `axis`."""
+    """Joins the operands along `axis`. If the result is stored, `order` is as for `graph.copy`."""
 
     name = "graph.concat"
     arity = any_number(1)
     axis = param(INTEGER, 0)
+    order = optional(INTEGERS)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         require_kind(ANY, *operands)
         first = operands[0]
         (axis,) = normalize_axes([self.axis], first.rank)
+        require_order(self.order, first)
         before, after = first.shape[:axis], first.shape[axis + 1 :]
         for x in operands:
             if x.rank != first.rank or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):

@@ -11,7 +11,7 @@ from xdsl.traits import MemoryWriteEffect
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import GraphOp, require_same
-from fusec.dialects.graph.movement import Reshape, Slice, Transpose, View
+from fusec.dialects.graph.movement import Reshape, Slice, Transpose, View, require_order
 from fusec.dialects.index import Indices
 from fusec.dialects.op import INTEGERS, optional
 from fusec.dialects.tensors import Spec
@@ -27,8 +27,7 @@ class Copy(GraphOp):
     order = optional(INTEGERS)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        if self.order is not None and sorted(self.order) != list(range(operands[0].rank)):
-            raise FusecError(f"{list(self.order)} is not an order of the axes of {operands[0]}")
+        require_order(self.order, operands[0])
         return operands
 
     def evaluate(self, *operands: Array) -> Array:

@@ -20,7 +20,15 @@ from fusec.dialects.graph.composites import Composite
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.control import Fence, is_sized
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Gather, Movement, Reshape, Transpose, View, beneath_views
+from fusec.dialects.graph.movement import (
+    Concat,
+    Gather,
+    Movement,
+    Reshape,
+    Transpose,
+    View,
+    beneath_views,
+)
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.sources import Data, Fill, Iota
 from fusec.dialects.graph.storage import Barrier, Copy
@@ -65,7 +73,7 @@ def convolution_order(weight: Spec, groups: int) -> tuple[int, ...] | None:
 
 def fixed_layout(op: Operation) -> Indices | None:
     """Returns the strides of the op's result, if they do not depend on those of its operands."""
-    if isinstance(op, Copy) and op.order is not None:
+    if isinstance(op, Copy | Concat) and op.order is not None:
         return dense_strides(op.spec.shape, op.order)
     if isinstance(op, Conv) and (order := convolution_order(op.operand_specs[1], op.groups)):
         return dense_strides(op.spec.shape, order)

@@ -181,3 +181,17 @@ def test_an_empty_input_that_is_not_only_joined_is_imported_again(normal):
         y = ReduceMax<keepdims = 0>(past)
     }""")
     assert len(check(source, {"past": normal(0), "x": normal(3)})._variants) == 2
+
+
+@pytest.mark.parametrize("target", ["cpu", "numba"])
+def test_a_cache_that_grows_is_stored_once_and_row_major(target, normal):
+    source = model("""g (float[3, p, 8] past, float[n, 3, 8] x)
+    => (float[3, ?, 8] present, float[3, ?, ?] y) {
+        new = Transpose<perm = [1, 0, 2]>(x)
+        present = Concat<axis = 1>(past, new)
+        keys = Transpose<perm = [0, 2, 1]>(present)
+        y = MatMul(new, keys)
+    }""")
+    feeds = {"past": normal(3, 2, 8), "x": normal(40, 3, 8)}
+    report = check(source, feeds, target=target).explain(feeds)
+    assert sum(kernel.ops.count("graph.copy") for kernel in report.kernels) == 1  # That of y.

@@ -160,7 +160,7 @@ class Staging:
             Stage(len(self.stages), op, backward_slice, reads, checks_bounds=checks_bounds)
         )
         for result in op.results:
-            self.layouts[result] = dense_strides(spec_of(result).shape)
+            self.layouts[result] = fixed_layout(op) or dense_strides(spec_of(result).shape)
         if isinstance(op, Barrier):
             self.layouts[op.result] = self.layouts[op.operands[0]]
 
