@@ -13,7 +13,7 @@ from fusec.dialects.lane_types import (
     require_same,
     require_same_lanes,
 )
-from fusec.dialects.op import FLAG, Op, one_of, param
+from fusec.dialects.op import FLAG, Op, one_of, optional, param
 
 
 class Lanewise(Op):
@@ -59,11 +59,15 @@ class Select(Lanewise):
 
 
 class Convert(Lanewise):
-    """The conversion to, from or between integers that LLVM calls `kind`."""
+    """The conversion to, from or between integers that LLVM calls `kind`.
+
+    A `trunc` of a value that fits may name the extension that it is `undone_by`.
+    """
 
     name = "loop.convert"
     arity = 1
     kind = param(one_of("sext", "zext", "trunc", "sitofp", "uitofp", "fptosi", "fptoui"))
+    undone_by = optional(one_of("sext", "zext"))
 
     def check(self) -> None:
         (source, _), (result, _) = lanes_in(self.operands[0]), lanes_in(self.result)

@@ -283,7 +283,18 @@ class Scalar:
             return self.bitcast(dtype)
         return self._convert(("sext" if is_signed else "zext") if wider else "trunc", dtype)
 
+    def fitted(self, dtype: DType) -> Scalar:
+        """Narrows an integer that is known to fit, so that widening it again costs nothing."""
+        undone_by = "sext" if dtype.kind == "i" else "zext"
+        return self.apply("loop.convert", dtype=dtype, kind="trunc", undone_by=undone_by)
+
     def _convert(self, kind: str, dtype: DType) -> Scalar:
+        op, type_ = self.value.owner, value_type(dtype, self.lanes)
+        if isinstance(op, lanewise.Convert) and (op.undone_by, op.operands[0].type) == (
+            kind,
+            type_,
+        ):
+            return self.builder.wrap(op.operands[0], dtype)
         return self.apply("loop.convert", dtype=dtype, kind=kind)
 
     def _rounded_to_odd(self) -> Scalar:

@@ -143,8 +143,9 @@ class Saturate(Elementwise):
         # bits. An odd offset cannot go with that number, as it would turn ties the other way.
         odd, shift = offset & 1, 3 << (x.dtype.precision - 2)
         rounded = x + ((offset - odd).cast(x.dtype) + shift)
-        bits = rounded.bitcast(dtypes.BY_NAME[f"i{x.dtype.bits}"])
-        return (bits + odd.cast(bits.dtype)).cast(dtype)
+        whole = dtypes.BY_NAME[f"i{x.dtype.bits}"]
+        rest = odd.cast(whole) - x.like(shift).bitcast(whole)
+        return (rounded.bitcast(whole) + rest).fitted(dtype)
 
 
 UFUNCS: list[type[Ufunc]] = []
