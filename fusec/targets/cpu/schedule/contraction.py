@@ -27,6 +27,7 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.op import Op
 from fusec.dialects.ranges import without_short_runs
+from fusec.dialects.target import MEMORY
 from fusec.dialects.tensors import dense_strides
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.loop_nests import producers_of
@@ -102,8 +103,15 @@ class Contraction:
         return DOTS[self.reduce.dot].group if self.reduce.dot else 1
 
     @property
-    def operations(self) -> Index:
-        return ceildiv(product(self.nest.extents.values()), self.group)
+    def work(self) -> Index:
+        """The operations that take as long as this nest. Few rows wait for the second operand."""
+        extents, load = self.nest.extents, self.panel_load
+        operations = ceildiv(product(extents.values()), self.group)
+        if load is None or load.is_local:
+            return operations
+        size = product(n for name, n in extents.items() if not self.reuses_panel_along(name))
+        words = size * (self.panel_type.bits * self.group) // (32 * self.loaded_terms)
+        return operations + words * costs_of(self.nest).balance(MEMORY)
 
     @property
     def run(self) -> Run | None:

@@ -228,7 +228,7 @@ def _task_rows(contractions: Sequence[Contraction], shape: TileShape, row: str) 
     count = maximum(count, ceildiv(extent, most))
     # An idle core is worse than any overhead, so a small result with many terms is cut finer.
     heights = [each.nest.height for each in contractions]
-    work = sum(each.operations for each in contractions)
+    work = sum(product(each.nest.extents.values()) // each.group for each in contractions)
     busy = minimum(work // costs.operations_in(costs.launch), costs.target.cores)
     count = maximum(count, minimum(ceildiv(busy, others), extent // max(heights)))
     count += count % 2 * minimum(count - 1, 1)  # An even number is shared out better.

@@ -31,10 +31,10 @@ def body_cost(nest: loop.Nest) -> int:
     return sum(map(op_cost, nest.body.ops))
 
 
-def _iterations(nest: loop.Nest) -> Index:
+def _work(nest: loop.Nest) -> Index:
     contraction = Contraction.of(nest)
-    return contraction.operations if contraction else product(nest.extents.values())
+    return contraction.work if contraction else product(nest.extents.values()) * body_cost(nest)
 
 
 def estimate_work(nests: Iterable[loop.Nest]) -> Index:
-    return sum(_iterations(nest) * body_cost(nest) for nest in nests)
+    return sum(map(_work, nests))
