@@ -6,16 +6,17 @@ from typing import Any
 
 from xdsl.ir import Operation
 
-from fusec.costs import costs_of
+from fusec.costs import NEGLIGIBLE, costs_of
 from fusec.dialects.control import LOOPS, block_of, is_zero_trip_guard
 from fusec.dialects.function import Sizes, function_around
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.elementwise import Cast
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.reductions import Sum
 from fusec.dialects.target import target_of
 from fusec.transforms.constants import is_constant
-from fusec.transforms.patterns import Identity, Pattern, PatternPass
+from fusec.transforms.patterns import Identity, Pattern, PatternPass, producer
 from fusec.transforms.samples import SampleContraction
 
 FEWEST_COLUMNS = 8
@@ -32,6 +33,14 @@ def is_weight(op: Contract) -> bool:
         return True
     repeats = isinstance(loop := op.parent_op(), LOOPS) and not is_zero_trip_guard(loop)
     return repeats and block_of(beneath_views(operand)) is not op.parent
+
+
+def fewest_dot_terms(op: Contract) -> int:
+    """Returns the terms beside which it is negligible to add up the lanes of an accumulator.
+
+    That takes about two multiply-adds' time.
+    """
+    return NEGLIGIBLE * 2 * target_of(op).lanes(op.spec.dtype.bits)
 
 
 def summed(op: Contract, terms: Tensor, axes: Sequence[int]) -> Tensor:
@@ -86,9 +95,20 @@ class ExpandThinContraction(ExpandContraction):
             )
         if op.blocked == "streamed":
             return True
-        is_given = not isinstance(beneath_views(op.operands[1]).owner, Operation)
-        fewest_rows = 2 if is_given else costs_of(op).busy_rows
-        return is_weight(op) or sizes.at_least(rows, fewest_rows)
+        matrix, costs = beneath_views(op.operands[1]), costs_of(op)
+        if (cast := producer(matrix, Cast)) and matrix.has_one_use():
+            matrix = beneath_views(cast.operands[0])
+        if is_weight(op) or sizes.at_least(rows, costs.busy_rows):
+            return True
+        if isinstance(matrix.owner, Operation):
+            return False
+        # Plain sums would share one pass over a matrix, and fuse with the work around a small one.
+        return sizes.at_least(rows, 2) or (
+            op.long_axes == [columns]
+            and matrix.has_one_use()
+            and sizes.at_least(op.size_along(op.reduced_axes), fewest_dot_terms(op))
+            and sizes.at_least(op.operand_specs[1].size, costs.cached_elements)
+        )
 
 
 @dataclass(frozen=True)

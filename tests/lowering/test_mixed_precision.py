@@ -153,7 +153,7 @@ def test_sixteen_bit_weights_stay_narrow(processor, dtype, terms):
 
 
 @pytest.mark.parametrize("layouts", ["CC", "CF", "FC"])
-@pytest.mark.parametrize("shape", [(3, 522, 70), (41, 301, 150), (150, 600, 3)])
+@pytest.mark.parametrize("shape", [(1, 522, 130), (3, 522, 70), (41, 301, 150), (150, 600, 3)])
 @pytest.mark.parametrize("name", ["zen3", "zen5"])
 def test_bf16_arguments_in_any_layout(schedule_for, name, shape, layouts):
     schedule_for(processors.CPUS[name])

@@ -28,7 +28,7 @@ from fusec.targets.cpu.schedule.limits import WIDEST_VECTOR
 from fusec.targets.cpu.schedule.narrow_operands import has_bf16_dot
 from fusec.targets.cpu.schedule.operand_layouts import Packing
 from fusec.transforms.constants import is_constant
-from fusec.transforms.contractions import is_weight
+from fusec.transforms.contractions import fewest_dot_terms, is_weight
 
 
 class _Thin(Packing):
@@ -39,7 +39,9 @@ class _Thin(Packing):
         """
         if is_constant(op.operands[0]) or is_weight(op):
             return False
-        if op.lanes is not None or op.blocked or op.dot or op.decodes or not op.row_axes:
+        if op.lanes is not None or op.blocked or op.dot or op.decodes:
+            return False
+        if not op.row_axes and len(op.long_axes) > 1:
             return False
         return op.operand_specs[0].shape[op.long_axes[-1]] == 1 and not self._may_share_rows(op)
 
@@ -55,11 +57,11 @@ class _Thin(Packing):
         rows = op.size_along(op.row_axes)
         return is_batch or Sizes(function_around(op)).at_least(rows, fewest_shared_rows(costs))
 
-    def _matrix_axes(self, op: Contract) -> tuple[int, int, int] | None:
-        """Returns the axes of the rows, the columns and the terms, if there is one of each."""
-        if not self._is_open(op) or len(op.row_axes) != 1 or len(op.reduced_axes) != 1:
+    def _matrix_axes(self, op: Contract) -> tuple[list[int], int, int] | None:
+        """Returns the axes of any rows, the columns and the terms, if none of them has several."""
+        if not self._is_open(op) or len(op.row_axes) > 1 or len(op.reduced_axes) != 1:
             return None
-        return op.row_axes[0], op.long_axes[-1], op.reduced_axes[0]
+        return op.row_axes, op.long_axes[-1], op.reduced_axes[0]
 
     def _axis_to_split(self, op: Contract) -> int | None:
         """Returns the longest reduction axis, if the result has fewer tiles than cores."""
@@ -103,16 +105,15 @@ class TakeDots(_Thin):
         if (axes := self._matrix_axes(op)) is None:
             return None
         sizes, costs, terms = Sizes(function_around(op)), costs_of(op), axes[2]
-        lanes = costs.target.lanes(op.spec.dtype.bits)
         if not can_take_dots(costs, op.spec.dtype):
             return None
-        # Adding up an accumulator's lanes takes about two multiply-adds' time.
-        if not sizes.at_least(op.domain[terms], NEGLIGIBLE * 2 * lanes):
+        if not sizes.at_least(op.domain[terms], fewest_dot_terms(op)):
             return None
-        for few, many in ((0, 1), (1, 0)):
-            if self.step_along(op, many, terms) != 1 or not self._are_few(op, axes[few], few):
+        counts = op.size_along(axes[0]), op.domain[axes[1]]
+        for few, many in ((0, 1), (1, 0))[: 1 + len(axes[0])]:
+            if self.step_along(op, many, terms) != 1 or not self._are_few(op, counts[few], few):
                 continue
-            is_shared = sizes.at_least(op.domain[axes[many]], costs.target.cores * DOT_COLUMNS)
+            is_shared = sizes.at_least(counts[many], costs.target.cores * DOT_COLUMNS)
             if not is_shared and self._axis_to_split(op) is not None:
                 return None
             pair = list(operands)
@@ -125,12 +126,12 @@ class TakeDots(_Thin):
             return op.restated(*pair, lanes=DOT_COLUMNS, dot=dot)
         return None
 
-    def _are_few(self, op: Contract, axis: int, operand: int) -> bool:
+    def _are_few(self, op: Contract, count: Index, operand: int) -> bool:
         """Returns whether an operand's vectors fit a tile, or else stay in the first-level cache.
 
         Two tiles of columns still beat a panel, whose lanes they would not fill.
         """
-        sizes, costs, count = Sizes(function_around(op)), costs_of(op), op.domain[axis]
+        sizes, costs = Sizes(function_around(op)), costs_of(op)
         if sizes.at_most(count, max(dot_rows(costs) * (1 + operand), costs.busy_rows)):
             return True
         nbytes = (
@@ -147,9 +148,9 @@ class SwapOperands(_Thin):
     """
 
     def equivalent(self, op: Contract, *operands: Tensor) -> Tensor | None:
-        if (axes := self._matrix_axes(op)) is None:
+        if (axes := self._matrix_axes(op)) is None or not op.row_axes:
             return None
-        (rows, columns, terms), sizes, costs = axes, Sizes(function_around(op)), costs_of(op)
+        ((rows,), columns, terms), sizes, costs = axes, Sizes(function_around(op)), costs_of(op)
         if self.step_along(op, 0, rows) != 1 or self.step_along(op, 0, terms) == 1:
             return None
         suits = (
