@@ -194,4 +194,5 @@ def test_a_cache_that_grows_is_stored_once_and_row_major(target, normal):
     }""")
     feeds = {"past": normal(3, 2, 8), "x": normal(40, 3, 8)}
     report = check(source, feeds, target=target).explain(feeds)
-    assert sum(kernel.ops.count("graph.copy") for kernel in report.kernels) == 1  # That of y.
+    copies = sum(kernel.ops.count("graph.copy") for kernel in report.kernels)
+    assert copies == (target == "numba")  # There, y is copied.
