@@ -102,8 +102,9 @@ class Contender:
         return resident_bytes("VmHWM")
 
     def floors(self, length, count):
-        """Returns the floors of the prompt and of the median token, for float32's arithmetic."""
+        """Returns the floors of the prompt and of the median token."""
         from fusec.floor import floor_seconds
+        from fusec.targets.cpu.description import default_cpu
 
         config, head = self.model.config, self.model.get_output_embeddings().weight
         tables = {head, self.model.get_input_embeddings().weight}
@@ -111,6 +112,8 @@ class Contender:
         width, heads = config.hidden_size * config.num_hidden_layers, config.num_attention_heads
         cached = 2 * width * getattr(config, "num_key_value_heads", heads) // heads
         terms = length * (body + length * width) + head.numel()
+        if head.dtype is torch.bfloat16 and default_cpu().has("dot-bf16"):
+            terms //= 2
         weights = (body + head.numel()) * head.itemsize
         return (
             floor_seconds(weights, 0, terms, "cpu", terms),

@@ -157,7 +157,7 @@ def test_the_chat_example_gives_eagers_answers(published, steps, monkeypatch):
     def chat():
         lines = iter(["What is the capital of France?", "Name three rivers there.", ""])
         monkeypatch.setattr("builtins.input", lambda _: next(lines))
-        return runpy.run_path(EXAMPLES / "chat.py")["chat"]
+        return runpy.run_path(str(EXAMPLES / "chat.py"))["chat"]
 
     ours = chat()
     with torch.compiler.set_stance("force_eager"):
