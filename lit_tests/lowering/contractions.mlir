@@ -71,12 +71,23 @@ func.func @chain(%x: !t, %a: !t, %b: !t) -> !t {
 
 // -----
 
-// Near miss: with one column, nothing is used again, so it is a plain sum.
+// Near miss: with one column, nothing is used again, so a small product is a plain sum.
 // FUSED-LABEL:  func.func @thin
 // FUSED-NOT:    graph.contract
 // FUSED:        graph.sum
 // VECTOR-LABEL: func.func @thin
-func.func @thin(%x: tensor<512x512xf32>, %v: tensor<512x1xf32>) -> tensor<512x1xf32> {
+func.func @thin(%x: tensor<48x512xf32>, %v: tensor<512x1xf32>) -> tensor<48x1xf32> {
+  %y = graph.matmul %x, %v
+  func.return %y : tensor<48x1xf32>
+}
+
+// -----
+
+// A matrix that outgrows a core's cache is read by tiles of dot products, which prefetch it.
+// FUSED-LABEL:  func.func @matrix_by_vector
+// FUSED:        graph.contract {{.*}}lanes = 4}
+// VECTOR-LABEL: func.func @matrix_by_vector
+func.func @matrix_by_vector(%x: tensor<512x512xf32>, %v: tensor<512x1xf32>) -> tensor<512x1xf32> {
   %y = graph.matmul %x, %v
   func.return %y : tensor<512x1xf32>
 }
