@@ -127,7 +127,7 @@ class FoldDequantizedWeights(_Fold):
     def applies(self, op: GraphOp, recipe: Sequence[GraphOp]) -> bool:
         if not _dequantizes(recipe):
             return False
-        if _is_table(op):
+        if all(map(is_as_table, _final_uses(op))):
             raise Refusal("a gather reads only some rows of it, so it stays quantised")
         return not (self.widens_in_registers and _widens_a_weight(op))
 
