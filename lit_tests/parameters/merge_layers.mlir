@@ -45,6 +45,16 @@ func.func @integers_stay_narrow(%x: tensor<4x4xi32>) -> (tensor<4x4xi32>, tensor
   func.return %y, %z : tensor<4x4xi32>, tensor<4x4xi32>
 }
 
+// CHECK-LABEL: @wide_integer_layers_keep_their_epilogues
+// CHECK-NOT:   graph.slice
+func.func @wide_integer_layers_keep_their_epilogues(%x: tensor<4x4xi32>) -> (tensor<4x64xi32>, tensor<4x64xi32>) {
+  %a = graph.parameter {key = "wide_a"} : tensor<4x64xi32>
+  %b = graph.parameter {key = "wide_b"} : tensor<4x64xi32>
+  %y = graph.matmul %x, %a
+  %z = graph.matmul %x, %b
+  func.return %y, %z : tensor<4x64xi32>, tensor<4x64xi32>
+}
+
 // CHECK-LABEL: @convolutions
 // CHECK:       nn.conv %x, {{.*}} : tensor<1x8x6x6xf32>
 // CHECK:       %padded = nn.conv %x, %three

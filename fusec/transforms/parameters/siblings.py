@@ -26,6 +26,9 @@ from fusec.transforms.parameters.layers import HEADROOM, Layer, headroom_of, lay
 from fusec.transforms.parameters.scaling import LayerPattern, sole_reader
 from fusec.transforms.patterns import Pattern, PatternPass, users
 
+FULL_WIDTH = 64
+"""The outputs that fill the widest micro-kernel. An integer layer with as many stays apart, so
+that its own scales and rounding run in its epilogue, and its `i32` sums are never stored."""
 _WINDOW = ("stride", "dilation", "before", "after")
 
 
@@ -37,6 +40,8 @@ def _kind(layer: Layer | None) -> object:
     if placement == "unfused" or layer.op.attributes.keys() - {ATTRIBUTE, HEADROOM}:
         return None
     op = layer.op
+    if op.spec.dtype.is_integer and layer.weight_shape[layer.stacking[0]] >= FULL_WIDTH:
+        return None
     if (storage := joinable_form(layer.weight, layer.stacking[0])) is None:
         return None
     # Windows are compared by meaning, since a stride of 1 may be stated or not.
