@@ -17,7 +17,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.base import concrete
 from fusec.dialects.graph.parameters import Origin, Parameter, bind, parameters_in
-from fusec.pipelines import PrepareWeights
+from fusec.pipelines import PREPARED, PrepareWeights
 from fusec.programs.loading import load_parameters
 from fusec.transforms import remarks
 from fusec.transforms.constants import Sources, aligned_copy, deferred_folds, digest_of
@@ -85,8 +85,10 @@ class Weights:
         self.refusals: list[str] = []
         self._survivors: MutableMapping[str, Array] = {}
         self._rereads: dict[str, Callable[[], Array] | None] = {}
-        if any(op.is_bound for op in parameters_in(function)):
-            self._prepare(target)
+        bound = [op for op in parameters_in(function) if op.is_bound]
+        are_settled = not any(op.is_deferred or op.origin.is_borrowed for op in bound)
+        if bound and not (are_settled and PREPARED in function.attributes):
+            self._prepare(bound, target)
 
     def restore(self, prepared: Prepared) -> None:
         """Takes the outcome of an earlier preparation, for a function that was given no values."""
@@ -96,8 +98,7 @@ class Weights:
                 self._survivors[key] = source
             self._rereads[key] = source if callable(source) else None
 
-    def _prepare(self, target: str) -> None:
-        bound = [op for op in parameters_in(self._source) if op.is_bound]
+    def _prepare(self, bound: list[Parameter], target: str) -> None:
         is_small = sum(concrete([*{op.key: op.spec.nbytes for op in bound}.values()])) <= KEPT_BYTES
         if is_small:
             load_parameters(self._source)
