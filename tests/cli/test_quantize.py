@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import onnx_models
 import pytest
 from safetensors.numpy import load_file
 from support import assert_close
@@ -108,6 +109,13 @@ def test_a_table_and_its_transposed_copy_are_stored_once(optimize, normal, tmp_p
     assert_close(fusec.compile(tmp_path / "q")(ids), seen[ids] @ seen.T)
 
 
+def test_a_weight_that_layers_share_is_stored_once(optimize, normal, tmp_path):
+    module = model(lambda x, w: product(abs(product(x, w)), w), ROWS, w=normal(128, 128))
+    assert optimize(module, "--quantize", "int4")[0] == 0
+    seen, x = widened(*stored_in(tmp_path / "q")).T, normal(2, 128)
+    assert_close(fusec.compile(tmp_path / "q", "numba")(x), abs(x @ seen) @ seen)
+
+
 @pytest.mark.parametrize("dtype", [F16, F64])
 def test_filters_stacks_and_weights_on_the_left(optimize, normal, tmp_path, dtype):
     def build(x, filters, bias, stack):
@@ -132,6 +140,28 @@ def test_activations_are_rounded_only_if_asked(optimize, normal, tmp_path):
     largest = abs(blocks).max(1, keepdims=True)
     coarse = (np.rint(blocks * (127 / largest)) * (largest / 127)).reshape(x.shape)
     assert_close(fusec.compile(tmp_path / "q")(x), coarse @ widened(*stored_in(tmp_path / "q")).T)
+
+
+DECODER = """g (int64[new] ids, float[past_length, 128] past) => (float[] y, float[] present) {
+    x = Gather(table, ids)
+    keys = MatMul(x, w)
+    present = Concat<axis = 0>(past, keys)
+    turned = Transpose(present)
+    y = MatMul(x, turned)
+}"""
+
+
+def test_a_saved_decoder_serves_prompts_of_any_length_with_one_program(normal, tmp_path):
+    table, w, path = normal(200, 128), normal(128, 128), tmp_path / "decoder.onnx"
+    path.write_bytes(onnx_models.model(DECODER, table=table, w=w))
+    with pytest.raises(SystemExit, match="0"):
+        main(["optimize", str(path), "--quantize", "int8", "-o", str(tmp_path / "q")])
+    session = fusec.onnx.InferenceSession(tmp_path / "q")
+    for new, old in (3, 0), (11, 0), (1, 11), (1, 12):
+        ids, past = np.arange(new) * 7, normal(old, 128)
+        y, _ = session.run(None, {"ids": ids, "past": past})
+        assert error(y, table[ids] @ np.concatenate([past, table[ids] @ w]).T) < 0.02
+    assert len(session.general.compiled.executable.programs) == 2
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ import runpy
 import numpy as np
 import onnx
 import pytest
+import scipy.special
 from onnx_models import peer
 from support import ROOT, assert_close, record
 
 import fusec
+from fusec.cli.main import main
 from fusec.runtime.program import Program
 
 models = runpy.run_path(ROOT / "benchmarks" / "models.py")
@@ -88,3 +90,19 @@ def test_smollm2_in_int4_has_the_perplexity_that_it_has_in_onnxruntime(decoders)
         for session in (fusec.onnx.InferenceSession(path), peer(path))
     )
     assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_smollm2_quantized_here_is_closer_to_float32_than_onnxruntime_s(decoders, kind, tmp_path):
+    source, text = decoders.decoder_path("f32"), decoders.prose(256)
+    with pytest.raises(SystemExit, match="0"):
+        main(["optimize", str(source), "--quantize", kind, "-o", str(tmp_path)])
+    sessions = (
+        peer(source),
+        fusec.onnx.InferenceSession(tmp_path),
+        peer(decoders.decoder_path(kind)),
+    )
+    exact, ours, theirs = (
+        scipy.special.log_softmax(decoders.Decoder(None, each).start(text), -1) for each in sessions
+    )
+    assert (np.exp(exact) * (exact - ours)).sum() < (np.exp(exact) * (exact - theirs)).sum()

@@ -3,7 +3,7 @@
     layer(x, w) = layer(x, dequantize(q, scale)), up to the error of rounding w / scale to q
 
 The integers are stored with each output's terms together, so that a table and the layer that is
-tied to it get the same ones, which are then stored once.
+tied to it get the same ones, which are then stored once. Tables go first, and so choose the format.
 """
 
 import math
@@ -31,7 +31,7 @@ from fusec.dialects.graph.sources import Data
 from fusec.dialects.nn.quantization import Dequantize, rounded_in_blocks
 from fusec.dialects.tensors import normalize_axes, spec_of
 from fusec.transforms import remarks
-from fusec.transforms.constants import recipe_of, stored_beside, value_of
+from fusec.transforms.constants import digest_of, recipe_of, stored_beside, value_of
 from fusec.transforms.parameters.layers import LAYERS, Layer, layer_of, like
 from fusec.transforms.parameters.narrow import is_as_table, is_as_weight, uses_beyond_widening
 from fusec.transforms.parameters.rounding import Rounded, rounded
@@ -140,7 +140,7 @@ class _Quantizer:
         self.options, self.importance = options, importance
         self.block_size = options.block_size or DEFAULT_BLOCK_SIZES[options.bits]
         self.total = sum(concrete([*{x.key: x.spec.size for x in parameters_in(module)}.values()]))
-        self.tables: list[tuple[Array, _Format, Rounded]] = []
+        self.done: dict[object, tuple[_Format, Rounded]] = {}
         self.outcomes: list[Outcome] = []
         self.unmatched = set(options.keep)
 
@@ -169,23 +169,17 @@ class _Quantizer:
         has_blocks = bits == 4 or self.options.activations or self.options.block_size
         return _Format(bits, block_size if has_blocks else None)
 
-    def _tied(self, matrix: Array) -> tuple[_Format, Rounded] | None:
-        """Returns what became of an equal table, if there is one."""
-        alike = (x for x in self.tables if x[0].shape == matrix.shape)
-        near = (x for x in alike if np.array_equal(x[0][0], matrix[0]))
-        return next((x[1:] for x in near if np.array_equal(x[0], matrix)), None)
-
     def quantized(self, weight: _Weight, form: _Format) -> tuple[_Format, Rounded]:
-        """Rounds a weight. One that is tied to a table takes the table's integers."""
-        matrix = weight.matrix()
-        if len(weight.term_axes) == 1 and (tied := self._tied(matrix)) is not None:
-            form, found = tied
-        else:
+        """Rounds a weight, unless an equal one has been, whose integers it then takes."""
+        matrix = np.ascontiguousarray(weight.matrix())
+        if (key := (digest_of(matrix), len(weight.term_axes))) not in self.done:
             _check_finite(weight, matrix)
             length = form.block_size or matrix.shape[1]
-            found = rounded(matrix, form.bits, length, self.importance.get(weight.op))
-            if isinstance(weight.op, Gather):
-                self.tables.append((matrix, form, found))
+            self.done[key] = (
+                form,
+                rounded(matrix, form.bits, length, self.importance.get(weight.op)),
+            )
+        form, found = self.done[key]
         name = (*weight.names, weight.op.name)[0]
         self.outcomes.append(Outcome(name, matrix.shape, str(form), found.error))
         return form, found

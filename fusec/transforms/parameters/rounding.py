@@ -71,7 +71,7 @@ def _usable(importance: Array | None, terms: int) -> Array:
         return np.ones(terms, np.float32)
     shares = importance / largest
     floor = max(float(np.median(shares)) * LEAST_IMPORTANCE, 2.0**-24)
-    return np.minimum(shares + floor, 1).astype(np.float32)
+    return np.asarray(np.minimum(shares + floor, 1), np.float32)
 
 
 def _narrowed(scales: Array) -> Array:
