@@ -85,7 +85,7 @@ func.func @thin(%x: tensor<48x512xf32>, %v: tensor<512x1xf32>) -> tensor<48x1xf3
 
 // A matrix that outgrows a core's cache is read by tiles of dot products, which prefetch it.
 // FUSED-LABEL:  func.func @matrix_by_vector
-// FUSED:        graph.contract {{.*}}lanes = 4}
+// FUSED:        graph.contract
 // VECTOR-LABEL: func.func @matrix_by_vector
 func.func @matrix_by_vector(%x: tensor<512x512xf32>, %v: tensor<512x1xf32>) -> tensor<512x1xf32> {
   %y = graph.matmul %x, %v

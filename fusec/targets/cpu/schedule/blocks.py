@@ -52,6 +52,14 @@ class Blocks:
         inside = add_loop(scalars, self.axis, stop, self.start if start is None else start)
         return add_loops(inside, self.inner)
 
+    def add_outer_terms(self, scalars: ScalarBuilder) -> tuple[ScalarBuilder, str, Index, Index]:
+        """Inserts all but the last loop over a block. Returns their body, and that loop's range."""
+        name, start, stop = self.axis, self.start, self.stop
+        for inner, extent in self.inner.items():
+            scalars = add_loop(scalars, name, stop, start)
+            name, start, stop = inner, 0, extent
+        return scalars, name, start, stop
+
     def add_parts(self, scalars: ScalarBuilder, steps: Index) -> tuple[ScalarBuilder, Index]:
         """Inserts a loop over a block, `steps` at a time. Returns its body and its variable."""
         first = variable(f"{self.axis}.first")

@@ -19,7 +19,6 @@ from fusec.dialects.scalar import Scalar, ScalarBuilder
 from fusec.dialects.target import target_of
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.lanes import reduce_lanes, shuffle
-from fusec.lowering.loop_nests import add_loop
 from fusec.lowering.register import Register
 from fusec.targets.cpu.schedule.blocks import Blocks
 from fusec.targets.cpu.schedule.channelwise import evaluated
@@ -70,10 +69,7 @@ def _vectors(
 
     Each comes with the loop and its first step, and the number of lanes in use.
     """
-    name, start, stop = blocks.axis, blocks.start, blocks.stop
-    for inner, extent in blocks.inner.items():
-        scalars = add_loop(scalars, name, stop, start)
-        name, start, stop = inner, 0, extent
+    scalars, name, start, stop = blocks.add_outer_terms(scalars)
     whole = start + (stop - start) // lanes * lanes
     steps = loop.For.make(var=variable(name), start=start, stop=whole, step=lanes)
     yield ScalarBuilder(scalars.insert(steps).body), (name, steps.var), None

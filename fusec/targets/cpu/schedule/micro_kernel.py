@@ -47,13 +47,12 @@ from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type, where
 from fusec.dialects.target import L1, VECTOR_BITS, Target
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import bound_names
-from fusec.lowering.lanes import interleave, shuffle
+from fusec.lowering.lanes import shuffle
 from fusec.lowering.loop_nests import add_branch, add_loop, producers_of
 from fusec.lowering.register import Register
 from fusec.targets.cpu.schedule.blocks import Blocks
 from fusec.targets.cpu.schedule.channelwise import (
     SharingBody,
-    evaluated,
 )
 from fusec.targets.cpu.schedule.contraction import HALF, Contraction
 from fusec.targets.cpu.schedule.dot_products import DotProducts, groups_of_columns
@@ -61,10 +60,11 @@ from fusec.targets.cpu.schedule.dots import (
     multiply_add,
 )
 from fusec.targets.cpu.schedule.lines import elements_per_line
+from fusec.targets.cpu.schedule.packed_block import PackedBlock
 from fusec.targets.cpu.schedule.pieces import Piece
 from fusec.targets.cpu.schedule.prefetching import Prefetcher
 from fusec.targets.cpu.schedule.subnests import kernel_of
-from fusec.targets.cpu.schedule.transposing import MEMBER, SQUARE, emit_packing
+from fusec.targets.cpu.schedule.transposing import SQUARE
 from fusec.targets.cpu.schedule.vector_body import is_padded
 
 LONGEST_BLOCK = 384
@@ -146,11 +146,12 @@ class MicroKernel:
         self.row_count, self.height = self.extents.get(self.row, 1), self.nest.height
         self.register_lanes = self.costs.target.lanes(max(self.dtype.bits, 32))
         self.errors = list(self.reduce.operands[1:-1])
-        self.packed_block = self.errors.pop(0) if self.nest.packed_terms else None
+        local = self.errors.pop(0) if self.nest.packed_terms else None
         self.sums = self.errors.pop(0) if self.nest.pass_terms else None
         kept = (*self.outer, self.columns)
         self.blocks = self._choose_blocks({a: n for a, n in self.extents.items() if a not in kept})
         self.blocks_before = self.blocks.before + self.reduce.resume
+        self.packed_block = None if local is None else PackedBlock(contraction, self.blocks, local)
 
     def _choose_blocks(self, terms: Extents) -> Blocks:
         """Chooses blocks of which a panel's part fits in the first-level cache."""
@@ -159,7 +160,7 @@ class MicroKernel:
         longest = longest if self.dtype.is_float else LONGEST_BLOCK
         if self.sums:
             return Blocks(terms, longest, self.nest.pass_terms)
-        if self.packed_block:
+        if self.nest.packed_terms:
             multiple = SQUARE if contraction.is_transposed else 1
             steps = self.nest.packed_terms * contraction.group // contraction.step
             return Blocks(terms, steps, multiple)
@@ -240,42 +241,10 @@ class MicroKernel:
         return scalars.wrap(load.result, self.dtype)
 
     def _pack_block(self, scalars: ScalarBuilder) -> None:
-        load = self.contraction.panel_load
-        if load is None or self.packed_block is None:
-            return
-        if self.contraction.is_transposed:
-            self._transpose_block(scalars, load, self.packed_block)
-            return
-        contraction, scalars = self.contraction, self.blocks.add_terms(scalars)
-        group, source = contraction.group, self._packed_value
-        for half, piece in itertools.product(range(contraction.step // group), self._pieces()):
-            column = {self.columns: self.first + piece.lane, HALF: half}
-            positions = (column | {MEMBER: member} for member in range(group))
-            rows = [evaluated(scalars, source, x, piece.lanes, piece.remaining) for x in positions]
-            value, at = interleave(rows) if group > 1 else rows[0], self._packed_at(piece, half)
-            scalars.insert(loop.Store.make([value.value, self.packed_block], at=at))
-
-    def _transpose_block(self, scalars: ScalarBuilder, load: loop.Load, local: SSAValue) -> None:
-        """Packs a block in squares, which may spill past the last term but not the last column."""
-        blocks = self.blocks
-        last, start, stop = blocks.axis, blocks.start, blocks.stop
-        for name, extent in blocks.inner.items():
-            scalars = add_loop(scalars, last, stop, start)
-            last, start, stop = name, 0, extent
-        column, term = variable(f"{self.columns}.packed"), variable(f"{last}.packed")
-        position = {self.columns: self.first + column, last: start + term}
-        when = tuple(substitute(each, position) for each in load.when)
-        if self.remaining is not None:
-            when += (self.remaining - 1 - column,)
-        loops = (column, self.width), (term, stop - start)
-        nest = loop.Nest.make(loops=loops, vector=term, transposed=column)
-        at = substitute(load.at, position)
-        read = loop.Load.make([load.buffer], [load.result.type], at=at, when=when)
-        place = substitute(self.blocks.term, position) * self.lanes + column
-        group, side = self.contraction.group, math.gcd(self.lanes, self.register_lanes)
-        nest.body.add_ops([read, loop.Store.make([read.result, local], at=place * group)])
-        emit_packing(nest, scalars, side * group * max(self.contraction.panel_type.bits, 8), group)
-        nest.erase()
+        if (block := self.packed_block) and self.contraction.is_transposed:
+            block.transpose(scalars, self.first, self.width, self.remaining, self.register_lanes)
+        elif block:
+            block.copy(scalars, self.first, self._pieces())
 
     def _last_columns(self) -> int | None:
         """Returns the columns of the partial panel, if only the last of some tiles has one."""
@@ -388,28 +357,11 @@ class MicroKernel:
         self._read_block(body, piece, half)
         return body.evaluate(contraction.factor(1), {})
 
-    @property
-    def _packed_value(self) -> SSAValue:
-        """The value of the nest's body that a packed block holds."""
-        contraction, load = self.contraction, self.contraction.panel_load
-        return contraction.factor(1) if contraction.widens_panels or load is None else load.result
-
-    def _packed_at(self, piece: Piece, half: int) -> Index:
-        step, group = self.contraction.step, self.contraction.group
-        start = (self.blocks.term * step + half * group) * self.lanes
-        return start + piece.offset * group + loop.LANE
-
     def _read_block(self, body: ProductBody, piece: Piece, half: int) -> None:
         """Has the body take the second operand from the packed block, if there is one."""
-        if self.packed_block is None:
-            return
-        type_, at = (
-            value_type(self.contraction.block_type, body.lanes),
-            self._packed_at(piece, half),
-        )
-        load = body.scalars.insert(loop.Load.make([self.packed_block], [type_], at=at))
-        body.values[self._packed_value] = load.result
-        body.copied = set(producers_of(self._packed_value))
+        if block := self.packed_block:
+            body.values[block.value] = block.load(body.scalars, piece, half)
+            body.copied = set(producers_of(block.value))
 
     @property
     def prefetcher(self) -> Prefetcher:

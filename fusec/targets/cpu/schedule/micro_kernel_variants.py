@@ -80,10 +80,8 @@ class _SlidingEmitter(MicroKernel):
         blocks, load = self.blocks, self.contraction.load_of(0)
         assert load is not None
         self.prefetcher.for_epilogue(scalars, rows)
-        name, start, stop, longest = blocks.axis, blocks.start, blocks.stop, blocks.length
-        for inner, extent in blocks.inner.items():
-            scalars = add_loop(scalars, name, stop, start)
-            name, start, stop, longest = inner, 0, extent, estimate(extent)
+        scalars, name, start, stop = blocks.add_outer_terms(scalars)
+        longest = estimate(blocks.inner.get(name, blocks.length))
         step, first = unrolled_terms(longest), variable(f"{name}.first")
         steps = scalars.insert(loop.For.make(var=first, start=start, stop=stop, step=step))
         scalars, whole = ScalarBuilder(steps.body), [rows[0] + n for n in range(len(rows))]

@@ -60,15 +60,15 @@ class _Dequantized(NamedTuple):
     def of(cls, value: SSAValue) -> Self | None:
         moved, rounds_to = Moved.of(value), None
         if (narrow := beneath_widening(value)) and (cast := producer(narrow.base, ew.Cast)):
-            moved, rounds_to = Moved.of(cast.operands[0], narrow.steps), cast.spec.dtype
-            if not rounds_to.is_float:
+            moved, rounds_to = Moved.of(cast.operands[0], narrow.steps), cast.spec.dtype.name
+            if not cast.spec.dtype.is_float:
                 return None
         if (op := producer(moved.base, Dequantize)) is None or op.spec.dtype is not F32:
             return None
         q, _, *zero = op.operand_specs
         if moved.is_padded or q.dtype.bits != 8 or any(x.dtype is not q.dtype for x in zero):
             return None
-        return cls(op, moved, spec_of(value).shape, rounds_to and rounds_to.name)
+        return cls(op, moved, spec_of(value).shape, rounds_to)
 
     def integers(self, beside: Tensor) -> Tensor:
         return self.moved.rebuilt(Tensor(beside.builder, self.op.operands[0]))
@@ -149,8 +149,8 @@ class PackQuantized(Packing):
         if op.reduced_axes[-1] != b.rank - 1 or a.shape[-1] != length or length == 1:
             return None
         rows = _Dequantized.of(a.value)
-        for block in rows.blocks() if rows and not weights.rounds_to else ():
-            if rows and (y := self._of_integers(op, a, rows, weights, block)):
+        for run in rows.blocks() if rows and not weights.rounds_to else ():
+            if rows and (y := self._of_integers(op, a, rows, weights, run)):
                 return y
         for block in (None, *weights.blocks()):
             if found := self._arranged(a, weights, block):
