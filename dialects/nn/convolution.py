@@ -107,6 +107,9 @@ def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tenso
     if is_stencil(weight.spec, groups) and x.spec.size != 0:
         return _stencil(x, weight, axes)
     if is_channelwise(weight.shape, groups):
+        if weight.dtype is I32 and estimate(weight.shape[1]) > DOT_GROUP // 2:
+            weight, groups = _in_wider_groups(weight, groups)
+            return _dense(x, weight, axes, groups)
         return _channelwise(x, weight, axes, groups)
     is_small = estimate(product(weight.shape[2:])) <= 4 * MOST_UNROLLED_TAPS
     if has_few_outputs(weight.shape, groups) and is_small and {a.stride for a in axes} == {1}:
@@ -116,7 +119,9 @@ def convolved(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tenso
 
 def _dense(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     """Returns a contraction for each group, with its outputs as the columns."""
-    if weight.dtype is I32 and isinstance(each := weight.shape[1], int) and each % DOT_GROUP:
+    each = weight.shape[1]
+    is_ragged = isinstance(each, int) and each % DOT_GROUP and (groups == 1 or each > 1)
+    if weight.dtype is I32 and is_ragged:
         x, weight = _in_whole_groups(x, weight, axes, groups)
     count = len(axes)
     batch, (outputs, each, *window) = x.shape[0], weight.shape
@@ -139,10 +144,28 @@ def _in_whole_groups(
 ) -> tuple[Tensor, Tensor]:
     """Adds channels of zeros, so that a dot instruction can take the terms a group at a time."""
     batch, channels, *space = x.shape
-    x = x.reshape((batch, groups, each := channels // groups, *space))
+    each = channels // groups
+    x = x.reshape((batch, groups, each, *space)) if groups > 1 else x
     more = [Axis(0, 1, 1, 1, 0, -each % DOT_GROUP), *[Axis(0, 1, 1, 1, 0, 0)] * len(axes)]
     x, weight = padded(x, more, 0), padded(weight, more, 0)
     return x.reshape((batch, groups * weight.shape[1], *space)), weight
+
+
+def _in_wider_groups(weight: Tensor, groups: int) -> tuple[Tensor, int]:
+    """Joins groups until they fill a register, with weights of zero between them.
+
+    Dot instructions more than make up for those, which among integers change nothing.
+    """
+    outputs, each, *window = weight.shape
+    width = estimate(outputs) // groups
+    fitting = (n for n in range(1, groups) if groups % n == 0 and n * width >= CHANNEL_BLOCK)
+    count = next(fitting, groups)
+    rows = moved(weight.reshape((groups // count, count, width, each * product(window))), 1, 2)
+    # Rows that are a block too long, cut again at their true length, put the blocks on a diagonal.
+    length = count * rows.shape[-1]
+    run = rows.pad_last(length, 0).reshape((*rows.shape[:2], (count + 1) * length))
+    rows = narrowed(run, -1, 0, count * length).reshape((*rows.shape[:3], length))
+    return moved(rows, 2, 1).reshape((outputs, count * each, *window)), groups // count
 
 
 def channelwise_patches(x: Tensor, axes: list[Axis], groups: int, outputs: Index) -> Tensor:

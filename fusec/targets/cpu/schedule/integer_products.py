@@ -77,10 +77,13 @@ class _Centred(NamedTuple):
             inner, zero = beneath_widening(x), Arrangement.of(point, at, extents)
             if inner is None or inner.is_padded or spec_of(x) != difference.spec:
                 return None
-            if zero is None or any(map(zero.varies_along, op.reduced_axes)):
+            if is_constant(point) and not value_of(point).any():
+                zero = None
+            elif zero is None or any(map(zero.varies_along, op.reduced_axes)):
                 return None
             # Padding stands for 0, so it is filled with the zero point.
-            if outer.is_padded and (zero.order or not _fits(point, spec_of(inner.base).dtype)):
+            dtype = spec_of(inner.base).dtype
+            if zero and outer.is_padded and (zero.order or not _fits(point, dtype)):
                 return None
         elif inner is not None:
             outer, inner = Moved.of(inner.base, (*inner.steps, *outer.steps)), Moved(inner.base, ())
