@@ -129,6 +129,42 @@ def test_probabilities_bound_a_sum_of_any_length(zero, axis, is_refused):
     assert bool(refusals(check(source, feeds), feeds)) == is_refused
 
 
+def test_a_residual_block_stores_only_bytes():
+    text = """m (uint8[1, 64, 9, 9] q) => (uint8[1, 64, 9, 9] y) {
+        x = DequantizeLinear(q, s, z)
+        weight = DequantizeLinear(w, ws)
+        first = Conv<pads = [1, 1, 1, 1]>(x, weight)
+        a = QuantizeLinear(first, s, signed)
+        middle = DequantizeLinear(a, s, signed)
+        second = Conv<pads = [1, 1, 1, 1]>(middle, weight)
+        b = QuantizeLinear(second, s, signed)
+        branch = DequantizeLinear(b, s, signed)
+        total = Add(branch, x)
+        y = QuantizeLinear(total, s, z)
+    }"""
+    # With scales that are powers of two, both forms are exact.
+    weights = {"s": np.float32(0.5), "ws": np.float32(2**-12), "w": integers(I8, 64, 64, 3, 3)}
+    feeds = {"q": integers(U8, 1, 64, 9, 9)}
+    session = check(model(text, z=U8(130), signed=I8(-3), **weights), feeds)
+    with fusec.profile() as profile:
+        session.run(None, feeds)
+    assert all(str(x).endswith("ui8") for kernel in profile.kernels for x in kernel.writes)
+
+
+def test_a_dynamic_range_is_taken_in_the_epilogue():
+    text = """m (uint8[n, 64] q) => (uint8[n, 900] y, float s, uint8 z) {
+        sums = MatMulInteger(q, w)
+        real = Cast<to = 1>(sums)
+        scaled = Mul(real, ws)
+        y, s, z = DynamicQuantizeLinear(scaled)
+    }"""
+    calls = [{"q": integers(U8, n, 64)} for n in (300, 1)]
+    session = check(model(text, w=integers(I8, 64, 900), ws=scales(900)), *calls)
+    assert {"graph.matmul", "graph.min", "graph.max"} <= set(
+        session.explain(calls[0]).kernels[0].ops
+    )
+
+
 def test_moves_between_equal_scales_are_exact():
     text = """m (uint8[n, 4, 6, 6] q, float[n, 2, 5, 5] other) => (uint8[n, 6, 5, 5] y) {
         x = DequantizeLinear(q, s, z)

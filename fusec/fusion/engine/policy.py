@@ -9,6 +9,7 @@ from fusec.dialects.graph.accumulations import MultiTensorReduction, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Concat, beneath_views
+from fusec.dialects.graph.reductions import Max, Min
 from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Copy
@@ -139,7 +140,9 @@ class Policy:
             return "it reduces many tensors, so it must be finished first"
         if writes_pieces and isinstance(op, Concat) and len(op.operands) > MAX_FUSED_PIECES:
             return "it has too many pieces"
-        if readers > 1 and any(_reduces_columns(axis) for axis in outer):
+        # The extremes of a whole tensor take one partial result for each task, and none by row.
+        is_range = isinstance(after := link.after.op, Min | Max) and after.spec.size == 1
+        if readers > 1 and not is_range and any(_reduces_columns(axis) for axis in outer):
             return "it is stored in any case, and its rows are best reduced when they are whole"
         if not outer and link.after.extents and readers > MAX_SERIAL_READERS:
             return "many loops read it, so it must be finished first"
