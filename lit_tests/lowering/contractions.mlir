@@ -180,7 +180,7 @@ func.func @few_rows(%x: tensor<4x2048xf32>, %w: tensor<2048x4096xf32>) -> tensor
 // FUSED-LABEL: func.func @by_a_vector
 // TILED:       [i2, 900], [i3, 4]], vector = i2, unroll = [i3]}
 // TILED:       func.func @by_a_vector
-func.func @by_a_vector(%w: tensor<801x900xf32>, %x: tensor<900x1xf32>) -> tensor<801x1xf32> {
+func.func @by_a_vector(%w: tensor<33x900xf32>, %x: tensor<900x1xf32>) -> tensor<33x1xf32> {
   %y = graph.matmul %w, %x
-  func.return %y : tensor<801x1xf32>
+  func.return %y : tensor<33x1xf32>
 }

@@ -21,7 +21,7 @@ from fusec.dialects.index import (
 )
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.target import MEMORY
-from fusec.lowering.loop_nests import add_loop
+from fusec.lowering.loop_nests import add_branch, add_loop
 from fusec.targets.cpu.schedule.blocks import Blocks
 from fusec.targets.cpu.schedule.contraction import STEP_START, Contraction
 from fusec.targets.cpu.schedule.lines import elements_per_line
@@ -85,10 +85,14 @@ class Prefetcher:
         scalars = self._terms_with_rows_ahead(scalars, rows)
         self._scattered_terms_ahead(scalars, rows[0] + tile % len(rows))
         if load is not None and not self._is_only_block(load):
-            pace = minimum(ceildiv(step, tiles), elements_per_line(load.buffer))
+            pace, line = ceildiv(step, tiles), elements_per_line(load.buffer)
+            pace = pace if self.contraction.is_packed else minimum(pace, line)
             ahead = (blocks.terms - blocks.term) * step + (tile * blocks.terms + blocks.term) * pace
             at = substitute(load.at, {self.columns: self.first}) + ahead
             prefetch_run(scalars, load, at, 1, level=2)
+            if self.contraction.is_packed and not (isinstance(pace, int) and pace <= line):
+                # Each of a few tiles has several lines to ask for.
+                prefetch_run(add_branch(scalars, pace - line - 1), load, at + line, pace - line, 2)
         return scalars
 
     def _terms_with_panel_ahead(self, scalars: ScalarBuilder, load: loop.Load) -> ScalarBuilder:
