@@ -28,7 +28,7 @@ DOTS = {
     "i8": DotKind(I8, I8, ("dot-signed-i8",)),
     "ui8_i8": DotKind(U8, I8, ("dot-i8",)),
     "i8_ui8": DotKind(I8, U8, ("dot-i8",)),
-    # The second factor is below 128, so that the sum of two products fits 16 bits.
-    "i8_ui7": DotKind(I8, U8, ("dot-i8", "dot-i7")),
+    # The second factor is below 32, so that a sum of up to eight products fits 16 bits.
+    "i8_ui5": DotKind(I8, U8, ("dot-i8", "dot-i7")),
 }
 DOT = one_of(*DOTS)

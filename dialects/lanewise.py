@@ -107,13 +107,14 @@ class Scale(Lanewise):
 
 
 class Dot(Lanewise):
-    """The first operand plus, in each lane, the products of a group of lanes of the other two.
+    """The first operand plus, in each lane, the products of a group of lanes of the next two.
 
-    The second may have just one group, for every lane. Integers wrap, and floats may be flushed.
+    A second pair of factors may follow. The first of a pair may have just one group, for every
+    lane. Integers wrap, and floats may be flushed.
     """
 
     name = "loop.dot"
-    arity = 3
+    arity = range(3, 6)
     kind = param(DOT)
 
     def check_form(self) -> None:
@@ -121,14 +122,17 @@ class Dot(Lanewise):
         require_results(self, 1)
 
     def check(self) -> None:
-        (so_far, a, b), kind = self.operands, DOTS[self.kind]
+        (so_far, *factors), kind = self.operands, DOTS[self.kind]
         require_same(so_far, self.result, roles="the first operand and the result")
         require_element(so_far, kind.accumulator, "the first operand")
-        require_element(a, kind.first, "the second operand")
-        require_element(b, kind.second, "the third operand")
+        if len(factors) % 2:
+            raise FusecError("takes its factors in pairs")
         count = lanes_in(so_far)[1] * kind.group
-        if lanes_in(b)[1] != count or lanes_in(a)[1] not in (count, kind.group):
-            raise FusecError(f"needs {kind.group} lanes of each factor for a lane of the result")
+        for a, b in zip(factors[::2], factors[1::2], strict=True):
+            require_element(a, kind.first, "a first factor")
+            require_element(b, kind.second, "a second factor")
+            if lanes_in(b)[1] != count or lanes_in(a)[1] not in (count, kind.group):
+                raise FusecError(f"needs {kind.group} lanes of each factor for one of the result")
 
 
 OPS = (Compare, Select, Convert, RemF, Scale, Dot)

@@ -22,7 +22,7 @@ func.func @weights_only(%x: tensor<9x64xf32>) -> tensor<9x128xf32> {
 
 // Where both operands have the same blocks, each block is a sum of integers.
 // CHECK-LABEL: func.func @both_in_blocks
-// CHECK: graph.contract {{.*}}dot = "i8_ui7", roles = ["scale", "row_scale", "start"], nibbles = 4
+// CHECK: graph.contract {{.*}}dot = "i8_ui5", roles = ["scale", "row_scale", "start"], nibbles = 4
 func.func @both_in_blocks(%a: tensor<9x64xi8>, %own: tensor<9x2xf32>) -> tensor<9x128xf32> {
   %packed = graph.parameter {key = "q"} : tensor<128x32xui8>
   %scale = graph.parameter {key = "scale"} : tensor<128x2xf32>

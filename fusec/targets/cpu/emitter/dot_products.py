@@ -1,5 +1,7 @@
 """Emits `loop.dot` as the processor's instruction, or else as plain arithmetic."""
 
+from functools import partial, reduce
+
 from fusec.dialects.dots import DOTS, DotKind
 from fusec.dialects.dtypes import F32, DType
 from fusec.dialects.target import VECTOR_BITS, Target
@@ -11,33 +13,53 @@ _BFLOAT = Type("bfloat", "bf16")
 _BYTE_PAIRS = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 
 
-def emit_dot(builder: Builder, name: str, so_far: Value, a: Value, b: Value) -> Value:
+def emit_dot(builder: Builder, name: str, so_far: Value, *factors: Value) -> Value:
     kind, lanes = DOTS[name], so_far.type.lanes
-    if a.type.lanes != b.type.lanes:
-        a = builder.cast("bitcast", builder.spread(builder.cast("bitcast", a, I32), lanes), b.type)
+    pairs = [
+        (_in_every_lane(builder, a, b), b) for a, b in zip(factors[::2], factors[1::2], strict=True)
+    ]
     # A description that only borrows another processor's schedule runs on the host.
     machine = builder.target if builder.target.llvm_name else host()
     usable = [x for x in kind.instructions if builder.target.has(x) and machine.has(x)]
     each = min(machine.lanes(), lanes)
     if not usable or 32 * each < min(VECTOR_BITS) or lanes.bit_count() != 1:
-        return _expanded(builder, kind, so_far, a, b)
-    if kind.second.kind == "u":
-        a, b = b, a
-    parts = builder.split(so_far, each), *(builder.split(x, each * kind.group) for x in (a, b))
-    return builder.joined(
-        [_instruction(builder, machine, usable[0], *part) for part in zip(*parts, strict=True)]
+        return reduce(lambda total, pair: _expanded(builder, kind, total, *pair), pairs, so_far)
+    # The instructions take an unsigned factor first.
+    pairs = [(b, a) for a, b in pairs] if kind.second.kind == "u" else pairs
+    split = [[builder.split(x, each * kind.group) for x in pair] for pair in pairs]
+    results: list[Value] = []
+    for number, total in enumerate(builder.split(so_far, each)):
+        own = [(a[number], b[number]) for a, b in split]
+        if usable[0] == "dot-i7":
+            total = _through_halves(builder, total, own)
+        else:
+            for a, b in own:
+                total = _instruction(builder, machine, usable[0], total, a, b)
+        results.append(total)
+    return builder.joined(results)
+
+
+def _in_every_lane(builder: Builder, a: Value, like: Value) -> Value:
+    if a.type.lanes == like.type.lanes:
+        return a
+    words = builder.spread(builder.cast("bitcast", a, I32), like.type.lanes // a.type.lanes)
+    return builder.cast("bitcast", words, like.type)
+
+
+def _through_halves(builder: Builder, so_far: Value, pairs: list[tuple[Value, Value]]) -> Value:
+    """Emits one register's products, which are added in 16 bits before they are widened."""
+    halves = with_lanes(I16, 2 * so_far.type.lanes)
+    name = f"x86.{_BYTE_PAIRS[16 * halves.lanes]}"
+    sums = reduce(
+        partial(builder.binary, "add"), (builder.intrinsic(name, [], halves, *x) for x in pairs)
     )
+    return _expanded(builder, DOTS["i16"], so_far, sums, builder.spread(I16(1), halves.lanes))
 
 
 def _instruction(
     builder: Builder, machine: Target, instruction: str, so_far: Value, a: Value, b: Value
 ) -> Value:
-    """Emits one register's instruction. If one factor is unsigned, that is the first."""
     type_, bits = so_far.type, 32 * so_far.type.lanes
-    if instruction == "dot-i7":
-        halves = with_lanes(I16, bits // 16)
-        pairs = builder.intrinsic(f"x86.{_BYTE_PAIRS[bits]}", [], halves, a, b)
-        return _expanded(builder, DOTS["i16"], so_far, pairs, builder.spread(I16(1), halves.lanes))
     if instruction == "dot-bf16":
         a, b = (builder.cast("bitcast", x, with_lanes(_BFLOAT, x.type.lanes)) for x in (a, b))
     if machine.architecture == "aarch64":

@@ -6,12 +6,14 @@ A panel holds the groups of its columns one after the other, so a vector of them
 A contraction with scales adds each run of terms as integers, and scales that sum into its floats.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from fusec.dialects import loop
 from fusec.dialects.dtypes import F32, I32
 from fusec.dialects.index import Index
 from fusec.dialects.scalar import Scalar, ScalarBuilder
+from fusec.dialects.target import target_of
 from fusec.lowering.lanes import interleave
 from fusec.lowering.loop_nests import add_loop
 from fusec.lowering.register import Register
@@ -57,14 +59,18 @@ class DotProducts:
         """Adds the terms that one load of the second operand holds to each piece's sums."""
         contraction, kind = self.contraction, self.contraction.reduce.dot
         assert kind is not None
-        for half in range(contraction.loaded_terms // contraction.group):
-            columns = [self.columns(scalars, piece, half) for piece in self.pieces]
+        halves = range(contraction.loaded_terms // contraction.group)
+        # Without an instruction that adds into 32 bits, both halves share one widening of sums.
+        are_joined = kind == "i8_ui5" and not target_of(contraction.nest).has("dot-i8")
+        for together in [halves] if are_joined else ([half] for half in halves):
+            columns = [[self.columns(scalars, x, half) for half in together] for x in self.pieces]
             for number, row in enumerate(self.rows):
-                position = {**row, HALF: half, MEMBER: loop.LANE}
-                a = evaluated(scalars, contraction.factor(0), position, contraction.group)
+                at = ({**row, HALF: half, MEMBER: loop.LANE} for half in together)
+                a = [evaluated(scalars, contraction.factor(0), x, contraction.group) for x in at]
                 for b, registers in zip(columns, sums, strict=True):
+                    factors = itertools.chain(*zip(a, b, strict=True))
                     so_far = registers[number].get(scalars)
-                    registers[number].set(so_far.apply("loop.dot", a, b, kind=kind))
+                    registers[number].set(so_far.apply("loop.dot", *factors, kind=kind))
 
     def add_run(
         self,

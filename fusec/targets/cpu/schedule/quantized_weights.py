@@ -124,7 +124,7 @@ class _Weights(NamedTuple):
 
         x86 needs one factor unsigned. The same gain for every weight is cheap to take off again.
         """
-        points, kind = self.zero_points(), "i8_ui7" if self.bits == 4 else "i8_ui8"
+        points, kind = self.zero_points(), "i8_ui5" if self.bits == 4 else "i8_ui8"
         is_close = self.bits == 4 and points.min() >= 0 and points.max() <= 15
         if can_dot(target, kind) and (len(points) == 1 or is_close):
             q = (self.q - self.least).cast(U8)
