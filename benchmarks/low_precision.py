@@ -99,7 +99,9 @@ def measure(model, form, sizes, options):
                 f"{name} {format_seconds(seconds):>8} (error {error:.3f})"
                 for name, seconds, error in zip(processes, times, errors, strict=True)
             )
-            print(f"  {size[0]}x{size[1]:<5}", *cells, f"{speedup:.2f}x", sep="   ", flush=True)
+            share = processes["fusec"].ask("floor") / times[0]
+            ratios = f"{speedup:.2f}x", f"{share:.0%} of the floor"
+            print(f"  {size[0]}x{size[1]:<5}", *cells, *ratios, sep="   ", flush=True)
             yield speedup
     finally:
         for each in processes.values():
