@@ -21,6 +21,7 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
+from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.movement import (
     After,
     Broadcast,
@@ -269,6 +270,25 @@ class ComputeBeforeBroadcast(Identity[ew.Ufunc]):
         return first.apply(type(op), *rest).broadcast_to(op.spec.shape)
 
 
+class ShareBroadcastMatrix(Identity[MatMul]):
+    """matmul(x, broadcast(w)) = matmul(x, w), where one matrix is repeated for the batch of x.
+
+    The batch then counts as rows, and the matrix is packed once.
+    """
+
+    root, producers = MatMul, (Broadcast, Reshape)
+
+    def equivalent(self, op: MatMul, *operands: Tensor) -> Tensor | None:
+        x, matrices = operands
+        stretched = _operand_of(matrices, Reshape) or matrices
+        w, shape = _operand_of(stretched, Broadcast), matrices.shape[-2:]
+        if w is None or x.shape[:-2] != op.spec.shape[:-2] or op.blocked is not None:
+            return None
+        if not w.shape[-2:] == stretched.shape[-2:] == shape or product(w.shape[:-2]) != 1:
+            return None
+        return x.apply(MatMul, w.reshape(shape), **op.stated)
+
+
 class ExpandSmallPower(Identity[ew.Ufunc]):
     """pow(x, k) in multiplications, for a small whole k. It stays within pow's 4 ulp."""
 
@@ -373,6 +393,7 @@ class Simplify(ModulePass):
             MergeCopies(),
             MergeLosslessCasts(),
             NarrowBeforeSlicing(),
+            ShareBroadcastMatrix(),
             DropNeutralOperand(),
             DivideByPowerOfTwo(),
             ExpandSmallPower(),

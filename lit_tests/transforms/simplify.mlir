@@ -137,3 +137,17 @@ func.func @narrows_only_a_part(%x: tensor<8xf32>, %y: tensor<8xf32>)
   %b = graph.cast %half : tensor<4xbf16>
   func.return %a, %wide, %b : tensor<4xbf16>, tensor<4xf32>, tensor<4xbf16>
 }
+
+// CHECK-LABEL: func.func @shares_a_broadcast_matrix
+// CHECK-NEXT: graph.matmul %x, %w :
+// CHECK-NEXT: %[[BATCH:.*]] = graph.broadcast %w
+// CHECK-NEXT: graph.matmul %one, %[[BATCH]]
+func.func @shares_a_broadcast_matrix(%x: tensor<6x2x4xf32>, %one: tensor<2x4xf32>, %w: tensor<4x5xf32>)
+    -> (tensor<6x2x5xf32>, tensor<6x2x5xf32>) {
+  %grid = graph.broadcast %w : tensor<2x3x4x5xf32>
+  %merged = graph.reshape %grid : tensor<6x4x5xf32>
+  %a = graph.matmul %x, %merged
+  %batch = graph.broadcast %w : tensor<6x4x5xf32>
+  %b = graph.matmul %one, %batch
+  func.return %a, %b : tensor<6x2x5xf32>, tensor<6x2x5xf32>
+}
