@@ -163,6 +163,7 @@ class Nest(Scope):
     In a nest that only transposes, `transposed` is the loop across the lanes that it stores.
     A contraction's micro-kernel has `height` rows. It may pack its second operand into a local,
     `packed_terms` steps of the reduction axis at a time, or else read it in passes of `pass_terms`.
+    With a `lead`, it prefetches that operand so many elements ahead of what it reads.
     Consecutive nests that have a `swept` loop and the same `sweep` number may go along those loops
     together, a block at a time.
 
@@ -178,6 +179,7 @@ class Nest(Scope):
     height = param(INTEGER, 1)
     packed_terms = param(INTEGER, 0)
     pass_terms = param(INTEGER, 0)
+    lead = param(INDEX, 0)
     serial = optional(NAME)
     swept = optional(NAME)
     sweep = param(INTEGER, 0)

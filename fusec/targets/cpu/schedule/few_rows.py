@@ -12,8 +12,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.costs import costs_of
 from fusec.dialects import loop
-from fusec.dialects.function import Sizes
-from fusec.dialects.index import Index, product, terms
+from fusec.dialects.function import Sizes, estimate
+from fusec.dialects.index import Index, ceildiv, coefficient, product, round_up, terms
 from fusec.targets.cpu.schedule.contraction import Contraction
 from fusec.targets.cpu.schedule.dots import DOT_COLUMNS
 from fusec.targets.cpu.schedule.subnests import kernel_of
@@ -29,6 +29,16 @@ def _factor_of(rows: Index) -> int:
     return math.gcd(*terms(rows).values())
 
 
+def _lead(contraction: Contraction) -> Index:
+    """Returns how far ahead along the sweep to prefetch, which is all that hides memory here."""
+    nest, load = contraction.nest, contraction.panel_load
+    swept, costs = str(nest.swept), costs_of(nest)
+    across = contraction.last_term if swept == contraction.columns else contraction.columns
+    nbytes = estimate(nest.extents[across]) * contraction.panel_type.numpy.itemsize
+    step = (load and coefficient(load.at, swept)) or 0
+    return step * round_up(ceildiv(costs.prefetch_bytes, nbytes), DOT_COLUMNS)
+
+
 class FewRows:
     """`nest` is the version for few rows. `general` is the other one, if any call needs that."""
 
@@ -40,13 +50,9 @@ class FewRows:
         if self.general is not None:
             Rewriter.insert_op(self.nest, InsertPoint.after(nest))
         if contraction.is_transposed:
-            self._contraction.reduce.lanes = DOT_COLUMNS
-
-    @property
-    def _contraction(self) -> Contraction:
-        contraction = Contraction.of(self.nest)
-        assert contraction is not None
-        return contraction
+            (reduce,) = (op for op in self.nest.body.ops if isinstance(op, loop.Reduce))
+            reduce.lanes = DOT_COLUMNS
+        self.nest.lead = _lead(contraction)
 
     @staticmethod
     def of(contraction: Contraction, sizes: Sizes) -> "FewRows | None":

@@ -131,6 +131,7 @@ class _DotEmitter(MicroKernel):
             # Where a panel has few blocks, the next would be too near to hide memory's latency.
             is_long = minimum(maximum(blocks.count - 2, 0), 1)
             ahead = next_panel + is_long * (blocks.to_next(b.at, next_panel) - next_panel)
+            ahead = self.nest.lead or ahead
             for position in columns:
                 at = substitute(b.at, position) + (share - blocks.term) * contraction.step + ahead
                 prefetch_run(inside, b, at, 1, level=1)

@@ -64,8 +64,11 @@ class Prefetcher:
         assert load is not None
         run = self.nest.extents[self.columns] * loop.element_of(load.buffer).numpy.itemsize
         lead = round_up(ceildiv(costs_of(self.nest).prefetch_bytes, run), self.nest.pass_terms)
-        at = substitute(load.at, {self.columns: self.first})
-        at += lead * self.contraction.reduction_step
+        return self._with_lead(scalars, load, lead * self.contraction.reduction_step)
+
+    def _with_lead(self, scalars: ScalarBuilder, load: loop.Load, lead: Index) -> ScalarBuilder:
+        """Prefetches what lies `lead` elements beyond all that a step reads of the panel."""
+        at = substitute(load.at, {self.columns: self.first}) + lead
         for member in range(self.contraction.step):
             prefetch_run(scalars, load, substitute(at, {MEMBER: member}), self.width, 1)
         return scalars
@@ -78,6 +81,8 @@ class Prefetcher:
         self.for_epilogue(scalars, rows)
         load, step = self.contraction.panel_load, self.contraction.reduction_step
         tiles, blocks = ceildiv(self.row_count, self.height), self.blocks
+        if load is not None and self.nest.lead != 0:
+            return self._with_lead(blocks.add_terms(scalars), load, self.nest.lead)
         if load is not None and self.nest.packed_terms and not self.contraction.is_packed:
             return self._terms_with_runs_ahead(scalars, load, tile, tiles)
         if load is not None and self.height == 1 and self.contraction.is_packed:
