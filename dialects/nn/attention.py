@@ -18,7 +18,9 @@ from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.blockwise import Bounded, ShiftedExp
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.composites import Composite, MatMul
+from fusec.dialects.graph.movement import After
 from fusec.dialects.graph.moves import repeated, replaced, swapped
+from fusec.dialects.graph.storage import Barrier
 from fusec.dialects.index import Index, Indices, exact_quotient
 from fusec.dialects.nn import visibility
 from fusec.dialects.nn.masks import check_dropout_rate, drawn, dropped
@@ -63,6 +65,11 @@ def _summed_like(dx: Tensor, x: Tensor, q: Tensor) -> Tensor:
     """Returns the gradient of x, added up over the heads and batch items that shared it."""
     if (count := _group_size(q.spec, x.spec)) is not None:
         dx = dx.reshape(replaced(dx.shape, -3, x.shape[-3], count)).sum([-3])
+    return _summed_to(dx, x)
+
+
+def _summed_to(dx: Tensor, x: Tensor) -> Tensor:
+    """Returns the gradient of x, added up along the axes that were broadcast."""
     own = (*(1,) * (dx.rank - x.rank), *x.shape)
     shared = [axis for axis, size in enumerate(own) if size != dx.shape[axis]]
     return (dx.sum(shared) if shared else dx).reshape(x.shape).cast(x.dtype)
@@ -271,12 +278,14 @@ class Attention(Attending):
 class AttentionGrad(Attending):
     """`(dy, q, k, v, *masks)` gives `(dq, dk, dv)`.
 
-    With `saved`, the results of `nn.attention` come last, and spare it the softmax.
+    With `saved`, the results of `nn.attention` come last, and spare it the softmax. With
+    `learned_mask`, the gradient of its one mask, which is added, is a fourth result.
     """
 
     name = "nn.attention_grad"
     arity = any_number(4)
     saved = param(FLAG, False)
+    learned_mask = param(FLAG, False)
 
     def inputs(self, operands: Sequence[T]) -> Sequence[T]:
         return operands[1 : -2 - self.split if self.saved else None]
@@ -291,7 +300,9 @@ class AttentionGrad(Attending):
         require_same(results[0], operands[0])
         for expected, actual in zip(results, self.saved_results(operands), strict=False):
             require_same(expected, actual)
-        return operands[1:4]
+        if self.learned_mask and [x.dtype.is_float for x in self.masks(operands)] != [True]:
+            raise FusecError("with learned_mask, needs exactly one mask, of floats")
+        return operands[1 : 4 + self.learned_mask]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         dy, (q, k, v), masks = operands[0].widen(), self.factors(operands), self.masks(operands)
@@ -308,7 +319,8 @@ class AttentionGrad(Attending):
             shares = select(masks[-1], 0, shares)
         dshares = self.dropped(self.by_rows(dy, swapped(_for_each_head(v, q))), scores, operands)
         mean = (dy * y.widen() if self.saved else shares * dshares).sum([-1], keepdims=True)
-        dscores = self.scaled(shares * (dshares - mean), q.shape[-1])
+        dmasked = shares * (dshares - mean)
+        dscores = self.scaled(dmasked, q.shape[-1])
         if self.softcap is not None:
             dscores *= 1 - capped * capped
         for mask in self.score_masks(masks):
@@ -317,11 +329,16 @@ class AttentionGrad(Attending):
         shares = self.rounded(self.dropped(shares, scores, operands))
         dscores = self.rounded(dscores)
         _, keys, values = self.inputs(operands)[:3]
-        return [
+        slopes = [
             _summed_like(self.by_rows(dscores, _for_each_head(k, q)), q, q),
             _summed_like(swapped(dscores).apply(MatMul, q.widen(), blocked="terms"), keys, q),
             _summed_like(swapped(shares).apply(MatMul, dy, blocked="terms"), values, q),
         ]
+        if not self.learned_mask:
+            return slopes
+        # Summed in the kernel, each matrix of the batch would leave a partial result of it all.
+        # It waits for the others, or a scatter into the mask's table would split their kernel.
+        return [*slopes, _summed_to(dmasked.apply(Barrier).apply(After, *slopes), masks[0])]
 
 
 OPS = (Attention, AttentionGrad)

@@ -57,6 +57,8 @@ class SkipHiddenKeys(Pattern[Attending]):
     def rewrite(self, op: Attending, rewriter: PatternRewriter) -> None:
         if op.bounded or op.cached or not (op.causal or op.score_masks(op.masks(op.operands))):
             return
+        if isinstance(op, AttentionGrad) and op.learned_mask:
+            return  # The mask's gradient has an element for every key.
         _check_profit(op)
         builder = GraphBuilder(rewriter.insert, op.location)
         params: dict[str, Any] = op.stated | {"bounded": True}

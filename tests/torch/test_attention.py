@@ -83,6 +83,17 @@ def test_other_shapes_save_no_scores_and_survive_a_wholly_masked_row():
     torch.testing.assert_close(*([x, torch.autograd.grad(x, (q, k, v), y)] for x in results))
 
 
+@pytest.mark.parametrize("shape", [(3, 49, 49), (2, 1, 1, 49)])
+def test_a_learned_bias_saves_no_scores(shape):
+    shapes = (2, 3, 49, 8), (2, 3, 49, 8), (2, 3, 49, 8), shape
+    operands, saved = [torch.randn(each, requires_grad=True) for each in shapes], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        y = compiled(lambda *x: F.scaled_dot_product_attention(*x))(*operands)
+    assert (2, 3, 49, 49) not in [x.shape for x in saved]
+    results = y, F.scaled_dot_product_attention(*operands)
+    torch.testing.assert_close(*([x, torch.autograd.grad(x, operands, y)] for x in results))
+
+
 def test_causal_attention_reads_no_key_after_its_last_query():
     q, k, v = (torch.randn(1, 2, length, 8) for length in (16, 40, 40))
     k[:, :, 16:] = v[:, :, 16:] = torch.nan

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusec._private.aot_autograd import detect_fake_mode, functionalize_rng_ops
 from fusec.frontends.torch.nodes import ATTENTION, add_before, arguments_of, aten
 from fusec.frontends.torch.values import tensors_of, value_of
-from fusec.frontends.torch.whole_attention import BACKWARD, FORWARD, SEEDS
+from fusec.frontends.torch.whole_attention import BACKWARD, BACKWARD_WITH_MASK, FORWARD, SEEDS
 
 
 def random_ops(graph: Graph) -> list[Node]:
@@ -51,7 +51,7 @@ def replay_recomputed_draws(
 
 def _describe_replayed_seeds(backward: Graph) -> None:
     """Gives a type to each seed of attention that torch draws again, and has left without one."""
-    for node in backward.find_nodes(op="call_function", target=BACKWARD):
+    for node in (x for x in backward.nodes if x.target in (BACKWARD, BACKWARD_WITH_MASK)):
         if (seed := arguments_of(node)[5]) and not tensors_of(seed):
             seed.meta["val"] = tensors_of(node)[0].new_empty((), dtype=torch.int64)
 

@@ -1,7 +1,7 @@
 """Traces as one op the attention that torch would spell out, saving the scores.
 
-torch's own CPU kernel takes no dropout, only four axes, and values as wide as the keys. With
-dropout, this op's gradient draws the same mask from the same seed.
+torch's own CPU kernel takes no dropout, no mask that is learned, only four axes, and values as wide
+as the keys. With dropout, this op's gradient draws the same mask from the same seed.
 """
 
 import math
@@ -58,25 +58,29 @@ def attention(
     return y, shift, rest
 
 
-@torch.library.custom_op("fusec::attention_backward", mutates_args=())
-def attention_backward(
-    dy: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    y: Tensor,
-    shift: Tensor,
-    rest: Tensor,
-    rate: float,
-    causal: bool,
-    scale: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    operands = dy, q, k, v, mask, seed, y, shift, rest
-    slopes = _evaluate(AttentionGrad, *operands, saved=True, **params_of(rate, causal, scale))
-    dq, dk, dv = (torch.empty_like(x).copy_(dx) for x, dx in zip((q, k, v), slopes, strict=True))
-    return dq, dk, dv
+def _backward_op(name: str, count: int) -> Any:
+    """Defines an op that gives the gradients of q, k and v, and with a count of 4 the mask's."""
+
+    def like_inputs(dy: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, inputs[:count]))
+
+    def run(*arguments: Any) -> tuple[Tensor, ...]:
+        params = params_of(*arguments[-3:]) | {"saved": True, "learned_mask": count == 4}
+        slopes = _evaluate(AttentionGrad, *arguments[:-3], **params)
+        return tuple(x.copy_(dx) for x, dx in zip(like_inputs(*arguments), slopes, strict=True))
+
+    schema = (
+        "(Tensor dy, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, Tensor y,"
+        " Tensor shift, Tensor rest, float rate, bool causal, float? scale)"
+        f" -> ({', '.join(['Tensor'] * count)})"
+    )
+    op = torch.library.custom_op(f"fusec::{name}", run, mutates_args=(), schema=schema)
+    op.register_fake(like_inputs)
+    return getattr(torch.ops.fusec, name).default
+
+
+BACKWARD = _backward_op("attention_backward", 3)
+BACKWARD_WITH_MASK = _backward_op("attention_backward_with_mask", 4)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -86,7 +90,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    return *attention_backward(dy, *ctx.saved_tensors, *ctx.options), *[None] * 5
+    op = BACKWARD_WITH_MASK if ctx.needs_input_grad[3] else BACKWARD
+    slopes = op(dy, *ctx.saved_tensors, *ctx.options)
+    return *slopes, *[None] * (len(ctx.needs_input_grad) - len(slopes))
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -95,9 +101,8 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
 
 
 attention.register_fake(_fake)
-attention_backward.register_fake(lambda dy, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))))
 attention.register_autograd(_backward, setup_context=_save)
-FORWARD, BACKWARD = torch.ops.fusec.attention.default, torch.ops.fusec.attention_backward.default
+FORWARD = torch.ops.fusec.attention.default
 
 
 def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
@@ -106,7 +111,7 @@ def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     if not all(type(x) is FunctionalTensor and x.is_cpu for x in tensors):
         return False
     is_float = q.dtype is k.dtype is v.dtype and q.is_floating_point() and q.dtype in DTYPES
-    if not is_float or (mask is not None and mask.requires_grad):
+    if not is_float:
         return False
     pairs = [(q.shape[:-3], x.shape[:-3]) for x in (k, v)]
     return q.ndim == k.ndim == v.ndim and all(
@@ -136,7 +141,8 @@ def _traced(
     **options: Any,
 ) -> Any:
     is_given = isinstance(rate, int | float) and 0 <= rate < 1
-    if not (is_given and _suits(q, k, v, mask) and (rate or _misfits(q, k, v, **options))):
+    is_spelt_out = rate or (mask is not None and mask.requires_grad)
+    if not (is_given and _suits(q, k, v, mask) and (is_spelt_out or _misfits(q, k, v, **options))):
         return _WHOLE.decompose(q, k, v, mask, rate, causal, **options)
     if mask is not None and mask.dtype is torch.bool:  # As in eager, a hidden NaN then spreads.
         mask = torch.where(mask, 0.0, q.new_full((), -math.inf))

@@ -208,7 +208,10 @@ class Staging:
                 finder.element(source, index)
             elif not isinstance(op, Reduction):
                 finder.compute(op, index)
-            splits = [*_splits(finder, extents), *self._inherited_splits(finder, extents)]
+            splits = [*_splits(finder, extents)]
+            # A chain of products must agree on its rows, whatever one of them reads.
+            if not (isinstance(op, Contract) and op.blocked):
+                splits += self._inherited_splits(finder, extents)
             if not splits:
                 break
             guides += (tensor for tensor, _ in finder.reads if self._may_guide(tensor))
