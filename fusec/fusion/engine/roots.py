@@ -225,6 +225,9 @@ def _inlined(readings: Readings, required: Collection[SSAValue], policy: Policy)
             # An epilogue costs next to nothing, and the readers then have one tensor to read, or a
             # narrower one.
             fits &= not any(map(_is_contracted, streams))
+            # An epilogue may go on after rounding once. Mere widening is left to each reader.
+            is_rounded = any(isinstance(x.owner, Saturate) for x in streams)
+            fits &= not is_rounded or cost < policy.load_cost + Saturate.cost
         fits &= cost <= policy.keeping_cost or not _stacks_rows(op)
         fits &= is_free or len(streams) < policy.most_streams - 1
         if demand and fits and not is_free:
@@ -247,13 +250,10 @@ def _varies_in_a_row(value: SSAValue) -> bool:
 
 
 def _is_contracted(value: SSAValue) -> bool:
-    """Returns whether the value is a contraction's result, or the plain copy that packing adds.
-
-    Rounded integers that are kept count too, since one epilogue may round twice.
-    """
+    """Returns whether the value is a contraction's result, or the plain copy that packing adds."""
     if isinstance(op := value.owner, Copy) and op.order is None:
         op = op.operands[0].owner
-    return isinstance(op, Contract | Saturate)
+    return isinstance(op, Contract)
 
 
 def _stacks_rows(op: GraphOp) -> bool:

@@ -102,8 +102,11 @@ class _Centred(NamedTuple):
 
 
 def _settled(x: Tensor) -> Tensor:
-    is_computed = not isinstance(beneath_views(x.value).owner, Data | Fill)
-    return folded(x) if is_computed and is_constant(x.value) else x
+    """Folds a constant. One number stays a fill, as a new weight keeps a program from the cache."""
+    if isinstance(beneath_views(x.value).owner, Data | Fill) or not is_constant(x.value):
+        return x
+    is_number = x.spec.size == 1
+    return x.builder.fill(value_of(x.value).item(), x.dtype, x.shape) if is_number else folded(x)
 
 
 class UseIntegerDots(Packing):
