@@ -70,11 +70,14 @@ class Contender:
         self.settings = {"do_sample": False}
         if cache == "static":
             self.settings |= {"cache_implementation": cache, "max_cache_len": options.capacity}
+        started = time.perf_counter()
         if SETTINGS[name]:
             dynamic = options.dynamic or None
             self.model.forward = torch.compile(
                 self.model.forward, dynamic=dynamic, **SETTINGS[name]
             )
+        self.importing = time.perf_counter() - started
+        """The time that `torch.compile` took to import the back end, until it has been counted."""
 
     def _generate(self, length, count, **settings):
         """Returns the time that the prompt and each later token took, and the result."""
@@ -88,7 +91,8 @@ class Contender:
         """Returns the waits for the first token and for the next few, and their logits."""
         outputs = {"return_dict_in_generate": True, "output_logits": True}
         times, result = self._generate(length, WARMING_TOKENS, **outputs)
-        return times[0], times[1:].sum(), torch.cat(result.logits).numpy()
+        first, self.importing = times[0] + self.importing, 0
+        return first, times[1:].sum(), torch.cat(result.logits).numpy()
 
     def time(self, length, count):
         """Returns the times of the prompt and of the median token. Nothing may be compiled."""
