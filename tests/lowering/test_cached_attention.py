@@ -138,6 +138,13 @@ def test_the_pieces_of_a_concatenation_are_read_in_place(normal):
     assert schedule(fusec.compile(joined.ir(*arrays)), *arrays)[1] < k.size // 4
 
 
+@pytest.mark.parametrize("axes", [None, 1, -1])
+def test_a_sum_of_the_result_waits_for_the_parts(normal, axes):
+    arrays = operands(normal, "f32", 1, 1, 2000, groups=6)
+    summed = fusec.jit(lambda q, k, v: nn.attention(q, k, v).sum(axes))
+    np.testing.assert_allclose(summed(*arrays), by_formula(*arrays).sum(axes), atol=1e-5)
+
+
 def test_bits_do_not_depend_on_the_threads():
     script = """
     import hashlib

@@ -36,7 +36,8 @@ def _lead(contraction: Contraction) -> Index:
     across = contraction.last_term if swept == contraction.columns else contraction.columns
     nbytes = estimate(nest.extents[across]) * contraction.panel_type.numpy.itemsize
     step = (load and coefficient(load.at, swept)) or 0
-    return step * round_up(ceildiv(costs.prefetch_bytes, nbytes), DOT_COLUMNS)
+    panel = contraction.lanes if step == 1 else DOT_COLUMNS
+    return step * round_up(ceildiv(costs.prefetch_bytes, nbytes), panel)
 
 
 class FewRows:

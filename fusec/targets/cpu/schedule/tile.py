@@ -362,9 +362,9 @@ class CpuTile(ModulePass):
             for (call, _), second_call in zip(users, second_calls, strict=True):
                 second_call.location = call.location
                 combining[launch_of(call)].body.add_op(second_call)
-        for sweep in (each for each in sweeps if each.saved):
+        for parts in filter(None, (each.parts for each in sweeps)):
             for call, (operands, given) in zip(calls, arguments, strict=True):
-                combining[launch_of(call)].body.add_op(sweep.merging_call(call, operands, given))
+                combining[launch_of(call)].body.add_op(parts.second_call(call, operands, given))
         replace_calls(kernel, calls, arguments)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
