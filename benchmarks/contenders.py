@@ -190,7 +190,7 @@ class Contender:
     def release(self):
         self.call = self.arrays = None
         if self.name in OURS:
-            from fusec.runtime.cpu.recycling import release_idle_memory
+            from fusec.recycling import release_idle_memory
 
             release_idle_memory()
         gc.collect()

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from processes import resident_bytes
 
 import fusec
-from fusec.runtime.cpu.recycling import release_idle_memory
+from fusec.recycling import release_idle_memory
 
 DROPOUT = 1e-9
 """The rate of every dropout. Masks are drawn and applied as usual, but results can be compared."""

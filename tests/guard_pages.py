@@ -8,11 +8,12 @@ from unittest import mock
 
 import numpy as np
 
+from fusec import recycling
 from fusec.dialects import host
 from fusec.dialects.graph.sources import Data
 from fusec.programs import cpu_dispatch as dispatch
 from fusec.runtime.arguments import byte_span
-from fusec.runtime.cpu import plan, recycling
+from fusec.runtime.cpu import plan
 
 POISON = 0xFF
 """A byte that makes NaN in every float type, so that a read of unwritten memory shows."""

@@ -12,6 +12,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
+from fusec import recycling
 from fusec.collector import paused_collector
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
@@ -28,7 +29,8 @@ KEPT_BYTES = 1 << 20
 
 
 def _return_free_memory() -> None:
-    """Trims glibc's heap, which would keep holes of up to half the size of the weights."""
+    """Trims the heaps, which would keep holes of up to half the size of the weights."""
+    recycling.release_idle_memory()
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 

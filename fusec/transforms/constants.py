@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
+from fusec import recycling
 from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.base import GraphOp, concrete
 from fusec.dialects.graph.builder import Tensor
@@ -98,7 +99,10 @@ def value_of(value: SSAValue) -> Array:
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic]) -> Array:
     """Returns an uninitialised row-major array that starts on a cache line."""
     count = math.prod(shape) * dtype.itemsize
-    memory = np.empty(count + ALIGNMENT, np.uint8)
+    if count < recycling.SMALLEST_RECYCLED:
+        memory = np.empty(count + ALIGNMENT, np.uint8)
+    else:  # Without the heap's huge pages, a product that streams its weights waits for the TLB.
+        memory = np.asarray(recycling.lease(count + ALIGNMENT))
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + count].view(dtype).reshape(shape)
 

@@ -6,9 +6,9 @@ from support import as_tuple, assert_same
 from xdsl.context import Context
 
 import fusec
+from fusec import recycling
 from fusec.dialects.parsing import parse
 from fusec.pipelines import Fuse
-from fusec.runtime.cpu import recycling
 from fusec.runtime.cpu.threads import thread_count
 
 SQUARE = "!t = tensor<?x?xf32, #graph.dims<N, N>>\nfunc.func @main(%x: !t, %y: !t) -> (!t, !t) {"

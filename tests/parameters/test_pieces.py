@@ -7,6 +7,7 @@ import pytest
 from support import assert_same
 from weighted import model
 
+from fusec import recycling
 from fusec.dialects.dtypes import F16, I32
 from fusec.dialects.function import entry_function, return_op
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
@@ -70,13 +71,14 @@ def test_random_expressions(seed, monkeypatch):
         assert_same(folded(x).value.owner.array, value_of(x.value))
 
 
-def test_no_wide_value_is_ever_whole(normal):
+def test_no_wide_value_is_ever_whole(normal, monkeypatch):
     def build(w, scale):
         wide = w.apply(Unpack).apply(Dequantize, scale, axis=1, block_size=32)
         return wide.reshape((64, 64, 1024)).transpose((0, 2, 1)).cast(F16)
 
     w = np.random.default_rng(0).integers(0, 256, (4096, 512), np.uint8)
     x = result_of(model(build, w=w, scale=normal(4096, 32)))
+    monkeypatch.setattr(recycling, "SMALLEST_RECYCLED", 1 << 62)  # The heap is not traced.
     tracemalloc.start()
     try:
         array, (_, peak) = folded(x).value.owner.array, tracemalloc.get_traced_memory()

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusec.runtime.cpu import heap
+from fusec import heap
 
 PAGE = mmap.PAGESIZE
 

@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 from support import assert_close, assert_same, record
 
 import fusec
+from fusec import recycling
 from fusec.dialects.dtypes import I64
 from fusec.dialects.graph.control import HOST_FUNCTIONS
 from fusec.dialects.index import evaluate, floordiv, maximum, minimum, variable
 from fusec.dialects.tensors import Spec
 from fusec.programs import cpu, cpu_dispatch
-from fusec.runtime.cpu import entry, plan, recycling
+from fusec.runtime.cpu import entry, plan
 from fusec.runtime.cpu.ir_builder import Code
 from fusec.runtime.cpu.spans import any_written_span_meets
 from fusec.targets.cpu.engine import function_address

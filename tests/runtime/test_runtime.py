@@ -9,7 +9,7 @@ import numpy as np
 from support import ROOT, assert_close, assert_same, run_python
 
 import fusec
-from fusec.runtime.cpu.heap import Heap
+from fusec.heap import Heap
 
 
 def test_many_threads_call_and_compile_at_once(normal):

@@ -19,11 +19,11 @@ from traffic import traffic
 import fusec
 from fusec import barrier
 from fusec.dialects.tensors import spec_of
+from fusec.heap import Heap
 from fusec.programs import cpu_dispatch as dispatch
 from fusec.programs import interruptible
 from fusec.runtime.arguments import bind_sizes
 from fusec.runtime.cpu import launch
-from fusec.runtime.cpu.heap import Heap
 from fusec.targets.cpu.emitter import polling
 
 ENDLESS = np.linspace(0, 1, 3_000_000)

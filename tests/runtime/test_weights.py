@@ -11,6 +11,7 @@ from support import assert_close, assert_same
 from weighted import model
 
 import fusec
+from fusec import recycling
 from fusec.api import saved
 from fusec.dialects.dtypes import F32
 from fusec.dialects.function import entry_function
@@ -73,9 +74,10 @@ def test_originals_are_released_and_layouts_share_the_packed_weights(weights, no
     assert {"graph.matmul", "nn.relu"} <= set(kernel.ops) and kernel.lines
 
 
-def test_loading_takes_little_more_than_the_weights(weights, tmp_path, no_collector):
+def test_loading_takes_little_more_than_the_weights(weights, tmp_path, no_collector, monkeypatch):
     saved.save(entry_function(model(layers, ROWS, **weights)), tmp_path)
     fusec.compile(tmp_path)  # What is imported on first use does not count.
+    monkeypatch.setattr(recycling, "SMALLEST_RECYCLED", 1 << 62)  # The heap is not traced.
     tracemalloc.start()
     try:
         compiled = fusec.compile(tmp_path)

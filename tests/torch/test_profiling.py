@@ -5,8 +5,7 @@ import torch
 from torch_support import assert_same, compiled
 
 import fusec
-from fusec import profiling
-from fusec.runtime.cpu import recycling
+from fusec import profiling, recycling
 
 
 class Block(torch.nn.Module):

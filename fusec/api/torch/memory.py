@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 import torch
 
+from fusec import recycling
 from fusec._private.torch import empty_strided_cpu, resizing
 from fusec.dialects.dtypes import BF16, DType
 from fusec.frontends.torch.parts import Result
 from fusec.frontends.torch.values import TORCH_DTYPES
-from fusec.runtime.cpu import recycling
 from fusec.runtime.cpu.translation import ForeignResult
 
 Shape = tuple[int, ...]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusec import recycling
 from fusec._private.numpy import NEW_FROM_DESCR, SET_BASE_OBJECT, api_function
 from fusec.dialects.dtypes import Array
 from fusec.dialects.function import argument_strides
@@ -13,7 +14,7 @@ from fusec.dialects.index import Index, substitute
 from fusec.dialects.tensors import Spec, spec_of
 from fusec.runtime import observing
 from fusec.runtime.bytecode import Assembler, Evaluator, Label, Number, Opcode
-from fusec.runtime.cpu import blocks, recycling, threads
+from fusec.runtime.cpu import blocks, threads
 from fusec.runtime.cpu.external_pool import OpenMp
 from fusec.runtime.cpu.interpreter import interpreter_address
 from fusec.runtime.cpu.program import CpuProgram

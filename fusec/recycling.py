@@ -1,4 +1,4 @@
-"""Memory for large results and scratch, reused once its last owner has dropped it.
+"""Memory for large results, scratch and packed weights, reused once its last owner has dropped it.
 
 Fresh pages from the system cost more to touch than most kernels take to run.
 """
@@ -15,7 +15,7 @@ import numpy as np
 
 from fusec._private.cpython import is_held_by_caller
 from fusec.dialects.dtypes import Array
-from fusec.runtime.cpu.heap import Heap
+from fusec.heap import Heap
 
 SMALLEST_RECYCLED = 1 << 16
 IDLE_SECONDS = 1.0
@@ -33,8 +33,9 @@ def _sweep() -> None:
 
 
 def release_idle_memory() -> None:
-    _sweep()
-    _sweep()
+    if not is_held_by_caller(_lock):
+        _sweep()
+        _sweep()
 
 
 def _keep_sweeping() -> None:
