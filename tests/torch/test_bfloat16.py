@@ -60,6 +60,15 @@ def test_training_attention_under_autocast():
     assert_as_accurate(*results)
 
 
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.LayerNorm(9)], ids=str)
+def test_a_norm_with_wide_weights_saves_wide_statistics(norm):
+    """The mean is so far from zero that rounding it would move every normalised value."""
+    x, dy = (torch.randn(2, 3, 4, 5, 9) + 20).bfloat16()
+    runs = (compiled(norm), x), (norm, x.clone()), (norm, x.float())
+    slopes = [torch.autograd.grad(f(a.requires_grad_()), a, dy.to(a.dtype) - 19) for f, a in runs]
+    assert_as_accurate(*slopes)
+
+
 @on_both
 def test_layers_use_dots_and_store_no_wide_activations(build, shape, monkeypatch):
     functions, function = [], Part.function

@@ -33,6 +33,7 @@ from fusec.frontends.torch.placement import Placer
 from fusec.frontends.torch.pruning import tied_gradients
 from fusec.frontends.torch.replacements import replace_calls
 from fusec.frontends.torch.schedule import Schedule, hoist_assignments
+from fusec.frontends.torch.statistics import widen_statistics
 from fusec.frontends.torch.support import refusals, symbol_sources
 from fusec.frontends.torch.updates import store_updates
 from fusec.frontends.torch.values import bound_integers, example, value_of
@@ -71,6 +72,7 @@ def _prepare(module: GraphModule, options: Options) -> set[str]:
     _drop_unread_operands(module.graph)
     module.graph.eliminate_dead_code()
     apply_layouts(module.graph, _placer(options))
+    widen_statistics(module.graph)
     saved = saving.saved_by_eager(module.graph)
     join_cross_entropies(module.graph)
     module.graph.eliminate_dead_code()
