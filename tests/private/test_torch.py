@@ -31,6 +31,21 @@ def test_what_is_asked_of_tensors_and_modes():
     assert not aot.is_non_overlapping_and_dense_or_false(x.expand(2, 2))
 
 
+def test_what_freezing_asks_of_a_weight():
+    layer, found = torch.nn.BatchNorm1d(2).eval(), []
+    version, bits = private.version_of(layer.running_var), private.bits_of(layer.running_var)
+    layer.running_var.mul_(2)
+    assert private.version_of(layer.running_var) == version + 1
+    assert bits.tolist() == [0x40000000] * 2 and layer.running_var.untyped_storage().resizable()
+
+    def backend(module, inputs):
+        found.extend(map(aot.is_module_buffer, module.graph.find_nodes(op="placeholder")))
+        return module.forward
+
+    torch.compile(layer, backend=backend)(torch.ones(3, 2))
+    assert sorted(found) == [False] * 3 + [True] * 2
+
+
 def test_what_is_asked_of_the_build_and_the_processor():
     assert Path(private.extension_path()).suffix in (".so", ".pyd")
     assert {*map(private.has_matrix_unit, (torch.bfloat16, torch.float16))} <= {False, True}

@@ -170,6 +170,34 @@ def test_a_graph_that_needs_gradients_is_not_frozen(packed):
     assert not packed
 
 
+class Unusual(nn.Module):
+    """Has tied and transposed weights, a scalar, and weights in a branch, in torch and returned."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(20, 16), nn.Linear(16, 20, bias=False)
+        self.head.weight = self.table.weight
+        self.turned, self.gain = (
+            nn.Parameter(torch.randn(16, 16).t()),
+            nn.Parameter(torch.tensor(2.0)),
+        )
+        self.register_buffer("is_kept", torch.rand(16) > 0.3)
+
+    def forward(self, ids):
+        x = self.table(ids) * self.gain * self.is_kept
+        x = torch.cond(ids[0] > 9, lambda x: x @ self.turned, lambda x: x - 1, (x,))
+        return self.head(x) + self.turned.median(), self.turned.t(), self.turned * 2
+
+
+def test_unusual_uses_of_weights():
+    model = Unusual()
+    compiled = torch.compile(model, backend="fusec", dynamic=True, options={"freeze": True})
+    for ids in map(torch.tensor, ([3, 19, 4], [12, 0, 1, 1, 7], [12, 2])):
+        torch.testing.assert_close(results := compiled(ids), model(ids), rtol=1e-4, atol=1e-4)
+        results[2].zero_()
+    assert results[1].data_ptr() == model.turned.data_ptr()
+
+
 def test_inference_tensors_are_frozen(packed):
     with torch.inference_mode():
         check(frozen(model := Gated()), model, torch.randn(5, 32))

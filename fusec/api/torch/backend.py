@@ -116,7 +116,7 @@ def _compile(
     # torch keeps the graph that it gave.
     graph, copies = Graph(), dict[Node, Node]()
     graph.output(graph.graph_copy(module.graph, copies))
-    frozen = [copies[x] for x in frozen_inputs(module.graph, weights)] if weights else []
+    frozen = {copies[x] for x in frozen_inputs(module.graph, weights)} if weights else set()
     returned_count, module = module.meta.get(_RETURNED), LazyGraphModule(module, graph)
     with paused_collector():
         returned = aliasing.returned_by(graph, returned_count)
@@ -145,8 +145,9 @@ def _compile(
 
     if not frozen:
         return bind({})
-    positions = {x: n for n, x in enumerate(graph.find_nodes(op="placeholder"))}
-    return FrozenGraph({x: positions[x] for x in frozen}, partial(with_room, bind)).function()
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    positions = {x: n for n, x in inputs if x in frozen}
+    return FrozenGraph(positions, lambda weights: with_room(bind, weights)).function()
 
 
 def _compile_inference(

@@ -105,7 +105,7 @@ def frozen_executable(function: FuncOp, part: Part, weights: Mapping[int, Weight
     """
     function = function.clone()
     block = function.body.block
-    builder = GraphBuilder(partial(block.insert_op_before, existing_op=block.first_op))
+    builder = GraphBuilder(partial(block.insert_op_before, existing_op=next(iter(block.ops))))
     for argument, weight in [(block.args[n], weight) for n, weight in weights.items()]:
         frozen = parameter(builder, weight.name, weight.array, weight.origin)
         argument.replace_all_uses_with(frozen.value)

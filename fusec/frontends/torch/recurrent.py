@@ -166,7 +166,7 @@ def _result_type(function: Any, state: Tensor) -> torch.dtype:
     if not _is_cast(state):
         return state.dtype
     narrow = torch.get_autocast_dtype("cpu")
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled  # type: ignore[no-untyped-call]
     adds_state = function is torch.gru or (function is torch.lstm and not has_onednn)
     return torch.promote_types(narrow, state.dtype) if adds_state else narrow
 
