@@ -83,6 +83,16 @@ func.func @moves(%q: tensor<1x3x4x4xi8>, %p: tensor<1x12xi8>) -> tensor<1x24xi8>
   func.return %y : tensor<1x24xi8>
 }
 
+// CHECK-LABEL: @before_reshape
+// CHECK: nn.quantize %x
+// CHECK-NEXT: graph.reshape {{.*}} : tensor<2x3xi8>
+func.func @before_reshape(%x: tensor<6xf32>) -> tensor<2x3xi8> {
+  %s = graph.fill {value = 0.1} : tensor<3xf32>
+  %rows = graph.reshape %x : tensor<2x3xf32>
+  %y = nn.quantize %rows, %s : tensor<2x3xi8>
+  func.return %y : tensor<2x3xi8>
+}
+
 // CHECK-LABEL: @other_scale
 // CHECK: nn.dequantize
 // CHECK: nn.max_pool {{.*}}xf32>

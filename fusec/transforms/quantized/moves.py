@@ -101,7 +101,7 @@ class QuantizeBeforeMove(Identity[Quantize]):
     root, producers = Quantize, _MOVES
 
     def equivalent(self, op: Quantize, *operands: Tensor) -> Tensor | None:
-        x, *rest = operands
+        x, scale, *_ = operands
         if (move := _move(x.value)) is None or (levels := _levels(op)) is None:
             return None
         sources = [*_sources(x.value)]
@@ -111,7 +111,10 @@ class QuantizeBeforeMove(Identity[Quantize]):
         if isinstance(move, MaxPool) and not all(map(_has_no_nan, sources)):
             return None
         parts = [Tensor(x.builder, each) for each in move.operands]
-        scalars = [each.reshape(()) for each in rest]
+        scalars = (
+            x.builder.fill(levels.scale, scale.dtype),
+            x.builder.fill(levels.zero, levels.dtype),
+        )
         for n, part in enumerate(parts[: len(_moved(move))]):
             parts[n] = part.apply(Quantize, *scalars, spec=Spec(part.shape, levels.dtype))
         return x.builder.op(type(move), *parts, spec=op.spec, **move.stated)

@@ -28,7 +28,7 @@ from fusec.dialects.nn.quantization import Dequantize, Quantize
 from fusec.dialects.nn.softmax import Softmax
 from fusec.dialects.target import target_of
 from fusec.dialects.tensors import Spec, spec_of
-from fusec.transforms.constants import stored_beside
+from fusec.transforms.constants import is_constant, stored_beside
 from fusec.transforms.parameters import ranges
 from fusec.transforms.parameters.affine import carried, factor_of
 from fusec.transforms.parameters.layers import like, trimmed
@@ -139,7 +139,7 @@ def _operand(value: SSAValue) -> _Operand | None:
 class _Sums(NamedTuple):
     """The number of terms in each of a product's sums, and the scale of each operand's terms."""
 
-    count: Index
+    terms: Index
     scales: tuple[Array, Array]
 
 
@@ -173,7 +173,9 @@ class _FormIntegerProduct(Pattern[GraphOp]):
         self, op: GraphOp, operands: Sequence[_Operand], scale: Array, rewriter: PatternRewriter
     ) -> None:
         builder, dtype = GraphBuilder(rewriter.insert, op.location), op.spec.dtype.working
-        scales = [Tensor(builder, each.source.operands[1]) for each in operands]
+        given = (each.source.operands[1] for each in operands)
+        # New weights are named after these. A fill of a symbolic size is no constant.
+        scales = [Tensor(builder, x) if is_constant(x) else builder.fill(1, dtype) for x in given]
 
         def stored(role: str, factor: Array) -> Tensor:
             if factor.size == 1:
