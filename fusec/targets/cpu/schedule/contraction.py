@@ -164,11 +164,6 @@ class Contraction:
         """The type in which a block of the second operand is packed into a local."""
         return Accumulator.of(self.reduce).dtype if self.widens_panels else self.panel_type
 
-    @property
-    def is_dense(self) -> bool:
-        """If true, a few idle rows would take long beside reading the second operand once."""
-        return self.panel_type.bits * self.group < 32 or self.run is not None
-
     def group_terms(self) -> None:
         """Has the last reduction loop take a run of terms, or all those of a load, in each step."""
         axis, extents = self.last_term, self.nest.extents

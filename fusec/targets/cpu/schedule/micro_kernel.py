@@ -35,6 +35,7 @@ from fusec.dialects.index import (
     Index,
     calls,
     ceildiv,
+    coefficient,
     maximum,
     minimum,
     names,
@@ -188,16 +189,29 @@ class MicroKernel:
     def emit(self, scalars: ScalarBuilder) -> None:
         for name in self.outer:
             scalars = scalars if name == self.row else add_loop(scalars, name, self.extents[name])
-        contraction, count = self.contraction, self.row_count
-        if contraction.is_packed and contraction.is_dense and not contraction.is_channelwise:
-            # Widening a block into a local takes about as long as two rows do by themselves.
-            few = 2 if contraction.widens_panels else 1
-            if not isinstance(count, int) or count <= few:
-                self._row_by_row().emit_panels(add_branch(scalars, few - count))
-            if isinstance(count, int) and count <= few:
+        # Widening a block into a local takes about as long as two rows do by themselves.
+        count, few = self.row_count, 2 if self.contraction.widens_panels else 1
+        is_few = isinstance(count, int) and count <= few
+        if self._streams_weights() and (is_few or self._may_have_any_rows()):
+            self._row_by_row().emit_panels(add_branch(scalars, few - count))
+            if is_few:
                 return
             scalars = add_branch(scalars, count - few - 1)
         self.emit_panels(scalars)
+
+    def _streams_weights(self) -> bool:
+        """Returns whether the second operand is read from end to end of its panels, in memory."""
+        contraction, load = self.contraction, self.contraction.panel_load
+        is_plain = (
+            not contraction.is_channelwise and self.nest.swept is None and self.nest.lead == 0
+        )
+        return is_plain and contraction.is_packed and load is not None and not load.is_local
+
+    def _may_have_any_rows(self) -> bool:
+        """Returns whether a size gives the rows, and they are not the pixels of images."""
+        load, sizes = self.contraction.load_of(0), map(str, kernel_of(self.nest).sizes)
+        is_matrix = load is not None and coefficient(load.at, self.row) is not None
+        return is_matrix and not names(self.row_count).isdisjoint(sizes)
 
     def _row_by_row(self) -> Self:
         """Returns this micro-kernel with tiles of one row, which read the panels themselves."""

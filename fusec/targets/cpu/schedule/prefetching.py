@@ -103,10 +103,8 @@ class Prefetcher:
     def _terms_with_panel_ahead(self, scalars: ScalarBuilder, load: loop.Load) -> ScalarBuilder:
         """Prefetches all that a later step will read, as one row alone cannot hide the wait."""
         scalars, step = self.blocks.add_terms(scalars), self.contraction.reduction_step
-        lead = (
-            costs_of(self.nest).bytes_in_flight(MEMORY)
-            // self.contraction.panel_type.numpy.itemsize
-        )
+        nbytes = costs_of(self.nest).bytes_in_flight(MEMORY)
+        lead = nbytes // self.contraction.panel_type.numpy.itemsize
         at = substitute(load.at, {self.columns: self.first})
         prefetch_run(scalars, load, at + lead, step, level=1)
         return scalars
