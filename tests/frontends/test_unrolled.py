@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same, record
+from support import assert_close, assert_same, record
 from traffic import traffic
 
 import fusec
@@ -98,3 +98,17 @@ def test_a_step_of_a_stencil_stores_once(normal):
     f = unrolled("x[1:-1] = 0.5 * (x[2:] + x[:-2])", 12)
     traced = check(f, M := normal(2, 2), x := normal(100_000))._trace((M, x), {})
     assert traffic(traced.graph, traced.shapes.examples).stored <= 13 * x.nbytes
+
+
+def test_layers_that_differ_in_a_scale_are_tiled_once(normal, monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEC_CACHE_DIR", str(tmp_path))
+    tiled = record(monkeypatch, tile._Tiler, "run")
+
+    def layers(x, *weights):
+        for k, w in enumerate(weights):
+            x = np.tanh(x @ w * (0.02 + k / 1000))
+        return x
+
+    arguments = normal(50, 512), *(normal(512, 512) for _ in range(12))
+    assert_close(fusec.jit(layers, strict=True)(*arguments), layers(*arguments), 1e-4)
+    assert 0 < len(tiled) <= 4

@@ -53,8 +53,8 @@ def step(session, binding, x, total):
     return binding.get_outputs()[0].numpy()
 
 
-def test_generating_with_shared_caches_stores_only_the_new_rows(decoder, normal):
-    session, reference = InferenceSession(decoder), peer(decoder)
+def test_generating_with_shared_caches(decoder, normal, target):
+    session, reference = InferenceSession(decoder, target=target), peer(decoder)
     binding, caches = shared_caches(session, 9, onnxruntime.OrtValue.ortvalue_from_numpy)
     pasts = [np.zeros((2, 1, 0, 16), np.float32)] * 4
     for length, total in [(4, 4), (1, 5), (1, 6)]:
@@ -65,7 +65,9 @@ def test_generating_with_shared_caches_stores_only_the_new_rows(decoder, normal)
             assert_close(cache[:, :, :total], past, 1e-4)
             assert np.isnan(cache[:, :, total:]).all()
 
-    binding, caches = shared_caches(session, 100_000)
+
+def test_a_token_stores_only_its_own_rows(decoder, normal):
+    binding, caches = shared_caches(session := InferenceSession(decoder), 100_000)
     with fusec.profile() as profile:
         step(session, binding, normal(2, 1, 32), 1)
     assert sum(x.bytes_written for x in profile.kernels) < caches[0].nbytes / 100

@@ -7,6 +7,9 @@
 Such kernels differ only in their constants, and in their offsets: the terms of an address that no
 loop changes. A plain loop over a tensor that many kernels update may differ in its extents too.
 Conditions and strides, which the schedules depend on, stay known.
+
+So are a model's equal layers merged, whose products differ in the scales that follow them. Such a
+kernel keeps its offsets, and the constants that its terms are made with.
 """
 
 import math
@@ -86,6 +89,15 @@ def _may_be_loaded(op: arith.ConstantOp) -> bool:
     return _dtype(op) is not BOOL and not is_known
 
 
+def _term_makers(ops: Sequence[Operation]) -> set[Operation]:
+    """Returns the kernel's contractions, and all the ops that make their terms."""
+    makers: set[Operation] = {op for op in ops if isinstance(op, loop.Reduce) and op.lanes}
+    for op in reversed(ops):
+        if op in makers:
+            makers.update(x.owner for x in op.operands if isinstance(x.owner, Operation))
+    return makers
+
+
 def _describe(
     kernel: loop.Kernel, ops: Sequence[Operation], is_update: bool
 ) -> tuple[CanonicalForm, _Step]:
@@ -94,6 +106,7 @@ def _describe(
     is_simple = len(kernel.nests()) == 1 and not any(isinstance(x, loop.Combining) for x in ops)
     is_plain, step = is_update and is_simple, _Step(kernel, [], [])
     form.add(is_plain)
+    makers = _term_makers(ops)
     for op in ops:
         step.indices.extend(indices := _indices_of(op))
         if isinstance(op, loop.Kernel | loop.Nest):
@@ -101,8 +114,9 @@ def _describe(
             form.add(*(_without_offsets(x, kernel) if is_plain else x for x in indices))
         elif indices:
             is_fixed = isinstance(op, loop.Access) and (op.is_local or isinstance(op, loop.Reduce))
+            is_fixed |= bool(makers)
             form.add(indices[0] if is_fixed else _without_offsets(indices[0], kernel))
-        elif isinstance(op, arith.ConstantOp) and _may_be_loaded(op):
+        elif isinstance(op, arith.ConstantOp) and _may_be_loaded(op) and op not in makers:
             step.constants.append(op)
         else:
             form.add(*(repr(op.properties.get(name)) for name in _VARYING))
@@ -169,8 +183,7 @@ def merge_unrolled(module: ModuleOp) -> None:
     by_length: dict[object, list[tuple[loop.Kernel, list[Operation]]]] = defaultdict(list)
     for kernel in calls if len(calls) >= FEWEST_STEPS else ():
         ops = list(walk(kernel))
-        is_contraction = any(isinstance(op, loop.Reduce) and op.lanes for op in ops)
-        if kernel.work is None and not is_contraction:
+        if kernel.work is None:
             by_length[function_of(calls[kernel][0]), len(ops)].append((kernel, ops))
     writers = Counter(x for each in calls.values() for x in each[0].written)
 
