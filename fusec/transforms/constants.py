@@ -212,6 +212,10 @@ def deferred_folds() -> Iterator[None]:
         _defers.reset(token)
 
 
+def defers_folds() -> bool:
+    return _defers.get()
+
+
 def add_leaves(sources: Sources, parameters: Iterable[Parameter]) -> None:
     for op in parameters:
         sources.setdefault(str(op.key), op.origin.reread or op.array)
@@ -250,7 +254,7 @@ def _new_parameter(
     if isinstance(how, np.ndarray):  # The key covers its bits.
         return parameter(builder, key, _derived.setdefault(key, aligned_copy(how)), Origin(key))
     derive = Derived(key, Derivation(ops, outputs, how), {str(x.key): x.bound for x in parameters})
-    if how is None and _defers.get() and _may_wait(recipe):
+    if how is None and defers_folds() and _may_wait(recipe):
         result = deferred_parameter(builder, key, sources[0].spec, Origin(derive.identity, derive))
     else:
         result = parameter(builder, key, derive(), Origin(derive.identity))

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.dialects.graph.parameters import Parameter
-from fusec.transforms.constants import digest_of
+from fusec.transforms.constants import defers_folds, digest_of
 from fusec.transforms.merging import merge_equal_ops
 from fusec.transforms.patterns import Pattern, PatternPass
 
@@ -27,7 +27,7 @@ def _fingerprint(op: Parameter) -> object:
 class ShareEqualParameters(Pattern[Parameter]):
     """A parameter with the same type and bits as an earlier one takes its key.
 
-    Deferred ones are left until they are loaded.
+    While folds are deferred, so is this for the parameters that have not been loaded.
     """
 
     root = Parameter
@@ -42,7 +42,7 @@ class ShareEqualParameters(Pattern[Parameter]):
         return self.digests[op]
 
     def rewrite(self, op: Parameter, rewriter: PatternRewriter) -> None:
-        if not op.is_bound or op.is_deferred:
+        if not op.is_bound or (op.is_deferred and defers_folds()):
             return
         alike = self.alike.setdefault(_fingerprint(op), [])
         # One that has been erased since is no longer bound.
