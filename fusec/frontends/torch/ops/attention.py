@@ -55,7 +55,8 @@ def whole(site: Site, *arguments: Any) -> list[Tensor]:
 @converts(whole_attention.BACKWARD)
 def whole_backward(site: Site, *arguments: Any, learned_mask: bool = False) -> list[Tensor]:
     operands = (x for x in arguments[:-3] if x is not None)
-    params = whole_attention.params_of(*arguments[-3:]) | {"learned_mask": learned_mask}
+    params = whole_attention.params_of(*arguments[-3:])
+    params["learned_mask"] = learned_mask
     return site.builder.results(AttentionGrad, *operands, saved=True, **params)
 
 

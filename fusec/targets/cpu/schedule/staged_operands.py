@@ -41,7 +41,7 @@ class StagedOperand:
             op for op in loads if coefficient(op.at, self.along) and coefficient(op.at, self.across)
         ]
 
-    def prepare(self, block: int) -> None:
+    def prepare(self, block: Index) -> None:
         """Has the contraction load from the local, which lies in the order of the source."""
         dtype, width = describe(self.value.type)[0], self.nest.extents[self.across]
         local = loop.Local.make((), [loop.buffer_type(dtype)], size=0)
