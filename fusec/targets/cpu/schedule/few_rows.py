@@ -10,13 +10,17 @@ import math
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.costs import costs_of
+from fusec.costs import NEGLIGIBLE, costs_of
 from fusec.dialects import loop
 from fusec.dialects.function import Sizes, estimate
 from fusec.dialects.index import Index, ceildiv, coefficient, product, round_up, terms
 from fusec.targets.cpu.schedule.contraction import Contraction
 from fusec.targets.cpu.schedule.dots import DOT_COLUMNS
 from fusec.targets.cpu.schedule.subnests import kernel_of
+
+PASS_TERMS = 2 * NEGLIGIBLE
+"""Several panels take turns after so many terms, so that memory is read in order. Beside that many,
+it is negligible to load and store the accumulators."""
 
 
 def _most_rows(nest: loop.Nest) -> int:
@@ -54,6 +58,9 @@ class FewRows:
             (reduce,) = (op for op in self.nest.body.ops if isinstance(op, loop.Reduce))
             reduce.lanes = DOT_COLUMNS
         self.nest.lead = _lead(contraction)
+        columns = nest.extents[contraction.columns]
+        is_wide = contraction.columns != str(nest.swept) and estimate(columns) > contraction.lanes
+        self.pass_terms = PASS_TERMS if is_wide else 0
 
     @staticmethod
     def of(contraction: Contraction, sizes: Sizes) -> "FewRows | None":
@@ -70,7 +77,7 @@ class FewRows:
     def choose(self, tiled: dict[loop.Nest, list[Operation]]) -> None:
         """Shapes the tiled version's micro-kernel, and has the number of rows choose a version."""
         nest = self.nest
-        nest.packed_terms = nest.pass_terms = 0
+        nest.packed_terms, nest.pass_terms = 0, self.pass_terms
         if self.general is None:
             return
         # The tiles suit the fewest rows that a call can have, so they do not serve many more.
