@@ -60,7 +60,7 @@ class FewRows:
         self.nest.lead = _lead(contraction)
         columns = nest.extents[contraction.columns]
         is_wide = contraction.columns != str(nest.swept) and estimate(columns) > contraction.lanes
-        self.pass_terms = PASS_TERMS if is_wide else 0
+        self.pass_terms = PASS_TERMS if is_wide and not contraction.is_transposed else 0
 
     @staticmethod
     def of(contraction: Contraction, sizes: Sizes) -> "FewRows | None":
