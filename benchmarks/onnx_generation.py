@@ -25,7 +25,7 @@ from processes import Process, add_while_timing, resident_bytes, timing
 from fusec.stopwatch import format_seconds
 
 PRODUCTS = {"MatMul", "MatMulInteger", "MatMulNBits", "Gemm"}
-SCORED_TOKENS = 512
+SCORED_TOKENS, SCORED_AT_ONCE = 1024, 128
 
 
 def describe(path):
@@ -67,7 +67,9 @@ class Runtime:
         return resident_bytes("VmHWM") - self.baseline
 
     def perplexity(self, tokens):
-        return self.decoder.perplexity(tokens)
+        starts = range(0, len(tokens) - SCORED_AT_ONCE + 1, SCORED_AT_ONCE)
+        pieces = (tokens[start : start + SCORED_AT_ONCE] for start in starts)
+        return statistics.geometric_mean(map(self.decoder.perplexity, pieces))
 
     def floors(self, prompt, count, weights):
         """Returns the floors of the prompt's products, and of the bytes that a token must read."""

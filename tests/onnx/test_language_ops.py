@@ -244,6 +244,35 @@ def test_grouped_attention_with_positions_and_a_bias(normal, step):
     assert_valid_rows_agree(imported(source, feeds), peer(source).run(None, feeds), feeds)
 
 
+def test_grouped_attention_with_norms_of_its_heads(normal):
+    """onnxruntime has those only on a GPU, so it is given heads that have had them."""
+    source, feeds = grouped(normal, *STEPS["token"], do_rotary=1)
+    norms, normed = {"q_norm": normal(16), "k_norm": normal(16)}, dict(feeds)
+    for name in "qk":
+        heads = feeds[name].reshape(-1, 16)
+        heads = heads / np.sqrt((heads**2).mean(-1, keepdims=True) + 0.5) * norms[f"{name}_norm"]
+        normed[name] = heads.reshape(feeds[name].shape)
+    fused, _ = grouped(normal, *STEPS["token"], more=norms, do_rotary=1, qk_norm_epsilon=0.5)
+    assert_valid_rows_agree(imported(fused, feeds | norms), peer(source).run(None, normed), feeds)
+
+
+def test_a_shared_cache_whose_total_length_is_fed(normal):
+    source, feeds = grouped(normal, *STEPS["token in a buffer"], local_window_size=3)
+    session, expected = fusec.onnx.InferenceSession(source), peer(source).run(None, feeds)
+    binding = session.io_binding()
+    binding.bind_output("y0")
+    for name, x in feeds.items():
+        binding.bind_cpu_input(name, x)
+    for output, name in {"y1": "past_k", "y2": "past_v"}.items():
+        binding.bind_ortvalue_output(output, fusec.onnx.OrtValue.ortvalue_from_numpy(feeds[name]))
+    session.run_with_iobinding(binding)
+    results = binding.copy_outputs_to_cpu()[0], feeds["past_k"], feeds["past_v"]
+    assert_valid_rows_agree(results, expected, feeds)
+    binding.bind_cpu_input("total", np.array(10, np.int32))
+    with pytest.raises(fusec.FusecError, match="longer than the input that it is bound to"):
+        session.run_with_iobinding(binding)
+
+
 def test_grouped_attention_of_padded_chunks(normal):
     more = {"counts": np.int32([3, 1, 0])}
     source, feeds = grouped(normal, 3, [7, 2, 5], 9, 9, more=more, do_rotary=1)

@@ -76,8 +76,9 @@ def quantized_embed_layer_norm(
 ) -> list[Tensor]:
     """Takes three tables, gamma and beta, then a mask, then the scales and zero points of those."""
     scales, zeros = operands[6:11], (*operands[11:], *[None] * 5)
-    weights = (
+    words, places, kinds, gamma, beta = (
         x and dequantized(c.sizes, x, scale, zero, 0)
         for x, scale, zero in zip(operands[:5], scales, zeros, strict=False)
     )
+    weights = words, places, kinds, gamma, beta
     return embed_layer_norm(c, tokens, segments, *weights, operands[5], epsilon=epsilon)[:2]
