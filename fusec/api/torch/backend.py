@@ -208,7 +208,7 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     try:
-        with paused_collector(), eager_derivatives(), tied_gradients(), attention_kept_whole():
+        with eager_derivatives(), tied_gradients(), attention_kept_whole():
             compiled = with_room(trace_and_compile, module, inputs)
     except (RuntimeError, aliasing.WritesThroughWindows) as error:
         # Eager misses a derivative only if it is asked for one. Subclasses are signals to Dynamo.
