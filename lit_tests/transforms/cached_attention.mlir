@@ -1,4 +1,4 @@
-// RUN: fusec-opt %s --split-input-file --pass-pipeline='set-target{processor=zen5},bound-attention' | filecheck %s
+// RUN: fusec-opt %s --split-input-file --pass-pipeline='set-target{processor=zen5},raise-composites,bound-attention' | filecheck %s
 // RUN: fusec-opt %s --split-input-file --pass-pipeline='fuse{target=cpu processor=zen5},schedule-for-cpu' | fusec-opt --split-input-file | filecheck %s --check-prefix=TILED
 
 !cache = tensor<2x?x64xbf16, #graph.dims<N>>
@@ -78,4 +78,37 @@ func.func @bias(%x: tensor<8x3x49x24xf32>, %one: tensor<3x49x24xf32>, %table: te
   %y, %0 = nn.attention %x, %x, %x, %bias
   %z, %1 = nn.attention %one, %one, %one, %bias
   func.return %y, %z : tensor<8x3x49x24xf32>, tensor<3x49x24xf32>
+}
+
+// -----
+
+// A factor of a cache joins the scale. One of computed keys stays with the op that computes them.
+// CHECK-LABEL: @scaled(
+// CHECK:       nn.attention {{.*}}scale = 0.5
+// CHECK:       graph.mul
+// CHECK:       nn.attention {{.*}}scale = 1.0
+func.func @scaled(%q: tensor<2x1x8xf32>, %k: tensor<2x8x9xf32>, %v: tensor<2x9x8xf32>) -> (tensor<2x1x8xf32>, tensor<2x1x8xf32>) {
+  %half = graph.fill {value = 0.5} : tensor<f32>
+  %0 = graph.mul %k, %half
+  %1 = graph.matmul %q, %0
+  %2 = nn.softmax %1 {axis = -1}
+  %y = graph.matmul %2, %v
+  %3 = graph.tanh %k
+  %4 = graph.mul %3, %half
+  %5 = graph.matmul %q, %4
+  %6 = nn.softmax %5 {axis = -1}
+  %z = graph.matmul %6, %v
+  func.return %y, %z : tensor<2x1x8xf32>, tensor<2x1x8xf32>
+}
+
+// -----
+
+// The weights of many queries are rounded for the dot instruction, and those of one are not.
+// CHECK-LABEL: @rounded(
+// CHECK:       nn.attention %x, {{.*}}narrow = true
+// CHECK-NOT:   narrow
+func.func @rounded(%x: tensor<2x32x8xbf16>, %one: tensor<2x1x8xbf16>) -> (tensor<2x32x8xbf16>, tensor<2x1x8xbf16>) {
+  %y, %0 = nn.attention %x, %x, %x
+  %z, %1 = nn.attention %one, %x, %x
+  func.return %y, %z : tensor<2x32x8xbf16>, tensor<2x1x8xbf16>
 }
