@@ -99,7 +99,7 @@ class Attending(Composite):
     `bounded`, the decomposition works out which keys each query sees, so kernels can skip the rest.
     With `cached`, k and v are read where they lie, and keys are skipped by the masks alone, so a
     NaN in a hidden one need not spread. With `narrow`, the softmax's weights and their gradient
-    are rounded to the type of q before they are multiplied.
+    may be rounded to the type of q before they are multiplied.
     With `split`, the log-sum-exp is two values that add up to it: the greatest score, and the rest.
     Their sum would lose the rest where a large mask covers a whole row.
     """

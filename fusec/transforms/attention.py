@@ -79,18 +79,19 @@ class SkipHiddenKeys(Pattern[Attending]):
         rewriter.replace(op, [], [x.value for x in builder.results(type(op), *operands, **params)])
 
 
-class RoundWeights(Pattern[Attending]):
-    """Sets `narrow` where that puts every product on the bf16 dot instruction, as torch does."""
+class KeepWeightsWide(Pattern[Attending]):
+    """Clears `narrow`, unless it puts every product on the bf16 dot instruction."""
 
     root = (Attention, AttentionGrad)
 
     def rewrite(self, op: Attending, rewriter: PatternRewriter) -> None:
-        costs, q = costs_of(op), op.inputs(op.operand_specs)[0]
-        if op.narrow or q.dtype is not BF16 or not costs.target.has("dot-bf16"):
+        if not op.narrow:
             return
+        costs, q = costs_of(op), op.inputs(op.operand_specs)[0]
         # Fewer queries wait for memory, and would gain nothing for what they lose.
-        if Sizes(function_around(op)).at_least(q.shape[-2], costs.balance(MEMORY)):
-            (twin := op.clone()).narrow = True
+        are_many = Sizes(function_around(op)).at_least(q.shape[-2], costs.balance(MEMORY))
+        if q.dtype is not BF16 or not costs.target.has("dot-bf16") or not are_many:
+            (twin := op.clone()).narrow = False
             rewriter.replace(op, twin)
 
 
@@ -138,7 +139,7 @@ class BoundAttention(PatternPass):
 
     def patterns(self) -> Sequence[Pattern[Any]]:
         keys = ShareRepeatedHeads(), ReadCacheInPlace(), SkipHiddenKeys()
-        return [*keys, RoundWeights(), LayOutMasksByRows()]
+        return [*keys, KeepWeightsWide(), LayOutMasksByRows()]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         has_changed = apply_patterns(op, self.patterns())

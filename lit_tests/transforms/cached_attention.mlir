@@ -108,7 +108,7 @@ func.func @scaled(%q: tensor<2x1x8xf32>, %k: tensor<2x8x9xf32>, %v: tensor<2x9x8
 // CHECK:       nn.attention %x, {{.*}}narrow = true
 // CHECK-NOT:   narrow
 func.func @rounded(%x: tensor<2x32x8xbf16>, %one: tensor<2x1x8xbf16>) -> (tensor<2x32x8xbf16>, tensor<2x1x8xbf16>) {
-  %y, %0 = nn.attention %x, %x, %x
-  %z, %1 = nn.attention %one, %x, %x
+  %y, %0 = nn.attention %x, %x, %x {narrow = true}
+  %z, %1 = nn.attention %one, %x, %x {narrow = true}
   func.return %y, %z : tensor<2x32x8xbf16>, tensor<2x1x8xbf16>
 }

@@ -115,7 +115,7 @@ def test_bfloat16_dots_at_odd_lengths(normal, schedule_for, is_causal):
     """The error is that of rounding each weight, and the result, to bfloat16."""
     schedule_for(processors.ZEN5)
     x, kv = "tensor<2x?x16xbf16, #graph.dims<Q>>", "tensor<2x?x16xbf16, #graph.dims<K>>"
-    causal = f"causal = {str(is_causal).lower()}"
+    causal = f"narrow = true, causal = {str(is_causal).lower()}"
     compiled = fusec.compile(f"""
     func.func @main(%dy: {x}, %q: {x}, %k: {kv}, %v: {kv}) -> ({x}, {x}, {kv}, {kv}) {{
       %y, %l = nn.attention %q, %k, %v {{{causal}}}
