@@ -86,11 +86,14 @@ class FoldParameters(Pipeline):
     name = "fold-parameters"
     target: str = "cpu"
 
+    def on_constants(self) -> Sequence[ModulePass]:
+        """Returns the first passes, after which each layer still has its own weights."""
+        return RemoveDropout(), FoldQdq(), FoldDequantize(self.target), FoldConstants()
+
     def passes(self) -> Sequence[ModulePass]:
-        constants = RemoveDropout(), FoldQdq(), FoldDequantize(self.target), FoldConstants()
         scales = FoldIntoConv(), FoldIntoMatMul()
         # A scale that several layers read has one reader once they are merged.
-        return [*constants, *scales, MergeLayers(), *scales, ShareParameters()]
+        return [*self.on_constants(), *scales, MergeLayers(), *scales, ShareParameters()]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         is_done = all(PREPARED in function.attributes for function in functions(op))

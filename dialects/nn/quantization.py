@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+import numpy as np
+
 from fusec.dialects.dtypes import I8, I32, U8, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
@@ -174,6 +176,9 @@ def rounded_in_blocks(x: Tensor, block_size: int) -> Tensor:
     blocks = x.widen().pad_last(count * block_size - length, 0)
     blocks = blocks.reshape((*others, count, block_size))
     largest = abs(blocks).max([-1], keepdims=True)
+    # The reciprocal of a subnormal scale could overflow.
+    least = 127 * float(np.finfo(blocks.dtype.numpy).tiny)
+    largest = select(largest > 0, largest.apply(ew.Maximum, least), largest)
     q = saturated(blocks * select(largest > 0, 127 / largest, 0), None, I8)
     q = narrowed(q.reshape((*others, count * block_size)), -1, 0, length)
     scale = (largest / 127).reshape((*others, count))

@@ -35,8 +35,13 @@ def optimize(function: FuncOp, folder: Path, quantization: Quantization | None =
         if is_raisable(function):
             # Attention is raised when the model is opened, once its products have been placed.
             RaiseComposites(attention=False).apply(Context(), module)
+        errors: list[str] = []
+        if quantization is not None:
+            # An input's scales, once folded, would leave the small weights beside large ones as 0.
+            for each in FoldParameters().on_constants():
+                each.apply(Context(), module)
+            errors = quantization.apply(module)
         FoldParameters().apply(Context(), module)
-        errors = [] if quantization is None else quantization.apply(module)
         report = str(remarks.Remarks(+said.fired, said.refusals))
         Simplify().apply(Context(), module)
     saved.save(function, folder)

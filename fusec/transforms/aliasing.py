@@ -63,6 +63,7 @@ def alias_results(function: FuncOp, pairs: Mapping[str, str]) -> dict[str, str]:
     taken = {op.argument for op in function.body.ops if isinstance(op, Assign)}
     aliased: dict[str, str] = {}
     settled: dict[Index, Index] = {}
+    complaints: dict[Index, str] = {}
     for output, name in pairs.items():
         argument = function.args[inputs.index(name)]
         result = return_op(function).operands[outputs.index(output)]
@@ -70,6 +71,10 @@ def alias_results(function: FuncOp, pairs: Mapping[str, str]) -> dict[str, str]:
         if sizes is not None and argument not in taken:
             taken.add(argument)
             aliased[output], settled = name, settled | sizes
+            complaint = (
+                f"the output {output!r} is longer than the input that it is bound to, {name!r}"
+            )
+            complaints = dict.fromkeys(sizes, complaint) | complaints
 
     def apply(operation: str, left: Index, right: Index) -> Index:
         size = call_function(operation, left, right)
@@ -78,7 +83,7 @@ def alias_results(function: FuncOp, pairs: Mapping[str, str]) -> dict[str, str]:
     if settled:
         map_sizes(function, cache(lambda size: rebuild(size, lambda _: True, apply, {})))
     for size, own in settled.items():
-        _require(function, own - size, "an output is longer than the input that it is bound to")
+        _require(function, own - size, complaints[size])
     end = return_op(function)
     for output, name in aliased.items():
         value = end.operands[outputs.index(output)]

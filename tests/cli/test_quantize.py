@@ -179,3 +179,30 @@ def test_refusals_save_nothing(optimize, normal, tmp_path, words, complaint):
     w[3, 5:7] = np.nan, -np.inf
     status, printed = optimize(model(product, ROWS, w=w), *words.split())
     assert status == 1 and re.search(complaint, printed) and not (tmp_path / "q").exists()
+
+
+def test_a_scale_of_the_input_is_not_rounded_with_the_weights(optimize, normal, tmp_path):
+    spread, w = np.logspace(-2, 3, 128, dtype=np.float32), normal(128, 160)
+    module = model(lambda x, spread, w: product(x / spread, w), ROWS, spread=spread, w=w)
+    assert not optimize(module, "--quantize", "int8")[0]
+    x = normal(9, 128)
+    assert error(fusec.compile(tmp_path / "q")(x * spread), x @ w) < 0.01
+
+
+def test_a_small_layer_beside_a_large_one_keeps_8_bits(optimize, normal, tmp_path):
+    weights, x = {"large": normal(256, 160), "small": normal(256, 64)}, normal(9, 256)
+    module = model(lambda x, **w: tuple(product(x, each) for each in w.values()), x, **weights)
+    assert not optimize(module, "--quantize", "int4")[0]
+    assert error(fusec.compile(tmp_path / "q")(x)[1], x @ weights["small"]) < 0.01
+
+
+def test_a_name_to_keep_may_have_brackets(optimize, normal):
+    module = model(lambda x, **w: product(x, *w.values()), ROWS, **{"w[0]": normal(128, 160)})
+    status, said = optimize(module, "--quantize", "int8", "--keep", "w[0]")
+    assert not status and "kept by 'w[0]'" in said
+
+
+def test_tiny_activations_are_rounded_too(optimize, normal, tmp_path):
+    x, w = normal(9, 128) * np.float32(2e-37), normal(128, 160) * np.float32(1e10)
+    assert not optimize(model(product, ROWS, w=w), "--quantize", "int8", "--activations", "int8")[0]
+    assert error(fusec.compile(tmp_path / "q")(x) * 1e27, x @ w * 1e27) < 0.03

@@ -198,3 +198,17 @@ def test_a_cache_that_grows_is_stored_once_and_row_major(target, normal):
     report = check(source, feeds, target=target).explain(feeds)
     copies = sum(kernel.ops.count("graph.copy") for kernel in report.kernels)
     assert copies == (target == "numba")  # There, y is copied.
+
+
+def test_a_buffer_of_the_wrong_shape_stops_an_update_in_place():
+    text = "g (float[n] a) => (float[n] c, float[n] d) { c = Neg(a) d = Abs(a) }"
+    session, a = InferenceSession(model(text)), np.ones(4, np.float32)
+    binding = session.io_binding()
+    binding.bind_cpu_input("a", a)
+    binding.bind_ortvalue_output("c", OrtValue.ortvalue_from_numpy(a))
+    binding.bind_ortvalue_output("d", OrtValue.ortvalue_from_shape_and_type([4], np.float32))
+    session.run_with_iobinding(binding)
+    binding.bind_ortvalue_output("d", OrtValue.ortvalue_from_shape_and_type([3], np.float32))
+    with pytest.raises(fusec.FusecError, match="the output 'd' is"):
+        session.run_with_iobinding(binding)
+    assert (a == -1).all()

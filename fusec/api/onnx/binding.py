@@ -34,7 +34,7 @@ class IOBinding:
         }
         self._outputs = {x.name: n for n, x in enumerate(interface.outputs)}
         self.feeds: dict[str, Any] = {}
-        self._buffers: dict[str, Array | None] = {}
+        self.buffers: dict[str, Array | None] = {}
         """The bound outputs, in order. Each run allocates those that are None."""
         self._results: Sequence[Array] | None = None
         self._memories: dict[object, str] = {}
@@ -70,9 +70,9 @@ class IOBinding:
         _require_port(name, "output", self._outputs)
         if buffer is not None and not buffer.flags.writeable:
             raise FusecError(f"the buffer for the output {name!r} is read-only")
-        if buffer is not None or self._buffers.get(name) is not None:
+        if buffer is not None or self.buffers.get(name) is not None:
             self._aliases = None
-        self._buffers[name] = buffer
+        self.buffers[name] = buffer
 
     def bind_output(
         self,
@@ -100,7 +100,7 @@ class IOBinding:
         self.feeds, self._aliases = {}, None
 
     def clear_binding_outputs(self) -> None:
-        self._buffers, self._results, self._aliases = {}, None, None
+        self.buffers, self._results, self._aliases = {}, None, None
 
     def synchronize_inputs(self) -> None:
         """Does nothing, since the CPU's memory has no transfers under way."""
@@ -109,11 +109,11 @@ class IOBinding:
         """Does nothing, since a run returns only once its outputs are stored."""
 
     def _arrays(self) -> list[Array]:
-        if self._results is None and any(x is None for x in self._buffers.values()):
+        if self._results is None and any(x is None for x in self.buffers.values()):
             raise FusecError("the outputs have no values before run_with_iobinding")
         return [
             (self._results or ())[self._outputs[name]] if buffer is None else buffer
-            for name, buffer in self._buffers.items()
+            for name, buffer in self.buffers.items()
         ]
 
     def get_outputs(self) -> list[OrtValue]:
@@ -124,10 +124,10 @@ class IOBinding:
 
     def aliases(self) -> Aliases:
         """Returns each output that is bound to the very memory of an input, with that input."""
-        if not self._buffers:
+        if not self.buffers:
             raise FusecError("no output is bound")
         if self._aliases is None:
-            self._memories = {_memory_of(x): name for name, x in self._buffers.items()}
+            self._memories = {_memory_of(x): name for name, x in self.buffers.items()}
             self._memories.pop(None, None)
             outputs = {name: self._memories.get(_memory_of(x)) for name, x in self.feeds.items()}
             self._aliases = frozenset((y, x) for x, y in outputs.items() if y is not None)
@@ -138,7 +138,7 @@ class IOBinding:
         stored = {y for y, x in self.aliases() if results[self._outputs[y]] is self.feeds[x]}
         copies = [
             (name, buffer, results[self._outputs[name]])
-            for name, buffer in self._buffers.items()
+            for name, buffer in self.buffers.items()
             if buffer is not None and name not in stored
         ]
         for name, buffer, result in copies:

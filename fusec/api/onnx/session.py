@@ -19,7 +19,7 @@ from fusec.api.onnx.binding import IOBinding
 from fusec.api.onnx.feeds import checked_feeds
 from fusec.api.onnx.stored import StoredVariant
 from fusec.api.onnx.values import OrtValue, array_of, is_ort_value
-from fusec.api.onnx.variants import Aliases, ModelVariant, Refuted
+from fusec.api.onnx.variants import ModelVariant, Refuted
 from fusec.api.saved import SavedFiles, is_saved
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
@@ -259,7 +259,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Array]:
         """Returns the named outputs, or all of them."""
-        results = self._results(output_names, input_feed, frozenset())
+        results = self._results(output_names, input_feed)
         return self._select(output_names, results) if output_names else results
 
     def run_with_ort_values(
@@ -277,15 +277,18 @@ class InferenceSession:
         """Runs on the bound inputs. An output in the buffer of an input updates it in place."""
         if getattr(iobinding, "interface", None) is not self._interface:
             raise FusecError("the binding must come from this session's io_binding()")
-        iobinding.store(self._results(None, iobinding.feeds, iobinding.aliases()))
+        iobinding.store(self._results(None, iobinding.feeds, iobinding))
 
     def _results(
-        self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], aliases: Aliases
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        binding: IOBinding | None = None,
     ) -> list[Any]:
         refuted: Refuted = ()
         while True:
             try:
-                return self._run(output_names, feeds, aliases, refuted)
+                return self._run(output_names, feeds, binding, refuted)
             except WrongGuess as error:
                 if self._model is None or refuted.count(str(error)) > 1:
                     raise
@@ -295,12 +298,15 @@ class InferenceSession:
         self,
         output_names: Sequence[str] | None,
         feeds: Mapping[str, Any],
-        aliases: Aliases,
+        binding: IOBinding | None,
         refuted: Refuted,
     ) -> list[Any]:
+        aliases, buffers = (binding.aliases(), binding.buffers) if binding else (None, {})
         for each in self._variants:
             variant = each.aliased.get(aliases) if aliases else each
             if variant is None or variant.refuted != refuted:
+                continue
+            if aliases and not variant.may_store(feeds, buffers):
                 continue
             if variant.draws_noise:
                 with noise.drawn_from(self._seeds):
@@ -311,7 +317,7 @@ class InferenceSession:
                 return results
         if isinstance(feeds, Mapping) and any(map(is_ort_value, feeds.values())):
             arrays = {name: array_of(x) for name, x in feeds.items()}
-            return self._run(output_names, arrays, aliases, refuted)
+            return self._run(output_names, arrays, binding, refuted)
         self._select(output_names, self._interface.outputs)
         # A plan for NumPy's arrays stays on the device that was current when it was made.
         device = nullcontext() if self._ordinal is None else devices.device(self._ordinal)
@@ -320,7 +326,8 @@ class InferenceSession:
             if aliases:
                 with compile_lock:
                     aliased = variant.with_aliases(aliases, partial(self._compile, placement={}))
-                variant = aliased if aliased.suits(arrays) else variant
+                if aliased.suits(arrays) and aliased.may_store(arrays, buffers):
+                    variant = aliased
             return variant.run(arrays)
 
     def _select(self, names: Sequence[str] | None, results: list[Any]) -> list[Any]:

@@ -9,8 +9,10 @@ from xdsl.dialects.func import FuncOp
 from fusec.api.compiled import CompiledFunction, as_tuple, example_of
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
-from fusec.dialects.function import argument_names, result_names
+from fusec.dialects.function import argument_names, result_names, return_op
 from fusec.dialects.graph.control import CallHost, Require
+from fusec.dialects.index import substitute
+from fusec.dialects.tensors import spec_of
 from fusec.transforms.aliasing import alias_results
 
 Refuted = tuple[str, ...]
@@ -37,6 +39,9 @@ class ModelVariant:
         function = compiled.executable.function
         self.names = argument_names(function)
         self.draws_noise = any(isinstance(op, CallHost) for op in function.body.ops)
+        self._results = [
+            *zip(result_names(function), map(spec_of, return_op(function).operands), strict=True)
+        ]
         self.aliased: dict[Aliases, ModelVariant] = {}
         """The forms of this variant that store outputs in inputs."""
         self._stored: list[tuple[int, str]] = []
@@ -83,6 +88,21 @@ class ModelVariant:
         except FusecError:
             return False
         return all(sizes.values()) or executable.symbolic_constraints(sizes) is not None
+
+    def may_store(self, feeds: Mapping[str, Any], buffers: Mapping[str, Array | None]) -> bool:
+        """Returns whether each result is sure to fit its buffer, so no error follows a store."""
+        copied = [(x, spec) for name, spec in self._results if (x := buffers.get(name)) is not None]
+        if not copied:
+            return True
+        try:
+            sizes = self.compiled.executable.bind([example_of(feeds[name]) for name in self.names])
+        except (FusecError, KeyError):
+            return False
+        return all(
+            (x.dtype, x.shape)
+            == (spec.dtype.numpy, tuple(substitute(n, sizes) for n in spec.shape))
+            for x, spec in copied
+        )
 
     def run_if_planned(self, feeds: Mapping[str, Any]) -> list[Any] | None:
         """Returns None unless the feeds suit, and arrays of their layout have been run before."""

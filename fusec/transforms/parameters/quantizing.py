@@ -105,6 +105,11 @@ class _Weight:
         return value_of(self.value).transpose(self.order).reshape(*map(math.prod, self.shapes))
 
 
+def _matches(name: str, pattern: str) -> bool:
+    """Only `*` and `?` are special, as nodes have names such as `layers[0]`."""
+    return fnmatchcase(name, pattern.replace("[", "[[]"))
+
+
 def _check_finite(weight: _Weight, matrix: Array) -> None:
     if not (is_finite := np.isfinite(matrix)).all():
         name, count = (*weight.names, "")[0], is_finite.size - np.count_nonzero(is_finite)
@@ -146,7 +151,7 @@ class _Quantizer:
 
     def wants(self, weight: _Weight, fewest: float) -> bool:
         """Returns whether the weight is stored in floats. Refuses one that should stay so."""
-        kept = {x for x in self.options.keep if any(fnmatchcase(name, x) for name in weight.names)}
+        kept = {x for x in self.options.keep if any(_matches(name, x) for name in weight.names)}
         self.unmatched -= kept
         data = weight.data
         if not data or not all(op.spec.dtype.is_float for op in (weight.op, *data)):
