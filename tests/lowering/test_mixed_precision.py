@@ -9,6 +9,7 @@ from support import assert_same
 from weighted import model
 
 import fusec
+from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BY_NUMPY_NAME, F32, I32
 from fusec.dialects.graph.composites import MatMul, Unpack
 from fusec.dialects.graph.contraction import Contract
@@ -164,7 +165,7 @@ def test_bf16_arguments_in_any_layout(schedule_for, name, shape, layouts):
 
 def test_a_symbolic_number_of_bf16_terms(schedule_for):
     schedule_for(processors.ZEN5)
-    sides = [Spec((variable("K"), n), BY_NUMPY_NAME["bfloat16"]) for n in (40, 70)]
+    sides = [Spec((variable("K"), n), dtypes.BF16) for n in (40, 70)]
     function = compiled(lambda a, b: swapped(a).apply(MatMul, b), *sides)
     for terms in (1, 2, 33, 800):
         a, b = normal(BF16, terms, 40), normal(BF16, terms, 70)
@@ -269,3 +270,14 @@ def test_the_reference_evaluates_a_packed_product(rounds):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_products(seed):
     random_products.check(seed)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_an_argument_with_any_number_of_bf16_terms_is_not_copied(schedule_for, order):
+    schedule_for(processors.ZEN5)
+    sides = (variable("M"), variable("K")), (variable("K"), 70)
+    function = compiled(lambda a, b: a.apply(MatMul, b), *(Spec(x, dtypes.BF16) for x in sides))
+    for rows, terms in ((2, 2), (3, 1), (5, 33), (40, 801), (2, 5003)):
+        a, b = normal(BF16, rows, terms), np.asarray(normal(BF16, terms, 70), order=order)
+        assert_product(function(a, b), a, b)
+    assert "graph.pad" not in str(function.explain(a, b))

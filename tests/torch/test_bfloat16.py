@@ -83,3 +83,22 @@ def test_layers_use_dots_and_store_no_wide_activations(build, shape, monkeypatch
     regions = (op for op in module.walk() if isinstance(op, FusionRegion))
     stored = [str(x.type) for op in regions for x in op.results]
     assert not [each for each in stored if re.match(rf"tensor<{shape[0]}x.*xf32>", each)]
+
+
+def test_a_convolution_with_a_dynamic_window_reads_only_that():
+    x, w = torch.ones(2, 3, 24, 7).bfloat16(), torch.ones(3, 8, 5, 3).bfloat16()
+    x[0, 0, 10, 4] = torch.nan
+    function = torch.compile(lambda x, w: F.conv_transpose2d(x, w), backend="fusec", dynamic=True)
+    assert torch.equal(function(x, w).isnan(), F.conv_transpose2d(x.double(), w.double()).isnan())
+
+
+def test_the_gradient_of_dynamic_groups_reads_only_their_windows():
+    x, w = torch.ones(2, 15, 13, 11).bfloat16(), torch.ones(51, 5, 3, 3).bfloat16().requires_grad_()
+    x[0, 0, 0, 10] = torch.nan
+
+    def convolve(x, w):
+        return F.conv2d(x, w, padding=1, dilation=2, groups=3)
+
+    results = torch.compile(convolve, backend="fusec", dynamic=True)(x, w), convolve(x, w)
+    ours, eager = (torch.autograd.grad(y.sum(), w)[0].isnan() for y in results)
+    assert torch.equal(ours, eager)

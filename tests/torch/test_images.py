@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_support import assert_same, compiled
+from torch_support import assert_same, check_gradients, compiled
 
 
 def check(capsys, function, *operands, dynamic=None, **tolerances):
@@ -117,3 +117,8 @@ def test_an_output_padding_that_eager_refuses():
     transposed = compiled(lambda x: F.conv_transpose2d(x, x, None, 2, 0, 2))
     with pytest.raises(RuntimeError, match="output padding"):
         transposed(torch.randn(2, 2, 3, 3))
+
+
+def test_the_gradient_of_a_strided_convolution_with_a_dynamic_window():
+    x, w = torch.randn(2, 4, 28, requires_grad=True), torch.randn(6, 4, 5, requires_grad=True)
+    check_gradients(lambda x, w: F.conv1d(x, w, stride=2), x, w, dynamic=True)

@@ -29,6 +29,7 @@ from fusec.frontends.torch.kinks import eager_derivatives
 from fusec.frontends.torch.layouts import accept_any_strides, apply_layouts
 from fusec.frontends.torch.losses import join_cross_entropies
 from fusec.frontends.torch.nodes import arguments_of, aten
+from fusec.frontends.torch.ops.convolutions import fix_windows
 from fusec.frontends.torch.placement import Placer
 from fusec.frontends.torch.pruning import tied_gradients
 from fusec.frontends.torch.replacements import replace_calls
@@ -69,6 +70,7 @@ def _prepare(module: GraphModule, options: Options) -> set[str]:
     aliasing.check_writes(module.graph)
     caches.drop_empty_operands(module.graph)
     caches.equate_keys_and_values(module.graph)
+    fix_windows(module.graph)
     _drop_unread_operands(module.graph)
     module.graph.eliminate_dead_code()
     apply_layouts(module.graph, _placer(options))

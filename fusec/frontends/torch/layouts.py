@@ -127,7 +127,8 @@ def _in_order(reader: Node, x: Node, order: Order) -> Node:
 def _can_be_reordered(node: Node, convolution: Convolution, placer: Placer) -> bool:
     """Returns whether the op runs in fusec, or torch's kernel has a form for another order."""
     weight = value_of(convolution.weight)
-    has_form = weight.ndim == 4 and weight.dtype in (torch.float32, torch.bfloat16)
+    # torch's channels-last kernels for bf16 let a NaN spread beyond its windows.
+    has_form = weight.ndim == 4 and weight.dtype is torch.float32
     is_known = weight.is_cpu and weight.dtype in DTYPES
     return is_known and (has_form or placer.why_torch_is_faster(node) is None)
 

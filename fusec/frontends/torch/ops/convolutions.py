@@ -3,13 +3,25 @@
 import operator
 from typing import Any
 
+from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import guard_int
+
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.moves import narrowed
 from fusec.dialects.index import maximum
 from fusec.dialects.nn.convolution import Conv, ConvTranspose
 from fusec.dialects.nn.convolution_gradients import ConvInputGrad, ConvWeightGrad
 from fusec.dialects.nn.windowed import Axis, params_of, per_axis
+from fusec.frontends.torch.nodes import convolution_of
 from fusec.frontends.torch.ops.registry import Site, converts, require
+from fusec.frontends.torch.values import value_of
+
+
+def fix_windows(graph: Graph) -> None:
+    """Has Dynamo guard each window's size, and any groups' channels, which a schedule needs."""
+    for convolution in filter(None, map(convolution_of, graph.nodes)):
+        for size in value_of(convolution.weight).shape[2 if convolution.groups == 1 else 0 :]:
+            guard_int(size)
 
 
 def _axes(x: Tensor, weight: Tensor, *options: Any) -> list[Axis]:

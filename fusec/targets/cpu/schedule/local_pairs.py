@@ -1,7 +1,7 @@
-"""Fits a contraction to the bf16 dot instruction, where its first operand is passed in a local.
+"""Fits a contraction to the bf16 dot instruction, where its operands have not been made to suit it.
 
-Such an operand cannot be padded or transposed beforehand. So an odd last term is added by a nest of
-its own, and a pair of terms that lie apart is put together in a second local.
+One that is passed in a local cannot be padded or transposed beforehand. So an odd last term is
+added by a nest of its own, and a pair of terms that lie apart is put together in a second local.
 """
 
 from xdsl.ir import SSAValue

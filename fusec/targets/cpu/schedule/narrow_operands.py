@@ -1,15 +1,17 @@
 """Has a contraction read its operands as narrow as they are stored, and use dot instructions."""
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
+from fusec.costs import costs_of
 from fusec.dialects.dots import DOTS
 from fusec.dialects.dtypes import BF16, F32, DType
 from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
+from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.index import coefficient, exact_quotient, names
-from fusec.dialects.target import Target, target_of
+from fusec.dialects.target import MEMORY, Target, target_of
 from fusec.targets.cpu.schedule.movements import Moved, loops_over
 from fusec.targets.cpu.schedule.operand_layouts import Packing, with_reduction_axes_last
 from fusec.transforms.layout_analysis import LayoutAnalysis
@@ -67,6 +69,15 @@ def has_bf16_dot(op: Contract) -> bool:
     return is_bf16 and op.flushes and can_dot(target_of(op), "bf16")
 
 
+def _is_dear_to_pad(op: Contract) -> bool:
+    """Returns whether the second operand is an argument, which the rows may be too few to copy."""
+    rows, fewest = op.size_along(op.row_axes), costs_of(op).rows_to_amortize(MEMORY)
+    is_argument = not isinstance(beneath_views(op.operands[1]).owner, Operation)
+    is_matrix = op.reduced_axes == (len(op.domain) - 1,) and op.blocked is None
+    is_matrix &= op.operand_specs[0].shape[-1] == op.operand_specs[1].shape[-1]
+    return is_argument and is_matrix and not (isinstance(rows, int) and rows >= fewest)
+
+
 def with_best_dot(
     op: Contract, a: Tensor, b: Tensor, layouts: LayoutAnalysis
 ) -> tuple[Tensor, Tensor, str | None]:
@@ -74,6 +85,8 @@ def with_best_dot(
 
     Without one the first is widened in memory, as each of its elements is broadcast by itself.
     """
+    if has_bf16_dot(op) and _is_dear_to_pad(op) and layouts.step_along(a.value, a.rank - 1) == 1:
+        return a, b, "bf16"  # `local_pairs.py` adds an odd last term by itself.
     if has_bf16_dot(op) and can_group(op, DOTS["bf16"].group):
         return *in_groups(op, a, b, DOTS["bf16"].group, layouts), "bf16"
     if has_bf16_dot(op) and op.blocked and producer(Moved.of(a.value).base, ew.Cast):
