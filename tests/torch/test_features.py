@@ -333,7 +333,7 @@ def test_parts_on_a_gpu_go_to_the_cuda_target():
     placer = Placer(cost_model(GENERIC))
     product, part = steps_of(graph, Schedule(graph, refusals(graph, placer), placer))
     assert product.target is torch.ops.aten.mm.default
-    assert call_for(part).compiled.target == "cuda"
+    assert call_for(part, {}).compiled.target == "cuda"
 
 
 def test_a_jagged_tensor_is_explained(capsys):

@@ -65,10 +65,10 @@ def prompts(*lengths):
     return {"input_ids": torch.randint(3, 61, mask.shape) * mask, "attention_mask": mask.long()}
 
 
-def with_fusec(model, dynamic=None):
+def with_fusec(model, dynamic=None, **options):
     model = copy.deepcopy(model.eval())
     for module in (model, *([model.get_encoder()] if model.config.is_encoder_decoder else [])):
-        module.forward = compiled(module.forward, dynamic)
+        module.forward = compiled(module.forward, dynamic, **options)
     return model
 
 
@@ -94,6 +94,15 @@ def test_equal_layers_compile_once_and_a_second_prompt_compiles_nothing(steps):
     assert not in_torch(steps)
     assert [len(parts) for parts in steps] == [5, 5]
     assert [len({part.key for part in parts}) for parts in steps] == [3, 3]
+
+
+def test_frozen_layers_share_parts_whose_symbols_differ():
+    model = llama(
+        hidden_size=256, intermediate_size=1024, num_hidden_layers=3, initializer_range=0.05
+    )
+    ours = with_fusec(model, freeze=True)
+    check_generation(ours, model, prompts(7))
+    check_generation(ours, model, prompts(12))
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,8 @@ def _new_call(part: Part, frozen: Mapping[int, Weight]) -> Call:
     if frozen:
         unfrozen = call_for(part, {})
         assert isinstance(unfrozen, CpuCall)
-        call = CpuCall(frozen_executable(unfrozen.executable.function, part, frozen), part.results)
+        executable = frozen_executable(unfrozen.executable.function, part, frozen)
+        call = CpuCall(executable, unfrozen.results)
         call.places, call.unfrozen = unfrozen.places, unfrozen
         return call
     if part.device.type == "cuda":

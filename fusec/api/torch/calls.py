@@ -60,7 +60,7 @@ class Call:
 
 class CpuCall(Call):
     def __init__(self, executable: Executable, results: Sequence[Result]) -> None:
-        self.executable, function = executable, executable.function
+        self.executable, self.results, function = executable, results, executable.function
         made = [
             foreign_result(result, spec_of(value).dtype)
             for value, result in zip(return_op(function).operands, results, strict=True)
@@ -101,10 +101,11 @@ class CpuCall(Call):
 def frozen_executable(function: FuncOp, part: Part, weights: Mapping[int, Weight]) -> Executable:
     """Returns a part's function, with weights in place of the arguments at their positions.
 
-    Its prepared weights are named by their order, so equal layers share a lowered function.
+    The function may be that of an equal part, whose symbols have other names. Its prepared weights
+    are named by their order, so equal layers share a lowered function.
     """
     function = function.clone()
-    block = function.body.block
+    block, specs = function.body.block, [*map(spec_of, function.args)]
     builder = GraphBuilder(partial(block.insert_op_before, existing_op=next(iter(block.ops))))
     for argument, weight in [(block.args[n], weight) for n, weight in weights.items()]:
         frozen = parameter(builder, weight.name, weight.array, weight.origin)
@@ -113,7 +114,7 @@ def frozen_executable(function: FuncOp, part: Part, weights: Mapping[int, Weight
     function.update_function_type()
     # Packing would otherwise copy a channels-last image, which it takes to be row-major.
     orders = [*(memory_order(value_of(x)) for x in part.inputs), *[(0,)] * len(part.symbols)]
-    strides = [dense_strides(x.shape, order) for x, order in zip(part.specs, orders, strict=True)]
+    strides = [dense_strides(x.shape, order) for x, order in zip(specs, orders, strict=True)]
     set_argument_strides(function, [x for n, x in enumerate(strides) if n not in weights])
     executable, names = Executable(function, Policy.name), dict[str, str]()
     for op in parameters_in(executable.weights.prepared):
