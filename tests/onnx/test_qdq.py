@@ -5,6 +5,7 @@ import pytest
 from onnx_models import check, model
 
 import fusec
+from fusec.targets.cpu import processors
 
 U8, I8 = np.uint8, np.int8
 NAMES = {U8: "uint8", I8: "int8"}
@@ -129,7 +130,8 @@ def test_probabilities_bound_a_sum_of_any_length(zero, axis, is_refused):
     assert bool(refusals(check(source, feeds), feeds)) == is_refused
 
 
-def test_a_residual_block_stores_only_bytes():
+def test_a_residual_block_stores_only_bytes(schedule_for):
+    schedule_for(processors.ZEN5)  # Without a dot instruction for bytes, products read 16 bits.
     text = """m (uint8[1, 64, 9, 9] q) => (uint8[1, 64, 9, 9] y) {
         x = DequantizeLinear(q, s, z)
         weight = DequantizeLinear(w, ws)

@@ -16,7 +16,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Index, round_up
 from fusec.dialects.scalar import describe
 from fusec.dialects.target import target_of
-from fusec.targets.cpu.emitter.dot_products import emit_dot
+from fusec.targets.cpu.emitter.dot_instructions import emit_dot
 from fusec.targets.cpu.emitter.gathers import load
 from fusec.targets.cpu.emitter.indices import Builder
 from fusec.targets.cpu.emitter.memory import MemoryAccess

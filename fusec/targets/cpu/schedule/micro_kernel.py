@@ -56,7 +56,7 @@ from fusec.targets.cpu.schedule.channelwise import (
     SharingBody,
 )
 from fusec.targets.cpu.schedule.contraction import HALF, Contraction
-from fusec.targets.cpu.schedule.dot_products import DotProducts, groups_of_columns
+from fusec.targets.cpu.schedule.dot_instructions import DotProducts, groups_of_columns
 from fusec.targets.cpu.schedule.dots import (
     multiply_add,
 )
