@@ -7,7 +7,7 @@
 // CHECK:       loop.reduce {{.*}}{kind = "add", online = true}
 // CHECK:       loop.reduce {{.*}}online = true, lanes
 // CHECK-LABEL: @online(
-// TILED:       loop.for {var = {{.*}}, stop = 16}
+// TILED:       loop.for {var = {{.*}}, stop = floordiv({{.*}}, 512)}
 // TILED:       math.exp
 // TILED-LABEL: @online(
 func.func @online(%q: tensor<4x99x64xf32>, %k: tensor<4x64x8192xf32>, %v: tensor<4x8192x64xf32>) -> tensor<4x99x64xf32> {
