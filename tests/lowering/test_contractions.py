@@ -242,3 +242,15 @@ def test_every_product_is_a_term_where_an_operand_repeats_along_the_sum():
     }""")
     operands = np.full((1, 1), np.inf, "f4"), np.array([[2], [-1]], "f4")
     assert np.isnan([compiled(*operands), compiled.reference(*operands)]).all()
+
+
+def test_paired_operands_hold_two_terms_each():
+    program = """
+    func.func @main(%a: tensor<5x1x7xi32>, %b: tensor<1x16x7xi32>) -> tensor<5x16xi32> {
+      %y = graph.contract %a, %b {axes = [2], lanes = 16, paired = true}
+      func.return %y : tensor<5x16xi32>
+    }"""
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-999, 999, shape, np.int16) for shape in ((5, 1, 14), (1, 16, 14)))
+    result = fusec.compile(program)(a.view(np.int32), b.view(np.int32))
+    assert_same(result, (a.astype(np.int32) * b).sum(2, np.int32))
