@@ -69,7 +69,9 @@ def run(kind, seed, cuts=UNCUT):
         def assign(*arguments):
             stack.enter_context(mock.patch.object(*arguments))
 
-        import_module("support").forbid_planning_in_lowering(assign)
+        # Edited IR can hold a region without a whole plan, which lowering has to plan.
+        if kind != "mutated-files":
+            import_module("support").forbid_planning_in_lowering(assign)
         target = drawn.choice([description.host()] * 8 + [*processors.CPUS.values()])
         if drawn.random() < 0.2:
             target = replace(target, cache_bytes=(256, 1024, 2048))
