@@ -10,6 +10,7 @@ from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import MatMul
+from fusec.dialects.graph.contraction_order import Group, contraction_order
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.index import product
 from fusec.dialects.solver import Solver
@@ -92,7 +93,15 @@ def _multiplied(
     return y.reshape((*y.shape[:-2], *(product(sizes[a]) for a in free))), [*batch, *free]
 
 
-def einsum(subscripts: str, operands: Sequence[Tensor], sizes: Solver) -> Tensor:
+def _summed(x: Tensor, labels: list[str], needed: Collection[str]) -> tuple[Tensor, list[str]]:
+    axes = [axis for axis, label in enumerate(labels) if label not in needed]
+    return x.sum(axes) if axes else x, [label for label in labels if label in needed]
+
+
+def einsum(
+    subscripts: str, operands: Sequence[Tensor], sizes: Solver, is_guarded: bool = False
+) -> Tensor:
+    """Returns NumPy's `einsum`, in the `contraction_order` for the example sizes."""
     written, arrow, output = subscripts.replace(" ", "").partition("->")
     terms: list[tuple[Tensor, list[str]]] = []
     for term, x in zip(written.split(","), operands, strict=True):
@@ -106,16 +115,22 @@ def einsum(subscripts: str, operands: Sequence[Tensor], sizes: Solver) -> Tensor
     ellipsis_rank = max(sum(not label.isalpha() for label in labels) for _, labels in terms)
     kept = _labels(output, ellipsis_rank)
 
-    result, have = terms[0]
-    for number in range(len(terms)):
-        # Summing a label as soon as no later term has it keeps the products small.
-        needed = {*kept, *(label for _, labels in terms[number + 1 :] for label in labels)}
-        if number:
-            x, labels = terms[number]
-            order = list(dict.fromkeys(have + labels))
-            left, right = _spread(result, have, order), _spread(x, labels, order)
-            sizes.align(left.shape, right.shape)
-            result, have = _multiplied(left, right, order, needed, kept)
-        if summed := [axis for axis, label in enumerate(have) if label not in needed]:
-            result, have = result.sum(summed), [label for label in have if label in needed]
+    for label in dict.fromkeys(label for _, labels in terms for label in labels):
+        sizes.align(*((x.shape[labels.index(label)],) for x, labels in terms if label in labels))
+    lengths = [dict(zip(labels, x.shape, strict=True)) for x, labels in terms]
+
+    def needed_after(group: Group) -> set[str]:
+        return {*kept}.union(*(each for n, each in enumerate(lengths) if n not in group))
+
+    # Summing a label as soon as no other term has it keeps the products small.
+    singles = [frozenset([n]) for n in range(len(terms))]
+    made = {
+        one: _summed(*term, needed_after(one)) for one, term in zip(singles, terms, strict=True)
+    }
+    for first, second in contraction_order(lengths, kept, sizes, is_guarded):
+        (left, have), (right, labels) = made.pop(first), made.pop(second)
+        order, needed = list(dict.fromkeys(have + labels)), needed_after(first | second)
+        left, right = _spread(left, have, order), _spread(right, labels, order)
+        made[first | second] = _summed(*_multiplied(left, right, order, needed, kept), needed)
+    ((result, have),) = made.values()
     return result.transpose([have.index(label) for label in kept]).cast(operands[0].dtype)

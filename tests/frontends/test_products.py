@@ -1,8 +1,10 @@
 """NumPy's ways of writing a matrix product all become one."""
 
+import itertools
+
 import numpy as np
 import pytest
-from support import assert_close, assert_same, widened
+from support import assert_close, assert_same, check_close, widened
 
 import fusec
 
@@ -32,6 +34,42 @@ def test_einsum(normal, subscripts, products):
 def test_einsum_stretches_a_summed_axis(normal):
     a, b = normal(5, 1, 6), normal(7, 6, 4)
     assert_close(fusec.jit(np.einsum)("ijk,jkl", a, b), np.einsum("ijk,jkl", widened(a), b))
+
+
+def largest_tensor(jitted, *arguments):
+    return max(each.bytes_after for each in jitted.explain(*arguments).kernels)
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [lambda *xs: np.einsum("ij,jk,kl->il", *xs), lambda *xs: np.linalg.multi_dot(xs)],
+    ids=["einsum", "multi_dot"],
+)
+def test_the_order_of_a_chain_follows_its_sizes(normal, chain):
+    jitted = fusec.jit(chain, strict=True)
+    for sizes in ((3000, 130, 3100, 140), (150, 3200, 160, 3300)):
+        matrices = [normal(*shape) for shape in itertools.pairwise(sizes)]
+        assert_close(jitted(*matrices), np.linalg.multi_dot([*map(widened, matrices)]), 1e-5)
+        # The other order would make a matrix with both long sides.
+        assert largest_tensor(jitted, *matrices) < 3000 * 3000
+
+
+@pytest.mark.parametrize("count", [3, 5, 9])
+def test_chains_between_vectors(normal, count):
+    sizes = [3, 7, 2, 6, 4, 5, 2, 3][: count - 1]
+    arrays = [
+        normal(3),
+        *(normal(*shape) for shape in itertools.pairwise(sizes)),
+        normal(sizes[-1]),
+    ]
+    check_close(lambda *xs: np.linalg.multi_dot(xs), *arrays, tolerance=1e-4)
+
+
+def test_einsum_with_lists_of_labels(normal):
+    def f(a, b):
+        return np.einsum(a, [0, 1], b, [1, 2], [2, 0]), np.einsum(a, [..., 1], b, [1, 0])
+
+    check_close(f, normal(3, 4), normal(4, 5))
 
 
 def test_einsum_of_integers_wraps():

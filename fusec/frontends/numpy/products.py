@@ -1,33 +1,46 @@
 """NumPy's sums of products, other than the ufuncs."""
 
+import string
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from fusec.dialects.dtypes import BOOL, I64
-from fusec.dialects.errors import FusecTypeError, FusecValueError
+from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph import products
 from fusec.dialects.nn.correlation import correlated
-from fusec.frontends.numpy.operands import as_array, as_tensor, common_type, deliver
+from fusec.frontends.numpy.operands import as_array, as_integer, as_tensor, common_type, deliver
 from fusec.frontends.numpy.rearranging import diagonal, stack
 from fusec.frontends.numpy.registry import implements
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 from fusec.frontends.numpy.view_steps import Derived
 from fusec.frontends.numpy.views import derived, transpose
 
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+
+
+def _spelt(*arguments: Any) -> tuple[Any, ...]:
+    """Returns subscripts and operands, given operands that each precede a list of their labels."""
+
+    def term(labels: Any) -> str:
+        return "".join("..." if n is Ellipsis else _LETTERS[as_integer(n)] for n in labels)
+
+    output = f"->{term(arguments[-1])}" if len(arguments) % 2 else ""
+    return ",".join(map(term, arguments[1::2])) + output, *arguments[:-1:2]
+
 
 @implements(np.einsum)
-def einsum(
-    subscripts: str, *operands: Any, out: Any = None, dtype: Any = None, optimize: Any = False
-) -> Any:
+def einsum(*arguments: Any, out: Any = None, dtype: Any = None, optimize: Any = False) -> Any:
+    subscripts, *operands = arguments if isinstance(arguments[0], str) else _spelt(*arguments)
     needed = common_type(*operands, weak=False)
     common = needed if dtype is None else dtype_of(dtype)
     if not all(np.can_cast(as_array(x).dtype, common.numpy) for x in operands):
         raise FusecTypeError(f"cannot cast {needed.numpy} to {common.numpy} by the rule 'safe'")
     tensors = [as_tensor(operand, common) for operand in operands]
     shapes, take = current_trace().shapes, partial(np.einsum, subscripts)
-    result = products.einsum(subscripts, tensors, shapes)
+    result = products.einsum(subscripts, tensors, shapes, is_guarded=True)
     if len(operands) == 1 and out is None and result.rank:
         # With nothing to sum, NumPy gives a view.
         probe = np.zeros((1,) * tensors[0].rank)
@@ -38,6 +51,24 @@ def einsum(
             step = Derived("einsum", lambda t: products.einsum(subscripts, [t], shapes), take)
             return derived(x, step)
     return deliver(result, out, casting="safe")
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Any, *, out: Any = None) -> Any:
+    if len(matrices := [*map(as_array, arrays)]) < 2:
+        raise FusecValueError("multi_dot needs at least two arrays")
+    if len(matrices) == 2:
+        return dot(matrices[0], matrices[1], out)
+    if len(matrices) >= len(_LETTERS):
+        raise FusecError(f"multi_dot takes fewer than {len(_LETTERS)} arrays")
+    terms = [_LETTERS[n : n + 2] for n in range(len(matrices))]
+    terms[0], terms[-1] = terms[0][matrices[0].ndim == 1 :], terms[-1][: matrices[-1].ndim]
+    if any(x.ndim != len(term) or not term for x, term in zip(matrices, terms, strict=True)):
+        raise FusecValueError("multi_dot takes matrices, and vectors at the ends")
+    for left, right in pairwise(matrices):
+        if left.shape[-1] != right.shape[0]:  # An einsum would stretch a length of 1.
+            raise FusecValueError("multi_dot needs as many columns as the next array has rows")
+    return einsum(",".join(terms), *matrices, out=out)
 
 
 @implements(np.trace)
