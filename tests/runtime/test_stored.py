@@ -119,3 +119,12 @@ def test_a_second_process_neither_lowers_nor_imports_numba(tmp_path):
     """
     first, second = (run_python(script, FUSEC_CACHE_DIR=str(tmp_path)) for _ in range(2))
     assert (first, second) == ("lowers\n1999998.0 True\n", "1999998.0 False\n")
+
+
+def test_a_compile_without_bfloat16_does_not_wait_for_its_import(tmp_path):
+    script = """
+        import sys
+        fusec.jit(lambda x: np.exp(x * 0.3).sum())(np.ones(99))
+        print("ml_dtypes" in sys.modules)
+    """
+    assert run_python(script, FUSEC_CACHE_DIR=str(tmp_path)) == "False\n"

@@ -45,6 +45,10 @@ def _is_whole_power_of_two(value: SSAValue) -> bool:
     return fraction == 0.5 and exponent > 0
 
 
+def _rounds_to_bfloat16(op: Operation) -> bool:
+    return op.name == "arith.truncf" and describe(op.results[0].type)[0] is BF16
+
+
 def shorter_roundings(root: Operation) -> dict[Operation, Callable[[Scalar], Scalar]]:
     """Returns an expansion for each conversion to bf16 that needs less than `to_bfloat16`.
 
@@ -55,8 +59,10 @@ def shorter_roundings(root: Operation) -> dict[Operation, Callable[[Scalar], Sca
     exact: set[SSAValue] = set()
     has_short_nans: set[SSAValue] = set()
     found: dict[Operation, Callable[[Scalar], Scalar]] = {}
-    for op in root.walk():
-        if op.name == "arith.truncf" and describe(op.results[0].type)[0] is BF16:
+    ops = list(root.walk())
+    # Testing a constant loads NumPy's bfloat16, which would double a small function's compile.
+    for op in ops if any(map(_rounds_to_bfloat16, ops)) else ():
+        if _rounds_to_bfloat16(op):
             if op.operands[0] in exact:
                 found[op] = lambda x: _high_half(x.bitcast(U32))
             elif op.operands[0] in has_short_nans:
