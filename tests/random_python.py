@@ -17,6 +17,7 @@ import numpy as np
 from drawing import MOST_STEPS, UNCUT, Drawing, described
 
 import fusec
+from fusec.frontends.numpy import tracer
 
 WORLD = """
 import collections, contextlib, contextvars, copy, dataclasses, enum, functools, logging, os
@@ -320,6 +321,7 @@ def history(program, jit):
     world, events = vars(module), []
     sys.modules[module.__name__] = module  # A dataclass looks for its module.
     with mock.patch.dict(os.environ), contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(tracer, "BYTES_TO_REPAY_TRACING", 0))
         stack.callback(sys.modules.pop, module.__name__)
         exec(compile(WORLD + program.source, "world.py", "exec"), world)
         function = jit(world["program"])

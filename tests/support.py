@@ -52,12 +52,12 @@ def assert_same(actual, expected):
 
 
 def check_exact(function, *arguments, **options):
-    assert_same(fusec.jit(function, **options)(*arguments), function(*arguments))
+    assert_same(fusec.jit(function, **{"strict": True} | options)(*arguments), function(*arguments))
 
 
 def check_close(function, *arguments, kernels=None, tolerance=2e-6):
     """Compares with the unjitted function in float64, and with its types in the given ones."""
-    jitted = fusec.jit(function)
+    jitted = fusec.jit(function, strict=True)
     actual = jitted(*arguments)
     assert_close(actual, function(*map(widened, arguments)), tolerance)
     assert [x.dtype for x in as_tuple(actual)] == [x.dtype for x in as_tuple(function(*arguments))]
@@ -128,7 +128,7 @@ def lowered(jitted, *arguments):
 
 def check_jitted_and_plain(function, arguments, expected, kernels, launches=None):
     """Checks a function, jitted and not, against tensors or arrays in float64."""
-    jitted, expected = fusec.jit(function), tuple(map(np.asarray, as_tuple(expected)))
+    jitted, expected = fusec.jit(function, strict=True), tuple(map(np.asarray, as_tuple(expected)))
     assert_close(jitted(*arguments), expected, 4e-6)
     assert_close(function(*arguments), expected, 4e-6)
     assert kernels in (None, len(jitted.explain(*arguments).kernels))

@@ -45,6 +45,8 @@ MOST_DRAWN_BYTES = 1 << 26
 
 Runner = Callable[[FuncOp, Sequence[Any], bool], Any]
 """A function that runs a graph on its arguments, and is told whether any is on a GPU."""
+Listener = Callable[[str], object]
+"""A function that is told the cause of each graph break, before the break is made."""
 
 _RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
@@ -78,7 +80,10 @@ class Breaks:
     Without `has_stores`, the function's own writes never reach the real objects.
     """
 
-    def __init__(self, captures: Captures, run: Runner, has_stores: bool) -> None:
+    def __init__(
+        self, captures: Captures, run: Runner, has_stores: bool, on_break: Listener
+    ) -> None:
+        self.on_break = on_break
         self.captures = captures
         self.trace = captures.trace
         self.run = run
@@ -91,7 +96,8 @@ class Breaks:
         self._drawn_bytes = 0
         self._overlaps = Overlaps()
 
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str) -> Any:
+        self.on_break(cause)
         values = (*args, *kwargs.values())
         reals = _drawn_with(function, values) if self._drawn_bytes < MOST_DRAWN_BYTES else None
         if is_committed := reals is None:
@@ -105,9 +111,10 @@ class Breaks:
             if is_committed:
                 self._refresh()
         self._drawn_bytes += result.nbytes if type(result) is np.ndarray else 0
-        return self.captures.tracer_for(result, source_of(result), name)
+        return self.captures.tracer_for(result, source_of(result), "a result")
 
     def real_value(self, value: Any) -> Any:
+        self.on_break("Python needs the values of an array")
         (real,) = self.commit((value,))
         self._refresh()
         return real
@@ -184,7 +191,12 @@ class Breaks:
 
 
 def run_traced(
-    subject: TraceTarget, args: Arguments, kwargs: Keywords, run: Runner, has_stores: bool = True
+    subject: TraceTarget,
+    args: Arguments,
+    kwargs: Keywords,
+    run: Runner,
+    has_stores: bool = True,
+    on_break: Listener = id,
 ) -> Any:
     """Calls the function, with its array work in graphs that `run` is given as they are needed.
 
@@ -194,7 +206,7 @@ def run_traced(
     with tracing(
         subject, shapes, shares_numbers=True, is_reusable=False, copies_arrays=not has_stores
     ) as captures:
-        captures.trace.breaks = breaks = Breaks(captures, run, has_stores)
+        captures.trace.breaks = breaks = Breaks(captures, run, has_stores, on_break)
         try:
             returned = call_on_tracers(captures, subject.function, args, kwargs)
         except Exception as error:

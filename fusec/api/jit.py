@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from types import FunctionType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -24,10 +26,10 @@ from fusec.dialects.errors import FusecError
 from fusec.explain.report import Report, joined
 from fusec.frontends.numpy.capture.natives import models
 from fusec.frontends.numpy.devices import Devices
-from fusec.frontends.numpy.frames import function_location
+from fusec.frontends.numpy.frames import function_location, user_location
 from fusec.frontends.numpy.guards import Guards
 from fusec.frontends.numpy.shapes import Shapes
-from fusec.frontends.numpy.trace import active_trace
+from fusec.frontends.numpy.trace import Interruption, active_trace
 from fusec.frontends.numpy.tracer import (
     Arguments,
     Call,
@@ -35,6 +37,8 @@ from fusec.frontends.numpy.tracer import (
     Keywords,
     Traced,
     TraceTarget,
+    is_worth_tracing,
+    result_bytes,
     trace_call,
 )
 from fusec.fusion.engine.planning import check_target
@@ -53,6 +57,8 @@ SMALLEST_SINGLE_USE = 1 << 22
 
 With fewer it runs unjitted, which is quicker than tracing.
 """
+MOST_EXPLAINED_BREAKS = 1000
+"""The number of graph breaks after which `explain` stops following a call."""
 _UNDECORATED = "._undecorated"
 _DEVICES = Devices(
     is_on_device=is_on_device,
@@ -149,9 +155,24 @@ class JitFunction(Generic[P, R]):
             return result
         if self._options.is_strict or (fallback.is_on_device and not fallback.is_traced):
             raise fallback.as_error()
-        if fallback.is_traced and (fallback.is_on_device or not self._graph_cache.is_full):
-            return run_traced(self._subject, args, kwargs, self._graph_cache.run)  # type: ignore[no-any-return]
+        is_quicker_unjitted = fallback.is_small or self._graph_cache.is_full
+        if fallback.is_traced and (fallback.is_on_device or not is_quicker_unjitted):
+            return self._run_traced(fallback, args, kwargs)
         return self.traced_function(*args, **kwargs)
+
+    def _run_traced(self, fallback: Fallback, args: Arguments, kwargs: Keywords) -> R:
+        """Makes the call in a single-use trace, and notes if that was not worth its cost."""
+        nbytes: list[int] = []
+
+        def run(graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
+            nbytes.extend(result_bytes(graph.body.block))
+            return self._graph_cache.run(graph, inputs, is_on_device)
+
+        result: R = run_traced(
+            self._subject, args, kwargs, run, on_break=lambda _: nbytes.append(0)
+        )
+        fallback.is_small = not is_worth_tracing(nbytes)
+        return result
 
     def _run_unjitted(self, args: Arguments, kwargs: Keywords, expected: Exception | None) -> R:
         """Runs the unjitted function, which raises with real values, after earlier stores."""
@@ -192,9 +213,19 @@ class JitFunction(Generic[P, R]):
             calls.append(GraphCall(graph.clone(), inputs, is_on_device))
             return self._graph_cache.run(graph, inputs, is_on_device)
 
+        first = traced.as_error()
+        breaks, count = {first.place: first}, itertools.count()
+
+        def note(cause: str) -> None:
+            error = FusecError(cause, user_location())
+            breaks.setdefault(error.place, error)
+            if next(count) == MOST_EXPLAINED_BREAKS:
+                raise Interruption(cause, None, True)
+
         if traced.is_traced and not traced.is_on_device:
-            run_traced(self._subject, args, kwargs, run, has_stores=False)
-        return calls, [str(traced.as_error())]
+            with suppress(Interruption):
+                run_traced(self._subject, args, kwargs, run, has_stores=False, on_break=note)
+        return calls, [*map(str, breaks.values())]
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """Returns a report of what is fused for arguments like these, and why the rest is not."""

@@ -27,9 +27,15 @@ from support import assert_close, assert_same
 
 import fusec
 from fusec.api import breaks
+from fusec.frontends.numpy import tracer
 from fusec.targets.cpu import engine
 
 X = np.arange(4.0)
+
+
+@pytest.fixture(autouse=True)
+def _trace_small_arrays_too(monkeypatch):
+    monkeypatch.setattr(tracer, "BYTES_TO_REPAY_TRACING", 0)
 
 
 def random_numbers(jit):
@@ -349,7 +355,7 @@ def test_kernels_are_reused(target):
 def test_explain_names_the_line_and_makes_no_store():
     x, state = X + 0, {"calls": 0}
     report = fusec.jit(noisy).explain(x, np.random.default_rng(0), state)
-    (reason,) = report.breaks
+    reason, _ = report.breaks
     assert reason.startswith(NOISY_LINE) and "standard_normal" in reason
     assert reason in str(report) and len(report.kernels) == 1
     np.testing.assert_equal((x, state), (X, {"calls": 0}))

@@ -248,7 +248,7 @@ REFUSED = {
 def test_errors_point_at_the_users_line(normal, message):
     function = REFUSED[message]
     with pytest.raises(fusec.FusecError, match=message) as caught:
-        fusec.jit(function)(normal(4))
+        fusec.jit(function, strict=True)(normal(4))
     assert caught.value.place.startswith(f"{__file__}:{function.__code__.co_firstlineno}:")
 
 

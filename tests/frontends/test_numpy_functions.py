@@ -41,6 +41,7 @@ np.linspace(a.min(), a.max(), 7), np.piecewise(a, [a < 0, a > 1], [np.abs, 5, la
 np.nanargmax(np.sqrt(a + 1), 1), np.nanargmin(i), np.digitize(a, -np.cumsum(i)), np.searchsorted(i, a, sorter=[1, 0, 3, 2])
 np.take(a, a > 0), np.take(a[:0], i + 9, 1), a[(i - 5).astype("u8")], np.pad(a, [[1], [2]]), np.concatenate([a, 1.0], None), np.full(2, a[0, 0] * 0 + 3, "i1")
 np.piecewise(a, np.stack([a < 0, a > 9]), [1, lambda t: t - t.max()]), np.divmod(a, b, out=(None, a * 1))[1], np.sum(a[0, 0], 0)
+np.mgrid[1 : len(a), :3], np.mgrid[2:5], *np.ogrid[0:2, 3:1], np.mgrid[0:1:5j, :4:2], *np.ogrid[:1:0.3, :2], np.ndarray(a.shape, "i1") * 0
 """
 CLOSE = """
 np.cov(a[:, :4], fweights=i), np.cov(a[:, :4], b[:, :4], aweights=i, fweights=i + 1), np.cov(a, rowvar=False, bias=True)
@@ -157,7 +158,7 @@ def test_masks_of_rows(normal, statements):
 )
 def test_what_a_mask_cannot_do(normal, statements):
     with pytest.raises(fusec.FusecError, match=r"boolean mask|empty selection"):
-        fusec.jit(updating(statements))(normal(40, 6), normal(40, 6), None)
+        fusec.jit(updating(statements), strict=True)(normal(40, 6), normal(40, 6), None)
 
 
 @pytest.mark.parametrize("lengths", [(300, 4), (20, 50), (1, 1)])
@@ -200,7 +201,7 @@ def test_statistics(normal):
     x, labels = np.round(normal(500), 1), np.arange(500) ** 2 % 7
     assert_close(fusec.jit(counts)(x, labels), counts(x, labels), 1e-14)
     with pytest.raises(fusec.FusecError, match="minlength"):
-        fusec.jit(lambda labels: np.bincount(labels))(labels)
+        fusec.jit(lambda labels: np.bincount(labels), strict=True)(labels)
     check_close(lambda x: (np.cov(x), np.cov(x[0], x[1], ddof=0), np.corrcoef(x.T)), normal(5, 40))
 
 
@@ -300,7 +301,7 @@ def test_masked_selections(normal):
 
     check_close(f, normal(30, 41), normal(30, 41))
     with pytest.raises(fusec.FusecError, match="boolean mask"):
-        fusec.jit(lambda x: (x[x > 0] + x[x < 0]).sum())(normal(4))
+        fusec.jit(lambda x: (x[x > 0] + x[x < 0]).sum(), strict=True)(normal(4))
 
 
 def test_python_numbers_from_arrays(normal):
@@ -320,7 +321,7 @@ def test_python_numbers_from_arrays(normal):
         lambda x: x if float(x[0]) else 0,
     ):
         with pytest.raises(fusec.FusecError, match="not known yet"):
-            fusec.jit(g)(x)
+            fusec.jit(g, strict=True)(x)
 
 
 def softmax(x):

@@ -283,6 +283,11 @@ class TracedArray(NDArrayOperatorsMixin):
     def __int__(self) -> int:
         return int(self._concrete("int()"))
 
+    def __hash__(self) -> int:
+        if not self.is_scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self._concrete("hash()")[()])
+
     def __index__(self) -> int:
         return self._concrete("a Python index or size").__index__()
 

@@ -6,6 +6,7 @@ the originals.
 
 import operator
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -82,6 +83,13 @@ implements(np.zeros_like, np.empty_like)(partial(_filled_like, 0))
 implements(np.ones_like)(partial(_filled_like, 1))
 
 
+@implements(np.ndarray)
+def ndarray(shape: Any, dtype: Any = None, *others: Any, order: Any = None, **named: Any) -> Any:
+    if others or named:
+        raise FusecError("an np.ndarray with a buffer or strides is not supported")
+    return _filled(0, shape, dtype, order or "C")
+
+
 def _adopted(made: Any) -> Any:
     """Returns a new array as a tracer, so that it can be indexed by one and written to."""
     is_supported = type(made) is np.ndarray and made.dtype.name in BY_NUMPY_NAME
@@ -98,6 +106,8 @@ def array(
     subok: bool = False,
     ndmin: int = 0,
 ) -> Any:
+    if isinstance(copy, Enum):  # Libraries pass one of NumPy's three modes.
+        copy = copy.value if type(copy.value) is bool else None
     if not is_traced(object):
         made = np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
         return made if isinstance(object, np.ndarray) and not copy else _adopted(made)
@@ -193,6 +203,26 @@ def _between_arrays(
     )
 
 
+def _grid(maker: Any, is_tuple: bool, *bounds: Any) -> Any:
+    slices = tuple(slice(*bounds[n : n + 3]) for n in range(0, len(bounds), 3))
+    return maker[slices if is_tuple else slices[0]]
+
+
+def grid(maker: Any, key: Any) -> Any:
+    """Traces `np.mgrid[key]` or `np.ogrid[key]`: as ops if it counts in ones, or else in NumPy."""
+    slices = key if type(key) is tuple else (key,)
+    bounds = [x for each in slices for x in (each.start or 0, each.stop, each.step)]
+    ranges = [*zip(bounds[::3], bounds[1::3], bounds[2::3], strict=True)]
+    if not all(weak_type(a) is weak_type(b) is int and step is None for a, b, step in ranges):
+        made = _made_by_numpy(_grid, maker, type(key) is tuple, *bounds)
+        return tuple(map(_adopted, made)) if type(made) is tuple else made
+    axes = [arange(stop - start) + start for start, stop, _ in ranges]
+    if type(key) is not tuple:
+        return axes[0]
+    parts = np.meshgrid(*axes, indexing="ij", sparse=maker.sparse)
+    return tuple(parts) if maker.sparse else np.stack(parts)
+
+
 _MADE_BY_NUMPY: list[Any] = [
     np.eye,
     np.identity,
@@ -200,6 +230,11 @@ _MADE_BY_NUMPY: list[Any] = [
     np.hanning,
     np.hamming,
     np.blackman,
+    np.bartlett,
+    np.kaiser,
+    np.indices,
+    np.fft.fftfreq,
+    np.fft.rfftfreq,
 ]
 for _function in _MADE_BY_NUMPY:
     IMPLEMENTATIONS[_function] = partial(_made_by_numpy, _function)

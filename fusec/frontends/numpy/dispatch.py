@@ -82,24 +82,40 @@ def _plain(value: Any) -> Any:
 def _traced_or_real(
     function: Any, traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Traces a NumPy call. If that fails in a trace that can break, NumPy makes the call."""
+    """Traces a NumPy call. If that fails, NumPy makes the call."""
     trace = current_trace()
 
     def attempt(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = _plain(args), {name: _plain(x) for name, x in kwargs.items()}
         trace.depth += 1
         try:
-            return traced(args, kwargs)
+            result = traced(args, kwargs)
         finally:
             trace.depth -= 1
+        if type(result) is Selection and trace.can_break:
+            # A use that it cannot serve would come too late to start the call again.
+            raise FusecError("a boolean mask selects a number of elements that is not known yet")
+        return result
 
-    try:
-        if not (trace.is_in_numpy and trace.can_break):
-            return call_numpy(function, attempt, *args, **kwargs)
-    except FusecError as error:
-        if type(error) is not FusecError or not trace.can_break:
-            raise
-    return trace.graph_break("NumPy", function, *args, **kwargs)
+    if trace.is_in_numpy and trace.can_break:
+        return trace.graph_break(
+            "NumPy under an np.errstate that raises", function, *args, **kwargs
+        )
+    return call_numpy(function, attempt, *args, **kwargs)
+
+
+def refusal_behind(error: BaseException | None) -> FusecError | None:
+    """Returns the refusal of fusec's that the error is, or that NumPy has turned into it."""
+    while error is not None and type(error) is not FusecError:
+        error = error.__cause__
+    return error
+
+
+def _is_numpys_own(error: Exception) -> bool:
+    """Returns whether NumPy's source would raise the error on real arrays too."""
+    if isinstance(error, FusecError):
+        return type(error) is not FusecError
+    return not isinstance(error, TypeError | AttributeError) and refusal_behind(error) is None
 
 
 class Dispatch:
@@ -108,6 +124,9 @@ class Dispatch:
 
     def input_array(self, example: Strided, source: Source, name: str = "") -> TracedArray:
         return TracedArray.of_input(example, source, name)
+
+    def host_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return NotImplemented
 
     def get_item(self, x: TracedArray, key: Any) -> Any:
         def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -187,10 +206,10 @@ class Dispatch:
         self.in_numpy.append(function)
         try:
             return traceable_copy(source)(*args, **kwargs)
-        except (FusecError, TypeError, AttributeError) as error:
-            if isinstance(error, FusecError) and type(error) is not FusecError:
-                raise  # NumPy would raise it too.
-            cause = error.cause if isinstance(error, FusecError) else error
-            raise FusecError(f"{name} is not supported here: {cause}") from error
+        except Exception as error:
+            if _is_numpys_own(error):
+                raise
+            # What went wrong inside NumPy's source would only mislead.
+            raise FusecError(f"{name} is not supported") from error
         finally:
             self.in_numpy.pop()

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusec._private.cpython import get_frame, is_loading_callee
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.creation import UNDISPATCHED, convert_scalar
+from fusec.frontends.numpy.creation import UNDISPATCHED, convert_scalar, grid
 from fusec.frontends.numpy.frames import Globals
 from fusec.frontends.numpy.numbers import Number, is_scalar, on_host
 from fusec.frontends.numpy.operands import is_traced
@@ -53,11 +53,15 @@ def substitute(value: Any, is_called: bool = False) -> Any:
         return _BY_IDENTITY[id(value)]
     if value is np.r_ or value is np.c_:
         return _Concatenator(value)
+    if value is np.mgrid or value is np.ogrid:
+        return _Grid(value)
     if type(value) is BuiltinFunctionType and value.__self__ is math:
         return partial(_math, value)
     if is_called:
         if value is len or value is type:
             return length if value is len else _type
+        if value is np.ndarray:
+            return IMPLEMENTATIONS[value]
         if type(value) is type(np.sum) and value in IMPLEMENTATIONS:
             return partial(_dispatched, value)
         if isinstance(value, type) and issubclass(value, float | int | np.number):
@@ -91,6 +95,13 @@ class _Concatenator:
         parts = key if type(key) is tuple else (key,)
         parts = tuple(x.specialise() if type(x) is Number else x for x in parts)
         return traceable_copy(type(self.real).__getitem__)(self.real, parts)
+
+
+class _Grid(_Concatenator):
+    """The tracer for `np.mgrid` or `np.ogrid`."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return grid(self.real, key)
 
 
 def _read_in_numpy(value: Any, reader: FrameType) -> Any:

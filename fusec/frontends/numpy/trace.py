@@ -53,13 +53,14 @@ class NumPy(Protocol):
     def get_item(self, array: Any, key: Any) -> Any: ...
     def set_item(self, array: Any, key: Any, value: Any) -> None: ...
     def input_array(self, example: Strided, source: Source, name: str = "") -> Any: ...
+    def host_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
 
 
 class Breaks(Protocol):
     """The handler of graph breaks in a single-use trace, which serves only one call."""
 
     def call(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str
     ) -> Any: ...
     def real_value(self, value: Any) -> Any: ...
     def note_input(self, storage: Any) -> None: ...
@@ -162,9 +163,17 @@ class Trace:
 
     def graph_break(self, action: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a real function on the real values, and returns a tracer for its result."""
-        if self.breaks is None:
-            raise self._interrupt(f"{action} cannot be guarded", True)
-        return self.breaks.call(function, args, kwargs, "a result")
+        return self.call_untraced(f"{action} cannot be guarded", function, args, kwargs)
+
+    def call_untraced(
+        self, cause: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Makes a call that cannot be traced, as a host call if possible, or else as a break."""
+        if self.breaks is not None:
+            return self.breaks.call(function, args, kwargs, cause)
+        if (result := self.numpy.host_call(function, args, kwargs)) is NotImplemented:
+            raise self._interrupt(cause, True)
+        return result
 
     def require_current(self, values: Iterable[SSAValue]) -> None:
         for owner in (value.owner for value in values):

@@ -1,6 +1,6 @@
 """Traces one call of a function, into a graph and the guards under which it may be reused."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -8,14 +8,21 @@ from typing import Any, ClassVar
 import numpy as np
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block
 
+from fusec.costs import NEGLIGIBLE
 from fusec.dialects.errors import ERRORS, FusecError, located, recorded_errors
+from fusec.dialects.function import estimate
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.movement import View
+from fusec.dialects.graph.sources import Fill
+from fusec.dialects.index import Index
 from fusec.dialects.solver import Solved
-from fusec.dialects.tensors import Strided
+from fusec.dialects.tensors import Strided, spec_of
 from fusec.frontends.numpy.capture.aliasing import require_distinct
 from fusec.frontends.numpy.capture.captures import Captures
 from fusec.frontends.numpy.devices import Devices
-from fusec.frontends.numpy.dispatch import Dispatch
+from fusec.frontends.numpy.dispatch import Dispatch, refusal_behind
 from fusec.frontends.numpy.frames import blame, has_reached_traced_code, is_from_real_code
 from fusec.frontends.numpy.guards import Guards, Source, call, expression, source_of
 from fusec.frontends.numpy.results import Results
@@ -26,6 +33,9 @@ from fusec.frontends.numpy.trace import Interruption, Trace
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 Call = Callable[[Arguments, Keywords], Any]
+
+BYTES_TO_REPAY_TRACING = 1 << 20
+"""The size of result for which fusing an op saves the time that tracing it takes, about 0.1 ms."""
 
 
 @dataclass(frozen=True)
@@ -68,11 +78,43 @@ class Fallback:
     """The error that tracing raised. The plain function will probably raise it too."""
     call: Call = field(init=False)
     """The guard function, which the jitted function sets if it keeps the fallback."""
+    is_small: bool = False
+    """True if the arrays are so small that the plain function is quicker than a trace."""
     input_bytes: ClassVar[int] = 0
 
     def as_error(self) -> FusecError:
         how = "is traced on every call" if self.is_traced else "runs unjitted"
+        if self.is_traced and self.is_small:
+            how += " or, as these arrays are small, runs unjitted"
         return FusecError(f"{self.cause}, so the function {how}", self.place)
+
+
+def is_worth_tracing(nbytes: Sequence[int]) -> bool:
+    """Returns whether fusion repays a single-use trace of ops whose results have these sizes."""
+    return sum(nbytes) >= BYTES_TO_REPAY_TRACING * max(len(nbytes), 1)
+
+
+def result_bytes(block: Block, example: Callable[[Index], int] = estimate) -> list[int]:
+    """Returns the size of each op's result, at the example sizes."""
+    ops = (op for op in block.ops if isinstance(op, GraphOp) and not isinstance(op, View | Fill))
+    return [sum(example(spec_of(x).nbytes) for x in op.results) for op in ops]
+
+
+def _is_small(trace: Trace) -> bool:
+    """Judges a call by the ops before its first break or, if those are few, by its inputs."""
+    nbytes = result_bytes(trace.block, trace.shapes.example)
+    if len(nbytes) < NEGLIGIBLE:
+        examples = (storage.example for storage in trace.live_storages())
+        nbytes = [max([*nbytes, *(x.nbytes for x in examples if x is not None)], default=0)]
+    return not trace.is_on_device and not is_worth_tracing(nbytes)
+
+
+def _fallback(
+    trace: Trace, cause: str, place: LocationAttr | str | None, is_traced: bool
+) -> Fallback:
+    place = place or trace.location
+    is_small = is_traced and _is_small(trace)
+    return Fallback(cause, place, is_traced, trace.guards, trace.is_on_device, is_small=is_small)
 
 
 def _layout(example: Strided) -> object:
@@ -166,7 +208,7 @@ def _attempt(
 
     It records the tracer's errors too, as the function's own handlers may catch them.
     """
-    trace, failure = captures.trace, None
+    trace, failure, line = captures.trace, None, None
     with recorded_errors() as errors:
         try:
             traced = _finish(captures, call_on_tracers(captures, function, args, kwargs))
@@ -175,7 +217,8 @@ def _attempt(
         except Exception as error:
             if not isinstance(error, FusecError) and is_from_real_code(error.__traceback__):
                 raise
-            failure = error
+            failure, line = error, blame(error.__traceback__)[0]
+    failure = refusal_behind(failure) or failure
     caught = [x for x in errors if x is not failure and has_reached_traced_code(x.__traceback__)]
     errors.clear()
     if trace.shapes.is_revised:
@@ -184,8 +227,9 @@ def _attempt(
         return traced
     _require_same(trace, _type)
     if (stop := trace.interruption) is not None:
-        place = stop.place or trace.location
-        return Fallback(stop.cause, place, stop.is_break, trace.guards, trace.is_on_device)
+        return _fallback(trace, stop.cause, stop.place, stop.is_break)
+    if not caught and type(failure) is FusecError and not trace.is_on_device:
+        return _fallback(trace, failure.cause, failure.place or line, True)
     first = caught[0] if caught else failure
     assert first is not None
     with trace.suspended():
@@ -195,18 +239,17 @@ def _attempt(
 def _after_error(trace: Trace, error: Exception, was_caught: bool) -> Fallback:
     """Returns the fallback for an error in tracing, or raises it.
 
-    Only what fusec refuses is certain to be an error, and the plain function decides the rest.
+    The plain function decides whether it is one, except on a GPU, where that cannot run.
     """
     shown = at_users_line(error, trace.location)
-    if not was_caught and (type(error) is FusecError or trace.is_on_device):
+    if not was_caught and trace.is_on_device:
         raise shown from None
     text = (
         f"{type(error).__name__}: {shown.cause}"
         if isinstance(shown, FusecError)
         else type(error).__name__
     )
-    place = blame(error.__traceback__)[0] or trace.location
-    fallback = Fallback(f"tracing raised {text}", place, False, trace.guards, trace.is_on_device)
+    fallback = _fallback(trace, f"tracing raised {text}", blame(error.__traceback__)[0], False)
     fallback.error = None if was_caught else shown
     return fallback
 

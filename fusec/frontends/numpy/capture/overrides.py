@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusec._private.cpython import get_frame
+from fusec.dialects.errors import FusecError
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.objects import guard_identity, new_generator
 from fusec.frontends.numpy.capture.proxies import (
@@ -141,12 +142,20 @@ def is_foreign(value: Any) -> bool:
 
 
 def call_numpy(real: Any, traced: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (foreign := next(filter(is_foreign, (*args, *kwargs.values())), None)) is None:
+    """Traces a call of NumPy's. If fusec refuses it, NumPy makes the call."""
+    trace = current_trace()
+    if (foreign := next(filter(is_foreign, (*args, *kwargs.values())), None)) is not None:
+        watcher = watcher_of(foreign)
+        action = f"giving NumPy {watcher.name}, which is a {watcher.kind.__name__},"
+        return trace.graph_break(action, real, *args, **kwargs)
+    try:
         return traced(*args, **kwargs)
-    cause = (
-        f"giving NumPy {watcher_of(foreign).name}, which is a {watcher_of(foreign).kind.__name__},"
-    )
-    return current_trace().graph_break(cause, real, *args, **kwargs)
+    except FusecError as error:
+        is_for_gpu = trace.is_on_device and trace.is_reusable
+        if type(error) is not FusecError or trace.depth or is_for_gpu:
+            raise
+        cause = error.cause
+    return trace.call_untraced(cause, real, args, kwargs)
 
 
 OVERRIDES: dict[int, Any] = {
