@@ -146,10 +146,15 @@ def set_preconditions(function: FuncOp, constraints: Sequence[Index]) -> None:
 
 @memoized
 def estimate(size: Index) -> int:
-    """Returns a number for ranking choices by a size. Every symbol counts as `NOMINAL_SIZE`."""
+    """Returns a number for ranking choices by a size. A symbol counts as `NOMINAL_SIZE`.
+
+    A loop's counter counts as a third of that, which is its mean in a triangular nest.
+    """
     if isinstance(size, int):
         return size
-    return evaluate(size, dict.fromkeys(names(size), NOMINAL_SIZE))
+    return evaluate(
+        size, {x: NOMINAL_SIZE // (3 if x.startswith("_i") else 1) for x in names(size)}
+    )
 
 
 class Sizes(Solver):
@@ -198,7 +203,20 @@ class Sizes(Solver):
         """
         if names(size) and names(size) <= self.hints.keys():
             return self.holds(size - limit)
-        return estimate(substitute(size, self.hints)) >= limit
+        return self.typical(size) >= limit
+
+    def set_counts(self, counts: Mapping[str, Index]) -> None:
+        """Notes the count of each counter's loop, the outermost first."""
+        if counts:
+            _write(self.function, "graph.counts", pairs({**counts}))
+
+    def typical(self, size: Index) -> int:
+        """Returns a guess at the size, in which a loop's counter is half its count."""
+        if not names(size) <= self.hints.keys():
+            for counter, count in reversed(_read(self.function, "graph.counts", PAIRS) or ()):
+                if counter.text in names(size):
+                    size = substitute(size, {counter.text: count // 2})
+        return estimate(substitute(size, self.hints))
 
 
 def size_constraints(function: FuncOp) -> set[Index]:

@@ -92,6 +92,14 @@ class CostModel:
         return self.balance(level) * (2 if level == MEMORY else 3)
 
     @property
+    def branch_operations(self) -> int:
+        """The scalar operations that take as long as a branch that is wrong half of the time.
+
+        A wrong guess costs about as much as a load from the second-level cache.
+        """
+        return self.target.latencies[self.private_level] * self.target.arithmetic_units // 2
+
+    @property
     def operations_per_store(self) -> float:
         """The operations that could be issued in the time of one store."""
         return self.target.arithmetic_units / self.target.store_units

@@ -51,6 +51,7 @@ from fusec.transforms.control.segments import FormSegments
 from fusec.transforms.decompose import Decompose
 from fusec.transforms.layouts import ChooseLayouts
 from fusec.transforms.library_operands import CopyLibraryOperands
+from fusec.transforms.loops.cleanup import SimplifyLoops
 from fusec.transforms.parameters.dropout import RemoveDropout
 from fusec.transforms.parameters.folding import FoldConstants, FoldDequantize
 from fusec.transforms.parameters.headroom import ApplyHeadroom
@@ -141,6 +142,7 @@ class Fuse(Pipeline):
         contractions = {None: (), "cpu": (CpuPack(),)}.get(self.target, (ExpandContractions(),))
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
         general = (
+            SimplifyLoops(),
             ReserveGrowth(),
             BlockArgExtremes(),
             ExpandScatters(),
@@ -294,7 +296,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
-    *(BoundAttention, DropResultCopies, ExpandScatters, ReserveGrowth),
+    *(BoundAttention, DropResultCopies, ExpandScatters, ReserveGrowth, SimplifyLoops),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, MergeEqualBuffers, CpuTile, CpuCollapse, CpuStream, CpuUnitStrides),
     *(ShareKernels, CpuVectorize, ExpandMath),

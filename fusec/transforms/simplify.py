@@ -330,6 +330,22 @@ class SelectKnownBranch(Identity[ew.Select]):
         return operands[1 if condition else 2].broadcast_to(op.spec.shape)
 
 
+class SelectOnce(Identity[ew.Select]):
+    """select(c, x, x) = x, and select(c, select(c, x, y), z) = select(c, x, z)."""
+
+    root = ew.Select
+
+    def equivalent(self, op: ew.Select, *operands: Tensor) -> Tensor | None:
+        condition, *arms = operands
+        if arms[0].value is arms[1].value:
+            return arms[0].broadcast_to(op.spec.shape)
+        for side, arm in enumerate(arms):
+            if (inner := producer(arm, ew.Select)) and inner.operands[0] is condition.value:
+                arms[side] = Tensor(arm.builder, inner.operands[side + 1])
+                return select(condition, *arms).broadcast_to(op.spec.shape)
+        return None
+
+
 class DropPassedCheck(Identity[Check]):
     """check(false) = false, and so is the check of an empty tensor."""
 
@@ -400,6 +416,7 @@ class Simplify(ModulePass):
             ComputeBeforeBroadcast(),
             CancelInvolution(),
             SelectKnownBranch(),
+            SelectOnce(),
             DropPassedCheck(),
             AssignWindowOnly(),
         ]

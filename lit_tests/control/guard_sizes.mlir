@@ -25,7 +25,7 @@ func.func @bound(%x: !vector, %k: tensor<i64>) -> tensor<2xf32> {
 // CHECK-NOT:   graph.require
 func.func @conditional(%x: !vector) -> tensor<1xf32> {
   %second = graph.slice %x {start = [1], size = [1]}
-  %is_long = graph.holds {constraint = N - 8} : i1
+  %is_long = graph.holds {constraint = N - 4} : i1
   %y = scf.if %is_long -> (tensor<1xf32>) {
     %eighth = graph.slice %x {start = [7], size = [1]}
     scf.yield %eighth : tensor<1xf32>

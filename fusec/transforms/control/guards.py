@@ -1,6 +1,7 @@
 """Has the host check the constraints on sizes that cannot be checked when a call starts.
 
 Those are the constraints of ops that may not run, and those on sizes that are bound on the way.
+What the loops and branches around an op prove needs no check.
 This comes before any rewrite, since rewrites take every op to be valid.
 """
 
@@ -8,14 +9,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xdsl.context import Context
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from fusec.dialects.control import blocks_of, has_boundaries
-from fusec.dialects.function import functions
+from fusec.dialects.control import has_boundaries, inner_blocks, known_value
+from fusec.dialects.function import Sizes, functions, preconditions
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import Bind, ControlOp, Require
 from fusec.dialects.graph.movement import Gather, Window
@@ -23,6 +25,7 @@ from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.index import Index, least_value, maximum, names, product
 from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.tensors import spec_of
+from fusec.transforms.control.facts import Facts, counter_binder
 
 
 def _unless_empty(constraint: Index, count: Index) -> Index:
@@ -31,7 +34,7 @@ def _unless_empty(constraint: Index, count: Index) -> Index:
     return constraint if is_decided else maximum(constraint, -count)
 
 
-def _constraints(op: GraphOp) -> Iterator[tuple[Index, str, str]]:
+def constraints_of(op: GraphOp) -> Iterator[tuple[Index, str, str]]:
     """Yields each of the op's constraints, with its message and the name of its error."""
     for spec in map(spec_of, op.results):
         for size in spec.shape:
@@ -47,7 +50,17 @@ def _constraints(op: GraphOp) -> Iterator[tuple[Index, str, str]]:
             yield _unless_empty(size - 1, picked.size), op.complaint, "IndexError"
 
 
-def _guard_block(block: Block, is_conditional: bool) -> None:
+def _needs_range_check(op: ControlOp, name: str) -> bool:
+    if not isinstance(op, Bind):
+        return bool(least_value(name))
+    loop = op.parent_op()
+    low = (
+        known_value(loop.lb) if isinstance(loop, scf.ForOp) and counter_binder(loop) is op else None
+    )
+    return low is None or not is_nonnegative(low - least_value(name), {})
+
+
+def _guard_block(block: Block, facts: Facts, is_conditional: bool) -> None:
     stated = {op.constraint for op in block.ops if isinstance(op, Require)}
     binders: dict[str, tuple[int, Operation]] = {}
     guards: dict[Operation | None, list[Require]] = {}
@@ -63,12 +76,17 @@ def _guard_block(block: Block, is_conditional: bool) -> None:
     for position, op in enumerate(block.ops):
         for name in op.binds() if isinstance(op, ControlOp) else ():
             binders[name] = position, op
-            if least_value(name) or isinstance(op, Bind):
+            if isinstance(op, ControlOp) and _needs_range_check(op, name):
                 add(Require.of_bound_size(name, op.location))
-        for constraint, complaint, error in _constraints(op) if isinstance(op, GraphOp) else ():
-            if (is_conditional or binder_of(constraint)) and not is_nonnegative(constraint, {}):
+        for constraint, complaint, error in constraints_of(op) if isinstance(op, GraphOp) else ():
+            if constraint in stated or not (is_conditional or binder_of(constraint)):
+                continue
+            if not facts.assures(constraint):
                 failure = {"message": f"{op.name}: {complaint}", "error": error}
                 add(Require.make((), (), op.location, constraint=constraint, **failure))
+        for inner in inner_blocks(op):
+            _guard_block(inner, facts.inside(inner), is_conditional=True)
+        facts = facts.after(op)
     for binder, added in guards.items():
         # The program's own checks have the better messages, so they go first.
         following = block.first_op if binder is None else binder.next_op
@@ -79,8 +97,9 @@ def _guard_block(block: Block, is_conditional: bool) -> None:
 
 
 def guard_sizes(function: FuncOp) -> None:
-    for block in blocks_of(function) if has_boundaries(function) else ():
-        _guard_block(block, is_conditional=block is not function.body.block)
+    if has_boundaries(function):
+        facts = Facts(Sizes(function), preconditions(function))
+        _guard_block(function.body.block, facts, is_conditional=False)
 
 
 @dataclass(frozen=True)

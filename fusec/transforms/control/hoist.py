@@ -38,7 +38,7 @@ from fusec.transforms.control.segments import is_rematerialized
 from fusec.transforms.control.zero_trips import Loop, add_guard, always_runs, can_guard
 
 
-def _cannot_fail(op: Operation) -> bool:
+def cannot_fail(op: Operation) -> bool:
     """Returns whether the op has no check in it. A composite may hide one."""
     if isinstance(op, FusionRegion):
         return placement_of(op) == "library"
@@ -62,7 +62,7 @@ def _invariants(
     """Returns the ops that are the same at every step, and that may leave with their producers."""
     varying, found = bound_in(loop), dict[Operation, None]()
     for op in block.ops:
-        if not isinstance(op, Require) and not _cannot_fail(op):
+        if not isinstance(op, Require) and not cannot_fail(op):
             continue
         is_varying = any(block_of(x) is block and x.owner not in found for x in reads_of(op))
         if is_varying or not varying.isdisjoint(sizes_in(op)):

@@ -1,0 +1,1 @@
+"""Passes on loops at graph level: clean-up, dependence analysis and batching."""
