@@ -90,6 +90,19 @@ class RemF(Lanewise):
             raise FusecError(f"takes floats, not {self.result.type}")
 
 
+class Special(Lanewise):
+    """The special function of floats that `graph` has under this name, and `math` lacks."""
+
+    name = "loop.special"
+    arity = 1
+    function = param(one_of("erfc", "lgamma", "ndtr", "log_ndtr"))
+
+    def check(self) -> None:
+        require_same(self.operands[0], self.result, roles="the operand and the result")
+        if lanes_in(self.result)[0] not in (F32, F64):
+            raise FusecError(f"takes f32 or f64, not {self.result.type}")
+
+
 class Scale(Lanewise):
     """`x * 2^n`, rounded once. `n` is a float that holds a whole number. Vectors fill 512 bits."""
 
@@ -135,4 +148,4 @@ class Dot(Lanewise):
                 raise FusecError(f"needs {kind.group} lanes of each factor for one of the result")
 
 
-OPS = (Compare, Select, Convert, RemF, Scale, Dot)
+OPS = (Compare, Select, Convert, RemF, Special, Scale, Dot)

@@ -21,6 +21,7 @@ Function = Callable[[Real], Real]
 mp.prec = 200
 PRECISIONS = {"F32": 24, "F64": 53}
 GRID_POINTS = 300
+ERFCX_PIVOTS = {24: 2, 53: 4}
 TARGET = Path(__file__).parent.parent / "fusec/lowering/math/coefficients.py"
 
 
@@ -34,6 +35,8 @@ class Fit:
     high: Real
     function: Function
     weight: Function
+    is_refitted: bool = True
+    """If false, the coefficients are just rounded. Refitting a long series around 0 may diverge."""
 
 
 def rounded(value: Real, precision: int, rounding: str = "n") -> float:
@@ -79,9 +82,10 @@ def solve(fit: Fit, precision: int) -> tuple[list[float], float]:
     xs = np.array([fit.low + (fit.high - fit.low) * (1 - mp.cos(a)) / 2 for a in angles])
     ys = np.array([fit.function(x) for x in xs])
     weights = np.array([abs(fit.weight(x)) for x in xs])
-    found = []
+    found, rest = [], list[Real]()
     for terms in range(fit.terms, 0, -1):
-        found.append(rounded(remez(xs, ys, weights, terms)[0], precision))
+        first, *rest = remez(xs, ys, weights, terms) if fit.is_refitted or not rest else rest
+        found.append(rounded(first, precision))
         ys, weights = (ys - found[-1]) / xs, weights * abs(xs)
     return found, float(max(abs(ys * weights)) * 2**precision)
 
@@ -114,6 +118,39 @@ def _erf(terms: int, high: float, power: int, precision: int) -> Fit:
 
     formula = f"erfc(x) = (1 - (x + x P(x))/{power})^{power}"
     return Fit(formula, terms, 0, high, lambda x: root(mp.erfc(x)) / x - 1, weight)
+
+
+def _erfcx(terms: int, pivot: int) -> Fit:
+    def scaled(q: Real) -> Real:
+        x = pivot * (1 + q) / (1 - q)
+        return (1 + 2 * x) * mp.exp(x * x) * mp.erfc(x)
+
+    return Fit(
+        "(1 + 2x) exp(x^2) erfc(x) = 1 + u P(2u - 1), u = x/(x + pivot)",
+        terms,
+        -1,
+        1,
+        lambda q: (scaled(q) - 1) * 2 / (1 + q),
+        lambda q: (1 + q) / 2 / scaled(q),
+    )
+
+
+def _lgamma(terms: int) -> Fit:
+    def quotient(logarithm: Real) -> Real:
+        x = 2 * mp.exp(logarithm)
+        return mp.loggamma(x) / (x - 1) / (x - 2)
+
+    formula = "lgamma(x) = (x - 1) (x - 2) P(log(x/2))"
+    return Fit(formula, terms, -mp.log(4), mp.log(4), quotient, lambda z: 1 / quotient(z), False)
+
+
+def _stirling(terms: int) -> Fit:
+    def series(z: Real) -> Real:
+        x = 1 / mp.sqrt(z)
+        return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
+
+    formula = "lgamma(x) = (x - 1/2) log(x) - x + log(2 pi)/2 + P(1/x^2)/x"
+    return Fit(formula, terms, 0, 1 / 64, series, lambda z: mp.sqrt(z) / mp.loggamma(z**-0.5))
 
 
 def fits(precision: int) -> Iterator[tuple[str, Fit]]:
@@ -157,6 +194,10 @@ def fits(precision: int) -> Iterator[tuple[str, Fit]]:
     )
     yield "TANH", _odd("tanh", pick(2, 6), half / 2, mp.tanh)
     yield "ERF", _erf(pick(10, 26), pick(4, 6), 4, precision)
+    yield "ERFCX", _erfcx(pick(11, 23), ERFCX_PIVOTS[precision])
+    yield "LGAMMA", _lgamma(pick(11, 24))
+    yield "STIRLING", _stirling(pick(2, 5))
+    yield "SIN_PI", _odd("sin(pi .)/pi", pick(4, 8), 0.5, lambda x: mp.sinpi(x) / mp.pi)
 
     low, high = mp.sqrt(0.5) - 1, mp.sqrt(2) - 1
     ratio = (high / (2 + high)) ** 2
@@ -235,6 +276,7 @@ def constants(precision: int) -> Iterator[tuple[str, str, list[float]]]:
     yield "LOG10_E", "log10(e), in parts", parts(1 / mp.ln10, precision, 2)
     yield "LOG10_2", "log10(2), in parts", parts(mp.log10(2), precision, 2)
     yield "HALF_PI", "pi/2, in positive parts", parts(mp.pi / 2, precision, 3, "d")
+    yield "ERFCX_PIVOT", "the pivot of ERFCX", [float(ERFCX_PIVOTS[precision])]
     if precision == 53:
         yield "POW_CUBIC", "2 / (3 log(2)), in parts", parts(2 / (3 * mp.ln2), precision, 2)
 

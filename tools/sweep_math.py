@@ -22,11 +22,32 @@ from fusec.dialects.dtypes import F32, F64, Array, DType
 CHUNK = 1 << 16
 REFERENCES: dict[str, Any] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "sinh", "cosh", "tanh")},
-    "erf": special.erf,
+    **{name: getattr(special, name) for name in ("erf", "erfc", "ndtr", "log_ndtr")},
+    "lgamma": special.gammaln,
     **{name: getattr(np, name) for name in ("log", "log2", "log10", "log1p", "pow", "cbrt")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
     **{name: getattr(np, name) for name in ("asinh", "acosh", "atanh")},
 }
+
+
+def _lgamma(x: Any) -> Any:
+    return mp.inf if mp.isinf(x) or (x <= 0 and mp.isint(x)) else mp.loggamma(x).real
+
+
+def _log_ndtr(x: Any) -> Any:
+    if x < -(2**40):
+        return -x * x / 2
+    return mp.log(mp.ncdf(x)) if x < 0 else mp.log1p(-mp.ncdf(-min(x, 99)))
+
+
+IN_MPMATH: dict[str, Any] = {
+    "erf": mp.erf,
+    "erfc": lambda x: mp.erfc(np.clip(x, -99, 99)),
+    "ndtr": lambda x: mp.ncdf(np.clip(x, -99, 99)),
+    "log_ndtr": _log_ndtr,
+    "lgamma": _lgamma,
+}
+"""The functions that have no long double form. mpmath overflows on huge arguments."""
 
 
 @cache
@@ -41,11 +62,28 @@ def compiled(name: str, dtype: DType) -> Callable[..., Any]:
 
 def reference(name: str, *operands: Array) -> Array:
     wide = np.float64 if operands[0].dtype == np.float32 else np.longdouble
-    if name == "erf" and wide is np.longdouble:
-        with mp.workprec(80):
-            exact = [mp.erf(x) for x in operands[0].tolist()]
-            return np.copysign([np.longdouble(mp.nstr(y, 24)) for y in exact], operands[0])
-    return np.asarray(REFERENCES[name](*(operand.astype(wide) for operand in operands)))
+    if name in IN_MPMATH and wide is np.longdouble:
+        with mp.workprec(100):
+            exact = [x if x != x else IN_MPMATH[name](mp.mpf(x)) for x in operands[0].tolist()]
+            rounded = np.array([np.longdouble(mp.nstr(y, 24)) for y in exact])
+        return np.copysign(rounded, operands[0]) if name == "erf" else rounded
+    result = np.asarray(REFERENCES[name](*(operand.astype(wide) for operand in operands)))
+    return np.where(np.isinf(operands[0]), np.inf, result) if name == "lgamma" else result
+
+
+def errors_of(name: str, dtype: DType, operands: list[Array]) -> Array:
+    """Returns a function's errors in ulp.
+
+    lgamma of a negative x is a difference, whose error is in ulp of lgamma(1 - x), or of 1, if
+    those are greater than the result.
+    """
+    found, exact = compiled(name, dtype)(*operands), reference(name, *operands)
+    errors = (_ulp_errors_32 if dtype is F32 else ulp_errors)(found, exact)
+    if name == "lgamma":
+        (x,) = operands
+        terms = np.maximum(special.gammaln(1 - x.astype(np.float64)), 1).astype(x.dtype)
+        errors = np.where(x < 0, np.fmin(errors, abs(found - exact) / np.spacing(terms)), errors)
+    return np.asarray(errors)
 
 
 def ulp_errors(found: Array, exact: Array) -> Array:
@@ -114,9 +152,8 @@ def _all_float32(stride: int) -> Iterator[list[Array]]:
 
 def worst(name: str, dtype: DType, batches: Iterable[list[Array]]) -> str:
     record, place = -1.0, ""
-    measure = _ulp_errors_32 if dtype is F32 else ulp_errors
     for operands in batches:
-        errors = measure(compiled(name, dtype)(*operands), reference(name, *operands))
+        errors = errors_of(name, dtype, operands)
         if errors[at := errors.argmax()] > record:
             record, place = errors[at], ", ".join(str(operand[at]) for operand in operands)
     return f"{dtype} {record:5.3f} at {place:28}"
@@ -134,9 +171,9 @@ def main() -> None:
         singles = _all_float32(options.stride)
         if REFERENCES[name].nin == 2:
             singles = (sample(name, F32, CHUNK, seed) for seed in range(8 * batches))
-        size = CHUNK // 32 if name == "erf" else CHUNK
+        size = CHUNK // 32 if name in IN_MPMATH else CHUNK
         doubles = (sample(name, F64, size, seed) for seed in range(batches))
-        print(f"{name:6}", worst(name, F32, singles), worst(name, F64, doubles), flush=True)
+        print(f"{name:8}", worst(name, F32, singles), worst(name, F64, doubles), flush=True)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from fusec.dialects.graph import (
     selection,
     sorting,
     sources,
+    special,
     storage,
     windows,
 )
@@ -29,6 +30,7 @@ GRAPH = Dialect(
         *sources.OPS,
         *parameters.OPS,
         *elementwise.OPS,
+        *special.OPS,
         *blockwise.OPS,
         *movement.OPS,
         *windows.OPS,

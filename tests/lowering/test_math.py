@@ -15,6 +15,7 @@ SWEEP = runpy.run_path(str(Path(__file__).parents[2] / "tools/sweep_math.py"))
 FUNCTIONS = SWEEP["REFERENCES"]
 compiled, reference, sample = SWEEP["compiled"], SWEEP["reference"], SWEEP["sample"]
 WITHIN_4_ULP = {"erf", "tanh", "pow", "tan", "asin", "sinh", "cosh", "asinh", "acosh", "atanh"}
+BOUNDS = dict.fromkeys(WITHIN_4_ULP, 4) | {"erfc": 4, "ndtr": 4, "log_ndtr": 6, "lgamma": 6}
 
 each_function = pytest.mark.parametrize("name", FUNCTIONS)
 each_float = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
@@ -34,9 +35,9 @@ def run(name, dtype, *operands):
 def assert_accurate(name, dtype, *operands):
     if dtype is F64 and np.finfo(np.longdouble).nmant < 63:
         pytest.skip("long double is no wider than float64")
-    errors = SWEEP["ulp_errors"](run(name, dtype, *operands), reference(name, *operands))
+    errors = SWEEP["errors_of"](name, dtype, [*operands])
     at = errors.argmax()
-    assert errors[at] <= (4 if name in WITHIN_4_ULP else 2), [each[at] for each in operands]
+    assert errors[at] <= BOUNDS.get(name, 2), [each[at] for each in operands]
 
 
 def assert_same_bits(found, expected):
@@ -51,6 +52,7 @@ def landmarks(dtype):
     ends = [float(end) for end in (info.smallest_subnormal, info.smallest_normal, info.max)]
     logs = [log(end) + step for end in ends for log in (math.log, math.log2) for step in (-1, 0)]
     places = [0, 0.5, 1, 2, 3, 4, 6, 10, 20, np.pi / 2, 2**16, 2**26, 2**30, 2**55, np.inf, np.nan]
+    places += [8, 14, 27, 28, 38, 40, 2**60]
     places += [2**info.nmant, 2 ** (info.nmant + 1), math.log(info.max) + math.log(2)]
     values = np.array([*places, *ends, *logs], dtype.numpy)
     values = np.concatenate([values, np.nextafter(values, 0), np.nextafter(values, np.inf)])
@@ -64,7 +66,7 @@ def landmark_operands(name, dtype):
 @each_float
 @each_function
 def test_samples_are_accurate(name, dtype):
-    count = 3000 if (name, dtype) == ("erf", F64) else 60000
+    count = 3000 if name in SWEEP["IN_MPMATH"] and dtype is F64 else 60000
     assert_accurate(name, dtype, *sample(name, dtype, count))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fusec.dialects.dtypes import BOOL, F64, I64, U64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph import products
+from fusec.dialects.graph import products, special
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.nn.activations import Sigmoid, Softplus
@@ -127,6 +127,10 @@ _FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("rad2deg", "degrees"), _rounded_once(lambda x: x * (180 / math.pi))),
     # These are SciPy's.
     "erf": _op(ew.Erf),
+    "erfc": _op(special.Erfc),
+    "gammaln": lambda x: select(x.equals(-math.inf), x, x.apply(special.Lgamma)),
+    "ndtr": _op(special.Ndtr),
+    "log_ndtr": _op(special.LogNdtr),
     "expit": _op(Sigmoid),
     "log_expit": lambda x: -(-x).apply(Softplus),
     "xlogy": _x_log(ew.Log),
@@ -202,8 +206,8 @@ def _result(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any) ->
     aligned(*operands)
     if ufunc is np.power:
         return _power(operands[0], operands[1], inputs[1], isinstance(inputs[0], np.generic))
-    special = _FOR_BOOLEANS if types[0] is BOOL else {} if types[0].is_float else _FOR_NON_FLOATS
-    return special.get(name, _FORMULAS[name])(*operands)
+    by_type = _FOR_BOOLEANS if types[0] is BOOL else {} if types[0].is_float else _FOR_NON_FLOATS
+    return by_type.get(name, _FORMULAS[name])(*operands)
 
 
 def call_ufunc(

@@ -11,6 +11,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from fusec.dialects.dtypes import BF16, F16, F64
+from fusec.dialects.lanewise import Special
 from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.dialects.target import target_of
 from fusec.lowering.math import (
@@ -21,6 +22,7 @@ from fusec.lowering.math import (
     narrow_floats,
     powers,
     remainders,
+    special,
     trigonometry,
 )
 
@@ -66,7 +68,7 @@ def expansion_of(op: Operation, has_float16: bool, has_fma: bool = True) -> Expa
         return None if has_float16 else narrow_floats.from_float16
     if op.name == "arith.truncf" and describe(op.results[0].type)[0] is F16:
         return None if has_float16 else narrow_floats.to_float16
-    return EXPANSIONS.get(op.name)
+    return special.FUNCTIONS[op.function] if isinstance(op, Special) else EXPANSIONS.get(op.name)
 
 
 def expand_math(root: Operation) -> None:

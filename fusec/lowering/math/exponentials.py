@@ -72,6 +72,15 @@ def _scaled_expm1(x: Scalar, halvings: int) -> Scalar:
     return scale.fma(r * r * polynomial(r, EXPM1[x.dtype]), linear)
 
 
+def times_gaussian(y: Scalar, x: Scalar, rate: float) -> Scalar:
+    """Returns y exp(-rate x^2), for a rate that is a power of two. The square is not rounded."""
+    scaled = x * -rate
+    square = scaled * x
+    r, _, exponents = _reduce(at_least(square, -saturation(x) * LN2[x.dtype][0]), 2 * bias(x))
+    r = r + scaled.fma(x, -square)
+    return _scale(y.fma((r * r).fma(polynomial(r, EXPM1[x.dtype]), r), y), exponents)
+
+
 def _is_tiny(x: Scalar) -> Scalar:
     return abs(x) < 0.5 ** (fraction_bits(x) + 2)
 

@@ -15,6 +15,7 @@ from fusec._private.cpython import facts_of
 from fusec.dialects.errors import FusecError
 from fusec.frontends.numpy.capture.natives import models
 from fusec.frontends.numpy.capture.objects import CachedFunction, attribute_dict
+from fusec.frontends.numpy.capture.overrides import call_numpy
 from fusec.frontends.numpy.capture.proxies import graph_break, watcher_of
 from fusec.frontends.numpy.capture.scopes import traced_copy
 from fusec.frontends.numpy.capture.state import ABSENT
@@ -27,6 +28,7 @@ from fusec.frontends.numpy.capture.trust import (
 )
 from fusec.frontends.numpy.guards import Source, expression, source_of, tuple_of
 from fusec.frontends.numpy.numbers import Number
+from fusec.frontends.numpy.special import scipy_model
 
 _HAVE_TRACED_METHODS = (dict, list, set, deque, np.ndarray)
 _ERRSTATE_WRAPPER = np.errstate()(len).__code__
@@ -53,6 +55,9 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     if watcher.real is logging.getLogger:
         captures.trace.guards.require_same(watcher.source, watcher.real)
         return _call_before_kernels(proxy, args, kwargs)
+    if (model := scipy_model(watcher.real)) is not None:
+        captures.trace.guards.require_same(watcher.source, watcher.real)
+        return call_numpy(watcher.real, model, *args, **kwargs)
     is_users = captures.is_users(watcher.real)
     if facts.obstacle or not (is_users or captures.trace.is_reusable):
         cause = f"{watcher.name} {facts.obstacle or 'is not traced'}, so calling it"
