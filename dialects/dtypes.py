@@ -14,7 +14,7 @@ from fusec.dialects.lazy import cached_property
 
 Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 Number = bool | int | float
-Kind = Literal["b", "i", "u", "f"]
+Kind = Literal["b", "i", "u", "f", "c"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +47,19 @@ class DType:
     @property
     def is_integer(self) -> bool:
         return self.kind in "iu"
+
+    @property
+    def is_complex(self) -> bool:
+        return self.kind == "c"
+
+    @property
+    def is_inexact(self) -> bool:
+        return self.kind in "fc"
+
+    @property
+    def real(self) -> "DType":
+        """The type of a complex number's parts. Any other type is its own."""
+        return BY_NAME[f"f{self.bits // 2}"] if self.is_complex else self
 
     @property
     def precision(self) -> int:
@@ -95,6 +108,11 @@ def _integer(kind: Kind, bits: int) -> DType:
     return DType(f"ui{bits}", kind, bits, numpy, unsigned, signless)
 
 
+def _complex(part: DType) -> DType:
+    type_, bits = builtin.ComplexType(part.element_type), 2 * part.bits  # type: ignore[type-var]
+    return DType(f"complex<{part}>", "c", bits, f"complex{bits}", type_, type_)
+
+
 BOOL = DType("i1", "b", 1, "bool", builtin.i1, builtin.i1)
 I8, I16, I32, I64 = (_integer("i", bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (_integer("u", bits) for bits in (8, 16, 32, 64))
@@ -102,8 +120,22 @@ F16 = _float("f16", 16, "float16", builtin.f16)
 BF16 = _float("bf16", 16, "bfloat16", builtin.bf16)
 F32 = _float("f32", 32, "float32", builtin.f32)
 F64 = _float("f64", 64, "float64", builtin.f64)
+C64, C128 = _complex(F32), _complex(F64)
 
 ALL = (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)
-BY_NAME = {dtype.name: dtype for dtype in ALL}
-BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in ALL}
-BY_TYPE = {dtype.element_type: dtype for dtype in ALL}
+"""The types that kernels compute in. Only graph ops take complex ones."""
+COMPLEX_OF = {F32: C64, F64: C128}
+BY_NAME = {dtype.name: dtype for dtype in (*ALL, C64, C128)}
+BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in BY_NAME.values()}
+BY_TYPE = {dtype.element_type: dtype for dtype in BY_NAME.values()}
+
+
+def as_pairs(array: Array) -> Array:
+    """Returns a view of complex numbers as floats, with their parts along a new last axis."""
+    return array[..., None].view(array.real.dtype)
+
+
+def as_complex(pairs: Array) -> Array:
+    """Returns the inverse of `as_pairs`, which is a view if the parts are interleaved."""
+    pairs = pairs if pairs.strides[-1] == pairs.itemsize else pairs.copy()
+    return pairs.view(np.result_type(pairs, np.complex64))[..., 0]

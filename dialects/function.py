@@ -20,6 +20,7 @@ from fusec.dialects.solver import Solver
 from fusec.dialects.tensors import Spec, dense_strides, spec_of, tensor_type
 
 NOMINAL_SIZE = 256
+STRIDES = "graph.strides"
 _STRIDES = list_of("a list of strides for each argument", INDICES)
 
 
@@ -40,7 +41,7 @@ def entry_function(module: ModuleOp) -> FuncOp:
 
 
 def _port_names(function: FuncOp, key: str, defaults: list[str]) -> list[str]:
-    stated = _read(function, key, TEXTS)
+    stated = read_attribute(function, key, TEXTS)
     if stated is not None and len(stated) > len(defaults):
         raise FusecError(f"{key} has more than {len(defaults)} names", function.location)
     return [*(stated or ()), *defaults[len(stated or ()) :]]
@@ -69,19 +70,19 @@ def result_names(function: FuncOp) -> list[str]:
 
 def set_port_names(function: FuncOp, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     """Records the names of the inputs and outputs as strings, since a model may use any name."""
-    _write(function, "graph.inputs", tuple(inputs))
-    _write(function, "graph.outputs", tuple(outputs))
+    write_attribute(function, "graph.inputs", tuple(inputs))
+    write_attribute(function, "graph.outputs", tuple(outputs))
 
 
 def is_raisable(function: FuncOp) -> bool:
     """Returns whether its primitives may be raised to composites, which round less often."""
-    return bool(_read(function, "graph.raisable", FLAG))
+    return bool(read_attribute(function, "graph.raisable", FLAG))
 
 
 def set_raisable(function: FuncOp, allowed: bool) -> None:
     function.attributes.pop("graph.raisable", None)
     if allowed:
-        _write(function, "graph.raisable", True)
+        write_attribute(function, "graph.raisable", True)
 
 
 def return_op(function: FuncOp) -> Operation:
@@ -90,7 +91,7 @@ def return_op(function: FuncOp) -> Operation:
     return last
 
 
-def _read(function: FuncOp, key: str, kind: Kind[T]) -> T | None:
+def read_attribute(function: FuncOp, key: str, kind: Kind[T]) -> T | None:
     stored = function.attributes.get(key)
     if stored is None:
         return None
@@ -99,13 +100,13 @@ def _read(function: FuncOp, key: str, kind: Kind[T]) -> T | None:
     return stored.data  # type: ignore[return-value]
 
 
-def _write(function: FuncOp, key: str, value: Literal) -> None:
+def write_attribute(function: FuncOp, key: str, value: Literal) -> None:
     function.attributes[key] = LiteralAttr(value)
 
 
 def argument_strides(function: FuncOp) -> dict[SSAValue, Indices]:
     """Returns each argument's strides in elements: from `graph.strides`, or else row-major."""
-    stated = _read(function, "graph.strides", _STRIDES)
+    stated = read_attribute(function, STRIDES, _STRIDES)
     if stated is None:
         return {arg: dense_strides(spec_of(arg).shape) for arg in function.args}
     if [len(strides) for strides in stated] != [spec_of(arg).rank for arg in function.args]:
@@ -114,12 +115,12 @@ def argument_strides(function: FuncOp) -> dict[SSAValue, Indices]:
 
 
 def set_argument_strides(function: FuncOp, strides: Sequence[Indices]) -> None:
-    _write(function, "graph.strides", tuple(strides))
+    write_attribute(function, STRIDES, tuple(strides))
 
 
 def immediate_arguments(function: FuncOp) -> list[BlockArgument]:
     """Returns the scalar arguments that `graph.immediates` says are passed by value."""
-    positions = _read(function, "graph.immediates", INTEGERS) or ()
+    positions = read_attribute(function, "graph.immediates", INTEGERS) or ()
     found = [arg for arg in function.args if arg.index in positions]
     if len(found) != len(positions) or any(spec_of(arg).rank for arg in found):
         raise FusecError("graph.immediates must list arguments of rank 0", function.location)
@@ -127,12 +128,12 @@ def immediate_arguments(function: FuncOp) -> list[BlockArgument]:
 
 
 def set_immediate_arguments(function: FuncOp, positions: Sequence[int]) -> None:
-    _write(function, "graph.immediates", tuple(positions))
+    write_attribute(function, "graph.immediates", tuple(positions))
 
 
 def preconditions(function: FuncOp) -> Indices:
     """Returns the constraints in `graph.requires`, which must be at least 0 in any call."""
-    stated = _read(function, "graph.requires", INDICES) or ()
+    stated = read_attribute(function, "graph.requires", INDICES) or ()
     known = {name for arg in function.args for size in spec_of(arg).shape for name in names(size)}
     if not all(names(constraint) <= known for constraint in stated):
         raise FusecError("graph.requires names a size that no argument has", function.location)
@@ -141,7 +142,7 @@ def preconditions(function: FuncOp) -> Indices:
 
 def set_preconditions(function: FuncOp, constraints: Sequence[Index]) -> None:
     if constraints:
-        _write(function, "graph.requires", tuple(sorted(constraints, key=str)))
+        write_attribute(function, "graph.requires", tuple(sorted(constraints, key=str)))
 
 
 @memoized
@@ -167,9 +168,9 @@ class Sizes(Solver):
     def __init__(self, function: FuncOp) -> None:
         super().__init__()
         self.function = function
-        hints = _read(function, "graph.hints", PAIRS) or ()
+        hints = read_attribute(function, "graph.hints", PAIRS) or ()
         self.examples = {name: evaluate(size, {}) for name, size in by_name(hints).items()}
-        self.assumptions = set(_read(function, "graph.assumes", INDICES) or ())
+        self.assumptions = set(read_attribute(function, "graph.assumes", INDICES) or ())
 
     @property
     def hints(self) -> Mapping[str, int]:
@@ -177,13 +178,13 @@ class Sizes(Solver):
 
     def set_hints(self, hints: Mapping[str, int]) -> None:
         self.examples = dict(hints)
-        _write(self.function, "graph.hints", pairs({**hints}))
+        write_attribute(self.function, "graph.hints", pairs({**hints}))
 
     def assume(self, constraint: Index) -> None:
         super().assume(constraint)
-        stated = _read(self.function, "graph.assumes", INDICES) or ()
+        stated = read_attribute(self.function, "graph.assumes", INDICES) or ()
         if constraint in self.assumptions and constraint not in stated:
-            _write(self.function, "graph.assumes", (*stated, constraint))
+            write_attribute(self.function, "graph.assumes", (*stated, constraint))
 
     def hinted(self, size: Index) -> int | None:
         """Returns the size's example, if all its symbols have hints. Nothing is assumed of it."""
@@ -208,12 +209,14 @@ class Sizes(Solver):
     def set_counts(self, counts: Mapping[str, Index]) -> None:
         """Notes the count of each counter's loop, the outermost first."""
         if counts:
-            _write(self.function, "graph.counts", pairs({**counts}))
+            write_attribute(self.function, "graph.counts", pairs({**counts}))
 
     def typical(self, size: Index) -> int:
         """Returns a guess at the size, in which a loop's counter is half its count."""
         if not names(size) <= self.hints.keys():
-            for counter, count in reversed(_read(self.function, "graph.counts", PAIRS) or ()):
+            for counter, count in reversed(
+                read_attribute(self.function, "graph.counts", PAIRS) or ()
+            ):
                 if counter.text in names(size):
                     size = substitute(size, {counter.text: count // 2})
         return estimate(substitute(size, self.hints))

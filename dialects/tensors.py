@@ -66,6 +66,17 @@ class Spec:
         return self.size * self.dtype.numpy.itemsize
 
 
+def pairs_spec(spec: Spec) -> Spec:
+    """Returns the type of a complex tensor's floats, with the parts along a new last axis."""
+    return Spec((*spec.shape, 2), spec.dtype.real)
+
+
+def complex_spec(pairs: Spec) -> Spec:
+    if pairs.shape[-1:] != (2,) or pairs.dtype not in dtypes.COMPLEX_OF:
+        raise FusecError(f"complex numbers are f32 or f64 along a last axis of 2, not {pairs}")
+    return Spec(pairs.shape[:-1], dtypes.COMPLEX_OF[pairs.dtype])
+
+
 class Strided(Protocol):
     """The description that an array in any memory gives of itself, in NumPy's words."""
 

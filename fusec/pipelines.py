@@ -40,6 +40,7 @@ from fusec.targets.numba.schedule import NumbaLoops
 from fusec.targets.selection import SetTarget
 from fusec.transforms.arg_extremes import BlockArgExtremes
 from fusec.transforms.attention import BoundAttention
+from fusec.transforms.complex.expand import ExpandComplex
 from fusec.transforms.contractions import ChooseContractions, ExpandContractions
 from fusec.transforms.control.bufferize import Bufferize
 from fusec.transforms.control.empty import GuardEmptyTensors
@@ -104,7 +105,7 @@ class FoldParameters(Pipeline):
 
 def _opening_passes(target: str) -> Sequence[ModulePass]:
     """Returns the passes that `prepare-weights` and `fuse` both start with."""
-    before = InlineCalls(), RaiseWhereAllowed(), GuardSizes(), Simplify()
+    before = InlineCalls(), RaiseWhereAllowed(), GuardSizes(), ExpandComplex(), Simplify()
     return [*before, *(each() for each in plugins.PASSES), FoldParameters(target), ApplyHeadroom()]
 
 
@@ -299,7 +300,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(BoundAttention, DropResultCopies, ExpandScatters, ReserveGrowth, SimplifyLoops),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, MergeEqualBuffers, CpuTile, CpuCollapse, CpuStream, CpuUnitStrides),
-    *(ShareKernels, CpuVectorize, ExpandMath),
+    *(ExpandComplex, ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
     *(ExpandSorts, IsolateSorts, CpuSort, CpuShareScatters, CpuPrefetchGathers),
 )

@@ -17,7 +17,13 @@ from fusec.dialects.op import Op
 from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
 
-_KIND_NAMES = {"b": "i1", "i": "signed integer", "u": "unsigned integer", "f": "float"}
+_KIND_NAMES = {
+    "b": "i1",
+    "i": "signed integer",
+    "u": "unsigned integer",
+    "f": "float",
+    "c": "complex",
+}
 
 
 class GraphOp(Op):
@@ -114,7 +120,7 @@ def require_kind(kinds: str, *operands: Spec) -> None:
         listed = " and ".join(map(str, operands))
         raise FusecError(f"the element types of {listed} differ; add a graph.cast")
     if operands[0].dtype.kind not in kinds:
-        wanted = " or ".join(_KIND_NAMES[kind] for kind in kinds)
+        wanted = " or ".join(_KIND_NAMES[kind] for kind in kinds if kind != "c" or kinds == "c")
         raise FusecError(f"takes {wanted} elements, got {operands[0]}")
 
 

@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation, SSAValue
 
-from fusec.dialects.dtypes import I64, DType
+from fusec.dialects.dtypes import I64, Array, DType
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import movement, reductions, sources
 from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.complex import Complex
 from fusec.dialects.index import Expr, Index, Indices
 from fusec.dialects.tensors import Spec, spec_of
 
@@ -48,12 +49,24 @@ class GraphBuilder:
         (result,) = self.results(op_class, *operands, **params)
         return result
 
-    def fill(self, value: Index | float, dtype: DType, shape: Indices = ()) -> Tensor:
+    def fill(self, value: Index | complex, dtype: DType, shape: Indices = ()) -> Tensor:
+        if dtype.is_complex:
+            re, im = (value, 0) if isinstance(value, Expr) else (value.real, value.imag)
+            return self.fill(re, dtype.real, shape).apply(Complex, im)
+        assert not isinstance(value, complex)
         number = value if isinstance(value, Expr) else dtype.round(value)
         return self.op(sources.Fill, spec=Spec(shape, dtype), value=number)
 
     def iota(self, length: Index, dtype: DType = I64) -> Tensor:
-        return self.op(sources.Iota, spec=Spec((length,), dtype))
+        return self.op(sources.Iota, spec=Spec((length,), dtype.real)).cast(dtype)
+
+    def constant(self, array: Array, dtype: DType) -> Tensor:
+        """Returns an array's elements, which the IR lists, in that type."""
+        if dtype.is_complex:
+            re, im = (self.constant(x, dtype.real) for x in (array.real, array.imag))
+            return re.apply(Complex, im)
+        values = tuple(map(dtype.round, array.ravel().tolist()))
+        return self.op(sources.Constant, spec=Spec(array.shape, dtype), values=values)
 
 
 def _binary(op_class: type[GraphOp], swap: bool = False) -> Callable[[Tensor, Operand], Tensor]:
@@ -169,7 +182,7 @@ class Tensor:
         return self.builder.iota(self.shape[axis], dtype).along(axis, self.rank)
 
 
-Operand: TypeAlias = Tensor | Index | float
+Operand: TypeAlias = Tensor | Index | complex
 
 
 def select(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:

@@ -10,10 +10,11 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects.dtypes import BF16, F64, I8, I32, I64, U8, DType
 from fusec.dialects.errors import FusecError, FusecValueError
+from fusec.dialects.graph import complex, reductions
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
+from fusec.dialects.graph.complex import Complex, Imag, Real
 from fusec.dialects.graph.contraction import BLOCKED, Contract
 from fusec.dialects.graph.movement import Sample, Transpose
 from fusec.dialects.graph.moves import picked, swapped
@@ -91,7 +92,7 @@ class AddN(Composite):
     arity = any_number(1)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        require_kind(ew.NUMBERS, *operands)
+        require_kind(ew.ARITHMETIC, *operands)
         return [Spec(broadcast_shapes(*(x.shape for x in operands)), operands[0].dtype)]
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
@@ -103,7 +104,7 @@ class Mean(OverAxes, Composite):
     """The mean."""
 
     name = "graph.mean"
-    kinds = ew.FLOATS
+    kinds = ew.INEXACT
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         total = operands[0].widen().sum(self.reduced_axes, self.keepdims)
@@ -216,7 +217,7 @@ class MatMul(Composite):
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         a, b = operands
-        require_kind(ew.NUMBERS, a, b)
+        require_kind(ew.ARITHMETIC, a, b)
         if min(a.rank, b.rank) < 2 or a.shape[-1] != b.shape[-2]:
             raise FusecValueError(f"cannot multiply {a} by {b}")
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -224,6 +225,10 @@ class MatMul(Composite):
 
     def decompose(self, *operands: Tensor) -> Sequence[Tensor]:
         a, b = operands
+        if a.dtype.is_complex:
+            (p, q), (r, s) = ((x.apply(Real), x.apply(Imag)) for x in operands)
+            times = functools.partial(a.builder.op, MatMul)
+            return [(times(p, r) - times(q, s)).apply(Complex, times(p, s) + times(q, r))]
         ones = (1,) * self.spec.rank
         rows = a.widen().reshape((*ones[a.rank :], *a.shape[:-1], 1, a.shape[-1]))
         columns = swapped(b.widen())
@@ -282,4 +287,4 @@ class Unpack(Composite):
         return [(at_top >> 8 - self.bits).reshape(self.spec.shape)]
 
 
-OPS = (Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul, Pack, Unpack)
+OPS = (*complex.OPS, Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul, Pack, Unpack)

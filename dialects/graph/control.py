@@ -25,7 +25,7 @@ from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, I64, Array, DType
 from fusec.dialects.errors import ERRORS_BY_NAME, FusecError, FusecValueError
 from fusec.dialects.index import Index, evaluate, is_variable, least_value, names, variable
-from fusec.dialects.op import FLAG, INDEX, SIZE_NAME, TEXT, Op, any_number, one_of, param
+from fusec.dialects.op import FLAG, INDEX, INTEGERS, SIZE_NAME, TEXT, Op, any_number, one_of, param
 from fusec.dialects.tensors import Spec, spec_of
 
 HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -235,24 +235,37 @@ class Fence(ControlOp):
 class CallHost(ControlOp):
     """Calls the Python function that is registered as `callee`, on copies of the operands.
 
-    Such calls keep their order, and are made even if their results are not used.
+    Such calls keep their order, and are made even if their results are not used. `expand-complex`
+    lists the `complex_operands` and `complex_results`, which the op then has as pairs of floats.
     """
 
     name = "graph.call_host"
     arity = any_number()
     result_count = None
     callee = param(TEXT)
+    complex_operands = param(INTEGERS, ())
+    complex_results = param(INTEGERS, ())
 
     def check(self) -> None:
         for operand in self.operands:
             spec_of(operand)
         for result in self.results:
             pattern_of(result.type)
+        for values, paired in (
+            (self.operands, self.complex_operands),
+            (self.results, self.complex_results),
+        ):
+            for n in paired:
+                shape, dtype = pattern_of(values[n].type) if 0 <= n < len(values) else ((), BOOL)
+                if shape[-1:] != (2,) or dtype not in dtypes.COMPLEX_OF:
+                    raise FusecError(f"it has no pairs of floats at position {n}")
 
     def call(self, operands: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         """Returns the callee's results, which have the declared types and memory of their own."""
         if self.callee not in HOST_FUNCTIONS:
             raise FusecError(f"no host function is registered as {self.callee!r}", self.location)
+        paired = self.complex_operands
+        operands = [dtypes.as_complex(x) if n in paired else x for n, x in enumerate(operands)]
         returned = HOST_FUNCTIONS[self.callee](*(x.copy() for x in operands))
         if not self.results:
             return []
@@ -264,13 +277,17 @@ class CallHost(ControlOp):
             raise FusecError(cause, self.location)
         for array, result in zip(arrays, self.results, strict=True):
             shape, dtype = pattern_of(result.type)
+            if result.index in self.complex_results:
+                shape, dtype = shape[:-1], dtypes.COMPLEX_OF[dtype]
             wanted = ["?" if n is None else evaluate(n, sizes) for n in shape]
             fits = all(n in ("?", size) for n, size in zip(wanted, array.shape, strict=False))
             if not fits or array.ndim != len(shape) or array.dtype != dtype.numpy:
                 declared = f"{dtype}[{', '.join(map(str, wanted))}]"
                 cause = f"{self.callee!r} must give {declared}, and gave {array.dtype.name}"
                 raise FusecError(f"{cause}{list(array.shape)}", self.location)
-        return arrays
+        return [
+            dtypes.as_pairs(x) if n in self.complex_results else x for n, x in enumerate(arrays)
+        ]
 
 
 OPS = (Size, Holds, Item, Bind, Require, ForgetShape, BindShape, Fence, CallHost)

@@ -1,7 +1,8 @@
 """Ops that compute each element from the same element of their broadcast operands.
 
 Comparisons and tests give `i1`, on which the bitwise ops are logical. `div` and the math functions
-take only floats. An integer divided by 0 gives 0, and `round` ties to even.
+take only floats. An integer divided by 0 gives 0, and `round` ties to even. An op that takes
+complex numbers follows NumPy for those too.
 """
 
 import math
@@ -19,6 +20,8 @@ from fusec.dialects.scalar import Scalar, where
 from fusec.dialects.tensors import Spec, broadcast_shapes
 
 FLOATS, NUMBERS, INTEGERS, BITS, ANY = "f", "iuf", "iu", "biu", "biuf"
+INEXACT, ARITHMETIC, EVERY = FLOATS + "c", NUMBERS + "c", ANY + "c"
+"""The same kinds with complex numbers, which have no order."""
 DIVISION_COST, TRANSCENDENTAL_COST = 6, 20
 
 
@@ -42,7 +45,8 @@ class Ufunc(Elementwise):
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         require_kind(self.kinds, *operands)
         shape = broadcast_shapes(*(operand.shape for operand in operands))
-        return [Spec(shape, BOOL if self.is_predicate else operands[0].dtype)]
+        dtype = operands[0].dtype.real if isinstance(self, Abs) else operands[0].dtype
+        return [Spec(shape, BOOL if self.is_predicate else dtype)]
 
     def evaluate(self, *operands: Array) -> Array:
         working = self.operand_specs[0].dtype.working.numpy
@@ -62,7 +66,7 @@ class Select(Elementwise):
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         require_kind("b", operands[0])
-        require_kind(ANY, *operands[1:])
+        require_kind(EVERY, *operands[1:])
         shape = broadcast_shapes(*(operand.shape for operand in operands))
         return [Spec(shape, operands[1].dtype)]
 
@@ -74,7 +78,10 @@ class Select(Elementwise):
 
 
 class Cast(Elementwise):
-    """Converts to the declared element type, as NumPy's `astype` does."""
+    """Converts to the declared element type, as NumPy's `astype` does.
+
+    A complex number that becomes a float or an integer loses its imaginary part.
+    """
 
     name = "graph.cast"
     declares_type = True
@@ -84,6 +91,8 @@ class Cast(Elementwise):
 
     def evaluate(self, *operands: Array) -> Array:
         (source,), target = operands, self.spec.dtype
+        if self.operand_specs[0].dtype.is_complex and not target.is_complex:
+            source = np.asarray(source != 0) if target is BOOL else source.real
         if dtypes.BF16 in (self.operand_specs[0].dtype, target):
             source = source.astype(np.float32)
         return source.astype(target.numpy)
@@ -99,6 +108,8 @@ class Bitcast(Elementwise):
     declares_type = True
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
+        for each in (operands[0], self.spec):
+            require_kind(ANY, each)
         if operands[0].dtype.bits != self.spec.dtype.bits:
             raise FusecError(f"{operands[0]} and {self.spec} differ in width")
         return [Spec(operands[0].shape, self.spec.dtype)]
@@ -177,7 +188,8 @@ def _ufunc(
 
 def _math(name: str, function: Any, cost: int = TRANSCENDENTAL_COST, op: str = "") -> type[Ufunc]:
     """Defines an elementwise op for a float function of the `math` dialect."""
-    return _ufunc(name, function, FLOATS, lambda x, *y: x.apply(f"math.{op or name}", *y), cost)
+    kinds = INEXACT if "D->D" in function.types else FLOATS
+    return _ufunc(name, function, kinds, lambda x, *y: x.apply(f"math.{op or name}", *y), cost)
 
 
 def _divisor(a: Scalar, b: Scalar) -> Scalar:
@@ -229,7 +241,7 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
 
 
 def _reference_power(base: Array, exponent: Array) -> Array:
-    if base.dtype.kind == "f":
+    if base.dtype.kind in "fc":
         # NumPy takes a square root for a lone exponent of 0.5, which differs at -0.0 and -inf.
         base, exponent = (np.array(each, ndmin=1) for each in np.broadcast_arrays(base, exponent))
     elif (exponent < 0).any():
@@ -260,13 +272,13 @@ def _sign_bit(x: Scalar) -> Scalar:
     return x.bitcast(dtypes.BY_NAME[f"i{x.dtype.bits}"]) < 0
 
 
-Add = _ufunc("add", np.add, NUMBERS, operator.add)
-Sub = _ufunc("sub", np.subtract, NUMBERS, operator.sub)
-Mul = _ufunc("mul", np.multiply, NUMBERS, operator.mul)
-Div = _ufunc("div", np.divide, FLOATS, operator.truediv, DIVISION_COST)
-Neg = _ufunc("neg", np.negative, NUMBERS, operator.neg)
-Abs = _ufunc("abs", np.absolute, NUMBERS, operator.abs)
-Sign = _ufunc("sign", np.sign, NUMBERS, _sign, 3)
+Add = _ufunc("add", np.add, ARITHMETIC, operator.add)
+Sub = _ufunc("sub", np.subtract, ARITHMETIC, operator.sub)
+Mul = _ufunc("mul", np.multiply, ARITHMETIC, operator.mul)
+Div = _ufunc("div", np.divide, INEXACT, operator.truediv, DIVISION_COST)
+Neg = _ufunc("neg", np.negative, ARITHMETIC, operator.neg)
+Abs = _ufunc("abs", np.absolute, ARITHMETIC, operator.abs)
+Sign = _ufunc("sign", np.sign, ARITHMETIC, _sign, 3)
 Maximum = _ufunc("maximum", np.maximum, ANY, Scalar.maximum)
 Minimum = _ufunc("minimum", np.minimum, ANY, Scalar.minimum)
 FloorDiv = _ufunc("floor_div", np.floor_divide, NUMBERS, _floor_divide, TRANSCENDENTAL_COST)
@@ -280,16 +292,16 @@ Not = _ufunc("not", np.invert, BITS, operator.invert)
 ShiftLeft = _ufunc("shift_left", np.left_shift, INTEGERS, _shift_left, 3)
 ShiftRight = _ufunc("shift_right", np.right_shift, INTEGERS, _shift_right, 3)
 
-Equal = _ufunc("eq", np.equal, ANY, Scalar.equals, predicate=True)
-NotEqual = _ufunc("ne", np.not_equal, ANY, Scalar.differs, predicate=True)
+Equal = _ufunc("eq", np.equal, EVERY, Scalar.equals, predicate=True)
+NotEqual = _ufunc("ne", np.not_equal, EVERY, Scalar.differs, predicate=True)
 Less = _ufunc("lt", np.less, ANY, operator.lt, predicate=True)
 LessEqual = _ufunc("le", np.less_equal, ANY, operator.le, predicate=True)
 Greater = _ufunc("gt", np.greater, ANY, operator.gt, predicate=True)
 GreaterEqual = _ufunc("ge", np.greater_equal, ANY, operator.ge, predicate=True)
 COMPARISONS = (Equal, NotEqual, Less, LessEqual, Greater, GreaterEqual)
-IsNan = _ufunc("is_nan", np.isnan, FLOATS, Scalar.is_nan, predicate=True)
-IsFinite = _ufunc("is_finite", np.isfinite, FLOATS, Scalar.is_finite, predicate=True)
-IsInf = _ufunc("is_inf", np.isinf, FLOATS, lambda x: abs(x).equals(math.inf), predicate=True)
+IsNan = _ufunc("is_nan", np.isnan, INEXACT, Scalar.is_nan, predicate=True)
+IsFinite = _ufunc("is_finite", np.isfinite, INEXACT, Scalar.is_finite, predicate=True)
+IsInf = _ufunc("is_inf", np.isinf, INEXACT, lambda x: abs(x).equals(math.inf), predicate=True)
 _ufunc("sign_bit", np.signbit, FLOATS, _sign_bit, predicate=True)
 
 Sqrt = _math("sqrt", np.sqrt, DIVISION_COST)
@@ -327,7 +339,7 @@ class Pow(Ufunc):
 
     name = "graph.pow"
     arity = 2
-    kinds = NUMBERS
+    kinds = ARITHMETIC
     is_predicate = False
     cost = 2 * TRANSCENDENTAL_COST
     function = _reference_power
@@ -339,5 +351,28 @@ class Pow(Ufunc):
         )
 
 
+def _reference_fma(*operands: Array) -> Array:
+    """Splits the factors in halves, whose products a long double holds exactly."""
+    a, b, c = (x.astype(np.longdouble) for x in operands)
+    a_high, b_high = (x.astype(np.float64).view(np.int64) & -(1 << 27) for x in (a, b))
+    a_high, b_high = (
+        np.asarray(x).view(np.float64).astype(np.longdouble) for x in (a_high, b_high)
+    )
+    a_low, b_low = a - a_high, b - b_high
+    exact = a_high * b_high + c + a_high * b_low + a_low * b_high + a_low * b_low
+    return np.where(np.isfinite(exact) & (exact != 0), exact, a * b + c)
+
+
+class Fma(Ufunc):
+    """C's `fma`: the product of the first two operands plus the third, rounded once."""
+
+    name = "graph.fma"
+    arity = 3
+    kinds = FLOATS
+    is_predicate = False
+    function = _reference_fma
+    formula = Scalar.fma
+
+
 BY_NAME = {op.name.removeprefix("graph."): op for op in UFUNCS}
-OPS: tuple[type[GraphOp], ...] = (Select, Cast, Bitcast, Saturate, Pow, *UFUNCS)
+OPS: tuple[type[GraphOp], ...] = (Select, Cast, Bitcast, Saturate, Pow, Fma, *UFUNCS)

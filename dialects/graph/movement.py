@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecIndexError, FusecValueError
 from fusec.dialects.graph.base import GraphOp, concrete, require_kind
-from fusec.dialects.graph.elementwise import ANY
+from fusec.dialects.graph.elementwise import EVERY
 from fusec.dialects.index import Index, Indices, dot, floordiv, maximum, memoized, minimum, product
 from fusec.dialects.op import FLAG, INDICES, INTEGER, INTEGERS, any_number, optional, param
 from fusec.dialects.ranges import Conditions
@@ -290,7 +290,7 @@ class UpdateSlice(Window, Movement):
         return self.operand_specs[1].shape
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        require_kind(ANY, *operands)
+        require_kind(EVERY, *operands)
         self.check_window(operands[0])
         if not all(isinstance(step, int) for step in self.steps):
             raise FusecError(f"the steps must be numbers, got {list(self.steps)}")
@@ -322,7 +322,7 @@ class Pad(Movement):
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
         x, filler = operands
-        require_kind(ANY, x, filler)
+        require_kind(EVERY, x, filler)
         _require_rank(x, before=self.before, after=self.after)
         if filler.rank:
             raise FusecError(f"the padding value must have rank 0, got {filler}")
@@ -365,7 +365,7 @@ class Concat(Movement):
     order = optional(INTEGERS)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        require_kind(ANY, *operands)
+        require_kind(EVERY, *operands)
         first = operands[0]
         (axis,) = normalize_axes([self.axis], first.rank)
         require_order(self.order, first)

@@ -8,7 +8,7 @@ import numpy as np
 from fusec.dialects import reducers
 from fusec.dialects.dtypes import F64, Array, DType
 from fusec.dialects.graph.base import GraphOp, require_kind
-from fusec.dialects.graph.elementwise import ANY, NUMBERS
+from fusec.dialects.graph.elementwise import ANY, ARITHMETIC, NUMBERS
 from fusec.dialects.index import Index, product
 from fusec.dialects.op import FLAG, INTEGER, INTEGERS, optional, param
 from fusec.dialects.reducers import Reducer
@@ -52,6 +52,8 @@ class OverAxes(GraphOp):
 
 def exact_type(dtype: DType) -> np.dtype[Any]:
     """Returns the reference's accumulator type, which is wide enough for any order of summing."""
+    if dtype.is_complex:
+        return np.result_type(exact_type(dtype.real), np.complex64)
     if dtype is F64:
         return np.dtype(np.longdouble)
     return F64.numpy if dtype.is_float else dtype.numpy
@@ -80,6 +82,7 @@ class Sum(Reduction):
 
     name = "graph.sum"
     reducer = reducers.ADD
+    kinds = ARITHMETIC
     plain = param(FLAG, False)
     contracts = param(FLAG, False)
 
@@ -89,6 +92,7 @@ class Prod(Reduction):
 
     name = "graph.prod"
     reducer = reducers.MUL
+    kinds = ARITHMETIC
 
 
 class Max(Reduction):
@@ -127,10 +131,11 @@ class AllTrue(Reduction):
 
 class Scan(GraphOp):
     reducer: ClassVar[Reducer]
+    kinds: ClassVar[str] = NUMBERS
     axis = param(INTEGER, 0)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        require_kind(NUMBERS, *operands)
+        require_kind(self.kinds, *operands)
         normalize_axes([self.axis], operands[0].rank)
         return operands
 
@@ -145,6 +150,7 @@ class CumSum(Scan):
     """The running sum along `axis`."""
 
     name = "graph.cumsum"
+    kinds = ARITHMETIC
     reducer = reducers.ADD
 
 
@@ -152,6 +158,7 @@ class CumProd(Scan):
     """The running product along `axis`."""
 
     name = "graph.cumprod"
+    kinds = ARITHMETIC
     reducer = reducers.MUL
 
 

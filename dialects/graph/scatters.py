@@ -8,7 +8,7 @@ import numpy as np
 from fusec.dialects import reducers
 from fusec.dialects.dtypes import BOOL, Array, DType
 from fusec.dialects.errors import FusecError, FusecIndexError
-from fusec.dialects.graph.base import require_same
+from fusec.dialects.graph.base import require_kind, require_same
 from fusec.dialects.graph.movement import Gather, Indexing
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.op import FLAG, INTEGER, any_number, one_of, param
@@ -31,6 +31,10 @@ class Scattering(Indexing):
 
     def check_operands(self, x: Spec, updates: Spec, *positions: Spec) -> None:
         (rows,) = Gather.make().infer(x, *positions)
+        if x.dtype.is_complex or updates.dtype.is_complex:
+            require_kind("c", x, updates)
+            if self.combine not in ("replace", "add"):
+                raise FusecError(f"cannot combine complex numbers by '{self.combine}'")
         is_wider = np.can_cast(x.dtype.numpy, updates.dtype.numpy) and self.combine != "replace"
         require_same(Spec(rows.shape, updates.dtype) if is_wider else rows, updates)
 

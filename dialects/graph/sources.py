@@ -25,6 +25,11 @@ class Source(GraphOp):
     declares_type = True
 
 
+def _require_real(spec: Spec) -> None:
+    if spec.dtype.is_complex:
+        raise FusecError(f"cannot give {spec}; join two real tensors with graph.complex")
+
+
 class Fill(Source):
     """Every element is `value`, rounded to the element type. The value may be a size."""
 
@@ -37,6 +42,7 @@ class Fill(Source):
         return None if isinstance(self.value, Expr) else self.spec.dtype.round(self.value)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
+        _require_real(self.spec)
         _require_fit(self.value, self.spec.dtype)
         return [self.spec]
 
@@ -59,6 +65,7 @@ class Iota(Source):
     axis = param(INTEGER, 0)
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
+        _require_real(self.spec)
         normalize_axes([self.axis], self.spec.rank)
         return [self.spec]
 
@@ -81,6 +88,7 @@ class Constant(Data):
     )
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
+        _require_real(self.spec)
         if len(self.values) != self.spec.size:
             raise FusecError(f"{len(self.values)} values do not fill {self.spec}")
         for value in self.values:

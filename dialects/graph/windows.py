@@ -60,7 +60,7 @@ class Windows(View):
         for axis, _, step, dilation in self.geometry:
             strides[axis] *= step
             strides.append(x.strides[axis] * dilation)
-        words = x.view(f"u{x.itemsize}")  # as_strided does not know bfloat16.
+        words = x.view(f"V{x.itemsize}")  # as_strided does not know bfloat16.
         return as_strided(words, concrete(self.spec.shape), strides, writeable=False).view(x.dtype)
 
 

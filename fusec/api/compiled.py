@@ -95,8 +95,8 @@ def as_array(value: Any, spec: Spec, label: str, target: str) -> Array | DeviceA
         raise FusecError(f"{label} is a masked array, whose mask would be ignored")
     try:
         array = np.asarray(value)
-        is_plain = type(value) in (bool, int, float, list, tuple)
-        kinds = {"f": "biuf", "b": "b"}.get(spec.dtype.kind, "biu")
+        is_plain = type(value) in (bool, int, float, complex, list, tuple)
+        kinds = {"c": "biufc", "f": "biuf", "b": "b"}.get(spec.dtype.kind, "biu")
         if is_plain and (array.dtype.kind in kinds or array.size == 0):
             return np.asarray(value, spec.dtype.numpy)
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:

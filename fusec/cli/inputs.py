@@ -9,12 +9,13 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block
 
 from fusec.dialects.control import LOOPS, inner_blocks
-from fusec.dialects.dtypes import BF16, Array
+from fusec.dialects.dtypes import BF16, Array, as_complex
 from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.function import argument_names
 from fusec.dialects.index import evaluate, names
 from fusec.dialects.limits import MAX_ELEMENTS
-from fusec.dialects.tensors import Spec, spec_of
+from fusec.dialects.ports import argument_specs
+from fusec.dialects.tensors import Spec, pairs_spec
 
 DEFAULT_ELEMENTS = 1 << 20
 """The rough limit on an argument's elements, which sets the symbolic sizes that are not given."""
@@ -79,7 +80,7 @@ def _loop_depth(block: Block) -> int:
 
 
 def choose_sizes(function: FuncOp, given: Mapping[str, int]) -> dict[str, int]:
-    specs = [spec_of(argument) for argument in function.args]
+    specs = argument_specs(function)
     symbols = sorted({name for spec in specs for size in spec.shape for name in names(size)})
     for name in sorted(given.keys() - set(symbols)):
         raise FusecError(
@@ -102,6 +103,8 @@ def _random(spec: Spec, sizes: Mapping[str, int], generator: np.random.Generator
         raise FusecError(f"{spec} would have the shape {list(shape)}", "--size")
     if math.prod(filter(None, shape)) > MAX_ELEMENTS:
         raise FusecError(f"{spec} would be past the limit of 2^47 elements", "--size")
+    if spec.dtype.is_complex:
+        return as_complex(_random(pairs_spec(spec), sizes, generator))
     if spec.dtype.is_float:
         return np.asarray(generator.standard_normal(shape), spec.dtype.numpy)
     # 0 and 1 are valid as indices into nearly any table.
@@ -110,4 +113,4 @@ def _random(spec: Spec, sizes: Mapping[str, int], generator: np.random.Generator
 
 def random_inputs(function: FuncOp, sizes: Mapping[str, int], seed: int) -> list[Array]:
     generator = np.random.default_rng(seed)
-    return [_random(spec_of(argument), sizes, generator) for argument in function.args]
+    return [_random(spec, sizes, generator) for spec in argument_specs(function)]

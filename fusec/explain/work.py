@@ -16,6 +16,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.control import CallHost, Item
 from fusec.dialects.index import Index, evaluate, names
+from fusec.dialects.ports import passed_in
 from fusec.dialects.tensors import spec_of
 from fusec.programs.summaries import summarize
 from fusec.runtime.observing import Work
@@ -35,7 +36,7 @@ class WorkCounter(Evaluator):
     """Evaluates a fused function, and notes the work of each region each time that it runs."""
 
     def __init__(self, function: FuncOp, arrays: Sequence[Array], sizes: Mapping[str, int]) -> None:
-        copies = (np.copy(x) for x in arrays)  # The function may assign to its arguments.
+        copies = map(np.copy, passed_in(function, arrays))  # It may assign to its arguments.
         super().__init__(dict(zip(function.args, copies, strict=True)), widens=False)
         self.sizes.update(sizes)
         self.runs: dict[FusionRegion, list[Work[int]]] = defaultdict(list)

@@ -85,6 +85,7 @@ def _plan(executable: Executable, arguments: Sequence[DeviceArray], is_exact: bo
         position
         for position, layout in enumerate(layouts)
         if layout.library is None and not layout.shape and position not in executable.assigned
+        if layout.dtype.kind != "c"
     )
     vectors = [
         position

@@ -16,7 +16,6 @@ from fusec.dialects.function import (
     argument_names,
     map_sizes,
     preconditions,
-    set_argument_strides,
     size_constraints,
 )
 from fusec.dialects.graph.control import is_sized
@@ -24,6 +23,7 @@ from fusec.dialects.graph.elementwise import Cast
 from fusec.dialects.graph.movement import Concat, Pad, Transpose
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Index, Indices, evaluate, names, substitute
+from fusec.dialects.ports import argument_specs, set_given_strides
 from fusec.dialects.ranges import simplify
 from fusec.dialects.tensors import Strided, spec_of
 from fusec.dialects.verify import verify
@@ -86,7 +86,7 @@ def _source(
     if fixed and prepared is not written:
         concrete_copy(written, fixed)  # So that an error names the op as written.
     function = concrete_copy(prepared, fixed) if fixed else prepared.clone()
-    set_argument_strides(function, strides)
+    set_given_strides(function, strides)
     if hints:
         Sizes(function).set_hints(hints)
     return function
@@ -121,7 +121,7 @@ class Executable:
         self.function = function
         self.policy = policy
         self.uses_hints = uses_hints
-        self.specs = [spec_of(argument) for argument in function.args]
+        self.specs = argument_specs(function)
         self.labels = [
             f"argument {n} ({name})" for n, name in enumerate(argument_names(function), 1)
         ]

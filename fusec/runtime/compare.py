@@ -22,14 +22,15 @@ def mismatch(actual: Array, expected: Array, rough: Array | None = None) -> str 
     if (actual.dtype.name, actual.shape) != (expected.dtype.name, expected.shape):
         return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
     dtype = BY_NUMPY_NAME[expected.dtype.name]
-    if dtype.is_float:
-        got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+    if dtype.is_inexact:
+        wide, dtype = np.complex128 if dtype.is_complex else np.float64, dtype.real
+        got, wanted = actual.astype(wide), expected.astype(wide)
         tolerance = 2.0 ** (1 - dtype.precision) * (ULPS if dtype.bits >= 32 else NARROW_ULPS)
         sizes = np.abs(wanted[np.isfinite(wanted)])
         smallest = float(np.finfo(np.float16 if dtype is F16 else dtype.working.numpy).tiny)
         typical = max(float(np.percentile(sizes, 90)) if sizes.size else 0, smallest)
         with np.errstate(all="ignore"):
-            errors = np.abs(wanted - (expected if rough is None else rough).astype(np.float64))
+            errors = np.abs(wanted - (expected if rough is None else rough).astype(wide))
             least = max(
                 tolerance * typical, ROUGH_ERRORS * errors[np.isfinite(errors)].max(initial=0)
             )

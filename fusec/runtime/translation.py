@@ -16,6 +16,7 @@ from fusec.dialects.graph import control
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, names
 from fusec.dialects.op import Op
+from fusec.dialects.ports import result_specs
 from fusec.dialects.tensors import spec_of
 from fusec.runtime import callbacks
 from fusec.runtime.bytecode import (
@@ -52,6 +53,7 @@ class Translator(ABC):
         self.observer = code.address_of(sites)
         self.values: dict[SSAValue, Words] = {}
         self.results = {x: n for n, x in enumerate(return_op(program.function).operands)}
+        self.result_specs = result_specs(program.function)
         self.argument_sizes = set(size.names)
         self.checked: set[Number] = set()
         """The registers that are known here not to have overflowed."""

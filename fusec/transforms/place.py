@@ -44,7 +44,7 @@ class Library:
     def objection(self, op: GraphOp) -> str | None:
         if not op.has_library_routine:
             return f"{self.name} has no routine for {op.name}"
-        if op.spec.dtype not in self.dtypes:
+        if op.spec.dtype.real not in self.dtypes:
             listed = ", ".join(map(str, self.dtypes))
             return f"{self.name} has {op.name} for {listed}, but not for {op.spec.dtype}"
         return None

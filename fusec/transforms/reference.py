@@ -30,6 +30,7 @@ from fusec.dialects.graph.movement import UpdateSlice, View
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import least_value, names
+from fusec.dialects.ports import passed_in, passed_out
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.transforms.interpreter import Interpreter
 
@@ -194,8 +195,8 @@ def evaluate_concrete(
     function: FuncOp, arrays: Sequence[Array], widens: bool = True
 ) -> list[Array]:
     """Returns the results of a function with concrete sizes. Assignments take effect at its end."""
-    evaluator = Evaluator({}, widens)
+    evaluator, arrays = Evaluator({}, widens), passed_in(function, arrays)
     results = [x.copy("K") for x in evaluator.run_block(function.body.block, arrays)]
     for tensor, store in evaluator.assignments.items():
         store(evaluator.values[tensor])
-    return results
+    return passed_out(function, results)

@@ -15,7 +15,7 @@ from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec._private.xdsl import walk
-from fusec.dialects.dtypes import BOOL, Array, DType, Number
+from fusec.dialects.dtypes import BOOL, DType, Number
 from fusec.dialects.function import estimate
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.accumulations import Check
@@ -61,11 +61,6 @@ def _is_small(spec: Spec) -> bool:
     )
 
 
-def _literal(builder: GraphBuilder, array: Array, spec: Spec) -> Tensor:
-    values = tuple(map(spec.dtype.round, array.ravel().tolist()))
-    return builder.op(Constant, spec=spec, values=values)
-
-
 class FoldFills(Identity[GraphOp]):
     """An elementwise op on fills, or a view of one, is a fill."""
 
@@ -74,7 +69,7 @@ class FoldFills(Identity[GraphOp]):
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         numbers = [uniform_value(x) for x in operands]
-        if None in numbers or isinstance(op, After):
+        if None in numbers or isinstance(op, After) or op.spec.dtype.is_complex:
             return None
         arrays = [np.array(n, x.dtype.numpy) for n, x in zip(numbers, operands, strict=True)]
         with np.errstate(all="ignore"):
@@ -90,7 +85,7 @@ class FoldConstants(Identity[GraphOp]):
 
     def equivalent(self, op: GraphOp, *operands: Tensor) -> Tensor | None:
         sources = [s for x in op.operands if isinstance(s := x.owner, Constant | Fill)]
-        if len(sources) < len(operands) or isinstance(op, After):
+        if len(sources) < len(operands) or isinstance(op, After) or op.spec.dtype.is_complex:
             return None
         if any(each.expressions() for each in (op, *sources)):
             return None
@@ -98,7 +93,7 @@ class FoldConstants(Identity[GraphOp]):
             return None
         with np.errstate(all="ignore"):
             folded = op.evaluate(*(source.evaluate() for source in sources))
-        return _literal(operands[0].builder, folded, op.spec)
+        return operands[0].builder.constant(np.asarray(folded), op.spec.dtype)
 
 
 class UniformConstant(Pattern[Constant]):
@@ -216,8 +211,8 @@ class NarrowBeforeSlicing(Identity[ew.Cast]):
 
 
 def _holds_all(wide: DType, narrow: DType) -> bool:
-    if narrow.is_float:
-        return wide.is_float and wide.bits > narrow.bits
+    if narrow.is_inexact or wide.is_complex:
+        return wide.kind == narrow.kind and wide.bits > narrow.bits
     if wide.is_float:
         return narrow.bits <= wide.precision
     return narrow is BOOL or (wide.limits[0] <= narrow.limits[0] and wide.bits > narrow.bits)

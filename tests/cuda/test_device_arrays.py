@@ -336,7 +336,7 @@ def test_python_reads_tensors_if_torch_has_no_exchange_interface(torch_tensor, m
         (lambda x: x._neg_view(), "lazily negated"),
         (lambda x: x.as_subclass(sys.modules["torch"].Tensor).to_sparse(), "sparse"),
         (lambda x: x.untyped_storage().resize_(0) is None or x, "no memory"),
-        (lambda x: x.cfloat(), "complex64 are not supported"),
+        (lambda x: x.chalf(), "complex32 are not supported"),
         (lambda x: x.view(sys.modules["torch"].uint4), "uint4 are not supported"),
     ],
 )

@@ -239,7 +239,7 @@ REFUSED = {
     "float\\(\\) needs the values": lambda x: math.sqrt(x[0]),
     "do not broadcast": lambda x: x + x[1:],
     "index 9 is out of bounds": lambda x: x[9],
-    "complex": lambda x: x * 1j,
+    "takes i1 or": lambda x: (x * 1j).max(),
     "ndarray.view is not supported": lambda x: x.view(np.int32),
 }
 

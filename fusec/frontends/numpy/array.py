@@ -21,7 +21,7 @@ from fusec.frontends.numpy.numbers import from_size
 from fusec.frontends.numpy.storage import Storage, View
 from fusec.frontends.numpy.strides import element_strides, generalised
 from fusec.frontends.numpy.trace import current_trace
-from fusec.frontends.numpy.view_steps import Step
+from fusec.frontends.numpy.view_steps import Component, Step
 
 _METHODS = (
     *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),
@@ -151,17 +151,37 @@ class TracedArray(NDArrayOperatorsMixin):
     def mT(self) -> Any:
         return np.swapaxes(self, -1, -2)
 
+    def _component(self, name: str) -> TracedArray:
+        return self.viewed(Component(name), [2 * step for step in self.symbolic_strides])
+
     @property
     def real(self) -> TracedArray:
-        return self
+        return self._component("real") if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self._set_component(self.real, value)
 
     @property
     def imag(self) -> Any:
+        if self.dtype.kind == "c":
+            return self._component("imag")
         zeros = np.zeros_like(self)
         return zeros[()] if self.is_scalar else np.broadcast_to(zeros, self.shape)
 
-    def conjugate(self) -> TracedArray:
-        return self
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise FusecTypeError("a real array has no imaginary part to set")
+        self._set_component(self.imag, value)
+
+    def _set_component(self, part: TracedArray, value: Any) -> None:
+        if self.is_scalar:
+            raise AttributeError("the parts of a NumPy scalar are not writable")
+        part[...] = value
+
+    def conjugate(self) -> Any:
+        return np.conjugate(self) if self.dtype.kind == "c" else self
 
     conj = conjugate
 
@@ -279,6 +299,9 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def __float__(self) -> float:
         return float(self._concrete("float()"))
+
+    def __complex__(self) -> complex:
+        return complex(self._concrete("complex()"))
 
     def __int__(self) -> int:
         return int(self._concrete("int()"))

@@ -130,7 +130,7 @@ def array(
     ):
         if copy is False:
             raise FusecValueError("this array cannot be made without a copy")
-        value = as_tensor(x, wanted)
+        value = x.tensor.cast(wanted or x.tensor.dtype)
         if order == "C" and x.ndim > 1 and not is_row_major(x):
             value = value.apply(Copy, order=tuple(range(value.rank)))
         x = TracedArray.new(value, [] if order == "C" else [x], scalar=False)
@@ -251,7 +251,7 @@ def convert_scalar(scalar_type: type, *values: Any) -> Any:
     if len(values) == 1 and type(values[0]) is TracedArray and issubclass(scalar_type, np.generic):
         if values[0].ndim and values[0].dtype == scalar_type:
             return values[0]
-        return TracedArray.new(as_tensor(values[0], dtype_of(scalar_type)), values)
+        return TracedArray.new(values[0].tensor.cast(dtype_of(scalar_type)), values)
     if len(values) == 1 and type(values[0]) is TracedArray and scalar_type in (bool, int, float):
         if scalar_type is int and values[0].ndim == 0:
             forbid_non_finite(values[0].tensor)

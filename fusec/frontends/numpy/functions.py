@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from fusec.dialects.dtypes import BF16, BOOL, F32
 from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph.builder import select
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.complex_arithmetic import Parts
 from fusec.frontends.numpy import operands
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import only_where
@@ -89,11 +90,18 @@ def clip(
     return deliver(x, out, [a], broadcasts=True)
 
 
+def _each_part(function: Callable[..., Any], z: Any, *args: Any) -> Tensor:
+    parts = (function(deliver(part, None), *args) for part in Parts.of(as_tensor(z)))
+    return Parts(*map(as_tensor, parts)).joined()
+
+
 @implements(np.round, np.around)
 def round_(a: Any, decimals: int = 0, out: Any = None) -> Any:
     x, scale = as_array(a), 10.0 ** abs(operator.index(decimals))
     if x.tensor.dtype.is_integer and decimals >= 0:
         return deliver(x.tensor, out, [x])
+    if x.tensor.dtype.is_complex:
+        return deliver(_each_part(round_, x, decimals), out, [x])
     if decimals == 0:
         return np.rint(x, out=out)
     rounded = np.rint(x * scale) / scale if decimals > 0 else np.rint(x / scale) * scale
@@ -105,6 +113,8 @@ def nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
     value, out = as_tensor(x), None if copy else x
+    if value.dtype.is_complex:
+        return deliver(_each_part(nan_to_num, x, True, nan, posinf, neginf), out, [x])
     if not value.dtype.is_float:
         return deliver(value, out, [x])
     largest = float(np.finfo(value.dtype.numpy).max)
@@ -132,7 +142,7 @@ def result_type(*values: Any) -> Any:
 
 @implements(np.iscomplexobj)
 def iscomplexobj(x: Any) -> bool:
-    return False
+    return np.result_type(type_witness(x)).kind == "c"
 
 
 @implements(np.putmask)

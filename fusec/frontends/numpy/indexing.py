@@ -126,7 +126,7 @@ def _entries(key: Any, shape: Indices) -> list[Any]:
 def _index_array(entry: Any) -> Tensor:
     counts_up = type(entry) is range and entry == range(len(entry))
     index_array = as_tensor(arange(len(entry)) if counts_up else entry)
-    if index_array.dtype.is_float and not (
+    if index_array.dtype.is_inexact and not (
         isinstance(entry, list | tuple) and index_array.spec.size == 0
     ):
         raise FusecIndexError("an array that is used as an index must hold integers or booleans")

@@ -51,7 +51,7 @@ class Number:
         self.is_specialised = False
         self.offset_from: Number | None = None
         """The integer that this differs from by a constant, so that one guard covers both."""
-        self.passed = source if type(example) in (int, float) else call(np.asarray, source)
+        self.passed = source if type(example) in (int, float, complex) else call(np.asarray, source)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -137,6 +137,9 @@ class Number:
     def __float__(self) -> float:
         return float(self.specialise())
 
+    def __complex__(self) -> complex:
+        return complex(self.specialise())
+
     def __abs__(self) -> Any:
         return on_host(abs, self)
 
@@ -148,11 +151,13 @@ class Number:
 
 
 def _float_bytes(value: Any) -> bytes:
-    return value.tobytes() if isinstance(value, np.generic) else struct.pack("d", value)
+    if isinstance(value, np.generic):
+        return value.tobytes()
+    return struct.pack("dd", value.real, value.imag)
 
 
 def is_scalar(value: object) -> bool:
-    return type(value) in (Number, bool, int, float) or issubclass(type(value), np.generic)
+    return type(value) in (Number, bool, int, float, complex) or issubclass(type(value), np.generic)
 
 
 def _example(value: Any) -> Any:
@@ -181,7 +186,7 @@ def _outcome(example: Any, source: Source) -> Any:
 
     Any other result, such as a truth value, is guarded by its value.
     """
-    if type(example) in (int, float) or isinstance(example, np.number):
+    if type(example) in (int, float, complex) or isinstance(example, np.number):
         # Even if nothing uses it, working it out may raise an error.
         current_trace().guards.check(source, "type({}) is {}", type(example))
         return Number(example, source)

@@ -26,6 +26,7 @@ from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.numbers import Number, on_host
 from fusec.frontends.numpy.positions import dynamic_size
 from fusec.frontends.numpy.trace import current_trace, dtype_of
+from fusec.transforms.simplify import LARGEST_FOLDED
 
 UNTRACED_DESTINATION = "a traced value cannot be written to this array; make it with np.zeros_like"
 
@@ -38,14 +39,14 @@ def is_traced(value: Any) -> bool:
 
 
 def weak_type(value: Any) -> type | None:
-    """Returns int or float for a Python number, which takes its type from the arrays beside it.
+    """Returns the type of a Python number, which takes its dtype from the arrays beside it.
 
     Returns None for any other value.
     """
     if type(value) is Converted:
         return float if value.kind is float else value.refuse()
     type_ = type(value.example) if type(value) is Number else type(value)
-    return type_ if type_ in (int, float) else None
+    return type_ if type_ in (int, float, complex) else None
 
 
 def as_array(value: Any) -> TracedArray:
@@ -91,6 +92,8 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     trace = current_trace()
     weak = weak_type(value)
     is_integer = dtype is not None and dtype.is_integer
+    if weak is complex and dtype is not None and dtype.kind not in "bc":
+        raise FusecTypeError(f"a Python complex number cannot be converted to {dtype.numpy}")
     if weak is not None and dtype is not None and is_integer:
         _require_integer(value, dtype)
     if weak is int and type(value) is Number and not -(1 << 63) <= value < 1 << 63:  # type: ignore[operator]
@@ -102,9 +105,9 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     elif type(value) is Number:
         tensor = value.tensor()
     elif weak is not None and dtype is not None:
-        if dtype.is_float and weak is int and abs(value) > sys.float_info.max:
+        if dtype.is_inexact and weak is int and abs(value) > sys.float_info.max:
             raise FusecOverflowError("the Python integer is too large to convert to a float")
-        tensor = trace.builder.fill(value, dtype)
+        tensor = trace.builder.fill(bool(value) if dtype is BOOL else value, dtype)
     elif is_traced(value):
         common = dtype or common_type(*_leaves(value), weak=False)
         tensor = stack([as_element(item, common) for item in value], 0)
@@ -113,7 +116,12 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     else:
         if isinstance(value, np.ma.MaskedArray | np.matrix):
             raise FusecError(f"a {type(value).__name__} is not supported")
-        tensor = trace.constant(np.asarray(value))
+        if (array := np.asarray(value)).dtype.kind == "c" and array.size <= LARGEST_FOLDED:
+            tensor = trace.builder.constant(array, dtype_of(array.dtype))
+        else:
+            tensor = trace.constant(array)
+    if tensor.dtype.is_complex and dtype is not None and dtype.kind not in "bc":
+        raise FusecError(f"taking complex numbers for {dtype.numpy} is not supported")
     return tensor if dtype is None else tensor.cast(dtype)
 
 

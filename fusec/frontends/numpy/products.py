@@ -10,6 +10,7 @@ import numpy as np
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph import products
+from fusec.dialects.graph.complex import Complex
 from fusec.dialects.nn.correlation import correlated
 from fusec.frontends.numpy.operands import as_array, as_integer, as_tensor, common_type, deliver
 from fusec.frontends.numpy.rearranging import diagonal, stack
@@ -99,7 +100,7 @@ def inner(a: Any, b: Any) -> Any:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Any:
-    return dot(as_array(a).ravel(), as_array(b).ravel())
+    return dot(as_array(a).ravel().conj(), as_array(b).ravel())
 
 
 @implements(np.kron)
@@ -113,6 +114,12 @@ def kron(a: Any, b: Any) -> Any:
 def _correlated(a: Any, v: Any, mode: str) -> Any:
     """Returns the correlation of `a` with `v`, which must be no longer."""
     dtype = common_type(a, v)
+    if dtype.is_complex:
+        (p, q), (r, s) = ((x.real, x.imag) for x in (a.astype(dtype.numpy), v.astype(dtype.numpy)))
+        pr, qs, ps, qr = (
+            _correlated(x, y, mode).tensor for x, y in ((p, r), (q, s), (p, s), (q, r))
+        )
+        return deliver((pr - qs).apply(Complex, ps + qr), None)
     x, taps = (as_tensor(each, I64 if dtype is BOOL else dtype.working) for each in (a, v))
     (count,) = taps.shape
     margins = {
@@ -138,7 +145,7 @@ def _vectors(*arrays: Any) -> list[Any]:
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     if 0 in (np.ndim(a), np.ndim(v)):
         raise FusecValueError("needs arrays of one axis")
-    a, v = _vectors(a, v)
+    a, v = _vectors(a, as_array(v).conj())
     return _correlated(v, a, mode)[::-1].copy() if v.size > a.size else _correlated(a, v, mode)
 
 

@@ -12,6 +12,7 @@ from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph import composites, reductions
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.complex_arithmetic import Parts
 from fusec.frontends.numpy.checks import forbid
 from fusec.frontends.numpy.operands import (
     as_array,
@@ -48,7 +49,7 @@ def _accumulator_type(x: Tensor, dtype: Any, out: Any) -> DType:
         return dtype_of(dtype)
     if out is not None:
         return dtype_of(np.result_type(x.dtype.numpy, out.dtype))
-    return x.dtype if x.dtype.is_float else U64 if x.dtype.kind == "u" else I64
+    return x.dtype if x.dtype.is_inexact else U64 if x.dtype.kind == "u" else I64
 
 
 def reduce(
@@ -129,7 +130,7 @@ implements(np.all)(_without_dtype(np.logical_and))
 
 def _as_floats(a: Any, dtype: Any) -> Tensor:
     x = as_tensor(a)
-    return x.cast(dtype_of(dtype) if dtype is not None else x.dtype if x.dtype.is_float else F64)
+    return x.cast(dtype_of(dtype) if dtype is not None else x.dtype if x.dtype.is_inexact else F64)
 
 
 @implements(np.mean)
@@ -166,6 +167,12 @@ def var(
 ) -> Any:
     x, lost = _as_floats(a, dtype), operator.index(ddof if correction is None else correction)
     axes = as_axes(axis, x.rank)
+    if as_tensor(a).dtype.is_complex:
+        if dtype is not None:
+            raise FusecError("the variance of complex numbers in another type is not supported")
+        options: Any = {"ddof": lost, "keepdims": keepdims, "where": where}
+        re, im = (as_tensor(var(deliver(part, None), axes, **options)) for part in Parts.of(x))
+        return deliver(re + im, out)
     if where is True:
         return deliver(x.apply(composites.Var, axes=axes, keepdims=bool(keepdims), ddof=lost), out)
     wide, mask = deliver(x.widen(), None), broadcasted(as_mask(where), x.shape)
@@ -179,6 +186,8 @@ def var(
 def std(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
+    if as_tensor(a).dtype.is_complex:
+        return np.sqrt(var(a, axis, dtype, None, *args, **kwargs), out=out)
     x = _as_floats(a, dtype)
     variance = var(deliver(x.widen(), None), axis, None, None, *args, **kwargs)
     return deliver(as_tensor(variance).apply(ew.Sqrt).cast(x.dtype), out)
@@ -232,7 +241,7 @@ def _nan_spread(
     With too few numbers these are NaN, where `var` and `std` are infinite.
     """
     spread = _skipping_nan(function, a, axis, dtype, ddof=ddof, keepdims=keepdims)
-    if ddof == 0 or not as_tensor(a).dtype.is_float:
+    if ddof == 0 or not as_tensor(a).dtype.is_inexact:
         return spread
     has_enough = count_nonzero(np.equal(a, a), axis, keepdims=keepdims) > ddof
     return deliver(select(as_tensor(has_enough), as_tensor(spread), np.nan), None)
@@ -281,17 +290,20 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if is_vector and isinstance(ord, str):
         raise FusecValueError(f"a vector has no norm of order {ord!r}")
     if ord is None or ord in ([2] if is_vector else ["fro", "f"]):
-        return np.sqrt(np.sum(values * values, axis, keepdims=keepdims))
+        squares = values.real * values.real
+        squares = squares + values.imag * values.imag if values.dtype.kind == "c" else squares
+        return np.sqrt(np.sum(squares, axis, keepdims=keepdims))
+    values = np.abs(values)
     if not is_vector:
         if ord not in (1, -1, np.inf, -np.inf):
             raise FusecError(f"a matrix's norm of order {ord} needs its singular values")
         summed, other = as_axes(axis, values.ndim)[:: 1 if ord in (1, -1) else -1]
-        totals = np.abs(values).sum(summed, keepdims=True)
+        totals = values.sum(summed, keepdims=True)
         return (np.max if ord > 0 else np.min)(totals, (summed, other), keepdims=keepdims)
     if ord in (np.inf, -np.inf):
         extreme: Any = partial(np.max, initial=0) if ord > 0 else np.min
-        return extreme(np.abs(values), axis, keepdims=keepdims)
+        return extreme(values, axis, keepdims=keepdims)
     if ord == 0:
         return count_nonzero(values, axis, keepdims=keepdims).astype(values.dtype)
-    powers = (np.abs(values) ** ord).astype(values.dtype)
+    powers = (values**ord).astype(values.dtype)
     return (np.sum(powers, axis, keepdims=keepdims) ** (1 / ord)).astype(values.dtype)

@@ -27,7 +27,7 @@ from fusec.frontends.numpy.guards import Source, call, expression, source_of, tu
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection
 from fusec.frontends.numpy.storage import Storage
-from fusec.frontends.numpy.view_steps import DynamicSliced, Reshaped, Sliced
+from fusec.frontends.numpy.view_steps import Component, DynamicSliced, Reshaped, Sliced
 
 _MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
 _SEQUENCES: tuple[Iterable[Any], ...] = ([], (), "", range(0))
@@ -231,6 +231,10 @@ class Results:
             if isinstance(step, DynamicSliced):
                 source = step.replay_at(source, lambda at: call(devices.item, self._array(at)))
                 continue
+            if isinstance(step, Component):
+                raise FusecError(
+                    f"on a GPU, a view of a {step.name} part cannot be returned; copy it"
+                )
             whole = call(devices.reshaping, source) if type(step) is Reshaped else source
             source = step.replay(self.trace, whole)
         return call(devices.view, source)
@@ -248,7 +252,7 @@ class Results:
             is_unshared = array.is_scalar or (is_alone and self._sharing[storage] == 1)
             return self._output(array.tensor) if is_unshared else self._view_on_device(array)
         is_part = is_alone and any(
-            type(v.step) in (Sliced, DynamicSliced) for v in array.node.path()
+            type(v.step) in (Sliced, DynamicSliced, Component) for v in array.node.path()
         )
         if is_part and self._sharing[storage] == 1 and not array.node.refusal:
             return self._output(array.tensor)

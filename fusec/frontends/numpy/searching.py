@@ -7,6 +7,7 @@ import numpy as np
 from fusec.dialects.dtypes import F64, I64
 from fusec.dialects.errors import FusecTypeError, FusecValueError
 from fusec.dialects.graph.compaction import coordinates_at
+from fusec.dialects.graph.complex_arithmetic import Parts
 from fusec.dialects.graph.movement import Gather
 from fusec.dialects.graph.positions import is_outside
 from fusec.dialects.graph.searching import insertion_points, piecewise_linear, sorts_before
@@ -57,6 +58,11 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
 
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    if np.iscomplexobj(fp):
+        parts = (
+            [None if z is None else f(z) for z in (fp, left, right)] for f in (np.real, np.imag)
+        )
+        return deliver(Parts(*(as_tensor(interp(x, xp, *each)) for each in parts)).joined(), None)
     at, knots, values = (as_tensor(each, F64) for each in (x, xp, fp))
     require_same_shape(knots, values, "xp and fp")
     if knots.shape == (0,):
@@ -75,7 +81,7 @@ def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
 def unravel_index(indices: Any, shape: Any) -> Any:
     sizes = as_shape(shape)
     flat = as_tensor(indices)
-    if flat.dtype.is_float:
+    if flat.dtype.is_inexact:
         raise FusecTypeError("the indices must be integers")
     if not all(map(current_trace().shapes.holds, sizes)):
         raise FusecValueError("a size of the shape is negative")

@@ -57,7 +57,9 @@ def average(
         total = deliver(as_tensor(x.size // result.size, result.tensor.dtype), None)
     else:
         w = _weights_along(weights, x, axis)
-        dtype = np.result_type(x.dtype, w.dtype, *([] if x.tensor.dtype.is_float else [np.float64]))
+        dtype = np.result_type(
+            x.dtype, w.dtype, *([] if x.tensor.dtype.is_inexact else [np.float64])
+        )
         total = w.sum(axes, dtype, keepdims=keepdims)
         forbid(total.tensor.equals(0), ZeroDivisionError, "the weights sum to zero")
         result = np.multiply(x, w, dtype=dtype).sum(axes, keepdims=keepdims) / total
@@ -115,7 +117,7 @@ def cov(
         total, weighted = weights.sum(), rows * weights
     if trust is not None and lost != 0:
         lost = lost * np.sum(weights * trust) / total
-    products = np.dot(rows, weighted.T)
+    products = np.dot(rows, weighted.T.conj())
     products *= 1 / np.maximum(total - lost, 0)
     return products.squeeze()
 

@@ -1,6 +1,7 @@
 """Traced code's versions of the functions that NumPy and `math` do not hand to a tracer."""
 
 import builtins
+import cmath
 import math
 from collections.abc import Callable
 from functools import partial
@@ -55,7 +56,7 @@ def substitute(value: Any, is_called: bool = False) -> Any:
         return _Concatenator(value)
     if value is np.mgrid or value is np.ogrid:
         return _Grid(value)
-    if type(value) is BuiltinFunctionType and value.__self__ is math:
+    if type(value) is BuiltinFunctionType and value.__self__ in (math, cmath):
         return partial(_math, value)
     if is_called:
         if value is len or value is type:
@@ -64,7 +65,7 @@ def substitute(value: Any, is_called: bool = False) -> Any:
             return IMPLEMENTATIONS[value]
         if type(value) is type(np.sum) and value in IMPLEMENTATIONS:
             return partial(_dispatched, value)
-        if isinstance(value, type) and issubclass(value, float | int | np.number):
+        if isinstance(value, type) and issubclass(value, complex | float | int | np.number):
             return partial(convert_scalar, value)
     return value
 

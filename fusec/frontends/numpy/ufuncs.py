@@ -12,6 +12,8 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import products, special
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.complex_arithmetic import Parts, multiply_scalars, reciprocal
+from fusec.dialects.graph.lengths import hypot
 from fusec.dialects.nn.activations import Sigmoid, Softplus
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid, only_where
@@ -52,26 +54,18 @@ def _ignoring_nan(op_class: type[GraphOp]) -> Formula:
     return formula
 
 
-def _hypot(a: Tensor, b: Tensor) -> Tensor:
-    x, y = abs(a.cast(F64)), abs(b.cast(F64))
-    larger = x.apply(ew.Maximum, y)
-    # Scaling by a power of two is exact, and keeps the squares in range.
-    scale = select(
-        larger > 2.0**500, x.like(2.0**-600), select(larger < 2.0**-500, x.like(2.0**600), 1)
-    )
-    if a.dtype is F64:
-        x, y = x * scale, y * scale
-    length = (x * x + y * y).apply(ew.Sqrt)
-    length = (length / scale if a.dtype is F64 else length).cast(a.dtype)
-    return select(a.apply(ew.IsInf) | b.apply(ew.IsInf), math.inf, length)
-
-
 def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     distance = select(a.equals(b), 0, -abs(a - b))
     return a.apply(ew.Maximum, b) + distance.apply(ew.Exp).apply(ew.Log1p)
 
 
+def _conjugate(x: Tensor) -> Tensor:
+    return Parts.of(x).conjugate.joined() if x.dtype.is_complex else x
+
+
 def _reciprocal(x: Tensor) -> Tensor:
+    if x.dtype.is_complex:
+        return reciprocal(Parts.of(x)).joined()
     return 1 / x if x.dtype.is_float else (1 / x.cast(F64)).cast(x.dtype)
 
 
@@ -85,7 +79,7 @@ def _on_vectors(is_left: bool, is_right: bool) -> Formula:
     """Returns the formula for a matrix product in which those sides are stacks of vectors."""
 
     def formula(a: Tensor, b: Tensor) -> Tensor:
-        rows = a.reshape((*a.shape[:-1], 1, *a.shape[-1:])) if is_left else a
+        rows = _conjugate(a).reshape((*a.shape[:-1], 1, *a.shape[-1:])) if is_left else a
         y = _matmul(rows, b.reshape((*b.shape, 1)) if is_right else b)
         *batch, height, width = y.shape
         return y.reshape((*batch, *[height] * (not is_left), *[width] * (not is_right)))
@@ -109,7 +103,7 @@ _FORMULAS: dict[str, Formula] = {
     "float_power": _op(ew.Pow),
     "fabs": abs,
     "positive": lambda x: x,
-    "conjugate": lambda x: x,
+    "conjugate": _conjugate,
     "square": lambda x: x * x,
     "reciprocal": _reciprocal,
     "logical_and": _logical(ew.And),
@@ -118,7 +112,7 @@ _FORMULAS: dict[str, Formula] = {
     "logical_not": _logical(ew.Not),
     "fmax": _ignoring_nan(ew.Maximum),
     "fmin": _ignoring_nan(ew.Minimum),
-    "hypot": _hypot,
+    "hypot": hypot,
     "logaddexp": _rounded_once(_logaddexp),
     "heaviside": lambda x, at_zero: select(
         x.equals(0), at_zero, x.apply(ew.Sign).apply(ew.Maximum, 0)
@@ -183,6 +177,8 @@ def _power(base: Tensor, exponent: Tensor, written: Any, is_scalar: bool) -> Ten
         exponent = base.like(written.specialise() if type(written) is Number else written)
         if written == 0.5 and not is_scalar:  # A square root differs at -0.0 and at -inf.
             return base.apply(ew.Sqrt)
+        if base.dtype.is_complex and not is_scalar and written in (2, -1):
+            return base * base if written == 2 else _reciprocal(base)
     if base.dtype.kind == "i" and base.spec.size != 0 and not (is_number and written >= 0):
         forbid(exponent < 0, ValueError, "an integer cannot be raised to a negative integer power")
     return base.apply(ew.Pow, exponent)
@@ -206,7 +202,10 @@ def _result(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any) ->
     aligned(*operands)
     if ufunc is np.power:
         return _power(operands[0], operands[1], inputs[1], isinstance(inputs[0], np.generic))
-    by_type = _FOR_BOOLEANS if types[0] is BOOL else {} if types[0].is_float else _FOR_NON_FLOATS
+    are_scalars = all(weak_type(x) or isinstance(x, np.generic) for x in inputs)
+    if ufunc is np.multiply and types[0].is_complex and are_scalars:
+        return multiply_scalars(*map(Parts.of, operands)).joined()
+    by_type = _FOR_BOOLEANS if types[0] is BOOL else {} if types[0].is_inexact else _FOR_NON_FLOATS
     return by_type.get(name, _FORMULAS[name])(*operands)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from fusec.dialects.dtypes import I64
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.complex import Complex, Imag, Real
 from fusec.dialects.graph.indexing import Indexed
 from fusec.dialects.graph.movement import UpdateSlice, window_of
 from fusec.dialects.index import Indices
@@ -91,6 +92,23 @@ class Transposed(Step):
 
 
 @dataclass(frozen=True)
+class Component(Step):
+    """The `real` or the `imag` part of a complex array."""
+
+    name: str
+
+    def read(self, whole: Tensor) -> Tensor:
+        return whole.apply(Real if self.name == "real" else Imag)
+
+    def write(self, whole: Tensor, part: Tensor) -> Tensor:
+        re, im = (part, whole.apply(Imag)) if self.name == "real" else (whole.apply(Real), part)
+        return re.apply(Complex, im)
+
+    def replay(self, trace: Trace, whole: Source) -> Source:
+        return expression(f"{{}}.{self.name}", whole, late=True)
+
+
+@dataclass(frozen=True)
 class Sliced(Step):
     start: Indices
     size: Indices
@@ -98,6 +116,8 @@ class Sliced(Step):
 
     def after(self, earlier: Step) -> list[Step] | None:
         """Merges two slices, or moves this one ahead of a transpose so that slices meet."""
+        if isinstance(earlier, Component):  # A write then touches only the slice.
+            return [self, earlier]
         if isinstance(earlier, Transposed):
             axes = np.argsort(earlier.permutation).tolist()
             moved = Sliced(

@@ -29,6 +29,7 @@ _SAME_TYPES = {
     float: np.float64,
     int: np.int64,
     bool: np.bool_,
+    complex: np.complex128,
     np.longlong: np.int64,
     np.ulonglong: np.uint64,
 }

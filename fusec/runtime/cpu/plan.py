@@ -9,9 +9,9 @@ import numpy as np
 from fusec import recycling
 from fusec._private.numpy import NEW_FROM_DESCR, SET_BASE_OBJECT, api_function
 from fusec.dialects.dtypes import Array
-from fusec.dialects.function import argument_strides
 from fusec.dialects.index import Index, substitute
-from fusec.dialects.tensors import Spec, spec_of
+from fusec.dialects.ports import argument_specs, given_strides
+from fusec.dialects.tensors import Spec
 from fusec.runtime import observing
 from fusec.runtime.bytecode import Assembler, Evaluator, Label, Number, Opcode
 from fusec.runtime.cpu import blocks, threads
@@ -105,10 +105,8 @@ def finish(code: Assembler, result_count: int = 0, foreign: Foreign | None = Non
 def plan_for(program: CpuProgram, conditions: Conditions, foreign: Foreign | None = None) -> Plan:
     code, function = Assembler(), program.function
     code.reserve(result_count := len(function.function_type.outputs))
-    matcher = Matcher(
-        code, [*map(spec_of, function.args)], foreign.convention if foreign else NUMPY
-    )
-    matcher.match_layouts(strides := [*argument_strides(function).values()], conditions.assigned)
+    matcher = Matcher(code, argument_specs(function), foreign.convention if foreign else NUMPY)
+    matcher.match_layouts(strides := given_strides(function), conditions.assigned)
     matcher.require([*conditions.constraints, *program.assumptions])
     matcher.require_at_least(conditions.test(matcher.size), 1)
     code.stop_hoisting()

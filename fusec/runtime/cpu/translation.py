@@ -12,7 +12,7 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Indices
 from fusec.dialects.op import Op
-from fusec.dialects.tensors import spec_of
+from fusec.dialects.ports import caller_strides
 from fusec.runtime import callbacks
 from fusec.runtime.bytecode import Assembler, Evaluator, Label, Number, Opcode, at_least, maximum
 from fusec.runtime.cpu import blas, launch
@@ -105,11 +105,13 @@ class CpuTranslator(Translator):
         self.code.emit(Opcode.COPY, address, source, nbytes)
 
     def _new_result(self, op: host.Alloc) -> Number:
-        code, spec, position = self.code, spec_of(op.result), self.results[op.result]
+        code, position = self.code, self.results[op.result]
+        spec = self.result_specs[position]
         shape, nbytes = [*map(self.size, spec.shape)], self.size(spec.nbytes)
         refusal = self._too_large(op, spec.nbytes)
         if self.foreign is None:
-            strides = [self.size(step) * spec.dtype.numpy.itemsize for step in op.strides]
+            steps = caller_strides(spec, op.strides)
+            strides = [self.size(step) * spec.dtype.numpy.itemsize for step in steps]
             makers = [code.address_of(spec.dtype.numpy), 0, 0]
         else:
             steps, *objects = self.foreign[position]

@@ -165,7 +165,7 @@ class Call(Site):
 
     def upload_argument(self, position: int) -> int:
         """Copies a NumPy array to the device, and returns its address there."""
-        array = self.described[position].owner.dense
+        array = self._described(position).owner.dense
         address = self._hold(position, array.nbytes)
         host.upload(self.residence.device, address, array, self.stream)
         return address

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from fusec.dialects.dtypes import I64
-from fusec.dialects.function import argument_strides, immediate_arguments
+from fusec.dialects.function import immediate_arguments
 from fusec.dialects.index import Index
-from fusec.dialects.tensors import Spec, spec_of
+from fusec.dialects.ports import argument_specs, given_strides
+from fusec.dialects.tensors import Spec
 from fusec.runtime.bytecode import Assembler, Label, Number, Opcode
 from fusec.runtime.cpu.plan import Plan, finish, refuse_if
 from fusec.runtime.cuda.arrays import Layout
@@ -28,10 +29,10 @@ def plan_for(
     `test` is a function of the arguments' addresses, whose result must be 1.
     """
     code, function, written = Assembler(), program.function, set(program.written_arguments)
-    specs, kinds = [*map(spec_of, function.args)], [*(x.kind for x in layouts), id(Call)]
+    specs, kinds = argument_specs(function), [*(x.kind for x in layouts), id(Call)]
     convention = Convention(lambda position, _: kinds[position], counts_bytes=False)
     matcher = Matcher(code, [*specs, Spec((), I64)], convention)
-    strides = [*argument_strides(function).values()]
+    strides = given_strides(function)
     matcher.match_layouts([*strides, ()], set(assigned))
     matcher.require([*constraints, *program.assumptions])
     *addresses, call = matcher.addresses

@@ -16,6 +16,7 @@ from fusec.dialects.graph import control
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import substitute
 from fusec.dialects.limits import MAX_TENSOR_BYTES
+from fusec.dialects.ports import caller_strides
 from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import size_arguments
 from fusec.runtime.bytecode import (
@@ -141,10 +142,10 @@ class CudaTranslator(Translator):
         return self.ask(Call.allocate, nbytes)
 
     def _new_result(self, op: host.Alloc) -> Number:
-        code, spec = self.code, spec_of(op.result)
+        code, spec = self.code, self.result_specs[self.results[op.result]]
         nbytes, too_large = self.size(spec.nbytes), self._too_large(op, spec.nbytes)
         code.emit(Opcode.GUARD, MAX_TENSOR_BYTES - nbytes, 0, too_large)
-        axes = map(self.size, (*spec.shape, *op.strides))
+        axes = map(self.size, (*spec.shape, *caller_strides(spec, op.strides)))
         new = Call.new_host_result if self.residence.leader is None else Call.new_result
         address = self.ask(new, self.results[op.result], spec.rank, *axes, given=[spec.dtype])
         if self._may_be_empty(op):

@@ -26,6 +26,7 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.function import return_op
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.limits import MAX_TENSOR_BYTES
+from fusec.dialects.ports import passed_in, passed_out
 from fusec.dialects.tensors import spec_of
 from fusec.runtime import observing
 from fusec.runtime.cpu.threads import thread_count
@@ -80,12 +81,15 @@ class NumbaExecutor(Interpreter):
 
     def call(self, arguments: Sequence[Array]) -> list[Array]:
         """Runs the program. An interrupted call has updated all the written arguments, or none."""
+        arguments = passed_in(self.function, arguments)
         self.values.update(zip(self.function.args, arguments, strict=True))
         self.run(self.program.before_writes)
         if self.program.from_writes:
             with interrupts_deferred():
                 self.run(self.program.from_writes)
-        return [self.values[x] for x in return_op(self.function).operands]
+        return passed_out(
+            self.function, [self.values[x] for x in return_op(self.function).operands]
+        )
 
     def run(self, ops: Iterable[Operation]) -> None:
         for op in ops:

@@ -116,7 +116,7 @@ class Captures:
             if source is not known.source and not (source.is_constant and known.source.is_constant):
                 self.trace.guards.require(expression("{} is {}", source, known.source))
             return known.tracer
-        if kind in (int, float) or (issubclass(kind, np.number) and is_value(value)):
+        if kind in (int, float, complex) or (issubclass(kind, np.number) and is_value(value)):
             self.guard(source, "type({}) is {}", kind)
             if not self.shares_numbers:
                 return Number(value, source)

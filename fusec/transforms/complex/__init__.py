@@ -1,0 +1,1 @@
+"""Rewrites ops on complex numbers as ops on floats."""
