@@ -3,7 +3,7 @@
 At this level a tensor value stands for its storage, which kernels write to.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from xdsl.dialects.builtin import TensorType
@@ -13,9 +13,9 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
-from fusec.dialects.dtypes import BOOL, U8
+from fusec.dialects.dtypes import BOOL, I64, U8
 from fusec.dialects.errors import ERRORS_BY_NAME, FusecError, FusecMemoryError
-from fusec.dialects.graph.control import ControlOp
+from fusec.dialects.graph.control import ControlOp, unmet_error
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import (
     Index,
@@ -36,6 +36,7 @@ from fusec.dialects.op import (
     INTEGERS,
     SIZE_NAME,
     TEXT,
+    TEXTS,
     Op,
     any_number,
     list_of,
@@ -229,4 +230,48 @@ class Check(Op):
         return ERRORS_BY_NAME[self.error](self.message, self.location)
 
 
-HOST = Dialect("host", [Alloc, View, Define, Collect, Call, Launch, Gemm, Check])
+class Failure(Op):
+    """An error that a kernel may report, with the values of the sizes that are `shown`.
+
+    It stands for a `host.check` or a `graph.require`, whose parameters it has.
+    """
+
+    name = "host.failure"
+    message = param(TEXT)
+    error = param(one_of(*ERRORS_BY_NAME), "IndexError")
+    is_guess = param(FLAG, False)
+    shown = param(TEXTS, ())
+
+    def check(self) -> None:
+        if self.results or not isinstance(self.parent_op(), Report):
+            raise FusecError("must stand in a host.report, and has no result")
+
+    def failure(self, values: Sequence[int]) -> FusecError:
+        sizes = dict(zip(self.shown, values, strict=False))
+        return unmet_error(self.message, self.error, self.is_guess, sizes, self.location)
+
+
+class Report(Op):
+    """Stops the program if a kernel has failed, as the first element of its operand tells.
+
+    That element is 0, or else counts to one of the failures from 1. The values to show follow it.
+    """
+
+    name = "host.report"
+    traits = traits_def(NoTerminator())
+    arity = 1
+    has_region = True
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [op for op in self.body.ops if isinstance(op, Failure)]
+
+    def check(self) -> None:
+        if self.results or len(self.failures) != len(self.body.ops):
+            raise FusecError("may hold only host.failure ops, and has no result")
+        wanted = Spec((1 + max((len(op.shown) for op in self.failures), default=0),), I64)
+        if spec_of(self.operands[0]) != wanted:
+            raise FusecError(f"takes {wanted}, got {spec_of(self.operands[0])}")
+
+
+HOST = Dialect("host", [Alloc, View, Define, Collect, Call, Launch, Gemm, Check, Failure, Report])

@@ -41,6 +41,8 @@ from fusec.dialects.reducers import Reducer
 LANE = variable("lane")
 THREAD = variable("thread")
 PART = variable("part")
+MOST_SCALARS = 16
+"""The most elements of a local that registers are to hold."""
 
 NAME = Kind[Expr]("a name", lambda v: isinstance(v, Expr) and {v.text} == v.names)
 NAMES = list_of("a list of names", NAME)
@@ -91,7 +93,8 @@ class Kernel(Scope):
 
     The caller gives the buffers and the `sizes`. Before tiling, the grid is the kernel's outer
     domain, and each nest lists the grid's variables among its own to show the order of memory.
-    Tiling sets `work`, an estimate of the instructions that the whole grid runs.
+    Tiling sets `work`, an estimate of the instructions that the whole grid runs. An `outlined`
+    kernel holds loops and branches of the host's, and is scheduled already.
 
     For a GPU, the points may be dealt among `parts` workers, each with its own value of `part`.
     Once `threads` is set, a point is a block of that many, each with its own value of `thread`,
@@ -106,6 +109,7 @@ class Kernel(Scope):
     sizes = param(NAMES, ())
     grid = param(PAIRS, ())
     work = optional(INDEX)
+    outlined = param(FLAG, False)
     parts = optional(INDEX)
     threads = optional(INTEGER)
     cluster = param(INTEGER, 1)
@@ -116,6 +120,11 @@ class Kernel(Scope):
     def built_in_names(self) -> list[str]:
         stated = (PART, self.parts), (THREAD, self.threads)
         return [name.text for name, count in stated if count is not None]
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether its nests work on tiles of its grid, whose schedule passes may still improve."""
+        return self.work is not None and not self.outlined
 
     def binds(self) -> list[str]:
         return [*map(str, self.sizes), *by_name(self.grid), *self.built_in_names]
@@ -160,6 +169,7 @@ class Nest(Scope):
 
     Iterations of the `serial` one may touch the same elements, so they run one at a time.
     The schedule names the one to run across lanes, `vector`, and the short ones to `unroll`.
+    Vectors have at most `lanes` lanes, if that is given.
     In a nest that only transposes, `transposed` is the loop across the lanes that it stores.
     A contraction's micro-kernel has `height` rows. It may pack its second operand into a local,
     `packed_terms` steps of the reduction axis at a time, or else read it in passes of `pass_terms`.
@@ -175,6 +185,7 @@ class Nest(Scope):
     loops = param(PAIRS, ())
     vector = optional(NAME)
     unroll = param(NAMES, ())
+    lanes = optional(INTEGER)
     transposed = optional(NAME)
     height = param(INTEGER, 1)
     packed_terms = param(INTEGER, 0)
@@ -201,16 +212,44 @@ class Nest(Scope):
 
 
 class For(Scope):
-    """Runs its body for `var` from `start` up to, but not at, `stop`."""
+    """Runs its body for `var` from `start` up to, but not at, `stop`.
+
+    One that is `outlined` was the host's. It may be long, and LLVM may unroll or vectorise it.
+    """
 
     name = "loop.for"
     var = param(NAME)
     start = param(INDEX, 0)
     stop = param(INDEX)
     step = param(INDEX, 1)
+    outlined = param(FLAG, False)
 
     def binds(self) -> list[str]:
         return [self.var.text]
+
+
+def _require_truth(value: SSAValue) -> None:
+    if lanes_in(value) != (BOOL, 1):
+        raise FusecError(f"its operand must be an i1, not {value.type}")
+
+
+class While(Scope):
+    """Runs its body again and again, until a `loop.condition` in it ends the loop."""
+
+    name = "loop.while"
+
+
+class Condition(Op):
+    """Ends the `loop.while` whose body it stands in, unless its operand is true."""
+
+    name = "loop.condition"
+    arity = 1
+
+    def check(self) -> None:
+        require_results(self, 0)
+        _require_truth(self.operands[0])
+        if not isinstance(self.parent_op(), While):
+            raise FusecError("must stand directly in a loop.while")
 
 
 class If(Scope):
@@ -222,23 +261,59 @@ class If(Scope):
 
     def check(self) -> None:
         super().check()
-        if self.operands and lanes_in(self.operands[0]) != (BOOL, 1):
-            raise FusecError(f"its operand must be an i1, not {self.operands[0].type}")
+        for operand in self.operands:
+            _require_truth(operand)
+
+
+class Else(Scope):
+    """Runs its body if the `loop.if` before it has not run its own."""
+
+    name = "loop.else"
+
+    def check(self) -> None:
+        super().check()
+        if not isinstance(self.prev_op, If):
+            raise FusecError("must follow a loop.if")
+
+
+class Return(Op):
+    """Leaves the kernel, with the rest of its work undone. It is taken to be rare."""
+
+    name = "loop.return"
+
+    def check(self) -> None:
+        require_results(self, 0)
 
 
 class Local(Op):
     """A buffer of `size` elements that belongs to one point of the grid.
 
-    If it is `padded`, a loop's last vector may be stored whole.
+    If it is `padded`, a loop's last vector may be stored whole. One that is `scalar` has a
+    constant size and is never accessed by vectors, so its elements may live in registers.
     """
 
     name = "loop.local"
     size = param(INDEX)
     padded = param(FLAG, False)
+    scalar = param(FLAG, False)
 
     def check(self) -> None:
         require_results(self, 1)
         element_of(self.result)
+        if self.scalar and not (isinstance(self.size, int) and 0 < self.size <= MOST_SCALARS):
+            raise FusecError(f"a scalar local must have from 1 to {MOST_SCALARS} elements")
+
+
+class Swap(Op):
+    """Makes each of two buffers stand for the memory that the other has stood for."""
+
+    name = "loop.swap"
+    arity = 2
+
+    def check(self) -> None:
+        require_results(self, 0)
+        if element_of(self.operands[0]) is not element_of(self.operands[1]):
+            raise FusecError("its buffers must have the same element type")
 
 
 class Access(Op):
@@ -465,8 +540,8 @@ def written_buffers(kernel: Kernel) -> set[SSAValue]:
     return {
         buffer
         for op in kernel.walk()
-        if isinstance(op, Store | Flag | Combining | Sort)
-        for buffer in (op.operands if isinstance(op, Sort) else op.operands[1:])
+        if isinstance(op, Store | Flag | Combining | Sort | Swap)
+        for buffer in (op.operands if isinstance(op, Sort | Swap) else op.operands[1:])
     }
 
 
@@ -484,7 +559,7 @@ def add_buffer(body: Block, dtype: DType) -> SSAValue:
 LOOP = Dialect(
     "loop",
     [
-        *(Kernel, Nest, For, If, Local),
+        *(Kernel, Nest, For, While, Condition, If, Else, Return, Local, Swap),
         *(Load, Store, Flag, Prefetch, Reduce, Scan, Sort),
         *(Position, Holds, Let, Bounds, Define),
         *lanewise.OPS,

@@ -26,6 +26,7 @@ from fusec.lowering.math.expand import ExpandMath
 from fusec.lowering.to_loops import LowerToLoops
 from fusec.targets.cpu.schedule.collapsing import CpuCollapse
 from fusec.targets.cpu.schedule.gathers import CpuPrefetchGathers
+from fusec.targets.cpu.schedule.outlining.runs import CpuOutlineLoops
 from fusec.targets.cpu.schedule.packing import CpuPack
 from fusec.targets.cpu.schedule.scatters import CpuShareScatters
 from fusec.targets.cpu.schedule.sorting import CpuSort
@@ -213,6 +214,7 @@ class ScheduleForCpu(Lowering):
             *packing,
             self.to_loops(),
             MergeEqualBuffers(),
+            CpuOutlineLoops(),
             *tiling,
             CpuUnitStrides(),
             CpuPrefetchGathers(),
@@ -302,5 +304,5 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(CpuPack, LowerToLoops, MergeEqualBuffers, CpuTile, CpuCollapse, CpuStream, CpuUnitStrides),
     *(ExpandComplex, ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
-    *(ExpandSorts, IsolateSorts, CpuSort, CpuShareScatters, CpuPrefetchGathers),
+    *(ExpandSorts, IsolateSorts, CpuSort, CpuShareScatters, CpuPrefetchGathers, CpuOutlineLoops),
 )

@@ -153,6 +153,16 @@ class WrongGuess(FusecValueError):
     """A guard has found that the call is not of the kind that the function was made for."""
 
 
+def unmet_error(
+    message: str, error: str, is_guess: bool, shown: Mapping[str, int], location: LocationAttr
+) -> FusecError:
+    """Returns the error of a `graph.require` with these parameters."""
+    if is_guess:  # The importer knows a refuted guess by its exact text.
+        return WrongGuess(message, location)
+    detail = f", with {', '.join(f'{x} = {value}' for x, value in shown.items())}" if shown else ""
+    return ERRORS_BY_NAME[error](message + detail, location)
+
+
 class Require(ControlOp):
     """Raises an `error` with the `message` unless the expression `constraint` is at least 0.
 
@@ -173,13 +183,14 @@ class Require(ControlOp):
         message = f"the size {name} must be at least {least}"
         return cls.make((), (), location, constraint=variable(name) - least, message=message)
 
+    @property
+    def shown(self) -> list[str]:
+        """The sizes that its message names, whose values its error shows."""
+        return sorted(names(self.constraint).intersection(re.findall(r"\w+", self.message)))
+
     def failure(self, sizes: Mapping[str, int]) -> FusecError:
-        """Returns the error, with the values of the sizes that its message names."""
-        if self.is_guess:  # The importer knows a refuted guess by its exact text.
-            return WrongGuess(self.message, self.location)
-        named = sorted(names(self.constraint).intersection(re.findall(r"\w+", self.message)))
-        detail = f", with {', '.join(f'{x} = {sizes[x]}' for x in named)}" if named else ""
-        return ERRORS_BY_NAME[self.error](self.message + detail, self.location)
+        shown = {name: sizes[name] for name in self.shown}
+        return unmet_error(self.message, self.error, self.is_guess, shown, self.location)
 
 
 class ForgetShape(ControlOp):

@@ -16,7 +16,7 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
-from fusec._private.llvmlite import free_pass_manager
+from fusec._private.llvmlite import SCALAR_LOOPS, free_pass_manager
 
 compiler_lock = global_compiler_lock
 """The lock that numba holds while it compiles."""
@@ -36,12 +36,16 @@ class _Library(AOTCodeLibrary):  # type: ignore[misc]
 
     on_long_call: Callable[[], None]
     is_kernel: bool
+    has_scalar_loops: bool
 
     def _optimize_functions(self, module: binding.ModuleRef) -> None:
         """Leaves the functions to the module's pipeline."""
 
     def _optimize_final_module(self) -> None:
-        if self.is_kernel:
+        if self.has_scalar_loops:
+            builder = self._codegen.loop_optimizer()
+            passes = builder.getModulePassManager()
+        elif self.is_kernel:
             passes, builder = self._codegen._module_pass_manager()
         else:
             passes, builder = _clean_up_passes(), self._codegen._pass_builder()
@@ -94,6 +98,13 @@ class Compiler(JITCPUCodegen):  # type: ignore[misc]
         options.loop_unrolling = options.loop_interleaving = False
         return binding.create_pass_builder(self._tm, options)
 
+    def loop_optimizer(self) -> binding.PassBuilder:
+        """Builds `O3`, as `numba.njit` does, for the loops that no schedule has vectorised."""
+        options = binding.create_pipeline_tuning_options(speed_level=3)
+        options.loop_vectorization = options.loop_unrolling = options.loop_interleaving = True
+        options.slp_vectorization = False
+        return binding.create_pass_builder(self._tm, options)
+
     def _add_module(self, module: binding.ModuleRef) -> None:
         """Keeps the module from the execution engine, which would never free it."""
 
@@ -106,6 +117,7 @@ class Compiler(JITCPUCodegen):  # type: ignore[misc]
         module.verify()
         library = self.create_library("fusec")
         library.is_kernel, library.on_long_call = is_kernel, on_long_call
+        library.has_scalar_loops = SCALAR_LOOPS in text
         library.add_llvm_module(module)
         library.finalize()
         return library

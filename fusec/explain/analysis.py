@@ -149,10 +149,13 @@ def explain(
     with remarks.collect() as collected:
         Fuse(policy, target, processor).apply(Context(), module := ModuleOp([function]))
     analysis, latest = _Analysis(function, sizes, target), collected.refusals.values()
+    with remarks.collect() as lowering:
+        launches = launches_of(module, policy, target)
     return Report(
         [analysis.kernel(region) for region in analysis.numbers],
         [boundary for region in analysis.numbers for boundary in analysis.boundaries(region)],
         [*(r for r in refusals if r not in latest), *latest],
         analysis.nodes(),
-        launches_of(module, policy, target),
+        launches,
+        loops=list(dict.fromkeys([*collected.loops, *lowering.loops])),
     )

@@ -19,7 +19,7 @@ from fusec.explain.slow_paths import in_machine_code
 from fusec.lowering import calls
 from fusec.lowering.to_loops import LowerToLoops
 from fusec.pipelines import LOWERINGS
-from fusec.programs.sources import enclosing, tag, written_as
+from fusec.programs.sources import enclosing, tag, tags_of, written_as
 
 LIBRARY = "calls the library"
 COPY = "copies a tensor"
@@ -46,6 +46,12 @@ def _describe_waves(region: FusionRegion, packing: Container[Operation]) -> list
         "; ".join(f"{verb} {counted(names.values())}" for verb, names in waves[wave].items())
         for wave in sorted(waves)
     ]
+
+
+def _describe_merged(numbers: list[int]) -> str:
+    if len(numbers) < 2:
+        return "runs all its steps"
+    return f"runs all the steps of kernels {', '.join(map(str, numbers))}"
 
 
 def _launch_ops(module: ModuleOp) -> list[host.Launch | host.Gemm]:
@@ -88,7 +94,11 @@ def launches_of(fused: ModuleOp, policy: str, target: str) -> list[Launch]:
 
     found: list[Launch] = []
     for op in _launch_ops(module):
-        kernel, work = kernels[op.location], works.pop(op.location, SEQUEL)
+        if op.location in kernels:
+            kernel, work = kernels[op.location], works.pop(op.location, SEQUEL)
+        else:
+            merged = sorted({n for x in tags_of(op) if (n := kernels[x]) is not None})
+            kernel, work = next(iter(merged), None), _describe_merged(merged)
         for job in _jobs(op, target):
             found.append(Launch(kernel, work, job, enclosing(op), partial(of_job, job)))
     return found

@@ -133,6 +133,8 @@ class Report:
     """All that a call launches, in order. One in a loop or a branch is listed once."""
     breaks: list[str] = field(default_factory=list)
     """Why a jitted function is traced on every call, or runs unjitted, with the line."""
+    loops: list[str] = field(default_factory=list)
+    """What has become of each loop, and why."""
 
     def launches_by_kernel(self) -> dict[int | None, list[Launch]]:
         found: dict[int | None, list[Launch]] = defaultdict(list)
@@ -166,6 +168,8 @@ class Report:
         sections += (kernel.describe(by_kernel[kernel.number]) for kernel in self.kernels)
         if by_kernel[None]:
             sections.append("\n".join(["Other launches:", *map(str, by_kernel[None])]))
+        if self.loops:
+            sections.append("\n".join(["Loops:", *self.loops]))
         if self.boundaries:
             sections.append("\n".join(["Not fused:", *map(str, self.boundaries)]))
         if slow_paths := self.slow_paths:
@@ -204,6 +208,7 @@ def joined(reports: Iterable[Report]) -> Report:
             x if x.kernel is None else replace(x, kernel=first + x.kernel) for x in report.launches
         )
         whole.refusals.extend(report.refusals)
+        whole.loops.extend(report.loops)
         for node in report.nodes:
             kernel = None if node.kernel is None else first + node.kernel
             whole.nodes.append(Node(node.label, kernel, [first_node + n for n in node.sources]))

@@ -25,6 +25,7 @@ def _drop_stationary(loop: scf.ForOp) -> None:
     new.location, results = loop.location, list(loop.iter_args)
     for n, result in zip(moving, new.results, strict=True):
         results[n] = result
+    new.attributes.update(loop.attributes)
     Rewriter.replace_op(loop, new, results)
 
 

@@ -4,7 +4,7 @@ import gc
 from functools import partial
 
 from fusec.dialects import loop
-from fusec.dialects.index import product
+from fusec.dialects.index import names, product
 from fusec.lowering.deduplication.canonical import fingerprint
 from fusec.lowering.math.expand import expand_math
 from fusec.pipelines import BUFFER_PLANNERS, ScheduleForCpu
@@ -26,12 +26,21 @@ def _finish_and_emit(kernel: loop.Kernel, polls: bool, symbol: str) -> str:
     return llvm_ir_of(kernel, symbol, polls)
 
 
+def _is_open_ended(kernel: loop.Kernel) -> bool:
+    """Returns whether data decides how many steps any of the kernel's loops takes."""
+    ops = list(kernel.walk())
+    from_data = {op.var.text for op in ops if isinstance(op, loop.Let)}
+    counts = (names(op.stop) for op in ops if isinstance(op, loop.For))
+    return any(isinstance(op, loop.While) for op in ops) or any(x & from_data for x in counts)
+
+
 def _compile(kernel: loop.Kernel) -> CompiledKernel:
     assert kernel.work is not None
     tasks = product(extent for _, extent in kernel.grid)
     facts = tuple(map(str, kernel.sizes)), tasks, kernel.work, scratch_bytes(kernel)
+    polling = kernel.outlined, kernel.outlined and _is_open_ended(kernel)
     symbol = request(fingerprint(kernel), partial(_finish_and_emit, kernel, False))
-    return CompiledKernel(symbol, *facts)
+    return CompiledKernel(symbol, *facts, *polling)
 
 
 def _polling_address(source: Source, policy: str, symbol: str) -> int:

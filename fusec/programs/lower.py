@@ -6,15 +6,18 @@ from dataclasses import replace
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
 
 from fusec.dialects import host, loop
-from fusec.dialects.control import host_ops
+from fusec.dialects.control import bound_in, host_ops
 from fusec.dialects.fusion import FusionRegion
+from fusec.dialects.index import Index, product
 from fusec.lowering.calls import kernels
 from fusec.pipelines import Lowering
-from fusec.programs.sources import tag
-from fusec.programs.summaries import summarize_all, summarize_copy
-from fusec.runtime.observing import set_summary
+from fusec.programs.sources import tag, tags_of
+from fusec.programs.summaries import summarize_all, summarize_copy, summarize_merged
+from fusec.runtime.observing import Summary, Work, set_summary
+from fusec.transforms.control.bounds import BoundSizes, loops_around
 
 
 def lower(function: FuncOp, policy: str, lowering: Lowering) -> dict[str, loop.Kernel]:
@@ -29,14 +32,26 @@ def lower(function: FuncOp, policy: str, lowering: Lowering) -> dict[str, loop.K
     regions = [op for op in host_ops(body) if isinstance(op, FusionRegion)]
     summaries = summarize_all(function, regions)
     numbers = {tag(region, number): number for number, region in enumerate(regions)}
+    bounds = BoundSizes(function, guess=1)  # A floor may be too low, but never too high.
+    counts = [[bounds.typical_count(x, ()) for x in loops_around(op)] for op in regions]
     del regions
     rest.apply(Context(), module)
-    seen = Counter[int]()
+    seen, hidden = Counter[int](), bounds.taken - bound_in(function)
+
+    def repeated(number: int, launch: Operation) -> tuple[Summary, Index]:
+        """Returns a kernel's summary, and the times that it typically runs in an outlined one."""
+        own = counts[number][: len(counts[number]) - len([*loops_around(launch)])]
+        work = Work[Index](*(bounds.typical(x, hidden) for x in summaries[number].work))
+        return summaries[number]._replace(work=work), bounds.typical(product(own), hidden)
+
     for op in host_ops(function.body.block):
         if isinstance(op, host.Launch | host.Gemm) and op.location in numbers:
             number = numbers[op.location]
             set_summary(op, summaries[number], seen[number])
             seen[number] += 1
+        elif isinstance(op, host.Launch) and (tags := numbers.keys() & tags_of(op)):
+            parts = [repeated(number, op) for number in sorted(numbers[x] for x in tags)]
+            set_summary(op, summarize_merged(op, parts), 0)
         elif isinstance(op, host.Launch | host.Gemm):
             set_summary(op, summarize_copy(op), 0)
     function.detach()

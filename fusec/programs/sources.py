@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import NameLoc, StringAttr
+from xdsl.dialects.builtin import ArrayAttr, FusedLoc, NameLoc, StringAttr
 from xdsl.ir import Attribute, Operation
 
 from fusec.dialects.control import STRUCTURED, is_zero_trip_guard
@@ -21,6 +21,13 @@ def tag(op: Operation, number: int) -> Attribute:
     """Gives the op a location of its own, which every launch that is made from it inherits."""
     op.location = NameLoc(StringAttr(f"{op.name} {number}"), op.location)
     return op.location
+
+
+def tags_of(launch: Operation) -> list[Attribute]:
+    """Returns a launch's tag, or that of each launch whose place it has taken."""
+    location = launch.location
+    is_merged = isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr)
+    return list(location.locations) if is_merged else [location]  # type: ignore[attr-defined]
 
 
 def at_place(op: Operation) -> str:

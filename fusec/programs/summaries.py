@@ -113,3 +113,32 @@ def summarize_copy(launch: Operation) -> Summary:
     nbytes, tensors = sum(spec_of(x).nbytes for x in written), _tensors(written)
     within, work = tuple(enclosing(launch)), Work(nbytes, nbytes, 0, 0)
     return Summary(ops=("copy",), within=within, reads=tensors, writes=tensors, work=work)
+
+
+def summarize_merged(launch: host.Launch, parts: Sequence[tuple[Summary, Index]]) -> Summary:
+    """Returns the summary of a launch that runs these kernels, each a number of times.
+
+    What it passes from one step to the next stays in cache, so only its operands count as moved.
+    """
+    summaries = [summary for summary, _ in parts]
+    written = [x for call in launch.calls for x in call.written]
+    read = [x for call in launch.calls for x in call.operands if x not in written]
+    total = Work[Index](*(sum(x.work[n] * times for x, times in parts) for n in range(4)))
+    work = total._replace(
+        bytes_read=minimum(total.bytes_read, sum(spec_of(x).nbytes for x in read)),
+        bytes_written=minimum(total.bytes_written, sum(spec_of(x).nbytes for x in written)),
+    )
+    return Summary(
+        min(x.number for x in summaries),
+        tuple(dict.fromkeys(name for x in summaries for name in x.fusions)),
+        tuple(name for x in summaries for name in x.ops),
+        tuple(dict.fromkeys(line for x in summaries for line in x.lines)),
+        tuple(dict.fromkeys(node for x in summaries for node in x.nodes)),
+        tuple(enclosing(launch)),
+        (),
+        _tensors(read),
+        _tensors(written),
+        work,
+        sum(x.bytes_fetched for x in summaries),
+        summaries[0].bytes_fetched_by_all,
+    )

@@ -56,6 +56,12 @@ def unmet(op: Require, value: Number, known: Names, frame: int) -> NoReturn:
     raise op.failure(sizes)
 
 
+def reported(op: host.Report, record: Number, frame: int) -> NoReturn:
+    words = ctypes.c_int64 * spec_of(op.operands[0]).size  # type: ignore[operator]
+    number, *values = words.from_address(read(frame, record))
+    raise op.failures[number - 1].failure(values)
+
+
 def refuse(op: host.Alloc, size: Number, known: Names, frame: int) -> NoReturn:
     """Raises the error for memory that cannot be had."""
     room = "the memory that is left" if 0 <= read(frame, size) <= MAX_TENSOR_BYTES else "any memory"

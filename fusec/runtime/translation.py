@@ -167,6 +167,10 @@ class Translator(ABC):
             case host.Check():
                 flag = code.define(Opcode.LOAD_BYTE, self._on_host(op.operands[0]))
                 code.emit(Opcode.GUARD, 0, flag, self._callback(callbacks.fail, op.failure))
+            case host.Report():
+                record = self._on_host(op.operands[0])
+                failure = self._callback(callbacks.reported, op, record)
+                code.emit(Opcode.GUARD, 0, code.define(Opcode.LOAD_WORD, record), failure)
             case control.Size():
                 return [[self._checked(op, size(op.value))]]
             case control.Holds():

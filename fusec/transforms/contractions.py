@@ -14,8 +14,10 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Cast
 from fusec.dialects.graph.movement import beneath_views
 from fusec.dialects.graph.reductions import Sum
+from fusec.dialects.index import product
 from fusec.dialects.target import target_of
 from fusec.transforms.constants import is_constant
+from fusec.transforms.control.bounds import BoundSizes, is_in_loop
 from fusec.transforms.patterns import Identity, Pattern, PatternPass, producer
 from fusec.transforms.samples import SampleContraction
 
@@ -25,6 +27,8 @@ FEWEST_THIN_TERMS = 12
 """The shortest reduction at which part-filled vectors beat the shuffles of a plain sum."""
 LONGEST_UNWIDENED_SUM = 2048
 """The longest reduction that needs no wide accumulator: each lane adds a few hundred terms."""
+PLAIN_TERM_COST = 8
+"""The operations that a term of a plain sum takes: two loads, a product and an addition."""
 
 
 def is_weight(op: Contract) -> bool:
@@ -48,6 +52,18 @@ def summed(op: Contract, terms: Tensor, axes: Sequence[int]) -> Tensor:
     sizes, count = Sizes(function_around(op)), op.size_along(op.reduced_axes)
     is_plain = op.spec.dtype.is_float and sizes.at_most(count, LONGEST_UNWIDENED_SUM)
     return terms.apply(Sum, axes=tuple(axes), plain=is_plain, contracts=target_of(op).is_gpu)
+
+
+def _is_a_small_step(op: Contract) -> bool:
+    """Returns whether the op is in a loop, and as a plain sum takes little time beside a launch.
+
+    The whole loop may then become one kernel.
+    """
+    if target_of(op).is_gpu or op.blocked or op.is_mixed or not is_in_loop(op):
+        return False
+    costs = costs_of(op)
+    most = costs.serial_operations // NEGLIGIBLE // PLAIN_TERM_COST
+    return BoundSizes(function_around(op)).is_typically_within(product(op.domain), most)
 
 
 class PutColumnsSecond(Identity[Contract]):
@@ -85,6 +101,8 @@ class ExpandThinContraction(ExpandContraction):
     """contract(a, b) = sum(a * b), where there is too little reuse to pay for packing."""
 
     def is_kept(self, op: Contract) -> bool:
+        if _is_a_small_step(op):
+            return False
         sizes = Sizes(function_around(op))
         columns, rows = op.long_axes[-1], op.size_along(op.row_axes)
         if not sizes.at_least(op.domain[columns], FEWEST_COLUMNS):

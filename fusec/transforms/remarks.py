@@ -16,6 +16,7 @@ class Remarks:
     fired: Counter[str] = field(default_factory=Counter)
     refusals: dict[Operation, str] = field(default_factory=dict)
     slow_paths: list[str] = field(default_factory=list)
+    loops: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         counts = (f"{count:6d} {name}" for name, count in sorted(self.fired.items()))
@@ -44,6 +45,13 @@ def record_slow_path(what: str) -> None:
     """Notes that the kernel at hand does something the slow way, which `explain` then shows."""
     if (remarks := _active.get()) is not None:
         remarks.slow_paths.append(what)
+
+
+def record_loop(op: Operation, what: str) -> None:
+    """Notes what has become of a loop. `what` goes on from "the loop" as a sentence."""
+    if (remarks := _active.get()) is not None:
+        place = "".join(f" at {place}" for place in places(op.location)[:1])
+        remarks.loops.append(f"the {op.name.removeprefix('scf.')} loop{place} {what}")
 
 
 def record_refusal(pattern: str, op: Operation, reason: str) -> None:

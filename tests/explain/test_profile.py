@@ -88,7 +88,7 @@ def test_each_size_counts_with_its_own_work_on_any_target(rates, name, request, 
 
 
 def test_a_loop_counts_each_step_at_the_size_that_it_binds(rates):
-    rows = profiled(fusec.compile(GROWING), np.array(6)).kernels
+    rows = profiled(fusec.compile(GROWING, target="numba"), np.array(6)).kernels
     (row,) = (row for row in rows if "graph.sum" in row.ops)
     assert (row.calls, row.size_count, row.operations) == (5, 5, 2 * (1 + 2 + 3 + 4 + 5))
     assert row.within[0].startswith("the for loop")

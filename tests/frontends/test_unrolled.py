@@ -37,7 +37,7 @@ def check(f, *arguments, **options):
 @pytest.mark.parametrize("step", STEPS.strip().splitlines())
 def test_similar_steps_are_tiled_once(step, normal, monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEC_CACHE_DIR", str(tmp_path))
-    tiled = record(monkeypatch, tile._Tiler, "run")
+    tiled = record(monkeypatch, tile.Tiler, "run")
     M, x = normal(70, 210), normal(1000)
     check(unrolled(step, 60), M, x)
     assert 0 < len(tiled) <= 6
@@ -102,7 +102,7 @@ def test_a_step_of_a_stencil_stores_once(normal):
 
 def test_layers_that_differ_in_a_scale_are_tiled_once(normal, monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEC_CACHE_DIR", str(tmp_path))
-    tiled = record(monkeypatch, tile._Tiler, "run")
+    tiled = record(monkeypatch, tile.Tiler, "run")
 
     def layers(x, *weights):
         for k, w in enumerate(weights):

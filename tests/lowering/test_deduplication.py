@@ -21,7 +21,7 @@ def layers(count):
 
 def test_more_equal_layers_are_no_more_to_stage_or_to_tile(monkeypatch, normal, tmp_path):
     monkeypatch.setenv("FUSEC_CACHE_DIR", str(tmp_path))
-    work = [record(monkeypatch, to_loops, "read_plan"), record(monkeypatch, tile._Tiler, "run")]
+    work = [record(monkeypatch, to_loops, "read_plan"), record(monkeypatch, tile.Tiler, "run")]
     x, weights, counts = normal(40, 32), [normal(32, 32) / 6 for _ in range(7)], []
     for count in (3, 7):
         expected = layers(count)(x.astype(float), weights)

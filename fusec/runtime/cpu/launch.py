@@ -18,7 +18,15 @@ from fusec.runtime.cpu.ir_builder import (
     subroutine,
 )
 from fusec.runtime.cpu.signals import RAISED, Watch
-from fusec.runtime.cpu.state import Instruction, State, Table, call_python, count_work, integer_in
+from fusec.runtime.cpu.state import (
+    WORK_TO_WATCH,
+    Instruction,
+    State,
+    Table,
+    call_python,
+    count_work,
+    integer_in,
+)
 from fusec.runtime.cpu.threads import Call, Job, Pool
 from fusec.targets.cpu.cores import MAX_THREADS
 from fusec.targets.cpu.description import default_cpu
@@ -31,6 +39,8 @@ LONGEST_ITEM = 100_000_000
 MOST_ITEMS = 1 << 18
 LONGEST_TASK = 4_000_000_000
 """The work, about 50 ms of one core at best, above which a task must poll for signals."""
+ALWAYS_POLLS = -1
+"""The `polling` of a kernel that has no other version."""
 
 
 class Limits(Fields):
@@ -84,7 +94,8 @@ class Tasks(NamedTuple):
     work: Number
     most_threads: int = MAX_THREADS
     polling: int = 0
-    """A Python function that returns the address of the kernel's polling version, or 0."""
+    """A Python function that returns the address of the kernel's polling version, 0 if there is
+    none, or ALWAYS_POLLS."""
 
     @property
     def operands(self) -> list[Number]:
@@ -118,10 +129,27 @@ def start_workers(code: Code, state: Word) -> Word:
     return code.word(0)
 
 
+@subroutine
+def _poll_within_task(code: Code, state: Word, thread: Word) -> Word:
+    """Polls for a kernel. The call is long by now, whatever its estimate of work has said."""
+    with code.when(thread.equals(0)):
+        count_work(code, state, code.word(WORK_TO_WATCH))
+        _watch_job(state)
+    return threads.poll(code, state, thread)
+
+
+def _watch_job(state: Word) -> None:
+    watch = state.at(State.WATCH)
+    is_watched = state[State.HAS_WRITTEN].equals(0) & watch[Watch.DEADLINE].differs(0)
+    state[Job.WATCH] = is_watched.choose(watch, 0)
+
+
 def _kernel_for(code: Code, state: Word, launch: Instruction, call: Instruction) -> Word:
     """Returns the call's kernel, or its polling version if a single task would delay Ctrl-C."""
     kernel, longest = Variable(code, call[_Listed.KERNEL]), launch[Limits.LONGEST_TASK]
-    is_watched = state[State.HAS_WRITTEN].equals(0) & call[_Listed.POLLING].differs(0)
+    is_watched = state[State.HAS_WRITTEN].equals(0) & (call[_Listed.POLLING] > 0)
+    with code.when(call[_Listed.POLLING].equals(ALWAYS_POLLS)):
+        state[Job.POLL] = address_of_subroutine(code, _poll_within_task)
     with (
         code.when(is_watched & (call[_Listed.WORK] > longest - 1)),
         code.when(call[_Listed.WORK] // longest > call[_Listed.TASKS] - 1),
@@ -129,7 +157,7 @@ def _kernel_for(code: Code, state: Word, launch: Instruction, call: Instruction)
         kernel.set(integer_in(code, call_python(code, state, call[_Listed.POLLING], launch.frame)))
         with code.when(kernel.get().equals(-1)):
             code.return_(RAISED)
-        state[Job.POLL] = address_of_subroutine(code, threads.poll)
+        state[Job.POLL] = address_of_subroutine(code, _poll_within_task)
     return kernel.get()
 
 
@@ -166,8 +194,7 @@ def _run_in_items(code: Code, state: Word, address: Word) -> Word:
     with code.when(is_parallel & may_stop), code.when(start_workers(code, state)):
         code.return_(RAISED)
     count_work(code, state, launch[Limits.WORK])
-    watch = state.at(State.WATCH)
-    state[Job.WATCH] = (may_stop & watch[Watch.DEADLINE].differs(0)).choose(watch, 0)
+    _watch_job(state)
     is_done = Variable(code, 0)
     with code.when(is_parallel), code.either(table[Table.PARALLEL]) as (then, otherwise):
         with then:
@@ -187,9 +214,11 @@ def emit_launch(code: Code, state: Word, launch: Instruction) -> Word:
     with code.either(work < _work_per_thread(state, launch) * 2) as (then, otherwise):
         with then:
             count_work(code, state, work.at_least(0))
+            state[Job.POLL] = address_of_subroutine(code, _poll_within_task)
             with _each_call(code, launch) as call:
                 given = call.operands.at(len(_Listed)), 0, call[_Listed.TASKS], state[Job.SCRATCH]
                 code.call(call[_Listed.KERNEL], launch.frame, *given, state, 0)
+            status.set(state[Job.STATUS])
         with otherwise:
             status.set(_run_in_items(code, state, launch.address))
     return status.get()

@@ -22,6 +22,9 @@ class CompiledKernel:
     tasks: Index
     work: Index
     scratch_bytes: Index
+    always_polls: bool = False
+    is_open_ended: bool = False
+    """If true, data decides how many steps its loops take, so `work` may be far too little."""
 
     @property
     def address(self) -> int:

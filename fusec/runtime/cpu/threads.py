@@ -140,7 +140,7 @@ def emit_drain(code: Code, pool: Word, thread: Word) -> None:
         ):
             _spin(code, spins)
             with code.when((spins.get() % SPINS_PER_YIELD).equals(0)):
-                poll(code, job, thread)
+                code.call(job[Job.POLL], job, thread)
 
 
 def _spin(code: Code, spins: Variable) -> None:

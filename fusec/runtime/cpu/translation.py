@@ -145,7 +145,8 @@ class CpuTranslator(Translator):
             )
         parameters = [*map(self._word, call.operands), *sizes]
         tasks = self._checked(call, tasks)
-        return Tasks(kernel.address, parameters, tasks, work, polling=self.callbacks[kernel])
+        polling = launch.ALWAYS_POLLS if kernel.always_polls else self.callbacks[kernel]
+        return Tasks(kernel.address, parameters, tasks, work, polling=polling)
 
     def _multiply(self, op: host.Gemm) -> None:
         addresses = [self._word(x) + at for x, at in operands_of(op, self.size)]

@@ -6,9 +6,13 @@ runs the tasks from `begin` up to `end`. `parameters` says which word of `frame`
 address, and then each size. `scratch` is private to the calling thread.
 """
 
+from collections.abc import Callable
+from contextlib import nullcontext
+
 from xdsl.dialects import arith, math, memref, vector
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from fusec._private.llvmlite import SCALAR_LOOPS
 from fusec._private.xdsl import walk
 from fusec.dialects import lanewise, loop
 from fusec.dialects.dtypes import F16
@@ -20,7 +24,7 @@ from fusec.targets.cpu.emitter.dot_instructions import emit_dot
 from fusec.targets.cpu.emitter.gathers import load
 from fusec.targets.cpu.emitter.indices import Builder
 from fusec.targets.cpu.emitter.memory import MemoryAccess
-from fusec.targets.cpu.emitter.polling import POLL_TYPES, Poller
+from fusec.targets.cpu.emitter.polling import POLL_TYPES, Poller, has_long_loops, is_outlined_loop
 from fusec.targets.cpu.emitter.text import (
     HALF,
     I1,
@@ -71,7 +75,7 @@ def _local_offsets(kernel: loop.Kernel) -> tuple[dict[loop.Local, Index], Index]
     end: Index = 0
     line_bytes = target_of(kernel).line_bytes
     for op in kernel.body.ops:
-        if isinstance(op, loop.Local):
+        if isinstance(op, loop.Local) and not op.scalar:
             offsets[op] = end
             end += round_up(op.size * loop.element_of(op.result).numpy.itemsize, line_bytes)
     return offsets, end
@@ -103,9 +107,27 @@ class _BodyEmitter:
         buffers = [*kernel.body.args, *(local.result for local in _local_offsets(kernel)[0])]
         self.values: dict[SSAValue, Value] = dict(zip(buffers, builder.arguments, strict=False))
         *sizes, begin, end = builder.arguments[len(buffers) :][: len(kernel.sizes) + 2]
-        self.poller = Poller(builder, *builder.arguments[-2:]) if polls else None
+        self.poller = Poller(builder, kernel, *builder.arguments[-2:]) if polls else None
         builder.names.update(zip(map(str, kernel.sizes), sizes, strict=True))
+        self.is_outlined = kernel.outlined
+        self.exits: list[Callable[[Value], None]] = []
+        """For each `loop.while` that is being emitted, the function that emits its exit."""
+        self.swapped = {x for op in walk(kernel) if isinstance(op, loop.Swap) for x in op.operands}
+        """The buffers whose entry in `values` is a cell, which holds their address."""
+        for buffer in (x for x in buffers if x in self.swapped):
+            builder.store(self.values[buffer], cell := builder.alloca(POINTER))
+            self.values[buffer] = cell
 
+        if kernel.outlined and not kernel.grid:
+            self._block(kernel.body)
+        else:
+            self._tasks(kernel, begin, end)
+        if any(isinstance(op, loop.Store) and op.stream != 0 for op in kernel.walk()):
+            _order_streamed_stores(builder)
+        builder.write("ret void")
+
+    def _tasks(self, kernel: loop.Kernel, begin: Value, end: Value) -> None:
+        builder = self.builder
         with builder.loop(begin, end, I64(1), self.scopes[kernel]) as task:
             grid = list(loop.by_name(kernel.grid).items())
             for name, extent in reversed(grid[1:]):
@@ -114,13 +136,16 @@ class _BodyEmitter:
                 task = builder.binary("udiv", task, count)
             builder.names.update({name: task for name, _ in grid[:1]})
             self._block(kernel.body)
-        if any(isinstance(op, loop.Store) and op.stream != 0 for op in kernel.walk()):
-            _order_streamed_stores(builder)
-        builder.write("ret void")
+            if self.poller is not None and kernel.outlined and has_long_loops(kernel):
+                self.poller.after_step()
+
+    def _value(self, value: SSAValue) -> Value:
+        found = self.values[value]
+        return self.builder.load(POINTER, found) if value in self.swapped else found
 
     def _block(self, block: Block) -> None:
         for op in block.ops:
-            operands = [self.values[operand] for operand in op.operands]
+            operands = [*map(self._value, op.operands)]
             emit = self._loop_op if op.name.startswith("loop.") else self._value_op
             if (result := emit(op, operands)) is not None:
                 self.values[op.results[0]] = result
@@ -148,23 +173,59 @@ class _BodyEmitter:
                 if op.may_be_close and op.extent is not None:
                     builder.extents[op.var.text] = op.extent
             case loop.For():
-                start, stop, step = map(builder.index, (op.start, op.stop, op.step))
-                with builder.loop(start, stop, step, self.scopes[op]) as counter:
-                    builder.let(op.var.text, counter)
-                    self._block(op.body)
-                if self.poller is not None:
-                    self.poller.after_loop(start, stop)
+                self._for(op)
+            case loop.While():
+                self._while(op)
+            case loop.Condition():
+                self.exits[-1](operands[0])
             case loop.If():
-                condition = builder.holds(op.when, 1) or I1(1)
-                if operands:
-                    condition = builder.binary("and", condition, *operands)
-                with builder.when(condition, scope=self.scopes[op]):
-                    self._block(op.body)
-            case loop.Local():
+                self._if(op, operands)
+            case loop.Return():
+                builder.write("ret void")
+            case loop.Swap():
+                for buffer, address in zip(op.operands, operands[::-1], strict=True):
+                    builder.store(address, self.values[buffer])
+            case loop.Local() if op.scalar:
+                nbytes = loop.element_of(op.result).numpy.itemsize
+                return builder.alloca(I8, f", i64 {op.size * nbytes}, align {nbytes}")
+            case loop.Local() | loop.Else():
                 pass
             case _:
                 return self._value_op(op, operands)
         return None
+
+    def _for(self, op: loop.For) -> None:
+        builder, poller = self.builder, self.poller
+        start, stop, step = map(builder.index, (op.start, op.stop, op.step))
+        is_final = self.is_outlined and not op.outlined
+        with (
+            poller.over(op, start, stop) if poller else nullcontext((start, stop)) as part,
+            builder.loop(*part, step, self.scopes[op], is_final) as counter,
+        ):
+            builder.let(op.var.text, counter)
+            self._block(op.body)
+            if poller is not None and op.outlined and has_long_loops(op):
+                poller.after_step()
+
+    def _while(self, op: loop.While) -> None:
+        with self.builder.endless_loop(self.scopes[op]) as leave_unless:
+            self.exits.append(leave_unless)
+            self._block(op.body)
+            self.exits.pop()
+            if self.poller is not None:
+                self.poller.after_step()
+
+    def _if(self, op: loop.If, operands: list[Value]) -> None:
+        builder = self.builder
+        condition = builder.holds(op.when, 1) or I1(1)
+        if operands:
+            condition = builder.binary("and", condition, *operands)
+        if isinstance(otherwise := op.next_op, loop.Else):
+            for is_true in builder.both_ways(condition):
+                self._block(op.body if is_true else otherwise.body)
+            return
+        with builder.when(condition, isinstance(op.body.last_op, loop.Return), self.scopes[op]):
+            self._block(op.body)
 
     def _load(self, op: loop.Load, buffer: Value, lanes: int) -> Value:
         """Emits a load, or reuses an equal one. LLVM could not merge two that have branches."""
@@ -260,11 +321,14 @@ def _body_attributes(kernel: loop.Kernel) -> str:
     kept = (op.value.owner for op in kernel.walk() if isinstance(op, memref.StoreOp))
     has_tiles = any(isinstance(op, math.FmaOp | lanewise.Dot) for op in kept)
     aligned = f"alignstack({target_of(kernel).line_bytes}) {_BODY_ATTRIBUTES}"
+    if kernel.outlined and (kernel.grid or any(map(is_outlined_loop, walk(kernel)))):
+        return f'{aligned} "{SCALAR_LOOPS}"'
     return _BODY_ATTRIBUTES if has_tiles else aligned
 
 
 def emit_kernel(kernel: loop.Kernel, module: Module, symbol: str, polls: bool = False) -> None:
     """Emits the kernel. Its body is a separate function, since only arguments can be `noalias`."""
+    polls |= kernel.outlined
     types = [POINTER, POINTER, I64, I64, POINTER, *POLL_TYPES * polls]
     builder = Builder(module, symbol, types, "nounwind")
     frame, parameters, begin, end, scratch, *caller = builder.arguments

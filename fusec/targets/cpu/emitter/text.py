@@ -15,6 +15,9 @@ from fusec.targets import llvm_types
 RARE = "rare"
 """The scope of the blocks that seldom run."""
 _RARELY_TRUE = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+_LEFT_ALONE = (
+    '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.isvectorized", i32 1}}'
+)
 
 
 class Type:
@@ -289,7 +292,12 @@ class Function:
         return self.effect(value.type, f"phi {value.type.text} {', '.join(incoming)}")
 
     @contextmanager
-    def loop(self, start: Value, stop: Value, step: Value, scope: str = "") -> Iterator[Value]:
+    def loop(
+        self, start: Value, stop: Value, step: Value, scope: str = "", is_final: bool = False
+    ) -> Iterator[Value]:
+        """Emits a counted loop. If it `is_final`, LLVM neither unrolls nor vectorises it."""
+        if is_final:
+            self.module.globals["!0"] = _LEFT_ALONE
         entry, body, done = self._label, self._new_block(scope), self._new_block()
         self._branch(self.compare("icmp slt", start, stop), body, done)
         with self._arm(body, done):
@@ -297,4 +305,19 @@ class Function:
             following = self.binary("add nsw", counter, step)
             incoming = f"[{start.name}, %{entry}], [{following.name}, %{self._label}]"
             self._blocks[body].insert(0, f"{counter.name} = phi i64 {incoming}")
-            self._branch(self.compare("icmp slt", following, stop), body, done)
+            goes_on = self.compare("icmp slt", following, stop)
+            self._branch(goes_on, body, done, ", !llvm.loop !0" * is_final)
+
+    @contextmanager
+    def endless_loop(self, scope: str = "") -> Iterator[Callable[[Value], None]]:
+        """Emits a loop, and yields a function that emits its exit for where a value is false."""
+        body, done = self._new_block(scope), self._new_block()
+
+        def leave_unless(condition: Value) -> None:
+            self._branch(condition, following := self._new_block(), done)
+            self._enter(following)
+
+        self.write(f"br label %{body}")
+        with self._arm(body, done):
+            yield leave_unless
+            self.write(f"br label %{body}")

@@ -180,7 +180,7 @@ class CpuCollapse(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         select_cpu(op)
         for kernel, calls in calls_by_kernel(op).items():
-            for nest in kernel.nests() if kernel.work is not None else ():
+            for nest in kernel.nests() if kernel.is_tiled else ():
                 collapse_padded_run(nest)
                 if (version := _version_to_collapse(nest, calls[0])) is not None:
                     _collapse(version)

@@ -117,7 +117,7 @@ class CpuPrefetchGathers(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         select_cpu(op)
         for kernel, calls in calls_by_kernel(op).items():
-            gathers = kernel.work is not None and any(nest.gathered for nest in kernel.nests())
+            gathers = kernel.is_tiled and any(nest.gathered for nest in kernel.nests())
             if gathers and not contractions_in(kernel) and _prefetch_gathers(kernel, calls):
                 arguments = [(x.operands, size_arguments(kernel, x) | _limits(x)) for x in calls]
                 replace_calls(kernel, calls, arguments)

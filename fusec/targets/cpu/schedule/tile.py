@@ -67,7 +67,7 @@ from fusec.targets.cpu.schedule.transposing import deferring_nest, is_deferrable
 from fusec.targets.cpu.schedule.work import estimate_work
 
 
-class _Tiler:
+class Tiler:
     def __init__(
         self,
         kernel: loop.Kernel,
@@ -328,7 +328,7 @@ class CpuTile(ModulePass):
             adjust_tile_shape(kernel, shape := contraction_tile_shape(kernel, sizes), sweeps)
         else:
             shape = choose_tile_shape(kernel, sizes, splits)
-        tiler = _Tiler(kernel, shape, operands, sweeps, sizes)
+        tiler = Tiler(kernel, shape, operands, sweeps, sizes)
         tiler.run()
         add_contraction_locals(kernel, shape, sizes)
         for sweep in sweeps:

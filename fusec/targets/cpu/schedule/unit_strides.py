@@ -315,7 +315,7 @@ class CpuUnitStrides(ModulePass):
         select_cpu(op)
         for kernel in kernels(op).values():
             origin = dict.fromkeys(bound_names(kernel), 0)
-            for nest in kernel.nests() if kernel.work is not None else ():
+            for nest in kernel.nests() if kernel.is_tiled else ():
                 if _is_a_map(nest):
                     for part in _split_by_conditions(nest, origin, MOST_PARTS):
                         rewriter = _Rewriter(part, origin)

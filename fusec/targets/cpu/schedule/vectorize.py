@@ -80,7 +80,7 @@ def _accesses(nest: loop.Nest) -> list[loop.Access]:
     ]
 
 
-def _data_bits(nest: loop.Nest) -> int:
+def data_bits(nest: loop.Nest) -> int:
     """Returns the width of the widest elements that differ from lane to lane."""
     accesses = _accesses(nest)
     varying = [op for op in accesses if str(nest.vector) in names(op.at)] or accesses
@@ -110,7 +110,7 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
     if nest.vector is None:
         return 1
     accesses = _accesses(nest)
-    lanes = min(vector_bits // _data_bits(nest), WIDEST_VECTOR)
+    lanes = min(vector_bits // data_bits(nest), WIDEST_VECTOR)
     # LLVM keeps more bools than a register has bytes in a scalar each.
     has_bools = any(
         isinstance(op, loop.Reduce) and Accumulator.of(op).dtype is BOOL for op in accesses
@@ -120,7 +120,8 @@ def _lane_count(nest: loop.Nest, vector_bits: int) -> int:
         most = lanes
     if any(likely_steps(coefficient(op.at, nest.vector.text)) for op in accesses):
         most = lanes  # A load is emitted once for each of its likely strides.
-    cost = body_cost(nest)
+    most = min(most, nest.lanes or most)
+    lanes, cost = min(lanes, most), body_cost(nest)
     extent = nest.extents[nest.vector.text]
     streamed = [op for op in accesses if isinstance(op, loop.Store) and op.stream != 0]
     combining = (op for op in accesses if isinstance(op, loop.Combining))
@@ -153,7 +154,7 @@ def _edge_lanes(nest: loop.Nest, lanes: int, vector_bits: int) -> int:
     )
     if needs_whole_vectors or isinstance(nest.extents.get(str(nest.vector), 1), int):
         return lanes
-    return min(lanes, vector_bits // _data_bits(nest))
+    return min(lanes, vector_bits // data_bits(nest))
 
 
 def _unrolled_positions(nest: loop.Nest) -> list[dict[str, Index]]:
@@ -256,7 +257,7 @@ class _NestVectorizer:
 
     def _open_block(self, scalars: ScalarBuilder) -> None:
         self.narrow = {
-            key: accumulator_across_lanes(key[0], scalars, self.lanes, _data_bits(self.nest))
+            key: accumulator_across_lanes(key[0], scalars, self.lanes, data_bits(self.nest))
             for key in self._keys(0)
         }
 
@@ -293,7 +294,7 @@ class _NestVectorizer:
         """Emits the reduction axes of a nest whose vector loop is one of them."""
         widens = any(Accumulator.of(op).widens for op in self.reductions)
         span = (BLOCK if widens else COUNTED_BLOCK // len(self.positions)) * self.lanes
-        counts = any(counting_type(op, _data_bits(self.nest)) for op in self.reductions)
+        counts = any(counting_type(op, data_bits(self.nest)) for op in self.reductions)
         is_short = isinstance(self.extent, int) and self.extent <= span
         if (is_short and not reduced) or not (widens or counts):
             self._open_block(scalars)
@@ -343,7 +344,11 @@ def _store_result(op: loop.Reduce, at: Index, value: Scalar) -> None:
 
 def vectorize(kernel: loop.Kernel) -> None:
     vector_bits = target_of(kernel).vector_bits
-    add_versions(kernel)
+    sizes = {*map(str, kernel.sizes)}
+    if kernel.outlined:  # To a nest, the counters of the loops around it are sizes too.
+        sizes.update(*(names(n) for nest in kernel.nests() for n in nest.extents.values()))
+    else:
+        add_versions(kernel)
     for nest in kernel.nests():
         block = Block()
         if contraction := Contraction.of(nest):
@@ -354,9 +359,7 @@ def vectorize(kernel: loop.Kernel) -> None:
         else:
             for position in shared_positions(nest):
                 position.may_be_close = True  # Any other is too seldom so to repay the test.
-            _NestVectorizer(nest, vector_bits, set(map(str, kernel.sizes))).emit(
-                ScalarBuilder(block)
-            )
+            _NestVectorizer(nest, vector_bits, sizes).emit(ScalarBuilder(block))
         Rewriter.inline_block(block, InsertPoint.before(nest))
         Rewriter.erase_op(nest)
 

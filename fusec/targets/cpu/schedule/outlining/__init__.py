@@ -1,0 +1,1 @@
+"""Moves the host's loops of small steps into kernels."""
