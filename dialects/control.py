@@ -42,6 +42,8 @@ from fusec.dialects.tensors import spec_of
 LOOPS = (scf.ForOp, scf.WhileOp)
 STRUCTURED = (*LOOPS, scf.IfOp)
 TERMINATORS = (ReturnOp, scf.YieldOp, scf.ConditionOp)
+INDEPENDENT = "graph.independent"
+"""The attribute of an `scf.for` in which no step touches an element that another writes."""
 _PASSING = (*LOOPS, scf.YieldOp, scf.ConditionOp, ForgetShape, BindShape)
 
 

@@ -53,6 +53,7 @@ from fusec.transforms.control.segments import FormSegments
 from fusec.transforms.decompose import Decompose
 from fusec.transforms.layouts import ChooseLayouts
 from fusec.transforms.library_operands import CopyLibraryOperands
+from fusec.transforms.loops.batching import BatchLoops
 from fusec.transforms.loops.cleanup import SimplifyLoops
 from fusec.transforms.parameters.dropout import RemoveDropout
 from fusec.transforms.parameters.folding import FoldConstants, FoldDequantize
@@ -145,6 +146,7 @@ class Fuse(Pipeline):
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
         general = (
             SimplifyLoops(),
+            BatchLoops(),
             ReserveGrowth(),
             BlockArgExtremes(),
             ExpandScatters(),
@@ -299,7 +301,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
-    *(BoundAttention, DropResultCopies, ExpandScatters, ReserveGrowth, SimplifyLoops),
+    *(BoundAttention, DropResultCopies, ExpandScatters, ReserveGrowth, SimplifyLoops, BatchLoops),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),
     *(CpuPack, LowerToLoops, MergeEqualBuffers, CpuTile, CpuCollapse, CpuStream, CpuUnitStrides),
     *(ExpandComplex, ShareKernels, CpuVectorize, ExpandMath),

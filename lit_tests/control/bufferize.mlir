@@ -1,5 +1,5 @@
 // RUN: fusec-opt %s --pass-pipeline=bufferize | filecheck %s
-// RUN: fusec-opt %s --pass-pipeline=fuse,lower-to-loops | filecheck %s --check-prefix=HOST
+// RUN: fusec-opt %s --pass-pipeline=form-segments,bufferize,fuse-regions,lower-to-loops | filecheck %s --check-prefix=HOST
 
 !all = tensor<1000x64xf32>
 !row = tensor<1x64xf32>

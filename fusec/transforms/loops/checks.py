@@ -8,13 +8,33 @@ from xdsl.ir import Block, Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec._private.xdsl import walk
-from fusec.dialects.control import bound_in, fold_decided, host_ops, inner_blocks
-from fusec.dialects.function import Sizes, map_sizes, preconditions
-from fusec.dialects.graph.control import CallHost, ControlOp, Holds, Require
-from fusec.dialects.index import Index, call_function, calls, maximum, names, rebuild
+from fusec.dialects.control import (
+    bound_in,
+    fold_decided,
+    host_ops,
+    inner_blocks,
+    known_value,
+    replace_with_block,
+)
+from fusec.dialects.function import Sizes, map_sizes, preconditions, substitute_in_op
+from fusec.dialects.graph.control import Bind, CallHost, ControlOp, Holds, Require
+from fusec.dialects.index import Index, call_function, calls, depth, maximum, names, rebuild
 from fusec.dialects.op import Op
 from fusec.transforms import remarks
-from fusec.transforms.control.facts import Counter, Facts, counter_of
+from fusec.transforms.control.facts import Counter, Facts, counter_binder, counter_of
+from fusec.transforms.loops.windows import is_in_loop
+
+
+def inline_names(function: FuncOp) -> None:
+    """Replaces each name that a loop gives to a short formula, so that passes see the counters."""
+    for op in host_ops(function.body.block):
+        value = known_value(op.operands[0]) if isinstance(op, Bind) else None
+        if isinstance(op, Bind) and value is not None and depth(value) < 3 and is_in_loop(op):
+            block, formula = op.parent, {op.size.text: value}
+            assert block is not None
+            Rewriter.erase_op(op)
+            for inner in host_ops(block):
+                substitute_in_op(inner, formula)
 
 
 def simplify_sizes(function: FuncOp, sizes: Sizes) -> None:
@@ -86,6 +106,23 @@ def _decide_branch(op: scf.IfOp, facts: Facts) -> bool:
     return fold_decided(op)
 
 
+def _unloop(op: Operation, facts: Facts) -> bool:
+    """Removes a loop of no step, or inlines one of a single step, and returns whether it did."""
+    if not isinstance(op, scf.ForOp) or (counter := counter_of(op)) is None:
+        return False
+    if facts.proves(-counter.count):
+        Rewriter.replace_op(op, [], op.iter_args)
+        return True
+    if counter.count != 1:
+        return False
+    if (binder := counter_binder(op)) is not None:
+        Rewriter.erase_op(binder)
+        for inner in host_ops(op.body.block):
+            substitute_in_op(inner, {counter.name: 0})
+    replace_with_block(op, op.body.block, [op.lb, *op.iter_args])
+    return True
+
+
 def _settle_block(block: Block, facts: Facts) -> None:
     # A proof takes each size to be in its range, which for one from data is itself checked.
     from_data: set[str] = set()
@@ -100,7 +137,7 @@ def _settle_block(block: Block, facts: Facts) -> None:
                 continue
         elif isinstance(op, ControlOp):
             from_data.update(set(op.binds()) - counted)
-        elif isinstance(op, scf.IfOp) and _decide_branch(op, facts):
+        elif (isinstance(op, scf.IfOp) and _decide_branch(op, facts)) or _unloop(op, facts):
             op = block.first_op if previous is None else previous.next_op
             continue
         for inner in inner_blocks(op):

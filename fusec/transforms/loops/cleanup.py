@@ -14,7 +14,8 @@ from fusec.dialects.function import Sizes, functions
 from fusec.transforms.control.facts import counter_of
 from fusec.transforms.loops.branches import ConvertBranch
 from fusec.transforms.loops.carried import drop_unused
-from fusec.transforms.loops.checks import settle_checks, simplify_sizes
+from fusec.transforms.loops.checks import inline_names, settle_checks, simplify_sizes
+from fusec.transforms.loops.reductions import SelectExtreme
 from fusec.transforms.loops.windows import (
     CarryElement,
     ForwardUpdate,
@@ -24,7 +25,13 @@ from fusec.transforms.loops.windows import (
 )
 from fusec.transforms.merging import merge_equal_ops
 from fusec.transforms.patterns import Pattern, apply_patterns
-from fusec.transforms.simplify import DropNoOp, DropOverwritten, MergeReshapes, SelectOnce
+from fusec.transforms.simplify import (
+    DropNoOp,
+    DropOverwritten,
+    MergeReshapes,
+    MergeTransposes,
+    SelectOnce,
+)
 
 
 def has_control_flow(function: FuncOp) -> bool:
@@ -34,6 +41,7 @@ def has_control_flow(function: FuncOp) -> bool:
 def simplify_steps(root: Operation, sizes: Sizes, lanes: int = 1) -> bool:
     """Applies the patterns inside an op, and returns whether any did. See `ConvertBranch`."""
     patterns: list[Pattern[Any]] = [DropNoOp(), DropOverwritten(), MergeReshapes(), SelectOnce()]
+    patterns += SelectExtreme(), MergeTransposes()
     patterns += (each(sizes) for each in (SliceOnce, UpdateOnce, ForwardUpdate, MergeUpdates))
     if changed := apply_patterns(
         root, [*patterns, CarryElement(sizes), ConvertBranch(sizes, lanes)]
@@ -44,11 +52,16 @@ def simplify_steps(root: Operation, sizes: Sizes, lanes: int = 1) -> bool:
 
 def simplify_loops(function: FuncOp) -> None:
     sizes = Sizes(function)
+    inline_names(function)
     simplify_sizes(function, sizes)
     settle_checks(function, sizes)
     drop_unused(function)
     if simplify_steps(function, sizes):
         drop_unused(function)
+    note_counts(function, sizes)
+
+
+def note_counts(function: FuncOp, sizes: Sizes) -> None:
     counters = filter(None, map(counter_of, host_ops(function.body.block)))
     sizes.set_counts({name: count for name, count in counters if name})
 

@@ -47,6 +47,10 @@ class Box(NamedTuple):
     def substituted(self, values: Mapping[str, Index]) -> "Box":
         return Box(*(tuple(substitute(index, values) for index in part) for part in self))
 
+    def stacked(self, count: Index) -> "Box":
+        """Returns this box of each of `count` tensors that are stacked along a first axis."""
+        return Box((0, *self.start), (count, *self.size), (1, *self.step))
+
     def read(self, x: Tensor) -> Tensor:
         return x if self == Box.whole(x.shape) else x.slice(*self)
 

@@ -1,0 +1,254 @@
+"""The pass that batches loops, the innermost first, and marks the other independent ones."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from fusec.dialects.control import (
+    INDEPENDENT,
+    LOOPS,
+    bound_in,
+    host_ops,
+    is_zero_trip_guard,
+    replace_with_block,
+)
+from fusec.dialects.function import Sizes, function_around, functions, substitute_in_op
+from fusec.dialects.graph.base import GraphOp
+from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.control import Bind, Size
+from fusec.dialects.graph.moves import picked
+from fusec.dialects.index import ceildiv, minimum, variable
+from fusec.dialects.target import target_of
+from fusec.transforms import remarks
+from fusec.transforms.control.facts import Counter, Facts, counter_binder, counter_of
+from fusec.transforms.control.guards import constraints_of
+from fusec.transforms.control.hoist import cannot_fail
+from fusec.transforms.control.updates import builder_before
+from fusec.transforms.control.zero_trips import Loop, add_guard
+from fusec.transforms.loops import profit
+from fusec.transforms.loops.carried import drop_unused
+from fusec.transforms.loops.cleanup import has_control_flow, note_counts, simplify_steps
+from fusec.transforms.loops.columns import CopyColumns
+from fusec.transforms.loops.dependences import Dependences, dependences_of
+from fusec.transforms.loops.distribution import costly_part
+from fusec.transforms.loops.stacking import Stacker, ragged_axis
+from fusec.transforms.loops.windows import is_in_loop
+from fusec.transforms.patterns import Pattern, Refusal, apply_patterns
+
+
+def strip_mine(loop: scf.ForOp, counter: Counter, steps: int) -> None:
+    """Makes the loop take one strip of so many steps, inside a new loop over the strips."""
+    taken, name = bound_in(function_around(loop)), f"{counter.name or '_i'}_strip"
+    while name in taken:
+        name += "_"
+    first = steps * variable(name)
+    for op in list(host_ops(loop.body.block)) if counter.name else ():
+        if op is not counter_binder(loop):
+            substitute_in_op(op, {counter.name: first + variable(counter.name)})
+    block = Block(arg_types=loop.body.block.arg_types)
+    strips, length = (
+        Size.make((), [loop.ub.type], loop.location, value=count)
+        for count in (ceildiv(counter.count, steps), minimum(steps, counter.count - first))
+    )
+    outer = scf.ForOp(loop.lb, strips.result, loop.step, loop.iter_args, block)
+    outer.location = loop.location
+    Rewriter.insert_op([strips, outer], InsertPoint.before(loop))
+    for old, new in zip(loop.results, outer.results, strict=True):
+        old.replace_all_uses_with(new)
+    loop.detach()
+    loop.operands = [loop.lb, length.result, loop.step, *block.args[1:]]
+    binder = Bind.make(block.args[:1], (), loop.location, size=variable(name))
+    block.add_ops([binder, length, loop, scf.YieldOp(*loop.results)])
+
+
+class _Batching:
+    """One attempt to batch a loop, whole or in part."""
+
+    def __init__(self, loop: scf.ForOp, sizes: Sizes) -> None:
+        counter = counter_of(loop)
+        assert counter is not None
+        self.loop, self.counter, self.facts = loop, counter, Facts.at(loop, sizes)
+
+    def _results(self, stacker: Stacker, found: Dependences) -> list[SSAValue]:
+        body, builder = self.loop.body.block, stacker.builder
+        initial = [Tensor(builder, x) for x in stacker.block.args]
+        for position in found.states:
+            stacker.share(body.args[position + 1], initial[position])
+        for position, fold in found.folds.items():
+            x = initial[position]
+            stacker.share(
+                body.args[position + 1], builder.fill(fold.identity(x.dtype), x.dtype, x.shape)
+            )
+        *ops, end = body.ops
+        searching = {op for search in found.searches for op in search.ops}
+        stacker.add(op for op in ops if op not in searching)
+        results = {n: stacker[end.operands[n]].tensor for n in (*found.states, *found.lasts)}
+        for n in (n for n in found.lasts if stacker[end.operands[n]].is_stacked):
+            results[n] = picked(results[n], 0, self.counter.count - 1)
+        for n, fold in found.folds.items():
+            results[n] = fold.finish(initial[n], stacker.stacked(end.operands[n]))
+        for search in found.searches:
+            results |= search.finish(
+                initial, {n: stacker.stacked(x) for n, x in search.kept.items()}
+            )
+        return [results[n].value for n in range(len(initial))]
+
+    def _needs_guard(self, stacker: Stacker, found: Dependences | None) -> bool:
+        """Returns whether the batched ops could do harm where the loop would take no step."""
+        facts, count = self.facts, self.counter.count
+        if facts.assures(count - 1):
+            return False
+        if not is_in_loop(self.loop) or not facts.proves(count) or not found or found.lasts:
+            return True
+        ops = [op for op in stacker.block.ops if op.next_op is not None]
+        return not all(
+            isinstance(op, GraphOp)
+            and cannot_fail(op)
+            and all(facts.proves(x) for x, _, _ in constraints_of(op))
+            for op in ops
+        )
+
+    def _in_strips(self, steps: int) -> "_Batching":
+        strip_mine(self.loop, self.counter, steps)
+        return _Batching(self.loop, self.facts.sizes)
+
+    def whole(self, found: Dependences, may_strip: bool = True) -> str:
+        loop, counter = self.loop, self.counter
+        if may_strip:
+            profit.check_interchange(loop, counter, self.facts.sizes)
+        ragged = ragged_axis(loop.body.block, counter)
+        stacker = Stacker(loop, counter, self.facts, found.versions, ragged)
+        try:
+            stacker.block.add_op(scf.YieldOp(*self._results(stacker, found)))
+            if ragged is not None and not profit.gains_reuse(stacker):
+                raise Refusal("its steps differ in size")
+            steps = profit.steps_at_a_time(stacker, []) if may_strip else None
+        except Refusal:
+            stacker.discard()
+            raise
+        if steps is not None:
+            stacker.discard()
+            return (
+                f"{self._in_strips(steps).whole(found, may_strip=False)}, {steps} steps at a time"
+            )
+        if self._needs_guard(stacker, found):
+            add_guard(loop)
+        replace_with_block(loop, stacker.block, loop.iter_args)
+        return "is batched" + (" under a mask" if ragged else "")
+
+    def in_part(self, may_strip: bool = True) -> bool:
+        loop, counter = self.loop, self.counter
+        ops, needed = costly_part(loop, counter)
+        if not ops:
+            return False
+        stacker = Stacker(loop, counter, self.facts)
+        try:
+            stacker.add(ops)
+            stacks = [stacker.stacked(x).value for x in needed]
+            steps = profit.steps_at_a_time(stacker, stacks) if may_strip else None
+        except Refusal:
+            stacker.discard()
+            return False
+        if steps is not None:
+            stacker.discard()
+            return self._in_strips(steps).in_part(may_strip=False)
+        if self._needs_guard(stacker, None):
+            add_guard(loop)
+        Rewriter.inline_block(stacker.block, InsertPoint.before(loop), loop.iter_args)
+        for value, stack in zip(needed, stacks, strict=True):
+            assert isinstance(value.owner, Operation)
+            row = picked(Tensor(builder_before(value.owner), stack), 0, variable(counter.name))
+            value.replace_all_uses_with(row.value)
+        return True
+
+
+class BatchLoop(Pattern[Loop]):
+    """for i: y[i] = f(x[i]) = y[:n] = f(x[:n]), where no step needs an earlier one's result."""
+
+    root = LOOPS
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+
+    def rewrite(self, op: Loop, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, scf.ForOp) or counter_of(op) is None:
+            remarks.record_loop(op, "takes its steps in order: it does not count up to a size")
+            return
+        # Costly branches become selects only if that lets the loop be batched.
+        if any(isinstance(x, scf.IfOp) for x in host_ops(op.body.block)):
+            written = op.body.clone()
+            if not simplify_steps(op, self.sizes, target_of(op).lanes()):
+                written.erase()
+            elif self._batch(op, rewriter) is None:
+                written.erase()
+                return
+            else:
+                op.detach_region(op.body).erase()
+                op.add_region(written)
+        if (refused := self._batch(op, rewriter)) is None:
+            return
+        reason, is_independent = refused
+        if is_independent:
+            op.attributes[INDEPENDENT] = UnitAttr()
+            remarks.record_loop(op, f"has independent steps, but is not batched: {reason}")
+        elif _Batching(op, self.sizes).in_part():
+            remarks.record_loop(op, f"is batched but for its recurrence: {reason}")
+            rewriter.has_done_action = True
+        else:
+            remarks.record_loop(op, f"takes its steps in order: {reason}")
+
+    def _batch(self, loop: scf.ForOp, rewriter: PatternRewriter) -> tuple[str, bool] | None:
+        """Batches the whole loop, or returns why not and whether its steps are independent."""
+        attempt = _Batching(loop, self.sizes)
+        found = dependences_of(loop, attempt.counter, attempt.facts)
+        if found.recurrence:
+            return found.recurrence, False
+        try:
+            remarks.record_loop(loop, attempt.whole(found))
+        except Refusal as refusal:
+            return f"{found.order}, and {refusal}" if found.order else str(refusal), not found.order
+        rewriter.has_done_action = True
+        return None
+
+
+def _depth(op: Operation) -> int:
+    parent = op.parent_op()
+    return 0 if parent is None else _depth(parent) + isinstance(parent, LOOPS)
+
+
+def _loops_at(function: FuncOp, depth: int) -> list[Loop]:
+    loops = (op for op in host_ops(function.body.block) if isinstance(op, LOOPS))
+    return [op for op in loops if _depth(op) == depth and not is_zero_trip_guard(op)]
+
+
+def batch_loops(function: FuncOp) -> None:
+    pattern = BatchLoop(sizes := Sizes(function))
+    deepest = max((_depth(op) for op in host_ops(function.body.block) if op.regions), default=-1)
+    for depth in range(deepest, -1, -1):
+        has_changed = False
+        for loop in _loops_at(function, depth):
+            pattern.match_and_rewrite(loop, rewriter := PatternRewriter(loop))
+            has_changed |= rewriter.has_done_action
+        if has_changed:
+            simplify_steps(function, sizes)
+            drop_unused(function)
+    note_counts(function, sizes)
+    apply_patterns(function, [CopyColumns(sizes)], repeat=False)
+
+
+@dataclass(frozen=True)
+class BatchLoops(ModulePass):
+    """Turns a loop's independent steps into tensor ops with one more axis."""
+
+    name = "batch-loops"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in filter(has_control_flow, functions(op)):
+            batch_loops(function)
