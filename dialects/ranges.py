@@ -5,7 +5,8 @@ A loop variable lies in `[0, extent)`. Every other variable is a size, and is at
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeAlias
 
 from fusec.dialects.index import (
@@ -40,7 +41,8 @@ def is_nonnegative(index: Index, extents: Extents) -> bool:
     if isinstance(index, int):
         return index >= 0
     if nested := calls(index):
-        return len(nested) <= MOST_CALLS and _is_nonnegative_around(nested[-1], index, extents)
+        shows = partial(is_nonnegative, extents=extents)
+        return len(nested) <= MOST_CALLS and is_nonnegative_around(nested[-1], index, shows)
     for name in sorted(index.names & extents.keys()):
         slope = coefficient(index, name)
         if slope is not None and is_nonnegative(slope, extents):
@@ -52,24 +54,24 @@ def is_nonnegative(index: Index, extents: Extents) -> bool:
     return all(scale >= 0 for scale in terms(shifted).values())
 
 
-def _is_nonnegative_around(call: Call, index: Expr, extents: Extents) -> bool:
-    """Reasons about `slope*call + rest` through bounds on the call."""
+def is_nonnegative_around(call: Call, index: Expr, shows: Callable[[Index], bool]) -> bool:
+    """Reasons about `slope*call + rest` through bounds on the call. `shows` proves the cases."""
     if any(monomial.count(call) > 1 for monomial in index.terms):
         return False
     rest = from_terms({m: scale for m, scale in index.terms.items() if call not in m})
     slope = exact_quotient(index - rest, Expr({(call,): 1}))
     assert slope is not None
-    rising = is_nonnegative(slope, extents)
-    if not rising and not is_nonnegative(-slope, extents):
+    rising = shows(slope)
+    if not rising and not shows(-slope):
         return False
     if call.function != "floordiv":
-        cases = (is_nonnegative(slope * side + rest, extents) for side in (call.left, call.right))
+        cases = (shows(slope * side + rest) for side in (call.left, call.right))
         return any(cases) if rising == (call.function == "max") else all(cases)
-    if rising and is_nonnegative(call.left, extents) and is_nonnegative(rest, extents):
+    if rising and shows(call.left) and shows(rest):
         return True
     # divisor*call lies in [dividend - divisor + 1, dividend], and the expression is whole.
     scaled = call.left - call.right + 1 if rising else call.left
-    return is_nonnegative(slope * scaled + (rest + 1) * call.right - 1, extents)
+    return shows(slope * scaled + (rest + 1) * call.right - 1)
 
 
 def simplify(index: Index, extents: Extents) -> Index:

@@ -27,6 +27,8 @@ class GraphBuilder:
     """A table for common-subexpression elimination. If given, composites are expanded too."""
     size_numbers: Iterator[int] = field(default_factory=count)
     """The counter that gives each size that a function binds a distinct name."""
+    on_bind: Callable[[Expr], Index] = lambda size: size
+    """Sees each size once it is bound. It may return an equal one, for later ops to use."""
 
     def results(
         self, op_class: type[GraphOp], *operands: Tensor, spec: Spec | None = None, **params: Any

@@ -55,7 +55,7 @@ def _new_size(builder: GraphBuilder, stem: str) -> Expr:
     return variable(f"{stem}{next(builder.size_numbers)}")
 
 
-def _integer(builder: GraphBuilder, value: Tensor | Index) -> SSAValue:
+def scalar_integer(builder: GraphBuilder, value: Tensor | Index) -> SSAValue:
     if isinstance(value, Tensor):
         return _insert(
             builder, control.Item.make([value.reshape(()).cast(I64).value], [i64])
@@ -63,7 +63,7 @@ def _integer(builder: GraphBuilder, value: Tensor | Index) -> SSAValue:
     return _insert(builder, control.Size.make((), [i64], value=value)).result
 
 
-def _truth(builder: GraphBuilder, condition: Condition) -> SSAValue:
+def scalar_truth(builder: GraphBuilder, condition: Condition) -> SSAValue:
     if not isinstance(condition, Tensor):
         return _insert(builder, control.Holds.make((), [i1], constraint=condition)).result
     return _insert(
@@ -71,13 +71,14 @@ def _truth(builder: GraphBuilder, condition: Condition) -> SSAValue:
     ).result
 
 
-def _bind(builder: GraphBuilder, integer: SSAValue, stem: str) -> Expr:
-    return _insert(builder, control.Bind.make([integer], size=_new_size(builder, stem))).size
+def bind(builder: GraphBuilder, integer: SSAValue, stem: str) -> Index:
+    op = _insert(builder, control.Bind.make([integer], size=_new_size(builder, stem)))
+    return builder.on_bind(op.size)
 
 
-def size_from(x: Tensor, is_positive: bool = False) -> Expr:
+def size_from(x: Tensor, is_positive: bool = False) -> Index:
     """Binds a tensor's one element as a size. A negative value is an error at run time."""
-    return _bind(x.builder, _integer(x.builder, x), "bound_" if is_positive else "_n")
+    return bind(x.builder, scalar_integer(x.builder, x), "bound_" if is_positive else "_n")
 
 
 def step_from(x: Tensor) -> Index:
@@ -112,9 +113,9 @@ def require_equal(
     require(builder, minimum(left - right, right - left), message, **params)
 
 
-def named(builder: GraphBuilder, size: Index) -> Expr:
+def named(builder: GraphBuilder, size: Index) -> Index:
     """Returns a new name for a size, which keeps later formulas short. It must not be negative."""
-    return _bind(builder, _integer(builder, size), "_n")
+    return bind(builder, scalar_integer(builder, size), "_n")
 
 
 def sized(builder: GraphBuilder, value: SSAValue) -> Tensor:
@@ -124,17 +125,24 @@ def sized(builder: GraphBuilder, value: SSAValue) -> Tensor:
     shape, dtype = control.pattern_of(value.type)
     spec = Spec(tuple(_new_size(builder, "_n") if n is None else n for n in shape), dtype)
     op = _insert(builder, control.BindShape.make([value], [tensor_type(spec)]))
-    return Tensor(builder, op.result)
+    pairs = zip(shape, spec.shape, strict=True)
+    known = tuple(builder.on_bind(variable(str(b))) if a is None else a for a, b in pairs)
+    x = Tensor(builder, op.result)
+    return x if known == x.shape else x.slice([0] * x.rank, known)
 
 
 @dataclass(frozen=True)
-class _Joined:
+class Joined:
     """The type of a value that comes by several paths. A size on which they differ is None."""
 
     shape: tuple[Index | None, ...]
     dtype: DType
 
-    def join(self, other: Spec, local: Collection[str] = ()) -> "_Joined":
+    @classmethod
+    def of(cls, x: Tensor) -> "Joined":
+        return cls(x.shape, x.dtype)
+
+    def join(self, other: Spec, local: Collection[str] = ()) -> "Joined":
         """Returns the type widened by another path.
 
         Sizes in `local` are out of scope at the join.
@@ -143,7 +151,7 @@ class _Joined:
             raise FusecError(f"a value is {self.type} on one path, and {other} on another")
         pairs = zip(self.shape, other.shape, strict=True)
         shape = tuple(b if a == b and names(b).isdisjoint(local) else None for a, b in pairs)
-        return _Joined(shape, self.dtype)
+        return Joined(shape, self.dtype)
 
     @property
     def type(self) -> Attribute:
@@ -163,12 +171,12 @@ class _Joined:
         return x if shape == x.shape else x.slice([0] * x.rank, shape)
 
 
-def _passed(types: Sequence[_Joined], tensors: Sequence[Tensor]) -> list[SSAValue]:
+def _passed(types: Sequence[Joined], tensors: Sequence[Tensor]) -> list[SSAValue]:
     return [type_.passed(x) for type_, x in zip(types, tensors, strict=True)]
 
 
-def _received(
-    builder: GraphBuilder, types: Sequence[_Joined], values: Sequence[SSAValue]
+def received(
+    builder: GraphBuilder, types: Sequence[Joined], values: Sequence[SSAValue]
 ) -> list[Tensor]:
     return [type_.restored(sized(builder, x)) for type_, x in zip(types, values, strict=True)]
 
@@ -180,17 +188,17 @@ def _bound_in(*blocks: Block) -> set[str]:
 
 def _step(
     builder: GraphBuilder, initial: Sequence[Tensor], body: Body, leading: Sequence[Attribute] = ()
-) -> tuple[Block, list[_Joined], list[Tensor]]:
+) -> tuple[Block, list[Joined], list[Tensor]]:
     """Builds a loop's body, and again with wider types until the new states have them too.
 
     It returns the block, the states' types, and any further tensors that the body gives.
     """
-    types, count = [_Joined(x.shape, x.dtype) for x in initial], len(leading)
+    types, count = [Joined.of(x) for x in initial], len(leading)
     while True:
         block = Block(arg_types=[*leading, *(each.type for each in types)])
         with _inside(builder, block):
-            counters = [_bind(builder, x, "_i") for x in block.args[:count]]
-            given = list(body(*counters, *_received(builder, types, block.args[count:])))
+            counters = [bind(builder, x, "_i") for x in block.args[:count]]
+            given = list(body(*counters, *received(builder, types, block.args[count:])))
             if len(given) < len(types):
                 raise _miscounted(types, given)
             widened = [type_.join(x.spec) for type_, x in zip(types, given, strict=False)]
@@ -207,7 +215,7 @@ def _miscounted(states: Sequence[object], given: Sequence[object]) -> FusecError
 
 def _loop_body(
     builder: GraphBuilder, states: Sequence[Tensor], body: Body, leading: Sequence[Attribute] = ()
-) -> tuple[Block, list[_Joined]]:
+) -> tuple[Block, list[Joined]]:
     block, types, extra = _step(builder, states, body, leading)
     if extra:
         block.drop_all_references()
@@ -225,7 +233,7 @@ def extra_results(
     block, _, extra = _step(builder, states, body, [i64])
     local = _bound_in(block)
     block.drop_all_references()
-    return [(_Joined(x.shape, x.dtype).join(x.spec, local).shape, x.dtype) for x in extra]
+    return [(Joined.of(x).join(x.spec, local).shape, x.dtype) for x in extra]
 
 
 def for_loop(
@@ -249,12 +257,12 @@ def _counted(
     count: Tensor | Index,
     states: Sequence[Tensor],
     block: Block,
-    types: Sequence[_Joined],
+    types: Sequence[Joined],
 ) -> list[Tensor]:
     initial = _passed(types, states)
-    high, low, step = (_integer(builder, each) for each in (count, 0, 1))
+    high, low, step = (scalar_integer(builder, each) for each in (count, 0, 1))
     loop = _insert(builder, scf.ForOp(low, high, step, initial, block))
-    return _received(builder, types, loop.results)
+    return received(builder, types, loop.results)
 
 
 def while_loop(
@@ -265,10 +273,10 @@ def while_loop(
     with _inside(builder, before := Block(arg_types=after.arg_types)):
         current = [sized(builder, x) for x in before.args]
         restored = [type_.restored(x) for type_, x in zip(types, current, strict=True)]
-        goes_on = _truth(builder, condition(*restored))
+        goes_on = scalar_truth(builder, condition(*restored))
         _insert(builder, scf.ConditionOp(goes_on, *_passed(types, current)))
     loop = scf.WhileOp(_passed(types, states), after.arg_types, Region(before), Region(after))
-    return _received(builder, types, _insert(builder, loop).results)
+    return received(builder, types, _insert(builder, loop).results)
 
 
 def branch(builder: GraphBuilder, condition: Condition, then: Body, other: Body) -> list[Tensor]:
@@ -281,9 +289,7 @@ def branch(builder: GraphBuilder, condition: Condition, then: Body, other: Body)
         if len(results[0]) != len(results[1]):
             raise FusecError(f"the branches give {len(results[0])} and {len(results[1])} results")
         local = _bound_in(*blocks)
-        types = [
-            _Joined(a.shape, a.dtype).join(b.spec, local) for a, b in zip(*results, strict=True)
-        ]
+        types = [Joined.of(a).join(b.spec, local) for a, b in zip(*results, strict=True)]
     except BaseException:
         for block in blocks:
             block.drop_all_references()
@@ -291,9 +297,9 @@ def branch(builder: GraphBuilder, condition: Condition, then: Body, other: Body)
     for block, given in zip(blocks, results, strict=True):
         with _inside(builder, block):
             _insert(builder, scf.YieldOp(*_passed(types, given)))
-    truth = _truth(builder, condition)
+    truth = scalar_truth(builder, condition)
     op = scf.IfOp(truth, [each.type for each in types], [blocks[0]], [blocks[1]])
-    return _received(builder, types, _insert(builder, op).results)
+    return received(builder, types, _insert(builder, op).results)
 
 
 def call_host(

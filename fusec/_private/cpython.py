@@ -3,7 +3,7 @@
 import dis
 import sys
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -81,6 +81,30 @@ def facts_of(code: CodeType) -> Facts:
     )
 
 
+class _Instruction(NamedTuple):
+    code: CodeType
+    offset: int
+
+
+_RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+
+
+@lru_cache(maxsize=4096)
+def relay_code(code: CodeType, file: str, offset: int) -> CodeType:
+    """Returns code that calls `function(*args, **kwargs)` as if from another's instruction."""
+    line = next(islice(code.co_positions(), offset // 2, None))[0] or code.co_firstlineno
+    consts = (*_RELAY.co_consts, _Instruction(code, offset))
+    return _RELAY.replace(
+        co_filename=file, co_name=code.co_name, co_firstlineno=line, co_consts=consts
+    )
+
+
+def instruction_of(code: CodeType, offset: int) -> tuple[CodeType, int]:
+    """Returns the code and the offset, or those that a relay stands for."""
+    last = code.co_consts[-1] if code.co_consts else None
+    return last if type(last) is _Instruction else (code, offset)
+
+
 class _Offsets(NamedTuple):
     callees: set[int]
     owners: set[int]
@@ -111,21 +135,26 @@ def _offsets(code: CodeType) -> _Offsets:
     return offsets
 
 
+def _is_at(frame: FrameType, kind: str) -> bool:
+    code, offset = instruction_of(frame.f_code, frame.f_lasti)
+    return offset in getattr(_offsets(code), kind)
+
+
 def is_loading_callee(frame: FrameType) -> bool:
     """Returns whether the name or attribute that the frame is reading is about to be called."""
-    return frame.f_lasti in _offsets(frame.f_code).callees
+    return _is_at(frame, "callees")
 
 
 def is_loading_owner(frame: FrameType) -> bool:
     """Returns whether the name that the frame is reading is followed by a dot."""
-    return frame.f_lasti in _offsets(frame.f_code).owners
+    return _is_at(frame, "owners")
 
 
 def is_loading_attribute(frame: FrameType) -> bool:
     """Returns whether the frame is at a dot, and not in native code that reads an attribute."""
-    return frame.f_lasti in _offsets(frame.f_code).attributes
+    return _is_at(frame, "attributes")
 
 
 def is_updating_in_place(frame: FrameType) -> bool:
     """Returns whether the frame is at an operator such as `+=`."""
-    return frame.f_lasti in _offsets(frame.f_code).updates
+    return _is_at(frame, "updates")

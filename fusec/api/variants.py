@@ -1,6 +1,7 @@
 """The compiled graphs that a jitted function keeps."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,7 +105,9 @@ class Variant(_Kernels):
         ]
         self.specialised_sizes = traced.shapes.specialised
         self.input_bytes = traced.input_bytes
-        on_error = id if traced.is_pure or traced.is_on_device else _rerun_after
+        on_error: Callable[[Exception], object] = id
+        if not traced.is_on_device and (traced.may_be_refuted or not traced.is_pure):
+            on_error = partial(_rerun_after, not traced.may_be_refuted)
         self.call = guard_function.for_trace(traced, self.dispatcher.run, self.run_slowly, on_error)
 
     @cached_property
@@ -127,13 +130,13 @@ class Variant(_Kernels):
         return self.plan_and_run(inputs) if self._passes_size_guards(*inputs) else MISS
 
 
-def _rerun_after(error: Exception) -> None:
+def _rerun_after(is_expected: bool, error: Exception) -> None:
     """Raises Rerun for an error that NumPy has too.
 
     A kernel raises before any write, where the plain function may store first or handle the error.
     """
     if isinstance(error, FusecError) and type(error) is not FusecError:
-        raise Rerun(error)
+        raise Rerun(error if is_expected else None)
 
 
 def _structure(graph: FuncOp) -> Hashable:

@@ -18,6 +18,8 @@ from fusec.dialects.tensors import Strided, dense_strides
 from fusec.frontends.numpy.conversions import Converted, formatted
 from fusec.frontends.numpy.guards import Source
 from fusec.frontends.numpy.numbers import from_size
+from fusec.frontends.numpy.scopes import Scope
+from fusec.frontends.numpy.shapes import is_bound
 from fusec.frontends.numpy.storage import Storage, View
 from fusec.frontends.numpy.strides import element_strides, generalised
 from fusec.frontends.numpy.trace import current_trace
@@ -44,6 +46,12 @@ class TracedArray(NDArrayOperatorsMixin):
         self._strides = tuple(strides)
         self._is_input = False
         self.is_scalar = is_scalar
+        self._scope = storage.trace.scope
+
+    @property
+    def home(self) -> Scope:
+        """Returns the outermost scope in which the array means anything."""
+        return self._scope if self.node.depth else self.storage.home
 
     @property
     def symbolic_strides(self) -> Indices:
@@ -60,7 +68,7 @@ class TracedArray(NDArrayOperatorsMixin):
         strides = tuple(map(shapes.example, self.symbolic_strides))
         if len(set(map(abs, strides))) < len(strides):
             # A size of 0 or 1 can hide the order of two axes, which other sizes would show.
-            for size in (n for n in self.tensor.shape if shapes.example(n) < 2):
+            for size in (n for n in self.tensor.shape if shapes.example(n) < 2 and not is_bound(n)):
                 shapes.assume(1 - size)
         return strides
 
@@ -84,7 +92,9 @@ class TracedArray(NDArrayOperatorsMixin):
     def ordered(cls, value: Tensor, order: Sequence[int], scalar: bool = True) -> TracedArray:
         """Returns a new array whose axes lie in memory in that order, slowest first."""
         strides = dense_strides(value.shape, order)
-        return cls(Storage(current_trace(), value), None, strides, scalar and value.rank == 0)
+        storage = Storage(current_trace(), value)
+        storage.is_immutable = scalar and value.rank == 0
+        return cls(storage, None, strides, storage.is_immutable)
 
     def viewed(self, step: Step, strides: Sequence[Index]) -> TracedArray:
         storage = Storage(self.storage.trace, self.tensor) if self.is_scalar else self.storage
@@ -121,6 +131,8 @@ class TracedArray(NDArrayOperatorsMixin):
             raise FusecError("this array cannot be given that shape without a copy")
         if self.storage.source is not None and not self.node.depth:
             raise current_trace().give_up("the shape of the caller's array is assigned to")
+        if not self.home.is_within(current_trace().scope):
+            raise current_trace().unstage("it assigns to the shape of an array")
         self.node, self._strides = reshaped.node, reshaped.symbolic_strides
 
     @property
@@ -292,7 +304,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return value
 
     def __bool__(self) -> bool:
-        return bool(self._concrete("a branch (use np.where instead)"))
+        return bool(self._concrete("this branch"))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._concrete("this conversion to a real array"), dtype, copy=copy)
@@ -320,7 +332,7 @@ class TracedArray(NDArrayOperatorsMixin):
             return kind(self)
         if (trace := current_trace()).can_break:
             return trace.graph_break(f"{kind.__name__}()", kind, self)
-        return Converted(TracedArray.new(self.tensor), kind)
+        return Converted(self.tensor, kind)
 
     def item(self, *index: Any) -> Any:
         key = index[0] if len(index) == 1 else index

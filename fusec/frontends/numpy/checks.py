@@ -13,10 +13,12 @@ from fusec.dialects.graph.indexing import Indexed
 from fusec.dialects.graph.movement import Broadcast, Gather, Reshape, Transpose
 from fusec.dialects.graph.positions import from_the_front, is_outside
 from fusec.dialects.graph.sources import Constant, Fill, Iota
-from fusec.dialects.index import Index
+from fusec.dialects.index import Index, maximum
 from fusec.dialects.ranges import is_nonnegative
+from fusec.frontends.numpy.shapes import is_bound
 from fusec.frontends.numpy.trace import current_trace
 
+_OUTSIDE = "an index is out of bounds for the array that it indexes"
 _masks: ContextVar[tuple[Tensor, ...]] = ContextVar("masks", default=())
 
 
@@ -83,13 +85,14 @@ def require_in_bounds(positions: Tensor, size: Index) -> None:
     if positions.spec.size == 0:
         return
     if (extremes := _known_extremes(positions)) is None:
-        message = "an index is out of bounds for the array that it indexes"
-        forbid(is_outside(positions, -size, size), IndexError, message)
+        forbid(is_outside(positions, -size, size), IndexError, _OUTSIDE)
         return
     for position, constraint in zip(
         extremes, (extremes[0] + size, size - 1 - extremes[1]), strict=True
     ):
-        if not shapes.holds(constraint):
+        if is_bound(constraint):
+            current_trace().require(maximum(constraint, -positions.spec.size), _OUTSIDE, IndexError)
+        elif not shapes.holds(constraint):
             raise out_of_bounds(shapes.example(position), shapes.example(size))
 
 

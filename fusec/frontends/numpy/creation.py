@@ -28,6 +28,8 @@ from fusec.frontends.numpy.operands import (
     is_traced,
     weak_type,
 )
+from fusec.frontends.numpy.positions import dynamic_size, is_unknown_integer, length_between
+from fusec.frontends.numpy.python_arithmetic import converted
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS, implements
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 from fusec.frontends.numpy.views import in_order, is_row_major
@@ -163,6 +165,12 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
 def arange(*bounds: Any, **options: Any) -> Any:
     """Returns a range: an op if it counts from 0, and else an array that NumPy makes."""
     dtype = dtype_of(options.get("dtype") or I64.numpy)
+    are_integers = all(issubclass(x.__class__, int | np.integer) for x in bounds)
+    if are_integers and len(bounds) < 3 and any(map(is_unknown_integer, bounds)):
+        start, stop = (0, *bounds)[-2:]
+        count = length_between(*(dynamic_size(x, 0, 1) for x in (start, stop)))
+        counted = current_trace().builder.iota(count) + as_tensor(start, I64)
+        return TracedArray.new(counted.cast(dtype))
     if (
         len(bounds) == 1
         and weak_type(bounds[0]) is int
@@ -256,8 +264,10 @@ def convert_scalar(scalar_type: type, *values: Any) -> Any:
         if scalar_type is int and values[0].ndim == 0:
             forbid_non_finite(values[0].tensor)
         return values[0].converted(scalar_type)
-    if len(values) == 1 and type(values[0]) is Converted and values[0].kind is scalar_type:
-        return values[0]
+    if len(values) == 1 and type(values[0]) is Converted and scalar_type in (bool, int, float):
+        return converted(values[0], scalar_type)
+    if len(values) == 1 and type(values[0]) is Converted and issubclass(scalar_type, np.generic):
+        return TracedArray.new(as_tensor(values[0], dtype_of(scalar_type)))
     if scalar_type is int and len(values) == 1 and weak_type(values[0]) is int:
         return values[0]
     return on_host(scalar_type, *values) if all(map(is_scalar, values)) else scalar_type(*values)

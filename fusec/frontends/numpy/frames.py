@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, LocationAttr, StringAttr, UnknownLoc
 
-from fusec._private.cpython import get_frame
+from fusec._private.cpython import get_frame, instruction_of
 
 _NUMPY = f"{Path(np.__file__).parent}/"
 _FUSEC = f"{Path(__file__).parents[2]}/"
@@ -58,7 +58,8 @@ def _location(code: CodeType, file: str, offset: int) -> LocationAttr:
 
 
 def _location_of(frame: FrameType, offset: int) -> LocationAttr:
-    return _location(frame.f_code, frame.f_code.co_filename, max(offset, 0))
+    code, offset = instruction_of(frame.f_code, max(offset, 0))
+    return _location(code, frame.f_code.co_filename, offset)
 
 
 def caller_location() -> LocationAttr:

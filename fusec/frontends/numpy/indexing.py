@@ -10,11 +10,12 @@ from fusec.dialects.dtypes import BOOL, I64, U64, DType
 from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, FusecValueError
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.indexing import Indexed
-from fusec.dialects.index import Index, Indices, ceildiv
+from fusec.dialects.index import Index, Indices, ceildiv, maximum, minimum
 from fusec.dialects.ranges import simplify
 from fusec.dialects.tensors import broadcast_shapes
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import gathered, out_of_bounds, require_in_bounds
+from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.creation import arange
 from fusec.frontends.numpy.numbers import as_size
 from fusec.frontends.numpy.operands import (
@@ -30,8 +31,16 @@ from fusec.frontends.numpy.operands import (
     weak_type,
     without_leading_ones,
 )
-from fusec.frontends.numpy.positions import Position, dynamic_bounds, dynamic_index, dynamic_window
+from fusec.frontends.numpy.positions import (
+    Position,
+    dynamic_bounds,
+    dynamic_index,
+    dynamic_window,
+    length_between,
+    named_length,
+)
 from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection, adds_axis
+from fusec.frontends.numpy.shapes import is_bound
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import DynamicSliced, Sliced
 from fusec.frontends.numpy.views import reshaped, transpose
@@ -53,12 +62,22 @@ def _is_mask(entry: Any) -> bool:
     return _is_array(entry) and as_tensor(entry).dtype is BOOL
 
 
+def _from_the_front(position: Index, extent: Index) -> Index:
+    if (is_counted := current_trace().shapes.decide(position)) is None:
+        return position - extent * maximum(minimum(position, 0), -1)
+    return position if is_counted else position + extent
+
+
 def _bound(position: Index, extent: Index, low: Index, high: Index) -> Index:
     """Returns one end of a slice, counted from the front and clamped."""
-    holds = current_trace().shapes.holds
-    if not holds(position):
-        position += extent
-    return low if not holds(position - low) else position if holds(high - position) else high
+    decide, position = current_trace().shapes.decide, _from_the_front(position, extent)
+    if (is_above := decide(position - low)) is False:
+        return low
+    is_below = decide(high - position)
+    if is_below is False or (is_below is None and decide(position - high)):
+        return high
+    position = position if is_above else maximum(position, low)
+    return position if is_below else minimum(position, high)
 
 
 def _window(key: slice, shape: Indices, axis: int) -> tuple[Index, Index, int]:
@@ -73,6 +92,8 @@ def _window(key: slice, shape: Indices, axis: int) -> tuple[Index, Index, int]:
         for end, default in zip(dynamic_bounds(key, axis, len(shape)), (first, last), strict=True)
     )
     distance = stop - start if step > 0 else start - stop
+    if is_bound(distance):
+        return start, named_length(ceildiv(length_between(0, distance), abs(step))), step
     if not current_trace().shapes.holds(distance - 1):
         return 0, 0, 1
     if abs(step) > 1 and not current_trace().shapes.holds(distance - abs(step) - 1):
@@ -84,8 +105,11 @@ def _position(key: Any, extent: Index) -> Index:
     if not hasattr(key.__class__, "__index__"):
         raise FusecIndexError(f"a {key.__class__.__name__} is not an index")
     shapes, position = current_trace().shapes, as_size(key)
-    counted = position if shapes.holds(position) else position + extent
-    if not (shapes.holds(counted) and shapes.holds(extent - 1 - counted)):
+    counted = _from_the_front(position, extent)
+    if is_bound(position) or is_bound(extent):
+        for constraint in position + extent, extent - 1 - position:
+            current_trace().require(constraint, "an index is out of bounds", IndexError)
+    elif not (shapes.holds(counted) and shapes.holds(extent - 1 - counted)):
         raise out_of_bounds(shapes.example(position), shapes.example(extent))
     return counted
 
@@ -98,7 +122,9 @@ def _entries(key: Any, shape: Indices) -> list[Any]:
     entries: list[Any] = []
     rank, lengths = len(shape), dict[int, int]()
     for entry in key if type(key) is tuple else (key,):
-        if type(entry) in (bool, np.bool_):
+        if type(entry) is Converted and entry.kind is int and entry.size is None:
+            entry = TracedArray.new(entry.tensor)
+        if type(entry) in (bool, np.bool_) or entry.__class__ is bool:
             raise FusecError("a boolean scalar is not supported as an index")
         if _is_mask(entry):
             if (mask := as_array(entry).known_value() if is_traced(entry) else entry) is None:

@@ -19,7 +19,9 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.index import Expr, Index
 from fusec.dialects.tensors import Spec
+from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.guards import Source, call, expression, source_of
+from fusec.frontends.numpy.shapes import is_bound
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 
 _ARITHMETIC = {
@@ -79,7 +81,10 @@ class Number:
         trace = current_trace()
         if self.size_expression is not None:
             return trace.builder.fill(self.size_expression, dtype_of(int))
-        return trace.input(self.passed, Spec((), dtype_of(type(self.example))), "scalar")
+        tensor = trace.input(self.passed, Spec((), dtype_of(type(self.example))), "scalar")
+        if type(self.example) is int:
+            trace.integers[tensor.value] = self
+        return tensor
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.specialise(), dtype)
@@ -221,13 +226,15 @@ def _size_in(value: Any) -> Index | None:
 
 def as_size(value: Any) -> Index:
     """Returns an integer as a size or a position. Only sizes of arrays stay symbolic."""
-    size = _size_in(value)
+    size = value.size if type(value) is Converted and value.kind is int else _size_in(value)
     return operator.index(value) if size is None else size
 
 
 def from_size(size: Index) -> Any:
     if isinstance(size, int):
         return size
+    if is_bound(size):
+        return Converted(size, int)
     trace = current_trace()
     return Number(trace.shapes.example(size), trace.size_source(size), size)
 

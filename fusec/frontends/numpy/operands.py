@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import BOOL, F64, DType
+from fusec.dialects.dtypes import BOOL, I64, DType
 from fusec.dialects.errors import (
     FusecError,
     FusecOverflowError,
@@ -18,13 +18,14 @@ from fusec.dialects.errors import (
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.movement import Concat
 from fusec.dialects.graph.moves import replaced, stacked
-from fusec.dialects.index import Index, Indices
+from fusec.dialects.index import Index, Indices, exact_quotient
 from fusec.dialects.tensors import broadcast_shapes, normalize_axes
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid_misfit
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.numbers import Number, on_host
-from fusec.frontends.numpy.positions import dynamic_size
+from fusec.frontends.numpy.positions import bounds_of_size, dynamic_size, named_length
+from fusec.frontends.numpy.shapes import is_bound
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 from fusec.transforms.simplify import LARGEST_FOLDED
 
@@ -44,7 +45,7 @@ def weak_type(value: Any) -> type | None:
     Returns None for any other value.
     """
     if type(value) is Converted:
-        return float if value.kind is float else value.refuse()
+        return None if value.kind is bool else value.kind
     type_ = type(value.example) if type(value) is Number else type(value)
     return type_ if type_ in (int, float, complex) else None
 
@@ -57,6 +58,12 @@ def as_array(value: Any) -> TracedArray:
 
 def _require_integer(value: Any, dtype: DType) -> None:
     """Raises what Python's `int()` would for a scalar, or an error if that integer is too large."""
+    if type(value) is Converted and value.kind is int:
+        low, high = (
+            value.bounds if value.size is None or dtype is I64 else bounds_of_size(value.size)
+        )
+        if dtype.limits[0] <= low and high <= dtype.limits[1]:
+            return
     if type(value) in (TracedArray, Converted):
         forbid_misfit(as_tensor(value), dtype)
         return
@@ -98,10 +105,8 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
         _require_integer(value, dtype)
     if weak is int and type(value) is Number and not -(1 << 63) <= value < 1 << 63:  # type: ignore[operator]
         value = value.specialise()
-    if type(value) is TracedArray:
+    if type(value) is TracedArray or type(value) is Converted:
         tensor = value.tensor
-    elif type(value) is Converted:
-        tensor = value.array.tensor.cast(F64)
     elif type(value) is Number:
         tensor = value.tensor()
     elif weak is not None and dtype is not None:
@@ -210,6 +215,9 @@ def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
 def divided(total: Index, divisor: Index) -> Index:
     """Returns the exact quotient, as for the -1 of a reshape."""
     shapes = current_trace().shapes
+    if is_bound(total) or is_bound(divisor):
+        quotient = exact_quotient(total, divisor)
+        return shapes.fix(total * divisor) if quotient is None else quotient
     count, by = shapes.example(total), shapes.example(divisor)
     if by == 0 or count % by:
         raise FusecValueError(f"{count} elements do not divide by {by}")
@@ -231,7 +239,10 @@ def as_shape(shape: Any) -> Indices:
     """Returns the sizes. A negative one is a number, which is an error or the -1 of a reshape."""
     given, shapes = list(shape) if np.iterable(shape) else [shape], current_trace().shapes
     sizes = (dynamic_size(_unless_bool(size), axis, len(given)) for axis, size in enumerate(given))
-    return tuple(size if shapes.holds(size) else shapes.fix(size) for size in sizes)
+    shape = tuple(sizes)
+    for size in filter(is_bound, shape):
+        current_trace().require(size, "a size is negative")
+    return tuple(named_length(size) if shapes.holds(size) else shapes.fix(size) for size in shape)
 
 
 def as_axes(axis: Any, rank: int) -> tuple[int, ...]:

@@ -4,19 +4,38 @@ For a position, the guard function checks the bounds and gives the graph a scala
 gives the graph an array of that length, which has no memory and is never read.
 """
 
+import math
 import operator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from fusec.dialects.dtypes import I64, U8, U64
+from fusec.dialects.graph import flow
+from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.index import Index, exact_quotient, names
+from fusec.dialects.graph.elementwise import Add, Cast, Mul, Sub
+from fusec.dialects.graph.movement import Reshape, Slice
+from fusec.dialects.graph.sources import Fill
+from fusec.dialects.index import (
+    Call,
+    Index,
+    calls,
+    exact_quotient,
+    from_terms,
+    maximum,
+    names,
+    terms,
+    variable,
+)
 from fusec.dialects.tensors import Spec
+from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.guards import Source, expression
 from fusec.frontends.numpy.numbers import Number, as_size, from_size, on_host
-from fusec.frontends.numpy.shapes import LONGEST_CHANGING
+from fusec.frontends.numpy.shapes import LONGEST_CHANGING, is_bound
 from fusec.frontends.numpy.trace import current_trace
 
 LONGEST_WINDOW = 32
@@ -24,6 +43,7 @@ LONGEST_WINDOW = 32
 
 A longer one is specialised to its bounds, since only then are its rows shared among threads.
 """
+_OPERATORS: dict[type, Any] = {Add: operator.add, Sub: operator.sub, Mul: operator.mul}
 _BLANK = np.broadcast_to(np.uint8(0), LONGEST_CHANGING)
 
 
@@ -53,13 +73,104 @@ def _may_change(value: Any) -> bool:
     return isinstance(value.example, int | np.integer)
 
 
-def dynamic_size(value: Any, axis: int, rank: int) -> Index:
+def is_unknown_integer(value: Any) -> bool:
+    """Returns whether the value is a Python or NumPy integer that only a run gives."""
+    kind = value.__class__
+    if type(value) is Number or kind is bool or not issubclass(kind, int | np.integer):
+        return False
+    if type(value) is Converted or type(value) is kind:
+        return type(value) is Converted
+    return current_trace().known_slice(value.tensor.value) is None
+
+
+def _formula(value: SSAValue, depth: int = 6) -> Hashable:
+    """Returns a key that is equal for two loads of one element, such as `starts[i]`."""
+    if not depth or not isinstance(op := value.owner, Slice | Reshape | Cast | Fill):
+        return value
+    return (
+        op.name,
+        *op.properties.items(),
+        value.type,
+        *(_formula(x, depth - 1) for x in op.operands),
+    )
+
+
+def size_of_data(x: Tensor) -> Index:
+    """Binds an integer as a size. Sums are taken apart, so that `x[i : i + 4]` keeps its length."""
+    trace, op = current_trace(), x.value.owner
+    if isinstance(op, Fill) and x.dtype.is_integer:
+        return op.value  # type: ignore[return-value]
+    if x.value in trace.integers and (size := as_count(trace.integers[x.value])) is not None:
+        return size
+    parts = [Tensor(x.builder, each) for each in op.operands] if isinstance(op, GraphOp) else []
+    has_known = any(
+        isinstance(each.value.owner, Fill) or each.value in trace.integers for each in parts
+    )
+    if x.dtype is I64 and type(op) in _OPERATORS and has_known:
+        return _OPERATORS[type(op)](*map(size_of_data, parts))  # type: ignore[no-any-return]
+    if (key := _formula(x.value)) not in trace.scope.bound:
+        trace.scope.bound[key] = flow.size_from(x)
+    return trace.scope.bound[key]
+
+
+def named_length(length: Index) -> Index:
+    """Returns a length under a name of its own, if it is clamped, so that it can equal another."""
+    trace = current_trace()
+    if not any(is_bound(from_terms({(call,): 1})) for call in calls(length)):
+        return length
+    if length not in trace.scope.bound:
+        trace.scope.bound[length] = flow.named(trace.builder, length)
+    return trace.scope.bound[length]
+
+
+def length_between(start: Index, stop: Index) -> Index:
+    """Returns how many integers lie from the one up to the other."""
+    is_ordered = current_trace().shapes.decide(stop - start)
+    return named_length({True: stop - start, False: 0, None: maximum(stop - start, 0)}[is_ordered])
+
+
+def as_count(value: Any) -> Index | None:
+    """Returns an integer as a size that is symbolic from the start, or None if it is too large."""
+    if not _may_change(value):
+        return as_size(value)
+    root = value if value.offset_from is None else value.offset_from
+    if root.is_specialised or abs(int(root.example)) > LONGEST_CHANGING:
+        return as_size(value) if root.is_specialised else None
+    return dynamic_size(root, 0, 1, is_count=True) + (int(value.example) - int(root.example))
+
+
+def bounds_of_size(size: Index) -> tuple[int, int]:
+    """Returns bounds on a size. It guards on the arguments' growing less than a thousandfold."""
+    trace = current_trace()
+
+    def most(factor: str) -> int:
+        if isinstance(factor, Call):
+            return max(abs(x) for side in (factor.left, factor.right) for x in bounds_of_size(side))
+        if factor[0] != "_":
+            trace.shapes.assume(
+                (limit := 1024 << trace.shapes.examples[factor].bit_length()) - variable(factor)
+            )
+            return limit
+        limits = (1 << bits for bits in (20, 30, 44))
+        return next((n for n in limits if trace.shapes.decide(n - variable(factor))), 1 << 62)
+
+    spans = [scale * math.prod(map(most, each)) for each, scale in terms(size).items() if each]
+    start = terms(size).get((), 0)
+    if calls(size):
+        return start - sum(map(abs, spans)), start + sum(map(abs, spans))
+    return start + sum(min(x, 0) for x in spans), start + sum(max(x, 0) for x in spans)
+
+
+def dynamic_size(value: Any, axis: int, rank: int, is_count: bool = False) -> Index:
     """Returns an integer as a length or a slice's bound on an axis, symbolic if it changes."""
     trace = current_trace()
+    if is_unknown_integer(value) and trace.is_reusable:
+        is_size = type(value) is Converted and value.size is not None
+        return value.size if is_size else size_of_data(value.tensor)  # type: ignore[no-any-return]
     if not _may_change(value) or trace.is_on_device:
         return as_size(value)
     example = int(value.example)
-    if isinstance(size := trace.shapes.for_integer(example, axis, rank), int):
+    if isinstance(size := trace.shapes.for_integer(example, axis, rank, is_count), int):
         return as_size(value)
     if (first := trace.size_integers.get(example)) is None:
         trace.size_integers[example] = value.source
@@ -80,7 +191,7 @@ def dynamic_quotient(total: Index, divisor: Index, axis: int, rank: int) -> Inde
     """
     shapes = current_trace().shapes
     count, by = shapes.example(total), shapes.example(divisor)
-    if by <= 0 or count % by:
+    if by <= 0 or count % by or is_bound(total * divisor):
         return None
     if shapes.changing.isdisjoint(names(divisor)):
         if by in shapes.specialised:  # A later trace can then tell whether the quotient changed.

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fusec.dialects.dtypes import I64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.frontends.numpy.array import TracedArray
@@ -21,6 +22,8 @@ from fusec.frontends.numpy.capture.objects import native_base
 from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.state import ABSENT, Cell, Entries, Items, State
 from fusec.frontends.numpy.capture.trust import is_constant, is_proxy
+from fusec.frontends.numpy.control.choices import UNBOUND, Choice
+from fusec.frontends.numpy.control.iterables import Iterable as Deferred
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import Globals
 from fusec.frontends.numpy.guards import Source, call, expression, source_of, tuple_of
@@ -102,6 +105,8 @@ class Results:
         self._sharing = Counter(array.storage for array, _ in self._arrays)
         for array, source in self._arrays:
             source.operands = (self._array(array),)
+        for size, source in self.trace.late_sizes.items():
+            source.operands = (self._array(TracedArray.new(self.trace.builder.fill(size, I64))),)
         if len(self._slots) == 1:
             self._slots[0].template = "{}"
 
@@ -127,9 +132,13 @@ class Results:
             self._arrays.append((value, source := Source("{}", is_late=True)))
             return self._new(value, source)
         if kind is Converted:
-            scalar = self._source(value.array)
+            scalar = self._source(TracedArray.new(value.held))
             on_host = call(self.trace.devices.item, scalar) if self.trace.is_on_device else scalar
             return call(value.kind, on_host, late=True)
+        if kind is Choice:
+            return self._chosen(value)
+        if kind is Deferred:
+            return self._source(value.real())
         if kind is Selection:
             raise FusecError(UNKNOWN_LENGTH, value.location)
         if is_proxy(value):
@@ -139,6 +148,14 @@ class Results:
         if is_constant(value):
             return source_of(value)
         return self._compound(value) or self._container(value) or self._other(value)
+
+    def _item(self, value: Tensor) -> Source:
+        return self._source(Converted(value, int))
+
+    def _chosen(self, choice: Choice) -> Source:
+        if any(option is UNBOUND for option in choice.options):
+            choice.refuse()
+        return expression("{}[{}]", self._source(tuple(choice.options)), self._item(choice.tag))
 
     def _new(self, value: Any, source: Source, *states: State) -> Source:
         self.made.append((value, source))
@@ -221,7 +238,16 @@ class Results:
         if storage.source is not None:
             return storage.source
         if storage not in self._bases:
-            self._bases[storage] = self._output(storage.value)
+            base = self._output(storage.value)
+            for other, flag in storage.live_aliases().items():
+                if other.source is not None or other in self._bases:
+                    if flag is None:
+                        cause = "a result may or may not be a view of another array"
+                        raise self.trace.unstage(cause, storage.site or other.site)
+                    base = expression(
+                        "({} if {} else {})", self._base(other), self._output(flag), base
+                    )
+            self._bases[storage] = base
         return self._bases[storage]
 
     def _view_on_device(self, array: TracedArray) -> Source:
@@ -245,7 +271,7 @@ class Results:
         NumPy takes any view, so it costs no kernel and shares memory as it would unjitted.
         """
         storage = array.storage
-        is_alone = storage.source is None and storage not in self._bases
+        is_alone = not (storage.source or storage in self._bases or storage.live_aliases())
         if self.trace.is_on_device and not isinstance(storage.example, np.ndarray):
             if not array.node.depth:
                 return self._base(storage)

@@ -2,12 +2,20 @@
 
 Equal sizes share a symbol. If the function turns out to relate two sizes, or to need one as a
 number, that is noted here and the function is traced again.
+
+A *bound* size is one that only the running program knows: a loop's counter, or a count from data.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections import ChainMap
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Protocol
 
-from fusec.dialects.index import Expr, Index, Indices, substitute
-from fusec.dialects.solver import Solved, Solver
+from xdsl.dialects.builtin import LocationAttr
+
+from fusec.dialects.index import Expr, Index, Indices, evaluate, names, substitute
+from fusec.dialects.premises import Premises
+from fusec.dialects.solver import Solved, Solver, solutions
 from fusec.dialects.tensors import broadcast_shapes
 from fusec.targets.cpu.schedule.limits import LONGEST_UNROLLED
 
@@ -28,6 +36,25 @@ LONGEST_FORMULA = 700
 
 It keeps a size within the limits on nesting.
 """
+TYPICAL_COUNT = 24
+"""The example of a bound size, which decides nothing but the layouts of new arrays."""
+
+
+def is_bound(size: Index) -> bool:
+    return any(name[0] == "_" for name in names(size))
+
+
+def is_counter(name: str) -> bool:
+    return name.startswith("_i")
+
+
+class Place(Protocol):
+    """The point that a trace has reached."""
+
+    @property
+    def premises(self) -> Premises: ...
+    def require(self, constraint: Index, message: str) -> None: ...
+    def needs_number(self, size: Index) -> BaseException: ...
 
 
 class Shapes(Solver):
@@ -35,6 +62,8 @@ class Shapes(Solver):
 
     `earlier` has the `specialised` integers of each of the function's earlier traces.
     """
+
+    place: Place
 
     def __init__(
         self, longest_static: int | None = None, earlier: Iterable[Iterable[int]] = ()
@@ -51,6 +80,14 @@ class Shapes(Solver):
         self.is_revised = False
         """True if Solved has been raised, which a bare `except` would have swallowed."""
         self.size_of: dict[int, Index] = {}
+        self.bound_numbers: dict[Hashable, int] = {}
+        """The number in the name of each bound size, by its key in its scope."""
+        self.equated: dict[str, Index] = {}
+        """What each bound size has to equal, which the program checks as it binds it."""
+        self.strategies: dict[Hashable, Hashable] = {}
+        """How earlier attempts found that each function, loop or branch has to be traced."""
+        self.causes: dict[Hashable, tuple[str, LocationAttr | None]] = {}
+        """Why each loop or branch that is left to Python is, and the line that showed it."""
 
     def _longest_static(self, axis: int, rank: int) -> int:
         usual = 1 if axis == 0 else LONGEST_STATIC_ROW if axis == rank - 1 else LONGEST_STATIC_AXIS
@@ -69,14 +106,15 @@ class Shapes(Solver):
             self.holds(self.size_of[size] - self._longest_static(axis, len(shape)) - 1)
         return tuple(self.size_of[size] for size in shape)
 
-    def for_integer(self, value: int, axis: int, rank: int) -> Index:
+    def for_integer(self, value: int, axis: int, rank: int, is_count: bool = False) -> Index:
         """Returns the size for a Python integer that is a length or a bound on this axis.
 
         It stays a number until it has been seen to change. Where an array's size would be a number,
-        so are its first few values.
+        so are its first few values. A loop's count is symbolic from the start.
         """
         length = abs(value)
-        if self.earlier and value not in self.earlier and length <= LONGEST_CHANGING:
+        has_changed = self.earlier and value not in self.earlier
+        if (is_count or has_changed) and length <= LONGEST_CHANGING:
             longest = self._longest_static(axis, rank) if self._keeps_short else 1
             is_new = length > longest and length not in self.size_of
             if is_new and len(self.changing) < MOST_CHANGING:
@@ -89,7 +127,7 @@ class Shapes(Solver):
 
     def fix_if_unrolled(self, size: Index) -> None:
         """Specialises a short innermost loop, which is fast only with a constant length."""
-        if not self.holds(size - LONGEST_UNROLLED - 1):
+        if not is_bound(size) and not self.holds(size - LONGEST_UNROLLED - 1):
             self.fix(size)
 
     def kept_short(self, size: Index) -> Index:
@@ -101,10 +139,67 @@ class Shapes(Solver):
         return self.fix(size) if is_long else size
 
     def example(self, size: Index) -> int:
-        return super().example(self.kept_short(size))
+        if not is_bound(size):
+            return super().example(self.kept_short(size))
+        typical = dict.fromkeys(names(size), TYPICAL_COUNT)
+        value = evaluate(size, ChainMap(self.examples, typical))
+        return value if abs(value) > 1 else 2
+
+    def decide(self, constraint: Index) -> bool | None:
+        """Returns whether the expression is at least 0, or None if only a run can tell."""
+        if not is_bound(constraint):
+            return super().holds(constraint)
+        for answer, claim in (True, constraint), (False, -1 - constraint):
+            needed = self.place.premises.conditions(claim, lambda x: self.example(x) >= 0)
+            if needed is not None:
+                for each in needed:
+                    self.assume(each)
+                return answer
+        return None
+
+    def holds(self, constraint: Index) -> bool:
+        """Returns whether the expression is at least 0.
+
+        If that depends on data, it answers for large sizes, and has the program check the answer.
+        """
+        if (answer := self.decide(constraint)) is not None:
+            return answer
+        if all(is_counter(name) for name in names(constraint) if name[0] == "_"):
+            raise self.place.needs_number(constraint)
+        answer = self.example(constraint + 2) >= 2
+        self.place.require(constraint if answer else -1 - constraint, "a size is not as expected")
+        return answer
+
+    def equal(self, left: Index, right: Index) -> bool:
+        if not is_bound(left - right):
+            gap = left - right
+            return super().equal(gap, 0) if is_bound(left) else super().equal(left, right)
+        return not (self.holds(left - right - 1) or self.holds(right - left - 1))
+
+    def fix(self, size: Index) -> int:
+        if is_bound(size):
+            raise self.place.needs_number(size)
+        return super().fix(size)
+
+    def unify(self, left: Index, right: Index) -> None:
+        if not isinstance(gap := left - right, Expr) or not is_bound(gap):
+            return super().unify(left, right)
+        newest = self.place.premises.newest(gap)
+        if newest is None or is_counter(newest) or not (found := solutions(gap, [newest])):
+            raise self.place.needs_number(gap)
+        self.equated.update(found[:1])
+        raise self.define({})
+
+    def revise(self, site: Hashable, strategy: Hashable) -> Solved:
+        """Returns the exception that starts the trace again, with another strategy for a site."""
+        self.strategies[site] = strategy
+        self.equated.clear()
+        self.specialised.clear()
+        return self.define({})
 
     def define(self, definitions: Mapping[str, Index]) -> Solved:
         self.size_of = {n: substitute(size, definitions) for n, size in self.size_of.items()}
+        self.equated = {x: substitute(size, definitions) for x, size in self.equated.items()}
         self.assumptions.clear()
         self.inequalities.clear()
         self.is_revised = True
@@ -112,5 +207,9 @@ class Shapes(Solver):
 
     def align(self, *shapes: Indices) -> None:
         """Prepares shapes to broadcast, or raises the error with their actual sizes."""
-        broadcast_shapes(*(tuple(map(self.example, shape)) for shape in shapes))
-        super().align(*shapes)
+        given = [tuple(1 if is_bound(size) else size for size in shape) for shape in shapes]
+        broadcast_shapes(*(tuple(map(self.example, shape)) for shape in given))
+        super().align(*given)
+        for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+            for left, right in itertools.pairwise(size for size in sizes if size != 1):
+                self.unify(left, right)

@@ -8,8 +8,9 @@ as a later read needs it to, so each link of a long chain of views costs a const
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from xdsl.dialects.builtin import LocationAttr
@@ -17,12 +18,13 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, Region
 
 from fusec.dialects.errors import FusecValueError
-from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Indices
 from fusec.dialects.tensors import Spec, Strided
 from fusec.frontends.numpy.frames import caller_location
 from fusec.frontends.numpy.guards import Source
+from fusec.frontends.numpy.scopes import Scope
 from fusec.frontends.numpy.trace import Trace, dtype_of
 from fusec.frontends.numpy.view_steps import DynamicSliced, Step
 
@@ -83,6 +85,18 @@ class Storage:
 
         Only a single-use trace knows them, and any other has each call check for itself.
         """
+        self.aliases: WeakKeyDictionary[Storage, Tensor | None] | None = None
+        """The storages that a loop or a branch may have made this one, each with a flag that says
+        whether it has. The flag is None if they might only overlap."""
+        self.origins = frozenset([self.number])
+        """The numbers of the storages that this one is among."""
+        self.holders = self.origins
+        """The numbers of some storages, one of which is this one."""
+        self.site: Hashable = None
+        """The loop or branch at which several arrays became this one, if they did."""
+        self.is_immutable = False
+        self.home = self.scope = trace.scope
+        """The scope that the storage was made in, and the one that its value is for."""
         self.root = View()
         self._version = 0
         self._spine = [self.root]
@@ -103,8 +117,58 @@ class Storage:
     def rebind(self, source: Source) -> None:
         """Forgets what was read and written."""
         self.source, self._original = source, None
+        *_, self.home = self.trace.scope.outwards()
+        self._hold(None, self.home)
+
+    def _hold(self, value: Tensor | None, scope: Scope) -> None:
         self._version += 1
-        self._spine, self.root.held = [self.root], None
+        self._spine, self.root.held, self.scope = [self.root], value, scope
+
+    def settle(self) -> None:
+        """Takes every write to the root, as has to happen before the trace changes its scope."""
+        if self.scope is self.trace.scope:
+            self._write_back(self.root)
+
+    def _enter_scope(self) -> None:
+        """Follows the trace into the blocks that it has entered. A loop's gets an argument."""
+        if not self.trace.scope.is_within(self.scope):
+            raise self.trace.unstage("it leaves an array in a Python object", self.scope.site)
+        entered = itertools.takewhile(lambda x: x is not self.scope, self.trace.scope.outwards())
+        for scope in reversed([*entered]):
+            if self not in scope.outside:
+                scope.outside[self], value = self.root.held, self._held(self.root)
+                if scope.is_loop:
+                    argument = scope.block.insert_arg(value.value.type, len(scope.block.args))
+                    value = Tensor(value.builder, argument)
+                scope.initial[self] = scope.final[self] = value
+            self._hold(scope.final[self], scope)
+
+    def leave(self, scope: Scope) -> None:
+        assert scope.parent is not None
+        scope.final[self] = self.value
+        self._hold(scope.outside[self], scope.parent)
+
+    def assign(self, value: Tensor) -> None:
+        """Replaces the whole, and leaves the aliases as they are."""
+        self.read(self.root)
+        self._hold(value, self.scope)
+
+    def live_aliases(self) -> dict[Storage, Tensor | None]:
+        found = sorted((self.aliases or {}).items(), key=lambda pair: pair[0].number)
+        return {other: flag for other, flag in found if self.trace.scope.is_within(other.home)}
+
+    def relate(self, other: Storage, flag: Tensor | None) -> None:
+        """Notes that the two may be the same memory."""
+        for one, another in (self, other), (other, self):
+            one.aliases = WeakKeyDictionary() if one.aliases is None else one.aliases
+            one.aliases[another] = flag
+
+    def _write_aliases(self) -> None:
+        for other, flag in self.live_aliases().items():
+            if flag is None or other.value.spec != self.value.spec:
+                cause = "an array that is written to may or may not overlap another"
+                raise self.trace.unstage(cause, self.site or other.site)
+            other.assign(select(flag, self.value, other.value))
 
     def release(self) -> None:
         self.example, self.source, self.overlapping = None, None, ()
@@ -152,6 +216,8 @@ class Storage:
                 whole.value.owner.location = self._written_at
 
     def _follow_overlapping(self) -> None:
+        if self.scope is not self.trace.scope and not self.is_immutable:
+            self._enter_scope()
         for other in self.overlapping:
             if other.is_changed and self.trace.breaks is not None:
                 self.trace.breaks.write_back(other)
@@ -187,6 +253,8 @@ class Storage:
         if self.source is not None:
             self.trace.input_storages[self] = None
         view.held = value
+        if self.aliases:
+            self._write_aliases()
 
     def replay(self, view: View, whole: Source, scalar_source: Callable[[Any], Source]) -> Source:
         """Returns the view as NumPy takes it of a real array, given each traced index's source."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -15,21 +16,35 @@ from xdsl.dialects.builtin import LocationAttr, NameLoc, NoneAttr, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects import dtypes
+from fusec.dialects.control import block_of, own_sizes
 from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph import flow
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
+from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.sources import Constant
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import FUNCTIONS, Index, Indices, coefficient, names, substitute, variable
+from fusec.dialects.index import (
+    FUNCTIONS,
+    Expr,
+    Index,
+    Indices,
+    coefficient,
+    names,
+    substitute,
+    variable,
+)
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.dialects.op import Op
+from fusec.dialects.premises import Premises
 from fusec.dialects.tensors import Spec, Strided, spec_of, tensor_type
 from fusec.frontends.numpy.devices import Devices
 from fusec.frontends.numpy.frames import caller_location, user_location
 from fusec.frontends.numpy.guards import Guards, Source, call, expression, source_of
-from fusec.frontends.numpy.shapes import Shapes
+from fusec.frontends.numpy.scopes import Scope
+from fusec.frontends.numpy.shapes import Shapes, is_bound, is_counter
 from fusec.transforms.reference import Evaluator
 from fusec.transforms.simplify import LARGEST_FOLDED
 
@@ -77,6 +92,30 @@ class Interruption(BaseException):
         self.cause, self.place, self.is_break = cause, place, is_break
 
 
+class Strategy(Enum):
+    """How a loop or a branch is traced, once an attempt has shown that the default will not do."""
+
+    STAGED = auto()
+    """A short loop becomes the IR's."""
+    PEELED = auto()
+    """A loop's first step is traced by itself, since it changes a variable's type."""
+    UNROLLED = auto()
+    """Python runs the loop or takes the branch, as the function is traced."""
+
+
+class _SizeNumbers(Iterator[int]):
+    """Numbers the bound sizes, each as it was in earlier attempts."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+
+    def __next__(self) -> int:
+        if not self.trace.is_reusable:
+            raise FusecError("a size that comes from data is not known yet")
+        numbers = self.trace.shapes.bound_numbers
+        return numbers.setdefault(self.trace.scope.next_key(), len(numbers))
+
+
 class Trace:
     captures: Any
     """The table of tracers for Python's objects."""
@@ -98,7 +137,10 @@ class Trace:
         self.shapes = shapes
         self.numpy = numpy
         self.location = location
-        self.builder = GraphBuilder(self._append)
+        shapes.place = self
+        self.builder = GraphBuilder(
+            self._append, size_numbers=_SizeNumbers(self), on_bind=self._note_bound
+        )
         self.breaks: Breaks | None = None
         self.interruption: Interruption | None = None
         self.depth = 0
@@ -111,6 +153,10 @@ class Trace:
         self.relies_on_layout = False
         """True if a reshape was a view, or was not, because of how the inputs lie in memory."""
         self.mutates = False
+        self.has_choices = False
+        """True if some value's type depends on the path that a run takes."""
+        self.unrollings: list[Any] = []
+        """The loops that Python is running, outermost first."""
         self.is_on_device = False
         """True if the function has been given an array that is on a GPU."""
         self.restart()
@@ -118,8 +164,15 @@ class Trace:
     def restart(self) -> None:
         """Begins an empty graph."""
         self.guards = Guards(self.is_reusable)
-        self.block = Block()
-        self._op_count = 0
+        self.scope = Scope()
+        self.block = self.scope.block
+        self.op_count = 0
+        self.sites: dict[Block | Operation | str, Hashable] = {}
+        """The loop or branch of the source that each block, `scf` op and counter comes from."""
+        self.may_be_refuted = False
+        """True if a failed check does not show which error the plain function raises, if any."""
+        self.late_sizes: dict[Index, Source] = {}
+        """The bound sizes that the guard function needs, which have to be among the results."""
         self.inputs: dict[Source, Tensor] = {}
         self.constants: dict[SSAValue, Array] = {}
         """The inputs that are the same on every call."""
@@ -128,6 +181,8 @@ class Trace:
 
         A guard can make constants of them.
         """
+        self.integers: dict[SSAValue, Any] = {}
+        """The tracer behind each input that is one of Python's integers."""
         self.size_integers: dict[int, Source] = {}
         """The Python integers that are symbolic sizes, by their values."""
         self.input_storages: dict[Any, None] = {}
@@ -140,6 +195,7 @@ class Trace:
         """Lets go of the caller's arrays, which would otherwise wait for the cycle collector."""
         for storage in list(self.storages):
             storage.release()
+        self.shapes.place = None  # type: ignore[assignment]
         self.captures = self.breaks = self.interruption = None
         self.sizes = {}
         self.restart()
@@ -182,6 +238,8 @@ class Trace:
 
     def _append(self, op: Operation) -> None:
         op.location = caller_location()
+        if self.sites:
+            self.require_in_scope(op.operands)
         if self.breaks is not None:
             self.require_current(op.operands)
             if isinstance(op, Check) and self.depth:
@@ -192,9 +250,64 @@ class Trace:
             and op.spec.shape[-1] != op.spec.size
         ):
             self.shapes.fix_if_unrolled(op.spec.shape[-1])
-        self._op_count += 1
-        require_within(self._op_count, MAX_OPS, "the number of ops, with loops unrolled,")
-        self.block.add_op(op)
+        self.op_count += 1
+        require_within(self.op_count, MAX_OPS, "the number of ops, with loops unrolled,")
+        self.scope.block.add_op(op)
+
+    @property
+    def premises(self) -> Premises:
+        return self.scope.premises
+
+    def require(self, constraint: Index, message: str, error: type[Exception] = ValueError) -> None:
+        """Has the program check what a bound size must satisfy. Later ops may rely on it."""
+        if self.shapes.decide(constraint) is not True:
+            flow.require(self.builder, constraint, message, error=error.__name__)
+            self.scope.premises = self.premises.with_fact(constraint)
+
+    def _note_bound(self, size: Expr) -> Index:
+        self.may_be_refuted = True
+        self.scope.premises = self.premises.with_size(size.text)
+        if is_counter(size.text):
+            self.sites[size.text] = self.scope.site
+        known = self.shapes.equated.get(size.text)
+        if known is None or not {x for x in names(known) if x[0] == "_"} <= {*self.premises.bound}:
+            return size
+        flow.require_equal(self.builder, size, known, "the shapes of two arrays do not match")
+        return known
+
+    def unstage(self, cause: str, site: Hashable = None) -> BaseException:
+        """Returns the exception that has Python run a loop or a branch: by default, this one."""
+        site = site or self.scope.site
+        if site is None or self.shapes.strategies.get(site) is Strategy.UNROLLED:
+            return FusecError(cause)
+        self.shapes.causes[site] = cause, user_location()
+        return self.shapes.revise(site, Strategy.UNROLLED)
+
+    def needs_number(self, size: Index) -> BaseException:
+        """Returns the exception for a use of a bound size where only a number will do."""
+        if all(is_counter(name) for name in names(size) if name[0] == "_"):
+            site = self.sites.get(self.premises.newest(size) or "")
+            return self.unstage("its counter is needed as a number", site)
+        return FusecError("a size that comes from data is needed as a number")
+
+    @contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        """Traces into an inner block. Afterwards, arrays hold again what they did before it."""
+        for storage in self.live_storages():
+            storage.settle()
+        outer, self.scope = self.scope, scope
+        self.sites[scope.block], self.may_be_refuted = scope.site, True
+        try:
+            yield
+            for storage in list(scope.outside):
+                storage.leave(scope)
+        finally:
+            self.scope = outer
+
+    def require_in_scope(self, values: Iterable[SSAValue]) -> None:
+        for block in map(block_of, values):
+            if block in self.sites and all(block is not x.block for x in self.scope.outwards()):
+                raise self.unstage("it leaves a value in a Python object", self.sites[block])
 
     def backward_slice(self, value: SSAValue, known: Container[SSAValue]) -> list[Op] | None:
         """Returns the ops that compute a value, in order, or None if an input is not known."""
@@ -203,12 +316,15 @@ class Trace:
         while pending:
             if (value := pending.pop()) in known:
                 continue
-            if not isinstance(op := value.owner, Op):
+            if not isinstance(op := value.owner, Op) or isinstance(op, ControlOp):
+                return None
+            if self.may_be_refuted and any(name[0] == "_" for name in own_sizes(op)):
                 return None
             if op not in needed:
                 needed.add(op)
                 pending += op.operands
-        return [op for op in self.block.ops if op in needed and isinstance(op, Op)]
+        blocks = reversed([scope.block for scope in self.scope.outwards()])
+        return [op for block in blocks for op in block.ops if op in needed and isinstance(op, Op)]
 
     def known_slice(self, value: SSAValue) -> list[Op] | None:
         """Returns the ops that compute a value, if it depends on no array."""
@@ -249,6 +365,8 @@ class Trace:
     def size_source(self, size: Index) -> Source:
         if isinstance(size, int):
             return source_of(size)
+        if is_bound(size):
+            return self.late_sizes.setdefault(size, Source("int({})", is_late=True))
         if size not in self.sizes:
             symbols = sorted(size.names)
             if not all(variable(name) in self.sizes for name in symbols):

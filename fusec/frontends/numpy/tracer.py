@@ -61,6 +61,8 @@ class Traced:
     is_on_device: bool
     is_pure: bool
     """True if an error would end the plain function with nothing done."""
+    may_be_refuted: bool
+    """True if a check that fails does not show which error the plain function raises, if any."""
     input_bytes: int
 
 
@@ -190,6 +192,7 @@ def _finish(captures: Captures, returned: Any) -> Traced:
         results.returned,
         trace.is_on_device,
         not (captures.has_handlers or captures.printed or captures.has_written()),
+        trace.may_be_refuted,
         sum(storage.example.nbytes for storage in trace.input_storages),
     )
 

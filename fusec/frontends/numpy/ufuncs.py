@@ -17,6 +17,7 @@ from fusec.dialects.graph.lengths import hypot
 from fusec.dialects.nn.activations import Sigmoid, Softplus
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid, only_where
+from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.operands import (
     aligned,
@@ -172,7 +173,7 @@ def _compare_out_of_range(ufunc: np.ufunc, inputs: Sequence[Any]) -> Tensor:
 
 def _power(base: Tensor, exponent: Tensor, written: Any, is_scalar: bool) -> Tensor:
     """Returns the power. The commonest Python exponents are specialised to cheaper ops."""
-    is_number = weak_type(written) is not None
+    is_number = weak_type(written) is not None and type(written) is not Converted
     if is_number and any(written == special for special in (2, 0.5, -1, 3, 4)):
         exponent = base.like(written.specialise() if type(written) is Number else written)
         if written == 0.5 and not is_scalar:  # A square root differs at -0.0 and at -inf.
@@ -191,7 +192,7 @@ def _result(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any) ->
     types = [dtype_of(each) for each in _loop_types(ufunc, inputs, dtype, casting)]
     if name in _COMPARISONS and types[0].is_integer:
         low, high = types[0].limits
-        if types[0] is not types[1]:
+        if types[0] is not types[1] or Converted in map(type, inputs):
             return _compare_integers(name, inputs)
         has_integers = any(not weak_type(x) and type_witness(x).kind != "b" for x in inputs)
         if has_integers and any(weak_type(x) and not low <= x <= high for x in inputs):

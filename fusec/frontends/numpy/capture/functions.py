@@ -26,6 +26,7 @@ from fusec.frontends.numpy.capture.trust import (
     is_proxy,
     is_value,
 )
+from fusec.frontends.numpy.control.interpreter import invoke
 from fusec.frontends.numpy.guards import Source, expression, source_of, tuple_of
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.special import scipy_model
@@ -67,7 +68,11 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
         return captures.trace.graph_break(cause, operator.call, proxy, *args, **kwargs)
     captures.note_calling(facts)
     try:
-        return traced_copy(proxy)(*args, **kwargs)
+        return (
+            invoke(traced_copy(proxy), args, kwargs)
+            if is_users
+            else traced_copy(proxy)(*args, **kwargs)
+        )
     except FusecError as error:
         if is_users or type(error) is not FusecError:
             raise

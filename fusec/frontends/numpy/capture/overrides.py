@@ -24,6 +24,7 @@ from fusec.frontends.numpy.capture.proxies import (
 )
 from fusec.frontends.numpy.capture.state import ABSENT
 from fusec.frontends.numpy.capture.trust import QUIET_MODES, is_constant, is_proxy, is_value
+from fusec.frontends.numpy.control.truths import extreme
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.guards import source_of
 from fusec.frontends.numpy.numbers import Number
@@ -173,6 +174,8 @@ OVERRIDES: dict[int, Any] = {
 """The replacements for functions, by the `id` of the original."""
 CALLED_OVERRIDES: dict[int, Any] = {
     id(len): _len,
+    id(min): partial(extreme, min),
+    id(max): partial(extreme, max),
     id(np.errstate): _errstate,
 }
 """The replacements that apply only where the name is about to be called."""

@@ -88,6 +88,10 @@ class State:
     def changes(self) -> list[Change]:
         raise NotImplementedError
 
+    def unwritten(self, key: Any) -> Any:
+        """Returns what lay under a key before the function wrote to it, or ABSENT if unknown."""
+        return ABSENT
+
     def refresh(self) -> None:
         """Forgets the writes, which have been made, and follows whatever other code has done."""
         raise NotImplementedError
@@ -139,6 +143,13 @@ class Entries(State):
                 value = self.reader.tracer_for(value, source or self._source_of(key), label)
             self.former[key] = value
         return self.former[key]
+
+    def unwritten(self, key: Any) -> Any:
+        if key in self.now and not self.is_whole:
+            written = self.now.pop(key)
+            self.get(key)
+            self.now[key] = written
+        return self.former.get(key, ABSENT)
 
     def length(self) -> Any:
         """Returns the length as a tracer, so that a dict may grow without a new trace."""
@@ -309,6 +320,9 @@ class Items(State):
             self.is_whole = True
         return self.now
 
+    def unwritten(self, key: Any) -> Any:
+        return self._former[key] if type(key) is int and key < len(self._former) else ABSENT
+
     def changes(self) -> list[Change]:
         now, former = list(self.now), self._former
         if self.base is tuple or _are_identical(now, former):
@@ -383,6 +397,9 @@ class Cell(State):
         super().__init__(reader, name)
         self.now = now
         self._former = ABSENT
+
+    def unwritten(self, key: Any) -> Any:
+        return self._former
 
     def changes(self) -> list[Change]:
         if (value := contents_of(self.now)) is self._former:

@@ -1,0 +1,47 @@
+"""Values whose type only a run can tell, such as a sum that is Python's 0 until a term is added."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusec.dialects.graph.builder import Tensor
+from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.trace import current_trace
+
+UNBOUND: Any = type("Unbound", (), {})()
+"""The value of a variable that has not been assigned."""
+
+
+class Choice:
+    """The tracer for the option that `tag` numbers. The interpreter acts on each option in turn.
+
+    Any `stand_in` is the option of a NumPy type, which has the right value whatever the tag.
+    """
+
+    def __init__(self, tag: Tensor, options: Sequence[Any], stand_in: Any, site: Hashable) -> None:
+        self.tag, self.options, self.stand_in, self.site = tag, options, stand_in, site
+        self.home = (trace := current_trace()).scope
+        trace.has_choices = True
+
+    def is_option(self, number: int) -> Converted:
+        return Converted(self.tag.equals(number), bool)
+
+    def beside(self, other: Any) -> Any:
+        """Returns the stand-in if NumPy promotes each option alike with the other operand."""
+        if self.stand_in is None or not issubclass(other.__class__, np.ndarray | np.generic):
+            return self
+        kinds = (x.dtype if x is self.stand_in else x.__class__(0) for x in self.options)
+        is_alike = len({np.result_type(kind, other.dtype) for kind in kinds}) == 1
+        return self.stand_in if is_alike else self
+
+    def refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise current_trace().unstage("the type of a variable depends on the path", self.site)
+
+    def __getattr__(self, name: str) -> Any:
+        return self.refuse()
+
+    __array__ = __array_function__ = __array_ufunc__ = __bool__ = __eq__ = __hash__ = refuse
+    __format__ = __ne__ = __repr__ = refuse

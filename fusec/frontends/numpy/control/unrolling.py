@@ -1,0 +1,77 @@
+"""Decides which loops Python runs as they are traced. Their steps can then fuse with each other."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from fusec.frontends.numpy.control.iterables import Iterable
+from fusec.frontends.numpy.trace import Strategy, current_trace
+
+MOST_STEPS = 16
+MOST_GIVEN_STEPS = 8
+"""The same limit, for a count that is an argument. Once that has changed, the loop is the IR's."""
+MOST_OPS = 192
+"""The most ops in the steps of a loop that need not be unrolled, bar the last."""
+MOST_FORCED_STEPS, MOST_FORCED_OPS = 64, 2048
+"""A loop that cannot be the IR's is given up once it is past both of these."""
+
+
+class Unrolling:
+    """Watches one loop as it is unrolled, and starts the trace again if that proves a mistake."""
+
+    def __init__(self, site: Hashable, iterable: Iterable | None, builds_list: bool) -> None:
+        self.trace = trace = current_trace()
+        self.site, self.iterable = site, iterable
+        self.steps, self.first_op = 0, trace.op_count
+        strategy = trace.shapes.strategies.get(site)
+        self.is_forced = strategy is Strategy.UNROLLED
+        is_countable = not builds_list and (iterable is None or iterable.items is not None)
+        self.is_optional = is_countable and strategy is None
+        self.is_wanted = self.is_forced or not is_countable or (self.is_optional and self._is_short)
+
+    @property
+    def _is_short(self) -> bool:
+        if (iterable := self.iterable) is None or iterable.length is None:
+            return iterable is None
+        if iterable.is_given and self.trace.shapes.earlier:
+            return False
+        return iterable.length <= (MOST_GIVEN_STEPS if iterable.is_given else MOST_STEPS)
+
+    def __enter__(self) -> None:
+        self.trace.unrollings.append(self)
+
+    def __exit__(self, *error: object) -> None:
+        self.trace.unrollings.pop()
+
+    def _stage(self) -> BaseException:
+        return self.trace.shapes.revise(self.site, Strategy.STAGED)
+
+    def note_staged(self) -> None:
+        """Stages the loops around this one too, so that its body is compiled only once."""
+        around = [
+            each
+            for each in self.trace.unrollings
+            if each.is_optional and (each.iterable is None or each.iterable.length > 1)
+        ]
+        for each in around:
+            self.trace.shapes.strategies[each.site] = Strategy.STAGED
+        if around:
+            raise around[0]._stage()
+
+    def note_uncertain(self, flag: Any) -> None:
+        """Takes note that only a run can tell whether the loop has come this far."""
+        if self.is_optional:
+            raise self._stage()
+        if self.iterable is None or not self.iterable.is_private:
+            flag.refuse()
+
+    def note_step(self) -> None:
+        trace, ops = self.trace, self.trace.op_count - self.first_op
+        self.steps += 1
+        if self.is_optional and (ops > MOST_OPS or (self.steps > MOST_STEPS and ops)):
+            raise self._stage()
+        if self.is_forced and self.steps > MOST_FORCED_STEPS and ops > MOST_FORCED_OPS:
+            cause, _ = trace.shapes.causes[self.site]
+            if not trace.is_on_device and "counter" not in cause:
+                raise trace.give_up(f"a long loop cannot be compiled, as {cause}")
