@@ -412,7 +412,8 @@ class Reduce(Combining):
     With `lanes` it is a micro-kernel's, and earlier buffers are scratch for the packed operand,
     and then for rounding errors. It may multiply with a `dot` instruction. Swept nests may read an
     `online` maximum before it is final, if each `online` sum is then multiplied by
-    `exp(old - new)` whenever that maximum grows.
+    `exp(old - new)` whenever that maximum grows. Only the results that meet the conditions of
+    `needed` have to be computed.
     """
 
     name = "loop.reduce"
@@ -421,6 +422,7 @@ class Reduce(Combining):
     running = param(FLAG, False)
     contracts = param(FLAG, False)
     online = param(FLAG, False)
+    needed = param(INDICES, ())
     spread = param(INTEGER, 1)
     lanes = optional(INTEGER)
     dot = optional(DOT)

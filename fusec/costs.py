@@ -44,7 +44,7 @@ def operations_of(op: GraphOp) -> Index:
     if isinstance(op, Elementwise):
         return op.cost * op.spec.size
     if isinstance(op, Contract):
-        return product(op.domain) // op.group
+        return product(op.domain) // (op.group * (2 if op.upper else 1))
     if isinstance(op, MatMul):
         return op.spec.size * op.operand_specs[0].shape[-1]
     combines = isinstance(op, Reduction | Scan | Accumulation)

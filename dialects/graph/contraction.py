@@ -54,6 +54,8 @@ class Contract(GraphOp):
     One that is `blocked` belongs to a chain of products whose middle is too large to store. The
     chain works on a block of this one's `"rows"` at a time, or of its `"terms"`. A `"streamed"` one
     goes by rows too, and its second operand is read or computed as it goes, with no packed copy.
+
+    If it is `upper`, the results below the diagonal of the last two axes may have any value.
     """
 
     name = "graph.contract"
@@ -68,6 +70,7 @@ class Contract(GraphOp):
     nibbles = optional(INTEGER)
     paired = param(FLAG, False)
     blocked = optional(BLOCKED)
+    upper = param(FLAG, False)
 
     def restated(self, first: Tensor, *others: Tensor, **changes: Any) -> Tensor:
         """Builds a contraction like this one, on other operands."""
@@ -139,6 +142,8 @@ class Contract(GraphOp):
             raise FusecError(f"needs one rank, and floats of 32 bits or more, got {a} and {b}")
         if self.lanes is not None and not 1 < self.lanes <= 64:
             raise FusecError(f"'lanes' must be from 2 to 64, not {self.lanes}")
+        if self.upper and len(self.kept(self.domain)) < 2:
+            raise FusecError("'upper' needs a result with rows and columns")
         if self.paired and (a.dtype is not I32 or self.lanes is None or self.accumulator):
             raise FusecError("only packed operands of type i32 can be paired")
         if self.accumulator or self.dot or self.decodes:

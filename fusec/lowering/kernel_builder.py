@@ -182,6 +182,7 @@ class _BodyBuilder(ElementWalker[Scalar]):
         if isinstance(op, Contract):
             kind = Accumulator(reducers.ADD, value.dtype).params | online
             kind |= {"lanes": op.lanes, "dot": op.dot}
+            kind |= {"needed": (written[-1] - written[-2],) if op.upper else ()}
             self._access(loop.Reduce, value, write.tensor, written, **kind)
             return
         if isinstance(op, ScatterAdd | AssignAt):

@@ -134,3 +134,29 @@ func.func @computed(%a: tensor<200x100x1xf32>, %b: !b) -> (!b, !y, !y) {
   %q = graph.contract %a, %other {axes = [1]}
   func.return %kept, %p, %q : !b, !y, !y
 }
+
+// -----
+
+// A matrix times its own transpose is computed above the diagonal, and mirrored.
+// CHECK-LABEL: func.func @symmetric
+// CHECK: %[[U:.*]] = graph.contract {{.*}}upper = true
+// CHECK: %[[T:.*]] = graph.transpose %[[U]]
+// CHECK: graph.select %{{.*}}, %[[T]], %[[U]]
+func.func @symmetric(%x: tensor<300x200xf32>) -> tensor<300x300xf32> {
+  %a = graph.reshape %x : tensor<300x1x200xf32>
+  %b = graph.reshape %x : tensor<1x300x200xf32>
+  %y = graph.contract %a, %b {axes = [2]}
+  func.return %y : tensor<300x300xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @two_matrices
+// CHECK-NOT: upper
+// CHECK: func.return
+func.func @two_matrices(%x: tensor<300x200xf32>, %w: tensor<300x200xf32>) -> tensor<300x300xf32> {
+  %a = graph.reshape %x : tensor<300x1x200xf32>
+  %b = graph.reshape %w : tensor<1x300x200xf32>
+  %y = graph.contract %a, %b {axes = [2]}
+  func.return %y : tensor<300x300xf32>
+}

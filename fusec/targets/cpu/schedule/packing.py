@@ -35,6 +35,7 @@ from fusec.targets.cpu.schedule.operand_layouts import (
 )
 from fusec.targets.cpu.schedule.panels import in_panels, panel_width
 from fusec.targets.cpu.schedule.quantized_weights import PackQuantized
+from fusec.targets.cpu.schedule.symmetric import HalveSymmetric
 from fusec.targets.cpu.schedule.thin_products import SplitTerms, SwapOperands, TakeDots
 from fusec.transforms.contractions import ChooseContractions, is_weight
 from fusec.transforms.layout_analysis import (
@@ -145,7 +146,8 @@ class CpuPack(PatternPass):
         thin = TakeDots, SplitTerms, SwapOperands
         narrow = PackQuantized, ReadNarrow, ReadBytesChannelwise
         dots = UseFloatDots, UseIntegerDots
-        kinds = ReadImageInPlace, *narrow, PackChannelwise, *thin, *dots, PackColumns
+        columns = HalveSymmetric, PackColumns
+        kinds = ReadImageInPlace, *narrow, PackChannelwise, *thin, *dots, *columns
         packing = (each(layouts) for each in kinds)
         return [*ChooseContractions().patterns(), *packing, StoreInPlace()]
 

@@ -39,7 +39,7 @@ class _Thin(Packing):
         """
         if is_constant(op.operands[0]) or is_weight(op):
             return False
-        if op.lanes is not None or op.blocked or op.dot or op.decodes:
+        if op.lanes is not None or op.blocked or op.dot or op.decodes or op.upper:
             return False
         if not op.row_axes and len(op.long_axes) > 1:
             return False

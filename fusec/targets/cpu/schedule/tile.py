@@ -62,6 +62,7 @@ from fusec.targets.cpu.schedule.partials import (
 )
 from fusec.targets.cpu.schedule.rows import add_contraction_locals, contraction_tile_shape
 from fusec.targets.cpu.schedule.sweep import Sweep, prepare_sweeps
+from fusec.targets.cpu.schedule.symmetric import skip_unneeded_rows
 from fusec.targets.cpu.schedule.tile_shape import TileShape, choose_tile_shape
 from fusec.targets.cpu.schedule.transposing import deferring_nest, is_deferrable, packing_nest
 from fusec.targets.cpu.schedule.work import estimate_work
@@ -334,6 +335,7 @@ class CpuTile(ModulePass):
         for sweep in sweeps:
             sweep.finish()
         pair_local_terms(kernel)
+        skip_unneeded_rows(kernel)
         return tiler.partials
 
     def _tile_for_calls(
