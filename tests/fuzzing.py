@@ -28,6 +28,7 @@ KINDS = {
     "python": (5, "random_python", {}),
     "models": (7, "random_models", {}),
     "control": (6, "random_control", {}),
+    "python-loops": (0, "random_python_loops", {}),
     "bound-sizes": (2, "random_models", {"binds_sizes": True}),
     "onnx": (2, "random_onnx", {}),
     "torch": (1, "random_torch", {}),
