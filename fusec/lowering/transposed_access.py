@@ -9,6 +9,12 @@ from fusec.dialects.index import Index, coefficient
 SHORTEST_TRANSPOSED = 8
 
 
+def runs_along(op: loop.Load | loop.Store, name: str) -> bool:
+    """Returns whether the access is contiguous along the loop, or loads one part of each pair."""
+    step = coefficient(op.at, name)
+    return step == 1 or (step == 2 and isinstance(op, loop.Load))
+
+
 def transposed_moves(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop.Access, str]:
     """Returns the loop of `extents` along which each transposed load or store is contiguous.
 
@@ -27,7 +33,9 @@ def transposed_moves(nest: loop.Nest, extents: Mapping[str, Index]) -> dict[loop
         ):
             step = coefficient(op.at, last)
             if step is None or abs(estimate(step)) > 1:
-                found.update((op, name) for name in long if coefficient(op.at, name) == 1)
+                others = (name for name in long if name != last and runs_along(op, name))
+                for name in sorted(others, key=lambda name: coefficient(op.at, name) == 1):
+                    found[op] = name
     return found
 
 

@@ -80,6 +80,25 @@ def test_parts_are_writable_views():
     assert np.shares_memory(fusec.jit(lambda z: z.imag, strict=True)(z), z)
 
 
+def test_updates_in_place_read_the_old_values(target):
+    def function(z, w):
+        z *= w
+        w[1:] = w[:-1] * 1j
+        w.real, w.imag = w.imag.copy(), w.real.copy()
+
+    check(lambda z, w: function(z, w) or (), draw(300), draw(300, seed=1), target=target)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda z: np.multiply(z, z, out=z), lambda z: z + z.conj().T, lambda z: abs(z[::-1, ::2])],
+)
+def test_interleaved_data_moves_in_whole_vectors(function, vector_bits):
+    check(function, z := draw(200, 200))
+    report = fusec.jit(function).explain(z)
+    assert len(report.launches) == 1 and "Slow paths" not in str(report)
+
+
 def test_an_update_stores_only_its_part():
     def function(z):
         z[5:9] *= 2j

@@ -155,6 +155,23 @@ def _read_before_stores(ops: Sequence[Operation]) -> set[SSAValue]:
     return found
 
 
+def assigned_stack(op: Operation) -> Concat | None:
+    """Returns the stack that the op assigns, if that interleaves a few tensors for it alone.
+
+    Those are then the roots, and each goes from its register straight to the destination.
+    """
+    if type(op) is not Assign or not isinstance(stack := op.operands[1].owner, Concat):
+        return None
+    is_own = stack.result.has_one_use() and stack.parent is op.parent
+    is_last = stack.axis % stack.spec.rank == stack.spec.rank - 1
+    is_short = (
+        1 < len(stack.operands) == stack.spec.shape[-1]
+        and len(stack.operands) <= MAX_INLINED_PIECES
+    )
+    is_stack = all(isinstance(x.owner, Reshape) for x in stack.operands)
+    return stack if is_own and is_last and is_short and is_stack else None
+
+
 def required_values(ops: Sequence[Operation], outputs: Collection[SSAValue]) -> set[SSAValue]:
     """Returns the values that must be roots, whatever the policy."""
     required = set(outputs)
@@ -162,6 +179,8 @@ def required_values(ops: Sequence[Operation], outputs: Collection[SSAValue]) -> 
     for op in ops:
         if isinstance(op, AssignAt):
             required.update(early.intersection(reads_of(op)))
+        elif stack := assigned_stack(op):
+            required.update(stack.operands)
         elif isinstance(op, Assign) or not isinstance(op, FUSABLE):
             required.update(reads_of(op))
         if isinstance(op, Contract):

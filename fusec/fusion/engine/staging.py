@@ -32,7 +32,7 @@ from fusec.dialects.ranges import Conditions, Extents
 from fusec.dialects.tensors import broadcast_index, dense_strides, spec_of
 from fusec.fusion.engine.elements import ElementWalker
 from fusec.fusion.engine.policy import MAX_FUSED_PIECES
-from fusec.fusion.engine.roots import FUSABLE
+from fusec.fusion.engine.roots import FUSABLE, assigned_stack
 from fusec.fusion.engine.stages import Access, Dependency, Stage
 from fusec.transforms.layout_analysis import (
     Layouts,
@@ -79,7 +79,8 @@ class _ReadFinder(ElementWalker[None]):
 
 def has_pieces(op: Operation) -> bool:
     """Returns whether the op runs as several stages, one for each operand."""
-    return isinstance(op, Concat | MultiTensorReduction) and len(op.operands) > 1
+    is_many = isinstance(op, Concat | MultiTensorReduction) and len(op.operands) > 1
+    return is_many or assigned_stack(op) is not None
 
 
 class Staging:
@@ -122,6 +123,8 @@ class Staging:
             self._add_opaque(op)
         elif isinstance(op, AssignAt):
             self._add(op, op.operands[1], op.argument, lambda index: index)
+        elif isinstance(op, Assign) and self.split_pieces and assigned_stack(op) in self.inlined:
+            self._add_stores(op)
         elif isinstance(op, Assign):
             self._add(op, op.operands[1], op.argument, op.destination)
         elif isinstance(op, Reduction) and op.count != 0:
@@ -148,6 +151,12 @@ class Staging:
             return
         for operand, origin in zip(op.operands, op.origins(), strict=True):
             self._add(op, operand, op.result, _shifted_by(origin))
+
+    def _add_stores(self, op: Assign) -> None:
+        stack = assigned_stack(op)
+        assert stack is not None
+        for operand, origin in zip(stack.operands, stack.origins(), strict=True):
+            self._add(op, operand, op.argument, _shifted_by(origin, op.destination))
 
     def _add_opaque(self, op: Operation) -> None:
         backward_slice, leaves = self._backward_slice(reads_of(op))
@@ -311,7 +320,9 @@ class Staging:
                 write = stage.write
                 assert write is not None
                 stage.dependencies += [
-                    Dependency(s, stage, r, write) for s, r in readers[write.tensor]
+                    Dependency(s, stage, r, write)
+                    for s, r in readers[write.tensor]
+                    if not (self.split_pieces and has_pieces(stage.op) and _are_apart(r, write))
                 ]
                 # A failed bounds check must leave the caller's arrays as they were.
                 stage.dependencies += [Dependency(s, stage, write, write, True) for s in checkers]
@@ -324,8 +335,16 @@ def _always(place: Indices) -> Callable[[Indices], Indices]:
     return lambda _: place
 
 
-def _shifted_by(origin: Indices) -> Callable[[Indices], Indices]:
-    return lambda index: tuple(i + start for i, start in zip(index, origin, strict=True))
+def _shifted_by(
+    origin: Indices, place: Callable[[Indices], Indices] = tuple
+) -> Callable[[Indices], Indices]:
+    return lambda index: place(tuple(i + start for i, start in zip(index, origin, strict=True)))
+
+
+def _are_apart(first: Access, second: Access) -> bool:
+    """Returns whether the accesses have different constant positions along some axis."""
+    positions = zip(first.index or (), second.index or (), strict=False)
+    return any(type(a) is type(b) is int and a != b for a, b in positions)
 
 
 def _splits(finder: _ReadFinder, extents: Extents) -> Iterator[tuple[str, Index]]:

@@ -34,12 +34,12 @@ def _for_pairs(op: GraphOp) -> dict[str, Any]:
 
 
 class MovePairs(Expansion[GraphOp]):
-    """f(as_complex(x)) = as_complex(f(x)), for a view, an update or a copy of interleaved data.
+    """f(as_complex(x)) = as_complex(f(x)), for a view or an update of interleaved data.
 
     So an update of part of an argument stores only that part.
     """
 
-    root = (Reshape, Transpose, Slice, UpdateSlice, Concat, Gather, Scatter, Copy, Barrier, Assign)
+    root = (Reshape, Transpose, Slice, UpdateSlice, Concat, Gather, Scatter, Barrier, Assign)
 
     def expanded(self, op: GraphOp, *operands: Tensor) -> list[Tensor] | None:
         if not all(map(is_paired, operands if isinstance(op, Concat) else operands[:1])):

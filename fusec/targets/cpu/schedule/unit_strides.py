@@ -44,7 +44,7 @@ from fusec.dialects.ranges import is_nonnegative
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.target import target_of
 from fusec.lowering.calls import bound_names, kernels, substitute_all
-from fusec.lowering.transposed_access import SHORTEST_TRANSPOSED
+from fusec.lowering.transposed_access import SHORTEST_TRANSPOSED, runs_along
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.limits import (
     LONGEST_UNROLLED,
@@ -233,7 +233,7 @@ class _Rewriter:
 
     def _is_transposed(self, op: loop.Load | loop.Store, across: str) -> bool:
         step = coefficient(op.at, self.vector)
-        if likely_steps(step) or coefficient(op.at, across) != 1:
+        if likely_steps(step) or not runs_along(op, across):
             return False
         if isinstance(step, int) and abs(step) <= LONGEST_SHUFFLED_STEP:
             return False
@@ -255,6 +255,7 @@ class _Rewriter:
                 continue
             is_long = min(self.lengths[outer] * width, self.lengths[self.vector]) >= SQUARE
             is_run = coefficient(op.at, outer) == width and self._is_transposed(op, short)
+            is_run = is_run and coefficient(op.at, short) == 1
             if is_long and is_run and coefficient(op.at, self.vector) != width:
                 joined = variable(outer)
                 for each in nest.body.ops:
