@@ -469,8 +469,8 @@ class Sort(Op):
 
     def check(self) -> None:
         require_results(self, 0)
-        if element_of(self.operands[0]) is not F64:
-            raise FusecError(f"its buffer must hold f64, but is {self.operands[0].type}")
+        if element_of(self.operands[0]) not in (dtypes.I32, dtypes.I64, F64):
+            raise FusecError(f"its buffer must hold i32, i64 or f64, not {self.operands[0].type}")
 
 
 class Position(Op):

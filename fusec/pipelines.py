@@ -51,6 +51,7 @@ from fusec.transforms.control.hoist import HoistInvariants
 from fusec.transforms.control.inline import InlineCalls
 from fusec.transforms.control.segments import FormSegments
 from fusec.transforms.decompose import Decompose
+from fusec.transforms.host_sorts import HostSorts
 from fusec.transforms.layouts import ChooseLayouts
 from fusec.transforms.library_operands import CopyLibraryOperands
 from fusec.transforms.loops.batching import BatchLoops
@@ -149,6 +150,7 @@ class Fuse(Pipeline):
             BatchLoops(),
             ReserveGrowth(),
             BlockArgExtremes(),
+            HostSorts(self.target or "cpu"),
             ExpandScatters(),
             ChooseLayouts(),
             *([BoundAttention()] if self.target == "cpu" else []),
@@ -307,4 +309,5 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(ExpandComplex, ShareKernels, CpuVectorize, ExpandMath),
     *(PlanBuffers, CudaSplit, CudaMapThreads, NumbaLoops),
     *(ExpandSorts, IsolateSorts, CpuSort, CpuShareScatters, CpuPrefetchGathers, CpuOutlineLoops),
+    HostSorts,
 )

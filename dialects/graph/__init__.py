@@ -11,6 +11,7 @@ from fusec.dialects.graph import (
     elementwise,
     movement,
     noise,  # noqa: F401  It registers a host function that saved models call.
+    ordering,
     parameters,
     reductions,
     scatters,
@@ -40,6 +41,7 @@ GRAPH = Dialect(
         *storage.OPS,
         *composites.OPS,
         *sorting.OPS,
+        *ordering.OPS,
         *selection.OPS,
         *scatters.OPS,
         *control.OPS,

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fusec.dialects import dtypes
-from fusec.dialects.dtypes import F64, I32, I64, U32, Array
+from fusec.dialects.dtypes import F64, I32, I64, U32, U64, Array
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
@@ -31,20 +31,31 @@ _LEAST_NORMAL = 1 << 52
 
 
 class Sort(GraphOp):
-    """Each row of `f64` in decreasing order. It is the primitive beneath `graph.top_k`.
+    """Each row of `ui32`, `ui64` or `f64` in decreasing order. It is beneath every other sort.
 
-    The elements must be positive or +0. A row with a negative number or NaN is unspecified.
+    Floats must be positive or +0. A row with a negative number or NaN is unspecified.
     """
 
     name = "graph.sort"
 
     def infer(self, *operands: Spec) -> Sequence[Spec]:
-        if operands[0].dtype is not F64 or operands[0].rank == 0:
-            raise FusecError(f"takes rows of f64, got {operands[0]}")
+        if operands[0].dtype not in (U32, U64, F64) or operands[0].rank == 0:
+            raise FusecError(f"takes rows of ui32, ui64 or f64, got {operands[0]}")
         return operands
 
     def evaluate(self, *operands: Array) -> Array:
         return np.sort(operands[0])[..., ::-1].copy()
+
+
+def sign_flipped(bits: Tensor) -> Tensor:
+    """Turns a float's sign and magnitude into two's complement, or back."""
+    return select(bits < 0, bits ^ bits.dtype.limits[1], bits)
+
+
+def total_keys(x: Tensor) -> Tensor:
+    """Returns integers in the order of the floats, with -0.0 before 0.0, and NaN last."""
+    signed = dtypes.BY_NAME[f"i{x.dtype.bits}"]
+    return select(x.apply(ew.IsNan), signed.limits[1], sign_flipped(x.bitcast(signed)))
 
 
 def ordered_keys(x: Tensor) -> Tensor:
@@ -52,11 +63,7 @@ def ordered_keys(x: Tensor) -> Tensor:
 
     Zeros are equal, and NaN is the greatest.
     """
-    if not x.dtype.is_float:
-        return x
-    signed = dtypes.BY_NAME[f"i{x.dtype.working.bits}"]
-    bits, greatest = (x.widen() + 0.0).bitcast(signed), signed.limits[1]
-    return select(x.apply(ew.IsNan), greatest, select(bits < 0, bits ^ greatest, bits))
+    return total_keys(x.widen() + 0.0) if x.dtype.is_float else x
 
 
 def along_rows(table: Tensor, positions: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ from typing import Any
 
 from fusec.costs import CostModel, power_of_two_within
 from fusec.dialects import loop
-from fusec.dialects.dtypes import F64, I64
+from fusec.dialects.dtypes import F64, I64, DType
+from fusec.dialects.graph.ordering import word_type
 from fusec.dialects.index import Index, exact_quotient, minimum, variable
 from fusec.dialects.scalar import Scalar, ScalarBuilder, value_type
 from fusec.dialects.target import L1
@@ -66,15 +67,21 @@ def _bits(power: int) -> int:
     return power.bit_length() - 1
 
 
-def tile_words(costs: CostModel) -> int:
+def words_of(kernel: loop.Kernel) -> DType:
+    """Returns the type that a sorting kernel compares. Its buffer's type has no sign."""
+    dtype = loop.element_of(kernel.body.args[0])
+    return dtype if dtype.is_float else word_type(dtype)
+
+
+def tile_words(costs: CostModel, word: DType) -> int:
     """Returns the words that stay in the first-level cache, and at least a block."""
-    fitting = power_of_two_within(costs.capacity(L1) * 8 / F64.bits)
-    return max(fitting, RADIX * costs.target.lanes(F64.bits))
+    fitting = power_of_two_within(costs.capacity(L1) * 8 / word.bits)
+    return max(fitting, RADIX * costs.target.lanes(word.bits))
 
 
-def word_operations(costs: CostModel) -> int:
-    """Returns the operations to sort a word of a tile: two on 64 bits in each layer."""
-    return 4 * len(sorting_layers(_bits(tile_words(costs))))
+def word_operations(costs: CostModel, word: DType) -> int:
+    """Returns the operations to sort a word of a tile: two on its width in each layer."""
+    return word.bits // 16 * len(sorting_layers(_bits(tile_words(costs, word))))
 
 
 class Sorter:
@@ -95,7 +102,8 @@ class Sorter:
     ) -> None:
         self.kernel, self.at, self.length = kernel, at, length
         self.piece, self.pieces = piece, pieces
-        self.lanes, self.block, self.tile = lanes, RADIX * lanes, tile_words(costs)
+        self.word = words_of(kernel)
+        self.lanes, self.block, self.tile = lanes, RADIX * lanes, tile_words(costs, self.word)
         self.code = _Code(ScalarBuilder(kernel.body), count())
 
     def _network(
@@ -112,8 +120,9 @@ class Sorter:
             }
             for start in starts
         ]
-        loads = (loop.Load.make([buffer], [value_type(F64, self.lanes)], **x) for x in places)
-        network = Network([scalars.wrap(scalars.insert(x).result) for x in loads], any_order)
+        type_ = value_type(self.word, self.lanes)
+        loads = (scalars.insert(loop.Load.make([buffer], [type_], **x)) for x in places)
+        network = Network([scalars.wrap(x.result, self.word) for x in loads], any_order)
         for mask in masks:
             network.compare(mask)
         for vector, place in zip(network.results(), places, strict=True):

@@ -233,7 +233,7 @@ def test_names_stay_text(normal):
 
 REFUSED = {
     "a branch": lambda x: x if x.sum() > 0 else -x,
-    "numpy.sort is not supported": lambda x: np.sort(x),
+    "numpy.packbits is not supported": lambda x: np.packbits(x > 0),
     "numpy.fft.fft is not supported": lambda x: np.fft.fft(x),
     "boolean mask": lambda x: x[x > 0],
     "float\\(\\) needs the values": lambda x: math.sqrt(x[0]),

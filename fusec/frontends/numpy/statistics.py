@@ -14,6 +14,7 @@ from fusec.dialects.errors import (
 )
 from fusec.dialects.graph.positions import is_outside
 from fusec.dialects.nn.labels import SegmentSum
+from fusec.frontends.numpy import sorting  # noqa: F401  It has the medians and quantiles.
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid
 from fusec.frontends.numpy.conversions import Converted

@@ -31,7 +31,7 @@ from fusec.dialects.scalar import Scalar, ScalarBuilder
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import kernels
 from fusec.lowering.loop_nests import add_loops, iteration_number
-from fusec.lowering.sorting_loops import Sorter, word_operations
+from fusec.lowering.sorting_loops import Sorter, word_operations, words_of
 
 
 def _store(values: Iterable[Scalar], buffers: Iterable[SSAValue], at: Index) -> None:
@@ -73,7 +73,8 @@ def _expand_scan(op: loop.Scan) -> None:
 def _expand_sort(kernel: loop.Kernel, op: loop.Sort) -> None:
     costs = costs_of(kernel)
     Sorter(kernel, costs, 1, op.at, op.length).sort_pieces()
-    kernel.work = product(loop.by_name(kernel.grid).values()) * op.length * word_operations(costs)
+    words = product(loop.by_name(kernel.grid).values()) * op.length
+    kernel.work = words * word_operations(costs, words_of(kernel))
     Rewriter.erase_op(op)
 
 

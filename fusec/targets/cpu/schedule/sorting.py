@@ -15,21 +15,29 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.costs import NEGLIGIBLE, CostModel, costs_of, power_of_two
 from fusec.dialects import host, loop
-from fusec.dialects.dtypes import F64
+from fusec.dialects.dtypes import DType
 from fusec.dialects.function import Sizes
 from fusec.dialects.index import Index, exact_quotient, minimum, product, substitute, variable
 from fusec.lowering.calls import calls_by_kernel, calls_to, function_of, launch_of, size_arguments
-from fusec.lowering.sorting_loops import LAYERS, RADIX, Sorter, tile_words, word_operations
+from fusec.lowering.sorting_loops import (
+    LAYERS,
+    RADIX,
+    Sorter,
+    tile_words,
+    word_operations,
+    words_of,
+)
 from fusec.targets.cpu.description import select_cpu
 
 ROW, PIECE = variable("row"), variable("piece")
 ROWS, PIECES, UNITS, LEVEL = map(variable, ("rows", "pieces", "units", "level"))
 
 
-def _is_shared(rows: Index, length: Index, costs: CostModel, sizes: Sizes) -> Index:
+def _is_shared(rows: Index, length: Index, word: DType, costs: CostModel, sizes: Sizes) -> Index:
     """Returns 1 at the sizes at which threads should share each row, and otherwise 0."""
     operations = costs.operations_in(NEGLIGIBLE * 2 * LAYERS * costs.launch)
-    shortest = max(power_of_two(operations / word_operations(costs)), RADIX * tile_words(costs))
+    worthwhile = power_of_two(operations / word_operations(costs, word))
+    shortest = max(worthwhile, RADIX * tile_words(costs, word))
     most_rows = costs.target.cores - 1
     if sizes.at_most(length, shortest - 1):
         return 0
@@ -49,21 +57,22 @@ class _Scheduler:
     """Builds each distinct kernel once. Lengths are arguments, unless a row fits one block."""
 
     def __init__(self) -> None:
-        self.kernels: dict[tuple[str, Index], loop.Kernel] = {}
+        self.kernels: dict[tuple[str, Index, DType], loop.Kernel] = {}
 
     def _call(
         self, old: loop.Kernel, call: host.Call, length: Index, step: str, **sizes: Index
     ) -> host.Call:
-        costs = costs_of(old)
-        lanes = costs.target.lanes(F64.bits)
+        costs, word = costs_of(old), words_of(old)
+        lanes = costs.target.lanes(word.bits)
         unit = 1 if exact_quotient(length, lanes) is None else lanes
         is_short = isinstance(length, int) and length <= RADIX * lanes
         stated = length if is_short else unit * UNITS
-        if (kernel := self.kernels.get((step, stated))) is None:
-            kernel = self.kernels[step, stated] = loop.new_kernel(f"{old.symbol}_{step}", [F64])
+        if (kernel := self.kernels.get(key := (step, stated, word))) is None:
+            kernel = self.kernels[key] = loop.new_kernel(f"{old.symbol}_{step}", [word])
             _STEPS[step](Sorter(kernel, costs, lanes, ROW * stated, stated, PIECE, PIECES))
             kernel.grid = ((ROW, ROWS),) if is_short else ((ROW, ROWS), (PIECE, PIECES))
-            kernel.location, kernel.work = old.location, ROWS * stated * word_operations(costs)
+            kernel.location = old.location
+            kernel.work = ROWS * stated * word_operations(costs, word)
             Rewriter.insert_op(kernel, InsertPoint.before(old))
         (new,) = calls_to(kernel, [(call.operands, sizes | {UNITS.text: length // unit})])
         new.location = call.location
@@ -73,7 +82,7 @@ class _Scheduler:
         given, launch = size_arguments(old, call), launch_of(call)
         rows = substitute(product(loop.by_name(old.grid).values()), given)
         length = substitute(sort.length, given)
-        is_shared = _is_shared(rows, length, costs_of(old), Sizes(function_of(call)))
+        is_shared = _is_shared(rows, length, words_of(old), costs_of(old), Sizes(function_of(call)))
         new_call = partial(self._call, old, call, length, pieces=1 + (RADIX - 1) * is_shared)
         merges = []
         for level in range(1, LAYERS + 1) if is_shared != 0 else ():
