@@ -253,11 +253,15 @@ class Condition(Op):
 
 
 class If(Scope):
-    """Runs its body if the conditions in `when` hold and its operand, if it has one, is true."""
+    """Runs its body if the conditions in `when` hold and its operand, if it has one, is true.
+
+    The body of one that is `rare` is kept off the usual path.
+    """
 
     name = "loop.if"
     arity = range(2)
     when = param(INDICES, ())
+    rare = param(FLAG, False)
 
     def check(self) -> None:
         super().check()
@@ -277,7 +281,7 @@ class Else(Scope):
 
 
 class Return(Op):
-    """Leaves the kernel, with the rest of its work undone. It is taken to be rare."""
+    """Leaves the kernel, with the rest of its work undone."""
 
     name = "loop.return"
 

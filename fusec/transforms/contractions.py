@@ -49,8 +49,11 @@ def fewest_dot_terms(op: Contract) -> int:
 
 def summed(op: Contract, terms: Tensor, axes: Sequence[int]) -> Tensor:
     """Returns the sum of a contraction's products, no more exact than a micro-kernel makes it."""
-    sizes, count = Sizes(function_around(op)), op.size_along(op.reduced_axes)
-    is_plain = op.spec.dtype.is_float and sizes.at_most(count, LONGEST_UNWIDENED_SUM)
+    function, count = function_around(op), op.size_along(op.reduced_axes)
+    if is_in_loop(op):
+        bounds = BoundSizes(function)
+        count = bounds.upper_bound(count, bounds.taken) or count
+    is_plain = op.spec.dtype.is_float and Sizes(function).at_most(count, LONGEST_UNWIDENED_SUM)
     return terms.apply(Sum, axes=tuple(axes), plain=is_plain, contracts=target_of(op).is_gpu)
 
 

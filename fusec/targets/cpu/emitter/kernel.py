@@ -33,6 +33,8 @@ from fusec.targets.cpu.emitter.text import (
     I32,
     I64,
     POINTER,
+    RARELY_TRUE,
+    UNPREDICTABLE,
     VOID,
     Module,
     Type,
@@ -224,7 +226,7 @@ class _BodyEmitter:
             for is_true in builder.both_ways(condition):
                 self._block(op.body if is_true else otherwise.body)
             return
-        with builder.when(condition, isinstance(op.body.last_op, loop.Return), self.scopes[op]):
+        with builder.when(condition, op.rare, self.scopes[op]):
             self._block(op.body)
 
     def _load(self, op: loop.Load, buffer: Value, lanes: int) -> Value:
@@ -254,7 +256,8 @@ class _BodyEmitter:
                 kind = "fcmp" if describe(op.operands[0].type)[0].is_float else "icmp"
                 return builder.compare(f"{kind} {op.predicate}", *operands)
             case lanewise.Select():
-                return builder.select(*operands, is_rare=op.rare)
+                odds = RARELY_TRUE if op.rare else UNPREDICTABLE * self.is_outlined
+                return builder.select(*operands, odds=odds)
             case lanewise.Convert():
                 converted = builder.cast(op.kind, operands[0], _llvm_type(op.result.type))
                 if op.kind.startswith("fpto"):  # A number out of range would give poison.

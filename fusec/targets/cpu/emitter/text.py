@@ -14,7 +14,9 @@ from fusec.targets import llvm_types
 
 RARE = "rare"
 """The scope of the blocks that seldom run."""
-_RARELY_TRUE = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+RARELY_TRUE = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+UNPREDICTABLE = ", !unpredictable !{}"
+"""Keeps a select from becoming a branch, which LLVM would prefer in a loop's critical path."""
 _LEFT_ALONE = (
     '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.isvectorized", i32 1}}'
 )
@@ -158,11 +160,9 @@ class Function:
         """Emits a pure instruction whose syntax states the type of each operand."""
         return self.pure(type_, f"{operation} {_listed(operands)}")
 
-    def select(
-        self, condition: Value, if_true: Value, if_false: Value, *, is_rare: bool = False
-    ) -> Value:
+    def select(self, condition: Value, if_true: Value, if_false: Value, *, odds: str = "") -> Value:
         operands = _listed((condition, if_true, if_false))
-        return self.pure(if_true.type, f"select {operands}{_RARELY_TRUE * is_rare}")
+        return self.pure(if_true.type, f"select {operands}{odds}")
 
     def with_lane(self, vector: Value, lane: int, value: Value) -> Value:
         return self.pure(vector.type, f"insertelement {vector.text}, {value.text}, i32 {lane}")
@@ -267,7 +267,7 @@ class Function:
     @contextmanager
     def when(self, condition: Value, is_rare: bool = False, scope: str = "") -> Iterator[None]:
         body, done = self._new_block(RARE if is_rare else scope), self._new_block()
-        self._branch(condition, body, done, _RARELY_TRUE * is_rare)
+        self._branch(condition, body, done, RARELY_TRUE * is_rare)
         with self._arm(body, done):
             yield
             self.write(f"br label %{done}")

@@ -8,7 +8,7 @@ graph.require, host.check       a loop.if that fills in a record, and then a loo
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 
 from xdsl.dialects import scf
@@ -42,6 +42,7 @@ from fusec.dialects.target import set_target, target_of
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
 from fusec.lowering.calls import size_arguments, substitute_all
 from fusec.lowering.loop_nests import value_of
+from fusec.targets.cpu.schedule.outlining.positions import confine_rarely, quicker_test
 from fusec.targets.cpu.schedule.outlining.serial import schedule_serially
 from fusec.targets.cpu.schedule.outlining.storage import Storage, fill, is_copied, load, store
 from fusec.transforms.control.bounds import BoundSizes
@@ -183,6 +184,7 @@ class KernelOutliner:
     @contextmanager
     def _inside(self, op: loop.Scope) -> Iterator[None]:
         outer, self.scalars = self.scalars, ScalarBuilder(self.scalars.insert(op).body)
+        self.scalars.location = outer.location
         yield
         self.scalars = outer
 
@@ -288,6 +290,8 @@ class KernelOutliner:
         scalars = ScalarBuilder(self.scalars.block)
         for op in list(body.ops):
             body.detach_op(op)
+            if isinstance(op, loop.Let):
+                confine_rarely(scalars, op)
             if not isinstance(op, loop.Flag):
                 scalars.insert(op)
                 continue
@@ -314,6 +318,7 @@ class KernelOutliner:
         if self.record is None:
             self.record = loop.Local.make((), [loop.buffer_type(I64)]).result
         self.report.body.add_op(host.Failure.make((), (), self.scalars.location, **params))
+        test.rare = True
         scalars = ScalarBuilder(self.scalars.insert(test).body)
         for at, value in enumerate([len(self.report.body.ops), *values]):
             store(value_of(scalars, value), self.record, at)
@@ -322,7 +327,11 @@ class KernelOutliner:
     def _check(self, op: host.Check, is_set: Scalar, when: Conditions) -> None:
         self.pending.remove(op)
         self.scalars.location = op.location
-        self._fail(loop.If.make([is_set.value], when=when), message=op.message, error=op.error)
+        outer: AbstractContextManager[None] = nullcontext()
+        if (may_be_set := quicker_test(is_set)) is not None:
+            outer = self._inside(loop.If.make([may_be_set.value], rare=True))
+        with outer:
+            self._fail(loop.If.make([is_set.value], when=when), message=op.message, error=op.error)
 
     def _require(self, op: Require) -> None:
         constraint = self._size(op.constraint)

@@ -20,6 +20,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.costs import costs_of
 from fusec.dialects import host, loop
 from fusec.dialects.control import (
+    INDEPENDENT,
     LOOPS,
     STRUCTURED,
     TERMINATORS,
@@ -44,7 +45,6 @@ from fusec.transforms import remarks
 from fusec.transforms.control.bounds import BoundSizes, is_in_loop
 from fusec.transforms.patterns import Refusal
 
-INDEPENDENT = "graph.independent"
 MOST_STEPS, MOST_WORK = 1 << 22, 1 << 38
 """The caps on an estimate of work, which keep it from overflowing."""
 Run = list[Operation]
