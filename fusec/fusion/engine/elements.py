@@ -17,7 +17,7 @@ from fusec.dialects.graph.movement import Gather, Indexing, Movement, View
 from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.index import Index, Indices, calls, variable
+from fusec.dialects.index import Index, Indices, calls, substitute, variable
 from fusec.dialects.ranges import Conditions, Extents, is_nonnegative, simplify, undecided
 from fusec.dialects.tensors import broadcast_index, spec_of
 
@@ -142,3 +142,38 @@ class ElementWalker(Generic[T]):
             return None
         fits = is_nonnegative(size - op.spec.shape[op.axis], {})
         return simplify(index[op.axis], self.extents) if fits else None
+
+
+class ReadFinder(ElementWalker[None]):
+    """Lists the distinct elements that are loaded."""
+
+    def __init__(self, inlined: Container[Operation], extents: Extents, prefix: str) -> None:
+        super().__init__(inlined, extents, prefix)
+        self.reads: dict[tuple[SSAValue, Indices], None] = {}
+        self.checks_bounds = False
+        self.follows: dict[str, Index] = {}
+        """For each gathered position, the sum of the loops along which it changes."""
+
+    def picked(
+        self, op: Indexing, positions: SSAValue, index: Indices, size: Index, when: Conditions = ()
+    ) -> Index:
+        name = super().picked(op, positions, index, size, when)
+        if isinstance(op, Gather):
+            at = sum(broadcast_index(index, spec_of(positions).shape))
+            self.follows[str(name)] = substitute(at, self.follows)
+        return name
+
+    def load(self, tensor: SSAValue, index: Indices, when: Conditions) -> None:
+        self.reads[tensor, index] = None
+
+    def number(self, value: Index | float, dtype: DType) -> None:
+        pass
+
+    def apply(self, op: Elementwise | Contract, operands: Sequence[None]) -> None:
+        pass
+
+    def choose(self, conditions: Conditions, if_true: None, if_false: None) -> None:
+        pass
+
+    def bind(self, op: Indexing, name: str, position: None, when: Conditions) -> None:
+        self.checks_bounds |= op.is_checked

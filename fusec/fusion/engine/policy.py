@@ -120,6 +120,11 @@ class Policy:
         costs = self.costs
         each = max(cost - streams * self.load_cost, streams * costs.balance(L1))
         extra = (demand.readers - 1) * (each - costs.balance(L1))  # A kept one is loaded too.
+        return self.is_quicker_than_keeping(extra, size)
+
+    def is_quicker_than_keeping(self, extra: int, size: Index) -> bool:
+        """Returns whether `extra` operations for each element beat passing a tensor in memory."""
+        costs = self.costs
         return extra <= costs.round_trip(costs.shared_level) or (
             extra <= costs.round_trip(MEMORY)
             and self.sizes.at_least(size, costs.elements_within(costs.shared_level))
@@ -319,6 +324,9 @@ class FuseNothing(Policy):
     name = "none"
 
     def recomputes(self, cost: int, streams: int, size: Index, demand: Demand) -> bool:
+        return False
+
+    def is_quicker_than_keeping(self, extra: int, size: Index) -> bool:
         return False
 
     def why_unprofitable(self, first: Nest, second: Nest, outer: list[Axis]) -> str | None:

@@ -35,6 +35,7 @@ from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.tensors import regroups, spec_of
 from fusec.fusion.engine.policy import Demand, Policy
+from fusec.fusion.engine.stencils import inline_stencils
 from fusec.transforms.constants import recipe_of
 from fusec.transforms.layout_analysis import is_channelwise, stored_beneath
 from fusec.transforms.parameters.narrow import is_as_table
@@ -225,6 +226,7 @@ def _inlined(readings: Readings, required: Collection[SSAValue], policy: Policy)
     demands, tables = _demands(readings, required), _decoded_tables(readings)
     inlined: set[Operation] = set()
     formulas: dict[SSAValue, _Formula] = {}
+    stencils: list[Elementwise] = []
     for op, operands in readings.items():
         if not isinstance(op, INLINABLE) or op.result in required:
             continue
@@ -251,9 +253,12 @@ def _inlined(readings: Readings, required: Collection[SSAValue], policy: Policy)
         fits &= is_free or len(streams) < policy.most_streams - 1
         if demand and fits and not is_free:
             fits = policy.recomputes(cost, len(streams), op.spec.size, demand)
+            if not fits and demand.shifted and not demand.is_broadcast:
+                stencils += [op] if isinstance(op, Elementwise) else []
         if demand is None or fits or (op in tables and op_count <= MAX_INLINED_OPS):
             inlined.add(op)
             formulas[op.result] = _Formula(cost, op_count, depth, streams)
+    inline_stencils(readings, stencils, inlined, policy)
     return inlined
 
 

@@ -7,13 +7,11 @@ from typing import Self
 from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.control import reads_of
-from fusec.dialects.dtypes import DType
 from fusec.dialects.function import estimate
 from fusec.dialects.graph.accumulations import Check, MultiTensorReduction, ScatterAdd
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.contraction import Contract
-from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import Concat, Gather, Indexing
+from fusec.dialects.graph.movement import Concat, Indexing
 from fusec.dialects.graph.reductions import Reduction, Scan
 from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.graph.storage import Assign, Barrier
@@ -28,9 +26,9 @@ from fusec.dialects.index import (
     substitute,
     variable,
 )
-from fusec.dialects.ranges import Conditions, Extents
-from fusec.dialects.tensors import broadcast_index, dense_strides, spec_of
-from fusec.fusion.engine.elements import ElementWalker
+from fusec.dialects.ranges import Extents
+from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.fusion.engine.elements import ReadFinder
 from fusec.fusion.engine.policy import MAX_FUSED_PIECES
 from fusec.fusion.engine.roots import FUSABLE, assigned_stack
 from fusec.fusion.engine.stages import Access, Dependency, Stage
@@ -42,39 +40,6 @@ from fusec.transforms.layout_analysis import (
     memory_order,
     steps_of,
 )
-
-
-class _ReadFinder(ElementWalker[None]):
-    def __init__(self, inlined: Collection[Operation], extents: Extents, prefix: str) -> None:
-        super().__init__(inlined, extents, prefix)
-        self.reads: dict[tuple[SSAValue, Indices], None] = {}
-        self.checks_bounds = False
-        self.follows: dict[str, Index] = {}
-        """For each gathered position, the sum of the loops along which it changes."""
-
-    def picked(
-        self, op: Indexing, positions: SSAValue, index: Indices, size: Index, when: Conditions = ()
-    ) -> Index:
-        name = super().picked(op, positions, index, size, when)
-        if isinstance(op, Gather):
-            at = sum(broadcast_index(index, spec_of(positions).shape))
-            self.follows[str(name)] = substitute(at, self.follows)
-        return name
-
-    def load(self, tensor: SSAValue, index: Indices, when: Conditions) -> None:
-        self.reads[tensor, index] = None
-
-    def number(self, value: Index | float, dtype: DType) -> None:
-        pass
-
-    def apply(self, op: Elementwise | Contract, operands: Sequence[None]) -> None:
-        pass
-
-    def choose(self, conditions: Conditions, if_true: None, if_false: None) -> None:
-        pass
-
-    def bind(self, op: Indexing, name: str, position: None, when: Conditions) -> None:
-        self.checks_bounds |= op.is_checked
 
 
 def has_pieces(op: Operation) -> bool:
@@ -207,7 +172,7 @@ class Staging:
             grouped = str(index[op.reduced_axes[-1]])
         guides: list[SSAValue] = []
         while True:
-            finder = _ReadFinder(self.inlined, extents, f"g{len(self.stages)}")
+            finder = ReadFinder(self.inlined, extents, f"g{len(self.stages)}")
             written = place(index)
             if 0 in shape:
                 break
@@ -285,7 +250,7 @@ class Staging:
         )
 
     def _inherited_splits(
-        self, finder: _ReadFinder, extents: Extents
+        self, finder: ReadFinder, extents: Extents
     ) -> Iterator[tuple[str, Index]]:
         """Yields the splits that make a loop match the several loops that wrote its axis."""
         for tensor, index in finder.reads:
@@ -297,7 +262,7 @@ class Staging:
                     if coefficient(index[axis], name) == 1 and extents[name] == unit * base:
                         yield name, unit
 
-    def _loops_of_contractions(self, finder: _ReadFinder) -> Iterator[str]:
+    def _loops_of_contractions(self, finder: ReadFinder) -> Iterator[str]:
         """Yields the loops that can be shared with a contraction, as long as they are not split."""
         for tensor, index in finder.reads:
             if isinstance(tensor.owner, Contract) and tensor in self._writes:
@@ -347,7 +312,7 @@ def _are_apart(first: Access, second: Access) -> bool:
     return any(type(a) is type(b) is int and a != b for a, b in positions)
 
 
-def _splits(finder: _ReadFinder, extents: Extents) -> Iterator[tuple[str, Index]]:
+def _splits(finder: ReadFinder, extents: Extents) -> Iterator[tuple[str, Index]]:
     """Yields each loop to split, with its inner extent, so that a reshape's division disappears."""
     for _, index in finder.reads:
         for call in (call for at in index for call in calls(at) if call.function == "floordiv"):
