@@ -7,12 +7,12 @@ from typing import Any
 from xdsl.ir import Operation
 
 from fusec.costs import NEGLIGIBLE, costs_of
-from fusec.dialects.control import LOOPS, block_of, is_zero_trip_guard
+from fusec.dialects.control import LOOPS, block_of, bound_in, is_zero_trip_guard, own_sizes
 from fusec.dialects.function import Sizes, function_around
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Cast
-from fusec.dialects.graph.movement import beneath_views
+from fusec.dialects.graph.movement import View, beneath_views
 from fusec.dialects.graph.reductions import Sum
 from fusec.dialects.index import product
 from fusec.dialects.target import target_of
@@ -35,8 +35,12 @@ def is_weight(op: Contract) -> bool:
     """Returns whether packing the second operand once serves many calls or loop iterations."""
     if is_constant(operand := op.operands[1]):
         return True
-    repeats = isinstance(loop := op.parent_op(), LOOPS) and not is_zero_trip_guard(loop)
-    return repeats and block_of(beneath_views(operand)) is not op.parent
+    if not isinstance(loop := op.parent_op(), LOOPS) or is_zero_trip_guard(loop):
+        return False
+    varying = bound_in(loop)
+    while isinstance(view := operand.owner, View) and varying.isdisjoint(own_sizes(view)):
+        operand = view.operands[0]
+    return block_of(operand) is not op.parent
 
 
 def fewest_dot_terms(op: Contract) -> int:
@@ -94,7 +98,9 @@ class ExpandContraction(Identity[Contract]):
         a, b, *_ = operands
         if op.is_mixed:
             return Tensor(a.builder, op.expand(a.builder.insert)[0])
-        return (a * b).sum(op.reduced_axes) if is_empty else summed(op, a * b, op.reduced_axes)
+        if is_empty and (0 in op.domain or not is_in_loop(op)):
+            return (a * b).sum(op.reduced_axes)
+        return summed(op, a * b, op.reduced_axes)
 
     def is_kept(self, op: Contract) -> bool:
         return False

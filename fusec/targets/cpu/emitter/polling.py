@@ -38,6 +38,15 @@ def has_long_loops(scope: loop.Scope) -> bool:
     return any(_is_long(op) for op in walk(scope) if op is not scope)
 
 
+def _is_counted(op: loop.For) -> bool:
+    """Returns whether an outlined kernel counts a loop's steps. Of a nest, the outermost do."""
+    around = op.parent_op()
+    while isinstance(around, loop.If):
+        around = around.parent_op()
+    is_inner = isinstance(around, loop.For) and not around.outlined and _is_long(around)
+    return _is_long(op) and not is_inner
+
+
 def _needs_strips(op: loop.For) -> bool:
     """Returns whether an innermost loop goes in strips, which would slow a short one in another.
 
@@ -71,7 +80,7 @@ class Poller:
                 self._poll_if_due(self._count(length))
             return
         yield start, stop
-        if self.kernel.outlined and not _is_long(op):
+        if self.kernel.outlined and not _is_counted(op):
             return
         left = self._count(
             builder.like_operands("smax", builder.binary("sub", stop, start), I64(1))

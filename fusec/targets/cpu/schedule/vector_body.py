@@ -72,7 +72,7 @@ class VectorBody:
                 guards[op.when] = self.scalars.insert(loop.If.make(when=op.when))
             at = substitute(op.at, position)
             step, per_line = likeliest_step(coefficient(at, LANE)), elements_per_line(op.buffer)
-            assert isinstance(step, int)
+            step = step if isinstance(step, int) else 1  # It was guessed to be short.
             for offset in range(0, step * self.lanes, per_line if step > 0 else -per_line):
                 line = substitute(at, {LANE: 0}) + offset
                 guards[op.when].body.add_op(loop.Prefetch.make(op.operands, at=line))

@@ -24,7 +24,6 @@ from fusec.dialects.control import (
     terminator_of,
 )
 from fusec.dialects.dtypes import I64
-from fusec.dialects.function import estimate
 from fusec.dialects.graph.control import Bind, Holds, Item, Require, Size, is_integer
 from fusec.dialects.index import (
     Expr,
@@ -257,9 +256,6 @@ class KernelOutliner:
         if op.zeroed:
             fill(self.scalars, local, self._size(spec.size), None)
 
-    def _length(self, extent: Index) -> int:
-        return estimate(substitute(self.bounds.typical(extent), self.bounds.sizes.hints))
-
     def _call(self, call: host.Call) -> None:
         kernel = self.kernels[call.kernel].clone()
         sizes = size_arguments(kernel, call)
@@ -267,7 +263,7 @@ class KernelOutliner:
         substitute_all(kernel, {name: x for name, x in sizes.items() if x != variable(name)})
         if any(nest.loops for nest in kernel.nests()):
             set_target(kernel, self.target)
-            schedule_serially(kernel, self.bounds.sizes, self._length)
+            schedule_serially(kernel, self.bounds)
         flags = {x.operands[0]: x for x in self.pending}
         for argument, tensor in zip(kernel.body.args, call.operands, strict=True):
             argument.replace_all_uses_with(self.storage[tensor])
