@@ -11,13 +11,16 @@ func.func @neighbours(%x: tensor<4000000xf32>) -> tensor<3999994xf32> {
   %x2 = graph.slice %x {start = [2], step = [1], size = [3999996]}
   %x3 = graph.slice %x {start = [3], step = [1], size = [3999996]}
   %x4 = graph.slice %x {start = [4], step = [1], size = [3999996]}
-  %a = graph.mul %x0, %x1
-  %b = graph.mul %x3, %x4
-  %c = graph.add %a, %b
-  %d = graph.add %c, %x2
-  %e = graph.mul %d, %d
-  %f = graph.add %e, %a
-  %s = graph.mul %f, %d
+  %p0 = graph.mul %x0, %x1
+  %p1 = graph.add %p0, %x2
+  %p2 = graph.mul %p1, %x3
+  %p3 = graph.add %p2, %x4
+  %p4 = graph.mul %p3, %x0
+  %p5 = graph.add %p4, %x1
+  %p6 = graph.mul %p5, %x2
+  %p7 = graph.add %p6, %x3
+  %p8 = graph.mul %p7, %x4
+  %s = graph.add %p8, %x0
   %s0 = graph.slice %s {start = [0], step = [1], size = [3999994]}
   %s1 = graph.slice %s {start = [1], step = [1], size = [3999994]}
   %s2 = graph.slice %s {start = [2], step = [1], size = [3999994]}
@@ -37,13 +40,16 @@ func.func @apart(%x: tensor<4000000xf32>) -> tensor<3999796xf32> {
   %x2 = graph.slice %x {start = [2], step = [1], size = [3999996]}
   %x3 = graph.slice %x {start = [3], step = [1], size = [3999996]}
   %x4 = graph.slice %x {start = [4], step = [1], size = [3999996]}
-  %a = graph.mul %x0, %x1
-  %b = graph.mul %x3, %x4
-  %c = graph.add %a, %b
-  %d = graph.add %c, %x2
-  %e = graph.mul %d, %d
-  %f = graph.add %e, %a
-  %s = graph.mul %f, %d
+  %p0 = graph.mul %x0, %x1
+  %p1 = graph.add %p0, %x2
+  %p2 = graph.mul %p1, %x3
+  %p3 = graph.add %p2, %x4
+  %p4 = graph.mul %p3, %x0
+  %p5 = graph.add %p4, %x1
+  %p6 = graph.mul %p5, %x2
+  %p7 = graph.add %p6, %x3
+  %p8 = graph.mul %p7, %x4
+  %s = graph.add %p8, %x0
   %s0 = graph.slice %s {start = [0], step = [1], size = [3999796]}
   %s1 = graph.slice %s {start = [100], step = [1], size = [3999796]}
   %s2 = graph.slice %s {start = [200], step = [1], size = [3999796]}
