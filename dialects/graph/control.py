@@ -24,12 +24,14 @@ from xdsl.traits import MemoryWriteEffect, Pure
 from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, I64, Array, DType
 from fusec.dialects.errors import ERRORS_BY_NAME, FusecError, FusecValueError
+from fusec.dialects.graph.borrowing import WrongResult
 from fusec.dialects.index import Index, evaluate, is_variable, least_value, names, variable
 from fusec.dialects.op import FLAG, INDEX, INTEGERS, SIZE_NAME, TEXT, Op, any_number, one_of, param
 from fusec.dialects.tensors import Spec, spec_of
 
 HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """The Python functions that `graph.call_host` may name."""
+ShapeAndType = tuple[tuple[Index | None, ...], DType]
 
 
 def is_integer(type_: Attribute) -> bool:
@@ -52,7 +54,7 @@ def unsized_type(shape: Sequence[int | None], dtype: DType) -> Attribute:
     return TensorType(dtype.element_type, [DYNAMIC_INDEX if n is None else n for n in shape])
 
 
-def pattern_of(type_: Attribute) -> tuple[tuple[Index | None, ...], DType]:
+def pattern_of(type_: Attribute) -> ShapeAndType:
     """Returns the shape and element type of any tensor type. An unnamed size is None."""
     if not is_unsized(type_):
         return spec_of(type_).shape, spec_of(type_).dtype
@@ -243,6 +245,11 @@ class Fence(ControlOp):
             raise FusecError("its results must have the types of its operands")
 
 
+def _as_seen(values: Sequence[SSAValue], paired: Sequence[int]) -> list[ShapeAndType]:
+    patterns = enumerate(pattern_of(x.type) for x in values)
+    return [(x[0][:-1], dtypes.COMPLEX_OF[x[1]]) if n in paired else x for n, x in patterns]
+
+
 class CallHost(ControlOp):
     """Calls the Python function that is registered as `callee`, on copies of the operands.
 
@@ -271,6 +278,31 @@ class CallHost(ControlOp):
                 if shape[-1:] != (2,) or dtype not in dtypes.COMPLEX_OF:
                     raise FusecError(f"it has no pairs of floats at position {n}")
 
+    @property
+    def seen_operands(self) -> list[ShapeAndType]:
+        """The shape and type of each array that the callee takes."""
+        return _as_seen(self.operands, self.complex_operands)
+
+    @property
+    def seen_results(self) -> list[ShapeAndType]:
+        return _as_seen(self.results, self.complex_results)
+
+    def check_results(self, arrays: Sequence[Array], shapes: Sequence[Sequence[Any]]) -> None:
+        """Raises WrongResult unless the arrays have the declared types, and these shapes."""
+        causes, axes, has_types = [], [], True
+        for n, (array, (_, dtype)) in enumerate(zip(arrays, self.seen_results, strict=True)):
+            has_type = array.ndim == len(shapes[n]) and array.dtype == dtype.numpy
+            pairs = enumerate(zip(shapes[n], array.shape, strict=False))
+            axes += (wrong := [(n, axis) for axis, (x, size) in pairs if x not in (None, size)])
+            has_types &= has_type
+            if wrong or not has_type:
+                declared = f"{dtype}[{', '.join('?' if x is None else str(x) for x in shapes[n])}]"
+                causes.append(f"{declared}, and gave {array.dtype.name}{list(array.shape)}")
+        if causes:
+            error = WrongResult(f"{self.callee!r} must give {causes[0]}", self.location)
+            error.callee, error.axes = self.callee, axes if has_types else ()
+            raise error
+
     def call(self, operands: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         """Returns the callee's results, which have the declared types and memory of their own."""
         if self.callee not in HOST_FUNCTIONS:
@@ -286,16 +318,8 @@ class CallHost(ControlOp):
         if len(arrays) != len(self.results):
             cause = f"{self.callee!r} must give {len(self.results)} results, and gave {len(arrays)}"
             raise FusecError(cause, self.location)
-        for array, result in zip(arrays, self.results, strict=True):
-            shape, dtype = pattern_of(result.type)
-            if result.index in self.complex_results:
-                shape, dtype = shape[:-1], dtypes.COMPLEX_OF[dtype]
-            wanted = ["?" if n is None else evaluate(n, sizes) for n in shape]
-            fits = all(n in ("?", size) for n, size in zip(wanted, array.shape, strict=False))
-            if not fits or array.ndim != len(shape) or array.dtype != dtype.numpy:
-                declared = f"{dtype}[{', '.join(map(str, wanted))}]"
-                cause = f"{self.callee!r} must give {declared}, and gave {array.dtype.name}"
-                raise FusecError(f"{cause}{list(array.shape)}", self.location)
+        shapes = (shape for shape, _ in self.seen_results)
+        self.check_results(arrays, [[n and evaluate(n, sizes) for n in x] for x in shapes])
         return [
             dtypes.as_pairs(x) if n in self.complex_results else x for n, x in enumerate(arrays)
         ]

@@ -84,11 +84,12 @@ _APPLIED: dict[str, tuple[Callable[..., Any], int]] = {
     "FORMAT_SIMPLE": (format, 1),
     "FORMAT_WITH_SPEC": (format, 2),
 }
+join_strings = _packed("".join)
 _BUILT: dict[str, Callable[..., Any]] = {
     "BUILD_TUPLE": _packed(tuple),
     "BUILD_LIST": _packed(list),
     "BUILD_SET": _packed(set),
-    "BUILD_STRING": _packed("".join),
+    "BUILD_STRING": join_strings,
     "BUILD_SLICE": slice,
 }
 _EXTENDED: dict[str, tuple[Callable[..., Any], int]] = {

@@ -96,9 +96,10 @@ def for_trace(
     """Returns the function that makes a call with the trace's graph, or gives MISS.
 
     `run` may return None to ask for `run_slowly`, which may return MISS. `on_error` sees what
-    either of them raises.
+    either of them raises. If the graph has host calls, both first take the objects for those.
     """
-    parts = traced.guards, traced.sources, traced.effects, traced.returned
+    inputs = [traced.objects, *traced.sources] if traced.host_calls else traced.sources
+    parts = traced.guards, inputs, traced.effects, traced.returned
     return _generate(*parts, run, run_slowly, on_error)
 
 

@@ -7,7 +7,7 @@ import itertools
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import FunctionType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -28,6 +28,8 @@ from fusec.frontends.numpy.capture.natives import models
 from fusec.frontends.numpy.devices import Devices
 from fusec.frontends.numpy.frames import function_location, user_location
 from fusec.frontends.numpy.guards import Guards
+from fusec.frontends.numpy.host.lessons import Lessons, Retrace
+from fusec.frontends.numpy.host.running import skipping_prints
 from fusec.frontends.numpy.shapes import Shapes
 from fusec.frontends.numpy.trace import Interruption, active_trace
 from fusec.frontends.numpy.tracer import (
@@ -75,6 +77,10 @@ Rest = ParamSpec("Rest")
 R = TypeVar("R")
 
 
+def _miss(args: Arguments, kwargs: Keywords) -> Any:
+    return MISS
+
+
 class JitFunction(Generic[P, R]):
     """A jitted function, which is called as the plain one is.
 
@@ -86,8 +92,9 @@ class JitFunction(Generic[P, R]):
         self.traced_function: Callable[..., R] = function
         self._options = options
         self._variants: list[Variant | Fallback] = []
-        self._latest: Call = lambda args, kwargs: MISS
+        self._latest: Call = _miss
         self._graph_cache = GraphCache(options)
+        self._lessons = Lessons()
         self._unfitted_calls = 0
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -99,9 +106,14 @@ class JitFunction(Generic[P, R]):
                 return result
         except Rerun as rerun:
             expected = [rerun.error]  # Handed over, since an error holds its frames.
+            prints = rerun.prints
+            if rerun.refuted is not None:
+                self._variants = [each for each in self._variants if each is not rerun.refuted]
+                self._latest = _miss
         else:
             return self._run_fallback(result, args, kwargs)  # type: ignore[arg-type]
-        return self._run_unjitted(args, kwargs, expected.pop())
+        with skipping_prints(prints) if prints else nullcontext():
+            return self._run_unjitted(args, kwargs, expected.pop())
 
     def _search(self, args: Arguments, kwargs: Keywords, tried: Call) -> Any:
         """Returns the result, or the fallback that the call has to take. `tried` has missed."""
@@ -118,7 +130,9 @@ class JitFunction(Generic[P, R]):
         traced = self._trace(args, kwargs)
         if isinstance(traced, Fallback) and traced.error is not None:
             return traced
-        variant = Variant(traced, self._options) if isinstance(traced, Traced) else traced
+        variant = (
+            Variant(traced, self._options, self._lessons) if isinstance(traced, Traced) else traced
+        )
         self._add(variant)
         # Only another thread can have made the call's own trace miss.
         if (result := variant.call(args, kwargs)) is MISS:
@@ -189,21 +203,32 @@ class JitFunction(Generic[P, R]):
     def _subject(self) -> TraceTarget:
         code = getattr(self.traced_function, "__code__", None)
         location = UnknownLoc() if code is None else function_location(code)
-        return TraceTarget(self.traced_function, location, _DEVICES)
+        return TraceTarget(self.traced_function, location, _DEVICES, self._lessons)
 
     def _trace(self, args: Arguments, kwargs: Keywords) -> Traced | Fallback:
         longest_static = 1 if len(self._variants) >= MAX_SPECIALISED else None
-        earlier = (x.specialised_sizes for x in self._variants if isinstance(x, Variant))
-        with paused_collector():
-            shapes = Shapes(longest_static, earlier)
-            return trace_call(self._subject, args, kwargs, shapes)
+        earlier = [x.specialised_sizes for x in self._variants if isinstance(x, Variant)]
+        lessons = self._lessons
+        try:
+            while True:
+                version = lessons.version
+                with paused_collector(), suppress(Retrace):
+                    traced = trace_call(
+                        self._subject, args, kwargs, Shapes(longest_static, earlier)
+                    )
+                    if lessons.version == version:  # A bare `except` would swallow Retrace.
+                        return traced
+        finally:
+            lessons.outcomes.clear()
 
     def _graphs(self, args: Arguments, kwargs: Keywords) -> tuple[list[GraphCall], list[str]]:
         """Returns the graphs that a call would run, and any reason for not reusing them."""
         traced = self._trace(args, kwargs)
         if isinstance(traced, Traced):
             inputs = guard_function.graph_inputs(traced, args, kwargs)
-            return [GraphCall(traced.graph, inputs, traced.is_on_device)], []
+            return [GraphCall(traced.graph, inputs, traced.is_on_device)], [
+                *map(str, traced.host_calls)
+            ]
         fallbacks = (each for each in self._variants if isinstance(each, Fallback))
         if traced.error and all(each.call(args, kwargs) is MISS for each in fallbacks):
             raise traced.error

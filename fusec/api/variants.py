@@ -11,12 +11,16 @@ from xdsl.ir import SSAValue
 from fusec.api import guard_function
 from fusec.api.compiled import example_of, new_dispatcher
 from fusec.api.guard_function import MISS
+from fusec.api.host_calls import with_objects
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.borrowing import WrongResult
 from fusec.dialects.index import maximum
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.tensors import Strided, spec_of
 from fusec.explain.analysis import explain
 from fusec.explain.report import Report
+from fusec.frontends.numpy.host.lessons import Lessons
+from fusec.frontends.numpy.host.running import HostError, Run
 from fusec.frontends.numpy.tracer import Traced
 from fusec.programs.cpu_dispatch import CpuDispatcher, native_filter
 from fusec.programs.dispatch import python_filter
@@ -41,6 +45,11 @@ class Rerun(Exception):
 
     `error` is what fusec expects that to raise, with the line.
     """
+
+    prints = 0
+    """The number of times that the call has printed already."""
+    refuted: object = None
+    """The variant, if the call has shown that it should be traced anew."""
 
     def __init__(self, error: Exception | None = None) -> None:
         self.error = error
@@ -95,7 +104,9 @@ class _Kernels:
 class Variant(_Kernels):
     """A trace that is ready to run. `call` gives MISS for a call that it does not apply to."""
 
-    def __init__(self, traced: Traced, options: Options) -> None:
+    def __init__(self, traced: Traced, options: Options, lessons: Lessons) -> None:
+        if options.is_strict and traced.host_calls:
+            raise traced.host_calls[0]
         super().__init__(traced.graph, traced.is_on_device, options)
         self.guards = traced.guards
         self.is_strict = options.is_strict
@@ -108,7 +119,24 @@ class Variant(_Kernels):
         on_error: Callable[[Exception], object] = id
         if not traced.is_on_device and (traced.may_be_refuted or not traced.is_pure):
             on_error = partial(_rerun_after, not traced.may_be_refuted)
-        self.call = guard_function.for_trace(traced, self.dispatcher.run, self.run_slowly, on_error)
+        run, run_slowly = self.dispatcher.run, self.run_slowly
+        if traced.host_calls:
+            undo = partial(self._undo_host_calls, on_error, lessons)
+            run, run_slowly = with_objects(run, undo), with_objects(run_slowly, undo)
+        self.call = guard_function.for_trace(traced, run, run_slowly, on_error)
+
+    def _undo_host_calls(
+        self, on_error: Callable[[Exception], object], lessons: Lessons, error: Exception, run: Run
+    ) -> None:
+        """Raises any Rerun that `on_error` does, once the plain function can repeat no effect."""
+        try:
+            on_error(error)
+        except Rerun as rerun:
+            run.undo_draws()
+            rerun.prints, rerun.refuted = run.prints, self if lessons.learn(error) else None
+            if isinstance(error, HostError | WrongResult):
+                rerun.error = None
+            raise
 
     @cached_property
     def _passes_size_guards(self) -> Callable[..., bool]:

@@ -132,7 +132,7 @@ class Report:
     launches: list[Launch]
     """All that a call launches, in order. One in a loop or a branch is listed once."""
     breaks: list[str] = field(default_factory=list)
-    """Why a jitted function is traced on every call, or runs unjitted, with the line."""
+    """Each call of a jitted function that is left to NumPy or Python, with its line."""
     loops: list[str] = field(default_factory=list)
     """What has become of each loop, and why."""
 
@@ -163,7 +163,7 @@ class Report:
             count += f" ({nested} in loops or branches)"
         sections = [f"{count}, moving {after} where the unfused ops move {before}"]
         if self.breaks:
-            sections = ["\n".join(["Not reused:", *self.breaks]), *sections[: bool(self.kernels)]]
+            sections = ["\n".join(["Not compiled:", *self.breaks]), *sections[: bool(self.kernels)]]
         by_kernel = self.launches_by_kernel()
         sections += (kernel.describe(by_kernel[kernel.number]) for kernel in self.kernels)
         if by_kernel[None]:

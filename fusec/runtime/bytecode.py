@@ -60,6 +60,7 @@ class Opcode(IntEnum):
     TEST_OVERLAP = auto()
 
     ALLOCATE = auto()
+    ADOPT = auto()
     MARK = auto()
     COLLECT = auto()
     RESERVE_SCRATCH = auto()

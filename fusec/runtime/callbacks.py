@@ -16,10 +16,10 @@ from fusec.dialects.op import Op
 from fusec.dialects.tensors import spec_of
 from fusec.runtime.bytecode import OVERFLOWED, WORD_BYTES, Evaluator, Number, Register
 
-_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-_READ_ONLY = 0x100
+READ_ONLY, WRITABLE = 0x100, 0x200
 Names = Mapping[str, Number]
 
 
@@ -84,7 +84,7 @@ def call_host(
     sizes, arrays = _sizes(frame, known, declared), []
     size = Evaluator({**sizes})
     for spec, address in zip(specs, operands, strict=True):
-        memory = _memory_at(read(frame, address), size(spec.nbytes), _READ_ONLY)
+        memory = memory_at(read(frame, address), size(spec.nbytes), READ_ONLY)
         shape: Any = [*map(size, spec.shape)]
         arrays.append(np.ndarray(shape, spec.dtype.numpy, memory))
     returned = op.call(arrays, sizes)

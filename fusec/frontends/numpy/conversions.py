@@ -33,12 +33,14 @@ TYPES = {bool: BOOL, int: I64, float: F64}
 
 
 def formatted(function: Callable[..., str], value: Any, *spec: str) -> str:
-    """Returns a tracer as text, which is a graph break.
+    """Returns a tracer as text, which is a graph break unless it is only printed.
 
-    Outside a trace, where a debugger or a traceback asks, it returns a placeholder.
+    Outside a trace, where a debugger or a traceback asks, it returns a fixed text.
     """
     if (trace := active_trace()) is None:
         return "<traced value>"
+    if (placeholder := trace.numpy.host.placeholder(function, value, *spec)) is not None:
+        return placeholder  # type: ignore[no-any-return]
     if type(value) is Converted and value.size is not None:
         value.refuse()
     return trace.graph_break("text made from an array", function, value, *spec)  # type: ignore[no-any-return]
@@ -100,6 +102,9 @@ class Converted:
 
     def __repr__(self) -> str:
         return formatted(repr, self)
+
+    def __str__(self) -> str:
+        return formatted(str, self)
 
     def __getattr__(self, name: str) -> Any:
         if name[0] == "_" or not hasattr(self.kind, name):

@@ -2,14 +2,13 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from fusec._private.numpy import NO_VALUE
-from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError, FusecTypeError
 from fusec.dialects.tensors import Strided
 from fusec.frontends.numpy import indexing, products, reductions, statistics  # noqa: F401
@@ -18,58 +17,17 @@ from fusec.frontends.numpy.capture.containers import contents
 from fusec.frontends.numpy.capture.overrides import call_numpy
 from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.trust import is_proxy
-from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.guards import Source
+from fusec.frontends.numpy.host.calls import HostCalls
+from fusec.frontends.numpy.host.lessons import Lessons
+from fusec.frontends.numpy.known import call_on_known
 from fusec.frontends.numpy.new_layouts import lay_out, numpys_type_error
-from fusec.frontends.numpy.numbers import Number
-from fusec.frontends.numpy.operands import as_array, as_tensor
+from fusec.frontends.numpy.operands import as_array
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS
 from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.substitution import traceable_copy
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.ufuncs import call_ufunc
-
-
-def _is_known(value: Any) -> bool:
-    """Returns whether the value depends on no array. Unlike `_known`, this specialises nothing."""
-    if type(value) in (list, tuple):
-        return all(map(_is_known, value))
-    if type(value) is TracedArray:
-        return current_trace().known_slice(value.tensor.value) is not None
-    return type(value) is not Converted
-
-
-def _known(value: Any, copies: list[tuple[TracedArray, Array]]) -> Any:
-    """Returns the value with real arrays and numbers in place of tracers."""
-    if type(value) in (list, tuple):
-        return type(value)(_known(each, copies) for each in value)
-    if type(value) is TracedArray:
-        copies.append((value, np.array(value.known_value())))
-        return copies[-1][1]
-    return value.specialise() if type(value) is Number else value
-
-
-def _call_on_known(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Calls NumPy on constant operands.
-
-    Raises LookupError if one is not, or if the result is a view, which would not follow writes.
-    """
-    if not _is_known([*args, *kwargs.values()]):
-        raise LookupError
-    copies: list[tuple[TracedArray, Array]] = []
-    args, kwargs = _known(tuple(args), copies), {k: _known(x, copies) for k, x in kwargs.items()}
-    before = [copy.tobytes() for _, copy in copies]
-    result = function(*args, **kwargs)
-    for (array, copy), former in zip(copies, before, strict=True):
-        if copy.tobytes() != former:
-            array.overwrite(as_tensor(copy))
-    for array, copy in copies:
-        if result is copy:
-            return array
-        for part in result if type(result) in (list, tuple) else [result]:
-            if type(part) is np.ndarray and np.may_share_memory(part, copy):
-                raise LookupError
-    return result
 
 
 def _plain(value: Any) -> Any:
@@ -119,14 +77,12 @@ def _is_numpys_own(error: Exception) -> bool:
 
 
 class Dispatch:
-    def __init__(self) -> None:
+    def __init__(self, lessons: Lessons) -> None:
+        self.host = HostCalls(lessons)
         self.in_numpy: list[Any] = []
 
     def input_array(self, example: Strided, source: Source, name: str = "") -> TracedArray:
         return TracedArray.of_input(example, source, name)
-
-    def host_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return NotImplemented
 
     def get_item(self, x: TracedArray, key: Any) -> Any:
         def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -152,13 +108,15 @@ class Dispatch:
 
     def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def traced(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-            try:
-                result = self._function(function, args, kwargs)
-            except FusecError as error:
-                is_of_types = isinstance(error.__cause__, TypeError)
-                if is_of_types and (refusal := numpys_type_error(function, args, kwargs)):
-                    raise FusecTypeError(str(refusal)) from None
-                raise
+            is_by_source = function not in IMPLEMENTATIONS and self._has_source(function)
+            with self.host.tracing_source_of(function) if is_by_source else nullcontext():
+                try:
+                    result = self._function(function, args, kwargs)
+                except FusecError as error:
+                    is_of_types = isinstance(error.__cause__, TypeError)
+                    if is_of_types and (refusal := numpys_type_error(function, args, kwargs)):
+                        raise FusecTypeError(str(refusal)) from None
+                    raise
             return lay_out(result, function, args, kwargs)
 
         return _traced_or_real(function, traced, args, kwargs)
@@ -180,6 +138,10 @@ class Dispatch:
         options = {"axis": 0} | kwargs | {"out": kwargs.get("out", [None])[0]}
         return getattr(reductions, method)(ufunc, *inputs, **options)
 
+    def _has_source(self, function: Any) -> bool:
+        is_opaque = function in self.in_numpy or self.host.is_opaque(function)
+        return type(getattr(function, "__wrapped__", None)) is FunctionType and not is_opaque
+
     def _function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Traces a NumPy function by its implementation here, or through its Python source."""
         if Selection in map(type, args):
@@ -193,19 +155,17 @@ class Dispatch:
                 if isinstance(error, FusecError):
                     raise
                 with suppress(LookupError):
-                    return _call_on_known(function, args, kwargs)
+                    return call_on_known(function, args, kwargs)
                 raise FusecError(
                     f"{name} is not supported with these arguments: {error}"
                 ) from error
-        try:
-            return _call_on_known(function, args, kwargs)
-        except LookupError:
-            source = getattr(function, "__wrapped__", None)
-        if type(source) is not FunctionType or function in self.in_numpy:
+        with suppress(LookupError):
+            return call_on_known(function, args, kwargs)
+        if not self._has_source(function):
             raise FusecError(f"{name} is not supported")
         self.in_numpy.append(function)
         try:
-            return traceable_copy(source)(*args, **kwargs)
+            return traceable_copy(function.__wrapped__)(*args, **kwargs)
         except Exception as error:
             if _is_numpys_own(error):
                 raise

@@ -30,7 +30,7 @@ def _arrays_in(value: Any) -> Iterator[TracedArray]:
             yield from _arrays_in(part)
 
 
-def _order(strides: Sequence[int]) -> list[int]:
+def order_of(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
@@ -45,9 +45,15 @@ def _is_plain(x: TracedArray) -> bool:
     return 0 not in strides and strides == sorted(strides, reverse=True)
 
 
+def memory_order(x: TracedArray) -> list[int]:
+    """Returns the axes as they would lie in memory, slowest first."""
+    is_row_major = x.ndim < 2 or _is_plain(x) or 0 in x.element_strides
+    return list(range(x.ndim)) if is_row_major else order_of(x.element_strides)
+
+
 def _small_array(shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any]) -> Any:
     """Returns a small array with the real one's order of axes, and any gaps and repeats."""
-    order, span, has_gaps = _order(strides), 1, False
+    order, span, has_gaps = order_of(strides), 1, False
     for axis in (axis for axis in reversed(order) if shape[axis] > 1):
         has_gaps, span = has_gaps or strides[axis] != span, span * shape[axis]
     small = [min(size, _LONGEST_AXIS) for size in shape]
@@ -120,5 +126,5 @@ def lay_out(
             else:
                 real = _on_small(function, args, kwargs)()
             if real.ndim == result.ndim:
-                return TracedArray.ordered(result.tensor, _order(real.strides))
+                return TracedArray.ordered(result.tensor, order_of(real.strides))
     return result

@@ -115,8 +115,14 @@ class Number:
     def __round__(self, *digits: Any) -> Any:
         return on_host(round, self, *digits)
 
+    def _text(self, formatter: Callable[..., str], *spec: str) -> str:
+        """Returns the number as text. A loop that only prints it needs no guard on its value."""
+        trace = current_trace()
+        placeholder = trace.scope.parent and trace.numpy.host.placeholder(formatter, self, *spec)
+        return placeholder or formatter(self.specialise(), *spec)
+
     def __format__(self, spec: str) -> str:
-        return format(self.specialise(), spec)
+        return self._text(format, spec)
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
@@ -125,10 +131,10 @@ class Number:
         return self
 
     def __repr__(self) -> str:
-        return repr(self.specialise())
+        return self._text(repr)
 
     def __str__(self) -> str:
-        return str(self.specialise())
+        return self._text(str)
 
     def __hash__(self) -> int:
         return hash(self.specialise())

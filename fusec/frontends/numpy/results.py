@@ -21,7 +21,7 @@ from fusec.frontends.numpy.capture.captures import Captures
 from fusec.frontends.numpy.capture.objects import native_base
 from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.state import ABSENT, Cell, Entries, Items, State
-from fusec.frontends.numpy.capture.trust import is_constant, is_proxy
+from fusec.frontends.numpy.capture.trust import is_constant, is_named_tuple, is_proxy
 from fusec.frontends.numpy.control.choices import UNBOUND, Choice
 from fusec.frontends.numpy.control.iterables import Iterable as Deferred
 from fusec.frontends.numpy.conversions import Converted
@@ -167,6 +167,8 @@ class Results:
         kind = type(value)
         if kind is tuple:
             return tuple_of([*map(self._source, value)])
+        if is_named_tuple(value):
+            return call(kind._make, self._source(tuple(value)))
         if kind is frozenset:
             return call(frozenset, self._source(tuple(value)))
         if kind is slice:

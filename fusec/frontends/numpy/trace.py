@@ -61,6 +61,9 @@ def dtype_of(spelling: Any) -> DType:
 class NumPy(Protocol):
     """The dispatcher that tracers hand NumPy's calls to."""
 
+    host: Any
+    """The trace's host calls."""
+
     def ufunc(
         self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any: ...
@@ -68,7 +71,6 @@ class NumPy(Protocol):
     def get_item(self, array: Any, key: Any) -> Any: ...
     def set_item(self, array: Any, key: Any, value: Any) -> None: ...
     def input_array(self, example: Strided, source: Source, name: str = "") -> Any: ...
-    def host_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
 
 
 class Breaks(Protocol):
@@ -227,7 +229,7 @@ class Trace:
         """Makes a call that cannot be traced, as a host call if possible, or else as a break."""
         if self.breaks is not None:
             return self.breaks.call(function, args, kwargs, cause)
-        if (result := self.numpy.host_call(function, args, kwargs)) is NotImplemented:
+        if (result := self.numpy.host.call(function, args, kwargs, cause)) is NotImplemented:
             raise self._interrupt(cause, True)
         return result
 

@@ -24,7 +24,9 @@ from fusec.frontends.numpy.capture.captures import Captures
 from fusec.frontends.numpy.devices import Devices
 from fusec.frontends.numpy.dispatch import Dispatch, refusal_behind
 from fusec.frontends.numpy.frames import blame, has_reached_traced_code, is_from_real_code
-from fusec.frontends.numpy.guards import Guards, Source, call, expression, source_of
+from fusec.frontends.numpy.guards import Guards, Source, call, expression, source_of, tuple_of
+from fusec.frontends.numpy.host.calls import host_calls
+from fusec.frontends.numpy.host.lessons import Lessons
 from fusec.frontends.numpy.results import Results
 from fusec.frontends.numpy.shapes import Shapes
 from fusec.frontends.numpy.storage import finished_graph
@@ -45,6 +47,7 @@ class TraceTarget:
     function: Callable[..., Any]
     location: LocationAttr
     devices: Devices
+    lessons: Lessons
 
 
 @dataclass
@@ -64,6 +67,10 @@ class Traced:
     may_be_refuted: bool
     """True if a check that fails does not show which error the plain function raises, if any."""
     input_bytes: int
+    host_calls: list[FusecError]
+    """An account of each call that the graph makes to the host, with its line."""
+    objects: Source
+    """The expression for the objects that those take."""
 
 
 @dataclass(eq=False)
@@ -153,7 +160,7 @@ def tracing(
     is_reusable: bool = True,
     copies_arrays: bool = False,
 ) -> Iterator[Captures]:
-    trace = Trace(shapes, Dispatch(), subject.devices, subject.location, is_reusable)
+    trace = Trace(shapes, Dispatch(subject.lessons), subject.devices, subject.location, is_reusable)
     home = (getattr(subject.function, "__module__", None) or "__main__").partition(".")[0]
     home = "__main__" if home in ("numpy", "fusec") else home
     trace.captures = captures = Captures(trace, home, shares_numbers, copies_arrays)
@@ -178,6 +185,7 @@ def call_on_tracers(captures: Captures, function: Any, args: Arguments, kwargs: 
 def _finish(captures: Captures, returned: Any) -> Traced:
     trace = captures.trace
     results = Results(captures, returned)
+    (host := host_calls()).finish()
     require_distinct(captures)
     graph = finished_graph(trace, results.outputs)
     # Whether a reshape copies shows only if an array is written to afterwards.
@@ -191,9 +199,11 @@ def _finish(captures: Captures, returned: Any) -> Traced:
         results.effects,
         results.returned,
         trace.is_on_device,
-        not (captures.has_handlers or captures.printed or captures.has_written()),
+        not (host.made or captures.has_handlers or captures.printed or captures.has_written()),
         trace.may_be_refuted,
         sum(storage.example.nbytes for storage in trace.input_storages),
+        list(host.made.values()),
+        tuple_of(host.objects),
     )
 
 

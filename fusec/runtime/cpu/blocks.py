@@ -172,6 +172,18 @@ def take_block(code: Code, state: Word, size: Word, refusal: Word) -> Word:
     return _new_block(code, state, has_grown.choose(size + (size >> 2), size), refusal)
 
 
+@subroutine
+def adopt(code: Code, state: Word, array: Word) -> Word:
+    """Returns a block in use for an array's memory, or 0. It has no capacity, so is not reused."""
+    block = malloc(code, state, len(Block) * WORD_BYTES)
+    with code.when(block):
+        code.call("Py_IncRef", array)
+        block[Block.ADDRESS] = array[HEADER_WORDS + NumpyArray.DATA]
+        block[Block.CAPACITY], block[Block.LEASE] = 0, array
+        push(state.at(State.USED_BLOCKS), block)
+    return block
+
+
 def emit_collection(code: Code, state: Word, instruction: Instruction) -> None:
     """Makes idle the blocks above the mark, which is operand 0, that no other operand points to."""
     link = Variable(code, state.at(State.USED_BLOCKS))

@@ -334,6 +334,12 @@ class _Interpreter:
         blocks.push(self.state.at(State.USED_BLOCKS), block)
         given[0] = block[Block.ADDRESS]
 
+    def _adopt(self, given: Instruction) -> None:
+        """Makes a block of an array that the latest CALL_PYTHON gave. Operands: result, array."""
+        block = blocks.adopt(self.code, self.state, given[1])
+        self._end_if(block.equals(0), RAISED)
+        given[0] = block[Block.ADDRESS]
+
     def _mark(self, given: Instruction) -> None:
         """Notes which blocks are in use, for a later COLLECT. Operand: result."""
         given[0] = self.state[State.USED_BLOCKS]
@@ -413,10 +419,12 @@ class _Interpreter:
     def _call_python(self, given: Instruction) -> None:
         """Calls its operand on the frame, and keeps the result alive until the next such call."""
         code, state = self.code, self.state
-        result = call_python(code, state, given[0], self.frame)
-        self._end_if(result.equals(0), RAISED)
+        # The arrays of earlier calls are freed first, so that this one finds their memory.
+        take_gil(code, state)
         code.call("Py_DecRef", state[State.HELD])
-        state[State.HELD] = result
+        blocks.free_smaller(code, state, state.at(State.IDLE_BLOCKS), 1)
+        state[State.HELD] = result = call_python(code, state, given[0], self.frame)
+        self._end_if(result.equals(0), RAISED)
 
     def _call_method(self, given: Instruction) -> None:
         """Calls a Python function on some objects and integers, for an integer or None.

@@ -9,6 +9,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects import host
 from fusec.dialects.errors import FusecError
+from fusec.dialects.graph.borrowing import Borrower
+from fusec.dialects.graph.control import HOST_FUNCTIONS, CallHost
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Indices
 from fusec.dialects.op import Op
@@ -16,6 +18,7 @@ from fusec.dialects.ports import caller_strides
 from fusec.runtime import callbacks
 from fusec.runtime.bytecode import Assembler, Evaluator, Label, Number, Opcode, at_least, maximum
 from fusec.runtime.cpu import blas, launch
+from fusec.runtime.cpu.borrowing import emit_call
 from fusec.runtime.cpu.launch import Tasks
 from fusec.runtime.cpu.program import CpuProgram
 from fusec.runtime.cpu.threads import Call
@@ -103,6 +106,11 @@ class CpuTranslator(Translator):
 
     def _copy_from_host(self, address: Number, source: Number, nbytes: Number) -> None:
         self.code.emit(Opcode.COPY, address, source, nbytes)
+
+    def _call_host(self, op: CallHost) -> list[Words]:
+        if not isinstance(callee := HOST_FUNCTIONS.get(op.callee), Borrower):
+            return super()._call_host(op)
+        return emit_call(op, callee, [*map(self._word, op.operands)], self.code, self.size)
 
     def _new_result(self, op: host.Alloc) -> Number:
         code, position = self.code, self.results[op.result]

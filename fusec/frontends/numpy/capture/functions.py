@@ -6,6 +6,8 @@ import logging
 import operator
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
@@ -28,6 +30,9 @@ from fusec.frontends.numpy.capture.trust import (
 )
 from fusec.frontends.numpy.control.interpreter import invoke
 from fusec.frontends.numpy.guards import Source, expression, source_of, tuple_of
+from fusec.frontends.numpy.host.calls import host_calls
+from fusec.frontends.numpy.host.libraries import is_drawing, is_scipys
+from fusec.frontends.numpy.host.running import is_from_users_code
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.special import scipy_model
 
@@ -40,6 +45,17 @@ def _is_quiet(wrapper: Any) -> bool:
     settings = inspect.getclosurevars(wrapper).nonlocals["self"]
     modes = (getattr(settings, name, None) for name in np.errstate.__slots__)
     return all(mode in QUIET_MODES for mode in modes if type(mode) is str)
+
+
+@contextmanager
+def _refusing_on_errors() -> Iterator[None]:
+    """Turns the errors of a library's source, which tracers may have caused, into a refusal."""
+    try:
+        yield
+    except Exception as error:
+        if is_from_users_code(error.__traceback__):
+            raise
+        raise FusecError(f"tracing raised {error!r}") from None
 
 
 @models("__call__", FunctionType)
@@ -60,13 +76,17 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
         captures.trace.guards.require_same(watcher.source, watcher.real)
         return call_numpy(watcher.real, model, *args, **kwargs)
     is_users = captures.is_users(watcher.real)
-    if facts.obstacle or not (is_users or captures.trace.is_reusable):
+    is_opaque = is_drawing(watcher.real) or host_calls().is_opaque(watcher.real)
+    if facts.obstacle or is_opaque or not (is_users or captures.trace.is_reusable):
         cause = f"{watcher.name} {facts.obstacle or 'is not traced'}, so calling it"
         captures.trace.guards.require(
             expression("{}.__code__ is {}", watcher.source, watcher.real.__code__)
         )
         return captures.trace.graph_break(cause, operator.call, proxy, *args, **kwargs)
     captures.note_calling(facts)
+    if not is_users and is_scipys(watcher.real) and host_calls().are_possible:
+        with host_calls().tracing_source_of(watcher.real), _refusing_on_errors():
+            return traced_copy(proxy)(*args, **kwargs)
     try:
         return (
             invoke(traced_copy(proxy), args, kwargs)
@@ -79,7 +99,7 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     return graph_break("calling", operator.call, proxy, *args, **kwargs)
 
 
-@models("__get__", FunctionType, CachedFunction)
+@models("__get__", FunctionType, CachedFunction, type(np.random.Generator.random))
 def _bind_function(proxy: Any, instance: Any, owner: Any = None) -> Any:
     return proxy if instance is None else MethodType(proxy, instance)
 

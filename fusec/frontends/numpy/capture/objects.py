@@ -35,14 +35,12 @@ from fusec.frontends.numpy.capture.proxies import (
     real_class,
     watcher_of,
 )
-from fusec.frontends.numpy.capture.state import ABSENT, Items, specialise
+from fusec.frontends.numpy.capture.state import ABSENT, Items
 from fusec.frontends.numpy.capture.trust import (
     SEEDED,
     is_native,
     is_proxy,
-    is_random,
     is_trusted,
-    is_value,
 )
 from fusec.frontends.numpy.guards import Source
 from fusec.frontends.numpy.trace import current_trace
@@ -150,17 +148,7 @@ def is_mixin(base: type) -> bool:
 
 
 def new_generator(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Returns a random generator.
-
-    With a constant seed its numbers are constants, and with any other it is a graph break.
-    """
-    trace = current_trace()
-    seeds = [tuple(x) if type(x) is list else x for x in (*args, *kwargs.values())]
-    if trace.is_reusable and any(seed is not None for seed in seeds):
-        seeds = [*map(specialise, seeds)]
-        if all(is_value(x) or (not is_proxy(x) and is_random(x)) for x in seeds):
-            return make(*seeds[: len(args)], **dict(zip(kwargs, seeds[len(args) :], strict=True)))
-    return trace.graph_break("a random generator with no constant seed", make, *args, **kwargs)
+    return current_trace().graph_break("making a random generator", make, *args, **kwargs)
 
 
 def _can_construct(watcher: Watcher) -> bool:

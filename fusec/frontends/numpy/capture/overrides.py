@@ -11,7 +11,6 @@ import numpy as np
 
 from fusec._private.cpython import get_frame
 from fusec.dialects.errors import FusecError
-from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.objects import guard_identity, new_generator
 from fusec.frontends.numpy.capture.proxies import (
     bind,
@@ -23,11 +22,11 @@ from fusec.frontends.numpy.capture.proxies import (
     watcher_of,
 )
 from fusec.frontends.numpy.capture.state import ABSENT
-from fusec.frontends.numpy.capture.trust import QUIET_MODES, is_constant, is_proxy, is_value
+from fusec.frontends.numpy.capture.trust import QUIET_MODES, is_proxy, is_value
 from fusec.frontends.numpy.control.truths import extreme
-from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.guards import source_of
-from fusec.frontends.numpy.numbers import Number
+from fusec.frontends.numpy.host.calls import host_calls
+from fusec.frontends.numpy.host.templates import snapshot
 from fusec.frontends.numpy.substitution import length
 from fusec.frontends.numpy.trace import current_trace
 
@@ -77,28 +76,19 @@ def _hash(value: Any) -> int:
     return hash(value)
 
 
-def _snapshot(value: Any) -> Any:
-    """Returns a snapshot of the value.
-
-    Raises LookupError unless it is made of arrays, numbers and tuples.
-    """
-    if type(value) is tuple:
-        return tuple(map(_snapshot, value))
-    if type(value) is TracedArray:
-        return TracedArray.new(value.tensor, [value], value.is_scalar)
-    if type(value) in (Number, Converted) or is_constant(value):
-        return value
-    raise LookupError
-
-
 def _print(*values: Any, **options: Any) -> None:
-    """Defers a `print` of arrays and numbers to the guard function, after the kernels."""
+    """Defers a `print` of arrays and numbers to the guard function, after the kernels.
+
+    Any other has to be made in its turn, as a host call or a graph break.
+    """
     trace = current_trace()
     is_redirected = "stdout" in trace.captures.entries(vars(sys), source_of(vars(sys)), "sys").now
-    if trace.is_reusable and not is_redirected and all(map(is_value, options.values())):
+    may_wait = host_calls().may_defer_print([*values, *options.values()])
+    if may_wait and not is_redirected and all(map(is_value, options.values())):
         with suppress(LookupError):
-            return trace.captures.printed.append((_snapshot(values), options))  # type: ignore[no-any-return]
-    trace.graph_break("print", print, *values, **options)
+            return trace.captures.printed.append((snapshot(values), options))  # type: ignore[no-any-return]
+    # A host call would print to the real stream, since the function's own stores come later.
+    trace.graph_break("print", partial(print) if is_redirected else print, *values, **options)
 
 
 def _errstate(**modes: Any) -> Any:

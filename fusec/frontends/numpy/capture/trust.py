@@ -97,14 +97,14 @@ def is_instance_proxy(value: object) -> bool:
     return isinstance(type(value), ProxyType)
 
 
-def _is_within(module: object, packages: tuple[str, ...]) -> bool:
+def is_within(module: object, packages: tuple[str, ...]) -> bool:
     return type(module) is str and f"{module.removeprefix('_')}.".startswith(
         tuple(f"{package}." for package in packages)
     )
 
 
 def _is_pure_module(name: object) -> bool:
-    return _is_within(name, _PURE_PACKAGES) and not _is_within(name, _IMPURE_PACKAGES)
+    return is_within(name, _PURE_PACKAGES) and not is_within(name, _IMPURE_PACKAGES)
 
 
 def is_library_module(value: object) -> bool:
@@ -154,7 +154,7 @@ def _is_pure_function(function: FunctionType) -> bool:
     A closure of the standard library's, as for `singledispatch`, may hold the user's code.
     """
     home = function.__globals__.get("__name__")
-    may_close = _is_within(home, ("numpy", "fusec"))
+    may_close = is_within(home, ("numpy", "fusec"))
     return _is_pure_module(home) and (may_close or not function.__closure__)
 
 
@@ -182,6 +182,12 @@ def is_trusted(value: Any) -> bool:
     return kind.__module__ in ("typing", "operator", dataclasses.__name__)
 
 
+def is_named_tuple(value: object) -> bool:
+    """Returns whether the value is a real named tuple, with nothing but its fields."""
+    is_tuple = issubclass(type(value), tuple)
+    return is_tuple and hasattr(value, "_make") and not getattr(value, "__dict__", None)
+
+
 def is_constant(value: object) -> bool:
     return is_value(value) or is_trusted(value)
 
@@ -195,4 +201,4 @@ def is_random(value: Any) -> bool:
     modules = [type(value).__module__]
     if is_code:
         modules = [getattr(value, "__module__", ""), type(getattr(value, "__self__", 0)).__module__]
-    return any(_is_within(module, ("random", "numpy.random")) for module in modules)
+    return any(is_within(module, ("random", "numpy.random")) for module in modules)

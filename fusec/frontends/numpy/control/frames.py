@@ -20,6 +20,7 @@ from fusec.frontends.numpy.control.truths import identity, is_unknown, truth_of
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import is_fusec_file
 from fusec.frontends.numpy.python_arithmetic import negation
+from fusec.frontends.numpy.trace import current_trace
 
 _TAKE_NONE = (operator.eq, operator.ne, truth_of, identity, isinstance)
 
@@ -77,6 +78,14 @@ def _is_library_call(callee: Any) -> bool:
 
 def _real(value: Any) -> Any:
     return value.real() if type(value) is Iterable else value
+
+
+def _interpolate(text: str, values: Any) -> Any:
+    """Returns `text % values`, which asks each tracer for a real number unless it is put off."""
+    parts = values if type(values) is tuple else (values,)
+    if any(type(each) in (TracedArray, Converted) for each in parts):
+        return current_trace().numpy.host.placeholder(operator.mod, text, values) or text % values
+    return text % values
 
 
 class Frame:
@@ -182,6 +191,8 @@ class Frame:
             for side, operand in enumerate(operands):
                 if type(operand) is Choice:
                     operands[side] = operand.beside(operands[1 - side])
+        if function is operator.mod and type(operands[0]) is str:
+            function = _interpolate
         is_container = type(operands[0]) in (list, tuple) and type(operands[-1]) is not Choice
         self._push((self.relay if is_container else self.compute)(function, *operands))
 

@@ -1,0 +1,45 @@
+"""What a function's earlier traces and runs have shown about its host calls."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from fusec.dialects.graph.borrowing import WrongResult
+from fusec.frontends.numpy.host.running import HostError
+
+
+class Retrace(BaseException):
+    """Starts a trace again from nothing, so that a failed attempt at a call leaves no mark."""
+
+
+class Lessons:
+    def __init__(self) -> None:
+        self.opaque: set[Hashable] = set()
+        """The library functions whose source cannot be traced."""
+        self.prints_in_order = False
+        """True if no `print` may wait for the kernels, as a host call prints after it."""
+        self.calls: dict[str, Hashable] = {}
+        """The key of the template behind each callee."""
+        self.open_sizes: set[Hashable] = set()
+        """The sizes that were guessed wrong, each as a template's key, a result and an axis."""
+        self.refused: set[Hashable] = set()
+        """The keys of the templates that have to be graph breaks."""
+        self.outcomes: dict[Hashable, Any] = {}
+        """What the probes of the present trace have found, for its later attempts."""
+
+    @property
+    def version(self) -> int:
+        """A number that grows with each lesson which outdates the present trace."""
+        return len(self.opaque) + self.prints_in_order
+
+    def learn(self, error: Exception) -> bool:
+        """Notes what a failed run shows, and returns whether its trace would fail again."""
+        if not isinstance(error, HostError | WrongResult) or error.callee not in self.calls:
+            return False
+        key = self.calls[error.callee]
+        if isinstance(error, WrongResult) and error.axes:
+            self.open_sizes.update((key, *place) for place in error.axes)
+        elif isinstance(error, WrongResult) or error.is_lasting:
+            self.refused.add(key)
+        else:
+            return False
+        return True
