@@ -12,7 +12,7 @@ def lanes_in(value: SSAValue) -> tuple[DType, int]:
     element, lanes = value.type, 1
     if isinstance(element, VectorType) and element.get_num_dims() == 1:
         element, lanes = element.element_type, element.element_count()
-    if element not in BY_TYPE or BY_TYPE[element].kind == "u":
+    if element not in BY_TYPE or BY_TYPE[element].kind in "uc":
         raise FusecError(f"expected a signless scalar or a vector of them, got {value.type}")
     return BY_TYPE[element], lanes
 

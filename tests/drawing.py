@@ -131,6 +131,9 @@ def casts_exactly(x, dtype):
 def assert_identical(actual, expected, signs_of_zeros=True):
     assert type(actual) is type(expected)
     assert (actual.dtype.name, actual.shape) == (expected.dtype.name, expected.shape)
+    if expected.dtype.kind == "c":
+        assert_identical(actual.real, expected.real, signs_of_zeros)
+        return assert_identical(actual.imag, expected.imag, signs_of_zeros)
     if is_float(expected):
         actual, expected = (np.asarray(x, np.float64) for x in (actual, expected))
         is_zero = (expected == 0) & signs_of_zeros

@@ -22,7 +22,8 @@ import drawing
 from drawing import MOST_STEPS, UNCUT
 
 KINDS = {
-    "programs": (61, "random_programs", {}),
+    "programs": (57, "random_programs", {}),
+    "complex": (4, "random_complex", {}),
     "second-opinion": (10, "random_programs", {"second_opinion": True}),
     "optimizers": (3, "random_optimizers", {}),
     "python": (5, "random_python", {}),

@@ -129,14 +129,16 @@ ODDITIES = {
 
 
 class Program(Drawing):
+    dtypes = DTYPES
+
     def __init__(self, seed, most_elements=MOST_ELEMENTS, cuts=UNCUT):
         super().__init__(seed, cuts)
         self.most_elements = most_elements
-        shape, dtype = self.shape(SIZES, RANKS, most_elements), self.pick(DTYPES)
+        shape, dtype = self.shape(SIZES, RANKS, most_elements), self.pick(self.dtypes)
         self.specs = [(shape, dtype)]
         for _ in range(self.random.randrange(3)):
             self.specs.append(
-                (self.broadcastable(shape), dtype if self.chance(0.8) else self.pick(DTYPES))
+                (self.broadcastable(shape), dtype if self.chance(0.8) else self.pick(self.dtypes))
             )
         oddities = [self.pick([None] * 24 + [*ODDITIES]) for _ in self.specs]
         self.oddities = [None if cuts.is_dense else each for each in oddities]
@@ -410,14 +412,20 @@ def _judge(program, target, first, second, arguments):
 
 
 def check(
-    seed, policy=None, target="cpu", most_elements=MOST_ELEMENTS, cuts=UNCUT, second_opinion=False
+    seed,
+    policy=None,
+    target="cpu",
+    most_elements=MOST_ELEMENTS,
+    cuts=UNCUT,
+    second_opinion=False,
+    kind=Program,
 ):
     """Calls it as a user would, then against guard pages at each end, then at another size.
 
     The numba target makes the same call if this one fails, or always for a `second_opinion`.
     """
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        program = Program(seed, most_elements, cuts)
+        program = kind(seed, most_elements, cuts)
         function, policy = program.function(), policy or program.policy
         jitted, plain = (fusec.jit(function, policy=policy, target=x) for x in (target, "numba"))
         calls = [({}, None)] + [({}, True), ({}, False)] * (target == "cpu")

@@ -15,7 +15,9 @@ from random_programs import Program
 import fusec
 
 
-@pytest.mark.parametrize(("kind", "count"), [("onnx", 8), ("torch", 3), ("optimizers", 20)])
+@pytest.mark.parametrize(
+    ("kind", "count"), [("onnx", 8), ("torch", 3), ("optimizers", 20), ("complex", 20)]
+)
 def test_sample(kind, count):
     for seed in range(count):
         fuzzing.run(kind, seed)

@@ -5,6 +5,7 @@ from xdsl.ir import Dialect
 from fusec.dialects.graph import (
     accumulations,
     blockwise,
+    complex,
     composites,
     contraction,
     control,
@@ -32,6 +33,7 @@ GRAPH = Dialect(
         *parameters.OPS,
         *elementwise.OPS,
         *special.OPS,
+        *complex.OPS,
         *blockwise.OPS,
         *movement.OPS,
         *windows.OPS,

@@ -10,8 +10,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.dialects.dtypes import BF16, F64, I8, I32, I64, U8, DType
 from fusec.dialects.errors import FusecError, FusecValueError
-from fusec.dialects.graph import complex, reductions
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import reductions
 from fusec.dialects.graph.base import GraphOp, require_kind
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
 from fusec.dialects.graph.complex import Complex, Imag, Real
@@ -287,4 +287,4 @@ class Unpack(Composite):
         return [(at_top >> 8 - self.bits).reshape(self.spec.shape)]
 
 
-OPS = (*complex.OPS, Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul, Pack, Unpack)
+OPS = (Flip, AddN, Mean, Var, ArgMax, ArgMin, MatMul, Pack, Unpack)

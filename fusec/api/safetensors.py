@@ -14,20 +14,23 @@ from fusec.dialects import dtypes
 from fusec.dialects.dtypes import BOOL, Array
 from fusec.dialects.errors import FusecError, printable
 from fusec.dialects.graph.parameters import Origin, Parameter, parameters_in
-from fusec.dialects.tensors import Spec
+from fusec.dialects.tensors import Spec, pairs_spec
 from fusec.frontends.onnx.files import OpenFile, Span, Stored
 
 METADATA = "__metadata__"
 """The one name that no tensor can have."""
 
 _TYPES = {"BOOL" if x is BOOL else x.name.upper().replace("UI", "U"): x for x in dtypes.ALL}
+_TYPES["C64"] = dtypes.C64
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """Writes arrays to a file.
 
-    The safetensors package takes memory as it lies, so each is made row-major.
+    The safetensors package takes memory as it lies, so each is made row-major. It has no type for
+    complex128, so complex numbers are written as pairs of floats.
     """
+    arrays = {name: dtypes.as_pairs(x) if x.dtype.kind == "c" else x for name, x in arrays.items()}
     try:
         save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path)
     except SafetensorError as error:
@@ -81,7 +84,10 @@ class TensorFile:
 
 
 def _bind(op: Parameter, stored: Stored) -> None:
-    op.check_value(Spec(stored.span.shape, stored.span.dtype))
+    given = Spec(stored.span.shape, stored.span.dtype)
+    if op.spec.dtype.is_complex and given == pairs_spec(op.spec):
+        return op.rebind(dtypes.as_complex(stored()), Origin(stored.origin.identity))
+    op.check_value(given)
     if op.spec.dtype is BOOL:  # Kernels take a boolean to be 0 or 1.
         op.rebind(stored().view(np.uint8).astype(bool), Origin(stored.origin.identity))
     else:

@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from fusec.api import safetensors
-from fusec.dialects.dtypes import Array
+from fusec.dialects.dtypes import Array, as_complex
 from fusec.dialects.graph.base import concrete
 from fusec.dialects.graph.parameters import Origin, Parameter, bind, parameters_in
 
@@ -30,6 +30,8 @@ def _random(op: Parameter) -> Array:
     """
     generator = np.random.default_rng(zlib.crc32(op.key.encode(errors="replace")))
     shape, dtype = concrete(op.spec.shape), op.spec.dtype
+    if dtype.is_complex:
+        return as_complex(generator.uniform(-1, 1, (*shape, 2)).astype(dtype.real.numpy))
     if dtype.is_float:
         return np.asarray(generator.uniform(0.25, 1, shape), dtype.numpy)
     return np.asarray(generator.integers(2, size=shape), dtype.numpy)

@@ -22,6 +22,7 @@ from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.placement import is_apart
+from fusec.transforms.complex.expand import expand_complex
 from fusec.transforms.contractions import ExpandContraction
 from fusec.transforms.control.bufferize import bufferize
 from fusec.transforms.control.guards import guard_sizes
@@ -52,6 +53,7 @@ def decompose_in_regions(function: FuncOp) -> None:
 def legalize(function: FuncOp, target: str) -> None:
     """Runs those passes of `fuse` that no function can be lowered without."""
     guard_sizes(function)
+    expand_complex(function)
     decompose_in_regions(function)
     if target == "cuda":
         expand_sorts(function)
