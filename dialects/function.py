@@ -149,12 +149,20 @@ def set_preconditions(function: FuncOp, constraints: Sequence[Index]) -> None:
 def estimate(size: Index) -> int:
     """Returns a number for ranking choices by a size. A symbol counts as `NOMINAL_SIZE`.
 
-    A loop's counter counts as a third of that, which is its mean in a triangular nest.
+    A loop's counter counts as a third of that, which is its mean in a triangular nest, or as 0
+    if it would then leave nothing of the size.
     """
     if isinstance(size, int):
         return size
-    return evaluate(
-        size, {x: NOMINAL_SIZE // (3 if x.startswith("_i") else 1) for x in names(size)}
+    values, counters = (
+        dict.fromkeys(names(size), NOMINAL_SIZE),
+        [x for x in names(size) if x.startswith("_i")],
+    )
+    typical = evaluate(size, values | dict.fromkeys(counters, NOMINAL_SIZE // 3))
+    return (
+        typical
+        if typical > 0 or not counters
+        else evaluate(size, values | dict.fromkeys(counters, 0))
     )
 
 

@@ -12,11 +12,14 @@ from fusec.dialects.index import (
     Index,
     Monomial,
     Terms,
+    call_function,
     calls,
     from_terms,
     least_value,
     memoized,
     names,
+    product,
+    rebuild,
     terms,
     variable,
 )
@@ -86,27 +89,36 @@ def _products(system: list[Index]) -> Iterator[Index]:
         for position, factor in enumerate(monomial):
             rest = (*monomial[:position], *monomial[position + 1 :])
             if not any(isinstance(each, Call) for each in rest):
-                multiplier = from_terms({rest: 1})
+                multiplier = product(variable(name) - least_value(name) for name in rest)
                 yield multiplier
                 yield from (x * multiplier for x in linear if (factor,) in terms(x))
 
 
-def _has_no_case(system: list[Index], splits: list[Call]) -> bool:
-    if _contradicts(system):
+def _in_case(index: Index, call: Call, side: Index) -> Index:
+    return rebuild(index, lambda other: call in other.inner, call_function, {call: side})
+
+
+def _has_no_solution(constraints: list[Index], splits: int) -> bool:
+    nested = [*dict.fromkeys(call for each in constraints for call in calls(each))]
+    sizes = {name for each in constraints for name in names(each)}
+    system = [*constraints, *(variable(name) - least_value(name) for name in sizes)]
+    system += (bound for call in nested for bound in _bounds_of(call))
+    if _contradicts([*system, *_products(system)]):
         return True
-    cases = _bounds_of(splits[-1]) if splits else ()
-    return bool(cases) and all(_has_no_case([*system, -gap], splits[:-1]) for gap in cases)
+    call = next((each for each in nested if each.function != "floordiv"), None)
+    if call is None or not splits:
+        return False
+    sign = 1 if call.function == "max" else -1
+    return all(
+        _has_no_solution([*(_in_case(x, call, a) for x in constraints), sign * (a - b)], splits - 1)
+        for a, b in ((call.left, call.right), (call.right, call.left))
+    )
 
 
 @memoized
 def is_infeasible(constraints: frozenset[Index]) -> bool:
     """Returns true only if no sizes make all the expressions at least 0."""
-    nested = sorted({call for each in constraints for call in calls(each)})
-    sizes = {name for each in constraints for name in names(each)}
-    system = [*constraints, *(variable(name) - least_value(name) for name in sizes)]
-    system += (bound for call in nested for bound in _bounds_of(call))
-    system += [*_products(system)]
-    return _has_no_case(system, [x for x in nested if x.function != "floordiv"][: MOST_CALLS // 2])
+    return _has_no_solution(sorted(constraints, key=str), MOST_CALLS // 2)
 
 
 def related(constraints: Iterable[Index], sizes: Iterable[str]) -> list[Index]:

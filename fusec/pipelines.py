@@ -144,10 +144,9 @@ class Fuse(Pipeline):
 
     def passes(self) -> Sequence[ModulePass]:
         contractions = {None: (), "cpu": (CpuPack(),)}.get(self.target, (ExpandContractions(),))
+        loops = SimplifyLoops(), BatchLoops()
         named = FuseBatchNorm(), FuseFloatStatus(), FuseFillMultiply()
         general = (
-            SimplifyLoops(),
-            BatchLoops(),
             ReserveGrowth(),
             BlockArgExtremes(),
             HostSorts(self.target or "cpu"),
@@ -171,7 +170,7 @@ class Fuse(Pipeline):
             FuseRegions(self.policy, self.target or PlanFusion.target),
         )
         opening = _opening_passes(self.target or "cpu")
-        return [SetTarget(self.processor, self.target), *opening, *named, *general]
+        return [SetTarget(self.processor, self.target), *opening, *loops, *named, *general]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         check_target(self.target or PlanFusion.target)

@@ -22,7 +22,7 @@ from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.movement import Gather, UpdateSlice
 from fusec.dialects.graph.reductions import CumSum
 from fusec.dialects.graph.scatters import Scatter
-from fusec.dialects.index import variable
+from fusec.dialects.index import maximum, variable
 from fusec.dialects.tensors import Spec, tensor_type
 from fusec.dialects.verify import verify
 from fusec.transforms import remarks
@@ -31,7 +31,7 @@ from fusec.transforms.loops.batching import BatchLoops
 from fusec.transforms.loops.cleanup import SimplifyLoops
 from fusec.transforms.simplify import Simplify
 
-SIDE, MIDDLE, MODULUS = 48, 22, 13
+SIDE, MIDDLE, MODULUS = 64, 26, 13
 ARRAYS, SCALARS = 3, 2
 
 
@@ -66,7 +66,10 @@ class _Scope:
             along = self.random.choice([0, *self.counters, *self.counters[-1:]])
         slope = self.random.choice([1, 1, 1, 1, 2, -1, -2, 3])
         other = self.random.choice(self.counters) if self.random.random() < 0.1 else 0
-        along = along // 2 if self.random.random() < 0.05 else along
+        if self.random.random() < 0.1:
+            along = self.random.choice(
+                [along // 2, (along + 1) % variable("K"), maximum(along - 2, 0)]
+            )
         return MIDDLE + slope * along + other + self.random.choice([0, 0, 0, 1, -1])
 
     def window(self, shape):
@@ -121,9 +124,13 @@ class _Scope:
 
     def triangle(self, key):
         i, source = self.counters[-1], self.values[self.random.choice([0, 2, 2])]
-        first, size = self.random.choice([(0, i + 1), (i, 6 - i), (i + 1, 5 - i)])
+        first, size = self.random.choice([(0, i + 1), (i, 8 - i), (i + 1, 7 - i)])
         row = source.slice([0, i], [3, 1]).transpose([1, 0])
         part = _wrapped(row.apply(MatMul, source.slice([0, first], [3, size])))
+        if self.random.random() < 0.4:
+            terms = self.values[2].slice([i, first], [1, size])
+            part = _wrapped(terms.apply(MatMul, source.slice([4 + first, 0], [size, 3])))
+            return self._write(0, [4 + i, 0], [1, 1], part)
         self._write(0, [4 + i, 4 + first], [1, 1], part)
         if self.random.random() < 0.5:
             self._write(0, [4 + first, 4 + i], [1, 1], part.transpose([1, 0]))
@@ -177,7 +184,7 @@ class _Scope:
 class Nest:
     def __init__(self, seed):
         self.seed, self.dtype = seed, (I64, F64)[seed % 2]
-        self.count = random.Random(seed).choice([1, 2, 4, 4, 4])
+        self.count = random.Random(seed).choice([1, 2, 4, 4, 7])
 
     def arguments(self):
         generator, dtype = np.random.default_rng(self.seed), self.dtype.numpy

@@ -129,10 +129,10 @@ func.func @interchange(%x: !square, %y: !long) -> !long {
   func.return %r : !long
 }
 
-// Along rows, the outer steps are left to threads.
+// Along rows, a few go side by side, and threads share those strips.
 // CHECK-LABEL: @rows(
-// CHECK:       scf.for {{.*}} -> (tensor<100xf64>)
-// CHECK:       scf.for {{.*}} -> (tensor<1x1xf64>)
+// CHECK:       graph.bind %{{.*}} {size = _i_strip}
+// CHECK:       scf.for {{.*}} -> (tensor<?x1x1xf64, #graph.dims<min(100 - 8*_i_strip, 8)>>)
 // CHECK:       } {graph.independent}
 func.func @rows(%x: !square, %y: !long) -> !long {
   %c0 = arith.constant 0 : index
@@ -196,6 +196,47 @@ func.func @triangle(%x: !square, %y: !square) -> !square {
     scf.yield %b : !square
   }
   func.return %r : !square
+}
+
+// Terms outside a triangle are masked. The loop remains for factors that are not finite.
+// CHECK-LABEL: @terms(
+// CHECK:       graph.is_finite
+// CHECK:       scf.if
+// CHECK:       graph.select
+// CHECK:       graph.matmul
+// CHECK:       } else {
+// CHECK:       scf.for
+func.func @terms(%x: !square, %v: !square, %y: !square) -> !square {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %ni = graph.size {value = 100} : index
+  %r = scf.for %i = %c0 to %ni step %c1 iter_args(%a = %y) -> (!square) {
+    graph.bind %i {size = _i}
+    %row = graph.slice %x {start = [_i, 0], size = [1, _i + 1]}
+    %part = graph.slice %v {start = [0, 0], size = [_i + 1, 100]}
+    %w = graph.matmul %row, %part
+    %b = graph.update_slice %a, %w {start = [_i, 0]}
+    scf.yield %b : !square
+  }
+  func.return %r : !square
+}
+
+// A position that wraps around is read in two runs, and not gathered.
+// CHECK-LABEL: @wraps(
+// CHECK-NOT:   scf.for
+// CHECK:       graph.slice %x {start = [1], size = [99]}
+// CHECK:       graph.concat
+func.func @wraps(%x: !long, %y: !long) -> !long {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %ni = graph.size {value = 100} : index
+  %r = scf.for %i = %c0 to %ni step %c1 iter_args(%a = %y) -> (!long) {
+    graph.bind %i {size = _i}
+    %v = graph.slice %x {start = [_i + 1 - 100*floordiv(_i + 1, 100)], size = [1]}
+    %b = graph.update_slice %a, %v {start = [_i]}
+    scf.yield %b : !long
+  }
+  func.return %r : !long
 }
 
 // With no product to gain, a triangle is not worth twice the work.

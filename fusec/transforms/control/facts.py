@@ -120,6 +120,10 @@ class Facts:
         facts = self.given(*(b - a for a, b in pairs if a is not None and b is not None))
         if (counter := counter_of(op)) is None or not counter.name:
             return facts
+        return facts.counting(counter)
+
+    def counting(self, counter: Counter) -> Self:
+        facts = self.given(counter.count - 1 - variable(counter.name))
         return replace(facts, counters=(*self.counters, counter))
 
     def after(self, op: Operation) -> Self:
@@ -160,10 +164,11 @@ class Facts:
             for low, high in ((left, right), (right, left)):
                 if self.assures(high - low):
                     return low if function == "min" else high
-        elif not isinstance(right, int):  # A remainder wraps a position around.
+        else:  # A remainder wraps a position around.
+            holds = self.proves if isinstance(right, int) else self.assures
             for quotient in (0, -1):
                 rest = left - quotient * right
-                if self.assures(rest) and self.assures(right - 1 - rest):
+                if holds(rest) and holds(right - 1 - rest):
                     return quotient
         return call_function(function, left, right)
 

@@ -34,7 +34,7 @@ def _unless_empty(constraint: Index, count: Index) -> Index:
     return constraint if is_decided else maximum(constraint, -count)
 
 
-def constraints_of(op: GraphOp) -> Iterator[tuple[Index, str, str]]:
+def _constraints(op: GraphOp) -> Iterator[tuple[Index, str, str]]:
     """Yields each of the op's constraints, with its message and the name of its error."""
     for spec in map(spec_of, op.results):
         for size in spec.shape:
@@ -48,6 +48,17 @@ def constraints_of(op: GraphOp) -> Iterator[tuple[Index, str, str]]:
         picked = op.spec if isinstance(op, Gather) else others.pop(0)
         for size in table.shape[: len(others)]:
             yield _unless_empty(size - 1, picked.size), op.complaint, "IndexError"
+
+
+def _is_met(constraint: Index, op: GraphOp, facts: Facts) -> bool:
+    if isinstance(op, Window) and constraint not in (*op.spec.shape, *op.window_shape):
+        facts = facts.given(*(size - 1 for size in op.window_shape))  # An empty one fits anywhere.
+    return facts.assures(constraint)
+
+
+def is_valid(op: GraphOp, facts: Facts) -> bool:
+    """Returns whether the facts assure all the op's constraints, so that it needs no check."""
+    return all(_is_met(constraint, op, facts) for constraint, _, _ in _constraints(op))
 
 
 def _needs_range_check(op: ControlOp, name: str) -> bool:
@@ -78,10 +89,10 @@ def _guard_block(block: Block, facts: Facts, is_conditional: bool) -> None:
             binders[name] = position, op
             if isinstance(op, ControlOp) and _needs_range_check(op, name):
                 add(Require.of_bound_size(name, op.location))
-        for constraint, complaint, error in constraints_of(op) if isinstance(op, GraphOp) else ():
+        for constraint, complaint, error in _constraints(op) if isinstance(op, GraphOp) else ():
             if constraint in stated or not (is_conditional or binder_of(constraint)):
                 continue
-            if not facts.assures(constraint):
+            if isinstance(op, GraphOp) and not _is_met(constraint, op, facts):
                 failure = {"message": f"{op.name}: {complaint}", "error": error}
                 add(Require.make((), (), op.location, constraint=constraint, **failure))
         for inner in inner_blocks(op):

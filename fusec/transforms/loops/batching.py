@@ -1,6 +1,8 @@
 """The pass that batches loops, the innermost first, and marks the other independent ones."""
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 
 from xdsl.context import Context
 from xdsl.dialects import scf
@@ -18,17 +20,21 @@ from fusec.dialects.control import (
     host_ops,
     is_zero_trip_guard,
     replace_with_block,
+    terminator_of,
 )
 from fusec.dialects.function import Sizes, function_around, functions, substitute_in_op
+from fusec.dialects.graph import flow
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.control import Bind, Size
+from fusec.dialects.graph.elementwise import IsFinite
 from fusec.dialects.graph.moves import picked
+from fusec.dialects.graph.reductions import AllTrue
 from fusec.dialects.index import ceildiv, minimum, variable
 from fusec.dialects.target import target_of
 from fusec.transforms import remarks
 from fusec.transforms.control.facts import Counter, Facts, counter_binder, counter_of
-from fusec.transforms.control.guards import constraints_of
+from fusec.transforms.control.guards import is_valid
 from fusec.transforms.control.hoist import cannot_fail
 from fusec.transforms.control.updates import builder_before
 from fusec.transforms.control.zero_trips import Loop, add_guard
@@ -38,12 +44,12 @@ from fusec.transforms.loops.cleanup import has_control_flow, note_counts, simpli
 from fusec.transforms.loops.columns import CopyColumns
 from fusec.transforms.loops.dependences import Dependences, dependences_of
 from fusec.transforms.loops.distribution import costly_part
-from fusec.transforms.loops.stacking import Stacker, ragged_axis
+from fusec.transforms.loops.stacking import UNEVEN, Stacker, ragged_axis
 from fusec.transforms.loops.windows import is_in_loop
 from fusec.transforms.patterns import Pattern, Refusal, apply_patterns
 
 
-def strip_mine(loop: scf.ForOp, counter: Counter, steps: int) -> None:
+def strip_mine(loop: scf.ForOp, counter: Counter, steps: int) -> scf.ForOp:
     """Makes the loop take one strip of so many steps, inside a new loop over the strips."""
     taken, name = bound_in(function_around(loop)), f"{counter.name or '_i'}_strip"
     while name in taken:
@@ -66,6 +72,7 @@ def strip_mine(loop: scf.ForOp, counter: Counter, steps: int) -> None:
     loop.operands = [loop.lb, length.result, loop.step, *block.args[1:]]
     binder = Bind.make(block.args[:1], (), loop.location, size=variable(name))
     block.add_ops([binder, length, loop, scf.YieldOp(*loop.results)])
+    return outer
 
 
 class _Batching:
@@ -109,37 +116,62 @@ class _Batching:
             return True
         ops = [op for op in stacker.block.ops if op.next_op is not None]
         return not all(
-            isinstance(op, GraphOp)
-            and cannot_fail(op)
-            and all(facts.proves(x) for x, _, _ in constraints_of(op))
-            for op in ops
+            isinstance(x, GraphOp) and cannot_fail(x) and is_valid(x, facts) for x in ops
         )
 
-    def _in_strips(self, steps: int) -> "_Batching":
-        strip_mine(self.loop, self.counter, steps)
+    def _in_strips(self, steps: int, are_independent: bool = False) -> "_Batching":
+        strips = strip_mine(self.loop, self.counter, steps)
+        if are_independent:
+            strips.attributes[INDEPENDENT] = UnitAttr()
         return _Batching(self.loop, self.facts.sizes)
 
+    def _replace_if_finite(self, stacker: Stacker) -> None:
+        """Keeps the loop for the case in which a masked term would be 0 times NaN or infinity."""
+        loop, block = self.loop, stacker.block
+        end = block.detach_op(terminator_of(block))
+        tests = (x.apply(IsFinite).apply(AllTrue) for x in stacker.unmasked)
+        truth = flow.scalar_truth(stacker.builder, reduce(and_, tests))
+        needed, batched = {truth}, [end]
+        for op in reversed(list(block.ops)):
+            if needed.isdisjoint(op.results):
+                batched.insert(0, block.detach_op(op))
+            else:
+                needed.update(op.operands)
+        branch = scf.IfOp(truth, loop.result_types, [Block(batched)], [other := Block()])
+        branch.location = loop.location
+        block.add_op(branch)
+        Rewriter.inline_block(block, InsertPoint.before(loop), loop.iter_args)
+        for old, new in zip(loop.results, branch.results, strict=True):
+            old.replace_all_uses_with(new)
+        loop.detach()
+        other.add_ops([loop, scf.YieldOp(*loop.results)])
+
     def whole(self, found: Dependences, may_strip: bool = True) -> str:
-        loop, counter = self.loop, self.counter
-        if may_strip:
-            profit.check_interchange(loop, counter, self.facts.sizes)
+        """Batches the loop and returns how, or else raises a Refusal and changes nothing."""
+        loop, counter, sizes = self.loop, self.counter, self.facts.sizes
+        lanes = profit.lanes_for_inner_loops(loop, counter, sizes) if may_strip else None
         ragged = ragged_axis(loop.body.block, counter)
         stacker = Stacker(loop, counter, self.facts, found.versions, ragged)
         try:
             stacker.block.add_op(scf.YieldOp(*self._results(stacker, found)))
-            if ragged is not None and not profit.gains_reuse(stacker):
-                raise Refusal("its steps differ in size")
-            steps = profit.steps_at_a_time(stacker, []) if may_strip else None
+            if ragged is not None and not profit.is_worth_masking(stacker):
+                raise Refusal(UNEVEN)
+            steps = lanes or (profit.steps_at_a_time(stacker, []) if may_strip else None)
         except Refusal:
             stacker.discard()
             raise
         if steps is not None:
             stacker.discard()
-            return (
-                f"{self._in_strips(steps).whole(found, may_strip=False)}, {steps} steps at a time"
-            )
+            strip = self._in_strips(steps, bool(lanes) and not found.order)
+            try:
+                return f"{strip.whole(found, may_strip=False)}, {steps} steps at a time"
+            except Refusal as refusal:
+                return f"takes its steps in order: {refusal}"
         if self._needs_guard(stacker, found):
             add_guard(loop)
+        if stacker.unmasked:
+            self._replace_if_finite(stacker)
+            return "is batched under a mask, unless a factor is not finite"
         replace_with_block(loop, stacker.block, loop.iter_args)
         return "is batched" + (" under a mask" if ragged else "")
 

@@ -18,11 +18,12 @@ from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
 from fusec.dialects.graph.control import Holds, Item, is_sized
-from fusec.dialects.graph.movement import UpdateSlice, View
+from fusec.dialects.graph.movement import Slice, UpdateSlice, View
+from fusec.dialects.index import Indices
 from fusec.dialects.placement import is_apart
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.control.facts import Facts
-from fusec.transforms.control.guards import constraints_of
+from fusec.transforms.control.guards import is_valid
 from fusec.transforms.control.hoist import cannot_fail
 from fusec.transforms.loops.carried import slots_of
 from fusec.transforms.loops.windows import Box, is_in_loop, is_short
@@ -41,7 +42,8 @@ def _updates(value: SSAValue, arm: Block) -> tuple[SSAValue, list[UpdateSlice]]:
 class ConvertBranch(Pattern[scf.IfOp]):
     """if c: a else: b = select(c, a, b), where both arms cost less than a mispredicted jump.
 
-    For a loop that is to be batched, the arms may cost `lanes` times as much.
+    For a loop that is to be batched, the arms may cost `lanes` times as much, and a read that
+    only the condition keeps in bounds is clamped.
     """
 
     root = scf.IfOp
@@ -61,8 +63,10 @@ class ConvertBranch(Pattern[scf.IfOp]):
             elif not is_sized(result.type) or not is_short(spec_of(result).size, op):
                 return
         ops = [x for arm in arms for x in arm.ops if x.next_op is not None]
-        if not self._is_cheap(ops, stores, op) or not self._is_safe(ops, op):
+        if not self._is_cheap(ops, stores, op) or (starts := self._safe_starts(ops, op)) is None:
             return
+        for read, start in starts.items():
+            read.start = start
         builder = GraphBuilder(rewriter.insert, op.location)
         if isinstance(test, Item):
             condition = Tensor(builder, test.operands[0])
@@ -90,12 +94,22 @@ class ConvertBranch(Pattern[scf.IfOp]):
             total += count
         return total <= costs_of(branch).branch_operations * self.lanes
 
-    def _is_safe(self, ops: list[Operation], branch: Operation) -> bool:
-        if not all(isinstance(op, Check) or cannot_fail(op) for op in ops):
-            return False
-        facts = Facts.at(branch, self.sizes)
-        tensor_ops = (op for op in ops if isinstance(op, GraphOp))
-        return all(facts.assures(x) for op in tensor_ops for x, _, _ in constraints_of(op))
+    def _safe_starts(self, ops: list[Operation], branch: Operation) -> dict[Slice, Indices] | None:
+        """Returns the start that keeps each read in bounds, or None if the ops cannot all run."""
+        facts, starts = Facts.at(branch, self.sizes), dict[Slice, Indices]()
+        for op in (op for op in ops if not isinstance(op, Check)):
+            if not isinstance(op, GraphOp) or not cannot_fail(op):
+                return None
+            if is_valid(op, facts):
+                continue
+            if not isinstance(op, Slice) or self.lanes == 1 or set(op.steps) != {1}:
+                return None
+            lasts = [n - size for n, size in zip(op.operand_specs[0].shape, op.size, strict=True)]
+            if not all(map(facts.assures, (*lasts, *op.size))):
+                return None
+            pairs = zip(op.start, lasts, strict=True)
+            starts[op] = tuple(facts.applied("max", facts.applied("min", *x), 0) for x in pairs)
+        return starts
 
     def _joined(
         self,

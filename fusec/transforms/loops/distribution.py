@@ -11,6 +11,7 @@ from fusec.dialects.control import block_of, bound_in, own_sizes
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.control import Require
+from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.index import names
 from fusec.dialects.placement import is_apart
 from fusec.transforms.control.facts import Counter
@@ -50,8 +51,8 @@ def _with_sources(op: Operation, among: dict[Operation, bool]) -> set[Operation]
 def costly_part(loop: scf.ForOp, counter: Counter) -> tuple[list[Operation], list[SSAValue]]:
     """Returns the ops that are worth batching ahead of the loop, and the values that it needs.
 
-    Those are scalar ops that take longer than a recurrence's latency hides, and matrix products
-    with an operand that all steps share.
+    Those are slow scalar ops, since a recurrence's latency hides the quick ones, and matrix
+    products with an operand that all steps share.
     """
     body = loop.body.block
     if not counter.name or any(isinstance(op, Require) for op in body.ops):
@@ -63,7 +64,9 @@ def costly_part(loop: scf.ForOp, counter: Counter) -> tuple[list[Operation], lis
             continue
         sources = _with_sources(op, free)
         varying = [x for x in sources if isinstance(x, GraphOp) and free[x]]
-        work = sum(operations_of(x) for x in varying)
+        work = sum(
+            operations_of(x) for x in varying if not isinstance(x, Elementwise) or x.cost > 1
+        )
         is_costly = is_scalar and isinstance(work, int) and work > costs_of(loop).branch_operations
         products = (x for x in varying if isinstance(x, MatMul))
         if is_costly or any(not free.get(y.owner) for x in products for y in x.operands):  # type: ignore[call-overload]

@@ -7,6 +7,7 @@ from fusec.dialects.dtypes import I64
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.indexing import Indexed
+from fusec.dialects.graph.movement import Concat
 from fusec.dialects.graph.moves import moved, narrowed, replaced
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.index import (
@@ -16,11 +17,14 @@ from fusec.dialects.index import (
     from_terms,
     names,
     terms,
+    variable,
 )
 from fusec.transforms.control.facts import Counter, Facts
 from fusec.transforms.loops.windows import Box
 from fusec.transforms.patterns import Refusal
 
+LONGEST_EDGE = 3
+"""The most steps at either end whose windows are read apart from the others'."""
 _FUNCTIONS = {"floordiv": ew.FloorDiv, "min": ew.Minimum, "max": ew.Maximum}
 
 
@@ -104,6 +108,34 @@ class MovingBox:
         rows = self._indexed(table, is_stacked).gather(clamp=True)
         return rows.transpose([*map(order.index, range(len(order)))])
 
+    def _pieces(self, x: Tensor) -> list[Tensor]:
+        """Returns the windows in runs, if only the first and last few wrap or are clamped."""
+        (name, count), start = self.counter, self.box.start[self.axis]
+        if len(self.moving) > 1 or not self.facts.assures(count - 2 * LONGEST_EDGE - 1):
+            return []
+        inner = self.facts.counting(Counter(name, count - 2 * LONGEST_EDGE))
+        even = inner.simplified(self.counter.at(start, variable(name) + LONGEST_EDGE))
+        if coefficient(even, name) in (None, 0):
+            return []
+        even = self.counter.at(even, variable(name) - LONGEST_EDGE)
+
+        def box_at(position: Index) -> Box:
+            return self.box._replace(start=replaced(self.box.start, self.axis, position))
+
+        def edge(steps: list[Index]) -> list[Tensor]:
+            starts = [self.facts.simplified(self.counter.at(start, n)) for n in steps]
+            while starts and starts[-1] == self.counter.at(even, steps[len(starts) - 1]):
+                starts.pop()
+            return [box_at(at).read(x).reshape((1, *self.box.size)) for at in starts]
+
+        front, back = (
+            edge([*range(LONGEST_EDGE)]),
+            edge([count - 1 - n for n in range(LONGEST_EDGE)]),
+        )
+        box = box_at(self.counter.at(even, variable(name) + len(front)))
+        middle = MovingBox(box, Counter(name, count - len(front) - len(back)), self.facts)
+        return [*front, middle.read(x, False), *back[::-1]]
+
     def read(self, x: Tensor, is_stacked: bool) -> Tensor:
         """Returns each step's window of x, or of its own part of x if that is stacked."""
         axis, count, size = self.axis, self.counter.count, self.size
@@ -111,6 +143,8 @@ class MovingBox:
             return self._gather(x, is_stacked)
         if (tiling := self._tiling()) is not None:
             return moved(tiling.read(x).reshape(replaced(tiling.size, axis, count, size)), axis, 0)
+        if self.slope is None and (pieces := self._pieces(x)):
+            return pieces[0].apply(Concat, *pieces[1:])
         slope, step = self.slope, self.step
         if (
             not isinstance(slope, int)
@@ -143,8 +177,4 @@ class MovingBox:
             return tiling.write(x, moved(parts, 0, self.axis).reshape(tiling.size))
         across, rows = self._across(x.shape), parts.transpose(self._gathered_order())
         updated = self._indexed(across.read(x)).scatter(rows, unchecked=True)
-        return (
-            updated
-            if updated.shape == x.shape and across == Box.whole(x.shape)
-            else across.write(x, updated)
-        )
+        return across.write(x, updated)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from fusec.costs import costs_of, power_of_two_within
 from fusec.dialects.control import bound_in, host_ops, is_zero_trip_guard, reads_of
 from fusec.dialects.function import Sizes
+from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.control import is_sized
@@ -17,10 +18,11 @@ from fusec.dialects.graph.reductions import OverAxes, Scan
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Source
 from fusec.dialects.index import Index, names
-from fusec.dialects.target import MEMORY, target_of
+from fusec.dialects.target import MEMORY
 from fusec.dialects.tensors import spec_of
-from fusec.transforms.control.facts import Counter
+from fusec.transforms.control.facts import Counter, Facts, counter_of
 from fusec.transforms.loops.columns import loop_to_copy_before
+from fusec.transforms.loops.dependences import dependences_of
 from fusec.transforms.loops.stacking import Stacker
 from fusec.transforms.loops.windows import is_short
 from fusec.transforms.patterns import Refusal, users
@@ -38,18 +40,41 @@ def has_short_steps(block: Block) -> bool:
     return all(is_short(x.size, op) for op in working for x in op.operand_specs)
 
 
-def check_interchange(loop: scf.ForOp, counter: Counter, sizes: Sizes) -> None:
-    """Refuses to move a loop inside its inner loops, unless it would be their best vector axis."""
-    for inner in () if target_of(loop).is_gpu else inner_loops(loop.body.block):
-        if not has_short_steps(inner.body.block):
-            raise Refusal("its inner loop fills the lanes already")
-        varying = bound_in(inner)
-        for op in host_ops(inner.body.block):
-            starts = [*map(names, op.start)] if isinstance(op, Slice | UpdateSlice) else []
-            is_across = any(counter.name in x for x in starts[:-1])
-            is_copied = is_across and isinstance(op, Slice) and loop_to_copy_before(op, sizes)
-            if is_across and not is_copied and any(varying & x for x in starts):
-                raise Refusal("its inner loop would read across rows")
+def _reads_across_rows(inner: scf.ForOp, counter: Counter, sizes: Sizes) -> bool:
+    """Returns whether the counter picks rows along which the inner loop goes, in some matrix."""
+    varying = bound_in(inner)
+    for op in host_ops(inner.body.block):
+        starts = [*map(names, op.start)] if isinstance(op, Slice | UpdateSlice) else []
+        is_across = any(counter.name in x for x in starts[:-1]) and any(varying & x for x in starts)
+        if is_across and not (isinstance(op, Slice) and loop_to_copy_before(op, sizes)):
+            return True
+    return False
+
+
+def _is_in_independent_loop(op: Operation, sizes: Sizes) -> bool:
+    if (parent := op.parent_op()) is None:
+        return False
+    if isinstance(parent, scf.ForOp) and (counter := counter_of(parent)) is not None:
+        return not dependences_of(parent, counter, Facts.at(parent, sizes)).order
+    return _is_in_independent_loop(parent, sizes)
+
+
+def lanes_for_inner_loops(loop: scf.ForOp, counter: Counter, sizes: Sizes) -> int | None:
+    """Returns how many steps go through the inner loops together, or None for all of them.
+
+    A strip of steps stays in the nearest cache, and threads can share the strips.
+    """
+    costs, inner = costs_of(loop), inner_loops(loop.body.block)
+    if not inner or costs.target.is_gpu:
+        return None
+    if not all(has_short_steps(each.body.block) for each in inner):
+        raise Refusal("its inner loop fills the lanes already")
+    if any(_reads_across_rows(each, counter, sizes) for each in inner):
+        steps = most = power_of_two_within(costs.streams)
+    else:
+        steps = costs.target.lanes() * costs.chains
+        most = costs.tile_elements // 4 if _is_in_independent_loop(loop, sizes) else 2 * steps
+    return None if sizes.at_most(counter.count, most) else steps
 
 
 def gains_reuse(stacker: Stacker) -> bool:
@@ -61,6 +86,13 @@ def gains_reuse(stacker: Stacker) -> bool:
         and op.result in sources
         and any(spec_of(x).rank < len(_domain(op)) or spec_of(x).shape[0] == 1 for x in op.operands)
         for op in stacker.block.ops
+    )
+
+
+def is_worth_masking(stacker: Stacker) -> bool:
+    """Returns whether to do the work of a rectangle for a triangle. Only a product wins by it."""
+    return gains_reuse(stacker) and all(
+        isinstance(op, GraphOp | scf.YieldOp) for op in stacker.block.ops
     )
 
 

@@ -11,7 +11,7 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.composites import AddN, Flip, MatMul
+from fusec.dialects.graph.composites import AddN, Composite, Flip, MatMul
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.movement import Broadcast, Concat, Gather, Pad, Reshape, Transpose
 from fusec.dialects.graph.reductions import OverAxes, Scan, Sum
@@ -79,6 +79,11 @@ def _positions(table: Batched, positions: Sequence[Batched], count: Index) -> li
     rank = 1 + max(x.tensor.rank - x.is_stacked for x in positions)
     steps = [table.tensor.builder.iota(count, I64).along(0, rank)] if table.is_stacked else []
     return [*steps, *(x.aligned(rank) for x in positions)]
+
+
+def has_rule(op: Composite) -> bool:
+    """Returns whether a composite is batched whole, and not through its decomposition."""
+    return isinstance(op, AddN | MatMul | OverAxes | Flip)
 
 
 def batched(op: GraphOp, shape: Indices, *operands: Batched) -> Tensor:

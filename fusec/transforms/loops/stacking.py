@@ -19,15 +19,16 @@ from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor, select
-from fusec.dialects.graph.composites import MatMul
+from fusec.dialects.graph.composites import Composite, MatMul
 from fusec.dialects.graph.control import Bind, Holds, Item, Require, is_sized
 from fusec.dialects.graph.movement import Broadcast, Slice, UpdateSlice, Window
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.index import Index, Indices, coefficient, names, variable
+from fusec.dialects.placement import is_apart
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
 from fusec.transforms.control.facts import Counter, Facts
 from fusec.transforms.loops.moving import MovingBox, in_each_step
-from fusec.transforms.loops.rules import Batched, batched, restated
+from fusec.transforms.loops.rules import Batched, batched, has_rule, restated
 from fusec.transforms.loops.windows import Box, source_axes
 from fusec.transforms.patterns import Refusal
 
@@ -38,7 +39,7 @@ class Ragged(NamedTuple):
     """An axis whose `size` depends on the step, as in a triangle.
 
     Every step computes all `length` elements that any needs. Its own start at `shift`, and only
-    those are stored. No op may combine elements along the axis, so the others affect nothing.
+    those are stored. Only a product may sum along the axis, and its terms are masked.
     """
 
     size: Index
@@ -57,11 +58,9 @@ def ragged_axis(body: Block, counter: Counter) -> Ragged | None:
     return None
 
 
-def _keeps_axis(op: Operation, size: Index) -> bool:
-    """Returns whether each element of the op along axes of this size depends only on its own."""
-    if isinstance(op, MatMul):
-        return op.operand_specs[0].shape[-1] != size
-    return isinstance(op, ew.Elementwise | Broadcast | Fill | Window) or source_axes(op) is not None
+def _may_be_ragged(op: Operation) -> bool:
+    kinds = ew.Elementwise, Broadcast, Fill, Window, MatMul
+    return isinstance(op, kinds) or source_axes(op) is not None
 
 
 def _reason_against(op: Operation) -> str:
@@ -93,6 +92,8 @@ class Stacker:
         self.block = Block(arg_types=loop.result_types)
         self.builder = GraphBuilder(self.block.add_op, loop.location)
         self.values: dict[SSAValue, Batched] = {}
+        self.unmasked: list[Tensor] = []
+        """The factors that meet a mask's zeros. The block is right only if they are finite."""
 
     def __getitem__(self, value: SSAValue) -> Batched:
         return self.values.get(value) or Batched(Tensor(self.builder, value), False)
@@ -162,12 +163,22 @@ class Stacker:
             raise Refusal("a step updates an array of its own at a place that depends on the step")
         return Batched(box.stacked(count).write(self.stacked(op.operands[0]), part), True)
 
+    def _masked(self, op: MatMul, factors: list[Batched]) -> list[Batched]:
+        """Returns the factors with zeros for the terms that a step does not have."""
+        if not any(x.is_stacked for x in factors):
+            raise Refusal(UNEVEN)
+        self.unmasked += (x for x, is_stacked in factors if not is_stacked and x.dtype.is_float)
+        return [
+            Batched(select(self._is_own(spec.shape), x.tensor, 0), True) if x.is_stacked else x
+            for x, spec in zip(factors, op.operand_specs, strict=True)
+        ]
+
     def _tensor_op(self, op: GraphOp) -> Batched:
         shape, operands = self._even(op.spec.shape), [self[x] for x in op.operands]
         sizes = [size for spec in (op.spec, *op.operand_specs) for size in spec.shape]
         if self._varies(sizes):
             is_whole = isinstance(op, Window) and self._varies(op.operand_specs[0].shape)
-            if self.ragged is None or is_whole or not _keeps_axis(op, self.ragged.size):
+            if self.ragged is None or is_whole or not _may_be_ragged(op):
                 raise Refusal(UNEVEN)
         if isinstance(op, Slice | UpdateSlice):
             return self._window(op)
@@ -178,6 +189,8 @@ class Stacker:
             )
         if self._varies(op.expressions()) or op.result in self.versions:
             raise Refusal(f"{op.name} depends on the step")
+        if isinstance(op, MatMul) and self._varies(op.operand_specs[0].shape[-1:]):
+            operands = self._masked(op, operands)
         if any(x.is_stacked for x in operands):
             return Batched(batched(op, (self.counter.count, *shape), *operands), True)
         if isinstance(op, Fill):
@@ -205,6 +218,7 @@ class Stacker:
         new = type(op).create(
             operands=operands, result_types=types, regions=[Region() for _ in op.regions]
         )
+        new.attributes.update(op.attributes)
         new.location, insert, facts = op.location, self.builder.insert, self.facts
         insert(new)
         for old, region in zip(inner_blocks(op), new.regions, strict=False):
@@ -230,6 +244,8 @@ class Stacker:
                 self.builder.insert(new)
                 pairs = zip(op.results, new.results, strict=True)
                 self.values |= {a: Batched(Tensor(self.builder, b), False) for a, b in pairs}
+            elif isinstance(op, Composite) and not has_rule(op) and not is_apart(op):
+                self._decompose(op)
             elif isinstance(op, GraphOp) and len(op.results) == 1:
                 try:
                     self.values[op.result] = self._tensor_op(op)
@@ -237,6 +253,15 @@ class Stacker:
                     raise Refusal(error.cause) from None
             else:
                 raise Refusal(_reason_against(op))
+
+    def _decompose(self, op: Composite) -> None:
+        parts = Block()
+        try:
+            results = op.expand(parts.add_op)
+            self.add(parts.ops)
+        finally:
+            parts.drop_all_references()
+        self.values |= {old: self[new] for old, new in zip(op.results, results, strict=True)}
 
     def _is_uniform(self, op: Operation) -> bool:
         """Returns whether the op does the same in every step."""

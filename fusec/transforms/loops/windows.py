@@ -9,7 +9,6 @@ from typing import NamedTuple, Self
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
-from xdsl.rewriter import InsertPoint
 
 from fusec.dialects.control import LOOPS, bound_in, terminator_of
 from fusec.dialects.function import Sizes
@@ -246,7 +245,7 @@ class MergeUpdates(_InLoops[UpdateSlice]):
 
 
 class CarryElement(Pattern[scf.ForOp]):
-    """A loop that updates one fixed element, as in `c[i, j] += ...`, carries just that element."""
+    """A loop that updates a fixed element, as in `c[i, j] += ...`, carries it by itself."""
 
     root = scf.ForOp
 
@@ -255,53 +254,47 @@ class CarryElement(Pattern[scf.ForOp]):
 
     def rewrite(self, op: scf.ForOp, rewriter: PatternRewriter) -> None:
         block = op.body.block
-        for position, (old, new) in enumerate(
-            zip(block.args[1:], terminator_of(block).operands, strict=True)
-        ):
-            update = producer(new, UpdateSlice)
-            if update is None or update.operands[0] is not old or not new.has_one_use():
-                continue
-            if product(update.window_shape) == 1 and self._is_apart(op, update):
-                self._carry(op, position, update, rewriter)
-                return
+        for position, value in enumerate(terminator_of(block).operands):
+            chain: list[UpdateSlice] = []
+            while (update := producer(value, UpdateSlice)) is not None and value.has_one_use():
+                chain.append(update)
+                value = update.operands[0]
+            if chain and value is block.args[position + 1] and self._is_apart(op, chain):
+                return self._carry(op, position, chain[0], rewriter)
 
-    def _is_apart(self, loop: scf.ForOp, update: UpdateSlice) -> bool:
-        """Returns whether the element is fixed, is there without a step, and is read only alone."""
-        box = Box.of(update)
-        others = [op for op in users(update.operands[0]) if op is not update]
-        if box.names & bound_in(loop) or not all(isinstance(op, Slice) for op in others):
+    def _is_apart(self, loop: scf.ForOp, chain: list[UpdateSlice]) -> bool:
+        """Returns whether the last update is of a fixed element that no other window holds."""
+        box, reads = (
+            Box.of(chain[0]),
+            [x for x in users(chain[-1].operands[0]) if x is not chain[-1]],
+        )
+        if product(box.size) != 1 or box.names & bound_in(loop):
             return False
-        return all(
-            map(Facts.at(loop, self.sizes).assures, box.margins(update.spec.shape))
-        ) and not any(
-            may_overlap(box, Box.of(op), Facts.at(op, self.sizes).constraints)
-            for op in others
-            if isinstance(op, Slice) and Box.of(op) != box
+        slices = [op for op in reads if isinstance(op, Slice)]
+        others = [*chain[1:], *(op for op in slices if Box.of(op) != box)]
+        return (
+            slices == reads
+            and all(map(Facts.at(loop, self.sizes).assures, box.margins(chain[0].spec.shape)))
+            and not any(
+                may_overlap(box, Box.of(x), Facts.at(x, self.sizes).constraints) for x in others
+            )
         )
 
     def _carry(
         self, loop: scf.ForOp, position: int, update: UpdateSlice, rewriter: PatternRewriter
     ) -> None:
-        block, box, old = loop.body.block, Box.of(update), update.operands[0]
-        whole = Tensor(GraphBuilder(rewriter.insert, update.location), loop.iter_args[position])
-        initial = list(loop.iter_args)
-        initial[position] = box.read(whole).reshape(()).value
-        element = block.insert_arg(initial[position].type, position + 1)
+        block, box, old = loop.body.block, Box.of(update), loop.body.block.args[position + 1]
+        builder = GraphBuilder(rewriter.insert, update.location)
+        first = box.read(Tensor(builder, loop.iter_args[position])).reshape(())
+        element, end = block.insert_arg(first.value.type, len(block.args)), terminator_of(block)
         last = Tensor(builder_before(update), update.operands[1]).reshape(())
-        terminator_of(block).operands[position] = last.value
-        rewriter.erase(update)
-        for op in users(old):
-            if _is_at(op, box, old):
-                rewriter.replace(
-                    op, [], [Tensor(builder_before(op), element).reshape(box.size).value]
-                )
-        old.replace_all_uses_with(whole.value)
-        block.erase_arg(old)
+        end.operands = [*end.operands, last.value]
+        rewriter.replace(update, [], [update.operands[0]])
+        for op in (op for op in users(old) if isinstance(op, Slice) and Box.of(op) == box):
+            rewriter.replace(op, [], [Tensor(builder_before(op), element).reshape(box.size).value])
+        initial = [*loop.iter_args, first.value]
         new = scf.ForOp(loop.lb, loop.ub, loop.step, initial, loop.detach_region(loop.body))
         new.location = loop.location
-        rewriter.insert(new, InsertPoint.before(loop))
-        results: list[SSAValue] = list(new.results)
-        results[position] = box.write(
-            whole, Tensor(whole.builder, results[position]).reshape(box.size)
-        ).value
-        rewriter.replace(loop, [], results)
+        *results, final = (Tensor(builder, x) for x in rewriter.insert(new).results)
+        results[position] = box.write(results[position], final.reshape(box.size))
+        rewriter.replace(loop, [], [x.value for x in results])
