@@ -55,19 +55,24 @@ def _resized(stack: Tensor, kept: Index, spare: Index = 0) -> Tensor:
     return stack if spare == 0 else stack.apply(Pad, 0, before=zeros, after=(spare, *zeros[1:]))
 
 
+def with_room(buffer: Tensor, filled: Index, wanted: Index) -> Tensor:
+    """Returns the first `filled` elements, with room for more. The vector doubles if it must."""
+    (buffer,) = flow.branch(
+        buffer.builder,
+        buffer.shape[0] - filled - wanted,
+        lambda: [buffer],
+        lambda: [_resized(buffer, filled, filled + wanted)],
+    )
+    return buffer
+
+
 def appended(buffer: Tensor, filled: Tensor, x: Tensor) -> list[Tensor]:
     """Writes the elements of x after the first `filled` of a vector, which doubles if it must.
 
     It returns the vector and the new count, so a loop can collect tensors of different sizes.
     """
     at, size = flow.size_from(filled), x.spec.size
-    (buffer,) = flow.branch(
-        x.builder,
-        buffer.shape[0] - at - size,
-        lambda: [buffer],
-        lambda: [_resized(buffer, at, at + size)],
-    )
-    return [updated(buffer, 0, at, x.reshape([size])), filled + size]
+    return [updated(with_room(buffer, at, size), 0, at, x.reshape([size])), filled + size]
 
 
 def scan(

@@ -7,7 +7,7 @@ of it. Exception handlers are left out.
 import dis
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from types import CodeType
 from typing import Any, NamedTuple
@@ -87,14 +87,13 @@ _APPLIED: dict[str, tuple[Callable[..., Any], int]] = {
 join_strings = _packed("".join)
 _BUILT: dict[str, Callable[..., Any]] = {
     "BUILD_TUPLE": _packed(tuple),
-    "BUILD_LIST": _packed(list),
     "BUILD_SET": _packed(set),
     "BUILD_STRING": join_strings,
     "BUILD_SLICE": slice,
 }
 _EXTENDED: dict[str, tuple[Callable[..., Any], int]] = {
-    "LIST_APPEND": (list.append, 1),
-    "LIST_EXTEND": (list.extend, 1),
+    "LIST_APPEND": (lambda items, item: items.append(item), 1),
+    "LIST_EXTEND": (lambda items, more: items.extend(more), 1),
     "SET_ADD": (set.add, 1),
     "SET_UPDATE": (set.update, 1),
     "DICT_UPDATE": (dict.update, 1),
@@ -123,6 +122,9 @@ _NAMED = {
     "RAISE_VARARGS": "raise",
     "BEFORE_WITH": "enter",
     "IMPORT_NAME": "import",
+    "RETURN_GENERATOR": "start",
+    "YIELD_VALUE": "yield",
+    "BUILD_LIST": "new_list",
     **dict.fromkeys(("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"), "jump"),
 }
 _SLICE = "build", (slice, 2)
@@ -220,13 +222,16 @@ def _reachable(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
             found.add(number)
             op = instructions[number]
             pending += [numbers[op.argval]] if op.opcode in dis.hasjrel else []
-            ends = op.opname.startswith(("RETURN_", "RAISE_", "RERAISE"))
+            ends = op.opname in ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
             pending += [] if ends or _NAMED.get(op.opname) == "jump" else [number + 1]
     return [instructions[number] for number in sorted(found)]
 
 
-def decode(code: CodeType) -> list[Step]:
-    """Returns the steps that run if nothing is raised. A jump's target is a step's number."""
+def decode(code: CodeType, replacements: Mapping[str, Sequence[tuple[str, Any]]]) -> list[Step]:
+    """Returns the steps that run if nothing is raised. A jump's target is a step's number.
+
+    Each kind of step in `replacements` gives way to those steps.
+    """
     steps: list[Step] = []
     starts: dict[int, int] = {}
     keywords: tuple[str, ...] = ()
@@ -235,7 +240,8 @@ def decode(code: CodeType) -> list[Step]:
         starts[op.offset] = len(steps)
         if op.opname in ("KW_NAMES", "CALL_KW"):
             keywords = code.co_consts[op.arg or 0] if op.opname == "KW_NAMES" else previous.argval
-        steps += (Step(kind, argument, op.offset) for kind, argument in _steps(op, keywords))
+        for step in _steps(op, keywords):
+            steps += (Step(*each, op.offset) for each in replacements.get(step[0], [step]))
         keywords = () if op.opname.startswith("CALL") else keywords
         # From 3.13 on, a pop follows the end of a loop, and `for` has done that already.
         if previous is not None and previous.opname == "END_FOR" and sys.version_info >= (3, 13):

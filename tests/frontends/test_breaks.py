@@ -389,7 +389,7 @@ def test_a_signal_handlers_error_ends_a_trace():
         raise TimeoutError
 
     def f(x):
-        for _ in range(100_000):
+        for _ in [None] * 100_000:
             x = x + 1
         calls.append(None)
 

@@ -232,11 +232,10 @@ def test_names_stay_text(normal):
 
 
 REFUSED = {
-    "a branch": lambda x: x if x.sum() > 0 else -x,
     "numpy.packbits is not supported": lambda x: np.packbits(x > 0),
     "numpy.fft.fft is not supported": lambda x: np.fft.fft(x),
     "boolean mask": lambda x: x[x > 0],
-    "float\\(\\) needs the values": lambda x: math.sqrt(x[0]),
+    "float\\(\\) needs the values": lambda x: math.ulp(x[0]),
     "do not broadcast": lambda x: x + x[1:],
     "index 9 is out of bounds": lambda x: x[9],
     "takes i1 or": lambda x: (x * 1j).max(),

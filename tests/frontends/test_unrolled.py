@@ -21,8 +21,9 @@ M[3:, k : k + 150] *= -0.5
 
 
 def unrolled(step, count):
+    """Returns a function whose loop is over a list, since one over a range would stay a loop."""
     scope = {"np": np}
-    exec(f"def f(M, x):\n for k in range({count}): {step}", scope)
+    exec(f"def f(M, x):\n for k in {[*range(count)]}: {step}", scope)
     return scope["f"]
 
 

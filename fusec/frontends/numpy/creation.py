@@ -29,7 +29,7 @@ from fusec.frontends.numpy.operands import (
     weak_type,
 )
 from fusec.frontends.numpy.positions import dynamic_size, is_unknown_integer, length_between
-from fusec.frontends.numpy.python_arithmetic import converted
+from fusec.frontends.numpy.python_arithmetic import converted, truncated
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS, implements
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 from fusec.frontends.numpy.views import in_order, is_row_major
@@ -261,6 +261,8 @@ def convert_scalar(scalar_type: type, *values: Any) -> Any:
             return values[0]
         return TracedArray.new(values[0].tensor.cast(dtype_of(scalar_type)), values)
     if len(values) == 1 and type(values[0]) is TracedArray and scalar_type in (bool, int, float):
+        if scalar_type is int and values[0].ndim == 0 and current_trace().scope.parent:
+            return truncated(values[0].tensor)
         if scalar_type is int and values[0].ndim == 0:
             forbid_non_finite(values[0].tensor)
         return values[0].converted(scalar_type)

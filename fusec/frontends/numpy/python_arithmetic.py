@@ -219,15 +219,21 @@ def negation(truth: Converted) -> Converted:
     return Converted(~truth.tensor if truth.size is None else -1 - truth.size, bool)
 
 
+def truncated(x: Tensor) -> Converted:
+    """Returns `int(x)`. Outside loops and branches it may have any size, as it may be a result."""
+    if current_trace().scope.parent is None:
+        forbid_non_finite(x)
+        return Converted(x, int)
+    return Converted(x if not x.dtype.is_float else Converted(x, int).tensor, int)
+
+
 def converted(value: Converted, kind: type) -> Any:
     """Returns `bool(value)`, `int(value)` or `float(value)`."""
     if kind is value.kind:
         return value
     if kind is bool:
         return value != 0
-    if kind is int:
-        forbid_non_finite(value.tensor)
-    return Converted(value.tensor, kind)
+    return truncated(value.tensor) if kind is int else Converted(value.tensor, kind)
 
 
 def _negative(x: Converted) -> Any:
@@ -246,8 +252,7 @@ def _rounded(ufunc: np.ufunc, x: Any, digits: Any = None) -> Any:
         x.refuse()
     if x.__class__ in (bool, int):
         return converted(x, int)
-    forbid_non_finite(x.tensor)
-    return Converted(_applied(ufunc, x.tensor) if x.tensor.dtype.is_float else x.tensor, int)
+    return truncated(_applied(ufunc, x.tensor) if x.tensor.dtype.is_float else x.tensor)
 
 
 _ROUNDINGS = {"round": np.rint, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc}

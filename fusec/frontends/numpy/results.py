@@ -24,6 +24,7 @@ from fusec.frontends.numpy.capture.state import ABSENT, Cell, Entries, Items, St
 from fusec.frontends.numpy.capture.trust import is_constant, is_named_tuple, is_proxy
 from fusec.frontends.numpy.control.choices import UNBOUND, Choice
 from fusec.frontends.numpy.control.iterables import Iterable as Deferred
+from fusec.frontends.numpy.control.lists import GrowingList, listed
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import Globals
 from fusec.frontends.numpy.guards import Source, call, expression, source_of, tuple_of
@@ -137,6 +138,9 @@ class Results:
             return call(value.kind, on_host, late=True)
         if kind is Choice:
             return self._chosen(value)
+        if kind is GrowingList:
+            columns = (self._source(TracedArray.new(each)) for each in value.columns())
+            return call(listed, value.form, self._source(value.count), *columns, late=True)
         if kind is Deferred:
             return self._source(value.real())
         if kind is Selection:

@@ -22,6 +22,10 @@ class Scope:
     ) -> None:
         self.parent, self.site, self.is_loop = parent, site, is_loop
         self.block = Block()
+        self.is_counted = False
+        """True for the body of a loop whose number of steps is known as it starts."""
+        self.appends: dict[Hashable, int] = {}
+        """The number of times that such a body has appended to each list."""
         self._ordinals = count()
         self.key: tuple[int, ...] = parent.next_key() if parent else ()
         self.premises: Premises = parent.premises if parent else Premises()

@@ -148,6 +148,9 @@ class Storage:
         scope.final[self] = self.value
         self._hold(scope.outside[self], scope.parent)
 
+    def is_written_in(self, scope: Scope) -> bool:
+        return self.value.value is not scope.initial[self].value
+
     def assign(self, value: Tensor) -> None:
         """Replaces the whole, and leaves the aliases as they are."""
         self.read(self.root)
@@ -250,6 +253,7 @@ class Storage:
         self._spine[fork.depth + 1 :] = reversed(branch)
         self._version += 1
         self._written_at = caller_location()
+        self.trace.partial_writes += bool(view.depth)
         if self.source is not None:
             self.trace.input_storages[self] = None
         view.held = value

@@ -21,6 +21,7 @@ from fusec.dialects.dtypes import Array, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.accumulations import Check
+from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.graph.elementwise import Elementwise
@@ -47,6 +48,9 @@ from fusec.frontends.numpy.scopes import Scope
 from fusec.frontends.numpy.shapes import Shapes, is_bound, is_counter
 from fusec.transforms.reference import Evaluator
 from fusec.transforms.simplify import LARGEST_FOLDED
+
+MOST_SCALAR_OPS = 1 << 13
+"""The most ops on single elements that are worth compiling, if a graph has little else."""
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -155,8 +159,13 @@ class Trace:
         self.relies_on_layout = False
         """True if a reshape was a view, or was not, because of how the inputs lie in memory."""
         self.mutates = False
+        self.partial_writes = 0
         self.has_choices = False
         """True if some value's type depends on the path that a run takes."""
+        self.lists: dict[Hashable, Any] = {}
+        """The latest `GrowingList` from each site."""
+        self.list_sites: dict[int, tuple[list[Any], Hashable]] = {}
+        """Each ordinary list that the function has made, with its site, by its `id`."""
         self.unrollings: list[Any] = []
         """The loops that Python is running, outermost first."""
         self.is_on_device = False
@@ -168,7 +177,7 @@ class Trace:
         self.guards = Guards(self.is_reusable)
         self.scope = Scope()
         self.block = self.scope.block
-        self.op_count = 0
+        self.op_count = self._scalar_count = 0
         self.sites: dict[Block | Operation | str, Hashable] = {}
         """The loop or branch of the source that each block, `scf` op and counter comes from."""
         self.may_be_refuted = False
@@ -199,13 +208,17 @@ class Trace:
             storage.release()
         self.shapes.place = None  # type: ignore[assignment]
         self.captures = self.breaks = self.interruption = None
-        self.sizes = {}
+        self.sizes, self.lists, self.list_sites = {}, {}, {}
         self.restart()
 
     @property
     def can_break(self) -> bool:
         """Returns whether what cannot be traced may simply be done in NumPy."""
         return self.breaks is not None and not self.depth
+
+    @property
+    def _can_give_up(self) -> bool:
+        return self.breaks is None and not self.is_on_device
 
     def _interrupt(self, cause: str, is_break: bool) -> Interruption:
         place = user_location()
@@ -253,6 +266,13 @@ class Trace:
         ):
             self.shapes.fix_if_unrolled(op.spec.shape[-1])
         self.op_count += 1
+        self._scalar_count += isinstance(op, GraphOp) and all(
+            spec_of(x).size == 1 for x in op.results
+        )
+        if self._scalar_count > max(MOST_SCALAR_OPS, self.op_count * 3 // 4) and self._can_give_up:
+            raise self.give_up(
+                "Python has repeated operations on single elements thousands of times"
+            )
         require_within(self.op_count, MAX_OPS, "the number of ops, with loops unrolled,")
         self.scope.block.add_op(op)
 

@@ -21,6 +21,7 @@ from fusec.dialects.solver import Solved
 from fusec.dialects.tensors import Strided, spec_of
 from fusec.frontends.numpy.capture.aliasing import require_distinct
 from fusec.frontends.numpy.capture.captures import Captures
+from fusec.frontends.numpy.control.lists import watch_outside_lists
 from fusec.frontends.numpy.devices import Devices
 from fusec.frontends.numpy.dispatch import Dispatch, refusal_behind
 from fusec.frontends.numpy.frames import blame, has_reached_traced_code, is_from_real_code
@@ -174,6 +175,7 @@ def tracing(
 
 def call_on_tracers(captures: Captures, function: Any, args: Arguments, kwargs: Keywords) -> Any:
     guards, names = captures.trace.guards, _argument_names(function, len(args))
+    watch_outside_lists()
     guards.check(guards.args, "len({}) == {}", len(args))
     guards.check(guards.kwargs, "[*{}] == {}" if kwargs else "not {}", list(kwargs))
     positional = [captures.tracer_for(x, guards.args.item(n), names[n]) for n, x in enumerate(args)]

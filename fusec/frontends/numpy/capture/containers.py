@@ -104,13 +104,14 @@ def _missing(proxy: Any, key: Any) -> Any:
 
 @models("append", list, deque)
 def _append(proxy: Any, value: Any, /) -> None:
-    watcher_of(proxy).contents.now.append(value)
+    watcher_of(proxy).contents.append(value)
 
 
 @models("extend", list)
 def _extend(proxy: Any, values: Any, /) -> None:
     values = list(values)
-    watcher_of(proxy).contents.now.extend(values)
+    for value in values:
+        _append(proxy, value)
 
 
 @models("__iadd__", list)

@@ -23,6 +23,7 @@ from fusec.frontends.numpy.capture.proxies import (
 )
 from fusec.frontends.numpy.capture.state import ABSENT
 from fusec.frontends.numpy.capture.trust import QUIET_MODES, is_proxy, is_value
+from fusec.frontends.numpy.control.lists import GrowingList
 from fusec.frontends.numpy.control.truths import extreme
 from fusec.frontends.numpy.guards import source_of
 from fusec.frontends.numpy.host.calls import host_calls
@@ -66,6 +67,8 @@ def _getattr(value: Any, name: str, *default: Any) -> Any:
 
 
 def _len(value: Any) -> Any:
+    if type(value) is GrowingList:
+        return value.count
     may_grow = is_proxy(value) and watcher_of(value).kind in (list, dict)
     return call_method(value, "__len__") if may_grow else length(value)
 

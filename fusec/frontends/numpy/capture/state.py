@@ -279,16 +279,28 @@ class Items(State):
             return expression(plain, self.source, *operands)
         return call(getattr(self.base, method), self.source, *operands)
 
+    @property
+    def _growth(self) -> Any:
+        """The `GrowingList` that holds what was appended, if a loop appends to the real list."""
+        growth = self.reader.trace.lists.get(("list", self.name))
+        if growth is not None and (self.is_whole or not growth.is_for(self)):
+            growth.refuse()
+        return growth
+
+    def append(self, value: Any) -> None:
+        (self.now if (growth := self._growth) is None else growth).append(value)
+
     def length(self) -> Any:
         """Returns the length as a tracer, so that a list may grow without a new trace."""
         if self.is_whole or self.base is not list:
             return len(self.whole())
-        source = self._native("__len__", "len({})")
-        return self.reader.tracer_for(list.__len__(self.real), source, self.name) + len(self.now)
+        source, growth = self._native("__len__", "len({})"), self._growth
+        appended = len(self.now) if growth is None else growth.count
+        return self.reader.tracer_for(list.__len__(self.real), source, self.name) + appended
 
     def item(self, position: int) -> Any:
         count = self.base.__len__(self.real) if self.base in (list, tuple) else 0
-        if self.is_whole or self.now or not -count <= position < count:
+        if self.is_whole or self.now or self._growth is not None or not -count <= position < count:
             return self.whole()[position]
         return self._item(position, position % count)
 
@@ -309,6 +321,8 @@ class Items(State):
             self._former = [self._item(n, n) for n in range(len(listed))]
 
     def whole(self) -> Any:
+        if (growth := self._growth) is not None:
+            growth.refuse()
         if not self.is_whole:
             self._load()
             contents = [*self._former, *self.now]
@@ -325,6 +339,8 @@ class Items(State):
 
     def changes(self) -> list[Change]:
         now, former = list(self.now), self._former
+        if (growth := self._growth) is not None:
+            return [Change(list.extend, (growth,))]
         if self.base is tuple or _are_identical(now, former):
             return []
         extend = set.update if self.base is set else self.base.extend

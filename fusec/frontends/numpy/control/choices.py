@@ -13,6 +13,8 @@ from fusec.frontends.numpy.trace import current_trace
 
 UNBOUND: Any = type("Unbound", (), {})()
 """The value of a variable that has not been assigned."""
+NOTHING: Any = type("Nothing", (), {})()
+"""The least or the greatest of no items."""
 
 
 class Choice:
@@ -36,6 +38,12 @@ class Choice:
         kinds = (x.dtype if x is self.stand_in else x.__class__(0) for x in self.options)
         is_alike = len({np.result_type(kind, other.dtype) for kind in kinds}) == 1
         return self.stand_in if is_alike else self
+
+    @property
+    def is_float(self) -> bool:
+        """True if it is a float64 that may be Python's, which changes no comparison."""
+        kinds = {option.__class__ for option in self.options}
+        return self.stand_in is not None and kinds == {float, np.float64}
 
     def refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise current_trace().unstage("the type of a variable depends on the path", self.site)

@@ -21,6 +21,8 @@ from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.state import ABSENT, Cell, Entries, Items, State, contents_of
 from fusec.frontends.numpy.capture.trust import is_constant, is_instance_proxy, is_proxy, is_random
 from fusec.frontends.numpy.control.choices import UNBOUND
+from fusec.frontends.numpy.control.forms import Form
+from fusec.frontends.numpy.control.lists import GrowingList
 from fusec.frontends.numpy.frames import Globals
 from fusec.frontends.numpy.trace import current_trace
 
@@ -48,6 +50,8 @@ def _entries(holder: Any) -> dict[Any, Any]:
         return dict(enumerate(holder)) if type(holder) is list else dict(holder)
     found: dict[Any, Any] = {}
     for function, values in holder.changes():
+        if values and type(values[0]) is GrowingList:
+            continue
         if len(values) == 2:
             found[values[0]] = values[1]
         else:
@@ -55,6 +59,14 @@ def _entries(holder: Any) -> dict[Any, Any]:
                 function, *map(id, values[0] if values and type(values[0]) is tuple else values)
             ] = None
     return found
+
+
+def _grown(site: Hashable) -> BaseException:
+    """Returns the exception for a list whose length has changed. It may do as a `GrowingList`."""
+    trace = current_trace()
+    if site is None or site in trace.shapes.strategies:
+        return trace.unstage("it changes the length of a list that has other uses")
+    return trace.shapes.revise(site, Form())
 
 
 def _slot(holder: Any, key: Any, before: dict[Any, Any]) -> Slot:
@@ -69,6 +81,8 @@ def _slot(holder: Any, key: Any, before: dict[Any, Any]) -> Slot:
         assign = partial(dict.__setitem__, holder.now, key)
     elif type(holder) is Items and type(key) is int:
         assign = partial(operator.setitem, holder.now, key)
+    elif type(holder) is Items and key[0] is list.extend and not holder.is_whole:
+        raise _grown(("list", holder.name))
     else:
         raise current_trace().unstage(_CHANGED)
     if former is ABSENT and (former := holder.unwritten(key)) is ABSENT:
@@ -103,7 +117,8 @@ class Snapshot:
         self._printed = len(captures.printed)
         self._holders: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self._others: list[tuple[Any, Hashable]] = []
-        pending, seen = [*roots, *captures.states.values()], dict[int, Any]()
+        parts = (growing.parts for growing in captures.trace.lists.values())
+        pending, seen = [*roots, *parts, *captures.states.values()], dict[int, Any]()
         while pending:
             if id(value := pending.pop()) not in seen:
                 seen[id(value)] = value
@@ -119,6 +134,8 @@ class Snapshot:
         if kind in (dict, list, CellType) or issubclass(kind, State):
             self._holders[id(value)] = value, (entries := _entries(value))
             return [*entries.values(), *(value.now if kind is Items else ())]
+        if kind is GrowingList:
+            return [value.parts]
         if kind is tuple or _is_inert(value):
             return value if kind is tuple else ()
         if kind is FunctionType:
@@ -137,6 +154,8 @@ class Snapshot:
         found = {}
         for identity, (holder, before) in (states | self._holders).items():
             now, is_state = _entries(holder), issubclass(type(holder), State)
+            if type(holder) is list and len(now) != len(before):
+                raise _grown(trace.list_sites.get(identity, (None, None))[1])
             if not is_state and [*now] != [*before]:
                 raise trace.unstage(_CHANGED)
             for key in before.keys() - now.keys():  # It has been given its first value again.

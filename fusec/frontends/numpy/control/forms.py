@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from fusec.dialects.dtypes import F64, I64, DType
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.flow import Joined
 from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.capture.trust import is_value
 from fusec.frontends.numpy.control.choices import Choice
 from fusec.frontends.numpy.conversions import TYPES, UNBOUNDED, Bounds, Converted
 from fusec.frontends.numpy.numbers import Number
@@ -25,6 +26,7 @@ from fusec.frontends.numpy.scopes import Scope
 from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 
+T = TypeVar("T")
 DEAD: Any = object()
 """The value of a variable on a path that never reads it."""
 _VARIES: Any = object()
@@ -196,6 +198,19 @@ class Form:
             }
         )
 
+    def for_any_value(self) -> Form | None:
+        """Returns the form without values or sizes, or None if it holds a mutable object."""
+        options = {}
+        for key, x in self.options.items():
+            if None in (items := [form.for_any_value() for form in x.items]):
+                return None
+            if x.family == "object" and not is_value(x.fixed):
+                return None
+            blank = x.type and Joined((None,) * len(x.type.shape), x.type.dtype)
+            fixed = x.fixed if x.family == "object" else _VARIES
+            options[key] = replace(x, fixed=fixed, type=blank, items=tuple(filter(None, items)))
+        return Form(options)
+
     @property
     def signature(self) -> Hashable:
         return self.whole is _VARIES, tuple(x.signature for x in self.options.values())
@@ -251,24 +266,28 @@ class Form:
         ]
         return [*tag, _picked(value, tensors or option.pack(DEAD))]
 
+    def split(self, tensors: Iterator[T]) -> tuple[T | None, list[list[T]]]:
+        """Takes the form's tensors, and returns any tag and the tensors of each option."""
+        tag = next(tensors) if len(self.options) > 1 else None
+        if self._stand_in is not None:
+            return tag, [[next(tensors)]] * len(self.options)
+        return tag, [[next(tensors) for _ in x.types] for x in self.options.values()]
+
     def unpack(
         self, tensors: Iterator[Tensor], site: Hashable, possible: Form | None = None
     ) -> Any:
         """Returns the tracer. It leaves out the options that `possible` lacks."""
         if self.whole is not _VARIES or not self.options:
             return self.whole if self.options else DEAD
-        tag = next(tensors) if len(self.options) > 1 else None
+        tag, parts = self.split(tensors)
         narrow = possible.options if possible and possible.options else self.options
-        stand_in, values = None, dict[Hashable, Any]()
-        if (option := self._stand_in) is not None:
-            stand_in = values[option.key] = option.unpack(tensors, site, None)
-        for key, each in self.options.items():
-            if key not in values:
-                source = tensors if stand_in is None else iter([stand_in.tensor])
-                values[key] = each.unpack(source, site, narrow.get(key))
+        stand_in = self._stand_in
+        options = self.options | ({stand_in.key: stand_in} if stand_in else {})
+        pairs = zip(options.items(), parts, strict=True)
+        values = {key: x.unpack(iter(own), site, narrow.get(key)) for (key, x), own in pairs}
         if tag is None or len(narrow) == 1:
             return values[next(iter(narrow))]
-        return Choice(tag, [values[key] for key in self.options], stand_in, site)
+        return Choice(tag, [*values.values()], stand_in and values[stand_in.key], site)
 
     def arrays(self, value: Any) -> Iterator[TracedArray | None]:
         """Yields the value's array for each one that the form passes, or None where it has none."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +15,16 @@ from fusec._private.bytecode import NULL, Step
 from fusec._private.cpython import relay_code
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.control.branches import for_each_option
-from fusec.frontends.numpy.control.choices import UNBOUND, Choice
+from fusec.frontends.numpy.control.choices import NOTHING, UNBOUND, Choice
 from fusec.frontends.numpy.control.iterables import Iterable, put_off
-from fusec.frontends.numpy.control.truths import identity, is_unknown, truth_of
+from fusec.frontends.numpy.control.lists import GrowingList, new_list
+from fusec.frontends.numpy.control.truths import identity, is_extreme, is_unknown, truth_of
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import is_fusec_file
 from fusec.frontends.numpy.python_arithmetic import negation
 from fusec.frontends.numpy.trace import current_trace
 
+_EACH = (item for item in ()).gi_code  # type: ignore[attr-defined,var-annotated]
 _TAKE_NONE = (operator.eq, operator.ne, truth_of, identity, isinstance)
 
 
@@ -74,6 +77,10 @@ def _is_library_call(callee: Any) -> bool:
     if type(callee) is MethodType:
         return type(callee.__self__) is TracedArray
     return type(callee) in (partial, Choice, type)
+
+
+def is_comprehension(value: Any = None) -> bool:
+    return type(value) is FunctionType and value.__code__.co_varnames[:1] == (".0",)
 
 
 def _real(value: Any) -> Any:
@@ -193,11 +200,15 @@ class Frame:
                     operands[side] = operand.beside(operands[1 - side])
         if function is operator.mod and type(operands[0]) is str:
             function = _interpolate
-        is_container = type(operands[0]) in (list, tuple) and type(operands[-1]) is not Choice
+        is_container = type(operands[0]) in (list, tuple, GrowingList)
+        is_container = is_extreme(function) or (is_container and type(operands[-1]) is not Choice)
         self._push((self.relay if is_container else self.compute)(function, *operands))
 
     def _build(self, how: tuple[Callable[..., Any], int]) -> None:
         self._push(self.relay(how[0], *self.taken(how[1])))
+
+    def _new_list(self, count: int) -> None:
+        self._push(self.relay(new_list, (self.function.__code__, self.offset), self.taken(count)))
 
     def _extend(self, how: tuple[Callable[..., Any], int, int]) -> None:
         items = self.taken(how[1])
@@ -245,15 +256,38 @@ class Frame:
         else:
             self._push(self.relay(operator.contains, container, item))
 
+    def _folded(self, fold: Any, items: Any) -> Any:
+        """Returns `sum`, `min` or `max` of a generator expression or an array, or else None."""
+        if type(items) in (TracedArray, GrowingList):
+            each = FunctionType(_EACH, self.function.__globals__)
+            total = self.relay(self.invoke, each, [items], {}, fold)
+        elif type(items) is Iterable and items.folded is not None:
+            total = items.folded(fold)
+        else:
+            return None
+        if total is NOTHING:
+            raise ValueError("there are no items to compare")
+        is_open = type(total) is Choice and any(option is NOTHING for option in total.options)
+        return self.relay(for_each_option, total, lambda x: x, [NOTHING]) if is_open else total
+
     def _called(self, slots: Sequence[Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         callee, *args = (*(each for each in slots if each is not NULL), *args)
         if (iterable := self.relay(put_off, callee, args, kwargs)) is not None:
             return iterable
+        if is_comprehension(callee):
+            is_lazy = callee.__code__.co_flags & inspect.CO_GENERATOR
+            call = partial(self.relay, self.invoke, callee, args, {})
+            return Iterable(call, is_private=False, folded=call) if is_lazy else call()
+        is_fold = len(args) == 1 and not kwargs and (callee is sum or is_extreme(callee))
+        if is_fold and (folded := self._folded(callee, args[0])) is not None:
+            return folded
         args = [self.relay(_real, x) if type(x) is Iterable else x for x in args]
+        if type(callee) is partial and args and type(args[0]) is GrowingList:
+            return self.relay(args[0].given_to, callee, *args[1:], **kwargs)
         kwargs = {name: _real(x) for name, x in kwargs.items()}
         if any(callee is each for each in self.managers):
             self.managers = [each for each in self.managers if each is not callee]
-        if _is_library_call(callee):
+        if _is_library_call(callee) and not is_extreme(callee):
             return self.compute(callee, *args, **kwargs)
         if type(callee) is FunctionType:
             return self.relay(self.invoke, callee, args, kwargs)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
@@ -21,10 +22,10 @@ from fusec.frontends.numpy.control.branches import Branch, rule_out
 from fusec.frontends.numpy.control.choices import UNBOUND
 from fusec.frontends.numpy.control.effects import Slot, Snapshot, assign_slots
 from fusec.frontends.numpy.control.forms import DEAD
-from fusec.frontends.numpy.control.frames import Frame, State, Way
+from fusec.frontends.numpy.control.frames import Frame, State, Way, is_comprehension
 from fusec.frontends.numpy.control.iterables import Iterable, iterable_of
 from fusec.frontends.numpy.control.loops import GOES_ON, Body, LoopBuilder, Values
-from fusec.frontends.numpy.control.routines import Loop, Routine, routine_of
+from fusec.frontends.numpy.control.routines import Fold, Loop, Routine, routine_of
 from fusec.frontends.numpy.control.unrolling import Unrolling
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import Globals, is_from_real_code
@@ -32,28 +33,50 @@ from fusec.frontends.numpy.python_arithmetic import negation
 from fusec.frontends.numpy.trace import Strategy, current_trace
 
 _DONE = object()
+_COMPENSATES = sys.version_info >= (3, 12)
+"""True if `sum` adds Python's floats more exactly than a loop does."""
 
 
-def invoke(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Calls a function whose globals are tracers. It is interpreted if it might branch or loop."""
+def _routine_for(function: FunctionType, fold: Fold | None) -> Routine | None:
+    """Returns the function's routine, if it might branch or loop, and can be interpreted."""
     trace, code = current_trace(), function.__code__
-    can_stage = trace.is_reusable and type(function.__globals__) is Globals
-    if not can_stage or code in trace.shapes.strategies:
-        return function(*args, **kwargs)
-    routine = routine_of(code, code.co_filename)
-    if routine is None or (routine.is_straight and not trace.has_choices):
-        return function(*args, **kwargs)
+    if not trace.is_reusable or type(function.__globals__) is not Globals:
+        return None
+    routine = None if code in trace.shapes.strategies else routine_of(code, code.co_filename, fold)
+    return None if routine and routine.is_straight and not trace.has_choices else routine
+
+
+def _arguments(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Returns the values of the parameters, or None if the call does not suit them."""
+    if is_comprehension(function):
+        return {function.__code__.co_varnames[0]: args[0]}
     try:
         bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
     except TypeError:
-        return function(*args, **kwargs)
+        return None
     bound.apply_defaults()
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    return bound.arguments
+
+
+def invoke(
+    function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any], fold: Fold | None = None
+) -> Any:
+    """Calls a function whose globals are tracers. With a `fold`, it is a generator expression."""
+    trace, code, routine = current_trace(), function.__code__, _routine_for(function, fold)
+    if routine is None or (variables := _arguments(function, args, kwargs)) is None:
+        if is_comprehension(function):
+            args = [iter(args[0].real() if type(args[0]) is Iterable else args[0])]
+        made = function(*args, **kwargs)
+        return made if fold is None else fold(made)
+    variables |= zip(code.co_freevars, function.__closure__ or (), strict=True)
     interpreter = _Interpreter(function, routine)
     try:
-        return interpreter.call({**bound.arguments, **dict(cells)})
+        result = interpreter.call(variables)
+        if fold is sum and _COMPENSATES and result.__class__ is float:
+            raise trace.shapes.revise(code, Strategy.UNROLLED)
+        return result
     except Exception:
-        if has_handlers(code):  # Only Python can run those.
+        if fold is None and has_handlers(code):  # Only Python can run those.
             raise trace.shapes.revise(code, Strategy.UNROLLED) from None
         raise
     finally:
@@ -107,9 +130,7 @@ class _Interpreter:
                 return self._loop(state, self.routine.loops[position], stack, kind == "latch")
             if kind != "iterate":
                 frame.run(step)
-            elif steps[position + 1].kind == "for":
-                stack.append(frame.relay(iterable_of, stack.pop()))
-            else:
+            elif steps[position + 1].kind != "for" and not is_comprehension(*stack[-2:-1]):
                 stack.append(frame.relay(iter, *frame.taken(1)))
         return None
 
@@ -201,11 +222,10 @@ class _Interpreter:
 
     def _loop(self, state: State, loop: Loop, stack: list[Any], is_peeled: bool) -> None:
         site = self._site(loop.head)
-        iterable: Iterable | None = None if loop.end is None else stack[-1]
-        builds = any(
-            step.kind == "extend" and step.argument[2] > 1 for step in self.routine.body(loop)
-        )
-        unrolling = Unrolling(site, iterable, builds)
+        iterable: Iterable | None = None
+        if loop.end is not None:
+            stack[-1] = iterable = self.frame.relay(iterable_of, stack[-1])
+        unrolling = Unrolling(site, iterable)
         if unrolling.is_wanted and not is_peeled:
             return self._unroll(state, loop, stack, unrolling)
         self.frame.relay(unrolling.note_staged)

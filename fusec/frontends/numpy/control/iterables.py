@@ -17,6 +17,7 @@ from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.trust import is_proxy
 from fusec.frontends.numpy.control.forms import plain
+from fusec.frontends.numpy.control.lists import GrowingList
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.numbers import Number, from_size
 from fusec.frontends.numpy.positions import as_count, size_of_data
@@ -40,6 +41,10 @@ class Iterable:
     is_private: bool = True
     """True if nothing else would notice that more items are taken than the loop needs."""
     is_range: bool = False
+    is_constant: bool = False
+    """True for a range whose bounds are plain numbers."""
+    folded: Callable[[Any], Any] | None = None
+    """For a generator expression, the function that gives its `sum`, `min` or `max`."""
 
     def rest(self) -> Iterable:
         """Returns the items after the first."""
@@ -89,7 +94,8 @@ def _range(*bounds: Any) -> Iterable | None:
 
     length = None if None in examples else len(range(*examples))
     is_given = any(type(x) is Number and x.size_expression is None for x in bounds)
-    return Iterable(lambda: range(*bounds), items, length, is_given, is_range=True)
+    is_constant = all(type(x) is int for x in bounds)
+    return Iterable(lambda: range(*bounds), items, length, is_given, True, True, is_constant)
 
 
 def iterable_of(value: Any) -> Iterable:
@@ -97,6 +103,8 @@ def iterable_of(value: Any) -> Iterable:
         return value
     if type(value) is range and (counted := _range(value.start, value.stop, value.step)):
         return counted
+    if type(value) is GrowingList:
+        return Iterable(lambda: value, lambda: (_size(value.count), lambda n: value[from_size(n)]))
     if type(array := plain(value)) is not TracedArray or not array.ndim:
         kind = watcher_of(value).kind if is_proxy(value) else type(value)
         return Iterable(lambda: value, is_private=not issubclass(kind, Iterator))

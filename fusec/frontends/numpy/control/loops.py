@@ -16,6 +16,7 @@ from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.control.crossings import Crossing, Place, origins_of
 from fusec.frontends.numpy.control.effects import Slot, Snapshot, assign_slots
 from fusec.frontends.numpy.control.forms import DEAD, plain
+from fusec.frontends.numpy.control.lists import make_room
 from fusec.frontends.numpy.python_arithmetic import tensor_of
 from fusec.frontends.numpy.scopes import Scope
 from fusec.frontends.numpy.storage import Storage
@@ -56,10 +57,13 @@ class LoopBuilder:
     def build(self) -> Values:
         """Adds the loop to the trace, and returns the values that its last step gives."""
         trace, crossing = self.trace, self.crossing
+        if is_counted := self.count is not None and not self.body.can_leave:
+            make_room(self.site, self.count)
         crossing.admit({k: x.varying() for k, x in crossing.forms_of(self.initial).items()})
         for _ in range(MOST_ATTEMPTS):
             crossing.link(self.initial)
             scope = Scope(trace.scope, self.site, is_loop=True)
+            scope.is_counted = is_counted
             with trace.inside(scope):
                 final = self._trace_step(scope)
                 is_settled = self._settles(final)

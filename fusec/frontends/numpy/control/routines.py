@@ -6,16 +6,23 @@ for i in it:          loop    takes the next item, or leaves for the end
 """
 
 import inspect
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
+from typing import Any
 
 from fusec._private.bytecode import Step, Unknown, decode
 from fusec.dialects.lazy import cached_property
+from fusec.frontends.numpy.control.choices import NOTHING
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NEED_A_FRAME = {"super", "locals", "vars", "dir", "_getframe", "currentframe"}
+_FOLDS = {"sum", "min", "max"}
+_TOTAL = ".total"
+Fold = Callable[..., Any]
+"""Python's `sum`, or the tracer for its `min` or `max`."""
 
 
 @dataclass
@@ -118,20 +125,37 @@ class Routine:
 
     @cached_property
     def is_straight(self) -> bool:
-        """True if neither it nor any function that it defines can jump."""
-        return not any(
+        """True if it has no jump, no function of its own, and no call that may be a loop."""
+        return _FOLDS.isdisjoint(
+            x.argument for x in self.steps if x.kind == "load_global"
+        ) and not any(
             step.kind in ("jump_if", "for", "loop", "make_function") for step in self.steps
         )
 
 
+def _folding(fold: Fold) -> dict[str, list[tuple[str, Any]]]:
+    """Returns the steps with which a generator expression gives its total, and not its items."""
+    combine = operator.add if fold is sum else fold
+    return {
+        "start": [("push", 0 if fold is sum else NOTHING), ("store", _TOTAL), ("push", None)],
+        "yield": [
+            ("load", _TOTAL),
+            ("swap", 2),
+            ("apply", (combine, 2)),
+            ("store", _TOTAL),
+            ("push", None),
+        ],
+        "return": [("pop", None), ("load", _TOTAL), ("return", None)],
+    }
+
+
 @lru_cache(maxsize=1024)
-def routine_of(code: CodeType, file: str) -> Routine | None:
+def routine_of(code: CodeType, file: str, fold: Fold | None = None) -> Routine | None:
     """Returns the code's routine, or None if only Python can run it. Equal codes differ by file."""
-    is_comprehension = code.co_name.startswith("<") and code.co_name != "<lambda>"
-    if code.co_flags & _SUSPENDS or is_comprehension or _NEED_A_FRAME.intersection(code.co_names):
+    if (code.co_flags & _SUSPENDS and fold is None) or _NEED_A_FRAME.intersection(code.co_names):
         return None
     try:
-        steps = decode(code)
+        steps = decode(code, {} if fold is None else _folding(fold))
     except Unknown:
         return None
     return None if (spans := _spans(steps)) is None else Routine(code, steps, spans)

@@ -1,15 +1,16 @@
 """Python's tests and comparisons that take no special method: `if x`, `is`, `min` and `max`."""
 
 from collections.abc import Callable, Hashable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.index import maximum, minimum
 from fusec.dialects.ranges import simplify
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.control.branches import choose
-from fusec.frontends.numpy.control.choices import Choice
+from fusec.frontends.numpy.control.branches import choose, for_each_option
+from fusec.frontends.numpy.control.choices import NOTHING, UNBOUND, Choice
+from fusec.frontends.numpy.control.lists import GrowingList
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.numbers import from_size
 from fusec.frontends.numpy.python_arithmetic import as_sizes, converted, negation
@@ -26,7 +27,7 @@ def is_unknown(value: Any) -> bool:
 
 def truth_of(value: Any, site: Hashable) -> Any:
     """Returns `bool(value)`, or a tracer for it, unless the site has to have a real one."""
-    trace = current_trace()
+    trace, value = current_trace(), value.count if type(value) is GrowingList else value
     if not is_unknown(value) or not trace.is_reusable:
         return bool(value)
     if type(value) is Converted:
@@ -54,10 +55,30 @@ def identity(left: Any, right: Any) -> Any:
     return False
 
 
+def is_extreme(callee: Any) -> bool:
+    return type(callee) is partial and callee.func is extreme
+
+
+def _is_above(a: Any, b: Any) -> Any:
+    if all(x.is_float if type(x) is Choice else x.__class__ is float for x in (a, b)):
+        a, b = (x.stand_in if type(x) is Choice else x for x in (a, b))
+    a, b = (x.beside(y) if type(x) is Choice else x for x, y in ((a, b), (b, a)))
+    if type(a) is Choice:
+        return for_each_option(a, lambda option: _is_above(option, b), [None, UNBOUND])
+    if type(b) is Choice:
+        return for_each_option(b, lambda option: _is_above(a, option), [None, UNBOUND])
+    return truth_of(a > b, None)
+
+
 def extreme(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Traces Python's `min` or `max`, which keep the first unless a later one beats it."""
+    if len(args) == 2 and type(args[0]) is Choice and any(x is NOTHING for x in args[0].options):
+        return for_each_option(args[0], lambda first: extreme(function, first, args[1]), ())
+    if len(args) == 2 and args[0] is NOTHING:
+        return args[1]
     values = args[0] if len(args) == 1 and type(args[0]) in (list, tuple) else args
-    if kwargs or len(values) < 2 or not any(map(is_unknown, values)):
+    is_scalar = all(type(x) is not TracedArray or is_unknown(x) or not x.ndim for x in values)
+    if kwargs or len(values) < 2 or not is_scalar or not any(map(is_unknown, values)):
         return function(*args, **kwargs)
     if (sizes := as_sizes(*values)) is not None:
         decide = current_trace().shapes.decide
@@ -70,7 +91,7 @@ def extreme(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return from_size(reduce(pick, sizes))
 
     def better(best: Any, other: Any) -> Any:
-        truth = truth_of(other > best if function is max else other < best, None)
+        truth = _is_above(other, best) if function is max else _is_above(best, other)
         return choose(truth, lambda: other, lambda: best, None)
 
     return reduce(better, values)

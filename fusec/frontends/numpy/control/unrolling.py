@@ -11,6 +11,10 @@ from fusec.frontends.numpy.trace import Strategy, current_trace
 MOST_STEPS = 16
 MOST_GIVEN_STEPS = 8
 """The same limit, for a count that is an argument. Once that has changed, the loop is the IR's."""
+MOST_STORING_STEPS = 4
+"""The same limit, for steps that store to parts of arrays, which seldom fuse."""
+MOST_CONSTANT_STEPS = 1024
+"""The same limit, for a loop that computes nothing but constants."""
 MOST_OPS = 192
 """The most ops in the steps of a loop that need not be unrolled, bar the last."""
 MOST_FORCED_STEPS, MOST_FORCED_OPS = 64, 2048
@@ -20,13 +24,14 @@ MOST_FORCED_STEPS, MOST_FORCED_OPS = 64, 2048
 class Unrolling:
     """Watches one loop as it is unrolled, and starts the trace again if that proves a mistake."""
 
-    def __init__(self, site: Hashable, iterable: Iterable | None, builds_list: bool) -> None:
+    def __init__(self, site: Hashable, iterable: Iterable | None) -> None:
         self.trace = trace = current_trace()
         self.site, self.iterable = site, iterable
-        self.steps, self.first_op = 0, trace.op_count
+        self.steps, self.first_op, self.first_guard = 0, trace.op_count, len(trace.guards.needed)
+        self.partial_writes = trace.partial_writes
         strategy = trace.shapes.strategies.get(site)
         self.is_forced = strategy is Strategy.UNROLLED
-        is_countable = not builds_list and (iterable is None or iterable.items is not None)
+        is_countable = iterable is None or iterable.items is not None
         self.is_optional = is_countable and strategy is None
         self.is_wanted = self.is_forced or not is_countable or (self.is_optional and self._is_short)
 
@@ -36,6 +41,8 @@ class Unrolling:
             return iterable is None
         if iterable.is_given and self.trace.shapes.earlier:
             return False
+        if iterable.is_constant:  # It may only work out constants, which `note_step` finds out.
+            return iterable.length <= MOST_CONSTANT_STEPS
         return iterable.length <= (MOST_GIVEN_STEPS if iterable.is_given else MOST_STEPS)
 
     def __enter__(self) -> None:
@@ -69,7 +76,11 @@ class Unrolling:
     def note_step(self) -> None:
         trace, ops = self.trace, self.trace.op_count - self.first_op
         self.steps += 1
-        if self.is_optional and (ops > MOST_OPS or (self.steps > MOST_STEPS and ops)):
+        length = max(self.steps, (self.iterable and self.iterable.length) or 0)
+        has_work = ops or len(trace.guards.needed) - self.first_guard > MOST_OPS
+        most = MOST_STEPS if trace.partial_writes == self.partial_writes else MOST_STORING_STEPS
+        is_long = length > (most if has_work else MOST_CONSTANT_STEPS)
+        if self.is_optional and (ops > MOST_OPS or is_long):
             raise self._stage()
         if self.is_forced and self.steps > MOST_FORCED_STEPS and ops > MOST_FORCED_OPS:
             cause, _ = trace.shapes.causes[self.site]

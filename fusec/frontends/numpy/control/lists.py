@@ -1,0 +1,262 @@
+"""Lists that a loop appends to, such as a history of errors.
+
+Once an attempt has seen a list grow in a loop or a branch, the next makes it a `GrowingList`. That
+has a *column* for each tensor of its items' form: a vector with room to spare, which loops carry.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from fusec.dialects.dtypes import F64, I64, Array
+from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.loops import with_room
+from fusec.dialects.graph.moves import narrowed, stacked, updated
+from fusec.dialects.index import Index, Indices, names, product
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.checks import forbid
+from fusec.frontends.numpy.control.forms import Form, plain
+from fusec.frontends.numpy.positions import dynamic_size, length_between
+from fusec.frontends.numpy.scopes import Scope
+from fusec.frontends.numpy.storage import Storage
+from fusec.frontends.numpy.trace import current_trace, dtype_of
+
+_JOINS = (np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.concatenate, np.block)
+
+
+class GrowingList:
+    """The tracer for such a list. `site` is where it is made, or the name of one from outside."""
+
+    def __init__(self, site: Hashable, form: Form) -> None:
+        self.trace = trace = current_trace()
+        self.site, self.form, self.home = site, form, trace.scope
+        self.parts: dict[Hashable, Any] = {"count": 0}
+        for number, type_ in enumerate(form.types):
+            self.parts[number] = TracedArray.new(trace.builder.fill(0, type_.dtype, (0,)))
+        self.shapes: list[Indices] | None = None
+        self._owner: object = None
+        self._memory = Storage(trace)
+        """Stands for the arrays in the list, which must not be written to."""
+        self._memory.site = site
+        trace.lists[site], trace.has_choices = self, True
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return list
+
+    def refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise self.trace.unstage("a list that it appends to has other uses", self.site)
+
+    def __getattr__(self, name: str) -> Any:
+        return self.refuse()
+
+    __add__ = __radd__ = __mul__ = __eq__ = __ne__ = __iter__ = __contains__ = refuse
+    __len__ = __setitem__ = __delitem__ = __repr__ = __hash__ = refuse
+
+    def is_for(self, state: object) -> bool:
+        """Returns whether this is the one list from outside that has the site's name."""
+        self._owner = self._owner or state
+        return self._owner is state
+
+    @property
+    def count(self) -> Any:
+        return self.parts["count"]
+
+    def _size(self, count: Any) -> Index:
+        return dynamic_size(count, 0, 1)
+
+    def reserve(self, count: Index, sizes: Sequence[Index]) -> None:
+        """Makes room for so many more items, whose tensors have these sizes."""
+        filled, shapes = self._size(self.count), self.trace.shapes
+        for scope in self.trace.scope.outwards():
+            # These items would use up the room that a loop around them has made.
+            if (
+                scope.is_loop
+                and not self.home.is_within(scope)
+                and shapes.strategies.get((scope.site, self.site))
+            ):
+                raise shapes.revise((scope.site, self.site), None)
+        for number, size in enumerate(sizes):
+            column = with_room(self.parts[number].tensor, filled * size, count * size)
+            self.parts[number] = TracedArray.new(column)
+
+    def _has_room(self, sizes: list[Index]) -> bool:
+        """Returns whether the loop has made room for this item. It learns to, if that is cheap."""
+        scope, learnt = self.trace.scope, self.trace.shapes.strategies
+        loop = next((x for x in scope.outwards() if x.is_loop and not self.home.is_within(x)), None)
+        if loop is None or not loop.is_counted or (loop is not scope and set(sizes) != {1}):
+            return False
+        if (room := cast(Any, learnt.get((loop.site, self.site), (0, ())))) is None:
+            return False
+        loop.appends[self.site] = count = loop.appends.get(self.site, 0) + 1
+        if room[0] < count or room[1] != tuple(sizes):
+            raise self.trace.shapes.revise((loop.site, self.site), (count, tuple(sizes)))
+        return True
+
+    def _learn(self, item: Any) -> None:
+        own = Form.of(item, self.home).for_any_value()
+        if own is None:
+            self.refuse()
+        elif (form := self.form.join(own)).signature != self.form.signature:
+            raise self.trace.shapes.revise(self.site, form)
+
+    def append(self, item: Any, /) -> None:
+        trace, item = self.trace, plain(item)
+        self._learn(item)
+        tensors, known = self.form.pack(item), {*self.home.premises.bound}
+        self.shapes = self.shapes or [x.shape for x in tensors]
+        for tensor, shape in zip(tensors, self.shapes, strict=True):
+            if any(name[0] == "_" and name not in known for size in shape for name in names(size)):
+                self.refuse()
+            trace.shapes.match(tensor.shape, shape)
+            if tensor.shape != shape:
+                self.refuse()
+        self._protect(item, next((x for x in trace.scope.outwards() if x.is_loop), None))
+        sizes = [*map(product, self.shapes)]
+        if not self._has_room(sizes):
+            self.reserve(1, sizes)
+        for number, (tensor, size) in enumerate(zip(tensors, sizes, strict=True)):
+            at, column = self._size(self.count) * size, self.parts[number].tensor
+            self.parts[number] = TracedArray.new(updated(column, 0, at, tensor.reshape([size])))
+        self.parts["count"] += 1
+
+    def _protect(self, item: Any, loop: Scope | None) -> None:
+        """Has any later write to the item's arrays refused, as the list would have to show it."""
+        for array in filter(lambda x: x is not None, self.form.arrays(item)):
+            assert array is not None
+            for storage in array.storage, *array.storage.live_aliases():
+                if loop is not None and storage in loop.outside and storage.is_written_in(loop):
+                    self.refuse()
+                storage.relate(self._memory, None)
+
+    def extend(self, items: Any, /) -> None:
+        for item in items:
+            self.append(item)
+
+    def __iadd__(self, items: Any) -> GrowingList:
+        self.extend(items)
+        return self
+
+    def columns(self) -> list[Tensor]:
+        """Returns each column with an axis for the items, and no spare room."""
+        count = self._size(self.count)
+        shapes = self.shapes or [()] * len(self.form.types)
+        return [
+            narrowed(self.parts[number].tensor, 0, 0, count * product(shape)).reshape(
+                (count, *shape)
+            )
+            for number, shape in enumerate(shapes)
+        ]
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is slice or self.shapes is None:
+            self.refuse()
+        item = self.form.unpack((TracedArray.new(x)[key].tensor for x in self.columns()), self.site)
+        self._protect(item, None)
+        return item
+
+    def as_array(self) -> TracedArray:
+        """Returns `np.array(self)`."""
+        if self.shapes is None:
+            self.refuse()
+        columns = self.columns()
+        if any(self.shapes or ()) or any(x.dtype is not F64 for x in columns):
+            self.trace.require(self._size(self.count) - 1, "a list is empty")
+        return TracedArray.new(self._stacked(self.form, iter(columns)))
+
+    def given_to(self, function: partial[Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls one of NumPy's functions, with this list as its first argument."""
+        real = function.args[0] if function.func.__name__ == "call_numpy" else self.refuse()
+        array = self.as_array()
+        if real not in _JOINS:
+            return function(array, *args, **kwargs)
+        self.trace.require(self._size(self.count) - 1, "a list is empty")
+        axis = args[0] if args else kwargs.get("axis", 0)
+        if len(args) > 1 or kwargs.keys() - {"axis"} or (real is not np.stack and axis != 0):
+            self.refuse()
+        if real is np.stack:
+            return np.moveaxis(array, 0, axis)
+        if real is np.vstack and array.ndim < 3:
+            return array if array.ndim == 2 else array[:, None]
+        is_along_rows = real in (np.vstack, np.concatenate) and array.ndim > 1
+        if not is_along_rows and (real is not np.hstack or array.ndim > 2):
+            self.refuse()
+        return array.reshape(array.shape[0] * math.prod(array.shape[1:2]), *array.shape[2:])
+
+    def _stacked(self, form: Form, columns: Iterator[Tensor]) -> Tensor:
+        tags, parts = form.split(columns)
+        stacks = []
+        for option, own in zip(form.options.values(), parts, strict=True):
+            if option.family == "tuple":
+                pending = iter(own)
+                items = [self._stacked(each, pending) for each in option.items]
+                if len({(x.shape, x.dtype) for x in items}) != 1:
+                    self.refuse()
+                stacks.append(stacked(items, 1))
+            else:
+                stacks.append(own[0].cast(option.type.dtype) if option.type else self.refuse())
+        if tags is None:
+            return stacks[0]
+        dtype = dtype_of(np.result_type(*(x.dtype.numpy for x in stacks)))
+        is_widest = [tags.equals(n).cast(I64) for n, x in enumerate(stacks) if x.dtype is dtype]
+        if not is_widest or any(x.rank > 1 for x in stacks):
+            self.refuse()
+        forbid(sum(is_widest[1:], is_widest[0]).sum([0]) < 1, ValueError, "a list has another type")
+        array = stacks[0].cast(dtype)
+        for number, stack in enumerate(stacks[1:], 1):
+            array = select(tags.equals(number), stack.cast(dtype), array)
+        return array
+
+
+def listed(form: Form, count: int, *columns: Array) -> list[Any]:
+    """Returns the real list, from the columns that a call has given."""
+    tags, parts = form.split(iter(columns))
+    lists: list[list[Any]] = []
+    for option, own in zip(form.options.values(), parts, strict=True):
+        if option.family == "tuple":
+            pending = iter(own)
+            items = (
+                listed(x, count, *itertools.islice(pending, len(x.types))) for x in option.items
+            )
+            lists.append([*zip(*items, strict=True)] or [()] * count)
+        elif option.type is None:
+            lists.append([option.fixed] * count)
+        else:
+            with np.errstate(invalid="ignore"):
+                column = own[0].astype(option.type.dtype.numpy, copy=False)
+            lists.append(column.tolist() if option.family == "python" else [*column])
+    if tags is None:
+        return lists[0] if lists else []
+    return [lists[tag][number] for number, tag in enumerate(tags.tolist())]
+
+
+def new_list(site: Hashable, items: list[Any]) -> Any:
+    """Returns the tracer for a list that the function makes."""
+    trace = current_trace()
+    if type(form := trace.shapes.strategies.get(site)) is not Form:
+        trace.list_sites[id(items)] = items, site
+        return items
+    (growing := GrowingList(site, form)).extend(items)
+    return growing
+
+
+def watch_outside_lists() -> None:
+    """Makes a tracer for what is appended to each list from outside that a loop appends to."""
+    for site, form in current_trace().shapes.strategies.items():
+        if type(form) is Form and type(site) is tuple and site[0] == "list":
+            GrowingList(site, form)
+
+
+def make_room(loop: Hashable, count: Index) -> None:
+    """Makes room in each list for all that a loop of so many steps will append to it."""
+    trace = current_trace()
+    for site, growing in trace.lists.items():
+        room: Any = trace.shapes.strategies.get((loop, site))
+        if room is not None and trace.scope.is_within(growing.home):
+            growing.reserve(length_between(0, count) * room[0], room[1])
