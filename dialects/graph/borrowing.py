@@ -18,6 +18,15 @@ class WrongResult(FusecError):
 
 
 @dataclass(frozen=True)
+class Filler:
+    """A C function `(state, count, out)` that writes a host function's one scalar result."""
+
+    address: int
+    state: Callable[[], int]
+    """A function that gives the first argument, which stays the same throughout a run."""
+
+
+@dataclass(frozen=True)
 class Borrower:
     """A host function that neither writes to its operands nor keeps them.
 
@@ -28,6 +37,8 @@ class Borrower:
     call: Callable[..., Sequence[Array]]
     key: Hashable = None
     """A value that is equal only for functions that do the same."""
+    filler: Filler | None = None
+    """A quicker way to make the call, for a target that can take it."""
 
     def __call__(self, *copies: Array) -> Array | Sequence[Array]:
         """Makes the call as any other host function takes it."""

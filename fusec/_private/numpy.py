@@ -41,3 +41,15 @@ def api_function(place: int) -> int:
 def public_class(error: BaseException) -> type:
     """Returns the error's class or, if NumPy keeps that private, the class that it extends."""
     return next(x for x in type(error).__mro__ if not x.__module__.startswith("numpy._"))
+
+
+@cache
+def random_function(symbol: str) -> int | None:
+    """Returns the address of a function of `numpy.random`'s C API, if this build exports it."""
+    function = getattr(ctypes.CDLL(np.random._generator.__file__), symbol, None)
+    return function and ctypes.cast(function, ctypes.c_void_p).value
+
+
+def bit_generator_address(generator: Any) -> int:
+    """Returns the address of the `bitgen_t` behind a Generator or a RandomState."""
+    return int(generator._bit_generator.ctypes.bit_generator.value)

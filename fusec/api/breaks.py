@@ -8,7 +8,7 @@
 So code outside the trace sees real objects, in the state that the plain function would give them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 from weakref import WeakSet
@@ -95,6 +95,32 @@ class Breaks:
         """
         self._drawn_bytes = 0
         self._overlaps = Overlaps()
+        self._resumables: dict[int, Iterator[Any]] = {}
+
+    @property
+    def is_outlived(self) -> bool:
+        """True if outside code has an iterator that may run on tracers after the call returns."""
+        return bool(self._resumables)
+
+    def resumable(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Returns a real generator for a traced iterator. Each of its steps ends with a commit."""
+
+        def steps() -> Iterator[Any]:
+            while True:
+                with self.trace.activated():
+                    self._refresh()
+                    try:
+                        item = next(iterator, ABSENT)
+                    except Exception as error:
+                        _commit_before_raising(self, error)
+                        raise
+                    reals = self.commit([] if item is ABSENT else [item])
+                if not reals:
+                    break
+                yield reals.pop()
+            del self._resumables[id(iterator)]
+
+        return self._resumables.setdefault(id(iterator), steps())
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str) -> Any:
         self.on_break(cause)
@@ -125,6 +151,8 @@ class Breaks:
             raise self.failure
         live = [] if is_last else self.trace.live_storages()
         results = Results(self.captures, tuple(values), live, self.has_stores)
+        if is_last and self.is_outlived:
+            return self.commit(values)
         try:
             return self._commit(results, is_last)
         except BaseException as error:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import io
+import itertools
 import logging
 import queue
 import random
@@ -270,6 +271,20 @@ def what_follows_a_break(jit):
     return [(list(pairs), *rest) for pairs, *rest in (f(X + 0, np.array([k])) for k in (1, 9))]
 
 
+def iterators_that_leave_the_trace(jit):
+    def f(x, file):
+        y, table = x * 2, {"a": x + 1}
+        file.writelines(f"{y[k]}," for k in range(3))
+        file.writelines(itertools.chain(table.keys(), "bc"))
+        mailbox.put(bytearray(2))
+        return table.items(), (y * k + x for k in itertools.count())
+
+    mailbox, x, file = queue.Queue(), X + 0, io.StringIO()
+    items, endless = jit(f)(x, file)
+    first, x[0] = next(endless), 9
+    return list(items), first, next(endless), file.getvalue(), mailbox.get()
+
+
 def deep_tuples(jit):
     nested = X
     for _ in range(3000):
@@ -333,6 +348,7 @@ def test_files_are_read_and_written_by_every_call(tmp_path):
 
 
 def noisy(x, generator, state):
+    time.sleep(0)
     y = np.tanh(x * 2)
     noise = generator.standard_normal(x.shape)
     x += 1
@@ -340,7 +356,7 @@ def noisy(x, generator, state):
     return y + noise * generator.random()
 
 
-NOISY_LINE = f"{__file__}:{noisy.__code__.co_firstlineno + 2}:"
+NOISY_LINE = f"{__file__}:{noisy.__code__.co_firstlineno + 1}:"
 
 
 def test_kernels_are_reused(target):
@@ -355,8 +371,8 @@ def test_kernels_are_reused(target):
 def test_explain_names_the_line_and_makes_no_store():
     x, state = X + 0, {"calls": 0}
     report = fusec.jit(noisy).explain(x, np.random.default_rng(0), state)
-    reason, _ = report.breaks
-    assert reason.startswith(NOISY_LINE) and "standard_normal" in reason
+    reason, _, _ = report.breaks
+    assert reason.startswith(NOISY_LINE) and "sleep" in reason
     assert reason in str(report) and len(report.kernels) == 1
     np.testing.assert_equal((x, state), (X, {"calls": 0}))
     assert not fusec.jit(lambda x: x * 2).explain(X).breaks
@@ -417,6 +433,7 @@ def test_logs_and_warnings_name_the_users_line(caplog):
 
 def test_a_long_loop_of_breaks_frees_what_it_has_finished_with(monkeypatch):
     def f(x, generator):
+        time.sleep(0)
         for _ in range(40):
             x = x * 0.5 + generator.random(len(x))
         for _ in range(40):

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import re
 import sys
 import threading
 import tracemalloc
@@ -166,7 +167,8 @@ def test_a_result_that_is_a_view_of_its_operand():
     def f(v):
         np.trim_zeros(v)[0] = 7
         np.lib.stride_tricks.as_strided(v, (2,), (16,))[1] += 1
-        return v * 1
+        np.require(v[::2], requirements="C")[0] = 5
+        return v * 1, np.shares_memory(v, v[1:])
 
     check(f, [(np.arange(4.0),)] * 2)
 
@@ -296,6 +298,27 @@ def random_walk(a, v, steps):
     return rng.random()
 
 
+def leaves_early(a, v, steps):
+    rng = np.random.default_rng(3)
+    while rng.random() < 0.99:
+        if v[0] > 2 and rng.integers(40) == 0:
+            print("found", v[0])
+            return rng.random()
+        if rng.random() < 0.3:
+            continue
+        v += rng.random() if v[1] < 5 else -1.0
+    return rng.random(2)[0].item()
+
+
+def scalar_draws(a, v, steps):
+    rng, total = np.random.default_rng(7), 0.0
+    np.random.seed(0)
+    for step in range(steps):
+        total += rng.normal(v[step], scale=2) * rng.uniform(-1, step) + rng.standard_exponential()
+        v[step] = np.random.rand() + np.random.uniform(1, 3) + np.random.randn() + rng.random()
+    return total
+
+
 def progress(a, v, steps):
     print("start", v[0])
     for step in range(steps):
@@ -308,7 +331,16 @@ def progress(a, v, steps):
 
 
 @pytest.mark.parametrize(
-    "plain", [implicit_steps, leading_minors, until_converged, random_walk, progress]
+    "plain",
+    [
+        implicit_steps,
+        leading_minors,
+        until_converged,
+        random_walk,
+        leaves_early,
+        scalar_draws,
+        progress,
+    ],
 )
 def test_a_loop_with_host_calls_stays_a_loop(plain, traces, capsys):
     def history(function):
@@ -346,6 +378,22 @@ def test_a_loop_that_fails_late_has_printed_each_line_once(capsys):
         return v.tolist(), rng.random(), capsys.readouterr()
 
     assert history(fusec.jit(f)) == history(f)
+
+
+@pytest.mark.parametrize("scale", [-1.0, -0.0, np.inf, np.nan])
+def test_a_width_that_numpy_may_refuse(scale):
+    def f(rng, scale):
+        total = 0.0
+        for _ in range(30):
+            total += rng.normal(0, scale) + rng.uniform(0, scale)
+        return total
+
+    rng = np.random.default_rng(0)
+    with pytest.raises((ValueError, OverflowError)) as expected:
+        f(rng, scale)
+    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
+        fusec.jit(f)(ours := np.random.default_rng(0), scale)
+    assert ours.random() == rng.random()
 
 
 def test_a_long_loop_frees_the_results_of_its_host_calls():

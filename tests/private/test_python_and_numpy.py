@@ -132,3 +132,13 @@ def test_the_functions_of_numpy_s_c_api():
     view = new(numpy.api_function(numpy.NEW_FROM_DESCR))(np.ndarray, base.dtype, *layout)
     assert set_base(numpy.api_function(numpy.SET_BASE_OBJECT))(view, base) == 0
     assert view.tolist() == [0, 1] and view.base is base
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_the_functions_of_numpy_s_random_c_api(make):
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+    fill = prototype(numpy.random_function("random_standard_uniform_fill"))
+    generator, out = make(0), np.zeros(3)
+    fill(numpy.bit_generator_address(generator), len(out), out.ctypes.data)
+    assert [*out, generator.random()] == [*make(0).random(4)]
+    assert numpy.random_function("no_such_function") is None

@@ -4,9 +4,10 @@ Whatever the function made is built empty and then filled, so depth and cycles n
 """
 
 import copy
+import gc
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from types import CellType, FunctionType, MethodType, TracebackType
 from typing import Any
@@ -36,6 +37,7 @@ from fusec.frontends.numpy.view_steps import Component, DynamicSliced, Reshaped,
 _MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
 _SEQUENCES: tuple[Iterable[Any], ...] = ([], (), "", range(0))
 _ITERATORS = (enumerate, filter, map, zip, *(type(iter(x)) for x in _SEQUENCES))
+_VIEWS: dict[type, Any] = {type(view({})): view for view in (dict.keys, dict.values, dict.items)}
 _PASSED_AS_THEY_ARE = (BaseException, TracebackType, re.Match, np.ndarray)
 """The types of value that a single-use trace returns unchanged."""
 
@@ -230,8 +232,13 @@ class Results:
         is_array = type(value) is np.ndarray and not value.dtype.hasobject
         if self.trace.is_reusable and is_array:
             return call(copy.copy, copy.copy(value), late=True)
-        if not self.trace.is_reusable and isinstance(value, _PASSED_AS_THEY_ARE):
-            return source_of(value)
+        if type(value) in _VIEWS:
+            return call(_VIEWS[type(value)], self._source(gc.get_referents(value)[0]))
+        if (breaks := self.trace.breaks) is not None:
+            if isinstance(value, Iterator):
+                return source_of(breaks.resumable(value))
+            if isinstance(value, _PASSED_AS_THEY_ARE) or not holds_tracer(gc.get_referents(value)):
+                return source_of(value)
         name = type(value).__name__
         raise self.trace.give_up(f"a {name} that the function made cannot leave its trace")
 

@@ -8,9 +8,13 @@ import numpy as np
 
 from fusec.dialects.graph.borrowing import Borrower
 from fusec.dialects.graph.control import HOST_FUNCTIONS
-from fusec.frontends.numpy.host import running
+from fusec.frontends.numpy.capture.trust import is_value
 from fusec.frontends.numpy.host.probes import Leaf, Node, Outcome, Tree
+from fusec.frontends.numpy.host.running import Unforeseen, boxed, current_run, fail, owned
+from fusec.frontends.numpy.host.scalar_draws import filler_for
 from fusec.frontends.numpy.host.templates import Template, transposed
+
+_HELPERS = {"current_run": current_run} | {x.__name__: x for x in (Unforeseen, boxed, fail, owned)}
 
 
 class _Writer:
@@ -72,17 +76,20 @@ def register(label: str, template: Template, outcome: Outcome, objects: Sequence
     text = "\n".join(lines)
     key: Hashable = text, template.key, *writer.types.values()
     # The name is in the key of the kernel cache, so it must be the same in every process.
-    name = f"{label}#{zlib.crc32(text.encode()):08x}"
+    values = [x for x in template.constants.values() if is_value(x)]
+    name = f"{label}#{zlib.crc32(ascii([text, *values]).encode()):08x}"
+    is_bare = len(objects) == 1 and template.argument_count == 1
+    filler = filler_for(template.function, objects[0]) if is_bare else None
     while True:
         scope: dict[str, Any] = {
-            **vars(running),
+            **_HELPERS,
             **template.constants,
             **writer.types,
             "name": name,
         }
         if name not in HOST_FUNCTIONS:
             exec(compile(text, "<fusec>", "exec"), scope)
-            HOST_FUNCTIONS.setdefault(name, Borrower(scope["call"], key))
+            HOST_FUNCTIONS.setdefault(name, Borrower(scope["call"], key, filler))
         if getattr(HOST_FUNCTIONS[name], "key", None) == key:
             return name
         name += "+"

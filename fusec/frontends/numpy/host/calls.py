@@ -4,6 +4,7 @@ import operator
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import BuiltinFunctionType, WrapperDescriptorType
 from typing import Any
 
@@ -28,6 +29,7 @@ from fusec.frontends.numpy.host.generators import MAKERS, Generators
 from fusec.frontends.numpy.host.lessons import Lessons, Retrace
 from fusec.frontends.numpy.host.probes import Leaf, Node, Outcome, Tree, guess_outcome, leaves
 from fusec.frontends.numpy.host.running import GENERATORS, GLOBAL_GENERATOR, counted_print
+from fusec.frontends.numpy.host.scalar_draws import from_standard
 from fusec.frontends.numpy.host.templates import Template, Unsuitable, inverse
 from fusec.frontends.numpy.host.texts import Texts, is_print_builtin
 from fusec.frontends.numpy.storage import Storage
@@ -137,6 +139,10 @@ class HostCalls:
         return NotImplemented
 
     def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str) -> Any:
+        if args and current_trace().scope.parent is not None:
+            draw = partial(self._call, args=args[:1], kwargs={}, cause=cause)
+            if (drawn := from_standard(function, args[1:], kwargs, draw)) is not None:
+                return drawn
         template = Template(function, args, kwargs, has_sizes=True)
         if template.key in self.lessons.refused:
             raise Unsuitable
@@ -190,8 +196,10 @@ class HostCalls:
         self._held.append((watcher, storages))
 
     def finish(self) -> None:
-        """Makes the call a graph break if it changes an object that a callee reads."""
+        """Makes the call a graph break if what followed a host call has ruled that out."""
         trace = current_trace()
+        if self.made and trace.is_on_device:
+            trace.interruption = Interruption("a host call comes before a GPU array", None, True)
         for watcher, storages in self._held:
             has_stores = watcher.attributes is not None and watcher.attributes.changes()
             if has_stores or any(storage.is_changed for storage in storages):
@@ -207,9 +215,8 @@ class HostCalls:
         sizes = [n for x in template.operands for n in (*x.tensor.shape, x.size or 0)]
         objects = [id(watcher.real) for watcher in template.objects]
         key = template.key, *types, *map(shapes.example, sizes), *objects
-        if key not in self.lessons.outcomes:
-            self.lessons.outcomes[key] = guess_outcome(template)
-        outcome: Outcome = self.lessons.outcomes[key]
+        outcome: Outcome = self.lessons.outcomes.get(key) or guess_outcome(template)
+        self.lessons.outcomes[key] = outcome
         if any(x.dtype.name not in BY_NUMPY_NAME for x in leaves(outcome.tree)):
             raise Unsuitable
         return outcome

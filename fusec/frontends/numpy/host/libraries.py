@@ -17,7 +17,8 @@ _SCIPY = tuple(
     )
 )
 """The packages whose functions change nothing but their arguments, and NumPy's global generator."""
-_IMPURE_METHODS = ("dump", "resize", "setflags", "tofile")
+_NEED_THE_ARRAY = ("byte_bounds", "isfortran", "may_share_memory", "require", "shares_memory")
+"""NumPy's functions that ask about an array's memory, of which a callee may have a copy."""
 _SOLVERS = "scipy.sparse.linalg"
 _DRAWING = ("numpy.random", "random")
 _READING_METHODS = {
@@ -64,10 +65,9 @@ def is_callee(function: Any) -> bool:
     """Returns whether the function may be called on stand-ins, and again by a rerun."""
     if type(owner := getattr(function, "__self__", None)) is np.ufunc:
         return is_trusted(owner)
-    if type(function) is np.ufunc or is_within(home_of(function), ("numpy",)):
-        is_method = getattr(function, "__objclass__", None) is np.ndarray
-        if is_trusted(function) or (is_method and function.__name__ not in _IMPURE_METHODS):
-            return True
+    is_numpys = type(function) is np.ufunc or is_within(home_of(function), ("numpy",))
+    if is_numpys and is_trusted(function):
+        return function.__name__ not in _NEED_THE_ARRAY
     return is_scipys(function) or (is_drawing(function) and not isinstance(function, type))
 
 

@@ -8,6 +8,7 @@ of it is only a guess, which every run checks.
 import copy
 import gc
 import itertools
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,13 @@ from fusec.dialects.dtypes import Array
 from fusec.dialects.index import Index, evaluate, names, product, variable
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.trust import is_named_tuple
-from fusec.frontends.numpy.host.running import GENERATORS, GLOBAL_GENERATOR, restore, state_of
+from fusec.frontends.numpy.host.running import (
+    GENERATORS,
+    GLOBAL_GENERATOR,
+    is_from_users_code,
+    restore,
+    state_of,
+)
 from fusec.frontends.numpy.host.templates import Operand, Template, Unsuitable, inverse
 from fusec.frontends.numpy.new_layouts import order_of
 from fusec.frontends.numpy.numbers import Number
@@ -29,6 +36,9 @@ from fusec.frontends.numpy.trace import current_trace
 
 MOST_ELEMENTS = 1 << 13
 """The elements to which a stand-in is cut down. Even an eigensolver takes only milliseconds."""
+
+_probing = threading.RLock()
+"""The lock for the filters of warnings, which all threads share."""
 
 Sizes = Mapping[str, int]
 
@@ -51,7 +61,7 @@ class Node(NamedTuple):
 
 
 Tree = Node | Leaf | int | None
-"""The form of a result. An integer is the number of an operand that is returned as it is."""
+"""The form of a result. An integer is the number of an operand that is written and returned."""
 
 
 def leaves(tree: Tree) -> list[Leaf]:
@@ -81,25 +91,26 @@ class Outcome:
         return mapped(self.tree, lambda x: x._replace(shape=(None,) * len(x.shape), order=()))
 
 
-def _tree_of(result: Any, given: Sequence[Any], arrays: list[Array]) -> Tree:
+def _tree_of(result: Any, given: dict[int, Array], written: set[int], made: list[Array]) -> Tree:
+    """Returns the form of a result, and adds its new arrays to `made`."""
     kind = type(result)
     if result is None:
         return None
     is_dict = kind is dict and all(type(key) is str for key in result)
     if kind in (list, tuple) or is_dict or is_named_tuple(result):
         keys = list(result) if is_dict else range(len(result))
-        return Node(kind, tuple(_tree_of(result[key], given, arrays) for key in keys), keys)
+        return Node(kind, tuple(_tree_of(result[key], given, written, made) for key in keys), keys)
     if kind in (bool, int, float) or issubclass(kind, np.generic):
         return Leaf(kind, np.asarray(result).dtype, (), ())
     if kind is not np.ndarray:
         raise Unsuitable
-    for number, operand in enumerate(given):
-        if result is operand:
+    for number in written:
+        if result is given[number]:
             return number
-    others = (x for x in (*given, *arrays) if type(x) is np.ndarray)
+    others = (*given.values(), *made)
     if not result.flags.writeable or any(np.may_share_memory(result, x) for x in others):
         raise Unsuitable
-    arrays.append(result)
+    made.append(result)
     order = range(result.ndim) if result.flags.c_contiguous else order_of(result.strides)
     return Leaf(kind, result.dtype, result.shape, tuple(order))
 
@@ -136,7 +147,7 @@ def _example(operand: Operand, shape: Sequence[int]) -> Array | None:
     if type(found) is not np.ndarray or found.ndim != len(shape):
         return None
     corner = found[(*map(slice, shape), ...)]
-    return corner if corner.shape == tuple(shape) else None
+    return corner if corner.shape == tuple(shape) and np.isfinite(corner).all() else None
 
 
 class _Prober:
@@ -179,21 +190,23 @@ class _Prober:
         try:
             with current_trace().suspended():
                 result = self.invoke(objects, *passed)
-        except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError):
+        except Exception as error:
+            if is_from_users_code(error.__traceback__):
+                raise
             return None
         finally:
             if draws := not _are_equal(state_of(GLOBAL_GENERATOR), before):
                 restore(GLOBAL_GENERATOR, before)
-        tree = _tree_of(result, passed, made := list[Array]())
+        # Compiled code may ignore the flag.
+        written = writable | {n for n, x in arrays.items() if x.tobytes() != given[n].tobytes()}
+        tree = _tree_of(result, arrays, written, made := list[Array]())
         references = [weakref.ref(x.base if type(x.base) is np.ndarray else x) for x in made]
         del result, made
         if any(each() is not None for each in references):
             gc.collect(0)
             if any(each() is not None for each in references):
                 raise Unsuitable  # The callee keeps it, so the program could not take it over.
-        # Compiled code may ignore the flag.
-        changed = {n for n, x in arrays.items() if x.tobytes() != given[n].tobytes()}
-        return Outcome(tree, frozenset(changed | writable), draws)
+        return Outcome(tree, frozenset(written), draws)
 
     def probe(self, sizes: Sizes, style: Any, is_real: bool = False) -> Outcome | None:
         """Returns the outcome of a call with as few writable operands as it needs."""
@@ -276,7 +289,7 @@ def _fitted(values: Sequence[int], probes: Sequence[Sizes], known: Sequence[Inde
 def guess_outcome(template: Template) -> Outcome:
     """Returns what the call is likely to do. It raises Unsuitable if that is not to be found."""
     prober = _Prober(template)
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with _probing, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         outcomes = prober.outcomes()
     probes = [each.sizes for each in outcomes]
     alike = zip(*(leaves(each.tree) for each in outcomes), strict=True)

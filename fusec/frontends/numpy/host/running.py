@@ -14,6 +14,7 @@ import numpy as np
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
+from fusec.frontends.numpy.capture.trust import is_within
 from fusec.frontends.numpy.frames import is_library_file
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -86,7 +87,12 @@ def boxed(result: Any, kind: type) -> Array:
 
 def is_from_users_code(traceback: TracebackType | None) -> bool:
     """Returns whether the user's code raised an error in a library's, as a signal handler may."""
-    return not all(is_library_file(frame.f_code.co_filename) for frame, _ in walk_tb(traceback))
+    # Cython's frames and generated ones have no real file.
+    return any(
+        not is_library_file(frame.f_code.co_filename)
+        and not is_within(frame.f_globals.get("__name__", "numpy"), ("numpy", "scipy"))
+        for frame, _ in walk_tb(traceback)
+    )
 
 
 def fail(error: Exception, callee: str) -> NoReturn:

@@ -90,6 +90,7 @@ class Template:
     def __init__(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], has_sizes: bool
     ) -> None:
+        self.function, self.argument_count = function, len(args) + len(kwargs)
         self.has_sizes = has_sizes
         self.operands: list[Operand] = []
         self.constants: dict[str, Any] = {}
