@@ -45,7 +45,7 @@ from fusec.transforms.loops.columns import CopyColumns
 from fusec.transforms.loops.dependences import Dependences, dependences_of
 from fusec.transforms.loops.distribution import costly_part
 from fusec.transforms.loops.stacking import UNEVEN, Stacker, ragged_axis
-from fusec.transforms.loops.windows import is_in_loop
+from fusec.transforms.loops.windows import ReadBack, is_in_loop
 from fusec.transforms.patterns import Pattern, Refusal, apply_patterns
 
 
@@ -272,7 +272,7 @@ def batch_loops(function: FuncOp) -> None:
             simplify_steps(function, sizes)
             drop_unused(function)
     note_counts(function, sizes)
-    apply_patterns(function, [CopyColumns(sizes)], repeat=False)
+    apply_patterns(function, [CopyColumns(sizes), ReadBack()], repeat=False)
 
 
 @dataclass(frozen=True)

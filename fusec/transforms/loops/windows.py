@@ -12,6 +12,7 @@ from xdsl.pattern_rewriter import PatternRewriter
 
 from fusec.dialects.control import LOOPS, bound_in, terminator_of
 from fusec.dialects.function import Sizes
+from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.movement import Reshape, Slice, Transpose, UpdateSlice, View, Window
 from fusec.dialects.index import Index, Indices, names, product, substitute, variable
@@ -223,6 +224,28 @@ class ForwardUpdate(_InLoops[Slice]):
         ):
             return box.read(Tensor(x.builder, update.operands[0]))
         return None
+
+
+class ReadBack(Pattern[UpdateSlice]):
+    """The reverse of `ForwardUpdate`, for a long part whose reader waits for the update anyway."""
+
+    root = UpdateSlice
+
+    def rewrite(self, op: UpdateSlice, rewriter: PatternRewriter) -> None:
+        part = op.operands[1]
+        if part.has_one_use() or is_short(spec_of(part).size, op) or not is_in_loop(op):
+            return
+        waiting, later, window = {op.result}, op.next_op, None
+        while isinstance(later, GraphOp):
+            if isinstance(later, UpdateSlice) and later.operands[0] is op.result:
+                return
+            if not waiting.isdisjoint(later.operands):
+                waiting.update(later.results)
+                if part in later.operands:
+                    window = window or Box.of(op).read(Tensor(builder_before(later), op.result))
+                    later.operands = [window.value if x is part else x for x in later.operands]
+                    rewriter.has_done_action = True
+            later = later.next_op
 
 
 class MergeUpdates(_InLoops[UpdateSlice]):
