@@ -239,6 +239,105 @@ func.func @wraps(%x: !long, %y: !long) -> !long {
   func.return %r : !long
 }
 
+// The step that writes what all of them read is taken alone.
+// CHECK-LABEL: @crossing(
+// CHECK-NOT:   scf.for
+// CHECK:       {start = [0], size = [40]}
+// CHECK-NOT:   scf.for
+// CHECK:       {start = [41], size = [59]}
+func.func @crossing(%x: !long) -> !long {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %ni = graph.size {value = 100} : index
+  %r = scf.for %i = %c0 to %ni step %c1 iter_args(%a = %x) -> (!long) {
+    graph.bind %i {size = _i}
+    %v = graph.slice %a {start = [_i], size = [1]}
+    %d = graph.slice %a {start = [40], size = [1]}
+    %w = graph.sub %v, %d
+    %b = graph.update_slice %a, %w {start = [_i]}
+    scf.yield %b : !long
+  }
+  func.return %r : !long
+}
+
+// That does not help if each step reads another.
+// CHECK-LABEL: @mirror(
+// CHECK:       scf.for
+func.func @mirror(%x: !long) -> !long {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %ni = graph.size {value = 100} : index
+  %r = scf.for %i = %c0 to %ni step %c1 iter_args(%a = %x) -> (!long) {
+    graph.bind %i {size = _i}
+    %v = graph.slice %a {start = [_i], size = [1]}
+    %d = graph.slice %a {start = [99 - _i], size = [1]}
+    %w = graph.sub %v, %d
+    %b = graph.update_slice %a, %w {start = [_i]}
+    scf.yield %b : !long
+  }
+  func.return %r : !long
+}
+
+// Columns that are read again and again come from a transposed copy.
+// CHECK-LABEL: @columns(
+// CHECK:       graph.copy %x {order = [1, 0]}
+// CHECK:       scf.for
+func.func @columns(%x: !square, %y: tensor<100x1xf64>) -> tensor<100x1xf64> {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %nt = graph.size {value = 50} : index
+  %r = scf.for %t = %c0 to %nt step %c1 iter_args(%a = %y) -> (tensor<100x1xf64>) {
+    graph.bind %t {size = _t}
+    %ni = graph.size {value = 100} : index
+    %s = scf.for %i = %c0 to %ni step %c1 iter_args(%b = %a) -> (tensor<100x1xf64>) {
+      graph.bind %i {size = _i}
+      %v = graph.slice %x {start = [0, _i], size = [100, 1]}
+      %c = graph.add %b, %v
+      scf.yield %c : tensor<100x1xf64>
+    }
+    scf.yield %s : tensor<100x1xf64>
+  }
+  func.return %r : tensor<100x1xf64>
+}
+
+// Those that are read once do not.
+// CHECK-LABEL: @once(
+// CHECK-NOT:   graph.copy
+// CHECK:       func.return
+func.func @once(%x: !square, %y: tensor<100x1xf64>) -> tensor<100x1xf64> {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %ni = graph.size {value = 100} : index
+  %r = scf.for %i = %c0 to %ni step %c1 iter_args(%b = %y) -> (tensor<100x1xf64>) {
+    graph.bind %i {size = _i}
+    %v = graph.slice %x {start = [0, _i], size = [100, 1]}
+    %c = graph.add %b, %v
+    scf.yield %c : tensor<100x1xf64>
+  }
+  func.return %r : tensor<100x1xf64>
+}
+
+// A reader that waits for an update reads the new part from the tensor.
+// CHECK-LABEL: @read_back(
+// CHECK:       graph.update_slice
+// CHECK:       graph.slice %b {start = [1], size = [99]}
+func.func @read_back(%x: !long) -> !long {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %nt = graph.size {value = 50} : index
+  %r = scf.for %t = %c0 to %nt step %c1 iter_args(%a = %x) -> (!long) {
+    graph.bind %t {size = _t}
+    %v = graph.slice %a {start = [0], size = [99]}
+    %w = graph.neg %v
+    %b = graph.update_slice %a, %w {start = [1]}
+    %left = graph.slice %b {start = [0], size = [99]}
+    %s = graph.add %left, %w
+    %c = graph.update_slice %b, %s {start = [0]}
+    scf.yield %c : !long
+  }
+  func.return %r : !long
+}
+
 // With no product to gain, a triangle is not worth twice the work.
 // CHECK-LABEL: @sums(
 // CHECK:       scf.for

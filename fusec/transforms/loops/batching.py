@@ -1,5 +1,6 @@
 """The pass that batches loops, the innermost first, and marks the other independent ones."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
@@ -16,24 +17,22 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects.control import (
     INDEPENDENT,
     LOOPS,
-    bound_in,
     host_ops,
     is_zero_trip_guard,
     replace_with_block,
     terminator_of,
 )
-from fusec.dialects.function import Sizes, function_around, functions, substitute_in_op
+from fusec.dialects.function import Sizes, functions
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.control import Bind, Size
 from fusec.dialects.graph.elementwise import IsFinite
 from fusec.dialects.graph.moves import picked
 from fusec.dialects.graph.reductions import AllTrue
-from fusec.dialects.index import ceildiv, minimum, variable
+from fusec.dialects.index import variable
 from fusec.dialects.target import target_of
 from fusec.transforms import remarks
-from fusec.transforms.control.facts import Counter, Facts, counter_binder, counter_of
+from fusec.transforms.control.facts import Facts, counter_of
 from fusec.transforms.control.guards import is_valid
 from fusec.transforms.control.hoist import cannot_fail
 from fusec.transforms.control.updates import builder_before
@@ -44,35 +43,10 @@ from fusec.transforms.loops.cleanup import has_control_flow, note_counts, simpli
 from fusec.transforms.loops.columns import CopyColumns
 from fusec.transforms.loops.dependences import Dependences, dependences_of
 from fusec.transforms.loops.distribution import costly_part
+from fusec.transforms.loops.splitting import split_at, strip_mine
 from fusec.transforms.loops.stacking import UNEVEN, Stacker, ragged_axis
 from fusec.transforms.loops.windows import ReadBack, is_in_loop
 from fusec.transforms.patterns import Pattern, Refusal, apply_patterns
-
-
-def strip_mine(loop: scf.ForOp, counter: Counter, steps: int) -> scf.ForOp:
-    """Makes the loop take one strip of so many steps, inside a new loop over the strips."""
-    taken, name = bound_in(function_around(loop)), f"{counter.name or '_i'}_strip"
-    while name in taken:
-        name += "_"
-    first = steps * variable(name)
-    for op in list(host_ops(loop.body.block)) if counter.name else ():
-        if op is not counter_binder(loop):
-            substitute_in_op(op, {counter.name: first + variable(counter.name)})
-    block = Block(arg_types=loop.body.block.arg_types)
-    strips, length = (
-        Size.make((), [loop.ub.type], loop.location, value=count)
-        for count in (ceildiv(counter.count, steps), minimum(steps, counter.count - first))
-    )
-    outer = scf.ForOp(loop.lb, strips.result, loop.step, loop.iter_args, block)
-    outer.location = loop.location
-    Rewriter.insert_op([strips, outer], InsertPoint.before(loop))
-    for old, new in zip(loop.results, outer.results, strict=True):
-        old.replace_all_uses_with(new)
-    loop.detach()
-    loop.operands = [loop.lb, length.result, loop.step, *block.args[1:]]
-    binder = Bind.make(block.args[:1], (), loop.location, size=variable(name))
-    block.add_ops([binder, length, loop, scf.YieldOp(*loop.results)])
-    return outer
 
 
 class _Batching:
@@ -82,6 +56,9 @@ class _Batching:
         counter = counter_of(loop)
         assert counter is not None
         self.loop, self.counter, self.facts = loop, counter, Facts.at(loop, sizes)
+
+    def dependences(self) -> Dependences:
+        return dependences_of(self.loop, self.counter, self.facts)
 
     def _results(self, stacker: Stacker, found: Dependences) -> list[SSAValue]:
         body, builder = self.loop.body.block, stacker.builder
@@ -149,6 +126,8 @@ class _Batching:
     def whole(self, found: Dependences, may_strip: bool = True) -> str:
         """Batches the loop and returns how, or else raises a Refusal and changes nothing."""
         loop, counter, sizes = self.loop, self.counter, self.facts.sizes
+        if found.recurrence:
+            raise Refusal(found.recurrence)
         lanes = profit.lanes_for_inner_loops(loop, counter, sizes) if may_strip else None
         ragged = ragged_axis(loop.body.block, counter)
         stacker = Stacker(loop, counter, self.facts, found.versions, ragged)
@@ -212,42 +191,47 @@ class BatchLoop(Pattern[Loop]):
     def rewrite(self, op: Loop, rewriter: PatternRewriter) -> None:
         if not isinstance(op, scf.ForOp) or counter_of(op) is None:
             remarks.record_loop(op, "takes its steps in order: it does not count up to a size")
-            return
-        # Costly branches become selects only if that lets the loop be batched.
-        if any(isinstance(x, scf.IfOp) for x in host_ops(op.body.block)):
-            written = op.body.clone()
-            if not simplify_steps(op, self.sizes, target_of(op).lanes()):
-                written.erase()
-            elif self._batch(op, rewriter) is None:
-                written.erase()
-                return
-            else:
-                op.detach_region(op.body).erase()
-                op.add_region(written)
-        if (refused := self._batch(op, rewriter)) is None:
-            return
-        reason, is_independent = refused
-        if is_independent:
-            op.attributes[INDEPENDENT] = UnitAttr()
-            remarks.record_loop(op, f"has independent steps, but is not batched: {reason}")
-        elif _Batching(op, self.sizes).in_part():
-            remarks.record_loop(op, f"is batched but for its recurrence: {reason}")
-            rewriter.has_done_action = True
         else:
-            remarks.record_loop(op, f"takes its steps in order: {reason}")
+            rewriter.has_done_action = self._without_branches(op) or self._as_written(op)
 
-    def _batch(self, loop: scf.ForOp, rewriter: PatternRewriter) -> tuple[str, bool] | None:
-        """Batches the whole loop, or returns why not and whether its steps are independent."""
+    def _without_branches(self, loop: scf.ForOp) -> bool:
+        """Makes selects of costly branches, if that lets the loop be batched."""
+        if not any(isinstance(op, scf.IfOp) for op in host_ops(loop.body.block)):
+            return False
+        written = loop.body.clone()
+        if simplify_steps(loop, self.sizes, target_of(loop).lanes()):
+            with suppress(Refusal):
+                attempt = _Batching(loop, self.sizes)
+                remarks.record_loop(loop, attempt.whole(attempt.dependences()))
+                written.erase()
+                return True
+        loop.detach_region(loop.body).erase()
+        loop.add_region(written)
+        return False
+
+    def _as_written(self, loop: scf.ForOp, may_split: bool = True) -> bool:
         attempt = _Batching(loop, self.sizes)
-        found = dependences_of(loop, attempt.counter, attempt.facts)
-        if found.recurrence:
-            return found.recurrence, False
+        found, body = attempt.dependences(), loop.body.block
         try:
             remarks.record_loop(loop, attempt.whole(found))
+            return True
         except Refusal as refusal:
-            return f"{found.order}, and {refusal}" if found.order else str(refusal), not found.order
-        rewriter.has_done_action = True
-        return None
+            reason = found.recurrence or ", and ".join(filter(None, (found.order, str(refusal))))
+        if not found.order:
+            loop.attributes[INDEPENDENT] = UnitAttr()
+            remarks.record_loop(loop, f"has independent steps, but is not batched: {reason}")
+            return False
+        is_scalar = not profit.inner_loops(body) and profit.has_short_steps(body)
+        if may_split and is_scalar and found.crossing is not None:
+            remarks.record_loop(loop, "is split at the step that writes what all the steps read")
+            for part in split_at(loop, attempt.counter, found.crossing):
+                if not self._without_branches(part):
+                    self._as_written(part, may_split=False)
+            return True
+        is_distributed = attempt.in_part()
+        what = "is batched but for its recurrence" if is_distributed else "takes its steps in order"
+        remarks.record_loop(loop, f"{what}: {reason}")
+        return is_distributed
 
 
 def _depth(op: Operation) -> int:

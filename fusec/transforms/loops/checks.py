@@ -106,21 +106,24 @@ def _decide_branch(op: scf.IfOp, facts: Facts) -> bool:
     return fold_decided(op)
 
 
+def inline_step(loop: scf.ForOp) -> None:
+    """Replaces a loop of one step, from 0, with its body."""
+    if (binder := counter_binder(loop)) is not None:
+        Rewriter.erase_op(binder)
+        for op in host_ops(loop.body.block):
+            substitute_in_op(op, {binder.size.text: 0})
+    replace_with_block(loop, loop.body.block, [loop.lb, *loop.iter_args])
+
+
 def _unloop(op: Operation, facts: Facts) -> bool:
     """Removes a loop of no step, or inlines one of a single step, and returns whether it did."""
     if not isinstance(op, scf.ForOp) or (counter := counter_of(op)) is None:
         return False
-    if facts.proves(-counter.count):
+    if counter.count == 1:
+        inline_step(op)
+    elif facts.proves(-counter.count):
         Rewriter.replace_op(op, [], op.iter_args)
-        return True
-    if counter.count != 1:
-        return False
-    if (binder := counter_binder(op)) is not None:
-        Rewriter.erase_op(binder)
-        for inner in host_ops(op.body.block):
-            substitute_in_op(inner, {counter.name: 0})
-    replace_with_block(op, op.body.block, [op.lb, *op.iter_args])
-    return True
+    return op.parent is None
 
 
 def _settle_block(block: Block, facts: Facts) -> None:

@@ -8,7 +8,7 @@ Batching runs each op for all the steps before the next op. That keeps a *forwar
 leads from an earlier op to a later one, and breaks any other.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ from fusec.dialects.errors import places
 from fusec.dialects.graph.control import CallHost, is_sized
 from fusec.dialects.graph.movement import Slice, UpdateSlice
 from fusec.dialects.graph.scatters import Scatter
-from fusec.dialects.index import Index, Indices, substitute, variable
+from fusec.dialects.index import Index, Indices, coefficient, names, substitute, variable
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.control.facts import Counter, Facts
 from fusec.transforms.loops.carried import Slot, slots_of
@@ -62,6 +62,8 @@ class Dependences:
     """Why the steps cannot run side by side on threads, if they cannot."""
     recurrence: str = ""
     """Why they cannot be batched either."""
+    crossing: Index | None = None
+    """The one step that writes an element which all of them read, if that is the only reason."""
 
     def forbid(self, reason: str) -> "Dependences":
         self.order = self.recurrence = reason
@@ -71,7 +73,7 @@ class Dependences:
 class _Analysis:
     def __init__(self, loop: scf.ForOp, counter: Counter, facts: Facts) -> None:
         self.loop, self.body, self.counter = loop, loop.body.block, counter
-        self.facts = facts.inside(self.body)
+        self.before, self.facts = facts, facts.inside(self.body)
         self.turns = {op: 2 * position for position, op in enumerate(self.body.ops)}
         inner = (op for op in host_ops(self.body) if isinstance(op, STRUCTURED))
         self.slots = {x: slot for op in inner for slot in slots_of(op) for x in slot.received}
@@ -163,7 +165,33 @@ class _Analysis:
             found.order = f"{later} may touch an element that {earlier} touched in an earlier step"
             if not is_forward:
                 found.forbid(found.order)
+                found.crossing = self._crossing(accesses)
                 return
+
+    def _crossing(self, accesses: Iterable[_Access]) -> Index | None:
+        """Returns the step at which a moving write passes the fixed element that the steps read."""
+        name, count = self.counter
+        writes = [access for access in accesses if access.is_write]
+        fixed = [x for x in accesses if x.box.names.isdisjoint(self.later) and not x.is_write]
+        if len(writes) != 1 or any(x not in fixed and self._clash(x, *writes) for x in accesses):
+            return None
+        (write,), steps = writes, set[Index | None]()
+        axes = [axis for axis, start in enumerate(write.box.start) if name in names(start)]
+        if len(axes) != 1 or coefficient(start := write.box.start[axes[0]], name) != 1:
+            return None
+        for read in (x for x in fixed if self._clash(x, write)):
+            is_single = read.box.size[axes[0]] == write.box.size[axes[0]] == 1
+            steps.add(read.box.start[axes[0]] - self.counter.at(start, 0) if is_single else None)
+        step = steps.pop() if len(steps) == 1 else None
+        is_inside = (
+            step is not None
+            and names(step).isdisjoint(self.later)
+            and all(map(self.before.assures, (step, count - 1 - step)))
+        )
+        return step if is_inside else None
+
+    def _clash(self, one: _Access, other: _Access) -> bool:
+        return self._meet(one, other) or self._meet(other, one)
 
     def run(self) -> Dependences:
         found, slots = Dependences(), slots_of(self.loop)

@@ -130,7 +130,9 @@ def steps_at_a_time(stacker: Stacker, kept: list[SSAValue]) -> int | None:
     loop, facts = stacker.loop, stacker.facts
     costs = costs_of(loop)
     given = {spec_of(x).size for x in reads_of(loop) if is_sized(x.type)}
-    limits = sorted((2 * size + costs.cached_elements for size in given | {0}), key=str)
+    is_gpu = costs.target.is_gpu
+    cached = costs.elements_within(costs.shared_level) if is_gpu else costs.cached_elements
+    limits = sorted((2 * size + cached for size in given | {0}), key=str)
     large = [
         n
         for n in sorted({*_stored(stacker, kept)}, key=str)
@@ -139,9 +141,9 @@ def steps_at_a_time(stacker: Stacker, kept: list[SSAValue]) -> int | None:
     if not large:
         return None
     each = max(map(facts.sizes.typical, large)) / max(facts.sizes.typical(stacker.counter.count), 1)
-    steps = power_of_two_within(costs.cached_elements / max(each, 1))
+    steps = power_of_two_within(cached / max(each, 1))
     if gains_reuse(stacker) and stacker.ragged is None:
         return max(steps, costs.rows_to_amortize(MEMORY))
-    if not has_short_steps(loop.body.block):
+    if stacker.ragged or steps == 1 or not (is_gpu or has_short_steps(loop.body.block)):
         raise Refusal("the values of all its steps would take too much memory")
     return steps

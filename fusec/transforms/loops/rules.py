@@ -19,7 +19,7 @@ from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.graph.windows import Windows
 from fusec.dialects.index import Index, Indices
-from fusec.dialects.placement import is_apart
+from fusec.dialects.placement import is_apart, placement_of, set_placement
 from fusec.dialects.tensors import Spec
 from fusec.transforms.patterns import Refusal, producer
 
@@ -89,6 +89,11 @@ def has_rule(op: Composite) -> bool:
 def batched(op: GraphOp, shape: Indices, *operands: Batched) -> Tensor:
     count, rank, x = shape[0], len(shape), operands[0].tensor
     match op:
+        case MatMul() if placement_of(op) == "library":
+            product = restated(op, shape, [each.aligned(rank) for each in operands])
+            assert isinstance(product.value.owner, MatMul)
+            set_placement(product.value.owner, "library")
+            return product
         case _ if is_apart(op):
             raise Refusal(f"{op.name} is placed apart")
         case ew.Elementwise() | AddN() | MatMul():
