@@ -81,7 +81,7 @@ def _printed_in(steps: Sequence[Step], shadowed: frozenset[str]) -> set[tuple[in
 def _printed(code: CodeType, shadowed: frozenset[str]) -> dict[int, set[Any]]:
     """Returns, for each step's offset, the formatters whose text goes from it only to `print`."""
     try:
-        steps = decode(code)
+        steps = decode(code, {})
     except Unknown:
         return {}
     found: dict[int, set[Any]] = {step.offset: set() for step in steps}
