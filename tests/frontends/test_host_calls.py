@@ -410,3 +410,17 @@ def test_a_long_loop_frees_the_results_of_its_host_calls():
     finally:
         tracemalloc.stop()
     assert v.nbytes < peak < 8 * v.nbytes
+
+
+def test_a_loop_of_little_but_draws_runs_unjitted():
+    def darts(count):
+        hits = 0
+        for _ in range(count):
+            hits += random.random() ** 2 + random.random() ** 2 < 1
+        return hits
+
+    def with_other_work(count, v):
+        return np.tanh(v * darts(count))
+
+    assert "runs unjitted" in fusec.jit(darts).explain(100).breaks[0]
+    assert "between kernels" in fusec.jit(with_other_work).explain(100, np.ones(9)).breaks[0]

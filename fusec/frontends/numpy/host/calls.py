@@ -29,7 +29,7 @@ from fusec.frontends.numpy.host.generators import MAKERS, Generators
 from fusec.frontends.numpy.host.lessons import Lessons, Retrace
 from fusec.frontends.numpy.host.probes import Leaf, Node, Outcome, Tree, guess_outcome, leaves
 from fusec.frontends.numpy.host.running import GENERATORS, GLOBAL_GENERATOR, counted_print
-from fusec.frontends.numpy.host.scalar_draws import from_standard
+from fusec.frontends.numpy.host.scalar_draws import from_standard, slowing_draw
 from fusec.frontends.numpy.host.templates import Template, Unsuitable, inverse
 from fusec.frontends.numpy.host.texts import Texts, is_print_builtin
 from fusec.frontends.numpy.storage import Storage
@@ -200,6 +200,9 @@ class HostCalls:
         trace = current_trace()
         if self.made and trace.is_on_device:
             trace.interruption = Interruption("a host call comes before a GPU array", None, True)
+        if self.made and (draw := slowing_draw(trace.block)) is not None:
+            cause = "this draw takes longer to call than Python takes for the whole step"
+            trace.interruption = Interruption(cause, draw.location, False)
         for watcher, storages in self._held:
             has_stores = watcher.attributes is not None and watcher.attributes.changes()
             if has_stores or any(storage.is_changed for storage in storages):
