@@ -102,8 +102,8 @@ def block_of(value: SSAValue) -> Block | None:
 
 
 def beneath_fences(value: SSAValue) -> SSAValue:
-    """Returns the tensor that first had this value's memory, looking through fences."""
-    while isinstance(value, OpResult) and isinstance(value.op, Fence):
+    """Returns the tensor that first had this value's memory, through all fences but a loan's."""
+    while isinstance(value, OpResult) and isinstance(value.op, Fence) and not value.op.lends:
         value = value.op.operands[value.index]
     return value
 
@@ -121,13 +121,18 @@ def is_buffer(value: SSAValue) -> bool:
 
 
 def in_place_of(value: SSAValue) -> SSAValue:
-    """Returns the tensor that first had this value's memory, through fences and `scf.for`."""
+    """Returns the tensor that first had this value's memory, through fences and control flow."""
     value = beneath_fences(value)
-    if isinstance(value, OpResult) and isinstance(loop := value.op, scf.ForOp):
-        block = loop.body.block
-        if in_place_of(terminator_of(block).operands[value.index]) is block.args[value.index + 1]:
-            return in_place_of(loop.iter_args[value.index])
-    return value
+    if not isinstance(value, OpResult) or not isinstance(op := value.op, STRUCTURED):
+        return value
+    place, count, blocks = value.index, len(op.results), inner_blocks(op)
+    if isinstance(op, scf.WhileOp) and len(op.operands) != count:
+        return value
+    passed = [in_place_of(terminator_of(block).operands[place - count]) for block in blocks]
+    if isinstance(op, scf.IfOp):
+        return passed[0] if passed[0] is passed[1] else value
+    stays = all(x is block.args[place - count] for x, block in zip(passed, blocks, strict=True))
+    return in_place_of(op.operands[place - count]) if stays else value
 
 
 def _receivers(op: Operation, position: int) -> list[SSAValue]:

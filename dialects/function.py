@@ -131,6 +131,15 @@ def set_immediate_arguments(function: FuncOp, positions: Sequence[int]) -> None:
     write_attribute(function, "graph.immediates", tuple(positions))
 
 
+def lent_arguments(function: FuncOp) -> Sequence[int]:
+    """Returns the positions in `graph.lent`, of the row-major arguments that loops update."""
+    return read_attribute(function, "graph.lent", INTEGERS) or ()
+
+
+def add_lent_argument(function: FuncOp, position: int) -> None:
+    write_attribute(function, "graph.lent", (*lent_arguments(function), position))
+
+
 def preconditions(function: FuncOp) -> Indices:
     """Returns the constraints in `graph.requires`, which must be at least 0 in any call."""
     stated = read_attribute(function, "graph.requires", INDICES) or ()

@@ -49,6 +49,7 @@ from fusec.transforms.control.growth import ReserveGrowth
 from fusec.transforms.control.guards import GuardSizes
 from fusec.transforms.control.hoist import HoistInvariants
 from fusec.transforms.control.inline import InlineCalls
+from fusec.transforms.control.parts import SaveParts
 from fusec.transforms.control.segments import FormSegments
 from fusec.transforms.decompose import Decompose
 from fusec.transforms.host_sorts import HostSorts
@@ -162,9 +163,10 @@ class Fuse(Pipeline):
             *contractions,
             CopyLibraryOperands(),
             HoistInvariants(),
+            SaveParts(),
             FormSegments(),
             PoolTotals(),
-            Bufferize(),
+            Bufferize(lend_arguments=self.target == "cpu"),
             DropResultCopies(),
             IsolateSorts(),
             FuseRegions(self.policy, self.target or PlanFusion.target),
@@ -301,6 +303,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(RaiseComposites, QuantizeWeights, PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
+    SaveParts,
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
     *(BoundAttention, DropResultCopies, ExpandScatters, ReserveGrowth, SimplifyLoops, BatchLoops),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),

@@ -226,13 +226,15 @@ class BindShape(ControlOp):
 class Fence(ControlOp):
     """Each operand's memory, as any `graph.assign` to it has left it. It ends the operand's life.
 
-    `bufferize` inserts these, to update tensors in place.
+    `bufferize` inserts these, to update tensors in place. One that `lends` gives an argument's
+    memory as a buffer, which loops may take over. The caller sees all that is stored there.
     """
 
     name = "graph.fence"
     declares_type = False
     arity = any_number(1)
     result_count = None
+    lends = param(FLAG, False)
 
     @classmethod
     def from_syntax(

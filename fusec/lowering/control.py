@@ -4,7 +4,8 @@ from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp
 from xdsl.rewriter import Rewriter
 
-from fusec.dialects.control import host_ops, terminator_of
+from fusec.dialects.control import host_ops, in_place_of, terminator_of
+from fusec.dialects.function import return_op
 from fusec.dialects.graph.control import Fence, is_sized
 
 
@@ -35,3 +36,5 @@ def erase_fences(function: FuncOp) -> None:
             Rewriter.replace_op(op, [], op.operands)
         elif isinstance(op, scf.ForOp):
             _drop_stationary(op)
+    end = return_op(function)
+    end.operands = [*map(in_place_of, end.operands)]

@@ -14,7 +14,7 @@ from fusec.programs.cpu import compile_for_cpu
 from fusec.programs.executable import Executable
 from fusec.programs.native_dispatch import MISMATCH, NativeDispatcher
 from fusec.runtime.arguments import is_addressable
-from fusec.runtime.bytecode import Evaluator, Number, equal
+from fusec.runtime.bytecode import Evaluator, Number, all_of, equal
 from fusec.runtime.cpu import entry
 from fusec.runtime.cpu.plan import Conditions, Foreign, Plan, filter_for, plan_for
 
@@ -50,12 +50,13 @@ class CpuDispatcher(NativeDispatcher):
         chosen = executable.specialization(layouts, is_exact)
         program = usual = executable.program(chosen, compile_for_cpu)
 
-        def needed(size: Evaluator) -> Number:
+        def needed(size: Evaluator) -> tuple[Number, Number]:
             if not executable.defers_writes:
-                return interruptible.Writes.EARLY.value
-            return interruptible.writes_needed(executable.function, usual, size)
+                return 0, interruptible.Writes.EARLY.value
+            return interruptible.deferral(executable.function, usual, size)
 
-        if writes := interruptible.Writes(cast(int, needed(Evaluator({**chosen.sizes})))):
+        answers = cast(tuple[int, int], needed(Evaluator({**chosen.sizes})))
+        if writes := interruptible.Writes(answers[1]):
             source = partial(interruptible.with_late_writes, chosen.source, writes)
             program = executable.program(
                 chosen._replace(key=(chosen.key, writes), source=source), compile_for_cpu
@@ -63,8 +64,9 @@ class CpuDispatcher(NativeDispatcher):
         conditions = Conditions(
             (*chosen.constraints, *usual.assumptions),
             executable.assigned,
-            lambda size: equal(needed(size), writes.value),
+            lambda size: all_of(*map(equal, needed(size), answers)),
         )
+        program = program.on_copies() if answers[0] else program
         return plan_for(program, conditions, self.foreign and self.foreign.at(chosen.fixed))
 
     def run_on_copies(self, executable: Executable, arguments: Sequence[Any]) -> Any:

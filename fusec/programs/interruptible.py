@@ -3,6 +3,8 @@
 A launch cannot be interrupted once the call has begun to write to an argument, or it would leave
 that half-written. So where much work would follow the first write, that work goes first. The new
 values are computed into temporaries, as NumPy's are, and only their storing has to be waited for.
+
+Loops that update an argument in place need no other program. A long call gives them a copy.
 """
 
 from collections import defaultdict
@@ -10,23 +12,33 @@ from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum
 
 from xdsl.context import Context
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host
-from fusec.dialects.control import is_boundary, reads_of, sizes_in
+from fusec.dialects.control import LOOPS, bound_in, inner_blocks, is_boundary, reads_of, sizes_in
 from fusec.dialects.dtypes import BOOL
-from fusec.dialects.function import NOMINAL_SIZE, return_op
+from fusec.dialects.function import NOMINAL_SIZE, lent_arguments, return_op
 from fusec.dialects.graph.base import GraphOp
-from fusec.dialects.graph.control import is_sized
+from fusec.dialects.graph.control import Bind, Size, is_sized
 from fusec.dialects.graph.movement import After, Gather, UpdateSlice
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.graph.storage import Assign, Barrier
 from fusec.dialects.tensors import Spec, spec_of
-from fusec.runtime.bytecode import Evaluator, Number, all_of, at_least, choose
+from fusec.runtime.bytecode import (
+    Evaluator,
+    Number,
+    all_of,
+    at_least,
+    choose,
+    floordiv,
+    maximum,
+    minimum,
+)
 from fusec.runtime.cpu.program import CpuProgram
 from fusec.transforms.control.fences import may_fail
 from fusec.transforms.control.updates import Update, split_check
@@ -39,6 +51,10 @@ WORK_PER_COPIED_BYTE = 100
 """
 BYTES_PER_WORK_OF_A_PART = 32
 """The bytes of a tensor per unit of its stores' work, above which they reach only a part."""
+WORK_OF_A_LAUNCH = 2000
+"""The work that takes as long as the host does to start a kernel on its own thread."""
+_MOST_WORK = 1 << 50
+"""A bound that keeps the work of nested loops from overflowing."""
 
 
 class Writes(IntEnum):
@@ -134,6 +150,67 @@ def _is_read_again(program: CpuProgram) -> bool:
     return False
 
 
+def _outweighs(work: Number, nbytes: Number, per_byte: int = WORK_PER_COPIED_BYTE) -> Number:
+    return all_of(at_least(work, LONGEST_UNWATCHED_WORK), at_least(work // per_byte, nbytes))
+
+
+class _Unbounded(Exception):
+    """Data decides how much work there is."""
+
+
+class _WorkCounter:
+    """Estimates the work from the first write on. Each loop's middle step stands for them all."""
+
+    def __init__(self, program: CpuProgram, given: Evaluator) -> None:
+        self.program, self.counted = program, set(program.from_first_write())
+        self.size = Evaluator(dict(given.names))
+        self.integers: dict[SSAValue, Number] = {}
+
+    def _is_known(self, op: Operation) -> bool:
+        return sizes_in(op) - bound_in(op) <= self.size.names.keys()
+
+    def of_block(self, block: Block) -> Number:
+        return sum(map(self._of_op, block.ops))
+
+    def _of_op(self, op: Operation) -> Number:
+        if isinstance(op, Size) and self._is_known(op):
+            self.integers[op.result] = self.size(op.value)
+        elif isinstance(op, host.Define) and self._is_known(op):
+            self.size.names[op.size.text] = self.size(op.value)
+        elif isinstance(op, Bind) and op.operands[0] in self.integers:
+            self.size.names[op.size.text] = self.integers[op.operands[0]]
+        if op not in self.counted:
+            return 0
+        if isinstance(op, host.Launch | host.Gemm):
+            calls = op.calls if isinstance(op, host.Launch) else ()
+            is_open_ended = any(self.program.kernels[x.kernel].is_open_ended for x in calls)
+            if is_open_ended or not self._is_known(op):
+                raise _Unbounded
+            return minimum(self.program.work_of([op], self.size), _MOST_WORK) + WORK_OF_A_LAUNCH
+        if isinstance(op, scf.ForOp) and {*op.operands[:3]} <= self.integers.keys():
+            low, high, step = (self.integers[x] for x in op.operands[:3])
+            count = floordiv(maximum(high - low, 0) - 1, step) + 1
+            self.integers[op.body.block.args[0]] = low + count // 2 * step
+            each = maximum(self.of_block(op.body.block), 1)
+            return minimum(count, floordiv(_MOST_WORK, each) + 1) * each
+        if isinstance(op, LOOPS):
+            raise _Unbounded
+        return sum(map(self.of_block, inner_blocks(op)))
+
+
+def deferral(source: FuncOp, program: CpuProgram, given: Evaluator) -> tuple[Number, Number]:
+    """Returns whether loops should update copies of their lent arguments, and then the `Writes`."""
+    function = program.function
+    if not (lent := lent_arguments(function)):
+        return 0, writes_needed(source, program, given)
+    try:
+        work = _WorkCounter(program, given).of_block(function.body.block)
+        copies = _outweighs(work, sum(given(spec_of(function.args[n]).nbytes) for n in lent))
+    except _Unbounded:
+        copies = 1
+    return copies, copies * writes_needed(source, program.on_copies(), given)
+
+
 def writes_needed(source: FuncOp, program: CpuProgram, given: Evaluator) -> Number:
     """Returns the `Writes` of the version that should run in place of this program.
 
@@ -153,16 +230,12 @@ def writes_needed(source: FuncOp, program: CpuProgram, given: Evaluator) -> Numb
     arguments = {n: program.function.args[n] for n in program.written_arguments}
     nbytes = sum(size(spec_of(x).nbytes) for x in arguments.values())
     work = program.work_of(after, size)
-
-    def outweighs(per_byte: int) -> Number:
-        return all_of(at_least(work, LONGEST_UNWATCHED_WORK), at_least(work // per_byte, nbytes))
-
-    is_long = 1 if is_from_data else outweighs(WORK_PER_COPIED_BYTE)
+    is_long = 1 if is_from_data else _outweighs(work, nbytes)
     if not _is_read_again(program) and not any(isinstance(op, Scatter) for op in source.body.ops):
         return is_long * Writes.LAST.value
     storing = program.work_of((x for calls in program.writers.values() for x in calls), size)
     is_small_part = at_least(nbytes // BYTES_PER_WORK_OF_A_PART, storing)
-    copies = choose(is_small_part, outweighs(WORK_PER_COPIED_BYTE**2), is_long)
+    copies = choose(is_small_part, _outweighs(work, nbytes, WORK_PER_COPIED_BYTE**2), is_long)
     bases = {Update.of(op).base for op in _first_updates(source)}
     if not (updated := [x for n, x in arguments.items() if source.args[n] in bases]):
         return copies * Writes.LAST.value

@@ -64,6 +64,7 @@ class Evaluator(Interpreter):
         self._last_uses: dict[Operation, list[SSAValue]] = {}
         self._own: WeakValueDictionary[int, Array] = WeakValueDictionary()
         """The arrays that updates have made, by `id`. Only `values` can refer to their memory."""
+        self._lent: list[Array] = []
 
     def run_block(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
         """Runs a block, and lets go of each of its values after the last use."""
@@ -95,6 +96,7 @@ class Evaluator(Interpreter):
 
     def run_control(self, op: Operation, operands: Sequence[Any]) -> Sequence[Any]:
         if isinstance(op, control.Fence):
+            self._lent += operands if op.lends else ()
             return [self._assigned(tensor, op) for tensor in op.operands]
         if isinstance(op, LOOPS):  # It takes over the operands that its steps do not name.
             named = {x for region in op.regions for inner in region.walk() for x in inner.operands}
@@ -135,7 +137,8 @@ class Evaluator(Interpreter):
         """Makes a tensor's pending store, if it has one, and returns the tensor."""
         array: Array = self.values[tensor]
         if (store := self.assignments.pop(tensor, None)) is not None:
-            store(array := array if is_argument(tensor) else self._writable(tensor, fence))
+            is_callers = is_argument(tensor) or any(array is x for x in self._lent)
+            store(array := array if is_callers else self._writable(tensor, fence))
         return array
 
     def _updated(self, op: UpdateSlice | Scatter) -> Array:

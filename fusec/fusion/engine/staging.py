@@ -1,5 +1,6 @@
 """Turns a block of primitives into stages, and finds the dependencies between them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Self
@@ -24,9 +25,10 @@ from fusec.dialects.index import (
     exact_quotient,
     names,
     substitute,
+    terms,
     variable,
 )
-from fusec.dialects.ranges import Extents
+from fusec.dialects.ranges import Extents, is_nonnegative
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.fusion.engine.elements import ReadFinder
 from fusec.fusion.engine.policy import MAX_FUSED_PIECES
@@ -270,6 +272,14 @@ class Staging:
                     if base == spec_of(tensor).shape[axis]:
                         yield str(index[axis])
 
+    def _is_ordered_anyway(self, reader: Stage, store: Stage) -> bool:
+        """Returns whether a reader cannot end up in a later kernel than a plain store."""
+        if type(store.op) is not Assign:
+            return False
+        return reader.op is store.op.operands[1].owner or (
+            self.split_pieces and has_pieces(store.op)
+        )
+
     def _link(self) -> None:
         writers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)
         readers: dict[SSAValue, list[tuple[Stage, Access]]] = defaultdict(list)
@@ -287,13 +297,30 @@ class Staging:
                 stage.dependencies += [
                     Dependency(s, stage, r, write)
                     for s, r in readers[write.tensor]
-                    if not (self.split_pieces and has_pieces(stage.op) and _are_apart(r, write))
+                    if not (self._is_ordered_anyway(s, stage) and _are_apart(r, write))
                 ]
                 # A failed bounds check must leave the caller's arrays as they were.
                 stage.dependencies += [Dependency(s, stage, write, write, True) for s in checkers]
             else:
                 for write in [stage.write] if stage.write else map(Access, stage.op.results):
                     writers[write.tensor].append((stage, write))
+
+
+def _are_apart(read: Access, write: Access) -> bool:
+    """Returns whether a read of an assigned tensor is beside the stored window, or in its gaps."""
+    if read.index is None or write.index is None or read.index == write.index:
+        return False
+    apart = {name: variable(f"stored.{name}") for name in write.extents}
+    extents = {**read.extents, **{str(apart[name]): n for name, n in write.extents.items()}}
+    pairs = zip(read.index, write.index, strict=True)
+    gaps = (at - substitute(stored, apart) for at, stored in pairs)
+    return any(_is_never_zero(gap, extents) for gap in gaps)
+
+
+def _is_never_zero(gap: Index, extents: Extents) -> bool:
+    unit = math.gcd(*(scale for monomial, scale in terms(gap).items() if monomial))
+    is_between = unit > 1 and terms(gap).get((), 0) % unit != 0
+    return is_between or any(is_nonnegative(side - 1, extents) for side in (gap, -gap))
 
 
 def _always(place: Indices) -> Callable[[Indices], Indices]:
@@ -304,12 +331,6 @@ def _shifted_by(
     origin: Indices, place: Callable[[Indices], Indices] = tuple
 ) -> Callable[[Indices], Indices]:
     return lambda index: place(tuple(i + start for i, start in zip(index, origin, strict=True)))
-
-
-def _are_apart(first: Access, second: Access) -> bool:
-    """Returns whether the accesses have different constant positions along some axis."""
-    positions = zip(first.index or (), second.index or (), strict=False)
-    return any(type(a) is type(b) is int and a != b for a, b in positions)
 
 
 def _splits(finder: ReadFinder, extents: Extents) -> Iterator[tuple[str, Index]]:

@@ -15,9 +15,10 @@ from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Indices
 from fusec.dialects.op import Op
 from fusec.dialects.ports import caller_strides
+from fusec.dialects.tensors import spec_of
 from fusec.runtime import callbacks
 from fusec.runtime.bytecode import Assembler, Evaluator, Label, Number, Opcode, at_least, maximum
-from fusec.runtime.cpu import blas, launch
+from fusec.runtime.cpu import blas, copying, launch
 from fusec.runtime.cpu.borrowing import emit_call
 from fusec.runtime.cpu.launch import Tasks
 from fusec.runtime.cpu.program import CpuProgram
@@ -62,6 +63,29 @@ class CpuTranslator(Translator):
         self.room = code.reserve(len(Call) * program.most_calls)
         self.threads = code.define(Opcode.COUNT_THREADS)
         self.callbacks: dict[object, int] = {}
+        self.copies: dict[int, Number] = {}
+        """The address of the copy of each argument that has one."""
+
+    def translate(self, addresses: Sequence[Number]) -> None:
+        super().translate(addresses)
+        if self.copies:
+            self.code.emit(Opcode.BEGIN_WRITES, 1)
+        for position, own in self.copies.items():
+            self._copy(position, addresses[position], own)
+
+    def _copy(self, position: int, destination: Number, source: Number) -> None:
+        nbytes = self.size(spec_of(self.program.function.args[position]).nbytes)
+        tasks = copying.tasks_of(destination, source, nbytes)
+        self._run_tasks([tasks], tasks.work)
+
+    def _copy_arguments(self) -> None:
+        for position in self.program.copied:
+            argument = self.program.function.args[position]
+            refusal = self._refusal(f"a copy of argument {position + 1}", self.program.function)
+            capacity = maximum(self.size(spec_of(argument).nbytes), 1)
+            self.copies[position] = own = self._allocate(capacity, refusal)
+            self._copy(position, own, self._word(argument))
+            self.values[argument] = [own]
 
     def _allocate_early(self) -> None:
         super()._allocate_early()
@@ -72,6 +96,7 @@ class CpuTranslator(Translator):
                     scratch.add(self.program.quantities(call, self.size).scratch_bytes)
         self._reserve(reduce(maximum, sorted(scratch, key=self.code.number_of)))
         self.reserved |= scratch
+        self._copy_arguments()
 
     def _op(self, op: Operation) -> Sequence[Words] | None:
         if op in self.program.writers and not self.has_written:
@@ -92,7 +117,7 @@ class CpuTranslator(Translator):
         return self.code.define(Opcode.MARK)
 
     def _collect(self, kept: Iterable[Number]) -> None:
-        self.code.emit(Opcode.COLLECT, self.mark, *kept)
+        self.code.emit(Opcode.COLLECT, self.mark, *kept, *self.copies.values())
 
     def _clear(self, address: Number, nbytes: Number) -> None:
         self.code.emit(Opcode.CLEAR, address, nbytes)
@@ -170,7 +195,9 @@ class CpuTranslator(Translator):
         self._run(op, [self._tasks(call) for call in op.calls])
 
     def _run(self, op: Op, calls: Sequence[Tasks]) -> None:
-        work = self._checked(op, sum(call.work for call in calls))
+        self._run_tasks(calls, self._checked(op, sum(call.work for call in calls)))
+
+    def _run_tasks(self, calls: Sequence[Tasks], work: Number) -> None:
         grain = *launch.grain(), launch.work_to_stay_shared()
         limits = work, self.code.variable(self.room), *grain, launch.LONGEST_TASK
         self.code.emit(Opcode.LAUNCH, *limits, *(x for call in calls for x in call.operands))

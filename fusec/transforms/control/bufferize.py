@@ -6,13 +6,18 @@ with the op that makes the operand.
 
 An argument is updated in place only if the function assigns all of it anyway. An error must
 leave the caller's arrays as they were, so checks come first, or else the stores can be undone
-(`rollback.py`).
+(`rollback.py`). Loops may be lent its memory (`lending.py`).
+
+A step of a loop makes one pass over a tensor that it changes. It stores in place, unless the new
+elements need their old neighbours (`hazards.py`). It then writes a new tensor, and the loop
+alternates between two.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
@@ -22,10 +27,12 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec._private.xdsl import walk
 from fusec.costs import costs_of
 from fusec.dialects.control import (
+    LOOPS,
     Segment,
     block_of,
     has_boundaries,
     host_ops,
+    in_place_of,
     is_argument,
     is_boundary,
     is_buffer,
@@ -33,31 +40,61 @@ from fusec.dialects.control import (
     replace_with_block,
     segments_of,
 )
-from fusec.dialects.function import Sizes, estimate, functions, return_op
+from fusec.dialects.function import Sizes, functions, return_op
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Check
+from fusec.dialects.graph.composites import MatMul
+from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.control import CallHost, Fence, Item, is_sized
-from fusec.dialects.graph.movement import After, Gather, UpdateSlice, View
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.movement import After, Gather, UpdateSlice
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.placement import is_apart
 from fusec.dialects.tensors import spec_of
 from fusec.transforms.control.chains import LONGEST_FUSED_CHAIN, join_long_chains
 from fusec.transforms.control.fences import may_fail, order_by_fences
+from fusec.transforms.control.hazards import hazards_of
+from fusec.transforms.control.lending import lend_arguments, settle_loans
 from fusec.transforms.control.liveness import Order, late_readers
+from fusec.transforms.control.parts import is_small_part, save, save_parts
 from fusec.transforms.control.rollback import Rollback
-from fusec.transforms.control.segments import is_rematerialized, rematerialize_cheap_ops
+from fusec.transforms.control.segments import rematerialize_cheap_ops
 from fusec.transforms.control.updates import Update, cancel, rearranged, split_check, store_in_place
+from fusec.transforms.loops.windows import is_in_loop
 from fusec.transforms.ownership import localize_destinations
-from fusec.transforms.patterns import apply_patterns
+from fusec.transforms.patterns import apply_patterns, producer
 from fusec.transforms.simplify import AssignWindowOnly
 
 SMALLEST_UPDATED = 256
 """The size up to which rewriting a whole tensor takes less time than launching a kernel."""
 
 
-def _is_small_part(part: SSAValue, whole: SSAValue) -> bool:
-    return 2 * estimate(spec_of(part).size) <= estimate(spec_of(whole).size)
+def _leaves_only_margins(op: UpdateSlice) -> bool:
+    """Returns whether the window is most of the tensor, whatever the sizes."""
+    margins = (whole - size for whole, size in zip(op.spec.shape, op.window_shape, strict=True))
+    is_fixed = all(isinstance(margin, int) for margin in margins)
+    return is_fixed and not is_small_part(op.operands[1], op.result)
+
+
+def _rewritten(op: UpdateSlice) -> list[UpdateSlice]:
+    """Returns the updates that are best fused into one new tensor, if this one is a stencil.
+
+    They are the op itself, and those before it back to the oldest version that it reads.
+    """
+    if not _leaves_only_margins(op):
+        return []
+    chain = [op]
+    while (earlier := producer(chain[-1].operands[0], UpdateSlice)) and earlier.parent is op.parent:
+        chain.append(earlier)
+    versions = {each.operands[0] for each in chain}
+
+    def is_leaf(value: SSAValue) -> bool:
+        return value in versions or isinstance(value.owner, UpdateSlice)
+
+    shifted = hazards_of([op.operands[1]], is_leaf, op).shifted
+    count = max((n for n, each in enumerate(chain, 1) if each.operands[0] in shifted), default=0)
+    return chain[:count]
 
 
 def starts_long_chain(first: Operation) -> bool:
@@ -102,6 +139,19 @@ def _can_defer(checks: list[Operation], ops: list[Operation]) -> bool:
     return all(isinstance(op, Check) and op.result.first_use is None for op in checks)
 
 
+def _is_large(value: SSAValue) -> bool:
+    return not isinstance(size := spec_of(value).size, int) or size > SMALLEST_UPDATED
+
+
+def _save_broadcast_parts(update: Update) -> None:
+    """Copies what the new value broadcasts from the base, as an outer product's row and column."""
+    if isinstance(op := update.op, UpdateSlice):
+        hazards = hazards_of([op.operands[1]], lambda x: x is update.base, op)
+        for part, sources in hazards.broadcast.items():
+            if sources and part is not update.base:
+                save(part)
+
+
 class _SegmentUpdater:
     def __init__(
         self, segment: Segment, sizes: Sizes, chained: set[Operation], checks_first: bool
@@ -115,6 +165,7 @@ class _SegmentUpdater:
         self.final_stores: dict[SSAValue, Assign] = {}
         """The assignment of the whole of each argument that may be updated in place."""
         self.rollback: Rollback | None = None
+        self.is_repeated = is_in_loop(segment.end)
 
     def _ops(self) -> list[Operation]:
         """Returns the segment's current ops, including the fences that it has gained."""
@@ -131,7 +182,11 @@ class _SegmentUpdater:
                 split_check(op)
         if updates and isinstance(self.segment.end, ReturnOp):
             self._open_arguments([Update.of(op) for op in updates])
+        if self.is_repeated:
+            fused = {x for op in updates if isinstance(op, UpdateSlice) for x in _rewritten(op)}
+            updates = [op for op in updates if op not in fused]
         stored = [op.parent is not None and self._store(op) for op in updates]
+        stored += self._store_pointwise_results()
         if any(stored):
             self._close_arguments()
             if self.rollback is not None:
@@ -181,7 +236,7 @@ class _SegmentUpdater:
         if isinstance(update.op, Scatter) or is_buffer(update.base) or update.op in self.chained:
             return True
         is_small = self.sizes.at_most(spec_of(update.base).size, SMALLEST_UPDATED)
-        is_part = _is_small_part(update.op.operands[1], update.base)
+        is_part = is_small_part(update.op.operands[1], update.base)
         return is_part and (not is_small or starts_long_chain(update.outer))
 
     def _store(self, op: UpdateSlice | Scatter) -> bool:
@@ -190,21 +245,57 @@ class _SegmentUpdater:
             return False
         may_take = is_buffer(update.base) or update.base in self.final_stores
         if may_take and self._gains(update) and self._free(update):
+            if self.is_repeated:
+                _save_broadcast_parts(update)
             updated = store_in_place(update, copies=False)
             if (store := self.final_stores.pop(update.base, None)) is not None:
                 store.operands[0], self.final_stores[updated] = updated, store
                 self.order.move([store], self.segment.end)
             return True
-        is_long = op in self.chained or (self._gains(update) and starts_long_chain(update.outer))
+        # In a step, a boundary condition would otherwise be tested at every element of the grid.
+        is_edge = self.is_repeated and not is_buffer(update.base)
+        is_long = op in self.chained or (
+            self._gains(update) and (is_edge or starts_long_chain(update.outer))
+        )
         if isinstance(op, Scatter) or is_long:
             store_in_place(update, copies=True)
             return True
         return False
 
+    def _store_pointwise_results(self) -> list[bool]:
+        """Stores in place each tensor that an elementwise step computes from its old value."""
+        end, block = self.segment.end, self.segment.end.parent
+        if not isinstance(end, scf.YieldOp) or not isinstance(end.parent_op(), LOOPS):
+            return []
+        assert block is not None
+        ops, carried = set(self._ops()), block.args[len(block.args) - len(end.operands) :]
+        computed = {
+            place: value
+            for place, value in enumerate(end.operands[: len(carried)])
+            if isinstance(value.owner, Elementwise) and value.owner in ops and _is_large(value)
+        }
+        hazards = hazards_of(computed.values(), lambda x: is_buffer(x) and block_of(x) is block)
+        if hazards.shifted or any(isinstance(op, Contract | MatMul) for op in ops):
+            return []
+        bases = {in_place_of(x): x for x in hazards.pointwise}
+        stored = []
+        for place, value in computed.items():
+            base = bases.get(carried[place])
+            if base is None or base.type != value.type or base in end.operands:
+                continue
+            start, location = (0,) * spec_of(base).rank, value.owner.location
+            op = UpdateSlice.build([base, end.operands[place]], location=location, start=start)
+            Rewriter.insert_op(op, InsertPoint.before(end))
+            end.operands[place] = op.result
+            stored.append(self._store(op))
+            if not stored[-1]:
+                Rewriter.replace_op(op, [], [op.operands[1]])
+        return stored
+
     def _free(self, update: Update) -> bool:
         """Moves all other readers of the base before the update, and returns whether it could."""
         if late_readers(update.base, update.outer, self.order):
-            self._keep_parts(update.base, update)
+            save_parts(update, update.base, update.outer, self.order)
         late = late_readers(update.base, update.outer, self.order)
         if late is None or not all(map(self._is_member, late)):
             return False
@@ -213,22 +304,6 @@ class _SegmentUpdater:
     def _is_member(self, op: Operation) -> bool:
         """Returns whether an op after an update is still in the segment."""
         return self.order.is_after(self.segment.end, op)
-
-    def _keep_parts(self, value: SSAValue, update: Update) -> None:
-        """Copies the small views of the base that are read later, as in a swap of two rows."""
-        point = update.outer
-        for view in [use.operation for use in value.uses]:
-            if not isinstance(view, View) or not is_rematerialized(view) or view in update.views:
-                continue
-            if view.parent is not point.parent or not late_readers(view.result, point, self.order):
-                continue
-            if not _is_small_part(view.result, update.base):
-                self._keep_parts(view.result, update)
-            elif self._is_member(view):
-                copy = Copy.build([view.result], location=view.location)
-                view.result.replace_all_uses_with(copy.result)
-                copy.operands = [view.result]
-                Rewriter.insert_op(copy, InsertPoint.after(view))
 
 
 def is_fresh(value: SSAValue) -> bool:
@@ -273,7 +348,7 @@ def _drop_final_copies(function: FuncOp) -> None:
                 Rewriter.replace_op(copy, [], [source])
 
 
-def bufferize(function: FuncOp) -> None:
+def bufferize(function: FuncOp, lends: bool = False) -> None:
     updates = [op for op in walk(function) if isinstance(op, UpdateSlice | Scatter)]
     if not updates and not has_boundaries(function):
         return
@@ -282,9 +357,10 @@ def bufferize(function: FuncOp) -> None:
             replace_with_block(region, region.body)
     localize_destinations(function)
     body, sizes = function.body.block, Sizes(function)
+    loans = lend_arguments(function) if lends else {}
     chained = join_long_chains(updates, sizes)
     checks_first = any(isinstance(op, Assign) for op in walk(function))
-    for segment in list(segments_of(body)) if updates else ():
+    for segment in list(segments_of(body)):
         _SegmentUpdater(segment, sizes, chained, checks_first).run()
     if updates:
         _drop_final_copies(function)
@@ -293,16 +369,22 @@ def bufferize(function: FuncOp) -> None:
     for boundary in filter(is_boundary, host_ops(body)):
         if not isinstance(boundary, ReturnOp | CallOp | Item):
             _own_operands(boundary, order)
+    settle_loans(function, loans)
     if has_boundaries(function):
         rematerialize_cheap_ops(function)
 
 
 @dataclass(frozen=True)
 class Bufferize(ModulePass):
-    """Makes updates in place, and gives loops and branches tensors that they own."""
+    """Makes updates in place, and gives loops and branches tensors that they own.
+
+    With `lend_arguments`, loops may update arguments in place. Only the CPU's runtime can then
+    keep an interrupted call from leaving one half-written.
+    """
 
     name = "bufferize"
+    lend_arguments: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions(op):
-            bufferize(function)
+            bufferize(function, self.lend_arguments)

@@ -33,7 +33,8 @@ from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import Bind, Fence, Holds, Require, Size
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import After, View
+from fusec.dialects.graph.movement import After, UpdateSlice, View
+from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.sources import Fill, Iota
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.placement import is_apart
@@ -68,6 +69,11 @@ def _sink(block: Block) -> None:
     sources: dict[SSAValue, set[SSAValue]] = {}
     effects: list[Operation] = []
 
+    def leading(taken: Iterable[SSAValue], boundary: Operation) -> list[Operation]:
+        """Returns the readers that go before the boundary, so that these tensors are then free."""
+        stored = (x for value in taken for x in sources.get(value, [value]))
+        return [op for x in stored for op in readers.pop(x, ()) if _may_lead(op, boundary)]
+
     def place(wanted: Iterable[object], boundary: Operation) -> None:
         found: dict[Operation, int] = {}
         stack = list(wanted)
@@ -75,6 +81,8 @@ def _sink(block: Block) -> None:
             if isinstance(op := stack.pop(), Operation) and op in pending:
                 found[op] = pending.pop(op)
                 stack += (x.owner for inner in walk(op) for x in inner.operands)
+                if isinstance(op, UpdateSlice | Scatter):  # It may take over its operand too.
+                    stack += leading(op.operands[:1], boundary)
         for op in sorted(found, key=found.__getitem__):
             Rewriter.insert_op(block.detach_op(op), InsertPoint.before(boundary))
 
@@ -92,9 +100,7 @@ def _sink(block: Block) -> None:
         elif op.has_trait(IsTerminator):
             place(pending, op)
         elif not isinstance(op, Size | Holds | Bind | Require):
-            others = (
-                x for value in _taken_by(op) for x in readers.pop(value, ()) if _may_lead(x, op)
-            )
+            others = leading(_taken_by(op), op)
             place([*effects, *(x.owner for x in reads_of(op)), *others], op)
             effects.clear()
 
@@ -103,7 +109,9 @@ def _taken_by(boundary: Operation) -> list[SSAValue]:
     """Returns the tensors whose memory a boundary may take over, once nothing else needs them."""
     if not isinstance(boundary, scf.IfOp):
         return list(boundary.operands)
-    return [x for op in filter(is_boundary, walk(boundary)) for x in op.operands if is_buffer(x)]
+    inside = list(walk(boundary))
+    passed = (x for op in filter(is_boundary, inside) for x in op.operands if is_buffer(x))
+    return [*passed, *(op.operands[0] for op in inside if isinstance(op, UpdateSlice | Scatter))]
 
 
 def _may_lead(reader: Operation, boundary: Operation) -> bool:

@@ -18,6 +18,7 @@ from fusec.transforms.loops.checks import inline_names, settle_checks, simplify_
 from fusec.transforms.loops.reductions import SelectExtreme
 from fusec.transforms.loops.windows import (
     CarryElement,
+    DropCarriedCopy,
     ForwardUpdate,
     MergeUpdates,
     SliceOnce,
@@ -42,7 +43,8 @@ def simplify_steps(root: Operation, sizes: Sizes, lanes: int = 1) -> bool:
     """Applies the patterns inside an op, and returns whether any did. See `ConvertBranch`."""
     patterns: list[Pattern[Any]] = [DropNoOp(), DropOverwritten(), MergeReshapes(), SelectOnce()]
     patterns += SelectExtreme(), MergeTransposes()
-    patterns += (each(sizes) for each in (SliceOnce, UpdateOnce, ForwardUpdate, MergeUpdates))
+    in_loops = DropCarriedCopy, SliceOnce, UpdateOnce, ForwardUpdate, MergeUpdates
+    patterns += (each(sizes) for each in in_loops)
     if changed := apply_patterns(
         root, [*patterns, CarryElement(sizes), ConvertBranch(sizes, lanes)]
     ):

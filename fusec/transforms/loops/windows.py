@@ -15,6 +15,7 @@ from fusec.dialects.function import Sizes
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.movement import Reshape, Slice, Transpose, UpdateSlice, View, Window
+from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, Indices, names, product, substitute, variable
 from fusec.dialects.inequalities import is_infeasible, related
 from fusec.dialects.target import target_of
@@ -159,6 +160,16 @@ def _is_passed_on(value: SSAValue) -> bool:
         if isinstance(owner, Block)
         else isinstance(owner, (UpdateSlice, scf.IfOp, *LOOPS))
     )
+
+
+class DropCarriedCopy(_InLoops[Copy]):
+    """copy(x) = x, for a carried tensor. `bufferize` makes a copy where the old value is needed."""
+
+    root = Copy
+
+    def equivalent(self, op: Copy, *operands: Tensor) -> Tensor | None:
+        is_row_major = op.order in (None, tuple(range(op.spec.rank)))
+        return operands[0] if is_row_major and _is_passed_on(operands[0].value) else None
 
 
 class SliceOnce(_InLoops[Slice]):
