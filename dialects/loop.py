@@ -94,7 +94,8 @@ class Kernel(Scope):
     The caller gives the buffers and the `sizes`. Before tiling, the grid is the kernel's outer
     domain, and each nest lists the grid's variables among its own to show the order of memory.
     Tiling sets `work`, an estimate of the instructions that the whole grid runs. An `outlined`
-    kernel holds loops and branches of the host's, and is scheduled already.
+    kernel holds loops and branches of the host's, and is scheduled already. One that is
+    `time_tiled` takes many steps of a loop on data that it keeps in cache.
 
     For a GPU, the points may be dealt among `parts` workers, each with its own value of `part`.
     Once `threads` is set, a point is a block of that many, each with its own value of `thread`,
@@ -110,6 +111,7 @@ class Kernel(Scope):
     grid = param(PAIRS, ())
     work = optional(INDEX)
     outlined = param(FLAG, False)
+    time_tiled = param(FLAG, False)
     parts = optional(INDEX)
     threads = optional(INTEGER)
     cluster = param(INTEGER, 1)

@@ -100,6 +100,11 @@ class CostModel:
         return self.target.latencies[self.private_level] * self.target.arithmetic_units // 2
 
     @property
+    def operations_worth_a_nest(self) -> int:
+        """The operations beside which it is negligible to enter a loop nest and to leave it."""
+        return NEGLIGIBLE * 2 * self.branch_operations * self.target.lanes()
+
+    @property
     def operations_per_store(self) -> float:
         """The operations that could be issued in the time of one store."""
         return self.target.arithmetic_units / self.target.store_units

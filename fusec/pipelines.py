@@ -32,6 +32,7 @@ from fusec.targets.cpu.schedule.scatters import CpuShareScatters
 from fusec.targets.cpu.schedule.sorting import CpuSort
 from fusec.targets.cpu.schedule.streaming import CpuStream
 from fusec.targets.cpu.schedule.tile import CpuTile
+from fusec.targets.cpu.schedule.time_tiles.tiling import CpuTileSteps
 from fusec.targets.cpu.schedule.unit_strides import CpuUnitStrides
 from fusec.targets.cpu.schedule.vectorize import CpuVectorize
 from fusec.targets.cpu.schedule.weights import CpuPackWeights
@@ -219,6 +220,7 @@ class ScheduleForCpu(Lowering):
             *packing,
             self.to_loops(),
             MergeEqualBuffers(),
+            CpuTileSteps(),
             CpuOutlineLoops(),
             *tiling,
             CpuUnitStrides(),
@@ -303,7 +305,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(RaiseComposites, QuantizeWeights, PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
-    SaveParts,
+    *(SaveParts, CpuTileSteps),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
     *(BoundAttention, DropResultCopies, ExpandScatters, ReserveGrowth, SimplifyLoops, BatchLoops),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),

@@ -251,7 +251,7 @@ def _is_freshly_tiled(kernel: loop.Kernel) -> bool:
         isinstance(op, loop.Prefetch) or (isinstance(op, loop.Store) and op.stream != 0)
         for op in kernel.walk()
     )
-    return kernel.is_tiled and bool(kernel.nests()) and not is_streamed
+    return kernel.is_tiled and bool(kernel.nests()) and not is_streamed and not kernel.time_tiled
 
 
 def _largeness(launch: host.Launch, function: FuncOp) -> Index:
