@@ -358,12 +358,14 @@ class Store(Access):
     """Writes its first operand.
 
     Where the size `stream` is not 0 and the address suits, the write bypasses the caches.
+    Given its buffer's `line_offset`, a vector loop keeps the stores within cache lines.
     On a GPU, a store that `adds` adds an integer to the element, atomically.
     """
 
     name = "loop.store"
     arity = 2
     stream = param(INDEX, 0)
+    line_offset = optional(INDEX)
     adds = param(FLAG, False)
 
 
@@ -491,6 +493,18 @@ class Position(Op):
         require_element(self.result, I64, "the result")
 
 
+class LineOffset(Op):
+    """The elements that would come before a buffer's first in its cache line."""
+
+    name = "loop.line_offset"
+    arity = 1
+
+    def check(self) -> None:
+        require_results(self, 1)
+        element_of(self.operands[0])
+        require_element(self.result, I64, "the result")
+
+
 class Holds(Op):
     """Whether every `when` is at least 0."""
 
@@ -569,7 +583,7 @@ LOOP = Dialect(
     [
         *(Kernel, Nest, For, While, Condition, If, Else, Return, Local, Swap),
         *(Load, Store, Flag, Prefetch, Reduce, Scan, Sort),
-        *(Position, Holds, Let, Bounds, Define),
+        *(Position, LineOffset, Holds, Let, Bounds, Define),
         *lanewise.OPS,
     ],
 )

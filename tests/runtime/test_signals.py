@@ -171,6 +171,22 @@ def test_late_updates_store_the_same(function, writes, monkeypatch):
     assert (ours[0] == theirs[0]).all() and (ours[2] == theirs[2]).all()
 
 
+def smooth(u, v, steps):
+    for _ in range(steps):
+        v[1:-1] = (u[2:] + u[:-2]) / 2
+        u[1:-1] = (v[2:] + v[:-2]) / 2 + 1
+
+
+def test_ctrl_c_ends_a_long_loop_that_a_short_call_runs_in_place(monkeypatch):
+    jitted, u, v = fusec.jit(smooth, strict=True), np.zeros(50_000), np.zeros(50_000)
+    jitted(u, v, 20)
+    late = record(monkeypatch, interruptible, "with_late_writes")
+    interrupt(jitted, u, v, 10**10)
+    assert u[25_000] == 20 and v[25_000] == 19 and not late
+    jitted(u, v, 5000)  # This is long enough to run on copies.
+    assert u[25_000] == 5020 and v[25_000] == 5019 and u[0] == 0
+
+
 COUNTING = """
 func.func @main(%calls: tensor<i64>, %limit: tensor<i64>) -> tensor<i64> {
   %one = graph.fill {value = 1} : tensor<i64>

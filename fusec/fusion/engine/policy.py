@@ -77,6 +77,15 @@ def _run_across(stages: list[Stage], outer: list[Axis]) -> bool:
     return sum(any(axis[x] == list(x.extents)[-1] for x in large) for axis in outer) > 1
 
 
+def _overwrites(nest: Nest, reader: Nest) -> bool:
+    """Returns whether a nest assigns to a tensor that another reads."""
+    return any(
+        link.later is stage.write and link.before in reader.stages and not link.is_strict
+        for stage in nest.stages
+        for link in stage.dependencies
+    )
+
+
 class Policy:
     """Fuses where that saves time, by the costs of the target."""
 
@@ -182,7 +191,9 @@ class Policy:
             is_negligible = False  # The pieces of a concatenation fill the same cache lines.
         # A whole sum has no loop that it must keep, but a table along one should not take the rest.
         needed = large.unreduced_loops() or {axis[main] for axis in large.outer if outer}
-        if is_negligible and not needed <= set(kept):
+        # What is saved of each row before it is overwritten is best read by the thread that has it.
+        is_own_row = bool(kept) and list(main.extents)[-1] not in kept and _overwrites(large, small)
+        if is_negligible and not needed <= set(kept) and not is_own_row:
             return "each element is read all over the next kernel, so it must be finished first"
         if is_negligible and self.takes_epilogue(large, small):
             return None

@@ -43,11 +43,12 @@ from fusec.dialects.control import (
 from fusec.dialects.function import Sizes, functions, return_op
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Check
+from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.control import CallHost, Fence, Item, is_sized
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.movement import After, Gather, UpdateSlice
+from fusec.dialects.graph.movement import After, Gather, Slice, UpdateSlice
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.placement import is_apart
@@ -60,10 +61,18 @@ from fusec.transforms.control.liveness import Order, late_readers
 from fusec.transforms.control.parts import is_small_part, save, save_parts
 from fusec.transforms.control.rollback import Rollback
 from fusec.transforms.control.segments import rematerialize_cheap_ops
-from fusec.transforms.control.updates import Update, cancel, rearranged, split_check, store_in_place
+from fusec.transforms.control.updates import (
+    Update,
+    builder_before,
+    cancel,
+    fenced,
+    rearranged,
+    split_check,
+    store_in_place,
+)
 from fusec.transforms.loops.windows import is_in_loop
 from fusec.transforms.ownership import localize_destinations
-from fusec.transforms.patterns import apply_patterns, producer
+from fusec.transforms.patterns import apply_patterns, producer, users
 from fusec.transforms.simplify import AssignWindowOnly
 
 SMALLEST_UPDATED = 256
@@ -152,6 +161,19 @@ def _save_broadcast_parts(update: Update) -> None:
                 save(part)
 
 
+def _give_buffer(update: Update) -> None:
+    """Stores a base as it is computed, and has the update and the readers of parts use that."""
+    base, op = update.base, update.base.owner
+    assert isinstance(op, Operation) and op.next_op is not None
+    parts = (x for x in users(base) if isinstance(x, Slice) and is_small_part(x.result, base))
+    readers = [*(x for x in parts if x.parent is op.parent), (update.op, *update.views)[-1]]
+    builder, order = builder_before(op.next_op), tuple(range(spec_of(base).rank))
+    builder.location = op.location
+    buffer = fenced(Tensor(builder, base).apply(Copy, order=order).value, builder)
+    for reader in readers:
+        reader.operands[0] = buffer
+
+
 class _SegmentUpdater:
     def __init__(
         self, segment: Segment, sizes: Sizes, chained: set[Operation], checks_first: bool
@@ -166,6 +188,7 @@ class _SegmentUpdater:
         """The assignment of the whole of each argument that may be updated in place."""
         self.rollback: Rollback | None = None
         self.is_repeated = is_in_loop(segment.end)
+        self.computed = set(segment.ops)
 
     def _ops(self) -> list[Operation]:
         """Returns the segment's current ops, including the fences that it has gained."""
@@ -252,11 +275,13 @@ class _SegmentUpdater:
                 store.operands[0], self.final_stores[updated] = updated, store
                 self.order.move([store], self.segment.end)
             return True
-        # In a step, a boundary condition would otherwise be tested at every element of the grid.
-        is_edge = self.is_repeated and not is_buffer(update.base)
-        is_long = op in self.chained or (
-            self._gains(update) and (is_edge or starts_long_chain(update.outer))
-        )
+        is_edge = isinstance(op, UpdateSlice) and update.base.owner in self.computed
+        if self.is_repeated and is_edge and self._gains(update):
+            # A boundary condition would otherwise be tested at every element of the grid.
+            _give_buffer(update)
+            self._store(op)
+            return True
+        is_long = op in self.chained or (self._gains(update) and starts_long_chain(update.outer))
         if isinstance(op, Scatter) or is_long:
             store_in_place(update, copies=True)
             return True

@@ -69,17 +69,17 @@ def find_interior(nest: loop.Nest, lanes: int, sizes: set[str]) -> Interior | No
             interior.stop = minimum(interior.stop, turning_point)
         interior.decided[condition] = 0 if holds else -1
 
-    streamed = (op for op in ops if isinstance(op, loop.Store) and op.stream != 0)
+    stores = (op for op in ops if isinstance(op, loop.Store))
+    aligned = (op for op in stores if op.stream != 0 or op.line_offset is not None)
     if (
-        (store := next(streamed, None)) is not None
+        (store := next(aligned, None)) is not None
         and coefficient(store.at, vector) == 1
         and not nest.unroll
         and loops[-1] == vector
     ):
-        per_line = elements_per_line(store.buffer)
-        interior.start += store.stream * (
-            -substitute(store.at, {vector: interior.start}) % per_line
-        )
+        first = substitute(store.at, {vector: interior.start}) + (store.line_offset or 0)
+        lead = -first % elements_per_line(store.buffer)
+        interior.start += lead * store.stream if store.line_offset is None else lead
     if (interior.start, interior.stop) == (0, extent):
         return None
     interior.start = minimum(interior.start, extent)

@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from fusec.dialects import loop
+from fusec.dialects.dtypes import I64
 from fusec.dialects.function import Sizes
 from fusec.dialects.index import Index, ceildiv, maximum, minimum, substitute, variable
 from fusec.dialects.scalar import ScalarBuilder
@@ -21,6 +22,7 @@ from fusec.dialects.tensors import spec_of
 from fusec.lowering.calls import substitute_all
 from fusec.lowering.coalesce import coalesce_loops
 from fusec.lowering.loop_nests import add_branch, add_loop, name_value, value_of
+from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.outlining.serial import schedule_serially
 from fusec.targets.cpu.schedule.outlining.storage import Storage, fill
 from fusec.targets.cpu.schedule.subnests import restrict
@@ -29,6 +31,8 @@ from fusec.targets.cpu.schedule.time_tiles.places import Typical
 from fusec.targets.cpu.schedule.time_tiles.skews import Skew
 from fusec.targets.cpu.schedule.time_tiles.steps import Stage, Step
 
+SHORTEST_ALIGNED = 16
+"""The fewest cache lines in a row that repay one more masked vector, at its start."""
 FIRST, STEPS = variable("_first.step"), variable("_block.steps")
 """The sizes that say which steps a call takes."""
 TASKS, BOXES = variable("_task.count"), variable("_box.count")
@@ -164,6 +168,8 @@ class TileBuilder:
         coalesce_loops(kernel)
         set_target(kernel, target_of(self.step.op))
         schedule_serially(kernel, self.sizes, lambda x: self.typical(substitute(x, lengths)))
+        for nest in kernel.nests():
+            self._align(scalars, nest, stage, lengths)
         for argument, tensor in zip(kernel.body.args, stage.tensors, strict=True):
             argument.replace_all_uses_with(self.storage[tensor])
         for op in list(kernel.body.ops):
@@ -174,6 +180,20 @@ class TileBuilder:
             else:
                 substitute_all(op, {counter: FIRST + _STEP})
                 scalars.block.add_op(kernel.body.detach_op(op))
+
+    def _align(
+        self, scalars: ScalarBuilder, nest: loop.Nest, stage: Stage, lengths: dict[str, Index]
+    ) -> None:
+        """Keeps a long row's stores within cache lines, since one that spans two counts twice."""
+        stores = (op for op in nest.body.ops if isinstance(op, loop.Store) and not op.is_local)
+        if nest.vector is None or len(nest.loops) < 2 or (store := next(stores, None)) is None:
+            return
+        length = self.typical(substitute(nest.extents[nest.vector.text], lengths))
+        if length >= SHORTEST_ALIGNED * elements_per_line(store.buffer):
+            buffer = self.storage[stage.tensors[stage.kernel.body.args.index(store.buffer)]]
+            offset = scalars.insert(loop.LineOffset.make([buffer], [I64.scalar_type]))
+            name = f"_line.{next(self.numbers)}"
+            store.line_offset = name_value(scalars.wrap(offset.result), name)
 
     def _undo_swaps(self, scalars: ScalarBuilder, swaps: Sequence[loop.Swap]) -> None:
         """Goes on swapping, until each buffer is back where the next box must find it."""
