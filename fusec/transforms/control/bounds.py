@@ -11,7 +11,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from fusec.dialects.control import LOOPS, bound_in, host_ops, is_zero_trip_guard, known_value
-from fusec.dialects.function import NOMINAL_SIZE, Sizes
+from fusec.dialects.function import NOMINAL_SIZE, Sizes, estimate
 from fusec.dialects.graph.control import Bind, Holds, Item, Require, Size
 from fusec.dialects.index import (
     Call,
@@ -116,6 +116,10 @@ class BoundSizes:
         wanted = self.typicals.keys() & names(size)
         wanted = wanted if within is None else wanted.intersection(within)
         return substitute(size, {name: self.typicals[name] for name in wanted})
+
+    def typical_number(self, size: Index) -> int:
+        """Returns a guess at the size, from the hints. Nothing is assumed of it."""
+        return estimate(substitute(self.typical(size), self.sizes.hints))
 
     def _typical_of(self, integer: SSAValue) -> Index:
         return self.guess if (known := self.value_of(integer)) is None else self.typical(known)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from fusec.costs import CostModel, costs_of, power_of_two_within
 from fusec.dialects import loop
-from fusec.dialects.function import estimate
-from fusec.dialects.index import Index, coefficient, names, substitute
+from fusec.dialects.index import Index, coefficient, names
 from fusec.lowering.accumulator import BLOCK, Accumulator
 from fusec.targets.cpu.schedule.loop_order import LoopOrder
 from fusec.targets.cpu.schedule.steps import LONGEST_SHUFFLED_STEP, likeliest_step
@@ -65,7 +64,7 @@ class _SerialTiler(Tiler):
         """Returns a loop's typical length. One that data decides is taken to be short."""
         if not names(extent).isdisjoint(self.bounds.from_data):
             return 1
-        return estimate(substitute(self.bounds.typical(extent), self.sizes.hints))
+        return self.bounds.typical_number(extent)
 
     def _gains_from_vectors(self, nest: loop.Nest, order: LoopOrder) -> bool:
         """Returns false for a short loop whose last vector would be a slow, masked gather."""

@@ -14,7 +14,6 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects import loop
 from fusec.dialects.dtypes import I64
-from fusec.dialects.function import Sizes
 from fusec.dialects.index import Index, ceildiv, maximum, minimum, substitute, variable
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.target import set_target, target_of
@@ -27,9 +26,9 @@ from fusec.targets.cpu.schedule.outlining.serial import schedule_serially
 from fusec.targets.cpu.schedule.outlining.storage import Storage, fill
 from fusec.targets.cpu.schedule.subnests import restrict
 from fusec.targets.cpu.schedule.time_tiles.geometry import Geometry
-from fusec.targets.cpu.schedule.time_tiles.places import Typical
 from fusec.targets.cpu.schedule.time_tiles.skews import Skew
 from fusec.targets.cpu.schedule.time_tiles.steps import Stage, Step
+from fusec.transforms.control.bounds import BoundSizes
 
 SHORTEST_ALIGNED = 16
 """The fewest cache lines in a row that repay one more masked vector, at its start."""
@@ -54,16 +53,10 @@ class _Box(NamedTuple):
 
 class TileBuilder:
     def __init__(
-        self,
-        symbol: str,
-        step: Step,
-        skews: Sequence[Skew],
-        geometry: Geometry,
-        sizes: Sizes,
-        typical: Typical,
+        self, symbol: str, step: Step, skews: Sequence[Skew], geometry: Geometry, bounds: BoundSizes
     ) -> None:
         self.step, self.skews, self.geometry = step, skews, geometry
-        self.sizes, self.typical = sizes, typical
+        self.bounds = bounds
         self.kernel = loop.new_kernel(symbol)
         self.kernel.location, self.kernel.time_tiled = step.op.location, True
         self.kernel.grid, self.kernel.work = ((_TASK, TASKS),), WORK
@@ -132,7 +125,6 @@ class TileBuilder:
     def _add_stage(self, scalars: ScalarBuilder, stage: Stage, boxes: Sequence[_Box]) -> None:
         kernel, counter = stage.kernel, {self.step.counter.text: FIRST + _STEP}
         largest: dict[str, Index] = {}
-        lengths: dict[str, Index] = {}
         for axis, box in enumerate(boxes):
             skew, side = self.skews[axis], self.geometry.sides[axis]
             low, high = (self._named(scalars, "end", x) for x in self._range(axis, stage, box))
@@ -154,22 +146,16 @@ class TileBuilder:
             scalars = add_branch(scalars, extent - before - beyond - 1)
             _restrict(kernel, position.loop, before, whole - before - beyond)
             largest |= {str(before): 0, str(beyond): whole - side}
-            lengths |= {str(before): 0, str(beyond): 0}
-        self._inline(scalars, stage, largest, lengths)
+            self.bounds.typicals |= {str(before): 0, str(beyond): 0}
+        self._inline(scalars, stage, largest)
 
-    def _inline(
-        self,
-        scalars: ScalarBuilder,
-        stage: Stage,
-        largest: dict[str, Index],
-        lengths: dict[str, Index],
-    ) -> None:
+    def _inline(self, scalars: ScalarBuilder, stage: Stage, largest: dict[str, Index]) -> None:
         kernel, counter = stage.kernel, self.step.counter.text
         coalesce_loops(kernel)
         set_target(kernel, target_of(self.step.op))
-        schedule_serially(kernel, self.sizes, lambda x: self.typical(substitute(x, lengths)))
+        schedule_serially(kernel, self.bounds)
         for nest in kernel.nests():
-            self._align(scalars, nest, stage, lengths)
+            self._align(scalars, nest, stage)
         for argument, tensor in zip(kernel.body.args, stage.tensors, strict=True):
             argument.replace_all_uses_with(self.storage[tensor])
         for op in list(kernel.body.ops):
@@ -181,14 +167,12 @@ class TileBuilder:
                 substitute_all(op, {counter: FIRST + _STEP})
                 scalars.block.add_op(kernel.body.detach_op(op))
 
-    def _align(
-        self, scalars: ScalarBuilder, nest: loop.Nest, stage: Stage, lengths: dict[str, Index]
-    ) -> None:
+    def _align(self, scalars: ScalarBuilder, nest: loop.Nest, stage: Stage) -> None:
         """Keeps a long row's stores within cache lines, since one that spans two counts twice."""
         stores = (op for op in nest.body.ops if isinstance(op, loop.Store) and not op.is_local)
         if nest.vector is None or len(nest.loops) < 2 or (store := next(stores, None)) is None:
             return
-        length = self.typical(substitute(nest.extents[nest.vector.text], lengths))
+        length = self.bounds.typical_number(nest.extents[nest.vector.text])
         if length >= SHORTEST_ALIGNED * elements_per_line(store.buffer):
             buffer = self.storage[stage.tensors[stage.kernel.body.args.index(store.buffer)]]
             offset = scalars.insert(loop.LineOffset.make([buffer], [I64.scalar_type]))

@@ -136,14 +136,19 @@ def _sides(load: Load, skews: Sequence[Skew], define: Define) -> list[Index]:
     return [define("height", maximum(far // width, 1)), width]
 
 
+def legal_depth(depth: Index, skews: Sequence[Skew], tasks: Index) -> Index:
+    """Returns the depth, or less if a trapezoid would end sooner, or a box lap its ring."""
+    for skew, room in zip(skews, (skews[0].length // tasks, skews[-1].length), strict=False):
+        if skew.slope and (skew is skews[0] or skew.is_periodic):
+            depth = minimum(depth, (room - skew.spread(1)) // skew.slope + 1)
+    return maximum(depth, 1)
+
+
 def choose_geometry(load: Load, skews: Sequence[Skew], define: Define) -> Geometry:
     first, deep = skews[0], load.cached_steps
     tasks = _task_count(load, first, deep, define)
     each = define("work", maximum(load.work // tasks, 1))
     leans = any(skew.slope for skew in skews)
     wanted = NEGLIGIBLE * load.costs.task_operations if leans else LONGEST_TASK
-    depth = maximum(wanted // each, deep)
-    for skew, room in zip(skews, (first.length // tasks, skews[-1].length), strict=False):
-        if skew.slope and (skew is first or skew.is_periodic):
-            depth = minimum(depth, (room - skew.spread(1)) // skew.slope + 1)
-    return Geometry(tasks, define("depth", maximum(depth, 1)), _sides(load, skews, define))
+    depth = legal_depth(maximum(wanted // each, deep), skews, tasks)
+    return Geometry(tasks, define("depth", depth), _sides(load, skews, define))

@@ -126,7 +126,7 @@ class Skew:
         self.axes = {step.memory[seed]: axis}
         """The axis of each memory that has one. All of any other counts as lying at 0."""
         self.positions: dict[Stage, Position] = {}
-        self._place_stages()
+        self._place_stages(shapes, axis, shapes[seed][axis])
         self.length: Index = reduce(maximum, (shapes[x][n] for x, n in self.axes.items()))
         self.is_periodic = False
         dependences = list(dict.fromkeys(self._dependences()))
@@ -145,20 +145,32 @@ class Skew:
         axis = self.axes.get(self.step.memory[touch.tensor])
         return None if axis is None else touch.index[axis]
 
-    def _place_stages(self) -> None:
+    def _place_stages(self, shapes: Mapping[SSAValue, Indices], axis: int, length: Index) -> None:
         """Follows the axis from tensors to the stages that touch them, and on to other tensors."""
-        touches = sorted(self.touches, key=lambda x: (not x.is_write, len(x.op.when)))
+        touches = sorted(self.touches, key=lambda x: not x.is_write)
+
+        def is_alike(touch: Touch) -> bool:
+            shape = shapes[touch.tensor]
+            return axis < len(shape) and isinstance(shape[axis] - length, int)
+
         while len(self.positions) < len(self.stages):
             waiting = [x for x in touches if x.stage not in self.positions and not x.op.when]
             if first := next((x for x in waiting if self._place(x) is not None), None):
                 self._place_by(first)
-                continue
-            # A stage that touches no grid goes where the stage that it takes its numbers from is.
-            placed = {x.tensor: self.positions[x.stage] for x in touches if x not in waiting}
-            follower = next((x for x in waiting if x.tensor in placed), None)
-            if follower is None or placed[follower.tensor].loop:
-                raise Refusal("its statements do not all work on one grid")
-            self.positions[follower.stage] = placed[follower.tensor]
+            elif other := next((x for x in waiting if x.stage.kernel.grid and is_alike(x)), None):
+                self.axes[self.step.memory[other.tensor]] = axis
+            else:
+                self._place_beside(waiting)
+
+    def _place_beside(self, waiting: list[Touch]) -> None:
+        """Puts a stage that touches no grid with one that shares its numbers, or else at 0."""
+        placed = {x.tensor: at for x in self.touches if (at := self.positions.get(x.stage))}
+        for touch in sorted(waiting, key=lambda x: x.tensor not in placed):
+            position = placed.get(touch.tensor, Position(0))
+            if not position.loop and (touch.tensor in placed or not touch.stage.kernel.grid):
+                self.positions[touch.stage] = position
+                return
+        raise Refusal("its statements do not all work on one grid")
 
     def _place_by(self, first: Touch) -> None:
         at, grid = self._place(first) or 0, loop.by_name(first.stage.kernel.grid)

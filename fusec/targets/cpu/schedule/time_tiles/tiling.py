@@ -22,7 +22,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.costs import NEGLIGIBLE, costs_of
 from fusec.dialects import host, loop
 from fusec.dialects.control import LOOPS, host_ops, is_zero_trip_guard, known_value
-from fusec.dialects.function import estimate, functions
+from fusec.dialects.function import functions
 from fusec.dialects.graph.control import Bind
 from fusec.dialects.index import (
     Expr,
@@ -61,13 +61,11 @@ _COUNTER = variable("_counter.0")
 class _LoopTiler:
     def __init__(self, op: scf.ForOp, bounds: BoundSizes) -> None:
         self.op, self.bounds, self.sizes, self.costs = op, bounds, bounds.sizes, costs_of(op)
+        self.typical = bounds.typical_number
         self.before: list[Operation] = []
         """The ops that name sizes for the tiles."""
         self.tests: list[Index] = []
         """What the host must find to be at least 0, or else it runs the plain loop."""
-
-    def _typical(self, size: Index) -> int:
-        return estimate(substitute(self.bounds.typical(size), self.sizes.hints))
 
     def _new_name(self, stem: str) -> Expr:
         name = next(x for n in count() if (x := f"{stem}{n}") not in self.bounds.taken)
@@ -110,27 +108,28 @@ class _LoopTiler:
             steps = bind.size
         if isinstance(steps, int) and steps < 2:
             raise Refusal("it takes a single step")
+        self.bounds.typicals[_COUNTER.text] = self.bounds.typical(steps) // 2
         return Step(self.op, by_symbol, _COUNTER, steps)
 
     def _skews(self, step: Step, load: Load) -> list[Skew]:
         """Returns the axis that threads share, and another if its rows outgrow a core's cache."""
         tensors = [x for x in step.memory if step.is_shared(x)]
         stages = [stage for stage in step.stages if not step.is_private(stage)]
-        if not stages:
+        if not any(stage.kernel.grid for stage in stages):
             raise Refusal("it has no grid")
-        main = max(stages, key=lambda stage: self._typical(stage.work))
-        seed = max(main.written, key=lambda x: self._typical(spec_of(x).size))
+        main = max(stages, key=lambda stage: self.typical(stage.work))
+        seed = max(main.written, key=lambda x: self.typical(spec_of(x).size))
         shapes = {x: shape_in_memory(x) for x in tensors}
         if len(shapes[seed]) > 1:
             # Elementwise steps take a tensor as one run, whatever its shape.
             with suppress(Refusal):
                 flat: dict[SSAValue, Indices] = {x: (product(shapes[x]),) for x in tensors}
-                skew = Skew(step, touches_of(step, flat, self._typical)[0], flat, seed, 0)
+                skew = Skew(step, touches_of(step, flat, self.typical)[0], flat, seed, 0)
                 if skew.spread(2) == 0 and skew.positions[main].loop:
                     return [skew]
         for stage in stages:
             split_coalesced_loops(stage.kernel, [shapes.get(x, ()) for x in stage.tensors])
-        touches, conditions = touches_of(step, shapes, self._typical)
+        touches, conditions = touches_of(step, shapes, self.typical)
         found: list[Skew] = []
         refusal = Refusal("its grid has too few rows for the threads to share")
         for axis, length in enumerate(shapes[seed]):
@@ -174,7 +173,7 @@ class _LoopTiler:
         margin = sharing_margin(load, skew, 2)
         if any(loops_around(self.op)) or isinstance(step.count, int):
             # A guess at the count decides, so that a new count needs no new program.
-            total = load.work * self._typical(step.count)
+            total = load.work * self.typical(step.count)
             margin = minimum(margin, total - NEGLIGIBLE * self.costs.task_operations)
         self._wish(maximum(shared, margin), "its steps are too small to gain")
 
@@ -188,7 +187,7 @@ class _LoopTiler:
                 raise Refusal("it has a temporary whose size changes")
 
         geometry = choose_geometry(load, skews, self._define)
-        tiles = TileBuilder(symbol, step, skews, geometry, self.sizes, self._typical)
+        tiles = TileBuilder(symbol, step, skews, geometry, self.bounds)
         tiles.build()
         taken = step.count
         if self.tests:
