@@ -88,7 +88,7 @@ func.func @triangle(%x: !x) -> !x {
 // CHECK: scf.for
 // CHECK-NOT: scf.for
 // CHECK: kernel = "outlined0"
-// CHECK: scf.yield
+// CHECK: host.launch
 !x = tensor<1000000xf32>
 !s = tensor<f32>
 func.func @large_steps(%x: !x) -> !x {
