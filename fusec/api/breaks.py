@@ -8,14 +8,15 @@
 So code outside the trace sees real objects, in the state that the plain function would give them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
+from fusec._private.cpython import instruction_of, relay_code
 from fusec.api.guard_function import evaluate
 from fusec.api.overlaps import Overlaps
 from fusec.dialects.errors import FusecError, located
@@ -42,24 +43,24 @@ from fusec.transforms.reference import Evaluator
 
 MOST_DRAWN_BYTES = 1 << 26
 """The most bytes of random numbers that may wait for the kernel that reads them."""
+FEWEST_STEP_OPS = 8
 
-Runner = Callable[[FuncOp, Sequence[Any], bool], Any]
-"""A function that runs a graph on its arguments, and is told whether any is on a GPU."""
-Listener = Callable[[str], object]
-"""A function that is told the cause of each graph break, before the break is made."""
 
-_RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+class Caller(Protocol):
+    """What runs the parts of a single-use trace, and keeps account of them."""
+
+    def run(self, graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any: ...
+    def run_loop(self, site: Hashable, args: Arguments, is_compiled: bool) -> Any: ...
+    def note_break(self, cause: str) -> None: ...
+    def is_worthwhile(self) -> bool: ...
 
 
 def _call_from_users_line(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls a function as if from the user's line, which warnings and log records then name."""
     if (frame := traced_frame()) is None:
         return function(*args, **kwargs)
-    code = _RELAY.replace(
-        co_filename=frame.f_code.co_filename,
-        co_name=frame.f_code.co_name,
-        co_firstlineno=frame.f_lineno,
-    )
+    origin, offset = instruction_of(frame.f_code, frame.f_lasti)
+    code = relay_code(origin, origin.co_filename, offset)
     return FunctionType(code, frame.f_globals.real)(function, args, kwargs)  # type: ignore[attr-defined]
 
 
@@ -80,13 +81,10 @@ class Breaks:
     Without `has_stores`, the function's own writes never reach the real objects.
     """
 
-    def __init__(
-        self, captures: Captures, run: Runner, has_stores: bool, on_break: Listener
-    ) -> None:
-        self.on_break = on_break
+    def __init__(self, captures: Captures, caller: Caller, has_stores: bool) -> None:
+        self.caller = caller
         self.captures = captures
         self.trace = captures.trace
-        self.run = run
         self.has_stores = has_stores
         self.failure: BaseException | None = None
         """The error that a commit raised.
@@ -123,7 +121,7 @@ class Breaks:
         return self._resumables.setdefault(id(iterator), steps())
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str) -> Any:
-        self.on_break(cause)
+        self.caller.note_break(cause)
         values = (*args, *kwargs.values())
         reals = _drawn_with(function, values) if self._drawn_bytes < MOST_DRAWN_BYTES else None
         if is_committed := reals is None:
@@ -139,8 +137,27 @@ class Breaks:
         self._drawn_bytes += result.nbytes if type(result) is np.ndarray else 0
         return self.captures.tracer_for(result, source_of(result), "a result")
 
+    def call_loop(self, site: Hashable, args: tuple[Any, ...], is_compiled: bool) -> Any:
+        """Returns the outcome of a loop that runs by itself, or None if it does not compile."""
+        reals = tuple(self.commit(args))
+        try:
+            with self.trace.suspended():
+                outcome = self.caller.run_loop(site, reals, is_compiled)
+        finally:
+            self._refresh()
+        return self.captures.tracer_for(outcome, source_of(outcome), "a variable")
+
+    def end_step(self) -> None:
+        """Runs the steps so far, once they are a fair amount, so that their graph is seen again."""
+        if self.trace.op_count >= FEWEST_STEP_OPS:
+            self.commit(())
+            self._refresh()
+
+    def is_worthwhile(self) -> bool:
+        return self.caller.is_worthwhile()
+
     def real_value(self, value: Any) -> Any:
-        self.on_break("Python needs the values of an array")
+        self.caller.note_break("Python needs the values of an array")
         (real,) = self.commit((value,))
         self._refresh()
         return real
@@ -165,7 +182,7 @@ class Breaks:
         if trace.block.first_op or results.outputs or is_changed:
             graph = finished_graph(trace, results.outputs)
             with trace.suspended():
-                outputs = self.run(graph, evaluate([*trace.inputs]), trace.is_on_device)
+                outputs = self.caller.run(graph, evaluate([*trace.inputs]), trace.is_on_device)
             trace.guards.results.fold(outputs)
         *_, reals = evaluate([*results.effects, results.returned])
         trace.restart()
@@ -222,11 +239,10 @@ def run_traced(
     subject: TraceTarget,
     args: Arguments,
     kwargs: Keywords,
-    run: Runner,
+    caller: Caller,
     has_stores: bool = True,
-    on_break: Listener = id,
 ) -> Any:
-    """Calls the function, with its array work in graphs that `run` is given as they are needed.
+    """Calls the function, and gives the caller each graph of its array work when it is needed.
 
     The function cannot be started again, so every size is a number from the start.
     """
@@ -234,7 +250,7 @@ def run_traced(
     with tracing(
         subject, shapes, shares_numbers=True, is_reusable=False, copies_arrays=not has_stores
     ) as captures:
-        captures.trace.breaks = breaks = Breaks(captures, run, has_stores, on_break)
+        captures.trace.breaks = breaks = Breaks(captures, caller, has_stores)
         try:
             returned = call_on_tracers(captures, subject.function, args, kwargs)
         except Exception as error:

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-import itertools
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import FunctionType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from xdsl.dialects.builtin import UnknownLoc
-from xdsl.dialects.func import FuncOp
 
 from fusec._private.numpy import public_class
 from fusec.api import guard_function
 from fusec.api.breaks import run_traced
 from fusec.api.compiled import example_of
 from fusec.api.guard_function import MISS
+from fusec.api.loop_calls import run_loop
+from fusec.api.single_use import Explained, SingleUse
 from fusec.api.variants import GraphCache, GraphCall, Options, Rerun, Variant
 from fusec.collector import paused_collector
 from fusec.dialects.errors import FusecError
 from fusec.explain.report import Report, joined
 from fusec.frontends.numpy.capture.natives import models
+from fusec.frontends.numpy.control.routines import has_long_loops
 from fusec.frontends.numpy.devices import Devices
-from fusec.frontends.numpy.frames import function_location, user_location
-from fusec.frontends.numpy.guards import Guards
+from fusec.frontends.numpy.frames import function_location
+from fusec.frontends.numpy.guards import Guards, call
 from fusec.frontends.numpy.host.lessons import Lessons, Retrace
 from fusec.frontends.numpy.host.running import skipping_prints
 from fusec.frontends.numpy.shapes import Shapes
@@ -39,8 +41,6 @@ from fusec.frontends.numpy.tracer import (
     Keywords,
     Traced,
     TraceTarget,
-    is_worth_tracing,
-    result_bytes,
     trace_call,
 )
 from fusec.fusion.engine.planning import check_target
@@ -59,8 +59,6 @@ SMALLEST_SINGLE_USE = 1 << 22
 
 With fewer it runs unjitted, which is quicker than tracing.
 """
-MOST_EXPLAINED_BREAKS = 1000
-"""The number of graph breaks after which `explain` stops following a call."""
 _UNDECORATED = "._undecorated"
 _DEVICES = Devices(
     is_on_device=is_on_device,
@@ -95,6 +93,7 @@ class JitFunction(Generic[P, R]):
         self._latest: Call = _miss
         self._graph_cache = GraphCache(options)
         self._lessons = Lessons()
+        self._loops: dict[Hashable, _LoopFunction] = {}
         self._unfitted_calls = 0
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -106,14 +105,20 @@ class JitFunction(Generic[P, R]):
                 return result
         except Rerun as rerun:
             expected = [rerun.error]  # Handed over, since an error holds its frames.
-            prints = rerun.prints
+            prints, refutation = rerun.prints, rerun.refutation
             if rerun.refuted is not None:
                 self._variants = [each for each in self._variants if each is not rerun.refuted]
                 self._latest = _miss
+            may_retry = rerun.refuted is not None and refutation is not None and not prints
         else:
             return self._run_fallback(result, args, kwargs)  # type: ignore[arg-type]
+        if may_retry:
+            return self(*args, **kwargs)
         with skipping_prints(prints) if prints else nullcontext():
-            return self._run_unjitted(args, kwargs, expected.pop())
+            result = self._run_unjitted(args, kwargs, expected.pop())
+        if refutation is not None and self._options.is_strict:
+            raise FusecError(f"{refutation[0]}, so the call ran unjitted", refutation[1])
+        return result
 
     def _search(self, args: Arguments, kwargs: Keywords, tried: Call) -> Any:
         """Returns the result, or the fallback that the call has to take. `tried` has missed."""
@@ -133,6 +138,8 @@ class JitFunction(Generic[P, R]):
         variant = (
             Variant(traced, self._options, self._lessons) if isinstance(traced, Traced) else traced
         )
+        if isinstance(variant, Fallback) and variant.is_small:
+            variant.is_small = not has_long_loops(self.traced_function)
         self._add(variant)
         # Only another thread can have made the call's own trace miss.
         if (result := variant.call(args, kwargs)) is MISS:
@@ -176,17 +183,19 @@ class JitFunction(Generic[P, R]):
 
     def _run_traced(self, fallback: Fallback, args: Arguments, kwargs: Keywords) -> R:
         """Makes the call in a single-use trace, and notes if that was not worth its cost."""
-        nbytes: list[int] = []
+        caller = SingleUse(self._graph_cache, self._call_loop)
+        try:
+            return run_traced(self._subject, args, kwargs, caller)  # type: ignore[no-any-return]
+        finally:
+            fallback.is_small = not caller.is_worthwhile()
 
-        def run(graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
-            nbytes.extend(result_bytes(graph.body.block))
-            return self._graph_cache.run(graph, inputs, is_on_device)
+    def _loop_function(self, site: Any) -> _LoopFunction:
+        if site not in self._loops:
+            self._loops[site] = _LoopFunction(self._options, self._subject)
+        return self._loops[site]
 
-        result: R = run_traced(
-            self._subject, args, kwargs, run, on_break=lambda _: nbytes.append(0)
-        )
-        fallback.is_small = not is_worth_tracing(nbytes)
-        return result
+    def _call_loop(self, site: Hashable, args: Arguments) -> Any:
+        return self._loop_function(site)(*args)
 
     def _run_unjitted(self, args: Arguments, kwargs: Keywords, expected: Exception | None) -> R:
         """Runs the unjitted function, which raises with real values, after earlier stores."""
@@ -203,7 +212,13 @@ class JitFunction(Generic[P, R]):
     def _subject(self) -> TraceTarget:
         code = getattr(self.traced_function, "__code__", None)
         location = UnknownLoc() if code is None else function_location(code)
-        return TraceTarget(self.traced_function, location, _DEVICES, self._lessons)
+        return TraceTarget(
+            self.traced_function,
+            location,
+            _DEVICES,
+            self._lessons,
+            getattr(self.traced_function, "__module__", None),
+        )
 
     def _trace(self, args: Arguments, kwargs: Keywords) -> Traced | Fallback:
         longest_static = 1 if len(self._variants) >= MAX_SPECIALISED else None
@@ -214,7 +229,10 @@ class JitFunction(Generic[P, R]):
                 version = lessons.version
                 with paused_collector(), suppress(Retrace):
                     traced = trace_call(
-                        self._subject, args, kwargs, Shapes(longest_static, earlier)
+                        self._subject,
+                        args,
+                        kwargs,
+                        Shapes(longest_static, earlier, lessons.has_negative_sizes),
                     )
                     if lessons.version == version:  # A bare `except` would swallow Retrace.
                         return traced
@@ -226,31 +244,21 @@ class JitFunction(Generic[P, R]):
         traced = self._trace(args, kwargs)
         if isinstance(traced, Traced):
             inputs = guard_function.graph_inputs(traced, args, kwargs)
-            return [GraphCall(traced.graph, inputs, traced.is_on_device)], [
+            return [GraphCall(traced.graph, inputs, traced.is_on_device, traced.remarks)], [
                 *map(str, traced.host_calls)
             ]
         fallbacks = (each for each in self._variants if isinstance(each, Fallback))
         if traced.error and all(each.call(args, kwargs) is MISS for each in fallbacks):
             raise traced.error
-        calls: list[GraphCall] = []
-
-        def run(graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> Any:
-            calls.append(GraphCall(graph.clone(), inputs, is_on_device))
-            return self._graph_cache.run(graph, inputs, is_on_device)
-
-        first = traced.as_error()
-        breaks, count = {first.place: first}, itertools.count()
-
-        def note(cause: str) -> None:
-            error = FusecError(cause, user_location())
-            breaks.setdefault(error.place, error)
-            if next(count) == MOST_EXPLAINED_BREAKS:
-                raise Interruption(cause, None, True)
-
+        caller = Explained(
+            self._graph_cache,
+            lambda site, args: self._loop_function(site).rehearse(args, caller),
+            traced.as_error(),
+        )
         if traced.is_traced and not traced.is_on_device:
             with suppress(Interruption):
-                run_traced(self._subject, args, kwargs, run, has_stores=False, on_break=note)
-        return calls, [*map(str, breaks.values())]
+                run_traced(self._subject, args, kwargs, caller, has_stores=False)
+        return [*caller.calls.values()], [*map(str, caller.breaks.values())]
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """Returns a report of what is fused for arguments like these, and why the rest is not."""
@@ -281,16 +289,16 @@ class JitFunction(Generic[P, R]):
         """Returns a copy of the function that pickle can find, as the decorator took its name."""
         function = self.traced_function
         assert isinstance(function, FunctionType)
-        copy = FunctionType(
+        twin = FunctionType(
             function.__code__,
             function.__globals__,
             None,
             function.__defaults__,
             function.__closure__,
         )
-        copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
-        copy.__qualname__ = function.__qualname__ + _UNDECORATED
-        return vars(self).setdefault("_copy", copy)  # type: ignore[no-any-return]
+        twin.__kwdefaults__, twin.__module__ = function.__kwdefaults__, function.__module__
+        twin.__qualname__ = function.__qualname__ + _UNDECORATED
+        return vars(self).setdefault("_copy", twin)  # type: ignore[no-any-return]
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Pickles as the function would: by name or, with cloudpickle in a script, by value."""
@@ -300,6 +308,37 @@ class JitFunction(Generic[P, R]):
                 return self.__qualname__  # type: ignore[no-any-return]
             function = self._undecorated
         return _unpickled, (function, self._options)
+
+
+class _LoopFunction(JitFunction[..., Any]):
+    """One loop of a function that has a graph break. It gives None if it can reuse no trace."""
+
+    def __init__(self, options: Options, whole: TraceTarget) -> None:
+        super().__init__(run_loop, options)
+        self._target = replace(whole, function=run_loop, lessons=self._lessons)
+
+    @property
+    def _subject(self) -> TraceTarget:
+        return self._target
+
+    def _run_fallback(self, fallback: Fallback, args: Arguments, kwargs: Keywords) -> None:
+        if fallback.error is not None:
+            fallback.error = None
+            self._add(fallback)
+
+    def rehearse(self, args: Arguments, explained: Explained) -> Any:
+        """Adds the loop to a report, and runs it on copies of the arrays and with no stores."""
+        if not isinstance(traced := self._trace(args, {}), Traced):
+            return explained.note_break(traced.cause, traced.place)
+        inputs = guard_function.graph_inputs(traced, args, {})
+        explained.note_graph(traced.graph, inputs, False)
+        explained.breaks.update((each.place, each) for each in traced.host_calls)
+        copies = [call(copy.copy, each) for each in traced.sources]
+        variant = Variant(replace(traced, effects=[], sources=copies), self._options, self._lessons)
+        try:
+            return variant.call(args, {})
+        except Rerun:
+            raise Interruption("the loop fails", None, True) from None
 
 
 @models("__call__", JitFunction)

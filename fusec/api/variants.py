@@ -1,6 +1,7 @@
 """The compiled graphs that a jitted function keeps."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from fusec.explain.analysis import explain
 from fusec.explain.report import Report
 from fusec.frontends.numpy.host.lessons import Lessons
 from fusec.frontends.numpy.host.running import HostError, Run
+from fusec.frontends.numpy.positions import NEGATIVE_SIZE
 from fusec.frontends.numpy.tracer import Traced
 from fusec.programs.cpu_dispatch import CpuDispatcher, native_filter
 from fusec.programs.dispatch import python_filter
@@ -48,6 +50,8 @@ class Rerun(Exception):
 
     prints = 0
     """The number of times that the call has printed already."""
+    refutation: tuple[str, Any] | None = None
+    """The cause and the place of a check that failed, though the plain function may not."""
     refuted: object = None
     """The variant, if the call has shown that it should be traced anew."""
 
@@ -67,13 +71,16 @@ class GraphCall(NamedTuple):
     graph: FuncOp
     inputs: Sequence[Any]
     is_on_device: bool
+    remarks: Sequence[str] = ()
+    """What has become of the loops that the graph does not show."""
 
     def explain(self, options: Options) -> Report:
         target = options.target_for(self.is_on_device)
         refusals = place_for(self.graph, dict(options.placement), target)
         executable = Executable(self.graph, options.policy, uses_hints=True, target=target)
         native = [*map(_native_example, self.inputs)]
-        return explain(*executable.source_for(native), options.policy, refusals, target)
+        report = explain(*executable.source_for(native), options.policy, refusals, target)
+        return replace(report, loops=[*self.remarks, *report.loops])
 
 
 class _Kernels:
@@ -118,12 +125,23 @@ class Variant(_Kernels):
         self.input_bytes = traced.input_bytes
         on_error: Callable[[Exception], object] = id
         if not traced.is_on_device and (traced.may_be_refuted or not traced.is_pure):
-            on_error = partial(_rerun_after, not traced.may_be_refuted)
+            on_error = partial(self._refute, lessons) if traced.may_be_refuted else _rerun_after
         run, run_slowly = self.dispatcher.run, self.run_slowly
         if traced.host_calls:
             undo = partial(self._undo_host_calls, on_error, lessons)
             run, run_slowly = with_objects(run, undo), with_objects(run_slowly, undo)
         self.call = guard_function.for_trace(traced, run, run_slowly, on_error)
+
+    def _refute(self, lessons: Lessons, error: Exception) -> None:
+        """Raises Rerun for a failed check, where only the plain function knows the outcome."""
+        try:
+            _rerun_after(error)
+        except Rerun as rerun:
+            assert isinstance(error, FusecError)
+            rerun.error, rerun.refutation = None, (error.cause, error.place)
+            if error.cause == NEGATIVE_SIZE:
+                lessons.has_negative_sizes, rerun.refuted = True, self
+            raise
 
     def _undo_host_calls(
         self, on_error: Callable[[Exception], object], lessons: Lessons, error: Exception, run: Run
@@ -133,9 +151,10 @@ class Variant(_Kernels):
             on_error(error)
         except Rerun as rerun:
             run.undo_draws()
-            rerun.prints, rerun.refuted = run.prints, self if lessons.learn(error) else None
+            rerun.prints = run.prints
+            rerun.refuted = self if lessons.learn(error) else rerun.refuted
             if isinstance(error, HostError | WrongResult):
-                rerun.error = None
+                rerun.error = rerun.refutation = None
             raise
 
     @cached_property
@@ -158,13 +177,13 @@ class Variant(_Kernels):
         return self.plan_and_run(inputs) if self._passes_size_guards(*inputs) else MISS
 
 
-def _rerun_after(is_expected: bool, error: Exception) -> None:
+def _rerun_after(error: Exception) -> None:
     """Raises Rerun for an error that NumPy has too.
 
     A kernel raises before any write, where the plain function may store first or handle the error.
     """
     if isinstance(error, FusecError) and type(error) is not FusecError:
-        raise Rerun(error if is_expected else None)
+        raise Rerun(error)
 
 
 def _structure(graph: FuncOp) -> Hashable:

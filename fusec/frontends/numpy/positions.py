@@ -26,6 +26,7 @@ from fusec.dialects.index import (
     calls,
     exact_quotient,
     from_terms,
+    is_variable,
     maximum,
     names,
     terms,
@@ -43,6 +44,7 @@ LONGEST_WINDOW = 32
 
 A longer one is specialised to its bounds, since only then are its rows shared among threads.
 """
+NEGATIVE_SIZE = "a bound of a slice or a range is negative"
 _OPERATORS: dict[type, Any] = {Add: operator.add, Sub: operator.sub, Mul: operator.mul}
 _BLANK = np.broadcast_to(np.uint8(0), LONGEST_CHANGING)
 
@@ -95,6 +97,14 @@ def _formula(value: SSAValue, depth: int = 6) -> Hashable:
     )
 
 
+def _bound_size(x: Tensor) -> Index:
+    if current_trace().shapes.is_signed:
+        return flow.step_from(x.cast(I64))
+    if is_variable(size := flow.size_from(x)):
+        flow.require(x.builder, size, NEGATIVE_SIZE)
+    return size
+
+
 def size_of_data(x: Tensor) -> Index:
     """Binds an integer as a size. Sums are taken apart, so that `x[i : i + 4]` keeps its length."""
     trace, op = current_trace(), x.value.owner
@@ -109,7 +119,7 @@ def size_of_data(x: Tensor) -> Index:
     if x.dtype is I64 and type(op) in _OPERATORS and has_known:
         return _OPERATORS[type(op)](*map(size_of_data, parts))  # type: ignore[no-any-return]
     if (key := _formula(x.value)) not in trace.scope.bound:
-        trace.scope.bound[key] = flow.size_from(x)
+        trace.scope.bound[key] = _bound_size(x)
     return trace.scope.bound[key]
 
 

@@ -11,8 +11,6 @@ from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Protocol
 
-from xdsl.dialects.builtin import LocationAttr
-
 from fusec.dialects.index import Expr, Index, Indices, evaluate, names, substitute
 from fusec.dialects.premises import Premises
 from fusec.dialects.solver import Solved, Solver, solutions
@@ -66,10 +64,15 @@ class Shapes(Solver):
     place: Place
 
     def __init__(
-        self, longest_static: int | None = None, earlier: Iterable[Iterable[int]] = ()
+        self,
+        longest_static: int | None = None,
+        earlier: Iterable[Iterable[int]] = (),
+        is_signed: bool = False,
     ) -> None:
         super().__init__()
         self.longest_static = longest_static
+        self.is_signed = is_signed
+        """True if an integer from data may be negative. Proofs are far weaker then."""
         distinct = set(map(frozenset, earlier))
         self.earlier = frozenset[int]().union(*distinct)
         self._keeps_short = len(distinct) < MOST_SHORT_LENGTHS
@@ -86,8 +89,8 @@ class Shapes(Solver):
         """What each bound size has to equal, which the program checks as it binds it."""
         self.strategies: dict[Hashable, Hashable] = {}
         """How earlier attempts found that each function, loop or branch has to be traced."""
-        self.causes: dict[Hashable, tuple[str, LocationAttr | None]] = {}
-        """Why each loop or branch that is left to Python is, and the line that showed it."""
+        self.causes: dict[Hashable, tuple[str, bool]] = {}
+        """Why each loop or branch that is left to Python is, and whether that is its counter."""
 
     def _longest_static(self, axis: int, rank: int) -> int:
         usual = 1 if axis == 0 else LONGEST_STATIC_ROW if axis == rank - 1 else LONGEST_STATIC_AXIS

@@ -94,6 +94,8 @@ class Storage:
         """The numbers of some storages, one of which is this one."""
         self.site: Hashable = None
         """The loop or branch at which several arrays became this one, if they did."""
+        self.has_known_layout = True
+        """False if the strides of its arrays depend on the path that a run takes."""
         self.is_immutable = False
         self.home = self.scope = trace.scope
         """The scope that the storage was made in, and the one that its value is for."""

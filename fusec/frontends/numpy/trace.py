@@ -87,6 +87,9 @@ class Breaks(Protocol):
     ) -> Any: ...
     def real_value(self, value: Any) -> Any: ...
     def resumable(self, iterator: Iterator[Any]) -> Iterator[Any]: ...
+    def call_loop(self, site: Hashable, args: tuple[Any, ...], is_compiled: bool) -> Any: ...
+    def end_step(self) -> None: ...
+    def is_worthwhile(self) -> bool: ...
     def note_input(self, storage: Any) -> None: ...
     def write_back(self, storage: Any) -> None: ...
 
@@ -162,7 +165,9 @@ class Trace:
         self.relies_on_layout = False
         """True if a reshape was a view, or was not, because of how the inputs lie in memory."""
         self.mutates = False
-        self.partial_writes = 0
+        self.partial_writes = self.forced_steps = 0
+        self.remarks: dict[str, None] = {}
+        """What has become of each loop that the graph does not show."""
         self.has_choices = False
         """True if some value's type depends on the path that a run takes."""
         self.lists: dict[Hashable, Any] = {}
@@ -219,10 +224,6 @@ class Trace:
         """Returns whether what cannot be traced may simply be done in NumPy."""
         return self.breaks is not None and not self.depth
 
-    @property
-    def _can_give_up(self) -> bool:
-        return self.breaks is None and not self.is_on_device
-
     def _interrupt(self, cause: str, is_break: bool) -> Interruption:
         place = user_location()
         self.interruption = self.interruption or Interruption(cause, place, is_break)
@@ -234,6 +235,10 @@ class Trace:
         After a graph break the call cannot start again, so that is an error.
         """
         return self._interrupt(cause, False) if self.breaks is None else FusecError(cause)
+
+    def break_off(self, cause: str) -> BaseException:
+        """Returns the exception that ends a reusable trace, in favour of a single-use one."""
+        return self._interrupt(cause, True)
 
     def graph_break(self, action: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a real function on the real values, and returns a tracer for its result."""
@@ -272,10 +277,15 @@ class Trace:
         self._scalar_count += isinstance(op, GraphOp) and all(
             spec_of(x).size == 1 for x in op.results
         )
-        if self._scalar_count > max(MOST_SCALAR_OPS, self.op_count * 3 // 4) and self._can_give_up:
-            raise self.give_up(
-                "Python has repeated operations on single elements thousands of times"
-            )
+        if (
+            self._scalar_count > max(MOST_SCALAR_OPS, self.op_count * 3 // 4)
+            and not self.is_on_device
+        ):
+            if self.breaks is None:
+                raise self.give_up(
+                    "Python repeats operations on single elements thousands of times"
+                )
+            self.is_in_numpy = True
         require_within(self.op_count, MAX_OPS, "the number of ops, with loops unrolled,")
         self.scope.block.add_op(op)
 
@@ -300,19 +310,19 @@ class Trace:
         flow.require_equal(self.builder, size, known, "the shapes of two arrays do not match")
         return known
 
-    def unstage(self, cause: str, site: Hashable = None) -> BaseException:
+    def unstage(self, cause: str, site: Hashable = None, is_counter: bool = False) -> BaseException:
         """Returns the exception that has Python run a loop or a branch: by default, this one."""
         site = site or self.scope.site
         if site is None or self.shapes.strategies.get(site) is Strategy.UNROLLED:
             return FusecError(cause)
-        self.shapes.causes[site] = cause, user_location()
+        self.shapes.causes[site] = cause, is_counter
         return self.shapes.revise(site, Strategy.UNROLLED)
 
     def needs_number(self, size: Index) -> BaseException:
         """Returns the exception for a use of a bound size where only a number will do."""
         if all(is_counter(name) for name in names(size) if name[0] == "_"):
             site = self.sites.get(self.premises.newest(size) or "")
-            return self.unstage("its counter is needed as a number", site)
+            return self.unstage("its counter is needed as a number", site, True)
         return FusecError("a size that comes from data is needed as a number")
 
     @contextmanager

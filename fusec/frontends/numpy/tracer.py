@@ -49,6 +49,8 @@ class TraceTarget:
     location: LocationAttr
     devices: Devices
     lessons: Lessons
+    module: str | None
+    """The module of the user's function, which `function` is or runs a loop of."""
 
 
 @dataclass
@@ -67,6 +69,7 @@ class Traced:
     """True if an error would end the plain function with nothing done."""
     may_be_refuted: bool
     """True if a check that fails does not show which error the plain function raises, if any."""
+    remarks: list[str]
     input_bytes: int
     host_calls: list[FusecError]
     """An account of each call that the graph makes to the host, with its line."""
@@ -162,7 +165,7 @@ def tracing(
     copies_arrays: bool = False,
 ) -> Iterator[Captures]:
     trace = Trace(shapes, Dispatch(subject.lessons), subject.devices, subject.location, is_reusable)
-    home = (getattr(subject.function, "__module__", None) or "__main__").partition(".")[0]
+    home = (subject.module or "__main__").partition(".")[0]
     home = "__main__" if home in ("numpy", "fusec") else home
     trace.captures = captures = Captures(trace, home, shares_numbers, copies_arrays)
     try:
@@ -203,6 +206,7 @@ def _finish(captures: Captures, returned: Any) -> Traced:
         trace.is_on_device,
         not (host.made or captures.has_handlers or captures.printed or captures.has_written()),
         trace.may_be_refuted,
+        [*trace.remarks],
         sum(storage.example.nbytes for storage in trace.input_storages),
         list(host.made.values()),
         tuple_of(host.objects),

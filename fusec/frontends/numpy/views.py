@@ -63,10 +63,21 @@ def _guard_contiguity(x: TracedArray) -> None:
                 trace.guards.require(expression("{} == {}", actual, nesting(example)))
 
 
+def _view_or_copy(x: TracedArray, value: Tensor) -> TracedArray:
+    """Returns what only a run could tell to be a view of x or a copy. Neither may be written to."""
+    made = TracedArray.new(value, scalar=False)
+    for storage in x.storage, *x.storage.live_aliases():
+        made.storage.relate(storage, None)
+    made.storage.site = x.storage.site
+    return made
+
+
 def reshaped(x: TracedArray, shape: Sequence[Index]) -> TracedArray:
     trace, value = current_trace(), x.tensor.reshape(shape)
     if regroups(x.tensor.shape, shape):
         trace.relies_on_layout = True
+        if not x.storage.has_known_layout:
+            return _view_or_copy(x, value)
     # Two reshapes are replayed as one, which would hide that the first has to copy.
     if x.storage.source is not None and isinstance(x.node.step, Reshaped):
         _guard_contiguity(x)
@@ -106,6 +117,8 @@ def is_row_major(x: TracedArray) -> bool:
 
 
 def contiguous(x: TracedArray) -> TracedArray:
+    if not x.storage.has_known_layout:
+        return _view_or_copy(x, x.tensor)
     return x if is_row_major(x) else TracedArray.new(x.tensor, scalar=False)
 
 

@@ -29,6 +29,7 @@ from fusec.frontends.numpy.capture.trust import (
     is_value,
 )
 from fusec.frontends.numpy.control.interpreter import invoke
+from fusec.frontends.numpy.control.routines import needs_python
 from fusec.frontends.numpy.guards import Source, expression, source_of, tuple_of
 from fusec.frontends.numpy.host.calls import host_calls
 from fusec.frontends.numpy.host.libraries import is_drawing, is_scipys
@@ -76,6 +77,15 @@ def _call_function(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
         captures.trace.guards.require_same(watcher.source, watcher.real)
         return call_numpy(watcher.real, model, *args, **kwargs)
     is_users = captures.is_users(watcher.real)
+    if (
+        is_users
+        and (breaks := captures.trace.breaks)
+        and needs_python(watcher.real.__code__)
+        and not captures.trace.is_on_device
+    ):
+        return breaks.call(
+            operator.call, (proxy, *args), kwargs, f"{watcher.name} has a loop and a handler"
+        )
     is_opaque = is_drawing(watcher.real) or host_calls().is_opaque(watcher.real)
     if facts.obstacle or is_opaque or not (is_users or captures.trace.is_reusable):
         cause = f"{watcher.name} {facts.obstacle or 'is not traced'}, so calling it"

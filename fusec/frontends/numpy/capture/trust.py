@@ -27,7 +27,7 @@ from fusec._private.numpy import NO_VALUE
 _PURE_PACKAGES = (
     *("abc", "bisect", "cmath", "contextlib", "copy", "copyreg", "dataclasses", "functools"),
     *("heapq", "itertools", "math", "operator", "re", "typing", "numpy", "ml_dtypes"),
-    *("fusec.dialects", "fusec.extend", "fusec.api.jit", "fusec.nn"),
+    *("fusec.dialects", "fusec.extend", "fusec.api.jit", "fusec.api.loop_calls", "fusec.nn"),
 )
 """The packages whose code reads nothing but its arguments, and changes nothing else."""
 _IMPURE_PACKAGES = (

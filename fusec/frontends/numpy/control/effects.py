@@ -124,6 +124,11 @@ class Snapshot:
                 seen[id(value)] = value
                 pending += self._note(value)
 
+    @property
+    def has_opaque(self) -> bool:
+        """True if the roots lead to an object whose state is its own, such as an iterator."""
+        return bool(self._others)
+
     def _note(self, value: Any) -> Iterable[Any]:
         """Records one object, and returns those that it holds."""
         kind = type(value)

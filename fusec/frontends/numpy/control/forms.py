@@ -15,6 +15,7 @@ import numpy as np
 from fusec.dialects.dtypes import F64, I64, DType
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.flow import Joined
+from fusec.dialects.tensors import dense_strides
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.trust import is_value
 from fusec.frontends.numpy.control.choices import Choice
@@ -54,6 +55,8 @@ class Option:
     bounds: Bounds = UNBOUNDED
     order: tuple[int, ...] = ()
     """An array's axes, the slowest first."""
+    is_dense: bool = True
+    """True if an array has that order, and no gaps, on every path."""
     items: tuple[Form, ...] = ()
 
     @property
@@ -70,12 +73,13 @@ class Option:
             joined = Joined(tuple(a if a == b else None for a, b in sizes), self.type.dtype)
         bounds = min(self.bounds[0], other.bounds[0]), max(self.bounds[1], other.bounds[1])
         bounds = UNBOUNDED if widens and fixed is _VARIES else bounds
-        return Option(self.key, fixed, joined, bounds, self.order, items)
+        is_dense = self.is_dense and other.is_dense and self.order == other.order
+        return Option(self.key, fixed, joined, bounds, self.order, is_dense, items)
 
     @property
     def signature(self) -> Hashable:
         items = tuple(form.signature for form in self.items)
-        return self.key, self.fixed is _VARIES, self.type, self.bounds, items
+        return self.key, self.fixed is _VARIES, self.type, self.bounds, self.is_dense, items
 
     @property
     def types(self) -> list[Joined]:
@@ -120,7 +124,7 @@ class Option:
         if self.family == "python":
             return Converted(next(tensors), self.key[1], self.bounds)  # type: ignore[index]
         array = TracedArray.ordered(next(tensors), self.order, self.family == "numpy")
-        array.storage.site = site
+        array.storage.site, array.storage.has_known_layout = site, self.is_dense
         return array
 
 
@@ -153,7 +157,10 @@ def _option_of(value: Any, outer: Scope) -> Option:
         joined = Joined(value.tensor.shape, value.tensor.dtype).join(value.tensor.spec, inner)
         strides = value.element_strides
         order = tuple(sorted(range(value.ndim), key=lambda axis: -abs(strides[axis])))
-        return Option(key, fixed, joined, order=order)
+        is_dense = value.storage.has_known_layout and (
+            value.ndim < 2 or value.symbolic_strides == dense_strides(value.tensor.shape, order)
+        )
+        return Option(key, fixed, joined, order=order, is_dense=is_dense)
     return Option(key, value)
 
 
@@ -208,7 +215,9 @@ class Form:
                 return None
             blank = x.type and Joined((None,) * len(x.type.shape), x.type.dtype)
             fixed = x.fixed if x.family == "object" else _VARIES
-            options[key] = replace(x, fixed=fixed, type=blank, items=tuple(filter(None, items)))
+            options[key] = replace(
+                x, fixed=fixed, type=blank, is_dense=False, items=tuple(filter(None, items))
+            )
         return Form(options)
 
     @property

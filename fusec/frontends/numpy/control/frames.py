@@ -101,6 +101,7 @@ class Frame:
     def __init__(self, function: FunctionType, invoke: Callable[..., Any]) -> None:
         self.function, self.invoke = function, invoke
         self.offset = 0
+        self._relays: dict[int, FunctionType] = {}
         self.stack: list[Any] = []
         self.variables: dict[str, Any] = {}
         self.managers: list[Any] = []
@@ -108,9 +109,11 @@ class Frame:
 
     def relay(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls from a real frame that stands for this step, which tracers and errors look at."""
-        code = self.function.__code__
-        caller = relay_code(code, code.co_filename, self.offset)
-        return FunctionType(caller, self.function.__globals__)(function, args, kwargs)
+        if (caller := self._relays.get(self.offset)) is None:
+            code = self.function.__code__
+            relay = relay_code(code, code.co_filename, self.offset)
+            caller = self._relays[self.offset] = FunctionType(relay, self.function.__globals__)
+        return caller(function, args, kwargs)
 
     def compute(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a function with no effects on Python's objects, for each option of any choice."""

@@ -12,7 +12,7 @@ import itertools
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from fusec._private.bytecode import has_handlers
@@ -23,12 +23,14 @@ from fusec.frontends.numpy.control.choices import UNBOUND
 from fusec.frontends.numpy.control.effects import Slot, Snapshot, assign_slots
 from fusec.frontends.numpy.control.forms import DEAD
 from fusec.frontends.numpy.control.frames import Frame, State, Way, is_comprehension
+from fusec.frontends.numpy.control.handover import Handover
 from fusec.frontends.numpy.control.iterables import Iterable, iterable_of
 from fusec.frontends.numpy.control.loops import GOES_ON, Body, LoopBuilder, Values
 from fusec.frontends.numpy.control.routines import Fold, Loop, Routine, routine_of
-from fusec.frontends.numpy.control.unrolling import Unrolling
+from fusec.frontends.numpy.control.unrolling import MOST_STEPS, Unrolling
 from fusec.frontends.numpy.conversions import Converted
-from fusec.frontends.numpy.frames import Globals, is_from_real_code
+from fusec.frontends.numpy.frames import Globals, caller_location, is_from_real_code
+from fusec.frontends.numpy.guards import source_of
 from fusec.frontends.numpy.python_arithmetic import negation
 from fusec.frontends.numpy.trace import Strategy, current_trace
 
@@ -40,8 +42,12 @@ _COMPENSATES = sys.version_info >= (3, 12)
 def _routine_for(function: FunctionType, fold: Fold | None) -> Routine | None:
     """Returns the function's routine, if it might branch or loop, and can be interpreted."""
     trace, code = current_trace(), function.__code__
-    if not trace.is_reusable or type(function.__globals__) is not Globals:
+    if type(function.__globals__) is not Globals:
         return None
+    if not trace.is_reusable:
+        is_apart = has_handlers(code) or is_comprehension(function) or trace.is_on_device
+        routine = None if is_apart else routine_of(code, code.co_filename)
+        return routine if routine and routine.loops else None
     routine = None if code in trace.shapes.strategies else routine_of(code, code.co_filename, fold)
     return None if routine and routine.is_straight and not trace.has_choices else routine
 
@@ -69,22 +75,25 @@ def invoke(
         made = function(*args, **kwargs)
         return made if fold is None else fold(made)
     variables |= zip(code.co_freevars, function.__closure__ or (), strict=True)
-    interpreter = _Interpreter(function, routine)
+    interpreter, sites = Interpreter(function, routine), len(trace.sites)
     try:
         result = interpreter.call(variables)
         if fold is sum and _COMPENSATES and result.__class__ is float:
             raise trace.shapes.revise(code, Strategy.UNROLLED)
         return result
-    except Exception:
-        if fold is None and has_handlers(code):  # Only Python can run those.
-            raise trace.shapes.revise(code, Strategy.UNROLLED) from None
-        raise
+    except Exception as error:
+        is_refusal = type(error) is FusecError or is_from_real_code(error.__traceback__)
+        if fold is not None or is_refusal or not has_handlers(code):
+            raise
+        if len(trace.sites) > sites:
+            raise trace.give_up("an exception may be handled around a loop or a branch") from None
+        raise trace.shapes.revise(code, Strategy.UNROLLED) from None  # Only Python runs handlers.
     finally:
         for leave in reversed(interpreter.frame.managers):
             leave(None, None, None)
 
 
-class _Interpreter:
+class Interpreter:
     def __init__(self, function: FunctionType, routine: Routine) -> None:
         self.trace = current_trace()
         self.routine = routine
@@ -95,15 +104,15 @@ class _Interpreter:
     def call(self, variables: dict[str, Any]) -> Any:
         state = State(variables, {0: Way(True, [])})
         try:
-            self._run(state, self.routine.exit)
+            self.run(state, self.routine.exit)
         finally:
             self.frame.stack, self.frame.variables = [], {}
         return state.ways[self.routine.exit].stack[0]
 
-    def _site(self, position: int) -> Hashable:
+    def _site(self, position: int) -> tuple[CodeType, int]:
         return self.routine.code, self.routine.steps[position].offset
 
-    def _run(self, state: State, limit: float) -> None:
+    def run(self, state: State, limit: float) -> None:
         """Advances until no position lies before the limit."""
         while state.first < limit:
             if len(state.ways) > 1:
@@ -205,7 +214,7 @@ class _Interpreter:
                     break
                 with trace.inside(branch.scopes[behind]):
                     assign_slots(slots, assigned[behind])
-                    self._run(arms[behind], target)
+                    self.run(arms[behind], target)
                     assigned[behind] = snapshot.changes(slots)
                     assign_slots(slots, {})
             positions = sorted({*arms[0].ways, *arms[1].ways})
@@ -225,9 +234,13 @@ class _Interpreter:
         iterable: Iterable | None = None
         if loop.end is not None:
             stack[-1] = iterable = self.frame.relay(iterable_of, stack[-1])
+        if not self.trace.is_reusable:
+            return self._hand_over(state, loop, stack, iterable)
         unrolling = Unrolling(site, iterable)
         if unrolling.is_wanted and not is_peeled:
-            return self._unroll(state, loop, stack, unrolling)
+            location = self.frame.relay(caller_location)
+            self._unroll(state, loop, stack, unrolling)
+            return unrolling.remark(location)
         self.frame.relay(unrolling.note_staged)
         with self._staging(site):
             items = iterable and iterable.items and self.frame.relay(iterable.items)
@@ -241,8 +254,7 @@ class _Interpreter:
 
     def _stage(self, state: State, loop: Loop, stack: list[Any], items: Any) -> None:
         routine, frame, offset = self.routine, self.frame, self.frame.offset
-        steps = routine.body(loop)
-        assigned = {x.argument for x in steps if x.kind in ("store", "delete", "take")}
+        assigned = routine.assigned_in(loop)
         before = {name: state.variables.get(name, UNBOUND) for name in sorted(assigned)}
         read = routine.live[loop.head + 1]
         exits: set[int] = set()
@@ -251,7 +263,7 @@ class _Interpreter:
             item = [] if counter is None else [frame.relay(items[1], counter)]
             variables = state.variables | self._variables(values)
             inner = State(variables, {loop.head + 1: Way(True, [*stack, *item])})
-            self._run(inner, loop.latch)
+            self.run(inner, loop.latch)
             exits.clear()
             exits.update(inner.ways.keys() - {loop.latch})
             given = self._values(inner, sorted(exits))
@@ -260,7 +272,7 @@ class _Interpreter:
             frame.offset = offset
             return {key: x for key, x in given.items() if type(key) is not str or key in assigned}
 
-        mentioned = {x.argument for x in steps if x.kind in ("load", "load_cell", "store_cell")}
+        mentioned = routine.names_in(loop, "load", "load_cell", "store_cell")
         roots = [x for name, x in state.variables.items() if name in mentioned]
         flags = {("flag", at): False for at in range(loop.latch, routine.exit + 1)}
         carried: Values = {name: x for name, x in before.items() if name in read}
@@ -278,6 +290,51 @@ class _Interpreter:
             raise self.trace.unstage("it never ends", site)
         self.site = site
 
+    def _hand_over(
+        self, state: State, loop: Loop, stack: list[Any], items: Iterable | None
+    ) -> None:
+        """Runs a loop of a single-use trace: compiled by itself, or else a step at a time."""
+        frame, offset, breaks = self.frame, self.frame.offset, self.trace.breaks
+        assert breaks is not None
+        handover = Handover(self.routine, loop)
+
+        def run_apart(recipe: Any, is_compiled: bool) -> bool:
+            if (arguments := handover.arguments(state, stack)) is None:
+                return False
+            given = frame.function, loop.head, recipe, *arguments
+            outcome = frame.relay(breaks.call_loop, self._site(loop.head), given, is_compiled)
+            if outcome is not None:
+                handover.go_on(state, stack, outcome)
+            return outcome is not None
+
+        is_long = not items or bool(
+            items.recipe and items.items and (items.length or 0) > MOST_STEPS
+        )
+        if is_long and run_apart(items and items.recipe, True):
+            return None
+        iterator = items and frame.relay(iter, frame.relay(items.real))
+        for count in itertools.count():
+            frame.offset = offset
+            is_dear = is_long and count == MOST_STEPS and not breaks.is_worthwhile()
+            if is_dear and run_apart(iterator and (iterator,), False):
+                break
+            if is_long and count:
+                frame.relay(breaks.end_step)
+            if iterator is not None:
+                if (item := frame.relay(next, iterator, _DONE)) is _DONE:
+                    return state.arrive(loop.end or 0, Way(True, stack[:-1]))
+                is_counter = is_long and type(item) is int  # As an input, it compiles nothing.
+                item = (
+                    self.trace.captures.tracer_for(item, source_of(item), "")
+                    if is_counter
+                    else item
+                )
+            state.arrive(loop.head + 1, Way(True, [*stack, *([item] if iterator else [])]))
+            self.run(state, loop.latch)
+            if state.ways.pop(loop.latch, None) is None:
+                break
+        return None
+
     def _unroll(self, state: State, loop: Loop, stack: list[Any], unrolling: Unrolling) -> None:
         frame, offset = self.frame, self.frame.offset
         if loop.end is not None:
@@ -294,6 +351,6 @@ class _Interpreter:
                     way.stack.append(item)
                 frame.relay(unrolling.note_step)
                 state.arrive(loop.head + 1, way)
-                self._run(state, loop.latch)
+                self.run(state, loop.latch)
                 way = state.ways.pop(loop.latch, None)
         return None

@@ -22,10 +22,12 @@ from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.numbers import Number, from_size
 from fusec.frontends.numpy.positions import as_count, size_of_data
 from fusec.frontends.numpy.shapes import is_bound
-from fusec.frontends.numpy.trace import current_trace
+from fusec.frontends.numpy.trace import active_trace, current_trace
 
 Items = tuple[Index, Callable[[Index], Any]]
 """A count, which may be negative for none, and the function that gives an item by its number."""
+Recipe = tuple[Any, ...]
+"""How an iterable is made, in plain values: a value alone, or a callee, recipes and keywords."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Iterable:
     is_range: bool = False
     is_constant: bool = False
     """True for a range whose bounds are plain numbers."""
+    recipe: Recipe | None = None
     folded: Callable[[Any], Any] | None = None
     """For a generator expression, the function that gives its `sum`, `min` or `max`."""
 
@@ -102,7 +105,7 @@ def iterable_of(value: Any) -> Iterable:
     if type(value) is Iterable:
         return value
     if type(value) is range and (counted := _range(value.start, value.stop, value.step)):
-        return counted
+        return replace(counted, recipe=(range, ((value.start,), (value.stop,), (value.step,)), ()))
     if type(value) is GrowingList:
         return Iterable(lambda: value, lambda: (_size(value.count), lambda n: value[from_size(n)]))
     if type(array := plain(value)) is not TracedArray or not array.ndim:
@@ -111,7 +114,9 @@ def iterable_of(value: Any) -> Iterable:
     rows = TracedArray(array.storage, array.node, array.symbolic_strides)
     count = rows.tensor.shape[0]
     length = None if is_bound(count) else current_trace().shapes.example(count)
-    return Iterable(lambda: rows, lambda: (count, lambda n: rows[from_size(n)]), length)
+    return Iterable(
+        lambda: rows, lambda: (count, lambda n: rows[from_size(n)]), length, recipe=(rows,)
+    )
 
 
 def _combined(
@@ -197,4 +202,15 @@ def put_off(callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterabl
     if id(real) not in _PUT_OFF or not kwargs.keys() <= {_KEYWORDS.get(id(real))}:
         return None
     most = {id(enumerate): 2 - len(kwargs), id(reversed): 1}.get(id(real), len(args))
-    return _PUT_OFF[id(real)](*args, **kwargs) if 1 <= len(args) <= most else None
+    made = _PUT_OFF[id(real)](*args, **kwargs) if 1 <= len(args) <= most else None
+    recipes = tuple(x.recipe if type(x) is Iterable else (x,) for x in args)
+    recipe = (real, recipes, tuple(kwargs.items())) if all(recipes) else None
+    return made and replace(made, recipe=recipe)
+
+
+def made_from(recipe: Recipe) -> Any:
+    """Returns the iterable, which in a trace is put off again."""
+    if len(recipe) == 1:
+        return recipe[0]
+    callee, args, kwargs = recipe[0], [*map(made_from, recipe[1])], dict(recipe[2])
+    return (active_trace() and put_off(callee, args, kwargs)) or callee(*args, **kwargs)

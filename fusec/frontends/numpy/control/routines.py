@@ -10,10 +10,10 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from fusec._private.bytecode import Step, Unknown, decode
+from fusec._private.bytecode import Step, Unknown, decode, has_handlers
 from fusec.dialects.lazy import cached_property
 from fusec.frontends.numpy.control.choices import NOTHING
 
@@ -115,8 +115,18 @@ class Routine:
             at = following[0] if following[0] > at else self.exit
         return at < self.exit and self.steps[at].kind == "raise"
 
-    def body(self, loop: Loop) -> list[Step]:
-        return self.steps[loop.head + 1 : loop.latch]
+    def names_in(self, loop: Loop, *kinds: str) -> set[str]:
+        """Returns the variables that the loop's steps of these kinds name."""
+        return {step.argument for step in self.steps[loop.head : loop.latch] if step.kind in kinds}
+
+    def assigned_in(self, loop: Loop) -> set[str]:
+        return self.names_in(loop, "store", "delete", "take")
+
+    @property
+    def may_be_long(self) -> bool:
+        """True if it has a `while`, or a `for` and a use of `range`."""
+        has_range = not {"range", "prange"}.isdisjoint(self.code.co_names)
+        return any(loop.end is None or has_range for loop in self.loops.values())
 
     def can_leave(self, loop: Loop) -> bool:
         """Returns whether the loop has a `break` or a `return`."""
@@ -147,6 +157,25 @@ def _folding(fold: Fold) -> dict[str, list[tuple[str, Any]]]:
         ],
         "return": [("pop", None), ("load", _TOTAL), ("return", None)],
     }
+
+
+def has_long_loops(function: Any, depth: int = 3) -> bool:
+    """Returns whether a function, or one of its globals that it names, may have a long loop."""
+    function = function.__func__ if type(function) is MethodType else function
+    if type(function) is not FunctionType or not depth:
+        return False
+    code, scope = function.__code__, function.__globals__
+    if (routine := routine_of(code, code.co_filename)) is not None and routine.may_be_long:
+        return True
+    named = (scope.get(name) for name in code.co_names)
+    own = (x for x in named if type(x) is FunctionType and x.__globals__ is scope)
+    return any(has_long_loops(each, depth - 1) for each in own)
+
+
+def needs_python(code: CodeType) -> bool:
+    """Returns whether a single-use trace could only unroll the code's loops, however long."""
+    routine = routine_of(code, code.co_filename)
+    return routine is not None and routine.may_be_long and has_handlers(code)
 
 
 @lru_cache(maxsize=1024)

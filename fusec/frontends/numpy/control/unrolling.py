@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from types import CodeType
 from typing import Any
 
+from xdsl.dialects.builtin import LocationAttr
+
+from fusec.dialects.errors import places
 from fusec.frontends.numpy.control.iterables import Iterable
 from fusec.frontends.numpy.trace import Strategy, current_trace
 
@@ -17,18 +20,23 @@ MOST_CONSTANT_STEPS = 1024
 """The same limit, for a loop that computes nothing but constants."""
 MOST_OPS = 192
 """The most ops in the steps of a loop that need not be unrolled, bar the last."""
-MOST_FORCED_STEPS, MOST_FORCED_OPS = 64, 2048
-"""A loop that cannot be the IR's is given up once it is past both of these."""
+MOST_FORCED_STEPS, MOST_FORCED_OPS = 32, 2048
+"""A loop that cannot be the IR's is given up once it is past both of these.
+
+One whose counter picks objects, such as the layers in a list, may have eight times the ops.
+"""
+OPS_OF_A_BLOCK = 16
+"""The ops that take as long to compile as the kernel which a loop or a branch adds."""
 
 
 class Unrolling:
     """Watches one loop as it is unrolled, and starts the trace again if that proves a mistake."""
 
-    def __init__(self, site: Hashable, iterable: Iterable | None) -> None:
+    def __init__(self, site: tuple[CodeType, int], iterable: Iterable | None) -> None:
         self.trace = trace = current_trace()
         self.site, self.iterable = site, iterable
         self.steps, self.first_op, self.first_guard = 0, trace.op_count, len(trace.guards.needed)
-        self.partial_writes = trace.partial_writes
+        self.partial_writes, self.first_block = trace.partial_writes, len(trace.sites)
         strategy = trace.shapes.strategies.get(site)
         self.is_forced = strategy is Strategy.UNROLLED
         is_countable = iterable is None or iterable.items is not None
@@ -82,7 +90,31 @@ class Unrolling:
         is_long = length > (most if has_work else MOST_CONSTANT_STEPS)
         if self.is_optional and (ops > MOST_OPS or is_long):
             raise self._stage()
-        if self.is_forced and self.steps > MOST_FORCED_STEPS and ops > MOST_FORCED_OPS:
-            cause, _ = trace.shapes.causes[self.site]
-            if not trace.is_on_device and "counter" not in cause:
-                raise trace.give_up(f"a long loop cannot be compiled, as {cause}")
+        if self.steps > MOST_CONSTANT_STEPS and not has_work:  # Python is far quicker at those.
+            raise trace.shapes.revise(self.site[0], Strategy.UNROLLED)
+        if self.is_forced and not trace.is_on_device:
+            self._check_budget()
+
+    def _check_budget(self) -> None:
+        trace = self.trace
+        trace.forced_steps += 1
+        outermost = next(each for each in trace.unrollings if each.is_forced)
+        blocks, guards = len(trace.sites), len(trace.guards.needed)
+        ops = (
+            trace.op_count - outermost.first_op + OPS_OF_A_BLOCK * (blocks - outermost.first_block)
+        )
+        cause, is_over_objects = trace.shapes.causes[self.site]
+        most = MOST_FORCED_OPS * (8 if is_over_objects else 1)
+        if (
+            trace.forced_steps > MOST_FORCED_STEPS
+            and max(ops, (guards - self.first_guard) // 8) > most
+        ):
+            raise trace.break_off(f"a long loop cannot be compiled, as {cause}")
+
+    def remark(self, location: LocationAttr) -> None:
+        """Notes for the report why the loop is unrolled."""
+        if self.trace.op_count > self.first_op:
+            why = "it is short" if self.is_optional else "it goes over Python's objects"
+            why = self.trace.shapes.causes[self.site][0] if self.is_forced else why
+            place = "".join(places(location)[:1])
+            self.trace.remarks[f"the loop at {place} is unrolled, as {why}"] = None

@@ -1,4 +1,4 @@
-"""What a function's earlier traces and runs have shown about its host calls."""
+"""What a function's earlier traces and runs have shown about its host calls and sizes."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -23,6 +23,8 @@ class Lessons:
         """The sizes that were guessed wrong, each as a template's key, a result and an axis."""
         self.refused: set[Hashable] = set()
         """The keys of the templates that have to be graph breaks."""
+        self.has_negative_sizes = False
+        """True if a bound of a slice or a range that comes from data has been negative."""
         self.outcomes: dict[Hashable, Any] = {}
         """What the probes of the present trace have found, for its later attempts."""
 
