@@ -42,6 +42,10 @@ def _assign_cell(cell: CellType, value: Any) -> None:
         del cell.cell_contents
 
 
+def _assign_items(holder: Items, values: tuple[Any, ...]) -> None:
+    holder.now = holder.base(values)
+
+
 def _entries(holder: Any) -> dict[Any, Any]:
     """Returns what is in a dict, a list or a cell, or what has been written to a state."""
     if type(holder) is CellType:
@@ -147,6 +151,22 @@ class Snapshot:
             return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
         self._others.append((value, _fingerprint(value)))
         return [x for x in gc.get_referents(value) if type(x) is not Globals]
+
+    def made_since(self, values: Iterable[Any]) -> dict[Hashable, Slot]:
+        """Returns the slots of the newer objects that these values lead to, such as a result.
+
+        Such an object can leave a branch or a loop as it is, once what it holds has crossed.
+        """
+        found: dict[Hashable, Slot] = {}
+        for identity, (holder, entries) in Snapshot(values)._holders.items():
+            is_state = issubclass(type(holder), State)
+            if identity in self._holders or (is_state and holder.real is not None):
+                continue
+            if type(holder) is Items:
+                found[identity, None] = Slot(partial(_assign_items, holder), tuple(holder.now))
+            else:
+                found |= {(identity, key): _slot(holder, key, entries) for key in entries}
+        return found
 
     def changes(self, known: dict[Hashable, Slot]) -> dict[Hashable, Any]:
         """Returns the value of each slot that has been assigned, and adds new ones to `known`."""

@@ -223,6 +223,9 @@ class Interpreter:
                 self._values(x, positions) | formers | y
                 for x, y in zip(arms, assigned, strict=True)
             ]
+            for values in given:
+                slots |= (made := snapshot.made_since(values.values()))
+                values |= {key: slot.former for key, slot in made.items()}
             self.frame.offset = offset
             merged = self.frame.relay(branch.merge, given)
         assign_slots(slots, merged)

@@ -51,6 +51,7 @@ class LoopBuilder:
         self.initial = {key: plain(value) for key, value in body.read.items()}
         self.crossing = Crossing(trace.scope, site)
         self.slots: dict[Hashable, Slot] = {}
+        self.made: dict[Hashable, Slot] = {}
         self.arguments: dict[Hashable, BlockArgument] = {}
         self.headers: dict[Place, TracedArray] = {}
 
@@ -104,6 +105,8 @@ class LoopBuilder:
         final = self.body.run(counter, values)
         final = {key: values[key] for key in self.slots} | final | snapshot.changes(self.slots)
         assign_slots(self.slots, {})
+        self.made = snapshot.made_since(final.values())
+        final |= {key: slot.former for key, slot in self.made.items()}
         return {key: plain(value) for key, value in final.items()}
 
     def _settles(self, final: Values) -> bool:
@@ -157,7 +160,7 @@ class LoopBuilder:
         possible = Crossing(trace.scope, self.site, last, links) if self.runs_once else None
         values = crossing.unpack(results, possible)
         self._trace_origins(crossing.arrays(initial), ends, crossing.arrays(values), rotated)
-        assign_slots(self.slots, values)
+        assign_slots(self.slots | self.made, values)
         scope.close()
         return values | {GOES_ON: results.get(GOES_ON)}
 
