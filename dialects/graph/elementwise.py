@@ -197,7 +197,7 @@ def _divisor(a: Scalar, b: Scalar) -> Scalar:
     traps = b.equals(0)
     if a.dtype.kind == "i":
         traps = traps | (b.equals(-1) & a.equals(a.dtype.limits[0]))
-    return where(traps, 1, b)
+    return where(traps, 1, b, rare=True)
 
 
 def _fmod(a: Scalar, b: Scalar) -> Scalar:
@@ -214,7 +214,9 @@ def _remainder(a: Scalar, b: Scalar) -> Scalar:
     rest = _fmod(a, b)
     if a.dtype.is_float:
         rest = where(rest.equals(0), rest.apply("math.copysign", b), rest)
-    return where(_signs_differ(rest, b), rest + b, rest)
+    # A predicted branch takes the repair off the long path through an integer division.
+    is_divided = not a.dtype.is_float and b.integer is None
+    return where(_signs_differ(rest, b), rest + b, rest, rare=is_divided)
 
 
 def _floor_divide(a: Scalar, b: Scalar) -> Scalar:

@@ -89,6 +89,7 @@ class BoundSizes:
         (value,), name = op.operands, op.size.text
         if (known := self.value_of(value)) is not None:
             self.aliases[name], self.typicals[name] = known, self.typical(known)
+            self.from_data.update([name] if names(known) & self.from_data else [])
             return
         self.names[value] = op.size
         if (loop := _counted_by(value)) is not None:
@@ -97,11 +98,13 @@ class BoundSizes:
                 self.limits[name] = high - 1
             return
         self.from_data.add(name)
-        if is_in_loop(op):
-            self.typicals[name] = self.guess
         for constraint in _required_at_once(op):
             if isinstance(slope := coefficient(constraint, name), int) and slope < 0:
                 self.limits.setdefault(name, substitute(constraint, {name: 0}) // -slope)
+        if is_in_loop(op):
+            self.typicals[name] = self.guess
+        elif name in self.limits:
+            self.typicals[name] = self.typical(self.limits[name])
 
     def value_of(self, integer: SSAValue) -> Index | None:
         """Returns an integer as an expression of sizes, unless it has no name."""
@@ -111,7 +114,7 @@ class BoundSizes:
     def typical(self, size: Index, within: Collection[str] | None = None) -> Index:
         """Replaces the bound sizes, or only those `within`, by their typical values.
 
-        One that comes from data outside any loop has none, and stays.
+        One that comes from data outside any loop has its upper bound, or else stays.
         """
         wanted = self.typicals.keys() & names(size)
         wanted = wanted if within is None else wanted.intersection(within)

@@ -28,6 +28,7 @@ from fusec.dialects.graph.control import Bind, Holds, Item, Require, Size, is_in
 from fusec.dialects.index import (
     Expr,
     Index,
+    coefficient,
     maximum,
     names,
     product,
@@ -329,16 +330,22 @@ class KernelOutliner:
         with outer:
             self._fail(loop.If.make([is_set.value], when=when), message=op.message, error=op.error)
 
+    def _unless(self, constraint: Index) -> loop.If:
+        """Returns a branch for where a constraint fails, even at sizes that make it overflow."""
+        from_data = sorted(names(constraint) & self.from_data)
+        if len(from_data) == 1 and (sign := coefficient(constraint, from_data[0])) in (1, -1):
+            size = value_of(self.scalars, variable(from_data[0]))
+            bound = value_of(self.scalars, variable(from_data[0]) - constraint * (sign or 0))
+            return loop.If.make([(size < bound if sign == 1 else size > bound).value])
+        limit = 1 << SAFE_BITS // max([1, *map(len, terms(constraint))])
+        for name in from_data:
+            test = loop.If.make(when=(variable(name) - limit,))
+            self._fail(test, message=f"the size {name} is too large", error="OverflowError")
+        return loop.If.make(when=(-1 - constraint,))
+
     def _require(self, op: Require) -> None:
-        constraint = self._size(op.constraint)
-        from_data = names(constraint) & self.from_data
-        if len(names(constraint)) > 1 or terms(constraint).get(tuple(from_data)) != 1:
-            limit = 1 << SAFE_BITS // max([1, *map(len, terms(constraint))])
-            for name in sorted(from_data):
-                test = loop.If.make(when=(variable(name) - limit,))
-                self._fail(test, message=f"the size {name} is too large", error="OverflowError")
         # Threads that fail together would mix their values.
         shown = () if self.has_grid else tuple(op.shown)
         values = [self._size(variable(name)) for name in shown]
         params = {"message": op.message, "error": op.error, "is_guess": op.is_guess}
-        self._fail(loop.If.make(when=(-1 - constraint,)), values, shown=shown, **params)
+        self._fail(self._unless(self._size(op.constraint)), values, shown=shown, **params)

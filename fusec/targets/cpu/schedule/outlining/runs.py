@@ -3,14 +3,15 @@
 A launch is *small* if one thread typically finishes it sooner than several would. A loop whose
 launches are all small is outlined, with its small neighbours. One that has a large launch stays on
 the host, and the runs between its large launches are outlined. The steps of an independent loop
-become a kernel's tasks, if together they are not small.
+become a kernel's tasks, unless they are together a small step of another loop.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, groupby
+from itertools import count, takewhile
 
 from xdsl.context import Context
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ArrayAttr, FusedLoc, ModuleOp, NoneAttr, TensorType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -32,21 +33,27 @@ from fusec.dialects.control import (
     own_sizes,
     sizes_in,
 )
-from fusec.dialects.function import functions
+from fusec.dialects.function import NOMINAL_SIZE, functions
 from fusec.dialects.graph.control import Bind, Holds, Item, Require, Size, is_unsized
 from fusec.dialects.graph.sources import Data
-from fusec.dialects.index import Index, maximum, minimum, names, substitute
+from fusec.dialects.index import Index, maximum, minimum, names, product, substitute
 from fusec.lowering.calls import calls_by_kernel, calls_to, kernels, size_arguments
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.contraction import contractions_in
 from fusec.targets.cpu.schedule.outlining.builder import KernelOutliner
 from fusec.targets.cpu.schedule.work import body_cost, estimate_work
 from fusec.transforms import remarks
-from fusec.transforms.control.bounds import BoundSizes, is_in_loop
+from fusec.transforms.control.bounds import BoundSizes, is_in_loop, loops_around
 from fusec.transforms.patterns import Refusal
 
 MOST_STEPS, MOST_WORK = 1 << 22, 1 << 38
 """The caps on an estimate of work, which keep it from overflowing."""
+FEWEST_MANY_STEPS = 1 << 12
+"""The steps of a loop from which it is unlikely that most of them are large."""
+MOST_CODE = 3000
+"""The most operations in a kernel's code. LLVM's time grows faster than their number."""
+VECTOR_COPIES = 4
+"""The code of a vectorised nest over that of its body: for wide vectors, and for the last one."""
 Run = list[Operation]
 
 
@@ -98,16 +105,33 @@ class _Outlining:
                 total += step
         return total
 
+    def _code_size(self, op: Operation) -> int:
+        calls = (call for launch in _launches_in([op]) for call in launch.calls)
+        nests = (nest for call in calls for nest in self.kernels[call.kernel].nests())
+        return sum(body_cost(nest) * (VECTOR_COPIES if nest.loops else 1) for nest in nests)
+
     def _is_small(self, op: Operation) -> bool:
         work = self._work([op])
         return self.bounds.sizes.at_most(work, self.costs.serial_operations)
 
     def _is_grid(self, op: Operation) -> bool:
-        return (
-            INDEPENDENT in op.attributes
-            and not self._objection_within(op)
-            and not self._is_small(op)
-        )
+        """Returns whether threads may share a loop. For an outermost one, its launch decides."""
+        if INDEPENDENT not in op.attributes or self._objection_within(op):
+            return False
+        return not is_in_loop(op) or not self._is_small(op)
+
+    def _is_seldom_run(self, op: host.Launch) -> bool:
+        """Returns whether a large launch is in one arm of a branch, in a loop of very many steps.
+
+        On one thread it loses a factor of the cores at worst. The host would slow each step more.
+        """
+        block, branch = op.parent, op.parent_op()
+        if not isinstance(branch, scf.IfOp) or self.bounds.sizes.hinted(self._work([op])) is None:
+            return False
+        counted = takewhile(lambda x: isinstance(x, scf.ForOp), loops_around(op))
+        steps = self.bounds.sizes.hinted(product(map(self.bounds.typical_count, counted)))
+        others = [x for each in inner_blocks(branch) if each is not block for x in each.ops]
+        return (steps or 0) >= FEWEST_MANY_STEPS and all(map(self._is_small, _launches_in(others)))
 
     def _objection_to_launch(self, op: host.Launch) -> str | None:
         for kernel in (self.kernels[call.kernel] for call in op.calls):
@@ -122,7 +146,7 @@ class _Outlining:
             is_written = any(x in self.borrowed for call in op.calls for x in call.written)
             if is_written or names(self._work([op])):
                 return "a launch beside it may be large"
-        if self._is_small(op):
+        if self._is_small(op) or self._is_seldom_run(op):
             return None
         if names(self._work([op])) <= self.bounds.sizes.hints.keys():
             return "its steps are large enough for the threads to share"
@@ -132,6 +156,8 @@ class _Outlining:
         ops = (x for block in inner_blocks(op) for x in block.ops if not isinstance(x, TERMINATORS))
         if any(is_unsized(x.type) for x in (*op.operands, *op.results)):
             return "the shape of a tensor changes from step to step"
+        if self._code_size(op) > MOST_CODE:
+            return "it has too much code for one kernel"
         return next(filter(None, map(self._objection, ops)), None)
 
     def _objection(self, op: Operation) -> str | None:
@@ -177,9 +203,21 @@ class _Outlining:
         yield run
 
     def outline_block(self, block: Block) -> None:
-        for is_kept, ops in groupby(list(block.ops), lambda op: bool(self._objection(op))):
-            for run in [[op] for op in ops] if is_kept else [*self._closed_runs([*ops])]:
-                self._outline_or_enter(run, self._objection(run[0]))
+        runs: list[Run] = [[]]
+        size = 0
+        for op in block.ops:
+            if self._objection(op):
+                runs += [op], []
+                size = 0
+            elif (size := size + self._code_size(op)) > MOST_CODE:
+                runs.append([op])
+                size = self._code_size(op)
+            else:
+                runs[-1].append(op)
+        for run in filter(None, runs):
+            objection = self._objection(run[0])
+            for part in [run] if objection else [*self._closed_runs(run)]:
+                self._outline_or_enter(part, objection)
 
     def _outline_or_enter(self, run: Run, objection: str | None) -> None:
         is_grid = self._is_grid(run[0])
@@ -224,7 +262,8 @@ class _Outlining:
         escaping = [x for x in results if _is_used_after(x, run)]
         outliner, exported = self._build(run, escaping, is_grid)
         kernel, launches = outliner.kernel, _launches_in(run)
-        kernel.work = self._work(run, outliner.inner)
+        guesses = dict.fromkeys(outliner.inner, NOMINAL_SIZE)
+        kernel.work = substitute(self._work(run, outliner.inner), guesses)
         if outliner.has_grid:
             _make_grid(kernel)
         for op in _loops_in(run):
