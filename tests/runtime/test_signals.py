@@ -347,3 +347,32 @@ def test_late_writes_and_polls_change_no_result(monkeypatch):
     monkeypatch.setattr(interruptible, "WORK_PER_COPIED_BYTE", 1)
     for seed in range(12):
         fuzzing.run("programs", seed)
+
+
+def _endless_while(x):
+    n = x[0]
+    while n >= 0:
+        n = n * 3 % 7
+    return n
+
+
+def _long_for(x):
+    s = x[0]
+    for _ in range(10**13):
+        s = s * 0.5 + 1
+    return s
+
+
+def _one_endless_task(x):
+    found = np.zeros_like(x)
+    for i in range(len(x)):
+        n = x[i]
+        while n >= 0.999:
+            n = n * n
+        found[i] = n
+    return found
+
+
+@pytest.mark.parametrize("function", [_endless_while, _long_for, _one_endless_task])
+def test_ctrl_c_ends_a_loop_that_runs_in_one_kernel(function):
+    interrupt(fusec.jit(function, strict=True), np.linspace(0, 1, 500))
