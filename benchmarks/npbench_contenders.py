@@ -142,17 +142,28 @@ class Contender:
         self.check(_listed(result), [*_load(folder, "returned").values()])
         return times
 
-    def require(self, what, value, expected):
-        if not self.kernel.agrees(value, expected):
-            raise ValueError(f"{what} is wrong")
-
     def check(self, results, expected):
         # A peer need not return an argument that it has written.
         for position, pair in enumerate(zip(results, expected, strict=not self.written)):
-            self.require(f"result {position}", *pair)
+            if not self.kernel.agrees(*pair):
+                raise ValueError(f"result {position} is wrong")
         for position in self.written | self.changed_arguments():
             name, wanted = self.kernel.info["input_args"][position], self.inputs | self.written
-            self.require(f"argument {name}", self.arguments[position], wanted[position])
+            is_right = self.kernel.agrees(self.arguments[position], wanted[position])
+            if not is_right and not self.is_chaotic(position):
+                raise ValueError(f"argument {name} is wrong")
+
+    def is_chaotic(self, position):
+        """Returns whether NumPy fails too, on inputs that are one rounding away.
+
+        That excuses only an argument which NPBench does not check, such as a body's position.
+        """
+        info = self.kernel.info
+        if position not in self.written or info["input_args"][position] in info["output_args"]:
+            return False
+        nudged = [*map(_nudged, self.inputs.values())]
+        self.kernel.function("numpy")(*nudged)
+        return not self.kernel.agrees(nudged[position], self.written[position])
 
     def refresh(self):
         """Makes a fresh copy of each argument that a call changes."""
@@ -171,6 +182,12 @@ class Contender:
     def release(self):
         signal.setitimer(signal.ITIMER_REAL, 0)
         self.inputs = self.arguments = self.written = None
+
+
+def _nudged(x):
+    if not isinstance(x, np.ndarray):
+        return x
+    return np.nextafter(x, np.inf) if x.dtype.kind == "f" else x.copy()
 
 
 def _same(x, y):
@@ -206,13 +223,10 @@ class FusecContender(Contender):
         return jit(self.plain)
 
     def check(self, results, expected):
-        self.require("the number of results", len(results), len(expected))
+        ours, theirs = ([(type(x), np.result_type(x)) for x in xs] for xs in (results, expected))
+        if ours != theirs:
+            raise TypeError(f"its results are {ours}, and NumPy's are {theirs}")
         super().check(results, expected)
-
-    def require(self, what, value, expected):
-        if type(value) is not type(expected) or np.result_type(value) != np.result_type(expected):
-            raise TypeError(f"{what} has another type than NumPy's")
-        super().require(what, value, expected)
 
     def breaks(self):
         """Returns why a call leaves compiled code, and whether it runs the plain function."""

@@ -14,6 +14,7 @@ import re
 import textwrap
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from drawing import MOST_STEPS, SPECIALS, UNCUT, Drawing, assert_identical, described
@@ -492,7 +493,11 @@ def is_close(got, wanted, tolerance):
 
 def compare(program, function, sizes):
     wanted_error, wanted = outcome(program.function(), program.arguments(sizes))
-    error, got = outcome(function, program.arguments(sizes))
+    with mock.patch.object(function, "_run_unjitted", wraps=function._run_unjitted) as unjitted:
+        error, got = outcome(function, program.arguments(sizes))
+    # A call that quietly runs the plain function is right, but would hide a check that is not.
+    if unjitted.called and not (wanted_error or program.strays or program.is_aliased):
+        assert function.explain(*program.arguments(sizes)).breaks, "it ran unjitted, for no reason"
     if not program.is_exact:
         # A recurrence or a branch may amplify a rounding, which a change of the inputs then shows.
         _, nudged = outcome(program.function(), program.arguments(sizes, nudge=1e-13))
