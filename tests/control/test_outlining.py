@@ -153,7 +153,7 @@ def test_a_negative_position_wraps_and_one_out_of_range_is_an_error():
     compiled = fusec.compile(fusec.jit(follow).ir(start, np.zeros(30, int), links))
     for wrong in 5, -6, 2**63 - 1, -(2**63):
         links[2], marks = wrong, np.zeros(30, int)
-        with pytest.raises(IndexError, match=r"test_outlining\.py:\d+.*out of bounds"):
+        with pytest.raises(IndexError, match=r":\d+:5: an index is out of bounds"):
             compiled(start, marks, links)
         assert not marks.any()
 
