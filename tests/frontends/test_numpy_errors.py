@@ -25,7 +25,6 @@ ON_VALUES = [
     ("np.average(i, weights=x)", {"x": [1, -1, 2, -2]}),
     ("np.cov(i, fweights=x)", {"x": [1, 2, 3, 0.5]}),
     ("np.cov(i, aweights=x)", {"x": [1, 2, 3, -1]}),
-    ("np.bincount(i, minlength=4)", {"i": [0, 1, -1, 2]}),
     ("np.searchsorted(x, x, sorter=i * 0 + i.max())", {"i": [4, 4, 4, 4]}),
     ("np.nanargmax(x)", {"x": [np.nan] * 4}),
     ("np.unravel_index(i, (2, 2))[0]", {"i": [0, 1, 4, 2]}),

@@ -152,13 +152,9 @@ def test_masks_of_rows(normal, statements):
     check_close(updating(statements), normal(40, 6), normal(40, 6), None)
 
 
-@pytest.mark.parametrize(
-    "statements",
-    ["z[m] = b[:3]", "z[m] = b[~m]", "z = a[m][0]", "z = a[m].argmax(0)", "z = a[b > 9].max()"],
-)
-def test_what_a_mask_cannot_do(normal, statements):
-    with pytest.raises(fusec.FusecError, match=r"boolean mask|empty selection"):
-        fusec.jit(updating(statements), strict=True)(normal(40, 6), normal(40, 6), None)
+def test_an_empty_selection_has_no_maximum(normal):
+    with pytest.raises(fusec.FusecError, match="empty selection"):
+        fusec.jit(updating("z = a[b > 9].max()"), strict=True)(normal(40, 6), normal(40, 6), None)
 
 
 @pytest.mark.parametrize("lengths", [(300, 4), (20, 50), (1, 1)])
@@ -200,8 +196,6 @@ def test_statistics(normal):
 
     x, labels = np.round(normal(500), 1), np.arange(500) ** 2 % 7
     assert_close(fusec.jit(counts)(x, labels), counts(x, labels), 1e-14)
-    with pytest.raises(fusec.FusecError, match="minlength"):
-        fusec.jit(lambda labels: np.bincount(labels), strict=True)(labels)
     check_close(lambda x: (np.cov(x), np.cov(x[0], x[1], ddof=0), np.corrcoef(x.T)), normal(5, 40))
 
 
@@ -300,8 +294,6 @@ def test_masked_selections(normal):
         return out, x[low].sum(), y[low].mean(), x[y > 0].std(), (y[low] > 9).any()
 
     check_close(f, normal(30, 41), normal(30, 41))
-    with pytest.raises(fusec.FusecError, match="boolean mask"):
-        fusec.jit(lambda x: (x[x > 0] + x[x < 0]).sum(), strict=True)(normal(4))
 
 
 def test_python_numbers_from_arrays(normal):

@@ -28,7 +28,7 @@ from fusec.frontends.numpy.view_steps import Component, Step
 _METHODS = (
     *("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"),
     *("cumsum", "cumprod", "round", "dot", "take", "repeat", "squeeze", "swapaxes", "ravel"),
-    *("trace", "diagonal", "searchsorted", "argsort", "argpartition"),
+    *("trace", "diagonal", "searchsorted", "argsort", "argpartition", "nonzero"),
 )
 
 
@@ -244,6 +244,9 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def clip(self, min: Any = None, max: Any = None, **kwargs: Any) -> Any:
         return self._call(np.clip, min, max, **kwargs)
+
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        return current_trace().numpy.function(np.compress, (condition, self, *args), kwargs)
 
     def sort(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
         self[...] = self._call(np.sort, operator.index(axis), *args, **kwargs)

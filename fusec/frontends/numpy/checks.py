@@ -41,6 +41,12 @@ def forbid(failed: Tensor, error: type[Exception], message: str) -> None:
     failed.apply(Check, message=message, error=error.__name__)
 
 
+def refute(failed: Tensor, error: type[Exception], message: str) -> None:
+    """Has the plain function make the call if any element is true. It may raise no error."""
+    current_trace().may_be_refuted = True
+    forbid(failed, error, message)
+
+
 def forbid_non_finite(x: Tensor) -> None:
     """Adds checks for the errors of converting a float to a Python integer."""
     if x.dtype.is_float:

@@ -15,6 +15,7 @@ from fusec.dialects.graph.complex_arithmetic import Parts
 from fusec.frontends.numpy import operands
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import only_where
+from fusec.frontends.numpy.masks import nonzero
 from fusec.frontends.numpy.operands import (
     aligned,
     as_array,
@@ -35,7 +36,7 @@ def where(condition: Any, *branches: Any) -> Any:
     if len(branches) != 2:
         if branches:
             raise FusecValueError("np.where takes both branches or neither")
-        raise FusecError("np.where without its branches gives a size that is not known yet")
+        return nonzero(condition)
     dtype = common_type(*branches)
     chosen = select(*aligned(as_tensor(condition, BOOL), *(as_tensor(x, dtype) for x in branches)))
     like = [x for x in (condition, *branches) if type(x) is TracedArray]

@@ -17,6 +17,7 @@ from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import gathered, out_of_bounds, require_in_bounds
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.creation import arange
+from fusec.frontends.numpy.masks import nonzero
 from fusec.frontends.numpy.numbers import as_size
 from fusec.frontends.numpy.operands import (
     UNTRACED_DESTINATION,
@@ -39,7 +40,7 @@ from fusec.frontends.numpy.positions import (
     length_between,
     named_length,
 )
-from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection, adds_axis
+from fusec.frontends.numpy.selections import Selection, adds_axis
 from fusec.frontends.numpy.shapes import is_bound
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import DynamicSliced, Sliced
@@ -120,16 +121,16 @@ def _entries(key: Any, shape: Indices) -> list[Any]:
     An ellipsis stays, as it separates index arrays.
     """
     entries: list[Any] = []
-    rank, lengths = len(shape), dict[int, int]()
+    rank, lengths = len(shape), dict[int, Index]()
     for entry in key if type(key) is tuple else (key,):
         if type(entry) is Converted and entry.kind is int and entry.size is None:
             entry = TracedArray.new(entry.tensor)
         if type(entry) in (bool, np.bool_) or entry.__class__ is bool:
             raise FusecError("a boolean scalar is not supported as an index")
         if _is_mask(entry):
-            if (mask := as_array(entry).known_value() if is_traced(entry) else entry) is None:
-                raise FusecError(UNKNOWN_LENGTH)
-            for positions, length in zip(np.nonzero(mask), np.shape(mask), strict=True):
+            if not (mask := as_tensor(entry)).rank:
+                raise FusecError("a boolean scalar is not supported as an index")
+            for positions, length in zip(nonzero(entry), mask.shape, strict=True):
                 lengths[id(positions)] = length
                 entries.append(positions)
         else:
@@ -142,10 +143,10 @@ def _entries(key: Any, shape: Indices) -> list[Any]:
     entries[at:at] = [slice(None)] * missing
     on_axes = (entry for entry in entries if entry is not None and entry is not Ellipsis)
     for entry, size in zip(on_axes, shape, strict=True):
-        if (length := lengths.get(id(entry))) and not current_trace().shapes.equal(size, length):
-            raise FusecIndexError(
-                f"a mask of length {length} does not match the axis that it is on"
-            )
+        if (length := lengths.get(id(entry), 0)) != 0:
+            current_trace().shapes.unify(size, length)
+            if size != length:
+                raise FusecIndexError("a mask does not match the length of the axis that it is on")
     return entries
 
 
@@ -234,6 +235,8 @@ def _select(x: TracedArray, key: Any) -> tuple[TracedArray, Indexed | None]:
 def _masked(x: TracedArray, key: Any, known_too: bool) -> Selection | None:
     """Returns the selection from a view of x, if the key has one mask among slices and integers."""
     entries = key if type(key) is tuple else (key,)
+    if lazy := [entry for entry in entries if type(entry) is Selection]:
+        raise lazy[0].compaction(*lazy)
     arrays = [at for at, entry in enumerate(entries) if _is_array(entry)]
     if len(arrays) != 1 or not _is_mask(given := entries[arrays[0]]):
         return None
@@ -262,6 +265,8 @@ def _has_ellipsis(key: Any) -> bool:
 
 def get_item(x: TracedArray, key: Any) -> TracedArray | Selection:
     if (selection := _masked(x, key, known_too=False)) is not None:
+        if not selection.is_lazy:
+            return selection.compacted()
         selection.whole = TracedArray.new(selection.whole.tensor, [selection.whole], scalar=False)
         return selection
     view, indexed = _select(x, key)
@@ -283,6 +288,10 @@ def set_item(x: TracedArray, key: Any, value: Any) -> None:
         if not is_uniform and type(key) is not tuple and selection.ndim == 1 < rank_of(value):
             raise FusecTypeError("a mask of every axis takes a value of one axis at most")
         old = selection.whole.tensor
+        if not selection.fits(value):
+            places = selection.places()
+            flat = places.scatter(_assigned(value, old.dtype, places.shape), unchecked=True)
+            return selection.whole.overwrite(flat.reshape(old.shape))
         new = as_tensor(selection.spread(value), old.dtype)
         new = new if new.rank == 0 else _assigned(selection.spread(value), old.dtype, old.shape)
         selection.whole.overwrite(select(selection.condition, new, old))

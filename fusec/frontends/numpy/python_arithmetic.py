@@ -15,10 +15,11 @@ import numpy as np
 
 from fusec.dialects.dtypes import BOOL, F64, I64
 from fusec.dialects.graph import elementwise as ew
+from fusec.dialects.graph import special
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.index import Index, maximum, minimum, names
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.checks import forbid, forbid_non_finite
+from fusec.frontends.numpy.checks import forbid_non_finite, refute
 from fusec.frontends.numpy.conversions import (
     LARGEST_INTEGER,
     TYPES,
@@ -94,11 +95,6 @@ def _applied(ufunc: np.ufunc, *operands: Tensor) -> Tensor:
     return ufunc(*map(TracedArray.new, operands)).tensor  # type: ignore[no-any-return]
 
 
-def _refute(failed: Tensor, error: type[Exception], message: str) -> None:
-    current_trace().may_be_refuted = True
-    forbid(failed, error, message)
-
-
 def from_constraint(constraint: Index) -> Any:
     answer = current_trace().shapes.decide(constraint)
     return Converted(constraint, bool) if answer is None else answer
@@ -147,9 +143,9 @@ def _on_integers(name: str, left: Any, right: Any) -> Converted:
     a, b = tensor_of(left).cast(I64), tensor_of(right).cast(I64)
     (low, high), first = bounds_of(right), bounds_of(left)
     if name in ("floordiv", "mod") and low <= 0 <= high:
-        _refute(b.equals(0), ZeroDivisionError, "an integer is divided by zero")
+        refute(b.equals(0), ZeroDivisionError, "an integer is divided by zero")
     if name in ("lshift", "rshift", "pow") and low < 0:
-        _refute(b < 0, ValueError, "a shift or an integer's exponent is negative")
+        refute(b < 0, ValueError, "a shift or an integer's exponent is negative")
     result = a.apply(ew.Pow, b) if name == "pow" else _applied(_UFUNCS[name], a, b)
     bounds = (0, 1 << 64) if name == "pow" else _result_bounds(name, first, (low, high))
     is_stride = any(_fits(each, LARGEST_STRIDE) for each in (first, (low, high)))
@@ -167,7 +163,7 @@ def _on_integers(name: str, left: Any, right: Any) -> Converted:
 def _as_float(value: Any, is_exact: bool) -> Tensor:
     tensor = tensor_of(value).cast(F64)
     if is_exact and value.__class__ is int and not _fits(bounds_of(value), _EXACT_IN_FLOAT):
-        _refute(~(abs(tensor) < _EXACT_IN_FLOAT), OverflowError, "an integer has too many digits")
+        refute(~(abs(tensor) < _EXACT_IN_FLOAT), OverflowError, "an integer has too many digits")
     return tensor
 
 
@@ -177,7 +173,7 @@ def _require_defined(result: Tensor, *operands: Tensor) -> None:
     for operand in operands:
         is_infinite &= ~operand.apply(ew.IsInf)
         is_nan &= ~operand.apply(ew.IsNan)
-    _refute(is_infinite | is_nan, ValueError, "a math function has no finite result")
+    refute(is_infinite | is_nan, ValueError, "a math function has no finite result")
 
 
 def _on_floats(name: str, left: Any, right: Any) -> Converted:
@@ -186,7 +182,7 @@ def _on_floats(name: str, left: Any, right: Any) -> Converted:
     if name in ("truediv", "floordiv", "mod") and (type(right) is Converted or right == 0):
         low, high = (0, 0) if right.__class__ is float else bounds_of(right)
         if low <= 0 <= high:
-            _refute(b.equals(0), ZeroDivisionError, "a number is divided by zero")
+            refute(b.equals(0), ZeroDivisionError, "a number is divided by zero")
     if name != "pow":
         return Converted(_applied(_UFUNCS[name], a, b), float)
     is_square = type(right) is not Converted and right == 2
@@ -264,6 +260,7 @@ _MATH = {
     **{name: name for name in ("isnan", "isinf", "isfinite")},
     "pow": "power",
 }
+_SPECIAL = {"erf": ew.Erf, "erfc": special.Erfc, "lgamma": special.Lgamma}
 
 
 def _is_real_scalar(value: Any) -> bool:
@@ -283,15 +280,15 @@ def math_function(function: Callable[..., Any], *arguments: Any) -> Any:
     if name == "log" and len(arguments) == 2:
         top, bottom = (math_function(math.log, x) for x in arguments)
         return top / bottom
-    if name != "erf" and (ufunc is None or ufunc.nin != len(arguments)):
+    if name not in _SPECIAL and (ufunc is None or ufunc.nin != len(arguments)):
         return function(*arguments)
     operands = [as_tensor(x, F64) for x in arguments]
-    result = operands[0].apply(ew.Erf) if ufunc is None else _applied(ufunc, *operands)
+    result = operands[0].apply(_SPECIAL[name]) if ufunc is None else _applied(ufunc, *operands)
     if result.dtype is BOOL:
         return Converted(result, bool)
     if name == "sqrt":
-        _refute(operands[0] < 0, ValueError, "a negative number has no square root")
-    elif name not in ("erf", "tanh", "atan", "atan2", "asinh", "cbrt", "fabs", "copysign"):
+        refute(operands[0] < 0, ValueError, "a negative number has no square root")
+    elif name not in ("erf", "erfc", "tanh", "atan", "atan2", "asinh", "cbrt", "fabs", "copysign"):
         _require_defined(result, *operands)
     return Converted(result, float)
 

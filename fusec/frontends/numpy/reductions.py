@@ -13,6 +13,7 @@ from fusec.dialects.graph import composites, reductions
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.complex_arithmetic import Parts
+from fusec.dialects.graph.movement import Pad
 from fusec.frontends.numpy.checks import forbid
 from fusec.frontends.numpy.operands import (
     as_array,
@@ -25,6 +26,7 @@ from fusec.frontends.numpy.operands import (
     deliver,
 )
 from fusec.frontends.numpy.registry import implements
+from fusec.frontends.numpy.shapes import is_bound
 from fusec.frontends.numpy.trace import dtype_of
 
 _REDUCTIONS: dict[np.ufunc, type[reductions.Reduction]] = {
@@ -81,6 +83,9 @@ def reduce(
         x = x.builder.fill(
             identity, x.dtype, tuple(1 if a in axes else n for a, n in enumerate(x.shape))
         )
+    elif initial is not None and any(is_bound(x.shape[each]) for each in axes):
+        extra = tuple(int(a in axes and is_bound(n)) for a, n in enumerate(x.shape))
+        x = x.apply(Pad, identity, before=(0,) * x.rank, after=extra)  # The axis may be empty.
     total = x.reduce(op_class, axes, bool(keepdims))
     if initial is not None:
         total = as_tensor(ufunc(deliver(as_element(initial, x.dtype), None), deliver(total, None)))

@@ -30,7 +30,7 @@ from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import Globals
 from fusec.frontends.numpy.guards import Source, call, expression, source_of, tuple_of
 from fusec.frontends.numpy.numbers import Number
-from fusec.frontends.numpy.selections import UNKNOWN_LENGTH, Selection
+from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.storage import Storage
 from fusec.frontends.numpy.view_steps import Component, DynamicSliced, Reshaped, Sliced
 
@@ -146,7 +146,7 @@ class Results:
         if kind is Deferred:
             return self._source(value.real())
         if kind is Selection:
-            raise FusecError(UNKNOWN_LENGTH, value.location)
+            raise value.compaction()
         if is_proxy(value):
             return self._object(value)
         if kind is FunctionType and type(value.__globals__) is Globals:

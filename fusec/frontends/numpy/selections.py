@@ -1,49 +1,38 @@
-"""`x[mask]`, for the uses that need no array of its length, which only the values decide.
+"""`x[mask]`, whose length only the values decide.
 
-It stands for the whole array together with the mask. Elementwise ops apply to the whole, and a
-reduction or an assignment then keeps to the mask.
+At first it is *lazy*, and stands for the whole array together with the mask. Elementwise ops apply
+to the whole, and a reduction or an assignment then keeps to the mask. Any other use has the
+function traced again, with the selections from that place in the source *compacted* to arrays.
 """
 
 from __future__ import annotations
 
 import inspect
+import math
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
-from xdsl.ir import Operation, SSAValue
 
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.compaction import count_true
+from fusec.dialects.graph.indexing import Indexed
+from fusec.dialects.limits import MAX_ELEMENTS
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid, only_where
+from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import caller_location
+from fusec.frontends.numpy.masks import picked, same_value, true_positions
 from fusec.frontends.numpy.operands import as_array, as_axes, as_tensor, rank_of
+from fusec.frontends.numpy.trace import active_trace, current_trace
 
-UNKNOWN_LENGTH = (
-    "a boolean mask selects a number of elements that is not known yet; "
-    "sum or average them, assign them under the same mask, or use np.where"
-)
+COMPACTED = "compacted"
+"""The strategy for a place whose selections cannot be lazy."""
 _EXTREMES = (np.max, np.amax, np.min, np.amin)
 _SUMMARIES = (np.sum, np.prod, np.any, np.all, np.mean, np.var, np.std, *_EXTREMES)
 _WITHIN_ROWS = (*_SUMMARIES, np.argmax, np.argmin, np.linalg.norm)
-
-
-def _same_value(left: SSAValue, right: SSAValue) -> bool:
-    """Returns whether both are computed in the same way from the same arguments."""
-    pending, seen = [(left, right)], set()
-    while pending:
-        if (pair := pending.pop()) in seen or pair[0] is pair[1]:
-            continue
-        seen.add(pair)
-        a, b = (value.owner for value in pair)
-        if not isinstance(a, Operation) or not isinstance(b, Operation) or len(a.results) > 1:
-            return False
-        forms = [(op.name, op.properties, op.result_types, len(op.operands)) for op in (a, b)]
-        if forms[0] != forms[1]:
-            return False
-        pending += zip(a.operands, b.operands, strict=True)
-    return True
 
 
 def adds_axis(entry: Any) -> bool:
@@ -58,11 +47,49 @@ class Selection(NDArrayOperatorsMixin):
     NumPy's array would have one axis in their place, of a length that is not known.
     """
 
-    def __init__(self, whole: TracedArray, mask: Tensor, after: int) -> None:
+    def __init__(
+        self, whole: TracedArray, mask: Tensor, after: int, sites: Iterable[Hashable] = ()
+    ) -> None:
         self.whole = whole
         self._mask = TracedArray.new(mask)  # Unlike a value, an array outlasts a graph break.
         self.after = after
-        self.location = caller_location()
+        self.sites = {*sites} or {(Selection, caller_location())}
+        """The places in the source that made it."""
+
+    @property
+    def is_lazy(self) -> bool:
+        trace = current_trace()
+        return not trace.is_reusable or self.sites.isdisjoint(trace.shapes.strategies)
+
+    def compaction(self, *others: Any) -> BaseException:
+        """Returns the exception that has this selection compacted, and any among the others."""
+        if not (trace := current_trace()).is_reusable:
+            return FusecError("a boolean mask selects a number of elements that is not known yet")
+        sites = self.sites.union(*(x.sites for x in others if type(x) is Selection))
+        trace.shapes.strategies.update(dict.fromkeys(sites, COMPACTED))
+        return trace.shapes.revise(sites.pop(), COMPACTED)
+
+    def _flat(self) -> Tensor:
+        """Returns the whole, with one axis in place of the mask's."""
+        x, first = self.whole.tensor, self._ragged_axis
+        return x.reshape((*x.shape[:first], self.mask.spec.size, *x.shape[x.rank - self.after :]))
+
+    def compacted(self) -> TracedArray:
+        return TracedArray.new(picked(self._flat(), self._ragged_axis, true_positions(self.mask)))
+
+    def places(self) -> Indexed:
+        """Returns the selected places, for an assignment."""
+        return Indexed(self._flat(), {self._ragged_axis: true_positions(self.mask)})
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        whole, count = self.whole.shape, Converted(count_true(self.mask), int, (0, MAX_ELEMENTS))
+        return (*whole[: self._ragged_axis], count, *whole[len(whole) - self.after :])
+
+    @property
+    def size(self) -> Any:
+        first, *others = self.shape
+        return math.prod(others, start=first)
 
     @property
     def mask(self) -> Tensor:
@@ -85,20 +112,26 @@ class Selection(NDArrayOperatorsMixin):
         """Returns the mask, shaped to broadcast against the whole."""
         return self.mask.reshape((*self.mask.shape, *[1] * self.after))
 
+    def fits(self, value: Any) -> bool:
+        """Returns whether an operand has the same mask, or one element for all that it selects."""
+        if type(value) is Selection:
+            return value.after == self.after and same_value(value.mask.value, self.mask.value)
+        if value is None or (axis := rank_of(value) - 1 - self.after) < 0:
+            return True
+        return as_tensor(value).shape[axis] == 1
+
     def spread(self, value: Any) -> Any:
         """Returns an operand of the selection, shaped to broadcast against the whole array."""
+        if not self.fits(value):
+            raise self.compaction(value)
         if type(value) is Selection:
-            if value.after != self.after or not _same_value(value.mask.value, self.mask.value):
-                raise FusecError(UNKNOWN_LENGTH)
             return value.whole
         if value is None or (axis := rank_of(value) - 1 - self.after) < 0:
             return value
-        if as_array(value).shape[axis] != 1:
-            raise FusecError(UNKNOWN_LENGTH)
         return as_array(value)[(*[slice(None)] * axis, 0, *[None] * self.mask.rank)]
 
     def _with(self, whole: TracedArray, after: int | None = None) -> Selection:
-        return Selection(whole, self.mask, self.after if after is None else after)
+        return Selection(whole, self.mask, self.after if after is None else after, self.sites)
 
     def astype(self, dtype: Any) -> Selection:
         return self._with(self.whole.astype(dtype))
@@ -107,15 +140,16 @@ class Selection(NDArrayOperatorsMixin):
         """Indexes by slices, integers and new axes. The axis of unknown length must stay whole."""
         entries = list(key) if type(key) is tuple else [key]
         if not all(
-            x is Ellipsis or adds_axis(x) or isinstance(x, int | np.integer) for x in entries
+            x is Ellipsis or adds_axis(x) or type(x) is int or issubclass(type(x), np.integer)
+            for x in entries
         ):
-            raise FusecError(UNKNOWN_LENGTH)
+            raise self.compaction(*entries)
         dots = next((n for n, x in enumerate(entries) if x is Ellipsis), len(entries))
         missing = self.ndim - sum(x is not None and x is not Ellipsis for x in entries)
         entries[dots : dots + 1] = [slice(None)] * missing
         at = [n for n, x in enumerate(entries) if x is not None][self._ragged_axis]
         if entries[at] != slice(None):
-            raise FusecError(UNKNOWN_LENGTH)
+            raise self.compaction()
         before, after = entries[:at], entries[at + 1 :]
         whole = self.whole[(*before, *[slice(None)] * self.mask.rank, *after)]
         return self._with(whole, sum(map(adds_axis, after)))
@@ -123,11 +157,11 @@ class Selection(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         out = kwargs.pop("out", (None,))[0]
         if method != "__call__" or kwargs or (out is not None and out is not self):
-            raise FusecError(UNKNOWN_LENGTH)
+            raise self.compaction(*inputs)
         if ufunc.signature:
             is_rows_by_matrix = ufunc is np.matmul and inputs[0] is self and self.after and not out
             if not is_rows_by_matrix or type(inputs[1]) is Selection or np.ndim(inputs[1]) > 2:
-                raise FusecError(UNKNOWN_LENGTH)
+                raise self.compaction()
             return self._with(self.whole @ inputs[1], self.after + np.ndim(inputs[1]) - 2)
         operands = list(map(self.spread, inputs))
         with only_where(self.condition):
@@ -138,10 +172,10 @@ class Selection(NDArrayOperatorsMixin):
         if (function, len(args)) in ((np.clip, 3), (np.where, 3)) and not kwargs:
             return self._with(function(*map(self.spread, args)))
         if function not in _WITHIN_ROWS or not args or args[0] is not self:
-            raise FusecError(UNKNOWN_LENGTH)
+            raise self.compaction()
         _, *given = inspect.signature(function).bind(*args, **kwargs).arguments.items()
         if not (options := dict(given)).keys() <= {"axis", "keepdims", "dtype", "ddof", "ord"}:
-            raise FusecError(UNKNOWN_LENGTH)
+            raise self.compaction()
         axes, ragged = as_axes(options.pop("axis", None), self.ndim), self._ragged_axis
         own = [axis + (self.mask.rank - 1) * (axis > ragged) for axis in axes if axis != ragged]
         keeps = options.get("keepdims", False)
@@ -149,7 +183,7 @@ class Selection(NDArrayOperatorsMixin):
             whole = function(self.whole, axis=own[0] if len(own) == 1 else tuple(own), **options)
             return self._with(whole, self.after - sum(a > ragged and not keeps for a in axes))
         if function not in _SUMMARIES or (keeps and self.mask.rank != 1):
-            raise FusecError(UNKNOWN_LENGTH)
+            raise self.compaction()
         return self._summary(function, (*own, *range(ragged, ragged + self.mask.rank)), options)
 
     def _summary(self, function: Any, axes: tuple[int, ...], options: dict[str, Any]) -> Any:
@@ -165,10 +199,14 @@ class Selection(NDArrayOperatorsMixin):
         if name.startswith("_"):
             raise AttributeError(name)
         if getattr(np, name, None) not in (*_WITHIN_ROWS, np.clip):
-            raise FusecError(UNKNOWN_LENGTH)
+            raise self.compaction()
         return lambda *args, **kwargs: getattr(np, name)(self, *args, **kwargs)
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
-        raise FusecError(UNKNOWN_LENGTH)
+    def __repr__(self) -> str:
+        return "<traced value>" if active_trace() is None else str(self._refuse())
 
-    __array__ = __len__ = __bool__ = __iter__ = __setitem__ = _refuse
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise self.compaction()
+
+    __array__ = __len__ = __bool__ = __iter__ = __setitem__ = __index__ = _refuse
+    __float__ = __int__ = __complex__ = __format__ = __copy__ = __deepcopy__ = _refuse

@@ -12,11 +12,13 @@ from fusec.dialects.errors import (
     FusecValueError,
     FusecZeroDivisionError,
 )
+from fusec.dialects.graph import flow
+from fusec.dialects.graph.histograms import bin_totals, even_bins
+from fusec.dialects.graph.moves import narrowed
 from fusec.dialects.graph.positions import is_outside
 from fusec.dialects.nn.labels import SegmentSum
-from fusec.frontends.numpy import sorting  # noqa: F401  It has the medians and quantiles.
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.checks import forbid
+from fusec.frontends.numpy.checks import forbid, refute
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.creation import array, full, linspace
 from fusec.frontends.numpy.functions import where
@@ -25,11 +27,13 @@ from fusec.frontends.numpy.operands import (
     as_array,
     as_axes,
     as_tensor,
+    common_type,
     deliver,
     require_same_shape,
 )
 from fusec.frontends.numpy.registry import implements
 from fusec.frontends.numpy.searching import searchsorted
+from fusec.frontends.numpy.trace import dtype_of
 
 
 def _weights_along(weights: Any, x: TracedArray, axis: Any) -> Any:
@@ -125,12 +129,7 @@ def cov(
 
 @implements(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
-    """Returns `minlength` counts.
-
-    A longer result cannot be made, so a value from `minlength` on is an error.
-    """
-    if minlength == 0:
-        raise TypeError("it needs a minlength, which is then the length of its result")
+    """Takes a `minlength` for the result's length. The plain function makes a call with more."""
     if as_tensor(x).dtype.is_float:
         raise FusecTypeError("the values to count must be integers")
     labels, length = as_tensor(x, I64), as_size(minlength)
@@ -140,8 +139,13 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
         labels.builder.fill(1, I64, labels.shape) if weights is None else as_tensor(weights, F64)
     )
     require_same_shape(labels, terms, "the values and their weights")
+    if length == 0:
+        forbid(labels < 0, ValueError, "a value to count is negative")
+        length = flow.size_from(as_tensor(np.max(deliver(labels, None), initial=-1)) + 1)
+        totals = terms.apply(SegmentSum, labels, segments=length + 1)  # It needs a segment.
+        return deliver(narrowed(totals, 0, 0, length), None)
     complaint = "a value to count is out of bounds: it is negative, or not below the minlength"
-    forbid(is_outside(labels, 0, length), ValueError, complaint)
+    refute(is_outside(labels, 0, length), ValueError, complaint)
     return deliver(terms.apply(SegmentSum, labels, segments=length), None)
 
 
@@ -181,12 +185,15 @@ def histogram(
     x = x.astype(np.uint8) if x.dtype == bool else x
     edges = _given_edges(bins) if np.ndim(bins) else _even_edges(x, operator.index(bins), range)
     count, is_inside = edges.size - 1, (x >= edges[0]) & (x <= edges[-1])
-    labels = (searchsorted(edges, x, "right") - 1).clip(0, count - 1)
-    if weights is None:
-        terms = is_inside.astype(np.int64)
+    if np.ndim(bins):
+        found = as_tensor(searchsorted(edges, x, "right") - 1)
     else:
-        terms = where(is_inside, as_array(weights).reshape(-1), 0)
-    totals = deliver(terms.tensor.apply(SegmentSum, labels.tensor, segments=as_size(count)), None)
+        found = even_bins(*(as_tensor(each, common_type(x, edges)) for each in (x, edges)))
+    terms = as_tensor(1 if weights is None else as_array(weights).reshape(-1))
+    terms = terms.cast(dtype_of(np.result_type(terms.dtype.numpy, np.int64))).broadcast_to(
+        found.shape
+    )
+    totals = deliver(bin_totals(terms, found, as_tensor(is_inside), as_size(count)), None)
     totals = totals if weights is None else totals.astype(as_array(weights).dtype)
     widths = np.diff(edges).astype(np.float64)
     return totals / widths / totals.sum() if density else totals, edges

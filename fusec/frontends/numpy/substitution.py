@@ -25,7 +25,7 @@ _BY_IDENTITY = {id(function): IMPLEMENTATIONS[function] for function in UNDISPAT
 
 
 def length(value: Any) -> Any:
-    return value.shape[0] if type(value) is TracedArray and value.ndim else len(value)
+    return value.shape[0] if type(value) in (TracedArray, Selection) and value.ndim else len(value)
 
 
 def _type(*arguments: Any) -> Any:

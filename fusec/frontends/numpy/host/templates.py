@@ -19,6 +19,7 @@ from fusec.frontends.numpy.new_layouts import memory_order
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.operands import as_array, as_tensor
 from fusec.frontends.numpy.positions import dynamic_size
+from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.trace import current_trace
 
 
@@ -109,6 +110,8 @@ class Template:
         return name
 
     def of(self, value: Any) -> str:
+        if type(value) is Selection:
+            raise value.compaction()
         """Returns the expression for an argument."""
         if is_proxy(value) and watcher_of(value).kind in (list, tuple, dict):
             value = dict(value.items()) if watcher_of(value).kind is dict else contents(value)
