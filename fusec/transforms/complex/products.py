@@ -32,7 +32,7 @@ class ExpandMatMul(Expansion[MatMul]):
         [re a, im a] @ [[ re b, im b],   =  [re c, im c]
                         [-im b, re b]]
 
-    With few, to build that matrix would cost too much. B's pairs are then read where they lie, by
+    With few, and many terms, that matrix would cost too much. B's pairs are then read where they lie, by
     each plane of A, and the four products are combined afterwards.
     """
 
@@ -44,7 +44,8 @@ class ExpandMatMul(Expansion[MatMul]):
         is_thin = 1 in (rows, columns) or not sizes.at_least(depth, FEWEST_COLUMNS + 1)
         if is_thin and placement_of(op) != "library":
             return [self._summed(a, b, sizes.at_most(depth, LONGEST_UNWIDENED_SUM))]
-        if sizes.at_least(rows, costs.rows_to_amortize(costs.shared_level)):
+        many = costs.rows_to_amortize(costs.shared_level)
+        if sizes.at_least(rows, many) or not sizes.at_least(depth, many):
             re, im = planes(b)
             blocks = stacked([pairs(b), stacked([-im, re], b.rank)], b.rank - 1)
             y = _merged(pairs(a), -2).apply(MatMul, _merged(_merged(blocks, -2), -3), **op.stated)
