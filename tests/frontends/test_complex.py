@@ -193,6 +193,27 @@ def test_a_python_complex_does_not_fit_a_real_array():
         fusec.jit(function)(np.zeros(3))
 
 
+def test_a_loop_whose_shapes_are_powers_of_its_counter_unrolls():
+    def fft(z, stages):
+        y = z.reshape(1, -1)
+        for i in range(stages):
+            even, odd = y.reshape(2**i, 2, -1).transpose(1, 0, 2)
+            odd = odd * np.exp(-1j * np.pi * np.arange(2**i) / 2**i)[:, None]
+            y = np.concatenate([even + odd, even - odd])
+        return y.ravel()
+
+    assert_near(fusec.jit(fft, strict=True)(z := draw(512), 9), np.fft.fft(z))
+
+
+def test_a_constant_that_repeats_is_kept_once():
+    def function(z):
+        zeros = np.meshgrid([0.0, -0.0] * 20, np.arange(300))[0]
+        return z * np.meshgrid(1j * np.arange(40), np.arange(300))[0], np.copysign(z.real, zeros)
+
+    check(function, z := draw(300, 40))
+    assert "tensor<1x40xcomplex<f64>>" in fusec.jit(function).ir(z)
+
+
 def special_values(dtype):
     info = np.finfo(dtype)
     near_overflow = np.log(info.max) + 0.25

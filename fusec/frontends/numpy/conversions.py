@@ -117,13 +117,13 @@ class Converted:
         if self.size is not None:
             raise trace.needs_number(self.size)
         cause = f"this use of a Python {self.kind.__name__} needs its value, which is not known yet"
-        site = _source_of(self.held)
+        site = site_behind(self.held)
         raise FusecError(cause) if site is None else trace.unstage(cause, site)
 
     __array__ = __bool__ = __float__ = __hash__ = __index__ = __int__ = __complex__ = refuse
 
 
-def _source_of(x: Tensor) -> Any:
+def site_behind(x: Tensor) -> Any:
     """Returns the site of a loop or branch that a number comes from, or None if arrays do."""
     trace, found, pending, seen = current_trace(), None, [x.value], {x.value}
     while pending:

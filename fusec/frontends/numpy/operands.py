@@ -27,7 +27,6 @@ from fusec.frontends.numpy.numbers import Number, on_host
 from fusec.frontends.numpy.positions import bounds_of_size, dynamic_size, named_length
 from fusec.frontends.numpy.shapes import is_bound
 from fusec.frontends.numpy.trace import current_trace, dtype_of
-from fusec.transforms.simplify import LARGEST_FOLDED
 
 UNTRACED_DESTINATION = "a traced value cannot be written to this array; make it with np.zeros_like"
 
@@ -121,10 +120,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     else:
         if isinstance(value, np.ma.MaskedArray | np.matrix):
             raise FusecError(f"a {type(value).__name__} is not supported")
-        if (array := np.asarray(value)).dtype.kind == "c" and array.size <= LARGEST_FOLDED:
-            tensor = trace.builder.constant(array, dtype_of(array.dtype))
-        else:
-            tensor = trace.constant(array)
+        tensor = trace.constant(np.asarray(value))
     if tensor.dtype.is_complex and dtype is not None and dtype.kind not in "bc":
         raise FusecError(f"taking complex numbers for {dtype.numpy} is not supported")
     return tensor if dtype is None else tensor.cast(dtype)

@@ -33,7 +33,7 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.tensors import Spec
-from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.conversions import Converted, site_behind
 from fusec.frontends.numpy.guards import Source, expression
 from fusec.frontends.numpy.numbers import Number, as_size, from_size, on_host
 from fusec.frontends.numpy.shapes import LONGEST_CHANGING, is_bound
@@ -119,7 +119,9 @@ def size_of_data(x: Tensor) -> Index:
     if x.dtype is I64 and type(op) in _OPERATORS and has_known:
         return _OPERATORS[type(op)](*map(size_of_data, parts))  # type: ignore[no-any-return]
     if (key := _formula(x.value)) not in trace.scope.bound:
-        trace.scope.bound[key] = _bound_size(x)
+        trace.scope.bound[key] = size = _bound_size(x)
+        if (site := site_behind(x)) is not None:  # Unrolled, that loop makes a number of `2**i`.
+            trace.sites.update(dict.fromkeys(names(size), site))
     return trace.scope.bound[key]
 
 

@@ -201,7 +201,7 @@ def _flat_unless(a: Any, axis: Any) -> TracedArray:
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     x, at = _flat_unless(a, axis), as_array(indices)
     (axis,) = as_axes(axis or 0, x.ndim)
-    if at.tensor.dtype.is_float and isinstance(indices, np.ndarray):
+    if at.tensor.dtype.is_complex or (at.tensor.dtype.is_float and isinstance(indices, np.ndarray)):
         raise FusecTypeError("the indices must be integers")
     if mode not in ("raise", "wrap", "clip"):
         raise FusecValueError(f"the mode must be 'raise', 'wrap' or 'clip', not {mode!r}")

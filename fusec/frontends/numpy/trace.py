@@ -25,7 +25,6 @@ from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.control import ControlOp
 from fusec.dialects.graph.elementwise import Elementwise
-from fusec.dialects.graph.sources import Constant
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import (
     FUNCTIONS,
@@ -60,6 +59,16 @@ def dtype_of(spelling: Any) -> DType:
     if name not in dtypes.BY_NUMPY_NAME:
         raise FusecError(f"arrays of {name} are not supported")
     return dtypes.BY_NUMPY_NAME[name]
+
+
+def _without_repeats(array: Array) -> Array:
+    """Returns the first slice along each axis on which all have the same bits, as in a grid."""
+    for axis in range(array.ndim):
+        slices = np.moveaxis(array, axis, 0)
+        first = slices[0].tobytes()
+        if slices[-1].tobytes() == first and slices.tobytes() == first * len(slices):
+            array = array.take([0], axis)
+    return array
 
 
 class NumPy(Protocol):
@@ -320,7 +329,7 @@ class Trace:
 
     def needs_number(self, size: Index) -> BaseException:
         """Returns the exception for a use of a bound size where only a number will do."""
-        if all(is_counter(name) for name in names(size) if name[0] == "_"):
+        if all(is_counter(name) or name in self.sites for name in names(size) if name[0] == "_"):
             site = self.sites.get(self.premises.newest(size) or "")
             return self.unstage("its counter is needed as a number", site, True)
         return FusecError("a size that comes from data is needed as a number")
@@ -418,10 +427,11 @@ class Trace:
         dtype = dtype_of(array.dtype)
         spec = Spec(array.shape, dtype)
         if array.size <= LARGEST_FOLDED:
-            values = tuple(map(dtype.round, array.ravel().tolist()))
             if array.ndim == 0:
-                return self.builder.fill(values[0], dtype)
-            return self.builder.op(Constant, spec=spec, values=values)
+                return self.builder.fill(array.item(), dtype)
+            return self.builder.constant(array, dtype)
+        if (distinct := _without_repeats(array)).size < array.size:
+            return self.constant(distinct).broadcast_to(array.shape)
         kept = np.array(array, dtype.numpy)
         tensor = self.input(source_of(kept), spec, "constant")
         self.constants[tensor.value] = kept

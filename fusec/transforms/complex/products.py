@@ -32,8 +32,8 @@ class ExpandMatMul(Expansion[MatMul]):
         [re a, im a] @ [[ re b, im b],   =  [re c, im c]
                         [-im b, re b]]
 
-    With few, and many terms, that matrix would cost too much. B's pairs are then read where they lie, by
-    each plane of A, and the four products are combined afterwards.
+    With few, and many terms, that matrix would cost too much. B's pairs are then read where they
+    lie, by each plane of A, and the four products are combined afterwards.
     """
 
     root = MatMul
