@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Self
 
 from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp
@@ -30,7 +30,8 @@ from fusec.dialects.inequalities import is_infeasible, related
 from fusec.dialects.ranges import is_nonnegative
 
 
-class Counter(NamedTuple):
+@dataclass(frozen=True)
+class Counter:
     """The size that goes from 0 to `count - 1` in a loop. Its name is empty if it is not bound."""
 
     name: str

@@ -32,6 +32,7 @@ from fusec.dialects.graph.reductions import AllTrue
 from fusec.dialects.index import variable
 from fusec.dialects.target import target_of
 from fusec.transforms import remarks
+from fusec.transforms.control.bounds import is_in_loop
 from fusec.transforms.control.facts import Facts, counter_of
 from fusec.transforms.control.guards import is_valid
 from fusec.transforms.control.hoist import cannot_fail
@@ -45,7 +46,7 @@ from fusec.transforms.loops.dependences import Dependences, dependences_of
 from fusec.transforms.loops.distribution import costly_part
 from fusec.transforms.loops.splitting import split_at, strip_mine
 from fusec.transforms.loops.stacking import UNEVEN, Stacker, ragged_axis
-from fusec.transforms.loops.windows import ReadBack, is_in_loop
+from fusec.transforms.loops.windows import ReadBack
 from fusec.transforms.patterns import Pattern, Refusal, apply_patterns
 
 

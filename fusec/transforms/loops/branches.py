@@ -22,11 +22,12 @@ from fusec.dialects.graph.movement import Slice, UpdateSlice, View
 from fusec.dialects.index import Indices
 from fusec.dialects.placement import is_apart
 from fusec.dialects.tensors import spec_of
+from fusec.transforms.control.bounds import is_in_loop
 from fusec.transforms.control.facts import Facts
 from fusec.transforms.control.guards import is_valid
 from fusec.transforms.control.hoist import cannot_fail
 from fusec.transforms.loops.carried import slots_of
-from fusec.transforms.loops.windows import Box, is_in_loop, is_short
+from fusec.transforms.loops.windows import Box, is_short
 from fusec.transforms.patterns import Pattern, producer
 
 

@@ -21,8 +21,8 @@ from fusec.dialects.graph.control import Bind, CallHost, ControlOp, Holds, Requi
 from fusec.dialects.index import Index, call_function, calls, depth, maximum, names, rebuild
 from fusec.dialects.op import Op
 from fusec.transforms import remarks
+from fusec.transforms.control.bounds import is_in_loop
 from fusec.transforms.control.facts import Counter, Facts, counter_binder, counter_of
-from fusec.transforms.loops.windows import is_in_loop
 
 
 def inline_names(function: FuncOp) -> None:

@@ -65,7 +65,7 @@ def simplify_loops(function: FuncOp) -> None:
 
 def note_counts(function: FuncOp, sizes: Sizes) -> None:
     counters = filter(None, map(counter_of, host_ops(function.body.block)))
-    sizes.set_counts({name: count for name, count in counters if name})
+    sizes.set_counts({x.name: x.count for x in counters if x.name})
 
 
 @dataclass(frozen=True)

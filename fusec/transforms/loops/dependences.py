@@ -170,7 +170,7 @@ class _Analysis:
 
     def _crossing(self, accesses: Iterable[_Access]) -> Index | None:
         """Returns the step at which a moving write passes the fixed element that the steps read."""
-        name, count = self.counter
+        name, count = self.counter.name, self.counter.count
         writes = [access for access in accesses if access.is_write]
         fixed = [x for x in accesses if x.box.names.isdisjoint(self.later) and not x.is_write]
         if len(writes) != 1 or any(x not in fixed and self._clash(x, *writes) for x in accesses):

@@ -3,6 +3,9 @@
 for i: s += exp(x[i])      -->      e = exp(x);  for i: s += e[i]
 """
 
+from collections.abc import Collection
+from typing import Any
+
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
@@ -20,10 +23,10 @@ from fusec.transforms.loops.profit import has_short_steps
 from fusec.transforms.patterns import users
 
 
-def _free_ops(loop: scf.ForOp, counter: Counter) -> dict[Operation, bool]:
+def _free_ops(loop: scf.ForOp, counter: Counter) -> dict[Any, bool]:
     """Returns the body's ops that need no carried value, and whether each depends on the step."""
     body, local = loop.body.block, bound_in(loop) - {counter.name}
-    found: dict[Operation, bool] = {}
+    found: dict[object, bool] = {}
     for op in body.ops:
         if not isinstance(op, GraphOp) or not cannot_fail(op) or is_apart(op):
             continue
@@ -35,7 +38,7 @@ def _free_ops(loop: scf.ForOp, counter: Counter) -> dict[Operation, bool]:
     return found
 
 
-def _with_sources(op: Operation, among: dict[Operation, bool]) -> set[Operation]:
+def _with_sources(op: Operation, among: Collection[Operation]) -> set[Operation]:
     found, pending = set[Operation](), [op]
     while pending:
         if (each := pending.pop()) not in found:
@@ -69,7 +72,7 @@ def costly_part(loop: scf.ForOp, counter: Counter) -> tuple[list[Operation], lis
         )
         is_costly = is_scalar and isinstance(work, int) and work > costs_of(loop).branch_operations
         products = (x for x in varying if isinstance(x, MatMul))
-        if is_costly or any(not free.get(y.owner) for x in products for y in x.operands):  # type: ignore[call-overload]
+        if is_costly or any(not free.get(y.owner) for x in products for y in x.operands):
             chosen |= sources
             needed.append(op.results[0])
     return [op for op in free if op in chosen], needed

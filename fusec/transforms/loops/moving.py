@@ -110,7 +110,7 @@ class MovingBox:
 
     def _pieces(self, x: Tensor) -> list[Tensor]:
         """Returns the windows in runs, if only the first and last few wrap or are clamped."""
-        (name, count), start = self.counter, self.box.start[self.axis]
+        name, count, start = self.counter.name, self.counter.count, self.box.start[self.axis]
         if len(self.moving) > 1 or not self.facts.assures(count - 2 * LONGEST_EDGE - 1):
             return []
         inner = self.facts.counting(Counter(name, count - 2 * LONGEST_EDGE))

@@ -104,7 +104,9 @@ def _is_stored(value: SSAValue) -> bool:
     """Returns whether fusion may keep a tensor in memory, and not compute it where it is read."""
     if isinstance(op := value.owner, Elementwise):
         return op.cost > 1 and len(users(value)) > 1
-    return isinstance(op, OverAxes | Contract | MatMul | Scan | Scatter | scf.ForOp | scf.IfOp)
+    return isinstance(
+        op, OverAxes | Contract | MatMul | Scan | Scatter | UpdateSlice | scf.ForOp | scf.IfOp
+    )
 
 
 def _stored(stacker: Stacker, kept: list[SSAValue]) -> Iterator[Index]:
@@ -116,7 +118,7 @@ def _stored(stacker: Stacker, kept: list[SSAValue]) -> Iterator[Index]:
     ]
     in_memory = {*map(beneath_views, (*read, *kept))}
     for value in {*map(beneath_views, stacks)}.intersection(x for op in ops for x in op.results):
-        is_computed = not isinstance(value.owner, Source | UpdateSlice)
+        is_computed = not isinstance(value.owner, Source)
         if is_computed and (value in in_memory or _is_stored(value)):
             yield spec_of(value).size
 

@@ -20,6 +20,7 @@ from fusec.dialects.index import Index, Indices, names, product, substitute, var
 from fusec.dialects.inequalities import is_infeasible, related
 from fusec.dialects.target import target_of
 from fusec.dialects.tensors import spec_of
+from fusec.transforms.control.bounds import is_in_loop
 from fusec.transforms.control.facts import Facts
 from fusec.transforms.control.updates import builder_before
 from fusec.transforms.patterns import Identity, OpT, Pattern, producer, users
@@ -86,11 +87,6 @@ def may_overlap(first: Box, second: Box, known: Sequence[Index]) -> bool:
         return False
     system += related(known, (name for gap in system for name in names(gap)))
     return not is_infeasible(frozenset(system))
-
-
-def is_in_loop(op: Operation) -> bool:
-    parent = op.parent_op()
-    return parent is not None and (isinstance(parent, LOOPS) or is_in_loop(parent))
 
 
 def is_short(size: Index, op: Operation) -> bool:
