@@ -95,7 +95,7 @@ def _roots(op: Operation) -> Iterator[SSAValue]:
     """Yields the operands that are needed whatever becomes of the op's results."""
     if isinstance(op, STRUCTURED):
         yield from op.operands[: {scf.ForOp: 3, scf.IfOp: 1, scf.WhileOp: 0}[type(op)]]
-        if (op.results and not slots_of(op)) or not op.results:
+        if not slots_of(op):
             ends = map(terminator_of, inner_blocks(op))
             yield from (x for each in (op, *ends) for x in each.operands)
     elif isinstance(op, scf.ConditionOp):
