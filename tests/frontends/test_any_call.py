@@ -101,3 +101,10 @@ def test_only_large_arrays_get_single_use_traces(monkeypatch):
     assert "small" in whole.explain(X).breaks[0]
     by_elements = fusec.jit(by_elements)
     assert [is_traced(by_elements, large) for _ in range(2)] == [True, False]
+
+
+def test_a_break_is_not_looked_for_at_every_new_shape():
+    jitted = fusec.jit(function_of("(x * 2).tobytes()"))
+    for x in map(np.ones, range(2, 200)):
+        assert jitted(x) == (x * 2).tobytes()
+    assert len(jitted._variants) == tracer.MOST_BROKEN_SHAPES + 1

@@ -309,7 +309,7 @@ def errors_that_numpy_is_asked_for(jit):
         *(objects_that_outside_code_keeps, outside_code_changes_what_it_is_given, a_lock, handlers),
         *(a_librarys_functions_and_objects, things_that_numpy_converts, overlapping_arrays),
         *(dispatch_on_types, redirected_output, a_set_that_changes, a_cache_that_evicts),
-        *(a_dict_that_is_its_own_attributes, what_follows_a_break),
+        *(a_dict_that_is_its_own_attributes, what_follows_a_break, iterators_that_leave_the_trace),
         *(work_before_an_error, introspection, deep_tuples, errors_that_numpy_is_asked_for),
     ],
 )

@@ -125,6 +125,7 @@ def test_explain_names_each_call_and_strict_refuses_it():
     report = fusec.jit(f).explain(*arguments(5))
     assert [line.split(":")[1] for line in report.breaks] == ["2", "4"]
     assert "numpy.linalg.solve" in report.breaks[0] and report.breaks[0] in str(report)
+    assert len(report.kernels) == 2  # The arguments are not copied.
     with pytest.raises(fusec.FusecError, match=r":2:.*numpy\.linalg\.solve is not compiled"):
         fusec.jit(f, strict=True)(*arguments(5))
 

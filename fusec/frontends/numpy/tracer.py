@@ -39,6 +39,8 @@ Call = Callable[[Arguments, Keywords], Any]
 
 BYTES_TO_REPAY_TRACING = 1 << 20
 """The size of result for which fusing an op saves the time that tracing it takes, about 0.1 ms."""
+MOST_BROKEN_SHAPES = 4
+"""The number of attempts that end in a break, after which other shapes are taken to break too."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,15 @@ def _type(example: Strided) -> object:
     return example.shape, example.dtype
 
 
+def _size_class(example: Strided) -> object:
+    """Returns a value that is equal for arrays which would repay a single-use trace alike."""
+    return (
+        len(example.shape),
+        example.dtype,
+        (example.nbytes // max(BYTES_TO_REPAY_TRACING, 1)).bit_length(),
+    )
+
+
 def _require_same(trace: Trace, measure: Callable[[Strided], object]) -> None:
     for storage in trace.live_storages():
         if (source := storage.source) is not None:
@@ -172,8 +183,9 @@ def tracing(
         with trace.activated():
             yield captures
     finally:
-        captures.close()
-        trace.close()
+        if trace.breaks is None or not trace.breaks.is_outlived:
+            captures.close()
+            trace.close()
 
 
 def call_on_tracers(captures: Captures, function: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -244,7 +256,10 @@ def _attempt(
         raise Solved
     if trace.interruption is None and failure is None and not caught:
         return traced
-    _require_same(trace, _type)
+    lessons = host_calls().lessons
+    is_break = trace.interruption is not None or type(failure) is FusecError
+    lessons.breaks += is_break
+    _require_same(trace, _size_class if is_break and lessons.breaks > MOST_BROKEN_SHAPES else _type)
     if (stop := trace.interruption) is not None:
         return _fallback(trace, stop.cause, stop.place, stop.is_break)
     if not caught and type(failure) is FusecError and not trace.is_on_device:

@@ -29,6 +29,7 @@ from fusec.costs import costs_of
 from fusec.dialects.control import (
     LOOPS,
     Segment,
+    beneath_fences,
     block_of,
     has_boundaries,
     host_ops,
@@ -40,7 +41,7 @@ from fusec.dialects.control import (
     replace_with_block,
     segments_of,
 )
-from fusec.dialects.function import Sizes, functions, return_op
+from fusec.dialects.function import Sizes, argument_strides, functions, return_op
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.builder import Tensor
@@ -52,7 +53,7 @@ from fusec.dialects.graph.movement import After, Gather, Slice, UpdateSlice
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.placement import is_apart
-from fusec.dialects.tensors import spec_of
+from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.transforms.control.chains import LONGEST_FUSED_CHAIN, join_long_chains
 from fusec.transforms.control.fences import may_fail, order_by_fences
 from fusec.transforms.control.hazards import hazards_of
@@ -340,8 +341,11 @@ def is_fresh(value: SSAValue) -> bool:
     return has_one_use and isinstance(value.owner, Copy) and value.owner.order == row_major
 
 
-def _own_operands(op: Operation, order: Order) -> None:
-    """Copies each operand that a boundary op cannot take over. A host call only reads its own."""
+def _own_operands(op: Operation, order: Order, row_major: set[SSAValue]) -> None:
+    """Copies each operand that a boundary op cannot take over. A host call only reads its own.
+
+    `row_major` has the arguments that lie as a buffer does.
+    """
     taken: set[SSAValue] = set()
     for position, value in enumerate(list(op.operands)):
         source, views = rearranged(value)
@@ -350,6 +354,8 @@ def _own_operands(op: Operation, order: Order) -> None:
         if not is_sized(value.type) or (is_fresh(value) and block_of(value) is op.parent):
             continue
         if isinstance(op, Fence) and (is_buffer(value) or is_argument(value)):
+            continue
+        if isinstance(op, CallHost) and beneath_fences(value) in row_major:
             continue
         is_free = is_buffer(value) and value not in taken and late_readers(value, op, order) == []
         if is_free or (is_buffer(value) and isinstance(op, CallHost)):
@@ -390,10 +396,11 @@ def bufferize(function: FuncOp, lends: bool = False) -> None:
     if updates:
         _drop_final_copies(function)
         apply_patterns(function, [AssignWindowOnly(is_early=False)])
-    order = Order()
+    order, strides = Order(), argument_strides(function)
+    row_major = {x for x in strides if strides[x] == dense_strides(spec_of(x).shape)}
     for boundary in filter(is_boundary, host_ops(body)):
         if not isinstance(boundary, ReturnOp | CallOp | Item):
-            _own_operands(boundary, order)
+            _own_operands(boundary, order, row_major)
     settle_loans(function, loans)
     if has_boundaries(function):
         rematerialize_cheap_ops(function)

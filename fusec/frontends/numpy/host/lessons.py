@@ -25,6 +25,8 @@ class Lessons:
         """The keys of the templates that have to be graph breaks."""
         self.has_negative_sizes = False
         """True if a bound of a slice or a range that comes from data has been negative."""
+        self.breaks = 0
+        """The number of attempts that have ended in a graph break."""
         self.outcomes: dict[Hashable, Any] = {}
         """What the probes of the present trace have found, for its later attempts."""
 

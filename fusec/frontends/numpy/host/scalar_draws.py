@@ -97,7 +97,9 @@ def slowing_draw(body: Block) -> Operation | None:
         ops = [op for block in inner_blocks(loop) for op in host_ops(block)]
         draws = [*filter(_is_slow_draw, ops)]
         # One of Python's operations may be many ops, which share its place.
-        if len({op.location for op in ops}) >= OPS_PER_CALL * len(draws):
+        work = len({op.location for op in ops})
+        work += OPS_PER_CALL // 2 * sum(isinstance(op, CallHost) and op not in draws for op in ops)
+        if work >= OPS_PER_CALL * len(draws):
             return None
         found = draws[0]
     return found
