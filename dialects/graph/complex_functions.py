@@ -179,13 +179,18 @@ def _mirrored(function: Callable[[Parts], Parts]) -> Callable[[Parts], Parts]:
     return lambda z: function(z.swapped).swapped
 
 
+def by_squaring(a: Parts, count: int) -> Parts:
+    total = a.like(1)
+    for bit in range(count.bit_length()):
+        a = multiply_scalars(a, a) if bit else a
+        total = multiply_scalars(total, a) if count >> bit & 1 else total
+    return total
+
+
 def _whole_power(a: Parts, count: int) -> Parts:
     if count in (1, 2, 3):
         return a if count == 1 else multiply_scalars(a, _whole_power(a, count - 1))
-    total = a.like(1)
-    for bit in range(abs(count).bit_length()):
-        a = multiply_scalars(a, a) if bit else a
-        total = multiply_scalars(total, a) if abs(count) >> bit & 1 else total
+    total = by_squaring(a, abs(count))
     return divide(a.like(1), total) if count < 0 else total
 
 

@@ -99,6 +99,15 @@ def test_interleaved_data_moves_in_whole_vectors(function, vector_bits):
     assert len(report.launches) == 1 and "Slow paths" not in str(report)
 
 
+def test_masks():
+    def function(z):
+        upper, changed = z[z.imag > 0], z[z.real > 0]
+        changed.imag = 0
+        return upper.real.sum(), upper.conj().mean(), changed, z.sum().imag
+
+    check(function, draw(50))
+
+
 def test_an_update_stores_only_its_part():
     def function(z):
         z[5:9] *= 2j
@@ -212,6 +221,62 @@ def test_a_constant_that_repeats_is_kept_once():
 
     check(function, z := draw(300, 40))
     assert "tensor<1x40xcomplex<f64>>" in fusec.jit(function).ir(z)
+
+
+def escape_times(xs, ys, limit):
+    counts = np.zeros((len(xs), len(ys)), np.int64)
+    for i in range(len(xs)):
+        for j in range(len(ys)):
+            c, z, n = complex(xs[i], ys[j]), 0j, 0
+            while abs(z) <= 2 and n < limit:
+                z = z * z + c
+                n += 1
+            counts[i, j] = n
+    return counts, z
+
+
+def newton(start, steps):
+    z = start
+    for _ in range(steps):
+        z -= (z**3 - 1) / (3 * z**2)
+        if z.imag > 5 or z == 1:
+            z = -z.conjugate()
+    return z, z.real, z**-2
+
+
+def transform(x):
+    y, total = np.zeros(len(x), complex), 0
+    for k in range(len(x)):
+        turn = cmath.exp(-2j * cmath.pi * k / len(x))
+        factor, s = 1, 0j
+        for n in range(len(x)):
+            s += x[n] * factor
+            factor *= turn
+        y[k] = s
+        total += s * cmath.rect(1, k) + cmath.phase(turn)
+    return y, total, 1j * x[0].real
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "ulps"),
+    [
+        (escape_times, (np.linspace(-2, 0.5, 40), np.linspace(-1, 1, 30), 50), 0),
+        (newton, (0.3 + 0.8j, 20), 0),
+        (transform, (draw(24),), 64),
+    ],
+)
+def test_python_complex_numbers_in_loops(function, arguments, ulps):
+    check(function, *arguments, ulps=ulps)
+    assert "scf." in fusec.jit(function).ir(*arguments)
+
+
+def test_python_complex_numbers_raise_pythons_errors():
+    jitted = fusec.jit(newton)
+    jitted(1j, 20)
+    with pytest.raises(ZeroDivisionError):
+        jitted(0j, 20)
+    with pytest.raises(OverflowError):
+        jitted(1e200 + 0j, 20)
 
 
 def special_values(dtype):

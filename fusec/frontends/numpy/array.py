@@ -164,6 +164,8 @@ class TracedArray(NDArrayOperatorsMixin):
         return np.swapaxes(self, -1, -2)
 
     def _component(self, name: str) -> TracedArray:
+        if self.is_scalar:
+            return TracedArray.new(Component(name).read(self.tensor))
         return self.viewed(Component(name), [2 * step for step in self.symbolic_strides])
 
     @property

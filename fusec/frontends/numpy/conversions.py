@@ -1,4 +1,4 @@
-"""Python's bools, integers and floats whose values are known only as the program runs.
+"""Python's bools and numbers whose values are known only as the program runs.
 
 They are loops' counters, what loops and branches make of numbers, and `float(x)`, `int(x)`,
 `bool(x)` and `x.item()` of an array. `python_arithmetic.py` gives them their operators.
@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, Operation
 
-from fusec.dialects.dtypes import BOOL, F64, I64, U64
+from fusec.dialects.dtypes import BOOL, C128, F64, I64, U64
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.control import is_sized
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.index import Index
 from fusec.dialects.tensors import spec_of
-from fusec.frontends.numpy.checks import forbid
+from fusec.frontends.numpy.checks import refute
 from fusec.frontends.numpy.trace import active_trace, current_trace
 
 LARGEST_INTEGER = 1 << 62
@@ -29,7 +29,7 @@ The room above it is for counters, which no check follows.
 """
 Bounds = tuple[int, int]
 UNBOUNDED: Bounds = -LARGEST_INTEGER, LARGEST_INTEGER
-TYPES = {bool: BOOL, int: I64, float: F64}
+TYPES = {bool: BOOL, int: I64, float: F64, complex: C128}
 
 
 def formatted(function: Callable[..., str], value: Any, *spec: str) -> str:
@@ -48,9 +48,8 @@ def formatted(function: Callable[..., str], value: Any, *spec: str) -> str:
 
 def require_small(x: Tensor) -> None:
     """Has the plain function make any call in which this integer, or its estimate, is too large."""
-    current_trace().may_be_refuted = True
     is_small = x < LARGEST_INTEGER if x.dtype is U64 else abs(x.cast(F64)) < LARGEST_INTEGER
-    forbid(~is_small, OverflowError, "a Python integer has outgrown 62 bits")
+    refute(~is_small, OverflowError, "a Python integer has outgrown 62 bits")
 
 
 class Converted:
@@ -80,7 +79,7 @@ class Converted:
 
     @property
     def tensor(self) -> Tensor:
-        """Returns the value as a bool, an i64 or an f64."""
+        """Returns the value as a bool, an i64, an f64 or a complex<f64>."""
         held = self.held
         if self.kind is int and (held.dtype.is_float or held.dtype is U64):
             require_small(held)
@@ -109,7 +108,7 @@ class Converted:
     def __getattr__(self, name: str) -> Any:
         if name[0] == "_" or not hasattr(self.kind, name):
             raise AttributeError(f"'{self.kind.__name__}' object has no attribute '{name}'")
-        return self if name == "real" and self.kind is not bool else self.refuse()
+        return self.refuse()
 
     def refuse(self, *args: Any, **kwargs: Any) -> Any:
         """Raises the exception for a use where only a real number will do."""

@@ -29,7 +29,7 @@ from fusec.frontends.numpy.operands import (
     weak_type,
 )
 from fusec.frontends.numpy.positions import dynamic_size, is_unknown_integer, length_between
-from fusec.frontends.numpy.python_arithmetic import converted, truncated
+from fusec.frontends.numpy.python_arithmetic import complex_number, converted, truncated
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS, implements
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 from fusec.frontends.numpy.views import in_order, is_row_major
@@ -256,6 +256,8 @@ UNDISPATCHED: set[object] = {
 
 def convert_scalar(scalar_type: type, *values: Any) -> Any:
     """Traces `np.float32(x)`, `float(x)` and the like, with no guard on the value of x."""
+    if scalar_type is complex and not all(map(is_scalar, values)):
+        return complex_number(*values)
     if len(values) == 1 and type(values[0]) is TracedArray and issubclass(scalar_type, np.generic):
         if values[0].ndim and values[0].dtype == scalar_type:
             return values[0]

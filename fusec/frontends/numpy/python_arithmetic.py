@@ -13,11 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import BOOL, F64, I64
+from fusec.dialects.dtypes import BOOL, C128, F64, I64
+from fusec.dialects.errors import FusecTypeError
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph import special
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.complex import Complex
+from fusec.dialects.graph.complex_arithmetic import Parts
 from fusec.dialects.index import Index, maximum, minimum, names
+from fusec.frontends.numpy import python_complex
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid_non_finite, refute
 from fusec.frontends.numpy.conversions import (
@@ -81,7 +85,7 @@ def bounds_of(value: Any) -> Bounds:
 
 
 def tensor_of(value: Any) -> Tensor:
-    """Returns a Python number as a bool, an i64 or an f64."""
+    """Returns a Python number as a bool, an i64, an f64 or a complex<f64>."""
     if type(value) is Converted:
         return value.tensor
     if value.__class__ is int and max(map(abs, bounds_of(value))) > LARGEST_INTEGER:
@@ -190,8 +194,29 @@ def _on_floats(name: str, left: Any, right: Any) -> Converted:
     return Converted(result, float)
 
 
+def _on_complex(name: str, left: Any, right: Any) -> Any:
+    if name not in python_complex.OPERATORS:
+        return NotImplemented
+    is_exact = name in _COMPARISONS
+    a, b = (
+        (_as_float(x, is_exact) if x.__class__ is int else as_tensor(x)).cast(C128)
+        for x in (left, right)
+    )
+    constant = right.specialise() if name == "pow" and _is_whole_argument(right) else right
+    return python_complex.binary(name, a, b, constant if type(constant) in TYPES else None)
+
+
+def _is_whole_argument(value: Any) -> bool:
+    return type(value) is Number and value.__class__ is int and 2 <= value <= 4  # type: ignore[operator]
+
+
 def _binary(name: str, left: Any, right: Any) -> Any:
     kinds = {left.__class__, right.__class__}
+    # NumPy's widest float is a Python float too, so a complex number on its left takes it for one.
+    if complex in kinds and (
+        kinds <= TYPES.keys() or (left.__class__, right.__class__) == (complex, np.float64)
+    ):
+        return _on_complex(name, left, right)
     ufunc = _COMPARISONS.get(name) or _UFUNCS[name]
     if not kinds <= {bool, int, float}:
         is_numpys = any(issubclass(kind, np.ndarray | np.generic) for kind in kinds)
@@ -229,14 +254,18 @@ def converted(value: Converted, kind: type) -> Any:
         return value
     if kind is bool:
         return value != 0
+    if value.kind is complex:
+        raise FusecTypeError(f"a complex number cannot be converted to {kind.__name__}")
     return truncated(value.tensor) if kind is int else Converted(value.tensor, kind)
 
 
 def _negative(x: Converted) -> Any:
-    return Converted(-x.tensor, float) if x.kind is float else 0 - x  # type: ignore[operator]
+    return Converted(-x.tensor, x.kind) if x.kind in (float, complex) else 0 - x  # type: ignore[operator]
 
 
 def _absolute(x: Converted) -> Any:
+    if x.kind is complex:
+        return python_complex.absolute(x.tensor)
     if x.kind is int and x.size is not None:
         return from_size(maximum(x.size, -x.size))
     x = converted(x, int) if x.kind is bool else x
@@ -244,7 +273,7 @@ def _absolute(x: Converted) -> Any:
 
 
 def _rounded(ufunc: np.ufunc, x: Any, digits: Any = None) -> Any:
-    if digits is not None:
+    if digits is not None or x.__class__ is complex:
         x.refuse()
     if x.__class__ in (bool, int):
         return converted(x, int)
@@ -293,6 +322,66 @@ def math_function(function: Callable[..., Any], *arguments: Any) -> Any:
     return Converted(result, float)
 
 
+def _is_scalar(value: Any) -> bool:
+    return _is_real_scalar(value) or issubclass(value.__class__, complex | np.complexfloating)
+
+
+def complex_number(*parts: Any) -> Any:
+    """Traces `complex(z)` or `complex(x, y)`, for scalars of which some are not known yet."""
+    if current_trace().breaks is None and len(parts) == 1 and _is_scalar(parts[0]):
+        return Converted(as_tensor(parts[0], C128), complex)
+    if current_trace().breaks is None and len(parts) == 2 and all(map(_is_real_scalar, parts)):
+        re, im = (as_tensor(x, F64) for x in parts)
+        return Converted(re.apply(Complex, im), complex)
+    return complex(*parts)
+
+
+def cmath_function(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Traces one of `cmath`'s functions, on scalars of which some are not known yet."""
+    name, is_traced = function.__name__, current_trace().breaks is None
+    if (
+        is_traced
+        and name == "rect"
+        and len(arguments) == 2
+        and all(map(_is_real_scalar, arguments))
+    ):
+        return python_complex.rect(*(as_tensor(x, F64) for x in arguments))
+    if (
+        is_traced
+        and name in python_complex.CMATH
+        and len(arguments) == 1
+        and _is_scalar(*arguments)
+    ):
+        return python_complex.cmath_function(name, as_tensor(arguments[0], C128))
+    return function(*arguments)
+
+
+def _part(number: int) -> property:
+    def read(x: Converted) -> Any:
+        if x.kind is complex:
+            return Converted(Parts.of(x.tensor)[number], float)
+        whole = converted(x, int) if x.kind is bool else x
+        return whole.kind(0) if number else whole
+
+    return property(read)
+
+
+def _conjugate(x: Converted) -> Any:
+    return (
+        Converted(Parts.of(x.tensor).conjugate.joined(), complex) if x.kind is complex else x.real
+    )
+
+
+def _after_python_complex(name: str) -> Callable[..., Any]:
+    usual = getattr(TracedArray, f"__r{name}__")
+
+    def method(self: TracedArray, other: Any) -> Any:
+        is_pythons = other.__class__ is complex and self.__class__ is np.float64
+        return _on_complex(name, other, self) if is_pythons else usual(self, other)
+
+    return method
+
+
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *others: function(self, *others)
 
@@ -305,12 +394,17 @@ for _name in (*_UFUNCS, *_COMPARISONS):
     setattr(Converted, f"__{_name}__", _method(partial(_binary, _name)))
 for _name in _UFUNCS:
     setattr(Converted, f"__r{_name}__", _reflected(_name))
+for _name in python_complex.OPERATORS:
+    if _name in _UFUNCS:
+        setattr(TracedArray, f"__r{_name}__", _after_python_complex(_name))
+for _name, _member in {"real": _part(0), "imag": _part(1), "conjugate": _conjugate}.items():
+    setattr(Converted, _name, _member)
 for _name, _function in {
     **{name: partial(_rounded, ufunc) for name, ufunc in _ROUNDINGS.items()},
     "neg": _negative,
     "abs": _absolute,
     "invert": lambda x: -1 ^ x,
-    "pos": lambda x: x * 1,
+    "pos": lambda x: x if x.kind is complex else x * 1,
     "divmod": lambda a, b: (a // b, a % b),
     "rdivmod": lambda b, a: (a // b, a % b),
 }.items():

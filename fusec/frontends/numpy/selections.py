@@ -136,6 +136,13 @@ class Selection(NDArrayOperatorsMixin):
     def astype(self, dtype: Any) -> Selection:
         return self._with(self.whole.astype(dtype))
 
+    def conjugate(self) -> Selection:
+        return self._with(self.whole.conjugate())
+
+    conj = conjugate
+    real = property(lambda self: self._with(self.whole.real), lambda self, _: self._refuse())
+    imag = property(lambda self: self._with(self.whole.imag), lambda self, _: self._refuse())
+
     def __getitem__(self, key: Any) -> Selection:
         """Indexes by slices, integers and new axes. The axis of unknown length must stay whole."""
         entries = list(key) if type(key) is tuple else [key]

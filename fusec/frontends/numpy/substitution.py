@@ -16,7 +16,7 @@ from fusec.frontends.numpy.creation import UNDISPATCHED, convert_scalar, grid
 from fusec.frontends.numpy.frames import Globals
 from fusec.frontends.numpy.numbers import Number, is_scalar, on_host
 from fusec.frontends.numpy.operands import is_traced
-from fusec.frontends.numpy.python_arithmetic import math_function
+from fusec.frontends.numpy.python_arithmetic import cmath_function, math_function
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS
 from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.trace import current_trace
@@ -48,9 +48,7 @@ def _math(function: Callable[..., Any], *arguments: Any) -> Any:
         return math.prod(*arguments)
     if all(map(is_scalar, arguments)):
         return on_host(function, *arguments)
-    return (
-        math_function(function, *arguments) if function.__self__ is math else function(*arguments)
-    )
+    return (math_function if function.__self__ is math else cmath_function)(function, *arguments)
 
 
 def substitute(value: Any, is_called: bool = False) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fusec.dialects.dtypes import F64, I64, DType
+from fusec.dialects.dtypes import C128, F64, I64, DType
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.flow import Joined
 from fusec.dialects.tensors import dense_strides
@@ -90,8 +90,14 @@ class Option:
     def fits(self, dtype: DType) -> bool:
         """Returns whether this is a Python number that the type holds exactly."""
         kind = self.key[1]  # type: ignore[index]
-        if self.family != "python" or dtype.numpy.kind not in "iuf":
+        if self.family != "python" or dtype.numpy.kind not in "iufc":
             return False
+        if kind is complex:
+            is_exact = (
+                type(self.fixed) is complex and complex(np.complex64(self.fixed)) == self.fixed
+            )
+            return dtype is C128 or (dtype.is_complex and is_exact)
+        dtype = dtype.real
         if kind is float:
             is_exact = type(self.fixed) is float and repr(dtype.round(self.fixed)) == repr(
                 self.fixed
@@ -122,7 +128,10 @@ class Option:
             pairs = zip(self.items, (possible or self).items, strict=True)
             return tuple(form.unpack(tensors, site, narrow) for form, narrow in pairs)
         if self.family == "python":
-            return Converted(next(tensors), self.key[1], self.bounds)  # type: ignore[index]
+            kind, held = self.key[1], next(tensors)  # type: ignore[index]
+            return Converted(
+                held if kind is complex else held.cast(held.dtype.real), kind, self.bounds
+            )
         array = TracedArray.ordered(next(tensors), self.order, self.family == "numpy")
         array.storage.site, array.storage.has_known_layout = site, self.is_dense
         return array
@@ -145,7 +154,7 @@ def _option_of(value: Any, outer: Scope) -> Option:
     key: Any = _key_of(value)
     fixed = _VARIES if _is_made_in(value, outer) else value
     if key[0] == "python":
-        bounds = UNBOUNDED if key[1] is float else bounds_of(value)
+        bounds = UNBOUNDED if key[1] in (float, complex) else bounds_of(value)
         return Option(key, fixed, Joined((), TYPES[key[1]]), bounds)
     if key[0] == "numpy":
         return Option(key, fixed, Joined((), dtype_of(key[1])))
