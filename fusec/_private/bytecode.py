@@ -182,6 +182,8 @@ def _steps(op: dis.Instruction, keywords: tuple[str, ...]) -> Iterator[tuple[str
     elif name == "LOAD_GLOBAL":
         loads = [*[("push", NULL)] * (count & 1), ("load_global", value)]
         yield from loads if sys.version_info < (3, 13) else reversed(loads)
+    elif name == "LOAD_SPECIAL":
+        yield from (("pop", None), ("enter", None), ("push", NULL), ("swap", 2))
     elif name == "PUSH_NULL":
         yield "push", NULL
     elif name == "LOAD_ASSERTION_ERROR" or (name == "LOAD_COMMON_CONSTANT" and count == 0):
@@ -236,7 +238,10 @@ def decode(code: CodeType, replacements: Mapping[str, Sequence[tuple[str, Any]]]
     starts: dict[int, int] = {}
     keywords: tuple[str, ...] = ()
     previous: Any = None
-    for op in _reachable(list(dis.get_instructions(code))):
+    instructions = iter(_reachable(list(dis.get_instructions(code))))
+    for op in instructions:
+        if op.opname == "LOAD_SPECIAL":  # From 3.14 on, this and four more enter a `with`.
+            list(islice(instructions, 4))
         starts[op.offset] = len(steps)
         if op.opname in ("KW_NAMES", "CALL_KW"):
             keywords = code.co_consts[op.arg or 0] if op.opname == "KW_NAMES" else previous.argval

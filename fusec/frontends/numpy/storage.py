@@ -286,6 +286,7 @@ def finished_graph(trace: Trace, outputs: Sequence[Tensor]) -> FuncOp:
             location = value.owner.location if isinstance(value.owner, Operation) else None
             trace.require_current([value])
             trace.block.add_op(Assign.build([storage.original.value, value], location=location))
+    trace.require_in_scope(output.value for output in outputs)
     trace.block.add_op(terminator := ReturnOp(*(output.value for output in outputs)))
     trace.require_current(terminator.operands)
     graph = FuncOp("main", (trace.block.arg_types, terminator.operand_types), Region(trace.block))

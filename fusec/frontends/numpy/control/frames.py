@@ -83,6 +83,11 @@ def is_comprehension(value: Any = None) -> bool:
     return type(value) is FunctionType and value.__code__.co_varnames[:1] == (".0",)
 
 
+def under_construction(stack: Sequence[Any]) -> list[Any]:
+    """Returns the containers on the stack, which a comprehension's loop adds to."""
+    return [each for each in stack if type(each) in (list, set, dict, GrowingList)]
+
+
 def _real(value: Any) -> Any:
     return value.real() if type(value) is Iterable else value
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fusec.frontends.numpy.capture.state import specialise
 from fusec.frontends.numpy.control.choices import UNBOUND, Choice
 from fusec.frontends.numpy.control.effects import Snapshot
-from fusec.frontends.numpy.control.frames import State, Way
+from fusec.frontends.numpy.control.frames import State, Way, under_construction
 from fusec.frontends.numpy.control.iterables import Iterable
 from fusec.frontends.numpy.control.routines import Loop, Routine
 
@@ -50,7 +50,7 @@ class Handover(NamedTuple):
     def arguments(self, state: State, stack: list[Any]) -> tuple[Any, ...] | None:
         """Returns what the loop's function takes after the head, or None if copies would not do."""
         values = tuple(marked(state.variables.get(name, UNBOUND)) for name in self.given)
-        if Snapshot(values).has_opaque:
+        if under_construction(stack) or Snapshot(values).has_opaque:
             return None
         return values, tuple(f"{_MARK}{n}" for n in range(len(stack) - (self.loop.end is not None)))
 

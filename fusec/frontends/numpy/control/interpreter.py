@@ -22,7 +22,13 @@ from fusec.frontends.numpy.control.branches import Branch, rule_out
 from fusec.frontends.numpy.control.choices import UNBOUND
 from fusec.frontends.numpy.control.effects import Slot, Snapshot, assign_slots
 from fusec.frontends.numpy.control.forms import DEAD
-from fusec.frontends.numpy.control.frames import Frame, State, Way, is_comprehension
+from fusec.frontends.numpy.control.frames import (
+    Frame,
+    State,
+    Way,
+    is_comprehension,
+    under_construction,
+)
 from fusec.frontends.numpy.control.handover import Handover
 from fusec.frontends.numpy.control.iterables import Iterable, iterable_of
 from fusec.frontends.numpy.control.loops import GOES_ON, Body, LoopBuilder, Values
@@ -277,6 +283,7 @@ class Interpreter:
 
         mentioned = routine.names_in(loop, "load", "load_cell", "store_cell")
         roots = [x for name, x in state.variables.items() if name in mentioned]
+        roots += under_construction(stack)
         flags = {("flag", at): False for at in range(loop.latch, routine.exit + 1)}
         carried: Values = {name: x for name, x in before.items() if name in read}
         body = Body(step, carried, before | flags, roots, not items or routine.can_leave(loop))
