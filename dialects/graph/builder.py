@@ -184,7 +184,7 @@ class Tensor:
         return self.builder.iota(self.shape[axis], dtype).along(axis, self.rank)
 
 
-Operand: TypeAlias = Tensor | Index | complex
+Operand: TypeAlias = Tensor | Index | float
 
 
 def select(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:

@@ -356,10 +356,8 @@ class Pow(Ufunc):
 def _reference_fma(*operands: Array) -> Array:
     """Splits the factors in halves, whose products a long double holds exactly."""
     a, b, c = (x.astype(np.longdouble) for x in operands)
-    a_high, b_high = (x.astype(np.float64).view(np.int64) & -(1 << 27) for x in (a, b))
-    a_high, b_high = (
-        np.asarray(x).view(np.float64).astype(np.longdouble) for x in (a_high, b_high)
-    )
+    bits = (x.astype(np.float64).view(np.int64) & -(1 << 27) for x in (a, b))
+    a_high, b_high = (np.asarray(x).view(np.float64).astype(np.longdouble) for x in bits)
     a_low, b_low = a - a_high, b - b_high
     exact = a_high * b_high + c + a_high * b_low + a_low * b_high + a_low * b_low
     return np.where(np.isfinite(exact) & (exact != 0), exact, a * b + c)

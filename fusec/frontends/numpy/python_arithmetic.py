@@ -207,7 +207,7 @@ def _on_complex(name: str, left: Any, right: Any) -> Any:
 
 
 def _is_whole_argument(value: Any) -> bool:
-    return type(value) is Number and value.__class__ is int and 2 <= value <= 4  # type: ignore[operator]
+    return type(value) is Number and value.__class__ is int and 2 <= value <= 4
 
 
 def _binary(name: str, left: Any, right: Any) -> Any:

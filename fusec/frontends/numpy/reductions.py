@@ -287,7 +287,7 @@ implements(np.nanargmin)(partial(_nan_arg_extreme, np.minimum))
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    values = deliver(_as_floats(x, None), None)
+    values: Any = deliver(_as_floats(x, None), None)
     count = len(as_axes(axis, values.ndim))
     is_vector = count == 1
     if count not in (1, 2) and (axis is not None or ord is not None):

@@ -48,7 +48,9 @@ def _math(function: Callable[..., Any], *arguments: Any) -> Any:
         return math.prod(*arguments)
     if all(map(is_scalar, arguments)):
         return on_host(function, *arguments)
-    return (math_function if function.__self__ is math else cmath_function)(function, *arguments)
+    return (cmath_function if function.__module__ == "cmath" else math_function)(
+        function, *arguments
+    )
 
 
 def substitute(value: Any, is_called: bool = False) -> Any:

@@ -66,10 +66,10 @@ def _open_signature(function: FuncOp) -> list[int]:
         end.operands[n] = op.result
     for argument in arguments:
         pairs = Rewriter.replace_value_with_new_type(argument, pairs_type(argument))
-        op = AsComplex.build([pairs], location=function.location)
-        pairs.replace_all_uses_with(op.result)
-        op.operands = [pairs]
-        Rewriter.insert_op(op, InsertPoint.at_start(function.body.block))
+        view = AsComplex.build([pairs], location=function.location)
+        pairs.replace_all_uses_with(view.result)
+        view.operands = [pairs]
+        Rewriter.insert_op(view, InsertPoint.at_start(function.body.block))
     function.update_function_type()
     if has_strides:
         set_given_strides(function, strides)
@@ -94,9 +94,9 @@ def expand_complex(function: FuncOp) -> None:
     results = (x for op in walk(function) for x in op.results)
     if not any(map(is_complex, function.args)) and not any(map(is_complex, results)):
         return
-    for op in [op for op in walk(function) if isinstance(op, FusionRegion)]:
-        if any(map(_has_complex, op.body.ops)):
-            replace_with_block(op, op.body)
+    for region in [op for op in walk(function) if isinstance(op, FusionRegion)]:
+        if any(map(_has_complex, region.body.ops)):
+            replace_with_block(region, region.body)
     # What replaces a whole argument is then known to be planes, and is not stored to be read back.
     apply_patterns(function, [DropNoOp(), DropOverwritten()])
     paired = _open_signature(function)
