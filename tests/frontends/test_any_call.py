@@ -40,6 +40,7 @@ y = np.ndarray(4, buffer=x); y[0] = 7; x | np.vectorize(lambda t: t + 1)(x)
 np.apply_along_axis(lambda t: t.max(), 0, x) | np.fromiter(iter(x), float)
 time.sleep(0); x += 1; x[x > 0] + x[x > 0][::-1] | sorted(x) | x.tobytes() | list(x.flat)
 np.datetime64("2020-01-01") + x.astype(int) | np.rec.fromarrays([x, x]).f1 | hash(x[0])
+bytes(x.astype(int)) | memoryview(x)[0] = 5.0; x + 1 | np.frombuffer(x, "u1") | np.from_dlpack(x)
 """
 
 

@@ -89,7 +89,8 @@ class NumPy(Protocol):
 class Breaks(Protocol):
     """The handler of graph breaks in a single-use trace, which serves only one call."""
 
-    is_outlived: bool
+    @property
+    def is_outlived(self) -> bool: ...
 
     def call(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str

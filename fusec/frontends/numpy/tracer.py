@@ -140,7 +140,7 @@ def _type(example: Strided) -> object:
     return example.shape, example.dtype
 
 
-def _size_class(example: Strided) -> object:
+def _size_class(example: Any) -> object:
     """Returns a value that is equal for arrays which would repay a single-use trace alike."""
     return (
         len(example.shape),

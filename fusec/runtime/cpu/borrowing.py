@@ -58,7 +58,8 @@ def emit_call(
     shapes = [[None if x is None else size(x) for x in shape] for shape, _ in patterns]
     outputs = [[code.variable() for _ in range(1 + shape.count(None))] for shape in shapes]
     declared = _tuple([_tuple(["None" if x is None else _text(x) for x in s]) for s in shapes])
-    results, checks, stores = _tuple([f"result{n}" for n in range(len(shapes))]), [], []
+    results = _tuple([f"result{n}" for n in range(len(shapes))])
+    checks, stores = list[str](), list[str]()
     for n, (shape, (whole, *bound)) in enumerate(zip(shapes, outputs, strict=True)):
         scope[f"dtype{n}"], result = patterns[n][1].numpy, f"result{n}"
         actual = [f"{result}.shape[{axis}]" for axis, x in enumerate(shape) if x is None]

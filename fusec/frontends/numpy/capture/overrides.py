@@ -130,6 +130,13 @@ def _filter_warnings(real: Any, action: Any, *args: Any, **kwargs: Any) -> None:
         current_trace().graph_break("filtering warnings", real, action, *args, **kwargs)
 
 
+def _with_memory(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function that takes an array's memory, of which a tracer has none."""
+    if any(type(x) is TracedArray or is_proxy(x) for x in (*args, *kwargs.values())):
+        return current_trace().graph_break(f"{real.__name__}() of an array", real, *args, **kwargs)
+    return real(*args, **kwargs)
+
+
 def is_foreign(value: Any) -> bool:
     """Returns whether NumPy might take the object for an array, as it would a tensor."""
     return is_proxy(value) and watcher_of(value).container is None and not callable(value)
@@ -170,5 +177,9 @@ CALLED_OVERRIDES: dict[int, Any] = {
     id(min): partial(extreme, min),
     id(max): partial(extreme, max),
     id(np.errstate): _errstate,
+    **{
+        id(real): partial(_with_memory, real)
+        for real in (bytes, bytearray, memoryview, np.frombuffer, np.from_dlpack)
+    },
 }
 """The replacements that apply only where the name is about to be called."""

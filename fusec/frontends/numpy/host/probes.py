@@ -118,7 +118,7 @@ def _tree_of(result: Any, given: dict[int, Array], written: set[int], made: list
 def _general(values: Array, position: int) -> Array:
     """Returns values of no special structure, but that a square matrix is far from singular."""
     if values.ndim > 1 and values.shape[-1] == values.shape[-2]:
-        return values + np.eye(values.shape[-1]) * values.shape[-1]
+        return np.asarray(values + np.eye(values.shape[-1]) * values.shape[-1])
     return np.sort(values) if values.ndim else values + position
 
 
@@ -135,7 +135,8 @@ def _tied(values: Array, position: int) -> Array:
 
 def _example(operand: Operand, shape: Sequence[int]) -> Array | None:
     """Returns a corner of the values that the operand, or the array that it began as, has now."""
-    tracer, found = operand.tracer, None
+    tracer = operand.tracer
+    found: Any = None
     if type(tracer) is Number:
         found = np.asarray(tracer.example)
     elif type(tracer) is np.ndarray:
@@ -146,7 +147,8 @@ def _example(operand: Operand, shape: Sequence[int]) -> Array | None:
         found = current_trace().known_value(operand.tensor.value)
     if type(found) is not np.ndarray or found.ndim != len(shape):
         return None
-    corner = found[(*map(slice, shape), ...)]
+    key: Any = (*map(slice, shape), ...)
+    corner = found[key]
     return corner if corner.shape == tuple(shape) and np.isfinite(corner).all() else None
 
 

@@ -113,7 +113,8 @@ class _Muting:
     """Stands in for `print` while any thread reruns a call that has printed."""
 
     def __init__(self) -> None:
-        self.lock, self.users, self.real = threading.Lock(), 0, print
+        self.lock, self.users = threading.Lock(), 0
+        self.real: Any = print
         self.skipped: ContextVar[int] = ContextVar("skipped", default=0)
 
     def __call__(self, *values: Any, **options: Any) -> None:
@@ -124,7 +125,7 @@ class _Muting:
 
     def add_users(self, count: int) -> None:
         with self.lock:
-            self.real = self.real if builtins.print is self else builtins.print
+            self.real = self.real if self.users else builtins.print
             self.users += count
             builtins.print = self if self.users else self.real
 

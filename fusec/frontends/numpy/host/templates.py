@@ -1,6 +1,6 @@
 """A call as Python text, in which tracers have become operands and objects have become numbers."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from fusec.frontends.numpy.new_layouts import memory_order
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.operands import as_array, as_tensor
 from fusec.frontends.numpy.positions import dynamic_size
+from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.trace import current_trace
 
@@ -100,7 +101,7 @@ class Template:
         self.text = f"{self.constant(function)}({', '.join(given)})"
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Any, ...]:
         """A value that is equal for templates that make the same call of their operands."""
         values = self.constants.values()
         return self.text, *((type(x), repr(x)) if is_value(x) else id(x) for x in values)
@@ -123,6 +124,8 @@ class Template:
             return f"{{{', '.join(f'{self.of(k)}: {self.of(x)}' for k, x in value.items())}}}"
         if kind is Later:
             return f"{self.constant(value.function)}{self.of(value.args)}"
+        if kind is Selection:
+            raise value.compaction()
         if kind is slice:
             return f"slice{self.of((value.start, value.stop, value.step))}"
         if kind in (TracedArray, np.ndarray, Number, Converted):
