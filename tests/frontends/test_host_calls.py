@@ -328,6 +328,7 @@ def progress(a, v, steps):
         if step % 10 == 0:
             print(f"{step:>3}/{steps} {error:.3e} {step=}", v[:2].round(2), end=f" {v[0]:.2f}\n")
             print("%d: %.2f" % (step, error), "{:5.1f}".format(v[1]), "at " + str(step))  # noqa: UP031, UP032
+            print(round(float(error), 4))
     print("end")
 
 

@@ -273,6 +273,8 @@ def _absolute(x: Converted) -> Any:
 
 
 def _rounded(ufunc: np.ufunc, x: Any, digits: Any = None) -> Any:
+    if digits is not None and x.__class__ is float:  # Python rounds the exact decimal.
+        return current_trace().graph_break("round() to digits", round, x, digits)
     if digits is not None or x.__class__ is complex:
         x.refuse()
     if x.__class__ in (bool, int):

@@ -11,6 +11,7 @@ import numpy as np
 
 from fusec._private.cpython import get_frame
 from fusec.dialects.errors import FusecError
+from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.objects import guard_identity, new_generator
 from fusec.frontends.numpy.capture.proxies import (
     bind,

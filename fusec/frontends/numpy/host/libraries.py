@@ -68,7 +68,8 @@ def is_callee(function: Any) -> bool:
     is_numpys = type(function) is np.ufunc or is_within(home_of(function), ("numpy",))
     if is_numpys and is_trusted(function):
         return function.__name__ not in _NEED_THE_ARRAY
-    return is_scipys(function) or (is_drawing(function) and not isinstance(function, type))
+    is_draw = is_drawing(function) and not isinstance(function, type)
+    return is_draw or is_scipys(function) or function is round
 
 
 def is_passive(value: Any) -> bool:

@@ -20,7 +20,6 @@ from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.operands import as_array, as_tensor
 from fusec.frontends.numpy.positions import dynamic_size
 from fusec.frontends.numpy.selections import Selection
-from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.trace import current_trace
 
 
@@ -124,8 +123,6 @@ class Template:
             return f"{{{', '.join(f'{self.of(k)}: {self.of(x)}' for k, x in value.items())}}}"
         if kind is Later:
             return f"{self.constant(value.function)}{self.of(value.args)}"
-        if kind is Selection:
-            raise value.compaction()
         if kind is slice:
             return f"slice{self.of((value.start, value.stop, value.step))}"
         if kind in (TracedArray, np.ndarray, Number, Converted):
