@@ -230,11 +230,6 @@ class For(Scope):
         return [self.var.text]
 
 
-def _require_truth(value: SSAValue) -> None:
-    if lanes_in(value) != (BOOL, 1):
-        raise FusecError(f"its operand must be an i1, not {value.type}")
-
-
 class While(Scope):
     """Runs its body again and again, until a `loop.condition` in it ends the loop."""
 
@@ -242,14 +237,14 @@ class While(Scope):
 
 
 class Condition(Op):
-    """Ends the `loop.while` whose body it stands in, unless its operand is true."""
+    """Ends the `loop.while` whose body it stands in, unless its operand is true in any lane."""
 
     name = "loop.condition"
     arity = 1
 
     def check(self) -> None:
         require_results(self, 0)
-        _require_truth(self.operands[0])
+        require_element(self.operands[0], BOOL, "its operand")
         if not isinstance(self.parent_op(), While):
             raise FusecError("must stand directly in a loop.while")
 
@@ -257,7 +252,7 @@ class Condition(Op):
 class If(Scope):
     """Runs its body if the conditions in `when` hold and its operand, if it has one, is true.
 
-    The body of one that is `rare` is kept off the usual path.
+    A vector is true if any lane is. The body of one that is `rare` is kept off the usual path.
     """
 
     name = "loop.if"
@@ -268,7 +263,7 @@ class If(Scope):
     def check(self) -> None:
         super().check()
         for operand in self.operands:
-            _require_truth(operand)
+            require_element(operand, BOOL, "its operand")
 
 
 class Else(Scope):

@@ -194,6 +194,8 @@ def _math(name: str, function: Any, cost: int = TRANSCENDENTAL_COST, op: str = "
 
 def _divisor(a: Scalar, b: Scalar) -> Scalar:
     """Returns `b`, or 1 where the machine's division would trap."""
+    if (b.integer or 0) > 0:
+        return b
     traps = b.equals(0)
     if a.dtype.kind == "i":
         traps = traps | (b.equals(-1) & a.equals(a.dtype.limits[0]))

@@ -124,3 +124,39 @@ func.func @unknown_size(%x: !x) -> !x {
   }
   func.return %y : !x
 }
+
+// -----
+
+// Independent steps that each hold a while go in lanes, until no lane is active.
+// CHECK: loop.kernel @outlined0
+// CHECK: loop.while
+// CHECK: %[[ACTIVE:.*]] = arith.andi {{.*}} : vector<[[LANES:[0-9]+]]xi1>
+// CHECK-NEXT: loop.condition %[[ACTIVE]]
+// CHECK: math.sqrt {{.*}} : vector<[[LANES]]xf64>
+// CHECK-LABEL: func.func @roots
+!x = tensor<100xf64>
+!s = tensor<f64>
+func.func @roots(%x: !x) -> !x {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %n = arith.constant 100 : index
+  %two = graph.fill {value = 2.0} : !s
+  %y = scf.for %i = %c0 to %n step %c1 iter_args(%a = %x) -> (!x) {
+    graph.bind %i {size = _i}
+    %one = graph.slice %a {start = [_i], size = [1]}
+    %start = graph.reshape %one : !s
+    %end = scf.while (%s = %start) : (!s) -> !s {
+      %is_large = graph.gt %s, %two
+      %goes_on = graph.item %is_large : i1
+      scf.condition(%goes_on) %s : !s
+    } do {
+    ^bb0(%s: !s):
+      %root = graph.sqrt %s
+      scf.yield %root : !s
+    }
+    %new = graph.reshape %end : tensor<1xf64>
+    %b = graph.update_slice %a, %new {start = [_i]}
+    scf.yield %b : !x
+  }
+  func.return %y : !x
+}

@@ -150,7 +150,7 @@ loop.kernel @k(%f: memref<?xf32>, %i: memref<?xi64>) do {
 
 loop.kernel @k(%f: memref<?xf32>, %i: memref<?xi64>) do {
   %n = loop.load %i[0] : i64
-  // expected-error @below {{loop.if: its operand must be an i1, not i64}}
+  // expected-error @below {{loop.if: its operand must have elements of i1, but is i64}}
   loop.if %n do {}
 }
 

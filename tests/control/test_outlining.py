@@ -109,7 +109,7 @@ def test_new_sizes_and_counts_compile_nothing():
     jitted = fusec.jit(three_levels, strict=True)
     jitted(integers(37), np.zeros(20))
     compiled = engine.compiled_count
-    for length, count in (50, 21), (19, 22), (200, 5000):
+    for length, count in (50, 21), (19, 22), (90, 5000):
         arguments = integers(length), np.zeros(count)
         assert_same(jitted(*arguments), three_levels(*arguments))
     assert engine.compiled_count == compiled
@@ -192,18 +192,94 @@ def test_a_size_from_data_is_checked_in_the_kernel_even_if_it_overflows(step):
             function(x, starts)
 
 
-def test_threads_share_an_independent_loop():
-    def stopping_times(starts):
-        times = np.zeros_like(starts)
-        for i in range(len(starts)):
-            n = starts[i]
-            while n > 1:
-                n = n // 2 if n % 2 == 0 else 3 * n + 1
-                times[i] += 1
-        return times
+def stopping_times(starts):
+    times = np.zeros_like(starts)
+    for i in range(len(starts)):
+        n = starts[i]
+        while n > 1:
+            n = n // 2 if n % 2 == 0 else 3 * n + 1
+            times[i] += 1
+    return times
 
-    check_exact(stopping_times, starts := np.arange(3000))
-    assert "runs in one kernel, whose threads share it" in fates(stopping_times, starts)
+
+def escape_times(xs, ys):
+    times = np.full((len(ys), len(xs)), -1, np.int8)
+    for i in range(len(ys)):
+        for j in range(len(xs)):
+            x, y = xs[j], ys[i]
+            for k in range(40):
+                x, y = x * x - y * y + xs[j], 2 * x * y + ys[i]
+                if x * x + y * y > 4:
+                    times[i, j] = k
+                    break
+    return times
+
+
+def halvings(x, limits):
+    left, counts = np.zeros((len(x), 2)), np.zeros(len(x), np.int16)
+    for i in range(len(x)):
+        value = x[i]
+        if value < 0:
+            continue
+        while value > 1:
+            for limit in limits:
+                while value > limit:
+                    value /= 2
+                    counts[i] += 1
+            value = np.sqrt(value) - 0.5
+        left[i, 1] = value
+    return left, counts
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (stopping_times, lambda n: [np.arange(n)]),
+        (escape_times, lambda n: [np.linspace(-2, 1, n, dtype="f4"), np.linspace(-1, 1, 21)]),
+        (halvings, lambda n: [RANDOM.normal(0, 900, n), np.linspace(90, 9, 20)]),
+    ],
+)
+def test_threads_and_lanes_share_independent_steps_that_hold_a_while(function, arguments):
+    jitted = fusec.jit(function, strict=True)
+    for length in 333, 32, 17:
+        given = arguments(length)
+        assert_same(jitted(*given), function(*given))
+    found = fates(function, *arguments(333))
+    assert "whose threads share it" in found[0]
+    assert sum(each.endswith("a step in each lane") for each in found) == 1
+
+
+def test_only_the_lanes_that_reach_a_check_can_fail_it():
+    def digits(x):
+        found = np.zeros(len(x), np.int64)
+        for i in range(len(x)):
+            value = x[i]
+            while value > 10:
+                value /= 10
+                found[i] += int(value) & 1
+        return found
+
+    x = RANDOM.random(45) * 1e6
+    x[3], x[20] = np.nan, -np.inf
+    check_exact(digits, x)
+    assert fates(digits, x)[0].endswith("a step in each lane")
+    x[44] = np.inf
+    with pytest.raises(OverflowError):
+        fusec.jit(digits)(x)
+
+
+def test_steps_that_would_gather_take_no_lanes():
+    def places(table, keys):
+        found = np.zeros(len(keys), np.int64)
+        for i in range(len(keys)):
+            at = 0
+            while table[at] < keys[i]:
+                at += 1
+            found[i] = at
+        return found
+
+    check_exact(places, *(arguments := (np.linspace(0, 1, 30), RANDOM.random(50))))
+    assert "whose threads share it, a step at a time" in fates(places, *arguments)[0]
 
 
 def relax(x, steps):

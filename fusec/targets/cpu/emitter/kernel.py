@@ -184,7 +184,7 @@ class _BodyEmitter:
             case loop.While():
                 self._while(op)
             case loop.Condition():
-                self.exits[-1](operands[0])
+                self.exits[-1](builder.any_lane(operands[0]))
             case loop.If():
                 self._if(op, operands)
             case loop.Return():
@@ -226,7 +226,7 @@ class _BodyEmitter:
         builder = self.builder
         condition = builder.holds(op.when, 1) or I1(1)
         if operands:
-            condition = builder.binary("and", condition, *operands)
+            condition = builder.binary("and", condition, builder.any_lane(operands[0]))
         if isinstance(otherwise := op.next_op, loop.Else):
             for is_true in builder.both_ways(condition):
                 self._block(op.body if is_true else otherwise.body)

@@ -17,6 +17,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from fusec._private.xdsl import walk
 from fusec.dialects import host, loop
 from fusec.dialects.control import (
+    INDEPENDENT,
     bound_in,
     inner_blocks,
     is_zero_trip_guard,
@@ -42,10 +43,11 @@ from fusec.dialects.target import set_target, target_of
 from fusec.dialects.tensors import Spec, spec_of, tensor_type
 from fusec.lowering.calls import size_arguments, substitute_all
 from fusec.lowering.loop_nests import value_of
+from fusec.targets.cpu.schedule.outlining.lockstep import FEWEST_STEPS, has_while, run_in_lockstep
 from fusec.targets.cpu.schedule.outlining.positions import confine_rarely, quicker_test
 from fusec.targets.cpu.schedule.outlining.serial import schedule_serially
 from fusec.targets.cpu.schedule.outlining.storage import Storage, fill, is_copied, load, store
-from fusec.transforms.control.bounds import BoundSizes
+from fusec.transforms.control.bounds import BoundSizes, loops_around
 from fusec.transforms.patterns import Refusal
 
 SAFE_BITS = 56
@@ -79,6 +81,8 @@ class KernelOutliner:
         """The ops of the run that stay on the host."""
         self.before: list[Operation] = []
         """The ops that the host must run before the call."""
+        self.lockstep: dict[Operation, str | None] = {}
+        """For each loop that might have had its steps in lanes, why it does not, or None."""
         self.report = host.Report.make()
         self.record: SSAValue | None = None
         self.pending: list[host.Check] = []
@@ -207,9 +211,24 @@ class KernelOutliner:
         else:
             self.integers[counter] = low + step * var
             scope = loop.For.make(var=var, stop=(high - low - 1) // step + 1, outlined=True)
+        outer = self.storage.own_locals()
         with self._inside(scope):
             yielded = self._block(op.body.block, carried)
             self.storage.move(self.scalars, yielded, carried)
+        is_independent = INDEPENDENT in op.attributes and self.storage.moved.isdisjoint(carried)
+        if is_independent and isinstance(scope, loop.For) and has_while(scope):
+            self._try_lockstep(op, scope, [x for x in self.storage.own_locals() if x not in outer])
+
+    def _try_lockstep(self, op: scf.ForOp, built: loop.For, own: list[SSAValue]) -> None:
+        if any(op.is_ancestor(x) and objection is None for x, objection in self.lockstep.items()):
+            return
+        if self.bounds.typical_number(self.bounds.typical_count(op)) < FEWEST_STEPS:
+            return
+        try:
+            run_in_lockstep(built, own, self.target)
+            self.lockstep[op] = None
+        except Refusal as refusal:
+            self.lockstep[op] = str(refusal)
 
     def _while(self, op: scf.WhileOp) -> None:
         (before, after), carried = inner_blocks(op), [self.storage[x] for x in op.operands]
@@ -344,8 +363,9 @@ class KernelOutliner:
         return loop.If.make(when=(-1 - constraint,))
 
     def _require(self, op: Require) -> None:
-        # Threads that fail together would mix their values.
-        shown = () if self.has_grid else tuple(op.shown)
+        # Threads or lanes that fail together would mix their values.
+        is_shared = any(INDEPENDENT in x.attributes for x in loops_around(op))
+        shown = () if is_shared else tuple(op.shown)
         values = [self._size(variable(name)) for name in shown]
         params = {"message": op.message, "error": op.error, "is_guess": op.is_guess}
         self._fail(self._unless(self._size(op.constraint)), values, shown=shown, **params)

@@ -116,9 +116,15 @@ class _Outlining:
 
     def _is_grid(self, op: Operation) -> bool:
         """Returns whether threads may share a loop. For an outermost one, its launch decides."""
-        if INDEPENDENT not in op.attributes or self._objection_within(op):
+        if INDEPENDENT not in op.attributes or self._objection(op):
             return False
-        return not is_in_loop(op) or not self._is_small(op)
+        if is_in_loop(op) and self._is_small(op):
+            return False
+        steps = self.bounds.typical_number(self.bounds.typical_count(op))
+        return steps >= self.costs.target.cores or not self._holds_grid(op)
+
+    def _holds_grid(self, op: Operation) -> bool:
+        return any(self._is_grid(x) for x in _loops_in([op]) if x is not op)
 
     def _is_seldom_run(self, op: host.Launch) -> bool:
         """Returns whether a large launch is in one arm of a branch, in a loop of very many steps.
@@ -170,11 +176,7 @@ class _Outlining:
         if isinstance(op, host.Launch):
             return self._objection_to_launch(op)
         if isinstance(op, STRUCTURED):
-            return (
-                "the threads share a loop in it"
-                if self._is_grid(op)
-                else self._objection_within(op)
-            )
+            return self._objection_within(op)
         if isinstance(op, host.Alloc | host.Check | Size | Holds | Item | Bind | Require):
             return None
         return "it calls the library" if isinstance(op, host.Gemm) else f"it has a {op.name}"
@@ -202,11 +204,15 @@ class _Outlining:
                 return
         yield run
 
+    def _reason_to_stand_alone(self, op: Operation) -> str | None:
+        is_shared = not self._objection(op) and (self._is_grid(op) or self._holds_grid(op))
+        return "the threads share a loop in it" if is_shared else self._objection(op)
+
     def outline_block(self, block: Block) -> None:
         runs: list[Run] = [[]]
         size = 0
         for op in block.ops:
-            if self._objection(op):
+            if self._reason_to_stand_alone(op):
                 runs += [op], []
                 size = 0
             elif (size := size + self._code_size(op)) > MOST_CODE:
@@ -215,7 +221,7 @@ class _Outlining:
             else:
                 runs[-1].append(op)
         for run in filter(None, runs):
-            objection = self._objection(run[0])
+            objection = self._reason_to_stand_alone(run[0])
             for part in [run] if objection else [*self._closed_runs(run)]:
                 self._outline_or_enter(part, objection)
 
@@ -267,8 +273,13 @@ class _Outlining:
         if outliner.has_grid:
             _make_grid(kernel)
         for op in _loops_in(run):
-            is_shared = outliner.has_grid and op is run[0]
-            remarks.record_loop(op, "runs in one kernel" + ", whose threads share it" * is_shared)
+            fate = "runs in one kernel"
+            if outliner.has_grid and op is run[0]:
+                fate += ", whose threads share it"
+            if op in outliner.lockstep:
+                why = outliner.lockstep[op]
+                fate += f", a step at a time, as {why}" if why else ", a step in each lane"
+            remarks.record_loop(op, fate)
 
         kernel.location = run[0].location
         Rewriter.insert_op(kernel, InsertPoint.before(self.function))

@@ -14,7 +14,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.dialects import host, loop
 from fusec.dialects.dtypes import DType
 from fusec.dialects.index import Index, maximum, names, variable
-from fusec.dialects.scalar import Scalar, ScalarBuilder
+from fusec.dialects.scalar import Scalar, ScalarBuilder, describe
 from fusec.dialects.tensors import dense_strides, spec_of
 
 MOST_COPIED = 4
@@ -53,7 +53,8 @@ def _is_accessed_by_vectors(buffer: SSAValue) -> bool:
         if not isinstance(op, loop.Access):
             return True
         is_vectorized = isinstance(nest := op.parent_op(), loop.Nest) and nest.vector is not None
-        if is_vectorized and names(op.at):
+        value = (*op.results, *op.operands)[0]
+        if (is_vectorized and names(op.at)) or describe(value.type)[1] > 1:
             return True
     return False
 
@@ -79,6 +80,11 @@ class Storage:
         op = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
         Rewriter.insert_op(op, InsertPoint.at_start(self.kernel.body))
         return op.result
+
+    def own_locals(self) -> list[SSAValue]:
+        """Returns the locals so far, but for those that stand in for arguments."""
+        made = (op.result for op in self.kernel.body.ops if isinstance(op, loop.Local))
+        return [x for x in made if x not in self.shadowed]
 
     def __getitem__(self, tensor: SSAValue) -> SSAValue:
         """Returns a tensor's buffer. One that has none yet is the host's."""
@@ -146,3 +152,5 @@ class Storage:
         for op in locals_:
             is_few = isinstance(op.size, int) and 0 < op.size <= loop.MOST_SCALARS
             op.scalar = is_few and not _is_accessed_by_vectors(op.result)
+            if op.result.first_use is None:
+                Rewriter.erase_op(op)
