@@ -103,7 +103,8 @@ def unusual_keys() -> tuple[int, int] | None:
     if ctypes.c_int64.from_address(id(sample) + object.__basicsize__).value != sample._cdata:
         return None
     words = (ctypes.c_uint64 * _TENSOR_WORDS).from_address(sample._cdata)
-    own, unusual = torch._C._dispatch_keys(sample), (keys.Negative, keys.ZeroTensor, keys.Python)
+    own = torch._C._dispatch_keys(sample)
+    unusual = keys.Negative, keys.Conjugate, keys.ZeroTensor, keys.Python
     mask = sum(torch._C.DispatchKeySet(key).raw_repr() for key in unusual)
     return next(((n, mask) for n, word in enumerate(words) if word == own.raw_repr()), None)
 

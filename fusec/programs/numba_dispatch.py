@@ -19,7 +19,7 @@ from fusec.runtime.overlap import any_overlap
 from fusec.runtime.program import Program
 from fusec.targets.numba.emitter import emit_kernel
 
-_PLAIN = (np.ndarray, float, int, bool)
+_PLAIN = (np.ndarray, complex, float, int, bool)
 
 
 def _compile(source: Source, policy: str) -> NumbaProgram:

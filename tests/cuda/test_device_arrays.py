@@ -336,7 +336,6 @@ def test_python_reads_tensors_if_torch_has_no_exchange_interface(torch_tensor, m
         (lambda x: x._neg_view(), "lazily negated"),
         (lambda x: x.as_subclass(sys.modules["torch"].Tensor).to_sparse(), "sparse"),
         (lambda x: x.untyped_storage().resize_(0) is None or x, "no memory"),
-        (lambda x: x.chalf(), "complex32 are not supported"),
         (lambda x: x.view(sys.modules["torch"].uint4), "uint4 are not supported"),
     ],
 )
@@ -346,6 +345,15 @@ def test_a_known_call_still_refuses_a_tensor(torch_tensor, change, message):
     double(x)
     with pytest.raises(fusec.FusecError, match=message):
         double(change(x))
+
+
+def test_complex_tensors(torch_tensor):
+    make, z = torch_tensor[0], np.arange(21) * np.complex128(1 + 2j)
+    turn = jit(lambda z, c: z * z * c)
+    for c in (1j, np.complex128(2 - 1j)):
+        np.testing.assert_array_equal(turn(make(z), c).cpu().numpy(), z * z * c, strict=True)
+    with pytest.raises(fusec.FusecError, match="conjugated"):
+        turn(make(z).conj(), 1j)
 
 
 def test_a_known_call_still_sees_types_strides_alignment_and_overlap(torch_tensor):

@@ -45,6 +45,14 @@ def test_arithmetic(dtype, target):
     check(function, z, w, draw(3, 1, dtype=dtype).real.copy(), target=target)
 
 
+def test_the_numba_target():
+    def function(z, c):
+        z[1:] *= c
+        return np.exp(z) / c, z @ z.T
+
+    check(function, draw(12, 20)[:, ::-1], 2 - 1j, target="numba")
+
+
 def test_views_and_layouts():
     def function(z, w):
         return z * w, z[::2, ::-1] + 1, np.concatenate([z, w]).T.copy(), z.real + w.imag
@@ -176,11 +184,11 @@ def test_other_functions():
     check(function, draw(30))
 
 
-def test_scalars_promote_as_numpys_do_and_need_one_trace():
+def test_scalars_promote_as_numpys_do_and_need_one_trace(target):
     def function(x, c, s):
         return x * c, x + s, x * 1j, x[0] * cmath.exp(c) * complex(c.imag, 2), c * c
 
-    jitted, x = fusec.jit(function, strict=True), np.arange(5, dtype=np.float32)
+    jitted, x = fusec.jit(function, strict=True, target=target), np.arange(5, dtype=np.float32)
     for c in (1 + 2j, 0.5 - 1j):
         assert_near(jitted(x, c, np.complex128(c)), function(x, c, np.complex128(c)))
     assert len(jitted._variants) == 1

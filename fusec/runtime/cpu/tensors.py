@@ -15,7 +15,7 @@ from fusec.runtime.matching import Flag
 
 CPU, CUDA = 1, 2
 """DLPack's types of device."""
-_TYPE_CODES, _BFLOAT = {"i": 0, "u": 1, "f": 2, "b": 6}, 4
+_TYPE_CODES, _BFLOAT = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}, 4
 _MAJOR_VERSION = 1
 _READ_TENSOR = 5
 """The word of the exchange interface that holds `dltensor_from_py_object_no_sync`."""

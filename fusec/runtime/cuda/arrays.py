@@ -227,8 +227,8 @@ class _Torch(Library):
     def describe(self, array: Any) -> DeviceArray:
         if array.requires_grad and self.torch.is_grad_enabled():
             raise FusecError("a tensor requires a gradient; detach it, or use torch.no_grad()")
-        if array.is_neg() or array.layout is not self.torch.strided:
-            raise FusecError("a sparse or lazily negated tensor is not supported")
+        if array.is_neg() or array.is_conj() or array.layout is not self.torch.strided:
+            raise FusecError("a sparse, lazily negated or conjugated tensor is not supported")
         layout = self._layout(array.shape, array.stride(), array.dtype, array.get_device())
         if not (address := array.data_ptr()) and layout.nbytes:
             raise FusecError("a tensor has elements but no memory")

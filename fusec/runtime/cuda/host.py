@@ -46,7 +46,7 @@ def stage(value: Any) -> DeviceArray:
 
 def described(value: Any) -> DeviceArray:
     """Describes an argument of a plan, on the device or on the host."""
-    if type(value) in (np.ndarray, float, int, bool) or isinstance(value, np.generic):
+    if type(value) in (np.ndarray, complex, float, int, bool) or isinstance(value, np.generic):
         return stage(value)
     if is_known(value) or is_on_device(value):
         return describe(value)
