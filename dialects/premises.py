@@ -98,5 +98,5 @@ class _Proof:
             if (times := exact_quotient(slope, rate)) is not None:
                 if self.shows(times):
                     yield constraint - times * fact
-            elif isinstance(rate, int) and self.shows(times := slope if rate > 0 else -slope):
-                yield abs(rate) * (constraint + 1) - 1 - times * fact
+            elif isinstance(rate, int) and self.shows(signed := slope if rate > 0 else -slope):
+                yield abs(rate) * (constraint + 1) - 1 - signed * fact

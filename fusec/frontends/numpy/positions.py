@@ -178,7 +178,7 @@ def dynamic_size(value: Any, axis: int, rank: int, is_count: bool = False) -> In
     trace = current_trace()
     if is_unknown_integer(value) and trace.is_reusable:
         is_size = type(value) is Converted and value.size is not None
-        return value.size if is_size else size_of_data(value.tensor)  # type: ignore[no-any-return]
+        return value.size if is_size else size_of_data(value.tensor)
     if not _may_change(value) or trace.is_on_device:
         return as_size(value)
     example = int(value.example)

@@ -106,7 +106,7 @@ def from_constraint(constraint: Index) -> Any:
 
 def as_sizes(*values: Any) -> list[Index] | None:
     """Returns the integers as expressions of sizes, unless one comes from data."""
-    if any(x.__class__ is not int or (type(x) is Converted and x.size is None) for x in values):
+    if any((type(x) is Converted and x.size is None) or x.__class__ is not int for x in values):
         return None
     sizes = [x.size if type(x) is Converted else as_count(x) for x in values]
     return None if None in sizes else sizes  # type: ignore[return-value]
@@ -253,7 +253,7 @@ def converted(value: Converted, kind: type) -> Any:
     if kind is value.kind:
         return value
     if kind is bool:
-        return value != 0
+        return _binary("ne", value, 0)
     if value.kind is complex:
         raise FusecTypeError(f"a complex number cannot be converted to {kind.__name__}")
     return truncated(value.tensor) if kind is int else Converted(value.tensor, kind)
@@ -277,7 +277,7 @@ def _rounded(ufunc: np.ufunc, x: Any, digits: Any = None) -> Any:
         return current_trace().graph_break("round() to digits", round, x, digits)
     if digits is not None or x.__class__ is complex:
         x.refuse()
-    if x.__class__ in (bool, int):
+    if type(x) is Converted and x.kind is not float:
         return converted(x, int)
     return truncated(_applied(ufunc, x.tensor) if x.tensor.dtype.is_float else x.tensor)
 

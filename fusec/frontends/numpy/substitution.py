@@ -43,7 +43,7 @@ def _dispatched(function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _math(function: Callable[..., Any], *arguments: Any) -> Any:
+def _math(function: Any, *arguments: Any) -> Any:
     if function is math.prod:
         return math.prod(*arguments)
     if all(map(is_scalar, arguments)):

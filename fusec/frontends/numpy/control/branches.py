@@ -91,8 +91,8 @@ class Branch:
                 builder.insert(scf.YieldOp(*(x.passed(tensors[key]) for key, x in types.items())))
         size = self.truth.size
         truth = flow.scalar_truth(builder, self.truth.tensor if size is None else size)
-        blocks = ([scope.block] for scope in self.scopes)
-        builder.insert(op := scf.IfOp(truth, [each.type for each in types.values()], *blocks))
+        then, other = ([scope.block] for scope in self.scopes)
+        builder.insert(op := scf.IfOp(truth, [each.type for each in types.values()], then, other))
         trace.sites[op] = self.crossing.site
         return dict(zip(types, flow.received(builder, [*types.values()], op.results), strict=True))
 

@@ -175,8 +175,10 @@ class Snapshot:
             raise trace.unstage("it prints")
         if any(_fingerprint(value) != before for value, before in self._others):
             raise trace.unstage(_CHANGED)
-        states = {id(state): (state, {}) for state in self._captures.states.values()}
-        found = {}
+        states: dict[int, tuple[Any, dict[Any, Any]]] = {
+            id(state): (state, {}) for state in self._captures.states.values()
+        }
+        found: dict[Hashable, Any] = {}
         for identity, (holder, before) in (states | self._holders).items():
             now, is_state = _entries(holder), issubclass(type(holder), State)
             if type(holder) is list and len(now) != len(before):

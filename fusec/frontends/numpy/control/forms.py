@@ -137,7 +137,7 @@ class Option:
         return array
 
 
-def _key_of(value: Any) -> Hashable:
+def _key_of(value: Any) -> Any:
     kind = value.__class__ if type(value) in (Number, Converted, TracedArray) else type(value)
     if kind in TYPES:
         return "python", kind
@@ -151,7 +151,7 @@ def _key_of(value: Any) -> Hashable:
 
 
 def _option_of(value: Any, outer: Scope) -> Option:
-    key: Any = _key_of(value)
+    key = _key_of(value)
     fixed = _VARIES if _is_made_in(value, outer) else value
     if key[0] == "python":
         bounds = UNBOUNDED if key[1] in (float, complex) else bounds_of(value)
@@ -173,6 +173,11 @@ def _option_of(value: Any, outer: Scope) -> Option:
     return Option(key, value)
 
 
+def _in_order(options: dict[Hashable, Option]) -> dict[Hashable, Option]:
+    """Returns the options sorted, so that a choice keeps its tag as it crosses."""
+    return dict(sorted(options.items(), key=lambda x: "" if x[1].family == "object" else str(x[0])))
+
+
 def plain(value: Any) -> Any:
     """Returns the value with real arrays, as it were, in place of any lazy selections."""
     return as_array(value) if type(value) is Selection else value
@@ -192,7 +197,9 @@ class Form:
         values = value.options if type(value) is Choice else [value]
         options = (_option_of(each, outer) for each in values)
         is_whole = type(value) is Choice and not _is_made_in(value, outer)
-        return cls({option.key: option for option in options}, value if is_whole else _VARIES)
+        return cls(
+            _in_order({option.key: option for option in options}), value if is_whole else _VARIES
+        )
 
     def join(self, other: Form, widens: bool = False) -> Form:
         """Returns the form for either value. If it `widens`, integers lose their bounds."""
@@ -201,7 +208,7 @@ class Form:
         options = self.options | other.options
         for key in self.options.keys() & other.options.keys():
             options[key] = self.options[key].join(other.options[key], widens)
-        return Form(options, self.whole if self.whole is other.whole else _VARIES)
+        return Form(_in_order(options), self.whole if self.whole is other.whole else _VARIES)
 
     def varying(self) -> Form:
         """Returns the form with no tracer fixed, as is likely to suit a loop that assigns it."""

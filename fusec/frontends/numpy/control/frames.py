@@ -79,7 +79,7 @@ def _is_library_call(callee: Any) -> bool:
     return type(callee) in (partial, Choice, type)
 
 
-def is_comprehension(value: Any = None) -> bool:
+def is_comprehension(value: Any) -> bool:
     return type(value) is FunctionType and value.__code__.co_varnames[:1] == (".0",)
 
 

@@ -23,7 +23,7 @@ def marked(value: Any) -> Any:
     if type(value) is Choice:
         return Choice(value.tag, [*map(marked, value.options)], value.stand_in, value.site)
     if type(value) is Iterable:
-        return value.real() if value.is_range else None
+        return value.real()
     return _NO_VALUE if value is UNBOUND else value
 
 
@@ -59,7 +59,10 @@ class Handover(NamedTuple):
 
     def outcome(self, state: State) -> tuple[Any, ...]:
         """Returns the state after the loop, as the result of its function."""
-        ways = ((at, way.flag, tuple(map(marked, way.stack))) for at, way in state.ways.items())
+        ways = (
+            (at, way.flag, tuple(None if type(x) is Iterable else x for x in way.stack))
+            for at, way in state.ways.items()
+        )
         values = (marked(state.variables.get(name, UNBOUND)) for name in self.returned)
         return tuple(ways), tuple(values)
 

@@ -143,10 +143,8 @@ class Interpreter:
                 return self._jump_if(state, position, *argument)
             if kind in ("for", "loop", "latch"):
                 return self._loop(state, self.routine.loops[position], stack, kind == "latch")
-            if kind != "iterate":
+            if kind != "iterate":  # The loop does that, if it needs an iterator at all.
                 frame.run(step)
-            elif steps[position + 1].kind != "for" and not is_comprehension(*stack[-2:-1]):
-                stack.append(frame.relay(iter, *frame.taken(1)))
         return None
 
     def _jump_if(self, state: State, position: int, target: int, when: bool) -> None:
@@ -264,7 +262,7 @@ class Interpreter:
     def _stage(self, state: State, loop: Loop, stack: list[Any], items: Any) -> None:
         routine, frame, offset = self.routine, self.frame, self.frame.offset
         assigned = routine.assigned_in(loop)
-        before = {name: state.variables.get(name, UNBOUND) for name in sorted(assigned)}
+        before: Values = {name: state.variables.get(name, UNBOUND) for name in sorted(assigned)}
         read = routine.live[loop.head + 1]
         exits: set[int] = set()
 
@@ -284,7 +282,7 @@ class Interpreter:
         mentioned = routine.names_in(loop, "load", "load_cell", "store_cell")
         roots = [x for name, x in state.variables.items() if name in mentioned]
         roots += under_construction(stack)
-        flags = {("flag", at): False for at in range(loop.latch, routine.exit + 1)}
+        flags: Values = {("flag", at): False for at in range(loop.latch, routine.exit + 1)}
         carried: Values = {name: x for name, x in before.items() if name in read}
         body = Body(step, carried, before | flags, roots, not items or routine.can_leave(loop))
         site = self._site(loop.head)

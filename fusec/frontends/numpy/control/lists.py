@@ -56,7 +56,7 @@ class GrowingList:
     def __getattr__(self, name: str) -> Any:
         return self.refuse()
 
-    __add__ = __radd__ = __mul__ = __eq__ = __ne__ = __iter__ = __contains__ = refuse
+    __radd__ = __mul__ = __eq__ = __ne__ = __iter__ = __contains__ = refuse
     __len__ = __setitem__ = __delitem__ = __repr__ = __hash__ = refuse
 
     def is_for(self, state: object) -> bool:
@@ -139,7 +139,10 @@ class GrowingList:
         for item in items:
             self.append(item)
 
-    def __iadd__(self, items: Any) -> GrowingList:
+    def __add__(self, items: Any) -> Any:
+        return self.refuse()
+
+    def __iadd__(self, items: Any) -> Any:
         self.extend(items)
         return self
 
@@ -173,7 +176,7 @@ class GrowingList:
     def given_to(self, function: partial[Any], *args: Any, **kwargs: Any) -> Any:
         """Calls one of NumPy's functions, with this list as its first argument."""
         real = function.args[0] if function.func.__name__ == "call_numpy" else self.refuse()
-        array = self.as_array()
+        array: Any = self.as_array()
         if real not in _JOINS:
             return function(array, *args, **kwargs)
         self.trace.require(self._size(self.count) - 1, "a list is empty")
