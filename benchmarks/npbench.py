@@ -78,7 +78,7 @@ def measure_peers(kernel, options):
             saved = folder / "peers.json"
             peers = presets[preset] = json.loads(saved.read_text()) if saved.exists() else {}
             for name in options.peers:
-                if name not in peers and kernel.file(PEERS[name]).exists():
+                if name not in peers and kernel.has(name):
                     peers[name] = left_out.get(name) or measure(process(name), folder, options)
                     saved.write_text(json.dumps(peers, indent=1))
                     if "seconds" in peers[name]:
@@ -142,13 +142,11 @@ def summarise(title, cases):
         print(f"   under {SLOWER}x:", ", ".join(f"{n} {r:.2f}x" for r, n in slower) or "none")
 
 
-def parse_options():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_options(parser, presets, peers):
     add = parser.add_argument
-    add("checkout", type=Path)
-    add("kernels", nargs="*", help="their names in bench_info; all by default")
-    add("--presets", nargs="+", choices=["S", "M", "L", "paper"], default=["S", "M"])
-    add("--peers", nargs="*", choices=[*PEERS], default=[*PEERS], help="to time, unless stored")
+    add("kernels", nargs="*", help="their names; all by default")
+    add("--presets", nargs="+", choices=presets, default=presets[:2])
+    add("--peers", nargs="*", choices=peers, default=peers, help="to time, unless stored")
     add("--store", type=Path, help="a folder that keeps inputs, NumPy's results and peers' times")
     add("--peers-only", action="store_true", help="list every peer's time, and leave fusec out")
     add("--show", nargs="+", choices=["profile", "explain", "ir"], default=[])
@@ -157,10 +155,9 @@ def parse_options():
     add("--limit", type=float, default=60, help="seconds of CPU time for a first call")
     add("--json", type=Path, help="a file for every figure")
     add_while_timing(parser)
-    options = parser.parse_args()
-    known = sorted(path.stem for path in options.checkout.glob("bench_info/*.json"))
-    if not known:
-        parser.error(f"{options.checkout} is no checkout of NPBench: it has no bench_info")
+
+
+def finish_options(parser, options, known):
     if unknown := set(options.kernels) - set(known):
         parser.error(f"no kernel is called {', '.join(unknown)}; there are {', '.join(known)}")
     options.kernels = options.kernels or known
@@ -168,10 +165,9 @@ def parse_options():
     return options
 
 
-def main():
-    options, cases = parse_options(), []
-    store = options.store
-    for kernel in (Kernel(options.checkout, name) for name in options.kernels):
+def compare(kernels, options):
+    cases, store = [], options.store
+    for kernel in kernels:
         with tempfile.TemporaryDirectory() as scratch:
             options.store = store or Path(scratch)
             for preset, peers in measure_peers(kernel, options).items():
@@ -189,6 +185,18 @@ def main():
         summarise("all", cases)
     if failed := [f"{x['kernel']} {x['preset']}" for x in cases if "error" in x["fusec"]]:
         sys.exit(f"failed: {', '.join(failed)}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("checkout", type=Path)
+    add_options(parser, ["S", "M", "L", "paper"], [*PEERS])
+    options = parser.parse_args()
+    known = sorted(path.stem for path in options.checkout.glob("bench_info/*.json"))
+    if not known:
+        parser.error(f"{options.checkout} is no checkout of NPBench: it has no bench_info")
+    finish_options(parser, options, known)
+    compare([Kernel(options.checkout, name) for name in options.kernels], options)
 
 
 if __name__ == "__main__":

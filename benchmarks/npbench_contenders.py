@@ -29,8 +29,21 @@ TOLERANCES = {"rtol": 1e-5, "atol": 1e-8, "norm_error": 1e-5}
 """NPBench's defaults, which a kernel's description may replace."""
 
 
+class Case:
+    """A program with a `name`, an `info` as NPBench's, `inputs`, and a peer's `function`."""
+
+    def agrees(self, value, expected):
+        """Returns whether the value passes NPBench's test, and has the right shape."""
+        if np.shape(value) != np.shape(expected):
+            return False
+        rtol, atol, norm_error = (self.info.get(*each) for each in TOLERANCES.items())
+        if np.array_equal(expected, value) or np.allclose(expected, value, rtol, atol, True):
+            return True
+        return np.linalg.norm(expected - value) < norm_error * np.linalg.norm(expected)
+
+
 @dataclass(frozen=True)
-class Kernel:
+class Kernel(Case):
     checkout: Path
     name: str
 
@@ -41,6 +54,9 @@ class Kernel:
     def file(self, ending=""):
         stem = "_".join(filter(None, [self.info["module_name"], ending]))
         return self.checkout / "npbench/benchmarks" / self.info["relative_path"] / f"{stem}.py"
+
+    def has(self, peer):
+        return self.file(PEERS[peer]).exists()
 
     def function(self, peer):
         path = self.file(PEERS[peer])
@@ -58,15 +74,6 @@ class Kernel:
             names = init["output_args"]
             values |= zip(names, made if len(names) > 1 else [made], strict=True)
         return [values[name] for name in self.info["input_args"]]
-
-    def agrees(self, value, expected):
-        """Returns whether the value passes NPBench's test, and has the right shape."""
-        if np.shape(value) != np.shape(expected):
-            return False
-        rtol, atol, norm_error = (self.info.get(*each) for each in TOLERANCES.items())
-        if np.array_equal(expected, value) or np.allclose(expected, value, rtol, atol, True):
-            return True
-        return np.linalg.norm(expected - value) < norm_error * np.linalg.norm(expected)
 
 
 def _save(folder, name, values):
