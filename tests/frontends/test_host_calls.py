@@ -226,9 +226,9 @@ def test_draws(statements, traces):
 
 def test_a_constant_seed_gives_constants_and_one_that_changes_does_not(traces):
     f = function_of("np.random.default_rng(seed).random(3) + v", "v, seed")
-    check(f, [(np.ones(3), 1)], strict=True)
+    check(f, [(np.ones(3), 1), (np.ones(3), 2)], strict=True)
     check(f, [(np.ones(3), seed) for seed in range(6)])
-    assert traces == {"traces": 3, "others": 0}
+    assert traces == {"traces": 4, "others": 0}
 
 
 def test_a_rerun_neither_draws_nor_prints_twice(capsys):

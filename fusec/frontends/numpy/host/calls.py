@@ -124,7 +124,8 @@ class HostCalls:
         trace = current_trace()
         with suppress(Unsuitable):
             if any(function is maker for maker in MAKERS):
-                return self._generators.make(function, args, kwargs)
+                may_draw = self.are_possible and not self.lessons.is_strict
+                return self._generators.make(function, args, kwargs, may_draw)
             if trace.depth or self._is_in_library:
                 raise Unsuitable
             if function is print:

@@ -43,11 +43,14 @@ class Generators:
         self._local: set[int] = set()
         """The generators that a loop or a branch makes, and that one copy could not stand for."""
 
-    def make(self, maker: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Returns the tracer for a new generator. Without a constant seed, each call makes it."""
+    def make(self, maker: Any, args: Sequence[Any], kwargs: dict[str, Any], may_draw: bool) -> Any:
+        """Returns the tracer for a new generator. Without a constant seed, each call makes it.
+
+        Without `may_draw`, there can be no host call, so a seed is constant even if it has changed.
+        """
         trace = current_trace()
         seeds = [tuple(x) if type(x) is list else x for x in (*args, *kwargs.values())]
-        seeds = [x if _has_changed(x) else specialise(x) for x in seeds]
+        seeds = [x if may_draw and _has_changed(x) else specialise(x) for x in seeds]
         is_seeded = any(seed is not None for seed in seeds)
 
         def made(values: Sequence[Any]) -> Any:

@@ -12,7 +12,9 @@ class Retrace(BaseException):
 
 
 class Lessons:
-    def __init__(self) -> None:
+    def __init__(self, is_strict: bool = False) -> None:
+        self.is_strict = is_strict
+        """True if a host call is an error, so that a new trace is the better choice."""
         self.opaque: set[Hashable] = set()
         """The library functions whose source cannot be traced."""
         self.prints_in_order = False

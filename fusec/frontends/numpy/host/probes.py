@@ -8,6 +8,7 @@ of it is only a guess, which every run checks.
 import copy
 import gc
 import itertools
+import os
 import threading
 import warnings
 import weakref
@@ -39,6 +40,9 @@ MOST_ELEMENTS = 1 << 13
 
 _probing = threading.RLock()
 """The lock for the filters of warnings, which all threads share."""
+os.register_at_fork(
+    before=_probing.acquire, after_in_parent=_probing.release, after_in_child=_probing.release
+)
 
 Sizes = Mapping[str, int]
 
