@@ -12,7 +12,7 @@ import io
 import math
 import re
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -20,6 +20,7 @@ import numpy as np
 from drawing import MOST_STEPS, SPECIALS, UNCUT, Drawing, assert_identical, described
 
 import fusec
+from fusec.targets.cpu import description
 
 DATA = {"x": "n", "y": "n", "z": "m", "A": "nm", "B": "nm", "C": "nn", "T": "lnm", "U": "lnm"}
 """The axes of the arguments that are read and written."""
@@ -29,6 +30,7 @@ INTEGERS = {"where": "n", "counts": "n"}
 """`where` holds positions along the axis n."""
 LOCALS = {"w": "n", "W": "nm"}
 ARGUMENTS = DATA | WHOLE | INTEGERS
+OUTPUTS = {"x", "w", "A", "W", "T"}
 PAIRS = [("x", "y"), ("A", "B"), ("T", "U"), ("x", "w"), ("A", "W")]
 HELPERS = {
     "larger": "def larger(a, b):\n    if a > b:\n        return a\n    return b",
@@ -107,6 +109,8 @@ class Program(Drawing):
         self.is_integer = self.chance(0.15)
         self.is_exact = self.is_integer or self.chance(0.75)
         self.has_host_calls, self.strays = self.chance(0.15), self.chance(0.15)
+        self.is_separated = self.chance(0.35)
+        """If true, expressions seldom read what is written, so many steps are independent."""
         # Each program has its own few kinds of statement, since a pass may need a loop to be pure.
         extras = [self.branch, self.scalar_update, self.exit, self.rebinding, self.oddity]
         self.kinds = self.random.sample([self.element_store, self.slice_store], self.pick([1, 2]))
@@ -151,9 +155,15 @@ class Program(Drawing):
     def spans(self, scope):
         return [self.span(scope, axis) for axis in self.pick(["n", "n", "m", "m", "nm"])]
 
+    def among(self, scope, are_outputs):
+        if not self.is_separated or self.chance(0.05):
+            return scope.arrays
+        return {name: x for name, x in scope.arrays.items() if (name in OUTPUTS) == are_outputs}
+
     def access(self, scope, spans, arrays=None):
         """Returns a part of an array, whose other axes have single positions."""
-        arrays, wanted = arrays or scope.arrays, ".*".join(axis for axis, _ in spans)
+        arrays = arrays or self.among(scope, are_outputs=False)
+        wanted = ".*".join(axis for axis, _ in spans)
         names = [name for name, axes in arrays.items() if re.search(wanted, axes)]
         known = {each.axis for each in scope.counters} | {axis for axis, _ in spans}
         fitting = [name for name in names if set(arrays[name]) <= known]
@@ -228,7 +238,8 @@ class Program(Drawing):
 
     def store(self, scope, spans):
         operator = self.pick(["=", "=", "=", "+=", "+=", "-=", "^=" if self.is_integer else "*="])
-        return f"{self.access(scope, spans)} {operator} {self.value(scope, spans)}"
+        place = self.access(scope, spans, self.among(scope, are_outputs=True))
+        return f"{place} {operator} {self.value(scope, spans)}"
 
     def element_store(self, scope):
         return self.store(scope, [])
@@ -525,7 +536,10 @@ def compare(program, function, sizes):
 
 def check(seed, cuts=UNCUT):
     program = Program(seed, cuts)
-    with described(str(program)):
+    target = description.default_cpu()
+    if "for step" in program.source and seed % 4:  # Only a grid that outgrows a cache is tiled.
+        target = replace(target, cache_bytes=(256, 1 << 10 + seed % 4, 1 << 14))
+    with described(str(program)), description.scheduling_for(target):
         function = fusec.jit(program.function(), policy=program.policy)
         for sizes in program.sizes:
             compare(program, function, sizes)

@@ -158,13 +158,22 @@ class Variant(_Kernels):
             raise
 
     @cached_property
-    def _passes_size_guards(self) -> Callable[..., bool]:
-        """The test of whether the trace applies to the graph's inputs."""
-        if isinstance(self.dispatcher, CpuDispatcher):
-            native = native_filter(self.executable)
-            return lambda *inputs: native(*inputs) is not None
-        accepts = python_filter(self.executable)
-        return lambda *inputs: accepts([*map(_native_example, inputs)])
+    def _native_filter(self) -> Callable[..., object]:
+        return native_filter(self.executable)
+
+    @cached_property
+    def _python_filter(self) -> Callable[..., bool]:
+        return python_filter(self.executable)
+
+    def _passes_size_guards(self, *inputs: Any) -> bool:
+        """Returns whether the trace applies to the graph's inputs.
+
+        Before the first plan, the native test would wait for the runtime, which LLVM can compile
+        while this function goes through the passes.
+        """
+        if isinstance(self.dispatcher, CpuDispatcher) and self.dispatcher.plans[0]:
+            return self._native_filter(*inputs) is not None
+        return self._python_filter([*map(_native_example, inputs)])
 
     def _on_overlap(self) -> None:
         super()._on_overlap()
