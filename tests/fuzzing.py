@@ -22,14 +22,14 @@ import drawing
 from drawing import MOST_STEPS, UNCUT
 
 KINDS = {
-    "programs": (57, "random_programs", {}),
+    "programs": (51, "random_programs", {}),
     "complex": (4, "random_complex", {}),
     "second-opinion": (10, "random_programs", {"second_opinion": True}),
     "optimizers": (3, "random_optimizers", {}),
     "python": (5, "random_python", {}),
     "models": (7, "random_models", {}),
     "control": (6, "random_control", {}),
-    "python-loops": (0, "random_python_loops", {}),
+    "python-loops": (6, "random_python_loops", {}),
     "bound-sizes": (2, "random_models", {"binds_sizes": True}),
     "onnx": (2, "random_onnx", {}),
     "torch": (1, "random_torch", {}),

@@ -23,6 +23,21 @@ def test_sample(kind, count):
         fuzzing.run(kind, seed)
 
 
+@pytest.mark.parametrize("seed", range(14))
+def test_python_loops(seed):
+    fuzzing.run("python-loops", seed)
+
+
+def test_a_loop_that_drops_a_step_is_found(monkeypatch):
+    def jit(function, policy, real=fusec.jit):
+        function.__globals__["range"] = lambda *bounds: range(*bounds)[:-1]
+        return real(function, policy=policy)
+
+    monkeypatch.setattr(fusec, "jit", jit)
+    with pytest.raises(AssertionError, match=r"Mismatched elements|is not near"):
+        fuzzing.run("python-loops", 1)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_the_numba_target_gives_a_second_opinion(seed):
     fuzzing.run("second-opinion", seed)
