@@ -51,6 +51,7 @@ from fusec.transforms.control.guards import GuardSizes
 from fusec.transforms.control.hoist import HoistInvariants
 from fusec.transforms.control.inline import InlineCalls
 from fusec.transforms.control.parts import SaveParts
+from fusec.transforms.control.positions import BindPositions
 from fusec.transforms.control.segments import FormSegments
 from fusec.transforms.decompose import Decompose
 from fusec.transforms.host_sorts import HostSorts
@@ -164,6 +165,7 @@ class Fuse(Pipeline):
             *contractions,
             CopyLibraryOperands(),
             HoistInvariants(),
+            *([BindPositions()] if self.target == "cpu" else []),
             SaveParts(),
             FormSegments(),
             PoolTotals(),
@@ -305,7 +307,7 @@ PASSES: tuple[type[ModulePass], ...] = (
     *(RaiseComposites, QuantizeWeights, PrepareWeights, CpuPackWeights),
     *(Place, Simplify, FuseBatchNorm, FuseFloatStatus, FuseFillMultiply, SplitBatchNorm),
     *(InlineCalls, GuardSizes, GuardEmptyTensors, HoistInvariants, FormSegments, Bufferize),
-    *(SaveParts, CpuTileSteps),
+    *(BindPositions, SaveParts, CpuTileSteps),
     *(BlockArgExtremes, ChooseLayouts, Decompose, ChooseContractions, ExpandContractions),
     *(BoundAttention, DropResultCopies, ExpandScatters, ReserveGrowth, SimplifyLoops, BatchLoops),
     *(CopyLibraryOperands, PoolTotals, PlanPools, FormPools, FuseRegions, PlanFusion, FormRegions),

@@ -1,6 +1,6 @@
 """Random loops of stencils, run in tiles of random sizes, and checked against NumPy bit for bit.
 
-python tests/random_stencils.py [FIRST SEED] [COUNT]
+python tests/random_stencils.py FIRST COUNT
 """
 
 import random
@@ -72,6 +72,9 @@ def _other(drawn, rank):
             f"{x} = np.where({y} > 0.5, {x} * 0.9, {z} + clock)",
             f"{x} = np.pad({y}, 1, '{mode}')[{inner}] * 0.5 + {x} * 0.5",
             "clock = clock * 0.5 + pulse[t]",
+            f"{x}[at] += pulse[t]",
+            f"if t % 3 == 1: {x}[1:-1] += {y}[2:]",
+            f"{x}[0] = 1 / (t - 100)",
         ]
     )
 
@@ -82,7 +85,7 @@ def source_of(drawn, rank):
     drawn.shuffle(lines)
     return "\n".join(
         [
-            "def program(a, b, c, pulse):",
+            "def program(a, b, c, pulse, at):",
             "    a, b, c, trace, clock = a.copy(), b.copy(), c.copy(), pulse * 0, pulse[0]",
             "    for t in range(len(pulse)):",
             *(f"        {line}" for line in lines),
@@ -113,20 +116,18 @@ def run(seed):
     with (
         mock.patch.object(tiling, "choose_geometry", _small_tiles(drawn)),
         mock.patch.object(tiling._LoopTiler, "_require_gain", lambda *_: None),
-        mock.patch.object(tiling._LoopTiler, "_overflow", lambda *_: seed % 2 - 1),
+        mock.patch.object(tiling, "overflow", lambda *_: seed % 2 - 1),
         mock.patch.object(CostModel, "operations_worth_a_nest", 1),
         mock.patch.multiple(Entry, read=lambda *_: None, write=lambda *_: None),
         remarks.collect() as said,
     ):
         for steps in (drawn.randint(17, 30), drawn.randint(31, 40)):
-            given = *(values.random(shape) for _ in NAMES), values.random(steps)
+            given = *(values.random(shape) for _ in NAMES), values.random(steps), steps
             for ours, theirs in zip(jitted(*given), scope["program"](*given), strict=True):
                 np.testing.assert_array_equal(ours, theirs, f"seed {seed}, {shape}:\n{source}")
-    if "-v" in sys.argv and not said.fired["TileSteps"]:
-        print(seed, [x for x in said.loops if "not tiled" in x], source, sep="\n")
     return bool(said.fired["TileSteps"])
 
 
 if __name__ == "__main__":
-    first, count = [*map(int, sys.argv[1:3]), 0, 100][:2] if len(sys.argv) > 2 else (0, 100)
+    first, count = map(int, sys.argv[1:])
     print(sum(map(run, range(first, first + count))), "of", count, "were tiled")

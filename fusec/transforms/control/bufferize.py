@@ -20,7 +20,7 @@ from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, SSAValue, Use
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -56,12 +56,12 @@ from fusec.dialects.placement import is_apart
 from fusec.dialects.tensors import dense_strides, spec_of
 from fusec.transforms.control.chains import LONGEST_FUSED_CHAIN, join_long_chains
 from fusec.transforms.control.fences import may_fail, order_by_fences
-from fusec.transforms.control.hazards import hazards_of
+from fusec.transforms.control.hazards import hazards_of, is_small_part, stencil_updates
 from fusec.transforms.control.lending import lend_arguments, settle_loans
 from fusec.transforms.control.liveness import Order, late_readers
-from fusec.transforms.control.parts import is_small_part, save, save_parts
+from fusec.transforms.control.parts import save, save_parts
 from fusec.transforms.control.rollback import Rollback
-from fusec.transforms.control.segments import rematerialize_cheap_ops
+from fusec.transforms.control.segments import is_rematerialized, rematerialize_cheap_ops
 from fusec.transforms.control.updates import (
     Update,
     builder_before,
@@ -73,38 +73,11 @@ from fusec.transforms.control.updates import (
 )
 from fusec.transforms.loops.windows import is_in_loop
 from fusec.transforms.ownership import localize_destinations
-from fusec.transforms.patterns import apply_patterns, producer, users
+from fusec.transforms.patterns import apply_patterns, users
 from fusec.transforms.simplify import AssignWindowOnly
 
 SMALLEST_UPDATED = 256
 """The size up to which rewriting a whole tensor takes less time than launching a kernel."""
-
-
-def _leaves_only_margins(op: UpdateSlice) -> bool:
-    """Returns whether the window is most of the tensor, whatever the sizes."""
-    margins = (whole - size for whole, size in zip(op.spec.shape, op.window_shape, strict=True))
-    is_fixed = all(isinstance(margin, int) for margin in margins)
-    return is_fixed and not is_small_part(op.operands[1], op.result)
-
-
-def _rewritten(op: UpdateSlice) -> list[UpdateSlice]:
-    """Returns the updates that are best fused into one new tensor, if this one is a stencil.
-
-    They are the op itself, and those before it back to the oldest version that it reads.
-    """
-    if not _leaves_only_margins(op):
-        return []
-    chain = [op]
-    while (earlier := producer(chain[-1].operands[0], UpdateSlice)) and earlier.parent is op.parent:
-        chain.append(earlier)
-    versions = {each.operands[0] for each in chain}
-
-    def is_leaf(value: SSAValue) -> bool:
-        return value in versions or isinstance(value.owner, UpdateSlice)
-
-    shifted = hazards_of([op.operands[1]], is_leaf, op).shifted
-    count = max((n for n, each in enumerate(chain, 1) if each.operands[0] in shifted), default=0)
-    return chain[:count]
 
 
 def starts_long_chain(first: Operation) -> bool:
@@ -162,17 +135,30 @@ def _save_broadcast_parts(update: Update) -> None:
                 save(part)
 
 
-def _give_buffer(update: Update) -> None:
-    """Stores a base as it is computed, and has the update and the readers of parts use that."""
-    base, op = update.base, update.base.owner
+def _buffer_for(value: SSAValue) -> SSAValue:
+    """Returns a buffer in which an op's result is stored as it is computed."""
+    op = value.owner
     assert isinstance(op, Operation) and op.next_op is not None
-    parts = (x for x in users(base) if isinstance(x, Slice) and is_small_part(x.result, base))
-    readers = [*(x for x in parts if x.parent is op.parent), (update.op, *update.views)[-1]]
-    builder, order = builder_before(op.next_op), tuple(range(spec_of(base).rank))
+    builder, order = builder_before(op.next_op), tuple(range(spec_of(value).rank))
     builder.location = op.location
-    buffer = fenced(Tensor(builder, base).apply(Copy, order=order).value, builder)
+    return fenced(Tensor(builder, value).apply(Copy, order=order).value, builder)
+
+
+def _give_buffer(update: Update) -> None:
+    """Has an update of a computed base, and the readers of its parts, use a buffer for it."""
+    base = update.base
+    parts = (x for x in users(base) if isinstance(x, Slice) and is_small_part(x.result, base))
+    readers = [*(x for x in parts if x.parent is block_of(base)), (update.op, *update.views)[-1]]
+    buffer = _buffer_for(base)
     for reader in readers:
         reader.operands[0] = buffer
+
+
+def _takes(use: Use) -> bool:
+    """Returns whether an op would take over this operand, if that were a buffer."""
+    if isinstance(use.operation, UpdateSlice | Scatter):
+        return use.index == 0
+    return isinstance(use.operation, (*LOOPS, scf.YieldOp, scf.ConditionOp))
 
 
 class _SegmentUpdater:
@@ -207,10 +193,11 @@ class _SegmentUpdater:
         if updates and isinstance(self.segment.end, ReturnOp):
             self._open_arguments([Update.of(op) for op in updates])
         if self.is_repeated:
-            fused = {x for op in updates if isinstance(op, UpdateSlice) for x in _rewritten(op)}
+            fused = stencil_updates(updates)
             updates = [op for op in updates if op not in fused]
         stored = [op.parent is not None and self._store(op) for op in updates]
         stored += self._store_pointwise_results()
+        stored += map(self._keep_for_later, self._ops()) if self.is_repeated else ()
         if any(stored):
             self._close_arguments()
             if self.rollback is not None:
@@ -317,6 +304,22 @@ class _SegmentUpdater:
             if not stored[-1]:
                 Rewriter.replace_op(op, [], [op.operands[1]])
         return stored
+
+    def _keep_for_later(self, op: Operation) -> bool:
+        """Gives a result a buffer as it is computed, if a later segment would copy it to one."""
+        if is_boundary(op) or len(op.results) != 1 or is_rematerialized(op):
+            return False
+        value, end = op.results[0], self.segment.end
+        beside = (x for x in value.uses if x.operation.parent is op.parent)
+        own = {x for x in beside if self._is_member(x.operation)}
+        later = [x for x in value.uses if x not in own]
+        takers = (x for x in later if x.operation is not end and _takes(x))
+        if not _is_large(value) or not any(takers):
+            return False
+        buffer = _buffer_for(value)
+        for use in later:
+            use.operation.operands[use.index] = buffer
+        return True
 
     def _free(self, update: Update) -> bool:
         """Moves all other readers of the base before the update, and returns whether it could."""

@@ -13,9 +13,11 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import Operation, SSAValue
 
+from fusec.dialects.function import estimate
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Broadcast, Gather, Movement, Reshape, Slice, UpdateSlice
 from fusec.dialects.tensors import spec_of
+from fusec.transforms.patterns import producer
 
 
 @dataclass
@@ -72,3 +74,39 @@ def _keeps_places(
     if isinstance(op, Slice):
         return window is not None and op.axes == window.axes and is_leaf(op.operands[0])
     return isinstance(op, Elementwise | Reshape | Broadcast)
+
+
+def is_small_part(part: SSAValue, whole: SSAValue) -> bool:
+    return 2 * estimate(spec_of(part).size) <= estimate(spec_of(whole).size)
+
+
+def _leaves_only_margins(op: UpdateSlice) -> bool:
+    """Returns whether the window is most of the tensor, whatever the sizes."""
+    margins = (whole - size for whole, size in zip(op.spec.shape, op.window_shape, strict=True))
+    is_fixed = all(isinstance(margin, int) for margin in margins)
+    return is_fixed and not is_small_part(op.operands[1], op.result)
+
+
+def _fused_with(op: UpdateSlice) -> list[UpdateSlice]:
+    """Returns the updates that are best fused into one new tensor, if this one is a stencil.
+
+    They are the op itself, and those before it back to the oldest version that it reads.
+    """
+    if not _leaves_only_margins(op):
+        return []
+    chain = [op]
+    while (earlier := producer(chain[-1].operands[0], UpdateSlice)) and earlier.parent is op.parent:
+        chain.append(earlier)
+    versions = {each.operands[0] for each in chain}
+
+    def is_leaf(value: SSAValue) -> bool:
+        return value in versions or isinstance(value.owner, UpdateSlice)
+
+    shifted = hazards_of([op.operands[1]], is_leaf, op).shifted
+    count = max((n for n, each in enumerate(chain, 1) if each.operands[0] in shifted), default=0)
+    return chain[:count]
+
+
+def stencil_updates(ops: Iterable[Operation]) -> set[Operation]:
+    """Returns the updates that a step makes by writing a new tensor, and not in place."""
+    return {x for op in ops if isinstance(op, UpdateSlice) for x in _fused_with(op)}

@@ -25,21 +25,17 @@ from fusec.dialects.control import (
     own_sizes,
     sizes_in,
 )
-from fusec.dialects.function import estimate, functions
+from fusec.dialects.function import functions
 from fusec.dialects.graph.control import Require, is_sized
 from fusec.dialects.graph.movement import UpdateSlice, View
 from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Copy
-from fusec.dialects.tensors import spec_of
 from fusec.transforms import remarks
+from fusec.transforms.control.hazards import is_small_part, stencil_updates
 from fusec.transforms.control.liveness import Order, late_readers
 from fusec.transforms.control.segments import is_rematerialized
 from fusec.transforms.control.updates import Update
 from fusec.transforms.patterns import users
-
-
-def is_small_part(part: SSAValue, whole: SSAValue) -> bool:
-    return 2 * estimate(spec_of(part).size) <= estimate(spec_of(whole).size)
 
 
 def save(value: SSAValue) -> None:
@@ -91,8 +87,9 @@ class SaveParts(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in filter(has_boundaries, functions(op)):
-            order = Order()
-            for each in host_ops(function.body.block):
+            order, ops = Order(), list(host_ops(function.body.block))
+            fused = stencil_updates(ops)
+            for each in (x for x in ops if x not in fused):
                 if isinstance(each, UpdateSlice | Scatter) and each.parent_op() is not function:
                     update = Update.of(each)
                     save_parts(update, update.base, update.outer, order)

@@ -63,6 +63,8 @@ class BlockLoop:
         for phase in _phases(tiles, work, steps):
             sizes = {name.text: size for name, size in (taken | phase).items()}
             self._launch(calls_to(tiles.kernel, [(operands, sizes)]), block)
+        for check in self.step.checks:
+            block.add_op(check.clone(dict(self.outside)))
         for turn in range(1, tiles.period):
             holders = self._trade_if(steps % tiles.period - turn, holders, block)
         self._add(scf.YieldOp(*holders.values()), block)

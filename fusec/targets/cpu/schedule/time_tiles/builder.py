@@ -14,7 +14,14 @@ from xdsl.rewriter import Rewriter
 
 from fusec.dialects import loop
 from fusec.dialects.dtypes import I64
-from fusec.dialects.index import Index, ceildiv, maximum, minimum, substitute, variable
+from fusec.dialects.index import (
+    Index,
+    ceildiv,
+    maximum,
+    minimum,
+    substitute,
+    variable,
+)
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.dialects.target import set_target, target_of
 from fusec.dialects.tensors import spec_of
@@ -125,6 +132,8 @@ class TileBuilder:
     def _add_stage(self, scalars: ScalarBuilder, stage: Stage, boxes: Sequence[_Box]) -> None:
         kernel, counter = stage.kernel, {self.step.counter.text: FIRST + _STEP}
         largest: dict[str, Index] = {}
+        if stage.when:
+            scalars = add_branch(scalars, *(substitute(x, counter) for x in stage.when))
         for axis, box in enumerate(boxes):
             skew, side = self.skews[axis], self.geometry.sides[axis]
             low, high = (self._named(scalars, "end", x) for x in self._range(axis, stage, box))

@@ -122,18 +122,34 @@ def _task_count(load: Load, skew: Skew, deep: int, define: Define) -> Index:
     return define("tasks", maximum(tasks, most // count * count))
 
 
+def _fewest_rows(skew: Skew) -> int:
+    """Returns the rows of a box beside which it is negligible to fetch those that it moves onto."""
+    return max(NEGLIGIBLE * max(*skew.high.stages.values(), -(-skew.high.per_step // 2)), 1)
+
+
+def _room(load: Load, skew: Skew) -> int:
+    """Returns the bytes of a box of two axes. One that does not move needs no room to."""
+    return load.costs.capacity(load.costs.private_level if skew.slope else L1)
+
+
+def overflow(load: Load, skew: Skew) -> Index:
+    """Returns what is at least 0 if whole rows are too long for a box, so need cutting too."""
+    return 2 * _fewest_rows(skew) * load.nbytes - _room(load, skew) * skew.length
+
+
 def _sides(load: Load, skews: Sequence[Skew], define: Define) -> list[Index]:
     """Returns a box that stays in the first-level cache if it can, and else in the core's own."""
-    costs, first = load.costs, skews[0]
-    rows = NEGLIGIBLE * max(max(first.high.stages.values()), first.high.per_step // 2, 1)
-    cell = define("cell", maximum(load.nbytes // product(x.length for x in skews), 1))
-    near, far = (costs.capacity(level) // cell for level in (L1, costs.private_level))
+    costs, first, rows = load.costs, skews[0], _fewest_rows(skews[0])
+    points = product(skew.length for skew in skews)
+    cell = define("cell", maximum(load.nbytes // points, 1))
+    least = ceildiv(load.least_work * points, maximum(load.work, 1))
     if len(skews) == 1:
-        least = ceildiv(load.least_work * first.length, maximum(load.work, 1))
+        near, far = (costs.capacity(level) // cell for level in (L1, costs.private_level))
         height = near + (1 - _reaches(near, rows)) * (far - near)
         return [define("height", maximum(maximum(height, least), 1))]
-    width = define("width", _even_part(skews[1].length, maximum(far // rows, NEGLIGIBLE // 2)))
-    return [define("height", maximum(far // width, 1)), width]
+    cells = define("cells", maximum(_room(load, first) // cell, least))
+    width = define("width", _even_part(skews[1].length, maximum(cells // rows, NEGLIGIBLE // 2)))
+    return [define("height", maximum(cells // width, 1)), width]
 
 
 def legal_depth(depth: Index, skews: Sequence[Skew], tasks: Index) -> Index:

@@ -21,6 +21,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from fusec.dialects import loop
+from fusec.dialects.function import estimate
 from fusec.dialects.index import Index, Indices, coefficient, maximum, names, substitute, variable
 from fusec.targets.cpu.schedule.time_tiles.places import (
     IRREGULAR,
@@ -60,6 +61,7 @@ def touches_of(
     """Returns a step's touches, and what must be at least 0 for their indices to be right."""
     touches: list[Touch] = []
     conditions: list[Index] = []
+    steps = {step.counter.text: Interval(0, step.count - 1)}
     for stage in step.stages:
         for op, tensor in stage.accesses():
             if not step.is_shared(tensor):
@@ -68,10 +70,10 @@ def touches_of(
             assert isinstance(nest, loop.Nest)
             if not nest.gathered.isdisjoint(names(op.at)):
                 raise Refusal("it reads or writes a changing tensor at positions from data")
-            ranges = ranges_at(op, typical) | {step.counter.text: Interval(0, step.count - 1)}
+            ranges = ranges_at(op, typical)
             index, needed = delinearize(op.at, shapes[tensor], ranges, typical)
-            touches.append(Touch(op, stage, tensor, index, ranges))
-            conditions += needed
+            touches.append(Touch(op, stage, tensor, index, ranges | steps))
+            conditions += (interval_of(each, steps).low for each in needed)
     return touches, conditions
 
 
@@ -120,8 +122,9 @@ class Skew:
         shapes: Mapping[SSAValue, Indices],
         seed: SSAValue,
         axis: int,
+        from_data: set[str],
     ) -> None:
-        self.step, self.touches = step, touches
+        self.step, self.touches, self.from_data = step, touches, from_data
         self.stages = [stage for stage in step.stages if not step.is_private(stage)]
         self.axes = {step.memory[seed]: axis}
         """The axis of each memory that has one. All of any other counts as lying at 0."""
@@ -129,6 +132,8 @@ class Skew:
         self._place_stages(shapes, axis, shapes[seed][axis])
         self.length: Index = reduce(maximum, (shapes[x][n] for x, n in self.axes.items()))
         self.is_periodic = False
+        self.conditions: list[Index] = []
+        """What must be at least 0 for the distances to be right."""
         dependences = list(dict.fromkeys(self._dependences()))
         self.low = self._lags([(each, -each.least) for each in dependences])
         self.high = self._lags([(each, each.most) for each in dependences])
@@ -200,7 +205,11 @@ class Skew:
         ways = [(least + n * self.length, most + n * self.length) for n in (0, -1, 1)]
         fixed = [(a, b) for a, b in ways if isinstance(a, int) and isinstance(b, int)]
         if not fixed:
-            raise Refusal(IRREGULAR)
+            if least != most or not names(least) & self.from_data or estimate(least):
+                raise Refusal(IRREGULAR)
+            # Two positions from data, as in `u[at] += 1`, are taken to be the same.
+            self.conditions += least, -least
+            return 0, 0
         shortest = min(fixed, key=lambda way: max(map(abs, way)))
         self.is_periodic |= shortest != ways[0]
         return shortest

@@ -44,6 +44,7 @@ from fusec.targets.cpu.schedule.time_tiles.geometry import (
     Load,
     choose_geometry,
     least_width,
+    overflow,
     sharing_margin,
 )
 from fusec.targets.cpu.schedule.time_tiles.places import shape_in_memory, split_coalesced_loops
@@ -115,16 +116,19 @@ class _LoopTiler:
         """Returns the axis that threads share, and another if its rows outgrow a core's cache."""
         tensors = [x for x in step.memory if step.is_shared(x)]
         stages = [stage for stage in step.stages if not step.is_private(stage)]
-        if not any(stage.kernel.grid for stage in stages):
+        if not (grids := [stage for stage in stages if stage.kernel.grid and stage.written]):
             raise Refusal("it has no grid")
-        main = max(stages, key=lambda stage: self.typical(stage.work))
+        for stage in filter(step.is_private, step.stages):
+            if not isinstance(stage.work, int) or stage.work > self.costs.operations_worth_a_nest:
+                raise Refusal("every tile would have to repeat a reduction")
+        main = max(grids, key=lambda stage: self.typical(stage.work))
         seed = max(main.written, key=lambda x: self.typical(spec_of(x).size))
         shapes = {x: shape_in_memory(x) for x in tensors}
         if len(shapes[seed]) > 1:
             # Elementwise steps take a tensor as one run, whatever its shape.
             with suppress(Refusal):
                 flat: dict[SSAValue, Indices] = {x: (product(shapes[x]),) for x in tensors}
-                skew = Skew(step, touches_of(step, flat, self.typical)[0], flat, seed, 0)
+                skew = Skew(step, touches_of(step, flat, self.typical)[0], flat, seed, 0, set())
                 if skew.spread(2) == 0 and skew.positions[main].loop:
                     return [skew]
         for stage in stages:
@@ -133,11 +137,11 @@ class _LoopTiler:
         found: list[Skew] = []
         refusal = Refusal("its grid has too few rows for the threads to share")
         for axis, length in enumerate(shapes[seed]):
-            is_wide = found and self._decide(self._overflow(load, found[0])) is not False
+            is_wide = found and self._decide(overflow(load, found[0])) is not False
             if found and not is_wide:
                 break
             try:
-                skew = Skew(step, touches, shapes, seed, axis)
+                skew = Skew(step, touches, shapes, seed, axis, self.bounds.from_data)
             except Refusal as error:
                 refusal = error
                 continue
@@ -155,17 +159,12 @@ class _LoopTiler:
                 conditions += [skew.length - 2 * least_width(skew)] * (skew.spread(2) != 0)
         if not found:
             raise refusal
-        self._require(conditions)
+        self._require([*conditions, *(x for skew in found for x in skew.conditions)])
         return found
 
     def _breadth(self, skew: Skew) -> Index:
         """Returns what is at least 0 if each core can have a trapezoid."""
         return skew.length - self.costs.target.cores * least_width(skew)
-
-    def _overflow(self, load: Load, skew: Skew) -> Index:
-        """Returns what is at least 0 if a few rows outgrow what a core's caches keep."""
-        room = self.costs.capacity(self.costs.private_level)
-        return load.nbytes * 2 * NEGLIGIBLE - room * skew.length
 
     def _require_gain(self, step: Step, load: Load, skew: Skew) -> None:
         """Leaves small steps to one thread, unless a block of them is worth sharing."""
