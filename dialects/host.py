@@ -168,11 +168,15 @@ class Call(Op):
 
 
 class Launch(Op):
-    """Calls that do not depend on each other, shared among the threads as one job."""
+    """Calls that do not depend on each other, shared among the threads as one job.
+
+    A profile counts the work of the kernels that it stands for `steps` times.
+    """
 
     name = "host.launch"
     traits = traits_def(NoTerminator())
     has_region = True
+    steps = param(INDEX, 1)
 
     @property
     def calls(self) -> list[Call]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation
 
 from fusec.dialects import host, loop
 from fusec.dialects.control import bound_in, host_ops
@@ -36,13 +35,15 @@ def lower(function: FuncOp, policy: str, lowering: Lowering) -> dict[str, loop.K
     counts = [[bounds.typical_count(x, ()) for x in loops_around(op)] for op in regions]
     del regions
     rest.apply(Context(), module)
-    seen, hidden = Counter[int](), bounds.taken - bound_in(function)
+    seen, hidden = Counter[object](), bounds.taken - bound_in(function)
 
-    def repeated(number: int, launch: Operation) -> tuple[Summary, Index]:
+    def repeated(number: int, launch: host.Launch) -> tuple[Summary, Index]:
         """Returns a kernel's summary, and the times that it typically runs in an outlined one."""
         own = counts[number][: len(counts[number]) - len([*loops_around(launch)])]
         work = Work[Index](*(bounds.typical(x, hidden) for x in summaries[number].work))
-        return summaries[number]._replace(work=work), bounds.typical(product(own), hidden)
+        return summaries[number]._replace(work=work), bounds.typical(
+            product(own), hidden
+        ) * launch.steps
 
     for op in host_ops(function.body.block):
         if isinstance(op, host.Launch | host.Gemm) and op.location in numbers:
@@ -51,7 +52,8 @@ def lower(function: FuncOp, policy: str, lowering: Lowering) -> dict[str, loop.K
             seen[number] += 1
         elif isinstance(op, host.Launch) and (tags := numbers.keys() & tags_of(op)):
             parts = [repeated(number, op) for number in sorted(numbers[x] for x in tags)]
-            set_summary(op, summarize_merged(op, parts), 0)
+            set_summary(op, summarize_merged(op, parts), seen[op.location])
+            seen[op.location] += 1
         elif isinstance(op, host.Launch | host.Gemm):
             set_summary(op, summarize_copy(op), 0)
     function.detach()

@@ -125,6 +125,14 @@ def until_it_settles(u, steps):
         change = np.abs(u - old).max()
 
 
+def until_it_breaks(u, steps):
+    for _ in range(steps):
+        old = u.copy()
+        u[1:-1, 1:-1] = average(old)
+        if np.abs(u - old).max() < 0.1:
+            break
+
+
 def shortest_paths(u, steps):
     for k in range(len(u)):
         u[:] = np.minimum(u, np.add.outer(u[:, k], u[k]) / 2)
@@ -139,7 +147,7 @@ def from_the_row_before(u, steps):
     "plain",
     [
         *(from_a_copy, increment_then_edges, edges_first),
-        *(until_it_settles, shortest_paths, from_the_row_before),
+        *(until_it_settles, until_it_breaks, shortest_paths, from_the_row_before),
     ],
 )
 def test_a_step_writes_its_grid_once(plain):
@@ -171,6 +179,20 @@ def test_a_loop_updates_an_argument_in_any_layout(view):
     fusec.jit(relax, strict=True)(*map(view, ours), 20)
     relax(*map(view, theirs), 20)
     assert_same(ours, theirs)
+
+
+def overwrite(u, v, steps):
+    for _ in range(steps):
+        v[:] = np.roll(u, 1, 0) / 2
+        u[:] = np.roll(v, 1, 1) + u[::-1]
+
+
+def test_an_array_that_the_first_step_overwrites_is_read_only_if_there_is_none():
+    function, u = fusec.jit(overwrite, strict=True), np.tile(arguments()[0], (2, 2))
+    for steps in (20, 0):
+        assert_updates_alike(function, overwrite, u, -u, steps)
+    launches = function.explain(u, -u, 20).launches
+    assert sum("branch" in each for launch in launches for each in launch.within) == 1
 
 
 LOOK_UP_AFTER = """

@@ -8,6 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import host
+from fusec.dialects.control import host_ops
 from fusec.dialects.graph.control import Bind, Holds, Size
 from fusec.dialects.index import Expr, Index, ceildiv, minimum
 from fusec.lowering.calls import calls_to
@@ -62,7 +63,7 @@ class BlockLoop:
         operands = [(self.outside | holders).get(x, x) for x in tiles.storage.operands]
         for phase in _phases(tiles, work, steps):
             sizes = {name.text: size for name, size in (taken | phase).items()}
-            self._launch(calls_to(tiles.kernel, [(operands, sizes)]), block)
+            self._launch(calls_to(tiles.kernel, [(operands, sizes)]), steps, block)
         for check in self.step.checks:
             block.add_op(check.clone(dict(self.outside)))
         for turn in range(1, tiles.period):
@@ -74,10 +75,10 @@ class BlockLoop:
         final = self.outside | dict(zip(swapped, blocks.results, strict=True))
         return [final[x] for x in self.step.carried]
 
-    def _launch(self, calls: Sequence[Operation], block: Block) -> None:
-        launch = self._add(host.Launch.make(), block)
+    def _launch(self, calls: Sequence[Operation], steps: Index, block: Block) -> None:
+        launch = self._add(host.Launch.make(steps=steps), block)
         launch.body.add_ops(calls)
-        replaced = (x.location for x in self.op.body.ops if isinstance(x, host.Launch))
+        replaced = (x.location for x in host_ops(self.op.body.block) if isinstance(x, host.Launch))
         launch.location = FusedLoc(ArrayAttr(replaced), NoneAttr())
 
     def _trade_if(

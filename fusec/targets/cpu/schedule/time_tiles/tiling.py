@@ -163,8 +163,10 @@ class _LoopTiler:
         return found
 
     def _breadth(self, skew: Skew) -> Index:
-        """Returns what is at least 0 if each core can have a trapezoid."""
-        return skew.length - self.costs.target.cores * least_width(skew)
+        """Returns what is at least 0 if each core can have a trapezoid, and a few take two steps."""
+        return skew.length - maximum(
+            self.costs.target.cores * least_width(skew), 4 * skew.spread(2)
+        )
 
     def _require_gain(self, step: Step, load: Load, skew: Skew) -> None:
         """Leaves small steps to one thread, unless a block of them is worth sharing."""
