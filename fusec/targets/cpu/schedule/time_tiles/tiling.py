@@ -163,7 +163,7 @@ class _LoopTiler:
         return found
 
     def _breadth(self, skew: Skew) -> Index:
-        """Returns what is at least 0 if each core can have a trapezoid, and a few take two steps."""
+        """Returns what is at least 0 if each core can have a trapezoid, and a few can be deep."""
         return skew.length - maximum(
             self.costs.target.cores * least_width(skew), 4 * skew.spread(2)
         )
