@@ -190,7 +190,8 @@ class Shapes(Solver):
         newest = self.place.premises.newest(gap)
         if newest is None or is_counter(newest) or not (found := solutions(gap, [newest])):
             raise self.place.needs_number(gap)
-        self.equated.update(found[:1])
+        solved = dict(found[:1])
+        self.equated = {x: substitute(size, solved) for x, size in self.equated.items()} | solved
         raise self.define({})
 
     def revise(self, site: Hashable, strategy: Hashable) -> Solved:
