@@ -64,6 +64,33 @@ def swapped_buffers(u, steps):
     return u
 
 
+@staged((X, 30), (X, 39), (X, 0))
+def shrinking_arrays(x, steps):
+    prices, values = x + 1, x * 2
+    for _ in range(steps):
+        prices = prices[:-1] * 1.5
+        values = np.maximum(values[1:] + values[:-1], prices)
+    return values
+
+
+@staged((M, CODES * 17 - 25), (M[:, :1], CODES))
+def rolled_by_data(grid, shifts):
+    for n, shift in enumerate(shifts):
+        grid = np.roll(grid, (shift, n), axis=(0, 1)) + np.roll(grid, -shift) / 2
+    return grid
+
+
+@staged((CODES, 29), (CODES, 1))
+def path_that_is_walked_backwards(codes, at):
+    path, sums = [(at, 0)], []
+    while at > 0:
+        sums.append(codes[:3] + at)
+        at -= 1 + int(codes[at])
+        path.append((at, len(path)))
+    sums.reverse()
+    return np.array(path[::-1]), path[1:], path[-3::2], sums
+
+
 @staged((X, Y, 30), (X, Y, 31), (X, Y, 32))
 def three_buffers_in_nested_loops(old, now, steps):
     new = np.zeros_like(now)

@@ -9,10 +9,12 @@ import numpy as np
 
 from fusec.dialects.dtypes import I64
 from fusec.dialects.errors import FusecError, FusecIndexError, FusecTypeError, FusecValueError
-from fusec.dialects.graph import padding
+from fusec.dialects.graph import flow, padding
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.movement import Pad
-from fusec.dialects.graph.moves import repeated, replaced, sliding, tiled, triangle
+from fusec.dialects.graph.elementwise import Remainder
+from fusec.dialects.graph.movement import Concat, Pad
+from fusec.dialects.graph.moves import narrowed, repeated, replaced, sliding, tiled, triangle
+from fusec.dialects.index import maximum
 from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.frontends.numpy import operands
 from fusec.frontends.numpy.array import TracedArray
@@ -29,7 +31,7 @@ from fusec.frontends.numpy.operands import (
     divided,
     weak_type,
 )
-from fusec.frontends.numpy.positions import dynamic_size
+from fusec.frontends.numpy.positions import dynamic_size, is_unknown_integer
 from fusec.frontends.numpy.registry import implements
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 from fusec.frontends.numpy.view_steps import Derived
@@ -117,6 +119,17 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if np.iterable(value) else [value]
 
 
+def _rolled(x: Tensor, axis: int, shift: Tensor) -> Tensor:
+    """Returns x rolled by an integer that only a run gives."""
+    size = x.shape[axis]
+    length = x.builder.fill(maximum(size, 1), I64)
+    by = flow.size_from(shift.cast(I64).apply(Remainder, length))
+    current_trace().require(size - by, "a shift is longer than its axis")
+    return narrowed(x, axis, size - by, by).apply(
+        Concat, narrowed(x, axis, 0, size - by), axis=axis
+    )
+
+
 @implements(np.roll)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     x = as_array(a)
@@ -128,7 +141,9 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     for by, along in zip(shifts * (count // len(shifts)), axes * (count // len(axes)), strict=True):
         (along,) = as_axes(along, x.ndim)
         size = x.shape[along]
-        if size > 0 and (by := by if -size < by < size else by % size) != 0:
+        if is_unknown_integer(by) and current_trace().is_reusable:
+            rolled = TracedArray.new(_rolled(rolled.tensor, along, as_tensor(by)))
+        elif size > 0 and (by := by if -size < by < size else by % size) != 0:
             pieces = rolled[_along(along, slice(-by, None))], rolled[_along(along, slice(-by))]
             rolled = concatenate(pieces, along)
     return deliver(rolled.tensor, None, [x])

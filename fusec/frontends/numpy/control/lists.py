@@ -108,6 +108,8 @@ class GrowingList:
 
     def append(self, item: Any, /) -> None:
         trace, item = self.trace, plain(item)
+        if trace.lists[self.site] is not self:  # Loops make no room in a slice of a list.
+            self.refuse()
         self._learn(item)
         tensors, known = self.form.pack(item), {*self.home.premises.bound}
         self.shapes = self.shapes or [x.shape for x in tensors]
@@ -157,9 +159,26 @@ class GrowingList:
             for number, shape in enumerate(shapes)
         ]
 
-    def __getitem__(self, key: Any) -> Any:
-        if type(key) is slice or self.shapes is None:
+    def _parts_within(self, key: slice) -> dict[Hashable, Any]:
+        numbers = TracedArray.new(self.trace.builder.iota(self._size(self.count)))
+        parts: dict[Hashable, Any] = {"count": numbers[key].shape[0]}
+        for number, column in enumerate(self.columns()):
+            part = TracedArray.new(column)[key].tensor
+            parts[number] = TracedArray.new(part.reshape([part.spec.size]))
+        return parts
+
+    def reverse(self) -> None:
+        if self.trace.scope is not self.home:  # A loop may have made room, which this would drop.
             self.refuse()
+        self.parts |= self[::-1].parts
+
+    def __getitem__(self, key: Any) -> Any:
+        if self.shapes is None:
+            self.refuse()
+        if type(key) is slice:
+            part = object.__new__(GrowingList)
+            vars(part).update(vars(self), parts=self._parts_within(key))
+            return part
         item = self.form.unpack((TracedArray.new(x)[key].tensor for x in self.columns()), self.site)
         self._protect(item, None)
         return item
