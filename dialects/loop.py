@@ -14,6 +14,7 @@ from xdsl.ir import Attribute, Block, Dialect, SSAValue
 from xdsl.irdl import traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
 from fusec.dialects import dtypes, lanewise, reducers
@@ -571,6 +572,12 @@ def new_kernel(symbol: str, buffers: Sequence[DType] = ()) -> Kernel:
 
 def add_buffer(body: Block, dtype: DType) -> SSAValue:
     return body.insert_arg(buffer_type(dtype), len(body.args))
+
+
+def add_local(kernel: Kernel, size: Index, dtype: DType) -> SSAValue:
+    local = Local.make((), [buffer_type(dtype)], size=size)
+    Rewriter.insert_op(local, InsertPoint.at_start(kernel.body))
+    return local.result
 
 
 LOOP = Dialect(

@@ -247,7 +247,11 @@ class Contraction:
     @property
     def takes_dots(self) -> bool:
         """If true, the lanes run along the terms, as `dots.py` describes."""
-        if self.lanes != DOT_COLUMNS or not self.is_transposed or self.is_channelwise:
+        return self.lanes == DOT_COLUMNS and self.could_take_dots
+
+    @property
+    def could_take_dots(self) -> bool:
+        if not self.is_transposed or self.is_channelwise:
             return False
         if (a := self.plain_load(0)) is None or self.plain_load(1) is None:
             return False

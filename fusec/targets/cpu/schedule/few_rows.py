@@ -47,9 +47,9 @@ def _lead(contraction: Contraction) -> Index:
 class FewRows:
     """`nest` is the version for few rows. `general` is the other one, if any call needs that."""
 
-    def __init__(self, contraction: Contraction, sizes: Sizes) -> None:
+    def __init__(self, contraction: Contraction, rows: Index, sizes: Sizes) -> None:
         nest = contraction.nest
-        self.rows = product(contraction.row_extents(loop.by_name(kernel_of(nest).grid)))
+        self.rows = rows
         self.general = None if sizes.at_most(self.rows, _most_rows(nest)) else nest
         self.nest = nest if self.general is None else nest.clone()
         if self.general is not None:
@@ -65,14 +65,12 @@ class FewRows:
     @staticmethod
     def of(contraction: Contraction, sizes: Sizes) -> "FewRows | None":
         """Adds the version, if the rows may be few and the operands lie in runs that suit it."""
-        reduce, nest = contraction.reduce, contraction.nest
+        nest = contraction.nest
         rows = product(contraction.row_extents(loop.by_name(kernel_of(nest).grid)))
         if _factor_of(rows) > _most_rows(nest):
             return None
-        lanes, reduce.lanes = reduce.lanes, DOT_COLUMNS
-        takes_dots, reduce.lanes = contraction.takes_dots, lanes
-        suits = takes_dots or contraction.column_step == 1
-        return FewRows(contraction, sizes) if suits else None
+        suits = contraction.could_take_dots or contraction.column_step == 1
+        return FewRows(contraction, rows, sizes) if suits else None
 
     def choose(self, tiled: dict[loop.Nest, list[Operation]]) -> None:
         """Shapes the tiled version's micro-kernel, and has the number of rows choose a version."""

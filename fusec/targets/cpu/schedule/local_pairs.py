@@ -11,6 +11,7 @@ from fusec.dialects import loop
 from fusec.dialects.index import coefficient, exact_quotient, names, substitute, variable
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.lowering.accumulator import Accumulator
+from fusec.targets.cpu.schedule import sweep_totals
 from fusec.targets.cpu.schedule.contraction import Contraction, contractions_in
 
 
@@ -29,8 +30,7 @@ def _peel(contraction: Contraction) -> None:
     scalars, dtype = ScalarBuilder(rest.body), Accumulator.of(reduce).dtype
     # A micro-kernel with no terms stores nothing.
     when = () if reduce.resume else (variable(term) - 1,)
-    load = loop.Load.make([reduce.buffer], [dtype.scalar_type], at=reduce.at, when=when)
-    total = scalars.wrap(scalars.insert(load).result, dtype)
+    total = sweep_totals.load(scalars, reduce.buffer, reduce.at, dtype, when)
     total += scalars.wrap(copies[reduce.operands[0]], dtype)
     scalars.insert(loop.Store.make([total.value, reduce.buffer], at=reduce.at))
     steps = loop.For.make(var=variable(term), start=whole, stop=extents[term])

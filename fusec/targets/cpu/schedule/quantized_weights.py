@@ -148,10 +148,10 @@ class PackQuantized(Packing):
         length = b.shape[-1]
         if op.reduced_axes[-1] != b.rank - 1 or a.shape[-1] != length or length == 1:
             return None
-        rows = _Dequantized.of(a.value)
-        for run in rows.blocks() if rows and not weights.rounds_to else ():
-            if rows and (y := self._of_integers(op, a, rows, weights, run)):
-                return y
+        if not weights.rounds_to and (rows := _Dequantized.of(a.value)):
+            for run in rows.blocks():
+                if y := self._of_integers(op, a, rows, weights, run):
+                    return y
         for block in (None, *weights.blocks()):
             if found := self._arranged(a, weights, block):
                 x = _in_blocks(cast_in_memory(a, F32), block)

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from xdsl.rewriter import InsertPoint, Rewriter
-
 from fusec.costs import (
     ELEMENT_BYTES,
     NEGLIGIBLE,
@@ -119,9 +117,7 @@ def balanced(extent: Index, most: Index, multiple: int) -> Index:
 
 
 def _add_local(kernel: loop.Kernel, reduce: loop.Reduce, size: Index, dtype: DType) -> None:
-    local = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
-    Rewriter.insert_op(local, InsertPoint.at_start(kernel.body))
-    reduce.operands = [*reduce.operands[:-1], local.result, reduce.buffer]
+    reduce.operands = [*reduce.operands[:-1], loop.add_local(kernel, size, dtype), reduce.buffer]
 
 
 def add_contraction_locals(kernel: loop.Kernel, shape: TileShape, sizes: Sizes) -> None:

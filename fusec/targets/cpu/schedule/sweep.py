@@ -43,7 +43,7 @@ from fusec.targets.cpu.schedule.lines import elements_per_line
 from fusec.targets.cpu.schedule.partials import finishing_nest, starting_nest
 from fusec.targets.cpu.schedule.staged_operands import StagedOperand
 from fusec.targets.cpu.schedule.sweep_parts import Parts, can_take_parts
-from fusec.targets.cpu.schedule.sweep_totals import Total, add_local, load
+from fusec.targets.cpu.schedule.sweep_totals import Total, load
 
 
 def _accesses(nest: loop.Nest) -> Iterator[loop.Access]:
@@ -177,7 +177,7 @@ class Sweep:
         Rewriter.insert_op(start, InsertPoint.before(self.nests[0]))
         end = finishing_nest(accumulator, total.locals, total.at, total.kept, op)
         if not total.is_running:
-            result = add_local(self.kernel, total.size, accumulator.dtype)
+            result = loop.add_local(self.kernel, total.size, accumulator.dtype)
             op.operands, op.at = [op.operands[0], result], total.at
         update, scalars = total.nest()
         total.absorb(load(scalars, op.buffer, op.at, accumulator.dtype))

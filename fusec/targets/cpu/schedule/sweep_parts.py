@@ -28,7 +28,7 @@ from fusec.dialects.index import (
 from fusec.dialects.scalar import ScalarBuilder
 from fusec.lowering.calls import calls_to, launch_of, temporary
 from fusec.lowering.loop_nests import add_branch, add_loop, iteration_number, name_value, value_of
-from fusec.targets.cpu.schedule.sweep_totals import Total, add_local, load
+from fusec.targets.cpu.schedule.sweep_totals import Total, load
 from fusec.targets.cpu.schedule.work import body_cost
 
 TAKEN, MERGED = variable("_parts"), variable("_merged")
@@ -85,7 +85,7 @@ class Parts:
             term *= load(scalars, self.share, 0, accumulator.dtype)
         new = total.absorb(term)
         if total.is_running:
-            self.share = add_local(self.kernel, 1, accumulator.dtype)
+            self.share = loop.add_local(self.kernel, 1, accumulator.dtype)
             share = shifted_exp(term, new, only_finite=True)
             scalars.insert(loop.Store.make([share.value, self.share], at=0))
         self.merging.append(nest)

@@ -1,26 +1,22 @@
 """Adds up a sweep's reductions from block to block, in wide locals."""
 
 from xdsl.ir import SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
 
 from fusec.dialects import loop, reducers
 from fusec.dialects.dtypes import DType
 from fusec.dialects.graph.blockwise import shifted_exp
 from fusec.dialects.index import Index, product
+from fusec.dialects.ranges import Conditions
 from fusec.dialects.scalar import Scalar, ScalarBuilder
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.loop_nests import iteration_number
 from fusec.targets.cpu.schedule.subnests import kernel_of
 
 
-def add_local(kernel: loop.Kernel, size: Index, dtype: DType) -> SSAValue:
-    local = loop.Local.make((), [loop.buffer_type(dtype)], size=size)
-    Rewriter.insert_op(local, InsertPoint.at_start(kernel.body))
-    return local.result
-
-
-def load(scalars: ScalarBuilder, buffer: SSAValue, at: Index, dtype: DType) -> Scalar:
-    op = loop.Load.make([buffer], [dtype.scalar_type], at=at)
+def load(
+    scalars: ScalarBuilder, buffer: SSAValue, at: Index, dtype: DType, when: Conditions = ()
+) -> Scalar:
+    op = loop.Load.make([buffer], [dtype.scalar_type], at=at, when=when)
     return scalars.wrap(scalars.insert(op).result, dtype)
 
 
@@ -33,9 +29,11 @@ class Total:
         self.kept = {name: n for name, n in nest.extents.items() if name != str(nest.swept)}
         inner = {name: n for name, n in self.kept.items() if name not in loop.by_name(kernel.grid)}
         self.size, self.at = product(inner.values()), iteration_number(inner)
-        self.locals = [add_local(kernel, self.size, part) for part in self.accumulator.parts]
+        self.locals = [loop.add_local(kernel, self.size, part) for part in self.accumulator.parts]
         self.is_running = op.online and op.reducer is reducers.MAX
-        self.factor = add_local(kernel, 1, self.accumulator.dtype) if self.is_running else factor
+        self.factor = (
+            loop.add_local(kernel, 1, self.accumulator.dtype) if self.is_running else factor
+        )
         """The local that holds what the latest block's maximum does to the online sums."""
 
     def nest(self) -> tuple[loop.Nest, ScalarBuilder]:
