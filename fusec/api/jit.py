@@ -95,6 +95,8 @@ class JitFunction(Generic[P, R]):
         self._lessons = Lessons(options.is_strict)
         self._loops: dict[Hashable, _LoopFunction] = {}
         self._unfitted_calls = 0
+        self._refutation: tuple[str, Any] | None = None
+        """The last check that failed in a call for which the plain function had no error."""
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
@@ -116,8 +118,10 @@ class JitFunction(Generic[P, R]):
             return self(*args, **kwargs)
         with skipping_prints(prints) if prints else nullcontext():
             result = self._run_unjitted(args, kwargs, expected.pop())
-        if refutation is not None and self._options.is_strict:
-            raise FusecError(f"{refutation[0]}, so the call ran unjitted", refutation[1])
+        if refutation is not None:
+            self._refutation = f"{refutation[0]}, so the call ran unjitted", refutation[1]
+            if self._options.is_strict:
+                raise FusecError(*self._refutation)
         return result
 
     def _search(self, args: Arguments, kwargs: Keywords, tried: Call) -> Any:
@@ -263,6 +267,8 @@ class JitFunction(Generic[P, R]):
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """Returns a report of what is fused for arguments like these, and why the rest is not."""
         calls, breaks = self._graphs(args, kwargs)
+        if self._refutation is not None:
+            breaks.append(str(FusecError(*self._refutation)))
         if self._unfitted_calls:
             breaks.append(str(self._exhaustion(args, kwargs)))
         return replace(joined(call.explain(self._options) for call in calls), breaks=breaks)

@@ -289,6 +289,28 @@ def comprehensions_of_constants(x):
     return [0 for _ in x], [None for _ in range(len(x))], {k % 2 for k in range(30)}
 
 
+@staged((X, 30))
+def a_list_that_starts_with_an_argument(x, steps):
+    path = []
+    for _ in range(steps):
+        path.append(x)
+        x = x * 0.5
+    return path
+
+
+@staged((CODES,))
+def constants_that_a_counter_and_data_index(codes):
+    noise, total = np.random.default_rng(1).normal(size=(40, 4)), 0.0
+    for i, code in enumerate(codes):
+        total = total * 0.5 + noise[i][code]
+    return total
+
+
+@staged((M, X[:20]), (M, -X[:20]))
+def arms_that_broadcast_differently(a, x):
+    return a + (x * a if x[0] > 0 else a[:, :1])
+
+
 @staged((X, Y))
 def pythons_own_arithmetic(x, y):
     state, total = 1, 0.0
@@ -322,6 +344,12 @@ def test_a_new_count_or_size_traces_nothing(monkeypatch):
     assert jitted.ir(X, 1000) == jitted.ir(X, 10**9)
 
 
+def test_a_list_holds_the_callers_own_arrays():
+    assert fusec.jit(a_list_that_starts_with_an_argument, strict=True)(X, 30)[0] is X
+    views = fusec.jit(lambda x: [x[:] for _ in range(len(x))])(X)
+    assert all(np.shares_memory(view, X) for view in views)
+
+
 def test_no_source_file_is_needed():
     scope = {}
     exec("def f(x):\n while x.sum() > 1: x = x / 2\n return x", scope)
@@ -349,6 +377,14 @@ def one_array_many_times(x):
         history.append(x)
         x += 1
     return np.array(history)
+
+
+def a_list_that_grows_as_it_is_read(x):
+    queue = [0]
+    for node in queue:
+        if node < 30 and x[node] > 0.01:
+            queue.append(node + 1)
+    return queue
 
 
 def a_view_that_moves(x):
@@ -402,7 +438,7 @@ def an_error_that_is_handled(x):
     [
         *(one_array_many_times, a_view_that_moves, an_iterator_that_a_branch_advances),
         *(a_reshape_that_may_copy, an_integer_that_outgrows_64_bits, a_dict_that_grows),
-        an_error_that_is_handled,
+        *(an_error_that_is_handled, a_list_that_grows_as_it_is_read),
     ],
 )
 def test_what_only_python_can_do_is_left_to_it(function):
@@ -433,6 +469,7 @@ def test_strict_tells_of_a_call_that_the_plain_function_had_to_make():
             product *= i + 2
         return product
 
+    assert (jitted := fusec.jit(f))(40) == f(40) and "outgrown" in jitted.explain(40).breaks[0]
     with pytest.raises(fusec.FusecError, match="outgrown 62 bits, so the call ran unjitted"):
         fusec.jit(f, strict=True)(40)
 

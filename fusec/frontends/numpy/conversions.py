@@ -48,7 +48,10 @@ def formatted(function: Callable[..., str], value: Any, *spec: str) -> str:
 
 def require_small(x: Tensor) -> None:
     """Has the plain function make any call in which this integer, or its estimate, is too large."""
-    is_small = x < LARGEST_INTEGER if x.dtype is U64 else abs(x.cast(F64)) < LARGEST_INTEGER
+    if x.dtype is I64:
+        is_small = (x + LARGEST_INTEGER).bitcast(U64) < 2 * LARGEST_INTEGER
+    else:
+        is_small = (x if x.dtype is U64 else abs(x.cast(F64))) < LARGEST_INTEGER
     refute(~is_small, OverflowError, "a Python integer has outgrown 62 bits")
 
 

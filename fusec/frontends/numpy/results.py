@@ -141,8 +141,10 @@ class Results:
         if kind is Choice:
             return self._chosen(value)
         if kind is GrowingList:
+            value.require_own_arrays()
+            leading = self._source(tuple(value.leading))
             columns = (self._source(TracedArray.new(each)) for each in value.columns())
-            return call(listed, value.form, self._source(value.count), *columns, late=True)
+            return call(listed, value.form, leading, self._source(value.count), *columns, late=True)
         if kind is Deferred:
             return self._source(value.real())
         if kind is Selection:

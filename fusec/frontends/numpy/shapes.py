@@ -11,6 +11,7 @@ from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Protocol
 
+from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, Indices, evaluate, names, substitute
 from fusec.dialects.premises import Premises
 from fusec.dialects.solver import Solved, Solver, solutions
@@ -34,6 +35,7 @@ LONGEST_FORMULA = 700
 
 It keeps a size within the limits on nesting.
 """
+MOST_REVISIONS = 256
 TYPICAL_COUNT = 24
 """The example of a bound size, which decides nothing but the layouts of new arrays."""
 
@@ -89,6 +91,7 @@ class Shapes(Solver):
         """What each bound size has to equal, which the program checks as it binds it."""
         self.strategies: dict[Hashable, Hashable] = {}
         """How earlier attempts found that each function, loop or branch has to be traced."""
+        self.revisions = 0
         self.causes: dict[Hashable, tuple[str, bool]] = {}
         """Why each loop or branch that is left to Python is, and whether that is its counter."""
 
@@ -196,6 +199,9 @@ class Shapes(Solver):
 
     def revise(self, site: Hashable, strategy: Hashable) -> Solved:
         """Returns the exception that starts the trace again, with another strategy for a site."""
+        self.revisions += 1
+        if self.revisions > MOST_REVISIONS:
+            raise FusecError("its loops and branches have had the trace start again too often")
         self.strategies[site] = strategy
         self.equated.clear()
         self.specialised.clear()

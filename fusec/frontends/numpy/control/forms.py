@@ -144,7 +144,7 @@ def _key_of(value: Any) -> Any:
     if issubclass(kind, np.number | np.bool_):
         return "numpy", value.dtype if type(value) is not Number else value.example.dtype
     if type(value) is TracedArray:
-        return "array", value.dtype, value.ndim
+        return "array", value.dtype, tuple(size == 1 for size in value.tensor.shape)
     if kind is tuple:
         return "tuple", len(value)
     return "object", repr(value) if kind in _CONSTANTS else id(value)

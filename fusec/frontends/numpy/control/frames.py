@@ -11,8 +11,11 @@ from functools import partial, reduce
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from fusec._private.bytecode import NULL, Step
 from fusec._private.cpython import relay_code
+from fusec.dialects.dtypes import Array
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.control.branches import for_each_option
 from fusec.frontends.numpy.control.choices import NOTHING, UNBOUND, Choice
@@ -21,6 +24,7 @@ from fusec.frontends.numpy.control.lists import GrowingList, new_list
 from fusec.frontends.numpy.control.truths import identity, is_extreme, is_unknown, truth_of
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import is_fusec_file
+from fusec.frontends.numpy.operands import as_array
 from fusec.frontends.numpy.python_arithmetic import negation
 from fusec.frontends.numpy.trace import current_trace
 
@@ -53,11 +57,15 @@ class State:
         return min(self.ways, default=float("inf"))
 
 
+def _leaves(value: Any, depth: int = 4) -> list[Any]:
+    if type(value) not in (tuple, list, slice) or not depth:
+        return [value]
+    parts = (value.start, value.stop, value.step) if type(value) is slice else value
+    return [leaf for part in parts for leaf in _leaves(part, depth - 1)]
+
+
 def _choice_in(value: Any) -> Choice | None:
-    if type(value) in (tuple, list, slice):
-        parts = (value.start, value.stop, value.step) if type(value) is slice else value
-        return next((x for x in map(_choice_in, parts) if x is not None), None)
-    return value if type(value) is Choice else None
+    return next((leaf for leaf in _leaves(value) if type(leaf) is Choice), None)
 
 
 def _replaced(value: Any, choice: Choice, option: Any) -> Any:
@@ -86,6 +94,14 @@ def is_comprehension(value: Any) -> bool:
 def under_construction(stack: Sequence[Any]) -> list[Any]:
     """Returns the containers on the stack, which a comprehension's loop adds to."""
     return [each for each in stack if type(each) in (list, set, dict, GrowingList)]
+
+
+def _constants_item(array: Array, key: Any) -> Any:
+    """Returns an item of a real array that the function has made, at a key that may be traced."""
+    if not any(type(x) in (TracedArray, Converted) for x in _leaves(key)):
+        return array[key]
+    array.flags.writeable = False  # A view of the copy would miss a write, so that must fail.
+    return np.broadcast_to(as_array(array), array.shape)[key]
 
 
 def _real(value: Any) -> Any:
@@ -123,7 +139,7 @@ class Frame:
     def compute(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a function with no effects on Python's objects, for each option of any choice."""
         given = function, args, tuple(kwargs.values())
-        if (choice := _choice_in(given)) is None:
+        if not current_trace().has_choices or (choice := _choice_in(given)) is None:
             return self.relay(function, *args, **kwargs)
 
         def with_option(option: Any) -> Any:
@@ -206,6 +222,8 @@ class Frame:
             for side, operand in enumerate(operands):
                 if type(operand) is Choice:
                     operands[side] = operand.beside(operands[1 - side])
+        if function is operator.getitem and type(operands[0]) is np.ndarray:
+            function = _constants_item
         if function is operator.mod and type(operands[0]) is str:
             function = _interpolate
         is_container = type(operands[0]) in (list, tuple, GrowingList)

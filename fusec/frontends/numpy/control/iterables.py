@@ -18,7 +18,7 @@ from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.trust import is_proxy
 from fusec.frontends.numpy.control.forms import plain
 from fusec.frontends.numpy.control.lists import GrowingList
-from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.conversions import LARGEST_INTEGER, Converted
 from fusec.frontends.numpy.numbers import Number, from_size
 from fusec.frontends.numpy.positions import as_count, size_of_data
 from fusec.frontends.numpy.shapes import is_bound
@@ -82,7 +82,7 @@ def _range(*bounds: Any) -> Iterable | None:
         return None
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     examples: list[Any] = [*map(_example, (start, stop, step))]
-    if examples[2] == 0 or max(abs(x or 0) for x in examples) >= 1 << 48:
+    if examples[2] == 0 or max(abs(x or 0) for x in examples) >= LARGEST_INTEGER // 2:
         return None
 
     def items() -> Items:
@@ -107,7 +107,9 @@ def iterable_of(value: Any) -> Iterable:
     if type(value) is range and (counted := _range(value.start, value.stop, value.step)):
         return replace(counted, recipe=(range, ((value.start,), (value.stop,), (value.step,)), ()))
     if type(value) is GrowingList:
-        return Iterable(lambda: value, lambda: (_size(value.count), lambda n: value[from_size(n)]))
+        return Iterable(
+            lambda: value, lambda: (_size(value.count), lambda n: value.step(from_size(n)))
+        )
     if type(array := plain(value)) is not TracedArray or not array.ndim:
         kind = watcher_of(value).kind if is_proxy(value) else type(value)
         return Iterable(lambda: value, is_private=not issubclass(kind, Iterator))

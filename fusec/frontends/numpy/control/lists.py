@@ -25,7 +25,7 @@ from fusec.frontends.numpy.control.forms import Form, plain
 from fusec.frontends.numpy.positions import dynamic_size, length_between
 from fusec.frontends.numpy.scopes import Scope
 from fusec.frontends.numpy.storage import Storage
-from fusec.frontends.numpy.trace import current_trace, dtype_of
+from fusec.frontends.numpy.trace import Strategy, current_trace, dtype_of
 
 _JOINS = (np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.concatenate, np.block)
 
@@ -40,6 +40,12 @@ class GrowingList:
         for number, type_ in enumerate(form.types):
             self.parts[number] = TracedArray.new(trace.builder.fill(0, type_.dtype, (0,)))
         self.shapes: list[Indices] | None = None
+        self.leading: list[Any] = []
+        """The items from before any loop or branch added one, which a result holds as they are."""
+        self._shared_in: list[Scope | None] = []
+        """The loop, if any, around each later append of an array that may be the caller's."""
+        self._readers: set[Scope] = set()
+        """The bodies of the loops that go over the list."""
         self._owner: object = None
         self._memory = Storage(trace)
         """Stands for the arrays in the list, which must not be written to."""
@@ -103,12 +109,15 @@ class GrowingList:
         own = Form.of(item, self.home).for_any_value()
         if own is None:
             self.refuse()
-        elif (form := self.form.join(own)).signature != self.form.signature:
-            raise self.trace.shapes.revise(self.site, form)
+        elif self.form.join(own).signature != self.form.signature:
+            is_known = own.options.keys() <= self.form.options.keys()
+            raise self.trace.shapes.revise(self.site, self.form.join(own, widens=is_known))
 
     def append(self, item: Any, /) -> None:
         trace, item = self.trace, plain(item)
         if trace.lists[self.site] is not self:  # Loops make no room in a slice of a list.
+            self.refuse()
+        if not self._readers.isdisjoint(trace.scope.outwards()):
             self.refuse()
         self._learn(item)
         tensors, known = self.form.pack(item), {*self.home.premises.bound}
@@ -119,7 +128,12 @@ class GrowingList:
             trace.shapes.match(tensor.shape, shape)
             if tensor.shape != shape:
                 self.refuse()
-        self._protect(item, next((x for x in trace.scope.outwards() if x.is_loop), None))
+        loop = next((x for x in trace.scope.outwards() if x.is_loop), None)
+        storages = self._protect(item, loop)
+        if trace.scope is self.home and type(self.count) is int:
+            self.leading.append(item)
+        elif any(x.source for x in storages):
+            self._shared_in.append(loop)
         sizes = [*map(product, self.shapes)]
         if not self._has_room(sizes):
             self.reserve(1, sizes)
@@ -128,14 +142,28 @@ class GrowingList:
             self.parts[number] = TracedArray.new(updated(column, 0, at, tensor.reshape([size])))
         self.parts["count"] += 1
 
-    def _protect(self, item: Any, loop: Scope | None) -> None:
-        """Has any later write to the item's arrays refused, as the list would have to show it."""
-        for array in filter(lambda x: x is not None, self.form.arrays(item)):
-            assert array is not None
-            for storage in array.storage, *array.storage.live_aliases():
-                if loop is not None and storage in loop.outside and storage.is_written_in(loop):
-                    self.refuse()
-                storage.relate(self._memory, None)
+    def _protect(self, item: Any, loop: Scope | None) -> list[Storage]:
+        """Returns the item's storages. A write to one is refused, as the list would miss it."""
+        own = [array.storage for array in self.form.arrays(item) if array is not None]
+        storages = [x for each in own for x in (each, *each.live_aliases())]
+        for storage in storages:
+            if loop is not None and storage in loop.outside and storage.is_written_in(loop):
+                self.refuse()
+            storage.relate(self._memory, None)
+        return storages
+
+    def require_own_arrays(self) -> None:
+        """Checks that the real list may hold copies. Peeling a loop's first step may allow it."""
+        for loop in self._shared_in:
+            if loop is None or self.trace.shapes.strategies.get(loop.site) is Strategy.PEELED:
+                self.refuse()
+            else:
+                raise self.trace.shapes.revise(loop.site, Strategy.PEELED)
+
+    def step(self, number: Any) -> Any:
+        """Returns an item for a loop over the list, which must not append to it."""
+        self._readers.add(self.trace.scope)
+        return self[number]
 
     def extend(self, items: Any, /) -> None:
         for item in items:
@@ -236,7 +264,7 @@ class GrowingList:
         return array
 
 
-def listed(form: Form, count: int, *columns: Array) -> list[Any]:
+def listed(form: Form, leading: tuple[Any, ...], count: int, *columns: Array) -> list[Any]:
     """Returns the real list, from the columns that a call has given."""
     tags, parts = form.split(iter(columns))
     lists: list[list[Any]] = []
@@ -244,7 +272,7 @@ def listed(form: Form, count: int, *columns: Array) -> list[Any]:
         if option.family == "tuple":
             pending = iter(own)
             items = (
-                listed(x, count, *itertools.islice(pending, len(x.types))) for x in option.items
+                listed(x, (), count, *itertools.islice(pending, len(x.types))) for x in option.items
             )
             lists.append([*zip(*items, strict=True)] or [()] * count)
         elif option.type is None:
@@ -254,8 +282,11 @@ def listed(form: Form, count: int, *columns: Array) -> list[Any]:
                 column = own[0].astype(option.type.dtype.numpy, copy=False)
             lists.append(column.tolist() if option.family == "python" else [*column])
     if tags is None:
-        return lists[0] if lists else []
-    return [lists[tag][number] for number, tag in enumerate(tags.tolist())]
+        made = lists[0] if lists else []
+    else:
+        made = [lists[tag][number] for number, tag in enumerate(tags.tolist())]
+    made[: len(leading)] = leading
+    return made
 
 
 def new_list(site: Hashable, items: list[Any]) -> Any:
