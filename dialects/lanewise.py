@@ -4,7 +4,7 @@ from xdsl.irdl import traits_def
 from xdsl.traits import Pure
 
 from fusec.dialects.dots import DOT, DOTS
-from fusec.dialects.dtypes import BOOL, F32, F64, DType
+from fusec.dialects.dtypes import BOOL, F32, F64, I64, DType
 from fusec.dialects.errors import FusecError
 from fusec.dialects.lane_types import (
     lanes_in,
@@ -13,7 +13,8 @@ from fusec.dialects.lane_types import (
     require_same,
     require_same_lanes,
 )
-from fusec.dialects.op import FLAG, Op, one_of, optional, param
+from fusec.dialects.op import FLAG, TEXT, Op, any_number, one_of, optional, param
+from fusec.dialects.scalar_functions import scalar_function
 
 
 class Lanewise(Op):
@@ -119,6 +120,33 @@ class Scale(Lanewise):
         return dtype in (F32, F64) and dtype.bits * lanes % 512 == 0 and lanes.bit_count() == 1
 
 
+class Pack(Lanewise):
+    """The lanes of the first operand at which the second is true, in order, and then any values."""
+
+    name = "loop.pack"
+    arity = 2
+
+    def check(self) -> None:
+        require_same(self.operands[0], self.result, roles="the first operand and the result")
+        require_element(self.operands[1], BOOL, "the mask")
+        if lanes_in(self.result)[1] == 1:
+            raise FusecError("takes vectors")
+
+
+class Call(Lanewise):
+    """The bits that a `graph.call_scalar` gives, where the first operand is true, and else 0."""
+
+    name = "loop.call"
+    arity = any_number(2)
+    callee = param(TEXT)
+
+    def check(self) -> None:
+        require_element(self.result, I64, "the result")
+        wanted = (BOOL, *scalar_function(self.callee).parameters)
+        if [lanes_in(x)[0].scalar_type for x in self.operands] != [x.scalar_type for x in wanted]:
+            raise FusecError(f"takes {', '.join(map(str, wanted))}")
+
+
 class Dot(Lanewise):
     """The first operand plus, in each lane, the products of a group of lanes of the next two.
 
@@ -148,4 +176,4 @@ class Dot(Lanewise):
                 raise FusecError(f"needs {kind.group} lanes of each factor for one of the result")
 
 
-OPS = (Compare, Select, Convert, RemF, Special, Scale, Dot)
+OPS = (Compare, Select, Convert, RemF, Special, Scale, Pack, Call, Dot)

@@ -477,6 +477,27 @@ class Sort(Op):
             raise FusecError(f"its buffer must hold i32, i64 or f64, not {self.operands[0].type}")
 
 
+class LeftPack(Op):
+    """`(result, mask, ends, x?)`: packs one `run`, as `graph.left_pack` does.
+
+    It is a kernel's only op. `at` has the address of element `lane` in each buffer but the result.
+    """
+
+    name = "loop.left_pack"
+    arity = range(3, 5)
+    run = param(INDEX)
+    length = param(INDEX)
+    count = param(INDEX)
+    at = param(INDICES)
+
+    def check(self) -> None:
+        require_results(self, 0)
+        result, *others = map(element_of, self.operands)
+        wanted = [dtypes.BOOL, dtypes.I64, result][: len(self.at)]
+        if others != wanted or (len(others) == 2 and result is not dtypes.I64):
+            raise FusecError("takes a result, a mask, i64 ends and elements, each with an address")
+
+
 class Position(Op):
     """An index expression as an integer."""
 
@@ -555,6 +576,8 @@ class Define(Op):
 
 
 def written_buffers(kernel: Kernel) -> set[SSAValue]:
+    if isinstance(op := kernel.body.first_op, LeftPack):
+        return {op.operands[0]}
     return {
         buffer
         for op in kernel.walk()
@@ -584,7 +607,7 @@ LOOP = Dialect(
     "loop",
     [
         *(Kernel, Nest, For, While, Condition, If, Else, Return, Local, Swap),
-        *(Load, Store, Flag, Prefetch, Reduce, Scan, Sort),
+        *(Load, Store, Flag, Prefetch, Reduce, Scan, Sort, LeftPack),
         *(Position, LineOffset, Holds, Let, Bounds, Define),
         *lanewise.OPS,
     ],

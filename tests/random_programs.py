@@ -42,6 +42,8 @@ UNARY = [
     *("{0} + np.arange({0}.shape[-1], dtype='int16')", "np.tril({})", "np.diff({})"),
     *("np.sort({} + 0 + np.int8(0))", "np.argsort({} + np.float16(0), 0, stable=True)"),
     *("np.median({} + np.float16(0), -1) + 0", "np.quantile({} + np.float32(0), 0.3, 0) + 0"),
+    *("np.flatnonzero({} > 0)[1::2].sum()", "({0}[{0} != 0][::-2] > 1).sum()"),
+    *("(np.unique({} + np.float32(0)) < 2).sum()", "np.argwhere({} < 1).sum(0)"),
     *("nn.relu({}) + 0", "nn.barrier({})", "nn.float_status({})", "nn.dropout({}, 0.5, count)[0]"),
     *("nn.one_hot(({} > 0).astype('int32'), 3)", "nn.relu_with_mask({})[1]"),
     *("nn.relu_mask_grad({0}, nn.relu_with_mask({0} - 1)[1])", "nn.dropout_grad({}, 0.75, count)"),

@@ -31,11 +31,12 @@ def bin_totals(terms: Tensor, bins: Tensor, is_counted: Tensor, count: Index) ->
     width = ceildiv(length, parts)
     # A spare bin takes the rest. Behind a barrier, the bins are found a vector at a time.
     bins = select(is_counted, bins.apply(ew.Minimum, count - 1).apply(ew.Maximum, 0), count)
+    bins = bins.apply(Barrier)
     bins, terms = (
         x.pad_last(parts * width - length, padding).reshape((parts, width))
         for x, padding in ((bins, count), (terms, 0))
     )
     totals = terms.builder.fill(0, terms.dtype, (parts, count + 1))
-    places = totals.positions(0, I64), bins.apply(Barrier)
+    places = totals.positions(0, I64), bins
     totals = totals.apply(Scatter, terms, *places, combine="add", unchecked=True)
     return narrowed(totals, 1, 0, count).sum([0])

@@ -7,9 +7,9 @@ from fusec.dialects.dtypes import I64
 from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.graph.elementwise import GreaterEqual, LessEqual
 from fusec.dialects.graph.indexing import Indexed
-from fusec.dialects.graph.movement import Concat, UpdateSlice
+from fusec.dialects.graph.movement import Concat, Pad, UpdateSlice
 from fusec.dialects.graph.windows import Windows
-from fusec.dialects.index import Index, product
+from fusec.dialects.index import Index, Indices, maximum, product
 
 T = TypeVar("T")
 
@@ -24,6 +24,14 @@ def narrowed(x: Tensor, axis: int, start: Index, length: Index, step: Index = 1)
         return x
     starts, steps = replaced([0] * x.rank, axis, start), replaced([1] * x.rank, axis, step)
     return x.slice(starts, replaced(x.shape, axis, length), steps)
+
+
+def resized(x: Tensor, shape: Indices) -> Tensor:
+    """Returns x with each axis cut to the shape's, or filled up with zeros."""
+    if x.shape == shape:
+        return x
+    after = tuple(maximum(wanted - size, 0) for size, wanted in zip(x.shape, shape, strict=True))
+    return x.apply(Pad, 0, before=(0,) * x.rank, after=after).slice([0] * x.rank, shape)
 
 
 def picked(x: Tensor, axis: int, at: Index) -> Tensor:

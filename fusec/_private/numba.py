@@ -5,6 +5,7 @@ and the saved form of a function that `numba.njit` has compiled.
 """
 
 import pickle
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,14 @@ from fusec._private.llvmlite import SCALAR_LOOPS, free_pass_manager
 
 compiler_lock = global_compiler_lock
 """The lock that numba holds while it compiles."""
+
+
+def callable_classes() -> tuple[type, ...]:
+    """Returns the classes that define the `__call__` of a jitted and of a vectorised function."""
+    from numba import _dispatcher
+    from numba.np.ufunc.dufunc import DUFunc
+
+    return _dispatcher.Dispatcher, DUFunc
 
 
 def _clean_up_passes() -> binding.ModulePassManager:
@@ -113,7 +122,17 @@ class Compiler(JITCPUCodegen):  # type: ignore[misc]
     ) -> Any:
         # The parser takes the alignment of each access from the data layout.
         header = f'target triple = "{self._tm.triple}"\ntarget datalayout = "{self._data_layout}"'
-        module = binding.parse_assembly(f"{header}\n{text}")
+        own, *linked = re.split("^(?=; ModuleID)", f"{header}\n{text}", flags=re.MULTILINE)
+        module = binding.parse_assembly(own)
+        for other in map(binding.parse_assembly, linked):
+            names = [
+                x.name
+                for x in other.functions
+                if not x.is_declaration and x.linkage.name == "external"
+            ]
+            module.link_in(other)
+            for name in names:  # LLVM then inlines it, and keeps no copy.
+                module.get_function(name).linkage = "internal"
         module.verify()
         library = self.create_library("fusec")
         library.is_kernel, library.on_long_call = is_kernel, on_long_call

@@ -15,6 +15,7 @@ from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.reductions import Reduction, Scan, Sum
+from fusec.dialects.graph.scalar_calls import CallScalar
 from fusec.dialects.graph.scatters import AssignAt
 from fusec.dialects.index import Expr, Index, Indices, dot, product, variable
 from fusec.dialects.ranges import Conditions, simplify
@@ -265,7 +266,14 @@ class _BodyBuilder(ElementWalker[Scalar]):
         if isinstance(op, Bounded):
             self._state_bounds(op, index, when)
             return self.element(op.operands[0], index, when)
+        if isinstance(op, CallScalar):
+            operands = [self._broadcast_element(x, index, when) for x in op.operands]
+            return self.apply(op, [self._holds(when), *operands])
         return super().compute(op, index, when)
+
+    def _holds(self, when: Conditions) -> Scalar:
+        holds = self.scalars.insert(loop.Holds.make((), [BOOL.scalar_type], when=when))
+        return self.scalars.wrap(holds.result)
 
     def _state_bounds(self, op: Bounded, index: Indices, when: Conditions) -> None:
         sweep, swept = self.sweep, self.nest.swept
@@ -297,8 +305,7 @@ class _BodyBuilder(ElementWalker[Scalar]):
         load = if_true.value.owner
         if isinstance(load, loop.Load) and {*conditions} <= {*load.when} and if_false.is_zero:
             return if_true  # It gives 0 there already.
-        holds = self.scalars.insert(loop.Holds.make((), [BOOL.scalar_type], when=conditions))
-        return where(self.scalars.wrap(holds.result), if_true, if_false)
+        return where(self._holds(conditions), if_true, if_false)
 
     def bind(self, op: Indexing, name: str, position: Scalar, when: Conditions) -> None:
         size = self.number(self.extents[name], I64)

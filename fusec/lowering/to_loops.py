@@ -17,6 +17,7 @@ from fusec.dialects.dtypes import BOOL
 from fusec.dialects.function import function_around, functions
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Accumulation, Check
+from fusec.dialects.graph.compaction import LeftPack
 from fusec.dialects.graph.movement import Indexing
 from fusec.dialects.graph.sorting import Sort
 from fusec.dialects.placement import placement_of
@@ -29,6 +30,7 @@ from fusec.lowering.control import erase_fences
 from fusec.lowering.deduplication.nests import kernels_for
 from fusec.lowering.deduplication.regions import RegionTable
 from fusec.lowering.deduplication.unrolled import merge_unrolled
+from fusec.lowering.left_packing import lower_left_pack
 from fusec.lowering.library_calls import lower_library_call
 from fusec.lowering.prepare import legalize, prepare
 from fusec.lowering.reports import order_reports, report_of
@@ -107,6 +109,8 @@ def _lower_regions(function: FuncOp, planner: Planner, symbols: Iterator[str]) -
             table.lower(copying)
         if placement_of(region) == "library":
             lower_library_call(region, layouts)
+        elif packs := [op for op in region.body.ops if isinstance(op, LeftPack)]:
+            lower_left_pack(region, packs[0], layouts, next(symbols))
         elif isinstance(sort := region.body.first_op, Sort):
             lower_sort(region, sort, next(symbols))
         else:

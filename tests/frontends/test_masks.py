@@ -119,6 +119,23 @@ def test_a_loop_carries_what_is_left():
     assert "scf.while" in jitted.ir(300, 20)
 
 
+@pytest.mark.usefixtures("no_plain_calls")
+def test_a_loop_writes_to_the_arrays_that_it_shrinks():
+    def orbits(n, steps):
+        rows, columns = np.mgrid[0:n, 0:n]
+        rows, columns = rows.ravel(), columns.ravel()
+        z, lives = (rows + 1j * columns) / n, np.zeros((n, n), np.int64)
+        first = z
+        for step in range(steps):
+            z *= 1.25
+            stays = z.real < 2
+            lives[rows[stays], columns[stays]] = step
+            z, rows, columns = z[stays], rows[stays], columns[stays]
+        return lives, z, first
+
+    check(fusec.jit(orbits, strict=True), orbits, lambda: (12, 30))
+
+
 @pytest.mark.parametrize(
     ("statements", "error"),
     [
@@ -153,3 +170,11 @@ def test_a_minlength_may_be_outgrown():
         [0, 1, 1, 0],
         [1, 0, 0, 0, 0, 1],
     ]
+
+
+def test_on_each_target(target):
+    def f(x):
+        kept = x[x > 0]
+        return kept, np.flatnonzero(x < 0), np.sort(kept), np.median(x), np.histogram(x, 7)[0]
+
+    check(fusec.jit(f, strict=True), f, lambda: [np.random.default_rng(0).normal(size=300)])

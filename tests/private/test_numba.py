@@ -47,6 +47,12 @@ def test_a_jitted_function_is_saved_and_loaded():
     assert private.njit_processor()[0] == binding.get_process_triple()
 
 
+def test_jitted_and_vectorised_functions_are_called_through_the_known_classes():
+    functions = numba.njit(lambda x: x), numba.vectorize(lambda x: x)
+    for function, owner in zip(functions, private.callable_classes(), strict=True):
+        assert type(function).__call__ is vars(owner)["__call__"]
+
+
 def test_llvmlite_still_needs_help_to_free_a_pipeline(monkeypatch):
     freed, library = [], binding.ffi.lib
     dispose = library.LLVMPY_DisposeNewModulePassManger

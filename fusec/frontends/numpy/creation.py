@@ -227,8 +227,13 @@ def grid(maker: Any, key: Any) -> Any:
     axes = [arange(stop - start) + start for start, stop, _ in ranges]
     if type(key) is not tuple:
         return axes[0]
-    parts = np.meshgrid(*axes, indexing="ij", sparse=maker.sparse)
-    return tuple(parts) if maker.sparse else np.stack(parts)
+    # `np.meshgrid` of constants would give real arrays, which a traced one cannot index.
+    parts = [
+        as_array(x)[(None,) * n + (...,) + (None,) * (len(axes) - 1 - n)]
+        for n, x in enumerate(axes)
+    ]
+    shape = [x.shape[0] for x in axes]
+    return tuple(parts) if maker.sparse else np.stack([np.broadcast_to(x, shape) for x in parts])
 
 
 _MADE_BY_NUMPY: list[Any] = [

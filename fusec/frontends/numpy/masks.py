@@ -11,8 +11,9 @@ from fusec.dialects.graph import compaction, flow
 from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.compaction import taken_in_range
 from fusec.dialects.graph.movement import Pad
-from fusec.dialects.graph.moves import narrowed, stacked, taken
+from fusec.dialects.graph.moves import narrowed, stacked
 from fusec.dialects.graph.ordering import Sorted
 from fusec.dialects.graph.reductions import CumSum
 from fusec.dialects.graph.scatters import Scatter
@@ -20,7 +21,6 @@ from fusec.dialects.index import Index
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.operands import as_array, as_axes, as_tensor, deliver
 from fusec.frontends.numpy.registry import implements
-from fusec.frontends.numpy.shapes import is_bound
 from fusec.frontends.numpy.sorting import stable_order
 from fusec.frontends.numpy.trace import current_trace
 
@@ -62,10 +62,12 @@ def true_positions(mask: Tensor) -> Tensor:
     )
 
 
-def picked(x: Tensor, axis: int, positions: Tensor) -> Tensor:
-    """Gathers at positions that are in range. An axis that may be empty cannot be clamped to."""
-    length = x.shape[axis]
-    return taken(x, axis, positions, clamp=length != 0 and not is_bound(length))
+def compressed(x: Tensor, axis: int, mask: Tensor) -> Tensor:
+    """Returns the slices along the axis that a mask, of any shape but as many elements, picks."""
+    if mask.spec.size == 0 or current_trace().known_slice(mask.value) is not None:
+        return taken_in_range(x, axis, true_positions(mask))
+    mask, count = _counted(mask)
+    return x.apply(compaction.Compress, mask.reshape([mask.spec.size]), count=count, axis=axis)
 
 
 def _coordinates(a: Any) -> list[Tensor]:
@@ -127,17 +129,18 @@ def unique(
         raise FusecError("numpy.unique is not supported along an axis")
     flat = x.reshape([length := x.spec.size])
     order = stable_order(flat) if return_index or return_inverse else None
-    ordered = flat.apply(Sorted) if order is None else picked(flat, 0, order)
-    starts = true_positions(is_start := _starts_a_run(ordered, equal_nan))
-    results = [picked(ordered, 0, starts)]
+    ordered = flat.apply(Sorted) if order is None else taken_in_range(flat, 0, order)
+    is_start = _starts_a_run(ordered, equal_nan)
+    results = [compressed(ordered, 0, is_start)]
     if order is not None and return_index:
-        results.append(picked(order, 0, starts))
+        results.append(compressed(order, 0, is_start))
     if order is not None and return_inverse:
         runs = is_start.cast(I64).apply(CumSum) - 1
         results.append(
             x.builder.fill(0, I64, (length,)).apply(Scatter, runs, order).reshape(x.shape)
         )
     if return_counts:
+        starts = true_positions(is_start)
         results.append(narrowed(starts.pad_last(1, length), 0, 1, starts.shape[0]) - starts)
     arrays = tuple(TracedArray.new(each, scalar=False) for each in results)
     return arrays if len(arrays) > 1 else arrays[0]

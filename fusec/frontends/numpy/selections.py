@@ -24,7 +24,7 @@ from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid, only_where
 from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import caller_location
-from fusec.frontends.numpy.masks import picked, same_value, true_positions
+from fusec.frontends.numpy.masks import compressed, same_value, true_positions
 from fusec.frontends.numpy.operands import as_array, as_axes, as_tensor, rank_of
 from fusec.frontends.numpy.trace import active_trace, current_trace
 
@@ -75,7 +75,7 @@ class Selection(NDArrayOperatorsMixin):
         return x.reshape((*x.shape[:first], self.mask.spec.size, *x.shape[x.rank - self.after :]))
 
     def compacted(self) -> TracedArray:
-        return TracedArray.new(picked(self._flat(), self._ragged_axis, true_positions(self.mask)))
+        return TracedArray.new(compressed(self._flat(), self._ragged_axis, self.mask))
 
     def places(self) -> Indexed:
         """Returns the selected places, for an assignment."""
@@ -90,6 +90,11 @@ class Selection(NDArrayOperatorsMixin):
     def size(self) -> Any:
         first, *others = self.shape
         return math.prod(others, start=first)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes `isinstance` answer as it would for the real thing."""
+        return np.ndarray
 
     @property
     def mask(self) -> Tensor:

@@ -19,6 +19,7 @@ from xdsl.ir import Operation, Region
 
 from fusec.dialects.errors import FusecValueError
 from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.moves import resized
 from fusec.dialects.graph.storage import Assign
 from fusec.dialects.index import Indices
 from fusec.dialects.tensors import Spec, Strided
@@ -170,10 +171,11 @@ class Storage:
 
     def _write_aliases(self) -> None:
         for other, flag in self.live_aliases().items():
-            if flag is None or other.value.spec != self.value.spec:
+            if flag is None:
                 cause = "an array that is written to may or may not overlap another"
                 raise self.trace.unstage(cause, self.site or other.site)
-            other.assign(select(flag, self.value, other.value))
+            # Where the flag is set the shapes are equal, although their sizes may have two names.
+            other.assign(select(flag, resized(self.value, other.value.shape), other.value))
 
     def release(self) -> None:
         self.example, self.source, self.overlapping = None, None, ()

@@ -146,6 +146,11 @@ _FOR_BOOLEANS: dict[str, Formula] = {
 _COMPARISONS = {op.function.__name__ for op in ew.COMPARISONS}
 
 
+def formula_of(name: str) -> Formula:
+    """Returns the formula of the ufunc with this name, for operands of its loop's types."""
+    return _FORMULAS[name]
+
+
 def _loop_types(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any, casting: Any) -> Sequence[Any]:
     given = tuple(weak_type(x) or type_witness(x) for x in inputs)
     signature = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))

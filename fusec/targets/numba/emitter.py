@@ -10,11 +10,12 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import VectorType
 from xdsl.ir import Operation, SSAValue
 
-from fusec.dialects import loop
+from fusec.dialects import lanewise, loop
 from fusec.dialects.dtypes import BOOL, I64, U8, DType
 from fusec.dialects.errors import FusecError
+from fusec.dialects.scalar_functions import scalar_function
 from fusec.targets.python.primitives import Primitive, held_as
-from fusec.targets.python.source import Source, type_name
+from fusec.targets.python.source import Source, grouped, type_name
 from fusec.targets.python.writer import KernelWriter, dtype_of, literal
 
 _COUNTERS = "ijklm"
@@ -72,6 +73,16 @@ class _Writer(KernelWriter):
         if isinstance(op, arith.ConstantOp):
             return self._arithmetic(op, operands)
         return super()._alias(op, operands)
+
+    def _arithmetic(self, op: Operation, operands: list[str]) -> str:
+        if not isinstance(op, lanewise.Call):
+            return super()._arithmetic(op, operands)
+        function, name = scalar_function(op.callee), f"call_{op.callee.replace('.', '_')}"
+        self.source.callees[name] = function.jitted
+        typed = (
+            f"{type_name(t)}({x})" for t, x in zip(function.parameters, operands[1:], strict=True)
+        )
+        return f"int64({name}({', '.join(typed)})) if {grouped(operands[0])} else int64(0)"
 
     def _element(self, op: loop.Access) -> str:
         owner, buffer = op.buffer.owner, self.values[op.buffer]

@@ -30,6 +30,7 @@ from fusec.dialects.ranges import Extents
 from fusec.dialects.scalar import Scalar, ScalarBuilder
 from fusec.lowering.accumulator import Accumulator
 from fusec.lowering.calls import kernels
+from fusec.lowering.left_packing import expand_left_pack
 from fusec.lowering.loop_nests import add_loops, iteration_number
 from fusec.lowering.sorting_loops import Sorter, word_operations, words_of
 
@@ -159,5 +160,7 @@ class NumbaLoops(ModulePass):
                 raise FusecError("the kernel has been scheduled already", kernel.location)
             if isinstance(sort := kernel.body.first_op, loop.Sort):
                 _expand_sort(kernel, sort)
+            elif isinstance(pack := kernel.body.first_op, loop.LeftPack):
+                expand_left_pack(kernel, pack, 1)
             else:
                 _Scheduler(kernel).run()

@@ -27,6 +27,8 @@ class Source:
     primitives: set[Primitive] = field(default_factory=set)
     functions: dict[str, "Source"] = field(default_factory=dict)
     """The math functions. Each is written once however often it is used, which compiles faster."""
+    callees: dict[str, object] = field(default_factory=dict)
+    """The user's own jitted functions, by names that hold a hash of their code."""
     cluster: int = 1
     """The number of a GPU's blocks that must run together."""
 
@@ -49,6 +51,7 @@ def python_function(
     namespace |= {type_name(d): d.numpy.type for d in dtypes.ALL if held_as(d) is d}
     namespace |= {each.name: primitive(each) for each in source.primitives}
     namespace |= {name: function(each) for name, each in source.functions.items()}
+    namespace |= source.callees
     exec(compile(source.text, f"<{source.name}>", "exec"), namespace)
     return namespace[source.name]
 

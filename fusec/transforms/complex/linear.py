@@ -4,6 +4,7 @@ from typing import Any
 
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.compaction import Compress
 from fusec.dialects.graph.complex import AsComplex
 from fusec.dialects.graph.complex_arithmetic import Parts
 from fusec.dialects.graph.movement import (
@@ -28,7 +29,7 @@ def _for_pairs(op: GraphOp) -> dict[str, Any]:
     rank, params = op.operand_specs[0].rank, op.stated
     added = {"start": 0, "size": 2, "step": 1, "permutation": rank, "order": rank}
     params |= {name: (*params[name], last) for name, last in added.items() if name in params}
-    if isinstance(op, Concat):
+    if isinstance(op, Concat | Compress):
         params["axis"] = op.axis % rank
     return params | ({"spec": pairs_spec(op.spec)} if op.declares_type else {})
 
@@ -39,7 +40,18 @@ class MovePairs(Expansion[GraphOp]):
     So an update of part of an argument stores only that part.
     """
 
-    root = (Reshape, Transpose, Slice, UpdateSlice, Concat, Gather, Scatter, Barrier, Assign)
+    root = (
+        Reshape,
+        Transpose,
+        Slice,
+        UpdateSlice,
+        Concat,
+        Gather,
+        Scatter,
+        Compress,
+        Barrier,
+        Assign,
+    )
 
     def expanded(self, op: GraphOp, *operands: Tensor) -> list[Tensor] | None:
         if not all(map(is_paired, operands if isinstance(op, Concat) else operands[:1])):
@@ -64,7 +76,7 @@ class AwaitPlanes(Expansion[After]):
 class ApplyToPlanes(Expansion[GraphOp]):
     """f(re + i im) = f(re) + i f(im), for a movement or a sum."""
 
-    root = (Movement, Gather, Scatter, Copy, Barrier, Sum, CumSum)
+    root = (Movement, Gather, Scatter, Compress, Copy, Barrier, Sum, CumSum)
 
     def expanded(self, op: GraphOp, *operands: Tensor) -> list[Tensor]:
         spec = Spec(op.spec.shape, op.spec.dtype.real) if op.declares_type else None

@@ -30,6 +30,7 @@ from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.control import Require
 from fusec.dialects.graph.movement import Indexing
+from fusec.dialects.graph.scalar_calls import CallScalar
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.placement import placement_of
 from fusec.dialects.tensors import spec_of
@@ -42,7 +43,7 @@ def cannot_fail(op: Operation) -> bool:
     """Returns whether the op has no check in it. A composite may hide one."""
     if isinstance(op, FusionRegion):
         return placement_of(op) == "library"
-    if not isinstance(op, GraphOp) or not op.has_trait(Pure):
+    if not isinstance(op, GraphOp) or not op.has_trait(Pure) or isinstance(op, CallScalar):
         return False
     may_check = op.is_checked if isinstance(op, Indexing) else not op.is_primitive
     return not may_check or op.has_library_routine

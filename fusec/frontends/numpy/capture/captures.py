@@ -136,6 +136,8 @@ class Captures:
         if (code := self._code(value)) is not ABSENT:
             self.guard(source, "{} is {}", value)
             return code if code is value else self.remember(value, code, source_of(value))
+        if str(kind.__module__).startswith("numba."):  # Others do without numba's slow import.
+            from fusec.frontends.numpy.njit import calls  # noqa: F401
         if not (source.is_constant and is_native(kind)):
             self.trace.guards.require(expression("type({}) is {}", source, kind))
         return self.remember(value, new_proxy(Watcher(self, kind, value, source, name)), source)

@@ -25,6 +25,7 @@ from fusec.targets.cpu.emitter.gathers import load
 from fusec.targets.cpu.emitter.indices import Builder
 from fusec.targets.cpu.emitter.memory import MemoryAccess
 from fusec.targets.cpu.emitter.polling import POLL_TYPES, Poller, has_long_loops, is_outlined_loop
+from fusec.targets.cpu.emitter.scalar_calls import emit_call
 from fusec.targets.cpu.emitter.text import (
     HALF,
     I1,
@@ -42,6 +43,7 @@ from fusec.targets.cpu.emitter.text import (
     constant,
     element_type,
     with_lanes,
+    zeros,
 )
 
 LARGEST_STACK_SCRATCH = 1 << 16
@@ -270,6 +272,12 @@ class _BodyEmitter:
                 return converted
             case lanewise.Scale():
                 return self._scale(operands[0], operands[1], describe(op.result.type)[0].bits)
+            case lanewise.Pack():
+                return builder.like_operands(
+                    "experimental.vector.compress", *operands, zeros(operands[0].type)
+                )
+            case lanewise.Call():
+                return emit_call(builder, op.callee, operands)
             case lanewise.Dot():
                 return emit_dot(builder, op.kind, *operands)
             case vector.BroadcastOp():

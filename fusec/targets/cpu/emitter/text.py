@@ -83,9 +83,13 @@ class Module:
     def __init__(self) -> None:
         self.functions: list[Function] = []
         self.globals: dict[str, str] = {}
+        self.linked: dict[str, str] = {}
+        """Further modules, each of which starts with its `ModuleID`."""
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.functions), *self.globals.values(), ""])
+        return "\n".join(
+            [*map(str, self.functions), *self.globals.values(), *self.linked.values(), ""]
+        )
 
 
 class Function:

@@ -19,6 +19,7 @@ from fusec.dialects.dtypes import DType
 from fusec.dialects.function import Sizes
 from fusec.dialects.index import Index, exact_quotient, minimum, product, substitute, variable
 from fusec.lowering.calls import calls_by_kernel, calls_to, function_of, launch_of, size_arguments
+from fusec.lowering.left_packing import expand_left_pack
 from fusec.lowering.sorting_loops import (
     LAYERS,
     RADIX,
@@ -95,7 +96,7 @@ class _Scheduler:
 
 @dataclass(frozen=True)
 class CpuSort(ModulePass):
-    """Replaces each kernel that sorts with sorting networks on vectors, which need no tiling."""
+    """Builds the loops of each kernel that sorts or left-packs. They need no tiling."""
 
     name = "cpu-sort"
     vector_bits: int | None = None
@@ -108,3 +109,7 @@ class CpuSort(ModulePass):
                 for call in calls:
                     scheduler.schedule(kernel, sort, call)
                 Rewriter.erase_op(kernel)
+            elif isinstance(pack := kernel.body.first_op, loop.LeftPack):
+                target, bits = costs_of(kernel).target, loop.element_of(pack.operands[0]).bits
+                can_pack = target.has("mask-registers") and bits >= 32
+                expand_left_pack(kernel, pack, target.lanes(bits) if can_pack else 1)

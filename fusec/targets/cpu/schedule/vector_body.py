@@ -6,7 +6,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from fusec._private.xdsl import new_op
-from fusec.dialects import loop
+from fusec.dialects import lanewise, loop
 from fusec.dialects.dtypes import BOOL
 from fusec.dialects.index import (
     Index,
@@ -125,7 +125,12 @@ class VectorBody:
         else:
             own = op.expressions() if isinstance(op, Op) else []
             lanes = self._lanes(list(op.operands), own)
-            self._emit(op, [self._get(operand, lanes).value for operand in op.operands], lanes)
+            operands = [self._get(operand, lanes) for operand in op.operands]
+            if (
+                isinstance(op, lanewise.Call) and lanes > 1
+            ):  # It may not return, given a spare lane.
+                operands[0] = self._masked(operands[0], operands[0].like(False))
+            self._emit(op, [each.value for each in operands], lanes)
 
     def _lanes(self, operands: list[SSAValue], expressions: Iterable[Index]) -> int:
         varies = self._varies(*map(self._placed, expressions))

@@ -143,8 +143,8 @@ class _Outlining:
         for kernel in (self.kernels[call.kernel] for call in op.calls):
             if kernel.work is not None:
                 return "its steps are tiled together"
-            if isinstance(kernel.body.first_op, loop.Sort):
-                return "it sorts"
+            if isinstance(kernel.body.first_op, loop.Sort | loop.LeftPack):
+                return "it sorts, or selects by a mask"
             if contractions_in(kernel):
                 return "it has a product that gains from a micro-kernel"
         if not is_in_loop(op):
