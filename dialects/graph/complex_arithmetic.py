@@ -9,6 +9,8 @@ from fusec.dialects.graph import elementwise as ew
 from fusec.dialects.graph.builder import Operand, Tensor, select
 from fusec.dialects.graph.complex import Complex, Imag, Real
 from fusec.dialects.graph.lengths import hypot
+from fusec.dialects.graph.movement import beneath_views
+from fusec.dialects.graph.sources import Fill
 
 
 class Parts(NamedTuple):
@@ -20,6 +22,8 @@ class Parts(NamedTuple):
     @classmethod
     def of(cls, z: Tensor) -> Parts:
         """Returns a tensor's parts. A real one's imaginary part is a zero of rank 0."""
+        if isinstance(op := z.value.owner, ew.Cast) and not op.operand_specs[0].dtype.is_complex:
+            z = Tensor(z.builder, op.operands[0]).cast(z.dtype.real)
         return cls(z.apply(Real), z.apply(Imag)) if z.dtype.is_complex else cls(z, z.like(0))
 
     def joined(self) -> Tensor:
@@ -73,6 +77,10 @@ def _by_size(b: Parts) -> tuple[Tensor, Tensor, Tensor]:
 
 def fraction(a: Parts, b: Parts) -> tuple[Parts, Tensor]:
     """Returns `a / b` as a numerator and a real denominator, unless b is 0."""
+    if isinstance(op := beneath_views(b.im.value).owner, Fill) and op.number == 0:
+        # The same steps for a real divisor, which show that an imaginary number stays one.
+        ratio = b.im * b.re.like(1).apply(ew.BY_NAME["copysign"], b.re)
+        return Parts(a.re + a.im * ratio, a.im - a.re * ratio), b.re
     is_flat, ratio, denominator = _by_size(b)
     p, q = select(is_flat, 1, ratio), select(is_flat, ratio, 1)
     return Parts(a.re * p + a.im * q, a.im * p - a.re * q), denominator

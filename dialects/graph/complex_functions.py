@@ -43,6 +43,8 @@ def _vanishes(value: SSAValue, depth: int = 12) -> bool:
     def vanishing(*positions: int) -> bool:
         return all(_vanishes(op.operands[n], depth - 1) for n in positions)
 
+    if isinstance(op, ew.Div):
+        return vanishing(0)
     if isinstance(op, ew.Mul | ew.Fma):
         return (vanishing(0) or vanishing(1)) and vanishing(*range(2, len(op.operands)))
     if isinstance(op, ew.Add | ew.Sub | ew.Neg | ew.Cast):

@@ -161,6 +161,21 @@ class MergeTransposes(Identity[Transpose]):
         return x.transpose([inner.permutation[axis] for axis in op.permutation])
 
 
+class PickPiece(Identity[Slice]):
+    """slice(concat(x, y, ...)) = y, where the slice is just that piece."""
+
+    root, producers = Slice, (Concat,)
+
+    def equivalent(self, op: Slice, *operands: Tensor) -> Tensor | None:
+        joined = producer(operands[0], Concat)
+        if joined is None or joined.order is not None or set(op.steps) != {1}:
+            return None
+        for piece, origin in zip(joined.operands, joined.origins(), strict=True):
+            if (origin, spec_of(piece)) == (op.start, op.spec):
+                return Tensor(operands[0].builder, piece)
+        return None
+
+
 class MergeCopies(Identity[Copy]):
     """copy(copy(x, inner), outer) = copy(x, outer), or copy(x, inner) if outer is not given."""
 
@@ -401,6 +416,7 @@ class Simplify(ModulePass):
             MergeReshapes(),
             MergeDynamicBroadcasts(),
             MergeTransposes(),
+            PickPiece(),
             MergeCopies(),
             MergeLosslessCasts(),
             NarrowBeforeSlicing(),

@@ -151,3 +151,16 @@ func.func @shares_a_broadcast_matrix(%x: tensor<6x2x4xf32>, %one: tensor<2x4xf32
   %b = graph.matmul %one, %batch
   func.return %a, %b : tensor<6x2x5xf32>, tensor<6x2x5xf32>
 }
+
+// -----
+
+// CHECK-LABEL: @piece(
+// CHECK-NEXT: %[[JOINED:.*]] = graph.concat %a, %b
+// CHECK-NEXT: %[[ACROSS:.*]] = graph.slice %[[JOINED]] {start = [3]
+// CHECK-NEXT: func.return %b, %[[ACROSS]]
+func.func @piece(%a: tensor<4xf32>, %b: tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {
+  %joined = graph.concat %a, %b
+  %second = graph.slice %joined {start = [4], size = [4]}
+  %across = graph.slice %joined {start = [3], size = [4]}
+  func.return %second, %across : tensor<4xf32>, tensor<4xf32>
+}

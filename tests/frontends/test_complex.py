@@ -330,7 +330,9 @@ def test_division_at_special_values(dtype):
     z = special_values(dtype)
     a, b = (x.ravel() for x in np.broadcast_arrays(z[:, None], z[::5]))
     with np.errstate(all="ignore"):
-        assert_parts_agree(fusec.jit(lambda a, b: a / b, strict=True)(a, b), a / b, b, 2)
+        for divisor in b, b.real:
+            actual = fusec.jit(lambda a, b: a / b, strict=True)(a, divisor)
+            assert_parts_agree(actual, a / divisor, b, 2)
 
 
 def test_powers():
@@ -338,6 +340,14 @@ def test_powers():
     exponents = np.array([0, 1, 2, 3, 7, -2, 0.5, -1.5, 1j, 2 + 1j])
     check(lambda z, p: (z**p, z**3, z**-3, z**0.5, z**1.5, 2**z), z, exponents)
     assert fusec.jit(lambda z, n: z**n)(z, 6)[-2] == -1
+
+
+def test_a_turn_needs_no_real_exponential():
+    def function(k, n):
+        return np.exp(-2j * np.pi * k / n), cmath.exp(2j * float(k[3]) / n)
+
+    check(function, k := np.array([0, 1, 2, 3.5, np.inf, np.nan]), 7)
+    assert "graph.exp" not in str(fusec.jit(function).explain(k, 7))
 
 
 def test_exponentials():
