@@ -387,6 +387,14 @@ def a_list_that_grows_as_it_is_read(x):
     return queue
 
 
+def bools_as_indices(x):
+    tally = np.zeros(2)
+    for i in range(len(x)):
+        tally[x[i] > 0.5] += 1
+        tally[i > 5] += 1
+    return tally
+
+
 def a_view_that_moves(x):
     rest = x
     for _ in range(20):
@@ -438,7 +446,7 @@ def an_error_that_is_handled(x):
     [
         *(one_array_many_times, a_view_that_moves, an_iterator_that_a_branch_advances),
         *(a_reshape_that_may_copy, an_integer_that_outgrows_64_bits, a_dict_that_grows),
-        *(an_error_that_is_handled, a_list_that_grows_as_it_is_read),
+        *(an_error_that_is_handled, a_list_that_grows_as_it_is_read, bools_as_indices),
     ],
 )
 def test_what_only_python_can_do_is_left_to_it(function):

@@ -132,8 +132,6 @@ class _SizeNumbers(Iterator[int]):
         self.trace = trace
 
     def __next__(self) -> int:
-        if not self.trace.is_reusable:
-            raise FusecError("a size that comes from data is not known yet")
         numbers = self.trace.shapes.bound_numbers
         return numbers.setdefault(self.trace.scope.next_key(), len(numbers))
 
@@ -274,6 +272,9 @@ class Trace:
         if self.sites:
             self.require_in_scope(op.operands)
         if self.breaks is not None:
+            if not isinstance(op, GraphOp):
+                op.drop_all_references()
+                raise FusecError("a size that comes from data is not known yet")
             self.require_current(op.operands)
             if isinstance(op, Check) and self.depth:
                 raise FusecError("only NumPy can raise this error before the next line runs")
