@@ -156,6 +156,18 @@ def test_a_step_writes_its_grid_once(plain):
     assert sum(written_in_loops(function, u, 30)) < 1.25 * u.nbytes
 
 
+def test_a_step_may_read_two_versions_of_the_array_that_it_replaces():
+    def grow(u, steps):
+        for _ in range(steps):
+            half = u / 2
+            for j in range(len(u)):
+                u[0, j] = u[0, j - 1] / 2
+            u[1] = 1
+            u[...] = u / 4 + half
+
+    assert_updates_alike(fusec.jit(grow, strict=True), grow, arguments()[0], 30)
+
+
 def relax(u, v, steps):
     for _ in range(steps):
         v[1:-1, 1:-1] = average(u)

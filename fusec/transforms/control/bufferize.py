@@ -54,6 +54,7 @@ from fusec.dialects.graph.scatters import Scatter
 from fusec.dialects.graph.storage import Assign, Copy
 from fusec.dialects.placement import is_apart
 from fusec.dialects.tensors import dense_strides, spec_of
+from fusec.transforms.control.bounds import is_in_loop
 from fusec.transforms.control.chains import LONGEST_FUSED_CHAIN, join_long_chains
 from fusec.transforms.control.fences import may_fail, order_by_fences
 from fusec.transforms.control.hazards import hazards_of, is_small_part, stencil_updates
@@ -71,7 +72,6 @@ from fusec.transforms.control.updates import (
     split_check,
     store_in_place,
 )
-from fusec.transforms.loops.windows import is_in_loop
 from fusec.transforms.ownership import localize_destinations
 from fusec.transforms.patterns import apply_patterns, users
 from fusec.transforms.simplify import AssignWindowOnly
@@ -290,12 +290,15 @@ class _SegmentUpdater:
         hazards = hazards_of(computed.values(), lambda x: is_buffer(x) and block_of(x) is block)
         if hazards.shifted or any(isinstance(op, Contract | MatMul) for op in ops):
             return []
-        bases = {in_place_of(x): x for x in hazards.pointwise}
+        # Only a tensor's latest version has not been passed on, or ended by a fence.
+        latest = (x for x in hazards.pointwise if not any(map(is_boundary, users(x))))
+        bases = {in_place_of(x): x for x in latest}
         stored = []
         for place, value in computed.items():
             base = bases.get(carried[place])
-            if base is None or base.type != value.type or base in end.operands:
+            if base is None or base.type != value.type:
                 continue
+            assert isinstance(value.owner, Operation)
             start, location = (0,) * spec_of(base).rank, value.owner.location
             op = UpdateSlice.build([base, end.operands[place]], location=location, start=start)
             Rewriter.insert_op(op, InsertPoint.before(end))

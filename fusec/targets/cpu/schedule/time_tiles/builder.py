@@ -137,7 +137,7 @@ class TileBuilder:
         for axis, box in enumerate(boxes):
             skew, side = self.skews[axis], self.geometry.sides[axis]
             low, high = (self._named(scalars, "end", x) for x in self._range(axis, stage, box))
-            if skew.spread(2) != 0 and (axis == 0 or skew.is_periodic):
+            if skew.is_periodic or (axis == 0 and skew.spread(2) != 0):
                 turn = variable(f"_turn.{next(self.numbers)}")
                 skipped, added = (maximum(minimum(x, 1), 0) for x in (1 - high, -low))
                 scalars = add_loop(scalars, turn.text, 1 + added, skipped)

@@ -91,6 +91,11 @@ def least_width(skew: Skew) -> int:
     return max(estimate(skew.spread(1)), 1)
 
 
+def breadth(load: Load, skew: Skew) -> Index:
+    """Returns what is at least 0 if each core can have a trapezoid, and a few can be deep."""
+    return skew.length - maximum(load.costs.target.cores * least_width(skew), 4 * skew.spread(2))
+
+
 def sharing_margin(load: Load, skew: Skew, tasks: int) -> Index:
     """Returns what is at least 0 if this many tasks each have enough work between two launches."""
     margin = minimum(load.work - tasks * load.least_work, skew.length - tasks * least_width(skew))

@@ -146,6 +146,12 @@ class Skew:
     def slope(self) -> int:
         return self.low.per_step + self.high.per_step
 
+    def crosses(self, other: "Skew") -> bool:
+        """Returns whether no loop runs along both axes, as one along a diagonal does."""
+        return not any(
+            at.loop and at.loop == other.positions[x].loop for x, at in self.positions.items()
+        )
+
     def _place(self, touch: Touch) -> Index | None:
         axis = self.axes.get(self.step.memory[touch.tensor])
         return None if axis is None else touch.index[axis]

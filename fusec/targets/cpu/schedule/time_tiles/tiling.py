@@ -22,7 +22,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from fusec.costs import NEGLIGIBLE, costs_of
 from fusec.dialects import host, loop
 from fusec.dialects.control import LOOPS, host_ops, is_zero_trip_guard, known_value
-from fusec.dialects.function import functions
+from fusec.dialects.function import estimate, functions
 from fusec.dialects.graph.control import Bind
 from fusec.dialects.index import (
     Expr,
@@ -31,7 +31,6 @@ from fusec.dialects.index import (
     maximum,
     minimum,
     names,
-    product,
     substitute,
     variable,
 )
@@ -42,6 +41,7 @@ from fusec.targets.cpu.schedule.time_tiles.blocks import BlockLoop
 from fusec.targets.cpu.schedule.time_tiles.builder import TileBuilder
 from fusec.targets.cpu.schedule.time_tiles.geometry import (
     Load,
+    breadth,
     choose_geometry,
     least_width,
     overflow,
@@ -49,7 +49,7 @@ from fusec.targets.cpu.schedule.time_tiles.geometry import (
 )
 from fusec.targets.cpu.schedule.time_tiles.places import shape_in_memory, split_coalesced_loops
 from fusec.targets.cpu.schedule.time_tiles.skews import Skew, touches_of
-from fusec.targets.cpu.schedule.time_tiles.steps import Step
+from fusec.targets.cpu.schedule.time_tiles.steps import Stage, Step
 from fusec.targets.cpu.schedule.work import estimate_work
 from fusec.transforms import remarks
 from fusec.transforms.control.bounds import BoundSizes, loops_around
@@ -98,7 +98,7 @@ class _LoopTiler:
         facts = Facts.at(self.op, self.sizes)
         for condition in dict.fromkeys(conditions):
             if not facts.assures(condition):
-                self._wish(condition, "its grid is too small for its stencil")
+                self._wish(condition, "its grid is too small, or is not walked by rows")
                 self.tests.append(condition)
 
     def _step(self, by_symbol: dict[str, loop.Kernel]) -> Step:
@@ -112,61 +112,64 @@ class _LoopTiler:
         self.bounds.typicals[_COUNTER.text] = self.bounds.typical(steps) // 2
         return Step(self.op, by_symbol, _COUNTER, steps)
 
-    def _skews(self, step: Step, load: Load) -> list[Skew]:
-        """Returns the axis that threads share, and another if its rows outgrow a core's cache."""
-        tensors = [x for x in step.memory if step.is_shared(x)]
-        stages = [stage for stage in step.stages if not step.is_private(stage)]
-        if not (grids := [stage for stage in stages if stage.kernel.grid and stage.written]):
-            raise Refusal("it has no grid")
+    def _main_stage(self, step: Step) -> Stage:
         for stage in filter(step.is_private, step.stages):
             if not isinstance(stage.work, int) or stage.work > self.costs.operations_worth_a_nest:
                 raise Refusal("every tile would have to repeat a reduction")
-        main = max(grids, key=lambda stage: self.typical(stage.work))
-        seed = max(main.written, key=lambda x: self.typical(spec_of(x).size))
-        shapes = {x: shape_in_memory(x) for x in tensors}
-        if len(shapes[seed]) > 1:
-            # Elementwise steps take a tensor as one run, whatever its shape.
-            with suppress(Refusal):
-                flat: dict[SSAValue, Indices] = {x: (product(shapes[x]),) for x in tensors}
-                skew = Skew(step, touches_of(step, flat, self.typical)[0], flat, seed, 0, set())
-                if skew.spread(2) == 0 and skew.positions[main].loop:
-                    return [skew]
-        for stage in stages:
+        grids = [x for x in step.stages if x.kernel.grid and any(map(step.is_shared, x.written))]
+        if not grids:
+            raise Refusal("it has no grid")
+        return max(grids, key=lambda stage: self.typical(stage.work))
+
+    def _as_one_run(self, step: Step, main: Stage, seed: SSAValue) -> Skew | None:
+        """Returns the axis of elementwise steps, which walk their tensors whatever the shape."""
+        flat: dict[SSAValue, Indices] = {x: (spec_of(x).size,) for x in step.memory}
+        with suppress(Refusal):
+            skew = Skew(step, touches_of(step, flat, self.typical)[0], flat, seed, 0, set())
+            if skew.spread(2) == 0 and skew.positions[main].loop:
+                return skew
+        return None
+
+    def _axes(self, step: Step, main: Stage, seed: SSAValue) -> Iterator[Skew]:
+        """Yields the axes that can be tiled, the slowest first, or else says why there is none."""
+        shapes = {x: shape_in_memory(x) for x in step.memory if step.is_shared(x)}
+        for stage in step.stages:
             split_coalesced_loops(stage.kernel, [shapes.get(x, ()) for x in stage.tensors])
         touches, conditions = touches_of(step, shapes, self.typical)
-        found: list[Skew] = []
-        refusal = Refusal("its grid has too few rows for the threads to share")
-        for axis, length in enumerate(shapes[seed]):
-            is_wide = found and self._decide(overflow(load, found[0])) is not False
-            if found and not is_wide:
-                break
+        refusals: list[Refusal] = []
+        for axis in range(rank := len(shapes[seed])):
             try:
                 skew = Skew(step, touches, shapes, seed, axis, self.bounds.from_data)
-            except Refusal as error:
-                refusal = error
+            except Refusal as refusal:
+                refusals.append(refusal)
                 continue
-            loops = {each.positions[stage].loop for each in found for stage in [main]}
-            if skew.positions[main].loop in {"", *loops}:
-                continue
-            if found:
-                if not isinstance(length, int) or length > NEGLIGIBLE * least_width(skew):
-                    found.append(skew)
-                    conditions += [skew.length - least_width(skew)] * skew.is_periodic
-                break
-            if self._decide(self._breadth(skew)) is not False:
-                self._wish(self._breadth(skew), "")
-                found.append(skew)
-                conditions += [skew.length - 2 * least_width(skew)] * (skew.spread(2) != 0)
-        if not found:
-            raise refusal
-        self._require([*conditions, *(x for skew in found for x in skew.conditions)])
-        return found
+            skew.conditions += conditions
+            if skew.positions[main].loop:
+                yield skew
+        if refusals and len(refusals) == rank:
+            raise refusals[0]
 
-    def _breadth(self, skew: Skew) -> Index:
-        """Returns what is at least 0 if each core can have a trapezoid, and a few can be deep."""
-        return skew.length - maximum(
-            self.costs.target.cores * least_width(skew), 4 * skew.spread(2)
-        )
+    def _skews(self, step: Step, load: Load) -> list[Skew]:
+        """Returns the axis that threads share, and another if its rows outgrow a core's cache."""
+        main = self._main_stage(step)
+        seed = max(filter(step.is_shared, main.written), key=lambda x: estimate(spec_of(x).size))
+        if len(shape_in_memory(seed)) > 1 and (flat := self._as_one_run(step, main, seed)):
+            return [flat]
+        axes = self._axes(step, main, seed)
+        first = next((x for x in axes if self._decide(breadth(load, x)) is not False), None)
+        if first is None:
+            raise Refusal("no axis that it can be cut along is long enough for the threads")
+        self._wish(breadth(load, first), "")
+        has_room = [first.length - 2 * least_width(first)] * (first.spread(2) != 0)
+        self._require([*first.conditions, *has_room])
+        if self._decide(overflow(load, first)) is False:
+            return [first]
+        second = next(filter(first.crosses, axes), None)
+        if second is None or self.typical(second.length) <= NEGLIGIBLE * least_width(second):
+            return [first]
+        has_room = [second.length - least_width(second)] * second.is_periodic
+        self._require([*second.conditions, *has_room])
+        return [first, second]
 
     def _require_gain(self, step: Step, load: Load, skew: Skew) -> None:
         """Leaves small steps to one thread, unless a block of them is worth sharing."""
