@@ -4,9 +4,9 @@ import cmath
 
 import numpy as np
 import pytest
+from support import as_tuple, lowered
 
 import fusec
-from tests.support import as_tuple, lowered
 
 TYPES = [np.complex64, np.complex128]
 
