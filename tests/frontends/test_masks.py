@@ -19,7 +19,8 @@ y = v * 0; y[v > t] = np.sort(v[v > t]); z = a.copy(); z[a > t] = a[a > t][::-1]
 v[i[v > t]] = v[v > t]; a[:, a[0] > t] = a[::-1, a[0] > t][:, ::-1]; v, a
 s = v[v > t]; s[1:] = 7; w = s[::2]; w += 1; np.add.at(a[:, 0], i[v > t], s); s, a
 np.unique(i[v > t]), *np.unique(np.round(a[a > t]) + 0, True, True, True), np.bincount(i[v > t])
-np.median(v[v > t]), 1.0 * np.bincount(i[v > t], (i * 0.5)[v > t]), (a + 1j)[a > t], (v > 0)[v > t]
+np.median(v[v > t]), np.median(a[v > t], 0), 1.0 * np.bincount(i[v > t], (i * 0.5)[v > t])
+(a + 1j)[a > t], (v > 0)[v > t]
 """
 
 

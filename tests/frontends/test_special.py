@@ -1,5 +1,7 @@
 """SciPy's special functions, against SciPy. tests/lowering/test_math.py measures their errors."""
 
+import math
+
 import numpy as np
 import pytest
 from scipy import special
@@ -27,6 +29,13 @@ def elementwise(x):
 @pytest.mark.parametrize(("dtype", "target"), [("f4", "cpu"), ("f8", "cpu"), ("f8", "numba")])
 def test_elementwise_functions(dtype, target):
     check(elementwise, np.array(EDGES, dtype), target=target)
+
+
+def test_math_on_traced_scalars():
+    jitted = fusec.jit(lambda x: math.erfc(x[0]) + math.lgamma(x[1]), strict=True)
+    assert jitted(np.array([0.7, -2.5])) == pytest.approx(math.erfc(0.7) + math.lgamma(-2.5), 1e-14)
+    with pytest.raises(ValueError, match="domain"):
+        jitted(np.array([0.7, -2.0]))
 
 
 def test_the_reference_evaluator_agrees():

@@ -24,6 +24,7 @@ from fusec.frontends.numpy.operands import (
     weak_type,
 )
 from fusec.frontends.numpy.registry import implements
+from fusec.frontends.numpy.shapes import is_bound
 from fusec.frontends.numpy.trace import current_trace
 
 LONGEST_PARTITIONED = 64
@@ -81,7 +82,7 @@ class _Samples:
         axes = as_axes(axis, x.rank)
         kept = [each for each in range(x.rank) if each not in axes]
         length = product(x.shape[each] for each in axes)
-        if kept and not shapes.holds(length - LONGEST_UNROLLED_ROW - 1):
+        if kept and not is_bound(length) and not shapes.holds(length - LONGEST_UNROLLED_ROW - 1):
             shapes.fix(length)
         self.rows = x.transpose([*kept, *axes]).reshape([*(x.shape[n] for n in kept), length])
         self.shape = self.rows.shape[:-1]

@@ -45,6 +45,7 @@ from fusec.dialects.function import Sizes, argument_strides, functions, return_o
 from fusec.dialects.fusion import FusionRegion
 from fusec.dialects.graph.accumulations import Check
 from fusec.dialects.graph.builder import Tensor
+from fusec.dialects.graph.compaction import LeftPack
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.contraction import Contract
 from fusec.dialects.graph.control import CallHost, Fence, Item, is_sized
@@ -339,12 +340,13 @@ class _SegmentUpdater:
 
 
 def is_fresh(value: SSAValue) -> bool:
-    """Returns whether the tensor is a row-major copy that has no other use."""
+    """Returns whether the tensor is a row-major copy, or a left-pack, that has no other use."""
     has_one_use = value.has_one_use()
     if isinstance(value.owner, FusionRegion):
         value = value.owner.yielded[value.owner.results.index(value)]
     row_major = tuple(range(spec_of(value).rank))
-    return has_one_use and isinstance(value.owner, Copy) and value.owner.order == row_major
+    is_copy = isinstance(value.owner, Copy) and value.owner.order == row_major
+    return has_one_use and (is_copy or isinstance(value.owner, LeftPack))
 
 
 def _own_operands(op: Operation, order: Order, row_major: set[SSAValue]) -> None:
