@@ -172,9 +172,9 @@ class _BodyEmitter:
                 return builder.index(op.at, lanes)
             case loop.LineOffset():
                 address = builder.cast("ptrtoint", operands[0], I64)
-                nbytes = builder.binary("urem", address, I64(builder.target.line_bytes))
+                before = builder.binary("urem", address, I64(builder.target.line_bytes))
                 itemsize = loop.element_of(op.operands[0]).numpy.itemsize
-                return builder.binary("udiv", nbytes, I64(itemsize))
+                return builder.binary("udiv", before, I64(itemsize))
             case loop.Holds():
                 return builder.holds(op.when, lanes) or builder.spread(I1(1), lanes)
             case loop.Let():

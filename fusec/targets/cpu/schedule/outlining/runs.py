@@ -139,10 +139,15 @@ class _Outlining:
         others = [x for each in inner_blocks(branch) if each is not block for x in each.ops]
         return (steps or 0) >= FEWEST_MANY_STEPS and all(map(self._is_small, _launches_in(others)))
 
+    def _launches_tiles(self, op: Operation) -> bool:
+        """Returns whether a loop is the one over blocks of steps that `cpu-tile-steps` has made."""
+        launches = (x for x in op.regions[0].ops if isinstance(x, host.Launch))
+        return any(self.kernels[call.kernel].time_tiled for x in launches for call in x.calls)
+
     def _objection_to_launch(self, op: host.Launch) -> str | None:
         for kernel in (self.kernels[call.kernel] for call in op.calls):
             if kernel.work is not None:
-                return "its steps are tiled together"
+                return "a loop in it is tiled across its steps"
             if isinstance(kernel.body.first_op, loop.Sort | loop.LeftPack):
                 return "it sorts, or selects by a mask"
             if contractions_in(kernel):
@@ -239,7 +244,7 @@ class _Outlining:
             if len(run) > 1:
                 self._outline_or_enter([op], None)
                 continue
-            if op in _loops_in(run):
+            if op in _loops_in(run) and not self._launches_tiles(op):
                 remarks.record_loop(op, f"is run by the host, as {objection}")
             for block in inner_blocks(op):
                 self.outline_block(block)
