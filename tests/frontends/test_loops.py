@@ -1,6 +1,7 @@
 """Python's loops and branches become the IR's, and do what the plain function does."""
 
 import copy
+import functools
 import itertools
 import math
 import time
@@ -311,6 +312,14 @@ def arms_that_broadcast_differently(a, x):
     return a + (x * a if x[0] > 0 else a[:, :1])
 
 
+@staged((CODES,))
+def a_least_integer_from_infinity(codes):
+    least = math.inf
+    for code in codes:
+        least = min(least, code)
+    return least
+
+
 @staged((X, Y))
 def pythons_own_arithmetic(x, y):
     state, total = 1, 0.0
@@ -348,6 +357,24 @@ def test_a_list_holds_the_callers_own_arrays():
     assert fusec.jit(a_list_that_starts_with_an_argument, strict=True)(X, 30)[0] is X
     views = fusec.jit(lambda x: [x[:] for _ in range(len(x))])(X)
     assert all(np.shares_memory(view, X) for view in views)
+
+
+def test_a_lists_last_array_is_the_result_that_was_appended():
+    def f(x):
+        path = []
+        for _ in range(30):
+            path.append(x := x * 0.5)
+        return x, path
+
+    last, path = fusec.jit(f, strict=True)(X)
+    assert last is path[-1] and len(path) == 30
+
+
+def test_an_arm_that_is_not_taken_fills_no_cache():
+    calls = []
+    cached = functools.cache(lambda k: calls.append(k) or k)
+    check(fusec.jit(lambda x: x * cached(2) if x[0] > 2 else x * 1), X)
+    assert not calls
 
 
 def test_no_source_file_is_needed():
@@ -393,6 +420,21 @@ def bools_as_indices(x):
         tally[x[i] > 0.5] += 1
         tally[i > 5] += 1
     return tally
+
+
+def one_of_two_objects(x):
+    first, second = Particle(0.0, x, []), Particle(1.0, x, [])
+    chosen = first if x[0] > 0.5 else second
+    chosen.time += 1
+    return first, second
+
+
+def lists_that_are_swapped(x):
+    old, new = [0.0, 0.0], [1.0, 1.0]
+    for each in x:
+        new[0], new[1] = old[1] + each, old[0]
+        old, new = new, old
+    return old, new
 
 
 def a_view_that_moves(x):
@@ -446,6 +488,7 @@ def an_error_that_is_handled(x):
     [
         *(one_array_many_times, a_view_that_moves, an_iterator_that_a_branch_advances),
         *(a_reshape_that_may_copy, an_integer_that_outgrows_64_bits, a_dict_that_grows),
+        *(one_of_two_objects, lists_that_are_swapped),
         *(an_error_that_is_handled, a_list_that_grows_as_it_is_read, bools_as_indices),
     ],
 )

@@ -142,9 +142,9 @@ class Results:
             return self._chosen(value)
         if kind is GrowingList:
             value.require_own_arrays()
-            leading = self._source(tuple(value.leading))
+            ends = self._source((tuple(value.leading), value.parts["last"]))
             columns = (self._source(TracedArray.new(each)) for each in value.columns())
-            return call(listed, value.form, leading, self._source(value.count), *columns, late=True)
+            return call(listed, value.form, ends, self._source(value.count), *columns, late=True)
         if kind is Deferred:
             return self._source(value.real())
         if kind is Selection:

@@ -219,7 +219,7 @@ models("__call__", weakref.ref)(lambda proxy: _call_before_kernels(proxy, (), {}
 def _call_cached(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Models a call of a `functools.cache`.
 
-    A miss runs the user's code early, so it must come before any write, and only once.
+    A miss runs the user's code early, so it must come before any write, only once, and for certain.
     """
     watcher = watcher_of(proxy)
     captures, cached = watcher.captures, watcher.real
@@ -229,7 +229,7 @@ def _call_cached(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_pure = _is_self_contained(cached.__wrapped__) and not any(
         map(is_proxy, (*args, *kwargs.values()))
     )
-    if not is_pure and (may_evict or captures.has_written()):
+    if not is_pure and (may_evict or captures.trace.scope.parent or captures.has_written()):
         return graph_break("calling", operator.call, proxy, *args, **kwargs)
     captures.trace.guards.require_same(watcher.source, cached)
     return _call_before_kernels(proxy, args, kwargs)

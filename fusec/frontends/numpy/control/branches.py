@@ -1,6 +1,8 @@
 """Builds an `scf.if` from two arms, or selects between their values if they do next to nothing."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from xdsl.dialects import scf
@@ -9,11 +11,15 @@ from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.elementwise import Elementwise
 from fusec.dialects.graph.sources import Fill
+from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.capture.trust import is_constant
 from fusec.frontends.numpy.checks import forbid
-from fusec.frontends.numpy.control.choices import Choice
+from fusec.frontends.numpy.control.choices import NOTHING, Choice
 from fusec.frontends.numpy.control.crossings import Crossing, Values, origins_of
 from fusec.frontends.numpy.control.forms import plain
 from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.frames import is_fusec_file
+from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.python_arithmetic import negation
 from fusec.frontends.numpy.scopes import Scope
 from fusec.frontends.numpy.trace import current_trace
@@ -108,15 +114,30 @@ def choose(truth: Any, then: Callable[[], Any], other: Callable[[], Any], site: 
     return branch.merge(given)[None]
 
 
-def for_each_option(choice: Choice, action: Callable[[Any], Any], refused: Sequence[Any]) -> Any:
-    """Returns the action's result for the option that a run has. The `refused` ones are errors."""
+def _may_change(option: Any) -> bool:
+    """Returns whether the option is a Python object that an action could change, or run code of."""
+    kind = type(option)
+    if kind is FunctionType:
+        return not is_fusec_file(option.__code__.co_filename)
+    is_plain = kind in (TracedArray, Converted, Number, tuple, partial) or option is NOTHING
+    return not (is_plain or is_constant(option))
+
+
+def for_each_option(
+    choice: Choice, action: Callable[[Any], Any], refused: Sequence[Any], only_passes: bool = False
+) -> Any:
+    """Returns the action's result for the option that a run has. The `refused` ones are errors.
+
+    An action that `only_passes` its option on, or tests its identity, may be given any object.
+    """
     numbers = []
     for number, option in enumerate(choice.options):
         if any(option is each for each in refused):
             rule_out(choice.is_option(number), "a variable has no value that suits this line")
         else:
             numbers.append(number)
-    if not numbers:
+    is_unsafe = not only_passes and any(_may_change(choice.options[n]) for n in numbers)
+    if not numbers or (is_unsafe and len(numbers) > 1):
         choice.refuse()
 
     def among(first: int, *rest: int) -> Any:

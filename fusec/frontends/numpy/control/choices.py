@@ -9,6 +9,7 @@ import numpy as np
 
 from fusec.dialects.graph.builder import Tensor
 from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.scopes import Scope
 from fusec.frontends.numpy.trace import current_trace
 
 UNBOUND: Any = type("Unbound", (), {})()
@@ -23,9 +24,15 @@ class Choice:
     Any `stand_in` is the option of a NumPy type, which has the right value whatever the tag.
     """
 
+    tag: Tensor
+    options: Sequence[Any]
+    stand_in: Any
+    site: Hashable
+    home: Scope
+
     def __init__(self, tag: Tensor, options: Sequence[Any], stand_in: Any, site: Hashable) -> None:
-        self.tag, self.options, self.stand_in, self.site = tag, options, stand_in, site
-        self.home = (trace := current_trace()).scope
+        trace = current_trace()
+        vars(self).update(tag=tag, options=options, stand_in=stand_in, site=site, home=trace.scope)
         trace.has_choices = True
 
     def is_option(self, number: int) -> Converted:
@@ -46,10 +53,12 @@ class Choice:
         return self.stand_in is not None and kinds == {float, np.float64}
 
     def refuse(self, *args: Any, **kwargs: Any) -> Any:
-        raise current_trace().unstage("the type of a variable depends on the path", self.site)
+        raise current_trace().unstage(
+            "which object or type a variable has depends on the path", self.site
+        )
 
     def __getattr__(self, name: str) -> Any:
         return self.refuse()
 
     __array__ = __array_function__ = __array_ufunc__ = __bool__ = __eq__ = __hash__ = refuse
-    __format__ = __ne__ = __repr__ = refuse
+    __delattr__ = __format__ = __ne__ = __repr__ = __setattr__ = refuse

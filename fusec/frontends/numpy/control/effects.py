@@ -20,7 +20,7 @@ import numpy as np
 from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.state import ABSENT, Cell, Entries, Items, State, contents_of
 from fusec.frontends.numpy.capture.trust import is_constant, is_instance_proxy, is_proxy, is_random
-from fusec.frontends.numpy.control.choices import UNBOUND
+from fusec.frontends.numpy.control.choices import UNBOUND, Choice
 from fusec.frontends.numpy.control.forms import Form
 from fusec.frontends.numpy.control.lists import GrowingList
 from fusec.frontends.numpy.frames import Globals
@@ -143,8 +143,8 @@ class Snapshot:
         if kind in (dict, list, CellType) or issubclass(kind, State):
             self._holders[id(value)] = value, (entries := _entries(value))
             return [*entries.values(), *(value.now if kind is Items else ())]
-        if kind is GrowingList:
-            return [value.parts]
+        if kind in (GrowingList, Choice):
+            return value.options if kind is Choice else [value.parts]  # type: ignore[no-any-return]
         if kind is tuple or _is_inert(value):
             return value if kind is tuple else ()
         if kind is FunctionType:

@@ -98,11 +98,13 @@ class Option:
             )
             return dtype is C128 or (dtype.is_complex and is_exact)
         dtype = dtype.real
+        if kind is float and not dtype.is_float:
+            return False
         if kind is float:
             is_exact = type(self.fixed) is float and repr(dtype.round(self.fixed)) == repr(
                 self.fixed
             )
-            return dtype is F64 or (dtype.is_float and is_exact)
+            return dtype is F64 or is_exact
         most = 1 << np.finfo(dtype.numpy).nmant if dtype.is_float else 0
         low, high = (-most, most) if dtype.is_float else dtype.limits
         return low <= self.bounds[0] and self.bounds[1] <= high

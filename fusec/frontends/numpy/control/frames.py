@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -147,7 +148,7 @@ class Frame:
             return self.compute(callee, *positional, **dict(zip(kwargs, named, strict=True)))
 
         refused = [UNBOUND] if any(function is x for x in _TAKE_NONE) else [UNBOUND, None]
-        return self.relay(for_each_option, choice, with_option, refused)
+        return self.relay(for_each_option, choice, with_option, refused, function is identity)
 
     def run(self, step: Step) -> None:
         self.offset = step.offset
@@ -175,7 +176,7 @@ class Frame:
         if value is UNBOUND:
             raise UnboundLocalError(f"the variable {name!r} has no value here")
         if type(value) is Choice and any(option is UNBOUND for option in value.options):
-            return self.relay(for_each_option, value, lambda option: option, [UNBOUND])
+            return self.relay(for_each_option, value, lambda option: option, [UNBOUND], True)
         return value
 
     def _load(self, name: str) -> None:
@@ -213,7 +214,9 @@ class Frame:
 
     def _import(self, name: str) -> None:
         level, names = self.taken(2)
-        scope = self.function.__globals__
+        scope, trace = self.function.__globals__, current_trace()
+        if trace.scope.parent is not None and (level or name not in sys.modules):
+            raise trace.unstage("it imports a module")
         self._push(scope["__builtins__"]["__import__"](name, scope, None, names, level))
 
     def _apply(self, how: tuple[Callable[..., Any], int]) -> None:
@@ -259,6 +262,8 @@ class Frame:
 
     def _set_attribute(self, name: str) -> None:
         value, target = self.taken(2)
+        if type(target) is Choice:
+            target = self.relay(for_each_option, target, lambda option: option, [UNBOUND, None])
         self.relay(setattr, target, name, value)
 
     def truth(self, site: Any) -> Any:

@@ -36,7 +36,7 @@ class GrowingList:
     def __init__(self, site: Hashable, form: Form) -> None:
         self.trace = trace = current_trace()
         self.site, self.form, self.home = site, form, trace.scope
-        self.parts: dict[Hashable, Any] = {"count": 0}
+        self.parts: dict[Hashable, Any] = {"count": 0, "last": None}
         for number, type_ in enumerate(form.types):
             self.parts[number] = TracedArray.new(trace.builder.fill(0, type_.dtype, (0,)))
         self.shapes: list[Indices] | None = None
@@ -129,10 +129,10 @@ class GrowingList:
             if tensor.shape != shape:
                 self.refuse()
         loop = next((x for x in trace.scope.outwards() if x.is_loop), None)
-        storages = self._protect(item, loop)
+        storages, own = self._protect(item, loop), self._storages(item)
         if trace.scope is self.home and type(self.count) is int:
             self.leading.append(item)
-        elif any(x.source for x in storages):
+        elif any(x.source or (loop and x in loop.outside and x in own) for x in storages):
             self._shared_in.append(loop)
         sizes = [*map(product, self.shapes)]
         if not self._has_room(sizes):
@@ -141,11 +141,15 @@ class GrowingList:
             at, column = self._size(self.count) * size, self.parts[number].tensor
             self.parts[number] = TracedArray.new(updated(column, 0, at, tensor.reshape([size])))
         self.parts["count"] += 1
+        if any(self.shapes):  # The last array is often a result too, and must be the same one.
+            self.parts["last"] = item
+
+    def _storages(self, item: Any) -> list[Storage]:
+        return [array.storage for array in self.form.arrays(item) if array is not None]
 
     def _protect(self, item: Any, loop: Scope | None) -> list[Storage]:
         """Returns the item's storages. A write to one is refused, as the list would miss it."""
-        own = [array.storage for array in self.form.arrays(item) if array is not None]
-        storages = [x for each in own for x in (each, *each.live_aliases())]
+        storages = [x for each in self._storages(item) for x in (each, *each.live_aliases())]
         for storage in storages:
             if loop is not None and storage in loop.outside and storage.is_written_in(loop):
                 self.refuse()
@@ -189,7 +193,7 @@ class GrowingList:
 
     def _parts_within(self, key: slice) -> dict[Hashable, Any]:
         numbers = TracedArray.new(self.trace.builder.iota(self._size(self.count)))
-        parts: dict[Hashable, Any] = {"count": numbers[key].shape[0]}
+        parts: dict[Hashable, Any] = {"count": numbers[key].shape[0], "last": None}
         for number, column in enumerate(self.columns()):
             part = TracedArray.new(column)[key].tensor
             parts[number] = TracedArray.new(part.reshape([part.spec.size]))
@@ -199,13 +203,16 @@ class GrowingList:
         if self.trace.scope is not self.home:  # A loop may have made room, which this would drop.
             self.refuse()
         self.parts |= self[::-1].parts
+        self.leading = []
 
     def __getitem__(self, key: Any) -> Any:
         if self.shapes is None:
             self.refuse()
         if type(key) is slice:
+            if any(x.source for item in self.leading for x in self._storages(item)):
+                self._shared_in.append(None)
             part = object.__new__(GrowingList)
-            vars(part).update(vars(self), parts=self._parts_within(key))
+            vars(part).update(vars(self), leading=[], parts=self._parts_within(key))
             return part
         item = self.form.unpack((TracedArray.new(x)[key].tensor for x in self.columns()), self.site)
         self._protect(item, None)
@@ -264,7 +271,7 @@ class GrowingList:
         return array
 
 
-def listed(form: Form, leading: tuple[Any, ...], count: int, *columns: Array) -> list[Any]:
+def listed(form: Form, ends: tuple[Any, Any], count: int, *columns: Array) -> list[Any]:
     """Returns the real list, from the columns that a call has given."""
     tags, parts = form.split(iter(columns))
     lists: list[list[Any]] = []
@@ -272,7 +279,8 @@ def listed(form: Form, leading: tuple[Any, ...], count: int, *columns: Array) ->
         if option.family == "tuple":
             pending = iter(own)
             items = (
-                listed(x, (), count, *itertools.islice(pending, len(x.types))) for x in option.items
+                listed(x, ((), None), count, *itertools.islice(pending, len(x.types)))
+                for x in option.items
             )
             lists.append([*zip(*items, strict=True)] or [()] * count)
         elif option.type is None:
@@ -285,7 +293,10 @@ def listed(form: Form, leading: tuple[Any, ...], count: int, *columns: Array) ->
         made = lists[0] if lists else []
     else:
         made = [lists[tag][number] for number, tag in enumerate(tags.tolist())]
+    leading, last = ends
     made[: len(leading)] = leading
+    if last is not None:
+        made[-1] = last
     return made
 
 

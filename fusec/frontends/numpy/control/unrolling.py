@@ -20,7 +20,7 @@ MOST_CONSTANT_STEPS = 1024
 """The same limit, for a loop that computes nothing but constants."""
 MOST_OPS = 192
 """The most ops in the steps of a loop that need not be unrolled, bar the last."""
-MOST_FORCED_STEPS, MOST_FORCED_OPS = 32, 2048
+MOST_FORCED_STEPS, MOST_FORCED_OPS = 16, 2048
 """A loop that cannot be the IR's is given up once it is past both of these.
 
 One whose counter picks objects, such as the layers in a list, may have eight times the ops.
