@@ -57,8 +57,11 @@ def lower_left_pack(region: FusionRegion, op: LeftPack, layouts: Layouts, symbol
     Rewriter.replace_op(region, [], result.results)
 
 
-def expand_left_pack(kernel: loop.Kernel, op: loop.LeftPack, lanes: int) -> None:
-    """Replaces the op with its loop. A run's stores stop at its own end, and at the result's."""
+def expand_left_pack(kernel: loop.Kernel, op: loop.LeftPack, lanes: int, tested: int = 0) -> None:
+    """Replaces the op with its loop. A run's stores stop at its own end, and at the result's.
+
+    If some lanes are `tested` together, the loop skips each such group that has no true element.
+    """
     (result, *buffers), scalars = op.operands, ScalarBuilder(kernel.body)
 
     def load(inside: ScalarBuilder, which: int, element: Index, lanes: int, *when: Index) -> Scalar:
@@ -73,6 +76,16 @@ def expand_left_pack(kernel: loop.Kernel, op: loop.LeftPack, lanes: int) -> None
     cursor = Register(start.maximum(0))
     lane, first = loop.LANE if lanes > 1 else 0, variable("first")
     begin, stop = op.run * RUN, minimum((op.run + 1) * RUN, op.length)
+    if tested:
+        group = variable("group")
+        scalars = ScalarBuilder(
+            scalars.insert(loop.For.make(var=group, start=begin, stop=stop, step=tested)).body
+        )
+        flags = load(scalars, _MASK, group + loop.LANE, tested, op.length - 1 - group - loop.LANE)
+        scalars = ScalarBuilder(
+            scalars.insert(loop.If.make([reduce_lanes(flags, reducers.OR).value])).body
+        )
+        begin, stop = group, minimum(group + tested, op.length)
     body = ScalarBuilder(
         scalars.insert(loop.For.make(var=first, start=begin, stop=stop, step=lanes)).body
     )

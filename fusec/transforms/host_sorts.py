@@ -15,23 +15,19 @@ from fusec.costs import CostModel, costs_of, power_of_two
 from fusec.dialects.dtypes import BF16, Array
 from fusec.dialects.function import Sizes, function_around
 from fusec.dialects.graph import flow
+from fusec.dialects.graph.borrowing import Borrower
 from fusec.dialects.graph.builder import GraphBuilder, Tensor
 from fusec.dialects.graph.control import HOST_FUNCTIONS
 from fusec.dialects.graph.ordering import Ordering, OrderStatistics, Sorted, is_unrolled, word_type
 from fusec.dialects.index import Index, minimum, product
 from fusec.transforms.patterns import Pattern, PatternPass
 
-HOST_CALL_CYCLES = 1 << 16
+HOST_CALL_CYCLES = 1 << 15
 """The time that a call of Python adds, with NumPy's own overhead."""
 NETWORK_OPERATIONS = 256
 """The operations that a network spends on each word of a row of a few thousand."""
 MOST_SELECTED = 8
 """The most ranks that are sooner selected one by one than read from the sorted row."""
-
-
-def _sort(x: Array) -> Array:
-    x.sort()
-    return x
 
 
 def _select(row: Array, ranks: Sequence[int]) -> None:
@@ -42,20 +38,20 @@ def _select(row: Array, ranks: Sequence[int]) -> None:
         done = rank + 1
 
 
-def _order_statistics(x: Array, *ranks: Array) -> Array | list[Array]:
-    *rows, length = x.shape
-    inside = [each.clip(0, length - 1) for each in ranks]
-    distinct = sorted({rank for each in inside for rank in each.ravel().tolist()})
+def _order_statistics(given: Array, *ranks: Array) -> list[Array]:
+    x, (*rows, length) = given.copy(), given.shape
+    distinct = {min(max(n, 0), length - 1) for each in ranks for n in each.ravel().tolist()}
     if len(distinct) > MOST_SELECTED or x.size > length * length:
         x.sort()
     else:
         for row in x.reshape(-1, length):
-            _select(row, distinct)
-    found = [x[*np.indices(rows, sparse=True), each] for each in inside]
-    return found if len(found) > 1 else found[0]
+            _select(row, sorted(distinct))
+    firsts = np.arange(0, x.size, length).reshape(rows)
+    return [np.array(x.take(firsts + each, mode="clip"), order="C") for each in ranks]
 
 
-HOST_FUNCTIONS.update({Sorted.name: _sort, OrderStatistics.name: _order_statistics})
+HOST_FUNCTIONS[Sorted.name] = Borrower(lambda x: [np.sort(x)])
+HOST_FUNCTIONS[OrderStatistics.name] = Borrower(_order_statistics)
 
 
 def _margins(op: Ordering, costs: CostModel, has_vectors: bool) -> list[Index]:

@@ -17,6 +17,7 @@ from fusec.costs import NEGLIGIBLE, CostModel, costs_of, power_of_two
 from fusec.dialects import host, loop
 from fusec.dialects.dtypes import DType
 from fusec.dialects.function import Sizes
+from fusec.dialects.graph.compaction import BLOCK
 from fusec.dialects.index import Index, exact_quotient, minimum, product, substitute, variable
 from fusec.lowering.calls import calls_by_kernel, calls_to, function_of, launch_of, size_arguments
 from fusec.lowering.left_packing import expand_left_pack
@@ -111,5 +112,7 @@ class CpuSort(ModulePass):
                 Rewriter.erase_op(kernel)
             elif isinstance(pack := kernel.body.first_op, loop.LeftPack):
                 target, bits = costs_of(kernel).target, loop.element_of(pack.operands[0]).bits
-                can_pack = target.has("mask-registers") and bits >= 32
-                expand_left_pack(kernel, pack, target.lanes(bits) if can_pack else 1)
+                if target.has("mask-registers") and bits >= 32:
+                    expand_left_pack(kernel, pack, target.lanes(bits))
+                else:
+                    expand_left_pack(kernel, pack, 1, tested=BLOCK)
