@@ -345,6 +345,12 @@ def test_the_numba_target_runs_them_too(name):
     check(fusec.jit(function, strict=True, target="numba"), *calls[0])
 
 
+@pytest.mark.parametrize("name", ["swapped_buffers", "early_return", "a_while_inside_a_with"])
+def test_a_gpu_runs_them_too(name, gpu):
+    function, calls = STAGED[name]
+    check(fusec.jit(function, strict=True, target="cuda"), *calls[0])
+
+
 def test_a_new_count_or_size_traces_nothing(monkeypatch):
     traces, jitted = record(monkeypatch, jit, "trace_call"), fusec.jit(swapped_buffers, strict=True)
     for size, steps in (200, 1000), (200, 1001), (333, 17), (200, 5):
