@@ -111,6 +111,12 @@ class Solver:
         self.assume(constraint if holds else -1 - constraint)
         return holds
 
+    def bit_length(self, size: Index) -> int:
+        """Returns a number of bits that holds the size, and assumes that it stays enough."""
+        bits = self.example(size).bit_length()
+        self.holds((1 << bits) - 1 - size)
+        return bits
+
     def equal(self, left: Index, right: Index) -> bool:
         if self.example(left) != self.example(right):
             self.inequalities.add(left - right)

@@ -23,8 +23,7 @@ def insertion_points(table: Tensor, x: Tensor, is_right: bool, sizes: Solver) ->
     if table.rank != 1:
         raise FusecValueError(f"the table must have one axis, not {table.rank}")
     (length,) = table.shape
-    bits = sizes.example(length).bit_length()
-    sizes.holds((1 << bits) - 1 - length)
+    bits = sizes.bit_length(length)
     found = x.builder.fill(0, I32 if bits < 31 else I64, x.shape)
     for bit in reversed(range(bits)):
         further = found + (1 << bit)

@@ -165,6 +165,16 @@ def test_a_host_call_takes_a_selection(capsys):
     assert not any("every call" in line for line in jitted.explain(x).breaks)
 
 
+@pytest.mark.usefixtures("no_plain_calls")
+def test_a_selection_is_searched_and_binned():
+    def f(x):
+        return np.searchsorted(np.sort(x[x > 0]), x), np.histogram(x[x > 0], 12)[0]
+
+    jitted = fusec.jit(f, strict=True)
+    for length in 9, 3000:
+        check(jitted, f, lambda: [np.random.default_rng(0).normal(size=length)])  # noqa: B023
+
+
 def test_a_minlength_may_be_outgrown():
     jitted = fusec.jit(lambda i: np.bincount(i, minlength=4))
     assert [jitted(np.array(i)).tolist() for i in ([1, 2], [5, 0])] == [

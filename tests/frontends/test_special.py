@@ -61,5 +61,10 @@ def test_logsumexp_with_weights():
     check(f, ROWS, np.array([[1, 2, -3], [1, -2, 0.5], [1, 1, 1], [2, 0, 1], [0, 3, -1]]))
 
 
+def test_logsumexp_of_a_selection():
+    for x in np.array([1.0, -2, 3]), np.array([-1.0, -2, -3]):
+        check(lambda x: special.logsumexp(x[x > 0], return_sign=True), x)
+
+
 def test_logsumexp_of_integers_and_of_nothing():
     check(lambda x: (special.logsumexp(x, 0), special.logsumexp(x[:0], 0)), np.eye(3, dtype=int))

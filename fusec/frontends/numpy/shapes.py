@@ -176,6 +176,14 @@ class Shapes(Solver):
         self.place.require(constraint if answer else -1 - constraint, "a size is not as expected")
         return answer
 
+    def bit_length(self, size: Index) -> int:
+        if not is_bound(size):
+            return super().bit_length(size)
+        for bits in range(63):
+            if self.decide((1 << bits) - 1 - size):
+                return bits
+        raise self.place.needs_number(size)
+
     def equal(self, left: Index, right: Index) -> bool:
         if not is_bound(left - right):
             gap = left - right

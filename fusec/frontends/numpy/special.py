@@ -30,7 +30,7 @@ def logsumexp(
     else:
         total = abs(top + rest) if return_sign else top + rest
         logarithm = np.where((top == 1) & (rest > -1), np.log1p(rest), np.log(total))
-    sign = np.sign(top + rest) if x.size else np.full_like(top, -1)
+    sign = np.where(as_array(x.size) == 0, -1, np.sign(top + rest))
     results = [
         (y if keepdims else y.squeeze(axis)).astype(dtype.numpy)[()]
         for y in (logarithm + shift, sign)

@@ -152,7 +152,9 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
 def _even_edges(x: Any, count: int, ends: Any) -> Any:
     if count < 1:
         raise FusecValueError("there must be at least one bin")
-    low, high = ends if ends is not None else (x.min(), x.max()) if x.size else (0, 1)
+    low, high = (
+        ends if ends is not None else (x.min(), x.max()) if 0 not in x.tensor.shape else (0, 1)
+    )
     is_valid = np.isfinite(low) & np.isfinite(high) & (low <= high)
     complaint = "the range of a histogram must be finite, and run from low to high"
     forbid(~as_tensor(is_valid), ValueError, complaint)
