@@ -11,7 +11,6 @@ from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Protocol
 
-from fusec.dialects.errors import FusecError
 from fusec.dialects.index import Expr, Index, Indices, evaluate, names, substitute
 from fusec.dialects.premises import Premises
 from fusec.dialects.solver import Solved, Solver, solutions
@@ -35,7 +34,8 @@ LONGEST_FORMULA = 700
 
 It keeps a size within the limits on nesting.
 """
-MOST_REVISIONS = 256
+FREE_REVISIONS, MOST_WASTED_OPS, OPS_OF_AN_ATTEMPT = 16, 1 << 15, 64
+"""The attempts that loops and branches may cost, and past that the ops in them: a few seconds."""
 TYPICAL_COUNT = 24
 """The example of a bound size, which decides nothing but the layouts of new arrays."""
 
@@ -51,9 +51,12 @@ def is_counter(name: str) -> bool:
 class Place(Protocol):
     """The point that a trace has reached."""
 
+    op_count: int
+
     @property
     def premises(self) -> Premises: ...
     def require(self, constraint: Index, message: str) -> None: ...
+    def give_up(self, cause: str) -> BaseException: ...
     def needs_number(self, size: Index) -> BaseException: ...
 
 
@@ -91,7 +94,7 @@ class Shapes(Solver):
         """What each bound size has to equal, which the program checks as it binds it."""
         self.strategies: dict[Hashable, Hashable] = {}
         """How earlier attempts found that each function, loop or branch has to be traced."""
-        self.revisions = 0
+        self._revisions = self._wasted_ops = 0
         self.causes: dict[Hashable, tuple[str, bool]] = {}
         """Why each loop or branch that is left to Python is, and whether that is its counter."""
 
@@ -201,15 +204,20 @@ class Shapes(Solver):
         newest = self.place.premises.newest(gap)
         if newest is None or is_counter(newest) or not (found := solutions(gap, [newest])):
             raise self.place.needs_number(gap)
+        self._count_revision()
         solved = dict(found[:1])
         self.equated = {x: substitute(size, solved) for x, size in self.equated.items()} | solved
         raise self.define({})
 
+    def _count_revision(self) -> None:
+        self._revisions += 1
+        self._wasted_ops += self.place.op_count + OPS_OF_AN_ATTEMPT
+        if self._revisions > FREE_REVISIONS and self._wasted_ops > MOST_WASTED_OPS:
+            raise self.place.give_up("its loops and branches have the trace start again too often")
+
     def revise(self, site: Hashable, strategy: Hashable) -> Solved:
         """Returns the exception that starts the trace again, with another strategy for a site."""
-        self.revisions += 1
-        if self.revisions > MOST_REVISIONS:
-            raise FusecError("its loops and branches have had the trace start again too often")
+        self._count_revision()
         self.strategies[site] = strategy
         self.equated.clear()
         self.specialised.clear()
