@@ -25,9 +25,9 @@ def tag(op: Operation, number: int) -> Attribute:
 
 def tags_of(launch: Operation) -> list[Attribute]:
     """Returns a launch's tag, or that of each launch whose place it has taken."""
-    location = launch.location
-    is_merged = isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr)
-    return list(location.locations) if is_merged else [location]  # type: ignore[attr-defined]
+    if isinstance(merged := launch.location, FusedLoc) and isinstance(merged.locations, ArrayAttr):
+        return list(merged.locations)
+    return [launch.location]
 
 
 def at_place(op: Operation) -> str:

@@ -195,8 +195,8 @@ class _BodyEmitter:
                 for buffer, address in zip(op.operands, operands[::-1], strict=True):
                     builder.store(address, self.values[buffer])
             case loop.Local() if op.scalar:
-                nbytes = loop.element_of(op.result).numpy.itemsize
-                return builder.alloca(I8, f", i64 {op.size * nbytes}, align {nbytes}")
+                width = loop.element_of(op.result).numpy.itemsize
+                return builder.alloca(I8, f", i64 {op.size * width}, align {width}")
             case loop.Local() | loop.Else():
                 pass
             case _:

@@ -44,7 +44,11 @@ from fusec.dialects.tensors import Spec, spec_of, tensor_type
 from fusec.lowering.calls import size_arguments, substitute_all
 from fusec.lowering.loop_nests import value_of
 from fusec.targets.cpu.schedule.outlining.lockstep import FEWEST_STEPS, has_while, run_in_lockstep
-from fusec.targets.cpu.schedule.outlining.positions import confine_rarely, quicker_test
+from fusec.targets.cpu.schedule.outlining.positions import (
+    confine_rarely,
+    quicker_test,
+    version_by_ranges,
+)
 from fusec.targets.cpu.schedule.outlining.serial import schedule_serially
 from fusec.targets.cpu.schedule.outlining.storage import Storage, fill, is_copied, load, store
 from fusec.transforms.control.bounds import BoundSizes, loops_around
@@ -232,12 +236,13 @@ class KernelOutliner:
 
     def _while(self, op: scf.WhileOp) -> None:
         (before, after), carried = inner_blocks(op), [self.storage[x] for x in op.operands]
-        with self._inside(loop.While.make()):
+        with self._inside(scope := loop.While.make()):
             condition, *tensors = self._block(before, carried)
             self.scalars.insert(loop.Condition.make([self._truth(condition).value]))
             passed = [self.storage[x] for x in tensors]
             yielded = self._block(after, passed)
             self.storage.move(self.scalars, yielded, carried)
+        version_by_ranges(scope)
         self.storage.buffers.update(zip(op.results, passed, strict=True))
 
     def _if(self, op: scf.IfOp) -> None:
@@ -253,9 +258,9 @@ class KernelOutliner:
         for result, *choices in zip(op.results, *(tensors for _, tensors in ends), strict=True):
             # A tensor from outside stays where it is, as a loop around may carry it.
             choices.sort(key=lambda x: isinstance(x.owner, Operation) and op.is_ancestor(x.owner))
-            free = (self.storage[x] for x in choices if self.storage[x] not in targets)
+            free = [self.storage[x] for x in choices if self.storage[x] not in targets]
             spec = spec_of(result)
-            targets.append(next(free, None) or self.storage.local(self._room(spec), spec.dtype))
+            targets.append(free[0] if free else self.storage.local(self._room(spec), spec.dtype))
         for scalars, tensors in ends:
             self.storage.move(scalars, tensors, targets)
         self.storage.buffers.update(zip(op.results, targets, strict=True))

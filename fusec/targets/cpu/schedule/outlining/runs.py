@@ -270,7 +270,7 @@ class _Outlining:
 
     def _outline(self, run: Run, is_grid: bool) -> None:
         results = (x for op in run for x in op.results if isinstance(x.type, TensorType))
-        escaping = [x for x in results if _is_used_after(x, run)]
+        escaping: list[SSAValue] = [x for x in results if _is_used_after(x, run)]
         outliner, exported = self._build(run, escaping, is_grid)
         kernel, launches = outliner.kernel, _launches_in(run)
         guesses = dict.fromkeys(outliner.inner, NOMINAL_SIZE)
