@@ -105,6 +105,22 @@ def test_a_loop_of_small_steps_gives_the_same_bits_in_one_kernel(name):
     check_outlined(*CASES[name])
 
 
+def test_a_while_loop_goes_on_where_its_positions_turn_negative():
+    def drag(x, ends):
+        a, j = x.copy(), ends[0]
+        while j > ends[1]:
+            a[j + 1] = a[j] * 2 - a[j - 2] if a[j] > 0 else a[j - 1]
+            j -= 1
+        return a
+
+    x = integers(30)
+    for ends in (28, 5), (28, -29), (1, -9), (-3, -20), (4, 4):
+        check_exact(drag, x, np.array(ends))
+    for ends in (29, 5), (5, -32):
+        with pytest.raises(IndexError):
+            fusec.jit(drag)(x, np.array(ends))
+
+
 def test_new_sizes_and_counts_compile_nothing():
     jitted = fusec.jit(three_levels, strict=True)
     jitted(integers(37), np.zeros(20))

@@ -14,7 +14,7 @@ from fusec.dialects.control import block_of, bound_in, own_sizes
 from fusec.dialects.graph.base import GraphOp
 from fusec.dialects.graph.composites import MatMul
 from fusec.dialects.graph.control import Require
-from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.elementwise import DIVISION_COST, Elementwise
 from fusec.dialects.index import names
 from fusec.dialects.placement import is_apart
 from fusec.transforms.control.facts import Counter
@@ -68,7 +68,9 @@ def costly_part(loop: scf.ForOp, counter: Counter) -> tuple[list[Operation], lis
         sources = _with_sources(op, free)
         varying = [x for x in sources if isinstance(x, GraphOp) and free[x]]
         work = sum(
-            operations_of(x) for x in varying if not isinstance(x, Elementwise) or x.cost > 1
+            operations_of(x)
+            for x in varying
+            if not isinstance(x, Elementwise) or x.cost >= DIVISION_COST
         )
         is_costly = is_scalar and isinstance(work, int) and work > costs_of(loop).branch_operations
         products = (x for x in varying if isinstance(x, MatMul))
