@@ -8,6 +8,7 @@ address, and then each size. `scratch` is private to the calling thread.
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import permutations
 
 from xdsl.dialects import arith, math, memref, vector
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -263,8 +264,7 @@ class _BodyEmitter:
                 kind = "fcmp" if describe(op.operands[0].type)[0].is_float else "icmp"
                 return builder.compare(f"{kind} {op.predicate}", *operands)
             case lanewise.Select():
-                odds = RARELY_TRUE if op.rare else UNPREDICTABLE * self.is_outlined
-                return builder.select(*operands, odds=odds)
+                return self._select(op, *operands)
             case lanewise.Convert():
                 converted = builder.cast(op.kind, operands[0], _llvm_type(op.result.type))
                 if op.kind.startswith("fpto"):  # A number out of range would give poison.
@@ -297,6 +297,20 @@ class _BodyEmitter:
                 builder.store(operands[0], operands[1])
                 return None
         raise FusecError(f"{name} must be lowered before code can be generated", op.location)
+
+    def _select(self, op: lanewise.Select, condition: Value, *choices: Value) -> Value:
+        """Emits a select, which in an outlined loop is likely to lie on the longest path.
+
+        LLVM would make `x ^ (c ? y : 0)` of `c ? x ^ y : x`, so that the xor waits for `c` too.
+        """
+        builder, arms = self.builder, list(choices)
+        if op.rare or not self.is_outlined:
+            return builder.select(condition, *arms, odds=RARELY_TRUE * op.rare)
+        for n, (value, other) in enumerate(permutations(op.operands[1:])):
+            is_toggle = isinstance(value.owner, arith.XOrIOp) and other in value.owner.operands
+            if is_toggle and arms[n].type in (I32, I64):
+                arms[n] = builder.opaque(arms[n])
+        return builder.select(condition, *arms, odds=UNPREDICTABLE)
 
     def _from_float16(self, bits: Value, wide: Type) -> Value:
         """Widens float16 bits. A fence keeps LLVM from merging a conversion with nearby arithmetic.

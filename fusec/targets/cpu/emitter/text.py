@@ -168,6 +168,11 @@ class Function:
         operands = _listed((condition, if_true, if_false))
         return self.pure(if_true.type, f"select {operands}{odds}")
 
+    def opaque(self, value: Value) -> Value:
+        """Returns an integer that LLVM cannot see through. It takes no instruction."""
+        assembly = f'asm "", "=r,0"({value.text}) nounwind willreturn memory(none)'
+        return self.pure(value.type, f"call {value.type.text} {assembly}")
+
     def with_lane(self, vector: Value, lane: int, value: Value) -> Value:
         return self.pure(vector.type, f"insertelement {vector.text}, {value.text}, i32 {lane}")
 
