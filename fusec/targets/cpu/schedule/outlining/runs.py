@@ -89,7 +89,8 @@ class _Outlining:
         """Returns the operations that take as long as a call. A scalar takes a vector's time."""
         nests = (kernel := self.kernels[call.kernel]).nests()
         scalar = sum(body_cost(nest) for nest in nests) * self.costs.target.lanes() // 2
-        return substitute(estimate_work(nests), size_arguments(kernel, call)) + scalar
+        work = estimate_work(nests) + scalar if kernel.work is None else kernel.work
+        return substitute(work, size_arguments(kernel, call))
 
     def _work(self, run: Sequence[Operation], inner: set[str] | None = None) -> Index:
         """Returns the typical work of some ops, free of the `inner` sizes or of all bound ones."""
@@ -287,6 +288,7 @@ class _Outlining:
             remarks.record_loop(op, fate)
 
         kernel.location = run[0].location
+        self.kernels[kernel.symbol] = kernel
         Rewriter.insert_op(kernel, InsertPoint.before(self.function))
         launch = host.Launch.make(
             location=FusedLoc(ArrayAttr(op.location for op in launches), NoneAttr())
