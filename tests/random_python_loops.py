@@ -112,7 +112,14 @@ class Program(Drawing):
         self.is_separated = self.chance(0.35)
         """If true, expressions seldom read what is written, so many steps are independent."""
         # Each program has its own few kinds of statement, since a pass may need a loop to be pure.
-        extras = [self.branch, self.scalar_update, self.exit, self.rebinding, self.oddity]
+        extras = [
+            self.branch,
+            self.scalar_update,
+            self.exit,
+            self.rebinding,
+            self.oddity,
+            self.oddity,
+        ]
         self.kinds = self.random.sample([self.element_store, self.slice_store], self.pick([1, 2]))
         self.kinds = self.kinds * 2 + self.random.sample(extras, self.pick([0, 0, 1, 2, 3, 5]))
         self.kinds += [self.host_call] * self.has_host_calls
@@ -274,6 +281,16 @@ class Program(Drawing):
             f"x[x > {value}] = {a}",
             f"view = {vector}\n{a} = {value}\nview += 1",
             f"t = {'int' if self.is_integer else 'float'}({value})",
+            f"kept.append({self.pick('xwW')})",
+            f"kept.append({value})\n{a} = kept[-1] + len(kept)",
+            f"{a} = sum(each for each in {vector} if each > 0)",
+            f"s = max([each - {b} for each in {vector}], default=t)",
+            f"counts[int(min(9, abs({a})) * 3) % n] += 1",
+            f"c, where[{self.index(scope, 'n')}] = divmod(c + 7, n)",
+            f"if (t := {value}) > 0:\n    {a} = t",
+            f"try:\n    {a} = x[c]\nexcept IndexError:\n    c = 0\nc += 5",
+            f"def step_back(a):\n    {a} -= a\n    return {b}\nt = step_back({value})",
+            f"np.subtract({vector}, {a}, out={vector})",
         ]
         return self.pick(forms + ["c = c * 1000 + 7", "s = s // c", "c += i"] * self.strays)
 
@@ -507,7 +524,8 @@ def compare(program, function, sizes):
     with mock.patch.object(function, "_run_unjitted", wraps=function._run_unjitted) as unjitted:
         error, got = outcome(function, program.arguments(sizes))
     # A call that quietly runs the plain function is right, but would hide a check that is not.
-    if unjitted.called and not (wanted_error or program.strays or program.is_aliased):
+    is_excused = program.strays or program.is_aliased or "except" in program.source
+    if unjitted.called and not (wanted_error or is_excused):
         assert function.explain(*program.arguments(sizes)).breaks, "it ran unjitted, for no reason"
     if not program.is_exact:
         # A recurrence or a branch may amplify a rounding, which a change of the inputs then shows.
