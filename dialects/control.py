@@ -13,6 +13,7 @@ A size that a boundary binds is not an SSA value, so nothing may move up across 
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 
 from xdsl.dialects import arith, scf
@@ -122,17 +123,22 @@ def is_buffer(value: SSAValue) -> bool:
 
 def in_place_of(value: SSAValue) -> SSAValue:
     """Returns the tensor that first had this value's memory, through fences and control flow."""
-    value = beneath_fences(value)
-    if not isinstance(value, OpResult) or not isinstance(op := value.op, STRUCTURED):
-        return value
-    place, count, blocks = value.index, len(op.results), inner_blocks(op)
-    if isinstance(op, scf.WhileOp) and len(op.operands) != count:
-        return value
-    passed = [in_place_of(terminator_of(block).operands[place - count]) for block in blocks]
-    if isinstance(op, scf.IfOp):
-        return passed[0] if passed[0] is passed[1] else value
-    stays = all(x is block.args[place - count] for x, block in zip(passed, blocks, strict=True))
-    return in_place_of(op.operands[place - count]) if stays else value
+
+    @cache  # Both arms of each branch lead back to the one before.
+    def first(value: SSAValue) -> SSAValue:
+        value = beneath_fences(value)
+        if not isinstance(value, OpResult) or not isinstance(op := value.op, STRUCTURED):
+            return value
+        place, blocks = value.index - len(op.results), inner_blocks(op)
+        if isinstance(op, scf.WhileOp) and len(op.operands) != len(op.results):
+            return value
+        passed = [first(terminator_of(block).operands[place]) for block in blocks]
+        if isinstance(op, scf.IfOp):
+            return passed[0] if passed[0] is passed[1] else value
+        stays = all(x is block.args[place] for x, block in zip(passed, blocks, strict=True))
+        return first(op.operands[place]) if stays else value
+
+    return first(value)
 
 
 def _receivers(op: Operation, position: int) -> list[SSAValue]:

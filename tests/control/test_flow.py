@@ -6,9 +6,13 @@ from guard_pages import guarded
 from random_control import Program, check
 from random_models import check_bound_sizes
 from support import assert_close
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import TensorType, f32, i1
+from xdsl.ir import Block
 
 import fusec
 from fusec import FusecError
+from fusec.dialects.control import in_place_of
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -182,3 +186,12 @@ def test_a_loop_that_takes_no_step_does_none_of_its_work(loop, normal, target):
     x, w = normal(16, 16), normal(16, 16) / 4
     np.testing.assert_array_equal(function(x, w, 0, 1 << 46), x)
     assert_close(function(x, w, 2, 3), x @ (3 * w @ w) @ (3 * w @ w), 1e-5)
+
+
+def test_memory_is_followed_through_a_run_of_branches_in_linear_time():
+    condition, tensor = Block(arg_types=[i1, TensorType(f32, [4])]).args
+    latest = tensor
+    for _ in range(60):
+        arms = ([scf.YieldOp(latest)] for _ in range(2))
+        (latest,) = scf.IfOp(condition, [tensor.type], *arms).results
+    assert in_place_of(latest) is tensor
