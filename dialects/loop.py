@@ -498,6 +498,21 @@ class LeftPack(Op):
             raise FusecError("takes a result, a mask, i64 ends and elements, each with an address")
 
 
+class Invoke(Op):
+    """Calls the C function whose address is its first operand, and gives the number that it writes.
+
+    The arguments are the other operands, and then the address for that number.
+    """
+
+    name = "loop.invoke"
+    arity = range(1, 7)
+
+    def check(self) -> None:
+        require_results(self, 1)
+        if lanes_in(self.result)[1] != 1 or any(lanes_in(x) != (I64, 1) for x in self.operands):
+            raise FusecError("takes scalars of i64, and gives a scalar")
+
+
 class Position(Op):
     """An index expression as an integer."""
 
@@ -608,7 +623,7 @@ LOOP = Dialect(
     [
         *(Kernel, Nest, For, While, Condition, If, Else, Return, Local, Swap),
         *(Load, Store, Flag, Prefetch, Reduce, Scan, Sort, LeftPack),
-        *(Position, LineOffset, Holds, Let, Bounds, Define),
+        *(Invoke, Position, LineOffset, Holds, Let, Bounds, Define),
         *lanewise.OPS,
     ],
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fusec.dialects.dtypes import Array
 from fusec.dialects.errors import FusecError
+from fusec.dialects.scalar import Scalar
 
 
 class WrongResult(FusecError):
@@ -18,12 +19,13 @@ class WrongResult(FusecError):
 
 
 @dataclass(frozen=True)
-class Filler:
-    """A C function `(state, count, out)` that writes a host function's one scalar result."""
+class NativeCall:
+    """A C function `(state, *arguments, out)` that writes a host function's one scalar result."""
 
-    address: int
-    state: Callable[[], int]
-    """A function that gives the first argument, which stays the same throughout a run."""
+    addresses: str
+    """The host function that gives the addresses of the function and its state, for a whole run."""
+    arguments: Callable[..., Sequence[Scalar | int]]
+    """Gives the integers that follow the state, from the call's operands, which are scalars."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Borrower:
     call: Callable[..., Sequence[Array]]
     key: Hashable = None
     """A value that is equal only for functions that do the same."""
-    filler: Filler | None = None
+    native: NativeCall | None = None
     """A quicker way to make the call, for a target that can take it."""
 
     def __call__(self, *copies: Array) -> Array | Sequence[Array]:

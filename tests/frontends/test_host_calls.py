@@ -320,6 +320,16 @@ def scalar_draws(a, v, steps):
     return total
 
 
+def integer_draws(a, v, steps):
+    rng, walk = np.random.default_rng(7), []
+    np.random.seed(0)
+    for step in range(steps):
+        i, j = rng.integers(len(v)), np.random.randint(-step, high=3)
+        v[i], v[j] = v[j] + rng.integers(step, step + 1), v[i] + rng.integers(-(2**40), 2**40) % 7
+        walk.append((i, j, rng.integers(1, 3, endpoint=True)))
+    return walk, rng.random(), np.random.rand()
+
+
 def progress(a, v, steps):
     print("start", v[0])
     for step in range(steps):
@@ -341,6 +351,7 @@ def progress(a, v, steps):
         random_walk,
         leaves_early,
         scalar_draws,
+        integer_draws,
         progress,
     ],
 )
@@ -354,6 +365,19 @@ def test_a_loop_with_host_calls_stays_a_loop(plain, traces, capsys):
     assert_alike(actual, expected)
     assert printed == wanted and traces == {"traces": 1, "others": 0}
     assert "scf." in jitted.ir(*arguments(140), 30)
+
+
+def test_a_kernel_draws_and_an_empty_range_raises_as_in_numpy():
+    def f(v, rng, steps):
+        for n in range(steps):
+            v[rng.integers(n, 30)] += rng.normal() if rng.random() < 0.5 else 1.0
+        return v
+
+    jitted, rng = fusec.jit(f), np.random.default_rng
+    assert_alike(jitted(np.zeros(30), rng(0), 30), f(np.zeros(30), rng(0), 30))
+    assert "runs in one kernel" in str(jitted.explain(np.zeros(30), rng(0), 30))
+    with pytest.raises(ValueError, match="low >= high"):
+        jitted(np.zeros(30), rng(0), 31)
 
 
 def test_text_that_is_not_only_printed_is_real(capsys):

@@ -65,8 +65,6 @@ class CpuTranslator(Translator):
         self.callbacks: dict[object, int] = {}
         self.copies: dict[int, Number] = {}
         """The address of the copy of each argument that has one."""
-        self.fillers: dict[Operation, tuple[int, Number]] = {}
-        """The C function that makes each of some host calls, and its first argument."""
 
     def translate(self, addresses: Sequence[Number]) -> None:
         super().translate(addresses)
@@ -99,14 +97,6 @@ class CpuTranslator(Translator):
         self._reserve(reduce(maximum, sorted(scratch, key=self.code.number_of)))
         self.reserved |= scratch
         self._copy_arguments()
-        for op in self.program.ops:
-            callee = HOST_FUNCTIONS.get(op.callee) if isinstance(op, CallHost) else None
-            if isinstance(callee, Borrower) and callee.filler is not None:
-                getter = self.code.address_of(callee.filler.state)
-                self.fillers[op] = (
-                    callee.filler.address,
-                    self.code.define(Opcode.CALL_METHOD, getter, 0),
-                )
 
     def _op(self, op: Operation) -> Sequence[Words] | None:
         if op in self.program.writers and not self.has_written:
@@ -143,10 +133,6 @@ class CpuTranslator(Translator):
         self.code.emit(Opcode.COPY, address, source, nbytes)
 
     def _call_host(self, op: CallHost) -> list[Words]:
-        if op in self.fillers:
-            address = self._allocate(spec_of(op.result).nbytes, self._refusal("its result", op))
-            self.code.define(Opcode.CALL_DRIVER, False, *self.fillers[op], 1, address, 0)
-            return [[address]]
         if not isinstance(callee := HOST_FUNCTIONS.get(op.callee), Borrower):
             return super()._call_host(op)
         return emit_call(op, callee, [*map(self._word, op.operands)], self.code, self.size)

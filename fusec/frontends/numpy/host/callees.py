@@ -11,7 +11,7 @@ from fusec.dialects.graph.control import HOST_FUNCTIONS
 from fusec.frontends.numpy.capture.trust import is_value
 from fusec.frontends.numpy.host.probes import Leaf, Node, Outcome, Tree
 from fusec.frontends.numpy.host.running import Unforeseen, boxed, current_run, fail, owned
-from fusec.frontends.numpy.host.scalar_draws import filler_for
+from fusec.frontends.numpy.host.scalar_draws import native_draw
 from fusec.frontends.numpy.host.templates import Template, transposed
 
 _HELPERS = {"current_run": current_run} | {x.__name__: x for x in (Unforeseen, boxed, fail, owned)}
@@ -73,13 +73,13 @@ def register(label: str, template: Template, outcome: Outcome, objects: Sequence
         "    except Exception as error:",
         "        fail(error, name)",
     ]
-    text = "\n".join(lines)
+    native = native_draw(template, objects[0]) if objects else None
+    # Calls that read alike have different C functions for other types.
+    text = "\n".join([*lines, *([f"# {native.addresses}"] if native else [])])
     key: Hashable = text, template.key, *writer.types.values()
     # The name is in the key of the kernel cache, so it must be the same in every process.
     values = [x for x in template.constants.values() if is_value(x)]
     name = f"{label}#{zlib.crc32(ascii([text, *values]).encode()):08x}"
-    is_bare = len(objects) == 1 and template.argument_count == 1
-    filler = filler_for(template.function, objects[0]) if is_bare else None
     while True:
         scope: dict[str, Any] = {
             **_HELPERS,
@@ -89,7 +89,7 @@ def register(label: str, template: Template, outcome: Outcome, objects: Sequence
         }
         if name not in HOST_FUNCTIONS:
             exec(compile(text, "<fusec>", "exec"), scope)
-            HOST_FUNCTIONS.setdefault(name, Borrower(scope["call"], key, filler))
+            HOST_FUNCTIONS.setdefault(name, Borrower(scope["call"], key, native))
         if getattr(HOST_FUNCTIONS[name], "key", None) == key:
             return name
         name += "+"

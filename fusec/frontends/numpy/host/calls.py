@@ -4,7 +4,6 @@ import operator
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from types import BuiltinFunctionType, WrapperDescriptorType
 from typing import Any
 
@@ -140,10 +139,16 @@ class HostCalls:
         return NotImplemented
 
     def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str) -> Any:
-        if args and current_trace().scope.parent is not None:
-            draw = partial(self._call, args=args[:1], kwargs={}, cause=cause)
-            if (drawn := from_standard(function, args[1:], kwargs, draw)) is not None:
-                return drawn
+        def draw(standard: Any, *operands: Any) -> Any:
+            return self._as_written(standard, [args[0], *operands], {}, cause)
+
+        is_repeated = args and current_trace().scope.parent is not None
+        drawn = from_standard(function, args[1:], kwargs, draw) if is_repeated else None
+        return self._as_written(function, args, kwargs, cause) if drawn is None else drawn
+
+    def _as_written(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str
+    ) -> Any:
         template = Template(function, args, kwargs, has_sizes=True)
         if template.key in self.lessons.refused:
             raise Unsuitable

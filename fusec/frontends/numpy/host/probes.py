@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusec.dialects.control import own_sizes
 from fusec.dialects.dtypes import Array
 from fusec.dialects.index import Index, evaluate, names, product, variable
 from fusec.frontends.numpy.array import TracedArray
@@ -148,7 +149,9 @@ def _example(operand: Operand, shape: Sequence[int]) -> Array | None:
     elif type(tracer) is TracedArray and not tracer.node.depth:
         found = tracer.storage.example
     if found is None and all(isinstance(size, int) for size in operand.tensor.shape):
-        found = current_trace().known_value(operand.tensor.value)
+        trace, value = current_trace(), operand.tensor.value
+        if not any(map(own_sizes, trace.known_slice(value) or ())):  # It would fix those sizes.
+            found = trace.known_value(value)
     if type(found) is not np.ndarray or found.ndim != len(shape):
         return None
     key: Any = (*map(slice, shape), ...)

@@ -169,6 +169,11 @@ class _BodyEmitter:
                 MemoryAccess(builder, op, operands[-1], lanes).flag(operands[0])
             case loop.Prefetch():
                 MemoryAccess(builder, op, operands[-1], lanes).prefetch()
+            case loop.Invoke():
+                function = builder.cast("inttoptr", operands[0], POINTER)
+                cell = builder.alloca(type_ := _llvm_type(op.result.type))
+                builder.call(function.name, VOID, *operands[1:], cell)
+                return builder.load(type_, cell)
             case loop.Position():
                 return builder.index(op.at, lanes)
             case loop.LineOffset():

@@ -4,6 +4,7 @@ scf.for, scf.while, scf.if      loop.for, loop.while, loop.if and loop.else
 host.alloc                      loop.local, of the greatest size that the tensor can have
 host.call                       the kernel's nests, scheduled for one thread
 graph.item, graph.bind          loop.load, loop.let
+graph.call_host                 loop.invoke, if the callee has a C function
 graph.require, host.check       a loop.if that fills in a record, and then a loop.return
 """
 
@@ -25,7 +26,15 @@ from fusec.dialects.control import (
     terminator_of,
 )
 from fusec.dialects.dtypes import I64
-from fusec.dialects.graph.control import Bind, Holds, Item, Require, Size, is_integer
+from fusec.dialects.graph.control import (
+    Bind,
+    CallHost,
+    Holds,
+    Item,
+    Require,
+    Size,
+    is_integer,
+)
 from fusec.dialects.index import (
     Expr,
     Index,
@@ -44,6 +53,7 @@ from fusec.dialects.tensors import Spec, spec_of, tensor_type
 from fusec.lowering.calls import size_arguments, substitute_all
 from fusec.lowering.loop_nests import value_of
 from fusec.targets.cpu.schedule.outlining.lockstep import FEWEST_STEPS, has_while, run_in_lockstep
+from fusec.targets.cpu.schedule.outlining.native_calls import invoke
 from fusec.targets.cpu.schedule.outlining.positions import (
     confine_rarely,
     quicker_test,
@@ -85,6 +95,8 @@ class KernelOutliner:
         """The ops of the run that stay on the host."""
         self.before: list[Operation] = []
         """The ops that the host must run before the call."""
+        self.lookups: dict[str, CallHost] = {}
+        """The calls that give each C function's addresses. The function must start with them."""
         self.lockstep: dict[Operation, str | None] = {}
         """For each loop that might have had its steps in lanes, why it does not, or None."""
         self.report = host.Report.make()
@@ -168,6 +180,8 @@ class KernelOutliner:
                     self._call(call)
             case host.Check() if op in self.pending:
                 self._check(op, load(self.scalars, self.storage[op.operands[0]]), ())
+            case CallHost():
+                invoke(self.scalars, self.storage, op, self.lookups)
             case Item():
                 self._item(op)
             case Bind():

@@ -34,13 +34,14 @@ from fusec.dialects.control import (
     sizes_in,
 )
 from fusec.dialects.function import NOMINAL_SIZE, functions
-from fusec.dialects.graph.control import Bind, Holds, Item, Require, Size, is_unsized
+from fusec.dialects.graph.control import Bind, CallHost, Holds, Item, Require, Size, is_unsized
 from fusec.dialects.graph.sources import Data
 from fusec.dialects.index import Index, maximum, minimum, names, product, substitute
 from fusec.lowering.calls import calls_by_kernel, calls_to, kernels, size_arguments
 from fusec.targets.cpu.description import select_cpu
 from fusec.targets.cpu.schedule.contraction import contractions_in
 from fusec.targets.cpu.schedule.outlining.builder import KernelOutliner
+from fusec.targets.cpu.schedule.outlining.native_calls import native_call_of
 from fusec.targets.cpu.schedule.work import body_cost, estimate_work
 from fusec.transforms import remarks
 from fusec.transforms.control.bounds import BoundSizes, is_in_loop, loops_around
@@ -98,6 +99,8 @@ class _Outlining:
         for op in run:
             if isinstance(op, host.Launch):
                 total += self.bounds.typical(sum(map(self._work_of_call, op.calls)), inner)
+            elif isinstance(op, CallHost):
+                total += self.costs.branch_operations * self.costs.target.lanes()
             elif isinstance(op, STRUCTURED):
                 step = self._work([x for block in inner_blocks(op) for x in block.ops], inner)
                 if isinstance(op, LOOPS):
@@ -185,13 +188,15 @@ class _Outlining:
             return self._objection_within(op)
         if isinstance(op, host.Alloc | host.Check | Size | Holds | Item | Bind | Require):
             return None
+        if isinstance(op, CallHost):
+            return None if native_call_of(op) else "it calls Python"
         return "it calls the library" if isinstance(op, host.Gemm) else f"it has a {op.name}"
 
     def _closed_runs(self, run: Run) -> Iterator[Run]:
         """Yields the parts of a run that leave later ops nothing but tensors."""
         while run and isinstance(run[0], Size | Holds | Bind | Require | host.Check):
             run = run[1:]
-        while run and not isinstance(run[-1], (host.Launch, host.Check, *STRUCTURED)):
+        while run and not isinstance(run[-1], (host.Launch, host.Check, CallHost, *STRUCTURED)):
             run = run[:-1]
         if not run:
             return
@@ -235,7 +240,8 @@ class _Outlining:
         is_grid = self._is_grid(run[0])
         if is_grid or objection is None:
             calls = sum(len(op.calls) for op in _launches_in(run))
-            if not _loops_in(run) and (calls < 2 or not is_in_loop(run[0])):
+            is_native = any(native_call_of(x) for op in run for x in _within(op))
+            if not (_loops_in(run) or is_native) and (calls < 2 or not is_in_loop(run[0])):
                 return
             try:
                 return self._outline(run, is_grid)
@@ -290,6 +296,8 @@ class _Outlining:
         kernel.location = run[0].location
         self.kernels[kernel.symbol] = kernel
         Rewriter.insert_op(kernel, InsertPoint.before(self.function))
+        first = InsertPoint.at_start(self.function.body.block)
+        Rewriter.insert_op([*outliner.lookups.values()], first)
         launch = host.Launch.make(
             location=FusedLoc(ArrayAttr(op.location for op in launches), NoneAttr())
         )
