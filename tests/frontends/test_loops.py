@@ -92,6 +92,22 @@ def path_that_is_walked_backwards(codes, at):
     return np.array(path[::-1]), path[1:], path[-3::2], sums
 
 
+@staged(*((X, steps, last) for steps, last in ((500, 64), (500, 65), (192, 900), (30, 1))))
+def history_that_outgrows_its_room(x, steps, last):
+    history, odd = [], []
+    for step in range(1, steps + 1):
+        history.append(x[:2] * step)
+        if step % 2:
+            odd.append(x[step % 40])
+        if step == last:
+            break
+    else:
+        step = -step
+    while (last := last - 1) > 0:
+        odd.append(x[0] + last)
+    return np.array(history), odd, step
+
+
 @staged((X, Y, 30), (X, Y, 31), (X, Y, 32))
 def three_buffers_in_nested_loops(old, now, steps):
     new = np.zeros_like(now)

@@ -31,7 +31,8 @@ from fusec.frontends.numpy.control.frames import (
 )
 from fusec.frontends.numpy.control.handover import Handover
 from fusec.frontends.numpy.control.iterables import Iterable, iterable_of
-from fusec.frontends.numpy.control.loops import GOES_ON, Body, LoopBuilder, Values
+from fusec.frontends.numpy.control.loops import GOES_ON, Body, Values
+from fusec.frontends.numpy.control.rounds import build_loop
 from fusec.frontends.numpy.control.routines import Fold, Loop, Routine, routine_of
 from fusec.frontends.numpy.control.unrolling import MOST_STEPS, Unrolling
 from fusec.frontends.numpy.conversions import Converted
@@ -286,7 +287,7 @@ class Interpreter:
         carried: Values = {name: x for name, x in before.items() if name in read}
         body = Body(step, carried, before | flags, roots, not items or routine.can_leave(loop))
         site = self._site(loop.head)
-        values = frame.relay(LoopBuilder(site, items[0] if items else None, body).build)
+        values = frame.relay(build_loop, site, items[0] if items else None, body)
         for name in assigned:
             state.variables.pop(name, None)
         state.variables |= self._variables(values)

@@ -83,7 +83,7 @@ class GrowingList:
         for scope in self.trace.scope.outwards():
             # These items would use up the room that a loop around them has made.
             if (
-                scope.is_loop
+                scope.is_counted
                 and not self.home.is_within(scope)
                 and shapes.strategies.get((scope.site, self.site))
             ):
@@ -96,11 +96,13 @@ class GrowingList:
         """Returns whether the loop has made room for this item. It learns to, if that is cheap."""
         scope, learnt = self.trace.scope, self.trace.shapes.strategies
         loop = next((x for x in scope.outwards() if x.is_loop and not self.home.is_within(x)), None)
-        if loop is None or not loop.is_counted or (loop is not scope and set(sizes) != {1}):
+        if loop is None or (loop is not scope and set(sizes) != {1}):
             return False
         if (room := cast(Any, learnt.get((loop.site, self.site), (0, ())))) is None:
             return False
         loop.appends[self.site] = count = loop.appends.get(self.site, 0) + 1
+        if not loop.is_counted:
+            return False
         if room[0] < count or room[1] != tuple(sizes):
             raise self.trace.shapes.revise((loop.site, self.site), (count, tuple(sizes)))
         return True

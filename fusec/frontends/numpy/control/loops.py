@@ -8,9 +8,13 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import i64
 from xdsl.ir import Block, BlockArgument, Region
 
+from fusec.dialects.control import LOOPS, host_ops
 from fusec.dialects.dtypes import BOOL, I64
 from fusec.dialects.graph import flow
 from fusec.dialects.graph.builder import Tensor, select
+from fusec.dialects.graph.composites import MatMul
+from fusec.dialects.graph.elementwise import Elementwise
+from fusec.dialects.graph.reductions import OverAxes
 from fusec.dialects.index import Index
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.control.crossings import Crossing, Place, origins_of
@@ -25,6 +29,10 @@ from fusec.frontends.numpy.trace import Strategy, current_trace
 MOST_ATTEMPTS = 12
 GOES_ON = ("goes on",)
 """The key of the body's result that says whether the loop takes another step, if it has one."""
+IN_ROUNDS = "in rounds"
+"""With a loop's site, the key of the strategy that rounds.py carries out."""
+MOST_SLIGHT_OPS, MOST_SLIGHT_ELEMENTS = 512, 256
+"""The limits on a step for which the host's launches would take longer than the work."""
 _COUNTER = ("counter",)
 Values = dict[Hashable, Any]
 
@@ -44,8 +52,12 @@ class Body:
 
 
 class LoopBuilder:
-    def __init__(self, site: Hashable, count: Index | None, body: Body) -> None:
+    def __init__(
+        self, site: Hashable, count: Index | None, body: Body, makes_room: bool = False
+    ) -> None:
+        """If it `makes_room`, lists get room for all the steps even though the loop may leave."""
         self.trace = trace = current_trace()
+        self.is_counted = count is not None and (makes_room or not body.can_leave)
         self.site, self.count, self.body = site, count, body
         self.runs_once = count is None or bool(trace.shapes.decide(count - 1))
         self.initial = {key: plain(value) for key, value in body.read.items()}
@@ -58,22 +70,36 @@ class LoopBuilder:
     def build(self) -> Values:
         """Adds the loop to the trace, and returns the values that its last step gives."""
         trace, crossing = self.trace, self.crossing
-        if is_counted := self.count is not None and not self.body.can_leave:
+        if self.is_counted and self.count is not None:
             make_room(self.site, self.count)
         crossing.admit({k: x.varying() for k, x in crossing.forms_of(self.initial).items()})
         for _ in range(MOST_ATTEMPTS):
             crossing.link(self.initial)
             scope = Scope(trace.scope, self.site, is_loop=True)
-            scope.is_counted = is_counted
+            scope.is_counted = self.is_counted
             with trace.inside(scope):
                 final = self._trace_step(scope)
                 is_settled = self._settles(final)
+            if is_settled and self._wants_rounds(scope):
+                raise trace.shapes.revise((self.site, IN_ROUNDS), True)
             if is_settled:
                 return self._finish(scope, final)
             scope.block.drop_all_references()
             scope.close()
             self._admit_slots()
         raise trace.unstage("the types of its variables do not settle", self.site)
+
+    def _wants_rounds(self, scope: Scope) -> bool:
+        """Returns whether only a list's growth keeps the loop out of one kernel."""
+        shapes = self.trace.shapes
+        if self.is_counted or not scope.appends or (self.site, IN_ROUNDS) in shapes.strategies:
+            return False
+        ops = [*host_ops(scope.block)]
+        working = (op for op in ops if isinstance(op, Elementwise | OverAxes | MatMul))
+        sizes = (shapes.example(x.size) for op in working for x in op.operand_specs)
+        has_loops = any(isinstance(op, LOOPS) for op in ops)
+        is_slight = len(ops) <= MOST_SLIGHT_OPS and max(sizes, default=0) <= MOST_SLIGHT_ELEMENTS
+        return is_slight and not has_loops
 
     def _argument(self, block: Block, key: Hashable, type_: flow.Joined) -> Tensor:
         self.arguments[key] = block.insert_arg(type_.type, len(block.args))
