@@ -260,8 +260,12 @@ class JitFunction(Generic[P, R]):
             traced.as_error(),
         )
         if traced.is_traced and not traced.is_on_device:
-            with suppress(Interruption):
+            try:
                 run_traced(self._subject, args, kwargs, caller, has_stores=False)
+            except (Interruption, Exception) as error:
+                # Without a loop's stores, the rest of the function may well fail.
+                if not (caller.has_run_loop or isinstance(error, Interruption)):
+                    raise
         return [*caller.calls.values()], [*map(str, caller.breaks.values())]
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:

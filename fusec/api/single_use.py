@@ -60,6 +60,7 @@ class Explained(SingleUse):
         self.calls: dict[str, GraphCall] = {}
         """The graphs by their text, so that one which a loop repeats is listed once."""
         self.breaks = {first.place: first}
+        self.has_run_loop = False
         self._count = itertools.count()
 
     def note_graph(self, graph: FuncOp, inputs: Sequence[Any], is_on_device: bool) -> None:
@@ -72,6 +73,7 @@ class Explained(SingleUse):
     def run_loop(self, site: Hashable, args: Arguments, is_compiled: bool) -> Any:
         if not is_compiled:
             raise Interruption("the rest of the loop runs unjitted", None, True)
+        self.has_run_loop = True
         return super().run_loop(site, args, is_compiled)
 
     def note_break(self, cause: str, place: LocationAttr | str | None = None) -> None:

@@ -134,6 +134,8 @@ class Variant(_Kernels):
 
     def _refute(self, lessons: Lessons, error: Exception) -> None:
         """Raises Rerun for a failed check, where only the plain function knows the outcome."""
+        if isinstance(error, MemoryError):  # A loop may have updated an argument by then.
+            return
         try:
             _rerun_after(error)
         except Rerun as rerun:

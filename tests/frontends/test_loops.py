@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import math
+import sys
 import time
 from collections import namedtuple
 from dataclasses import dataclass
@@ -336,6 +337,15 @@ def a_least_integer_from_infinity(codes):
     return least
 
 
+@staged((CODES,))
+def the_greatest_integer_as_a_bound(codes):
+    least = sys.maxsize
+    for i in range(sys.maxsize):
+        least = min(least, int(codes[i]))
+        if i == 20:
+            return least + 1
+
+
 @staged((X, Y))
 def pythons_own_arithmetic(x, y):
     state, total = 1, 0.0
@@ -390,6 +400,22 @@ def test_a_lists_last_array_is_the_result_that_was_appended():
 
     last, path = fusec.jit(f, strict=True)(X)
     assert last is path[-1] and len(path) == 30
+
+
+def test_an_array_that_is_appended_twice_is_one_array():
+    def f(x):
+        path = []
+        for _ in range(30):
+            path += [x := x * 0.5, x]
+        return path
+
+    path = fusec.jit(f)(X)
+    assert path[10] is path[11]
+
+
+def test_a_masked_array_in_a_loop_is_left_to_numpy():
+    check(fusec.jit(lambda x: sum(x[i] for i in range(len(x)))), np.ma.array(X))
+    check(fusec.jit(a_python_zero_that_takes_the_terms_type), np.ma.array(X))
 
 
 def test_an_arm_that_is_not_taken_fills_no_cache():

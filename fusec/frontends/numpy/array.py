@@ -15,7 +15,7 @@ from fusec.dialects.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.index import Index, Indices
 from fusec.dialects.tensors import Strided, dense_strides
-from fusec.frontends.numpy.conversions import Converted, formatted
+from fusec.frontends.numpy.conversions import INT64, Converted, formatted
 from fusec.frontends.numpy.guards import Source
 from fusec.frontends.numpy.numbers import from_size
 from fusec.frontends.numpy.scopes import Scope
@@ -340,7 +340,8 @@ class TracedArray(NDArrayOperatorsMixin):
             return kind(self)
         if (trace := current_trace()).can_break:
             return trace.graph_break(f"{kind.__name__}()", kind, self)
-        return Converted(self.tensor, kind)
+        is_int64 = kind is int and self.dtype == np.int64
+        return Converted(self.tensor, kind, INT64 if is_int64 else None)
 
     def item(self, *index: Any) -> Any:
         key = index[0] if len(index) == 1 else index

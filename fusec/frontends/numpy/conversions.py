@@ -18,6 +18,7 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.control import is_sized
 from fusec.dialects.graph.sources import Fill
 from fusec.dialects.index import Index
+from fusec.dialects.limits import MAX_INTEGER
 from fusec.dialects.tensors import spec_of
 from fusec.frontends.numpy.checks import refute
 from fusec.frontends.numpy.trace import active_trace, current_trace
@@ -29,6 +30,7 @@ The room above it is for counters, which no check follows.
 """
 Bounds = tuple[int, int]
 UNBOUNDED: Bounds = -LARGEST_INTEGER, LARGEST_INTEGER
+INT64: Bounds = -MAX_INTEGER - 1, MAX_INTEGER
 TYPES = {bool: BOOL, int: I64, float: F64, complex: C128}
 
 

@@ -51,6 +51,8 @@ class Number:
         self.source = source
         self.size_expression = size
         self.is_specialised = False
+        self.answers: dict[tuple[str, int], Any] = {}
+        """The outcome of each comparison with an integer, so that it has only one guard."""
         self.offset_from: Number | None = None
         """The integer that this differs from by a constant, so that one guard covers both."""
         self.passed = source if type(example) in (int, float, complex) else call(np.asarray, source)
@@ -284,7 +286,11 @@ def _comparison(name: str) -> Callable[[Number, Any], Any]:
             current_trace().guards.require(expression("{} is not {}", self.source, other))
         a, b = _size_in(self), _size_in(other)
         if a is None or b is None:
-            return on_host(getattr(operator, name), self, other)
+            if type(other) is not int:
+                return on_host(getattr(operator, name), self, other)
+            if (name, other) not in self.answers:
+                self.answers[name, other] = on_host(getattr(operator, name), self, other)
+            return self.answers[name, other]
         shapes = current_trace().shapes
         if name in ("eq", "ne"):
             return shapes.equal(a, b) == (name == "eq")

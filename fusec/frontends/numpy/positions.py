@@ -33,7 +33,7 @@ from fusec.dialects.index import (
     variable,
 )
 from fusec.dialects.tensors import Spec
-from fusec.frontends.numpy.conversions import Converted, site_behind
+from fusec.frontends.numpy.conversions import Converted, require_small, site_behind
 from fusec.frontends.numpy.guards import Source, expression
 from fusec.frontends.numpy.numbers import Number, as_size, from_size, on_host
 from fusec.frontends.numpy.shapes import LONGEST_CHANGING, is_bound
@@ -98,6 +98,8 @@ def _formula(value: SSAValue, depth: int = 6) -> Hashable:
 
 
 def _bound_size(x: Tensor) -> Index:
+    if x.dtype is U64:
+        require_small(x)
     if current_trace().shapes.is_signed:
         return flow.step_from(x.cast(I64))
     if is_variable(size := flow.size_from(x)):

@@ -21,10 +21,12 @@ from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.complex import Complex
 from fusec.dialects.graph.complex_arithmetic import Parts
 from fusec.dialects.index import Index, maximum, minimum, names
+from fusec.dialects.limits import MAX_INTEGER
 from fusec.frontends.numpy import python_complex
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid_non_finite, refute
 from fusec.frontends.numpy.conversions import (
+    INT64,
     LARGEST_INTEGER,
     TYPES,
     UNBOUNDED,
@@ -81,15 +83,18 @@ def bounds_of(value: Any) -> Bounds:
         return value.bounds if value.size is None else bounds_of_size(value.size)
     if type(value) is not Number:
         return value, value
-    return next(((-n, n) for n in (1 << 30, LARGEST_INTEGER) if -n <= value <= n), (-(1 << 64), 0))  # type: ignore[operator]
+    return next(
+        ((-n, n) for n in (1 << 30, LARGEST_INTEGER, MAX_INTEGER) if -n <= value <= n),
+        (-(1 << 64), 0),
+    )  # type: ignore[operator]
 
 
 def tensor_of(value: Any) -> Tensor:
     """Returns a Python number as a bool, an i64, an f64 or a complex<f64>."""
     if type(value) is Converted:
         return value.tensor
-    if value.__class__ is int and max(map(abs, bounds_of(value))) > LARGEST_INTEGER:
-        raise current_trace().unstage("a Python integer has more than 62 bits")
+    if value.__class__ is int and max(map(abs, bounds_of(value))) > MAX_INTEGER:
+        raise current_trace().unstage("a Python integer has more than 63 bits")
     if type(value) is Number:
         return value.tensor()
     return current_trace().builder.fill(value, TYPES[type(value)])
@@ -143,9 +148,16 @@ def _result_bounds(name: str, a: Bounds, b: Bounds) -> Bounds:
     return 0 if min(a[0], b[0]) >= 0 else -most - (most < LARGEST_INTEGER), most
 
 
+def _operand_bounds(value: Any, tensor: Tensor) -> Bounds:
+    """Returns an operand's bounds. One such as `sys.maxsize` may be compared, but not added to."""
+    if not _fits(bounds := bounds_of(value)):
+        require_small(tensor)
+    return bounds if _fits(bounds) else UNBOUNDED
+
+
 def _on_integers(name: str, left: Any, right: Any) -> Converted:
     a, b = tensor_of(left).cast(I64), tensor_of(right).cast(I64)
-    (low, high), first = bounds_of(right), bounds_of(left)
+    (low, high), first = _operand_bounds(right, b), _operand_bounds(left, a)
     if name in ("floordiv", "mod") and low <= 0 <= high:
         refute(b.equals(0), ZeroDivisionError, "an integer is divided by zero")
     if name in ("lshift", "rshift", "pow") and low < 0:
@@ -242,6 +254,8 @@ def negation(truth: Converted) -> Converted:
 
 def truncated(x: Tensor) -> Converted:
     """Returns `int(x)`. Outside loops and branches it may have any size, as it may be a result."""
+    if x.dtype is I64:
+        return Converted(x, int, INT64)
     if current_trace().scope.parent is None:
         forbid_non_finite(x)
         return Converted(x, int)
@@ -269,6 +283,8 @@ def _absolute(x: Converted) -> Any:
     if x.kind is int and x.size is not None:
         return from_size(maximum(x.size, -x.size))
     x = converted(x, int) if x.kind is bool else x
+    if x.kind is int and x.bounds[0] < -MAX_INTEGER:
+        require_small(x.tensor)
     return Converted(abs(x.tensor), x.kind, (0, max(map(abs, x.bounds))))
 
 

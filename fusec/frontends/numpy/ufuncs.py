@@ -185,6 +185,8 @@ def _power(base: Tensor, exponent: Tensor, written: Any, is_scalar: bool) -> Ten
             return base.apply(ew.Sqrt)
         if base.dtype.is_complex and not is_scalar and written in (2, -1):
             return base * base if written == 2 else _reciprocal(base)
+    if type(written) is Converted and written.kind is float and base.rank and base.dtype.is_float:
+        return select(written.tensor.equals(0.5), base.sqrt(), base.apply(ew.Pow, exponent))
     if base.dtype.kind == "i" and base.spec.size != 0 and not (is_number and written >= 0):
         forbid(exponent < 0, ValueError, "an integer cannot be raised to a negative integer power")
     return base.apply(ew.Pow, exponent)

@@ -1,5 +1,6 @@
 """Models of calls: of functions, methods, and the standard library's wrappers for them."""
 
+import builtins
 import functools
 import inspect
 import logging
@@ -185,7 +186,7 @@ def _is_self_contained(function: Any) -> bool:
     if type(function) is not FunctionType or function.__closure__:
         return False
     facts = facts_of(function.__code__)
-    named = (function.__globals__.get(name) for name in facts.names)
+    named = (function.__globals__.get(name, vars(builtins).get(name)) for name in facts.names)
     return "random" not in facts.attributes and all(
         x is None or is_library_module(x) or (is_constant(x) and not is_value(x)) for x in named
     )

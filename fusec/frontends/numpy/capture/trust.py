@@ -32,7 +32,7 @@ _PURE_PACKAGES = (
 """The packages whose code reads nothing but its arguments, and changes nothing else."""
 _IMPURE_PACKAGES = (
     *("numpy.ctypeslib", "numpy.lib.format", "numpy.lib.npyio", "numpy.random", "numpy.testing"),
-    "numpy.polynomial",
+    *("numpy.ma", "numpy.polynomial"),
 )
 _IMPURE_NAMES = {
     *("chdir", "_RedirectStream", "redirect_stderr", "redirect_stdout"),

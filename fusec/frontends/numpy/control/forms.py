@@ -39,6 +39,10 @@ def _is_same(a: Any, b: Any) -> bool:
     return a is b or (is_constant and repr(a) == repr(b))
 
 
+def _widened(bounds: Bounds) -> Bounds:
+    return min(bounds[0], UNBOUNDED[0]), max(bounds[1], UNBOUNDED[1])
+
+
 def _is_made_in(value: Any, outer: Scope) -> bool:
     """Returns whether a tracer belongs to a block within that scope."""
     return type(value) in (TracedArray, Converted, Choice) and not outer.is_within(value.home)
@@ -72,7 +76,7 @@ class Option:
             sizes = zip(self.type.shape, other.type.shape, strict=True)
             joined = Joined(tuple(a if a == b else None for a, b in sizes), self.type.dtype)
         bounds = min(self.bounds[0], other.bounds[0]), max(self.bounds[1], other.bounds[1])
-        bounds = UNBOUNDED if widens and fixed is _VARIES else bounds
+        bounds = _widened(bounds) if widens and fixed is _VARIES else bounds
         is_dense = self.is_dense and other.is_dense and self.order == other.order
         return Option(self.key, fixed, joined, bounds, self.order, is_dense, items)
 
@@ -216,7 +220,7 @@ class Form:
         """Returns the form with no tracer fixed, as is likely to suit a loop that assigns it."""
         return Form(
             {
-                key: replace(x, fixed=_VARIES, bounds=UNBOUNDED)
+                key: replace(x, fixed=_VARIES, bounds=_widened(x.bounds))
                 if x.type and type(x.fixed) in (TracedArray, Converted, Number)
                 else x
                 for key, x in self.options.items()

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusec.dialects.index import Index, ceildiv, maximum, minimum, product
+from fusec.dialects.limits import MAX_INTEGER
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.proxies import watcher_of
 from fusec.frontends.numpy.capture.trust import is_proxy
@@ -82,7 +83,9 @@ def _range(*bounds: Any) -> Iterable | None:
         return None
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     examples: list[Any] = [*map(_example, (start, stop, step))]
-    if examples[2] == 0 or max(abs(x or 0) for x in examples) >= LARGEST_INTEGER // 2:
+    is_endless = examples[0::2] == [0, 1] and 0 < (examples[1] or 0) <= MAX_INTEGER
+    is_large = max(abs(x or 0) for x in examples) >= LARGEST_INTEGER // 2
+    if examples[2] == 0 or (is_large and not is_endless):
         return None
 
     def items() -> Items:

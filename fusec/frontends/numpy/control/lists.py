@@ -43,13 +43,16 @@ class GrowingList:
         self.leading: list[Any] = []
         """The items from before any loop or branch added one, which a result holds as they are."""
         self._shared_in: list[Scope | None] = []
-        """The loop, if any, around each later append of an array that may be the caller's."""
+        """The loop, if any, around each later append of an array that others may hold."""
         self._readers: set[Scope] = set()
         """The bodies of the loops that go over the list."""
         self._owner: object = None
         self._memory = Storage(trace)
         """Stands for the arrays in the list, which must not be written to."""
-        self._memory.site = site
+        self._items = Storage(trace)
+        """Stands for the same arrays, but not for those that they only may be."""
+        self._memory.site = self._items.site = site
+        self._items.is_immutable = True
         trace.lists[site], trace.has_choices = self, True
 
     @property  # type: ignore[misc]
@@ -131,10 +134,16 @@ class GrowingList:
             if tensor.shape != shape:
                 self.refuse()
         loop = next((x for x in trace.scope.outwards() if x.is_loop), None)
-        storages, own = self._protect(item, loop), self._storages(item)
+        own = self._storages(item)
+        is_listed = any(other.is_immutable for x in own for other in x.live_aliases())
+        storages = self._protect(item, loop)
+        for storage in own:
+            storage.relate(self._items, None)
         if trace.scope is self.home and type(self.count) is int:
             self.leading.append(item)
-        elif any(x.source or (loop and x in loop.outside and x in own) for x in storages):
+        elif is_listed or any(
+            x.source or (loop and x in loop.outside and x in own) for x in storages
+        ):
             self._shared_in.append(loop)
         sizes = [*map(product, self.shapes)]
         if not self._has_room(sizes):
@@ -216,6 +225,8 @@ class GrowingList:
             part = object.__new__(GrowingList)
             vars(part).update(vars(self), leading=[], parts=self._parts_within(key))
             return part
+        if not issubclass(key.__class__, int | np.integer):
+            self.refuse()
         item = self.form.unpack((TracedArray.new(x)[key].tensor for x in self.columns()), self.site)
         self._protect(item, None)
         return item

@@ -5,6 +5,7 @@ from functools import partial, reduce
 from typing import Any
 
 from fusec.dialects.dtypes import BOOL
+from fusec.dialects.errors import FusecError
 from fusec.dialects.index import maximum, minimum
 from fusec.dialects.ranges import simplify
 from fusec.frontends.numpy.array import TracedArray
@@ -36,7 +37,14 @@ def truth_of(value: Any, site: Hashable) -> Any:
         truth = Converted(value.tensor.reshape(()).cast(BOOL), bool)
     if type(truth) is Converted and truth.size is not None:
         truth = truth if (answer := trace.shapes.decide(truth.size)) is None else answer
-    return bool(truth) if trace.shapes.strategies.get(site) is Strategy.UNROLLED else truth
+    if type(truth) is not Converted or trace.shapes.strategies.get(site) is not Strategy.UNROLLED:
+        return truth
+    try:
+        return bool(truth)
+    except FusecError:
+        raise FusecError(
+            f"a branch cannot be compiled, as {trace.shapes.causes[site][0]}"
+        ) from None
 
 
 def identity(left: Any, right: Any) -> Any:
