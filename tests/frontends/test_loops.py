@@ -346,6 +346,18 @@ def the_greatest_integer_as_a_bound(codes):
             return least + 1
 
 
+@staged((M[:20], CODES))
+def arrays_whose_shapes_follow_the_counter(a, codes):
+    moves = (1, 0, -1, 0)
+    for k in range(1, len(a)):
+        pivot = k + np.argmax(np.abs(a[k:, k]))
+        a[[k, pivot]] = a[[pivot, k]]
+        a[k:, k:] = (np.eye(len(a) - k) - np.outer(a[k:, k], a[k, k:]) / 9) @ a[k:, k:].T.copy()
+        a[0, k::k] += moves[codes[k]] + round(a[k, 0] * 3) + np.arange(k, 0, -2).sum()
+        a[0, 0] += np.delete(a[0], k)[3] + np.roll(a[1, :k], 1)[0] + a[:k, :k].ravel()[k - 1]
+        a[0] /= 7
+
+
 @staged((X, Y))
 def pythons_own_arithmetic(x, y):
     state, total = 1, 0.0

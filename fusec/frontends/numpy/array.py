@@ -237,7 +237,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return self.reshape(-1, order=order).copy()
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self._concrete("round()").item()) if digits is None else self.round(digits)
+        return round(self.item()) if digits is None else self.round(digits)
 
     def __pow__(self, exponent: Any) -> Any:
         """Squares booleans as NumPy's operator does, where `np.power` would promote them."""

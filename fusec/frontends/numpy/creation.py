@@ -16,6 +16,7 @@ from fusec.dialects.dtypes import BY_NUMPY_NAME, F64, I64
 from fusec.dialects.errors import FusecError, FusecValueError
 from fusec.dialects.graph.builder import Tensor
 from fusec.dialects.graph.storage import Copy
+from fusec.dialects.index import ceildiv
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid_non_finite
 from fusec.frontends.numpy.conversions import Converted
@@ -28,11 +29,16 @@ from fusec.frontends.numpy.operands import (
     is_traced,
     weak_type,
 )
-from fusec.frontends.numpy.positions import dynamic_size, is_unknown_integer, length_between
+from fusec.frontends.numpy.positions import (
+    dynamic_size,
+    is_unknown_integer,
+    length_between,
+    named_length,
+)
 from fusec.frontends.numpy.python_arithmetic import complex_number, converted, truncated
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS, implements
 from fusec.frontends.numpy.trace import current_trace, dtype_of
-from fusec.frontends.numpy.views import in_order, is_row_major
+from fusec.frontends.numpy.views import has_open_layout, in_order, is_row_major
 
 
 def _filler(value: Any, dtype: Any) -> Tensor:
@@ -133,7 +139,7 @@ def array(
         if copy is False:
             raise FusecValueError("this array cannot be made without a copy")
         value = x.tensor.cast(wanted or x.tensor.dtype)
-        if order == "C" and x.ndim > 1 and not is_row_major(x):
+        if order == "C" and x.ndim > 1 and (has_open_layout(x) or not is_row_major(x)):
             value = value.apply(Copy, order=tuple(range(value.rank)))
         x = TracedArray.new(value, [] if order == "C" else [x], scalar=False)
     return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
@@ -166,10 +172,12 @@ def arange(*bounds: Any, **options: Any) -> Any:
     """Returns a range: an op if it counts from 0, and else an array that NumPy makes."""
     dtype = dtype_of(options.get("dtype") or I64.numpy)
     are_integers = all(issubclass(x.__class__, int | np.integer) for x in bounds)
-    if are_integers and len(bounds) < 3 and any(map(is_unknown_integer, bounds)):
-        start, stop = (0, *bounds)[-2:]
-        count = length_between(*(dynamic_size(x, 0, 1) for x in (start, stop)))
-        counted = current_trace().builder.iota(count) + as_tensor(start, I64)
+    if are_integers and any(map(is_unknown_integer, bounds[:2])) and 0 not in bounds[2:]:
+        start, stop = (0, *bounds[:2])[-2:]
+        step = operator.index(*bounds[2:] or [1])
+        ends = [dynamic_size(x, 0, 1) for x in (start, stop)][:: 1 if step > 0 else -1]
+        count = named_length(ceildiv(length_between(*ends), abs(step)))
+        counted = current_trace().builder.iota(count) * step + as_tensor(start, I64)
         return TracedArray.new(counted.cast(dtype))
     if (
         len(bounds) == 1
@@ -237,8 +245,6 @@ def grid(maker: Any, key: Any) -> Any:
 
 
 _MADE_BY_NUMPY: list[Any] = [
-    np.eye,
-    np.identity,
     np.tri,
     np.hanning,
     np.hamming,
@@ -252,9 +258,24 @@ _MADE_BY_NUMPY: list[Any] = [
 for _function in _MADE_BY_NUMPY:
     IMPLEMENTATIONS[_function] = partial(_made_by_numpy, _function)
 
+
+@implements(np.eye)
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, **options: Any) -> Any:
+    if options or not any(map(is_unknown_integer, (N, M, k))):
+        return _made_by_numpy(np.eye, N, M, k, dtype, **options)
+    rows, columns = (current_trace().builder.iota(n) for n in as_shape((N, N if M is None else M)))
+    is_on_diagonal = (rows.along(0, 2) + as_tensor(k, I64)).equals(columns)
+    return TracedArray.new(is_on_diagonal.cast(dtype_of(dtype)))
+
+
+@implements(np.identity)
+def identity(n: Any, dtype: Any = None) -> Any:
+    return eye(n, dtype=dtype or float)
+
+
 UNDISPATCHED: set[object] = {
     *(np.zeros, np.ones, np.empty, np.full, np.arange, np.linspace),
-    *_MADE_BY_NUMPY,
+    *(np.eye, np.identity, *_MADE_BY_NUMPY),
     *(np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray),
 }
 

@@ -36,7 +36,9 @@ from fusec.frontends.numpy.positions import (
     Position,
     dynamic_bounds,
     dynamic_index,
+    dynamic_size,
     dynamic_window,
+    is_unknown_integer,
     length_between,
     named_length,
 )
@@ -81,9 +83,14 @@ def _bound(position: Index, extent: Index, low: Index, high: Index) -> Index:
     return position if is_below else minimum(position, high)
 
 
-def _window(key: slice, shape: Indices, axis: int) -> tuple[Index, Index, int]:
+def _window(key: slice, shape: Indices, axis: int) -> tuple[Index, Index, Index]:
     """Returns the start, size and step that a slice of the axis picks."""
-    extent, step = shape[axis], 1 if key.step is None else operator.index(key.step)
+    extent = shape[axis]
+    if is_unknown_integer(key.step) and current_trace().is_reusable:
+        current_trace().require((by := dynamic_size(key.step, 0, 1)) - 1, "a step is not positive")
+        start, length, _ = _window(slice(key.start, key.stop), shape, axis)
+        return start, named_length(ceildiv(length, by)), by
+    step = 1 if key.step is None else operator.index(key.step)
     if step == 0:
         raise FusecValueError("a slice step cannot be zero")
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
@@ -178,7 +185,7 @@ def _check_index_arrays(index_arrays: dict[int, Tensor], shape: Sequence[Index])
 def _select(x: TracedArray, key: Any) -> tuple[TracedArray, Indexed | None]:
     """Returns a view for the basic part of a key, and any index arrays for axes of that view."""
     entries = _entries(key, x.tensor.shape)
-    windows: list[tuple[Index, Index, int]] = []
+    windows: list[tuple[Index, Index, Index]] = []
     shape: list[Index] = []
     index_arrays: dict[int, Tensor] = {}
     advanced: dict[int, int] = {}

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.trace import current_trace
 
@@ -80,6 +81,8 @@ def _small(value: Any) -> Any:
         return _small_array(value.shape, [n // value.itemsize for n in value.strides], value.dtype)
     if callable(value) and not isinstance(value, type):
         raise TypeError("the user's own function must not be called again")
+    if type(value) is Converted:
+        return value.kind(1)
     value = value.example if type(value) is Number else value
     return min(value, _LARGEST_COUNT) if type(value) is int else value
 

@@ -19,6 +19,7 @@ from fusec.dialects.limits import MAX_OPS, require_within
 from fusec.frontends.numpy import operands
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.creation import arange
 from fusec.frontends.numpy.numbers import as_size, on_host
 from fusec.frontends.numpy.operands import (
     as_array,
@@ -99,6 +100,10 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
 def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     x = _flat_unless(arr, axis)
     (axis,) = as_axes(axis or 0, x.ndim)
+    if is_unknown_integer(obj):
+        x[_along(axis, obj)]  # This checks the position.
+        kept = arange(x.shape[axis] - 1)
+        return take(x, kept + (kept >= obj % x.shape[axis]), axis)
     gone = obj if type(obj) is slice else np.asarray(obj).tolist()
     return take(x, np.delete(np.arange(int(x.shape[axis])), gone), axis)
 
@@ -141,7 +146,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     for by, along in zip(shifts * (count // len(shifts)), axes * (count // len(axes)), strict=True):
         (along,) = as_axes(along, x.ndim)
         size = x.shape[along]
-        if is_unknown_integer(by) and current_trace().is_reusable:
+        if (is_unknown_integer(by) or is_unknown_integer(size)) and current_trace().is_reusable:
             rolled = TracedArray.new(_rolled(rolled.tensor, along, as_tensor(by)))
         elif size > 0 and (by := by if -size < by < size else by % size) != 0:
             pieces = rolled[_along(along, slice(-by, None))], rolled[_along(along, slice(-by))]

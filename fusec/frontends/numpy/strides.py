@@ -47,7 +47,7 @@ def generalised(strides: Sequence[int], shape: Indices, solver: Solver) -> Indic
     return tuple(found)
 
 
-def _is_always_row_major(shape: Indices, strides: Indices) -> bool:
+def is_always_row_major(shape: Indices, strides: Indices) -> bool:
     axes = zip(shape, strides, dense_strides(shape), strict=True)
     return all(step == dense for size, step, dense in axes if size != 1)
 
@@ -67,7 +67,7 @@ def _runs(shape: Indices, strides: Indices, solver: Solver) -> list[tuple[Index,
 
 
 def are_row_major(shape: Indices, strides: Indices, solver: Solver) -> bool:
-    if _is_always_row_major(shape, strides):
+    if is_always_row_major(shape, strides):
         return True
     runs = _runs(shape, strides, solver)
     return len(runs) < 2 and all(solver.equal(stride, 1) for _, stride in runs)
@@ -78,7 +78,7 @@ def after_reshape(old: Indices, strides: Indices, new: Indices, solver: Solver) 
     if not regroups(old, new):
         kept = (stride for size, stride in zip(old, strides, strict=True) if size != 1)
         return tuple(1 if size == 1 else next(kept) for size in new)
-    if _is_always_row_major(old, strides):
+    if is_always_row_major(old, strides):
         return dense_strides(new)
     *inner, (_, outermost) = _runs(old, strides, solver) or [(1, 1)]
     found: list[Index] = []

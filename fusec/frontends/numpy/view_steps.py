@@ -112,7 +112,7 @@ class Component(Step):
 class Sliced(Step):
     start: Indices
     size: Indices
-    step: tuple[int, ...]
+    step: Indices
 
     def after(self, earlier: Step) -> list[Step] | None:
         """Merges two slices, or moves this one ahead of a transpose so that slices meet."""
@@ -140,12 +140,18 @@ class Sliced(Step):
         return whole.slice(self.start, self.size, self.step)
 
     def write(self, whole: Tensor, part: Tensor) -> Tensor:
-        step = self.step if set(self.step) - {1} else None
-        return whole.apply(UpdateSlice, part, start=self.start, step=step)
+        if all(isinstance(each, int) for each in self.step):
+            step = self.step if set(self.step) - {1} else None
+            return whole.apply(UpdateSlice, part, start=self.start, step=step)
+        # An update takes only steps that are numbers.
+        windows = enumerate(zip(self.start, self.size, self.step, strict=True))
+        lines = {n: whole.builder.iota(size) * step + start for n, (start, size, step) in windows}
+        positions = {axis: line.along(axis, whole.rank) for axis, line in lines.items()}
+        return Indexed(whole, positions, first=0).scatter(part, unchecked=True)
 
     def replay(self, trace: Trace, whole: Source) -> Source:
         start, size = _sizes(trace, self.start), _sizes(trace, self.size)
-        return call(window_of, whole, start, size, self.step, late=True)
+        return call(window_of, whole, start, size, _sizes(trace, self.step), late=True)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ from fusec.frontends.numpy.operands import (
 )
 from fusec.frontends.numpy.positions import dynamic_quotient
 from fusec.frontends.numpy.registry import implements
-from fusec.frontends.numpy.strides import after_reshape, are_row_major, nesting
+from fusec.frontends.numpy.shapes import is_bound
+from fusec.frontends.numpy.strides import after_reshape, are_row_major, is_always_row_major, nesting
 from fusec.frontends.numpy.trace import current_trace
 from fusec.frontends.numpy.view_steps import Broadcasted, Derived, Reshaped, Transposed
 
@@ -63,12 +64,19 @@ def _guard_contiguity(x: TracedArray) -> None:
                 trace.guards.require(expression("{} == {}", actual, nesting(example)))
 
 
+def has_open_layout(x: TracedArray) -> bool:
+    """Returns whether only a run can tell if x is row-major. A part of one row always is."""
+    shape = x.tensor.shape
+    may_vary = any(map(is_bound, shape)) and not is_always_row_major(shape, x.symbolic_strides)
+    return may_vary or not x.storage.has_known_layout
+
+
 def _view_or_copy(x: TracedArray, value: Tensor) -> TracedArray:
     """Returns what only a run could tell to be a view of x or a copy. Neither may be written to."""
     made = TracedArray.new(value, scalar=False)
     for storage in x.storage, *x.storage.live_aliases():
         made.storage.relate(storage, None)
-    made.storage.site = x.storage.site
+    made.storage.site = x.storage.site or current_trace().scope.site
     return made
 
 
@@ -76,7 +84,7 @@ def reshaped(x: TracedArray, shape: Sequence[Index]) -> TracedArray:
     trace, value = current_trace(), x.tensor.reshape(shape)
     if regroups(x.tensor.shape, shape):
         trace.relies_on_layout = True
-        if not x.storage.has_known_layout:
+        if has_open_layout(x):
             return _view_or_copy(x, value)
     # Two reshapes are replayed as one, which would hide that the first has to copy.
     if x.storage.source is not None and isinstance(x.node.step, Reshaped):
@@ -117,7 +125,7 @@ def is_row_major(x: TracedArray) -> bool:
 
 
 def contiguous(x: TracedArray) -> TracedArray:
-    if not x.storage.has_known_layout:
+    if has_open_layout(x):
         return _view_or_copy(x, x.tensor)
     return x if is_row_major(x) else TracedArray.new(x.tensor, scalar=False)
 

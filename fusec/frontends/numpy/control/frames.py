@@ -18,17 +18,23 @@ from fusec._private.bytecode import NULL, Step
 from fusec._private.cpython import relay_code
 from fusec.dialects.dtypes import Array
 from fusec.frontends.numpy.array import TracedArray
+from fusec.frontends.numpy.capture.containers import contents
+from fusec.frontends.numpy.capture.proxies import watcher_of
+from fusec.frontends.numpy.capture.trust import is_proxy
 from fusec.frontends.numpy.control.branches import for_each_option
 from fusec.frontends.numpy.control.choices import NOTHING, UNBOUND, Choice
 from fusec.frontends.numpy.control.iterables import Iterable, put_off
 from fusec.frontends.numpy.control.lists import GrowingList, new_list
 from fusec.frontends.numpy.control.truths import identity, is_extreme, is_unknown, truth_of
-from fusec.frontends.numpy.conversions import Converted
+from fusec.frontends.numpy.conversions import LARGEST_INTEGER, Converted
 from fusec.frontends.numpy.frames import is_fusec_file
+from fusec.frontends.numpy.numbers import Number
 from fusec.frontends.numpy.operands import as_array
-from fusec.frontends.numpy.python_arithmetic import negation
+from fusec.frontends.numpy.positions import is_unknown_integer
+from fusec.frontends.numpy.python_arithmetic import bounds_of, negation
 from fusec.frontends.numpy.trace import current_trace
 
+LONGEST_TABLE = 256
 _EACH = (item for item in ()).gi_code  # type: ignore[attr-defined,var-annotated]
 _TAKE_NONE = (operator.eq, operator.ne, truth_of, identity, isinstance)
 
@@ -103,6 +109,29 @@ def _constants_item(array: Array, key: Any) -> Any:
         return array[key]
     array.flags.writeable = False  # A view of the copy would miss a write, so that must fail.
     return np.broadcast_to(as_array(array), array.shape)[key]
+
+
+def _numbers_item(container: Any, key: Any) -> Any:
+    """Returns an item at a position that only a run gives. A table of numbers stays compiled."""
+    is_sequence = (watcher_of(container).kind if is_proxy(container) else type(container)) in (
+        list,
+        tuple,
+    )
+    is_table = is_sequence and is_unknown_integer(key) and len(container) <= LONGEST_TABLE
+    items = contents(container) if is_table else ()
+    is_constant = all(type(each) in (int, float, Number) for each in items)
+    if (
+        not is_constant
+        or len(kinds := {each.__class__ for each in items}) != 1
+        or kinds - {int, float}
+    ):
+        return container[key]
+    (kind,) = kinds
+    ends = [end for each in items if kind is int for end in bounds_of(each)] or [0]
+    if max(map(abs, ends)) > LARGEST_INTEGER:
+        return container[key]
+    picked = as_array([*items])[key]
+    return Converted(picked.tensor, kind, (min(ends), max(ends)))
 
 
 def _real(value: Any) -> Any:
@@ -227,6 +256,8 @@ class Frame:
                     operands[side] = operand.beside(operands[1 - side])
         if function is operator.getitem and type(operands[0]) is np.ndarray:
             function = _constants_item
+        elif function is operator.getitem and type(operands[1]) in (Converted, TracedArray):
+            function = _numbers_item
         if function is operator.mod and type(operands[0]) is str:
             function = _interpolate
         is_container = type(operands[0]) in (list, tuple, GrowingList)
