@@ -312,8 +312,7 @@ def test_python_numbers_from_arrays(normal):
         lambda x: x + int(x[0]),
         lambda x: x if float(x[0]) else 0,
     ):
-        with pytest.raises(fusec.FusecError, match="not known yet"):
-            fusec.jit(g, strict=True)(x)
+        check_exact(g, x)
 
 
 def softmax(x):
