@@ -497,6 +497,12 @@ def lists_that_are_swapped(x):
     return old, new
 
 
+def a_call_that_stores_one_of_two_types(x):
+    particle, name = Particle(0.0, x, []), "time"
+    setattr(particle, name, x[1] if x[0] > 0.5 else 7)
+    return particle
+
+
 def a_view_that_moves(x):
     rest = x
     for _ in range(20):
@@ -548,7 +554,7 @@ def an_error_that_is_handled(x):
     [
         *(one_array_many_times, a_view_that_moves, an_iterator_that_a_branch_advances),
         *(a_reshape_that_may_copy, an_integer_that_outgrows_64_bits, a_dict_that_grows),
-        *(one_of_two_objects, lists_that_are_swapped),
+        *(a_call_that_stores_one_of_two_types, one_of_two_objects, lists_that_are_swapped),
         *(an_error_that_is_handled, a_list_that_grows_as_it_is_read, bools_as_indices),
     ],
 )

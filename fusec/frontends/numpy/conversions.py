@@ -119,7 +119,7 @@ class Converted:
         """Raises the exception for a use where only a real number will do."""
         trace = current_trace()
         if self.size is not None:
-            raise trace.needs_number(self.size)
+            raise trace.needs_number(self.size, may_pick=True)
         cause = f"this use of a Python {self.kind.__name__} needs its value, which is not known yet"
         site = site_behind(self.held)
         raise FusecError(cause) if site is None else trace.unstage(cause, site)

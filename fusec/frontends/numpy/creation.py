@@ -35,7 +35,8 @@ from fusec.frontends.numpy.positions import (
     length_between,
     named_length,
 )
-from fusec.frontends.numpy.python_arithmetic import complex_number, converted, truncated
+from fusec.frontends.numpy.python_arithmetic import converted, truncated
+from fusec.frontends.numpy.python_math import complex_number
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS, implements
 from fusec.frontends.numpy.trace import current_trace, dtype_of
 from fusec.frontends.numpy.views import has_open_layout, in_order, is_row_major

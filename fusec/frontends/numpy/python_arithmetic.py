@@ -5,7 +5,6 @@ Python would raise an error, or outgrow 64 bits, a check fails and the plain fun
 """
 
 import itertools
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from fusec.dialects.dtypes import BOOL, C128, F64, I64
+from fusec.dialects.dtypes import C128, F64, I64
 from fusec.dialects.errors import FusecTypeError
 from fusec.dialects.graph import elementwise as ew
-from fusec.dialects.graph import special
 from fusec.dialects.graph.builder import Tensor
-from fusec.dialects.graph.complex import Complex
 from fusec.dialects.graph.complex_arithmetic import Parts
 from fusec.dialects.index import Index, maximum, minimum, names
 from fusec.dialects.limits import MAX_INTEGER
@@ -100,7 +97,7 @@ def tensor_of(value: Any) -> Tensor:
     return current_trace().builder.fill(value, TYPES[type(value)])
 
 
-def _applied(ufunc: np.ufunc, *operands: Tensor) -> Tensor:
+def applied(ufunc: np.ufunc, *operands: Tensor) -> Tensor:
     return ufunc(*map(TracedArray.new, operands)).tensor  # type: ignore[no-any-return]
 
 
@@ -162,7 +159,7 @@ def _on_integers(name: str, left: Any, right: Any) -> Converted:
         refute(b.equals(0), ZeroDivisionError, "an integer is divided by zero")
     if name in ("lshift", "rshift", "pow") and low < 0:
         refute(b < 0, ValueError, "a shift or an integer's exponent is negative")
-    result = a.apply(ew.Pow, b) if name == "pow" else _applied(_UFUNCS[name], a, b)
+    result = a.apply(ew.Pow, b) if name == "pow" else applied(_UFUNCS[name], a, b)
     bounds = (0, 1 << 64) if name == "pow" else _result_bounds(name, first, (low, high))
     is_stride = any(_fits(each, LARGEST_STRIDE) for each in (first, (low, high)))
     if _fits(bounds) or (name in ("add", "sub") and is_stride):
@@ -170,7 +167,7 @@ def _on_integers(name: str, left: Any, right: Any) -> Converted:
     if name == "lshift":
         require_small(a.cast(F64) * b.cast(F64).like(2).apply(ew.Pow, b.cast(F64)))
     elif name in ("mul", "pow"):
-        require_small(_applied(_UFUNCS[name], a.cast(F64), b.cast(F64)))
+        require_small(applied(_UFUNCS[name], a.cast(F64), b.cast(F64)))
     else:
         require_small(result)
     return Converted(result, int)
@@ -183,7 +180,7 @@ def _as_float(value: Any, is_exact: bool) -> Tensor:
     return tensor
 
 
-def _require_defined(result: Tensor, *operands: Tensor) -> None:
+def require_defined(result: Tensor, *operands: Tensor) -> None:
     """Adds the check for a NaN or an infinity that NumPy would make, and Python raises for."""
     is_infinite, is_nan = result.apply(ew.IsInf), result.apply(ew.IsNan)
     for operand in operands:
@@ -200,9 +197,9 @@ def _on_floats(name: str, left: Any, right: Any) -> Converted:
         if low <= 0 <= high:
             refute(b.equals(0), ZeroDivisionError, "a number is divided by zero")
     if name != "pow":
-        return Converted(_applied(_UFUNCS[name], a, b), float)
+        return Converted(applied(_UFUNCS[name], a, b), float)
     is_square = type(right) is not Converted and right == 2
-    _require_defined(result := a * a if is_square else a.apply(ew.Pow, b), a, b)
+    require_defined(result := a * a if is_square else a.apply(ew.Pow, b), a, b)
     return Converted(result, float)
 
 
@@ -239,9 +236,9 @@ def _binary(name: str, left: Any, right: Any) -> Any:
         a, b = (
             _as_float(x, True) if float in kinds else tensor_of(x).cast(I64) for x in (left, right)
         )
-        return Converted(_applied(ufunc, a, b), bool)
+        return Converted(applied(ufunc, a, b), bool)
     if kinds == {bool} and name in _BITWISE:
-        return Converted(_applied(ufunc, tensor_of(left), tensor_of(right)), bool)
+        return Converted(applied(ufunc, tensor_of(left), tensor_of(right)), bool)
     is_fraction = name == "pow" and type(right) is not Converted and right < 0
     if float not in kinds and name != "truediv" and not is_fraction:
         return _on_integers(name, left, right)
@@ -288,90 +285,17 @@ def _absolute(x: Converted) -> Any:
     return Converted(abs(x.tensor), x.kind, (0, max(map(abs, x.bounds))))
 
 
-def _rounded(ufunc: np.ufunc, x: Any, digits: Any = None) -> Any:
+def rounded(ufunc: np.ufunc, x: Any, digits: Any = None) -> Any:
     if digits is not None and x.__class__ is float:  # Python rounds the exact decimal.
         return current_trace().graph_break("round() to digits", round, x, digits)
     if digits is not None or x.__class__ is complex:
         x.refuse()
     if type(x) is Converted and x.kind is not float:
         return converted(x, int)
-    return truncated(_applied(ufunc, x.tensor) if x.tensor.dtype.is_float else x.tensor)
+    return truncated(applied(ufunc, x.tensor) if x.tensor.dtype.is_float else x.tensor)
 
 
-_ROUNDINGS = {"round": np.rint, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc}
-_MATH = {
-    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
-    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "exp", "exp2")},
-    **{name: name for name in ("expm1", "log", "log2", "log10", "log1p", "sqrt", "cbrt", "fabs")},
-    **{name: name for name in ("hypot", "copysign", "fmod", "degrees", "radians")},
-    **{name: name for name in ("isnan", "isinf", "isfinite")},
-    "pow": "power",
-}
-_SPECIAL = {"erf": ew.Erf, "erfc": special.Erfc, "lgamma": special.Lgamma}
-
-
-def _is_real_scalar(value: Any) -> bool:
-    if type(value) is TracedArray:
-        return value.ndim == 0 and value.dtype.kind in "biuf"
-    return issubclass(value.__class__, int | float | np.integer | np.floating)
-
-
-def math_function(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Traces one of `math`'s functions, on scalars of which some are not known yet."""
-    name = function.__name__
-    if not all(map(_is_real_scalar, arguments)) or current_trace().breaks is not None:
-        return function(*arguments)
-    if name in _ROUNDINGS and len(arguments) == 1:
-        return _rounded(_ROUNDINGS[name], *arguments)
-    ufunc = getattr(np, _MATH[name]) if name in _MATH else None
-    if name == "log" and len(arguments) == 2:
-        top, bottom = (math_function(math.log, x) for x in arguments)
-        return top / bottom
-    if name not in _SPECIAL and (ufunc is None or ufunc.nin != len(arguments)):
-        return function(*arguments)
-    operands = [as_tensor(x, F64) for x in arguments]
-    result = operands[0].apply(_SPECIAL[name]) if ufunc is None else _applied(ufunc, *operands)
-    if result.dtype is BOOL:
-        return Converted(result, bool)
-    if name == "sqrt":
-        refute(operands[0] < 0, ValueError, "a negative number has no square root")
-    elif name not in ("erf", "erfc", "tanh", "atan", "atan2", "asinh", "cbrt", "fabs", "copysign"):
-        _require_defined(result, *operands)
-    return Converted(result, float)
-
-
-def _is_scalar(value: Any) -> bool:
-    return _is_real_scalar(value) or issubclass(value.__class__, complex | np.complexfloating)
-
-
-def complex_number(*parts: Any) -> Any:
-    """Traces `complex(z)` or `complex(x, y)`, for scalars of which some are not known yet."""
-    if current_trace().breaks is None and len(parts) == 1 and _is_scalar(parts[0]):
-        return Converted(as_tensor(parts[0], C128), complex)
-    if current_trace().breaks is None and len(parts) == 2 and all(map(_is_real_scalar, parts)):
-        re, im = (as_tensor(x, F64) for x in parts)
-        return Converted(re.apply(Complex, im), complex)
-    return complex(*parts)
-
-
-def cmath_function(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Traces one of `cmath`'s functions, on scalars of which some are not known yet."""
-    name, is_traced = function.__name__, current_trace().breaks is None
-    if (
-        is_traced
-        and name == "rect"
-        and len(arguments) == 2
-        and all(map(_is_real_scalar, arguments))
-    ):
-        return python_complex.rect(*(as_tensor(x, F64) for x in arguments))
-    if (
-        is_traced
-        and name in python_complex.CMATH
-        and len(arguments) == 1
-        and _is_scalar(*arguments)
-    ):
-        return python_complex.cmath_function(name, as_tensor(arguments[0], C128))
-    return function(*arguments)
+ROUNDINGS = {"round": np.rint, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc}
 
 
 def _part(number: int) -> property:
@@ -418,7 +342,7 @@ for _name in python_complex.OPERATORS:
 for _name, _member in {"real": _part(0), "imag": _part(1), "conjugate": _conjugate}.items():
     setattr(Converted, _name, _member)
 for _name, _function in {
-    **{name: partial(_rounded, ufunc) for name, ufunc in _ROUNDINGS.items()},
+    **{name: partial(rounded, ufunc) for name, ufunc in ROUNDINGS.items()},
     "neg": _negative,
     "abs": _absolute,
     "invert": lambda x: -1 ^ x,

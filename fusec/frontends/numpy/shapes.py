@@ -96,7 +96,7 @@ class Shapes(Solver):
         """How earlier attempts found that each function, loop or branch has to be traced."""
         self._revisions = self._wasted_ops = 0
         self.causes: dict[Hashable, tuple[str, bool]] = {}
-        """Why each loop or branch that is left to Python is, and whether that is its counter."""
+        """Why each loop or branch that is left to Python is, and whether it may pick objects."""
 
     def _longest_static(self, axis: int, rank: int) -> int:
         usual = 1 if axis == 0 else LONGEST_STATIC_ROW if axis == rank - 1 else LONGEST_STATIC_AXIS

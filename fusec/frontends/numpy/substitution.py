@@ -16,7 +16,7 @@ from fusec.frontends.numpy.creation import UNDISPATCHED, convert_scalar, grid
 from fusec.frontends.numpy.frames import Globals
 from fusec.frontends.numpy.numbers import Number, is_scalar, on_host
 from fusec.frontends.numpy.operands import is_traced
-from fusec.frontends.numpy.python_arithmetic import cmath_function, math_function
+from fusec.frontends.numpy.python_math import cmath_function, math_function
 from fusec.frontends.numpy.registry import IMPLEMENTATIONS
 from fusec.frontends.numpy.selections import Selection
 from fusec.frontends.numpy.trace import current_trace

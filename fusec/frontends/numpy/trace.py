@@ -321,19 +321,22 @@ class Trace:
         flow.require_equal(self.builder, size, known, "the shapes of two arrays do not match")
         return known
 
-    def unstage(self, cause: str, site: Hashable = None, is_counter: bool = False) -> BaseException:
+    def unstage(self, cause: str, site: Hashable = None, may_pick: bool = False) -> BaseException:
         """Returns the exception that has Python run a loop or a branch: by default, this one."""
         site = site or self.scope.site
         if site is None or self.shapes.strategies.get(site) is Strategy.UNROLLED:
             return FusecError(cause)
-        self.shapes.causes[site] = cause, is_counter
+        self.shapes.causes[site] = cause, may_pick
         return self.shapes.revise(site, Strategy.UNROLLED)
 
-    def needs_number(self, size: Index) -> BaseException:
-        """Returns the exception for a use of a bound size where only a number will do."""
+    def needs_number(self, size: Index, may_pick: bool = False) -> BaseException:
+        """Returns the exception for a use of a bound size where only a number will do.
+
+        If Python itself asks, the number `may_pick` one of its objects.
+        """
         if all(is_counter(name) or name in self.sites for name in names(size) if name[0] == "_"):
             site = self.sites.get(self.premises.newest(size) or "")
-            return self.unstage("its counter is needed as a number", site, True)
+            return self.unstage("its counter is needed as a number", site, may_pick)
         return FusecError("a size that comes from data is needed as a number")
 
     @contextmanager

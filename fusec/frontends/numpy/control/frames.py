@@ -12,29 +12,21 @@ from functools import partial, reduce
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-
 from fusec._private.bytecode import NULL, Step
 from fusec._private.cpython import relay_code
-from fusec.dialects.dtypes import Array
 from fusec.frontends.numpy.array import TracedArray
-from fusec.frontends.numpy.capture.containers import contents
-from fusec.frontends.numpy.capture.proxies import watcher_of
-from fusec.frontends.numpy.capture.trust import is_proxy
 from fusec.frontends.numpy.control.branches import for_each_option
 from fusec.frontends.numpy.control.choices import NOTHING, UNBOUND, Choice
+from fusec.frontends.numpy.control.effects import Snapshot
+from fusec.frontends.numpy.control.items import getter_for, leaves
 from fusec.frontends.numpy.control.iterables import Iterable, put_off
 from fusec.frontends.numpy.control.lists import GrowingList, new_list
 from fusec.frontends.numpy.control.truths import identity, is_extreme, is_unknown, truth_of
-from fusec.frontends.numpy.conversions import LARGEST_INTEGER, Converted
+from fusec.frontends.numpy.conversions import Converted
 from fusec.frontends.numpy.frames import is_fusec_file
-from fusec.frontends.numpy.numbers import Number
-from fusec.frontends.numpy.operands import as_array
-from fusec.frontends.numpy.positions import is_unknown_integer
-from fusec.frontends.numpy.python_arithmetic import bounds_of, negation
+from fusec.frontends.numpy.python_arithmetic import negation
 from fusec.frontends.numpy.trace import current_trace
 
-LONGEST_TABLE = 256
 _EACH = (item for item in ()).gi_code  # type: ignore[attr-defined,var-annotated]
 _TAKE_NONE = (operator.eq, operator.ne, truth_of, identity, isinstance)
 
@@ -64,15 +56,8 @@ class State:
         return min(self.ways, default=float("inf"))
 
 
-def _leaves(value: Any, depth: int = 4) -> list[Any]:
-    if type(value) not in (tuple, list, slice) or not depth:
-        return [value]
-    parts = (value.start, value.stop, value.step) if type(value) is slice else value
-    return [leaf for part in parts for leaf in _leaves(part, depth - 1)]
-
-
 def _choice_in(value: Any) -> Choice | None:
-    return next((leaf for leaf in _leaves(value) if type(leaf) is Choice), None)
+    return next((leaf for leaf in leaves(value) if type(leaf) is Choice), None)
 
 
 def _replaced(value: Any, choice: Choice, option: Any) -> Any:
@@ -91,7 +76,7 @@ def _is_library_call(callee: Any) -> bool:
         return is_fusec_file(callee.__code__.co_filename)
     if type(callee) is MethodType:
         return type(callee.__self__) is TracedArray
-    return type(callee) in (partial, Choice, type)
+    return _is_library_call(callee.func) if type(callee) is partial else type(callee) is Choice
 
 
 def is_comprehension(value: Any) -> bool:
@@ -101,37 +86,6 @@ def is_comprehension(value: Any) -> bool:
 def under_construction(stack: Sequence[Any]) -> list[Any]:
     """Returns the containers on the stack, which a comprehension's loop adds to."""
     return [each for each in stack if type(each) in (list, set, dict, GrowingList)]
-
-
-def _constants_item(array: Array, key: Any) -> Any:
-    """Returns an item of a real array that the function has made, at a key that may be traced."""
-    if not any(type(x) in (TracedArray, Converted) for x in _leaves(key)):
-        return array[key]
-    array.flags.writeable = False  # A view of the copy would miss a write, so that must fail.
-    return np.broadcast_to(as_array(array), array.shape)[key]
-
-
-def _numbers_item(container: Any, key: Any) -> Any:
-    """Returns an item at a position that only a run gives. A table of numbers stays compiled."""
-    is_sequence = (watcher_of(container).kind if is_proxy(container) else type(container)) in (
-        list,
-        tuple,
-    )
-    is_table = is_sequence and is_unknown_integer(key) and len(container) <= LONGEST_TABLE
-    items = contents(container) if is_table else ()
-    is_constant = all(type(each) in (int, float, Number) for each in items)
-    if (
-        not is_constant
-        or len(kinds := {each.__class__ for each in items}) != 1
-        or kinds - {int, float}
-    ):
-        return container[key]
-    (kind,) = kinds
-    ends = [end for each in items if kind is int for end in bounds_of(each)] or [0]
-    if max(map(abs, ends)) > LARGEST_INTEGER:
-        return container[key]
-    picked = as_array([*items])[key]
-    return Converted(picked.tensor, kind, (min(ends), max(ends)))
 
 
 def _real(value: Any) -> Any:
@@ -167,7 +121,7 @@ class Frame:
         return caller(function, args, kwargs)
 
     def compute(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a function with no effects on Python's objects, for each option of any choice."""
+        """Calls a function for each option of any choice. It must then change no Python object."""
         given = function, args, tuple(kwargs.values())
         if not current_trace().has_choices or (choice := _choice_in(given)) is None:
             return self.relay(function, *args, **kwargs)
@@ -177,7 +131,9 @@ class Frame:
             return self.compute(callee, *positional, **dict(zip(kwargs, named, strict=True)))
 
         refused = [UNBOUND] if any(function is x for x in _TAKE_NONE) else [UNBOUND, None]
-        return self.relay(for_each_option, choice, with_option, refused, function is identity)
+        snapshot = Snapshot(given)
+        result = self.relay(for_each_option, choice, with_option, refused, function is identity)
+        return choice.refuse() if snapshot.changes({}) else result
 
     def run(self, step: Step) -> None:
         self.offset = step.offset
@@ -254,10 +210,8 @@ class Frame:
             for side, operand in enumerate(operands):
                 if type(operand) is Choice:
                     operands[side] = operand.beside(operands[1 - side])
-        if function is operator.getitem and type(operands[0]) is np.ndarray:
-            function = _constants_item
-        elif function is operator.getitem and type(operands[1]) in (Converted, TracedArray):
-            function = _numbers_item
+        if function is operator.getitem:
+            function = getter_for(*operands)
         if function is operator.mod and type(operands[0]) is str:
             function = _interpolate
         is_container = type(operands[0]) in (list, tuple, GrowingList)
