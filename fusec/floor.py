@@ -107,7 +107,7 @@ def _measure_bytes(working_set: int, target: str) -> tuple[float, float, float]:
 
 def _seconds_per_byte(working_set: int, target: str) -> list[float]:
     """Interpolates between the rates at the nearest powers of two."""
-    power = min(max(math.log2(working_set), _SMALLEST_SET), _LARGEST_SET)
+    power = min(max(math.log2(max(working_set, 1)), _SMALLEST_SET), _LARGEST_SET)
     below, above = (_measure_bytes(1 << n, target) for n in (math.floor(power), math.ceil(power)))
     return [low + (high - low) * (power % 1) for low, high in zip(below, above, strict=True)]
 
