@@ -92,7 +92,7 @@ class JitFunction(Generic[P, R]):
         self._variants: list[Variant | Fallback] = []
         self._latest: Call = _miss
         self._graph_cache = GraphCache(options)
-        self._lessons = Lessons(options.is_strict)
+        self._lessons = Lessons(options.is_strict, options.target_for(False) == "cpu")
         self._loops: dict[Hashable, _LoopFunction] = {}
         self._unfitted_calls = 0
         self._refutation: tuple[str, Any] | None = None

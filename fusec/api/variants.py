@@ -15,6 +15,7 @@ from fusec.api.guard_function import MISS
 from fusec.api.host_calls import with_objects
 from fusec.dialects.errors import FusecError
 from fusec.dialects.graph.borrowing import WrongResult
+from fusec.dialects.graph.factorizations import BREAKDOWN
 from fusec.dialects.index import maximum
 from fusec.dialects.lazy import cached_property
 from fusec.dialects.tensors import Strided, spec_of
@@ -143,6 +144,8 @@ class Variant(_Kernels):
             rerun.error, rerun.refutation = None, (error.cause, error.place)
             if error.cause == NEGATIVE_SIZE:
                 lessons.has_negative_sizes, rerun.refuted = True, self
+            if error.cause == BREAKDOWN and not self.is_strict:
+                lessons.has_breakdowns, rerun.refuted = True, self
             raise
 
     def _undo_host_calls(

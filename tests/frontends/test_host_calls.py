@@ -121,17 +121,17 @@ def test_the_other_targets(target, request, traces):
 
 
 def test_explain_names_each_call_and_strict_refuses_it():
-    f = function_of("y = np.linalg.solve(a, v); z = np.tanh(y) + 1; scipy.special.j0(z) * y")
+    f = function_of("y = np.linalg.eigvalsh(a); z = np.tanh(y) + 1; scipy.special.j0(z) * y")
     report = fusec.jit(f).explain(*arguments(5))
     assert [line.split(":")[1] for line in report.breaks] == ["2", "4"]
-    assert "numpy.linalg.solve" in report.breaks[0] and report.breaks[0] in str(report)
+    assert "numpy.linalg.eigvalsh" in report.breaks[0] and report.breaks[0] in str(report)
     assert len(report.kernels) == 2  # The arguments are not copied.
-    with pytest.raises(fusec.FusecError, match=r":2:.*numpy\.linalg\.solve is not compiled"):
+    with pytest.raises(fusec.FusecError, match=r":2:.*numpy\.linalg\.eigvalsh is not compiled"):
         fusec.jit(f, strict=True)(*arguments(5))
 
 
 def test_the_graph_runs_by_itself():
-    plain, given = function_of("np.linalg.solve(a, v) * 2"), arguments(5)
+    plain, given = function_of("scipy.linalg.solve(a, v) * 2"), arguments(5)
     compiled = fusec.compile(fusec.jit(plain).ir(*given))
     for run in (compiled, compiled.reference):
         assert_alike(run(*given), plain(*given))
@@ -141,14 +141,14 @@ def test_a_callees_error_is_the_plain_functions():
     def f(a, v):
         v += 1
         try:
-            return np.linalg.solve(a, v)
+            return scipy.linalg.solve(a, v)
         except np.linalg.LinAlgError:
             return v
 
     a, v = arguments(4)
     check(f, [(a, v), (a * 0, v), (a, v)])
     with pytest.raises(np.linalg.LinAlgError, match="not positive definite"):
-        fusec.jit(function_of("v += 1; np.linalg.cholesky(a)"))(-a, ours := v.copy())
+        fusec.jit(function_of("v += 1; scipy.linalg.cholesky(a)"))(-a, ours := v.copy())
     assert (ours == v + 1).all()
 
 
@@ -272,7 +272,7 @@ def test_threads_have_their_own_objects():
 
 def implicit_steps(a, v, steps):
     for step in range(steps):
-        v = np.linalg.solve(a, np.tanh(v) + step)
+        v = scipy.linalg.solve(a, np.tanh(v) + step)
         if v.sum() > 3:
             v -= scipy.special.j0(v)
     return v

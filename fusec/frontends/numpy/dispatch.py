@@ -11,7 +11,7 @@ import numpy as np
 from fusec._private.numpy import NO_VALUE
 from fusec.dialects.errors import FusecError, FusecTypeError
 from fusec.dialects.tensors import Strided
-from fusec.frontends.numpy import indexing, products, reductions, statistics  # noqa: F401
+from fusec.frontends.numpy import indexing, linalg, products, reductions, statistics  # noqa: F401
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.capture.containers import contents
 from fusec.frontends.numpy.capture.overrides import call_numpy

@@ -12,9 +12,13 @@ class Retrace(BaseException):
 
 
 class Lessons:
-    def __init__(self, is_strict: bool = False) -> None:
+    def __init__(self, is_strict: bool = False, is_for_cpu: bool = True) -> None:
         self.is_strict = is_strict
         """True if a host call is an error, so that a new trace is the better choice."""
+        self.is_for_cpu = is_for_cpu
+        """False if the target launches every step of a loop, so that LAPACK is the quicker."""
+        self.has_breakdowns = False
+        """True if a compiled solver has met a matrix that only LAPACK can judge."""
         self.opaque: set[Hashable] = set()
         """The library functions whose source cannot be traced."""
         self.prints_in_order = False
