@@ -187,6 +187,7 @@ class Contender:
         return statistics.median_low(samples)
 
     def release(self):
+        signal.setitimer(signal.ITIMER_PROF, 0)
         signal.setitimer(signal.ITIMER_REAL, 0)
         self.inputs = self.arguments = self.written = None
 

@@ -257,3 +257,9 @@ def test_the_users_own_exceptions_pass_through(normal):
 
     with pytest.raises(ValueError, match=r"^mine$"):
         fusec.jit(f)(normal(3))
+
+
+def test_divmod_takes_a_size_on_its_right():
+    jitted = fusec.jit(lambda x: x + divmod(700, len(x))[1], strict=True)
+    for n in 200, 300:
+        assert_same(jitted(np.zeros(n)), np.full(n, 100.0))

@@ -129,6 +129,9 @@ class Number:
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __deepcopy__(self, memo: object) -> Number:
         return self
 
