@@ -24,8 +24,16 @@ from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.complex_arithmetic import Parts, reciprocal
 from fusec.dialects.graph.composites import ArgMax, MatMul
 from fusec.dialects.graph.loops import scan
-from fusec.dialects.graph.movement import Gather, UpdateSlice
-from fusec.dialects.graph.moves import above_diagonal, narrowed, picked, swapped, triangle, updated
+from fusec.dialects.graph.movement import Gather, Pad, UpdateSlice
+from fusec.dialects.graph.moves import (
+    above_diagonal,
+    narrowed,
+    picked,
+    replaced,
+    swapped,
+    triangle,
+    updated,
+)
 from fusec.dialects.graph.reductions import Prod
 from fusec.dialects.graph.storage import Copy
 from fusec.dialects.index import Index, ceildiv, minimum, product
@@ -95,17 +103,19 @@ def _in_blocks(n: Index, block: int, states: Sequence[Tensor], body: flow.Body) 
     return flow.for_loop(states[0].builder, ceildiv(n, block), states, step)
 
 
-def _in_strips(x: Tensor, width: int | None, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """Applies a function that treats each column by itself."""
+def _in_strips(
+    x: Tensor, axis: int, width: int | None, function: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Applies a function that treats each position along the axis by itself."""
     if width is None:
         return function(x)
 
     def step(i: Index, y: Tensor) -> list[Tensor]:
-        return [updated(y, 1, i * width, function(narrowed(y, 1, i * width, width)))]
+        return [updated(y, axis, i * width, function(narrowed(y, axis, i * width, width)))]
 
-    count = ceildiv(columns := x.shape[1], width)
-    (whole,) = flow.for_loop(x.builder, count, [x.pad_last(count * width - columns, 0)], step)
-    return narrowed(whole, 1, 0, columns)
+    count = ceildiv(length := x.shape[axis], width)
+    padded = x.apply(Pad, 0, before=(0, 0), after=replaced((0, 0), axis, count * width - length))
+    return narrowed(flow.for_loop(x.builder, count, [padded], step)[0], axis, 0, length)
 
 
 @dataclass(frozen=True)
@@ -188,9 +198,12 @@ class Solvers:
             known = left.apply(MatMul, swapped(_conjugate(_part(lower, (first, end), (0, first)))))
             panel = _part(a, (first, n), (first, end)) - known
             corner = self._cholesky_corner(narrowed(panel, 0, 0, width))
-            below = swapped(narrowed(panel, 0, width, n - end))
-            below = _in_strips(below, self.strip, partial(self._substituted, _conjugate(corner)))
-            return [_put(_put(lower, first, first, corner), end, first, swapped(below))]
+            below, solved = (
+                narrowed(panel, 0, width, n - end),
+                partial(self._substituted, _conjugate(corner)),
+            )
+            below = _in_strips(below, 0, self.strip, lambda x: swapped(solved(swapped(x))))
+            return [_put(_put(lower, first, first, corner), end, first, below)]
 
         if self.block is None:
             lower = self._cholesky_corner(a)
@@ -227,7 +240,7 @@ class Solvers:
             panel, rows = self._lu_panel(_part(x, (first, n), own))
             x = _put(self._pivoted(x, rows := rows + first, first), first, first, panel)
             solved = partial(self._substituted, narrowed(panel, 0, 0, end - first), is_unit=True)
-            x = _put(x, first, end, _in_strips(_part(x, own, later), self.strip, solved))
+            x = _put(x, first, end, _in_strips(_part(x, own, later), 1, self.strip, solved))
             rest = _part(x, later, later) - _part(x, later, own).apply(MatMul, _part(x, own, later))
             return [_put(x, end, end, rest), updated(pivots, 0, first, rows)]
 
@@ -252,7 +265,7 @@ class Solvers:
             _require(_magnitude(narrowed(x, 0, 0, 1)) < math.inf)
             return x
 
-        return [_in_strips(b, self.side_strip, solved)]
+        return [_in_strips(b, 1, self.side_strip, solved)]
 
     def signed_log_determinant(self, a: Tensor) -> list[Tensor]:
         """Returns the determinant's sign, and the logarithm of its absolute value."""
