@@ -315,7 +315,7 @@ def scalar_draws(a, v, steps):
     rng, total = np.random.default_rng(7), 0.0
     np.random.seed(0)
     for step in range(steps):
-        total += rng.normal(v[step], scale=2) * rng.uniform(-1, step) + rng.standard_exponential()
+        total += rng.normal(v[step], scale=2) * rng.uniform(-1, step) + rng.exponential(step)
         v[step] = np.random.rand() + np.random.uniform(1, 3) + np.random.randn() + rng.random()
     return total
 

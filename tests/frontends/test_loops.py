@@ -109,6 +109,31 @@ def history_that_outgrows_its_room(x, steps, last):
     return np.array(history), odd, step
 
 
+@staged((M > 0.3, 1, 1), (M > 2, 0, 0))
+def flood_fill_with_a_stack(is_open, i, j):
+    order, stack = [], [(i, j)]
+    while stack:
+        i, j = stack.pop()
+        order.append((i / 2, len(stack)))
+        for p, q in (i + 1, j), (i, j + 1):
+            if p < len(is_open) and q < is_open.shape[1] and is_open[p, q]:
+                is_open[p, q] = False
+                stack.append((p, q))
+    return np.array(order), stack
+
+
+@staged((M, 30), (M, 21), (M, 0))
+def lists_whose_lengths_follow_the_counter(m, steps):
+    pairs, some = [-1.0], []
+    for n in range(steps):
+        pairs += [m[n, 0] + len(pairs), pairs[-1]]
+        some.append(m[n, 1])
+        if n % 3 == 0:
+            some.append(some.pop() + len(some))
+            some.append(m[n, 2])
+    return pairs, some, np.array([row.max() for row in m]) + m[:, 0]
+
+
 @staged((X, Y, 30), (X, Y, 31), (X, Y, 32))
 def three_buffers_in_nested_loops(old, now, steps):
     new = np.zeros_like(now)

@@ -24,6 +24,8 @@ class Scope:
         self.block = Block()
         self.is_counted = False
         """True for the body of a loop whose number of steps is known as it starts."""
+        self.can_leave = False
+        """True if that number is only an upper bound."""
         self.appends: dict[Hashable, int] = {}
         """The number of times that such a body has appended to each list."""
         self._ordinals = count()

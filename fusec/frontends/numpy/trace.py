@@ -193,7 +193,7 @@ class Trace:
         self.guards = Guards(self.is_reusable)
         self.scope = Scope()
         self.block = self.scope.block
-        self.op_count = self._scalar_count = 0
+        self.op_count = self.scalar_count = 0
         self.sites: dict[Block | Operation | str, Hashable] = {}
         """The loop or branch of the source that each block, `scf` op and counter comes from."""
         self.may_be_refuted = False
@@ -285,11 +285,11 @@ class Trace:
         ):
             self.shapes.fix_if_unrolled(op.spec.shape[-1])
         self.op_count += 1
-        self._scalar_count += isinstance(op, GraphOp) and all(
+        self.scalar_count += isinstance(op, GraphOp) and all(
             spec_of(x).size == 1 for x in op.results
         )
         if (
-            self._scalar_count > max(MOST_SCALAR_OPS, self.op_count * 3 // 4)
+            self.scalar_count > max(MOST_SCALAR_OPS, self.op_count * 3 // 4)
             and not self.is_on_device
         ):
             if self.breaks is None:

@@ -114,14 +114,14 @@ def _is_inert(value: Any) -> bool:
 
 
 class Snapshot:
-    """The contents of every object that the roots or the trace's captures lead to."""
+    """The contents of every object that the roots, or the trace's captures and lists, lead to."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], has_lists: bool = True) -> None:
         self._captures = captures = current_trace().captures
         self._printed = len(captures.printed)
         self._holders: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self._others: list[tuple[Any, Hashable]] = []
-        parts = (growing.parts for growing in captures.trace.lists.values())
+        parts = (growing.parts for growing in captures.trace.lists.values() if has_lists)
         pending, seen = [*roots, *parts, *captures.states.values()], dict[int, Any]()
         while pending:
             if id(value := pending.pop()) not in seen:
@@ -158,7 +158,7 @@ class Snapshot:
         Such an object can leave a branch or a loop as it is, once what it holds has crossed.
         """
         found: dict[Hashable, Slot] = {}
-        for identity, (holder, entries) in Snapshot(values)._holders.items():
+        for identity, (holder, entries) in Snapshot(values, has_lists=False)._holders.items():
             is_state = issubclass(type(holder), State)
             if identity in self._holders or (is_state and holder.real is not None):
                 continue

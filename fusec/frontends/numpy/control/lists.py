@@ -9,12 +9,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from fusec.dialects.dtypes import F64, I64, Array
+from fusec.dialects.dtypes import F64, I64, Array, DType
 from fusec.dialects.graph.builder import Tensor, select
 from fusec.dialects.graph.loops import with_room
 from fusec.dialects.graph.moves import narrowed, stacked, updated
@@ -22,12 +23,26 @@ from fusec.dialects.index import Index, Indices, names, product
 from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.checks import forbid
 from fusec.frontends.numpy.control.forms import Form, plain
+from fusec.frontends.numpy.numbers import from_size
 from fusec.frontends.numpy.positions import dynamic_size, length_between
 from fusec.frontends.numpy.scopes import Scope
 from fusec.frontends.numpy.storage import Storage
 from fusec.frontends.numpy.trace import Strategy, current_trace, dtype_of
 
 _JOINS = (np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.concatenate, np.block)
+
+
+MOST_SPARE = 16
+"""The most elements of an item for which each step gets room, though it may not append one."""
+
+
+class Room(NamedTuple):
+    """What a step of a counted loop appends to one list, at most."""
+
+    items: int = 0
+    sizes: Indices = ()
+    is_exact: bool = True
+    """True if every step adds just so many items, so that the counter gives the list's length."""
 
 
 class GrowingList:
@@ -92,23 +107,40 @@ class GrowingList:
             ):
                 raise shapes.revise((scope.site, self.site), None)
         for number, size in enumerate(sizes):
-            column = with_room(self.parts[number].tensor, filled * size, count * size)
+            column, wanted = self.parts[number].tensor, count * size
+            if column.shape == (0,):  # A length of 1 would make it another type, which broadcasts.
+                column = column.builder.fill(0, column.dtype, (wanted + (wanted == 1),))
+            else:
+                column = with_room(column, filled * size, wanted)
             self.parts[number] = TracedArray.new(column)
 
     def _has_room(self, sizes: list[Index]) -> bool:
         """Returns whether the loop has made room for this item. It learns to, if that is cheap."""
         scope, learnt = self.trace.scope, self.trace.shapes.strategies
         loop = next((x for x in scope.outwards() if x.is_loop and not self.home.is_within(x)), None)
-        if loop is None or (loop is not scope and set(sizes) != {1}):
+        is_small = all(isinstance(size, int) and size <= MOST_SPARE for size in sizes)
+        if loop is None:
             return False
-        if (room := cast(Any, learnt.get((loop.site, self.site), (0, ())))) is None:
+        if loop is not scope and not is_small:
+            self.vary_in_length()
+            return False
+        if (room := cast(Any, learnt.get((loop.site, self.site), Room()))) is None:
             return False
         loop.appends[self.site] = count = loop.appends.get(self.site, 0) + 1
         if not loop.is_counted:
             return False
-        if room[0] < count or room[1] != tuple(sizes):
-            raise self.trace.shapes.revise((loop.site, self.site), (count, tuple(sizes)))
+        is_exact = room.is_exact and loop is scope and not loop.can_leave
+        if (wanted := Room(max(count, room.items), tuple(sizes), is_exact)) != room:
+            raise self.trace.shapes.revise((loop.site, self.site), wanted)
         return True
+
+    def vary_in_length(self) -> None:
+        """Takes note that the steps of the loops around do not all add as many items."""
+        for scope in self.trace.scope.outwards():
+            room: Any = self.trace.shapes.strategies.get((scope.site, self.site), Room())
+            if scope.is_counted and not self.home.is_within(scope) and room and room.is_exact:
+                inexact = room._replace(is_exact=False)
+                raise self.trace.shapes.revise((scope.site, self.site), inexact)
 
     def _learn(self, item: Any) -> None:
         own = Form.of(item, self.home).for_any_value()
@@ -210,6 +242,15 @@ class GrowingList:
             parts[number] = TracedArray.new(part.reshape([part.spec.size]))
         return parts
 
+    def pop(self, position: Any = -1, /) -> Any:
+        is_read = not self._readers.isdisjoint(self.trace.scope.outwards())
+        if type(position) is not int or position != -1 or is_read or any(self.shapes or ()):
+            self.refuse()
+        self.vary_in_length()
+        item, self.leading = self[-1], []
+        self.parts["count"] -= 1
+        return item
+
     def reverse(self) -> None:
         if self.trace.scope is not self.home:  # A loop may have made room, which this would drop.
             self.refuse()
@@ -266,14 +307,14 @@ class GrowingList:
             if option.family == "tuple":
                 pending = iter(own)
                 items = [self._stacked(each, pending) for each in option.items]
-                if len({(x.shape, x.dtype) for x in items}) != 1:
+                if len({x.shape for x in items}) != 1:
                     self.refuse()
-                stacks.append(stacked(items, 1))
+                stacks.append(stacked([x.cast(_common_type(items)) for x in items], 1))
             else:
                 stacks.append(own[0].cast(option.type.dtype) if option.type else self.refuse())
         if tags is None:
             return stacks[0]
-        dtype = dtype_of(np.result_type(*(x.dtype.numpy for x in stacks)))
+        dtype = _common_type(stacks)
         is_widest = [tags.equals(n).cast(I64) for n, x in enumerate(stacks) if x.dtype is dtype]
         if not is_widest or any(x.rank > 1 for x in stacks):
             self.refuse()
@@ -282,6 +323,10 @@ class GrowingList:
         for number, stack in enumerate(stacks[1:], 1):
             array = select(tags.equals(number), stack.cast(dtype), array)
         return array
+
+
+def _common_type(tensors: Sequence[Tensor]) -> DType:
+    return dtype_of(np.result_type(*(x.dtype.numpy for x in tensors)))
 
 
 def listed(form: Form, ends: tuple[Any, Any], count: int, *columns: Array) -> list[Any]:
@@ -330,10 +375,41 @@ def watch_outside_lists() -> None:
             GrowingList(site, form)
 
 
-def make_room(loop: Hashable, count: Index) -> None:
-    """Makes room in each list for all that a loop of so many steps will append to it."""
-    trace = current_trace()
-    for site, growing in trace.lists.items():
-        room: Any = trace.shapes.strategies.get((loop, site))
-        if room is not None and trace.scope.is_within(growing.home):
-            growing.reserve(length_between(0, count) * room[0], room[1])
+class Lengths:
+    """Makes room in each list for all that a counted loop will append to it.
+
+    Where each step adds as many items, the length is a formula, which the loop need not carry. Its
+    steps may then be independent.
+    """
+
+    def __init__(self, loop: Hashable, count: Index | None) -> None:
+        trace, self._exact = current_trace(), list[tuple[GrowingList, Index, int]]()
+        self._steps: Index = 0
+        self.changing: list[tuple[dict[Hashable, Any], Hashable]] = []
+        """The parts of the lists that the loop is sure to carry."""
+        for site, growing in trace.lists.items() if count is not None else ():
+            room: Any = trace.shapes.strategies.get((loop, site))
+            if room is not None and room.items and trace.scope.is_within(growing.home):
+                self._steps = length_between(0, count)
+                growing.reserve(self._steps * room.items, room.sizes)
+                keys = [*range(len(room.sizes)), *([] if room.is_exact else ["count"])]
+                self.changing += ((growing.parts, key) for key in keys)
+                if room.is_exact:
+                    self._exact.append((growing, dynamic_size(growing.count, 0, 1), room.items))
+
+    def set_after(self, steps: Index | None = None) -> None:
+        """Gives the lists their lengths after so many steps, or else after all."""
+        for growing, first, items in self._exact:
+            length = first + items * (self._steps if steps is None else steps)
+            growing.parts["count"] = from_size(length)
+
+    @contextmanager
+    def in_step(self, counter: Index | None) -> Iterator[None]:
+        """Goes around a step, and hides from the loop that those lengths have changed."""
+        before = [growing.count for growing, _, _ in self._exact]
+        self.set_after(counter)
+        yield
+        for (growing, _, items), count in zip(self._exact, before, strict=True):
+            if growing.trace.scope.appends.get(growing.site) != items:  # It is called differently.
+                growing.vary_in_length()
+            growing.parts["count"] = count

@@ -1,7 +1,9 @@
 """Builds an `scf.for` or an `scf.while` from a body, which is traced until its types settle."""
 
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from xdsl.dialects import scf
@@ -20,7 +22,7 @@ from fusec.frontends.numpy.array import TracedArray
 from fusec.frontends.numpy.control.crossings import Crossing, Place, origins_of
 from fusec.frontends.numpy.control.effects import Slot, Snapshot, assign_slots
 from fusec.frontends.numpy.control.forms import DEAD, plain
-from fusec.frontends.numpy.control.lists import make_room
+from fusec.frontends.numpy.control.lists import Lengths
 from fusec.frontends.numpy.python_arithmetic import tensor_of
 from fusec.frontends.numpy.scopes import Scope
 from fusec.frontends.numpy.storage import Storage
@@ -31,7 +33,7 @@ GOES_ON = ("goes on",)
 """The key of the body's result that says whether the loop takes another step, if it has one."""
 IN_ROUNDS = "in rounds"
 """With a loop's site, the key of the strategy that rounds.py carries out."""
-MOST_SLIGHT_OPS, MOST_SLIGHT_ELEMENTS = 512, 256
+MOST_SLIGHT_OPS, MOST_SLIGHT_ELEMENTS = 2048, 256
 """The limits on a step for which the host's launches would take longer than the work."""
 _COUNTER = ("counter",)
 Values = dict[Hashable, Any]
@@ -70,20 +72,26 @@ class LoopBuilder:
     def build(self) -> Values:
         """Adds the loop to the trace, and returns the values that its last step gives."""
         trace, crossing = self.trace, self.crossing
-        if self.is_counted and self.count is not None:
-            make_room(self.site, self.count)
+        lengths = Lengths(self.site, self.count if self.is_counted else None)
         crossing.admit({k: x.varying() for k, x in crossing.forms_of(self.initial).items()})
+        for parts, key in lengths.changing:  # Knowing these saves tracing the body once more.
+            self.slots[id(parts), key] = Slot(partial(operator.setitem, parts, key), parts[key])
+        self._admit_slots()
+        scalar_count = trace.scalar_count
         for _ in range(MOST_ATTEMPTS):
+            trace.scalar_count = scalar_count
             crossing.link(self.initial)
             scope = Scope(trace.scope, self.site, is_loop=True)
-            scope.is_counted = self.is_counted
+            scope.is_counted, scope.can_leave = self.is_counted, self.body.can_leave
             with trace.inside(scope):
-                final = self._trace_step(scope)
+                final = self._trace_step(scope, lengths)
                 is_settled = self._settles(final)
             if is_settled and self._wants_rounds(scope):
                 raise trace.shapes.revise((self.site, IN_ROUNDS), True)
             if is_settled:
-                return self._finish(scope, final)
+                values = self._finish(scope, final)
+                lengths.set_after()
+                return values
             scope.block.drop_all_references()
             scope.close()
             self._admit_slots()
@@ -119,7 +127,7 @@ class LoopBuilder:
         )
         return counter
 
-    def _trace_step(self, scope: Scope) -> Values:
+    def _trace_step(self, scope: Scope, lengths: Lengths) -> Values:
         self.arguments, types = {}, self.crossing.types
         counter = self._bind_counter(scope)
         values = self.crossing.unpack(
@@ -128,7 +136,8 @@ class LoopBuilder:
         self.headers = self.crossing.arrays(values)
         assign_slots(self.slots, values)
         snapshot = Snapshot([*self.body.roots, *values.values()])
-        final = self.body.run(counter, values)
+        with lengths.in_step(counter):
+            final = self.body.run(counter, values)
         final = {key: values[key] for key in self.slots} | final | snapshot.changes(self.slots)
         assign_slots(self.slots, {})
         self.made = snapshot.made_since(final.values())

@@ -42,6 +42,7 @@ _SYMBOLS: dict[Any, str] = {
 }
 _STANDARD: dict[Any, tuple[Any, Callable[..., tuple[Any, Any]]]] = {
     _New.normal: (_New.standard_normal, lambda loc=0.0, scale=1.0: (loc, scale)),
+    _New.exponential: (_New.standard_exponential, lambda scale=1.0: (0.0, scale)),
     _New.uniform: (_New.random, lambda low=0.0, high=1.0: (low, high)),
     _Legacy.uniform: (_Legacy.random, lambda low=0.0, high=1.0: (low, high)),
 }
@@ -115,7 +116,7 @@ def from_standard(
     if not all(isinstance(x, int | float | np.integer | np.float32) for x in given):
         return None
     shift, scale = (as_tensor(x, F64) for x in given)
-    if function is not _New.normal:
+    if function in (_New.uniform, _Legacy.uniform):
         scale -= shift
     # The plain function decides about parameters that NumPy may refuse.
     is_odd = (1 / scale < 0) | scale.apply(ew.IsInf) | scale.apply(ew.IsNan)
