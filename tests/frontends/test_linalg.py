@@ -146,6 +146,17 @@ def test_a_loop_with_a_small_inverse_is_one_kernel():
     assert not any("by the host" in line for line in fusec.jit(riccati).explain(p, 50).loops)
 
 
+def test_a_body_that_is_traced_again_counts_its_solvers_once():
+    def total(a, steps):
+        s = 0.0
+        for step in range(steps):
+            if a[0, 0] > step:
+                s = det(a + step) + det(a - step) + det(a * s + 1 + a)
+        return s
+
+    assert not fusec.jit(total).explain(definite(float, 3, 3), 50).breaks
+
+
 @pytest.mark.parametrize(
     ("function", "a", "options", "cause"),
     [

@@ -108,11 +108,13 @@ class _Problem:
         """Returns the results of one of the `Solvers` for each matrix."""
         trace, solvers = current_trace(), self._solvers(solver is Solvers.cholesky)
         is_long = solvers.block is not None or solvers.is_unrolled
-        effort = host_calls().solver_effort + self.parts * (2 if is_long else 1)
+        # A loop's body may be traced again, and its solvers then have the same places.
+        place = *(scope.site for scope in trace.scope.outwards()), trace.scope.next_key()[-1]
+        efforts = host_calls().solver_efforts | {place: self.parts * (1 + is_long)}
         trace.op_count += MOST_OPS  # A loop around it is then not unrolled.
-        if effort > MOST_EFFORT:
+        if sum(efforts.values()) > MOST_EFFORT:
             raise FusecError("more solvers would take too long to compile")
-        host_calls().solver_effort, trace.may_be_refuted = effort, True
+        host_calls().solver_efforts, trace.may_be_refuted = efforts, True
         # The trace need not know of the sizes that these loops bind.
         builder = replace(trace.builder, location=caller_location(), on_bind=lambda size: size)
         stacks = (

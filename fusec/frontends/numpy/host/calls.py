@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType, WrapperDescriptorType
 from typing import Any
@@ -73,8 +73,8 @@ class HostCalls:
         """An account of each call, with its line."""
         self.objects: list[Source] = []
         """The objects that each run needs, beside the graph's arguments."""
-        self.solver_effort = 0
-        """The work of compiling the solvers that are not host calls."""
+        self.solver_efforts: dict[Hashable, int] = {}
+        """The work of compiling each solver that is not a host call, by its place."""
         self._generators = Generators()
         self._texts = Texts()
         self._held: list[tuple[Watcher, list[Storage]]] = []
@@ -206,7 +206,7 @@ class HostCalls:
     def finish(self) -> None:
         """Makes the call a graph break if what followed a host call has ruled that out."""
         trace = current_trace()
-        if (self.made or self.solver_effort) and trace.is_on_device:
+        if (self.made or self.solver_efforts) and trace.is_on_device:
             trace.interruption = Interruption("a host call comes before a GPU array", None, True)
         if self.made and (draw := slowing_draw(trace.block)) is not None:
             cause = "this draw takes longer to call than Python takes for the whole step"
